@@ -1,0 +1,114 @@
+//! Topic templates such as `outbox.event.{aggregatetype}`, and Kafka's rule for topic names.
+
+use std::fmt;
+
+use crate::event::Identifier;
+
+const MAX_TOPIC_BYTES: usize = 249;
+
+#[derive(Clone, Debug)]
+pub struct Template {
+    /// One more than `columns`: the text before, between and after them.
+    literals: Vec<String>,
+    columns: Vec<Identifier>,
+}
+
+impl Template {
+    pub fn parse(text: &str) -> Result<Template, String> {
+        let (mut literals, mut columns, mut rest) = (Vec::new(), Vec::new(), text.trim());
+        while let Some((literal, after)) = rest.split_once('{') {
+            let (column, after) = after.split_once('}').ok_or("it has a { without a }")?;
+            if column.trim().is_empty() {
+                return Err("it has a {} with no column name inside".into());
+            }
+            literals.push(literal.to_owned());
+            columns.push(Identifier::new(column));
+            rest = after;
+        }
+        literals.push(rest.to_owned());
+        check_topic_name(literals.join("x").as_bytes())?;
+        Ok(Template { literals, columns })
+    }
+
+    pub fn columns(&self) -> &[Identifier] {
+        &self.columns
+    }
+
+    /// The topic, if it does not depend on the row.
+    pub fn constant(&self) -> Option<&str> {
+        self.columns.is_empty().then(|| &*self.literals[0])
+    }
+
+    /// Appends the topic to `out`. `value(n)` gives the value of the template's n-th column.
+    pub fn render<'a, E>(
+        &self,
+        out: &mut Vec<u8>,
+        value: impl Fn(usize) -> Result<&'a [u8], E>,
+    ) -> Result<(), E> {
+        for (n, literal) in self.literals.iter().enumerate() {
+            if n > 0 {
+                out.extend_from_slice(value(n - 1)?);
+            }
+            out.extend_from_slice(literal.as_bytes());
+        }
+        Ok(())
+    }
+
+    /// Whether some row could be sent to `topic`.
+    pub fn matches(&self, topic: &str) -> bool {
+        let Some(rest) = topic.strip_prefix(&self.literals[0]) else { return false };
+        let Some((last, middle)) = self.literals[1..].split_last() else { return rest.is_empty() };
+        let after_middle = middle.iter().try_fold(rest, |rest, literal| Some(rest.split_once(&**literal)?.1));
+        after_middle.is_some_and(|rest| rest.ends_with(&**last))
+    }
+}
+
+impl fmt::Display for Template {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (literal, column) in self.literals.iter().zip(&self.columns) {
+            write!(f, "{literal}{{{column}}}")?;
+        }
+        f.write_str(self.literals.last().map_or("", |last| last))
+    }
+}
+
+/// An illegal name is refused and never mended, since two mended names could become one topic.
+pub fn check_topic_name(name: &[u8]) -> Result<(), &'static str> {
+    if name.is_empty() || name == b"." || name == b".." {
+        Err("a topic name cannot be empty, \".\" or \"..\"")
+    } else if name.len() > MAX_TOPIC_BYTES {
+        Err("a topic name has at most 249 characters")
+    } else if !name.iter().all(|b| b.is_ascii_alphanumeric() || matches!(b, b'.' | b'_' | b'-')) {
+        Err("a topic name has only ASCII letters, digits, '.', '_' and '-'")
+    } else {
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn templates_match_the_topics_that_they_can_make() {
+        for (template, topic, expected) in [
+            ("events", "events", true),
+            ("events", "events.x", false),
+            ("outbox.{kind}", "outbox.order", true),
+            ("outbox.{kind}", "inbox.order", false),
+            ("{a}.to.{b}.v1", "x.to.y.v1", true),
+            ("{a}.to.{b}.v1", "x.to.v1", false),
+        ] {
+            let parsed = Template::parse(template).unwrap();
+            assert_eq!(parsed.matches(topic), expected, "{template} {topic}");
+            assert_eq!(parsed.to_string(), template);
+        }
+    }
+
+    #[test]
+    fn templates_that_can_make_no_legal_topic_are_refused() {
+        for text in ["", "a b.{kind}", "a.{kind", "a.{}", "a}", "events.${kind}", &"x".repeat(250)] {
+            assert!(Template::parse(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,373 @@
+//! Compares what Postgres has with what the checkpoint says, and decides how a run starts.
+//!
+//! The slot is confirmed only up to a saved checkpoint, and a checkpoint is saved before its slot is
+//! made. So in an unbroken history the slot exists and is at or below the checkpoint. Anything else
+//! means that rows may be out of reach, and the answer is a fault and never a guess.
+
+use crate::event::text::quoted;
+use crate::event::{Checkpoint, Code, Fault, Lsn, Publication, Source, Stage, TrackedTable};
+
+#[derive(Clone, Debug)]
+pub struct Facts {
+    pub source: Source,
+    /// The timelines that the server has left behind.
+    pub history: Vec<Timeline>,
+    /// Must be read after the checkpoint, or a stale value would look like a restore.
+    pub wal_end: Lsn,
+    pub slot: Option<Slot>,
+    pub publication: Option<Publication>,
+    /// The outboxes of the connector file, as the catalog has them now.
+    pub tables: Vec<TrackedTable>,
+    pub checkpoint: Option<Checkpoint>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Timeline {
+    pub id: u32,
+    pub end_lsn: Lsn,
+}
+
+#[derive(Clone, Debug)]
+pub struct Slot {
+    pub confirmed_lsn: Lsn,
+    /// Why Postgres has given the slot up, if it has.
+    pub invalidated: Option<String>,
+}
+
+/// A plan's checkpoint may differ from the stored one. It must then be saved before it is used.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Plan {
+    /// There is no slot, and nothing was ever published. The first checkpoint takes this revision.
+    Fresh {
+        revision: u32,
+    },
+    /// The file names outboxes (by index) that the checkpoint does not. Settle their old rows first.
+    Extend {
+        checkpoint: Checkpoint,
+        added: Vec<usize>,
+    },
+    /// Publish the rest of the backfill, then stream.
+    Backfill(Checkpoint),
+    Stream(Checkpoint),
+}
+
+pub fn resume(facts: &Facts) -> Result<Plan, Fault> {
+    check_before_fencing(facts)?;
+    let (stored, slot) = match (&facts.checkpoint, &facts.slot) {
+        (Some(stored), Some(slot)) => (stored, slot),
+        (None, Some(_)) => return Err(no_checkpoint(facts)),
+        (stored, None) => {
+            return Ok(Plan::Fresh { revision: stored.as_ref().map_or(0, |stored| stored.revision + 1) });
+        }
+    };
+    let mut checkpoint = stored.clone();
+    if checkpoint.stage != Stage::Final {
+        // Only the slot that was copied for this checkpoint stands exactly at it.
+        match checkpoint.stage {
+            _ if slot.confirmed_lsn == checkpoint.lsn => checkpoint.stage = Stage::Final,
+            Stage::Recovering => return Err(unfinished_recovery()),
+            _ => return Err(no_checkpoint(facts)),
+        }
+    }
+    follow_timeline(&mut checkpoint, facts)?;
+    check_slot(&checkpoint, slot)?;
+    check_tables(&checkpoint, facts.publication.as_ref(), &facts.tables)?;
+    let added = track_tables(&mut checkpoint, &facts.tables);
+    checkpoint.source = facts.source.clone();
+    if checkpoint != *stored {
+        checkpoint.revision += 1;
+    }
+    Ok(match checkpoint.backfill.remaining() {
+        _ if !added.is_empty() => Plan::Extend { checkpoint, added },
+        0 => Plan::Stream(checkpoint),
+        _ => Plan::Backfill(checkpoint),
+    })
+}
+
+/// The faults that can be told from a checkpoint that may still be uncommitted, and so too high.
+/// They are raised before fencing, because the transactional id may be another environment's.
+pub fn check_before_fencing(facts: &Facts) -> Result<(), Fault> {
+    let Some(checkpoint) = &facts.checkpoint else { return Ok(()) };
+    if !checkpoint.source.is_same_database(&facts.source) {
+        return Err(other_database(&checkpoint.source, &facts.source));
+    }
+    match (&facts.slot, checkpoint.stage) {
+        (Some(slot), Stage::Final) => check_slot(checkpoint, slot),
+        (None, Stage::Final) => Err(Fault::gap(
+            Code::SlotLost,
+            format!(
+                "the replication slot {} is gone, so rows committed after {} are no longer in reach \
+                 (it was dropped, or did not survive a failover, a restore or an upgrade)",
+                quoted(&facts.source.slot),
+                checkpoint.lsn
+            ),
+        )),
+        (None, Stage::Recovering) => Err(unfinished_recovery()),
+        _ => Ok(()),
+    }
+}
+
+fn check_slot(checkpoint: &Checkpoint, slot: &Slot) -> Result<(), Fault> {
+    let name = quoted(&checkpoint.source.slot);
+    if let Some(reason) = &slot.invalidated {
+        let cause = format!(
+            "Postgres has invalidated the replication slot {name} ({reason}), so rows committed after {} are no longer in reach",
+            checkpoint.lsn
+        );
+        return Err(Fault::gap(Code::SlotInvalidated, cause));
+    }
+    if slot.confirmed_lsn > checkpoint.lsn {
+        let cause = format!(
+            "the replication slot {name} stands at {}, past the checkpoint at {}, so the rows in between would be skipped \
+             (it was advanced, made again, or read by another program)",
+            slot.confirmed_lsn, checkpoint.lsn
+        );
+        return Err(Fault::gap(Code::SlotAhead, cause));
+    }
+    Ok(())
+}
+
+/// Carries the checkpoint over a promotion, provided that the new timeline has all that was published.
+fn follow_timeline(checkpoint: &mut Checkpoint, facts: &Facts) -> Result<(), Fault> {
+    let (old, new) = (checkpoint.source.timeline, facts.source.timeline);
+    if old != new {
+        let Some(fork) =
+            facts.history.iter().find(|timeline| timeline.id == old).map(|timeline| timeline.end_lsn)
+        else {
+            let cause = format!(
+                "the checkpoint is on timeline {old}, which is not in the past of this server's timeline {new}"
+            );
+            return Err(Fault::gap(Code::Restored, cause));
+        };
+        // Idle progress may have run past the fork. That lost nothing, but the same LSNs now name
+        // other commits, so the checkpoint must step back.
+        if reaches_past(checkpoint, fork) {
+            let has_unshared_events = match checkpoint.last_transaction {
+                Some(last) => last.commit_lsn >= fork,
+                None => checkpoint.backfill.done > 0,
+            };
+            if has_unshared_events || checkpoint.backfill.remaining() > 0 {
+                let cause = format!(
+                    "the server left timeline {old} at {fork}, before the checkpoint at {}, so Kafka holds events \
+                     that this database never had (a restore, or the promotion of a standby that was behind)",
+                    checkpoint.lsn
+                );
+                return Err(Fault::gap(Code::Restored, cause));
+            }
+            checkpoint.lsn = fork;
+        }
+    }
+    if reaches_past(checkpoint, facts.wal_end) {
+        let cause = format!(
+            "the server's WAL ends at {}, before the checkpoint at {}, so the database was restored from an older copy",
+            facts.wal_end, checkpoint.lsn
+        );
+        return Err(Fault::gap(Code::Restored, cause));
+    }
+    Ok(())
+}
+
+/// Whether the checkpoint covers WAL at or above `lsn`. A cursor lies inside the commit at its LSN.
+fn reaches_past(checkpoint: &Checkpoint, lsn: Lsn) -> bool {
+    lsn < checkpoint.lsn || (lsn == checkpoint.lsn && checkpoint.cursor.is_some())
+}
+
+/// Postgres decides what to send by the catalog as it was at each commit. Rows from a time when a
+/// table was out of the publication never arrive, however right the publication looks today.
+pub fn check_tables(
+    checkpoint: &Checkpoint,
+    publication: Option<&Publication>,
+    tables: &[TrackedTable],
+) -> Result<(), Fault> {
+    let name = quoted(&checkpoint.publication.name);
+    let lost = |cause: String| Err(Fault::gap(Code::PublicationLost, cause));
+    match publication {
+        None => {
+            return lost(format!(
+                "the publication {name} was dropped, so Postgres cannot send the rows committed since"
+            ));
+        }
+        Some(now) if now.oid != checkpoint.publication.oid => {
+            return lost(format!(
+                "the publication {} is not the one that the slot started with ({name} was dropped or replaced), \
+                 so Postgres cannot send the rows committed in between",
+                quoted(&now.name)
+            ));
+        }
+        Some(_) => {}
+    }
+    for table in tables {
+        let Some(known) = table.find_in(&checkpoint.tables).map(|at| &checkpoint.tables[at]) else {
+            continue;
+        };
+        if known.left {
+            return lost(format!(
+                "{} was out of the connector file for a time, and its rows were passed over",
+                table.name
+            ));
+        }
+        if known.membership != table.membership {
+            return lost(format!(
+                "{} has been out of the publication {name} (it was removed, or dropped and made again), \
+                 and Postgres does not send the rows inserted meanwhile",
+                table.name
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// Brings names and OIDs up to date, notes the tables that have left, and returns the new ones.
+fn track_tables(checkpoint: &mut Checkpoint, tables: &[TrackedTable]) -> Vec<usize> {
+    let found: Vec<_> = tables.iter().map(|table| table.find_in(&checkpoint.tables)).collect();
+    for (at, known) in checkpoint.tables.iter_mut().enumerate() {
+        match found.iter().position(|found| *found == Some(at)) {
+            Some(index) => *known = TrackedTable { from: known.from, ..tables[index].clone() },
+            None => known.left = true,
+        }
+    }
+    (0..tables.len()).filter(|index| found[*index].is_none()).collect()
+}
+
+fn no_checkpoint(facts: &Facts) -> Fault {
+    let file = Fault::FILE;
+    Fault::new(
+        Code::NoCheckpoint,
+        format!(
+            "the replication slot {} exists, but this connector has no checkpoint for it \
+             (the slot is another program's, or the checkpoint was deleted)",
+            quoted(&facts.source.slot)
+        ),
+        format!(
+            "If the slot is not this connector's, set another `postgres.slot`. If it is, run `outfall recover {file} --adopt-slot` \
+             to go on from the slot's position, or `outfall recover {file} --from-table` to publish just what the topics lack."
+        ),
+    )
+}
+
+fn unfinished_recovery() -> Fault {
+    Fault::gap(
+        Code::UnfinishedRecovery,
+        "an `outfall recover` was interrupted before it had made the new slot",
+    )
+}
+
+fn other_database(theirs: &Source, ours: &Source) -> Fault {
+    let describe = |source: &Source| {
+        let Source { database, database_oid, system_id, slot, .. } = source;
+        format!(
+            "database {} (OID {database_oid}) of cluster {system_id}, slot {}",
+            quoted(database),
+            quoted(slot)
+        )
+    };
+    let cause = format!("the checkpoint belongs to {}, but this is {}", describe(theirs), describe(ours));
+    let mut fault = Fault::gap(Code::OtherDatabase, cause);
+    fault.fix = format!(
+        "If two environments share one Kafka, give this connector another `name`. \
+         If the database was upgraded or replaced: {}",
+        fault.fix
+    );
+    fault
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::event::{Cursor, Transaction};
+    use crate::testing::{checkpoint, table};
+
+    /// A healthy connector: slot at 90, checkpoint at 100, last events at 80.
+    fn facts(edit: impl FnOnce(&mut Facts)) -> Facts {
+        let mut stored = checkpoint(100);
+        stored.last_transaction = Some(Transaction { commit_lsn: Lsn(80), xid: 1, commit_time_us: 1 });
+        let mut facts = Facts {
+            source: stored.source.clone(),
+            history: Vec::new(),
+            wal_end: Lsn(500),
+            slot: Some(Slot { confirmed_lsn: Lsn(90), invalidated: None }),
+            publication: Some(stored.publication.clone()),
+            tables: stored.tables.clone(),
+            checkpoint: Some(stored),
+        };
+        edit(&mut facts);
+        facts
+    }
+
+    fn stored(facts: &mut Facts) -> &mut Checkpoint {
+        facts.checkpoint.as_mut().unwrap()
+    }
+
+    fn slot_at(facts: &mut Facts, lsn: u64) {
+        facts.slot.as_mut().unwrap().confirmed_lsn = Lsn(lsn);
+    }
+
+    fn promote(facts: &mut Facts, fork: u64, slot: u64) {
+        facts.source.timeline = 2;
+        facts.history = vec![Timeline { id: 1, end_lsn: Lsn(fork) }];
+        slot_at(facts, slot);
+    }
+
+    fn outcome(edit: impl FnOnce(&mut Facts)) -> String {
+        match resume(&facts(edit)) {
+            Ok(Plan::Fresh { revision }) => format!("fresh r{revision}"),
+            Ok(Plan::Extend { added, .. }) => format!("extend {added:?}"),
+            Ok(Plan::Backfill(_)) => "backfill".into(),
+            Ok(Plan::Stream(checkpoint)) => format!("stream {} r{}", checkpoint.lsn.0, checkpoint.revision),
+            Err(fault) => fault.code.name().into(),
+        }
+    }
+
+    #[test]
+    fn each_state_of_slot_and_checkpoint_has_one_answer() {
+        type Edit = fn(&mut Facts);
+        let cases: &[(&str, Edit)] = &[
+            ("stream 100 r0", |_| {}),
+            ("stream 100 r0", |f| slot_at(f, 100)),
+            ("slot-ahead", |f| slot_at(f, 101)),
+            ("slot-lost", |f| f.slot = None),
+            ("slot-invalidated", |f| f.slot.as_mut().unwrap().invalidated = Some("wal_removed".into())),
+            ("no-checkpoint", |f| f.checkpoint = None),
+            ("fresh r0", |f| (f.checkpoint, f.slot) = (None, None)),
+            ("fresh r1", |f| (stored(f).stage, f.slot) = (Stage::Provisional, None)),
+            ("no-checkpoint", |f| stored(f).stage = Stage::Provisional),
+            ("stream 90 r1", |f| (stored(f).stage, stored(f).lsn) = (Stage::Provisional, Lsn(90))),
+            ("unfinished-recovery", |f| (stored(f).stage, f.slot) = (Stage::Recovering, None)),
+            ("unfinished-recovery", |f| stored(f).stage = Stage::Recovering),
+            ("other-database", |f| f.source.system_id = "7002".into()),
+            ("other-database", |f| f.source.database_oid = 6),
+            ("other-database", |f| f.source.slot = "another".into()),
+            ("stream 100 r1", |f| f.source.database = "renamed".into()),
+            ("restored", |f| f.wal_end = Lsn(99)),
+            ("restored", |f| f.source.timeline = 2),
+            ("stream 100 r1", |f| promote(f, 100, 90)),
+            ("stream 85 r1", |f| promote(f, 85, 85)),
+            ("slot-ahead", |f| promote(f, 85, 86)),
+            ("restored", |f| promote(f, 80, 70)),
+            ("restored", |f| {
+                stored(f).cursor = Some(Cursor { change_lsn: Lsn(95), index: 0 });
+                stored(f).last_transaction =
+                    Some(Transaction { commit_lsn: Lsn(100), xid: 2, commit_time_us: 2 });
+                promote(f, 100, 90);
+            }),
+            ("publication-lost", |f| f.publication = None),
+            ("publication-lost", |f| f.publication.as_mut().unwrap().oid += 1),
+            ("publication-lost", |f| f.tables[0].membership += 1),
+            ("publication-lost", |f| stored(f).tables[0].left = true),
+            ("stream 100 r1", |f| f.tables[0].name.name = "renamed".into()),
+            ("extend [1]", |f| f.tables.push(table("second", 21))),
+        ];
+        for (number, (expected, edit)) in cases.iter().enumerate() {
+            assert_eq!(outcome(edit), *expected, "case {number}");
+        }
+    }
+
+    #[test]
+    fn an_outbox_that_leaves_the_file_is_remembered() {
+        let Ok(Plan::Stream(checkpoint)) = resume(&facts(|f| stored(f).tables.push(table("second", 21))))
+        else {
+            panic!()
+        };
+        assert_eq!(checkpoint.tables.iter().map(|table| table.left).collect::<Vec<_>>(), [false, true]);
+    }
+}

@@ -1,0 +1,210 @@
+//! Events on their way from the reader to the publisher. A batch keeps all their bytes in one
+//! buffer, so an event costs no allocation of its own and the batch's size is known exactly.
+
+use super::{Lsn, Position, Transaction};
+
+#[derive(Debug, Default)]
+pub struct Batch {
+    bytes: Vec<u8>,
+    headers: Vec<(Span, Span)>,
+    entries: Vec<Stored>,
+    /// Postgres had nothing more to send when this batch ended.
+    pub caught_up: bool,
+}
+
+/// What stands between events.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mark {
+    /// Comes before a transaction's first event. Transactions without events have none.
+    Begin(Transaction),
+    Commit {
+        end_lsn: Lsn,
+    },
+    /// No event commits below `lsn` but those already handed over. With `urgent`, the server is
+    /// waiting to hear so.
+    Idle {
+        lsn: Lsn,
+        urgent: bool,
+    },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Entry<'a> {
+    Event(Event<'a>),
+    Mark(Mark),
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Span {
+    start: usize,
+    end: usize,
+}
+
+#[derive(Debug)]
+enum Stored {
+    Event(Slots),
+    Mark(Mark),
+}
+
+#[derive(Debug, Default)]
+struct Slots {
+    position: Position,
+    timestamp_ms: i64,
+    outbox: usize,
+    bytes: Span,
+    topic: Span,
+    key: Option<Span>,
+    value: Option<Span>,
+    headers: Span,
+}
+
+impl Batch {
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    /// The memory that the batch holds on to.
+    pub fn memory_bytes(&self) -> usize {
+        size_of::<Batch>()
+            + self.bytes.capacity()
+            + self.headers.capacity() * size_of::<(Span, Span)>()
+            + self.entries.capacity() * size_of::<Stored>()
+    }
+
+    pub fn mark(&mut self, mark: Mark) {
+        match (self.entries.last_mut(), mark) {
+            (Some(Stored::Mark(last @ Mark::Idle { urgent: false, .. })), Mark::Idle { .. }) => *last = mark,
+            _ => self.entries.push(Stored::Mark(mark)),
+        }
+    }
+
+    /// Starts an event of the connector's outbox number `outbox`.
+    pub fn event(&mut self, outbox: usize, position: Position, timestamp_ms: i64) -> EventWriter<'_> {
+        let empty = |at| Span { start: at, end: at };
+        let (bytes, headers) = (empty(self.bytes.len()), empty(self.headers.len()));
+        EventWriter {
+            slots: Slots { position, timestamp_ms, outbox, bytes, headers, ..Slots::default() },
+            batch: self,
+        }
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = Entry<'_>> {
+        self.entries.iter().map(|stored| match stored {
+            Stored::Event(slots) => Entry::Event(Event { batch: self, slots }),
+            Stored::Mark(mark) => Entry::Mark(*mark),
+        })
+    }
+
+    pub fn events(&self) -> impl Iterator<Item = Event<'_>> {
+        self.entries().filter_map(|entry| match entry {
+            Entry::Event(event) => Some(event),
+            Entry::Mark(_) => None,
+        })
+    }
+
+    fn slice(&self, span: Span) -> &[u8] {
+        &self.bytes[span.start..span.end]
+    }
+}
+
+/// Builds one event. Without [`EventWriter::finish`] the batch never shows it.
+pub struct EventWriter<'a> {
+    batch: &'a mut Batch,
+    slots: Slots,
+}
+
+impl EventWriter<'_> {
+    fn append<E>(&mut self, write: impl FnOnce(&mut Vec<u8>) -> Result<(), E>) -> Result<Span, E> {
+        let start = self.batch.bytes.len();
+        write(&mut self.batch.bytes)?;
+        Ok(Span { start, end: self.batch.bytes.len() })
+    }
+
+    pub fn topic<E>(&mut self, write: impl FnOnce(&mut Vec<u8>) -> Result<(), E>) -> Result<(), E> {
+        self.slots.topic = self.append(write)?;
+        Ok(())
+    }
+
+    pub fn key<E>(&mut self, write: impl FnOnce(&mut Vec<u8>) -> Result<(), E>) -> Result<(), E> {
+        self.slots.key = Some(self.append(write)?);
+        Ok(())
+    }
+
+    pub fn value<E>(&mut self, write: impl FnOnce(&mut Vec<u8>) -> Result<(), E>) -> Result<(), E> {
+        self.slots.value = Some(self.append(write)?);
+        Ok(())
+    }
+
+    pub fn header(&mut self, name: &str, value: &[u8]) {
+        let bytes = &mut self.batch.bytes;
+        let (start, middle) = (bytes.len(), bytes.len() + name.len());
+        bytes.extend_from_slice(name.as_bytes());
+        bytes.extend_from_slice(value);
+        self.batch.headers.push((Span { start, end: middle }, Span { start: middle, end: bytes.len() }));
+    }
+
+    pub fn finish(mut self) {
+        self.slots.bytes.end = self.batch.bytes.len();
+        self.slots.headers.end = self.batch.headers.len();
+        self.batch.entries.push(Stored::Event(self.slots));
+    }
+}
+
+/// One record for Kafka, borrowed from its batch.
+#[derive(Clone, Copy)]
+pub struct Event<'a> {
+    batch: &'a Batch,
+    slots: &'a Slots,
+}
+
+impl<'a> Event<'a> {
+    pub fn position(&self) -> Position {
+        self.slots.position
+    }
+
+    pub fn timestamp_ms(&self) -> i64 {
+        self.slots.timestamp_ms
+    }
+
+    pub fn outbox(&self) -> usize {
+        self.slots.outbox
+    }
+
+    /// A legal topic name, so ASCII.
+    pub fn topic(&self) -> &'a [u8] {
+        self.batch.slice(self.slots.topic)
+    }
+
+    pub fn key(&self) -> Option<&'a [u8]> {
+        self.slots.key.map(|span| self.batch.slice(span))
+    }
+
+    pub fn value(&self) -> Option<&'a [u8]> {
+        self.slots.value.map(|span| self.batch.slice(span))
+    }
+
+    pub fn headers(&self) -> impl ExactSizeIterator<Item = (&'a [u8], &'a [u8])> + use<'a> {
+        let batch = self.batch;
+        let spans = &batch.headers[self.slots.headers.start..self.slots.headers.end];
+        spans.iter().map(|(name, value)| (batch.slice(*name), batch.slice(*value)))
+    }
+
+    pub fn header(&self, wanted: &str) -> Option<&'a [u8]> {
+        self.headers().find(|(name, _)| *name == wanted.as_bytes()).map(|(_, value)| value)
+    }
+
+    /// No less than the record takes in a Kafka batch, before compression.
+    pub fn size_bytes(&self) -> usize {
+        const RECORD_OVERHEAD: usize = 32;
+        const HEADER_OVERHEAD: usize = 8;
+        self.slots.bytes.end - self.slots.bytes.start
+            + RECORD_OVERHEAD
+            + HEADER_OVERHEAD * self.headers().len()
+    }
+}
+
+impl std::fmt::Debug for Event<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Event({})", self.position())
+    }
+}

@@ -1,0 +1,244 @@
+//! What a connector has published, and the stored form of that: one JSON object, with a version.
+//!
+//! These types are the format. A change that an older release would misread needs a new `VERSION`,
+//! and every earlier version must still be read.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Code, Column, Fault, Lsn, Position, TableName};
+
+/// Covers every commit strictly below `lsn`, and the transaction that commits at `lsn` up to
+/// `cursor`. "Strictly", because a commit's LSN often equals the end of the one before it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub version: u32,
+    pub generation: u16,
+    /// Counts the edits that are not plain progress, so the later of two checkpoints is known even
+    /// where an edit lowers `lsn`.
+    pub revision: u32,
+    pub stage: Stage,
+    pub lsn: Lsn,
+    pub cursor: Option<Cursor>,
+    /// The last transaction that had events. Meeting it again proves that the WAL is the same.
+    pub last_transaction: Option<Transaction>,
+    pub source: Source,
+    pub publication: Publication,
+    pub tables: Vec<TrackedTable>,
+    pub backfill: Backfill,
+    /// Each topic's partition count when it was first written to. Keys are hashed over this count,
+    /// so that adding partitions does not move them.
+    pub partitions: BTreeMap<String, i32>,
+}
+
+/// A checkpoint is written before its slot is made, so that a slot never exists without one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Stage {
+    /// A first start is under way. Without its slot, it starts over.
+    Provisional,
+    /// `recover` is under way. Without its slot, `recover` must be run again.
+    Recovering,
+    Final,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Cursor {
+    pub change_lsn: Lsn,
+    pub index: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Transaction {
+    pub commit_lsn: Lsn,
+    pub xid: u32,
+    /// Microseconds since 1970.
+    pub commit_time_us: i64,
+}
+
+/// Whose history the LSNs belong to.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Source {
+    pub system_id: String,
+    pub timeline: u32,
+    pub database_oid: u32,
+    /// For messages only: a database may be renamed.
+    pub database: String,
+    pub slot: String,
+}
+
+impl Source {
+    pub fn is_same_database(&self, other: &Source) -> bool {
+        self.system_id == other.system_id
+            && self.database_oid == other.database_oid
+            && self.slot == other.slot
+    }
+}
+
+/// A publication that is dropped and made again has the same name and another OID.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Publication {
+    pub name: String,
+    pub oid: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TrackedTable {
+    pub name: TableName,
+    pub oid: u32,
+    /// The OID of its row in `pg_publication_rel`, which changes if the table leaves the
+    /// publication and comes back. Zero where the publication covers a schema or all tables.
+    pub membership: u32,
+    /// Its rows are events from this commit on. Earlier ones were backfilled, or left by choice.
+    pub from: Lsn,
+    /// The connector file no longer names it, so its rows have been passed over since.
+    pub left: bool,
+}
+
+impl TrackedTable {
+    /// Which of `tables` this is: by OID, which survives a rename, or else by name.
+    pub fn find_in(&self, tables: &[TrackedTable]) -> Option<usize> {
+        let by_oid = tables.iter().position(|table| table.oid == self.oid);
+        by_oid.or_else(|| tables.iter().position(|table| table.name == self.name))
+    }
+}
+
+/// Rows in the work table, waiting to be published before the stream. Their numbers never repeat.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Backfill {
+    /// The number of the last row that was published.
+    pub done: u64,
+    /// Empty when nothing waits.
+    pub parts: Vec<BackfillPart>,
+}
+
+impl Backfill {
+    pub fn last_number(&self) -> u64 {
+        self.parts.last().map_or(self.done, |part| part.last_number)
+    }
+
+    pub fn remaining(&self) -> u64 {
+        self.last_number().saturating_sub(self.done)
+    }
+}
+
+/// The rows of one table in one snapshot. They are numbered on from the part before.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BackfillPart {
+    pub table_oid: u32,
+    pub table: TableName,
+    pub columns: Vec<Column>,
+    pub snapshot_lsn: Lsn,
+    pub snapshot_time_ms: i64,
+    pub last_number: u64,
+}
+
+impl Checkpoint {
+    pub const VERSION: u32 = 1;
+
+    /// A connector's very first checkpoint, for a slot that starts at `lsn`.
+    pub fn first(
+        lsn: Lsn,
+        source: Source,
+        publication: Publication,
+        tables: Vec<TrackedTable>,
+    ) -> Checkpoint {
+        Checkpoint {
+            version: Self::VERSION,
+            generation: 1,
+            revision: 0,
+            stage: Stage::Provisional,
+            lsn,
+            cursor: None,
+            last_transaction: None,
+            source,
+            publication,
+            tables,
+            backfill: Backfill::default(),
+            partitions: BTreeMap::new(),
+        }
+    }
+
+    /// Whether the streamed event at `position` has been published.
+    pub fn covers(&self, position: Position) -> bool {
+        let cursor = Cursor { change_lsn: position.change_lsn, index: position.index };
+        position.commit_lsn < self.lsn || (position.commit_lsn == self.lsn && Some(cursor) <= self.cursor)
+    }
+
+    /// Of two checkpoints of one connector, the later has the higher rank.
+    pub fn rank(&self) -> impl Ord + std::fmt::Debug + use<> {
+        (self.generation, self.revision, self.lsn, self.cursor, self.backfill.done)
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        serde_json::to_vec(self).expect("a checkpoint has only string keys")
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Checkpoint, Fault> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        // serde's own message can quote the stored text, which may be anybody's.
+        let unreadable = |_| {
+            Fault::new(
+                Code::UnreadableCheckpoint,
+                "the stored checkpoint is not one that Outfall wrote",
+                "Give each connector a `kafka.checkpoint_topic` that nothing else writes to.",
+            )
+        };
+        match serde_json::from_slice::<Versioned>(bytes).map_err(unreadable)?.version {
+            Self::VERSION => serde_json::from_slice(bytes).map_err(unreadable),
+            version => Err(Fault::new(
+                Code::UnreadableCheckpoint,
+                format!(
+                    "the stored checkpoint has format version {version}, and this release reads version {}",
+                    Self::VERSION
+                ),
+                "Run the release of Outfall that wrote it, or a later one.",
+            )),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const VERSION_1: &str = include_str!("../../tests/formats/checkpoint-v1.json");
+
+    #[test]
+    fn version_one_reads_and_writes_back_whole() {
+        let checkpoint = Checkpoint::decode(VERSION_1.as_bytes()).unwrap();
+        assert_eq!((checkpoint.lsn, checkpoint.backfill.remaining()), (Lsn(0x16B_3748), 60));
+        let json = |bytes: &[u8]| serde_json::from_slice::<serde_json::Value>(bytes).unwrap();
+        assert_eq!(json(&checkpoint.encode()), json(VERSION_1.as_bytes()));
+    }
+
+    #[test]
+    fn a_later_version_and_foreign_data_are_refused() {
+        let later = Checkpoint::decode(br#"{"version": 2}"#).unwrap_err();
+        assert!(later.cause.contains("version 2"), "{later}");
+        let foreign = Checkpoint::decode(br#"{"version": "card 4111"}"#).unwrap_err();
+        assert_eq!(foreign.code, Code::UnreadableCheckpoint);
+        assert!(!foreign.to_string().contains("4111"));
+    }
+
+    #[test]
+    fn a_commit_at_the_checkpoint_is_covered_only_up_to_the_cursor() {
+        let mut checkpoint = crate::testing::checkpoint(100);
+        let at = |commit, change, index| Position {
+            generation: 1,
+            commit_lsn: Lsn(commit),
+            change_lsn: Lsn(change),
+            index,
+        };
+        assert!(checkpoint.covers(at(99, 90, 5)));
+        assert!(!checkpoint.covers(at(100, 1, 0)));
+        checkpoint.cursor = Some(Cursor { change_lsn: Lsn(50), index: 2 });
+        assert!(checkpoint.covers(at(100, 50, 2)));
+        assert!(!checkpoint.covers(at(100, 50, 3)));
+        assert!(!checkpoint.covers(at(101, 10, 0)));
+    }
+}

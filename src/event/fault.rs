@@ -1,0 +1,122 @@
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::Position;
+
+/// Why a run ended, and what to do about it. It never holds a secret or a payload.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fault {
+    pub class: Class,
+    pub code: Code,
+    pub cause: String,
+    pub fix: String,
+    /// The event that the run could not get past, where there is one.
+    #[serde(skip)]
+    pub position: Option<Position>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Class {
+    /// It should pass by itself.
+    Retry,
+    NeedsPerson,
+}
+
+macro_rules! codes {
+    ($($code:ident $name:literal $class:ident,)*) => {
+        /// The kind of a fault. Its name appears in logs and metrics, and heads its runbook.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        pub enum Code { $(#[serde(rename = $name)] $code,)* }
+
+        impl Code {
+            pub const ALL: &[Code] = &[$(Code::$code,)*];
+
+            pub fn name(self) -> &'static str {
+                match self { $(Code::$code => $name,)* }
+            }
+
+            /// The one place that chooses between retrying and stopping.
+            pub fn class(self) -> Class {
+                match self { $(Code::$code => Class::$class,)* }
+            }
+        }
+    };
+}
+
+codes! {
+    PostgresUnavailable "postgres-unavailable" Retry,
+    KafkaUnavailable "kafka-unavailable" Retry,
+    Fenced "fenced" Retry,
+    Internal "internal" Retry,
+    File "file" NeedsPerson,
+    PostgresSetup "postgres-setup" NeedsPerson,
+    PostgresDenied "postgres-denied" NeedsPerson,
+    SynchronousStandby "synchronous-standby" NeedsPerson,
+    Table "table" NeedsPerson,
+    Publication "publication" NeedsPerson,
+    OldRows "old-rows" NeedsPerson,
+    KafkaSetup "kafka-setup" NeedsPerson,
+    KafkaDenied "kafka-denied" NeedsPerson,
+    Topic "topic" NeedsPerson,
+    BadEvent "bad-event" NeedsPerson,
+    OtherDatabase "other-database" NeedsPerson,
+    NoCheckpoint "no-checkpoint" NeedsPerson,
+    UnreadableCheckpoint "unreadable-checkpoint" NeedsPerson,
+    SlotLost "slot-lost" NeedsPerson,
+    SlotAhead "slot-ahead" NeedsPerson,
+    SlotInvalidated "slot-invalidated" NeedsPerson,
+    Restored "restored" NeedsPerson,
+    PublicationLost "publication-lost" NeedsPerson,
+    BackfillLost "backfill-lost" NeedsPerson,
+    UnfinishedRecovery "unfinished-recovery" NeedsPerson,
+    Protocol "protocol" NeedsPerson,
+}
+
+impl Fault {
+    /// Stands for the connector's file in a fix. Modules that do not know the file write this, and
+    /// [`Fault::for_file`] fills it in.
+    pub const FILE: &str = "<file>";
+
+    pub fn new(code: Code, cause: impl Into<String>, fix: impl Into<String>) -> Fault {
+        Fault { class: code.class(), code, cause: cause.into(), fix: fix.into(), position: None }
+    }
+
+    /// History may be missing. The fix is the pair of `recover` commands.
+    pub fn gap(code: Code, cause: impl Into<String>) -> Fault {
+        let file = Self::FILE;
+        let fix = format!(
+            "Run `outfall recover {file} --from-table` to publish the rows that the topics lack, \
+             or `outfall recover {file} --accept-gap` to go on without them."
+        );
+        Fault::new(code, cause, fix)
+    }
+
+    /// `what` has panicked.
+    pub fn internal(what: &str) -> Fault {
+        Fault::new(
+            Code::Internal,
+            format!("{what} ended unexpectedly"),
+            "This is a bug in Outfall: please report it with the log.",
+        )
+    }
+
+    pub fn at(mut self, position: Position) -> Fault {
+        self.position = Some(position);
+        self
+    }
+
+    pub fn for_file(mut self, file: &str) -> Fault {
+        self.fix = self.fix.replace(Self::FILE, &super::text::shell_word(file));
+        self
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}. {}", self.cause, self.fix)
+    }
+}
+
+impl std::error::Error for Fault {}

@@ -1,0 +1,20 @@
+//! The words that every other module shares. Nothing here does I/O or imports another module.
+
+mod batch;
+mod checkpoint;
+mod fault;
+mod lsn;
+mod position;
+mod row;
+mod secret;
+pub mod text;
+
+pub use batch::{Batch, Entry, Event, EventWriter, Mark};
+pub use checkpoint::{
+    Backfill, BackfillPart, Checkpoint, Cursor, Publication, Source, Stage, TrackedTable, Transaction,
+};
+pub use fault::{Class, Code, Fault};
+pub use lsn::Lsn;
+pub use position::Position;
+pub use row::{Column, ColumnKind, Identifier, TableName, Value};
+pub use secret::Secret;

@@ -1,0 +1,183 @@
+//! Tables, columns and values, as both the stream and a snapshot deliver them.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// A table's name exactly as the catalog has it. It displays as SQL, quoted where SQL needs that.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TableName {
+    pub schema: String,
+    pub name: String,
+}
+
+impl TableName {
+    /// Always quoted, so that a keyword is safe too.
+    pub fn sql(&self) -> String {
+        format!("{}.{}", Identifier::quote(&self.schema), Identifier::quote(&self.name))
+    }
+}
+
+impl fmt::Display for TableName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", Identifier::spell(&self.schema), Identifier::spell(&self.name))
+    }
+}
+
+/// A name as a user typed it. In double quotes it must match exactly. Without them an exact match
+/// wins, then SQL's lower-case reading, then the only name that differs in letter case alone.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Identifier {
+    pub text: String,
+    quoted: bool,
+}
+
+impl Identifier {
+    /// Reads one name, in which a dot is an ordinary character.
+    pub fn new(typed: &str) -> Identifier {
+        match Self::take(typed) {
+            Some((identifier, "")) if identifier.quoted => identifier,
+            _ => Identifier { text: typed.trim().to_owned(), quoted: false },
+        }
+    }
+
+    /// Reads `name`, `schema.name` or a longer path.
+    pub fn path(typed: &str) -> Option<Vec<Identifier>> {
+        let (first, mut rest) = Self::take(typed)?;
+        let mut path = vec![first];
+        while !rest.is_empty() {
+            let (next, after) = Self::take(rest.strip_prefix('.')?)?;
+            path.push(next);
+            rest = after;
+        }
+        Some(path)
+    }
+
+    fn take(typed: &str) -> Option<(Identifier, &str)> {
+        let typed = typed.trim_start();
+        let (text, quoted, rest) = match typed.strip_prefix('"') {
+            None => {
+                let (text, rest) = typed.split_at(typed.find('.').unwrap_or(typed.len()));
+                (text.trim_end().to_owned(), false, rest)
+            }
+            Some(mut rest) => {
+                let mut text = String::new();
+                loop {
+                    let (part, after) = rest.split_once('"')?;
+                    text.push_str(part);
+                    let Some(more) = after.strip_prefix('"') else { break (text, true, after) };
+                    text.push('"');
+                    rest = more;
+                }
+            }
+        };
+        (!text.is_empty() && !text.contains('\0')).then(|| (Identifier { text, quoted }, rest.trim_start()))
+    }
+
+    /// Which of `names` this identifier means.
+    pub fn find<'a>(&self, names: impl Iterator<Item = &'a str> + Clone) -> Option<usize> {
+        let exact = names.clone().position(|name| name == self.text);
+        if exact.is_some() || self.quoted {
+            return exact;
+        }
+        let lower = self.text.to_lowercase();
+        names.clone().position(|name| name == lower).or_else(|| {
+            let mut alike = names.enumerate().filter(|(_, name)| name.to_lowercase() == lower);
+            alike.next().filter(|_| alike.next().is_none()).map(|(index, _)| index)
+        })
+    }
+
+    pub fn quote(name: &str) -> String {
+        format!("\"{}\"", name.replace('"', "\"\""))
+    }
+
+    /// `name` as a person would type it: bare if that reads back the same.
+    pub fn spell(name: &str) -> String {
+        let bare = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_';
+        if name.chars().all(bare) && name.starts_with(|c: char| !c.is_ascii_digit()) {
+            name.to_owned()
+        } else {
+            Self::quote(name)
+        }
+    }
+}
+
+impl fmt::Display for Identifier {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.quoted { f.write_str(&Self::quote(&self.text)) } else { f.write_str(&self.text) }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Column {
+    pub name: String,
+    pub kind: ColumnKind,
+}
+
+/// All that Outfall needs to know of a column's type. A domain counts as its base type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ColumnKind {
+    Bytea,
+    Json,
+    Other,
+}
+
+impl ColumnKind {
+    /// For a type in `pg_catalog`.
+    pub fn of_builtin(type_name: &str) -> ColumnKind {
+        match type_name {
+            "bytea" => ColumnKind::Bytea,
+            "json" | "jsonb" => ColumnKind::Json,
+            _ => ColumnKind::Other,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Value<'a> {
+    Null,
+    /// What Postgres prints for the value.
+    Text(&'a [u8]),
+    /// The column has a value that Postgres did not send. Never to be taken for NULL.
+    Unsent,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn paths_follow_sql_quoting() {
+        let cases: [(&str, Option<&[&str]>); 8] = [
+            ("outbox", Some(&["outbox"])),
+            (" app . Outbox ", Some(&["app", "Outbox"])),
+            (r#""a.b"."it's ""x""""#, Some(&["a.b", r#"it's "x""#])),
+            ("", None),
+            ("a.", None),
+            (r#""open"#, None),
+            (r#""a"b"#, None),
+            (r#""""#, None),
+        ];
+        for (typed, expected) in cases {
+            let path = Identifier::path(typed);
+            let texts: Option<Vec<&str>> =
+                path.as_ref().map(|path| path.iter().map(|part| &*part.text).collect());
+            assert_eq!(texts.as_deref(), expected, "{typed}");
+        }
+    }
+
+    #[test]
+    fn letter_case_is_forgiven_only_without_doubt() {
+        let cases: [(&str, &[&str], Option<usize>); 5] = [
+            ("Key", &["key", "Key"], Some(1)),
+            ("KEY", &["Key", "key"], Some(1)),
+            ("aggregateid", &["id", "aggregateId"], Some(1)),
+            ("key", &["Key", "KEY"], None),
+            ("\"key\"", &["Key"], None),
+        ];
+        for (typed, names, expected) in cases {
+            assert_eq!(Identifier::new(typed).find(names.iter().copied()), expected, "{typed}");
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Putting other people's text into messages and onto terminals.
+
+use std::fmt::Write;
+
+const MAX_QUOTED_CHARS: usize = 120;
+
+/// The bytes as one line that cannot drive a terminal: control characters, direction overrides and
+/// invalid UTF-8 are written as escapes.
+pub fn printable(bytes: &[u8]) -> String {
+    let mut line = String::with_capacity(bytes.len());
+    for chunk in bytes.utf8_chunks() {
+        for c in chunk.valid().chars() {
+            if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+                line.extend(c.escape_default());
+            } else {
+                line.push(c);
+            }
+        }
+        for byte in chunk.invalid() {
+            let _ = write!(line, "\\x{byte:02x}");
+        }
+    }
+    line
+}
+
+/// [`printable`], in quotes and cut to a length that suits a message.
+pub fn quoted(text: impl AsRef<[u8]>) -> String {
+    let bytes = text.as_ref();
+    let line = printable(&bytes[..bytes.len().min(4 * MAX_QUOTED_CHARS + 4)]);
+    match line.char_indices().nth(MAX_QUOTED_CHARS) {
+        Some((cut, _)) => format!("\"{}...\"", &line[..cut]),
+        None => format!("\"{line}\""),
+    }
+}
+
+/// The candidate that `word` is most likely a misspelling of.
+pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word = word.to_lowercase();
+    candidates
+        .into_iter()
+        .map(|candidate| (strsim::jaro_winkler(&word, &candidate.to_lowercase()), candidate))
+        .filter(|(likeness, _)| *likeness >= 0.75)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, candidate)| candidate)
+}
+
+/// `1234567` as `1,234,567`.
+pub fn grouped(number: u64) -> String {
+    let digits = number.to_string();
+    let mut text = String::new();
+    for (i, digit) in digits.chars().enumerate() {
+        if i > 0 && (digits.len() - i).is_multiple_of(3) {
+            text.push(',');
+        }
+        text.push(digit);
+    }
+    text
+}
+
+/// `1 row`, `1,200 rows`.
+pub fn counted(number: u64, noun: &str) -> String {
+    format!("{} {noun}{}", grouped(number), if number == 1 { "" } else { "s" })
+}
+
+/// A size such as `1.5 MiB`.
+pub fn size(bytes: u64) -> String {
+    match [("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)].into_iter().find(|(_, bits)| bytes >> bits > 0)
+    {
+        Some((unit, bits)) => format!("{:.1} {unit}", bytes as f64 / (1u64 << bits) as f64),
+        None => counted(bytes, "byte"),
+    }
+}
+
+/// One word of a command that the reader is meant to paste into a shell.
+pub fn shell_word(word: &str) -> String {
+    let plain = |c: char| c.is_ascii_alphanumeric() || "/._-:=@,+".contains(c);
+    if !word.is_empty() && word.chars().all(plain) {
+        word.to_owned()
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn foreign_text_cannot_drive_a_terminal() {
+        assert_eq!(printable(b"a\x1b[2Jb\n\xff"), r"a\u{1b}[2Jb\n\xff");
+        assert_eq!(printable("é\u{202e}".as_bytes()), r"é\u{202e}");
+        assert_eq!(quoted("é".repeat(500)), format!("\"{}...\"", "é".repeat(120)));
+    }
+
+    #[test]
+    fn numbers_read_well() {
+        assert_eq!([0, 999, 1000, 1234567].map(grouped), ["0", "999", "1,000", "1,234,567"]);
+        assert_eq!([1, 1023, 1536, 5 << 30].map(size), ["1 byte", "1,023 bytes", "1.5 KiB", "5.0 GiB"]);
+    }
+
+    #[test]
+    fn shell_words_survive_a_paste() {
+        assert_eq!(shell_word("conf/shop.toml"), "conf/shop.toml");
+        assert_eq!(shell_word("it's $HOME"), r"'it'\''s $HOME'");
+    }
+}

@@ -1,0 +1,5 @@
+pub mod capture;
+pub mod delivery;
+pub mod event;
+#[cfg(test)]
+mod testing;

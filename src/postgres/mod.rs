@@ -1,0 +1,46 @@
+//! Everything that talks to Postgres. Nothing here has heard of Kafka.
+
+pub mod backfill;
+pub mod checkpoints;
+mod conninfo;
+mod error;
+mod frames;
+mod login;
+pub mod pgoutput;
+pub mod publication;
+mod replication;
+mod reporter;
+mod row;
+pub mod schema;
+mod server;
+mod session;
+pub mod slot;
+mod socket;
+mod stream;
+pub mod table;
+
+pub use conninfo::Conninfo;
+pub use replication::{Identity, Replication, Snapshot};
+pub use reporter::Reporter;
+pub use server::Server;
+pub use session::{Dialer, Session};
+pub use stream::{Message, Stream};
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub conninfo: Conninfo,
+    pub slot: String,
+    pub publication: String,
+    /// `None`: wherever the server has failover slots.
+    pub failover_slot: Option<bool>,
+}
+
+impl Settings {
+    /// Leaves room for the suffix of [`Settings::temporary_slot`] in Postgres's 63 bytes.
+    pub const MAX_SLOT_BYTES: usize = 59;
+
+    /// A new slot is made under this name, which is the lock between two that would make it.
+    pub fn temporary_slot(&self) -> String {
+        format!("{}_new", self.slot)
+    }
+}

@@ -1,0 +1,191 @@
+//! Version 1 of the pgoutput format. Bytes go in; a message that borrows from them comes out.
+
+use super::error::Error;
+use crate::event::{Lsn, TableName, Transaction, Value};
+
+/// Postgres counts time from the year 2000.
+pub const EPOCH_2000_US: i64 = 946_684_800_000_000;
+
+const CUT_SHORT: Error = Error::Protocol("a message that ends too soon");
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Change<'a> {
+    Begin(Transaction),
+    Commit { end_lsn: Lsn, commit_time_us: i64 },
+    /// Comes before a table's first row, and again after the table has changed.
+    Relation(Relation),
+    /// Comes before a relation that uses a type that is not built in. A domain has its base type's name.
+    Type { oid: u32, builtin_name: Option<String> },
+    Insert { table_oid: u32, row: Vec<Value<'a>> },
+    /// An update, a delete, a truncation or a logical message.
+    OtherChange,
+    /// A message that stands for no change.
+    Note,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Relation {
+    pub oid: u32,
+    pub name: TableName,
+    /// Each column's name and type.
+    pub columns: Vec<(String, u32)>,
+}
+
+/// With `is_cut`, `bytes` is only the head of the message, and a row ends at its last whole value.
+pub(super) fn read(bytes: &[u8], is_cut: bool) -> Result<Change<'_>, Error> {
+    let mut input = Input(bytes);
+    Ok(match input.byte()? {
+        b'B' => Change::Begin(Transaction { commit_lsn: input.lsn()?, commit_time_us: input.time()?, xid: input.u32()? }),
+        b'C' => {
+            let (_flags, _commit_lsn) = (input.byte()?, input.lsn()?);
+            Change::Commit { end_lsn: input.lsn()?, commit_time_us: input.time()? }
+        }
+        b'R' => Change::Relation(input.relation()?),
+        b'Y' => {
+            let (oid, schema, name) = (input.u32()?, input.name()?, input.name()?);
+            Change::Type { oid, builtin_name: schema.is_empty().then_some(name) }
+        }
+        b'I' => Change::Insert { table_oid: input.u32()?, row: input.row(is_cut)? },
+        b'U' | b'D' | b'T' | b'M' => Change::OtherChange,
+        // An origin, or the abort of a streamed transaction, which Postgres 18 can send unasked.
+        b'O' | b'A' => Change::Note,
+        _ => return Err(Error::Protocol("an unknown kind of pgoutput message")),
+    })
+}
+
+pub(super) struct Input<'a>(pub &'a [u8]);
+
+impl<'a> Input<'a> {
+    fn take<const N: usize>(&mut self) -> Result<[u8; N], Error> {
+        let (head, rest) = self.0.split_first_chunk().ok_or(CUT_SHORT)?;
+        self.0 = rest;
+        Ok(*head)
+    }
+
+    pub fn byte(&mut self) -> Result<u8, Error> {
+        self.take().map(u8::from_be_bytes)
+    }
+
+    fn u32(&mut self) -> Result<u32, Error> {
+        self.take().map(u32::from_be_bytes)
+    }
+
+    pub fn lsn(&mut self) -> Result<Lsn, Error> {
+        self.take().map(u64::from_be_bytes).map(Lsn)
+    }
+
+    pub fn time(&mut self) -> Result<i64, Error> {
+        Ok(i64::from_be_bytes(self.take()?).saturating_add(EPOCH_2000_US))
+    }
+
+    fn name(&mut self) -> Result<String, Error> {
+        let end = memchr::memchr(0, self.0).ok_or(CUT_SHORT)?;
+        let name = String::from_utf8_lossy(&self.0[..end]).into_owned();
+        self.0 = &self.0[end + 1..];
+        Ok(name)
+    }
+
+    fn relation(&mut self) -> Result<Relation, Error> {
+        let (oid, schema, name, _replica_identity) = (self.u32()?, self.name()?, self.name()?, self.byte()?);
+        let mut columns = Vec::new();
+        for _ in 0..u16::from_be_bytes(self.take()?) {
+            let (_flags, name, type_oid, _modifier) = (self.byte()?, self.name()?, self.u32()?, self.u32()?);
+            columns.push((name, type_oid));
+        }
+        Ok(Relation { oid, name: TableName { schema, name }, columns })
+    }
+
+    fn row(&mut self, is_cut: bool) -> Result<Vec<Value<'a>>, Error> {
+        if self.byte()? != b'N' {
+            return Err(Error::Protocol("an insert without a new row"));
+        }
+        let count = u16::from_be_bytes(self.take()?).into();
+        let mut row = Vec::with_capacity(count);
+        while row.len() < count {
+            match self.value() {
+                Ok(value) => row.push(value),
+                Err(_) if is_cut => break,
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(row)
+    }
+
+    fn value(&mut self) -> Result<Value<'a>, Error> {
+        match self.byte()? {
+            b'n' => Ok(Value::Null),
+            b'u' => Ok(Value::Unsent),
+            b't' => {
+                let length = self.u32()? as usize;
+                let (text, rest) = self.0.split_at_checked(length).ok_or(CUT_SHORT)?;
+                self.0 = rest;
+                Ok(Value::Text(text))
+            }
+            _ => Err(Error::Protocol("a value that is not text")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn insert(row: &[Value<'_>]) -> Vec<u8> {
+        let mut bytes = [&b"I\0\0\0\x07N"[..], &(row.len() as u16).to_be_bytes()].concat();
+        for value in row {
+            match value {
+                Value::Null => bytes.push(b'n'),
+                Value::Unsent => bytes.push(b'u'),
+                Value::Text(text) => bytes.extend([&b"t"[..], &(text.len() as u32).to_be_bytes(), text].concat()),
+            }
+        }
+        bytes
+    }
+
+    #[test]
+    fn each_kind_of_message_is_read() {
+        let name = TableName { schema: "s".into(), name: "T".into() };
+        let cases: [(&[u8], Change<'_>); 6] = [
+            (b"B\0\0\0\0\0\0\0\x09\0\0\0\0\0\0\0\x01\0\0\0\x05", Change::Begin(Transaction { commit_lsn: Lsn(9), xid: 5, commit_time_us: EPOCH_2000_US + 1 })),
+            (b"C\0\0\0\0\0\0\0\0\x09\0\0\0\0\0\0\0\x0a\0\0\0\0\0\0\0\0", Change::Commit { end_lsn: Lsn(10), commit_time_us: EPOCH_2000_US }),
+            (b"R\0\0\0\x07s\0T\0d\0\x01\x01id\0\0\0\0\x11\xff\xff\xff\xff", Change::Relation(Relation { oid: 7, name, columns: vec![("id".into(), 17)] })),
+            (b"Y\0\0\x40\0\0bytea\0", Change::Type { oid: 16384, builtin_name: Some("bytea".into()) }),
+            (b"Y\0\0\x40\0mine\0bytea\0", Change::Type { oid: 16384, builtin_name: None }),
+            (b"A\0\0\0\x05\0\0\0\x06", Change::Note),
+        ];
+        for (bytes, expected) in cases {
+            assert_eq!(read(bytes, false).unwrap(), expected);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn a_row_reads_back_and_a_part_of_one_never_passes_for_whole(values in vec((0..4u8, vec(any::<u8>(), 0..20)), 0..8), cut in any::<prop::sample::Index>()) {
+            let row: Vec<_> = values.iter().map(|(kind, text)| match kind {
+                0 => Value::Null,
+                1 => Value::Unsent,
+                _ => Value::Text(text),
+            }).collect();
+            let bytes = insert(&row);
+            prop_assert_eq!(read(&bytes, false).unwrap(), Change::Insert { table_oid: 7, row: row.clone() });
+            let head = &bytes[..cut.index(bytes.len())];
+            prop_assert!(read(head, false).is_err());
+            if let Ok(Change::Insert { row: part, .. }) = read(head, true) {
+                prop_assert!(part.len() < row.len() && row.starts_with(&part));
+            }
+        }
+
+        #[test]
+        fn no_bytes_make_it_panic_or_invent_data(tag in prop::sample::select(&b"BCRYIUA?"[..]), rest in vec(prop::sample::select(&b"\0\0\0\x01\x02Ntnu\xff"[..]), 0..60)) {
+            let bytes = [&[tag][..], &rest].concat();
+            if let Ok(Change::Insert { row, .. }) = read(&bytes, false) {
+                prop_assert!(insert(&row).len() <= bytes.len());
+            }
+        }
+    }
+}

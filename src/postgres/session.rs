@@ -1,0 +1,193 @@
+//! An SQL connection to the primary, with fixed settings and a limit on every wait.
+//!
+//! Sessions are short-lived, because an idle one would hold up a smart shutdown of Postgres.
+
+use std::time::Duration;
+
+use tokio_postgres::{Client, Config, NoTls, SimpleQueryMessage, config::SslMode};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::Conninfo;
+use super::error::{Error, within};
+use super::row::Row;
+use super::socket::Address;
+use crate::event::{Class, Code, Fault};
+
+pub const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
+const SUPERVISION_INTERVAL: Duration = Duration::from_secs(2);
+const GOODBYE_TIMEOUT: Duration = Duration::from_millis(200);
+
+/// What a value's text looks like depends on these, and the stream and a snapshot must agree. The
+/// rest undo defaults that a role or a database may carry. With `row_security` off, a policy that
+/// would hide rows is an error instead. `SQL_ASCII` cannot be converted, so its bytes pass as they are.
+pub const PINNED_SETTINGS: &str = "SET search_path = pg_catalog; SET DateStyle = 'ISO, MDY'; \
+    SET IntervalStyle = postgres; SET TimeZone = 'UTC'; SET bytea_output = hex; SET extra_float_digits = 3; \
+    SET lc_monetary = 'C'; SET quote_all_identifiers = off; SET statement_timeout = 0; SET lock_timeout = '5min'; \
+    SET idle_in_transaction_session_timeout = 0; SET idle_session_timeout = 0; SET client_min_messages = warning; \
+    SET row_security = off; SET default_transaction_read_only = off; SET synchronous_commit = local; \
+    SET default_transaction_isolation = 'read committed'; SET jit = off; \
+    SELECT pg_backend_pid(), pg_is_in_recovery(), current_setting('server_version_num'), \
+    set_config('client_encoding', CASE getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END, false), \
+    CASE WHEN current_setting('transaction_timeout', true) <> '0' THEN set_config('transaction_timeout', '0', false) END";
+
+pub struct Session {
+    pub(super) client: Client,
+    pub(super) conninfo: Conninfo,
+    pub(super) address: Address,
+    pub(super) pid: i32,
+    /// Such as 15.
+    pub major_version: u32,
+    _close: DropGuard,
+}
+
+impl Session {
+    /// Tries each address of each host, and takes the first that is a primary.
+    pub async fn connect(conninfo: &Conninfo) -> Result<Session, Fault> {
+        let mut faults = Vec::new();
+        for host in &conninfo.hosts {
+            let doing = format!("connect to Postgres at {host}");
+            match within(conninfo.connect_timeout, Address::resolve(host)).await {
+                Err(error) => faults.push(error.fault(&doing)),
+                Ok(addresses) => {
+                    for address in addresses {
+                        match Session::open(conninfo, address, &doing).await {
+                            Ok(session) => return Ok(session),
+                            Err(fault) => faults.push(fault),
+                        }
+                    }
+                }
+            }
+        }
+        faults.dedup();
+        if let Some(fault) = faults.iter().find(|fault| fault.class == Class::NeedsPerson) {
+            return Err(fault.clone());
+        }
+        let mut fault = Error::Connection(String::new()).fault("");
+        fault.cause = faults.into_iter().map(|fault| fault.cause).collect::<Vec<_>>().join("; ");
+        Err(fault)
+    }
+
+    /// Another session on the same server.
+    pub async fn sibling(&self) -> Result<Session, Fault> {
+        self.dialer().connect().await
+    }
+
+    pub fn dialer(&self) -> Dialer {
+        Dialer { conninfo: self.conninfo.clone(), address: self.address.clone() }
+    }
+
+    async fn open(conninfo: &Conninfo, address: Address, doing: &str) -> Result<Session, Fault> {
+        let mut config = Config::new();
+        config.user(&conninfo.user).dbname(&conninfo.database).application_name(&conninfo.application_name);
+        config.ssl_mode(SslMode::Disable);
+        if let Some(password) = &conninfo.password {
+            config.password(password.expose());
+        }
+        if let Some(options) = &conninfo.options {
+            config.options(options);
+        }
+        let closed = CancellationToken::new();
+        let close = closed.clone().drop_guard();
+        let login = async {
+            let (client, connection) = config.connect_raw(address.open().await?, NoTls).await?;
+            tokio::spawn(async move {
+                let given_up = async {
+                    closed.cancelled().await;
+                    tokio::time::sleep(GOODBYE_TIMEOUT).await;
+                };
+                tokio::select! { _ = connection => {}, () = given_up => {} }
+            });
+            let rows = simple_query(&client, PINNED_SETTINGS).await?;
+            Ok::<_, Error>((client, rows))
+        };
+        let (client, rows) = within(conninfo.connect_timeout, login).await.map_err(|error| match error {
+            Error::Server { message, .. } if message.contains("idle_session_timeout") => {
+                Fault::new(Code::PostgresSetup, format!("could not {doing}: it is older than Postgres 14"), "Upgrade Postgres.")
+            }
+            error => error.fault(doing),
+        })?;
+        let row = Row::only(rows)?;
+        if row.flag(1) {
+            return Err(Error::Connection("it is a standby".into()).fault(doing));
+        }
+        let (pid, major_version) = (row.get(0)?, row.get::<u32>(2)? / 10_000);
+        Ok(Session { client, conninfo: conninfo.clone(), address, pid, major_version, _close: close })
+    }
+
+    pub(super) async fn try_query(&self, sql: &str) -> Result<Vec<Row>, Error> {
+        within(QUERY_TIMEOUT, simple_query(&self.client, sql)).await
+    }
+
+    /// `doing` completes "could not ...".
+    pub(super) async fn query(&self, doing: &str, sql: &str) -> Result<Vec<Row>, Fault> {
+        self.try_query(sql).await.map_err(|error| error.fault(doing))
+    }
+
+    pub(super) async fn query_one(&self, doing: &str, sql: &str) -> Result<Row, Fault> {
+        Row::only(self.query(doing, sql).await?)
+    }
+
+    /// For a statement whose time grows with a table.
+    pub(super) async fn long_query(&self, doing: &str, sql: &str) -> Result<Vec<Row>, Fault> {
+        // Ends the statement if this process dies. Not every platform has it.
+        let _ = self.try_query("DO $$BEGIN SET client_connection_check_interval = 1000; EXCEPTION WHEN OTHERS THEN END$$").await;
+        self.supervise(self.pid, doing, simple_query(&self.client, sql)).await?.map_err(|error| error.fault(doing))
+    }
+
+    /// Waits for `work` for as long as the backend `pid` is seen to be busy, and logs who blocks it.
+    pub(super) async fn supervise<T>(&self, pid: i32, doing: &str, work: impl Future<Output = T>) -> Result<T, Fault> {
+        let watch = async {
+            let (mut idle_for, mut blockers) = (Duration::ZERO, None);
+            let sql = format!("SELECT state LIKE 'idle%' OR wait_event = 'ClientWrite' FROM pg_stat_activity WHERE pid = {pid}");
+            while idle_for < QUERY_TIMEOUT {
+                tokio::time::sleep(SUPERVISION_INTERVAL).await;
+                let observer = self.sibling().await?;
+                let now = observer.blockers(pid).await?;
+                let is_idle = now.is_none() && observer.query(doing, &sql).await?.first().is_none_or(|row| row.flag(0));
+                idle_for = if is_idle { idle_for + SUPERVISION_INTERVAL } else { Duration::ZERO };
+                if let Some(advice) = now.as_ref().filter(|_| now != blockers) {
+                    tracing::warn!("waiting to {doing}: {advice}");
+                }
+                blockers = now;
+            }
+            Err(Error::silence(idle_for).fault(doing))
+        };
+        tokio::select! { biased; done = work => Ok(done), fault = watch => fault }
+    }
+
+    /// Names the transactions that the backend `pid` waits for, and how to end the wait.
+    pub async fn blockers(&self, pid: i32) -> Result<Option<String>, Fault> {
+        let sql = format!("SELECT unnest(pg_blocking_pids({pid})) LIMIT 1");
+        Ok(match self.query("look for a blocking transaction", &sql).await?.first().map(|row| row.get(0)).transpose()? {
+            None => None,
+            Some(0) => Some("a prepared transaction is open. Find it in pg_prepared_xacts, and commit it or roll it back.".into()),
+            Some(pid) => Some(format!(
+                "a transaction is open in the Postgres process with PID {pid}. Let it end, or run SELECT pg_terminate_backend({pid});"
+            )),
+        })
+    }
+}
+
+/// Opens sessions on one server, without keeping any open.
+#[derive(Clone)]
+pub struct Dialer {
+    conninfo: Conninfo,
+    address: Address,
+}
+
+impl Dialer {
+    pub async fn connect(&self) -> Result<Session, Fault> {
+        Session::open(&self.conninfo, self.address.clone(), "connect to Postgres").await
+    }
+}
+
+async fn simple_query(client: &Client, sql: &str) -> Result<Vec<Row>, Error> {
+    let mut rows = Vec::new();
+    for message in client.simple_query(sql).await? {
+        if let SimpleQueryMessage::Row(row) = message {
+            let values = (0..row.len()).map(|at| row.try_get(at).map(|text| text.map(str::to_owned)));
+            rows.push(Row(values.collect::<Result<_, _>>().map_err(|_| Error::Protocol("a name that is not UTF-8"))?));
+        }
+    }
+    Ok(rows)
+}

@@ -1,0 +1,31 @@
+//! Helpers for the unit tests.
+
+use proptest::test_runner::{Config, RngSeed};
+
+use crate::event::{Checkpoint, Lsn, Publication, Source, Stage, TableName, TrackedTable};
+
+/// Property tests try the same cases on every run.
+pub fn seeded() -> Config {
+    Config { cases: 1000, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() }
+}
+
+pub fn table(name: &str, oid: u32) -> TrackedTable {
+    let name = TableName { schema: "public".into(), name: name.into() };
+    TrackedTable { name, oid, membership: oid + 1000, from: Lsn::ZERO, left: false }
+}
+
+/// A final checkpoint of a connector with one outbox.
+pub fn checkpoint(lsn: u64) -> Checkpoint {
+    let source = Source {
+        system_id: "7001".into(),
+        timeline: 1,
+        database_oid: 5,
+        database: "shop".into(),
+        slot: "outfall_shop".into(),
+    };
+    let publication = Publication { name: "outfall_shop".into(), oid: 9 };
+    Checkpoint {
+        stage: Stage::Final,
+        ..Checkpoint::first(Lsn(lsn), source, publication, vec![table("outbox", 20)])
+    }
+}
