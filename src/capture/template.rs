@@ -30,6 +30,10 @@ impl Template {
         Ok(Template { literals, columns })
     }
 
+    pub fn literals(&self) -> &[String] {
+        &self.literals
+    }
+
     pub fn columns(&self) -> &[Identifier] {
         &self.columns
     }

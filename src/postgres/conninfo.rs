@@ -59,7 +59,11 @@ pub struct Host {
 impl fmt::Display for Host {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = printable(self.name.as_bytes());
-        if name.contains(':') { write!(f, "[{name}]:{}", self.port) } else { write!(f, "{name}:{}", self.port) }
+        if name.contains(':') {
+            write!(f, "[{name}]:{}", self.port)
+        } else {
+            write!(f, "{name}:{}", self.port)
+        }
     }
 }
 
@@ -70,13 +74,18 @@ impl Conninfo {
     pub fn parse(text: &str, variable: impl Fn(&str) -> Option<String>) -> Result<Conninfo, String> {
         let mut pairs = read_pairs(text)?;
         for (key, name) in KEYS {
-            if let (false, Some(value)) = (pairs.contains_key(key), variable(name).filter(|v| !v.is_empty())) {
+            if let (false, Some(value)) = (pairs.contains_key(key), variable(name).filter(|v| !v.is_empty()))
+            {
                 pairs.insert(key.to_owned(), value);
             }
         }
         refuse_unsupported(&pairs)?;
-        let user = pairs.remove("user").or_else(|| variable("USER")).ok_or("it names no user, and PGUSER is not set")?;
-        let connect_timeout = match pairs.get("connect_timeout").map(|seconds| seconds.trim().parse::<i32>()) {
+        let user = pairs
+            .remove("user")
+            .or_else(|| variable("USER"))
+            .ok_or("it names no user, and PGUSER is not set")?;
+        let connect_timeout = match pairs.get("connect_timeout").map(|seconds| seconds.trim().parse::<i32>())
+        {
             None | Some(Ok(..=0)) => DEFAULT_CONNECT_TIMEOUT,
             Some(Ok(seconds)) => Duration::from_secs(seconds as u64),
             Some(Err(_)) => return Err("its connect_timeout is not a number of seconds".into()),
@@ -95,7 +104,10 @@ impl Conninfo {
     /// `value` as it must be written after `before`. A password is escaped, so that it may hold any
     /// character; anything else is left as it is.
     pub fn escape_after(before: &str, value: &str) -> String {
-        let follows_key = before.trim_end_matches(['\'', ' ']).strip_suffix('=').is_some_and(|key| key.trim_end().ends_with("password"));
+        let follows_key = before
+            .trim_end_matches(['\'', ' '])
+            .strip_suffix('=')
+            .is_some_and(|key| key.trim_end().ends_with("password"));
         match url_body(before) {
             Some(body) if follows_key || (body.ends_with(':') && body.matches([':', '@']).count() == 1) => {
                 utf8_percent_encode(value, NON_ALPHANUMERIC).to_string()
@@ -126,7 +138,8 @@ fn known_keys() -> impl Iterator<Item = &'static str> + Clone {
 
 fn url_body(text: &str) -> Option<&str> {
     let (scheme, body) = text.trim_start().split_once("://")?;
-    let is_postgres = ["postgres", "postgresql", "jdbc:postgresql"].iter().any(|known| scheme.eq_ignore_ascii_case(known));
+    let is_postgres =
+        ["postgres", "postgresql", "jdbc:postgresql"].iter().any(|known| scheme.eq_ignore_ascii_case(known));
     is_postgres.then_some(body)
 }
 
@@ -142,7 +155,8 @@ fn read_pairs(text: &str) -> Result<Pairs, String> {
             pair => pair,
         };
         if !known_keys().any(|known| known == key) {
-            let hint = nearest(&key, known_keys()).map_or(String::new(), |near| format!(" (is it meant to be {near}?)"));
+            let hint = nearest(&key, known_keys())
+                .map_or(String::new(), |near| format!(" (is it meant to be {near}?)"));
             return Err(format!("it has a parameter that Outfall does not know{hint}"));
         }
         if value.contains('\0') {
@@ -157,9 +171,13 @@ fn read_pairs(text: &str) -> Result<Pairs, String> {
 fn read_url(body: &str) -> Result<Vec<(String, String)>, String> {
     let starts_query = |(at, _): &(usize, &str)| {
         let rest = &body[at + 1..];
-        !rest.contains('@') || rest.split_once('=').is_some_and(|(key, _)| known_keys().any(|known| known == key))
+        !rest.contains('@')
+            || rest.split_once('=').is_some_and(|(key, _)| known_keys().any(|known| known == key))
     };
-    let (body, query) = body.match_indices('?').find(starts_query).map_or((body, ""), |(at, _)| (&body[..at], &body[at + 1..]));
+    let (body, query) = body
+        .match_indices('?')
+        .find(starts_query)
+        .map_or((body, ""), |(at, _)| (&body[..at], &body[at + 1..]));
     let (login, place) = body.rsplit_once('@').unwrap_or(("", body));
     let (user, password) = login.split_once(':').unwrap_or((login, ""));
     let (servers, database) = place.split_once('/').unwrap_or((place, ""));
@@ -169,8 +187,15 @@ fn read_url(body: &str) -> Result<Vec<(String, String)>, String> {
             None => server.split_once(':').unwrap_or((server, "")),
         })
         .unzip();
-    let (hosts, ports) = (hosts.join(","), if ports.concat().is_empty() { String::new() } else { ports.join(",") });
-    let mut pairs = vec![("user", user), ("password", password), ("host", &hosts), ("port", &ports), ("dbname", database)];
+    let (hosts, ports) =
+        (hosts.join(","), if ports.concat().is_empty() { String::new() } else { ports.join(",") });
+    let mut pairs = vec![
+        ("user", user),
+        ("password", password),
+        ("host", &hosts),
+        ("port", &ports),
+        ("dbname", database),
+    ];
     for parameter in query.split('&').filter(|parameter| !parameter.is_empty()) {
         pairs.push(parameter.split_once('=').ok_or("a parameter after its ? has no =")?);
     }
@@ -188,7 +213,8 @@ fn read_keywords(text: &str) -> Result<Vec<(String, String)>, String> {
             .filter(|(key, _)| key.trim_end().chars().all(|c| c.is_ascii_alphanumeric() || c == '_'))
             .ok_or("it is neither a postgres:// URL nor a list of key=value pairs")?;
         let after = after.trim_start();
-        let (mut chars, is_quoted) = after.strip_prefix('\'').map_or((after.chars(), false), |inner| (inner.chars(), true));
+        let (mut chars, is_quoted) =
+            after.strip_prefix('\'').map_or((after.chars(), false), |inner| (inner.chars(), true));
         let mut value = String::new();
         loop {
             match chars.next() {
@@ -207,9 +233,12 @@ fn read_keywords(text: &str) -> Result<Vec<(String, String)>, String> {
 
 fn refuse_unsupported(pairs: &Pairs) -> Result<(), String> {
     for key in ["sslmode", "channel_binding", "gssencmode"] {
-        let is_optional = |mode: &String| ["disable", "allow", "prefer"].contains(&&*mode.to_ascii_lowercase());
+        let is_optional =
+            |mode: &String| ["disable", "allow", "prefer"].contains(&&*mode.to_ascii_lowercase());
         if !pairs.get(key).is_none_or(is_optional) {
-            return Err(format!("its {key} is not disable, allow or prefer, and this release cannot encrypt its connections to Postgres"));
+            return Err(format!(
+                "its {key} is not disable, allow or prefer, and this release cannot encrypt its connections to Postgres"
+            ));
         }
     }
     match pairs.contains_key("service") {
@@ -229,7 +258,11 @@ fn hosts(pairs: &Pairs) -> Result<Vec<Host>, String> {
     for at in 0..count {
         let port = match ports.get(at).or(ports.first()) {
             None | Some(&"") => 5432,
-            Some(port) => port.parse().ok().filter(|port| *port > 0).ok_or("its port is not a number from 1 to 65535")?,
+            Some(port) => port
+                .parse()
+                .ok()
+                .filter(|port| *port > 0)
+                .ok_or("its port is not a number from 1 to 65535")?,
         };
         match [addresses.get(at), names.get(at)].into_iter().flatten().find(|name| !name.is_empty()) {
             Some(name) => hosts.push(Host { name: (*name).to_owned(), port }),

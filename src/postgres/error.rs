@@ -20,7 +20,10 @@ pub const WRONG_STATE: &str = "55000";
 
 #[derive(Debug)]
 pub enum Error {
-    Server { sqlstate: String, message: String },
+    Server {
+        sqlstate: String,
+        message: String,
+    },
     /// The connection failed, closed or went silent.
     Connection(String),
     /// The login cannot go on, for a reason on our side.
@@ -53,7 +56,9 @@ impl Error {
     /// `doing` completes "could not ...".
     pub fn fault(&self, doing: &str) -> Fault {
         let (reason, (code, fix)) = match self {
-            Error::Server { sqlstate, message } => (format!("{message} (SQLSTATE {sqlstate})"), advice(sqlstate)),
+            Error::Server { sqlstate, message } => {
+                (format!("{message} (SQLSTATE {sqlstate})"), advice(sqlstate))
+            }
             Error::Connection(reason) => (reason.clone(), advice("08")),
             Error::Login(reason) => (reason.clone(), advice("28")),
             Error::Protocol(what) => {
@@ -73,12 +78,23 @@ fn advice(sqlstate: &str) -> (Code, &'static str) {
     match sqlstate {
         "42501" => (Code::PostgresDenied, "Grant the role that right."),
         "3D000" => (Code::PostgresSetup, "Correct the database's name in `postgres.url`."),
-        "53400" => (Code::PostgresSetup, "Drop an unused replication slot, or raise max_replication_slots and restart Postgres."),
+        "53400" => (
+            Code::PostgresSetup,
+            "Drop an unused replication slot, or raise max_replication_slots and restart Postgres.",
+        ),
         "53300" => (Code::PostgresUnavailable, "If this lasts, raise max_connections or max_wal_senders."),
         _ => match sqlstate.get(..2).unwrap_or_default() {
-            "28" => (Code::PostgresDenied, "Check the user and password in `postgres.url`, and that pg_hba.conf lets them in by trust, md5 or scram-sha-256."),
-            "0A" | "22" | "3F" | "42" | "54" => (Code::PostgresSetup, "Mend what Postgres names; its log has the details."),
-            _ => (Code::PostgresUnavailable, "If this lasts, check that Postgres is up, and that `postgres.url` leads to the primary."),
+            "28" => (
+                Code::PostgresDenied,
+                "Check the user and password in `postgres.url`, and that pg_hba.conf lets them in by trust, md5 or scram-sha-256.",
+            ),
+            "0A" | "22" | "3F" | "42" | "54" => {
+                (Code::PostgresSetup, "Mend what Postgres names; its log has the details.")
+            }
+            _ => (
+                Code::PostgresUnavailable,
+                "If this lasts, check that Postgres is up, and that `postgres.url` leads to the primary.",
+            ),
         },
     }
 }
@@ -92,7 +108,10 @@ impl From<std::io::Error> for Error {
 impl From<tokio_postgres::Error> for Error {
     fn from(error: tokio_postgres::Error) -> Error {
         if let Some(db) = error.as_db_error() {
-            return Error::Server { sqlstate: db.code().code().to_owned(), message: shorten(db.message().as_bytes()) };
+            return Error::Server {
+                sqlstate: db.code().code().to_owned(),
+                message: shorten(db.message().as_bytes()),
+            };
         }
         let kind = error.to_string();
         let reason = std::error::Error::source(&error).map_or(kind.clone(), |source| source.to_string());
@@ -105,6 +124,9 @@ impl From<tokio_postgres::Error> for Error {
 }
 
 /// Gives `work` a deadline.
-pub async fn within<T, E: Into<Error>>(limit: Duration, work: impl Future<Output = Result<T, E>>) -> Result<T, Error> {
+pub async fn within<T, E: Into<Error>>(
+    limit: Duration,
+    work: impl Future<Output = Result<T, E>>,
+) -> Result<T, Error> {
     tokio::time::timeout(limit, work).await.map_err(|_| Error::silence(limit))?.map_err(Into::into)
 }

@@ -37,7 +37,10 @@ impl<'a> Frame<'a> {
 
     /// For all but the stream's own messages, which are too many to copy.
     pub fn parse(&self) -> Result<backend::Message, Error> {
-        let parsed = self.cut_from.is_none().then(|| backend::Message::parse(&mut BytesMut::from(self.bytes)).ok().flatten());
+        let parsed = self
+            .cut_from
+            .is_none()
+            .then(|| backend::Message::parse(&mut BytesMut::from(self.bytes)).ok().flatten());
         parsed.flatten().ok_or(Error::Protocol("a message that is not part of the Postgres protocol"))
     }
 }

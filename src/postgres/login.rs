@@ -33,14 +33,20 @@ impl<'a> Login<'a> {
     /// Writes the answer to `message`, if it needs one.
     pub fn answer(&mut self, message: &Message, out: &mut BytesMut) -> Result<(), Error> {
         let password = self.conninfo.password.as_ref().map(|password| password.expose().as_bytes());
-        let password = || password.ok_or(Error::Login("the server asks for a password, and none is given".into()));
+        let password =
+            || password.ok_or(Error::Login("the server asks for a password, and none is given".into()));
         let refused = |error: std::io::Error| Error::Login(format!("SCRAM failed: {error}"));
         match (message, &mut self.scram) {
             (Message::AuthenticationCleartextPassword, None) => frontend::password_message(password()?, out)?,
             (Message::AuthenticationMd5Password(body), None) => {
-                frontend::password_message(md5_hash(self.conninfo.user.as_bytes(), password()?, body.salt()).as_bytes(), out)?;
+                frontend::password_message(
+                    md5_hash(self.conninfo.user.as_bytes(), password()?, body.salt()).as_bytes(),
+                    out,
+                )?;
             }
-            (Message::AuthenticationSasl(body), None) if body.mechanisms().any(|name| Ok(name == SCRAM_SHA_256))? => {
+            (Message::AuthenticationSasl(body), None)
+                if body.mechanisms().any(|name| Ok(name == SCRAM_SHA_256))? =>
+            {
                 let scram = self.scram.insert(ScramSha256::new(password()?, ChannelBinding::unsupported()));
                 frontend::sasl_initial_response(SCRAM_SHA_256, scram.message(), out)?;
             }
@@ -54,7 +60,11 @@ impl<'a> Login<'a> {
             }
             (Message::AuthenticationOk | Message::ReadyForQuery(_), None) => {}
             (Message::ParameterStatus(_) | Message::NoticeResponse(_) | Message::BackendKeyData(_), _) => {}
-            _ => return Err(Error::Login("the server asks for a kind of login that Outfall does not have".into())),
+            _ => {
+                return Err(Error::Login(
+                    "the server asks for a kind of login that Outfall does not have".into(),
+                ));
+            }
         }
         Ok(())
     }

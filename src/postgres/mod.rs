@@ -3,6 +3,7 @@
 pub mod backfill;
 pub mod checkpoints;
 mod conninfo;
+pub mod digests;
 mod error;
 mod frames;
 mod login;

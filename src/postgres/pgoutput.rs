@@ -11,12 +11,21 @@ const CUT_SHORT: Error = Error::Protocol("a message that ends too soon");
 #[derive(Debug, PartialEq, Eq)]
 pub enum Change<'a> {
     Begin(Transaction),
-    Commit { end_lsn: Lsn, commit_time_us: i64 },
+    Commit {
+        end_lsn: Lsn,
+        commit_time_us: i64,
+    },
     /// Comes before a table's first row, and again after the table has changed.
     Relation(Relation),
     /// Comes before a relation that uses a type that is not built in. A domain has its base type's name.
-    Type { oid: u32, builtin_name: Option<String> },
-    Insert { table_oid: u32, row: Vec<Value<'a>> },
+    Type {
+        oid: u32,
+        builtin_name: Option<String>,
+    },
+    Insert {
+        table_oid: u32,
+        row: Vec<Value<'a>>,
+    },
     /// An update, a delete, a truncation or a logical message.
     OtherChange,
     /// A message that stands for no change.
@@ -35,7 +44,11 @@ pub struct Relation {
 pub(super) fn read(bytes: &[u8], is_cut: bool) -> Result<Change<'_>, Error> {
     let mut input = Input(bytes);
     Ok(match input.byte()? {
-        b'B' => Change::Begin(Transaction { commit_lsn: input.lsn()?, commit_time_us: input.time()?, xid: input.u32()? }),
+        b'B' => Change::Begin(Transaction {
+            commit_lsn: input.lsn()?,
+            commit_time_us: input.time()?,
+            xid: input.u32()?,
+        }),
         b'C' => {
             let (_flags, _commit_lsn) = (input.byte()?, input.lsn()?);
             Change::Commit { end_lsn: input.lsn()?, commit_time_us: input.time()? }
@@ -139,7 +152,9 @@ mod tests {
             match value {
                 Value::Null => bytes.push(b'n'),
                 Value::Unsent => bytes.push(b'u'),
-                Value::Text(text) => bytes.extend([&b"t"[..], &(text.len() as u32).to_be_bytes(), text].concat()),
+                Value::Text(text) => {
+                    bytes.extend([&b"t"[..], &(text.len() as u32).to_be_bytes(), text].concat())
+                }
             }
         }
         bytes
@@ -149,9 +164,18 @@ mod tests {
     fn each_kind_of_message_is_read() {
         let name = TableName { schema: "s".into(), name: "T".into() };
         let cases: [(&[u8], Change<'_>); 6] = [
-            (b"B\0\0\0\0\0\0\0\x09\0\0\0\0\0\0\0\x01\0\0\0\x05", Change::Begin(Transaction { commit_lsn: Lsn(9), xid: 5, commit_time_us: EPOCH_2000_US + 1 })),
-            (b"C\0\0\0\0\0\0\0\0\x09\0\0\0\0\0\0\0\x0a\0\0\0\0\0\0\0\0", Change::Commit { end_lsn: Lsn(10), commit_time_us: EPOCH_2000_US }),
-            (b"R\0\0\0\x07s\0T\0d\0\x01\x01id\0\0\0\0\x11\xff\xff\xff\xff", Change::Relation(Relation { oid: 7, name, columns: vec![("id".into(), 17)] })),
+            (
+                b"B\0\0\0\0\0\0\0\x09\0\0\0\0\0\0\0\x01\0\0\0\x05",
+                Change::Begin(Transaction { commit_lsn: Lsn(9), xid: 5, commit_time_us: EPOCH_2000_US + 1 }),
+            ),
+            (
+                b"C\0\0\0\0\0\0\0\0\x09\0\0\0\0\0\0\0\x0a\0\0\0\0\0\0\0\0",
+                Change::Commit { end_lsn: Lsn(10), commit_time_us: EPOCH_2000_US },
+            ),
+            (
+                b"R\0\0\0\x07s\0T\0d\0\x01\x01id\0\0\0\0\x11\xff\xff\xff\xff",
+                Change::Relation(Relation { oid: 7, name, columns: vec![("id".into(), 17)] }),
+            ),
             (b"Y\0\0\x40\0\0bytea\0", Change::Type { oid: 16384, builtin_name: Some("bytea".into()) }),
             (b"Y\0\0\x40\0mine\0bytea\0", Change::Type { oid: 16384, builtin_name: None }),
             (b"A\0\0\0\x05\0\0\0\x06", Change::Note),

@@ -74,12 +74,18 @@ impl Replication {
         let mut rows = link.command(doing, &sql).await?;
         link.sender_timeout = Duration::from_millis(Row::only(rows.split_off(rows.len().min(1)))?.get(0)?);
         link.pid = Row::only(rows)?.get(0)?;
-        let mut identity = Identity { system_id: system.get(0)?, timeline: system.get(1)?, history: Vec::new() };
+        let mut identity =
+            Identity { system_id: system.get(0)?, timeline: system.get(1)?, history: Vec::new() };
         if identity.timeline > 1 {
             // A promoted server may lack the file. The checkpoint then decides whether that matters.
-            match within(QUERY_TIMEOUT, link.exchange(&format!("TIMELINE_HISTORY {}", identity.timeline))).await {
+            match within(QUERY_TIMEOUT, link.exchange(&format!("TIMELINE_HISTORY {}", identity.timeline)))
+                .await
+            {
                 Err(error) if error.is("58P01") => {}
-                rows => identity.history = read_history(&Row::only(rows.map_err(|error| error.fault(doing))?)?.get::<String>(1)?),
+                rows => {
+                    identity.history =
+                        read_history(&Row::only(rows.map_err(|error| error.fault(doing))?)?.get::<String>(1)?)
+                }
             }
         }
         Ok((link, identity))
@@ -88,14 +94,23 @@ impl Replication {
     async fn open(session: &Session) -> Result<Replication, Error> {
         let (address, mut out) = (session.address.clone(), BytesMut::new());
         let (socket, frames, cancel_request) = (address.open().await?, Frames::new(), BytesMut::new());
-        let mut link = Replication { socket, frames, address, cancel_request, sender_timeout: MAX_SENDER_TIMEOUT, pid: 0 };
+        let mut link = Replication {
+            socket,
+            frames,
+            address,
+            cancel_request,
+            sender_timeout: MAX_SENDER_TIMEOUT,
+            pid: 0,
+        };
         let mut login = Login::start(&session.conninfo, &mut out)?;
         loop {
             link.socket.write_all_buf(&mut out).await?;
             let message = link.receive().await?.ok_or(Error::Protocol("a stream before the login"))?;
             match &message {
                 Message::ErrorResponse(body) => return Err(Error::from_fields(body.fields())),
-                Message::BackendKeyData(key) => frontend::cancel_request(key.process_id(), key.secret_key(), &mut link.cancel_request),
+                Message::BackendKeyData(key) => {
+                    frontend::cancel_request(key.process_id(), key.secret_key(), &mut link.cancel_request)
+                }
                 _ => login.answer(&message, &mut out)?,
             }
             if matches!(message, Message::ReadyForQuery(_)) {
@@ -127,9 +142,13 @@ impl Replication {
                     let _ = self.receive().await;
                     return Err(Error::from_fields(body.fields()));
                 }
-                Some(Message::DataRow(_)) if rows.len() == MAX_ROWS => return Err(Error::Protocol("too many rows")),
+                Some(Message::DataRow(_)) if rows.len() == MAX_ROWS => {
+                    return Err(Error::Protocol("too many rows"));
+                }
                 Some(Message::DataRow(body)) => {
-                    let text = |range| String::from_utf8_lossy(body.buffer().get(range).unwrap_or_default()).into_owned();
+                    let text = |range| {
+                        String::from_utf8_lossy(body.buffer().get(range).unwrap_or_default()).into_owned()
+                    };
                     rows.push(Row(body.ranges().map(|range| Ok(range.map(text))).collect()?));
                 }
                 Some(_) => {}
@@ -144,10 +163,17 @@ impl Replication {
     /// Makes the slot that lasts as long as this connection. `None`: another instance has it.
     ///
     /// Postgres first waits for every open transaction that has written, up to `lock_timeout`.
-    pub async fn create_temporary_slot(&mut self, settings: &Settings, observer: &Session) -> Result<Option<Snapshot>, Fault> {
+    pub async fn create_temporary_slot(
+        &mut self,
+        settings: &Settings,
+        observer: &Session,
+    ) -> Result<Option<Snapshot>, Fault> {
         let name = settings.temporary_slot();
         let doing = format!("make the replication slot {}", quoted(&settings.slot));
-        let command = format!("CREATE_REPLICATION_SLOT {} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT", Identifier::quote(&name));
+        let command = format!(
+            "CREATE_REPLICATION_SLOT {} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT",
+            Identifier::quote(&name)
+        );
         let mut cancel = Cancel(Some((self.address.clone(), self.cancel_request.clone())));
         let answer = observer.supervise(self.pid, &doing, self.exchange(&command)).await?;
         cancel.0 = None;
@@ -164,18 +190,26 @@ impl Replication {
     /// Copies this connection's temporary slot to its lasting name, and drops the temporary one.
     pub async fn keep_slot(mut self, settings: &Settings) -> Result<(), Fault> {
         let (from, to) = (literal(&settings.temporary_slot()), literal(&settings.slot));
-        let sql = format!("SELECT pg_copy_logical_replication_slot({from}, {to}, false); SELECT pg_drop_replication_slot({from})");
+        let sql = format!(
+            "SELECT pg_copy_logical_replication_slot({from}, {to}, false); SELECT pg_drop_replication_slot({from})"
+        );
         self.command(&format!("make the replication slot {}", quoted(&settings.slot)), &sql).await.map(drop)
     }
 
     /// Needs Postgres 17, and a slot that nobody holds.
     pub async fn set_failover(mut self, slot: &str, failover: bool) -> Result<(), Fault> {
         let command = format!("ALTER_REPLICATION_SLOT {} (FAILOVER {failover})", Identifier::quote(slot));
-        self.command(&format!("set the failover option of the replication slot {}", quoted(slot)), &command).await.map(drop)
+        self.command(&format!("set the failover option of the replication slot {}", quoted(slot)), &command)
+            .await
+            .map(drop)
     }
 
     /// Takes the slot, from wherever it stands. `None`: another instance has it, or it is gone.
-    pub async fn start(mut self, settings: &Settings, max_row_bytes: usize) -> Result<Option<(Stream, Reporter)>, Fault> {
+    pub async fn start(
+        mut self,
+        settings: &Settings,
+        max_row_bytes: usize,
+    ) -> Result<Option<(Stream, Reporter)>, Fault> {
         // The replication grammar has no backslash escapes, so `literal` would be wrong here.
         let publication = Identifier::quote(&settings.publication).replace('\'', "''");
         let command = format!(
@@ -184,7 +218,9 @@ impl Replication {
         );
         match within(QUERY_TIMEOUT, self.exchange(&command)).await {
             Err(error) if error.is(OBJECT_IN_USE) || error.is(UNDEFINED_OBJECT) => return Ok(None),
-            Err(error) => return Err(error.fault(&format!("read the replication slot {}", quoted(&settings.slot)))),
+            Err(error) => {
+                return Err(error.fault(&format!("read the replication slot {}", quoted(&settings.slot))));
+            }
             Ok(_) => {}
         }
         self.frames.limit_bytes = max_row_bytes;

@@ -101,9 +101,11 @@ impl Session {
             Ok::<_, Error>((client, rows))
         };
         let (client, rows) = within(conninfo.connect_timeout, login).await.map_err(|error| match error {
-            Error::Server { message, .. } if message.contains("idle_session_timeout") => {
-                Fault::new(Code::PostgresSetup, format!("could not {doing}: it is older than Postgres 14"), "Upgrade Postgres.")
-            }
+            Error::Server { message, .. } if message.contains("idle_session_timeout") => Fault::new(
+                Code::PostgresSetup,
+                format!("could not {doing}: it is older than Postgres 14"),
+                "Upgrade Postgres.",
+            ),
             error => error.fault(doing),
         })?;
         let row = Row::only(rows)?;
@@ -130,20 +132,34 @@ impl Session {
     /// For a statement whose time grows with a table.
     pub(super) async fn long_query(&self, doing: &str, sql: &str) -> Result<Vec<Row>, Fault> {
         // Ends the statement if this process dies. Not every platform has it.
-        let _ = self.try_query("DO $$BEGIN SET client_connection_check_interval = 1000; EXCEPTION WHEN OTHERS THEN END$$").await;
-        self.supervise(self.pid, doing, simple_query(&self.client, sql)).await?.map_err(|error| error.fault(doing))
+        let _ = self
+            .try_query(
+                "DO $$BEGIN SET client_connection_check_interval = 1000; EXCEPTION WHEN OTHERS THEN END$$",
+            )
+            .await;
+        self.supervise(self.pid, doing, simple_query(&self.client, sql))
+            .await?
+            .map_err(|error| error.fault(doing))
     }
 
     /// Waits for `work` for as long as the backend `pid` is seen to be busy, and logs who blocks it.
-    pub(super) async fn supervise<T>(&self, pid: i32, doing: &str, work: impl Future<Output = T>) -> Result<T, Fault> {
+    pub(super) async fn supervise<T>(
+        &self,
+        pid: i32,
+        doing: &str,
+        work: impl Future<Output = T>,
+    ) -> Result<T, Fault> {
         let watch = async {
             let (mut idle_for, mut blockers) = (Duration::ZERO, None);
-            let sql = format!("SELECT state LIKE 'idle%' OR wait_event = 'ClientWrite' FROM pg_stat_activity WHERE pid = {pid}");
+            let sql = format!(
+                "SELECT state LIKE 'idle%' OR wait_event = 'ClientWrite' FROM pg_stat_activity WHERE pid = {pid}"
+            );
             while idle_for < QUERY_TIMEOUT {
                 tokio::time::sleep(SUPERVISION_INTERVAL).await;
                 let observer = self.sibling().await?;
                 let now = observer.blockers(pid).await?;
-                let is_idle = now.is_none() && observer.query(doing, &sql).await?.first().is_none_or(|row| row.flag(0));
+                let is_idle =
+                    now.is_none() && observer.query(doing, &sql).await?.first().is_none_or(|row| row.flag(0));
                 idle_for = if is_idle { idle_for + SUPERVISION_INTERVAL } else { Duration::ZERO };
                 if let Some(advice) = now.as_ref().filter(|_| now != blockers) {
                     tracing::warn!("waiting to {doing}: {advice}");
@@ -186,7 +202,9 @@ async fn simple_query(client: &Client, sql: &str) -> Result<Vec<Row>, Error> {
     for message in client.simple_query(sql).await? {
         if let SimpleQueryMessage::Row(row) = message {
             let values = (0..row.len()).map(|at| row.try_get(at).map(|text| text.map(str::to_owned)));
-            rows.push(Row(values.collect::<Result<_, _>>().map_err(|_| Error::Protocol("a name that is not UTF-8"))?));
+            rows.push(Row(values
+                .collect::<Result<_, _>>()
+                .map_err(|_| Error::Protocol("a name that is not UTF-8"))?));
         }
     }
     Ok(rows)

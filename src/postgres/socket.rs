@@ -51,7 +51,9 @@ impl Address {
     pub fn send_once(&self, packet: &[u8]) -> io::Result<()> {
         match self {
             Address::Unix(path) => std::os::unix::net::UnixStream::connect(path)?.write_all(packet),
-            Address::Tcp(address) => std::net::TcpStream::connect_timeout(address, CANCEL_TIMEOUT)?.write_all(packet),
+            Address::Tcp(address) => {
+                std::net::TcpStream::connect_timeout(address, CANCEL_TIMEOUT)?.write_all(packet)
+            }
         }
     }
 }

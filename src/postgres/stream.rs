@@ -53,7 +53,12 @@ struct Pleas {
 }
 
 impl Stream {
-    pub(super) fn new(socket: ReadHalf<Socket>, frames: Frames, progress: Arc<Progress>, sender_timeout: Duration) -> Stream {
+    pub(super) fn new(
+        socket: ReadHalf<Socket>,
+        frames: Frames,
+        progress: Arc<Progress>,
+        sender_timeout: Duration,
+    ) -> Stream {
         let pleas = Pleas { lsn: Lsn::ZERO, since: Instant::now(), count: 0 };
         Stream { socket, frames, progress, pleas, silence_limit: sender_timeout.max(MIN_SILENCE) }
     }
@@ -73,7 +78,9 @@ impl Stream {
 
     /// Waits for more bytes. Returns whether still more may be waiting.
     pub async fn fill(&mut self) -> Result<bool, Fault> {
-        within(self.silence_limit, self.frames.fill(&mut self.socket)).await.map_err(|error| error.fault(DOING))
+        within(self.silence_limit, self.frames.fill(&mut self.socket))
+            .await
+            .map_err(|error| error.fault(DOING))
     }
 }
 
@@ -117,10 +124,16 @@ fn read<'a>(frame: &Frame<'a>) -> Result<Message<'a>, Error> {
 
 fn explain(error: Error) -> Fault {
     match &error {
-        Error::Server { message, .. } if error.is(UNDEFINED_OBJECT) || (error.is(WRONG_STATE) && message.contains("publication")) => Fault::gap(
-            Code::PublicationLost,
-            format!("the slot holds changes from a time when the publication did not exist, and Postgres cannot send them ({message})"),
-        ),
+        Error::Server { message, .. }
+            if error.is(UNDEFINED_OBJECT) || (error.is(WRONG_STATE) && message.contains("publication")) =>
+        {
+            Fault::gap(
+                Code::PublicationLost,
+                format!(
+                    "the slot holds changes from a time when the publication did not exist, and Postgres cannot send them ({message})"
+                ),
+            )
+        }
         _ => error.fault(DOING),
     }
 }
@@ -135,15 +148,26 @@ mod tests {
         let wire = [&[tag][..], &(body.len() as u32 + 4).to_be_bytes(), body].concat();
         let mut frames = Frames::new();
         frames.fill(&mut &wire[..]).now_or_never().unwrap().unwrap();
-        read(&frames.next().unwrap().unwrap()).map(|message| format!("{message:?}")).map_err(|error| explain(error).code)
+        read(&frames.next().unwrap().unwrap())
+            .map(|message| format!("{message:?}"))
+            .map_err(|error| explain(error).code)
     }
 
     #[test]
     fn a_warning_about_a_skipped_publication_is_a_gap_and_other_warnings_pass() {
-        assert_eq!(outcome(b'N', b"SWARNING\0C55000\0Mskipped loading publication \"p\"\0\0"), Err(Code::PublicationLost));
-        assert_eq!(outcome(b'E', b"SERROR\0C42704\0Mpublication \"p\" does not exist\0\0"), Err(Code::PublicationLost));
+        assert_eq!(
+            outcome(b'N', b"SWARNING\0C55000\0Mskipped loading publication \"p\"\0\0"),
+            Err(Code::PublicationLost)
+        );
+        assert_eq!(
+            outcome(b'E', b"SERROR\0C42704\0Mpublication \"p\" does not exist\0\0"),
+            Err(Code::PublicationLost)
+        );
         assert_eq!(outcome(b'N', b"SWARNING\0C01000\0Msomething else\0\0"), Ok("Other".into()));
-        assert_eq!(outcome(b'E', b"SFATAL\0C57P01\0Mterminating connection\0\0"), Err(Code::PostgresUnavailable));
+        assert_eq!(
+            outcome(b'E', b"SFATAL\0C57P01\0Mterminating connection\0\0"),
+            Err(Code::PostgresUnavailable)
+        );
         assert_eq!(outcome(b'd', b"k\0\0"), Err(Code::Protocol));
     }
 }

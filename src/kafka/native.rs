@@ -1,0 +1,361 @@
+//! The producer's calls into librdkafka. All of the crate's unsafe Kafka code is here.
+//!
+//! rdkafka's own producer looks its topic up under a client-wide lock for each record, polls for
+//! 100 ms in every flush, and cannot watch requests. This one keeps topic handles, waits on
+//! librdkafka's own condition, and counts `EndTxn` requests.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ptr::{self, NonNull};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
+
+use rdkafka::bindings::{self as sys, rd_kafka_vtype_t as Field};
+use rdkafka::client::Client;
+use rdkafka::error::RDKafkaErrorCode as Kafka;
+use rdkafka::types::{RDKafkaRespErr, RDKafkaType};
+use rdkafka::{ClientConfig, ClientContext};
+
+use super::error::{Context, cannot_create};
+use crate::event::Fault;
+
+const END_TXN: i16 = 26;
+const NO_ERROR: RDKafkaRespErr = RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR;
+const INTERCEPTOR: &CStr = c"outfall";
+
+pub struct Native {
+    client: Client<Context>,
+    queue: NonNull<sys::rd_kafka_queue_t>,
+    topics: Mutex<Vec<Topic>>,
+    /// Declared after the client, whose threads use it until the client is dropped.
+    unanswered_end_txn: Box<AtomicI64>,
+}
+
+// SAFETY: librdkafka's handles may be used from any thread.
+unsafe impl Send for Native {}
+// SAFETY: as above, and also at the same time.
+unsafe impl Sync for Native {}
+
+/// Valid for as long as the [`Native`] that made it.
+#[derive(Clone, Copy)]
+pub struct Topic(NonNull<sys::rd_kafka_topic_t>);
+
+pub struct Outgoing<'a> {
+    pub topic: Topic,
+    pub partition: i32,
+    pub key: Option<&'a [u8]>,
+    pub value: Option<&'a [u8]>,
+    /// Zero means now.
+    pub timestamp_ms: i64,
+    /// Comes back in [`Undelivered`].
+    pub tag: usize,
+}
+
+pub struct Undelivered {
+    pub code: Kafka,
+    pub topic: String,
+    pub tag: usize,
+    pub headers: Vec<(Vec<u8>, Option<Vec<u8>>)>,
+    /// Key, value and headers, before compression.
+    pub bytes: usize,
+}
+
+pub struct CallError {
+    pub code: Kafka,
+    pub detail: String,
+    /// The call may be made again, and goes on where it was.
+    pub is_retriable: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum TransactionCall {
+    Init,
+    Begin,
+    Commit,
+    Abort,
+}
+
+impl Native {
+    pub fn new(config: &ClientConfig) -> Result<Native, Fault> {
+        let native_config = config.create_native_config().map_err(cannot_create)?;
+        let unanswered_end_txn = Box::new(AtomicI64::new(0));
+        let counter = ptr::from_ref(&*unanswered_end_txn).cast_mut().cast();
+        // SAFETY: the configuration is live, and the counter outlives the client that is made from it.
+        unsafe {
+            sys::rd_kafka_conf_set_events(
+                native_config.ptr(),
+                sys::RD_KAFKA_EVENT_DR | sys::RD_KAFKA_EVENT_ERROR | sys::RD_KAFKA_EVENT_LOG,
+            );
+            sys::rd_kafka_conf_interceptor_add_on_new(
+                native_config.ptr(),
+                INTERCEPTOR.as_ptr(),
+                Some(on_new),
+                counter,
+            );
+        }
+        let client = Client::new(config, native_config, RDKafkaType::RD_KAFKA_PRODUCER, Context::default())
+            .map_err(cannot_create)?;
+        // SAFETY: the client is live. `drop` gives the reference back.
+        let queue = NonNull::new(unsafe { sys::rd_kafka_queue_get_main(client.native_ptr()) })
+            .expect("a client has a main queue");
+        Ok(Native { client, queue, topics: Mutex::default(), unanswered_end_txn })
+    }
+
+    pub fn client(&self) -> &Client<Context> {
+        &self.client
+    }
+
+    /// Whether an `EndTxn` request was sent that may still be on its way.
+    pub fn has_unanswered_end_txn(&self) -> bool {
+        self.unanswered_end_txn.load(SeqCst) > 0
+    }
+
+    pub fn topic(&self, name: &str) -> Option<Topic> {
+        let name = CString::new(name).ok()?;
+        // SAFETY: the client and the name are live. `drop` gives the reference back.
+        let topic = Topic(NonNull::new(unsafe {
+            sys::rd_kafka_topic_new(self.client.native_ptr(), name.as_ptr(), ptr::null_mut())
+        })?);
+        self.topics.lock().ok()?.push(topic);
+        Some(topic)
+    }
+
+    /// Queues a copy of the record.
+    pub fn produce<'a>(
+        &self,
+        record: &Outgoing<'_>,
+        headers: impl ExactSizeIterator<Item = (&'a [u8], &'a [u8])>,
+    ) -> Result<(), CallError> {
+        type Value = sys::rd_kafka_vu_s__bindgen_ty_1;
+        let field = |vtype, u| sys::rd_kafka_vu_t { vtype, u };
+        let memory = |bytes: Option<&[u8]>| Value {
+            mem: sys::rd_kafka_vu_s__bindgen_ty_1__bindgen_ty_1 {
+                ptr: bytes.map_or(ptr::null_mut(), |bytes| bytes.as_ptr().cast_mut().cast()),
+                size: bytes.map_or(0, <[u8]>::len),
+            },
+        };
+        // SAFETY: every pointer comes with its length, and librdkafka copies what it keeps. The header
+        // list becomes librdkafka's on success and stays ours on failure.
+        unsafe {
+            let list = sys::rd_kafka_headers_new(headers.len());
+            for (name, value) in headers {
+                sys::rd_kafka_header_add(
+                    list,
+                    name.as_ptr().cast(),
+                    name.len() as isize,
+                    value.as_ptr().cast(),
+                    value.len() as isize,
+                );
+            }
+            let fields = [
+                field(Field::RD_KAFKA_VTYPE_RKT, Value { rkt: record.topic.0.as_ptr() }),
+                field(Field::RD_KAFKA_VTYPE_PARTITION, Value { i32_: record.partition }),
+                field(Field::RD_KAFKA_VTYPE_MSGFLAGS, Value { i: sys::RD_KAFKA_MSG_F_COPY }),
+                field(Field::RD_KAFKA_VTYPE_KEY, memory(record.key)),
+                field(Field::RD_KAFKA_VTYPE_VALUE, memory(record.value)),
+                field(Field::RD_KAFKA_VTYPE_TIMESTAMP, Value { i64_: record.timestamp_ms }),
+                field(Field::RD_KAFKA_VTYPE_OPAQUE, Value { ptr: ptr::without_provenance_mut(record.tag) }),
+                field(Field::RD_KAFKA_VTYPE_HEADERS, Value { headers: list }),
+            ];
+            take_error(sys::rd_kafka_produceva(self.client.native_ptr(), fields.as_ptr(), fields.len()))
+                .inspect_err(|_| sys::rd_kafka_headers_destroy(list))
+        }
+    }
+
+    /// Whether nothing is left to deliver. A failed record counts as left until [`Native::drain`] has seen it.
+    pub fn flush(&self, timeout_ms: i32) -> bool {
+        // SAFETY: the client is live.
+        unsafe { sys::rd_kafka_flush(self.client.native_ptr(), timeout_ms) == NO_ERROR }
+    }
+
+    pub fn transaction(&self, call: TransactionCall, timeout_ms: i32) -> Result<(), CallError> {
+        let client = self.client.native_ptr();
+        // SAFETY: the client is live, and each call returns an error that is ours, or null.
+        unsafe {
+            take_error(match call {
+                TransactionCall::Init => sys::rd_kafka_init_transactions(client, timeout_ms),
+                TransactionCall::Begin => sys::rd_kafka_begin_transaction(client),
+                TransactionCall::Commit => sys::rd_kafka_commit_transaction(client, timeout_ms),
+                TransactionCall::Abort => sys::rd_kafka_abort_transaction(client, timeout_ms),
+            })
+        }
+    }
+
+    /// Discards what has not been delivered.
+    pub fn purge(&self) {
+        let flags =
+            sys::RD_KAFKA_PURGE_F_QUEUE | sys::RD_KAFKA_PURGE_F_INFLIGHT | sys::RD_KAFKA_PURGE_F_NON_BLOCKING;
+        // SAFETY: the client is live.
+        unsafe { sys::rd_kafka_purge(self.client.native_ptr(), flags) };
+    }
+
+    /// Serves the waiting events. Returns the first record of each failed batch.
+    pub fn drain(&self) -> Vec<Undelivered> {
+        let (context, mut failed) = (self.client.context(), Vec::new());
+        // SAFETY: the queue is live, and nothing that an event owns is used after it is destroyed.
+        unsafe {
+            while let Some(event) =
+                NonNull::new(sys::rd_kafka_queue_poll(self.queue.as_ptr(), 0)).map(NonNull::as_ptr)
+            {
+                match sys::rd_kafka_event_type(event) {
+                    sys::RD_KAFKA_EVENT_DR => {
+                        let message = sys::rd_kafka_event_message_next(event).as_ref();
+                        failed.extend(
+                            message
+                                .filter(|message| message.err != NO_ERROR)
+                                .map(|message| undelivered(message)),
+                        );
+                    }
+                    sys::RD_KAFKA_EVENT_ERROR => context.note(
+                        sys::rd_kafka_event_error(event).into(),
+                        &text(sys::rd_kafka_event_error_string(event)),
+                    ),
+                    sys::RD_KAFKA_EVENT_LOG => {
+                        let (mut facility, mut line, mut level) = (ptr::null(), ptr::null(), 0);
+                        sys::rd_kafka_event_log(event, &mut facility, &mut line, &mut level);
+                        context.log(rdkafka::config::RDKafkaLogLevel::Debug, "", &text(line));
+                    }
+                    _ => {}
+                }
+                sys::rd_kafka_event_destroy(event);
+            }
+        }
+        failed
+    }
+}
+
+impl Drop for Native {
+    fn drop(&mut self) {
+        self.purge();
+        self.drain();
+        // SAFETY: each reference is given back once, and before the client is destroyed.
+        unsafe {
+            for topic in self.topics.get_mut().into_iter().flatten() {
+                sys::rd_kafka_topic_destroy(topic.0.as_ptr());
+            }
+            sys::rd_kafka_queue_destroy(self.queue.as_ptr());
+        }
+    }
+}
+
+/// A record's headers as bytes. rdkafka's own reader panics on a name that is not UTF-8.
+pub fn headers(message: &rdkafka::message::BorrowedMessage<'_>) -> Vec<(Vec<u8>, Option<Vec<u8>>)> {
+    // SAFETY: the message is live while it is borrowed.
+    unsafe { read_headers(message.ptr()) }
+}
+
+unsafe fn read_headers(message: *const sys::rd_kafka_message_t) -> Vec<(Vec<u8>, Option<Vec<u8>>)> {
+    let (mut list, mut headers) = (ptr::null_mut(), Vec::new());
+    let (mut name, mut value, mut size) = (ptr::null(), ptr::null(), 0);
+    // SAFETY: the caller's message is live and owns the list, and each value comes with its size.
+    unsafe {
+        if sys::rd_kafka_message_headers(message, &mut list) == NO_ERROR {
+            while sys::rd_kafka_header_get_all(list, headers.len(), &mut name, &mut value, &mut size)
+                == NO_ERROR
+            {
+                let value =
+                    (!value.is_null()).then(|| std::slice::from_raw_parts(value.cast::<u8>(), size).to_vec());
+                headers.push((CStr::from_ptr(name).to_bytes().to_vec(), value));
+            }
+        }
+    }
+    headers
+}
+
+unsafe fn undelivered(message: &sys::rd_kafka_message_t) -> Undelivered {
+    // SAFETY: the caller's message is live, and holds a reference to its topic.
+    let (headers, topic) = unsafe { (read_headers(message), text(sys::rd_kafka_topic_name(message.rkt))) };
+    let header_bytes: usize =
+        headers.iter().map(|(name, value)| name.len() + value.as_ref().map_or(0, Vec::len)).sum();
+    Undelivered {
+        code: message.err.into(),
+        topic,
+        tag: message._private.addr(),
+        headers,
+        bytes: message.len + message.key_len + header_bytes,
+    }
+}
+
+unsafe fn text(string: *const c_char) -> String {
+    // SAFETY: the caller's string is null or ends in NUL.
+    if string.is_null() {
+        String::new()
+    } else {
+        unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned()
+    }
+}
+
+unsafe fn take_error(error: *mut sys::rd_kafka_error_t) -> Result<(), CallError> {
+    if error.is_null() {
+        return Ok(());
+    }
+    // SAFETY: the caller's error is live and ours, and is read before it is destroyed.
+    unsafe {
+        let (code, detail) =
+            (sys::rd_kafka_error_code(error).into(), text(sys::rd_kafka_error_string(error)));
+        let is_retriable = sys::rd_kafka_error_is_retriable(error) != 0;
+        sys::rd_kafka_error_destroy(error);
+        Err(CallError { code, detail, is_retriable })
+    }
+}
+
+unsafe extern "C" fn on_new(
+    client: *mut sys::rd_kafka_t,
+    _: *const sys::rd_kafka_conf_t,
+    counter: *mut c_void,
+    _: *mut c_char,
+    _: usize,
+) -> RDKafkaRespErr {
+    // SAFETY: librdkafka calls this with the client that it is making.
+    unsafe {
+        sys::rd_kafka_interceptor_add_on_request_sent(
+            client,
+            INTERCEPTOR.as_ptr(),
+            Some(on_request),
+            counter,
+        );
+        sys::rd_kafka_interceptor_add_on_response_received(
+            client,
+            INTERCEPTOR.as_ptr(),
+            Some(on_response),
+            counter,
+        )
+    }
+}
+
+unsafe extern "C" fn on_request(
+    _: *mut sys::rd_kafka_t,
+    _: c_int,
+    _: *const c_char,
+    _: i32,
+    api: i16,
+    _: i16,
+    _: i32,
+    _: usize,
+    counter: *mut c_void,
+) -> RDKafkaRespErr {
+    if api == END_TXN {
+        // SAFETY: this is the counter that `Native::new` registered.
+        unsafe { &*counter.cast::<AtomicI64>() }.fetch_add(1, SeqCst);
+    }
+    NO_ERROR
+}
+
+unsafe extern "C" fn on_response(
+    _: *mut sys::rd_kafka_t,
+    _: c_int,
+    _: *const c_char,
+    _: i32,
+    api: i16,
+    _: i16,
+    _: i32,
+    _: usize,
+    _: i64,
+    error: RDKafkaRespErr,
+    counter: *mut c_void,
+) -> RDKafkaRespErr {
+    if api == END_TXN && error == NO_ERROR {
+        // SAFETY: this is the counter that `Native::new` registered.
+        unsafe { &*counter.cast::<AtomicI64>() }.fetch_sub(1, SeqCst);
+    }
+    NO_ERROR
+}

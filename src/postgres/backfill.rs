@@ -1,0 +1,225 @@
+//! The work table of a backfill: filling it from a snapshot, reading it, and emptying it.
+//!
+//! A snapshot does not outlive its process, and a row may be deleted a moment after it. So whole
+//! rows are copied and numbered, and a run resumes from a number. Cells hold the same text that the
+//! stream would carry, so a row makes the same record either way.
+
+use std::pin::Pin;
+
+use fallible_iterator::FallibleIterator;
+use futures_util::StreamExt;
+use tokio_postgres::RowStream;
+use tokio_postgres::types::{FromSql, Type};
+
+use super::error::{Error, within};
+use super::row::{Row, literal};
+use super::schema::BACKFILL;
+use super::session::QUERY_TIMEOUT;
+use super::table::Table;
+use super::{Session, Snapshot};
+use crate::event::{Backfill, BackfillPart, Fault, Identifier, Lsn, Value};
+
+const READING: &str = "read the rows to backfill";
+
+/// Which of a table's rows to take, and in what order.
+pub struct Selection<'a> {
+    pub table: &'a Table,
+    /// Column names.
+    pub order: Vec<String>,
+    /// SQL, in which the table goes by its own name.
+    pub condition: String,
+}
+
+impl Selection<'_> {
+    /// Yields `number, bytes, cells`.
+    fn sql(&self, after_number: u64) -> String {
+        let cells: Vec<_> = self.table.columns.iter().map(|column| printed(&column.name)).collect();
+        let order: Vec<_> =
+            self.order.iter().map(|name| format!("{} NULLS FIRST", Identifier::quote(name))).collect();
+        let order = if order.is_empty() { String::new() } else { format!("ORDER BY {}", order.join(", ")) };
+        format!(
+            "SELECT number, (SELECT coalesce(sum(octet_length(cell)), 0) FROM unnest(cells) cell) AS bytes, cells FROM \
+             (SELECT {after_number} + row_number() OVER ({order}) AS number, ARRAY[{}] AS cells FROM {} WHERE {}) numbered",
+            cells.join(", "),
+            self.table.name.sql(),
+            self.condition
+        )
+    }
+}
+
+/// A column as its type's output function prints it. A cast to text differs for booleans, `char(n)`
+/// and `inet`, and `IS NULL` is true of a composite whose fields are NULL.
+pub(super) fn printed(column: &str) -> String {
+    format!("CASE WHEN num_nulls({0}) = 0 THEN format('%s', {0}) END", Identifier::quote(column))
+}
+
+/// A transaction that sees the database as a new slot's stream finds it.
+pub struct View {
+    pub session: Session,
+    lsn: Lsn,
+    time_ms: i64,
+}
+
+impl View {
+    /// Without a snapshot it sees the present, which serves for a preview.
+    pub async fn open(session: Session, snapshot: Option<&Snapshot>) -> Result<View, Fault> {
+        let import = snapshot.map_or(String::new(), |snapshot| {
+            format!("SET TRANSACTION SNAPSHOT {};", literal(&snapshot.name))
+        });
+        let sql = format!(
+            "BEGIN ISOLATION LEVEL REPEATABLE READ; {import} SELECT (extract(epoch FROM now()) * 1000)::bigint"
+        );
+        let time_ms = session.query_one("open the slot's snapshot", &sql).await?.get(0)?;
+        Ok(View { session, lsn: snapshot.map_or(Lsn::ZERO, |snapshot| snapshot.lsn), time_ms })
+    }
+
+    pub fn part(&self, table: &Table, last_number: u64) -> BackfillPart {
+        BackfillPart {
+            table_oid: table.oid,
+            table: table.name.clone(),
+            columns: table.columns.clone(),
+            snapshot_lsn: self.lsn,
+            snapshot_time_ms: self.time_ms,
+            last_number,
+        }
+    }
+
+    pub async fn count(&self, table: &Table, condition: &str) -> Result<u64, Fault> {
+        let sql = format!("SELECT count(*) FROM {} WHERE {condition}", table.name.sql());
+        Row::only(self.session.long_query(&format!("count the rows of {}", table.name), &sql).await?)?.get(0)
+    }
+
+    /// Copies the rows into the work table, and adds them to `backfill`. They last once the view is committed.
+    pub async fn copy(
+        &self,
+        slot: &str,
+        selection: &Selection<'_>,
+        backfill: &mut Backfill,
+    ) -> Result<(), Fault> {
+        let (slot, lsn, after) = (literal(slot), self.lsn, backfill.last_number());
+        let wanted: String =
+            backfill.parts.iter().map(|part| format!(" AND snapshot <> '{}'", part.snapshot_lsn)).collect();
+        // Starts that died before their checkpoint have left rows behind.
+        let sql = format!(
+            "DELETE FROM outfall.backfill WHERE slot = {slot} AND number > {done} AND snapshot <> '{lsn}' {wanted}; \
+             INSERT INTO outfall.backfill SELECT {slot}, '{lsn}', * FROM ({rows}) rows; \
+             SELECT greatest(max(number), {after}) FROM outfall.backfill WHERE slot = {slot} AND snapshot = '{lsn}'",
+            done = backfill.done,
+            rows = selection.sql(after)
+        );
+        let doing = format!("copy the rows of {} for the backfill", selection.table.name);
+        let last_number = Row::only(self.session.long_query(&doing, &sql).await?)?.get(0)?;
+        if last_number > after {
+            backfill.parts.push(self.part(selection.table, last_number));
+        }
+        Ok(())
+    }
+
+    /// The rows straight from the table, for a role that cannot write.
+    pub async fn rows(
+        &self,
+        selection: &Selection<'_>,
+        after_number: u64,
+        max_bytes: usize,
+    ) -> Result<Rows<'_>, Fault> {
+        Rows::open(&self.session, &format!("({}) rows", selection.sql(after_number)), max_bytes).await
+    }
+
+    pub async fn commit(self) -> Result<(), Fault> {
+        self.session.long_query("save the rows to backfill", "COMMIT").await.map(drop)
+    }
+}
+
+/// The copied rows of `part` after the number `done`.
+pub async fn rows<'a>(
+    session: &'a Session,
+    slot: &str,
+    part: &BackfillPart,
+    done: u64,
+    max_bytes: usize,
+) -> Result<Rows<'a>, Fault> {
+    // A fresh table has no statistics, and a sort would be paid for again after every restart.
+    session.query(READING, "SET enable_sort = off").await?;
+    let source = format!(
+        "outfall.backfill WHERE slot = {} AND snapshot = '{}' AND number > {done} AND number <= {} ORDER BY number",
+        literal(slot),
+        part.snapshot_lsn,
+        part.last_number
+    );
+    Rows::open(session, &source, max_bytes).await
+}
+
+/// Deletes the copies up to the number `done`.
+pub async fn clear(session: &Session, slot: &str, done: u64) -> Result<(), Fault> {
+    if BACKFILL.inspect(session).await? {
+        let sql = format!("DELETE FROM outfall.backfill WHERE slot = {} AND number <= {done}", literal(slot));
+        session.long_query("empty outfall.backfill", &sql).await?;
+    }
+    Ok(())
+}
+
+/// Rows arrive as they are asked for, so memory does not grow with their number.
+pub struct Rows<'a> {
+    session: &'a Session,
+    stream: Pin<Box<RowStream>>,
+    has_begun: bool,
+}
+
+impl<'a> Rows<'a> {
+    async fn open(session: &'a Session, source: &str, max_bytes: usize) -> Result<Rows<'a>, Fault> {
+        let sql = format!(
+            "SELECT number::int8, bytes::int8, CASE WHEN bytes <= {max_bytes} THEN cells \
+             ELSE ARRAY(SELECT left(cell, 200) FROM unnest(cells) cell) END FROM {source}"
+        );
+        let opened = session.supervise(session.pid, READING, session.client.query_raw(&sql, [""; 0])).await?;
+        let stream = Box::pin(opened.map_err(|error| Error::from(error).fault(READING))?);
+        Ok(Rows { session, stream, has_begun: false })
+    }
+
+    pub async fn next(&mut self) -> Result<Option<CopiedRow>, Fault> {
+        let row = async { self.stream.next().await.transpose() };
+        let row = match std::mem::replace(&mut self.has_begun, true) {
+            true => within(QUERY_TIMEOUT, row).await,
+            false => self.session.supervise(self.session.pid, READING, row).await?.map_err(Error::from),
+        };
+        row.map(|row| row.map(CopiedRow)).map_err(|error| error.fault(READING))
+    }
+}
+
+pub struct CopiedRow(tokio_postgres::Row);
+
+pub struct Cells<'a> {
+    pub number: u64,
+    /// The row's size. Above the limit that was asked for, `values` holds only each one's start.
+    pub bytes: usize,
+    pub values: Vec<Value<'a>>,
+}
+
+impl CopiedRow {
+    pub fn cells(&self) -> Result<Cells<'_>, Fault> {
+        let read = || {
+            let (number, bytes) = (self.0.try_get::<_, i64>(0).ok()?, self.0.try_get::<_, i64>(1).ok()?);
+            let Values(values) = self.0.try_get(2).ok()?;
+            Some(Cells { number: number.try_into().ok()?, bytes: bytes.try_into().ok()?, values })
+        };
+        read().ok_or_else(|| Error::Protocol("a row of the wrong shape").fault(READING))
+    }
+}
+
+/// A `text[]` as bytes, since an `SQL_ASCII` database may hold text that is not UTF-8.
+struct Values<'a>(Vec<Value<'a>>);
+
+impl<'a> FromSql<'a> for Values<'a> {
+    fn from_sql(_: &Type, raw: &'a [u8]) -> Result<Self, Box<dyn std::error::Error + Sync + Send>> {
+        let (array, mut values) = (postgres_protocol::types::array_from_sql(raw)?, Vec::new());
+        let mut cells = array.values();
+        while let Some(cell) = cells.next()? {
+            values.push(cell.map_or(Value::Null, Value::Text));
+        }
+        Ok(Values(values))
+    }
+
+    fn accepts(kind: &Type) -> bool {
+        *kind == Type::TEXT_ARRAY
+    }
+}

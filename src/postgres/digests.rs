@@ -1,0 +1,122 @@
+//! Finds the rows of a table that a set of records lacks, inside Postgres, so that neither side has
+//! to fit into memory.
+//!
+//! A row and a record match when topic, id, key and payload do. The id alone would not do: after a
+//! restore, a serial column gives the same ids to other events.
+
+use bytes::{BufMut, Bytes, BytesMut};
+use futures_util::SinkExt;
+use openssl::sha::Sha256;
+
+use super::backfill::{View, printed};
+use super::error::{Error, within};
+use super::row::literal;
+use super::session::QUERY_TIMEOUT;
+use super::table::Table;
+use crate::capture::Outbox;
+use crate::event::{ColumnKind, Fault, Identifier};
+
+const DOING: &str = "compare the table with the topics";
+const BUFFER_BYTES: usize = 1024 * 1024;
+const MAX_TOPICS: usize = 4096;
+
+pub struct Digests<'a> {
+    view: &'a View,
+    buffer: BytesMut,
+}
+
+impl<'a> Digests<'a> {
+    /// They are kept inside the view's transaction, as its snapshot would not see them otherwise.
+    pub async fn new(view: &'a View) -> Result<Digests<'a>, Fault> {
+        view.session
+            .query(DOING, "CREATE TEMPORARY TABLE pg_temp.outfall_published (digest bytea) ON COMMIT DROP")
+            .await?;
+        Ok(Digests { view, buffer: BytesMut::new() })
+    }
+
+    /// A record's topic, id, key and value.
+    pub async fn add(&mut self, fields: [Option<&[u8]>; 4]) -> Result<(), Fault> {
+        let mut hash = Sha256::new();
+        for field in fields {
+            hash.update(&field.map_or(-1, |bytes| bytes.len() as i32).to_be_bytes());
+            hash.update(field.unwrap_or_default());
+        }
+        self.buffer.put_slice(format!("\\\\x{}\n", hex::encode(hash.finish())).as_bytes());
+        if self.buffer.len() >= BUFFER_BYTES { self.send().await } else { Ok(()) }
+    }
+
+    pub async fn finish(mut self) -> Result<(), Fault> {
+        self.send().await?;
+        self.view.session.long_query(DOING, "ANALYZE pg_temp.outfall_published").await.map(drop)
+    }
+
+    async fn send(&mut self) -> Result<(), Fault> {
+        let copy = async {
+            let sink = self
+                .view
+                .session
+                .client
+                .copy_in::<_, Bytes>("COPY pg_temp.outfall_published FROM STDIN")
+                .await?;
+            let mut sink = std::pin::pin!(sink);
+            sink.send(self.buffer.split().freeze()).await?;
+            sink.finish().await
+        };
+        within(QUERY_TIMEOUT, copy).await.map(drop).map_err(|error: Error| error.fault(DOING))
+    }
+}
+
+/// A condition that holds for the rows that no digest stands for.
+pub fn lacking(table: &Table, outbox: &Outbox) -> String {
+    let encoded = |text: String| format!("convert_to({text}, pg_client_encoding())");
+    let bytes = |typed: &Identifier| match table.column(typed) {
+        Some(column) if column.kind == ColumnKind::Bytea => Identifier::quote(&column.name),
+        _ => encoded(text(table, typed)),
+    };
+    let fields = [
+        encoded(topic(table, outbox)),
+        encoded(text(table, &outbox.id)),
+        bytes(&outbox.key),
+        bytes(&outbox.payload),
+    ];
+    let fields =
+        fields.map(|field| format!("coalesce(int4send(octet_length({field})) || {field}, int4send(-1))"));
+    format!(
+        "NOT EXISTS (SELECT FROM pg_temp.outfall_published p(outfall_digest) WHERE outfall_digest = sha256({}))",
+        fields.join(" || ")
+    )
+}
+
+/// The topics that the table's rows belong in.
+pub async fn topics(
+    view: &View,
+    table: &Table,
+    outbox: &Outbox,
+    condition: &str,
+) -> Result<Vec<String>, Fault> {
+    let sql = format!(
+        "SELECT DISTINCT {} FROM {} WHERE {condition} LIMIT {}",
+        topic(table, outbox),
+        table.name.sql(),
+        MAX_TOPICS + 1
+    );
+    let rows = view.session.long_query(DOING, &sql).await?;
+    if rows.len() > MAX_TOPICS {
+        let cause = format!("the rows of {} belong in more than {MAX_TOPICS} topics", table.name);
+        return Err(Fault::new(crate::event::Code::Topic, cause, "Narrow them down with --where."));
+    }
+    rows.iter().filter_map(|row| row.optional(0).transpose()).collect()
+}
+
+fn text(table: &Table, typed: &Identifier) -> String {
+    printed(table.column(typed).map_or(&typed.text, |column| &column.name))
+}
+
+fn topic(table: &Table, outbox: &Outbox) -> String {
+    let mut columns = outbox.topic.columns().iter();
+    let part = |fixed: &String| match columns.next() {
+        Some(column) => format!("{} || {}", literal(fixed), text(table, column)),
+        None => literal(fixed),
+    };
+    format!("({}::text)", outbox.topic.literals().iter().map(part).collect::<Vec<_>>().join(" || "))
+}

@@ -1,0 +1,177 @@
+//! The server's settings and the role's rights, and what they mean for a connector.
+
+use super::{Session, Settings};
+use crate::event::text::quoted;
+use crate::event::{Code, Fault, Identifier, Lsn};
+
+#[derive(Clone, Debug)]
+pub struct Server {
+    pub database: String,
+    pub database_oid: u32,
+    pub major_version: u32,
+    role: String,
+    wal_level: String,
+    may_replicate: bool,
+    free_slots: i64,
+    synchronous_standby_names: String,
+    limits_slot_wal: bool,
+    /// Logical slots wait for a standby, so they are never ahead of it.
+    waits_for_standbys: bool,
+}
+
+impl Server {
+    pub async fn read(session: &Session) -> Result<Server, Fault> {
+        let sql = "SELECT current_database(), (SELECT oid FROM pg_database WHERE datname = current_database()), \
+            session_user, current_setting('wal_level'), \
+            (SELECT rolsuper OR rolreplication FROM pg_roles WHERE rolname = session_user) \
+              OR EXISTS (SELECT FROM pg_roles WHERE rolname = 'rds_replication' AND pg_has_role(oid, 'USAGE')), \
+            current_setting('max_replication_slots')::int - (SELECT count(*) FROM pg_replication_slots), \
+            current_setting('synchronous_standby_names'), current_setting('max_slot_wal_keep_size') <> '-1', \
+            current_setting('synchronized_standby_slots', true) <> ''";
+        let row = session.query_one("read the server's settings", sql).await?;
+        Ok(Server {
+            database: row.get(0)?,
+            database_oid: row.get(1)?,
+            major_version: session.major_version,
+            role: row.get(2)?,
+            wal_level: row.get(3)?,
+            may_replicate: row.flag(4),
+            free_slots: row.get(5)?,
+            synchronous_standby_names: row.get(6)?,
+            limits_slot_wal: row.flag(7),
+            waits_for_standbys: row.flag(8),
+        })
+    }
+
+    pub fn has_failover_slots(&self) -> bool {
+        self.major_version >= 17
+    }
+
+    /// Whether a replication connection is worth trying.
+    pub fn can_stream(&self) -> bool {
+        self.wal_level == "logical" && self.may_replicate
+    }
+
+    pub fn problems(&self, settings: &Settings) -> Vec<Fault> {
+        let mut problems = Vec::new();
+        if self.wal_level != "logical" {
+            problems.push(Fault::new(
+                Code::PostgresSetup,
+                format!("wal_level is {}, and logical replication needs \"logical\"", quoted(&self.wal_level)),
+                "Run ALTER SYSTEM SET wal_level = logical; and restart Postgres. On Amazon RDS, set rds.logical_replication = 1.",
+            ));
+        }
+        if !self.may_replicate {
+            let role = Identifier::spell(&self.role);
+            problems.push(Fault::new(
+                Code::PostgresDenied,
+                format!("the role {role} has no right to replicate"),
+                format!(
+                    "Run ALTER ROLE {role} REPLICATION; or on Amazon RDS, GRANT rds_replication TO {role};"
+                ),
+            ));
+        }
+        if names_standby(&self.synchronous_standby_names, &settings.conninfo.application_name) {
+            problems.push(Fault::new(
+                Code::SynchronousStandby,
+                format!(
+                    "synchronous_standby_names is {}, so Postgres would take Outfall for a synchronous standby: \
+                     commits would wait for Kafka, and would count as safe without being on a replica",
+                    quoted(&self.synchronous_standby_names)
+                ),
+                "List the real standbys by name in synchronous_standby_names, and reload Postgres.",
+            ));
+        }
+        if settings.failover_slot == Some(true) && !self.has_failover_slots() {
+            problems.push(Fault::new(
+                Code::PostgresSetup,
+                format!(
+                    "`postgres.failover_slot` needs Postgres 17 or later, and this is Postgres {}",
+                    self.major_version
+                ),
+                "Remove that key, or upgrade Postgres.",
+            ));
+        }
+        problems
+    }
+
+    /// A new slot is copied from a temporary one, so making it takes two places for a moment.
+    pub fn require_free_slots(&self, wanted: i64) -> Result<(), Fault> {
+        if self.free_slots >= wanted {
+            return Ok(());
+        }
+        Err(Fault::new(
+            Code::PostgresSetup,
+            format!(
+                "this step needs {wanted} free replication slots, and max_replication_slots leaves {}",
+                self.free_slots
+            ),
+            "Drop an unused replication slot, or raise max_replication_slots and restart Postgres.",
+        ))
+    }
+
+    pub fn unlimited_wal_warning(&self) -> Option<&'static str> {
+        (!self.limits_slot_wal).then_some(
+            "nothing limits the WAL that the slot may hold, so a connector that stays stopped can fill the disk. \
+             Set max_slot_wal_keep_size to what the disk can spare, and alert on outfall_slot_safe_wal_bytes.",
+        )
+    }
+
+    /// `Err` says why a failover would not keep the slot, as far as the primary can tell.
+    pub fn failover_outlook(&self, settings: &Settings) -> Result<&'static str, &'static str> {
+        if !self.has_failover_slots() {
+            Err("a failover would lose the slot, since failover slots need Postgres 17. \
+                 The connector would stop, and `outfall recover --from-table` would publish what is missing.")
+        } else if settings.failover_slot == Some(false) {
+            Err("a failover would lose the slot, since `postgres.failover_slot` is false.")
+        } else if !self.waits_for_standbys {
+            Err(
+                "a failover may lose the slot or leave Kafka ahead of the new primary, since synchronized_standby_slots is empty. \
+                 Name the standby's physical slot there, and set sync_replication_slots and hot_standby_feedback on the standby.",
+            )
+        } else {
+            Ok(
+                "a failover would keep the slot, on a standby that has sync_replication_slots and hot_standby_feedback on.",
+            )
+        }
+    }
+
+    /// The end of the WAL that is on disk. No stream is ever past it.
+    pub async fn wal_end(session: &Session) -> Result<Lsn, Fault> {
+        session.query_one("read the WAL position", "SELECT pg_current_wal_flush_lsn()").await?.get(0)
+    }
+
+    /// A position above every commit so far, asynchronous ones included. Taking a transaction id
+    /// writes a commit after it, so the stream will get there even if nothing else happens.
+    pub async fn mark_now(session: &Session) -> Result<Lsn, Fault> {
+        session
+            .query_one("read the WAL position", "SELECT pg_current_wal_insert_lsn(), pg_current_xact_id()")
+            .await?
+            .get(0)
+    }
+}
+
+fn names_standby(setting: &str, application_name: &str) -> bool {
+    let list = setting.split_once('(').map_or(setting, |(_, list)| list.trim_end().trim_end_matches(')'));
+    list.split(',')
+        .map(|name| name.trim().trim_matches('"'))
+        .any(|name| name == "*" || name.eq_ignore_ascii_case(application_name))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_wildcard_or_our_name_makes_us_a_synchronous_standby() {
+        let cases = [
+            ("", false),
+            ("*", true),
+            ("a, b", false),
+            ("ANY 1 (a, \"Outfall\")", true),
+            ("2(a,*) ", true),
+            ("outfall2", false),
+        ];
+        for (setting, expected) in cases {
+            assert_eq!(super::names_standby(setting, "outfall"), expected, "{setting}");
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! A table as the catalog describes it, and the kinds of table whose rows would never arrive.
+
+use super::Session;
+use super::row::{Row, literal};
+use crate::event::text::{nearest, printable};
+use crate::event::{Code, Column, ColumnKind, Fault, Identifier, TableName};
+
+/// Counting stops here, so that a refusal is quick on a table of any size.
+pub const MAX_COUNTED_ROWS: u64 = 1_000_000;
+const MAX_NAMES: usize = 10_000;
+const DOING: &str = "read the catalog";
+
+#[derive(Clone, Debug)]
+pub struct Table {
+    pub name: TableName,
+    pub oid: u32,
+    /// The columns that the stream carries, which leaves out generated ones.
+    pub columns: Vec<Column>,
+    pub generated_columns: Vec<String>,
+    pub primary_key: Vec<String>,
+    pub has_uuid_key: bool,
+    pub is_partitioned: bool,
+    pub is_owned: bool,
+    may_read: bool,
+    hides_rows: bool,
+}
+
+impl Table {
+    pub async fn find(session: &Session, schema: &Identifier, table: &Identifier) -> Result<Table, Fault> {
+        let sql = format!(
+            "SELECT n.nspname, c.relname, c.oid, c.relkind, pg_has_role(c.relowner, 'USAGE'), \
+               has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT'), row_security_active(c.oid) \
+             FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace \
+             WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND {} AND {}",
+            resembles("n.nspname", schema),
+            resembles("c.relname", table)
+        );
+        let rows = session.query(DOING, &sql).await?;
+        let Some(row) = choose(choose(rows, 0, schema), 1, table).pop() else {
+            return Err(no_such_table(session, &format!("{schema}.{table}")).await);
+        };
+        let (name, kind) = (TableName { schema: row.get(0)?, name: row.get(1)? }, row.get::<char>(3)?);
+        if !matches!(kind, 'r' | 'p') {
+            let cause = format!("{name} is a view or a foreign table, and Postgres replicates neither");
+            return Err(Fault::new(Code::Table, cause, "Name the table that the rows are inserted into."));
+        }
+        let mut table = Table {
+            name,
+            oid: row.get(2)?,
+            columns: Vec::new(),
+            generated_columns: Vec::new(),
+            primary_key: Vec::new(),
+            has_uuid_key: false,
+            is_partitioned: kind == 'p',
+            is_owned: row.flag(4),
+            may_read: row.flag(5),
+            hides_rows: row.flag(6),
+        };
+        table.read_columns(session).await?;
+        Ok(table)
+    }
+
+    /// The tables that are not the system's or partitions.
+    pub async fn list(session: &Session) -> Result<Vec<TableName>, Fault> {
+        let sql = format!(
+            "SELECT n.nspname, c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace \
+             WHERE c.relkind IN ('r', 'p') AND NOT c.relispartition AND n.nspname !~ '^(pg_|information_schema$)' \
+             ORDER BY c.relname ~* 'outbox' DESC, 1, 2 LIMIT {MAX_NAMES}"
+        );
+        let rows = session.query(DOING, &sql).await?;
+        rows.iter().map(|row| Ok(TableName { schema: row.get(0)?, name: row.get(1)? })).collect()
+    }
+
+    async fn read_columns(&mut self, session: &Session) -> Result<(), Fault> {
+        let oid = self.oid;
+        let sql = format!(
+            "WITH RECURSIVE typed AS ( \
+               SELECT attnum, attname, attgenerated, atttypid AS type FROM pg_attribute \
+               WHERE attrelid = {oid} AND attnum > 0 AND NOT attisdropped \
+               UNION ALL SELECT attnum, attname, attgenerated, typbasetype FROM typed JOIN pg_type t ON t.oid = type AND typtype = 'd') \
+             SELECT attname, CASE WHEN typnamespace = 'pg_catalog'::regnamespace THEN typname ELSE '' END, attgenerated <> '', \
+               (SELECT array_position(conkey, attnum) FROM pg_constraint WHERE conrelid = {oid} AND contype = 'p') \
+             FROM typed JOIN pg_type t ON t.oid = type AND typtype <> 'd' ORDER BY attnum"
+        );
+        let mut key = Vec::new();
+        for row in session.query(DOING, &sql).await? {
+            let (name, type_name): (String, String) = (row.get(0)?, row.get(1)?);
+            if let Some(place) = row.optional::<u32>(3)? {
+                self.has_uuid_key |= place == 1 && type_name == "uuid";
+                key.push((place, name.clone()));
+            }
+            match row.flag(2) {
+                true => self.generated_columns.push(name),
+                false => self.columns.push(Column { name, kind: ColumnKind::of_builtin(&type_name) }),
+            }
+        }
+        key.sort();
+        self.primary_key = key.into_iter().map(|(_, name)| name).collect();
+        Ok(())
+    }
+
+    /// The catalog's name for the column that `typed` means.
+    pub fn column(&self, typed: &Identifier) -> Option<&Column> {
+        typed.find(self.columns.iter().map(|column| &*column.name)).map(|at| &self.columns[at])
+    }
+
+    /// The table and those of its partitions and children whose rows Postgres would leave out.
+    pub async fn problems(&self, session: &Session) -> Result<Vec<Fault>, Fault> {
+        let sql = format!(
+            "WITH RECURSIVE tree(oid) AS (SELECT {0}::oid UNION SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = tree.oid) \
+             SELECT c.oid::regclass, relkind = 'f', relpersistence <> 'p' FROM tree JOIN pg_class c USING (oid) \
+             WHERE relkind = 'f' OR relpersistence <> 'p' OR (c.oid <> {0} AND NOT relispartition) LIMIT 5",
+            self.oid
+        );
+        let explain = |row: &Row| {
+            let (part, name) = (printable(row.get::<String>(0)?.as_bytes()), &self.name);
+            let (why, fix) = match (row.flag(1), row.flag(2)) {
+                (true, _) => ("is a foreign table", "Detach it.".to_owned()),
+                (_, true) => ("is unlogged", format!("Run ALTER TABLE {part} SET LOGGED;")),
+                _ => (
+                    "inherits from the outbox",
+                    "Use declarative partitioning instead of inheritance.".to_owned(),
+                ),
+            };
+            let fix = format!(
+                "{fix} If it already holds rows, publish them with `outfall recover {} --from-table`.",
+                Fault::FILE
+            );
+            Ok(Fault::new(
+                Code::Table,
+                format!("{part} {why}, so its rows would be missing from the events of {name}"),
+                fix,
+            ))
+        };
+        session.query(DOING, &sql).await?.iter().map(explain).collect()
+    }
+
+    /// Only counting old rows and copying them needs this. The stream does not.
+    pub fn require_reading(&self, session: &Session) -> Result<(), Fault> {
+        let (name, role) = (&self.name, Identifier::spell(&session.conninfo.user));
+        let (cause, fix) = if !self.may_read {
+            let schema = Identifier::spell(&name.schema);
+            (
+                format!("the role {role} may not read {name}"),
+                format!("GRANT USAGE ON SCHEMA {schema} TO {role}; GRANT SELECT ON {name} TO {role};"),
+            )
+        } else if self.hides_rows {
+            (
+                format!("row-level security may hide rows of {name} from the role {role}"),
+                format!("ALTER ROLE {role} BYPASSRLS;"),
+            )
+        } else {
+            return Ok(());
+        };
+        let fix = format!("Run {fix} Or set `backfill = false` to leave the rows that are already there.");
+        Err(Fault::new(
+            Code::PostgresDenied,
+            format!("{cause}, so its old rows cannot be counted or published"),
+            fix,
+        ))
+    }
+
+    /// At most one more than [`MAX_COUNTED_ROWS`].
+    pub async fn count_rows(&self, session: &Session) -> Result<u64, Fault> {
+        self.require_reading(session)?;
+        let sql = format!(
+            "SELECT count(*) FROM (SELECT FROM {} LIMIT {}) s",
+            self.name.sql(),
+            MAX_COUNTED_ROWS + 1
+        );
+        Row::only(session.long_query(&format!("count the rows of {}", self.name), &sql).await?)?.get(0)
+    }
+}
+
+fn resembles(column: &str, typed: &Identifier) -> String {
+    let (text, lower) = (literal(&typed.text), literal(&typed.text.to_lowercase()));
+    format!("({column}::text = {lower} OR lower({column}) = lower({text} COLLATE \"C\"))")
+}
+
+/// The rows whose name at `at` is the one that `typed` means.
+fn choose(mut rows: Vec<Row>, at: usize, typed: &Identifier) -> Vec<Row> {
+    let mut names: Vec<String> = rows.iter().filter_map(|row| row.get(at).ok()).collect();
+    names.sort();
+    names.dedup();
+    let chosen = typed.find(names.iter().map(|name| &**name)).map(|found| &names[found]);
+    rows.retain(|row| chosen.is_some() && row.get(at).ok().as_ref() == chosen);
+    rows
+}
+
+async fn no_such_table(session: &Session, typed: &str) -> Fault {
+    let names: Vec<_> =
+        Table::list(session).await.unwrap_or_default().iter().map(TableName::to_string).collect();
+    let fix = match nearest(typed, names.iter().map(|name| &**name)) {
+        Some(name) => {
+            format!("Did you mean {}? Correct `table` in the connector file.", printable(name.as_bytes()))
+        }
+        None => "Correct `table` in the connector file, or make an outbox with `outfall sql`.".to_owned(),
+    };
+    let (typed, database) = (printable(typed.as_bytes()), Identifier::spell(&session.conninfo.database));
+    Fault::new(Code::Table, format!("the table {typed} does not exist in the database {database}"), fix)
+}
