@@ -1,7 +1,17 @@
+//! Outfall publishes a Postgres outbox to Kafka. `docs/architecture.md` is the map of these modules.
+//!
+//! The library exists for the `outfall` binary and its tests, and is no stable interface.
+
 pub mod capture;
+pub mod cli;
+pub mod config;
 pub mod delivery;
 pub mod event;
+pub mod http;
 pub mod kafka;
+pub mod ops;
 pub mod postgres;
+pub mod run;
 #[cfg(test)]
 mod testing;
+pub mod worker;

@@ -39,7 +39,13 @@ pub struct MissingColumn {
 pub struct BadRow(pub String);
 
 impl BadRow {
-    pub fn fault(&self, table: &TableName, id: Option<&[u8]>, position: Position, fix: &str) -> Fault {
+    pub fn fault(
+        &self,
+        table: &dyn std::fmt::Display,
+        id: Option<&[u8]>,
+        position: Position,
+        fix: &str,
+    ) -> Fault {
         let row = id.map_or("a row".to_owned(), |id| format!("the row with id {}", quoted(id)));
         let cause = format!("{row} of {table}, at position {position}, cannot be published: {}", self.0);
         Fault::new(Code::BadEvent, cause, fix).at(position)

@@ -276,12 +276,11 @@ unsafe fn undelivered(message: &sys::rd_kafka_message_t) -> Undelivered {
 }
 
 unsafe fn text(string: *const c_char) -> String {
-    // SAFETY: the caller's string is null or ends in NUL.
     if string.is_null() {
-        String::new()
-    } else {
-        unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned()
+        return String::new();
     }
+    // SAFETY: the caller's string ends in NUL.
+    unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned()
 }
 
 unsafe fn take_error(error: *mut sys::rd_kafka_error_t) -> Result<(), CallError> {

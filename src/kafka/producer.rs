@@ -163,7 +163,9 @@ impl Producer {
                 (Ok(None), Some(shape)) if deadline.is_none() => {
                     admin::create_topic(&self.settings, name, shape, config).await?
                 }
-                (Ok(None), _) if deadline.is_none() && !self.broker_creates_topics() => return Ok(None),
+                (Ok(None), _) if deadline.is_none() && !self.settings.broker_creates_topics() => {
+                    return Ok(None);
+                }
                 (Ok(None) | Err(Kafka::LeaderNotAvailable), _)
                     if deadline.is_none_or(|deadline| Instant::now() < deadline) =>
                 {
@@ -177,13 +179,6 @@ impl Producer {
             }
             deadline.get_or_insert(Instant::now() + NEW_TOPIC_PATIENCE);
         }
-    }
-
-    fn broker_creates_topics(&self) -> bool {
-        self.settings
-            .properties
-            .get("allow.auto.create.topics")
-            .is_some_and(|value| value.expose().eq_ignore_ascii_case("true"))
     }
 
     /// The event's topic must be open.

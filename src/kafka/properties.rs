@@ -114,6 +114,12 @@ impl Settings {
         typed.or_else(|| default?.parse().ok()).unwrap_or_default()
     }
 
+    pub fn broker_creates_topics(&self) -> bool {
+        self.properties
+            .get("allow.auto.create.topics")
+            .is_some_and(|value| value.expose().eq_ignore_ascii_case("true"))
+    }
+
     pub fn max_event_bytes(&self) -> usize {
         self.number("message.max.bytes")
     }

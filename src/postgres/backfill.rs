@@ -8,6 +8,7 @@ use std::pin::Pin;
 
 use fallible_iterator::FallibleIterator;
 use futures_util::StreamExt;
+use futures_util::stream::Fuse;
 use tokio_postgres::RowStream;
 use tokio_postgres::types::{FromSql, Type};
 
@@ -161,7 +162,7 @@ pub async fn clear(session: &Session, slot: &str, done: u64) -> Result<(), Fault
 /// Rows arrive as they are asked for, so memory does not grow with their number.
 pub struct Rows<'a> {
     session: &'a Session,
-    stream: Pin<Box<RowStream>>,
+    stream: Pin<Box<Fuse<RowStream>>>,
     has_begun: bool,
 }
 
@@ -172,7 +173,7 @@ impl<'a> Rows<'a> {
              ELSE ARRAY(SELECT left(cell, 200) FROM unnest(cells) cell) END FROM {source}"
         );
         let opened = session.supervise(session.pid, READING, session.client.query_raw(&sql, [""; 0])).await?;
-        let stream = Box::pin(opened.map_err(|error| Error::from(error).fault(READING))?);
+        let stream = Box::pin(opened.map_err(|error| Error::from(error).fault(READING))?.fuse());
         Ok(Rows { session, stream, has_begun: false })
     }
 

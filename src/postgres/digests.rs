@@ -14,7 +14,7 @@ use super::row::literal;
 use super::session::QUERY_TIMEOUT;
 use super::table::Table;
 use crate::capture::Outbox;
-use crate::event::{ColumnKind, Fault, Identifier};
+use crate::event::{Code, ColumnKind, Fault, Identifier};
 
 const DOING: &str = "compare the table with the topics";
 const BUFFER_BYTES: usize = 1024 * 1024;
@@ -87,15 +87,17 @@ pub fn lacking(table: &Table, outbox: &Outbox) -> String {
     )
 }
 
-/// The topics that the table's rows belong in.
+/// The topics that the table's rows belong in, or the first `sample` of its rows.
 pub async fn topics(
     view: &View,
     table: &Table,
     outbox: &Outbox,
     condition: &str,
+    sample: Option<u64>,
 ) -> Result<Vec<String>, Fault> {
+    let sample = sample.map_or("ALL".to_owned(), |rows| rows.to_string());
     let sql = format!(
-        "SELECT DISTINCT {} FROM {} WHERE {condition} LIMIT {}",
+        "SELECT DISTINCT * FROM (SELECT {} FROM {} WHERE {condition} LIMIT {sample}) s LIMIT {}",
         topic(table, outbox),
         table.name.sql(),
         MAX_TOPICS + 1
@@ -103,7 +105,7 @@ pub async fn topics(
     let rows = view.session.long_query(DOING, &sql).await?;
     if rows.len() > MAX_TOPICS {
         let cause = format!("the rows of {} belong in more than {MAX_TOPICS} topics", table.name);
-        return Err(Fault::new(crate::event::Code::Topic, cause, "Narrow them down with --where."));
+        return Err(Fault::new(Code::Topic, cause, "Narrow them down with --where."));
     }
     rows.iter().filter_map(|row| row.optional(0).transpose()).collect()
 }

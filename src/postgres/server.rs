@@ -1,8 +1,8 @@
 //! The server's settings and the role's rights, and what they mean for a connector.
 
-use super::{Session, Settings};
+use super::{Identity, Session, Settings};
 use crate::event::text::quoted;
-use crate::event::{Code, Fault, Identifier, Lsn};
+use crate::event::{Code, Fault, Identifier, Lsn, Source};
 
 #[derive(Clone, Debug)]
 pub struct Server {
@@ -41,6 +41,16 @@ impl Server {
             limits_slot_wal: row.flag(7),
             waits_for_standbys: row.flag(8),
         })
+    }
+
+    pub fn source(&self, settings: &Settings, identity: &Identity) -> Source {
+        Source {
+            system_id: identity.system_id.clone(),
+            timeline: identity.timeline,
+            database_oid: self.database_oid,
+            database: self.database.clone(),
+            slot: settings.slot.clone(),
+        }
     }
 
     pub fn has_failover_slots(&self) -> bool {

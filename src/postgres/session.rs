@@ -67,6 +67,11 @@ impl Session {
         Err(fault)
     }
 
+    /// Whether a failed connection means that the server is shutting down.
+    pub fn is_shutdown(fault: &Fault) -> bool {
+        fault.cause.ends_with("(SQLSTATE 57P03)")
+    }
+
     /// Another session on the same server.
     pub async fn sibling(&self) -> Result<Session, Fault> {
         self.dialer().connect().await

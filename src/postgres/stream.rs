@@ -76,6 +76,17 @@ impl Stream {
         Ok(Some(message))
     }
 
+    /// Whether `fault` is the stream's own, for having waited past its `silence_limit`.
+    pub fn is_silence(fault: &Fault) -> bool {
+        fault.cause.starts_with(&format!("could not {DOING}: no answer"))
+    }
+
+    /// Reads to the end. Closing a socket with unread data resets it, and the server may then never
+    /// see what we sent last.
+    pub async fn discard_rest(mut self) {
+        let _ = tokio::io::copy(&mut self.socket, &mut tokio::io::sink()).await;
+    }
+
     /// Waits for more bytes. Returns whether still more may be waiting.
     pub async fn fill(&mut self) -> Result<bool, Fault> {
         within(self.silence_limit, self.frames.fill(&mut self.socket))

@@ -1,0 +1,142 @@
+//! The command line. Its comments are the help text.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+
+/// Publishes a Postgres outbox to Kafka: exactly once, in order per entity, with routing-key headers.
+#[derive(Parser)]
+#[command(
+    name = "outfall",
+    version,
+    after_help = "Exit status: 0 done; 1 failed, or found a problem; 2 wrong arguments or files."
+)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+    /// A TOML file of worker settings. Flags and OUTFALL_* variables win over it
+    #[arg(
+        long,
+        global = true,
+        value_name = "FILE",
+        env = "OUTFALL_SETTINGS",
+        help_heading = "Worker settings"
+    )]
+    pub settings: Option<PathBuf>,
+    /// text or json [default: text]
+    #[arg(long, global = true, value_name = "FORMAT", help_heading = "Worker settings")]
+    pub log_format: Option<String>,
+    /// error, warn, info or debug [default: info]
+    #[arg(long, global = true, value_name = "LEVEL", help_heading = "Worker settings")]
+    pub log_level: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run connectors until SIGTERM or SIGINT
+    Run {
+        /// Connector files, or folders of them
+        #[arg(required = true, value_name = "PATH")]
+        paths: Vec<PathBuf>,
+        /// Where to serve health and metrics, or off [default: 127.0.0.1:8083]
+        #[arg(long, value_name = "ADDR")]
+        listen: Option<String>,
+        /// Exit once all that was committed before the start is published and confirmed
+        #[arg(long)]
+        until_caught_up: bool,
+    },
+    /// Print a connector file for a database's outbox, or the SQL for a new outbox
+    Init {
+        /// A libpq URL or key=value string
+        url: String,
+        /// Kafka's brokers, as host:port,host:port
+        #[arg(long, value_name = "LIST", env = "OUTFALL_BROKERS")]
+        brokers: String,
+        /// The connector's name [default: the database's]
+        #[arg(long)]
+        name: Option<String>,
+        /// The outbox [default: every table with "outbox" in its name]
+        #[arg(long)]
+        table: Option<String>,
+    },
+    /// Print the SQL for the outbox, outfall.emit() and the working tables
+    Sql,
+    /// Check files, Postgres and Kafka without changing them, and list every problem with its fix
+    Check(Reporting),
+    /// Show state, lag and retained WAL
+    Status {
+        #[command(flatten)]
+        reporting: Reporting,
+        /// The address of a worker to ask for rates, or off [default: 127.0.0.1:8083]
+        #[arg(long, value_name = "ADDR")]
+        listen: Option<String>,
+    },
+    /// Show published records with their headers
+    Tail(Tail),
+    /// Get a stopped connector going again
+    Recover(Recover),
+    /// Retire a connector: its slot, its publication and its checkpoint
+    Drop(Changing),
+}
+
+#[derive(Args)]
+pub struct Reporting {
+    /// Connector files, or folders of them
+    #[arg(required = true, value_name = "PATH")]
+    pub paths: Vec<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Changing {
+    /// A connector file
+    pub path: PathBuf,
+    /// Act without asking
+    #[arg(long)]
+    pub yes: bool,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Tail {
+    /// A connector file
+    pub path: PathBuf,
+    /// Only records with this key
+    #[arg(long, value_name = "K")]
+    pub key: Option<String>,
+    /// Only records with this routing key
+    #[arg(long, value_name = "K")]
+    pub routing_key: Option<String>,
+    /// Start at the oldest record
+    #[arg(long)]
+    pub from_beginning: bool,
+    /// Exit at the present end instead of waiting for more
+    #[arg(long, requires = "from_beginning")]
+    pub until_end: bool,
+    /// Print one JSON object per record
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+#[command(group(clap::ArgGroup::new("way").required(true)))]
+pub struct Recover {
+    #[command(flatten)]
+    pub changing: Changing,
+    /// Make a new slot, and publish the rows that the topics lack
+    #[arg(long, group = "way")]
+    pub from_table: bool,
+    /// Go on without the rows that are out of reach
+    #[arg(long, group = "way")]
+    pub accept_gap: bool,
+    /// Go on from a slot that has no checkpoint
+    #[arg(long, group = "way")]
+    pub adopt_slot: bool,
+    /// With --from-table: only the rows for which this SQL condition holds
+    #[arg(long = "where", value_name = "SQL", conflicts_with_all = ["accept_gap", "adopt_slot"])]
+    pub condition: Option<String>,
+}

@@ -1,0 +1,174 @@
+//! Arguments, terminal output and exit status. Results go to stdout, and everything else to stderr.
+
+mod arguments;
+mod repair;
+mod reports;
+mod run;
+
+use std::io::{IsTerminal, Write};
+use std::path::{Path, PathBuf};
+
+use clap::Parser;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use arguments::{Arguments, Command};
+
+use crate::config::{self, LogFormat, WorkerFlags, WorkerSettings};
+use crate::event::{Code, Fault};
+use crate::ops::init;
+use crate::postgres::schema;
+use crate::run::Connector;
+
+/// The run of a connector needs two threads besides its own: one to read, one to keep reporting.
+const MIN_THREADS: usize = 2;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Exit {
+    Done = 0,
+    Failed = 1,
+    WrongInput = 2,
+}
+
+/// Faults that end a command.
+struct Stop(Vec<Fault>);
+
+impl From<Fault> for Stop {
+    fn from(fault: Fault) -> Stop {
+        Stop(vec![fault])
+    }
+}
+
+/// Returns the exit status.
+pub fn main() -> u8 {
+    let arguments = Arguments::parse();
+    let listen = match &arguments.command {
+        Command::Run { listen, .. } | Command::Status { listen, .. } => listen.clone(),
+        _ => None,
+    };
+    let flags = WorkerFlags {
+        settings: arguments.settings,
+        listen,
+        log_format: arguments.log_format,
+        log_level: arguments.log_level,
+    };
+    let settings = WorkerSettings::load(&flags, |name| std::env::var(name).ok());
+    let is_json = settings.as_ref().is_ok_and(|settings| settings.log_format == LogFormat::Json);
+    let outcome = settings.map_err(Stop::from).and_then(|settings| {
+        start_logging(&settings);
+        let threads =
+            std::thread::available_parallelism().map_or(MIN_THREADS, usize::from).clamp(MIN_THREADS, 8);
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
+        let runtime = runtime.map_err(|error| {
+            Fault::new(
+                Code::Internal,
+                format!("could not start threads: {error}"),
+                "Raise the process's limits.",
+            )
+        })?;
+        let outcome = runtime.block_on(dispatch(arguments.command, &settings));
+        runtime.shutdown_background();
+        outcome
+    });
+    outcome.unwrap_or_else(|Stop(faults)| {
+        for fault in &faults {
+            match is_json {
+                true => tracing::error!(code = fault.code.name(), "{fault}"),
+                false => tell(&reports::problem("error", fault)),
+            }
+        }
+        exit_for(&faults)
+    }) as u8
+}
+
+async fn dispatch(command: Command, settings: &WorkerSettings) -> Result<Exit, Stop> {
+    match command {
+        Command::Run { paths, until_caught_up, .. } => {
+            run::run(load(&paths)?, settings, until_caught_up).await
+        }
+        Command::Init { url, brokers, name, table } => {
+            match init::init(&init::Request { url, brokers, name, table }).await? {
+                init::Output::ConnectorFile(file) => print(&file),
+                init::Output::Sql(sql) => {
+                    tell(
+                        "This database has no table with \"outbox\" in its name. Apply the SQL printed here and run this again, or name a table with --table.\n",
+                    );
+                    print(&sql)
+                }
+            }?;
+            Ok(Exit::Done)
+        }
+        Command::Sql => print(&schema::all()).map(|_| Exit::Done),
+        Command::Check(reporting) => reports::check(&reporting).await,
+        Command::Status { reporting, .. } => reports::status(&reporting, settings).await,
+        Command::Tail(tail) => reports::tail(tail).await,
+        Command::Recover(recover) => repair::recover(recover).await,
+        Command::Drop(changing) => repair::drop(&changing).await,
+    }
+}
+
+fn exit_for(faults: &[Fault]) -> Exit {
+    faults
+        .iter()
+        .map(|fault| if fault.code == Code::File { Exit::WrongInput } else { Exit::Failed })
+        .max()
+        .unwrap_or(Exit::Done)
+}
+
+fn load(paths: &[PathBuf]) -> Result<Vec<Connector>, Stop> {
+    let (connectors, problems): (Vec<_>, Vec<_>) =
+        config::load(paths).into_iter().map(|loaded| (loaded.connector, loaded.problems)).unzip();
+    let problems = problems.concat();
+    if problems.is_empty() { Ok(connectors.into_iter().flatten().collect()) } else { Err(Stop(problems)) }
+}
+
+fn load_one(path: &Path) -> Result<Connector, Stop> {
+    match <[Connector; 1]>::try_from(load(&[path.to_owned()])?) {
+        Ok([connector]) => Ok(connector),
+        Err(all) => Err(Fault::new(
+            Code::File,
+            format!("this command takes one connector, and the folder holds {}", all.len()),
+            "Name one file.",
+        )
+        .into()),
+    }
+}
+
+/// Other crates' logs stay off: they may hold queries and payloads.
+fn start_logging(settings: &WorkerSettings) {
+    let registry =
+        tracing_subscriber::registry().with(Targets::new().with_target("outfall", settings.log_level));
+    let layer = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false);
+    match settings.log_format {
+        LogFormat::Text => registry.with(layer.with_ansi(std::io::stderr().is_terminal())).init(),
+        LogFormat::Json => registry.with(layer.json().flatten_event(true).with_span_list(false)).init(),
+    }
+}
+
+/// Writes to stdout. False: its reader has gone, as `head` does, which is no error.
+fn print(text: &str) -> Result<bool, Stop> {
+    let mut stdout = std::io::stdout().lock();
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(false),
+        Err(error) => Err(Fault::new(
+            Code::Internal,
+            format!("could not write the output: {error}"),
+            "Send it somewhere else.",
+        )
+        .into()),
+        Ok(()) => Ok(true),
+    }
+}
+
+fn print_json(value: &impl serde::Serialize) -> Result<bool, Stop> {
+    print(&(serde_json::to_string_pretty(value).expect("reports have only string keys") + "\n"))
+}
+
+/// Writes to stderr.
+fn tell(text: &str) {
+    let _ = std::io::stderr().write_all(text.as_bytes());
+}

@@ -1,0 +1,92 @@
+//! The commands that change a connector. Each shows its plan, and acts only with consent.
+
+use std::io::{BufRead, IsTerminal, Read};
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde_json::json;
+
+use super::arguments::{Changing, Recover};
+use super::{Exit, Stop, load_one, print, print_json, tell};
+use crate::event::Fault;
+use crate::event::text::{counted, quoted};
+use crate::ops::recover::{self, Way};
+use crate::ops::{self, Proposal};
+use crate::run::Connector;
+
+pub async fn recover(arguments: Recover) -> Result<Exit, Stop> {
+    let way = match (arguments.accept_gap, arguments.adopt_slot) {
+        (true, _) => Way::AcceptGap,
+        (_, true) => Way::AdoptSlot,
+        _ => Way::FromTable(arguments.condition),
+    };
+    let connector = Arc::new(load_one(&arguments.changing.path)?);
+    let describe = |outcome: &recover::Outcome| {
+        let rows = if outcome.rows_to_publish > 0 {
+            format!(", after publishing {}", counted(outcome.rows_to_publish, "row"))
+        } else {
+            String::new()
+        };
+        format!(
+            "Done. The connector goes on from {}{rows}. Start it, or wait up to 30 s for a running worker to try again.",
+            outcome.lsn
+        )
+    };
+    carry_out(
+        &arguments.changing,
+        &connector,
+        recover::propose(&connector, &way).await,
+        recover::act(&connector, &way),
+        describe,
+    )
+    .await
+}
+
+pub async fn drop(arguments: &Changing) -> Result<Exit, Stop> {
+    let connector = Arc::new(load_one(&arguments.path)?);
+    carry_out(arguments, &connector, ops::drop::propose(&connector).await, ops::drop::act(&connector), |()| {
+        "Done.".into()
+    })
+    .await
+}
+
+async fn carry_out<T: Serialize>(
+    arguments: &Changing,
+    connector: &Connector,
+    proposal: Result<Proposal, Fault>,
+    act: impl Future<Output = Result<T, Fault>>,
+    describe: impl Fn(&T) -> String,
+) -> Result<Exit, Stop> {
+    let proposal = proposal.map_err(|fault| fault.for_file(&connector.file))?;
+    let steps = proposal.steps.iter().zip(1..).map(|(step, number)| format!("  {number}. {step}\n"));
+    let warnings = proposal.warnings.iter().map(|warning| format!("note: {warning}\n"));
+    let heading = if proposal.steps.is_empty() { "Nothing to do for" } else { "Plan for" };
+    let plan = format!("{heading} {}\n{}", connector.name, steps.chain(warnings).collect::<String>());
+    if arguments.json {
+        tell(&plan)
+    } else {
+        print(&plan).map(|_| ())?
+    }
+    let mut outcome = None;
+    if !proposal.steps.is_empty() && (arguments.yes || is_confirmed(&connector.name)) {
+        outcome = Some(act.await.map_err(|fault| fault.for_file(&connector.file))?);
+    }
+    let is_done = outcome.is_some() || proposal.steps.is_empty();
+    match &outcome {
+        _ if arguments.json => print_json(
+            &json!({ "connector": connector.name, "plan": proposal, "done": is_done, "outcome": outcome }),
+        )?,
+        Some(outcome) => print(&(describe(outcome) + "\n"))?,
+        None => is_done || print("Nothing was changed. Add --yes to carry this out.\n")?,
+    };
+    Ok(if is_done { Exit::Done } else { Exit::Failed })
+}
+
+fn is_confirmed(name: &str) -> bool {
+    if !std::io::stdin().is_terminal() {
+        return false;
+    }
+    tell(&format!("To go ahead, type the connector's name, {}: ", quoted(name)));
+    let mut line = String::new();
+    std::io::stdin().lock().take(1024).read_line(&mut line).is_ok() && line.trim() == name
+}

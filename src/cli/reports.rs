@@ -1,0 +1,158 @@
+//! The commands that only look: `check`, `status` and `tail`.
+
+use futures_util::{StreamExt, stream};
+use serde_json::json;
+
+use super::arguments::{Reporting, Tail};
+use super::{Exit, Stop, exit_for, load, load_one, print, print_json};
+use crate::config::{self, WorkerSettings};
+use crate::event::Fault;
+use crate::event::text::{counted, grouped, printable, size};
+use crate::kafka::Record;
+use crate::ops::{check, status, tail};
+
+/// How many connectors are looked at at once.
+const PARALLEL: usize = 4;
+
+pub fn problem(heading: &str, fault: &Fault) -> String {
+    format!("{heading} [{}]: {}\n  fix: {}\n", fault.code.name(), fault.cause, fault.fix)
+}
+
+pub async fn check(arguments: &Reporting) -> Result<Exit, Stop> {
+    let reports: Vec<_> =
+        stream::iter(config::load(&arguments.paths)).map(check::check).buffered(PARALLEL).collect().await;
+    let describe = |report: &check::Report| {
+        let verdict = if report.problems.is_empty() {
+            "ok".into()
+        } else {
+            counted(report.problems.len() as u64, "problem")
+        };
+        let problems = report.problems.iter().map(|fault| problem("problem", fault));
+        let warnings = report.warnings.iter().map(|warning| format!("warning: {warning}\n"));
+        let notes = report.notes.iter().map(|note| format!("note: {note}\n"));
+        format!("{}: {verdict}\n{}", report.file, problems.chain(warnings).chain(notes).collect::<String>())
+    };
+    if arguments.json {
+        print_json(&reports)
+    } else {
+        print(&reports.iter().map(describe).collect::<Vec<_>>().join("\n"))
+    }?;
+    Ok(reports.iter().map(|report| exit_for(&report.problems)).max().unwrap_or(Exit::Done))
+}
+
+pub async fn status(arguments: &Reporting, settings: &WorkerSettings) -> Result<Exit, Stop> {
+    let connectors = load(&arguments.paths)?;
+    let workers = match settings.listen {
+        Some(address) => status::ask_worker(address).await,
+        None => Vec::new(),
+    };
+    let reports: Vec<_> = stream::iter(&connectors)
+        .map(|connector| status::status(connector, &workers))
+        .buffered(PARALLEL)
+        .collect()
+        .await;
+    if arguments.json {
+        print_json(&reports)
+    } else {
+        print(&reports.iter().map(describe_status).collect::<Vec<_>>().join("\n"))
+    }?;
+    Ok(if reports.iter().any(|report| report.fault.is_some()) { Exit::Failed } else { Exit::Done })
+}
+
+fn describe_status(report: &status::Report) -> String {
+    let mut text = format!("{}: {}\n", report.connector, report.state);
+    let mut line = |name: &str, value: String| text += &format!("  {name:<13}{value}\n");
+    if let Some(slot) = &report.slot {
+        let holder = slot.holder_pid.map_or("not in use".into(), |pid| format!("held by PID {pid}"));
+        line("slot", format!("{} at {}, {holder}", slot.name, slot.confirmed_lsn));
+        line("lag", format!("{} of WAL", size(slot.lag_bytes)));
+        let room = slot
+            .safe_wal_bytes
+            .map_or(String::new(), |bytes| format!(", with room for {} more", size(bytes.max(0) as u64)));
+        line("retained WAL", format!("{}{room}", size(slot.retained_bytes)));
+    }
+    if let Some(lsn) = report.checkpoint_lsn {
+        line(
+            "checkpoint",
+            format!(
+                "{lsn}{}",
+                report
+                    .last_event_at
+                    .as_ref()
+                    .map_or(String::new(), |at| format!(", last event committed at {at}"))
+            ),
+        );
+    }
+    if report.backfill_remaining > 0 {
+        line(
+            "backfill",
+            format!(
+                "{} published, {} to go",
+                counted(report.backfill_done, "row"),
+                grouped(report.backfill_remaining)
+            ),
+        );
+    }
+    if let Some(worker) = &report.worker {
+        let lag = worker.lag_seconds.map_or(String::new(), |lag| format!(", {lag:.1} s behind"));
+        let published = counted(worker.events_published, "event");
+        line(
+            "worker",
+            format!(
+                "{}, {published} published, {:.0} a second{lag}",
+                worker.state.name(),
+                worker.events_per_second
+            ),
+        );
+    }
+    text + &report.fault.iter().map(|fault| problem("problem", fault)).collect::<String>()
+}
+
+pub async fn tail(arguments: Tail) -> Result<Exit, Stop> {
+    let Tail { path, key, routing_key, from_beginning, until_end, json } = arguments;
+    let (connector, mut written) = (load_one(&path)?, Ok(true));
+    let show = |record: &Record| {
+        written = print(&if json { record_as_json(record) } else { describe_record(record) });
+        matches!(written, Ok(true))
+    };
+    tail::tail(&connector, &tail::Request { key, routing_key, from_beginning, until_end }, show).await?;
+    written.map(|_| Exit::Done)
+}
+
+fn time_of(record: &Record) -> Option<String> {
+    Some(jiff::Timestamp::from_millisecond(record.timestamp_ms?).ok()?.to_string())
+}
+
+fn describe_record(record: &Record) -> String {
+    let show = |bytes: &Option<Vec<u8>>| bytes.as_deref().map_or("(null)".into(), printable);
+    let headers: String = record
+        .headers
+        .iter()
+        .map(|(name, value)| format!("  {}: {}\n", printable(name), show(value)))
+        .collect();
+    let Record { topic, partition, offset, key, value, .. } = record;
+    let time = time_of(record).unwrap_or_default();
+    format!(
+        "{} [{partition}] @{offset}  {time}  key={}\n{headers}  {}\n",
+        printable(topic.as_bytes()),
+        show(key),
+        show(value)
+    )
+}
+
+/// Bytes that are not UTF-8 become `{"hex": "..."}`.
+fn record_as_json(record: &Record) -> String {
+    let show = |bytes: &Option<Vec<u8>>| {
+        bytes.as_deref().map(|bytes| {
+            str::from_utf8(bytes).map_or_else(|_| json!({ "hex": hex::encode(bytes) }), |text| json!(text))
+        })
+    };
+    let headers: serde_json::Map<_, _> = record
+        .headers
+        .iter()
+        .map(|(name, value)| (String::from_utf8_lossy(name).into_owned(), json!(show(value))))
+        .collect();
+    let Record { topic, partition, offset, key, value, .. } = record;
+    let object = json!({ "topic": topic, "partition": partition, "offset": offset, "timestamp": time_of(record), "key": show(key), "headers": headers, "value": show(value) });
+    format!("{object}\n")
+}

@@ -1,0 +1,141 @@
+//! Finds connector files, reads them however an editor saved them, and checks them against each other.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use super::{Environment, parse};
+use crate::event::text::{printable, quoted};
+use crate::event::{Code, Fault};
+use crate::kafka::Delivery;
+use crate::run::{CheckpointPlace, Connector};
+
+const MAX_FILE_BYTES: u64 = 1024 * 1024;
+const MAX_FILES: usize = 1000;
+
+pub struct Loaded {
+    pub file: String,
+    /// As much as could be made out. It may be run only if there are no problems.
+    pub connector: Option<Connector>,
+    pub problems: Vec<Fault>,
+}
+
+/// Each path is a file, or a folder of `.toml` files.
+pub fn load(paths: &[PathBuf]) -> Vec<Loaded> {
+    let (mut loaded, mut seen) = (Vec::<Loaded>::new(), Vec::new());
+    for path in paths {
+        let files = match list(path) {
+            Ok(files) => files,
+            Err(why) => {
+                loaded.push(unreadable(path, &why));
+                continue;
+            }
+        };
+        for file in files {
+            let identity = file.canonicalize().unwrap_or_else(|_| file.clone());
+            if !seen.contains(&identity) {
+                seen.push(identity);
+                let mut next = load_file(&file);
+                next.problems.extend(next.connector.iter().flat_map(|connector| clash(connector, &loaded)));
+                loaded.push(next);
+            }
+        }
+    }
+    loaded
+}
+
+fn list(path: &Path) -> Result<Vec<PathBuf>, String> {
+    if !path.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    // Hidden names are editors' and Kubernetes's own.
+    let is_connector = |path: &PathBuf| {
+        path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"))
+            && !path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
+    };
+    let entries: Result<Vec<_>, _> =
+        path.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut files: Vec<_> = entries
+        .map_err(|error| format!("cannot be listed ({})", error.kind()))?
+        .into_iter()
+        .filter(is_connector)
+        .collect();
+    files.sort();
+    match files.len() {
+        0 => Err("is a folder with no .toml file in it".into()),
+        1..=MAX_FILES => Ok(files),
+        _ => Err(format!("holds more than {MAX_FILES} connector files")),
+    }
+}
+
+fn load_file(path: &Path) -> Loaded {
+    match read_text(path) {
+        Ok(text) => parse(&text, path, &Environment::of_file(path)),
+        Err(why) => unreadable(path, &why),
+    }
+}
+
+fn unreadable(path: &Path, why: &str) -> Loaded {
+    let file = printable(path.as_os_str().as_encoded_bytes());
+    let problem = Fault::new(
+        Code::File,
+        format!("{file} {why}"),
+        "Name a connector file or a folder of them. `outfall init` writes one.",
+    );
+    Loaded { file, connector: None, problems: vec![problem] }
+}
+
+/// The error completes "the file ...".
+pub(super) fn read_text(path: &Path) -> Result<String, String> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|error| match error.kind() {
+            std::io::ErrorKind::NotFound => "does not exist".to_owned(),
+            kind => format!("cannot be read ({kind})"),
+        })?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err("is larger than 1 MiB".into());
+    }
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| match rest.as_chunks() {
+        (units, []) => {
+            char::decode_utf16(units.iter().copied().map(unit)).collect::<Result<String, _>>().ok()
+        }
+        _ => None,
+    };
+    let text = match &bytes[..] {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).ok().map(str::to_owned),
+    };
+    Ok(text.ok_or("is not text in UTF-8 or UTF-16")?.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+/// Two connectors that shared any of these would fence each other, or one would never run.
+fn clash(new: &Connector, earlier: &[Loaded]) -> Option<Fault> {
+    earlier.iter().filter_map(|loaded| loaded.connector.as_ref()).find_map(|old| {
+        let both =
+            |test: fn(&Connector) -> bool| old.kafka.brokers == new.kafka.brokers && test(old) && test(new);
+        let (key, value) = if old.name == new.name {
+            ("name", &new.name)
+        } else if old.postgres.conninfo.hosts == new.postgres.conninfo.hosts
+            && old.postgres.slot == new.postgres.slot
+        {
+            ("postgres.slot", &new.postgres.slot)
+        } else if both(|one| one.checkpoints == CheckpointPlace::Kafka)
+            && old.kafka.checkpoint_topic == new.kafka.checkpoint_topic
+        {
+            ("kafka.checkpoint_topic", &new.kafka.checkpoint_topic)
+        } else if both(|one| one.kafka.delivery == Delivery::ExactlyOnce)
+            && old.kafka.transactional_id == new.kafka.transactional_id
+        {
+            ("kafka.transactional_id", &new.kafka.transactional_id)
+        } else {
+            return None;
+        };
+        Some(Fault::new(
+            Code::File,
+            format!("{} and {} both have the `{key}` {}", old.file, new.file, quoted(value)),
+            format!("Give each its own `{key}`."),
+        ))
+    })
+}

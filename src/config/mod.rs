@@ -1,0 +1,15 @@
+//! Connector files and worker settings. A file is read to its end whatever is wrong with it, so that
+//! one pass lists every problem. No message quotes a line, since a line may hold a password.
+
+mod connector;
+mod files;
+mod section;
+mod substitute;
+#[cfg(test)]
+mod tests;
+mod worker;
+
+pub use connector::{default_slot, parse};
+pub use files::{Loaded, load};
+pub use substitute::Environment;
+pub use worker::{LogFormat, WorkerFlags, WorkerSettings};

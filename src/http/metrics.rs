@@ -1,0 +1,114 @@
+//! Prometheus's text format. Every figure is read from a [`Status`] at the scrape, so a metrics
+//! library would only hold a second copy of them.
+
+use std::fmt::Write;
+
+use crate::run::{State, Status};
+use crate::worker::Roster;
+
+pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+/// Each sample has further labels, or none, and a value.
+type Samples = Vec<(String, f64)>;
+
+struct Metric {
+    /// One that ends in `_total` is a counter.
+    name: &'static str,
+    help: &'static str,
+    read: fn(&Status) -> Samples,
+}
+
+const METRICS: &[Metric] = &[
+    Metric {
+        name: "outfall_events_published_total",
+        help: "Events committed to Kafka.",
+        read: |status| one(Some(status.events_published as f64)),
+    },
+    Metric {
+        name: "outfall_published_bytes_total",
+        help: "Their size before compression.",
+        read: |status| one(Some(status.bytes_published as f64)),
+    },
+    Metric {
+        name: "outfall_commits_total",
+        help: "Checkpoints saved while publishing.",
+        read: |status| one(Some(status.commits as f64)),
+    },
+    Metric {
+        name: "outfall_faults_total",
+        help: "Runs that a fault ended.",
+        read: |status| {
+            status.fault_counts.iter().map(|(code, count)| (label("code", code), *count as f64)).collect()
+        },
+    },
+    Metric {
+        name: "outfall_connector_state",
+        help: "1 for the state that the connector is in.",
+        read: |status| {
+            State::ALL.map(|state| (label("state", state.name()), f64::from(state == status.state))).into()
+        },
+    },
+    Metric {
+        name: "outfall_connector_fault",
+        help: "1 for the fault that the connector has not yet got past.",
+        read: |status| status.fault.iter().map(|fault| (label("code", fault.code.name()), 1.0)).collect(),
+    },
+    Metric {
+        name: "outfall_connector_ready",
+        help: "1 while it publishes or stands by, and hears from Postgres.",
+        read: |status| one(Some(status.is_ready().into())),
+    },
+    Metric {
+        name: "outfall_lag_seconds",
+        help: "How long ago the last moment was up to which all is published.",
+        read: |status| one(status.lag().map(|lag| lag.as_secs_f64())),
+    },
+    Metric {
+        name: "outfall_backfill_remaining_rows",
+        help: "Old rows that are still to be published.",
+        read: |status| one(Some(status.backfill_remaining as f64)),
+    },
+    Metric {
+        name: "outfall_slot_retained_bytes",
+        help: "The WAL that Postgres keeps for the slot.",
+        read: |status| one(status.slot.as_ref().map(|slot| slot.retained_bytes as f64)),
+    },
+    Metric {
+        name: "outfall_slot_safe_wal_bytes",
+        help: "The WAL that may still be written before the slot is invalidated. +Inf without a limit.",
+        read: |status| {
+            let no_figure = |is_lost| if is_lost { 0.0 } else { f64::INFINITY };
+            one(status.slot.as_ref().map(|state| {
+                state.safe_wal_bytes.map_or(no_figure(state.slot.invalidated.is_some()), |bytes| bytes as f64)
+            }))
+        },
+    },
+];
+
+pub fn render(roster: &Roster) -> String {
+    let statuses: Vec<_> = roster
+        .iter()
+        .map(|(connector, status)| (label("connector", &connector.name), status.get()))
+        .collect();
+    let mut text = String::new();
+    for Metric { name, help, read } in METRICS {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        let _ = writeln!(text, "# HELP {name} {help}\n# TYPE {name} {kind}");
+        for (connector, status) in &statuses {
+            for (labels, value) in read(status) {
+                let comma = if labels.is_empty() { "" } else { "," };
+                let value = if value == f64::INFINITY { "+Inf".into() } else { value.to_string() };
+                let _ = writeln!(text, "{name}{{{connector}{comma}{labels}}} {value}");
+            }
+        }
+    }
+    text
+}
+
+fn one(value: Option<f64>) -> Samples {
+    value.map(|value| (String::new(), value)).into_iter().collect()
+}
+
+fn label(name: &str, value: &str) -> String {
+    format!("{name}=\"{}\"", value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
+}

@@ -1,0 +1,162 @@
+//! `outfall check`: everything that would stop a connector, found in one go and without changing anything.
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+
+use crate::capture::check_topic_name;
+use crate::config::Loaded;
+use crate::delivery::Plan;
+use crate::event::text::quoted;
+use crate::event::{Code, Fault};
+use crate::kafka::{self, Consumer, Delivery, Isolation, Producer};
+use crate::postgres::backfill::View;
+use crate::postgres::{Replication, Session, digests, publication, schema, slot};
+use crate::run::{self, CheckpointPlace, Connector, Survey};
+
+/// The rows of each outbox that are looked at to learn its topics.
+const SAMPLE_ROWS: u64 = 100_000;
+
+#[derive(Debug, Default, Serialize)]
+pub struct Report {
+    pub file: String,
+    pub connector: Option<String>,
+    pub problems: Vec<Fault>,
+    pub warnings: Vec<String>,
+    pub notes: Vec<String>,
+}
+
+impl Report {
+    /// The value, or else the fault is noted.
+    fn note<T>(&mut self, outcome: Result<T, Fault>) -> Option<T> {
+        outcome.map_err(|fault| self.problems.push(fault)).ok()
+    }
+}
+
+pub async fn check(loaded: Loaded) -> Report {
+    let mut report = Report { file: loaded.file, problems: loaded.problems, ..Report::default() };
+    if let Some(connector) = &loaded.connector {
+        report.connector = Some(connector.name.clone());
+        let topics = check_kafka(connector, &mut report).await;
+        let wanted = check_postgres(connector, topics.is_some(), &mut report).await;
+        if let Some(topics) = topics {
+            check_topics(connector, &topics, wanted.unwrap_or_default(), &mut report);
+        }
+    }
+    let mut seen = BTreeSet::new();
+    report.problems.retain(|problem| seen.insert(problem.cause.clone()));
+    report.problems = report.problems.into_iter().map(|problem| problem.for_file(&report.file)).collect();
+    report
+}
+
+/// Returns the cluster's topics.
+async fn check_kafka(connector: &Connector, report: &mut Report) -> Option<Vec<String>> {
+    let settings = &connector.kafka;
+    report.note(Producer::connect(settings, settings.batch_bytes()).await)?;
+    let consumer = report.note(Consumer::new(settings, Isolation::Uncommitted))?;
+    let topics: Vec<_> = report.note(consumer.topics().await)?.into_iter().map(|(topic, _)| topic).collect();
+    if connector.checkpoints == CheckpointPlace::Kafka && topics.contains(&settings.checkpoint_topic) {
+        report.note(kafka::checkpoints::check_retention(settings).await);
+    }
+    Some(topics)
+}
+
+/// Returns the topics that the outboxes' rows belong in, each with its outbox.
+async fn check_postgres(
+    connector: &Connector,
+    has_kafka: bool,
+    report: &mut Report,
+) -> Option<Vec<(usize, String)>> {
+    let settings = &connector.postgres;
+    let session = report.note(Session::connect(&settings.conninfo).await)?;
+    let survey = report.note(Survey::take(&session, connector).await)?;
+    report.problems.extend(survey.problems.iter().cloned());
+    report.warnings.extend(survey.server.unlimited_wal_warning().map(str::to_owned));
+    match survey.server.failover_outlook(settings) {
+        Ok(outlook) => report.notes.push(outlook.into()),
+        Err(outlook) => report.warnings.push(outlook.into()),
+    }
+    if connector.checkpoints == CheckpointPlace::Postgres {
+        report.note(schema::CHECKPOINTS.inspect(&session).await);
+    }
+    let slot = report.note(slot::read(&session, settings).await)?;
+    let mut new_tables: Vec<_> = if slot.is_none() { (0..survey.tables.len()).collect() } else { Vec::new() };
+    if survey.server.can_stream()
+        && let Some((_, identity)) = report.note(Replication::connect(&session).await)
+        && (has_kafka || connector.checkpoints == CheckpointPlace::Postgres)
+        && let Some((_, verdict)) =
+            report.note(survey.forecast(&session, connector, &identity, slot.as_ref()).await)
+    {
+        match report.note(verdict) {
+            Some(Plan::Fresh { .. }) => {}
+            Some(Plan::Extend { added, .. }) => new_tables = added,
+            _ => new_tables.clear(),
+        }
+    }
+    if !new_tables.is_empty() {
+        report.note(survey.server.require_free_slots(if slot.is_none() { 2 } else { 1 }));
+        report.note(publication::plan(&session, settings, survey.publication.as_ref(), &survey.tables).await);
+        for at in new_tables {
+            check_new_outbox(connector, &session, &survey, at, slot.is_none(), report).await;
+        }
+    }
+    let mut wanted = Vec::new();
+    for (table, index) in survey.tables.iter().zip(&survey.outboxes) {
+        // A table that cannot be read, or that lacks a column, tells nothing here.
+        let view = View::open(session.sibling().await.ok()?, None).await.ok()?;
+        let topics =
+            digests::topics(&view, table, &connector.outboxes[*index], "true", Some(SAMPLE_ROWS)).await;
+        wanted.extend(topics.unwrap_or_default().into_iter().map(|topic| (*index, topic)));
+    }
+    Some(wanted)
+}
+
+async fn check_new_outbox(
+    connector: &Connector,
+    session: &Session,
+    survey: &Survey,
+    at: usize,
+    is_first: bool,
+    report: &mut Report,
+) {
+    let (outbox, table) = (&connector.outboxes[survey.outboxes[at]], &survey.tables[at]);
+    report.note(run::check_old_rows(session, outbox, table).await);
+    if outbox.backfill == Some(true) {
+        report.warnings.extend(run::selection(outbox, table, String::new()).1);
+        if !is_first || connector.kafka.delivery == Delivery::ExactlyOnce {
+            report.note(schema::BACKFILL.inspect(session).await);
+        }
+    }
+}
+
+fn check_topics(
+    connector: &Connector,
+    existing: &[String],
+    mut wanted: Vec<(usize, String)>,
+    report: &mut Report,
+) {
+    let is_made = connector.kafka.create_topics.is_some() || connector.kafka.broker_creates_topics();
+    for (index, outbox) in connector.outboxes.iter().enumerate() {
+        wanted.extend(outbox.topic.constant().map(|topic| (index, topic.to_owned())));
+        if !is_made
+            && !wanted.iter().any(|(of, _)| *of == index)
+            && !existing.iter().any(|topic| outbox.topic.matches(topic))
+        {
+            let cause = format!("no topic of the form {} exists", outbox.topic);
+            report.problems.push(Fault::new(Code::Topic, cause, "Create one for each value, or let Outfall do so with `create_topics = { partitions = 6 }` under [kafka]."));
+        }
+    }
+    for (index, topic) in wanted.iter().filter(|(_, topic)| !existing.contains(topic)) {
+        let outbox = &connector.outboxes[*index];
+        match check_topic_name(topic.as_bytes()) {
+            Err(rule) => report.warnings.push(format!(
+                "{}.{} holds a row whose topic would be {}, but {rule}. Such a row cannot be published.",
+                outbox.schema,
+                outbox.table,
+                quoted(topic)
+            )),
+            Ok(()) if is_made => {}
+            Ok(()) => report.problems.push(kafka::missing_topic(topic)),
+        }
+    }
+}

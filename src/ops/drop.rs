@@ -1,0 +1,107 @@
+//! `outfall drop`: retires a connector. The slot goes first, so an interrupted drop leaves a
+//! connector that refuses to start, and never one that starts over unasked.
+
+use std::sync::Arc;
+
+use super::{Proposal, audit_record};
+use crate::event::text::{quoted, size};
+use crate::event::{Checkpoint, Code, Fault};
+use crate::kafka::checkpoints::Reading;
+use crate::postgres::{Replication, Server, Session, backfill, publication, slot};
+use crate::run::{self, Connector, Store};
+
+struct Remains {
+    slot: Option<slot::State>,
+    has_own_publication: bool,
+    checkpoint: Option<Checkpoint>,
+    proposal: Proposal,
+}
+
+/// Empty if there is nothing to drop.
+pub async fn propose(connector: &Connector) -> Result<Proposal, Fault> {
+    Ok(find(connector, &Session::connect(&connector.postgres.conninfo).await?).await?.proposal)
+}
+
+pub async fn act(connector: &Arc<Connector>) -> Result<(), Fault> {
+    let settings = &connector.postgres;
+    let session = Session::connect(&settings.conninfo).await?;
+    let remains = find(connector, &session).await?;
+    let mut store = Store::connect(connector, &session, connector.kafka.batch_bytes()).await?;
+    slot::lock_for_repair(&session, settings).await?;
+    slot::drop(&session, settings).await?;
+    run::step("after-slot-drop");
+    if remains.has_own_publication {
+        publication::drop(&session, settings).await?;
+    }
+    if let Err(fault) = backfill::clear(&session, &settings.slot, i64::MAX as u64).await {
+        tracing::debug!("{fault}");
+    }
+    if let Some(checkpoint) = remains.checkpoint {
+        store.take_over(&session, None).await.map_err(|failure| connector.explain(failure))?;
+        let unpublished = remains.slot.map(|state| state.unconfirmed_bytes);
+        store.audit(&audit_record(
+            connector,
+            "drop",
+            serde_json::json!({ "lsn": checkpoint.lsn, "unread_wal_bytes": unpublished }),
+        ));
+        store.erase().await.map_err(|failure| connector.explain(failure))?;
+    }
+    Ok(())
+}
+
+async fn find(connector: &Connector, session: &Session) -> Result<Remains, Fault> {
+    let (settings, mut proposal) = (&connector.postgres, Proposal::default());
+    let (slot, name) = (slot::read(session, settings).await?, quoted(&settings.slot));
+    if let Some(pid) = slot.as_ref().and_then(|state| state.holder) {
+        let cause = format!(
+            "the slot {name} is in use by the Postgres process with PID {pid}, and a running connector would make it again"
+        );
+        return Err(Fault::new(
+            Code::PostgresSetup,
+            cause,
+            "Take the file away from every worker first, standbys too.",
+        ));
+    }
+    let mut checkpoint = run::peek(connector, session, None, Reading::Settled).await.map_err(|mut fault| {
+        fault.fix += &format!(" If the slot must go at once, run SELECT pg_drop_replication_slot('{}'); and this command later.", settings.slot);
+        fault
+    })?;
+    let (server, (_, identity)) = (Server::read(session).await?, Replication::connect(session).await?);
+    if checkpoint
+        .take_if(|found| !found.source.is_same_database(&server.source(settings, &identity)))
+        .is_some()
+    {
+        proposal.warnings.push("The checkpoint belongs to another database, and stays.".into());
+    }
+    if let Some(state) = &slot {
+        proposal.steps.push(format!(
+            "Drop the replication slot {name}, which holds {} of WAL.",
+            size(state.retained_bytes)
+        ));
+        proposal.warnings.push(match checkpoint {
+            Some(_) => format!(
+                "Any events in the {} of WAL that the slot has not read will never be published.",
+                size(state.unconfirmed_bytes)
+            ),
+            None => "This connector has no checkpoint for the slot, so it may be another program's.".into(),
+        });
+    }
+    let publication = publication::read(session, settings, &[]).await?;
+    let has_own_publication = publication.as_ref().is_some_and(|state| state.is_ours);
+    if has_own_publication {
+        proposal.steps.push(format!("Drop the publication {}.", quoted(&settings.publication)));
+    } else if publication.is_some() {
+        proposal.warnings.push(format!(
+            "The publication {} stays, since Outfall did not make it.",
+            quoted(&settings.publication)
+        ));
+    }
+    if checkpoint.is_some() {
+        proposal.steps.push(
+            "Delete the checkpoint, and leave a record of this in its place. Outboxes and event topics stay."
+                .into(),
+        );
+        proposal.warnings.push("A worker that still has this file would start it as a new connector.".into());
+    }
+    Ok(Remains { slot, has_own_publication, checkpoint, proposal })
+}

@@ -1,0 +1,80 @@
+//! What a recovery would do and what it would cost, worked out without changing anything.
+
+use super::{Remedy, Way, choose, missing};
+use crate::event::text::{counted, quoted, size};
+use crate::event::{Code, Fault};
+use crate::ops::Proposal;
+use crate::postgres::backfill::View;
+use crate::postgres::{Replication, Session, publication, slot};
+use crate::run::{Connector, Survey};
+
+pub async fn propose(connector: &Connector, way: &Way) -> Result<Proposal, Fault> {
+    let settings = &connector.postgres;
+    let session = Session::connect(&settings.conninfo).await?;
+    let (survey, (_, identity)) =
+        (Survey::sound(&session, connector).await?, Replication::connect(&session).await?);
+    let slot = slot::read(&session, settings).await?;
+    let (facts, verdict) = survey.forecast(&session, connector, &identity, slot.as_ref()).await?;
+    let is_running = slot.as_ref().is_some_and(|state| state.holder.is_some());
+    let remedy = choose(way, &facts, &verdict, is_running)?;
+    let (mut steps, mut warnings, name) = (Vec::new(), Vec::new(), quoted(&settings.slot));
+    if let Err(fault) = &verdict {
+        warnings.push(format!("The connector stops because {}.", fault.cause));
+        if fault.code == Code::OtherDatabase {
+            warnings.push("If that other database still has its connector, this takes the checkpoint from it, and stops it.".into());
+        }
+    }
+    if is_running {
+        steps.push("Take the slot from the running instance. It carries on afterwards.".into());
+    }
+    if !publication::plan(&session, settings, survey.publication.as_ref(), &survey.tables).await?.is_empty() {
+        steps.push(format!("Put every outbox into the publication {}.", quoted(&settings.publication)));
+    }
+    let waiting = facts.checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.backfill.remaining());
+    steps.push(match (remedy, &slot) {
+        (Remedy::NewSlot, None) => format!("Make the slot {name} at the present end of the WAL."),
+        (Remedy::NewSlot, Some(state)) => {
+            format!(
+                "Replace the slot {name} with one at the present end of the WAL, passing over {} of WAL.",
+                size(state.unconfirmed_bytes)
+            )
+        }
+        (Remedy::MoveToSlot(lsn), _) => format!("Go on from {lsn}, where the slot {name} stands."),
+        (Remedy::Retrack, _) => "Go on from the checkpoint, with the publication as it is now.".into(),
+        (Remedy::SkipBackfill, _) => format!(
+            "Give up the {} left of the backfill, and go on with the stream.",
+            counted(waiting, "row")
+        ),
+    });
+    match way {
+        Way::FromTable(condition) => {
+            let view = View::open(session.sibling().await?, None).await?;
+            let missing = missing::find(connector, &survey, &view, condition.as_deref()).await?;
+            for selection in &missing.selections {
+                let rows = counted(view.count(selection.table, &selection.condition).await?, "row");
+                steps.push(format!(
+                    "Publish the rows of {} that the topics lack, before any new ones: {rows} at present.",
+                    selection.table.name
+                ));
+            }
+            warnings.push("A row that has been deleted from its table cannot be published this way.".into());
+            if connector.outboxes.iter().any(|outbox| outbox.backfill == Some(false)) {
+                warnings.push("Rows that `backfill = false` left out count as missing too. Leave them out with --where.".into());
+            }
+            warnings.extend(missing.warnings.into_iter().map(sentence));
+        }
+        _ if facts.checkpoint.is_none() && remedy != Remedy::NewSlot => {
+            warnings.push("Events that were published but not yet confirmed to the slot are published again. --from-table avoids that.".into());
+        }
+        Way::AcceptGap => {
+            warnings.push("The rows in the gap are never published. --from-table would publish them.".into())
+        }
+        Way::AdoptSlot => {}
+    }
+    Ok(Proposal { steps, warnings })
+}
+
+fn sentence(mut text: String) -> String {
+    text.get_mut(..1).map(str::make_ascii_uppercase);
+    text
+}

@@ -1,0 +1,134 @@
+//! `outfall status`: a connector's state as its slot and its checkpoint show it. It needs no worker,
+//! and adds what a worker knows where one answers.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::delivery::Plan;
+use crate::event::{Fault, Lsn};
+use crate::postgres::{Replication, Session, slot};
+use crate::run::{Connector, State, Status, Survey};
+
+const WORKER_TIMEOUT: Duration = Duration::from_secs(2);
+const MAX_ANSWER_BYTES: u64 = 8 * 1024 * 1024;
+
+#[derive(Debug, Default, Serialize)]
+pub struct Report {
+    pub connector: String,
+    /// `new`, `stopped`, `backfilling`, `streaming`, `failed`, or `unknown` where a server does not answer.
+    pub state: &'static str,
+    pub fault: Option<Fault>,
+    pub slot: Option<SlotReport>,
+    pub checkpoint_lsn: Option<Lsn>,
+    /// The commit time of the last published event.
+    pub last_event_at: Option<String>,
+    pub backfill_done: u64,
+    pub backfill_remaining: u64,
+    pub worker: Option<WorkerReport>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct SlotReport {
+    pub name: String,
+    pub holder_pid: Option<i32>,
+    pub confirmed_lsn: Lsn,
+    pub lag_bytes: u64,
+    pub retained_bytes: u64,
+    pub safe_wal_bytes: Option<i64>,
+    pub failover: bool,
+}
+
+/// One connector, as the listener's `/status` gives it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct WorkerReport {
+    pub connector: String,
+    pub state: State,
+    pub ready: bool,
+    pub fault: Option<Fault>,
+    pub events_published: u64,
+    pub events_per_second: f64,
+    pub lag_seconds: Option<f64>,
+}
+
+impl WorkerReport {
+    pub fn new(connector: &Connector, status: &Status) -> WorkerReport {
+        WorkerReport {
+            connector: connector.name.clone(),
+            state: status.state,
+            ready: status.is_ready(),
+            fault: status.fault.clone(),
+            events_published: status.events_published,
+            events_per_second: status.events_per_second,
+            lag_seconds: status.lag().map(|lag| lag.as_secs_f64()),
+        }
+    }
+}
+
+pub async fn status(connector: &Connector, workers: &[WorkerReport]) -> Report {
+    let worker = workers.iter().find(|worker| worker.connector == connector.name).cloned();
+    let mut report =
+        Report { connector: connector.name.clone(), state: "unknown", worker, ..Report::default() };
+    if let Err(fault) = inspect(connector, &mut report).await {
+        report.fault = Some(fault);
+    }
+    // Only a worker knows of a bad event.
+    if let Some(worker) =
+        report.worker.as_ref().filter(|worker| worker.state == State::Failed && report.state == "stopped")
+    {
+        (report.state, report.fault) = ("failed", worker.fault.clone());
+    }
+    report.fault = report.fault.map(|fault| fault.for_file(&connector.file));
+    report
+}
+
+async fn inspect(connector: &Connector, report: &mut Report) -> Result<(), Fault> {
+    let session = Session::connect(&connector.postgres.conninfo).await?;
+    let slot = slot::read(&session, &connector.postgres).await?;
+    report.slot = slot.as_ref().map(|state| SlotReport {
+        name: connector.postgres.slot.clone(),
+        holder_pid: state.holder,
+        confirmed_lsn: state.slot.confirmed_lsn,
+        lag_bytes: state.unconfirmed_bytes,
+        retained_bytes: state.retained_bytes,
+        safe_wal_bytes: state.safe_wal_bytes,
+        failover: state.failover,
+    });
+    let survey = Survey::take(&session, connector).await?;
+    if let Some(problem) = survey.problems.first() {
+        report.state = "failed";
+        return Err(problem.clone());
+    }
+    let (_, identity) = Replication::connect(&session).await?;
+    let (facts, verdict) = survey.forecast(&session, connector, &identity, slot.as_ref()).await?;
+    if let Some(checkpoint) = &facts.checkpoint {
+        let committed = checkpoint
+            .last_transaction
+            .and_then(|last| jiff::Timestamp::from_microsecond(last.commit_time_us).ok());
+        (report.checkpoint_lsn, report.last_event_at) =
+            (Some(checkpoint.lsn), committed.map(|at| at.to_string()));
+        (report.backfill_done, report.backfill_remaining) =
+            (checkpoint.backfill.done, checkpoint.backfill.remaining());
+    }
+    report.state = match &verdict {
+        Err(_) => "failed",
+        Ok(Plan::Fresh { .. }) => "new",
+        Ok(_) if slot.is_none_or(|state| state.holder.is_none()) => "stopped",
+        Ok(Plan::Backfill(_)) => "backfilling",
+        Ok(_) => "streaming",
+    };
+    verdict.map(drop)
+}
+
+/// Empty if no worker answers there. One request of HTTP/1.0 is not worth a client library.
+pub async fn ask_worker(address: SocketAddr) -> Vec<WorkerReport> {
+    let ask = async {
+        let (mut socket, mut answer) = (tokio::net::TcpStream::connect(address).await.ok()?, String::new());
+        socket.write_all(format!("GET /status HTTP/1.0\r\nHost: {address}\r\n\r\n").as_bytes()).await.ok()?;
+        socket.take(MAX_ANSWER_BYTES).read_to_string(&mut answer).await.ok()?;
+        serde_json::from_str(answer.split_once("\r\n\r\n")?.1).ok()
+    };
+    tokio::time::timeout(WORKER_TIMEOUT, ask).await.ok().flatten().unwrap_or_default()
+}

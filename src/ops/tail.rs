@@ -1,0 +1,79 @@
+//! `outfall tail`: a connector's committed records, as a consumer sees them.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use super::event_topics;
+use crate::event::Fault;
+use crate::kafka::{Consumer, Isolation, Range, Record};
+use crate::run::Connector;
+
+const POLL: Duration = Duration::from_millis(50);
+/// How soon a new topic or partition is noticed.
+const DISCOVERY_INTERVAL: Duration = Duration::from_secs(2);
+
+#[derive(Debug, Default)]
+pub struct Request {
+    pub key: Option<String>,
+    pub routing_key: Option<String>,
+    pub from_beginning: bool,
+    /// Ends at the records that were there at the start.
+    pub until_end: bool,
+}
+
+/// Goes on until `show` returns false. It blocks its thread for moments at a time.
+pub async fn tail(
+    connector: &Connector,
+    request: &Request,
+    mut show: impl FnMut(&Record) -> bool,
+) -> Result<(), Fault> {
+    let matches = |wanted: &Option<String>, found: Option<&[u8]>| {
+        wanted.as_ref().is_none_or(|wanted| found == Some(wanted.as_bytes()))
+    };
+    let mut offer = |record: Record| {
+        !(matches(&request.key, record.key.as_deref())
+            && matches(&request.routing_key, record.header(&connector.routing.header)))
+            || show(&record)
+    };
+    let (scout, mut known) = (Consumer::new(&connector.kafka, Isolation::Committed)?, HashMap::new());
+    let mut ranges = discover(connector, &scout, &mut known).await?;
+    for range in ranges.iter_mut().filter(|_| !request.from_beginning) {
+        range.start = range.end;
+    }
+    let mut scan = Consumer::new(&connector.kafka, Isolation::Committed)?.scan(Vec::new())?;
+    if request.until_end {
+        scan.add(ranges)?;
+        while scan.next().await?.is_some_and(&mut offer) {}
+        return Ok(());
+    }
+    tracing::info!("following {}", crate::event::text::counted(known.len() as u64, "topic"));
+    loop {
+        scan.add(ranges.into_iter().map(|range| Range { end: i64::MAX, ..range }).collect())?;
+        let since = Instant::now();
+        while since.elapsed() < DISCOVERY_INTERVAL {
+            if !scan.poll(POLL)?.is_none_or(&mut offer) {
+                return Ok(());
+            }
+        }
+        ranges = discover(connector, &scout, &mut known).await.unwrap_or_else(|fault| {
+            tracing::warn!("{fault}");
+            Vec::new()
+        });
+    }
+}
+
+/// The partitions that `known` does not count yet.
+async fn discover(
+    connector: &Connector,
+    scout: &Consumer,
+    known: &mut HashMap<String, i32>,
+) -> Result<Vec<Range>, Fault> {
+    let (topics, mut ranges) = (event_topics(connector, scout).await?, Vec::new());
+    for (topic, count) in &topics {
+        for partition in known.get(topic).copied().unwrap_or(0)..*count {
+            ranges.push(scout.range(topic, partition).await?);
+        }
+    }
+    known.extend(topics);
+    Ok(ranges)
+}

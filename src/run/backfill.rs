@@ -1,0 +1,113 @@
+//! Makes batches of the rows that predate the slot, and chooses their order.
+
+use super::queue::BATCH_BYTES;
+use super::{Connector, decoder};
+use crate::capture::{Binding, Outbox};
+use crate::event::text::quoted;
+use crate::event::{BackfillPart, Batch, Checkpoint, Code, Fault, Lsn, Position};
+use crate::postgres::backfill::{Rows, Selection};
+use crate::postgres::table::Table;
+
+/// The table's rows in the best order that there is, and a warning if that may not be their true order.
+pub fn selection<'a>(
+    outbox: &Outbox,
+    table: &'a Table,
+    condition: String,
+) -> (Selection<'a>, Option<String>) {
+    let name = |typed| table.column(typed).map(|column| column.name.clone());
+    let (sequence, chosen) = (name(&outbox.sequence.name), outbox.backfill_order.as_ref().and_then(name));
+    let warning = (chosen.is_none() && (table.has_uuid_key || table.primary_key.is_empty())).then(|| {
+        let rows = if sequence.is_some() { "that have no sequence number " } else { "" };
+        let why = if table.has_uuid_key { "its primary key is a UUID, which as a rule is random" } else { "it has no primary key" };
+        format!(
+            "the old rows of {} {rows}may be published out of order, since {why}. Name a column that holds their order in `backfill_order`.",
+            table.name
+        )
+    });
+    let order = sequence.into_iter().chain(chosen).chain(table.primary_key.iter().cloned()).collect();
+    (Selection { table, order, condition }, warning)
+}
+
+pub struct Batches<'a> {
+    rows: Rows<'a>,
+    part: &'a BackfillPart,
+    binding: Binding,
+    max_row_bytes: usize,
+    position: Position,
+    /// Raised once the rows before it have been handed over.
+    fault: Option<Fault>,
+    /// The number of the last row read.
+    pub done: u64,
+}
+
+impl<'a> Batches<'a> {
+    pub fn new(
+        connector: &Connector,
+        outbox: Option<usize>,
+        part: &'a BackfillPart,
+        checkpoint: &Checkpoint,
+        done: u64,
+        rows: Rows<'a>,
+    ) -> Result<Batches<'a>, Fault> {
+        let position = Position {
+            generation: checkpoint.generation,
+            commit_lsn: checkpoint.lsn,
+            change_lsn: Lsn::ZERO,
+            index: done + 1,
+        };
+        let outbox = outbox.ok_or_else(|| {
+            Fault::gap(
+                Code::BackfillLost,
+                format!("{} was taken out of the connector file before its backfill had ended", part.table),
+            )
+        })?;
+        let binding = decoder::bind(connector, outbox, &part.table, &part.columns)
+            .map_err(|bad| decoder::unbound(&bad, &part.table, position))?;
+        Ok(Batches {
+            rows,
+            part,
+            binding,
+            max_row_bytes: connector.max_row_bytes(),
+            position,
+            fault: None,
+            done,
+        })
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Batch>, Fault> {
+        let mut batch = Batch::default();
+        while self.fault.is_none() && batch.memory_bytes() <= BATCH_BYTES {
+            match self.read_row(&mut batch).await {
+                Ok(true) => {}
+                Ok(false) => break,
+                Err(fault) => self.fault = Some(fault),
+            }
+        }
+        if batch.is_empty() { self.fault.take().map_or(Ok(None), Err) } else { Ok(Some(batch)) }
+    }
+
+    async fn read_row(&mut self, batch: &mut Batch) -> Result<bool, Fault> {
+        let Some(row) = self.rows.next().await? else { return Ok(false) };
+        let cells = row.cells()?;
+        if cells.number != self.done + 1 {
+            return Err(lost(self.part, self.done));
+        }
+        let position = Position { index: cells.number, ..self.position };
+        if cells.bytes > self.max_row_bytes {
+            return Err(decoder::too_large(&self.binding, &cells.values, position, cells.bytes));
+        }
+        self.binding.capture(&cells.values, position, self.part.snapshot_time_ms, batch)?;
+        self.done = cells.number;
+        Ok(true)
+    }
+}
+
+pub fn lost(part: &BackfillPart, done: u64) -> Fault {
+    let cause = format!(
+        "the working table {} lacks row {} of the backfill of {}",
+        quoted("outfall.backfill"),
+        done + 1,
+        part.table
+    );
+    Fault::gap(Code::BackfillLost, cause)
+}

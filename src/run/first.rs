@@ -1,0 +1,239 @@
+//! A connector's first start, and the first start with another outbox.
+//!
+//! Both need a clean cut between the rows that are already there and those that the stream will
+//! bring. A temporary slot gives one: its snapshot holds exactly the commits below its position. It
+//! vanishes with its connection, so a start that fails or dies leaves no slot behind. It gets its
+//! lasting name only once a checkpoint for it is saved, so a slot of ours never lacks one.
+
+use super::backfill::{Batches, selection};
+use super::{Connector, Runner, State, Store, Survey, publisher, step};
+use crate::capture::Outbox;
+use crate::delivery::{self, Plan};
+use crate::event::text::{counted, grouped, quoted};
+use crate::event::{Checkpoint, Code, Fault, Lsn};
+use crate::kafka::{Delivery, Failure};
+use crate::postgres::backfill::View;
+use crate::postgres::table::{MAX_COUNTED_ROWS, Table};
+use crate::postgres::{Replication, Session, Snapshot, publication, schema, slot};
+
+/// Returns without a slot if another instance is making it.
+pub async fn create_slot(
+    runner: &Runner,
+    session: &Session,
+    mut survey: Survey,
+    mut store: Store,
+) -> Result<(), Failure> {
+    let (connector, settings) = (&*runner.connector, &runner.connector.postgres);
+    let (mut link, identity) = Replication::connect(session).await?;
+    let verdict = survey.check_before_fencing(session, connector, &identity, None).await;
+    if slot::read(session, settings).await?.is_some() {
+        return Ok(());
+    }
+    verdict?;
+    let all: Vec<_> = (0..connector.outboxes.len()).collect();
+    let is_direct = prepare(connector, session, &survey, &all, true).await?;
+    survey.server.require_free_slots(2)?;
+    let state = publication::ensure(session, settings, &survey.tables).await?;
+    let publication = survey.publication.insert(state).publication.clone();
+    step("after-publication");
+    let Some(snapshot) = link.create_temporary_slot(settings, session).await? else { return Ok(()) };
+    step("after-temporary-slot");
+    if slot::read(session, settings).await?.is_some() || slot::is_under_repair(session, settings).await? {
+        return Ok(());
+    }
+    store.create(session).await?;
+    let stored = store.take_over(session, None).await?.map(|stored| stored.as_ref().clone());
+    let Plan::Fresh { revision } =
+        delivery::resume(&survey.facts(session, connector, &identity, None, stored).await?)?
+    else {
+        return Ok(());
+    };
+    let mut checkpoint = Checkpoint {
+        revision,
+        ..Checkpoint::first(
+            snapshot.lsn,
+            survey.server.source(settings, &identity),
+            publication,
+            survey.tracked(),
+        )
+    };
+    let view = open_view(connector, session, &survey, &all, &snapshot).await?;
+    for index in all.into_iter().filter(|index| connector.outboxes[*index].backfill == Some(true)) {
+        match is_direct {
+            true => {
+                publish_directly(runner, &view, &mut store, index, &survey.tables[index], &mut checkpoint)
+                    .await?
+            }
+            false => copy(connector, &view, index, &survey.tables[index], &mut checkpoint).await?,
+        }
+    }
+    view.commit().await?;
+    step("after-backfill-copy");
+    store.save(checkpoint).await?;
+    step("after-provisional-checkpoint");
+    link.keep_slot(settings).await?;
+    step("after-slot-copy");
+    tracing::info!("made the replication slot {} at {}", quoted(&settings.slot), snapshot.lsn);
+    Ok(())
+}
+
+/// Settles the old rows of the outboxes that are new in the file, and saves a checkpoint that has them.
+pub async fn add_outboxes(
+    runner: &Runner,
+    session: &Session,
+    mut survey: Survey,
+    mut store: Store,
+    mut checkpoint: Checkpoint,
+    added: &[usize],
+) -> Result<(), Failure> {
+    let (connector, settings) = (&*runner.connector, &runner.connector.postgres);
+    prepare(connector, session, &survey, added, false).await?;
+    survey.server.require_free_slots(1)?;
+    survey.publication = Some(publication::ensure(session, settings, &survey.tables).await?);
+    let (mut link, _) = Replication::connect(session).await?;
+    let Some(snapshot) = link.create_temporary_slot(settings, session).await? else {
+        let cause = format!("the temporary slot {} is still in use", quoted(settings.temporary_slot()));
+        return Err(Fault::new(
+            Code::PostgresUnavailable,
+            cause,
+            "It goes when the connection that made it ends.",
+        )
+        .into());
+    };
+    let (view, waiting) =
+        (open_view(connector, session, &survey, added, &snapshot).await?, checkpoint.backfill.remaining());
+    for &index in added {
+        let mut table = survey.tracked().swap_remove(index);
+        table.from = Lsn(checkpoint.lsn.0 + u64::from(checkpoint.cursor.is_some()));
+        if connector.outboxes[index].backfill == Some(true) {
+            copy(connector, &view, index, &survey.tables[index], &mut checkpoint).await?;
+            table.from = snapshot.lsn;
+        }
+        tracing::info!("{} is now an outbox of this connector", table.name);
+        checkpoint.tables.push(table);
+    }
+    view.commit().await?;
+    // Backfilled rows sort before the transaction at the checkpoint, of which some is already out.
+    if checkpoint.cursor.is_some() && checkpoint.backfill.remaining() > waiting {
+        checkpoint.generation = checkpoint.generation.saturating_add(1);
+    }
+    checkpoint.revision += 1;
+    store.save(checkpoint).await.map(drop)
+}
+
+/// Refuses what can be refused before anything is made. Returns whether old rows must go straight
+/// from the snapshot to Kafka, for want of a working table.
+async fn prepare(
+    connector: &Connector,
+    session: &Session,
+    survey: &Survey,
+    outboxes: &[usize],
+    is_first: bool,
+) -> Result<bool, Fault> {
+    for &index in outboxes {
+        check_old_rows(session, &connector.outboxes[index], &survey.tables[index]).await?;
+    }
+    if !outboxes.iter().any(|index| connector.outboxes[*index].backfill == Some(true)) {
+        return Ok(false);
+    }
+    match schema::BACKFILL.ensure(session).await {
+        Err(fault)
+            if fault.code == Code::PostgresDenied
+                && is_first
+                && connector.kafka.delivery == Delivery::AtLeastOnce =>
+        {
+            Ok(true)
+        }
+        outcome => outcome.map(|()| false),
+    }
+}
+
+/// Rows that are already there are neither published nor skipped unless the file says which.
+pub async fn check_old_rows(session: &Session, outbox: &Outbox, table: &Table) -> Result<(), Fault> {
+    let rows = match outbox.backfill {
+        Some(true) => return table.require_reading(session),
+        Some(false) => return Ok(()),
+        None => match table.count_rows(session).await? {
+            0 => return Ok(()),
+            count @ ..=MAX_COUNTED_ROWS => counted(count, "row"),
+            _ => format!("more than {} rows", grouped(MAX_COUNTED_ROWS)),
+        },
+    };
+    Err(Fault::new(
+        Code::OldRows,
+        format!(
+            "{} already holds {rows}, and the connector file does not say what to do with old rows",
+            table.name
+        ),
+        "In its [[outbox]] section, set `backfill = true` to publish them first, or `backfill = false` to leave them unpublished.",
+    ))
+}
+
+/// Rows may have come since the first count, so they are counted again.
+async fn open_view(
+    connector: &Connector,
+    session: &Session,
+    survey: &Survey,
+    outboxes: &[usize],
+    snapshot: &Snapshot,
+) -> Result<View, Fault> {
+    let view = View::open(session.sibling().await?, Some(snapshot)).await?;
+    for &index in outboxes {
+        check_old_rows(&view.session, &connector.outboxes[index], &survey.tables[index]).await?;
+    }
+    Ok(view)
+}
+
+async fn copy(
+    connector: &Connector,
+    view: &View,
+    index: usize,
+    table: &Table,
+    checkpoint: &mut Checkpoint,
+) -> Result<(), Fault> {
+    let ((selection, warning), before) =
+        (selection(&connector.outboxes[index], table, "true".into()), checkpoint.backfill.last_number());
+    tracing::info!("copying the old rows of {}", table.name);
+    view.copy(&connector.postgres.slot, &selection, &mut checkpoint.backfill).await?;
+    if let Some(warning) = warning.filter(|_| checkpoint.backfill.last_number() > before) {
+        tracing::warn!("{warning}");
+    }
+    Ok(())
+}
+
+/// No checkpoint is saved until the last row is out, so a crash starts over with a new snapshot.
+async fn publish_directly(
+    runner: &Runner,
+    view: &View,
+    store: &mut Store,
+    index: usize,
+    table: &Table,
+    checkpoint: &mut Checkpoint,
+) -> Result<(), Failure> {
+    let (connector, done) = (&*runner.connector, checkpoint.backfill.done);
+    let ((selection, warning), part) =
+        (selection(&connector.outboxes[index], table, "true".into()), view.part(table, u64::MAX));
+    tracing::info!(
+        "publishing the old rows of {} straight from the snapshot, since this role may not use outfall.backfill",
+        table.name
+    );
+    warning.inspect(|warning| tracing::warn!("{warning}"));
+    let rows = view.rows(&selection, done, connector.max_row_bytes()).await?;
+    let mut batches = Batches::new(connector, Some(index), &part, checkpoint, done, rows)?;
+    while let Some(batch) = batches.next().await? {
+        for event in batch.events() {
+            if let Some((topic, partitions)) = publisher::send(&mut store.producer, event, checkpoint).await?
+            {
+                checkpoint.partitions.insert(topic, partitions);
+            }
+        }
+        checkpoint.backfill.done = batches.done;
+        runner.status.with(|status| {
+            status.enter(State::Backfilling);
+            status.follow_backfill(checkpoint);
+            status.events_published += batch.events().count() as u64;
+        });
+        step("after-batch");
+    }
+    Ok(())
+}

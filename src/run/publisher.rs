@@ -1,0 +1,263 @@
+//! Takes batches from the queue, hands their events to the producer, and does what the
+//! [`Committer`] says. It decides nothing itself.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use super::queue::{Item, Receiver};
+use super::{CheckpointPlace, Durable, End, Runner, SharedStatus, State, Status, Store, step};
+use crate::delivery::{Action, Committer, IdlePolicy, Input, Limits};
+use crate::event::text::{counted, grouped};
+use crate::event::{Batch, Checkpoint, Class, Entry, Event, Fault, Lsn, Mark, Position};
+use crate::kafka::{Failure, Producer};
+use crate::postgres::Reporter;
+
+const MIB: usize = 1024 * 1024;
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
+
+pub struct Publisher<'a> {
+    committer: Committer<Durable>,
+    store: Store,
+    reporter: &'a Reporter,
+    status: SharedStatus,
+    durable: Durable,
+    goal: Option<Lsn>,
+    barrier: Option<Position>,
+    confirmed_lsn: Option<Lsn>,
+    /// What has been sent since the last commit.
+    events: u64,
+    bytes: u64,
+    /// When the rate was last worked out, and the count of events then.
+    sample: (Instant, u64),
+}
+
+impl<'a> Publisher<'a> {
+    pub fn new(
+        runner: &Runner,
+        store: Store,
+        durable: Durable,
+        goal: Option<Lsn>,
+        reporter: &'a Reporter,
+    ) -> Publisher<'a> {
+        let checkpoint = durable.as_ref();
+        let split_age = runner.connector.kafka.transaction_timeout() / 3;
+        let limits = Limits {
+            group_bytes: 16 * MIB,
+            group_age: split_age.min(Duration::from_millis(500)),
+            split_bytes: 64 * MIB,
+            split_age,
+            idle: match runner.connector.checkpoints {
+                CheckpointPlace::Kafka => IdlePolicy::Every(Duration::from_secs(10)),
+                CheckpointPlace::Postgres => IdlePolicy::AfterWalBytes(16 * MIB as u64),
+            },
+        };
+        let barrier = runner.barrier.filter(|barrier| !has_passed(checkpoint, *barrier));
+        let published = runner.status.with(|status| {
+            status.follow_backfill(checkpoint);
+            status.published_through.get_or_insert_with(SystemTime::now);
+            // Until it is past the event that stopped the last run, the connector is as failed as it was.
+            if barrier.is_none() || status.fault.is_none() {
+                enter(status, checkpoint);
+            }
+            status.events_published
+        });
+        let (committer, status) = (Committer::new(durable.clone(), limits, goal), runner.status.clone());
+        let sample = (Instant::now(), published);
+        Publisher {
+            committer,
+            store,
+            reporter,
+            status,
+            durable,
+            goal,
+            barrier,
+            confirmed_lsn: None,
+            events: 0,
+            bytes: 0,
+            sample,
+        }
+    }
+
+    /// Whether the stream has been seen to work.
+    pub fn has_confirmed(&self) -> bool {
+        self.confirmed_lsn.is_some()
+    }
+
+    /// The barrier, unless it has been passed.
+    pub fn barrier(&self) -> Option<Position> {
+        self.barrier
+    }
+
+    pub async fn run(&mut self, mut queue: Receiver) -> Result<End, Failure> {
+        while self.goal.is_none() || self.confirmed_lsn < self.goal {
+            let item = match self.committer.deadline() {
+                Some(deadline) => tokio::time::timeout_at(deadline.into(), queue.recv()).await,
+                None => Ok(queue.recv().await),
+            };
+            match item {
+                Err(_) => self.apply(Instant::now(), Input::Tick).await?,
+                Ok(Some(Item::Batch(batch, room))) => {
+                    self.publish(&batch).await?;
+                    let caught_up = batch.caught_up;
+                    drop((batch, room));
+                    if caught_up && queue.is_empty() {
+                        self.apply(Instant::now(), Input::Dry).await?;
+                    }
+                    self.report(caught_up);
+                    // Lets the watch and a stop have their turn under a backlog.
+                    tokio::task::yield_now().await;
+                }
+                Ok(Some(Item::End)) => {
+                    if !self.committer.would_split() {
+                        self.apply(Instant::now(), Input::Flush).await?;
+                    }
+                    return Ok(End::Stopped);
+                }
+                Ok(Some(Item::Fault(fault))) => return Err(fault.into()),
+                Ok(None) => return Err(Fault::internal("the task that reads from Postgres").into()),
+            }
+        }
+        Ok(End::CaughtUp)
+    }
+
+    async fn publish(&mut self, batch: &Batch) -> Result<(), Failure> {
+        let now = Instant::now();
+        self.store.producer.check().await?;
+        for entry in batch.entries() {
+            if self.barrier.is_some_and(|barrier| is_at(barrier, entry)) {
+                self.apply(now, Input::Flush).await?;
+            }
+            let input = match entry {
+                Entry::Mark(mark) => Input::Mark(mark),
+                Entry::Event(event) => {
+                    if let Some((topic, partitions)) =
+                        send(&mut self.store.producer, event, self.durable.as_ref()).await?
+                    {
+                        // It must not cause a commit by itself, with its event sent but not yet counted.
+                        self.committer.handle(now, Input::Pin { topic, partitions });
+                    }
+                    (self.events, self.bytes) = (self.events + 1, self.bytes + event.size_bytes() as u64);
+                    Input::Event { position: event.position(), bytes: event.size_bytes() }
+                }
+            };
+            self.apply(now, input).await?;
+        }
+        if self.events > 0 {
+            step("after-batch");
+        }
+        Ok(())
+    }
+
+    async fn apply(&mut self, now: Instant, input: Input<Durable>) -> Result<(), Failure> {
+        self.committer.handle(now, input);
+        while let Some(action) = self.committer.poll() {
+            match action {
+                Action::Commit(checkpoint) => {
+                    self.durable = self.store.save(*checkpoint).await?;
+                    self.committer.handle(Instant::now(), Input::Saved(self.durable.clone()));
+                    self.count_commit();
+                }
+                Action::Confirm(durable) => {
+                    self.reporter.confirm(durable.as_ref().lsn);
+                    self.confirmed_lsn = Some(durable.as_ref().lsn);
+                    step("after-confirm");
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn count_commit(&mut self) {
+        let (checkpoint, events, bytes) =
+            (self.durable.as_ref(), std::mem::take(&mut self.events), std::mem::take(&mut self.bytes));
+        self.barrier.take_if(|barrier| has_passed(checkpoint, *barrier));
+        self.status.with(|status| {
+            status.events_published += events;
+            status.bytes_published += bytes;
+            status.commits += 1;
+            status.follow_backfill(checkpoint);
+            if let Some(last) = checkpoint.last_transaction.filter(|_| events > 0) {
+                status.published_through =
+                    Some(SystemTime::UNIX_EPOCH + Duration::from_micros(last.commit_time_us.max(0) as u64));
+            }
+            if self.barrier.is_none() || status.fault.is_none() {
+                enter(status, checkpoint);
+            }
+        });
+    }
+
+    fn report(&mut self, caught_up: bool) {
+        self.store.rest();
+        self.status.with(|status| {
+            status.active_at = Instant::now();
+            status.is_caught_up = caught_up && self.events == 0;
+            if status.is_caught_up {
+                status.published_through = Some(SystemTime::now());
+            }
+            let (since, published) = self.sample;
+            if since.elapsed() >= PROGRESS_INTERVAL {
+                status.events_per_second =
+                    (status.events_published - published) as f64 / since.elapsed().as_secs_f64();
+                self.sample = (Instant::now(), status.events_published);
+                if status.backfill_remaining > 0 {
+                    tracing::info!(
+                        "backfill: {} published, {} to go",
+                        counted(status.backfill_done, "row"),
+                        grouped(status.backfill_remaining)
+                    );
+                }
+            }
+        });
+    }
+}
+
+/// Sends one event. Returns its topic and that topic's partition count if they are still to be pinned.
+pub async fn send(
+    producer: &mut Producer,
+    event: Event<'_>,
+    checkpoint: &Checkpoint,
+) -> Result<Option<(String, i32)>, Failure> {
+    let mut pin = None;
+    if !producer.has_topic(event.topic()) {
+        let topic = String::from_utf8_lossy(event.topic()).into_owned();
+        let pinned = checkpoint.partitions.get(&topic).copied();
+        let partitions = producer.open_topic(&topic, pinned).await.map_err(|fault| match fault.class {
+            Class::NeedsPerson => fault.at(event.position()),
+            Class::Retry => fault,
+        })?;
+        pin = pinned.is_none().then_some((topic, partitions));
+    }
+    producer.send(event).await?;
+    Ok(pin)
+}
+
+/// Whether `entry` is the last point before `barrier` at which no transaction is cut in two.
+fn is_at(barrier: Position, entry: Entry<'_>) -> bool {
+    match entry {
+        Entry::Mark(Mark::Begin(transaction)) => transaction.commit_lsn == barrier.commit_lsn,
+        Entry::Event(event) => barrier.is_backfill() && event.position() == barrier,
+        Entry::Mark(_) => false,
+    }
+}
+
+fn has_passed(checkpoint: &Checkpoint, barrier: Position) -> bool {
+    checkpoint.generation != barrier.generation
+        || if barrier.is_backfill() {
+            checkpoint.backfill.done >= barrier.index
+        } else {
+            checkpoint.covers(barrier)
+        }
+}
+
+fn enter(status: &mut Status, checkpoint: &Checkpoint) {
+    match (status.state, checkpoint.backfill.remaining()) {
+        (State::Streaming, 0) | (State::Backfilling, 1..) => {}
+        (_, 0) => {
+            tracing::info!("streaming from {}", checkpoint.lsn);
+            status.enter(State::Streaming);
+        }
+        (_, remaining) => {
+            tracing::info!("backfill: {} to publish", counted(remaining, "row"));
+            status.enter(State::Backfilling);
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! The task that fills the queue: first with what is left of a backfill, then from the stream.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio_util::sync::CancellationToken;
+
+use super::decoder::Decoder;
+use super::queue::{BATCH_BYTES, Sender};
+use super::{Connector, backfill};
+use crate::event::{Batch, Checkpoint, Fault};
+use crate::postgres::{self, Dialer, Stream};
+
+/// Postgres sends each row by itself. Letting a backlog's rows pile up for a moment saves most reads.
+const GULP_PAUSE: Duration = Duration::from_millis(1);
+/// How long a stop waits for the end of the transaction that is being read.
+const STOP_PATIENCE: Duration = Duration::from_secs(3);
+
+pub struct Reader {
+    pub connector: Arc<Connector>,
+    pub checkpoint: Checkpoint,
+    pub decoder: Decoder,
+    pub queue: Sender,
+    pub stop: CancellationToken,
+}
+
+impl Reader {
+    /// Ends when Postgres closes the stream, which shows that it has taken our last position.
+    pub async fn run(mut self, mut stream: Stream, dialer: Dialer) {
+        let outcome = match self.backfill(&dialer).await {
+            Ok(()) => self.stream(&mut stream).await,
+            fault => fault,
+        };
+        self.queue.close(outcome);
+        stream.discard_rest().await;
+    }
+
+    async fn backfill(&self, dialer: &Dialer) -> Result<(), Fault> {
+        let (checkpoint, mut done) = (&self.checkpoint, self.checkpoint.backfill.done);
+        for part in
+            checkpoint.backfill.parts.iter().filter(|part| part.last_number > checkpoint.backfill.done)
+        {
+            let session = dialer.connect().await?;
+            if !postgres::schema::BACKFILL.inspect(&session).await? {
+                return Err(backfill::lost(part, done));
+            }
+            let rows = postgres::backfill::rows(
+                &session,
+                &self.connector.postgres.slot,
+                part,
+                done,
+                self.connector.max_row_bytes(),
+            )
+            .await?;
+            let outbox = self.decoder.outbox_of(part);
+            let mut batches = backfill::Batches::new(&self.connector, outbox, part, checkpoint, done, rows)?;
+            while let Some(batch) = batches.next().await? {
+                if !self.queue.send(batch).await || self.stop.is_cancelled() {
+                    return Ok(());
+                }
+            }
+            if batches.done != part.last_number {
+                return Err(backfill::lost(part, batches.done));
+            }
+            done = part.last_number;
+        }
+        Ok(())
+    }
+
+    async fn stream(&mut self, stream: &mut Stream) -> Result<(), Fault> {
+        let (mut stop_by, mut is_backlog) = (None, false);
+        loop {
+            if self.stop.is_cancelled() {
+                let stop_by = *stop_by.get_or_insert_with(|| Instant::now() + STOP_PATIENCE);
+                if !self.decoder.is_inside_transaction() || Instant::now() >= stop_by {
+                    return Ok(());
+                }
+            }
+            let mut batch = Batch::default();
+            let outcome = self.decode(stream, &mut batch, stop_by.is_some());
+            let is_behind = !batch.caught_up && !batch.is_empty();
+            // An empty batch goes too, as a sign of life.
+            if !self.queue.send(batch).await {
+                return Ok(());
+            }
+            if outcome? {
+                continue;
+            }
+            if std::mem::replace(&mut is_backlog, is_behind) && is_behind {
+                tokio::time::sleep(GULP_PAUSE).await;
+            }
+            tokio::select! {
+                more = stream.fill() => is_backlog &= !more?,
+                () = self.stop.cancelled(), if stop_by.is_none() => {}
+            }
+        }
+    }
+
+    /// Returns whether it left messages in the buffer.
+    fn decode(&mut self, stream: &mut Stream, batch: &mut Batch, is_stopping: bool) -> Result<bool, Fault> {
+        while let Some(message) = stream.buffered()? {
+            self.decoder.handle(message, batch)?;
+            if batch.memory_bytes() > BATCH_BYTES || (is_stopping && !self.decoder.is_inside_transaction()) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}

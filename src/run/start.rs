@@ -1,0 +1,186 @@
+//! The start protocol: take the slot, look, fence, load, compare.
+//!
+//! The order is what makes it safe. The slot is the only lock between instances, so nothing is
+//! written to Kafka without it, and a standby cannot fence the instance that is publishing. The
+//! checkpoint is read after fencing, so no predecessor can add to it. Every change of the ground (a new
+//! slot, a new outbox) is followed by a start from the top, so there is one way into streaming.
+
+use std::time::{Duration, Instant};
+
+use super::{Durable, Runner, State, Store, Survey, first, step};
+use crate::delivery::{self, Plan};
+use crate::event::text::quoted;
+use crate::event::{Code, Fault, Lsn, TrackedTable};
+use crate::kafka::Failure;
+use crate::postgres::{Dialer, Replication, Reporter, Session, Stream, slot};
+
+const STANDBY_POLL: Duration = Duration::from_millis(100);
+/// A standby's session is renewed this often, so that it never holds up a smart shutdown for long.
+const STANDBY_SESSION: Duration = Duration::from_secs(5);
+
+pub struct Started {
+    pub stream: Stream,
+    pub reporter: Reporter,
+    pub store: Store,
+    pub durable: Durable,
+    /// The outboxes as the checkpoint has them, in the file's order.
+    pub tables: Vec<TrackedTable>,
+    pub slot_lsn: Lsn,
+    pub goal: Option<Lsn>,
+    pub dialer: Dialer,
+}
+
+/// `None`: another instance has published all that `--until-caught-up` asks for.
+pub async fn start(runner: &Runner) -> Result<Option<Started>, Failure> {
+    let (connector, settings) = (&runner.connector, &runner.connector.postgres);
+    loop {
+        let session = Session::connect(&settings.conninfo).await?;
+        let slot = slot::read(&session, settings).await?;
+        runner.status.with(|status| status.slot = slot.clone());
+        let survey = Survey::sound(&session, connector).await?;
+        let goal = runner.goal(&session).await?;
+        // Without Kafka the slot is not taken, so an outage there never delays a shutdown of Postgres.
+        let store = Store::connect(connector, &session, runner.batch_bytes).await?;
+        if is_taken(runner, &session, slot.as_ref()).await? {
+            drop(store);
+            match stand_by(runner, session, goal).await? {
+                true => return Ok(None),
+                false => continue,
+            }
+        }
+        match slot {
+            None => first::create_slot(runner, &session, survey, store).await?,
+            Some(slot) => {
+                if let Some(started) = take_slot(runner, &session, survey, store, &slot).await? {
+                    return Ok(Some(Started { goal, ..started }));
+                }
+            }
+        }
+    }
+}
+
+async fn is_taken(runner: &Runner, session: &Session, slot: Option<&slot::State>) -> Result<bool, Fault> {
+    let settings = &runner.connector.postgres;
+    let holder = match slot {
+        Some(state) => state.holder,
+        None => slot::maker(session, settings).await?,
+    };
+    Ok(holder.is_some() || slot::is_under_repair(session, settings).await?)
+}
+
+/// Waits until the slot is free, or has reached `goal`, and returns whether it has.
+async fn stand_by(runner: &Runner, mut session: Session, goal: Option<Lsn>) -> Result<bool, Fault> {
+    let (settings, mut renew_at) = (&runner.connector.postgres, Instant::now() + STANDBY_SESSION);
+    loop {
+        tokio::time::sleep(STANDBY_POLL).await;
+        if Instant::now() >= renew_at {
+            (session, renew_at) =
+                (Session::connect(&settings.conninfo).await?, Instant::now() + STANDBY_SESSION);
+        }
+        let slot = slot::read(&session, settings).await?;
+        if !is_taken(runner, &session, slot.as_ref()).await? {
+            return Ok(false);
+        }
+        if goal
+            .zip(slot.as_ref())
+            .is_some_and(|(goal, state)| state.holder.is_some() && state.slot.confirmed_lsn >= goal)
+        {
+            return Ok(true);
+        }
+        runner.status.with(|status| {
+            if status.state != State::Standby {
+                tracing::info!("standing by: another process has the slot {}", quoted(&settings.slot));
+            }
+            status.enter(State::Standby);
+            status.slot = slot;
+        });
+    }
+}
+
+/// `None`: things have changed, and the start must begin again.
+async fn take_slot(
+    runner: &Runner,
+    session: &Session,
+    survey: Survey,
+    mut store: Store,
+    seen: &slot::State,
+) -> Result<Option<Started>, Failure> {
+    let (connector, settings) = (&*runner.connector, &runner.connector.postgres);
+    let (link, identity) = Replication::connect(session).await?;
+    let failover = settings.failover_slot.unwrap_or(true);
+    let needs_option = survey.server.has_failover_slots()
+        && seen.failover != failover
+        && (failover || settings.failover_slot.is_some());
+    if seen.slot.invalidated.is_some() || needs_option {
+        // The forecast explains an invalidated slot, and keeps us from altering another program's.
+        survey.forecast(session, connector, &identity, Some(seen)).await?.1?;
+        link.set_failover(&settings.slot, failover).await?;
+        return Ok(None);
+    }
+    let walsender = link.pid;
+    let Some((stream, reporter)) = link.start(settings, connector.max_row_bytes()).await? else {
+        return Ok(None);
+    };
+    let Some(slot) = held_slot(runner, session, walsender).await? else { return Ok(None) };
+    step("after-taking-slot");
+    survey.check_before_fencing(session, connector, &identity, Some(&slot)).await?;
+    let slot_lsn = slot.slot.confirmed_lsn;
+    let stored = store.take_over(session, Some(slot_lsn)).await?;
+    let facts = survey
+        .facts(
+            session,
+            connector,
+            &identity,
+            Some(&slot),
+            stored.as_ref().map(|stored| stored.as_ref().clone()),
+        )
+        .await?;
+    // An instance that was frozen may have lost the slot by now, and what it has learnt is stale.
+    if held_slot(runner, session, walsender).await?.is_none() {
+        return Ok(None);
+    }
+    let checkpoint = match delivery::resume(&facts)? {
+        Plan::Backfill(checkpoint) | Plan::Stream(checkpoint) => checkpoint,
+        Plan::Extend { checkpoint, added } => {
+            return first::add_outboxes(runner, session, survey, store, checkpoint, &added)
+                .await
+                .map(|()| None);
+        }
+        Plan::Fresh { .. } => {
+            return Err(Fault::new(
+                Code::Internal,
+                "a start planned a new slot while it held one",
+                "Please report this.",
+            )
+            .into());
+        }
+    };
+    let durable = match stored.filter(|stored| *stored.as_ref() == checkpoint) {
+        Some(stored) => stored,
+        None => store.save(checkpoint).await?,
+    };
+    step("after-final-checkpoint");
+    let known = &durable.as_ref().tables;
+    let tables = facts
+        .tables
+        .iter()
+        .map(|table| table.find_in(known).map_or(table, |at| &known[at]).clone())
+        .collect();
+    Ok(Some(Started {
+        stream,
+        reporter,
+        store,
+        durable,
+        tables,
+        slot_lsn,
+        goal: None,
+        dialer: session.dialer(),
+    }))
+}
+
+/// The slot, provided that our walsender has it and no repair wants it.
+async fn held_slot(runner: &Runner, session: &Session, walsender: i32) -> Result<Option<slot::State>, Fault> {
+    let settings = &runner.connector.postgres;
+    let slot = slot::read(session, settings).await?.filter(|state| state.holder == Some(walsender));
+    Ok(if slot::is_under_repair(session, settings).await? { None } else { slot })
+}
