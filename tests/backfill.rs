@@ -1,0 +1,119 @@
+//! The rows that were there before the slot.
+
+use crate::rig::*;
+
+fn with_old_rows(count: usize) -> Rig {
+    let mut rig = Rig::new();
+    rig.file.outbox = "backfill = true".into();
+    rig.insert(count);
+    rig
+}
+
+#[test]
+fn a_million_old_rows_go_out_once_through_ten_kills_while_writers_insert_and_delete() {
+    let rig = with_old_rows(1_000_000);
+    rig.put_off_deletes_until_there_is_a_slot();
+    let writers = Writers::at_pace(&rig, 5, std::time::Duration::from_millis(50));
+    rig.crash_at("after-backfill-copy");
+    rig.crash_at("after-slot-copy");
+    let mut remaining = Vec::new();
+    for kill in 0..10 {
+        rig.pg.execute(&format!("DELETE FROM outbox WHERE id % 20 = {kill}"));
+        rig.crash_at(["after-commit", "before-commit:2", "after-batch:5"][kill % 3]);
+        remaining.push(rig.command("status", &["--json"]).json()[0]["backfill_remaining"].as_u64().unwrap());
+    }
+    assert!(
+        remaining[9] > 0 && remaining[9] < remaining[0],
+        "every kill must fall inside the backfill: {remaining:?}"
+    );
+    drop(writers);
+    rig.catch_up();
+    rig.assert_exactly_once();
+    assert_eq!(rig.pg.number("SELECT count(*) FROM outfall.backfill"), 0);
+}
+
+#[test]
+fn old_rows_come_first_by_sequence_then_by_the_chosen_column_then_by_key() {
+    let order = |columns: &str, setting: &str| {
+        let mut rig = Rig::new();
+        rig.file.outbox = format!("backfill = true\n{setting}");
+        rig.pg.execute(&format!(
+            "DROP TABLE outbox; CREATE TABLE outbox (aggregatetype text DEFAULT 'account', aggregateid text DEFAULT 'k', payload text, {columns});
+             INSERT INTO outbox VALUES (DEFAULT, DEFAULT, 'a', 10, 2, 3), (DEFAULT, DEFAULT, 'b', 9, 3, 1), (DEFAULT, DEFAULT, 'c', 11, 1, 2)"
+        ));
+        let log = rig.catch_up().stderr;
+        (
+            rig.records().iter().map(Record::text).collect::<String>(),
+            log.contains("may be published out of order"),
+        )
+    };
+    assert_eq!(
+        order("id int PRIMARY KEY, sequence int, at int", "backfill_order = 'at'"),
+        ("cab".into(), false)
+    );
+    assert_eq!(
+        order("id int PRIMARY KEY, other int, at int", "backfill_order = 'at'"),
+        ("bca".into(), false)
+    );
+    assert_eq!(order("id int PRIMARY KEY, other int, at int", ""), ("bac".into(), false));
+    assert!(order("a int, b int, c int, id uuid PRIMARY KEY DEFAULT gen_random_uuid()", "").1);
+}
+
+#[test]
+fn a_snapshot_whose_connection_dies_is_taken_again() {
+    let rig = with_old_rows(100);
+    let bridge = rig.spawn_with(&[("OUTFALL_FREEZE_AT", "after-backfill-copy")]);
+    bridge.wait_until_frozen();
+    rig.pg.execute("SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots");
+    rig.insert(10);
+    bridge.signal(libc::SIGCONT);
+    rig.wait_for_exactly_once();
+    wait_for("the working table to be emptied", || {
+        rig.pg.number("SELECT count(*) FROM outfall.backfill") == 0
+    });
+}
+
+#[test]
+fn row_level_security_is_refused_instead_of_hiding_rows() {
+    let mut rig = with_old_rows(10);
+    rig.pg.execute(
+        "CREATE ROLE app LOGIN REPLICATION; GRANT CREATE ON DATABASE postgres TO app; ALTER TABLE outbox OWNER TO app;
+         ALTER TABLE outbox ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY; CREATE POLICY half ON outbox USING (id > 5)",
+    );
+    rig.file.url = rig.file.url.replace("postgres@", "app@");
+    rig.stops_with("postgres-denied", &["row-level security", "ALTER ROLE app BYPASSRLS;"]);
+    rig.pg.execute("ALTER ROLE app BYPASSRLS");
+    rig.catch_up();
+    rig.assert_exactly_once();
+}
+
+#[test]
+fn a_role_that_cannot_write_backfills_from_the_snapshot_but_only_at_least_once() {
+    let mut rig = with_old_rows(5000);
+    rig.pg.execute(&format!("CREATE ROLE app LOGIN REPLICATION; GRANT SELECT ON outbox TO app; CREATE PUBLICATION {} FOR TABLE outbox", rig.slot()));
+    rig.file.url = rig.file.url.replace("postgres@", "app@");
+    rig.stops_with("postgres-denied", &["may not make the working table outfall.backfill", "`outfall sql`"]);
+    rig.file.kafka = AT_LEAST_ONCE.into();
+    rig.crash_at("after-batch:2");
+    rig.catch_up();
+    rig.insert(5);
+    rig.catch_up();
+    let findings = rig.findings();
+    assert!(findings.repeated > 0);
+    assert_eq!(Findings { repeated: 0, repositioned: 0, ..findings }, Findings::default());
+}
+
+#[test]
+fn a_working_table_that_lost_rows_is_a_gap() {
+    for (way, missing) in [("--from-table", 0), ("--accept-gap", 100)] {
+        let rig = with_old_rows(100);
+        rig.crash_at("after-final-checkpoint");
+        rig.pg.execute("TRUNCATE outfall.backfill");
+        rig.insert(3);
+        rig.stops_with("backfill-lost", &["lacks row 1 "]);
+        rig.wait_for_free_slot();
+        rig.recover(way);
+        rig.catch_up();
+        assert_eq!(rig.findings(), Findings { missing, ..Findings::default() });
+    }
+}

@@ -1,0 +1,182 @@
+//! `init`, `tail`, `drop`, the example files, and one process with several connectors.
+
+use crate::rig::*;
+
+#[test]
+fn init_writes_a_file_that_runs_and_hides_the_password() {
+    let rig = Rig::new();
+    let (url, brokers) = (rig.pg.url().replace("postgres@", "postgres:pass-marker@"), rig.kafka.brokers());
+    let init = || {
+        Bridge::spawn(outfall().args(["init", &url, "--brokers", &brokers, "--name", &rig.name]))
+            .finish()
+            .succeeds()
+            .never_says("pass-marker")
+    };
+    rig.pg.execute("DROP TABLE outbox");
+    init().says(&["CREATE TABLE IF NOT EXISTS outfall.outbox"]);
+    rig.pg.execute(&format!(
+        r#"CREATE TABLE "OutboxEvents" ("EventId" uuid PRIMARY KEY, aggregate_type text, aggregate_id text, body text, created_at timestamptz);
+           CREATE TABLE outbox_lock (id int); INSERT INTO "OutboxEvents" VALUES (gen_random_uuid(), '{}', 'k', 'hello', now())"#,
+        rig.name
+    ));
+    let file = init()
+        .says(&[
+            "already holds 1 row.",
+            "isolation.level=read_committed",
+            "Spring Messaging",
+            "backfill_order",
+        ])
+        .stdout;
+    let path = rig.folder.join("other-stem.toml");
+    std::fs::write(
+        &path,
+        file.replace("# backfill = true", "backfill = true").replace("# create_topics", "create_topics"),
+    )
+    .unwrap();
+    Bridge::spawn(outfall().args(["run", "--until-caught-up"]).arg(&path).env("DB_PASSWORD", "x"))
+        .finish()
+        .succeeds();
+    assert_eq!(rig.kafka.records(&format!("outbox.event.{}", rig.name))[0].text(), "hello");
+    assert_eq!(rig.slot_figure("plugin"), "pgoutput");
+}
+
+#[test]
+fn every_example_file_runs() {
+    let examples = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/connectors"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
+    let sql = Bridge::spawn(outfall().arg("sql")).finish().stdout;
+    let mut tried = 0;
+    for path in examples {
+        let (rig, name) = (Rig::new(), path.file_stem().unwrap().to_str().unwrap());
+        let emit =
+            format!("SELECT outfall.emit('{name}', 'k', 'Made', '{{}}', '{{\"routing-key\": \"k7\"}}')");
+        let (insert, topic) = match name {
+            "minimal" | "write-only" | "bank" => (emit, format!("outbox.event.{name}")),
+            "debezium-table" => (
+                format!(
+                    "INSERT INTO outbox (aggregatetype, tracingspancontext) VALUES ('{name}', E'#\\nrouting-key=k7\\n')"
+                ),
+                format!("outbox.event.{name}"),
+            ),
+            "two-outboxes" => (
+                "INSERT INTO billing.events VALUES (1, 'k', '\\x00', 'acme', 'routing-key=k7')".into(),
+                "billing.events".into(),
+            ),
+            _ => panic!("no test knows the example {name}"),
+        };
+        rig.pg.execute(&sql);
+        rig.pg.execute("ALTER TABLE outbox ADD tracingspancontext text; CREATE SCHEMA billing; CREATE TABLE billing.events (event_id int, customer text, body bytea, tenant text, context text)");
+        rig.kafka.create_topic(&topic, 1, &[]);
+        let variables = [("DATABASE_URL", rig.pg.url()), ("KAFKA_BROKERS", rig.kafka.brokers())];
+        let run = || {
+            Bridge::spawn(outfall().args(["run", "--until-caught-up"]).arg(&path).envs(variables.clone()))
+                .finish()
+                .succeeds()
+        };
+        run();
+        rig.pg.execute(&insert);
+        run();
+        let keys: Vec<_> =
+            rig.kafka.records(&topic).iter().map(|record| record.header("routing-key")).collect();
+        assert_eq!(keys, [Some("k7".into())], "{name}");
+        tried += 1;
+    }
+    assert_eq!(tried, 5);
+}
+
+#[test]
+fn tail_filters_records_and_keeps_their_text_off_the_terminal() {
+    let rig = Rig::new();
+    rig.catch_up();
+    rig.pg.execute(r#"INSERT INTO outbox (aggregateid, type, metadata) VALUES ('a', E'\x1b[2J', '{"routing-key": "k7"}'), ('a', 'Second', NULL), ('b', 'Third', NULL)"#);
+    rig.catch_up();
+    let tail = |flags: &[&str]| {
+        rig.command("tail", &[&["--from-beginning", "--until-end"], flags].concat()).succeeds()
+    };
+    tail(&["--routing-key", "k7"])
+        .says(&["key=a", "routing-key: k7", "type: \\u{1b}[2J"])
+        .never_says("\x1b")
+        .never_says("Second");
+    let record = tail(&["--key", "b", "--json"]).json();
+    assert_eq!((&record["headers"]["type"], &record["value"]), (&"Third".into(), &"{}".into()));
+
+    let follower = Bridge::spawn(outfall().args(["tail", &rig.path()]));
+    follower.wait_for_log("following 1 topic");
+    rig.pg.execute("INSERT INTO outbox (aggregatetype, type) VALUES ('account', 'Fourth'), ('new', 'Fifth')");
+    rig.catch_up();
+    wait_for("both records", || ["Fourth", "Fifth"].iter().all(|word| follower.stdout().contains(word)));
+    assert!(!follower.stdout().contains("Third"));
+}
+
+#[test]
+fn one_failed_connector_leaves_the_others_running_and_logs_are_json() {
+    let (good, mut bad) = (Rig::new(), Rig::new());
+    bad.file.table = "absent".into();
+    std::fs::copy(bad.path(), good.folder.join("bad.toml")).unwrap();
+    good.path();
+    let run = |flags: &[&str]| {
+        Bridge::spawn(outfall().arg("run").arg(&good.folder).args(flags).env("OUTFALL_LOG_FORMAT", "json"))
+    };
+    let bridge = run(&[]);
+    bridge.wait_for_log("streaming");
+    good.insert(5);
+    good.wait_for_exactly_once();
+    let lines: Vec<serde_json::Value> = bridge
+        .terminate()
+        .succeeds()
+        .stderr
+        .lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect();
+    assert!(
+        lines
+            .iter()
+            .any(|line| line["level"] == "ERROR" && line["code"] == "table" && line["span"]["name"] == "bad"),
+        "{lines:?}"
+    );
+    good.insert(5);
+    run(&["--until-caught-up"]).finish().exits(1);
+    good.assert_exactly_once();
+}
+
+#[test]
+fn drop_asks_first_spares_a_running_connector_and_leaves_only_a_record() {
+    let mut rig = Rig::new();
+    let bridge = rig.start();
+    rig.command("drop", &["--yes"]).exits(1).says(&["is in use"]);
+    bridge.terminate();
+    rig.wait_for_free_slot();
+    rig.command("drop", &[]).exits(1).says(&["1. Drop the replication slot", "Nothing was changed"]);
+    assert_eq!(rig.slot_count(), 1);
+    Bridge::spawn(outfall().args(["drop", &rig.path(), "--yes"]).env("OUTFALL_CRASH_AT", "after-slot-drop"))
+        .finish()
+        .is_killed();
+    rig.stops_with("slot-lost", &[]);
+    assert_eq!(rig.command("drop", &["--yes", "--json"]).succeeds().json()["done"], true);
+    assert_eq!((rig.slot_count(), rig.pg.number("SELECT count(*) FROM pg_publication")), (0, 0));
+    assert!(
+        rig.kafka.records(&rig.checkpoint_topic()).pop().unwrap().text().contains("\"command\":\"drop\"")
+    );
+    rig.command("drop", &[]).succeeds().says(&["Nothing to do"]);
+
+    rig.pg.execute("CREATE PUBLICATION theirs FOR TABLE outbox");
+    rig.file.postgres = "publication = 'theirs'".into();
+    rig.catch_up();
+    rig.wait_for_free_slot();
+    rig.command("drop", &["--yes"]).succeeds().says(&["\"theirs\" stays"]);
+    assert_eq!((rig.slot_count(), rig.pg.number("SELECT count(*) FROM pg_publication")), (0, 1));
+}
+
+#[test]
+fn wrong_arguments_and_files_exit_with_two() {
+    for arguments in [
+        &["run"][..],
+        &["run", "absent.toml"],
+        &["check", "absent.toml"],
+        &["recover", "x.toml"],
+        &["run", "x.toml", "--listen", "nonsense"],
+    ] {
+        Bridge::spawn(outfall().args(arguments)).finish().exits(2);
+    }
+}

@@ -1,0 +1,16 @@
+//! Tests of the real binary on real servers. `scripts/test` fetches the servers and runs these.
+
+mod backfill;
+mod bad_events;
+mod commands;
+mod delivery;
+mod failover;
+mod gaps;
+mod network;
+mod records;
+mod rig;
+mod setup;
+mod sql;
+mod standbys;
+mod tables;
+mod watching;

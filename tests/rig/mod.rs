@@ -1,0 +1,227 @@
+//! Real servers on loopback, the real binary, and a checker. Each test gets a Postgres of its own.
+//! One Kafka broker serves them all, under names of their own.
+
+mod bridge;
+mod checker;
+mod kafka;
+mod machine;
+mod postgres;
+mod proxy;
+mod writers;
+
+use std::path::PathBuf;
+
+pub use bridge::{Bridge, Finished, outfall};
+pub use checker::Findings;
+pub use kafka::{Kafka, Record, java_partition};
+pub use machine::{free_port, new_folder, servers, wait_for};
+pub use postgres::Postgres;
+pub use proxy::{Api, Proxy, Verdict, Weather};
+pub use writers::Writers;
+
+/// `ledger` keeps every committed row, whatever is deleted from the outbox.
+const TABLES: &str = "
+    CREATE TABLE outbox (id bigserial PRIMARY KEY, aggregatetype text DEFAULT 'account', aggregateid text DEFAULT 'k',
+                         type text DEFAULT 'Moved', payload jsonb DEFAULT '{}', metadata jsonb);
+    CREATE TABLE ledger (id bigint, aggregatetype text, aggregateid text, payload text, routing_key text);
+    CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+        INSERT INTO public.ledger SELECT id, aggregatetype, aggregateid, payload, metadata ->> 'routing-key' FROM new;
+        RETURN NULL;
+    END $$;
+    CREATE TRIGGER note AFTER INSERT ON outbox REFERENCING NEW TABLE AS new EXECUTE FUNCTION note();";
+
+pub const AT_LEAST_ONCE: &str = "delivery = 'at-least-once'";
+pub const IN_POSTGRES: &str = "delivery = 'at-least-once'\ncheckpoints = 'postgres'";
+
+/// One connector with its servers.
+pub struct Rig {
+    pub name: String,
+    pub folder: PathBuf,
+    pub pg: Postgres,
+    pub kafka: &'static Kafka,
+    pub file: File,
+}
+
+/// The connector file. It is written anew for each command.
+#[derive(Clone, Default)]
+pub struct File {
+    pub url: String,
+    pub brokers: String,
+    pub table: String,
+    pub create_topics: bool,
+    /// More lines for each section.
+    pub postgres: String,
+    pub kafka: String,
+    pub outbox: String,
+}
+
+impl Rig {
+    pub fn new() -> Rig {
+        Rig::with(&[])
+    }
+
+    /// With these lines in `postgresql.conf`.
+    pub fn with(settings: &[&str]) -> Rig {
+        Rig::on(Postgres::new(settings), Kafka::shared())
+    }
+
+    pub fn on(pg: Postgres, kafka: &'static Kafka) -> Rig {
+        let folder = new_folder("rig");
+        let name = folder.file_name().unwrap().to_str().unwrap().to_owned();
+        pg.execute(TABLES);
+        let file = File {
+            url: pg.url(),
+            brokers: kafka.brokers(),
+            table: "public.outbox".into(),
+            create_topics: true,
+            ..File::default()
+        };
+        Rig { name, folder, pg, kafka, file }
+    }
+
+    pub fn slot(&self) -> String {
+        format!("outfall_{}", self.name)
+    }
+
+    pub fn topic(&self, kind: &str) -> String {
+        format!("{}.{kind}", self.name)
+    }
+
+    pub fn checkpoint_topic(&self) -> String {
+        format!("outfall.checkpoints.{}", self.name)
+    }
+
+    /// Writes the connector file, and returns its path.
+    pub fn path(&self) -> String {
+        let File { url, brokers, table, postgres, kafka, outbox, .. } = &self.file;
+        let create = if self.file.create_topics { "create_topics = { partitions = 3 }" } else { "" };
+        let topic = if outbox.starts_with("topic") {
+            String::new()
+        } else {
+            format!("topic = '{}'", self.topic("{aggregatetype}"))
+        };
+        let text = format!(
+            "[postgres]\nurl = {url:?}\n{postgres}\n[kafka]\nbrokers = {brokers:?}\n{create}\n{kafka}\n[[outbox]]\ntable = {table:?}\n{topic}\n{outbox}\n"
+        );
+        let path = self.folder.join(format!("{}.toml", self.name));
+        if std::fs::read_to_string(&path).ok().as_ref() != Some(&text) {
+            std::fs::write(&path, text).unwrap();
+        }
+        path.to_str().unwrap().to_owned()
+    }
+
+    /// Sends the connector's Postgres connections through a proxy.
+    pub fn proxy_postgres(&mut self) -> Proxy {
+        let proxy = Proxy::plain(self.pg.port);
+        self.file.url = self.file.url.replace(&self.pg.port.to_string(), &proxy.port().to_string());
+        proxy
+    }
+
+    pub fn proxy_kafka(&mut self) -> Proxy {
+        let proxy = Proxy::kafka(&self.kafka.ports);
+        self.file.brokers = proxy.addresses();
+        proxy
+    }
+
+    /// Runs `outfall COMMAND FILE FLAGS...` to its end.
+    pub fn command(&self, command: &str, flags: &[&str]) -> Finished {
+        Bridge::spawn(outfall().arg(command).arg(self.path()).args(flags)).finish()
+    }
+
+    pub fn spawn(&self) -> Bridge {
+        self.spawn_with(&[])
+    }
+
+    pub fn spawn_with(&self, variables: &[(&str, &str)]) -> Bridge {
+        let listen = format!("127.0.0.1:{}", free_port());
+        let mut bridge = Bridge::spawn(
+            outfall().args(["run", &self.path(), "--listen", &listen]).envs(variables.iter().copied()),
+        );
+        bridge.listen = listen;
+        bridge
+    }
+
+    /// A bridge that is streaming.
+    pub fn start(&self) -> Bridge {
+        let bridge = self.spawn();
+        bridge.wait_for_state("streaming");
+        bridge
+    }
+
+    pub fn try_catch_up(&self) -> Finished {
+        self.command("run", &["--until-caught-up", "--listen", "off"])
+    }
+
+    #[track_caller]
+    pub fn catch_up(&self) -> Finished {
+        self.try_catch_up().succeeds()
+    }
+
+    /// Runs until the process kills itself at the named step of the protocol.
+    #[track_caller]
+    pub fn crash_at(&self, step: &str) {
+        self.spawn_with(&[("OUTFALL_CRASH_AT", step)]).finish().is_killed();
+    }
+
+    /// The run stops with this code, and says each of `words`.
+    #[track_caller]
+    pub fn stops_with(&self, code: &str, words: &[&str]) -> Finished {
+        self.try_catch_up().exits(1).says(&[&format!("code=\"{code}\"")]).says(words)
+    }
+
+    #[track_caller]
+    pub fn recover(&self, way: &str) -> Finished {
+        self.command("recover", &[way, "--yes"]).succeeds()
+    }
+
+    /// One transaction of `count` rows over seven keys.
+    pub fn insert(&self, count: usize) {
+        self.pg.execute(&format!(
+            "INSERT INTO outbox (aggregateid, payload) SELECT 'k' || n % 7, jsonb_build_object('n', n, 'r', random()) FROM generate_series(1, {count}) n"
+        ));
+    }
+
+    /// The committed records of the outbox's usual topic, partition by partition.
+    pub fn records(&self) -> Vec<Record> {
+        self.kafka.records(&self.topic("account"))
+    }
+
+    /// Waits until consumers can see that many records, and returns them in the order of their positions.
+    pub fn wait_for_records(&self, count: usize) -> Vec<Record> {
+        let mut records = Vec::new();
+        wait_for(&format!("{count} records"), || {
+            records = self.kafka.visible_records(&self.topic("account"));
+            records.len() >= count
+        });
+        records.sort_by_key(|record| record.header("position"));
+        records
+    }
+
+    /// A row that is deleted before there is a slot is beyond any bridge, so the checker must not expect it.
+    pub fn put_off_deletes_until_there_is_a_slot(&self) {
+        self.pg.execute(
+            "CREATE FUNCTION hold() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+                 RETURN CASE WHEN EXISTS (SELECT FROM pg_replication_slots WHERE slot_name !~ '_new$') THEN OLD END;
+             END $$;
+             CREATE TRIGGER hold BEFORE DELETE ON outbox FOR EACH ROW EXECUTE FUNCTION hold()",
+        );
+    }
+
+    pub fn slot_count(&self) -> i64 {
+        self.pg.number("SELECT count(*) FROM pg_replication_slots")
+    }
+
+    /// A column or expression of the slot's row.
+    pub fn slot_figure(&self, expression: &str) -> String {
+        self.pg.text(&format!("SELECT coalesce((SELECT ({expression})::text FROM pg_replication_slots WHERE slot_name = '{}'), '')", self.slot()))
+    }
+
+    pub fn wait_for_free_slot(&self) {
+        wait_for("the slot to be free", || self.slot_figure("active") != "true");
+    }
+
+    pub fn drop_slot(&self) {
+        self.wait_for_free_slot();
+        self.pg.execute(&format!("SELECT pg_drop_replication_slot('{}')", self.slot()));
+    }
+}

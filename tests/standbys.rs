@@ -1,0 +1,104 @@
+//! Several instances of one connector.
+
+use crate::rig::*;
+
+#[test]
+fn instances_that_start_together_make_one_slot_and_take_turns() {
+    let mut rig = Rig::new();
+    rig.file.outbox = "backfill = true".into();
+    rig.put_off_deletes_until_there_is_a_slot();
+    let writers = Writers::start(&rig);
+    let mut bridges: Vec<_> = (0..3).map(|_| rig.spawn()).collect();
+    while !bridges.is_empty() {
+        let count = |state| bridges.iter().filter(|bridge| bridge.is_in_state(state)).count();
+        wait_for("one to publish and the rest to stand by", || {
+            (count("streaming"), count("standby")) == (1, bridges.len() - 1)
+        });
+        writers.wait_for_more(200);
+        assert!(
+            bridges.iter().all(
+                |bridge| bridge.get("/health/ready").unwrap().0 == 200 && !bridge.log().contains("ERROR")
+            )
+        );
+        bridges.retain(|bridge| bridge.is_in_state("standby"));
+    }
+    drop(writers);
+    rig.catch_up();
+    rig.assert_exactly_once();
+    assert_eq!(rig.slot_count(), 1);
+}
+
+#[test]
+fn a_standby_fences_nobody_and_can_wait_for_the_holder_to_catch_up() {
+    let rig = Rig::new();
+    let holder = rig.start();
+    let standby = rig.spawn_with(&[("OUTFALL_CRASH_AT", "before-fencing")]);
+    standby.wait_for_state("standby");
+    rig.insert(20);
+    rig.catch_up().says(&["after publishing 0 events"]);
+    rig.assert_exactly_once();
+    assert!(standby.is_in_state("standby") && !holder.log().contains("WARN"));
+}
+
+#[test]
+fn an_instance_that_wakes_from_a_freeze_does_no_harm() {
+    for step in [
+        "after-taking-slot",
+        "before-fencing",
+        "after-fencing",
+        "after-final-checkpoint",
+        "after-batch:3",
+        "before-commit:3",
+        "after-commit:3",
+    ] {
+        let rig = Rig::with(&["wal_sender_timeout = 2s"]);
+        rig.catch_up();
+        let writers = Writers::start(&rig);
+        let frozen = rig.spawn_with(&[("OUTFALL_FREEZE_AT", step)]);
+        frozen.wait_until_frozen();
+        let healthy = rig.spawn();
+        wait_for("the other instance to publish", || healthy.published() > 300);
+        frozen.signal(libc::SIGCONT);
+        wait_for("one of the two to stand by", || {
+            frozen.is_in_state("standby") || healthy.is_in_state("standby")
+        });
+        writers.wait_for_more(300);
+        drop(writers);
+        rig.wait_for_exactly_once();
+        drop((frozen, healthy));
+        rig.catch_up();
+        rig.assert_exactly_once();
+    }
+}
+
+#[test]
+fn without_transactions_a_late_checkpoint_of_a_frozen_instance_makes_no_gap() {
+    for mode in [AT_LEAST_ONCE, IN_POSTGRES] {
+        let mut rig = Rig::with(&["wal_sender_timeout = 2s"]);
+        rig.file.kafka = mode.into();
+        rig.catch_up();
+        rig.insert(5);
+        let frozen =
+            rig.spawn_with(&[("OUTFALL_FREEZE_AT", "after-events"), ("OUTFALL_CRASH_AT", "after-commit")]);
+        frozen.wait_until_frozen();
+        rig.insert(5);
+        rig.catch_up();
+        frozen.signal(libc::SIGCONT);
+        frozen.finish().is_killed();
+        rig.catch_up().says(&["after publishing 0 events"]);
+        assert_eq!(rig.findings(), Findings { repeated: 5, ..Findings::default() });
+    }
+}
+
+#[test]
+fn another_environment_with_the_same_name_stops_without_fencing() {
+    let (rig, mut other) = (Rig::new(), Rig::new());
+    let bridge = rig.start();
+    other.name = rig.name.clone();
+    other.stops_with("other-database", &["give this connector another `name`"]);
+    assert_eq!(other.slot_count(), 0);
+    other.command("drop", &["--yes"]).succeeds().says(&["belongs to another database"]);
+    rig.insert(5);
+    rig.wait_for_exactly_once();
+    assert!(!bridge.log().contains("WARN"), "{}", bridge.log());
+}
