@@ -130,9 +130,9 @@ fn one_failed_connector_leaves_the_others_running_and_logs_are_json() {
         .map(|line| serde_json::from_str(line).unwrap())
         .collect();
     assert!(
-        lines
-            .iter()
-            .any(|line| line["level"] == "ERROR" && line["code"] == "table" && line["span"]["name"] == "bad"),
+        lines.iter().any(|line| line["level"] == "ERROR"
+            && line["code"] == "table"
+            && line["span"]["connector"] == "bad"),
         "{lines:?}"
     );
     good.insert(5);

@@ -10,6 +10,7 @@ mod network;
 mod records;
 mod rig;
 mod setup;
+mod soak;
 mod sql;
 mod standbys;
 mod tables;

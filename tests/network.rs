@@ -26,6 +26,8 @@ fn while_kafka_stalls_nothing_is_confirmed_and_the_stream_stays_open() {
     let mut rig = Rig::with(&["wal_sender_timeout = 2s"]);
     let proxy = rig.proxy_kafka();
     let bridge = rig.start();
+    rig.insert(1);
+    wait_for("the first event", || bridge.published() == 1);
     let (walsender, before) = (rig.slot_figure("active_pid"), rig.pg.text("SELECT pg_current_wal_lsn()"));
     proxy.set(Weather::BlackHole);
     insert_backlog(&rig);

@@ -92,7 +92,9 @@ fn without_transactions_a_late_checkpoint_of_a_frozen_instance_makes_no_gap() {
 
 #[test]
 fn another_environment_with_the_same_name_stops_without_fencing() {
-    let (rig, mut other) = (Rig::new(), Rig::new());
+    let mut elsewhere = Postgres::other_cluster(None);
+    elsewhere.start();
+    let (rig, mut other) = (Rig::new(), Rig::on(elsewhere, Kafka::shared()));
     let bridge = rig.start();
     other.name = rig.name.clone();
     other.stops_with("other-database", &["give this connector another `name`"]);

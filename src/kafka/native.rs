@@ -2,12 +2,12 @@
 //!
 //! rdkafka's own producer looks its topic up under a client-wide lock for each record, polls for
 //! 100 ms in every flush, and cannot watch requests. This one keeps topic handles, waits on
-//! librdkafka's own condition, and counts `EndTxn` requests.
+//! librdkafka's own condition, and watches `EndTxn` requests.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{self, NonNull};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use rdkafka::bindings::{self as sys, rd_kafka_vtype_t as Field};
 use rdkafka::client::Client;
@@ -27,7 +27,14 @@ pub struct Native {
     queue: NonNull<sys::rd_kafka_queue_t>,
     topics: Mutex<Vec<Topic>>,
     /// Declared after the client, whose threads use it until the client is dropped.
-    unanswered_end_txn: Box<AtomicI64>,
+    end_txn: Box<EndTxnWatch>,
+}
+
+/// Flags and not a count, since librdkafka reports one answer twice.
+#[derive(Default)]
+struct EndTxnWatch {
+    is_awaited: AtomicBool,
+    was_unanswered: AtomicBool,
 }
 
 // SAFETY: librdkafka's handles may be used from any thread.
@@ -77,9 +84,9 @@ pub enum TransactionCall {
 impl Native {
     pub fn new(config: &ClientConfig) -> Result<Native, Fault> {
         let native_config = config.create_native_config().map_err(cannot_create)?;
-        let unanswered_end_txn = Box::new(AtomicI64::new(0));
-        let counter = ptr::from_ref(&*unanswered_end_txn).cast_mut().cast();
-        // SAFETY: the configuration is live, and the counter outlives the client that is made from it.
+        let end_txn = Box::<EndTxnWatch>::default();
+        let watch = ptr::from_ref(&*end_txn).cast_mut().cast();
+        // SAFETY: the configuration is live, and the watch outlives the client that is made from it.
         unsafe {
             sys::rd_kafka_conf_set_events(
                 native_config.ptr(),
@@ -89,7 +96,7 @@ impl Native {
                 native_config.ptr(),
                 INTERCEPTOR.as_ptr(),
                 Some(on_new),
-                counter,
+                watch,
             );
         }
         let client = Client::new(config, native_config, RDKafkaType::RD_KAFKA_PRODUCER, Context::default())
@@ -97,7 +104,7 @@ impl Native {
         // SAFETY: the client is live. `drop` gives the reference back.
         let queue = NonNull::new(unsafe { sys::rd_kafka_queue_get_main(client.native_ptr()) })
             .expect("a client has a main queue");
-        Ok(Native { client, queue, topics: Mutex::default(), unanswered_end_txn })
+        Ok(Native { client, queue, topics: Mutex::default(), end_txn })
     }
 
     pub fn client(&self) -> &Client<Context> {
@@ -106,7 +113,7 @@ impl Native {
 
     /// Whether an `EndTxn` request was sent that may still be on its way.
     pub fn has_unanswered_end_txn(&self) -> bool {
-        self.unanswered_end_txn.load(SeqCst) > 0
+        self.end_txn.was_unanswered.load(SeqCst)
     }
 
     pub fn topic(&self, name: &str) -> Option<Topic> {
@@ -300,23 +307,18 @@ unsafe fn take_error(error: *mut sys::rd_kafka_error_t) -> Result<(), CallError>
 unsafe extern "C" fn on_new(
     client: *mut sys::rd_kafka_t,
     _: *const sys::rd_kafka_conf_t,
-    counter: *mut c_void,
+    watch: *mut c_void,
     _: *mut c_char,
     _: usize,
 ) -> RDKafkaRespErr {
     // SAFETY: librdkafka calls this with the client that it is making.
     unsafe {
-        sys::rd_kafka_interceptor_add_on_request_sent(
-            client,
-            INTERCEPTOR.as_ptr(),
-            Some(on_request),
-            counter,
-        );
+        sys::rd_kafka_interceptor_add_on_request_sent(client, INTERCEPTOR.as_ptr(), Some(on_request), watch);
         sys::rd_kafka_interceptor_add_on_response_received(
             client,
             INTERCEPTOR.as_ptr(),
             Some(on_response),
-            counter,
+            watch,
         )
     }
 }
@@ -330,11 +332,12 @@ unsafe extern "C" fn on_request(
     _: i16,
     _: i32,
     _: usize,
-    counter: *mut c_void,
+    watch: *mut c_void,
 ) -> RDKafkaRespErr {
     if api == END_TXN {
-        // SAFETY: this is the counter that `Native::new` registered.
-        unsafe { &*counter.cast::<AtomicI64>() }.fetch_add(1, SeqCst);
+        // SAFETY: this is the watch that `Native::new` registered.
+        let watch = unsafe { &*watch.cast::<EndTxnWatch>() };
+        watch.was_unanswered.fetch_or(watch.is_awaited.swap(true, SeqCst), SeqCst);
     }
     NO_ERROR
 }
@@ -350,11 +353,11 @@ unsafe extern "C" fn on_response(
     _: usize,
     _: i64,
     error: RDKafkaRespErr,
-    counter: *mut c_void,
+    watch: *mut c_void,
 ) -> RDKafkaRespErr {
     if api == END_TXN && error == NO_ERROR {
-        // SAFETY: this is the counter that `Native::new` registered.
-        unsafe { &*counter.cast::<AtomicI64>() }.fetch_sub(1, SeqCst);
+        // SAFETY: this is the watch that `Native::new` registered.
+        unsafe { &*watch.cast::<EndTxnWatch>() }.is_awaited.store(false, SeqCst);
     }
     NO_ERROR
 }

@@ -81,6 +81,21 @@ impl Stream {
         fault.cause.starts_with(&format!("could not {DOING}: no answer"))
     }
 
+    /// Why the server has ended the stream. What came before that is passed over.
+    pub async fn last_words(mut self) -> Fault {
+        let deadline = Instant::now() + self.silence_limit;
+        while Instant::now() < deadline {
+            let outcome = match self.buffered() {
+                Ok(None) => self.fill().await.map(drop),
+                other => other.map(drop),
+            };
+            if let Err(fault) = outcome {
+                return fault;
+            }
+        }
+        Error::Connection("the slot was taken away".into()).fault(DOING)
+    }
+
     /// Reads to the end. Closing a socket with unread data resets it, and the server may then never
     /// see what we sent last.
     pub async fn discard_rest(mut self) {

@@ -112,7 +112,12 @@ impl<'a> Publisher<'a> {
                     }
                     return Ok(End::Stopped);
                 }
-                Ok(Some(Item::Fault(fault))) => return Err(fault.into()),
+                Ok(Some(Item::Fault(fault))) => {
+                    if fault.position.is_some() && !self.committer.would_split() {
+                        self.apply(Instant::now(), Input::Flush).await?;
+                    }
+                    return Err(fault.into());
+                }
                 Ok(None) => return Err(Fault::internal("the task that reads from Postgres").into()),
             }
         }

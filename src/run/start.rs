@@ -7,6 +7,8 @@
 
 use std::time::{Duration, Instant};
 
+use futures_util::future::OptionFuture;
+
 use super::{Durable, Runner, State, Store, Survey, first, step};
 use crate::delivery::{self, Plan};
 use crate::event::text::quoted;
@@ -17,6 +19,9 @@ use crate::postgres::{Dialer, Replication, Reporter, Session, Stream, slot};
 const STANDBY_POLL: Duration = Duration::from_millis(100);
 /// A standby's session is renewed this often, so that it never holds up a smart shutdown for long.
 const STANDBY_SESSION: Duration = Duration::from_secs(5);
+
+/// An ordinary start goes round no more often. Beyond it, something keeps changing under us.
+const HASTY_ROUNDS: u32 = 5;
 
 pub struct Started {
     pub stream: Stream,
@@ -33,7 +38,12 @@ pub struct Started {
 /// `None`: another instance has published all that `--until-caught-up` asks for.
 pub async fn start(runner: &Runner) -> Result<Option<Started>, Failure> {
     let (connector, settings) = (&runner.connector, &runner.connector.postgres);
+    let mut rounds = 0;
     loop {
+        rounds += 1;
+        if rounds > HASTY_ROUNDS {
+            tokio::time::sleep(STANDBY_POLL).await;
+        }
         let session = Session::connect(&settings.conninfo).await?;
         let slot = slot::read(&session, settings).await?;
         runner.status.with(|status| status.slot = slot.clone());
@@ -121,8 +131,20 @@ async fn take_slot(
     let Some((stream, reporter)) = link.start(settings, connector.max_row_bytes()).await? else {
         return Ok(None);
     };
-    let Some(slot) = held_slot(runner, session, walsender).await? else { return Ok(None) };
+    // A walsender that meets a gap dies of it at once. The checkpoint can say more about it.
+    let lost = async |stream: Stream| {
+        let fault = stream.last_words().await;
+        let forecast = (fault.code == Code::PublicationLost)
+            .then(|| survey.forecast(session, connector, &identity, Some(seen)));
+        OptionFuture::from(forecast).await.and_then(|forecast| forecast.ok()?.1.err()).unwrap_or(fault)
+    };
+    let Some(slot) = held_slot(runner, session, walsender).await? else {
+        return Err(lost(stream).await.into());
+    };
     step("after-taking-slot");
+    if slot::is_under_repair(session, settings).await? {
+        return Ok(None);
+    }
     survey.check_before_fencing(session, connector, &identity, Some(&slot)).await?;
     let slot_lsn = slot.slot.confirmed_lsn;
     let stored = store.take_over(session, Some(slot_lsn)).await?;
@@ -137,6 +159,9 @@ async fn take_slot(
         .await?;
     // An instance that was frozen may have lost the slot by now, and what it has learnt is stale.
     if held_slot(runner, session, walsender).await?.is_none() {
+        return Err(lost(stream).await.into());
+    }
+    if slot::is_under_repair(session, settings).await? {
         return Ok(None);
     }
     let checkpoint = match delivery::resume(&facts)? {
@@ -178,9 +203,7 @@ async fn take_slot(
     }))
 }
 
-/// The slot, provided that our walsender has it and no repair wants it.
+/// The slot, provided that our walsender has it.
 async fn held_slot(runner: &Runner, session: &Session, walsender: i32) -> Result<Option<slot::State>, Fault> {
-    let settings = &runner.connector.postgres;
-    let slot = slot::read(session, settings).await?.filter(|state| state.holder == Some(walsender));
-    Ok(if slot::is_under_repair(session, settings).await? { None } else { slot })
+    Ok(slot::read(session, &runner.connector.postgres).await?.filter(|state| state.holder == Some(walsender)))
 }

@@ -57,12 +57,12 @@ struct Keeper {
 
 impl Keeper {
     fn keep(self) -> Option<End> {
-        let _span = tracing::error_span!("connector", name = self.connector.name).entered();
+        let _span = tracing::error_span!("run", connector = self.connector.name).entered();
         let mut runner =
             Runner::new(self.connector.clone(), self.status.clone(), self.stop.clone(), self.until_caught_up);
         let (mut backoff, mut logged_at) = (FIRST_PAUSE, Instant::now());
         let end = loop {
-            let began = Instant::now();
+            let (began, published) = (Instant::now(), self.status.get().events_published);
             let outcome = catch_unwind(AssertUnwindSafe(|| self.runtime.block_on(runner.run())));
             let fault = match outcome.unwrap_or_else(|_| Err(Fault::internal("the publisher"))) {
                 Ok(end) => break end,
@@ -75,7 +75,8 @@ impl Keeper {
                 log(&fault);
                 logged_at = Instant::now();
             }
-            let was_well = before.fault.is_none() && began.elapsed() >= LONGEST_PAUSE;
+            let was_well = before.events_published > published
+                || (before.fault.is_none() && began.elapsed() >= LONGEST_PAUSE);
             backoff = if was_well { FIRST_PAUSE } else { (backoff * 2).min(LONGEST_PAUSE) };
             let (state, pause) = match fault.class {
                 Class::Retry => (State::Retrying, backoff.mul_f64(0.5 + fastrand::f64() / 2.0)),

@@ -197,6 +197,10 @@ impl State {
             Verdict::Hold(release) => {
                 from.shutdown(Shutdown::Both)?;
                 let _ = release.recv();
+                to.write_all(&message)?;
+                // The broker may drop a request whose connection closes before the answer.
+                let _ = release.recv();
+                return ended();
             }
         }
         to.write_all(&message)

@@ -1,0 +1,103 @@
+# promtool test rules alerts/outfall.test.yml
+rule_files:
+  - outfall.yml
+tests:
+  - name: a failure fires one alert, and not the one for silence too
+    interval: 1m
+    input_series:
+      - series: 'outfall_connector_state{connector="shop", instance="a", state="streaming"}'
+        values: "1x4 0x20"
+      - series: 'outfall_connector_state{connector="shop", instance="a", state="failed"}'
+        values: "0x4 1x20"
+    alert_rule_test:
+      - eval_time: 4m
+        alertname: OutfallConnectorFailed
+        exp_alerts: []
+      - eval_time: 7m
+        alertname: OutfallConnectorFailed
+        exp_alerts:
+          - exp_labels: { connector: shop, severity: critical }
+            exp_annotations: { summary: "shop has stopped and needs a person. Run outfall status." }
+      - eval_time: 20m
+        alertname: OutfallNotPublishing
+        exp_alerts: []
+  - name: a takeover is quiet, and nobody publishing is not
+    interval: 1m
+    input_series:
+      - series: 'outfall_connector_state{connector="shop", instance="a", state="streaming"}'
+        values: "1x4 0x30"
+      - series: 'outfall_connector_state{connector="shop", instance="b", state="streaming"}'
+        values: "0x4 1x9 0x20"
+      - series: 'outfall_connector_state{connector="shop", instance="b", state="standby"}'
+        values: "1x4 0x9 1x20"
+    alert_rule_test:
+      - eval_time: 14m
+        alertname: OutfallNotPublishing
+        exp_alerts: []
+      - eval_time: 21m
+        alertname: OutfallNotPublishing
+        exp_alerts:
+          - exp_labels: { connector: shop, severity: critical }
+            exp_annotations: { summary: "No instance is publishing shop." }
+  - name: only the loss of every instance is an outage
+    interval: 1m
+    input_series:
+      - series: 'up{job="outfall", instance="a"}'
+        values: "0x20"
+      - series: 'up{job="outfall", instance="b"}'
+        values: "1x9 0x10"
+    alert_rule_test:
+      - eval_time: 9m
+        alertname: OutfallDown
+        exp_alerts: []
+      - eval_time: 13m
+        alertname: OutfallDown
+        exp_alerts:
+          - exp_labels: { severity: critical }
+            exp_annotations: { summary: "No instance of Outfall answers." }
+  - name: lag must last
+    interval: 1m
+    input_series:
+      - series: 'outfall_lag_seconds{connector="shop"}'
+        values: "0 90 90 0 0 70+60x10"
+    alert_rule_test:
+      - eval_time: 4m
+        alertname: OutfallLagHigh
+        exp_alerts: []
+      - eval_time: 11m
+        alertname: OutfallLagHigh
+        exp_alerts:
+          - exp_labels: { connector: shop, severity: warning }
+            exp_annotations: { summary: "shop is more than a minute behind." }
+  - name: a large slot that shrinks is quiet
+    interval: 1m
+    input_series:
+      - series: 'outfall_slot_retained_bytes{connector="shop"}'
+        values: "0+100000000x40"
+      - series: 'outfall_slot_retained_bytes{connector="draining"}'
+        values: "9000000000-100000000x40"
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: OutfallSlotGrowing
+        exp_alerts: []
+      - eval_time: 30m
+        alertname: OutfallSlotGrowing
+        exp_alerts:
+          - exp_labels: { connector: shop, severity: warning }
+            exp_annotations: { summary: "The slot of shop holds more than 1 GiB of WAL, and is growing." }
+  - name: half the limit fires
+    interval: 1m
+    input_series:
+      - series: 'outfall_slot_retained_bytes{connector="shop"}'
+        values: "0+100x10"
+      - series: 'outfall_slot_safe_wal_bytes{connector="shop"}'
+        values: "1000-100x10"
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: OutfallSlotNearLimit
+        exp_alerts: []
+      - eval_time: 8m
+        alertname: OutfallSlotNearLimit
+        exp_alerts:
+          - exp_labels: { connector: shop, severity: critical }
+            exp_annotations: { summary: "The slot of shop has used half of max_slot_wal_keep_size." }

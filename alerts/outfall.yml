@@ -1,0 +1,47 @@
+# Prometheus alert rules for Outfall. docs/runbooks.md has a section for each, under its name.
+# They expect the scrape job to be called "outfall", and each connector's name to be unique.
+groups:
+  - name: outfall
+    rules:
+      - alert: OutfallConnectorFailed
+        expr: max by (connector) (outfall_connector_state{state="failed"}) == 1
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.connector }} has stopped and needs a person. Run outfall status."
+      - alert: OutfallNotPublishing
+        expr: max by (connector) (outfall_connector_state{state=~"streaming|backfilling|failed"}) == 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "No instance is publishing {{ $labels.connector }}."
+      - alert: OutfallDown
+        expr: absent(up{job="outfall"} == 1)
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "No instance of Outfall answers."
+      - alert: OutfallLagHigh
+        expr: min by (connector) (outfall_lag_seconds) > 60
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.connector }} is more than a minute behind."
+      - alert: OutfallSlotGrowing
+        expr: max by (connector) (outfall_slot_retained_bytes > 1073741824 and delta(outfall_slot_retained_bytes[15m]) > 0)
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The slot of {{ $labels.connector }} holds more than 1 GiB of WAL, and is growing."
+      - alert: OutfallSlotNearLimit
+        expr: min by (connector) (outfall_slot_safe_wal_bytes < outfall_slot_retained_bytes)
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The slot of {{ $labels.connector }} has used half of max_slot_wal_keep_size."
