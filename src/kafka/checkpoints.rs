@@ -63,7 +63,7 @@ pub async fn read(
 
 async fn read_range(consumer: Consumer, range: Range) -> Result<Entries, Fault> {
     let topic = quoted(&range.topic);
-    let (mut scan, mut latest) = (consumer.scan(vec![range])?, BTreeMap::new());
+    let (mut scan, mut latest) = (consumer.scan(vec![range]).await?, BTreeMap::new());
     while let Some(record) = scan.next().await? {
         let key = String::from_utf8_lossy(&record.key.unwrap_or_default()).into_owned();
         match record.value {

@@ -3,6 +3,7 @@
 //! A scan ends when the consumer's position has passed the wanted offset, and never because Kafka
 //! fell silent or signalled an end of partition. So "nothing there" is always a fact.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use rdkafka::consumer::{BaseConsumer, Consumer as _};
@@ -126,9 +127,9 @@ impl Consumer {
     }
 
     /// It takes the consumer, so that no position is left over from an earlier scan.
-    pub fn scan(self, ranges: Vec<Range>) -> Result<Scan, Fault> {
+    pub async fn scan(self, ranges: Vec<Range>) -> Result<Scan, Fault> {
         let mut scan = Scan { consumer: self, open: Vec::new(), patience: STALL_TIMEOUT };
-        scan.add(ranges)?;
+        scan.add(ranges).await?;
         Ok(scan)
     }
 
@@ -150,8 +151,12 @@ pub struct Scan {
 }
 
 impl Scan {
-    pub fn add(&mut self, mut ranges: Vec<Range>) -> Result<(), Fault> {
+    pub async fn add(&mut self, mut ranges: Vec<Range>) -> Result<(), Fault> {
         ranges.retain(|range| range.start < range.end);
+        // A consumer that has not looked a topic up waits for its next scan, up to a second away.
+        for topic in ranges.iter().map(|range| &range.topic).collect::<BTreeSet<_>>() {
+            self.consumer.partition_count(topic).await?;
+        }
         let mut list = TopicPartitionList::new();
         let assigned = ranges.iter().try_for_each(|range| {
             list.add_partition_offset(&range.topic, range.partition, Offset::Offset(range.start))

@@ -8,6 +8,7 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{self, NonNull};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
 
 use rdkafka::bindings::{self as sys, rd_kafka_vtype_t as Field};
 use rdkafka::client::Client;
@@ -114,6 +115,25 @@ impl Native {
     /// Whether an `EndTxn` request was sent that may still be on its way.
     pub fn has_unanswered_end_txn(&self) -> bool {
         self.end_txn.was_unanswered.load(SeqCst)
+    }
+
+    /// Blocks until a broker has answered. It asks about no topic, so it needs no right and makes none.
+    pub fn greet(&self, timeout: Duration) -> bool {
+        let mut metadata = ptr::null();
+        // SAFETY: the client is live, and the answer, where there is one, is destroyed once.
+        unsafe {
+            let outcome = sys::rd_kafka_metadata(
+                self.client.native_ptr(),
+                0,
+                ptr::null_mut(),
+                &mut metadata,
+                timeout.as_millis() as c_int,
+            );
+            if outcome == NO_ERROR {
+                sys::rd_kafka_metadata_destroy(metadata);
+            }
+            outcome == NO_ERROR
+        }
     }
 
     pub fn topic(&self, name: &str) -> Option<Topic> {

@@ -69,7 +69,7 @@ impl Producer {
     /// Writes nothing and fences nobody.
     pub async fn connect(settings: &Settings, batch_bytes: usize) -> Result<Producer, Fault> {
         let native = Shared::new(Native::new(&settings.producer_config(batch_bytes))?);
-        if native.call(|native| native.client().fetch_cluster_id(topics::METADATA_TIMEOUT)).await?.is_none() {
+        if !native.call(|native| native.greet(topics::METADATA_TIMEOUT)).await? {
             native.drain();
             return Err(native.client().context().fault(
                 &format!("reach Kafka at {}", quoted(&settings.brokers)),

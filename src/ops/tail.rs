@@ -40,15 +40,15 @@ pub async fn tail(
     for range in ranges.iter_mut().filter(|_| !request.from_beginning) {
         range.start = range.end;
     }
-    let mut scan = Consumer::new(&connector.kafka, Isolation::Committed)?.scan(Vec::new())?;
+    let mut scan = Consumer::new(&connector.kafka, Isolation::Committed)?.scan(Vec::new()).await?;
     if request.until_end {
-        scan.add(ranges)?;
+        scan.add(ranges).await?;
         while scan.next().await?.is_some_and(&mut offer) {}
         return Ok(());
     }
     tracing::info!("following {}", crate::event::text::counted(known.len() as u64, "topic"));
     loop {
-        scan.add(ranges.into_iter().map(|range| Range { end: i64::MAX, ..range }).collect())?;
+        scan.add(ranges.into_iter().map(|range| Range { end: i64::MAX, ..range }).collect()).await?;
         let since = Instant::now();
         while since.elapsed() < DISCOVERY_INTERVAL {
             if !scan.poll(POLL)?.is_none_or(&mut offer) {

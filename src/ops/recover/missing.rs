@@ -55,8 +55,10 @@ pub async fn find<'a>(
         }
         ranges.extend(found);
     }
-    let (mut scan, mut digests) =
-        (Consumer::new(&connector.kafka, Isolation::Committed)?.scan(ranges)?, Digests::new(view).await?);
+    let (mut scan, mut digests) = (
+        Consumer::new(&connector.kafka, Isolation::Committed)?.scan(ranges).await?,
+        Digests::new(view).await?,
+    );
     scan.patience = PATIENCE;
     let (mut count, mut logged_at) = (0, Instant::now());
     while let Some(record) = scan.next().await? {
@@ -88,7 +90,7 @@ pub async fn last_generation(connector: &Connector) -> u16 {
             let tail = |range: Range| Range { start: range.start.max(range.end - TAIL_OFFSETS), ..range };
             ranges.extend(consumer.ranges(&topic).await?.into_iter().map(tail));
         }
-        let mut scan = consumer.scan(ranges)?;
+        let mut scan = consumer.scan(ranges).await?;
         while let Some(record) = scan.next().await? {
             let position = record
                 .header(header::POSITION)
