@@ -101,3 +101,24 @@ tests:
         exp_alerts:
           - exp_labels: { connector: shop, severity: critical }
             exp_annotations: { summary: "The slot of shop has used half of max_slot_wal_keep_size." }
+  - name: dead letters and a failing clean-up must last
+    interval: 1m
+    input_series:
+      - series: 'outfall_dead_letters{connector="shop"}'
+        values: "0 3 0 0 2x40"
+      - series: 'outfall_cleanup_failing{connector="shop"}'
+        values: "0x4 1x40"
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: OutfallDeadLetters
+        exp_alerts: []
+      - eval_time: 10m
+        alertname: OutfallDeadLetters
+        exp_alerts:
+          - exp_labels: { connector: shop, severity: warning }
+            exp_annotations: { summary: "Events of shop wait as dead letters." }
+      - eval_time: 40m
+        alertname: OutfallCleanupFailing
+        exp_alerts:
+          - exp_labels: { connector: shop, severity: warning }
+            exp_annotations: { summary: "Clean-up of shop keeps failing." }

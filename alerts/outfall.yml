@@ -45,3 +45,17 @@ groups:
           severity: critical
         annotations:
           summary: "The slot of {{ $labels.connector }} has used half of max_slot_wal_keep_size."
+      - alert: OutfallDeadLetters
+        expr: max by (connector) (outfall_dead_letters) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Events of {{ $labels.connector }} wait as dead letters."
+      - alert: OutfallCleanupFailing
+        expr: max by (connector) (outfall_cleanup_failing) == 1
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Clean-up of {{ $labels.connector }} keeps failing."

@@ -22,7 +22,8 @@ const ROW: &str = "'account-' || (random() * 10000)::int, jsonb_build_object('a'
 type Benchmark = fn() -> bool;
 
 fn main() -> ExitCode {
-    let all: [(&str, Benchmark); 5] = [
+    let all: [(&str, Benchmark); 6] = [
+        ("verify", verify),
         ("drain", drain),
         ("memory", memory),
         ("latency", latency),
@@ -214,4 +215,31 @@ fn takeover() -> bool {
     }
     drop(active);
     judge("seconds to a standby's first event, slowest of 10", slowest, 1.0)
+}
+
+/// `verify` on 1M rows, and then on 10M.
+fn verify() -> bool {
+    let (rig, mut rows, mut rates, mut peak_mb) = (without_ledger(), 0, Vec::new(), 0f64);
+    let bridge = rig.start();
+    for millions in [1, 10] {
+        while rows < millions * ROWS {
+            rig.pg.execute(&format!("INSERT INTO outbox (aggregateid, payload) SELECT n, jsonb_build_object('r', random()) FROM generate_series({rows} + 1, {rows} + {ROWS}) n"));
+            rows += ROWS;
+            wait_for("the rows to be published", || bridge.published() == rows);
+        }
+        rig.catch_up();
+        let (began, mut verify) =
+            (Instant::now(), Bridge::spawn(outfall().args(["verify", &rig.path(), "--json"])));
+        peak_mb = 0.0;
+        while !verify.has_exited() {
+            peak_mb = peak_mb.max(verify.peak_memory_mb());
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        let time = began.elapsed().as_secs_f64();
+        assert_eq!(verify.finish().succeeds().json()["counts"]["verified"], rows);
+        println!("verify of {rows} rows, each with its own key: {time:.1} s, {peak_mb:.0} MB");
+        rates.push(time / millions as f64);
+    }
+    judge("peak MB of verify at 10M rows", peak_mb, 256.0)
+        & judge("its time per row over that at 1M", rates[1] / rates[0], 1.3)
 }

@@ -117,3 +117,11 @@ fn a_working_table_that_lost_rows_is_a_gap() {
         assert_eq!(rig.findings(), Findings { missing, ..Findings::default() });
     }
 }
+
+#[test]
+fn rows_without_a_number_keep_their_place_among_numbered_ones() {
+    let rig = with_old_rows(0);
+    rig.pg.execute("ALTER TABLE outbox ADD sequence int; INSERT INTO outbox (sequence) VALUES (NULL), (1), (NULL), (NULL), (2), (NULL)");
+    rig.catch_up();
+    rig.assert_exactly_once();
+}

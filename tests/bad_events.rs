@@ -132,3 +132,16 @@ fn a_deleted_topic_is_not_made_again_silently() {
     rig.catch_up();
     rig.assert_exactly_once();
 }
+
+#[test]
+fn of_two_bad_events_close_together_the_first_is_named() {
+    let mut rig = Rig::new();
+    rig.file.create_topics = false;
+    rig.kafka.create_topic(&rig.topic("account"), 3, &[]);
+    rig.catch_up();
+    rig.insert(2);
+    insert_large(&rig, 1_900_000);
+    rig.pg.execute("INSERT INTO outbox (aggregatetype) VALUES ('absent')");
+    rig.stops_with("bad-event", &["id \"3\""]);
+    assert_eq!(rig.records().len(), 2);
+}

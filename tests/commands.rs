@@ -151,7 +151,7 @@ fn drop_asks_first_spares_a_running_connector_and_leaves_only_a_record() {
     assert_eq!(rig.slot_count(), 1);
     Bridge::spawn(outfall().args(["drop", &rig.path(), "--yes"]).env("OUTFALL_CRASH_AT", "after-slot-drop"))
         .finish()
-        .is_killed();
+        .was_killed();
     rig.stops_with("slot-lost", &[]);
     assert_eq!(rig.command("drop", &["--yes", "--json"]).succeeds().json()["done"], true);
     assert_eq!((rig.slot_count(), rig.pg.number("SELECT count(*) FROM pg_publication")), (0, 0));

@@ -10,6 +10,7 @@ fn both_hosts(rig: &Rig, standby: &Postgres) -> String {
 fn a_slot_that_falls_back_in_a_crash_repeats_nothing() {
     let mut rig = Rig::new();
     let (bridge, writers) = (rig.start(), Writers::start(&rig));
+    let mut has_fallen_back = false;
     for _ in 0..3 {
         let before = bridge.published();
         wait_for("more events", || bridge.published() > before + 500);
@@ -17,10 +18,10 @@ fn a_slot_that_falls_back_in_a_crash_repeats_nothing() {
         bridge.signal(libc::SIGSTOP);
         rig.pg.crash();
         rig.pg.start();
-        let has_fallen_back = rig.slot_figure(&format!("confirmed_flush_lsn < '{confirmed}'")) == "true";
-        assert!(has_fallen_back || before > 0, "the test needs a slot that falls back");
+        has_fallen_back |= rig.slot_figure(&format!("confirmed_flush_lsn < '{confirmed}'")) == "true";
         bridge.signal(libc::SIGCONT);
     }
+    assert!(has_fallen_back, "the test needs a slot that falls back");
     drop(writers);
     rig.wait_for_exactly_once();
 }

@@ -63,6 +63,7 @@ fn accepting_an_advanced_slot_loses_only_the_rows_that_it_passed() {
     rig.insert(3);
     rig.stops_with("slot-ahead", &["--accept-gap"]);
     rig.recover("--accept-gap").says(&["never published"]);
+    rig.command("recover", &["--accept-gap", "--yes"]).exits(1).says(&["has no gap"]);
     rig.catch_up();
     assert_eq!(rig.findings(), Findings { missing: 5, ..Findings::default() });
 }
@@ -195,7 +196,7 @@ fn an_interrupted_recovery_is_whole_or_asks_to_be_run_again() {
             outfall().args(["recover", &rig.path(), "--from-table", "--yes"]).env("OUTFALL_CRASH_AT", step),
         )
         .finish()
-        .is_killed();
+        .was_killed();
         match step {
             "after-fencing" | "before-commit" => rig.catch_up(),
             _ => rig.stops_with("unfinished-recovery", &["--from-table"]),
@@ -214,7 +215,7 @@ fn recover_takes_the_slot_from_running_instances_and_gives_it_back() {
     rig.pg.execute("CREATE RULE keep AS ON DELETE TO outbox DO INSTEAD NOTHING");
     let (_bridge, standby, writers) = (rig.start(), rig.spawn(), Writers::start(&rig));
     standby.wait_for_state("standby");
-    rig.command("recover", &["--accept-gap", "--yes"]).exits(1).says(&["is running, and has no gap"]);
+    rig.command("recover", &["--accept-gap", "--yes"]).exits(1).says(&["has no gap"]);
     rig.recover("--from-table").says(&["Take the slot from the running instance"]);
     writers.wait_for_more(200);
     drop(writers);
@@ -273,4 +274,51 @@ fn the_upgrade_runbook_loses_nothing() {
     rig.insert(5);
     rig.catch_up();
     rig.assert_exactly_once();
+}
+
+#[test]
+fn a_table_that_left_with_its_schema_or_its_parent_is_a_gap() {
+    let mut entries = vec!["TABLE parent"];
+    entries.extend((Rig::new().pg.major_version() >= 15).then_some("TABLES IN SCHEMA public"));
+    for entry in entries {
+        let rig = Rig::new();
+        let alter = |verb| rig.pg.execute(&format!("ALTER PUBLICATION {} {verb} {entry}", rig.slot()));
+        rig.pg.execute(&format!(
+            "CREATE TABLE parent (LIKE outbox) PARTITION BY RANGE (id); ALTER TABLE parent ATTACH PARTITION outbox DEFAULT; CREATE PUBLICATION {}",
+            rig.slot()
+        ));
+        alter("ADD");
+        rig.catch_up();
+        alter("DROP");
+        rig.insert(5);
+        alter("ADD");
+        rig.stops_with("publication-lost", &["has been out of the publication"]);
+    }
+}
+
+#[test]
+fn a_slot_is_not_adopted_over_an_unfinished_backfill() {
+    let mut rig = Rig::new();
+    rig.file.outbox = "backfill = true".into();
+    rig.insert(500);
+    rig.crash_at("after-final-checkpoint");
+    rig.command("recover", &["--accept-gap", "--yes"]).exits(1).says(&["has no gap"]);
+    rig.kafka.delete_topic(&rig.checkpoint_topic());
+    rig.command("recover", &["--adopt-slot", "--yes"]).exits(1).says(&["500 rows of an unfinished backfill"]);
+    rig.recover("--from-table");
+    rig.catch_up();
+    rig.assert_exactly_once();
+}
+
+#[test]
+fn a_gap_that_shows_only_in_the_stream_can_be_accepted() {
+    let rig = Rig::new();
+    rig.pg.execute(&format!("SELECT pg_create_logical_replication_slot('{}', 'pgoutput')", rig.slot()));
+    rig.insert(3);
+    rig.pg.execute(&format!("CREATE PUBLICATION {} FOR TABLE outbox", rig.slot()));
+    rig.recover("--adopt-slot");
+    rig.recover("--accept-gap");
+    rig.insert(2);
+    rig.catch_up();
+    assert_eq!(rig.findings(), Findings { missing: 3, ..Findings::default() });
 }

@@ -2,11 +2,14 @@
 
 mod backfill;
 mod bad_events;
+mod cleanup;
 mod commands;
+mod dead_letters;
 mod delivery;
 mod failover;
 mod gaps;
 mod network;
+mod partitions;
 mod records;
 mod rig;
 mod setup;
@@ -14,4 +17,5 @@ mod soak;
 mod sql;
 mod standbys;
 mod tables;
+mod verify;
 mod watching;

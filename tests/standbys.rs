@@ -84,7 +84,7 @@ fn without_transactions_a_late_checkpoint_of_a_frozen_instance_makes_no_gap() {
         rig.insert(5);
         rig.catch_up();
         frozen.signal(libc::SIGCONT);
-        frozen.finish().is_killed();
+        frozen.finish().was_killed();
         rig.catch_up().says(&["after publishing 0 events"]);
         assert_eq!(rig.findings(), Findings { repeated: 5, ..Findings::default() });
     }
@@ -103,4 +103,24 @@ fn another_environment_with_the_same_name_stops_without_fencing() {
     rig.insert(5);
     rig.wait_for_exactly_once();
     assert!(!bridge.log().contains("WARN"), "{}", bridge.log());
+}
+
+#[test]
+fn an_instance_that_freezes_during_the_first_start_is_replaced() {
+    for step in
+        ["after-temporary-slot", "before-fencing", "after-backfill-copy", "after-provisional-checkpoint"]
+    {
+        let mut rig = Rig::with(&["wal_sender_timeout = 2s"]);
+        rig.file.outbox = "backfill = true".into();
+        rig.insert(10);
+        let frozen = rig.spawn_with(&[("OUTFALL_FREEZE_AT", step)]);
+        frozen.wait_until_frozen();
+        rig.insert(10);
+        let healthy = rig.start();
+        frozen.signal(libc::SIGCONT);
+        frozen.wait_for_state("standby");
+        rig.insert(10);
+        rig.wait_for_exactly_once();
+        assert!(!frozen.log().contains("ERROR") && !healthy.log().contains("ERROR"));
+    }
 }

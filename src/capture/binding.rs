@@ -3,18 +3,21 @@
 //! Names are looked up once per version and not per row, and again whenever the table changes, so a
 //! column that is added or dropped while rows are in flight shifts nothing.
 
-use super::metadata::{self, Format, Rules};
+use std::sync::Arc;
+
+use super::metadata::{self, Format, Metadata, Rules};
 use super::outbox::header;
 use super::{OptionalColumn, Outbox, Routing, Template, check_topic_name};
 use crate::event::text::quoted;
-use crate::event::{Batch, Code, Column, ColumnKind, Fault, Identifier, Position, TableName, Value};
+use crate::event::{
+    Batch, Code, Column, ColumnKind, Entity, Fault, Identifier, Letter, Position, Replay, Shape, Value,
+};
 
 #[derive(Debug)]
 pub struct Binding {
     /// The outbox's place in the connector file.
     outbox: usize,
-    table: TableName,
-    columns: Vec<Column>,
+    shape: Arc<Shape>,
     topic: Template,
     topic_columns: Vec<usize>,
     key: usize,
@@ -48,7 +51,7 @@ impl BadRow {
     ) -> Fault {
         let row = id.map_or("a row".to_owned(), |id| format!("the row with id {}", quoted(id)));
         let cause = format!("{row} of {table}, at position {position}, cannot be published: {}", self.0);
-        Fault::new(Code::BadEvent, cause, fix).at(position)
+        Fault::new(Code::BadEvent, cause, fix).or_set_aside(position)
     }
 }
 
@@ -79,10 +82,9 @@ impl Binding {
         index: usize,
         outbox: &Outbox,
         routing: &Routing,
-        table: &TableName,
-        columns: &[Column],
+        shape: &Shape,
     ) -> Result<Binding, Vec<MissingColumn>> {
-        let mut resolver = Resolver { columns, missing: Vec::new() };
+        let mut resolver = Resolver { columns: &shape.columns, missing: Vec::new() };
         let id = resolver.required("id", &outbox.id);
         let mut standard_headers = vec![(header::ID, id)];
         for (name, column) in [(header::TYPE, &outbox.event_type), (header::SEQUENCE, &outbox.sequence)] {
@@ -97,8 +99,7 @@ impl Binding {
             .chain(column_headers.iter().map(|(name, _)| &**name));
         let binding = Binding {
             outbox: index,
-            table: table.clone(),
-            columns: columns.to_vec(),
+            shape: Arc::new(shape.clone()),
             topic: outbox.topic.clone(),
             topic_columns: outbox
                 .topic
@@ -117,46 +118,69 @@ impl Binding {
         if resolver.missing.is_empty() { Ok(binding) } else { Err(resolver.missing) }
     }
 
-    /// The columns whose values reach the record.
-    pub fn used_columns(&self) -> impl Iterator<Item = usize> {
-        let headers = self
-            .standard_headers
-            .iter()
-            .map(|(_, at)| at)
-            .chain(self.column_headers.iter().map(|(_, at)| at));
-        let rest = [self.key, self.payload].into_iter().chain(self.metadata.map(|(at, _)| at));
-        headers.chain(&self.topic_columns).copied().chain(rest)
+    pub fn outbox(&self) -> usize {
+        self.outbox
     }
 
-    /// Appends the row's event to `batch`. After an error the batch shows no part of it.
-    pub fn capture(
+    pub fn shape(&self) -> &Arc<Shape> {
+        &self.shape
+    }
+
+    /// The row, to be kept whole.
+    pub fn letter(
         &self,
         row: &[Value<'_>],
         position: Position,
         timestamp_ms: i64,
-        batch: &mut Batch,
-    ) -> Result<(), Fault> {
-        self.write(row, position, timestamp_ms, batch).map_err(|bad| {
-            let fix = "Updating the row does not help, since the event comes from the WAL as it was inserted. \
-                       Change the [[outbox]] settings so that the row can be read, and restart.";
-            self.fault(&bad, row, position, fix)
-        })
+        cause: Option<String>,
+    ) -> Letter {
+        let (mut topic, text) = (Vec::new(), |at| self.text(row, at).ok().flatten());
+        let topic =
+            self.write_topic(row, &mut topic).ok().map(|()| String::from_utf8_lossy(&topic).into_owned());
+        let key = text(self.key).and_then(|key| {
+            let mut bytes = Vec::new();
+            self.write_bytes(self.key, key, &mut bytes).ok().map(|()| bytes)
+        });
+        Letter {
+            position: position.to_string(),
+            shape: self.shape.clone(),
+            id: text(self.id).map(<[u8]>::to_vec),
+            entity: Entity { topic, key },
+            cells: (0..row.len().min(self.shape.columns.len()))
+                .map(|at| text(at).map(<[u8]>::to_vec))
+                .collect(),
+            timestamp_ms,
+            cause,
+        }
+    }
+
+    /// The fault for a row that [`Binding::write`] has refused.
+    pub fn bad_row(&self, bad: &BadRow, row: &[Value<'_>], position: Position) -> Fault {
+        self.fault(bad, row, position, "The event comes from the WAL, so updating the row does not help. Change the [[outbox]] settings to fit it.")
     }
 
     /// The fault for a bad `row`, of which the end may be missing.
     pub fn fault(&self, bad: &BadRow, row: &[Value<'_>], position: Position, fix: &str) -> Fault {
-        bad.fault(&self.table, self.text(row, self.id).ok().flatten(), position, fix)
+        bad.fault(&self.shape.table, self.text(row, self.id).ok().flatten(), position, fix)
     }
 
-    fn write(
+    /// Appends the row's event to `batch`. After an error the batch shows no part of it.
+    pub fn write(
         &self,
         row: &[Value<'_>],
         position: Position,
         timestamp_ms: i64,
+        replay: Option<&Replay>,
         batch: &mut Batch,
     ) -> Result<(), BadRow> {
         let mut event = batch.event(self.outbox, position, timestamp_ms);
-        event.topic(|out| self.write_topic(row, out))?;
+        event.topic(|out| match replay.and_then(|replay| replay.topic.as_ref()) {
+            Some(topic) => {
+                out.extend_from_slice(topic.as_bytes());
+                Ok(())
+            }
+            None => self.write_topic(row, out),
+        })?;
         if let Some(key) = self.text(row, self.key)? {
             event.key(|out| self.write_bytes(self.key, key, out))?;
         }
@@ -174,29 +198,37 @@ impl Binding {
                 event.header(name, value);
             }
         }
-        if let Some((at, format)) = self.metadata
-            && let Some(mut text) = self.text(row, at)?
-        {
-            let (column, mut decoded) = (&self.columns[at], Vec::new());
-            if column.kind == ColumnKind::Bytea {
-                self.write_bytes(at, text, &mut decoded)?;
-                text = &decoded;
-            }
-            metadata::read(text, format, column.kind == ColumnKind::Json, &self.rules)
-                .map_err(|why| BadRow(format!("its metadata column {} {why}", quoted(&column.name))))?
-                .write_headers(&self.rules, |name, value| event.header(name, value));
+        replay.inspect(|replay| event.header(header::REPLAY_ID, replay.id.as_bytes()));
+        let mut decoded = Vec::new();
+        let mut metadata = self.read_metadata(row, &mut decoded)?;
+        if let Some(key) = replay.and_then(|replay| replay.routing_key.as_ref()) {
+            metadata.reroute(key.as_bytes());
         }
+        metadata.write_headers(&self.rules, |name, value| event.header(name, value));
         event.finish();
         Ok(())
+    }
+
+    fn read_metadata<'a>(&self, row: &[Value<'a>], decoded: &'a mut Vec<u8>) -> Result<Metadata<'a>, BadRow> {
+        let Some((at, format)) = self.metadata else { return Ok(Metadata::default()) };
+        let Some(mut text) = self.text(row, at)? else { return Ok(Metadata::default()) };
+        let column = &self.shape.columns[at];
+        if column.kind == ColumnKind::Bytea {
+            self.write_bytes(at, text, decoded)?;
+            text = decoded;
+        }
+        metadata::read(text, format, column.kind == ColumnKind::Json, &self.rules)
+            .map_err(|why| BadRow(format!("its metadata column {} {why}", quoted(&column.name))))
     }
 
     fn text<'a>(&self, row: &[Value<'a>], at: usize) -> Result<Option<&'a [u8]>, BadRow> {
         match row.get(at) {
             Some(Value::Text(text)) => Ok(Some(text)),
             Some(Value::Null) => Ok(None),
-            Some(Value::Unsent) | None => {
-                Err(BadRow(format!("Postgres did not send its column {}", quoted(&self.columns[at].name))))
-            }
+            Some(Value::Unsent) | None => Err(BadRow(format!(
+                "Postgres did not send its column {}",
+                quoted(&self.shape.columns[at].name)
+            ))),
         }
     }
 
@@ -207,7 +239,7 @@ impl Binding {
             self.text(row, at)?.ok_or_else(|| {
                 BadRow(format!(
                     "its column {} is NULL, and the topic {} needs it",
-                    quoted(&self.columns[at].name),
+                    quoted(&self.shape.columns[at].name),
                     self.topic
                 ))
             })
@@ -219,7 +251,7 @@ impl Binding {
 
     /// A value as it is, or for bytea the bytes that its hex text stands for.
     fn write_bytes(&self, at: usize, text: &[u8], out: &mut Vec<u8>) -> Result<(), BadRow> {
-        let column = &self.columns[at];
+        let column = &self.shape.columns[at];
         if column.kind != ColumnKind::Bytea {
             out.extend_from_slice(text);
             return Ok(());
@@ -236,6 +268,7 @@ impl Binding {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::capture::Sieve;
 
     const NAMES: [&str; 6] = ["id", "aggregatetype", "aggregateid", "type", "payload", "metadata"];
 
@@ -247,13 +280,18 @@ mod tests {
         let kind = |name| if bytea.contains(&name) { ColumnKind::Bytea } else { ColumnKind::Other };
         let columns: Vec<_> =
             names.iter().map(|&name| Column { name: name.into(), kind: kind(name) }).collect();
-        Binding::new(0, outbox, &Routing::default(), &crate::testing::table("outbox", 1).name, &columns)
+        Binding::new(
+            0,
+            outbox,
+            &Routing::default(),
+            &Shape { oid: 1, table: crate::testing::table("outbox", 1).name, columns },
+        )
     }
 
     fn capture(binding: &Binding, row: [Option<&str>; 6]) -> (Batch, Result<(), Fault>) {
         let row = row.map(|value| value.map_or(Value::Null, |text| Value::Text(text.as_bytes())));
         let mut batch = Batch::default();
-        let result = binding.capture(&row, Position::default(), 5, &mut batch);
+        let result = Sieve::default().admit(binding, &row, Position::default(), 5, &mut batch);
         (batch, result)
     }
 
@@ -306,7 +344,8 @@ mod tests {
     fn an_unsent_payload_is_never_a_tombstone() {
         let text = Value::Text(b"x");
         let row = [text, text, text, text, Value::Unsent, Value::Null];
-        let result = bind(&outbox(), &NAMES, &[]).unwrap().capture(
+        let result = Sieve::default().admit(
+            &bind(&outbox(), &NAMES, &[]).unwrap(),
             &row,
             Position::default(),
             5,

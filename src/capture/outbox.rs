@@ -35,6 +35,10 @@ pub struct Outbox {
     /// `None`: the user has not chosen, so old rows stop the first start.
     pub backfill: Option<bool>,
     pub backfill_order: Option<Identifier>,
+    /// A bad row becomes a dead letter, instead of stopping the connector.
+    pub keeps_bad_rows: bool,
+    /// How long a row stays after it was published. `None`: for ever.
+    pub cleanup_after: Option<std::time::Duration>,
 }
 
 /// A column that is used where it exists, and must exist if the file names it.
@@ -63,6 +67,8 @@ impl Outbox {
             headers: Vec::new(),
             backfill: None,
             backfill_order: None,
+            keeps_bad_rows: false,
+            cleanup_after: None,
         }
     }
 }

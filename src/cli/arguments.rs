@@ -1,8 +1,11 @@
 //! The command line. Its comments are the help text.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
+
+use crate::event::Position;
 
 /// Publishes a Postgres outbox to Kafka: exactly once, in order per entity, with routing-key headers.
 #[derive(Parser)]
@@ -73,6 +76,15 @@ pub enum Command {
     },
     /// Show published records with their headers
     Tail(Tail),
+    /// Compare the outboxes with the topics, and list the ids that are wrong
+    Verify(Verify),
+    /// Publish chosen rows again
+    Replay(Replay),
+    /// Work through the events that could not be published
+    #[command(subcommand)]
+    DeadLetters(DeadLetters),
+    /// Move to a topic's new partition count, once its consumers have caught up
+    Repartition(Repartition),
     /// Get a stopped connector going again
     Recover(Recover),
     /// Retire a connector: its slot, its publication and its checkpoint
@@ -136,7 +148,123 @@ pub struct Recover {
     /// Go on from a slot that has no checkpoint
     #[arg(long, group = "way")]
     pub adopt_slot: bool,
+    /// Keep the event at this position as a dead letter, and go on
+    #[arg(long, group = "way", value_name = "POSITION")]
+    pub dead_letter: Option<Position>,
     /// With --from-table: only the rows for which this SQL condition holds
-    #[arg(long = "where", value_name = "SQL", conflicts_with_all = ["accept_gap", "adopt_slot"])]
+    #[arg(long = "where", value_name = "SQL", conflicts_with_all = ["accept_gap", "adopt_slot", "dead_letter"])]
     pub condition: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Verify {
+    /// A connector file
+    pub path: PathBuf,
+    /// Only the rows for which this SQL condition holds
+    #[arg(long = "where", value_name = "SQL")]
+    pub condition: Option<String>,
+    /// The most ids to list of each kind. All are counted
+    #[arg(long, value_name = "N", default_value_t = 1000)]
+    pub max_ids: usize,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+#[command(group(clap::ArgGroup::new("rows").required(true)))]
+pub struct Replay {
+    #[command(flatten)]
+    pub changing: Changing,
+    /// The rows with this key
+    #[arg(long, value_name = "K", group = "rows")]
+    pub key: Option<String>,
+    /// The rows for which this SQL condition holds
+    #[arg(long = "where", value_name = "SQL", group = "rows")]
+    pub condition: Option<String>,
+    /// Publish to this topic instead of the rows' own
+    #[arg(long, value_name = "T")]
+    pub to_topic: Option<String>,
+    /// Publish under this routing key instead of the rows' own
+    #[arg(long, value_name = "K", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub routing_key: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Repartition {
+    #[command(flatten)]
+    pub changing: Changing,
+    /// The topic, which must already have its new partitions
+    #[arg(long, value_name = "T")]
+    pub topic: String,
+    /// How long to wait for the consumer groups
+    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = |text: &str| crate::config::duration(text).ok_or("write it like 90s or 10m"))]
+    pub timeout: Duration,
+    /// Do not wait for this consumer group. May be given more than once
+    #[arg(long, value_name = "GROUP")]
+    pub ignore_group: Vec<String>,
+}
+
+#[derive(Subcommand)]
+pub enum DeadLetters {
+    /// List the events that wait, with their causes
+    List {
+        /// A connector file
+        path: PathBuf,
+        #[command(flatten)]
+        which: Which,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show them with their whole rows
+    Show {
+        /// A connector file
+        path: PathBuf,
+        #[command(flatten)]
+        which: Which,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Try them again, and then the events that they hold
+    Retry {
+        /// A connector file
+        path: PathBuf,
+        #[command(flatten)]
+        which: Which,
+        /// Publish this file's bytes as the payload; - is standard input
+        #[arg(long, value_name = "FILE")]
+        payload: Option<PathBuf>,
+        /// Correct another column. May be given more than once
+        #[arg(long, value_name = "COLUMN=VALUE")]
+        set: Vec<String>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Give them up, and publish the events that they hold
+    Discard {
+        #[command(flatten)]
+        changing: Changing,
+        #[command(flatten)]
+        which: Which,
+    },
+}
+
+#[derive(Args)]
+#[group(multiple = false)]
+pub struct Which {
+    /// The event with this id
+    #[arg(long)]
+    pub id: Option<String>,
+    /// The events with this key
+    #[arg(long, value_name = "K")]
+    pub key: Option<String>,
+    /// The event at this position
+    #[arg(long)]
+    pub position: Option<Position>,
+    /// All of them
+    #[arg(long)]
+    pub all: bool,
 }

@@ -1,6 +1,7 @@
 //! Arguments, terminal output and exit status. Results go to stdout, and everything else to stderr.
 
 mod arguments;
+mod letters;
 mod repair;
 mod reports;
 mod run;
@@ -103,6 +104,10 @@ async fn dispatch(command: Command, settings: &WorkerSettings) -> Result<Exit, S
         Command::Check(reporting) => reports::check(&reporting).await,
         Command::Status { reporting, .. } => reports::status(&reporting, settings).await,
         Command::Tail(tail) => reports::tail(tail).await,
+        Command::Verify(verify) => reports::verify(&verify).await,
+        Command::Replay(replay) => repair::replay(replay).await,
+        Command::DeadLetters(command) => letters::run(command).await,
+        Command::Repartition(repartition) => repair::repartition(repartition).await,
         Command::Recover(recover) => repair::recover(recover).await,
         Command::Drop(changing) => repair::drop(&changing).await,
     }

@@ -6,19 +6,20 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde_json::json;
 
-use super::arguments::{Changing, Recover};
+use super::arguments::{Changing, Recover, Repartition, Replay};
 use super::{Exit, Stop, load_one, print, print_json, tell};
 use crate::event::Fault;
 use crate::event::text::{counted, quoted};
 use crate::ops::recover::{self, Way};
-use crate::ops::{self, Proposal};
+use crate::ops::{self, Proposal, repartition, replay};
 use crate::run::Connector;
 
 pub async fn recover(arguments: Recover) -> Result<Exit, Stop> {
-    let way = match (arguments.accept_gap, arguments.adopt_slot) {
-        (true, _) => Way::AcceptGap,
-        (_, true) => Way::AdoptSlot,
-        _ => Way::FromTable(arguments.condition),
+    let way = match arguments {
+        Recover { accept_gap: true, .. } => Way::AcceptGap,
+        Recover { adopt_slot: true, .. } => Way::AdoptSlot,
+        Recover { dead_letter: Some(position), .. } => Way::DeadLetter(position),
+        _ => Way::FromTable(arguments.condition.clone()),
     };
     let connector = Arc::new(load_one(&arguments.changing.path)?);
     let describe = |outcome: &recover::Outcome| {
@@ -27,9 +28,12 @@ pub async fn recover(arguments: Recover) -> Result<Exit, Stop> {
         } else {
             String::new()
         };
-        format!(
-            "Done. The connector goes on from {}{rows}. Start it, or wait up to 30 s for a running worker to try again.",
-            outcome.lsn
+        (
+            format!(
+                "Done. The connector goes on from {}{rows}. Start it, or wait up to 30 s for a running worker to try again.",
+                outcome.lsn
+            ),
+            Exit::Done,
         )
     };
     carry_out(
@@ -45,17 +49,65 @@ pub async fn recover(arguments: Recover) -> Result<Exit, Stop> {
 pub async fn drop(arguments: &Changing) -> Result<Exit, Stop> {
     let connector = Arc::new(load_one(&arguments.path)?);
     carry_out(arguments, &connector, ops::drop::propose(&connector).await, ops::drop::act(&connector), |()| {
-        "Done.".into()
+        ("Done.".into(), Exit::Done)
     })
     .await
 }
 
-async fn carry_out<T: Serialize>(
+pub async fn replay(arguments: Replay) -> Result<Exit, Stop> {
+    let Replay { changing, key, condition, to_topic, routing_key } = arguments;
+    let (connector, request) =
+        (load_one(&changing.path)?, replay::Request { key, condition, topic: to_topic, routing_key });
+    let describe = |outcome: &replay::Outcome| {
+        let (id, failed) = (&outcome.replay_id, outcome.failures.iter().map(|(_, rows)| rows).sum::<u64>());
+        let rows = counted(outcome.rows.saturating_sub(failed), "row");
+        let text = match outcome.is_carried_out {
+            true => format!("Published {rows} with the replay-id {id}."),
+            false => {
+                format!("Queued {rows} with the replay-id {id}. They go out once the connector gets to them.")
+            }
+        };
+        let failures = outcome
+            .failures
+            .iter()
+            .map(|(cause, rows)| format!("\n{} could not be published: {cause}.", counted(*rows, "row")));
+        (text + &failures.collect::<String>(), if failed > 0 { Exit::Failed } else { Exit::Done })
+    };
+    carry_out(
+        &changing,
+        &connector,
+        replay::propose(&connector, &request).await,
+        replay::act(&connector, &request),
+        describe,
+    )
+    .await
+}
+
+pub async fn repartition(arguments: Repartition) -> Result<Exit, Stop> {
+    let Repartition { changing, topic, timeout, ignore_group } = arguments;
+    let (connector, request) = (
+        Arc::new(load_one(&changing.path)?),
+        repartition::Request { topic, timeout, ignored_groups: ignore_group },
+    );
+    let describe = |outcome: &repartition::Outcome| {
+        (format!("Done. Keys are now spread over {} partitions.", outcome.new_partitions), Exit::Done)
+    };
+    carry_out(
+        &changing,
+        &connector,
+        repartition::propose(&connector, &request).await,
+        repartition::act(&connector, &request),
+        describe,
+    )
+    .await
+}
+
+pub async fn carry_out<T: Serialize>(
     arguments: &Changing,
     connector: &Connector,
     proposal: Result<Proposal, Fault>,
     act: impl Future<Output = Result<T, Fault>>,
-    describe: impl Fn(&T) -> String,
+    describe: impl Fn(&T) -> (String, Exit),
 ) -> Result<Exit, Stop> {
     let proposal = proposal.map_err(|fault| fault.for_file(&connector.file))?;
     let steps = proposal.steps.iter().zip(1..).map(|(step, number)| format!("  {number}. {step}\n"));
@@ -76,10 +128,10 @@ async fn carry_out<T: Serialize>(
         _ if arguments.json => print_json(
             &json!({ "connector": connector.name, "plan": proposal, "done": is_done, "outcome": outcome }),
         )?,
-        Some(outcome) => print(&(describe(outcome) + "\n"))?,
+        Some(outcome) => print(&(describe(outcome).0 + "\n"))?,
         None => is_done || print("Nothing was changed. Add --yes to carry this out.\n")?,
     };
-    Ok(if is_done { Exit::Done } else { Exit::Failed })
+    Ok(outcome.map_or(if is_done { Exit::Done } else { Exit::Failed }, |outcome| describe(&outcome).1))
 }
 
 fn is_confirmed(name: &str) -> bool {

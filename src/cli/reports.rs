@@ -1,15 +1,15 @@
-//! The commands that only look: `check`, `status` and `tail`.
+//! The commands that only look: `check`, `status`, `verify` and `tail`.
 
 use futures_util::{StreamExt, stream};
 use serde_json::json;
 
-use super::arguments::{Reporting, Tail};
+use super::arguments::{Reporting, Tail, Verify};
 use super::{Exit, Stop, exit_for, load, load_one, print, print_json};
 use crate::config::{self, WorkerSettings};
 use crate::event::Fault;
-use crate::event::text::{counted, grouped, printable, size};
+use crate::event::text::{counted, grouped, printable, quoted, size};
 use crate::kafka::Record;
-use crate::ops::{check, status, tail};
+use crate::ops::{check, status, tail, verify};
 
 /// How many connectors are looked at at once.
 const PARALLEL: usize = 4;
@@ -93,6 +93,38 @@ fn describe_status(report: &status::Report) -> String {
             ),
         );
     }
+    if report.dead_letters > 0 {
+        line(
+            "dead letters",
+            format!("{} wait. See `outfall dead-letters list`.", grouped(report.dead_letters)),
+        );
+    }
+    for status::TopicReport { topic, partitions, partitions_in_use, skew } in &report.topics {
+        let unused = if *partitions > *partitions_in_use as usize {
+            ". `outfall repartition` would use them all."
+        } else {
+            ""
+        };
+        let skew = skew.map_or(String::new(), |skew| format!(", skew {skew:.2}"));
+        line(
+            "topic",
+            format!(
+                "{}: {partitions_in_use} of {partitions} partitions in use{skew}{unused}",
+                printable(topic.as_bytes())
+            ),
+        );
+    }
+    for hot in report.worker.iter().flat_map(|worker| &worker.hot_keys) {
+        line(
+            "hot key",
+            format!(
+                "{} on {}: {:.0}% of recent events",
+                quoted(&hot.key),
+                printable(hot.topic.as_bytes()),
+                hot.share * 100.0
+            ),
+        );
+    }
     if let Some(worker) = &report.worker {
         let lag = worker.lag_seconds.map_or(String::new(), |lag| format!(", {lag:.1} s behind"));
         let published = counted(worker.events_published, "event");
@@ -106,6 +138,38 @@ fn describe_status(report: &status::Report) -> String {
         );
     }
     text + &report.fault.iter().map(|fault| problem("problem", fault)).collect::<String>()
+}
+
+pub async fn verify(arguments: &Verify) -> Result<Exit, Stop> {
+    let connector = std::sync::Arc::new(load_one(&arguments.path)?);
+    let report = verify::verify(&connector, arguments.condition.as_deref(), arguments.max_ids)
+        .await
+        .map_err(|fault| fault.for_file(&connector.file))?;
+    let mut text =
+        format!("{}: {}\n", report.connector, if report.passed { "passed" } else { "did not pass" });
+    for (verdict, count) in report
+        .counts
+        .iter()
+        .rev()
+        .filter(|(verdict, count)| **count > 0 || **verdict == verify::Verdict::Verified)
+    {
+        let (name, ids) = (
+            json!(verdict).as_str().unwrap_or_default().replace('_', " "),
+            report.ids.get(verdict).map_or(&[][..], Vec::as_slice),
+        );
+        text += &format!(
+            "{name}: {}\n{}",
+            grouped(*count),
+            ids.iter().map(|id| format!("  {id}\n")).collect::<String>()
+        );
+        if !verdict.passes() && *count > ids.len() as u64 {
+            text +=
+                &format!("  and {} more; raise --max-ids to see them\n", grouped(count - ids.len() as u64));
+        }
+    }
+    text.extend(report.notes.iter().map(|note| format!("note: {note}\n")));
+    if arguments.json { print_json(&report) } else { print(&text) }?;
+    Ok(if report.passed { Exit::Done } else { Exit::Failed })
 }
 
 pub async fn tail(arguments: Tail) -> Result<Exit, Stop> {
@@ -141,16 +205,18 @@ fn describe_record(record: &Record) -> String {
 }
 
 /// Bytes that are not UTF-8 become `{"hex": "..."}`.
+pub fn bytes_as_json(bytes: &Option<Vec<u8>>) -> serde_json::Value {
+    json!(bytes.as_deref().map(|bytes| {
+        str::from_utf8(bytes).map_or_else(|_| json!({ "hex": hex::encode(bytes) }), |text| json!(text))
+    }))
+}
+
 fn record_as_json(record: &Record) -> String {
-    let show = |bytes: &Option<Vec<u8>>| {
-        bytes.as_deref().map(|bytes| {
-            str::from_utf8(bytes).map_or_else(|_| json!({ "hex": hex::encode(bytes) }), |text| json!(text))
-        })
-    };
+    let show = bytes_as_json;
     let headers: serde_json::Map<_, _> = record
         .headers
         .iter()
-        .map(|(name, value)| (String::from_utf8_lossy(name).into_owned(), json!(show(value))))
+        .map(|(name, value)| (String::from_utf8_lossy(name).into_owned(), show(value)))
         .collect();
     let Record { topic, partition, offset, key, value, .. } = record;
     let object = json!({ "topic": topic, "partition": partition, "offset": offset, "timestamp": time_of(record), "key": show(key), "headers": headers, "value": show(value) });

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::time::Duration;
 
 use toml::de::DeTable;
 
@@ -14,6 +15,8 @@ use crate::kafka::{self, Delivery, NewTopics};
 use crate::postgres::{self, Conninfo};
 use crate::run::{CheckpointPlace, Connector};
 
+const DEAD_LETTER_LIMIT: i32 = 100_000;
+const MAX_DEAD_LETTER_LIMIT: i32 = 10_000_000;
 const MAX_NAME_BYTES: usize = 200;
 const MAX_IDENTIFIER_BYTES: usize = 63;
 
@@ -24,7 +27,12 @@ pub fn parse(text: &str, path: &Path, environment: &Environment<'_>) -> Loaded {
     let connector = match &table {
         Ok(table) => connector(&document, path, Section::new(&document, String::new(), 0, table.get_ref())),
         Err(error) => {
-            let cause = format!("this is not TOML: {}", printable(error.message().as_bytes()));
+            let mut cause = format!("this is not TOML: {}", printable(error.message().as_bytes()));
+            let line =
+                error.span().and_then(|span| text.lines().nth(text.get(..span.start)?.matches('\n').count()));
+            if line.is_some_and(|line| line.contains(|c: char| c.is_whitespace() && !c.is_ascii())) {
+                cause += " (the line holds a no-break space, or another that is not a plain one)";
+            }
             document.report(
                 error.span().map_or(0, |span| span.start),
                 &cause,
@@ -66,6 +74,12 @@ fn connector(document: &Document<'_>, path: &Path, mut top: Section<'_>) -> Opti
             field.report("is empty", "Add an [[outbox]] section.");
         }
     }
+    let dead_letter_limit = top.get("dead_letters").and_then(|field| {
+        let mut section = field.section()?;
+        let limit = section.get("limit").and_then(|field| field.count(MAX_DEAD_LETTER_LIMIT));
+        section.finish();
+        limit
+    });
     top.finish();
     let (kafka, checkpoints) = kafka?;
     Some(Connector {
@@ -76,6 +90,7 @@ fn connector(document: &Document<'_>, path: &Path, mut top: Section<'_>) -> Opti
         checkpoints,
         outboxes,
         routing,
+        dead_letter_limit: dead_letter_limit.unwrap_or(DEAD_LETTER_LIMIT) as u64,
     })
 }
 
@@ -87,6 +102,12 @@ pub fn default_slot(name: &str) -> String {
         slot += &format!("_{}", hex::encode(&openssl::sha::sha256(name.as_bytes())[..4]));
     }
     slot
+}
+
+/// Such as `7d`, `1h 30m` or `90 seconds`. A day is 24 hours, and months and years are refused.
+pub fn duration(text: &str) -> Option<Duration> {
+    let span: jiff::Span = text.trim().to_lowercase().parse().ok()?;
+    span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok()?.try_into().ok()
 }
 
 fn legal(name: &str, punctuation: &str) -> String {
@@ -266,18 +287,18 @@ fn outbox(mut section: Section<'_>, routing: &Routing) -> Option<Outbox> {
     outbox.metadata_headers = section.get("metadata_headers").and_then(|field| field.list());
     outbox.headers = section.get("headers").map(|field| headers(&field, routing)).unwrap_or_default();
     outbox.backfill = section.get("backfill").and_then(|field| field.boolean());
-    if let Some(field) = section
-        .get("on_error")
-        .filter(|field| field.choice(&[("stop", false), ("dead-letter", true)]) == Some(true))
-    {
-        field.report(
-            "is \"dead-letter\", which this release does not have",
-            "Remove it. A bad event then stops the connector, and nothing is lost.",
-        );
-    }
-    if let Some(field) = section.get("cleanup") {
-        field.report("is not in this release", "Remove it.");
-    }
+    let on_error =
+        section.get("on_error").and_then(|field| field.choice(&[("stop", false), ("dead-letter", true)]));
+    outbox.keeps_bad_rows = on_error.unwrap_or(false);
+    outbox.cleanup_after = section.get("cleanup").and_then(|field| {
+        let mut section = field.section()?;
+        let keep = section.require("keep", "cleanup = { keep = \"7d\" }");
+        section.finish();
+        let keep = keep?;
+        duration(&keep.scalar()?).or_else(|| {
+            keep.refuse("is not a length of time", "Write it like \"7d\", \"12h\", \"30m\" or \"0s\".")
+        })
+    });
     section.finish();
     table.map(|_| outbox)
 }

@@ -9,7 +9,7 @@ mod substitute;
 mod tests;
 mod worker;
 
-pub use connector::{default_slot, parse};
+pub use connector::{default_slot, duration, parse};
 pub use files::{Loaded, load};
 pub use substitute::Environment;
 pub use worker::{LogFormat, WorkerFlags, WorkerSettings};

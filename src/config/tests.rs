@@ -70,6 +70,8 @@ fn each_mistake_gets_one_message_with_its_line_and_fix() {
         (format!("{WHOLE}Table = 'x'"), "line 7: `outbox.Table` is set twice"),
         (format!("{WHOLE}headers = {{ routing-key = 'x' }}"), "is not a header name that is free"),
         (format!("{WHOLE}password = \"hunter2"), "line 7: this is not TOML"),
+        (format!("{WHOLE}cleanup = {{ keep = 7 }}"), "`outbox.cleanup.keep` is not a length of time"),
+        (format!("{WHOLE}id\u{a0}= 'x'"), "no-break space"),
         (kafka("checkpoints = 'postgres'"), "Remove it, or set `delivery = \"at-least-once\"`"),
         (kafka("create_topics = { partitions = 0 }"), "a whole number from 1"),
         (
@@ -85,6 +87,22 @@ fn each_mistake_gets_one_message_with_its_line_and_fix() {
             found.len() == 1 && found[0].contains(expected) && !found[0].contains("hunter2"),
             "{expected}: {found:?}"
         );
+    }
+}
+
+#[test]
+fn lengths_of_time_are_read_as_people_write_them() {
+    let cases = [
+        ("7d", Some(604_800)),
+        (" 1H 30m", Some(5400)),
+        ("2 weeks", Some(1_209_600)),
+        ("0s", Some(0)),
+        ("7", None),
+        ("1mo", None),
+        ("-1d", None),
+    ];
+    for (text, seconds) in cases {
+        assert_eq!(duration(text).map(|time| time.as_secs()), seconds, "{text}");
     }
 }
 

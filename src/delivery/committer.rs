@@ -48,6 +48,8 @@ pub enum Input<D> {
         topic: String,
         partitions: i32,
     },
+    /// What follows rests on this many writes of dead letters.
+    LetterWrites(u64),
     /// Nothing waits in the queue, and Postgres has nothing more.
     Dry,
     /// Commit what there is, even in the middle of a transaction.
@@ -112,6 +114,10 @@ impl<D: AsRef<Checkpoint> + Clone> Committer<D> {
                 self.group.get_or_insert(Group { since: now, bytes: 0 }).bytes += bytes;
                 self.pass_event(position);
             }
+            Input::Mark(Mark::Passed(position)) => {
+                return self.handle(now, Input::Event { position, bytes: 0 });
+            }
+            Input::LetterWrites(writes) => self.next.letter_writes = Some(writes),
             Input::Mark(Mark::Begin(transaction)) => {
                 self.open = Some(transaction);
                 self.verified = true;

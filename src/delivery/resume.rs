@@ -19,6 +19,8 @@ pub struct Facts {
     /// The outboxes of the connector file, as the catalog has them now.
     pub tables: Vec<TrackedTable>,
     pub checkpoint: Option<Checkpoint>,
+    /// The writes of dead letters that the database has. Must be read after the checkpoint.
+    pub letter_writes: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,6 +74,10 @@ pub fn resume(facts: &Facts) -> Result<Plan, Fault> {
     follow_timeline(&mut checkpoint, facts)?;
     check_slot(&checkpoint, slot)?;
     check_tables(&checkpoint, facts.publication.as_ref(), &facts.tables)?;
+    if checkpoint.letter_writes > Some(facts.letter_writes) {
+        let cause = "dead letters that the connector had stored are gone (their tables were dropped, or a failover or a restore lost them)";
+        return Err(Fault::gap(Code::DeadLettersLost, cause));
+    }
     let added = track_tables(&mut checkpoint, &facts.tables);
     checkpoint.source = facts.source.clone();
     if checkpoint != *stored {
@@ -222,7 +228,13 @@ fn track_tables(checkpoint: &mut Checkpoint, tables: &[TrackedTable]) -> Vec<usi
     let found: Vec<_> = tables.iter().map(|table| table.find_in(&checkpoint.tables)).collect();
     for (at, known) in checkpoint.tables.iter_mut().enumerate() {
         match found.iter().position(|found| *found == Some(at)) {
-            Some(index) => *known = TrackedTable { from: known.from, ..tables[index].clone() },
+            Some(index) => {
+                *known = TrackedTable {
+                    from: known.from,
+                    unpublished_below: known.unpublished_below,
+                    ..tables[index].clone()
+                }
+            }
             None => known.left = true,
         }
     }
@@ -282,6 +294,7 @@ mod tests {
         let mut stored = checkpoint(100);
         stored.last_transaction = Some(Transaction { commit_lsn: Lsn(80), xid: 1, commit_time_us: 1 });
         let mut facts = Facts {
+            letter_writes: 0,
             source: stored.source.clone(),
             history: Vec::new(),
             wal_end: Lsn(500),

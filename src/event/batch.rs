@@ -10,6 +10,8 @@ pub struct Batch {
     entries: Vec<Stored>,
     /// Postgres had nothing more to send when this batch ended.
     pub caught_up: bool,
+    /// How many writes of dead letters the batch rests on.
+    pub letter_writes: Option<u64>,
 }
 
 /// What stands between events.
@@ -20,6 +22,8 @@ pub enum Mark {
     Commit {
         end_lsn: Lsn,
     },
+    /// The change at this position has been dealt with, and is no event.
+    Passed(Position),
     /// No event commits below `lsn` but those already handed over. With `urgent`, the server is
     /// waiting to hear so.
     Idle {
@@ -100,6 +104,19 @@ impl Batch {
             Entry::Event(event) => Some(event),
             Entry::Mark(_) => None,
         })
+    }
+
+    /// The last entry, if it is an event.
+    pub fn last_event(&self) -> Option<Event<'_>> {
+        match self.entries.last()? {
+            Stored::Event(slots) => Some(Event { batch: self, slots }),
+            Stored::Mark(_) => None,
+        }
+    }
+
+    /// Takes the last entry back.
+    pub fn retract(&mut self) {
+        self.entries.pop();
     }
 
     fn slice(&self, span: Span) -> &[u8] {

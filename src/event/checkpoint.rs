@@ -30,6 +30,8 @@ pub struct Checkpoint {
     /// Each topic's partition count when it was first written to. Keys are hashed over this count,
     /// so that adding partitions does not move them.
     pub partitions: BTreeMap<String, i32>,
+    /// How many writes of dead letters it rests on. `None`: the connector has never been set to keep any.
+    pub letter_writes: Option<u64>,
 }
 
 /// A checkpoint is written before its slot is made, so that a slot never exists without one.
@@ -87,13 +89,15 @@ pub struct Publication {
 pub struct TrackedTable {
     pub name: TableName,
     pub oid: u32,
-    /// The OID of its row in `pg_publication_rel`, which changes if the table leaves the
-    /// publication and comes back. Zero where the publication covers a schema or all tables.
+    /// The OID of the catalog row that puts it, its parent or its schema into the publication. That
+    /// changes if it leaves and comes back. Zero where the publication is for all tables.
     pub membership: u32,
     /// Its rows are events from this commit on. Earlier ones were backfilled, or left by choice.
     pub from: Lsn,
     /// The connector file no longer names it, so its rows have been passed over since.
     pub left: bool,
+    /// Rows from transactions with a lower id may never have been published, so clean-up spares them.
+    pub unpublished_below: Option<u64>,
 }
 
 impl TrackedTable {
@@ -157,6 +161,7 @@ impl Checkpoint {
             tables,
             backfill: Backfill::default(),
             partitions: BTreeMap::new(),
+            letter_writes: None,
         }
     }
 
@@ -164,6 +169,16 @@ impl Checkpoint {
     pub fn covers(&self, position: Position) -> bool {
         let cursor = Cursor { change_lsn: position.change_lsn, index: position.index };
         position.commit_lsn < self.lsn || (position.commit_lsn == self.lsn && Some(cursor) <= self.cursor)
+    }
+
+    /// The highest position that it covers.
+    pub fn boundary(&self) -> Position {
+        let (change_lsn, index) = match self.cursor {
+            _ if self.backfill.remaining() > 0 => (Lsn::ZERO, self.backfill.done),
+            Some(cursor) => (cursor.change_lsn, cursor.index),
+            None => (Lsn::ZERO, u64::MAX),
+        };
+        Position { generation: self.generation, commit_lsn: self.lsn, change_lsn, index }
     }
 
     /// Of two checkpoints of one connector, the later has the higher rank.

@@ -61,6 +61,9 @@ codes! {
     KafkaDenied "kafka-denied" NeedsPerson,
     Topic "topic" NeedsPerson,
     BadEvent "bad-event" NeedsPerson,
+    DeadLetterLimit "dead-letter-limit" NeedsPerson,
+    DeadLettersLost "dead-letters-lost" NeedsPerson,
+    ConsumersBehind "consumers-behind" NeedsPerson,
     OtherDatabase "other-database" NeedsPerson,
     NoCheckpoint "no-checkpoint" NeedsPerson,
     UnreadableCheckpoint "unreadable-checkpoint" NeedsPerson,
@@ -105,6 +108,15 @@ impl Fault {
     pub fn at(mut self, position: Position) -> Fault {
         self.position = Some(position);
         self
+    }
+
+    /// The fault is one event's, and can also be got past by keeping that event as a dead letter.
+    pub fn or_set_aside(mut self, position: Position) -> Fault {
+        self.fix += &format!(
+            " Or set the event aside with `outfall recover {} --dead-letter {position}`.",
+            Self::FILE
+        );
+        self.at(position)
     }
 
     pub fn for_file(mut self, file: &str) -> Fault {

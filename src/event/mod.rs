@@ -3,6 +3,7 @@
 mod batch;
 mod checkpoint;
 mod fault;
+mod letter;
 mod lsn;
 mod position;
 mod row;
@@ -14,6 +15,7 @@ pub use checkpoint::{
     Backfill, BackfillPart, Checkpoint, Cursor, Publication, Source, Stage, TrackedTable, Transaction,
 };
 pub use fault::{Class, Code, Fault};
+pub use letter::{Entity, Letter, Replay, Shape};
 pub use lsn::Lsn;
 pub use position::Position;
 pub use row::{Column, ColumnKind, Identifier, TableName, Value};

@@ -69,6 +69,26 @@ const METRICS: &[Metric] = &[
         read: |status| one(Some(status.backfill_remaining as f64)),
     },
     Metric {
+        name: "outfall_dead_letters",
+        help: "Events that wait in Postgres, bad and held.",
+        read: |status| one(Some(status.dead_letters as f64)),
+    },
+    Metric {
+        name: "outfall_cleaned_rows_total",
+        help: "Published rows that clean-up has deleted.",
+        read: |status| one(Some(status.rows_cleaned as f64)),
+    },
+    Metric {
+        name: "outfall_cleanup_failing",
+        help: "1 if the last round of clean-up failed.",
+        read: |status| one(Some(status.is_cleanup_failing.into())),
+    },
+    Metric {
+        name: "outfall_partition_skew",
+        help: "The busiest partition's recent events over the mean. 1 is even.",
+        read: |status| status.skews.iter().map(|(topic, skew)| (label("topic", topic), *skew)).collect(),
+    },
+    Metric {
         name: "outfall_slot_retained_bytes",
         help: "The WAL that Postgres keeps for the slot.",
         read: |status| one(status.slot.as_ref().map(|slot| slot.retained_bytes as f64)),

@@ -4,6 +4,7 @@ pub mod admin;
 pub mod checkpoints;
 mod consumer;
 mod error;
+pub mod groups;
 mod native;
 mod partitioner;
 mod producer;

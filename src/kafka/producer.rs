@@ -126,7 +126,8 @@ impl Producer {
         }
         if actual > count {
             tracing::warn!(
-                "the topic {shown} has grown to {actual} partitions. Outfall keeps to the first {count}, so that no key moves."
+                "the topic {shown} has grown to {actual} partitions. Outfall keeps to the first {count}, so that no key moves. \
+                 To use them all, run `outfall repartition`."
             );
         }
         self.register(name, count)?;
@@ -181,8 +182,8 @@ impl Producer {
         }
     }
 
-    /// The event's topic must be open.
-    pub async fn send(&mut self, event: Event<'_>) -> Result<(), Failure> {
+    /// The event's topic must be open. Returns its partition, and the count that it was chosen among.
+    pub async fn send(&mut self, event: Event<'_>) -> Result<(i32, i32), Failure> {
         let topic = &self.topics[event.topic()];
         let count = topic.first_flush.len() as i32;
         // Hashing the position spreads keyless events evenly, and sends a repeat to the same place.
@@ -199,7 +200,7 @@ impl Producer {
             outcome = self.native.produce(&record, event.headers());
         }
         match outcome {
-            Ok(()) => Ok(()),
+            Ok(()) => Ok((partition, count)),
             Err(CallError { code: Kafka::MessageSizeTooLarge | Kafka::QueueFull, .. }) => {
                 Err(Failure::Event {
                     outbox: event.outbox(),

@@ -8,7 +8,7 @@ use crate::capture::check_topic_name;
 use crate::config::Loaded;
 use crate::delivery::Plan;
 use crate::event::text::quoted;
-use crate::event::{Code, Fault};
+use crate::event::{Code, Fault, Identifier};
 use crate::kafka::{self, Consumer, Delivery, Isolation, Producer};
 use crate::postgres::backfill::View;
 use crate::postgres::{Replication, Session, digests, publication, schema, slot};
@@ -79,6 +79,7 @@ async fn check_postgres(
     if connector.checkpoints == CheckpointPlace::Postgres {
         report.note(schema::CHECKPOINTS.inspect(&session).await);
     }
+    check_chores(connector, &session, &survey, report).await;
     let slot = report.note(slot::read(&session, settings).await)?;
     let mut new_tables: Vec<_> = if slot.is_none() { (0..survey.tables.len()).collect() } else { Vec::new() };
     if survey.server.can_stream()
@@ -109,6 +110,29 @@ async fn check_postgres(
         wanted.extend(topics.unwrap_or_default().into_iter().map(|topic| (*index, topic)));
     }
     Some(wanted)
+}
+
+async fn check_chores(connector: &Connector, session: &Session, survey: &Survey, report: &mut Report) {
+    if connector.keeps_bad_rows() {
+        report.note(schema::DEAD_LETTERS.inspect(session).await);
+    }
+    for (table, _) in survey
+        .tables
+        .iter()
+        .zip(&survey.outboxes)
+        .filter(|(_, at)| connector.outboxes[**at].cleanup_after.is_some())
+    {
+        report.note(schema::CLEANUP.inspect(session).await);
+        if !table.may_delete {
+            let (name, role) = (&table.name, Identifier::spell(&connector.postgres.conninfo.user));
+            let cause = format!("the role {role} may not delete from {name}, which `cleanup` asks for");
+            report.problems.push(Fault::new(
+                Code::PostgresDenied,
+                cause,
+                format!("Run GRANT SELECT, DELETE ON {name} TO {role};"),
+            ));
+        }
+    }
 }
 
 async fn check_new_outbox(

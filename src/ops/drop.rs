@@ -4,10 +4,11 @@
 use std::sync::Arc;
 
 use super::{Proposal, audit_record};
-use crate::event::text::{quoted, size};
+use crate::event::text::{counted, quoted, size};
 use crate::event::{Checkpoint, Code, Fault};
 use crate::kafka::checkpoints::Reading;
-use crate::postgres::{Replication, Server, Session, backfill, publication, slot};
+use crate::postgres::letters::desk;
+use crate::postgres::{Replication, Server, Session, backfill, cleanup, publication, schema, slot};
 use crate::run::{self, Connector, Store};
 
 struct Remains {
@@ -33,8 +34,12 @@ pub async fn act(connector: &Arc<Connector>) -> Result<(), Fault> {
     if remains.has_own_publication {
         publication::drop(&session, settings).await?;
     }
-    if let Err(fault) = backfill::clear(&session, &settings.slot, i64::MAX as u64).await {
-        tracing::debug!("{fault}");
+    backfill::clear(&session, &settings.slot, i64::MAX as u64).await?;
+    if schema::DEAD_LETTERS.are_usable(&session).await? {
+        desk::erase(&session, &settings.slot).await?;
+    }
+    if schema::CLEANUP.are_usable(&session).await? {
+        cleanup::erase(&session, &settings.slot).await?;
     }
     if let Some(checkpoint) = remains.checkpoint {
         store.take_over(&session, None).await.map_err(|failure| connector.explain(failure))?;
@@ -95,6 +100,11 @@ async fn find(connector: &Connector, session: &Session) -> Result<Remains, Fault
             "The publication {} stays, since Outfall did not make it.",
             quoted(&settings.publication)
         ));
+    }
+    if schema::DEAD_LETTERS.are_usable(session).await?
+        && let (waiting @ 1.., ..) = desk::count(session, &settings.slot, &desk::Choice::All).await?
+    {
+        proposal.steps.push(format!("Delete {} that never reached Kafka.", counted(waiting, "dead letter")));
     }
     if checkpoint.is_some() {
         proposal.steps.push(

@@ -1,17 +1,29 @@
 //! What an operator can ask for, one file each. They return values and print nothing.
 
 pub mod check;
+pub mod dead_letters;
 pub mod drop;
 pub mod init;
+mod pending;
 pub mod recover;
+pub mod repartition;
+pub mod replay;
 pub mod status;
 pub mod tail;
+pub mod verify;
+
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use crate::event::Fault;
+use crate::event::{Fault, Lsn};
 use crate::kafka::Consumer;
+use crate::postgres::{Session, slot};
 use crate::run::Connector;
+
+const SIGNAL_TIMEOUT: Duration = Duration::from_secs(120);
+/// A run that starts again lets go of the slot for less than this.
+const RESTART_PAUSE: Duration = Duration::from_secs(2);
 
 /// What a command is about to do, for a person to agree to.
 #[derive(Debug, Default, Serialize)]
@@ -43,4 +55,25 @@ async fn event_topics(connector: &Connector, consumer: &Consumer) -> Result<Vec<
     });
     topics.sort();
     Ok(topics)
+}
+
+/// A user's `--where`. The line break ends any comment in it.
+fn user_condition(condition: Option<&str>) -> String {
+    condition.map_or("true".to_owned(), |condition| format!("({condition}\n)"))
+}
+
+/// Whether the connector has acted on the signal at `lsn`. It waits only while an instance is running.
+async fn wait_for_signal(connector: &Connector, session: &Session, lsn: Lsn) -> Result<bool, Fault> {
+    let (began, mut held_at) = (Instant::now(), None);
+    while let Some(state) = slot::read(session, &connector.postgres).await? {
+        held_at = state.holder.map(|_| Instant::now()).or(held_at);
+        if state.slot.confirmed_lsn > lsn {
+            return Ok(true);
+        } else if began.elapsed() >= SIGNAL_TIMEOUT || held_at.is_none_or(|at| at.elapsed() >= RESTART_PAUSE)
+        {
+            break;
+        }
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+    Ok(false)
 }

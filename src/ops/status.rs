@@ -8,11 +8,14 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::delivery::Plan;
-use crate::event::{Fault, Lsn};
-use crate::postgres::{Replication, Session, slot};
-use crate::run::{Connector, State, Status, Survey};
+use crate::event::{Checkpoint, Fault, Lsn};
+use crate::kafka::{Consumer, Isolation};
+use crate::postgres::letters::desk;
+use crate::postgres::{Replication, Session, schema, slot};
+use crate::run::{Connector, HotKey, State, Status, Survey, skew};
 
 const WORKER_TIMEOUT: Duration = Duration::from_secs(2);
+const TOPICS_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_ANSWER_BYTES: u64 = 8 * 1024 * 1024;
 
 #[derive(Debug, Default, Serialize)]
@@ -27,7 +30,20 @@ pub struct Report {
     pub last_event_at: Option<String>,
     pub backfill_done: u64,
     pub backfill_remaining: u64,
+    /// The events that wait in Postgres, bad and held.
+    pub dead_letters: u64,
+    pub topics: Vec<TopicReport>,
     pub worker: Option<WorkerReport>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct TopicReport {
+    pub topic: String,
+    pub partitions: usize,
+    /// The pinned count, which keys are spread over.
+    pub partitions_in_use: i32,
+    /// The fullest partition in use over their mean, by the offsets that they hold. 1 is even.
+    pub skew: Option<f64>,
 }
 
 #[derive(Debug, Serialize)]
@@ -51,6 +67,7 @@ pub struct WorkerReport {
     pub events_published: u64,
     pub events_per_second: f64,
     pub lag_seconds: Option<f64>,
+    pub hot_keys: Vec<HotKey>,
 }
 
 impl WorkerReport {
@@ -62,6 +79,7 @@ impl WorkerReport {
             fault: status.fault.clone(),
             events_published: status.events_published,
             events_per_second: status.events_per_second,
+            hot_keys: status.hot_keys.clone(),
             lag_seconds: status.lag().map(|lag| lag.as_secs_f64()),
         }
     }
@@ -111,6 +129,13 @@ async fn inspect(connector: &Connector, report: &mut Report) -> Result<(), Fault
             (Some(checkpoint.lsn), committed.map(|at| at.to_string()));
         (report.backfill_done, report.backfill_remaining) =
             (checkpoint.backfill.done, checkpoint.backfill.remaining());
+        if checkpoint.letter_writes.is_some() && schema::DEAD_LETTERS.are_usable(&session).await? {
+            report.dead_letters =
+                desk::count(&session, &connector.postgres.slot, &desk::Choice::All).await?.0;
+        }
+        let _ =
+            tokio::time::timeout(TOPICS_TIMEOUT, describe_topics(connector, checkpoint, &mut report.topics))
+                .await;
     }
     report.state = match &verdict {
         Err(_) => "failed",
@@ -120,6 +145,27 @@ async fn inspect(connector: &Connector, report: &mut Report) -> Result<(), Fault
         Ok(_) => "streaming",
     };
     verdict.map(drop)
+}
+
+/// As many as there is time for, and none where the role may not look at them.
+async fn describe_topics(
+    connector: &Connector,
+    checkpoint: &Checkpoint,
+    reports: &mut Vec<TopicReport>,
+) -> Result<(), Fault> {
+    let consumer = Consumer::new(&connector.kafka, Isolation::Uncommitted)?;
+    for (topic, pinned) in &checkpoint.partitions {
+        let ranges = consumer.ranges(topic).await?;
+        let counts: Vec<_> =
+            ranges.iter().take(*pinned as usize).map(|range| (range.end - range.start) as u64).collect();
+        reports.push(TopicReport {
+            topic: topic.clone(),
+            partitions: ranges.len(),
+            partitions_in_use: *pinned,
+            skew: skew(&counts),
+        });
+    }
+    Ok(())
 }
 
 /// Empty if no worker answers there. One request of HTTP/1.0 is not worth a client library.

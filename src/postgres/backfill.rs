@@ -25,25 +25,45 @@ const READING: &str = "read the rows to backfill";
 /// Which of a table's rows to take, and in what order.
 pub struct Selection<'a> {
     pub table: &'a Table,
-    /// Column names.
+    /// The column that numbers an entity's events, and the columns that make the entity.
+    pub sequence: Option<(String, Vec<String>)>,
+    /// The columns that order whatever the sequence does not.
     pub order: Vec<String>,
     /// SQL, in which the table goes by its own name.
     pub condition: String,
 }
 
-impl Selection<'_> {
+impl<'a> Selection<'a> {
+    pub fn unordered(table: &'a Table, condition: String) -> Selection<'a> {
+        Selection { table, sequence: None, order: Vec::new(), condition }
+    }
+
     /// Yields `number, bytes, cells`.
-    fn sql(&self, after_number: u64) -> String {
+    pub(super) fn sql(&self, after_number: u64) -> String {
+        let by = |terms: &[String]| {
+            if terms.is_empty() { String::new() } else { format!("ORDER BY {}", terms.join(", ")) }
+        };
         let cells: Vec<_> = self.table.columns.iter().map(|column| printed(&column.name)).collect();
-        let order: Vec<_> =
+        let mut order: Vec<_> =
             self.order.iter().map(|name| format!("{} NULLS FIRST", Identifier::quote(name))).collect();
-        let order = if order.is_empty() { String::new() } else { format!("ORDER BY {}", order.join(", ")) };
+        let mut rows = format!("{} WHERE {}", self.table.name.sql(), self.condition);
+        if let Some((sequence, entity)) = &self.sequence {
+            // A row without a number follows the last numbered row of its entity that came before it.
+            let (sequence, entity) = (
+                Identifier::quote(sequence),
+                entity.iter().map(|name| printed(name)).collect::<Vec<_>>().join(", "),
+            );
+            rows = format!(
+                "(SELECT *, coalesce({sequence}, max({sequence}) OVER (PARTITION BY {entity} {})) AS outfall_place FROM {rows}) placed",
+                by(&order)
+            );
+            order.splice(..0, ["outfall_place NULLS FIRST".to_owned(), format!("{sequence} IS NULL")]);
+        }
         format!(
             "SELECT number, (SELECT coalesce(sum(octet_length(cell)), 0) FROM unnest(cells) cell) AS bytes, cells FROM \
-             (SELECT {after_number} + row_number() OVER ({order}) AS number, ARRAY[{}] AS cells FROM {} WHERE {}) numbered",
-            cells.join(", "),
-            self.table.name.sql(),
-            self.condition
+             (SELECT {after_number} + row_number() OVER ({}) AS number, ARRAY[{}] AS cells FROM {rows}) numbered",
+            by(&order),
+            cells.join(", ")
         )
     }
 }
@@ -150,9 +170,19 @@ pub async fn rows<'a>(
     Rows::open(session, &source, max_bytes).await
 }
 
+/// How many copies there are after the number `done`. A role that cannot use the table has made none.
+pub async fn count(session: &Session, slot: &str, done: u64) -> Result<u64, Fault> {
+    if !BACKFILL.are_usable(session).await? {
+        return Ok(0);
+    }
+    let sql =
+        format!("SELECT count(*) FROM outfall.backfill WHERE slot = {} AND number > {done}", literal(slot));
+    Row::only(session.long_query(READING, &sql).await?)?.get(0)
+}
+
 /// Deletes the copies up to the number `done`.
 pub async fn clear(session: &Session, slot: &str, done: u64) -> Result<(), Fault> {
-    if BACKFILL.inspect(session).await? {
+    if BACKFILL.are_usable(session).await? {
         let sql = format!("DELETE FROM outfall.backfill WHERE slot = {} AND number <= {done}", literal(slot));
         session.long_query("empty outfall.backfill", &sql).await?;
     }

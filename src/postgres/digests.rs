@@ -87,6 +87,16 @@ pub fn lacking(table: &Table, outbox: &Outbox) -> String {
     )
 }
 
+/// A condition that holds for the rows whose record has this key.
+pub fn has_key(table: &Table, outbox: &Outbox, key: &str) -> String {
+    match table.column(&outbox.key) {
+        Some(column) if column.kind == ColumnKind::Bytea => {
+            format!("{} = decode('{}', 'hex')", Identifier::quote(&column.name), hex::encode(key))
+        }
+        _ => format!("{} = {}", text(table, &outbox.key), literal(key)),
+    }
+}
+
 /// The topics that the table's rows belong in, or the first `sample` of its rows.
 pub async fn topics(
     view: &View,

@@ -2,10 +2,12 @@
 
 pub mod backfill;
 pub mod checkpoints;
+pub mod cleanup;
 mod conninfo;
 pub mod digests;
 mod error;
 mod frames;
+pub mod letters;
 mod login;
 pub mod pgoutput;
 pub mod publication;
@@ -15,6 +17,7 @@ mod row;
 pub mod schema;
 mod server;
 mod session;
+pub mod signal;
 pub mod slot;
 mod socket;
 mod stream;
@@ -24,7 +27,7 @@ pub use conninfo::Conninfo;
 pub use replication::{Identity, Replication, Snapshot};
 pub use reporter::Reporter;
 pub use server::Server;
-pub use session::{Dialer, Session};
+pub use session::{Dialer, LazySession, Session};
 pub use stream::{Message, Stream};
 
 #[derive(Clone, Debug)]

@@ -26,7 +26,12 @@ pub enum Change<'a> {
         table_oid: u32,
         row: Vec<Value<'a>>,
     },
-    /// An update, a delete, a truncation or a logical message.
+    /// From `pg_logical_emit_message`, inside a transaction.
+    Message {
+        prefix: &'a [u8],
+        content: &'a [u8],
+    },
+    /// An update, a delete, a truncation, or a message that is too large or outside any transaction.
     OtherChange,
     /// A message that stands for no change.
     Note,
@@ -59,6 +64,10 @@ pub(super) fn read(bytes: &[u8], is_cut: bool) -> Result<Change<'_>, Error> {
             Change::Type { oid, builtin_name: schema.is_empty().then_some(name) }
         }
         b'I' => Change::Insert { table_oid: input.u32()?, row: input.row(is_cut)? },
+        b'M' if !is_cut && input.byte()? == 1 => {
+            let (_lsn, prefix, length) = (input.lsn()?, input.c_string()?, input.u32()?);
+            Change::Message { prefix, content: input.0.get(..length as usize).ok_or(CUT_SHORT)? }
+        }
         b'U' | b'D' | b'T' | b'M' => Change::OtherChange,
         // An origin, or the abort of a streamed transaction, which Postgres 18 can send unasked.
         b'O' | b'A' => Change::Note,
@@ -91,11 +100,14 @@ impl<'a> Input<'a> {
         Ok(i64::from_be_bytes(self.take()?).saturating_add(EPOCH_2000_US))
     }
 
+    fn c_string(&mut self) -> Result<&'a [u8], Error> {
+        let (text, rest) = self.0.split_at(memchr::memchr(0, self.0).ok_or(CUT_SHORT)?);
+        self.0 = &rest[1..];
+        Ok(text)
+    }
+
     fn name(&mut self) -> Result<String, Error> {
-        let end = memchr::memchr(0, self.0).ok_or(CUT_SHORT)?;
-        let name = String::from_utf8_lossy(&self.0[..end]).into_owned();
-        self.0 = &self.0[end + 1..];
-        Ok(name)
+        Ok(String::from_utf8_lossy(self.c_string()?).into_owned())
     }
 
     fn relation(&mut self) -> Result<Relation, Error> {

@@ -38,9 +38,17 @@ pub async fn read(session: &Session, settings: &Settings, tables: &[Table]) -> R
     let Some(row) = session.query(doing, &sql).await?.pop() else { return Ok(None) };
     let (oid, mut members) = (row.get(0)?, Vec::new());
     for table in tables {
+        let tree = format!("(SELECT {0}::regclass UNION SELECT pg_partition_ancestors({0}))", table.oid);
+        let mut entries =
+            format!("SELECT oid FROM pg_publication_rel WHERE prpubid = {oid} AND prrelid IN {tree}");
+        if session.major_version >= 15 {
+            entries += &format!(
+                " UNION SELECT oid FROM pg_publication_namespace WHERE pnpubid = {oid} AND pnnspid IN (SELECT relnamespace FROM pg_class WHERE oid IN {tree})"
+            );
+        }
         // Row filters and column lists came with Postgres 15, hence the detour through JSON.
         let sql = format!(
-            "SELECT EXISTS (SELECT FROM pg_get_publication_tables({name}) WHERE relid = {0}), coalesce(r.oid, 0), \
+            "SELECT EXISTS (SELECT FROM pg_get_publication_tables({name}) WHERE relid = {0}), (SELECT coalesce(min(oid), 0) FROM ({entries}) entries), \
                coalesce(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') IS NOT NULL \
              FROM (SELECT) one LEFT JOIN pg_publication_rel r ON prpubid = {oid} AND prrelid = {0}",
             table.oid
@@ -67,6 +75,7 @@ pub fn track(state: Option<&State>, tables: &[Table]) -> Vec<TrackedTable> {
         membership: state.map_or(NOT_LISTED, |state| state.members[at].membership),
         from: Lsn::ZERO,
         left: false,
+        unpublished_below: None,
     };
     tables.iter().enumerate().map(track).collect()
 }

@@ -25,6 +25,7 @@ use crate::event::{Code, Fault, Identifier, Lsn};
 /// Postgres frees the slot of a frozen or cut-off instance after this, or after its own
 /// `wal_sender_timeout` where that is shorter.
 const MAX_SENDER_TIMEOUT: Duration = Duration::from_secs(20);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 const COPY_BOTH_RESPONSE: u8 = b'W';
 const MAX_ROWS: usize = 16;
 
@@ -160,6 +161,33 @@ impl Replication {
         within(QUERY_TIMEOUT, self.exchange(command)).await.map_err(|error| error.fault(doing))
     }
 
+    /// Has Postgres close this connection, and so free its temporary slot, if this process freezes or
+    /// is cut off. From here on, long work must go through [`Replication::while_alive`].
+    pub async fn expire_when_idle(&mut self) -> Result<(), Fault> {
+        let ms = self.sender_timeout.max(5 * HEARTBEAT_INTERVAL).as_millis();
+        self.command(
+            "set a time-out",
+            &format!("SET idle_session_timeout = {ms}; SET idle_in_transaction_session_timeout = {ms}"),
+        )
+        .await
+        .map(drop)
+    }
+
+    /// Succeeds only if the connection outlasts `work`. It ends an exported snapshot, so open that first.
+    pub async fn while_alive<T, E: From<Fault>>(
+        &mut self,
+        work: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, E> {
+        let mut work = std::pin::pin!(work);
+        loop {
+            let outcome = tokio::time::timeout(HEARTBEAT_INTERVAL, &mut work).await;
+            self.command("keep the temporary slot", "SELECT").await?;
+            if let Ok(outcome) = outcome {
+                return outcome;
+            }
+        }
+    }
+
     /// Makes the slot that lasts as long as this connection. `None`: another instance has it.
     ///
     /// Postgres first waits for every open transaction that has written, up to `lock_timeout`.
@@ -196,6 +224,16 @@ impl Replication {
         self.command(&format!("make the replication slot {}", quoted(&settings.slot)), &sql).await.map(drop)
     }
 
+    /// Makes a copy of the slot that lasts as long as this connection, and returns where it stands.
+    pub async fn borrow_slot(&mut self, slot: &str, copy: &str) -> Result<Lsn, Fault> {
+        let sql = format!(
+            "SELECT lsn FROM pg_copy_logical_replication_slot({}, {}, true)",
+            literal(slot),
+            literal(copy)
+        );
+        Row::only(self.command(&format!("copy the replication slot {}", quoted(slot)), &sql).await?)?.get(0)
+    }
+
     /// Needs Postgres 17, and a slot that nobody holds.
     pub async fn set_failover(mut self, slot: &str, failover: bool) -> Result<(), Fault> {
         let command = format!("ALTER_REPLICATION_SLOT {} (FAILOVER {failover})", Identifier::quote(slot));
@@ -205,11 +243,7 @@ impl Replication {
     }
 
     /// Takes the slot, from wherever it stands. `None`: another instance has it, or it is gone.
-    pub async fn start(
-        mut self,
-        settings: &Settings,
-        max_row_bytes: usize,
-    ) -> Result<Option<(Stream, Reporter)>, Fault> {
+    pub async fn start(mut self, settings: &Settings) -> Result<Option<(Stream, Reporter)>, Fault> {
         // The replication grammar has no backslash escapes, so `literal` would be wrong here.
         let publication = Identifier::quote(&settings.publication).replace('\'', "''");
         let command = format!(
@@ -223,7 +257,6 @@ impl Replication {
             }
             Ok(_) => {}
         }
-        self.frames.limit_bytes = max_row_bytes;
         let (input, output) = tokio::io::split(self.socket);
         let reporter = Reporter::spawn(output, self.sender_timeout);
         Ok(Some((Stream::new(input, self.frames, reporter.progress(), self.sender_timeout), reporter)))

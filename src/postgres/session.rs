@@ -2,8 +2,9 @@
 //!
 //! Sessions are short-lived, because an idle one would hold up a smart shutdown of Postgres.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use tokio_postgres::types::ToSql;
 use tokio_postgres::{Client, Config, NoTls, SimpleQueryMessage, config::SslMode};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -15,6 +16,7 @@ use crate::event::{Class, Code, Fault};
 
 pub const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
 const SUPERVISION_INTERVAL: Duration = Duration::from_secs(2);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 const GOODBYE_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// What a value's text looks like depends on these, and the stream and a snapshot must agree. The
@@ -134,6 +136,16 @@ impl Session {
         Row::only(self.query(doing, sql).await?)
     }
 
+    /// For values that are bytes, or too large to write into SQL.
+    pub(super) async fn bound_query(
+        &self,
+        doing: &str,
+        sql: &str,
+        values: &[&(dyn ToSql + Sync)],
+    ) -> Result<Vec<tokio_postgres::Row>, Fault> {
+        within(QUERY_TIMEOUT, self.client.query(sql, values)).await.map_err(|error| error.fault(doing))
+    }
+
     /// For a statement whose time grows with a table.
     pub(super) async fn long_query(&self, doing: &str, sql: &str) -> Result<Vec<Row>, Fault> {
         // Ends the statement if this process dies. Not every platform has it.
@@ -199,6 +211,33 @@ pub struct Dialer {
 impl Dialer {
     pub async fn connect(&self) -> Result<Session, Fault> {
         Session::open(&self.conninfo, self.address.clone(), "connect to Postgres").await
+    }
+}
+
+/// A session that is open only while it is in use.
+pub struct LazySession {
+    dialer: Dialer,
+    session: Option<Session>,
+    used_at: Instant,
+}
+
+impl LazySession {
+    pub fn new(dialer: Dialer) -> LazySession {
+        LazySession { dialer, session: None, used_at: Instant::now() }
+    }
+
+    pub async fn get(&mut self) -> Result<&Session, Fault> {
+        self.used_at = Instant::now();
+        let session = match self.session.take() {
+            Some(session) => session,
+            None => self.dialer.connect().await?,
+        };
+        Ok(self.session.insert(session))
+    }
+
+    /// Closes it if it has been idle.
+    pub fn rest(&mut self) {
+        self.session.take_if(|_| self.used_at.elapsed() >= IDLE_TIMEOUT);
     }
 }
 

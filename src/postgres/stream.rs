@@ -63,6 +63,11 @@ impl Stream {
         Stream { socket, frames, progress, pleas, silence_limit: sender_timeout.max(MIN_SILENCE) }
     }
 
+    /// Of a larger message, only the head is kept.
+    pub fn limit_rows_to(&mut self, bytes: usize) {
+        self.frames.limit_bytes = bytes;
+    }
+
     /// The next message that has arrived. After `None`, call [`Stream::fill`].
     pub fn buffered(&mut self) -> Result<Option<Message<'_>>, Fault> {
         let Some(frame) = self.frames.next().map_err(|error| error.fault(DOING))? else { return Ok(None) };

@@ -3,7 +3,7 @@
 use super::Session;
 use super::row::{Row, literal};
 use crate::event::text::{nearest, printable};
-use crate::event::{Code, Column, ColumnKind, Fault, Identifier, TableName};
+use crate::event::{Code, Column, ColumnKind, Fault, Identifier, Shape, TableName};
 
 /// Counting stops here, so that a refusal is quick on a table of any size.
 pub const MAX_COUNTED_ROWS: u64 = 1_000_000;
@@ -21,6 +21,7 @@ pub struct Table {
     pub has_uuid_key: bool,
     pub is_partitioned: bool,
     pub is_owned: bool,
+    pub may_delete: bool,
     may_read: bool,
     hides_rows: bool,
 }
@@ -29,7 +30,8 @@ impl Table {
     pub async fn find(session: &Session, schema: &Identifier, table: &Identifier) -> Result<Table, Fault> {
         let sql = format!(
             "SELECT n.nspname, c.relname, c.oid, c.relkind, pg_has_role(c.relowner, 'USAGE'), \
-               has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT'), row_security_active(c.oid) \
+               has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT'), row_security_active(c.oid), \
+               has_table_privilege(c.oid, 'DELETE') \
              FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace \
              WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND {} AND {}",
             resembles("n.nspname", schema),
@@ -53,6 +55,7 @@ impl Table {
             has_uuid_key: false,
             is_partitioned: kind == 'p',
             is_owned: row.flag(4),
+            may_delete: row.flag(5) && row.flag(7),
             may_read: row.flag(5),
             hides_rows: row.flag(6),
         };
@@ -97,6 +100,10 @@ impl Table {
         key.sort();
         self.primary_key = key.into_iter().map(|(_, name)| name).collect();
         Ok(())
+    }
+
+    pub fn shape(&self) -> Shape {
+        Shape { oid: self.oid, table: self.name.clone(), columns: self.columns.clone() }
     }
 
     /// The catalog's name for the column that `typed` means.

@@ -2,9 +2,9 @@
 
 use super::queue::BATCH_BYTES;
 use super::{Connector, decoder};
-use crate::capture::{Binding, Outbox};
+use crate::capture::{Binding, Outbox, Sieve};
 use crate::event::text::quoted;
-use crate::event::{BackfillPart, Batch, Checkpoint, Code, Fault, Lsn, Position};
+use crate::event::{BackfillPart, Batch, Checkpoint, Code, Fault, Lsn, Position, Shape};
 use crate::postgres::backfill::{Rows, Selection};
 use crate::postgres::table::Table;
 
@@ -24,8 +24,9 @@ pub fn selection<'a>(
             table.name
         )
     });
-    let order = sequence.into_iter().chain(chosen).chain(table.primary_key.iter().cloned()).collect();
-    (Selection { table, order, condition }, warning)
+    let entity = outbox.topic.columns().iter().chain([&outbox.key]).filter_map(name).collect();
+    let order = chosen.into_iter().chain(table.primary_key.iter().cloned()).collect();
+    (Selection { table, sequence: sequence.map(|sequence| (sequence, entity)), order, condition }, warning)
 }
 
 pub struct Batches<'a> {
@@ -61,23 +62,30 @@ impl<'a> Batches<'a> {
                 format!("{} was taken out of the connector file before its backfill had ended", part.table),
             )
         })?;
-        let binding = decoder::bind(connector, outbox, &part.table, &part.columns)
-            .map_err(|bad| decoder::unbound(&bad, &part.table, position))?;
+        let binding = decoder::bind(
+            connector,
+            outbox,
+            &Shape { oid: part.table_oid, table: part.table.clone(), columns: part.columns.clone() },
+        )
+        .map_err(|bad| decoder::unbound(&bad, &part.table, position))?;
         Ok(Batches {
             rows,
             part,
             binding,
-            max_row_bytes: connector.max_row_bytes(),
+            max_row_bytes: connector.max_row_bytes(checkpoint),
             position,
             fault: None,
             done,
         })
     }
 
-    pub async fn next(&mut self) -> Result<Option<Batch>, Fault> {
+    pub async fn next(&mut self, sieve: &mut Sieve) -> Result<Option<Batch>, Fault> {
         let mut batch = Batch::default();
-        while self.fault.is_none() && batch.memory_bytes() <= BATCH_BYTES {
-            match self.read_row(&mut batch).await {
+        while self.fault.is_none()
+            && batch.memory_bytes() <= BATCH_BYTES
+            && sieve.letter_bytes() <= BATCH_BYTES
+        {
+            match self.read_row(sieve, &mut batch).await {
                 Ok(true) => {}
                 Ok(false) => break,
                 Err(fault) => self.fault = Some(fault),
@@ -86,7 +94,7 @@ impl<'a> Batches<'a> {
         if batch.is_empty() { self.fault.take().map_or(Ok(None), Err) } else { Ok(Some(batch)) }
     }
 
-    async fn read_row(&mut self, batch: &mut Batch) -> Result<bool, Fault> {
+    async fn read_row(&mut self, sieve: &mut Sieve, batch: &mut Batch) -> Result<bool, Fault> {
         let Some(row) = self.rows.next().await? else { return Ok(false) };
         let cells = row.cells()?;
         if cells.number != self.done + 1 {
@@ -96,7 +104,7 @@ impl<'a> Batches<'a> {
         if cells.bytes > self.max_row_bytes {
             return Err(decoder::too_large(&self.binding, &cells.values, position, cells.bytes));
         }
-        self.binding.capture(&cells.values, position, self.part.snapshot_time_ms, batch)?;
+        sieve.admit(&self.binding, &cells.values, position, self.part.snapshot_time_ms, batch)?;
         self.done = cells.number;
         Ok(true)
     }

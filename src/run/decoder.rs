@@ -5,15 +5,16 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::Connector;
-use crate::capture::{BadRow, Binding};
+use crate::capture::{BadRow, Binding, Sieve};
 use crate::delivery::Overlap;
 use crate::event::text::{quoted, size};
 use crate::event::{
-    BackfillPart, Batch, Checkpoint, Code, Column, ColumnKind, Fault, Lsn, Mark, Position, TableName,
-    TrackedTable, Transaction, Value,
+    Batch, Checkpoint, Code, Column, ColumnKind, Fault, Lsn, Mark, Position, Shape, TableName, TrackedTable,
+    Transaction, Value,
 };
 use crate::postgres::Message;
 use crate::postgres::pgoutput::{Change, Relation};
+use crate::postgres::signal::Signal;
 
 /// A commit that Postgres sends this soon after it happened has no backlog behind it.
 const FRESH_US: i64 = 50_000;
@@ -22,7 +23,7 @@ const BUILTIN_KINDS: [(u32, ColumnKind); 3] =
 
 pub struct Decoder {
     connector: Arc<Connector>,
-    generation: u16,
+    checkpoint: Checkpoint,
     /// One for each outbox, in the file's order.
     tables: Vec<TrackedTable>,
     overlap: Overlap,
@@ -30,6 +31,9 @@ pub struct Decoder {
     /// By OID. A table that is not here is no outbox.
     bound: HashMap<u32, Bound>,
     open: Option<Open>,
+    pub sieve: Sieve,
+    /// A signal asks for a sweep, whose events start at this position. It comes before any later message.
+    pub sweep: Option<Position>,
 }
 
 struct Bound {
@@ -42,26 +46,32 @@ struct Bound {
 struct Open {
     transaction: Transaction,
     has_events: bool,
+    is_pinged: bool,
     change_lsn: Lsn,
     index: u64,
 }
 
 impl Decoder {
+    /// `tables` are the file's outboxes as the catalog has them.
     pub fn new(
         connector: Arc<Connector>,
-        tables: Vec<TrackedTable>,
+        tables: &[TrackedTable],
         checkpoint: &Checkpoint,
         slot_lsn: Lsn,
     ) -> Decoder {
-        let (overlap, kinds) = (Overlap::new(checkpoint, slot_lsn), BUILTIN_KINDS.into());
+        let known = |table: &TrackedTable| {
+            table.find_in(&checkpoint.tables).map_or(table, |at| &checkpoint.tables[at]).clone()
+        };
         Decoder {
             connector,
-            generation: checkpoint.generation,
-            tables,
-            overlap,
-            kinds,
+            checkpoint: checkpoint.clone(),
+            tables: tables.iter().map(known).collect(),
+            overlap: Overlap::new(checkpoint, slot_lsn),
+            kinds: BUILTIN_KINDS.into(),
             bound: HashMap::new(),
             open: None,
+            sieve: Sieve::default(),
+            sweep: None,
         }
     }
 
@@ -69,12 +79,15 @@ impl Decoder {
         self.open.is_some()
     }
 
-    /// Which of the file's outboxes a part of the backfill belongs to.
-    pub fn outbox_of(&self, part: &BackfillPart) -> Option<usize> {
-        self.find(part.table_oid, &part.table)
+    /// For rows that were stored with the shape that their table had.
+    pub fn bind_shape(&self, shape: &Shape) -> Result<Binding, BadRow> {
+        let outbox = self
+            .find(shape.oid, &shape.table)
+            .ok_or_else(|| BadRow("its table is no longer in the connector file".into()))?;
+        bind(&self.connector, outbox, shape)
     }
 
-    fn find(&self, oid: u32, name: &TableName) -> Option<usize> {
+    pub fn find(&self, oid: u32, name: &TableName) -> Option<usize> {
         let by_oid = self.tables.iter().position(|table| table.oid == oid);
         by_oid.or_else(|| self.tables.iter().position(|table| table.name == *name))
     }
@@ -84,17 +97,22 @@ impl Decoder {
             Message::Change { lsn, sent_at_us, change, cut_from } => match change {
                 Change::Begin(transaction) => {
                     self.overlap.begin(transaction)?;
-                    self.open =
-                        Some(Open { transaction, has_events: false, change_lsn: Lsn::ZERO, index: 0 });
+                    self.open = Some(Open {
+                        transaction,
+                        has_events: false,
+                        is_pinged: false,
+                        change_lsn: Lsn::ZERO,
+                        index: 0,
+                    });
                     batch.caught_up = false;
                 }
                 Change::Commit { end_lsn, commit_time_us } => {
-                    let has_events = self.open.take().ok_or_else(out_of_turn)?.has_events;
+                    let Open { has_events, is_pinged, .. } = self.open.take().ok_or_else(out_of_turn)?;
                     if self.overlap.reach(end_lsn)? {
                         batch.mark(if has_events {
                             Mark::Commit { end_lsn }
                         } else {
-                            Mark::Idle { lsn: end_lsn, urgent: false }
+                            Mark::Idle { lsn: end_lsn, urgent: is_pinged }
                         });
                     }
                     batch.caught_up = sent_at_us.saturating_sub(commit_time_us) < FRESH_US;
@@ -104,6 +122,9 @@ impl Decoder {
                     self.kinds.insert(oid, ColumnKind::of_builtin(&builtin_name.unwrap_or_default()));
                 }
                 Change::Insert { table_oid, row } => self.insert(lsn, table_oid, &row, cut_from, batch)?,
+                Change::Message { prefix, content } => {
+                    self.signal(lsn, Signal::read(prefix, content, &self.connector.postgres.slot), batch)
+                }
                 Change::OtherChange => drop(self.open.as_mut().map(|open| open.count(lsn))),
                 Change::Note => {}
             },
@@ -122,10 +143,30 @@ impl Decoder {
         let Some(index) = self.find(relation.oid, &relation.name) else { return };
         let column =
             |(name, oid)| Column { name, kind: self.kinds.get(&oid).copied().unwrap_or(ColumnKind::Other) };
-        let columns: Vec<_> = relation.columns.into_iter().map(column).collect();
-        let binding = bind(&self.connector, index, &relation.name, &columns);
-        self.bound
-            .insert(relation.oid, Bound { from: self.tables[index].from, table: relation.name, binding });
+        let shape = Shape {
+            oid: relation.oid,
+            table: relation.name,
+            columns: relation.columns.into_iter().map(column).collect(),
+        };
+        let binding = bind(&self.connector, index, &shape);
+        self.bound.insert(shape.oid, Bound { from: self.tables[index].from, table: shape.table, binding });
+    }
+
+    fn signal(&mut self, lsn: Lsn, signal: Option<Signal>, batch: &mut Batch) {
+        let Some(open) = &mut self.open else { return };
+        open.count(lsn);
+        open.is_pinged |= signal == Some(Signal::Ping);
+        // A message's LSN is that of its end, which the next row may share. One byte less is its alone.
+        let (commit_lsn, change_lsn) = (open.transaction.commit_lsn, Lsn(lsn.0.saturating_sub(1)));
+        let at = |index| Position { generation: self.checkpoint.generation, commit_lsn, change_lsn, index };
+        if signal != Some(Signal::Sweep) || change_lsn == Lsn::ZERO || self.checkpoint.covers(at(u64::MAX)) {
+            return;
+        }
+        let done = self.checkpoint.cursor.filter(|_| self.checkpoint.covers(at(0)));
+        self.sweep = Some(at(done.map_or(0, |cursor| cursor.index + 1)));
+        if !std::mem::replace(&mut open.has_events, true) {
+            batch.mark(Mark::Begin(open.transaction));
+        }
     }
 
     fn insert(
@@ -139,7 +180,7 @@ impl Decoder {
         let open = self.open.as_mut().filter(|_| lsn != Lsn::ZERO).ok_or_else(out_of_turn)?;
         let (index, transaction) = (open.count(lsn), open.transaction);
         let position = Position {
-            generation: self.generation,
+            generation: self.checkpoint.generation,
             commit_lsn: transaction.commit_lsn,
             change_lsn: lsn,
             index,
@@ -156,7 +197,7 @@ impl Decoder {
         let binding = bound.binding.as_ref().map_err(|bad| unbound(bad, &bound.table, position))?;
         match cut_from {
             Some(bytes) => Err(too_large(binding, row, position, bytes)),
-            None => binding.capture(row, position, transaction.commit_time_us / 1000, batch),
+            None => self.sieve.admit(binding, row, position, transaction.commit_time_us / 1000, batch),
         }
     }
 }
@@ -170,13 +211,8 @@ impl Open {
     }
 }
 
-pub fn bind(
-    connector: &Connector,
-    outbox: usize,
-    table: &TableName,
-    columns: &[Column],
-) -> Result<Binding, BadRow> {
-    Binding::new(outbox, &connector.outboxes[outbox], &connector.routing, table, columns).map_err(|missing| {
+pub fn bind(connector: &Connector, outbox: usize, shape: &Shape) -> Result<Binding, BadRow> {
+    Binding::new(outbox, &connector.outboxes[outbox], &connector.routing, shape).map_err(|missing| {
         BadRow(format!(
             "at that time the table had no column {}, which `{}` names",
             quoted(&missing[0].column.text),
@@ -191,7 +227,8 @@ pub fn unbound(bad: &BadRow, table: &TableName, position: Position) -> Fault {
          Or publish them as the table has them now, with `outfall recover {} --from-table`.",
         Fault::FILE
     );
-    bad.fault(table, None, position, &fix)
+    // Without its columns it has no entity, so it cannot be set aside.
+    Fault { fix: fix.clone(), ..bad.fault(table, None, position, &fix) }
 }
 
 pub fn too_large(binding: &Binding, row: &[Value<'_>], position: Position, bytes: usize) -> Fault {

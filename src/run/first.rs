@@ -6,15 +6,16 @@
 //! lasting name only once a checkpoint for it is saved, so a slot of ours never lacks one.
 
 use super::backfill::{Batches, selection};
+use super::traffic::Traffic;
 use super::{Connector, Runner, State, Store, Survey, publisher, step};
-use crate::capture::Outbox;
+use crate::capture::{Outbox, Sieve};
 use crate::delivery::{self, Plan};
 use crate::event::text::{counted, grouped, quoted};
 use crate::event::{Checkpoint, Code, Fault, Lsn};
 use crate::kafka::{Delivery, Failure};
 use crate::postgres::backfill::View;
 use crate::postgres::table::{MAX_COUNTED_ROWS, Table};
-use crate::postgres::{Replication, Session, Snapshot, publication, schema, slot};
+use crate::postgres::{Replication, Session, cleanup, letters, publication, schema, slot};
 
 /// Returns without a slot if another instance is making it.
 pub async fn create_slot(
@@ -36,13 +37,16 @@ pub async fn create_slot(
     let state = publication::ensure(session, settings, &survey.tables).await?;
     let publication = survey.publication.insert(state).publication.clone();
     step("after-publication");
+    link.expire_when_idle().await?;
     let Some(snapshot) = link.create_temporary_slot(settings, session).await? else { return Ok(()) };
     step("after-temporary-slot");
     if slot::read(session, settings).await?.is_some() || slot::is_under_repair(session, settings).await? {
         return Ok(());
     }
-    store.create(session).await?;
-    let stored = store.take_over(session, None).await?.map(|stored| stored.as_ref().clone());
+    let view = View::open(session.sibling().await?, Some(&snapshot)).await?;
+    link.while_alive(store.create(session)).await?;
+    let stored =
+        link.while_alive(store.take_over(session, None)).await?.map(|stored| stored.as_ref().clone());
     let Plan::Fresh { revision } =
         delivery::resume(&survey.facts(session, connector, &identity, None, stored).await?)?
     else {
@@ -57,19 +61,23 @@ pub async fn create_slot(
             survey.tracked(),
         )
     };
-    let view = open_view(connector, session, &survey, &all, &snapshot).await?;
-    for index in all.into_iter().filter(|index| connector.outboxes[*index].backfill == Some(true)) {
-        match is_direct {
-            true => {
-                publish_directly(runner, &view, &mut store, index, &survey.tables[index], &mut checkpoint)
-                    .await?
+    let settle_old_rows = async {
+        for (index, (outbox, table)) in connector.outboxes.iter().zip(&survey.tables).enumerate() {
+            checkpoint.tables[index].unpublished_below =
+                leave_old_rows(session, &view, outbox, table).await?;
+            match outbox.backfill {
+                Some(true) if is_direct => {
+                    publish_directly(runner, &view, &mut store, index, table, &mut checkpoint).await?
+                }
+                Some(true) => copy(connector, &view, index, table, &mut checkpoint).await?,
+                _ => {}
             }
-            false => copy(connector, &view, index, &survey.tables[index], &mut checkpoint).await?,
         }
-    }
-    view.commit().await?;
+        Ok::<_, Failure>(view.commit().await?)
+    };
+    link.while_alive(settle_old_rows).await?;
     step("after-backfill-copy");
-    store.save(checkpoint).await?;
+    link.while_alive(store.save(checkpoint)).await?;
     step("after-provisional-checkpoint");
     link.keep_slot(settings).await?;
     step("after-slot-copy");
@@ -89,6 +97,9 @@ pub async fn add_outboxes(
     let (connector, settings) = (&*runner.connector, &runner.connector.postgres);
     prepare(connector, session, &survey, added, false).await?;
     survey.server.require_free_slots(1)?;
+    if schema::DEAD_LETTERS.are_usable(session).await? {
+        letters::close_generation(session, &settings.slot, Some(&checkpoint), Some(Lsn::ZERO)).await?;
+    }
     survey.publication = Some(publication::ensure(session, settings, &survey.tables).await?);
     let (mut link, _) = Replication::connect(session).await?;
     let Some(snapshot) = link.create_temporary_slot(settings, session).await? else {
@@ -101,10 +112,13 @@ pub async fn add_outboxes(
         .into());
     };
     let (view, waiting) =
-        (open_view(connector, session, &survey, added, &snapshot).await?, checkpoint.backfill.remaining());
+        (View::open(session.sibling().await?, Some(&snapshot)).await?, checkpoint.backfill.remaining());
+    drop(link);
     for &index in added {
         let mut table = survey.tracked().swap_remove(index);
         table.from = Lsn(checkpoint.lsn.0 + u64::from(checkpoint.cursor.is_some()));
+        table.unpublished_below =
+            leave_old_rows(session, &view, &connector.outboxes[index], &survey.tables[index]).await?;
         if connector.outboxes[index].backfill == Some(true) {
             copy(connector, &view, index, &survey.tables[index], &mut checkpoint).await?;
             table.from = snapshot.lsn;
@@ -133,6 +147,9 @@ async fn prepare(
     for &index in outboxes {
         check_old_rows(session, &connector.outboxes[index], &survey.tables[index]).await?;
     }
+    if connector.keeps_bad_rows() {
+        schema::DEAD_LETTERS.ensure(session).await?;
+    }
     if !outboxes.iter().any(|index| connector.outboxes[*index].backfill == Some(true)) {
         return Ok(false);
     }
@@ -140,6 +157,7 @@ async fn prepare(
         Err(fault)
             if fault.code == Code::PostgresDenied
                 && is_first
+                && !connector.keeps_bad_rows()
                 && connector.kafka.delivery == Delivery::AtLeastOnce =>
         {
             Ok(true)
@@ -169,19 +187,16 @@ pub async fn check_old_rows(session: &Session, outbox: &Outbox, table: &Table) -
     ))
 }
 
-/// Rows may have come since the first count, so they are counted again.
-async fn open_view(
-    connector: &Connector,
+/// Counts the old rows again, since some may have come after the first count. Where they are left
+/// unpublished, returns a transaction id that is above all of theirs.
+async fn leave_old_rows(
     session: &Session,
-    survey: &Survey,
-    outboxes: &[usize],
-    snapshot: &Snapshot,
-) -> Result<View, Fault> {
-    let view = View::open(session.sibling().await?, Some(snapshot)).await?;
-    for &index in outboxes {
-        check_old_rows(&view.session, &connector.outboxes[index], &survey.tables[index]).await?;
-    }
-    Ok(view)
+    view: &View,
+    outbox: &Outbox,
+    table: &Table,
+) -> Result<Option<u64>, Fault> {
+    check_old_rows(&view.session, outbox, table).await?;
+    Ok(if outbox.backfill == Some(false) { Some(cleanup::next_transaction(session).await?) } else { None })
 }
 
 async fn copy(
@@ -218,11 +233,13 @@ async fn publish_directly(
         table.name
     );
     warning.inspect(|warning| tracing::warn!("{warning}"));
-    let rows = view.rows(&selection, done, connector.max_row_bytes()).await?;
+    let rows = view.rows(&selection, done, connector.max_row_bytes(checkpoint)).await?;
+    let mut traffic = Traffic::default();
     let mut batches = Batches::new(connector, Some(index), &part, checkpoint, done, rows)?;
-    while let Some(batch) = batches.next().await? {
+    while let Some(batch) = batches.next(&mut Sieve::default()).await? {
         for event in batch.events() {
-            if let Some((topic, partitions)) = publisher::send(&mut store.producer, event, checkpoint).await?
+            if let Some((topic, partitions)) =
+                publisher::send(&mut store.producer, event, checkpoint, &mut traffic).await?
             {
                 checkpoint.partitions.insert(topic, partitions);
             }

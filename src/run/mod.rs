@@ -5,9 +5,11 @@
 //! from the beginning, so there is one way to recover, and every test goes through it.
 
 mod backfill;
+mod cleanup;
 mod crash;
 mod decoder;
 mod first;
+mod letters;
 mod publisher;
 mod queue;
 mod reader;
@@ -15,6 +17,7 @@ mod start;
 mod status;
 mod store;
 mod survey;
+mod traffic;
 mod watch;
 
 use std::sync::Arc;
@@ -24,17 +27,20 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-pub use backfill::selection;
+pub use backfill::{Batches, selection};
 pub use crash::step;
+pub use decoder::{Decoder, bind};
 pub use first::check_old_rows;
 pub use status::{SharedStatus, State, Status};
 pub use store::{Durable, Store, peek};
 pub use survey::Survey;
+pub use traffic::{HotKey, skew};
 
-use crate::capture::{BadRow, Outbox, Routing};
-use crate::event::{Code, Fault, Lsn, Position};
+use crate::capture::{BadRow, Outbox, Routing, Sieve};
+use crate::event::{Checkpoint, Code, Fault, Position};
 use crate::kafka::{self, Failure};
-use crate::postgres;
+use crate::postgres::letters::Writer;
+use crate::postgres::{self, Dialer, LazySession, Server, Session};
 
 /// How long a stop waits for Postgres to take the last position.
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -50,6 +56,8 @@ pub struct Connector {
     pub checkpoints: CheckpointPlace,
     pub outboxes: Vec<Outbox>,
     pub routing: Routing,
+    /// The most events that may wait as dead letters.
+    pub dead_letter_limit: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,9 +67,29 @@ pub enum CheckpointPlace {
 }
 
 impl Connector {
-    /// A larger row is not read into memory. As text, bytea takes twice its size.
-    fn max_row_bytes(&self) -> usize {
-        (2 * self.kafka.max_event_bytes() + (1 << 20)).max(32 << 20)
+    pub const MAX_KEPT_ROW_BYTES: usize = 256 << 20;
+
+    /// A larger row is not read into memory. As text, bytea takes twice its size. A dead letter is
+    /// kept whole, so a connector that keeps any reads more.
+    pub fn max_row_bytes(&self, checkpoint: &Checkpoint) -> usize {
+        (2 * self.kafka.max_event_bytes() + (1 << 20)).max(if checkpoint.letter_writes.is_some() {
+            Self::MAX_KEPT_ROW_BYTES
+        } else {
+            32 << 20
+        })
+    }
+
+    pub fn keeps_bad_rows(&self) -> bool {
+        self.outboxes.iter().any(|outbox| outbox.keeps_bad_rows)
+    }
+
+    fn sieve(&self) -> Sieve {
+        Sieve {
+            keeps_bad_rows: self.outboxes.iter().map(|outbox| outbox.keeps_bad_rows).collect(),
+            max_event_bytes: self.kafka.max_event_bytes(),
+            limit: self.dead_letter_limit,
+            ..Sieve::default()
+        }
     }
 
     /// The fault that `failure` amounts to, if it is taken as final.
@@ -93,6 +121,8 @@ pub struct Runner {
     barrier: Option<Position>,
     /// Doubles while Postgres keeps falling silent, since decoding one huge transaction can do that.
     patience: u32,
+    /// With which the last run wrote its dead letters.
+    writer: Option<(Writer, Dialer)>,
 }
 
 /// How a run ends well.
@@ -110,48 +140,97 @@ impl Runner {
         until_caught_up: bool,
     ) -> Runner {
         let batch_bytes = connector.kafka.batch_bytes();
-        Runner { connector, status, stop, until_caught_up, batch_bytes, barrier: None, patience: 1 }
+        Runner {
+            connector,
+            status,
+            stop,
+            until_caught_up,
+            batch_bytes,
+            barrier: None,
+            patience: 1,
+            writer: None,
+        }
     }
 
     pub async fn run(&mut self) -> Result<End, Fault> {
+        let mut batch_bytes = self.batch_bytes;
         loop {
-            let fault = match self.attempt().await {
+            let fault = match self.attempt(batch_bytes).await {
                 Ok(end) => return Ok(end),
+                // Single records are for finding the one to blame, and only until it is found.
+                Err(Failure::Batch { retry_bytes: 1 }) => {
+                    batch_bytes = 1;
+                    continue;
+                }
                 Err(Failure::Batch { retry_bytes }) => {
                     tracing::warn!(
                         "Kafka refused a batch. Going on with batches of at most {retry_bytes} bytes."
                     );
-                    self.batch_bytes = retry_bytes;
+                    (self.batch_bytes, batch_bytes) = (retry_bytes, retry_bytes);
+                    continue;
+                }
+                Err(failure) if self.set_aside(&failure).await? => {
+                    batch_bytes = self.batch_bytes;
                     continue;
                 }
                 Err(failure) => self.connector.explain(failure),
             };
-            if fault.position.is_none()
-                || std::mem::replace(&mut self.barrier, fault.position) == fault.position
-            {
-                return Err(fault.for_file(&self.connector.file));
+            // Going round again only for an earlier event is what makes this end.
+            let is_earlier =
+                fault.position.is_some_and(|position| self.barrier.is_none_or(|barrier| position < barrier));
+            if !is_earlier {
+                return Err(fault);
             }
+            self.barrier = fault.position;
         }
     }
 
-    async fn attempt(&mut self) -> Result<End, Failure> {
+    /// Has the next run keep an event that Kafka refused, where that is wanted. Returns whether it will.
+    async fn set_aside(&mut self, failure: &Failure) -> Result<bool, Fault> {
+        let (Failure::Event { outbox, position, why, .. }, Some((writer, dialer))) = (failure, &self.writer)
+        else {
+            return Ok(false);
+        };
+        let may_keep = self.connector.outboxes[*outbox].keeps_bad_rows;
+        if !self.status.with(|status| status.uses_letters)
+            || !writer.refuse(&dialer.connect().await?, *position, why, may_keep).await?
+        {
+            return Ok(false);
+        }
+        step("after-refusal");
+        self.barrier = Some(*position);
+        Ok(true)
+    }
+
+    async fn attempt(&mut self, batch_bytes: usize) -> Result<End, Failure> {
         let started = tokio::select! {
-            started = start::start(self) => started?,
+            started = start::start(self, batch_bytes) => started?,
             () = self.stop.cancelled() => return Ok(End::Stopped),
         };
-        let Some(start::Started { mut stream, reporter, store, durable, tables, slot_lsn, goal, dialer }) =
+        let Some(start::Started { mut stream, reporter, store, durable, decoder, writer, goal, dialer }) =
             started
         else {
             return Ok(End::CaughtUp);
         };
-        stream.silence_limit *= self.patience;
         let (connector, checkpoint, (queue, receiver)) =
             (self.connector.clone(), durable.as_ref().clone(), queue::channel());
-        let decoder = decoder::Decoder::new(connector.clone(), tables, &checkpoint, slot_lsn);
+        stream.silence_limit *= self.patience;
+        stream.limit_rows_to(connector.max_row_bytes(&checkpoint));
+        self.writer = Some((writer.clone(), dialer.clone()));
+        self.status.with(|status| status.uses_letters = false);
         let watch = watch::Watch::new(self, dialer.clone(), &checkpoint);
-        let reader = reader::Reader { connector, checkpoint, decoder, queue, stop: self.stop.clone() };
+        let letters = letters::Letters::new(
+            connector.clone(),
+            self.status.clone(),
+            writer,
+            LazySession::new(dialer.clone()),
+            checkpoint.clone(),
+        );
+        let reader =
+            reader::Reader { connector, checkpoint, decoder, letters, queue, stop: self.stop.clone() };
         let reader = AbortOnDropHandle::new(tokio::spawn(reader.run(stream, dialer).in_current_span()));
-        let mut publisher = publisher::Publisher::new(self, store, durable, goal, &reporter);
+        let mut publisher =
+            publisher::Publisher::new(self, store, durable, goal.map(|goal| goal.lsn), &reporter);
         let outcome = tokio::select! {
             biased;
             outcome = publisher.run(receiver) => outcome,
@@ -165,8 +244,8 @@ impl Runner {
             reporter.close();
             let _ = tokio::time::timeout(GOODBYE_TIMEOUT, reader).await;
         }
-        if matches!(outcome, Ok(End::CaughtUp)) {
-            watch.conclude().await?;
+        if let (Ok(End::CaughtUp), Some(goal)) = (&outcome, goal) {
+            watch.conclude(goal).await?;
         }
         self.patience = match &outcome {
             _ if has_confirmed => 1,
@@ -177,7 +256,13 @@ impl Runner {
     }
 
     /// With `--until-caught-up`, the position to reach.
-    async fn goal(&self, session: &postgres::Session) -> Result<Option<Lsn>, Fault> {
-        Ok(if self.until_caught_up { Some(postgres::Server::mark_now(session).await?) } else { None })
+    async fn goal(&self, session: &Session) -> Result<Option<cleanup::Goal>, Fault> {
+        if !self.until_caught_up {
+            return Ok(None);
+        }
+        Ok(Some(cleanup::Goal {
+            horizon: postgres::cleanup::horizon(session).await?,
+            lsn: Server::mark_now(session).await?,
+        }))
     }
 }

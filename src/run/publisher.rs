@@ -4,6 +4,7 @@
 use std::time::{Duration, Instant, SystemTime};
 
 use super::queue::{Item, Receiver};
+use super::traffic::Traffic;
 use super::{CheckpointPlace, Durable, End, Runner, SharedStatus, State, Status, Store, step};
 use crate::delivery::{Action, Committer, IdlePolicy, Input, Limits};
 use crate::event::text::{counted, grouped};
@@ -12,6 +13,7 @@ use crate::kafka::{Failure, Producer};
 use crate::postgres::Reporter;
 
 const MIB: usize = 1024 * 1024;
+const TRAFFIC_INTERVAL: Duration = Duration::from_secs(1);
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct Publisher<'a> {
@@ -28,6 +30,9 @@ pub struct Publisher<'a> {
     bytes: u64,
     /// When the rate was last worked out, and the count of events then.
     sample: (Instant, u64),
+    traffic: Traffic,
+    /// When its figures were last shown.
+    traffic_shown_at: Option<Instant>,
 }
 
 impl<'a> Publisher<'a> {
@@ -53,6 +58,7 @@ impl<'a> Publisher<'a> {
         let barrier = runner.barrier.filter(|barrier| !has_passed(checkpoint, *barrier));
         let published = runner.status.with(|status| {
             status.follow_backfill(checkpoint);
+            status.durable = Some(durable.clone());
             status.published_through.get_or_insert_with(SystemTime::now);
             // Until it is past the event that stopped the last run, the connector is as failed as it was.
             if barrier.is_none() || status.fault.is_none() {
@@ -74,6 +80,8 @@ impl<'a> Publisher<'a> {
             events: 0,
             bytes: 0,
             sample,
+            traffic: Traffic::default(),
+            traffic_shown_at: None,
         }
     }
 
@@ -87,7 +95,24 @@ impl<'a> Publisher<'a> {
         self.barrier
     }
 
-    pub async fn run(&mut self, mut queue: Receiver) -> Result<End, Failure> {
+    pub async fn run(&mut self, queue: Receiver) -> Result<End, Failure> {
+        let outcome = self.drain(queue).await;
+        // An earlier event may be bad too, and the broker has yet to say so.
+        if let Err(Failure::Event { position, .. } | Failure::Fault(Fault { position: Some(position), .. })) =
+            &outcome
+        {
+            match self.store.producer.flush().await {
+                Err(earlier @ Failure::Batch { .. }) if matches!(outcome, Err(Failure::Fault(_))) => {
+                    return Err(earlier);
+                }
+                Err(earlier @ Failure::Event { position: at, .. }) if at < *position => return Err(earlier),
+                _ => {}
+            }
+        }
+        outcome
+    }
+
+    async fn drain(&mut self, mut queue: Receiver) -> Result<End, Failure> {
         while self.goal.is_none() || self.confirmed_lsn < self.goal {
             let item = match self.committer.deadline() {
                 Some(deadline) => tokio::time::timeout_at(deadline.into(), queue.recv()).await,
@@ -127,6 +152,9 @@ impl<'a> Publisher<'a> {
     async fn publish(&mut self, batch: &Batch) -> Result<(), Failure> {
         let now = Instant::now();
         self.store.producer.check().await?;
+        if let Some(writes) = batch.letter_writes {
+            self.apply(now, Input::LetterWrites(writes)).await?;
+        }
         for entry in batch.entries() {
             if self.barrier.is_some_and(|barrier| is_at(barrier, entry)) {
                 self.apply(now, Input::Flush).await?;
@@ -135,7 +163,8 @@ impl<'a> Publisher<'a> {
                 Entry::Mark(mark) => Input::Mark(mark),
                 Entry::Event(event) => {
                     if let Some((topic, partitions)) =
-                        send(&mut self.store.producer, event, self.durable.as_ref()).await?
+                        send(&mut self.store.producer, event, self.durable.as_ref(), &mut self.traffic)
+                            .await?
                     {
                         // It must not cause a commit by itself, with its event sent but not yet counted.
                         self.committer.handle(now, Input::Pin { topic, partitions });
@@ -179,6 +208,7 @@ impl<'a> Publisher<'a> {
             status.events_published += events;
             status.bytes_published += bytes;
             status.commits += 1;
+            status.durable = Some(self.durable.clone());
             status.follow_backfill(checkpoint);
             if let Some(last) = checkpoint.last_transaction.filter(|_| events > 0) {
                 status.published_through =
@@ -191,12 +221,16 @@ impl<'a> Publisher<'a> {
     }
 
     fn report(&mut self, caught_up: bool) {
-        self.store.rest();
+        self.store.session.rest();
         self.status.with(|status| {
             status.active_at = Instant::now();
             status.is_caught_up = caught_up && self.events == 0;
             if status.is_caught_up {
                 status.published_through = Some(SystemTime::now());
+            }
+            if self.traffic_shown_at.is_none_or(|at| at.elapsed() >= TRAFFIC_INTERVAL) {
+                (status.hot_keys, status.skews) = (self.traffic.hot_keys(), self.traffic.skews());
+                self.traffic_shown_at = Some(Instant::now());
             }
             let (since, published) = self.sample;
             if since.elapsed() >= PROGRESS_INTERVAL {
@@ -220,18 +254,20 @@ pub async fn send(
     producer: &mut Producer,
     event: Event<'_>,
     checkpoint: &Checkpoint,
+    traffic: &mut Traffic,
 ) -> Result<Option<(String, i32)>, Failure> {
     let mut pin = None;
     if !producer.has_topic(event.topic()) {
         let topic = String::from_utf8_lossy(event.topic()).into_owned();
         let pinned = checkpoint.partitions.get(&topic).copied();
         let partitions = producer.open_topic(&topic, pinned).await.map_err(|fault| match fault.class {
-            Class::NeedsPerson => fault.at(event.position()),
+            Class::NeedsPerson => fault.or_set_aside(event.position()),
             Class::Retry => fault,
         })?;
         pin = pinned.is_none().then_some((topic, partitions));
     }
-    producer.send(event).await?;
+    let (partition, partitions) = producer.send(event).await?;
+    traffic.count(event.topic(), event.key(), partition, partitions);
     Ok(pin)
 }
 
@@ -245,12 +281,7 @@ fn is_at(barrier: Position, entry: Entry<'_>) -> bool {
 }
 
 fn has_passed(checkpoint: &Checkpoint, barrier: Position) -> bool {
-    checkpoint.generation != barrier.generation
-        || if barrier.is_backfill() {
-            checkpoint.backfill.done >= barrier.index
-        } else {
-            checkpoint.covers(barrier)
-        }
+    checkpoint.boundary() >= barrier
 }
 
 fn enter(status: &mut Status, checkpoint: &Checkpoint) {

@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::decoder::Decoder;
+use super::letters::Letters;
 use super::queue::{BATCH_BYTES, Sender};
 use super::{Connector, backfill};
-use crate::event::{Batch, Checkpoint, Fault};
+use crate::event::{Batch, Checkpoint, Fault, Mark};
 use crate::postgres::{self, Dialer, Stream};
 
 /// Postgres sends each row by itself. Letting a backlog's rows pile up for a moment saves most reads.
@@ -20,6 +21,7 @@ pub struct Reader {
     pub connector: Arc<Connector>,
     pub checkpoint: Checkpoint,
     pub decoder: Decoder,
+    pub letters: Letters,
     pub queue: Sender,
     pub stop: CancellationToken,
 }
@@ -27,15 +29,19 @@ pub struct Reader {
 impl Reader {
     /// Ends when Postgres closes the stream, which shows that it has taken our last position.
     pub async fn run(mut self, mut stream: Stream, dialer: Dialer) {
-        let outcome = match self.backfill(&dialer).await {
-            Ok(()) => self.stream(&mut stream).await,
-            fault => fault,
+        let outcome = async {
+            if self.checkpoint.letter_writes.is_some() {
+                self.letters.open(&mut self.decoder.sieve).await?;
+            }
+            self.backfill(&dialer).await?;
+            self.stream(&mut stream).await
         };
+        let outcome = outcome.await;
         self.queue.close(outcome);
         stream.discard_rest().await;
     }
 
-    async fn backfill(&self, dialer: &Dialer) -> Result<(), Fault> {
+    async fn backfill(&mut self, dialer: &Dialer) -> Result<(), Fault> {
         let (checkpoint, mut done) = (&self.checkpoint, self.checkpoint.backfill.done);
         for part in
             checkpoint.backfill.parts.iter().filter(|part| part.last_number > checkpoint.backfill.done)
@@ -49,12 +55,13 @@ impl Reader {
                 &self.connector.postgres.slot,
                 part,
                 done,
-                self.connector.max_row_bytes(),
+                self.connector.max_row_bytes(checkpoint),
             )
             .await?;
-            let outbox = self.decoder.outbox_of(part);
+            let outbox = self.decoder.find(part.table_oid, &part.table);
             let mut batches = backfill::Batches::new(&self.connector, outbox, part, checkpoint, done, rows)?;
-            while let Some(batch) = batches.next().await? {
+            while let Some(mut batch) = batches.next(&mut self.decoder.sieve).await? {
+                self.letters.store(&mut self.decoder.sieve, &mut batch).await?;
                 if !self.queue.send(batch).await || self.stop.is_cancelled() {
                     return Ok(());
                 }
@@ -79,9 +86,17 @@ impl Reader {
             let mut batch = Batch::default();
             let outcome = self.decode(stream, &mut batch, stop_by.is_some());
             let is_behind = !batch.caught_up && !batch.is_empty();
+            self.letters.store(&mut self.decoder.sieve, &mut batch).await?;
             // An empty batch goes too, as a sign of life.
             if !self.queue.send(batch).await {
                 return Ok(());
+            }
+            if let Some(first) = self.decoder.sweep.take() {
+                // The closing mark makes even a sweep without events count as progress.
+                let (next, mut end) =
+                    (self.letters.sweep(&mut self.decoder, first, &self.queue).await?, Batch::default());
+                end.mark(Mark::Passed(next));
+                self.queue.send(end).await;
             }
             if outcome? {
                 continue;
@@ -100,7 +115,10 @@ impl Reader {
     fn decode(&mut self, stream: &mut Stream, batch: &mut Batch, is_stopping: bool) -> Result<bool, Fault> {
         while let Some(message) = stream.buffered()? {
             self.decoder.handle(message, batch)?;
-            if batch.memory_bytes() > BATCH_BYTES || (is_stopping && !self.decoder.is_inside_transaction()) {
+            if batch.memory_bytes() > BATCH_BYTES
+                || self.decoder.sweep.is_some()
+                || (is_stopping && !self.decoder.is_inside_transaction())
+            {
                 return Ok(true);
             }
         }

@@ -9,12 +9,14 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::OptionFuture;
 
-use super::{Durable, Runner, State, Store, Survey, first, step};
+use super::cleanup::Goal;
+use super::{Decoder, Durable, Runner, State, Store, Survey, first, step};
 use crate::delivery::{self, Plan};
 use crate::event::text::quoted;
-use crate::event::{Code, Fault, Lsn, TrackedTable};
-use crate::kafka::Failure;
-use crate::postgres::{Dialer, Replication, Reporter, Session, Stream, slot};
+use crate::event::{Code, Fault, Lsn};
+use crate::kafka::{Delivery, Failure};
+use crate::postgres::letters::Writer;
+use crate::postgres::{Dialer, Replication, Reporter, Session, Stream, schema, slot};
 
 const STANDBY_POLL: Duration = Duration::from_millis(100);
 /// A standby's session is renewed this often, so that it never holds up a smart shutdown for long.
@@ -28,15 +30,14 @@ pub struct Started {
     pub reporter: Reporter,
     pub store: Store,
     pub durable: Durable,
-    /// The outboxes as the checkpoint has them, in the file's order.
-    pub tables: Vec<TrackedTable>,
-    pub slot_lsn: Lsn,
-    pub goal: Option<Lsn>,
+    pub decoder: Decoder,
+    pub writer: Writer,
+    pub goal: Option<Goal>,
     pub dialer: Dialer,
 }
 
 /// `None`: another instance has published all that `--until-caught-up` asks for.
-pub async fn start(runner: &Runner) -> Result<Option<Started>, Failure> {
+pub async fn start(runner: &Runner, batch_bytes: usize) -> Result<Option<Started>, Failure> {
     let (connector, settings) = (&runner.connector, &runner.connector.postgres);
     let mut rounds = 0;
     loop {
@@ -50,10 +51,10 @@ pub async fn start(runner: &Runner) -> Result<Option<Started>, Failure> {
         let survey = Survey::sound(&session, connector).await?;
         let goal = runner.goal(&session).await?;
         // Without Kafka the slot is not taken, so an outage there never delays a shutdown of Postgres.
-        let store = Store::connect(connector, &session, runner.batch_bytes).await?;
+        let store = Store::connect(connector, &session, batch_bytes).await?;
         if is_taken(runner, &session, slot.as_ref()).await? {
             drop(store);
-            match stand_by(runner, session, goal).await? {
+            match stand_by(runner, session, goal.map(|goal| goal.lsn)).await? {
                 true => return Ok(None),
                 false => continue,
             }
@@ -128,7 +129,7 @@ async fn take_slot(
         return Ok(None);
     }
     let walsender = link.pid;
-    let Some((stream, reporter)) = link.start(settings, connector.max_row_bytes()).await? else {
+    let Some((stream, reporter)) = link.start(settings).await? else {
         return Ok(None);
     };
     // A walsender that meets a gap dies of it at once. The checkpoint can say more about it.
@@ -164,7 +165,7 @@ async fn take_slot(
     if slot::is_under_repair(session, settings).await? {
         return Ok(None);
     }
-    let checkpoint = match delivery::resume(&facts)? {
+    let mut checkpoint = match delivery::resume(&facts)? {
         Plan::Backfill(checkpoint) | Plan::Stream(checkpoint) => checkpoint,
         Plan::Extend { checkpoint, added } => {
             return first::add_outboxes(runner, session, survey, store, checkpoint, &added)
@@ -180,24 +181,29 @@ async fn take_slot(
             .into());
         }
     };
+    if connector.keeps_bad_rows() {
+        schema::DEAD_LETTERS.ensure(session).await?;
+        checkpoint.letter_writes.get_or_insert(0);
+    }
+    // Dead letters beyond the checkpoint are about to be taken back. Where nothing fences an old run,
+    // a checkpoint that it saves late must not count, as it would cover them.
+    if checkpoint.letter_writes.is_some() && connector.kafka.delivery == Delivery::AtLeastOnce {
+        checkpoint.revision += 1;
+    }
     let durable = match stored.filter(|stored| *stored.as_ref() == checkpoint) {
         Some(stored) => stored,
         None => store.save(checkpoint).await?,
     };
     step("after-final-checkpoint");
-    let known = &durable.as_ref().tables;
-    let tables = facts
-        .tables
-        .iter()
-        .map(|table| table.find_in(known).map_or(table, |at| &known[at]).clone())
-        .collect();
+    let decoder = Decoder::new(runner.connector.clone(), &facts.tables, durable.as_ref(), slot_lsn);
+    let writer = Writer::new(&settings.slot, walsender);
     Ok(Some(Started {
         stream,
         reporter,
         store,
         durable,
-        tables,
-        slot_lsn,
+        decoder,
+        writer,
         goal: None,
         dialer: session.dialer(),
     }))

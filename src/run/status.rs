@@ -6,6 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
+use super::{Durable, HotKey};
 use crate::event::{Checkpoint, Fault};
 use crate::postgres::slot;
 
@@ -71,6 +72,16 @@ pub struct Status {
     pub events_per_second: f64,
     pub backfill_done: u64,
     pub backfill_remaining: u64,
+    pub durable: Option<Durable>,
+    /// This run has taken the tables of dead letters over.
+    pub uses_letters: bool,
+    /// The events that wait there, bad and held.
+    pub dead_letters: u64,
+    pub rows_cleaned: u64,
+    pub is_cleanup_failing: bool,
+    pub hot_keys: Vec<HotKey>,
+    /// By topic.
+    pub skews: Vec<(String, f64)>,
     pub slot: Option<slot::State>,
     /// When something from Postgres was last dealt with.
     pub active_at: Instant,
@@ -103,7 +114,8 @@ impl Status {
             self.fault = None;
         }
         if state == State::Standby {
-            self.published_through = None;
+            (self.published_through, self.dead_letters, self.is_cleanup_failing) = (None, 0, false);
+            (self.hot_keys, self.skews) = Default::default();
         }
         (self.state, self.active_at, self.is_caught_up, self.events_per_second) =
             (state, Instant::now(), false, 0.0);
@@ -130,6 +142,13 @@ impl Default for SharedStatus {
             events_per_second: 0.0,
             backfill_done: 0,
             backfill_remaining: 0,
+            durable: None,
+            uses_letters: false,
+            dead_letters: 0,
+            rows_cleaned: 0,
+            is_cleanup_failing: false,
+            hot_keys: Vec::new(),
+            skews: Vec::new(),
             slot: None,
             active_at: Instant::now(),
             published_through: None,

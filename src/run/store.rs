@@ -5,18 +5,15 @@
 //! nothing does, so each run writes under a key of its own, and the highest checkpoint counts.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use super::{CheckpointPlace, Connector, step};
 use crate::event::{Checkpoint, Fault, Lsn};
 use crate::kafka::checkpoints::{Entries, Reading};
 use crate::kafka::{self, Delivery, Failure, Producer};
-use crate::postgres::{self, Dialer, Session};
+use crate::postgres::{self, LazySession, Session};
 
 const KEY: &str = "checkpoint";
 const AUDIT_KEY: &str = "audit";
-/// An idle session would hold up a smart shutdown of Postgres.
-const SESSION_IDLE: Duration = Duration::from_secs(1);
 
 /// A checkpoint that is known to be saved, with every event that it covers.
 #[derive(Clone, Debug)]
@@ -31,8 +28,7 @@ impl AsRef<Checkpoint> for Durable {
 pub struct Store {
     pub producer: Producer,
     connector: Arc<Connector>,
-    dialer: Dialer,
-    session: Option<(Session, Instant)>,
+    pub session: LazySession,
     key: String,
     /// Goes out with the next checkpoint: other runs' keys to delete, and records of repairs.
     pending: Vec<(String, Option<Vec<u8>>)>,
@@ -90,8 +86,7 @@ impl Store {
         Ok(Store {
             producer,
             connector: connector.clone(),
-            dialer: session.dialer(),
-            session: None,
+            session: LazySession::new(session.dialer()),
             key,
             pending: Vec::new(),
         })
@@ -153,20 +148,15 @@ impl Store {
             }
             CheckpointPlace::Postgres => {
                 step("before-commit");
-                let session = match self.session.take() {
-                    Some((session, _)) => session,
-                    None => self.dialer.connect().await?,
-                };
-                postgres::checkpoints::save(&session, &self.connector.postgres.slot, &entries).await?;
-                self.session = Some((session, Instant::now()));
+                postgres::checkpoints::save(
+                    self.session.get().await?,
+                    &self.connector.postgres.slot,
+                    &entries,
+                )
+                .await?;
             }
         }
         step("after-commit");
         Ok(())
-    }
-
-    /// Lets go of an idle connection.
-    pub fn rest(&mut self) {
-        self.session.take_if(|(_, used_at)| used_at.elapsed() >= SESSION_IDLE);
     }
 }

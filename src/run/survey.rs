@@ -8,7 +8,7 @@ use crate::event::text::{nearest, quoted};
 use crate::event::{Checkpoint, Code, Fault, TrackedTable};
 use crate::kafka::checkpoints::Reading;
 use crate::postgres::table::Table;
-use crate::postgres::{Identity, Server, Session, publication, slot};
+use crate::postgres::{Identity, Server, Session, letters, publication, slot};
 
 pub struct Survey {
     pub server: Server,
@@ -79,6 +79,10 @@ impl Survey {
             slot: slot.map(|state| state.slot.clone()),
             publication: self.publication.as_ref().map(|state| state.publication.clone()),
             tables: self.tracked(),
+            letter_writes: match checkpoint.as_ref().and_then(|checkpoint| checkpoint.letter_writes) {
+                Some(_) => letters::writes(session, &connector.postgres.slot).await?,
+                None => 0,
+            },
             checkpoint,
         })
     }
@@ -124,9 +128,8 @@ impl Survey {
 
 fn missing_columns(connector: &Connector, index: usize, table: &Table) -> Vec<MissingColumn> {
     let outbox = &connector.outboxes[index];
-    let mut missing = Binding::new(index, outbox, &connector.routing, &table.name, &table.columns)
-        .err()
-        .unwrap_or_default();
+    let mut missing =
+        Binding::new(index, outbox, &connector.routing, &table.shape()).err().unwrap_or_default();
     let is_generated = |column: &crate::event::Identifier| {
         column.find(table.generated_columns.iter().map(|name| &**name)).is_some()
     };

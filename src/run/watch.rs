@@ -1,14 +1,14 @@
 //! Looks at Postgres now and then while a run publishes, for what the stream does not tell: a table
 //! that has left the publication, a repair that wants the slot, a shutdown behind a full socket.
-//! It also keeps the slot's figures fresh, and empties the backfill's working table.
+//! It also keeps the slot's figures fresh, and does the chores: emptying working tables, and clean-up.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Connector, Runner, SharedStatus, Survey};
+use super::{Connector, Runner, SharedStatus, Survey, cleanup};
 use crate::delivery;
 use crate::event::{Checkpoint, Class, Code, Fault};
-use crate::postgres::{Dialer, Session, backfill, slot};
+use crate::postgres::{Dialer, Session, backfill, letters, slot};
 
 const INTERVAL: Duration = Duration::from_secs(10);
 /// While the publisher is stuck, nothing else would notice a shutdown.
@@ -16,10 +16,10 @@ const STALLED_INTERVAL: Duration = Duration::from_secs(1);
 const STALLED_AFTER: Duration = Duration::from_secs(3);
 
 pub struct Watch {
-    connector: Arc<Connector>,
-    status: SharedStatus,
-    dialer: Dialer,
-    checkpoint: Checkpoint,
+    pub connector: Arc<Connector>,
+    pub status: SharedStatus,
+    pub dialer: Dialer,
+    pub checkpoint: Checkpoint,
 }
 
 impl Watch {
@@ -34,7 +34,8 @@ impl Watch {
 
     /// Goes on until it finds a reason to end the run.
     pub async fn run(&self) -> Fault {
-        tokio::select! { fault = self.guard() => fault, () = self.tidy() => unreachable!("tidying never ends") }
+        let chores = async { tokio::join!(self.tidy(), self.tidy_letters(), cleanup::keep_clean(self)) };
+        tokio::select! { fault = self.guard() => fault, _ = chores => unreachable!("chores never end") }
     }
 
     async fn guard(&self) -> Fault {
@@ -48,7 +49,7 @@ impl Watch {
             }
             looked_at = Instant::now();
             let outcome = match self.dialer.connect().await {
-                Ok(session) => self.look(&session).await,
+                Ok(session) => self.look(&session).await.map(drop),
                 Err(fault) if Session::is_shutdown(&fault) => return fault,
                 // A changed password or a full server does not harm a stream that is already open.
                 Err(fault) => Err(Fault { class: Class::Retry, ..fault }),
@@ -63,7 +64,7 @@ impl Watch {
         }
     }
 
-    async fn look(&self, session: &Session) -> Result<(), Fault> {
+    pub async fn look(&self, session: &Session) -> Result<Survey, Fault> {
         let settings = &self.connector.postgres;
         let slot = slot::read(session, settings).await?;
         self.status.with(|status| status.slot = slot);
@@ -79,7 +80,8 @@ impl Watch {
             &self.checkpoint,
             survey.publication.as_ref().map(|state| &state.publication),
             &survey.tracked(),
-        )
+        )?;
+        Ok(survey)
     }
 
     async fn tidy(&self) {
@@ -94,6 +96,29 @@ impl Watch {
         }
     }
 
+    async fn tidy_letters(&self) {
+        loop {
+            if let Err(fault) = self.clear_letters().await {
+                tracing::debug!("{fault}");
+            }
+            tokio::time::sleep(INTERVAL).await;
+        }
+    }
+
+    async fn clear_letters(&self) -> Result<(), Fault> {
+        match self.status.with(|status| status.durable.clone().filter(|_| status.uses_letters)) {
+            Some(durable) => {
+                letters::tidy(
+                    &self.dialer.connect().await?,
+                    &self.connector.postgres.slot,
+                    durable.as_ref().boundary(),
+                )
+                .await
+            }
+            None => Ok(()),
+        }
+    }
+
     async fn clear_backfill(&self) -> Result<(), Fault> {
         match self.status.with(|status| status.backfill_done) {
             0 => Ok(()),
@@ -102,9 +127,13 @@ impl Watch {
     }
 
     /// A run that is about to report "caught up" may have been too short for any look.
-    pub async fn conclude(&self) -> Result<(), Fault> {
+    pub async fn conclude(&self, goal: cleanup::Goal) -> Result<(), Fault> {
         self.look(&self.dialer.connect().await?).await?;
-        let _ = self.clear_backfill().await;
+        for outcome in
+            [self.clear_backfill().await, self.clear_letters().await, cleanup::clean(self, goal).await]
+        {
+            outcome.unwrap_or_else(|fault| tracing::warn!("{fault}"));
+        }
         Ok(())
     }
 }

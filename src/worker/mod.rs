@@ -66,7 +66,7 @@ impl Keeper {
             let outcome = catch_unwind(AssertUnwindSafe(|| self.runtime.block_on(runner.run())));
             let fault = match outcome.unwrap_or_else(|_| Err(Fault::internal("the publisher"))) {
                 Ok(end) => break end,
-                Err(fault) => fault,
+                Err(fault) => fault.for_file(&self.connector.file),
             };
             let before = self.status.get();
             if before.fault.as_ref().is_none_or(|known| known.code != fault.code)

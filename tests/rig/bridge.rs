@@ -92,7 +92,8 @@ impl Bridge {
 
     /// A line of `/proc/PID/status`.
     fn figure(&self, name: &str) -> String {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id())).unwrap();
+        let status =
+            std::fs::read_to_string(format!("/proc/{}/status", self.process.id())).unwrap_or_default();
         status
             .lines()
             .find_map(|line| line.strip_prefix(name)?.split_whitespace().next())
@@ -104,9 +105,9 @@ impl Bridge {
         wait_for("the bridge to freeze", || self.figure("State:") == "T");
     }
 
-    /// The most that has ever been resident, in millions of bytes.
+    /// The most that has ever been resident, in millions of bytes. Zero once it has exited.
     pub fn peak_memory_mb(&self) -> f64 {
-        self.figure("VmHWM:").parse::<f64>().unwrap() * 1024.0 / 1e6
+        self.figure("VmHWM:").parse::<f64>().unwrap_or(0.0) * 1024.0 / 1e6
     }
 
     pub fn has_exited(&mut self) -> bool {
@@ -162,7 +163,7 @@ impl Finished {
     }
 
     #[track_caller]
-    pub fn is_killed(self) {
+    pub fn was_killed(self) {
         assert_eq!(self.status.signal(), Some(libc::SIGKILL), "{}", self.output());
     }
 

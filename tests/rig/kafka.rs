@@ -27,6 +27,7 @@ pub struct Kafka {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
     pub partition: i32,
+    pub offset: i64,
     pub timestamp_ms: i64,
     pub key: Option<Vec<u8>>,
     pub value: Option<Vec<u8>>,
@@ -171,6 +172,13 @@ impl Kafka {
         wait_for("the topic to go", || self.partition_count(name) == 0);
     }
 
+    /// As retention would.
+    pub fn delete_records(&self, topic: &str, partition: i32, before: i64) {
+        let mut offsets = TopicPartitionList::new();
+        offsets.add_partition_offset(topic, partition, Offset::Offset(before)).unwrap();
+        self.administer(async |admin, options| admin.delete_records(&offsets, options).await).unwrap();
+    }
+
     pub fn grow_topic(&self, name: &str, partitions: i32) {
         let wanted = NewPartitions::new(name, partitions as usize);
         self.administer(async |admin, options| admin.create_partitions([&wanted], options).await)
@@ -255,6 +263,7 @@ impl Kafka {
             let headers = message.headers().into_iter().flat_map(|headers| headers.iter());
             each(Record {
                 partition: message.partition(),
+                offset: message.offset(),
                 timestamp_ms: message.timestamp().to_millis().unwrap(),
                 key: message.key().map(<[u8]>::to_vec),
                 value: message.payload().map(<[u8]>::to_vec),
@@ -270,7 +279,8 @@ impl Kafka {
 
 /// The partition that Kafka's own Java code gives the key.
 pub fn java_partition(key: &[u8], partitions: i32) -> i32 {
-    static JAVA: LazyLock<Mutex<(Child, HashMap<Vec<u8>, i32>)>> = LazyLock::new(|| {
+    type Answers = HashMap<Vec<u8>, i32>;
+    static JAVA: LazyLock<Mutex<(Child, Answers)>> = LazyLock::new(|| {
         let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/rig/Murmur.java");
         Mutex::new((
             servers()

@@ -160,7 +160,7 @@ impl Rig {
     /// Runs until the process kills itself at the named step of the protocol.
     #[track_caller]
     pub fn crash_at(&self, step: &str) {
-        self.spawn_with(&[("OUTFALL_CRASH_AT", step)]).finish().is_killed();
+        self.spawn_with(&[("OUTFALL_CRASH_AT", step)]).finish().was_killed();
     }
 
     /// The run stops with this code, and says each of `words`.

@@ -115,6 +115,7 @@ pub struct Metadata<'a> {
     key: Option<Bytes<'a>>,
     baggage: Bytes<'a>,
     members: Vec<Member<'a>>,
+    is_rerouted: bool,
 }
 
 /// The error completes the sentence "its metadata column ...".
@@ -212,6 +213,7 @@ impl<'a> Metadata<'a> {
         let own = |bytes: Bytes<'_>| Cow::Owned(bytes.into_owned());
         Metadata {
             key: self.key.map(own),
+            is_rerouted: self.is_rerouted,
             baggage: own(self.baggage),
             members: self.members.into_iter().map(|(name, value)| (own(name), value.map(own))).collect(),
         }
@@ -221,13 +223,34 @@ impl<'a> Metadata<'a> {
         self.key.as_deref().map(Cow::Borrowed).or_else(|| baggage::routing_key(&self.baggage, rules))
     }
 
+    /// Puts another routing key in place of the row's own. An empty one changes nothing.
+    pub fn reroute(&mut self, key: &'a [u8]) {
+        if !key.is_empty() {
+            (self.key, self.is_rerouted) = (Some(key.into()), true);
+        }
+    }
+
     pub fn write_headers(&self, rules: &Rules, mut write: impl FnMut(&str, &[u8])) {
         let key = self.routing_key(rules);
         let key = key.as_deref().map(|key| &key[..key.len().min(MAX_KEY_BYTES)]);
         if let Some(key) = key {
             write(&rules.routing.header, key);
         }
-        let baggage = baggage::rewrite(&self.baggage, key, rules);
+        // Signadot's member stays in baggage as a rule, and would send the next hop by the old key.
+        let is_old_key = |member: &&[u8]| {
+            member
+                .trim_ascii()
+                .get(..SIGNADOT_KEY.len() + 1)
+                .is_some_and(|start| is(start, "sd-routing-key="))
+        };
+        let rerouted = self.is_rerouted.then(|| {
+            self.baggage
+                .split(|b| *b == b',')
+                .filter(|member| !is_old_key(member))
+                .collect::<Vec<_>>()
+                .join(&b',')
+        });
+        let baggage = baggage::rewrite(rerouted.as_deref().unwrap_or(&self.baggage), key, rules);
         if !baggage.is_empty() {
             write(header::BAGGAGE, &baggage);
         }

@@ -1,15 +1,16 @@
 //! What the topics say about a connector whose own record cannot be trusted.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use crate::capture::{check_topic_name, header};
 use crate::event::text::{counted, quoted};
 use crate::event::{Fault, Position};
-use crate::kafka::{Consumer, Isolation, Range, admin};
-use crate::ops::event_topics;
+use crate::kafka::{self, Consumer, Isolation, Range, admin};
+use crate::ops::{event_topics, user_condition};
 use crate::postgres::backfill::{Selection, View};
 use crate::postgres::digests::{self, Digests};
+use crate::postgres::{letters, schema};
 use crate::run::{self, Connector, Survey};
 
 /// Another producer's open transaction holds a reader up until it times out, by default after a minute.
@@ -29,12 +30,20 @@ pub async fn find<'a>(
     view: &View,
     condition: Option<&str>,
 ) -> Result<Missing<'a>, Fault> {
-    // The line break ends any comment in the user's text.
-    let condition = condition.map_or("true".to_owned(), |condition| format!("({condition}\n)"));
+    let (chosen, has_letters) =
+        (user_condition(condition), schema::DEAD_LETTERS.are_usable(&view.session).await?);
     let (mut missing, mut topics) =
         (Missing { selections: Vec::new(), warnings: Vec::new() }, BTreeSet::new());
     for (outbox, table) in connector.outboxes.iter().zip(&survey.tables) {
         table.require_reading(&view.session)?;
+        // A row that is a dead letter, or that went out corrected, has been dealt with.
+        let letter = letters::has_letter(
+            &connector.postgres.slot,
+            table,
+            &outbox.id,
+            "l.published_as IS NULL OR l.original IS NOT NULL",
+        );
+        let condition = if has_letters { format!("{chosen} AND NOT {letter}") } else { chosen.clone() };
         topics.extend(digests::topics(view, table, outbox, &condition, None).await?);
         let (selection, warning) =
             run::selection(outbox, table, format!("{condition} AND {}", digests::lacking(table, outbox)));
@@ -80,24 +89,36 @@ pub async fn find<'a>(
     Ok(missing)
 }
 
-/// The highest generation at the topics' ends, so that positions keep rising after a lost
-/// checkpoint. A role that may not read them gets the first.
-pub async fn last_generation(connector: &Connector) -> u16 {
-    let read = async {
-        let (consumer, mut ranges, mut generation) =
-            (Consumer::new(&connector.kafka, Isolation::Uncommitted)?, Vec::new(), 1);
-        for (topic, _) in event_topics(connector, &consumer).await? {
-            let tail = |range: Range| Range { start: range.start.max(range.end - TAIL_OFFSETS), ..range };
-            ranges.extend(consumer.ranges(&topic).await?.into_iter().map(tail));
-        }
-        let mut scan = consumer.scan(ranges).await?;
+/// What the topics' newest records tell of a lost checkpoint: the generation, so that positions keep
+/// rising, and each topic's pinned partition count, so that keys stay where they are.
+pub async fn read_tails(connector: &Connector) -> Result<(u16, BTreeMap<String, i32>), Fault> {
+    let (consumer, mut generation, mut pins) =
+        (Consumer::new(&connector.kafka, Isolation::Uncommitted)?, 1, BTreeMap::new());
+    for (topic, partitions) in event_topics(connector, &consumer).await? {
+        let tail = |range: Range| Range { start: range.start.max(range.end - TAIL_OFFSETS), ..range };
+        let tails = consumer.ranges(&topic).await?.into_iter().map(tail).collect();
+        let (mut scan, mut newest) =
+            (Consumer::new(&connector.kafka, Isolation::Uncommitted)?.scan(tails).await?, BTreeMap::new());
         while let Some(record) = scan.next().await? {
-            let position = record
+            let Some(position) = record
                 .header(header::POSITION)
-                .and_then(|text| str::from_utf8(text).ok()?.parse::<Position>().ok());
-            generation = generation.max(position.map_or(0, |position| position.generation));
+                .and_then(|text| str::from_utf8(text).ok()?.parse::<Position>().ok())
+            else {
+                continue;
+            };
+            generation = generation.max(position.generation);
+            newest.extend(record.key.map(|key| (position, (key, record.partition))));
+            if newest.len() > TAIL_OFFSETS as usize {
+                newest.pop_first();
+            }
         }
-        Ok::<_, Fault>(generation)
-    };
-    read.await.unwrap_or(1)
+        // The count that explains the longest run of the newest records, and of equals the largest.
+        let explained = |count: &i32| {
+            newest.values().rev().take_while(|(key, at)| kafka::partition(key, *count) == *at).count()
+        };
+        pins.extend(
+            (1..=partitions).max_by_key(explained).filter(|_| !newest.is_empty()).map(|count| (topic, count)),
+        );
+    }
+    Ok((generation, pins))
 }

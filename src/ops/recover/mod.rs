@@ -5,6 +5,7 @@
 //! start accepts it only beside the very slot that was made for it, so an interrupted recovery is
 //! either whole or asks to be run again.
 
+mod diagnosis;
 mod missing;
 mod proposal;
 
@@ -12,15 +13,18 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use diagnosis::{Remedy, choose};
 pub use proposal::propose;
 
 use super::audit_record;
-use crate::delivery::{self, Facts, Plan};
+use crate::delivery::{self, Facts};
 use crate::event::text::quoted;
-use crate::event::{Backfill, Checkpoint, Code, Fault, Lsn, Stage};
+use crate::event::{Backfill, Checkpoint, Code, Fault, Lsn, Position, Stage};
 use crate::kafka::Failure;
 use crate::postgres::backfill::View;
-use crate::postgres::{Replication, Session, publication, schema, slot};
+use crate::postgres::letters::{self, desk};
+use crate::postgres::signal::Signal;
+use crate::postgres::{Replication, Session, cleanup, publication, schema, slot};
 use crate::run::{Connector, Store, Survey, step};
 
 #[derive(Clone, Debug)]
@@ -29,6 +33,7 @@ pub enum Way {
     FromTable(Option<String>),
     AcceptGap,
     AdoptSlot,
+    DeadLetter(Position),
 }
 
 impl Way {
@@ -37,18 +42,9 @@ impl Way {
             Way::FromTable(_) => "recover --from-table",
             Way::AcceptGap => "recover --accept-gap",
             Way::AdoptSlot => "recover --adopt-slot",
+            Way::DeadLetter(_) => "recover --dead-letter",
         }
     }
-}
-
-/// What a way comes down to. The old slot is kept wherever it still holds rows that a new one would not.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Remedy {
-    NewSlot,
-    MoveToSlot(Lsn),
-    /// Take the publication's tables as they are now.
-    Retrack,
-    SkipBackfill,
 }
 
 #[derive(Debug, Serialize)]
@@ -57,48 +53,6 @@ pub struct Outcome {
     pub lsn: Lsn,
     /// The connector publishes these before its stream.
     pub rows_to_publish: u64,
-}
-
-fn choose(
-    way: &Way,
-    facts: &Facts,
-    verdict: &Result<Plan, Fault>,
-    is_running: bool,
-) -> Result<Remedy, Fault> {
-    let refuse = |cause: &str, fix: &str| {
-        Err(Fault::new(Code::PostgresSetup, format!("`{}` does not apply: {cause}", way.command()), fix))
-    };
-    let code = verdict.as_ref().err().map(|fault| fault.code);
-    let usable_slot =
-        facts.slot.as_ref().filter(|slot| slot.invalidated.is_none() && facts.publication.is_some());
-    let same_publication =
-        facts.checkpoint.as_ref().map(|checkpoint| &checkpoint.publication) == facts.publication.as_ref();
-    match (way, usable_slot, code) {
-        (Way::FromTable(_), ..) => Ok(Remedy::NewSlot),
-        (Way::AdoptSlot, Some(slot), Some(Code::NoCheckpoint | Code::OtherDatabase)) => {
-            Ok(Remedy::MoveToSlot(slot.confirmed_lsn))
-        }
-        (Way::AdoptSlot, Some(_), _) => refuse(
-            "the connector has a checkpoint for its slot",
-            "`outfall status` says what is wrong, if anything is.",
-        ),
-        (Way::AdoptSlot, None, _) => {
-            refuse("it needs a valid slot and its publication", "Use --from-table or --accept-gap.")
-        }
-        (Way::AcceptGap, Some(slot), Some(Code::NoCheckpoint)) => Ok(Remedy::MoveToSlot(slot.confirmed_lsn)),
-        (Way::AcceptGap, Some(slot), Some(Code::SlotAhead)) if same_publication => {
-            Ok(Remedy::MoveToSlot(slot.confirmed_lsn))
-        }
-        (Way::AcceptGap, Some(_), Some(Code::PublicationLost)) if same_publication => Ok(Remedy::Retrack),
-        (Way::AcceptGap, ..) => match verdict {
-            Ok(Plan::Fresh { .. }) => refuse("the connector has never run", "Start it with `outfall run`."),
-            Ok(_) if is_running => {
-                refuse("the connector is running, and has no gap", "Nothing needs to be done.")
-            }
-            Ok(Plan::Backfill(_)) => Ok(Remedy::SkipBackfill),
-            _ => Ok(Remedy::NewSlot),
-        },
-    }
 }
 
 pub async fn act(connector: &Arc<Connector>, way: &Way) -> Result<Outcome, Fault> {
@@ -111,45 +65,33 @@ async fn repair(connector: &Arc<Connector>, way: &Way) -> Result<Outcome, Failur
     let mut survey = Survey::sound(&session, connector).await?;
     let mut store = Store::connect(connector, &session, connector.kafka.batch_bytes()).await?;
     let (mut link, identity) = Replication::connect(&session).await?;
-    let is_running = slot::read(&session, settings).await?.is_some_and(|state| state.holder.is_some());
     slot::lock_for_repair(&session, settings).await?;
     let slot = slot::read(&session, settings).await?;
     store.create(&session).await?;
     let stored = store.take_over(&session, None).await?.map(|stored| stored.as_ref().clone());
     let facts = survey.facts(&session, connector, &identity, slot.as_ref(), stored.clone()).await?;
     let verdict = delivery::resume(&facts);
-    let remedy = choose(way, &facts, &verdict, is_running)?;
-    let state = publication::ensure(&session, settings, &survey.tables).await?;
-    let publication = survey.publication.insert(state).publication.clone();
-    let mut checkpoint = Checkpoint {
-        stage: Stage::Final,
-        ..Checkpoint::first(Lsn::ZERO, facts.source.clone(), publication, survey.tracked())
-    };
-    match &stored {
-        Some(stored) => {
-            (checkpoint.generation, checkpoint.partitions, checkpoint.backfill) =
-                (stored.generation, stored.partitions.clone(), stored.backfill.clone())
-        }
-        None => checkpoint.generation = missing::last_generation(connector).await,
-    }
-    match (remedy, stored.clone()) {
-        (Remedy::MoveToSlot(lsn), _) => checkpoint.lsn = lsn,
-        (Remedy::Retrack, Some(stored)) => checkpoint = retrack(stored, &survey),
-        (Remedy::SkipBackfill, Some(stored)) => {
-            checkpoint = Checkpoint { backfill: skipped(&stored.backfill), ..stored }
+    let remedy = choose(connector, &session, way, &facts, &verdict).await?;
+    let checkpoint = match (way, stored.clone()) {
+        (Way::DeadLetter(position), Some(stored)) => {
+            set_aside(connector, &session, stored, *position).await?
         }
         _ => {
-            survey.server.require_free_slots(if slot.is_some() { 1 } else { 2 })?;
-            renew(connector, &session, &survey, &mut link, way, &mut checkpoint).await?;
+            let mut checkpoint = next_generation(connector, &session, &mut survey, &facts, remedy).await?;
+            if remedy == Remedy::NewSlot {
+                survey.server.require_free_slots(if slot.is_some() { 1 } else { 2 })?;
+                renew(connector, &session, &survey, &mut link, way, &mut checkpoint).await?;
+            }
+            // Clean-up must spare whatever may have been passed over.
+            let floor = if matches!(way, Way::FromTable(None)) {
+                None
+            } else {
+                Some(cleanup::next_transaction(&session).await?)
+            };
+            checkpoint.tables.iter_mut().for_each(|table| table.unpublished_below = floor);
+            checkpoint
         }
-    }
-    checkpoint.generation = checkpoint.generation.checked_add(1).ok_or_else(|| {
-        Fault::new(
-            Code::UnreadableCheckpoint,
-            "the connector has been recovered 65,535 times",
-            "Drop it, and start it under another name.",
-        )
-    })?;
+    };
     let outcome = Outcome {
         generation: checkpoint.generation,
         lsn: checkpoint.lsn,
@@ -168,7 +110,85 @@ async fn repair(connector: &Arc<Connector>, way: &Way) -> Result<Outcome, Failur
         step("after-slot-drop");
         link.keep_slot(settings).await?;
     }
+    // A signal may have been in the WAL that was passed over.
+    if schema::DEAD_LETTERS.are_usable(&session).await? {
+        Signal::Sweep.send(&session, &settings.slot).await?;
+    }
     Ok(outcome)
+}
+
+async fn set_aside(
+    connector: &Connector,
+    session: &Session,
+    stored: Checkpoint,
+    position: Position,
+) -> Result<Checkpoint, Fault> {
+    schema::DEAD_LETTERS.ensure(session).await?;
+    let change = desk::Change::begin(session, &connector.postgres.slot).await?;
+    change.refuse(position, "an operator set it aside").await?;
+    change
+        .commit(&audit_record(
+            connector,
+            "recover --dead-letter",
+            serde_json::json!({ "position": position.to_string() }),
+        ))
+        .await?;
+    Ok(Checkpoint {
+        revision: stored.revision + 1,
+        letter_writes: stored.letter_writes.or(Some(0)),
+        ..stored
+    })
+}
+
+/// The checkpoint that starts the next history. With a new slot, it has no position yet.
+async fn next_generation(
+    connector: &Connector,
+    session: &Session,
+    survey: &mut Survey,
+    facts: &Facts,
+    remedy: Remedy,
+) -> Result<Checkpoint, Fault> {
+    let (settings, stored) = (&connector.postgres, facts.checkpoint.clone());
+    let state = publication::ensure(session, settings, &survey.tables).await?;
+    let publication = survey.publication.insert(state).publication.clone();
+    let mut checkpoint = Checkpoint {
+        stage: Stage::Final,
+        ..Checkpoint::first(Lsn::ZERO, facts.source.clone(), publication, survey.tracked())
+    };
+    (checkpoint.generation, checkpoint.partitions, checkpoint.backfill) = match stored.clone() {
+        Some(stored) => (stored.generation, stored.partitions, stored.backfill),
+        None => missing::read_tails(connector)
+            .await
+            .map(|(generation, partitions)| (generation, partitions, Backfill::default()))
+            .unwrap_or((1, Default::default(), Backfill::default())),
+    };
+    match (remedy, stored.clone()) {
+        (Remedy::MoveToSlot(lsn), _) => checkpoint.lsn = lsn,
+        (Remedy::Retrack, Some(stored)) => checkpoint = retrack(stored, survey),
+        (Remedy::SkipBackfill, Some(stored)) => {
+            checkpoint = Checkpoint { backfill: skipped(&stored.backfill), ..stored }
+        }
+        _ => {}
+    }
+    checkpoint.letter_writes = None;
+    if schema::DEAD_LETTERS.are_usable(session).await? {
+        let read_again_from = match remedy {
+            Remedy::MoveToSlot(lsn) => Some(lsn),
+            Remedy::Retrack => Some(Lsn::ZERO),
+            _ => None,
+        };
+        letters::close_generation(session, &settings.slot, stored.as_ref(), read_again_from).await?;
+        checkpoint.letter_writes =
+            Some(letters::writes(session, &settings.slot).await?).filter(|writes| *writes > 0);
+    }
+    checkpoint.generation = checkpoint.generation.checked_add(1).ok_or_else(|| {
+        Fault::new(
+            Code::UnreadableCheckpoint,
+            "the connector has been recovered 65,535 times",
+            "Drop it, and start it under another name.",
+        )
+    })?;
+    Ok(checkpoint)
 }
 
 /// Makes the temporary slot that will replace the old one, and moves `checkpoint` to it.

@@ -1,5 +1,7 @@
 //! What a recovery would do and what it would cost, worked out without changing anything.
 
+use std::sync::Arc;
+
 use super::{Remedy, Way, choose, missing};
 use crate::event::text::{counted, quoted, size};
 use crate::event::{Code, Fault};
@@ -8,7 +10,7 @@ use crate::postgres::backfill::View;
 use crate::postgres::{Replication, Session, publication, slot};
 use crate::run::{Connector, Survey};
 
-pub async fn propose(connector: &Connector, way: &Way) -> Result<Proposal, Fault> {
+pub async fn propose(connector: &Arc<Connector>, way: &Way) -> Result<Proposal, Fault> {
     let settings = &connector.postgres;
     let session = Session::connect(&settings.conninfo).await?;
     let (survey, (_, identity)) =
@@ -16,7 +18,7 @@ pub async fn propose(connector: &Connector, way: &Way) -> Result<Proposal, Fault
     let slot = slot::read(&session, settings).await?;
     let (facts, verdict) = survey.forecast(&session, connector, &identity, slot.as_ref()).await?;
     let is_running = slot.as_ref().is_some_and(|state| state.holder.is_some());
-    let remedy = choose(way, &facts, &verdict, is_running)?;
+    let remedy = choose(connector, &session, way, &facts, &verdict).await?;
     let (mut steps, mut warnings, name) = (Vec::new(), Vec::new(), quoted(&settings.slot));
     if let Err(fault) = &verdict {
         warnings.push(format!("The connector stops because {}.", fault.cause));
@@ -40,12 +42,18 @@ pub async fn propose(connector: &Connector, way: &Way) -> Result<Proposal, Fault
             )
         }
         (Remedy::MoveToSlot(lsn), _) => format!("Go on from {lsn}, where the slot {name} stands."),
+        (Remedy::SetAside, _) => {
+            "Keep that event as a dead letter when the connector comes to it, and go on.".into()
+        }
         (Remedy::Retrack, _) => "Go on from the checkpoint, with the publication as it is now.".into(),
         (Remedy::SkipBackfill, _) => format!(
             "Give up the {} left of the backfill, and go on with the stream.",
             counted(waiting, "row")
         ),
     });
+    if facts.checkpoint.is_none() {
+        warnings.push("Each topic's pinned partition count is worked out from its newest records. Where they cannot be read, keys are spread over all its partitions.".into());
+    }
     match way {
         Way::FromTable(condition) => {
             let view = View::open(session.sibling().await?, None).await?;
@@ -69,6 +77,8 @@ pub async fn propose(connector: &Connector, way: &Way) -> Result<Proposal, Fault
         Way::AcceptGap => {
             warnings.push("The rows in the gap are never published. --from-table would publish them.".into())
         }
+        Way::DeadLetter(_) => warnings
+            .push("Later events of its entity are held behind it, until it is retried or discarded.".into()),
         Way::AdoptSlot => {}
     }
     Ok(Proposal { steps, warnings })

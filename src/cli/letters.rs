@@ -1,0 +1,181 @@
+//! `outfall dead-letters`.
+
+use std::io::Read;
+use std::path::Path;
+
+use serde_json::json;
+
+use super::arguments::{DeadLetters, Which};
+use super::repair::carry_out;
+use super::reports::bytes_as_json;
+use super::{Exit, Stop, load_one, print, print_json, tell};
+use crate::event::text::{counted, grouped, printable, quoted, size};
+use crate::event::{Code, Fault};
+use crate::ops::dead_letters::{self, Correction, Outcome};
+use crate::postgres::letters::desk::{Choice, Detail, Entry, Stage};
+use crate::run::Connector;
+
+pub async fn run(command: DeadLetters) -> Result<Exit, Stop> {
+    match command {
+        DeadLetters::List { path, which, json } => {
+            list(&load_one(&path)?, &choose(which, false)?, Detail::Waiting, json).await
+        }
+        DeadLetters::Show { path, which, json } => {
+            list(&load_one(&path)?, &choose(which, true)?, Detail::WaitingWhole, json).await
+        }
+        DeadLetters::Retry { path, which, payload, set, json } => {
+            let (connector, choice) = (load_one(&path)?, choose(which, true)?);
+            let correction = Correction {
+                payload: payload.as_deref().map(read_payload).transpose()?,
+                columns: set.iter().map(|pair| assignment(pair)).collect::<Result<_, _>>()?,
+            };
+            let outcome = dead_letters::retry(&connector, &choice, &correction)
+                .await
+                .map_err(|fault| fault.for_file(&connector.file))?;
+            if json { print_json(&outcome) } else { print(&(describe_retry(&outcome) + "\n")) }?;
+            Ok(if outcome.is_carried_out && outcome.still_waiting > 0 { Exit::Failed } else { Exit::Done })
+        }
+        DeadLetters::Discard { changing, which } => {
+            let (connector, choice) = (load_one(&changing.path)?, choose(which, true)?);
+            let (proposal, last) = dead_letters::propose_discard(&connector, &choice)
+                .await
+                .map_err(|fault| fault.for_file(&connector.file))?;
+            let describe = |outcome: &Outcome| {
+                let later = if outcome.is_carried_out {
+                    ""
+                } else {
+                    " What they held goes out once the connector gets to it."
+                };
+                (format!("Discarded {}.{later}", counted(outcome.events, "event")), Exit::Done)
+            };
+            carry_out(
+                &changing,
+                &connector,
+                Ok(proposal),
+                dead_letters::discard(&connector, &choice, &last),
+                describe,
+            )
+            .await
+        }
+    }
+}
+
+fn choose(which: Which, is_required: bool) -> Result<Choice, Fault> {
+    let choice = which
+        .id
+        .map(Choice::Id)
+        .or(which.key.map(Choice::Key))
+        .or(which.position.map(|position| Choice::Position(position.to_string())));
+    choice.or((which.all || !is_required).then_some(Choice::All)).ok_or_else(|| {
+        Fault::new(Code::File, "no dead letter is chosen", "Add --id, --key, --position or --all.")
+    })
+}
+
+fn assignment(pair: &str) -> Result<(String, String), Fault> {
+    let (column, value) = pair
+        .split_once('=')
+        .ok_or_else(|| Fault::new(Code::File, "--set has no =", "Write --set column=value."))?;
+    Ok((column.to_owned(), value.to_owned()))
+}
+
+/// Its bytes exactly, since a payload need not be text.
+fn read_payload(path: &Path) -> Result<Vec<u8>, Fault> {
+    let (mut bytes, limit) = (Vec::new(), Connector::MAX_KEPT_ROW_BYTES / 2);
+    let source: std::io::Result<Box<dyn Read>> = if path == Path::new("-") {
+        Ok(Box::new(std::io::stdin()))
+    } else {
+        std::fs::File::open(path).map(|file| Box::new(file) as _)
+    };
+    let why = match source.and_then(|source| source.take(limit as u64 + 1).read_to_end(&mut bytes)) {
+        Ok(count) if count <= limit => return Ok(bytes),
+        Ok(_) => format!("is larger than {}", size(limit as u64)),
+        Err(error) => format!("cannot be read ({})", error.kind()),
+    };
+    Err(Fault::new(
+        Code::File,
+        format!("the payload file {} {why}", quoted(path.as_os_str().as_encoded_bytes())),
+        "Give --payload a file, or - for standard input.",
+    ))
+}
+
+fn describe_retry(outcome: &Outcome) -> String {
+    let events = counted(outcome.events, "event");
+    match (outcome.is_carried_out, outcome.still_waiting) {
+        (false, _) => format!("Asked for a retry of {events}. It happens once the connector gets to it."),
+        (true, 0) => format!("Published {events}."),
+        (true, left) => {
+            format!("Tried {events}. Still waiting: {}. `outfall dead-letters list` says why.", grouped(left))
+        }
+    }
+}
+
+/// Entries are printed as they come, so that their number does not matter.
+async fn list(connector: &Connector, choice: &Choice, detail: Detail, json: bool) -> Result<Exit, Stop> {
+    let (mut written, mut separator) = (Ok(true), "[\n");
+    let show = |entry: &Entry| {
+        written = print(&if json {
+            format!("{}{}", std::mem::replace(&mut separator, ",\n"), as_json(entry))
+        } else {
+            describe(entry)
+        });
+        matches!(written, Ok(true))
+    };
+    let count = dead_letters::visit(connector, choice, detail, show).await?;
+    written?;
+    if json {
+        print(if count == 0 { "[]\n" } else { "\n]\n" })?;
+    } else {
+        tell(&format!("{}\n", counted(count, "dead letter")));
+    }
+    Ok(if count == 0 && detail == Detail::WaitingWhole { Exit::Failed } else { Exit::Done })
+}
+
+fn describe(Entry { letter, bytes, stage, .. }: &Entry) -> String {
+    let show = |bytes: &Option<Vec<u8>>| bytes.as_deref().map_or("(null)".into(), printable);
+    let cause = letter.cause.as_ref().map_or("held behind an earlier event of its entity".into(), |cause| {
+        format!("bad: {}", printable(cause.as_bytes()))
+    });
+    let requested =
+        if *stage == (Stage::Waiting { is_requested: true }) { " (a retry is asked for)" } else { "" };
+    let cells: String = letter
+        .shape
+        .columns
+        .iter()
+        .zip(&letter.cells)
+        .map(|(column, cell)| format!("  {}: {}\n", printable(column.name.as_bytes()), show(cell)))
+        .collect();
+    let (table, topic) = (
+        printable(letter.shape.table.to_string().as_bytes()),
+        show(&letter.entity.topic.clone().map(String::into_bytes)),
+    );
+    format!(
+        "{}  {table}  id={}  topic={topic}  key={}  {}\n  {cause}{requested}\n{cells}",
+        letter.position,
+        show(&letter.id),
+        show(&letter.entity.key),
+        size(*bytes)
+    )
+}
+
+fn as_json(Entry { letter, bytes, stage, is_corrected }: &Entry) -> serde_json::Value {
+    let row: serde_json::Map<_, _> = letter
+        .shape
+        .columns
+        .iter()
+        .zip(&letter.cells)
+        .map(|(column, cell)| (column.name.clone(), bytes_as_json(cell)))
+        .collect();
+    json!({
+        "position": letter.position,
+        "table": letter.shape.table.to_string(),
+        "id": bytes_as_json(&letter.id),
+        "topic": letter.entity.topic,
+        "key": bytes_as_json(&letter.entity.key),
+        "bytes": bytes,
+        "state": if letter.cause.is_some() { "bad" } else { "held" },
+        "cause": letter.cause,
+        "retry_requested": *stage == (Stage::Waiting { is_requested: true }),
+        "corrected": is_corrected,
+        "row": (!row.is_empty()).then_some(row),
+    })
+}

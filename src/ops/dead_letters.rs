@@ -1,0 +1,192 @@
+//! `outfall dead-letters`: looking at the events that wait, and sending or discarding them.
+
+use serde::Serialize;
+use serde_json::json;
+
+use super::{Proposal, audit_record, wait_for_signal};
+use crate::event::text::{counted, grouped, quoted};
+use crate::event::{Code, ColumnKind, Fault, Identifier, Letter};
+use crate::postgres::letters::desk::{self, Change, Choice, Detail, Entry};
+use crate::postgres::{Session, schema};
+use crate::run::Connector;
+
+/// New values for one dead letter. Each is text as Postgres would print it, but the payload is its bytes.
+#[derive(Default)]
+pub struct Correction {
+    pub payload: Option<Vec<u8>>,
+    pub columns: Vec<(String, String)>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Outcome {
+    /// How many were chosen.
+    pub events: u64,
+    /// False: no instance has got to it yet.
+    pub is_carried_out: bool,
+    pub still_waiting: u64,
+}
+
+/// `None`: the connector has never kept a dead letter.
+async fn connect(connector: &Connector) -> Result<Option<Session>, Fault> {
+    let session = Session::connect(&connector.postgres.conninfo).await?;
+    Ok(schema::DEAD_LETTERS.inspect(&session).await?.then_some(session))
+}
+
+fn none_chosen() -> Fault {
+    Fault::new(
+        Code::BadEvent,
+        "no dead letter that waits matches",
+        format!("`outfall dead-letters list {}` shows them.", Fault::FILE),
+    )
+}
+
+/// Hands over each that waits, in order, until `each` returns false. Returns how many it has.
+pub async fn visit(
+    connector: &Connector,
+    choice: &Choice,
+    detail: Detail,
+    mut each: impl FnMut(&Entry) -> bool,
+) -> Result<u64, Fault> {
+    let Some(session) = connect(connector).await? else { return Ok(0) };
+    let (mut after, mut count) = (String::new(), 0);
+    loop {
+        let page = desk::page(&session, &connector.postgres.slot, choice, &after, detail).await?;
+        count += page.len() as u64;
+        match page.last() {
+            Some(last) if page.iter().all(&mut each) => after = last.letter.position.clone(),
+            _ => return Ok(count),
+        }
+    }
+}
+
+pub async fn retry(
+    connector: &Connector,
+    choice: &Choice,
+    correction: &Correction,
+) -> Result<Outcome, Fault> {
+    let (session, slot) = (connect(connector).await?.ok_or_else(none_chosen)?, &connector.postgres.slot);
+    let change = Change::begin(&session, slot).await?;
+    let (events, is_corrected) =
+        (change.request(choice).await?, correction.payload.is_some() || !correction.columns.is_empty());
+    if events == 0 {
+        return Err(none_chosen());
+    }
+    if is_corrected {
+        let entry = desk::page(&session, slot, choice, "", Detail::WaitingWhole)
+            .await?
+            .pop()
+            .filter(|_| events == 1)
+            .ok_or_else(|| {
+                Fault::new(
+                    Code::File,
+                    format!("a correction is for one dead letter, and {events} match"),
+                    "Choose it with --id or --position.",
+                )
+            })?;
+        change.correct(&correct(connector, &session, entry.letter, correction).await?).await?;
+    }
+    let details = json!({ "choice": format!("{choice:?}"), "events": events, "corrected": is_corrected });
+    let signal = change.commit(&audit_record(connector, "dead-letters retry", details)).await?;
+    let is_carried_out = wait_for_signal(connector, &session, signal).await?;
+    Ok(Outcome { events, is_carried_out, still_waiting: desk::count(&session, slot, choice).await?.0 })
+}
+
+async fn correct(
+    connector: &Connector,
+    session: &Session,
+    mut letter: Letter,
+    correction: &Correction,
+) -> Result<Letter, Fault> {
+    let shape = letter.shape.clone();
+    let find = |typed: &Identifier| {
+        typed
+            .find(shape.columns.iter().map(|column| &*column.name))
+            .filter(|at| *at < letter.cells.len())
+            .ok_or_else(|| {
+                Fault::new(
+                    Code::File,
+                    format!("the dead letter has no column {}", quoted(&typed.text)),
+                    "`outfall dead-letters show` lists its columns.",
+                )
+            })
+    };
+    let mut changes = correction
+        .columns
+        .iter()
+        .map(|(name, value)| Ok((find(&Identifier::new(name))?, value.clone().into_bytes())))
+        .collect::<Result<Vec<_>, Fault>>()?;
+    if let Some(payload) = &correction.payload {
+        let survey = crate::run::Survey::take(session, connector).await?;
+        let at = survey.tables.iter().position(|table| table.oid == shape.oid || table.name == shape.table);
+        let outbox = at.map(|at| &connector.outboxes[survey.outboxes[at]]).ok_or_else(|| {
+            Fault::new(
+                Code::Table,
+                format!("{} is not in the connector file", shape.table),
+                "Put it back, or discard the dead letter.",
+            )
+        })?;
+        let at = find(&outbox.payload)?;
+        changes.push((
+            at,
+            if shape.columns[at].kind == ColumnKind::Bytea {
+                format!("\\x{}", hex::encode(payload)).into_bytes()
+            } else {
+                payload.clone()
+            },
+        ));
+    }
+    for (at, value) in changes {
+        // Postgres would have refused it, and consumers rely on that.
+        if shape.columns[at].kind == ColumnKind::Json
+            && serde_json::from_slice::<serde::de::IgnoredAny>(&value).is_err()
+        {
+            return Err(Fault::new(
+                Code::File,
+                format!("the new value of {} is not JSON", quoted(&shape.columns[at].name)),
+                "Correct it.",
+            ));
+        }
+        letter.cells[at] = Some(value);
+    }
+    Ok(letter)
+}
+
+/// Also returns the position of the last that is meant, so that later ones are spared.
+pub async fn propose_discard(connector: &Connector, choice: &Choice) -> Result<(Proposal, String), Fault> {
+    let session = connect(connector).await?.ok_or_else(none_chosen)?;
+    let (events, held, last) = desk::count(&session, &connector.postgres.slot, choice).await?;
+    if events == 0 {
+        return Err(none_chosen());
+    }
+    let mut warnings = vec![
+        "They are never published. Their rows stay in outfall.dead_letters, marked as discarded.".to_owned(),
+    ];
+    warnings.extend(
+        (held > 0).then(|| format!("{} of them are sound, and only held behind another.", grouped(held))),
+    );
+    Ok((
+        Proposal {
+            steps: vec![
+                format!("Discard {}.", counted(events, "event")),
+                "Publish the events that were held behind them.".into(),
+            ],
+            warnings,
+        },
+        last,
+    ))
+}
+
+pub async fn discard(connector: &Connector, choice: &Choice, last: &str) -> Result<Outcome, Fault> {
+    let (session, slot) = (connect(connector).await?.ok_or_else(none_chosen)?, &connector.postgres.slot);
+    let change = Change::begin(&session, slot).await?;
+    let events = change.discard(choice, last).await?;
+    let signal = change
+        .commit(&audit_record(
+            connector,
+            "dead-letters discard",
+            json!({ "choice": format!("{choice:?}"), "events": events }),
+        ))
+        .await?;
+    let is_carried_out = wait_for_signal(connector, &session, signal).await?;
+    Ok(Outcome { events, is_carried_out, still_waiting: desk::count(&session, slot, &Choice::All).await?.0 })
+}

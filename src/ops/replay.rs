@@ -1,0 +1,150 @@
+//! `outfall replay`: publishes chosen rows again. It copies them and signals, and the connector's run
+//! publishes them in its stream, once, like any other event.
+
+use serde::Serialize;
+
+use super::{Proposal, audit_record, user_condition, wait_for_signal};
+use crate::capture::check_topic_name;
+use crate::event::text::{counted, quoted};
+use crate::event::{Code, Fault, Replay};
+use crate::kafka::{self, Consumer, Isolation};
+use crate::postgres::backfill::{Selection, View};
+use crate::postgres::letters::{self, desk};
+use crate::postgres::{Session, digests, schema, slot};
+use crate::run::{self, Connector, Survey};
+
+pub struct Request {
+    pub key: Option<String>,
+    pub condition: Option<String>,
+    pub topic: Option<String>,
+    pub routing_key: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Outcome {
+    pub replay_id: String,
+    pub rows: u64,
+    /// False: no instance has got to it yet.
+    pub is_carried_out: bool,
+    /// Each cause for which rows could not be published, and how many.
+    pub failures: Vec<(String, u64)>,
+}
+
+/// A row that is a dead letter has not gone out a first time, so it is left out.
+async fn select<'a>(
+    connector: &Connector,
+    session: &Session,
+    survey: &'a Survey,
+    request: &Request,
+) -> Result<Vec<(Selection<'a>, Option<String>)>, Fault> {
+    let (has_letters, mut selections) = (schema::DEAD_LETTERS.inspect(session).await?, Vec::new());
+    for (outbox, table) in connector.outboxes.iter().zip(&survey.tables) {
+        table.require_reading(session)?;
+        let mut condition = request.key.as_ref().map_or_else(
+            || user_condition(request.condition.as_deref()),
+            |key| digests::has_key(table, outbox, key),
+        );
+        if has_letters {
+            condition += &format!(
+                " AND NOT {}",
+                letters::has_letter(&connector.postgres.slot, table, &outbox.id, "l.published_as IS NULL")
+            );
+        }
+        selections.push(run::selection(outbox, table, condition));
+    }
+    Ok(selections)
+}
+
+pub async fn propose(connector: &Connector, request: &Request) -> Result<Proposal, Fault> {
+    if let Some((topic, Err(rule))) =
+        request.topic.as_ref().map(|topic| (topic, check_topic_name(topic.as_bytes())))
+    {
+        return Err(Fault::new(
+            Code::File,
+            format!("--to-topic is {}, but {rule}", quoted(topic)),
+            "Correct it.",
+        ));
+    }
+    if request.topic.as_ref() == Some(&connector.kafka.checkpoint_topic) {
+        return Err(Fault::new(
+            Code::File,
+            "--to-topic is the connector's checkpoint topic",
+            "Choose another.",
+        ));
+    }
+    let session = Session::connect(&connector.postgres.conninfo).await?;
+    if slot::read(&session, &connector.postgres).await?.is_none() {
+        return Err(Fault::new(
+            Code::PostgresSetup,
+            "the connector has no slot, so it would never see the replay",
+            "Start it first.",
+        ));
+    }
+    let (survey, view) =
+        (Survey::sound(&session, connector).await?, View::open(session.sibling().await?, None).await?);
+    let (mut proposal, mut topics) = (Proposal::default(), Vec::from_iter(request.topic.clone()));
+    let to = request
+        .topic
+        .as_ref()
+        .map_or("their own topics".to_owned(), |topic| format!("the topic {}", quoted(topic)));
+    let under = request
+        .routing_key
+        .as_ref()
+        .map_or(String::new(), |key| format!(", under the routing key {}", quoted(key)));
+    for ((selection, warning), outbox) in
+        select(connector, &session, &survey, request).await?.into_iter().zip(&connector.outboxes)
+    {
+        let rows = view.count(selection.table, &selection.condition).await?;
+        if rows > 0 {
+            proposal.steps.push(format!(
+                "Publish {} of {} again, to {to}{under}.",
+                counted(rows, "row"),
+                selection.table.name
+            ));
+            proposal.warnings.extend(warning);
+        }
+        if request.topic.is_none() {
+            topics.extend(digests::topics(&view, selection.table, outbox, &selection.condition, None).await?);
+        }
+    }
+    require_topics(connector, &topics).await?;
+    proposal.warnings.push(match (proposal.steps.is_empty(), &request.topic, &request.routing_key) {
+        (true, ..) => "No row matches. Rows that are dead letters are left out.".into(),
+        (_, None, None) => "Every consumer of those topics gets these events again, with their first `id` and a `replay-id` header.".into(),
+        _ => "Each has its first `id`, a new `position` and a `replay-id` header.".into(),
+    });
+    Ok(proposal)
+}
+
+/// A missing topic would stop the connector. A role that may not look is taken at its word.
+async fn require_topics(connector: &Connector, topics: &[String]) -> Result<(), Fault> {
+    let (settings, consumer) = (&connector.kafka, Consumer::new(&connector.kafka, Isolation::Uncommitted)?);
+    for topic in
+        topics.iter().filter(|_| settings.create_topics.is_none() && !settings.broker_creates_topics())
+    {
+        if check_topic_name(topic.as_bytes()).is_ok() && consumer.partition_count(topic).await?.is_none() {
+            return Err(kafka::missing_topic(topic));
+        }
+    }
+    Ok(())
+}
+
+pub async fn act(connector: &Connector, request: &Request) -> Result<Outcome, Fault> {
+    let (session, slot) = (Session::connect(&connector.postgres.conninfo).await?, &connector.postgres.slot);
+    let survey = Survey::sound(&session, connector).await?;
+    schema::DEAD_LETTERS.ensure(&session).await?;
+    // Ids sort by time, so replays go out in the order in which they were asked for.
+    let id = format!("{}-{:08x}", jiff::Timestamp::now().strftime("%Y%m%dT%H%M%S%.3fZ"), fastrand::u32(..));
+    let replay = Replay { id, topic: request.topic.clone(), routing_key: request.routing_key.clone() };
+    let (change, mut rows) = (desk::Change::begin(&session, slot).await?, 0);
+    for (selection, _) in select(connector, &session, &survey, request).await? {
+        rows = change.copy(&replay, &selection, rows).await?;
+    }
+    let details =
+        serde_json::json!({ "replay": replay, "key": request.key, "where": request.condition, "rows": rows });
+    let signal = change.commit(&audit_record(connector, "replay", details)).await?;
+    let is_carried_out = wait_for_signal(connector, &session, signal).await?;
+    let failures =
+        if is_carried_out { desk::take_failures(&session, slot, &replay).await? } else { Vec::new() };
+    Ok(Outcome { replay_id: replay.id, rows, is_carried_out, failures })
+}

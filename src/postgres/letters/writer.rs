@@ -1,0 +1,195 @@
+//! A run's writes to the tables of dead letters.
+//!
+//! Kafka's fencing does not reach Postgres, so each write is one statement that first checks, under
+//! a row lock, that this run is still the one in `outfall.runs`. A run puts itself there only while
+//! its walsender is seen to hold the slot, in the same transaction that settles the tables.
+
+use std::collections::HashMap;
+
+use tokio_postgres::types::ToSql;
+
+use super::{PAGE_ROWS, READING, Shelf, malformed, settle, shape_json};
+use crate::event::{Checkpoint, Code, Fault, Letter, Lsn, Position};
+use crate::postgres::Session;
+use crate::postgres::row::literal;
+
+const WRITING: &str = "save the dead letters";
+const FENCE: &str =
+    "fence AS (UPDATE outfall.runs SET writes = writes + 1 WHERE slot = $1 AND run = $2 RETURNING writes)";
+
+#[derive(Clone, Debug)]
+pub struct Writer {
+    pub slot: String,
+    run: i64,
+    walsender: i32,
+}
+
+/// What became of a letter that was due.
+pub enum Outcome {
+    Published(Position),
+    Bad(String),
+}
+
+impl Writer {
+    pub fn new(slot: &str, walsender: i32) -> Writer {
+        Writer { slot: slot.to_owned(), run: fastrand::i64(1..), walsender }
+    }
+
+    /// Shuts earlier runs out, and takes back what they wrote beyond the checkpoint.
+    pub async fn take_over(&self, session: &Session, checkpoint: &Checkpoint) -> Result<(), Fault> {
+        let Writer { run, walsender, .. } = self;
+        let slot = literal(&self.slot);
+        let sql = format!(
+            "INSERT INTO outfall.runs VALUES ({slot}, {run}, 0) ON CONFLICT (slot) DO UPDATE SET run = excluded.run; \
+             DO $$BEGIN IF NOT EXISTS (SELECT FROM pg_replication_slots WHERE active_pid = {walsender} AND slot_name = {slot}) \
+               THEN RAISE object_in_use USING MESSAGE = 'this instance has lost the slot'; END IF; END$$; {}",
+            settle(&self.slot, Some(checkpoint), Some(Lsn::ZERO))
+        );
+        session.long_query("settle the dead letters", &sql).await.map(drop)
+    }
+
+    pub async fn refusals(
+        &self,
+        session: &Session,
+        after: Position,
+    ) -> Result<HashMap<Position, String>, Fault> {
+        let sql = format!(
+            "SELECT position, cause FROM outfall.refusals WHERE slot = {} AND position > '{after}' ORDER BY 1 LIMIT 100000",
+            literal(&self.slot)
+        );
+        session.query(READING, &sql).await?.iter().map(|row| Ok((row.get(0)?, row.get(1)?))).collect()
+    }
+
+    /// Returns the count of writes, for the checkpoint.
+    pub async fn insert(&self, session: &Session, letters: &[Letter]) -> Result<u64, Fault> {
+        const TYPES: [&str; 11] =
+            ["text", "text", "oid", "text", "bytea", "text", "bytea", "bytea[]", "int8", "int8", "text"];
+        let mut writes = 0;
+        for letters in letters.chunks(PAGE_ROWS) {
+            let derived: Vec<_> = letters
+                .iter()
+                .map(|letter| {
+                    (letter.shape.table.to_string(), shape_json(&letter.shape), letter.bytes() as i64)
+                })
+                .collect();
+            let (mut values, mut rows) = (Vec::<&(dyn ToSql + Sync)>::new(), Vec::new());
+            for (
+                Letter { position, shape, id, entity, cells, timestamp_ms, cause },
+                (table, source, bytes),
+            ) in letters.iter().zip(&derived)
+            {
+                rows.push(format!(
+                    "({})",
+                    TYPES
+                        .iter()
+                        .zip(values.len() + 3..)
+                        .map(|(kind, n)| format!("${n}::{kind}"))
+                        .collect::<Vec<_>>()
+                        .join(",")
+                ));
+                values.extend::<[&(dyn ToSql + Sync); 11]>([
+                    position,
+                    table,
+                    &shape.oid,
+                    source,
+                    id,
+                    &entity.topic,
+                    &entity.key,
+                    cells,
+                    bytes,
+                    timestamp_ms,
+                    cause,
+                ]);
+            }
+            let statement = format!(
+                "done AS (INSERT INTO outfall.dead_letters (slot, position, table_name, table_oid, source, id, topic, key, cells, bytes, timestamp_ms, cause) \
+                 SELECT $1, v.* FROM fence, (VALUES {}) v ON CONFLICT DO NOTHING)",
+                rows.join(",")
+            );
+            writes = self.write(session, &statement, "0", &values).await?.0;
+        }
+        Ok(writes)
+    }
+
+    /// Notes each letter's outcome. It fails if one was discarded since it was read.
+    pub async fn mark(
+        &self,
+        session: &Session,
+        shelf: Shelf,
+        outcomes: &[(String, Outcome)],
+    ) -> Result<u64, Fault> {
+        let (mut positions, mut published, mut causes) = (Vec::new(), Vec::new(), Vec::new());
+        for (position, outcome) in outcomes {
+            positions.push(position);
+            published.push(if let Outcome::Published(at) = outcome { Some(at.to_string()) } else { None });
+            causes.push(if let Outcome::Bad(cause) = outcome { Some(cause) } else { None });
+        }
+        let statement = format!(
+            "done AS (UPDATE {} l SET published_as = v.published_as, cause = coalesce(v.cause, l.cause), requested = l.requested AND v.cause IS NULL \
+             FROM fence, unnest($3::text[], $4::text[], $5::text[]) v(position, published_as, cause) \
+             WHERE l.slot = $1 AND l.position = v.position COLLATE \"C\" AND l.discarded_at IS NULL RETURNING 1)",
+            shelf.table()
+        );
+        let (writes, marked) = self
+            .write(session, &statement, "(SELECT count(*) FROM done)", &[&positions, &published, &causes])
+            .await?;
+        if marked != outcomes.len() as i64 {
+            return Err(Fault::new(
+                Code::Fenced,
+                "a dead letter was discarded while it was being published",
+                "The connector starts again without it.",
+            ));
+        }
+        Ok(writes)
+    }
+
+    /// Notes that the broker refused the event at `position`, so that the next run does not send it.
+    /// Returns false if it came from the stream and `may_keep` is false.
+    pub async fn refuse(
+        &self,
+        session: &Session,
+        position: Position,
+        cause: &str,
+        may_keep: bool,
+    ) -> Result<bool, Fault> {
+        let unmark = |name: &str, shelf: Shelf| {
+            format!(
+                "{name} AS (UPDATE {} SET published_as = NULL, requested = false, cause = $4 FROM fence \
+                 WHERE slot = $1 AND published_as = $3 AND cells IS NOT NULL RETURNING 1)",
+                shelf.table()
+            )
+        };
+        let statement = format!(
+            "{}, {}, known AS (TABLE letter UNION ALL TABLE replay), \
+             new AS (INSERT INTO outfall.refusals SELECT $1, $3, $4 FROM fence WHERE $5 AND NOT EXISTS (TABLE known) ON CONFLICT DO NOTHING RETURNING 1)",
+            unmark("letter", Shelf::DeadLetters),
+            unmark("replay", Shelf::Replays)
+        );
+        let count = "(SELECT count(*) FROM known) + (SELECT count(*) FROM new)";
+        Ok(self.write(session, &statement, count, &[&position.to_string(), &cause, &may_keep]).await?.1 > 0)
+    }
+
+    /// Runs `statements` behind the fence, and returns the count of writes and the value of `figure`.
+    async fn write(
+        &self,
+        session: &Session,
+        statements: &str,
+        figure: &str,
+        values: &[&(dyn ToSql + Sync)],
+    ) -> Result<(u64, i64), Fault> {
+        let sql = format!("WITH {FENCE}, {statements} SELECT writes, ({figure})::int8 FROM fence");
+        let row = session
+            .bound_query(WRITING, &sql, &[&[&self.slot as &(dyn ToSql + Sync), &self.run], values].concat())
+            .await?
+            .pop();
+        let row = row.ok_or_else(|| {
+            Fault::new(
+                Code::Fenced,
+                "another instance has taken the dead letters over",
+                "This one starts again.",
+            )
+        })?;
+        let read = |at| row.try_get::<_, i64>(at).map_err(|_| malformed());
+        Ok((read(0)? as u64, read(1)?))
+    }
+}

@@ -1,0 +1,117 @@
+//! `verify` finds what is wrong, and only that.
+
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
+use serde_json::json;
+
+use crate::rig::*;
+
+/// Makes the topic anew with these records.
+fn rewrite(rig: &Rig, records: &[Record]) {
+    let topic = rig.topic("account");
+    rig.kafka.delete_topic(&topic);
+    rig.kafka.create_topic(&topic, 3, &[]);
+    let producer: BaseProducer =
+        rig.kafka.config().set("enable.idempotence", "true").set("max.in.flight", "1").create().unwrap();
+    for Record { partition, key, value, headers, .. } in records {
+        let headers = headers
+            .iter()
+            .fold(OwnedHeaders::new(), |all, (key, value)| all.insert(Header { key, value: Some(value) }));
+        producer
+            .send(
+                BaseRecord::to(&topic)
+                    .partition(*partition)
+                    .key(key.as_ref().unwrap())
+                    .payload(value.as_ref().unwrap())
+                    .headers(headers),
+            )
+            .unwrap();
+    }
+    producer.flush(std::time::Duration::from_secs(60)).unwrap();
+}
+
+#[test]
+fn each_planted_fault_is_found_by_its_id() {
+    let rig = Rig::new();
+    rig.catch_up();
+    rig.insert(700);
+    rig.catch_up();
+    let mut records = rig.records();
+    rewrite(&rig, &records);
+    rig.command("verify", &[]).succeeds().says(&[": passed", "verified: 700"]);
+
+    let at = |records: &[Record], id: &str| {
+        records.iter().position(|record| record.header("id").unwrap() == id).unwrap()
+    };
+    let (first, second, altered, rerouted) =
+        (at(&records, "100"), at(&records, "107"), at(&records, "300"), at(&records, "301"));
+    records.swap(first, second);
+    records[altered].value.as_mut().unwrap().push(b' ');
+    records[rerouted].headers.push(("routing-key".into(), b"k7".into()));
+    records.push(records[at(&records, "200")].clone());
+    records.remove(at(&records, "700"));
+    rewrite(&rig, &records);
+    let report = rig.command("verify", &["--json"]).exits(1).json();
+    assert_eq!(
+        report["ids"],
+        json!({ "missing": ["700"], "repeated": ["200"], "altered": ["300", "301"], "out_of_order": ["100"] })
+    );
+    assert_eq!(report["counts"]["verified"], 695);
+    rig.command("verify", &["--max-ids", "1"]).exits(1).says(&[
+        "did not pass",
+        "out of order: 1\n  100",
+        "and 1 more",
+    ]);
+    rig.command("verify", &["--where", "id BETWEEN 400 AND 499"]).succeeds().says(&["verified: 100"]);
+}
+
+#[test]
+fn a_clean_topic_passes_under_live_traffic_and_behind_a_stopped_connector() {
+    let mut rig = Rig::new();
+    rig.file.outbox = "backfill = true".into();
+    rig.pg.execute("CREATE RULE keep AS ON DELETE TO outbox DO INSTEAD NOTHING");
+    rig.insert(1000);
+    let on_their_way =
+        || rig.command("verify", &["--json"]).succeeds().json()["counts"]["on_its_way"].as_u64().unwrap();
+    rig.command("verify", &[]).exits(1).says(&["has never run"]);
+    rig.crash_at("after-final-checkpoint");
+    rig.insert(5);
+    assert_eq!(on_their_way(), 1005);
+    let (bridge, writers) = (rig.start(), Writers::start(&rig));
+    for _ in 0..6 {
+        writers.wait_for_more(300);
+        on_their_way();
+    }
+    bridge.terminate().never_says("WARN");
+    writers.wait_for_more(100);
+    assert!(on_their_way() >= 100);
+    wait_for("the copies of the slot to go", || rig.slot_count() == 1);
+}
+
+#[test]
+fn rows_in_a_gap_are_missing_and_not_on_their_way() {
+    let rig = Rig::new();
+    rig.catch_up();
+    rig.insert(2);
+    rig.wait_for_free_slot();
+    rig.pg.execute(&format!("SELECT pg_replication_slot_advance('{}', pg_current_wal_lsn())", rig.slot()));
+    rig.insert(3);
+    let report = rig.command("verify", &["--json"]).exits(1).json();
+    assert_eq!((&report["ids"]["missing"], &report["counts"]["on_its_way"]), (&json!(["1", "2"]), &3.into()));
+}
+
+#[test]
+fn what_retention_or_clean_up_has_removed_is_unverifiable_and_no_pass() {
+    let rig = Rig::new();
+    rig.catch_up();
+    rig.pg.execute("INSERT INTO outbox SELECT FROM generate_series(1, 10)");
+    rig.catch_up();
+    rig.kafka.delete_records(&rig.topic("account"), java_partition(b"k", 3), 2);
+    rig.pg.execute("DELETE FROM outbox WHERE id = 10");
+    let report = rig.command("verify", &["--json"]).exits(1).json();
+    assert_eq!(
+        (&report["ids"], &report["counts"]["verified"]),
+        (&json!({ "unverifiable": ["1", "2", "10"] }), &7.into())
+    );
+    rig.command("verify", &["--where", "id > 2"]).succeeds();
+}
