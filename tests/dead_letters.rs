@@ -396,3 +396,67 @@ fn an_entity_can_be_replayed_to_another_topic_under_a_routing_key() {
     rig.command("replay", &["--key", "nobody", "--yes"]).succeeds().says(&["No row matches"]);
     assert_eq!(rig.records().len(), 4);
 }
+
+#[test]
+fn a_retry_or_a_replay_to_an_unusable_topic_stops_nothing() {
+    let mut rig = keeping();
+    rig.emit(&[("a", BAD_METADATA)]);
+    rig.insert(2000);
+    rig.catch_up();
+    // Kafka takes this name for the same as the outbox's own topic, and will not create it.
+    rig.command(
+        "replay",
+        &["--where", "true", "--to-topic", &rig.topic("account").replace('.', "_"), "--yes"],
+    )
+    .succeeds();
+    rig.catch_up();
+    rig.file.create_topics = false;
+    let _bridge = rig.start();
+    rig.letters("retry", &["--id", "1", "--set", "metadata={}", "--set", "aggregatetype=typo"]).exits(1);
+    rig.letters("list", &[]).says(&["typo\" does not exist"]);
+    rig.letters("retry", &["--id", "1", "--set", "aggregatetype=account"]).succeeds();
+    rig.wait_for_exactly_once();
+    assert_eq!(
+        rig.pg.number("SELECT count(*) FROM outfall.replays WHERE NOT requested AND cause ~ 'InvalidTopic'"),
+        2000
+    );
+}
+
+#[test]
+fn a_recovery_keeps_a_sound_event_ahead_of_a_later_dead_letter() {
+    let rig = keeping();
+    rig.pg.execute("INSERT INTO outbox (metadata) VALUES (NULL), ('[1]')");
+    rig.crash_at("after-dead-letters");
+    rig.drop_slot();
+    rig.recover("--from-table");
+    rig.catch_up();
+    assert_eq!((rig.published_ids(), rig.waiting()), (vec!["1".to_owned()], vec!["2:bad".to_owned()]));
+}
+
+#[test]
+fn a_hold_outlasts_a_change_of_topic() {
+    let mut rig = Rig::new();
+    rig.file.outbox = format!("topic = '{}'\n{KEEP}", rig.topic("old"));
+    rig.catch_up();
+    rig.emit(&[("a", BAD_METADATA)]);
+    rig.catch_up();
+    rig.file.outbox = KEEP.into();
+    rig.emit(&[("a", "NULL")]);
+    rig.catch_up();
+    rig.letters("retry", &["--id", "1", "--set", "metadata={}"]).succeeds();
+    rig.catch_up();
+    assert_eq!(rig.published_ids(), ["1", "2"]);
+}
+
+#[test]
+fn a_replay_leaves_out_rows_that_become_dead_letters_and_is_no_delivery() {
+    let mut rig = Rig::new();
+    rig.file.outbox = format!("{KEEP}\nbackfill = false");
+    rig.emit(&[("old", "NULL")]);
+    rig.catch_up();
+    rig.emit(&[("a", BAD_METADATA), ("a", "NULL")]);
+    rig.command("replay", &["--where", "true", "--yes"]).succeeds();
+    rig.catch_up();
+    assert_eq!(rig.published_ids(), ["1"]);
+    rig.command("recover", &["--from-table"]).says(&["1 row at present"]);
+}

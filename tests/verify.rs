@@ -115,3 +115,25 @@ fn what_retention_or_clean_up_has_removed_is_unverifiable_and_no_pass() {
     );
     rig.command("verify", &["--where", "id > 2"]).succeeds();
 }
+
+#[test]
+fn a_connector_that_is_stuck_on_a_bad_row_does_not_pass() {
+    let rig = Rig::new();
+    rig.catch_up();
+    rig.pg.execute("INSERT INTO outbox (metadata) VALUES ('[1]'), (NULL)");
+    rig.command("verify", &[]).exits(1).says(&["missing: 1\n  1", "on its way: 1"]);
+}
+
+#[test]
+fn a_falling_sequence_is_out_of_order_only_within_one_entity() {
+    for (topic, exit) in [("{aggregatetype}", 1), ("{type}", 0)] {
+        let mut rig = Rig::new();
+        rig.file.outbox = format!("topic = '{}'", rig.topic(topic));
+        rig.pg.execute("ALTER TABLE outbox ADD sequence int");
+        rig.catch_up();
+        let third = if exit == 1 { "account" } else { "order" };
+        rig.pg.execute(&format!("INSERT INTO outbox (aggregatetype, sequence) VALUES ('account', 1), ('account', 3), ('{third}', 2)"));
+        rig.catch_up();
+        rig.command("verify", &[]).exits(exit);
+    }
+}

@@ -126,6 +126,22 @@ impl Binding {
         &self.shape
     }
 
+    pub fn entity(&self, row: &[Value<'_>]) -> Entity {
+        let (mut topic, mut key) = (Vec::new(), Vec::new());
+        Entity {
+            topic: self
+                .write_topic(row, &mut topic)
+                .ok()
+                .map(|()| String::from_utf8_lossy(&topic).into_owned()),
+            key: self
+                .text(row, self.key)
+                .ok()
+                .flatten()
+                .and_then(|text| self.write_bytes(self.key, text, &mut key).ok())
+                .map(|()| key),
+        }
+    }
+
     /// The row, to be kept whole.
     pub fn letter(
         &self,
@@ -134,18 +150,12 @@ impl Binding {
         timestamp_ms: i64,
         cause: Option<String>,
     ) -> Letter {
-        let (mut topic, text) = (Vec::new(), |at| self.text(row, at).ok().flatten());
-        let topic =
-            self.write_topic(row, &mut topic).ok().map(|()| String::from_utf8_lossy(&topic).into_owned());
-        let key = text(self.key).and_then(|key| {
-            let mut bytes = Vec::new();
-            self.write_bytes(self.key, key, &mut bytes).ok().map(|()| bytes)
-        });
+        let text = |at| self.text(row, at).ok().flatten();
         Letter {
             position: position.to_string(),
             shape: self.shape.clone(),
             id: text(self.id).map(<[u8]>::to_vec),
-            entity: Entity { topic, key },
+            entity: self.entity(row),
             cells: (0..row.len().min(self.shape.columns.len()))
                 .map(|at| text(at).map(<[u8]>::to_vec))
                 .collect(),

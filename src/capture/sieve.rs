@@ -31,6 +31,11 @@ enum Scope<'a> {
 impl Held {
     pub fn add(&mut self, entity: &Entity) {
         self.count += 1;
+        self.hold(entity);
+    }
+
+    /// Holds it without counting another event.
+    pub fn hold(&mut self, entity: &Entity) {
         if let Some(key) = entity.key.as_deref() {
             let scope =
                 entity.topic.as_ref().map_or(Scope::EveryTopic, |topic| Scope::Topic(topic.as_bytes()));

@@ -4,6 +4,7 @@ pub mod admin;
 pub mod checkpoints;
 mod consumer;
 mod error;
+mod failure;
 pub mod groups;
 mod native;
 mod partitioner;
@@ -15,8 +16,9 @@ mod topics;
 use std::collections::BTreeMap;
 
 pub use consumer::{Consumer, Isolation, Range, Record, Scan};
+pub use failure::Failure;
 pub use partitioner::partition;
-pub use producer::{Failure, Producer};
+pub use producer::Producer;
 pub use topics::missing_topic;
 
 use crate::event::Secret;

@@ -9,12 +9,13 @@ use std::time::{Duration, Instant};
 
 use rdkafka::error::RDKafkaErrorCode as Kafka;
 
+use super::failure::{Failure, blame, is_refusal};
 use super::native::{CallError, Native, Outgoing, Topic, TransactionCall, Undelivered};
 use super::threads::Shared;
 use super::{Delivery, NewTopics, Settings, admin, partition, topics};
 use crate::capture::header;
 use crate::event::text::{quoted, size};
-use crate::event::{Code, Event, Fault, Position};
+use crate::event::{Code, Event, Fault};
 
 const SLICE_MS: i32 = 20;
 /// Bounds what librdkafka holds.
@@ -40,29 +41,6 @@ struct OpenTopic {
     handle: Topic,
     /// For each partition, the flush that its first record went with. Zero: none yet.
     first_flush: Vec<u64>,
-}
-
-#[derive(Debug)]
-pub enum Failure {
-    Fault(Fault),
-    /// The client or the broker refuses this one event.
-    Event {
-        outbox: usize,
-        id: Option<Vec<u8>>,
-        position: Position,
-        why: String,
-        fix: &'static str,
-    },
-    /// The broker refused several records together. Batches of this size will tell whether any is to blame.
-    Batch {
-        retry_bytes: usize,
-    },
-}
-
-impl From<Fault> for Failure {
-    fn from(fault: Fault) -> Failure {
-        Failure::Fault(fault)
-    }
 }
 
 impl Producer {
@@ -331,11 +309,16 @@ impl Producer {
             .into_iter()
             .min_by_key(|failed| (!is_refusal(failed.code), is_fallout(failed)));
         match (failed, self.native.client().fatal_error()) {
-            (Some(failed), _) if is_refusal(failed.code) => Err(self.blame(failed).await),
+            (Some(failed), _) if is_refusal(failed.code) => {
+                Err(blame(&self.settings, self.batch_bytes, failed).await)
+            }
             (_, Some((code, detail))) => Err(self.fault(PUBLISHING, code, &detail).into()),
-            (Some(failed), None) => Err(self
-                .fault(&format!("publish to the topic {}", quoted(&failed.topic)), failed.code, "")
-                .into()),
+            (Some(failed), None) => {
+                let fault =
+                    self.fault(&format!("publish to the topic {}", quoted(&failed.topic)), failed.code, "");
+                let position = failed.position().filter(|_| failed.code == Kafka::TopicAuthorizationFailed);
+                Err(Fault { position, ..fault }.into())
+            }
             (None, None) => Ok(()),
         }
     }
@@ -358,49 +341,6 @@ impl Producer {
         self.check().await.err().unwrap_or_else(|| self.fault(doing, error.code, &error.detail).into())
     }
 
-    /// A broker refuses a batch as a whole. A record that fills a batch was alone in it.
-    async fn blame(&self, failed: Undelivered) -> Failure {
-        let is_size = matches!(failed.code, Kafka::MessageSizeTooLarge | Kafka::MessageBatchTooLarge);
-        let limit = admin::topic_settings(&self.settings, &failed.topic)
-            .await
-            .get("max.message.bytes")
-            .and_then(|bytes| bytes.parse::<usize>().ok());
-        if failed.bytes < self.batch_bytes && self.batch_bytes > 1 {
-            let smaller = limit.filter(|limit| *limit < self.batch_bytes).unwrap_or(self.batch_bytes / 4);
-            return Failure::Batch { retry_bytes: if is_size { smaller.max(1) } else { 1 } };
-        }
-        let header = |name: &str| {
-            failed
-                .headers
-                .iter()
-                .find(|(known, _)| known == name.as_bytes())
-                .and_then(|(_, value)| value.clone())
-        };
-        let position = header(header::POSITION).and_then(|text| String::from_utf8_lossy(&text).parse().ok());
-        let (Some(position), Some(outbox), topic) =
-            (position, failed.tag.checked_sub(1), quoted(&failed.topic))
-        else {
-            let cause =
-                format!("the topic {} refuses the checkpoint: {}", quoted(&failed.topic), failed.code);
-            return Fault::new(Code::KafkaSetup, cause, "Give that topic the broker's default limits.")
-                .into();
-        };
-        let (why, fix) = if is_size {
-            let limit = limit.map_or(String::new(), |limit| format!(" ({})", size(limit as u64)));
-            (
-                format!(
-                    "at {} it is larger than the topic {topic} accepts{limit}",
-                    size(failed.bytes as u64)
-                ),
-                "Raise that topic's max.message.bytes.",
-            )
-        } else {
-            let fix = "Change the topic's settings: a compacted topic takes no NULL key, and message.timestamp.before.max.ms limits an event's age.";
-            (format!("the topic {topic} refuses it: {}", failed.code), fix)
-        };
-        Failure::Event { outbox, id: header(header::ID), position, why, fix }
-    }
-
     fn deadline(&self) -> Instant {
         Instant::now() + self.settings.transaction_timeout() + Duration::from_secs(2)
     }
@@ -408,16 +348,6 @@ impl Producer {
     fn fault(&self, doing: &str, code: Kafka, detail: &str) -> Fault {
         self.native.client().context().fault(doing, code, detail)
     }
-}
-
-fn is_refusal(code: Kafka) -> bool {
-    matches!(
-        code,
-        Kafka::MessageSizeTooLarge
-            | Kafka::MessageBatchTooLarge
-            | Kafka::InvalidRecord
-            | Kafka::InvalidTimestamp
-    )
 }
 
 impl Drop for Producer {

@@ -27,7 +27,7 @@ impl Pending {
     }
 
     /// Hands over the outbox and the id of each row that is committed by now and that `checkpoint` does
-    /// not cover. It fails wherever a run would, except at a row that could be a dead letter.
+    /// not cover. It leaves out a bad row that would stop a run, and fails wherever else a run would.
     pub async fn read(
         self,
         connector: &Arc<Connector>,
@@ -59,6 +59,7 @@ impl Pending {
             for letter in std::mem::take(&mut decoder.sieve.letters) {
                 decoder
                     .find(letter.shape.oid, &letter.shape.table)
+                    .filter(|outbox| connector.outboxes[*outbox].keeps_bad_rows)
                     .map_or(Ok(()), |outbox| each(outbox, letter.id.as_deref()))?;
             }
             if is_done {

@@ -63,7 +63,10 @@ pub async fn propose(connector: &Connector, request: &Request) -> Result<Proposa
 
 pub async fn act(connector: &Arc<Connector>, request: &Request) -> Result<Outcome, Fault> {
     let (settings, deadline) = (&connector.postgres, Instant::now() + request.timeout);
-    wait_for_readers(connector, request, Isolation::Committed, deadline).await?;
+    let ranges = Consumer::new(&connector.kafka, Isolation::Committed)?.ranges(&request.topic).await?;
+    wait_for(connector, request, readers(connector, request, &ranges).await?, &ranges, deadline).await?;
+    // Finding the groups can be slow, so it is done once more now and not during the pause.
+    let groups = readers(connector, request, &ranges).await?;
     let session = Session::connect(&settings.conninfo).await?;
     let (survey, (_, identity)) =
         (Survey::sound(&session, connector).await?, Replication::connect(&session).await?);
@@ -76,13 +79,24 @@ pub async fn act(connector: &Arc<Connector>, request: &Request) -> Result<Outcom
     let stored = store.take_over(&session, None).await.map_err(|failure| connector.explain(failure))?;
     let mut checkpoint = stored.map(|stored| stored.as_ref().clone()).ok_or_else(|| not_in_use(request))?;
     let outcome = counts(connector, request, Some(&checkpoint)).await?;
-    wait_for_readers(
-        connector,
-        request,
-        Isolation::Uncommitted,
-        Instant::now() + request.timeout.min(LONGEST_PAUSE),
-    )
-    .await?;
+    let last_wait = async {
+        let ranges = Consumer::new(&connector.kafka, Isolation::Uncommitted)?.ranges(&request.topic).await?;
+        wait_for(
+            connector,
+            request,
+            groups,
+            &ranges,
+            Instant::now() + request.timeout.min(LONGEST_PAUSE * 3 / 4),
+        )
+        .await
+    };
+    tokio::time::timeout(LONGEST_PAUSE, last_wait).await.map_err(|_| {
+        Fault::new(
+            Code::KafkaUnavailable,
+            "Kafka did not tell the groups' offsets in time",
+            "Nothing was changed. Try again.",
+        )
+    })??;
     // Had the lock gone with its session, an instance might have published since.
     slot::read(&session, settings).await?;
     checkpoint.partitions.insert(request.topic.clone(), outcome.new_partitions);
@@ -123,18 +137,18 @@ async fn readers(
     Ok(groups)
 }
 
-/// Waits until every group has committed all that the topic holds now.
-async fn wait_for_readers(
+/// Waits until each of the groups has committed all of `ranges`.
+async fn wait_for(
     connector: &Connector,
     request: &Request,
-    isolation: Isolation,
+    mut behind: Vec<groups::Group>,
+    ranges: &[kafka::Range],
     deadline: Instant,
 ) -> Result<(), Fault> {
-    let ranges = Consumer::new(&connector.kafka, isolation)?.ranges(&request.topic).await?;
-    let (mut behind, mut told) = (readers(connector, request, &ranges).await?, String::new());
+    let mut told = String::new();
     loop {
         for group in std::mem::take(&mut behind) {
-            if !group.has_read(&connector.kafka, &ranges).await? {
+            if !group.has_read(&connector.kafka, ranges).await? {
                 behind.push(group);
             }
         }

@@ -137,8 +137,10 @@ pub async fn act(connector: &Connector, request: &Request) -> Result<Outcome, Fa
     let id = format!("{}-{:08x}", jiff::Timestamp::now().strftime("%Y%m%dT%H%M%S%.3fZ"), fastrand::u32(..));
     let replay = Replay { id, topic: request.topic.clone(), routing_key: request.routing_key.clone() };
     let (change, mut rows) = (desk::Change::begin(&session, slot).await?, 0);
-    for (selection, _) in select(connector, &session, &survey, request).await? {
-        rows = change.copy(&replay, &selection, rows).await?;
+    for ((selection, _), outbox) in
+        select(connector, &session, &survey, request).await?.into_iter().zip(&connector.outboxes)
+    {
+        rows = change.copy(&replay, &selection, &outbox.id, rows).await?;
     }
     let details =
         serde_json::json!({ "replay": replay, "key": request.key, "where": request.condition, "rows": rows });

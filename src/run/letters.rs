@@ -38,20 +38,21 @@ impl Letters {
     }
 
     /// Takes the tables over, and sets the sieve up from them.
-    pub async fn open(&mut self, sieve: &mut Sieve) -> Result<(), Fault> {
+    pub async fn open(&mut self, decoder: &mut Decoder) -> Result<(), Fault> {
         let session = self.session.get().await?;
         self.writer.take_over(session, &self.checkpoint).await?;
-        *sieve = self.connector.sieve();
+        let mut sieve = self.connector.sieve();
         sieve.refusals = self.writer.refusals(session, self.checkpoint.boundary()).await?;
         let mut after = String::new();
         loop {
             let page = letters::page(session, &self.writer.slot, Shelf::DeadLetters, &after, None).await?;
-            page.iter().for_each(|waiting| sieve.held.add(&waiting.letter.entity));
+            publish(&self.connector, decoder, &page, &mut sieve.held, &mut Position::default());
             let Some(last) = page.into_iter().next_back() else { break };
             after = last.letter.position;
         }
         self.is_open = true;
         self.status.with(|status| (status.uses_letters, status.dead_letters) = (true, sieve.held.count));
+        decoder.sieve = sieve;
         Ok(())
     }
 
@@ -91,7 +92,7 @@ impl Letters {
                 );
                 return Ok(next);
             }
-            self.open(&mut decoder.sieve).await?;
+            self.open(decoder).await?;
         }
         let mut held = Held::default();
         for shelf in [Shelf::DeadLetters, Shelf::Replays] {
@@ -129,40 +130,39 @@ fn publish(
 ) -> (Batch, Vec<(String, Outcome)>) {
     let (mut batch, mut outcomes, mut bound) = (Batch::default(), Vec::new(), None::<Binding>);
     for Waiting { letter, is_due, replay } in page {
-        let first_index = next.index;
-        if *is_due && !held.holds(&letter.entity) {
-            let binding = bound
-                .take()
-                .filter(|binding| *binding.shape() == letter.shape)
-                .map_or_else(|| decoder.bind_shape(&letter.shape), Ok);
-            let written = binding.and_then(|binding| {
-                bound.insert(binding).write(
-                    &letter.values(),
-                    *next,
-                    letter.timestamp_ms,
-                    replay.as_ref(),
-                    &mut batch,
-                )
-            });
-            match written.and_then(|()| check_size(&mut batch, connector.kafka.max_event_bytes())) {
-                Err(BadRow(cause)) => outcomes.push((letter.position.clone(), Outcome::Bad(cause))),
-                // A correction may have moved it to an entity that waits.
-                Ok(())
-                    if replay.is_none()
-                        && batch
-                            .last_event()
-                            .is_some_and(|event| held.holds_parts(Some(event.topic()), event.key())) =>
-                {
-                    batch.retract()
-                }
+        let (first_index, row) = (next.index, letter.values());
+        let binding = bound
+            .take()
+            .filter(|binding| *binding.shape() == letter.shape)
+            .map_or_else(|| decoder.bind_shape(&letter.shape), Ok);
+        let binding = binding.map(|binding| &*bound.insert(binding));
+        // A correction, or a change to the file, may have given it another entity than it was stored with.
+        let entity = binding
+            .as_ref()
+            .ok()
+            .filter(|_| replay.is_none())
+            .map(|binding| binding.entity(&row))
+            .unwrap_or_default();
+        if *is_due && !held.holds(&letter.entity) && !held.holds(&entity) {
+            let written = match (replay, &letter.cause) {
+                (Some(_), Some(cause)) => Err(BadRow(cause.clone())),
+                _ => binding.and_then(|binding| {
+                    binding.write(&row, *next, letter.timestamp_ms, replay.as_ref(), &mut batch)
+                }),
+            };
+            let outcome = match written
+                .and_then(|()| check_size(&mut batch, connector.kafka.max_event_bytes()))
+            {
+                Err(BadRow(cause)) => Outcome::Bad(cause),
                 Ok(()) => {
-                    outcomes.push((letter.position.clone(), Outcome::Published(*next)));
-                    next.index += 1;
+                    Outcome::Published(std::mem::replace(next, Position { index: next.index + 1, ..*next }))
                 }
-            }
+            };
+            outcomes.push((letter.position.clone(), outcome));
         }
         if next.index == first_index && replay.is_none() {
             held.add(&letter.entity);
+            held.hold(&entity);
         }
     }
     (batch, outcomes)

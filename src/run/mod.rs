@@ -39,7 +39,7 @@ pub use traffic::{HotKey, skew};
 use crate::capture::{BadRow, Outbox, Routing, Sieve};
 use crate::event::{Checkpoint, Code, Fault, Position};
 use crate::kafka::{self, Failure};
-use crate::postgres::letters::Writer;
+use crate::postgres::letters::{Refusal, Writer};
 use crate::postgres::{self, Dialer, LazySession, Server, Session};
 
 /// How long a stop waits for Postgres to take the last position.
@@ -187,14 +187,24 @@ impl Runner {
 
     /// Has the next run keep an event that Kafka refused, where that is wanted. Returns whether it will.
     async fn set_aside(&mut self, failure: &Failure) -> Result<bool, Fault> {
-        let (Failure::Event { outbox, position, why, .. }, Some((writer, dialer))) = (failure, &self.writer)
+        let Some((writer, dialer)) =
+            self.writer.as_ref().filter(|_| self.status.with(|status| status.uses_letters))
         else {
             return Ok(false);
         };
-        let may_keep = self.connector.outboxes[*outbox].keeps_bad_rows;
-        if !self.status.with(|status| status.uses_letters)
-            || !writer.refuse(&dialer.connect().await?, *position, why, may_keep).await?
-        {
+        let (position, cause, refusal) = match failure {
+            Failure::Event { outbox, position, why, .. } => {
+                (position, why, Refusal::Event { may_keep: self.connector.outboxes[*outbox].keeps_bad_rows })
+            }
+            Failure::Fault(Fault {
+                code: Code::Topic | Code::KafkaDenied,
+                position: Some(position),
+                cause,
+                ..
+            }) => (position, cause, Refusal::Topic),
+            _ => return Ok(false),
+        };
+        if !writer.refuse(&dialer.connect().await?, *position, cause, refusal).await? {
             return Ok(false);
         }
         step("after-refusal");

@@ -31,7 +31,7 @@ impl Reader {
     pub async fn run(mut self, mut stream: Stream, dialer: Dialer) {
         let outcome = async {
             if self.checkpoint.letter_writes.is_some() {
-                self.letters.open(&mut self.decoder.sieve).await?;
+                self.letters.open(&mut self.decoder).await?;
             }
             self.backfill(&dialer).await?;
             self.stream(&mut stream).await

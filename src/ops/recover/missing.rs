@@ -71,6 +71,9 @@ pub async fn find<'a>(
     scan.patience = PATIENCE;
     let (mut count, mut logged_at) = (0, Instant::now());
     while let Some(record) = scan.next().await? {
+        if record.header(header::REPLAY_ID).is_some() {
+            continue;
+        }
         digests
             .add([
                 Some(record.topic.as_bytes()),

@@ -16,7 +16,7 @@ use serde::Serialize;
 use diagnosis::{Remedy, choose};
 pub use proposal::propose;
 
-use super::audit_record;
+use super::{audit_record, user_condition};
 use crate::delivery::{self, Facts};
 use crate::event::text::quoted;
 use crate::event::{Backfill, Checkpoint, Code, Fault, Lsn, Position, Stage};
@@ -80,7 +80,7 @@ async fn repair(connector: &Arc<Connector>, way: &Way) -> Result<Outcome, Failur
             let mut checkpoint = next_generation(connector, &session, &mut survey, &facts, remedy).await?;
             if remedy == Remedy::NewSlot {
                 survey.server.require_free_slots(if slot.is_some() { 1 } else { 2 })?;
-                renew(connector, &session, &survey, &mut link, way, &mut checkpoint).await?;
+                renew(connector, &session, &survey, &mut link, way, stored.as_ref(), &mut checkpoint).await?;
             }
             // Clean-up must spare whatever may have been passed over.
             let floor = if matches!(way, Way::FromTable(None)) {
@@ -198,6 +198,7 @@ async fn renew(
     survey: &Survey,
     link: &mut Replication,
     way: &Way,
+    stored: Option<&Checkpoint>,
     checkpoint: &mut Checkpoint,
 ) -> Result<(), Fault> {
     if matches!(way, Way::FromTable(_)) {
@@ -211,6 +212,13 @@ async fn renew(
     if let Way::FromTable(condition) = way {
         let view = View::open(session.sibling().await?, Some(&snapshot)).await?;
         checkpoint.backfill = skipped(&checkpoint.backfill);
+        if let (Some(stored), Some(_)) = (stored, checkpoint.letter_writes) {
+            let (slot, chosen) = (&connector.postgres.slot, user_condition(condition.as_deref()));
+            for (outbox, table) in connector.outboxes.iter().zip(&survey.tables) {
+                letters::hand_back(&view.session, slot, stored.boundary(), table, &outbox.id, &chosen)
+                    .await?;
+            }
+        }
         for selection in missing::find(connector, survey, &view, condition.as_deref()).await?.selections {
             view.copy(&connector.postgres.slot, &selection, &mut checkpoint.backfill).await?;
         }

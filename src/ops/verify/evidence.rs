@@ -7,7 +7,7 @@ use super::spill::{Item, Spill};
 use super::tally::{Fact, Verdict, judge};
 use crate::capture::header;
 use crate::event::text::printable;
-use crate::event::{Event, Fault, Position};
+use crate::event::{Event, Fault, Identifier, Position};
 use crate::kafka::Record;
 use crate::run::Connector;
 
@@ -20,6 +20,7 @@ pub struct Evidence {
     routing_header: String,
     /// Only then do all events of one key on one topic share a sequence.
     has_one_sequence: bool,
+    shares_ids: bool,
     by_id: Spill,
     by_key: Spill,
 }
@@ -28,13 +29,16 @@ pub type Findings = (BTreeMap<Verdict, u64>, BTreeMap<Verdict, Vec<String>>);
 
 impl Evidence {
     pub fn new(connector: &Connector) -> Result<Evidence, Fault> {
+        let is_kind =
+            |column: &Identifier| column.text.replace('_', "").eq_ignore_ascii_case("aggregatetype");
         let has_one_sequence =
-            matches!(&connector.outboxes[..], [outbox] if outbox.topic.constant().is_none());
+            matches!(&connector.outboxes[..], [outbox] if outbox.topic.columns().iter().any(is_kind));
         let routing_header = connector.routing.header.clone();
         Ok(Evidence {
             hasher: RandomState::new(),
             routing_header,
             has_one_sequence,
+            shares_ids: connector.outboxes.len() > 1,
             by_id: Spill::new()?,
             by_key: Spill::new()?,
         })
@@ -144,7 +148,7 @@ impl Evidence {
                 });
             }
             for (id, verdict) in facts.iter().flat_map(|(id, facts)| {
-                judge(facts, is_narrowed).into_iter().map(move |verdict| (id, verdict))
+                judge(facts, is_narrowed, self.shares_ids).into_iter().map(move |verdict| (id, verdict))
             }) {
                 *counts.entry(verdict).or_default() += 1;
                 if !verdict.passes() && counts[&verdict] <= max_ids as u64 {

@@ -118,6 +118,9 @@ pub async fn verify(
     {
         notes.push("Rows that `backfill = false` or an accepted gap left out count as missing. Leave them out with --where.".into());
     }
+    if counts[&Verdict::Missing] > 0 && counts[&Verdict::OnItsWay] > 0 {
+        notes.push("A bad row that stops the connector is missing, and the rows behind it are on their way. `outfall status` tells.".into());
+    }
     let passed = counts.iter().all(|(verdict, count)| verdict.passes() || *count == 0);
     Ok(Report { connector: connector.name.clone(), passed, counts, ids, notes })
 }

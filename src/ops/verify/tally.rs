@@ -44,9 +44,9 @@ impl Verdict {
     }
 }
 
-/// Two outboxes may share an id, so there can be several verdicts. With `is_narrowed`, an id that has
+/// Where `shares_ids`, two outboxes may have the same id, so there can be several verdicts. With `is_narrowed`, an id that has
 /// no row was not asked about.
-pub fn judge(facts: &[Fact], is_narrowed: bool) -> Vec<Verdict> {
+pub fn judge(facts: &[Fact], is_narrowed: bool, shares_ids: bool) -> Vec<Verdict> {
     let (mut rows, mut records, mut excuses, mut verdicts) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     for fact in facts {
         match *fact {
@@ -61,6 +61,7 @@ pub fn judge(facts: &[Fact], is_narrowed: bool) -> Vec<Verdict> {
     if is_narrowed && rows.is_empty() {
         return verdicts;
     }
+    let topics: Vec<_> = rows.iter().map(|(_, (topic, _), _)| *topic).collect();
     let mut seen = std::collections::HashSet::new();
     let (matched, unmatched): (Vec<_>, Vec<_>) = rows.into_iter().partition(|(_, event, _)| {
         records
@@ -94,7 +95,11 @@ pub fn judge(facts: &[Fact], is_narrowed: bool) -> Vec<Verdict> {
     for (record, is_new) in records {
         match seen.insert(record) {
             false => is_repeated = true,
-            true => verdicts.extend((!is_new && !is_narrowed).then_some(Verdict::Unverifiable)),
+            true if is_new => {}
+            true if topics.contains(&record.0) && !shares_ids => is_repeated = true,
+            true => {
+                verdicts.extend((!is_narrowed || topics.contains(&record.0)).then_some(Verdict::Unverifiable))
+            }
         }
     }
     // A dead letter counts even once its row is gone from the table.
@@ -148,8 +153,10 @@ mod tests {
             (&[row(0, 5), row(1, 6), record(5), record(5)], &[Missing, Repeated]),
         ];
         for (facts, expected) in cases {
-            assert_eq!(judge(facts, false), *expected, "{facts:?}");
+            assert_eq!(judge(facts, false, true), *expected, "{facts:?}");
         }
-        assert_eq!(judge(&[record(5), record(5)], true), []);
+        assert_eq!(judge(&[record(5), record(5)], true, false), []);
+        assert_eq!(judge(&[row(0, 6), record(5), record(6)], true, false), [Repeated]);
+        assert_eq!(judge(&[row(0, 6), record(5), record(6)], true, true), [Verified, Unverifiable]);
     }
 }

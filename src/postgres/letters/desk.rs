@@ -4,7 +4,7 @@
 use tokio_postgres::types::ToSql;
 
 use super::{PAGE_ROWS, READING, WAITING, malformed, read_letter, shape_json};
-use crate::event::{Fault, Letter, Lsn, Position, Replay};
+use crate::event::{Fault, Identifier, Letter, Lsn, Position, Replay};
 use crate::postgres::Session;
 use crate::postgres::backfill::Selection;
 use crate::postgres::row::{Row, literal};
@@ -162,12 +162,20 @@ impl<'a> Change<'a> {
     }
 
     /// Copies the rows for a replay, numbered on from `after`, and returns the last number.
-    pub async fn copy(&self, replay: &Replay, selection: &Selection<'_>, after: u64) -> Result<u64, Fault> {
+    pub async fn copy(
+        &self,
+        replay: &Replay,
+        selection: &Selection<'_>,
+        id: &Identifier,
+        after: u64,
+    ) -> Result<u64, Fault> {
         let table = selection.table;
+        let id_cell = id.find(table.columns.iter().map(|column| &*column.name)).map_or(0, |at| at + 1);
         // The position is taken after the statement's snapshot, so it is above the commit of every row.
         let sql = format!(
-            "WITH done AS (INSERT INTO outfall.replays (slot, position, table_name, table_oid, source, cells, bytes, timestamp_ms, requested, replay, after_lsn) \
-               SELECT {}, {} || lpad(number::text, 20, '0'), {}, {}, {}, ARRAY(SELECT convert_to(cell, pg_client_encoding()) FROM unnest(cells) cell), bytes, \
+            "WITH done AS (INSERT INTO outfall.replays (slot, position, table_name, table_oid, source, id, cells, bytes, timestamp_ms, requested, replay, after_lsn) \
+               SELECT {}, {} || lpad(number::text, 20, '0'), {}, {}, {}, convert_to(cells[{id_cell}], pg_client_encoding()), \
+                 ARRAY(SELECT convert_to(cell, pg_client_encoding()) FROM unnest(cells) cell), bytes, \
                  (extract(epoch FROM now()) * 1000)::bigint, true, {}, (SELECT pg_current_wal_insert_lsn()) FROM ({}) rows RETURNING 1) \
              SELECT {after} + count(*) FROM done",
             literal(self.slot),
@@ -200,7 +208,8 @@ pub async fn take_failures(
     replay: &Replay,
 ) -> Result<Vec<(String, u64)>, Fault> {
     let sql = format!(
-        "WITH gone AS (DELETE FROM outfall.replays WHERE slot = {} AND starts_with(position, {}) AND NOT requested RETURNING cause) \
+        "WITH gone AS (DELETE FROM outfall.replays WHERE slot = {} AND starts_with(position, {}) AND NOT requested \
+           AND published_as IS NULL RETURNING cause) \
          SELECT cause, count(*) FROM gone GROUP BY 1 ORDER BY 2 DESC LIMIT 100",
         literal(slot),
         literal(&replay.id)

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use tokio_postgres::Row;
 
-pub use writer::{Outcome, Writer};
+pub use writer::{Outcome, Refusal, Writer};
 
 use super::error::Error;
 use super::row::literal;
@@ -22,6 +22,8 @@ use crate::event::{Checkpoint, Entity, Fault, Identifier, Letter, Lsn, Position,
 const READING: &str = "read the dead letters";
 const PAGE_ROWS: usize = 500;
 const PAGE_BYTES: usize = 4 * 1024 * 1024;
+/// Enough for any topic and any usual key.
+const SHORT_CELL_BYTES: usize = 1024;
 /// Neither published nor discarded.
 const WAITING: &str = "published_as IS NULL AND discarded_at IS NULL";
 
@@ -38,7 +40,7 @@ impl Shelf {
 }
 
 pub struct Waiting {
-    /// It has its cells only if it is due.
+    /// Unless it is due, its long cells are left out.
     pub letter: Letter,
     /// It is to be published, unless an earlier event of its entity still waits.
     pub is_due: bool,
@@ -72,10 +74,20 @@ pub async fn page(
         (Some(_), Shelf::DeadLetters) => ("requested OR cause IS NULL".to_owned(), "NULL"),
         (Some(lsn), Shelf::Replays) => (format!("requested AND after_lsn <= '{lsn}'"), "replay"),
     };
+    // A row may have become a dead letter after it was copied for a replay.
+    let cause = match shelf {
+        Shelf::DeadLetters => "cause",
+        Shelf::Replays => {
+            "CASE WHEN (table_oid, id) IN (SELECT table_oid, id FROM outfall.dead_letters WHERE slot = $1 AND published_as IS NULL) \
+                           THEN 'it is a dead letter' END"
+        }
+    };
     let sql = format!(
-        "SELECT position, source, id, topic, key, CASE WHEN due THEN cells END, timestamp_ms, cause, due, {replay}::text FROM ( \
+        "SELECT position, source, id, topic, key, \
+           CASE WHEN due THEN cells ELSE ARRAY(SELECT CASE WHEN octet_length(cell) <= {SHORT_CELL_BYTES} THEN cell END FROM unnest(cells) cell) END, \
+           timestamp_ms, {cause}, due, {replay}::text FROM ( \
            SELECT *, sum(weight) OVER (ORDER BY position) - weight AS before FROM ( \
-             SELECT *, {due} AS due, CASE WHEN {due} THEN bytes ELSE coalesce(octet_length(key), 0) END AS weight \
+             SELECT *, {due} AS due, CASE WHEN {due} THEN bytes ELSE least(bytes, cardinality(cells) * {SHORT_CELL_BYTES}) + coalesce(octet_length(key), 0) END AS weight \
              FROM {} WHERE slot = $1 AND position > $2 AND {WAITING} ORDER BY position LIMIT {PAGE_ROWS}) rows) weighed \
          WHERE before < {PAGE_BYTES} ORDER BY position",
         shelf.table()
@@ -146,6 +158,34 @@ pub async fn close_generation(
     tidy(session, slot, checkpoint.map(Checkpoint::boundary).unwrap_or_default()).await
 }
 
+/// Deletes the letters beyond `boundary` whose rows are in `table` and meet `condition`. A backfill
+/// then brings those rows again, in their place among the earlier ones that were not published either.
+pub async fn hand_back(
+    session: &Session,
+    slot: &str,
+    boundary: Position,
+    table: &Table,
+    id: &Identifier,
+    condition: &str,
+) -> Result<(), Fault> {
+    let sql = format!(
+        "DELETE FROM outfall.dead_letters WHERE slot = {} AND table_oid = {} AND position > '{boundary}' AND {WAITING} \
+         AND id IN (SELECT {} FROM {} WHERE {condition})",
+        literal(slot),
+        table.oid,
+        id_bytes(table, id),
+        table.name.sql()
+    );
+    session.long_query("settle the dead letters", &sql).await.map(drop)
+}
+
+fn id_bytes(table: &Table, id: &Identifier) -> String {
+    format!(
+        "convert_to({}, pg_client_encoding())",
+        backfill::printed(table.column(id).map_or(&id.text, |column| &column.name))
+    )
+}
+
 /// Lets go of what was published up to `boundary`. A dead letter's row stays, as a record.
 pub async fn tidy(session: &Session, slot: &str, boundary: Position) -> Result<(), Fault> {
     let slot = literal(slot);
@@ -160,9 +200,9 @@ pub async fn tidy(session: &Session, slot: &str, boundary: Position) -> Result<(
 /// A condition that holds for the rows of `table` that have a dead letter, as far as it meets `further`.
 pub fn has_letter(slot: &str, table: &Table, id: &Identifier, further: &str) -> String {
     format!(
-        "coalesce(convert_to({}, pg_client_encoding()) IN (SELECT l.id FROM outfall.dead_letters l \
+        "coalesce({} IN (SELECT l.id FROM outfall.dead_letters l \
          WHERE l.slot = {} AND (l.table_oid = {} OR l.table_name = {}) AND l.id IS NOT NULL AND ({further})), false)",
-        backfill::printed(table.column(id).map_or(&id.text, |column| &column.name)),
+        id_bytes(table, id),
         literal(slot),
         table.oid,
         literal(&table.name.to_string())

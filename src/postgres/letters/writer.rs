@@ -30,6 +30,15 @@ pub enum Outcome {
     Bad(String),
 }
 
+/// Why Kafka would not take an event.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Refusal {
+    /// With `may_keep`, an event from the stream becomes a dead letter.
+    Event { may_keep: bool },
+    /// Its topic cannot be used. That stops the stream, but only sends a retry back and ends a replay.
+    Topic,
+}
+
 impl Writer {
     pub fn new(slot: &str, walsender: i32) -> Writer {
         Writer { slot: slot.to_owned(), run: fastrand::i64(1..), walsender }
@@ -143,30 +152,29 @@ impl Writer {
         Ok(writes)
     }
 
-    /// Notes that the broker refused the event at `position`, so that the next run does not send it.
-    /// Returns false if it came from the stream and `may_keep` is false.
+    /// Notes that Kafka refused the event at `position`. Returns whether the next run will not send it.
     pub async fn refuse(
         &self,
         session: &Session,
         position: Position,
         cause: &str,
-        may_keep: bool,
+        refusal: Refusal,
     ) -> Result<bool, Fault> {
-        let unmark = |name: &str, shelf: Shelf| {
-            format!(
-                "{name} AS (UPDATE {} SET published_as = NULL, requested = false, cause = $4 FROM fence \
-                 WHERE slot = $1 AND published_as = $3 AND cells IS NOT NULL RETURNING 1)",
-                shelf.table()
-            )
-        };
+        let is_it = "published_as = $3 AND cells IS NOT NULL";
         let statement = format!(
-            "{}, {}, known AS (TABLE letter UNION ALL TABLE replay), \
-             new AS (INSERT INTO outfall.refusals SELECT $1, $3, $4 FROM fence WHERE $5 AND NOT EXISTS (TABLE known) ON CONFLICT DO NOTHING RETURNING 1)",
-            unmark("letter", Shelf::DeadLetters),
-            unmark("replay", Shelf::Replays)
+            "letter AS (UPDATE outfall.dead_letters SET published_as = NULL, requested = false, cause = $4 FROM fence WHERE slot = $1 AND {is_it} RETURNING 1), \
+             replay AS (UPDATE outfall.replays SET published_as = nullif(published_as, $3), requested = false, cause = $4 FROM fence \
+               WHERE slot = $1 AND ({is_it} OR ($6 AND replay IN (SELECT replay FROM outfall.replays WHERE slot = $1 AND {is_it}))) RETURNING 1), \
+             known AS (TABLE letter UNION ALL TABLE replay), \
+             new AS (INSERT INTO outfall.refusals SELECT $1, $3, $4 FROM fence WHERE $5 AND NOT EXISTS (TABLE known) ON CONFLICT DO NOTHING RETURNING 1)"
         );
         let count = "(SELECT count(*) FROM known) + (SELECT count(*) FROM new)";
-        Ok(self.write(session, &statement, count, &[&position.to_string(), &cause, &may_keep]).await?.1 > 0)
+        let (may_keep, is_topic) = (refusal == Refusal::Event { may_keep: true }, refusal == Refusal::Topic);
+        Ok(self
+            .write(session, &statement, count, &[&position.to_string(), &cause, &may_keep, &is_topic])
+            .await?
+            .1
+            > 0)
     }
 
     /// Runs `statements` behind the fence, and returns the count of writes and the value of `figure`.

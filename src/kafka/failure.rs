@@ -1,0 +1,82 @@
+//! Why publishing failed, and which event is to blame when a broker refuses some.
+
+use rdkafka::error::RDKafkaErrorCode as Kafka;
+
+use super::native::Undelivered;
+use super::{Settings, admin};
+use crate::capture::header;
+use crate::event::text::{quoted, size};
+use crate::event::{Code, Fault, Position};
+
+#[derive(Debug)]
+pub enum Failure {
+    Fault(Fault),
+    /// The client or the broker refuses this one event.
+    Event {
+        outbox: usize,
+        id: Option<Vec<u8>>,
+        position: Position,
+        why: String,
+        fix: &'static str,
+    },
+    /// The broker refused several records together. Batches of this size will tell whether any is to blame.
+    Batch {
+        retry_bytes: usize,
+    },
+}
+
+impl From<Fault> for Failure {
+    fn from(fault: Fault) -> Failure {
+        Failure::Fault(fault)
+    }
+}
+
+impl Undelivered {
+    fn header(&self, name: &str) -> Option<&[u8]> {
+        self.headers.iter().find(|(known, _)| known == name.as_bytes())?.1.as_deref()
+    }
+
+    pub fn position(&self) -> Option<Position> {
+        str::from_utf8(self.header(header::POSITION)?).ok()?.parse().ok()
+    }
+}
+
+pub fn is_refusal(code: Kafka) -> bool {
+    matches!(
+        code,
+        Kafka::MessageSizeTooLarge
+            | Kafka::MessageBatchTooLarge
+            | Kafka::InvalidRecord
+            | Kafka::InvalidTimestamp
+    )
+}
+
+/// A broker refuses a batch as a whole. A record that fills a batch was alone in it.
+pub async fn blame(settings: &Settings, batch_bytes: usize, failed: Undelivered) -> Failure {
+    let is_size = matches!(failed.code, Kafka::MessageSizeTooLarge | Kafka::MessageBatchTooLarge);
+    let limit = admin::topic_settings(settings, &failed.topic)
+        .await
+        .get("max.message.bytes")
+        .and_then(|bytes| bytes.parse::<usize>().ok());
+    if failed.bytes < batch_bytes && batch_bytes > 1 {
+        let smaller = limit.filter(|limit| *limit < batch_bytes).unwrap_or(batch_bytes / 4);
+        return Failure::Batch { retry_bytes: if is_size { smaller.max(1) } else { 1 } };
+    }
+    let (Some(position), Some(outbox), topic) =
+        (failed.position(), failed.tag.checked_sub(1), quoted(&failed.topic))
+    else {
+        let cause = format!("the topic {} refuses the checkpoint: {}", quoted(&failed.topic), failed.code);
+        return Fault::new(Code::KafkaSetup, cause, "Give that topic the broker's default limits.").into();
+    };
+    let (why, fix) = if is_size {
+        let limit = limit.map_or(String::new(), |limit| format!(" ({})", size(limit as u64)));
+        (
+            format!("at {} it is larger than the topic {topic} accepts{limit}", size(failed.bytes as u64)),
+            "Raise that topic's max.message.bytes.",
+        )
+    } else {
+        let fix = "Change the topic's settings: a compacted topic takes no NULL key, and message.timestamp.before.max.ms limits an event's age.";
+        (format!("the topic {topic} refuses it: {}", failed.code), fix)
+    };
+    Failure::Event { outbox, id: failed.header(header::ID).map(<[u8]>::to_vec), position, why, fix }
+}
