@@ -3,9 +3,11 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 
 use crate::event::Position;
+use crate::ops::policy::{ClusterArn, Format};
 
 /// Publishes a Postgres outbox to Kafka: exactly once, in order per entity, with routing-key headers.
 #[derive(Parser)]
@@ -44,6 +46,12 @@ pub enum Command {
         /// Where to serve health and metrics, or off [default: 127.0.0.1:8083]
         #[arg(long, value_name = "ADDR")]
         listen: Option<String>,
+        /// Serve HTTPS with this PEM certificate
+        #[arg(long, value_name = "FILE")]
+        tls_cert: Option<String>,
+        /// The certificate's key
+        #[arg(long, value_name = "FILE")]
+        tls_key: Option<String>,
         /// Exit once all that was committed before the start is published and confirmed
         #[arg(long)]
         until_caught_up: bool,
@@ -73,7 +81,15 @@ pub enum Command {
         /// The address of a worker to ask for rates, or off [default: 127.0.0.1:8083]
         #[arg(long, value_name = "ADDR")]
         listen: Option<String>,
+        /// Ask by HTTPS, and trust only this PEM certificate: the worker's own
+        #[arg(long, value_name = "FILE")]
+        tls_cert: Option<String>,
+        /// Also show the settings that the Kafka client really has, with secrets masked
+        #[arg(long)]
+        effective_config: bool,
     },
+    /// Print the least rights that a connector, or a consumer of its topics, needs
+    Policy(Policy),
     /// Show published records with their headers
     Tail(Tail),
     /// Compare the outboxes with the topics, and list the ids that are wrong
@@ -89,6 +105,29 @@ pub enum Command {
     Recover(Recover),
     /// Retire a connector: its slot, its publication and its checkpoint
     Drop(Changing),
+}
+
+impl Command {
+    /// The connector file of a command that takes only one.
+    pub fn file(&self) -> Option<&PathBuf> {
+        use DeadLetters::{Discard, List, Retry, Show};
+        match self {
+            Command::Policy(Policy { path, .. })
+            | Command::Tail(Tail { path, .. })
+            | Command::Verify(Verify { path, .. })
+            | Command::DeadLetters(List { path, .. } | Show { path, .. } | Retry { path, .. }) => Some(path),
+            Command::Replay(Replay { changing, .. })
+            | Command::Repartition(Repartition { changing, .. })
+            | Command::Recover(Recover { changing, .. })
+            | Command::DeadLetters(Discard { changing, .. })
+            | Command::Drop(changing) => Some(&changing.path),
+            Command::Run { .. }
+            | Command::Init { .. }
+            | Command::Sql
+            | Command::Check(_)
+            | Command::Status { .. } => None,
+        }
+    }
 }
 
 #[derive(Args)]
@@ -111,6 +150,48 @@ pub struct Changing {
     /// Print JSON
     #[arg(long)]
     pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Policy {
+    /// A connector file
+    pub path: PathBuf,
+    /// SQL, kafka-acls.sh commands, or an IAM policy
+    #[arg(long, ignore_case = true, value_parser = PossibleValuesParser::new(["postgres", "acl", "iam"]).map(format))]
+    pub format: Format,
+    /// For a reader of the topics in this group, instead of the connector
+    #[arg(long, value_name = "GROUP")]
+    pub consumer: Option<String>,
+    /// Add what tail, verify and the repair commands need
+    #[arg(long, conflicts_with = "consumer")]
+    pub operator: bool,
+    /// This event topic, instead of all that fit the file. May be given more than once
+    #[arg(long, value_name = "T")]
+    pub topic: Vec<String>,
+    /// acl: who gets the rights [default: User: and sasl.username]
+    #[arg(long)]
+    pub principal: Option<String>,
+    /// iam: the MSK cluster
+    #[arg(long, value_name = "ARN")]
+    pub cluster_arn: Option<ClusterArn>,
+    /// iam: the RDS database's resource id
+    #[arg(long, value_name = "ID", value_parser = resource_id)]
+    pub db_resource_id: Option<String>,
+}
+
+fn format(name: String) -> Format {
+    match &*name.to_lowercase() {
+        "postgres" => Format::Postgres,
+        "acl" => Format::Acl,
+        _ => Format::Iam,
+    }
+}
+
+fn resource_id(text: &str) -> Result<String, &'static str> {
+    let is_id = text.contains('-') && text.trim().bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-');
+    is_id
+        .then(|| text.trim().to_owned())
+        .ok_or("write it like db-ABCDEFGHIJKL01234 or cluster-ABCDEFGHIJKL01234")
 }
 
 #[derive(Args)]

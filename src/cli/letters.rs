@@ -29,17 +29,13 @@ pub async fn run(command: DeadLetters) -> Result<Exit, Stop> {
                 payload: payload.as_deref().map(read_payload).transpose()?,
                 columns: set.iter().map(|pair| assignment(pair)).collect::<Result<_, _>>()?,
             };
-            let outcome = dead_letters::retry(&connector, &choice, &correction)
-                .await
-                .map_err(|fault| fault.for_file(&connector.file))?;
+            let outcome = dead_letters::retry(&connector, &choice, &correction).await?;
             if json { print_json(&outcome) } else { print(&(describe_retry(&outcome) + "\n")) }?;
             Ok(if outcome.is_carried_out && outcome.still_waiting > 0 { Exit::Failed } else { Exit::Done })
         }
         DeadLetters::Discard { changing, which } => {
             let (connector, choice) = (load_one(&changing.path)?, choose(which, true)?);
-            let (proposal, last) = dead_letters::propose_discard(&connector, &choice)
-                .await
-                .map_err(|fault| fault.for_file(&connector.file))?;
+            let (proposal, last) = dead_letters::propose_discard(&connector, &choice).await?;
             let describe = |outcome: &Outcome| {
                 let later = if outcome.is_carried_out {
                     ""

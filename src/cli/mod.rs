@@ -2,6 +2,7 @@
 
 mod arguments;
 mod letters;
+mod policy;
 mod repair;
 mod reports;
 mod run;
@@ -16,6 +17,7 @@ use tracing_subscriber::prelude::*;
 use arguments::{Arguments, Command};
 
 use crate::config::{self, LogFormat, WorkerFlags, WorkerSettings};
+use crate::event::text::printable;
 use crate::event::{Code, Fault};
 use crate::ops::init;
 use crate::postgres::schema;
@@ -43,13 +45,18 @@ impl From<Fault> for Stop {
 /// Returns the exit status.
 pub fn main() -> u8 {
     let arguments = Arguments::parse();
-    let listen = match &arguments.command {
-        Command::Run { listen, .. } | Command::Status { listen, .. } => listen.clone(),
-        _ => None,
+    let (listen, tls_cert, tls_key) = match &arguments.command {
+        Command::Run { listen, tls_cert, tls_key, .. } => (listen.clone(), tls_cert.clone(), tls_key.clone()),
+        Command::Status { listen, tls_cert, .. } => (listen.clone(), tls_cert.clone(), None),
+        _ => (None, None, None),
     };
+    let file =
+        arguments.command.file().map_or("FILE".into(), |path| printable(path.as_os_str().as_encoded_bytes()));
     let flags = WorkerFlags {
         settings: arguments.settings,
         listen,
+        tls_cert,
+        tls_key,
         log_format: arguments.log_format,
         log_level: arguments.log_level,
     };
@@ -74,6 +81,7 @@ pub fn main() -> u8 {
     });
     outcome.unwrap_or_else(|Stop(faults)| {
         for fault in &faults {
+            let fault = &fault.clone().for_file(&file);
             match is_json {
                 true => tracing::error!(code = fault.code.name(), "{fault}"),
                 false => tell(&reports::problem("error", fault)),
@@ -102,7 +110,10 @@ async fn dispatch(command: Command, settings: &WorkerSettings) -> Result<Exit, S
         }
         Command::Sql => print(&schema::all()).map(|_| Exit::Done),
         Command::Check(reporting) => reports::check(&reporting).await,
-        Command::Status { reporting, .. } => reports::status(&reporting, settings).await,
+        Command::Status { reporting, effective_config, .. } => {
+            reports::status(&reporting, settings, effective_config).await
+        }
+        Command::Policy(arguments) => policy::run(arguments),
         Command::Tail(tail) => reports::tail(tail).await,
         Command::Verify(verify) => reports::verify(&verify).await,
         Command::Replay(replay) => repair::replay(replay).await,

@@ -109,7 +109,7 @@ pub async fn carry_out<T: Serialize>(
     act: impl Future<Output = Result<T, Fault>>,
     describe: impl Fn(&T) -> (String, Exit),
 ) -> Result<Exit, Stop> {
-    let proposal = proposal.map_err(|fault| fault.for_file(&connector.file))?;
+    let proposal = proposal?;
     let steps = proposal.steps.iter().zip(1..).map(|(step, number)| format!("  {number}. {step}\n"));
     let warnings = proposal.warnings.iter().map(|warning| format!("note: {warning}\n"));
     let heading = if proposal.steps.is_empty() { "Nothing to do for" } else { "Plan for" };
@@ -121,7 +121,7 @@ pub async fn carry_out<T: Serialize>(
     }
     let mut outcome = None;
     if !proposal.steps.is_empty() && (arguments.yes || is_confirmed(&connector.name)) {
-        outcome = Some(act.await.map_err(|fault| fault.for_file(&connector.file))?);
+        outcome = Some(act.await?);
     }
     let is_done = outcome.is_some() || proposal.steps.is_empty();
     match &outcome {

@@ -9,6 +9,7 @@ use crate::config::{self, WorkerSettings};
 use crate::event::Fault;
 use crate::event::text::{counted, grouped, printable, quoted, size};
 use crate::kafka::Record;
+use crate::ops::ask::Worker;
 use crate::ops::{check, status, tail, verify};
 
 /// How many connectors are looked at at once.
@@ -40,17 +41,32 @@ pub async fn check(arguments: &Reporting) -> Result<Exit, Stop> {
     Ok(reports.iter().map(|report| exit_for(&report.problems)).max().unwrap_or(Exit::Done))
 }
 
-pub async fn status(arguments: &Reporting, settings: &WorkerSettings) -> Result<Exit, Stop> {
-    let connectors = load(&arguments.paths)?;
-    let workers = match settings.listen {
-        Some(address) => status::ask_worker(address).await,
-        None => Vec::new(),
-    };
-    let reports: Vec<_> = stream::iter(&connectors)
+pub async fn status(
+    arguments: &Reporting,
+    settings: &WorkerSettings,
+    shows_config: bool,
+) -> Result<Exit, Stop> {
+    let (connectors, worker) = (load(&arguments.paths)?, Worker::of(settings)?);
+    let (mut workers, mut configs) = Default::default();
+    if let Some(worker) = worker
+        && let Some(answer) = worker.ask::<Vec<_>>("/status").await
+    {
+        workers = answer;
+        if shows_config {
+            configs = worker.ask("/settings").await.unwrap_or_default();
+        }
+    }
+    let mut reports: Vec<_> = stream::iter(&connectors)
         .map(|connector| status::status(connector, &workers))
         .buffered(PARALLEL)
         .collect()
         .await;
+    for (report, connector) in reports.iter_mut().zip(&connectors).filter(|_| shows_config) {
+        match status::effective_config(connector, &configs) {
+            Ok(config) => report.effective_config = Some(config),
+            Err(fault) => drop(report.fault.get_or_insert(fault)),
+        }
+    }
     if arguments.json {
         print_json(&reports)
     } else {
@@ -137,14 +153,18 @@ fn describe_status(report: &status::Report) -> String {
             ),
         );
     }
+    if let Some(status::EffectiveConfig { source, settings }) = &report.effective_config {
+        line("kafka client", format!("as read back from {source}"));
+        text.extend(
+            settings.iter().map(|(name, value)| format!("    {name} = {}\n", printable(value.as_bytes()))),
+        );
+    }
     text + &report.fault.iter().map(|fault| problem("problem", fault)).collect::<String>()
 }
 
 pub async fn verify(arguments: &Verify) -> Result<Exit, Stop> {
     let connector = std::sync::Arc::new(load_one(&arguments.path)?);
-    let report = verify::verify(&connector, arguments.condition.as_deref(), arguments.max_ids)
-        .await
-        .map_err(|fault| fault.for_file(&connector.file))?;
+    let report = verify::verify(&connector, arguments.condition.as_deref(), arguments.max_ids).await?;
     let mut text =
         format!("{}: {}\n", report.connector, if report.passed { "passed" } else { "did not pass" });
     for (verdict, count) in report

@@ -8,6 +8,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Exit, Stop};
 use crate::config::WorkerSettings;
 use crate::event::{Code, Fault};
+use crate::kafka::security;
 use crate::run::{Connector, End};
 use crate::{http, worker};
 
@@ -31,9 +32,14 @@ pub async fn run(
     let (mut terminate, mut interrupt) =
         (listen_for(SignalKind::terminate())?, listen_for(SignalKind::interrupt())?);
     let mut next_signal = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
+    for connector in &connectors {
+        for warning in security::warnings(&connector.kafka) {
+            tracing::warn!(connector = connector.name, "{warning}");
+        }
+    }
     let (roster, stop) = (worker::roster(connectors), CancellationToken::new());
     if let Some(address) = settings.listen {
-        http::serve(address, roster.clone()).await?;
+        http::serve(address, settings, roster.clone()).await?;
     }
     let give_up = async {
         next_signal().await;

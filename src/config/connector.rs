@@ -1,18 +1,18 @@
 //! The keys of a connector file, and their defaults.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
 use toml::de::DeTable;
 
 use super::section::{Document, Field, Section};
-use super::{Environment, Loaded};
+use super::{Environment, Loaded, login};
 use crate::capture::{MetadataFormat, Outbox, Routing, Template, check_topic_name, header};
-use crate::event::text::{printable, quoted};
-use crate::event::{Identifier, Secret};
+use crate::credentials::aws;
+use crate::event::Identifier;
+use crate::event::text::printable;
 use crate::kafka::{self, Delivery, NewTopics};
-use crate::postgres::{self, Conninfo};
+use crate::postgres;
 use crate::run::{CheckpointPlace, Connector};
 
 const DEAD_LETTER_LIMIT: i32 = 100_000;
@@ -59,13 +59,14 @@ fn connector(document: &Document<'_>, path: &Path, mut top: Section<'_>) -> Opti
             "Set a plain `name`.",
         );
     }
+    let aws = top.get("aws").and_then(|field| field.section()).map(login::aws).unwrap_or_default();
     let postgres = top
         .require("postgres", "[postgres] url = \"postgres://user@host/database\"")
         .and_then(|field| field.section());
-    let postgres = postgres.and_then(|section| self::postgres(section, &name, document.environment));
+    let postgres = postgres.and_then(|section| self::postgres(section, &name, document.environment, &aws));
     let kafka = top
         .require("kafka", "[kafka] brokers = \"host:9092\"")
-        .and_then(|field| self::kafka(field.section()?, &name));
+        .and_then(|field| self::kafka(field.section()?, &name, &aws));
     let routing = top.get("routing").and_then(|field| field.section()).map(routing).unwrap_or_default();
     let mut outboxes = Vec::new();
     if let Some(field) = top.require("outbox", "[[outbox]] table = \"public.outbox\"") {
@@ -81,7 +82,8 @@ fn connector(document: &Document<'_>, path: &Path, mut top: Section<'_>) -> Opti
         limit
     });
     top.finish();
-    let (kafka, checkpoints) = kafka?;
+    let (mut kafka, checkpoints) = kafka?;
+    kafka.event_topics = outboxes.iter().map(|outbox| outbox.topic.clone()).collect();
     Some(Connector {
         name,
         file: document.file.to_owned(),
@@ -125,12 +127,9 @@ fn postgres(
     mut section: Section<'_>,
     name: &str,
     environment: &Environment<'_>,
+    aws: &aws::Settings,
 ) -> Option<postgres::Settings> {
-    let conninfo = section.require("url", "url = \"postgres://user@host/database\"").and_then(|field| {
-        let parsed = Conninfo::parse(field.exact_text(Conninfo::escape_after)?.trim(), environment.variable);
-        let fix = "Write it as postgres://user:${env:PASSWORD}@host:5432/database, or as key=value pairs.";
-        parsed.map_err(|why| field.report(&format!("cannot be used: {why}"), fix)).ok()
-    });
+    let conninfo = login::postgres(&mut section, environment, aws);
     let slot = checked(
         section.get("slot"),
         "A slot's name has at most 59 lower-case letters, digits and underscores.",
@@ -154,7 +153,11 @@ fn postgres(
     })
 }
 
-fn kafka(mut section: Section<'_>, name: &str) -> Option<(kafka::Settings, CheckpointPlace)> {
+fn kafka(
+    mut section: Section<'_>,
+    name: &str,
+    aws: &aws::Settings,
+) -> Option<(kafka::Settings, CheckpointPlace)> {
     let brokers = section.require("brokers", "brokers = \"host:9092\"").and_then(|field| {
         let brokers = field.list()?;
         if brokers.is_empty() || brokers.iter().any(|broker| broker.contains('@')) {
@@ -182,7 +185,7 @@ fn kafka(mut section: Section<'_>, name: &str) -> Option<(kafka::Settings, Check
         checked(section.get("checkpoint_topic"), rule, |topic| check_topic_name(topic.as_bytes()).is_ok());
     let transactional_id = section.get("transactional_id").and_then(|field| field.text());
     let create_topics = section.get("create_topics").and_then(|field| new_topics(&field));
-    let properties = section.get("properties").map(|field| properties(&field)).unwrap_or_default();
+    let (properties, signer) = login::kafka(&mut section, brokers.as_deref().unwrap_or_default(), aws);
     section.finish();
     let settings = kafka::Settings {
         brokers: brokers?.join(","),
@@ -191,7 +194,9 @@ fn kafka(mut section: Section<'_>, name: &str) -> Option<(kafka::Settings, Check
             .unwrap_or_else(|| format!("outfall.checkpoints.{}", legal(name, "._-"))),
         transactional_id: transactional_id.unwrap_or_else(|| format!("outfall.{name}")),
         create_topics,
+        event_topics: Vec::new(),
         properties,
+        signer,
     };
     Some((settings, checkpoints.unwrap_or(CheckpointPlace::Kafka)))
 }
@@ -205,21 +210,6 @@ fn new_topics(field: &Field<'_>) -> Option<NewTopics> {
     let replication_factor = section.get("replication_factor").and_then(|field| field.count(i16::MAX.into()));
     section.finish();
     Some(NewTopics { partitions, replication_factor })
-}
-
-fn properties(field: &Field<'_>) -> BTreeMap<String, Secret> {
-    let mut properties = BTreeMap::new();
-    for (key, field) in field.leaves() {
-        let Some(value) = field.scalar() else { continue };
-        match kafka::properties::check(&key, &value) {
-            Err((cause, fix)) => field.report_plainly(&format!("in [kafka.properties], {cause}"), fix),
-            Ok(name) if properties.contains_key(&name) => {
-                field.report(&format!("sets {} a second time", quoted(&name)), "Remove one.")
-            }
-            Ok(name) => drop(properties.insert(name, Secret::new(value))),
-        }
-    }
-    properties
 }
 
 fn routing(mut section: Section<'_>) -> Routing {

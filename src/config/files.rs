@@ -1,15 +1,14 @@
 //! Finds connector files, reads them however an editor saved them, and checks them against each other.
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::{Environment, parse};
+use crate::credentials::read_text;
 use crate::event::text::{printable, quoted};
 use crate::event::{Code, Fault};
 use crate::kafka::Delivery;
 use crate::run::{CheckpointPlace, Connector};
 
-const MAX_FILE_BYTES: u64 = 1024 * 1024;
 const MAX_FILES: usize = 1000;
 
 pub struct Loaded {
@@ -74,6 +73,13 @@ fn load_file(path: &Path) -> Loaded {
     }
 }
 
+/// For somebody who has the file but not its secrets. [`STAND_IN`](super::STAND_IN) takes their place.
+pub fn load_without_secrets(path: &Path) -> Option<Connector> {
+    let environment = Environment { stands_in: true, ..Environment::of_file(path) };
+    let loaded = parse(&read_text(path).ok()?, path, &environment);
+    loaded.connector.filter(|_| loaded.problems.is_empty())
+}
+
 fn unreadable(path: &Path, why: &str) -> Loaded {
     let file = printable(path.as_os_str().as_encoded_bytes());
     let problem = Fault::new(
@@ -82,32 +88,6 @@ fn unreadable(path: &Path, why: &str) -> Loaded {
         "Name a connector file or a folder of them. `outfall init` writes one.",
     );
     Loaded { file, connector: None, problems: vec![problem] }
-}
-
-/// The error completes "the file ...".
-pub(super) fn read_text(path: &Path) -> Result<String, String> {
-    let mut bytes = Vec::new();
-    std::fs::File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|error| match error.kind() {
-            std::io::ErrorKind::NotFound => "does not exist".to_owned(),
-            kind => format!("cannot be read ({kind})"),
-        })?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err("is larger than 1 MiB".into());
-    }
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| match rest.as_chunks() {
-        (units, []) => {
-            char::decode_utf16(units.iter().copied().map(unit)).collect::<Result<String, _>>().ok()
-        }
-        _ => None,
-    };
-    let text = match &bytes[..] {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).ok().map(str::to_owned),
-    };
-    Ok(text.ok_or("is not text in UTF-8 or UTF-16")?.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// Two connectors that shared any of these would fence each other, or one would never run.

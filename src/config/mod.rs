@@ -3,6 +3,7 @@
 
 mod connector;
 mod files;
+mod login;
 mod section;
 mod substitute;
 #[cfg(test)]
@@ -10,6 +11,6 @@ mod tests;
 mod worker;
 
 pub use connector::{default_slot, duration, parse};
-pub use files::{Loaded, load};
-pub use substitute::Environment;
+pub use files::{Loaded, load, load_without_secrets};
+pub use substitute::{Environment, STAND_IN};
 pub use worker::{LogFormat, WorkerFlags, WorkerSettings};

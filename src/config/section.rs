@@ -8,8 +8,10 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::Environment;
+use super::substitute::Escape;
+use crate::credentials::Live;
 use crate::event::text::{nearest, printable, quoted};
-use crate::event::{Code, Fault};
+use crate::event::{Code, Fault, Secret};
 
 pub struct Document<'a> {
     pub file: &'a str,
@@ -123,28 +125,46 @@ impl<'a> Field<'a> {
         self.refuse(&format!("must be {wanted}"), "Correct its value.")
     }
 
-    /// The text as it is written, with `escape` applied to whatever is substituted.
-    pub fn exact_text(&self, escape: impl Fn(&str, &str) -> String) -> Option<String> {
+    /// The text as it is written, with `escape` applied to whatever is substituted. It follows its files.
+    pub fn live_text(&self, escape: Escape) -> Option<Live> {
         let DeValue::String(text) = self.value else { return self.wrong("text in quotes") };
-        let text = self
-            .document
-            .environment
-            .substitute(text, escape)
-            .map_err(|(cause, fix)| self.report(&cause, fix))
-            .ok()?;
-        if text.contains('\0') { self.wrong("text without a NUL character") } else { Some(text) }
+        let recipe =
+            self.document.environment.recipe(text).map_err(|(cause, fix)| self.report(&cause, fix)).ok()?;
+        let fix = "A relative path starts at the connector file's folder.";
+        let text = recipe.render(escape, false).map_err(|cause| self.report(&cause, fix)).ok()?;
+        if text.contains('\0') {
+            return self.wrong("text without a NUL character");
+        } else if !recipe.can_change() {
+            return Some(Live::fixed(text));
+        }
+        let key = printable(self.path.as_bytes());
+        let read =
+            move || recipe.render(escape, true).map(Secret::new).map_err(|why| format!("`{key}` {why}"));
+        Some(Live::new(Secret::new(text), read))
+    }
+
+    /// As [`Field::scalar`], but it follows its files.
+    pub fn live_scalar(&self) -> Option<Live> {
+        match self.value {
+            DeValue::String(_) => self.live_text(|_, value| value.to_owned()),
+            _ => self.scalar().map(Live::fixed),
+        }
+    }
+
+    fn exact_text(&self) -> Option<String> {
+        Some(self.live_text(|_, value| value.to_owned())?.first().to_owned())
     }
 
     /// Text that is not empty, without the spaces around it.
     pub fn text(&self) -> Option<String> {
-        let text = self.exact_text(|_, value| value.to_owned())?.trim().to_owned();
+        let text = self.exact_text()?.trim().to_owned();
         if text.is_empty() { self.wrong("text that is not empty") } else { Some(text) }
     }
 
     /// Text, a number or a boolean, as text.
     pub fn scalar(&self) -> Option<String> {
         match self.value {
-            DeValue::String(_) => self.exact_text(|_, value| value.to_owned()),
+            DeValue::String(_) => self.exact_text(),
             DeValue::Boolean(flag) => Some(flag.to_string()),
             DeValue::Float(number) => Some(number.as_str().to_owned()),
             DeValue::Integer(number) => i64::from_str_radix(number.as_str(), number.radix())

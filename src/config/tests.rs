@@ -9,7 +9,11 @@ const WHOLE: &str = "[postgres]\nurl = \"postgres://outfall:${env:DB_PASSWORD}@d
 
 fn read(text: &str) -> Loaded {
     let variable = |name: &str| (name == "DB_PASSWORD").then(|| "hunter2@/:%${x}".to_owned());
-    parse(text, Path::new("dir/My Shop.toml"), &Environment { variable: &variable, folder: "dir".into() })
+    parse(
+        text,
+        Path::new("dir/My Shop.toml"),
+        &Environment { variable: &variable, folder: "dir".into(), stands_in: false },
+    )
 }
 
 fn problems(text: &str) -> Vec<String> {
@@ -44,7 +48,7 @@ fn letter_case_spaces_and_either_list_form_read_alike() {
                 [kafka2]\n[outbox]\ntable = ' Outbox '\nbackfill = 'TRUE'\nmetadata-headers = 'a, b'\n";
     let connector = read(&text.replace("[kafka2]", "properties.Linger.ms = 5")).connector.unwrap();
     assert_eq!((&*connector.kafka.brokers, connector.kafka.delivery), ("a:1,b:2,c:3", Delivery::AtLeastOnce));
-    assert_eq!(connector.kafka.properties["linger.ms"].expose(), "5");
+    assert_eq!(connector.kafka.properties["linger.ms"].first(), "5");
     assert_eq!(
         (connector.outboxes[0].backfill, connector.outboxes[0].metadata_headers.clone()),
         (Some(true), Some(vec!["a".into(), "b".into()]))

@@ -6,11 +6,13 @@ use std::path::{Path, PathBuf};
 use config::{Config, File, FileFormat};
 use tracing::level_filters::LevelFilter;
 
-use super::files::read_text;
+use crate::credentials::tls::about;
+use crate::credentials::{Live, read_text};
 use crate::event::text::{nearest, quoted};
-use crate::event::{Code, Fault};
+use crate::event::{Code, Fault, Secret};
 
-const KEYS: [&str; 3] = ["listen", "log_format", "log_level"];
+const KEYS: [&str; 6] = ["listen", "log_format", "log_level", "tls_cert", "tls_key", "api_token_file"];
+const MAX_TOKEN_BYTES: usize = 4096;
 
 /// What the command line gave.
 #[derive(Clone, Debug, Default)]
@@ -19,6 +21,8 @@ pub struct WorkerFlags {
     pub listen: Option<String>,
     pub log_format: Option<String>,
     pub log_level: Option<String>,
+    pub tls_cert: Option<String>,
+    pub tls_key: Option<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -27,6 +31,10 @@ pub struct WorkerSettings {
     pub listen: Option<SocketAddr>,
     pub log_format: LogFormat,
     pub log_level: LevelFilter,
+    pub tls_cert: Option<PathBuf>,
+    pub tls_key: Option<PathBuf>,
+    api_token: Option<Secret>,
+    api_token_file: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,7 +52,14 @@ impl WorkerSettings {
         for (key, value) in flags.settings.as_deref().map(read_file).transpose()?.unwrap_or_default() {
             layers = layers.set_default(key, value).map_err(|_| invalid(key, "text"))?;
         }
-        for (key, flag) in KEYS.into_iter().zip([&flags.listen, &flags.log_format, &flags.log_level]) {
+        for (key, flag) in KEYS.into_iter().zip([
+            &flags.listen,
+            &flags.log_format,
+            &flags.log_level,
+            &flags.tls_cert,
+            &flags.tls_key,
+            &None,
+        ]) {
             let value = flag.clone().or_else(|| {
                 variable(&format!("OUTFALL_{}", key.to_uppercase())).filter(|value| !value.is_empty())
             });
@@ -54,7 +69,14 @@ impl WorkerSettings {
         let get = |key, default: &str| {
             layers.get_string(key).map_or(default.to_owned(), |value| value.trim().to_lowercase())
         };
+        let path = |key| {
+            layers.get_string(key).ok().filter(|path| !path.trim().is_empty()).map(|path| path.trim().into())
+        };
         Ok(WorkerSettings {
+            tls_cert: path("tls_cert"),
+            tls_key: path("tls_key"),
+            api_token: variable("OUTFALL_API_TOKEN").filter(|token| !token.is_empty()).map(Secret::new),
+            api_token_file: path("api_token_file"),
             listen: match &*get("listen", "127.0.0.1:8083") {
                 "off" => None,
                 address => Some(
@@ -71,6 +93,42 @@ impl WorkerSettings {
                 .parse()
                 .map_err(|_| invalid("log_level", "error, warn, info or debug"))?,
         })
+    }
+
+    /// The listener's token. It is read only by the commands that use it.
+    pub fn api_token(&self) -> Result<Option<Live>, Fault> {
+        let token = match (&self.api_token, self.api_token_file.clone()) {
+            (None, None) => return Ok(None),
+            (Some(_), Some(_)) => Err("both OUTFALL_API_TOKEN and `api_token_file` are set".into()),
+            (Some(text), None) => {
+                token(text.expose()).map(Live::fixed).map_err(|why| format!("OUTFALL_API_TOKEN {why}"))
+            }
+            (None, Some(path)) => {
+                let is_plain_file = path.is_file();
+                let read = move || {
+                    read_text(&path)
+                        .and_then(|text| token(&text))
+                        .map(Secret::new)
+                        .map_err(|why| about("token", &path, &why))
+                };
+                read().map(
+                    |first| if is_plain_file { Live::new(first, read) } else { Live::fixed(first.expose()) },
+                )
+            }
+        };
+        token.map(Some).map_err(|cause| {
+            Fault::new(Code::File, cause, "Give one token, such as the output of `openssl rand -hex 32`.")
+        })
+    }
+}
+
+fn token(text: &str) -> Result<String, String> {
+    match text.trim() {
+        "" => Err("is empty".into()),
+        text if text.len() <= MAX_TOKEN_BYTES && text.bytes().all(|b| b.is_ascii_graphic()) => {
+            Ok(text.to_owned())
+        }
+        _ => Err(format!("is not one word of at most {MAX_TOKEN_BYTES} ASCII characters")),
     }
 }
 

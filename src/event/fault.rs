@@ -51,6 +51,8 @@ codes! {
     Fenced "fenced" Retry,
     Internal "internal" Retry,
     File "file" NeedsPerson,
+    Tls "tls" NeedsPerson,
+    AwsCredentials "aws-credentials" NeedsPerson,
     PostgresSetup "postgres-setup" NeedsPerson,
     PostgresDenied "postgres-denied" NeedsPerson,
     SynchronousStandby "synchronous-standby" NeedsPerson,

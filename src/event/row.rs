@@ -32,6 +32,15 @@ pub struct Identifier {
     quoted: bool,
 }
 
+/// The words that cannot name a role, a schema or a table unless they are quoted.
+const RESERVED_WORDS: &str = "all analyse analyze and any array as asc asymmetric authorization binary both case cast \
+    check collate collation column concurrently constraint create cross current_catalog current_date current_role \
+    current_schema current_time current_timestamp current_user default deferrable desc distinct do else end except \
+    false fetch for foreign freeze from full grant group having ilike in initially inner intersect into is isnull join \
+    lateral leading left like limit localtime localtimestamp natural not notnull null offset on only or order outer \
+    overlaps placing primary references returning right select session_user similar some symmetric system_user table \
+    tablesample then to trailing true union unique user using variadic verbose when where window with";
+
 impl Identifier {
     /// Reads one name, in which a dot is an ordinary character.
     pub fn new(typed: &str) -> Identifier {
@@ -94,7 +103,8 @@ impl Identifier {
     /// `name` as a person would type it: bare if that reads back the same.
     pub fn spell(name: &str) -> String {
         let bare = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_';
-        if name.chars().all(bare) && name.starts_with(|c: char| !c.is_ascii_digit()) {
+        let is_reserved = RESERVED_WORDS.split(' ').any(|word| word == name);
+        if name.chars().all(bare) && name.starts_with(|c: char| !c.is_ascii_digit()) && !is_reserved {
             name.to_owned()
         } else {
             Self::quote(name)

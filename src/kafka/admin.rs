@@ -6,7 +6,10 @@ use std::time::Duration;
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
 use rdkafka::error::RDKafkaErrorCode as Kafka;
 
-use super::error::{Context, cannot_create, code_of, fault};
+use super::context::Context;
+use super::error::{cannot_create, code_of};
+use super::login::log_in;
+use super::rights::{Operation, Resource, Right};
 use super::threads::Shared;
 use super::{NewTopics, Settings};
 use crate::event::Fault;
@@ -14,12 +17,11 @@ use crate::event::text::quoted;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 
-fn connect(settings: &Settings) -> Result<(Shared<AdminClient<Context>>, AdminOptions), Fault> {
-    let client = settings.client_config().create_with_context(Context::default()).map_err(cannot_create)?;
-    Ok((
-        Shared::new(client),
-        AdminOptions::new().request_timeout(Some(TIMEOUT)).operation_timeout(Some(TIMEOUT)),
-    ))
+async fn connect(settings: &Settings) -> Result<(Shared<AdminClient<Context>>, AdminOptions), Fault> {
+    let context = Context::new(settings);
+    let client = settings.client_config().create_with_context(context).map_err(cannot_create)?;
+    let options = AdminOptions::new().request_timeout(Some(TIMEOUT)).operation_timeout(Some(TIMEOUT));
+    Ok((log_in(settings, client).await?, options))
 }
 
 /// It is no error if somebody else was quicker.
@@ -29,28 +31,52 @@ pub(super) async fn create_topic(
     shape: NewTopics,
     config: &[(&str, &str)],
 ) -> Result<(), Fault> {
-    let ((client, options), doing) = (connect(settings)?, format!("create the topic {}", quoted(name)));
+    if request_topic(settings, name, shape, config, false).await? {
+        tracing::info!("created the topic {}", quoted(name));
+    }
+    Ok(())
+}
+
+/// Fails where making the topic would.
+pub async fn rehearse_topic(settings: &Settings, name: &str, shape: NewTopics) -> Result<(), Fault> {
+    request_topic(settings, name, shape, &[], true).await.map(drop)
+}
+
+/// Returns whether the topic was absent.
+async fn request_topic(
+    settings: &Settings,
+    name: &str,
+    shape: NewTopics,
+    config: &[(&str, &str)],
+    is_rehearsal: bool,
+) -> Result<bool, Fault> {
+    let ((client, options), doing) = (connect(settings).await?, format!("create the topic {}", quoted(name)));
     let replication = TopicReplication::Fixed(shape.replication_factor.unwrap_or(-1));
     let topic = NewTopic {
         config: config.to_vec(),
         ..NewTopic::new(name, shape.partitions.unwrap_or(-1), replication)
     };
-    match client
-        .create_topics([&topic], &options)
+    let code = match client
+        .create_topics([&topic], &options.validate_only(is_rehearsal))
         .await
-        .map_err(|error| fault(&doing, code_of(&error), ""))?
-        .pop()
+        .map(|mut all| all.pop())
     {
-        Some(Ok(_)) => tracing::info!("created the topic {}", quoted(name)),
-        Some(Err((_, Kafka::TopicAlreadyExists))) | None => {}
-        Some(Err((_, code))) => return Err(fault(&doing, code, "")),
-    }
-    Ok(())
+        Ok(Some(Ok(_))) => return Ok(true),
+        Ok(Some(Err((_, Kafka::TopicAlreadyExists))) | None) => return Ok(false),
+        Ok(Some(Err((_, code)))) => code,
+        Err(error) => code_of(&error),
+    };
+    Err(match code {
+        Kafka::TopicAuthorizationFailed | Kafka::ClusterAuthorizationFailed => {
+            Right::new(Operation::Create, Resource::topic(name)).denied(&doing)
+        }
+        _ => client.inner().context().fault(&doing, code, ""),
+    })
 }
 
 /// Empty where they cannot be read, since no part of Outfall depends on that right.
 pub async fn topic_settings(settings: &Settings, topic: &str) -> BTreeMap<String, String> {
-    let Ok((client, options)) = connect(settings) else { return BTreeMap::new() };
+    let Ok((client, options)) = connect(settings).await else { return BTreeMap::new() };
     let described =
         client.describe_configs([&ResourceSpecifier::Topic(topic)], &options).await.unwrap_or_default();
     let entries = described.into_iter().flatten().flat_map(|resource| resource.entries);

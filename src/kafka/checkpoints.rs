@@ -40,11 +40,12 @@ pub async fn read(
 ) -> Result<Entries, Fault> {
     let topic = &settings.checkpoint_topic;
     let isolation = if reading == Reading::Latest { Isolation::Uncommitted } else { Isolation::Committed };
-    let mut consumer = Consumer::new(settings, isolation)?;
+    let mut consumer = Consumer::connect(settings, isolation).await?;
     // An open transaction hides the real end from a consumer of committed records.
-    let measurer = (reading == Reading::Complete)
-        .then(|| Consumer::new(settings, Isolation::Uncommitted))
-        .transpose()?;
+    let measurer = match reading {
+        Reading::Complete => Some(Consumer::connect(settings, Isolation::Uncommitted).await?),
+        _ => None,
+    };
     let measurer = measurer.as_ref().unwrap_or(&consumer);
     match measurer.partition_count(topic).await? {
         None => return Ok(Entries::new()),
@@ -57,7 +58,8 @@ pub async fn read(
         if start == whole.start || is_enough(&entries) {
             return Ok(entries);
         }
-        (consumer, window) = (Consumer::new(settings, isolation)?, window.saturating_mul(WINDOW_GROWTH));
+        (consumer, window) =
+            (Consumer::connect(settings, isolation).await?, window.saturating_mul(WINDOW_GROWTH));
     }
 }
 
@@ -84,16 +86,21 @@ async fn read_range(consumer: Consumer, range: Range) -> Result<Entries, Fault> 
     Ok(latest.into_iter().collect())
 }
 
+pub fn shape(settings: &Settings) -> NewTopics {
+    NewTopics { partitions: Some(1), ..settings.create_topics.unwrap_or_default() }
+}
+
 /// Makes the topic if it is absent.
 pub async fn create(producer: &Producer, settings: &Settings) -> Result<(), Fault> {
     let topic = &settings.checkpoint_topic;
-    let shape = NewTopics { partitions: Some(1), ..settings.create_topics.unwrap_or_default() };
-    let count = producer.find_or_create(topic, Some(shape), &TOPIC_SETTINGS).await.map_err(|mut fault| {
-        if matches!(fault.code, Code::KafkaDenied | Code::Topic) {
-            fault.fix += " The checkpoint topic needs one partition and cleanup.policy=compact.";
-        }
-        fault
-    })?;
+    let count = producer.find_or_create(topic, Some(shape(settings)), &TOPIC_SETTINGS).await.map_err(
+        |mut fault| {
+            if matches!(fault.code, Code::KafkaDenied | Code::Topic) {
+                fault.fix += " The checkpoint topic needs one partition and cleanup.policy=compact.";
+            }
+            fault
+        },
+    )?;
     require_one_partition(topic, count.ok_or_else(|| super::missing_topic(topic))?)
 }
 

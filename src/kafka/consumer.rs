@@ -10,7 +10,11 @@ use rdkafka::consumer::{BaseConsumer, Consumer as _};
 use rdkafka::error::RDKafkaErrorCode as Kafka;
 use rdkafka::{Message, Offset, TopicPartitionList};
 
-use super::error::{Context, cannot_create, code_of};
+use super::context::Context;
+use super::error::{cannot_create, code_of};
+use super::login::log_in;
+use super::probe::Access;
+use super::rights::{Operation, Resource, Right};
 use super::threads::Shared;
 use super::topics::{self, METADATA_TIMEOUT};
 use super::{Settings, native};
@@ -57,12 +61,11 @@ impl Record {
 }
 
 impl Consumer {
-    pub fn new(settings: &Settings, isolation: Isolation) -> Result<Consumer, Fault> {
-        let inner = settings
-            .consumer_config(isolation)
-            .create_with_context(Context::default())
-            .map_err(cannot_create)?;
-        Ok(Consumer { inner: Shared::new(inner), brokers: settings.brokers.clone() })
+    pub async fn connect(settings: &Settings, isolation: Isolation) -> Result<Consumer, Fault> {
+        let context = Context::new(settings);
+        let inner =
+            settings.consumer_config(isolation).create_with_context(context).map_err(cannot_create)?;
+        Ok(Consumer { inner: log_in(settings, inner).await?, brokers: settings.brokers.clone() })
     }
 
     /// Every topic that this client may see, with its partition count.
@@ -87,8 +90,11 @@ impl Consumer {
         let name = topic.to_owned();
         let count =
             self.inner.call(move |consumer| topics::partition_count(consumer.client(), &name)).await?;
-        count.map_err(|code| {
-            self.fault(&format!("look up the topic {} at {}", quoted(topic), quoted(&self.brokers)), code)
+        count.map_err(|code| match code {
+            Kafka::TopicAuthorizationFailed => may_not_read(topic),
+            _ => {
+                self.fault(&format!("look up the topic {} at {}", quoted(topic), quoted(&self.brokers)), code)
+            }
         })
     }
 
@@ -105,6 +111,7 @@ impl Consumer {
                 Ok((start, end)) if start >= 0 && end >= start => {
                     return Ok(Range { topic: topic.to_owned(), partition, start, end });
                 }
+                Err(Kafka::TopicAuthorizationFailed) => return Err(may_not_read(topic)),
                 // A partition that is new, or is changing its leader, answers in a moment.
                 _ if Instant::now() < deadline => tokio::time::sleep(10 * POLL).await,
                 other => {
@@ -134,12 +141,13 @@ impl Consumer {
     }
 
     fn fault(&self, doing: &str, code: Kafka) -> Fault {
-        // Polling hands the client's complaints to its context.
-        for _ in 0..16 {
-            let _ = self.inner.poll(Duration::ZERO);
-        }
+        native::listen(self.inner.client());
         self.inner.context().fault(doing, code, "")
     }
+}
+
+fn may_not_read(topic: &str) -> Fault {
+    Right::new(Operation::Read, Resource::topic(topic)).denied("read from Kafka")
 }
 
 pub struct Scan {
@@ -194,6 +202,9 @@ impl Scan {
         let message = match self.consumer.inner.poll(timeout) {
             None => return Ok(None),
             Some(Ok(message)) => message,
+            Some(Err(error)) if code_of(&error) == Kafka::TopicAuthorizationFailed => {
+                return Err(self.denial());
+            }
             Some(Err(error)) => {
                 let (code, topic) = (code_of(&error), self.open.first().map_or("", |range| &range.topic));
                 let fault = self.consumer.inner.context().fault(
@@ -227,6 +238,20 @@ impl Scan {
             value: message.payload().map(<[u8]>::to_vec),
             headers: native::headers(&message),
         }))
+    }
+
+    /// What is still to be read.
+    pub fn rest(&self) -> Vec<Range> {
+        self.open.clone()
+    }
+
+    /// A denied fetch does not name its topic.
+    fn denial(&self) -> Fault {
+        let topics =
+            Vec::from_iter(self.open.iter().map(|range| range.topic.clone()).collect::<BTreeSet<_>>());
+        let found = Access::of(self.consumer.inner.client(), &topics).unwrap_or_default();
+        let denied = found.iter().find(|(_, access)| access.denies(Operation::Read)).map(|(topic, _)| topic);
+        may_not_read(denied.or(topics.first()).map_or("", |topic| topic))
     }
 
     /// Transaction markers and aborted records take offsets too, and only the position shows them.

@@ -1,57 +1,11 @@
 //! The one table that turns Kafka's error codes into a [`Fault`].
 
-use std::sync::Mutex;
-
-use rdkafka::ClientContext;
-use rdkafka::config::RDKafkaLogLevel;
-use rdkafka::consumer::ConsumerContext;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Kafka};
 
+use super::Settings;
+use super::rights::{Names, Operation, Resource, Right};
 use crate::event::text::printable;
 use crate::event::{Code, Fault};
-
-/// A client's last complaint. A refused connection or login shows only here; the call just times out.
-#[derive(Default)]
-pub struct Context {
-    last: Mutex<Option<(Kafka, String)>>,
-}
-
-impl Context {
-    pub fn note(&self, code: Kafka, reason: &str) {
-        tracing::debug!("librdkafka: {}", printable(reason.as_bytes()));
-        if code != Kafka::AllBrokersDown
-            && let Ok(mut last) = self.last.lock()
-        {
-            *last = Some((code, printable(reason.as_bytes())));
-        }
-    }
-
-    /// `doing` completes "could not ...".
-    pub fn fault(&self, doing: &str, code: Kafka, detail: &str) -> Fault {
-        let is_vague = advice(code).0 == Code::KafkaUnavailable;
-        match self.last.lock().ok().and_then(|last| last.clone()).filter(|_| is_vague) {
-            Some((last, reason))
-                if advice(last).0 == Code::KafkaDenied && last != Kafka::GroupAuthorizationFailed =>
-            {
-                fault(doing, last, &reason)
-            }
-            Some((_, reason)) => fault(doing, code, &reason),
-            None => fault(doing, code, detail),
-        }
-    }
-}
-
-impl ClientContext for Context {
-    fn log(&self, _: RDKafkaLogLevel, _: &str, message: &str) {
-        tracing::debug!("librdkafka: {}", printable(message.as_bytes()));
-    }
-
-    fn error(&self, error: KafkaError, reason: &str) {
-        self.note(code_of(&error), reason);
-    }
-}
-
-impl ConsumerContext for Context {}
 
 pub fn code_of(error: &KafkaError) -> Kafka {
     match error {
@@ -60,11 +14,34 @@ pub fn code_of(error: &KafkaError) -> Kafka {
     }
 }
 
-pub fn fault(doing: &str, code: Kafka, detail: &str) -> Fault {
+/// `doing` completes "could not ...". A denied topic or group is for the caller to name.
+pub fn fault(settings: &Settings, doing: &str, code: Kafka, detail: &str) -> Fault {
+    match code {
+        Kafka::TransactionalIdAuthorizationFailed => {
+            return Right::new(
+                Operation::Write,
+                Resource::TransactionalId(Names::one(&settings.transactional_id)),
+            )
+            .denied(doing);
+        }
+        Kafka::ClusterAuthorizationFailed => return no_producer_id(settings, doing),
+        _ => {}
+    }
     let (kind, fix) = advice(code);
     let detail =
         if detail.is_empty() { String::new() } else { format!(": {}", printable(detail.as_bytes())) };
     Fault::new(kind, format!("could not {doing}: {code}{detail}"), fix)
+}
+
+/// Asking for a producer id is the only thing that Outfall does to the cluster itself.
+fn no_producer_id(settings: &Settings, doing: &str) -> Fault {
+    let mut fault = Right::new(Operation::IdempotentWrite, Resource::Cluster).denied(doing);
+    if let Some(topic) = settings.event_topics.first() {
+        let write = Right::new(Operation::Write, Resource::Topic(Names::of(topic)));
+        fault.cause += &format!(", which with ACLs on Kafka 2.8 or later means that it denies {write} too");
+        fault.fix = format!("Grant {}. With IAM or an older Kafka: {}", write.grant(), fault.fix);
+    }
+    fault
 }
 
 /// librdkafka's text for a single bad setting quotes its value, so only the key is kept.
@@ -75,7 +52,7 @@ pub fn cannot_create(error: KafkaError) -> Fault {
         _ => "a setting holds a NUL character".into(),
     };
     Fault::new(
-        Code::KafkaSetup,
+        if reason.starts_with("ssl.") { Code::Tls } else { Code::KafkaSetup },
         format!("librdkafka refuses its settings: {reason}"),
         "Correct [kafka.properties].",
     )
@@ -87,18 +64,8 @@ fn advice(code: Kafka) -> (Code, &'static str) {
             Code::Fenced,
             "Another instance took over, or a transaction timed out. If this repeats, check that no other connector has this `kafka.transactional_id`.",
         ),
-        Kafka::TopicAuthorizationFailed => (
-            Code::KafkaDenied,
-            "Grant Write on the event topics, and Read and Write on the checkpoint topic. Making a topic takes Create.",
-        ),
-        Kafka::TransactionalIdAuthorizationFailed => {
-            (Code::KafkaDenied, "Grant Write on the transactional id.")
-        }
-        Kafka::ClusterAuthorizationFailed | Kafka::GroupAuthorizationFailed => {
-            (Code::KafkaDenied, "Grant the right that the broker's log names.")
-        }
-        Kafka::Authentication | Kafka::SaslAuthenticationFailed | Kafka::SSL => {
-            (Code::KafkaDenied, "Check the security settings in [kafka.properties].")
+        Kafka::TopicAuthorizationFailed | Kafka::GroupAuthorizationFailed => {
+            (Code::KafkaDenied, "`outfall check <file>` names the right that is missing.")
         }
         Kafka::InvalidTransactionTimeout => (
             Code::KafkaSetup,
@@ -120,7 +87,7 @@ fn advice(code: Kafka) -> (Code, &'static str) {
         }
         _ => (
             Code::KafkaUnavailable,
-            "If this lasts, check that the brokers are up, and that `kafka.brokers` and their advertised addresses can be reached.",
+            "If this lasts, check that the brokers are up, that `kafka.brokers` and their advertised addresses can be reached, and that security.protocol is the port's.",
         ),
     }
 }

@@ -2,11 +2,16 @@
 
 use rdkafka::error::RDKafkaErrorCode as Kafka;
 
-use super::native::Undelivered;
+use super::native::{Native, Undelivered};
+use super::rights::{Operation, Resource, Right};
 use super::{Settings, admin};
 use crate::capture::header;
 use crate::event::text::{quoted, size};
 use crate::event::{Code, Fault, Position};
+
+pub const PUBLISHING: &str = "publish to Kafka";
+/// How long the reports of a denied transaction's records may take.
+const FALLOUT_MS: i32 = 100;
 
 #[derive(Debug)]
 pub enum Failure {
@@ -49,6 +54,26 @@ pub fn is_refusal(code: Kafka) -> bool {
             | Kafka::InvalidRecord
             | Kafka::InvalidTimestamp
     )
+}
+
+pub fn may_not_write(topic: &str) -> Fault {
+    Right::new(Operation::Write, Resource::topic(topic)).denied(PUBLISHING)
+}
+
+/// The fault, if a topic may not be written to. It is at the first event that is known to have gone there.
+pub fn denial(native: &Native, failed: &[Undelivered]) -> Option<Fault> {
+    let reported = failed.iter().find(|failed| failed.code == Kafka::TopicAuthorizationFailed);
+    let topic =
+        reported.map(|failed| failed.topic.clone()).or_else(|| native.client().context().denied_topic())?;
+    native.flush(FALLOUT_MS);
+    let later = native.drain();
+    let position = failed
+        .iter()
+        .chain(&later)
+        .filter(|failed| failed.topic == topic)
+        .filter_map(Undelivered::position)
+        .min();
+    Some(Fault { position, ..may_not_write(&topic) })
 }
 
 /// A broker refuses a batch as a whole. A record that fills a batch was alone in it.

@@ -1,28 +1,23 @@
 //! How far a topic's consumer groups have read.
 
 use rdkafka::consumer::{BaseConsumer, Consumer as _};
+use rdkafka::error::RDKafkaErrorCode as Kafka;
 use rdkafka::{Offset, TopicPartitionList};
 
-use super::error::{Context, cannot_create, code_of, fault};
+use super::context::Context;
+use super::error::{cannot_create, code_of};
+use super::login::{call_unless, log_in};
+use super::rights::{Names, Operation, Resource, Right};
 use super::threads::Shared;
 use super::topics::METADATA_TIMEOUT;
 use super::{Consumer, Isolation, Range, Settings};
-use crate::event::Fault;
 use crate::event::text::quoted;
+use crate::event::{Code, Fault};
 
 /// A group that has committed an offset in the topic, or has a member that subscribes to it.
 pub struct Group {
     pub name: String,
     client: Shared<BaseConsumer<Context>>,
-}
-
-fn client(settings: &Settings, group: &str) -> Result<Shared<BaseConsumer<Context>>, Fault> {
-    let mut config = settings.consumer_config(Isolation::Committed);
-    config
-        .set("group.id", group)
-        .create_with_context(Context::default())
-        .map(Shared::new)
-        .map_err(cannot_create)
 }
 
 /// The groups that read the topic which `ranges` are of.
@@ -41,13 +36,18 @@ pub async fn readers(settings: &Settings, ranges: &[Range]) -> Result<Vec<Group>
             .map(|group| (group.name().to_owned(), group.members().iter().any(subscribes)))
             .collect::<Vec<_>>())
     };
-    let all = client(settings, &settings.transactional_id)?
-        .call(list)
-        .await?
-        .map_err(|code| fault("list the consumer groups", code, ""))?;
+    // Kafka leaves out the groups that may not be described, without a word. A made-up one shows whether any could be.
+    let stranger = Group::open(settings, format!("{:016x}.outfall-probe", fastrand::u64(..))).await?;
+    let doing = "list the consumer groups";
+    stranger.offsets(ranges).await.map_err(|fault| match fault.code {
+        Code::KafkaDenied => Right::new(Operation::Describe, Resource::Group(Names::all())).denied(doing),
+        _ => fault,
+    })?;
+    let all =
+        stranger.client.call(list).await?.map_err(|code| stranger.client.context().fault(doing, code, ""))?;
     let mut groups = Vec::new();
     for (name, subscribes) in all.into_iter().filter(|(name, _)| !name.is_empty()) {
-        let group = Group { client: client(settings, &name)?, name };
+        let group = Group::open(settings, name).await?;
         if subscribes || group.offsets(ranges).await?.iter().any(Option::is_some) {
             groups.push(group);
         }
@@ -57,6 +57,12 @@ pub async fn readers(settings: &Settings, ranges: &[Range]) -> Result<Vec<Group>
 }
 
 impl Group {
+    async fn open(settings: &Settings, name: String) -> Result<Group, Fault> {
+        let (context, mut config) = (Context::new(settings), settings.consumer_config(Isolation::Committed));
+        let client = config.set("group.id", &name).create_with_context(context).map_err(cannot_create)?;
+        Ok(Group { client: log_in(settings, client).await?, name })
+    }
+
     async fn offsets(&self, ranges: &[Range]) -> Result<Vec<Option<i64>>, Fault> {
         let ranges = ranges.to_vec();
         let read = move |consumer: &BaseConsumer<Context>| {
@@ -72,9 +78,17 @@ impl Group {
             };
             found.elements().iter().map(offset).collect::<Result<Vec<_>, _>>()
         };
-        self.client.call(read).await?.map_err(|error| {
-            fault(&format!("read the offsets of the group {}", quoted(&self.name)), code_of(&error), "")
-        })
+        let doing = format!("read the offsets of the group {}", quoted(&self.name));
+        match call_unless(&self.client, Context::is_group_denied, read)
+            .await?
+            .map(|found| found.map_err(|error| code_of(&error)))
+        {
+            Some(Ok(offsets)) => Ok(offsets),
+            None | Some(Err(Kafka::GroupAuthorizationFailed)) => {
+                Err(Right::new(Operation::Describe, Resource::Group(Names::one(&self.name))).denied(&doing))
+            }
+            Some(Err(code)) => Err(self.client.context().fault(&doing, code, "")),
+        }
     }
 
     /// Whether it has committed every record of `ranges`. Its offset may stay below a range's end for
@@ -85,6 +99,12 @@ impl Group {
             ..range.clone()
         };
         let unread = ranges.iter().zip(self.offsets(ranges).await?).map(rest).collect();
-        Ok(Consumer::new(settings, Isolation::Committed)?.scan(unread).await?.next().await?.is_none())
+        Ok(Consumer::connect(settings, Isolation::Committed)
+            .await?
+            .scan(unread)
+            .await?
+            .next()
+            .await?
+            .is_none())
     }
 }

@@ -3,17 +3,21 @@
 pub mod admin;
 pub mod checkpoints;
 mod consumer;
+mod context;
+pub mod effective;
 mod error;
 mod failure;
 pub mod groups;
+mod login;
 mod native;
 mod partitioner;
+pub mod probe;
 mod producer;
 pub mod properties;
+pub mod rights;
+pub mod security;
 mod threads;
 mod topics;
-
-use std::collections::BTreeMap;
 
 pub use consumer::{Consumer, Isolation, Range, Record, Scan};
 pub use failure::Failure;
@@ -21,7 +25,8 @@ pub use partitioner::partition;
 pub use producer::Producer;
 pub use topics::missing_topic;
 
-use crate::event::Secret;
+use crate::capture::Template;
+use crate::credentials::aws::Signer;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -32,8 +37,11 @@ pub struct Settings {
     pub transactional_id: String,
     /// `None`: Outfall creates no event topic.
     pub create_topics: Option<NewTopics>,
-    /// librdkafka settings that have passed [`properties::check`], under the names that it returned.
-    pub properties: BTreeMap<String, Secret>,
+    /// Every topic that an event can go to.
+    pub event_topics: Vec<Template>,
+    pub properties: properties::Properties,
+    /// Makes the tokens of Amazon MSK's IAM login.
+    pub signer: Option<Signer>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

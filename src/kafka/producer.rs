@@ -9,8 +9,13 @@ use std::time::{Duration, Instant};
 
 use rdkafka::error::RDKafkaErrorCode as Kafka;
 
-use super::failure::{Failure, blame, is_refusal};
+use super::context::Context;
+use super::effective::{self, Effective};
+use super::failure::{Failure, PUBLISHING, blame, denial, is_refusal, may_not_write};
+use super::login::log_in;
 use super::native::{CallError, Native, Outgoing, Topic, TransactionCall, Undelivered};
+use super::probe::Access;
+use super::rights::{Operation, Resource, Right};
 use super::threads::Shared;
 use super::{Delivery, NewTopics, Settings, admin, partition, topics};
 use crate::capture::header;
@@ -23,8 +28,9 @@ const MAX_UNFLUSHED_BYTES: usize = 4 * 1024 * 1024;
 const MAX_TOPICS: usize = 4096;
 /// How long a new topic may take to show on every broker.
 const NEW_TOPIC_PATIENCE: Duration = Duration::from_secs(10);
+/// How long to go on waiting where a broker refuses the login.
+const REFUSED_PATIENCE: Duration = Duration::from_secs(2);
 const ABORT_TIMEOUT_MS: i32 = 1000;
-const PUBLISHING: &str = "publish to Kafka";
 
 pub struct Producer {
     native: Shared<Native>,
@@ -46,15 +52,8 @@ struct OpenTopic {
 impl Producer {
     /// Writes nothing and fences nobody.
     pub async fn connect(settings: &Settings, batch_bytes: usize) -> Result<Producer, Fault> {
-        let native = Shared::new(Native::new(&settings.producer_config(batch_bytes))?);
-        if !native.call(|native| native.greet(topics::METADATA_TIMEOUT)).await? {
-            native.drain();
-            return Err(native.client().context().fault(
-                &format!("reach Kafka at {}", quoted(&settings.brokers)),
-                Kafka::OperationTimedOut,
-                "",
-            ));
-        }
+        let context = Context::new(settings);
+        let native = log_in(settings, Native::new(&settings.producer_config(batch_bytes), context)?).await?;
         let (settings, topics) = (settings.clone(), HashMap::new());
         Ok(Producer {
             native,
@@ -65,6 +64,10 @@ impl Producer {
             unflushed_bytes: 0,
             flush_number: 1,
         })
+    }
+
+    pub fn effective_settings(&self) -> Effective {
+        effective::read(&self.native, &self.settings)
     }
 
     /// Shuts out every earlier producer of this connector, and settles its open transaction.
@@ -151,6 +154,7 @@ impl Producer {
                     tokio::time::sleep(Duration::from_millis(SLICE_MS as u64)).await;
                 }
                 (Ok(count), _) => return Ok(count),
+                (Err(Kafka::TopicAuthorizationFailed), _) => return Err(self.hidden(name).await?),
                 (Err(code), _) => {
                     self.native.drain();
                     return Err(self.fault(&format!("look up the topic {}", quoted(name)), code, ""));
@@ -158,6 +162,16 @@ impl Producer {
             }
             deadline.get_or_insert(Instant::now() + NEW_TOPIC_PATIENCE);
         }
+    }
+
+    /// Why a topic could not be looked up. Asking a broker that makes topics takes Create too.
+    async fn hidden(&self, name: &str) -> Result<Fault, Fault> {
+        let topics = [name.to_owned()];
+        let found = self.native.call(move |native| Access::of(native.client(), &topics)).await?;
+        let is_absent = found.is_ok_and(|found| found.iter().any(|(_, access)| *access == Access::Absent));
+        let is_creating = is_absent && self.settings.broker_creates_topics();
+        Ok(Right::new(if is_creating { Operation::Create } else { Operation::Write }, Resource::topic(name))
+            .denied(PUBLISHING))
     }
 
     /// The event's topic must be open. Returns its partition, and the count that it was chosen among.
@@ -191,6 +205,9 @@ impl Producer {
                     fix: "Raise \"message.max.bytes\" (and \"queue.buffering.max.kbytes\", if it is lower) in [kafka.properties], and the topic's max.message.bytes.",
                 })
             }
+            Err(CallError { code: Kafka::TopicAuthorizationFailed, .. }) => {
+                Err(may_not_write(&String::from_utf8_lossy(event.topic())).at(event.position()).into())
+            }
             Err(error) => Err(self.explain(PUBLISHING, error).await),
         }
     }
@@ -219,6 +236,7 @@ impl Producer {
         }
         match outcome {
             Ok(()) => Ok(()),
+            Err(CallError { code: Kafka::TopicAuthorizationFailed, .. }) => Err(may_not_write(topic).into()),
             Err(error) => Err(self.explain("save the checkpoint", error).await),
         }
     }
@@ -247,7 +265,7 @@ impl Producer {
 
     /// Waits until the brokers have acknowledged everything sent.
     pub async fn flush(&mut self) -> Result<(), Failure> {
-        let deadline = self.deadline();
+        let began = Instant::now();
         loop {
             let is_done = self.native.flush(SLICE_MS);
             self.check().await?;
@@ -255,7 +273,7 @@ impl Producer {
                 (self.unflushed_bytes, self.flush_number) = (0, self.flush_number + 1);
                 return Ok(());
             }
-            if Instant::now() >= deadline {
+            if self.is_hopeless(began) {
                 return Err(self.fault(PUBLISHING, Kafka::MessageTimedOut, "").into());
             }
             tokio::task::yield_now().await;
@@ -303,32 +321,29 @@ impl Producer {
     pub async fn check(&mut self) -> Result<(), Failure> {
         let is_fallout =
             |failed: &Undelivered| matches!(failed.code, Kafka::PurgeQueue | Kafka::PurgeInflight);
-        let failed = self
-            .native
-            .drain()
-            .into_iter()
-            .min_by_key(|failed| (!is_refusal(failed.code), is_fallout(failed)));
+        let all = self.native.drain();
+        if let Some(fault) = denial(&self.native, &all) {
+            return Err(fault.into());
+        }
+        let failed = all.into_iter().min_by_key(|failed| (!is_refusal(failed.code), is_fallout(failed)));
         match (failed, self.native.client().fatal_error()) {
             (Some(failed), _) if is_refusal(failed.code) => {
                 Err(blame(&self.settings, self.batch_bytes, failed).await)
             }
             (_, Some((code, detail))) => Err(self.fault(PUBLISHING, code, &detail).into()),
-            (Some(failed), None) => {
-                let fault =
-                    self.fault(&format!("publish to the topic {}", quoted(&failed.topic)), failed.code, "");
-                let position = failed.position().filter(|_| failed.code == Kafka::TopicAuthorizationFailed);
-                Err(Fault { position, ..fault }.into())
-            }
+            (Some(failed), None) => Err(self
+                .fault(&format!("publish to the topic {}", quoted(&failed.topic)), failed.code, "")
+                .into()),
             (None, None) => Ok(()),
         }
     }
 
     async fn finish(&mut self, call: TransactionCall, doing: &str) -> Result<(), Failure> {
-        let deadline = self.deadline();
+        let began = Instant::now();
         loop {
             match self.native.transaction(call, SLICE_MS) {
                 Ok(()) => return Ok(()),
-                Err(error) if error.is_retriable && Instant::now() < deadline => self.check().await?,
+                Err(error) if error.is_retriable && !self.is_hopeless(began) => self.check().await?,
                 Err(error) => return Err(self.explain(doing, error).await),
             }
             tokio::task::yield_now().await;
@@ -341,8 +356,10 @@ impl Producer {
         self.check().await.err().unwrap_or_else(|| self.fault(doing, error.code, &error.detail).into())
     }
 
-    fn deadline(&self) -> Instant {
-        Instant::now() + self.settings.transaction_timeout() + Duration::from_secs(2)
+    fn is_hopeless(&self, began: Instant) -> bool {
+        let waited = began.elapsed();
+        waited >= self.settings.transaction_timeout() + Duration::from_secs(2)
+            || (waited >= REFUSED_PATIENCE && self.native.client().context().is_refused())
     }
 
     fn fault(&self, doing: &str, code: Kafka, detail: &str) -> Fault {

@@ -2,6 +2,7 @@
 //!
 //! No message here shows a value, since any of them may be a secret.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use rdkafka::ClientConfig;
@@ -9,8 +10,12 @@ use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::KafkaError;
 use rdkafka::types::RDKafkaConfRes;
 
-use super::{Delivery, Isolation, Settings};
+use super::{Delivery, Isolation, Settings, security};
+use crate::credentials::Live;
 use crate::event::text::{nearest, quoted};
+
+/// Settings that have passed [`check`], under the names that it returned.
+pub type Properties = BTreeMap<String, Live>;
 
 /// Another name, and the name that is used here.
 const ALIASES: [(&str, &str); 9] = [
@@ -57,6 +62,12 @@ pub fn check(key: &str, value: &str) -> Result<String, (String, String)> {
     let ours = |fix: &str| {
         Err((format!("{shown} is a setting that Outfall makes itself"), format!("Remove it{fix}.")))
     };
+    if let Some(fix) = security::instead_of(name) {
+        return Err((
+            format!("{shown} is a setting of Kafka's Java client, and not of librdkafka"),
+            fix.into(),
+        ));
+    }
     match name {
         "acks" if !matches!(&*lower, "all" | "-1") => {
             weakens("an event could be lost with a broker", "acks=all")
@@ -110,14 +121,14 @@ fn is_unknown(name: &str) -> bool {
 impl Settings {
     fn number(&self, name: &str) -> usize {
         let default = PRODUCER_DEFAULTS.iter().find(|(known, _)| *known == name).map(|(_, value)| *value);
-        let typed = self.properties.get(name).and_then(|value| value.expose().trim().parse().ok());
+        let typed = self.properties.get(name).and_then(|value| value.first().trim().parse().ok());
         typed.or_else(|| default?.parse().ok()).unwrap_or_default()
     }
 
     pub fn broker_creates_topics(&self) -> bool {
         self.properties
             .get("allow.auto.create.topics")
-            .is_some_and(|value| value.expose().eq_ignore_ascii_case("true"))
+            .is_some_and(|value| matches!(&*value.first().trim().to_ascii_lowercase(), "true" | "t" | "1"))
     }
 
     pub fn max_event_bytes(&self) -> usize {
@@ -145,8 +156,14 @@ impl Settings {
             .set("reconnect.backoff.max.ms", "1000")
             .set("retry.backoff.ms", "20");
         config.set("socket.connection.setup.timeout.ms", "5000").set("enable.metrics.push", "false");
+        for (name, value) in security::IAM_DEFAULTS.into_iter().filter(|_| self.signer.is_some()) {
+            config.set(name, value);
+        }
         for (name, value) in &self.properties {
-            config.set(name, value.expose());
+            match &**name {
+                "sasl.mechanism" => config.set(name, value.first().trim().to_ascii_uppercase()),
+                _ => config.set(name, value.get().expose()),
+            };
         }
         config
     }

@@ -8,11 +8,18 @@ use crate::event::Fault;
 /// A shared client. Closing one can wait on a dead broker, so that happens on a thread of its own.
 pub struct Shared<T: Send + Sync + 'static>(Arc<Closer<T>>);
 
+/// Does not keep the client open.
+pub struct Weak<T: Send + Sync + 'static>(std::sync::Weak<Closer<T>>);
+
 struct Closer<T: Send + 'static>(Option<T>);
 
 impl<T: Send + Sync + 'static> Shared<T> {
     pub fn new(client: T) -> Self {
         Shared(Arc::new(Closer(Some(client))))
+    }
+
+    pub fn downgrade(&self) -> Weak<T> {
+        Weak(Arc::downgrade(&self.0))
     }
 
     /// Makes a call that blocks. If the caller stops waiting, the call still runs to its time-out.
@@ -24,6 +31,12 @@ impl<T: Send + Sync + 'static> Shared<T> {
         tokio::task::spawn_blocking(move || call(&shared))
             .await
             .map_err(|_| Fault::internal("a call to Kafka"))
+    }
+}
+
+impl<T: Send + Sync + 'static> Weak<T> {
+    pub fn upgrade(&self) -> Option<Shared<T>> {
+        self.0.upgrade().map(Shared)
     }
 }
 

@@ -5,7 +5,8 @@ use std::time::Duration;
 use rdkafka::client::Client;
 use rdkafka::error::RDKafkaErrorCode as Kafka;
 
-use super::error::{Context, code_of};
+use super::context::Context;
+use super::error::code_of;
 use crate::event::text::quoted;
 use crate::event::{Code, Fault};
 

@@ -27,9 +27,9 @@ pub struct Outcome {
 }
 
 /// `None`: the connector has never kept a dead letter.
-async fn connect(connector: &Connector) -> Result<Option<Session>, Fault> {
+async fn connect(connector: &Connector, repairs: bool) -> Result<Option<Session>, Fault> {
     let session = Session::connect(&connector.postgres.conninfo).await?;
-    Ok(schema::DEAD_LETTERS.inspect(&session).await?.then_some(session))
+    Ok(schema::DEAD_LETTERS.inspect_for(&session, repairs).await?.then_some(session))
 }
 
 fn none_chosen() -> Fault {
@@ -47,7 +47,7 @@ pub async fn visit(
     detail: Detail,
     mut each: impl FnMut(&Entry) -> bool,
 ) -> Result<u64, Fault> {
-    let Some(session) = connect(connector).await? else { return Ok(0) };
+    let Some(session) = connect(connector, false).await? else { return Ok(0) };
     let (mut after, mut count) = (String::new(), 0);
     loop {
         let page = desk::page(&session, &connector.postgres.slot, choice, &after, detail).await?;
@@ -64,7 +64,8 @@ pub async fn retry(
     choice: &Choice,
     correction: &Correction,
 ) -> Result<Outcome, Fault> {
-    let (session, slot) = (connect(connector).await?.ok_or_else(none_chosen)?, &connector.postgres.slot);
+    let (session, slot) =
+        (connect(connector, true).await?.ok_or_else(none_chosen)?, &connector.postgres.slot);
     let change = Change::begin(&session, slot).await?;
     let (events, is_corrected) =
         (change.request(choice).await?, correction.payload.is_some() || !correction.columns.is_empty());
@@ -153,7 +154,7 @@ async fn correct(
 
 /// Also returns the position of the last that is meant, so that later ones are spared.
 pub async fn propose_discard(connector: &Connector, choice: &Choice) -> Result<(Proposal, String), Fault> {
-    let session = connect(connector).await?.ok_or_else(none_chosen)?;
+    let session = connect(connector, true).await?.ok_or_else(none_chosen)?;
     let (events, held, last) = desk::count(&session, &connector.postgres.slot, choice).await?;
     if events == 0 {
         return Err(none_chosen());
@@ -177,7 +178,8 @@ pub async fn propose_discard(connector: &Connector, choice: &Choice) -> Result<(
 }
 
 pub async fn discard(connector: &Connector, choice: &Choice, last: &str) -> Result<Outcome, Fault> {
-    let (session, slot) = (connect(connector).await?.ok_or_else(none_chosen)?, &connector.postgres.slot);
+    let (session, slot) =
+        (connect(connector, true).await?.ok_or_else(none_chosen)?, &connector.postgres.slot);
     let change = Change::begin(&session, slot).await?;
     let events = change.discard(choice, last).await?;
     let signal = change

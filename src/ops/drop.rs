@@ -102,6 +102,7 @@ async fn find(connector: &Connector, session: &Session) -> Result<Remains, Fault
         ));
     }
     if schema::DEAD_LETTERS.are_usable(session).await?
+        && schema::DEAD_LETTERS.inspect_for(session, true).await?
         && let (waiting @ 1.., ..) = desk::count(session, &settings.slot, &desk::Choice::All).await?
     {
         proposal.steps.push(format!("Delete {} that never reached Kafka.", counted(waiting, "dead letter")));

@@ -46,8 +46,7 @@ pub async fn init(request: &Request) -> Result<Output, Fault> {
         )
     };
     let conninfo = Conninfo::parse(request.url.trim(), |name| std::env::var(name).ok()).map_err(bad_url)?;
-    let url = Conninfo::replace_password(&request.url.trim().replace("${", "$${"), "${env:DB_PASSWORD}")
-        .map_err(bad_url)?;
+    let url = Conninfo::replace_passwords(&request.url.trim().replace("${", "$${")).map_err(bad_url)?;
     let session = Session::connect(&conninfo).await?;
     let tables = find_outboxes(&session, request.table.as_deref()).await?;
     if tables.is_empty() {

@@ -1,10 +1,12 @@
 //! What an operator can ask for, one file each. They return values and print nothing.
 
+pub mod ask;
 pub mod check;
 pub mod dead_letters;
 pub mod drop;
 pub mod init;
 mod pending;
+pub mod policy;
 pub mod recover;
 pub mod repartition;
 pub mod replay;

@@ -47,7 +47,8 @@ pub async fn propose(connector: &Connector, request: &Request) -> Result<Proposa
             )],
         });
     }
-    let ranges = Consumer::new(&connector.kafka, Isolation::Uncommitted)?.ranges(&request.topic).await?;
+    let ranges =
+        Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?.ranges(&request.topic).await?;
     let names: Vec<_> =
         readers(connector, request, &ranges).await?.iter().map(|group| quoted(&group.name)).collect();
     let names = if names.is_empty() { "there are none".to_owned() } else { names.join(", ") };
@@ -63,7 +64,8 @@ pub async fn propose(connector: &Connector, request: &Request) -> Result<Proposa
 
 pub async fn act(connector: &Arc<Connector>, request: &Request) -> Result<Outcome, Fault> {
     let (settings, deadline) = (&connector.postgres, Instant::now() + request.timeout);
-    let ranges = Consumer::new(&connector.kafka, Isolation::Committed)?.ranges(&request.topic).await?;
+    let ranges =
+        Consumer::connect(&connector.kafka, Isolation::Committed).await?.ranges(&request.topic).await?;
     wait_for(connector, request, readers(connector, request, &ranges).await?, &ranges, deadline).await?;
     // Finding the groups can be slow, so it is done once more now and not during the pause.
     let groups = readers(connector, request, &ranges).await?;
@@ -80,7 +82,8 @@ pub async fn act(connector: &Arc<Connector>, request: &Request) -> Result<Outcom
     let mut checkpoint = stored.map(|stored| stored.as_ref().clone()).ok_or_else(|| not_in_use(request))?;
     let outcome = counts(connector, request, Some(&checkpoint)).await?;
     let last_wait = async {
-        let ranges = Consumer::new(&connector.kafka, Isolation::Uncommitted)?.ranges(&request.topic).await?;
+        let ranges =
+            Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?.ranges(&request.topic).await?;
         wait_for(
             connector,
             request,
@@ -115,7 +118,8 @@ async fn counts(
     let old_partitions = *checkpoint
         .and_then(|checkpoint| checkpoint.partitions.get(&topic))
         .ok_or_else(|| not_in_use(request))?;
-    let found = Consumer::new(&connector.kafka, Isolation::Uncommitted)?.partition_count(&topic).await?;
+    let found =
+        Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?.partition_count(&topic).await?;
     Ok(Outcome { new_partitions: found.ok_or_else(|| kafka::missing_topic(&topic))?, old_partitions, topic })
 }
 

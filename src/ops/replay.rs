@@ -37,7 +37,7 @@ async fn select<'a>(
     survey: &'a Survey,
     request: &Request,
 ) -> Result<Vec<(Selection<'a>, Option<String>)>, Fault> {
-    let (has_letters, mut selections) = (schema::DEAD_LETTERS.inspect(session).await?, Vec::new());
+    let (has_letters, mut selections) = (schema::DEAD_LETTERS.inspect_for(session, true).await?, Vec::new());
     for (outbox, table) in connector.outboxes.iter().zip(&survey.tables) {
         table.require_reading(session)?;
         let mut condition = request.key.as_ref().map_or_else(
@@ -116,9 +116,10 @@ pub async fn propose(connector: &Connector, request: &Request) -> Result<Proposa
     Ok(proposal)
 }
 
-/// A missing topic would stop the connector. A role that may not look is taken at its word.
+/// A topic that is missing, or that the connector may not use, would stop the connector.
 async fn require_topics(connector: &Connector, topics: &[String]) -> Result<(), Fault> {
-    let (settings, consumer) = (&connector.kafka, Consumer::new(&connector.kafka, Isolation::Uncommitted)?);
+    let (settings, consumer) =
+        (&connector.kafka, Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?);
     for topic in
         topics.iter().filter(|_| settings.create_topics.is_none() && !settings.broker_creates_topics())
     {

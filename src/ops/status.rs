@@ -1,22 +1,23 @@
 //! `outfall status`: a connector's state as its slot and its checkpoint show it. It needs no worker,
 //! and adds what a worker knows where one answers.
 
-use std::net::SocketAddr;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::delivery::Plan;
 use crate::event::{Checkpoint, Fault, Lsn};
+use crate::kafka::effective::{self, Effective};
 use crate::kafka::{Consumer, Isolation};
 use crate::postgres::letters::desk;
 use crate::postgres::{Replication, Session, schema, slot};
 use crate::run::{Connector, HotKey, State, Status, Survey, skew};
 
-const WORKER_TIMEOUT: Duration = Duration::from_secs(2);
 const TOPICS_TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_ANSWER_BYTES: u64 = 8 * 1024 * 1024;
+
+/// By connector, as the listener's `/settings` gives them.
+pub type WorkerConfigs = BTreeMap<String, Effective>;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Report {
@@ -34,6 +35,15 @@ pub struct Report {
     pub dead_letters: u64,
     pub topics: Vec<TopicReport>,
     pub worker: Option<WorkerReport>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub effective_config: Option<EffectiveConfig>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct EffectiveConfig {
+    /// The client that they were read back from.
+    pub source: &'static str,
+    pub settings: Effective,
 }
 
 #[derive(Debug, Serialize)]
@@ -153,7 +163,7 @@ async fn describe_topics(
     checkpoint: &Checkpoint,
     reports: &mut Vec<TopicReport>,
 ) -> Result<(), Fault> {
-    let consumer = Consumer::new(&connector.kafka, Isolation::Uncommitted)?;
+    let consumer = Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?;
     for (topic, pinned) in &checkpoint.partitions {
         let ranges = consumer.ranges(topic).await?;
         let counts: Vec<_> =
@@ -168,13 +178,13 @@ async fn describe_topics(
     Ok(())
 }
 
-/// Empty if no worker answers there. One request of HTTP/1.0 is not worth a client library.
-pub async fn ask_worker(address: SocketAddr) -> Vec<WorkerReport> {
-    let ask = async {
-        let (mut socket, mut answer) = (tokio::net::TcpStream::connect(address).await.ok()?, String::new());
-        socket.write_all(format!("GET /status HTTP/1.0\r\nHost: {address}\r\n\r\n").as_bytes()).await.ok()?;
-        socket.take(MAX_ANSWER_BYTES).read_to_string(&mut answer).await.ok()?;
-        serde_json::from_str(answer.split_once("\r\n\r\n")?.1).ok()
-    };
-    tokio::time::timeout(WORKER_TIMEOUT, ask).await.ok().flatten().unwrap_or_default()
+/// The worker's own where it has given them, since its file may be older than this one.
+pub fn effective_config(connector: &Connector, workers: &WorkerConfigs) -> Result<EffectiveConfig, Fault> {
+    Ok(match workers.get(&connector.name) {
+        Some(settings) => EffectiveConfig { source: "the worker's producer", settings: settings.clone() },
+        None => EffectiveConfig {
+            source: "a new producer",
+            settings: effective::of_new_producer(&connector.kafka)?,
+        },
+    })
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::event_topics;
 use crate::event::Fault;
-use crate::kafka::{Consumer, Isolation, Range, Record};
+use crate::kafka::{Consumer, Isolation, Range, Record, Scan};
 use crate::run::Connector;
 
 const POLL: Duration = Duration::from_millis(50);
@@ -35,12 +35,13 @@ pub async fn tail(
             && matches(&request.routing_key, record.header(&connector.routing.header)))
             || show(&record)
     };
-    let (scout, mut known) = (Consumer::new(&connector.kafka, Isolation::Committed)?, HashMap::new());
+    let (mut scout, mut known) =
+        (Consumer::connect(&connector.kafka, Isolation::Committed).await?, HashMap::new());
     let mut ranges = discover(connector, &scout, &mut known).await?;
     for range in ranges.iter_mut().filter(|_| !request.from_beginning) {
         range.start = range.end;
     }
-    let mut scan = Consumer::new(&connector.kafka, Isolation::Committed)?.scan(Vec::new()).await?;
+    let mut scan = Consumer::connect(&connector.kafka, Isolation::Committed).await?.scan(Vec::new()).await?;
     if request.until_end {
         scan.add(ranges).await?;
         while scan.next().await?.is_some_and(&mut offer) {}
@@ -55,11 +56,23 @@ pub async fn tail(
                 return Ok(());
             }
         }
-        ranges = discover(connector, &scout, &mut known).await.unwrap_or_else(|fault| {
-            tracing::warn!("{fault}");
-            Vec::new()
-        });
+        ranges = match discover(connector, &scout, &mut known).await {
+            Ok(ranges) => ranges,
+            Err(fault) => {
+                tracing::warn!("{}", fault.for_file(&connector.file));
+                // Only a new client has the secrets as they are now.
+                if let Ok(renewed) = renew(connector, &scan).await {
+                    (scout, scan) = renewed;
+                }
+                Vec::new()
+            }
+        };
     }
+}
+
+async fn renew(connector: &Connector, scan: &Scan) -> Result<(Consumer, Scan), Fault> {
+    let connect = || Consumer::connect(&connector.kafka, Isolation::Committed);
+    Ok((connect().await?, connect().await?.scan(scan.rest()).await?))
 }
 
 /// The partitions that `known` does not count yet.

@@ -7,6 +7,7 @@ use std::time::Duration;
 use fallible_iterator::FallibleIterator;
 use postgres_protocol::message::backend::ErrorFields;
 
+use crate::credentials::tls;
 use crate::event::text::printable;
 use crate::event::{Code, Fault};
 
@@ -28,6 +29,19 @@ pub enum Error {
     Connection(String),
     /// The login cannot go on, for a reason on our side.
     Login(String),
+    /// The login would be weaker than the connection string demands.
+    Unsafe {
+        reason: String,
+        fix: &'static str,
+    },
+    Tls {
+        reason: String,
+        fix: &'static str,
+    },
+    /// With a better fix than its own.
+    Advised(Box<Error>, String),
+    /// It needs no words added.
+    Other(Fault),
     /// The peer sent something that Postgres would not.
     Protocol(&'static str),
 }
@@ -53,6 +67,30 @@ impl Error {
         matches!(self, Error::Server { sqlstate, .. } if sqlstate == wanted)
     }
 
+    pub fn is_refused_login(&self) -> bool {
+        matches!(self, Error::Server { sqlstate, .. } if sqlstate.starts_with("28"))
+    }
+
+    /// A peer that hangs up is an outage. Only one that objects needs a person.
+    pub fn from_tls(error: &openssl::ssl::Error) -> Error {
+        match error.ssl_error().map(tls::reason) {
+            Some(reason) if !reason.contains("unexpected eof") => Error::Tls {
+                reason: format!("the TLS handshake failed: {reason}"),
+                fix: "Check the client certificate and the TLS versions in `postgres.url`. Postgres's log has its side.",
+            },
+            _ => Error::Connection("the server closed the connection".into()),
+        }
+    }
+
+    /// The more telling of two attempts, of which one had TLS. A missing line in `pg_hba.conf` only
+    /// says that an attempt was of the wrong kind.
+    pub fn or(self, second: Error) -> Error {
+        match &second {
+            Error::Server { message, .. } if message.contains("pg_hba.conf") => self,
+            _ => second,
+        }
+    }
+
     /// `doing` completes "could not ...".
     pub fn fault(&self, doing: &str) -> Fault {
         let (reason, (code, fix)) = match self {
@@ -61,6 +99,10 @@ impl Error {
             }
             Error::Connection(reason) => (reason.clone(), advice("08")),
             Error::Login(reason) => (reason.clone(), advice("28")),
+            Error::Unsafe { reason, fix } => (reason.clone(), (Code::PostgresDenied, *fix)),
+            Error::Tls { reason, fix } => (reason.clone(), (Code::Tls, *fix)),
+            Error::Advised(error, fix) => return Fault { fix: fix.clone(), ..error.fault(doing) },
+            Error::Other(fault) => return fault.clone(),
             Error::Protocol(what) => {
                 let fix = "Check that `postgres.url` leads to Postgres 14 or later, with no proxy that alters the stream.";
                 (format!("the server sent {what}"), (Code::Protocol, fix))
@@ -76,7 +118,10 @@ fn shorten(text: &[u8]) -> String {
 
 fn advice(sqlstate: &str) -> (Code, &'static str) {
     match sqlstate {
-        "42501" => (Code::PostgresDenied, "Grant the role that right."),
+        "42501" => (
+            Code::PostgresDenied,
+            "Grant the role that right. `outfall policy <file> --format postgres --operator` lists them all.",
+        ),
         "3D000" => (Code::PostgresSetup, "Correct the database's name in `postgres.url`."),
         "53400" => (
             Code::PostgresSetup,
@@ -86,7 +131,7 @@ fn advice(sqlstate: &str) -> (Code, &'static str) {
         _ => match sqlstate.get(..2).unwrap_or_default() {
             "28" => (
                 Code::PostgresDenied,
-                "Check the user and password in `postgres.url`, and that pg_hba.conf lets them in by trust, md5 or scram-sha-256.",
+                "Check the user and password in `postgres.url`, and that pg_hba.conf lets them in with this sslmode.",
             ),
             "0A" | "22" | "3F" | "42" | "54" => {
                 (Code::PostgresSetup, "Mend what Postgres names; its log has the details.")
@@ -101,7 +146,14 @@ fn advice(sqlstate: &str) -> (Code, &'static str) {
 
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Error {
-        Error::Connection(error.to_string())
+        // TLS 1.3 refuses a client's certificate only after the handshake has seemed to pass.
+        match error.get_ref().and_then(|inner| inner.downcast_ref()).map(Error::from_tls) {
+            Some(Error::Tls { reason, .. }) if !reason.contains("cert") && !reason.contains("unknown ca") => {
+                Error::Connection(error.to_string())
+            }
+            Some(error) => error,
+            None => Error::Connection(error.to_string()),
+        }
     }
 }
 
@@ -113,13 +165,9 @@ impl From<tokio_postgres::Error> for Error {
                 message: shorten(db.message().as_bytes()),
             };
         }
-        let kind = error.to_string();
-        let reason = std::error::Error::source(&error).map_or(kind.clone(), |source| source.to_string());
-        // The library has no other way to tell its kinds of error apart.
-        match &*kind {
-            "invalid configuration" | "authentication error" => Error::Login(reason),
-            _ => Error::Connection(reason),
-        }
+        Error::Connection(
+            std::error::Error::source(&error).map_or(error.to_string(), |source| source.to_string()),
+        )
     }
 }
 

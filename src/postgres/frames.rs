@@ -2,11 +2,13 @@
 //! stated length: of a message above the limit only the head is kept, and the rest is passed over.
 
 use bytes::{Buf, BytesMut};
+use futures_util::FutureExt;
 use postgres_protocol::message::backend;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::error::Error;
 
+const COPY_BOTH_RESPONSE: u8 = b'W';
 const HEADER_BYTES: usize = 5;
 const READ_BYTES: usize = 256 * 1024;
 /// Enough of an oversized row to learn its table and, as a rule, its id.
@@ -69,7 +71,26 @@ impl Frames {
         Ok(Some(Frame { bytes, cut_from }))
     }
 
-    /// Reads once. Returns whether the socket may hold more.
+    /// The next message, outside the stream. `None` is the start of the stream.
+    pub async fn receive(
+        &mut self,
+        socket: &mut (impl AsyncRead + Unpin),
+    ) -> Result<Option<backend::Message>, Error> {
+        loop {
+            match self.next()? {
+                Some(frame) if frame.tag() == COPY_BOTH_RESPONSE => return Ok(None),
+                Some(frame) => return frame.parse().map(Some),
+                None => self.fill(socket).await?,
+            };
+        }
+    }
+
+    /// What has arrived and was not handed out.
+    pub fn rest(&self) -> &[u8] {
+        &self.buffer[self.start..]
+    }
+
+    /// Waits for bytes, and takes all that are there. Returns whether the socket may hold more.
     pub async fn fill(&mut self, socket: &mut (impl AsyncRead + Unpin)) -> Result<bool, Error> {
         let was_large = self.start > 4 * READ_BYTES;
         self.buffer.advance(std::mem::take(&mut self.start));
@@ -77,16 +98,22 @@ impl Frames {
             self.buffer = BytesMut::from(&self.buffer[..]);
         }
         self.buffer.reserve(READ_BYTES);
-        match socket.read_buf(&mut self.buffer).await? {
-            0 => Err(Error::Connection("the server closed the connection".into())),
-            count => Ok(count >= READ_BYTES),
+        let mut count = socket.read_buf(&mut self.buffer).await?;
+        if count == 0 {
+            return Err(Error::Connection("the server closed the connection".into()));
         }
+        // TLS gives one record for each read. An end that is met here is met again by the next call.
+        while count < READ_BYTES
+            && let Some(Ok(more @ 1..)) = socket.read_buf(&mut self.buffer).now_or_never()
+        {
+            count += more;
+        }
+        Ok(count >= READ_BYTES)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use futures_util::FutureExt;
     use proptest::prelude::*;
 
     use super::*;

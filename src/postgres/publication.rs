@@ -108,6 +108,13 @@ impl State {
     }
 }
 
+/// Both are SQL.
+pub fn creation(name: &str, tables: &str) -> String {
+    format!(
+        "CREATE PUBLICATION {name} FOR TABLE {tables} WITH (publish = 'insert', publish_via_partition_root = true);"
+    )
+}
+
 /// The statements that make the publication send all of `tables`, or what a person must do instead.
 pub async fn plan(
     session: &Session,
@@ -122,12 +129,9 @@ pub async fn plan(
         missing.iter().map(|table| format!("ONLY {}", table.name.sql())).collect::<Vec<_>>().join(", ");
     let (name, shown) = (Identifier::quote(&settings.publication), quoted(&settings.publication));
     let (sql, right) = match state {
-        None => (
-            format!(
-                "CREATE PUBLICATION {name} FOR TABLE {list} WITH (publish = 'insert', publish_via_partition_root = true);"
-            ),
-            "SELECT has_database_privilege(current_database(), 'CREATE')".to_owned(),
-        ),
+        None => {
+            (creation(&name, &list), "SELECT has_database_privilege(current_database(), 'CREATE')".to_owned())
+        }
         Some(state) => {
             let mut sql = format!("ALTER PUBLICATION {name} ADD TABLE {list};");
             if missing.iter().any(|table| table.is_partitioned) {
@@ -156,7 +160,7 @@ pub async fn plan(
     if !session.query_one("read the role's rights", &right).await?.flag(0)
         || !missing.iter().all(|table| table.is_owned)
     {
-        let role = Identifier::spell(&session.conninfo.user);
+        let role = Identifier::spell(session.role());
         let cause = format!(
             "the role {role} may not put {} into the publication {shown}, which takes the table's owner",
             first.name

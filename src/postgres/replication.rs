@@ -13,10 +13,10 @@ use tokio::io::AsyncWriteExt;
 
 use super::error::{DUPLICATE_OBJECT, Error, OBJECT_IN_USE, SYNTAX_ERROR, UNDEFINED_OBJECT, within};
 use super::frames::Frames;
-use super::login::Login;
+use super::link::{Canceller, Link};
 use super::row::{Row, literal};
 use super::session::{PINNED_SETTINGS, QUERY_TIMEOUT};
-use super::socket::{Address, Socket};
+use super::socket::Socket;
 use super::{Reporter, Session, Settings, Stream};
 use crate::delivery::Timeline;
 use crate::event::text::quoted;
@@ -26,14 +26,12 @@ use crate::event::{Code, Fault, Identifier, Lsn};
 /// `wal_sender_timeout` where that is shorter.
 const MAX_SENDER_TIMEOUT: Duration = Duration::from_secs(20);
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
-const COPY_BOTH_RESPONSE: u8 = b'W';
 const MAX_ROWS: usize = 16;
 
 pub struct Replication {
     socket: Socket,
     frames: Frames,
-    address: Address,
-    cancel_request: BytesMut,
+    canceller: Canceller,
     sender_timeout: Duration,
     /// The walsender's process.
     pub pid: i32,
@@ -58,11 +56,12 @@ impl Replication {
     /// Connects to the server of `session`.
     pub async fn connect(session: &Session) -> Result<(Replication, Identity), Fault> {
         let doing = "open a replication connection";
-        let opened = within(session.conninfo.connect_timeout, Replication::open(session)).await;
-        let mut link = opened.map_err(|error| match error {
+        let opened = session.target.open(true).await;
+        let Link { socket, frames, canceller } = opened.map_err(|error| match error {
             Error::Server { message, .. } if message.contains("startup parameter") => pooler(),
             error => error.fault(doing),
         })?;
+        let mut link = Replication { socket, frames, canceller, sender_timeout: MAX_SENDER_TIMEOUT, pid: 0 };
         let system = match within(QUERY_TIMEOUT, link.exchange("IDENTIFY_SYSTEM")).await {
             Err(error) if error.is(SYNTAX_ERROR) => return Err(pooler()),
             rows => Row::only(rows.map_err(|error| error.fault(doing))?)?,
@@ -92,55 +91,16 @@ impl Replication {
         Ok((link, identity))
     }
 
-    async fn open(session: &Session) -> Result<Replication, Error> {
-        let (address, mut out) = (session.address.clone(), BytesMut::new());
-        let (socket, frames, cancel_request) = (address.open().await?, Frames::new(), BytesMut::new());
-        let mut link = Replication {
-            socket,
-            frames,
-            address,
-            cancel_request,
-            sender_timeout: MAX_SENDER_TIMEOUT,
-            pid: 0,
-        };
-        let mut login = Login::start(&session.conninfo, &mut out)?;
-        loop {
-            link.socket.write_all_buf(&mut out).await?;
-            let message = link.receive().await?.ok_or(Error::Protocol("a stream before the login"))?;
-            match &message {
-                Message::ErrorResponse(body) => return Err(Error::from_fields(body.fields())),
-                Message::BackendKeyData(key) => {
-                    frontend::cancel_request(key.process_id(), key.secret_key(), &mut link.cancel_request)
-                }
-                _ => login.answer(&message, &mut out)?,
-            }
-            if matches!(message, Message::ReadyForQuery(_)) {
-                return Ok(link);
-            }
-        }
-    }
-
-    /// `None` is the start of the stream.
-    async fn receive(&mut self) -> Result<Option<Message>, Error> {
-        loop {
-            match self.frames.next()? {
-                Some(frame) if frame.tag() == COPY_BOTH_RESPONSE => return Ok(None),
-                Some(frame) => return frame.parse().map(Some),
-                None => self.frames.fill(&mut self.socket).await?,
-            };
-        }
-    }
-
     async fn exchange(&mut self, command: &str) -> Result<Vec<Row>, Error> {
         let (mut out, mut rows) = (BytesMut::new(), Vec::new());
         frontend::query(command, &mut out)?;
         self.socket.write_all_buf(&mut out).await?;
         loop {
-            match self.receive().await? {
+            match self.frames.receive(&mut self.socket).await? {
                 None | Some(Message::ReadyForQuery(_)) => return Ok(rows),
                 Some(Message::ErrorResponse(body)) => {
                     // ReadyForQuery follows, unless the error closed the connection.
-                    let _ = self.receive().await;
+                    let _ = self.frames.receive(&mut self.socket).await;
                     return Err(Error::from_fields(body.fields()));
                 }
                 Some(Message::DataRow(_)) if rows.len() == MAX_ROWS => {
@@ -202,7 +162,7 @@ impl Replication {
             "CREATE_REPLICATION_SLOT {} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT",
             Identifier::quote(&name)
         );
-        let mut cancel = Cancel(Some((self.address.clone(), self.cancel_request.clone())));
+        let mut cancel = Cancel(Some(self.canceller.clone()));
         let answer = observer.supervise(self.pid, &doing, self.exchange(&command)).await?;
         cancel.0 = None;
         match answer {
@@ -265,13 +225,11 @@ impl Replication {
 
 /// A walsender that waits for a transaction does not notice a closed socket, and would keep the
 /// slot's name. So an abandoned command is cancelled on the server.
-struct Cancel(Option<(Address, BytesMut)>);
+struct Cancel(Option<Canceller>);
 
 impl Drop for Cancel {
     fn drop(&mut self) {
-        if let Some((address, request)) = &self.0 {
-            let _ = address.send_once(request);
-        }
+        self.0.iter().for_each(Canceller::cancel);
     }
 }
 

@@ -4,18 +4,31 @@ use super::Session;
 use super::row::literal;
 use crate::event::{Code, Fault, Identifier};
 
-const SCHEMA: &str = include_str!("../../sql/001_schema.sql");
+pub const SCHEMA: &str = include_str!("../../sql/001_schema.sql");
 const OUTBOX: &str = include_str!("../../sql/002_outbox.sql");
-pub const CHECKPOINTS: WorkTables =
-    WorkTables { names: &["outfall.checkpoints"], sql: include_str!("../../sql/003_checkpoints.sql") };
-pub const BACKFILL: WorkTables =
-    WorkTables { names: &["outfall.backfill"], sql: include_str!("../../sql/004_backfill.sql") };
+const ALL: &str = "SELECT, INSERT, UPDATE, DELETE";
+const NO_UPDATE: &str = "SELECT, INSERT, DELETE";
+
+pub const CHECKPOINTS: WorkTables = WorkTables {
+    tables: &[("outfall.checkpoints", ALL, "")],
+    sql: include_str!("../../sql/003_checkpoints.sql"),
+};
+pub const BACKFILL: WorkTables = WorkTables {
+    tables: &[("outfall.backfill", NO_UPDATE, "")],
+    sql: include_str!("../../sql/004_backfill.sql"),
+};
 pub const DEAD_LETTERS: WorkTables = WorkTables {
-    names: &["outfall.dead_letters", "outfall.replays", "outfall.refusals", "outfall.runs", "outfall.audit"],
+    tables: &[
+        ("outfall.dead_letters", ALL, ""),
+        ("outfall.replays", "SELECT, UPDATE, DELETE", "INSERT"),
+        ("outfall.refusals", NO_UPDATE, ""),
+        ("outfall.runs", "SELECT, INSERT, UPDATE", "DELETE"),
+        ("outfall.audit", "", "INSERT"),
+    ],
     sql: include_str!("../../sql/005_dead_letters.sql"),
 };
 pub const CLEANUP: WorkTables = WorkTables {
-    names: &["outfall.horizons", "outfall.spared"],
+    tables: &[("outfall.horizons", NO_UPDATE, ""), ("outfall.spared", NO_UPDATE, "")],
     sql: include_str!("../../sql/006_cleanup.sql"),
 };
 
@@ -30,15 +43,23 @@ pub fn all() -> String {
 
 /// The tables of one migration.
 pub struct WorkTables {
-    names: &'static [&'static str],
-    sql: &'static str,
+    /// Each with the privileges that a run needs on it, and those that only a repair needs.
+    pub tables: &'static [(&'static str, &'static str, &'static str)],
+    pub sql: &'static str,
 }
 
 impl WorkTables {
     /// Whether they are there. It is a fault if this role can neither use them nor make them.
     pub async fn inspect(&self, session: &Session) -> Result<bool, Fault> {
-        for name in self.names {
-            if !self.inspect_one(session, name).await? {
+        self.inspect_for(session, false).await
+    }
+
+    /// As [`WorkTables::inspect`], with what a repair needs besides.
+    pub async fn inspect_for(&self, session: &Session, repairs: bool) -> Result<bool, Fault> {
+        for (name, running, repairing) in self.tables {
+            if !inspect_one(session, name, &[*running, if repairs { repairing } else { "" }].join(","))
+                .await?
+            {
                 return Ok(false);
             }
         }
@@ -53,53 +74,56 @@ impl WorkTables {
         }
     }
 
-    async fn inspect_one(&self, session: &Session, name: &str) -> Result<bool, Fault> {
-        let sql = format!(
-            "SELECT c.oid IS NOT NULL, obj_description(c.oid, 'pg_class'), CASE \
-               WHEN n.oid IS NULL THEN has_database_privilege(current_database(), 'CREATE') \
-               WHEN NOT has_schema_privilege(n.oid, 'USAGE') THEN false \
-               WHEN c.oid IS NULL THEN has_schema_privilege(n.oid, 'CREATE') \
-               ELSE (SELECT bool_and(has_table_privilege(c.oid, p)) FROM unnest('{{SELECT,INSERT,UPDATE,DELETE}}'::text[]) p) END \
-             FROM (SELECT) one LEFT JOIN pg_namespace n ON n.nspname = 'outfall' \
-             LEFT JOIN pg_class c ON c.relnamespace = n.oid AND 'outfall.' || c.relname = {}",
-            literal(name)
-        );
-        let row = session.query_one(&format!("look for {}", name), &sql).await?;
-        let comment = row.optional::<String>(1)?.unwrap_or_default();
-        let format = comment.strip_prefix("Outfall format ").and_then(|number| number.parse::<u32>().ok());
-        if let Some(format) = format.filter(|format| *format > FORMAT) {
-            let cause = format!("{} has format {format}, and this release reads format {FORMAT}", name);
-            return Err(Fault::new(
-                Code::PostgresSetup,
-                cause,
-                "Run the release of Outfall that made it, or a later one.",
-            ));
-        }
-        if row.flag(2) { Ok(row.flag(0)) } else { Err(self.denied(session, row.flag(0))) }
-    }
-
     pub async fn ensure(&self, session: &Session) -> Result<(), Fault> {
         if !self.inspect(session).await? {
             session
-                .query(&format!("make {}", self.names[0]), &format!("{LOCK}; {SCHEMA} {}", self.sql))
+                .query(&format!("make {}", self.tables[0].0), &format!("{LOCK}; {SCHEMA} {}", self.sql))
                 .await?;
         }
         Ok(())
     }
+}
 
-    fn denied(&self, session: &Session, exists: bool) -> Fault {
-        let (name, role) = (self.names.join(", "), Identifier::spell(&session.conninfo.user));
-        let (verb, first) =
-            if exists { ("use", "Run") } else { ("make", "Apply the output of `outfall sql`, and run") };
-        Fault::new(
-            Code::PostgresDenied,
-            format!(
-                "the role {role} may not {verb} the working table{} {name}",
-                if self.names.len() > 1 { "s" } else { "" }
-            ),
-            format!(
-                "{first}: GRANT USAGE ON SCHEMA outfall TO {role}; GRANT SELECT, INSERT, UPDATE, DELETE ON {name} TO {role};"
-            ),
-        )
+async fn inspect_one(session: &Session, name: &str, privileges: &str) -> Result<bool, Fault> {
+    let sql = format!(
+        "SELECT c.oid IS NOT NULL, obj_description(c.oid, 'pg_class'), NOT has_schema_privilege(n.oid, 'USAGE'), \
+           coalesce(has_schema_privilege(n.oid, 'CREATE'), has_database_privilege(current_database(), 'CREATE')), \
+           (SELECT string_agg(p, ', ') FROM regexp_split_to_table({}, ', ?') p WHERE NOT has_table_privilege(c.oid, nullif(p, ''))) \
+         FROM (SELECT) one LEFT JOIN pg_namespace n ON n.nspname = 'outfall' \
+         LEFT JOIN pg_class c ON c.relnamespace = n.oid AND 'outfall.' || c.relname = {}",
+        literal(privileges),
+        literal(name)
+    );
+    let row = session.query_one(&format!("look for {name}"), &sql).await?;
+    let comment = row.optional::<String>(1)?.unwrap_or_default();
+    let format = comment.strip_prefix("Outfall format ").and_then(|number| number.parse::<u32>().ok());
+    if let Some(format) = format.filter(|format| *format > FORMAT) {
+        let cause = format!("{name} has format {format}, and this release reads format {FORMAT}");
+        return Err(Fault::new(
+            Code::PostgresSetup,
+            cause,
+            "Run the release of Outfall that made it, or a later one.",
+        ));
     }
+    let (exists, lacks_usage, may_create, role) =
+        (row.flag(0), row.flag(2), row.flag(3), Identifier::spell(session.role()));
+    let policy = format!("`outfall policy {} --format postgres`", Fault::FILE);
+    let (verb, fix) = match row.optional::<String>(4)? {
+        _ if !exists && (lacks_usage || !may_create) => (
+            "make",
+            format!("As the database's owner, apply the output of {policy}, with --operator for repairs."),
+        ),
+        _ if lacks_usage => {
+            ("use", format!("Run GRANT USAGE ON SCHEMA outfall TO {role}; {policy} prints every right."))
+        }
+        Some(lacking) => {
+            ("use", format!("Run GRANT {lacking} ON {name} TO {role}; {policy} prints every right."))
+        }
+        None => return Ok(exists),
+    };
+    Err(Fault::new(
+        Code::PostgresDenied,
+        format!("the role {role} may not {verb} the working table {name}"),
+        fix,
+    ))
 }

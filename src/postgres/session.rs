@@ -10,6 +10,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::Conninfo;
 use super::error::{Error, within};
+use super::link::Target;
 use super::row::Row;
 use super::socket::Address;
 use crate::event::{Class, Code, Fault};
@@ -34,8 +35,7 @@ pub const PINNED_SETTINGS: &str = "SET search_path = pg_catalog; SET DateStyle =
 
 pub struct Session {
     pub(super) client: Client,
-    pub(super) conninfo: Conninfo,
-    pub(super) address: Address,
+    pub(super) target: Target,
     pub(super) pid: i32,
     /// Such as 15.
     pub major_version: u32,
@@ -52,7 +52,8 @@ impl Session {
                 Err(error) => faults.push(error.fault(&doing)),
                 Ok(addresses) => {
                     for address in addresses {
-                        match Session::open(conninfo, address, &doing).await {
+                        let target = Target { conninfo: conninfo.current(), host: host.clone(), address };
+                        match Session::open(target, &doing).await {
                             Ok(session) => return Ok(session),
                             Err(fault) => faults.push(fault),
                         }
@@ -80,23 +81,22 @@ impl Session {
     }
 
     pub fn dialer(&self) -> Dialer {
-        Dialer { conninfo: self.conninfo.clone(), address: self.address.clone() }
+        Dialer(self.target.clone())
     }
 
-    async fn open(conninfo: &Conninfo, address: Address, doing: &str) -> Result<Session, Fault> {
+    /// The name that it logged in under.
+    pub fn role(&self) -> &str {
+        &self.target.conninfo.user
+    }
+
+    async fn open(target: Target, doing: &str) -> Result<Session, Fault> {
+        let socket = target.open(false).await.map_err(|error| error.fault(doing))?.into_welcomed();
         let mut config = Config::new();
-        config.user(&conninfo.user).dbname(&conninfo.database).application_name(&conninfo.application_name);
-        config.ssl_mode(SslMode::Disable);
-        if let Some(password) = &conninfo.password {
-            config.password(password.expose());
-        }
-        if let Some(options) = &conninfo.options {
-            config.options(options);
-        }
+        config.user(&target.conninfo.user).ssl_mode(SslMode::Disable);
         let closed = CancellationToken::new();
         let close = closed.clone().drop_guard();
-        let login = async {
-            let (client, connection) = config.connect_raw(address.open().await?, NoTls).await?;
+        let prepare = async {
+            let (client, connection) = config.connect_raw(socket, NoTls).await?;
             tokio::spawn(async move {
                 let given_up = async {
                     closed.cancelled().await;
@@ -107,20 +107,21 @@ impl Session {
             let rows = simple_query(&client, PINNED_SETTINGS).await?;
             Ok::<_, Error>((client, rows))
         };
-        let (client, rows) = within(conninfo.connect_timeout, login).await.map_err(|error| match error {
-            Error::Server { message, .. } if message.contains("idle_session_timeout") => Fault::new(
-                Code::PostgresSetup,
-                format!("could not {doing}: it is older than Postgres 14"),
-                "Upgrade Postgres.",
-            ),
-            error => error.fault(doing),
-        })?;
+        let (client, rows) =
+            within(target.conninfo.connect_timeout, prepare).await.map_err(|error| match error {
+                Error::Server { message, .. } if message.contains("idle_session_timeout") => Fault::new(
+                    Code::PostgresSetup,
+                    format!("could not {doing}: it is older than Postgres 14"),
+                    "Upgrade Postgres.",
+                ),
+                error => error.fault(doing),
+            })?;
         let row = Row::only(rows)?;
         if row.flag(1) {
             return Err(Error::Connection("it is a standby".into()).fault(doing));
         }
         let (pid, major_version) = (row.get(0)?, row.get::<u32>(2)? / 10_000);
-        Ok(Session { client, conninfo: conninfo.clone(), address, pid, major_version, _close: close })
+        Ok(Session { client, target, pid, major_version, _close: close })
     }
 
     pub(super) async fn try_query(&self, sql: &str) -> Result<Vec<Row>, Error> {
@@ -203,14 +204,12 @@ impl Session {
 
 /// Opens sessions on one server, without keeping any open.
 #[derive(Clone)]
-pub struct Dialer {
-    conninfo: Conninfo,
-    address: Address,
-}
+pub struct Dialer(Target);
 
 impl Dialer {
     pub async fn connect(&self) -> Result<Session, Fault> {
-        Session::open(&self.conninfo, self.address.clone(), "connect to Postgres").await
+        Session::open(Target { conninfo: self.0.conninfo.current(), ..self.0.clone() }, "connect to Postgres")
+            .await
     }
 }
 

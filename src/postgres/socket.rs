@@ -1,6 +1,6 @@
-//! Finding and opening the socket, the same way for SQL and for replication.
+//! Finding and opening the socket.
 
-use std::io::{self, Write};
+use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -12,14 +12,12 @@ use tokio::net::{TcpStream, UnixStream, lookup_host};
 use super::conninfo::Host;
 
 const KEEPALIVE_IDLE: Duration = Duration::from_secs(30);
-const CANCEL_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 
 pub type Socket = Box<dyn Duplex>;
 
-/// One server. All connections of a run go to the same one, whatever DNS says meanwhile.
 #[derive(Clone, Debug)]
 pub enum Address {
     Tcp(SocketAddr),
@@ -29,10 +27,11 @@ pub enum Address {
 impl Address {
     /// Asks DNS every time, so that a failover by name is followed.
     pub async fn resolve(host: &Host) -> io::Result<Vec<Address>> {
-        if host.name.starts_with('/') {
-            return Ok(vec![Address::Unix(format!("{}/.s.PGSQL.{}", host.name, host.port).into())]);
+        let place = host.address.as_ref().unwrap_or(&host.name);
+        if place.starts_with('/') {
+            return Ok(vec![Address::Unix(format!("{place}/.s.PGSQL.{}", host.port).into())]);
         }
-        Ok(lookup_host((&*host.name, host.port)).await?.map(Address::Tcp).collect())
+        Ok(lookup_host((&**place, host.port)).await?.map(Address::Tcp).collect())
     }
 
     pub async fn open(&self) -> io::Result<Socket> {
@@ -43,16 +42,6 @@ impl Address {
                 socket.set_nodelay(true)?;
                 SockRef::from(&socket).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE_IDLE))?;
                 Ok(Box::new(socket))
-            }
-        }
-    }
-
-    /// Sends one packet on a connection of its own. It blocks, so that a destructor can call it.
-    pub fn send_once(&self, packet: &[u8]) -> io::Result<()> {
-        match self {
-            Address::Unix(path) => std::os::unix::net::UnixStream::connect(path)?.write_all(packet),
-            Address::Tcp(address) => {
-                std::net::TcpStream::connect_timeout(address, CANCEL_TIMEOUT)?.write_all(packet)
             }
         }
     }

@@ -21,7 +21,7 @@ pub struct Table {
     pub has_uuid_key: bool,
     pub is_partitioned: bool,
     pub is_owned: bool,
-    pub may_delete: bool,
+    may_delete: bool,
     may_read: bool,
     hides_rows: bool,
 }
@@ -55,7 +55,7 @@ impl Table {
             has_uuid_key: false,
             is_partitioned: kind == 'p',
             is_owned: row.flag(4),
-            may_delete: row.flag(5) && row.flag(7),
+            may_delete: row.flag(7),
             may_read: row.flag(5),
             hides_rows: row.flag(6),
         };
@@ -144,12 +144,32 @@ impl Table {
 
     /// Only counting old rows and copying them needs this. The stream does not.
     pub fn require_reading(&self, session: &Session) -> Result<(), Fault> {
-        let (name, role) = (&self.name, Identifier::spell(&session.conninfo.user));
+        let otherwise = "Or set `backfill = false` to leave the rows that are already there.";
+        self.require_rights(session, false, "its old rows cannot be counted or published", otherwise)
+    }
+
+    pub fn require_deleting(&self, session: &Session) -> Result<(), Fault> {
+        self.require_rights(session, true, "published rows cannot be cleaned up", "Or remove `cleanup`.")
+    }
+
+    fn require_rights(
+        &self,
+        session: &Session,
+        deletes: bool,
+        effect: &str,
+        otherwise: &str,
+    ) -> Result<(), Fault> {
+        let (name, role) = (&self.name, Identifier::spell(session.role()));
         let (cause, fix) = if !self.may_read {
             let schema = Identifier::spell(&name.schema);
             (
                 format!("the role {role} may not read {name}"),
                 format!("GRANT USAGE ON SCHEMA {schema} TO {role}; GRANT SELECT ON {name} TO {role};"),
+            )
+        } else if deletes && !self.may_delete {
+            (
+                format!("the role {role} may not delete from {name}"),
+                format!("GRANT DELETE ON {name} TO {role};"),
             )
         } else if self.hides_rows {
             (
@@ -159,11 +179,10 @@ impl Table {
         } else {
             return Ok(());
         };
-        let fix = format!("Run {fix} Or set `backfill = false` to leave the rows that are already there.");
         Err(Fault::new(
             Code::PostgresDenied,
-            format!("{cause}, so its old rows cannot be counted or published"),
-            fix,
+            format!("{cause}, so {effect}"),
+            format!("Run {fix} {otherwise}"),
         ))
     }
 
@@ -203,6 +222,7 @@ async fn no_such_table(session: &Session, typed: &str) -> Fault {
         }
         None => "Correct `table` in the connector file, or make an outbox with `outfall sql`.".to_owned(),
     };
-    let (typed, database) = (printable(typed.as_bytes()), Identifier::spell(&session.conninfo.database));
+    let (typed, database) =
+        (printable(typed.as_bytes()), Identifier::spell(&session.target.conninfo.database));
     Fault::new(Code::Table, format!("the table {typed} does not exist in the database {database}"), fix)
 }

@@ -34,7 +34,7 @@ pub async fn keep_clean(watch: &Watch) {
         let fault = round(watch).await.err();
         watch.status.with(|status| status.is_cleanup_failing = fault.is_some());
         if let Some(fault) = fault.as_ref().filter(|fault| Some(&fault.cause) != last_cause.as_ref()) {
-            tracing::warn!("clean-up is held up: {fault}");
+            tracing::warn!("clean-up is held up: {}", fault.clone().for_file(&watch.connector.file));
         }
         last_cause = fault.map(|fault| fault.cause);
         tokio::time::sleep((keep / 100).clamp(SHORTEST_ROUND, LONGEST_ROUND)).await;
@@ -100,6 +100,7 @@ async fn clean_outbox(
     else {
         return Ok(0);
     };
+    table.require_deleting(session)?;
     let chore = Chore { session, slot, generation: checkpoint.generation, table, id_column: &id.name };
     match tracked.unpublished_below {
         Some(floor) if published_below <= floor => return Ok(0),

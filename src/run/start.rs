@@ -52,6 +52,8 @@ pub async fn start(runner: &Runner, batch_bytes: usize) -> Result<Option<Started
         let goal = runner.goal(&session).await?;
         // Without Kafka the slot is not taken, so an outage there never delays a shutdown of Postgres.
         let store = Store::connect(connector, &session, batch_bytes).await?;
+        let kafka_settings = Some(store.producer.effective_settings().into());
+        runner.status.with(|status| status.kafka_settings = kafka_settings);
         if is_taken(runner, &session, slot.as_ref()).await? {
             drop(store);
             match stand_by(runner, session, goal.map(|goal| goal.lsn)).await? {

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Durable, HotKey};
 use crate::event::{Checkpoint, Fault};
+use crate::kafka::effective::Effective;
 use crate::postgres::slot;
 
 /// Postgres is asked for a sign of life every 2 s.
@@ -83,6 +84,8 @@ pub struct Status {
     /// By topic.
     pub skews: Vec<(String, f64)>,
     pub slot: Option<slot::State>,
+    /// Of the latest run's producer.
+    pub kafka_settings: Option<Arc<Effective>>,
     /// When something from Postgres was last dealt with.
     pub active_at: Instant,
     /// All that was committed before this time is published. `None`: not known.
@@ -150,6 +153,7 @@ impl Default for SharedStatus {
             hot_keys: Vec::new(),
             skews: Vec::new(),
             slot: None,
+            kafka_settings: None,
             active_at: Instant::now(),
             published_through: None,
             is_caught_up: false,

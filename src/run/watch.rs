@@ -132,7 +132,7 @@ impl Watch {
         for outcome in
             [self.clear_backfill().await, self.clear_letters().await, cleanup::clean(self, goal).await]
         {
-            outcome.unwrap_or_else(|fault| tracing::warn!("{fault}"));
+            outcome.unwrap_or_else(|fault| tracing::warn!("{}", fault.for_file(&self.connector.file)));
         }
         Ok(())
     }

@@ -8,6 +8,18 @@ use std::time::Duration;
 
 use super::machine::{command, new_folder, signal, wait_for, wait_within};
 
+/// Every secret that a test makes holds this. Every output, log and reply is searched for it.
+pub const MARKER: &str = "s3cr3tMARK";
+
+/// Also for the start of an MSK token, which is in base64, for an RDS token, and for a private key.
+#[track_caller]
+fn assert_no_secret(text: &str) {
+    for sign in [MARKER, "aHR0cHM6Ly9rYWZrYS5", "X-Amz-Signature", "PRIVATE KEY--"] {
+        let line = text.lines().find(|line| line.contains(sign));
+        assert!(line.is_none(), "a secret is shown in {line:?}");
+    }
+}
+
 /// With none of this process's variables, so that no `PG*` or `OUTFALL_*` leaks in.
 pub fn outfall() -> Command {
     let mut command = command(env!("CARGO_BIN_EXE_outfall"));
@@ -55,10 +67,21 @@ impl Bridge {
 
     /// The status code and the body.
     pub fn get(&self, path: &str) -> Option<(u16, String)> {
-        let (mut socket, mut answer) = (std::net::TcpStream::connect(&self.listen).ok()?, String::new());
+        self.send(&format!("GET {path} HTTP/1.0\r\n\r\n"))
+    }
+
+    pub fn send(&self, request: &str) -> Option<(u16, String)> {
+        let socket = std::net::TcpStream::connect(&self.listen).ok()?;
         socket.set_read_timeout(Some(Duration::from_secs(5))).unwrap();
-        write!(socket, "GET {path} HTTP/1.0\r\n\r\n").ok()?;
-        socket.read_to_string(&mut answer).ok()?;
+        Bridge::exchange(socket, request)
+    }
+
+    pub fn exchange(mut stream: impl Read + Write, request: &str) -> Option<(u16, String)> {
+        // A listener that refuses a request does not read the rest of it.
+        let mut answer = Vec::new();
+        let _ = (stream.write_all(request.as_bytes()), stream.read_to_end(&mut answer));
+        let answer = String::from_utf8_lossy(&answer);
+        assert_no_secret(&answer);
         Some((answer.get(9..12)?.parse().ok()?, answer.split_once("\r\n\r\n")?.1.to_owned()))
     }
 
@@ -142,6 +165,8 @@ impl Drop for Bridge {
             let log = self.log();
             let lines: Vec<_> = log.lines().collect();
             eprintln!("--- the end of outfall's log\n{}", lines[lines.len().saturating_sub(40)..].join("\n"));
+        } else {
+            assert_no_secret(&(self.log() + &self.stdout()));
         }
     }
 }

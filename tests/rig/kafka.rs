@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 use std::sync::{LazyLock, Mutex};
 use std::time::{Duration, Instant};
@@ -55,6 +55,11 @@ impl Kafka {
 
     /// With several brokers, every topic has a replica on each.
     pub fn cluster(size: usize) -> &'static Kafka {
+        Kafka::custom(size, |_, _, _| Vec::new())
+    }
+
+    /// `more` is given a node's folder, port and controller port, and returns settings for it.
+    pub fn custom(size: usize, more: impl Fn(&Path, u16, u16) -> Vec<String>) -> &'static Kafka {
         let (ports, controllers): (Vec<_>, Vec<_>) = (0..size).map(|_| (free_port(), free_port())).unzip();
         let voters: Vec<_> =
             controllers.iter().enumerate().map(|(id, port)| format!("{id}@127.0.0.1:{port}")).collect();
@@ -79,7 +84,8 @@ impl Kafka {
         let format = |id: usize| {
             let folder = new_folder("kafka");
             let addresses = [ports[id].to_string(), controllers[id].to_string(), format!("node.id={id}")];
-            run(servers().arg("kafka-init").arg(&folder).args(addresses).args(&settings));
+            let own = more(&folder, ports[id], controllers[id]);
+            run(servers().arg("kafka-init").arg(&folder).args(addresses).args(&settings).args(own));
             (folder, Mutex::new(None))
         };
         let kafka = Box::leak(Box::new(Kafka { nodes: (0..size).map(format).collect(), ports }));

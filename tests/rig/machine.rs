@@ -1,9 +1,9 @@
 //! Folders, ports, child processes and waiting.
 
 use std::net::TcpListener;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
@@ -55,6 +55,16 @@ pub fn new_folder(kind: &str) -> PathBuf {
     std::fs::create_dir(&folder).unwrap();
     std::fs::set_permissions(&folder, PermissionsExt::from_mode(0o755)).unwrap();
     folder
+}
+
+/// Replaces the file in one step. It belongs to the owner of its folder. Returns its path.
+pub fn write_private(path: &Path, content: &[u8]) -> String {
+    let (folder, draft) = (path.parent().unwrap(), path.with_extension("draft"));
+    std::fs::write(&draft, content).unwrap();
+    std::fs::set_permissions(&draft, PermissionsExt::from_mode(0o600)).unwrap();
+    std::os::unix::fs::chown(&draft, Some(folder.metadata().unwrap().uid()), None).unwrap();
+    std::fs::rename(draft, path).unwrap();
+    path.to_str().unwrap().to_owned()
 }
 
 /// Below 32768, where the kernel gives no port to an outgoing connection.

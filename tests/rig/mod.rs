@@ -1,22 +1,27 @@
 //! Real servers on loopback, the real binary, and a checker. Each test gets a Postgres of its own.
 //! One Kafka broker serves them all, under names of their own.
 
+pub mod aws;
 mod bridge;
+mod certificates;
 mod checker;
 mod kafka;
 mod machine;
 mod postgres;
 mod proxy;
+mod secure;
 mod writers;
 
 use std::path::PathBuf;
 
-pub use bridge::{Bridge, Finished, outfall};
+pub use bridge::{Bridge, Finished, MARKER, outfall};
+pub use certificates::Certificate;
 pub use checker::Findings;
 pub use kafka::{Kafka, Record, java_partition};
-pub use machine::{free_port, new_folder, servers, wait_for};
+pub use machine::{command, free_port, new_folder, servers, wait_for};
 pub use postgres::Postgres;
 pub use proxy::{Api, Proxy, Verdict, Weather};
+pub use secure::{Acl, Secure, password_of};
 pub use writers::Writers;
 
 /// `ledger` keeps every committed row, whatever is deleted from the outbox.
@@ -40,6 +45,8 @@ pub struct Rig {
     pub pg: Postgres,
     pub kafka: &'static Kafka,
     pub file: File,
+    /// For every command.
+    pub variables: Vec<(&'static str, String)>,
 }
 
 /// The connector file. It is written anew for each command.
@@ -76,7 +83,7 @@ impl Rig {
             create_topics: true,
             ..File::default()
         };
-        Rig { name, folder, pg, kafka, file }
+        Rig { name, folder, pg, kafka, file, variables: Vec::new() }
     }
 
     pub fn slot(&self) -> String {
@@ -123,9 +130,20 @@ impl Rig {
         proxy
     }
 
+    pub fn outfall(&self) -> std::process::Command {
+        let mut command = outfall();
+        command.envs(self.variables.iter().cloned()).env("HOME", &self.folder);
+        command
+    }
+
+    /// Writes a file that only its owner may read, beside the connector's, and returns its path.
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> String {
+        machine::write_private(&self.folder.join(name), content.as_ref())
+    }
+
     /// Runs `outfall COMMAND FILE FLAGS...` to its end.
     pub fn command(&self, command: &str, flags: &[&str]) -> Finished {
-        Bridge::spawn(outfall().arg(command).arg(self.path()).args(flags)).finish()
+        Bridge::spawn(self.outfall().arg(command).arg(self.path()).args(flags)).finish()
     }
 
     pub fn spawn(&self) -> Bridge {
@@ -135,7 +153,7 @@ impl Rig {
     pub fn spawn_with(&self, variables: &[(&str, &str)]) -> Bridge {
         let listen = format!("127.0.0.1:{}", free_port());
         let mut bridge = Bridge::spawn(
-            outfall().args(["run", &self.path(), "--listen", &listen]).envs(variables.iter().copied()),
+            self.outfall().args(["run", &self.path(), "--listen", &listen]).envs(variables.iter().copied()),
         );
         bridge.listen = listen;
         bridge

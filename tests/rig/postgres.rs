@@ -7,7 +7,8 @@ use std::sync::LazyLock;
 
 use postgres::{Client, NoTls, SimpleQueryMessage};
 
-use super::machine::{command, free_port, new_folder, run, servers, signal, wait_for};
+use super::Certificate;
+use super::machine::{command, free_port, new_folder, run, servers, signal, wait_for, write_private};
 
 static BIN: LazyLock<String> = LazyLock::new(|| run(servers().arg("pg-bin")));
 static TEMPLATE: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -103,6 +104,25 @@ impl Postgres {
         let mut file =
             std::fs::OpenOptions::new().append(true).open(self.folder.join("postgresql.conf")).unwrap();
         writeln!(file, "{}", settings.join("\n")).unwrap();
+    }
+
+    /// Restarts with this certificate, or without TLS, and with this rule for all but the role `postgres`.
+    /// `rule` is a line of `pg_hba.conf` without its database, user and address.
+    pub fn secure(&mut self, certificate: Option<&Certificate>, rule: &str) {
+        let (kind, method) = rule.split_once(' ').unwrap();
+        let rules = format!("host all postgres 127.0.0.1/32 trust\n{kind} all all 127.0.0.1/32 {method}\n");
+        self.stop();
+        self.write("pg_hba.conf", rules);
+        self.configure(&[if certificate.is_some() { "ssl = on" } else { "ssl = off" }]);
+        if let Some(certificate) = certificate {
+            self.write("server.crt", &certificate.pem);
+            self.write("server.key", certificate.key_pem(None));
+        }
+        self.start();
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        write_private(&self.folder.join(name), content.as_ref());
     }
 
     /// One of Postgres's programs, run as the owner of its files.

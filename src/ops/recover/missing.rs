@@ -50,7 +50,8 @@ pub async fn find<'a>(
         missing.selections.push(selection);
         missing.warnings.extend(warning);
     }
-    let (measurer, mut ranges) = (Consumer::new(&connector.kafka, Isolation::Uncommitted)?, Vec::new());
+    let (measurer, mut ranges) =
+        (Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?, Vec::new());
     for topic in topics.iter().filter(|topic| check_topic_name(topic.as_bytes()).is_ok()) {
         let found = measurer.ranges(topic).await?;
         let policy =
@@ -65,7 +66,7 @@ pub async fn find<'a>(
         ranges.extend(found);
     }
     let (mut scan, mut digests) = (
-        Consumer::new(&connector.kafka, Isolation::Committed)?.scan(ranges).await?,
+        Consumer::connect(&connector.kafka, Isolation::Committed).await?.scan(ranges).await?,
         Digests::new(view).await?,
     );
     scan.patience = PATIENCE;
@@ -96,12 +97,14 @@ pub async fn find<'a>(
 /// rising, and each topic's pinned partition count, so that keys stay where they are.
 pub async fn read_tails(connector: &Connector) -> Result<(u16, BTreeMap<String, i32>), Fault> {
     let (consumer, mut generation, mut pins) =
-        (Consumer::new(&connector.kafka, Isolation::Uncommitted)?, 1, BTreeMap::new());
+        (Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?, 1, BTreeMap::new());
     for (topic, partitions) in event_topics(connector, &consumer).await? {
         let tail = |range: Range| Range { start: range.start.max(range.end - TAIL_OFFSETS), ..range };
         let tails = consumer.ranges(&topic).await?.into_iter().map(tail).collect();
-        let (mut scan, mut newest) =
-            (Consumer::new(&connector.kafka, Isolation::Uncommitted)?.scan(tails).await?, BTreeMap::new());
+        let (mut scan, mut newest) = (
+            Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?.scan(tails).await?,
+            BTreeMap::new(),
+        );
         while let Some(record) = scan.next().await? {
             let Some(position) = record
                 .header(header::POSITION)

@@ -124,6 +124,7 @@ async fn set_aside(
     position: Position,
 ) -> Result<Checkpoint, Fault> {
     schema::DEAD_LETTERS.ensure(session).await?;
+    schema::DEAD_LETTERS.inspect_for(session, true).await?;
     let change = desk::Change::begin(session, &connector.postgres.slot).await?;
     change.refuse(position, "an operator set it aside").await?;
     change

@@ -126,7 +126,8 @@ pub async fn verify(
 }
 
 async fn ranges(connector: &Connector) -> Result<Vec<Range>, Fault> {
-    let (consumer, mut ranges) = (Consumer::new(&connector.kafka, Isolation::Uncommitted)?, Vec::new());
+    let (consumer, mut ranges) =
+        (Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?, Vec::new());
     for (topic, _) in event_topics(connector, &consumer).await? {
         ranges.extend(consumer.ranges(&topic).await?);
     }
@@ -238,7 +239,7 @@ impl Verification<'_> {
         let ends: HashMap<_, _> =
             earlier.iter().map(|range| ((&*range.topic, range.partition), range.end)).collect();
         let (mut scan, mut count) =
-            (Consumer::new(&self.connector.kafka, Isolation::Committed)?.scan(now).await?, 0);
+            (Consumer::connect(&self.connector.kafka, Isolation::Committed).await?.scan(now).await?, 0);
         scan.patience = PATIENCE;
         while let Some(record) = scan.next().await? {
             if record.header(header::REPLAY_ID).is_none() {

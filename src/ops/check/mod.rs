@@ -1,15 +1,17 @@
 //! `outfall check`: everything that would stop a connector, found in one go and without changing anything.
 
+mod topics;
+
 use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use crate::capture::check_topic_name;
+use topics::Cluster;
+
 use crate::config::Loaded;
 use crate::delivery::Plan;
-use crate::event::text::quoted;
-use crate::event::{Code, Fault, Identifier};
-use crate::kafka::{self, Consumer, Delivery, Isolation, Producer};
+use crate::event::Fault;
+use crate::kafka::{Delivery, security};
 use crate::postgres::backfill::View;
 use crate::postgres::{Replication, Session, digests, publication, schema, slot};
 use crate::run::{self, CheckpointPlace, Connector, Survey};
@@ -37,10 +39,13 @@ pub async fn check(loaded: Loaded) -> Report {
     let mut report = Report { file: loaded.file, problems: loaded.problems, ..Report::default() };
     if let Some(connector) = &loaded.connector {
         report.connector = Some(connector.name.clone());
-        let topics = check_kafka(connector, &mut report).await;
-        let wanted = check_postgres(connector, topics.is_some(), &mut report).await;
-        if let Some(topics) = topics {
-            check_topics(connector, &topics, wanted.unwrap_or_default(), &mut report);
+        report.warnings.extend(security::warnings(&connector.kafka));
+        let cluster = Cluster::open(connector, &mut report).await;
+        let shows_checkpoint = cluster.as_ref().is_some_and(|cluster| cluster.shows_checkpoint);
+        let wanted = check_postgres(connector, shows_checkpoint, &mut report).await;
+        if let Some(cluster) = cluster {
+            let outcome = cluster.check_event_topics(wanted.unwrap_or_default(), &mut report).await;
+            report.note(outcome);
         }
     }
     let mut seen = BTreeSet::new();
@@ -49,22 +54,10 @@ pub async fn check(loaded: Loaded) -> Report {
     report
 }
 
-/// Returns the cluster's topics.
-async fn check_kafka(connector: &Connector, report: &mut Report) -> Option<Vec<String>> {
-    let settings = &connector.kafka;
-    report.note(Producer::connect(settings, settings.batch_bytes()).await)?;
-    let consumer = report.note(Consumer::new(settings, Isolation::Uncommitted))?;
-    let topics: Vec<_> = report.note(consumer.topics().await)?.into_iter().map(|(topic, _)| topic).collect();
-    if connector.checkpoints == CheckpointPlace::Kafka && topics.contains(&settings.checkpoint_topic) {
-        report.note(kafka::checkpoints::check_retention(settings).await);
-    }
-    Some(topics)
-}
-
 /// Returns the topics that the outboxes' rows belong in, each with its outbox.
 async fn check_postgres(
     connector: &Connector,
-    has_kafka: bool,
+    shows_checkpoint: bool,
     report: &mut Report,
 ) -> Option<Vec<(usize, String)>> {
     let settings = &connector.postgres;
@@ -84,7 +77,7 @@ async fn check_postgres(
     let mut new_tables: Vec<_> = if slot.is_none() { (0..survey.tables.len()).collect() } else { Vec::new() };
     if survey.server.can_stream()
         && let Some((_, identity)) = report.note(Replication::connect(&session).await)
-        && (has_kafka || connector.checkpoints == CheckpointPlace::Postgres)
+        && (shows_checkpoint || connector.checkpoints == CheckpointPlace::Postgres)
         && let Some((_, verdict)) =
             report.note(survey.forecast(&session, connector, &identity, slot.as_ref()).await)
     {
@@ -123,15 +116,7 @@ async fn check_chores(connector: &Connector, session: &Session, survey: &Survey,
         .filter(|(_, at)| connector.outboxes[**at].cleanup_after.is_some())
     {
         report.note(schema::CLEANUP.inspect(session).await);
-        if !table.may_delete {
-            let (name, role) = (&table.name, Identifier::spell(&connector.postgres.conninfo.user));
-            let cause = format!("the role {role} may not delete from {name}, which `cleanup` asks for");
-            report.problems.push(Fault::new(
-                Code::PostgresDenied,
-                cause,
-                format!("Run GRANT SELECT, DELETE ON {name} TO {role};"),
-            ));
-        }
+        report.note(table.require_deleting(session));
     }
 }
 
@@ -149,38 +134,6 @@ async fn check_new_outbox(
         report.warnings.extend(run::selection(outbox, table, String::new()).1);
         if !is_first || connector.kafka.delivery == Delivery::ExactlyOnce {
             report.note(schema::BACKFILL.inspect(session).await);
-        }
-    }
-}
-
-fn check_topics(
-    connector: &Connector,
-    existing: &[String],
-    mut wanted: Vec<(usize, String)>,
-    report: &mut Report,
-) {
-    let is_made = connector.kafka.create_topics.is_some() || connector.kafka.broker_creates_topics();
-    for (index, outbox) in connector.outboxes.iter().enumerate() {
-        wanted.extend(outbox.topic.constant().map(|topic| (index, topic.to_owned())));
-        if !is_made
-            && !wanted.iter().any(|(of, _)| *of == index)
-            && !existing.iter().any(|topic| outbox.topic.matches(topic))
-        {
-            let cause = format!("no topic of the form {} exists", outbox.topic);
-            report.problems.push(Fault::new(Code::Topic, cause, "Create one for each value, or let Outfall do so with `create_topics = { partitions = 6 }` under [kafka]."));
-        }
-    }
-    for (index, topic) in wanted.iter().filter(|(_, topic)| !existing.contains(topic)) {
-        let outbox = &connector.outboxes[*index];
-        match check_topic_name(topic.as_bytes()) {
-            Err(rule) => report.warnings.push(format!(
-                "{}.{} holds a row whose topic would be {}, but {rule}. Such a row cannot be published.",
-                outbox.schema,
-                outbox.table,
-                quoted(topic)
-            )),
-            Ok(()) if is_made => {}
-            Ok(()) => report.problems.push(kafka::missing_topic(topic)),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The producer's calls into librdkafka. All of the crate's unsafe Kafka code is here.
+//! The producer's calls into librdkafka.
 //!
 //! rdkafka's own producer looks its topic up under a client-wide lock for each record, polls for
 //! 100 ms in every flush, and cannot watch requests. This one keeps topic handles, waits on
@@ -8,19 +8,20 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{self, NonNull};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::Duration;
 
+use rdkafka::ClientConfig;
 use rdkafka::bindings::{self as sys, rd_kafka_vtype_t as Field};
 use rdkafka::client::Client;
 use rdkafka::error::RDKafkaErrorCode as Kafka;
 use rdkafka::types::{RDKafkaRespErr, RDKafkaType};
-use rdkafka::{ClientConfig, ClientContext};
 
-use super::error::{Context, cannot_create};
+use super::{NO_ERROR, Undelivered, serve, text};
 use crate::event::Fault;
+use crate::kafka::context::Context;
+use crate::kafka::error::cannot_create;
 
+const INIT_PRODUCER_ID: i16 = 22;
 const END_TXN: i16 = 26;
-const NO_ERROR: RDKafkaRespErr = RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR;
 const INTERCEPTOR: &CStr = c"outfall";
 
 pub struct Native {
@@ -28,14 +29,16 @@ pub struct Native {
     queue: NonNull<sys::rd_kafka_queue_t>,
     topics: Mutex<Vec<Topic>>,
     /// Declared after the client, whose threads use it until the client is dropped.
-    end_txn: Box<EndTxnWatch>,
+    requests: Box<RequestWatch>,
 }
 
 /// Flags and not a count, since librdkafka reports one answer twice.
 #[derive(Default)]
-struct EndTxnWatch {
+struct RequestWatch {
+    /// These two are about `EndTxn`.
     is_awaited: AtomicBool,
     was_unanswered: AtomicBool,
+    has_asked_for_id: AtomicBool,
 }
 
 // SAFETY: librdkafka's handles may be used from any thread.
@@ -58,15 +61,6 @@ pub struct Outgoing<'a> {
     pub tag: usize,
 }
 
-pub struct Undelivered {
-    pub code: Kafka,
-    pub topic: String,
-    pub tag: usize,
-    pub headers: Vec<(Vec<u8>, Option<Vec<u8>>)>,
-    /// Key, value and headers, before compression.
-    pub bytes: usize,
-}
-
 pub struct CallError {
     pub code: Kafka,
     pub detail: String,
@@ -83,10 +77,10 @@ pub enum TransactionCall {
 }
 
 impl Native {
-    pub fn new(config: &ClientConfig) -> Result<Native, Fault> {
+    pub fn new(config: &ClientConfig, context: Context) -> Result<Native, Fault> {
         let native_config = config.create_native_config().map_err(cannot_create)?;
-        let end_txn = Box::<EndTxnWatch>::default();
-        let watch = ptr::from_ref(&*end_txn).cast_mut().cast();
+        let requests = Box::<RequestWatch>::default();
+        let watch = ptr::from_ref(&*requests).cast_mut().cast();
         // SAFETY: the configuration is live, and the watch outlives the client that is made from it.
         unsafe {
             sys::rd_kafka_conf_set_events(
@@ -100,12 +94,12 @@ impl Native {
                 watch,
             );
         }
-        let client = Client::new(config, native_config, RDKafkaType::RD_KAFKA_PRODUCER, Context::default())
+        let client = Client::new(config, native_config, RDKafkaType::RD_KAFKA_PRODUCER, context)
             .map_err(cannot_create)?;
         // SAFETY: the client is live. `drop` gives the reference back.
         let queue = NonNull::new(unsafe { sys::rd_kafka_queue_get_main(client.native_ptr()) })
             .expect("a client has a main queue");
-        Ok(Native { client, queue, topics: Mutex::default(), end_txn })
+        Ok(Native { client, queue, topics: Mutex::default(), requests })
     }
 
     pub fn client(&self) -> &Client<Context> {
@@ -114,26 +108,12 @@ impl Native {
 
     /// Whether an `EndTxn` request was sent that may still be on its way.
     pub fn has_unanswered_end_txn(&self) -> bool {
-        self.end_txn.was_unanswered.load(SeqCst)
+        self.requests.was_unanswered.load(SeqCst)
     }
 
-    /// Blocks until a broker has answered. It asks about no topic, so it needs no right and makes none.
-    pub fn greet(&self, timeout: Duration) -> bool {
-        let mut metadata = ptr::null();
-        // SAFETY: the client is live, and the answer, where there is one, is destroyed once.
-        unsafe {
-            let outcome = sys::rd_kafka_metadata(
-                self.client.native_ptr(),
-                0,
-                ptr::null_mut(),
-                &mut metadata,
-                timeout.as_millis() as c_int,
-            );
-            if outcome == NO_ERROR {
-                sys::rd_kafka_metadata_destroy(metadata);
-            }
-            outcome == NO_ERROR
-        }
+    /// Whether a request for a producer id has been answered, with yes or no.
+    pub fn has_asked_for_id(&self) -> bool {
+        self.requests.has_asked_for_id.load(SeqCst)
     }
 
     pub fn topic(&self, name: &str) -> Option<Topic> {
@@ -217,36 +197,8 @@ impl Native {
 
     /// Serves the waiting events. Returns the first record of each failed batch.
     pub fn drain(&self) -> Vec<Undelivered> {
-        let (context, mut failed) = (self.client.context(), Vec::new());
-        // SAFETY: the queue is live, and nothing that an event owns is used after it is destroyed.
-        unsafe {
-            while let Some(event) =
-                NonNull::new(sys::rd_kafka_queue_poll(self.queue.as_ptr(), 0)).map(NonNull::as_ptr)
-            {
-                match sys::rd_kafka_event_type(event) {
-                    sys::RD_KAFKA_EVENT_DR => {
-                        let message = sys::rd_kafka_event_message_next(event).as_ref();
-                        failed.extend(
-                            message
-                                .filter(|message| message.err != NO_ERROR)
-                                .map(|message| undelivered(message)),
-                        );
-                    }
-                    sys::RD_KAFKA_EVENT_ERROR => context.note(
-                        sys::rd_kafka_event_error(event).into(),
-                        &text(sys::rd_kafka_event_error_string(event)),
-                    ),
-                    sys::RD_KAFKA_EVENT_LOG => {
-                        let (mut facility, mut line, mut level) = (ptr::null(), ptr::null(), 0);
-                        sys::rd_kafka_event_log(event, &mut facility, &mut line, &mut level);
-                        context.log(rdkafka::config::RDKafkaLogLevel::Debug, "", &text(line));
-                    }
-                    _ => {}
-                }
-                sys::rd_kafka_event_destroy(event);
-            }
-        }
-        failed
+        // SAFETY: the queue is this client's, and live.
+        unsafe { serve(self.queue.as_ptr(), self.client.context()) }
     }
 }
 
@@ -262,52 +214,6 @@ impl Drop for Native {
             sys::rd_kafka_queue_destroy(self.queue.as_ptr());
         }
     }
-}
-
-/// A record's headers as bytes. rdkafka's own reader panics on a name that is not UTF-8.
-pub fn headers(message: &rdkafka::message::BorrowedMessage<'_>) -> Vec<(Vec<u8>, Option<Vec<u8>>)> {
-    // SAFETY: the message is live while it is borrowed.
-    unsafe { read_headers(message.ptr()) }
-}
-
-unsafe fn read_headers(message: *const sys::rd_kafka_message_t) -> Vec<(Vec<u8>, Option<Vec<u8>>)> {
-    let (mut list, mut headers) = (ptr::null_mut(), Vec::new());
-    let (mut name, mut value, mut size) = (ptr::null(), ptr::null(), 0);
-    // SAFETY: the caller's message is live and owns the list, and each value comes with its size.
-    unsafe {
-        if sys::rd_kafka_message_headers(message, &mut list) == NO_ERROR {
-            while sys::rd_kafka_header_get_all(list, headers.len(), &mut name, &mut value, &mut size)
-                == NO_ERROR
-            {
-                let value =
-                    (!value.is_null()).then(|| std::slice::from_raw_parts(value.cast::<u8>(), size).to_vec());
-                headers.push((CStr::from_ptr(name).to_bytes().to_vec(), value));
-            }
-        }
-    }
-    headers
-}
-
-unsafe fn undelivered(message: &sys::rd_kafka_message_t) -> Undelivered {
-    // SAFETY: the caller's message is live, and holds a reference to its topic.
-    let (headers, topic) = unsafe { (read_headers(message), text(sys::rd_kafka_topic_name(message.rkt))) };
-    let header_bytes: usize =
-        headers.iter().map(|(name, value)| name.len() + value.as_ref().map_or(0, Vec::len)).sum();
-    Undelivered {
-        code: message.err.into(),
-        topic,
-        tag: message._private.addr(),
-        headers,
-        bytes: message.len + message.key_len + header_bytes,
-    }
-}
-
-unsafe fn text(string: *const c_char) -> String {
-    if string.is_null() {
-        return String::new();
-    }
-    // SAFETY: the caller's string ends in NUL.
-    unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned()
 }
 
 unsafe fn take_error(error: *mut sys::rd_kafka_error_t) -> Result<(), CallError> {
@@ -356,7 +262,7 @@ unsafe extern "C" fn on_request(
 ) -> RDKafkaRespErr {
     if api == END_TXN {
         // SAFETY: this is the watch that `Native::new` registered.
-        let watch = unsafe { &*watch.cast::<EndTxnWatch>() };
+        let watch = unsafe { &*watch.cast::<RequestWatch>() };
         watch.was_unanswered.fetch_or(watch.is_awaited.swap(true, SeqCst), SeqCst);
     }
     NO_ERROR
@@ -375,9 +281,12 @@ unsafe extern "C" fn on_response(
     error: RDKafkaRespErr,
     watch: *mut c_void,
 ) -> RDKafkaRespErr {
-    if api == END_TXN && error == NO_ERROR {
-        // SAFETY: this is the watch that `Native::new` registered.
-        unsafe { &*watch.cast::<EndTxnWatch>() }.is_awaited.store(false, SeqCst);
+    // SAFETY: this is the watch that `Native::new` registered.
+    let watch = unsafe { &*watch.cast::<RequestWatch>() };
+    match (api, error) {
+        (END_TXN, NO_ERROR) => watch.is_awaited.store(false, SeqCst),
+        (INIT_PRODUCER_ID, NO_ERROR) => watch.has_asked_for_id.store(true, SeqCst),
+        _ => {}
     }
     NO_ERROR
 }

@@ -3,20 +3,28 @@
 //! tokio-postgres has a parser, but it reads no variables and refuses keys that libpq accepts. No
 //! error here quotes the text: a stray character can move part of a password anywhere in it.
 
+mod syntax;
+
 use std::collections::BTreeMap;
 use std::fmt;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
-use crate::event::Secret;
-use crate::event::text::{nearest, printable};
+use syntax::{read_pairs, url_body};
+
+use super::login::METHODS;
+use super::{passfile, tls};
+use crate::credentials::{Live, aws};
+use crate::event::text::printable;
+use crate::event::{Fault, Secret};
 
 const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const SOCKET_FOLDERS: [&str; 2] = ["/var/run/postgresql", "/tmp"];
 
-/// The keys that matter, each with its variable.
-const KEYS: [(&str, &str); 13] = [
+/// The keys that matter, each with its variable, if it has one.
+const KEYS: [(&str, &str); 27] = [
     ("host", "PGHOST"),
     ("hostaddr", "PGHOSTADDR"),
     ("port", "PGPORT"),
@@ -28,6 +36,20 @@ const KEYS: [(&str, &str); 13] = [
     ("connect_timeout", "PGCONNECT_TIMEOUT"),
     ("sslmode", "PGSSLMODE"),
     ("channel_binding", "PGCHANNELBINDING"),
+    ("sslrootcert", "PGSSLROOTCERT"),
+    ("sslcert", "PGSSLCERT"),
+    ("sslkey", "PGSSLKEY"),
+    ("sslpassword", ""),
+    ("sslcertmode", "PGSSLCERTMODE"),
+    ("sslcrl", "PGSSLCRL"),
+    ("sslcrldir", "PGSSLCRLDIR"),
+    ("sslsni", "PGSSLSNI"),
+    ("sslnegotiation", "PGSSLNEGOTIATION"),
+    ("ssl_min_protocol_version", "PGSSLMINPROTOCOLVERSION"),
+    ("ssl_max_protocol_version", "PGSSLMAXPROTOCOLVERSION"),
+    ("require_auth", "PGREQUIREAUTH"),
+    ("requiressl", "PGREQUIRESSL"),
+    ("passfile", "PGPASSFILE"),
     ("gssencmode", "PGGSSENCMODE"),
     ("service", "PGSERVICE"),
 ];
@@ -35,10 +57,9 @@ const KEYS: [(&str, &str); 13] = [
 /// Accepted so that one string serves psql too. Outfall decides these itself, or has no use for them.
 const IGNORED_KEYS: &str = "target_session_attrs load_balance_hosts client_encoding replication \
     fallback_application_name keepalives keepalives_idle keepalives_interval keepalives_count tcp_user_timeout \
-    passfile sslcert sslkey sslpassword sslrootcert sslcrl sslcrldir sslsni sslcompression sslcertmode \
-    sslnegotiation ssl_min_protocol_version ssl_max_protocol_version krbsrvname gsslib gssdelegation";
+    sslcompression krbsrvname gsslib gssdelegation";
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Conninfo {
     pub hosts: Vec<Host>,
     pub user: String,
@@ -47,18 +68,28 @@ pub struct Conninfo {
     pub options: Option<String>,
     pub application_name: String,
     pub connect_timeout: Duration,
+    /// Makes RDS IAM tokens, which take the place of any password.
+    pub signer: Option<aws::Signer>,
+    /// The text that this was read from, where the login in it may change.
+    pub source: Option<Live>,
+    pub(super) tls: tls::Options,
+    /// The ways of logging in that the server may ask for.
+    pub(super) methods: Vec<&'static str>,
+    passfile: PathBuf,
 }
 
-/// A name, an IP address, or the folder of a Unix socket.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Host {
+    /// A name, an IP address, or the folder of a Unix socket.
     pub name: String,
+    /// Where to connect instead. Certificates and passwords still go by the name.
+    pub address: Option<String>,
     pub port: u16,
 }
 
 impl fmt::Display for Host {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = printable(self.name.as_bytes());
+        let name = printable(self.address.as_ref().unwrap_or(&self.name).as_bytes());
         if name.contains(':') {
             write!(f, "[{name}]:{}", self.port)
         } else {
@@ -67,19 +98,25 @@ impl fmt::Display for Host {
     }
 }
 
-type Pairs = BTreeMap<String, String>;
+pub(super) type Pairs = BTreeMap<String, String>;
 
 impl Conninfo {
     /// `variable` looks up an environment variable.
     pub fn parse(text: &str, variable: impl Fn(&str) -> Option<String>) -> Result<Conninfo, String> {
         let mut pairs = read_pairs(text)?;
         for (key, name) in KEYS {
-            if let (false, Some(value)) = (pairs.contains_key(key), variable(name).filter(|v| !v.is_empty()))
+            if !name.is_empty()
+                && let (false, Some(value)) =
+                    (pairs.contains_key(key), variable(name).filter(|v| !v.is_empty()))
             {
                 pairs.insert(key.to_owned(), value);
             }
         }
+        if pairs.get("requiressl").is_some_and(|flag| flag == "1") {
+            pairs.entry("sslmode".into()).or_insert("require".into());
+        }
         refuse_unsupported(&pairs)?;
+        let home = variable("HOME").map(PathBuf::from).or_else(std::env::home_dir).unwrap_or("/".into());
         let user = pairs
             .remove("user")
             .or_else(|| variable("USER"))
@@ -90,8 +127,14 @@ impl Conninfo {
             Some(Ok(seconds)) => Duration::from_secs(seconds as u64),
             Some(Err(_)) => return Err("its connect_timeout is not a number of seconds".into()),
         };
+        let tls = tls::Options::new(&pairs, &home)?;
         Ok(Conninfo {
-            hosts: hosts(&pairs)?,
+            hosts: hosts(&pairs, tls.mode == tls::Mode::VerifyFull)?,
+            tls,
+            methods: methods(&pairs)?,
+            passfile: pairs.get("passfile").map_or_else(|| home.join(".pgpass"), PathBuf::from),
+            signer: None,
+            source: None,
             password: pairs.remove("password").map(Secret::new),
             database: pairs.remove("dbname").unwrap_or_else(|| user.clone()),
             options: pairs.remove("options"),
@@ -99,6 +142,34 @@ impl Conninfo {
             user,
             connect_timeout,
         })
+    }
+
+    /// With the user and the passwords that its files hold now. The server stays the same.
+    pub(super) fn current(&self) -> Conninfo {
+        let mut now = self.clone();
+        if let Some(mut pairs) =
+            self.source.as_ref().and_then(|text| read_pairs(text.get().expose().trim()).ok())
+        {
+            now.user = pairs.remove("user").unwrap_or(now.user);
+            now.password = pairs.remove("password").map(Secret::new).or(now.password);
+            now.tls.key_password = pairs.remove("sslpassword").map(Secret::new);
+        }
+        now
+    }
+
+    /// The inner error says why there is none, which matters only if the server asks.
+    pub(super) async fn password_for(&self, host: &Host) -> Result<Result<Secret, String>, Fault> {
+        if let Some(signer) = &self.signer {
+            return signer.rds_token(&host.name, host.port, &self.user).await.map(Ok);
+        }
+        Ok(self.password.clone().map_or_else(
+            || {
+                let name = if SOCKET_FOLDERS.contains(&&*host.name) { "localhost" } else { &host.name };
+                passfile::find(&self.passfile, [name, &host.port.to_string(), &self.database, &self.user])
+                    .map_err(|why| crate::credentials::tls::about("password", &self.passfile, &why))
+            },
+            Ok,
+        ))
     }
 
     /// `value` as it must be written after `before`. A password is escaped, so that it may hold any
@@ -117,18 +188,21 @@ impl Conninfo {
         }
     }
 
-    /// `text` with its password, if it has one, replaced by `stand_in`.
-    pub fn replace_password(text: &str, stand_in: &str) -> Result<String, String> {
+    /// `text` with each secret replaced by the name of a variable to hold it.
+    pub fn replace_passwords(text: &str) -> Result<String, String> {
         let mut pairs = read_pairs(text)?;
-        let had_secret = pairs.remove("sslpassword").is_some();
-        if pairs.remove("password").is_none() && !had_secret {
+        let secrets = [("sslpassword", "DB_KEY_PASSWORD"), ("password", "DB_PASSWORD")];
+        let stand_ins: Vec<_> = (secrets.into_iter())
+            .filter_map(|(key, variable)| pairs.remove(key).map(|_| format!("{key}=${{env:{variable}}}")))
+            .collect();
+        if stand_ins.is_empty() {
             return Ok(text.trim().to_owned());
         }
         let words = pairs.iter().map(|(key, value)| match value.contains([' ', '\'', '\\']) {
             true => format!("{key}='{}'", value.replace('\\', r"\\").replace('\'', r"\'")),
             false => format!("{key}={value}"),
         });
-        Ok(words.chain([format!("password={stand_in}")]).collect::<Vec<_>>().join(" "))
+        Ok(words.chain(stand_ins).collect::<Vec<_>>().join(" "))
     }
 }
 
@@ -136,118 +210,42 @@ fn known_keys() -> impl Iterator<Item = &'static str> + Clone {
     KEYS.iter().map(|(key, _)| *key).chain(IGNORED_KEYS.split(' '))
 }
 
-fn url_body(text: &str) -> Option<&str> {
-    let (scheme, body) = text.trim_start().split_once("://")?;
-    let is_postgres =
-        ["postgres", "postgresql", "jdbc:postgresql"].iter().any(|known| scheme.eq_ignore_ascii_case(known));
-    is_postgres.then_some(body)
+/// The error does not quote the value, which may be part of a password.
+pub(super) fn choice<T: Copy>(pairs: &Pairs, key: &str, choices: &[(&str, T)]) -> Result<Option<T>, String> {
+    let Some(typed) = pairs.get(key) else { return Ok(None) };
+    match choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(typed.trim())) {
+        Some((_, choice)) => Ok(Some(*choice)),
+        None => {
+            let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
+            Err(format!("its {key} is not one of {}", names.join(", ")))
+        }
+    }
 }
 
-fn read_pairs(text: &str) -> Result<Pairs, String> {
-    let list = match url_body(text) {
-        Some(body) => read_url(body.trim_end())?,
-        None => read_keywords(text)?,
+/// `require_auth` lists either the methods that are allowed or, each behind a `!`, those that are not.
+fn methods(pairs: &Pairs) -> Result<Vec<&'static str>, String> {
+    let Some(list) = pairs.get("require_auth").map(|list| list.trim().to_ascii_lowercase()) else {
+        return Ok(METHODS.to_vec());
     };
-    let mut pairs = Pairs::new();
-    for (key, value) in list.into_iter().filter(|(_, value)| !value.is_empty()) {
-        let (key, value) = match (key.to_ascii_lowercase(), value) {
-            (key, value) if key == "ssl" && value == "true" => ("sslmode".into(), "require".into()),
-            pair => pair,
-        };
-        if !known_keys().any(|known| known == key) {
-            let hint = nearest(&key, known_keys())
-                .map_or(String::new(), |near| format!(" (is it meant to be {near}?)"));
-            return Err(format!("it has a parameter that Outfall does not know{hint}"));
-        }
-        if value.contains('\0') {
-            return Err(format!("its {key} holds a NUL character"));
-        }
-        pairs.insert(key, value);
-    }
-    Ok(pairs)
-}
-
-/// More lenient than libpq, in that an unescaped `@`, `/` or `?` stays inside the password.
-fn read_url(body: &str) -> Result<Vec<(String, String)>, String> {
-    let starts_query = |(at, _): &(usize, &str)| {
-        let rest = &body[at + 1..];
-        !rest.contains('@')
-            || rest.split_once('=').is_some_and(|(key, _)| known_keys().any(|known| known == key))
-    };
-    let (body, query) = body
-        .match_indices('?')
-        .find(starts_query)
-        .map_or((body, ""), |(at, _)| (&body[..at], &body[at + 1..]));
-    let (login, place) = body.rsplit_once('@').unwrap_or(("", body));
-    let (user, password) = login.split_once(':').unwrap_or((login, ""));
-    let (servers, database) = place.split_once('/').unwrap_or((place, ""));
-    let (hosts, ports): (Vec<_>, Vec<_>) = (servers.split(','))
-        .map(|server| match server.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
-            Some((address, rest)) => (address, rest.trim_start_matches(':')),
-            None => server.split_once(':').unwrap_or((server, "")),
-        })
-        .unzip();
-    let (hosts, ports) =
-        (hosts.join(","), if ports.concat().is_empty() { String::new() } else { ports.join(",") });
-    let mut pairs = vec![
-        ("user", user),
-        ("password", password),
-        ("host", &hosts),
-        ("port", &ports),
-        ("dbname", database),
-    ];
-    for parameter in query.split('&').filter(|parameter| !parameter.is_empty()) {
-        pairs.push(parameter.split_once('=').ok_or("a parameter after its ? has no =")?);
-    }
-    let decode = |(key, value): (&str, &str)| match percent_decode_str(value).decode_utf8() {
-        Ok(value) => Ok((key.to_owned(), value.into_owned())),
-        Err(_) => Err("it has a % escape that is not UTF-8 (write a plain % as %25)".to_owned()),
-    };
-    pairs.into_iter().map(decode).collect()
-}
-
-fn read_keywords(text: &str) -> Result<Vec<(String, String)>, String> {
-    let (mut pairs, mut rest) = (Vec::new(), text.trim_start());
-    while !rest.is_empty() {
-        let (key, after) = (rest.split_once('='))
-            .filter(|(key, _)| key.trim_end().chars().all(|c| c.is_ascii_alphanumeric() || c == '_'))
-            .ok_or("it is neither a postgres:// URL nor a list of key=value pairs")?;
-        let after = after.trim_start();
-        let (mut chars, is_quoted) =
-            after.strip_prefix('\'').map_or((after.chars(), false), |inner| (inner.chars(), true));
-        let mut value = String::new();
-        loop {
-            match chars.next() {
-                Some('\\') => value.extend(chars.next()),
-                Some('\'') if is_quoted => break,
-                Some(c) if is_quoted || !c.is_whitespace() => value.push(c),
-                None if is_quoted => return Err("it has a ' that is never closed".into()),
-                _ => break,
-            }
-        }
-        pairs.push((key.trim_end().to_owned(), value));
-        rest = chars.as_str().trim_start();
-    }
-    Ok(pairs)
+    let prefix = if list.starts_with('!') { "!" } else { "" };
+    let named =
+        list.split(',').map(|name| name.trim().strip_prefix(prefix).filter(|name| METHODS.contains(name)));
+    let named: Vec<_> = named.collect::<Option<_>>().ok_or_else(|| {
+        format!("its require_auth is not a list of {}, with a ! before all or none", METHODS.join(", "))
+    })?;
+    Ok(METHODS.into_iter().filter(|method| named.contains(method) == prefix.is_empty()).collect())
 }
 
 fn refuse_unsupported(pairs: &Pairs) -> Result<(), String> {
-    for key in ["sslmode", "channel_binding", "gssencmode"] {
-        let is_optional =
-            |mode: &String| ["disable", "allow", "prefer"].contains(&&*mode.to_ascii_lowercase());
-        if !pairs.get(key).is_none_or(is_optional) {
-            return Err(format!(
-                "its {key} is not disable, allow or prefer, and this release cannot encrypt its connections to Postgres"
-            ));
-        }
-    }
+    choice(pairs, "gssencmode", &[("disable", ()), ("prefer", ())])
+        .map_err(|why| why + ", and Outfall has no GSSAPI")?;
     match pairs.contains_key("service") {
         true => Err("it names a service, and Outfall reads no service file".into()),
         false => Ok(()),
     }
 }
 
-fn hosts(pairs: &Pairs) -> Result<Vec<Host>, String> {
+fn hosts(pairs: &Pairs, checks_name: bool) -> Result<Vec<Host>, String> {
     let list = |key| pairs.get(key).map_or(Vec::new(), |list| list.split(',').map(str::trim).collect());
     let (names, addresses, ports) = (list("host"), list("hostaddr"), list("port"));
     let count = names.len().max(addresses.len()).max(1);
@@ -264,9 +262,16 @@ fn hosts(pairs: &Pairs) -> Result<Vec<Host>, String> {
                 .filter(|port| *port > 0)
                 .ok_or("its port is not a number from 1 to 65535")?,
         };
-        match [addresses.get(at), names.get(at)].into_iter().flatten().find(|name| !name.is_empty()) {
-            Some(name) => hosts.push(Host { name: (*name).to_owned(), port }),
-            None => hosts.extend(SOCKET_FOLDERS.map(|folder| Host { name: folder.to_owned(), port })),
+        let given = |list: &[&str]| list.get(at).filter(|text| !text.is_empty()).map(|text| text.to_string());
+        match (given(&names), given(&addresses)) {
+            (Some(name), address) => hosts.push(Host { name, address, port }),
+            (None, Some(_)) if checks_name => {
+                return Err("it has sslmode=verify-full and a hostaddr, but no host to verify".into());
+            }
+            (None, Some(name)) => hosts.push(Host { name, address: None, port }),
+            (None, None) => {
+                hosts.extend(SOCKET_FOLDERS.map(|folder| Host { name: folder.into(), address: None, port }))
+            }
         }
     }
     Ok(hosts)
@@ -310,7 +315,11 @@ mod tests {
             ("password=x hunter2=y", "does not know"),
             ("password='hunter2", "never closed"),
             ("postgres://u:hunter2@db?sslmod=disable", "meant to be sslmode"),
-            ("postgres://u:hunter2@db?sslmode=verify-full", "cannot encrypt"),
+            ("sslmode=hunter2", "sslmode is not one of disable, allow"),
+            ("sslrootcert=system sslmode=require", "safe only with sslmode=verify-full"),
+            ("sslnegotiation=direct", "needs sslmode=require"),
+            ("gssencmode=require", "no GSSAPI"),
+            ("require_auth=md5,!hunter2", "before all or none"),
             ("host=a,b,c port=1,2", "2 ports for 3 hosts"),
         ] {
             let error = parse(text).unwrap_err();

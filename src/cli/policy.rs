@@ -1,0 +1,23 @@
+//! `outfall policy`.
+
+use super::arguments::Policy;
+use super::{Exit, Stop, load_one, print, tell};
+use crate::config;
+use crate::ops::policy::{Request, Role, policy};
+
+pub fn run(arguments: Policy) -> Result<Exit, Stop> {
+    let Policy { path, format, consumer, operator, topic, principal, cluster_arn, db_resource_id } =
+        arguments;
+    let role = consumer.map_or(if operator { Role::Operator } else { Role::Connector }, Role::Consumer);
+    let request = Request { format, role, topics: topic, principal, cluster: cluster_arn, db_resource_id };
+    let policy = match load_one(&path) {
+        Ok(connector) => policy(&connector, &request)?,
+        // Those who grant rights seldom have the secrets, and most policies do not depend on them.
+        Err(stop) => {
+            let policy = config::load_without_secrets(&path).map(|connector| policy(&connector, &request));
+            policy.transpose()?.filter(|policy| !policy.text.contains(config::STAND_IN)).ok_or(stop)?
+        }
+    };
+    policy.notes.iter().for_each(|note| tell(&format!("note: {note}\n")));
+    print(&policy.text).map(|_| Exit::Done)
+}

@@ -1,0 +1,40 @@
+//! The settings that a producer really has, read back from librdkafka.
+
+use std::collections::BTreeMap;
+
+use super::context::Context;
+use super::native::{self, Native};
+use super::threads::Shared;
+use super::{Settings, security};
+use crate::event::Fault;
+
+const MASK: &str = "********";
+/// Shown even where neither Outfall nor the file sets them.
+const ALWAYS: [&str; 6] = [
+    "retries",
+    "request.timeout.ms",
+    "security.protocol",
+    "enable.gapless.guarantee",
+    "enable.ssl.certificate.verification",
+    "ssl.endpoint.identification.algorithm",
+];
+
+/// Secrets are masked.
+pub type Effective = BTreeMap<String, String>;
+
+pub(super) fn read(native: &Native, settings: &Settings) -> Effective {
+    let config = settings.producer_config(settings.batch_bytes());
+    let entry = |name: &str| {
+        let value =
+            if security::is_secret(name) { MASK.to_owned() } else { native::setting(native.client(), name)? };
+        Some((name.to_owned(), if name == "acks" && value == "-1" { "all".into() } else { value }))
+    };
+    config.config_map().into_keys().chain(ALWAYS).filter_map(entry).collect()
+}
+
+/// From a producer that is made for this alone. It needs no broker, and fences nobody.
+pub fn of_new_producer(settings: &Settings) -> Result<Effective, Fault> {
+    let native =
+        Shared::new(Native::new(&settings.producer_config(settings.batch_bytes()), Context::new(settings))?);
+    Ok(read(&native, settings))
+}

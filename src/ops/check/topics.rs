@@ -1,0 +1,126 @@
+//! The Kafka half of `check`: the login, the topics and the rights on them. It writes nothing.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Report;
+use crate::capture::{Template, check_topic_name};
+use crate::event::text::quoted;
+use crate::event::{Code, Fault};
+use crate::kafka::probe::{Access, Probe};
+use crate::kafka::rights::{Names, Operation, Resource, Right};
+use crate::kafka::{self, Consumer, Isolation, admin};
+use crate::ops::event_topics;
+use crate::run::{CheckpointPlace, Connector};
+
+/// Fills a template, to ask about the topics of its form where none is known.
+const MADE_UP: &str = "outfall-check";
+/// Each rehearsal is a connection of its own.
+const MAX_REHEARSALS: usize = 10;
+
+pub struct Cluster<'a> {
+    connector: &'a Connector,
+    probe: Probe,
+    /// The event topics that exist and that the connector may see.
+    visible: Vec<String>,
+    pub shows_checkpoint: bool,
+}
+
+impl<'a> Cluster<'a> {
+    pub async fn open(connector: &'a Connector, report: &mut Report) -> Option<Cluster<'a>> {
+        let probe = report.note(Probe::connect(&connector.kafka).await)?;
+        report.note(probe.producer_id().await);
+        let consumer = report.note(Consumer::connect(&connector.kafka, Isolation::Uncommitted).await)?;
+        let visible = report.note(event_topics(connector, &consumer).await)?;
+        let visible = visible.into_iter().map(|(topic, _)| topic).collect();
+        let mut cluster = Cluster { connector, probe, visible, shows_checkpoint: false };
+        if connector.checkpoints == CheckpointPlace::Kafka {
+            let outcome = cluster.check_checkpoint_topic(report).await;
+            cluster.shows_checkpoint = report.note(outcome)?;
+        }
+        Some(cluster)
+    }
+
+    /// Returns whether it may be read.
+    async fn check_checkpoint_topic(&self, report: &mut Report) -> Result<bool, Fault> {
+        let (settings, topic) = (&self.connector.kafka, &self.connector.kafka.checkpoint_topic);
+        let access =
+            self.probe.topics(vec![topic.clone()]).await?.pop().map_or(Access::Absent, |(_, access)| access);
+        for (operation, doing) in
+            [(Operation::Write, "save a checkpoint"), (Operation::Read, "read the checkpoint")]
+        {
+            if access.denies(operation) {
+                report.problems.push(Right::new(operation, Resource::topic(topic)).denied(doing));
+            }
+        }
+        match access {
+            Access::Present(_) => report.note(kafka::checkpoints::check_retention(settings).await),
+            Access::Absent => {
+                report.note(admin::rehearse_topic(settings, topic, kafka::checkpoints::shape(settings)).await)
+            }
+            Access::Hidden => None,
+        };
+        Ok(!access.denies(Operation::Read))
+    }
+
+    /// `wanted` has the topics that rows belong in, each with its outbox.
+    pub async fn check_event_topics(
+        &self,
+        wanted: Vec<(usize, String)>,
+        report: &mut Report,
+    ) -> Result<(), Fault> {
+        let (settings, mut topics) =
+            (&self.connector.kafka, BTreeSet::from_iter(self.visible.iter().cloned()));
+        let mut made_up = BTreeMap::new();
+        for (index, outbox) in self.connector.outboxes.iter().enumerate() {
+            let own = wanted.iter().filter(|(of, _)| *of == index).map(|(_, topic)| &**topic);
+            for topic in own.chain(outbox.topic.constant()) {
+                match check_topic_name(topic.as_bytes()) {
+                    Ok(()) => drop(topics.insert(topic.to_owned())),
+                    Err(rule) => report.warnings.push(format!(
+                        "{}.{} holds a row whose topic would be {}, but {rule}. Such a row cannot be published.",
+                        outbox.schema,
+                        outbox.table,
+                        quoted(topic)
+                    )),
+                }
+            }
+            if !topics.iter().any(|topic| outbox.topic.matches(topic)) {
+                made_up.insert(outbox.topic.literals().join(MADE_UP), &outbox.topic);
+            }
+        }
+        topics.extend(made_up.keys().cloned());
+        let (is_made, mut rehearsals) =
+            (settings.create_topics.is_some() || settings.broker_creates_topics(), 0);
+        for (topic, access) in self.probe.topics(topics.into_iter().collect()).await? {
+            let template = made_up.get(&topic);
+            let resource =
+                template.map_or(Resource::topic(&topic), |template| Resource::Topic(Names::of(template)));
+            if access.denies(Operation::Write) {
+                report.problems.push(Right::new(Operation::Write, resource).denied("publish"));
+            } else if access == Access::Absent && !is_made {
+                report.problems.push(
+                    template.map_or_else(|| kafka::missing_topic(&topic), |template| none_of(template)),
+                );
+            } else if access == Access::Absent && rehearsals < MAX_REHEARSALS {
+                rehearsals += 1;
+                match admin::rehearse_topic(settings, &topic, settings.create_topics.unwrap_or_default())
+                    .await
+                {
+                    Err(fault) if fault.code == Code::KafkaDenied => report
+                        .problems
+                        .push(Right::new(Operation::Create, resource).denied("create an event topic")),
+                    outcome => drop(report.note(outcome)),
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn none_of(template: &Template) -> Fault {
+    Fault::new(
+        Code::Topic,
+        format!("no topic of the form {template} exists"),
+        "Create one for each value, or let Outfall do so with `create_topics = { partitions = 6 }` under [kafka].",
+    )
+}

@@ -1,0 +1,103 @@
+//! `outfall policy`: the least rights that a connector file needs. It connects to nothing, since the
+//! rights are wanted before any login exists.
+
+mod acl;
+mod iam;
+mod needs;
+mod sql;
+
+pub use iam::ClusterArn;
+
+use crate::capture::check_topic_name;
+use crate::event::text::quoted;
+use crate::event::{Code, Fault};
+use crate::run::Connector;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Postgres,
+    Acl,
+    Iam,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// `run`, `check` and `status`.
+    Connector,
+    /// Every command.
+    Operator,
+    /// A reader of the topics, in this group.
+    Consumer(String),
+}
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub format: Format,
+    pub role: Role,
+    /// Empty: every topic that the file's templates can make.
+    pub topics: Vec<String>,
+    pub principal: Option<String>,
+    pub cluster: Option<ClusterArn>,
+    pub db_resource_id: Option<String>,
+}
+
+#[derive(Debug, Default)]
+pub struct Policy {
+    pub text: String,
+    /// What the reader must know before applying it.
+    pub notes: Vec<String>,
+}
+
+pub fn policy(connector: &Connector, request: &Request) -> Result<Policy, Fault> {
+    let refuse = |cause: String, fix: &str| Err(Fault::new(Code::File, cause, fix));
+    for topic in &request.topics {
+        if check_topic_name(topic.as_bytes()).is_err() {
+            return refuse(
+                format!("{} is not a topic's name", quoted(topic)),
+                "Give --topic one whole name at a time.",
+            );
+        }
+    }
+    let group = if let Role::Consumer(group) = &request.role { Some(group) } else { None };
+    // Both languages would read these as more than one name.
+    for name in group.into_iter().chain(&request.principal).chain([&connector.kafka.transactional_id]) {
+        if name.trim().is_empty() || name == "*" || name.ends_with(":*") || name.contains(char::is_control) {
+            return refuse(
+                format!("{} does not name one group, id or principal", quoted(name)),
+                "Give a plain name.",
+            );
+        }
+    }
+    let mut policy = match request.format {
+        Format::Postgres if group.is_some() => {
+            return refuse(
+                "a consumer needs no right in the connector's database".into(),
+                "Use --format acl or iam.",
+            );
+        }
+        Format::Postgres => return Ok(sql::render(connector, request.role == Role::Operator)),
+        Format::Acl => acl::render(connector, request),
+        Format::Iam => iam::render(connector, request),
+    };
+    let is_open = |template: &&crate::capture::Template| template.literals()[0].is_empty();
+    if let Some(template) =
+        connector.kafka.event_topics.iter().find(is_open).filter(|_| request.topics.is_empty())
+    {
+        policy.notes.push(format!(
+            "the topic {template} has no fixed start, so these rights may cover other people's topics. Name each topic with --topic instead."
+        ));
+    }
+    Ok(policy)
+}
+
+/// Completes "the rights of ...".
+fn subject(connector: &Connector, role: &Role) -> String {
+    let name = quoted(&connector.name);
+    match role {
+        Role::Connector => format!("the connector {name}"),
+        Role::Operator => format!("the connector {name} and its repair commands"),
+        Role::Consumer(group) => {
+            format!("the group {}, which reads the topics of the connector {name}", quoted(group))
+        }
+    }
+}

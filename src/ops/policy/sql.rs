@@ -1,0 +1,138 @@
+//! A policy as SQL. It also makes what the role could not make without owning things: the
+//! publication and the working tables. It can be applied again after any change to the file.
+
+use super::{Policy, Role, subject};
+use crate::capture::Outbox;
+use crate::event::Identifier;
+use crate::kafka::Delivery;
+use crate::postgres::schema::{self, WorkTables};
+use crate::postgres::{literal, publication};
+use crate::run::{CheckpointPlace, Connector};
+
+pub fn render(connector: &Connector, is_operator: bool) -> Policy {
+    let conninfo = &connector.postgres.conninfo;
+    let (role, database) = (Identifier::spell(&conninfo.user), Identifier::spell(&conninfo.database));
+    let whose = subject(connector, if is_operator { &Role::Operator } else { &Role::Connector });
+    let mut text = format!(
+        "-- The Postgres rights of {whose}.\n-- Apply this in the connector's database, as an administrator. It can be applied again.\n\nBEGIN;\n"
+    );
+    let mut part = |purpose: &str, sql: String| text += &format!("\n-- {purpose}\n{sql}");
+    let is_new = format!("NOT EXISTS (SELECT FROM pg_roles WHERE rolname = {})", literal(&conninfo.user));
+    part("The role. This sets no password.", block(&[(is_new, format!("CREATE ROLE {role};"))]));
+    part("Log in.", format!("ALTER ROLE {role} LOGIN;\nGRANT CONNECT ON DATABASE {database} TO {role};\n"));
+    if conninfo.signer.is_some() {
+        part(
+            "Log in with an IAM token. The parameter rds.iam_auth_for_replication must be 1.",
+            format!("GRANT rds_iam TO {role};\n"),
+        );
+    }
+    let is_rds = conninfo.signer.is_some()
+        || conninfo.hosts.iter().any(|host| host.name.to_lowercase().contains(".rds."));
+    part(
+        "Make the slot and read the WAL.",
+        if is_rds {
+            format!("GRANT rds_replication TO {role};\n")
+        } else {
+            format!("ALTER ROLE {role} REPLICATION;\n")
+        },
+    );
+    part("The publication. Tables are spelt as in the connector file.", make_publication(connector));
+    let mut schemas = Vec::new();
+    for outbox in &connector.outboxes {
+        let purpose = match outbox.backfill {
+            _ if outbox.cleanup_after.is_some() => "Find and delete the rows that are published.",
+            _ if is_operator => "Read the outbox, for `verify`, `replay` and `recover`.",
+            Some(true) => "Publish the old rows. Only the first start needs this.",
+            None => "See that the outbox has no old rows. Only the first start needs this.",
+            Some(false) => continue,
+        };
+        let (schema, mut sql) = (Identifier::spell(&outbox.schema.text), String::new());
+        if !schemas.contains(&schema) {
+            sql = format!("GRANT USAGE ON SCHEMA {schema} TO {role};\n");
+            schemas.push(schema);
+        }
+        let privileges = if outbox.cleanup_after.is_some() { "SELECT, DELETE" } else { "SELECT" };
+        part(purpose, format!("{sql}GRANT {privileges} ON {} TO {role};\n", table(outbox)));
+    }
+    let work = work_tables(connector, is_operator);
+    if !work.is_empty() {
+        let tables: String = work.iter().map(|(tables, _)| format!("\n{}", tables.sql)).collect();
+        part("Outfall's working tables.", format!("\n{}{tables}", schema::SCHEMA));
+    }
+    if !schemas.contains(&"outfall".into()) && !work.is_empty() {
+        let is_spare = work.iter().all(|(_, purpose)| purpose.starts_with("Precaution"));
+        part(
+            if is_spare { "Precaution: as the next." } else { "Reach the working tables." },
+            format!("GRANT USAGE ON SCHEMA outfall TO {role};\n"),
+        );
+    }
+    for (tables, purpose) in work {
+        let grant = |(name, running, repairing): &(&str, &str, &str)| {
+            let privileges: Vec<_> = [*running, if is_operator { repairing } else { "" }]
+                .into_iter()
+                .filter(|some| !some.is_empty())
+                .collect();
+            (!privileges.is_empty())
+                .then(|| format!("GRANT {} ON {name} TO {role};\n", privileges.join(", ")))
+        };
+        part(purpose, tables.tables.iter().filter_map(grant).collect());
+    }
+    Policy { text: text + "\nCOMMIT;\n", notes: Vec::new() }
+}
+
+fn work_tables(connector: &Connector, is_operator: bool) -> Vec<(WorkTables, &'static str)> {
+    let has = |test: fn(&Outbox) -> bool| connector.outboxes.iter().any(test);
+    let keeps_letters = is_operator || connector.keeps_bad_rows();
+    let backfill = match connector.kafka.delivery {
+        Delivery::AtLeastOnce if !keeps_letters => {
+            "Precaution: without this, a backfill that is cut short begins again, and an outbox that is added later cannot have one."
+        }
+        _ => "Keep the rows of a backfill until they are published.",
+    };
+    let all = [
+        (connector.checkpoints == CheckpointPlace::Postgres, schema::CHECKPOINTS, "Keep the checkpoint."),
+        (is_operator || has(|outbox| outbox.backfill == Some(true)), schema::BACKFILL, backfill),
+        (keeps_letters, schema::DEAD_LETTERS, "Keep dead letters and replays."),
+        (
+            has(|outbox| outbox.cleanup_after.is_some()),
+            schema::CLEANUP,
+            "Remember which rows clean-up may delete.",
+        ),
+    ];
+    all.into_iter().filter(|(applies, ..)| *applies).map(|(_, tables, purpose)| (tables, purpose)).collect()
+}
+
+fn table(outbox: &Outbox) -> String {
+    format!("{}.{}", Identifier::spell(&outbox.schema.text), Identifier::spell(&outbox.table.text))
+}
+
+fn make_publication(connector: &Connector) -> String {
+    let (name, text) =
+        (Identifier::spell(&connector.postgres.publication), literal(&connector.postgres.publication));
+    let list: Vec<_> = connector.outboxes.iter().map(|outbox| format!("ONLY {}", table(outbox))).collect();
+    let mut steps = vec![(
+        format!("NOT EXISTS (SELECT FROM pg_publication WHERE pubname = {text})"),
+        publication::creation(&name, &list.join(", ")),
+    )];
+    for outbox in &connector.outboxes {
+        let is_absent = format!(
+            "{}::regclass NOT IN (SELECT relid FROM pg_get_publication_tables({text}))",
+            literal(&table(outbox))
+        );
+        steps.push((is_absent, format!("ALTER PUBLICATION {name} ADD TABLE ONLY {};", table(outbox))));
+    }
+    block(&steps)
+}
+
+/// Each statement runs if its condition holds.
+fn block(steps: &[(String, String)]) -> String {
+    let body: String = steps
+        .iter()
+        .map(|(condition, sql)| format!("    IF {condition} THEN\n        {sql}\n    END IF;\n"))
+        .collect();
+    let mut tag = "$$".to_owned();
+    while body.contains(&tag) {
+        tag.insert(1, 'x');
+    }
+    format!("DO {tag}\nBEGIN\n{body}END\n{tag};\n")
+}

@@ -1,0 +1,130 @@
+//! What `outfall policy` prints. `rights.rs` puts it to the test.
+
+use serde_json::Value;
+
+use crate::rig::*;
+
+const ARN: &str = "arn:aws:kafka:eu-west-1:123456789012:cluster/main/1a2b-3";
+
+fn policy(postgres: &str, kafka: &str, outbox: &str, flags: &[&str]) -> Finished {
+    let path = new_folder("policy").join("shop.toml");
+    let url = "postgres://bridge:${env:UNSET}@shop.ab12.eu-west-1.rds.amazonaws.com/shop";
+    let text = format!(
+        "[postgres]\nurl = '{url}'\n{postgres}\n[kafka]\nbrokers = '127.0.0.1:1'\n{kafka}\n[[outbox]]\ntable = 'outbox'\n{outbox}"
+    );
+    std::fs::write(&path, text).unwrap();
+    Bridge::spawn(outfall().arg("policy").arg(path).args(flags)).finish()
+}
+
+/// Each action with its resource, after the ARN's account. A precaution ends in a question mark.
+fn iam(postgres: &str, kafka: &str, flags: &[&str]) -> Vec<String> {
+    let flags = [&["--format", "IAM", "--cluster-arn", ARN], flags].concat();
+    let (document, mut rights) = (policy(postgres, kafka, "", &flags).succeeds().json(), Vec::new());
+    let texts = |value: &Value| {
+        value.as_array().unwrap().iter().map(|text| text.as_str().unwrap().to_owned()).collect::<Vec<_>>()
+    };
+    for statement in document["Statement"].as_array().unwrap() {
+        let mark = if statement["Sid"].as_str().unwrap().starts_with("Precaution") { "?" } else { "" };
+        for resource in texts(&statement["Resource"]) {
+            let resource =
+                resource.split_once(":eu-west-1:123456789012:").unwrap().1.replace("/main/1a2b-3", "");
+            rights.push(format!(
+                "{} {resource}{mark}",
+                texts(&statement["Action"]).join(" ").replace("kafka-cluster:", "")
+            ));
+        }
+    }
+    rights
+}
+
+#[test]
+fn an_iam_policy_holds_what_the_mode_uses_and_no_more() {
+    assert_eq!(
+        iam("", "auth = 'msk-iam'", &[]),
+        [
+            "Connect cluster",
+            "WriteDataIdempotently cluster?",
+            "WriteData DescribeTopic topic/outbox.event.*",
+            "AlterTransactionalId DescribeTransactionalId transactional-id/outfall.shop",
+            "WriteData DescribeTopic topic/outfall.checkpoints.shop",
+            "ReadData DescribeTopic topic/outfall.checkpoints.shop",
+            "CreateTopic topic/outfall.checkpoints.shop",
+            "DescribeTopicDynamicConfiguration topic/outfall.checkpoints.shop?",
+            "AlterGroup DescribeGroup group/outfall.shop?",
+        ]
+    );
+    assert_eq!(
+        iam(
+            "auth = 'rds-iam'",
+            &format!("auth = 'msk-iam'\n{IN_POSTGRES}"),
+            &["--db-resource-id", "db-ABC", "--topic", "a", "--topic", "b"]
+        ),
+        [
+            "Connect cluster",
+            "WriteDataIdempotently cluster",
+            "WriteData DescribeTopic topic/a",
+            "WriteData DescribeTopic topic/b",
+            "rds-db:connect dbuser:db-ABC/bridge"
+        ]
+    );
+    assert_eq!(
+        iam("auth = 'rds-iam'", "auth = 'msk-iam'", &["--consumer", "billing"]),
+        [
+            "Connect cluster",
+            "ReadData DescribeTopic topic/outbox.event.*",
+            "AlterGroup DescribeGroup group/billing"
+        ]
+    );
+    assert_eq!(
+        iam("auth = 'rds-iam'", "", &["--db-resource-id", "db-ABC"]),
+        ["rds-db:connect dbuser:db-ABC/bridge"]
+    );
+}
+
+#[test]
+fn what_is_not_known_is_a_placeholder_and_never_a_wildcard() {
+    let printed =
+        policy("auth = 'rds-iam'", "auth = 'msk-iam'", "topic = 'events'", &["--format", "iam"]).succeeds();
+    printed
+        .says(&["ACCOUNT:cluster/NAME/UUID", "RESOURCE-ID", "--cluster-arn", "--db-resource-id"])
+        .never_says("*");
+    policy("", "", "topic = '{aggregatetype}'", &["--format", "acl"]).succeeds().says(&[
+        "--topic '*'",
+        "other people's topics",
+        "a guess",
+    ]);
+    policy("auth = 'rds-iam'", "", "", &["--format", "postgres"])
+        .succeeds()
+        .says(&["GRANT rds_iam", "GRANT rds_replication"]);
+}
+
+#[test]
+fn a_request_that_cannot_be_met_is_refused() {
+    for (kafka, flags, words) in [
+        ("", "--format iam --cluster-arn arn:aws:kafka:eu-west-1:1:cluster/*/*", "cluster/NAME/UUID"),
+        ("", "--format acl --consumer *", "does not name one group"),
+        ("", "--format acl --topic a*", "is not a topic's name"),
+        ("", "--format postgres --consumer billing", "needs no right"),
+        ("", "--format yaml", "postgres, acl, iam"),
+        ("transactional_id = '${env:NO_ID}'", "--format acl", "\"NO_ID\", which is not set"),
+    ] {
+        assert_eq!(
+            policy("", kafka, "", &flags.split(' ').collect::<Vec<_>>()).exits(2).says(&[words]).stdout,
+            ""
+        );
+    }
+}
+
+#[test]
+fn awkward_names_stay_names_in_sql_and_a_later_outbox_is_added() {
+    let mut rig = Rig::new();
+    rig.pg.execute(r#"CREATE SCHEMA "$$; it's"; CREATE TABLE "$$; it's"."Order""s" (LIKE outbox)"#);
+    rig.file.url = rig.file.url.replace("postgres@", "o'%22%24%24%0Ax@");
+    rig.file.postgres = "publication = \"$x$ a'b\"".into();
+    for outbox in ["", &format!("[[outbox]]\ntable = {:?}", r#""$$; it's"."Order""s""#)] {
+        rig.file.outbox = outbox.into();
+        rig.pg.execute(&rig.command("policy", &["--format", "postgres"]).succeeds().stdout);
+        rig.catch_up();
+    }
+    assert_eq!(rig.pg.number("SELECT count(*) FROM pg_publication_tables WHERE pubname = '$x$ a''b'"), 2);
+}

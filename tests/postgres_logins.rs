@@ -1,0 +1,234 @@
+//! TLS and logins, each set against what `psql` makes of the same server and the same words.
+
+use crate::rig::*;
+
+const MODES: [&str; 6] = ["disable", "allow", "prefer", "require", "verify-ca", "verify-full"];
+const LOCAL: &[&str] = &["127.0.0.1", "db.shop.test"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Outcome {
+    Refused,
+    Clear,
+    Encrypted,
+}
+use Outcome::*;
+
+fn rig() -> Rig {
+    let mut rig = Rig::with(&["log_connections = on"]);
+    rig.pg.execute(&format!(
+        "SET password_encryption = 'scram-sha-256'; CREATE ROLE bridge SUPERUSER LOGIN PASSWORD '{MARKER}'"
+    ));
+    rig.file.kafka = IN_POSTGRES.into();
+    rig.variables.push(("OUTFALL_LOG_LEVEL", "trace".into()));
+    rig
+}
+
+/// Connects with `psql`, and with Outfall for SQL and for replication. The three must fare alike.
+/// Also returns what Outfall printed.
+#[track_caller]
+fn compare(rig: &mut Rig, words: &str) -> (Outcome, String) {
+    rig.file.url = format!("host=127.0.0.1 port={} dbname=postgres user=bridge {words}", rig.pg.port);
+    let logins = |from: usize| -> Vec<Outcome> {
+        let log = rig.pg.log();
+        let lines = log[from..].lines().filter(|line| line.contains("connection authorized: user=bridge"));
+        lines.map(|line| if line.contains("SSL enabled") { Encrypted } else { Clear }).collect()
+    };
+    let (from, mut psql) = (rig.pg.log().len(), command(&format!("{}/psql", rig.pg.bin)));
+    psql.env_clear().envs(rig.variables.iter().cloned()).env("HOME", &rig.folder).args([
+        "-X",
+        "-w",
+        "-c",
+        "SELECT",
+        &rig.file.url,
+    ]);
+    let psql = psql.output().unwrap();
+    let expected = if psql.status.success() { logins(from)[0] } else { Refused };
+    let (from, status) = (rig.pg.log().len(), rig.command("status", &[]));
+    let seen = if status.status.success() { logins(from) } else { vec![Refused; 2] };
+    assert_eq!(
+        seen,
+        [expected; 2],
+        "{words}\npsql: {}\noutfall: {}",
+        String::from_utf8_lossy(&psql.stderr),
+        status.output()
+    );
+    (expected, status.output())
+}
+
+#[test]
+fn each_sslmode_accepts_and_refuses_the_certificates_that_psql_does() {
+    let (mut rig, ca, other) = (rig(), Certificate::authority("CA"), Certificate::authority("Other CA"));
+    let own = Certificate::self_signed("127.0.0.1", LOCAL);
+    let bundle =
+        rig.write("bundle.pem", format!("# Two of them.\r\n{}{}", own.pem, ca.pem.replace('\n', "\r\n")));
+    let roots = [
+        String::new(),
+        format!("sslrootcert={}", rig.write("ca.pem", &ca.pem)),
+        format!("sslrootcert={bundle}"),
+    ];
+    // With the bundle: require, verify-ca, verify-full.
+    for (certificate, expected) in [
+        (None, [false; 3]),
+        (Some(ca.issue("db", LOCAL)), [true; 3]),
+        (Some(ca.intermediate("Middle").issue("db", LOCAL)), [true; 3]),
+        (Some(ca.issue("127.0.0.1", &[])), [true; 3]),
+        (Some(own), [true; 3]),
+        (Some(ca.issue("db", &["elsewhere.test"])), [true, true, false]),
+        (Some(other.issue("db", LOCAL)), [false; 3]),
+        (Some(ca.issue_expired("db", LOCAL)), [false; 3]),
+    ] {
+        rig.pg.secure(certificate.as_ref(), "host trust");
+        let outcomes = roots
+            .each_ref()
+            .map(|root| MODES.map(|mode| compare(&mut rig, &format!("sslmode={mode} {root}")).0));
+        assert_eq!(outcomes[2][3..], expected.map(|passes| if passes { Encrypted } else { Refused }));
+        assert_eq!(outcomes[0][3], if certificate.is_some() { Encrypted } else { Refused });
+    }
+}
+
+#[test]
+fn names_in_certificates_match_as_they_do_for_psql() {
+    let (mut rig, ca, mut accepted) = (rig(), Certificate::authority("CA"), Vec::new());
+    let root = rig.write("ca.pem", &ca.pem);
+    for (name, others) in [
+        ("db", &["*.shop.test"][..]),
+        ("DB.shop.test", &[]),
+        ("db.shop.test", &["x.test"]),
+        ("db", &["d*.shop.test"]),
+    ] {
+        rig.pg.secure(Some(&ca.issue(name, others)), "host trust");
+        for host in ["db.shop.test", "a.db.shop.test", "shop.test"] {
+            match compare(
+                &mut rig,
+                &format!("host={host} hostaddr=127.0.0.1 sslmode=verify-full sslrootcert={root}"),
+            ) {
+                (Refused, said) => {
+                    assert!(said.contains("[tls]") && said.contains(&format!("not for \"{host}\"")), "{said}")
+                }
+                _ => accepted.push((name, host)),
+            }
+        }
+    }
+    assert_eq!(accepted, [("db", "db.shop.test"), ("DB.shop.test", "db.shop.test")]);
+}
+
+#[test]
+fn allow_and_prefer_try_the_other_way_when_pg_hba_refuses_the_first() {
+    let (mut rig, certificate) = (rig(), Certificate::self_signed("db", LOCAL));
+    for (rule, expected) in [
+        ("hostssl trust", [Refused, Encrypted, Encrypted, Encrypted, Refused, Refused]),
+        ("hostnossl trust", [Clear, Clear, Clear, Refused, Refused, Refused]),
+    ] {
+        rig.pg.secure(Some(&certificate), rule);
+        assert_eq!(MODES.map(|mode| compare(&mut rig, &format!("sslmode={mode}")).0), expected);
+    }
+}
+
+#[test]
+fn client_certificates_are_taken_as_psql_takes_them() {
+    let (mut rig, ca) = (rig(), Certificate::authority("CA"));
+    rig.pg.write("clients.pem", &ca.pem);
+    rig.pg.configure(&["ssl_ca_file = 'clients.pem'"]);
+    rig.pg.secure(Some(&ca.issue("db", LOCAL)), "hostssl cert");
+    let (good, stranger) = (
+        ca.intermediate("Middle").issue("bridge", &[]),
+        Certificate::authority("Other").issue("bridge", &[]),
+    );
+    let (other, expired) = (ca.issue("somebody", &[]), ca.issue_expired("bridge", &[]));
+    for (certificate, key, words, complaint) in [
+        (&good, good.key_pem(None), "", None),
+        (&good, good.key_pem(Some(MARKER)), &*format!("sslpassword={MARKER}"), None),
+        (&good, good.key_pem(Some(MARKER)), &format!("sslpassword={MARKER}2"), Some("its password is wrong")),
+        (&good, other.key_pem(None), "", Some("does not belong to the certificate")),
+        (&good, MARKER.into(), "", Some("does not hold a private key")),
+        (&other, other.key_pem(None), "", Some("certificate authentication failed")),
+        (&stranger, stranger.key_pem(None), "", Some("[tls]")),
+        (&expired, expired.key_pem(None), "", Some("[tls]")),
+    ] {
+        let files = format!(
+            "sslcert={} sslkey={}",
+            rig.write("own.pem", &certificate.pem),
+            rig.write("own.key", key)
+        );
+        let (outcome, said) = compare(&mut rig, &format!("sslmode=require {files} {words}"));
+        assert!(
+            complaint.map_or(outcome == Encrypted, |words| said.contains(words)),
+            "{complaint:?}: {said}"
+        );
+    }
+    assert!(compare(&mut rig, "").1.contains("requires a valid client certificate"));
+    std::fs::create_dir(rig.folder.join(".postgresql")).unwrap();
+    rig.write(".postgresql/root.crt", &ca.pem);
+    rig.write(".postgresql/postgresql.crt", &good.pem);
+    let key = rig.write(".postgresql/postgresql.key", good.key_pem(None));
+    assert_eq!(compare(&mut rig, "sslmode=verify-full").0, Encrypted);
+    std::fs::set_permissions(key, std::os::unix::fs::PermissionsExt::from_mode(0o644)).unwrap();
+    assert!(compare(&mut rig, "sslmode=verify-full").1.contains("is open to other users"));
+}
+
+#[test]
+fn channel_binding_that_is_required_fails_closed() {
+    let (mut rig, certificate) = (rig(), Certificate::self_signed("db", LOCAL));
+    for (has_tls, rule, expected) in [
+        (true, "host scram-sha-256", [Encrypted; 3]),
+        (false, "host scram-sha-256", [Clear, Clear, Refused]),
+        (true, "host password", [Encrypted, Encrypted, Refused]),
+        (true, "host trust", [Encrypted, Encrypted, Refused]),
+    ] {
+        rig.pg.secure(has_tls.then_some(&certificate), rule);
+        let outcomes = ["disable", "prefer", "require"]
+            .map(|wish| compare(&mut rig, &format!("password={MARKER} channel_binding={wish}")));
+        assert_eq!(outcomes.each_ref().map(|(outcome, _)| *outcome), expected);
+        assert_eq!(outcomes[2].1.contains("channel_binding is require, but"), expected[2] == Refused);
+    }
+}
+
+#[test]
+fn the_password_file_is_read_as_psql_reads_it() {
+    let mut rig = rig();
+    rig.pg.secure(None, "host scram-sha-256");
+    for (text, complaint) in [
+        (
+            format!(
+                "# A comment.\r\nother:*:*:*:no\r\n127.0.0.1:{}:postgres:bridge:{MARKER}\r\n",
+                rig.pg.port
+            ),
+            None,
+        ),
+        (format!("*:*:*:*:{MARKER}x\n*:*:*:*:{MARKER}"), Some("password authentication failed")),
+        (format!("*:1:*:*:{MARKER}"), Some("has no line for this login")),
+    ] {
+        rig.write(".pgpass", text);
+        let (outcome, said) = compare(&mut rig, "");
+        assert!(complaint.map_or(outcome == Clear, |words| said.contains(words)), "{said}");
+    }
+    let path = rig.write("elsewhere", format!("*:*:*:*:{MARKER}"));
+    rig.variables.push(("PGPASSFILE", path.clone()));
+    assert_eq!(compare(&mut rig, "").0, Clear);
+    assert_eq!(compare(&mut rig, &format!("password={MARKER}x")).0, Refused);
+    std::fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o640)).unwrap();
+    assert!(compare(&mut rig, "").1.contains("chmod 600"));
+}
+
+#[test]
+fn a_new_password_and_a_new_authority_need_no_restart() {
+    let (mut rig, mut bridge) = (rig(), None);
+    rig.file.kafka.clear();
+    for round in 0..3 {
+        let (ca, password) = (Certificate::authority("CA"), format!("{MARKER} @/%{round}"));
+        let root = rig.write("ca.pem", &ca.pem);
+        rig.write("password", format!("{password}\r\n"));
+        rig.pg.execute(&format!(
+            "SET password_encryption = 'scram-sha-256'; ALTER ROLE bridge PASSWORD '{password}'"
+        ));
+        rig.pg.secure(Some(&ca.issue("db", LOCAL)), "hostssl scram-sha-256");
+        rig.file.url = format!(
+            "postgres://bridge:${{file:password}}@127.0.0.1:{}/postgres?sslmode=verify-full&sslrootcert={root}&channel_binding=require",
+            rig.pg.port
+        );
+        bridge.get_or_insert_with(|| rig.start());
+        rig.insert(3000);
+        rig.wait_for_exactly_once();
+    }
+    bridge.unwrap().terminate().succeeds();
+}
