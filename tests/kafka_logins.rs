@@ -178,11 +178,10 @@ fn a_secret_in_a_file_that_is_wrong_is_not_repeated() {
         ),
     ] {
         (rig.file.url, rig.file.kafka) = (url, kafka);
-        for command in
-            [&["check", "--json"][..], &["status", "--effective-config"], &["run", "--until-caught-up"]]
-        {
-            let finished = rig.command(command[0], &command[1..]).never_says(MARKER);
-            assert!(!finished.status.success(), "{}", rig.file.kafka);
-        }
+        rig.command("check", &["--json"]).says(&["\"cause\""]).never_says(MARKER);
+        rig.command("status", &["--effective-config"]).says(&["fix: "]).never_says(MARKER);
+        let mut bridge = rig.spawn();
+        wait_for("the run to fail", || bridge.has_exited() || bridge.log().contains("code="));
+        bridge.get("/status");
     }
 }

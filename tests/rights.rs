@@ -116,7 +116,7 @@ fn works(rig: &Rig) {
 fn is_denied(rig: &Rig, words: &[String]) {
     let words: Vec<_> = words.iter().map(|word| &**word).collect();
     reset(rig);
-    rig.command("check", &[]).exits(1).says(&words).never_says("does not exist");
+    let before = rig.command("check", &[]).never_says("does not exist");
     assert_eq!((rig.slot_count(), rig.kafka.partition_count(&rig.checkpoint_topic())), (0, 0));
     let (bridge, mut has_inserted) = (rig.spawn(), false);
     wait_for(&format!("the log to say {words:?}"), || {
@@ -129,6 +129,15 @@ fn is_denied(rig: &Rig, words: &[String]) {
         log.lines().any(|line| words.iter().all(|word| line.contains(word)))
     });
     bridge.get("/status");
+    drop(bridge);
+    // Kafka tells what may be done with a topic only once it exists.
+    if before.status.success() {
+        before.says(&[&format!("{:?} cannot be probed", rig.checkpoint_topic())]);
+        assert!(words[0].ends_with(&rig.checkpoint_topic()), "{words:?}");
+        rig.command("check", &[]).exits(1).says(&words);
+    } else {
+        before.exits(1).says(&words);
+    }
 }
 
 fn words_for(acl: &Acl) -> Vec<String> {
@@ -216,7 +225,7 @@ fn the_operators_policy_serves_every_command_and_the_connectors_does_not() {
     let read = format!("--operation Read --topic {topic}");
     let commands: [(&[&str], &str); 6] = [
         (&["tail", &path, "--from-beginning", "--until-end"], &read),
-        (&["verify", &path, "--where", "id <= 5"], "GRANT SELECT ON public.outbox"),
+        (&["verify", &path, "--where", "id <= 5"], &read),
         (
             &["dead-letters", "retry", &path, "--key", "a", "--set", "aggregatetype=account"],
             "GRANT INSERT ON outfall.",

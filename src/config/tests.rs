@@ -65,7 +65,7 @@ fn each_mistake_gets_one_message_with_its_line_and_fix() {
         ),
         (WHOLE.replace("[[outbox]]", "[[outbx]]"), "Did you mean `outbox`?"),
         (WHOLE.replace("DB_", ""), "line 2: `postgres.url` needs the environment variable \"PASSWORD\""),
-        (WHOLE.replace("env:DB_PASSWORD", "file:nope"), "needs the file \"nope\", which does not exist"),
+        (WHOLE.replace("env:DB_PASSWORD", "file:nope"), "needs the file \"dir/nope\", which does not exist"),
         (WHOLE.replace("env:", ""), "of an unknown kind"),
         (WHOLE.replace("table = \"public.outbox\"", ""), "line 5: `outbox.table` is missing"),
         (WHOLE.replace("public.", "a.b."), "is not a table's name"),

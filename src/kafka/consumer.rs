@@ -85,6 +85,12 @@ impl Consumer {
             .map_err(|code| self.fault(&format!("reach Kafka at {}", quoted(&self.brokers)), code))
     }
 
+    /// What this login may do with each. The names must differ from each other.
+    pub async fn access(&self, topics: Vec<String>) -> Result<Vec<(String, Access)>, Fault> {
+        let found = self.inner.call(move |consumer| Access::of(consumer.client(), &topics)).await?;
+        found.map_err(|code| self.fault("ask Kafka about its topics", code))
+    }
+
     /// `None`: the topic does not exist.
     pub async fn partition_count(&self, topic: &str) -> Result<Option<i32>, Fault> {
         let name = topic.to_owned();

@@ -8,18 +8,12 @@ use super::context::Context;
 use super::login::log_in;
 use super::native::{self, Native, TransactionCall};
 use super::rights::Operation;
-use super::threads::Shared;
 use super::topics::METADATA_TIMEOUT;
 use super::{Delivery, Settings};
 use crate::event::Fault;
 
 const PATIENCE: Duration = Duration::from_secs(15);
 const SLICE: Duration = Duration::from_millis(20);
-
-pub struct Probe {
-    native: Shared<Native>,
-    delivery: Delivery,
-}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Access {
@@ -54,54 +48,40 @@ impl Access {
     }
 }
 
-impl Probe {
-    pub async fn connect(settings: &Settings) -> Result<Probe, Fault> {
-        let (context, mut config) =
-            (Context::new(settings), settings.producer_config(settings.batch_bytes()));
-        // A broker checks the right to a transactional id first, the time-out next, and only then fences.
-        if settings.delivery == Delivery::ExactlyOnce {
-            config.set("transaction.timeout.ms", i32::MAX.to_string());
-        }
-        Ok(Probe {
-            native: log_in(settings, Native::new(&config, context)?).await?,
-            delivery: settings.delivery,
-        })
+/// Whether the connector may have a producer id, which every write needs. The client that asks is of
+/// no further use: the answer leaves it in a state in which it opens no connection.
+pub async fn producer_id(settings: &Settings) -> Result<(), Fault> {
+    let (context, mut config) = (Context::new(settings), settings.producer_config(settings.batch_bytes()));
+    // A broker checks the right to a transactional id first, the time-out next, and only then fences.
+    if settings.delivery == Delivery::ExactlyOnce {
+        config.set("transaction.timeout.ms", i32::MAX.to_string());
     }
-
-    /// The names must differ from each other.
-    pub async fn topics(&self, topics: Vec<String>) -> Result<Vec<(String, Access)>, Fault> {
-        let found = self.native.call(move |native| Access::of(native.client(), &topics)).await?;
-        found.map_err(|code| self.native.client().context().fault("ask Kafka about its topics", code, ""))
-    }
-
-    /// Whether the connector may have a producer id, which every write needs.
-    pub async fn producer_id(&self) -> Result<(), Fault> {
-        let (delivery, deadline) = (self.delivery, Instant::now() + PATIENCE);
-        let ask = move |native: &Native| {
-            while Instant::now() < deadline {
-                match delivery {
-                    Delivery::ExactlyOnce => {
-                        match native.transaction(TransactionCall::Init, SLICE.as_millis() as i32) {
-                            Err(error) if error.is_retriable => {}
-                            Err(error) if error.code != Kafka::InvalidTransactionTimeout => {
-                                return Err(error.code);
-                            }
-                            _ => return Ok(()),
+    let native = log_in(settings, Native::new(&config, context)?).await?;
+    let (delivery, deadline) = (settings.delivery, Instant::now() + PATIENCE);
+    let ask = move |native: &Native| {
+        while Instant::now() < deadline {
+            match delivery {
+                Delivery::ExactlyOnce => {
+                    match native.transaction(TransactionCall::Init, SLICE.as_millis() as i32) {
+                        Err(error) if error.is_retriable => {}
+                        Err(error) if error.code != Kafka::InvalidTransactionTimeout => {
+                            return Err(error.code);
                         }
+                        _ => return Ok(()),
                     }
-                    Delivery::AtLeastOnce if native.has_asked_for_id() => {
-                        // Answers are dealt with in order, so after this one the verdict is in.
-                        native::greet(native.client(), METADATA_TIMEOUT);
-                        return native.client().fatal_error().map_or(Ok(()), |(code, _)| Err(code));
-                    }
-                    Delivery::AtLeastOnce => std::thread::sleep(SLICE),
                 }
+                Delivery::AtLeastOnce if native.has_asked_for_id() => {
+                    // Answers are dealt with in order, so after this one the verdict is in.
+                    native::greet(native.client(), METADATA_TIMEOUT);
+                    return native.client().fatal_error().map_or(Ok(()), |(code, _)| Err(code));
+                }
+                Delivery::AtLeastOnce => std::thread::sleep(SLICE),
             }
-            Err(Kafka::OperationTimedOut)
-        };
-        self.native.call(ask).await?.map_err(|code| {
-            self.native.drain();
-            self.native.client().context().fault("get a producer id from Kafka", code, "")
-        })
-    }
+        }
+        Err(Kafka::OperationTimedOut)
+    };
+    native.call(ask).await?.map_err(|code| {
+        native.drain();
+        native.client().context().fault("get a producer id from Kafka", code, "")
+    })
 }

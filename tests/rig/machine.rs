@@ -76,7 +76,11 @@ pub fn free_port() -> u16 {
 
 #[track_caller]
 pub fn wait_for(what: &str, condition: impl FnMut() -> bool) {
-    wait_within(Duration::from_secs(120), what, condition);
+    wait_within(
+        Duration::from_secs(std::env::var("RIG_PATIENCE").map_or(120, |seconds| seconds.parse().unwrap())),
+        what,
+        condition,
+    );
 }
 
 #[track_caller]

@@ -6,7 +6,7 @@ use super::Report;
 use crate::capture::{Template, check_topic_name};
 use crate::event::text::quoted;
 use crate::event::{Code, Fault};
-use crate::kafka::probe::{Access, Probe};
+use crate::kafka::probe::{self, Access};
 use crate::kafka::rights::{Names, Operation, Resource, Right};
 use crate::kafka::{self, Consumer, Isolation, admin};
 use crate::ops::event_topics;
@@ -19,7 +19,7 @@ const MAX_REHEARSALS: usize = 10;
 
 pub struct Cluster<'a> {
     connector: &'a Connector,
-    probe: Probe,
+    consumer: Consumer,
     /// The event topics that exist and that the connector may see.
     visible: Vec<String>,
     pub shows_checkpoint: bool,
@@ -27,12 +27,11 @@ pub struct Cluster<'a> {
 
 impl<'a> Cluster<'a> {
     pub async fn open(connector: &'a Connector, report: &mut Report) -> Option<Cluster<'a>> {
-        let probe = report.note(Probe::connect(&connector.kafka).await)?;
-        report.note(probe.producer_id().await);
         let consumer = report.note(Consumer::connect(&connector.kafka, Isolation::Uncommitted).await)?;
+        report.note(probe::producer_id(&connector.kafka).await);
         let visible = report.note(event_topics(connector, &consumer).await)?;
         let visible = visible.into_iter().map(|(topic, _)| topic).collect();
-        let mut cluster = Cluster { connector, probe, visible, shows_checkpoint: false };
+        let mut cluster = Cluster { connector, consumer, visible, shows_checkpoint: false };
         if connector.checkpoints == CheckpointPlace::Kafka {
             let outcome = cluster.check_checkpoint_topic(report).await;
             cluster.shows_checkpoint = report.note(outcome)?;
@@ -43,8 +42,12 @@ impl<'a> Cluster<'a> {
     /// Returns whether it may be read.
     async fn check_checkpoint_topic(&self, report: &mut Report) -> Result<bool, Fault> {
         let (settings, topic) = (&self.connector.kafka, &self.connector.kafka.checkpoint_topic);
-        let access =
-            self.probe.topics(vec![topic.clone()]).await?.pop().map_or(Access::Absent, |(_, access)| access);
+        let access = self
+            .consumer
+            .access(vec![topic.clone()])
+            .await?
+            .pop()
+            .map_or(Access::Absent, |(_, access)| access);
         for (operation, doing) in
             [(Operation::Write, "save a checkpoint"), (Operation::Read, "read the checkpoint")]
         {
@@ -55,6 +58,7 @@ impl<'a> Cluster<'a> {
         match access {
             Access::Present(_) => report.note(kafka::checkpoints::check_retention(settings).await),
             Access::Absent => {
+                report.notes.extend(self.unprobed(topic));
                 report.note(admin::rehearse_topic(settings, topic, kafka::checkpoints::shape(settings)).await)
             }
             Access::Hidden => None,
@@ -91,7 +95,7 @@ impl<'a> Cluster<'a> {
         topics.extend(made_up.keys().cloned());
         let (is_made, mut rehearsals) =
             (settings.create_topics.is_some() || settings.broker_creates_topics(), 0);
-        for (topic, access) in self.probe.topics(topics.into_iter().collect()).await? {
+        for (topic, access) in self.consumer.access(topics.into_iter().collect()).await? {
             let template = made_up.get(&topic);
             let resource =
                 template.map_or(Resource::topic(&topic), |template| Resource::Topic(Names::of(template)));
@@ -103,6 +107,7 @@ impl<'a> Cluster<'a> {
                 );
             } else if access == Access::Absent && rehearsals < MAX_REHEARSALS {
                 rehearsals += 1;
+                report.notes.extend(self.unprobed(&template.map_or(topic.clone(), ToString::to_string)));
                 match admin::rehearse_topic(settings, &topic, settings.create_topics.unwrap_or_default())
                     .await
                 {
@@ -114,6 +119,13 @@ impl<'a> Cluster<'a> {
             }
         }
         Ok(())
+    }
+
+    /// Without a login there are hardly rights to worry about.
+    fn unprobed(&self, topic: &str) -> Option<String> {
+        let settings = &self.connector.kafka;
+        (settings.signer.is_some() || settings.properties.contains_key("security.protocol"))
+            .then(|| format!("the rights to use {} cannot be probed until it exists.", quoted(topic)))
     }
 }
 

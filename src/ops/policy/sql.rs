@@ -37,6 +37,12 @@ pub fn render(connector: &Connector, is_operator: bool) -> Policy {
         },
     );
     part("The publication. Tables are spelt as in the connector file.", make_publication(connector));
+    if is_operator {
+        part(
+            "Hold the topics' ids, for `recover --from-table`.",
+            format!("GRANT TEMPORARY ON DATABASE {database} TO {role};\n"),
+        );
+    }
     let mut schemas = Vec::new();
     for outbox in &connector.outboxes {
         let purpose = match outbox.backfill {

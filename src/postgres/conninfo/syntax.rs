@@ -56,6 +56,9 @@ fn read_url(body: &str) -> Result<Vec<(String, String)>, String> {
             None => server.split_once(':').unwrap_or((server, "")),
         })
         .unzip();
+    if hosts.iter().any(|host| host.contains(['[', ']'])) {
+        return Err("it has a [ or a ] in a host that is not an IPv6 address".into());
+    }
     let (hosts, ports) =
         (hosts.join(","), if ports.concat().is_empty() { String::new() } else { ports.join(",") });
     let mut pairs = vec![
