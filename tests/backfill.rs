@@ -92,7 +92,10 @@ fn a_role_that_cannot_write_backfills_from_the_snapshot_but_only_at_least_once()
     let mut rig = with_old_rows(5000);
     rig.pg.execute(&format!("CREATE ROLE app LOGIN REPLICATION; GRANT SELECT ON outbox TO app; CREATE PUBLICATION {} FOR TABLE outbox", rig.slot()));
     rig.file.url = rig.file.url.replace("postgres@", "app@");
-    rig.stops_with("postgres-denied", &["may not make the working table outfall.backfill", "`outfall sql`"]);
+    rig.stops_with(
+        "postgres-denied",
+        &["may not make the working table outfall.backfill", "--format postgres"],
+    );
     rig.file.kafka = AT_LEAST_ONCE.into();
     rig.crash_at("after-batch:2");
     rig.catch_up();

@@ -182,7 +182,7 @@ fn a_partitioned_outbox_is_cleaned_and_a_missing_right_does_not_stop_publishing(
         rig.slot()
     ));
     (rig.file.url, rig.file.kafka) = (rig.file.url.replace("postgres@", "app@"), IN_POSTGRES.into());
-    rig.command("check", &[]).exits(1).says(&["GRANT SELECT, DELETE ON public.outbox TO app;"]);
+    rig.command("check", &[]).exits(1).says(&["GRANT DELETE ON public.outbox TO app;"]);
     let bridge = rig.start();
     rig.insert(20_000);
     wait_for("clean-up to fail", || {

@@ -185,3 +185,12 @@ fn a_secret_in_a_file_that_is_wrong_is_not_repeated() {
         bridge.get("/status");
     }
 }
+
+#[test]
+fn a_port_that_wants_a_login_or_a_file_that_is_not_there_is_named() {
+    let mut rig = Secure::shared().rig();
+    rig.file.kafka.clear();
+    rig.command("check", &[]).exits(1).says(&["SASL"]).never_says("TimedOut");
+    rig.file.kafka = "[kafka.properties]\nsecurity.protocol = 'ssl'\nssl.ca.location = 'absent.pem'".into();
+    rig.command("check", &[]).exits(1).says(&["[tls]", "the file of ssl.ca.location does not exist"]);
+}

@@ -16,6 +16,7 @@ mod partitions;
 mod policies;
 mod postgres_logins;
 mod records;
+#[allow(dead_code, reason = "the benchmarks use the rest")]
 mod rig;
 mod rights;
 mod setup;

@@ -103,6 +103,7 @@ fn a_request_that_cannot_be_met_is_refused() {
     for (kafka, flags, words) in [
         ("", "--format iam --cluster-arn arn:aws:kafka:eu-west-1:1:cluster/*/*", "cluster/NAME/UUID"),
         ("", "--format acl --consumer *", "does not name one group"),
+        ("", "--format acl --principal User:*", "does not name one group"),
         ("", "--format acl --topic a*", "is not a topic's name"),
         ("", "--format postgres --consumer billing", "needs no right"),
         ("", "--format yaml", "postgres, acl, iam"),
@@ -120,11 +121,44 @@ fn awkward_names_stay_names_in_sql_and_a_later_outbox_is_added() {
     let mut rig = Rig::new();
     rig.pg.execute(r#"CREATE SCHEMA "$$; it's"; CREATE TABLE "$$; it's"."Order""s" (LIKE outbox)"#);
     rig.file.url = rig.file.url.replace("postgres@", "o'%22%24%24%0Ax@");
-    rig.file.postgres = "publication = \"$x$ a'b\"".into();
-    for outbox in ["", &format!("[[outbox]]\ntable = {:?}", r#""$$; it's"."Order""s""#)] {
+    let second = format!("[[outbox]]\ntable = {:?}", r#""$$; it's"."Order""s""#);
+    let apply =
+        |rig: &Rig| rig.pg.execute(&rig.command("policy", &["--format", "postgres"]).succeeds().stdout);
+    for outbox in ["", &second] {
         rig.file.outbox = outbox.into();
-        rig.pg.execute(&rig.command("policy", &["--format", "postgres"]).succeeds().stdout);
+        apply(&rig);
         rig.catch_up();
     }
-    assert_eq!(rig.pg.number("SELECT count(*) FROM pg_publication_tables WHERE pubname = '$x$ a''b'"), 2);
+    // One that the file names may be shared, so it is made but not changed.
+    rig.file.postgres = "publication = \"$x$ a'b\"".into();
+    for outbox in ["", &second] {
+        rig.file.outbox = outbox.into();
+        apply(&rig);
+    }
+    assert_eq!(
+        rig.pg.column("SELECT count(*) FROM pg_publication_tables GROUP BY pubname ORDER BY 1"),
+        ["1", "2"]
+    );
+}
+
+#[test]
+fn the_examples_need_no_database_url_and_no_role_comes_from_this_machine() {
+    let policy = |format, url: Option<&str>| {
+        let mut command = outfall();
+        command.args([
+            "policy",
+            concat!(env!("CARGO_MANIFEST_DIR"), "/connectors/bank.toml"),
+            "--format",
+            format,
+        ]);
+        command
+            .envs([("KAFKA_BROKERS", "127.0.0.1:1"), ("USER", "admin"), ("PGUSER", "admin")])
+            .envs(url.map(|url| ("DATABASE_URL", url)));
+        Bridge::spawn(&mut command).finish().never_says("ROLE admin")
+    };
+    policy("acl", None).succeeds();
+    policy("iam", None).succeeds();
+    policy("postgres", None).exits(2).says(&["DATABASE_URL"]);
+    policy("postgres", Some("postgres://db/shop")).exits(2).says(&["names no user"]);
+    policy("postgres", Some("postgres://bridge@db/shop")).succeeds().says(&["ALTER ROLE bridge LOGIN"]);
 }

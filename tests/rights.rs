@@ -31,7 +31,7 @@ fn grants(sql: &str) -> Vec<Grant> {
             })
         };
         for line in part.lines() {
-            if let Some(attribute) = line.strip_prefix("ALTER ROLE bridge ") {
+            if let Some(attribute) = line.trim().strip_prefix("ALTER ROLE bridge ") {
                 add(
                     line.to_owned(),
                     format!("ALTER ROLE bridge NO{attribute}"),
@@ -340,4 +340,19 @@ fn check_does_not_disturb_a_running_connector() {
     }
     rig.wait_for_exactly_once();
     bridge.terminate().succeeds().never_says("fenced");
+}
+
+#[test]
+fn topics_that_may_not_be_seen_are_not_taken_for_empty_ones() {
+    let (secure, (rig, acls, _)) = (Secure::shared(), least("", "", true, &["--operator"]));
+    rig.catch_up();
+    rig.pg.execute("INSERT INTO outbox (aggregatetype) VALUES ('account'), ('card')");
+    rig.catch_up();
+    assert_eq!(rig.kafka.topic_config(&rig.checkpoint_topic(), "cleanup.policy"), "compact");
+    acls.iter().filter(|acl| acl.resource() == ("topic", &rig.topic(""))).for_each(|acl| secure.revoke(acl));
+    let read = format!("--operation Read --topic {}", rig.topic(""));
+    rig.command("tail", &["--from-beginning", "--until-end"]).exits(1).says(&[&read]);
+    rig.command("verify", &[]).exits(1).says(&[&read]);
+    secure.apply_policy(&rig, &["--operator", "--topic", &rig.topic("account")]);
+    rig.command("verify", &[]).exits(1).says(&[&format!("{read}card")]).never_says("missing:");
 }

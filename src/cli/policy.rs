@@ -3,6 +3,7 @@
 use super::arguments::Policy;
 use super::{Exit, Stop, load_one, print, tell};
 use crate::config;
+use crate::event::{Code, Fault};
 use crate::ops::policy::{Request, Role, policy};
 
 pub fn run(arguments: Policy) -> Result<Exit, Stop> {
@@ -10,13 +11,18 @@ pub fn run(arguments: Policy) -> Result<Exit, Stop> {
         arguments;
     let role = consumer.map_or(if operator { Role::Operator } else { Role::Connector }, Role::Consumer);
     let request = Request { format, role, topics: topic, principal, cluster: cluster_arn, db_resource_id };
-    let policy = match load_one(&path) {
-        Ok(connector) => policy(&connector, &request)?,
-        // Those who grant rights seldom have the secrets, and most policies do not depend on them.
-        Err(stop) => {
-            let policy = config::load_without_secrets(&path).map(|connector| policy(&connector, &request));
-            policy.transpose()?.filter(|policy| !policy.text.contains(config::STAND_IN)).ok_or(stop)?
-        }
+    // Those who grant rights seldom have the secrets, and most policies do not depend on them.
+    let policy = config::load_without_secrets(&path).map(|connector| policy(&connector, &request));
+    let Some(policy) = policy.transpose()?.filter(|policy| !policy.text.contains(config::STAND_IN)) else {
+        load_one(&path)?;
+        let cause =
+            "`postgres.url` names no user, and a policy does not take one from this machine's variables";
+        return Err(Fault::new(
+            Code::File,
+            cause,
+            "Name the user and the database there, if need be as ${env:NAME}.",
+        )
+        .into());
     };
     policy.notes.iter().for_each(|note| tell(&format!("note: {note}\n")));
     print(&policy.text).map(|_| Exit::Done)

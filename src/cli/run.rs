@@ -8,7 +8,6 @@ use tokio_util::sync::CancellationToken;
 use super::{Exit, Stop};
 use crate::config::WorkerSettings;
 use crate::event::{Code, Fault};
-use crate::kafka::security;
 use crate::run::{Connector, End};
 use crate::{http, worker};
 
@@ -33,7 +32,7 @@ pub async fn run(
         (listen_for(SignalKind::terminate())?, listen_for(SignalKind::interrupt())?);
     let mut next_signal = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
     for connector in &connectors {
-        for warning in security::warnings(&connector.kafka) {
+        for warning in connector.security_warnings() {
             tracing::warn!(connector = connector.name, "{warning}");
         }
     }

@@ -75,6 +75,7 @@ fn load_file(path: &Path) -> Loaded {
 
 /// For somebody who has the file but not its secrets. [`STAND_IN`](super::STAND_IN) takes their place.
 pub fn load_without_secrets(path: &Path) -> Option<Connector> {
+    let [path] = &list(path).ok()?[..] else { return None };
     let environment = Environment { stands_in: true, ..Environment::of_file(path) };
     let loaded = parse(&read_text(path).ok()?, path, &environment);
     loaded.connector.filter(|_| loaded.problems.is_empty())

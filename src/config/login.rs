@@ -1,7 +1,7 @@
 //! The keys of a connector file that say how it logs in to Postgres and to Kafka.
 
-use super::Environment;
 use super::section::{Field, Section};
+use super::{Environment, STAND_IN};
 use crate::credentials::Live;
 use crate::credentials::aws::{self, Signer};
 use crate::event::text::quoted;
@@ -37,11 +37,17 @@ pub fn postgres(
         section.get("auth").filter(|field| field.choice(&[("rds-iam", true), ("url", false)]) == Some(true));
     let (text, url) = (url.as_ref()?.live_text(Conninfo::escape_after)?, url?);
     let fix = "Write it as postgres://user:${env:PASSWORD}@host:5432/database, or as key=value pairs.";
-    let parsed = Conninfo::parse(text.first().trim(), environment.variable);
+    let parsed = match environment.stands_in {
+        // This machine's PG* variables are those of whoever grants the rights, and not the connector's.
+        true => Conninfo::parse(text.first().trim().trim_start_matches(STAND_IN), |name| {
+            (name == "USER").then(|| STAND_IN.into())
+        }),
+        false => Conninfo::parse(text.first().trim(), environment.variable),
+    };
     let mut conninfo = parsed.map_err(|why| url.report(&format!("cannot be used: {why}"), fix)).ok()?;
     conninfo.source = Some(text);
     if let Some(field) = iam {
-        match conninfo.hosts.iter().any(|host| host.name.starts_with('/')) {
+        match conninfo.hosts.iter().any(|host| host.name.starts_with('/')) && !environment.stands_in {
             true => field.report(
                 "is \"rds-iam\", but `postgres.url` names no host",
                 "Name the database's RDS endpoint there.",

@@ -24,7 +24,8 @@ async fn connect(settings: &Settings) -> Result<(Shared<AdminClient<Context>>, A
     Ok((log_in(settings, client).await?, options))
 }
 
-/// It is no error if somebody else was quicker.
+/// It is no error if somebody else was quicker. Only the first of `config` is a must, since hosted
+/// services allow few settings.
 pub(super) async fn create_topic(
     settings: &Settings,
     name: &str,
@@ -38,8 +39,13 @@ pub(super) async fn create_topic(
 }
 
 /// Fails where making the topic would.
-pub async fn rehearse_topic(settings: &Settings, name: &str, shape: NewTopics) -> Result<(), Fault> {
-    request_topic(settings, name, shape, &[], true).await.map(drop)
+pub async fn rehearse_topic(
+    settings: &Settings,
+    name: &str,
+    shape: NewTopics,
+    config: &[(&str, &str)],
+) -> Result<(), Fault> {
+    request_topic(settings, name, shape, config, true).await.map(drop)
 }
 
 /// Returns whether the topic was absent.
@@ -51,20 +57,27 @@ async fn request_topic(
     is_rehearsal: bool,
 ) -> Result<bool, Fault> {
     let ((client, options), doing) = (connect(settings).await?, format!("create the topic {}", quoted(name)));
-    let replication = TopicReplication::Fixed(shape.replication_factor.unwrap_or(-1));
-    let topic = NewTopic {
-        config: config.to_vec(),
-        ..NewTopic::new(name, shape.partitions.unwrap_or(-1), replication)
-    };
-    let code = match client
-        .create_topics([&topic], &options.validate_only(is_rehearsal))
-        .await
-        .map(|mut all| all.pop())
-    {
-        Ok(Some(Ok(_))) => return Ok(true),
-        Ok(Some(Err((_, Kafka::TopicAlreadyExists))) | None) => return Ok(false),
-        Ok(Some(Err((_, code)))) => code,
-        Err(error) => code_of(&error),
+    let (options, mut config) = (options.validate_only(is_rehearsal), config.to_vec());
+    let code = loop {
+        let topic = NewTopic {
+            config: config.clone(),
+            ..NewTopic::new(
+                name,
+                shape.partitions.unwrap_or(-1),
+                TopicReplication::Fixed(shape.replication_factor.unwrap_or(-1)),
+            )
+        };
+        match client.create_topics([&topic], &options).await.map(|mut all| all.pop()) {
+            Ok(Some(Ok(_))) => return Ok(true),
+            Ok(Some(Err((_, Kafka::TopicAlreadyExists))) | None) => return Ok(false),
+            Ok(Some(Err((_, Kafka::PolicyViolation | Kafka::InvalidConfig | Kafka::InvalidRequest))))
+                if config.len() > 1 =>
+            {
+                config.truncate(1)
+            }
+            Ok(Some(Err((_, code)))) => break code,
+            Err(error) => break code_of(&error),
+        }
     };
     Err(match code {
         Kafka::TopicAuthorizationFailed | Kafka::ClusterAuthorizationFailed => {

@@ -86,7 +86,12 @@ async fn read_range(consumer: Consumer, range: Range) -> Result<Entries, Fault> 
     Ok(latest.into_iter().collect())
 }
 
-pub fn shape(settings: &Settings) -> NewTopics {
+/// Fails where making the topic would.
+pub async fn rehearse(settings: &Settings) -> Result<(), Fault> {
+    admin::rehearse_topic(settings, &settings.checkpoint_topic, shape(settings), &TOPIC_SETTINGS).await
+}
+
+fn shape(settings: &Settings) -> NewTopics {
     NewTopics { partitions: Some(1), ..settings.create_topics.unwrap_or_default() }
 }
 

@@ -3,7 +3,7 @@
 //! Tokens are pushed to a client by a task, and not fetched by librdkafka's callback. That runs only
 //! while somebody polls, which nobody does for an admin client or during a blocking call.
 
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use rdkafka::admin::AdminClient;
 use rdkafka::client::Client;
@@ -61,10 +61,17 @@ pub async fn log_in<T: Kind>(settings: &Settings, client: T) -> Result<Shared<T>
             renew_tokens(signer.clone(), client.downgrade(), pause_until(token.renew_at)).in_current_span(),
         );
     }
-    let greet = |client: &T| native::greet(client.base(), METADATA_TIMEOUT);
+    let (greet, began) = (|client: &T| native::greet(client.base(), METADATA_TIMEOUT), Instant::now());
     if call_unless(&client, Context::is_refused, greet).await? != Some(true) {
         let doing = format!("reach Kafka at {}", quoted(&settings.brokers));
-        return Err(client.base().context().fault(&doing, Kafka::OperationTimedOut, ""));
+        let (code, detail) = match began.elapsed() < METADATA_TIMEOUT / 2 {
+            true => (
+                Kafka::BrokerTransportFailure,
+                "the broker hung up, as it does where its port wants SASL or TLS",
+            ),
+            false => (Kafka::OperationTimedOut, ""),
+        };
+        return Err(client.base().context().fault(&doing, code, detail));
     }
     client.base().context().note_login();
     Ok(client)

@@ -81,6 +81,9 @@ pub fn check(key: &str, value: &str) -> Result<String, (String, String)> {
         "retries" if !matches!(lower.parse::<u32>(), Ok(1..)) => {
             weakens("idempotence would be off", "retries")
         }
+        "sasl.mechanism" if lower == "aws_msk_iam" => {
+            Err((format!("{shown} names the mechanism of Amazon's Java library"), security::USE_IAM.into()))
+        }
         "bootstrap.servers" => ours(", and set `kafka.brokers`"),
         "transactional.id" => ours(", and set `kafka.transactional_id`"),
         "partitioner" => ours(". Outfall always chooses the partition that a Java producer would"),

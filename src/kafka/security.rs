@@ -11,7 +11,7 @@ use crate::credentials::{is_loopback, read_bytes};
 use crate::event::text::quoted;
 
 const MECHANISMS: [&str; 3] = ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"];
-const USE_IAM: &str =
+pub(super) const USE_IAM: &str =
     "For Amazon MSK with IAM, set `auth = \"msk-iam\"` under [kafka] and no sasl.* setting.";
 
 /// MSK limits new connections per second, and asks clients to wait between attempts.
@@ -44,6 +44,9 @@ pub(super) fn instead_of(name: &str) -> Option<&'static str> {
         "ssl.keystore.type" => Some(
             "Remove it. ssl.keystore.location takes PKCS#12, and ssl.certificate.location and ssl.key.location take PEM.",
         ),
+        "ssl.protocol" | "ssl.enabled.protocols" => {
+            Some("Remove it. The newest version that both sides have is used.")
+        }
         _ if name.starts_with("ssl.truststore.") => Some(
             "Set ssl.ca.location to a PEM file instead. `keytool -list -rfc -keystore STORE` prints one.",
         ),
@@ -115,7 +118,7 @@ pub fn check(properties: &Properties, brokers: &[String], uses_iam: bool) -> Res
     }
 }
 
-/// Settings that work, and that let somebody on the network take the login.
+/// Settings that let somebody on the network take the login, and files whose absence OpenSSL explains badly.
 pub fn warnings(settings: &Settings) -> Vec<String> {
     let is = |name, values: &[&str]| {
         lowered(&settings.properties, name).is_some_and(|value| values.contains(&&*value))
@@ -136,7 +139,13 @@ pub fn warnings(settings: &Settings) -> Vec<String> {
             "Kafka's password travels in the clear. Set security.protocol to sasl_ssl.",
         ),
     ];
-    risks.into_iter().filter(|(holds, _)| *holds).map(|(_, warning)| warning.to_owned()).collect()
+    let lost = settings.properties.iter().filter(|(name, path)| {
+        name.ends_with(".location") && path.first() != "probe" && !std::path::Path::new(path.first()).exists()
+    });
+    let lost = lost.map(|(name, _)| {
+        format!("the file of {name} does not exist. A relative path there starts at the working folder.")
+    });
+    risks.into_iter().filter(|(holds, _)| *holds).map(|(_, warning)| warning.to_owned()).chain(lost).collect()
 }
 
 /// Changes when a secret or a certificate on disk does.

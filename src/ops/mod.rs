@@ -14,12 +14,15 @@ pub mod status;
 pub mod tail;
 pub mod verify;
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
 use crate::event::{Fault, Lsn};
 use crate::kafka::Consumer;
+use crate::kafka::probe::Access;
+use crate::kafka::rights::{Names, Operation, Resource, Right};
 use crate::postgres::{Session, slot};
 use crate::run::Connector;
 
@@ -57,6 +60,36 @@ async fn event_topics(connector: &Connector, consumer: &Consumer) -> Result<Vec<
     });
     topics.sort();
     Ok(topics)
+}
+
+/// Fills a template, to ask about the topics of its form where none is known.
+const MADE_UP: &str = "outfall-check";
+
+/// As [`event_topics`], for a command that would take a topic that it may not see for an empty one.
+/// `known` are topics that have been published to.
+async fn readable_topics(
+    connector: &Connector,
+    consumer: &Consumer,
+    known: &[&String],
+) -> Result<Vec<(String, i32)>, Fault> {
+    let visible = event_topics(connector, consumer).await?;
+    let unseen = known.iter().filter(|topic| visible.iter().all(|(seen, _)| seen != **topic));
+    let mut doubtful: BTreeMap<_, _> = unseen.map(|topic| (topic.to_string(), Names::one(topic))).collect();
+    for template in &connector.kafka.event_topics {
+        if !visible.iter().any(|(topic, _)| template.matches(topic)) {
+            doubtful.insert(template.literals().join(MADE_UP), Names::of(template));
+        }
+    }
+    if !doubtful.is_empty() {
+        let found = consumer.access(doubtful.keys().cloned().collect()).await?;
+        if let Some(names) = found
+            .iter()
+            .find_map(|(topic, access)| doubtful.remove(topic).filter(|_| *access == Access::Hidden))
+        {
+            return Err(Right::new(Operation::Read, Resource::Topic(names)).denied("read from Kafka"));
+        }
+    }
+    Ok(visible)
 }
 
 /// A user's `--where`. The line break ends any comment in it.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use super::event_topics;
+use super::readable_topics;
 use crate::event::Fault;
 use crate::kafka::{Consumer, Isolation, Range, Record, Scan};
 use crate::run::Connector;
@@ -81,7 +81,7 @@ async fn discover(
     scout: &Consumer,
     known: &mut HashMap<String, i32>,
 ) -> Result<Vec<Range>, Fault> {
-    let (topics, mut ranges) = (event_topics(connector, scout).await?, Vec::new());
+    let (topics, mut ranges) = (readable_topics(connector, scout, &[]).await?, Vec::new());
     for (topic, count) in &topics {
         for partition in known.get(topic).copied().unwrap_or(0)..*count {
             ranges.push(scout.range(topic, partition).await?);

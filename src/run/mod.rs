@@ -79,6 +79,10 @@ impl Connector {
         })
     }
 
+    pub fn security_warnings(&self) -> impl Iterator<Item = String> {
+        self.postgres.conninfo.warning().into_iter().chain(kafka::security::warnings(&self.kafka))
+    }
+
     pub fn keeps_bad_rows(&self) -> bool {
         self.outboxes.iter().any(|outbox| outbox.keeps_bad_rows)
     }

@@ -109,6 +109,10 @@ impl Bridge {
         self.metric("outfall_events_published_total", "").unwrap_or(0.0) as u64
     }
 
+    pub fn pid(&self) -> u32 {
+        self.process.id()
+    }
+
     pub fn signal(&self, which: i32) {
         signal(self.process.id(), which);
     }

@@ -170,12 +170,31 @@ impl Kafka {
         wait_for("the topic to appear", || self.partition_count(name) == partitions);
     }
 
+    /// Returns once every partition takes requests.
+    pub fn create_topics(&self, names: &[String], partitions: i32) {
+        let topics: Vec<_> =
+            names.iter().map(|name| NewTopic::new(name, partitions, TopicReplication::Fixed(-1))).collect();
+        let outcomes = self.administer(async |admin, options| admin.create_topics(&topics, options).await);
+        assert!(outcomes.unwrap().iter().all(Result::is_ok));
+        let consumer = self.consumer("read_committed");
+        for (name, partition) in
+            names.iter().flat_map(|name| (0..partitions).map(move |partition| (name, partition)))
+        {
+            wait_for("a partition to appear", || {
+                consumer.fetch_watermarks(name, partition, Duration::from_secs(1)).is_ok()
+            });
+        }
+    }
+
+    pub fn delete_topics(&self, names: &[String]) {
+        let names: Vec<_> = names.iter().map(|name| &**name).collect();
+        let outcomes = self.administer(async |admin, options| admin.delete_topics(&names, options).await);
+        assert!(outcomes.unwrap().iter().all(Result::is_ok));
+        wait_for("the topics to go", || self.partition_count(names[names.len() - 1]) == 0);
+    }
+
     pub fn delete_topic(&self, name: &str) {
-        self.administer(async |admin, options| admin.delete_topics(&[name], options).await)
-            .unwrap()
-            .remove(0)
-            .unwrap();
-        wait_for("the topic to go", || self.partition_count(name) == 0);
+        self.delete_topics(&[name.to_owned()]);
     }
 
     /// As retention would.

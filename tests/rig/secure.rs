@@ -55,12 +55,13 @@ impl Secure {
             run(servers()
                 .args(["javac", "-proc:none", "-d"])
                 .arg(node.join("classes"))
-                .arg(format!("{SOURCES}/Logins.java")));
+                .args(["Logins", "HostedPolicy"].map(|class| format!("{SOURCES}/{class}.java"))));
             let (modules, folder) = ("org.apache.kafka.common.security", folder.display());
             let text = format!(
                 "listeners=PLAINTEXT://127.0.0.1:{port},CONTROLLER://127.0.0.1:{controller},PW://{plain},SCRAM://{scram},MUTUAL://{mutual},IAM://{iam}
                  listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,PW:SASL_PLAINTEXT,SCRAM:SASL_SSL,MUTUAL:SSL,IAM:SASL_SSL
                  authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer
+                 create.topic.policy.class.name=HostedPolicy
                  super.users=User:ANONYMOUS
                  ssl.keystore.type=PEM
                  ssl.keystore.location={keystore}

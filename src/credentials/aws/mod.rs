@@ -73,6 +73,10 @@ impl Signer {
         self.0.settings.region.as_deref()
     }
 
+    pub fn role_arn(&self) -> Option<&str> {
+        self.0.settings.role_arn.as_deref()
+    }
+
     /// A server has refused a token, so the next one is signed with credentials that are fetched anew.
     pub fn doubt(&self) {
         self.0.is_doubted.store(true, SeqCst);

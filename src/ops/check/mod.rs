@@ -11,7 +11,7 @@ use topics::Cluster;
 use crate::config::Loaded;
 use crate::delivery::Plan;
 use crate::event::Fault;
-use crate::kafka::{Delivery, security};
+use crate::kafka::Delivery;
 use crate::postgres::backfill::View;
 use crate::postgres::{Replication, Session, digests, publication, schema, slot};
 use crate::run::{self, CheckpointPlace, Connector, Survey};
@@ -39,7 +39,7 @@ pub async fn check(loaded: Loaded) -> Report {
     let mut report = Report { file: loaded.file, problems: loaded.problems, ..Report::default() };
     if let Some(connector) = &loaded.connector {
         report.connector = Some(connector.name.clone());
-        report.warnings.extend(security::warnings(&connector.kafka));
+        report.warnings.extend(connector.security_warnings());
         let cluster = Cluster::open(connector, &mut report).await;
         let shows_checkpoint = cluster.as_ref().is_some_and(|cluster| cluster.shows_checkpoint);
         let wanted = check_postgres(connector, shows_checkpoint, &mut report).await;

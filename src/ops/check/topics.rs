@@ -9,11 +9,9 @@ use crate::event::{Code, Fault};
 use crate::kafka::probe::{self, Access};
 use crate::kafka::rights::{Names, Operation, Resource, Right};
 use crate::kafka::{self, Consumer, Isolation, admin};
-use crate::ops::event_topics;
+use crate::ops::{MADE_UP, event_topics};
 use crate::run::{CheckpointPlace, Connector};
 
-/// Fills a template, to ask about the topics of its form where none is known.
-const MADE_UP: &str = "outfall-check";
 /// Each rehearsal is a connection of its own.
 const MAX_REHEARSALS: usize = 10;
 
@@ -27,6 +25,7 @@ pub struct Cluster<'a> {
 
 impl<'a> Cluster<'a> {
     pub async fn open(connector: &'a Connector, report: &mut Report) -> Option<Cluster<'a>> {
+        report.note(kafka::effective::of_new_producer(&connector.kafka))?;
         let consumer = report.note(Consumer::connect(&connector.kafka, Isolation::Uncommitted).await)?;
         report.note(probe::producer_id(&connector.kafka).await);
         let visible = report.note(event_topics(connector, &consumer).await)?;
@@ -59,7 +58,7 @@ impl<'a> Cluster<'a> {
             Access::Present(_) => report.note(kafka::checkpoints::check_retention(settings).await),
             Access::Absent => {
                 report.notes.extend(self.unprobed(topic));
-                report.note(admin::rehearse_topic(settings, topic, kafka::checkpoints::shape(settings)).await)
+                report.note(kafka::checkpoints::rehearse(settings).await)
             }
             Access::Hidden => None,
         };
@@ -108,7 +107,7 @@ impl<'a> Cluster<'a> {
             } else if access == Access::Absent && rehearsals < MAX_REHEARSALS {
                 rehearsals += 1;
                 report.notes.extend(self.unprobed(&template.map_or(topic.clone(), ToString::to_string)));
-                match admin::rehearse_topic(settings, &topic, settings.create_topics.unwrap_or_default())
+                match admin::rehearse_topic(settings, &topic, settings.create_topics.unwrap_or_default(), &[])
                     .await
                 {
                     Err(fault) if fault.code == Code::KafkaDenied => report

@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::needs::{self, Weight};
 use super::{Policy, Request, Role};
 use crate::credentials::aws::{self, Signer};
+use crate::event::text::quoted;
 use crate::kafka::rights::{Names, Resource};
 use crate::run::Connector;
 
@@ -121,7 +122,15 @@ pub fn render(connector: &Connector, request: &Request) -> Policy {
             "replace RESOURCE-ID with the database's resource id, or give it with --db-resource-id.".into()
         }));
     }
-    if request.cluster.is_none() {
+    if let Some(role) = msk.or(rds).and_then(Signer::role_arn).filter(|_| !is_consumer) {
+        notes.push(format!(
+            "attach this to {}. The process's own identity needs sts:AssumeRole on that role.",
+            quoted(role)
+        ));
+    }
+    if request.cluster.is_none() && msk.is_none() && rds.is_some() {
+        notes.push("replace the words in capitals in the ARN.".into());
+    } else if request.cluster.is_none() {
         notes.push(
             "replace the words in capitals in each ARN, or give the cluster's with --cluster-arn.".into(),
         );

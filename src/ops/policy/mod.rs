@@ -61,7 +61,9 @@ pub fn policy(connector: &Connector, request: &Request) -> Result<Policy, Fault>
     let group = if let Role::Consumer(group) = &request.role { Some(group) } else { None };
     // Both languages would read these as more than one name.
     for name in group.into_iter().chain(&request.principal).chain([&connector.kafka.transactional_id]) {
-        if name.trim().is_empty() || name == "*" || name.ends_with(":*") || name.contains(char::is_control) {
+        if ["", "*"].contains(&name.rsplit(':').next().unwrap_or(name).trim())
+            || name.contains(char::is_control)
+        {
             return refuse(
                 format!("{} does not name one group, id or principal", quoted(name)),
                 "Give a plain name.",
@@ -79,13 +81,25 @@ pub fn policy(connector: &Connector, request: &Request) -> Result<Policy, Fault>
         Format::Acl => acl::render(connector, request),
         Format::Iam => iam::render(connector, request),
     };
-    let is_open = |template: &&crate::capture::Template| template.literals()[0].is_empty();
-    if let Some(template) =
-        connector.kafka.event_topics.iter().find(is_open).filter(|_| request.topics.is_empty())
+    for template in connector
+        .kafka
+        .event_topics
+        .iter()
+        .filter(|template| request.topics.is_empty() && template.constant().is_none())
     {
-        policy.notes.push(format!(
-            "the topic {template} has no fixed start, so these rights may cover other people's topics. Name each topic with --topic instead."
-        ));
+        let start = &*template.literals()[0];
+        if start.is_empty() || connector.kafka.checkpoint_topic.starts_with(start) {
+            policy.notes.push(format!(
+                "the fixed start of {template} is so short that these rights may cover checkpoints or other people's topics. Name each topic with --topic instead."
+            ));
+        }
+    }
+    for topic in request
+        .topics
+        .iter()
+        .filter(|topic| !connector.kafka.event_topics.iter().any(|template| template.matches(topic)))
+    {
+        policy.notes.push(format!("no outbox of this file publishes to {}.", quoted(topic)));
     }
     Ok(policy)
 }

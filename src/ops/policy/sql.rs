@@ -3,6 +3,7 @@
 
 use super::{Policy, Role, subject};
 use crate::capture::Outbox;
+use crate::config;
 use crate::event::Identifier;
 use crate::kafka::Delivery;
 use crate::postgres::schema::{self, WorkTables};
@@ -26,17 +27,18 @@ pub fn render(connector: &Connector, is_operator: bool) -> Policy {
             format!("GRANT rds_iam TO {role};\n"),
         );
     }
-    let is_rds = conninfo.signer.is_some()
-        || conninfo.hosts.iter().any(|host| host.name.to_lowercase().contains(".rds."));
+    let is_rds = "EXISTS (SELECT FROM pg_roles WHERE rolname = 'rds_replication')";
     part(
-        "Make the slot and read the WAL.",
-        if is_rds {
-            format!("GRANT rds_replication TO {role};\n")
-        } else {
-            format!("ALTER ROLE {role} REPLICATION;\n")
-        },
+        "Make the slot and read the WAL. Amazon RDS has a role for that.",
+        block(&[
+            (is_rds.into(), format!("GRANT rds_replication TO {role};")),
+            (format!("NOT {is_rds}"), format!("ALTER ROLE {role} REPLICATION;")),
+        ]),
     );
-    part("The publication. Tables are spelt as in the connector file.", make_publication(connector));
+    part(
+        "The publication. If a table is not found, give its name the right letter case in the connector file.",
+        make_publication(connector),
+    );
     if is_operator {
         part(
             "Hold the topics' ids, for `recover --from-table`.",
@@ -125,7 +127,15 @@ fn make_publication(connector: &Connector) -> String {
             "{}::regclass NOT IN (SELECT relid FROM pg_get_publication_tables({text}))",
             literal(&table(outbox))
         );
-        steps.push((is_absent, format!("ALTER PUBLICATION {name} ADD TABLE ONLY {};", table(outbox))));
+        // A publication that the file names may be another program's too.
+        let step = match connector.postgres.publication == config::default_slot(&connector.name) {
+            true => format!("ALTER PUBLICATION {name} ADD TABLE ONLY {};", table(outbox)),
+            false => {
+                "RAISE WARNING 'The publication lacks an outbox, and is left as it is. See `outfall check`.';"
+                    .into()
+            }
+        };
+        steps.push((is_absent, step));
     }
     block(&steps)
 }

@@ -7,7 +7,7 @@ use crate::capture::{check_topic_name, header};
 use crate::event::text::{counted, quoted};
 use crate::event::{Fault, Position};
 use crate::kafka::{self, Consumer, Isolation, Range, admin};
-use crate::ops::{event_topics, user_condition};
+use crate::ops::{readable_topics, user_condition};
 use crate::postgres::backfill::{Selection, View};
 use crate::postgres::digests::{self, Digests};
 use crate::postgres::{letters, schema};
@@ -98,7 +98,7 @@ pub async fn find<'a>(
 pub async fn read_tails(connector: &Connector) -> Result<(u16, BTreeMap<String, i32>), Fault> {
     let (consumer, mut generation, mut pins) =
         (Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?, 1, BTreeMap::new());
-    for (topic, partitions) in event_topics(connector, &consumer).await? {
+    for (topic, partitions) in readable_topics(connector, &consumer, &[]).await? {
         let tail = |range: Range| Range { start: range.start.max(range.end - TAIL_OFFSETS), ..range };
         let tails = consumer.ranges(&topic).await?.into_iter().map(tail).collect();
         let (mut scan, mut newest) = (

@@ -24,7 +24,7 @@ use evidence::Evidence;
 pub use tally::Verdict;
 
 use super::pending::{Pending, lenient};
-use super::{event_topics, user_condition};
+use super::{readable_topics, user_condition};
 use crate::capture::header;
 use crate::delivery::Plan;
 use crate::event::text::counted;
@@ -97,7 +97,7 @@ pub async fn verify(
         logged_at: Instant::now(),
     };
 
-    let earlier = ranges(connector).await?;
+    let earlier = ranges(connector, &work.checkpoint).await?;
     let view = View::open(work.session.sibling().await?, None).await?;
     if slot.is_some_and(|state| state.slot.invalidated.is_none())
         && !plan.as_ref().is_err_and(|fault| fault.code == Code::PublicationLost)
@@ -125,10 +125,12 @@ pub async fn verify(
     Ok(Report { connector: connector.name.clone(), passed, counts, ids, notes })
 }
 
-async fn ranges(connector: &Connector) -> Result<Vec<Range>, Fault> {
+async fn ranges(connector: &Connector, checkpoint: &Checkpoint) -> Result<Vec<Range>, Fault> {
     let (consumer, mut ranges) =
         (Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?, Vec::new());
-    for (topic, _) in event_topics(connector, &consumer).await? {
+    for (topic, _) in
+        readable_topics(connector, &consumer, &Vec::from_iter(checkpoint.partitions.keys())).await?
+    {
         ranges.extend(consumer.ranges(&topic).await?);
     }
     Ok(ranges)
@@ -224,7 +226,7 @@ impl Verification<'_> {
     /// Returns, by topic, the partitions that may have lost records.
     async fn read_topics(&mut self, earlier: &[Range]) -> Result<HashMap<Vec<u8>, BTreeSet<i32>>, Fault> {
         let (now, mut expired, mut compacted) =
-            (ranges(self.connector).await?, HashMap::<_, BTreeSet<_>>::new(), false);
+            (ranges(self.connector, &self.checkpoint).await?, HashMap::<_, BTreeSet<_>>::new(), false);
         for range in &now {
             if range.partition == 0 {
                 compacted = admin::topic_settings(&self.connector.kafka, &range.topic)

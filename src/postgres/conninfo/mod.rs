@@ -157,6 +157,14 @@ impl Conninfo {
         now
     }
 
+    /// A setting that works, and that lets somebody on the network take the login.
+    pub fn warning(&self) -> Option<String> {
+        let is_remote = self.hosts.iter().any(|host| !crate::credentials::is_loopback(&host.name));
+        (self.signer.is_some() && is_remote && self.tls.mode < tls::Mode::VerifyFull).then(|| {
+            "whoever poses as the database gets its IAM token. Set sslmode=verify-full and sslrootcert in `postgres.url`.".into()
+        })
+    }
+
     /// The inner error says why there is none, which matters only if the server asks.
     pub(super) async fn password_for(&self, host: &Host) -> Result<Result<Secret, String>, Fault> {
         if let Some(signer) = &self.signer {
@@ -180,7 +188,7 @@ impl Conninfo {
             .strip_suffix('=')
             .is_some_and(|key| key.trim_end().ends_with("password"));
         match url_body(before) {
-            Some(body) if follows_key || (body.ends_with(':') && body.matches([':', '@']).count() == 1) => {
+            Some(body) if follows_key || (body.ends_with(':') && body.matches(':').count() == 1) => {
                 utf8_percent_encode(value, NON_ALPHANUMERIC).to_string()
             }
             None if follows_key => value.chars().flat_map(|c| ['\\', c]).collect(),
@@ -315,6 +323,9 @@ mod tests {
             ("password=x hunter2=y", "does not know"),
             ("password='hunter2", "never closed"),
             ("postgres://u:hunter2@db?sslmod=disable", "meant to be sslmode"),
+            ("user= password=hunter2", "its user seems to hold a secret"),
+            ("postgres://db?user=u;password=hunter2", "its user seems to hold a secret"),
+            ("postgres://db?sslkey=-----BEGIN hunter2", "stands for its path"),
             ("sslmode=hunter2", "sslmode is not one of disable, allow"),
             ("sslrootcert=system sslmode=require", "safe only with sslmode=verify-full"),
             ("sslnegotiation=direct", "needs sslmode=require"),
@@ -327,12 +338,24 @@ mod tests {
         }
     }
 
+    #[test]
+    fn ssl_true_never_lowers_the_mode() {
+        for (text, expected) in [
+            ("postgres://db?ssl=true", tls::Mode::Require),
+            ("jdbc:postgresql://db/d?ssl=true", tls::Mode::VerifyFull),
+            ("postgres://db?sslmode=verify-full&ssl=true", tls::Mode::VerifyFull),
+            ("jdbc:postgresql://db/d?ssl=true&sslmode=verify-ca", tls::Mode::VerifyCa),
+        ] {
+            assert_eq!(parse(text).unwrap().tls.mode, expected, "{text}");
+        }
+    }
+
     proptest! {
         #![proptest_config(crate::testing::seeded())]
 
         #[test]
         fn any_password_survives_substitution(password in "[ -~é]{1,12}") {
-            for (before, after) in [("postgres://u:", "@db/d"), ("postgres://db?password=", ""), ("password=", " host=db"), ("password='", "'")] {
+            for (before, after) in [("postgres://u:", "@db/d"), ("postgres://u@server:", "@db/d"), ("postgres://db?password=", ""), ("password=", " host=db"), ("password='", "'")] {
                 let text = format!("{before}{}{after}", Conninfo::escape_after(before, &password));
                 prop_assert_eq!(parse(&text).unwrap().password, Some(Secret::new(&*password)), "{}", text);
             }

@@ -19,10 +19,13 @@ pub fn read_pairs(text: &str) -> Result<Pairs, String> {
     };
     let mut pairs = Pairs::new();
     for (key, value) in list.into_iter().filter(|(_, value)| !value.is_empty()) {
-        let (key, value) = match (key.to_ascii_lowercase(), value) {
-            (key, value) if key == "ssl" && value == "true" => ("sslmode".into(), "require".into()),
-            pair => pair,
-        };
+        let key = key.to_ascii_lowercase();
+        // It never lowers a mode that is named, and JDBC means more by it than libpq does.
+        if key == "ssl" && value == "true" {
+            let is_jdbc = text.trim_start().starts_with(['j', 'J']);
+            pairs.entry("sslmode".into()).or_insert(if is_jdbc { "verify-full" } else { "require" }.into());
+            continue;
+        }
         if !known_keys().any(|known| known == key) {
             let hint = nearest(&key, known_keys())
                 .map_or(String::new(), |near| format!(" (is it meant to be {near}?)"));
@@ -30,6 +33,14 @@ pub fn read_pairs(text: &str) -> Result<Pairs, String> {
         }
         if value.contains('\0') {
             return Err(format!("its {key} holds a NUL character"));
+        }
+        // These are quoted in errors, and sent or looked up in the clear.
+        if !key.ends_with("password")
+            && (value.to_ascii_lowercase().contains("password=") || value.contains("-----BEGIN"))
+        {
+            return Err(format!(
+                "its {key} seems to hold a secret, so a value is missing, or a file's content stands for its path"
+            ));
         }
         pairs.insert(key, value);
     }

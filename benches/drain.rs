@@ -1,0 +1,279 @@
+//! Backlogs, drained in turns by each reader from a slot of its own on the same WAL.
+//!
+//! The last row of a backlog goes to a topic of its own, and the clock stops when a `read_committed`
+//! consumer gets it. Then the other topics are read back and set against the table.
+
+use std::time::Duration;
+
+use crate::backlog::{self, Backlog, PARTITIONS, Tally, USUAL, follower, receive};
+use crate::chart;
+use crate::debezium::{self, Worker};
+use crate::meter::{Meter, Reading};
+use crate::report::{Report, Sample, rounds};
+use crate::rig::{Rig, wait_for};
+
+const MARK: &str = "INSERT INTO outbox (aggregatetype) VALUES ('mark')";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reader {
+    Outfall,
+    Recvlogical,
+    Tuned,
+    Untuned,
+}
+
+#[derive(Default)]
+struct Figures {
+    seconds: Sample,
+    cpu_seconds: Sample,
+    machine_seconds: Sample,
+    memory_mb: Sample,
+}
+
+struct Run<'a> {
+    reader: Reader,
+    worker: Option<&'a Worker>,
+    /// Of its connector, its slot and its topics.
+    name: String,
+}
+
+impl Reader {
+    fn name(self) -> &'static str {
+        match self {
+            Reader::Outfall => "Outfall",
+            Reader::Recvlogical => "pg_recvlogical",
+            Reader::Tuned => "Debezium, tuned",
+            Reader::Untuned => "Debezium, defaults",
+        }
+    }
+}
+
+pub fn usual(report: &mut Report) {
+    let readers = [Reader::Outfall, Reader::Recvlogical, Reader::Tuned, Reader::Untuned];
+    let all = race(report, USUAL, readers, rounds(5));
+    let [ours, plain, tuned, _] = &all;
+    let ratio = |figure: fn(&Figures) -> &Sample, other| figure(ours).median() / figure(other).median();
+    report.at_most("Time, over pg_recvlogical's", ratio(|of| &of.seconds, plain), 0.85);
+    report.at_most("Time, over tuned Debezium's", ratio(|of| &of.seconds, tuned), 0.5);
+    report.at_most("CPU, over tuned Debezium's", ratio(|of| &of.cpu_seconds, tuned), 1.0 / 6.0);
+    report.at_most("Memory, over tuned Debezium's", ratio(|of| &of.memory_mb, tuned), 1.0 / 25.0);
+    let panel = |title, figure: fn(&Figures) -> &Sample| (title, all.iter().map(figure).collect());
+    let panels = [
+        panel("Seconds for 1M rows", |of| &of.seconds),
+        panel("CPU seconds", |of| &of.cpu_seconds),
+        panel("Peak memory, MB", |of| &of.memory_mb),
+    ];
+    report.chart = Some(chart::bars(&readers.map(Reader::name), &panels));
+}
+
+pub fn single_rows(report: &mut Report) {
+    variant(report, Backlog { rows_per_transaction: 1, ..USUAL });
+}
+
+pub fn one_transaction(report: &mut Report) {
+    variant(report, Backlog { rows_per_transaction: USUAL.rows, ..USUAL });
+}
+
+pub fn large_payloads(report: &mut Report) {
+    variant(report, Backlog { rows: 100_000, digests: 306, ..USUAL });
+}
+
+pub fn all_metadata(report: &mut Report) {
+    variant(report, Backlog { metadata_share: 1.0, ..USUAL });
+}
+
+pub fn many_topics(report: &mut Report) {
+    variant(report, Backlog { topics: 200, ..USUAL });
+}
+
+fn variant(report: &mut Report, backlog: Backlog) {
+    let [ours, _, tuned] =
+        race(report, backlog, [Reader::Outfall, Reader::Recvlogical, Reader::Tuned], rounds(3));
+    report.at_most("Time, over tuned Debezium's", ours.seconds.median() / tuned.seconds.median(), 1.0);
+}
+
+pub fn ten_million(report: &mut Report) {
+    report.row(["Rows", "Seconds", "CPU seconds", "Peak MB"]);
+    let [small, large] = [1, 10].map(|millions| {
+        let [ours] = race(
+            &mut Report::default(),
+            Backlog { rows: millions * USUAL.rows, ..USUAL },
+            [Reader::Outfall],
+            rounds(3),
+        );
+        report.row([
+            format!("{millions}M"),
+            ours.seconds.spread(),
+            ours.cpu_seconds.spread(),
+            ours.memory_mb.spread(),
+        ]);
+        ours
+    });
+    report.at_most("Time at 10M, over that at 1M", large.seconds.median() / small.seconds.median(), 11.0);
+    report.at_most(
+        "Memory at 10M, over that at 1M",
+        large.memory_mb.median() / small.memory_mb.median(),
+        1.1,
+    );
+}
+
+/// One round more is run first and not counted, to warm the JVMs and the page cache.
+fn race<const N: usize>(
+    report: &mut Report,
+    backlog: Backlog,
+    readers: [Reader; N],
+    rounds: usize,
+) -> [Figures; N] {
+    let mut rig = backlog::rig();
+    rig.pg.execute("CREATE PUBLICATION shared FOR TABLE outbox");
+    let workers = readers
+        .map(|reader| matches!(reader, Reader::Tuned | Reader::Untuned).then(|| Worker::start(rig.kafka)));
+    let run = |number: usize| {
+        // Each round starts with another reader.
+        let at = (number + number / N) % N;
+        (
+            at,
+            Run { reader: readers[at], worker: workers[at].as_ref(), name: format!("{}_{number}", rig.name) },
+        )
+    };
+    let runs: Vec<_> = (0..N * (rounds + 1)).map(run).collect();
+    runs.iter().for_each(|(_, run)| run.prepare(&mut rig));
+    rig.pg.execute(MARK);
+    runs.iter().for_each(|(_, run)| run.stop_after_mark(&mut rig));
+    backlog.write(&rig.pg);
+    rig.pg.execute(MARK);
+    let (end, expected) =
+        (rig.pg.text("SELECT pg_current_wal_lsn()"), Tally::of_table(&rig.pg, "aggregatetype <> 'mark'"));
+    rig.pg.execute("CHECKPOINT");
+    let mut all = readers.map(|_| Figures::default());
+    for (number, (at, run)) in runs.iter().enumerate() {
+        // SAFETY: it touches no memory. The last run's dirty pages must not be written during this one.
+        unsafe { libc::sync() };
+        let reading = match run.reader {
+            Reader::Recvlogical => run.read_wal(&rig, &end),
+            _ => run.publish(&mut rig, &backlog, &expected),
+        };
+        let Reading { seconds, cpu_seconds, machine_seconds, memory_mb } = reading;
+        eprintln!(
+            "round {}: {}: {seconds:.2} s, {cpu_seconds:.2} of {machine_seconds:.2} CPU seconds, {memory_mb:.0} MB",
+            number / N,
+            run.reader.name()
+        );
+        if number >= N {
+            all[*at].seconds.0.push(seconds);
+            all[*at].cpu_seconds.0.push(cpu_seconds);
+            all[*at].machine_seconds.0.push(machine_seconds);
+            all[*at].memory_mb.0.push(memory_mb);
+        }
+    }
+    report.row(["Reader", "Seconds", "Its CPU seconds", "The machine's", "Peak MB"]);
+    for (reader, of) in readers.iter().zip(&all) {
+        report.row([
+            reader.name().into(),
+            of.seconds.spread(),
+            of.cpu_seconds.spread(),
+            of.machine_seconds.spread(),
+            of.memory_mb.spread(),
+        ]);
+    }
+    all
+}
+
+impl Run<'_> {
+    fn marks(&self) -> [String; 1] {
+        [format!("{}.mark", self.name)]
+    }
+
+    fn prepare(&self, rig: &mut Rig) {
+        rig.kafka.create_topics(&self.marks(), 1);
+        rig.name = self.name.clone();
+        match (self.reader, self.worker) {
+            (Reader::Outfall, _) => drop(rig.catch_up()),
+            (_, None) => rig
+                .pg
+                .execute(&format!("SELECT pg_create_logical_replication_slot('{}', 'pgoutput')", self.name)),
+            (reader, Some(worker)) => worker.add(
+                &self.name,
+                &rig.pg,
+                "shared",
+                if reader == Reader::Tuned { debezium::FOR_THROUGHPUT } else { &[] },
+            ),
+        }
+    }
+
+    /// Each connector has then published an event, and is stopped as by an outage.
+    fn stop_after_mark(&self, rig: &mut Rig) {
+        rig.name = self.name.clone();
+        if self.reader == Reader::Outfall {
+            rig.catch_up();
+        } else if let Some(worker) = self.worker {
+            receive(&follower(rig.kafka, &self.marks(), 1, false));
+            self.stop(worker, rig);
+        }
+    }
+
+    fn stop(&self, worker: &Worker, rig: &Rig) {
+        worker.tell(&self.name, "stop");
+        wait_for("Debezium to stop", || !debezium::is_streaming(&mut rig.pg.client(), &self.name));
+    }
+
+    /// Debezium's clock starts only once it streams. Outfall's starts before its process does.
+    fn publish(&self, rig: &mut Rig, backlog: &Backlog, expected: &Tally) -> Reading {
+        rig.name = self.name.clone();
+        let topics: Vec<_> = backlog.kinds().iter().map(|kind| rig.topic(kind)).collect();
+        rig.kafka.create_topics(&topics, PARTITIONS);
+        let (marks, mut client) = (follower(rig.kafka, &self.marks(), 1, false), rig.pg.client());
+        receive(&marks);
+        let reading = if let Some(worker) = self.worker {
+            worker.tell(&self.name, "resume");
+            wait_for("Debezium to stream", || debezium::is_streaming(&mut client, &self.name));
+            let meter = Meter::start_on(worker.pid());
+            receive(&marks);
+            let reading = meter.read(worker.pid());
+            self.stop(worker, rig);
+            reading
+        } else {
+            let (meter, bridge) = (Meter::start(), rig.spawn());
+            receive(&marks);
+            let reading = meter.read(bridge.pid());
+            bridge.terminate().succeeds().never_says("WARN");
+            reading
+        };
+        assert_eq!(&Tally::of_topics(rig.kafka, &topics), expected, "{}", self.reader.name());
+        rig.kafka.delete_topics(&topics);
+        reading
+    }
+
+    /// It has read everything if it has confirmed the end.
+    fn read_wal(&self, rig: &Rig, end: &str) -> Reading {
+        let mut command = crate::rig::command(&format!("{}/pg_recvlogical", rig.pg.bin));
+        command.args([
+            "-d",
+            &rig.pg.url(),
+            "--slot",
+            &self.name,
+            "--start",
+            "--endpos",
+            end,
+            "-f",
+            "/dev/null",
+            "-F",
+            "0",
+        ]);
+        command.args(["-o", "proto_version=1", "-o", "publication_names=shared"]);
+        let (meter, mut process) = (Meter::start(), command.spawn().unwrap());
+        let mut last = meter.read(process.id());
+        while let Some(reading) = meter.try_read(process.id()) {
+            assert!(reading.seconds < backlog::TIMEOUT.as_secs_f64(), "pg_recvlogical does not end");
+            last = reading;
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        assert!(process.wait().unwrap().success());
+        let sql = format!(
+            "SELECT confirmed_flush_lsn >= '{end}' FROM pg_replication_slots WHERE slot_name = '{}'",
+            self.name
+        );
+        wait_for("pg_recvlogical's slot to reach the end", || rig.pg.text(&sql) == "t");
+        last
+    }
+}
