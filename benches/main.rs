@@ -42,7 +42,7 @@ fn main() -> ExitCode {
         eprintln!("There is no benchmark {unknown:?}. Choose from {:?}.", ALL.map(|(name, _)| name));
         return ExitCode::from(2);
     }
-    let mut missed = Vec::new();
+    let mut missed = Vec::<&str>::new();
     for (name, benchmark) in
         ALL.iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|wanted| wanted == name))
     {
@@ -52,7 +52,7 @@ fn main() -> ExitCode {
         if flags.iter().any(|flag| flag == "--write") {
             report.write(name);
         }
-        missed.extend(report.has_miss().then_some(name));
+        missed.extend(report.has_miss().then_some(*name));
     }
     if missed.is_empty() {
         return ExitCode::SUCCESS;
