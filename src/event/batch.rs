@@ -63,6 +63,22 @@ struct Slots {
 }
 
 impl Batch {
+    /// Empty, and with room for as much as this one holds. A backlog's batches are much alike.
+    pub fn successor(&self) -> Batch {
+        let room = |used: usize, most: usize| (used + used / 8).min(most);
+        Batch {
+            bytes: Vec::with_capacity(room(self.bytes.len(), 512 * 1024)),
+            headers: Vec::with_capacity(room(self.headers.len(), 16 * 1024)),
+            entries: Vec::with_capacity(room(self.entries.len(), 4 * 1024)),
+            ..Batch::default()
+        }
+    }
+
+    /// What it has been filled with.
+    pub fn used_bytes(&self) -> usize {
+        self.bytes.len() + size_of_val(&self.headers[..]) + size_of_val(&self.entries[..])
+    }
+
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }

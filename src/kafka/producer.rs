@@ -4,9 +4,9 @@
 //! next producer's fencing, and read back from the checkpoint. Waits are cut into short slices, so
 //! that the run can be ended between any two.
 
-use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use foldhash::HashMap;
 use rdkafka::error::RDKafkaErrorCode as Kafka;
 
 use super::context::Context;
@@ -54,7 +54,7 @@ impl Producer {
     pub async fn connect(settings: &Settings, batch_bytes: usize) -> Result<Producer, Fault> {
         let context = Context::new(settings);
         let native = log_in(settings, Native::new(&settings.producer_config(batch_bytes), context)?).await?;
-        let (settings, topics) = (settings.clone(), HashMap::new());
+        let (settings, topics) = (settings.clone(), HashMap::default());
         Ok(Producer {
             native,
             settings,

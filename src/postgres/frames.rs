@@ -90,8 +90,8 @@ impl Frames {
         &self.buffer[self.start..]
     }
 
-    /// Waits for bytes, and takes all that are there. Returns whether the socket may hold more.
-    pub async fn fill(&mut self, socket: &mut (impl AsyncRead + Unpin)) -> Result<bool, Error> {
+    /// Waits for bytes, and takes all that are there. Returns their count.
+    pub async fn fill(&mut self, socket: &mut (impl AsyncRead + Unpin)) -> Result<usize, Error> {
         let was_large = self.start > 4 * READ_BYTES;
         self.buffer.advance(std::mem::take(&mut self.start));
         if was_large {
@@ -108,7 +108,7 @@ impl Frames {
         {
             count += more;
         }
-        Ok(count >= READ_BYTES)
+        Ok(count)
     }
 }
 

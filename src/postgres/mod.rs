@@ -10,6 +10,7 @@ mod frames;
 pub mod letters;
 mod link;
 mod login;
+mod pace;
 mod passfile;
 pub mod pgoutput;
 pub mod publication;

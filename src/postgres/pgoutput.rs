@@ -6,7 +6,11 @@ use crate::event::{Lsn, TableName, Transaction, Value};
 /// Postgres counts time from the year 2000.
 pub const EPOCH_2000_US: i64 = 946_684_800_000_000;
 
-const CUT_SHORT: Error = Error::Protocol("a message that ends too soon");
+/// Not a constant, which every success would have to make and drop.
+#[cold]
+fn cut_short() -> Error {
+    Error::Protocol("a message that ends too soon")
+}
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Change<'a> {
@@ -66,7 +70,7 @@ pub(super) fn read(bytes: &[u8], is_cut: bool) -> Result<Change<'_>, Error> {
         b'I' => Change::Insert { table_oid: input.u32()?, row: input.row(is_cut)? },
         b'M' if !is_cut && input.byte()? == 1 => {
             let (_lsn, prefix, length) = (input.lsn()?, input.c_string()?, input.u32()?);
-            Change::Message { prefix, content: input.0.get(..length as usize).ok_or(CUT_SHORT)? }
+            Change::Message { prefix, content: input.0.get(..length as usize).ok_or_else(cut_short)? }
         }
         b'U' | b'D' | b'T' | b'M' => Change::OtherChange,
         // An origin, or the abort of a streamed transaction, which Postgres 18 can send unasked.
@@ -79,7 +83,7 @@ pub(super) struct Input<'a>(pub &'a [u8]);
 
 impl<'a> Input<'a> {
     fn take<const N: usize>(&mut self) -> Result<[u8; N], Error> {
-        let (head, rest) = self.0.split_first_chunk().ok_or(CUT_SHORT)?;
+        let (head, rest) = self.0.split_first_chunk().ok_or_else(cut_short)?;
         self.0 = rest;
         Ok(*head)
     }
@@ -101,7 +105,7 @@ impl<'a> Input<'a> {
     }
 
     fn c_string(&mut self) -> Result<&'a [u8], Error> {
-        let (text, rest) = self.0.split_at(memchr::memchr(0, self.0).ok_or(CUT_SHORT)?);
+        let (text, rest) = self.0.split_at(memchr::memchr(0, self.0).ok_or_else(cut_short)?);
         self.0 = &rest[1..];
         Ok(text)
     }
@@ -142,7 +146,7 @@ impl<'a> Input<'a> {
             b'u' => Ok(Value::Unsent),
             b't' => {
                 let length = self.u32()? as usize;
-                let (text, rest) = self.0.split_at_checked(length).ok_or(CUT_SHORT)?;
+                let (text, rest) = self.0.split_at_checked(length).ok_or_else(cut_short)?;
                 self.0 = rest;
                 Ok(Value::Text(text))
             }

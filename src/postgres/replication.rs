@@ -14,6 +14,7 @@ use tokio::io::AsyncWriteExt;
 use super::error::{DUPLICATE_OBJECT, Error, OBJECT_IN_USE, SYNTAX_ERROR, UNDEFINED_OBJECT, within};
 use super::frames::Frames;
 use super::link::{Canceller, Link};
+use super::pace::Pace;
 use super::row::{Row, literal};
 use super::session::{PINNED_SETTINGS, QUERY_TIMEOUT};
 use super::socket::Socket;
@@ -217,9 +218,10 @@ impl Replication {
             }
             Ok(_) => {}
         }
+        let pace = Pace::new(&self.socket);
         let (input, output) = tokio::io::split(self.socket);
         let reporter = Reporter::spawn(output, self.sender_timeout);
-        Ok(Some((Stream::new(input, self.frames, reporter.progress(), self.sender_timeout), reporter)))
+        Ok(Some((Stream::new(input, pace, self.frames, reporter.progress(), self.sender_timeout), reporter)))
     }
 }
 

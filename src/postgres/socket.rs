@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -13,8 +14,28 @@ use super::conninfo::Host;
 
 const KEEPALIVE_IDLE: Duration = Duration::from_secs(30);
 
-pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {
+    /// The TCP socket beneath it, if there is one.
+    fn tcp(&self) -> Option<BorrowedFd<'_>>;
+}
+
+impl Duplex for TcpStream {
+    fn tcp(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.as_fd())
+    }
+}
+
+impl Duplex for UnixStream {
+    fn tcp(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+}
+
+impl Duplex for tokio_openssl::SslStream<Socket> {
+    fn tcp(&self) -> Option<BorrowedFd<'_>> {
+        self.get_ref().tcp()
+    }
+}
 
 pub type Socket = Box<dyn Duplex>;
 

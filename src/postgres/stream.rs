@@ -8,6 +8,7 @@ use tokio::io::ReadHalf;
 
 use super::error::{Error, UNDEFINED_OBJECT, WRONG_STATE, within};
 use super::frames::{Frame, Frames};
+use super::pace::Pace;
 use super::pgoutput::{self, Change, Input};
 use super::reporter::Progress;
 use super::socket::Socket;
@@ -22,6 +23,7 @@ const SHUTDOWN_REQUESTS: u32 = 5;
 
 pub struct Stream {
     socket: ReadHalf<Socket>,
+    pace: Pace,
     frames: Frames,
     progress: Arc<Progress>,
     pleas: Pleas,
@@ -55,12 +57,13 @@ struct Pleas {
 impl Stream {
     pub(super) fn new(
         socket: ReadHalf<Socket>,
+        pace: Pace,
         frames: Frames,
         progress: Arc<Progress>,
         sender_timeout: Duration,
     ) -> Stream {
         let pleas = Pleas { lsn: Lsn::ZERO, since: Instant::now(), count: 0 };
-        Stream { socket, frames, progress, pleas, silence_limit: sender_timeout.max(MIN_SILENCE) }
+        Stream { socket, pace, frames, progress, pleas, silence_limit: sender_timeout.max(MIN_SILENCE) }
     }
 
     /// Of a larger message, only the head is kept.
@@ -91,7 +94,7 @@ impl Stream {
         let deadline = Instant::now() + self.silence_limit;
         while Instant::now() < deadline {
             let outcome = match self.buffered() {
-                Ok(None) => self.fill().await.map(drop),
+                Ok(None) => self.fill().await,
                 other => other.map(drop),
             };
             if let Err(fault) = outcome {
@@ -107,11 +110,15 @@ impl Stream {
         let _ = tokio::io::copy(&mut self.socket, &mut tokio::io::sink()).await;
     }
 
-    /// Waits for more bytes. Returns whether still more may be waiting.
-    pub async fn fill(&mut self) -> Result<bool, Fault> {
-        within(self.silence_limit, self.frames.fill(&mut self.socket))
-            .await
-            .map_err(|error| error.fault(DOING))
+    /// Where the stream is behind, lets rows pile up for a moment. See [`Pace`].
+    pub async fn pause(&mut self, is_behind: bool) {
+        self.pace.wait(is_behind).await;
+    }
+
+    /// Waits for more bytes.
+    pub async fn fill(&mut self) -> Result<(), Fault> {
+        let count = within(self.silence_limit, self.frames.fill(&mut self.socket)).await;
+        count.map(|count| self.pace.count(count)).map_err(|error| error.fault(DOING))
     }
 }
 

@@ -1,8 +1,9 @@
 //! Turns the stream's messages into a batch: gives each row its position, drops what the checkpoint
 //! covers, and marks where transactions end. It does no I/O.
 
-use std::collections::HashMap;
 use std::sync::Arc;
+
+use foldhash::HashMap;
 
 use super::Connector;
 use crate::capture::{BadRow, Binding, Sieve};
@@ -67,8 +68,8 @@ impl Decoder {
             checkpoint: checkpoint.clone(),
             tables: tables.iter().map(known).collect(),
             overlap: Overlap::new(checkpoint, slot_lsn),
-            kinds: BUILTIN_KINDS.into(),
-            bound: HashMap::new(),
+            kinds: HashMap::from_iter(BUILTIN_KINDS),
+            bound: HashMap::default(),
             open: None,
             sieve: Sieve::default(),
             sweep: None,

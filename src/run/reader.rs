@@ -12,8 +12,6 @@ use super::{Connector, backfill};
 use crate::event::{Batch, Checkpoint, Fault, Mark};
 use crate::postgres::{self, Dialer, Stream};
 
-/// Postgres sends each row by itself. Letting a backlog's rows pile up for a moment saves most reads.
-const GULP_PAUSE: Duration = Duration::from_millis(1);
 /// How long a stop waits for the end of the transaction that is being read.
 const STOP_PATIENCE: Duration = Duration::from_secs(3);
 
@@ -75,7 +73,7 @@ impl Reader {
     }
 
     async fn stream(&mut self, stream: &mut Stream) -> Result<(), Fault> {
-        let (mut stop_by, mut is_backlog) = (None, false);
+        let (mut stop_by, mut next) = (None, Batch::default());
         loop {
             if self.stop.is_cancelled() {
                 let stop_by = *stop_by.get_or_insert_with(|| Instant::now() + STOP_PATIENCE);
@@ -83,10 +81,11 @@ impl Reader {
                     return Ok(());
                 }
             }
-            let mut batch = Batch::default();
+            let mut batch = next;
             let outcome = self.decode(stream, &mut batch, stop_by.is_some());
-            let is_behind = !batch.caught_up && !batch.is_empty();
+            let is_behind = !batch.caught_up;
             self.letters.store(&mut self.decoder.sieve, &mut batch).await?;
+            next = batch.successor();
             // An empty batch goes too, as a sign of life.
             if !self.queue.send(batch).await {
                 return Ok(());
@@ -101,11 +100,9 @@ impl Reader {
             if outcome? {
                 continue;
             }
-            if std::mem::replace(&mut is_backlog, is_behind) && is_behind {
-                tokio::time::sleep(GULP_PAUSE).await;
-            }
+            stream.pause(is_behind).await;
             tokio::select! {
-                more = stream.fill() => is_backlog &= !more?,
+                outcome = stream.fill() => outcome?,
                 () = self.stop.cancelled(), if stop_by.is_none() => {}
             }
         }
@@ -115,7 +112,7 @@ impl Reader {
     fn decode(&mut self, stream: &mut Stream, batch: &mut Batch, is_stopping: bool) -> Result<bool, Fault> {
         while let Some(message) = stream.buffered()? {
             self.decoder.handle(message, batch)?;
-            if batch.memory_bytes() > BATCH_BYTES
+            if batch.used_bytes() > BATCH_BYTES
                 || self.decoder.sweep.is_some()
                 || (is_stopping && !self.decoder.is_inside_transaction())
             {

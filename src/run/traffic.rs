@@ -3,9 +3,10 @@
 //! Keys go through Misra and Gries's sketch. A key's count there is never above its true one, and at
 //! most 1/129 of all events below it, so every key with a larger share is among the counters.
 
-use std::collections::HashMap;
-use std::hash::{BuildHasher, RandomState};
+use std::hash::BuildHasher;
 
+use foldhash::HashMap;
+use foldhash::quality::RandomState;
 use serde::{Deserialize, Serialize};
 
 use crate::event::text::printable;
