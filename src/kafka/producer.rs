@@ -4,6 +4,7 @@
 //! next producer's fencing, and read back from the checkpoint. Waits are cut into short slices, so
 //! that the run can be ended between any two.
 
+use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
@@ -23,8 +24,9 @@ use crate::event::text::{quoted, size};
 use crate::event::{Code, Event, Fault};
 
 const SLICE_MS: i32 = 20;
-/// Bounds what librdkafka holds.
-const MAX_UNFLUSHED_BYTES: usize = 4 * 1024 * 1024;
+/// Bounds what librdkafka holds. A flush costs a request for each partition, so the bound grows with them.
+const UNFLUSHED_BYTES: RangeInclusive<usize> = 4 << 20..=32 << 20;
+const UNFLUSHED_BYTES_PER_PARTITION: usize = 32 * 1024;
 const MAX_TOPICS: usize = 4096;
 /// How long a new topic may take to show on every broker.
 const NEW_TOPIC_PATIENCE: Duration = Duration::from_secs(10);
@@ -39,6 +41,8 @@ pub struct Producer {
     topics: HashMap<Vec<u8>, OpenTopic>,
     in_transaction: bool,
     unflushed_bytes: usize,
+    /// Those that have had a record.
+    partitions: usize,
     /// Counts from 1.
     flush_number: u64,
 }
@@ -62,6 +66,7 @@ impl Producer {
             topics,
             in_transaction: false,
             unflushed_bytes: 0,
+            partitions: 0,
             flush_number: 1,
         })
     }
@@ -247,13 +252,16 @@ impl Producer {
     /// failed and the second passed, the first could never be written. So the first goes alone.
     async fn admit(&mut self, topic: &[u8], partition: i32, bytes: usize) -> Result<(), Failure> {
         let first_flush = self.topics[topic].first_flush[partition as usize];
-        if first_flush == self.flush_number || self.unflushed_bytes >= MAX_UNFLUSHED_BYTES {
+        let limit_bytes = (self.partitions * UNFLUSHED_BYTES_PER_PARTITION)
+            .clamp(*UNFLUSHED_BYTES.start(), *UNFLUSHED_BYTES.end());
+        if first_flush == self.flush_number || self.unflushed_bytes >= limit_bytes {
             self.flush().await?;
         }
         if first_flush == 0
             && let Some(open) = self.topics.get_mut(topic)
         {
             open.first_flush[partition as usize] = self.flush_number;
+            self.partitions += 1;
         }
         self.unflushed_bytes += bytes;
         if self.settings.delivery == Delivery::ExactlyOnce && !self.in_transaction {

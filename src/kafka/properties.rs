@@ -34,7 +34,7 @@ const ALIASES: [(&str, &str); 9] = [
 const PRODUCER_DEFAULTS: [(&str, &str); 9] = [
     ("compression.type", "lz4"),
     // A commit cuts this short, so it adds no latency.
-    ("linger.ms", "100"),
+    ("linger.ms", "500"),
     ("batch.size", "524288"),
     ("message.max.bytes", "8388608"),
     ("max.in.flight", "5"),

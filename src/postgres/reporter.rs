@@ -4,8 +4,8 @@
 //! `flush` is what moves the slot, and only [`Reporter::confirm`] raises it. What has merely been
 //! received goes out as `write`, which stops the server from repeating its keepalives.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, SystemTime};
 
 use bytes::{BufMut, BytesMut};
@@ -98,9 +98,16 @@ impl Drop for Reporter {
     }
 }
 
+/// All of a process's connectors ask at the same moments, so that it wakes once for all of them.
+fn next_beat(interval: Duration) -> Instant {
+    static FIRST: LazyLock<Instant> = LazyLock::new(Instant::now);
+    let since_beat = FIRST.elapsed().as_nanos() % interval.as_nanos();
+    Instant::now() + interval - Duration::from_nanos(since_beat as u64)
+}
+
 async fn report(mut socket: WriteHalf<Socket>, progress: &Progress, interval: Duration) -> Result<(), Error> {
     let (mut out, mut last_sent) = (BytesMut::new(), (Instant::now(), 0));
-    let mut next_question = Instant::now() + interval;
+    let mut next_question = next_beat(interval);
     loop {
         tokio::select! { () = progress.wake.notified() => {}, () = sleep_until(next_question) => {} }
         if progress.confirmed.load(SeqCst) == last_sent.1 && !progress.closing.load(SeqCst) {
@@ -111,7 +118,7 @@ async fn report(mut socket: WriteHalf<Socket>, progress: &Progress, interval: Du
         // The answer shows that the connection is alive.
         let asks = last_sent.0 >= next_question;
         if asks {
-            next_question = last_sent.0 + interval;
+            next_question = next_beat(interval);
         }
         let now_us = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;
         let mut status = vec![b'r'];

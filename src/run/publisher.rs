@@ -46,9 +46,10 @@ impl<'a> Publisher<'a> {
         let checkpoint = durable.as_ref();
         let split_age = runner.connector.kafka.transaction_timeout() / 3;
         let limits = Limits {
-            group_bytes: 16 * MIB,
+            group_bytes: 32 * MIB,
             group_age: split_age.min(Duration::from_millis(500)),
-            split_bytes: 64 * MIB,
+            // It counts the group too, so a transaction of 64 MiB stays whole.
+            split_bytes: 96 * MIB,
             split_age,
             idle: match runner.connector.checkpoints {
                 CheckpointPlace::Kafka => IdlePolicy::Every(Duration::from_secs(10)),

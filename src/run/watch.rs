@@ -5,6 +5,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
+
 use super::{Connector, Runner, SharedStatus, Survey, cleanup};
 use crate::delivery;
 use crate::event::{Checkpoint, Class, Code, Fault};
@@ -15,6 +18,7 @@ const INTERVAL: Duration = Duration::from_secs(10);
 const STALLED_INTERVAL: Duration = Duration::from_secs(1);
 const STALLED_AFTER: Duration = Duration::from_secs(3);
 
+#[derive(Clone)]
 pub struct Watch {
     pub connector: Arc<Connector>,
     pub status: SharedStatus,
@@ -35,16 +39,21 @@ impl Watch {
     /// Goes on until it finds a reason to end the run.
     pub async fn run(&self) -> Fault {
         let chores = async { tokio::join!(self.tidy(), self.tidy_letters(), cleanup::keep_clean(self)) };
-        tokio::select! { fault = self.guard() => fault, _ = chores => unreachable!("chores never end") }
+        // On the thread of its connections, a look wakes no other.
+        let guard = AbortOnDropHandle::new(tokio::spawn(self.clone().guard().in_current_span()));
+        tokio::select! {
+            fault = guard => fault.unwrap_or_else(|_| Fault::internal("the task that watches Postgres")),
+            _ = chores => unreachable!("chores never end"),
+        }
     }
 
-    async fn guard(&self) -> Fault {
+    async fn guard(self) -> Fault {
         let mut looked_at = Instant::now();
         loop {
-            tokio::time::sleep(STALLED_INTERVAL).await;
-            if looked_at.elapsed() < INTERVAL
-                && self.status.with(|status| status.active_at.elapsed()) < STALLED_AFTER
-            {
+            let stalled_at = self.status.with(|status| status.active_at) + STALLED_AFTER;
+            let due = stalled_at.clamp(looked_at + STALLED_INTERVAL, looked_at + INTERVAL);
+            if Instant::now() < due {
+                tokio::time::sleep_until(due.into()).await;
                 continue;
             }
             looked_at = Instant::now();
