@@ -12,6 +12,7 @@ pub mod http;
 pub mod kafka;
 pub mod ops;
 pub mod postgres;
+pub mod routes;
 pub mod run;
 #[cfg(test)]
 mod testing;

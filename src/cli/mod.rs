@@ -5,7 +5,10 @@ mod letters;
 mod policy;
 mod repair;
 mod reports;
+mod routes;
 mod run;
+mod sandbox;
+mod signals;
 
 use std::io::{IsTerminal, Write};
 use std::path::{Path, PathBuf};
@@ -14,6 +17,7 @@ use clap::Parser;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
+use arguments::routes::Routes;
 use arguments::{Arguments, Command};
 
 use crate::config::{self, LogFormat, WorkerFlags, WorkerSettings};
@@ -28,9 +32,11 @@ const MIN_THREADS: usize = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Exit {
-    Done = 0,
-    Failed = 1,
-    WrongInput = 2,
+    Done,
+    Failed,
+    WrongInput,
+    /// That of a command that was run.
+    Passed(u8),
 }
 
 /// Faults that end a command.
@@ -48,6 +54,7 @@ pub fn main() -> u8 {
     let (listen, tls_cert, tls_key) = match &arguments.command {
         Command::Run { listen, tls_cert, tls_key, .. } => (listen.clone(), tls_cert.clone(), tls_key.clone()),
         Command::Status { listen, tls_cert, .. } => (listen.clone(), tls_cert.clone(), None),
+        Command::Routes(Routes::Serve(serve)) => (serve.listen.clone(), serve.tls_cert.clone(), serve.tls_key.clone()),
         _ => (None, None, None),
     };
     let file =
@@ -57,6 +64,7 @@ pub fn main() -> u8 {
         listen,
         tls_cert,
         tls_key,
+        is_route_map: matches!(arguments.command, Command::Routes(_)),
         log_format: arguments.log_format,
         log_level: arguments.log_level,
     };
@@ -79,7 +87,7 @@ pub fn main() -> u8 {
         runtime.shutdown_background();
         outcome
     });
-    outcome.unwrap_or_else(|Stop(faults)| {
+    let exit = outcome.unwrap_or_else(|Stop(faults)| {
         for fault in &faults {
             let fault = &fault.clone().for_file(&file);
             match is_json {
@@ -88,7 +96,13 @@ pub fn main() -> u8 {
             }
         }
         exit_for(&faults)
-    }) as u8
+    });
+    match exit {
+        Exit::Done => 0,
+        Exit::Failed => 1,
+        Exit::WrongInput => 2,
+        Exit::Passed(status) => status,
+    }
 }
 
 async fn dispatch(command: Command, settings: &WorkerSettings) -> Result<Exit, Stop> {
@@ -120,6 +134,8 @@ async fn dispatch(command: Command, settings: &WorkerSettings) -> Result<Exit, S
         Command::DeadLetters(command) => letters::run(command).await,
         Command::Repartition(repartition) => repair::repartition(repartition).await,
         Command::Recover(recover) => repair::recover(recover).await,
+        Command::Routes(Routes::Serve(serve)) => routes::serve(serve, settings).await,
+        Command::Sandbox(sandbox) => sandbox::run(sandbox, settings).await,
         Command::Drop(changing) => repair::drop(&changing).await,
     }
 }

@@ -134,7 +134,7 @@ pub async fn carry_out<T: Serialize>(
     Ok(outcome.map_or(if is_done { Exit::Done } else { Exit::Failed }, |outcome| describe(&outcome).1))
 }
 
-fn is_confirmed(name: &str) -> bool {
+pub fn is_confirmed(name: &str) -> bool {
     if !std::io::stdin().is_terminal() {
         return false;
     }

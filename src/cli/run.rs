@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
-use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
+use super::signals::Signals;
 use super::{Exit, Stop};
 use crate::config::WorkerSettings;
-use crate::event::{Code, Fault};
 use crate::run::{Connector, End};
 use crate::{http, worker};
 
@@ -19,18 +18,7 @@ pub async fn run(
     settings: &WorkerSettings,
     until_caught_up: bool,
 ) -> Result<Exit, Stop> {
-    let listen_for = |kind| {
-        signal(kind).map_err(|error| {
-            Fault::new(
-                Code::Internal,
-                format!("could not catch signals: {error}"),
-                "Raise the process's limits.",
-            )
-        })
-    };
-    let (mut terminate, mut interrupt) =
-        (listen_for(SignalKind::terminate())?, listen_for(SignalKind::interrupt())?);
-    let mut next_signal = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
+    let mut signals = Signals::catch()?;
     for connector in &connectors {
         for warning in connector.security_warnings() {
             tracing::warn!(connector = connector.name, "{warning}");
@@ -38,13 +26,13 @@ pub async fn run(
     }
     let (roster, stop) = (worker::roster(connectors), CancellationToken::new());
     if let Some(address) = settings.listen {
-        http::serve(address, settings, roster.clone()).await?;
+        http::serve(address, settings, http::worker::router(roster.clone())).await?;
     }
     let give_up = async {
-        next_signal().await;
+        signals.next().await;
         tracing::info!("stopping");
         stop.cancel();
-        let _ = tokio::time::timeout(STOP_TIMEOUT, next_signal()).await;
+        let _ = tokio::time::timeout(STOP_TIMEOUT, signals.next()).await;
         tracing::warn!(
             "stopping without waiting for a server. The next start publishes what was not committed."
         );

@@ -153,7 +153,7 @@ fn postgres(
     })
 }
 
-fn kafka(
+pub(super) fn kafka(
     mut section: Section<'_>,
     name: &str,
     aws: &aws::Settings,

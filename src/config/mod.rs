@@ -4,6 +4,7 @@
 mod connector;
 mod files;
 mod login;
+mod route_map;
 mod section;
 mod substitute;
 #[cfg(test)]
@@ -12,5 +13,6 @@ mod worker;
 
 pub use connector::{default_slot, duration, parse};
 pub use files::{Loaded, load, load_without_secrets};
+pub use route_map::route_map;
 pub use substitute::{Environment, STAND_IN};
 pub use worker::{LogFormat, WorkerFlags, WorkerSettings};

@@ -48,6 +48,7 @@ macro_rules! codes {
 codes! {
     PostgresUnavailable "postgres-unavailable" Retry,
     KafkaUnavailable "kafka-unavailable" Retry,
+    RouteMapUnavailable "route-map-unavailable" Retry,
     Fenced "fenced" Retry,
     Internal "internal" Retry,
     File "file" NeedsPerson,
@@ -77,6 +78,8 @@ codes! {
     BackfillLost "backfill-lost" NeedsPerson,
     UnfinishedRecovery "unfinished-recovery" NeedsPerson,
     Protocol "protocol" NeedsPerson,
+    NotFound "not-found" NeedsPerson,
+    Claim "claim" NeedsPerson,
 }
 
 impl Fault {

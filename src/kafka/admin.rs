@@ -9,7 +9,7 @@ use rdkafka::error::RDKafkaErrorCode as Kafka;
 use super::context::Context;
 use super::error::{cannot_create, code_of};
 use super::login::log_in;
-use super::rights::{Operation, Resource, Right};
+use super::rights::{Names, Operation, Resource, Right};
 use super::threads::Shared;
 use super::{NewTopics, Settings};
 use crate::event::Fault;
@@ -85,6 +85,35 @@ async fn request_topic(
         }
         _ => client.inner().context().fault(&doing, code, ""),
     })
+}
+
+/// Returns, for each, whether it is gone. One that still has a member is not.
+pub async fn delete_groups(settings: &Settings, groups: &[&str]) -> Result<Vec<bool>, Fault> {
+    let (client, options) = connect(settings).await?;
+    let fault = |group: &str, code| {
+        let doing = format!("delete the group {}", quoted(group));
+        match code {
+            Kafka::GroupAuthorizationFailed => Right::new(Operation::Delete, Resource::Group(Names::one(group))).denied(&doing),
+            _ => client.inner().context().fault(&doing, code, ""),
+        }
+    };
+    let outcomes = client.delete_groups(groups, &options).await.map_err(|error| fault(&groups.join(", "), code_of(&error)))?;
+    let is_gone = |outcome| match outcome {
+        Ok(_) | Err((_, Kafka::GroupIdNotFound)) => Ok(true),
+        Err((_, Kafka::NonEmptyGroup)) => Ok(false),
+        Err((group, code)) => Err(fault(String::as_str(&group), code)),
+    };
+    outcomes.into_iter().map(is_gone).collect()
+}
+
+/// Those that this login may see.
+pub async fn groups(settings: &Settings) -> Result<Vec<String>, Fault> {
+    let (client, _) = connect(settings).await?;
+    let list = |client: &AdminClient<Context>| {
+        let list = client.inner().fetch_group_list(None, TIMEOUT).map_err(|error| code_of(&error))?;
+        Ok(list.groups().iter().map(|group| group.name().to_owned()).collect())
+    };
+    client.call(list).await?.map_err(|code| client.inner().context().fault("list the consumer groups", code, ""))
 }
 
 /// Empty where they cannot be read, since no part of Outfall depends on that right.

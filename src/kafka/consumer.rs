@@ -22,6 +22,7 @@ use crate::event::text::quoted;
 use crate::event::{Class, Fault};
 
 const POLL: Duration = Duration::from_millis(5);
+const QUICK_TIMEOUT: Duration = Duration::from_secs(1);
 const STALL_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -137,6 +138,25 @@ impl Consumer {
             ranges.push(self.range(topic, partition).await?);
         }
         Ok(ranges)
+    }
+
+    /// The end of each partition, in one round of requests. Empty if the topic does not exist.
+    pub async fn ends(&self, topic: &str) -> Result<Vec<i64>, Fault> {
+        let Some(count) = self.partition_count(topic).await? else { return Ok(Vec::new()) };
+        let name = topic.to_owned();
+        let ask = move |consumer: &BaseConsumer<Context>| {
+            let mut wanted = TopicPartitionList::new();
+            (0..count).try_for_each(|partition| wanted.add_partition_offset(&name, partition, Offset::End)).ok()?;
+            let found = consumer.offsets_for_times(wanted, QUICK_TIMEOUT).ok()?;
+            let end = |partition| found.find_partition(&name, partition).filter(|it| it.error().is_ok())?.offset().to_raw().filter(|end| *end >= 0);
+            (0..count).map(end).collect::<Option<Vec<_>>>()
+        };
+        // A client that lives long must not let its complaints pile up.
+        native::listen(self.inner.client());
+        match self.inner.call(ask).await? {
+            Some(ends) => Ok(ends),
+            None => Ok(self.ranges(topic).await?.iter().map(|range| range.end).collect()),
+        }
     }
 
     /// It takes the consumer, so that no position is left over from an earlier scan.

@@ -1,6 +1,8 @@
-//! How far a topic's consumer groups have read.
+//! Consumer groups: how far they have read, and where a new one starts.
 
-use rdkafka::consumer::{BaseConsumer, Consumer as _};
+use std::time::{Duration, Instant};
+
+use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer as _};
 use rdkafka::error::RDKafkaErrorCode as Kafka;
 use rdkafka::{Offset, TopicPartitionList};
 
@@ -13,6 +15,8 @@ use super::topics::METADATA_TIMEOUT;
 use super::{Consumer, Isolation, Range, Settings};
 use crate::event::text::quoted;
 use crate::event::{Code, Fault};
+
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 /// A group that has committed an offset in the topic, or has a member that subscribes to it.
 pub struct Group {
@@ -57,13 +61,38 @@ pub async fn readers(settings: &Settings, ranges: &[Range]) -> Result<Vec<Group>
 }
 
 impl Group {
-    async fn open(settings: &Settings, name: String) -> Result<Group, Fault> {
+    pub async fn open(settings: &Settings, name: String) -> Result<Group, Fault> {
         let (context, mut config) = (Context::new(settings), settings.consumer_config(Isolation::Committed));
         let client = config.set("group.id", &name).create_with_context(context).map_err(cannot_create)?;
         Ok(Group { client: log_in(settings, client).await?, name })
     }
 
-    async fn offsets(&self, ranges: &[Range]) -> Result<Vec<Option<i64>>, Fault> {
+    /// Has a group without members start at the ends of `ranges`.
+    pub async fn pin(&self, ranges: &[Range]) -> Result<(), Fault> {
+        let Some(first_topic) = ranges.first().map(|range| range.topic.clone()) else { return Ok(()) };
+        let (ranges, deadline) = (ranges.to_vec(), Instant::now() + METADATA_TIMEOUT);
+        let commit = move |consumer: &BaseConsumer<Context>| {
+            let mut offsets = TopicPartitionList::new();
+            ranges.iter().try_for_each(|range| offsets.add_partition_offset(&range.topic, range.partition, Offset::Offset(range.end)))?;
+            loop {
+                match consumer.commit(&offsets, CommitMode::Sync) {
+                    Err(error) if Instant::now() < deadline && !is_denial(code_of(&error)) => std::thread::sleep(RETRY_PAUSE),
+                    outcome => return outcome,
+                }
+            }
+        };
+        let doing = format!("make the group {}", quoted(&self.name));
+        let outcome = tokio::time::timeout(2 * METADATA_TIMEOUT, call_unless(&self.client, Context::is_group_denied, commit)).await;
+        match outcome.map_err(|_| self.client.context().fault(&doing, Kafka::OperationTimedOut, ""))??.map(|done| done.map_err(|error| code_of(&error))) {
+            Some(Ok(())) => Ok(()),
+            None | Some(Err(Kafka::GroupAuthorizationFailed)) => Err(Right::new(Operation::Read, Resource::Group(Names::one(&self.name))).denied(&doing)),
+            Some(Err(Kafka::TopicAuthorizationFailed)) => Err(Right::new(Operation::Read, Resource::topic(&first_topic)).denied(&doing)),
+            Some(Err(code)) => Err(self.client.context().fault(&doing, code, "")),
+        }
+    }
+
+    /// What it has committed, for the partition of each range.
+    pub async fn offsets(&self, ranges: &[Range]) -> Result<Vec<Option<i64>>, Fault> {
         let ranges = ranges.to_vec();
         let read = move |consumer: &BaseConsumer<Context>| {
             let mut wanted = TopicPartitionList::new();
@@ -107,4 +136,8 @@ impl Group {
             .await?
             .is_none())
     }
+}
+
+fn is_denial(code: Kafka) -> bool {
+    matches!(code, Kafka::GroupAuthorizationFailed | Kafka::TopicAuthorizationFailed)
 }

@@ -16,6 +16,7 @@ pub mod pgoutput;
 pub mod publication;
 mod replication;
 mod reporter;
+pub mod routes;
 mod row;
 pub mod schema;
 mod server;

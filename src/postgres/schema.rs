@@ -31,6 +31,10 @@ pub const CLEANUP: WorkTables = WorkTables {
     tables: &[("outfall.horizons", NO_UPDATE, ""), ("outfall.spared", NO_UPDATE, "")],
     sql: include_str!("../../sql/006_cleanup.sql"),
 };
+pub const ROUTES: WorkTables = WorkTables {
+    tables: &[("outfall.services", "SELECT, INSERT, UPDATE", ""), ("outfall.abandoned", ALL, "")],
+    sql: include_str!("../../sql/007_routes.sql"),
+};
 
 const FORMAT: u32 = 1;
 /// Two connectors may need the schema at the same moment.
@@ -38,7 +42,7 @@ const LOCK: &str = "SELECT pg_advisory_xact_lock(1869968486, -1)";
 
 /// Every migration, in order.
 pub fn all() -> String {
-    [SCHEMA, OUTBOX, CHECKPOINTS.sql, BACKFILL.sql, DEAD_LETTERS.sql, CLEANUP.sql].join("\n")
+    [SCHEMA, OUTBOX, CHECKPOINTS.sql, BACKFILL.sql, DEAD_LETTERS.sql, CLEANUP.sql, ROUTES.sql].join("\n")
 }
 
 /// The tables of one migration.

@@ -1,5 +1,7 @@
 //! The command line. Its comments are the help text.
 
+pub mod routes;
+
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -105,6 +107,11 @@ pub enum Command {
     Recover(Recover),
     /// Retire a connector: its slot, its publication and its checkpoint
     Drop(Changing),
+    /// The route map, which says which version of a consumer owns which records
+    #[command(subcommand)]
+    Routes(routes::Routes),
+    /// Let a test version of a consumer take the records with its routing keys
+    Sandbox(routes::Sandbox),
 }
 
 impl Command {
@@ -124,6 +131,8 @@ impl Command {
             Command::Run { .. }
             | Command::Init { .. }
             | Command::Sql
+            | Command::Routes(_)
+            | Command::Sandbox(_)
             | Command::Check(_)
             | Command::Status { .. } => None,
         }

@@ -1,0 +1,37 @@
+//! `outfall routes serve`.
+
+use std::sync::Arc;
+
+use super::arguments::routes::Serve;
+use super::signals::Signals;
+use super::{Exit, Stop};
+use crate::config::{self, WorkerSettings};
+use crate::event::{Class, Code, Fault};
+use crate::http;
+use crate::routes::remote::Remote;
+use crate::routes::signadot::{self, Signadot};
+use crate::routes::{self, RouteMap};
+
+pub async fn serve(arguments: Serve, settings: &WorkerSettings) -> Result<Exit, Stop> {
+    let Serve { database, brokers, logins, signadot, signadot_service, .. } = arguments;
+    let (database, kafka) = config::route_map(database.as_deref(), brokers.as_deref(), logins.as_deref()).map_err(Stop)?;
+    let address = settings.listen.ok_or_else(|| Fault::new(Code::File, "the route map cannot run with `listen` off", "Give --listen an address."))?;
+    let server = signadot.map(|url| Remote::new(&url, None, signadot::TIMEOUT)).transpose()?;
+    let (map, mut signals) = (Arc::new(RouteMap::new(database, kafka)), Signals::catch()?);
+    let work = async {
+        match map.check().await {
+            Err(fault) if fault.class == Class::NeedsPerson => return Err(fault),
+            Err(fault) => tracing::warn!(code = fault.code.name(), "not ready yet: {fault}"),
+            Ok(()) => {}
+        }
+        http::serve(address, settings, http::routes::router(map.clone())).await?;
+        if let Some(server) = server {
+            tokio::spawn(Signadot { server, services: signadot_service }.mirror(map.clone()));
+        }
+        routes::keep_tidy(map).await;
+        Ok(())
+    };
+    // Every step can be taken up by another replica, so there is nothing to finish.
+    tokio::select! { outcome = work => outcome?, () = signals.next() => tracing::info!("stopping") }
+    Ok(Exit::Done)
+}

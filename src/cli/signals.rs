@@ -1,0 +1,22 @@
+//! SIGTERM and SIGINT.
+
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use crate::event::{Code, Fault};
+
+pub struct Signals([Signal; 2]);
+
+impl Signals {
+    /// From here on, neither ends the process by itself.
+    pub fn catch() -> Result<Signals, Fault> {
+        let catch = |kind| {
+            signal(kind).map_err(|error| Fault::new(Code::Internal, format!("could not catch signals: {error}"), "Raise the process's limits."))
+        };
+        Ok(Signals([catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?]))
+    }
+
+    pub async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+    }
+}
