@@ -1,0 +1,168 @@
+"""A consumer that hands its handler only the records of its own version.
+
+An offset is stored for the next commit only after its record was handled or skipped. A record that must wait
+is put back, and its partition is paused, so that nothing behind it can be stored.
+"""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from types import TracebackType
+from typing import Any
+
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
+from opentelemetry.context import Context, attach, detach
+
+from . import baggage
+from .gate import Decision, Gate
+from .headers import ROUTING_KEY, read
+from .settings import Settings, SetupError
+
+_BATCH = 500
+_TICK = 0.02
+_LONGEST_POLL = 0.2
+# librdkafka gets over the others by itself.
+_FINAL = (
+    KafkaError._AUTO_OFFSET_RESET,
+    KafkaError.GROUP_AUTHORIZATION_FAILED,
+    KafkaError.TOPIC_AUTHORIZATION_FAILED,
+)
+
+_log = logging.getLogger("outfall_kit")
+
+Handler = Callable[[Message], object]
+Partition = tuple[str, int]
+
+
+class GatedConsumer:
+    """`config` is the baseline's, and the environment says which version this is."""
+
+    gate: Gate
+    inner: Consumer
+    """For metadata and statistics. Do not poll it."""
+
+    def __init__(self, config: Mapping[str, Any], topics: Sequence[str], settings: Settings | None = None) -> None:
+        settings = settings or Settings.from_env()
+        if str(config.get("isolation.level", "read_committed")).strip().lower() != "read_committed":
+            raise SetupError("isolation.level must be read_committed, or aborted events are handled. Remove it.")
+        group = config.get("group.id") or settings.service
+        if not group:
+            raise SetupError("neither group.id nor OUTFALL_SERVICE is set. Set one.")
+        self.gate = Gate(settings, group)
+        ours = {
+            "group.id": self.gate.group,
+            "isolation.level": "read_committed",
+            "enable.auto.commit": True,
+            "enable.auto.offset.store": False,
+        }
+        if self.gate.sandbox:
+            # Its group is pinned, so this is only for new partitions. A release waits for its commits.
+            ours |= {"auto.offset.reset": "earliest", "auto.commit.interval.ms": 200}
+        topics = [topics] if isinstance(topics, str) else list(topics)
+        try:
+            self.inner = Consumer({**config, **ours})
+            self.inner.subscribe(topics)
+        except BaseException:
+            self.gate.close()
+            raise
+        self._paused: dict[Partition, int] = {}
+        self._is_stopping = False
+        for topic in topics:
+            if not topic.startswith("^"):
+                self.gate.watch(topic)
+
+    def run(self, handler: Handler) -> None:
+        """Handles records until one fails, stop() is called, or this sandbox has been released."""
+        while not (self._is_stopping or self.gate.has_ended):
+            self.poll(handler, _LONGEST_POLL)
+
+    def stop(self) -> None:
+        """May be called from a signal handler, or from any thread."""
+        self._is_stopping = True
+
+    def poll(self, handler: Handler, timeout: float = 1.0) -> None:
+        """Handles what has arrived. If the handler raises, its record comes again at the next call."""
+        for (topic, partition), offset in list(self._paused.items()):
+            if self.gate.is_sealed(topic, partition, offset):
+                self.inner.resume([TopicPartition(topic, partition)])
+                del self._paused[topic, partition]
+        messages = self.inner.consume(_BATCH, 0)
+        if not messages and (first := self.inner.poll(min(timeout, _TICK) if self._paused else timeout)) is not None:
+            messages = [first]
+        if messages:
+            self._deliver(messages, handler)
+
+    def _deliver(self, messages: list[Any], handler: Handler) -> None:
+        is_baseline, count = self.gate.sandbox is None, 0
+        waiting: dict[Partition, int] = {}
+        # By the identity of the members, which are kept so that it stays theirs.
+        contexts: dict[int, tuple[object, Context]] = {}
+        try:
+            for message in messages:
+                if self._is_stopping:
+                    break
+                if message.error() is not None:
+                    _report(message.error())
+                elif waiting and (message.topic(), message.partition()) in waiting:
+                    pass
+                elif not (members := read(message.headers())):
+                    if is_baseline:
+                        handler(message)
+                elif self._admit(message, members.get(ROUTING_KEY), waiting):
+                    known = contexts.get(id(members))
+                    if known is None:
+                        known = contexts[id(members)] = (members, baggage.context_of(members))
+                    token = attach(known[1])
+                    try:
+                        handler(message)
+                    finally:
+                        detach(token)
+                count += 1
+        finally:
+            self._conclude(messages[:count], messages[count:], waiting)
+
+    def _admit(self, message: Any, key: str | None, waiting: dict[Partition, int]) -> bool:
+        topic, partition, offset = message.topic(), message.partition(), message.offset()
+        decision = self.gate.decide(topic, partition, offset, key)
+        if decision is Decision.WAIT:
+            self.gate.settle(topic, partition, offset)
+            decision = self.gate.decide(topic, partition, offset, key)
+            if decision is Decision.WAIT:
+                waiting[topic, partition] = offset
+        return decision is Decision.PROCESS
+
+    def _conclude(self, passed: list[Any], rest: list[Any], waiting: dict[Partition, int]) -> None:
+        last = {(record.topic(), record.partition()): record for record in passed if record.error() is None}
+        ends = {place: record.offset() + 1 for place, record in last.items()} | waiting
+        for place, offset in ends.items():
+            # It fails where the partition has been taken away, and its new owner then has the records.
+            with suppress(KafkaException):
+                self.inner.store_offsets(offsets=[TopicPartition(*place, offset)])
+        unread = {(it.topic(), it.partition()): it.offset() for it in reversed(rest) if it.error() is None}
+        if waiting:
+            self.inner.pause([TopicPartition(*place) for place in waiting])
+            self._paused |= waiting
+        for place, offset in (unread | waiting).items():
+            try:
+                self.inner.seek(TopicPartition(*place, offset))
+            except KafkaException:
+                if any((held.topic, held.partition) == place for held in self.inner.assignment()):
+                    raise
+
+    def close(self) -> None:
+        """Commits, and leaves the group."""
+        self.gate.close()
+        self.inner.close()
+
+    def __enter__(self) -> "GatedConsumer":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.close()
+
+
+def _report(error: KafkaError) -> None:
+    if error.fatal() or error.code() in _FINAL:
+        raise KafkaException(error)
+    if error.code() != KafkaError._PARTITION_EOF:
+        _log.warning("%s", error)

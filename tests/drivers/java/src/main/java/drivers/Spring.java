@@ -1,0 +1,34 @@
+package drivers;
+
+import org.apache.kafka.clients.consumer.ConsumerRecord;
+import org.springframework.boot.SpringApplication;
+import org.springframework.boot.autoconfigure.SpringBootApplication;
+import org.springframework.kafka.annotation.KafkaListener;
+import org.springframework.kafka.core.KafkaTemplate;
+
+/** An ordinary listener. Nothing in this class knows of the gate. */
+@SpringBootApplication
+public class Spring {
+    private static String output;
+    private final KafkaTemplate<String, String> template;
+
+    public Spring(KafkaTemplate<String, String> template) {
+        this.template = template;
+    }
+
+    public static void main(String[] arguments) {
+        output = arguments[3];
+        SpringApplication.run(Spring.class, "--spring.kafka.bootstrap-servers=" + arguments[0], "--spring.kafka.consumer.group-id=" + arguments[1],
+                "--topic=" + arguments[2], "--spring.kafka.consumer.auto-offset-reset=earliest", "--spring.main.banner-mode=off",
+                "--spring.kafka.consumer.properties.session.timeout.ms=6000", "--spring.kafka.consumer.heartbeat-interval=500ms",
+                "--spring.kafka.consumer.properties.metadata.max.age.ms=1000");
+    }
+
+    @KafkaListener(topics = "${topic}")
+    public void listen(ConsumerRecord<String, String> record) throws Exception {
+        Plain.handle(record, output);
+        if (System.getenv("DRIVER_FORWARD") != null) {
+            template.send(System.getenv("DRIVER_FORWARD"), "{}").get();
+        }
+    }
+}
