@@ -5,6 +5,7 @@ mod chart;
 mod debezium;
 mod drain;
 mod footprint;
+mod gates;
 mod latency;
 mod meter;
 mod recovery;
@@ -19,7 +20,7 @@ use report::Report;
 
 type Benchmark = fn(&mut Report);
 
-const ALL: [(&str, Benchmark); 13] = [
+const ALL: [(&str, Benchmark); 14] = [
     ("drain", drain::usual),
     ("single-rows", drain::single_rows),
     ("one-transaction", drain::one_transaction),
@@ -28,6 +29,7 @@ const ALL: [(&str, Benchmark); 13] = [
     ("many-topics", drain::many_topics),
     ("ten-million", drain::ten_million),
     ("latency", latency::compare),
+    ("gates", gates::compare),
     ("idle", footprint::idle),
     ("memory", footprint::outage),
     ("verify", footprint::verify),

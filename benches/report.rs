@@ -16,10 +16,17 @@ impl Report {
     }
 
     pub fn at_most(&mut self, what: &str, figure: f64, target: f64) {
-        let is_met = figure <= target;
+        self.judge(what, figure, "most", target, figure <= target);
+    }
+
+    pub fn at_least(&mut self, what: &str, figure: f64, target: f64) {
+        self.judge(what, figure, "least", target, figure >= target);
+    }
+
+    fn judge(&mut self, what: &str, figure: f64, bound: &str, target: f64, is_met: bool) {
         let verdict = if is_met { "met" } else { "**missed**" };
         self.verdicts.push((
-            format!("- {what}: {}. Target: at most {}, {verdict}.\n", short(figure), short(target)),
+            format!("- {what}: {}. Target: at {bound} {}, {verdict}.\n", short(figure), short(target)),
             is_met,
         ));
     }

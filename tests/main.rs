@@ -2,6 +2,7 @@
 
 mod backfill;
 mod bad_events;
+mod churn;
 mod cleanup;
 mod commands;
 mod dead_letters;
@@ -10,6 +11,7 @@ mod failover;
 mod gaps;
 mod iam;
 mod kafka_logins;
+mod kits;
 mod listener;
 mod network;
 mod partitions;
@@ -19,6 +21,7 @@ mod records;
 #[allow(dead_code, reason = "the benchmarks use the rest")]
 mod rig;
 mod rights;
+mod sandboxes;
 mod setup;
 mod soak;
 mod sql;

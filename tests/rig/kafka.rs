@@ -133,6 +133,18 @@ impl Kafka {
         })
     }
 
+    /// Those whose names start so.
+    pub fn groups(&self, prefix: &str) -> Vec<String> {
+        let list = self.consumer("read_committed").fetch_group_list(None, TIMEOUT).unwrap();
+        list.groups().iter().map(|group| group.name().to_owned()).filter(|name| name.starts_with(prefix)).collect()
+    }
+
+    pub fn committed(&self, group: &str, topic: &str, partition: i32) -> Option<i64> {
+        let (consumer, mut wanted): (BaseConsumer, _) = (self.config().set("group.id", group).create().unwrap(), TopicPartitionList::new());
+        wanted.add_partition(topic, partition);
+        consumer.committed_offsets(wanted, TIMEOUT).ok()?.elements()[0].offset().to_raw().filter(|offset| *offset >= 0)
+    }
+
     pub fn brokers(&self) -> String {
         self.ports.iter().map(|port| format!("127.0.0.1:{port}")).collect::<Vec<_>>().join(",")
     }
@@ -293,7 +305,7 @@ impl Kafka {
                 key: message.key().map(<[u8]>::to_vec),
                 value: message.payload().map(<[u8]>::to_vec),
                 headers: headers
-                    .map(|header| (header.key.to_owned(), header.value.unwrap().to_vec()))
+                    .map(|header| (header.key.to_owned(), header.value.unwrap_or_default().to_vec()))
                     .collect(),
             });
         }

@@ -9,6 +9,7 @@ mod kafka;
 mod machine;
 mod postgres;
 mod proxy;
+mod routes;
 mod secure;
 mod writers;
 
@@ -21,6 +22,7 @@ pub use kafka::{Kafka, Record, java_partition};
 pub use machine::{command, free_port, new_folder, servers, wait_for};
 pub use postgres::Postgres;
 pub use proxy::{Api, Proxy, Verdict, Weather};
+pub use routes::{Driver, Kit, RouteMap, python};
 pub use secure::{Acl, Secure, password_of};
 pub use writers::Writers;
 

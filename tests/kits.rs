@@ -1,0 +1,105 @@
+//! What each kit does on a real broker, with a real route map.
+
+use std::io::Write;
+use std::net::TcpStream;
+
+use crate::rig::*;
+
+/// Each kit gets a module of the same tests.
+macro_rules! for_each_kit {
+    ($($test:ident),*) => {
+        for_each_kit!(@ rust Rust $($test)*);
+        for_each_kit!(@ python Python $($test)*);
+        for_each_kit!(@ java Java $($test)*);
+        for_each_kit!(@ spring Spring $($test)*);
+    };
+    (@ $module:ident $kit:ident $($test:ident)*) => {
+        mod $module {
+            $(#[test] fn $test() { super::$test(crate::rig::Kit::$kit) })*
+        }
+    };
+}
+
+for_each_kit!(
+    a_key_travels_two_hops_and_untagged_traffic_reaches_only_baselines,
+    only_tagged_records_wait_for_the_route_map_and_skipped_ones_are_committed,
+    without_a_route_map_a_baseline_passes_all_and_a_sandbox_does_not_start
+);
+
+fn a_key_travels_two_hops_and_untagged_traffic_reaches_only_baselines(kit: Kit) {
+    let mut rig = Rig::new();
+    rig.variables.push(("OUTFALL_API_TOKEN", format!("{MARKER}-of-the-map")));
+    rig.pg.execute(&Bridge::spawn(outfall().arg("sql")).finish().stdout);
+    rig.file.table = "outfall.outbox".into();
+    let [orders, invoices, direct] = ["order", "invoice", "direct"].map(|kind| rig.topic(kind));
+    rig.kafka.create_topics(&[orders.clone(), invoices.clone(), direct.clone()], 1);
+    let (_bridge, map, port, database) = (rig.start(), RouteMap::start(&rig, 1, 1, &[]), free_port(), rig.pg.url());
+    let _shop = Bridge::spawn(python("shop.py").args([&port.to_string(), &database]));
+    map.sandbox(&format!("create pr-1 --topic {orders} --key k7")).succeeds();
+    let work = [("DRIVER_DATABASE", &*database), ("DRIVER_FORWARD", &direct), ("DRIVER_FAIL_AT", "0")];
+    let [billing, tried] = ["", "pr-1"].map(|sandbox| map.consume_as(kit, [&rig.name, &orders, sandbox], &work));
+    let mailing = map.consume_as(Kit::Rust, [&format!("{}-mailing", rig.name), &invoices, ""], &[]);
+    wait_for("the shop to open", || TcpStream::connect(("127.0.0.1", port)).is_ok());
+    let keys = ["k7", "-", "nobodys", "k7"];
+    for (number, key) in keys.iter().enumerate() {
+        let mut socket = TcpStream::connect(("127.0.0.1", port)).unwrap();
+        write!(socket, "POST / HTTP/1.0\r\nbaggage: tenant=acme{}\r\n", if *key == "-" { String::new() } else { format!(",routing-key={key}") }).unwrap();
+        assert_eq!(Bridge::exchange(socket, "\r\n").unwrap().0, 201);
+        mailing.handles(&keys[..=number]);
+    }
+    tried.handles(&["k7", "k7"]);
+    billing.handles(&["-", "nobodys"]);
+    assert_eq!(rig.kafka.records(&invoices)[0].header("baggage").unwrap(), "routing-key=k7,tenant=acme");
+    map.sandbox("release pr-1").succeeds();
+    assert_eq!(map.sandbox_groups(), [""; 0]);
+    wait_for("each to be forwarded", || rig.kafka.records(&direct).len() == 4);
+    let mut stamped: Vec<_> = rig.kafka.records(&direct).iter().map(|record| record.header("baggage").unwrap_or_default()).collect();
+    stamped.sort();
+    assert_eq!(stamped, ["", "routing-key=k7,tenant=acme", "routing-key=k7,tenant=acme", "routing-key=nobodys,tenant=acme"]);
+}
+
+fn only_tagged_records_wait_for_the_route_map_and_skipped_ones_are_committed(kit: Kit) {
+    let rig = Rig::new();
+    let map = RouteMap::start(&rig, 2, 1, &[]);
+    map.create("pr-1", "claimed");
+    map.kill();
+    let baseline = map.consume(kit, "", &[]);
+    let mut expected = Vec::new();
+    // First it refuses connections, and then it takes them and says nothing.
+    for is_frozen in [false, true] {
+        map.publish(0, Some("free"));
+        map.publish(0, None);
+        for _ in 0..3 {
+            map.publish(1, None);
+            expected.push("-");
+            baseline.handles(&expected);
+        }
+        if is_frozen { map.signal(libc::SIGCONT) } else { map.revive() }
+        expected.extend(["free", "-"]);
+        baseline.handles(&expected);
+        map.signal(if is_frozen { 0 } else { libc::SIGSTOP });
+    }
+    let last = map.publish(0, Some("claimed"));
+    wait_for("the skipped record to be committed", || rig.kafka.committed(&rig.name, &map.topic, 0) == Some(last + 1));
+    baseline.handles(&expected);
+}
+
+fn without_a_route_map_a_baseline_passes_all_and_a_sandbox_does_not_start(kit: Kit) {
+    use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
+    let rig = Rig::new();
+    let (map, timeout) = (RouteMap::start(&rig, 1, 1, &[]), std::time::Duration::from_secs(30));
+    let id = map.create("pr-1", "k7");
+    let aborter: BaseProducer = rig.kafka.config().set("transactional.id", &rig.name).create().unwrap();
+    aborter.init_transactions(timeout).and_then(|()| aborter.begin_transaction()).unwrap();
+    aborter.send(BaseRecord::<str, _>::to(&map.topic).payload("{}")).unwrap();
+    aborter.flush(timeout).and_then(|()| aborter.abort_transaction(timeout)).unwrap();
+    map.publish(0, Some("k7"));
+    map.consume(kit, "", &[("OUTFALL_ROUTES_URL", " ")]).handles(&["k7"]);
+    map.sandbox("release pr-1 --drain 0s").exits(1);
+    for (sandbox, variables, words) in [
+        ("", &[("OUTFALL_ROUTES_URL", ""), ("SIGNADOT_SANDBOX_NAME", "pr-1")][..], "OUTFALL_ROUTES_URL is not set"),
+        (&id, &[], "it is released"),
+    ] {
+        map.consume(kit, sandbox, variables).process.finish().exits(1).says(&[words]);
+    }
+}
