@@ -14,22 +14,39 @@ pub fn compare(report: &mut Report) {
         let (map, bridge) = (RouteMap::start(&rig, PARTITIONS, 1, &[]), rig.start());
         // The baseline owns every record, so that both consumers do the same work.
         (0..20).for_each(|number| drop(map.create(&format!("pr-{number}"), &format!("other{number}"))));
-        let insert = Backlog { rows_per_transaction: ROWS, metadata_share: f64::from(is_tagged), ..USUAL }.insert();
+        let insert =
+            Backlog { rows_per_transaction: ROWS, metadata_share: f64::from(is_tagged), ..USUAL }.insert();
         let baggage = format!("jsonb_build_object('baggage', 'tenant=acme,routing-key=k' || n % {KEYS})");
-        rig.pg.execute(&insert.replace("'account' || floor(random() * 1)", "'account'").replace("jsonb_build_object('routing-key', 'k7', 'tenant', 'acme')", &baggage));
+        rig.pg.execute(
+            &insert
+                .replace("'account' || floor(random() * 1)", "'account'")
+                .replace("jsonb_build_object('routing-key', 'k7', 'tenant', 'acme')", &baggage),
+        );
         rig.catch_up();
         drop(bridge);
         for kit in [Kit::Rust, Kit::Python, Kit::Java] {
             let mut rates = [Sample::default(), Sample::default()];
             for number in 0..2 * rounds(7) {
-                let (is_gated, group, count) = ((number + number / 2) % 2, format!("{}-{kit:?}-{number}", rig.name), ROWS.to_string());
-                let variables = [("DRIVER_COUNT", &*count), ("OUTFALL_SERVICE", &rig.name), ("DRIVER_GATE", "none")];
-                let finished = map.consume_as(kit, [&group, &map.topic, ""], &variables[..3 - is_gated]).process.finish().succeeds();
-                rates[is_gated].0.push(0.8 * ROWS as f64 / finished.stdout.trim().parse::<f64>().unwrap() / 1000.0);
+                let (is_gated, group, count) =
+                    ((number + number / 2) % 2, format!("{}-{kit:?}-{number}", rig.name), ROWS.to_string());
+                let variables =
+                    [("DRIVER_COUNT", &*count), ("OUTFALL_SERVICE", &rig.name), ("DRIVER_GATE", "none")];
+                let finished = map
+                    .consume_as(kit, [&group, &map.topic, ""], &variables[..3 - is_gated])
+                    .process
+                    .finish()
+                    .succeeds();
+                rates[is_gated]
+                    .0
+                    .push(0.8 * ROWS as f64 / finished.stdout.trim().parse::<f64>().unwrap() / 1000.0);
             }
             let [plain, gated] = rates;
             report.row([name, &format!("{kit:?}"), &plain.spread(), &gated.spread()]);
-            report.at_least(&format!("{kit:?}, {name}: gated over plain"), gated.median() / plain.median(), target);
+            report.at_least(
+                &format!("{kit:?}, {name}: gated over plain"),
+                gated.median() / plain.median(),
+                target,
+            );
         }
     }
 }

@@ -75,7 +75,9 @@ fn churn(kits: &[Kit], variables: &[(&str, &str)], total: usize) -> Findings {
         churn.disturb()
     });
     rig.catch_up();
-    let ends: Vec<_> = (0..churn.partitions.load(SeqCst)).map(|partition| (partition, churn.map.publish(partition, None))).collect();
+    let ends: Vec<_> = (0..churn.partitions.load(SeqCst))
+        .map(|partition| (partition, churn.map.publish(partition, None)))
+        .collect();
     wait_for("the baseline to reach the end", || {
         let handled = churn.handled();
         ends.iter().all(|end| handled.contains_key(end))
@@ -107,7 +109,10 @@ impl Churn<'_> {
         );
         while !self.is_over() {
             client.batch_execute(&insert).unwrap();
-            self.map.publish(random.i32(0..self.partitions.load(SeqCst)), Some(&format!("k{}", random.usize(..KEYS))));
+            self.map.publish(
+                random.i32(0..self.partitions.load(SeqCst)),
+                Some(&format!("k{}", random.usize(..KEYS))),
+            );
             std::thread::sleep(Duration::from_millis(25));
         }
     }
@@ -121,7 +126,9 @@ impl Churn<'_> {
             }
         }
         let _leave = Leave(&self.lanes_left);
-        for number in std::iter::repeat_with(|| self.started.fetch_add(1, SeqCst)).take_while(|number| *number < self.total) {
+        for number in std::iter::repeat_with(|| self.started.fetch_add(1, SeqCst))
+            .take_while(|number| *number < self.total)
+        {
             let id = self.map.create(&format!("lane{lane}"), &format!("k{},k{}", 2 * lane, 2 * lane + 1));
             let run = || {
                 let driver = self.consume(number, &id);
@@ -140,7 +147,12 @@ impl Churn<'_> {
             let left = report["abandoned"].as_array().unwrap();
             assert!(report["state"] == "released" && (drain == "0s" || left.is_empty()), "{report}");
             release.exits(i32::from(!left.is_empty()));
-            let place = |record: &serde_json::Value| (record["partition"].as_i64().unwrap() as i32, record["offset"].as_str().unwrap().parse().unwrap());
+            let place = |record: &serde_json::Value| {
+                (
+                    record["partition"].as_i64().unwrap() as i32,
+                    record["offset"].as_str().unwrap().parse().unwrap(),
+                )
+            };
             self.abandoned.lock().unwrap().extend(left.iter().map(|record| (place(record), id.clone())));
         }
     }
@@ -188,12 +200,21 @@ impl Churn<'_> {
     }
 
     fn judge(&self) -> Findings {
-        let (mut handled, abandoned, mut findings) = (self.handled(), self.abandoned.lock().unwrap(), Findings::default());
+        let (mut handled, abandoned, mut findings) =
+            (self.handled(), self.abandoned.lock().unwrap(), Findings::default());
         for record in self.map.rig.kafka.records(&self.map.topic) {
-            let (place, baggage) = ((record.partition, record.offset), record.header("baggage").unwrap_or_default());
-            let (key, handlers) = (baggage.split_once("routing-key=").map_or("-", |(_, key)| key), handled.remove(&place).unwrap_or_default());
-            assert!(handlers.iter().all(|(version, seen)| seen == key && (version.is_empty() || key != "-")), "{place:?}: {handlers:?}");
-            let owners: BTreeSet<_> = handlers.iter().map(|(version, _)| version).chain(abandoned.get(&place)).collect();
+            let (place, baggage) =
+                ((record.partition, record.offset), record.header("baggage").unwrap_or_default());
+            let (key, handlers) = (
+                baggage.split_once("routing-key=").map_or("-", |(_, key)| key),
+                handled.remove(&place).unwrap_or_default(),
+            );
+            assert!(
+                handlers.iter().all(|(version, seen)| seen == key && (version.is_empty() || key != "-")),
+                "{place:?}: {handlers:?}"
+            );
+            let owners: BTreeSet<_> =
+                handlers.iter().map(|(version, _)| version).chain(abandoned.get(&place)).collect();
             findings.records += 1;
             findings.in_sandboxes += usize::from(handlers.iter().any(|(version, _)| !version.is_empty()));
             findings.abandoned += usize::from(abandoned.contains_key(&place));

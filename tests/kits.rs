@@ -33,17 +33,24 @@ fn a_key_travels_two_hops_and_untagged_traffic_reaches_only_baselines(kit: Kit) 
     rig.file.table = "outfall.outbox".into();
     let [orders, invoices, direct] = ["order", "invoice", "direct"].map(|kind| rig.topic(kind));
     rig.kafka.create_topics(&[orders.clone(), invoices.clone(), direct.clone()], 1);
-    let (_bridge, map, port, database) = (rig.start(), RouteMap::start(&rig, 1, 1, &[]), free_port(), rig.pg.url());
+    let (_bridge, map, port, database) =
+        (rig.start(), RouteMap::start(&rig, 1, 1, &[]), free_port(), rig.pg.url());
     let _shop = Bridge::spawn(python("shop.py").args([&port.to_string(), &database]));
     map.sandbox(&format!("create pr-1 --topic {orders} --key k7")).succeeds();
     let work = [("DRIVER_DATABASE", &*database), ("DRIVER_FORWARD", &direct), ("DRIVER_FAIL_AT", "0")];
-    let [billing, tried] = ["", "pr-1"].map(|sandbox| map.consume_as(kit, [&rig.name, &orders, sandbox], &work));
+    let [billing, tried] =
+        ["", "pr-1"].map(|sandbox| map.consume_as(kit, [&rig.name, &orders, sandbox], &work));
     let mailing = map.consume_as(Kit::Rust, [&format!("{}-mailing", rig.name), &invoices, ""], &[]);
     wait_for("the shop to open", || TcpStream::connect(("127.0.0.1", port)).is_ok());
     let keys = ["k7", "-", "nobodys", "k7"];
     for (number, key) in keys.iter().enumerate() {
         let mut socket = TcpStream::connect(("127.0.0.1", port)).unwrap();
-        write!(socket, "POST / HTTP/1.0\r\nbaggage: tenant=acme{}\r\n", if *key == "-" { String::new() } else { format!(",routing-key={key}") }).unwrap();
+        write!(
+            socket,
+            "POST / HTTP/1.0\r\nbaggage: tenant=acme{}\r\n",
+            if *key == "-" { String::new() } else { format!(",routing-key={key}") }
+        )
+        .unwrap();
         assert_eq!(Bridge::exchange(socket, "\r\n").unwrap().0, 201);
         mailing.handles(&keys[..=number]);
     }
@@ -53,9 +60,17 @@ fn a_key_travels_two_hops_and_untagged_traffic_reaches_only_baselines(kit: Kit) 
     map.sandbox("release pr-1").succeeds();
     assert_eq!(map.sandbox_groups(), [""; 0]);
     wait_for("each to be forwarded", || rig.kafka.records(&direct).len() == 4);
-    let mut stamped: Vec<_> = rig.kafka.records(&direct).iter().map(|record| record.header("baggage").unwrap_or_default()).collect();
+    let mut stamped: Vec<_> = rig
+        .kafka
+        .records(&direct)
+        .iter()
+        .map(|record| record.header("baggage").unwrap_or_default())
+        .collect();
     stamped.sort();
-    assert_eq!(stamped, ["", "routing-key=k7,tenant=acme", "routing-key=k7,tenant=acme", "routing-key=nobodys,tenant=acme"]);
+    assert_eq!(
+        stamped,
+        ["", "routing-key=k7,tenant=acme", "routing-key=k7,tenant=acme", "routing-key=nobodys,tenant=acme"]
+    );
 }
 
 fn only_tagged_records_wait_for_the_route_map_and_skipped_ones_are_committed(kit: Kit) {
@@ -74,13 +89,19 @@ fn only_tagged_records_wait_for_the_route_map_and_skipped_ones_are_committed(kit
             expected.push("-");
             baseline.handles(&expected);
         }
-        if is_frozen { map.signal(libc::SIGCONT) } else { map.revive() }
+        if is_frozen {
+            map.signal(libc::SIGCONT)
+        } else {
+            map.revive()
+        }
         expected.extend(["free", "-"]);
         baseline.handles(&expected);
         map.signal(if is_frozen { 0 } else { libc::SIGSTOP });
     }
     let last = map.publish(0, Some("claimed"));
-    wait_for("the skipped record to be committed", || rig.kafka.committed(&rig.name, &map.topic, 0) == Some(last + 1));
+    wait_for("the skipped record to be committed", || {
+        rig.kafka.committed(&rig.name, &map.topic, 0) == Some(last + 1)
+    });
     baseline.handles(&expected);
 }
 
@@ -97,7 +118,11 @@ fn without_a_route_map_a_baseline_passes_all_and_a_sandbox_does_not_start(kit: K
     map.consume(kit, "", &[("OUTFALL_ROUTES_URL", " ")]).handles(&["k7"]);
     map.sandbox("release pr-1 --drain 0s").exits(1);
     for (sandbox, variables, words) in [
-        ("", &[("OUTFALL_ROUTES_URL", ""), ("SIGNADOT_SANDBOX_NAME", "pr-1")][..], "OUTFALL_ROUTES_URL is not set"),
+        (
+            "",
+            &[("OUTFALL_ROUTES_URL", ""), ("SIGNADOT_SANDBOX_NAME", "pr-1")][..],
+            "OUTFALL_ROUTES_URL is not set",
+        ),
         (&id, &[], "it is released"),
     ] {
         map.consume(kit, sandbox, variables).process.finish().exits(1).says(&[words]);

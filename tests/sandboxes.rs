@@ -20,16 +20,30 @@ fn a_sandbox_owns_what_follows_its_creation_and_release_lists_what_it_left() {
     let id = map.create("pr-1", "k7");
     assert_eq!(map.create("pr-1", "k7"), id);
     assert_eq!(rig.kafka.committed(&format!("{}.{id}", rig.name), &map.topic, 0), Some(1));
-    assert_eq!(map.snapshot()["claims"], json!([{ "key": "k7", "sandbox": id, "start": { &map.topic: { "0": "1" } }, "end": null }]));
+    assert_eq!(
+        map.snapshot()["claims"],
+        json!([{ "key": "k7", "sandbox": id, "start": { &map.topic: { "0": "1" } }, "end": null }])
+    );
     rig.pg.execute(r#"INSERT INTO outbox (id, metadata) VALUES (41, '{"routing-key": "k7"}'), (42, NULL), (43, '{"routing-key": "k8"}')"#);
     rig.wait_for_records(4);
     map.sandbox("list").succeeds().says(&[&format!("pr-1 of {}: open until", rig.name), "keys     k7"]);
-    map.sandbox("release pr-1 --drain 1s").exits(1).says(&["abandoned 1 record,", "[0] @1  key=k7  id=41", "its group is deleted"]);
+    map.sandbox("release pr-1 --drain 1s").exits(1).says(&[
+        "abandoned 1 record,",
+        "[0] @1  key=k7  id=41",
+        "its group is deleted",
+    ]);
     assert_eq!(map.sandbox("release pr-1 --json").exits(1).json()["abandoned_count"], 1);
     wait_for_no_sandbox(&map);
     let after = map.publish(0, Some("k7"));
-    let explain = |offset: i64| map.sandbox(&format!("explain --topic {} --partition 0 --offset {offset}", map.topic));
-    for (offset, words) in [(0, "baseline: no claim on its key"), (1, &format!("{id}: its key is \"k7\"")), (2, "no routing key"), (3, "has claimed its key \"k8\""), (after, "from offset 1 to before 5")] {
+    let explain =
+        |offset: i64| map.sandbox(&format!("explain --topic {} --partition 0 --offset {offset}", map.topic));
+    for (offset, words) in [
+        (0, "baseline: no claim on its key"),
+        (1, &format!("{id}: its key is \"k7\"")),
+        (2, "no routing key"),
+        (3, "has claimed its key \"k8\""),
+        (after, "from offset 1 to before 5"),
+    ] {
         explain(offset).succeeds().says(&[words]);
     }
     explain(4).exits(1).says(&["a transaction's marker"]);
@@ -44,7 +58,11 @@ fn a_request_that_cannot_be_met_changes_nothing_and_says_why() {
     let map = RouteMap::start(&rig, 1, 1, &[]);
     let (id, topic) = (map.create("pr-1", "k7"), &map.topic);
     for (words, exit, said) in [
-        (format!("create pr-2 --topic {topic} --key k8 k7"), 1, &*format!("is claimed by the sandbox \"{id}\"")),
+        (
+            format!("create pr-2 --topic {topic} --key k8 k7"),
+            1,
+            &*format!("is claimed by the sandbox \"{id}\""),
+        ),
         (format!("create pr-1 --topic {topic} --key k8"), 1, "exists, with other keys"),
         (format!("create pr-2 --topic {topic}s --key k8"), 1, &format!("Did you mean \"{topic}\"?")),
         (format!("create pr/2 --topic {topic} --key k8"), 2, "is not a sandbox's name"),
@@ -58,7 +76,9 @@ fn a_request_that_cannot_be_met_changes_nothing_and_says_why() {
     }
     assert_eq!(map.sandbox_groups(), [format!("{}.{id}", rig.name)]);
     let odd = "it's $$ a/b%";
-    Bridge::spawn(map.command(&format!("create pr-1 --topic {topic} --key k7")).env("OUTFALL_SERVICE", odd)).finish().succeeds();
+    Bridge::spawn(map.command(&format!("create pr-1 --topic {topic} --key k7")).env("OUTFALL_SERVICE", odd))
+        .finish()
+        .succeeds();
     assert_eq!(map.sandbox("list --json").json()[0]["service"], odd);
     for (request, status) in [
         ("GET /v1/services/s/snapshot", 400),
@@ -66,7 +86,11 @@ fn a_request_that_cannot_be_met_changes_nothing_and_says_why() {
         ("GET /v1/services/s/snapshot?topic=absent", 200),
         ("POST /v1/services/s/reset", 400),
     ] {
-        assert_eq!(map.ask(|replica| replica.send(&format!("{request} HTTP/1.0\r\n\r\n"))).unwrap().0, status, "{request}");
+        assert_eq!(
+            map.ask(|replica| replica.send(&format!("{request} HTTP/1.0\r\n\r\n"))).unwrap().0,
+            status,
+            "{request}"
+        );
     }
 }
 
@@ -74,7 +98,13 @@ fn a_request_that_cannot_be_met_changes_nothing_and_says_why() {
 fn of_several_that_claim_one_key_at_once_one_wins_and_the_rest_leave_no_group() {
     let rig = Rig::new();
     let map = RouteMap::start(&rig, 1, 2, &[]);
-    let create = |number: usize| format!("create pr-{number} --topic {} --key k7 --routes http://{}", map.topic, map.addresses[number % 2]);
+    let create = |number: usize| {
+        format!(
+            "create pr-{number} --topic {} --key k7 --routes http://{}",
+            map.topic,
+            map.addresses[number % 2]
+        )
+    };
     let rivals: Vec<_> = (0..6).map(|number| Bridge::spawn(&mut map.command(&create(number)))).collect();
     assert_eq!(rivals.into_iter().map(Bridge::finish).filter(|rival| rival.status.success()).count(), 1);
     wait_for("the losers to be undone", || map.sandbox("list --json").json().as_array().unwrap().len() == 1);
@@ -86,7 +116,8 @@ fn a_sandbox_expires_and_its_consumer_leaves_and_a_group_that_comes_back_is_dele
     let rig = Rig::new();
     let map = RouteMap::start(&rig, 1, 1, &[]);
     drop(Kit::Rust.command());
-    let created = map.sandbox(&format!("create pr-1 --topic {} --key k7 --ttl 5s --json", map.topic)).succeeds().json();
+    let created =
+        map.sandbox(&format!("create pr-1 --topic {} --key k7 --ttl 5s --json", map.topic)).succeeds().json();
     let consumer = map.consume(Kit::Rust, "pr-1", &[]);
     map.publish(0, Some("k7"));
     consumer.handles(&["k7"]);
@@ -106,14 +137,39 @@ fn a_sandbox_expires_and_its_consumer_leaves_and_a_group_that_comes_back_is_dele
 fn exec_ends_its_sandbox_however_it_ends_itself() {
     let rig = Rig::new();
     let map = RouteMap::start(&rig, 1, 1, &[]);
-    let exec = |ttl: &str, command: &[&str]| Bridge::spawn(map.command(&format!("exec pr-1 --topic {} --key k7 --ttl {ttl} --", map.topic)).args(command));
-    let finished = exec("2s", &["/bin/sh", "-c", "/bin/sleep 5; echo $OUTFALL_SERVICE $OUTFALL_SANDBOX $OUTFALL_ROUTES_URL; exit 7"]).finish().exits(7);
-    assert!(finished.stdout.starts_with(&format!("{} pr-1-", rig.name)) && finished.stdout.ends_with(&format!("{}\n", map.url())));
+    let exec = |ttl: &str, command: &[&str]| {
+        Bridge::spawn(
+            map.command(&format!("exec pr-1 --topic {} --key k7 --ttl {ttl} --", map.topic)).args(command),
+        )
+    };
+    let finished = exec(
+        "2s",
+        &[
+            "/bin/sh",
+            "-c",
+            "/bin/sleep 5; echo $OUTFALL_SERVICE $OUTFALL_SANDBOX $OUTFALL_ROUTES_URL; exit 7",
+        ],
+    )
+    .finish()
+    .exits(7);
+    assert!(
+        finished.stdout.starts_with(&format!("{} pr-1-", rig.name))
+            && finished.stdout.ends_with(&format!("{}\n", map.url()))
+    );
     exec("1h", &["/absent"]).finish().exits(2).says(&["could not run \"/absent\""]);
     wait_for_no_sandbox(&map);
 
     let (driver, output) = (Kit::Rust.command(), rig.folder.join("handled"));
-    let running = exec("1h", &[driver.get_program().to_str().unwrap(), &rig.file.brokers, &rig.name, &map.topic, output.to_str().unwrap()]);
+    let running = exec(
+        "1h",
+        &[
+            driver.get_program().to_str().unwrap(),
+            &rig.file.brokers,
+            &rig.name,
+            &map.topic,
+            output.to_str().unwrap(),
+        ],
+    );
     running.wait_for_log("open until");
     map.publish(0, Some("k7"));
     running.terminate().succeeds().says(&["its group is deleted"]);
@@ -131,7 +187,9 @@ fn a_topic_that_was_made_again_is_refused_until_the_service_is_reset() {
     let before = map.snapshot();
     rig.kafka.delete_topic(&map.topic);
     rig.kafka.create_topic(&map.topic, 1, &[]);
-    map.sandbox(&format!("create pr-1 --topic {} --key k7", map.topic)).exits(1).says(&["ends below its seal", "outfall sandbox reset"]);
+    map.sandbox(&format!("create pr-1 --topic {} --key k7", map.topic))
+        .exits(1)
+        .says(&["ends below its seal", "outfall sandbox reset"]);
     map.sandbox("reset").exits(1).says(&["Add --yes"]);
     map.sandbox("reset --yes").succeeds();
     map.create("pr-1", "k7");
@@ -150,18 +208,26 @@ fn the_route_map_wants_its_token_and_names_each_right_that_it_lacks() {
     rig.file.url = rig.file.url.replace("postgres@", "routes@");
     let map = RouteMap::start(&rig, 1, 1, &["--logins", &rig.path()]);
     assert_eq!(map.ask(|replica| replica.get("/v1/sandboxes")).unwrap().0, 401);
-    Bridge::spawn(map.command("list").env_remove("OUTFALL_API_TOKEN")).finish().exits(2).says(&["OUTFALL_API_TOKEN"]);
+    Bridge::spawn(map.command("list").env_remove("OUTFALL_API_TOKEN"))
+        .finish()
+        .exits(2)
+        .says(&["OUTFALL_API_TOKEN"]);
     let grant = |right: &str| {
         let words = format!("--allow-principal User:{} {right} --resource-pattern-type prefixed", rig.name);
         secure.grant(&Acl { words: words.split(' ').map(str::to_owned).collect(), is_precaution: false });
     };
-    for right in [format!("--operation Read --topic {}", map.topic), format!("--operation Read --group {}.", rig.name)] {
+    for right in
+        [format!("--operation Read --topic {}", map.topic), format!("--operation Read --group {}.", rig.name)]
+    {
         map.sandbox(&format!("create pr-1 --topic {} --key k7", map.topic)).exits(1).says(&[&right]);
         grant(&right);
     }
     map.create("pr-1", "k7");
     map.publish(0, Some("k7"));
-    let (release, right) = (Bridge::spawn(&mut map.command("release pr-1 --drain 0s")), format!("--operation Delete --group {}.", rig.name));
+    let (release, right) = (
+        Bridge::spawn(&mut map.command("release pr-1 --drain 0s")),
+        format!("--operation Delete --group {}.", rig.name),
+    );
     map.ask(|replica| replica.wait_for_log(&right));
     grant(&right);
     release.finish().exits(1).says(&["abandoned 1 record,", "its group is deleted"]);
@@ -178,7 +244,12 @@ fn signadots_rules_become_claims_and_a_bad_reply_changes_nothing() {
         *asked += 1;
         (*status, body.clone())
     });
-    let map = RouteMap::start(&rig, 1, 2, &["--signadot", &url, "--signadot-service", &format!("shop/billing={}", rig.name)]);
+    let map = RouteMap::start(
+        &rig,
+        1,
+        2,
+        &["--signadot", &url, "--signadot-service", &format!("shop/billing={}", rig.name)],
+    );
     // The third request shows that two rounds have dealt with the reply.
     let answer = |status: u16, body: String| {
         *reply.lock().unwrap() = (status, body, 0);
@@ -186,15 +257,23 @@ fn signadots_rules_become_claims_and_a_bad_reply_changes_nothing() {
     };
     let rules = |pairs: &[(&str, &str)]| {
         let rule = |namespace, key, name| json!({ "routingKey": key, "baseline": { "kind": "Deployment", "namespace": namespace, "name": "billing" }, "destinationSandbox": { "name": name } });
-        let rules: Vec<Value> = pairs.iter().map(|(key, name)| rule("shop", *key, *name)).chain([rule("other", "k9", "pr-9")]).collect();
+        let rules: Vec<Value> = pairs
+            .iter()
+            .map(|(key, name)| rule("shop", *key, *name))
+            .chain([rule("other", "k9", "pr-9")])
+            .collect();
         answer(200, json!({ "routingRules": rules }).to_string());
         ["k1", "k2", "k9"].map(|key| map.publish(0, Some(key)));
     };
     let baseline = map.consume(Kit::Python, "", &[]);
-    wait_for("the baseline to name its topic", || rig.pg.number("SELECT count(*) FROM outfall.services") == 1);
+    wait_for("the baseline to name its topic", || {
+        rig.pg.number("SELECT count(*) FROM outfall.services") == 1
+    });
     let tried = map.consume(Kit::Rust, "", &[("SIGNADOT_SANDBOX_NAME", "pr-1")]);
     rules(&[("k1", "pr-1")]);
-    for (status, body) in [(500, "{}"), (200, "<html>"), (200, r#"{"error": "busy"}"#), (200, r#"{"routingRules": [{}]}"#)] {
+    for (status, body) in
+        [(500, "{}"), (200, "<html>"), (200, r#"{"error": "busy"}"#), (200, r#"{"routingRules": [{}]}"#)]
+    {
         answer(status, body.into());
     }
     map.publish(0, Some("k1"));

@@ -4,7 +4,6 @@ import os
 import sys
 
 from confluent_kafka import Message
-
 from outfall_kit import GatedConsumer, routing_key
 
 config = {"bootstrap.servers": os.environ["KAFKA_BROKERS"], "auto.offset.reset": "earliest"}

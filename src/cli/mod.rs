@@ -54,7 +54,9 @@ pub fn main() -> u8 {
     let (listen, tls_cert, tls_key) = match &arguments.command {
         Command::Run { listen, tls_cert, tls_key, .. } => (listen.clone(), tls_cert.clone(), tls_key.clone()),
         Command::Status { listen, tls_cert, .. } => (listen.clone(), tls_cert.clone(), None),
-        Command::Routes(Routes::Serve(serve)) => (serve.listen.clone(), serve.tls_cert.clone(), serve.tls_key.clone()),
+        Command::Routes(Routes::Serve(serve)) => {
+            (serve.listen.clone(), serve.tls_cert.clone(), serve.tls_key.clone())
+        }
         _ => (None, None, None),
     };
     let file =

@@ -14,8 +14,11 @@ use crate::routes::{self, RouteMap};
 
 pub async fn serve(arguments: Serve, settings: &WorkerSettings) -> Result<Exit, Stop> {
     let Serve { database, brokers, logins, signadot, signadot_service, .. } = arguments;
-    let (database, kafka) = config::route_map(database.as_deref(), brokers.as_deref(), logins.as_deref()).map_err(Stop)?;
-    let address = settings.listen.ok_or_else(|| Fault::new(Code::File, "the route map cannot run with `listen` off", "Give --listen an address."))?;
+    let (database, kafka) =
+        config::route_map(database.as_deref(), brokers.as_deref(), logins.as_deref()).map_err(Stop)?;
+    let address = settings.listen.ok_or_else(|| {
+        Fault::new(Code::File, "the route map cannot run with `listen` off", "Give --listen an address.")
+    })?;
     let server = signadot.map(|url| Remote::new(&url, None, signadot::TIMEOUT)).transpose()?;
     let (map, mut signals) = (Arc::new(RouteMap::new(database, kafka)), Signals::catch()?);
     let work = async {

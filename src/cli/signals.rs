@@ -10,7 +10,13 @@ impl Signals {
     /// From here on, neither ends the process by itself.
     pub fn catch() -> Result<Signals, Fault> {
         let catch = |kind| {
-            signal(kind).map_err(|error| Fault::new(Code::Internal, format!("could not catch signals: {error}"), "Raise the process's limits."))
+            signal(kind).map_err(|error| {
+                Fault::new(
+                    Code::Internal,
+                    format!("could not catch signals: {error}"),
+                    "Raise the process's limits.",
+                )
+            })
         };
         Ok(Signals([catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?]))
     }

@@ -79,7 +79,10 @@ impl WorkerSettings {
             tls_key: path("tls_key"),
             api_token: variable("OUTFALL_API_TOKEN").filter(|token| !token.is_empty()).map(Secret::new),
             api_token_file: path("api_token_file"),
-            listen: match &*get("listen", if flags.is_route_map { "127.0.0.1:8084" } else { "127.0.0.1:8083" }) {
+            listen: match &*get(
+                "listen",
+                if flags.is_route_map { "127.0.0.1:8084" } else { "127.0.0.1:8083" },
+            ) {
                 "off" => None,
                 address => Some(
                     resolve(address)

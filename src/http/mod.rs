@@ -54,4 +54,3 @@ pub async fn serve(address: SocketAddr, settings: &WorkerSettings, router: Route
     tokio::spawn(server::accept(listener, tls, router));
     Ok(())
 }
-

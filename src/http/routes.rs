@@ -63,8 +63,17 @@ fn query<T>(query: Asked<T>) -> Result<T, Fault> {
     query.map(|Query(query)| query).map_err(|rejection| wrong(rejection.body_text()))
 }
 
-async fn answer<T: Serialize>(map: &RouteMap, service: &str, work: impl Future<Output = Result<T, Fault>>) -> Response {
-    let fault = match async { require_service(service)?; work.await }.await {
+async fn answer<T: Serialize>(
+    map: &RouteMap,
+    service: &str,
+    work: impl Future<Output = Result<T, Fault>>,
+) -> Response {
+    let fault = match async {
+        require_service(service)?;
+        work.await
+    }
+    .await
+    {
         Ok(value) => return Json(value).into_response(),
         Err(fault) => fault,
     };
@@ -80,10 +89,15 @@ async fn answer<T: Serialize>(map: &RouteMap, service: &str, work: impl Future<O
     (status, Json(reply)).into_response()
 }
 
-async fn snapshot(State(map): Map, Path(service): Path<String>, asked: Asked<Vec<(String, String)>>) -> Response {
+async fn snapshot(
+    State(map): Map,
+    Path(service): Path<String>,
+    asked: Asked<Vec<(String, String)>>,
+) -> Response {
     map.counts.snapshots.fetch_add(1, Relaxed);
     let work = async {
-        let topics = query(asked)?.into_iter().filter(|(name, _)| name == "topic").map(|(_, topic)| topic).collect();
+        let topics =
+            query(asked)?.into_iter().filter(|(name, _)| name == "topic").map(|(_, topic)| topic).collect();
         require_topics(&topics)?;
         map.snapshot(&service, &topics).await
     };
@@ -92,9 +106,11 @@ async fn snapshot(State(map): Map, Path(service): Path<String>, asked: Asked<Vec
 
 async fn explain(State(map): Map, Path(service): Path<String>, asked: Asked<Place>) -> Response {
     let work = async {
-        let (place, map, service, runtime) = (query(asked)?, map.clone(), service.clone(), tokio::runtime::Handle::current());
+        let (place, map, service, runtime) =
+            (query(asked)?, map.clone(), service.clone(), tokio::runtime::Handle::current());
         require_topics(&[place.topic.clone()].into())?;
-        let explained = tokio::task::spawn_blocking(move || runtime.block_on(map.explain(&service, place))).await;
+        let explained =
+            tokio::task::spawn_blocking(move || runtime.block_on(map.explain(&service, place))).await;
         explained.map_err(|_| Fault::internal("an explanation"))?
     };
     answer(&map, &service, work).await
@@ -102,14 +118,20 @@ async fn explain(State(map): Map, Path(service): Path<String>, asked: Asked<Plac
 
 /// The body must be JSON, which no form can send.
 async fn reset(State(map): Map, Path(service): Path<String>, sent: Body<serde_json::Value>) -> Response {
-    answer(&map, &service, async { body(sent)?; map.reset(&service).await }).await
+    answer(&map, &service, async {
+        body(sent)?;
+        map.reset(&service).await
+    })
+    .await
 }
 
 async fn create(State(map): Map, Path(service): Path<String>, sent: Body<Creation>) -> Response {
     // It goes on if the caller hangs up, or the name would stay half made for a minute.
     let work = async {
         let (creation, map, service) = (body(sent)?, map.clone(), service.clone());
-        tokio::spawn(async move { map.create(&service, &creation).await }).await.map_err(|_| Fault::internal("a creation"))?
+        tokio::spawn(async move { map.create(&service, &creation).await })
+            .await
+            .map_err(|_| Fault::internal("a creation"))?
     };
     answer(&map, &service, work).await
 }
@@ -135,7 +157,9 @@ async fn list(State(map): Map, asked: Asked<Filter>) -> Response {
 }
 
 async fn ready(State(map): Map) -> impl IntoResponse {
-    let fault = tokio::time::timeout(READY_TIMEOUT, map.check()).await.map_or(Some(Code::RouteMapUnavailable), |checked| checked.err().map(|fault| fault.code));
+    let fault = tokio::time::timeout(READY_TIMEOUT, map.check())
+        .await
+        .map_or(Some(Code::RouteMapUnavailable), |checked| checked.err().map(|fault| fault.code));
     let status = if fault.is_none() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
     (status, Json(json!({ "ok": fault.is_none(), "fault": fault })))
 }
@@ -144,8 +168,16 @@ async fn metrics(State(map): Map) -> impl IntoResponse {
     let counters = [
         ("snapshots", "Snapshots that gates have asked for.", &map.counts.snapshots),
         ("failed_requests", "Requests that Postgres or Kafka failed.", &map.counts.failed_requests),
-        ("failed_chores", "Steps of a release, an expiry or the mirror that failed.", &map.counts.failed_chores),
-        ("abandoned_records", "Records that released sandboxes left unhandled.", &map.counts.abandoned_records),
+        (
+            "failed_chores",
+            "Steps of a release, an expiry or the mirror that failed.",
+            &map.counts.failed_chores,
+        ),
+        (
+            "abandoned_records",
+            "Records that released sandboxes left unhandled.",
+            &map.counts.abandoned_records,
+        ),
     ];
     let text = counters.map(|(name, help, count)| {
         let name = format!("outfall_routes_{name}_total");

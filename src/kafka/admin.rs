@@ -93,11 +93,16 @@ pub async fn delete_groups(settings: &Settings, groups: &[&str]) -> Result<Vec<b
     let fault = |group: &str, code| {
         let doing = format!("delete the group {}", quoted(group));
         match code {
-            Kafka::GroupAuthorizationFailed => Right::new(Operation::Delete, Resource::Group(Names::one(group))).denied(&doing),
+            Kafka::GroupAuthorizationFailed => {
+                Right::new(Operation::Delete, Resource::Group(Names::one(group))).denied(&doing)
+            }
             _ => client.inner().context().fault(&doing, code, ""),
         }
     };
-    let outcomes = client.delete_groups(groups, &options).await.map_err(|error| fault(&groups.join(", "), code_of(&error)))?;
+    let outcomes = client
+        .delete_groups(groups, &options)
+        .await
+        .map_err(|error| fault(&groups.join(", "), code_of(&error)))?;
     let is_gone = |outcome| match outcome {
         Ok(_) | Err((_, Kafka::GroupIdNotFound)) => Ok(true),
         Err((_, Kafka::NonEmptyGroup)) => Ok(false),
@@ -113,7 +118,10 @@ pub async fn groups(settings: &Settings) -> Result<Vec<String>, Fault> {
         let list = client.inner().fetch_group_list(None, TIMEOUT).map_err(|error| code_of(&error))?;
         Ok(list.groups().iter().map(|group| group.name().to_owned()).collect())
     };
-    client.call(list).await?.map_err(|code| client.inner().context().fault("list the consumer groups", code, ""))
+    client
+        .call(list)
+        .await?
+        .map_err(|code| client.inner().context().fault("list the consumer groups", code, ""))
 }
 
 /// Empty where they cannot be read, since no part of Outfall depends on that right.

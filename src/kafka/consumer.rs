@@ -146,9 +146,18 @@ impl Consumer {
         let name = topic.to_owned();
         let ask = move |consumer: &BaseConsumer<Context>| {
             let mut wanted = TopicPartitionList::new();
-            (0..count).try_for_each(|partition| wanted.add_partition_offset(&name, partition, Offset::End)).ok()?;
+            (0..count)
+                .try_for_each(|partition| wanted.add_partition_offset(&name, partition, Offset::End))
+                .ok()?;
             let found = consumer.offsets_for_times(wanted, QUICK_TIMEOUT).ok()?;
-            let end = |partition| found.find_partition(&name, partition).filter(|it| it.error().is_ok())?.offset().to_raw().filter(|end| *end >= 0);
+            let end = |partition| {
+                found
+                    .find_partition(&name, partition)
+                    .filter(|it| it.error().is_ok())?
+                    .offset()
+                    .to_raw()
+                    .filter(|end| *end >= 0)
+            };
             (0..count).map(end).collect::<Option<Vec<_>>>()
         };
         // A client that lives long must not let its complaints pile up.

@@ -73,20 +73,35 @@ impl Group {
         let (ranges, deadline) = (ranges.to_vec(), Instant::now() + METADATA_TIMEOUT);
         let commit = move |consumer: &BaseConsumer<Context>| {
             let mut offsets = TopicPartitionList::new();
-            ranges.iter().try_for_each(|range| offsets.add_partition_offset(&range.topic, range.partition, Offset::Offset(range.end)))?;
+            ranges.iter().try_for_each(|range| {
+                offsets.add_partition_offset(&range.topic, range.partition, Offset::Offset(range.end))
+            })?;
             loop {
                 match consumer.commit(&offsets, CommitMode::Sync) {
-                    Err(error) if Instant::now() < deadline && !is_denial(code_of(&error)) => std::thread::sleep(RETRY_PAUSE),
+                    Err(error) if Instant::now() < deadline && !is_denial(code_of(&error)) => {
+                        std::thread::sleep(RETRY_PAUSE)
+                    }
                     outcome => return outcome,
                 }
             }
         };
         let doing = format!("make the group {}", quoted(&self.name));
-        let outcome = tokio::time::timeout(2 * METADATA_TIMEOUT, call_unless(&self.client, Context::is_group_denied, commit)).await;
-        match outcome.map_err(|_| self.client.context().fault(&doing, Kafka::OperationTimedOut, ""))??.map(|done| done.map_err(|error| code_of(&error))) {
+        let outcome = tokio::time::timeout(
+            2 * METADATA_TIMEOUT,
+            call_unless(&self.client, Context::is_group_denied, commit),
+        )
+        .await;
+        match outcome
+            .map_err(|_| self.client.context().fault(&doing, Kafka::OperationTimedOut, ""))??
+            .map(|done| done.map_err(|error| code_of(&error)))
+        {
             Some(Ok(())) => Ok(()),
-            None | Some(Err(Kafka::GroupAuthorizationFailed)) => Err(Right::new(Operation::Read, Resource::Group(Names::one(&self.name))).denied(&doing)),
-            Some(Err(Kafka::TopicAuthorizationFailed)) => Err(Right::new(Operation::Read, Resource::topic(&first_topic)).denied(&doing)),
+            None | Some(Err(Kafka::GroupAuthorizationFailed)) => {
+                Err(Right::new(Operation::Read, Resource::Group(Names::one(&self.name))).denied(&doing))
+            }
+            Some(Err(Kafka::TopicAuthorizationFailed)) => {
+                Err(Right::new(Operation::Read, Resource::topic(&first_topic)).denied(&doing))
+            }
             Some(Err(code)) => Err(self.client.context().fault(&doing, code, "")),
         }
     }

@@ -66,16 +66,28 @@ impl Store {
             "SELECT revision, seals, CASE WHEN revision <> {known} THEN book END, due_at FROM outfall.services WHERE service = {}",
             literal(service)
         );
-        let stored = |row: Row| Ok(Stored { revision: row.get(0)?, seals: row.get(1)?, book: row.optional(2)?, due_at: row.optional(3)? });
+        let stored = |row: Row| {
+            Ok(Stored {
+                revision: row.get(0)?,
+                seals: row.get(1)?,
+                book: row.optional(2)?,
+                due_at: row.optional(3)?,
+            })
+        };
         self.query(&sql).await?.pop().map(stored).transpose()
     }
 
     /// Returns whether the row was still at the revision `before`. `None` stands for no row.
     pub async fn replace(&self, service: &str, before: Option<i64>, new: &Stored) -> Result<bool, Fault> {
         let (service, revision, seals) = (literal(service), new.revision, literal(&new.seals));
-        let (book, due_at) = (new.book.as_deref().map_or("book".into(), literal), new.due_at.map_or("NULL".into(), |at| at.to_string()));
+        let (book, due_at) = (
+            new.book.as_deref().map_or("book".into(), literal),
+            new.due_at.map_or("NULL".into(), |at| at.to_string()),
+        );
         let sql = match before {
-            None => format!("INSERT INTO outfall.services VALUES ({service}, {revision}, {seals}, {book}, {due_at}) ON CONFLICT DO NOTHING"),
+            None => format!(
+                "INSERT INTO outfall.services VALUES ({service}, {revision}, {seals}, {book}, {due_at}) ON CONFLICT DO NOTHING"
+            ),
             Some(before) => format!(
                 "UPDATE outfall.services SET revision = {revision}, seals = {seals}, book = {book}, due_at = {due_at} \
                  WHERE service = {service} AND revision = {before}"
@@ -87,11 +99,21 @@ impl Store {
     /// All of them, or those that need attention by `due_by`.
     pub async fn services(&self, due_by: Option<i64>) -> Result<Vec<String>, Fault> {
         let condition = due_by.map_or("true".into(), |now| format!("due_at <= {now}"));
-        self.query(&format!("SELECT service FROM outfall.services WHERE {condition} ORDER BY 1")).await?.iter().map(|row| row.get(0)).collect()
+        self.query(&format!("SELECT service FROM outfall.services WHERE {condition} ORDER BY 1"))
+            .await?
+            .iter()
+            .map(|row| row.get(0))
+            .collect()
     }
 
     /// Keeps the shorter list. A later look can only find less, unless the group has been deleted.
-    pub async fn save_abandoned(&self, service: &str, sandbox: &str, count: u64, records: &str) -> Result<(), Fault> {
+    pub async fn save_abandoned(
+        &self,
+        service: &str,
+        sandbox: &str,
+        count: u64,
+        records: &str,
+    ) -> Result<(), Fault> {
         let sql = format!(
             "INSERT INTO outfall.abandoned AS old VALUES ({}, {}, {count}, {}) ON CONFLICT (service, sandbox) \
              DO UPDATE SET count = excluded.count, records = excluded.records WHERE excluded.count < old.count",
@@ -103,12 +125,20 @@ impl Store {
     }
 
     pub async fn abandoned(&self, service: &str, sandbox: &str) -> Result<Option<String>, Fault> {
-        let sql = format!("SELECT records FROM outfall.abandoned WHERE service = {} AND sandbox = {}", literal(service), literal(sandbox));
+        let sql = format!(
+            "SELECT records FROM outfall.abandoned WHERE service = {} AND sandbox = {}",
+            literal(service),
+            literal(sandbox)
+        );
         self.query(&sql).await?.pop().map(|row| row.get(0)).transpose()
     }
 
     pub async fn forget_abandoned(&self, service: &str, sandbox: &str) -> Result<(), Fault> {
-        let sql = format!("DELETE FROM outfall.abandoned WHERE service = {} AND sandbox = {}", literal(service), literal(sandbox));
+        let sql = format!(
+            "DELETE FROM outfall.abandoned WHERE service = {} AND sandbox = {}",
+            literal(service),
+            literal(sandbox)
+        );
         self.query(&sql).await.map(drop)
     }
 
@@ -116,7 +146,9 @@ impl Store {
     /// freezes loses it within a minute.
     pub async fn lead(&self) -> Result<Option<Session>, Fault> {
         let session = Session::connect(&self.conninfo).await?;
-        let row = session.query_one(DOING, "SET idle_session_timeout = '60s'; SELECT pg_try_advisory_lock(1869968486, -2)").await?;
+        let row = session
+            .query_one(DOING, "SET idle_session_timeout = '60s'; SELECT pg_try_advisory_lock(1869968486, -2)")
+            .await?;
         Ok(row.flag(0).then_some(session))
     }
 }

@@ -27,9 +27,16 @@ pub struct Explanation {
 
 impl RouteMap {
     /// It blocks its thread while it reads the record.
-    pub async fn explain(&self, service: &str, Place { topic, partition, offset }: Place) -> Result<Explanation, Fault> {
+    pub async fn explain(
+        &self,
+        service: &str,
+        Place { topic, partition, offset }: Place,
+    ) -> Result<Explanation, Fault> {
         let absent = |why: String| {
-            let cause = format!("there is no record at offset {offset} of partition {partition} of {}: {why}", quoted(&topic));
+            let cause = format!(
+                "there is no record at offset {offset} of partition {partition} of {}: {why}",
+                quoted(&topic)
+            );
             Fault::new(Code::NotFound, cause, "`outfall tail` shows each record's partition and offset.")
         };
         let consumer = Consumer::connect(&self.kafka, Isolation::Committed).await?;
@@ -39,25 +46,53 @@ impl RouteMap {
             None => return Err(absent("the topic does not exist".into())),
         };
         if !(held.start..held.end).contains(&offset) {
-            return Err(absent(format!("its committed offsets start at {} and end before {}", held.start, held.end)));
+            return Err(absent(format!(
+                "its committed offsets start at {} and end before {}",
+                held.start, held.end
+            )));
         }
-        let record = consumer.scan(vec![Range { start: offset, end: offset + 1, ..held }]).await?.next().await?;
-        let record = record.ok_or_else(|| absent("it is a transaction's marker, or was aborted or compacted".into()))?;
-        let (key, snapshot) = (members(&record).routing_key().map(str::to_owned), self.snapshot(service, &[topic.clone()].into()).await?);
+        let record =
+            consumer.scan(vec![Range { start: offset, end: offset + 1, ..held }]).await?.next().await?;
+        let record = record
+            .ok_or_else(|| absent("it is a transaction's marker, or was aborted or compacted".into()))?;
+        let (key, snapshot) = (
+            members(&record).routing_key().map(str::to_owned),
+            self.snapshot(service, &[topic.clone()].into()).await?,
+        );
         let span = |claim: &Claim| {
             let start = offset_in(&claim.start, &topic, partition);
-            let end = claim.end.as_ref().map_or("on".into(), |end| format!("to before {}", offset_in(end, &topic, partition)));
+            let end = claim
+                .end
+                .as_ref()
+                .map_or("on".into(), |end| format!("to before {}", offset_in(end, &topic, partition)));
             format!("the sandbox {} has it from offset {start} {end}", quoted(&claim.sandbox))
         };
         let latest = snapshot.claims.iter().rfind(|claim| Some(&claim.key) == key.as_ref()).map(span);
         let (routes, shown) = (Routes::from(snapshot), quoted(key.as_deref().unwrap_or_default()));
         let (claim, reason) = match (routes.owner(&topic, partition, offset, key.as_deref()), latest) {
             _ if key.is_none() => (None, "it has no routing key".into()),
-            (Owner::Sandbox(claim), _) => (Some(claim.clone()), format!("its key is {shown}, and {}", span(claim))),
-            (Owner::Baseline, Some(latest)) => (None, format!("no claim on its key {shown} covers it; {latest}")),
-            (Owner::Baseline, None) => (None, format!("no sandbox of this service has claimed its key {shown} on this topic")),
-            (Owner::NotYetKnown, _) => return Err(Fault::new(Code::RouteMapUnavailable, "the record is not sealed yet", "Try again.")),
+            (Owner::Sandbox(claim), _) => {
+                (Some(claim.clone()), format!("its key is {shown}, and {}", span(claim)))
+            }
+            (Owner::Baseline, Some(latest)) => {
+                (None, format!("no claim on its key {shown} covers it; {latest}"))
+            }
+            (Owner::Baseline, None) => {
+                (None, format!("no sandbox of this service has claimed its key {shown} on this topic"))
+            }
+            (Owner::NotYetKnown, _) => {
+                return Err(Fault::new(
+                    Code::RouteMapUnavailable,
+                    "the record is not sealed yet",
+                    "Try again.",
+                ));
+            }
         };
-        Ok(Explanation { owner: claim.as_ref().map_or("baseline".into(), |claim| claim.sandbox.clone()), key, claim, reason })
+        Ok(Explanation {
+            owner: claim.as_ref().map_or("baseline".into(), |claim| claim.sandbox.clone()),
+            key,
+            claim,
+            reason,
+        })
     }
 }

@@ -47,7 +47,8 @@ impl Complaints {
 }
 
 async fn follow_sandboxes(map: &Arc<RouteMap>) {
-    let (mut running, mut complaints) = (HashMap::<String, JoinHandle<Result<(), Fault>>>::new(), Complaints::default());
+    let (mut running, mut complaints) =
+        (HashMap::<String, JoinHandle<Result<(), Fault>>>::new(), Complaints::default());
     loop {
         for (_, step) in running.extract_if(|_, step| step.is_finished()).collect::<Vec<_>>() {
             complaints.note(map, step.await.unwrap_or_else(|_| Err(Fault::internal("a sandbox's release"))));
@@ -60,10 +61,17 @@ async fn follow_sandboxes(map: &Arc<RouteMap>) {
             if running.len() < MAX_AT_ONCE && !running.contains_key(&sandbox.id) {
                 // A scan blocks its thread.
                 let (map, runtime) = (map.clone(), Handle::current());
-                running.insert(sandbox.id.clone(), tokio::task::spawn_blocking(move || runtime.block_on(map.step(&sandbox))));
+                running.insert(
+                    sandbox.id.clone(),
+                    tokio::task::spawn_blocking(move || runtime.block_on(map.step(&sandbox))),
+                );
             }
         }
-        let _ = tokio::time::timeout(if running.is_empty() { INTERVAL } else { BUSY_INTERVAL }, map.has_work.notified()).await;
+        let _ = tokio::time::timeout(
+            if running.is_empty() { INTERVAL } else { BUSY_INTERVAL },
+            map.has_work.notified(),
+        )
+        .await;
     }
 }
 
@@ -82,7 +90,15 @@ impl RouteMap {
     async fn due(&self) -> Result<Vec<Sandbox>, Fault> {
         let (mut due, now) = (Vec::new(), now());
         for service in self.store.services(Some(now)).await? {
-            due.extend(self.ledger(&service).await?.book.sandboxes.iter().filter(|sandbox| sandbox.due_at().is_some_and(|at| at <= now)).cloned());
+            due.extend(
+                self.ledger(&service)
+                    .await?
+                    .book
+                    .sandboxes
+                    .iter()
+                    .filter(|sandbox| sandbox.due_at().is_some_and(|at| at <= now))
+                    .cloned(),
+            );
         }
         Ok(due)
     }
@@ -92,7 +108,15 @@ impl RouteMap {
         if *state <= State::Open {
             return self.expire(sandbox).await;
         }
-        let claims: Vec<_> = self.ledger(service).await?.book.claims.iter().filter(|claim| claim.sandbox == *id).cloned().collect();
+        let claims: Vec<_> = self
+            .ledger(service)
+            .await?
+            .book
+            .claims
+            .iter()
+            .filter(|claim| claim.sandbox == *id)
+            .cloned()
+            .collect();
         let is_patient = *state == State::Draining && sandbox.until > Some(now());
         let mut left = self.standing(service, id).await?.leftovers;
         if *state == State::Draining || left.size() > 0 {
@@ -112,7 +136,12 @@ impl RouteMap {
             if self.change(service, release).await? {
                 let count = self.standing(service, id).await?.leftovers.abandoned_count;
                 self.counts.abandoned_records.fetch_add(count, Relaxed);
-                tracing::info!("released the sandbox {} of {}, with {} abandoned", quoted(id), quoted(service), counted(count, "record"));
+                tracing::info!(
+                    "released the sandbox {} of {}, with {} abandoned",
+                    quoted(id),
+                    quoted(service),
+                    counted(count, "record")
+                );
             }
         }
         Ok(())
@@ -134,9 +163,14 @@ impl RouteMap {
     /// A consumer that was cut off while its sandbox ended makes the group again when it is back.
     async fn delete_revenants(&self) -> Result<(), Fault> {
         let all = self.list(None, true).await?;
-        let ended: BTreeSet<_> = all.iter().filter(|sandbox| sandbox.state == State::Released).map(|sandbox| &*sandbox.group).collect();
+        let ended: BTreeSet<_> = all
+            .iter()
+            .filter(|sandbox| sandbox.state == State::Released)
+            .map(|sandbox| &*sandbox.group)
+            .collect();
         let groups = if ended.is_empty() { Vec::new() } else { admin::groups(&self.kafka).await? };
-        let revenants: Vec<_> = groups.iter().map(|group| &**group).filter(|group| ended.contains(group)).collect();
+        let revenants: Vec<_> =
+            groups.iter().map(|group| &**group).filter(|group| ended.contains(group)).collect();
         if !revenants.is_empty() {
             admin::delete_groups(&self.kafka, &revenants).await?;
         }
@@ -146,9 +180,14 @@ impl RouteMap {
     async fn prune(&self) -> Result<(), Fault> {
         for service in self.store.services(None).await? {
             let (book, mut starts) = (self.ledger(&service).await?.book, Offsets::new());
-            for topic in BTreeSet::from_iter(book.claims.iter().filter_map(|claim| claim.end.as_ref()).flat_map(Offsets::keys)) {
+            for topic in BTreeSet::from_iter(
+                book.claims.iter().filter_map(|claim| claim.end.as_ref()).flat_map(Offsets::keys),
+            ) {
                 let ranges = self.with_scout(async |scout| scout.ranges(topic).await).await?;
-                starts.insert(topic.clone(), ranges.iter().map(|range| (range.partition, Offset(range.start))).collect());
+                starts.insert(
+                    topic.clone(),
+                    ranges.iter().map(|range| (range.partition, Offset(range.start))).collect(),
+                );
             }
             for id in self.change(&service, |ledger| Ok(ledger.prune(&starts, now()))).await? {
                 self.store.forget_abandoned(&service, &id).await?;

@@ -48,7 +48,12 @@ pub fn members(record: &Record) -> Members<'_> {
 
 impl RouteMap {
     /// `claims` are the sandbox's, and have ended. It stops after `most` records.
-    pub(super) async fn leftovers(&self, sandbox: &Sandbox, claims: &[Claim], most: u64) -> Result<Leftovers, Fault> {
+    pub(super) async fn leftovers(
+        &self,
+        sandbox: &Sandbox,
+        claims: &[Claim],
+        most: u64,
+    ) -> Result<Leftovers, Fault> {
         let (mut found, mut unread, mut held) = (Leftovers::default(), Vec::new(), Vec::new());
         if claims.is_empty() {
             return Ok(found);
@@ -56,7 +61,11 @@ impl RouteMap {
         for topic in &sandbox.topics {
             held.extend(self.with_scout(async |scout| scout.ranges(topic).await).await?);
         }
-        let committed = if held.is_empty() { Vec::new() } else { Group::open(&self.kafka, sandbox.group.clone()).await?.offsets(&held).await? };
+        let committed = if held.is_empty() {
+            Vec::new()
+        } else {
+            Group::open(&self.kafka, sandbox.group.clone()).await?.offsets(&held).await?
+        };
         for (held, committed) in held.into_iter().zip(committed) {
             let at = |offsets| offset_in(offsets, &held.topic, held.partition);
             let own = || claims.iter().filter(|claim| claim.start.contains_key(&held.topic));
@@ -73,15 +82,25 @@ impl RouteMap {
             && let Some(record) = scan.next().await?
         {
             let (members, Record { topic, partition, offset, .. }) = (members(&record), &record);
-            let owns = |claim: &&Claim| members.routing_key() == Some(&claim.key) && claim.covers(topic, *partition, *offset);
+            let owns = |claim: &&Claim| {
+                members.routing_key() == Some(&claim.key) && claim.covers(topic, *partition, *offset)
+            };
             let Some(claim) = claims.iter().find(owns) else { continue };
             found.abandoned_count += 1;
             if found.abandoned.len() < MAX_LISTED {
                 let id = record.header(header::ID).map(|id| printable(&id[..id.len().min(MAX_ID_BYTES)]));
-                found.abandoned.push(Abandoned { topic: topic.clone(), partition: *partition, offset: Offset(*offset), key: claim.key.clone(), id });
+                found.abandoned.push(Abandoned {
+                    topic: topic.clone(),
+                    partition: *partition,
+                    offset: Offset(*offset),
+                    key: claim.key.clone(),
+                    id,
+                });
             }
         }
-        found.abandoned.sort_by(|a, b| (&a.topic, a.partition, a.offset).cmp(&(&b.topic, b.partition, b.offset)));
+        found
+            .abandoned
+            .sort_by(|a, b| (&a.topic, a.partition, a.offset).cmp(&(&b.topic, b.partition, b.offset)));
         Ok(found)
     }
 }

@@ -82,7 +82,11 @@ fn encode(value: &impl Serialize) -> String {
 fn decode<T: DeserializeOwned>(service: &str, text: &str) -> Result<T, Fault> {
     serde_json::from_str(text).map_err(|_| {
         let cause = format!("the route map's row for the service {} cannot be read", quoted(service));
-        Fault::new(Code::PostgresSetup, cause, "Undo what was changed by hand. Or delete the row, and restart the service's consumers.")
+        Fault::new(
+            Code::PostgresSetup,
+            cause,
+            "Undo what was changed by hand. Or delete the row, and restart the service's consumers.",
+        )
     })
 }
 
@@ -108,7 +112,9 @@ impl RouteMap {
     pub async fn snapshot(&self, service: &str, topics: &BTreeSet<String>) -> Result<Snapshot, Fault> {
         let (asked_at, entry) = (Instant::now(), self.service(service)?);
         let mut refreshed = entry.refreshed.lock().await;
-        if let Some((_, _, outcome)) = refreshed.as_ref().filter(|(began, of, _)| *began >= asked_at && of == topics) {
+        if let Some((_, _, outcome)) =
+            refreshed.as_ref().filter(|(began, of, _)| *began >= asked_at && of == topics)
+        {
             return outcome.clone();
         }
         let began = Instant::now();
@@ -123,7 +129,11 @@ impl RouteMap {
         let mut services = self.services.lock().unwrap_or_else(PoisonError::into_inner);
         if services.len() >= MAX_SERVICES && !services.contains_key(name) {
             let cause = format!("the route map has been asked about {MAX_SERVICES} services");
-            return Err(Fault::new(Code::Claim, cause, "Give consumers a fixed OUTFALL_SERVICE, and restart it."));
+            return Err(Fault::new(
+                Code::Claim,
+                cause,
+                "Give consumers a fixed OUTFALL_SERVICE, and restart it.",
+            ));
         }
         Ok(services.entry(name.to_owned()).or_default().clone())
     }
@@ -154,30 +164,50 @@ impl RouteMap {
     }
 
     /// `change` may be called more than once. What its last call made of the ledger is committed.
-    async fn change<T>(&self, service: &str, change: impl Fn(&mut Ledger) -> Result<T, Fault>) -> Result<T, Fault> {
+    async fn change<T>(
+        &self,
+        service: &str,
+        change: impl Fn(&mut Ledger) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
         let entry = self.service(service)?;
         let mut known = entry.known.lock().await;
         for _ in 0..MAX_CONFLICTS {
-            *known = match (self.store.read(service, known.as_ref().map_or(0, |(revision, _)| *revision)).await?, known.take()) {
+            *known = match (
+                self.store.read(service, known.as_ref().map_or(0, |(revision, _)| *revision)).await?,
+                known.take(),
+            ) {
                 (Some(Stored { book: None, .. }), same) => same,
-                (Some(Stored { revision, seals, book: Some(book), .. }), _) => {
-                    Some((revision, Ledger { seals: decode(service, &seals)?, book: Arc::new(decode(service, &book)?) }))
-                }
+                (Some(Stored { revision, seals, book: Some(book), .. }), _) => Some((
+                    revision,
+                    Ledger { seals: decode(service, &seals)?, book: Arc::new(decode(service, &book)?) },
+                )),
                 (None, _) => None,
             };
-            let (revision, before) = known.clone().map_or_else(|| (None, Ledger::new(new_store())), |(revision, ledger)| (Some(revision), ledger));
+            let (revision, before) = known.clone().map_or_else(
+                || (None, Ledger::new(new_store())),
+                |(revision, ledger)| (Some(revision), ledger),
+            );
             let mut after = before.clone();
             let outcome = change(&mut after)?;
             if after == before {
                 return Ok(outcome);
             }
             let book = (revision.is_none() || after.book != before.book).then(|| encode(&*after.book));
-            let new = Stored { revision: fastrand::i64(1..), seals: encode(&after.seals), book, due_at: after.due_at() };
+            let new = Stored {
+                revision: fastrand::i64(1..),
+                seals: encode(&after.seals),
+                book,
+                due_at: after.due_at(),
+            };
             if self.store.replace(service, revision, &new).await? {
                 *known = Some((new.revision, after));
                 return Ok(outcome);
             }
         }
-        Err(Fault::new(Code::RouteMapUnavailable, format!("other replicas keep changing the service {}", quoted(service)), "Try again."))
+        Err(Fault::new(
+            Code::RouteMapUnavailable,
+            format!("other replicas keep changing the service {}", quoted(service)),
+            "Try again.",
+        ))
     }
 }

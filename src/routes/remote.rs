@@ -32,18 +32,43 @@ impl Remote {
     pub fn new(list: &str, token: Option<Live>, timeout: Duration) -> Result<Remote, Fault> {
         let urls: Vec<_> = list.split(',').map(|url| url.trim().trim_end_matches('/').to_owned()).collect();
         let is_url = |url: &String| {
-            url.parse::<ureq::http::Uri>().is_ok_and(|uri| matches!(uri.scheme_str(), Some("http" | "https")) && !url.contains(['@', '?']))
+            url.parse::<ureq::http::Uri>().is_ok_and(|uri| {
+                matches!(uri.scheme_str(), Some("http" | "https")) && !url.contains(['@', '?'])
+            })
         };
         if !urls.iter().all(is_url) {
-            return Err(Fault::new(Code::File, "a route server's address is not a plain URL", "Write it like http://routes:8084. A token goes in OUTFALL_API_TOKEN."));
+            return Err(Fault::new(
+                Code::File,
+                "a route server's address is not a plain URL",
+                "Write it like http://routes:8084. A token goes in OUTFALL_API_TOKEN.",
+            ));
         }
-        let tls = TlsConfig::builder().provider(TlsProvider::NativeTls).root_certs(RootCerts::PlatformVerifier).build();
-        let config = ureq::Agent::config_builder().tls_config(tls).proxy(None).http_status_as_error(false).max_redirects(0);
-        Ok(Remote { agent: config.timeout_connect(Some(CONNECT_TIMEOUT)).timeout_global(Some(timeout)).build().new_agent(), urls, token })
+        let tls = TlsConfig::builder()
+            .provider(TlsProvider::NativeTls)
+            .root_certs(RootCerts::PlatformVerifier)
+            .build();
+        let config = ureq::Agent::config_builder()
+            .tls_config(tls)
+            .proxy(None)
+            .http_status_as_error(false)
+            .max_redirects(0);
+        Ok(Remote {
+            agent: config
+                .timeout_connect(Some(CONNECT_TIMEOUT))
+                .timeout_global(Some(timeout))
+                .build()
+                .new_agent(),
+            urls,
+            token,
+        })
     }
 
     /// With a body it is a POST, which must be safe to repeat.
-    pub async fn call<T: DeserializeOwned + Send + 'static>(&self, path: String, body: Option<Value>) -> Result<T, Fault> {
+    pub async fn call<T: DeserializeOwned + Send + 'static>(
+        &self,
+        path: String,
+        body: Option<Value>,
+    ) -> Result<T, Fault> {
         let remote = self.clone();
         let call = move || {
             let mut outcome = Err(Fault::internal("a call without a URL"));
@@ -59,24 +84,45 @@ impl Remote {
     }
 
     fn exchange<T: DeserializeOwned>(&self, url: &str, path: &str, body: Option<&Value>) -> Result<T, Fault> {
-        let failed = |code, why: &str, fix| Fault::new(code, format!("{} {}", quoted(url), printable(why.as_bytes())), fix);
-        let unavailable = |why: &str| failed(Code::RouteMapUnavailable, why, "Check the URL, and that the server is running.");
+        let failed = |code, why: &str, fix| {
+            Fault::new(code, format!("{} {}", quoted(url), printable(why.as_bytes())), fix)
+        };
+        let unavailable = |why: &str| {
+            failed(Code::RouteMapUnavailable, why, "Check the URL, and that the server is running.")
+        };
         let mut request = ureq::http::Request::builder().uri(format!("{url}{path}"));
         if let Some(token) = &self.token {
             request = request.header("authorization", format!("Bearer {}", token.get().expose()));
         }
         let reply = match body {
             None => request.body(()).map(|request| self.agent.run(request)),
-            Some(body) => request.method("POST").header("content-type", "application/json").body(body.to_string()).map(|request| self.agent.run(request)),
+            Some(body) => request
+                .method("POST")
+                .header("content-type", "application/json")
+                .body(body.to_string())
+                .map(|request| self.agent.run(request)),
         };
         let reply = reply.map_err(|_| Fault::internal("the making of a request"))?.and_then(|mut reply| {
-            Ok((reply.status().as_u16(), reply.body_mut().with_config().limit(MAX_REPLY_BYTES).read_to_vec()?))
+            Ok((
+                reply.status().as_u16(),
+                reply.body_mut().with_config().limit(MAX_REPLY_BYTES).read_to_vec()?,
+            ))
         });
         let (status, text) = reply.map_err(|error| unavailable(&format!("does not answer: {error}")))?;
         match (status, serde_json::from_slice::<Fault>(&text)) {
-            (200, _) => serde_json::from_slice(&text).map_err(|_| unavailable("gave a reply of the wrong shape")),
-            (_, Ok(fault)) => Err(Fault { cause: printable(fault.cause.as_bytes()), fix: printable(fault.fix.as_bytes()), ..fault }),
-            (401 | 403, _) => Err(failed(Code::File, &format!("refuses the request with status {status}"), "Set the same OUTFALL_API_TOKEN here and for the route map.")),
+            (200, _) => {
+                serde_json::from_slice(&text).map_err(|_| unavailable("gave a reply of the wrong shape"))
+            }
+            (_, Ok(fault)) => Err(Fault {
+                cause: printable(fault.cause.as_bytes()),
+                fix: printable(fault.fix.as_bytes()),
+                ..fault
+            }),
+            (401 | 403, _) => Err(failed(
+                Code::File,
+                &format!("refuses the request with status {status}"),
+                "Set the same OUTFALL_API_TOKEN here and for the route map.",
+            )),
             _ => Err(unavailable(&format!("answered with status {status}"))),
         }
     }

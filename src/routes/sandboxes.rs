@@ -28,11 +28,15 @@ impl RouteMap {
     pub(super) async fn establish(&self, wanted: &Sandbox) -> Result<Sandbox, Fault> {
         let service = &wanted.service;
         let (earlier, ends) = (self.ledger(service).await?, self.ends(&wanted.topics).await?);
-        if let Some((topic, _)) = ends.iter().find(|(_, partitions)| partitions.is_empty() && !wanted.is_mirrored) {
+        if let Some((topic, _)) =
+            ends.iter().find(|(_, partitions)| partitions.is_empty() && !wanted.is_mirrored)
+        {
             return Err(self.no_such_topic(topic).await);
         }
         earlier.require_same_history(&ends)?;
-        let begun = self.change(service, |ledger| ledger.seal(&ends).and_then(|()| ledger.begin(wanted, now()))).await?;
+        let begun = self
+            .change(service, |ledger| ledger.seal(&ends).and_then(|()| ledger.begin(wanted, now())))
+            .await?;
         let open = async {
             if begun.state == State::Pinning && begun.id == wanted.id {
                 Group::open(&self.kafka, begun.group.clone()).await?.pin(&ranges_to(&ends)).await?;
@@ -87,16 +91,34 @@ impl RouteMap {
 
     pub async fn standing(&self, service: &str, name: &str) -> Result<Standing, Fault> {
         let sandbox = self.ledger(service).await?.find(name)?.clone();
-        let stored = if sandbox.state >= State::Closing { self.store.abandoned(service, &sandbox.id).await? } else { None };
-        Ok(Standing { sandbox, leftovers: stored.map(|text| decode(service, &text)).transpose()?.unwrap_or_default() })
+        let stored = if sandbox.state >= State::Closing {
+            self.store.abandoned(service, &sandbox.id).await?
+        } else {
+            None
+        };
+        Ok(Standing {
+            sandbox,
+            leftovers: stored.map(|text| decode(service, &text)).transpose()?.unwrap_or_default(),
+        })
     }
 
     /// Of one service, or of all.
     pub async fn list(&self, service: Option<&str>, with_released: bool) -> Result<Vec<Sandbox>, Fault> {
         let mut all = Vec::new();
-        for service in self.store.services(None).await?.iter().filter(|name| service.is_none_or(|wanted| wanted == *name)) {
+        for service in self
+            .store
+            .services(None)
+            .await?
+            .iter()
+            .filter(|name| service.is_none_or(|wanted| wanted == *name))
+        {
             let book = self.ledger(service).await?.book;
-            all.extend(book.sandboxes.iter().filter(|sandbox| with_released || sandbox.state != State::Released).cloned());
+            all.extend(
+                book.sandboxes
+                    .iter()
+                    .filter(|sandbox| with_released || sandbox.state != State::Released)
+                    .cloned(),
+            );
         }
         Ok(all)
     }
@@ -115,14 +137,23 @@ impl RouteMap {
 
     async fn no_such_topic(&self, topic: &str) -> Fault {
         let all = self.with_scout(async |scout| scout.topics().await).await.unwrap_or_default();
-        let fix = nearest(topic, all.iter().map(|(name, _)| &**name)).map_or("Create it first.".into(), |near| format!("Did you mean {}?", quoted(near)));
+        let fix = nearest(topic, all.iter().map(|(name, _)| &**name))
+            .map_or("Create it first.".into(), |near| format!("Did you mean {}?", quoted(near)));
         Fault::new(Code::NotFound, format!("the topic {} does not exist", quoted(topic)), fix)
     }
 }
 
 pub(super) fn ranges_to(ends: &Offsets) -> Vec<Range> {
-    let of_topic = |(topic, ends): (&String, &std::collections::BTreeMap<i32, outfall_kit::snapshot::Offset>)| {
-        ends.iter().map(|(partition, end)| Range { topic: topic.clone(), partition: *partition, start: 0, end: end.0 }).collect::<Vec<_>>()
-    };
+    let of_topic =
+        |(topic, ends): (&String, &std::collections::BTreeMap<i32, outfall_kit::snapshot::Offset>)| {
+            ends.iter()
+                .map(|(partition, end)| Range {
+                    topic: topic.clone(),
+                    partition: *partition,
+                    start: 0,
+                    end: end.0,
+                })
+                .collect::<Vec<_>>()
+        };
     ends.iter().flat_map(of_topic).collect()
 }

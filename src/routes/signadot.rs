@@ -65,7 +65,11 @@ impl Signadot {
         let Some(_lead) = map.store.lead().await? else { return Ok(()) };
         let reply: Reply = self.server.call("/api/v1/workloads/routing-rules".into(), None).await?;
         if reply.routing_rules.is_none() && !reply.rest.is_empty() {
-            return Err(Fault::new(crate::event::Code::RouteMapUnavailable, "Signadot's reply holds no routing rules", "Check --signadot."));
+            return Err(Fault::new(
+                crate::event::Code::RouteMapUnavailable,
+                "Signadot's reply holds no routing rules",
+                "Check --signadot.",
+            ));
         }
         let (mut wanted, mut outcome) = (self.wanted(reply.routing_rules.unwrap_or_default()), Ok(()));
         let mut live = map.list(None, false).await?;
@@ -78,11 +82,17 @@ impl Signadot {
             outcome = outcome.and(step);
         }
         let known = map.store.services(None).await?;
-        for ((service, name), keys) in wanted.into_iter().filter(|((service, _), _)| known.contains(service)) {
+        for ((service, name), keys) in wanted.into_iter().filter(|((service, _), _)| known.contains(service))
+        {
             let create = async {
                 let topics: BTreeSet<_> = map.ledger(&service).await?.seals.into_keys().collect();
                 if !topics.is_empty() {
-                    map.establish(&Creation { name, topics, keys, ttl_seconds: None }.sandbox(&service, true, now())?).await?;
+                    map.establish(&Creation { name, topics, keys, ttl_seconds: None }.sandbox(
+                        &service,
+                        true,
+                        now(),
+                    )?)
+                    .await?;
                 }
                 Ok(())
             };
@@ -94,10 +104,17 @@ impl Signadot {
     fn wanted(&self, rules: Vec<Rule>) -> Wanted {
         let mut wanted = Wanted::new();
         for Rule { routing_key, baseline: Named { name, namespace }, destination_sandbox } in rules {
-            let listed = self.services.iter().filter(|(workload, _)| *workload == name || *workload == format!("{namespace}/{name}"));
-            let services = listed.map(|(_, service)| service).chain(self.services.is_empty().then_some(&name));
+            let listed = self
+                .services
+                .iter()
+                .filter(|(workload, _)| *workload == name || *workload == format!("{namespace}/{name}"));
+            let services =
+                listed.map(|(_, service)| service).chain(self.services.is_empty().then_some(&name));
             for service in services.filter(|service| require_service(service).is_ok()) {
-                wanted.entry((service.clone(), destination_sandbox.name.clone())).or_default().insert(routing_key.clone());
+                wanted
+                    .entry((service.clone(), destination_sandbox.name.clone()))
+                    .or_default()
+                    .insert(routing_key.clone());
             }
         }
         wanted
@@ -107,7 +124,11 @@ impl Signadot {
 /// Brings a sandbox up to its present keys, on all the topics that its service reads by now.
 async fn follow(map: &RouteMap, old: &Sandbox, keys: BTreeSet<String>) -> Result<(), Fault> {
     let topics = map.ledger(&old.service).await?.seals.into_keys().collect();
-    let new = Creation { name: old.name.clone(), topics, keys, ttl_seconds: None }.sandbox(&old.service, true, now())?;
+    let new = Creation { name: old.name.clone(), topics, keys, ttl_seconds: None }.sandbox(
+        &old.service,
+        true,
+        now(),
+    )?;
     // It gives keys up first, so that two sandboxes can swap theirs.
     if !old.keys.is_subset(&new.keys) {
         map.reclaim(&old.id, &Sandbox { keys: &old.keys & &new.keys, ..new.clone() }).await?;

@@ -6,7 +6,6 @@ import sys
 import time
 
 from confluent_kafka import Consumer
-
 from outfall_kit import GatedConsumer, StampingProducer, routing_key, set_baggage
 
 brokers, group, topic, output = sys.argv[1:]

@@ -26,17 +26,23 @@ fn note(output: &str, message: &BorrowedMessage<'_>, key: Option<&str>) -> Outco
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Outcome {
-    let [_, brokers, group, topic, output] = &std::env::args().collect::<Vec<_>>()[..] else { return Err("wrong arguments".into()) };
+    let [_, brokers, group, topic, output] = &std::env::args().collect::<Vec<_>>()[..] else {
+        return Err("wrong arguments".into());
+    };
     let mut config = ClientConfig::new();
     let producer = StampingProducer(config.set("bootstrap.servers", brokers).create()?);
     config.set("group.id", group).set("auto.offset.reset", "earliest").set("session.timeout.ms", "6000");
-    config.set("heartbeat.interval.ms", "500").set("topic.metadata.refresh.interval.ms", "1000").set("fetch.queue.backoff.ms", "10");
+    config
+        .set("heartbeat.interval.ms", "500")
+        .set("topic.metadata.refresh.interval.ms", "1000")
+        .set("fetch.queue.backoff.ms", "10");
     if let Some(count) = variable("DRIVER_COUNT") {
         return parse_all(config, topic, count.parse()?).await;
     } else if variable("DRIVER_GATE").as_deref() == Some("polling") {
         return poll_claims(config, group, topic, output).await;
     }
-    let (mut consumer, mut fail_at) = (GatedConsumer::new(&config, &[topic]).await?, variable("DRIVER_FAIL_AT"));
+    let (mut consumer, mut fail_at) =
+        (GatedConsumer::new(&config, &[topic]).await?, variable("DRIVER_FAIL_AT"));
     let mut handle = async |message: &BorrowedMessage<'_>| -> Outcome {
         if fail_at.take_if(|offset| *offset == message.offset().to_string()).is_some() {
             return Err("failed once".into());
@@ -51,7 +57,10 @@ async fn main() -> Outcome {
         }
         note(output, message, baggage::routing_key().as_deref())?;
         if let Some(topic) = variable("DRIVER_FORWARD") {
-            producer.send(FutureRecord::<str, _>::to(&topic).payload("{}"), None).await.map_err(|(error, _)| error)?;
+            producer
+                .send(FutureRecord::<str, _>::to(&topic).payload("{}"), None)
+                .await
+                .map_err(|(error, _)| error)?;
         }
         Ok(())
     };
@@ -67,7 +76,9 @@ async fn parse_all(mut config: ClientConfig, topic: &str, wanted: u64) -> Outcom
     let (mut count, mut began) = (0, Instant::now());
     let mut parse = |message: &BorrowedMessage<'_>| -> Outcome {
         let has_id = message.headers().is_some_and(|headers| headers.iter().any(|header| header.key == "id"));
-        count += u64::from(has_id && serde_json::from_slice::<Value>(message.payload().unwrap_or_default())?.is_object());
+        count += u64::from(
+            has_id && serde_json::from_slice::<Value>(message.payload().unwrap_or_default())?.is_object(),
+        );
         if count == wanted / 5 {
             began = Instant::now();
         } else if count == wanted {
@@ -90,9 +101,15 @@ async fn parse_all(mut config: ClientConfig, topic: &str, wanted: u64) -> Outcom
 
 /// The usual design: ask often who has each key now. It has every other advantage of a real sandbox.
 async fn poll_claims(mut config: ClientConfig, service: &str, topic: &str, output: &str) -> Outcome {
-    let url = format!("{}/v1/sandboxes?service={service}", variable("OUTFALL_ROUTES_URL").ok_or("no route map")?.split(',').next().unwrap_or_default());
+    let url = format!(
+        "{}/v1/sandboxes?service={service}",
+        variable("OUTFALL_ROUTES_URL").ok_or("no route map")?.split(',').next().unwrap_or_default()
+    );
     let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();
-    let fetch = move || serde_json::from_str::<Vec<Value>>(&agent.get(&url).call().ok()?.body_mut().read_to_string().ok()?).ok();
+    let fetch = move || {
+        serde_json::from_str::<Vec<Value>>(&agent.get(&url).call().ok()?.body_mut().read_to_string().ok()?)
+            .ok()
+    };
     let (me, current) = (variable("OUTFALL_SANDBOX"), Arc::new(Mutex::new(None)));
     let shared = current.clone();
     std::thread::spawn(move || {
@@ -104,15 +121,38 @@ async fn poll_claims(mut config: ClientConfig, service: &str, topic: &str, outpu
     while current.lock().unwrap().is_none() {
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
-    let find = |test: &dyn Fn(&Value) -> bool| current.lock().unwrap().iter().flatten().find(|one| test(one)).map(|one| one["sandbox"].as_str().unwrap().to_owned());
-    config.set("auto.commit.interval.ms", "200").set("group.id", me.as_ref().map_or(service.into(), |id| format!("{service}.{id}")));
+    let find = |test: &dyn Fn(&Value) -> bool| {
+        current
+            .lock()
+            .unwrap()
+            .iter()
+            .flatten()
+            .find(|one| test(one))
+            .map(|one| one["sandbox"].as_str().unwrap().to_owned())
+    };
+    config
+        .set("auto.commit.interval.ms", "200")
+        .set("group.id", me.as_ref().map_or(service.into(), |id| format!("{service}.{id}")));
     let consumer: StreamConsumer = config.set("enable.auto.offset.store", "false").create()?;
     consumer.subscribe(&[topic])?;
-    while me.is_none() || find(&|one| one["sandbox"].as_str() == me.as_deref() && one["state"] != "closing").is_some() {
-        let Ok(Ok(message)) = tokio::time::timeout(Duration::from_millis(50), consumer.recv()).await else { continue };
-        let members = Members::read(message.headers().into_iter().flat_map(Headers::iter).map(|header| (header.key.as_bytes(), header.value)));
+    while me.is_none()
+        || find(&|one| one["sandbox"].as_str() == me.as_deref() && one["state"] != "closing").is_some()
+    {
+        let Ok(Ok(message)) = tokio::time::timeout(Duration::from_millis(50), consumer.recv()).await else {
+            continue;
+        };
+        let members = Members::read(
+            message
+                .headers()
+                .into_iter()
+                .flat_map(Headers::iter)
+                .map(|header| (header.key.as_bytes(), header.value)),
+        );
         let key = members.routing_key();
-        if find(&|one| one["state"] == "open" && one["keys"].as_array().unwrap().iter().any(|own| own.as_str() == key)) == me {
+        if find(&|one| {
+            one["state"] == "open" && one["keys"].as_array().unwrap().iter().any(|own| own.as_str() == key)
+        }) == me
+        {
             note(output, &message, key)?;
         }
         let _ = consumer.store_offset_from_message(&message);

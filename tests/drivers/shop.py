@@ -5,7 +5,6 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import psycopg
 from opentelemetry import context, propagate
-
 from outfall_kit import set_baggage
 
 

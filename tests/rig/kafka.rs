@@ -136,13 +136,21 @@ impl Kafka {
     /// Those whose names start so.
     pub fn groups(&self, prefix: &str) -> Vec<String> {
         let list = self.consumer("read_committed").fetch_group_list(None, TIMEOUT).unwrap();
-        list.groups().iter().map(|group| group.name().to_owned()).filter(|name| name.starts_with(prefix)).collect()
+        list.groups()
+            .iter()
+            .map(|group| group.name().to_owned())
+            .filter(|name| name.starts_with(prefix))
+            .collect()
     }
 
     pub fn committed(&self, group: &str, topic: &str, partition: i32) -> Option<i64> {
-        let (consumer, mut wanted): (BaseConsumer, _) = (self.config().set("group.id", group).create().unwrap(), TopicPartitionList::new());
+        let (consumer, mut wanted): (BaseConsumer, _) =
+            (self.config().set("group.id", group).create().unwrap(), TopicPartitionList::new());
         wanted.add_partition(topic, partition);
-        consumer.committed_offsets(wanted, TIMEOUT).ok()?.elements()[0].offset().to_raw().filter(|offset| *offset >= 0)
+        consumer.committed_offsets(wanted, TIMEOUT).ok()?.elements()[0]
+            .offset()
+            .to_raw()
+            .filter(|offset| *offset >= 0)
     }
 
     pub fn brokers(&self) -> String {

@@ -57,14 +57,20 @@ impl Kit {
     pub fn command(self) -> Command {
         static RUST: LazyLock<PathBuf> = LazyLock::new(|| {
             let profile = if cfg!(debug_assertions) { "dev" } else { "release" };
-            run(command(env!("CARGO")).args(["build", "-q", "--example", "driver", "--profile", profile]).current_dir(ROOT));
+            run(command(env!("CARGO"))
+                .args(["build", "-q", "--example", "driver", "--profile", profile])
+                .current_dir(ROOT));
             Path::new(env!("CARGO_BIN_EXE_outfall")).with_file_name("examples/driver")
         });
         let java = |class: &str| {
             build_kits();
             let (mut java, target) = (command("java"), format!("{ROOT}/tests/drivers/java/target"));
             java.env_clear().envs(std::env::var("PATH").map(|path| ("PATH", path)));
-            java.args(if cfg!(debug_assertions) { &["-Xmx128m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"][..] } else { &[] });
+            java.args(if cfg!(debug_assertions) {
+                &["-Xmx128m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"][..]
+            } else {
+                &[]
+            });
             java.args(["-cp", &format!("{target}/classes:{target}/dependency/*"), class]);
             java
         };
@@ -91,7 +97,13 @@ impl<'a> RouteMap<'a> {
             addresses: (0..replicas).map(|_| format!("127.0.0.1:{}", free_port())).collect(),
             flags: flags.iter().map(|flag| flag.to_string()).collect(),
             replicas: Mutex::default(),
-            producer: rig.kafka.config().set("linger.ms", "0").set("topic.metadata.refresh.interval.ms", "500").create().unwrap(),
+            producer: rig
+                .kafka
+                .config()
+                .set("linger.ms", "0")
+                .set("topic.metadata.refresh.interval.ms", "500")
+                .create()
+                .unwrap(),
         };
         map.revive();
         map
@@ -108,7 +120,16 @@ impl<'a> RouteMap<'a> {
     pub fn revive(&self) {
         let start = |address: &String| {
             let mut serve = self.rig.outfall();
-            serve.args(["routes", "serve", "--database", &self.rig.file.url, "--brokers", &self.rig.file.brokers, "--listen", address]);
+            serve.args([
+                "routes",
+                "serve",
+                "--database",
+                &self.rig.file.url,
+                "--brokers",
+                &self.rig.file.brokers,
+                "--listen",
+                address,
+            ]);
             let mut replica = Bridge::spawn(serve.args(&self.flags));
             replica.listen = address.clone();
             wait_for("the route map to be ready", || {
@@ -129,7 +150,11 @@ impl<'a> RouteMap<'a> {
     }
 
     pub fn snapshot(&self) -> Value {
-        let (status, body) = self.ask(|replica| replica.get(&format!("/v1/services/{}/snapshot?topic={}", self.rig.name, self.topic))).unwrap();
+        let (status, body) = self
+            .ask(|replica| {
+                replica.get(&format!("/v1/services/{}/snapshot?topic={}", self.rig.name, self.topic))
+            })
+            .unwrap();
         assert_eq!(status, 200, "{body}");
         serde_json::from_str(&body).unwrap()
     }
@@ -137,7 +162,11 @@ impl<'a> RouteMap<'a> {
     /// `outfall sandbox` with these words, for the rig's service.
     pub fn command(&self, words: &str) -> Command {
         let mut command = self.rig.outfall();
-        command.arg("sandbox").args(words.split(' ')).env("OUTFALL_ROUTES_URL", self.url()).env("OUTFALL_SERVICE", &self.rig.name);
+        command
+            .arg("sandbox")
+            .args(words.split(' '))
+            .env("OUTFALL_ROUTES_URL", self.url())
+            .env("OUTFALL_SERVICE", &self.rig.name);
         command
     }
 
@@ -148,7 +177,10 @@ impl<'a> RouteMap<'a> {
     /// Returns its id.
     #[track_caller]
     pub fn create(&self, name: &str, keys: &str) -> String {
-        let created = self.sandbox(&format!("create {name} --topic {} --key {keys} --json", self.topic)).succeeds().json();
+        let created = self
+            .sandbox(&format!("create {name} --topic {} --key {keys} --json", self.topic))
+            .succeeds()
+            .json();
         created["sandbox"].as_str().unwrap().to_owned()
     }
 
@@ -161,10 +193,16 @@ impl<'a> RouteMap<'a> {
         let baggage = key.map(|key| format!("tenant=acme,routing-key={key}"));
         let mut offset = None;
         wait_for("a record to be taken", || {
-            let headers = OwnedHeaders::new().insert(Header { key: "id", value: Some("direct") }).insert(Header { key: "baggage", value: baggage.as_ref() });
-            let record = FutureRecord::<str, _>::to(&self.topic).partition(partition).payload("{}").headers(headers);
+            let headers = OwnedHeaders::new()
+                .insert(Header { key: "id", value: Some("direct") })
+                .insert(Header { key: "baggage", value: baggage.as_ref() });
+            let record =
+                FutureRecord::<str, _>::to(&self.topic).partition(partition).payload("{}").headers(headers);
             let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
-            offset = runtime.block_on(self.producer.send(record, Duration::ZERO)).ok().map(|delivery| delivery.offset);
+            offset = runtime
+                .block_on(self.producer.send(record, Duration::ZERO))
+                .ok()
+                .map(|delivery| delivery.offset);
             offset.is_some()
         });
         offset.unwrap()
@@ -175,10 +213,21 @@ impl<'a> RouteMap<'a> {
         self.consume_as(kit, [&self.rig.name, &self.topic, sandbox], variables)
     }
 
-    pub fn consume_as(&self, kit: Kit, [service, topic, sandbox]: [&str; 3], variables: &[(&str, &str)]) -> Driver {
+    pub fn consume_as(
+        &self,
+        kit: Kit,
+        [service, topic, sandbox]: [&str; 3],
+        variables: &[(&str, &str)],
+    ) -> Driver {
         let (mut command, output) = (kit.command(), new_folder("driver").join("handled"));
-        command.args([&self.rig.kafka.brokers(), service, topic]).arg(&output).envs(self.rig.variables.iter().cloned());
-        command.env("OUTFALL_ROUTES_URL", self.url()).env("OUTFALL_SANDBOX", sandbox).envs(variables.iter().copied());
+        command
+            .args([&self.rig.kafka.brokers(), service, topic])
+            .arg(&output)
+            .envs(self.rig.variables.iter().cloned());
+        command
+            .env("OUTFALL_ROUTES_URL", self.url())
+            .env("OUTFALL_SANDBOX", sandbox)
+            .envs(variables.iter().copied());
         Driver { process: Bridge::spawn(&mut command), output }
     }
 }

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 from opentelemetry.context import attach, detach
-
 from outfall_kit import baggage, headers, stamp
 from outfall_kit.snapshot import EMPTY, Snapshot
 
@@ -19,7 +18,9 @@ def each(name):
 
 
 def to_bytes(value):
-    return bytes.fromhex(value["hex"]) if isinstance(value, dict) else None if value is None else value.encode()
+    return (
+        bytes.fromhex(value["hex"]) if isinstance(value, dict) else None if value is None else value.encode()
+    )
 
 
 @each("headers")
@@ -37,7 +38,9 @@ def test_baggage_is_written_with_the_key_first(case):
 @each("decisions")
 def test_each_boundary_has_one_owner(case):
     whole, topic = vectors("decisions")["snapshot"], case["topic"]
-    snapshot = Snapshot.parse(json.dumps(whole).encode(), "billing", topic) if topic in whole["sealed"] else EMPTY
+    snapshot = (
+        Snapshot.parse(json.dumps(whole).encode(), "billing", topic) if topic in whole["sealed"] else EMPTY
+    )
     assert snapshot.owner(case["partition"], int(case["offset"]), case["key"]) == case["owner"]
 
 
@@ -54,7 +57,10 @@ def test_a_record_is_stamped_unless_it_has_a_key_of_its_own():
     assert stamp({"baggage": "own=1"}) == [("baggage", b"own=1")]
     token = attach(baggage.context_of({"sd-routing-key": "k7"}))
     try:
-        assert stamp({"baggage": "own=1"}) == [("routing-key", b"k7"), ("baggage", b"routing-key=k7,own=1,sd-routing-key=k7")]
+        assert stamp({"baggage": "own=1"}) == [
+            ("routing-key", b"k7"),
+            ("baggage", b"routing-key=k7,own=1,sd-routing-key=k7"),
+        ]
         assert stamp([("baggage", b"routing-key=mine")]) == [("baggage", b"routing-key=mine")]
     finally:
         detach(token)

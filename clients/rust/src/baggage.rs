@@ -1,7 +1,7 @@
 //! Between a record's headers and OpenTelemetry's active baggage.
 
-use opentelemetry::baggage::{Baggage, BaggageExt};
 use opentelemetry::Context;
+use opentelemetry::baggage::{Baggage, BaggageExt};
 
 use crate::headers::{Members, ROUTING_KEY};
 
@@ -17,7 +17,13 @@ pub fn context_of(members: &Members<'_>) -> Context {
 
 pub(crate) fn with_active<R>(read: impl FnOnce(&Members<'_>) -> R) -> R {
     Context::map_current(|context| {
-        read(&Members(context.baggage().iter().map(|(name, (value, _))| (name.as_str(), value.as_str().into())).collect()))
+        read(&Members(
+            context
+                .baggage()
+                .iter()
+                .map(|(name, (value, _))| (name.as_str(), value.as_str().into()))
+                .collect(),
+        ))
     })
 }
 
@@ -35,5 +41,8 @@ pub fn header() -> Option<String> {
 #[cfg(feature = "postgres")]
 pub async fn set_baggage(transaction: &tokio_postgres::Transaction<'_>) -> Result<(), tokio_postgres::Error> {
     let baggage = header();
-    transaction.query_typed("SELECT outfall.set_baggage($1)", &[(&baggage, tokio_postgres::types::Type::TEXT)]).await.map(drop)
+    transaction
+        .query_typed("SELECT outfall.set_baggage($1)", &[(&baggage, tokio_postgres::types::Type::TEXT)])
+        .await
+        .map(drop)
 }

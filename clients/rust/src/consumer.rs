@@ -45,10 +45,19 @@ impl GatedConsumer {
         GatedConsumer::with_settings(config, topics, Settings::from_env()).await
     }
 
-    pub async fn with_settings(config: &ClientConfig, topics: &[&str], settings: Settings) -> Result<GatedConsumer, Error> {
+    pub async fn with_settings(
+        config: &ClientConfig,
+        topics: &[&str],
+        settings: Settings,
+    ) -> Result<GatedConsumer, Error> {
         let refuse = |why: &str| Error::Setup(SetupError(why.into()));
-        if config.get("isolation.level").is_some_and(|level| !level.trim().eq_ignore_ascii_case("read_committed")) {
-            return Err(refuse("isolation.level must be read_committed, or aborted events are handled. Remove it."));
+        if config
+            .get("isolation.level")
+            .is_some_and(|level| !level.trim().eq_ignore_ascii_case("read_committed"))
+        {
+            return Err(refuse(
+                "isolation.level must be read_committed, or aborted events are handled. Remove it.",
+            ));
         }
         let group = config.get("group.id").map(str::to_owned).or_else(|| settings.service.clone());
         let group = group.ok_or_else(|| refuse("neither group.id nor OUTFALL_SERVICE is set. Set one."))?;
@@ -79,7 +88,10 @@ impl GatedConsumer {
 
     /// Handles records until one fails, or until this sandbox has been released. Dropping the consumer
     /// then commits and leaves the group. If this future is cancelled, drop the consumer too.
-    pub async fn run<E>(&mut self, mut handler: impl AsyncFnMut(&BorrowedMessage<'_>) -> Result<(), E>) -> Result<(), Error<E>> {
+    pub async fn run<E>(
+        &mut self,
+        mut handler: impl AsyncFnMut(&BorrowedMessage<'_>) -> Result<(), E>,
+    ) -> Result<(), Error<E>> {
         while !self.gate.has_ended() {
             if !self.paused.is_empty() && self.ticked_at.elapsed() >= TICK {
                 self.resume();
@@ -134,7 +146,8 @@ impl GatedConsumer {
     fn resume(&mut self) {
         self.ticked_at = Instant::now();
         self.paused.retain(|(topic, partition), offset| {
-            !self.gate.is_sealed(topic, *partition, *offset) || self.inner.resume(&only(topic, *partition)).is_err()
+            !self.gate.is_sealed(topic, *partition, *offset)
+                || self.inner.resume(&only(topic, *partition)).is_err()
         });
     }
 }
@@ -149,11 +162,16 @@ fn only(topic: &str, partition: i32) -> TopicPartitionList {
 fn is_final(error: &KafkaError) -> bool {
     use RDKafkaErrorCode::{AutoOffsetReset, GroupAuthorizationFailed, TopicAuthorizationFailed};
     matches!(error, KafkaError::MessageConsumptionFatal(_))
-        || matches!(error.rdkafka_error_code(), Some(AutoOffsetReset | GroupAuthorizationFailed | TopicAuthorizationFailed))
+        || matches!(
+            error.rdkafka_error_code(),
+            Some(AutoOffsetReset | GroupAuthorizationFailed | TopicAuthorizationFailed)
+        )
 }
 
 /// rdkafka's own reader panics on a name that is not UTF-8, which any producer could send.
-pub(crate) fn headers<'a>(message: &'a BorrowedMessage<'_>) -> impl Iterator<Item = (&'a [u8], Option<&'a [u8]>)> {
+pub(crate) fn headers<'a>(
+    message: &'a BorrowedMessage<'_>,
+) -> impl Iterator<Item = (&'a [u8], Option<&'a [u8]>)> {
     let mut list = std::ptr::null_mut();
     // SAFETY: the message is live while it is borrowed.
     let has_list = unsafe { bindings::rd_kafka_message_headers(message.ptr(), &mut list) } == NO_ERROR;
@@ -161,9 +179,14 @@ pub(crate) fn headers<'a>(message: &'a BorrowedMessage<'_>) -> impl Iterator<Ite
         let (mut name, mut value, mut size) = (std::ptr::null(), std::ptr::null(), 0);
         // SAFETY: the message owns the list. Each name ends in NUL, and each value comes with its size.
         unsafe {
-            (has_list && bindings::rd_kafka_header_get_all(list, at, &mut name, &mut value, &mut size) == NO_ERROR).then(|| {
-                (CStr::from_ptr(name).to_bytes(), (!value.is_null()).then(|| std::slice::from_raw_parts(value.cast(), size)))
-            })
+            (has_list
+                && bindings::rd_kafka_header_get_all(list, at, &mut name, &mut value, &mut size) == NO_ERROR)
+                .then(|| {
+                    (
+                        CStr::from_ptr(name).to_bytes(),
+                        (!value.is_null()).then(|| std::slice::from_raw_parts(value.cast(), size)),
+                    )
+                })
         }
     })
 }

@@ -13,7 +13,11 @@ use crate::headers::{BAGGAGE, Members, ROUTING_KEY};
 pub struct StampingProducer(pub FutureProducer);
 
 impl StampingProducer {
-    pub async fn send<K, P>(&self, mut record: FutureRecord<'_, K, P>, queue_timeout: impl Into<Timeout>) -> OwnedDeliveryResult
+    pub async fn send<K, P>(
+        &self,
+        mut record: FutureRecord<'_, K, P>,
+        queue_timeout: impl Into<Timeout>,
+    ) -> OwnedDeliveryResult
     where
         K: ToBytes + ?Sized,
         P: ToBytes + ?Sized,
@@ -27,7 +31,9 @@ impl StampingProducer {
 pub fn stamp(headers: OwnedHeaders) -> OwnedHeaders {
     let own = Members::read(headers.iter().map(|header| (header.key.as_bytes(), header.value)));
     let (None, Some(key)) = (own.routing_key(), baggage::routing_key()) else { return headers };
-    let value = baggage::with_active(|active| Members(active.0.clone().into_iter().chain(own.0.clone()).collect()).to_header());
+    let value = baggage::with_active(|active| {
+        Members(active.0.clone().into_iter().chain(own.0.clone()).collect()).to_header()
+    });
     let kept = headers.iter().filter(|header| !header.key.eq_ignore_ascii_case(BAGGAGE));
     kept.fold(OwnedHeaders::new(), OwnedHeaders::insert)
         .insert(Header { key: ROUTING_KEY, value: Some(&key) })

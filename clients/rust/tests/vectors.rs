@@ -14,9 +14,15 @@ fn vectors(name: &str) -> (Value, Vec<Value>) {
 
 #[test]
 fn headers_give_the_key_and_the_baggage() {
-    let bytes = |value: &Value| value.as_str().map(Vec::from).or_else(|| hex::decode(value["hex"].as_str()?).ok());
+    let bytes =
+        |value: &Value| value.as_str().map(Vec::from).or_else(|| hex::decode(value["hex"].as_str()?).ok());
     for case in vectors("headers").1 {
-        let headers: Vec<_> = case["headers"].as_array().unwrap().iter().map(|pair| (bytes(&pair[0]).unwrap(), bytes(&pair[1]))).collect();
+        let headers: Vec<_> = case["headers"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|pair| (bytes(&pair[0]).unwrap(), bytes(&pair[1])))
+            .collect();
         let members = Members::read(headers.iter().map(|(name, value)| (&name[..], value.as_deref())));
         assert_eq!(members.routing_key(), case["key"].as_str(), "{}", case["name"]);
         assert!(case.get("baggage").is_none_or(|baggage| *baggage == json!(members.0)), "{}", case["name"]);
@@ -37,12 +43,14 @@ fn each_boundary_has_one_owner() {
     let (file, cases) = vectors("decisions");
     let routes = Routes::from(serde_json::from_value::<Snapshot>(file["snapshot"].clone()).unwrap());
     for case in cases {
-        let (partition, offset) = (case["partition"].as_i64().unwrap() as i32, case["offset"].as_str().unwrap().parse().unwrap());
-        let owner = match routes.owner(case["topic"].as_str().unwrap(), partition, offset, case["key"].as_str()) {
-            Owner::Baseline => Some("baseline"),
-            Owner::Sandbox(claim) => Some(&*claim.sandbox),
-            Owner::NotYetKnown => None,
-        };
+        let (partition, offset) =
+            (case["partition"].as_i64().unwrap() as i32, case["offset"].as_str().unwrap().parse().unwrap());
+        let owner =
+            match routes.owner(case["topic"].as_str().unwrap(), partition, offset, case["key"].as_str()) {
+                Owner::Baseline => Some("baseline"),
+                Owner::Sandbox(claim) => Some(&*claim.sandbox),
+                Owner::NotYetKnown => None,
+            };
         assert_eq!(owner, case["owner"].as_str(), "{}", case["name"]);
     }
 }
@@ -60,8 +68,12 @@ fn only_a_whole_snapshot_of_the_right_service_is_used() {
 fn a_record_is_stamped_unless_it_has_a_key_of_its_own() {
     use rdkafka::message::{Header, Headers, OwnedHeaders};
     let stamp = |baggage: &str| {
-        let stamped = outfall_kit::stamp(OwnedHeaders::new().insert(Header { key: "baggage", value: Some(baggage) }));
-        stamped.iter().map(|header| format!("{}: {}", header.key, str::from_utf8(header.value.unwrap()).unwrap())).collect::<Vec<_>>()
+        let stamped =
+            outfall_kit::stamp(OwnedHeaders::new().insert(Header { key: "baggage", value: Some(baggage) }));
+        stamped
+            .iter()
+            .map(|header| format!("{}: {}", header.key, str::from_utf8(header.value.unwrap()).unwrap()))
+            .collect::<Vec<_>>()
     };
     assert_eq!(stamp("own=1"), ["baggage: own=1"]);
     let members = Members::read([(&b"baggage"[..], Some(&b"sd-routing-key=k7"[..]))]);

@@ -14,7 +14,13 @@ pub enum Routes {
 #[derive(Args)]
 pub struct Serve {
     /// Where claims are kept: a libpq URL or key=value string
-    #[arg(long, value_name = "URL", env = "OUTFALL_DATABASE", hide_env_values = true, required_unless_present = "logins")]
+    #[arg(
+        long,
+        value_name = "URL",
+        env = "OUTFALL_DATABASE",
+        hide_env_values = true,
+        required_unless_present = "logins"
+    )]
     pub database: Option<String>,
     /// Kafka's brokers, as host:port,host:port
     #[arg(long, value_name = "LIST", env = "OUTFALL_BROKERS", required_unless_present = "logins")]

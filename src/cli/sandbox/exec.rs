@@ -25,15 +25,17 @@ pub async fn run(client: &Client, create: &Create, drain: u32, command: &[OsStri
     let mut signals = Signals::catch()?;
     let sandbox = client.create(create).await?;
     tell(&describe(&sandbox));
-    let (release, drain_time) = (|| client.release(&sandbox.service, &sandbox.id, drain), Duration::from_secs(drain.into()));
-    let mut child = match Command::new(&command[0]).args(&command[1..]).envs(client.variables(&sandbox)).spawn() {
-        Ok(child) => child,
-        Err(error) => {
-            client.release(&sandbox.service, &sandbox.id, 0).await?;
-            let cause = format!("could not run {}: {error}", quoted(command[0].as_encoded_bytes()));
-            return Err(Fault::new(Code::File, cause, "Correct the command after --.").into());
-        }
-    };
+    let (release, drain_time) =
+        (|| client.release(&sandbox.service, &sandbox.id, drain), Duration::from_secs(drain.into()));
+    let mut child =
+        match Command::new(&command[0]).args(&command[1..]).envs(client.variables(&sandbox)).spawn() {
+            Ok(child) => child,
+            Err(error) => {
+                client.release(&sandbox.service, &sandbox.id, 0).await?;
+                let cause = format!("could not run {}: {error}", quoted(command[0].as_encoded_bytes()));
+                return Err(Fault::new(Code::File, cause, "Correct the command after --.").into());
+            }
+        };
     let status = tokio::select! {
         status = child.wait() => status.ok(),
         () = keep_alive(client, &sandbox, create.ttl) => None,
@@ -63,9 +65,19 @@ pub async fn run(client: &Client, create: &Create, drain: u32, command: &[OsStri
 async fn keep_alive(client: &Client, sandbox: &Sandbox, ttl: u32) {
     loop {
         tokio::time::sleep(Duration::from_secs(ttl.into()).div_f64(3.0).min(Duration::from_secs(10))).await;
-        match client.call::<Sandbox>(format!("{}/renew", path_to(sandbox)), Some(json!(Renewal { ttl_seconds: Some(ttl) }))).await {
-            Err(fault) if matches!(fault.code, Code::Claim | Code::NotFound) => return tracing::warn!("{}", fault.cause),
-            Err(fault) if fault.class == Class::Retry => tracing::warn!("could not renew the sandbox: {fault}"),
+        match client
+            .call::<Sandbox>(
+                format!("{}/renew", path_to(sandbox)),
+                Some(json!(Renewal { ttl_seconds: Some(ttl) })),
+            )
+            .await
+        {
+            Err(fault) if matches!(fault.code, Code::Claim | Code::NotFound) => {
+                return tracing::warn!("{}", fault.cause);
+            }
+            Err(fault) if fault.class == Class::Retry => {
+                tracing::warn!("could not renew the sandbox: {fault}")
+            }
             Err(fault) => tracing::error!("could not renew the sandbox: {fault}"),
             Ok(_) => {}
         }

@@ -31,13 +31,17 @@ struct Client {
 
 pub async fn run(arguments: arguments::Sandbox, settings: &WorkerSettings) -> Result<Exit, Stop> {
     let url = arguments.routes.filter(|url| !url.trim().is_empty());
-    let url = url.ok_or_else(|| Fault::new(Code::File, "no route map is named", "Give --routes, or set OUTFALL_ROUTES_URL."))?;
-    let client = Client { remote: Remote::new(&url, settings.api_token()?, TIMEOUT)?, url, is_json: arguments.json };
+    let url = url.ok_or_else(|| {
+        Fault::new(Code::File, "no route map is named", "Give --routes, or set OUTFALL_ROUTES_URL.")
+    })?;
+    let client =
+        Client { remote: Remote::new(&url, settings.api_token()?, TIMEOUT)?, url, is_json: arguments.json };
     match arguments.action {
         Action::Create(create) => {
             let sandbox = client.create(&create).await?;
             client.show(&sandbox, || {
-                let variables = client.variables(&sandbox).map(|(name, value)| format!(" {name}={}", shell_word(value)));
+                let variables =
+                    client.variables(&sandbox).map(|(name, value)| format!(" {name}={}", shell_word(value)));
                 format!("{}Start its consumer with:\n {}\n", describe(&sandbox), variables.concat())
             })
         }
@@ -47,23 +51,35 @@ pub async fn run(arguments: arguments::Sandbox, settings: &WorkerSettings) -> Re
         }
         Action::Exec { create, drain, command } => exec::run(&client, &create, drain.drain, &command).await,
         Action::List { service, all } => {
-            let only = service.map_or(String::new(), |service| format!("&service={}", escape(service.trim())));
+            let only =
+                service.map_or(String::new(), |service| format!("&service={}", escape(service.trim())));
             let found: Vec<Sandbox> = client.call(format!("/v1/sandboxes?all={all}{only}"), None).await?;
-            client.show(&found, || if found.is_empty() { "No sandboxes.\n".into() } else { found.iter().map(describe).collect() })
+            client.show(&found, || {
+                if found.is_empty() { "No sandboxes.\n".into() } else { found.iter().map(describe).collect() }
+            })
         }
         Action::Explain { service: Service { service }, topic, partition, offset } => {
-            let path = format!("{}/explain?topic={}&partition={partition}&offset={offset}", path_of(&service), escape(topic.trim()));
+            let path = format!(
+                "{}/explain?topic={}&partition={partition}&offset={offset}",
+                path_of(&service),
+                escape(topic.trim())
+            );
             let found: Explanation = client.call(path, None).await?;
             client.show(&found, || printable(format!("{}: {}.", found.owner, found.reason).as_bytes()) + "\n")
         }
         Action::Reset { service: Service { service }, yes } => {
-            tell(&format!("This forgets every seal and claim of {}. Records that were its sandboxes' become the baseline's.\n", quoted(&service)));
+            tell(&format!(
+                "This forgets every seal and claim of {}. Records that were its sandboxes' become the baseline's.\n",
+                quoted(&service)
+            ));
             if !yes && !repair::is_confirmed(&service) {
                 tell("Nothing was done. Add --yes to act.\n");
                 return Ok(Exit::Failed);
             }
             client.call::<Value>(format!("{}/reset", path_of(&service)), Some(json!({}))).await?;
-            client.show(&json!({ "service": service, "done": true }), || "Done. Now restart the service's consumers.\n".into())
+            client.show(&json!({ "service": service, "done": true }), || {
+                "Done. Now restart the service's consumers.\n".into()
+            })
         }
     }
 }
@@ -77,7 +93,9 @@ fn path_to(sandbox: &Sandbox) -> String {
 }
 
 fn describe(sandbox: &Sandbox) -> String {
-    let list = |names: &std::collections::BTreeSet<String>| Vec::from_iter(names.iter().map(|name| &**name)).join(", ");
+    let list = |names: &std::collections::BTreeSet<String>| {
+        Vec::from_iter(names.iter().map(|name| &**name)).join(", ")
+    };
     let time = sandbox.until.and_then(|at| jiff::Timestamp::from_second(at).ok());
     let until = match (sandbox.state, time) {
         (State::Closing | State::Released, Some(time)) => format!("since {time}"),
@@ -85,7 +103,12 @@ fn describe(sandbox: &Sandbox) -> String {
         (_, None) => "for as long as Signadot has it".into(),
     };
     let lines = [
-        format!("{} of {}: {} {until}", sandbox.name, sandbox.service, json!(sandbox.state).as_str().unwrap_or_default()),
+        format!(
+            "{} of {}: {} {until}",
+            sandbox.name,
+            sandbox.service,
+            json!(sandbox.state).as_str().unwrap_or_default()
+        ),
         format!("  sandbox  {}", sandbox.id),
         format!("  group    {}", sandbox.group),
         format!("  keys     {}", list(&sandbox.keys)),
@@ -95,11 +118,17 @@ fn describe(sandbox: &Sandbox) -> String {
 }
 
 impl Client {
-    async fn call<T: DeserializeOwned + Send + 'static>(&self, path: String, body: Option<Value>) -> Result<T, Fault> {
+    async fn call<T: DeserializeOwned + Send + 'static>(
+        &self,
+        path: String,
+        body: Option<Value>,
+    ) -> Result<T, Fault> {
         let began = Instant::now();
         loop {
             match self.remote.call(path.clone(), body.clone()).await {
-                Err(fault) if fault.class == Class::Retry && began.elapsed() < PATIENCE => tokio::time::sleep(2 * POLL).await,
+                Err(fault) if fault.class == Class::Retry && began.elapsed() < PATIENCE => {
+                    tokio::time::sleep(2 * POLL).await
+                }
                 outcome => return outcome,
             }
         }
@@ -110,7 +139,11 @@ impl Client {
     }
 
     fn variables<'a>(&'a self, sandbox: &'a Sandbox) -> [(&'static str, &'a str); 3] {
-        [("OUTFALL_ROUTES_URL", &self.url), ("OUTFALL_SERVICE", &sandbox.service), ("OUTFALL_SANDBOX", &sandbox.id)]
+        [
+            ("OUTFALL_ROUTES_URL", &self.url),
+            ("OUTFALL_SERVICE", &sandbox.service),
+            ("OUTFALL_SANDBOX", &sandbox.id),
+        ]
     }
 
     async fn create(&self, Create { which, topic, key, ttl }: &Create) -> Result<Sandbox, Fault> {
@@ -121,8 +154,10 @@ impl Client {
 
     /// Only ends the claims. The name is looked up first, so that a repeated request cannot hit a successor.
     async fn release(&self, service: &str, name: &str, drain: u32) -> Result<Sandbox, Fault> {
-        let found: Sandbox = self.call(format!("{}/sandboxes/{}", path_of(service), escape(name)), None).await?;
-        self.call(format!("{}/release", path_to(&found)), Some(json!(Release { drain_seconds: Some(drain) }))).await
+        let found: Sandbox =
+            self.call(format!("{}/sandboxes/{}", path_of(service), escape(name)), None).await?;
+        self.call(format!("{}/release", path_to(&found)), Some(json!(Release { drain_seconds: Some(drain) })))
+            .await
     }
 
     /// Gives up after `timeout`, and returns how things then stand.
@@ -139,9 +174,15 @@ impl Client {
 
     /// Waits for the end of a release, and reports it.
     async fn conclude(&self, sandbox: &Sandbox, drain: u32) -> Result<Exit, Stop> {
-        let standing = self.wait_for(sandbox, State::Released, Duration::from_secs(drain.into()) + CLOSING_TIMEOUT).await?;
+        let standing = self
+            .wait_for(sandbox, State::Released, Duration::from_secs(drain.into()) + CLOSING_TIMEOUT)
+            .await?;
         self.show(&standing, || report(&standing))?;
-        Ok(if standing.sandbox.state == State::Released && standing.leftovers.size() == 0 { Exit::Done } else { Exit::Failed })
+        Ok(if standing.sandbox.state == State::Released && standing.leftovers.size() == 0 {
+            Exit::Done
+        } else {
+            Exit::Failed
+        })
     }
 }
 
@@ -149,21 +190,40 @@ fn report(Standing { sandbox, leftovers }: &Standing) -> String {
     let (id, group) = (quoted(&sandbox.id), quoted(&sandbox.group));
     let mut text = match sandbox.state {
         State::Released => format!("The sandbox {id} is released, and its group is deleted.\n"),
-        State::Closing => format!("The claims of {id} have ended, but the group {group} is still there. It is deleted once its consumers have stopped.\n"),
-        _ => return format!("The claims of {id} have ended, but the route map has not been able to finish its drain. It keeps trying, and its log says why.\n"),
+        State::Closing => format!(
+            "The claims of {id} have ended, but the group {group} is still there. It is deleted once its consumers have stopped.\n"
+        ),
+        _ => {
+            return format!(
+                "The claims of {id} have ended, but the route map has not been able to finish its drain. It keeps trying, and its log says why.\n"
+            );
+        }
     };
     if leftovers.abandoned_count > 0 {
-        text += &format!("It abandoned {}, which no other version will handle:\n", counted(leftovers.abandoned_count, "record"));
+        text += &format!(
+            "It abandoned {}, which no other version will handle:\n",
+            counted(leftovers.abandoned_count, "record")
+        );
     }
     for record in &leftovers.abandoned {
-        let line = format!("  {} [{}] @{}  key={}  id={}", record.topic, record.partition, record.offset.0, record.key, record.id.as_deref().unwrap_or("(none)"));
+        let line = format!(
+            "  {} [{}] @{}  key={}  id={}",
+            record.topic,
+            record.partition,
+            record.offset.0,
+            record.key,
+            record.id.as_deref().unwrap_or("(none)")
+        );
         text += &(printable(line.as_bytes()) + "\n");
     }
     if leftovers.abandoned_count > leftovers.abandoned.len() as u64 {
         text += "  and more\n";
     }
     if leftovers.expired_offsets > 0 {
-        text += &format!("Kafka dropped {} before it had read them. Any of them may have been its own.\n", counted(leftovers.expired_offsets, "offset"));
+        text += &format!(
+            "Kafka dropped {} before it had read them. Any of them may have been its own.\n",
+            counted(leftovers.expired_offsets, "offset")
+        );
     }
     text
 }

@@ -37,7 +37,10 @@ fn no_change_alters_the_owner_of_a_sealed_offset() {
         for step in 0..40 {
             ends.iter_mut().for_each(|end| *end += random.i64(0..3));
             ends.extend((random.u8(..20) == 0).then_some(0));
-            let seen: Vec<_> = ends[..random.usize(..=ends.len())].iter().map(|end| (end - random.i64(0..4)).max(0)).collect();
+            let seen: Vec<_> = ends[..random.usize(..=ends.len())]
+                .iter()
+                .map(|end| (end - random.i64(0..4)).max(0))
+                .collect();
             ledger.seal(&at(&seen)).unwrap();
             let wanted = sandbox(&format!("s{step}"), &KEYS[random.usize(..2)..random.usize(2..=3)]);
             let old = random.choice(&ledger.book.sandboxes).map(|old| old.id.clone());
@@ -56,8 +59,19 @@ fn no_change_alters_the_owner_of_a_sealed_offset() {
                         Owner::Sandbox(claim) => Some(claim.sandbox.clone()),
                     };
                     sandboxed += usize::from(owner.is_some());
-                    assert!(snapshot.claims.iter().filter(|claim| claim.key == key && claim.covers("t", partition, offset)).count() <= 1);
-                    assert_eq!(known.entry((partition, offset, key)).or_insert(owner.clone()), &owner, "seed {seed}");
+                    assert!(
+                        snapshot
+                            .claims
+                            .iter()
+                            .filter(|claim| claim.key == key && claim.covers("t", partition, offset))
+                            .count()
+                            <= 1
+                    );
+                    assert_eq!(
+                        known.entry((partition, offset, key)).or_insert(owner.clone()),
+                        &owner,
+                        "seed {seed}"
+                    );
                 }
             }
         }
@@ -75,7 +89,10 @@ fn a_name_and_a_key_have_one_holder_and_a_repeat_is_harmless() {
     ledger.release("pr-1", 30);
     assert!(ledger.open("pr-1", &sandbox("pr-1", &["k"])).is_err());
     assert_eq!(create(&mut ledger, &sandbox("pr-4", &["k"])).unwrap(), "pr-4");
-    assert_eq!([ledger.find("pr").unwrap().state, ledger.find("pr-1").unwrap().state], [State::Open, State::Draining]);
+    assert_eq!(
+        [ledger.find("pr").unwrap().state, ledger.find("pr-1").unwrap().state],
+        [State::Open, State::Draining]
+    );
 }
 
 #[test]
@@ -86,7 +103,10 @@ fn an_ended_claim_stays_until_kafka_has_dropped_its_records() {
     ledger.release("pr", 0);
     ledger.prune(&at(&[5, 7]), 0);
     ledger.advance("pr", State::Released, 0);
-    assert_eq!((ledger.prune(&at(&[9, 6]), MEMORY_SECONDS + 1), ledger.book.claims.len()), (vec!["pr".into()], 1));
+    assert_eq!(
+        (ledger.prune(&at(&[9, 6]), MEMORY_SECONDS + 1), ledger.book.claims.len()),
+        (vec!["pr".into()], 1)
+    );
     ledger.prune(&at(&[5, 7]), 0);
     assert_eq!((ledger.book.claims.len(), &ledger.seals), (0, &at(&[5, 7])));
 }
@@ -95,13 +115,19 @@ fn an_ended_claim_stays_until_kafka_has_dropped_its_records() {
 fn a_topic_that_ends_below_its_seal_is_refused() {
     let mut ledger = Ledger::new("s".into());
     ledger.seal(&at(&[5, 7])).unwrap();
-    assert_eq!([&[5, 7, 0][..], &[5, 6], &[9]].map(|ends| ledger.require_same_history(&at(ends)).is_ok()), [true, false, false]);
+    assert_eq!(
+        [&[5, 7, 0][..], &[5, 6], &[9]].map(|ends| ledger.require_same_history(&at(ends)).is_ok()),
+        [true, false, false]
+    );
 }
 
 #[test]
 fn the_first_stored_format_opens_whole() {
     let text = include_str!("../../../tests/formats/route-book-v1.json");
     let book: Book = serde_json::from_str(text).unwrap();
-    assert_eq!(serde_json::to_value(&book).unwrap(), serde_json::from_str::<serde_json::Value>(text).unwrap());
+    assert_eq!(
+        serde_json::to_value(&book).unwrap(),
+        serde_json::from_str::<serde_json::Value>(text).unwrap()
+    );
     assert!(book.claims[0].covers("orders", 0, 100) && book.sandboxes[0].state == State::Draining);
 }

@@ -34,7 +34,9 @@ class Client:
     def __init__(self, settings: Settings, urls: str, group: str) -> None:
         # The first is the one to ask. One that fails goes to the back.
         self._urls = [urlsplit(url.strip().rstrip("/")) for url in urls.split(",")]
-        if not all(url.scheme in ("http", "https") and url.hostname and not url.username for url in self._urls):
+        if not all(
+            url.scheme in ("http", "https") and url.hostname and not url.username for url in self._urls
+        ):
             raise SetupError("OUTFALL_ROUTES_URL is not a URL. Write it like http://routes:8084.")
         if settings.token and not (settings.token.isascii() and settings.token.isprintable()):
             raise SetupError("OUTFALL_API_TOKEN is not one word of ASCII.")

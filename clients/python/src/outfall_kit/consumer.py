@@ -41,10 +41,14 @@ class GatedConsumer:
     inner: Consumer
     """For metadata and statistics. Do not poll it."""
 
-    def __init__(self, config: Mapping[str, Any], topics: Sequence[str], settings: Settings | None = None) -> None:
+    def __init__(
+        self, config: Mapping[str, Any], topics: Sequence[str], settings: Settings | None = None
+    ) -> None:
         settings = settings or Settings.from_env()
         if str(config.get("isolation.level", "read_committed")).strip().lower() != "read_committed":
-            raise SetupError("isolation.level must be read_committed, or aborted events are handled. Remove it.")
+            raise SetupError(
+                "isolation.level must be read_committed, or aborted events are handled. Remove it."
+            )
         group = config.get("group.id") or settings.service
         if not group:
             raise SetupError("neither group.id nor OUTFALL_SERVICE is set. Set one.")
@@ -87,7 +91,10 @@ class GatedConsumer:
                 self.inner.resume([TopicPartition(topic, partition)])
                 del self._paused[topic, partition]
         messages = self.inner.consume(_BATCH, 0)
-        if not messages and (first := self.inner.poll(min(timeout, _TICK) if self._paused else timeout)) is not None:
+        if (
+            not messages
+            and (first := self.inner.poll(min(timeout, _TICK) if self._paused else timeout)) is not None
+        ):
             messages = [first]
         if messages:
             self._deliver(messages, handler)
@@ -137,14 +144,14 @@ class GatedConsumer:
         for place, offset in ends.items():
             # It fails where the partition has been taken away, and its new owner then has the records.
             with suppress(KafkaException):
-                self.inner.store_offsets(offsets=[TopicPartition(*place, offset)])
+                self.inner.store_offsets(offsets=[TopicPartition(place[0], place[1], offset)])
         unread = {(it.topic(), it.partition()): it.offset() for it in reversed(rest) if it.error() is None}
         if waiting:
             self.inner.pause([TopicPartition(*place) for place in waiting])
             self._paused |= waiting
         for place, offset in (unread | waiting).items():
             try:
-                self.inner.seek(TopicPartition(*place, offset))
+                self.inner.seek(TopicPartition(place[0], place[1], offset))
             except KafkaException:
                 if any((held.topic, held.partition) == place for held in self.inner.assignment()):
                     raise
@@ -157,7 +164,9 @@ class GatedConsumer:
     def __enter__(self) -> "GatedConsumer":
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
         self.close()
 
 

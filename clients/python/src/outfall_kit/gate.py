@@ -60,7 +60,9 @@ class Gate:
                 self.group, self.sandbox = found.group, found.id
             threading.Thread(target=self._follow, args=(client,), name="outfall-gate", daemon=True).start()
         elif settings.sandbox:
-            raise SetupError("a sandbox is named, but OUTFALL_ROUTES_URL is not set. Set it, or unset OUTFALL_SANDBOX.")
+            raise SetupError(
+                "a sandbox is named, but OUTFALL_ROUTES_URL is not set. Set it, or unset OUTFALL_SANDBOX."
+            )
         self._me = self.sandbox or BASELINE
 
     def decide(self, topic: str, partition: int, offset: int, key: str | None) -> Decision:

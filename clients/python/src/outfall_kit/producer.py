@@ -31,4 +31,5 @@ class StampingProducer(Producer):
 
     def produce(self, *arguments: Any, **named: Any) -> None:
         given = arguments[_HEADERS_AT] if len(arguments) > _HEADERS_AT else named.get("headers")
-        super().produce(*arguments[:_HEADERS_AT], **named | {"headers": stamp(given)})
+        named["headers"] = stamp(given)
+        super().produce(*arguments[:_HEADERS_AT], **named)

@@ -47,15 +47,27 @@ impl Client {
     /// `None`: a baseline without a route map.
     pub fn new(settings: &Settings, group: &str) -> Result<Option<Client>, SetupError> {
         let Some(list) = &settings.routes_url else {
-            let why = "a sandbox is named, but OUTFALL_ROUTES_URL is not set. Set it, or unset OUTFALL_SANDBOX.";
+            let why =
+                "a sandbox is named, but OUTFALL_ROUTES_URL is not set. Set it, or unset OUTFALL_SANDBOX.";
             return settings.sandbox.as_ref().map_or(Ok(None), |_| Err(SetupError(why.into())));
         };
         let urls: Vec<_> = list.split(',').map(|url| url.trim().trim_end_matches('/').to_owned()).collect();
-        if !urls.iter().all(|url| ["http://", "https://"].iter().any(|scheme| url.to_ascii_lowercase().starts_with(scheme))) {
-            return Err(SetupError("OUTFALL_ROUTES_URL is not a URL. Write it like http://routes:8084.".into()));
+        if !urls.iter().all(|url| {
+            ["http://", "https://"].iter().any(|scheme| url.to_ascii_lowercase().starts_with(scheme))
+        }) {
+            return Err(SetupError(
+                "OUTFALL_ROUTES_URL is not a URL. Write it like http://routes:8084.".into(),
+            ));
         }
-        let tls = TlsConfig::builder().provider(TlsProvider::NativeTls).root_certs(RootCerts::PlatformVerifier).build();
-        let config = ureq::Agent::config_builder().tls_config(tls).proxy(None).http_status_as_error(false).max_redirects(0);
+        let tls = TlsConfig::builder()
+            .provider(TlsProvider::NativeTls)
+            .root_certs(RootCerts::PlatformVerifier)
+            .build();
+        let config = ureq::Agent::config_builder()
+            .tls_config(tls)
+            .proxy(None)
+            .http_status_as_error(false)
+            .max_redirects(0);
         Ok(Some(Client {
             agent: config.timeout_global(Some(TIMEOUT)).build().new_agent(),
             urls,
@@ -66,7 +78,9 @@ impl Client {
 
     pub fn snapshot(&mut self, topic: &str) -> Result<Snapshot, String> {
         let service = self.service.clone();
-        self.get(&format!("snapshot?topic={}", encode(topic)), |reply| Snapshot::parse(reply, &service, topic))
+        self.get(&format!("snapshot?topic={}", encode(topic)), |reply| {
+            Snapshot::parse(reply, &service, topic)
+        })
     }
 
     pub fn sandbox(&mut self, name: &str) -> Result<Sandbox, String> {
@@ -84,24 +98,31 @@ impl Client {
             };
             if is_final || Instant::now() >= deadline {
                 let service = &self.service;
-                return Err(SetupError(format!("cannot run as the sandbox {name:?} of {service:?}: {why}. See `outfall sandbox list`.")));
+                return Err(SetupError(format!(
+                    "cannot run as the sandbox {name:?} of {service:?}: {why}. See `outfall sandbox list`."
+                )));
             }
             std::thread::sleep(RETRY_PAUSE);
         }
     }
 
     fn get<T>(&mut self, path: &str, parse: impl FnOnce(&[u8]) -> Option<T>) -> Result<T, String> {
-        let mut request = self.agent.get(format!("{}/v1/services/{}/{path}", self.urls[0], encode(&self.service)));
+        let mut request =
+            self.agent.get(format!("{}/v1/services/{}/{path}", self.urls[0], encode(&self.service)));
         if let Some(token) = &self.token {
             request = request.header("authorization", format!("Bearer {token}"));
         }
         let reply = request.call().and_then(|mut reply| {
-            Ok((reply.status().as_u16(), reply.body_mut().with_config().limit(MAX_REPLY_BYTES).read_to_vec()?))
+            Ok((
+                reply.status().as_u16(),
+                reply.body_mut().with_config().limit(MAX_REPLY_BYTES).read_to_vec()?,
+            ))
         });
         let outcome = match reply {
             Ok((200, body)) => parse(&body).ok_or_else(|| "the reply is not what was asked for".to_owned()),
             Ok((status, body)) => {
-                let message = serde_json::from_slice(&body).map(|refusal: Refusal| refusal.message).unwrap_or_default();
+                let message =
+                    serde_json::from_slice(&body).map(|refusal: Refusal| refusal.message).unwrap_or_default();
                 Err(format!("status {status} {message:?}"))
             }
             Err(error) => Err(error.to_string()),

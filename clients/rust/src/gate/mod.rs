@@ -63,7 +63,11 @@ impl Gate {
         let Some(mut client) = Client::new(settings, group)? else {
             return Ok(Gate { group: group.to_owned(), sandbox: None, link: None });
         };
-        let sandbox = settings.sandbox.as_deref().map(|name| client.resolve(name, settings.start_timeout)).transpose()?;
+        let sandbox = settings
+            .sandbox
+            .as_deref()
+            .map(|name| client.resolve(name, settings.start_timeout))
+            .transpose()?;
         let (sandbox, own_group) = sandbox.map(|Sandbox { sandbox, group, .. }| (sandbox, group)).unzip();
         if own_group.as_deref() == Some(group) {
             return Err(SetupError("group.id is the sandbox's own group. Set it to the baseline's.".into()));
@@ -104,10 +108,12 @@ impl Gate {
         let Some((shared, _)) = self.link.as_ref().filter(|_| key.is_some()) else {
             return if self.sandbox.is_none() { Decision::Process } else { Decision::Skip };
         };
-        let owner = shared.cache().routes.get(topic).and_then(|routes| match routes.owner(topic, partition, offset, key) {
-            Owner::NotYetKnown => None,
-            Owner::Baseline => Some(self.sandbox.is_none()),
-            Owner::Sandbox(claim) => Some(self.sandbox.as_ref() == Some(&claim.sandbox)),
+        let owner = shared.cache().routes.get(topic).and_then(|routes| {
+            match routes.owner(topic, partition, offset, key) {
+                Owner::NotYetKnown => None,
+                Owner::Baseline => Some(self.sandbox.is_none()),
+                Owner::Sandbox(claim) => Some(self.sandbox.as_ref() == Some(&claim.sandbox)),
+            }
         });
         match owner {
             Some(true) => Decision::Process,
@@ -130,7 +136,11 @@ impl Gate {
         let wait = async {
             loop {
                 let changed = shared.changed.notified();
-                let is_sealed = shared.cache().routes.get(topic).is_some_and(|routes| routes.is_sealed(topic, partition, offset));
+                let is_sealed = shared
+                    .cache()
+                    .routes
+                    .get(topic)
+                    .is_some_and(|routes| routes.is_sealed(topic, partition, offset));
                 if is_sealed || shared.is_slow.load(SeqCst) {
                     return;
                 }
@@ -151,19 +161,28 @@ impl Shared {
     /// Ends when the gate is dropped.
     fn follow(&self, mut client: Client, sandbox: Option<&str>, woken: &Receiver<()>) {
         let (mut pause, mut checked_at) = (Duration::ZERO, Instant::now());
-        while woken.recv_timeout(if pause.is_zero() { CHECK_INTERVAL } else { Duration::ZERO }) != Err(RecvTimeoutError::Disconnected) {
+        while woken.recv_timeout(if pause.is_zero() { CHECK_INTERVAL } else { Duration::ZERO })
+            != Err(RecvTimeoutError::Disconnected)
+        {
             if let Some(id) = sandbox.filter(|_| checked_at.elapsed() >= CHECK_INTERVAL) {
                 self.has_ended.fetch_or(client.sandbox(id).is_ok_and(|found| found.has_ended()), SeqCst);
                 checked_at = Instant::now();
             }
             let wanted = std::mem::take(&mut self.cache().wanted);
-            let failures: Vec<_> = wanted.into_iter().filter_map(|topic| self.refresh(&mut client, topic).err()).collect();
+            let failures: Vec<_> =
+                wanted.into_iter().filter_map(|topic| self.refresh(&mut client, topic).err()).collect();
             match (failures.first(), pause.is_zero()) {
-                (Some(why), true) => tracing::warn!("tagged records wait, since the route map gave no snapshot: {why}"),
+                (Some(why), true) => {
+                    tracing::warn!("tagged records wait, since the route map gave no snapshot: {why}")
+                }
                 (None, false) => tracing::info!("the route map answers again"),
                 _ => {}
             }
-            pause = if failures.is_empty() { Duration::ZERO } else { (pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE) };
+            pause = if failures.is_empty() {
+                Duration::ZERO
+            } else {
+                (pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE)
+            };
             std::thread::sleep(pause);
         }
     }

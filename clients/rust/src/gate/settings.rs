@@ -22,7 +22,13 @@ pub struct SetupError(pub(crate) String);
 
 impl Default for Settings {
     fn default() -> Settings {
-        Settings { service: None, sandbox: None, routes_url: None, token: None, start_timeout: Duration::from_secs(60) }
+        Settings {
+            service: None,
+            sandbox: None,
+            routes_url: None,
+            token: None,
+            start_timeout: Duration::from_secs(60),
+        }
     }
 }
 
@@ -30,7 +36,9 @@ impl Settings {
     /// From `OUTFALL_SERVICE`, `OUTFALL_SANDBOX` or else `SIGNADOT_SANDBOX_NAME`, `OUTFALL_ROUTES_URL`
     /// and `OUTFALL_API_TOKEN`.
     pub fn from_env() -> Settings {
-        let read = |name| std::env::var(name).ok().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty());
+        let read = |name| {
+            std::env::var(name).ok().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
+        };
         Settings {
             service: read("OUTFALL_SERVICE"),
             sandbox: read("OUTFALL_SANDBOX").or_else(|| read("SIGNADOT_SANDBOX_NAME")),
