@@ -263,7 +263,9 @@ fn signadots_rules_become_claims_and_a_bad_reply_changes_nothing() {
             .chain([rule("other", "k9", "pr-9")])
             .collect();
         answer(200, json!({ "routingRules": rules }).to_string());
-        ["k1", "k2", "k9"].map(|key| map.publish(0, Some(key)));
+        for key in ["k1", "k2", "k9"] {
+            map.publish(0, Some(key));
+        }
     };
     let baseline = map.consume(Kit::Python, "", &[]);
     wait_for("the baseline to name its topic", || {

@@ -125,7 +125,11 @@ impl RouteMap {
                 return Ok(());
             }
             self.store.save_abandoned(service, id, left.size(), &encode(&left)).await?;
-            self.change(service, |ledger| Ok(ledger.advance(id, State::Closing, now()))).await?;
+            self.change(service, |ledger| {
+                ledger.advance(id, State::Closing, now());
+                Ok(())
+            })
+            .await?;
         }
         if admin::delete_groups(&self.kafka, &[&sandbox.group]).await? == [true] {
             let release = |ledger: &mut super::Ledger| {

@@ -63,9 +63,11 @@ pub struct Counts {
 struct Service {
     /// As last read or written, with its revision.
     known: tokio::sync::Mutex<Option<(i64, Ledger)>>,
-    /// The last refresh: when it began, of what, and its outcome.
-    refreshed: tokio::sync::Mutex<Option<(Instant, BTreeSet<String>, Result<Snapshot, Fault>)>>,
+    refreshed: tokio::sync::Mutex<Option<Refresh>>,
 }
+
+/// When it began, of which topics, and its outcome.
+type Refresh = (Instant, BTreeSet<String>, Result<Snapshot, Fault>);
 
 fn now() -> i64 {
     jiff::Timestamp::now().as_second()

@@ -49,7 +49,12 @@ impl RouteMap {
         };
         let outcome = open.await;
         if outcome.is_err() && begun.id == wanted.id {
-            let _ = self.change(service, |ledger| Ok(ledger.release(&begun.id, 0))).await;
+            let _ = self
+                .change(service, |ledger| {
+                    ledger.release(&begun.id, 0);
+                    Ok(())
+                })
+                .await;
         }
         outcome
     }
