@@ -38,12 +38,8 @@ impl RouteMap {
             .change(service, |ledger| ledger.seal(&ends).and_then(|()| ledger.begin(wanted, now())))
             .await?;
         let open = async {
-            if begun.state == State::Pinning && begun.id == wanted.id {
+            if begun.state == State::Pinning {
                 Group::open(&self.kafka, begun.group.clone()).await?.pin(&ranges_to(&ends)).await?;
-            } else if begun.state == State::Pinning {
-                // A second pin could land after the first has opened, and beyond the claim's start.
-                let cause = format!("the sandbox {} is being created", quoted(&wanted.name));
-                return Err(Fault::new(Code::RouteMapUnavailable, cause, "Try again, or release it first."));
             }
             self.reclaim(&begun.id, wanted).await
         };

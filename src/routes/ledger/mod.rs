@@ -145,6 +145,12 @@ impl Ledger {
     /// Notes a sandbox that is about to be made. Returns the one to go on with, which is an earlier one
     /// if that is just like it.
     pub fn begin(&mut self, new: &Sandbox, now: i64) -> Result<Sandbox, Fault> {
+        // Its maker may have crashed. Its group cannot be taken over, since a late pin could move it.
+        let half_made =
+            self.book.sandboxes.iter().find(|old| old.name == new.name && old.state == State::Pinning);
+        if let Some(id) = half_made.map(|old| old.id.clone()) {
+            self.release(&id, 0);
+        }
         if let Some(old) =
             self.book.sandboxes.iter().find(|old| old.name == new.name && old.state <= State::Open)
         {

@@ -131,3 +131,11 @@ fn the_first_stored_format_opens_whole() {
     );
     assert!(book.claims[0].covers("orders", 0, 100) && book.sandboxes[0].state == State::Draining);
 }
+
+#[test]
+fn a_creation_that_was_cut_short_gives_way_to_the_next() {
+    let mut ledger = Ledger::new("s".into());
+    ledger.begin(&sandbox("pr-1", &["k"]), 0).unwrap();
+    assert_eq!(create(&mut ledger, &sandbox("pr-2", &["k"])).unwrap(), "pr-2");
+    assert_eq!(ledger.find("pr-1").unwrap().state, State::Draining);
+}
