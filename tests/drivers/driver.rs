@@ -110,7 +110,7 @@ async fn poll_claims(mut config: ClientConfig, service: &str, topic: &str, outpu
         serde_json::from_str::<Vec<Value>>(&agent.get(&url).call().ok()?.body_mut().read_to_string().ok()?)
             .ok()
     };
-    let (me, current) = (variable("OUTFALL_SANDBOX"), Arc::new(Mutex::new(None)));
+    let (me, current) = (variable("OUTFALL_SANDBOX").filter(|id| !id.is_empty()), Arc::new(Mutex::new(None)));
     let shared = current.clone();
     std::thread::spawn(move || {
         loop {
