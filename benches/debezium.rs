@@ -87,9 +87,14 @@ impl Worker {
         });
     }
 
-    /// `action` is `stop` or `resume`.
-    pub fn tell(&self, name: &str, action: &str) {
-        self.call("PUT", &format!("/connectors/{name}/{action}"), Value::Null);
+    /// Returns once it has let go of its slot.
+    pub fn stop(&self, name: &str, pg: &Postgres) {
+        self.call("PUT", &format!("/connectors/{name}/stop"), Value::Null);
+        wait_for("Debezium to stop", || !is_streaming(&mut pg.client(), name));
+    }
+
+    pub fn resume(&self, name: &str) {
+        self.call("PUT", &format!("/connectors/{name}/resume"), Value::Null);
     }
 
     /// A worker refuses calls while it starts or rebalances, so they are repeated.

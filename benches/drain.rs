@@ -208,13 +208,8 @@ impl Run<'_> {
             rig.catch_up();
         } else if let Some(worker) = self.worker {
             receive(&follower(rig.kafka, &self.marks(), 1, false));
-            self.stop(worker, rig);
+            worker.stop(&self.name, &rig.pg);
         }
-    }
-
-    fn stop(&self, worker: &Worker, rig: &Rig) {
-        worker.tell(&self.name, "stop");
-        wait_for("Debezium to stop", || !debezium::is_streaming(&mut rig.pg.client(), &self.name));
     }
 
     /// Debezium's clock starts only once it streams. Outfall's starts before its process does.
@@ -225,12 +220,12 @@ impl Run<'_> {
         let (marks, mut client) = (follower(rig.kafka, &self.marks(), 1, false), rig.pg.client());
         receive(&marks);
         let reading = if let Some(worker) = self.worker {
-            worker.tell(&self.name, "resume");
+            worker.resume(&self.name);
             wait_for("Debezium to stream", || debezium::is_streaming(&mut client, &self.name));
             let meter = Meter::start_on(worker.pid());
             receive(&marks);
             let reading = meter.read(worker.pid());
-            self.stop(worker, rig);
+            worker.stop(&self.name, &rig.pg);
             reading
         } else {
             let (meter, bridge) = (Meter::start(), rig.spawn());

@@ -8,7 +8,7 @@ use rdkafka::consumer::BaseConsumer;
 use crate::backlog::{self, Backlog, PARTITIONS, TIMEOUT, Tally, USUAL, follower};
 use crate::debezium::{self, Tuning, Worker};
 use crate::report::{Report, Sample, rounds, short};
-use crate::rig::{Rig, wait_for};
+use crate::rig::Rig;
 
 const READERS: [(&str, Option<Tuning>); 3] =
     [("Outfall", None), ("Debezium, tuned", Some(debezium::FOR_LATENCY)), ("Debezium, defaults", Some(&[]))];
@@ -73,8 +73,7 @@ fn measure(rig: &Rig, worker: &Worker, tuning: Option<Tuning>, loads: &[(u32, u3
     let samples =
         loads.iter().map(|(rate, seconds)| under_load(rig, &consumer, *rate, rate * seconds)).collect();
     if bridge.map(|bridge| bridge.terminate().succeeds()).is_none() {
-        worker.tell(&rig.name, "stop");
-        wait_for("Debezium to stop", || !debezium::is_streaming(&mut rig.pg.client(), &rig.name));
+        worker.stop(&rig.name, &rig.pg);
     }
     assert_eq!(Tally::of_topics(rig.kafka, &topics), Tally::of_table(&rig.pg, "true"));
     samples

@@ -47,7 +47,7 @@ pub async fn run(command: DeadLetters) -> Result<Exit, Stop> {
             carry_out(
                 &changing,
                 &connector,
-                Ok(proposal),
+                proposal,
                 dead_letters::discard(&connector, &choice, &last),
                 describe,
             )

@@ -39,7 +39,7 @@ pub async fn recover(arguments: Recover) -> Result<Exit, Stop> {
     carry_out(
         &arguments.changing,
         &connector,
-        recover::propose(&connector, &way).await,
+        recover::propose(&connector, &way).await?,
         recover::act(&connector, &way),
         describe,
     )
@@ -48,9 +48,13 @@ pub async fn recover(arguments: Recover) -> Result<Exit, Stop> {
 
 pub async fn drop(arguments: &Changing) -> Result<Exit, Stop> {
     let connector = Arc::new(load_one(&arguments.path)?);
-    carry_out(arguments, &connector, ops::drop::propose(&connector).await, ops::drop::act(&connector), |()| {
-        ("Done.".into(), Exit::Done)
-    })
+    carry_out(
+        arguments,
+        &connector,
+        ops::drop::propose(&connector).await?,
+        ops::drop::act(&connector),
+        |()| ("Done.".into(), Exit::Done),
+    )
     .await
 }
 
@@ -76,7 +80,7 @@ pub async fn replay(arguments: Replay) -> Result<Exit, Stop> {
     carry_out(
         &changing,
         &connector,
-        replay::propose(&connector, &request).await,
+        replay::propose(&connector, &request).await?,
         replay::act(&connector, &request),
         describe,
     )
@@ -95,7 +99,7 @@ pub async fn repartition(arguments: Repartition) -> Result<Exit, Stop> {
     carry_out(
         &changing,
         &connector,
-        repartition::propose(&connector, &request).await,
+        repartition::propose(&connector, &request).await?,
         repartition::act(&connector, &request),
         describe,
     )
@@ -105,11 +109,10 @@ pub async fn repartition(arguments: Repartition) -> Result<Exit, Stop> {
 pub async fn carry_out<T: Serialize>(
     arguments: &Changing,
     connector: &Connector,
-    proposal: Result<Proposal, Fault>,
+    proposal: Proposal,
     act: impl Future<Output = Result<T, Fault>>,
     describe: impl Fn(&T) -> (String, Exit),
 ) -> Result<Exit, Stop> {
-    let proposal = proposal?;
     let steps = proposal.steps.iter().zip(1..).map(|(step, number)| format!("  {number}. {step}\n"));
     let warnings = proposal.warnings.iter().map(|warning| format!("note: {warning}\n"));
     let heading = if proposal.steps.is_empty() { "Nothing to do for" } else { "Plan for" };

@@ -126,7 +126,7 @@ async fn reset(State(map): Map, Path(service): Path<String>, sent: Body<serde_js
 }
 
 async fn create(State(map): Map, Path(service): Path<String>, sent: Body<Creation>) -> Response {
-    // It goes on if the caller hangs up, or the name would stay half made for a minute.
+    // It goes on if the caller hangs up, so that no sandbox is left half made.
     let work = async {
         let (creation, map, service) = (body(sent)?, map.clone(), service.clone());
         tokio::spawn(async move { map.create(&service, &creation).await })

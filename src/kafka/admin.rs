@@ -9,7 +9,7 @@ use rdkafka::error::RDKafkaErrorCode as Kafka;
 use super::context::Context;
 use super::error::{cannot_create, code_of};
 use super::login::log_in;
-use super::rights::{Names, Operation, Resource, Right};
+use super::rights::{Operation, Resource, Right};
 use super::threads::Shared;
 use super::{NewTopics, Settings};
 use crate::event::Fault;
@@ -94,7 +94,7 @@ pub async fn delete_groups(settings: &Settings, groups: &[&str]) -> Result<Vec<b
         let doing = format!("delete the group {}", quoted(group));
         match code {
             Kafka::GroupAuthorizationFailed => {
-                Right::new(Operation::Delete, Resource::Group(Names::one(group))).denied(&doing)
+                Right::new(Operation::Delete, Resource::group(group)).denied(&doing)
             }
             _ => client.inner().context().fault(&doing, code, ""),
         }

@@ -97,7 +97,7 @@ impl Group {
         {
             Some(Ok(())) => Ok(()),
             None | Some(Err(Kafka::GroupAuthorizationFailed)) => {
-                Err(Right::new(Operation::Read, Resource::Group(Names::one(&self.name))).denied(&doing))
+                Err(Right::new(Operation::Read, Resource::group(&self.name)).denied(&doing))
             }
             Some(Err(Kafka::TopicAuthorizationFailed)) => {
                 Err(Right::new(Operation::Read, Resource::topic(&first_topic)).denied(&doing))
@@ -129,7 +129,7 @@ impl Group {
         {
             Some(Ok(offsets)) => Ok(offsets),
             None | Some(Err(Kafka::GroupAuthorizationFailed)) => {
-                Err(Right::new(Operation::Describe, Resource::Group(Names::one(&self.name))).denied(&doing))
+                Err(Right::new(Operation::Describe, Resource::group(&self.name)).denied(&doing))
             }
             Some(Err(code)) => Err(self.client.context().fault(&doing, code, "")),
         }

@@ -128,6 +128,11 @@ impl Settings {
         typed.or_else(|| default?.parse().ok()).unwrap_or_default()
     }
 
+    /// Whether a missing topic gets made, by the connector or by the broker.
+    pub fn has_topics_made(&self) -> bool {
+        self.create_topics.is_some() || self.broker_creates_topics()
+    }
+
     pub fn broker_creates_topics(&self) -> bool {
         self.properties
             .get("allow.auto.create.topics")

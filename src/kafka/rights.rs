@@ -72,6 +72,10 @@ impl Resource {
         Resource::Topic(Names::one(name))
     }
 
+    pub fn group(name: &str) -> Resource {
+        Resource::Group(Names::one(name))
+    }
+
     /// Its kind, as both `kafka-acls.sh` and an ARN spell it.
     fn parts(&self) -> Option<(&'static str, &Names)> {
         match self {

@@ -19,6 +19,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
+use crate::capture::Template;
 use crate::event::{Fault, Lsn};
 use crate::kafka::Consumer;
 use crate::kafka::probe::Access;
@@ -63,7 +64,9 @@ async fn event_topics(connector: &Connector, consumer: &Consumer) -> Result<Vec<
 }
 
 /// Fills a template, to ask about the topics of its form where none is known.
-const MADE_UP: &str = "outfall-check";
+fn made_up_topic(template: &Template) -> String {
+    template.literals().join("outfall-check")
+}
 
 /// As [`event_topics`], for a command that would take a topic that it may not see for an empty one.
 /// `known` are topics that have been published to.
@@ -77,7 +80,7 @@ async fn readable_topics(
     let mut doubtful: BTreeMap<_, _> = unseen.map(|topic| (topic.to_string(), Names::one(topic))).collect();
     for template in &connector.kafka.event_topics {
         if !visible.iter().any(|(topic, _)| template.matches(topic)) {
-            doubtful.insert(template.literals().join(MADE_UP), Names::of(template));
+            doubtful.insert(made_up_topic(template), Names::of(template));
         }
     }
     if !doubtful.is_empty() {

@@ -120,9 +120,7 @@ pub async fn propose(connector: &Connector, request: &Request) -> Result<Proposa
 async fn require_topics(connector: &Connector, topics: &[String]) -> Result<(), Fault> {
     let (settings, consumer) =
         (&connector.kafka, Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?);
-    for topic in
-        topics.iter().filter(|_| settings.create_topics.is_none() && !settings.broker_creates_topics())
-    {
+    for topic in topics.iter().filter(|_| !settings.has_topics_made()) {
         if check_topic_name(topic.as_bytes()).is_ok() && consumer.partition_count(topic).await?.is_none() {
             return Err(kafka::missing_topic(topic));
         }

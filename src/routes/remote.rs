@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use outfall_kit::http::{agent_config, split_urls};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
 
 use crate::credentials::Live;
 use crate::event::text::{printable, quoted};
@@ -22,15 +21,10 @@ pub struct Remote {
     token: Option<Live>,
 }
 
-/// One part of a path, or one value of a query.
-pub fn escape(text: &str) -> impl std::fmt::Display {
-    utf8_percent_encode(text, NON_ALPHANUMERIC)
-}
-
 impl Remote {
     /// `list` is one URL, or several with commas between them.
     pub fn new(list: &str, token: Option<Live>, timeout: Duration) -> Result<Remote, Fault> {
-        let urls: Vec<_> = list.split(',').map(|url| url.trim().trim_end_matches('/').to_owned()).collect();
+        let urls = split_urls(list);
         let is_url = |url: &String| {
             url.parse::<ureq::http::Uri>().is_ok_and(|uri| {
                 matches!(uri.scheme_str(), Some("http" | "https")) && !url.contains(['@', '?'])
@@ -43,17 +37,8 @@ impl Remote {
                 "Write it like http://routes:8084. A token goes in OUTFALL_API_TOKEN.",
             ));
         }
-        let tls = TlsConfig::builder()
-            .provider(TlsProvider::NativeTls)
-            .root_certs(RootCerts::PlatformVerifier)
-            .build();
-        let config = ureq::Agent::config_builder()
-            .tls_config(tls)
-            .proxy(None)
-            .http_status_as_error(false)
-            .max_redirects(0);
         Ok(Remote {
-            agent: config
+            agent: agent_config()
                 .timeout_connect(Some(CONNECT_TIMEOUT))
                 .timeout_global(Some(timeout))
                 .build()

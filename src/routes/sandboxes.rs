@@ -144,7 +144,7 @@ impl RouteMap {
     }
 }
 
-pub(super) fn ranges_to(ends: &Offsets) -> Vec<Range> {
+fn ranges_to(ends: &Offsets) -> Vec<Range> {
     let of_topic =
         |(topic, ends): (&String, &std::collections::BTreeMap<i32, outfall_kit::snapshot::Offset>)| {
             ends.iter()

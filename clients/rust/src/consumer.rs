@@ -169,9 +169,7 @@ fn is_final(error: &KafkaError) -> bool {
 }
 
 /// rdkafka's own reader panics on a name that is not UTF-8, which any producer could send.
-pub(crate) fn headers<'a>(
-    message: &'a BorrowedMessage<'_>,
-) -> impl Iterator<Item = (&'a [u8], Option<&'a [u8]>)> {
+fn headers<'a>(message: &'a BorrowedMessage<'_>) -> impl Iterator<Item = (&'a [u8], Option<&'a [u8]>)> {
     let mut list = std::ptr::null_mut();
     // SAFETY: the message is live while it is borrowed.
     let has_list = unsafe { bindings::rd_kafka_message_headers(message.ptr(), &mut list) } == NO_ERROR;

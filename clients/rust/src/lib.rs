@@ -7,6 +7,9 @@ mod consumer;
 #[cfg(feature = "gate")]
 pub mod gate;
 pub mod headers;
+#[cfg(feature = "http")]
+#[doc(hidden)]
+pub mod http;
 #[cfg(feature = "kafka")]
 mod producer;
 pub mod snapshot;

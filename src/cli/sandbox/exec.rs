@@ -11,7 +11,7 @@ use std::time::Duration;
 use serde_json::json;
 use tokio::process::{Child, Command};
 
-use super::{CLOSING_TIMEOUT, Client, describe, path_to, report};
+use super::{CLOSING_TIMEOUT, Client, describe, exit_of, path_to, report};
 use crate::cli::arguments::routes::Create;
 use crate::cli::signals::Signals;
 use crate::cli::{Exit, Stop, tell};
@@ -25,8 +25,6 @@ pub async fn run(client: &Client, create: &Create, drain: u32, command: &[OsStri
     let mut signals = Signals::catch()?;
     let sandbox = client.create(create).await?;
     tell(&describe(&sandbox));
-    let (release, drain_time) =
-        (|| client.release(&sandbox.service, &sandbox.id, drain), Duration::from_secs(drain.into()));
     let mut child =
         match Command::new(&command[0]).args(&command[1..]).envs(client.variables(&sandbox)).spawn() {
             Ok(child) => child,
@@ -42,8 +40,8 @@ pub async fn run(client: &Client, create: &Create, drain: u32, command: &[OsStri
         () = signals.next() => None,
     };
     let drained = async {
-        release().await?;
-        client.wait_for(&sandbox, State::Closing, drain_time + CLOSING_TIMEOUT).await
+        client.release(&sandbox.service, &sandbox.id, drain).await?;
+        client.wait_for(&sandbox, State::Closing, Duration::from_secs(drain.into()) + CLOSING_TIMEOUT).await
     };
     let drained = tokio::select! { drained = drained => Some(drained), () = signals.next() => None };
     stop(&mut child).await;
@@ -56,8 +54,7 @@ pub async fn run(client: &Client, create: &Create, drain: u32, command: &[OsStri
     tell(&if client.is_json { format!("{}\n", json!(standing)) } else { report(&standing) });
     Ok(match status.filter(|status| !status.success()) {
         Some(status) => Exit::Passed(code_of(status)),
-        None if standing.sandbox.state == State::Released && standing.leftovers.size() == 0 => Exit::Done,
-        None => Exit::Failed,
+        None => exit_of(&standing),
     })
 }
 

@@ -4,6 +4,7 @@ mod exec;
 
 use std::time::{Duration, Instant};
 
+use outfall_kit::http::escape;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -12,7 +13,7 @@ use super::{Exit, Stop, print, print_json, repair, tell};
 use crate::config::WorkerSettings;
 use crate::event::text::{counted, printable, quoted, shell_word};
 use crate::event::{Class, Code, Fault};
-use crate::routes::remote::{Remote, escape};
+use crate::routes::remote::Remote;
 use crate::routes::{Creation, Explanation, Release, Sandbox, Standing, State};
 
 /// Beyond the listener's own limit on a request.
@@ -88,8 +89,12 @@ fn path_of(service: &str) -> String {
     format!("/v1/services/{}", escape(service))
 }
 
+fn path_by_name(service: &str, name: &str) -> String {
+    format!("{}/sandboxes/{}", path_of(service), escape(name))
+}
+
 fn path_to(sandbox: &Sandbox) -> String {
-    format!("{}/sandboxes/{}", path_of(&sandbox.service), escape(&sandbox.id))
+    path_by_name(&sandbox.service, &sandbox.id)
 }
 
 fn describe(sandbox: &Sandbox) -> String {
@@ -154,8 +159,7 @@ impl Client {
 
     /// Only ends the claims. The name is looked up first, so that a repeated request cannot hit a successor.
     async fn release(&self, service: &str, name: &str, drain: u32) -> Result<Sandbox, Fault> {
-        let found: Sandbox =
-            self.call(format!("{}/sandboxes/{}", path_of(service), escape(name)), None).await?;
+        let found: Sandbox = self.call(path_by_name(service, name), None).await?;
         self.call(format!("{}/release", path_to(&found)), Some(json!(Release { drain_seconds: Some(drain) })))
             .await
     }
@@ -178,12 +182,13 @@ impl Client {
             .wait_for(sandbox, State::Released, Duration::from_secs(drain.into()) + CLOSING_TIMEOUT)
             .await?;
         self.show(&standing, || report(&standing))?;
-        Ok(if standing.sandbox.state == State::Released && standing.leftovers.size() == 0 {
-            Exit::Done
-        } else {
-            Exit::Failed
-        })
+        Ok(exit_of(&standing))
     }
+}
+
+/// A release has succeeded if the group is gone and nothing was abandoned.
+fn exit_of(Standing { sandbox, leftovers }: &Standing) -> Exit {
+    if sandbox.state == State::Released && leftovers.size() == 0 { Exit::Done } else { Exit::Failed }
 }
 
 fn report(Standing { sandbox, leftovers }: &Standing) -> String {

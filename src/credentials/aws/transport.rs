@@ -8,7 +8,7 @@ use aws_smithy_runtime_api::client::http::{
 use aws_smithy_runtime_api::client::orchestrator::{HttpRequest, HttpResponse};
 use aws_smithy_runtime_api::client::result::ConnectorError;
 use aws_smithy_types::body::SdkBody;
-use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
+use outfall_kit::http::agent_config;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_ANSWER_BYTES: u64 = 1024 * 1024;
@@ -37,17 +37,10 @@ impl HttpConnector for Connector {
 impl Connector {
     fn send(self, request: HttpRequest) -> Result<HttpResponse, Box<dyn std::error::Error + Send + Sync>> {
         let request = request.try_into_http1x()?.map(|body| body.bytes().unwrap_or_default().to_vec());
-        let tls =
-            TlsConfig::builder().provider(TlsProvider::NativeTls).root_certs(RootCerts::PlatformVerifier);
         // Plain HTTP is for this machine's own endpoints, whose answers no proxy may see.
         let proxy = ureq::Proxy::try_from_env().filter(|_| request.uri().scheme_str() == Some("https"));
-        let config = ureq::Agent::config_builder()
-            .tls_config(tls.build())
-            .proxy(proxy)
-            .http_status_as_error(false)
-            .max_redirects(0)
-            .timeout_connect(self.connect_timeout)
-            .timeout_global(Some(TIMEOUT));
+        let config =
+            agent_config().proxy(proxy).timeout_connect(self.connect_timeout).timeout_global(Some(TIMEOUT));
         let agent = config.build().new_agent();
         let answer = match request.method() == "GET" {
             true => agent.run(request.map(drop))?,

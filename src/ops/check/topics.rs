@@ -9,7 +9,7 @@ use crate::event::{Code, Fault};
 use crate::kafka::probe::{self, Access};
 use crate::kafka::rights::{Names, Operation, Resource, Right};
 use crate::kafka::{self, Consumer, Isolation, admin};
-use crate::ops::{MADE_UP, event_topics};
+use crate::ops::{event_topics, made_up_topic};
 use crate::run::{CheckpointPlace, Connector};
 
 /// Each rehearsal is a connection of its own.
@@ -88,12 +88,11 @@ impl<'a> Cluster<'a> {
                 }
             }
             if !topics.iter().any(|topic| outbox.topic.matches(topic)) {
-                made_up.insert(outbox.topic.literals().join(MADE_UP), &outbox.topic);
+                made_up.insert(made_up_topic(&outbox.topic), &outbox.topic);
             }
         }
         topics.extend(made_up.keys().cloned());
-        let (is_made, mut rehearsals) =
-            (settings.create_topics.is_some() || settings.broker_creates_topics(), 0);
+        let (is_made, mut rehearsals) = (settings.has_topics_made(), 0);
         for (topic, access) in self.consumer.access(topics.into_iter().collect()).await? {
             let template = made_up.get(&topic);
             let resource =

@@ -52,7 +52,7 @@ pub fn of(connector: &Connector, request: &Request) -> Vec<Need> {
             Need::new(
                 "JoinOwnGroup",
                 Read,
-                &[Resource::Group(Names::one(group))],
+                &[Resource::group(group)],
                 "Join the group and commit its offsets.",
             ),
         ];
@@ -62,8 +62,7 @@ pub fn of(connector: &Connector, request: &Request) -> Vec<Need> {
         (settings.delivery == Delivery::ExactlyOnce, connector.checkpoints == CheckpointPlace::Kafka);
     let (checkpoints, own_group) =
         ([Resource::topic(&settings.checkpoint_topic)], [Resource::Group(id.clone())]);
-    let (creates, reads) =
-        (settings.create_topics.is_some() || settings.broker_creates_topics(), has_topic || is_operator);
+    let (creates, reads) = (settings.has_topics_made(), has_topic || is_operator);
     let all = [
         (
             true,

@@ -2,11 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
-use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
 
 use super::{Settings, SetupError};
+use crate::http::{agent_config, escape, split_urls};
 use crate::snapshot::Snapshot;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -39,10 +38,6 @@ impl Sandbox {
     }
 }
 
-fn encode(text: &str) -> impl std::fmt::Display {
-    utf8_percent_encode(text, NON_ALPHANUMERIC)
-}
-
 impl Client {
     /// `None`: a baseline without a route map.
     pub fn new(settings: &Settings, group: &str) -> Result<Option<Client>, SetupError> {
@@ -51,7 +46,7 @@ impl Client {
                 "a sandbox is named, but OUTFALL_ROUTES_URL is not set. Set it, or unset OUTFALL_SANDBOX.";
             return settings.sandbox.as_ref().map_or(Ok(None), |_| Err(SetupError(why.into())));
         };
-        let urls: Vec<_> = list.split(',').map(|url| url.trim().trim_end_matches('/').to_owned()).collect();
+        let urls = split_urls(list);
         if !urls.iter().all(|url| {
             ["http://", "https://"].iter().any(|scheme| url.to_ascii_lowercase().starts_with(scheme))
         }) {
@@ -59,17 +54,8 @@ impl Client {
                 "OUTFALL_ROUTES_URL is not a URL. Write it like http://routes:8084.".into(),
             ));
         }
-        let tls = TlsConfig::builder()
-            .provider(TlsProvider::NativeTls)
-            .root_certs(RootCerts::PlatformVerifier)
-            .build();
-        let config = ureq::Agent::config_builder()
-            .tls_config(tls)
-            .proxy(None)
-            .http_status_as_error(false)
-            .max_redirects(0);
         Ok(Some(Client {
-            agent: config.timeout_global(Some(TIMEOUT)).build().new_agent(),
+            agent: agent_config().timeout_global(Some(TIMEOUT)).build().new_agent(),
             urls,
             service: settings.service.clone().unwrap_or_else(|| group.to_owned()),
             token: settings.token.clone(),
@@ -78,13 +64,13 @@ impl Client {
 
     pub fn snapshot(&mut self, topic: &str) -> Result<Snapshot, String> {
         let service = self.service.clone();
-        self.get(&format!("snapshot?topic={}", encode(topic)), |reply| {
+        self.get(&format!("snapshot?topic={}", escape(topic)), |reply| {
             Snapshot::parse(reply, &service, topic)
         })
     }
 
     pub fn sandbox(&mut self, name: &str) -> Result<Sandbox, String> {
-        self.get(&format!("sandboxes/{}", encode(name)), |reply| serde_json::from_slice(reply).ok())
+        self.get(&format!("sandboxes/{}", escape(name)), |reply| serde_json::from_slice(reply).ok())
     }
 
     /// A name may be claimed a moment after its consumer starts. An id that has ended never comes back.
@@ -108,7 +94,7 @@ impl Client {
 
     fn get<T>(&mut self, path: &str, parse: impl FnOnce(&[u8]) -> Option<T>) -> Result<T, String> {
         let mut request =
-            self.agent.get(format!("{}/v1/services/{}/{path}", self.urls[0], encode(&self.service)));
+            self.agent.get(format!("{}/v1/services/{}/{path}", self.urls[0], escape(&self.service)));
         if let Some(token) = &self.token {
             request = request.header("authorization", format!("Bearer {token}"));
         }
