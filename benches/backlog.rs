@@ -19,11 +19,19 @@ pub struct Backlog {
     /// Each adds 32 bytes that do not compress to a row of about 250.
     pub digests: u32,
     pub metadata_share: f64,
+    /// SQL, in which `n` is the row's number in its transaction.
+    pub metadata: &'static str,
     pub topics: u32,
 }
 
-pub const USUAL: Backlog =
-    Backlog { rows: 1_000_000, rows_per_transaction: 100, digests: 5, metadata_share: 0.1, topics: 1 };
+pub const USUAL: Backlog = Backlog {
+    rows: 1_000_000,
+    rows_per_transaction: 100,
+    digests: 5,
+    metadata_share: 0.1,
+    metadata: "jsonb_build_object('routing-key', 'k7', 'tenant', 'acme')",
+    topics: 1,
+};
 
 pub fn rig() -> Rig {
     let rig = Rig::with(&[
@@ -41,18 +49,20 @@ pub fn rig() -> Rig {
 impl Backlog {
     /// What each topic's name ends in.
     pub fn kinds(&self) -> Vec<String> {
-        (0..self.topics).map(|number| format!("account{number}")).collect()
+        (0..self.topics)
+            .map(|number| if number == 0 { "account".into() } else { format!("account{number}") })
+            .collect()
     }
 
     /// One transaction.
     pub fn insert(&self) -> String {
-        let Backlog { rows_per_transaction, digests, metadata_share, topics, .. } = self;
+        let Backlog { rows_per_transaction, digests, metadata_share, metadata, topics, .. } = self;
         format!(
             "INSERT INTO outbox (aggregatetype, aggregateid, payload, metadata) \
-             SELECT 'account' || floor(random() * {topics}), 'account-' || floor(random() * 10000), \
+             SELECT concat('account', nullif(floor(random() * {topics}), 0)), 'account-' || floor(random() * 10000), \
                jsonb_build_object('at', extract(epoch FROM clock_timestamp()), 'note', repeat('paid in full ', 12), \
                  'proof', (SELECT string_agg(md5(random()::text), '') FROM generate_series(n, n + {digests} - 1))), \
-               CASE WHEN random() < {metadata_share} THEN jsonb_build_object('routing-key', 'k7', 'tenant', 'acme') END \
+               CASE WHEN random() < {metadata_share} THEN {metadata} END \
              FROM generate_series(1, {rows_per_transaction}) n"
         )
     }
@@ -88,6 +98,11 @@ pub fn receive(consumer: &BaseConsumer) {
     consumer.poll(TIMEOUT).expect("a record").unwrap();
 }
 
+/// The outbox's one topic holds each of its rows once.
+pub fn assert_complete(rig: &Rig) {
+    assert_eq!(Tally::of_topics(rig.kafka, &[rig.topic("account")]), Tally::of_table(&rig.pg, "true"));
+}
+
 /// Of some rows: their count, the sum of their ids, and the bytes of their payloads.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Tally([u64; 3]);
@@ -100,8 +115,9 @@ impl Tally {
 
     /// It panics at an id that comes twice.
     pub fn of_topics(kafka: &Kafka, topics: &[String]) -> Tally {
+        let partitions = kafka.partition_count(&topics[0]);
         let (consumer, mut open) =
-            (follower(kafka, topics, PARTITIONS, true), topics.len() * PARTITIONS as usize);
+            (follower(kafka, topics, partitions, true), topics.len() * partitions as usize);
         let (mut seen, Tally([mut count, mut ids, mut bytes])) = (Vec::new(), Tally::default());
         while open > 0 {
             match consumer.poll(TIMEOUT).expect("the end of the topics") {

@@ -67,6 +67,7 @@ pub fn outage(report: &mut Report) {
     proxy.set(Weather::Clear);
     wait_for("the rest", || bridge.published() == ROWS);
     report.at_most("Peak MB for one transaction of 1M rows", bridge.peak_memory_mb(), 64.0);
+    backlog::assert_complete(&rig);
 }
 
 /// `verify` on 1M rows, and then on 10M.

@@ -5,7 +5,6 @@ use crate::report::{Report, Sample, rounds};
 use crate::rig::{Kit, RouteMap};
 
 const ROWS: u64 = 1_000_000;
-const KEYS: u32 = 100;
 
 pub fn compare(report: &mut Report) {
     report.row(["Records", "Kit", "Plain, thousands a second", "Gated"]);
@@ -14,14 +13,9 @@ pub fn compare(report: &mut Report) {
         let (map, bridge) = (RouteMap::start(&rig, PARTITIONS, 1, &[]), rig.start());
         // The baseline owns every record, so that both consumers do the same work.
         (0..20).for_each(|number| drop(map.create(&format!("pr-{number}"), &format!("other{number}"))));
-        let insert =
-            Backlog { rows_per_transaction: ROWS, metadata_share: f64::from(is_tagged), ..USUAL }.insert();
-        let baggage = format!("jsonb_build_object('baggage', 'tenant=acme,routing-key=k' || n % {KEYS})");
-        rig.pg.execute(
-            &insert
-                .replace("'account' || floor(random() * 1)", "'account'")
-                .replace("jsonb_build_object('routing-key', 'k7', 'tenant', 'acme')", &baggage),
-        );
+        let metadata = "jsonb_build_object('baggage', 'tenant=acme,routing-key=k' || n % 100)";
+        Backlog { rows_per_transaction: ROWS, metadata_share: f64::from(is_tagged), metadata, ..USUAL }
+            .write(&rig.pg);
         rig.catch_up();
         drop(bridge);
         for kit in [Kit::Rust, Kit::Python, Kit::Java] {

@@ -64,7 +64,7 @@ pub fn compare(report: &mut Report) {
 
 /// With a new connector, which is the only one that runs.
 fn measure(rig: &Rig, worker: &Worker, tuning: Option<Tuning>, loads: &[(u32, u32)]) -> Vec<Sample> {
-    let topics = [rig.topic("account0")];
+    let topics = [rig.topic("account")];
     rig.kafka.create_topics(&topics, PARTITIONS);
     rig.pg.execute("TRUNCATE outbox");
     let bridge = tuning.is_none().then(|| rig.start());

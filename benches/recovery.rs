@@ -51,6 +51,7 @@ pub fn restart(report: &mut Report) {
         producer.commit_transaction(TIMEOUT).unwrap();
     }
     report.at_most("The same behind 1M checkpoints", slowest(), 1.0);
+    backlog::assert_complete(&rig);
 }
 
 /// From `kill -9` of the publishing instance to a consumer's receipt of the standby's first event.
@@ -70,5 +71,6 @@ pub fn takeover(report: &mut Report) {
         slowest = slowest.max(began.elapsed().as_secs_f64());
     }
     drop(active);
+    backlog::assert_complete(&rig);
     report.at_most("Seconds to a standby's first event, slowest of 10", slowest, 1.0);
 }

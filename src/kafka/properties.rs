@@ -30,11 +30,12 @@ const ALIASES: [(&str, &str); 9] = [
     ("max.partition.fetch.bytes", "fetch.message.max.bytes"),
 ];
 
+/// A commit cuts this short, so it adds no latency.
+const LINGER_MS: usize = 500;
+
 /// Defaults that a user may change.
-const PRODUCER_DEFAULTS: [(&str, &str); 9] = [
+const PRODUCER_DEFAULTS: [(&str, &str); 8] = [
     ("compression.type", "lz4"),
-    // A commit cuts this short, so it adds no latency.
-    ("linger.ms", "500"),
     ("batch.size", "524288"),
     ("message.max.bytes", "8388608"),
     ("max.in.flight", "5"),
@@ -179,7 +180,11 @@ impl Settings {
     pub(super) fn producer_config(&self, batch_bytes: usize) -> ClientConfig {
         let mut config = self.client_config();
         let timeout_ms = self.transaction_timeout().as_millis().to_string();
-        for (name, value) in PRODUCER_DEFAULTS.into_iter().chain([("message.timeout.ms", &*timeout_ms)]) {
+        // librdkafka wants it below the messages' time-out, of which zero means none.
+        let limit = Some(self.number("message.timeout.ms")).filter(|ms| *ms > 0);
+        let linger_ms = LINGER_MS.min(limit.unwrap_or(self.number("transaction.timeout.ms")) / 2).to_string();
+        let derived = [("message.timeout.ms", &*timeout_ms), ("linger.ms", &*linger_ms)];
+        for (name, value) in PRODUCER_DEFAULTS.into_iter().chain(derived) {
             if config.get(name).is_none() {
                 config.set(name, value);
             }

@@ -3,11 +3,16 @@
 //! rdkafka's own producer looks its topic up under a client-wide lock for each record, polls for
 //! 100 ms in every flush, and cannot watch requests. This one keeps topic handles, waits on
 //! librdkafka's own condition, and watches `EndTxn` requests.
+//!
+//! A broker refuses to add partitions to a transaction while it still writes the markers of the last,
+//! which takes a millisecond or two. librdkafka then waits a fixed 20 ms, unless its timer is already
+//! set. So each answer sets that timer to 1 ms first. That changes when the request is repeated, and
+//! nothing else: with no partition left to add, the timer does nothing.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{self, NonNull};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 
 use rdkafka::ClientConfig;
 use rdkafka::bindings::{self as sys, rd_kafka_vtype_t as Field};
@@ -21,8 +26,16 @@ use crate::kafka::context::Context;
 use crate::kafka::error::cannot_create;
 
 const INIT_PRODUCER_ID: i16 = 22;
+const ADD_PARTITIONS_TO_TXN: i16 = 24;
 const END_TXN: i16 = 26;
+/// In one transaction. Past that the coordinator is in trouble, and gets librdkafka's own pauses.
+const MAX_HURRIED_ANSWERS: u32 = 64;
 const INTERCEPTOR: &CStr = c"outfall";
+
+unsafe extern "C" {
+    /// It is not in librdkafka's public header, so Cargo.toml pins the version. Any thread may call it.
+    fn rd_kafka_txn_schedule_register_partitions(client: *mut sys::rd_kafka_t, backoff_ms: c_int);
+}
 
 pub struct Native {
     client: Client<Context>,
@@ -32,13 +45,14 @@ pub struct Native {
     requests: Box<RequestWatch>,
 }
 
-/// Flags and not a count, since librdkafka reports one answer twice.
+/// librdkafka reports each answer twice.
 #[derive(Default)]
 struct RequestWatch {
     /// These two are about `EndTxn`.
     is_awaited: AtomicBool,
     was_unanswered: AtomicBool,
     has_asked_for_id: AtomicBool,
+    hurried_answers: AtomicU32,
 }
 
 // SAFETY: librdkafka's handles may be used from any thread.
@@ -269,7 +283,7 @@ unsafe extern "C" fn on_request(
 }
 
 unsafe extern "C" fn on_response(
-    _: *mut sys::rd_kafka_t,
+    client: *mut sys::rd_kafka_t,
     _: c_int,
     _: *const c_char,
     _: i32,
@@ -284,7 +298,16 @@ unsafe extern "C" fn on_response(
     // SAFETY: this is the watch that `Native::new` registered.
     let watch = unsafe { &*watch.cast::<RequestWatch>() };
     match (api, error) {
-        (END_TXN, NO_ERROR) => watch.is_awaited.store(false, SeqCst),
+        (END_TXN, NO_ERROR) => {
+            watch.is_awaited.store(false, SeqCst);
+            watch.hurried_answers.store(0, SeqCst);
+        }
+        (ADD_PARTITIONS_TO_TXN, NO_ERROR)
+            if watch.hurried_answers.fetch_add(1, SeqCst) < MAX_HURRIED_ANSWERS =>
+        {
+            // SAFETY: the client is live while it calls this, and has transactions if it sent that request.
+            unsafe { rd_kafka_txn_schedule_register_partitions(client, 1) }
+        }
         (INIT_PRODUCER_ID, NO_ERROR) => watch.has_asked_for_id.store(true, SeqCst),
         _ => {}
     }
