@@ -7,7 +7,8 @@ kind: Deployment
 metadata:
   name: billing-pr-12
 spec:
-  # One pod holds the claim, and the old one must let go before the new one takes it.
+  # One pod holds the claim, and in a rollout the old one must let go before the new one takes it. After an
+  # eviction the two overlap, so `billing` may join the claim that is ending. It must then exit, to be restarted.
   replicas: 1
   strategy:
     type: Recreate

@@ -164,8 +164,9 @@ impl Churn<'_> {
             let goal = self.started.load(SeqCst) + count;
             wait_for("more sandboxes", || self.started.load(SeqCst) >= goal || self.is_over());
         };
-        let mut baselines = start(0);
+        let (mut baselines, mut rounds) = (start(0), 0);
         for round in (0..).take_while(|_| !self.is_over()) {
+            rounds += 1;
             let_pass(2);
             match round % 5 {
                 0 => {
@@ -185,6 +186,7 @@ impl Churn<'_> {
                 }
             }
         }
+        assert!(rounds >= 4, "not every kind of fault has happened");
         baselines
     }
 

@@ -175,6 +175,11 @@ fn exec_ends_its_sandbox_however_it_ends_itself() {
     running.terminate().succeeds().says(&["its group is deleted"]);
     assert_eq!(Driver::read(&output).len(), 1);
 
+    let unfinished = exec("3s", &["/bin/sleep", "60"]);
+    unfinished.wait_for_log("open until");
+    map.sandbox("release pr-1").succeeds();
+    unfinished.finish().exits(1).says(&["stopped before its end"]);
+
     exec("2s", &["/bin/sleep", "60"]).wait_for_log("open until");
     wait_for_no_sandbox(&map);
 }

@@ -23,7 +23,7 @@ pub async fn serve(arguments: Serve, settings: &WorkerSettings) -> Result<Exit, 
     let (map, mut signals) = (Arc::new(RouteMap::new(database, kafka)), Signals::catch()?);
     let work = async {
         match map.check().await {
-            Err(fault) if fault.class == Class::NeedsPerson => return Err(fault),
+            Err(fault) if fault.class == Class::NeedsPerson => return Err(fault.without_file(routes::RIGHTS)),
             Err(fault) => tracing::warn!(code = fault.code.name(), "not ready yet: {fault}"),
             Ok(()) => {}
         }

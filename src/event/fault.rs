@@ -124,6 +124,15 @@ impl Fault {
         self.at(position)
     }
 
+    /// For a command that has no connector file, and so no `outfall policy` of it. `rights` says where they are listed.
+    pub fn without_file(mut self, rights: &str) -> Fault {
+        if let Some((before, _)) = self.fix.split_once(&format!("`outfall policy {}", Self::FILE)) {
+            let sql = if before.ends_with("output of ") { "`outfall sql`. " } else { "" };
+            self.fix = format!("{before}{sql}{rights}");
+        }
+        self
+    }
+
     pub fn for_file(mut self, file: &str) -> Fault {
         self.fix = self.fix.replace(Self::FILE, &super::text::shell_word(file));
         self

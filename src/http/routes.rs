@@ -75,7 +75,7 @@ async fn answer<T: Serialize>(
     .await
     {
         Ok(value) => return Json(value).into_response(),
-        Err(fault) => fault,
+        Err(fault) => fault.without_file(crate::routes::RIGHTS),
     };
     let status = match fault.code {
         Code::File => StatusCode::BAD_REQUEST,

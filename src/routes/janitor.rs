@@ -37,7 +37,7 @@ pub(super) struct Complaints(Option<Instant>);
 
 impl Complaints {
     pub fn note(&mut self, map: &RouteMap, outcome: Result<(), Fault>) {
-        let Err(fault) = outcome else { return };
+        let Err(fault) = outcome.map_err(|fault| fault.without_file(super::RIGHTS)) else { return };
         map.counts.failed_chores.fetch_add(1, Relaxed);
         if self.0.is_none_or(|at| at.elapsed() >= REMINDER_INTERVAL) {
             tracing::warn!(code = fault.code.name(), "retrying: {fault}");

@@ -37,6 +37,7 @@ use crate::kafka::{self, Consumer, Isolation};
 use crate::postgres::Conninfo;
 use crate::postgres::routes::{Store, Stored};
 
+pub const RIGHTS: &str = "docs/sandboxes.md lists the route map's rights.";
 const MAX_SERVICES: usize = 10_000;
 const MAX_CONFLICTS: usize = 50;
 
@@ -134,7 +135,7 @@ impl RouteMap {
             return Err(Fault::new(
                 Code::Claim,
                 cause,
-                "Give consumers a fixed OUTFALL_SERVICE, and restart it.",
+                "Give consumers a fixed OUTFALL_SERVICE, delete the unused rows of outfall.services, and restart it.",
             ));
         }
         Ok(services.entry(name.to_owned()).or_default().clone())

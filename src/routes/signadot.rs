@@ -6,16 +6,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::Deserialize;
 
 use super::janitor::Complaints;
 use super::remote::Remote;
 use super::{Creation, Release, RouteMap, Sandbox, State, now, require_service};
-use crate::event::Fault;
+use crate::event::{Code, Fault};
 
 const INTERVAL: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 pub const TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Signadot {
@@ -51,22 +52,26 @@ struct Named {
 /// Keys, by service and sandbox.
 type Wanted = BTreeMap<(String, String), BTreeSet<String>>;
 
+/// For each sandbox that could not be made: since when, and when it is tried next. Each try may leave an
+/// ended sandbox in the ledger for a week, so the pauses double.
+type Setbacks = BTreeMap<(String, String), (Instant, Instant)>;
+
 impl Signadot {
     /// Never ends.
     pub async fn mirror(self, map: Arc<RouteMap>) {
-        let mut complaints = Complaints::default();
+        let (mut complaints, mut setbacks) = (Complaints::default(), Setbacks::new());
         loop {
-            complaints.note(&map, self.round(&map).await);
+            complaints.note(&map, self.round(&map, &mut setbacks).await);
             tokio::time::sleep(INTERVAL).await;
         }
     }
 
-    async fn round(&self, map: &RouteMap) -> Result<(), Fault> {
+    async fn round(&self, map: &RouteMap, setbacks: &mut Setbacks) -> Result<(), Fault> {
         let Some(_lead) = map.store.lead().await? else { return Ok(()) };
         let reply: Reply = self.server.call("/api/v1/workloads/routing-rules".into(), None).await?;
         if reply.routing_rules.is_none() && !reply.rest.is_empty() {
             return Err(Fault::new(
-                crate::event::Code::RouteMapUnavailable,
+                Code::RouteMapUnavailable,
                 "Signadot's reply holds no routing rules",
                 "Check --signadot.",
             ));
@@ -81,9 +86,14 @@ impl Signadot {
             };
             outcome = outcome.and(step);
         }
+        setbacks.retain(|which, _| wanted.contains_key(which));
         let known = map.store.services(None).await?;
         for ((service, name), keys) in wanted.into_iter().filter(|((service, _), _)| known.contains(service))
         {
+            let which = (service.clone(), name.clone());
+            if setbacks.get(&which).is_some_and(|(_, next)| Instant::now() < *next) {
+                continue;
+            }
             let create = async {
                 let topics: BTreeSet<_> = map.ledger(&service).await?.seals.into_keys().collect();
                 if !topics.is_empty() {
@@ -96,7 +106,12 @@ impl Signadot {
                 }
                 Ok(())
             };
-            outcome = outcome.and(create.await);
+            let created: Result<(), Fault> = create.await;
+            if created.as_ref().is_err_and(|fault| fault.code != Code::Claim) {
+                let (since, next) = setbacks.entry(which).or_insert((Instant::now(), Instant::now()));
+                *next = Instant::now() + since.elapsed().min(LONGEST_PAUSE);
+            }
+            outcome = outcome.and(created);
         }
         outcome
     }

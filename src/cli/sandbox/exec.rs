@@ -34,16 +34,17 @@ pub async fn run(client: &Client, create: &Create, drain: u32, command: &[OsStri
                 return Err(Fault::new(Code::File, cause, "Correct the command after --.").into());
             }
         };
-    let status = tokio::select! {
-        status = child.wait() => status.ok(),
-        () = keep_alive(client, &sandbox, create.ttl) => None,
-        () = signals.next() => None,
+    let (status, was_taken) = tokio::select! {
+        status = child.wait() => (status.ok(), false),
+        () = keep_alive(client, &sandbox, create.ttl) => (None, true),
+        () = signals.next() => (None, false),
     };
     let drained = async {
         client.release(&sandbox.service, &sandbox.id, drain).await?;
         client.wait_for(&sandbox, State::Closing, Duration::from_secs(drain.into()) + CLOSING_TIMEOUT).await
     };
     let drained = tokio::select! { drained = drained => Some(drained), () = signals.next() => None };
+    let status = status.or_else(|| child.try_wait().ok()?.filter(|_| was_taken));
     stop(&mut child).await;
     drained.transpose()?;
     let standing = tokio::select! {
@@ -52,9 +53,13 @@ pub async fn run(client: &Client, create: &Create, drain: u32, command: &[OsStri
     };
     // Standard output is the command's.
     tell(&if client.is_json { format!("{}\n", json!(standing)) } else { report(&standing) });
-    Ok(match status.filter(|status| !status.success()) {
-        Some(status) => Exit::Passed(code_of(status)),
-        None => exit_of(&standing),
+    Ok(match status {
+        Some(status) if !status.success() => Exit::Passed(code_of(status)),
+        None if was_taken => {
+            tell("The command was stopped before its end, since its sandbox had expired or been released.\n");
+            Exit::Failed
+        }
+        _ => exit_of(&standing),
     })
 }
 
