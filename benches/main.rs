@@ -6,6 +6,7 @@ mod debezium;
 mod drain;
 mod footprint;
 mod gates;
+mod lanes;
 mod latency;
 mod meter;
 mod recovery;
@@ -20,7 +21,7 @@ use report::Report;
 
 type Benchmark = fn(&mut Report);
 
-const ALL: [(&str, Benchmark); 14] = [
+const ALL: [(&str, Benchmark); 15] = [
     ("drain", drain::usual),
     ("single-rows", drain::single_rows),
     ("one-transaction", drain::one_transaction),
@@ -30,6 +31,7 @@ const ALL: [(&str, Benchmark); 14] = [
     ("ten-million", drain::ten_million),
     ("latency", latency::compare),
     ("gates", gates::compare),
+    ("lanes", lanes::compare),
     ("idle", footprint::idle),
     ("memory", footprint::outage),
     ("verify", footprint::verify),

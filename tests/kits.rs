@@ -8,23 +8,58 @@ use crate::rig::*;
 /// Each kit gets a module of the same tests.
 macro_rules! for_each_kit {
     ($($test:ident),*) => {
-        for_each_kit!(@ rust Rust $($test)*);
-        for_each_kit!(@ python Python $($test)*);
-        for_each_kit!(@ java Java $($test)*);
-        for_each_kit!(@ spring Spring $($test)*);
+        for_each_kit!([rust Rust, python Python, java Java, spring Spring]: $($test),*);
     };
-    (@ $module:ident $kit:ident $($test:ident)*) => {
+    ([$module:ident $kit:ident $(, $modules:ident $kits:ident)*]: $($test:ident),*) => {
         mod $module {
             $(#[test] fn $test() { super::$test(crate::rig::Kit::$kit) })*
         }
+        for_each_kit!([$($modules $kits),*]: $($test),*);
     };
+    ([]: $($test:ident),*) => {};
 }
+pub(crate) use for_each_kit;
 
 for_each_kit!(
     a_key_travels_two_hops_and_untagged_traffic_reaches_only_baselines,
     only_tagged_records_wait_for_the_route_map_and_skipped_ones_are_committed,
     without_a_route_map_a_baseline_passes_all_and_a_sandbox_does_not_start
 );
+
+#[test]
+fn in_java_another_versions_record_need_not_be_readable() {
+    let rig = Rig::new();
+    let map = RouteMap::start(&rig, 1, 1, &[]);
+    map.create("pr-1", "k7");
+    let bank = Bank::on(&rig, &rig.name, &map.topic, serde_json::json!({}));
+    for (value, key) in [("ok", "-"), ("changed", "k7"), ("ok", "free"), ("broken", "free")] {
+        bank.send(None, value, 0, &[("routing-key", key)]);
+    }
+    let two_bytes = ("DRIVER_DESERIALIZER", "org.apache.kafka.common.serialization.ShortDeserializer");
+    let Driver { process, output } = map.consume(Kit::Java, "", &[two_bytes]);
+    process.finish().exits(1).says(&["RecordDeserializationException", "offset 3"]);
+    assert_eq!(Driver::read(&output), [(0, 0, "-".into()), (0, 2, "free".into())]);
+}
+
+#[test]
+fn a_header_name_that_is_not_utf8_is_read_or_named() {
+    use rdkafka::bindings::{rd_kafka_header_add, rd_kafka_headers_t};
+    use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
+    let rig = Rig::new();
+    let (map, headers) = (RouteMap::start(&rig, 1, 1, &[]), rdkafka::message::OwnedHeaders::new());
+    let list: *const rd_kafka_headers_t = std::ptr::from_ref(headers.as_borrowed()).cast();
+    // SAFETY: borrowed headers are librdkafka's list itself, and both texts come with their lengths.
+    unsafe { rd_kafka_header_add(list.cast_mut(), b"\xff".as_ptr().cast(), 1, b"v".as_ptr().cast(), 1) };
+    let producer: BaseProducer = rig.kafka.config().create().unwrap();
+    let record = BaseRecord::<str, _>::to(&map.topic).payload("{}").headers(outfall_kit::stamp(headers));
+    producer.send(record).map_err(|(error, _)| error).unwrap();
+    producer.flush(std::time::Duration::from_secs(30)).unwrap();
+    let [rust, java, python] = [Kit::Rust, Kit::Java, Kit::Python]
+        .map(|kit| map.consume_as(kit, [&format!("{}-{kit:?}", rig.name), &map.topic, ""], &[]));
+    rust.handles(&["-"]);
+    java.handles(&["-"]);
+    python.process.finish().exits(1).says(&["[0] @0 has a header whose name is not UTF-8"]);
+}
 
 fn a_key_travels_two_hops_and_untagged_traffic_reaches_only_baselines(kit: Kit) {
     let mut rig = Rig::new();

@@ -105,7 +105,7 @@ fn a_request_that_cannot_be_met_is_refused() {
         ("", "--format acl --consumer *", "does not name one group"),
         ("", "--format acl --principal User:*", "does not name one group"),
         ("", "--format acl --topic a*", "is not a topic's name"),
-        ("", "--format postgres --consumer billing", "needs no right"),
+        ("", "--format acl --consumer billing --dead-letter-topic a*", "is not a topic's name"),
         ("", "--format yaml", "postgres, acl, iam"),
         ("transactional_id = '${env:NO_ID}'", "--format acl", "\"NO_ID\", which is not set"),
     ] {

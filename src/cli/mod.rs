@@ -1,6 +1,7 @@
 //! Arguments, terminal output and exit status. Results go to stdout, and everything else to stderr.
 
 mod arguments;
+mod inbox;
 mod letters;
 mod policy;
 mod repair;
@@ -138,6 +139,7 @@ async fn dispatch(command: Command, settings: &WorkerSettings) -> Result<Exit, S
         Command::Recover(recover) => repair::recover(recover).await,
         Command::Routes(Routes::Serve(serve)) => routes::serve(serve, settings).await,
         Command::Sandbox(sandbox) => sandbox::run(sandbox, settings).await,
+        Command::Inbox(command) => inbox::run(command).await,
         Command::Drop(changing) => repair::drop(&changing).await,
     }
 }

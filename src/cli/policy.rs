@@ -7,9 +7,22 @@ use crate::event::{Code, Fault};
 use crate::ops::policy::{Request, Role, policy};
 
 pub fn run(arguments: Policy) -> Result<Exit, Stop> {
-    let Policy { path, format, consumer, operator, topic, principal, cluster_arn, db_resource_id } =
-        arguments;
-    let role = consumer.map_or(if operator { Role::Operator } else { Role::Connector }, Role::Consumer);
+    let Policy {
+        path,
+        format,
+        consumer,
+        dead_letter_topic,
+        operator,
+        topic,
+        principal,
+        cluster_arn,
+        db_resource_id,
+    } = arguments;
+    let role = match consumer {
+        Some(group) => Role::Consumer { group, dead_letter_topic, repairs: operator },
+        None if operator => Role::Operator,
+        None => Role::Connector,
+    };
     let request = Request { format, role, topics: topic, principal, cluster: cluster_arn, db_resource_id };
     // Those who grant rights seldom have the secrets, and most policies do not depend on them.
     let policy = config::load_without_secrets(&path).map(|connector| policy(&connector, &request));

@@ -141,7 +141,7 @@ pub fn is_confirmed(name: &str) -> bool {
     if !std::io::stdin().is_terminal() {
         return false;
     }
-    tell(&format!("To go ahead, type the connector's name, {}: ", quoted(name)));
+    tell(&format!("To go ahead, type {}: ", quoted(name)));
     let mut line = String::new();
     std::io::stdin().lock().take(1024).read_line(&mut line).is_ok() && line.trim() == name
 }

@@ -7,6 +7,7 @@ mod conninfo;
 pub mod digests;
 mod error;
 mod frames;
+pub mod inbox;
 pub mod letters;
 mod link;
 mod login;

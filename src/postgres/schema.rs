@@ -36,13 +36,29 @@ pub const ROUTES: WorkTables = WorkTables {
     sql: include_str!("../../sql/007_routes.sql"),
 };
 
+/// A consumer's, whose kit is the run.
+pub const INBOX: WorkTables = WorkTables {
+    tables: &[
+        ("outfall.inbox", "INSERT", "SELECT, DELETE"),
+        ("outfall.entities", ALL, ""),
+        ("outfall.parked", ALL, ""),
+    ],
+    sql: include_str!("../../sql/008_inbox.sql"),
+};
+/// The same, for a reader that lets Postgres name any right that it lacks.
+pub const INBOX_FORMAT: WorkTables = WorkTables {
+    tables: &[("outfall.inbox", "", ""), ("outfall.entities", "", ""), ("outfall.parked", "", "")],
+    ..INBOX
+};
+
 const FORMAT: u32 = 1;
 /// Two connectors may need the schema at the same moment.
 const LOCK: &str = "SELECT pg_advisory_xact_lock(1869968486, -1)";
 
 /// Every migration, in order.
 pub fn all() -> String {
-    [SCHEMA, OUTBOX, CHECKPOINTS.sql, BACKFILL.sql, DEAD_LETTERS.sql, CLEANUP.sql, ROUTES.sql].join("\n")
+    [SCHEMA, OUTBOX, CHECKPOINTS.sql, BACKFILL.sql, DEAD_LETTERS.sql, CLEANUP.sql, ROUTES.sql, INBOX.sql]
+        .join("\n")
 }
 
 /// The tables of one migration.

@@ -18,6 +18,10 @@ config = {
     "topic.metadata.refresh.interval.ms": 1000,
     "fetch.queue.backoff.ms": 10,
 }
+if "DRIVER_BANK" in os.environ:
+    import bank
+
+    sys.exit(bank.main(config, topic, output))
 wanted, count, began = int(os.environ.get("DRIVER_COUNT", 0)), 0, 0.0
 forward, database = os.environ.get("DRIVER_FORWARD"), os.environ.get("DRIVER_DATABASE")
 producer = StampingProducer({"bootstrap.servers": brokers}) if forward else None

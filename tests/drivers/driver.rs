@@ -1,5 +1,7 @@
 //! The Rust kit, and a gate without seals to set it against.
 
+mod bank;
+
 use std::error::Error;
 use std::io::Write;
 use std::sync::{Arc, Mutex};
@@ -36,7 +38,12 @@ async fn main() -> Outcome {
         .set("heartbeat.interval.ms", "500")
         .set("topic.metadata.refresh.interval.ms", "1000")
         .set("fetch.queue.backoff.ms", "10");
-    if let Some(count) = variable("DRIVER_COUNT") {
+    tracing_subscriber::fmt().with_max_level(tracing::Level::WARN).with_writer(std::io::stderr).init();
+    if let Some(setup) = variable("DRIVER_BANK") {
+        return bank::main(serde_json::from_str(&setup)?, config, topic, output)
+            .await
+            .map_err(|error| error as _);
+    } else if let Some(count) = variable("DRIVER_COUNT") {
         return parse_all(config, topic, count.parse()?).await;
     } else if variable("DRIVER_GATE").as_deref() == Some("polling") {
         return poll_claims(config, group, topic, output).await;

@@ -143,6 +143,16 @@ impl Kafka {
             .collect()
     }
 
+    /// Those that have been given partitions.
+    pub fn members(&self, group: &str) -> usize {
+        let list = self.consumer("read_committed").fetch_group_list(Some(group), TIMEOUT).unwrap();
+        list.groups()
+            .iter()
+            .filter(|group| group.state() == "Stable")
+            .map(|group| group.members().len())
+            .sum()
+    }
+
     pub fn committed(&self, group: &str, topic: &str, partition: i32) -> Option<i64> {
         let (consumer, mut wanted): (BaseConsumer, _) =
             (self.config().set("group.id", group).create().unwrap(), TopicPartitionList::new());

@@ -2,6 +2,7 @@
 //! One Kafka broker serves them all, under names of their own.
 
 pub mod aws;
+mod bank;
 mod bridge;
 mod certificates;
 mod checker;
@@ -15,11 +16,12 @@ mod writers;
 
 use std::path::PathBuf;
 
+pub use bank::{BOOKS, Bank};
 pub use bridge::{Bridge, Finished, MARKER, outfall};
 pub use certificates::Certificate;
 pub use checker::Findings;
 pub use kafka::{Kafka, Record, java_partition};
-pub use machine::{command, free_port, new_folder, servers, wait_for};
+pub use machine::{command, free_port, new_folder, servers, wait_for, wait_within};
 pub use postgres::Postgres;
 pub use proxy::{Api, Proxy, Verdict, Weather};
 pub use routes::{Driver, Kit, RouteMap, python};

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{LazyLock, Mutex, Once};
+use std::sync::{Mutex, Once};
 use std::time::Duration;
 
 use rdkafka::message::{Header, OwnedHeaders};
@@ -51,38 +51,50 @@ pub fn python(script: &str) -> Command {
     python
 }
 
+fn rust(example: &str) -> Command {
+    static BUILT: Once = Once::new();
+    let profile = if cfg!(debug_assertions) { "dev" } else { "release" };
+    BUILT.call_once(|| {
+        drop(run(command(env!("CARGO"))
+            .args(["build", "-q", "--examples", "--profile", profile])
+            .current_dir(ROOT)))
+    });
+    let path = Path::new(env!("CARGO_BIN_EXE_outfall")).with_file_name("examples").join(example);
+    let mut program = command(path.to_str().unwrap());
+    program.env_clear();
+    program
+}
+
+/// A class, or a source file.
+fn java(main: &str) -> Command {
+    build_kits();
+    let (mut java, target) = (command("java"), format!("{ROOT}/tests/drivers/java/target"));
+    java.env_clear().envs(std::env::var("PATH").map(|path| ("PATH", path)));
+    if cfg!(debug_assertions) {
+        java.args(["-Xmx128m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]);
+    }
+    java.args(["-cp", &format!("{target}/classes:{target}/dependency/*"), main]);
+    java
+}
+
 impl Kit {
     pub const ALL: [Kit; 4] = [Kit::Rust, Kit::Python, Kit::Java, Kit::Spring];
 
+    /// Its driver.
     pub fn command(self) -> Command {
-        static RUST: LazyLock<PathBuf> = LazyLock::new(|| {
-            let profile = if cfg!(debug_assertions) { "dev" } else { "release" };
-            run(command(env!("CARGO"))
-                .args(["build", "-q", "--example", "driver", "--profile", profile])
-                .current_dir(ROOT));
-            Path::new(env!("CARGO_BIN_EXE_outfall")).with_file_name("examples/driver")
-        });
-        let java = |class: &str| {
-            build_kits();
-            let (mut java, target) = (command("java"), format!("{ROOT}/tests/drivers/java/target"));
-            java.env_clear().envs(std::env::var("PATH").map(|path| ("PATH", path)));
-            java.args(if cfg!(debug_assertions) {
-                &["-Xmx128m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"][..]
-            } else {
-                &[]
-            });
-            java.args(["-cp", &format!("{target}/classes:{target}/dependency/*"), class]);
-            java
-        };
         match self {
-            Kit::Rust => {
-                let mut driver = command(RUST.to_str().unwrap());
-                driver.env_clear();
-                driver
-            }
+            Kit::Rust => rust("driver"),
             Kit::Python => python("driver.py"),
             Kit::Java => java("drivers.Plain"),
             Kit::Spring => java("drivers.Spring"),
+        }
+    }
+
+    pub fn example(self) -> Command {
+        match self {
+            Kit::Rust => rust("balances"),
+            Kit::Python => python("../../clients/python/examples/balances.py"),
+            Kit::Java | Kit::Spring => java(&format!("{ROOT}/clients/java/examples/Balances.java")),
         }
     }
 }

@@ -7,7 +7,7 @@
     <version>0.1.0</version>
   </parent>
   <artifactId>outfall-kit</artifactId>
-  <description>Lets test versions of a Kafka consumer share its topics, with one owner for each record</description>
+  <description>The consumer's side of Outfall: an inbox, ordering by entity, dead letters, and sandboxes on a shared Kafka</description>
   <dependencies>
     <dependency>
       <groupId>org.apache.kafka</groupId>

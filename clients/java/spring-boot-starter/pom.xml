@@ -7,7 +7,7 @@
     <version>0.1.0</version>
   </parent>
   <artifactId>outfall-spring-boot-starter</artifactId>
-  <description>Gates every @KafkaListener, and stamps every KafkaTemplate</description>
+  <description>Gates every @KafkaListener, stamps every KafkaTemplate, and gives @Transactional listeners an inbox</description>
   <dependencies>
     <dependency>
       <groupId>dev.outfall</groupId>
@@ -24,6 +24,12 @@
       <groupId>org.springframework.kafka</groupId>
       <artifactId>spring-kafka</artifactId>
       <version>3.3.16</version>
+      <scope>provided</scope>
+    </dependency>
+    <dependency>
+      <groupId>org.springframework</groupId>
+      <artifactId>spring-jdbc</artifactId>
+      <version>6.2.19</version>
       <scope>provided</scope>
     </dependency>
   </dependencies>

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 from opentelemetry.context import attach, detach
-from outfall_kit import baggage, headers, stamp
+from outfall_kit import Event, GatedConsumer, Options, Processor, SetupError, baggage, headers, stamp
+from outfall_kit.letters import cause_of, headers_for
 from outfall_kit.snapshot import EMPTY, Snapshot
+from outfall_kit.window import Window
 
 
 def vectors(name):
@@ -64,3 +66,66 @@ def test_a_record_is_stamped_unless_it_has_a_key_of_its_own():
         assert stamp([("baggage", b"routing-key=mine")]) == [("baggage", b"routing-key=mine")]
     finally:
         detach(token)
+
+
+@each("window")
+def test_the_window_keeps_order_and_commits_only_what_is_done(case):
+    window, taken = Window(4, 100), {}
+    for step in case["steps"]:
+        match step:
+            case ["add", name, partition, offset, lane, size]:
+                window.add(("t", partition), offset, lane, size, name)
+            case ["skip", partition, offset]:
+                window.skip(("t", partition), offset)
+            case ["take", now, name]:
+                taken[name] = window.take(now)
+                assert (taken[name] and taken[name].task) == name, step
+            case ["finish", name]:
+                window.finish(taken.pop(name))
+            case ["delay", name, until]:
+                window.delay(taken.pop(name), until)
+            case ["revoke", partition]:
+                window.revoke([("t", partition)])
+            case ["forget"]:
+                window.forget_revoked()
+            case ["offsets", expected]:
+                assert {str(place[1]): offset for place, offset in window.offsets().items()} == expected
+            case [kind, expected]:
+                assert {"room": window.has_room, "running": window.is_revoked_job_running}[kind] == expected
+            case _:
+                pytest.fail(f"unknown step {step}")
+
+
+@each("letters")
+def test_a_dead_letter_has_its_headers_its_origin_and_the_error(case):
+    given, expected = ([(name, to_bytes(it)) for name, it in case[part]] for part in ("headers", "expected"))
+    event = Event("orders", 2, 17, 1000, None, None, given)
+    assert headers_for(event, "billing", case["sandbox"], 5, cause_of(case["error"])) == expected
+    assert cause_of("é" * 5000) == "é" * 1000
+
+
+def test_pauses_double_up_to_their_limit():
+    for failures, pause in vectors("letters")["pauses"]:
+        assert Options().pause_after(failures) == pytest.approx(pause / 1000)
+
+
+async def awaited(event):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("start", "words"),
+    [
+        (lambda: Options(workers=0), "workers must be at least 1"),
+        (lambda: Options(on_gap="drop"), "on_gap must be"),
+        (lambda: Options(gap_timeout=float("nan")), "gap_timeout"),
+        (lambda: Options(replays=True), "by the inbox"),
+        (lambda: Processor({}, ["t"], Options(dead_letter_topic="t")), "one of its own"),
+        (lambda: Processor({}, ["t"], Options(guard=True)).run(print), "Use run_in"),
+        (lambda: Processor({}, ["t"]).run(awaited), "nothing would await it"),
+        (lambda: GatedConsumer({"isolation.level": "read_uncommitted"}, ["t"]), "must be read_committed"),
+    ],
+)
+def test_a_consumer_that_would_go_wrong_does_not_start(start, words):
+    with pytest.raises(SetupError, match=words):
+        start()

@@ -4,24 +4,22 @@
 //! must wait is put back, and its partition is paused, so that nothing behind it can be stored.
 
 use std::collections::HashMap;
-use std::ffi::CStr;
 use std::fmt;
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt as _;
 use opentelemetry::context::FutureExt as _;
 use rdkafka::consumer::{Consumer, StreamConsumer};
-use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::error::KafkaError;
 use rdkafka::message::BorrowedMessage;
-use rdkafka::types::RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR as NO_ERROR;
-use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList, bindings};
+use rdkafka::{ClientConfig, Message, Offset};
 
 use crate::baggage;
 use crate::gate::{Decision, Gate, Settings, SetupError};
 use crate::headers::Members;
+use crate::subscription::{SEEK_TIMEOUT, headers, is_final, only, open_gate};
 
 const TICK: Duration = Duration::from_millis(20);
-const SEEK_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct GatedConsumer {
     inner: StreamConsumer,
@@ -50,27 +48,7 @@ impl GatedConsumer {
         topics: &[&str],
         settings: Settings,
     ) -> Result<GatedConsumer, Error> {
-        let refuse = |why: &str| Error::Setup(SetupError(why.into()));
-        if config
-            .get("isolation.level")
-            .is_some_and(|level| !level.trim().eq_ignore_ascii_case("read_committed"))
-        {
-            return Err(refuse(
-                "isolation.level must be read_committed, or aborted events are handled. Remove it.",
-            ));
-        }
-        let group = config.get("group.id").map(str::to_owned).or_else(|| settings.service.clone());
-        let group = group.ok_or_else(|| refuse("neither group.id nor OUTFALL_SERVICE is set. Set one."))?;
-        let (done, opened) = tokio::sync::oneshot::channel();
-        std::thread::spawn(move || done.send(Gate::open(&settings, &group)).is_ok());
-        let gate = opened.await.map_err(|_| refuse("the gate could not be opened"))?.map_err(Error::Setup)?;
-        let mut config = config.clone();
-        config.set("group.id", gate.group()).set("isolation.level", "read_committed");
-        config.set("enable.auto.commit", "true").set("enable.auto.offset.store", "false");
-        if gate.sandbox().is_some() {
-            // Its group is pinned, so this is only for new partitions. A release waits for its commits.
-            config.set("auto.offset.reset", "earliest").set("auto.commit.interval.ms", "200");
-        }
+        let (gate, config) = open_gate(config, settings).await.map_err(Error::Setup)?;
         let inner: StreamConsumer = config.create()?;
         inner.subscribe(topics)?;
         topics.iter().filter(|topic| !topic.starts_with('^')).for_each(|topic| gate.watch(topic));
@@ -150,43 +128,6 @@ impl GatedConsumer {
                 || self.inner.resume(&only(topic, *partition)).is_err()
         });
     }
-}
-
-fn only(topic: &str, partition: i32) -> TopicPartitionList {
-    let mut list = TopicPartitionList::new();
-    list.add_partition(topic, partition);
-    list
-}
-
-/// librdkafka gets over the others by itself.
-fn is_final(error: &KafkaError) -> bool {
-    use RDKafkaErrorCode::{AutoOffsetReset, GroupAuthorizationFailed, TopicAuthorizationFailed};
-    matches!(error, KafkaError::MessageConsumptionFatal(_))
-        || matches!(
-            error.rdkafka_error_code(),
-            Some(AutoOffsetReset | GroupAuthorizationFailed | TopicAuthorizationFailed)
-        )
-}
-
-/// rdkafka's own reader panics on a name that is not UTF-8, which any producer could send.
-fn headers<'a>(message: &'a BorrowedMessage<'_>) -> impl Iterator<Item = (&'a [u8], Option<&'a [u8]>)> {
-    let mut list = std::ptr::null_mut();
-    // SAFETY: the message is live while it is borrowed.
-    let has_list = unsafe { bindings::rd_kafka_message_headers(message.ptr(), &mut list) } == NO_ERROR;
-    (0..).map_while(move |at| {
-        let (mut name, mut value, mut size) = (std::ptr::null(), std::ptr::null(), 0);
-        // SAFETY: the message owns the list. Each name ends in NUL, and each value comes with its size.
-        unsafe {
-            (has_list
-                && bindings::rd_kafka_header_get_all(list, at, &mut name, &mut value, &mut size) == NO_ERROR)
-                .then(|| {
-                    (
-                        CStr::from_ptr(name).to_bytes(),
-                        (!value.is_null()).then(|| std::slice::from_raw_parts(value.cast(), size)),
-                    )
-                })
-        }
-    })
 }
 
 impl<E> From<KafkaError> for Error<E> {

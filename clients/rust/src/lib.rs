@@ -4,19 +4,31 @@
 pub mod baggage;
 #[cfg(feature = "kafka")]
 mod consumer;
+mod event;
 #[cfg(feature = "gate")]
 pub mod gate;
 pub mod headers;
 #[cfg(feature = "http")]
 #[doc(hidden)]
 pub mod http;
+#[cfg(feature = "postgres")]
+mod inbox;
+#[cfg(all(feature = "kafka", feature = "postgres"))]
+mod process;
 #[cfg(feature = "kafka")]
 mod producer;
 pub mod snapshot;
+#[cfg(feature = "kafka")]
+mod subscription;
 
 #[cfg(feature = "postgres")]
 pub use baggage::set_baggage;
 #[cfg(feature = "kafka")]
 pub use consumer::{Error, GatedConsumer};
+pub use event::Event;
+#[cfg(feature = "postgres")]
+pub use inbox::Inbox;
+#[cfg(all(feature = "kafka", feature = "postgres"))]
+pub use process::{BoxError, OnGap, Options, Processor, Stopped, Stopper};
 #[cfg(feature = "kafka")]
 pub use producer::{StampingProducer, stamp};

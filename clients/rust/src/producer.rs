@@ -1,12 +1,13 @@
 //! For services that publish to Kafka themselves.
 
-use rdkafka::message::{Header, Headers, OwnedHeaders, ToBytes};
+use rdkafka::message::{Header, OwnedHeaders, ToBytes};
 use rdkafka::producer::future_producer::OwnedDeliveryResult;
 use rdkafka::producer::{FutureProducer, FutureRecord};
 use rdkafka::util::Timeout;
 
 use crate::baggage;
 use crate::headers::{BAGGAGE, Members, ROUTING_KEY};
+use crate::subscription::read;
 
 /// A producer that [`stamp`]s each record.
 #[derive(Clone)]
@@ -29,13 +30,18 @@ impl StampingProducer {
 
 /// Adds the routing key of the active baggage, unless the headers have one of their own.
 pub fn stamp(headers: OwnedHeaders) -> OwnedHeaders {
-    let own = Members::read(headers.iter().map(|header| (header.key.as_bytes(), header.value)));
+    // SAFETY: rdkafka's borrowed headers are librdkafka's list itself, which lives as long as `headers`.
+    let all = || unsafe { read(std::ptr::from_ref(headers.as_borrowed()).cast()) };
+    let own = Members::read(all());
     let (None, Some(key)) = (own.routing_key(), baggage::routing_key()) else { return headers };
     let value = baggage::with_active(|active| {
         Members(active.0.clone().into_iter().chain(own.0.clone()).collect()).to_header()
     });
-    let kept = headers.iter().filter(|header| !header.key.eq_ignore_ascii_case(BAGGAGE));
-    kept.fold(OwnedHeaders::new(), OwnedHeaders::insert)
+    all()
+        .filter(|(name, _)| !name.eq_ignore_ascii_case(BAGGAGE.as_bytes()))
+        .fold(OwnedHeaders::new(), |kept, (name, value)| {
+            kept.insert(Header { key: &String::from_utf8_lossy(name), value })
+        })
         .insert(Header { key: ROUTING_KEY, value: Some(&key) })
         .insert(Header { key: BAGGAGE, value: value.as_ref() })
 }

@@ -1,5 +1,6 @@
 //! The command line. Its comments are the help text.
 
+pub mod inbox;
 pub mod routes;
 
 use std::path::PathBuf;
@@ -72,7 +73,7 @@ pub enum Command {
         #[arg(long)]
         table: Option<String>,
     },
-    /// Print the SQL for the outbox, outfall.emit() and the working tables
+    /// Print the SQL for the outbox, outfall.emit(), the consumers' inbox and the working tables
     Sql,
     /// Check files, Postgres and Kafka without changing them, and list every problem with its fix
     Check(Reporting),
@@ -112,6 +113,9 @@ pub enum Command {
     Routes(routes::Routes),
     /// Let a test version of a consumer take the records with its routing keys
     Sandbox(routes::Sandbox),
+    /// Work through what a consumer has parked: its dead letters and gaps
+    #[command(subcommand)]
+    Inbox(inbox::Inbox),
 }
 
 impl Command {
@@ -133,6 +137,7 @@ impl Command {
             | Command::Sql
             | Command::Routes(_)
             | Command::Sandbox(_)
+            | Command::Inbox(_)
             | Command::Check(_)
             | Command::Status { .. } => None,
         }
@@ -171,13 +176,16 @@ pub struct Policy {
     /// For a reader of the topics in this group, instead of the connector
     #[arg(long, value_name = "GROUP")]
     pub consumer: Option<String>,
-    /// Add what tail, verify and the repair commands need
-    #[arg(long, conflicts_with = "consumer")]
+    /// With --consumer: add the right to write to this topic
+    #[arg(long, value_name = "T", requires = "consumer")]
+    pub dead_letter_topic: Option<String>,
+    /// Add what tail, verify and the repair commands need, or with --consumer what `inbox` does
+    #[arg(long)]
     pub operator: bool,
     /// This event topic, instead of all that fit the file. May be given more than once
     #[arg(long, value_name = "T")]
     pub topic: Vec<String>,
-    /// acl: who gets the rights [default: User: and sasl.username]
+    /// acl, and a consumer's postgres: who gets the rights [default: sasl.username, or the group's name]
     #[arg(long)]
     pub principal: Option<String>,
     /// iam: the MSK cluster

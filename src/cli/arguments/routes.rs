@@ -146,7 +146,7 @@ pub struct Drain {
     pub drain: u32,
 }
 
-fn trimmed(text: &str) -> Result<String, &'static str> {
+pub fn trimmed(text: &str) -> Result<String, &'static str> {
     Some(text.trim().to_owned()).filter(|text| !text.is_empty()).ok_or("it is empty")
 }
 

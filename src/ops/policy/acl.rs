@@ -14,7 +14,7 @@ pub fn render(connector: &Connector, request: &Request) -> Policy {
         (None, Role::Connector | Role::Operator, Some(name)) => format!("User:{}", name.first()),
         (None, role, _) => {
             notes.push("the principal is a guess. Give the real one with --principal. For a certificate, it is User: and the subject.".into());
-            format!("User:{}", if let Role::Consumer(group) = role { group } else { "outfall" })
+            format!("User:{}", if let Role::Consumer { group, .. } = role { group } else { "outfall" })
         }
     };
     let command = format!(
@@ -34,7 +34,7 @@ pub fn render(connector: &Connector, request: &Request) -> Policy {
         );
         text.extend(need.rights.iter().map(|right| format!("{command} {} \"$@\"\n", right.acl())));
     }
-    if settings.delivery == Delivery::AtLeastOnce && !matches!(request.role, Role::Consumer(_)) {
+    if settings.delivery == Delivery::AtLeastOnce && !matches!(request.role, Role::Consumer { .. }) {
         text += "\n# Brokers older than Kafka 2.8 also need: --operation IdempotentWrite --cluster\n";
     }
     Policy { text, notes }

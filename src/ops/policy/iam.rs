@@ -90,7 +90,7 @@ impl ClusterArn {
 }
 
 pub fn render(connector: &Connector, request: &Request) -> Policy {
-    let (msk, is_consumer) = (connector.kafka.signer.as_ref(), matches!(request.role, Role::Consumer(_)));
+    let (msk, is_consumer) = (connector.kafka.signer.as_ref(), matches!(request.role, Role::Consumer { .. }));
     let rds = connector.postgres.conninfo.signer.as_ref().filter(|_| !is_consumer);
     let arn = request.cluster.clone().unwrap_or_else(|| ClusterArn::placeholder(msk.or(rds)));
     let (mut statement, mut notes) = (Vec::new(), Vec::new());

@@ -26,8 +26,8 @@ pub enum Role {
     Connector,
     /// Every command.
     Operator,
-    /// A reader of the topics, in this group.
-    Consumer(String),
+    /// A reader of the topics. `repairs` adds what `outfall inbox` needs.
+    Consumer { group: String, dead_letter_topic: Option<String>, repairs: bool },
 }
 
 #[derive(Clone, Debug)]
@@ -50,15 +50,18 @@ pub struct Policy {
 
 pub fn policy(connector: &Connector, request: &Request) -> Result<Policy, Fault> {
     let refuse = |cause: String, fix: &str| Err(Fault::new(Code::File, cause, fix));
-    for topic in &request.topics {
+    let (group, dead_letters) = match &request.role {
+        Role::Consumer { group, dead_letter_topic, .. } => (Some(group), dead_letter_topic.as_ref()),
+        _ => (None, None),
+    };
+    for topic in request.topics.iter().chain(dead_letters) {
         if check_topic_name(topic.as_bytes()).is_err() {
             return refuse(
                 format!("{} is not a topic's name", quoted(topic)),
-                "Give --topic one whole name at a time.",
+                "Give one whole name at a time.",
             );
         }
     }
-    let group = if let Role::Consumer(group) = &request.role { Some(group) } else { None };
     // Both languages would read these as more than one name.
     for name in group.into_iter().chain(&request.principal).chain([&connector.kafka.transactional_id]) {
         if ["", "*"].contains(&name.rsplit(':').next().unwrap_or(name).trim())
@@ -71,13 +74,7 @@ pub fn policy(connector: &Connector, request: &Request) -> Result<Policy, Fault>
         }
     }
     let mut policy = match request.format {
-        Format::Postgres if group.is_some() => {
-            return refuse(
-                "a consumer needs no right in the connector's database".into(),
-                "Use --format acl or iam.",
-            );
-        }
-        Format::Postgres => return Ok(sql::render(connector, request.role == Role::Operator)),
+        Format::Postgres => return Ok(sql::render(connector, request)),
         Format::Acl => acl::render(connector, request),
         Format::Iam => iam::render(connector, request),
     };
@@ -110,7 +107,7 @@ fn subject(connector: &Connector, role: &Role) -> String {
     match role {
         Role::Connector => format!("the connector {name}"),
         Role::Operator => format!("the connector {name} and its repair commands"),
-        Role::Consumer(group) => {
+        Role::Consumer { group, .. } => {
             format!("the group {}, which reads the topics of the connector {name}", quoted(group))
         }
     }

@@ -46,8 +46,8 @@ pub fn of(connector: &Connector, request: &Request) -> Vec<Need> {
             events.push(resource);
         }
     }
-    if let Role::Consumer(group) = &request.role {
-        return vec![
+    if let Role::Consumer { group, dead_letter_topic, .. } = &request.role {
+        let mut needs = vec![
             Need::new("ReadEvents", Read, &events, "Read the events."),
             Need::new(
                 "JoinOwnGroup",
@@ -56,6 +56,10 @@ pub fn of(connector: &Connector, request: &Request) -> Vec<Need> {
                 "Join the group and commit its offsets.",
             ),
         ];
+        needs.extend(dead_letter_topic.iter().map(|topic| {
+            Need::new("WriteDeadLetters", Write, &[Resource::topic(topic)], "Write its dead letters.")
+        }));
+        return needs;
     }
     let (id, is_operator) = (Names::one(&settings.transactional_id), request.role == Role::Operator);
     let (has_transactions, has_topic) =

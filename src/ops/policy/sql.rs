@@ -1,7 +1,7 @@
 //! A policy as SQL. It also makes what the role could not make without owning things: the
 //! publication and the working tables. It can be applied again after any change to the file.
 
-use super::{Policy, Role, subject};
+use super::{Policy, Request, Role, subject};
 use crate::capture::Outbox;
 use crate::config;
 use crate::event::Identifier;
@@ -10,7 +10,57 @@ use crate::postgres::schema::{self, WorkTables};
 use crate::postgres::{literal, publication};
 use crate::run::{CheckpointPlace, Connector};
 
-pub fn render(connector: &Connector, is_operator: bool) -> Policy {
+pub fn render(connector: &Connector, request: &Request) -> Policy {
+    match &request.role {
+        Role::Consumer { group, repairs, .. } => {
+            let name = request
+                .principal
+                .as_deref()
+                .map_or(&**group, |typed| typed.trim().trim_start_matches("User:"));
+            for_consumer(&subject(connector, &request.role), name, *repairs)
+        }
+        role => for_connector(connector, *role == Role::Operator),
+    }
+}
+
+fn for_consumer(whose: &str, name: &str, repairs: bool) -> Policy {
+    let role = Identifier::spell(name);
+    let is_new = format!("NOT EXISTS (SELECT FROM pg_roles WHERE rolname = {})", literal(name));
+    let connect = format!(
+        "EXECUTE format('GRANT CONNECT ON DATABASE %I TO %I', current_database(), {});",
+        literal(name)
+    );
+    let may_not_connect =
+        format!("NOT has_database_privilege({}, current_database(), 'CONNECT')", literal(name));
+    let text = format!(
+        "-- The Postgres rights of {whose}.\n-- Apply this in the consumer's own database, as an administrator. It can be applied again.\n\nBEGIN;\n\
+         \n-- The role. This sets no password.\n{}\n{}\n{}\n-- Keep the inbox, the guard's numbers and what is parked.\n\
+         GRANT USAGE ON SCHEMA outfall TO {role};\n{}\nCOMMIT;\n",
+        block(&[(is_new, format!("CREATE ROLE {role} LOGIN;")), (may_not_connect, connect)]),
+        schema::SCHEMA,
+        schema::INBOX.sql,
+        grants(&schema::INBOX, &role, repairs),
+    );
+    Policy {
+        text,
+        notes: vec![format!(
+            "the role is {role}. It needs its own tables' rights too. --principal names another."
+        )],
+    }
+}
+
+fn grants(tables: &WorkTables, role: &str, repairs: bool) -> String {
+    let grant = |(name, running, repairing): &(&str, &str, &str)| {
+        let privileges: Vec<_> = [*running, if repairs { repairing } else { "" }]
+            .into_iter()
+            .filter(|some| !some.is_empty())
+            .collect();
+        (!privileges.is_empty()).then(|| format!("GRANT {} ON {name} TO {role};\n", privileges.join(", ")))
+    };
+    tables.tables.iter().filter_map(grant).collect()
+}
+
+fn for_connector(connector: &Connector, is_operator: bool) -> Policy {
     let conninfo = &connector.postgres.conninfo;
     let (role, database) = (Identifier::spell(&conninfo.user), Identifier::spell(&conninfo.database));
     let whose = subject(connector, if is_operator { &Role::Operator } else { &Role::Connector });
@@ -75,15 +125,7 @@ pub fn render(connector: &Connector, is_operator: bool) -> Policy {
         );
     }
     for (tables, purpose) in work {
-        let grant = |(name, running, repairing): &(&str, &str, &str)| {
-            let privileges: Vec<_> = [*running, if is_operator { repairing } else { "" }]
-                .into_iter()
-                .filter(|some| !some.is_empty())
-                .collect();
-            (!privileges.is_empty())
-                .then(|| format!("GRANT {} ON {name} TO {role};\n", privileges.join(", ")))
-        };
-        part(purpose, tables.tables.iter().filter_map(grant).collect());
+        part(purpose, grants(&tables, &role, is_operator));
     }
     Policy { text: text + "\nCOMMIT;\n", notes: Vec::new() }
 }

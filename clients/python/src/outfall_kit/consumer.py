@@ -4,31 +4,27 @@ An offset is stored for the next commit only after its record was handled or ski
 is put back, and its partition is paused, so that nothing behind it can be stored.
 """
 
-import logging
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from types import TracebackType
 from typing import Any
 
-from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
+from confluent_kafka import Consumer, KafkaException, Message, TopicPartition
 from opentelemetry.context import Context, attach, detach
 
 from . import baggage
+from .event import headers_of
 from .gate import Decision, Gate
 from .headers import ROUTING_KEY, read
-from .settings import Settings, SetupError
+from .settings import Settings
+from .subscription import open_gate, put_back, report, require_plain, subscribe
 
 _BATCH = 500
+# A slow handler gets smaller batches, so that offsets are stored and Kafka is polled about this often.
+_BATCH_SECONDS = 0.5
 _TICK = 0.02
 _LONGEST_POLL = 0.2
-# librdkafka gets over the others by itself.
-_FINAL = (
-    KafkaError._AUTO_OFFSET_RESET,
-    KafkaError.GROUP_AUTHORIZATION_FAILED,
-    KafkaError.TOPIC_AUTHORIZATION_FAILED,
-)
-
-_log = logging.getLogger("outfall_kit")
 
 Handler = Callable[[Message], object]
 Partition = tuple[str, int]
@@ -44,36 +40,16 @@ class GatedConsumer:
     def __init__(
         self, config: Mapping[str, Any], topics: Sequence[str], settings: Settings | None = None
     ) -> None:
-        settings = settings or Settings.from_env()
-        if str(config.get("isolation.level", "read_committed")).strip().lower() != "read_committed":
-            raise SetupError(
-                "isolation.level must be read_committed, or aborted events are handled. Remove it."
-            )
-        group = config.get("group.id") or settings.service
-        if not group:
-            raise SetupError("neither group.id nor OUTFALL_SERVICE is set. Set one.")
-        self.gate = Gate(settings, group)
-        ours = {
-            "group.id": self.gate.group,
-            "isolation.level": "read_committed",
-            "enable.auto.commit": True,
-            "enable.auto.offset.store": False,
-        }
-        if self.gate.sandbox:
-            # Its group is pinned, so this is only for new partitions. A release waits for its commits.
-            ours |= {"auto.offset.reset": "earliest", "auto.commit.interval.ms": 200}
-        topics = [topics] if isinstance(topics, str) else list(topics)
+        self.gate, config = open_gate(config, settings)
         try:
-            self.inner = Consumer({**config, **ours})
-            self.inner.subscribe(topics)
+            self.inner = Consumer(config)
+            subscribe(self.inner, self.gate, [topics] if isinstance(topics, str) else topics)
         except BaseException:
             self.gate.close()
             raise
         self._paused: dict[Partition, int] = {}
         self._is_stopping = False
-        for topic in topics:
-            if not topic.startswith("^"):
-                self.gate.watch(topic)
+        self._batch = 1
 
     def run(self, handler: Handler) -> None:
         """Handles records until one fails, stop() is called, or this sandbox has been released."""
@@ -86,33 +62,43 @@ class GatedConsumer:
 
     def poll(self, handler: Handler, timeout: float = 1.0) -> None:
         """Handles what has arrived. If the handler raises, its record comes again at the next call."""
+        require_plain(handler)
+        if self.gate.has_ended:
+            self.inner.unsubscribe()
+            time.sleep(timeout if timeout >= 0 else _LONGEST_POLL)
+            return
         for (topic, partition), offset in list(self._paused.items()):
             if self.gate.is_sealed(topic, partition, offset):
                 self.inner.resume([TopicPartition(topic, partition)])
                 del self._paused[topic, partition]
-        messages = self.inner.consume(_BATCH, 0)
+        messages = self.inner.consume(self._batch, 0)
         if (
             not messages
             and (first := self.inner.poll(min(timeout, _TICK) if self._paused else timeout)) is not None
         ):
             messages = [first]
         if messages:
+            began = time.monotonic()
             self._deliver(messages, handler)
+            fitting = int(len(messages) * _BATCH_SECONDS / (time.monotonic() - began + 1e-9))
+            self._batch = max(1, min(fitting, 2 * self._batch, _BATCH))
 
     def _deliver(self, messages: list[Any], handler: Handler) -> None:
         is_baseline, count = self.gate.sandbox is None, 0
+        now = time.monotonic
+        deadline = now() + 4 * _BATCH_SECONDS
         waiting: dict[Partition, int] = {}
         # By the identity of the members, which are kept so that it stays theirs.
         contexts: dict[int, tuple[object, Context]] = {}
         try:
             for message in messages:
-                if self._is_stopping:
+                if self._is_stopping or now() > deadline:
                     break
                 if message.error() is not None:
-                    _report(message.error())
+                    report(message.error())
                 elif waiting and (message.topic(), message.partition()) in waiting:
                     pass
-                elif not (members := read(message.headers())):
+                elif not (members := read(headers_of(message))):
                     if is_baseline:
                         handler(message)
                 elif self._admit(message, members.get(ROUTING_KEY), waiting):
@@ -130,12 +116,9 @@ class GatedConsumer:
 
     def _admit(self, message: Any, key: str | None, waiting: dict[Partition, int]) -> bool:
         topic, partition, offset = message.topic(), message.partition(), message.offset()
-        decision = self.gate.decide(topic, partition, offset, key)
+        decision = self.gate.decide_patiently(topic, partition, offset, key)
         if decision is Decision.WAIT:
-            self.gate.settle(topic, partition, offset)
-            decision = self.gate.decide(topic, partition, offset, key)
-            if decision is Decision.WAIT:
-                waiting[topic, partition] = offset
+            waiting[topic, partition] = offset
         return decision is Decision.PROCESS
 
     def _conclude(self, passed: list[Any], rest: list[Any], waiting: dict[Partition, int]) -> None:
@@ -150,11 +133,7 @@ class GatedConsumer:
             self.inner.pause([TopicPartition(*place) for place in waiting])
             self._paused |= waiting
         for place, offset in (unread | waiting).items():
-            try:
-                self.inner.seek(TopicPartition(place[0], place[1], offset))
-            except KafkaException:
-                if any((held.topic, held.partition) == place for held in self.inner.assignment()):
-                    raise
+            put_back(self.inner, place, offset)
 
     def close(self) -> None:
         """Commits, and leaves the group."""
@@ -168,10 +147,3 @@ class GatedConsumer:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         self.close()
-
-
-def _report(error: KafkaError) -> None:
-    if error.fatal() or error.code() in _FINAL:
-        raise KafkaException(error)
-    if error.code() != KafkaError._PARTITION_EOF:
-        _log.warning("%s", error)

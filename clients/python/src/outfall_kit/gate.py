@@ -36,6 +36,7 @@ _PROCESS, _SKIP = Decision.PROCESS, Decision.SKIP
 
 
 class Gate:
+    service: str
     group: str
     """The consumer group that this version must use."""
     sandbox: str | None
@@ -45,6 +46,7 @@ class Gate:
 
     def __init__(self, settings: Settings, group: str) -> None:
         """`group` is the baseline's. A sandbox blocks until the route map has confirmed it."""
+        self.service = settings.service or group
         self.group, self.sandbox, self.has_ended = group, None, False
         self._snapshots: dict[str, Snapshot] = {}
         self._wanted: set[str] = set()
@@ -58,6 +60,13 @@ class Gate:
                 if found.group == group:
                     raise SetupError("group.id is the sandbox's own group. Set it to the baseline's.")
                 self.group, self.sandbox = found.group, found.id
+                if self.service != group:
+                    _log.warning(
+                        "the service %r is not the group %r. Unless the baseline has the same "
+                        "OUTFALL_SERVICE, it handles this sandbox's records too.",
+                        self.service,
+                        group,
+                    )
             threading.Thread(target=self._follow, args=(client,), name="outfall-gate", daemon=True).start()
         elif settings.sandbox:
             raise SetupError(
@@ -71,6 +80,14 @@ class Gate:
             self.watch(topic)
             return Decision.WAIT
         return _PROCESS if owner == self._me else _SKIP
+
+    def decide_patiently(self, topic: str, partition: int, offset: int, key: str | None) -> Decision:
+        """As `decide`, with one `settle` before it answers WAIT."""
+        decision = self.decide(topic, partition, offset, key)
+        if decision is not Decision.WAIT:
+            return decision
+        self.settle(topic, partition, offset)
+        return self.decide(topic, partition, offset, key)
 
     def is_sealed(self, topic: str, partition: int, offset: int) -> bool:
         """Whether any record at this offset can be decided. If not, a snapshot is asked for."""

@@ -49,10 +49,14 @@ impl Client {
         let urls = split_urls(list);
         if !urls.iter().all(|url| {
             ["http://", "https://"].iter().any(|scheme| url.to_ascii_lowercase().starts_with(scheme))
+                && !url.contains(['@', '?', ' '])
         }) {
             return Err(SetupError(
                 "OUTFALL_ROUTES_URL is not a URL. Write it like http://routes:8084.".into(),
             ));
+        }
+        if settings.token.as_ref().is_some_and(|token| !token.bytes().all(|b| b.is_ascii_graphic())) {
+            return Err(SetupError("OUTFALL_API_TOKEN is not one word of ASCII.".into()));
         }
         Ok(Some(Client {
             agent: agent_config().timeout_global(Some(TIMEOUT)).build().new_agent(),

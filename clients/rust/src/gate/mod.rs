@@ -36,6 +36,7 @@ pub enum Decision {
 }
 
 pub struct Gate {
+    service: String,
     group: String,
     sandbox: Option<String>,
     /// `None`: there is no route map, and every record passes.
@@ -60,8 +61,9 @@ struct Cache {
 impl Gate {
     /// `group` is the baseline's consumer group. A sandbox blocks until the route map has confirmed it.
     pub fn open(settings: &Settings, group: &str) -> Result<Gate, SetupError> {
+        let service = settings.service.clone().unwrap_or_else(|| group.to_owned());
         let Some(mut client) = Client::new(settings, group)? else {
-            return Ok(Gate { group: group.to_owned(), sandbox: None, link: None });
+            return Ok(Gate { service, group: group.to_owned(), sandbox: None, link: None });
         };
         let sandbox = settings
             .sandbox
@@ -72,13 +74,27 @@ impl Gate {
         if own_group.as_deref() == Some(group) {
             return Err(SetupError("group.id is the sandbox's own group. Set it to the baseline's.".into()));
         }
+        if sandbox.is_some() && service != group {
+            tracing::warn!(
+                "the service {service:?} is not the group {group:?}. Unless the baseline has the same OUTFALL_SERVICE, it handles this sandbox's records too."
+            );
+        }
         let (shared, (wake, woken)) = (Arc::new(Shared::default()), mpsc::sync_channel(1));
         let (theirs, id) = (shared.clone(), sandbox.clone());
         std::thread::Builder::new()
             .name("outfall-gate".into())
             .spawn(move || theirs.follow(client, id.as_deref(), &woken))
             .map_err(|error| SetupError(format!("could not start the gate's thread: {error}")))?;
-        Ok(Gate { group: own_group.unwrap_or_else(|| group.to_owned()), sandbox, link: Some((shared, wake)) })
+        Ok(Gate {
+            service,
+            group: own_group.unwrap_or_else(|| group.to_owned()),
+            sandbox,
+            link: Some((shared, wake)),
+        })
+    }
+
+    pub fn service(&self) -> &str {
+        &self.service
     }
 
     /// The consumer group that this version must use.

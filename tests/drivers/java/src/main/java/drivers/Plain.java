@@ -36,8 +36,12 @@ public final class Plain {
     public static void main(String[] arguments) throws Exception {
         Map<String, Object> config = new HashMap<>(Map.of("bootstrap.servers", arguments[0], "group.id", arguments[1],
                 "auto.offset.reset", "earliest", "session.timeout.ms", "6000", "heartbeat.interval.ms", "500", "metadata.max.age.ms", "1000",
-                "key.deserializer", StringDeserializer.class, "value.deserializer", StringDeserializer.class));
-        if ("none".equals(System.getenv("DRIVER_GATE"))) {
+                "key.deserializer", StringDeserializer.class,
+                "value.deserializer", System.getenv().getOrDefault("DRIVER_DESERIALIZER", StringDeserializer.class.getName())));
+        if (System.getenv("DRIVER_BANK") != null) {
+            bank.Bank.main(config, arguments[2], arguments[3]);
+            return;
+        } else if ("none".equals(System.getenv("DRIVER_GATE"))) {
             config.put("isolation.level", "read_committed");
             try (Consumer<String, String> consumer = new KafkaConsumer<>(config)) {
                 consumer.subscribe(List.of(arguments[2]));

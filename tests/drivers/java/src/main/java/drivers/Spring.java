@@ -18,10 +18,17 @@ public class Spring {
 
     public static void main(String[] arguments) {
         output = arguments[3];
-        SpringApplication.run(Spring.class, "--spring.kafka.bootstrap-servers=" + arguments[0], "--spring.kafka.consumer.group-id=" + arguments[1],
+        String[] properties = {"--spring.kafka.bootstrap-servers=" + arguments[0], "--spring.kafka.consumer.group-id=" + arguments[1],
                 "--topic=" + arguments[2], "--spring.kafka.consumer.auto-offset-reset=earliest", "--spring.main.banner-mode=off",
+                "--spring.autoconfigure.exclude=org.springframework.boot.autoconfigure.jdbc.DataSourceAutoConfiguration,"
+                        + "org.springframework.boot.jdbc.autoconfigure.DataSourceAutoConfiguration",
                 "--spring.kafka.consumer.properties.session.timeout.ms=6000", "--spring.kafka.consumer.heartbeat-interval=500ms",
-                "--spring.kafka.consumer.properties.metadata.max.age.ms=1000");
+                "--spring.kafka.consumer.properties.metadata.max.age.ms=1000"};
+        if (System.getenv("DRIVER_BANK") == null) {
+            SpringApplication.run(Spring.class, properties);
+        } else {
+            bank.SpringBank.run(arguments[2], properties);
+        }
     }
 
     @KafkaListener(topics = "${topic}")

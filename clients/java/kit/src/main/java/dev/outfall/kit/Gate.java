@@ -31,6 +31,7 @@ public final class Gate implements AutoCloseable {
     private final Map<String, Snapshot> snapshots = new ConcurrentHashMap<>();
     /** Also the lock that both threads wait on. */
     private final Set<String> wanted = new HashSet<>();
+    private final String service;
     private final String group;
     private final String sandbox;
     /** Null where there is no route map, and every record passes. */
@@ -62,6 +63,10 @@ public final class Gate implements AutoCloseable {
         if (found != null && found.group().equals(given)) {
             throw new SetupException("group.id is the sandbox's own group. Set it to the baseline's.");
         }
+        service = Objects.requireNonNullElse(settings.service(), given);
+        if (found != null && !service.equals(given)) {
+            LOG.warn("the service \"{}\" is not the group \"{}\". Unless the baseline has the same OUTFALL_SERVICE, it handles this sandbox's records too.", service, given);
+        }
         group = found == null ? given : found.group();
         sandbox = found == null ? null : found.id();
         follower = client == null ? null : new Thread(() -> follow(client), "outfall-gate");
@@ -69,6 +74,11 @@ public final class Gate implements AutoCloseable {
             follower.setDaemon(true);
             follower.start();
         }
+    }
+
+    /** OUTFALL_SERVICE, or else the baseline's group. */
+    public String service() {
+        return service;
     }
 
     /** The sandbox's id, or empty for the baseline. */
@@ -104,12 +114,19 @@ public final class Gate implements AutoCloseable {
         return decide(topic, partition, offset, "") != Decision.WAIT;
     }
 
-    /** Waits a moment for the offset to be sealed, unless the route map has lately been slow or down. */
+    /**
+     * Waits a moment for the offset to be sealed, unless the route map has lately been slow or down. An interrupt
+     * ends the wait and stays set, since the caller holds records that it must first put back.
+     */
     public void settle(String topic, int partition, long offset) {
         long deadline = now() + PATIENCE_MS;
         synchronized (wanted) {
             while (!isSlow && !snapshots.getOrDefault(topic, Snapshot.EMPTY).isSealed(partition, offset)) {
-                await(deadline - now());
+                try {
+                    await(deadline - now());
+                } catch (InterruptException flagIsSetAgain) {
+                    return;
+                }
                 isSlow |= now() >= deadline;
             }
         }
@@ -126,6 +143,15 @@ public final class Gate implements AutoCloseable {
     @Override
     public void close() {
         Optional.ofNullable(follower).ifPresent(Thread::interrupt);
+    }
+
+    Decision decidePatiently(String topic, int partition, long offset, String key) {
+        Decision decision = decide(topic, partition, offset, key);
+        if (decision != Decision.WAIT) {
+            return decision;
+        }
+        settle(topic, partition, offset);
+        return decide(topic, partition, offset, key);
     }
 
     boolean passesAll() {
@@ -169,7 +195,10 @@ public final class Gate implements AutoCloseable {
 
     private void checkForEnd(Client client) {
         try {
-            hasEnded |= client.sandbox(sandbox).hasEnded();
+            if (!hasEnded && client.sandbox(sandbox).hasEnded()) {
+                LOG.warn("the sandbox \"{}\" has ended, so this consumer reads no more. Restart it to join a new one.", sandbox);
+                hasEnded = true;
+            }
         } catch (IOException unanswered) {
             LOG.debug("could not ask about the sandbox: {}", unanswered.getMessage());
         }

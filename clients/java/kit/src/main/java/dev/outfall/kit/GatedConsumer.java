@@ -41,11 +41,7 @@ public final class GatedConsumer<K, V> implements AutoCloseable {
 
     /** The config is the baseline's, and the settings say which version this is. */
     public GatedConsumer(Map<?, ?> config, Collection<String> topics, Settings settings) {
-        Map<String, Object> all = new HashMap<>();
-        config.forEach((name, value) -> all.put(name.toString(), value));
-        if (!all.getOrDefault("isolation.level", "read_committed").toString().strip().equalsIgnoreCase("read_committed")) {
-            throw new SetupException("isolation.level must be read_committed, or aborted events are handled. Remove it.");
-        }
+        Map<String, Object> all = checked(config);
         gate = new Gate(settings, Objects.toString(all.get("group.id"), null));
         all.putAll(gate.overrides());
         all.put("enable.auto.commit", "true");
@@ -57,6 +53,16 @@ public final class GatedConsumer<K, V> implements AutoCloseable {
             throw refused;
         }
         sieve = new Sieve<>(inner, gate, false);
+    }
+
+    /** A copy that may be changed. */
+    static Map<String, Object> checked(Map<?, ?> config) {
+        Map<String, Object> all = new HashMap<>();
+        config.forEach((name, value) -> all.put(name.toString(), value));
+        if (!all.getOrDefault("isolation.level", "read_committed").toString().strip().equalsIgnoreCase("read_committed")) {
+            throw new SetupException("isolation.level must be read_committed, or aborted events are handled. Remove it.");
+        }
+        return all;
     }
 
     /**

@@ -10,12 +10,15 @@ import java.util.HashSet;
 import java.util.List;
 import java.util.Map;
 import java.util.Set;
+import java.util.stream.Stream;
 import org.apache.kafka.clients.consumer.Consumer;
 import org.apache.kafka.clients.consumer.ConsumerRecord;
 import org.apache.kafka.clients.consumer.ConsumerRecords;
 import org.apache.kafka.clients.consumer.OffsetAndMetadata;
 import org.apache.kafka.common.TopicPartition;
+import org.apache.kafka.common.errors.RecordDeserializationException;
 import org.apache.kafka.common.errors.RetriableException;
+import org.apache.kafka.common.header.Headers;
 import org.slf4j.LoggerFactory;
 
 /**
@@ -29,6 +32,8 @@ final class Sieve<K, V> implements InvocationHandler {
     private static final Duration TICK = Duration.ofMillis(20);
     private static final Duration LONGEST_POLL = Duration.ofMillis(200);
     private static final Duration COMMIT_INTERVAL = Duration.ofMillis(1000);
+    private static final Method NEXT_OFFSETS =
+            Stream.of(ConsumerRecords.class.getMethods()).filter(method -> method.getName().equals("nextOffsets")).findAny().orElse(null);
 
     private final Consumer<K, V> inner;
     private final Gate gate;
@@ -85,7 +90,13 @@ final class Sieve<K, V> implements InvocationHandler {
         inner.subscription().stream().filter(watched::add).forEach(gate::watch);
         resumeSealed();
         commitSkipped();
-        ConsumerRecords<K, V> records = inner.poll(wait);
+        ConsumerRecords<K, V> records;
+        try {
+            records = inner.poll(wait);
+        } catch (RecordDeserializationException unreadable) {
+            passOver(unreadable);
+            return ConsumerRecords.empty();
+        }
         Map<TopicPartition, List<ConsumerRecord<K, V>>> kept = new HashMap<>();
         int count = 0;
         for (TopicPartition partition : records.partitions()) {
@@ -96,7 +107,54 @@ final class Sieve<K, V> implements InvocationHandler {
                 count += own.size();
             }
         }
-        return count == records.count() ? records : new ConsumerRecords<>(kept);
+        return count == records.count() ? records : rebuild(records, kept);
+    }
+
+    /** Another version's record may have a form that this one cannot read. Its own is thrown again. */
+    private void passOver(RecordDeserializationException unreadable) {
+        TopicPartition partition = unreadable.topicPartition();
+        Gate.Decision decision;
+        try {
+            decision = decide(partition, unreadable.offset(), unreadable.headers());
+        } catch (NoSuchMethodError beforeKafka38) {
+            throw unreadable;
+        }
+        if (decision == Gate.Decision.PROCESS) {
+            throw unreadable;
+        } else if (decision == Gate.Decision.WAIT) {
+            putBack(partition, unreadable.offset());
+        } else {
+            inner.seek(partition, unreadable.offset() + 1);
+            noteSkipped(partition);
+        }
+    }
+
+    /** From kafka-clients 4 on, records carry the offsets to commit after them. */
+    @SuppressWarnings("unchecked")
+    private ConsumerRecords<K, V> rebuild(ConsumerRecords<K, V> all, Map<TopicPartition, List<ConsumerRecord<K, V>>> kept) {
+        if (NEXT_OFFSETS == null) {
+            return new ConsumerRecords<>(kept);
+        }
+        try {
+            Map<TopicPartition, OffsetAndMetadata> next = new HashMap<>((Map<TopicPartition, OffsetAndMetadata>) NEXT_OFFSETS.invoke(all));
+            waiting.forEach((partition, offset) -> next.computeIfPresent(partition,
+                    (same, end) -> end.offset() > offset ? new OffsetAndMetadata(offset) : end));
+            return ConsumerRecords.class.getConstructor(Map.class, Map.class).newInstance(kept, next);
+        } catch (ReflectiveOperationException changed) {
+            throw new IllegalStateException("this version of kafka-clients is not supported", changed);
+        }
+    }
+
+    private void putBack(TopicPartition partition, long offset) {
+        inner.seek(partition, offset);
+        inner.pause(Set.of(partition));
+        waiting.put(partition, offset);
+    }
+
+    private void noteSkipped(TopicPartition partition) {
+        if (commitsSkipped) {
+            endsInSkipped.add(partition);
+        }
     }
 
     private List<ConsumerRecord<K, V>> sift(TopicPartition partition, List<ConsumerRecord<K, V>> records) {
@@ -104,29 +162,21 @@ final class Sieve<K, V> implements InvocationHandler {
         pausedByCaller.remove(partition);
         List<ConsumerRecord<K, V>> own = new ArrayList<>(records.size());
         for (ConsumerRecord<K, V> record : records) {
-            Gate.Decision decision = decide(record);
+            Gate.Decision decision = decide(partition, record.offset(), record.headers());
             if (decision == Gate.Decision.WAIT) {
-                inner.seek(partition, record.offset());
-                inner.pause(Set.of(partition));
-                waiting.put(partition, record.offset());
+                putBack(partition, record.offset());
                 break;
             } else if (decision == Gate.Decision.PROCESS) {
                 own.add(record);
-            } else if (commitsSkipped) {
-                endsInSkipped.add(partition);
+            } else {
+                noteSkipped(partition);
             }
         }
         return own;
     }
 
-    private Gate.Decision decide(ConsumerRecord<K, V> record) {
-        String key = Members.read(record.headers()).get(Members.ROUTING_KEY);
-        Gate.Decision decision = gate.decide(record.topic(), record.partition(), record.offset(), key);
-        if (decision != Gate.Decision.WAIT) {
-            return decision;
-        }
-        gate.settle(record.topic(), record.partition(), record.offset());
-        return gate.decide(record.topic(), record.partition(), record.offset(), key);
+    private Gate.Decision decide(TopicPartition partition, long offset, Headers headers) {
+        return gate.decidePatiently(partition.topic(), partition.partition(), offset, Members.read(headers).get(Members.ROUTING_KEY));
     }
 
     private void resumeSealed() {

@@ -3,6 +3,7 @@ package dev.outfall.kit;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertThrows;
 
+import com.google.gson.JsonArray;
 import com.google.gson.JsonElement;
 import com.google.gson.JsonObject;
 import com.google.gson.JsonParser;
@@ -16,10 +17,15 @@ import java.util.HashMap;
 import java.util.HexFormat;
 import java.util.List;
 import java.util.Map;
+import java.util.Optional;
+import java.util.function.IntFunction;
 import java.util.stream.Stream;
+import org.apache.kafka.clients.consumer.ConsumerRecord;
 import org.apache.kafka.clients.producer.ProducerRecord;
+import org.apache.kafka.common.TopicPartition;
 import org.apache.kafka.common.header.Headers;
 import org.apache.kafka.common.header.internals.RecordHeaders;
+import org.apache.kafka.common.record.TimestampType;
 import org.junit.jupiter.api.DynamicTest;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.TestFactory;
@@ -56,8 +62,7 @@ class VectorsTest {
     @TestFactory
     Stream<DynamicTest> headersGiveTheKeyAndTheBaggage() throws IOException {
         return each("headers", one -> {
-            Headers headers = new RecordHeaders();
-            one.getAsJsonArray("headers").forEach(pair -> headers.add(text(pair.getAsJsonArray().get(0)), bytes(pair.getAsJsonArray().get(1))));
+            Headers headers = headers(one.get("headers"));
             assertEquals(text(one.get("key")), Members.read(headers).get(Members.ROUTING_KEY), text(one.get("name")));
             if (one.has("baggage")) {
                 assertEquals(members(one.get("baggage")), Members.read(headers));
@@ -89,6 +94,74 @@ class VectorsTest {
                 assertThrows(RuntimeException.class, () -> Snapshot.parse(text(one.get("body")), "billing", "orders"));
             }
         });
+    }
+
+    @TestFactory
+    Stream<DynamicTest> theWindowKeepsOrderAndCommitsOnlyWhatIsDone() throws IOException {
+        return each("window", one -> {
+            Window<String> window = new Window<>(4, 100);
+            Map<String, Window.Job<String>> taken = new HashMap<>();
+            one.getAsJsonArray("steps").forEach(step -> follow(window, taken, step.getAsJsonArray()));
+        });
+    }
+
+    static void follow(Window<String> window, Map<String, Window.Job<String>> taken, JsonArray step) {
+        IntFunction<TopicPartition> place = at -> new TopicPartition("t", step.get(at).getAsInt());
+        switch (text(step.get(0))) {
+            case "add" -> window.add(place.apply(2), step.get(3).isJsonNull() ? null : step.get(3).getAsLong(), text(step.get(4)),
+                    step.get(5).getAsLong(), text(step.get(1)));
+            case "skip" -> window.skip(place.apply(1), step.get(2).getAsLong());
+            case "take" -> {
+                Window.Job<String> job = window.take(step.get(1).getAsLong());
+                assertEquals(text(step.get(2)), job == null ? null : job.task(), step.toString());
+                taken.put(text(step.get(2)), job);
+            }
+            case "finish" -> window.finish(taken.remove(text(step.get(1))));
+            case "delay" -> window.delay(taken.remove(text(step.get(1))), step.get(2).getAsLong());
+            case "revoke" -> window.revoke(List.of(place.apply(1)));
+            case "forget" -> window.forgetRevoked();
+            case "offsets" -> {
+                Map<String, String> found = new HashMap<>();
+                window.offsets().forEach((where, offset) -> found.put(String.valueOf(where.partition()), offset.toString()));
+                assertEquals(members(step.get(1)), found);
+            }
+            case "room" -> assertEquals(step.get(1).getAsBoolean(), window.hasRoom());
+            case "running" -> assertEquals(step.get(1).getAsBoolean(), window.isRevokedJobRunning());
+            default -> throw new AssertionError(step);
+        }
+    }
+
+    static Headers headers(JsonElement pairs) {
+        Headers headers = new RecordHeaders();
+        pairs.getAsJsonArray().forEach(pair -> headers.add(text(pair.getAsJsonArray().get(0)), bytes(pair.getAsJsonArray().get(1))));
+        return headers;
+    }
+
+    @TestFactory
+    Stream<DynamicTest> aDeadLetterHasItsHeadersItsOriginAndTheError() throws IOException {
+        return each("letters", one -> {
+            var record = new ConsumerRecord<>("orders", 2, 17, 1000, TimestampType.CREATE_TIME, 0, 0, "", "", headers(one.get("headers")), Optional.empty());
+            String cause = Letters.causeOf(text(one.get("error")));
+            assertEquals(headers(one.get("expected")), Letters.headersFor(record, "billing", text(one.get("sandbox")), 5, cause));
+            assertEquals("x".repeat(1000), Letters.causeOf("x".repeat(5000)));
+        });
+    }
+
+    @Test
+    void pausesDoubleUpToTheirLimit() throws IOException {
+        for (JsonElement pair : vectors("letters").getAsJsonArray("pauses")) {
+            assertEquals(pair.getAsJsonArray().get(1).getAsLong(), new Options().pauseMsAfter(pair.getAsJsonArray().get(0).getAsInt()));
+        }
+    }
+
+    @Test
+    void aConsumerThatWouldGoWrongDoesNotStart() {
+        List<String> topics = List.of("t");
+        assertThrows(SetupException.class, () -> new GatedConsumer<>(Map.of("group.id", "g", "isolation.level", "read_uncommitted"), topics));
+        assertThrows(SetupException.class, () -> new Options().workers(0));
+        assertThrows(SetupException.class, () -> new Processor<>(Map.of(), topics, new Options().replays()));
+        assertThrows(SetupException.class, () -> new Processor<>(Map.of(), topics, new Options().deadLetterTopic("t")));
+        assertThrows(SetupException.class, () -> new Processor<>(Map.of("group.id", "g"), topics, new Options().guard()).run(record -> {}));
     }
 
     static List<String> stamp(String baggage) {

@@ -2,14 +2,21 @@ package dev.outfall.spring;
 
 import dev.outfall.kit.Settings;
 import java.util.Locale;
+import javax.sql.DataSource;
 import org.springframework.boot.autoconfigure.AutoConfiguration;
 import org.springframework.boot.autoconfigure.condition.ConditionalOnClass;
+import org.springframework.boot.autoconfigure.condition.ConditionalOnSingleCandidate;
 import org.springframework.context.annotation.Bean;
+import org.springframework.context.annotation.Configuration;
 import org.springframework.core.env.Environment;
+import org.springframework.jdbc.datasource.DataSourceUtils;
 import org.springframework.kafka.config.AbstractKafkaListenerContainerFactory;
 
-/** Gates every listener, and stamps what every producer factory sends. */
-@AutoConfiguration
+/** Gates every listener, stamps what every producer factory sends, and offers the inbox. */
+@AutoConfiguration(afterName = {
+    "org.springframework.boot.autoconfigure.jdbc.DataSourceAutoConfiguration",
+    "org.springframework.boot.jdbc.autoconfigure.DataSourceAutoConfiguration"
+})
 @ConditionalOnClass(AbstractKafkaListenerContainerFactory.class)
 public class OutfallAutoConfiguration {
     /** Spring makes it. */
@@ -22,5 +29,15 @@ public class OutfallAutoConfiguration {
             String property = name.toLowerCase(Locale.ROOT).replaceFirst("_", ".").replace('_', '-');
             return environment.getProperty(name, environment.getProperty(property, ""));
         }));
+    }
+
+    @Configuration(proxyBeanMethods = false)
+    @ConditionalOnClass(DataSourceUtils.class)
+    @ConditionalOnSingleCandidate(DataSource.class)
+    static class WithDatabase {
+        @Bean
+        ListenerInbox outfallInbox(FactoryGates gates, DataSource source) {
+            return new ListenerInbox(gates, source);
+        }
     }
 }

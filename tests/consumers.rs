@@ -1,0 +1,325 @@
+//! Each kit's inbox, guard, lanes and dead letters, on real servers.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use crate::kits::for_each_kit;
+use crate::rig::*;
+
+for_each_kit!([rust Rust, python Python, java Java]:
+    the_shared_cases_hold,
+    no_order_of_delivery_shows_an_overdraft,
+    a_gap_that_stays_is_waited_for_skipped_or_fatal,
+    another_versions_records_advance_the_guard_and_a_sandbox_starts_anywhere,
+    lanes_keep_order_bound_what_is_in_flight_and_commit_only_what_is_done,
+    an_outage_and_a_rebalance_lose_nothing_and_make_no_dead_letter,
+    the_example_runs
+);
+
+mod with_spring {
+    use super::*;
+    for_each_kit!(
+        the_inbox_works_alone,
+        a_poison_record_stops_only_its_entity_and_running_it_again_restores_order
+    );
+}
+
+fn groups() -> Vec<Value> {
+    let file: Value = serde_json::from_str(include_str!("../clients/vectors/inbox.json")).unwrap();
+    file["groups"].as_array().unwrap().clone()
+}
+
+/// Each case's ids and its key start with its number.
+fn run_cases(kit: Kit, groups: &[Value], is_alone: bool) {
+    let rig = Rig::for_consumers();
+    for (number, group) in groups.iter().enumerate() {
+        let mut bank = Bank::new(&rig, &format!("g{number}"), 2, group["options"].clone());
+        (bank.setup["is_alone"], bank.setup["options"]["workers"]) = (json!(is_alone), json!(3));
+        let cases = group["cases"].as_array().unwrap();
+        let stem = |at: usize| format!("{number}.{at}:");
+        for (at, case) in cases.iter().enumerate() {
+            // A key too long for an index, in every other case.
+            let key = stem(at)
+                + &String::from_iter(std::iter::repeat_with(fastrand::alphanumeric).take(at % 2 * 4000));
+            for record in case["records"].as_array().unwrap() {
+                let words: Vec<_> = record.as_str().unwrap().split(' ').collect();
+                let flag = |name| words.iter().find_map(|word| word.strip_prefix(name));
+                let id = if words[0] == "-" { "-".into() } else { stem(at) + words[0] };
+                flag("fails").inspect(|_| rig.pg.execute(&format!("INSERT INTO poisons VALUES ('{id}')")));
+                let headers =
+                    [("id", &*id), ("sequence", words[1]), ("replay-id", flag("replay=").unwrap_or("-"))];
+                let (value, time) = (
+                    flag("swallows").map_or("{}", |_| "swallow"),
+                    flag("at=").map_or(1, |at| at.parse().unwrap()),
+                );
+                bank.send(flag("keyless").is_none().then_some(&key), value, time, &headers);
+            }
+        }
+        let _driver = bank.start(kit);
+        bank.catches_up();
+        for (at, case) in cases.iter().enumerate() {
+            let stem = stem(at);
+            let handled = format!(
+                "SELECT coalesce(split_part(id, ':', 2), '-') FROM journal WHERE coalesce(id, account) ^@ '{stem}' ORDER BY n"
+            );
+            let parked = format!(
+                "SELECT state FROM outfall.parked WHERE encode(id, 'escape') ^@ '{stem}' ORDER BY number"
+            );
+            let expected = ["handled", "parked"].map(|part| case[part].as_str().unwrap_or_default());
+            assert_eq!(
+                [handled, parked].map(|sql| rig.pg.column(&sql).join(" ")),
+                expected,
+                "{}",
+                case["name"]
+            );
+        }
+    }
+}
+
+fn the_shared_cases_hold(kit: Kit) {
+    run_cases(kit, &groups(), false);
+}
+
+fn the_inbox_works_alone(kit: Kit) {
+    let alone = Vec::from_iter(groups().into_iter().filter(|group| group["also_alone"] == true));
+    assert_eq!(alone.len(), 2);
+    run_cases(kit, &alone, true);
+}
+
+/// One account for each way to deliver the three events in five records. The consumer is killed after each round.
+fn no_order_of_delivery_shows_an_overdraft(kit: Kit) {
+    let rig = Rig::for_consumers();
+    let mut bank = Bank::new(&rig, "account", 3, json!({ "guard": true, "workers": 4 }));
+    let ways = (0..243).map(|way| [1, 3, 9, 27, 81].map(|place| way / place % 3));
+    let ways: Vec<_> = ways.filter(|way| (0..3).all(|event| way.contains(&event))).collect();
+    let count =
+        || rig.pg.number("SELECT (SELECT count(*) FROM journal) + (SELECT count(*) FROM outfall.parked)");
+    for round in 0..5 {
+        for (account, way) in ways.iter().enumerate() {
+            bank.post(&format!("a{account}"), way[round] + 1, [1500, -900, -300][way[round]]);
+        }
+        // With the inbox and without, since the guard alone must do.
+        bank.setup["options"] =
+            [json!({ "guard": true, "workers": 4 }), json!({ "guard": true, "inbox": true })][round % 2]
+                .clone();
+        let (before, _driver) = (count(), bank.start(kit));
+        wait_for("some of the round", || count() > before + 10);
+        if round == 4 {
+            bank.catches_up();
+            wait_for("what was parked", || rig.pg.number("SELECT count(*) FROM outfall.parked") == 0);
+        }
+    }
+    let histories = "SELECT count(*) || ': ' || history FROM (SELECT array_agg(balance ORDER BY n)::text AS history FROM journal GROUP BY account) h GROUP BY history";
+    assert_eq!(rig.pg.column(histories), ["150: {1500,600,300}"]);
+}
+
+fn a_poison_record_stops_only_its_entity_and_running_it_again_restores_order(kit: Kit) {
+    let rig = Rig::for_consumers();
+    let bank = Bank::new(
+        &rig,
+        "account",
+        1,
+        json!({ "inbox": true, "guard": true, "attempts": 3, "dead_letter_topic": "" }),
+    );
+    rig.pg.execute("INSERT INTO poisons VALUES ('ann-2'), ('big')");
+    let payload = json!({ "cents": 1, "note": MARKER }).to_string();
+    bank.post("ann", 1, 1);
+    bank.send(Some("ann"), &payload, 0, &[("id", "ann-2"), ("sequence", "2"), ("routing-key", "k7")]);
+    bank.post("ann", 3, 1);
+    bank.post("bob", 1, 1);
+    let driver = bank.start(kit);
+    bank.catches_up();
+    drop(driver);
+    let _driver = bank.start(kit);
+    bank.post("ann", 4, 1);
+    bank.post("bob", 2, 1);
+    bank.catches_up();
+    assert_eq!([bank.journal("ann"), bank.journal("bob")], ["ann-1", "bob-1 bob-2"]);
+
+    let [letter] = &rig.kafka.records(&bank.dead_letters)[..] else { panic!("not one dead letter") };
+    assert_eq!((letter.key.as_deref(), letter.text()), (Some(&b"ann"[..]), &*payload));
+    let names = [
+        "id",
+        "routing-key",
+        "dead-letter-topic",
+        "dead-letter-partition",
+        "dead-letter-offset",
+        "dead-letter-attempts",
+    ];
+    assert_eq!(names.map(|name| letter.header(name).unwrap()), ["ann-2", "k7", &bank.topic, "0", "1", "3"]);
+    assert!(letter.header("dead-letter-error").unwrap().contains("poisoned by"));
+    // Its text has the marker, which no output may show.
+    rig.pg.execute("UPDATE outfall.parked SET cause = 'poisoned' WHERE state = 'dead'");
+    let listed = bank.inbox("list --json").succeeds().json();
+    assert_eq!(
+        json!([listed[0]["id"], listed[0]["state"], listed[0]["waiting"], listed[1]]),
+        json!(["ann-2", "dead", 2, null])
+    );
+
+    bank.inbox("retry --key ann").succeeds().says(&["1 event"]);
+    wait_for("it to fail again", || rig.kafka.records(&bank.dead_letters).len() == 2);
+    rig.pg.execute("DELETE FROM poisons WHERE id = 'ann-2'");
+    wait_for("it to be dead again", || bank.inbox("retry --id ann-2").status.success());
+    bank.post("ann", 5, 1);
+    bank.books("ann", "ann-1 ann-2 ann-3 ann-4 ann-5");
+    assert_eq!(rig.pg.column("SELECT id || routing_key FROM journal WHERE routing_key <> ''"), ["ann-2k7"]);
+
+    let large =
+        json!({ "note": String::from_iter(std::iter::repeat_with(fastrand::alphanumeric).take(50_000)) });
+    bank.send(Some("bob"), &large.to_string(), 0, &[("id", "big"), ("sequence", "3")]);
+    bank.post("bob", 4, 1);
+    bank.catches_up();
+    let last = rig.kafka.records(&bank.dead_letters).pop().unwrap();
+    assert_eq!((last.header("dead-letter-value-omitted").as_deref(), last.value), (Some("true"), None));
+    assert_eq!(bank.inbox("show --id big --json").succeeds().json()[0]["value"], large.to_string());
+    bank.inbox("discard --all").exits(1).says(&["1 event", "--yes"]);
+    bank.inbox("discard --all --yes").succeeds();
+    bank.books("bob", "bob-1 bob-2 bob-4");
+}
+
+fn a_gap_that_stays_is_waited_for_skipped_or_fatal(kit: Kit) {
+    let rig = Rig::for_consumers();
+    let [waiting, skipping, failing] = ["wait", "skip", "fail"].map(|way| {
+        let mut bank = Bank::new(&rig, way, 1, json!({ "guard": true, "on_gap": way }));
+        bank.setup["gap_seconds"] = json!(1);
+        [1, 4].into_iter().for_each(|sequence| bank.post("ann", sequence, 1));
+        bank
+    });
+    let [first, second, third] = [&waiting, &skipping, &failing].map(|bank| bank.start(kit));
+    third.process.finish().exits(1).says(&["numbers 2 to 3", "outfall inbox list"]);
+    wait_for("a warning", || first.process.log().contains("numbers 2 to 3"));
+    skipping.books("ann", "ann-1 ann-4");
+    assert_eq!([waiting.journal("ann"), failing.journal("ann")], ["ann-1", "ann-1"]);
+    waiting.inbox("list").succeeds().says(&["key=ann", "numbers 2 to 3"]);
+    waiting.inbox("skip --key ann --yes").succeeds();
+    waiting.books("ann", "ann-1 ann-4");
+
+    [2, 2, 5].into_iter().for_each(|sequence| skipping.post("ann", sequence, 1));
+    skipping.books("ann", "ann-1 ann-4 ann-5");
+    skipping.inbox("list").succeeds().says(&["id=ann-2", "gone past its number"]);
+    skipping.inbox("retry --all").succeeds().says(&["1 event"]);
+    skipping.books("ann", "ann-1 ann-4 ann-5 ann-2");
+    drop(second);
+}
+
+fn another_versions_records_advance_the_guard_and_a_sandbox_starts_anywhere(kit: Kit) {
+    let rig = Rig::for_consumers();
+    let map = RouteMap::start(&rig, 1, 1, &[]);
+    let [baseline, mut tried] =
+        [(); 2].map(|()| Bank::on(&rig, &rig.name, &map.topic, json!({ "inbox": true, "guard": true })));
+    (tried.setup["name"], tried.setup["config"]) = (json!("tried"), json!({}));
+    let post = |sequence: &str, key| {
+        baseline.send(Some("ann"), "{}", 0, &[("id", sequence), ("sequence", sequence), ("routing-key", key)])
+    };
+    post("1", "-");
+    post("2", "-");
+    baseline.flush();
+    let (id, url) = (map.create("pr-1", "k7"), map.url());
+    for (sequence, key) in [("3", "k7"), ("6", "-"), ("7", "k7"), ("5", "k7"), ("4", "other"), ("3", "-")] {
+        post(sequence, key);
+    }
+    let _baseline = baseline.start_with(kit, &[("OUTFALL_ROUTES_URL", &url)]);
+    let sandbox = tried.start_with(kit, &[("OUTFALL_ROUTES_URL", &url), ("OUTFALL_SANDBOX", "pr-1")]);
+    tried.books("ann", "3 5 7");
+    baseline.catches_up();
+    assert_eq!(baseline.journal("ann"), "1 2 4 6");
+    map.sandbox("release pr-1").succeeds();
+    sandbox.process.finish().succeeds();
+    baseline.inbox(&format!("forget --sandbox {id} --yes")).succeeds();
+    assert_eq!(
+        rig.pg.column("SELECT sandbox FROM outfall.inbox UNION SELECT sandbox FROM outfall.entities"),
+        [""]
+    );
+}
+
+fn lanes_keep_order_bound_what_is_in_flight_and_commit_only_what_is_done(kit: Kit) {
+    let rig = Rig::new();
+    let mut bank = Bank::new(&rig, "account", 1, json!({ "workers": 8, "max_in_flight": 20, "attempts": 2 }));
+    (bank.setup["database"], bank.setup["nap_ms"]) = (Value::Null, json!(1));
+    let send = |key: &str, value| bank.send(Some(key), value, 0, &[]);
+    (0..3).for_each(|_| send("first", ""));
+    send("stuck", "block");
+    (0..200).for_each(|number| send(&format!("k{}", number % 10), ""));
+    // These fill the window, so nothing after them is read.
+    (0..19).for_each(|_| send("stuck", ""));
+    (0..50).for_each(|number| send(&format!("k{}", number % 10), ""));
+    let driver = bank.start(kit);
+    let committed = || rig.kafka.committed(&bank.service, &bank.topic, 0);
+    wait_for("the other keys", || {
+        driver.keys().len() >= 203 && committed().is_some_and(|offset| offset >= 3)
+    });
+    // Long enough for a full window to have paused its partition. Nothing can be seen of that.
+    std::thread::sleep(std::time::Duration::from_millis(2500));
+    assert_eq!((driver.keys().len(), committed()), (203, Some(3)));
+    rig.write("unblock", "");
+    bank.catches_up();
+    let mut last = BTreeMap::new();
+    for (_, offset, key) in Driver::read(&driver.output) {
+        assert!(last.insert(key, offset) < Some(offset));
+    }
+    assert_eq!(driver.keys().len(), 273);
+    send("k1", "fail");
+    send("k1", "");
+    let output = driver.output.clone();
+    let mut process = driver.process;
+    wait_for("it to give up", || process.has_exited());
+    assert!(process.log().contains(&format!("given up on {} [0] @273", bank.topic)), "{}", process.log());
+    assert_eq!((Driver::read(&output).len(), committed()), (273, Some(273)));
+}
+
+fn an_outage_and_a_rebalance_lose_nothing_and_make_no_dead_letter(kit: Kit) {
+    let mut rig = Rig::for_consumers();
+    let proxy = rig.proxy_postgres();
+    let mut bank = Bank::new(
+        &rig,
+        "account",
+        4,
+        json!({ "inbox": true, "workers": 4, "attempts": 3, "dead_letter_topic": "" }),
+    );
+    (bank.setup["database"], bank.setup["config"]) = (json!(rig.file.url), json!({}));
+    let (booked, mut sent) = (|| rig.pg.number("SELECT count(*) FROM journal"), 0);
+    let mut send = |count| {
+        (sent..sent + count).for_each(|number| bank.post(&format!("k{}", number % 20), number, 1));
+        sent += count;
+    };
+    send(300);
+    let first = bank.start(kit);
+    wait_for("the first effects", || booked() > 0);
+    rig.pg.execute("ALTER DATABASE postgres SET default_transaction_read_only = on");
+    rig.pg.execute("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()");
+    send(20);
+    wait_for("more refusals than there are attempts", || {
+        rig.pg.log().matches("in a read-only transaction").count() > 100
+    });
+    rig.pg.execute("BEGIN READ WRITE; ALTER DATABASE postgres RESET default_transaction_read_only; COMMIT");
+    proxy.reset();
+    let second = bank.start(kit);
+    wait_for("the second instance to have partitions", || {
+        send(20);
+        rig.kafka.members(&bank.service) == 2
+    });
+    send(100);
+    bank.catches_up();
+    drop((first, second));
+    let disorder = "SELECT count(*) FROM (SELECT split_part(id, '-', 2)::int / 20 + 1 <> balance AS is_wrong FROM journal) j WHERE is_wrong";
+    assert_eq!((booked(), rig.pg.number(disorder)), (sent as i64, 0));
+    assert_eq!(rig.kafka.records(&bank.dead_letters), []);
+}
+
+fn the_example_runs(kit: Kit) {
+    static TOPIC: std::sync::Once = std::sync::Once::new();
+    let rig = Rig::for_consumers();
+    TOPIC.call_once(|| rig.kafka.create_topic("balances.dead-letters", 1, &[]));
+    rig.pg.execute("CREATE TABLE balances (account text PRIMARY KEY, cents bigint CHECK (cents >= -900))");
+    let bank = Bank::new(&rig, "account", 1, json!({}));
+    [(2, -900), (1, 1500), (2, -900), (3, -300)]
+        .into_iter()
+        .for_each(|(sequence, cents)| bank.post("ann", sequence, cents));
+    let url = match kit {
+        Kit::Java => format!("jdbc:postgresql://127.0.0.1:{}/postgres?user=postgres", rig.pg.port),
+        _ => rig.pg.url(),
+    };
+    let _example = Bridge::spawn(kit.example().args([&bank.brokers, &bank.topic, &url]));
+    wait_for("the balance", || rig.pg.column("SELECT cents FROM balances") == ["300"]);
+}

@@ -1,0 +1,47 @@
+"""The Python kit's processor and inbox."""
+
+import json
+import os
+import time
+from contextlib import suppress
+
+import psycopg
+from outfall_kit import Event, GatedConsumer, Inbox, Options, Processor, routing_key
+
+
+def main(config, topic, output):
+    bank = json.loads(os.environ["DRIVER_BANK"])
+    config |= {"auto.commit.interval.ms": 100} | bank["config"]
+    options = bank["options"] | {"backoff": 0.01, "gap_timeout": bank["gap_seconds"]}
+
+    def book(event, connection):
+        if event.value == b"swallow":
+            with suppress(psycopg.Error):
+                connection.execute("SELECT 1 / 0")
+            return
+        key, value = (text and text.decode() for text in (event.key, event.value))
+        arguments = bank["name"], key, event.header("id"), value, routing_key()
+        connection.execute("SELECT book(%s, %s, %s, %s, %s)", arguments)
+
+    def note(event):
+        time.sleep(bank["nap_ms"] / 1000)
+        while event.value == b"block" and not os.path.exists(bank["unblock"]):
+            time.sleep(0.01)
+        if event.value == b"fail":
+            raise ArithmeticError
+        os.write(file, f"{event.partition} {event.offset} {event.key.decode()}\n".encode())
+
+    def accept(message):
+        with own.transaction():
+            if inbox.accept(own, message):
+                book(Event.of(message), own)
+
+    if bank["is_alone"]:
+        with GatedConsumer(config, [topic]) as consumer, psycopg.connect(bank["database"]) as own:
+            inbox = Inbox(consumer.gate.service, consumer.gate.sandbox, replays=options.get("replays", False))
+            consumer.run(accept)
+    elif bank["database"]:
+        Processor(config, [topic], Options(**options)).run_in(lambda: psycopg.connect(bank["database"]), book)
+    else:
+        file = os.open(output, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        Processor(config, [topic], Options(**options)).run(note)

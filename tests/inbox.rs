@@ -1,0 +1,167 @@
+//! The consumer's SQL and `outfall inbox`, which are the same for every kit.
+
+use serde_json::json;
+
+use crate::rig::*;
+
+#[test]
+fn an_event_that_the_bridge_discards_can_be_skipped_before_its_gap_shows() {
+    let mut rig = Rig::for_consumers();
+    (rig.file.table, rig.file.outbox) = ("outfall.outbox".into(), "on_error = 'dead-letter'".into());
+    let bank = Bank::new(&rig, "account", 1, json!({ "inbox": true, "guard": true }));
+    let _bridge = rig.start();
+    let emit = |metadata: &str| {
+        rig.pg.text(&format!("SELECT outfall.emit('account', 'ann', 'Moved', '{{}}', '{metadata}')"))
+    };
+    let [first, bad, third] = ["{}", "[]", "{}"].map(emit);
+    rig.catch_up();
+    let letters = |words: &[&str]| {
+        Bridge::spawn(rig.outfall().arg("dead-letters").args(words).arg(rig.path())).finish().succeeds()
+    };
+    assert_eq!(letters(&["show", "--all", "--json"]).json()[0]["row"]["sequence"], "2");
+    bank.inbox(&format!("skip --topic {} --key ann --sequence 2 --yes", bank.topic)).succeeds();
+    letters(&["discard", "--id", &bad, "--yes"]);
+    let _driver = bank.start(Kit::Rust);
+    bank.books("ann", &format!("{first} {third}"));
+}
+
+#[test]
+fn at_the_limit_of_parked_events_the_consumer_stops_and_loses_nothing() {
+    let rig = Rig::for_consumers();
+    let mut bank = Bank::new(&rig, "account", 1, json!({ "guard": true, "max_parked": 3 }));
+    [2, 3, 4, 1, 9, 8, 7, 6, 5].into_iter().for_each(|sequence| bank.post("ann", sequence, 1));
+    bank.start(Kit::Rust).process.finish().exits(1).says(&["3 events are parked", "max_parked"]);
+    assert_eq!(bank.journal("ann"), "ann-1 ann-2 ann-3 ann-4");
+    bank.setup["options"]["max_parked"] = json!(4);
+    let _driver = bank.start(Kit::Rust);
+    bank.books("ann", &Vec::from_iter((1..10).map(|number| format!("ann-{number}"))).join(" "));
+}
+
+#[test]
+fn ids_are_scoped_and_only_a_services_old_ones_are_pruned() {
+    let rig = Rig::for_consumers();
+    let bank = Bank::on(&rig, "billing", "unused", json!({}));
+    let accept = |[service, sandbox, topic]: [&str; 3]| {
+        let consumer = json!({ "service": service, "sandbox": sandbox });
+        rig.pg.text(&format!("SELECT outfall.accept('{consumer}', '{topic}', 0, 0, '{{id,7}}')")) == "t"
+    };
+    let scopes = [["billing", "", "a"], ["billing", "pr-1", "a"], ["billing", "", "b"], ["mailing", "", "a"]];
+    assert_eq!((scopes.map(accept), scopes.map(accept)), ([true; 4], [false; 4]));
+    rig.pg.execute(
+        "INSERT INTO outfall.inbox SELECT 'billing', '', 'a', int4send(n), '' FROM generate_series(1, 25000) n;
+         UPDATE outfall.inbox SET accepted_at = now() - interval '15 days' WHERE topic = 'a'",
+    );
+    assert_eq!(bank.inbox("prune --keep 14d --json").succeeds().json(), json!({ "ids": 25_002 }));
+    assert_eq!(scopes.map(accept), [true, true, false, false]);
+    Bank::on(&rig, "biling", "unused", json!({}))
+        .inbox("list")
+        .succeeds()
+        .says(&["Did you mean \"billing\""]);
+    bank.inbox("retry").exits(2).says(&["--all"]);
+    bank.inbox("retry --all").exits(1).says(&["no such event"]);
+    rig.pg.execute("COMMENT ON TABLE outfall.parked IS 'Outfall format 2'");
+    bank.inbox("list").exits(1).says(&["has format 2"]);
+}
+
+#[test]
+fn the_printed_rights_are_enough_for_dead_letters_and_each_is_needed() {
+    let (secure, mut rig) = (Secure::shared(), Secure::shared().rig());
+    rig.variables.clear();
+    let mut bank = Bank::new(
+        &rig,
+        "account",
+        1,
+        json!({ "inbox": true, "guard": true, "attempts": 1, "dead_letter_topic": "" }),
+    );
+    let (group, letters) = (bank.service.clone(), bank.dead_letters.clone());
+    bank.start(Kit::Rust).process.finish().exits(1).says(&["the database cannot be used", "outfall policy"]);
+    let acls = secure.apply_policy(&rig, &["--consumer", &group, "--dead-letter-topic", &letters]);
+    let sql = rig.command("policy", &["--format", "postgres", "--consumer", &group]).succeeds().stdout;
+    rig.pg.execute(&format!("{BOOKS}; INSERT INTO poisons VALUES ('bob-1'); {sql}; {sql}"));
+    bank.log_in(secure);
+    [("ann", 2), ("ann", 1), ("bob", 1), ("bob", 2)]
+        .into_iter()
+        .for_each(|(key, sequence)| bank.post(key, sequence, 1));
+    secure.revoke(&acls[2]);
+    for kit in [Kit::Rust, Kit::Python, Kit::Java] {
+        bank.start(kit).process.finish().exits(1).says(&[
+            "cannot write to the dead-letter topic",
+            "--dead-letter-topic",
+            "uthoriz",
+        ]);
+    }
+    secure.grant(&acls[2]);
+    for right in [
+        "INSERT ON outfall.inbox",
+        "INSERT ON outfall.entities",
+        "UPDATE ON outfall.entities",
+        "INSERT ON outfall.parked",
+        "SELECT ON outfall.parked",
+    ] {
+        rig.pg.execute(&format!("REVOKE {right} FROM \"{group}\""));
+        bank.start(Kit::Rust)
+            .process
+            .finish()
+            .exits(1)
+            .says(&["permission denied", right.rsplit('.').next().unwrap()]);
+        rig.pg.execute(&format!("GRANT {right} TO \"{group}\""));
+    }
+    let _driver = bank.start(Kit::Rust);
+    bank.catches_up();
+    assert_eq!((bank.journal("ann"), rig.kafka.records(&letters).len()), ("ann-1 ann-2".into(), 1));
+    bank.inbox("list").exits(1).says(&["permission denied", "--operator"]);
+    rig.pg.execute(
+        &rig.command("policy", &["--format", "postgres", "--consumer", &group, "--operator"])
+            .succeeds()
+            .stdout,
+    );
+    bank.inbox("prune --keep 1d").succeeds();
+    bank.inbox("discard --all --yes").succeeds();
+    bank.books("bob", "bob-2");
+}
+
+/// Deliveries in any order, with repeats, failures and rollbacks, from two sessions.
+#[test]
+fn whatever_the_deliveries_each_number_is_handled_once_and_in_order() {
+    let (rig, mut random) = (Rig::for_consumers(), fastrand::Rng::with_seed(20_261_225));
+    let consumer = json!({ "service": "s", "sandbox": "", "inbox": true, "guard": true, "first": 1, "max_parked": 10_000 });
+    // Every fifth number is another version's.
+    let mut deliveries: Vec<_> =
+        (0..20).flat_map(|key| (1..=20).flat_map(move |number| [(key, number); 2])).collect();
+    random.shuffle(&mut deliveries);
+    rig.pg.execute(&format!(
+        "CREATE PROCEDURE deliver(key text, number int) LANGUAGE plpgsql AS $$ DECLARE a record; e record; BEGIN
+            LOOP
+                SELECT * INTO a FROM outfall.admit('{consumer}', CASE WHEN number % 5 = 0 THEN 'pass' WHEN random() < 0.2 THEN 'park' ELSE 'handle' END,
+                    't', 0, 0, 0, key::bytea, NULL, ARRAY['id', key || number, 'sequence', number::text]::bytea[]);
+                IF a.verdict = 'handle' THEN INSERT INTO journal (account, balance) VALUES (key, number); END IF;
+                IF random() < 0.5 THEN PERFORM outfall.bury(a.entity, a.number, 'failed'); END IF;
+                IF random() < 0.8 THEN COMMIT; EXIT; END IF;
+                ROLLBACK;
+            END LOOP;
+            FOR e IN SELECT * FROM outfall.take(a.entity) LOOP INSERT INTO journal (account, balance) VALUES (key, e.sequence); END LOOP;
+            IF random() < 0.2 THEN ROLLBACK; END IF;
+        END $$"
+    ));
+    std::thread::scope(|scope| {
+        for half in deliveries.chunks(deliveries.len() / 2) {
+            let mut client = rig.pg.client();
+            client.batch_execute("SELECT setseed(0.5)").unwrap();
+            scope.spawn(move || {
+                for (key, number) in half {
+                    // Two sessions that bring one event may deadlock, and a kit then tries again.
+                    wait_for("a delivery", || {
+                        client.batch_execute(&format!("CALL deliver('k{key}-', {number})")).is_ok()
+                    });
+                }
+            });
+        }
+    });
+    assert!(rig.pg.number("SELECT count(*) FILTER (WHERE outfall.resolve(number, true)) FROM outfall.parked WHERE state = 'dead'") > 0);
+    let drain = "WITH done AS (INSERT INTO journal (account, balance) SELECT encode(t.key, 'escape'), t.sequence FROM outfall.entities e, outfall.take(e.entity) t RETURNING 1) SELECT count(*) FROM done";
+    while rig.pg.number(drain) > 0 {}
+    let histories =
+        rig.pg.column("SELECT string_agg(balance::text, ' ' ORDER BY n) FROM journal GROUP BY account");
+    assert_eq!(histories, ["1 2 3 4 6 7 8 9 11 12 13 14 16 17 18 19"; 20]);
+    assert_eq!(rig.pg.number("SELECT count(*) FROM outfall.parked"), 0);
+}
