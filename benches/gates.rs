@@ -4,7 +4,7 @@ use crate::backlog::{self, Backlog, PARTITIONS, USUAL};
 use crate::report::{Report, Sample, rounds};
 use crate::rig::{Kit, RouteMap};
 
-const ROWS: u64 = 1_000_000;
+const ROWS: u64 = 2_000_000;
 
 pub fn compare(report: &mut Report) {
     report.row(["Records", "Kit", "Plain, thousands a second", "Gated"]);
@@ -18,11 +18,11 @@ pub fn compare(report: &mut Report) {
             .write(&rig.pg);
         rig.catch_up();
         drop(bridge);
-        for kit in [Kit::Rust, Kit::Python, Kit::Java] {
+        for (kit, rows) in [(Kit::Rust, ROWS), (Kit::Python, ROWS / 5), (Kit::Java, ROWS)] {
             let mut rates = [Sample::default(), Sample::default()];
             for number in 0..2 * rounds(7) {
                 let (is_gated, group, count) =
-                    ((number + number / 2) % 2, format!("{}-{kit:?}-{number}", rig.name), ROWS.to_string());
+                    ((number + number / 2) % 2, format!("{}-{kit:?}-{number}", rig.name), rows.to_string());
                 let variables =
                     [("DRIVER_COUNT", &*count), ("OUTFALL_SERVICE", &rig.name), ("DRIVER_GATE", "none")];
                 let finished = map
@@ -32,13 +32,13 @@ pub fn compare(report: &mut Report) {
                     .succeeds();
                 rates[is_gated]
                     .0
-                    .push(0.8 * ROWS as f64 / finished.stdout.trim().parse::<f64>().unwrap() / 1000.0);
+                    .push(0.8 * rows as f64 / finished.stdout.trim().parse::<f64>().unwrap() / 1000.0);
             }
             let [plain, gated] = rates;
             report.row([name, &format!("{kit:?}"), &plain.spread(), &gated.spread()]);
             report.at_least(
                 &format!("{kit:?}, {name}: gated over plain"),
-                gated.median() / plain.median(),
+                Sample(gated.0.iter().zip(&plain.0).map(|(gated, plain)| gated / plain).collect()).median(),
                 target,
             );
         }

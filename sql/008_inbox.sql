@@ -42,8 +42,8 @@ CREATE INDEX IF NOT EXISTS entities_due ON outfall.entities (service, sandbox, s
     WHERE state IN ('ready', 'gap');
 COMMENT ON TABLE outfall.entities IS 'Outfall format 1';
 
--- Whole records. A waiting one runs when its turn comes. A dead one has failed, and holds its entity.
--- One that is aside can have no turn, and holds nothing.
+-- Whole records. A waiting one runs when its turn comes. A dead one has failed or reuses a number,
+-- and holds its entity. One that is aside can have no turn, and holds nothing.
 CREATE TABLE IF NOT EXISTS outfall.parked (
     number       bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     entity       bigint NOT NULL,
@@ -96,22 +96,31 @@ BEGIN
 END
 $$;
 
+-- Whether the id, or this replay of it, is new.
+CREATE OR REPLACE FUNCTION outfall.note(consumer jsonb, topic text, id bytea, replay bytea) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO outfall.inbox VALUES (consumer ->> 'service', consumer ->> 'sandbox', topic, id, outfall.shorten(replay))
+    ON CONFLICT DO NOTHING;
+    RETURN FOUND;
+END
+$$;
+
 -- The inbox alone: whether to do this event's work, in this transaction.
 CREATE OR REPLACE FUNCTION outfall.accept(consumer jsonb, topic text, partition integer, "offset" bigint, headers bytea[])
 RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
     id     bytea := outfall.id_of(partition, "offset", headers);
-    replay bytea := outfall.shorten(outfall.header(headers, 'replay-id'));
+    replay bytea := outfall.header(headers, 'replay-id');
 BEGIN
-    IF replay IS NOT NULL AND consumer -> 'replays' IS DISTINCT FROM 'true' THEN
+    IF replay IS NULL THEN
+        RETURN outfall.note(consumer, topic, id, '');
+    ELSIF consumer -> 'replays' IS DISTINCT FROM 'true' THEN
         RETURN false;
     END IF;
-    INSERT INTO outfall.inbox VALUES (consumer ->> 'service', consumer ->> 'sandbox', topic, id, '') ON CONFLICT DO NOTHING;
-    IF replay IS NOT NULL THEN
-        INSERT INTO outfall.inbox VALUES (consumer ->> 'service', consumer ->> 'sandbox', topic, id, replay) ON CONFLICT DO NOTHING;
-    END IF;
-    RETURN FOUND;
+    PERFORM outfall.note(consumer, topic, id, '');
+    RETURN outfall.note(consumer, topic, id, replay);
 END
 $$;
 
@@ -197,7 +206,7 @@ $$;
 -- `verdict` is one of:
 --   handle  do its work now, in this transaction
 --   ready   its entity has something for outfall.take
---   aside   it is kept for a person to look at
+--   aside   its number is wrong, and it is kept for a person to look at
 --   done    there is nothing to do: it is a repeat, or it waits
 CREATE OR REPLACE FUNCTION outfall.admit(
     consumer jsonb, intent text, topic text, partition integer, "offset" bigint, timestamp_ms bigint,
@@ -213,6 +222,8 @@ DECLARE
     id       bytea := outfall.id_of(partition, "offset", headers);
     replay   bytea := outfall.header(headers, 'replay-id');
     name     bytea := outfall.shorten(coalesce(key, '\xff'::bytea || id));
+    is_new   boolean;
+    state    text := 'waiting';
     numeral  text;
     sequence bigint;
     cause    text;
@@ -234,14 +245,23 @@ BEGIN
     WHERE (t.service, t.sandbox, t.topic, t.name) = (service, sandbox, topic, name) FOR UPDATE;
 
     IF is_noted THEN
-        -- A replay that fills a gap has never been handled, so it needs no consent.
-        IF replay IS NOT NULL AND sequence <@ e.gap AND NOT sequence <@ e.done THEN
-            consumer := consumer || '{"replays": true}';
+        -- A replay of a number that later ones wait for stands for its original, so it needs no consent.
+        IF replay IS NOT NULL AND NOT sequence <@ e.done AND EXISTS (
+            SELECT FROM outfall.parked p WHERE p.entity = e.entity AND p.sequence > sequence AND p.state = 'waiting'
+        ) THEN
+            PERFORM outfall.note(consumer, topic, id, replay);
+            is_new := outfall.note(consumer, topic, id, '');
+        ELSE
+            is_new := outfall.accept(consumer, topic, partition, "offset", headers);
+            IF replay IS NOT NULL AND (NOT is_new OR sequence <@ e.done) THEN
+                sequence := NULL;
+            END IF;
         END IF;
-        IF NOT outfall.accept(consumer, topic, partition, "offset", headers) THEN
+        IF NOT is_new AND (sequence IS NULL OR sequence <@ e.done) THEN
             RETURN;
-        ELSIF replay IS NOT NULL AND sequence <@ e.done THEN
-            sequence := NULL;
+        ELSIF NOT is_new THEN
+            -- It is parked, or was handled before there was a guard. Either way nothing waits for its number.
+            intent := 'pass';
         END IF;
     END IF;
     IF e.entity IS NULL AND (sequence IS NOT NULL OR cause IS NOT NULL OR intent = 'park') THEN
@@ -268,7 +288,8 @@ BEGIN
 
     IF sequence <@ e.skipped THEN
         e.skipped := e.skipped - outfall.numbers(sequence);
-        IF sequence > outfall.turn(e.done) THEN
+        -- It is in time unless the guard has handed out a later one.
+        IF (lower((e.done - e.skipped) * int8multirange(int8range(sequence + 1, NULL))) < outfall.turn(e.done)) IS NOT TRUE THEN
             e.done := e.done - outfall.numbers(sequence);
         ELSE
             cause := 'it came after the guard had gone past its number';
@@ -281,6 +302,7 @@ BEGIN
             RETURN;
         END IF;
         cause := 'an earlier event had its number';
+        state := 'dead';
     END IF;
     IF (e.state <> 'clear' OR cause IS NOT NULL) AND EXISTS (
         SELECT FROM outfall.parked p
@@ -289,8 +311,12 @@ BEGIN
         RETURN;
     END IF;
 
-    IF cause IS NOT NULL THEN
+    IF state = 'dead' THEN
         sequence := NULL;
+        e.state := state;
+    ELSIF cause IS NOT NULL THEN
+        sequence := NULL;
+        state := 'aside';
     ELSIF sequence IS NOT NULL THEN
         e.newest_ms := greatest(e.newest_ms, timestamp_ms);
     END IF;
@@ -307,7 +333,7 @@ BEGIN
     END IF;
     INSERT INTO outfall.parked AS p
         (entity, service, sandbox, state, sequence, id, topic, partition, "offset", timestamp_ms, key, value, headers, cause)
-    VALUES (entity, service, sandbox, CASE WHEN cause IS NULL THEN 'waiting' ELSE 'aside' END, sequence, id,
+    VALUES (entity, service, sandbox, state, sequence, id,
             topic, partition, "offset", timestamp_ms, key, value, headers, cause)
     RETURNING p.number INTO number;
     e.partition := partition;
@@ -417,7 +443,7 @@ BEGIN
         UPDATE outfall.parked p SET state = 'discarded', discarded_at = now() WHERE p.number = event.number;
         e.done := e.done + outfall.numbers(event.sequence);
     END IF;
-    IF event.state = 'dead' THEN
+    IF NOT EXISTS (SELECT FROM outfall.parked p WHERE p.entity = e.entity AND p.state = 'dead') THEN
         e.state := 'ready';
     END IF;
     PERFORM outfall.review(e);

@@ -14,6 +14,7 @@ for_each_kit!([rust Rust, python Python, java Java]:
     another_versions_records_advance_the_guard_and_a_sandbox_starts_anywhere,
     lanes_keep_order_bound_what_is_in_flight_and_commit_only_what_is_done,
     an_outage_and_a_rebalance_lose_nothing_and_make_no_dead_letter,
+    a_rebalance_waits_for_running_handlers_and_hands_over_the_rest,
     the_example_runs
 );
 
@@ -307,11 +308,49 @@ fn an_outage_and_a_rebalance_lose_nothing_and_make_no_dead_letter(kit: Kit) {
     assert_eq!(rig.kafka.records(&bank.dead_letters), []);
 }
 
+fn a_rebalance_waits_for_running_handlers_and_hands_over_the_rest(kit: Kit) {
+    let rig = Rig::new();
+    let keys = [0, 1].map(|partition| {
+        (0..).map(|n| format!("k{n}")).find(|key| java_partition(key.as_bytes(), 2) == partition).unwrap()
+    });
+    let cooperative = match kit {
+        Kit::Java => "org.apache.kafka.clients.consumer.CooperativeStickyAssignor",
+        _ => "cooperative-sticky",
+    };
+    for (name, config) in
+        [("eager", json!({})), ("cooperative", json!({ "partition.assignment.strategy": cooperative }))]
+    {
+        let mut bank = Bank::new(&rig, name, 2, json!({ "workers": 4 }));
+        (bank.setup["database"], bank.setup["nap_ms"], bank.setup["config"]) =
+            (Value::Null, json!(20), config);
+        let mut sent = 0;
+        let mut send = || {
+            keys.iter().for_each(|key| bank.send(Some(key), "", 0, &[]));
+            sent += 2;
+        };
+        (0..50).for_each(|_| send());
+        let first = bank.start(kit);
+        wait_for("the first to be at work", || !first.keys().is_empty());
+        let second = bank.start(kit);
+        wait_for("the second to be at work", || {
+            (0..3).for_each(|_| send());
+            !second.keys().is_empty()
+        });
+        bank.catches_up();
+        let handled = [first, second].map(|driver| Driver::read(&driver.output)).concat();
+        assert_eq!(std::collections::BTreeSet::from_iter(&handled).len(), sent, "{name}");
+        // Under a cooperative rebalance, Kafka may refuse the last commit.
+        assert!(name == "cooperative" || handled.len() == sent, "{} of {sent}", handled.len());
+    }
+}
+
 fn the_example_runs(kit: Kit) {
     static TOPIC: std::sync::Once = std::sync::Once::new();
     let rig = Rig::for_consumers();
     TOPIC.call_once(|| rig.kafka.create_topic("balances.dead-letters", 1, &[]));
-    rig.pg.execute("CREATE TABLE balances (account text PRIMARY KEY, cents bigint CHECK (cents >= -900))");
+    rig.pg.execute("CREATE TABLE balances (account text PRIMARY KEY, cents bigint);
+         CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'overdrawn'; END $$;
+         CREATE TRIGGER refuse AFTER INSERT OR UPDATE ON balances FOR EACH ROW WHEN (NEW.cents < 0) EXECUTE FUNCTION refuse()");
     let bank = Bank::new(&rig, "account", 1, json!({}));
     [(2, -900), (1, 1500), (2, -900), (3, -300)]
         .into_iter()
@@ -320,6 +359,6 @@ fn the_example_runs(kit: Kit) {
         Kit::Java => format!("jdbc:postgresql://127.0.0.1:{}/postgres?user=postgres", rig.pg.port),
         _ => rig.pg.url(),
     };
-    let _example = Bridge::spawn(kit.example().args([&bank.brokers, &bank.topic, &url]));
+    let _example = Bridge::spawn(kit.example().args([&bank.brokers, &bank.service, &bank.topic, &url]));
     wait_for("the balance", || rig.pg.column("SELECT cents FROM balances") == ["300"]);
 }

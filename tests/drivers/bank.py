@@ -38,7 +38,9 @@ def main(config, topic, output):
 
     if bank["is_alone"]:
         with GatedConsumer(config, [topic]) as consumer, psycopg.connect(bank["database"]) as own:
-            inbox = Inbox(consumer.gate.service, consumer.gate.sandbox, replays=options.get("replays", False))
+            inbox = Inbox(
+                consumer.gate.baseline_group, consumer.gate.sandbox, replays=options.get("replays", False)
+            )
             consumer.run(accept)
     elif bank["database"]:
         Processor(config, [topic], Options(**options)).run_in(lambda: psycopg.connect(bank["database"]), book)

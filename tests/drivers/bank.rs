@@ -76,7 +76,7 @@ pub async fn main(bank: Value, mut config: ClientConfig, topic: &str, output: &s
         let (mut consumer, mut client) = (GatedConsumer::new(&config, &[topic]).await?, connect(&url).await?);
         let inbox = Inbox {
             replays: options.replays,
-            ..Inbox::new(consumer.gate().service(), consumer.gate().sandbox())
+            ..Inbox::new(consumer.gate().baseline_group(), consumer.gate().sandbox())
         };
         let accept = async |message: &rdkafka::message::BorrowedMessage<'_>| {
             let (transaction, event) = (client.transaction().await?, Event::from(message));

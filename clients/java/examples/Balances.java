@@ -14,7 +14,7 @@ import org.apache.kafka.common.serialization.StringDeserializer;
 /**
  * Keeps each account's balance, with one effect for each event and in order.
  *
- * <pre>java -cp 'lib/*' Balances.java BROKERS TOPIC JDBC_URL</pre>
+ * <pre>java -cp 'lib/*' Balances.java BROKERS GROUP TOPIC JDBC_URL</pre>
  *
  * lib holds outfall-kit, HikariCP and the Postgres driver, with their dependencies. The database needs
  * {@code outfall sql} and: CREATE TABLE balances (account text PRIMARY KEY, cents bigint)
@@ -32,12 +32,12 @@ public final class Balances {
     }
 
     public static void main(String[] arguments) {
-        Map<String, Object> config = Map.of("bootstrap.servers", arguments[0], "group.id", "balances", "auto.offset.reset", "earliest",
+        Map<String, Object> config = Map.of("bootstrap.servers", arguments[0], "group.id", arguments[1], "auto.offset.reset", "earliest",
                 "key.deserializer", StringDeserializer.class, "value.deserializer", StringDeserializer.class);
         Options options = new Options().inbox().guard().workers(8).deadLetterTopic("balances.dead-letters");
         try (HikariDataSource pool = new HikariDataSource()) {
-            pool.setJdbcUrl(arguments[2]);
-            new Processor<String, String>(config, List.of(arguments[1]), options).runIn(Database.of(pool), Balances::book);
+            pool.setJdbcUrl(arguments[3]);
+            new Processor<String, String>(config, List.of(arguments[2]), options).runIn(Database.of(pool), Balances::book);
         }
     }
 }

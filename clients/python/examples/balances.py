@@ -1,6 +1,6 @@
 """Keeps each account's balance, with one effect for each event and in order.
 
-    python balances.py BROKERS TOPIC DATABASE_URL
+    python balances.py BROKERS GROUP TOPIC DATABASE_URL
 
 The database needs `outfall sql` and: CREATE TABLE balances (account text PRIMARY KEY, cents bigint)
 """
@@ -22,8 +22,8 @@ def book(event: Event, connection: psycopg.Connection[Any]) -> None:
     )
 
 
-brokers, topic, url = sys.argv[1:]
-config = {"bootstrap.servers": brokers, "group.id": "balances", "auto.offset.reset": "earliest"}
+brokers, group, topic, url = sys.argv[1:]
+config = {"bootstrap.servers": brokers, "group.id": group, "auto.offset.reset": "earliest"}
 options = Options(inbox=True, guard=True, workers=8, dead_letter_topic="balances.dead-letters")
 processor = Processor(config, [topic], options)
 signal.signal(signal.SIGTERM, lambda *_: processor.stop())

@@ -3,9 +3,20 @@
 import json
 from pathlib import Path
 
+import psycopg
 import pytest
 from opentelemetry.context import attach, detach
-from outfall_kit import Event, GatedConsumer, Options, Processor, SetupError, baggage, headers, stamp
+from outfall_kit import (
+    Event,
+    GatedConsumer,
+    Options,
+    Processor,
+    Settings,
+    SetupError,
+    baggage,
+    headers,
+    stamp,
+)
 from outfall_kit.letters import cause_of, headers_for
 from outfall_kit.snapshot import EMPTY, Snapshot
 from outfall_kit.window import Window
@@ -129,3 +140,10 @@ async def awaited(event):
 def test_a_consumer_that_would_go_wrong_does_not_start(start, words):
     with pytest.raises(SetupError, match=words):
         start()
+
+
+def test_a_url_that_cannot_be_read_is_not_shown():
+    processor = Processor({"group.id": "g"}, ["t"], settings=Settings())
+    with pytest.raises(SetupError, match="its URL cannot be read") as refused:
+        processor.run_in(lambda: psycopg.connect("postgresql+psycopg://u:hunter2@127.0.0.1:1/d"), print)
+    assert "hunter2" not in str(refused.value)

@@ -1,6 +1,6 @@
 //! Keeps each account's balance, with one effect for each event and in order.
 //!
-//!     cargo run --features postgres --example balances -- BROKERS TOPIC DATABASE_URL
+//!     cargo run --features postgres --example balances -- BROKERS GROUP TOPIC DATABASE_URL
 //!
 //! The database needs `outfall sql` and: CREATE TABLE balances (account text PRIMARY KEY, cents bigint)
 
@@ -26,11 +26,11 @@ async fn book(event: &Event, transaction: &Transaction<'_>) -> Result<(), BoxErr
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), BoxError> {
-    let [_, brokers, topic, url] = &std::env::args().collect::<Vec<_>>()[..] else {
-        return Err("usage: balances BROKERS TOPIC DATABASE_URL".into());
+    let [_, brokers, group, topic, url] = &std::env::args().collect::<Vec<_>>()[..] else {
+        return Err("usage: balances BROKERS GROUP TOPIC DATABASE_URL".into());
     };
     let mut config = ClientConfig::new();
-    config.set("bootstrap.servers", brokers).set("group.id", "balances").set("auto.offset.reset", "earliest");
+    config.set("bootstrap.servers", brokers).set("group.id", group).set("auto.offset.reset", "earliest");
     let dead_letter_topic = Some("balances.dead-letters".into());
     let options = Options { inbox: true, guard: true, workers: 8, dead_letter_topic, ..Options::default() };
     Ok(Processor::new(&config, &[topic], options).run_in(async || connect(url).await, book).await?)

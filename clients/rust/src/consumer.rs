@@ -14,10 +14,9 @@ use rdkafka::error::KafkaError;
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{ClientConfig, Message, Offset};
 
-use crate::baggage;
 use crate::gate::{Decision, Gate, Settings, SetupError};
-use crate::headers::Members;
-use crate::subscription::{SEEK_TIMEOUT, headers, is_final, only, open_gate};
+use crate::subscription::{SEEK_TIMEOUT, is_final, only, open_gate};
+use crate::tags::Tags;
 
 const TICK: Duration = Duration::from_millis(20);
 
@@ -70,6 +69,7 @@ impl GatedConsumer {
         &mut self,
         mut handler: impl AsyncFnMut(&BorrowedMessage<'_>) -> Result<(), E>,
     ) -> Result<(), Error<E>> {
+        let mut tags = Tags::default();
         while !self.gate.has_ended() {
             if !self.paused.is_empty() && self.ticked_at.elapsed() >= TICK {
                 self.resume();
@@ -87,22 +87,20 @@ impl GatedConsumer {
                 }
                 Err(_) => continue,
             };
-            let (topic, partition, offset) = (message.topic(), message.partition(), message.offset());
-            let members = Members::read(headers(&message));
-            let decide = || self.gate.decide(topic, partition, offset, members.routing_key());
-            let mut decision = decide();
-            if decision == Decision::Wait {
-                self.gate.settle(topic, partition, offset).await;
-                decision = decide();
-            }
-            let outcome = match decision {
-                Decision::Skip => Ok(()),
-                Decision::Process if members.0.is_empty() => handler(&message).await,
-                Decision::Process => handler(&message).with_context(baggage::context_of(&members)).await,
-                Decision::Wait => {
-                    self.inner.pause(&only(topic, partition))?;
+            let tag = tags.of(&message);
+            let decision = match tag.and_then(|tag| tag.key.as_deref()) {
+                Some(key) => self.decide(&message, key).await,
+                None if self.gate.sandbox().is_none() => Decision::Process,
+                None => Decision::Skip,
+            };
+            let outcome = match (decision, tag) {
+                (Decision::Skip, _) => Ok(()),
+                (Decision::Process, None) => handler(&message).await,
+                (Decision::Process, Some(tag)) => handler(&message).with_context(tag.context.clone()).await,
+                (Decision::Wait, _) => {
+                    self.inner.pause(&only(message.topic(), message.partition()))?;
                     self.put_back(&message)?;
-                    self.paused.insert((topic.to_owned(), partition), offset);
+                    self.paused.insert((message.topic().to_owned(), message.partition()), message.offset());
                     continue;
                 }
             };
@@ -115,6 +113,15 @@ impl GatedConsumer {
             tokio::task::coop::consume_budget().await;
         }
         Ok(())
+    }
+
+    async fn decide(&self, message: &BorrowedMessage<'_>, key: &str) -> Decision {
+        let (topic, partition, offset) = (message.topic(), message.partition(), message.offset());
+        match self.gate.decide(topic, partition, offset, Some(key)) {
+            Decision::Wait => self.gate.settle(topic, partition, offset).await,
+            decision => return decision,
+        }
+        self.gate.decide(topic, partition, offset, Some(key))
     }
 
     fn put_back(&self, message: &BorrowedMessage<'_>) -> Result<(), KafkaError> {

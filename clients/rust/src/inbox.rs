@@ -8,6 +8,7 @@ use crate::Event;
 
 #[derive(Clone, Debug)]
 pub struct Inbox {
+    /// The baseline's consumer group.
     pub service: String,
     /// `None`: the baseline.
     pub sandbox: Option<String>,
@@ -16,7 +17,7 @@ pub struct Inbox {
 }
 
 impl Inbox {
-    /// A gate has both names: `Inbox::new(gate.service(), gate.sandbox())`.
+    /// A gate has both names: `Inbox::new(gate.baseline_group(), gate.sandbox())`.
     pub fn new(service: &str, sandbox: Option<&str>) -> Inbox {
         Inbox { service: service.to_owned(), sandbox: sandbox.map(str::to_owned), replays: false }
     }

@@ -20,6 +20,8 @@ mod producer;
 pub mod snapshot;
 #[cfg(feature = "kafka")]
 mod subscription;
+#[cfg(feature = "kafka")]
+mod tags;
 
 #[cfg(feature = "postgres")]
 pub use baggage::set_baggage;

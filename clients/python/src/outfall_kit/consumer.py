@@ -5,26 +5,27 @@ is put back, and its partition is paused, so that nothing behind it can be store
 """
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from types import TracebackType
 from typing import Any
 
 from confluent_kafka import Consumer, KafkaException, Message, TopicPartition
-from opentelemetry.context import Context, attach, detach
+from opentelemetry.context import Context, attach, detach, get_current
 
 from . import baggage
 from .event import headers_of
 from .gate import Decision, Gate
 from .headers import ROUTING_KEY, read
 from .settings import Settings
-from .subscription import open_gate, put_back, report, require_plain, subscribe
+from .subscription import open_gate, put_back, report, require_done, require_plain, subscribe
 
 _BATCH = 500
 # A slow handler gets smaller batches, so that offsets are stored and Kafka is polled about this often.
 _BATCH_SECONDS = 0.5
 _TICK = 0.02
 _LONGEST_POLL = 0.2
+_NO_KEYS: Container[str | None] = ()
 
 Handler = Callable[[Message], object]
 Partition = tuple[str, int]
@@ -84,46 +85,53 @@ class GatedConsumer:
             self._batch = max(1, min(fitting, 2 * self._batch, _BATCH))
 
     def _deliver(self, messages: list[Any], handler: Handler) -> None:
-        is_baseline, count = self.gate.sandbox is None, 0
-        now = time.monotonic
-        deadline = now() + 4 * _BATCH_SECONDS
+        """Every call in this loop shows in the throughput."""
+        is_baseline, count, now = self.gate.sandbox is None, 0, time.monotonic
+        deadline, outer = now() + 4 * _BATCH_SECONDS, get_current()
         waiting: dict[Partition, int] = {}
+        ends: dict[Partition, int] = {}
         # By the identity of the members, which are kept so that it stays theirs.
         contexts: dict[int, tuple[object, Context]] = {}
+        here, free_below, claimed = ("", -1), 0, _NO_KEYS
+        # Each record's context takes the place of the last, and this token undoes them all.
+        token, active = attach(outer), outer
         try:
             for message in messages:
                 if self._is_stopping or now() > deadline:
                     break
+                place, offset = (message.topic(), message.partition()), message.offset()
                 if message.error() is not None:
                     report(message.error())
-                elif waiting and (message.topic(), message.partition()) in waiting:
-                    pass
-                elif not (members := read(headers_of(message))):
-                    if is_baseline:
-                        handler(message)
-                elif self._admit(message, members.get(ROUTING_KEY), waiting):
-                    known = contexts.get(id(members))
-                    if known is None:
-                        known = contexts[id(members)] = (members, baggage.context_of(members))
-                    token = attach(known[1])
-                    try:
-                        handler(message)
-                    finally:
-                        detach(token)
+                elif not waiting or place not in waiting:
+                    members, context, is_own = read(headers_of(message)), outer, is_baseline
+                    if members:
+                        if place != here:
+                            here, (free_below, claimed) = place, self.gate.free_range(*place)
+                        key = members.get(ROUTING_KEY)
+                        if offset >= free_below or key in claimed:
+                            is_own, here = self._admit(place, offset, key, waiting), ("", -1)
+                        known = contexts.get(id(members))
+                        if known is None:
+                            known = contexts[id(members)] = (members, baggage.context_of(members))
+                        context = known[1]
+                    if is_own:
+                        if context is not active:
+                            attach(active := context)
+                        if (result := handler(message)) is not None:
+                            require_done(result)
+                    ends[place] = offset + 1
                 count += 1
         finally:
-            self._conclude(messages[:count], messages[count:], waiting)
+            detach(token)
+            self._conclude(ends | waiting, messages[count:], waiting)
 
-    def _admit(self, message: Any, key: str | None, waiting: dict[Partition, int]) -> bool:
-        topic, partition, offset = message.topic(), message.partition(), message.offset()
-        decision = self.gate.decide_patiently(topic, partition, offset, key)
+    def _admit(self, place: Partition, offset: int, key: str | None, waiting: dict[Partition, int]) -> bool:
+        decision = self.gate.decide_patiently(*place, offset, key)
         if decision is Decision.WAIT:
-            waiting[topic, partition] = offset
+            waiting[place] = offset
         return decision is Decision.PROCESS
 
-    def _conclude(self, passed: list[Any], rest: list[Any], waiting: dict[Partition, int]) -> None:
-        last = {(record.topic(), record.partition()): record for record in passed if record.error() is None}
-        ends = {place: record.offset() + 1 for place, record in last.items()} | waiting
+    def _conclude(self, ends: dict[Partition, int], rest: list[Any], waiting: dict[Partition, int]) -> None:
         for place, offset in ends.items():
             # It fails where the partition has been taken away, and its new owner then has the records.
             with suppress(KafkaException):

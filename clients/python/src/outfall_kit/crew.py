@@ -32,6 +32,8 @@ class Crew:
         self._window, lock = window, threading.Lock()
         self._has_work, self._has_finished = threading.Condition(lock), threading.Condition(lock)
         self.assigned_at: dict[Place, float] = {}
+        self.disturbed_at = 0.0
+        """When reading was last held up, so that what is missing may only be late."""
         self.is_stopping = False
         self.failure: BaseException | None = None
 

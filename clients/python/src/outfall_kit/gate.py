@@ -6,8 +6,10 @@ the cached seal, and a failed fetch changes nothing.
 
 import enum
 import logging
+import sys
 import threading
 import time
+from collections.abc import Container
 from contextlib import suppress
 
 from .client import Client, Unanswered
@@ -36,7 +38,7 @@ _PROCESS, _SKIP = Decision.PROCESS, Decision.SKIP
 
 
 class Gate:
-    service: str
+    baseline_group: str
     group: str
     """The consumer group that this version must use."""
     sandbox: str | None
@@ -46,7 +48,7 @@ class Gate:
 
     def __init__(self, settings: Settings, group: str) -> None:
         """`group` is the baseline's. A sandbox blocks until the route map has confirmed it."""
-        self.service = settings.service or group
+        self.baseline_group = group
         self.group, self.sandbox, self.has_ended = group, None, False
         self._snapshots: dict[str, Snapshot] = {}
         self._wanted: set[str] = set()
@@ -60,11 +62,11 @@ class Gate:
                 if found.group == group:
                     raise SetupError("group.id is the sandbox's own group. Set it to the baseline's.")
                 self.group, self.sandbox = found.group, found.id
-                if self.service != group:
+                if settings.service not in (None, group):
                     _log.warning(
                         "the service %r is not the group %r. Unless the baseline has the same "
                         "OUTFALL_SERVICE, it handles this sandbox's records too.",
-                        self.service,
+                        settings.service,
                         group,
                     )
             threading.Thread(target=self._follow, args=(client,), name="outfall-gate", daemon=True).start()
@@ -88,6 +90,13 @@ class Gate:
             return decision
         self.settle(topic, partition, offset)
         return self.decide(topic, partition, offset, key)
+
+    def free_range(self, topic: str, partition: int) -> tuple[int, Container[str | None]]:
+        """Below this offset a record is the baseline's, unless its key is among these."""
+        if not self._is_on:
+            return sys.maxsize, ()
+        snapshot = self._snapshots.get(topic, EMPTY)
+        return snapshot.sealed.get(partition, 0), snapshot.claims
 
     def is_sealed(self, topic: str, partition: int, offset: int) -> bool:
         """Whether any record at this offset can be decided. If not, a snapshot is asked for."""

@@ -26,11 +26,10 @@ def read(headers: Iterable[Header] | None) -> Mapping[str, str]:
     """The members of a record's baggage, with its routing key under ROUTING_KEY wherever it came from."""
     baggage = plain = b""
     for name, value in headers or ():
-        if len(name) in (7, 11) and value and name.isascii():
-            name = name.lower()
-            if name == BAGGAGE:
+        if len(name) in (7, 11) and value:
+            if name == BAGGAGE or (name != ROUTING_KEY and name.isascii() and name.lower() == BAGGAGE):
                 baggage = baggage + b"," + value if baggage else value
-            elif name == ROUTING_KEY:
+            elif name == ROUTING_KEY or (name.isascii() and name.lower() == ROUTING_KEY):
                 plain = value
     if not (baggage or plain):
         return _NONE

@@ -67,7 +67,7 @@ class Processor:
         gate, config = open_gate(self._config, self._settings)
         with ExitStack() as stack:
             stack.callback(gate.close)
-            tables = Tables(gate.service, gate.sandbox, options) if options.needs_tables else None
+            tables = Tables(gate.baseline_group, gate.sandbox, options) if options.needs_tables else None
             letters = (
                 None if options.dead_letter_topic is None else Letters(config, options.dead_letter_topic)
             )
@@ -137,6 +137,7 @@ class _Dispatcher:
 
     def _resume(self, has_room: bool) -> None:
         for place, offset in list(self._paused.items()):
+            self._crew.disturbed_at = time.monotonic()
             if has_room and (offset is None or self._gate.is_sealed(*place, offset)):
                 self._consumer.resume([TopicPartition(*place)])
                 del self._paused[place]

@@ -19,6 +19,7 @@ from .gate import Gate
 from .headers import read
 from .letters import Letters, cause_of, headers_for
 from .options import Options
+from .subscription import require_done
 from .tables import Tables
 
 # Classes of SQLSTATE that no retry mends.
@@ -94,6 +95,7 @@ class Steps:
         if (getattr(error, "sqlstate", None) or "").startswith(_LASTING):
             raise ProcessingError(refusal(error)) from None
         task.outages += 1
+        self._parts.crew.disturbed_at = time.monotonic()
         _log.warning("retrying after %s", _summary(error))
         return min(0.1 * (1 << min(task.outages - 1, 10)), 5.0)
 
@@ -140,7 +142,7 @@ class Steps:
         members = read(task.event.headers)
         token = attach(baggage.context_of(members)) if members else None
         try:
-            self._parts.handler(task.event, connection)
+            require_done(self._parts.handler(task.event, connection))
         finally:
             if token is not None:
                 detach(token)
@@ -153,13 +155,15 @@ class Steps:
         if task.kind == "handle":
             _, entity, number = tables.admit(connection, "park", event)
         if letters is not None and tables.bury(connection, entity, number, task.cause):
-            letters.send(event, headers_for(event, gate.service, gate.sandbox, task.failures, task.cause))
+            letters.send(
+                event, headers_for(event, gate.baseline_group, gate.sandbox, task.failures, task.cause)
+            )
             _log.error("%s is a dead letter, and holds its entity. See `outfall inbox list`.", event)
 
     def _sweep(self, connection: Any, tables: Tables) -> None:
         crew, options = self._parts.crew, self._parts.options
-        assigned_at = crew.assigned_at
-        settled = [place for place, at in assigned_at.items() if time.monotonic() - at >= options.gap_timeout]
+        assigned_at, since = crew.assigned_at, time.monotonic() - options.gap_timeout
+        settled = [place for place, at in assigned_at.items() if max(at, crew.disturbed_at) <= since]
         for entity, topic, partition, name, complaint in tables.sweep(connection, list(assigned_at), settled):
             if complaint is None:
                 crew.add_chore((topic, partition), (topic, name), Task("take", entity=entity))
@@ -177,4 +181,7 @@ def refusal(error: Exception) -> str:
 
 def _summary(error: Exception) -> str:
     """Without the server's detail, which may quote a row."""
-    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+    kind, line = type(error).__name__, str(error).partition("\n")[0]
+    # psycopg's parser quotes the URL, with its password.
+    is_of_url = kind == "ProgrammingError" and getattr(error, "sqlstate", None) is None
+    return f"{kind}: {'its URL cannot be read' if is_of_url else line}"

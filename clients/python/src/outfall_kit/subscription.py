@@ -66,3 +66,9 @@ def report(error: KafkaError) -> None:
 def require_plain(handler: Callable[..., object]) -> None:
     if inspect.iscoroutinefunction(handler):
         raise SetupError("the handler is async, and nothing would await it. Give a plain function.")
+
+
+def require_done(result: object) -> None:
+    """For a plain function that hands back a coroutine."""
+    if result is not None and inspect.isawaitable(result):
+        raise TypeError("the handler returned an awaitable, and nothing would await it")

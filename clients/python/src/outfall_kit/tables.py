@@ -29,7 +29,7 @@ class Inbox:
     """The inbox alone, for a consumer that has its own loop and its own transactions."""
 
     def __init__(self, service: str, sandbox: str | None = None, *, replays: bool = False) -> None:
-        """A gate has both names: `Inbox(gate.service, gate.sandbox)`."""
+        """A gate has both names: `Inbox(gate.baseline_group, gate.sandbox)`."""
         self._consumer = json.dumps({"service": service, "sandbox": sandbox or "", "replays": replays})
 
     def accept(self, connection: "Connection[Any]", record: Message | Event) -> bool:

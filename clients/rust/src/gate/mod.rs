@@ -36,7 +36,7 @@ pub enum Decision {
 }
 
 pub struct Gate {
-    service: String,
+    baseline_group: String,
     group: String,
     sandbox: Option<String>,
     /// `None`: there is no route map, and every record passes.
@@ -61,9 +61,9 @@ struct Cache {
 impl Gate {
     /// `group` is the baseline's consumer group. A sandbox blocks until the route map has confirmed it.
     pub fn open(settings: &Settings, group: &str) -> Result<Gate, SetupError> {
-        let service = settings.service.clone().unwrap_or_else(|| group.to_owned());
+        let (service, baseline_group) = (settings.service.as_deref().unwrap_or(group), group.to_owned());
         let Some(mut client) = Client::new(settings, group)? else {
-            return Ok(Gate { service, group: group.to_owned(), sandbox: None, link: None });
+            return Ok(Gate { baseline_group, group: group.to_owned(), sandbox: None, link: None });
         };
         let sandbox = settings
             .sandbox
@@ -86,15 +86,15 @@ impl Gate {
             .spawn(move || theirs.follow(client, id.as_deref(), &woken))
             .map_err(|error| SetupError(format!("could not start the gate's thread: {error}")))?;
         Ok(Gate {
-            service,
+            baseline_group,
             group: own_group.unwrap_or_else(|| group.to_owned()),
             sandbox,
             link: Some((shared, wake)),
         })
     }
 
-    pub fn service(&self) -> &str {
-        &self.service
+    pub fn baseline_group(&self) -> &str {
+        &self.baseline_group
     }
 
     /// The consumer group that this version must use.

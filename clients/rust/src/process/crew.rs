@@ -136,7 +136,12 @@ impl Crew {
         self.state().assigned_at.extend(places.into_iter().map(|place| (place, Instant::now())));
     }
 
-    /// Those that have been assigned for at least so long.
+    /// Reading is held up, so what is missing may only be late.
+    pub fn disturb(&self) {
+        self.state().assigned_at.values_mut().for_each(|at| *at = Instant::now());
+    }
+
+    /// Those that have been read, undisturbed, for at least so long.
     pub fn places(&self, age: Duration) -> Vec<Place> {
         self.state()
             .assigned_at

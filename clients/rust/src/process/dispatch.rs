@@ -122,6 +122,9 @@ impl Dispatcher {
     }
 
     fn resume(&mut self, has_room: bool) {
+        if !self.paused.is_empty() {
+            self.crew.disturb();
+        }
         self.paused.retain(|(topic, partition), offset| {
             let may_go =
                 has_room && offset.is_none_or(|offset| self.gate.is_sealed(topic, *partition, offset));

@@ -103,13 +103,13 @@ impl Processor {
         });
         let parts = Parts {
             options: self.options.clone(),
-            service: gate.service().to_owned(),
+            service: gate.baseline_group().to_owned(),
             sandbox: gate.sandbox().map(str::to_owned),
             crew: self.crew.clone(),
             tables: self
                 .options
                 .needs_tables()
-                .then(|| Tables::new(gate.service(), gate.sandbox(), &self.options)),
+                .then(|| Tables::new(gate.baseline_group(), gate.sandbox(), &self.options)),
             letters: letters.await.map_err(Stopped::new)??,
         };
         Ok((parts, gate, config))

@@ -118,6 +118,7 @@ impl Parts {
                 Err(error) if is_in(&error, &LASTING) => refusal(&error),
                 Err(error) => {
                     task.outages += 1;
+                    self.crew.disturb();
                     tracing::warn!("retrying after: {}", summary(&error));
                     return Some(Duration::from_millis((50 << task.outages.min(10)).min(5000)));
                 }

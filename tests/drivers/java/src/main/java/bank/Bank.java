@@ -92,6 +92,11 @@ public final class Bank {
             try {
                 return connection.createStatement().execute("SELECT 1 / 0");
             } catch (SQLException swallowed) {
+                try {
+                    connection.rollback();
+                } catch (SQLException refused) {
+                    return false;
+                }
                 return false;
             }
         }

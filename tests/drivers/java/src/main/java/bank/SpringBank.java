@@ -3,6 +3,7 @@ package bank;
 import dev.outfall.kit.Processor;
 import dev.outfall.spring.ListenerInbox;
 import dev.outfall.spring.SpringDatabase;
+import java.io.IOException;
 import java.sql.Connection;
 import java.util.List;
 import javax.sql.DataSource;
@@ -46,6 +47,7 @@ public class SpringBank {
     public static class Books {
         private final ListenerInbox inbox;
         private final JdbcTemplate jdbc;
+        private boolean hasFailed;
 
         public Books(ListenerInbox inbox, JdbcTemplate jdbc) {
             this.inbox = inbox;
@@ -53,9 +55,13 @@ public class SpringBank {
         }
 
         @KafkaListener(topics = "${topic}", autoStartup = "${listens}")
-        @Transactional
-        public void listen(ConsumerRecord<String, String> record) {
+        @Transactional(rollbackFor = Exception.class)
+        public void listen(ConsumerRecord<String, String> record) throws IOException {
             if (inbox.accept(record, Bank.REPLAYS)) {
+                if (!hasFailed) {
+                    hasFailed = true;
+                    throw new IOException("the first record fails once");
+                }
                 book(record);
             }
         }

@@ -27,6 +27,7 @@ final class Crew {
     final AtomicReference<Throwable> failure = new AtomicReference<>();
     volatile boolean isStopping;
 
+    private volatile long disturbedAt = Long.MIN_VALUE;
     private final Window<Task> window;
     private final Lock lock = new ReentrantLock();
     private final Condition hasWork = lock.newCondition();
@@ -74,9 +75,16 @@ final class Crew {
         return locked(window::offsets);
     }
 
-    /** Those that have been assigned for at least so long. */
+    /** Reading is held up, so what is missing may only be late. */
+    void disturb() {
+        disturbedAt = Gate.now();
+    }
+
+    /** Those that have been read, undisturbed, for at least so long. */
     List<TopicPartition> places(long ageMs) {
-        return assignedAt.entrySet().stream().filter(entry -> Gate.now() - entry.getValue() >= ageMs).map(Map.Entry::getKey).toList();
+        return assignedAt.entrySet().stream()
+                .filter(entry -> ageMs == 0 || Gate.now() - ageMs >= Math.max(entry.getValue(), disturbedAt))
+                .map(Map.Entry::getKey).toList();
     }
 
     /** Waits for their running jobs, and returns the offsets as they then are. */

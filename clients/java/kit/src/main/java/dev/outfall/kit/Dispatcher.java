@@ -83,7 +83,7 @@ final class Dispatcher implements ConsumerRebalanceListener {
     private void dispatch(TopicPartition place, List<ConsumerRecord<byte[], byte[]>> records, long deadline) {
         for (ConsumerRecord<byte[], byte[]> record : records) {
             boolean hasRoom = !crew.isStopping && crew.waitForRoom(deadline - Gate.now());
-            String key = Members.read(record.headers()).get(Members.ROUTING_KEY);
+            String key = Tag.of(record.headers()).key();
             Gate.Decision decision = hasRoom ? gate.decidePatiently(place.topic(), place.partition(), record.offset(), key) : Gate.Decision.WAIT;
             if (decision == Gate.Decision.WAIT) {
                 consumer.seek(place, record.offset());
@@ -102,6 +102,7 @@ final class Dispatcher implements ConsumerRebalanceListener {
 
     private void resume() {
         for (TopicPartition place : List.copyOf(paused.keySet())) {
+            crew.disturb();
             long offset = paused.get(place);
             if (crew.waitForRoom(0) && (offset == NO_SEAL || gate.isSealed(place.topic(), place.partition(), offset))) {
                 paused.remove(place);

@@ -31,7 +31,7 @@ public final class Gate implements AutoCloseable {
     private final Map<String, Snapshot> snapshots = new ConcurrentHashMap<>();
     /** Also the lock that both threads wait on. */
     private final Set<String> wanted = new HashSet<>();
-    private final String service;
+    private final String baselineGroup;
     private final String group;
     private final String sandbox;
     /** Null where there is no route map, and every record passes. */
@@ -63,7 +63,8 @@ public final class Gate implements AutoCloseable {
         if (found != null && found.group().equals(given)) {
             throw new SetupException("group.id is the sandbox's own group. Set it to the baseline's.");
         }
-        service = Objects.requireNonNullElse(settings.service(), given);
+        this.baselineGroup = given;
+        String service = Objects.requireNonNullElse(settings.service(), given);
         if (found != null && !service.equals(given)) {
             LOG.warn("the service \"{}\" is not the group \"{}\". Unless the baseline has the same OUTFALL_SERVICE, it handles this sandbox's records too.", service, given);
         }
@@ -76,9 +77,9 @@ public final class Gate implements AutoCloseable {
         }
     }
 
-    /** OUTFALL_SERVICE, or else the baseline's group. */
-    public String service() {
-        return service;
+    /** It names the service's inbox. */
+    public String baselineGroup() {
+        return baselineGroup;
     }
 
     /** The sandbox's id, or empty for the baseline. */

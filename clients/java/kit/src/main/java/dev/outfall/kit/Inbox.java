@@ -10,10 +10,10 @@ public final class Inbox {
 
     /** For the version that the gate is of. With replays, each deliberate replay is let through once. */
     public Inbox(Gate gate, boolean replays) {
-        this(gate.service(), gate.sandbox().orElse(null), replays);
+        this(gate.baselineGroup(), gate.sandbox().orElse(null), replays);
     }
 
-    /** The sandbox is null for the baseline. */
+    /** The service is the baseline's group, and the sandbox is null for the baseline. */
     public Inbox(String service, String sandbox, boolean replays) {
         tables = new Tables(service, sandbox, replays ? new Options().replays() : new Options());
     }

@@ -72,7 +72,7 @@ public final class Processor<K, V> {
         boolean wasInterrupted;
         try (Gate gate = new Gate(settings, Objects.toString(config.get("group.id"), null));
                 Letters letters = options.deadLetterTopic == null ? null : new Letters(config, options.deadLetterTopic)) {
-            Tables tables = options.needsTables() ? new Tables(gate.service(), gate.sandbox().orElse(null), options) : null;
+            Tables tables = options.needsTables() ? new Tables(gate.baselineGroup(), gate.sandbox().orElse(null), options) : null;
             Steps.Parts parts = new Steps.Parts(options, gate, crew, database, tables, letters);
             parts.check();
             config.putAll(gate.overrides());

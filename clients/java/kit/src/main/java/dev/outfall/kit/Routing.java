@@ -1,7 +1,6 @@
 package dev.outfall.kit;
 
 import io.opentelemetry.api.baggage.Baggage;
-import io.opentelemetry.api.baggage.BaggageBuilder;
 import io.opentelemetry.context.Scope;
 import java.nio.charset.StandardCharsets;
 import java.sql.Connection;
@@ -23,13 +22,8 @@ public final class Routing {
 
     /** Makes the record's baggage the active one, until the scope is closed. */
     public static Scope scope(ConsumerRecord<?, ?> record) {
-        Map<String, String> members = Members.read(record.headers());
-        if (members.isEmpty()) {
-            return Scope.noop();
-        }
-        BaggageBuilder baggage = Baggage.builder();
-        members.forEach(baggage::put);
-        return baggage.build().makeCurrent();
+        Baggage baggage = Tag.of(record.headers()).baggage();
+        return baggage == null ? Scope.noop() : baggage.makeCurrent();
     }
 
     /** The routing key in the active baggage. */

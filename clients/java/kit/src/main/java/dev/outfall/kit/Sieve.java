@@ -176,7 +176,7 @@ final class Sieve<K, V> implements InvocationHandler {
     }
 
     private Gate.Decision decide(TopicPartition partition, long offset, Headers headers) {
-        return gate.decidePatiently(partition.topic(), partition.partition(), offset, Members.read(headers).get(Members.ROUTING_KEY));
+        return gate.decidePatiently(partition.topic(), partition.partition(), offset, Tag.of(headers).key());
     }
 
     private void resumeSealed() {

@@ -70,12 +70,13 @@ final class Steps {
         return 0;
     }
 
-    private static long sitOut(Task task, Throwable error) {
+    private long sitOut(Task task, Throwable error) {
         if (error instanceof ProcessingException stop) {
             throw stop;
         } else if (stateOf(error).matches(LASTING)) {
             throw new ProcessingException(refusal(error), null);
         }
+        parts.crew.disturb();
         LOG.warn("retrying after {}", summary(error));
         return Math.min(50L << Math.min(++task.outages, 10), 5000);
     }
@@ -114,11 +115,23 @@ final class Steps {
         hasReachedHandler = true;
         Scope scope = Routing.scope(task.record);
         try (scope) {
-            handler.handle(task.record, connection);
+            handler.handle(task.record, connection == null ? null : lend(connection));
         }
         if (connection != null) {
             Tables.requireSound(connection);
         }
+    }
+
+    /** A handler that ended the transaction would part its work from the record of it. */
+    private static Connection lend(Connection connection) {
+        return Calls.proxy(Connection.class, (self, method, arguments) -> {
+            String name = method.getName();
+            boolean ends = arguments == null ? name.equals("commit") || name.equals("rollback") : name.equals("setAutoCommit") && (Boolean) arguments[0];
+            if (ends) {
+                throw new SQLException("the processor ends this transaction. Throw to roll it back, or use a savepoint.");
+            }
+            return name.equals("close") ? null : Calls.forward(connection, method, arguments);
+        });
     }
 
     private void bury(Connection connection, Task task) throws SQLException, InterruptedException {
@@ -127,7 +140,7 @@ final class Steps {
                 : parts.tables.admit(connection, "park", task.record);
         if (parts.tables.bury(connection, parked.entity(), parked.number(), task.cause)) {
             String sandbox = parts.gate.sandbox().orElse(null);
-            parts.letters.send(task.record, Letters.headersFor(task.record, parts.gate.service(), sandbox, task.failures, task.cause));
+            parts.letters.send(task.record, Letters.headersFor(task.record, parts.gate.baselineGroup(), sandbox, task.failures, task.cause));
             LOG.error("{} is a dead letter, and holds its entity. See `outfall inbox list`.", task);
         }
     }
@@ -153,9 +166,9 @@ final class Steps {
         return chain(error).map(one -> one instanceof SQLException sql ? sql.getSQLState() : null).filter(Objects::nonNull).findFirst().orElse("");
     }
 
-    /** Without the server's detail, which may quote a row. */
+    /** Without the server's detail, which may quote a row, or a URL, which may hold a password. */
     private static String summary(Throwable error) {
-        return error.toString().lines().findFirst().orElse("").replaceAll("\\.$", "");
+        return error.toString().lines().findFirst().orElse("").replaceAll("(jdbc:|\\w+://).*", "(a URL)").replaceAll("\\.$", "");
     }
 
     private static String refusal(Throwable error) {

@@ -63,7 +63,7 @@ class VectorsTest {
     Stream<DynamicTest> headersGiveTheKeyAndTheBaggage() throws IOException {
         return each("headers", one -> {
             Headers headers = headers(one.get("headers"));
-            assertEquals(text(one.get("key")), Members.read(headers).get(Members.ROUTING_KEY), text(one.get("name")));
+            assertEquals(text(one.get("key")), Tag.of(headers).key(), text(one.get("name")));
             if (one.has("baggage")) {
                 assertEquals(members(one.get("baggage")), Members.read(headers));
             }

@@ -32,7 +32,7 @@ final class FactoryGates implements BeanPostProcessor, DisposableBean {
     private final Settings settings;
     /** By the baseline's group. */
     private final Map<String, Gate> gates = new ConcurrentHashMap<>();
-    /** Where one service is named for all groups: the baseline's group for each topic. */
+    /** In a sandbox that is named for one service: the baseline's group for each topic. */
     private final Map<Object, String> readers = new ConcurrentHashMap<>();
 
     FactoryGates(Settings settings) {
@@ -97,17 +97,15 @@ final class FactoryGates implements BeanPostProcessor, DisposableBean {
     }
 
     /** The gate of the listener whose container has this group, which is the baseline's. */
-    Gate of(String group, String topic) {
+    Gate of(String group) {
         Gate gate = group == null ? null : gates.get(group);
         if (gate == null) {
             throw new IllegalStateException("the inbox was called outside a listener's thread. Use dev.outfall.kit.Inbox there.");
-        } else if (settings.service() != null) {
-            requireOneReader(topic, group);
         }
         return gate;
     }
 
-    /** A service's listeners share the sandbox's one group and one inbox, so two of them would split a topic. */
+    /** All of a service's listeners share the sandbox's one group, so two of them would split a topic. */
     private void requireOneReader(Object topic, String group) {
         String other = readers.computeIfAbsent(topic, key -> group);
         if (!other.equals(group)) {

@@ -7,9 +7,10 @@ import org.apache.kafka.clients.consumer.ConsumerRecord;
 import org.springframework.jdbc.UncategorizedSQLException;
 import org.springframework.jdbc.datasource.DataSourceUtils;
 import org.springframework.kafka.support.KafkaUtils;
+import org.springframework.transaction.interceptor.TransactionAspectSupport;
 import org.springframework.transaction.support.TransactionSynchronizationManager;
 
-/** The inbox for a listener that is {@code @Transactional}. It is a bean wherever there is one DataSource. */
+/** For a listener that is {@code @Transactional(rollbackFor = Exception.class)}. It is a bean wherever there is one DataSource. */
 public final class ListenerInbox {
     private final FactoryGates gates;
     private final DataSource source;
@@ -26,15 +27,26 @@ public final class ListenerInbox {
 
     /** With replays, each deliberate replay is let through once. */
     public boolean accept(ConsumerRecord<?, ?> record, boolean replays) {
-        if (!TransactionSynchronizationManager.isActualTransactionActive()) {
-            throw new IllegalStateException("the inbox would commit before the work is done. Make the listener @Transactional.");
+        if (!TransactionSynchronizationManager.isActualTransactionActive() || !Declared.rollsBackOnAnyException()) {
+            throw new IllegalStateException(
+                    "the inbox could commit without the work. Make the listener @Transactional(rollbackFor = Exception.class).");
+        } else if (!TransactionSynchronizationManager.hasResource(source)) {
+            throw new IllegalStateException("the listener's transaction is not the DataSource's. Name that one's manager in @Transactional.");
         }
-        Inbox inbox = new Inbox(gates.of(KafkaUtils.getConsumerGroupId(), record.topic()), replays);
+        Inbox inbox = new Inbox(gates.of(KafkaUtils.getConsumerGroupId()), replays);
         try {
             // The transaction gives the connection back.
             return inbox.accept(DataSourceUtils.getConnection(source), record);
         } catch (SQLException error) {
             throw new UncategorizedSQLException("the inbox", null, error);
+        }
+    }
+
+    /** Spring shows the current annotation only to subclasses. A plain one commits on a checked exception. */
+    private abstract static class Declared extends TransactionAspectSupport {
+        static boolean rollsBackOnAnyException() {
+            TransactionInfo info = currentTransactionInfo();
+            return info == null || info.getTransactionAttribute() == null || info.getTransactionAttribute().rollbackOn(new Exception());
         }
     }
 }
