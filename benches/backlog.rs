@@ -10,6 +10,7 @@ use rdkafka::{Message, Offset, TopicPartitionList};
 use crate::rig::{Kafka, Postgres, Rig};
 
 pub const PARTITIONS: i32 = 6;
+pub const JSON_BYTES: &str = "length(payload::text)";
 pub const TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy)]
@@ -100,7 +101,10 @@ pub fn receive(consumer: &BaseConsumer) {
 
 /// The outbox's one topic holds each of its rows once.
 pub fn assert_complete(rig: &Rig) {
-    assert_eq!(Tally::of_topics(rig.kafka, &[rig.topic("account")]), Tally::of_table(&rig.pg, "true"));
+    assert_eq!(
+        Tally::of_topics(rig.kafka, &[rig.topic("account")]),
+        Tally::of_table(&rig.pg, "true", JSON_BYTES)
+    );
 }
 
 /// Of some rows: their count, the sum of their ids, and the bytes of their payloads.
@@ -108,8 +112,10 @@ pub fn assert_complete(rig: &Rig) {
 pub struct Tally([u64; 3]);
 
 impl Tally {
-    pub fn of_table(pg: &Postgres, condition: &str) -> Tally {
-        let sums = pg.column(&format!("SELECT unnest(ARRAY[count(*), sum(id), sum(length(payload::text))]) FROM outbox WHERE {condition}"));
+    pub fn of_table(pg: &Postgres, condition: &str, bytes: &str) -> Tally {
+        let sums = pg.column(&format!(
+            "SELECT unnest(ARRAY[count(*), sum(id), sum({bytes})]) FROM outbox WHERE {condition}"
+        ));
         Tally([0, 1, 2].map(|at| sums[at].parse().unwrap()))
     }
 

@@ -10,13 +10,18 @@ use crate::chart;
 use crate::debezium::{self, Worker};
 use crate::meter::{Meter, Reading};
 use crate::report::{Report, Sample, rounds};
-use crate::rig::{Rig, wait_for};
+use crate::rig::{Registry, Rig, wait_for};
 
 const MARK: &str = "INSERT INTO outbox (aggregatetype) VALUES ('mark')";
+const SCHEMA: &str = r#"{"type": "record", "name": "Moved", "fields": [{"name": "note", "type": "string"}, {"name": "proof", "type": "string"},
+    {"name": "at", "type": {"type": "bytes", "logicalType": "decimal", "precision": 18, "scale": 6}}]}"#;
+/// Beside its two strings a record has the head, their lengths of two bytes, and a decimal of seven with its length.
+const AVRO_BYTES: &str = "length(payload ->> 'note') + length(payload ->> 'proof') + 5 + 2 + 2 + 8";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Reader {
     Outfall,
+    UnderAvro,
     Recvlogical,
     Tuned,
     Untuned,
@@ -41,6 +46,7 @@ impl Reader {
     fn name(self) -> &'static str {
         match self {
             Reader::Outfall => "Outfall",
+            Reader::UnderAvro => "Outfall, under a contract",
             Reader::Recvlogical => "pg_recvlogical",
             Reader::Tuned => "Debezium, tuned",
             Reader::Untuned => "Debezium, defaults",
@@ -90,6 +96,15 @@ fn variant(report: &mut Report, backlog: Backlog) {
     let [ours, _, tuned] =
         race(report, backlog, [Reader::Outfall, Reader::Recvlogical, Reader::Tuned], rounds(3));
     report.at_most("Time, over tuned Debezium's", ours.seconds.median() / tuned.seconds.median(), 1.0);
+}
+
+pub fn under_avro(report: &mut Report) {
+    let [plain, encoded] = race(report, USUAL, [Reader::Outfall, Reader::UnderAvro], rounds(5));
+    report.at_most(
+        "Time under the contract, over that without",
+        encoded.seconds.median() / plain.seconds.median(),
+        1.5,
+    );
 }
 
 pub fn ten_million(report: &mut Report) {
@@ -142,8 +157,10 @@ fn race<const N: usize>(
     runs.iter().for_each(|(_, run)| run.stop_after_mark(&mut rig));
     backlog.write(&rig.pg);
     rig.pg.execute(MARK);
-    let (end, expected) =
-        (rig.pg.text("SELECT pg_current_wal_lsn()"), Tally::of_table(&rig.pg, "aggregatetype <> 'mark'"));
+    let end = rig.pg.text("SELECT pg_current_wal_lsn()");
+    let tally = |bytes| Tally::of_table(&rig.pg, "aggregatetype <> 'mark'", bytes);
+    let (plain, encoded) =
+        (tally(backlog::JSON_BYTES), readers.contains(&Reader::UnderAvro).then(|| tally(AVRO_BYTES)));
     rig.pg.execute("CHECKPOINT");
     let mut all = readers.map(|_| Figures::default());
     for (number, (at, run)) in runs.iter().enumerate() {
@@ -151,7 +168,8 @@ fn race<const N: usize>(
         unsafe { libc::sync() };
         let reading = match run.reader {
             Reader::Recvlogical => run.read_wal(&rig, &end),
-            _ => run.publish(&mut rig, &backlog, &expected),
+            Reader::UnderAvro => run.publish(&mut rig, &backlog, encoded.as_ref().unwrap()),
+            _ => run.publish(&mut rig, &backlog, &plain),
         };
         let Reading { seconds, cpu_seconds, machine_seconds, memory_mb } = reading;
         eprintln!(
@@ -184,11 +202,23 @@ impl Run<'_> {
         [format!("{}.mark", self.name)]
     }
 
+    /// Makes the rig's connector file this run's.
+    fn enter(&self, rig: &mut Rig) {
+        rig.name = self.name.clone();
+        rig.file.tail.clear();
+        if self.reader == Reader::UnderAvro {
+            let (url, topic, schema) =
+                (Registry::shared().url(), rig.topic("account"), rig.write("moved.avsc", SCHEMA));
+            rig.file.tail =
+                format!("[registry]\nurl = '{url}'\n[[contract]]\ntopic = '{topic}'\nschema = '{schema}'");
+        }
+    }
+
     fn prepare(&self, rig: &mut Rig) {
         rig.kafka.create_topics(&self.marks(), 1);
-        rig.name = self.name.clone();
+        self.enter(rig);
         match (self.reader, self.worker) {
-            (Reader::Outfall, _) => drop(rig.catch_up()),
+            (Reader::Outfall | Reader::UnderAvro, _) => drop(rig.catch_up()),
             (_, None) => rig
                 .pg
                 .execute(&format!("SELECT pg_create_logical_replication_slot('{}', 'pgoutput')", self.name)),
@@ -203,8 +233,8 @@ impl Run<'_> {
 
     /// Each connector has then published an event, and is stopped as by an outage.
     fn stop_after_mark(&self, rig: &mut Rig) {
-        rig.name = self.name.clone();
-        if self.reader == Reader::Outfall {
+        self.enter(rig);
+        if matches!(self.reader, Reader::Outfall | Reader::UnderAvro) {
             rig.catch_up();
         } else if let Some(worker) = self.worker {
             receive(&follower(rig.kafka, &self.marks(), 1, false));
@@ -214,7 +244,7 @@ impl Run<'_> {
 
     /// Debezium's clock starts only once it streams. Outfall's starts before its process does.
     fn publish(&self, rig: &mut Rig, backlog: &Backlog, expected: &Tally) -> Reading {
-        rig.name = self.name.clone();
+        self.enter(rig);
         let topics: Vec<_> = backlog.kinds().iter().map(|kind| rig.topic(kind)).collect();
         rig.kafka.create_topics(&topics, PARTITIONS);
         let (marks, mut client) = (follower(rig.kafka, &self.marks(), 1, false), rig.pg.client());

@@ -4,7 +4,7 @@ use crate::backlog::{self, Backlog, PARTITIONS, USUAL};
 use crate::report::{Report, Sample, rounds};
 use crate::rig::{Kit, RouteMap};
 
-const ROWS: u64 = 2_000_000;
+const ROWS: u64 = USUAL.rows;
 
 pub fn compare(report: &mut Report) {
     report.row(["Records", "Kit", "Plain, thousands a second", "Gated"]);
@@ -18,7 +18,7 @@ pub fn compare(report: &mut Report) {
             .write(&rig.pg);
         rig.catch_up();
         drop(bridge);
-        for (kit, rows) in [(Kit::Rust, ROWS), (Kit::Python, ROWS / 5), (Kit::Java, ROWS)] {
+        for (kit, rows) in [(Kit::Rust, ROWS), (Kit::Python, ROWS / 4), (Kit::Java, ROWS)] {
             let mut rates = [Sample::default(), Sample::default()];
             for number in 0..2 * rounds(7) {
                 let (is_gated, group, count) =

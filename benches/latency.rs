@@ -5,7 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 use rdkafka::Message;
 use rdkafka::consumer::BaseConsumer;
 
-use crate::backlog::{self, Backlog, PARTITIONS, TIMEOUT, Tally, USUAL, follower};
+use crate::backlog::{self, Backlog, PARTITIONS, TIMEOUT, USUAL, follower};
 use crate::debezium::{self, Tuning, Worker};
 use crate::report::{Report, Sample, rounds, short};
 use crate::rig::Rig;
@@ -75,7 +75,7 @@ fn measure(rig: &Rig, worker: &Worker, tuning: Option<Tuning>, loads: &[(u32, u3
     if bridge.map(|bridge| bridge.terminate().succeeds()).is_none() {
         worker.stop(&rig.name, &rig.pg);
     }
-    assert_eq!(Tally::of_topics(rig.kafka, &topics), Tally::of_table(&rig.pg, "true"));
+    backlog::assert_complete(rig);
     samples
 }
 

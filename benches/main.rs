@@ -21,13 +21,14 @@ use report::Report;
 
 type Benchmark = fn(&mut Report);
 
-const ALL: [(&str, Benchmark); 15] = [
+const ALL: [(&str, Benchmark); 16] = [
     ("drain", drain::usual),
     ("single-rows", drain::single_rows),
     ("one-transaction", drain::one_transaction),
     ("large-payloads", drain::large_payloads),
     ("all-metadata", drain::all_metadata),
     ("many-topics", drain::many_topics),
+    ("avro", drain::under_avro),
     ("ten-million", drain::ten_million),
     ("latency", latency::compare),
     ("gates", gates::compare),

@@ -5,6 +5,7 @@
 pub mod capture;
 pub mod cli;
 pub mod config;
+pub mod contract;
 pub mod credentials;
 pub mod delivery;
 pub mod event;
@@ -12,6 +13,7 @@ pub mod http;
 pub mod kafka;
 pub mod ops;
 pub mod postgres;
+pub mod registry;
 pub mod routes;
 pub mod run;
 #[cfg(test)]

@@ -6,6 +6,7 @@ mod churn;
 mod cleanup;
 mod commands;
 mod consumers;
+mod contracts;
 mod dead_letters;
 mod delivery;
 mod failover;

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use super::metadata::{self, Format, Metadata, Rules};
 use super::outbox::header;
 use super::{OptionalColumn, Outbox, Routing, Template, check_topic_name};
+use crate::contract::Contracts;
 use crate::event::text::quoted;
 use crate::event::{
     Batch, Code, Column, ColumnKind, Entity, Fault, Identifier, Letter, Position, Replay, Shape, Value,
@@ -28,6 +29,7 @@ pub struct Binding {
     column_headers: Vec<(String, usize)>,
     metadata: Option<(usize, Format)>,
     rules: Rules,
+    contracts: Contracts,
 }
 
 /// A setting names a column that the table lacks.
@@ -114,8 +116,13 @@ impl Binding {
             rules: Rules::new(routing, outbox.metadata_headers.clone(), supplied),
             standard_headers,
             column_headers,
+            contracts: Contracts::default(),
         };
         if resolver.missing.is_empty() { Ok(binding) } else { Err(resolver.missing) }
+    }
+
+    pub fn under(self, contracts: &Contracts) -> Binding {
+        Binding { contracts: contracts.clone(), ..self }
     }
 
     pub fn outbox(&self) -> usize {
@@ -166,7 +173,7 @@ impl Binding {
 
     /// The fault for a row that [`Binding::write`] has refused.
     pub fn bad_row(&self, bad: &BadRow, row: &[Value<'_>], position: Position) -> Fault {
-        self.fault(bad, row, position, "The event comes from the WAL, so updating the row does not help. Change the [[outbox]] settings to fit it.")
+        self.fault(bad, row, position, "The event comes from the WAL, so updating the row does not help. Change the [[outbox]] settings or the contract to fit it.")
     }
 
     /// The fault for a bad `row`, of which the end may be missing.
@@ -195,7 +202,7 @@ impl Binding {
             event.key(|out| self.write_bytes(self.key, key, out))?;
         }
         if let Some(payload) = self.text(row, self.payload)? {
-            event.value(|out| self.write_bytes(self.payload, payload, out))?;
+            event.value(|out| self.write_payload(row, payload, replay, out))?;
         }
         for (name, at) in &self.standard_headers {
             if let Some(value) = self.text(row, *at)? {
@@ -217,6 +224,36 @@ impl Binding {
         metadata.write_headers(&self.rules, |name, value| event.header(name, value));
         event.finish();
         Ok(())
+    }
+
+    /// A replay to a topic that has no contract for it keeps to that of its own.
+    fn write_payload(
+        &self,
+        row: &[Value<'_>],
+        text: &[u8],
+        replay: Option<&Replay>,
+        out: &mut Vec<u8>,
+    ) -> Result<(), BadRow> {
+        if self.contracts.0.is_empty() {
+            return self.write_bytes(self.payload, text, out);
+        }
+        let type_column = self.standard_headers.iter().find(|(name, _)| *name == header::TYPE);
+        let (event_type, start) =
+            (type_column.map(|(_, at)| self.text(row, *at)).transpose()?.flatten(), out.len());
+        let contract =
+            self.write_topic(row, out).ok().and_then(|()| self.contracts.find(&out[start..], event_type));
+        out.truncate(start);
+        let elsewhere =
+            replay.and_then(|replay| self.contracts.find(replay.topic.as_ref()?.as_bytes(), event_type));
+        let Some(contract) = elsewhere.or(contract) else { return self.write_bytes(self.payload, text, out) };
+        let (mut bytes, is_bytea) = (Vec::new(), self.shape.columns[self.payload].kind == ColumnKind::Bytea);
+        if is_bytea {
+            self.write_bytes(self.payload, text, &mut bytes)?;
+        }
+        contract.write(if is_bytea { &bytes } else { text }, out).map_err(|breach| {
+            out.truncate(start);
+            BadRow(format!("it breaks the contract of {contract}: {breach}"))
+        })
     }
 
     fn read_metadata<'a>(&self, row: &[Value<'a>], decoded: &'a mut Vec<u8>) -> Result<Metadata<'a>, BadRow> {

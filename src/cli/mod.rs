@@ -1,6 +1,7 @@
 //! Arguments, terminal output and exit status. Results go to stdout, and everything else to stderr.
 
 mod arguments;
+mod contracts;
 mod inbox;
 mod letters;
 mod policy;
@@ -131,6 +132,7 @@ async fn dispatch(command: Command, settings: &WorkerSettings) -> Result<Exit, S
             reports::status(&reporting, settings, effective_config).await
         }
         Command::Policy(arguments) => policy::run(arguments),
+        Command::Contracts(command) => contracts::run(command).await,
         Command::Tail(tail) => reports::tail(tail).await,
         Command::Verify(verify) => reports::verify(&verify).await,
         Command::Replay(replay) => repair::replay(replay).await,

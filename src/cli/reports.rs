@@ -195,8 +195,9 @@ pub async fn verify(arguments: &Verify) -> Result<Exit, Stop> {
 pub async fn tail(arguments: Tail) -> Result<Exit, Stop> {
     let Tail { path, key, routing_key, from_beginning, until_end, json } = arguments;
     let (connector, mut written) = (load_one(&path)?, Ok(true));
-    let show = |record: &Record| {
-        written = print(&if json { record_as_json(record) } else { describe_record(record) });
+    let show = |record: &Record, schema_id| {
+        written =
+            print(&if json { record_as_json(record, schema_id) } else { describe_record(record, schema_id) });
         matches!(written, Ok(true))
     };
     tail::tail(&connector, &tail::Request { key, routing_key, from_beginning, until_end }, show).await?;
@@ -207,7 +208,7 @@ fn time_of(record: &Record) -> Option<String> {
     Some(jiff::Timestamp::from_millisecond(record.timestamp_ms?).ok()?.to_string())
 }
 
-fn describe_record(record: &Record) -> String {
+fn describe_record(record: &Record, schema_id: Option<u32>) -> String {
     let show = |bytes: &Option<Vec<u8>>| bytes.as_deref().map_or("(null)".into(), printable);
     let headers: String = record
         .headers
@@ -216,8 +217,9 @@ fn describe_record(record: &Record) -> String {
         .collect();
     let Record { topic, partition, offset, key, value, .. } = record;
     let time = time_of(record).unwrap_or_default();
+    let schema = schema_id.map_or(String::new(), |id| format!("  schema={id}"));
     format!(
-        "{} [{partition}] @{offset}  {time}  key={}\n{headers}  {}\n",
+        "{} [{partition}] @{offset}  {time}  key={}{schema}\n{headers}  {}\n",
         printable(topic.as_bytes()),
         show(key),
         show(value)
@@ -231,7 +233,7 @@ pub fn bytes_as_json(bytes: &Option<Vec<u8>>) -> serde_json::Value {
     }))
 }
 
-fn record_as_json(record: &Record) -> String {
+fn record_as_json(record: &Record, schema_id: Option<u32>) -> String {
     let show = bytes_as_json;
     let headers: serde_json::Map<_, _> = record
         .headers
@@ -239,6 +241,7 @@ fn record_as_json(record: &Record) -> String {
         .map(|(name, value)| (String::from_utf8_lossy(name).into_owned(), show(value)))
         .collect();
     let Record { topic, partition, offset, key, value, .. } = record;
-    let object = json!({ "topic": topic, "partition": partition, "offset": offset, "timestamp": time_of(record), "key": show(key), "headers": headers, "value": show(value) });
+    let mut object = json!({ "topic": topic, "partition": partition, "offset": offset, "timestamp": time_of(record), "key": show(key), "headers": headers, "value": show(value) });
+    schema_id.inspect(|id| object["schema_id"] = json!(id));
     format!("{object}\n")
 }

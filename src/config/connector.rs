@@ -6,7 +6,7 @@ use std::time::Duration;
 use toml::de::DeTable;
 
 use super::section::{Document, Field, Section};
-use super::{Environment, Loaded, login};
+use super::{Environment, Loaded, contracts, login};
 use crate::capture::{MetadataFormat, Outbox, Routing, Template, check_topic_name, header};
 use crate::credentials::aws;
 use crate::event::Identifier;
@@ -75,6 +75,11 @@ fn connector(document: &Document<'_>, path: &Path, mut top: Section<'_>) -> Opti
             field.report("is empty", "Add an [[outbox]] section.");
         }
     }
+    let registry =
+        top.get("registry").and_then(|field| Some(contracts::registry(field.section()?, document)));
+    let contracts = top
+        .get("contract")
+        .map(|field| contracts::contracts(&field, document, &mut outboxes, registry.is_some()));
     let dead_letter_limit = top.get("dead_letters").and_then(|field| {
         let mut section = field.section()?;
         let limit = section.get("limit").and_then(|field| field.count(MAX_DEAD_LETTER_LIMIT));
@@ -92,6 +97,8 @@ fn connector(document: &Document<'_>, path: &Path, mut top: Section<'_>) -> Opti
         checkpoints,
         outboxes,
         routing,
+        registry,
+        contracts: contracts.unwrap_or_default(),
         dead_letter_limit: dead_letter_limit.unwrap_or(DEAD_LETTER_LIMIT) as u64,
     })
 }

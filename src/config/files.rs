@@ -43,11 +43,18 @@ pub fn load(paths: &[PathBuf]) -> Vec<Loaded> {
 }
 
 fn list(path: &Path) -> Result<Vec<PathBuf>, String> {
+    Some(toml_files(path)?)
+        .filter(|files| !files.is_empty())
+        .ok_or("is a folder with no .toml file in it".into())
+}
+
+/// A folder's, or else the path itself. The error completes the path.
+pub(super) fn toml_files(path: &Path) -> Result<Vec<PathBuf>, String> {
     if !path.is_dir() {
         return Ok(vec![path.to_owned()]);
     }
     // Hidden names are editors' and Kubernetes's own.
-    let is_connector = |path: &PathBuf| {
+    let is_toml = |path: &PathBuf| {
         path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"))
             && !path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
     };
@@ -56,14 +63,10 @@ fn list(path: &Path) -> Result<Vec<PathBuf>, String> {
     let mut files: Vec<_> = entries
         .map_err(|error| format!("cannot be listed ({})", error.kind()))?
         .into_iter()
-        .filter(is_connector)
+        .filter(is_toml)
         .collect();
     files.sort();
-    match files.len() {
-        0 => Err("is a folder with no .toml file in it".into()),
-        1..=MAX_FILES => Ok(files),
-        _ => Err(format!("holds more than {MAX_FILES} connector files")),
-    }
+    if files.len() > MAX_FILES { Err(format!("holds more than {MAX_FILES} .toml files")) } else { Ok(files) }
 }
 
 fn load_file(path: &Path) -> Loaded {

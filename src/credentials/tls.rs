@@ -53,6 +53,14 @@ impl Identity {
         Ok(Identity { certificate, chain, key })
     }
 
+    /// The certificates, its own first, and the key as PEM.
+    pub fn into_pkcs8(self) -> (Vec<X509>, Vec<u8>) {
+        (
+            [vec![self.certificate], self.chain].concat(),
+            self.key.private_key_to_pem_pkcs8().unwrap_or_default(),
+        )
+    }
+
     pub fn install(self, context: &mut SslContextBuilder) -> Result<(), ErrorStack> {
         context.set_certificate(&self.certificate)?;
         context.set_private_key(&self.key)?;

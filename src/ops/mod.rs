@@ -2,14 +2,17 @@
 
 pub mod ask;
 pub mod check;
+pub mod contracts;
 pub mod dead_letters;
 pub mod drop;
+mod encodings;
 pub mod init;
 mod pending;
 pub mod policy;
 pub mod recover;
 pub mod repartition;
 pub mod replay;
+mod rows;
 pub mod status;
 pub mod tail;
 pub mod verify;

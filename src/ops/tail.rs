@@ -6,11 +6,13 @@ use std::time::{Duration, Instant};
 use super::readable_topics;
 use crate::event::Fault;
 use crate::kafka::{Consumer, Isolation, Range, Record, Scan};
+use crate::registry::Catalog;
 use crate::run::Connector;
 
 const POLL: Duration = Duration::from_millis(50);
 /// How soon a new topic or partition is noticed.
 const DISCOVERY_INTERVAL: Duration = Duration::from_secs(2);
+const REGISTRY_PAUSE: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Default)]
 pub struct Request {
@@ -21,19 +23,30 @@ pub struct Request {
     pub until_end: bool,
 }
 
-/// Goes on until `show` returns false. It blocks its thread for moments at a time.
+/// Goes on until `show` returns false. An encoded value is shown as JSON, with its schema's id. It blocks its thread for moments at a time.
 pub async fn tail(
     connector: &Connector,
     request: &Request,
-    mut show: impl FnMut(&Record) -> bool,
+    mut show: impl FnMut(&Record, Option<u32>) -> bool,
 ) -> Result<(), Fault> {
     let matches = |wanted: &Option<String>, found: Option<&[u8]>| {
         wanted.as_ref().is_none_or(|wanted| found == Some(wanted.as_bytes()))
     };
-    let mut offer = |record: Record| {
-        !(matches(&request.key, record.key.as_deref())
+    let (mut catalog, mut failed_at) =
+        (connector.registry.as_ref().map(Catalog::new).transpose()?, None::<Instant>);
+    let mut offer = |mut record: Record| {
+        if !(matches(&request.key, record.key.as_deref())
             && matches(&request.routing_key, record.header(&connector.routing.header)))
-            || show(&record)
+        {
+            return true;
+        }
+        let catalog = catalog.as_mut().filter(|_| failed_at.is_none_or(|at| at.elapsed() >= REGISTRY_PAUSE));
+        let id = catalog.map_or(Ok(None), |catalog| decode(catalog, &mut record)).unwrap_or_else(|fault| {
+            tracing::warn!("showing values as bytes for now: {fault}");
+            failed_at = Some(Instant::now());
+            None
+        });
+        show(&record, id)
     };
     let (mut scout, mut known) =
         (Consumer::connect(&connector.kafka, Isolation::Committed).await?, HashMap::new());
@@ -68,6 +81,17 @@ pub async fn tail(
             }
         };
     }
+}
+
+/// Returns the schema's id, if the value was encoded and now is JSON.
+fn decode(catalog: &mut Catalog, record: &mut Record) -> Result<Option<u32>, Fault> {
+    let framed = record.value.as_deref().map_or(Ok(None), |value| catalog.open(value))?;
+    let Some((id, text)) = framed.and_then(|it| Some((it.id, it.schema.decode(it.body)?.into_owned())))
+    else {
+        return Ok(None);
+    };
+    record.value = Some(text.into());
+    Ok(Some(id))
 }
 
 async fn renew(connector: &Connector, scan: &Scan) -> Result<(Consumer, Scan), Fault> {

@@ -94,6 +94,13 @@ impl View {
         Ok(View { session, lsn: snapshot.map_or(Lsn::ZERO, |snapshot| snapshot.lsn), time_ms })
     }
 
+    /// Another session that sees the same rows.
+    pub async fn twin(&self) -> Result<View, Fault> {
+        let name =
+            self.session.query_one("share the snapshot", "SELECT pg_export_snapshot()").await?.get(0)?;
+        View::open(self.session.sibling().await?, Some(&Snapshot { name, lsn: self.lsn })).await
+    }
+
     pub fn part(&self, table: &Table, last_number: u64) -> BackfillPart {
         BackfillPart {
             table_oid: table.oid,

@@ -20,6 +20,9 @@ const DOING: &str = "compare the table with the topics";
 const BUFFER_BYTES: usize = 1024 * 1024;
 const MAX_TOPICS: usize = 4096;
 
+/// A topic, an id, a key and a value.
+pub type Fields<'a> = [Option<&'a [u8]>; 4];
+
 pub struct Digests<'a> {
     view: &'a View,
     buffer: BytesMut,
@@ -29,25 +32,31 @@ impl<'a> Digests<'a> {
     /// They are kept inside the view's transaction, as its snapshot would not see them otherwise.
     pub async fn new(view: &'a View) -> Result<Digests<'a>, Fault> {
         view.session
-            .query(DOING, "CREATE TEMPORARY TABLE pg_temp.outfall_published (digest bytea) ON COMMIT DROP")
+            .query(DOING, "CREATE TEMPORARY TABLE pg_temp.outfall_published (digest bytea, outfall_row bytea) ON COMMIT DROP")
             .await?;
         Ok(Digests { view, buffer: BytesMut::new() })
     }
 
-    /// A record's topic, id, key and value.
-    pub async fn add(&mut self, fields: [Option<&[u8]>; 4]) -> Result<(), Fault> {
-        let mut hash = Sha256::new();
-        for field in fields {
-            hash.update(&field.map_or(-1, |bytes| bytes.len() as i32).to_be_bytes());
-            hash.update(field.unwrap_or_default());
-        }
-        self.buffer.put_slice(format!("\\\\x{}\n", hex::encode(hash.finish())).as_bytes());
+    pub async fn add(&mut self, record: Fields<'_>) -> Result<(), Fault> {
+        self.put(&format!("{}\t\\N\n", digest(record))).await
+    }
+
+    /// The row counts as published if there is this record, which is an encoding of it.
+    pub async fn add_variant(&mut self, row: Fields<'_>, record: Fields<'_>) -> Result<(), Fault> {
+        self.put(&format!("{}\t{}\n", digest(record), digest(row))).await
+    }
+
+    async fn put(&mut self, line: &str) -> Result<(), Fault> {
+        self.buffer.put_slice(line.as_bytes());
         if self.buffer.len() >= BUFFER_BYTES { self.send().await } else { Ok(()) }
     }
 
     pub async fn finish(mut self) -> Result<(), Fault> {
         self.send().await?;
-        self.view.session.long_query(DOING, "ANALYZE pg_temp.outfall_published").await.map(drop)
+        let sql = "ANALYZE pg_temp.outfall_published; INSERT INTO pg_temp.outfall_published \
+                   SELECT v.outfall_row FROM pg_temp.outfall_published v WHERE v.outfall_row IS NOT NULL \
+                   AND EXISTS (SELECT FROM pg_temp.outfall_published r WHERE r.digest = v.digest AND r.outfall_row IS NULL)";
+        self.view.session.long_query(DOING, sql).await.map(drop)
     }
 
     async fn send(&mut self) -> Result<(), Fault> {
@@ -64,6 +73,16 @@ impl<'a> Digests<'a> {
         };
         within(QUERY_TIMEOUT, copy).await.map(drop).map_err(|error: Error| error.fault(DOING))
     }
+}
+
+/// As `COPY` takes it.
+fn digest(fields: Fields<'_>) -> String {
+    let mut hash = Sha256::new();
+    for field in fields {
+        hash.update(&field.map_or(-1, |bytes| bytes.len() as i32).to_be_bytes());
+        hash.update(field.unwrap_or_default());
+    }
+    format!("\\\\x{}", hex::encode(hash.finish()))
 }
 
 /// A condition that holds for the rows that no digest stands for.

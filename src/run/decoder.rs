@@ -213,13 +213,15 @@ impl Open {
 }
 
 pub fn bind(connector: &Connector, outbox: usize, shape: &Shape) -> Result<Binding, BadRow> {
-    Binding::new(outbox, &connector.outboxes[outbox], &connector.routing, shape).map_err(|missing| {
-        BadRow(format!(
-            "at that time the table had no column {}, which `{}` names",
-            quoted(&missing[0].column.text),
-            missing[0].setting
-        ))
-    })
+    Binding::new(outbox, &connector.outboxes[outbox], &connector.routing, shape)
+        .map(|binding| binding.under(&connector.contracts))
+        .map_err(|missing| {
+            BadRow(format!(
+                "at that time the table had no column {}, which `{}` names",
+                quoted(&missing[0].column.text),
+                missing[0].setting
+            ))
+        })
 }
 
 pub fn unbound(bad: &BadRow, table: &TableName, position: Position) -> Fault {

@@ -37,10 +37,12 @@ pub use survey::Survey;
 pub use traffic::{HotKey, skew};
 
 use crate::capture::{BadRow, Outbox, Routing, Sieve};
+use crate::contract::Contracts;
 use crate::event::{Checkpoint, Code, Fault, Position};
 use crate::kafka::{self, Failure};
 use crate::postgres::letters::{Refusal, Writer};
 use crate::postgres::{self, Dialer, LazySession, Server, Session};
+use crate::registry;
 
 /// How long a stop waits for Postgres to take the last position.
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -56,6 +58,8 @@ pub struct Connector {
     pub checkpoints: CheckpointPlace,
     pub outboxes: Vec<Outbox>,
     pub routing: Routing,
+    pub registry: Option<registry::Settings>,
+    pub contracts: Contracts,
     /// The most events that may wait as dead letters.
     pub dead_letter_limit: u64,
 }
@@ -80,7 +84,18 @@ impl Connector {
     }
 
     pub fn security_warnings(&self) -> impl Iterator<Item = String> {
-        self.postgres.conninfo.warning().into_iter().chain(kafka::security::warnings(&self.kafka))
+        let registry = self.registry.as_ref().and_then(registry::Settings::warning);
+        self.postgres
+            .conninfo
+            .warning()
+            .into_iter()
+            .chain(kafka::security::warnings(&self.kafka))
+            .chain(registry)
+    }
+
+    /// For looking at payloads as the outboxes have them.
+    pub fn without_contracts(&self) -> Connector {
+        Connector { contracts: Contracts::default(), ..self.clone() }
     }
 
     pub fn keeps_bad_rows(&self) -> bool {

@@ -10,13 +10,14 @@ use std::time::{Duration, Instant};
 use futures_util::future::OptionFuture;
 
 use super::cleanup::Goal;
-use super::{Decoder, Durable, Runner, State, Store, Survey, first, step};
+use super::{Connector, Decoder, Durable, Runner, State, Store, Survey, first, step};
 use crate::delivery::{self, Plan};
 use crate::event::text::quoted;
 use crate::event::{Code, Fault, Lsn};
 use crate::kafka::{Delivery, Failure};
 use crate::postgres::letters::Writer;
 use crate::postgres::{Dialer, Replication, Reporter, Session, Stream, schema, slot};
+use crate::registry;
 
 const STANDBY_POLL: Duration = Duration::from_millis(100);
 /// A standby's session is renewed this often, so that it never holds up a smart shutdown for long.
@@ -39,6 +40,7 @@ pub struct Started {
 /// `None`: another instance has published all that `--until-caught-up` asks for.
 pub async fn start(runner: &Runner, batch_bytes: usize) -> Result<Option<Started>, Failure> {
     let (connector, settings) = (&runner.connector, &runner.connector.postgres);
+    enrol(connector).await?;
     let mut rounds = 0;
     loop {
         rounds += 1;
@@ -70,6 +72,28 @@ pub async fn start(runner: &Runner, batch_bytes: usize) -> Result<Option<Started
             }
         }
     }
+}
+
+/// The ids outlast the run, so only a process's first start needs the registry.
+async fn enrol(connector: &Connector) -> Result<(), Fault> {
+    let contracts = connector.contracts.clone();
+    // A reader's field must be there even in a schema that is registered already, as after a rollback.
+    contracts
+        .0
+        .iter()
+        .flat_map(|contract| registry::Review::alone(contract).problems)
+        .next()
+        .map_or(Ok(()), Err)?;
+    let Some(settings) =
+        connector.registry.clone().filter(|_| contracts.0.iter().any(|it| it.id.get().is_none()))
+    else {
+        return Ok(());
+    };
+    let span = tracing::Span::current();
+    let enrol = move || span.in_scope(|| registry::enrol(&settings, &contracts.0));
+    tokio::task::spawn_blocking(enrol)
+        .await
+        .map_err(|_| Fault::internal("the registration of the schemas"))?
 }
 
 async fn is_taken(runner: &Runner, session: &Session, slot: Option<&slot::State>) -> Result<bool, Fault> {

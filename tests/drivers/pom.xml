@@ -9,4 +9,12 @@
     <module>../../clients/java</module>
     <module>java</module>
   </modules>
+  <profiles>
+    <profile>
+      <id>examples</id>
+      <modules>
+        <module>../../clients/java/examples/tolerant</module>
+      </modules>
+    </profile>
+  </profiles>
 </project>

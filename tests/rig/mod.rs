@@ -10,6 +10,7 @@ mod kafka;
 mod machine;
 mod postgres;
 mod proxy;
+mod registry;
 mod routes;
 mod secure;
 mod writers;
@@ -24,6 +25,7 @@ pub use kafka::{Kafka, Record, java_partition};
 pub use machine::{command, free_port, new_folder, servers, wait_for, wait_within};
 pub use postgres::Postgres;
 pub use proxy::{Api, Proxy, Verdict, Weather};
+pub use registry::{Registry, peer};
 pub use routes::{Driver, Kit, RouteMap, python};
 pub use secure::{Acl, Secure, password_of};
 pub use writers::Writers;
@@ -64,6 +66,8 @@ pub struct File {
     pub postgres: String,
     pub kafka: String,
     pub outbox: String,
+    /// Further sections.
+    pub tail: String,
 }
 
 impl Rig {
@@ -104,7 +108,7 @@ impl Rig {
 
     /// Writes the connector file, and returns its path.
     pub fn path(&self) -> String {
-        let File { url, brokers, table, postgres, kafka, outbox, .. } = &self.file;
+        let File { url, brokers, table, postgres, kafka, outbox, tail, .. } = &self.file;
         let create = if self.file.create_topics { "create_topics = { partitions = 3 }" } else { "" };
         let topic = if outbox.starts_with("topic") {
             String::new()
@@ -112,7 +116,7 @@ impl Rig {
             format!("topic = '{}'", self.topic("{aggregatetype}"))
         };
         let text = format!(
-            "[postgres]\nurl = {url:?}\n{postgres}\n[kafka]\nbrokers = {brokers:?}\n{create}\n{kafka}\n[[outbox]]\ntable = {table:?}\n{topic}\n{outbox}\n"
+            "[postgres]\nurl = {url:?}\n{postgres}\n[kafka]\nbrokers = {brokers:?}\n{create}\n{kafka}\n[[outbox]]\ntable = {table:?}\n{topic}\n{outbox}\n{tail}\n"
         );
         let path = self.folder.join(format!("{}.toml", self.name));
         if std::fs::read_to_string(&path).ok().as_ref() != Some(&text) {

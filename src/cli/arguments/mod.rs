@@ -1,5 +1,6 @@
 //! The command line. Its comments are the help text.
 
+pub mod contracts;
 pub mod inbox;
 pub mod routes;
 
@@ -93,6 +94,9 @@ pub enum Command {
     },
     /// Print the least rights that a connector, or a consumer of its topics, needs
     Policy(Policy),
+    /// Hold events to schemas: check and register them, compare two, and see who reads what
+    #[command(subcommand)]
+    Contracts(contracts::Contracts),
     /// Show published records with their headers
     Tail(Tail),
     /// Compare the outboxes with the topics, and list the ids that are wrong
@@ -122,10 +126,14 @@ impl Command {
     /// The connector file of a command that takes only one.
     pub fn file(&self) -> Option<&PathBuf> {
         use DeadLetters::{Discard, List, Retry, Show};
+        use contracts::Contracts::{Asyncapi, Check, Diff, Readers, Register};
         match self {
             Command::Policy(Policy { path, .. })
             | Command::Tail(Tail { path, .. })
             | Command::Verify(Verify { path, .. })
+            | Command::Contracts(
+                Check { path, .. } | Register { path, .. } | Readers { path, .. } | Asyncapi { path },
+            )
             | Command::DeadLetters(List { path, .. } | Show { path, .. } | Retry { path, .. }) => Some(path),
             Command::Replay(Replay { changing, .. })
             | Command::Repartition(Repartition { changing, .. })
@@ -138,6 +146,7 @@ impl Command {
             | Command::Routes(_)
             | Command::Sandbox(_)
             | Command::Inbox(_)
+            | Command::Contracts(Diff { .. })
             | Command::Check(_)
             | Command::Status { .. } => None,
         }

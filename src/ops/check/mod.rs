@@ -40,6 +40,14 @@ pub async fn check(loaded: Loaded) -> Report {
     if let Some(connector) = &loaded.connector {
         report.connector = Some(connector.name.clone());
         report.warnings.extend(connector.security_warnings());
+        let theirs = connector.clone();
+        let forecast = tokio::task::spawn_blocking(move || super::contracts::forecast(&theirs)).await;
+        if let Some((problems, warnings)) =
+            report.note(forecast.unwrap_or_else(|_| Err(Fault::internal("the check of the contracts"))))
+        {
+            report.problems.extend(problems);
+            report.warnings.extend(warnings);
+        }
         let cluster = Cluster::open(connector, &mut report).await;
         let shows_checkpoint = cluster.as_ref().is_some_and(|cluster| cluster.shows_checkpoint);
         let wanted = check_postgres(connector, shows_checkpoint, &mut report).await;

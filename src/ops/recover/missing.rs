@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 
 use crate::capture::{check_topic_name, header};
 use crate::event::text::{counted, quoted};
-use crate::event::{Fault, Position};
+use crate::event::{Batch, Fault, Position};
 use crate::kafka::{self, Consumer, Isolation, Range, admin};
-use crate::ops::{readable_topics, user_condition};
+use crate::ops::encodings::Encodings;
+use crate::ops::{readable_topics, rows, user_condition};
 use crate::postgres::backfill::{Selection, View};
 use crate::postgres::digests::{self, Digests};
 use crate::postgres::{letters, schema};
@@ -71,10 +72,12 @@ pub async fn find<'a>(
     );
     scan.patience = PATIENCE;
     let (mut count, mut logged_at) = (0, Instant::now());
-    while let Some(record) = scan.next().await? {
+    let mut encodings = Encodings::new(connector)?;
+    while let Some(mut record) = scan.next().await? {
         if record.header(header::REPLAY_ID).is_some() {
             continue;
         }
+        encodings.decode(&mut record)?;
         digests
             .add([
                 Some(record.topic.as_bytes()),
@@ -89,8 +92,35 @@ pub async fn find<'a>(
             logged_at = Instant::now();
         }
     }
+    if !encodings.is_empty() {
+        add_variants(connector, survey, &view.twin().await?, &chosen, &mut encodings, &mut digests).await?;
+    }
     digests.finish().await?;
     Ok(missing)
+}
+
+/// Postgres cannot encode a row as its contract would, so that is done here.
+async fn add_variants(
+    connector: &Connector,
+    survey: &Survey,
+    view: &View,
+    condition: &str,
+    encodings: &mut Encodings,
+    digests: &mut Digests<'_>,
+) -> Result<(), Fault> {
+    for outbox in survey.tables.iter().enumerate() {
+        let each = async |batch: &Batch| {
+            for row in batch.events() {
+                let with = |value| [Some(row.topic()), row.header(header::ID), row.key(), value];
+                for variant in &encodings.variants(row) {
+                    digests.add_variant(with(row.value()), with(Some(variant))).await?;
+                }
+            }
+            Ok(())
+        };
+        rows::visit(connector, view, outbox, condition.to_owned(), each).await?;
+    }
+    Ok(())
 }
 
 /// What the topics' newest records tell of a lost checkpoint: the generation, so that positions keep

@@ -51,6 +51,7 @@ impl Evidence {
             }
             Fact::Record { topic, content, is_new } => (2 + u8::from(is_new), [0, topic, content]),
             Fact::OutOfOrder => (4, [0; 3]),
+            Fact::Variant { content, variant } => (6, [0, variant, content]),
             Fact::Excuse { outbox, verdict } => (5, [outbox, verdict as u64, 0]),
         };
         // Without an id, only equal content can pair a row with its record.
@@ -63,8 +64,19 @@ impl Evidence {
         id.map_or(Ok(()), |id| self.add(Some(id), Fact::Excuse { outbox: outbox as u64, verdict }))
     }
 
-    pub fn row(&mut self, event: Event<'_>, may_have_expired: bool) -> Result<(), Fault> {
-        let content = self.hasher.hash_one((event.key(), event.value(), event.header(&self.routing_header)));
+    /// `variants` are the other values that its record may have.
+    pub fn row(
+        &mut self,
+        event: Event<'_>,
+        variants: &[Vec<u8>],
+        may_have_expired: bool,
+    ) -> Result<(), Fault> {
+        let hash = |value| self.hasher.hash_one((event.key(), value, event.header(&self.routing_header)));
+        let (content, variants) =
+            (hash(event.value()), Vec::from_iter(variants.iter().map(|value| hash(Some(&**value)))));
+        for variant in variants {
+            self.add(event.header(header::ID), Fact::Variant { content, variant })?;
+        }
         self.add(
             event.header(header::ID),
             Fact::Row {
@@ -144,6 +156,7 @@ impl Evidence {
                     0 | 1 => Fact::Row { outbox, topic, content, may_have_expired: kind == 1 },
                     2 | 3 => Fact::Record { topic, content, is_new: kind == 3 },
                     4 => Fact::OutOfOrder,
+                    6 => Fact::Variant { content, variant: topic },
                     _ => Fact::Excuse { outbox, verdict: Verdict::ALL[topic as usize % Verdict::ALL.len()] },
                 });
             }

@@ -23,6 +23,7 @@ use serde::Serialize;
 use evidence::Evidence;
 pub use tally::Verdict;
 
+use super::encodings::Encodings;
 use super::pending::{Pending, lenient};
 use super::{readable_topics, user_condition};
 use crate::capture::header;
@@ -56,6 +57,7 @@ struct Verification<'a> {
     survey: Survey,
     checkpoint: Checkpoint,
     evidence: Evidence,
+    encodings: Encodings,
     logged_at: Instant,
 }
 
@@ -94,6 +96,7 @@ pub async fn verify(
         survey,
         checkpoint,
         evidence: Evidence::new(connector)?,
+        encodings: Encodings::new(connector)?,
         logged_at: Instant::now(),
     };
 
@@ -243,8 +246,9 @@ impl Verification<'_> {
         let (mut scan, mut count) =
             (Consumer::connect(&self.connector.kafka, Isolation::Committed).await?.scan(now).await?, 0);
         scan.patience = PATIENCE;
-        while let Some(record) = scan.next().await? {
+        while let Some(mut record) = scan.next().await? {
             if record.header(header::REPLAY_ID).is_none() {
+                self.encodings.decode(&mut record)?;
                 self.evidence.record(
                     &record,
                     ends.get(&(&*record.topic, record.partition)).is_none_or(|end| record.offset >= *end),
@@ -276,12 +280,16 @@ impl Verification<'_> {
                 (Selection::unordered(table, condition.to_owned()), view.part(table, u64::MAX));
             let rows = view.rows(&selection, 0, Connector::MAX_KEPT_ROW_BYTES).await?;
             let (mut batches, mut sieve) = (
-                Batches::new(self.connector, Some(outbox), &part, &checkpoint, 0, rows)?,
+                Batches::new(&self.connector.without_contracts(), Some(outbox), &part, &checkpoint, 0, rows)?,
                 lenient(self.connector),
             );
             while let Some(batch) = batches.next(&mut sieve).await? {
                 for event in batch.events() {
-                    self.evidence.row(event, may_have_expired(event.topic(), event.key()))?;
+                    self.evidence.row(
+                        event,
+                        &self.encodings.variants(event),
+                        may_have_expired(event.topic(), event.key()),
+                    )?;
                     count += 1;
                 }
                 sieve

@@ -9,6 +9,8 @@ pub enum Fact {
     Row { outbox: u64, topic: u64, content: u64, may_have_expired: bool },
     /// `is_new`: it was written after the table was looked at.
     Record { topic: u64, content: u64, is_new: bool },
+    /// Under some schema, the row with this content makes a record with that one.
+    Variant { content: u64, variant: u64 },
     /// A record of it stands behind a later event of its key.
     OutOfOrder,
     /// Why a row of this outbox need not have a record.
@@ -48,14 +50,24 @@ impl Verdict {
 /// no row was not asked about.
 pub fn judge(facts: &[Fact], is_narrowed: bool, shares_ids: bool) -> Vec<Verdict> {
     let (mut rows, mut records, mut excuses, mut verdicts) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    let plain = |found: u64| {
+        let of_row = |fact: &Fact| {
+            if let Fact::Variant { content, variant } = *fact {
+                (variant == found).then_some(content)
+            } else {
+                None
+            }
+        };
+        facts.iter().find_map(of_row).unwrap_or(found)
+    };
     for fact in facts {
         match *fact {
             Fact::Row { outbox, topic, content, may_have_expired } => {
                 rows.push((outbox, (topic, content), may_have_expired))
             }
-            Fact::Record { topic, content, is_new } => records.push(((topic, content), is_new)),
+            Fact::Record { topic, content, is_new } => records.push(((topic, plain(content)), is_new)),
             Fact::Excuse { outbox, verdict } => excuses.push((outbox, verdict)),
-            Fact::OutOfOrder => {}
+            Fact::OutOfOrder | Fact::Variant { .. } => {}
         }
     }
     if is_narrowed && rows.is_empty() {

@@ -1,0 +1,70 @@
+//! Apicurio's schema registry, and the programs of others that judge what Outfall writes.
+
+use std::process::{Command, Stdio};
+use std::sync::{LazyLock, Once};
+
+use serde_json::Value;
+
+use super::machine::{command, free_port, new_folder, run, servers, wait_for};
+
+const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+
+pub struct Registry {
+    pub port: u16,
+}
+
+impl Registry {
+    pub fn shared() -> &'static Registry {
+        static SHARED: LazyLock<Registry> = LazyLock::new(|| {
+            let registry = Registry { port: free_port() };
+            run(servers().arg("registry-fetch"));
+            let mut server = servers();
+            server.args(["registry-run", &registry.port.to_string()]).current_dir(new_folder("registry"));
+            std::mem::forget(server.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
+            wait_for("the registry to start", || registry.try_get("/subjects").is_some());
+            // Its database makes its counters at the first write, and two first writes collide.
+            let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();
+            let request =
+                agent.post(registry.url() + "/subjects/first/versions").content_type("application/json");
+            request
+                .send(r#"{"schema": "{\"type\": \"record\", \"name\": \"First\", \"fields\": []}"}"#)
+                .unwrap();
+            registry
+        });
+        &SHARED
+    }
+
+    pub fn url(&self) -> String {
+        Registry::url_at(self.port)
+    }
+
+    pub fn url_at(port: u16) -> String {
+        format!("http://127.0.0.1:{port}/apis/ccompat/v6")
+    }
+
+    pub fn try_get(&self, path: &str) -> Option<Value> {
+        let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();
+        serde_json::from_str(&agent.get(self.url() + path).call().ok()?.body_mut().read_to_string().ok()?)
+            .ok()
+    }
+
+    pub fn versions(&self, subject: &str) -> usize {
+        self.try_get(&format!("/subjects/{subject}/versions"))
+            .map_or(0, |list| list.as_array().unwrap().len())
+    }
+}
+
+/// A script of `tests/peers`.
+pub fn peer(script: &str) -> Command {
+    static INSTALLED: Once = Once::new();
+    let path = format!("{ROOT}/tests/peers/{script}");
+    if script.ends_with(".js") {
+        let mut node = servers();
+        node.args(["asyncapi-node", &path]);
+        return node;
+    }
+    INSTALLED.call_once(|| drop(run(command(&format!("{ROOT}/scripts/kits")).arg("peers"))));
+    let mut python = command(&format!("{ROOT}/target/peers/bin/python"));
+    python.env_clear().arg(path).current_dir(new_folder("peer"));
+    python
+}
