@@ -1,5 +1,6 @@
 """The Python kit's processor and inbox."""
 
+import asyncio
 import json
 import os
 import time
@@ -36,11 +37,19 @@ def main(config, topic, output):
             if inbox.accept(own, message):
                 book(Event.of(message), own)
 
-    if bank["is_alone"]:
+    async def accept_async(event):
+        async with await psycopg.AsyncConnection.connect(bank["database"]) as connection:
+            if await inbox.accept_async(connection, event):
+                arguments = bank["name"], event.key.decode(), event.header("id")
+                await connection.execute("SELECT book(%s, %s, %s, '{}', NULL)", arguments)
+
+    if bank["is_alone"] and options.get("replays"):
+        inbox = Inbox(config["group.id"], replays=True)
+        with GatedConsumer(config, [topic]) as consumer:
+            consumer.run(lambda message: asyncio.run(accept_async(Event.of(message))))
+    elif bank["is_alone"]:
         with GatedConsumer(config, [topic]) as consumer, psycopg.connect(bank["database"]) as own:
-            inbox = Inbox(
-                consumer.gate.baseline_group, consumer.gate.sandbox, replays=options.get("replays", False)
-            )
+            inbox = Inbox(consumer.gate.baseline_group, consumer.gate.sandbox)
             consumer.run(accept)
     elif bank["database"]:
         Processor(config, [topic], Options(**options)).run_in(lambda: psycopg.connect(bank["database"]), book)
