@@ -23,6 +23,7 @@ from .subscription import open_gate, put_back, report, require_done, require_pla
 _BATCH = 500
 # A slow handler gets smaller batches, so that offsets are stored and Kafka is polled about this often.
 _BATCH_SECONDS = 0.5
+_MAX_CONTEXTS = 1024
 _TICK = 0.02
 _LONGEST_POLL = 0.2
 _NO_KEYS: Container[str | None] = ()
@@ -51,6 +52,9 @@ class GatedConsumer:
         self._paused: dict[Partition, int] = {}
         self._is_stopping = False
         self._batch = 1
+        # Made within `_outer`. By the identity of the members, which are kept so that it stays theirs.
+        self._contexts: dict[int, tuple[object, Context]] = {}
+        self._outer: Context | None = None
 
     def run(self, handler: Handler) -> None:
         """Handles records until one fails, stop() is called, or this sandbox has been released."""
@@ -90,8 +94,9 @@ class GatedConsumer:
         deadline, outer = now() + 4 * _BATCH_SECONDS, get_current()
         waiting: dict[Partition, int] = {}
         ends: dict[Partition, int] = {}
-        # By the identity of the members, which are kept so that it stays theirs.
-        contexts: dict[int, tuple[object, Context]] = {}
+        if outer is not self._outer or len(self._contexts) > _MAX_CONTEXTS:
+            self._outer, self._contexts = outer, {}
+        contexts = self._contexts
         here, free_below, claimed = ("", -1), 0, _NO_KEYS
         # Each record's context takes the place of the last, and this token undoes them all.
         token, active = attach(outer), outer

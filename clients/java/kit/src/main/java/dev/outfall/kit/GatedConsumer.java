@@ -4,7 +4,7 @@ import io.opentelemetry.context.Scope;
 import java.time.Duration;
 import java.util.Collection;
 import java.util.HashMap;
-import java.util.Iterator;
+import java.util.List;
 import java.util.Map;
 import java.util.Objects;
 import org.apache.kafka.clients.consumer.Consumer;
@@ -99,32 +99,44 @@ public final class GatedConsumer<K, V> implements AutoCloseable {
 
     /** Handles what has arrived. */
     public <E extends Exception> void poll(Duration timeout, Handler<K, V, E> handler) throws E {
-        ConsumerRecords<K, V> records = sieve.poll(timeout);
-        int handled = 0;
+        ConsumerRecords<K, V> records = sieve.fetch(timeout);
+        // For each partition that is not finished, the offset to go on from.
+        Map<TopicPartition, Long> rest = new HashMap<>();
+        records.partitions().forEach(partition -> records.records(partition).stream().limit(1).forEach(first -> rest.put(partition, first.offset())));
         try {
-            for (Iterator<ConsumerRecord<K, V>> rest = records.iterator(); rest.hasNext() && !isStopping; handled++) {
-                ConsumerRecord<K, V> record = rest.next();
-                Scope scope = Routing.scope(record);
-                try (scope) {
-                    handler.handle(record);
-                }
+            for (TopicPartition partition : records.partitions()) {
+                deliver(partition, records.records(partition), handler, rest);
             }
         } finally {
-            if (handled < records.count()) {
-                putBack(records, handled);
-            }
+            rest.forEach(inner::seek);
         }
     }
 
-    private void putBack(ConsumerRecords<K, V> records, int handled) {
-        Map<TopicPartition, Long> firsts = new HashMap<>();
-        int number = 0;
-        for (ConsumerRecord<K, V> record : records) {
-            if (number++ >= handled) {
-                firsts.putIfAbsent(new TopicPartition(record.topic(), record.partition()), record.offset());
+    private <E extends Exception> void deliver(
+            TopicPartition partition, List<ConsumerRecord<K, V>> records, Handler<K, V, E> handler, Map<TopicPartition, Long> rest) throws E {
+        int at = 0;
+        try {
+            for (; at < records.size() && !isStopping; at++) {
+                ConsumerRecord<K, V> record = records.get(at);
+                Tag tag = Tag.of(record.headers());
+                Gate.Decision decision = sieve.decide(partition, record.offset(), tag);
+                if (decision == Gate.Decision.WAIT) {
+                    sieve.putBack(partition, record.offset());
+                    return;
+                } else if (decision == Gate.Decision.PROCESS) {
+                    Scope scope = tag.scope();
+                    try (scope) {
+                        handler.handle(record);
+                    }
+                }
+            }
+        } finally {
+            if (at < records.size()) {
+                rest.put(partition, records.get(at).offset());
+            } else {
+                rest.remove(partition);
             }
         }
-        firsts.forEach(inner::seek);
     }
 
     /** Commits, and leaves the group. */

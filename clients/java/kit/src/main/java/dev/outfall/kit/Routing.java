@@ -22,8 +22,7 @@ public final class Routing {
 
     /** Makes the record's baggage the active one, until the scope is closed. */
     public static Scope scope(ConsumerRecord<?, ?> record) {
-        Baggage baggage = Tag.of(record.headers()).baggage();
-        return baggage == null ? Scope.noop() : baggage.makeCurrent();
+        return Tag.of(record.headers()).scope();
     }
 
     /** The routing key in the active baggage. */

@@ -18,7 +18,6 @@ import org.apache.kafka.clients.consumer.OffsetAndMetadata;
 import org.apache.kafka.common.TopicPartition;
 import org.apache.kafka.common.errors.RecordDeserializationException;
 import org.apache.kafka.common.errors.RetriableException;
-import org.apache.kafka.common.header.Headers;
 import org.slf4j.LoggerFactory;
 
 /**
@@ -73,7 +72,8 @@ final class Sieve<K, V> implements InvocationHandler {
         return result;
     }
 
-    ConsumerRecords<K, V> poll(Duration timeout) {
+    /** With every version's records, for a caller that asks {@link #decide} about each. */
+    ConsumerRecords<K, V> fetch(Duration timeout) {
         if (gate.passesAll()) {
             return inner.poll(timeout);
         }
@@ -90,13 +90,16 @@ final class Sieve<K, V> implements InvocationHandler {
         inner.subscription().stream().filter(watched::add).forEach(gate::watch);
         resumeSealed();
         commitSkipped();
-        ConsumerRecords<K, V> records;
         try {
-            records = inner.poll(wait);
+            return inner.poll(wait);
         } catch (RecordDeserializationException unreadable) {
             passOver(unreadable);
             return ConsumerRecords.empty();
         }
+    }
+
+    private ConsumerRecords<K, V> poll(Duration timeout) {
+        ConsumerRecords<K, V> records = fetch(timeout);
         Map<TopicPartition, List<ConsumerRecord<K, V>>> kept = new HashMap<>();
         int count = 0;
         for (TopicPartition partition : records.partitions()) {
@@ -115,7 +118,7 @@ final class Sieve<K, V> implements InvocationHandler {
         TopicPartition partition = unreadable.topicPartition();
         Gate.Decision decision;
         try {
-            decision = decide(partition, unreadable.offset(), unreadable.headers());
+            decision = decide(partition, unreadable.offset(), Tag.of(unreadable.headers()));
         } catch (NoSuchMethodError beforeKafka38) {
             throw unreadable;
         }
@@ -145,7 +148,7 @@ final class Sieve<K, V> implements InvocationHandler {
         }
     }
 
-    private void putBack(TopicPartition partition, long offset) {
+    void putBack(TopicPartition partition, long offset) {
         inner.seek(partition, offset);
         inner.pause(Set.of(partition));
         waiting.put(partition, offset);
@@ -162,7 +165,7 @@ final class Sieve<K, V> implements InvocationHandler {
         pausedByCaller.remove(partition);
         List<ConsumerRecord<K, V>> own = new ArrayList<>(records.size());
         for (ConsumerRecord<K, V> record : records) {
-            Gate.Decision decision = decide(partition, record.offset(), record.headers());
+            Gate.Decision decision = decide(partition, record.offset(), Tag.of(record.headers()));
             if (decision == Gate.Decision.WAIT) {
                 putBack(partition, record.offset());
                 break;
@@ -175,8 +178,8 @@ final class Sieve<K, V> implements InvocationHandler {
         return own;
     }
 
-    private Gate.Decision decide(TopicPartition partition, long offset, Headers headers) {
-        return gate.decidePatiently(partition.topic(), partition.partition(), offset, Tag.of(headers).key());
+    Gate.Decision decide(TopicPartition partition, long offset, Tag tag) {
+        return gate.decidePatiently(partition.topic(), partition.partition(), offset, tag.key());
     }
 
     private void resumeSealed() {

@@ -2,6 +2,7 @@ package dev.outfall.kit;
 
 import io.opentelemetry.api.baggage.Baggage;
 import io.opentelemetry.api.baggage.BaggageBuilder;
+import io.opentelemetry.context.Scope;
 import java.util.Arrays;
 import java.util.Map;
 import org.apache.kafka.common.header.Header;
@@ -41,6 +42,10 @@ record Tag(byte[] baggageHeader, byte[] keyHeader, String key, Baggage baggage) 
             RECENT[slot] = known;
         }
         return known;
+    }
+
+    Scope scope() {
+        return baggage == null ? Scope.noop() : baggage.makeCurrent();
     }
 
     private static Tag make(Headers headers, byte[] baggageHeader, byte[] keyHeader) {
