@@ -170,6 +170,44 @@ fn a_corrected_retry_releases_its_entity_in_order_and_no_other() {
 }
 
 #[test]
+fn a_request_that_the_stream_brings_before_queries_see_it_is_carried_out() {
+    let rig = keeping();
+    let bridge = rig.start();
+    rig.emit(&[("a", BAD_METADATA), ("a", "NULL")]);
+    wait_for("two dead letters", || bridge.metric("outfall_dead_letters", "") == Some(2.0));
+    // A commit that waits for an absent standby is in the WAL, and hidden.
+    let set_standby = |name: &str| {
+        rig.pg.execute(&format!("ALTER SYSTEM SET synchronous_standby_names = '{name}'"));
+        rig.pg.execute("SELECT pg_reload_conf()");
+    };
+    let count =
+        |condition: &str| rig.pg.number(&format!("SELECT count(*) FROM pg_stat_activity WHERE {condition}"));
+    set_standby("absent");
+    wait_for("the new setting", || rig.pg.text("SHOW synchronous_standby_names") == "absent");
+    // It holds once the checkpointer has read it.
+    rig.pg.execute("CHECKPOINT");
+    let (mut client, slot) = (rig.pg.client(), rig.slot());
+    client.batch_execute("SET synchronous_commit = on").unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let sql = format!(
+                "UPDATE outfall.dead_letters SET discarded_at = now() WHERE cause IS NOT NULL;
+                 SELECT pg_logical_emit_message(true, 'outfall.signal', 'sweep {slot}')"
+            );
+            client.batch_execute(&sql).unwrap()
+        });
+        wait_for("the run to act on the signal", || {
+            count("wait_event = 'SyncRep'") == 1
+                && count(
+                    "application_name ~ 'outfall' AND query ~ 'transactionid =|FROM outfall.replays WHERE slot = .1'",
+                ) > 0
+        });
+        set_standby("");
+    });
+    assert_eq!(rig.wait_for_records(1)[0].header("id").unwrap(), "2");
+}
+
+#[test]
 fn a_discard_asks_first_works_while_stopped_and_leaves_a_record() {
     let rig = keeping();
     rig.emit(&[("a", BAD_METADATA), ("a", "NULL")]);

@@ -3,11 +3,15 @@
 //!
 //! Any role can write such a message, so one carries no data. It only says "look".
 
+use std::time::{Duration, Instant};
+
 use super::Session;
 use super::row::literal;
 use crate::event::{Fault, Lsn};
 
 const PREFIX: &str = "outfall.signal";
+const VISIBLE_TIMEOUT: Duration = Duration::from_secs(10);
+const VISIBLE_POLL: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Signal {
@@ -37,4 +41,20 @@ impl Signal {
             .into_iter()
             .find(|signal| prefix == PREFIX.as_bytes() && content == signal.content(slot).as_bytes())
     }
+}
+
+/// The stream brings a commit once it is in the WAL, and queries see it a moment later, or once a
+/// synchronous standby has it. Its lock on its own id goes after that. False: the wait was given up.
+pub async fn wait_until_visible(session: &Session, xid: u32) -> Result<bool, Fault> {
+    let sql = format!(
+        "SELECT EXISTS (SELECT FROM pg_locks WHERE transactionid = '{xid}' AND mode = 'ExclusiveLock' AND granted)"
+    );
+    let began = Instant::now();
+    while session.query_one("wait for a commit to show", &sql).await?.flag(0) {
+        if began.elapsed() >= VISIBLE_TIMEOUT {
+            return Ok(false);
+        }
+        tokio::time::sleep(VISIBLE_POLL.max(began.elapsed() / 4)).await;
+    }
+    Ok(true)
 }

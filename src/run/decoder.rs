@@ -33,8 +33,16 @@ pub struct Decoder {
     bound: HashMap<u32, Bound>,
     open: Option<Open>,
     pub sieve: Sieve,
-    /// A signal asks for a sweep, whose events start at this position. It comes before any later message.
-    pub sweep: Option<Position>,
+    /// It comes before any later message.
+    pub sweep: Option<Sweep>,
+}
+
+/// What a signal asks for.
+pub struct Sweep {
+    /// Where its events start.
+    pub first: Position,
+    /// The transaction that sent the signal.
+    pub xid: u32,
 }
 
 struct Bound {
@@ -164,7 +172,8 @@ impl Decoder {
             return;
         }
         let done = self.checkpoint.cursor.filter(|_| self.checkpoint.covers(at(0)));
-        self.sweep = Some(at(done.map_or(0, |cursor| cursor.index + 1)));
+        let first = at(done.map_or(0, |cursor| cursor.index + 1));
+        self.sweep = Some(Sweep { first, xid: open.transaction.xid });
         if !std::mem::replace(&mut open.has_events, true) {
             batch.mark(Mark::Begin(open.transaction));
         }

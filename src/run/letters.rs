@@ -7,14 +7,14 @@
 
 use std::sync::Arc;
 
-use super::decoder::Decoder;
+use super::decoder::{Decoder, Sweep};
 use super::queue::Sender;
 use super::{Connector, SharedStatus, step};
 use crate::capture::{BadRow, Binding, Held, Sieve, check_size};
 use crate::event::text::{counted, quoted};
 use crate::event::{Batch, Checkpoint, Fault, Position};
 use crate::postgres::letters::{self, Outcome, Shelf, Waiting, Writer};
-use crate::postgres::{LazySession, schema};
+use crate::postgres::{LazySession, schema, signal};
 
 pub struct Letters {
     connector: Arc<Connector>,
@@ -77,11 +77,11 @@ impl Letters {
         Ok(())
     }
 
-    /// Publishes what is due, at the positions from `next` on. Returns the position after the last.
+    /// Publishes what is due, in order. Returns the position after the last.
     pub async fn sweep(
         &mut self,
         decoder: &mut Decoder,
-        mut next: Position,
+        Sweep { first: mut next, xid }: Sweep,
         queue: &Sender,
     ) -> Result<Position, Fault> {
         if !self.is_open {
@@ -93,6 +93,11 @@ impl Letters {
                 return Ok(next);
             }
             self.open(decoder).await?;
+        }
+        if !signal::wait_until_visible(self.session.get().await?, xid).await? {
+            tracing::warn!(
+                "a request to retry or replay still waits for its commit. It is carried out with the next one."
+            );
         }
         let mut held = Held::default();
         for shelf in [Shelf::DeadLetters, Shelf::Replays] {

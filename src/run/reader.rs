@@ -90,10 +90,10 @@ impl Reader {
             if !self.queue.send(batch).await {
                 return Ok(());
             }
-            if let Some(first) = self.decoder.sweep.take() {
+            if let Some(sweep) = self.decoder.sweep.take() {
                 // The closing mark makes even a sweep without events count as progress.
                 let (next, mut end) =
-                    (self.letters.sweep(&mut self.decoder, first, &self.queue).await?, Batch::default());
+                    (self.letters.sweep(&mut self.decoder, sweep, &self.queue).await?, Batch::default());
                 end.mark(Mark::Passed(next));
                 self.queue.send(end).await;
             }
