@@ -161,6 +161,29 @@ fn each_level_has_a_change_that_the_registry_accepts_and_one_that_it_refuses() {
 }
 
 #[test]
+fn a_schema_that_the_registry_refuses_only_at_registration_stops_the_connector() {
+    let mut rig = under_contract("");
+    rig.file.tail = rig.file.tail.replace("event.avsc", "event.proto");
+    let write = |rig: &Rig, more: &str| {
+        rig.write(
+            "event.proto",
+            format!("syntax = 'proto3'; message Event {{ int64 a = 1; {more} }}").replace('\'', "\""),
+        )
+    };
+    write(&rig, "");
+    rig.catch_up();
+    // No dry run is possible at a level that is yet to be set. Apicurio, unlike Protobuf, takes a new field for a break.
+    write(&rig, "int64 b = 2;");
+    rig.file.tail += "compatibility = 'FORWARD'";
+    emit(&rig, "account", r#"{"a": 1}"#);
+    rig.stops_with("contract", &["status 409", "breaks the subject's level"]);
+    assert_eq!(
+        (rig.records().len(), Registry::shared().versions(&format!("{}-value", rig.topic("account")))),
+        (0, 1)
+    );
+}
+
+#[test]
 fn diff_agrees_with_apaches_checker_on_random_changes() {
     let (folder, mut accepted) = (new_folder("diff"), std::collections::BTreeMap::<String, usize>::new());
     let histories = Bridge::spawn(peer("changes.py").args(["20261225", "2000"])).finish().succeeds().stdout;
@@ -472,9 +495,13 @@ fn the_registry_is_given_a_password_a_token_or_a_certificate() {
 #[test]
 #[ignore = "scripts/examples builds what it needs"]
 fn the_kits_examples_read_past_what_they_do_not_know() {
-    let (rig, registry, root) = (in_three_formats(), Registry::shared(), env!("CARGO_MANIFEST_DIR"));
+    let (mut rig, registry, root) = (in_three_formats(), Registry::shared(), env!("CARGO_MANIFEST_DIR"));
+    // Rust's deserializer cannot follow references.
+    rig.write("whole.avsc", avro(json!([long("other", Value::Null), long("serial", Value::Null)])));
+    rig.file.tail += &format!("[[contract]]\ntopic = '{}'\nschema = 'whole.avsc'", rig.topic("whole"));
     rig.catch_up();
     emit(&rig, "avsc", PAYLOAD);
+    emit(&rig, "whole", r#"{"other": 1, "serial": 9007199254740993}"#);
     rig.catch_up();
     let (mut python, mut java) = (command(&format!("{root}/target/peers/bin/python")), command("java"));
     python.arg(format!("{root}/clients/python/examples/tolerant.py"));
@@ -482,13 +509,15 @@ fn the_kits_examples_read_past_what_they_do_not_know() {
     java.args(["-cp", &format!("{built}/classes:{built}/dependency/*"), "Tolerant"]);
     let native = registry.url().replace("ccompat/v6", "registry/v2");
     let rust = command(&format!("{root}/target/debug/tolerant"));
-    for (number, (mut example, url)) in
-        [(python, registry.url()), (java, native), (rust, registry.url())].into_iter().enumerate()
+    for (number, (mut example, url, kind)) in
+        [(python, registry.url(), "avsc"), (java, native, "avsc"), (rust, registry.url(), "whole")]
+            .into_iter()
+            .enumerate()
     {
         let mut reader = Bridge::spawn(example.args([
             &rig.kafka.brokers(),
             &format!("{}-{number}", rig.name),
-            &rig.topic("avsc"),
+            &rig.topic(kind),
             &url,
         ]));
         wait_for("a line", || reader.stdout().ends_with('\n') || reader.has_exited());

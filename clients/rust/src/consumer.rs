@@ -89,7 +89,11 @@ impl GatedConsumer {
             };
             let tag = tags.of(&message);
             let decision = match tag.and_then(|tag| tag.key.as_deref()) {
-                Some(key) => self.decide(&message, key).await,
+                key @ Some(_) => {
+                    self.gate
+                        .decide_patiently(message.topic(), message.partition(), message.offset(), key)
+                        .await
+                }
                 None if self.gate.sandbox().is_none() => Decision::Process,
                 None => Decision::Skip,
             };
@@ -113,15 +117,6 @@ impl GatedConsumer {
             tokio::task::coop::consume_budget().await;
         }
         Ok(())
-    }
-
-    async fn decide(&self, message: &BorrowedMessage<'_>, key: &str) -> Decision {
-        let (topic, partition, offset) = (message.topic(), message.partition(), message.offset());
-        match self.gate.decide(topic, partition, offset, Some(key)) {
-            Decision::Wait => self.gate.settle(topic, partition, offset).await,
-            decision => return decision,
-        }
-        self.gate.decide(topic, partition, offset, Some(key))
     }
 
     fn put_back(&self, message: &BorrowedMessage<'_>) -> Result<(), KafkaError> {

@@ -141,6 +141,21 @@ impl Gate {
         }
     }
 
+    /// As [`Gate::decide`], but it gives the route map a moment before it says [`Decision::Wait`].
+    pub async fn decide_patiently(
+        &self,
+        topic: &str,
+        partition: i32,
+        offset: i64,
+        key: Option<&str>,
+    ) -> Decision {
+        match self.decide(topic, partition, offset, key) {
+            Decision::Wait => self.settle(topic, partition, offset).await,
+            decision => return decision,
+        }
+        self.decide(topic, partition, offset, key)
+    }
+
     /// Whether any record at this offset can be decided. If not, a snapshot is asked for.
     pub fn is_sealed(&self, topic: &str, partition: i32, offset: i64) -> bool {
         self.decide(topic, partition, offset, Some("")) != Decision::Wait

@@ -96,14 +96,11 @@ impl Dispatcher {
 
     fn dispatch(&mut self, event: Event, has_room: bool, timer: &Runtime) -> Result<(), BoxError> {
         let (Event { topic, partition, offset, .. }, members) = (&event, event.members());
-        let decide = || self.gate.decide(topic, *partition, *offset, members.routing_key());
-        let decision = match decide() {
-            _ if !has_room => Decision::Wait,
-            Decision::Wait => {
-                timer.block_on(self.gate.settle(topic, *partition, *offset));
-                decide()
+        let decision = match has_room {
+            true => {
+                timer.block_on(self.gate.decide_patiently(topic, *partition, *offset, members.routing_key()))
             }
-            decision => decision,
+            false => Decision::Wait,
         };
         drop(members);
         match decision {
