@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use futures_util::FutureExt as _;
+use futures_util::{FutureExt as _, StreamExt as _};
 use opentelemetry::context::FutureExt as _;
 use rdkafka::consumer::{Consumer, StreamConsumer};
 use rdkafka::error::KafkaError;
@@ -69,23 +69,28 @@ impl GatedConsumer {
         &mut self,
         mut handler: impl AsyncFnMut(&BorrowedMessage<'_>) -> Result<(), E>,
     ) -> Result<(), Error<E>> {
-        let mut tags = Tags::default();
+        // `recv` would make a stream for each record, and take two locks for it.
+        let (mut tags, mut stream) = (Tags::default(), self.inner.stream());
         while !self.gate.has_ended() {
             if !self.paused.is_empty() && self.ticked_at.elapsed() >= TICK {
-                self.resume();
+                self.ticked_at = Instant::now();
+                self.paused.retain(|(topic, partition), offset| {
+                    !self.gate.is_sealed(topic, *partition, *offset)
+                        || self.inner.resume(&only(topic, *partition)).is_err()
+                });
             }
-            let received = match self.inner.recv().now_or_never() {
-                Some(received) => Ok(received),
-                None => tokio::time::timeout(TICK, self.inner.recv()).await,
+            let received = match stream.next().now_or_never() {
+                Some(received) => received,
+                None => tokio::time::timeout(TICK, stream.next()).await.unwrap_or(None),
             };
             let message = match received {
-                Ok(Ok(message)) => message,
-                Ok(Err(error)) if is_final(&error) => return Err(error.into()),
-                Ok(Err(error)) => {
+                Some(Ok(message)) => message,
+                Some(Err(error)) if is_final(&error) => return Err(error.into()),
+                Some(Err(error)) => {
                     tracing::warn!("{error}");
                     continue;
                 }
-                Err(_) => continue,
+                None => continue,
             };
             let tag = tags.of(&message);
             let decision = match tag.and_then(|tag| tag.key.as_deref()) {
@@ -121,14 +126,6 @@ impl GatedConsumer {
 
     fn put_back(&self, message: &BorrowedMessage<'_>) -> Result<(), KafkaError> {
         self.inner.seek(message.topic(), message.partition(), Offset::Offset(message.offset()), SEEK_TIMEOUT)
-    }
-
-    fn resume(&mut self) {
-        self.ticked_at = Instant::now();
-        self.paused.retain(|(topic, partition), offset| {
-            !self.gate.is_sealed(topic, *partition, *offset)
-                || self.inner.resume(&only(topic, *partition)).is_err()
-        });
     }
 }
 
