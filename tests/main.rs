@@ -8,6 +8,7 @@ mod commands;
 mod consumers;
 mod contracts;
 mod dead_letters;
+mod debezium;
 mod delivery;
 mod failover;
 mod gaps;
@@ -22,7 +23,7 @@ mod policies;
 mod postgres_logins;
 mod records;
 mod repeats;
-#[allow(dead_code, reason = "the benchmarks use the rest")]
+#[allow(dead_code, unused_imports, reason = "the benchmarks use the rest")]
 mod rig;
 mod rights;
 mod sandboxes;

@@ -5,13 +5,17 @@
 
 use std::sync::Arc;
 
-use super::metadata::{self, Format, Metadata, Rules};
+use super::cell::{Cell, Format};
+use super::columns::{Columns, MissingColumn};
+use super::metadata::{self, Metadata, Rules};
 use super::outbox::header;
-use super::{OptionalColumn, Outbox, Routing, Template, check_topic_name};
-use crate::contract::Contracts;
+use super::payload::Payload;
+use super::typed::{self, Datum, Schema};
+use super::{MetadataFormat, Outbox, Rewrite, Routing, Template, check_topic_name};
+use crate::contract::{Contract, Contracts};
 use crate::event::text::quoted;
 use crate::event::{
-    Batch, Code, Column, ColumnKind, Entity, Fault, Identifier, Letter, Position, Replay, Shape, Value,
+    Batch, Code, ColumnKind, Entity, EventWriter, Fault, Letter, Position, Replay, Shape, Value,
 };
 
 #[derive(Debug)]
@@ -20,23 +24,21 @@ pub struct Binding {
     outbox: usize,
     shape: Arc<Shape>,
     topic: Template,
-    topic_columns: Vec<usize>,
-    key: usize,
-    payload: usize,
-    id: usize,
-    /// `id`, `type` and `sequence`, where the table has them.
-    standard_headers: Vec<(&'static str, usize)>,
-    column_headers: Vec<(String, usize)>,
-    metadata: Option<(usize, Format)>,
+    topic_columns: Vec<Cell>,
+    rewrite: Option<Rewrite>,
+    key: Cell,
+    payload: Payload,
+    partition: Option<Cell>,
+    timestamp: Option<Cell>,
+    fixed_headers: Vec<(String, Vec<u8>)>,
+    id: Cell,
+    event_type: Option<Cell>,
+    sequence: Option<Cell>,
+    has_position: bool,
+    column_headers: Vec<(String, Cell)>,
+    metadata: Option<(Cell, MetadataFormat)>,
     rules: Rules,
     contracts: Contracts,
-}
-
-/// A setting names a column that the table lacks.
-#[derive(Debug, PartialEq, Eq)]
-pub struct MissingColumn {
-    pub setting: String,
-    pub column: Identifier,
 }
 
 /// Why a row cannot be published. It names no value but the topic.
@@ -57,28 +59,6 @@ impl BadRow {
     }
 }
 
-struct Resolver<'a> {
-    columns: &'a [Column],
-    missing: Vec<MissingColumn>,
-}
-
-impl Resolver<'_> {
-    fn find(&self, column: &Identifier) -> Option<usize> {
-        column.find(self.columns.iter().map(|column| &*column.name))
-    }
-
-    fn required(&mut self, setting: &str, column: &Identifier) -> usize {
-        self.find(column).unwrap_or_else(|| {
-            self.missing.push(MissingColumn { setting: setting.to_owned(), column: column.clone() });
-            0
-        })
-    }
-
-    fn optional(&mut self, setting: &str, column: &OptionalColumn) -> Option<usize> {
-        if column.required { Some(self.required(setting, &column.name)) } else { self.find(&column.name) }
-    }
-}
-
 impl Binding {
     pub fn new(
         index: usize,
@@ -86,19 +66,30 @@ impl Binding {
         routing: &Routing,
         shape: &Shape,
     ) -> Result<Binding, Vec<MissingColumn>> {
-        let mut resolver = Resolver { columns: &shape.columns, missing: Vec::new() };
-        let id = resolver.required("id", &outbox.id);
-        let mut standard_headers = vec![(header::ID, id)];
-        for (name, column) in [(header::TYPE, &outbox.event_type), (header::SEQUENCE, &outbox.sequence)] {
-            standard_headers.extend(resolver.optional(name, column).map(|at| (name, at)));
-        }
-        let column_headers: Vec<_> = (outbox.headers.iter())
-            .map(|(name, column)| (name.clone(), resolver.required(&format!("headers.{name}"), column)))
-            .collect();
-        let supplied = standard_headers
+        let layout = &outbox.layout;
+        let mut columns = Columns { all: &shape.columns, types: layout.types, missing: Vec::new() };
+        let id = columns.require("id", &outbox.id, layout.headers);
+        let event_type = columns.optional(header::TYPE, outbox.event_type.as_ref(), layout.headers);
+        let sequence = columns.optional(header::SEQUENCE, outbox.sequence.as_ref(), layout.headers);
+        let column_headers = columns.placed("headers", &outbox.headers, layout.headers);
+        let standard = [
+            Some(header::ID),
+            event_type.as_ref().map(|_| header::TYPE),
+            sequence.as_ref().map(|_| header::SEQUENCE),
+        ];
+        let named = column_headers
             .iter()
-            .map(|(name, _)| *name)
-            .chain(column_headers.iter().map(|(name, _)| &**name));
+            .map(|(name, _)| &**name)
+            .chain(layout.fixed_headers.iter().map(|(name, _)| &**name));
+        let fix = |(name, text): &(String, String)| {
+            let mut value = Vec::new();
+            layout.headers.write(
+                &Datum::text(text),
+                || Schema::of("string").required().preamble(),
+                &mut value,
+            );
+            (name.clone(), value)
+        };
         let binding = Binding {
             outbox: index,
             shape: Arc::new(shape.clone()),
@@ -107,18 +98,36 @@ impl Binding {
                 .topic
                 .columns()
                 .iter()
-                .map(|column| resolver.required("topic", column))
+                .map(|column| columns.require("topic", column, Format::Raw))
                 .collect(),
-            key: resolver.required("key", &outbox.key),
-            payload: resolver.required("payload", &outbox.payload),
+            rewrite: outbox.rewrite.clone(),
+            key: columns.require("key", &outbox.key, layout.key),
+            payload: Payload::new(outbox, &shape.table, &mut columns),
+            partition: layout
+                .partition
+                .as_ref()
+                .map(|column| columns.require("partition", column, Format::Raw)),
+            timestamp: layout
+                .timestamp
+                .as_ref()
+                .map(|column| columns.require("timestamp", column, Format::Raw)),
+            metadata: columns
+                .optional("metadata", outbox.metadata.as_ref(), Format::Raw)
+                .map(|cell| (cell, outbox.metadata_format)),
+            rules: Rules::new(
+                routing,
+                outbox.metadata_headers.clone(),
+                standard.into_iter().flatten().chain(named),
+            ),
+            fixed_headers: layout.fixed_headers.iter().map(fix).collect(),
+            has_position: !layout.omits_position,
             id,
-            metadata: resolver.optional("metadata", &outbox.metadata).map(|at| (at, outbox.metadata_format)),
-            rules: Rules::new(routing, outbox.metadata_headers.clone(), supplied),
-            standard_headers,
+            event_type,
+            sequence,
             column_headers,
             contracts: Contracts::default(),
         };
-        if resolver.missing.is_empty() { Ok(binding) } else { Err(resolver.missing) }
+        if columns.missing.is_empty() { Ok(binding) } else { Err(columns.missing) }
     }
 
     pub fn under(self, contracts: &Contracts) -> Binding {
@@ -135,18 +144,29 @@ impl Binding {
 
     pub fn entity(&self, row: &[Value<'_>]) -> Entity {
         let (mut topic, mut key) = (Vec::new(), Vec::new());
+        let text = self.key.text(row).ok().flatten();
         Entity {
             topic: self
                 .write_topic(row, &mut topic)
                 .ok()
                 .map(|()| String::from_utf8_lossy(&topic).into_owned()),
-            key: self
-                .text(row, self.key)
-                .ok()
-                .flatten()
-                .and_then(|text| self.write_bytes(self.key, text, &mut key).ok())
-                .map(|()| key),
+            key: text.and_then(|_| self.key.write(text, &mut key).ok()).map(|()| key),
         }
+    }
+
+    /// The row's topic, id, key and payload as SQL can make them, before any rewrite or format.
+    pub fn stored(&self, row: &[Value<'_>]) -> [Option<Vec<u8>>; 4] {
+        let bytes = |cell: &Cell| {
+            let mut out = Vec::new();
+            cell.write_stored(cell.text(row).ok()??, &mut out).ok().map(|()| out)
+        };
+        let mut topic = Vec::new();
+        let topic = self.render_topic(row, &mut topic).ok().map(|()| topic);
+        [topic, self.id(row).map(Vec::from), bytes(&self.key), bytes(&self.payload.cell)]
+    }
+
+    pub fn id<'a>(&self, row: &[Value<'a>]) -> Option<&'a [u8]> {
+        self.id.text(row).ok()?
     }
 
     /// The row, to be kept whole.
@@ -157,15 +177,13 @@ impl Binding {
         timestamp_ms: i64,
         cause: Option<String>,
     ) -> Letter {
-        let text = |at| self.text(row, at).ok().flatten();
+        let cell = |value: &Value<'_>| if let Value::Text(text) = value { Some(text.to_vec()) } else { None };
         Letter {
             position: position.to_string(),
             shape: self.shape.clone(),
-            id: text(self.id).map(<[u8]>::to_vec),
+            id: self.id(row).map(<[u8]>::to_vec),
             entity: self.entity(row),
-            cells: (0..row.len().min(self.shape.columns.len()))
-                .map(|at| text(at).map(<[u8]>::to_vec))
-                .collect(),
+            cells: row.iter().take(self.shape.columns.len()).map(cell).collect(),
             timestamp_ms,
             cause,
         }
@@ -178,7 +196,7 @@ impl Binding {
 
     /// The fault for a bad `row`, of which the end may be missing.
     pub fn fault(&self, bad: &BadRow, row: &[Value<'_>], position: Position, fix: &str) -> Fault {
-        bad.fault(&self.shape.table, self.text(row, self.id).ok().flatten(), position, fix)
+        bad.fault(&self.shape.table, self.id(row), position, fix)
     }
 
     /// Appends the row's event to `batch`. After an error the batch shows no part of it.
@@ -190,31 +208,54 @@ impl Binding {
         replay: Option<&Replay>,
         batch: &mut Batch,
     ) -> Result<(), BadRow> {
-        let mut event = batch.event(self.outbox, position, timestamp_ms);
-        event.topic(|out| match replay.and_then(|replay| replay.topic.as_ref()) {
+        let mut event = batch.event(self.outbox, position, self.timestamp_ms(row)?.unwrap_or(timestamp_ms));
+        let elsewhere = replay.and_then(|replay| replay.topic.as_ref());
+        event.topic(|out| match elsewhere {
             Some(topic) => {
                 out.extend_from_slice(topic.as_bytes());
                 Ok(())
             }
             None => self.write_topic(row, out),
         })?;
-        if let Some(key) = self.text(row, self.key)? {
-            event.key(|out| self.write_bytes(self.key, key, out))?;
+        if let Some(partition) = self.partition(row)?.filter(|_| elsewhere.is_none()) {
+            event.partition(partition);
         }
-        if let Some(payload) = self.text(row, self.payload)? {
-            event.value(|out| self.write_payload(row, payload, replay, out))?;
+        let (key, payload) = (self.key.text(row)?, self.payload.cell.text(row)?);
+        if self.key.shows(key) {
+            event.key(|out| self.key.write(key, out))?;
         }
-        for (name, at) in &self.standard_headers {
-            if let Some(value) = self.text(row, *at)? {
-                event.header(name, value);
+        if self.payload.shows(payload) {
+            match self.contract(row, event.written_topic(), elsewhere.is_some())?.zip(payload) {
+                Some((contract, text)) => event.value(|out| self.write_under(contract, text, out))?,
+                None => event.value(|out| self.payload.write(row, payload, out))?,
             }
         }
-        event.header(header::POSITION, &position.to_text());
-        for (name, at) in &self.column_headers {
-            if let Some(value) = self.text(row, *at)? {
-                event.header(name, value);
-            }
+        self.write_headers(row, position, replay, &mut event)?;
+        event.finish();
+        Ok(())
+    }
+
+    fn write_headers(
+        &self,
+        row: &[Value<'_>],
+        position: Position,
+        replay: Option<&Replay>,
+        event: &mut EventWriter<'_>,
+    ) -> Result<(), BadRow> {
+        let write = |event: &mut EventWriter<'_>, name: &str, cell: &Cell| match cell.text(row)? {
+            None if cell.is_raw() => Ok(()),
+            text => event
+                .header_with(name, cell.shows(text).then_some(|out: &mut _| cell.write_header(text, out))),
+        };
+        self.fixed_headers.iter().for_each(|(name, value)| event.header(name, value));
+        write(event, header::ID, &self.id)?;
+        for (name, cell) in [(header::TYPE, &self.event_type), (header::SEQUENCE, &self.sequence)] {
+            cell.iter().try_for_each(|cell| write(event, name, cell))?;
         }
+        if self.has_position {
+            event.header(header::POSITION, &position.to_text());
+        }
+        self.column_headers.iter().try_for_each(|(name, cell)| write(event, name, cell))?;
         replay.inspect(|replay| event.header(header::REPLAY_ID, replay.id.as_bytes()));
         let mut decoded = Vec::new();
         let mut metadata = self.read_metadata(row, &mut decoded)?;
@@ -222,33 +263,29 @@ impl Binding {
             metadata.reroute(key.as_bytes());
         }
         metadata.write_headers(&self.rules, |name, value| event.header(name, value));
-        event.finish();
         Ok(())
     }
 
     /// A replay to a topic that has no contract for it keeps to that of its own.
-    fn write_payload(
+    fn contract(
         &self,
         row: &[Value<'_>],
-        text: &[u8],
-        replay: Option<&Replay>,
-        out: &mut Vec<u8>,
-    ) -> Result<(), BadRow> {
+        topic: &[u8],
+        is_elsewhere: bool,
+    ) -> Result<Option<&Contract>, BadRow> {
         if self.contracts.0.is_empty() {
-            return self.write_bytes(self.payload, text, out);
+            return Ok(None);
         }
-        let type_column = self.standard_headers.iter().find(|(name, _)| *name == header::TYPE);
-        let (event_type, start) =
-            (type_column.map(|(_, at)| self.text(row, *at)).transpose()?.flatten(), out.len());
-        let contract =
-            self.write_topic(row, out).ok().and_then(|()| self.contracts.find(&out[start..], event_type));
-        out.truncate(start);
-        let elsewhere =
-            replay.and_then(|replay| self.contracts.find(replay.topic.as_ref()?.as_bytes(), event_type));
-        let Some(contract) = elsewhere.or(contract) else { return self.write_bytes(self.payload, text, out) };
-        let (mut bytes, is_bytea) = (Vec::new(), self.shape.columns[self.payload].kind == ColumnKind::Bytea);
+        let event_type = self.event_type.as_ref().map(|cell| cell.text(row)).transpose()?.flatten();
+        let own = || self.contracts.find(self.entity(row).topic?.as_bytes(), event_type);
+        Ok(self.contracts.find(topic, event_type).or_else(|| is_elsewhere.then(own)?))
+    }
+
+    fn write_under(&self, contract: &Contract, text: &[u8], out: &mut Vec<u8>) -> Result<(), BadRow> {
+        let (mut bytes, is_bytea, start) =
+            (Vec::new(), self.payload.cell.kind == ColumnKind::Bytea, out.len());
         if is_bytea {
-            self.write_bytes(self.payload, text, &mut bytes)?;
+            self.payload.cell.write_stored(text, &mut bytes)?;
         }
         contract.write(if is_bytea { &bytes } else { text }, out).map_err(|breach| {
             out.truncate(start);
@@ -257,65 +294,72 @@ impl Binding {
     }
 
     fn read_metadata<'a>(&self, row: &[Value<'a>], decoded: &'a mut Vec<u8>) -> Result<Metadata<'a>, BadRow> {
-        let Some((at, format)) = self.metadata else { return Ok(Metadata::default()) };
-        let Some(mut text) = self.text(row, at)? else { return Ok(Metadata::default()) };
-        let column = &self.shape.columns[at];
-        if column.kind == ColumnKind::Bytea {
-            self.write_bytes(at, text, decoded)?;
+        let Some((cell, format)) = &self.metadata else { return Ok(Metadata::default()) };
+        let Some(mut text) = cell.text(row)? else { return Ok(Metadata::default()) };
+        if cell.kind == ColumnKind::Bytea {
+            cell.write_stored(text, decoded)?;
             text = decoded;
         }
-        metadata::read(text, format, column.kind == ColumnKind::Json, &self.rules)
-            .map_err(|why| BadRow(format!("its metadata column {} {why}", quoted(&column.name))))
+        metadata::read(text, *format, cell.kind == ColumnKind::Json, &self.rules)
+            .map_err(|why| BadRow(format!("its metadata column {} {why}", quoted(&cell.name))))
     }
 
-    fn text<'a>(&self, row: &[Value<'a>], at: usize) -> Result<Option<&'a [u8]>, BadRow> {
-        match row.get(at) {
-            Some(Value::Text(text)) => Ok(Some(text)),
-            Some(Value::Null) => Ok(None),
-            Some(Value::Unsent) | None => Err(BadRow(format!(
-                "Postgres did not send its column {}",
-                quoted(&self.shape.columns[at].name)
-            ))),
-        }
+    fn partition(&self, row: &[Value<'_>]) -> Result<Option<i32>, BadRow> {
+        parse(&self.partition, row, "a partition's number", |text| {
+            text.parse().ok().filter(|number| *number >= 0)
+        })
+    }
+
+    fn timestamp_ms(&self, row: &[Value<'_>]) -> Result<Option<i64>, BadRow> {
+        let read =
+            |text: &str| text.parse().ok().or_else(|| (typed::instant_us(text)? / 1000).try_into().ok());
+        parse(&self.timestamp, row, "a time after 1970", |text| read(text).filter(|ms| *ms > 0))
+    }
+
+    fn render_topic(&self, row: &[Value<'_>], out: &mut Vec<u8>) -> Result<(), BadRow> {
+        self.topic.render(out, |n| {
+            let cell = &self.topic_columns[n];
+            cell.text(row)?.ok_or_else(|| {
+                BadRow(format!(
+                    "its column {} is NULL, and the topic {} needs it",
+                    quoted(&cell.name),
+                    self.topic
+                ))
+            })
+        })
     }
 
     fn write_topic(&self, row: &[Value<'_>], out: &mut Vec<u8>) -> Result<(), BadRow> {
         let start = out.len();
-        self.topic.render(out, |n| {
-            let at = self.topic_columns[n];
-            self.text(row, at)?.ok_or_else(|| {
-                BadRow(format!(
-                    "its column {} is NULL, and the topic {} needs it",
-                    quoted(&self.shape.columns[at].name),
-                    self.topic
-                ))
-            })
-        })?;
+        self.render_topic(row, out)?;
+        if let Some(rewrite) = &self.rewrite
+            && let Some(topic) = rewrite.apply(&out[start..]).map_err(|why| BadRow(why.into()))?
+        {
+            out.splice(start.., topic);
+        }
         let topic = &out[start..];
         check_topic_name(topic)
             .map_err(|rule| BadRow(format!("its topic would be {}, but {rule}", quoted(topic))))
     }
+}
 
-    /// A value as it is, or for bytea the bytes that its hex text stands for.
-    fn write_bytes(&self, at: usize, text: &[u8], out: &mut Vec<u8>) -> Result<(), BadRow> {
-        let column = &self.shape.columns[at];
-        if column.kind != ColumnKind::Bytea {
-            out.extend_from_slice(text);
-            return Ok(());
-        }
-        let not_hex =
-            || BadRow(format!("Postgres did not send its bytea column {} as hex", quoted(&column.name)));
-        let digits = text.strip_prefix(b"\\x").ok_or_else(not_hex)?;
-        let start = out.len();
-        out.resize(start + digits.len() / 2, 0);
-        hex::decode_to_slice(digits, &mut out[start..]).map_err(|_| not_hex())
-    }
+/// `None`: there is no such column, or it is NULL.
+fn parse<T>(
+    cell: &Option<Cell>,
+    row: &[Value<'_>],
+    wanted: &str,
+    read: impl Fn(&str) -> Option<T>,
+) -> Result<Option<T>, BadRow> {
+    let Some(cell) = cell else { return Ok(None) };
+    let wrong = || BadRow(format!("its column {} is not {wanted}", quoted(&cell.name)));
+    cell.text(row)?.map(|text| str::from_utf8(text).ok().and_then(read).ok_or_else(wrong)).transpose()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::capture::Sieve;
+    use crate::capture::{OptionalColumn, Sieve};
+    use crate::event::{Column, Identifier};
 
     const NAMES: [&str; 6] = ["id", "aggregatetype", "aggregateid", "type", "payload", "metadata"];
 
@@ -325,8 +369,7 @@ mod tests {
 
     fn bind(outbox: &Outbox, names: &[&str], bytea: &[&str]) -> Result<Binding, Vec<MissingColumn>> {
         let kind = |name| if bytea.contains(&name) { ColumnKind::Bytea } else { ColumnKind::Other };
-        let columns: Vec<_> =
-            names.iter().map(|&name| Column { name: name.into(), kind: kind(name) }).collect();
+        let columns: Vec<_> = names.iter().map(|&name| Column::new(name, kind(name))).collect();
         Binding::new(
             0,
             outbox,
@@ -345,11 +388,13 @@ mod tests {
     #[test]
     fn metadata_cannot_overwrite_what_a_column_or_the_bridge_supplies() {
         let mut outbox = outbox();
-        outbox.headers = vec![("event-id".into(), Identifier::new("id"))];
+        outbox.headers =
+            vec![("event-id".into(), OptionalColumn { name: Identifier::new("id"), required: true })];
         let metadata = r#"{"ID":"x","type":"x","position":"x","event-id":"x","replay-id":"x","sequence":9}"#;
         let row = [Some("7"), Some("order"), Some("k"), None, Some("{}"), Some(metadata)];
         let (batch, _) = capture(&bind(&outbox, &NAMES, &[]).unwrap(), row);
-        let headers: Vec<_> = batch.events().next().unwrap().headers().collect();
+        let headers: Vec<_> =
+            batch.events().next().unwrap().headers().map(|(name, value)| (name, value.unwrap())).collect();
         let position = Position::default().to_text();
         let expected: [(&[u8], &[u8]); 4] =
             [(b"id", b"7"), (b"position", &position), (b"event-id", b"7"), (b"sequence", b"9")];
@@ -405,7 +450,7 @@ mod tests {
     fn optional_columns_must_exist_only_when_named() {
         let mut outbox = outbox();
         assert!(bind(&outbox, &["id", "aggregatetype", "aggregateid", "payload"], &[]).is_ok());
-        outbox.metadata.required = true;
+        outbox.metadata.as_mut().unwrap().required = true;
         let missing = bind(&outbox, &["id", "aggregatetype", "payload"], &[]).unwrap_err();
         assert_eq!(missing.iter().map(|missing| &*missing.setting).collect::<Vec<_>>(), ["key", "metadata"]);
     }

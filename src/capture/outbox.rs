@@ -1,6 +1,7 @@
 //! The settings that say how an outbox's rows become records.
 
-use super::{MetadataFormat, Template};
+use super::typed::Types;
+use super::{Expand, Format, MetadataFormat, Rewrite, Selector, Template};
 use crate::event::Identifier;
 
 /// The names of the headers that Outfall itself writes.
@@ -20,25 +21,77 @@ pub mod header {
 pub struct Outbox {
     pub schema: Identifier,
     pub table: Identifier,
+    /// The patterns that it stands for, or was found by.
+    pub selector: Option<Selector>,
     pub topic: Template,
+    pub rewrite: Option<Rewrite>,
     pub key: Identifier,
     pub payload: Identifier,
     pub id: Identifier,
-    pub event_type: OptionalColumn,
-    pub sequence: OptionalColumn,
-    pub metadata: OptionalColumn,
+    pub event_type: Option<OptionalColumn>,
+    pub sequence: Option<OptionalColumn>,
+    pub metadata: Option<OptionalColumn>,
     pub metadata_format: MetadataFormat,
     /// `None` lets every member become a header.
     pub metadata_headers: Option<Vec<String>>,
     /// Header name and column.
-    pub headers: Vec<(String, Identifier)>,
-    /// `None`: the user has not chosen, so old rows stop the first start.
-    pub backfill: Option<bool>,
+    pub headers: Vec<(String, OptionalColumn)>,
+    pub layout: Layout,
+    pub old_rows: OldRows,
     pub backfill_order: Option<Identifier>,
     /// A bad row becomes a dead letter, instead of stopping the connector.
     pub keeps_bad_rows: bool,
+    pub stops_at_update: bool,
     /// How long a row stays after it was published. `None`: for ever.
     pub cleanup_after: Option<std::time::Duration>,
+}
+
+/// What becomes of the rows that a table holds when the connector first meets it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OldRows {
+    /// They stop the start, until the user has chosen.
+    Undecided,
+    Publish,
+    /// Unless the table joins a connector that has run before.
+    PublishAtFirstStart,
+    Leave,
+}
+
+impl OldRows {
+    pub fn when(self, is_first_start: bool) -> OldRows {
+        match self {
+            OldRows::PublishAtFirstStart if is_first_start => OldRows::Publish,
+            OldRows::PublishAtFirstStart => OldRows::Leave,
+            other => other,
+        }
+    }
+}
+
+/// How a record departs from the columns as they are. By default it does not.
+#[derive(Clone, Debug, Default)]
+pub struct Layout {
+    pub key: Format,
+    pub payload: Format,
+    pub headers: Format,
+    pub types: Types,
+    /// Starts the names of schemas.
+    pub prefix: String,
+    pub expand: Option<Expand>,
+    /// The columns that stand beside the payload, each with its name there.
+    pub envelope: Vec<(String, OptionalColumn)>,
+    pub envelope_version: Option<Identifier>,
+    pub tombstone_on_empty: bool,
+    pub partition: Option<Identifier>,
+    pub timestamp: Option<Identifier>,
+    /// Name and value.
+    pub fixed_headers: Vec<(String, String)>,
+    pub omits_position: bool,
+}
+
+impl Layout {
+    pub fn is_typed(&self) -> bool {
+        [self.key, self.payload, self.headers] != [Format::Raw; 3]
+    }
 }
 
 /// A column that is used where it exists, and must exist if the file names it.
@@ -51,10 +104,14 @@ pub struct OptionalColumn {
 impl Outbox {
     /// An outbox with Debezium's usual columns.
     pub fn with_defaults(schema: Identifier, table: Identifier) -> Outbox {
-        let optional = |name| OptionalColumn { name: Identifier::new(name), required: false };
+        let optional = |name| Some(OptionalColumn { name: Identifier::new(name), required: false });
         Outbox {
             schema,
             table,
+            selector: None,
+            rewrite: None,
+            layout: Layout::default(),
+            stops_at_update: false,
             topic: Template::parse("outbox.event.{aggregatetype}").expect("the default topic is legal"),
             key: Identifier::new("aggregateid"),
             payload: Identifier::new("payload"),
@@ -65,11 +122,21 @@ impl Outbox {
             metadata_format: MetadataFormat::Auto,
             metadata_headers: None,
             headers: Vec::new(),
-            backfill: None,
+            old_rows: OldRows::Undecided,
             backfill_order: None,
             keeps_bad_rows: false,
             cleanup_after: None,
         }
+    }
+
+    /// The form of its topics. One that a rewrite does not match has another.
+    pub fn topics(&self) -> &Template {
+        self.rewrite.as_ref().map_or(&self.topic, |rewrite| &rewrite.to)
+    }
+
+    /// Whether a record's topic, id, key and value are just what the row holds.
+    pub fn is_verbatim(&self) -> bool {
+        self.rewrite.is_none() && !self.layout.is_typed() && !self.layout.tombstone_on_empty
     }
 }
 

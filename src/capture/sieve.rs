@@ -158,7 +158,7 @@ mod tests {
 
     fn binding() -> Binding {
         let columns = ["id", "aggregatetype", "aggregateid", "payload"]
-            .map(|name| Column { name: name.into(), kind: ColumnKind::Other });
+            .map(|name| Column::new(name, ColumnKind::Other));
         let shape = Shape { oid: 1, table: crate::testing::table("outbox", 1).name, columns: columns.into() };
         Binding::new(
             0,

@@ -5,9 +5,11 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 
 use super::arguments::contracts::Contracts;
+use super::files::{load_one, read_offline, read_one};
 use super::reports::problem;
-use super::{Exit, Stop, load_one, print, print_json, tell};
+use super::{Exit, Stop, print, print_json, tell};
 use crate::config;
+use crate::config::WorkerSettings;
 use crate::contract::compare::{self, Difference, Finding, Verdict};
 use crate::contract::{Level, readers};
 use crate::event::text::{counted, printable, quoted};
@@ -15,10 +17,14 @@ use crate::event::{Code, Fault};
 use crate::ops::contracts::{self, Report};
 use crate::run::Connector;
 
-pub async fn run(command: Contracts) -> Result<Exit, Stop> {
+pub async fn run(command: Contracts, settings: &WorkerSettings) -> Result<Exit, Stop> {
     match command {
         Contracts::Check { path, rows, json } => {
-            let connector = if rows > 0 { load_one(&path)? } else { load_for_registry(&path)? };
+            let connector = if rows > 0 {
+                load_one(&path, settings).await?
+            } else {
+                load_for_registry(&path, settings)?.into()
+            };
             let mut reports = review(&connector, false)?;
             if rows > 0 {
                 let hint = |fault: Fault| Fault {
@@ -30,7 +36,7 @@ pub async fn run(command: Contracts) -> Result<Exit, Stop> {
             report(&connector, reports, json)
         }
         Contracts::Register { path, json } => {
-            let connector = load_for_registry(&path)?;
+            let connector = load_for_registry(&path, settings)?;
             if connector.registry.is_none() {
                 return Err(Fault::new(
                     Code::File,
@@ -43,21 +49,17 @@ pub async fn run(command: Contracts) -> Result<Exit, Stop> {
         }
         Contracts::Diff { files, level, message, json } => diff(&files, level, message, json),
         Contracts::Readers { path, field, json } => {
-            list_readers(&load_offline(&path)?, field.as_deref(), json)
+            list_readers(&read_offline(&path, settings)?, field.as_deref(), json)
         }
         Contracts::Asyncapi { path } => {
-            print_json(&contracts::asyncapi(&load_offline(&path)?)).map(|_| Exit::Done)
+            print_json(&contracts::asyncapi(&read_offline(&path, settings)?)).map(|_| Exit::Done)
         }
     }
 }
 
-fn load_offline(path: &Path) -> Result<Connector, Stop> {
-    config::load_without_secrets(path).map_or_else(|| load_one(path), Ok)
-}
-
 /// A pipeline has the registry's login, and seldom the database's.
-fn load_for_registry(path: &Path) -> Result<Connector, Stop> {
-    let connector = load_offline(path)?;
+fn load_for_registry(path: &Path, settings: &WorkerSettings) -> Result<Connector, Stop> {
+    let connector = read_offline(path, settings)?;
     let lacks_name = connector
         .contracts
         .0
@@ -65,7 +67,7 @@ fn load_for_registry(path: &Path) -> Result<Connector, Stop> {
         .flat_map(|it| &it.subject)
         .any(|subject| subject.contains(config::STAND_IN));
     if lacks_name || connector.registry.as_ref().is_some_and(|registry| registry.mentions(config::STAND_IN)) {
-        load_one(path)
+        read_one(path, settings)
     } else {
         Ok(connector)
     }

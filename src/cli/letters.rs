@@ -6,25 +6,27 @@ use std::path::Path;
 use serde_json::json;
 
 use super::arguments::{DeadLetters, Which};
+use super::files::load_one;
 use super::repair::carry_out;
 use super::reports::bytes_as_json;
-use super::{Exit, Stop, load_one, print, print_json, tell};
+use super::{Exit, Stop, print, print_json, tell};
+use crate::config::WorkerSettings;
 use crate::event::text::{counted, grouped, printable, quoted, size};
 use crate::event::{Code, Fault};
 use crate::ops::dead_letters::{self, Correction, Outcome};
 use crate::postgres::letters::desk::{Choice, Detail, Entry, Stage};
 use crate::run::Connector;
 
-pub async fn run(command: DeadLetters) -> Result<Exit, Stop> {
+pub async fn run(command: DeadLetters, settings: &WorkerSettings) -> Result<Exit, Stop> {
     match command {
         DeadLetters::List { path, which, json } => {
-            list(&load_one(&path)?, &choose(which, false)?, Detail::Waiting, json).await
+            list(&*load_one(&path, settings).await?, &choose(which, false)?, Detail::Waiting, json).await
         }
         DeadLetters::Show { path, which, json } => {
-            list(&load_one(&path)?, &choose(which, true)?, Detail::WaitingWhole, json).await
+            list(&*load_one(&path, settings).await?, &choose(which, true)?, Detail::WaitingWhole, json).await
         }
         DeadLetters::Retry { path, which, payload, set, json } => {
-            let (connector, choice) = (load_one(&path)?, choose(which, true)?);
+            let (connector, choice) = (load_one(&path, settings).await?, choose(which, true)?);
             let correction = Correction {
                 payload: payload.as_deref().map(read_payload).transpose()?,
                 columns: set.iter().map(|pair| assignment(pair)).collect::<Result<_, _>>()?,
@@ -34,7 +36,7 @@ pub async fn run(command: DeadLetters) -> Result<Exit, Stop> {
             Ok(if outcome.is_carried_out && outcome.still_waiting > 0 { Exit::Failed } else { Exit::Done })
         }
         DeadLetters::Discard { changing, which } => {
-            let (connector, choice) = (load_one(&changing.path)?, choose(which, true)?);
+            let (connector, choice) = (load_one(&changing.path, settings).await?, choose(which, true)?);
             let (proposal, last) = dead_letters::propose_discard(&connector, &choice).await?;
             let describe = |outcome: &Outcome| {
                 let later = if outcome.is_carried_out {

@@ -2,8 +2,10 @@
 
 mod arguments;
 mod contracts;
+mod files;
 mod inbox;
 mod letters;
+mod migrate;
 mod policy;
 mod repair;
 mod reports;
@@ -12,22 +14,19 @@ mod run;
 mod sandbox;
 mod signals;
 
-use std::io::{IsTerminal, Write};
-use std::path::{Path, PathBuf};
+use std::io::Write;
 
 use clap::Parser;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
 use arguments::routes::Routes;
 use arguments::{Arguments, Command};
 
-use crate::config::{self, LogFormat, WorkerFlags, WorkerSettings};
+use crate::config::{LogFormat, WorkerSettings};
 use crate::event::text::printable;
 use crate::event::{Code, Fault};
 use crate::ops::init;
 use crate::postgres::schema;
-use crate::run::Connector;
+use crate::worker::log;
 
 /// The run of a connector needs two threads besides its own: one to read, one to keep reporting.
 const MIN_THREADS: usize = 2;
@@ -53,29 +52,12 @@ impl From<Fault> for Stop {
 /// Returns the exit status.
 pub fn main() -> u8 {
     let arguments = Arguments::parse();
-    let (listen, tls_cert, tls_key) = match &arguments.command {
-        Command::Run { listen, tls_cert, tls_key, .. } => (listen.clone(), tls_cert.clone(), tls_key.clone()),
-        Command::Status { listen, tls_cert, .. } => (listen.clone(), tls_cert.clone(), None),
-        Command::Routes(Routes::Serve(serve)) => {
-            (serve.listen.clone(), serve.tls_cert.clone(), serve.tls_key.clone())
-        }
-        _ => (None, None, None),
-    };
     let file =
         arguments.command.file().map_or("FILE".into(), |path| printable(path.as_os_str().as_encoded_bytes()));
-    let flags = WorkerFlags {
-        settings: arguments.settings,
-        listen,
-        tls_cert,
-        tls_key,
-        is_route_map: matches!(arguments.command, Command::Routes(_)),
-        log_format: arguments.log_format,
-        log_level: arguments.log_level,
-    };
-    let settings = WorkerSettings::load(&flags, |name| std::env::var(name).ok());
+    let settings = WorkerSettings::load(&arguments.worker_flags(), |name| std::env::var(name).ok());
     let is_json = settings.as_ref().is_ok_and(|settings| settings.log_format == LogFormat::Json);
     let outcome = settings.map_err(Stop::from).and_then(|settings| {
-        start_logging(&settings);
+        log::start(settings.log_level, settings.log_format);
         let threads =
             std::thread::available_parallelism().map_or(MIN_THREADS, usize::from).clamp(MIN_THREADS, 8);
         let runtime =
@@ -112,9 +94,12 @@ pub fn main() -> u8 {
 async fn dispatch(command: Command, settings: &WorkerSettings) -> Result<Exit, Stop> {
     match command {
         Command::Run { paths, until_caught_up, .. } => {
-            run::run(load(&paths)?, settings, until_caught_up).await
+            run::run(files::read(&paths, settings)?, settings, until_caught_up).await
         }
-        Command::Init { url, brokers, name, table } => {
+        Command::Init { url, name, table } => {
+            let brokers = settings.brokers.clone().ok_or_else(|| {
+                Fault::new(Code::File, "no brokers are named", "Give --brokers, or set OUTFALL_BROKERS.")
+            })?;
             match init::init(&init::Request { url, brokers, name, table }).await? {
                 init::Output::ConnectorFile(file) => print(&file),
                 init::Output::Sql(sql) => {
@@ -127,22 +112,23 @@ async fn dispatch(command: Command, settings: &WorkerSettings) -> Result<Exit, S
             Ok(Exit::Done)
         }
         Command::Sql => print(&schema::all()).map(|_| Exit::Done),
-        Command::Check(reporting) => reports::check(&reporting).await,
+        Command::Check(reporting) => reports::check(&reporting, settings).await,
         Command::Status { reporting, effective_config, .. } => {
             reports::status(&reporting, settings, effective_config).await
         }
-        Command::Policy(arguments) => policy::run(arguments),
-        Command::Contracts(command) => contracts::run(command).await,
-        Command::Tail(tail) => reports::tail(tail).await,
-        Command::Verify(verify) => reports::verify(&verify).await,
-        Command::Replay(replay) => repair::replay(replay).await,
-        Command::DeadLetters(command) => letters::run(command).await,
-        Command::Repartition(repartition) => repair::repartition(repartition).await,
-        Command::Recover(recover) => repair::recover(recover).await,
+        Command::Policy(arguments) => policy::run(arguments, settings).await,
+        Command::Migrate(command) => migrate::run(command, settings).await,
+        Command::Contracts(command) => contracts::run(command, settings).await,
+        Command::Tail(tail) => reports::tail(tail, settings).await,
+        Command::Verify(verify) => reports::verify(&verify, settings).await,
+        Command::Replay(replay) => repair::replay(replay, settings).await,
+        Command::DeadLetters(command) => letters::run(command, settings).await,
+        Command::Repartition(repartition) => repair::repartition(repartition, settings).await,
+        Command::Recover(recover) => repair::recover(recover, settings).await,
         Command::Routes(Routes::Serve(serve)) => routes::serve(serve, settings).await,
         Command::Sandbox(sandbox) => sandbox::run(sandbox, settings).await,
         Command::Inbox(command) => inbox::run(command).await,
-        Command::Drop(changing) => repair::drop(&changing).await,
+        Command::Drop(changing) => repair::drop(&changing, settings).await,
     }
 }
 
@@ -152,39 +138,6 @@ fn exit_for(faults: &[Fault]) -> Exit {
         .map(|fault| if fault.code == Code::File { Exit::WrongInput } else { Exit::Failed })
         .max()
         .unwrap_or(Exit::Done)
-}
-
-fn load(paths: &[PathBuf]) -> Result<Vec<Connector>, Stop> {
-    let (connectors, problems): (Vec<_>, Vec<_>) =
-        config::load(paths).into_iter().map(|loaded| (loaded.connector, loaded.problems)).unzip();
-    let problems = problems.concat();
-    if problems.is_empty() { Ok(connectors.into_iter().flatten().collect()) } else { Err(Stop(problems)) }
-}
-
-fn load_one(path: &Path) -> Result<Connector, Stop> {
-    match <[Connector; 1]>::try_from(load(&[path.to_owned()])?) {
-        Ok([connector]) => Ok(connector),
-        Err(all) => Err(Fault::new(
-            Code::File,
-            format!("this command takes one connector, and the folder holds {}", all.len()),
-            "Name one file.",
-        )
-        .into()),
-    }
-}
-
-/// Other crates' logs stay off: they may hold queries and payloads.
-fn start_logging(settings: &WorkerSettings) {
-    let registry =
-        tracing_subscriber::registry().with(Targets::new().with_target("outfall", settings.log_level));
-    let layer = tracing_subscriber::fmt::layer()
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .log_internal_errors(false);
-    match settings.log_format {
-        LogFormat::Text => registry.with(layer.with_ansi(std::io::stderr().is_terminal())).init(),
-        LogFormat::Json => registry.with(layer.json().flatten_event(true).with_span_list(false)).init(),
-    }
 }
 
 /// Writes to stdout. False: its reader has gone, as `head` does, which is no error.

@@ -1,12 +1,16 @@
 //! `outfall policy`.
 
-use super::arguments::Policy;
-use super::{Exit, Stop, load_one, print, tell};
-use crate::config;
-use crate::event::{Code, Fault};
-use crate::ops::policy::{Request, Role, policy};
+use std::sync::Arc;
 
-pub fn run(arguments: Policy) -> Result<Exit, Stop> {
+use super::arguments::Policy;
+use super::files::{load_one, read_offline, read_one};
+use super::{Exit, Stop, print, tell};
+use crate::config;
+use crate::config::WorkerSettings;
+use crate::event::{Code, Fault};
+use crate::ops::policy::{Format, Request, Role, policy};
+
+pub async fn run(arguments: Policy, settings: &WorkerSettings) -> Result<Exit, Stop> {
     let Policy {
         path,
         format,
@@ -25,9 +29,14 @@ pub fn run(arguments: Policy) -> Result<Exit, Stop> {
     };
     let request = Request { format, role, topics: topic, principal, cluster: cluster_arn, db_resource_id };
     // Those who grant rights seldom have the secrets, and most policies do not depend on them.
-    let policy = config::load_without_secrets(&path).map(|connector| policy(&connector, &request));
-    let Some(policy) = policy.transpose()?.filter(|policy| !policy.text.contains(config::STAND_IN)) else {
-        load_one(&path)?;
+    let mut connector = Arc::new(read_offline(&path, settings)?);
+    if format == Format::Postgres && !connector.patterns.is_empty() {
+        connector = load_one(&path, settings).await?;
+    }
+    let Some(policy) =
+        Some(policy(&connector, &request)?).filter(|policy| !policy.text.contains(config::STAND_IN))
+    else {
+        read_one(&path, settings)?;
         let cause =
             "`postgres.url` names no user, and a policy does not take one from this machine's variables";
         return Err(Fault::new(

@@ -1,27 +1,28 @@
 //! The commands that change a connector. Each shows its plan, and acts only with consent.
 
 use std::io::{BufRead, IsTerminal, Read};
-use std::sync::Arc;
 
 use serde::Serialize;
 use serde_json::json;
 
 use super::arguments::{Changing, Recover, Repartition, Replay};
-use super::{Exit, Stop, load_one, print, print_json, tell};
+use super::files::load_one;
+use super::{Exit, Stop, print, print_json, tell};
+use crate::config::WorkerSettings;
 use crate::event::Fault;
 use crate::event::text::{counted, quoted};
 use crate::ops::recover::{self, Way};
 use crate::ops::{self, Proposal, repartition, replay};
 use crate::run::Connector;
 
-pub async fn recover(arguments: Recover) -> Result<Exit, Stop> {
+pub async fn recover(arguments: Recover, settings: &WorkerSettings) -> Result<Exit, Stop> {
     let way = match arguments {
         Recover { accept_gap: true, .. } => Way::AcceptGap,
         Recover { adopt_slot: true, .. } => Way::AdoptSlot,
         Recover { dead_letter: Some(position), .. } => Way::DeadLetter(position),
         _ => Way::FromTable(arguments.condition.clone()),
     };
-    let connector = Arc::new(load_one(&arguments.changing.path)?);
+    let connector = load_one(&arguments.changing.path, settings).await?;
     let describe = |outcome: &recover::Outcome| {
         let rows = if outcome.rows_to_publish > 0 {
             format!(", after publishing {}", counted(outcome.rows_to_publish, "row"))
@@ -46,8 +47,8 @@ pub async fn recover(arguments: Recover) -> Result<Exit, Stop> {
     .await
 }
 
-pub async fn drop(arguments: &Changing) -> Result<Exit, Stop> {
-    let connector = Arc::new(load_one(&arguments.path)?);
+pub async fn drop(arguments: &Changing, settings: &WorkerSettings) -> Result<Exit, Stop> {
+    let connector = load_one(&arguments.path, settings).await?;
     carry_out(
         arguments,
         &connector,
@@ -58,10 +59,12 @@ pub async fn drop(arguments: &Changing) -> Result<Exit, Stop> {
     .await
 }
 
-pub async fn replay(arguments: Replay) -> Result<Exit, Stop> {
+pub async fn replay(arguments: Replay, settings: &WorkerSettings) -> Result<Exit, Stop> {
     let Replay { changing, key, condition, to_topic, routing_key } = arguments;
-    let (connector, request) =
-        (load_one(&changing.path)?, replay::Request { key, condition, topic: to_topic, routing_key });
+    let (connector, request) = (
+        load_one(&changing.path, settings).await?,
+        replay::Request { key, condition, topic: to_topic, routing_key },
+    );
     let describe = |outcome: &replay::Outcome| {
         let (id, failed) = (&outcome.replay_id, outcome.failures.iter().map(|(_, rows)| rows).sum::<u64>());
         let rows = counted(outcome.rows.saturating_sub(failed), "row");
@@ -87,10 +90,10 @@ pub async fn replay(arguments: Replay) -> Result<Exit, Stop> {
     .await
 }
 
-pub async fn repartition(arguments: Repartition) -> Result<Exit, Stop> {
+pub async fn repartition(arguments: Repartition, settings: &WorkerSettings) -> Result<Exit, Stop> {
     let Repartition { changing, topic, timeout, ignore_group } = arguments;
     let (connector, request) = (
-        Arc::new(load_one(&changing.path)?),
+        load_one(&changing.path, settings).await?,
         repartition::Request { topic, timeout, ignored_groups: ignore_group },
     );
     let describe = |outcome: &repartition::Outcome| {

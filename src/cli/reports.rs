@@ -4,7 +4,8 @@ use futures_util::{StreamExt, stream};
 use serde_json::json;
 
 use super::arguments::{Reporting, Tail, Verify};
-use super::{Exit, Stop, exit_for, load, load_one, print, print_json};
+use super::files::{self, load_one};
+use super::{Exit, Stop, exit_for, print, print_json};
 use crate::config::{self, WorkerSettings};
 use crate::event::Fault;
 use crate::event::text::{counted, grouped, printable, quoted, size};
@@ -19,9 +20,12 @@ pub fn problem(heading: &str, fault: &Fault) -> String {
     format!("{heading} [{}]: {}\n  fix: {}\n", fault.code.name(), fault.cause, fault.fix)
 }
 
-pub async fn check(arguments: &Reporting) -> Result<Exit, Stop> {
-    let reports: Vec<_> =
-        stream::iter(config::load(&arguments.paths)).map(check::check).buffered(PARALLEL).collect().await;
+pub async fn check(arguments: &Reporting, settings: &WorkerSettings) -> Result<Exit, Stop> {
+    let reports: Vec<_> = stream::iter(config::load(&arguments.paths, &settings.defaults().map_err(Stop)?))
+        .map(check::check)
+        .buffered(PARALLEL)
+        .collect()
+        .await;
     let describe = |report: &check::Report| {
         let verdict = if report.problems.is_empty() {
             "ok".into()
@@ -46,7 +50,10 @@ pub async fn status(
     settings: &WorkerSettings,
     shows_config: bool,
 ) -> Result<Exit, Stop> {
-    let (connectors, worker) = (load(&arguments.paths)?, Worker::of(settings)?);
+    let (connectors, worker) = (
+        Vec::from_iter(files::read(&arguments.paths, settings)?.into_iter().map(std::sync::Arc::new)),
+        Worker::of(settings)?,
+    );
     let (mut workers, mut configs) = Default::default();
     if let Some(worker) = worker
         && let Some(answer) = worker.ask::<Vec<_>>("/status").await
@@ -162,8 +169,8 @@ fn describe_status(report: &status::Report) -> String {
     text + &report.fault.iter().map(|fault| problem("problem", fault)).collect::<String>()
 }
 
-pub async fn verify(arguments: &Verify) -> Result<Exit, Stop> {
-    let connector = std::sync::Arc::new(load_one(&arguments.path)?);
+pub async fn verify(arguments: &Verify, settings: &WorkerSettings) -> Result<Exit, Stop> {
+    let connector = load_one(&arguments.path, settings).await?;
     let report = verify::verify(&connector, arguments.condition.as_deref(), arguments.max_ids).await?;
     let mut text =
         format!("{}: {}\n", report.connector, if report.passed { "passed" } else { "did not pass" });
@@ -192,9 +199,9 @@ pub async fn verify(arguments: &Verify) -> Result<Exit, Stop> {
     Ok(if report.passed { Exit::Done } else { Exit::Failed })
 }
 
-pub async fn tail(arguments: Tail) -> Result<Exit, Stop> {
+pub async fn tail(arguments: Tail, settings: &WorkerSettings) -> Result<Exit, Stop> {
     let Tail { path, key, routing_key, from_beginning, until_end, json } = arguments;
-    let (connector, mut written) = (load_one(&path)?, Ok(true));
+    let (connector, mut written) = (load_one(&path, settings).await?, Ok(true));
     let show = |record: &Record, schema_id| {
         written =
             print(&if json { record_as_json(record, schema_id) } else { describe_record(record, schema_id) });

@@ -13,9 +13,10 @@ use crate::routes::signadot::{self, Signadot};
 use crate::routes::{self, RouteMap};
 
 pub async fn serve(arguments: Serve, settings: &WorkerSettings) -> Result<Exit, Stop> {
-    let Serve { database, brokers, logins, signadot, signadot_service, .. } = arguments;
+    let Serve { database, signadot, signadot_service, .. } = arguments;
     let (database, kafka) =
-        config::route_map(database.as_deref(), brokers.as_deref(), logins.as_deref()).map_err(Stop)?;
+        config::route_map(database.as_deref(), settings.brokers.as_deref(), settings.logins.as_deref())
+            .map_err(Stop)?;
     let address = settings.listen.ok_or_else(|| {
         Fault::new(Code::File, "the route map cannot run with `listen` off", "Give --listen an address.")
     })?;

@@ -7,8 +7,10 @@ use tokio_util::sync::CancellationToken;
 use super::signals::Signals;
 use super::{Exit, Stop};
 use crate::config::WorkerSettings;
+use crate::event::{Code, Fault};
+use crate::http;
 use crate::run::{Connector, End};
-use crate::{http, worker};
+use crate::worker::{Board, Worker};
 
 /// Within Docker's ten seconds. Leaving early is as safe as a crash, which is to say safe.
 const STOP_TIMEOUT: Duration = Duration::from_secs(8);
@@ -20,14 +22,37 @@ pub async fn run(
 ) -> Result<Exit, Stop> {
     let mut signals = Signals::catch()?;
     for connector in &connectors {
-        for warning in connector.security_warnings() {
+        for warning in connector.warnings() {
             tracing::warn!(connector = connector.name, "{warning}");
         }
     }
-    let (roster, stop) = (worker::roster(connectors), CancellationToken::new());
-    if let Some(address) = settings.listen {
-        http::serve(address, settings, http::worker::router(roster.clone())).await?;
+    let (defaults, stop) = (settings.defaults().map_err(Stop)?, CancellationToken::new());
+    if connectors.is_empty() && defaults.cluster.is_none() {
+        return Err(Fault::new(
+            Code::File,
+            "there is nothing to run",
+            "Name connector files, or give --brokers to run those of the Kafka Connect API.",
+        )
+        .into());
     }
+    let cluster = defaults.cluster.as_ref().filter(|_| !until_caught_up);
+    let board = cluster.map(|cluster| Board::open(cluster, &settings.connectors_topic)).transpose()?;
+    let worker = Worker::new(
+        settings.worker_id.clone().unwrap_or_else(|| worker_id(settings)),
+        connectors,
+        defaults,
+        board,
+    );
+    if let Some(address) = settings.listen {
+        http::serve(address, settings, http::worker::router(worker.clone())).await?;
+    }
+    let work = async {
+        if until_caught_up {
+            return worker.catch_up(&stop).await.iter().all(|end| *end == Some(End::CaughtUp));
+        }
+        worker.run(&stop).await;
+        true
+    };
     let give_up = async {
         signals.next().await;
         tracing::info!("stopping");
@@ -38,8 +63,20 @@ pub async fn run(
         );
     };
     let is_done = tokio::select! {
-        ends = worker::run(&roster, &stop, until_caught_up) => ends.iter().all(|end| *end == Some(if until_caught_up { End::CaughtUp } else { End::Stopped })),
+        is_done = work => is_done,
         () = give_up => !until_caught_up,
     };
     Ok(if is_done { Exit::Done } else { Exit::Failed })
+}
+
+fn worker_id(settings: &WorkerSettings) -> String {
+    let host = || {
+        std::fs::read_to_string("/proc/sys/kernel/hostname")
+            .map_or("localhost".into(), |name| name.trim().to_owned())
+    };
+    match settings.listen {
+        Some(address) if address.ip().is_unspecified() => format!("{}:{}", host(), address.port()),
+        Some(address) => address.to_string(),
+        None => format!("{}:0", host()),
+    }
 }

@@ -6,12 +6,11 @@ use std::time::Duration;
 use toml::de::DeTable;
 
 use super::section::{Document, Field, Section};
-use super::{Environment, Loaded, contracts, login};
-use crate::capture::{MetadataFormat, Outbox, Routing, Template, check_topic_name, header};
+use super::{Environment, Loaded, contracts, layout, login, outbox, topics};
+use crate::capture::{Routing, check_topic_name, header};
 use crate::credentials::aws;
-use crate::event::Identifier;
 use crate::event::text::printable;
-use crate::kafka::{self, Delivery, NewTopics};
+use crate::kafka::{self, Delivery};
 use crate::postgres;
 use crate::run::{CheckpointPlace, Connector};
 
@@ -21,11 +20,22 @@ const MAX_NAME_BYTES: usize = 200;
 const MAX_IDENTIFIER_BYTES: usize = 63;
 
 pub fn parse(text: &str, path: &Path, environment: &Environment<'_>) -> Loaded {
-    let file = printable(path.as_os_str().as_encoded_bytes());
+    let stem = path.file_stem().map(|stem| stem.to_string_lossy().into_owned());
+    parse_as(text, &printable(path.as_os_str().as_encoded_bytes()), stem, &[], environment)
+}
+
+/// `name` is the connector's, where the text gives none.
+pub(super) fn parse_as(
+    text: &str,
+    file: &str,
+    name: Option<String>,
+    origins: &[(usize, String)],
+    environment: &Environment<'_>,
+) -> Loaded {
     let table = DeTable::parse(text);
-    let document = Document { file: &file, text, environment, problems: Default::default() };
+    let document = Document { file, text, origins, environment, problems: Default::default() };
     let connector = match &table {
-        Ok(table) => connector(&document, path, Section::new(&document, String::new(), 0, table.get_ref())),
+        Ok(table) => connector(&document, name, Section::new(&document, String::new(), 0, table.get_ref())),
         Err(error) => {
             let mut cause = format!("this is not TOML: {}", printable(error.message().as_bytes()));
             let line =
@@ -43,14 +53,15 @@ pub fn parse(text: &str, path: &Path, environment: &Environment<'_>) -> Loaded {
     };
     let mut problems = document.problems.take();
     problems.sort_by_key(|(at, _)| *at);
-    Loaded { connector, problems: problems.into_iter().map(|(_, fault)| fault).collect(), file: file.clone() }
+    let (options, problems) = problems
+        .into_iter()
+        .map(|(at, fault)| (document.origin(at).unwrap_or_default().to_owned(), fault))
+        .unzip();
+    Loaded { connector, problems, options, file: file.to_owned() }
 }
 
-fn connector(document: &Document<'_>, path: &Path, mut top: Section<'_>) -> Option<Connector> {
-    let name = match top.get("name") {
-        Some(field) => field.text(),
-        None => path.file_stem().map(|stem| stem.to_string_lossy().into_owned()),
-    };
+fn connector(document: &Document<'_>, name: Option<String>, mut top: Section<'_>) -> Option<Connector> {
+    let name = top.get("name").map_or(name, |field| field.text());
     let name = name.unwrap_or_else(|| "outfall".into());
     if name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
         document.report(
@@ -64,13 +75,20 @@ fn connector(document: &Document<'_>, path: &Path, mut top: Section<'_>) -> Opti
         .require("postgres", "[postgres] url = \"postgres://user@host/database\"")
         .and_then(|field| field.section());
     let postgres = postgres.and_then(|section| self::postgres(section, &name, document.environment, &aws));
-    let kafka = top
-        .require("kafka", "[kafka] brokers = \"host:9092\"")
-        .and_then(|field| self::kafka(field.section()?, &name, &aws));
+    let nothing = DeTable::new();
+    let kafka = match document.environment.defaults.cluster {
+        Some(_) => top.get("kafka").map_or_else(
+            || Some(Section::new(document, "kafka.".into(), 0, &nothing)),
+            |field| field.section(),
+        ),
+        None => top.require("kafka", "[kafka] brokers = \"host:9092\"").and_then(|field| field.section()),
+    };
+    let kafka = kafka.and_then(|section| self::kafka(section, &name, document.environment, &aws));
+    let types = top.get("types").and_then(|field| field.section()).map(layout::types).unwrap_or_default();
     let routing = top.get("routing").and_then(|field| field.section()).map(routing).unwrap_or_default();
     let mut outboxes = Vec::new();
     if let Some(field) = top.require("outbox", "[[outbox]] table = \"public.outbox\"") {
-        outboxes.extend(field.items().filter_map(|item| outbox(item.section()?, &routing)));
+        outboxes.extend(field.items().filter_map(|item| outbox::outbox(item.section()?, &routing, types)));
         if field.items().next().is_none() {
             field.report("is empty", "Add an [[outbox]] section.");
         }
@@ -88,11 +106,19 @@ fn connector(document: &Document<'_>, path: &Path, mut top: Section<'_>) -> Opti
     });
     top.finish();
     let (mut kafka, checkpoints) = kafka?;
-    kafka.event_topics = outboxes.iter().map(|outbox| outbox.topic.clone()).collect();
+    kafka.event_topics = outboxes.iter().map(|outbox| outbox.topics().clone()).collect();
+    let postgres = postgres::Settings {
+        wants_updates: outboxes.iter().any(|outbox| outbox.stops_at_update),
+        ..postgres?
+    };
+    let (patterns, outboxes) = outboxes.into_iter().partition(|outbox| outbox.selector.is_some());
     Some(Connector {
         name,
         file: document.file.to_owned(),
-        postgres: postgres?,
+        postgres,
+        patterns,
+        remarks: Vec::new(),
+        shown: Default::default(),
         kafka,
         checkpoints,
         outboxes,
@@ -149,7 +175,8 @@ fn postgres(
         checked(section.get("publication"), "A publication's name has at most 63 bytes.", |name| {
             name.len() <= MAX_IDENTIFIER_BYTES
         });
-    let failover_slot = section.get("failover_slot").and_then(|field| field.boolean());
+    let [failover_slot, manages_publication, adopts_slot] =
+        ["failover_slot", "manage_publication", "adopt_slot"].map(|key| section.flag(key));
     section.finish();
     let or_default = |typed: Option<String>| typed.unwrap_or_else(|| default_slot(name));
     Some(postgres::Settings {
@@ -157,15 +184,26 @@ fn postgres(
         slot: or_default(slot),
         publication: or_default(publication),
         failover_slot,
+        manages_publication,
+        adopts_slot: adopts_slot.unwrap_or(false),
+        wants_updates: false,
     })
 }
 
 pub(super) fn kafka(
     mut section: Section<'_>,
     name: &str,
+    environment: &Environment<'_>,
     aws: &aws::Settings,
 ) -> Option<(kafka::Settings, CheckpointPlace)> {
-    let brokers = section.require("brokers", "brokers = \"host:9092\"").and_then(|field| {
+    let worker = environment.defaults.cluster.as_ref();
+    let field = if worker.is_some() {
+        section.get("brokers")
+    } else {
+        section.require("brokers", "brokers = \"host:9092\"")
+    };
+    let inherited = worker.map(|worker| worker.brokers.split(',').map(str::to_owned).collect());
+    let brokers = field.map_or(inherited, |field| {
         let brokers = field.list()?;
         if brokers.is_empty() || brokers.iter().any(|broker| broker.contains('@')) {
             return field
@@ -191,32 +229,31 @@ pub(super) fn kafka(
     let checkpoint_topic =
         checked(section.get("checkpoint_topic"), rule, |topic| check_topic_name(topic.as_bytes()).is_ok());
     let transactional_id = section.get("transactional_id").and_then(|field| field.text());
-    let create_topics = section.get("create_topics").and_then(|field| new_topics(&field));
-    let (properties, signer) = login::kafka(&mut section, brokers.as_deref().unwrap_or_default(), aws);
+    let create_topics = section.get("create_topics").and_then(|field| topics::new_topics(&field));
+    let default = create_topics.clone().unwrap_or_default();
+    let topic_groups = section
+        .get("topic_groups")
+        .iter()
+        .flat_map(Field::items)
+        .filter_map(|item| topics::group(&item, &default))
+        .collect();
+    let brokers = brokers.unwrap_or_default();
+    let worker = worker.filter(|worker| worker.brokers == brokers.join(","));
+    let (properties, signer) = login::kafka(&mut section, &brokers, worker, aws);
     section.finish();
     let settings = kafka::Settings {
-        brokers: brokers?.join(","),
+        brokers: Some(brokers.join(",")).filter(|list| !list.is_empty())?,
         delivery,
         checkpoint_topic: checkpoint_topic
             .unwrap_or_else(|| format!("outfall.checkpoints.{}", legal(name, "._-"))),
         transactional_id: transactional_id.unwrap_or_else(|| format!("outfall.{name}")),
         create_topics,
+        topic_groups,
         event_topics: Vec::new(),
         properties,
         signer,
     };
     Some((settings, checkpoints.unwrap_or(CheckpointPlace::Kafka)))
-}
-
-fn new_topics(field: &Field<'_>) -> Option<NewTopics> {
-    if !field.is_section() {
-        return field.boolean()?.then(NewTopics::default);
-    }
-    let mut section = field.section()?;
-    let partitions = section.get("partitions").and_then(|field| field.count(100_000));
-    let replication_factor = section.get("replication_factor").and_then(|field| field.count(i16::MAX.into()));
-    section.finish();
-    Some(NewTopics { partitions, replication_factor })
 }
 
 fn routing(mut section: Section<'_>) -> Routing {
@@ -237,84 +274,4 @@ fn routing(mut section: Section<'_>) -> Routing {
     };
     section.finish();
     routing
-}
-
-fn outbox(mut section: Section<'_>, routing: &Routing) -> Option<Outbox> {
-    let table =
-        section.require("table", "table = \"public.outbox\"").and_then(|field| {
-            match Identifier::path(&field.text()?).as_deref() {
-                Some([table]) => Some((Identifier::new("public"), table.clone())),
-                Some([schema, table]) => Some((schema.clone(), table.clone())),
-                _ => field.refuse(
-                    "is not a table's name",
-                    "Write schema.table, with double quotes around a part that holds a dot.",
-                ),
-            }
-        });
-    let (schema, name) = table.clone().unwrap_or_else(|| (Identifier::new(""), Identifier::new("")));
-    let mut outbox = Outbox::with_defaults(schema, name);
-    if let Some((text, field)) = section.get("topic").and_then(|field| Some((field.text()?, field))) {
-        match Template::parse(&text) {
-            Ok(topic) => outbox.topic = topic,
-            Err(why) => {
-                field.report(&format!("cannot be used: {why}"), "Write it like outbox.event.{aggregatetype}.")
-            }
-        }
-    }
-    let mut column = |key| section.get(key).and_then(|field| field.text()).map(|text| Identifier::new(&text));
-    for (key, setting) in [("key", &mut outbox.key), ("payload", &mut outbox.payload), ("id", &mut outbox.id)]
-    {
-        *setting = column(key).unwrap_or_else(|| setting.clone());
-    }
-    for (key, setting) in [
-        ("type", &mut outbox.event_type),
-        ("sequence", &mut outbox.sequence),
-        ("metadata", &mut outbox.metadata),
-    ] {
-        if let Some(name) = column(key) {
-            (setting.name, setting.required) = (name, true);
-        }
-    }
-    outbox.backfill_order = column("backfill_order");
-    use MetadataFormat::{Auto, Baggage, Json, Key, Properties};
-    let formats =
-        [("auto", Auto), ("json", Json), ("baggage", Baggage), ("key", Key), ("properties", Properties)];
-    outbox.metadata_format =
-        section.get("metadata_format").and_then(|field| field.choice(&formats)).unwrap_or(Auto);
-    outbox.metadata_headers = section.get("metadata_headers").and_then(|field| field.list());
-    outbox.headers = section.get("headers").map(|field| headers(&field, routing)).unwrap_or_default();
-    outbox.backfill = section.get("backfill").and_then(|field| field.boolean());
-    let on_error =
-        section.get("on_error").and_then(|field| field.choice(&[("stop", false), ("dead-letter", true)]));
-    outbox.keeps_bad_rows = on_error.unwrap_or(false);
-    outbox.cleanup_after = section.get("cleanup").and_then(|field| {
-        let mut section = field.section()?;
-        let keep = section.require("keep", "cleanup = { keep = \"7d\" }");
-        section.finish();
-        let keep = keep?;
-        duration(&keep.scalar()?).or_else(|| {
-            keep.refuse("is not a length of time", "Write it like \"7d\", \"12h\", \"30m\" or \"0s\".")
-        })
-    });
-    section.finish();
-    table.map(|_| outbox)
-}
-
-fn headers(field: &Field<'_>, routing: &Routing) -> Vec<(String, Identifier)> {
-    let mut headers: Vec<(String, Identifier)> = Vec::new();
-    for (name, field) in field.leaves() {
-        let name = name.trim();
-        let ours = header::ALL.into_iter().chain([&*routing.header]);
-        let is_taken =
-            ours.chain(headers.iter().map(|(name, _)| &**name)).any(|taken| taken.eq_ignore_ascii_case(name));
-        if name.is_empty() || name.contains('\0') || is_taken {
-            field.report(
-                "is not a header name that is free",
-                "Choose another. The keys `id`, `type` and `sequence` set those headers' columns.",
-            );
-        } else if let Some(column) = field.text() {
-            headers.push((name.to_owned(), Identifier::new(&column)));
-        }
-    }
-    headers
 }

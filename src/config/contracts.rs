@@ -163,8 +163,16 @@ impl Reading<'_> {
     /// A contract that no event could come under would hold nobody to anything.
     fn topic(&mut self, field: &Field<'_>, has_type: bool) -> Option<String> {
         let (topic, mut is_published) = (field.text()?, false);
-        for outbox in self.outboxes.iter_mut().filter(|outbox| outbox.topic.matches(&topic)) {
-            outbox.event_type.required |= has_type;
+        for outbox in self.outboxes.iter_mut().filter(|outbox| outbox.topics().matches(&topic)) {
+            outbox.event_type.iter_mut().for_each(|column| column.required |= has_type);
+            if outbox.layout.payload != crate::capture::Format::Raw
+                || (has_type && outbox.event_type.is_none())
+            {
+                return field.refuse(
+                    "is a topic of an outbox that has a `payload_format`, or `type = false`",
+                    "A contract needs the payload and the type as they are stored. Remove those keys.",
+                );
+            }
             is_published = crate::capture::check_topic_name(topic.as_bytes()).is_ok();
         }
         if is_published {

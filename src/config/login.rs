@@ -6,7 +6,7 @@ use crate::credentials::Live;
 use crate::credentials::aws::{self, Signer};
 use crate::event::text::quoted;
 use crate::kafka::properties::{self, Properties};
-use crate::kafka::security;
+use crate::kafka::{Settings, security};
 use crate::postgres::Conninfo;
 
 pub fn aws(mut section: Section<'_>) -> aws::Settings {
@@ -42,6 +42,10 @@ pub fn postgres(
         true => Conninfo::parse(text.first().trim().trim_start_matches(STAND_IN), |name| {
             (name == "USER").then(|| STAND_IN.into())
         }),
+        // The worker's own PG* variables and ~/.pgpass are not for whoever can reach the API.
+        false if environment.is_remote => {
+            Conninfo::parse(text.first().trim(), |name| (name == "HOME").then(|| "/nonexistent".into()))
+        }
         false => Conninfo::parse(text.first().trim(), environment.variable),
     };
     let mut conninfo = parsed.map_err(|why| url.report(&format!("cannot be used: {why}"), fix)).ok()?;
@@ -58,17 +62,30 @@ pub fn postgres(
     Some(conninfo)
 }
 
+/// `worker` has the logins that apply where the file has none of its own.
 pub fn kafka(
     section: &mut Section<'_>,
     brokers: &[String],
+    worker: Option<&Settings>,
     aws: &aws::Settings,
 ) -> (Properties, Option<Signer>) {
     let choices = [("msk-iam", true), ("properties", false)];
-    let uses_iam = section.get("auth").and_then(|field| field.choice(&choices)).unwrap_or(false);
-    let signer = uses_iam.then(|| Signer::new(aws, brokers.first().map_or("", |broker| broker)));
-    let Some(field) = section.get("properties") else { return (Properties::new(), signer) };
-    let (properties, is_whole) = read_properties(&field);
-    if let Some((cause, fix)) = security::check(&properties, brokers, uses_iam).err().filter(|_| is_whole) {
+    let (auth, field) =
+        (section.get("auth").and_then(|field| field.choice(&choices)), section.get("properties"));
+    let (mut properties, is_whole) = field.as_ref().map_or((Properties::new(), true), read_properties);
+    let mut signer =
+        (auth == Some(true)).then(|| Signer::new(aws, brokers.first().map_or("", |broker| broker)));
+    if let Some(worker) = worker {
+        let has_login = auth.is_some() || properties.keys().any(|name| name.starts_with("sasl."));
+        for (name, value) in
+            worker.properties.iter().filter(|(name, _)| !(has_login && name.starts_with("sasl.")))
+        {
+            properties.entry(name.clone()).or_insert_with(|| value.clone());
+        }
+        signer = worker.signer.clone().filter(|_| !has_login || auth == Some(true)).or(signer);
+    }
+    let verdict = security::check(&properties, brokers, signer.is_some());
+    if let Some((field, (cause, fix))) = field.zip(verdict.err()).filter(|_| is_whole) {
         field.report_plainly(&format!("in [kafka.properties], {cause}"), fix);
     }
     (properties, signer)

@@ -3,19 +3,23 @@
 
 mod connector;
 mod contracts;
+pub mod debezium;
 mod files;
+mod layout;
 mod login;
-mod route_map;
+mod outbox;
 mod schemas;
 mod section;
+mod servers;
 mod substitute;
 #[cfg(test)]
 mod tests;
+mod topics;
 mod worker;
 
 pub use connector::{default_slot, duration, parse};
-pub use files::{Loaded, load, load_without_secrets};
-pub use route_map::route_map;
+pub use files::{Loaded, clash, load, load_without_secrets};
 pub use schemas::schema;
+pub use servers::route_map;
 pub use substitute::{Environment, STAND_IN};
-pub use worker::{LogFormat, WorkerFlags, WorkerSettings};
+pub use worker::{Defaults, LogFormat, WorkerFlags, WorkerSettings};

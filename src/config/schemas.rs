@@ -69,9 +69,15 @@ pub fn declarations(files: &[PathBuf], problems: &mut Vec<Fault>) -> Vec<Declara
             refuse("holds ${...}, which a declaration may not");
             return None;
         }
-        let environment = Environment { variable: &|_| None, folder: PathBuf::new(), stands_in: false };
-        let document =
-            Document { file: &file, text: &text, environment: &environment, problems: Default::default() };
+        let defaults = Default::default();
+        let environment = Environment::of_api(&defaults);
+        let document = Document {
+            file: &file,
+            text: &text,
+            origins: &[],
+            environment: &environment,
+            problems: Default::default(),
+        };
         let mut top = Section::new(&document, String::new(), 0, table.get_ref());
         let service = top.require("service", "service = \"billing\"").and_then(|field| field.text());
         let reads = top.require("reads", "reads = [\"/amount\"]").and_then(|field| field.list());

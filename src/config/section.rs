@@ -9,13 +9,16 @@ use toml::de::{DeTable, DeValue};
 
 use super::Environment;
 use super::substitute::Escape;
+use crate::capture::Pattern;
 use crate::credentials::Live;
 use crate::event::text::{nearest, printable, quoted};
-use crate::event::{Code, Fault, Secret};
+use crate::event::{Code, Fault, Identifier, Secret};
 
 pub struct Document<'a> {
     pub file: &'a str,
     pub text: &'a str,
+    /// For a text that its user has not seen: from each offset on, the option that it came from.
+    pub origins: &'a [(usize, String)],
     pub environment: &'a Environment<'a>,
     /// Each with its offset in `text`.
     pub problems: RefCell<Vec<(usize, Fault)>>,
@@ -23,10 +26,20 @@ pub struct Document<'a> {
 
 impl Document<'_> {
     pub fn report(&self, at: usize, cause: &str, fix: impl Into<String>) {
-        let line = self.text.bytes().take(at).filter(|byte| *byte == b'\n').count() + 1;
+        let place = match self.origin(at) {
+            None => {
+                format!(", line {}", self.text.bytes().take(at).filter(|byte| *byte == b'\n').count() + 1)
+            }
+            Some("") => String::new(),
+            Some(option) => format!(", from {}", quoted(option)),
+        };
         self.problems
             .borrow_mut()
-            .push((at, Fault::new(Code::File, format!("{}, line {line}: {cause}", self.file), fix)));
+            .push((at, Fault::new(Code::File, format!("{}{place}: {cause}", self.file), fix)));
+    }
+
+    pub fn origin(&self, at: usize) -> Option<&str> {
+        self.origins.iter().rfind(|(start, _)| *start <= at).map(|(_, option)| &**option)
     }
 }
 
@@ -82,6 +95,19 @@ impl<'a> Section<'a> {
         let field = self.get(key);
         self.missing.extend(field.is_none().then_some((key, example)));
         field
+    }
+
+    /// The first choice is the default.
+    pub fn choose<T: Copy>(&mut self, key: &'static str, choices: &[(&str, T)]) -> T {
+        self.get(key).and_then(|field| field.choice(choices)).unwrap_or(choices[0].1)
+    }
+
+    pub fn flag(&mut self, key: &'static str) -> Option<bool> {
+        self.get(key)?.boolean()
+    }
+
+    pub fn column(&mut self, key: &'static str) -> Option<Identifier> {
+        Some(Identifier::new(&self.get(key)?.text()?))
     }
 
     /// Reports the keys that were not asked for, and the required ones that none of them is a slip for.
@@ -189,7 +215,7 @@ impl<'a> Field<'a> {
     }
 
     pub fn choice<T: Copy>(&self, choices: &[(&str, T)]) -> Option<T> {
-        let text = self.text()?.replace('_', "-");
+        let text = self.scalar()?.trim().replace('_', "-");
         let found =
             choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(&text)).map(|(_, choice)| *choice);
         found.or_else(|| {
@@ -211,6 +237,23 @@ impl<'a> Field<'a> {
                 .map(str::to_owned)
                 .collect(),
         )
+    }
+
+    /// One regular expression, or an array of them.
+    pub fn patterns(&self, in_any_case: bool) -> Option<Vec<Pattern>> {
+        let compile = |item: Field<'_>| {
+            let pattern =
+                if in_any_case { Pattern::in_any_case(&item.text()?) } else { Pattern::new(&item.text()?) };
+            pattern
+                .map_err(|why| item.report(&format!("is not a regular expression: {why}"), "Correct it."))
+                .ok()
+        };
+        self.items().map(compile).collect()
+    }
+
+    /// Whether it is `false`, where a name could stand.
+    pub fn is_off(&self) -> bool {
+        matches!(self.value, DeValue::Boolean(false))
     }
 
     /// An array's items, or else the value itself.

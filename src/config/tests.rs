@@ -3,6 +3,7 @@ use std::path::Path;
 use proptest::prelude::*;
 
 use super::*;
+use crate::capture::OldRows;
 use crate::kafka::Delivery;
 
 const WHOLE: &str = "[postgres]\nurl = \"postgres://outfall:${env:DB_PASSWORD}@db/shop\"\n[kafka]\nbrokers = \"kafka:9092\"\n[[outbox]]\ntable = \"public.outbox\"\n";
@@ -12,7 +13,13 @@ fn read(text: &str) -> Loaded {
     parse(
         text,
         Path::new("dir/My Shop.toml"),
-        &Environment { variable: &variable, folder: "dir".into(), stands_in: false },
+        &Environment {
+            variable: &variable,
+            folder: "dir".into(),
+            stands_in: false,
+            defaults: &Defaults::default(),
+            is_remote: false,
+        },
     )
 }
 
@@ -33,7 +40,10 @@ fn the_shortest_file_takes_its_names_from_its_stem() {
     assert_eq!(connector.kafka.checkpoint_topic, "outfall.checkpoints.My_Shop");
     assert_eq!(connector.kafka.transactional_id, "outfall.My Shop");
     assert_eq!(connector.postgres.conninfo.password.unwrap().expose(), "hunter2@/:%${x}");
-    assert_eq!((connector.kafka.delivery, connector.outboxes[0].backfill), (Delivery::ExactlyOnce, None));
+    assert_eq!(
+        (connector.kafka.delivery, connector.outboxes[0].old_rows),
+        (Delivery::ExactlyOnce, OldRows::Undecided)
+    );
 }
 
 #[test]
@@ -50,8 +60,8 @@ fn letter_case_spaces_and_either_list_form_read_alike() {
     assert_eq!((&*connector.kafka.brokers, connector.kafka.delivery), ("a:1,b:2,c:3", Delivery::AtLeastOnce));
     assert_eq!(connector.kafka.properties["linger.ms"].first(), "5");
     assert_eq!(
-        (connector.outboxes[0].backfill, connector.outboxes[0].metadata_headers.clone()),
-        (Some(true), Some(vec!["a".into(), "b".into()]))
+        (connector.outboxes[0].old_rows, connector.outboxes[0].metadata_headers.clone()),
+        (OldRows::Publish, Some(vec!["a".into(), "b".into()]))
     );
 }
 
@@ -130,14 +140,18 @@ fn files_read_alike_in_every_encoding_and_two_may_not_share_a_name() {
         (".c.toml", vec![0]),
     ];
     files.iter().for_each(|(name, bytes)| std::fs::write(dir.path().join(name), bytes).unwrap());
-    let loaded = load(&[dir.path().into(), dir.path().join("a.toml")]);
+    let loaded = load(&[dir.path().into(), dir.path().join("a.toml")], &Defaults::default());
     let passwords: Vec<_> = loaded
         .iter()
         .map(|one| one.connector.as_ref().unwrap().postgres.conninfo.password.as_ref().unwrap().expose())
         .collect();
     assert_eq!(passwords, ["s3cret", "s3cret"]);
     std::fs::write(dir.path().join("d.toml"), format!("name = 'a'\n{text}")).unwrap();
-    assert!(load(&[dir.path().into()])[2].problems[0].cause.contains("both have the `name` \"a\""));
+    assert!(
+        load(&[dir.path().into()], &Defaults::default())[2].problems[0]
+            .cause
+            .contains("both have the `name` \"a\"")
+    );
 }
 
 #[test]
@@ -146,7 +160,7 @@ fn flags_win_over_variables_and_variables_over_the_settings_file() {
     std::fs::write(&file, "Listen = 'off'\nlog_format = 'json'\nlog-level = 'debug'").unwrap();
     let flags = WorkerFlags {
         settings: Some(file.path().into()),
-        log_level: Some("warn".into()),
+        values: vec![("log_level", Some("warn".into()))],
         ..WorkerFlags::default()
     };
     let variable = |name: &str| {

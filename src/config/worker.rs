@@ -6,23 +6,39 @@ use std::path::{Path, PathBuf};
 use config::{Config, File, FileFormat};
 use tracing::level_filters::LevelFilter;
 
+use super::debezium::Converter;
+use super::servers;
+use crate::capture::check_topic_name;
 use crate::credentials::tls::about;
 use crate::credentials::{Live, read_text};
 use crate::event::text::{nearest, quoted};
 use crate::event::{Code, Fault, Secret};
+use crate::kafka;
 
-const KEYS: [&str; 6] = ["listen", "log_format", "log_level", "tls_cert", "tls_key", "api_token_file"];
+const KEYS: [&str; 14] = [
+    "listen",
+    "log_format",
+    "log_level",
+    "tls_cert",
+    "tls_key",
+    "api_token_file",
+    "brokers",
+    "logins",
+    "key_converter",
+    "value_converter",
+    "connectors_topic",
+    "worker_id",
+    "allow_env",
+    "allow_files",
+];
 const MAX_TOKEN_BYTES: usize = 4096;
 
 /// What the command line gave.
 #[derive(Clone, Debug, Default)]
 pub struct WorkerFlags {
     pub settings: Option<PathBuf>,
-    pub listen: Option<String>,
-    pub log_format: Option<String>,
-    pub log_level: Option<String>,
-    pub tls_cert: Option<String>,
-    pub tls_key: Option<String>,
+    /// By the setting's key.
+    pub values: Vec<(&'static str, Option<String>)>,
     /// It has a port of its own, so that it can run beside a worker.
     pub is_route_map: bool,
 }
@@ -37,6 +53,28 @@ pub struct WorkerSettings {
     pub tls_key: Option<PathBuf>,
     api_token: Option<Secret>,
     api_token_file: Option<PathBuf>,
+    pub brokers: Option<String>,
+    /// A file with the `[kafka]` and `[aws]` of a connector file.
+    pub logins: Option<PathBuf>,
+    /// Where workers share their connectors.
+    pub connectors_topic: String,
+    /// What other workers call this one.
+    pub worker_id: Option<String>,
+    /// Without its cluster.
+    defaults: Defaults,
+}
+
+/// What a connector takes from its worker.
+#[derive(Clone, Debug, Default)]
+pub struct Defaults {
+    pub cluster: Option<kafka::Settings>,
+    pub key_converter: Option<Converter>,
+    pub value_converter: Option<Converter>,
+    /// These two are what a config that comes through the API may read.
+    pub allowed_variables: Vec<String>,
+    pub allowed_folders: Vec<PathBuf>,
+    /// `migrate` takes the slot over at the exact event, so a start must not adopt it.
+    pub is_cut_over: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,15 +92,10 @@ impl WorkerSettings {
         for (key, value) in flags.settings.as_deref().map(read_file).transpose()?.unwrap_or_default() {
             layers = layers.set_default(key, value).map_err(|_| invalid(key, "text"))?;
         }
-        for (key, flag) in KEYS.into_iter().zip([
-            &flags.listen,
-            &flags.log_format,
-            &flags.log_level,
-            &flags.tls_cert,
-            &flags.tls_key,
-            &None,
-        ]) {
-            let value = flag.clone().or_else(|| {
+        for key in KEYS {
+            let flag =
+                flags.values.iter().find(|(known, _)| *known == key).and_then(|(_, value)| value.clone());
+            let value = flag.or_else(|| {
                 variable(&format!("OUTFALL_{}", key.to_uppercase())).filter(|value| !value.is_empty())
             });
             layers = layers.set_override_option(key, value).map_err(|_| invalid(key, "text"))?;
@@ -71,10 +104,42 @@ impl WorkerSettings {
         let get = |key, default: &str| {
             layers.get_string(key).map_or(default.to_owned(), |value| value.trim().to_lowercase())
         };
-        let path = |key| {
-            layers.get_string(key).ok().filter(|path| !path.trim().is_empty()).map(|path| path.trim().into())
+        let text = |key| {
+            layers.get_string(key).ok().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
         };
+        let path = |key| text(key).map(PathBuf::from);
+        let list = |key| {
+            Vec::from_iter(
+                text(key)
+                    .unwrap_or_default()
+                    .split(',')
+                    .map(|item| item.trim().to_owned())
+                    .filter(|item| !item.is_empty()),
+            )
+        };
+        let converter = |key| {
+            text(key)
+                .map(|name| {
+                    Converter::parse(&name)
+                        .ok_or_else(|| invalid(key, "string, bytes, json or json-with-schema"))
+                })
+                .transpose()
+        };
+        let connectors_topic = text("connectors_topic").unwrap_or("outfall.connectors".into());
+        check_topic_name(connectors_topic.as_bytes())
+            .map_err(|_| invalid("connectors_topic", "a topic's name"))?;
         Ok(WorkerSettings {
+            brokers: text("brokers"),
+            logins: path("logins"),
+            worker_id: text("worker_id"),
+            connectors_topic,
+            defaults: Defaults {
+                key_converter: converter("key_converter")?,
+                value_converter: converter("value_converter")?,
+                allowed_variables: list("allow_env"),
+                allowed_folders: list("allow_files").into_iter().map(PathBuf::from).collect(),
+                ..Defaults::default()
+            },
             tls_cert: path("tls_cert"),
             tls_key: path("tls_key"),
             api_token: variable("OUTFALL_API_TOKEN").filter(|token| !token.is_empty()).map(Secret::new),
@@ -98,6 +163,14 @@ impl WorkerSettings {
                 .parse()
                 .map_err(|_| invalid("log_level", "error, warn, info or debug"))?,
         })
+    }
+
+    pub fn defaults(&self) -> Result<Defaults, Vec<Fault>> {
+        let has_cluster = self.brokers.is_some() || self.logins.is_some();
+        let cluster = has_cluster
+            .then(|| servers::cluster(self.brokers.as_deref(), self.logins.as_deref()))
+            .transpose()?;
+        Ok(Defaults { cluster, ..self.defaults.clone() })
     }
 
     /// The listener's token. It is read only by the commands that use it.
@@ -168,7 +241,9 @@ fn read_file(path: &Path) -> Result<Vec<(&'static str, String)>, Fault> {
                     nearest(&typed, KEYS).map_or_else(form, |near| format!("Did you mean `{near}`?")),
                 )
             })?;
-        Ok((key, value.into_string().map_err(|_| invalid(key, "text"))?))
+        let items =
+            value.clone().into_array().unwrap_or(vec![value]).into_iter().map(config::Value::into_string);
+        Ok((key, items.collect::<Result<Vec<_>, _>>().map_err(|_| invalid(key, "text"))?.join(",")))
     };
     table.into_iter().map(entry).collect()
 }

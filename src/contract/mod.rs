@@ -16,7 +16,7 @@ pub mod wire;
 use std::sync::{Arc, OnceLock};
 
 pub use compare::Level;
-pub use payload::Breach;
+pub use payload::{Breach, Json, check_limits};
 pub use schema::{Document, Format, Schema, Source};
 
 use crate::event::text::quoted;

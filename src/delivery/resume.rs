@@ -15,6 +15,8 @@ pub struct Facts {
     /// Must be read after the checkpoint, or a stale value would look like a restore.
     pub wal_end: Lsn,
     pub slot: Option<Slot>,
+    /// A slot without a checkpoint is meant to be taken over.
+    pub adopts_slot: bool,
     pub publication: Option<Publication>,
     /// The outboxes of the connector file, as the catalog has them now.
     pub tables: Vec<TrackedTable>,
@@ -43,6 +45,8 @@ pub enum Plan {
     Fresh {
         revision: u32,
     },
+    /// The slot is another program's. Save a checkpoint where it stands.
+    Adopt,
     /// The file names outboxes (by index) that the checkpoint does not. Settle their old rows first.
     Extend {
         checkpoint: Checkpoint,
@@ -57,6 +61,9 @@ pub fn resume(facts: &Facts) -> Result<Plan, Fault> {
     check_before_fencing(facts)?;
     let (stored, slot) = match (&facts.checkpoint, &facts.slot) {
         (Some(stored), Some(slot)) => (stored, slot),
+        (None, Some(Slot { invalidated: None, .. })) if facts.adopts_slot && facts.publication.is_some() => {
+            return Ok(Plan::Adopt);
+        }
         (None, Some(_)) => return Err(no_checkpoint(facts)),
         (stored, None) => {
             return Ok(Plan::Fresh { revision: stored.as_ref().map_or(0, |stored| stored.revision + 1) });
@@ -107,6 +114,14 @@ pub fn check_before_fencing(facts: &Facts) -> Result<(), Fault> {
                 quoted(&facts.source.slot),
                 checkpoint.lsn
             ),
+        )),
+        (_, Stage::HandedBack) => Err(Fault::new(
+            Code::HandedBack,
+            format!(
+                "`outfall migrate rollback` has handed the replication slot {} back to Debezium",
+                quoted(&facts.source.slot)
+            ),
+            "Take this connector's file away from the workers, or run `outfall migrate cutover` again.",
         )),
         (None, Stage::Recovering) => Err(unfinished_recovery()),
         _ => Ok(()),
@@ -294,6 +309,7 @@ mod tests {
         let mut stored = checkpoint(100);
         stored.last_transaction = Some(Transaction { commit_lsn: Lsn(80), xid: 1, commit_time_us: 1 });
         let mut facts = Facts {
+            adopts_slot: false,
             letter_writes: 0,
             source: stored.source.clone(),
             history: Vec::new(),
@@ -325,6 +341,7 @@ mod tests {
         match resume(&facts(edit)) {
             Ok(Plan::Fresh { revision }) => format!("fresh r{revision}"),
             Ok(Plan::Extend { added, .. }) => format!("extend {added:?}"),
+            Ok(Plan::Adopt) => "adopt".into(),
             Ok(Plan::Backfill(_)) => "backfill".into(),
             Ok(Plan::Stream(checkpoint)) => format!("stream {} r{}", checkpoint.lsn.0, checkpoint.revision),
             Err(fault) => fault.code.name().into(),

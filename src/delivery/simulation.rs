@@ -156,6 +156,7 @@ impl World {
         let slot = slot.map(|confirmed_lsn| Slot { confirmed_lsn, invalidated: None });
         let (wal_end, checkpoint) = (Lsn(self.postgres.wal_end), self.kafka.checkpoint.clone());
         Facts {
+            adopts_slot: false,
             letter_writes: 0,
             source,
             history: Vec::new(),

@@ -6,7 +6,7 @@ use super::{Lsn, Position, Transaction};
 #[derive(Debug, Default)]
 pub struct Batch {
     bytes: Vec<u8>,
-    headers: Vec<(Span, Span)>,
+    headers: Vec<(Span, Option<Span>)>,
     entries: Vec<Stored>,
     /// Postgres had nothing more to send when this batch ended.
     pub caught_up: bool,
@@ -55,6 +55,7 @@ struct Slots {
     position: Position,
     timestamp_ms: i64,
     outbox: usize,
+    partition: Option<i32>,
     bytes: Span,
     topic: Span,
     key: Option<Span>,
@@ -87,7 +88,7 @@ impl Batch {
     pub fn memory_bytes(&self) -> usize {
         size_of::<Batch>()
             + self.bytes.capacity()
-            + self.headers.capacity() * size_of::<(Span, Span)>()
+            + self.headers.capacity() * size_of::<(Span, Option<Span>)>()
             + self.entries.capacity() * size_of::<Stored>()
     }
 
@@ -130,6 +131,12 @@ impl Batch {
         }
     }
 
+    pub fn clear(&mut self) {
+        self.bytes.clear();
+        self.headers.clear();
+        self.entries.clear();
+    }
+
     /// Takes the last entry back.
     pub fn retract(&mut self) {
         self.entries.pop();
@@ -163,6 +170,10 @@ impl EventWriter<'_> {
         Ok(())
     }
 
+    pub fn written_topic(&self) -> &[u8] {
+        self.batch.slice(self.slots.topic)
+    }
+
     pub fn value<E>(&mut self, write: impl FnOnce(&mut Vec<u8>) -> Result<(), E>) -> Result<(), E> {
         self.slots.value = Some(self.append(write)?);
         Ok(())
@@ -173,7 +184,27 @@ impl EventWriter<'_> {
         let (start, middle) = (bytes.len(), bytes.len() + name.len());
         bytes.extend_from_slice(name.as_bytes());
         bytes.extend_from_slice(value);
-        self.batch.headers.push((Span { start, end: middle }, Span { start: middle, end: bytes.len() }));
+        self.batch
+            .headers
+            .push((Span { start, end: middle }, Some(Span { start: middle, end: bytes.len() })));
+    }
+
+    /// Without `write` its value is null.
+    pub fn header_with<E>(
+        &mut self,
+        name: &str,
+        write: Option<impl FnOnce(&mut Vec<u8>) -> Result<(), E>>,
+    ) -> Result<(), E> {
+        let start = self.batch.bytes.len();
+        self.batch.bytes.extend_from_slice(name.as_bytes());
+        let value = write.map(|write| self.append(write)).transpose()?;
+        self.batch.headers.push((Span { start, end: start + name.len() }, value));
+        Ok(())
+    }
+
+    /// In place of the one that its key would give it.
+    pub fn partition(&mut self, partition: i32) {
+        self.slots.partition = Some(partition);
     }
 
     pub fn finish(mut self) {
@@ -203,6 +234,10 @@ impl<'a> Event<'a> {
         self.slots.outbox
     }
 
+    pub fn partition(&self) -> Option<i32> {
+        self.slots.partition
+    }
+
     /// A legal topic name, so ASCII.
     pub fn topic(&self) -> &'a [u8] {
         self.batch.slice(self.slots.topic)
@@ -216,14 +251,14 @@ impl<'a> Event<'a> {
         self.slots.value.map(|span| self.batch.slice(span))
     }
 
-    pub fn headers(&self) -> impl ExactSizeIterator<Item = (&'a [u8], &'a [u8])> + use<'a> {
+    pub fn headers(&self) -> impl ExactSizeIterator<Item = (&'a [u8], Option<&'a [u8]>)> + use<'a> {
         let batch = self.batch;
         let spans = &batch.headers[self.slots.headers.start..self.slots.headers.end];
-        spans.iter().map(|(name, value)| (batch.slice(*name), batch.slice(*value)))
+        spans.iter().map(|(name, value)| (batch.slice(*name), value.map(|span| batch.slice(span))))
     }
 
     pub fn header(&self, wanted: &str) -> Option<&'a [u8]> {
-        self.headers().find(|(name, _)| *name == wanted.as_bytes()).map(|(_, value)| value)
+        self.headers().find(|(name, _)| *name == wanted.as_bytes())?.1
     }
 
     /// No less than the record takes in a Kafka batch, before compression.

@@ -43,6 +43,8 @@ pub enum Stage {
     /// `recover` is under way. Without its slot, `recover` must be run again.
     Recovering,
     Final,
+    /// Debezium has the slot again, and goes on from here.
+    HandedBack,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

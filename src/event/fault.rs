@@ -80,6 +80,8 @@ codes! {
     PublicationLost "publication-lost" NeedsPerson,
     BackfillLost "backfill-lost" NeedsPerson,
     UnfinishedRecovery "unfinished-recovery" NeedsPerson,
+    HandedBack "handed-back" NeedsPerson,
+    Connect "connect" NeedsPerson,
     Protocol "protocol" NeedsPerson,
     NotFound "not-found" NeedsPerson,
     Claim "claim" NeedsPerson,

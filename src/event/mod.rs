@@ -2,6 +2,7 @@
 
 mod batch;
 mod checkpoint;
+pub mod decimal;
 mod fault;
 mod letter;
 mod lsn;
@@ -18,5 +19,5 @@ pub use fault::{Class, Code, Fault};
 pub use letter::{Entity, Letter, Replay, Shape};
 pub use lsn::Lsn;
 pub use position::Position;
-pub use row::{Column, ColumnKind, Identifier, TableName, Value};
+pub use row::{Column, ColumnKind, ColumnType, Identifier, TableName, Value};
 pub use secret::Secret;

@@ -50,6 +50,11 @@ impl Identifier {
         }
     }
 
+    /// The name that the catalog has.
+    pub fn exact(name: &str) -> Identifier {
+        Identifier { text: name.to_owned(), quoted: true }
+    }
+
     /// Reads `name`, `schema.name` or a longer path.
     pub fn path(typed: &str) -> Option<Vec<Identifier>> {
         let (first, mut rest) = Self::take(typed)?;
@@ -122,9 +127,43 @@ impl fmt::Display for Identifier {
 pub struct Column {
     pub name: String,
     pub kind: ColumnKind,
+    #[serde(default, skip_serializing_if = "ColumnType::is_unknown")]
+    pub details: ColumnType,
 }
 
-/// All that Outfall needs to know of a column's type. A domain counts as its base type.
+impl Column {
+    pub fn new(name: &str, kind: ColumnKind) -> Column {
+        Column { name: name.to_owned(), kind, details: ColumnType::default() }
+    }
+
+    pub fn of(name: String, details: ColumnType) -> Column {
+        let kind = if details.is_array { ColumnKind::Other } else { ColumnKind::of_builtin(&details.base) };
+        Column { name, kind, details }
+    }
+}
+
+/// What a typed format needs to know of a column.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ColumnType {
+    /// The name of the type below any domain and array, or `enum`. Empty: nothing is known of it.
+    pub base: String,
+    /// As in `atttypmod`.
+    pub modifier: Option<i32>,
+    pub is_array: bool,
+    pub labels: Vec<String>,
+    pub is_required: bool,
+    /// SQL.
+    pub default: Option<String>,
+}
+
+impl ColumnType {
+    fn is_unknown(&self) -> bool {
+        *self == ColumnType::default()
+    }
+}
+
+/// What the raw format needs to know of a column. A domain counts as its base type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ColumnKind {
@@ -134,8 +173,7 @@ pub enum ColumnKind {
 }
 
 impl ColumnKind {
-    /// For a type in `pg_catalog`.
-    pub fn of_builtin(type_name: &str) -> ColumnKind {
+    fn of_builtin(type_name: &str) -> ColumnKind {
         match type_name {
             "bytea" => ColumnKind::Bytea,
             "json" | "jsonb" => ColumnKind::Json,

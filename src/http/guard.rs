@@ -1,4 +1,4 @@
-//! Who may ask what. It stands before every route, and all but three are closed unless it opens them,
+//! Who may ask what. It stands before every route, and all but four are closed unless it opens them,
 //! so a new route cannot be left open by mistake.
 //!
 //! A web page is kept out in two ways. A browser says where a request comes from, and another origin is
@@ -22,7 +22,7 @@ use crate::credentials::Live;
 pub const MAX_BODY_BYTES: usize = 1024 * 1024;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 /// Probes and scrapers have no token. These show no payload, key or setting.
-const OPEN_PATHS: [&str; 3] = ["/health/live", "/health/ready", "/metrics"];
+const OPEN_PATHS: [&str; 4] = ["/health", "/health/live", "/health/ready", "/metrics"];
 const ANSWER_HEADERS: [(&str, &str); 5] = [
     ("cache-control", "no-store"),
     ("content-security-policy", "default-src 'none'; frame-ancestors 'none'"),

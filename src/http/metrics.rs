@@ -4,7 +4,7 @@
 use std::fmt::Write;
 
 use crate::run::{State, Status};
-use crate::worker::Roster;
+use crate::worker::Member;
 
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -105,11 +105,9 @@ const METRICS: &[Metric] = &[
     },
 ];
 
-pub fn render(roster: &Roster) -> String {
-    let statuses: Vec<_> = roster
-        .iter()
-        .map(|(connector, status)| (label("connector", &connector.name), status.get()))
-        .collect();
+pub fn render(members: &[Member]) -> String {
+    let statuses: Vec<_> =
+        members.iter().map(|member| (label("connector", &member.name), member.status.get())).collect();
     let mut text = String::new();
     for Metric { name, help, read } in METRICS {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };

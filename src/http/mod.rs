@@ -1,5 +1,6 @@
 //! The listener, for a worker and for the route map alike.
 
+mod connect;
 mod guard;
 mod metrics;
 pub mod routes;

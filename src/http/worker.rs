@@ -1,4 +1,6 @@
-//! A worker's routes. They only read what the runs have written down.
+//! A worker's routes. Its own only read what the runs have written down.
+
+use std::sync::Arc;
 
 use axum::extract::State;
 use axum::http::{StatusCode, header};
@@ -6,39 +8,54 @@ use axum::routing::get;
 use axum::{Json, Router};
 use serde_json::json;
 
-use super::metrics;
+use super::{connect, metrics};
 use crate::ops::status::{WorkerConfigs, WorkerReport};
 use crate::run::Status;
-use crate::worker::Roster;
+use crate::worker::{Member, Worker};
 
-pub fn router(roster: Roster) -> Router {
-    Router::new()
-        .route("/health/live", get(|State(roster)| async move { health(&roster, Status::is_live) }))
-        .route("/health/ready", get(|State(roster)| async move { health(&roster, Status::is_ready) }))
+type Shared = State<Arc<Worker>>;
+
+pub fn router(worker: Arc<Worker>) -> Router {
+    // A worker that is out of service could not be told to mend or delete a connector.
+    let is_ready = |member: &Member, status: &Status| !member.is_from_file || status.is_ready();
+    connect::routes()
+        .route(
+            "/health/live",
+            get(async |State(worker): Shared| health(&worker, |_, status| status.is_live())),
+        )
+        .route("/health/ready", get(async move |State(worker): Shared| health(&worker, is_ready)))
         .route(
             "/metrics",
-            get(|State(roster)| async move {
-                ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], metrics::render(&roster))
+            get(async |State(worker): Shared| {
+                ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], metrics::render(&worker.members()))
             }),
         )
-        .route("/status", get(|State(roster)| async move { Json(reports(&roster)) }))
-        .route("/settings", get(|State(roster)| async move { Json(configs(&roster)) }))
-        .with_state(roster)
+        .route("/status", get(async |State(worker): Shared| Json(reports(&worker))))
+        .route("/settings", get(async |State(worker): Shared| Json(configs(&worker))))
+        .with_state(worker)
 }
 
-fn health(roster: &Roster, is_well: fn(&Status) -> bool) -> (StatusCode, Json<serde_json::Value>) {
-    let statuses: Vec<_> = roster.iter().map(|(connector, status)| (&connector.name, status.get())).collect();
-    let ok = statuses.iter().all(|(_, status)| is_well(status));
-    let describe = |(name, status): &(&String, Status)| json!({ "connector": name, "ok": is_well(status), "state": status.state, "fault": status.fault.as_ref().map(|fault| fault.code) });
-    let code = if ok { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
-    (code, Json(json!({ "ok": ok, "connectors": statuses.iter().map(describe).collect::<Vec<_>>() })))
+fn health(worker: &Worker, is_well: fn(&Member, &Status) -> bool) -> (StatusCode, Json<serde_json::Value>) {
+    let describe = |member: &Member| {
+        let status = member.status.get();
+        json!({ "connector": member.name, "ok": is_well(member, &status), "state": status.state, "fault": status.fault.map(|fault| fault.code) })
+    };
+    let connectors = Vec::from_iter(worker.members().iter().map(describe));
+    let ok = connectors.iter().all(|connector| connector["ok"] == true);
+    (
+        if ok { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE },
+        Json(json!({ "ok": ok, "connectors": connectors })),
+    )
 }
 
-fn reports(roster: &Roster) -> Vec<WorkerReport> {
-    roster.iter().map(|(connector, status)| WorkerReport::new(connector, &status.get())).collect()
+fn reports(worker: &Worker) -> Vec<WorkerReport> {
+    worker.members().iter().map(|member| WorkerReport::new(&member.name, &member.status.get())).collect()
 }
 
-fn configs(roster: &Roster) -> WorkerConfigs {
-    let configs = roster.iter().map(|(connector, status)| (&connector.name, status.get().kafka_settings));
-    configs.filter_map(|(name, settings)| Some((name.clone(), (*settings?).clone()))).collect()
+fn configs(worker: &Worker) -> WorkerConfigs {
+    worker
+        .members()
+        .into_iter()
+        .filter_map(|member| Some((member.name, (*member.status.get().kafka_settings?).clone())))
+        .collect()
 }

@@ -24,15 +24,15 @@ async fn connect(settings: &Settings) -> Result<(Shared<AdminClient<Context>>, A
     Ok((log_in(settings, client).await?, options))
 }
 
-/// It is no error if somebody else was quicker. Only the first of `config` is a must, since hosted
-/// services allow few settings.
+/// It is no error if somebody else was quicker. `wishes` are settings to do without where they are
+/// refused, since hosted services allow few.
 pub(super) async fn create_topic(
     settings: &Settings,
     name: &str,
-    shape: NewTopics,
-    config: &[(&str, &str)],
+    shape: &NewTopics,
+    wishes: &[(&str, &str)],
 ) -> Result<(), Fault> {
-    if request_topic(settings, name, shape, config, false).await? {
+    if request_topic(settings, name, shape, wishes, false).await? {
         tracing::info!("created the topic {}", quoted(name));
     }
     Ok(())
@@ -42,22 +42,24 @@ pub(super) async fn create_topic(
 pub async fn rehearse_topic(
     settings: &Settings,
     name: &str,
-    shape: NewTopics,
-    config: &[(&str, &str)],
+    shape: &NewTopics,
+    wishes: &[(&str, &str)],
 ) -> Result<(), Fault> {
-    request_topic(settings, name, shape, config, true).await.map(drop)
+    request_topic(settings, name, shape, wishes, true).await.map(drop)
 }
 
 /// Returns whether the topic was absent.
 async fn request_topic(
     settings: &Settings,
     name: &str,
-    shape: NewTopics,
-    config: &[(&str, &str)],
+    shape: &NewTopics,
+    wishes: &[(&str, &str)],
     is_rehearsal: bool,
 ) -> Result<bool, Fault> {
     let ((client, options), doing) = (connect(settings).await?, format!("create the topic {}", quoted(name)));
-    let (options, mut config) = (options.validate_only(is_rehearsal), config.to_vec());
+    let musts = shape.config.iter().map(|(name, value)| (&**name, &**value));
+    let (options, mut config) =
+        (options.validate_only(is_rehearsal), Vec::from_iter(musts.chain(wishes.iter().copied())));
     let code = loop {
         let topic = NewTopic {
             config: config.clone(),
@@ -71,9 +73,9 @@ async fn request_topic(
             Ok(Some(Ok(_))) => return Ok(true),
             Ok(Some(Err((_, Kafka::TopicAlreadyExists))) | None) => return Ok(false),
             Ok(Some(Err((_, Kafka::PolicyViolation | Kafka::InvalidConfig | Kafka::InvalidRequest))))
-                if config.len() > 1 =>
+                if config.len() > shape.config.len() =>
             {
-                config.truncate(1)
+                config.truncate(shape.config.len())
             }
             Ok(Some(Err((_, code)))) => break code,
             Err(error) => break code_of(&error),

@@ -13,12 +13,8 @@ const FIRST_WINDOW: i64 = 64;
 const WINDOW_GROWTH: i64 = 16;
 const MAX_KEYS: usize = 4096;
 /// Small segments let compaction start early.
-const TOPIC_SETTINGS: [(&str, &str); 4] = [
-    ("cleanup.policy", "compact"),
-    ("segment.bytes", "16777216"),
-    ("segment.ms", "3600000"),
-    ("delete.retention.ms", "3600000"),
-];
+const TOPIC_SETTINGS: [(&str, &str); 3] =
+    [("segment.bytes", "16777216"), ("segment.ms", "3600000"), ("delete.retention.ms", "3600000")];
 
 pub type Entries = Vec<(String, Vec<u8>)>;
 
@@ -88,17 +84,22 @@ async fn read_range(consumer: Consumer, range: Range) -> Result<Entries, Fault> 
 
 /// Fails where making the topic would.
 pub async fn rehearse(settings: &Settings) -> Result<(), Fault> {
-    admin::rehearse_topic(settings, &settings.checkpoint_topic, shape(settings), &TOPIC_SETTINGS).await
+    admin::rehearse_topic(settings, &settings.checkpoint_topic, &shape(settings), &TOPIC_SETTINGS).await
 }
 
 fn shape(settings: &Settings) -> NewTopics {
-    NewTopics { partitions: Some(1), ..settings.create_topics.unwrap_or_default() }
+    let replication_factor = settings.create_topics.as_ref().and_then(|shape| shape.replication_factor);
+    NewTopics {
+        partitions: Some(1),
+        replication_factor,
+        config: vec![("cleanup.policy".into(), "compact".into())],
+    }
 }
 
 /// Makes the topic if it is absent.
 pub async fn create(producer: &Producer, settings: &Settings) -> Result<(), Fault> {
     let topic = &settings.checkpoint_topic;
-    let count = producer.find_or_create(topic, Some(shape(settings)), &TOPIC_SETTINGS).await.map_err(
+    let count = producer.find_or_create(topic, Some(&shape(settings)), &TOPIC_SETTINGS).await.map_err(
         |mut fault| {
             if matches!(fault.code, Code::KafkaDenied | Code::Topic) {
                 fault.fix += " The checkpoint topic needs one partition and cleanup.policy=compact.";

@@ -86,6 +86,10 @@ impl Consumer {
             .map_err(|code| self.fault(&format!("reach Kafka at {}", quoted(&self.brokers)), code))
     }
 
+    pub async fn cluster_id(&self) -> Result<Option<String>, Fault> {
+        self.inner.call(|consumer| consumer.client().fetch_cluster_id(METADATA_TIMEOUT)).await
+    }
+
     /// What this login may do with each. The names must differ from each other.
     pub async fn access(&self, topics: Vec<String>) -> Result<Vec<(String, Access)>, Fault> {
         let found = self.inner.call(move |consumer| Access::of(consumer.client(), &topics)).await?;

@@ -7,7 +7,7 @@ use super::rights::{Operation, Resource, Right};
 use super::{Settings, admin};
 use crate::capture::header;
 use crate::event::text::{quoted, size};
-use crate::event::{Code, Fault, Position};
+use crate::event::{Code, Event, Fault, Position};
 
 pub const PUBLISHING: &str = "publish to Kafka";
 /// How long the reports of a denied transaction's records may take.
@@ -40,9 +40,25 @@ impl Undelivered {
     fn header(&self, name: &str) -> Option<&[u8]> {
         self.headers.iter().find(|(known, _)| known == name.as_bytes())?.1.as_deref()
     }
+}
 
-    pub fn position(&self) -> Option<Position> {
-        str::from_utf8(self.header(header::POSITION)?).ok()?.parse().ok()
+/// The events that await their acknowledgement. A record's tag is its place here, plus one.
+#[derive(Default)]
+pub struct Awaited(Vec<(Position, usize)>);
+
+impl Awaited {
+    pub fn add(&mut self, event: Event<'_>) -> usize {
+        self.0.push((event.position(), event.outbox()));
+        self.0.len()
+    }
+
+    pub fn clear(&mut self) {
+        self.0.clear();
+    }
+
+    /// Its position and its outbox. `None`: it is no event.
+    fn find(&self, failed: &Undelivered) -> Option<(Position, usize)> {
+        self.0.get(failed.tag.checked_sub(1)?).copied()
     }
 }
 
@@ -61,7 +77,7 @@ pub fn may_not_write(topic: &str) -> Fault {
 }
 
 /// The fault, if a topic may not be written to. It is at the first event that is known to have gone there.
-pub fn denial(native: &Native, failed: &[Undelivered]) -> Option<Fault> {
+pub fn denial(native: &Native, awaited: &Awaited, failed: &[Undelivered]) -> Option<Fault> {
     let reported = failed.iter().find(|failed| failed.code == Kafka::TopicAuthorizationFailed);
     let topic =
         reported.map(|failed| failed.topic.clone()).or_else(|| native.client().context().denied_topic())?;
@@ -71,13 +87,18 @@ pub fn denial(native: &Native, failed: &[Undelivered]) -> Option<Fault> {
         .iter()
         .chain(&later)
         .filter(|failed| failed.topic == topic)
-        .filter_map(Undelivered::position)
+        .filter_map(|failed| Some(awaited.find(failed)?.0))
         .min();
     Some(Fault { position, ..may_not_write(&topic) })
 }
 
 /// A broker refuses a batch as a whole. A record that fills a batch was alone in it.
-pub async fn blame(settings: &Settings, batch_bytes: usize, failed: Undelivered) -> Failure {
+pub async fn blame(
+    settings: &Settings,
+    batch_bytes: usize,
+    awaited: &Awaited,
+    failed: Undelivered,
+) -> Failure {
     let is_size = matches!(failed.code, Kafka::MessageSizeTooLarge | Kafka::MessageBatchTooLarge);
     let limit = admin::topic_settings(settings, &failed.topic)
         .await
@@ -87,9 +108,7 @@ pub async fn blame(settings: &Settings, batch_bytes: usize, failed: Undelivered)
         let smaller = limit.filter(|limit| *limit < batch_bytes).unwrap_or(batch_bytes / 4);
         return Failure::Batch { retry_bytes: if is_size { smaller.max(1) } else { 1 } };
     }
-    let (Some(position), Some(outbox), topic) =
-        (failed.position(), failed.tag.checked_sub(1), quoted(&failed.topic))
-    else {
+    let (Some((position, outbox)), topic) = (awaited.find(&failed), quoted(&failed.topic)) else {
         let cause = format!("the topic {} refuses the checkpoint: {}", quoted(&failed.topic), failed.code);
         return Fault::new(Code::KafkaSetup, cause, "Give that topic the broker's default limits.").into();
     };

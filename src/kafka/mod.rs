@@ -25,7 +25,7 @@ pub use partitioner::partition;
 pub use producer::Producer;
 pub use topics::missing_topic;
 
-use crate::capture::Template;
+use crate::capture::{Pattern, Template};
 use crate::credentials::aws::Signer;
 
 #[derive(Clone, Debug)]
@@ -37,6 +37,8 @@ pub struct Settings {
     pub transactional_id: String,
     /// `None`: Outfall creates no event topic.
     pub create_topics: Option<NewTopics>,
+    /// For the topics that are made otherwise. The first that fits counts.
+    pub topic_groups: Vec<TopicGroup>,
     /// Every topic that an event can go to.
     pub event_topics: Vec<Template>,
     pub properties: properties::Properties,
@@ -51,8 +53,26 @@ pub enum Delivery {
 }
 
 /// `None` leaves a figure to the broker.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NewTopics {
     pub partitions: Option<i32>,
     pub replication_factor: Option<i32>,
+    pub config: Vec<(String, String)>,
+}
+
+#[derive(Clone, Debug)]
+pub struct TopicGroup {
+    pub any_of: Vec<Pattern>,
+    pub none_of: Vec<Pattern>,
+    pub shape: NewTopics,
+}
+
+impl Settings {
+    /// `None`: Outfall does not create it.
+    pub fn shape_of(&self, topic: &str) -> Option<&NewTopics> {
+        let is_among = |patterns: &[Pattern]| patterns.iter().any(|pattern| pattern.matches(topic));
+        let group =
+            self.topic_groups.iter().find(|group| is_among(&group.any_of) && !is_among(&group.none_of));
+        group.map(|group| &group.shape).or(self.create_topics.as_ref())
+    }
 }

@@ -12,13 +12,13 @@ use rdkafka::error::RDKafkaErrorCode as Kafka;
 
 use super::context::Context;
 use super::effective::{self, Effective};
-use super::failure::{Failure, PUBLISHING, blame, denial, is_refusal, may_not_write};
+use super::failure::{Awaited, Failure, PUBLISHING, blame, denial, is_refusal, may_not_write};
 use super::login::log_in;
 use super::native::{CallError, Native, Outgoing, Topic, TransactionCall, Undelivered};
 use super::probe::Access;
 use super::rights::{Operation, Resource, Right};
 use super::threads::Shared;
-use super::{Delivery, NewTopics, Settings, admin, partition, topics};
+use super::{Consumer, Delivery, Isolation, NewTopics, Settings, admin, partition, topics};
 use crate::capture::header;
 use crate::event::text::{quoted, size};
 use crate::event::{Code, Event, Fault};
@@ -41,6 +41,7 @@ pub struct Producer {
     topics: HashMap<Vec<u8>, OpenTopic>,
     in_transaction: bool,
     unflushed_bytes: usize,
+    awaited: Awaited,
     /// Those that have had a record.
     partitions: usize,
     /// Counts from 1.
@@ -66,6 +67,7 @@ impl Producer {
             topics,
             in_transaction: false,
             unflushed_bytes: 0,
+            awaited: Awaited::default(),
             partitions: 0,
             flush_number: 1,
         })
@@ -94,7 +96,7 @@ impl Producer {
     /// Readies an event topic, and returns the count that keys are hashed over: `pinned`, or else the topic's own.
     pub async fn open_topic(&mut self, name: &str, pinned: Option<i32>) -> Result<i32, Fault> {
         // A topic that was written to before and is gone has taken events with it. That takes a person.
-        let shape = self.settings.create_topics.filter(|_| pinned.is_none());
+        let shape = self.settings.shape_of(name).filter(|_| pinned.is_none());
         let actual = self.find_or_create(name, shape, &[]).await?.ok_or_else(|| match pinned {
             None => topics::missing_topic(name),
             Some(pinned) => Fault::new(
@@ -137,10 +139,20 @@ impl Producer {
     pub(super) async fn find_or_create(
         &self,
         name: &str,
-        shape: Option<NewTopics>,
-        config: &[(&str, &str)],
+        shape: Option<&NewTopics>,
+        wishes: &[(&str, &str)],
     ) -> Result<Option<i32>, Fault> {
         let mut deadline = None;
+        // The producer's own look-up would have the broker make it, in the broker's shape.
+        if let Some(shape) = shape.filter(|_| self.settings.broker_creates_topics())
+            && Consumer::connect(&self.settings, Isolation::Uncommitted)
+                .await?
+                .partition_count(name)
+                .await?
+                .is_none()
+        {
+            admin::create_topic(&self.settings, name, shape, wishes).await?;
+        }
         loop {
             let topic = name.to_owned();
             match (
@@ -148,7 +160,7 @@ impl Producer {
                 shape,
             ) {
                 (Ok(None), Some(shape)) if deadline.is_none() => {
-                    admin::create_topic(&self.settings, name, shape, config).await?
+                    admin::create_topic(&self.settings, name, shape, wishes).await?
                 }
                 (Ok(None), _) if deadline.is_none() && !self.settings.broker_creates_topics() => {
                     return Ok(None);
@@ -183,33 +195,39 @@ impl Producer {
     pub async fn send(&mut self, event: Event<'_>) -> Result<(i32, i32), Failure> {
         let topic = &self.topics[event.topic()];
         let count = topic.first_flush.len() as i32;
-        // Hashing the position spreads keyless events evenly, and sends a repeat to the same place.
-        let partition = event
-            .key()
-            .map_or_else(|| partition(&event.position().to_text(), count), |key| partition(key, count));
+        let refuse = |why, fix| {
+            let id = event.header(header::ID).map(<[u8]>::to_vec);
+            Err(Failure::Event { outbox: event.outbox(), id, position: event.position(), why, fix })
+        };
+        let partition = match (event.partition(), event.key()) {
+            (Some(chosen), _) if chosen >= count => {
+                let why = format!(
+                    "it names partition {chosen} of the topic {}, of which {count} are in use",
+                    quoted(event.topic())
+                );
+                return refuse(why, "Add partitions to the topic, and run `outfall repartition`.");
+            }
+            (Some(chosen), _) => chosen,
+            (None, Some(key)) => partition(key, count),
+            // Hashing the position spreads keyless events evenly, and sends a repeat to the same place.
+            (None, None) => partition(&event.position().to_text(), count),
+        };
         let (key, value, timestamp_ms) = (event.key(), event.value(), event.timestamp_ms());
-        let record =
-            Outgoing { topic: topic.handle, partition, key, value, timestamp_ms, tag: event.outbox() + 1 };
+        let mut record = Outgoing { topic: topic.handle, partition, key, value, timestamp_ms, tag: 0 };
         self.admit(event.topic(), partition, event.size_bytes()).await?;
+        record.tag = self.awaited.add(event);
         let mut outcome = self.native.produce(&record, event.headers());
         if matches!(outcome, Err(CallError { code: Kafka::QueueFull, .. })) {
             self.flush().await?;
+            record.tag = self.awaited.add(event);
             outcome = self.native.produce(&record, event.headers());
         }
         match outcome {
             Ok(()) => Ok((partition, count)),
-            Err(CallError { code: Kafka::MessageSizeTooLarge | Kafka::QueueFull, .. }) => {
-                Err(Failure::Event {
-                    outbox: event.outbox(),
-                    id: event.header(header::ID).map(<[u8]>::to_vec),
-                    position: event.position(),
-                    why: format!(
-                        "at {} it is larger than the Kafka client accepts",
-                        size(event.size_bytes() as u64)
-                    ),
-                    fix: "Raise \"message.max.bytes\" (and \"queue.buffering.max.kbytes\", if it is lower) in [kafka.properties], and the topic's max.message.bytes.",
-                })
-            }
+            Err(CallError { code: Kafka::MessageSizeTooLarge | Kafka::QueueFull, .. }) => refuse(
+                format!("at {} it is larger than the Kafka client accepts", size(event.size_bytes() as u64)),
+                "Raise \"message.max.bytes\" (and \"queue.buffering.max.kbytes\", if it is lower) in [kafka.properties], and the topic's max.message.bytes.",
+            ),
             Err(CallError { code: Kafka::TopicAuthorizationFailed, .. }) => {
                 Err(may_not_write(&String::from_utf8_lossy(event.topic())).at(event.position()).into())
             }
@@ -279,6 +297,7 @@ impl Producer {
             self.check().await?;
             if is_done {
                 (self.unflushed_bytes, self.flush_number) = (0, self.flush_number + 1);
+                self.awaited.clear();
                 return Ok(());
             }
             if self.is_hopeless(began) {
@@ -330,13 +349,13 @@ impl Producer {
         let is_fallout =
             |failed: &Undelivered| matches!(failed.code, Kafka::PurgeQueue | Kafka::PurgeInflight);
         let all = self.native.drain();
-        if let Some(fault) = denial(&self.native, &all) {
+        if let Some(fault) = denial(&self.native, &self.awaited, &all) {
             return Err(fault.into());
         }
         let failed = all.into_iter().min_by_key(|failed| (!is_refusal(failed.code), is_fallout(failed)));
         match (failed, self.native.client().fatal_error()) {
             (Some(failed), _) if is_refusal(failed.code) => {
-                Err(blame(&self.settings, self.batch_bytes, failed).await)
+                Err(blame(&self.settings, self.batch_bytes, &self.awaited, failed).await)
             }
             (_, Some((code, detail))) => Err(self.fault(PUBLISHING, code, &detail).into()),
             (Some(failed), None) => Err(self

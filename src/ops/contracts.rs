@@ -8,7 +8,7 @@ use crate::config::STAND_IN;
 use crate::contract::asyncapi::{self, Application, Channel};
 use crate::contract::{Breach, Contract, Contracts};
 use crate::event::text::{counted, grouped, quoted};
-use crate::event::{Batch, Code, Event, Fault};
+use crate::event::{Code, Event, Fault};
 use crate::postgres::Session;
 use crate::postgres::backfill::View;
 use crate::postgres::table::Table;
@@ -95,7 +95,7 @@ pub async fn try_rows(connector: &Connector, count: u64, reports: &mut [Report])
     let view = View::open(Session::connect(&connector.postgres.conninfo).await?, None).await?;
     let mut trials = Vec::from_iter(contracts.0.iter().map(|_| Trial::default()));
     for (index, outbox) in connector.outboxes.iter().enumerate() {
-        if !contracts.0.iter().any(|contract| outbox.topic.matches(&contract.topic)) {
+        if !contracts.0.iter().any(|contract| outbox.topics().matches(&contract.topic)) {
             continue;
         }
         let table = Table::find(&view.session, &outbox.schema, &outbox.table).await?;
@@ -103,8 +103,8 @@ pub async fn try_rows(connector: &Connector, count: u64, reports: &mut [Report])
             "(tableoid, ctid) IN (SELECT tableoid, ctid FROM {} ORDER BY age(xmin), ctid DESC LIMIT {count})",
             table.name.sql()
         );
-        let each = async |batch: &Batch| {
-            batch.events().for_each(|event| try_event(contracts, event, &mut trials));
+        let each = async |row: rows::Visit<'_>| {
+            row.event.inspect(|event| try_event(contracts, *event, &mut trials));
             Ok(())
         };
         rows::visit(connector, &view, (index, &table), newest, each).await?;
@@ -167,7 +167,7 @@ pub fn asyncapi(connector: &Connector) -> serde_json::Value {
         let is_its = |template: &Template| {
             template.to_string() == address || (parameters.is_empty() && template.matches(&address))
         };
-        let outboxes = || connector.outboxes.iter().filter(|outbox| is_its(&outbox.topic));
+        let outboxes = || connector.sections().filter(|outbox| is_its(outbox.topics()));
         let standard = [
             (header::ID, "The event's id, which a repeat has too."),
             (header::TYPE, "The event's type."),
@@ -182,7 +182,7 @@ pub fn asyncapi(connector: &Connector) -> serde_json::Value {
         ];
         let own = outboxes()
             .flat_map(|outbox| &outbox.headers)
-            .map(|(name, column)| (name.clone(), format!("The column {column}.")));
+            .map(|(name, column)| (name.clone(), format!("The column {}.", column.name)));
         let headers =
             standard.into_iter().map(|(name, about)| (name.into(), about.into())).chain(own).collect();
         let tables = outboxes()
@@ -191,8 +191,11 @@ pub fn asyncapi(connector: &Connector) -> serde_json::Value {
         Channel { address, parameters, tables, headers }
     };
     let named = connector.contracts.0.iter().map(|contract| (contract.topic.clone(), Vec::new()));
-    let templates = connector.outboxes.iter().map(|outbox| {
-        (outbox.topic.to_string(), Vec::from_iter(outbox.topic.columns().iter().map(ToString::to_string)))
+    let templates = connector.sections().map(|outbox| {
+        (
+            outbox.topics().to_string(),
+            Vec::from_iter(outbox.topics().columns().iter().map(ToString::to_string)),
+        )
     });
     let protocol = connector
         .kafka

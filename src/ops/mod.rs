@@ -6,7 +6,10 @@ pub mod contracts;
 pub mod dead_letters;
 pub mod drop;
 mod encodings;
+mod handover;
 pub mod init;
+pub mod migrate;
+pub mod offsets;
 mod pending;
 pub mod policy;
 pub mod recover;
@@ -54,13 +57,20 @@ fn audit_record(connector: &Connector, command: &str, details: serde_json::Value
 }
 
 /// The topics that exist and that some row of the connector could be sent to, with their partition counts.
-async fn event_topics(connector: &Connector, consumer: &Consumer) -> Result<Vec<(String, i32)>, Fault> {
-    let mut topics = consumer.topics().await?;
+async fn event_topics(
+    connector: &Connector,
+    consumer: &Consumer,
+    known: &[&String],
+) -> Result<Vec<(String, i32)>, Fault> {
+    let (mut topics, is_rewritten) =
+        (consumer.topics().await?, connector.sections().any(|outbox| outbox.rewrite.is_some()));
     topics.retain(|(topic, _)| {
         let is_internal = topic.starts_with("__")
             || topic.starts_with("outfall.checkpoints.")
             || *topic == connector.kafka.checkpoint_topic;
-        !is_internal && connector.outboxes.iter().any(|outbox| outbox.topic.matches(topic))
+        !is_internal
+            && (connector.kafka.event_topics.iter().any(|template| template.matches(topic))
+                || (is_rewritten && known.contains(&topic)))
     });
     topics.sort();
     Ok(topics)
@@ -78,7 +88,7 @@ async fn readable_topics(
     consumer: &Consumer,
     known: &[&String],
 ) -> Result<Vec<(String, i32)>, Fault> {
-    let visible = event_topics(connector, consumer).await?;
+    let visible = event_topics(connector, consumer, known).await?;
     let unseen = known.iter().filter(|topic| visible.iter().all(|(seen, _)| seen != **topic));
     let mut doubtful: BTreeMap<_, _> = unseen.map(|topic| (topic.to_string(), Names::one(topic))).collect();
     for template in &connector.kafka.event_topics {

@@ -2,11 +2,13 @@
 //! from the connector, which may be running or not.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::capture::{Sieve, header};
-use crate::event::{Batch, Checkpoint, Entry, Fault, Lsn, Mark, TrackedTable};
-use crate::postgres::{Replication, Server, Session, Settings};
-use crate::run::{Connector, Decoder};
+use crate::event::text::quoted;
+use crate::event::{Batch, Checkpoint, Code, Entry, Fault, Letter, Lsn, Mark};
+use crate::postgres::{Replication, Reporter, Server, Session, Settings, Stream};
+use crate::run::{Connector, Decoder, Survey};
 
 pub struct Pending {
     link: Replication,
@@ -26,47 +28,124 @@ impl Pending {
         Ok(Pending { link, settings, slot_lsn })
     }
 
-    /// Hands over the outbox and the id of each row that is committed by now and that `checkpoint` does
-    /// not cover. It leaves out a bad row that would stop a run, and fails wherever else a run would.
+    /// A new temporary slot in place of a copy, with a checkpoint at its start.
+    pub async fn from_now(
+        connector: &Connector,
+        session: &Session,
+        survey: &Survey,
+    ) -> Result<(Pending, Checkpoint), Fault> {
+        let mut settings = Settings {
+            slot: format!("outfall_shadow_{:016x}", fastrand::u64(..)),
+            ..connector.postgres.clone()
+        };
+        let (mut link, identity) = Replication::connect(session).await?;
+        let publication =
+            survey.publication.as_ref().map(|state| state.publication.clone()).ok_or_else(|| {
+                Fault::new(
+                    Code::Publication,
+                    format!("the publication {} does not exist", quoted(&settings.publication)),
+                    "Start the connector that makes it.",
+                )
+            })?;
+        survey.server.require_free_slots(1)?;
+        let snapshot = link
+            .create_temporary_slot(&settings, session)
+            .await?
+            .ok_or_else(|| Fault::internal("the making of a slot"))?;
+        let checkpoint = Checkpoint::first(
+            snapshot.lsn,
+            survey.server.source(&settings, &identity),
+            publication,
+            survey.tracked(),
+        );
+        settings.slot = settings.temporary_slot();
+        Ok((Pending { link, settings, slot_lsn: snapshot.lsn }, checkpoint))
+    }
+
+    /// It gives the rows that `checkpoint` does not cover. It fails wherever a run would, but at a bad row.
+    pub async fn start(
+        self,
+        connector: &Arc<Connector>,
+        survey: &Survey,
+        checkpoint: &Checkpoint,
+    ) -> Result<Reading, Fault> {
+        let (mut stream, reporter) =
+            self.link.start(&self.settings).await?.ok_or_else(|| Fault::internal("the copy of the slot"))?;
+        stream.limit_rows_to(Connector::MAX_KEPT_ROW_BYTES);
+        let mut decoder = Decoder::new(connector.clone(), &survey.tracked(), checkpoint, self.slot_lsn);
+        (decoder.sieve, decoder.heeds_signals) = (lenient(connector), false);
+        Ok(Reading { stream, reporter, decoder, has_begun: false, reached: Lsn::ZERO })
+    }
+
+    /// Hands over the outbox and the id of each row that is committed by now. It leaves out a bad row that would stop a run.
     pub async fn read(
         self,
         connector: &Arc<Connector>,
         session: &Session,
-        tables: &[TrackedTable],
         checkpoint: &Checkpoint,
         mut each: impl FnMut(usize, Option<&[u8]>) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
         let end = Server::mark_now(session).await?;
-        let (mut stream, _reporter) =
-            self.link.start(&self.settings).await?.ok_or_else(|| Fault::internal("the copy of the slot"))?;
-        stream.limit_rows_to(Connector::MAX_KEPT_ROW_BYTES);
-        let mut decoder = Decoder::new(connector.clone(), tables, checkpoint, self.slot_lsn);
-        decoder.sieve = lenient(connector);
-        loop {
-            let (mut batch, mut is_done) = (Batch::default(), false);
-            while let Some(message) = stream.buffered()? {
-                decoder.handle(message, &mut batch)?;
-            }
-            for entry in batch.entries() {
-                match entry {
-                    Entry::Event(event) => each(event.outbox(), event.header(header::ID))?,
-                    Entry::Mark(Mark::Commit { end_lsn: lsn } | Mark::Idle { lsn, .. }) => {
-                        is_done |= lsn >= end
-                    }
-                    Entry::Mark(_) => {}
-                }
-            }
-            for letter in std::mem::take(&mut decoder.sieve.letters) {
-                decoder
-                    .find(letter.shape.oid, &letter.shape.table)
+        let mut reading = self.start(connector, &Survey::take(session, connector).await?, checkpoint).await?;
+        while reading.reached < end {
+            reading
+                .next(session)
+                .await?
+                .events()
+                .try_for_each(|event| each(event.outbox(), event.header(header::ID)))?;
+            for letter in reading.take_bad_rows() {
+                let outbox = reading.decoder.find(letter.shape.oid, &letter.shape.table);
+                outbox
                     .filter(|outbox| connector.outboxes[*outbox].keeps_bad_rows)
                     .map_or(Ok(()), |outbox| each(outbox, letter.id.as_deref()))?;
             }
-            if is_done {
-                return Ok(());
-            }
-            stream.fill().await?;
         }
+        Ok(())
+    }
+}
+
+pub struct Reading {
+    stream: Stream,
+    reporter: Reporter,
+    decoder: Decoder,
+    has_begun: bool,
+    /// Every commit below this has been handed over.
+    pub reached: Lsn,
+}
+
+impl Reading {
+    /// It may be empty.
+    pub async fn next(&mut self, session: &Session) -> Result<Batch, Fault> {
+        self.next_within(session, Duration::MAX).await
+    }
+
+    pub async fn next_within(&mut self, session: &Session, patience: Duration) -> Result<Batch, Fault> {
+        let mut batch = Batch::default();
+        // What came with the stream's start is in the buffer already.
+        if std::mem::replace(&mut self.has_begun, true)
+            && let Ok(filled) = tokio::time::timeout(patience, self.stream.fill()).await
+        {
+            filled?;
+        }
+        while let Some(message) = self.stream.buffered()? {
+            self.decoder.handle(message, &mut batch)?;
+            self.decoder.describe(session).await?;
+        }
+        for entry in batch.entries() {
+            if let Entry::Mark(Mark::Commit { end_lsn: lsn } | Mark::Idle { lsn, .. }) = entry {
+                self.reached = self.reached.max(lsn);
+            }
+        }
+        Ok(batch)
+    }
+
+    pub fn take_bad_rows(&mut self) -> Vec<Letter> {
+        std::mem::take(&mut self.decoder.sieve.letters)
+    }
+
+    /// Lets the temporary slot give up the WAL that has been read.
+    pub fn confirm(&self) {
+        self.reporter.confirm(self.reached);
     }
 }
 

@@ -1,35 +1,44 @@
-//! An outbox's rows as events, with their payloads as they are stored.
+//! An outbox's rows as events, under no contract.
 
-use super::pending::lenient;
-use crate::event::{Batch, Checkpoint, Fault, Lsn, Publication, Source};
+use crate::capture::Binding;
+use crate::event::{Batch, Event, Fault, Position, Value};
 use crate::postgres::backfill::{Selection, View};
 use crate::postgres::table::Table;
-use crate::run::{Batches, Connector};
+use crate::run::{self, Connector};
 
-/// A row that makes no event is left out. `each` must not use the view.
+pub struct Visit<'a> {
+    pub binding: &'a Binding,
+    pub cells: &'a [Value<'a>],
+    /// `None`: it makes none.
+    pub event: Option<Event<'a>>,
+}
+
+/// `each` must not use the view.
 pub async fn visit(
     connector: &Connector,
     view: &View,
     (outbox, table): (usize, &Table),
     condition: String,
-    mut each: impl AsyncFnMut(&Batch) -> Result<(), Fault>,
+    mut each: impl AsyncFnMut(Visit<'_>) -> Result<(), Fault>,
 ) -> Result<(), Fault> {
     table.require_reading(&view.session)?;
-    let source = Source {
-        system_id: String::new(),
-        timeline: 0,
-        database_oid: 0,
-        database: String::new(),
-        slot: String::new(),
-    };
-    let blank = Checkpoint::first(Lsn::ZERO, source, Publication { name: String::new(), oid: 0 }, Vec::new());
-    let (checkpoint, bare) = (Checkpoint { letter_writes: Some(0), ..blank }, connector.without_contracts());
-    let (part, mut sieve) = (view.part(table, u64::MAX), lenient(&bare));
-    let rows = view.rows(&Selection::unordered(table, condition), 0, Connector::MAX_KEPT_ROW_BYTES).await?;
-    let mut batches = Batches::new(&bare, Some(outbox), &part, &checkpoint, 0, rows)?;
-    while let Some(batch) = batches.next(&mut sieve).await? {
-        each(&batch).await?;
-        sieve.letters.clear();
+    let binding = run::bind(connector, outbox, &table.shape()).map_err(|bad| {
+        bad.fault(&table.name, None, Position::default(), "Correct the [[outbox]] section.")
+    })?;
+    let (binding, mut batch) = (binding.under(&Default::default()), Batch::default());
+    let mut rows =
+        view.rows(&Selection::unordered(table, condition), 0, Connector::MAX_KEPT_ROW_BYTES).await?;
+    while let Some(row) = rows.next().await? {
+        let cells = row.cells()?;
+        batch.clear();
+        let is_sound = cells.bytes <= Connector::MAX_KEPT_ROW_BYTES
+            && binding.write(&cells.values, Position::default(), 1, None, &mut batch).is_ok();
+        each(Visit {
+            binding: &binding,
+            cells: &cells.values,
+            event: batch.last_event().filter(|_| is_sound),
+        })
+        .await?;
     }
     Ok(())
 }

@@ -2,6 +2,7 @@
 //! and adds what a worker knows where one answers.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -22,7 +23,7 @@ pub type WorkerConfigs = BTreeMap<String, Effective>;
 #[derive(Debug, Default, Serialize)]
 pub struct Report {
     pub connector: String,
-    /// `new`, `stopped`, `backfilling`, `streaming`, `failed`, or `unknown` where a server does not answer.
+    /// `new`, `stopped`, `paused`, `backfilling`, `streaming`, `failed`, or `unknown` where a server does not answer.
     pub state: &'static str,
     pub fault: Option<Fault>,
     pub slot: Option<SlotReport>,
@@ -81,9 +82,9 @@ pub struct WorkerReport {
 }
 
 impl WorkerReport {
-    pub fn new(connector: &Connector, status: &Status) -> WorkerReport {
+    pub fn new(name: &str, status: &Status) -> WorkerReport {
         WorkerReport {
-            connector: connector.name.clone(),
+            connector: name.to_owned(),
             state: status.state,
             ready: status.is_ready(),
             fault: status.fault.clone(),
@@ -95,12 +96,16 @@ impl WorkerReport {
     }
 }
 
-pub async fn status(connector: &Connector, workers: &[WorkerReport]) -> Report {
+pub async fn status(connector: &Arc<Connector>, workers: &[WorkerReport]) -> Report {
     let worker = workers.iter().find(|worker| worker.connector == connector.name).cloned();
     let mut report =
         Report { connector: connector.name.clone(), state: "unknown", worker, ..Report::default() };
     if let Err(fault) = inspect(connector, &mut report).await {
         report.fault = Some(fault);
+    }
+    if report.state == "stopped" && report.worker.as_ref().is_some_and(|worker| worker.state == State::Paused)
+    {
+        report.state = "paused";
     }
     // Only a worker knows of a bad event.
     if let Some(worker) =
@@ -112,7 +117,8 @@ pub async fn status(connector: &Connector, workers: &[WorkerReport]) -> Report {
     report
 }
 
-async fn inspect(connector: &Connector, report: &mut Report) -> Result<(), Fault> {
+async fn inspect(connector: &Arc<Connector>, report: &mut Report) -> Result<(), Fault> {
+    let connector = &*crate::run::resolve(connector).await?;
     let session = Session::connect(&connector.postgres.conninfo).await?;
     let slot = slot::read(&session, &connector.postgres).await?;
     report.slot = slot.as_ref().map(|state| SlotReport {
@@ -149,7 +155,7 @@ async fn inspect(connector: &Connector, report: &mut Report) -> Result<(), Fault
     }
     report.state = match &verdict {
         Err(_) => "failed",
-        Ok(Plan::Fresh { .. }) => "new",
+        Ok(Plan::Fresh { .. } | Plan::Adopt) => "new",
         Ok(_) if slot.is_none_or(|state| state.holder.is_none()) => "stopped",
         Ok(Plan::Backfill(_)) => "backfilling",
         Ok(_) => "streaming",

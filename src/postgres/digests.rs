@@ -136,7 +136,11 @@ pub async fn topics(
         let cause = format!("the rows of {} belong in more than {MAX_TOPICS} topics", table.name);
         return Err(Fault::new(Code::Topic, cause, "Narrow them down with --where."));
     }
-    rows.iter().filter_map(|row| row.optional(0).transpose()).collect()
+    let rewrite = |topic: String| {
+        let rewritten = outbox.rewrite.as_ref().and_then(|rewrite| rewrite.apply(topic.as_bytes()).ok()?);
+        rewritten.map_or(topic, |bytes| String::from_utf8_lossy(&bytes).into_owned())
+    };
+    rows.iter().filter_map(|row| row.optional(0).transpose()).map(|topic| topic.map(rewrite)).collect()
 }
 
 fn text(table: &Table, typed: &Identifier) -> String {

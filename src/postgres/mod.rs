@@ -3,6 +3,7 @@
 pub mod backfill;
 pub mod checkpoints;
 pub mod cleanup;
+pub mod columns;
 mod conninfo;
 pub mod digests;
 mod error;
@@ -44,6 +45,11 @@ pub struct Settings {
     pub publication: String,
     /// `None`: wherever the server has failover slots.
     pub failover_slot: Option<bool>,
+    /// A slot that has no checkpoint is taken over from where it stands.
+    pub adopts_slot: bool,
+    /// `None`: Outfall makes one that is absent, and changes only its own.
+    pub manages_publication: Option<bool>,
+    pub wants_updates: bool,
 }
 
 impl Settings {

@@ -30,23 +30,34 @@ pub enum Change<'a> {
         table_oid: u32,
         row: Vec<Value<'a>>,
     },
+    Update {
+        table_oid: u32,
+    },
     /// From `pg_logical_emit_message`, inside a transaction.
     Message {
         prefix: &'a [u8],
         content: &'a [u8],
     },
-    /// An update, a delete, a truncation, or a message that is too large or outside any transaction.
+    /// A delete, a truncation, or a message that is too large or outside any transaction.
     OtherChange,
     /// A message that stands for no change.
     Note,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Relation {
     pub oid: u32,
     pub name: TableName,
-    /// Each column's name and type.
-    pub columns: Vec<(String, u32)>,
+    pub columns: Vec<Declared>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Declared {
+    pub name: String,
+    pub type_oid: u32,
+    pub modifier: i32,
+    /// It is part of the replica identity.
+    pub identifies: bool,
 }
 
 /// With `is_cut`, `bytes` is only the head of the message, and a row ends at its last whole value.
@@ -72,7 +83,8 @@ pub(super) fn read(bytes: &[u8], is_cut: bool) -> Result<Change<'_>, Error> {
             let (_lsn, prefix, length) = (input.lsn()?, input.c_string()?, input.u32()?);
             Change::Message { prefix, content: input.0.get(..length as usize).ok_or_else(cut_short)? }
         }
-        b'U' | b'D' | b'T' | b'M' => Change::OtherChange,
+        b'U' => Change::Update { table_oid: input.u32()? },
+        b'D' | b'T' | b'M' => Change::OtherChange,
         // An origin, or the abort of a streamed transaction, which Postgres 18 can send unasked.
         b'O' | b'A' => Change::Note,
         _ => return Err(Error::Protocol("an unknown kind of pgoutput message")),
@@ -118,8 +130,8 @@ impl<'a> Input<'a> {
         let (oid, schema, name, _replica_identity) = (self.u32()?, self.name()?, self.name()?, self.byte()?);
         let mut columns = Vec::new();
         for _ in 0..u16::from_be_bytes(self.take()?) {
-            let (_flags, name, type_oid, _modifier) = (self.byte()?, self.name()?, self.u32()?, self.u32()?);
-            columns.push((name, type_oid));
+            let (flags, name, type_oid, modifier) = (self.byte()?, self.name()?, self.u32()?, self.u32()?);
+            columns.push(Declared { name, type_oid, modifier: modifier as i32, identifies: flags & 1 == 1 });
         }
         Ok(Relation { oid, name: TableName { schema, name }, columns })
     }
@@ -190,7 +202,16 @@ mod tests {
             ),
             (
                 b"R\0\0\0\x07s\0T\0d\0\x01\x01id\0\0\0\0\x11\xff\xff\xff\xff",
-                Change::Relation(Relation { oid: 7, name, columns: vec![("id".into(), 17)] }),
+                Change::Relation(Relation {
+                    oid: 7,
+                    name,
+                    columns: vec![Declared {
+                        name: "id".into(),
+                        type_oid: 17,
+                        modifier: -1,
+                        identifies: true,
+                    }],
+                }),
             ),
             (b"Y\0\0\x40\0\0bytea\0", Change::Type { oid: 16384, builtin_name: Some("bytea".into()) }),
             (b"Y\0\0\x40\0mine\0bytea\0", Change::Type { oid: 16384, builtin_name: None }),

@@ -1,5 +1,5 @@
 //! The publication, which decides what Postgres sends. Outfall makes one where there is none, and
-//! changes only one that it made.
+//! as a rule changes only one that it made.
 
 use super::row::literal;
 use super::table::Table;
@@ -8,7 +8,7 @@ use crate::event::text::quoted;
 use crate::event::{Code, Fault, Identifier, Lsn, Publication, TrackedTable};
 
 /// The membership of a table that the publication does not send.
-const NOT_LISTED: u32 = u32::MAX;
+pub const NOT_LISTED: u32 = u32::MAX;
 
 #[derive(Clone, Debug)]
 pub struct State {
@@ -65,6 +65,13 @@ pub async fn read(session: &Session, settings: &Settings, tables: &[Table]) -> R
         publishes_inserts: row.flag(1),
         members,
     }))
+}
+
+/// Whether a partition's rows come under the name of its partitioned table, as in one that Outfall makes.
+pub async fn names_roots(session: &Session, settings: &Settings) -> Result<bool, Fault> {
+    let sql =
+        format!("SELECT pubviaroot FROM pg_publication WHERE pubname = {}", literal(&settings.publication));
+    Ok(session.query("read the publication", &sql).await?.first().is_none_or(|row| row.flag(0)))
 }
 
 /// The tables as a checkpoint remembers them.
@@ -129,15 +136,25 @@ pub async fn plan(
         missing.iter().map(|table| format!("ONLY {}", table.name.sql())).collect::<Vec<_>>().join(", ");
     let (name, shown) = (Identifier::quote(&settings.publication), quoted(&settings.publication));
     let (sql, right) = match state {
+        None if settings.manages_publication == Some(false) => {
+            let cause =
+                format!("the publication {shown} does not exist, and the connector is set not to make it");
+            return Err(Fault::new(Code::Publication, cause, format!("Run {}", creation(&name, &list))));
+        }
         None => {
-            (creation(&name, &list), "SELECT has_database_privilege(current_database(), 'CREATE')".to_owned())
+            let mut sql = creation(&name, &list);
+            // Postgres refuses to update a table without a key once its updates are published.
+            if settings.wants_updates && tables.iter().all(|table| !table.primary_key.is_empty()) {
+                sql += &format!(" ALTER PUBLICATION {name} SET (publish = 'insert, update');");
+            }
+            (sql, "SELECT has_database_privilege(current_database(), 'CREATE')".to_owned())
         }
         Some(state) => {
             let mut sql = format!("ALTER PUBLICATION {name} ADD TABLE {list};");
             if missing.iter().any(|table| table.is_partitioned) {
                 sql = format!("ALTER PUBLICATION {name} SET (publish_via_partition_root = true); {sql}");
             }
-            if !state.is_ours {
+            if !settings.manages_publication.unwrap_or(state.is_ours) {
                 let cause = format!(
                     "the publication {shown} does not send the rows of {} under that table's name",
                     first.name
@@ -170,6 +187,9 @@ pub async fn plan(
             cause,
             format!("As that owner or a superuser, run: {sql}"),
         ));
+    }
+    if state.is_some() {
+        return Ok(sql);
     }
     Ok(format!("{sql} COMMENT ON PUBLICATION {name} IS {};", literal(&marker(settings))))
 }

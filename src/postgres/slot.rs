@@ -8,7 +8,7 @@ use super::row::literal;
 use super::{Session, Settings};
 use crate::delivery::Slot;
 use crate::event::text::quoted;
-use crate::event::{Code, Fault};
+use crate::event::{Code, Fault, Lsn};
 
 /// "outf" in ASCII. The lock's second key is a hash of the slot's name.
 const LOCK_CLASS: i32 = 1_869_968_486;
@@ -120,6 +120,24 @@ pub async fn lock_for_repair(session: &Session, settings: &Settings) -> Result<(
         // Where this role may not signal it, an instance of Outfall still yields to the lock.
         let _ = session.try_query(&format!("SELECT pg_terminate_backend({pid})")).await;
         tokio::time::sleep(POLL_INTERVAL).await;
+    }
+}
+
+/// Moves the slot on to `lsn`, unless it is there. The caller must hold the repair lock.
+pub async fn advance(session: &Session, settings: &Settings, lsn: Lsn) -> Result<(), Fault> {
+    let (doing, deadline) =
+        (format!("move the replication slot {}", quoted(&settings.slot)), Instant::now() + YIELD_TIMEOUT);
+    let sql = format!(
+        "SELECT pg_replication_slot_advance(slot_name, '{lsn}') FROM pg_replication_slots WHERE slot_name = {} AND confirmed_flush_lsn < '{lsn}'",
+        literal(&settings.slot)
+    );
+    loop {
+        match session.long_query(&doing, &sql).await {
+            Err(fault) if fault.cause.contains(OBJECT_IN_USE) && Instant::now() < deadline => {
+                tokio::time::sleep(POLL_INTERVAL).await
+            }
+            outcome => return outcome.map(|_| ()),
+        }
     }
 }
 

@@ -1,13 +1,15 @@
 //! A table as the catalog describes it, and the kinds of table whose rows would never arrive.
 
 use super::Session;
+use super::columns::{self, Attribute};
 use super::row::{Row, literal};
 use crate::event::text::{nearest, printable};
-use crate::event::{Code, Column, ColumnKind, Fault, Identifier, Shape, TableName};
+use crate::event::{Code, Column, Fault, Identifier, Shape, TableName};
 
 /// Counting stops here, so that a refusal is quick on a table of any size.
 pub const MAX_COUNTED_ROWS: u64 = 1_000_000;
 const MAX_NAMES: usize = 10_000;
+const MAX_CANDIDATES: usize = 200_000;
 const DOING: &str = "read the catalog";
 
 #[derive(Clone, Debug)]
@@ -74,28 +76,42 @@ impl Table {
         rows.iter().map(|row| Ok(TableName { schema: row.get(0)?, name: row.get(1)? })).collect()
     }
 
-    async fn read_columns(&mut self, session: &Session) -> Result<(), Fault> {
-        let oid = self.oid;
+    /// The tables that a pattern may choose among, each with the partitioned tables that it is part of.
+    pub async fn candidates(session: &Session) -> Result<Vec<(TableName, u32, Vec<u32>)>, Fault> {
         let sql = format!(
-            "WITH RECURSIVE typed AS ( \
-               SELECT attnum, attname, attgenerated, atttypid AS type FROM pg_attribute \
-               WHERE attrelid = {oid} AND attnum > 0 AND NOT attisdropped \
-               UNION ALL SELECT attnum, attname, attgenerated, typbasetype FROM typed JOIN pg_type t ON t.oid = type AND typtype = 'd') \
-             SELECT attname, CASE WHEN typnamespace = 'pg_catalog'::regnamespace THEN typname ELSE '' END, attgenerated <> '', \
-               (SELECT array_position(conkey, attnum) FROM pg_constraint WHERE conrelid = {oid} AND contype = 'p') \
-             FROM typed JOIN pg_type t ON t.oid = type AND typtype <> 'd' ORDER BY attnum"
+            "SELECT n.nspname, c.relname, c.oid, (SELECT string_agg(relid::oid::text, ' ') FROM pg_partition_ancestors(c.oid) WHERE relid <> c.oid) \
+             FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace \
+             WHERE c.relkind IN ('r', 'p') AND c.relpersistence = 'p' AND n.nspname !~ '^(pg_|information_schema$)' ORDER BY c.oid LIMIT {}",
+            MAX_CANDIDATES + 1
         );
+        let rows = session.query(DOING, &sql).await?;
+        if rows.len() > MAX_CANDIDATES {
+            return Err(Fault::new(
+                Code::Table,
+                format!("the database has more than {MAX_CANDIDATES} tables to match patterns against"),
+                "Name each table.",
+            ));
+        }
+        let read = |row: &Row| {
+            let above = row
+                .optional::<String>(3)?
+                .unwrap_or_default()
+                .split(' ')
+                .filter_map(|oid| oid.parse().ok())
+                .collect();
+            Ok((TableName { schema: row.get(0)?, name: row.get(1)? }, row.get(2)?, above))
+        };
+        rows.iter().map(read).collect()
+    }
+
+    async fn read_columns(&mut self, session: &Session) -> Result<(), Fault> {
         let mut key = Vec::new();
-        for row in session.query(DOING, &sql).await? {
-            let (name, type_name): (String, String) = (row.get(0)?, row.get(1)?);
-            if let Some(place) = row.optional::<u32>(3)? {
-                self.has_uuid_key |= place == 1 && type_name == "uuid";
-                key.push((place, name.clone()));
+        for Attribute { column, is_generated, place_in_key, .. } in columns::read(session, self.oid).await? {
+            if let Some(place) = place_in_key {
+                self.has_uuid_key |= place == 1 && column.details.base == "uuid";
+                key.push((place, column.name.clone()));
             }
-            match row.flag(2) {
-                true => self.generated_columns.push(name),
-                false => self.columns.push(Column { name, kind: ColumnKind::of_builtin(&type_name) }),
-            }
+            if is_generated { self.generated_columns.push(column.name) } else { self.columns.push(column) }
         }
         key.sort();
         self.primary_key = key.into_iter().map(|(_, name)| name).collect();
@@ -104,6 +120,10 @@ impl Table {
 
     pub fn shape(&self) -> Shape {
         Shape { oid: self.oid, table: self.name.clone(), columns: self.columns.clone() }
+    }
+
+    pub fn is_keyed_by(&self, typed: &Identifier) -> bool {
+        matches!((&self.primary_key[..], self.column(typed)), ([key], Some(column)) if *key == column.name)
     }
 
     /// The catalog's name for the column that `typed` means.

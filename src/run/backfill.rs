@@ -8,6 +8,9 @@ use crate::event::{BackfillPart, Batch, Checkpoint, Code, Fault, Lsn, Position, 
 use crate::postgres::backfill::{Rows, Selection};
 use crate::postgres::table::Table;
 
+/// As `backfill_order`, it takes the rows as they lie in the table.
+pub const PHYSICAL: &str = "ctid";
+
 /// The table's rows in the best order that there is, and a warning if that may not be their true order.
 pub fn selection<'a>(
     outbox: &Outbox,
@@ -15,7 +18,16 @@ pub fn selection<'a>(
     condition: String,
 ) -> (Selection<'a>, Option<String>) {
     let name = |typed| table.column(typed).map(|column| column.name.clone());
-    let (sequence, chosen) = (name(&outbox.sequence.name), outbox.backfill_order.as_ref().and_then(name));
+    if outbox.backfill_order.as_ref().is_some_and(|column| column.text == PHYSICAL) {
+        return (
+            Selection { table, sequence: None, order: vec!["tableoid".into(), PHYSICAL.into()], condition },
+            None,
+        );
+    }
+    let (sequence, chosen) = (
+        outbox.sequence.as_ref().and_then(|column| name(&column.name)),
+        outbox.backfill_order.as_ref().and_then(name),
+    );
     let warning = (chosen.is_none() && (table.has_uuid_key || table.primary_key.is_empty())).then(|| {
         let rows = if sequence.is_some() { "that have no sequence number " } else { "" };
         let why = if table.has_uuid_key { "its primary key is a UUID, which as a rule is random" } else { "it has no primary key" };

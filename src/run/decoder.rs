@@ -1,26 +1,24 @@
 //! Turns the stream's messages into a batch: gives each row its position, drops what the checkpoint
-//! covers, and marks where transactions end. It does no I/O.
+//! covers, and marks where transactions end. Only `describe` does I/O.
 
 use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::Connector;
+use super::{Connector, resolve};
 use crate::capture::{BadRow, Binding, Sieve};
 use crate::delivery::Overlap;
 use crate::event::text::{quoted, size};
 use crate::event::{
-    Batch, Checkpoint, Code, Column, ColumnKind, Fault, Lsn, Mark, Position, Shape, TableName, TrackedTable,
-    Transaction, Value,
+    Batch, Checkpoint, Code, Fault, Lsn, Mark, Position, Shape, TableName, TrackedTable, Transaction, Value,
 };
-use crate::postgres::Message;
-use crate::postgres::pgoutput::{Change, Relation};
+use crate::postgres::columns::{self, Attribute};
+use crate::postgres::pgoutput::{Change, Declared, Relation};
 use crate::postgres::signal::Signal;
+use crate::postgres::{Message, Session};
 
 /// A commit that Postgres sends this soon after it happened has no backlog behind it.
 const FRESH_US: i64 = 50_000;
-const BUILTIN_KINDS: [(u32, ColumnKind); 3] =
-    [(17, ColumnKind::Bytea), (114, ColumnKind::Json), (3802, ColumnKind::Json)];
 
 pub struct Decoder {
     connector: Arc<Connector>,
@@ -28,11 +26,17 @@ pub struct Decoder {
     /// One for each outbox, in the file's order.
     tables: Vec<TrackedTable>,
     overlap: Overlap,
-    kinds: HashMap<u32, ColumnKind>,
+    /// The built-in type below each type that is not built in itself.
+    domains: HashMap<u32, String>,
+    /// The tables that no section has, though a pattern matches them.
+    strangers: HashMap<u32, TableName>,
+    /// A table whose types matter has changed. [`Decoder::describe`] must come before any later message.
+    pub undescribed: Option<Relation>,
     /// By OID. A table that is not here is no outbox.
     bound: HashMap<u32, Bound>,
     open: Option<Open>,
     pub sieve: Sieve,
+    pub heeds_signals: bool,
     /// It comes before any later message.
     pub sweep: Option<Sweep>,
 }
@@ -46,6 +50,7 @@ pub struct Sweep {
 }
 
 struct Bound {
+    outbox: usize,
     from: Lsn,
     table: TableName,
     /// A version of the table that lacks a column is no fault until it has a row to publish.
@@ -76,11 +81,14 @@ impl Decoder {
             checkpoint: checkpoint.clone(),
             tables: tables.iter().map(known).collect(),
             overlap: Overlap::new(checkpoint, slot_lsn),
-            kinds: HashMap::from_iter(BUILTIN_KINDS),
+            domains: HashMap::default(),
+            strangers: HashMap::default(),
+            undescribed: None,
             bound: HashMap::default(),
             open: None,
             sieve: Sieve::default(),
             sweep: None,
+            heeds_signals: true,
         }
     }
 
@@ -126,10 +134,11 @@ impl Decoder {
                     }
                     batch.caught_up = sent_at_us.saturating_sub(commit_time_us) < FRESH_US;
                 }
-                Change::Relation(relation) => self.bind(relation),
+                Change::Relation(relation) => self.meet(relation),
                 Change::Type { oid, builtin_name } => {
-                    self.kinds.insert(oid, ColumnKind::of_builtin(&builtin_name.unwrap_or_default()));
+                    drop(self.domains.insert(oid, builtin_name.unwrap_or_default()))
                 }
+                Change::Update { table_oid } => self.update(lsn, table_oid)?,
                 Change::Insert { table_oid, row } => self.insert(lsn, table_oid, &row, cut_from, batch)?,
                 Change::Message { prefix, content } => {
                     self.signal(lsn, Signal::read(prefix, content, &self.connector.postgres.slot), batch)
@@ -148,17 +157,67 @@ impl Decoder {
         Ok(())
     }
 
-    fn bind(&mut self, relation: Relation) {
+    fn meet(&mut self, relation: Relation) {
+        self.strangers.remove(&relation.oid);
+        match self.find(relation.oid, &relation.name) {
+            Some(index) if self.connector.outboxes[index].layout.is_typed() => {
+                self.undescribed = Some(relation)
+            }
+            Some(_) => self.bind(relation, &[]),
+            None if self.connector.has_pattern_for(&relation.name) => {
+                drop(self.strangers.insert(relation.oid, relation.name))
+            }
+            None => {}
+        }
+    }
+
+    /// Asks the catalog about the table that has changed, if one has.
+    pub async fn describe(&mut self, session: &Session) -> Result<(), Fault> {
+        if let Some(relation) = self.undescribed.take() {
+            let catalog = columns::read(session, relation.oid).await?;
+            self.bind(relation, &catalog);
+        }
+        Ok(())
+    }
+
+    fn bind(&mut self, relation: Relation, catalog: &[Attribute]) {
         let Some(index) = self.find(relation.oid, &relation.name) else { return };
-        let column =
-            |(name, oid)| Column { name, kind: self.kinds.get(&oid).copied().unwrap_or(ColumnKind::Other) };
+        let column = |declared: &Declared| {
+            columns::describe(declared, self.domains.get(&declared.type_oid).map(|name| &**name), catalog)
+        };
         let shape = Shape {
             oid: relation.oid,
+            columns: relation.columns.iter().map(column).collect(),
             table: relation.name,
-            columns: relation.columns.into_iter().map(column).collect(),
         };
         let binding = bind(&self.connector, index, &shape);
-        self.bound.insert(shape.oid, Bound { from: self.tables[index].from, table: shape.table, binding });
+        self.bound.insert(
+            shape.oid,
+            Bound { outbox: index, from: self.tables[index].from, table: shape.table, binding },
+        );
+    }
+
+    /// The next change's position, and its transaction.
+    fn place(&mut self, lsn: Lsn) -> Result<(Position, Transaction), Fault> {
+        let open = self.open.as_mut().filter(|_| lsn != Lsn::ZERO).ok_or_else(out_of_turn)?;
+        let (index, transaction) = (open.count(lsn), open.transaction);
+        let generation = self.checkpoint.generation;
+        Ok((Position { generation, commit_lsn: transaction.commit_lsn, change_lsn: lsn, index }, transaction))
+    }
+
+    fn update(&mut self, lsn: Lsn, table_oid: u32) -> Result<(), Fault> {
+        let (position, _) = self.place(lsn)?;
+        match self.bound.get(&table_oid).filter(|bound| self.connector.outboxes[bound.outbox].stops_at_update)
+        {
+            Some(bound) if position.commit_lsn >= bound.from && !self.checkpoint.covers(position) => {
+                let cause = format!(
+                    "a row of {} was updated, at position {position}, and the connector is set to stop at that",
+                    bound.table
+                );
+                Err(Fault::new(Code::BadEvent, cause, "An update makes no event. To pass it, run the connector for a while with `on_update = \"ignore\"`.").at(position))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn signal(&mut self, lsn: Lsn, signal: Option<Signal>, batch: &mut Batch) {
@@ -168,7 +227,11 @@ impl Decoder {
         // A message's LSN is that of its end, which the next row may share. One byte less is its alone.
         let (commit_lsn, change_lsn) = (open.transaction.commit_lsn, Lsn(lsn.0.saturating_sub(1)));
         let at = |index| Position { generation: self.checkpoint.generation, commit_lsn, change_lsn, index };
-        if signal != Some(Signal::Sweep) || change_lsn == Lsn::ZERO || self.checkpoint.covers(at(u64::MAX)) {
+        if signal != Some(Signal::Sweep)
+            || !self.heeds_signals
+            || change_lsn == Lsn::ZERO
+            || self.checkpoint.covers(at(u64::MAX))
+        {
             return;
         }
         let done = self.checkpoint.cursor.filter(|_| self.checkpoint.covers(at(0)));
@@ -187,21 +250,15 @@ impl Decoder {
         cut_from: Option<usize>,
         batch: &mut Batch,
     ) -> Result<(), Fault> {
-        let open = self.open.as_mut().filter(|_| lsn != Lsn::ZERO).ok_or_else(out_of_turn)?;
-        let (index, transaction) = (open.count(lsn), open.transaction);
-        let position = Position {
-            generation: self.checkpoint.generation,
-            commit_lsn: transaction.commit_lsn,
-            change_lsn: lsn,
-            index,
-        };
+        let (position, transaction) = self.place(lsn)?;
         let Some(bound) = self.bound.get(&table_oid).filter(|bound| position.commit_lsn >= bound.from) else {
-            return Ok(());
+            let stranger = self.strangers.get(&table_oid).filter(|_| !self.checkpoint.covers(position));
+            return stranger.map_or(Ok(()), |table| Err(resolve::unknown_table(table).at(position)));
         };
         if !self.overlap.is_new(position)? {
             return Ok(());
         }
-        if !std::mem::replace(&mut open.has_events, true) {
+        if self.open.as_mut().is_some_and(|open| !std::mem::replace(&mut open.has_events, true)) {
             batch.mark(Mark::Begin(transaction));
         }
         let binding = bound.binding.as_ref().map_err(|bad| unbound(bad, &bound.table, position))?;

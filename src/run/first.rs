@@ -8,12 +8,12 @@
 use super::backfill::{Batches, selection};
 use super::traffic::Traffic;
 use super::{Connector, Runner, State, Store, Survey, publisher, step};
-use crate::capture::{Outbox, Sieve};
+use crate::capture::{OldRows, Outbox, Sieve};
 use crate::delivery::{self, Plan};
 use crate::event::text::{counted, grouped, quoted};
-use crate::event::{Checkpoint, Code, Fault, Lsn};
+use crate::event::{Checkpoint, Code, Fault, Lsn, Source};
 use crate::kafka::{Delivery, Failure};
-use crate::postgres::backfill::View;
+use crate::postgres::backfill::{self, View};
 use crate::postgres::table::{MAX_COUNTED_ROWS, Table};
 use crate::postgres::{Replication, Session, cleanup, letters, publication, schema, slot};
 
@@ -31,7 +31,8 @@ pub async fn create_slot(
         return Ok(());
     }
     verdict?;
-    let all: Vec<_> = (0..connector.outboxes.len()).collect();
+    let all: Vec<_> =
+        connector.outboxes.iter().map(|outbox| outbox.old_rows.when(true)).enumerate().collect();
     let is_direct = prepare(connector, session, &survey, &all, true).await?;
     survey.server.require_free_slots(2)?;
     let state = publication::ensure(session, settings, &survey.tables).await?;
@@ -64,12 +65,12 @@ pub async fn create_slot(
     let settle_old_rows = async {
         for (index, (outbox, table)) in connector.outboxes.iter().zip(&survey.tables).enumerate() {
             checkpoint.tables[index].unpublished_below =
-                leave_old_rows(session, &view, outbox, table).await?;
-            match outbox.backfill {
-                Some(true) if is_direct => {
+                leave_old_rows(session, &view, outbox.old_rows.when(true), table).await?;
+            match outbox.old_rows.when(true) {
+                OldRows::Publish if is_direct => {
                     publish_directly(runner, &view, &mut store, index, table, &mut checkpoint).await?
                 }
-                Some(true) => copy(connector, &view, index, table, &mut checkpoint).await?,
+                OldRows::Publish => copy(connector, &view, index, table, &mut checkpoint).await?,
                 _ => {}
             }
         }
@@ -85,6 +86,33 @@ pub async fn create_slot(
     Ok(())
 }
 
+/// Gives a slot that another program has made its first checkpoint, where the slot stands.
+pub async fn adopt_slot(
+    runner: &Runner,
+    session: &Session,
+    mut survey: Survey,
+    mut store: Store,
+    source: Source,
+    lsn: Lsn,
+) -> Result<(), Failure> {
+    let slot = &runner.connector.postgres.slot;
+    if backfill::count(session, slot, 0).await? > 0 {
+        return Err(Fault::gap(
+            Code::NoCheckpoint,
+            "the connector's checkpoint is gone, and its backfill had not ended",
+        )
+        .into());
+    }
+    let checkpoint = survey.adopted(session, &runner.connector, source, lsn).await?;
+    store.create(session).await?;
+    store.save(checkpoint).await?;
+    tracing::warn!(
+        "took the replication slot {} over at {lsn}. What its last reader published after that goes out again, and a snapshot that it had not finished stays so. `outfall migrate cutover` avoids both.",
+        quoted(slot)
+    );
+    Ok(())
+}
+
 /// Settles the old rows of the outboxes that are new in the file, and saves a checkpoint that has them.
 pub async fn add_outboxes(
     runner: &Runner,
@@ -95,7 +123,22 @@ pub async fn add_outboxes(
     added: &[usize],
 ) -> Result<(), Failure> {
     let (connector, settings) = (&*runner.connector, &runner.connector.postgres);
-    prepare(connector, session, &survey, added, false).await?;
+    let was_published =
+        Vec::from_iter(survey.tracked().iter().map(|table| table.membership != publication::NOT_LISTED));
+    // The rows of a table that is younger than the publication are not old, though the stream lacks them.
+    let is_missed = |index: usize| {
+        connector.outboxes[index].selector.is_some()
+            && !was_published[index]
+            && survey.tables[index].oid > checkpoint.publication.oid
+    };
+    let added = Vec::from_iter(added.iter().map(|&index| match &connector.outboxes[index] {
+        _ if is_missed(index) => (index, OldRows::Publish),
+        Outbox { selector: Some(_), old_rows: OldRows::Undecided, .. } if was_published[index] => {
+            (index, OldRows::Leave)
+        }
+        outbox => (index, outbox.old_rows.when(false)),
+    }));
+    prepare(connector, session, &survey, &added, false).await?;
     survey.server.require_free_slots(1)?;
     if schema::DEAD_LETTERS.are_usable(session).await? {
         letters::close_generation(session, &settings.slot, Some(&checkpoint), Some(Lsn::ZERO)).await?;
@@ -114,12 +157,22 @@ pub async fn add_outboxes(
     let (view, waiting) =
         (View::open(session.sibling().await?, Some(&snapshot)).await?, checkpoint.backfill.remaining());
     drop(link);
-    for &index in added {
+    for (index, old_rows) in added {
         let mut table = survey.tracked().swap_remove(index);
-        table.from = Lsn(checkpoint.lsn.0 + u64::from(checkpoint.cursor.is_some()));
-        table.unpublished_below =
-            leave_old_rows(session, &view, &connector.outboxes[index], &survey.tables[index]).await?;
-        if connector.outboxes[index].backfill == Some(true) {
+        let outbox = &connector.outboxes[index];
+        // A run stops before the first row of a table that a pattern brings, if need be inside a transaction.
+        table.from =
+            Lsn(checkpoint.lsn.0 + u64::from(checkpoint.cursor.is_some() && outbox.selector.is_none()));
+        table.unpublished_below = leave_old_rows(session, &view, old_rows, &survey.tables[index]).await?;
+        if (outbox.old_rows, old_rows) == (OldRows::PublishAtFirstStart, OldRows::Leave)
+            && !was_published[index]
+        {
+            tracing::warn!(
+                "any rows that {} holds already are not published. `outfall replay` can publish them.",
+                table.name
+            );
+        }
+        if old_rows == OldRows::Publish {
             copy(connector, &view, index, &survey.tables[index], &mut checkpoint).await?;
             table.from = snapshot.lsn;
         }
@@ -141,16 +194,16 @@ async fn prepare(
     connector: &Connector,
     session: &Session,
     survey: &Survey,
-    outboxes: &[usize],
+    outboxes: &[(usize, OldRows)],
     is_first: bool,
 ) -> Result<bool, Fault> {
-    for &index in outboxes {
-        check_old_rows(session, &connector.outboxes[index], &survey.tables[index]).await?;
+    for &(index, old_rows) in outboxes {
+        check_old_rows(session, old_rows, &survey.tables[index]).await?;
     }
     if connector.keeps_bad_rows() {
         schema::DEAD_LETTERS.ensure(session).await?;
     }
-    if !outboxes.iter().any(|index| connector.outboxes[*index].backfill == Some(true)) {
+    if !outboxes.iter().any(|(_, old_rows)| *old_rows == OldRows::Publish) {
         return Ok(false);
     }
     match schema::BACKFILL.ensure(session).await {
@@ -167,11 +220,11 @@ async fn prepare(
 }
 
 /// Rows that are already there are neither published nor skipped unless the file says which.
-pub async fn check_old_rows(session: &Session, outbox: &Outbox, table: &Table) -> Result<(), Fault> {
-    let rows = match outbox.backfill {
-        Some(true) => return table.require_reading(session),
-        Some(false) => return Ok(()),
-        None => match table.count_rows(session).await? {
+pub async fn check_old_rows(session: &Session, old_rows: OldRows, table: &Table) -> Result<(), Fault> {
+    let rows = match old_rows {
+        OldRows::Publish | OldRows::PublishAtFirstStart => return table.require_reading(session),
+        OldRows::Leave => return Ok(()),
+        OldRows::Undecided => match table.count_rows(session).await? {
             0 => return Ok(()),
             count @ ..=MAX_COUNTED_ROWS => counted(count, "row"),
             _ => format!("more than {} rows", grouped(MAX_COUNTED_ROWS)),
@@ -192,11 +245,11 @@ pub async fn check_old_rows(session: &Session, outbox: &Outbox, table: &Table) -
 async fn leave_old_rows(
     session: &Session,
     view: &View,
-    outbox: &Outbox,
+    old_rows: OldRows,
     table: &Table,
 ) -> Result<Option<u64>, Fault> {
-    check_old_rows(&view.session, outbox, table).await?;
-    Ok(if outbox.backfill == Some(false) { Some(cleanup::next_transaction(session).await?) } else { None })
+    check_old_rows(&view.session, old_rows, table).await?;
+    Ok(if old_rows == OldRows::Leave { Some(cleanup::next_transaction(session).await?) } else { None })
 }
 
 async fn copy(

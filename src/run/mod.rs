@@ -13,6 +13,7 @@ mod letters;
 mod publisher;
 mod queue;
 mod reader;
+mod resolve;
 mod start;
 mod status;
 mod store;
@@ -20,6 +21,7 @@ mod survey;
 mod traffic;
 mod watch;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -31,14 +33,16 @@ pub use backfill::{Batches, selection};
 pub use crash::step;
 pub use decoder::{Decoder, bind};
 pub use first::check_old_rows;
+pub use publisher::send;
+pub use resolve::resolve;
 pub use status::{SharedStatus, State, Status};
 pub use store::{Durable, Store, peek};
 pub use survey::Survey;
-pub use traffic::{HotKey, skew};
+pub use traffic::{HotKey, Traffic, skew};
 
 use crate::capture::{BadRow, Outbox, Routing, Sieve};
 use crate::contract::Contracts;
-use crate::event::{Checkpoint, Code, Fault, Position};
+use crate::event::{Checkpoint, Code, Fault, Position, TableName};
 use crate::kafka::{self, Failure};
 use crate::postgres::letters::{Refusal, Writer};
 use crate::postgres::{self, Dialer, LazySession, Server, Session};
@@ -56,12 +60,19 @@ pub struct Connector {
     pub postgres: postgres::Settings,
     pub kafka: kafka::Settings,
     pub checkpoints: CheckpointPlace,
+    /// Until [`resolve`] has been at it, only those that are named.
     pub outboxes: Vec<Outbox>,
+    /// The sections that stand for every table that matches.
+    pub patterns: Vec<Outbox>,
     pub routing: Routing,
     pub registry: Option<registry::Settings>,
     pub contracts: Contracts,
     /// The most events that may wait as dead letters.
     pub dead_letter_limit: u64,
+    /// About its file, for whoever starts or checks it.
+    pub remarks: Vec<String>,
+    /// Its file's options as the API may show them, if it has that form.
+    pub shown: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,7 +94,7 @@ impl Connector {
         })
     }
 
-    pub fn security_warnings(&self) -> impl Iterator<Item = String> {
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
         let registry = self.registry.as_ref().and_then(registry::Settings::warning);
         self.postgres
             .conninfo
@@ -91,15 +102,23 @@ impl Connector {
             .into_iter()
             .chain(kafka::security::warnings(&self.kafka))
             .chain(registry)
-    }
-
-    /// For looking at payloads as the outboxes have them.
-    pub fn without_contracts(&self) -> Connector {
-        Connector { contracts: Contracts::default(), ..self.clone() }
+            .chain(self.remarks.clone())
     }
 
     pub fn keeps_bad_rows(&self) -> bool {
-        self.outboxes.iter().any(|outbox| outbox.keeps_bad_rows)
+        self.sections().any(|outbox| outbox.keeps_bad_rows)
+    }
+
+    /// The `[[outbox]]` sections of its file.
+    pub fn sections(&self) -> impl Iterator<Item = &Outbox> {
+        self.outboxes.iter().filter(|outbox| outbox.selector.is_none()).chain(&self.patterns)
+    }
+
+    fn has_pattern_for(&self, table: &TableName) -> bool {
+        self.patterns
+            .iter()
+            .filter_map(|outbox| outbox.selector.as_ref())
+            .any(|selector| selector.selects(table))
     }
 
     fn sieve(&self) -> Sieve {
@@ -232,9 +251,14 @@ impl Runner {
     }
 
     async fn attempt(&mut self, batch_bytes: usize) -> Result<End, Failure> {
+        let stop = self.stop.clone();
+        let start = async {
+            self.connector = resolve(&self.connector).await?;
+            start::start(self, batch_bytes).await
+        };
         let started = tokio::select! {
-            started = start::start(self, batch_bytes) => started?,
-            () = self.stop.cancelled() => return Ok(End::Stopped),
+            started = start => started?,
+            () = stop.cancelled() => return Ok(End::Stopped),
         };
         let Some(start::Started { mut stream, reporter, store, durable, decoder, writer, goal, dialer }) =
             started

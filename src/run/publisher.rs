@@ -231,6 +231,7 @@ impl<'a> Publisher<'a> {
             }
             if self.traffic_shown_at.is_none_or(|at| at.elapsed() >= TRAFFIC_INTERVAL) {
                 (status.hot_keys, status.skews) = (self.traffic.hot_keys(), self.traffic.skews());
+                status.topics.extend(self.traffic.take_used_topics());
                 self.traffic_shown_at = Some(Instant::now());
             }
             let (since, published) = self.sample;

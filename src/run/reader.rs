@@ -97,6 +97,9 @@ impl Reader {
                 end.mark(Mark::Passed(next));
                 self.queue.send(end).await;
             }
+            if self.decoder.undescribed.is_some() {
+                self.decoder.describe(self.letters.session.get().await?).await?;
+            }
             if outcome? {
                 continue;
             }
@@ -114,6 +117,7 @@ impl Reader {
             self.decoder.handle(message, batch)?;
             if batch.used_bytes() > BATCH_BYTES
                 || self.decoder.sweep.is_some()
+                || self.decoder.undescribed.is_some()
                 || (is_stopping && !self.decoder.is_inside_transaction())
             {
                 return Ok(true);

@@ -198,6 +198,11 @@ async fn take_slot(
                 .await
                 .map(|()| None);
         }
+        Plan::Adopt => {
+            return first::adopt_slot(runner, session, survey, store, facts.source, slot_lsn)
+                .await
+                .map(|()| None);
+        }
         Plan::Fresh { .. } => {
             return Err(Fault::new(
                 Code::Internal,

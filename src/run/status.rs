@@ -1,6 +1,6 @@
 //! What a connector is doing. A run writes this one value, and health, metrics and `status` read it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -28,17 +28,20 @@ pub enum State {
     Retrying,
     /// A fault that needs a person did.
     Failed,
+    /// It was paused or stopped through the API.
+    Paused,
     Stopped,
 }
 
 impl State {
-    pub const ALL: [State; 7] = [
+    pub const ALL: [State; 8] = [
         State::Starting,
         State::Standby,
         State::Backfilling,
         State::Streaming,
         State::Retrying,
         State::Failed,
+        State::Paused,
         State::Stopped,
     ];
 
@@ -50,6 +53,7 @@ impl State {
             State::Streaming => "streaming",
             State::Retrying => "retrying",
             State::Failed => "failed",
+            State::Paused => "paused",
             State::Stopped => "stopped",
         }
     }
@@ -83,6 +87,8 @@ pub struct Status {
     pub hot_keys: Vec<HotKey>,
     /// By topic.
     pub skews: Vec<(String, f64)>,
+    /// Those that it has published to since the worker last took note.
+    pub topics: BTreeSet<String>,
     pub slot: Option<slot::State>,
     /// Of the latest run's producer.
     pub kafka_settings: Option<Arc<Effective>>,
@@ -95,8 +101,8 @@ pub struct Status {
 
 impl Status {
     pub fn is_ready(&self) -> bool {
-        (self.state.is_publishing() || self.state == State::Standby)
-            && self.active_at.elapsed() < READY_SILENCE
+        let is_active = self.state.is_publishing() || self.state == State::Standby;
+        self.state == State::Paused || (is_active && self.active_at.elapsed() < READY_SILENCE)
     }
 
     /// False only where a restart of the process might help.
@@ -113,15 +119,21 @@ impl Status {
     }
 
     pub fn enter(&mut self, state: State) {
-        if state.is_publishing() || state == State::Standby {
+        if state.is_publishing() || matches!(state, State::Standby | State::Paused) {
             self.fault = None;
         }
-        if state == State::Standby {
+        if matches!(state, State::Standby | State::Paused) {
             (self.published_through, self.dead_letters, self.is_cleanup_failing) = (None, 0, false);
             (self.hot_keys, self.skews) = Default::default();
         }
         (self.state, self.active_at, self.is_caught_up, self.events_per_second) =
             (state, Instant::now(), false, 0.0);
+    }
+
+    pub fn fail(&mut self, state: State, fault: Fault) {
+        self.enter(state);
+        *self.fault_counts.entry(fault.code.name()).or_default() += 1;
+        self.fault = Some(fault);
     }
 
     pub(super) fn follow_backfill(&mut self, checkpoint: &Checkpoint) {
@@ -152,6 +164,7 @@ impl Default for SharedStatus {
             is_cleanup_failing: false,
             hot_keys: Vec::new(),
             skews: Vec::new(),
+            topics: BTreeSet::new(),
             slot: None,
             kafka_settings: None,
             active_at: Instant::now(),

@@ -1,14 +1,15 @@
 //! Compares a connector file with the database. A start, the watch, `check` and `recover` all go by
 //! this, so they cannot disagree about what is wrong.
 
+use super::backfill::PHYSICAL;
 use super::{Connector, peek};
 use crate::capture::{Binding, MissingColumn};
 use crate::delivery::{self, Facts, Plan};
 use crate::event::text::{nearest, quoted};
-use crate::event::{Checkpoint, Code, Fault, TrackedTable};
+use crate::event::{Checkpoint, Code, Fault, Lsn, Source, Stage, TrackedTable};
 use crate::kafka::checkpoints::Reading;
 use crate::postgres::table::Table;
-use crate::postgres::{Identity, Server, Session, letters, publication, slot};
+use crate::postgres::{Identity, Server, Session, cleanup, letters, publication, slot};
 
 pub struct Survey {
     pub server: Server,
@@ -48,6 +49,13 @@ impl Survey {
                 }
             }
         }
+        if connector.outboxes.is_empty() {
+            problems.push(Fault::new(
+                Code::Table,
+                "no table matches the connector's patterns",
+                "A pattern must match the whole of schema.table.",
+            ));
+        }
         let publication = publication::read(session, &connector.postgres, &tables).await?;
         problems.extend(publication.iter().flat_map(|state| state.problems(&tables)));
         Ok(Survey { server, tables, outboxes, publication, problems })
@@ -63,6 +71,26 @@ impl Survey {
         publication::track(self.publication.as_ref(), &self.tables)
     }
 
+    /// The checkpoint of a connector that carries on at `lsn` in another program's slot.
+    pub async fn adopted(
+        &mut self,
+        session: &Session,
+        connector: &Connector,
+        source: Source,
+        lsn: Lsn,
+    ) -> Result<Checkpoint, Fault> {
+        let state = publication::ensure(session, &connector.postgres, &self.tables).await?;
+        let mut checkpoint = Checkpoint::first(
+            lsn,
+            source,
+            self.publication.insert(state).publication.clone(),
+            self.tracked(),
+        );
+        let floor = cleanup::next_transaction(session).await?;
+        checkpoint.tables.iter_mut().for_each(|table| table.unpublished_below = Some(floor));
+        Ok(Checkpoint { stage: Stage::Final, ..checkpoint })
+    }
+
     /// The slot must have been read before the checkpoint, since a running instance moves both.
     pub async fn facts(
         &self,
@@ -76,6 +104,7 @@ impl Survey {
             source: self.server.source(&connector.postgres, identity),
             history: identity.history.clone(),
             wal_end: Server::wal_end(session).await?,
+            adopts_slot: connector.postgres.adopts_slot,
             slot: slot.map(|state| state.slot.clone()),
             publication: self.publication.as_ref().map(|state| state.publication.clone()),
             tables: self.tracked(),
@@ -134,10 +163,16 @@ fn missing_columns(connector: &Connector, index: usize, table: &Table) -> Vec<Mi
         column.find(table.generated_columns.iter().map(|name| &**name)).is_some()
     };
     // Left alone, a generated metadata column would lose every routing key without a word.
-    if !outbox.metadata.required && is_generated(&outbox.metadata.name) {
-        missing.push(MissingColumn { setting: "metadata".into(), column: outbox.metadata.name.clone() });
+    if let Some(column) =
+        outbox.metadata.as_ref().filter(|column| !column.required && is_generated(&column.name))
+    {
+        missing.push(MissingColumn { setting: "metadata".into(), column: column.name.clone() });
     }
-    if let Some(column) = outbox.backfill_order.as_ref().filter(|column| table.column(column).is_none()) {
+    if let Some(column) = outbox
+        .backfill_order
+        .as_ref()
+        .filter(|column| table.column(column).is_none() && column.text != PHYSICAL)
+    {
         missing.push(MissingColumn { setting: "backfill_order".into(), column: column.clone() });
     }
     missing

@@ -30,7 +30,8 @@ pub struct Traffic {
     events: u64,
     hasher: RandomState,
     keys: HashMap<u64, Counter>,
-    partitions: HashMap<Vec<u8>, Vec<u64>>,
+    /// Each topic also says whether it has been used since it was last asked for.
+    partitions: HashMap<Vec<u8>, (Vec<u64>, bool)>,
 }
 
 struct Counter {
@@ -42,11 +43,13 @@ struct Counter {
 impl Traffic {
     pub fn count(&mut self, topic: &[u8], key: Option<&[u8]>, partition: i32, partitions: i32) {
         match self.partitions.get_mut(topic) {
-            Some(counts) => counts[partition as usize] += 1,
-            None => drop(
-                self.partitions
-                    .insert(topic.into(), (0..partitions).map(|at| u64::from(at == partition)).collect()),
-            ),
+            Some((counts, is_used)) => {
+                (counts[partition as usize], *is_used) = (counts[partition as usize] + 1, true)
+            }
+            None => drop(self.partitions.insert(
+                topic.into(),
+                ((0..partitions).map(|at| u64::from(at == partition)).collect(), true),
+            )),
         }
         if let Some(key) = key {
             self.count_key(topic, key);
@@ -54,7 +57,7 @@ impl Traffic {
         self.events += 1;
         if self.events == HALVING_EVENTS {
             self.events /= 2;
-            self.partitions.values_mut().flatten().for_each(|count| *count /= 2);
+            self.partitions.values_mut().flat_map(|(counts, _)| counts).for_each(|count| *count /= 2);
             self.lower(|count| count / 2);
         }
     }
@@ -92,8 +95,17 @@ impl Traffic {
         keys
     }
 
+    pub fn take_used_topics(&mut self) -> impl Iterator<Item = String> {
+        self.partitions
+            .iter_mut()
+            .filter_map(|(topic, (_, is_used))| std::mem::take(is_used).then(|| printable(topic)))
+    }
+
     pub fn skews(&self) -> Vec<(String, f64)> {
-        self.partitions.iter().filter_map(|(topic, counts)| Some((printable(topic), skew(counts)?))).collect()
+        self.partitions
+            .iter()
+            .filter_map(|(topic, (counts, _))| Some((printable(topic), skew(counts)?)))
+            .collect()
     }
 }
 

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::{Connector, Runner, SharedStatus, Survey, cleanup};
+use super::{Connector, Runner, SharedStatus, Survey, cleanup, resolve};
+use crate::capture::Outbox;
 use crate::delivery;
 use crate::event::{Checkpoint, Class, Code, Fault};
 use crate::postgres::{Dialer, Session, backfill, letters, slot};
@@ -83,6 +84,18 @@ impl Watch {
                 "`outfall recover` or `outfall drop` has asked for the slot",
                 "This instance waits until it is done.",
             ));
+        }
+        if !self.connector.patterns.is_empty() {
+            let names = |outboxes: &[Outbox]| {
+                Vec::from_iter(outboxes.iter().map(|it| (it.schema.clone(), it.table.clone())))
+            };
+            if names(&resolve::outboxes(&self.connector, session).await?) != names(&self.connector.outboxes) {
+                return Err(Fault::new(
+                    Code::Fenced,
+                    "other tables match the connector's patterns now",
+                    "It starts again with them.",
+                ));
+            }
         }
         let survey = Survey::sound(session, &self.connector).await?;
         delivery::check_tables(

@@ -1,116 +1,136 @@
-//! Keeps connectors running, each on a thread of its own, under the one retry policy.
+//! Keeps connectors running: those of this process's files, and those that workers share.
+//!
+//! Every worker runs every connector that is wanted. The slot decides which one publishes, and the
+//! others stand by, so there is nothing to assign and no leader.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+mod board;
+mod keeper;
+mod listing;
+pub mod log;
+mod minder;
 
-use tokio::runtime::Handle;
-use tokio::sync::oneshot;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use tokio::sync::Notify;
+use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use crate::event::{Class, Fault};
-use crate::run::{Connector, End, Runner, SharedStatus, State};
+pub use board::Board;
+pub use listing::{Listing, Note, Wanted};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
-/// A failed connector tries again this often, so that a mended fault clears by itself.
-const FAILED_PAUSE: Duration = Duration::from_secs(30);
-/// A fault that lasts is logged again this often.
-const REMINDER_INTERVAL: Duration = Duration::from_secs(60);
+use crate::config::debezium::{self, Flat};
+use crate::config::{self, Defaults, Environment, Loaded};
+use crate::event::text::quoted;
+use crate::run::{Connector, End, SharedStatus};
 
-/// The connectors of this process, for whoever reports on them.
-pub type Roster = Arc<[(Arc<Connector>, SharedStatus)]>;
-
-pub fn roster(connectors: Vec<Connector>) -> Roster {
-    connectors.into_iter().map(|connector| (Arc::new(connector), SharedStatus::default())).collect()
+pub struct Worker {
+    /// What other workers call it.
+    pub id: String,
+    pub defaults: Defaults,
+    /// `None`: it has no brokers of its own, and runs its files alone.
+    pub board: Option<Board>,
+    members: Mutex<Vec<Member>>,
 }
 
-/// Runs every connector to its end. `None` stands for one that failed, which only `until_caught_up` allows.
-pub async fn run(roster: &Roster, stop: &CancellationToken, until_caught_up: bool) -> Vec<Option<End>> {
-    let spawn = |(connector, status): &(Arc<Connector>, SharedStatus)| {
-        let (done, outcome) = oneshot::channel();
-        let keeper = Keeper {
-            connector: connector.clone(),
-            status: status.clone(),
-            stop: stop.clone(),
-            until_caught_up,
-            runtime: Handle::current(),
-        };
-        // The publisher blocks in librdkafka, so it cannot share a thread.
-        if let Err(error) =
-            std::thread::Builder::new().name("connector".into()).spawn(move || done.send(keeper.keep()))
-        {
-            tracing::error!(connector = connector.name, "could not start a thread: {error}");
+#[derive(Clone)]
+pub struct Member {
+    pub name: String,
+    pub is_from_file: bool,
+    /// `None`: this worker cannot read its config.
+    pub connector: Option<Arc<Connector>>,
+    pub status: SharedStatus,
+    /// Restarts it on this worker alone.
+    pub restart: Arc<Notify>,
+}
+
+impl Member {
+    fn new(name: String, connector: Option<Connector>) -> Member {
+        let (status, restart) = Default::default();
+        Member {
+            name,
+            is_from_file: connector.is_some(),
+            connector: connector.map(Arc::new),
+            status,
+            restart,
         }
-        async { outcome.await.ok().flatten() }
-    };
-    futures_util::future::join_all(roster.iter().map(spawn)).await
-}
-
-struct Keeper {
-    connector: Arc<Connector>,
-    status: SharedStatus,
-    stop: CancellationToken,
-    until_caught_up: bool,
-    runtime: Handle,
-}
-
-impl Keeper {
-    fn keep(self) -> Option<End> {
-        let _span = tracing::error_span!("run", connector = self.connector.name).entered();
-        let mut runner =
-            Runner::new(self.connector.clone(), self.status.clone(), self.stop.clone(), self.until_caught_up);
-        let (mut backoff, mut logged_at) = (FIRST_PAUSE, Instant::now());
-        let end = loop {
-            let (began, published) = (Instant::now(), self.status.get().events_published);
-            let outcome = catch_unwind(AssertUnwindSafe(|| self.runtime.block_on(runner.run())));
-            let fault = match outcome.unwrap_or_else(|_| Err(Fault::internal("the publisher"))) {
-                Ok(end) => break end,
-                Err(fault) => fault.for_file(&self.connector.file),
-            };
-            let before = self.status.get();
-            if before.fault.as_ref().is_none_or(|known| known.code != fault.code)
-                || logged_at.elapsed() >= REMINDER_INTERVAL
-            {
-                log(&fault);
-                logged_at = Instant::now();
-            }
-            let was_well = before.events_published > published
-                || (before.fault.is_none() && began.elapsed() >= LONGEST_PAUSE);
-            backoff = if was_well { FIRST_PAUSE } else { (backoff * 2).min(LONGEST_PAUSE) };
-            let (state, pause) = match fault.class {
-                Class::Retry => (State::Retrying, backoff.mul_f64(0.5 + fastrand::f64() / 2.0)),
-                Class::NeedsPerson => (State::Failed, FAILED_PAUSE),
-            };
-            self.status.with(|status| {
-                status.enter(state);
-                *status.fault_counts.entry(fault.code.name()).or_default() += 1;
-                status.fault = Some(fault);
-            });
-            if state == State::Failed && self.until_caught_up {
-                return None;
-            }
-            if self
-                .runtime
-                .block_on(async { tokio::time::timeout(pause, self.stop.cancelled()).await })
-                .is_ok()
-            {
-                break End::Stopped;
-            }
-        };
-        self.status.with(|status| status.enter(State::Stopped));
-        let published = crate::event::text::counted(self.status.get().events_published, "event");
-        tracing::info!(
-            "{}, after publishing {published}",
-            if end == End::CaughtUp { "caught up" } else { "stopped" }
-        );
-        Some(end)
     }
 }
 
-fn log(fault: &Fault) {
-    match fault.class {
-        Class::Retry => tracing::warn!(code = fault.code.name(), "retrying: {fault}"),
-        Class::NeedsPerson => tracing::error!(code = fault.code.name(), "failed: {fault}"),
+impl Worker {
+    pub fn new(
+        id: String,
+        connectors: Vec<Connector>,
+        defaults: Defaults,
+        board: Option<Board>,
+    ) -> Arc<Worker> {
+        let members =
+            connectors.into_iter().map(|connector| Member::new(connector.name.clone(), Some(connector)));
+        Arc::new(Worker { id, defaults, board, members: Mutex::new(members.collect()) })
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Vec<Member>> {
+        self.members.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn members(&self) -> Vec<Member> {
+        self.lock().clone()
+    }
+
+    pub fn member(&self, name: &str) -> Option<Member> {
+        self.lock().iter().find(|member| member.name == name).cloned()
+    }
+
+    /// What the workers share about it.
+    pub fn listing(&self, name: &str) -> Listing {
+        self.board.as_ref().and_then(|board| board.listings()?.get(name).cloned()).unwrap_or_default()
+    }
+
+    /// Reads a config that came through the API. `rivals` are the connectors that it must not clash with.
+    pub fn load(&self, name: &str, config: &Flat, rivals: impl Fn(&Member) -> bool) -> Loaded {
+        let source = format!("the config of {}", quoted(name));
+        let mut loaded = debezium::load(config, &source, &Environment::of_api(&self.defaults));
+        let members = self.members();
+        let others = members
+            .iter()
+            .filter(|member| member.name != name && rivals(member))
+            .filter_map(|member| member.connector.as_deref());
+        if let Some(clash) = loaded.connector.as_ref().and_then(|connector| config::clash(connector, others))
+        {
+            loaded.problems.push(clash);
+            loaded.options.push("slot.name".into());
+        }
+        loaded
+    }
+
+    /// Runs the files' connectors until each has caught up. `None` stands for one that failed.
+    pub async fn catch_up(&self, stop: &CancellationToken) -> Vec<Option<End>> {
+        let keep = |member: Member| Some(keeper::keep(member.connector?, member.status, stop.clone(), true));
+        futures_util::future::join_all(self.members().into_iter().filter_map(keep)).await
+    }
+
+    /// Returns once `stop` has been heeded by every connector.
+    pub async fn run(self: &Arc<Worker>, stop: &CancellationToken) {
+        let mut minders = JoinSet::new();
+        for member in self.members() {
+            minders.spawn(minder::mind(self.clone(), member, stop.clone()));
+        }
+        let mut changes = Board::changes(self.board.as_ref());
+        loop {
+            let listings = self.board.as_ref().and_then(Board::listings).unwrap_or_default();
+            for (name, _) in listings
+                .iter()
+                .filter(|(name, listing)| listing.config.is_some() && self.member(name).is_none())
+            {
+                let member = Member::new(name.clone(), None);
+                self.lock().push(member.clone());
+                minders.spawn(minder::mind(self.clone(), member, stop.clone()));
+            }
+            tokio::select! {
+                () = stop.cancelled() => break,
+                () = changes.next() => {}
+                Some(_) = minders.join_next() => {}
+            }
+        }
+        while minders.join_next().await.is_some() {}
     }
 }

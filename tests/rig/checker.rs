@@ -48,7 +48,9 @@ impl Rig {
             let topic = self.topic(&kind);
             let (mut last_rank, mut last_position) = (HashMap::new(), HashMap::new());
             self.kafka.read(&topic, "read_uncommitted", |record| {
-                let position = record.header("position").unwrap();
+                // A connector in Debezium's form writes none, and then has Debezium's headers.
+                assert!(record.header("position").is_some() || record.header("type").is_none());
+                let position = record.header("position");
                 let Some(row) = expected.get_mut(&record.header("id").unwrap().parse().unwrap()) else {
                     return findings.unknown += 1;
                 };
@@ -64,8 +66,10 @@ impl Rig {
                     return findings.repositioned += usize::from(first != hasher.hash_one(&position));
                 }
                 row.position = Some(hasher.hash_one(&position));
-                findings.position_fell +=
-                    usize::from(last_position.insert(record.partition, position.clone()) >= Some(position));
+                findings.position_fell += usize::from(
+                    position.is_some()
+                        && last_position.insert(record.partition, position.clone()) >= Some(position),
+                );
                 if let Some(key) = record.key {
                     findings.misplaced += usize::from(record.partition != java_partition(&key, 3));
                     findings.reordered += usize::from(last_rank.insert(key, row.rank) > Some(row.rank));

@@ -32,6 +32,8 @@ pub struct Record {
     pub key: Option<Vec<u8>>,
     pub value: Option<Vec<u8>>,
     pub headers: Vec<(String, Vec<u8>)>,
+    /// For each header, whether its value is null and not just empty.
+    pub null_headers: Vec<bool>,
 }
 
 impl Record {
@@ -315,14 +317,15 @@ impl Kafka {
                 continue;
             }
             heard_at = Instant::now();
-            let headers = message.headers().into_iter().flat_map(|headers| headers.iter());
+            let headers = || message.headers().into_iter().flat_map(|headers| headers.iter());
             each(Record {
                 partition: message.partition(),
                 offset: message.offset(),
                 timestamp_ms: message.timestamp().to_millis().unwrap(),
                 key: message.key().map(<[u8]>::to_vec),
                 value: message.payload().map(<[u8]>::to_vec),
-                headers: headers
+                null_headers: headers().map(|header| header.value.is_none()).collect(),
+                headers: headers()
                     .map(|header| (header.key.to_owned(), header.value.unwrap_or_default().to_vec()))
                     .collect(),
             });

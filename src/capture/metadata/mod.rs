@@ -9,6 +9,8 @@
 mod baggage;
 mod json;
 mod properties;
+
+pub use properties::members as read_properties;
 #[cfg(test)]
 mod tests;
 

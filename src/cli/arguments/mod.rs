@@ -2,6 +2,7 @@
 
 pub mod contracts;
 pub mod inbox;
+pub mod migrate;
 pub mod routes;
 
 use std::path::PathBuf;
@@ -10,6 +11,7 @@ use std::time::Duration;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 
+use crate::config::WorkerFlags;
 use crate::event::Position;
 use crate::ops::policy::{ClusterArn, Format};
 
@@ -38,16 +40,32 @@ pub struct Arguments {
     /// error, warn, info or debug [default: info]
     #[arg(long, global = true, value_name = "LEVEL", help_heading = "Worker settings")]
     pub log_level: Option<String>,
+    /// Kafka's brokers, as host:port,host:port, where a file names none
+    #[arg(long, global = true, value_name = "LIST", help_heading = "Worker settings")]
+    pub brokers: Option<String>,
+    /// For TLS, SASL or IAM to those brokers: a file with the [kafka] and [aws] of a connector file
+    #[arg(long, global = true, value_name = "FILE", help_heading = "Worker settings")]
+    pub logins: Option<String>,
+    /// Where a Debezium config names none: string, bytes, json or json-with-schema
+    #[arg(long, global = true, value_name = "NAME", help_heading = "Worker settings")]
+    pub key_converter: Option<String>,
+    /// The same, for values
+    #[arg(long, global = true, value_name = "NAME", help_heading = "Worker settings")]
+    pub value_converter: Option<String>,
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    crate::config::duration(text).ok_or("write it like 90s or 10m")
 }
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Run connectors until SIGTERM or SIGINT
     Run {
-        /// Connector files, or folders of them
-        #[arg(required = true, value_name = "PATH")]
+        /// Connector files, or folders of them. A worker with --brokers needs none
+        #[arg(value_name = "PATH")]
         paths: Vec<PathBuf>,
-        /// Where to serve health and metrics, or off [default: 127.0.0.1:8083]
+        /// Where to serve health, metrics and the Kafka Connect API, or off [default: 127.0.0.1:8083]
         #[arg(long, value_name = "ADDR")]
         listen: Option<String>,
         /// Serve HTTPS with this PEM certificate
@@ -57,16 +75,25 @@ pub enum Command {
         #[arg(long, value_name = "FILE")]
         tls_key: Option<String>,
         /// Exit once all that was committed before the start is published and confirmed
-        #[arg(long)]
+        #[arg(long, requires = "paths")]
         until_caught_up: bool,
+        /// The variables that a config from the API may read, as NAME,PREFIX*
+        #[arg(long, value_name = "LIST")]
+        allow_env: Option<String>,
+        /// The folders whose files it may read
+        #[arg(long, value_name = "LIST")]
+        allow_files: Option<String>,
+        /// Where workers share their connectors [default: outfall.connectors]
+        #[arg(long, value_name = "TOPIC")]
+        connectors_topic: Option<String>,
+        /// What the API calls this worker [default: its host and port]
+        #[arg(long, value_name = "ID")]
+        worker_id: Option<String>,
     },
     /// Print a connector file for a database's outbox, or the SQL for a new outbox
     Init {
         /// A libpq URL or key=value string
         url: String,
-        /// Kafka's brokers, as host:port,host:port
-        #[arg(long, value_name = "LIST", env = "OUTFALL_BROKERS")]
-        brokers: String,
         /// The connector's name [default: the database's]
         #[arg(long)]
         name: Option<String>,
@@ -112,6 +139,9 @@ pub enum Command {
     Recover(Recover),
     /// Retire a connector: its slot, its publication and its checkpoint
     Drop(Changing),
+    /// Move from a live Debezium connector to a connector file, and back
+    #[command(subcommand)]
+    Migrate(migrate::Migrate),
     /// The route map, which says which version of a consumer owns which records
     #[command(subcommand)]
     Routes(routes::Routes),
@@ -120,6 +150,53 @@ pub enum Command {
     /// Work through what a consumer has parked: its dead letters and gaps
     #[command(subcommand)]
     Inbox(inbox::Inbox),
+}
+
+impl Arguments {
+    pub fn worker_flags(&self) -> WorkerFlags {
+        let mut values = vec![
+            ("log_format", &self.log_format),
+            ("log_level", &self.log_level),
+            ("brokers", &self.brokers),
+            ("logins", &self.logins),
+            ("key_converter", &self.key_converter),
+            ("value_converter", &self.value_converter),
+        ];
+        match &self.command {
+            Command::Run {
+                listen,
+                tls_cert,
+                tls_key,
+                allow_env,
+                allow_files,
+                connectors_topic,
+                worker_id,
+                ..
+            } => values.extend([
+                ("listen", listen),
+                ("tls_cert", tls_cert),
+                ("tls_key", tls_key),
+                ("allow_env", allow_env),
+                ("allow_files", allow_files),
+                ("connectors_topic", connectors_topic),
+                ("worker_id", worker_id),
+            ]),
+            Command::Status { listen, tls_cert, .. } => {
+                values.extend([("listen", listen), ("tls_cert", tls_cert)])
+            }
+            Command::Routes(routes::Routes::Serve(serve)) => values.extend([
+                ("listen", &serve.listen),
+                ("tls_cert", &serve.tls_cert),
+                ("tls_key", &serve.tls_key),
+            ]),
+            _ => {}
+        }
+        WorkerFlags {
+            settings: self.settings.clone(),
+            values: values.into_iter().map(|(key, value)| (key, value.clone())).collect(),
+            is_route_map: matches!(self.command, Command::Routes(_)),
+        }
+    }
 }
 
 impl Command {
@@ -144,6 +221,7 @@ impl Command {
             | Command::Init { .. }
             | Command::Sql
             | Command::Routes(_)
+            | Command::Migrate(_)
             | Command::Sandbox(_)
             | Command::Inbox(_)
             | Command::Contracts(Diff { .. })
@@ -305,7 +383,7 @@ pub struct Repartition {
     #[arg(long, value_name = "T")]
     pub topic: String,
     /// How long to wait for the consumer groups
-    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = |text: &str| crate::config::duration(text).ok_or("write it like 90s or 10m"))]
+    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = duration)]
     pub timeout: Duration,
     /// Do not wait for this consumer group. May be given more than once
     #[arg(long, value_name = "GROUP")]

@@ -1,7 +1,6 @@
 //! The arguments of `routes` and `sandbox`.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 
@@ -14,20 +13,8 @@ pub enum Routes {
 #[derive(Args)]
 pub struct Serve {
     /// Where claims are kept: a libpq URL or key=value string
-    #[arg(
-        long,
-        value_name = "URL",
-        env = "OUTFALL_DATABASE",
-        hide_env_values = true,
-        required_unless_present = "logins"
-    )]
+    #[arg(long, value_name = "URL", env = "OUTFALL_DATABASE", hide_env_values = true)]
     pub database: Option<String>,
-    /// Kafka's brokers, as host:port,host:port
-    #[arg(long, value_name = "LIST", env = "OUTFALL_BROKERS", required_unless_present = "logins")]
-    pub brokers: Option<String>,
-    /// For TLS, SASL or IAM: a file with the [postgres], [kafka] and [aws] of a connector file
-    #[arg(long, value_name = "FILE")]
-    pub logins: Option<PathBuf>,
     /// Where to serve it [default: 127.0.0.1:8084]
     #[arg(long, value_name = "ADDR")]
     pub listen: Option<String>,

@@ -4,10 +4,11 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::Value;
 
-use super::{Plan, Type, decimal};
+use super::{Plan, Type};
 use crate::contract::model::Id;
 use crate::contract::payload::{MAX_BYTES, MAX_DEPTH, MAX_DIGITS};
 use crate::contract::wire::read_long;
+use crate::event::decimal;
 
 struct Reader<'a> {
     plan: &'a Plan,

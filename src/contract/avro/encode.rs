@@ -2,10 +2,11 @@
 
 use jiff::{Timestamp, civil, tz::Offset};
 
-use super::{Plan, Slot, Time, Type, decimal};
+use super::{Plan, Slot, Time, Type};
 use crate::contract::model::Id;
 use crate::contract::payload::{Breach, Json, MAX_BYTES, MAX_DEPTH};
 use crate::contract::wire::write_long;
+use crate::event::decimal;
 use crate::event::text::quoted;
 
 const DAY_NANOSECONDS: i128 = 86_400_000_000_000;

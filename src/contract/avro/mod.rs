@@ -3,7 +3,6 @@
 //! The apache-avro crate builds a tree of values for each datum, takes JSON numbers as floating point, and drops
 //! the `x-unit` of a primitive. So the format, which is small, is written here, and tested against Apache's Python.
 
-mod decimal;
 mod decode;
 mod encode;
 mod parse;

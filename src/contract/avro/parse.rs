@@ -4,10 +4,11 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::Value;
 
-use super::{Plan, Slot, Time, Type, decimal};
+use super::{Plan, Slot, Time, Type};
 use crate::contract::model::{Field, Id, Model, Name, Rest, Scalar, Shape};
 use crate::contract::payload::MAX_DIGITS;
 use crate::contract::schema::{Shelf, parse_json};
+use crate::event::decimal;
 use crate::event::text::quoted;
 
 const PRIMITIVES: [(&str, &[&str], Type); 8] = [

@@ -144,7 +144,7 @@ impl Native {
     pub fn produce<'a>(
         &self,
         record: &Outgoing<'_>,
-        headers: impl ExactSizeIterator<Item = (&'a [u8], &'a [u8])>,
+        headers: impl ExactSizeIterator<Item = (&'a [u8], Option<&'a [u8]>)>,
     ) -> Result<(), CallError> {
         type Value = sys::rd_kafka_vu_s__bindgen_ty_1;
         let field = |vtype, u| sys::rd_kafka_vu_t { vtype, u };
@@ -163,8 +163,8 @@ impl Native {
                     list,
                     name.as_ptr().cast(),
                     name.len() as isize,
-                    value.as_ptr().cast(),
-                    value.len() as isize,
+                    value.map_or(ptr::null(), |value| value.as_ptr().cast()),
+                    value.map_or(0, <[u8]>::len) as isize,
                 );
             }
             let fields = [

@@ -3,11 +3,13 @@
 mod topics;
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use serde::Serialize;
 
 use topics::Cluster;
 
+use crate::capture::OldRows;
 use crate::config::Loaded;
 use crate::delivery::Plan;
 use crate::event::Fault;
@@ -37,9 +39,10 @@ impl Report {
 
 pub async fn check(loaded: Loaded) -> Report {
     let mut report = Report { file: loaded.file, problems: loaded.problems, ..Report::default() };
-    if let Some(connector) = &loaded.connector {
+    if let Some(connector) = loaded.connector.map(Arc::new) {
+        let connector = &*report.note(run::resolve(&connector).await).unwrap_or(connector);
         report.connector = Some(connector.name.clone());
-        report.warnings.extend(connector.security_warnings());
+        report.warnings.extend(connector.warnings());
         let theirs = connector.clone();
         let forecast = tokio::task::spawn_blocking(move || super::contracts::forecast(&theirs)).await;
         if let Some((problems, warnings)) =
@@ -92,6 +95,14 @@ async fn check_postgres(
         match report.note(verdict) {
             Some(Plan::Fresh { .. }) => {}
             Some(Plan::Extend { added, .. }) => new_tables = added,
+            Some(Plan::Adopt) => {
+                report
+                    .notes
+                    .push("The slot is another program's. A start takes it over where it stands.".into());
+                report.note(
+                    publication::plan(&session, settings, survey.publication.as_ref(), &survey.tables).await,
+                );
+            }
             _ => new_tables.clear(),
         }
     }
@@ -137,8 +148,8 @@ async fn check_new_outbox(
     report: &mut Report,
 ) {
     let (outbox, table) = (&connector.outboxes[survey.outboxes[at]], &survey.tables[at]);
-    report.note(run::check_old_rows(session, outbox, table).await);
-    if outbox.backfill == Some(true) {
+    report.note(run::check_old_rows(session, outbox.old_rows.when(is_first), table).await);
+    if outbox.old_rows.when(is_first) == OldRows::Publish {
         report.warnings.extend(run::selection(outbox, table, String::new()).1);
         if !is_first || connector.kafka.delivery == Delivery::ExactlyOnce {
             report.note(schema::BACKFILL.inspect(session).await);

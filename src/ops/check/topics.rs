@@ -28,7 +28,7 @@ impl<'a> Cluster<'a> {
         report.note(kafka::effective::of_new_producer(&connector.kafka))?;
         let consumer = report.note(Consumer::connect(&connector.kafka, Isolation::Uncommitted).await)?;
         report.note(probe::producer_id(&connector.kafka).await);
-        let visible = report.note(event_topics(connector, &consumer).await)?;
+        let visible = report.note(event_topics(connector, &consumer, &[]).await)?;
         let visible = visible.into_iter().map(|(topic, _)| topic).collect();
         let mut cluster = Cluster { connector, consumer, visible, shows_checkpoint: false };
         if connector.checkpoints == CheckpointPlace::Kafka {
@@ -76,7 +76,7 @@ impl<'a> Cluster<'a> {
         let mut made_up = BTreeMap::new();
         for (index, outbox) in self.connector.outboxes.iter().enumerate() {
             let own = wanted.iter().filter(|(of, _)| *of == index).map(|(_, topic)| &**topic);
-            for topic in own.chain(outbox.topic.constant()) {
+            for topic in own.chain(outbox.topics().constant()) {
                 match check_topic_name(topic.as_bytes()) {
                     Ok(()) => drop(topics.insert(topic.to_owned())),
                     Err(rule) => report.warnings.push(format!(
@@ -87,8 +87,8 @@ impl<'a> Cluster<'a> {
                     )),
                 }
             }
-            if !topics.iter().any(|topic| outbox.topic.matches(topic)) {
-                made_up.insert(made_up_topic(&outbox.topic), &outbox.topic);
+            if !topics.iter().any(|topic| outbox.topics().matches(topic)) {
+                made_up.insert(made_up_topic(outbox.topics()), outbox.topics());
             }
         }
         topics.extend(made_up.keys().cloned());
@@ -106,8 +106,13 @@ impl<'a> Cluster<'a> {
             } else if access == Access::Absent && rehearsals < MAX_REHEARSALS {
                 rehearsals += 1;
                 report.notes.extend(self.unprobed(&template.map_or(topic.clone(), ToString::to_string)));
-                match admin::rehearse_topic(settings, &topic, settings.create_topics.unwrap_or_default(), &[])
-                    .await
+                match admin::rehearse_topic(
+                    settings,
+                    &topic,
+                    settings.shape_of(&topic).unwrap_or(&Default::default()),
+                    &[],
+                )
+                .await
                 {
                     Err(fault) if fault.code == Code::KafkaDenied => report
                         .problems

@@ -2,7 +2,7 @@
 //! publication and the working tables. It can be applied again after any change to the file.
 
 use super::{Policy, Request, Role, subject};
-use crate::capture::Outbox;
+use crate::capture::{OldRows, Outbox};
 use crate::config;
 use crate::event::Identifier;
 use crate::kafka::Delivery;
@@ -97,12 +97,14 @@ fn for_connector(connector: &Connector, is_operator: bool) -> Policy {
     }
     let mut schemas = Vec::new();
     for outbox in &connector.outboxes {
-        let purpose = match outbox.backfill {
+        let purpose = match outbox.old_rows {
             _ if outbox.cleanup_after.is_some() => "Find and delete the rows that are published.",
             _ if is_operator => "Read the outbox, for `verify`, `replay` and `recover`.",
-            Some(true) => "Publish the old rows. Only the first start needs this.",
-            None => "See that the outbox has no old rows. Only the first start needs this.",
-            Some(false) => continue,
+            OldRows::Publish | OldRows::PublishAtFirstStart => {
+                "Publish the old rows. Only the first start needs this."
+            }
+            OldRows::Undecided => "See that the outbox has no old rows. Only the first start needs this.",
+            OldRows::Leave => continue,
         };
         let (schema, mut sql) = (Identifier::spell(&outbox.schema.text), String::new());
         if !schemas.contains(&schema) {
@@ -141,7 +143,11 @@ fn work_tables(connector: &Connector, is_operator: bool) -> Vec<(WorkTables, &'s
     };
     let all = [
         (connector.checkpoints == CheckpointPlace::Postgres, schema::CHECKPOINTS, "Keep the checkpoint."),
-        (is_operator || has(|outbox| outbox.backfill == Some(true)), schema::BACKFILL, backfill),
+        (
+            is_operator || has(|outbox| outbox.old_rows.when(true) == OldRows::Publish),
+            schema::BACKFILL,
+            backfill,
+        ),
         (keeps_letters, schema::DEAD_LETTERS, "Keep dead letters and replays."),
         (
             has(|outbox| outbox.cleanup_after.is_some()),

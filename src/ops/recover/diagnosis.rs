@@ -34,7 +34,11 @@ pub async fn choose(
     let refuse = |cause: &str, fix: &str| {
         Err(Fault::new(Code::PostgresSetup, format!("`{}` does not apply: {cause}", way.command()), fix))
     };
-    let code = verdict.as_ref().err().map(|fault| fault.code);
+    let code = verdict
+        .as_ref()
+        .err()
+        .map(|fault| fault.code)
+        .or((*verdict == Ok(Plan::Adopt)).then_some(Code::NoCheckpoint));
     let usable_slot =
         facts.slot.as_ref().filter(|slot| slot.invalidated.is_none() && facts.publication.is_some());
     let same_publication =
@@ -80,7 +84,9 @@ pub async fn choose(
         }
         (Way::AcceptGap, ..) => match verdict {
             Err(_) => Ok(Remedy::NewSlot),
-            Ok(Plan::Fresh { .. }) => refuse("the connector has never run", "Start it with `outfall run`."),
+            Ok(Plan::Fresh { .. } | Plan::Adopt) => {
+                refuse("the connector has never run", "Start it with `outfall run`.")
+            }
             Ok(Plan::Stream(checkpoint) | Plan::Backfill(checkpoint) | Plan::Extend { checkpoint, .. }) => {
                 let (waiting, has_left) = (&checkpoint.backfill, |oid| {
                     checkpoint.tables.iter().any(|table| table.oid == oid && table.left)
@@ -94,7 +100,7 @@ pub async fn choose(
                 }
                 match Pending::open(connector, session)
                     .await?
-                    .read(connector, session, &facts.tables, checkpoint, |_, _| Ok(()))
+                    .read(connector, session, checkpoint, |_, _| Ok(()))
                     .await
                 {
                     Ok(()) => refuse(

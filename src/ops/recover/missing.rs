@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::capture::{check_topic_name, header};
 use crate::event::text::{counted, quoted};
-use crate::event::{Batch, Fault, Position};
+use crate::event::{Fault, Position};
 use crate::kafka::{self, Consumer, Isolation, Range, admin};
 use crate::ops::encodings::Encodings;
 use crate::ops::{readable_topics, rows, user_condition};
@@ -92,14 +92,14 @@ pub async fn find<'a>(
             logged_at = Instant::now();
         }
     }
-    if !encodings.is_empty() {
+    if !encodings.is_empty() || connector.outboxes.iter().any(|outbox| !outbox.is_verbatim()) {
         add_variants(connector, survey, &view.twin().await?, &chosen, &mut encodings, &mut digests).await?;
     }
     digests.finish().await?;
     Ok(missing)
 }
 
-/// Postgres cannot encode a row as its contract would, so that is done here.
+/// Postgres cannot encode a row as its contract or its format would, so that is done here.
 async fn add_variants(
     connector: &Connector,
     survey: &Survey,
@@ -109,12 +109,15 @@ async fn add_variants(
     digests: &mut Digests<'_>,
 ) -> Result<(), Fault> {
     for outbox in survey.tables.iter().enumerate() {
-        let each = async |batch: &Batch| {
-            for row in batch.events() {
-                let with = |value| [Some(row.topic()), row.header(header::ID), row.key(), value];
-                for variant in &encodings.variants(row) {
-                    digests.add_variant(with(row.value()), with(Some(variant))).await?;
-                }
+        let is_verbatim = connector.outboxes[outbox.0].is_verbatim();
+        let each = async |row: rows::Visit<'_>| {
+            let Some(event) = row.event else { return Ok(()) };
+            let (stored, variants) = (row.binding.stored(row.cells), encodings.variants(event));
+            for value in
+                variants.iter().map(|it| Some(&it[..])).chain((!is_verbatim).then_some(event.value()))
+            {
+                let record = [Some(event.topic()), event.header(header::ID), event.key(), value];
+                digests.add_variant(stored.each_ref().map(Option::as_deref), record).await?;
             }
             Ok(())
         };

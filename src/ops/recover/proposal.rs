@@ -66,7 +66,7 @@ pub async fn propose(connector: &Arc<Connector>, way: &Way) -> Result<Proposal, 
                 ));
             }
             warnings.push("A row that has been deleted from its table cannot be published this way.".into());
-            if connector.outboxes.iter().any(|outbox| outbox.backfill == Some(false)) {
+            if connector.outboxes.iter().any(|outbox| outbox.old_rows == crate::capture::OldRows::Leave) {
                 warnings.push("Rows that `backfill = false` left out count as missing too. Leave them out with --where.".into());
             }
             warnings.extend(missing.warnings.into_iter().map(sentence));

@@ -25,13 +25,13 @@ pub use tally::Verdict;
 
 use super::encodings::Encodings;
 use super::pending::{Pending, lenient};
-use super::{readable_topics, user_condition};
+use super::{readable_topics, rows, user_condition};
 use crate::capture::header;
 use crate::delivery::Plan;
 use crate::event::text::counted;
 use crate::event::{Checkpoint, Code, Fault, Publication};
 use crate::kafka::{self, Consumer, Isolation, Range, admin};
-use crate::postgres::backfill::{self, Selection, View};
+use crate::postgres::backfill::{self, View};
 use crate::postgres::letters::desk::{self, Choice, Detail, Stage};
 use crate::postgres::table::Table;
 use crate::postgres::{Replication, Session, schema, slot};
@@ -155,7 +155,7 @@ impl Verification<'_> {
             (start.lsn, start.cursor, start.last_transaction) = (pending.slot_lsn, None, None);
         }
         let excuse = |outbox, id: Option<&[u8]>| self.evidence.excuse(outbox, id, Verdict::OnItsWay);
-        pending.read(self.connector, &self.session, &self.survey.tracked(), &start, excuse).await
+        pending.read(self.connector, &self.session, &start, excuse).await
     }
 
     async fn excuse_backfill(&mut self, view: &View) -> Result<(), Fault> {
@@ -266,7 +266,7 @@ impl Verification<'_> {
         condition: &str,
         expired: &HashMap<Vec<u8>, BTreeSet<i32>>,
     ) -> Result<(), Fault> {
-        let (checkpoint, mut count) = (Checkpoint { letter_writes: Some(0), ..self.checkpoint.clone() }, 0);
+        let (checkpoint, mut count) = (self.checkpoint.clone(), 0);
         let may_have_expired = |topic: &[u8], key: Option<&[u8]>| {
             expired.get(topic).is_some_and(|partitions| {
                 let pinned = checkpoint.partitions.get(&*String::from_utf8_lossy(topic));
@@ -275,29 +275,20 @@ impl Verification<'_> {
             })
         };
         for (outbox, table) in self.survey.tables.clone().iter().enumerate() {
-            table.require_reading(&view.session)?;
-            let (selection, part) =
-                (Selection::unordered(table, condition.to_owned()), view.part(table, u64::MAX));
-            let rows = view.rows(&selection, 0, Connector::MAX_KEPT_ROW_BYTES).await?;
-            let (mut batches, mut sieve) = (
-                Batches::new(&self.connector.without_contracts(), Some(outbox), &part, &checkpoint, 0, rows)?,
-                lenient(self.connector),
-            );
-            while let Some(batch) = batches.next(&mut sieve).await? {
-                for event in batch.events() {
-                    self.evidence.row(
-                        event,
-                        &self.encodings.variants(event),
-                        may_have_expired(event.topic(), event.key()),
-                    )?;
-                    count += 1;
-                }
-                sieve
-                    .letters
-                    .drain(..)
-                    .try_for_each(|letter| self.evidence.bad_row(outbox, letter.id.as_deref()))?;
+            let connector = self.connector;
+            let each = async |row: rows::Visit<'_>| {
+                count += 1;
                 self.show_progress(count, "row");
-            }
+                let Some(event) = row.event else {
+                    return self.evidence.bad_row(outbox, row.binding.id(row.cells));
+                };
+                self.evidence.row(
+                    event,
+                    &self.encodings.variants(event),
+                    may_have_expired(event.topic(), event.key()),
+                )
+            };
+            rows::visit(connector, view, (outbox, table), condition.to_owned(), each).await?;
         }
         Ok(())
     }

@@ -1,0 +1,155 @@
+//! A typed value, and the three ways in which Kafka Connect prints one. serde_json would escape
+//! other characters than Java's Jackson does, and consumers may depend on the bytes.
+
+use std::borrow::Cow;
+use std::io::Write;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Datum<'a> {
+    Null,
+    /// A number or a boolean, as it is printed.
+    Literal(Cow<'a, [u8]>),
+    Text(Cow<'a, [u8]>),
+    Bytes(Vec<u8>),
+    /// One of Connect's own logical types, which JSON has by its inner value, and text by its meaning.
+    Logical(Box<Datum<'a>>, String),
+    List(Vec<Datum<'a>>),
+    Struct(Vec<(Cow<'a, str>, Datum<'a>)>),
+}
+
+impl Datum<'_> {
+    pub fn number(number: impl ToString) -> Datum<'static> {
+        Datum::Literal(number.to_string().into_bytes().into())
+    }
+
+    pub fn text(text: impl Into<String>) -> Datum<'static> {
+        Datum::Text(text.into().into_bytes().into())
+    }
+
+    pub fn into_owned(self) -> Datum<'static> {
+        match self {
+            Datum::Null => Datum::Null,
+            Datum::Literal(text) => Datum::Literal(text.into_owned().into()),
+            Datum::Text(text) => Datum::Text(text.into_owned().into()),
+            Datum::Bytes(bytes) => Datum::Bytes(bytes),
+            Datum::Logical(inner, text) => Datum::Logical(Box::new(inner.into_owned()), text),
+            Datum::List(items) => Datum::List(items.into_iter().map(Datum::into_owned).collect()),
+            Datum::Struct(fields) => Datum::Struct(
+                fields
+                    .into_iter()
+                    .map(|(name, value)| (name.into_owned().into(), value.into_owned()))
+                    .collect(),
+            ),
+        }
+    }
+
+    pub fn to_json(&self) -> Vec<u8> {
+        let mut out = Vec::new();
+        self.write_json(&mut out);
+        out
+    }
+
+    pub fn write_json(&self, out: &mut Vec<u8>) {
+        match self {
+            Datum::Null => out.extend_from_slice(b"null"),
+            Datum::Literal(text) => out.extend_from_slice(text),
+            Datum::Text(text) => write_json_text(text, out),
+            Datum::Bytes(bytes) => write_json_text(STANDARD.encode(bytes).as_bytes(), out),
+            Datum::Logical(inner, _) => inner.write_json(out),
+            Datum::List(items) => join(out, ["[", ",", "]"], items, Datum::write_json),
+            Datum::Struct(fields) => join(out, ["{", ",", "}"], fields, |(name, value), out| {
+                write_json_text(name.as_bytes(), out);
+                out.push(b':');
+                value.write_json(out);
+            }),
+        }
+    }
+
+    /// As `SimpleHeaderConverter` has it.
+    pub fn write_header(&self, out: &mut Vec<u8>) {
+        match self {
+            Datum::Text(text) => out.extend_from_slice(text),
+            Datum::Bytes(bytes) => out.extend_from_slice(STANDARD.encode(bytes).as_bytes()),
+            Datum::Logical(_, text) => out.extend_from_slice(text.as_bytes()),
+            Datum::List(items) => join(out, ["[", ",", "]"], items, |item, out| match item {
+                Datum::Logical(..) => item.write_header(out),
+                _ => item.write_json(out),
+            }),
+            _ => self.write_json(out),
+        }
+    }
+
+    /// As `StringConverter` has it, but for bytes, of which Java prints only the address.
+    pub fn write_string(&self, out: &mut Vec<u8>) {
+        match self {
+            Datum::List(items) => join(out, ["[", ", ", "]"], items, Datum::write_string),
+            Datum::Struct(fields) => {
+                let present = fields.iter().filter(|(_, value)| *value != Datum::Null);
+                join(out, ["Struct{", ",", "}"], present, |(name, value), out| {
+                    out.extend_from_slice(name.as_bytes());
+                    out.push(b'=');
+                    value.write_string(out);
+                })
+            }
+            _ => self.write_header(out),
+        }
+    }
+}
+
+fn join<T>(
+    out: &mut Vec<u8>,
+    [open, between, close]: [&str; 3],
+    items: impl IntoIterator<Item = T>,
+    write: impl Fn(T, &mut Vec<u8>),
+) {
+    out.extend_from_slice(open.as_bytes());
+    for (at, item) in items.into_iter().enumerate() {
+        if at > 0 {
+            out.extend_from_slice(between.as_bytes());
+        }
+        write(item, out);
+    }
+    out.extend_from_slice(close.as_bytes());
+}
+
+/// A JSON string. Bytes that are not UTF-8, which only an `SQL_ASCII` database has, pass as they are.
+pub fn write_json_text(mut text: &[u8], out: &mut Vec<u8>) {
+    out.push(b'"');
+    while let Some(at) = text.iter().position(|byte| matches!(byte, ..0x20 | b'"' | b'\\' | 0xf0..)) {
+        out.extend_from_slice(&text[..at]);
+        let (byte, astral) = (text[at], text.get(at..at + 4).filter(|_| text[at] >= 0xf0));
+        text = &text[at + 1..];
+        match (byte, astral.and_then(|bytes| str::from_utf8(bytes).ok())) {
+            (_, Some(character)) => {
+                character.encode_utf16().for_each(|unit| drop(write!(out, "\\u{unit:04X}")));
+                text = &text[3..];
+            }
+            (b'"' | b'\\', _) => out.extend([b'\\', byte]),
+            (8 | 9 | 10 | 12 | 13, _) => out.extend([b'\\', b"btn fr"[usize::from(byte - 8)]]),
+            (..0x20, _) => drop(write!(out, "\\u{byte:04X}")),
+            _ => out.push(byte),
+        }
+    }
+    out.extend_from_slice(text);
+    out.push(b'"');
+}
+
+/// A finite number as Java prints it, given Rust's `{:e}` of it.
+pub fn java_double(scientific: &str) -> String {
+    let (mantissa, exponent) = scientific.split_once('e').unwrap_or((scientific, "0"));
+    let (sign, mantissa) = mantissa.split_at(usize::from(mantissa.starts_with('-')));
+    let digits = mantissa.replace('.', "");
+    match exponent.parse::<i32>().unwrap_or(0) {
+        exponent @ 0..7 => {
+            let padded = format!("{digits:0<width$}", width = exponent as usize + 2);
+            let (whole, fraction) = padded.split_at(exponent as usize + 1);
+            format!("{sign}{whole}.{fraction}")
+        }
+        exponent @ -3..0 => format!("{sign}0.{}{digits}", "0".repeat((-exponent - 1) as usize)),
+        exponent if digits.len() == 1 => format!("{sign}{digits}.0E{exponent}"),
+        exponent => format!("{sign}{mantissa}E{exponent}"),
+    }
+}

@@ -1,0 +1,77 @@
+//! Columns' types. The stream gives a type's OID as it was, and the catalog gives the rest as it is now.
+
+use tokio_postgres::types::Type;
+
+use super::Session;
+use super::error::Error;
+use super::pgoutput::Declared;
+use super::row::Row;
+use crate::event::{Column, ColumnType, Fault};
+
+const DOING: &str = "read the catalog";
+
+#[derive(Clone, Debug)]
+pub struct Attribute {
+    pub column: Column,
+    pub is_generated: bool,
+    /// From 1.
+    pub place_in_key: Option<u32>,
+    declared: (u32, i32),
+}
+
+/// Empty if the table is gone.
+pub async fn read(session: &Session, table_oid: u32) -> Result<Vec<Attribute>, Fault> {
+    let sql = format!(
+        "WITH RECURSIVE typed(attnum, type, modifier, is_array, depth) AS ( \
+           SELECT attnum, atttypid, atttypmod, false, 0 FROM pg_attribute WHERE attrelid = {table_oid} AND attnum > 0 AND NOT attisdropped \
+           UNION ALL SELECT attnum, CASE typtype WHEN 'd' THEN typbasetype ELSE typelem END, \
+             CASE modifier WHEN -1 THEN typtypmod ELSE modifier END, is_array OR typtype <> 'd', depth + 1 \
+           FROM typed JOIN pg_type t ON t.oid = type WHERE typtype = 'd' OR (typoutput = 'array_out'::regproc AND NOT is_array \
+             AND (SELECT typdelim FROM pg_type WHERE oid = t.typelem) = ',')) \
+         SELECT DISTINCT ON (attnum) attname, \
+           CASE WHEN typtype = 'e' THEN 'enum' WHEN typnamespace = 'pg_catalog'::regnamespace \
+             OR (typtype = 'b' AND typname IN ('hstore', 'ltree')) THEN typname ELSE '' END, \
+           nullif(modifier, -1), is_array, (SELECT json_agg(enumlabel ORDER BY enumsortorder) FROM pg_enum WHERE enumtypid = t.oid), attnotnull, \
+           (SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE adrelid = attrelid AND adnum = attnum), attgenerated <> '', \
+           (SELECT array_position(conkey, attnum) FROM pg_constraint WHERE conrelid = attrelid AND contype = 'p'), atttypid, atttypmod \
+         FROM typed JOIN pg_attribute USING (attnum) JOIN pg_type t ON t.oid = type WHERE attrelid = {table_oid} ORDER BY attnum, depth DESC"
+    );
+    let read = |row: &Row| {
+        let labels = row.optional::<String>(4)?.map(|text| serde_json::from_str(&text)).transpose();
+        let details = ColumnType {
+            base: row.get(1)?,
+            modifier: row.optional(2)?,
+            is_array: row.flag(3),
+            labels: labels
+                .map_err(|_| Error::Protocol("an enum's labels in another form").fault(DOING))?
+                .unwrap_or_default(),
+            is_required: row.flag(5),
+            default: row.optional(6)?,
+        };
+        let (column, declared) = (Column::of(row.get(0)?, details), (row.get(9)?, row.get(10)?));
+        Ok(Attribute { column, is_generated: row.flag(7), place_in_key: row.optional(8)?, declared })
+    };
+    session.query(DOING, &sql).await?.iter().map(read).collect()
+}
+
+/// A column of the stream. `domain` is the built-in type below its own, where the stream has named one.
+pub fn describe(declared: &Declared, domain: Option<&str>, catalog: &[Attribute]) -> Column {
+    let is_same = |it: &&Attribute| {
+        it.column.name == declared.name && it.declared == (declared.type_oid, declared.modifier)
+    };
+    if let Some(attribute) = catalog.iter().find(is_same) {
+        return attribute.column.clone();
+    }
+    let builtin = Type::from_oid(declared.type_oid);
+    let name = builtin.as_ref().map(Type::name).or(domain).unwrap_or_default();
+    // An array's name is its element's behind an underscore. Boxes alone are not set apart by commas.
+    let (base, is_array) = name
+        .strip_prefix('_')
+        .filter(|element| *element != "box")
+        .map_or((name, false), |element| (element, true));
+    let modifier = Some(declared.modifier).filter(|modifier| *modifier >= 0);
+    Column::of(
+        declared.name.clone(),
+        ColumnType { base: base.into(), is_array, modifier, ..ColumnType::default() },
+    )
+}

@@ -1,0 +1,44 @@
+//! The process's log, whose level can be changed while it runs.
+
+use std::io::IsTerminal;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+use tracing_subscriber::{Registry, reload};
+
+use crate::config::LogFormat;
+
+static FILTER: OnceLock<reload::Handle<Targets, Registry>> = OnceLock::new();
+static CHANGED_AT_MS: AtomicI64 = AtomicI64::new(0);
+
+/// Other crates' logs stay off: they may hold queries and payloads.
+fn only_ours(level: LevelFilter) -> Targets {
+    Targets::new().with_target("outfall", level)
+}
+
+pub fn start(level: LevelFilter, format: LogFormat) {
+    let (filter, handle) = reload::Layer::new(only_ours(level));
+    FILTER.get_or_init(|| handle);
+    let registry = tracing_subscriber::registry().with(filter);
+    let layer = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false);
+    match format {
+        LogFormat::Text => registry.with(layer.with_ansi(std::io::stderr().is_terminal())).init(),
+        LogFormat::Json => registry.with(layer.json().flatten_event(true).with_span_list(false)).init(),
+    }
+}
+
+/// Also when it was last changed, or zero.
+pub fn level() -> (LevelFilter, i64) {
+    (LevelFilter::current(), CHANGED_AT_MS.load(Relaxed))
+}
+
+pub fn set_level(level: LevelFilter) {
+    FILTER.get().map(|filter| filter.reload(only_ours(level)));
+    CHANGED_AT_MS.store(jiff::Timestamp::now().as_millisecond(), Relaxed);
+}

@@ -1,0 +1,6 @@
+//! Outfall in Debezium's place, and beside the real one.
+
+mod api;
+mod files;
+mod migration;
+mod records;
