@@ -11,7 +11,7 @@ groups:
         annotations:
           summary: "{{ $labels.connector }} has stopped and needs a person. Run outfall status."
       - alert: OutfallNotPublishing
-        expr: max by (connector) (outfall_connector_state{state=~"streaming|backfilling|failed"}) == 0
+        expr: max by (connector) (outfall_connector_state{state=~"streaming|backfilling|paused|failed"}) == 0
         for: 5m
         labels:
           severity: critical

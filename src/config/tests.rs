@@ -80,7 +80,7 @@ fn each_mistake_gets_one_message_with_its_line_and_fix() {
         (WHOLE.replace("table = \"public.outbox\"", ""), "line 5: `outbox.table` is missing"),
         (WHOLE.replace("public.", "a.b."), "is not a table's name"),
         (format!("{WHOLE}topic = 'a b'"), "line 7: `outbox.topic` cannot be used"),
-        (format!("{WHOLE}backfill = 'maybe'"), "must be true or false"),
+        (format!("{WHOLE}backfill = 'maybe'"), "must be \"true\" or \"false\" or"),
         (format!("{WHOLE}Table = 'x'"), "line 7: `outbox.Table` is set twice"),
         (format!("{WHOLE}headers = {{ routing-key = 'x' }}"), "is not a header name that is free"),
         (format!("{WHOLE}password = \"hunter2"), "line 7: this is not TOML"),

@@ -108,7 +108,7 @@ fn a_refused_record_is_found_without_its_position_header_and_an_update_can_be_fa
     let group = |more: Value| {
         let mut config = rig.debezium(json!({
             "topic.creation.groups": "small", "topic.creation.small.include": ".*\\.small", "topic.creation.small.partitions": 1,
-            "topic.creation.small.max.message.bytes": 2000, "~table.op.invalid.behavior": "fatal",
+            "topic.creation.small.max.message.bytes": 2000, "~table.op.invalid.behavior": "fatal", "exactly.once.support": "required",
         }));
         config.as_object_mut().unwrap().extend(more.as_object().cloned().unwrap());
         config

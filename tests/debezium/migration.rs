@@ -62,7 +62,7 @@ fn there_and_back(live: &Live<'_>, rounds: usize) {
     for round in 0..rounds {
         writers.wait_for_more(500);
         if round % 2 == 1 {
-            for step in ["after-debezium-stop", "before-commit", "after-commit"] {
+            for step in ["after-debezium-stop", "after-events", "after-commit"] {
                 live.spawn("cutover --yes", step).finish().was_killed();
             }
         }
@@ -73,7 +73,7 @@ fn there_and_back(live: &Live<'_>, rounds: usize) {
         if round % 2 == 1 {
             // Without transactions, it has published beyond its checkpoint now and then.
             drop(bridge);
-            for step in ["before-commit", "after-handing-back", "after-debezium-offset"] {
+            for step in ["after-events", "after-handing-back", "after-debezium-offset"] {
                 live.spawn("rollback --yes", step).finish().was_killed();
             }
             live.migrate("rollback --yes").succeeds();
