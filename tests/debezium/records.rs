@@ -185,6 +185,13 @@ fn comparable(rig: &Rig, side: &str, name: &str, has_timestamps: bool) -> Vec<St
     lines
 }
 
+/// Both texts, from a little before their first difference.
+pub fn contrast(what: &str, ours: &str, theirs: &str) -> String {
+    let same = ours.chars().zip(theirs.chars()).take_while(|(a, b)| a == b).count();
+    let part = |text: &str| String::from_iter(text.chars().skip(same.saturating_sub(100)).take(300));
+    format!("{what}:\n  ours   {}\n  theirs {}", part(ours), part(theirs))
+}
+
 fn compare(setups: &[(&str, Value)]) {
     let (mut rig, connect) = (Rig::new(), &Connect::shared().api);
     rig.variables.push(("SIDE", "ours".into()));
@@ -232,7 +239,7 @@ fn compare(setups: &[(&str, Value)]) {
                 .zip(&theirs)
                 .filter(|(ours, theirs)| ours != theirs)
                 .take(3)
-                .map(|(ours, theirs)| format!("{setup}:\n  ours   {ours}\n  theirs {theirs}")),
+                .map(|(ours, theirs)| contrast(setup, ours, theirs)),
         );
     }
     assert!(different.is_empty(), "{}", different.join("\n"));
@@ -246,5 +253,6 @@ fn the_commonest_setups_give_debeziums_bytes() {
 #[test]
 #[ignore = "scripts/debezium runs it"]
 fn the_other_setups_give_debeziums_bytes() {
-    compare(&setups()[3..]);
+    let only = std::env::var("OUTFALL_SETUP").unwrap_or_default();
+    compare(&Vec::from_iter(setups().into_iter().skip(3).filter(|(name, _)| name.contains(&only))));
 }

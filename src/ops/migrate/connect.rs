@@ -77,7 +77,7 @@ impl Connect {
             let reply = tokio::task::spawn_blocking(move || connect.exchange(method, &sent.0, &sent.1)).await;
             let (why, fix) = match reply.map_err(|_| Fault::internal("a call to Kafka Connect"))? {
                 Ok((200..300, value)) => return Ok(value),
-                Ok((409 | 503, _)) if Instant::now() < deadline => {
+                Ok((status, reply)) if is_passing(status, &reply) && Instant::now() < deadline => {
                     tokio::time::sleep(POLL).await;
                     continue;
                 }
@@ -181,4 +181,10 @@ impl Connect {
         let body = json!({ "offsets": [{ "partition": { "server": debezium::server_name(config) }, "offset": offset }] });
         self.call("PATCH", self.path("offsets"), body).await.map(drop)
     }
+}
+
+/// A worker that is starting or rebalancing says so under several codes.
+fn is_passing(status: u16, reply: &Value) -> bool {
+    let is_rebalance = reply["message"].as_str().is_some_and(|text| text.to_lowercase().contains("rebalanc"));
+    matches!(status, 409 | 503) || (status == 500 && is_rebalance)
 }
