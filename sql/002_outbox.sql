@@ -24,8 +24,23 @@ COMMENT ON TABLE outfall.sequences IS 'Outfall format 1';
 -- Gives the rest of this transaction's events this W3C baggage, such as 'routing-key=k7,tenant=acme'.
 -- It ends with the transaction, so a pooled connection cannot carry it into another request.
 CREATE OR REPLACE FUNCTION outfall.set_baggage(baggage text) RETURNS void
-LANGUAGE sql AS $$
-    SELECT pg_catalog.set_config('outfall.baggage', coalesce(baggage, ''), true)
+LANGUAGE plpgsql AS $$
+DECLARE
+    context text := coalesce(baggage, '');
+BEGIN
+    -- The changes of ordinary tables learn of it through the WAL. Where no publication has any, that is spared.
+    IF context <> coalesce(pg_catalog.current_setting('outfall.baggage', true), '')
+        AND NOT pg_catalog.current_setting('transaction_read_only')::boolean
+        AND EXISTS (SELECT FROM pg_catalog.pg_publication WHERE pubupdate OR pubdelete)
+    THEN
+        -- A message's LSN is that of its end, which the next row can share. In another subtransaction
+        -- that row might then be decoded first, so a second message keeps the two apart.
+        PERFORM pg_catalog.pg_logical_emit_message(true, 'outfall.context',
+            pg_catalog.convert_to(pg_catalog.left(context, 1000000), CASE pg_catalog.getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END));
+        PERFORM pg_catalog.pg_logical_emit_message(true, 'outfall.signal', ''::text);
+    END IF;
+    PERFORM pg_catalog.set_config('outfall.baggage', context, true);
+END
 $$;
 
 -- A trigger and not a default, because ORMs send an explicit NULL.

@@ -11,7 +11,7 @@ pub fn seeded() -> Config {
 
 pub fn table(name: &str, oid: u32) -> TrackedTable {
     let name = TableName { schema: "public".into(), name: name.into() };
-    TrackedTable { name, oid, membership: oid + 1000, from: Lsn::ZERO, left: false, unpublished_below: None }
+    TrackedTable::new(name, oid, oid + 1000)
 }
 
 /// A final checkpoint of a connector with one outbox.

@@ -47,7 +47,7 @@ fn beyond_loopback_only_health_and_metrics_are_served_without_a_token() {
     bridge.wait_for_state("standby");
     let with =
         |number| paths.map(|line| code(&bridge, line, &format!("Authorization: Bearer {}", token(number))));
-    assert_eq!((with(1), with(2)), ([200, 200, 200, 200, 200, 404], [200, 200, 200, 401, 401, 401]));
+    assert_eq!((with(1), with(2)), ([200, 200, 200, 200, 200, 400], [200, 200, 200, 401, 401, 401]));
     rig.command("status", &["--listen", &bridge.listen]).succeeds().says(&["standby"]);
     rig.variables.clear();
     rig.command("status", &["--listen", &bridge.listen])

@@ -2,6 +2,7 @@
 
 mod backfill;
 mod bad_events;
+mod changes;
 mod churn;
 mod cleanup;
 mod commands;

@@ -4,10 +4,9 @@ use crate::rig::*;
 
 fn with_schema() -> Rig {
     let mut rig = Rig::new();
-    let sql = Bridge::spawn(outfall().arg("sql")).finish().succeeds().stdout;
-    rig.pg.execute(&sql);
+    rig.install_sql();
     rig.pg.execute("SELECT outfall.emit('account', 'earlier', 'Opened', '{}')");
-    rig.pg.execute(&sql);
+    rig.install_sql();
     (rig.file.table, rig.file.outbox) = ("outfall.outbox".into(), "backfill = true".into());
     rig
 }

@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use super::cell::{Cell, Format};
 use super::columns::{Columns, MissingColumn};
-use super::metadata::{self, Metadata, Rules};
+use super::metadata::Rules;
 use super::outbox::header;
 use super::payload::Payload;
-use super::typed::{self, Datum, Schema};
+use super::typed;
 use super::{MetadataFormat, Outbox, Rewrite, Routing, Template, check_topic_name};
 use crate::contract::{Contract, Contracts};
 use crate::event::text::quoted;
@@ -81,15 +81,6 @@ impl Binding {
             .iter()
             .map(|(name, _)| &**name)
             .chain(layout.fixed_headers.iter().map(|(name, _)| &**name));
-        let fix = |(name, text): &(String, String)| {
-            let mut value = Vec::new();
-            layout.headers.write(
-                &Datum::text(text),
-                || Schema::of("string").required().preamble(),
-                &mut value,
-            );
-            (name.clone(), value)
-        };
         let binding = Binding {
             outbox: index,
             shape: Arc::new(shape.clone()),
@@ -119,7 +110,7 @@ impl Binding {
                 outbox.metadata_headers.clone(),
                 standard.into_iter().flatten().chain(named),
             ),
-            fixed_headers: layout.fixed_headers.iter().map(fix).collect(),
+            fixed_headers: layout.headers.fix(&layout.fixed_headers),
             has_position: !layout.omits_position,
             id,
             event_type,
@@ -258,7 +249,7 @@ impl Binding {
         self.column_headers.iter().try_for_each(|(name, cell)| write(event, name, cell))?;
         replay.inspect(|replay| event.header(header::REPLAY_ID, replay.id.as_bytes()));
         let mut decoded = Vec::new();
-        let mut metadata = self.read_metadata(row, &mut decoded)?;
+        let mut metadata = Cell::read_metadata(self.metadata.as_ref(), row, &mut decoded, &self.rules)?;
         if let Some(key) = replay.and_then(|replay| replay.routing_key.as_ref()) {
             metadata.reroute(key.as_bytes());
         }
@@ -291,17 +282,6 @@ impl Binding {
             out.truncate(start);
             BadRow(format!("it breaks the contract of {contract}: {breach}"))
         })
-    }
-
-    fn read_metadata<'a>(&self, row: &[Value<'a>], decoded: &'a mut Vec<u8>) -> Result<Metadata<'a>, BadRow> {
-        let Some((cell, format)) = &self.metadata else { return Ok(Metadata::default()) };
-        let Some(mut text) = cell.text(row)? else { return Ok(Metadata::default()) };
-        if cell.kind == ColumnKind::Bytea {
-            cell.write_stored(text, decoded)?;
-            text = decoded;
-        }
-        metadata::read(text, *format, cell.kind == ColumnKind::Json, &self.rules)
-            .map_err(|why| BadRow(format!("its metadata column {} {why}", quoted(&cell.name))))
     }
 
     fn partition(&self, row: &[Value<'_>]) -> Result<Option<i32>, BadRow> {
@@ -364,7 +344,10 @@ mod tests {
     const NAMES: [&str; 6] = ["id", "aggregatetype", "aggregateid", "type", "payload", "metadata"];
 
     fn outbox() -> Outbox {
-        Outbox::with_defaults(Identifier::new("public"), Identifier::new("outbox"))
+        Outbox::with_defaults(crate::capture::Target::named(
+            Identifier::new("public"),
+            Identifier::new("outbox"),
+        ))
     }
 
     fn bind(outbox: &Outbox, names: &[&str], bytea: &[&str]) -> Result<Binding, Vec<MissingColumn>> {

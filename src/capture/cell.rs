@@ -1,7 +1,8 @@
 //! One column of a row, as the bytes of a key, a value or a header.
 
-use super::BadRow;
-use super::typed::{Datum, Field, Types};
+use super::metadata::{self, Metadata, Rules};
+use super::typed::{Datum, Field, Schema, Types};
+use super::{BadRow, MetadataFormat};
 use crate::event::text::quoted;
 use crate::event::{Column, ColumnKind, Value};
 
@@ -30,6 +31,16 @@ impl Format {
         matches!(self, Format::Json { has_schema: true, .. })
     }
 
+    /// Headers that are the same on every record.
+    pub fn fix(self, headers: &[(String, String)]) -> Vec<(String, Vec<u8>)> {
+        let fix = |(name, text): &(String, String)| {
+            let mut value = Vec::new();
+            self.write(&Datum::text(text), || Schema::of("string").required().preamble(), &mut value);
+            (name.clone(), value)
+        };
+        headers.iter().map(fix).collect()
+    }
+
     /// `preamble` is asked for only where the schema is written.
     pub fn write<P: AsRef<[u8]>>(self, datum: &Datum<'_>, preamble: impl FnOnce() -> P, out: &mut Vec<u8>) {
         match (self, datum) {
@@ -47,7 +58,7 @@ impl Format {
 
 #[derive(Debug)]
 pub struct Cell {
-    at: usize,
+    pub at: usize,
     pub name: String,
     pub kind: ColumnKind,
     pub field: Field,
@@ -106,6 +117,23 @@ impl Cell {
             Format::Json { .. } => self.write(text, out)?,
         }
         Ok(())
+    }
+
+    /// `decoded` takes the bytes of a bytea column.
+    pub fn read_metadata<'a>(
+        column: Option<&(Cell, MetadataFormat)>,
+        row: &[Value<'a>],
+        decoded: &'a mut Vec<u8>,
+        rules: &Rules,
+    ) -> Result<Metadata<'a>, BadRow> {
+        let Some((cell, format)) = column else { return Ok(Metadata::default()) };
+        let Some(mut text) = cell.text(row)? else { return Ok(Metadata::default()) };
+        if cell.kind == ColumnKind::Bytea {
+            cell.write_stored(text, decoded)?;
+            text = decoded;
+        }
+        metadata::read(text, *format, cell.kind == ColumnKind::Json, rules)
+            .map_err(|why| BadRow(format!("its metadata column {} {why}", quoted(&cell.name))))
     }
 
     /// The value as it is, or for bytea the bytes that its hex text stands for.

@@ -2,9 +2,12 @@
 //! formats on either side.
 
 mod binding;
+mod captured;
 mod cell;
+mod change;
 mod columns;
 mod expand;
+pub mod message;
 mod metadata;
 mod outbox;
 mod pattern;
@@ -14,11 +17,13 @@ mod template;
 pub mod typed;
 
 pub use binding::{BadRow, Binding};
+pub use captured::{Captured, Deletes, Flat, KeyRule};
 pub use cell::Format;
+pub use change::{Fact, Misfit, Origin, Recorder};
 pub use columns::MissingColumn;
 pub use expand::Expand;
 pub use metadata::{Format as MetadataFormat, read_properties};
 pub use outbox::{Layout, OldRows, OptionalColumn, Outbox, Routing, header};
-pub use pattern::{Pattern, Rewrite, Selector};
+pub use pattern::{Pattern, Rewrite, Selector, Target};
 pub use sieve::{Held, Sieve, check_size};
 pub use template::{Template, check_topic_name};

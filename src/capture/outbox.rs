@@ -1,7 +1,7 @@
 //! The settings that say how an outbox's rows become records.
 
 use super::typed::Types;
-use super::{Expand, Format, MetadataFormat, Rewrite, Selector, Template};
+use super::{Expand, Format, MetadataFormat, Rewrite, Target, Template};
 use crate::event::Identifier;
 
 /// The names of the headers that Outfall itself writes.
@@ -19,10 +19,7 @@ pub mod header {
 
 #[derive(Clone, Debug)]
 pub struct Outbox {
-    pub schema: Identifier,
-    pub table: Identifier,
-    /// The patterns that it stands for, or was found by.
-    pub selector: Option<Selector>,
+    pub target: Target,
     pub topic: Template,
     pub rewrite: Option<Rewrite>,
     pub key: Identifier,
@@ -79,6 +76,8 @@ pub struct Layout {
     pub expand: Option<Expand>,
     /// The columns that stand beside the payload, each with its name there.
     pub envelope: Vec<(String, OptionalColumn)>,
+    /// Its value is part of the name of the envelope's schema. `None`: the topic's first column.
+    pub envelope_name: Option<Identifier>,
     pub envelope_version: Option<Identifier>,
     pub tombstone_on_empty: bool,
     pub partition: Option<Identifier>,
@@ -103,12 +102,10 @@ pub struct OptionalColumn {
 
 impl Outbox {
     /// An outbox with Debezium's usual columns.
-    pub fn with_defaults(schema: Identifier, table: Identifier) -> Outbox {
+    pub fn with_defaults(target: Target) -> Outbox {
         let optional = |name| Some(OptionalColumn { name: Identifier::new(name), required: false });
         Outbox {
-            schema,
-            table,
-            selector: None,
+            target,
             rewrite: None,
             layout: Layout::default(),
             stops_at_update: false,

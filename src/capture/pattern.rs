@@ -3,15 +3,15 @@
 use fancy_regex::{Regex, RegexBuilder};
 
 use super::Template;
-use crate::event::TableName;
 use crate::event::text::printable;
+use crate::event::{Identifier, TableName};
 
 const MAX_PATTERN_BYTES: usize = 4096;
 const MAX_BACKTRACKS: usize = 100_000;
 
 /// It must match the whole of a text.
 #[derive(Clone, Debug)]
-pub struct Pattern(Regex);
+pub struct Pattern(Regex, String);
 
 fn compile(text: &str) -> Result<Regex, String> {
     if text.len() > MAX_PATTERN_BYTES {
@@ -25,11 +25,15 @@ fn compile(text: &str) -> Result<Regex, String> {
 
 impl Pattern {
     pub fn new(text: &str) -> Result<Pattern, String> {
-        compile(text).and_then(|_| compile(&format!("^(?:{text})$"))).map(Pattern)
+        compile(text).and_then(|_| compile(&format!("^(?:{text})$"))).map(|regex| Pattern(regex, text.into()))
     }
 
     pub fn in_any_case(text: &str) -> Result<Pattern, String> {
-        compile(text).and_then(|_| Pattern::new(&format!("(?i:{text})")))
+        compile(text).and_then(|_| Pattern::new(&format!("(?i:{text})"))).map(|it| Pattern(it.0, text.into()))
+    }
+
+    pub fn text(&self) -> &str {
+        &self.1
     }
 
     /// One that takes too long matches, since a table that is taken by mistake is soon noticed.
@@ -58,6 +62,39 @@ impl Selector {
                 .prefixed
                 .as_ref()
                 .is_none_or(|(prefix, pattern)| pattern.matches(&format!("{prefix}.{name}")))
+    }
+}
+
+/// The table of a section, or its patterns. A table that they have found has both.
+#[derive(Clone, Debug, Default)]
+pub struct Target {
+    pub schema: Identifier,
+    pub table: Identifier,
+    pub selector: Option<Selector>,
+}
+
+impl Target {
+    pub fn named(schema: Identifier, table: Identifier) -> Target {
+        Target { schema, table, selector: None }
+    }
+
+    pub fn names(&self, table: &TableName) -> bool {
+        let is = |typed: &Identifier, name: &str| typed.find([name].into_iter()).is_some();
+        is(&self.schema, &table.schema) && is(&self.table, &table.name)
+    }
+
+    pub fn selects(&self, table: &TableName) -> bool {
+        self.selector.as_ref().is_some_and(|selector| selector.selects(table))
+    }
+
+    pub fn narrow_to(&mut self, table: &TableName) {
+        (self.schema, self.table) = (Identifier::exact(&table.schema), Identifier::exact(&table.name));
+    }
+}
+
+impl std::fmt::Display for Target {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}.{}", self.schema, self.table)
     }
 }
 

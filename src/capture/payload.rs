@@ -39,7 +39,11 @@ impl Payload {
                 .as_ref()
                 .map(|column| columns.require("envelope_version", column, Format::Raw)),
             name: format!("{}.{}.{}", layout.prefix, table.schema, table.name),
-            route: outbox.topic.columns().first().and_then(|column| columns.find(column, Format::Raw)),
+            route: layout
+                .envelope_name
+                .as_ref()
+                .or(outbox.topic.columns().first())
+                .and_then(|column| columns.find(column, Format::Raw)),
             cell,
         }
     }

@@ -104,10 +104,31 @@ impl Sieve {
                 refusal
             }
         };
+        self.keep(binding.letter(row, position, timestamp_ms, cause), position, batch)
+    }
+
+    /// As [`Sieve::admit`], for what is bad before it is a row.
+    pub fn reject(
+        &mut self,
+        binding: &Binding,
+        row: &[Value<'_>],
+        bad: BadRow,
+        position: Position,
+        timestamp_ms: i64,
+        batch: &mut Batch,
+    ) -> Result<(), Fault> {
+        if self.keeps_bad_rows.get(binding.outbox()) != Some(&true)
+            && self.refusals.remove(&position).is_none()
+        {
+            return Err(binding.fault(&bad, row, position, "Correct the program that wrote it."));
+        }
+        self.keep(binding.letter(row, position, timestamp_ms, Some(bad.0)), position, batch)
+    }
+
+    fn keep(&mut self, letter: Letter, position: Position, batch: &mut Batch) -> Result<(), Fault> {
         if self.held.count >= self.limit {
             return Err(self.too_many(position));
         }
-        let letter = binding.letter(row, position, timestamp_ms, cause);
         if !self.never_holds {
             self.held.add(&letter.entity);
         }
@@ -162,7 +183,10 @@ mod tests {
         let shape = Shape { oid: 1, table: crate::testing::table("outbox", 1).name, columns: columns.into() };
         Binding::new(
             0,
-            &Outbox::with_defaults(Identifier::new("public"), Identifier::new("outbox")),
+            &Outbox::with_defaults(crate::capture::Target::named(
+                Identifier::new("public"),
+                Identifier::new("outbox"),
+            )),
             &Routing::default(),
             &shape,
         )

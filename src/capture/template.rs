@@ -6,7 +6,7 @@ use crate::event::Identifier;
 
 const MAX_TOPIC_BYTES: usize = 249;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Template {
     /// One more than `columns`: the text before, between and after them.
     literals: Vec<String>,

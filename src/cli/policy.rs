@@ -30,7 +30,7 @@ pub async fn run(arguments: Policy, settings: &WorkerSettings) -> Result<Exit, S
     let request = Request { format, role, topics: topic, principal, cluster: cluster_arn, db_resource_id };
     // Those who grant rights seldom have the secrets, and most policies do not depend on them.
     let mut connector = Arc::new(read_offline(&path, settings)?);
-    if format == Format::Postgres && !connector.patterns.is_empty() {
+    if format == Format::Postgres && connector.has_patterns() {
         connector = load_one(&path, settings).await?;
     }
     let Some(policy) =

@@ -116,6 +116,12 @@ fn describe_status(report: &status::Report) -> String {
             ),
         );
     }
+    for status::SnapshotReport { table, rows_read, rows_remaining } in &report.snapshots {
+        line(
+            "snapshot",
+            format!("{table}: {} read, about {} to go", counted(*rows_read, "row"), grouped(*rows_remaining)),
+        );
+    }
     if report.dead_letters > 0 {
         line(
             "dead letters",

@@ -6,7 +6,7 @@ use std::time::Duration;
 use toml::de::DeTable;
 
 use super::section::{Document, Field, Section};
-use super::{Environment, Loaded, contracts, layout, login, outbox, topics};
+use super::{Environment, Loaded, contracts, layout, login, outbox, table, topics};
 use crate::capture::{Routing, check_topic_name, header};
 use crate::credentials::aws;
 use crate::event::text::printable;
@@ -86,12 +86,23 @@ fn connector(document: &Document<'_>, name: Option<String>, mut top: Section<'_>
     let kafka = kafka.and_then(|section| self::kafka(section, &name, document.environment, &aws));
     let types = top.get("types").and_then(|field| field.section()).map(layout::types).unwrap_or_default();
     let routing = top.get("routing").and_then(|field| field.section()).map(routing).unwrap_or_default();
-    let mut outboxes = Vec::new();
-    if let Some(field) = top.require("outbox", "[[outbox]] table = \"public.outbox\"") {
-        outboxes.extend(field.items().filter_map(|item| outbox::outbox(item.section()?, &routing, types)));
-        if field.items().next().is_none() {
-            field.report("is empty", "Add an [[outbox]] section.");
-        }
+    let [outbox_fields, table_fields, message_fields] =
+        ["outbox", "table", "messages"].map(|key| Vec::from_iter(top.get(key).iter().flat_map(Field::items)));
+    if outbox_fields.is_empty() && table_fields.is_empty() && message_fields.is_empty() {
+        let empty = top.require("outbox", "[[outbox]] table = \"public.outbox\"");
+        empty.inspect(|field| {
+            field.report("is empty", "Add an [[outbox]], a [[table]] or a [[messages]] section.")
+        });
+    }
+    let mut outboxes = Vec::from_iter(
+        outbox_fields.iter().filter_map(|item| outbox::outbox(item.section()?, &routing, types)),
+    );
+    let tables = Vec::from_iter(
+        table_fields.iter().filter_map(|item| table::table(item.section()?, &legal(&name, "._-"), types)),
+    );
+    let first_message = outboxes.len();
+    for section in message_fields.iter().filter_map(Field::section) {
+        outboxes.extend(outbox::messages(section, &routing, types, &outboxes[first_message..]));
     }
     let registry =
         top.get("registry").and_then(|field| Some(contracts::registry(field.section()?, document)));
@@ -106,17 +117,28 @@ fn connector(document: &Document<'_>, name: Option<String>, mut top: Section<'_>
     });
     top.finish();
     let (mut kafka, checkpoints) = kafka?;
-    kafka.event_topics = outboxes.iter().map(|outbox| outbox.topics().clone()).collect();
+    kafka.event_topics = outboxes
+        .iter()
+        .map(|outbox| outbox.topics())
+        .chain(tables.iter().map(|it| it.topics()))
+        .cloned()
+        .collect();
+    let messages = outboxes.split_off(first_message);
+    let (captured_patterns, captured) = tables.into_iter().partition(|it| it.target.selector.is_some());
     let postgres = postgres::Settings {
         wants_updates: outboxes.iter().any(|outbox| outbox.stops_at_update),
         ..postgres?
     };
-    let (patterns, outboxes) = outboxes.into_iter().partition(|outbox| outbox.selector.is_some());
+    let (patterns, outboxes) = outboxes.into_iter().partition(|outbox| outbox.target.selector.is_some());
     Some(Connector {
         name,
         file: document.file.to_owned(),
         postgres,
         patterns,
+        captured,
+        captured_patterns,
+        passed_over: Vec::new(),
+        messages,
         remarks: Vec::new(),
         shown: Default::default(),
         kafka,
@@ -137,6 +159,12 @@ pub fn default_slot(name: &str) -> String {
         slot += &format!("_{}", hex::encode(&openssl::sha::sha256(name.as_bytes())[..4]));
     }
     slot
+}
+
+/// No slot's name has a dot, so this is never another connector's own publication.
+pub fn default_table_publication(name: &str) -> String {
+    let slot = default_slot(name);
+    if slot.len() + ".tables".len() > MAX_IDENTIFIER_BYTES { slot + ".t" } else { slot + ".tables" }
 }
 
 /// Such as `7d`, `1h 30m` or `90 seconds`. A day is 24 hours, and months and years are refused.
@@ -171,10 +199,11 @@ fn postgres(
                 && slot.bytes().all(|b| matches!(b, b'a'..=b'z' | b'0'..=b'9' | b'_'))
         },
     );
-    let publication =
-        checked(section.get("publication"), "A publication's name has at most 63 bytes.", |name| {
+    let [publication, table_publication] = ["publication", "table_publication"].map(|key| {
+        checked(section.get(key), "A publication's name has at most 63 bytes.", |name| {
             name.len() <= MAX_IDENTIFIER_BYTES
-        });
+        })
+    });
     let [failover_slot, manages_publication, adopts_slot] =
         ["failover_slot", "manage_publication", "adopt_slot"].map(|key| section.flag(key));
     section.finish();
@@ -182,6 +211,9 @@ fn postgres(
     Some(postgres::Settings {
         conninfo: conninfo?,
         slot: or_default(slot),
+        table_publication: table_publication
+            .or(publication.clone())
+            .unwrap_or_else(|| default_table_publication(name)),
         publication: or_default(publication),
         failover_slot,
         manages_publication,

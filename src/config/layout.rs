@@ -57,6 +57,7 @@ pub fn layout(section: &mut Section<'_>, prefix: String, types: Types, required:
         key: section.choose("key_format", &Format::NAMES),
         payload: payload.unwrap_or(if is_structured { json } else { Format::Raw }),
         headers: section.choose("header_format", &Format::NAMES),
+        envelope_name: section.column("envelope_name"),
         envelope_version: section.column("envelope_version"),
         tombstone_on_empty: section.flag("tombstone_on_empty").unwrap_or(false),
         partition: section.column("partition"),

@@ -12,12 +12,13 @@ mod schemas;
 mod section;
 mod servers;
 mod substitute;
+mod table;
 #[cfg(test)]
 mod tests;
 mod topics;
 mod worker;
 
-pub use connector::{default_slot, duration, parse};
+pub use connector::{default_slot, default_table_publication, duration, parse};
 pub use files::{Loaded, clash, load, load_without_secrets};
 pub use schemas::schema;
 pub use servers::route_map;

@@ -1,44 +1,24 @@
-//! The keys of an `[[outbox]]` section.
+//! The keys of an `[[outbox]]` or a `[[messages]]` section.
 
 use super::section::{Field, Section};
 use super::{duration, layout};
 use crate::capture::typed::Types;
 use crate::capture::{
-    MetadataFormat, OldRows, OptionalColumn, Outbox, Rewrite, Routing, Selector, Template, header,
+    MetadataFormat, OldRows, OptionalColumn, Outbox, Rewrite, Routing, Selector, Target, Template, header,
+    message,
 };
 use crate::event::Identifier;
+use crate::postgres::signal;
+
+/// That of `outfall.emit_message`.
+const DEFAULT_PREFIX: &str = "outbox";
 
 pub fn outbox(mut section: Section<'_>, routing: &Routing, types: Types) -> Option<Outbox> {
     let prefix = section.get("prefix").and_then(|field| field.text()).unwrap_or_default();
-    let target = target(&mut section, &prefix);
-    let (schema, table, selector) =
-        target.clone().unwrap_or((Identifier::new(""), Identifier::new(""), None));
-    let mut outbox = Outbox { selector, ..Outbox::with_defaults(schema, table) };
-    outbox.topic = section.get("topic").and_then(|field| template(&field)).unwrap_or(outbox.topic);
-    outbox.rewrite = section.get("topic_rewrite").and_then(|field| rewrite(field.section()?));
-    for (key, setting) in [("key", &mut outbox.key), ("payload", &mut outbox.payload), ("id", &mut outbox.id)]
-    {
-        *setting = section.column(key).unwrap_or_else(|| setting.clone());
-    }
-    for (key, setting) in [
-        ("type", &mut outbox.event_type),
-        ("sequence", &mut outbox.sequence),
-        ("metadata", &mut outbox.metadata),
-    ] {
-        if let Some(field) = section.get(key) {
-            let name = if field.is_off() { None } else { field.text() };
-            *setting = name.map(|name| OptionalColumn { name: Identifier::new(&name), required: true });
-        }
-    }
+    let target = target(&mut section, &prefix, "table = \"public.outbox\"");
+    let mut outbox = records(&mut section, target.clone(), prefix, routing, types);
     outbox.backfill_order = section.column("backfill_order");
-    outbox.metadata_format = metadata_format(&mut section);
-    outbox.metadata_headers = section.get("metadata_headers").and_then(|field| field.list());
-    let required = !section.choose("missing_columns", &[("stop", false), ("ignore", true)]);
-    outbox.layout = layout::layout(&mut section, prefix, types, required);
-    outbox.headers =
-        section.get("headers").map(|field| headers(&field, &outbox, routing, required)).unwrap_or_default();
     outbox.old_rows = old_rows(&mut section);
-    outbox.keeps_bad_rows = section.choose("on_error", &[("stop", false), ("dead-letter", true)]);
     outbox.stops_at_update = section.choose("on_update", &[("ignore", false), ("stop", true)]);
     outbox.cleanup_after = section.get("cleanup").and_then(|field| {
         let mut section = field.section()?;
@@ -53,8 +33,63 @@ pub fn outbox(mut section: Section<'_>, routing: &Routing, types: Types) -> Opti
     target.map(|_| outbox)
 }
 
+/// An outbox without a table.
+pub fn messages(
+    mut section: Section<'_>,
+    routing: &Routing,
+    types: Types,
+    others: &[Outbox],
+) -> Option<Outbox> {
+    let prefix = section.get("prefix").map_or(Some(DEFAULT_PREFIX.into()), |field| match field.text()? {
+        prefix if [signal::PREFIX, signal::CONTEXT_PREFIX].contains(&&*prefix) => {
+            field.refuse("is one of Outfall's own", "Choose another.")
+        }
+        prefix if others.iter().any(|other| other.target.table.text == prefix) => {
+            field.refuse("is that of another section", "Remove one.")
+        }
+        prefix => Some(prefix),
+    });
+    let target =
+        prefix.map(|prefix| Target::named(Identifier::exact(message::SCHEMA), Identifier::exact(&prefix)));
+    let outbox = records(&mut section, target.clone(), String::new(), routing, types);
+    section.finish();
+    target.map(|_| outbox)
+}
+
+/// The keys that make a record of a row.
+fn records(
+    section: &mut Section<'_>,
+    target: Option<Target>,
+    prefix: String,
+    routing: &Routing,
+    types: Types,
+) -> Outbox {
+    let mut outbox = Outbox::with_defaults(target.unwrap_or_default());
+    outbox.topic = section.get("topic").and_then(|field| template(&field)).unwrap_or(outbox.topic);
+    outbox.rewrite = section.get("topic_rewrite").and_then(|field| rewrite(field.section()?));
+    for (key, setting) in [("key", &mut outbox.key), ("payload", &mut outbox.payload), ("id", &mut outbox.id)]
+    {
+        *setting = section.column(key).unwrap_or_else(|| setting.clone());
+    }
+    for (key, setting) in [
+        ("type", &mut outbox.event_type),
+        ("sequence", &mut outbox.sequence),
+        ("metadata", &mut outbox.metadata),
+    ] {
+        *setting = optional_column(section, key);
+    }
+    outbox.metadata_format = metadata_format(section);
+    outbox.metadata_headers = section.get("metadata_headers").and_then(|field| field.list());
+    let required = !section.choose("missing_columns", &[("stop", false), ("ignore", true)]);
+    outbox.layout = layout::layout(section, prefix, types, required);
+    outbox.headers =
+        section.get("headers").map(|field| headers(&field, &outbox, routing, required)).unwrap_or_default();
+    outbox.keeps_bad_rows = section.choose("on_error", &[("stop", false), ("dead-letter", true)]);
+    outbox
+}
+
 /// A schema and a table, or else patterns.
-pub fn target(section: &mut Section<'_>, prefix: &str) -> Option<(Identifier, Identifier, Option<Selector>)> {
+pub fn target(section: &mut Section<'_>, prefix: &str, example: &'static str) -> Option<Target> {
     if let Some(field) = section.get("tables") {
         let none_of = section.get("except").map_or(Some(Vec::new()), |field| field.patterns(true));
         let prefixed = section
@@ -64,16 +99,29 @@ pub fn target(section: &mut Section<'_>, prefix: &str) -> Option<(Identifier, Id
             field.report("is set beside `tables`", "Remove one, or give it a section of its own.");
         }
         let selector = Selector { any_of: field.patterns(true)?, none_of: none_of?, prefixed };
-        return Some((Identifier::new("*"), Identifier::new("*"), Some(selector)));
+        return Some(Target {
+            schema: Identifier::new("*"),
+            table: Identifier::new("*"),
+            selector: Some(selector),
+        });
     }
-    let field = section.require("table", "table = \"public.outbox\"")?;
+    let field = section.require("table", example)?;
     match Identifier::path(&field.text()?).as_deref() {
-        Some([table]) => Some((Identifier::new("public"), table.clone(), None)),
-        Some([schema, table]) => Some((schema.clone(), table.clone(), None)),
+        Some([table]) => Some(Target::named(Identifier::new("public"), table.clone())),
+        Some([schema, table]) => Some(Target::named(schema.clone(), table.clone())),
         _ => field.refuse(
             "is not a table's name",
             "Write schema.table, with double quotes around a part that holds a dot.",
         ),
+    }
+}
+
+/// By default it is the column of the key's own name, where there is one.
+pub fn optional_column(section: &mut Section<'_>, key: &'static str) -> Option<OptionalColumn> {
+    match section.get(key) {
+        None => Some(OptionalColumn { name: Identifier::new(key), required: false }),
+        Some(field) if field.is_off() => None,
+        Some(field) => Some(OptionalColumn { name: Identifier::new(&field.text()?), required: true }),
     }
 }
 
@@ -100,7 +148,7 @@ pub fn template(field: &Field<'_>) -> Option<Template> {
     Template::parse(&field.text()?).map_err(refuse).ok()
 }
 
-fn rewrite(mut section: Section<'_>) -> Option<Rewrite> {
+pub fn rewrite(mut section: Section<'_>) -> Option<Rewrite> {
     const EXAMPLE: &str = "topic_rewrite = { pattern = '(.*)-v\\d', to = 'events.{1}' }";
     let (pattern, to) = (section.require("pattern", EXAMPLE), section.require("to", EXAMPLE));
     section.finish();

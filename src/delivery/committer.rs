@@ -13,7 +13,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::event::{Checkpoint, Cursor, Lsn, Mark, Position, Transaction};
+use crate::event::{Checkpoint, Cursor, Lsn, Mark, Position, Progress, Transaction};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -42,12 +42,12 @@ pub enum Input<D> {
         position: Position,
         bytes: usize,
     },
-    Mark(Mark),
-    /// A topic is used for the first time.
-    Pin {
-        topic: String,
-        partitions: i32,
+    /// These rows of a snapshot have all been handed to the producer.
+    Rows {
+        progress: Box<Progress>,
+        bytes: usize,
     },
+    Mark(Mark),
     /// What follows rests on this many writes of dead letters.
     LetterWrites(u64),
     /// Nothing waits in the queue, and Postgres has nothing more.
@@ -114,6 +114,13 @@ impl<D: AsRef<Checkpoint> + Clone> Committer<D> {
                 self.group.get_or_insert(Group { since: now, bytes: 0 }).bytes += bytes;
                 self.pass_event(position);
             }
+            Input::Rows { progress, bytes } => {
+                let Progress { position, snapshot, is_finished } = *progress;
+                self.next.snapshots.retain(|known| known.oid != snapshot.oid);
+                self.next.snapshots.splice(..0, (!is_finished).then_some(snapshot));
+                self.commit_due |= is_finished && self.next.snapshots.is_empty();
+                return self.handle(now, Input::Event { position, bytes });
+            }
             Input::Mark(Mark::Passed(position)) => {
                 return self.handle(now, Input::Event { position, bytes: 0 });
             }
@@ -128,7 +135,6 @@ impl<D: AsRef<Checkpoint> + Clone> Committer<D> {
             }
             Input::Mark(Mark::Idle { .. }) if self.open.is_some() => {}
             Input::Mark(Mark::Idle { lsn, urgent }) => self.pass_lsn(now, lsn, urgent),
-            Input::Pin { topic, partitions } => drop(self.next.partitions.insert(topic, partitions)),
             Input::Dry => self.commit_due |= self.group.is_some() && self.open.is_none(),
             Input::Flush => self.commit_due |= self.has_progress(),
             Input::Tick => {}
@@ -144,6 +150,11 @@ impl<D: AsRef<Checkpoint> + Clone> Committer<D> {
         let limit_bytes = if self.open.is_some() { self.limits.split_bytes } else { self.limits.group_bytes };
         self.commit_due |= self.group.as_ref().is_some_and(|group| group.bytes >= limit_bytes)
             || self.deadline().is_some_and(|deadline| now >= deadline);
+    }
+
+    /// A topic is used for the first time. This causes no commit, since its event is sent and not yet counted.
+    pub fn pin(&mut self, topic: String, partitions: i32) {
+        self.next.partitions.insert(topic, partitions);
     }
 
     pub fn poll(&mut self) -> Option<Action<D>> {

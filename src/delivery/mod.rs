@@ -6,7 +6,9 @@ mod overlap;
 mod resume;
 #[cfg(test)]
 mod simulation;
+mod window;
 
 pub use committer::{Action, Committer, IdlePolicy, Input, Limits};
 pub use overlap::Overlap;
 pub use resume::{Facts, Plan, Slot, Timeline, check_before_fencing, check_tables, resume};
+pub use window::{Outline, Visibility, Window};

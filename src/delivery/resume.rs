@@ -4,6 +4,8 @@
 //! made. So in an unbroken history the slot exists and is at or below the checkpoint. Anything else
 //! means that rows may be out of reach, and the answer is a fault and never a guess.
 
+use std::ops::Range;
+
 use crate::event::text::quoted;
 use crate::event::{Checkpoint, Code, Fault, Lsn, Publication, Source, Stage, TrackedTable};
 
@@ -18,8 +20,12 @@ pub struct Facts {
     /// A slot without a checkpoint is meant to be taken over.
     pub adopts_slot: bool,
     pub publication: Option<Publication>,
-    /// The outboxes of the connector file, as the catalog has them now.
+    /// The OID of the ordinary tables' own publication, if there is one.
+    pub table_publication: Option<u32>,
+    /// The sources of the connector file, as the catalog has them now.
     pub tables: Vec<TrackedTable>,
+    /// Those of them that only the tables' own publication sends.
+    pub apart: Range<usize>,
     pub checkpoint: Option<Checkpoint>,
     /// The writes of dead letters that the database has. Must be read after the checkpoint.
     pub letter_writes: u64,
@@ -47,7 +53,7 @@ pub enum Plan {
     },
     /// The slot is another program's. Save a checkpoint where it stands.
     Adopt,
-    /// The file names outboxes (by index) that the checkpoint does not. Settle their old rows first.
+    /// The file names sources (by index) or a publication that the checkpoint does not. Settle their old rows first.
     Extend {
         checkpoint: Checkpoint,
         added: Vec<usize>,
@@ -81,6 +87,17 @@ pub fn resume(facts: &Facts) -> Result<Plan, Fault> {
     follow_timeline(&mut checkpoint, facts)?;
     check_slot(&checkpoint, slot)?;
     check_tables(&checkpoint, facts.publication.as_ref(), &facts.tables)?;
+    let is_open =
+        checkpoint.table_publication.is_some_and(|opening| Some(opening.oid) == facts.table_publication);
+    let known =
+        facts.tables[facts.apart.clone()].iter().find(|table| table.find_in(&checkpoint.tables).is_some());
+    if let Some(table) = known.filter(|_| checkpoint.table_publication.is_some() && !is_open) {
+        let cause = format!(
+            "the publication of {} was dropped or replaced, so Postgres cannot send the changes since",
+            table.name
+        );
+        return Err(Fault::gap(Code::PublicationLost, cause));
+    }
     if checkpoint.letter_writes > Some(facts.letter_writes) {
         let cause = "dead letters that the connector had stored are gone (their tables were dropped, or a failover or a restore lost them)";
         return Err(Fault::gap(Code::DeadLettersLost, cause));
@@ -91,7 +108,7 @@ pub fn resume(facts: &Facts) -> Result<Plan, Fault> {
         checkpoint.revision += 1;
     }
     Ok(match checkpoint.backfill.remaining() {
-        _ if !added.is_empty() => Plan::Extend { checkpoint, added },
+        _ if !added.is_empty() || !(is_open || facts.apart.is_empty()) => Plan::Extend { checkpoint, added },
         0 => Plan::Stream(checkpoint),
         _ => Plan::Backfill(checkpoint),
     })
@@ -229,8 +246,8 @@ pub fn check_tables(
         }
         if known.membership != table.membership {
             return lost(format!(
-                "{} has been out of the publication {name} (it was removed, or dropped and made again), \
-                 and Postgres does not send the rows inserted meanwhile",
+                "{} has been out of the publication (it was removed, or dropped and made again), \
+                 and Postgres does not send the rows written meanwhile",
                 table.name
             ));
         }
@@ -253,6 +270,10 @@ fn track_tables(checkpoint: &mut Checkpoint, tables: &[TrackedTable]) -> Vec<usi
             None => known.left = true,
         }
     }
+    checkpoint.snapshots.retain_mut(|snapshot| {
+        let table = tables.iter().find(|table| table.oid == snapshot.oid);
+        table.map(|table| snapshot.table = table.name.clone()).is_some()
+    });
     (0..tables.len()).filter(|index| found[*index].is_none()).collect()
 }
 
@@ -310,6 +331,8 @@ mod tests {
         stored.last_transaction = Some(Transaction { commit_lsn: Lsn(80), xid: 1, commit_time_us: 1 });
         let mut facts = Facts {
             adopts_slot: false,
+            table_publication: None,
+            apart: 0..0,
             letter_writes: 0,
             source: stored.source.clone(),
             history: Vec::new(),

@@ -157,6 +157,8 @@ impl World {
         let (wal_end, checkpoint) = (Lsn(self.postgres.wal_end), self.kafka.checkpoint.clone());
         Facts {
             adopts_slot: false,
+            table_publication: None,
+            apart: 0..0,
             letter_writes: 0,
             source,
             history: Vec::new(),
@@ -199,6 +201,7 @@ impl World {
                 table_oid: 20,
                 table,
                 columns: Vec::new(),
+                key: Vec::new(),
                 snapshot_lsn: lsn,
                 snapshot_time_ms: 0,
                 last_number,

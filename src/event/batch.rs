@@ -1,7 +1,7 @@
 //! Events on their way from the reader to the publisher. A batch keeps all their bytes in one
 //! buffer, so an event costs no allocation of its own and the batch's size is known exactly.
 
-use super::{Lsn, Position, Transaction};
+use super::{Lsn, Position, TableSnapshot, Transaction};
 
 #[derive(Debug, Default)]
 pub struct Batch {
@@ -12,6 +12,16 @@ pub struct Batch {
     pub caught_up: bool,
     /// How many writes of dead letters the batch rests on.
     pub letter_writes: Option<u64>,
+    /// It holds rows of a snapshot, and no marks. They must be committed together with this.
+    pub progress: Option<Box<Progress>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Progress {
+    /// At or above that of each of the rows.
+    pub position: Position,
+    pub snapshot: TableSnapshot,
+    pub is_finished: bool,
 }
 
 /// What stands between events.
@@ -99,7 +109,7 @@ impl Batch {
         }
     }
 
-    /// Starts an event of the connector's outbox number `outbox`.
+    /// Starts an event of the connector's source number `outbox`.
     pub fn event(&mut self, outbox: usize, position: Position, timestamp_ms: i64) -> EventWriter<'_> {
         let empty = |at| Span { start: at, end: at };
         let (bytes, headers) = (empty(self.bytes.len()), empty(self.headers.len()));

@@ -32,6 +32,42 @@ pub struct Checkpoint {
     pub partitions: BTreeMap<String, i32>,
     /// How many writes of dead letters it rests on. `None`: the connector has never been set to keep any.
     pub letter_writes: Option<u64>,
+    /// The second publication, which ordinary tables have.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub table_publication: Option<Opening>,
+    /// Those that are not finished, in the order in which they are taken.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub snapshots: Vec<TableSnapshot>,
+}
+
+/// Postgres fails on a change that is older than a publication it is asked for. So one that is made
+/// after the slot is named only from `from` on, where no older change is left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Opening {
+    pub oid: u32,
+    pub from: Lsn,
+}
+
+/// How far an ordinary table has been read, in the order of its key.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TableSnapshot {
+    pub oid: u32,
+    pub table: TableName,
+    pub key: Vec<String>,
+    /// The key of the last row that was dealt with. Empty: none was.
+    pub after: Vec<String>,
+    /// The highest key when it began. The stream brings what lies above. Empty: there is no bound.
+    pub until: Vec<String>,
+    pub rows: u64,
+    /// By the table's statistics.
+    pub expected_rows: u64,
+}
+
+impl TableSnapshot {
+    /// An estimate, and never zero.
+    pub fn remaining(&self) -> u64 {
+        self.expected_rows.saturating_sub(self.rows).max(1)
+    }
 }
 
 /// A checkpoint is written before its slot is made, so that a slot never exists without one.
@@ -103,10 +139,25 @@ pub struct TrackedTable {
 }
 
 impl TrackedTable {
-    /// Which of `tables` this is: by OID, which survives a rename, or else by name.
+    /// The OID under which the WAL messages of one prefix are tracked as if they were a table.
+    pub const MESSAGES: u32 = 0;
+
+    pub fn new(name: TableName, oid: u32, membership: u32) -> TrackedTable {
+        TrackedTable { name, oid, membership, from: Lsn::ZERO, left: false, unpublished_below: None }
+    }
+
+    /// By OID, which survives a rename, or else by name.
+    pub fn find(tables: &[TrackedTable], oid: u32, name: &TableName) -> Option<usize> {
+        let is_table = oid != Self::MESSAGES;
+        let by_oid = tables.iter().position(|table| is_table && table.oid == oid);
+        by_oid.or_else(|| {
+            tables.iter().position(|table| table.name == *name && is_table == (table.oid != Self::MESSAGES))
+        })
+    }
+
+    /// Which of `tables` this is.
     pub fn find_in(&self, tables: &[TrackedTable]) -> Option<usize> {
-        let by_oid = tables.iter().position(|table| table.oid == self.oid);
-        by_oid.or_else(|| tables.iter().position(|table| table.name == self.name))
+        Self::find(tables, self.oid, &self.name)
     }
 }
 
@@ -135,6 +186,9 @@ pub struct BackfillPart {
     pub table_oid: u32,
     pub table: TableName,
     pub columns: Vec<Column>,
+    /// An ordinary table's own key.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub key: Vec<String>,
     pub snapshot_lsn: Lsn,
     pub snapshot_time_ms: i64,
     pub last_number: u64,
@@ -164,7 +218,19 @@ impl Checkpoint {
             backfill: Backfill::default(),
             partitions: BTreeMap::new(),
             letter_writes: None,
+            table_publication: None,
+            snapshots: Vec::new(),
         }
+    }
+
+    /// The old rows that are still to be published. Those of snapshots are estimated.
+    pub fn old_rows_left(&self) -> u64 {
+        self.backfill.remaining() + self.snapshots.iter().map(TableSnapshot::remaining).sum::<u64>()
+    }
+
+    /// The first commit of which it covers nothing.
+    pub fn next_commit(&self) -> Lsn {
+        Lsn(self.lsn.0 + u64::from(self.cursor.is_some()))
     }
 
     /// Whether the streamed event at `position` has been published.

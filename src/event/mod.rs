@@ -11,13 +11,14 @@ mod row;
 mod secret;
 pub mod text;
 
-pub use batch::{Batch, Entry, Event, EventWriter, Mark};
+pub use batch::{Batch, Entry, Event, EventWriter, Mark, Progress};
 pub use checkpoint::{
-    Backfill, BackfillPart, Checkpoint, Cursor, Publication, Source, Stage, TrackedTable, Transaction,
+    Backfill, BackfillPart, Checkpoint, Cursor, Opening, Publication, Source, Stage, TableSnapshot,
+    TrackedTable, Transaction,
 };
 pub use fault::{Class, Code, Fault};
 pub use letter::{Entity, Letter, Replay, Shape};
 pub use lsn::Lsn;
 pub use position::Position;
-pub use row::{Column, ColumnKind, ColumnType, Identifier, TableName, Value};
+pub use row::{Column, ColumnKind, ColumnType, Identifier, OldRow, Operation, RowChange, TableName, Value};
 pub use secret::Secret;

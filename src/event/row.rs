@@ -26,7 +26,7 @@ impl fmt::Display for TableName {
 
 /// A name as a user typed it. In double quotes it must match exactly. Without them an exact match
 /// wins, then SQL's lower-case reading, then the only name that differs in letter case alone.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Identifier {
     pub text: String,
     quoted: bool,
@@ -189,6 +189,76 @@ pub enum Value<'a> {
     Text(&'a [u8]),
     /// The column has a value that Postgres did not send. Never to be taken for NULL.
     Unsent,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    Insert,
+    Update,
+    Delete,
+    Truncate,
+}
+
+impl Operation {
+    /// As a publication names them.
+    pub const NAMES: [(&str, Operation); 4] = [
+        ("insert", Operation::Insert),
+        ("update", Operation::Update),
+        ("delete", Operation::Delete),
+        ("truncate", Operation::Truncate),
+    ];
+
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize].0
+    }
+}
+
+/// What the WAL keeps of a row that was updated or deleted.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct OldRow<'a> {
+    pub values: Vec<Value<'a>>,
+    /// Otherwise it has the replica identity, and NULL for every other column.
+    pub is_whole: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum RowChange<'a> {
+    Insert(Vec<Value<'a>>),
+    /// Where the replica identity is a key and stays as it was, there is as a rule no old row.
+    Update(Option<OldRow<'a>>, Vec<Value<'a>>),
+    Delete(OldRow<'a>),
+    Truncate,
+}
+
+impl RowChange<'_> {
+    pub fn operation(&self) -> Operation {
+        match self {
+            RowChange::Insert(_) => Operation::Insert,
+            RowChange::Update(..) => Operation::Update,
+            RowChange::Delete(_) => Operation::Delete,
+            RowChange::Truncate => Operation::Truncate,
+        }
+    }
+
+    /// The most events that it can make: a new key is a delete, a tombstone and an insert.
+    pub fn max_events(&self) -> u64 {
+        match self {
+            RowChange::Insert(_) | RowChange::Truncate => 1,
+            RowChange::Delete(_) => 2,
+            RowChange::Update(..) => 3,
+        }
+    }
+
+    /// Takes the values that an update left out from its old row, where that has them.
+    pub fn complete(&mut self) {
+        if let RowChange::Update(Some(old), new) = self {
+            for (value, was) in new.iter_mut().zip(&old.values) {
+                if let (Value::Unsent, Value::Text(_)) = (*value, was) {
+                    *value = *was;
+                }
+            }
+        }
+    }
 }
 
 #[cfg(test)]

@@ -98,7 +98,7 @@ pub async fn try_rows(connector: &Connector, count: u64, reports: &mut [Report])
         if !contracts.0.iter().any(|contract| outbox.topics().matches(&contract.topic)) {
             continue;
         }
-        let table = Table::find(&view.session, &outbox.schema, &outbox.table).await?;
+        let table = Table::find(&view.session, &outbox.target.schema, &outbox.target.table).await?;
         let newest = format!(
             "(tableoid, ctid) IN (SELECT tableoid, ctid FROM {} ORDER BY age(xmin), ctid DESC LIMIT {count})",
             table.name.sql()
@@ -185,9 +185,7 @@ pub fn asyncapi(connector: &Connector) -> serde_json::Value {
             .map(|(name, column)| (name.clone(), format!("The column {}.", column.name)));
         let headers =
             standard.into_iter().map(|(name, about)| (name.into(), about.into())).chain(own).collect();
-        let tables = outboxes()
-            .map(|outbox| (format!("{}.{}", outbox.schema, outbox.table), outbox.key.to_string()))
-            .collect();
+        let tables = outboxes().map(|outbox| (outbox.target.to_string(), outbox.key.to_string())).collect();
         Channel { address, parameters, tables, headers }
     };
     let named = connector.contracts.0.iter().map(|contract| (contract.topic.clone(), Vec::new()));

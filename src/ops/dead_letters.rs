@@ -119,13 +119,16 @@ async fn correct(
     if let Some(payload) = &correction.payload {
         let survey = crate::run::Survey::take(session, connector).await?;
         let at = survey.tables.iter().position(|table| table.oid == shape.oid || table.name == shape.table);
-        let outbox = at.map(|at| &connector.outboxes[survey.outboxes[at]]).ok_or_else(|| {
-            Fault::new(
-                Code::Table,
-                format!("{} is not in the connector file", shape.table),
-                "Put it back, or discard the dead letter.",
-            )
-        })?;
+        let messages =
+            || connector.messages.iter().find(|it| crate::capture::message::shape(it).table == shape.table);
+        let outbox =
+            at.map(|at| &connector.outboxes[survey.sources[at]]).or_else(messages).ok_or_else(|| {
+                Fault::new(
+                    Code::Table,
+                    format!("{} is not in the connector file", shape.table),
+                    "Put it back, or discard the dead letter.",
+                )
+            })?;
         let at = find(&outbox.payload)?;
         changes.push((
             at,

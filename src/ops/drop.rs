@@ -13,7 +13,7 @@ use crate::run::{self, Connector, Store};
 
 struct Remains {
     slot: Option<slot::State>,
-    has_own_publication: bool,
+    own_publications: Vec<String>,
     checkpoint: Option<Checkpoint>,
     proposal: Proposal,
 }
@@ -31,8 +31,8 @@ pub async fn act(connector: &Arc<Connector>) -> Result<(), Fault> {
     slot::lock_for_repair(&session, settings).await?;
     slot::drop(&session, settings).await?;
     run::step("after-slot-drop");
-    if remains.has_own_publication {
-        publication::drop(&session, settings).await?;
+    for name in &remains.own_publications {
+        publication::drop(&session, name).await?;
     }
     backfill::clear(&session, &settings.slot, i64::MAX as u64).await?;
     if schema::DEAD_LETTERS.are_usable(&session).await? {
@@ -91,15 +91,19 @@ async fn find(connector: &Connector, session: &Session) -> Result<Remains, Fault
             None => "This connector has no checkpoint for the slot, so it may be another program's.".into(),
         });
     }
-    let publication = publication::read(session, settings, &[]).await?;
-    let has_own_publication = publication.as_ref().is_some_and(|state| state.is_ours);
-    if has_own_publication {
-        proposal.steps.push(format!("Drop the publication {}.", quoted(&settings.publication)));
-    } else if publication.is_some() {
-        proposal.warnings.push(format!(
-            "The publication {} stays, since Outfall did not make it.",
-            quoted(&settings.publication)
-        ));
+    let mut own_publications = Vec::new();
+    for name in std::collections::BTreeSet::from([&settings.publication, &settings.table_publication]) {
+        let wish = publication::Wish { name, tables: Vec::new(), operations: Vec::new() };
+        match publication::read(session, settings, &wish).await? {
+            Some(state) if state.is_ours => {
+                proposal.steps.push(format!("Drop the publication {}.", quoted(name)));
+                own_publications.push(name.clone());
+            }
+            Some(_) => proposal
+                .warnings
+                .push(format!("The publication {} stays, since Outfall did not make it.", quoted(name))),
+            None => {}
+        }
     }
     if schema::DEAD_LETTERS.are_usable(session).await?
         && schema::DEAD_LETTERS.inspect_for(session, true).await?
@@ -114,5 +118,5 @@ async fn find(connector: &Connector, session: &Session) -> Result<Remains, Fault
         );
         proposal.warnings.push("A worker that still has this file would start it as a new connector.".into());
     }
-    Ok(Remains { slot, has_own_publication, checkpoint, proposal })
+    Ok(Remains { slot, own_publications, checkpoint, proposal })
 }

@@ -90,7 +90,7 @@ pub async fn read(connector: &Connector) -> Result<Option<Offset>, Fault> {
 pub async fn set(connector: &Arc<Connector>, offset: Option<&Offset>) -> Result<(), Fault> {
     let edit = async {
         let mut handover = Handover::begin(connector).await?;
-        if handover.stored.as_ref().is_some_and(|stored| stored.backfill.remaining() > 0) {
+        if handover.stored.as_ref().is_some_and(|stored| stored.old_rows_left() > 0) {
             return Err(Fault::new(
                 Code::File,
                 "the connector is in the middle of its snapshot",

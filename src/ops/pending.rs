@@ -52,12 +52,8 @@ impl Pending {
             .create_temporary_slot(&settings, session)
             .await?
             .ok_or_else(|| Fault::internal("the making of a slot"))?;
-        let checkpoint = Checkpoint::first(
-            snapshot.lsn,
-            survey.server.source(&settings, &identity),
-            publication,
-            survey.tracked(),
-        );
+        let checkpoint =
+            survey.first_checkpoint(snapshot.lsn, survey.server.source(&settings, &identity), publication);
         settings.slot = settings.temporary_slot();
         Ok((Pending { link, settings, slot_lsn: snapshot.lsn }, checkpoint))
     }
@@ -69,10 +65,19 @@ impl Pending {
         survey: &Survey,
         checkpoint: &Checkpoint,
     ) -> Result<Reading, Fault> {
-        let (mut stream, reporter) =
-            self.link.start(&self.settings).await?.ok_or_else(|| Fault::internal("the copy of the slot"))?;
+        let tables_from = survey.open_from(checkpoint);
+        let (mut stream, reporter) = self
+            .link
+            .start(&self.settings, tables_from)
+            .await?
+            .ok_or_else(|| Fault::internal("the copy of the slot"))?;
         stream.limit_rows_to(Connector::MAX_KEPT_ROW_BYTES);
-        let mut decoder = Decoder::new(connector.clone(), &survey.tracked(), checkpoint, self.slot_lsn);
+        let mut decoder = Decoder::new(
+            connector.clone(),
+            &survey.tracked(),
+            checkpoint,
+            self.slot_lsn.max(tables_from.unwrap_or_default()),
+        );
         (decoder.sieve, decoder.heeds_signals) = (lenient(connector), false);
         Ok(Reading { stream, reporter, decoder, has_begun: false, reached: Lsn::ZERO })
     }
@@ -87,16 +92,16 @@ impl Pending {
     ) -> Result<(), Fault> {
         let end = Server::mark_now(session).await?;
         let mut reading = self.start(connector, &Survey::take(session, connector).await?, checkpoint).await?;
+        reading.leave_tables_out();
         while reading.reached < end {
-            reading
-                .next(session)
-                .await?
-                .events()
-                .try_for_each(|event| each(event.outbox(), event.header(header::ID)))?;
+            let batch = reading.next(session).await?;
+            for event in batch.events().filter(|event| event.outbox() < connector.outboxes.len()) {
+                each(event.outbox(), event.header(header::ID))?;
+            }
             for letter in reading.take_bad_rows() {
-                let outbox = reading.decoder.find(letter.shape.oid, &letter.shape.table);
+                let outbox = reading.decoder.relations.find(letter.shape.oid, &letter.shape.table);
                 outbox
-                    .filter(|outbox| connector.outboxes[*outbox].keeps_bad_rows)
+                    .filter(|outbox| connector.outboxes.get(*outbox).is_some_and(|it| it.keeps_bad_rows))
                     .map_or(Ok(()), |outbox| each(outbox, letter.id.as_deref()))?;
             }
         }
@@ -129,7 +134,7 @@ impl Reading {
         }
         while let Some(message) = self.stream.buffered()? {
             self.decoder.handle(message, &mut batch)?;
-            self.decoder.describe(session).await?;
+            self.decoder.relations.describe(session).await?;
         }
         for entry in batch.entries() {
             if let Entry::Mark(Mark::Commit { end_lsn: lsn } | Mark::Idle { lsn, .. }) = entry {
@@ -137,6 +142,10 @@ impl Reading {
             }
         }
         Ok(batch)
+    }
+
+    pub fn leave_tables_out(&mut self) {
+        self.decoder.heeds_tables = false;
     }
 
     pub fn take_bad_rows(&mut self) -> Vec<Letter> {
@@ -152,7 +161,7 @@ impl Reading {
 /// Turns a bad row into a letter, and never into a fault.
 pub fn lenient(connector: &Connector) -> Sieve {
     Sieve {
-        keeps_bad_rows: vec![true; connector.outboxes.len()],
+        keeps_bad_rows: vec![true; connector.feeds().count()],
         max_event_bytes: usize::MAX,
         limit: u64::MAX,
         never_holds: true,

@@ -72,6 +72,7 @@ pub async fn propose(connector: &Connector, request: &Request) -> Result<Proposa
             "Choose another.",
         ));
     }
+    connector.require_outbox("replay")?;
     let session = Session::connect(&connector.postgres.conninfo).await?;
     if slot::read(&session, &connector.postgres).await?.is_none() {
         return Err(Fault::new(

@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::delivery::Plan;
-use crate::event::{Checkpoint, Fault, Lsn};
+use crate::event::{Checkpoint, Fault, Lsn, TableSnapshot};
 use crate::kafka::effective::{self, Effective};
 use crate::kafka::{Consumer, Isolation};
 use crate::postgres::letters::desk;
@@ -32,12 +32,21 @@ pub struct Report {
     pub last_event_at: Option<String>,
     pub backfill_done: u64,
     pub backfill_remaining: u64,
+    pub snapshots: Vec<SnapshotReport>,
     /// The events that wait in Postgres, bad and held.
     pub dead_letters: u64,
     pub topics: Vec<TopicReport>,
     pub worker: Option<WorkerReport>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub effective_config: Option<EffectiveConfig>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct SnapshotReport {
+    pub table: String,
+    pub rows_read: u64,
+    /// An estimate.
+    pub rows_remaining: u64,
 }
 
 #[derive(Debug, Serialize)]
@@ -145,6 +154,12 @@ async fn inspect(connector: &Arc<Connector>, report: &mut Report) -> Result<(), 
             (Some(checkpoint.lsn), committed.map(|at| at.to_string()));
         (report.backfill_done, report.backfill_remaining) =
             (checkpoint.backfill.done, checkpoint.backfill.remaining());
+        let progress = |it: &TableSnapshot| SnapshotReport {
+            table: it.table.to_string(),
+            rows_read: it.rows,
+            rows_remaining: it.remaining(),
+        };
+        report.snapshots = checkpoint.snapshots.iter().map(progress).collect();
         if checkpoint.letter_writes.is_some() && schema::DEAD_LETTERS.are_usable(&session).await? {
             report.dead_letters =
                 desk::count(&session, &connector.postgres.slot, &desk::Choice::All).await?.0;
@@ -158,6 +173,7 @@ async fn inspect(connector: &Arc<Connector>, report: &mut Report) -> Result<(), 
         Ok(Plan::Fresh { .. } | Plan::Adopt) => "new",
         Ok(_) if slot.is_none_or(|state| state.holder.is_none()) => "stopped",
         Ok(Plan::Backfill(_)) => "backfilling",
+        Ok(_) if !report.snapshots.is_empty() => "backfilling",
         Ok(_) => "streaming",
     };
     verdict.map(drop)

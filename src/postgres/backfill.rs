@@ -46,7 +46,7 @@ impl<'a> Selection<'a> {
         let cells: Vec<_> = self.table.columns.iter().map(|column| printed(&column.name)).collect();
         let mut order: Vec<_> =
             self.order.iter().map(|name| format!("{} NULLS FIRST", Identifier::quote(name))).collect();
-        let mut rows = format!("{} WHERE {}", self.table.name.sql(), self.condition);
+        let mut rows = format!("{} WHERE {}", self.table.own_rows(), self.condition);
         if let Some((sequence, entity)) = &self.sequence {
             // A row without a number follows the last numbered row of its entity that came before it.
             let (sequence, entity) = (
@@ -106,6 +106,7 @@ impl View {
             table_oid: table.oid,
             table: table.name.clone(),
             columns: table.columns.clone(),
+            key: table.own_key().into(),
             snapshot_lsn: self.lsn,
             snapshot_time_ms: self.time_ms,
             last_number,

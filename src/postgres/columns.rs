@@ -4,7 +4,7 @@ use tokio_postgres::types::Type;
 
 use super::Session;
 use super::error::Error;
-use super::pgoutput::Declared;
+use super::pgoutput::{Declared, Relation};
 use super::row::Row;
 use crate::event::{Column, ColumnType, Fault};
 
@@ -16,6 +16,8 @@ pub struct Attribute {
     pub is_generated: bool,
     /// From 1.
     pub place_in_key: Option<u32>,
+    /// The same, in the index that is the replica identity, where one was chosen.
+    pub place_in_identity: Option<u32>,
     declared: (u32, i32),
 }
 
@@ -33,7 +35,8 @@ pub async fn read(session: &Session, table_oid: u32) -> Result<Vec<Attribute>, F
              OR (typtype = 'b' AND typname IN ('hstore', 'ltree')) THEN typname ELSE '' END, \
            nullif(modifier, -1), is_array, (SELECT json_agg(enumlabel ORDER BY enumsortorder) FROM pg_enum WHERE enumtypid = t.oid), attnotnull, \
            (SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE adrelid = attrelid AND adnum = attnum), attgenerated <> '', \
-           (SELECT array_position(conkey, attnum) FROM pg_constraint WHERE conrelid = attrelid AND contype = 'p'), atttypid, atttypmod \
+           (SELECT array_position(conkey, attnum) FROM pg_constraint WHERE conrelid = attrelid AND contype = 'p'), atttypid, atttypmod, \
+           (SELECT array_position(indkey[0:indnkeyatts - 1], attnum) FROM pg_index WHERE indrelid = attrelid AND indisreplident) \
          FROM typed JOIN pg_attribute USING (attnum) JOIN pg_type t ON t.oid = type WHERE attrelid = {table_oid} ORDER BY attnum, depth DESC"
     );
     let read = |row: &Row| {
@@ -49,9 +52,62 @@ pub async fn read(session: &Session, table_oid: u32) -> Result<Vec<Attribute>, F
             default: row.optional(6)?,
         };
         let (column, declared) = (Column::of(row.get(0)?, details), (row.get(9)?, row.get(10)?));
-        Ok(Attribute { column, is_generated: row.flag(7), place_in_key: row.optional(8)?, declared })
+        Ok(Attribute {
+            column,
+            is_generated: row.flag(7),
+            place_in_key: row.optional(8)?,
+            place_in_identity: row.optional(11)?,
+            declared,
+        })
     };
     session.query(DOING, &sql).await?.iter().map(read).collect()
+}
+
+/// The columns that have a place, in its order.
+pub fn in_order(catalog: &[Attribute], place: fn(&Attribute) -> Option<u32>) -> Vec<String> {
+    let mut placed =
+        Vec::from_iter(catalog.iter().filter_map(|it| Some((place(it)?, it.column.name.clone()))));
+    placed.sort();
+    placed.into_iter().map(|(_, name)| name).collect()
+}
+
+/// The columns that tell a table's rows apart, and that every update and delete carries.
+pub fn row_key(catalog: &[Attribute]) -> Vec<String> {
+    let identity = in_order(catalog, |it| it.place_in_identity);
+    if identity.is_empty() { in_order(catalog, |it| it.place_in_key) } else { identity }
+}
+
+/// The same for the table as the stream has it, which may be older than `catalog`. `None`: it cannot be told.
+pub fn row_key_then(relation: &Relation, catalog: &[Attribute]) -> Option<Vec<String>> {
+    let now = row_key(catalog);
+    if !relation.is_identified_whole {
+        let mut then =
+            Vec::from_iter(relation.columns.iter().filter(|it| it.identifies).map(|it| it.name.clone()));
+        then.sort_by_key(|name| now.iter().position(|known| known == name).unwrap_or(usize::MAX));
+        // A deferrable key is no replica identity, and still a key.
+        if !then.is_empty() {
+            return Some(then);
+        }
+    }
+    let streamed = Vec::from_iter(catalog.iter().filter(|it| !it.is_generated));
+    let old_name = |name: &String| {
+        let renamed = || {
+            let at = streamed.iter().position(|it| it.column.name == *name)?;
+            let is_gone = |then: &&Declared| streamed.iter().all(|it| it.column.name != then.name);
+            relation.columns.get(at).filter(is_gone).filter(|then| then.type_oid == streamed[at].declared.0)
+        };
+        relation.columns.iter().find(|then| then.name == *name).or_else(renamed).map(|then| then.name.clone())
+    };
+    now.iter().map(old_name).collect::<Option<_>>().or_else(|| (!relation.is_identified_whole).then(Vec::new))
+}
+
+/// What an ordinary table's records are keyed by: its primary key, unless deletes would not carry that.
+pub fn own_key<'a>(primary_key: &'a [String], row_key: &'a [String]) -> &'a [String] {
+    if !primary_key.is_empty() && primary_key.iter().all(|name| row_key.contains(name)) {
+        primary_key
+    } else {
+        row_key
+    }
 }
 
 /// A column of the stream. `domain` is the built-in type below its own, where the stream has named one.

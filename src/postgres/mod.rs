@@ -2,12 +2,14 @@
 
 pub mod backfill;
 pub mod checkpoints;
+pub mod chunk;
 pub mod cleanup;
 pub mod columns;
 mod conninfo;
 pub mod digests;
 mod error;
 mod frames;
+pub mod identity;
 pub mod inbox;
 pub mod letters;
 mod link;
@@ -43,6 +45,8 @@ pub struct Settings {
     pub conninfo: Conninfo,
     pub slot: String,
     pub publication: String,
+    /// That of the ordinary tables, which may be the same one.
+    pub table_publication: String,
     /// `None`: wherever the server has failover slots.
     pub failover_slot: Option<bool>,
     /// A slot that has no checkpoint is taken over from where it stands.

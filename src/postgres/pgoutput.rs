@@ -1,7 +1,7 @@
 //! Version 1 of the pgoutput format. Bytes go in; a message that borrows from them comes out.
 
 use super::error::Error;
-use crate::event::{Lsn, TableName, Transaction, Value};
+use crate::event::{Lsn, OldRow, RowChange, TableName, Transaction, Value};
 
 /// Postgres counts time from the year 2000.
 pub const EPOCH_2000_US: i64 = 946_684_800_000_000;
@@ -26,20 +26,19 @@ pub enum Change<'a> {
         oid: u32,
         builtin_name: Option<String>,
     },
-    Insert {
+    Row {
         table_oid: u32,
-        row: Vec<Value<'a>>,
+        change: RowChange<'a>,
     },
-    Update {
-        table_oid: u32,
+    Truncate {
+        table_oids: Vec<u32>,
     },
-    /// From `pg_logical_emit_message`, inside a transaction.
+    /// From `pg_logical_emit_message`.
     Message {
         prefix: &'a [u8],
         content: &'a [u8],
+        is_transactional: bool,
     },
-    /// A delete, a truncation, or a message that is too large or outside any transaction.
-    OtherChange,
     /// A message that stands for no change.
     Note,
 }
@@ -49,6 +48,8 @@ pub struct Relation {
     pub oid: u32,
     pub name: TableName,
     pub columns: Vec<Declared>,
+    /// Its replica identity is FULL.
+    pub is_identified_whole: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -78,13 +79,24 @@ pub(super) fn read(bytes: &[u8], is_cut: bool) -> Result<Change<'_>, Error> {
             let (oid, schema, name) = (input.u32()?, input.name()?, input.name()?);
             Change::Type { oid, builtin_name: schema.is_empty().then_some(name) }
         }
-        b'I' => Change::Insert { table_oid: input.u32()?, row: input.row(is_cut)? },
-        b'M' if !is_cut && input.byte()? == 1 => {
-            let (_lsn, prefix, length) = (input.lsn()?, input.c_string()?, input.u32()?);
-            Change::Message { prefix, content: input.0.get(..length as usize).ok_or_else(cut_short)? }
+        kind @ (b'I' | b'U' | b'D') => {
+            Change::Row { table_oid: input.u32()?, change: input.row_change(kind, is_cut)? }
         }
-        b'U' => Change::Update { table_oid: input.u32()? },
-        b'D' | b'T' | b'M' => Change::OtherChange,
+        b'T' => {
+            let (count, _options) = (input.u32()?, input.byte()?);
+            Change::Truncate { table_oids: (0..count).map(|_| input.u32()).collect::<Result<_, _>>()? }
+        }
+        b'M' => {
+            let (is_transactional, _lsn) = (input.byte()? == 1, input.lsn()?);
+            // Any role can write one, so a prefix too long to keep must not be a fault.
+            let prefix = if is_cut { input.c_string().unwrap_or_default() } else { input.c_string()? };
+            let length = if is_cut { 0 } else { input.u32()? as usize };
+            Change::Message {
+                prefix,
+                content: input.0.get(..length).ok_or_else(cut_short)?,
+                is_transactional,
+            }
+        }
         // An origin, or the abort of a streamed transaction, which Postgres 18 can send unasked.
         b'O' | b'A' => Change::Note,
         _ => return Err(Error::Protocol("an unknown kind of pgoutput message")),
@@ -127,19 +139,31 @@ impl<'a> Input<'a> {
     }
 
     fn relation(&mut self) -> Result<Relation, Error> {
-        let (oid, schema, name, _replica_identity) = (self.u32()?, self.name()?, self.name()?, self.byte()?);
+        let (oid, schema, name, identity) = (self.u32()?, self.name()?, self.name()?, self.byte()?);
         let mut columns = Vec::new();
         for _ in 0..u16::from_be_bytes(self.take()?) {
             let (flags, name, type_oid, modifier) = (self.byte()?, self.name()?, self.u32()?, self.u32()?);
             columns.push(Declared { name, type_oid, modifier: modifier as i32, identifies: flags & 1 == 1 });
         }
-        Ok(Relation { oid, name: TableName { schema, name }, columns })
+        Ok(Relation { oid, name: TableName { schema, name }, columns, is_identified_whole: identity == b'f' })
+    }
+
+    fn row_change(&mut self, kind: u8, is_cut: bool) -> Result<RowChange<'a>, Error> {
+        let (tag, values) = (self.byte()?, self.row(is_cut)?);
+        let old = |values| OldRow { values, is_whole: tag == b'O' };
+        Ok(match (kind, tag) {
+            (b'I', b'N') => RowChange::Insert(values),
+            (b'U', b'N') => RowChange::Update(None, values),
+            (b'U', b'K' | b'O') if is_cut => RowChange::Update(Some(old(values)), Vec::new()),
+            (b'U', b'K' | b'O') if self.byte()? == b'N' => {
+                RowChange::Update(Some(old(values)), self.row(false)?)
+            }
+            (b'D', b'K' | b'O') => RowChange::Delete(old(values)),
+            _ => return Err(Error::Protocol("a change without the rows that belong to it")),
+        })
     }
 
     fn row(&mut self, is_cut: bool) -> Result<Vec<Value<'a>>, Error> {
-        if self.byte()? != b'N' {
-            return Err(Error::Protocol("an insert without a new row"));
-        }
         let count = u16::from_be_bytes(self.take()?).into();
         let mut row = Vec::with_capacity(count);
         while row.len() < count {
@@ -191,7 +215,24 @@ mod tests {
     #[test]
     fn each_kind_of_message_is_read() {
         let name = TableName { schema: "s".into(), name: "T".into() };
-        let cases: [(&[u8], Change<'_>); 6] = [
+        let (one, row) = (Value::Text(b"1"), |change| Change::Row { table_oid: 7, change });
+        let cases: [(&[u8], Change<'_>); 10] = [
+            (
+                b"U\0\0\0\x07K\0\x02t\0\0\0\x011nN\0\x02nu",
+                row(RowChange::Update(
+                    Some(OldRow { values: vec![one, Value::Null], is_whole: false }),
+                    vec![Value::Null, Value::Unsent],
+                )),
+            ),
+            (
+                b"D\0\0\0\x07O\0\x01t\0\0\0\x011",
+                row(RowChange::Delete(OldRow { values: vec![one], is_whole: true })),
+            ),
+            (b"T\0\0\0\x02\0\0\0\0\x07\0\0\0\x08", Change::Truncate { table_oids: vec![7, 8] }),
+            (
+                b"M\x01\0\0\0\0\0\0\0\x09p\0\0\0\0\x01c",
+                Change::Message { prefix: b"p", content: b"c", is_transactional: true },
+            ),
             (
                 b"B\0\0\0\0\0\0\0\x09\0\0\0\0\0\0\0\x01\0\0\0\x05",
                 Change::Begin(Transaction { commit_lsn: Lsn(9), xid: 5, commit_time_us: EPOCH_2000_US + 1 }),
@@ -205,6 +246,7 @@ mod tests {
                 Change::Relation(Relation {
                     oid: 7,
                     name,
+                    is_identified_whole: false,
                     columns: vec![Declared {
                         name: "id".into(),
                         type_oid: 17,
@@ -233,18 +275,18 @@ mod tests {
                 _ => Value::Text(text),
             }).collect();
             let bytes = insert(&row);
-            prop_assert_eq!(read(&bytes, false).unwrap(), Change::Insert { table_oid: 7, row: row.clone() });
+            prop_assert_eq!(read(&bytes, false).unwrap(), Change::Row { table_oid: 7, change: RowChange::Insert(row.clone()) });
             let head = &bytes[..cut.index(bytes.len())];
             prop_assert!(read(head, false).is_err());
-            if let Ok(Change::Insert { row: part, .. }) = read(head, true) {
+            if let Ok(Change::Row { change: RowChange::Insert(part), .. }) = read(head, true) {
                 prop_assert!(part.len() < row.len() && row.starts_with(&part));
             }
         }
 
         #[test]
-        fn no_bytes_make_it_panic_or_invent_data(tag in prop::sample::select(&b"BCRYIUA?"[..]), rest in vec(prop::sample::select(&b"\0\0\0\x01\x02Ntnu\xff"[..]), 0..60)) {
+        fn no_bytes_make_it_panic_or_invent_data(tag in prop::sample::select(&b"BCRYIUDTMA?"[..]), rest in vec(prop::sample::select(&b"\0\0\0\x01\x02NKOtnu\xff"[..]), 0..60)) {
             let bytes = [&[tag][..], &rest].concat();
-            if let Ok(Change::Insert { row, .. }) = read(&bytes, false) {
+            if let Ok(Change::Row { change: RowChange::Insert(row), .. }) = read(&bytes, false) {
                 prop_assert!(insert(&row).len() <= bytes.len());
             }
         }

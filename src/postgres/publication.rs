@@ -3,19 +3,28 @@
 
 use super::row::literal;
 use super::table::Table;
-use super::{Session, Settings};
+use super::{Session, Settings, identity};
 use crate::event::text::quoted;
-use crate::event::{Code, Fault, Identifier, Lsn, Publication, TrackedTable};
+use crate::event::{Code, Fault, Identifier, Operation, Publication};
 
 /// The membership of a table that the publication does not send.
 pub const NOT_LISTED: u32 = u32::MAX;
+
+/// What a connector needs of one publication.
+pub struct Wish<'a> {
+    pub name: &'a str,
+    pub tables: Vec<&'a Table>,
+    /// What its ordinary tables capture. Empty: it has none.
+    pub operations: Vec<Operation>,
+}
 
 #[derive(Clone, Debug)]
 pub struct State {
     pub publication: Publication,
     /// Outfall made it for this connector.
     pub is_ours: bool,
-    publishes_inserts: bool,
+    /// In the order of [`Operation::NAMES`].
+    publishes: [bool; 4],
     /// One for each table that was asked about.
     members: Vec<Member>,
 }
@@ -30,14 +39,14 @@ fn marker(settings: &Settings) -> String {
     format!("Made by Outfall for the slot {}", settings.slot)
 }
 
-pub async fn read(session: &Session, settings: &Settings, tables: &[Table]) -> Result<Option<State>, Fault> {
-    let (doing, name) = ("read the publication", literal(&settings.publication));
+pub async fn read(session: &Session, settings: &Settings, wish: &Wish<'_>) -> Result<Option<State>, Fault> {
+    let (doing, name) = ("read the publication", literal(wish.name));
     let sql = format!(
-        "SELECT oid, pubinsert, obj_description(oid, 'pg_publication') FROM pg_publication WHERE pubname = {name}"
+        "SELECT oid, obj_description(oid, 'pg_publication'), pubinsert, pubupdate, pubdelete, pubtruncate FROM pg_publication WHERE pubname = {name}"
     );
     let Some(row) = session.query(doing, &sql).await?.pop() else { return Ok(None) };
     let (oid, mut members) = (row.get(0)?, Vec::new());
-    for table in tables {
+    for table in &wish.tables {
         let tree = format!("(SELECT {0}::regclass UNION SELECT pg_partition_ancestors({0}))", table.oid);
         let mut entries =
             format!("SELECT oid FROM pg_publication_rel WHERE prpubid = {oid} AND prrelid IN {tree}");
@@ -60,50 +69,59 @@ pub async fn read(session: &Session, settings: &Settings, tables: &[Table]) -> R
         });
     }
     Ok(Some(State {
-        publication: Publication { name: settings.publication.clone(), oid },
-        is_ours: row.optional(2)? == Some(marker(settings)),
-        publishes_inserts: row.flag(1),
+        publication: Publication { name: wish.name.to_owned(), oid },
+        is_ours: row.optional(1)? == Some(marker(settings)),
+        publishes: [2, 3, 4, 5].map(|at| row.flag(at)),
         members,
     }))
 }
 
 /// Whether a partition's rows come under the name of its partitioned table, as in one that Outfall makes.
-pub async fn names_roots(session: &Session, settings: &Settings) -> Result<bool, Fault> {
-    let sql =
-        format!("SELECT pubviaroot FROM pg_publication WHERE pubname = {}", literal(&settings.publication));
+pub async fn names_roots(session: &Session, name: &str) -> Result<bool, Fault> {
+    let sql = format!("SELECT pubviaroot FROM pg_publication WHERE pubname = {}", literal(name));
     Ok(session.query("read the publication", &sql).await?.first().is_none_or(|row| row.flag(0)))
 }
 
-/// The tables as a checkpoint remembers them.
-pub fn track(state: Option<&State>, tables: &[Table]) -> Vec<TrackedTable> {
-    let track = |(at, table): (usize, &Table)| TrackedTable {
-        name: table.name.clone(),
-        oid: table.oid,
-        membership: state.map_or(NOT_LISTED, |state| state.members[at].membership),
-        from: Lsn::ZERO,
-        left: false,
-        unpublished_below: None,
-    };
-    tables.iter().enumerate().map(track).collect()
+/// That of the wish's table number `at`.
+pub fn membership(state: Option<&State>, at: usize) -> u32 {
+    state.map_or(NOT_LISTED, |state| state.members[at].membership)
 }
 
 impl State {
     /// The ways in which it would hold rows back.
-    pub fn problems(&self, tables: &[Table]) -> Vec<Fault> {
+    pub fn problems(&self, wish: &Wish<'_>) -> Vec<Fault> {
         let (name, mut problems) = (Identifier::spell(&self.publication.name), Vec::new());
         let afterwards = format!(
             "If the connector has run like this, then run `outfall recover {} --from-table`.",
             Fault::FILE
         );
-        if !self.publishes_inserts {
-            let fix = format!("Run ALTER PUBLICATION {name} SET (publish = 'insert'); {afterwards}");
+        let is_needed = |operation| {
+            wish.operations.contains(&operation)
+                || (operation == Operation::Insert && wish.operations.is_empty())
+        };
+        let publishes = |operation: Operation| self.publishes[operation as usize];
+        if let Some((lacked, _)) = Operation::NAMES.iter().find(|(_, it)| is_needed(*it) && !publishes(*it)) {
+            let all = Vec::from_iter(
+                Operation::NAMES
+                    .iter()
+                    .filter(|(_, it)| is_needed(*it) || publishes(*it))
+                    .map(|(name, _)| *name),
+            );
+            let alter =
+                format!("ALTER PUBLICATION {name} SET (publish = '{}'); {afterwards}", all.join(", "));
+            let fix = match wish.operations.is_empty() {
+                true => format!("Run {alter}"),
+                false => format!(
+                    "Name a new one in `postgres.table_publication`, or narrow `operations`. Or, if every table in it has a replica identity, run {alter}"
+                ),
+            };
             problems.push(Fault::new(
                 Code::Publication,
-                format!("the publication {name} does not publish inserts"),
+                format!("the publication {name} does not publish {lacked}s"),
                 fix,
             ));
         }
-        for (table, _) in tables.iter().zip(&self.members).filter(|(_, member)| member.is_filtered) {
+        for (table, _) in wish.tables.iter().zip(&self.members).filter(|(_, member)| member.is_filtered) {
             let table = &table.name;
             problems.push(Fault::new(
                 Code::Publication,
@@ -115,36 +133,58 @@ impl State {
     }
 }
 
-/// Both are SQL.
-pub fn creation(name: &str, tables: &str) -> String {
+/// `name` and `tables` are SQL. Without `has_changes` it publishes only inserts.
+pub fn creation(name: &str, tables: &str, has_changes: bool) -> String {
+    let tables = if tables.is_empty() { String::new() } else { format!(" FOR TABLE {tables}") };
+    let publish = if has_changes { "insert, update, delete, truncate" } else { "insert" };
     format!(
-        "CREATE PUBLICATION {name} FOR TABLE {tables} WITH (publish = 'insert', publish_via_partition_root = true);"
+        "CREATE PUBLICATION {name}{tables} WITH (publish = '{publish}', publish_via_partition_root = true);"
     )
 }
 
-/// The statements that make the publication send all of `tables`, or what a person must do instead.
+/// The statements that make the publication send all of the wish's tables, or what a person must do instead.
 pub async fn plan(
     session: &Session,
     settings: &Settings,
     state: Option<&State>,
-    tables: &[Table],
+    wish: &Wish<'_>,
 ) -> Result<String, Fault> {
+    let (tables, has_changes) = (&wish.tables, !wish.operations.is_empty());
     let is_missing = |at: &usize| state.is_none_or(|state| state.members[*at].membership == NOT_LISTED);
-    let missing: Vec<_> = (0..tables.len()).filter(is_missing).map(|at| &tables[at]).collect();
-    let Some(first) = missing.first() else { return Ok(String::new()) };
+    let missing: Vec<_> = (0..tables.len()).filter(is_missing).map(|at| tables[at]).collect();
+    if missing.is_empty() && state.is_some() {
+        return Ok(String::new());
+    }
+    if state.map_or(has_changes, |state| state.publishes[1] || state.publishes[2]) {
+        for table in &missing {
+            identity::read(session, table)
+                .await?
+                .lacking
+                .map_or(Ok(()), |part| Err(identity::lacking(&part)))?;
+        }
+    }
+    let first = missing.first().map_or(String::new(), |table| table.name.to_string());
     let list =
         missing.iter().map(|table| format!("ONLY {}", table.name.sql())).collect::<Vec<_>>().join(", ");
-    let (name, shown) = (Identifier::quote(&settings.publication), quoted(&settings.publication));
+    let (name, shown) = (Identifier::quote(wish.name), quoted(wish.name));
     let (sql, right) = match state {
         None if settings.manages_publication == Some(false) => {
             let cause =
                 format!("the publication {shown} does not exist, and the connector is set not to make it");
-            return Err(Fault::new(Code::Publication, cause, format!("Run {}", creation(&name, &list))));
+            return Err(Fault::new(
+                Code::Publication,
+                cause,
+                format!("Run {}", creation(&name, &list, has_changes)),
+            ));
         }
         None => {
-            let mut sql = creation(&name, &list);
+            let mut sql = creation(&name, &list, has_changes);
             // Postgres refuses to update a table without a key once its updates are published.
-            if settings.wants_updates && tables.iter().all(|table| !table.primary_key.is_empty()) {
+            let oids = Vec::from_iter(tables.iter().map(|table| table.oid));
+            if settings.wants_updates
+                && !has_changes
+                && identity::unfit(session, &oids, wish.name).await?.is_empty()
+            {
                 sql += &format!(" ALTER PUBLICATION {name} SET (publish = 'insert, update');");
             }
             (sql, "SELECT has_database_privilege(current_database(), 'CREATE')".to_owned())
@@ -156,13 +196,12 @@ pub async fn plan(
             }
             if !settings.manages_publication.unwrap_or(state.is_ours) {
                 let cause = format!(
-                    "the publication {shown} does not send the rows of {} under that table's name",
-                    first.name
+                    "the publication {shown} does not send the rows of {first} under that table's name"
                 );
                 return Err(Fault::new(
                     Code::Publication,
                     cause,
-                    format!("Run what is missing of: {sql} Or set another `postgres.publication`."),
+                    format!("Run what is missing of: {sql} Or name another publication under [postgres]."),
                 ));
             }
             (
@@ -178,10 +217,12 @@ pub async fn plan(
         || !missing.iter().all(|table| table.is_owned)
     {
         let role = Identifier::spell(session.role());
-        let cause = format!(
-            "the role {role} may not put {} into the publication {shown}, which takes the table's owner",
-            first.name
-        );
+        let cause = match missing.is_empty() {
+            true => format!("the role {role} may not make the publication {shown}"),
+            false => format!(
+                "the role {role} may not put {first} into the publication {shown}, which takes the table's owner"
+            ),
+        };
         return Err(Fault::new(
             Code::PostgresDenied,
             cause,
@@ -195,17 +236,16 @@ pub async fn plan(
 }
 
 /// Makes the publication or adds the missing tables to it, and returns it as it then is.
-pub async fn ensure(session: &Session, settings: &Settings, tables: &[Table]) -> Result<State, Fault> {
-    let doing = format!("make the publication {}", quoted(&settings.publication));
-    let before = read(session, settings, tables).await?;
-    let sql = plan(session, settings, before.as_ref(), tables).await?;
+pub async fn ensure(session: &Session, settings: &Settings, wish: &Wish<'_>) -> Result<State, Fault> {
+    let doing = format!("make the publication {}", quoted(wish.name));
+    let before = read(session, settings, wish).await?;
+    let sql = plan(session, settings, before.as_ref(), wish).await?;
     let outcome = if sql.is_empty() { Ok(Vec::new()) } else { session.long_query(&doing, &sql).await };
     // Another instance may have done the same at the same moment, which is as good.
-    match read(session, settings, tables).await? {
+    match read(session, settings, wish).await? {
         Some(state) if state.members.iter().all(|member| member.membership != NOT_LISTED) => Ok(state),
         _ => Err(outcome.err().unwrap_or_else(|| {
-            let cause =
-                format!("could not {doing}: it does not send every outbox under the outbox's own name");
+            let cause = format!("could not {doing}: it does not send every table under its own name");
             Fault::new(
                 Code::Publication,
                 cause,
@@ -215,7 +255,7 @@ pub async fn ensure(session: &Session, settings: &Settings, tables: &[Table]) ->
     }
 }
 
-pub async fn drop(session: &Session, settings: &Settings) -> Result<(), Fault> {
-    let sql = format!("DROP PUBLICATION IF EXISTS {}", Identifier::quote(&settings.publication));
-    session.query(&format!("drop the publication {}", quoted(&settings.publication)), &sql).await.map(|_| ())
+pub async fn drop(session: &Session, name: &str) -> Result<(), Fault> {
+    let sql = format!("DROP PUBLICATION IF EXISTS {}", Identifier::quote(name));
+    session.query(&format!("drop the publication {}", quoted(name)), &sql).await.map(|_| ())
 }

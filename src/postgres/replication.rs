@@ -204,11 +204,19 @@ impl Replication {
     }
 
     /// Takes the slot, from wherever it stands. `None`: another instance has it, or it is gone.
-    pub async fn start(mut self, settings: &Settings) -> Result<Option<(Stream, Reporter)>, Fault> {
+    /// With `tables_from` it names the tables' publication too, and starts no lower than that.
+    pub async fn start(
+        mut self,
+        settings: &Settings,
+        tables_from: Option<Lsn>,
+    ) -> Result<Option<(Stream, Reporter)>, Fault> {
+        let names =
+            [&settings.publication].into_iter().chain(tables_from.map(|_| &settings.table_publication));
         // The replication grammar has no backslash escapes, so `literal` would be wrong here.
-        let publication = Identifier::quote(&settings.publication).replace('\'', "''");
+        let names = Vec::from_iter(names.map(|name| Identifier::quote(name))).join(",").replace('\'', "''");
+        let lsn = tables_from.unwrap_or(Lsn::ZERO);
         let command = format!(
-            "START_REPLICATION SLOT {} LOGICAL 0/0 (proto_version '1', publication_names '{publication}', messages 'true')",
+            "START_REPLICATION SLOT {} LOGICAL {lsn} (proto_version '1', publication_names '{names}', messages 'true')",
             Identifier::quote(&settings.slot)
         );
         match within(QUERY_TIMEOUT, self.exchange(&command)).await {

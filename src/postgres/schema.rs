@@ -6,6 +6,7 @@ use crate::event::{Code, Fault, Identifier};
 
 pub const SCHEMA: &str = include_str!("../../sql/001_schema.sql");
 const OUTBOX: &str = include_str!("../../sql/002_outbox.sql");
+const CHANGES: &str = include_str!("../../sql/009_changes.sql");
 const ALL: &str = "SELECT, INSERT, UPDATE, DELETE";
 const NO_UPDATE: &str = "SELECT, INSERT, DELETE";
 
@@ -57,8 +58,18 @@ const LOCK: &str = "SELECT pg_advisory_xact_lock(1869968486, -1)";
 
 /// Every migration, in order.
 pub fn all() -> String {
-    [SCHEMA, OUTBOX, CHECKPOINTS.sql, BACKFILL.sql, DEAD_LETTERS.sql, CLEANUP.sql, ROUTES.sql, INBOX.sql]
-        .join("\n")
+    [
+        SCHEMA,
+        OUTBOX,
+        CHECKPOINTS.sql,
+        BACKFILL.sql,
+        DEAD_LETTERS.sql,
+        CLEANUP.sql,
+        ROUTES.sql,
+        INBOX.sql,
+        CHANGES,
+    ]
+    .join("\n")
 }
 
 /// The tables of one migration.

@@ -9,7 +9,9 @@ use super::Session;
 use super::row::literal;
 use crate::event::{Fault, Lsn};
 
-const PREFIX: &str = "outfall.signal";
+pub const PREFIX: &str = "outfall.signal";
+/// Of the messages in which `outfall.set_baggage` gives a transaction's context.
+pub const CONTEXT_PREFIX: &str = "outfall.context";
 const VISIBLE_TIMEOUT: Duration = Duration::from_secs(10);
 const VISIBLE_POLL: Duration = Duration::from_millis(2);
 
@@ -19,11 +21,17 @@ pub enum Signal {
     Sweep,
     /// Save and confirm the position now.
     Ping,
+    /// The chunk of a snapshot that was read under this token goes here.
+    Chunk(u64),
 }
 
 impl Signal {
     fn content(self, slot: &str) -> String {
-        format!("{} {slot}", if self == Signal::Sweep { "sweep" } else { "ping" })
+        match self {
+            Signal::Sweep => format!("sweep {slot}"),
+            Signal::Ping => format!("ping {slot}"),
+            Signal::Chunk(token) => format!("{token} {slot}"),
+        }
     }
 
     /// A statement that returns a position between all earlier commits and its own.
@@ -37,9 +45,14 @@ impl Signal {
 
     /// The signal that a WAL message holds for this slot, if any.
     pub fn read(prefix: &[u8], content: &[u8], slot: &str) -> Option<Signal> {
-        [Signal::Sweep, Signal::Ping]
-            .into_iter()
-            .find(|signal| prefix == PREFIX.as_bytes() && content == signal.content(slot).as_bytes())
+        if prefix != PREFIX.as_bytes() {
+            return None;
+        }
+        match str::from_utf8(content).ok()?.strip_suffix(slot)?.strip_suffix(' ')? {
+            "sweep" => Some(Signal::Sweep),
+            "ping" => Some(Signal::Ping),
+            token => token.parse().ok().map(Signal::Chunk),
+        }
     }
 }
 

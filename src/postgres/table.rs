@@ -20,6 +20,10 @@ pub struct Table {
     pub columns: Vec<Column>,
     pub generated_columns: Vec<String>,
     pub primary_key: Vec<String>,
+    /// See [`columns::row_key`].
+    pub row_key: Vec<String>,
+    /// SQL can compare such keys, and a checkpoint can hold one.
+    pub has_plain_key: bool,
     pub has_uuid_key: bool,
     pub is_partitioned: bool,
     pub is_owned: bool,
@@ -33,7 +37,7 @@ impl Table {
         let sql = format!(
             "SELECT n.nspname, c.relname, c.oid, c.relkind, pg_has_role(c.relowner, 'USAGE'), \
                has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT'), row_security_active(c.oid), \
-               has_table_privilege(c.oid, 'DELETE') \
+               has_table_privilege(c.oid, 'DELETE'), getdatabaseencoding() <> 'SQL_ASCII' \
              FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace \
              WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND {} AND {}",
             resembles("n.nspname", schema),
@@ -54,6 +58,8 @@ impl Table {
             columns: Vec::new(),
             generated_columns: Vec::new(),
             primary_key: Vec::new(),
+            row_key: Vec::new(),
+            has_plain_key: row.flag(8),
             has_uuid_key: false,
             is_partitioned: kind == 'p',
             is_owned: row.flag(4),
@@ -105,17 +111,27 @@ impl Table {
     }
 
     async fn read_columns(&mut self, session: &Session) -> Result<(), Fault> {
-        let mut key = Vec::new();
-        for Attribute { column, is_generated, place_in_key, .. } in columns::read(session, self.oid).await? {
-            if let Some(place) = place_in_key {
-                self.has_uuid_key |= place == 1 && column.details.base == "uuid";
-                key.push((place, column.name.clone()));
-            }
+        let catalog = columns::read(session, self.oid).await?;
+        (self.primary_key, self.row_key) =
+            (columns::in_order(&catalog, |it| it.place_in_key), columns::row_key(&catalog));
+        self.has_plain_key &= !self.row_key.is_empty();
+        for Attribute { column, is_generated, place_in_key, .. } in catalog {
+            self.has_uuid_key |= place_in_key == Some(1) && column.details.base == "uuid";
+            // An extension's operators are outside the session's search path.
+            self.has_plain_key &= !self.row_key.contains(&column.name)
+                || !(is_generated || matches!(&*column.details.base, "" | "hstore" | "ltree"));
             if is_generated { self.generated_columns.push(column.name) } else { self.columns.push(column) }
         }
-        key.sort();
-        self.primary_key = key.into_iter().map(|(_, name)| name).collect();
         Ok(())
+    }
+
+    pub fn own_key(&self) -> &[String] {
+        columns::own_key(&self.primary_key, &self.row_key)
+    }
+
+    /// For a FROM clause. It leaves out the tables that inherit from this one.
+    pub fn own_rows(&self) -> String {
+        format!("{}{}", if self.is_partitioned { "" } else { "ONLY " }, self.name.sql())
     }
 
     pub fn shape(&self) -> Shape {
@@ -131,13 +147,14 @@ impl Table {
         typed.find(self.columns.iter().map(|column| &*column.name)).map(|at| &self.columns[at])
     }
 
-    /// The table and those of its partitions and children whose rows Postgres would leave out.
-    pub async fn problems(&self, session: &Session) -> Result<Vec<Fault>, Fault> {
+    /// The table and those of its partitions whose rows Postgres would leave out, and for an outbox its children.
+    pub async fn problems(&self, session: &Session, is_outbox: bool) -> Result<Vec<Fault>, Fault> {
         let sql = format!(
-            "WITH RECURSIVE tree(oid) AS (SELECT {0}::oid UNION SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = tree.oid) \
+            "WITH RECURSIVE tree(oid) AS (SELECT {0}::oid UNION SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = tree.oid AND {1}) \
              SELECT c.oid::regclass, relkind = 'f', relpersistence <> 'p' FROM tree JOIN pg_class c USING (oid) \
              WHERE relkind = 'f' OR relpersistence <> 'p' OR (c.oid <> {0} AND NOT relispartition) LIMIT 5",
-            self.oid
+            self.oid,
+            is_outbox || self.is_partitioned
         );
         let explain = |row: &Row| {
             let (part, name) = (printable(row.get::<String>(0)?.as_bytes()), &self.name);

@@ -1,8 +1,8 @@
 //! Makes batches of the rows that predate the slot, and chooses their order.
 
 use super::queue::BATCH_BYTES;
-use super::{Connector, decoder};
-use crate::capture::{Binding, Outbox, Sieve};
+use super::{Connector, Feed, decoder};
+use crate::capture::{Binding, Origin, Outbox, Recorder, Sieve};
 use crate::event::text::quoted;
 use crate::event::{BackfillPart, Batch, Checkpoint, Code, Fault, Lsn, Position, Shape};
 use crate::postgres::backfill::{Rows, Selection};
@@ -41,10 +41,15 @@ pub fn selection<'a>(
     (Selection { table, sequence: sequence.map(|sequence| (sequence, entity)), order, condition }, warning)
 }
 
+enum Maker {
+    Outbox(Box<Binding>),
+    Table(Box<Recorder>),
+}
+
 pub struct Batches<'a> {
     rows: Rows<'a>,
     part: &'a BackfillPart,
-    binding: Binding,
+    maker: Maker,
     max_row_bytes: usize,
     position: Position,
     /// Raised once the rows before it have been handed over.
@@ -74,16 +79,21 @@ impl<'a> Batches<'a> {
                 format!("{} was taken out of the connector file before its backfill had ended", part.table),
             )
         })?;
-        let binding = decoder::bind(
-            connector,
-            outbox,
-            &Shape { oid: part.table_oid, table: part.table.clone(), columns: part.columns.clone() },
-        )
-        .map_err(|bad| decoder::unbound(&bad, &part.table, position))?;
+        let shape = Shape { oid: part.table_oid, table: part.table.clone(), columns: part.columns.clone() };
+        let maker = match connector.feed(outbox) {
+            Feed::Table(_) => Maker::Table(
+                decoder::recorder(connector, outbox, &shape, &part.key, &checkpoint.source.database)?.into(),
+            ),
+            _ => Maker::Outbox(
+                decoder::bind(connector, outbox, &shape)
+                    .map_err(|bad| decoder::unbound(&bad, &part.table, position))?
+                    .into(),
+            ),
+        };
         Ok(Batches {
             rows,
             part,
-            binding,
+            maker,
             max_row_bytes: connector.max_row_bytes(checkpoint),
             position,
             fault: None,
@@ -113,10 +123,25 @@ impl<'a> Batches<'a> {
             return Err(lost(self.part, self.done));
         }
         let position = Position { index: cells.number, ..self.position };
-        if cells.bytes > self.max_row_bytes {
-            return Err(decoder::too_large(&self.binding, &cells.values, position, cells.bytes));
+        let (time_ms, is_cut) = (self.part.snapshot_time_ms, cells.bytes > self.max_row_bytes);
+        match &self.maker {
+            Maker::Outbox(binding) if is_cut => {
+                return Err(decoder::too_large(binding, &cells.values, position, cells.bytes));
+            }
+            Maker::Outbox(binding) => sieve.admit(binding, &cells.values, position, time_ms, batch)?,
+            Maker::Table(_) if is_cut => {
+                return Err(decoder::too_large_a_change(&self.part.table, position, cells.bytes));
+            }
+            Maker::Table(recorder) => {
+                let origin = Origin {
+                    position,
+                    commit_time_us: time_ms * 1000,
+                    read_at_us: time_ms * 1000,
+                    ..Origin::default()
+                };
+                recorder.read(&cells.values, &origin, batch)?
+            }
         }
-        sieve.admit(&self.binding, &cells.values, position, self.part.snapshot_time_ms, batch)?;
         self.done = cells.number;
         Ok(true)
     }

@@ -7,7 +7,7 @@
 
 use std::sync::Arc;
 
-use super::decoder::{Decoder, Sweep};
+use super::decoder::{Decoder, Signalled};
 use super::queue::Sender;
 use super::{Connector, SharedStatus, step};
 use crate::capture::{BadRow, Binding, Held, Sieve, check_size};
@@ -81,7 +81,7 @@ impl Letters {
     pub async fn sweep(
         &mut self,
         decoder: &mut Decoder,
-        Sweep { first: mut next, xid }: Sweep,
+        Signalled { first: mut next, xid }: Signalled,
         queue: &Sender,
     ) -> Result<Position, Fault> {
         if !self.is_open {
@@ -139,7 +139,7 @@ fn publish(
         let binding = bound
             .take()
             .filter(|binding| *binding.shape() == letter.shape)
-            .map_or_else(|| decoder.bind_shape(&letter.shape), Ok);
+            .map_or_else(|| decoder.relations.bind_shape(&letter.shape), Ok);
         let binding = binding.map(|binding| &*bound.insert(binding));
         // A correction, or a change to the file, may have given it another entity than it was stored with.
         let entity = binding

@@ -6,14 +6,18 @@
 
 mod backfill;
 mod cleanup;
+mod connector;
 mod crash;
 mod decoder;
 mod first;
+mod fit;
 mod letters;
+mod old_rows;
 mod publisher;
 mod queue;
 mod reader;
 mod resolve;
+mod snapshot;
 mod start;
 mod status;
 mod store;
@@ -21,7 +25,6 @@ mod survey;
 mod traffic;
 mod watch;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -30,9 +33,10 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 pub use backfill::{Batches, selection};
+pub use connector::{CheckpointPlace, Connector, Feed};
 pub use crash::step;
-pub use decoder::{Decoder, bind};
-pub use first::check_old_rows;
+pub use decoder::{Decoder, bind, recorder};
+pub use old_rows::{check_old_rows, is_read_in_chunks, take_again};
 pub use publisher::send;
 pub use resolve::resolve;
 pub use status::{SharedStatus, State, Status};
@@ -40,112 +44,13 @@ pub use store::{Durable, Store, peek};
 pub use survey::Survey;
 pub use traffic::{HotKey, Traffic, skew};
 
-use crate::capture::{BadRow, Outbox, Routing, Sieve};
-use crate::contract::Contracts;
-use crate::event::{Checkpoint, Code, Fault, Position, TableName};
-use crate::kafka::{self, Failure};
+use crate::event::{Code, Fault, Position};
+use crate::kafka::Failure;
 use crate::postgres::letters::{Refusal, Writer};
 use crate::postgres::{self, Dialer, LazySession, Server, Session};
-use crate::registry;
 
 /// How long a stop waits for Postgres to take the last position.
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(2);
-
-/// A connector file, read and checked.
-#[derive(Clone, Debug)]
-pub struct Connector {
-    pub name: String,
-    /// Where it came from, for messages.
-    pub file: String,
-    pub postgres: postgres::Settings,
-    pub kafka: kafka::Settings,
-    pub checkpoints: CheckpointPlace,
-    /// Until [`resolve`] has been at it, only those that are named.
-    pub outboxes: Vec<Outbox>,
-    /// The sections that stand for every table that matches.
-    pub patterns: Vec<Outbox>,
-    pub routing: Routing,
-    pub registry: Option<registry::Settings>,
-    pub contracts: Contracts,
-    /// The most events that may wait as dead letters.
-    pub dead_letter_limit: u64,
-    /// About its file, for whoever starts or checks it.
-    pub remarks: Vec<String>,
-    /// Its file's options as the API may show them, if it has that form.
-    pub shown: BTreeMap<String, String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CheckpointPlace {
-    Kafka,
-    Postgres,
-}
-
-impl Connector {
-    pub const MAX_KEPT_ROW_BYTES: usize = 256 << 20;
-
-    /// A larger row is not read into memory. As text, bytea takes twice its size. A dead letter is
-    /// kept whole, so a connector that keeps any reads more.
-    pub fn max_row_bytes(&self, checkpoint: &Checkpoint) -> usize {
-        (2 * self.kafka.max_event_bytes() + (1 << 20)).max(if checkpoint.letter_writes.is_some() {
-            Self::MAX_KEPT_ROW_BYTES
-        } else {
-            32 << 20
-        })
-    }
-
-    pub fn warnings(&self) -> impl Iterator<Item = String> {
-        let registry = self.registry.as_ref().and_then(registry::Settings::warning);
-        self.postgres
-            .conninfo
-            .warning()
-            .into_iter()
-            .chain(kafka::security::warnings(&self.kafka))
-            .chain(registry)
-            .chain(self.remarks.clone())
-    }
-
-    pub fn keeps_bad_rows(&self) -> bool {
-        self.sections().any(|outbox| outbox.keeps_bad_rows)
-    }
-
-    /// The `[[outbox]]` sections of its file.
-    pub fn sections(&self) -> impl Iterator<Item = &Outbox> {
-        self.outboxes.iter().filter(|outbox| outbox.selector.is_none()).chain(&self.patterns)
-    }
-
-    fn has_pattern_for(&self, table: &TableName) -> bool {
-        self.patterns
-            .iter()
-            .filter_map(|outbox| outbox.selector.as_ref())
-            .any(|selector| selector.selects(table))
-    }
-
-    fn sieve(&self) -> Sieve {
-        Sieve {
-            keeps_bad_rows: self.outboxes.iter().map(|outbox| outbox.keeps_bad_rows).collect(),
-            max_event_bytes: self.kafka.max_event_bytes(),
-            limit: self.dead_letter_limit,
-            ..Sieve::default()
-        }
-    }
-
-    /// The fault that `failure` amounts to, if it is taken as final.
-    pub fn explain(&self, failure: Failure) -> Fault {
-        match failure {
-            Failure::Fault(fault) => fault,
-            Failure::Event { outbox, id, position, why, fix } => {
-                let Outbox { schema, table, .. } = &self.outboxes[outbox];
-                BadRow(why).fault(&format!("{schema}.{table}"), id.as_deref(), position, fix)
-            }
-            Failure::Batch { .. } => Fault::new(
-                Code::KafkaUnavailable,
-                "Kafka refused a batch as too large",
-                "Lower \"batch.size\" in [kafka.properties].",
-            ),
-        }
-    }
-}
 
 /// A connector's runs, one after another, and what each leaves to the next.
 pub struct Runner {
@@ -194,6 +99,8 @@ impl Runner {
         let mut batch_bytes = self.batch_bytes;
         loop {
             let fault = match self.attempt(batch_bytes).await {
+                // It has come to where the stream must be asked for anew.
+                Ok(End::Stopped) if !self.stop.is_cancelled() => continue,
                 Ok(end) => return Ok(end),
                 // Single records are for finding the one to blame, and only until it is found.
                 Err(Failure::Batch { retry_bytes: 1 }) => {
@@ -232,7 +139,8 @@ impl Runner {
         };
         let (position, cause, refusal) = match failure {
             Failure::Event { outbox, position, why, .. } => {
-                (position, why, Refusal::Event { may_keep: self.connector.outboxes[*outbox].keeps_bad_rows })
+                let Some(outbox) = self.connector.feed(*outbox).outbox() else { return Ok(false) };
+                (position, why, Refusal::Event { may_keep: outbox.keeps_bad_rows })
             }
             Failure::Fault(Fault {
                 code: Code::Topic | Code::KafkaDenied,
@@ -253,7 +161,11 @@ impl Runner {
     async fn attempt(&mut self, batch_bytes: usize) -> Result<End, Failure> {
         let stop = self.stop.clone();
         let start = async {
-            self.connector = resolve(&self.connector).await?;
+            let resolved = resolve(&self.connector).await?;
+            if resolved.passed_over != self.connector.passed_over {
+                resolved.omissions().for_each(|omission| tracing::warn!("{omission}"));
+            }
+            self.connector = resolved;
             start::start(self, batch_bytes).await
         };
         let started = tokio::select! {
@@ -279,8 +191,16 @@ impl Runner {
             LazySession::new(dialer.clone()),
             checkpoint.clone(),
         );
-        let reader =
-            reader::Reader { connector, checkpoint, decoder, letters, queue, stop: self.stop.clone() };
+        let snapshots = snapshot::Snapshots::new(connector.clone(), dialer.clone(), &checkpoint);
+        let reader = reader::Reader {
+            connector,
+            checkpoint,
+            decoder,
+            letters,
+            snapshots,
+            queue,
+            stop: self.stop.clone(),
+        };
         let reader = AbortOnDropHandle::new(tokio::spawn(reader.run(stream, dialer).in_current_span()));
         let mut publisher =
             publisher::Publisher::new(self, store, durable, goal.map(|goal| goal.lsn), &reporter);

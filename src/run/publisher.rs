@@ -114,7 +114,10 @@ impl<'a> Publisher<'a> {
     }
 
     async fn drain(&mut self, mut queue: Receiver) -> Result<End, Failure> {
-        while self.goal.is_none() || self.confirmed_lsn < self.goal {
+        while self.goal.is_none()
+            || self.confirmed_lsn < self.goal
+            || !self.durable.as_ref().snapshots.is_empty()
+        {
             let item = match self.committer.deadline() {
                 Some(deadline) => tokio::time::timeout_at(deadline.into(), queue.recv()).await,
                 None => Ok(queue.recv().await),
@@ -156,22 +159,21 @@ impl<'a> Publisher<'a> {
         if let Some(writes) = batch.letter_writes {
             self.apply(now, Input::LetterWrites(writes)).await?;
         }
-        for entry in batch.entries() {
+        if let Some(progress) = batch.progress.clone() {
+            let mut bytes = 0;
+            for event in batch.events() {
+                bytes += self.send(event).await?;
+            }
+            self.apply(now, Input::Rows { progress, bytes }).await?;
+        }
+        for entry in batch.entries().take_while(|_| batch.progress.is_none()) {
             if self.barrier.is_some_and(|barrier| is_at(barrier, entry)) {
                 self.apply(now, Input::Flush).await?;
             }
             let input = match entry {
                 Entry::Mark(mark) => Input::Mark(mark),
                 Entry::Event(event) => {
-                    if let Some((topic, partitions)) =
-                        send(&mut self.store.producer, event, self.durable.as_ref(), &mut self.traffic)
-                            .await?
-                    {
-                        // It must not cause a commit by itself, with its event sent but not yet counted.
-                        self.committer.handle(now, Input::Pin { topic, partitions });
-                    }
-                    (self.events, self.bytes) = (self.events + 1, self.bytes + event.size_bytes() as u64);
-                    Input::Event { position: event.position(), bytes: event.size_bytes() }
+                    Input::Event { position: event.position(), bytes: self.send(event).await? }
                 }
             };
             self.apply(now, input).await?;
@@ -180,6 +182,17 @@ impl<'a> Publisher<'a> {
             step("after-batch");
         }
         Ok(())
+    }
+
+    /// Returns the event's size.
+    async fn send(&mut self, event: Event<'_>) -> Result<usize, Failure> {
+        if let Some((topic, partitions)) =
+            send(&mut self.store.producer, event, self.durable.as_ref(), &mut self.traffic).await?
+        {
+            self.committer.pin(topic, partitions);
+        }
+        (self.events, self.bytes) = (self.events + 1, self.bytes + event.size_bytes() as u64);
+        Ok(event.size_bytes())
     }
 
     async fn apply(&mut self, now: Instant, input: Input<Durable>) -> Result<(), Failure> {
@@ -239,13 +252,7 @@ impl<'a> Publisher<'a> {
                 status.events_per_second =
                     (status.events_published - published) as f64 / since.elapsed().as_secs_f64();
                 self.sample = (Instant::now(), status.events_published);
-                if status.backfill_remaining > 0 {
-                    tracing::info!(
-                        "backfill: {} published, {} to go",
-                        counted(status.backfill_done, "row"),
-                        grouped(status.backfill_remaining)
-                    );
-                }
+                log_progress(self.durable.as_ref());
             }
         });
     }
@@ -287,15 +294,30 @@ fn has_passed(checkpoint: &Checkpoint, barrier: Position) -> bool {
 }
 
 fn enter(status: &mut Status, checkpoint: &Checkpoint) {
-    match (status.state, checkpoint.backfill.remaining()) {
+    match (status.state, checkpoint.old_rows_left()) {
         (State::Streaming, 0) | (State::Backfilling, 1..) => {}
         (_, 0) => {
             tracing::info!("streaming from {}", checkpoint.lsn);
             status.enter(State::Streaming);
         }
         (_, remaining) => {
-            tracing::info!("backfill: {} to publish", counted(remaining, "row"));
+            let about = if checkpoint.snapshots.is_empty() { "" } else { "about " };
+            tracing::info!("backfill: {about}{} to publish", counted(remaining, "row"));
             status.enter(State::Backfilling);
         }
+    }
+}
+
+fn log_progress(checkpoint: &Checkpoint) {
+    let backfill = &checkpoint.backfill;
+    if backfill.remaining() > 0 {
+        tracing::info!(
+            "backfill: {} published, {} to go",
+            counted(backfill.done, "row"),
+            grouped(backfill.remaining())
+        );
+    } else if let Some(snapshot) = checkpoint.snapshots.first() {
+        let (done, remaining) = (counted(snapshot.rows, "row"), grouped(snapshot.remaining()));
+        tracing::info!("snapshot of {}: {done} read, about {remaining} to go", snapshot.table);
     }
 }

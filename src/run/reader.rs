@@ -1,13 +1,15 @@
-//! The task that fills the queue: first with what is left of a backfill, then from the stream.
+//! The task that fills the queue: first with what is left of a backfill, then from the stream,
+//! with the chunks of any snapshots in between.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio_util::sync::CancellationToken;
 
-use super::decoder::Decoder;
+use super::decoder::{Cue, Decoder};
 use super::letters::Letters;
 use super::queue::{BATCH_BYTES, Sender};
+use super::snapshot::Snapshots;
 use super::{Connector, backfill};
 use crate::event::{Batch, Checkpoint, Fault, Mark};
 use crate::postgres::{self, Dialer, Stream};
@@ -20,6 +22,7 @@ pub struct Reader {
     pub checkpoint: Checkpoint,
     pub decoder: Decoder,
     pub letters: Letters,
+    pub snapshots: Snapshots,
     pub queue: Sender,
     pub stop: CancellationToken,
 }
@@ -32,6 +35,7 @@ impl Reader {
                 self.letters.open(&mut self.decoder).await?;
             }
             self.backfill(&dialer).await?;
+            self.snapshots.begin(&mut self.decoder);
             self.stream(&mut stream).await
         };
         let outcome = outcome.await;
@@ -56,7 +60,7 @@ impl Reader {
                 self.connector.max_row_bytes(checkpoint),
             )
             .await?;
-            let outbox = self.decoder.find(part.table_oid, &part.table);
+            let outbox = self.decoder.relations.find(part.table_oid, &part.table);
             let mut batches = backfill::Batches::new(&self.connector, outbox, part, checkpoint, done, rows)?;
             while let Some(mut batch) = batches.next(&mut self.decoder.sieve).await? {
                 self.letters.store(&mut self.decoder.sieve, &mut batch).await?;
@@ -90,15 +94,8 @@ impl Reader {
             if !self.queue.send(batch).await {
                 return Ok(());
             }
-            if let Some(sweep) = self.decoder.sweep.take() {
-                // The closing mark makes even a sweep without events count as progress.
-                let (next, mut end) =
-                    (self.letters.sweep(&mut self.decoder, sweep, &self.queue).await?, Batch::default());
-                end.mark(Mark::Passed(next));
-                self.queue.send(end).await;
-            }
-            if self.decoder.undescribed.is_some() {
-                self.decoder.describe(self.letters.session.get().await?).await?;
+            if !self.attend().await? {
+                return outcome.map(drop);
             }
             if outcome? {
                 continue;
@@ -106,9 +103,32 @@ impl Reader {
             stream.pause(is_behind).await;
             tokio::select! {
                 outcome = stream.fill() => outcome?,
+                outcome = self.snapshots.receive(&mut self.decoder), if self.snapshots.is_reading() => outcome?,
                 () = self.stop.cancelled(), if stop_by.is_none() => {}
             }
         }
+    }
+
+    /// Does what must come before the next message. Returns whether the stream goes on.
+    async fn attend(&mut self) -> Result<bool, Fault> {
+        match self.decoder.cue.take() {
+            Some(Cue::Sweep(signal)) => {
+                // The closing mark makes even a sweep without events count as progress.
+                let (next, mut end) =
+                    (self.letters.sweep(&mut self.decoder, signal, &self.queue).await?, Batch::default());
+                end.mark(Mark::Passed(next));
+                self.queue.send(end).await;
+            }
+            Some(Cue::Chunk(signal)) => {
+                self.snapshots.publish(&mut self.decoder, signal, &self.queue).await?
+            }
+            Some(Cue::End) => return Ok(false),
+            None => {}
+        }
+        if self.decoder.relations.needs_catalog() {
+            self.decoder.relations.describe(self.letters.session.get().await?).await?;
+        }
+        Ok(true)
     }
 
     /// Returns whether it left messages in the buffer.
@@ -116,8 +136,8 @@ impl Reader {
         while let Some(message) = stream.buffered()? {
             self.decoder.handle(message, batch)?;
             if batch.used_bytes() > BATCH_BYTES
-                || self.decoder.sweep.is_some()
-                || self.decoder.undescribed.is_some()
+                || self.decoder.cue.is_some()
+                || self.decoder.relations.needs_catalog()
                 || (is_stopping && !self.decoder.is_inside_transaction())
             {
                 return Ok(true);

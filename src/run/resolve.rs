@@ -4,60 +4,94 @@
 use std::sync::Arc;
 
 use super::Connector;
-use crate::capture::Outbox;
-use crate::event::{Code, Fault, Identifier, TableName};
+use crate::capture::Target;
+use crate::event::{Code, Fault, TableName};
 use crate::postgres::table::Table;
-use crate::postgres::{Session, publication};
+use crate::postgres::{Session, identity, publication};
 
 const MAX_TABLES: usize = 2000;
 
+/// A table, its OID, and the partitioned tables that it is part of.
+type Candidate = (TableName, u32, Vec<u32>);
+
 /// It connects only if there are patterns.
 pub async fn resolve(connector: &Arc<Connector>) -> Result<Arc<Connector>, Fault> {
-    if connector.patterns.is_empty() {
+    if !connector.has_patterns() {
         return Ok(connector.clone());
     }
-    let outboxes = outboxes(connector, &Session::connect(&connector.postgres.conninfo).await?).await?;
-    Ok(Arc::new(Connector { outboxes, ..(**connector).clone() }))
+    resolve_in(connector, &Session::connect(&connector.postgres.conninfo).await?).await.map(Arc::new)
 }
 
-/// Those that are named, and then those that match.
-pub async fn outboxes(connector: &Connector, session: &Session) -> Result<Vec<Outbox>, Fault> {
-    let mut outboxes =
-        Vec::from_iter(connector.outboxes.iter().filter(|outbox| outbox.selector.is_none()).cloned());
-    let is_named = |table: &TableName| {
-        let is = |typed: &Identifier, name: &str| typed.find([name].into_iter()).is_some();
-        outboxes.iter().any(|outbox| is(&outbox.schema, &table.schema) && is(&outbox.table, &table.name))
+/// Those that are named come first, and then those that match. An outbox is never an ordinary table too.
+pub async fn resolve_in(connector: &Connector, session: &Session) -> Result<Connector, Fault> {
+    let (mut resolved, settings) = (connector.clone(), &connector.postgres);
+    resolved.outboxes.retain(|outbox| outbox.target.selector.is_none());
+    resolved.captured.retain(|captured| captured.target.selector.is_none());
+    let named = Vec::from_iter(
+        resolved
+            .feeds()
+            .take(resolved.outboxes.len() + resolved.captured.len())
+            .map(|feed| feed.target().clone()),
+    );
+    let mut candidates = Table::candidates(session).await?;
+
+    let patterns = Vec::from_iter(connector.patterns.iter().map(|outbox| &outbox.target));
+    for (at, (table, ..)) in matches(session, &settings.publication, &candidates, &patterns, &named).await? {
+        resolved.outboxes.push(connector.patterns[at].clone());
+        resolved.outboxes.last_mut().iter_mut().for_each(|outbox| outbox.target.narrow_to(table));
+    }
+    let is_outbox = |table: &TableName| {
+        resolved.outboxes.iter().any(|it| it.target.names(table))
+            || patterns.iter().any(|it| it.selects(table))
     };
-    let pattern = |table: &TableName| {
-        connector.patterns.iter().find(|it| it.selector.as_ref().is_some_and(|it| it.selects(table)))
-    };
-    let mut found = Table::candidates(session).await?;
-    found.retain(|(table, ..)| pattern(table).is_some() || is_named(table));
+    let outboxes =
+        Vec::from_iter(candidates.iter().filter(|(table, ..)| is_outbox(table)).map(|(_, oid, _)| *oid));
+    candidates.retain(|(_, oid, above)| !above.iter().chain([oid]).any(|oid| outboxes.contains(oid)));
+
+    let patterns = Vec::from_iter(connector.captured_patterns.iter().map(|captured| &captured.target));
+    let found = matches(session, &settings.table_publication, &candidates, &patterns, &named).await?;
+    let oids = Vec::from_iter(found.iter().map(|(_, (_, oid, _))| *oid));
+    let unfit = identity::unfit(session, &oids, &settings.table_publication).await?;
+    resolved.passed_over.clear();
+    for (at, (table, oid, _)) in found {
+        let mut captured = connector.captured_patterns[at].clone();
+        captured.target.narrow_to(table);
+        if unfit.contains(oid) {
+            resolved.passed_over.push(table.clone())
+        } else {
+            resolved.captured.push(captured)
+        }
+    }
+    Ok(resolved)
+}
+
+/// The tables that no section names, each with the first pattern that selects it.
+async fn matches<'a>(
+    session: &Session,
+    publication: &str,
+    candidates: &'a [Candidate],
+    patterns: &[&Target],
+    named: &[Target],
+) -> Result<Vec<(usize, &'a Candidate)>, Fault> {
+    let is_named = |table: &TableName| named.iter().any(|target| target.names(table));
+    let pattern = |table: &TableName| patterns.iter().position(|target| target.selects(table));
+    let found = Vec::from_iter(
+        candidates
+            .iter()
+            .filter(|(table, ..)| !patterns.is_empty() && (pattern(table).is_some() || is_named(table))),
+    );
+    if found.len() > MAX_TABLES {
+        let cause = format!("the connector's patterns match more than {MAX_TABLES} tables");
+        return Err(Fault::new(Code::Table, cause, "Narrow them."));
+    }
     // Of a partitioned table and its partitions, the stream names only one.
-    let by_root = publication::names_roots(session, &connector.postgres).await?;
+    let by_root = publication::names_roots(session, publication).await?;
     let is_shadowed = |oid: &u32, above: &[u32]| match by_root {
         true => found.iter().any(|(_, other, _)| above.contains(other)),
         false => found.iter().any(|(_, _, others)| others.contains(oid)),
     };
-    if found.len() > MAX_TABLES {
-        return Err(Fault::new(
-            Code::Table,
-            format!("the connector's patterns match more than {MAX_TABLES} tables"),
-            "Narrow them.",
-        ));
-    }
-    let matched = found
-        .iter()
-        .filter(|(table, oid, above)| !is_named(table) && !is_shadowed(oid, above))
-        .filter_map(|(table, ..)| {
-            Some(Outbox {
-                schema: Identifier::exact(&table.schema),
-                table: Identifier::exact(&table.name),
-                ..pattern(table)?.clone()
-            })
-        });
-    outboxes.extend(Vec::from_iter(matched));
-    Ok(outboxes)
+    let matched = found.iter().filter(|(table, oid, above)| !is_named(table) && !is_shadowed(oid, above));
+    Ok(matched.filter_map(|candidate| Some((pattern(&candidate.0)?, *candidate))).collect())
 }
 
 /// A start that does not find the table either gives this to its user.

@@ -3,17 +3,18 @@
 //! The order is what makes it safe. The slot is the only lock between instances, so nothing is
 //! written to Kafka without it, and a standby cannot fence the instance that is publishing. The
 //! checkpoint is read after fencing, so no predecessor can add to it. Every change of the ground (a new
-//! slot, a new outbox) is followed by a start from the top, so there is one way into streaming.
+//! slot, a new source) is followed by a start from the top, so there is one way into streaming.
 
 use std::time::{Duration, Instant};
 
 use futures_util::future::OptionFuture;
 
 use super::cleanup::Goal;
-use super::{Connector, Decoder, Durable, Runner, State, Store, Survey, first, step};
+use super::{Connector, Decoder, Durable, Runner, State, Store, Survey, first, peek, step};
 use crate::delivery::{self, Plan};
 use crate::event::text::quoted;
 use crate::event::{Code, Fault, Lsn};
+use crate::kafka::checkpoints::Reading;
 use crate::kafka::{Delivery, Failure};
 use crate::postgres::letters::Writer;
 use crate::postgres::{Dialer, Replication, Reporter, Session, Stream, schema, slot};
@@ -41,7 +42,7 @@ pub struct Started {
 pub async fn start(runner: &Runner, batch_bytes: usize) -> Result<Option<Started>, Failure> {
     let (connector, settings) = (&runner.connector, &runner.connector.postgres);
     enrol(connector).await?;
-    let mut rounds = 0;
+    let (mut rounds, mut tables_from) = (0, None);
     loop {
         rounds += 1;
         if rounds > HASTY_ROUNDS {
@@ -59,19 +60,37 @@ pub async fn start(runner: &Runner, batch_bytes: usize) -> Result<Option<Started
         if is_taken(runner, &session, slot.as_ref()).await? {
             drop(store);
             match stand_by(runner, session, goal.map(|goal| goal.lsn)).await? {
-                true => return Ok(None),
-                false => continue,
+                true if !has_snapshots(connector).await? => return Ok(None),
+                _ => continue,
             }
         }
         match slot {
             None => first::create_slot(runner, &session, survey, store).await?,
             Some(slot) => {
-                if let Some(started) = take_slot(runner, &session, survey, store, &slot).await? {
+                if tables_from.is_none() && survey.table_publication.is_some() {
+                    let guess =
+                        peek(connector, &session, Some(slot.slot.confirmed_lsn), Reading::Latest).await?;
+                    tables_from = Some(guess.and_then(|checkpoint| survey.open_from(&checkpoint)));
+                }
+                if let Some(started) =
+                    take_slot(runner, &session, survey, store, &slot, &mut tables_from).await?
+                {
                     return Ok(Some(Started { goal, ..started }));
                 }
             }
         }
     }
+}
+
+/// The slot's position says nothing of them.
+async fn has_snapshots(connector: &Connector) -> Result<bool, Fault> {
+    if !connector.has_tables() {
+        return Ok(false);
+    }
+    let checkpoint =
+        peek(connector, &Session::connect(&connector.postgres.conninfo).await?, None, Reading::Settled)
+            .await?;
+    Ok(checkpoint.is_none_or(|checkpoint| !checkpoint.snapshots.is_empty()))
 }
 
 /// The ids outlast the run, so only a process's first start needs the registry.
@@ -134,13 +153,15 @@ async fn stand_by(runner: &Runner, mut session: Session, goal: Option<Lsn>) -> R
     }
 }
 
-/// `None`: things have changed, and the start must begin again.
+/// `None`: things have changed, and the start must begin again. The stream is asked for before the checkpoint
+/// can be trusted, so `tables_from` is a guess at [`Survey::open_from`], which this corrects.
 async fn take_slot(
     runner: &Runner,
     session: &Session,
     survey: Survey,
     mut store: Store,
     seen: &slot::State,
+    tables_from: &mut Option<Option<Lsn>>,
 ) -> Result<Option<Started>, Failure> {
     let (connector, settings) = (&*runner.connector, &runner.connector.postgres);
     let (link, identity) = Replication::connect(session).await?;
@@ -155,7 +176,8 @@ async fn take_slot(
         return Ok(None);
     }
     let walsender = link.pid;
-    let Some((stream, reporter)) = link.start(settings).await? else {
+    let asked_from = tables_from.flatten();
+    let Some((stream, reporter)) = link.start(settings, asked_from).await? else {
         return Ok(None);
     };
     // A walsender that meets a gap dies of it at once. The checkpoint can say more about it.
@@ -194,7 +216,7 @@ async fn take_slot(
     let mut checkpoint = match delivery::resume(&facts)? {
         Plan::Backfill(checkpoint) | Plan::Stream(checkpoint) => checkpoint,
         Plan::Extend { checkpoint, added } => {
-            return first::add_outboxes(runner, session, survey, store, checkpoint, &added)
+            return first::add_sources(runner, session, survey, store, checkpoint, &added)
                 .await
                 .map(|()| None);
         }
@@ -212,6 +234,9 @@ async fn take_slot(
             .into());
         }
     };
+    if *tables_from.insert(survey.open_from(&checkpoint)) != asked_from {
+        return Ok(None);
+    }
     if connector.keeps_bad_rows() {
         schema::DEAD_LETTERS.ensure(session).await?;
         checkpoint.letter_writes.get_or_insert(0);
@@ -226,7 +251,13 @@ async fn take_slot(
         None => store.save(checkpoint).await?,
     };
     step("after-final-checkpoint");
-    let decoder = Decoder::new(runner.connector.clone(), &facts.tables, durable.as_ref(), slot_lsn);
+    let mut decoder = Decoder::new(
+        runner.connector.clone(),
+        &facts.tables,
+        durable.as_ref(),
+        slot_lsn.max(asked_from.unwrap_or_default()),
+    );
+    decoder.until = survey.tables_from(durable.as_ref()).filter(|_| asked_from.is_none());
     let writer = Writer::new(&settings.slot, walsender);
     Ok(Some(Started {
         stream,

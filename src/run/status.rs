@@ -138,7 +138,7 @@ impl Status {
 
     pub(super) fn follow_backfill(&mut self, checkpoint: &Checkpoint) {
         (self.backfill_done, self.backfill_remaining) =
-            (checkpoint.backfill.done, checkpoint.backfill.remaining());
+            (checkpoint.backfill.done, checkpoint.old_rows_left());
     }
 }
 

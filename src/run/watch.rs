@@ -9,7 +9,6 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::{Connector, Runner, SharedStatus, Survey, cleanup, resolve};
-use crate::capture::Outbox;
 use crate::delivery;
 use crate::event::{Checkpoint, Class, Code, Fault};
 use crate::postgres::{Dialer, Session, backfill, letters, slot};
@@ -85,11 +84,11 @@ impl Watch {
                 "This instance waits until it is done.",
             ));
         }
-        if !self.connector.patterns.is_empty() {
-            let names = |outboxes: &[Outbox]| {
-                Vec::from_iter(outboxes.iter().map(|it| (it.schema.clone(), it.table.clone())))
+        if self.connector.has_patterns() {
+            let names = |it: &Connector| {
+                (Vec::from_iter(it.feeds().map(|feed| feed.target().to_string())), it.passed_over.clone())
             };
-            if names(&resolve::outboxes(&self.connector, session).await?) != names(&self.connector.outboxes) {
+            if names(&resolve::resolve_in(&self.connector, session).await?) != names(&self.connector) {
                 return Err(Fault::new(
                     Code::Fenced,
                     "other tables match the connector's patterns now",

@@ -188,7 +188,7 @@ fn comparable(rig: &Rig, side: &str, name: &str, has_timestamps: bool) -> Vec<St
 /// Both texts, from a little before their first difference.
 pub fn contrast(what: &str, ours: &str, theirs: &str) -> String {
     let same = ours.chars().zip(theirs.chars()).take_while(|(a, b)| a == b).count();
-    let part = |text: &str| String::from_iter(text.chars().skip(same.saturating_sub(100)).take(300));
+    let part = |text: &str| String::from_iter(text.chars().skip(same.saturating_sub(80)).take(200));
     format!("{what}:\n  ours   {}\n  theirs {}", part(ours), part(theirs))
 }
 
@@ -253,6 +253,5 @@ fn the_commonest_setups_give_debeziums_bytes() {
 #[test]
 #[ignore = "scripts/debezium runs it"]
 fn the_other_setups_give_debeziums_bytes() {
-    let only = std::env::var("OUTFALL_SETUP").unwrap_or_default();
-    compare(&Vec::from_iter(setups().into_iter().skip(3).filter(|(name, _)| name.contains(&only))));
+    compare(&setups()[3..]);
 }

@@ -62,6 +62,7 @@ pub struct Rig {
 pub struct File {
     pub url: String,
     pub brokers: String,
+    /// Empty: the file has no outbox.
     pub table: String,
     pub create_topics: bool,
     /// More lines for each section.
@@ -96,6 +97,11 @@ impl Rig {
         Rig { name, folder, pg, kafka, file, variables: Vec::new() }
     }
 
+    /// Applies what `outfall sql` prints.
+    pub fn install_sql(&self) {
+        self.pg.execute(&Bridge::spawn(outfall().arg("sql")).finish().succeeds().stdout);
+    }
+
     pub fn slot(&self) -> String {
         format!("outfall_{}", self.name)
     }
@@ -117,8 +123,13 @@ impl Rig {
         } else {
             format!("topic = '{}'", self.topic("{aggregatetype}"))
         };
+        let outbox = if table.is_empty() {
+            String::new()
+        } else {
+            format!("[[outbox]]\ntable = {table:?}\n{topic}\n{outbox}")
+        };
         let text = format!(
-            "[postgres]\nurl = {url:?}\n{postgres}\n[kafka]\nbrokers = {brokers:?}\n{create}\n{kafka}\n[[outbox]]\ntable = {table:?}\n{topic}\n{outbox}\n{tail}\n"
+            "[postgres]\nurl = {url:?}\n{postgres}\n[kafka]\nbrokers = {brokers:?}\n{create}\n{kafka}\n{outbox}\n{tail}\n"
         );
         let path = self.folder.join(format!("{}.toml", self.name));
         if std::fs::read_to_string(&path).ok().as_ref() != Some(&text) {

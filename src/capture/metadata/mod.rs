@@ -10,6 +10,7 @@ mod baggage;
 mod json;
 mod properties;
 
+pub use json::members as read_json;
 pub use properties::members as read_properties;
 #[cfg(test)]
 mod tests;
@@ -37,10 +38,10 @@ pub enum Format {
     Properties,
 }
 
-type Bytes<'a> = Cow<'a, [u8]>;
+pub type Bytes<'a> = Cow<'a, [u8]>;
 
 /// A member of a JSON object or of a Properties text. A null has no value.
-type Member<'a> = (Bytes<'a>, Option<Bytes<'a>>);
+pub type Member<'a> = (Bytes<'a>, Option<Bytes<'a>>);
 
 #[derive(Debug)]
 pub struct Rules {
@@ -223,6 +224,13 @@ impl<'a> Metadata<'a> {
 
     fn routing_key(&self, rules: &Rules) -> Option<Bytes<'_>> {
         self.key.as_deref().map(Cow::Borrowed).or_else(|| baggage::routing_key(&self.baggage, rules))
+    }
+
+    /// Where it has no routing key of its own, it takes the transaction's baggage in place of its own.
+    pub fn fall_back_on(&mut self, context: &'a [u8], rules: &Rules) {
+        if !context.is_empty() && self.routing_key(rules).is_none() {
+            self.baggage = context.into();
+        }
     }
 
     /// Puts another routing key in place of the row's own. An empty one changes nothing.

@@ -50,6 +50,19 @@ impl Cast {
         }
     }
 
+    /// As Postgres would print it.
+    pub fn zero(self) -> &'static str {
+        match self {
+            Cast::Text | Cast::Hstore | Cast::Bits => "",
+            Cast::Binary(_) => "\\x",
+            Cast::Point => "(0,0)",
+            Cast::Date(_) => "1970-01-01",
+            Cast::Time(_) | Cast::ZonedTime | Cast::Interval | Cast::IntervalText => "00:00:00",
+            Cast::Timestamp(_) | Cast::ZonedTimestamp { .. } => "1970-01-01 00:00:00",
+            _ => "0",
+        }
+    }
+
     fn convert(self, text: &str) -> Option<Datum<'static>> {
         // Money has a currency sign and groups.
         let plain = || text.replace(['$', ','], "");

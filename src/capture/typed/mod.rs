@@ -61,19 +61,42 @@ pub struct Field {
     pub schema: Schema,
     cast: Cast,
     is_array: bool,
+    /// For a column of an old row that the WAL does not keep. A schema that requires it needs some value.
+    pub stand_in: Datum<'static>,
 }
 
 impl Field {
     pub fn new(column: &ColumnType, types: Types) -> Field {
-        let (cast, mut schema) = choose(column, types);
+        let ((cast, mut schema), mut default) = (choose(column, types), None);
         if column.is_array {
             schema = Schema::array(schema);
         } else if let Some(text) = column.default.as_deref().and_then(|sql| default_text(sql, column, cast)) {
-            schema.default =
-                cast.read(text.as_bytes()).filter(|it| *it != Datum::Null).map(|it| it.to_json());
+            default = cast.read(text.as_bytes()).filter(|it| *it != Datum::Null).map(Datum::into_owned);
         }
-        schema.is_optional = !column.is_required;
-        Field { schema, cast, is_array: column.is_array }
+        (schema.is_optional, schema.default) = (!column.is_required, default.as_ref().map(Datum::to_json));
+        let stand_in = if column.is_required { default.or_else(|| zero(column, cast)) } else { None };
+        Field { schema, cast, is_array: column.is_array, stand_in: stand_in.unwrap_or(Datum::Null) }
+    }
+
+    /// For a value that Postgres left out of an update, as near to the column's type as it can be.
+    pub fn unavailable(&self, placeholder: &[u8]) -> Datum<'static> {
+        let schema = self.schema.items.as_deref().unwrap_or(&self.schema);
+        let text = || Datum::Text(placeholder.to_vec().into());
+        let value = match schema.kind {
+            "int16" | "int32" | "int64" if self.is_array => {
+                return Datum::List(placeholder.iter().map(Datum::number).collect());
+            }
+            "bytes" => Datum::Bytes(placeholder.into()),
+            _ if self.cast == Cast::Hstore => Datum::Text(
+                Datum::Struct(vec![(String::from_utf8_lossy(placeholder), text())]).to_json().into(),
+            ),
+            _ if matches!(self.cast, Cast::Binary(_)) => self
+                .cast
+                .read(format!("\\x{}", hex::encode(placeholder)).as_bytes())
+                .map_or_else(text, Datum::into_owned),
+            _ => text(),
+        };
+        if self.is_array { Datum::List(vec![value]) } else { value }
     }
 
     /// `None`: the text is not what Postgres prints for the type.
@@ -83,6 +106,17 @@ impl Field {
 
     pub fn is_text(&self) -> bool {
         self.schema.kind == "string"
+    }
+}
+
+fn zero(column: &ColumnType, cast: Cast) -> Option<Datum<'static>> {
+    match (cast, decimal(column, Decimals::Precise).0) {
+        _ if column.is_array => Some(Datum::List(Vec::new())),
+        (Cast::DecimalText, Cast::Decimal { scale }) => {
+            Some(Datum::text(format!("{:.*}", scale.max(0) as usize, 0.0)))
+        }
+        (Cast::ZonedTimestamp { .. }, _) => Some(Datum::text("1970-01-01T00:00:00Z")),
+        _ => cast.read(cast.zero().as_bytes()),
     }
 }
 
@@ -200,12 +234,7 @@ fn default_text<'a>(sql: &'a str, column: &ColumnType, cast: Cast) -> Option<Cow
         _ if sql.parse::<f64>().is_ok() || matches!(sql, "true" | "false") => sql.into(),
         (_, "uuid") => "00000000-0000-0000-0000-000000000000".into(),
         (_, "json" | "jsonb") => "{}".into(),
-        (_, "date") => "1970-01-01".into(),
-        (_, "time" | "interval") => "00:00:00".into(),
-        (_, "timetz") => "00:00:00+00".into(),
-        (_, "timestamp" | "timestamptz") => "1970-01-01 00:00:00".into(),
-        _ if cast == Cast::Text => "".into(),
-        _ => "0".into(),
+        _ => cast.zero().into(),
     })
 }
 

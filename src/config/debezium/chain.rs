@@ -3,6 +3,8 @@
 use super::keys::Keys;
 
 const ROUTER: &str = "io.debezium.transforms.outbox.EventRouter";
+const UNWRAP: &str = "io.debezium.transforms.ExtractNewRecordState";
+const RENAME: &str = "org.apache.kafka.connect.transforms.RegexRouter";
 const TOPIC_MATCHES: &str = "org.apache.kafka.connect.transforms.predicates.TopicNameMatches";
 
 pub struct Step {
@@ -15,6 +17,8 @@ pub struct Step {
 #[derive(Default)]
 pub struct Chain {
     pub router: Option<Step>,
+    pub unwrap: Option<Step>,
+    pub rename: Option<Step>,
 }
 
 pub fn read(keys: &mut Keys<'_>) -> Chain {
@@ -24,12 +28,21 @@ pub fn read(keys: &mut Keys<'_>) -> Chain {
         let prefix = format!("transforms.{alias}.");
         let (key, topics) = (format!("{prefix}type"), predicate(keys, &prefix));
         let place = match keys.require(&key).as_deref() {
-            Some(ROUTER | "EventRouter") => &mut chain.router,
+            Some(ROUTER | "EventRouter")
+                if chain.unwrap.as_ref().is_none_or(|step| step.topics.is_some())
+                    && chain.rename.is_none() =>
+            {
+                &mut chain.router
+            }
+            Some(UNWRAP | "ExtractNewRecordState") if topics.is_none() || chain.rename.is_none() => {
+                &mut chain.unwrap
+            }
+            Some(RENAME | "RegexRouter") if topics.is_none() && chain.router.is_none() => &mut chain.rename,
             Some(_) => {
                 keys.below(&prefix).iter().for_each(|name| drop(keys.spelling(&[format!("{prefix}{name}")])));
                 keys.refuse(
                     &key,
-                    "names a transform that Outfall does not have",
+                    "names a transform that Outfall does not have, or not at this place in the chain",
                     "Remove it from \"transforms\".",
                 );
                 continue;
@@ -40,7 +53,7 @@ pub fn read(keys: &mut Keys<'_>) -> Chain {
             keys.refuse(
                 &key,
                 "names a transform that comes twice",
-                "Give each an [[outbox]] in a file of Outfall's own.",
+                "Give each a section in a file of Outfall's own.",
             );
         }
     }

@@ -51,6 +51,11 @@ impl<'a> Keys<'a> {
         self.differences.extend((!self.differences.contains(&text)).then_some(text));
     }
 
+    pub fn is_set(&self, key: &str) -> bool {
+        self.config.contains_key(key)
+    }
+
+    /// An empty value counts as none.
     pub fn has(&self, key: &str) -> bool {
         self.config.get(key).is_some_and(|value| !value.trim().is_empty())
     }

@@ -5,6 +5,7 @@
 //! Kafka Connect would ignore too.
 
 mod chain;
+mod changes;
 mod converters;
 mod database;
 mod draft;

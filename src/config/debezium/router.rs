@@ -57,31 +57,43 @@ fn topic(keys: &mut Keys<'_>, draft: &mut Draft, prefix: &str) {
             (ANY_VALUE, "routedByValue") | (ANY_VALUE | "(.*)", "0" | "1") | (".*", "0")
         )
     };
-    let Some(parts) = parts(&text) else {
-        return keys.refuse(&replacement, "is not a replacement", "Write a group as ${name} or $1.");
-    };
-    let render = |name: &dyn Fn(&str) -> String| {
-        String::from_iter(parts.iter().map(|(text, group)| {
-            text.clone() + &group.as_ref().map_or(String::new(), |group| format!("{{{}}}", name(group)))
-        }))
-    };
+    let Some(parts) = parts(keys, &replacement, &text) else { return };
     if is_whole("0") && parts.iter().filter_map(|(_, group)| group.as_deref()).all(is_whole) {
-        draft.text("topic", &render(&|_| column.clone()), &replacement);
+        draft.text("topic", &render(&parts, |_| &column), &replacement);
     } else {
         draft.text("topic", &format!("{{{column}}}"), &by);
-        draft.set(
-            "topic_rewrite",
-            draft::table([
-                ("pattern", draft::literal(&pattern)),
-                ("to", draft::literal(&render(&str::to_owned))),
-            ]),
-            &regex,
-        );
+        rewrite(draft, &pattern, &parts, &regex);
     }
 }
 
-/// Java's syntax for a replacement, as pieces of text, each with the group that follows it.
-fn parts(replacement: &str) -> Option<Vec<(String, Option<String>)>> {
+/// Pieces of text, each with the group that follows it.
+type Parts = Vec<(String, Option<String>)>;
+
+pub fn rewrite(draft: &mut Draft, pattern: &str, parts: &Parts, key: &str) {
+    let to = render(parts, |group| group);
+    draft.set(
+        "topic_rewrite",
+        draft::table([("pattern", draft::literal(pattern)), ("to", draft::literal(&to))]),
+        key,
+    );
+}
+
+fn render<'a>(parts: &'a Parts, name: impl Fn(&'a str) -> &'a str) -> String {
+    let placeholder = |group: &'a Option<String>| {
+        group.as_ref().map_or(String::new(), |group| format!("{{{}}}", name(group)))
+    };
+    parts.iter().map(|(text, group)| text.clone() + &placeholder(group)).collect()
+}
+
+pub fn parts(keys: &mut Keys<'_>, key: &str, replacement: &str) -> Option<Parts> {
+    read_replacement(replacement).or_else(|| {
+        keys.refuse(key, "is not a replacement", "Write a group as ${name} or $1.");
+        None
+    })
+}
+
+/// In Java's syntax.
+fn read_replacement(replacement: &str) -> Option<Parts> {
     let (mut parts, mut text, mut characters) = (Vec::new(), String::new(), replacement.chars());
     while let Some(c) = characters.next() {
         match c {
@@ -145,6 +157,8 @@ fn placements(keys: &mut Keys<'_>, draft: &mut Draft, prefix: &str) {
     let version = keys.get(&version_key);
     if !envelope.is_empty() {
         draft.set("envelope", draft::table(envelope), &key);
+        let by = format!("{prefix}route.by.field");
+        draft.set("envelope_name", draft::column(&keys.get(&by).unwrap_or("aggregatetype".into())), &by);
         version.inspect(|column| draft.set("envelope_version", draft::column(column), &version_key));
         keys.differ(
             "An envelope's schema is named after each row's own route. Debezium keeps the first that it saw.",

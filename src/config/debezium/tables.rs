@@ -3,7 +3,7 @@
 use super::chain::{self, Step};
 use super::draft::{self, Draft};
 use super::keys::Keys;
-use super::{converters, router};
+use super::{changes, converters, router};
 use crate::capture::Pattern;
 use crate::config::layout::RUN_ID;
 
@@ -18,32 +18,59 @@ pub fn write(keys: &mut Keys<'_>, draft: &mut Draft) {
     let prefix_key = keys.spelling(&["topic.prefix", "database.server.name"]);
     let prefix = keys.require(&prefix_key).unwrap_or_default();
     let (lists, chain) = (lists(keys), chain::read(keys));
-    let Some(step) = chain.router else {
-        return keys.refuse(
-            "transforms",
-            "does not name the Outbox Event Router",
-            "Add io.debezium.transforms.outbox.EventRouter.",
-        );
-    };
-    if keys.list("skipped.operations").iter().any(|operation| operation.eq_ignore_ascii_case("c")) {
+    let (outboxes, tables) = split(targets(&lists), chain.router.as_ref(), &prefix);
+    let (flat, enveloped) = split(tables, chain.unwrap.as_ref(), &prefix);
+    if outboxes.is_empty() && flat.is_empty() && enveloped.is_empty() {
+        keys.refuse(&lists.key, "leaves no table to capture", "Name one there.");
+    }
+    if !outboxes.is_empty() && keys.list("skipped.operations").iter().any(|it| it.eq_ignore_ascii_case("c")) {
         keys.refuse(
             "skipped.operations",
             "skips inserts, which are all that an outbox has",
             "Remove c from it.",
         );
     }
-    let targets = targets(keys, &lists, &prefix, &step);
-    if targets.is_empty() {
-        keys.refuse(&lists.key, "leaves no table for the Outbox Event Router", "Name the outbox there.");
+    let sections = [
+        (outboxes, chain.router.as_ref(), true),
+        (flat, chain.unwrap.as_ref(), false),
+        (enveloped, None, false),
+    ];
+    for (targets, step, is_outbox) in sections {
+        for target in targets {
+            draft.section(if is_outbox { "[[outbox]]" } else { "[[table]]" });
+            target.write(draft, &lists);
+            draft.text("prefix", &prefix, &prefix_key);
+            match step.filter(|_| is_outbox) {
+                Some(step) => router::write(keys, draft, &step.prefix),
+                None => changes::write(keys, draft, step, chain.rename.as_ref()),
+            }
+            converters::write_formats(keys, draft);
+            context_headers(keys, draft, &prefix);
+            snapshot(keys, draft, is_outbox);
+        }
     }
-    for target in targets {
-        draft.section("[[outbox]]");
-        target.iter().for_each(|(key, value)| draft.set(key, value, &lists.key));
-        draft.text("prefix", &prefix, &prefix_key);
-        router::write(keys, draft, &step.prefix);
-        converters::write_formats(keys, draft);
-        context_headers(keys, draft, &prefix);
-        snapshot(keys, draft);
+}
+
+#[derive(Clone)]
+enum Target {
+    Named(String),
+    /// The lists, and a pattern for the topic too.
+    Listed(Option<String>),
+}
+
+impl Target {
+    fn write(&self, draft: &mut Draft, lists: &Lists) {
+        let list = |patterns: &[String]| draft::list(patterns.iter().map(|pattern| draft::literal(pattern)));
+        match self {
+            Target::Named(name) => draft.text("table", name, &lists.key),
+            Target::Listed(topics) => {
+                draft.set("tables", list(&lists.any_of), &lists.key);
+                if !lists.none_of.is_empty() {
+                    draft.set("except", list(&lists.none_of), &lists.key);
+                }
+                topics.iter().for_each(|pattern| draft.text("prefixed_name", pattern, "predicates"));
+            }
+        }
     }
 }
 
@@ -80,39 +107,29 @@ fn plain(pattern: &str) -> Option<String> {
     name.split_once('.').is_some_and(|(schema, table)| is_word(schema) && is_word(table)).then_some(name)
 }
 
-/// For each section, the keys that name its tables.
-fn targets(
-    keys: &mut Keys<'_>,
-    lists: &Lists,
-    prefix: &str,
-    step: &Step,
-) -> Vec<Vec<(&'static str, String)>> {
+/// One for each section.
+fn targets(lists: &Lists) -> Vec<Target> {
     let none_of: Result<Vec<_>, _> =
         lists.none_of.iter().map(|pattern| Pattern::in_any_case(pattern)).collect();
     let names: Option<Vec<_>> = lists.any_of.iter().map(|pattern| plain(pattern)).collect();
-    let (Some(mut names), Ok(none_of), Ok(topics)) =
-        (names, none_of, step.topics.as_deref().map(Pattern::new).transpose())
-    else {
-        let list = |patterns: &[String]| draft::list(patterns.iter().map(|pattern| draft::literal(pattern)));
-        let except = (!lists.none_of.is_empty()).then(|| ("except", list(&lists.none_of)));
-        let prefixed = step.topics.as_ref().map(|pattern| ("prefixed_name", draft::literal(pattern)));
-        return vec![[("tables", list(&lists.any_of))].into_iter().chain(except).chain(prefixed).collect()];
-    };
+    let (Some(mut names), Ok(none_of)) = (names, none_of) else { return vec![Target::Listed(None)] };
     let mut seen = std::collections::BTreeSet::new();
     names.retain(|name| {
         seen.insert(name.to_lowercase()) && !none_of.iter().any(|pattern| pattern.matches(name))
     });
-    if names
-        .iter()
-        .any(|name| topics.as_ref().is_some_and(|topics| !topics.matches(&format!("{prefix}.{name}"))))
-    {
-        keys.refuse(
-            &lists.key,
-            "names a table that does not go through the Outbox Event Router",
-            "Remove it.",
-        );
+    names.into_iter().map(Target::Named).collect()
+}
+
+/// Those that go through the step, and those that pass it by. Of two sections with patterns, the first has a table.
+fn split(targets: Vec<Target>, step: Option<&Step>, prefix: &str) -> (Vec<Target>, Vec<Target>) {
+    let Some(step) = step else { return (Vec::new(), targets) };
+    let Some(topics) = &step.topics else { return (targets, Vec::new()) };
+    match (Pattern::new(topics), &targets[..]) {
+        (Err(_), _) | (_, [Target::Listed(_)]) => (vec![Target::Listed(Some(topics.clone()))], targets),
+        (Ok(topics), _) => targets.into_iter().partition(
+            |target| matches!(target, Target::Named(name) if topics.matches(&format!("{prefix}.{name}"))),
+        ),
     }
-    names.iter().map(|name| vec![("table", draft::literal(name))]).collect()
 }
 
 fn context_headers(keys: &mut Keys<'_>, draft: &mut Draft, prefix: &str) {
@@ -137,13 +154,16 @@ fn context_headers(keys: &mut Keys<'_>, draft: &mut Draft, prefix: &str) {
     draft.set("position", false, key);
 }
 
-fn snapshot(keys: &mut Keys<'_>, draft: &mut Draft) {
+fn snapshot(keys: &mut Keys<'_>, draft: &mut Draft, is_outbox: bool) {
     let key = "snapshot.mode";
     match keys.choice(key, &["initial", "no_data", "never", "schema_only", "when_needed", "exported"]) {
         "no_data" | "never" | "schema_only" => draft.set("backfill", false, key),
         mode => {
             draft.text("backfill", "first-start", key);
-            draft.text("backfill_order", "ctid", key);
+            match is_outbox {
+                true => draft.text("backfill_order", "ctid", key),
+                false => keys.differ("A table's snapshot is read in key order while the stream flows, so a change of a row can come before its `r` record."),
+            }
             if mode == "when_needed" {
                 keys.warn("\"snapshot.mode\" is when_needed. Where the slot is lost, Outfall stops and asks, since a new snapshot would repeat events.".into());
             }

@@ -118,7 +118,7 @@ fn secrets_arrive_whole_and_stay_out_of_a_plan() {
 fn a_heartbeats_table_is_no_outbox() {
     let more = "table.include.list=public.outbox, app\\\\.events,public.beat\nheartbeat.action.query=INSERT INTO public.beat (at) VALUES (now())";
     assert_eq!(
-        Vec::from_iter(connector(more).outboxes.iter().map(|outbox| &*outbox.table.text)),
+        Vec::from_iter(connector(more).outboxes.iter().map(|outbox| &*outbox.target.table.text)),
         ["outbox", "events"]
     );
 }

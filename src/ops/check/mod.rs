@@ -1,5 +1,6 @@
 //! `outfall check`: everything that would stop a connector, found in one go and without changing anything.
 
+mod tables;
 mod topics;
 
 use std::collections::BTreeSet;
@@ -15,7 +16,7 @@ use crate::delivery::Plan;
 use crate::event::Fault;
 use crate::kafka::Delivery;
 use crate::postgres::backfill::View;
-use crate::postgres::{Replication, Session, digests, publication, schema, slot};
+use crate::postgres::{Replication, Session, digests, schema, slot};
 use crate::run::{self, CheckpointPlace, Connector, Survey};
 
 /// The rows of each outbox that are looked at to learn its topics.
@@ -42,7 +43,7 @@ pub async fn check(loaded: Loaded) -> Report {
     if let Some(connector) = loaded.connector.map(Arc::new) {
         let connector = &*report.note(run::resolve(&connector).await).unwrap_or(connector);
         report.connector = Some(connector.name.clone());
-        report.warnings.extend(connector.warnings());
+        report.warnings.extend(connector.warnings().chain(connector.omissions()));
         let theirs = connector.clone();
         let forecast = tokio::task::spawn_blocking(move || super::contracts::forecast(&theirs)).await;
         if let Some((problems, warnings)) =
@@ -65,7 +66,7 @@ pub async fn check(loaded: Loaded) -> Report {
     report
 }
 
-/// Returns the topics that the outboxes' rows belong in, each with its outbox.
+/// Returns the topics that the tables' rows belong in, each with its source.
 async fn check_postgres(
     connector: &Connector,
     shows_checkpoint: bool,
@@ -85,7 +86,8 @@ async fn check_postgres(
     }
     check_chores(connector, &session, &survey, report).await;
     let slot = report.note(slot::read(&session, settings).await)?;
-    let mut new_tables: Vec<_> = if slot.is_none() { (0..survey.tables.len()).collect() } else { Vec::new() };
+    let mut new_tables: Vec<_> =
+        if slot.is_none() { (0..survey.tracked().len()).collect() } else { Vec::new() };
     if survey.server.can_stream()
         && let Some((_, identity)) = report.note(Replication::connect(&session).await)
         && (shows_checkpoint || connector.checkpoints == CheckpointPlace::Postgres)
@@ -99,22 +101,20 @@ async fn check_postgres(
                 report
                     .notes
                     .push("The slot is another program's. A start takes it over where it stands.".into());
-                report.note(
-                    publication::plan(&session, settings, survey.publication.as_ref(), &survey.tables).await,
-                );
+                report.note(survey.plan_publications(&session, settings).await);
             }
             _ => new_tables.clear(),
         }
     }
     if !new_tables.is_empty() {
         report.note(survey.server.require_free_slots(if slot.is_none() { 2 } else { 1 }));
-        report.note(publication::plan(&session, settings, survey.publication.as_ref(), &survey.tables).await);
+        report.note(survey.plan_publications(&session, settings).await);
         for at in new_tables {
-            check_new_outbox(connector, &session, &survey, at, slot.is_none(), report).await;
+            check_new_source(connector, &session, &survey, at, slot.is_none(), report).await;
         }
     }
-    let mut wanted = Vec::new();
-    for (table, index) in survey.tables.iter().zip(&survey.outboxes) {
+    let mut wanted = tables::explain(connector, &session, &survey, report).await;
+    for (table, index) in survey.tables.iter().zip(&survey.sources) {
         // A table that cannot be read, or that lacks a column, tells nothing here.
         let view = View::open(session.sibling().await.ok()?, None).await.ok()?;
         let topics =
@@ -131,7 +131,7 @@ async fn check_chores(connector: &Connector, session: &Session, survey: &Survey,
     for (table, _) in survey
         .tables
         .iter()
-        .zip(&survey.outboxes)
+        .zip(&survey.sources)
         .filter(|(_, at)| connector.outboxes[**at].cleanup_after.is_some())
     {
         report.note(schema::CLEANUP.inspect(session).await);
@@ -139,7 +139,7 @@ async fn check_chores(connector: &Connector, session: &Session, survey: &Survey,
     }
 }
 
-async fn check_new_outbox(
+async fn check_new_source(
     connector: &Connector,
     session: &Session,
     survey: &Survey,
@@ -147,10 +147,14 @@ async fn check_new_outbox(
     is_first: bool,
     report: &mut Report,
 ) {
-    let (outbox, table) = (&connector.outboxes[survey.outboxes[at]], &survey.tables[at]);
-    report.note(run::check_old_rows(session, outbox.old_rows.when(is_first), table).await);
-    if outbox.old_rows.when(is_first) == OldRows::Publish {
-        report.warnings.extend(run::selection(outbox, table, String::new()).1);
+    let (Some(&source), Some(table)) = (survey.sources.get(at), survey.all_tables().nth(at)) else { return };
+    let feed = connector.feed(source);
+    let old_rows = feed.old_rows().when(is_first);
+    report.note(run::check_old_rows(session, old_rows, table).await);
+    if old_rows == OldRows::Publish && !run::is_read_in_chunks(connector, source, table) {
+        report
+            .warnings
+            .extend(feed.outbox().and_then(|outbox| run::selection(outbox, table, String::new()).1));
         if !is_first || connector.kafka.delivery == Delivery::ExactlyOnce {
             report.note(schema::BACKFILL.inspect(session).await);
         }

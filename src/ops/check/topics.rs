@@ -74,21 +74,20 @@ impl<'a> Cluster<'a> {
         let (settings, mut topics) =
             (&self.connector.kafka, BTreeSet::from_iter(self.visible.iter().cloned()));
         let mut made_up = BTreeMap::new();
-        for (index, outbox) in self.connector.outboxes.iter().enumerate() {
+        for (index, feed) in self.connector.feeds().enumerate() {
             let own = wanted.iter().filter(|(of, _)| *of == index).map(|(_, topic)| &**topic);
-            for topic in own.chain(outbox.topics().constant()) {
+            for topic in own.chain(feed.topics().constant()) {
                 match check_topic_name(topic.as_bytes()) {
                     Ok(()) => drop(topics.insert(topic.to_owned())),
                     Err(rule) => report.warnings.push(format!(
-                        "{}.{} holds a row whose topic would be {}, but {rule}. Such a row cannot be published.",
-                        outbox.schema,
-                        outbox.table,
+                        "{} holds a row whose topic would be {}, but {rule}. Such a row cannot be published.",
+                        feed.target(),
                         quoted(topic)
                     )),
                 }
             }
-            if !topics.iter().any(|topic| outbox.topics().matches(topic)) {
-                made_up.insert(made_up_topic(outbox.topics()), outbox.topics());
+            if !topics.iter().any(|topic| feed.topics().matches(topic)) {
+                made_up.insert(made_up_topic(feed.topics()), feed.topics());
             }
         }
         topics.extend(made_up.keys().cloned());

@@ -22,7 +22,8 @@ pub struct Search<'a> {
     hashers: [RandomState; 2],
     /// Otherwise the value counts too, though Debezium's may differ, which then costs a repeat.
     has_unique_ids: bool,
-    events: Vec<[u64; 2]>,
+    /// An ordinary table's record has no id, and an equal one may be an earlier change. So it is never looked for.
+    events: Vec<Option<[u64; 2]>>,
     /// How often each has been found.
     finds: HashMap<[u64; 2], u32>,
     topics: BTreeSet<Vec<u8>>,
@@ -43,8 +44,11 @@ impl<'a> Search<'a> {
     }
 
     pub fn add(&mut self, event: Event<'_>, transaction: &Transaction) {
+        if self.connector.feed(event.outbox()).outbox().is_none() {
+            return self.events.push(None);
+        }
         let digest = self.digest(event.topic(), event.header(header::ID), [event.key(), event.value()]);
-        self.events.push(digest);
+        self.events.push(Some(digest));
         self.finds.insert(digest, 0);
         self.first_commit_ms.get_or_insert(transaction.commit_time_us / 1000);
         if !self.topics.contains(event.topic()) {
@@ -57,7 +61,7 @@ impl<'a> Search<'a> {
         let measurer = Consumer::connect(&self.connector.kafka, Isolation::Uncommitted).await?;
         let mut seen = self.ranges(&measurer).await?;
         self.look_back(seen.clone()).await?;
-        while !self.events.is_empty() {
+        while !self.finds.is_empty() {
             tokio::time::sleep(QUIET).await;
             let now = self.ranges(&measurer).await?;
             let start = |range: &Range| {
@@ -71,10 +75,12 @@ impl<'a> Search<'a> {
             }
             seen = now;
         }
-        let take = |digest: &[u64; 2]| {
-            self.finds
-                .get_mut(digest)
-                .is_some_and(|count| count.checked_sub(1).map(|left| *count = left).is_some())
+        let take = |digest: &Option<[u64; 2]>| {
+            digest.is_some_and(|digest| {
+                self.finds
+                    .get_mut(&digest)
+                    .is_some_and(|count| count.checked_sub(1).map(|left| *count = left).is_some())
+            })
         };
         Ok(self.events.iter().map(take).collect())
     }

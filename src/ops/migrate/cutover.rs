@@ -19,7 +19,7 @@ use crate::kafka::{Failure, checkpoints};
 use crate::ops::handover::{Handover, Reach};
 use crate::ops::offsets::Offset;
 use crate::ops::{Proposal, audit_record};
-use crate::postgres::{Replication, Session, publication, slot};
+use crate::postgres::{Replication, Session, slot};
 use crate::run::{CheckpointPlace, Connector, Survey, step};
 
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -89,7 +89,7 @@ pub async fn propose(migration: &Migration, connector: &Connector) -> Result<Pro
         _ => {}
     }
     survey.server.require_free_slots(1)?;
-    publication::plan(&session, settings, survey.publication.as_ref(), &survey.tables).await?;
+    survey.plan_publications(&session, settings).await?;
     if facts.checkpoint.is_none() && connector.checkpoints == CheckpointPlace::Kafka {
         checkpoints::rehearse(&connector.kafka).await?;
     }
@@ -100,6 +100,9 @@ pub async fn propose(migration: &Migration, connector: &Connector) -> Result<Pro
     let mut warnings = vec!["Nothing is published from then until `outfall run` starts. Do not resume the connector by hand: use `outfall migrate rollback`.".to_owned()];
     if !connector.outboxes.iter().zip(&survey.tables).all(|(outbox, table)| table.is_keyed_by(&outbox.id)) {
         warnings.push("The event id is not the primary key. Events with the same id, key and payload cannot be told apart at the cut.".into());
+    }
+    if connector.has_tables() {
+        warnings.push("Ordinary tables go on from the offset that Debezium stores as it stops. If it has failed or does not stop cleanly, their latest changes are published again.".into());
     }
     let steps = [
         format!("Stop the Debezium connector {name}. It stays in Kafka Connect, for a rollback."),
@@ -116,9 +119,9 @@ async fn require_snapshot_done(
     offset: Option<&Offset>,
 ) -> Result<(), Fault> {
     let mut is_unfinished = offset.is_some_and(Offset::is_inside_snapshot);
-    for (outbox, table) in connector.outboxes.iter().zip(&survey.tables) {
+    for (feed, table) in connector.feeds().zip(survey.all_tables()) {
         is_unfinished |=
-            offset.is_none() && outbox.old_rows != OldRows::Leave && table.count_rows(session).await? > 0;
+            offset.is_none() && feed.old_rows() != OldRows::Leave && table.count_rows(session).await? > 0;
     }
     match is_unfinished {
         true => Err(Fault::new(

@@ -26,7 +26,8 @@ pub async fn from_topics(
     let (records, mut findings) = (sample(connect, connector).await?, Vec::new());
     let is_structured = connector
         .sections()
-        .any(|outbox| outbox.layout.expand.is_some() || !outbox.layout.envelope.is_empty());
+        .any(|outbox| outbox.layout.expand.is_some() || !outbox.layout.envelope.is_empty())
+        || connector.has_tables();
     for (part, known) in [("key", &mut defaults.key_converter), ("value", &mut defaults.value_converter)] {
         if known.is_some() || !Converter::is_inherited(config, part) {
             continue;
@@ -34,7 +35,7 @@ pub async fn from_topics(
         let samples = Vec::from_iter(records.iter().filter_map(|record| {
             if part == "key" { record.key.as_deref() } else { record.value.as_deref() }
         }));
-        let converter = *known.insert(converter(&samples, part == "value" && is_structured).ok_or_else(|| {
+        let converter = *known.insert(converter(&samples, (part == "value" && is_structured) || connector.sections().next().is_none()).ok_or_else(|| {
             let cause = format!("the connector leaves its {part} converter to the worker, and its topics have no records that show which it is");
             Fault::new(Code::File, cause, format!("Give --{part}-converter: string, bytes, json or json-with-schema."))
         })?);
@@ -53,7 +54,7 @@ pub async fn from_topics(
                 .chain(outbox.layout.fixed_headers.iter().map(|(name, _)| name));
             names.map(String::as_str).chain([header::ID]).any(|own| own.as_bytes() == name)
                 || outbox.metadata.is_some()
-        })
+        }) || (connector.has_tables() && name.starts_with(b"__"))
     };
     let others = BTreeSet::from_iter(
         records.iter().flat_map(|record| &record.headers).map(|(name, _)| name).filter(|name| !is_ours(name)),

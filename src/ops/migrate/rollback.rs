@@ -76,7 +76,7 @@ async fn require_sound(connector: &Connector, session: &Session, facts: &Facts) 
         return Ok(checkpoint);
     }
     delivery::resume(facts)?;
-    if checkpoint.backfill.remaining() > 0 {
+    if checkpoint.old_rows_left() > 0 {
         return Err(refuse("the connector is in the middle of a backfill", "Let it finish first."));
     } else if schema::DEAD_LETTERS.are_usable(session).await?
         && let (waiting @ 1.., ..) =

@@ -3,7 +3,7 @@
 //! The topics' ends are taken before the temporary slot is made, so every event of that slot is
 //! published after them. Records of earlier commits may come too, and are passed over.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -57,15 +57,16 @@ struct Side {
     parts: [u64; 5],
     topic: String,
     partition: Result<i32, Option<Vec<u8>>>,
+    offset: i64,
 }
 
 #[derive(Default)]
 struct Comparison {
     hasher: RandomState,
     ours: HashMap<Vec<u8>, Vec<Side>>,
-    /// Each also says whether it came behind a record of the shadowed stretch.
-    theirs: HashMap<Vec<u8>, Vec<(Side, bool)>>,
-    begun: HashSet<(String, i32)>,
+    theirs: HashMap<Vec<u8>, Vec<Side>>,
+    /// For each partition, the first and the last offset that has found its event.
+    matched: HashMap<(String, i32), (i64, i64)>,
     partition_counts: HashMap<String, i32>,
     report: Report,
 }
@@ -76,6 +77,10 @@ pub async fn shadow(
     limits: &Limits,
     stop: &CancellationToken,
 ) -> Result<Report, Fault> {
+    connector.require_outbox("migrate shadow").map_err(|fault| Fault {
+        fix: "It matches records by their event ids, which a table's changes lack.".into(),
+        ..fault
+    })?;
     let session = Session::connect(&connector.postgres.conninfo).await?;
     let (survey, mut comparison) = (Survey::sound(&session, connector).await?, Comparison::default());
     let measurer = Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?;
@@ -83,6 +88,7 @@ pub async fn shadow(
     comparison.discover(migration, connector, &measurer, &mut scan, false).await?;
     let (pending, checkpoint) = Pending::from_now(connector, &session, &survey).await?;
     let mut reading = pending.start(connector, &survey, &checkpoint).await?;
+    reading.leave_tables_out();
     tracing::info!("comparing the events that are committed from now on");
     let ([began, mut discovered_at, mut logged_at], mut events, mut ended_at) =
         ([Instant::now(); 3], 0, None::<Instant>);
@@ -104,7 +110,7 @@ pub async fn shadow(
             comparison.take_record(record, ended_at.is_none());
         }
         if comparison.theirs.len() >= MAX_WAITING && !is_busy {
-            comparison.flush_theirs();
+            comparison.flush_passed();
         }
         if discovered_at.elapsed() >= DISCOVERY_INTERVAL {
             comparison.discover(migration, connector, &measurer, &mut scan, true).await?;
@@ -121,6 +127,7 @@ pub async fn shadow(
     std::mem::take(&mut comparison.ours)
         .into_keys()
         .for_each(|id| comparison.note("debezium has not published it", &id));
+    comparison.flush_passed();
     if comparison.report.compared == 0 && comparison.report.differences.is_empty() {
         return Err(Fault::new(
             Code::Connect,
@@ -170,7 +177,7 @@ impl Comparison {
             Vec::from_iter(headers.map(|(name, value)| (name, value.filter(|_| name != RUN_HEADER))));
         let [key, value] = content.map(|bytes| self.hasher.hash_one(bytes));
         let parts = [self.hasher.hash_one(topic), key, 0, value, self.hasher.hash_one(headers)];
-        Side { parts, topic: String::from_utf8_lossy(topic).into_owned(), partition }
+        Side { parts, topic: String::from_utf8_lossy(topic).into_owned(), partition, offset: 0 }
     }
 
     /// Returns the number of its events.
@@ -184,8 +191,8 @@ impl Comparison {
             event.partition().ok_or_else(|| event.key().map(Vec::from)),
         );
         let ours = self.side(event.topic(), [event.key(), event.value()], event.headers(), partition);
-        match take(&mut self.theirs, id, |(theirs, _)| theirs.parts == ours.parts) {
-            Some((theirs, _)) => self.compare(id, &ours, theirs),
+        match take(&mut self.theirs, id, |theirs| theirs.parts == ours.parts) {
+            Some(theirs) => self.compare(id, &ours, theirs),
             None => self.ours.entry(id.into()).or_default().push(ours),
         }
     }
@@ -199,12 +206,10 @@ impl Comparison {
             headers,
             Ok(record.partition),
         );
+        let theirs = Side { offset: record.offset, ..theirs };
         match take(&mut self.ours, id, |ours| ours.parts == theirs.parts) {
             Some(ours) => self.compare(id, &ours, theirs),
-            None if may_wait => {
-                let is_inside = self.begun.contains(&(record.topic.clone(), record.partition));
-                self.theirs.entry(id.into()).or_default().push((theirs, is_inside))
-            }
+            None if may_wait => self.theirs.entry(id.into()).or_default().push(theirs),
             None => {}
         }
     }
@@ -225,16 +230,22 @@ impl Comparison {
         parts.iter().for_each(|at| self.note(PARTS[*at], id));
         self.report.compared += 1;
         self.report.equal += u64::from(parts.is_empty());
-        self.begun.insert((theirs.topic, partition));
+        let (first, last) =
+            self.matched.entry((theirs.topic, partition)).or_insert((theirs.offset, theirs.offset));
+        (*first, *last) = (theirs.offset.min(*first), theirs.offset.max(*last));
     }
 
-    /// Gives up on the records that have found no event.
-    fn flush_theirs(&mut self) {
-        for (id, _) in std::mem::take(&mut self.theirs)
-            .iter()
-            .filter(|(_, all)| all.iter().any(|(_, is_inside)| *is_inside))
-        {
-            self.note("outfall would not publish it", id);
+    /// Gives up on the records that have found no event. One that lies between two that have, has none.
+    fn flush_passed(&mut self) {
+        for (id, all) in std::mem::take(&mut self.theirs) {
+            let is_passed = |side: &Side| {
+                let matched =
+                    self.matched.get(&(side.topic.clone(), side.partition.clone().unwrap_or_default()));
+                matched.is_some_and(|(first, last)| (*first..*last).contains(&side.offset))
+            };
+            if all.iter().any(is_passed) {
+                self.note("outfall would not publish it", &id);
+            }
         }
     }
 

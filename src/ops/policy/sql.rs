@@ -2,13 +2,13 @@
 //! publication and the working tables. It can be applied again after any change to the file.
 
 use super::{Policy, Request, Role, subject};
-use crate::capture::{OldRows, Outbox};
+use crate::capture::{OldRows, Outbox, Target};
 use crate::config;
 use crate::event::Identifier;
 use crate::kafka::Delivery;
 use crate::postgres::schema::{self, WorkTables};
-use crate::postgres::{literal, publication};
-use crate::run::{CheckpointPlace, Connector};
+use crate::postgres::{identity, literal, publication};
+use crate::run::{CheckpointPlace, Connector, Feed};
 
 pub fn render(connector: &Connector, request: &Request) -> Policy {
     match &request.role {
@@ -96,23 +96,29 @@ fn for_connector(connector: &Connector, is_operator: bool) -> Policy {
         );
     }
     let mut schemas = Vec::new();
-    for outbox in &connector.outboxes {
-        let purpose = match outbox.old_rows {
-            _ if outbox.cleanup_after.is_some() => "Find and delete the rows that are published.",
+    for feed in connector.feeds().filter(|feed| !matches!(feed, Feed::Messages(_))) {
+        let (is_cleaned, is_outbox) =
+            (feed.outbox().is_some_and(|it| it.cleanup_after.is_some()), feed.outbox().is_some());
+        let purpose = match feed.old_rows() {
+            _ if is_cleaned => "Find and delete the rows that are published.",
+            OldRows::Publish | OldRows::PublishAtFirstStart if !is_outbox => {
+                "Read the table, until its snapshot is finished."
+            }
+            _ if is_operator && !is_outbox => "Read the table, for `recover`.",
             _ if is_operator => "Read the outbox, for `verify`, `replay` and `recover`.",
             OldRows::Publish | OldRows::PublishAtFirstStart => {
                 "Publish the old rows. Only the first start needs this."
             }
-            OldRows::Undecided => "See that the outbox has no old rows. Only the first start needs this.",
+            OldRows::Undecided => "See that the table has no old rows. Only the first start needs this.",
             OldRows::Leave => continue,
         };
-        let (schema, mut sql) = (Identifier::spell(&outbox.schema.text), String::new());
+        let (schema, mut sql) = (Identifier::spell(&feed.target().schema.text), String::new());
         if !schemas.contains(&schema) {
             sql = format!("GRANT USAGE ON SCHEMA {schema} TO {role};\n");
             schemas.push(schema);
         }
-        let privileges = if outbox.cleanup_after.is_some() { "SELECT, DELETE" } else { "SELECT" };
-        part(purpose, format!("{sql}GRANT {privileges} ON {} TO {role};\n", table(outbox)));
+        let privileges = if is_cleaned { "SELECT, DELETE" } else { "SELECT" };
+        part(purpose, format!("{sql}GRANT {privileges} ON {} TO {role};\n", table(feed.target())));
     }
     let work = work_tables(connector, is_operator);
     if !work.is_empty() {
@@ -139,12 +145,15 @@ fn work_tables(connector: &Connector, is_operator: bool) -> Vec<(WorkTables, &'s
         Delivery::AtLeastOnce if !keeps_letters => {
             "Precaution: without this, a backfill that is cut short begins again, and an outbox that is added later cannot have one."
         }
+        _ if !is_operator && !has(|outbox| outbox.old_rows.when(true) == OldRows::Publish) => {
+            "Precaution: only a table that cannot be read in the order of a key needs this."
+        }
         _ => "Keep the rows of a backfill until they are published.",
     };
     let all = [
         (connector.checkpoints == CheckpointPlace::Postgres, schema::CHECKPOINTS, "Keep the checkpoint."),
         (
-            is_operator || has(|outbox| outbox.old_rows.when(true) == OldRows::Publish),
+            is_operator || connector.feeds().any(|feed| feed.old_rows().when(true) == OldRows::Publish),
             schema::BACKFILL,
             backfill,
         ),
@@ -158,28 +167,53 @@ fn work_tables(connector: &Connector, is_operator: bool) -> Vec<(WorkTables, &'s
     all.into_iter().filter(|(applies, ..)| *applies).map(|(_, tables, purpose)| (tables, purpose)).collect()
 }
 
-fn table(outbox: &Outbox) -> String {
-    format!("{}.{}", Identifier::spell(&outbox.schema.text), Identifier::spell(&outbox.table.text))
+fn table(target: &Target) -> String {
+    format!("{}.{}", Identifier::spell(&target.schema.text), Identifier::spell(&target.table.text))
 }
 
 fn make_publication(connector: &Connector) -> String {
-    let (name, text) =
-        (Identifier::spell(&connector.postgres.publication), literal(&connector.postgres.publication));
-    let list: Vec<_> = connector.outboxes.iter().map(|outbox| format!("ONLY {}", table(outbox))).collect();
-    let mut steps = vec![(
+    let settings = &connector.postgres;
+    let outboxes = Vec::from_iter(connector.outboxes.iter().map(|it| &it.target));
+    let tables = Vec::from_iter(connector.captured.iter().map(|it| &it.target));
+    if settings.publication == settings.table_publication {
+        return make_one(
+            connector,
+            &settings.publication,
+            &[&outboxes[..], &tables].concat(),
+            !tables.is_empty(),
+        );
+    }
+    let own = (!tables.is_empty()).then(|| make_one(connector, &settings.table_publication, &tables, true));
+    make_one(connector, &settings.publication, &outboxes, false) + &own.unwrap_or_default()
+}
+
+fn make_one(connector: &Connector, publication: &str, targets: &[&Target], has_changes: bool) -> String {
+    let (name, text) = (Identifier::spell(publication), literal(publication));
+    let list: Vec<_> = targets.iter().map(|target| format!("ONLY {}", table(target))).collect();
+    let refusal = |target: &&Target| {
+        let cause = literal(&identity::lacking(&table(target)).to_string());
+        (
+            identity::is_unfit(&format!("{}::regclass", literal(&table(target))), &text),
+            format!("RAISE '%', {cause};"),
+        )
+    };
+    let mut steps = Vec::from_iter(targets.iter().filter(|_| has_changes).map(refusal));
+    steps.push((
         format!("NOT EXISTS (SELECT FROM pg_publication WHERE pubname = {text})"),
-        publication::creation(&name, &list.join(", ")),
-    )];
-    for outbox in &connector.outboxes {
+        publication::creation(&name, &list.join(", "), has_changes),
+    ));
+    let defaults =
+        [config::default_slot, config::default_table_publication].map(|default| default(&connector.name));
+    for target in targets {
         let is_absent = format!(
             "{}::regclass NOT IN (SELECT relid FROM pg_get_publication_tables({text}))",
-            literal(&table(outbox))
+            literal(&table(target))
         );
         // A publication that the file names may be another program's too.
-        let step = match connector.postgres.publication == config::default_slot(&connector.name) {
-            true => format!("ALTER PUBLICATION {name} ADD TABLE ONLY {};", table(outbox)),
+        let step = match defaults.iter().any(|default| default == publication) {
+            true => format!("ALTER PUBLICATION {name} ADD TABLE ONLY {};", table(target)),
             false => {
-                "RAISE WARNING 'The publication lacks an outbox, and is left as it is. See `outfall check`.';"
+                "RAISE WARNING 'The publication lacks a table, and is left as it is. See `outfall check`.';"
                     .into()
             }
         };

@@ -44,6 +44,16 @@ pub async fn choose(
     let same_publication =
         facts.checkpoint.as_ref().map(|checkpoint| &checkpoint.publication) == facts.publication.as_ref();
     match (way, usable_slot, code) {
+        (Way::FromTable(_), ..) if connector.outboxes.is_empty() && !connector.has_tables() => {
+            refuse("WAL messages have no table to be read from", "Use --accept-gap.")
+        }
+        (Way::FromTable(Some(_)), ..) if connector.outboxes.is_empty() => {
+            refuse("--where chooses among the rows of an outbox", "Leave it out.")
+        }
+        (Way::DeadLetter(_), ..) if connector.sections().next().is_none() => refuse(
+            "the changes of a [[table]] are never dead letters",
+            "Mend what the connector's message names.",
+        ),
         (Way::FromTable(_), ..) => Ok(Remedy::NewSlot),
         (Way::AdoptSlot, Some(slot), Some(Code::NoCheckpoint | Code::OtherDatabase)) => {
             match backfill::count(session, &connector.postgres.slot, 0).await? {

@@ -35,6 +35,9 @@ pub async fn find<'a>(
         (user_condition(condition), schema::DEAD_LETTERS.are_usable(&view.session).await?);
     let (mut missing, mut topics) =
         (Missing { selections: Vec::new(), warnings: Vec::new() }, BTreeSet::new());
+    if connector.outboxes.is_empty() {
+        return Ok(missing);
+    }
     for (outbox, table) in connector.outboxes.iter().zip(&survey.tables) {
         table.require_reading(&view.session)?;
         // A row that is a dead letter, or that went out corrected, has been dealt with.

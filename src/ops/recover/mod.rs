@@ -19,13 +19,14 @@ pub use proposal::propose;
 use super::{audit_record, user_condition};
 use crate::delivery::{self, Facts};
 use crate::event::text::quoted;
-use crate::event::{Backfill, Checkpoint, Code, Fault, Lsn, Position, Stage};
+use crate::event::{Backfill, Checkpoint, Code, Fault, Lsn, Opening, Position, Stage};
 use crate::kafka::Failure;
 use crate::postgres::backfill::View;
 use crate::postgres::letters::{self, desk};
 use crate::postgres::signal::Signal;
-use crate::postgres::{Replication, Session, cleanup, publication, schema, slot};
-use crate::run::{Connector, Store, Survey, step};
+use crate::postgres::table::Table;
+use crate::postgres::{Replication, Session, cleanup, schema, slot};
+use crate::run::{self, Connector, Store, Survey, step};
 
 #[derive(Clone, Debug)]
 pub enum Way {
@@ -150,12 +151,18 @@ async fn next_generation(
     remedy: Remedy,
 ) -> Result<Checkpoint, Fault> {
     let (settings, stored) = (&connector.postgres, facts.checkpoint.clone());
-    let state = publication::ensure(session, settings, &survey.tables).await?;
-    let publication = survey.publication.insert(state).publication.clone();
-    let mut checkpoint = Checkpoint {
-        stage: Stage::Final,
-        ..Checkpoint::first(Lsn::ZERO, facts.source.clone(), publication, survey.tracked())
-    };
+    let mut checkpoint =
+        survey.checkpoint_in_old_slot(session, settings, Lsn::ZERO, facts.source.clone()).await?;
+    if remedy == Remedy::NewSlot {
+        checkpoint.table_publication =
+            survey.table_publication_oid().map(|oid| Opening { oid, from: Lsn::ZERO });
+    }
+    if let Some(stored) = stored.as_ref().filter(|stored| stored.source.is_same_database(&facts.source)) {
+        checkpoint.snapshots = stored.snapshots.clone();
+        if remedy != Remedy::NewSlot && survey.tables_from(stored).is_some() {
+            checkpoint.table_publication = stored.table_publication;
+        }
+    }
     (checkpoint.generation, checkpoint.partitions, checkpoint.backfill) = match stored.clone() {
         Some(stored) => (stored.generation, stored.partitions, stored.backfill),
         None => missing::read_tails(connector)
@@ -202,7 +209,7 @@ async fn renew(
     stored: Option<&Checkpoint>,
     checkpoint: &mut Checkpoint,
 ) -> Result<(), Fault> {
-    if matches!(way, Way::FromTable(_)) {
+    if matches!(way, Way::FromTable(_)) && !connector.outboxes.is_empty() {
         schema::BACKFILL.ensure(session).await?;
     }
     let snapshot = link.create_temporary_slot(&connector.postgres, session).await?.ok_or_else(|| {
@@ -223,9 +230,26 @@ async fn renew(
         for selection in missing::find(connector, survey, &view, condition.as_deref()).await?.selections {
             view.copy(&connector.postgres.slot, &selection, &mut checkpoint.backfill).await?;
         }
+        for table in tables_to_read(connector, survey, condition.as_deref()).0 {
+            run::take_again(&view, table, checkpoint).await?;
+        }
         view.commit().await?;
     }
     Ok(())
+}
+
+/// The ordinary tables that `--from-table` reads again, and the others. Without a key, a row that is
+/// published again would pass for a new one. A condition is about an outbox's rows.
+fn tables_to_read<'a>(
+    connector: &Connector,
+    survey: &'a Survey,
+    condition: Option<&str>,
+) -> (Vec<&'a Table>, Vec<&'a Table>) {
+    let mut source = survey.tables.len()..;
+    survey.captured.iter().partition(|table| {
+        source.next().is_some_and(|source| run::is_read_in_chunks(connector, source, table))
+            && condition.is_none()
+    })
 }
 
 fn skipped(backfill: &Backfill) -> Backfill {
@@ -233,11 +257,14 @@ fn skipped(backfill: &Backfill) -> Backfill {
 }
 
 fn retrack(mut checkpoint: Checkpoint, survey: &Survey) -> Checkpoint {
+    checkpoint.table_publication =
+        checkpoint.table_publication.filter(|_| survey.tables_from(&checkpoint).is_some());
+    let next_commit = checkpoint.next_commit();
     for table in survey.tracked() {
         if let Some(known) = table.find_in(&checkpoint.tables).map(|at| &mut checkpoint.tables[at]) {
             // The stretch that is read again may hold its rows, which were passed over the first time.
             if known.left {
-                known.from = Lsn(checkpoint.lsn.0 + u64::from(checkpoint.cursor.is_some()));
+                known.from = next_commit;
             }
             (known.membership, known.left) = (table.membership, false);
         }

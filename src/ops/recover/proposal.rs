@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{Remedy, Way, choose, missing};
+use super::{Remedy, Way, choose, missing, tables_to_read};
 use crate::event::text::{counted, quoted, size};
 use crate::event::{Code, Fault};
 use crate::ops::Proposal;
 use crate::postgres::backfill::View;
-use crate::postgres::{Replication, Session, publication, slot};
+use crate::postgres::{Replication, Session, slot};
 use crate::run::{Connector, Survey};
 
 pub async fn propose(connector: &Arc<Connector>, way: &Way) -> Result<Proposal, Fault> {
@@ -29,8 +29,8 @@ pub async fn propose(connector: &Arc<Connector>, way: &Way) -> Result<Proposal, 
     if is_running {
         steps.push("Take the slot from the running instance. It carries on afterwards.".into());
     }
-    if !publication::plan(&session, settings, survey.publication.as_ref(), &survey.tables).await?.is_empty() {
-        steps.push(format!("Put every outbox into the publication {}.", quoted(&settings.publication)));
+    if !survey.plan_publications(&session, settings).await?.is_empty() {
+        steps.push("Put every table into its publication.".into());
     }
     let waiting = facts.checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.backfill.remaining());
     steps.push(match (remedy, &slot) {
@@ -65,6 +65,20 @@ pub async fn propose(connector: &Arc<Connector>, way: &Way) -> Result<Proposal, 
                     selection.table.name
                 ));
             }
+            let (again, others) = tables_to_read(connector, &survey, condition.as_deref());
+            steps.extend(again.iter().map(|table| format!("Take a new snapshot of {}.", table.name)));
+            warnings.extend(others.iter().map(|table| {
+                format!("{} gets no new snapshot, so its changes in the gap are never published.", table.name)
+            }));
+            warnings.extend(again.first().map(|_| {
+                "A snapshot has no deletes, so consumers keep any row that was deleted in the gap.".into()
+            }));
+            warnings.extend(
+                connector
+                    .messages
+                    .first()
+                    .map(|_| "WAL messages in the gap have no table, and are never published.".into()),
+            );
             warnings.push("A row that has been deleted from its table cannot be published this way.".into());
             if connector.outboxes.iter().any(|outbox| outbox.old_rows == crate::capture::OldRows::Leave) {
                 warnings.push("Rows that `backfill = false` left out count as missing too. Leave them out with --where.".into());

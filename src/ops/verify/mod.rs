@@ -66,6 +66,7 @@ pub async fn verify(
     condition: Option<&str>,
     max_ids: usize,
 ) -> Result<Report, Fault> {
+    connector.require_outbox("verify")?;
     let session = Session::connect(&connector.postgres.conninfo).await?;
     let (survey, (_, identity)) =
         (Survey::sound(&session, connector).await?, Replication::connect(&session).await?);
@@ -74,6 +75,9 @@ pub async fn verify(
     let mut notes = Vec::from_iter(
         plan.as_ref().err().map(|fault| format!("The connector is stopped, because {}.", fault.cause)),
     );
+    if connector.feeds().count() > connector.outboxes.len() {
+        notes.push("Only outbox tables are verified, and no [[table]] or [[messages]] section.".into());
+    }
     if matches!(plan, Ok(Plan::Fresh { .. })) {
         return Err(Fault::new(
             Code::PostgresSetup,
@@ -100,7 +104,7 @@ pub async fn verify(
         logged_at: Instant::now(),
     };
 
-    let earlier = ranges(connector, &work.checkpoint).await?;
+    let earlier = work.ranges().await?;
     let view = View::open(work.session.sibling().await?, None).await?;
     if slot.is_some_and(|state| state.slot.invalidated.is_none())
         && !plan.as_ref().is_err_and(|fault| fault.code == Code::PublicationLost)
@@ -128,18 +132,27 @@ pub async fn verify(
     Ok(Report { connector: connector.name.clone(), passed, counts, ids, notes })
 }
 
-async fn ranges(connector: &Connector, checkpoint: &Checkpoint) -> Result<Vec<Range>, Fault> {
-    let (consumer, mut ranges) =
-        (Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?, Vec::new());
-    for (topic, _) in
-        readable_topics(connector, &consumer, &Vec::from_iter(checkpoint.partitions.keys())).await?
-    {
-        ranges.extend(consumer.ranges(&topic).await?);
-    }
-    Ok(ranges)
-}
-
 impl Verification<'_> {
+    /// Of the outboxes' topics.
+    async fn ranges(&self) -> Result<Vec<Range>, Fault> {
+        let (connector, mut ranges) = (self.connector, Vec::new());
+        let consumer = Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?;
+        let tables = connector.captured.iter().zip(&self.survey.captured);
+        let others =
+            Vec::from_iter(tables.filter_map(|(captured, table)| captured.topic_of(&table.name).ok()));
+        for (topic, _) in
+            readable_topics(connector, &consumer, &Vec::from_iter(self.checkpoint.partitions.keys())).await?
+        {
+            let is_outboxs = connector.outboxes.iter().any(|outbox| outbox.topics().matches(&topic));
+            if !others.contains(&topic)
+                && (is_outboxs || !connector.feeds().any(|feed| feed.topics().matches(&topic)))
+            {
+                ranges.extend(consumer.ranges(&topic).await?);
+            }
+        }
+        Ok(ranges)
+    }
+
     fn show_progress(&mut self, count: u64, noun: &str) {
         if self.logged_at.elapsed() >= PROGRESS_INTERVAL {
             tracing::info!("read {} so far", counted(count, noun));
@@ -229,7 +242,7 @@ impl Verification<'_> {
     /// Returns, by topic, the partitions that may have lost records.
     async fn read_topics(&mut self, earlier: &[Range]) -> Result<HashMap<Vec<u8>, BTreeSet<i32>>, Fault> {
         let (now, mut expired, mut compacted) =
-            (ranges(self.connector, &self.checkpoint).await?, HashMap::<_, BTreeSet<_>>::new(), false);
+            (self.ranges().await?, HashMap::<_, BTreeSet<_>>::new(), false);
         for range in &now {
             if range.partition == 0 {
                 compacted = admin::topic_settings(&self.connector.kafka, &range.topic)

@@ -1,0 +1,57 @@
+//! What consumers will and will not see of each ordinary table, which its replica identity decides.
+
+use super::Report;
+use crate::event::text::quoted;
+use crate::postgres::{Session, identity};
+use crate::run::{self, Connector, Survey};
+
+/// Returns each table's topic, with its source.
+pub async fn explain(
+    connector: &Connector,
+    session: &Session,
+    survey: &Survey,
+    report: &mut Report,
+) -> Vec<(usize, String)> {
+    let mut topics = Vec::new();
+    for (table, &source) in survey.captured.iter().zip(&survey.sources[survey.tables.len()..]) {
+        let (name, recorder) =
+            (&table.name, run::recorder(connector, source, &table.shape(), table.own_key(), ""));
+        let (Some(identity), Ok(recorder)) = (report.note(identity::read(session, table).await), recorder)
+        else {
+            continue;
+        };
+        topics.push((source, recorder.topic().to_owned()));
+        let key = Vec::from_iter(recorder.key_columns().map(quoted)).join(", ");
+        if key.is_empty() {
+            report.warnings.push(format!("{name} has no key, so its records have none: they keep no order, and a delete has no tombstone. Set `key`."));
+        }
+        let keyed = if key.is_empty() { String::new() } else { format!(" is keyed by {key}. It") };
+        match &identity.lacking {
+            Some(part) => report.warnings.push(identity::lacking(part).to_string()),
+            None if identity.is_whole => report.notes.push(format!(
+                "{name}{keyed} has REPLICA IDENTITY FULL, so an update or a delete shows the whole old row."
+            )),
+            None => {
+                let large = if identity.has_large_values {
+                    ", and a large value that an update leaves alone shows as a placeholder"
+                } else {
+                    ""
+                };
+                report.notes.push(format!(
+                    "{name}{keyed} has a key as its replica identity, so an update shows no old row, a delete shows only that key{large}. \
+                     For whole rows, at the cost of more WAL, run ALTER TABLE {name} REPLICA IDENTITY FULL;"
+                ))
+            }
+        }
+        if let Some(column) = recorder.metadata_column().filter(|_| !identity.tracks_context) {
+            report.warnings.push(format!(
+                "the column {} of {name} seeds the headers, and nothing keeps it fresh, so an untagged update would carry an old routing key. \
+                 Run SELECT outfall.track_context({}, {}); Or set `metadata = false`.",
+                quoted(column),
+                crate::postgres::literal(&name.to_string()),
+                crate::postgres::literal(column)
+            ));
+        }
+    }
+    topics
+}

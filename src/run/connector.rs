@@ -1,0 +1,201 @@
+//! A connector's settings.
+
+use std::collections::BTreeMap;
+
+use crate::capture::{BadRow, Captured, OldRows, Outbox, Recorder, Routing, Sieve, Target, Template};
+use crate::contract::Contracts;
+use crate::event::{Checkpoint, Code, Fault, TableName};
+use crate::kafka::{self, Failure};
+use crate::{postgres, registry};
+
+/// A connector file, read and checked.
+#[derive(Clone, Debug)]
+pub struct Connector {
+    pub name: String,
+    /// Where it came from, for messages.
+    pub file: String,
+    pub postgres: postgres::Settings,
+    pub kafka: kafka::Settings,
+    pub checkpoints: CheckpointPlace,
+    /// Until [`super::resolve`] has been at it, only those that are named.
+    pub outboxes: Vec<Outbox>,
+    /// The sections that stand for every table that matches.
+    pub patterns: Vec<Outbox>,
+    /// The same two, for ordinary tables.
+    pub captured: Vec<Captured>,
+    pub captured_patterns: Vec<Captured>,
+    /// The tables that those patterns match, and that Postgres cannot publish safely.
+    pub passed_over: Vec<TableName>,
+    /// The table of each is the prefix of its WAL messages.
+    pub messages: Vec<Outbox>,
+    pub routing: Routing,
+    pub registry: Option<registry::Settings>,
+    pub contracts: Contracts,
+    /// The most events that may wait as dead letters.
+    pub dead_letter_limit: u64,
+    /// About its file, for whoever starts or checks it.
+    pub remarks: Vec<String>,
+    /// Its file's options as the API may show them, if it has that form.
+    pub shown: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CheckpointPlace {
+    Kafka,
+    Postgres,
+}
+
+/// One source of events.
+#[derive(Clone, Copy)]
+pub enum Feed<'a> {
+    Outbox(&'a Outbox),
+    Table(&'a Captured),
+    Messages(&'a Outbox),
+}
+
+impl<'a> Feed<'a> {
+    pub fn target(self) -> &'a Target {
+        match self {
+            Feed::Outbox(outbox) | Feed::Messages(outbox) => &outbox.target,
+            Feed::Table(captured) => &captured.target,
+        }
+    }
+
+    pub fn topics(self) -> &'a Template {
+        match self {
+            Feed::Outbox(outbox) | Feed::Messages(outbox) => outbox.topics(),
+            Feed::Table(captured) => captured.topics(),
+        }
+    }
+
+    pub fn old_rows(self) -> OldRows {
+        match self {
+            Feed::Outbox(outbox) => outbox.old_rows,
+            Feed::Table(captured) => captured.old_rows,
+            Feed::Messages(_) => OldRows::Leave,
+        }
+    }
+
+    /// Where its events are an outbox's, with a table or without.
+    pub fn outbox(self) -> Option<&'a Outbox> {
+        match self {
+            Feed::Outbox(outbox) | Feed::Messages(outbox) => Some(outbox),
+            Feed::Table(_) => None,
+        }
+    }
+}
+
+impl Connector {
+    pub const MAX_KEPT_ROW_BYTES: usize = 256 << 20;
+
+    /// A larger row is not read into memory. As text, bytea takes twice its size. A dead letter is
+    /// kept whole, so a connector that keeps any reads more.
+    pub fn max_row_bytes(&self, checkpoint: &Checkpoint) -> usize {
+        (2 * self.kafka.max_event_bytes() + (1 << 20)).max(if checkpoint.letter_writes.is_some() {
+            Self::MAX_KEPT_ROW_BYTES
+        } else {
+            32 << 20
+        })
+    }
+
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        let registry = self.registry.as_ref().and_then(registry::Settings::warning);
+        self.postgres
+            .conninfo
+            .warning()
+            .into_iter()
+            .chain(kafka::security::warnings(&self.kafka))
+            .chain(registry)
+            .chain(self.remarks.clone())
+    }
+
+    /// Known only once it is resolved.
+    pub fn omissions(&self) -> impl Iterator<Item = String> {
+        let explain = |table: &TableName| {
+            let fault = postgres::identity::lacking(&table.to_string());
+            format!("a table that matches is not captured, since {fault} Or add it to `except`.")
+        };
+        self.passed_over.iter().map(explain)
+    }
+
+    pub fn keeps_bad_rows(&self) -> bool {
+        self.sections().any(|outbox| outbox.keeps_bad_rows)
+    }
+
+    /// The `[[outbox]]` and `[[messages]]` sections of its file.
+    pub fn sections(&self) -> impl Iterator<Item = &Outbox> {
+        self.outboxes
+            .iter()
+            .filter(|outbox| outbox.target.selector.is_none())
+            .chain(&self.patterns)
+            .chain(&self.messages)
+    }
+
+    pub fn has_patterns(&self) -> bool {
+        !self.patterns.is_empty() || !self.captured_patterns.is_empty()
+    }
+
+    pub fn has_tables(&self) -> bool {
+        !self.captured.is_empty() || !self.captured_patterns.is_empty()
+    }
+
+    /// Those that a checkpoint tracks. A source's number is its place here, and the tables' patterns count on from the last.
+    pub fn feeds(&self) -> impl Iterator<Item = Feed<'_>> {
+        let tables = self.outboxes.iter().map(Feed::Outbox).chain(self.captured.iter().map(Feed::Table));
+        tables.chain(self.messages.iter().map(Feed::Messages))
+    }
+
+    pub fn feed(&self, source: usize) -> Feed<'_> {
+        let mut all = self.feeds().chain(self.captured_patterns.iter().map(Feed::Table));
+        all.nth(source).expect("a source's number comes from its connector")
+    }
+
+    /// For a command that works on the rows of an outbox.
+    pub fn require_outbox(&self, command: &str) -> Result<(), Fault> {
+        if !self.outboxes.is_empty() {
+            return Ok(());
+        }
+        let fix = match self.has_tables() {
+            true => format!(
+                "To publish the rows of a [[table]] again, run `outfall recover {} --from-table`.",
+                Fault::FILE
+            ),
+            false => {
+                "WAL messages leave no row behind. Where that matters, write events to an [[outbox]].".into()
+            }
+        };
+        Err(Fault::new(
+            Code::File,
+            format!("`outfall {command}` needs an outbox table, and this connector has none"),
+            fix,
+        ))
+    }
+
+    pub(super) fn sieve(&self) -> Sieve {
+        Sieve {
+            keeps_bad_rows: self
+                .feeds()
+                .map(|feed| feed.outbox().is_some_and(|it| it.keeps_bad_rows))
+                .collect(),
+            max_event_bytes: self.kafka.max_event_bytes(),
+            limit: self.dead_letter_limit,
+            ..Sieve::default()
+        }
+    }
+
+    /// The fault that `failure` amounts to, if it is taken as final.
+    pub fn explain(&self, failure: Failure) -> Fault {
+        match failure {
+            Failure::Fault(fault) => fault,
+            Failure::Event { outbox, id, position, why, fix } => match self.feed(outbox) {
+                Feed::Table(captured) => Recorder::fault(&captured.target, &why, position, fix),
+                feed => BadRow(why).fault(feed.target(), id.as_deref(), position, fix),
+            },
+            Failure::Batch { .. } => Fault::new(
+                Code::KafkaUnavailable,
+                "Kafka refused a batch as too large",
+                "Lower \"batch.size\" in [kafka.properties].",
+            ),
+        }
+    }
+}

@@ -1,0 +1,244 @@
+//! The tables that the stream has described, each with its section's settings resolved against its columns.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use crate::capture::{BadRow, Binding, Captured, Misfit, Recorder, message};
+use crate::delivery::Outline;
+use crate::event::text::{quoted, size};
+use crate::event::{Checkpoint, Code, Column, Fault, Lsn, Position, Shape, TableName, TrackedTable, Value};
+use crate::postgres::Session;
+use crate::postgres::columns::{self, Attribute};
+use crate::postgres::pgoutput::{Declared, Relation};
+use crate::run::{Connector, Feed};
+
+pub struct Relations {
+    connector: Arc<Connector>,
+    /// One for each of the connector's feeds.
+    tables: Vec<TrackedTable>,
+    database: String,
+    /// Where the checkpoint stood when the run began.
+    start_lsn: Lsn,
+    /// The built-in type below each type that is not built in itself.
+    pub domains: HashMap<u32, String>,
+    /// A table whose types matter has changed. [`Relations::describe`] must come before any later message.
+    undescribed: Option<Relation>,
+    /// By OID.
+    bound: HashMap<u32, Bound>,
+    /// One for each `[[messages]]` section.
+    prefixes: Vec<Bound>,
+}
+
+pub struct Bound {
+    pub source: usize,
+    pub from: Lsn,
+    pub table: TableName,
+    pub maker: Maker,
+}
+
+/// A version of a table that does not fit the settings is no fault until it has a row to publish.
+pub enum Maker {
+    Outbox(Box<Result<Binding, BadRow>>),
+    Table(Box<Result<Recorder, Fault>>, Arc<Outline>),
+    /// An outbox's pattern matches it, and no run has taken it up.
+    Stranger,
+}
+
+impl Relations {
+    pub fn new(connector: Arc<Connector>, tables: &[TrackedTable], checkpoint: &Checkpoint) -> Relations {
+        let known = |table: &TrackedTable| {
+            table.find_in(&checkpoint.tables).map_or(table, |at| &checkpoint.tables[at]).clone()
+        };
+        let tables = Vec::from_iter(tables.iter().map(known));
+        let prefix = |(source, (feed, table)): (usize, (Feed<'_>, &TrackedTable))| {
+            let Feed::Messages(section) = feed else { return None };
+            let maker = Maker::Outbox(bind(&connector, source, &message::shape(section)).into());
+            Some(Bound { source, from: table.from, table: table.name.clone(), maker })
+        };
+        Relations {
+            prefixes: connector.feeds().zip(&tables).enumerate().filter_map(prefix).collect(),
+            database: checkpoint.source.database.clone(),
+            start_lsn: checkpoint.lsn,
+            domains: HashMap::default(),
+            undescribed: None,
+            bound: HashMap::default(),
+            connector,
+            tables,
+        }
+    }
+
+    /// The number of the table's source.
+    pub fn find(&self, oid: u32, name: &TableName) -> Option<usize> {
+        TrackedTable::find(&self.tables, oid, name)
+    }
+
+    pub fn of_table(&self, oid: u32) -> Option<&Bound> {
+        self.bound.get(&oid)
+    }
+
+    pub fn of_prefix(&self, prefix: &[u8]) -> Option<&Bound> {
+        self.prefixes.iter().find(|bound| bound.table.name.as_bytes() == prefix)
+    }
+
+    /// For rows that were stored with the shape that their table had.
+    pub fn bind_shape(&self, shape: &Shape) -> Result<Binding, BadRow> {
+        let source = self.find(shape.oid, &shape.table);
+        bind(&self.connector, source.unwrap_or(usize::MAX), shape)
+    }
+
+    /// An ordinary table has nothing stored but its position, so one that a pattern matches is taken as it comes.
+    fn source_of(&self, relation: &Relation) -> Option<usize> {
+        self.find(relation.oid, &relation.name).or_else(|| {
+            let is_outbox =
+                self.connector.patterns.iter().any(|outbox| outbox.target.selects(&relation.name));
+            let at = self.connector.captured_patterns.iter().position(|it| it.target.selects(&relation.name));
+            at.filter(|_| !is_outbox).map(|at| self.connector.feeds().count() + at)
+        })
+    }
+
+    pub fn meet(&mut self, relation: Relation) {
+        match self.source_of(&relation).map(|source| self.connector.feed(source).outbox()) {
+            Some(Some(outbox)) if !outbox.layout.is_typed() => self.bind(relation, &[]),
+            Some(_) => self.undescribed = Some(relation),
+            None if self.connector.patterns.iter().any(|outbox| outbox.target.selects(&relation.name)) => {
+                let bound =
+                    Bound { source: 0, from: Lsn::ZERO, table: relation.name, maker: Maker::Stranger };
+                self.bound.insert(relation.oid, bound);
+            }
+            None => drop(self.bound.remove(&relation.oid)),
+        }
+    }
+
+    pub fn needs_catalog(&self) -> bool {
+        self.undescribed.is_some()
+    }
+
+    /// Asks the catalog about the table that has changed, if one has.
+    pub async fn describe(&mut self, session: &Session) -> Result<(), Fault> {
+        if let Some(relation) = self.undescribed.take() {
+            let catalog = columns::read(session, relation.oid).await?;
+            self.bind(relation, &catalog);
+        }
+        Ok(())
+    }
+
+    fn bind(&mut self, relation: Relation, catalog: &[Attribute]) {
+        let Some(source) = self.source_of(&relation) else { return };
+        let column = |declared: &Declared| {
+            let mut column = columns::describe(
+                declared,
+                self.domains.get(&declared.type_oid).map(|name| &**name),
+                catalog,
+            );
+            column.details.is_required |= declared.identifies && !relation.is_identified_whole;
+            column
+        };
+        let columns = Vec::from_iter(relation.columns.iter().map(column));
+        let shape = Shape { oid: relation.oid, table: relation.name.clone(), columns };
+        let maker = match self.connector.feed(source) {
+            Feed::Table(captured) => self.table_maker(source, captured, &relation, &shape, catalog),
+            _ => Maker::Outbox(bind(&self.connector, source, &shape).into()),
+        };
+        let from = self.tables.get(source).map_or(self.start_lsn, |table| table.from);
+        self.bound.insert(shape.oid, Bound { source, from, table: shape.table, maker });
+    }
+
+    fn table_maker(
+        &self,
+        source: usize,
+        captured: &Captured,
+        relation: &Relation,
+        shape: &Shape,
+        catalog: &[Attribute],
+    ) -> Maker {
+        let (row_key, primary_key) =
+            (columns::row_key_then(relation, catalog), columns::in_order(catalog, |it| it.place_in_key));
+        let recorder = match &row_key {
+            None if captured.key_of(&shape.table).is_none() => Err(Fault::new(
+                Code::Table,
+                format!("{} did not yet have the columns of its present key", shape.table),
+                "Set `key` in its [[table]] section to the key that it had.",
+            )),
+            key => {
+                let key = columns::own_key(&primary_key, key.as_deref().unwrap_or_default());
+                recorder(&self.connector, source, shape, key, &self.database)
+            }
+        };
+        Maker::Table(recorder.into(), outline(&shape.columns, &row_key.unwrap_or_default()))
+    }
+}
+
+pub fn outline(columns: &[Column], row_key: &[String]) -> Arc<Outline> {
+    Outline::new(columns.iter().map(|column| column.name.clone()).collect(), row_key)
+}
+
+/// `key` is the table's own.
+pub fn recorder(
+    connector: &Connector,
+    source: usize,
+    shape: &Shape,
+    key: &[String],
+    database: &str,
+) -> Result<Recorder, Fault> {
+    let (Feed::Table(captured), table) = (connector.feed(source), &shape.table) else {
+        return Err(Fault::new(
+            Code::Table,
+            format!("{} is no longer a [[table]]", shape.table),
+            "Put its section back.",
+        ));
+    };
+    Recorder::new(source, captured, &connector.routing, shape, key, database).map_err(|misfit| match misfit {
+        Misfit::Missing(missing) => Fault::new(
+            Code::Table,
+            format!("Postgres streams no column {} of {table}, which `{}` names", quoted(&missing.column.text), missing.setting),
+            "Name a column that the table has, that it had when the change was made, and that is not generated.",
+        ),
+        Misfit::ExcludedKey(column) => Fault::new(
+            Code::Table,
+            format!("the column {} of {table} is left out, and is part of the records' key", quoted(column)),
+            "Set another `key`, or allow it there with `excluded_key = \"keep\"`.",
+        ),
+        Misfit::Topic(rule) => Fault::new(Code::Topic, format!("{table} has no legal topic: {rule}"), "Set `topic` in its [[table]] section."),
+    })
+}
+
+pub fn bind(connector: &Connector, source: usize, shape: &Shape) -> Result<Binding, BadRow> {
+    let outbox = connector.feeds().nth(source).and_then(Feed::outbox);
+    let outbox =
+        outbox.ok_or_else(|| BadRow("its table is no longer an outbox of the connector file".into()))?;
+    Binding::new(source, outbox, &connector.routing, shape)
+        .map(|binding| binding.under(&connector.contracts))
+        .map_err(|missing| {
+            BadRow(format!(
+                "at that time the table had no column {}, which `{}` names",
+                quoted(&missing[0].column.text),
+                missing[0].setting
+            ))
+        })
+}
+
+pub fn unbound(bad: &BadRow, table: &TableName, position: Position) -> Fault {
+    let fix = format!(
+        "Run the connector with settings that fit the table as it was, until it has passed these rows. \
+         Or publish them as the table has them now, with `outfall recover {} --from-table`.",
+        Fault::FILE
+    );
+    // Without its columns it has no entity, so it cannot be set aside.
+    Fault { fix: fix.clone(), ..bad.fault(table, None, position, &fix) }
+}
+
+pub fn too_large(binding: &Binding, row: &[Value<'_>], position: Position, bytes: usize) -> Fault {
+    binding.fault(&BadRow(oversize(bytes)), row, position, RAISE_LIMIT)
+}
+
+pub fn too_large_a_change(table: &TableName, position: Position, bytes: usize) -> Fault {
+    Recorder::fault(table, &oversize(bytes), position, RAISE_LIMIT)
+}
+
+const RAISE_LIMIT: &str =
+    "Raise \"message.max.bytes\" in [kafka.properties], and the topic's max.message.bytes.";
+
+fn oversize(bytes: usize) -> String {
+    format!("at {} it is larger than Outfall reads", size(bytes as u64))
+}

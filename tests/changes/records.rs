@@ -1,0 +1,118 @@
+//! What each kind of change looks like.
+
+use serde_json::json as value;
+
+use super::*;
+
+#[test]
+fn every_kind_of_change_makes_its_records_once_through_a_crash_at_each_step() {
+    let rig = capturing(
+        &format!("{ORDERS}; INSERT INTO orders VALUES (1, 'old', E'a\\tb\\\\N\\n')"),
+        "[[table]]\ntable = 'orders'\nbackfill = true",
+    );
+    rig.catch_up();
+    let statements = [
+        "INSERT INTO orders VALUES (2, 'new', repeat('x', 5000))",
+        "UPDATE orders SET state = 'paid' WHERE id = 2",
+        "UPDATE orders SET id = 3 WHERE id = 2; DELETE FROM orders WHERE id = 1",
+        "BEGIN; DELETE FROM orders; ROLLBACK; TRUNCATE orders",
+    ];
+    for (sql, step) in statements.iter().zip(["after-batch", "after-events", "after-commit", "after-batch"]) {
+        rig.pg.execute(sql);
+        rig.crash_at(step);
+        rig.catch_up();
+    }
+    assert_eq!(outline(&rig, "orders"), ["r1", "c2", "u2", "d2", "-2", "c3", "d1", "-1", "t"]);
+    let records = changes(&rig, "orders");
+    let rows = |at: usize| ["before", "after"].map(|name| json(&records[at].value)[name].clone());
+    assert_eq!(rows(0), [Value::Null, value!({ "id": 1, "state": "old", "note": "a\tb\\N\n" })]);
+    assert_eq!(rows(2), [Value::Null, value!({ "id": 2, "state": "paid", "note": UNAVAILABLE })]);
+    assert_eq!(rows(6), [value!({ "id": 1, "state": null, "note": null }), Value::Null]);
+    assert_eq!(
+        records[3].header("__debezium.newkey").unwrap() + &records[5].header("__debezium.oldkey").unwrap(),
+        r#"{"id":3}{"id":2}"#
+    );
+    assert!(
+        records[..8].iter().all(|record| record.partition == java_partition(record.key.as_ref().unwrap(), 3))
+    );
+    rig.command("verify", &[]).exits(2).says(&["`outfall verify` needs an outbox table"]);
+}
+
+#[test]
+fn flat_rows_take_large_values_from_a_whole_old_row_and_an_excluded_column_never_leaves() {
+    let sql = format!("{ORDERS}; ALTER TABLE orders ADD card text DEFAULT 'secret4111', REPLICA IDENTITY FULL; INSERT INTO orders VALUES (1, 'old', repeat('x', 5000));
+        CREATE TABLE visits (card text PRIMARY KEY, at int); INSERT INTO visits VALUES ('secret4111', 5)");
+    let sections = "[[table]]\ntable = 'orders'\nbackfill = true\nformat = 'flat'\nkey_format = 'raw'\nexcept_columns = ['CARD']\nadd_fields = { op = 'op' }
+        [[table]]\ntable = 'visits'\nbackfill = true\ncolumns = ['at']\noperations = 'insert'";
+    let mut rig = capturing(&sql, sections);
+    rig.stops_with("table", &["\"card\" of public.visits is left out, and is part of the records' key"]);
+    rig.file.tail = sections.replace("CARD", "cards") + "\nkey = 'at'";
+    rig.stops_with("table", &["no column \"cards\"", "Did you mean \"card\"?"]);
+    rig.file.tail = format!("{sections}\nkey = 'at'");
+    rig.catch_up();
+    rig.pg
+        .execute("UPDATE orders SET state = 'paid'; DELETE FROM orders; DELETE FROM visits; TRUNCATE orders");
+    rig.catch_up().says(&["public.orders was truncated"]);
+    let row = |state, op| value!({ "id": 1, "state": state, "note": "x".repeat(5000), "op": op });
+    let records = changes(&rig, "orders");
+    assert_eq!(
+        Vec::from_iter(records.iter().map(|record| json(&record.value))),
+        [row("old", "r"), row("paid", "u"), Value::Null]
+    );
+    assert_eq!((records[2].key.as_deref(), &records[2].value), (Some(&b"1"[..]), &None));
+    assert_eq!(outline(&rig, "visits"), ["r5"]);
+    for record in [records, changes(&rig, "visits"), rig.kafka.records(&rig.checkpoint_topic())].concat() {
+        assert!(
+            ![record.key, record.value]
+                .iter()
+                .flatten()
+                .any(|bytes| bytes.windows(10).any(|part| part == b"secret4111"))
+        );
+    }
+}
+
+#[test]
+fn a_change_keeps_the_columns_and_the_key_that_its_table_had() {
+    let sql = r#"CREATE TABLE "Odd one" (a int, b int, c text, PRIMARY KEY (b, a)); CREATE TABLE whole (id int PRIMARY KEY, n int);
+        ALTER TABLE whole REPLICA IDENTITY FULL; CREATE TABLE parts (id int, day int, PRIMARY KEY (id, day)) PARTITION BY LIST (day);
+        CREATE TABLE parts_1 PARTITION OF parts FOR VALUES IN (1); CREATE TABLE parts_2 PARTITION OF parts FOR VALUES IN (2); INSERT INTO parts VALUES (7, 1)"#;
+    let rig = capturing(sql, "[[table]]\ntables = 'public[.](odd one|whole|parts.*)'\nbackfill = true");
+    rig.catch_up();
+    rig.pg.execute(
+        r#"INSERT INTO "Odd one" VALUES (1, 2, 'x'); INSERT INTO whole VALUES (1, 1); UPDATE parts SET day = 2;
+        ALTER TABLE "Odd one" DROP c, ADD d bigint; ALTER TABLE whole RENAME id TO number; UPDATE "Odd one" SET d = 4; DELETE FROM whole"#,
+    );
+    rig.catch_up();
+    let texts = |table| {
+        Vec::from_iter(changes(&rig, table).iter().map(|it| {
+            format!("{} {}", str::from_utf8(it.key.as_ref().unwrap()).unwrap(), json(&it.value)["after"])
+        }))
+    };
+    assert_eq!(
+        texts("Odd_one"),
+        [r#"{"b":2,"a":1} {"a":1,"b":2,"c":"x"}"#, r#"{"b":2,"a":1} {"a":1,"b":2,"d":4}"#]
+    );
+    assert_eq!(
+        texts("whole"),
+        [r#"{"id":1} {"id":1,"n":1}"#, r#"{"number":1} null"#, r#"{"number":1} null"#]
+    );
+    assert_folds_to_table(&rig, "parts");
+}
+
+#[test]
+fn a_change_that_cannot_be_published_stops_the_connector_and_is_not_lost() {
+    let mut rig = capturing(ORDERS, "[[table]]\ntable = 'orders'\nmetadata = 'state'");
+    rig.catch_up();
+    rig.pg.execute("INSERT INTO orders VALUES (1, NULL, '')");
+    rig.pg.execute("INSERT INTO orders VALUES (2, '[4111]', repeat('x', 2000000))");
+    rig.stops_with("bad-event", &["a change of public.orders", "holds a JSON array", "`metadata = false`"])
+        .never_says("4111]");
+    rig.file.tail = "[[table]]\ntable = 'orders'".into();
+    rig.file.kafka = "properties = { 'message.max.bytes' = 100000 }".into();
+    rig.stops_with("bad-event", &["a change of public.orders", "message.max.bytes"])
+        .never_says("--dead-letter");
+    assert_eq!(outline(&rig, "orders"), ["c1"]);
+    rig.file.tail += "\nexcept_columns = 'note'";
+    rig.catch_up();
+    assert_eq!(outline(&rig, "orders"), ["c1", "c2"]);
+}

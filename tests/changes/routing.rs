@@ -1,0 +1,96 @@
+//! Routing keys on the changes of ordinary tables.
+
+use super::*;
+
+fn tagged(key: &str, sql: &str) -> String {
+    format!("BEGIN; SELECT outfall.set_baggage('tenant=acme,routing-key={key}'); {sql}; COMMIT")
+}
+
+#[test]
+fn a_tagged_change_reaches_only_the_sandbox_and_the_next_untagged_one_only_the_baseline() {
+    let mut rig = capturing("CREATE TABLE orders (id int PRIMARY KEY, n int, metadata jsonb)", "");
+    rig.file.tail = format!("[[table]]\ntable = 'orders'\ntopic = '{}'", rig.topic("account"));
+    rig.install_sql();
+    let map = RouteMap::start(&rig, 1, 1, &[]);
+    rig.command("check", &[])
+        .succeeds()
+        .says(&["nothing keeps it fresh", "outfall.track_context('public.orders', 'metadata')"]);
+    rig.pg.execute("SELECT outfall.track_context('orders')");
+    rig.command("check", &[]).succeeds().never_says("track_context");
+    let (_bridge, id) = (rig.start(), map.create("pr-1", "k7"));
+    let (baseline, sandbox) = (map.consume(Kit::Rust, "", &[]), map.consume(Kit::Python, &id, &[]));
+    let statements = [
+        "INSERT INTO orders VALUES (1, 0)".into(),
+        tagged("k7", "UPDATE orders SET n = 1"),
+        "UPDATE orders SET n = 2, metadata = metadata".into(),
+        tagged("k7", "DELETE FROM orders"),
+        tagged("k7", "INSERT INTO orders VALUES (2, 0)"),
+        "DELETE FROM orders".into(),
+    ];
+    statements.iter().for_each(|sql: &String| rig.pg.execute(sql));
+    sandbox.handles(&["k7"; 4]);
+    baseline.handles(&["-"; 4]);
+    let records = rig.records();
+    let handled = |driver: &Driver| {
+        let op = |offset| {
+            json(&records.iter().find(|it| it.offset == offset).unwrap().value)["op"]
+                .as_str()
+                .unwrap_or("-")
+                .to_owned()
+        };
+        String::from_iter(Driver::read(&driver.output).into_iter().map(|(_, offset, _)| op(offset)))
+    };
+    assert_eq!([handled(&sandbox), handled(&baseline)], ["ud-c", "cud-"]);
+}
+
+#[test]
+fn without_a_column_the_context_tags_its_own_transaction_and_follows_savepoints() {
+    let rig = capturing(
+        &format!("{ORDERS}; CREATE TABLE notes (id int PRIMARY KEY, context text)"),
+        "[[table]]\ntable = 'orders'\n[[table]]\ntable = 'notes'\nmetadata = 'context'",
+    );
+    rig.install_sql();
+    rig.pg.execute("SELECT outfall.track_context('notes', 'context')");
+    assert_eq!(
+        rig.pg
+            .column("BEGIN; SELECT outfall.set_baggage('a=b'); SELECT txid_current_if_assigned() IS NULL")
+            .last()
+            .unwrap(),
+        "t"
+    );
+    rig.catch_up();
+    let (mut open, insert) = (rig.pg.client(), |id| format!("INSERT INTO orders VALUES ({id})"));
+    open.batch_execute(&format!("BEGIN; SELECT outfall.set_baggage('routing-key=open'); {}", insert(1)))
+        .unwrap();
+    rig.pg.execute(&insert(2));
+    open.batch_execute(&format!(
+        "COMMIT; {}; BEGIN READ ONLY; SELECT outfall.set_baggage('a=b'); COMMIT",
+        insert(3)
+    ))
+    .unwrap();
+    let inner = |key: &str, end: &str| format!("SAVEPOINT s; SELECT outfall.set_baggage('{key}'); {end} s");
+    let steps = [
+        insert(4),
+        inner("routing-key=undone", "ROLLBACK TO"),
+        insert(5),
+        inner("routing-key=kept", "RELEASE"),
+        insert(6),
+        inner("", "RELEASE"),
+        insert(7),
+    ];
+    rig.pg.execute(&tagged("k%C3%A9", &steps.join(";")));
+    rig.pg.execute(&tagged("k8", "UPDATE orders SET id = 9 WHERE id = 2; INSERT INTO notes VALUES (1)"));
+    rig.pg.execute("UPDATE notes SET id = 1");
+    rig.crash_at("after-events");
+    rig.catch_up();
+    let keys = |table| {
+        Vec::from_iter(
+            changes(&rig, table).iter().map(|record| record.header("routing-key").unwrap_or_default()),
+        )
+    };
+    assert_eq!(keys("orders"), ["", "open", "", "ké", "ké", "kept", "", "k8", "k8", "k8"]);
+    assert_eq!(changes(&rig, "orders")[7].header("baggage").unwrap(), "routing-key=k8,tenant=acme");
+    assert_eq!(keys("notes"), ["k8", ""]);
+    let refusal = rig.pg.client().batch_execute("SELECT outfall.track_context('orders')").unwrap_err();
+    assert!(refusal.as_db_error().unwrap().message().contains("orders has no column metadata"));
+}

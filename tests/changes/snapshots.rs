@@ -1,0 +1,60 @@
+//! Old rows of ordinary tables.
+
+use super::*;
+
+const SECTION: &str = "[[table]]\ntable = 'orders'\nbackfill = true";
+
+#[test]
+fn a_snapshot_goes_on_from_its_key_shows_progress_and_repeats_no_row() {
+    let sql = "CREATE EXTENSION citext; CREATE TABLE names (name citext PRIMARY KEY); INSERT INTO names VALUES ('a'), ('B'), ('c');
+        CREATE TABLE orders (region char(4), id int, PRIMARY KEY (region, id));
+        INSERT INTO orders SELECT (ARRAY['o''k', E'\\\\', 'é'])[n % 3 + 1], n FROM generate_series(1, 50000) n; ANALYZE orders";
+    let rig = capturing(sql, &format!("{SECTION}\n[[table]]\ntable = 'names'\nbackfill = true"));
+    rig.crash_at("after-confirm:3");
+    for step in ["after-chunk:3", "after-batch:2", "after-events", "after-commit"] {
+        rig.crash_at(step);
+    }
+    let status = rig.command("status", &["--json"]).json();
+    let figures = ["rows_read", "rows_remaining"]
+        .map(|name| status[0]["snapshots"][0][name].as_u64().unwrap_or_default());
+    assert!(figures[0] > 0 && figures[0] + figures[1] == 50000, "{status}");
+    rig.catch_up().says(&["the snapshot of public.orders has been read: 50,000 rows"]);
+    assert_eq!(
+        [assert_folds_to_table(&rig, "orders").len(), assert_folds_to_table(&rig, "names").len()],
+        [50000, 3]
+    );
+}
+
+/// The commit is in the WAL, and so in the stream, while no query sees it.
+#[test]
+fn a_row_never_overwrites_a_change_that_was_published_before_queries_saw_it() {
+    let rig =
+        capturing(&format!("{ORDERS}; INSERT INTO orders SELECT generate_series(1, 20000), 'old'"), SECTION);
+    rig.crash_at("after-final-checkpoint");
+    let hang = |id: i32| {
+        let mut client = rig.pg.client();
+        let sql = format!("SET synchronous_commit = on; UPDATE orders SET state = 'new' WHERE id = {id}");
+        std::thread::spawn(move || client.batch_execute(&sql).unwrap());
+        wait_for("a commit to wait", || {
+            rig.pg.number("SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'") == 1
+        });
+    };
+    let release =
+        || rig.pg.execute("SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'");
+    rig.pg.execute("ALTER SYSTEM SET synchronous_standby_names = 'absent'");
+    rig.pg.execute("SELECT pg_reload_conf()");
+    wait_for("the setting", || rig.pg.text("SHOW synchronous_standby_names") == "absent");
+    hang(1);
+    rig.crash_at("after-commit");
+    let bridge = rig.spawn_with(&[("OUTFALL_FREEZE_AT", "after-chunk")]);
+    bridge.wait_for_log("waits for a transaction that is writing to it");
+    assert_eq!(outline(&rig, "orders"), ["u1"]);
+    release();
+    bridge.wait_until_frozen();
+    hang(19000);
+    bridge.signal(libc::SIGCONT);
+    bridge.wait_for_state("streaming");
+    release();
+    wait_for("the commit to show", || rig.pg.number("SELECT count(*) FROM orders WHERE state = 'new'") == 2);
+    assert_eq!(assert_folds_to_table(&rig, "orders").len(), 20001);
+}
