@@ -1,6 +1,6 @@
-//! Debezium's outbox router on a Kafka Connect worker, exactly once.
+//! Debezium on a Kafka Connect worker, exactly once.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 pub use crate::rig::is_streaming;
 use crate::rig::{Connect, Kafka, Postgres, STRING_CONVERTER, wait_for};
@@ -17,6 +17,27 @@ pub const FOR_THROUGHPUT: Tuning = &[
 ];
 pub const FOR_LATENCY: Tuning = &[("poll.interval.ms", "5")];
 
+/// Its slot is `name`, and so is the start of its topics.
+pub fn config(name: &str, pg: &Postgres, tuning: Tuning, more: Value) -> Value {
+    let mut config = json!({
+        "connector.class": "io.debezium.connector.postgresql.PostgresConnector",
+        "exactly.once.support": "required",
+        "database.hostname": "127.0.0.1",
+        "database.port": pg.port.to_string(),
+        "database.user": "postgres",
+        "database.password": "none",
+        "database.dbname": pg.database,
+        "topic.prefix": name,
+        "slot.name": name,
+        "plugin.name": "pgoutput",
+        "publication.autocreate.mode": "disabled",
+        "snapshot.mode": "no_data",
+    });
+    tuning.iter().for_each(|(key, value)| config[key] = json!(value));
+    more.as_object().unwrap().iter().for_each(|(key, value)| config[key] = value.clone());
+    config
+}
+
 pub struct Worker(pub Connect);
 
 impl Worker {
@@ -28,32 +49,17 @@ impl Worker {
         self.0.pid()
     }
 
-    /// Its slot is `name`, and so is the start of its topics. Returns once it streams.
+    /// An outbox connector. Returns once it streams.
     pub fn add(&self, name: &str, pg: &Postgres, publication: &str, tuning: Tuning) {
-        let mut config = json!({
-            "connector.class": "io.debezium.connector.postgresql.PostgresConnector",
-            "exactly.once.support": "required",
-            "database.hostname": "127.0.0.1",
-            "database.port": pg.port.to_string(),
-            "database.user": "postgres",
-            "database.password": "none",
-            "database.dbname": pg.database,
-            "topic.prefix": name,
-            "slot.name": name,
-            "plugin.name": "pgoutput",
+        let router = json!({
             "publication.name": publication,
-            "publication.autocreate.mode": "disabled",
-            "snapshot.mode": "no_data",
             "table.include.list": "public.outbox",
             "transforms": "outbox",
             "transforms.outbox.type": "io.debezium.transforms.outbox.EventRouter",
             "transforms.outbox.route.topic.replacement": format!("{name}.${{routedByValue}}"),
             "transforms.outbox.table.fields.additional.placement": "type:header,metadata:header",
         });
-        for (key, value) in tuning {
-            config[key] = json!(value);
-        }
-        self.0.api.add(name, &config, pg, name);
+        self.0.api.add(name, &config(name, pg, tuning, router), pg, name);
     }
 
     /// Returns once it has let go of its slot.

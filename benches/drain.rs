@@ -11,6 +11,7 @@ use crate::debezium::{self, Worker};
 use crate::meter::{Meter, Reading};
 use crate::report::{Report, Sample, rounds};
 use crate::rig::{Registry, Rig, wait_for};
+use crate::turns::{self, Figures};
 
 const MARK: &str = "INSERT INTO outbox (aggregatetype) VALUES ('mark')";
 const SCHEMA: &str = r#"{"type": "record", "name": "Moved", "fields": [{"name": "note", "type": "string"}, {"name": "proof", "type": "string"},
@@ -25,14 +26,6 @@ enum Reader {
     Recvlogical,
     Tuned,
     Untuned,
-}
-
-#[derive(Default)]
-struct Figures {
-    seconds: Sample,
-    cpu_seconds: Sample,
-    machine_seconds: Sample,
-    memory_mb: Sample,
 }
 
 struct Run<'a> {
@@ -132,7 +125,6 @@ pub fn ten_million(report: &mut Report) {
     );
 }
 
-/// One round more is run first and not counted, to warm the JVMs and the page cache.
 fn race<const N: usize>(
     report: &mut Report,
     backlog: Backlog,
@@ -143,18 +135,15 @@ fn race<const N: usize>(
     rig.pg.execute("CREATE PUBLICATION shared FOR TABLE outbox");
     let workers = readers
         .map(|reader| matches!(reader, Reader::Tuned | Reader::Untuned).then(|| Worker::start(rig.kafka)));
-    let run = |number: usize| {
-        // Each round starts with another reader.
-        let at = (number + number / N) % N;
-        (
-            at,
-            Run { reader: readers[at], worker: workers[at].as_ref(), name: format!("{}_{number}", rig.name) },
-        )
+    let run = |(number, at): (usize, usize)| Run {
+        reader: readers[at],
+        worker: workers[at].as_ref(),
+        name: format!("{}_{number}", rig.name),
     };
-    let runs: Vec<_> = (0..N * (rounds + 1)).map(run).collect();
-    runs.iter().for_each(|(_, run)| run.prepare(&mut rig));
+    let runs: Vec<_> = turns::order(N, rounds).map(run).collect();
+    runs.iter().for_each(|run| run.prepare(&mut rig));
     rig.pg.execute(MARK);
-    runs.iter().for_each(|(_, run)| run.stop_after_mark(&mut rig));
+    runs.iter().for_each(|run| run.stop_after_mark(&mut rig));
     backlog.write(&rig.pg);
     rig.pg.execute(MARK);
     let end = rig.pg.text("SELECT pg_current_wal_lsn()");
@@ -162,39 +151,14 @@ fn race<const N: usize>(
     let (plain, encoded) =
         (tally(backlog::JSON_BYTES), readers.contains(&Reader::UnderAvro).then(|| tally(AVRO_BYTES)));
     rig.pg.execute("CHECKPOINT");
-    let mut all = readers.map(|_| Figures::default());
-    for (number, (at, run)) in runs.iter().enumerate() {
-        // SAFETY: it touches no memory. The last run's dirty pages must not be written during this one.
-        unsafe { libc::sync() };
-        let reading = match run.reader {
+    turns::take(report, readers.map(Reader::name), rounds, |number| {
+        let run = &runs[number];
+        match run.reader {
             Reader::Recvlogical => run.read_wal(&rig, &end),
             Reader::UnderAvro => run.publish(&mut rig, &backlog, encoded.as_ref().unwrap()),
             _ => run.publish(&mut rig, &backlog, &plain),
-        };
-        let Reading { seconds, cpu_seconds, machine_seconds, memory_mb } = reading;
-        eprintln!(
-            "round {}: {}: {seconds:.2} s, {cpu_seconds:.2} of {machine_seconds:.2} CPU seconds, {memory_mb:.0} MB",
-            number / N,
-            run.reader.name()
-        );
-        if number >= N {
-            all[*at].seconds.0.push(seconds);
-            all[*at].cpu_seconds.0.push(cpu_seconds);
-            all[*at].machine_seconds.0.push(machine_seconds);
-            all[*at].memory_mb.0.push(memory_mb);
         }
-    }
-    report.row(["Reader", "Seconds", "Its CPU seconds", "The machine's", "Peak MB"]);
-    for (reader, of) in readers.iter().zip(&all) {
-        report.row([
-            reader.name().into(),
-            of.seconds.spread(),
-            of.cpu_seconds.spread(),
-            of.machine_seconds.spread(),
-            of.memory_mb.spread(),
-        ]);
-    }
-    all
+    })
 }
 
 impl Run<'_> {

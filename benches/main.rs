@@ -14,6 +14,8 @@ mod report;
 #[allow(dead_code, unused_imports)]
 #[path = "../tests/rig/mod.rs"]
 mod rig;
+mod tables;
+mod turns;
 
 use std::process::ExitCode;
 
@@ -21,7 +23,7 @@ use report::Report;
 
 type Benchmark = fn(&mut Report);
 
-const ALL: [(&str, Benchmark); 16] = [
+const ALL: [(&str, Benchmark); 19] = [
     ("drain", drain::usual),
     ("single-rows", drain::single_rows),
     ("one-transaction", drain::one_transaction),
@@ -30,6 +32,9 @@ const ALL: [(&str, Benchmark); 16] = [
     ("many-topics", drain::many_topics),
     ("avro", drain::under_avro),
     ("ten-million", drain::ten_million),
+    ("changes", tables::changes),
+    ("snapshot", tables::snapshot),
+    ("large-snapshot", tables::large_snapshot),
     ("latency", latency::compare),
     ("gates", gates::compare),
     ("lanes", lanes::compare),

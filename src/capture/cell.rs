@@ -89,8 +89,12 @@ impl Cell {
     }
 
     pub fn datum<'a>(&self, text: Option<&'a [u8]>) -> Result<Datum<'a>, BadRow> {
-        let malformed =
-            || BadRow(format!("its column {} does not hold a value of its type", quoted(&self.name)));
+        let malformed = || {
+            BadRow(format!(
+                "its column {} holds a value that does not fit its type, in the mode that [types] sets",
+                quoted(&self.name)
+            ))
+        };
         text.map_or(Some(Datum::Null), |text| self.field.read(text)).ok_or_else(malformed)
     }
 

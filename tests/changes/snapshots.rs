@@ -10,8 +10,8 @@ fn a_snapshot_goes_on_from_its_key_shows_progress_and_repeats_no_row() {
         CREATE TABLE orders (region char(4), id int, PRIMARY KEY (region, id));
         INSERT INTO orders SELECT (ARRAY['o''k', E'\\\\', 'é'])[n % 3 + 1], n FROM generate_series(1, 50000) n; ANALYZE orders";
     let rig = capturing(sql, &format!("{SECTION}\n[[table]]\ntable = 'names'\nbackfill = true"));
-    rig.crash_at("after-confirm:3");
-    for step in ["after-chunk:3", "after-batch:2", "after-events", "after-commit"] {
+    rig.crash_at("after-final-checkpoint");
+    for step in ["after-commit", "after-events", "after-chunk", "after-batch"] {
         rig.crash_at(step);
     }
     let status = rig.command("status", &["--json"]).json();

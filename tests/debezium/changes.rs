@@ -168,7 +168,10 @@ fn setups() -> Vec<(&'static str, Value)> {
             "adaptive_micro",
             json!({ "time.precision.mode": "adaptive_time_microseconds", "key.converter": STRING_CONVERTER, "column.include.list": ".*\\.(id|n|c_time.*)" }),
         ),
-        ("nano", json!({ "time.precision.mode": "nanoseconds" })),
+        (
+            "nano",
+            json!({ "time.precision.mode": "nanoseconds", "column.exclude.list": ".*c_timestamp3?s?,.*c_stamp" }),
+        ),
     ]
 }
 

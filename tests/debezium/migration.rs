@@ -181,3 +181,30 @@ fn plan_and_shadow_show_what_differs_and_a_slot_that_would_be_dropped_is_caught(
     live.connect.0.wait_for_state(&rig.name, "RUNNING");
     assert_eq!((rig.records().len(), rig.slot_figure("active")), (7, "true".into()));
 }
+
+#[test]
+fn the_changes_of_an_ordinary_table_go_there_and_back_once() {
+    let more = json!({ "transforms": null, "~type": null, "~route.topic.replacement": null, "value.converter": JSON_CONVERTER, "value.converter.schemas.enable": false });
+    let live = Live::start(Connect::shared(), more);
+    let (rig, topic) = (&live.rig, live.rig.topic("public.outbox"));
+    let writers = Writers::racing(rig);
+    writers.wait_for_more(300);
+    live.migrate("cutover --yes").succeeds().says(&["Ordinary tables go on from the offset"]);
+    let bridge = live.run_outfall();
+    wait_for("Outfall to publish", || bridge.published() > 300);
+    bridge.terminate().succeeds();
+    live.migrate("rollback --yes").succeeds();
+    live.connect.0.wait_for_stream(&rig.name, &rig.pg, &rig.slot());
+    writers.wait_for_more(200);
+    drop(writers);
+    rig.insert(1);
+    let (expected, mut ids) = (rig.pg.column("SELECT id FROM ledger ORDER BY id"), Vec::new());
+    wait_for("the last insert", || {
+        let values = rig.kafka.visible_records(&topic).into_iter().filter_map(|record| record.value);
+        let envelopes = values.map(|value| serde_json::from_slice::<Value>(&value).unwrap());
+        ids = envelopes.filter(|it| it["op"] == "c").map(|it| it["after"]["id"].as_i64().unwrap()).collect();
+        ids.sort();
+        ids.len() >= expected.len()
+    });
+    assert_eq!(Vec::from_iter(ids.iter().map(i64::to_string)), expected);
+}

@@ -90,10 +90,6 @@ impl Field {
             _ if self.cast == Cast::Hstore => Datum::Text(
                 Datum::Struct(vec![(String::from_utf8_lossy(placeholder), text())]).to_json().into(),
             ),
-            _ if matches!(self.cast, Cast::Binary(_)) => self
-                .cast
-                .read(format!("\\x{}", hex::encode(placeholder)).as_bytes())
-                .map_or_else(text, Datum::into_owned),
             _ => text(),
         };
         if self.is_array { Datum::List(vec![value]) } else { value }

@@ -48,6 +48,14 @@ fn values_are_mapped_as_debezium_maps_them() {
 }
 
 #[test]
+fn a_time_that_is_too_large_for_its_unit_is_no_null() {
+    let types = Types { times: Times::Nanoseconds, ..Types::default() };
+    for (base, text) in [("timestamp", "2263-01-01 00:00:00"), ("interval", "178000000 years")] {
+        assert_eq!(Field::new(&column(base, None), types).read(text.as_bytes()), None);
+    }
+}
+
+#[test]
 fn a_schema_shows_a_constant_default_and_a_zero_for_any_other() {
     for (base, sql, expected) in [
         ("varchar", "'it''s'::character varying", Some("\"it's\"")),

@@ -90,15 +90,15 @@ fn instant_text(micros: i128, digits: Option<u8>) -> Option<String> {
     Some(format!("{}T{}", date_text(micros)?, clock_text(micros.rem_euclid(DAY_US), digits)))
 }
 
-/// A count that does not fit into 64 bits is null.
+/// `None`: the count does not fit into 64 bits.
 fn count(micros: i128, unit: Unit, text: impl Fn(Option<u8>) -> Option<String>) -> Option<Datum<'static>> {
-    let number = |count: i128| i64::try_from(count).map_or(Datum::Null, Datum::number);
+    let number = |count: i128| i64::try_from(count).ok().map(Datum::number);
     Some(match unit {
-        Unit::Milli => number(micros.div_euclid(1000)),
-        Unit::Micro => number(micros),
-        Unit::Nano => number(micros * 1000),
+        Unit::Milli => number(micros.div_euclid(1000))?,
+        Unit::Micro => number(micros)?,
+        Unit::Nano => number(micros * 1000)?,
         Unit::Iso => Datum::text(text(None)?),
-        Unit::Connect => Datum::Logical(Box::new(number(micros.div_euclid(1000))), text(Some(3))?),
+        Unit::Connect => Datum::Logical(Box::new(number(micros.div_euclid(1000))?), text(Some(3))?),
     })
 }
 
