@@ -9,6 +9,8 @@ pub mod contract;
 pub mod credentials;
 pub mod delivery;
 pub mod event;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 pub mod http;
 pub mod kafka;
 pub mod ops;

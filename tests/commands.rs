@@ -63,10 +63,14 @@ fn every_example_file_runs() {
                 "INSERT INTO billing.events VALUES (1, 'k', '\\x00', 'acme', 'routing-key=k7')".into(),
                 "billing.events".into(),
             ),
+            "tables" => (
+                "SELECT outfall.set_baggage('routing-key=k7'); INSERT INTO orders VALUES (1, '4111')".into(),
+                "shop.public.orders".into(),
+            ),
             _ => panic!("no test knows the example {name}"),
         };
         rig.pg.execute(&sql);
-        rig.pg.execute("ALTER TABLE outbox ADD tracingspancontext text; CREATE SCHEMA billing; CREATE TABLE billing.events (event_id int, customer text, body bytea, tenant text, context text)");
+        rig.pg.execute("ALTER TABLE outbox ADD tracingspancontext text; CREATE SCHEMA billing; CREATE TABLE billing.events (event_id int, customer text, body bytea, tenant text, context text); CREATE TABLE orders (id int PRIMARY KEY, card_number text)");
         rig.kafka.create_topic(&topic, 1, &[]);
         let variables = [("DATABASE_URL", rig.pg.url()), ("KAFKA_BROKERS", rig.kafka.brokers())];
         let run = || {
@@ -82,7 +86,7 @@ fn every_example_file_runs() {
         assert_eq!(keys, [Some("k7".into())], "{name}");
         tried += 1;
     }
-    assert_eq!(tried, 5);
+    assert_eq!(tried, 6);
 }
 
 #[test]

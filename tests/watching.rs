@@ -85,11 +85,11 @@ fn metrics_and_health_follow_a_connector_into_a_failure() {
         names.iter().all(|name| read("docs/operations.md").contains(&format!("`{name}`"))),
         "a metric is not in the manual"
     );
-    for word in read("alerts/outfall.yml")
+    for word in (read("alerts/outfall.yml") + &read("deploy/grafana.json"))
         .split(|c: char| c != '_' && !c.is_alphanumeric())
         .filter(|word| word.starts_with("outfall_"))
     {
-        assert!(names.contains(&word), "an alert uses {word}, which is not served");
+        assert!(names.contains(&word), "an alert or a panel uses {word}, which is not served");
     }
 }
 
@@ -115,4 +115,20 @@ fn every_stop_and_every_alert_has_a_runbook() {
     for name in outfall::event::Code::ALL.iter().map(|code| code.name()).chain(alerts) {
         assert!(runbooks.contains(&format!("\n### {name}\n")), "{name} has no runbook");
     }
+}
+
+#[test]
+fn every_query_of_the_dashboard_is_valid() {
+    let dashboard: serde_json::Value = serde_json::from_str(include_str!("../deploy/grafana.json")).unwrap();
+    let queries =
+        dashboard["panels"].as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap());
+    let rule = |query: &serde_json::Value| serde_json::json!({ "alert": "panel", "expr": query["expr"].as_str().unwrap().replace("$__rate_interval", "1m") });
+    let (rules, path) = (Vec::from_iter(queries.map(rule)), new_folder("rules").join("rules.json"));
+    assert!(!rules.is_empty());
+    std::fs::write(
+        &path,
+        serde_json::json!({ "groups": [{ "name": "panels", "rules": rules }] }).to_string(),
+    )
+    .unwrap();
+    promtool(&["check", "rules", "--lint=none", path.to_str().unwrap()], Stdio::null());
 }

@@ -8,7 +8,7 @@ mod change;
 mod columns;
 mod expand;
 pub mod message;
-mod metadata;
+pub(crate) mod metadata;
 mod outbox;
 mod pattern;
 mod payload;

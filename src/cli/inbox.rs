@@ -4,7 +4,6 @@ use serde_json::{Value, json};
 
 use super::arguments::inbox::{Consumer, Inbox, Picked};
 use super::repair::is_confirmed;
-use super::reports::bytes_as_json;
 use super::{Exit, Stop, print, print_json, tell};
 use crate::event::text::{counted, printable, quoted};
 use crate::event::{Code, Fault};
@@ -207,6 +206,7 @@ fn as_json(parked: &Parked, is_whole: bool) -> Value {
     let Parked {
         state, topic, partition, offset, key, id, cause, since, gap, waiting, value, headers, ..
     } = parked;
+    let bytes_as_json = |bytes: &Option<Vec<u8>>| crate::ops::views::bytes(bytes.as_deref(), usize::MAX);
     let mut entry = json!({
         "state": state, "topic": topic, "partition": partition, "offset": offset, "key": bytes_as_json(key),
         "id": bytes_as_json(id), "cause": cause, "since": since, "gap": gap, "waiting": waiting,

@@ -3,17 +3,15 @@
 use std::io::Read;
 use std::path::Path;
 
-use serde_json::json;
-
 use super::arguments::{DeadLetters, Which};
 use super::files::load_one;
 use super::repair::carry_out;
-use super::reports::bytes_as_json;
 use super::{Exit, Stop, print, print_json, tell};
 use crate::config::WorkerSettings;
-use crate::event::text::{counted, grouped, printable, quoted, size};
+use crate::event::text::{counted, printable, quoted, size};
 use crate::event::{Code, Fault};
 use crate::ops::dead_letters::{self, Correction, Outcome};
+use crate::ops::views;
 use crate::postgres::letters::desk::{Choice, Detail, Entry, Stage};
 use crate::run::Connector;
 
@@ -32,20 +30,13 @@ pub async fn run(command: DeadLetters, settings: &WorkerSettings) -> Result<Exit
                 columns: set.iter().map(|pair| assignment(pair)).collect::<Result<_, _>>()?,
             };
             let outcome = dead_letters::retry(&connector, &choice, &correction).await?;
-            if json { print_json(&outcome) } else { print(&(describe_retry(&outcome) + "\n")) }?;
+            if json { print_json(&outcome) } else { print(&(outcome.of_retry() + "\n")) }?;
             Ok(if outcome.is_carried_out && outcome.still_waiting > 0 { Exit::Failed } else { Exit::Done })
         }
         DeadLetters::Discard { changing, which } => {
             let (connector, choice) = (load_one(&changing.path, settings).await?, choose(which, true)?);
             let (proposal, last) = dead_letters::propose_discard(&connector, &choice).await?;
-            let describe = |outcome: &Outcome| {
-                let later = if outcome.is_carried_out {
-                    ""
-                } else {
-                    " What they held goes out once the connector gets to it."
-                };
-                (format!("Discarded {}.{later}", counted(outcome.events, "event")), Exit::Done)
-            };
+            let describe = |outcome: &Outcome| (outcome.of_discard(), Exit::Done);
             carry_out(
                 &changing,
                 &connector,
@@ -96,23 +87,12 @@ fn read_payload(path: &Path) -> Result<Vec<u8>, Fault> {
     ))
 }
 
-fn describe_retry(outcome: &Outcome) -> String {
-    let events = counted(outcome.events, "event");
-    match (outcome.is_carried_out, outcome.still_waiting) {
-        (false, _) => format!("Asked for a retry of {events}. It happens once the connector gets to it."),
-        (true, 0) => format!("Published {events}."),
-        (true, left) => {
-            format!("Tried {events}. Still waiting: {}. `outfall dead-letters list` says why.", grouped(left))
-        }
-    }
-}
-
 /// Entries are printed as they come, so that their number does not matter.
 async fn list(connector: &Connector, choice: &Choice, detail: Detail, json: bool) -> Result<Exit, Stop> {
     let (mut written, mut separator) = (Ok(true), "[\n");
     let show = |entry: &Entry| {
         written = print(&if json {
-            format!("{}{}", std::mem::replace(&mut separator, ",\n"), as_json(entry))
+            format!("{}{}", std::mem::replace(&mut separator, ",\n"), views::letter(entry, usize::MAX))
         } else {
             describe(entry)
         });
@@ -153,27 +133,4 @@ fn describe(Entry { letter, bytes, stage, .. }: &Entry) -> String {
         show(&letter.entity.key),
         size(*bytes)
     )
-}
-
-fn as_json(Entry { letter, bytes, stage, is_corrected }: &Entry) -> serde_json::Value {
-    let row: serde_json::Map<_, _> = letter
-        .shape
-        .columns
-        .iter()
-        .zip(&letter.cells)
-        .map(|(column, cell)| (column.name.clone(), bytes_as_json(cell)))
-        .collect();
-    json!({
-        "position": letter.position,
-        "table": letter.shape.table.to_string(),
-        "id": bytes_as_json(&letter.id),
-        "topic": letter.entity.topic,
-        "key": bytes_as_json(&letter.entity.key),
-        "bytes": bytes,
-        "state": if letter.cause.is_some() { "bad" } else { "held" },
-        "cause": letter.cause,
-        "retry_requested": *stage == (Stage::Waiting { is_requested: true }),
-        "corrected": is_corrected,
-        "row": (!row.is_empty()).then_some(row),
-    })
 }

@@ -5,6 +5,7 @@ mod contracts;
 mod files;
 mod inbox;
 mod letters;
+mod manual;
 mod migrate;
 mod policy;
 mod repair;
@@ -112,6 +113,8 @@ async fn dispatch(command: Command, settings: &WorkerSettings) -> Result<Exit, S
             Ok(Exit::Done)
         }
         Command::Sql => print(&schema::all()).map(|_| Exit::Done),
+        Command::Completions { shell } => manual::completions(shell),
+        Command::Man { folder } => manual::pages(&folder),
         Command::Check(reporting) => reports::check(&reporting, settings).await,
         Command::Status { reporting, effective_config, .. } => {
             reports::status(&reporting, settings, effective_config).await

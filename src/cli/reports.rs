@@ -11,6 +11,7 @@ use crate::event::Fault;
 use crate::event::text::{counted, grouped, printable, quoted, size};
 use crate::kafka::Record;
 use crate::ops::ask::Worker;
+use crate::ops::views;
 use crate::ops::{check, status, tail, verify};
 
 /// How many connectors are looked at at once.
@@ -209,16 +210,16 @@ pub async fn tail(arguments: Tail, settings: &WorkerSettings) -> Result<Exit, St
     let Tail { path, key, routing_key, from_beginning, until_end, json } = arguments;
     let (connector, mut written) = (load_one(&path, settings).await?, Ok(true));
     let show = |record: &Record, schema_id| {
-        written =
-            print(&if json { record_as_json(record, schema_id) } else { describe_record(record, schema_id) });
+        written = print(&if json {
+            format!("{}\n", views::record(record, schema_id, usize::MAX))
+        } else {
+            describe_record(record, schema_id)
+        });
         matches!(written, Ok(true))
     };
-    tail::tail(&connector, &tail::Request { key, routing_key, from_beginning, until_end }, show).await?;
+    let look_back = if from_beginning { i64::MAX } else { 0 };
+    tail::tail(&connector, &tail::Request { key, routing_key, look_back, until_end }, show).await?;
     written.map(|_| Exit::Done)
-}
-
-fn time_of(record: &Record) -> Option<String> {
-    Some(jiff::Timestamp::from_millisecond(record.timestamp_ms?).ok()?.to_string())
 }
 
 fn describe_record(record: &Record, schema_id: Option<u32>) -> String {
@@ -229,7 +230,7 @@ fn describe_record(record: &Record, schema_id: Option<u32>) -> String {
         .map(|(name, value)| format!("  {}: {}\n", printable(name), show(value)))
         .collect();
     let Record { topic, partition, offset, key, value, .. } = record;
-    let time = time_of(record).unwrap_or_default();
+    let time = views::time_of(record).unwrap_or_default();
     let schema = schema_id.map_or(String::new(), |id| format!("  schema={id}"));
     format!(
         "{} [{partition}] @{offset}  {time}  key={}{schema}\n{headers}  {}\n",
@@ -237,24 +238,4 @@ fn describe_record(record: &Record, schema_id: Option<u32>) -> String {
         show(key),
         show(value)
     )
-}
-
-/// Bytes that are not UTF-8 become `{"hex": "..."}`.
-pub fn bytes_as_json(bytes: &Option<Vec<u8>>) -> serde_json::Value {
-    json!(bytes.as_deref().map(|bytes| {
-        str::from_utf8(bytes).map_or_else(|_| json!({ "hex": hex::encode(bytes) }), |text| json!(text))
-    }))
-}
-
-fn record_as_json(record: &Record, schema_id: Option<u32>) -> String {
-    let show = bytes_as_json;
-    let headers: serde_json::Map<_, _> = record
-        .headers
-        .iter()
-        .map(|(name, value)| (String::from_utf8_lossy(name).into_owned(), show(value)))
-        .collect();
-    let Record { topic, partition, offset, key, value, .. } = record;
-    let mut object = json!({ "topic": topic, "partition": partition, "offset": offset, "timestamp": time_of(record), "key": show(key), "headers": headers, "value": show(value) });
-    schema_id.inspect(|id| object["schema_id"] = json!(id));
-    format!("{object}\n")
 }

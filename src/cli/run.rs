@@ -44,7 +44,8 @@ pub async fn run(
         board,
     );
     if let Some(address) = settings.listen {
-        http::serve(address, settings, http::worker::router(worker.clone())).await?;
+        let console = http::console::router(worker.clone(), settings);
+        http::serve(address, settings, http::worker::router(worker.clone()).merge(console)).await?;
     }
     let work = async {
         if until_caught_up {

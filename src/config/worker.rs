@@ -15,7 +15,7 @@ use crate::event::text::{nearest, quoted};
 use crate::event::{Code, Fault, Secret};
 use crate::kafka;
 
-const KEYS: [&str; 14] = [
+const KEYS: [&str; 15] = [
     "listen",
     "log_format",
     "log_level",
@@ -30,6 +30,7 @@ const KEYS: [&str; 14] = [
     "worker_id",
     "allow_env",
     "allow_files",
+    "routes_url",
 ];
 const MAX_TOKEN_BYTES: usize = 4096;
 
@@ -60,6 +61,8 @@ pub struct WorkerSettings {
     pub connectors_topic: String,
     /// What other workers call this one.
     pub worker_id: Option<String>,
+    /// The route map whose sandboxes the console shows.
+    pub routes_url: Option<String>,
     /// Without its cluster.
     defaults: Defaults,
 }
@@ -132,6 +135,7 @@ impl WorkerSettings {
             brokers: text("brokers"),
             logins: path("logins"),
             worker_id: text("worker_id"),
+            routes_url: text("routes_url"),
             connectors_topic,
             defaults: Defaults {
                 key_converter: converter("key_converter")?,

@@ -1,6 +1,7 @@
 //! The listener, for a worker and for the route map alike.
 
 mod connect;
+pub mod console;
 mod guard;
 mod metrics;
 pub mod routes;

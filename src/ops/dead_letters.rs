@@ -26,6 +26,28 @@ pub struct Outcome {
     pub still_waiting: u64,
 }
 
+impl Outcome {
+    pub fn of_retry(&self) -> String {
+        let events = counted(self.events, "event");
+        match (self.is_carried_out, self.still_waiting) {
+            (false, _) => format!("Asked for a retry of {events}. It happens once the connector gets to it."),
+            (true, 0) => format!("Published {events}."),
+            (true, left) => {
+                format!(
+                    "Tried {events}. Still waiting: {}. `outfall dead-letters list` says why.",
+                    grouped(left)
+                )
+            }
+        }
+    }
+
+    pub fn of_discard(&self) -> String {
+        let later =
+            if self.is_carried_out { "" } else { " What they held goes out once the connector gets to it." };
+        format!("Discarded {}.{later}", counted(self.events, "event"))
+    }
+}
+
 /// `None`: the connector has never kept a dead letter.
 async fn connect(connector: &Connector, repairs: bool) -> Result<Option<Session>, Fault> {
     let session = Session::connect(&connector.postgres.conninfo).await?;

@@ -19,6 +19,7 @@ mod rows;
 pub mod status;
 pub mod tail;
 pub mod verify;
+pub mod views;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};

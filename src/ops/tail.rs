@@ -18,7 +18,8 @@ const REGISTRY_PAUSE: Duration = Duration::from_secs(30);
 pub struct Request {
     pub key: Option<String>,
     pub routing_key: Option<String>,
-    pub from_beginning: bool,
+    /// It starts about this many offsets before the end, over all partitions together.
+    pub look_back: i64,
     /// Ends at the records that were there at the start.
     pub until_end: bool,
 }
@@ -51,9 +52,8 @@ pub async fn tail(
     let (mut scout, mut known) =
         (Consumer::connect(&connector.kafka, Isolation::Committed).await?, HashMap::new());
     let mut ranges = discover(connector, &scout, &mut known).await?;
-    for range in ranges.iter_mut().filter(|_| !request.from_beginning) {
-        range.start = range.end;
-    }
+    let each = (request.look_back as u64).div_ceil(ranges.len().max(1) as u64) as i64;
+    ranges.iter_mut().for_each(|range| range.start = range.start.max(range.end - each));
     let mut scan = Consumer::connect(&connector.kafka, Isolation::Committed).await?.scan(Vec::new()).await?;
     if request.until_end {
         scan.add(ranges).await?;

@@ -9,6 +9,8 @@ mod conninfo;
 pub mod digests;
 mod error;
 mod frames;
+#[cfg(any(test, feature = "fuzz"))]
+pub(crate) mod fuzz;
 pub mod identity;
 pub mod inbox;
 pub mod letters;

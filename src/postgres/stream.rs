@@ -132,7 +132,7 @@ impl Pleas {
     }
 }
 
-fn read<'a>(frame: &Frame<'a>) -> Result<Message<'a>, Error> {
+pub(super) fn read<'a>(frame: &Frame<'a>) -> Result<Message<'a>, Error> {
     if frame.tag() != b'd' {
         return match frame.parse()? {
             backend::Message::ErrorResponse(body) => Err(Error::from_fields(body.fields())),

@@ -1,11 +1,17 @@
 // Fails unless @asyncapi/parser accepts the document in the file. Prints the addresses of its channels.
 const { Parser } = require("@asyncapi/parser");
 
-new Parser().parse(require("fs").readFileSync(process.argv[2], "utf8")).then(({ document, diagnostics }) => {
+new Parser().parse(require("node:fs").readFileSync(process.argv[2], "utf8")).then(({ document, diagnostics }) => {
   const errors = diagnostics.filter((one) => one.severity === 0);
   if (errors.length > 0 || !document) {
     console.error(errors);
     process.exit(1);
   }
-  console.log(document.channels().all().map((channel) => channel.address()).join(" "));
+  console.log(
+    document
+      .channels()
+      .all()
+      .map((channel) => channel.address())
+      .join(" "),
+  );
 });

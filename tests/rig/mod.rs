@@ -4,6 +4,7 @@
 pub mod aws;
 mod bank;
 mod bridge;
+mod browser;
 mod certificates;
 mod checker;
 mod connect;
@@ -20,11 +21,12 @@ use std::path::PathBuf;
 
 pub use bank::{BOOKS, Bank};
 pub use bridge::{Bridge, Finished, MARKER, outfall};
+pub use browser::Browser;
 pub use certificates::Certificate;
 pub use checker::Findings;
 pub use connect::{Connect, Hired, JSON_CONVERTER, Rest, STRING_CONVERTER, is_streaming};
 pub use kafka::{Kafka, Record, java_partition};
-pub use machine::{command, free_port, new_folder, servers, wait_for, wait_within};
+pub use machine::{command, free_port, new_folder, run, servers, wait_for, wait_within};
 pub use postgres::Postgres;
 pub use proxy::{Api, Proxy, Verdict, Weather};
 pub use registry::{Registry, peer};

@@ -65,7 +65,7 @@ pub enum Command {
         /// Connector files, or folders of them. A worker with --brokers needs none
         #[arg(value_name = "PATH")]
         paths: Vec<PathBuf>,
-        /// Where to serve health, metrics and the Kafka Connect API, or off [default: 127.0.0.1:8083]
+        /// Where to serve the console, health, metrics and the Kafka Connect API, or off [default: 127.0.0.1:8083]
         #[arg(long, value_name = "ADDR")]
         listen: Option<String>,
         /// Serve HTTPS with this PEM certificate
@@ -89,6 +89,9 @@ pub enum Command {
         /// What the API calls this worker [default: its host and port]
         #[arg(long, value_name = "ID")]
         worker_id: Option<String>,
+        /// The route map whose sandboxes the console shows
+        #[arg(long, value_name = "URL", alias = "routes")]
+        routes_url: Option<String>,
     },
     /// Print a connector file for a database's outbox, or the SQL for a new outbox
     Init {
@@ -150,6 +153,13 @@ pub enum Command {
     /// Work through what a consumer has parked: its dead letters and gaps
     #[command(subcommand)]
     Inbox(inbox::Inbox),
+    /// Print a shell's completions
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
+    /// Write the man pages, one for each command, into a folder
+    Man { folder: PathBuf },
 }
 
 impl Arguments {
@@ -171,6 +181,7 @@ impl Arguments {
                 allow_files,
                 connectors_topic,
                 worker_id,
+                routes_url,
                 ..
             } => values.extend([
                 ("listen", listen),
@@ -180,6 +191,7 @@ impl Arguments {
                 ("allow_files", allow_files),
                 ("connectors_topic", connectors_topic),
                 ("worker_id", worker_id),
+                ("routes_url", routes_url),
             ]),
             Command::Status { listen, tls_cert, .. } => {
                 values.extend([("listen", listen), ("tls_cert", tls_cert)])
@@ -220,6 +232,8 @@ impl Command {
             Command::Run { .. }
             | Command::Init { .. }
             | Command::Sql
+            | Command::Completions { .. }
+            | Command::Man { .. }
             | Command::Routes(_)
             | Command::Migrate(_)
             | Command::Sandbox(_)

@@ -24,7 +24,7 @@ use crate::worker::{Board, Wanted, Worker};
 const CONNECT_VERSION: &str = "4.4.0";
 
 type Shared = State<Arc<Worker>>;
-type Answer = Result<Response, Refusal>;
+pub type Answer = Result<Response, Refusal>;
 
 pub struct Refusal(pub StatusCode, pub String);
 
@@ -45,15 +45,15 @@ impl From<Fault> for Refusal {
     }
 }
 
-fn bad_request(message: impl Into<String>) -> Refusal {
+pub fn bad_request(message: impl Into<String>) -> Refusal {
     Refusal(StatusCode::BAD_REQUEST, message.into())
 }
 
-fn not_found(what: &str, name: &str) -> Refusal {
+pub fn not_found(what: &str, name: &str) -> Refusal {
     Refusal(StatusCode::NOT_FOUND, format!("{what} {} not found", quoted(name).trim_matches('"')))
 }
 
-fn ok(value: impl serde::Serialize) -> Answer {
+pub fn ok(value: impl serde::Serialize) -> Answer {
     Ok(Json(value).into_response())
 }
 

@@ -1,0 +1,30 @@
+//! `outfall completions` and `outfall man`, both made from the arguments themselves.
+
+use std::path::Path;
+
+use clap::CommandFactory;
+
+use super::arguments::Arguments;
+use super::{Exit, Stop, print};
+use crate::event::text::quoted;
+use crate::event::{Code, Fault};
+
+pub fn completions(shell: clap_complete::Shell) -> Result<Exit, Stop> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "outfall", &mut script);
+    print(&String::from_utf8_lossy(&script)).map(|_| Exit::Done)
+}
+
+pub fn pages(folder: &Path) -> Result<Exit, Stop> {
+    let written =
+        std::fs::create_dir_all(folder).and_then(|()| clap_mangen::generate_to(Arguments::command(), folder));
+    written.map(|()| Exit::Done).map_err(|error| {
+        let folder = quoted(folder.as_os_str().as_encoded_bytes());
+        Fault::new(
+            Code::File,
+            format!("could not write to {folder}: {error}"),
+            "Name a folder that you may write to.",
+        )
+        .into()
+    })
+}

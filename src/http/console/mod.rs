@@ -1,0 +1,138 @@
+//! The console: a page that is built into the binary, and the calls that it makes. Those are no stable
+//! interface. It pauses, resumes and restarts through Kafka Connect's API.
+
+mod history;
+mod letters;
+mod page;
+mod tails;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::extract::{Query, State};
+use axum::routing::{get, post};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::connect::{Answer, Refusal, apart, bad_request, not_found, ok};
+use crate::config::WorkerSettings;
+use crate::event::Fault;
+use crate::ops::contracts;
+use crate::ops::status::WorkerReport;
+use crate::routes::Sandbox;
+use crate::routes::remote::Remote;
+use crate::run::Connector;
+use crate::worker::{Member, Wanted, Worker};
+
+const ROUTES_TIMEOUT: Duration = Duration::from_secs(5);
+const OVERVIEW_SAMPLES: usize = 60;
+/// Of a key, a value or a cell.
+const SHOWN_BYTES: usize = 8 * 1024;
+
+struct Console {
+    worker: Arc<Worker>,
+    routes: Option<Result<Remote, Fault>>,
+    history: history::History,
+    tails: tails::Tails,
+}
+
+type Shared = State<Arc<Console>>;
+
+#[derive(Deserialize)]
+struct Named {
+    connector: String,
+}
+
+pub fn router(worker: Arc<Worker>, settings: &WorkerSettings) -> Router {
+    let remote = |url: &String| Remote::new(url, settings.api_token()?, ROUTES_TIMEOUT);
+    let console = Console {
+        routes: settings.routes_url.as_ref().map(remote),
+        history: history::History::follow(worker.clone()),
+        tails: tails::Tails::default(),
+        worker,
+    };
+    let calls = Router::new()
+        .route("/overview", get(overview))
+        .route("/connector", get(connector))
+        .route("/tail", get(tails::read))
+        .route("/dead-letters", get(letters::list))
+        .route("/dead-letters/retry", post(letters::retry))
+        .route("/dead-letters/discard", post(letters::discard))
+        .route("/contracts", get(list_contracts))
+        .route("/sandboxes", get(sandboxes));
+    page::router().nest("/console/api", calls.with_state(Arc::new(console)))
+}
+
+impl Console {
+    fn member(&self, name: &str) -> Result<Member, Refusal> {
+        self.worker.member(name).ok_or_else(|| not_found("Connector", name))
+    }
+
+    fn connector(&self, name: &str) -> Result<Arc<Connector>, Refusal> {
+        self.member(name)?
+            .connector
+            .ok_or_else(|| bad_request("This worker cannot read the connector's config."))
+    }
+
+    fn describe(&self, member: &Member, samples: usize) -> Value {
+        let (status, listing) = (member.status.get(), self.worker.listing(&member.name));
+        json!({
+            "report": WorkerReport::new(&member.name, &status),
+            "can_pause": self.worker.board.is_some(),
+            "is_wanted": listing.wanted == Wanted::Running,
+            "holder": listing.holder,
+            "retained_bytes": status.slot.as_ref().map(|slot| slot.retained_bytes),
+            "safe_wal_bytes": status.slot.as_ref().and_then(|slot| slot.safe_wal_bytes),
+            "backfill_remaining": status.backfill_remaining,
+            "dead_letters": status.dead_letters,
+            "is_cleanup_failing": status.is_cleanup_failing,
+            "skews": status.skews,
+            "history": self.history.latest(&member.name, samples),
+        })
+    }
+}
+
+/// Runs an operation on a thread that may block. It goes on if the caller hangs up.
+async fn operate<T: Send + 'static>(
+    connector: Arc<Connector>,
+    work: impl AsyncFnOnce(&Connector) -> Result<T, Fault> + Send + 'static,
+) -> Result<T, Refusal> {
+    apart(async move || work(&connector).await.map_err(|fault| fault.for_file(&connector.file))).await
+}
+
+async fn overview(State(console): Shared) -> Answer {
+    let members = console.worker.members();
+    let connectors = Vec::from_iter(members.iter().map(|member| console.describe(member, OVERVIEW_SAMPLES)));
+    ok(json!({ "worker": console.worker.id, "version": env!("CARGO_PKG_VERSION"), "connectors": connectors }))
+}
+
+async fn connector(State(console): Shared, Query(named): Query<Named>) -> Answer {
+    ok(console.describe(&console.member(&named.connector)?, usize::MAX))
+}
+
+/// The readers are shown even while the registry is away.
+async fn list_contracts(State(console): Shared, Query(named): Query<Named>) -> Answer {
+    let connector = console.connector(&named.connector)?;
+    let reports = operate(connector.clone(), async |connector| contracts::review(connector, false)).await;
+    let (reports, problem) =
+        reports.map_or_else(|Refusal(_, why)| (Vec::new(), Some(why)), |all| (all, None));
+    let entries = connector.contracts.0.iter().enumerate().map(|(at, contract)| {
+        json!({
+            "topic": contract.topic,
+            "type": contract.event_type,
+            "subject": contract.subject,
+            "readers": contract.readers,
+            "review": reports.get(at).map(|report| &report.review),
+        })
+    });
+    ok(json!({ "contracts": Vec::from_iter(entries), "problem": problem }))
+}
+
+/// Null: the worker knows of no route map.
+async fn sandboxes(State(console): Shared) -> Answer {
+    match console.routes.clone().transpose()? {
+        Some(remote) => ok(remote.call::<Vec<Sandbox>>("/v1/sandboxes".into(), None).await?),
+        None => ok(Value::Null),
+    }
+}

@@ -1,0 +1,40 @@
+// Figures, and other people's text.
+
+import { h } from "./dom.js";
+
+export const count = (number) => Math.round(number).toLocaleString("en");
+export const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const rate = (number) => (number > 0 && number < 10 ? number.toFixed(1) : count(number));
+export const time = (moment) => new Date(moment).toLocaleString("sv");
+
+export function size(bytes) {
+  const power = Math.min(4, Math.floor(Math.log2(Math.max(bytes, 1)) / 10));
+  return `${(bytes / 1024 ** power).toFixed(power ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+export function duration(seconds) {
+  if (seconds >= 7200) return `${(seconds / 3600).toFixed(1)} h`;
+  return seconds >= 120 ? `${count(seconds / 60)} min` : `${rate(seconds)} s`;
+}
+
+/** Control characters and direction overrides are written as escapes. */
+export function text(raw) {
+  const escaped = (it) => ("\n\t".includes(it) ? it : `\\u{${it.codePointAt(0).toString(16)}}`);
+  return raw.replace(/[\p{Cc}\u202a-\u202e\u2066-\u2069]/gu, escaped);
+}
+
+/** A key, a header or a payload, in any of the forms that the worker gives it. */
+export function data(value) {
+  const remark = (words) => h("i", { class: "quiet" }, words);
+  if (value === null) return remark("null");
+  if (typeof value === "string") return h("code", {}, text(value));
+  if (value.hex !== undefined) return [remark("hex "), data(value.hex)];
+  return [data(value.start), remark(` … ${size(value.bytes)} in all`)];
+}
+
+/** One of Outfall's messages, which puts commands between backticks. */
+export function prose(message) {
+  return text(message)
+    .split("`")
+    .map((part, at) => (at % 2 ? h("code", {}, part) : part));
+}

@@ -1,0 +1,60 @@
+// Is it flowing, and if not, what is to be done?
+
+import { callout, h } from "./dom.js";
+import { counted, duration, prose, size } from "./format.js";
+
+const BEHIND_SECONDS = 30;
+const LITTLE_WAL = 2 ** 30;
+
+export const addressOf = (query) => `#${new URLSearchParams(query)}`;
+
+/** A tone, a word, and advice where there is any. */
+export function verdict({ report, holder, backfill_remaining: left }) {
+  const { state, ready, fault, lag_seconds: lag } = report;
+  if (state === "failed") return ["bad", "Failed"];
+  if (state === "retrying" || fault) return ["warn", "Retrying"];
+  if (state === "paused") return ["warn", "Paused", "Postgres keeps its WAL until you resume it."];
+  if (state === "standby") return ["info", "Standby", `Another instance publishes${holder ? `: ${holder}` : ""}.`];
+  if (state === "starting") return ["info", "Starting"];
+  if (state === "stopped") return ["info", "Stopped"];
+  if (!ready) return ["warn", "Stalled", "It has dealt with nothing for 10 s. Check Kafka, Postgres and the network."];
+  if (state === "backfilling" || left) return ["ok", "Backfilling", `About ${counted(left, "old row")} to go.`];
+  if (lag > BEHIND_SECONDS) {
+    return [
+      "warn",
+      "Behind",
+      `It is ${duration(lag)} behind. If that grows, look at the brokers' and Postgres's load.`,
+    ];
+  }
+  return ["ok", "Flowing"];
+}
+
+export function faultBox(tone, fault, ...more) {
+  const cause = h("p", {}, h("b", {}, fault.code), ": ", prose(fault.cause), ".");
+  return callout(tone, cause, h("p", {}, h("b", {}, "Fix"), ": ", prose(fault.fix)), more);
+}
+
+/** All that a person should know or do, the gravest first. */
+export function concerns(connector) {
+  const { report, dead_letters: letters, safe_wal_bytes: safe, retained_bytes: retained } = connector;
+  const [tone, , advice] = verdict(connector);
+  const note = (kind, ...words) => callout(kind, h("p", {}, words));
+  const again = report.state === "failed" ? "It tries again every 30 s, or when you restart it." : "It keeps trying.";
+  const lettersLink = h(
+    "a",
+    { href: addressOf({ connector: report.connector, view: "dead-letters" }) },
+    "Look at them",
+  );
+  return [
+    report.fault && faultBox(tone, report.fault, h("p", { class: "quiet" }, again)),
+    advice && note(tone, advice),
+    safe !== null &&
+      safe < Math.min(LITTLE_WAL, retained) &&
+      note(
+        "bad",
+        prose(`The slot is lost after ${size(Math.max(safe, 0))} more of WAL. Raise \`max_slot_wal_keep_size\`.`),
+      ),
+    letters > 0 && note("warn", `Waiting as dead letters: ${counted(letters, "event")}. `, lettersLink, "."),
+    connector.is_cleanup_failing && note("warn", "The last round of clean-up failed. The worker's log says why."),
+  ].filter(Boolean);
+}

@@ -1,0 +1,69 @@
+// The newest committed records, with their headers.
+
+import { get } from "./api.js";
+import { button, callout, h, quiet } from "./dom.js";
+import { counted, data, prose, text, time } from "./format.js";
+import { addressOf } from "./health.js";
+
+const FILTERS = { key: "Key", routing_key: "Routing key" };
+
+function record({ topic, partition, offset, timestamp, key, headers, value, schema_id: schema }) {
+  const place = [
+    `${text(topic)} [${partition}] @${offset}`,
+    timestamp && time(timestamp),
+    schema && `schema ${schema}`,
+  ];
+  const header = ([name, content]) => [h("dt", {}, text(name)), h("dd", {}, data(content))];
+  return h("article", { class: "card record" }, [
+    h("h2", {}, h("span", {}, data(key)), h("small", { class: "quiet" }, place.filter(Boolean).join(" · "))),
+    h("pre", {}, data(value)),
+    h("dl", {}, Object.entries(headers).map(header)),
+  ]);
+}
+
+function open(query) {
+  const { connector } = query;
+  const filled = (source) =>
+    Object.fromEntries(
+      Object.keys(FILTERS)
+        .filter((it) => source[it])
+        .map((it) => [it, source[it]]),
+    );
+  let [latest, held] = [null, null];
+  function onsubmit(event) {
+    event.preventDefault();
+    location.hash = addressOf({ connector, view: "tail", ...filled(Object.fromEntries(new FormData(event.target))) });
+  }
+  function toggle() {
+    held = held ? null : latest;
+    window.dispatchEvent(new Event("stale"));
+  }
+  const field = ([name, label]) => h("label", {}, label, h("input", { name, value: query[name], spellcheck: "false" }));
+  return {
+    refreshMs: 500,
+    load: () => get("tail", { connector, ...filled(query) }),
+    form: () =>
+      h(
+        "form",
+        { onsubmit },
+        Object.entries(FILTERS).map(field),
+        h("button", {}, "Filter"),
+        button(held ? "Follow" : "Hold", toggle),
+      ),
+    draw(reply) {
+      latest = reply;
+      const { records, matched } = held ?? reply;
+      return [
+        reply.problem && callout("bad", h("p", {}, prose(reply.problem))),
+        quiet(
+          matched
+            ? `The newest ${records.length} of ${counted(matched, "record")} seen.`
+            : "No recent record matches. New ones show here.",
+        ),
+        records.map(record),
+      ];
+    },
+  };
+}
+
+export const tailTab = { view: "tail", title: "Live tail", open };

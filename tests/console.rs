@@ -1,0 +1,184 @@
+//! The console in real Chromium, against a running worker. The pictures go to `target/screenshots`.
+
+use serde_json::json;
+
+use crate::rig::*;
+
+const MARKUP: &str = "<img src=x onerror=alert(1)><b id=planted>";
+
+fn console(bridge: &Bridge) -> Browser {
+    Browser::open(&format!("http://{}/console", bridge.listen))
+}
+
+#[track_caller]
+fn assert_all_is_text(browser: &Browser) {
+    assert_eq!(browser.evaluate("document.querySelectorAll('#planted, img[src=x]').length"), 0);
+    browser.assert_clean();
+}
+
+#[test]
+fn a_fault_shows_with_its_fix_and_clears_and_the_keyboard_pauses_and_resumes() {
+    let rig = Rig::new();
+    let (bridge, _) = rig.worker(&[&rig.path()]);
+    let browser = console(&bridge);
+    browser.shows(&["All is well", &rig.name, "Flowing"]);
+    browser.tab_to(&rig.name);
+    browser.press(Browser::ENTER);
+    browser.shows(&["Partition skew"]);
+    wait_for("a rate on the chart, and a hot key", || {
+        rig.pg.execute(&format!("INSERT INTO outbox (aggregateid) SELECT CASE WHEN n > 3 THEN md5(random()::text) ELSE '{MARKUP}' END FROM generate_series(1, 10) n"));
+        let text = browser.text();
+        text.contains(MARKUP)
+            && text.contains("30%")
+            && browser.evaluate("document.querySelector('svg').ariaLabel.endsWith('peak 0')") == false
+    });
+    browser.shows(&[&rig.topic("account"), "Retained WAL", "Lag"]);
+    browser.shoot("status");
+
+    browser.tab_to("Pause");
+    browser.press(Browser::ENTER);
+    browser.shows(&["Paused", "Postgres keeps its WAL"]);
+    assert_eq!((rig.slot_figure("active"), browser.focus()), ("false".into(), json!("Resume")));
+    rig.pg.execute("ALTER TABLE outbox RENAME payload TO body");
+    browser.press(Browser::ENTER);
+    browser.shows(&["Failed", "has no column \"payload\"", "Fix: ", "Set payload in its [[outbox]] section"]);
+    browser.click("Connectors");
+    browser.shows(&["1 connector of 1 to look at", "has no column"]);
+    browser.shoot("fault");
+    rig.pg.execute("ALTER TABLE outbox RENAME body TO payload");
+    browser.click(&rig.name);
+    browser.click("Restart");
+    browser.shows(&["Flowing", "Asked it to restart"]);
+    browser.loses("has no column");
+    rig.wait_for_exactly_once();
+    assert_all_is_text(&browser);
+    drop(bridge);
+    browser.shows(&["The worker does not answer"]);
+}
+
+#[test]
+fn the_tail_shows_markup_as_text_and_follows_its_filter() {
+    let rig = Rig::new();
+    let (bridge, emit) = (rig.start(), |key: &str, payload: &str, metadata: &str| {
+        rig.pg.execute(&format!(
+            "INSERT INTO outbox (aggregateid, payload, metadata) VALUES ('{key}', '{payload}', '{metadata}')"
+        ))
+    });
+    emit("long", &json!("é".repeat(50_000)).to_string(), "{}");
+    emit("a&b=c", r#"{"sum": 9007199254740993.10}"#, "{}");
+    emit(
+        MARKUP,
+        &json!({ "note": format!("{MARKUP}\u{202e}") }).to_string(),
+        &json!({ "routing-key": "k7", MARKUP: MARKUP }).to_string(),
+    );
+    let browser = console(&bridge);
+    browser.click(&rig.name);
+    browser.shows(&["Pausing needs a worker with --brokers"]);
+    browser.click("Live tail");
+    browser.shows(&[
+        "9007199254740993.10",
+        "é … 97.7 KiB in all",
+        "routing-key=k7",
+        &format!("{MARKUP}\\u{{202e}}"),
+    ]);
+    assert_eq!(browser.text().matches(MARKUP).count(), 4);
+    browser.shoot("tail");
+    browser.fill("routing_key", &format!("k7{}", Browser::ENTER));
+    browser.shows(&["The newest 1 of 1 record", MARKUP]);
+    browser.fill("routing_key", "");
+    browser.fill("key", &format!("a&b=c{}", Browser::ENTER));
+    browser.shows(&["The newest 1 of 1 record", "9007199254740993.10"]);
+    emit("other", "\"passed over\"", "{}");
+    emit("a&b=c", "\"just now\"", "{}");
+    browser.shows(&["The newest 2 of 2 records", "just now"]);
+    assert_all_is_text(&browser);
+    drop(browser);
+    let tail =
+        |key: usize| bridge.get(&format!("/console/api/tail?connector={}&key={key}", rig.name)).unwrap().0;
+    assert!((0..9).map(tail).any(|status| status == 429));
+    wait_for("tails that nobody watches to end", || tail(9) == 200);
+}
+
+#[test]
+fn a_dead_letter_is_corrected_and_retried_or_discarded_once_that_is_confirmed() {
+    let mut rig = Rig::new();
+    rig.file.outbox = "on_error = 'dead-letter'".into();
+    let bridge = rig.start();
+    for (key, metadata) in [(MARKUP, "[1]"), (MARKUP, "{}"), ("bob", "[2]")] {
+        rig.pg.execute(&format!("INSERT INTO outbox (aggregateid, payload, metadata) VALUES ('{key}', '\"</textarea>{MARKUP}\"', '{metadata}')"));
+    }
+    let browser = console(&bridge);
+    browser.shows(&["Waiting as dead letters: 3 events"]);
+    browser.click("Look at them");
+    browser.shows(&[MARKUP, "holds a JSON array", "behind an earlier event"]);
+    browser.shoot("dead-letters");
+    browser.click("Retry");
+    browser.shows(&["Tried 1 event. Still waiting: 1"]);
+    browser.click("Inspect");
+    browser.fill("metadata", "{broken");
+    browser.shoot("dead-letter");
+    assert_all_is_text(&browser);
+    browser.click("Retry");
+    browser.shows(&["the new value of \"metadata\" is not JSON"]);
+    browser.click("Inspect");
+    browser.fill("metadata", r#"{"routing-key": "k7"}"#);
+    browser.click("Retry");
+    browser.shows(&["Published 1 event"]);
+    browser.loses(MARKUP);
+    let published = Vec::from_iter(
+        rig.wait_for_records(2).iter().map(|it| (it.header("id").unwrap(), it.header("routing-key"))),
+    );
+    assert_eq!(published, [("1".into(), Some("k7".into())), ("2".into(), None)]);
+
+    let discarded = || rig.pg.number("SELECT count(discarded_at) FROM outfall.dead_letters");
+    browser.click("Discard");
+    browser.shows(&["Discard the event", "They are never published"]);
+    browser.press(Browser::ESCAPE);
+    browser.shows(&["Discard all"]);
+    assert_eq!(discarded(), 0);
+    browser.click("Discard all");
+    browser.shows(&["Discard every dead letter?"]);
+    browser.click("Discard");
+    browser.shows(&["Discarded 1 event", "No event waits"]);
+    assert_eq!(
+        (discarded(), rig.records().len(), rig.pg.number("SELECT count(*) FROM outfall.audit")),
+        (1, 2, 3)
+    );
+    assert_all_is_text(&browser);
+}
+
+#[test]
+fn sandboxes_and_contracts_show_to_whoever_has_the_token() {
+    let (mut rig, samples) = (Rig::new(), concat!(env!("CARGO_MANIFEST_DIR"), "/tests/contracts"));
+    rig.file.tail = format!(
+        "[registry]\nurl = '{}'\n[[contract]]\ntopic = '{}'\nschema = '{samples}/withdrawn.avsc'\nreaders = '{samples}/readers'",
+        Registry::shared().url(),
+        rig.topic("account")
+    );
+    rig.variables.push(("OUTFALL_API_TOKEN", format!("{MARKER}0123456789")));
+    let map = RouteMap::start(&rig, 1, 1, &[]);
+    map.create("pr-12", "k7,<b>k8");
+    let bridge = rig.spawn_with(&[("OUTFALL_ROUTES_URL", &map.url())]);
+    bridge.wait_for_state("streaming");
+    for path in ["/console", "/console/app.js", "/console/api/overview", "/console/api/sandboxes"] {
+        assert_eq!(bridge.get(path).unwrap().0, 401, "{path}");
+    }
+    let browser = Browser::open(&format!("http://me:{MARKER}0123456789@{}/console/", bridge.listen));
+    browser.click(&rig.name);
+    browser.click("Contracts");
+    browser.shows(&[
+        &format!("Subject {}-value · version 1", rig.topic("account")),
+        "ledger",
+        "accounting",
+        "/sum/amount",
+    ]);
+    browser.shoot("contracts");
+    browser.click("Sandboxes");
+    browser.shows(&["pr-12", "open", "k7", "<b>k8", &map.topic]);
+    browser.shoot("sandboxes");
+    map.sandbox("release pr-12").succeeds();
+    browser.shows(&["No key is claimed"]);
+    map.kill();
+    browser.shows(&["does not answer", "Check the URL"]);
+    browser.assert_clean();
+}

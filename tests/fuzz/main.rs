@@ -1,0 +1,13 @@
+//! The fuzzer's program. `FUZZ_TARGET` chooses among the targets of `src/fuzz.rs`.
+#![no_main]
+
+use std::sync::LazyLock;
+
+use outfall::fuzz::{TARGETS, Target};
+
+static TARGET: LazyLock<Target> = LazyLock::new(|| {
+    let wanted = std::env::var("FUZZ_TARGET").unwrap_or_default();
+    TARGETS.iter().find(|(name, _)| *name == wanted).expect("FUZZ_TARGET to name a target").1
+});
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| TARGET(bytes));

@@ -1,0 +1,52 @@
+//! What a user installs.
+
+use crate::rig::*;
+
+#[test]
+fn the_man_pages_and_the_completions_know_the_commands() {
+    let folder = new_folder("man").join("man1");
+    Bridge::spawn(outfall().arg("man").arg(&folder)).finish().succeeds();
+    let page = |name: &str| std::fs::read_to_string(folder.join(name)).unwrap();
+    assert!(
+        page("outfall.1").contains("Exit status")
+            && page("outfall-dead-letters-retry.1").contains(r"\-\-payload")
+    );
+    Bridge::spawn(outfall().arg("man").arg(folder.join("outfall.1")))
+        .finish()
+        .exits(2)
+        .says(&["could not write to"]);
+    let script = Bridge::spawn(outfall().args(["completions", "bash"])).finish().succeeds().stdout;
+    std::fs::write(folder.join("script"), script).unwrap();
+    let complete = r#". script; COMP_WORDS=(outfall run --unt) COMP_CWORD=2; _outfall outfall --unt run; echo "${COMPREPLY[@]}""#;
+    assert_eq!(run(command("bash").args(["-c", complete]).current_dir(folder)), "--until-caught-up");
+}
+
+#[test]
+#[ignore = "scripts/package --try runs it"]
+fn each_binary_publishes_and_the_wheel_and_the_jar_run_their_examples() {
+    let (folder, rig) = (std::env::var("RIG_INSTALLED").unwrap(), Rig::new());
+    let start =
+        |program: &str, words: &[&str]| Bridge::spawn(command(program).args(words).current_dir(&folder));
+    let (url, brokers, topic) = (rig.pg.url(), rig.kafka.brokers(), "outbox.event.installed");
+    [topic, "balances.dead-letters"].iter().for_each(|topic| rig.kafka.create_topic(topic, 1, &[]));
+    for (done, source) in ["archive", "crate", "git"].into_iter().enumerate() {
+        let outfall = |words: &[&str]| {
+            start(&format!("{folder}/{source}/bin/outfall"), words).finish().succeeds().stdout
+        };
+        rig.pg.execute(&outfall(&["sql"]));
+        let init = ["init", &url, "--brokers", &brokers, "--table", "outfall.outbox"];
+        let file = rig.write("shop.toml", outfall(&init));
+        let run = ["run", &file, "--until-caught-up", "--listen", "off"];
+        outfall(&run);
+        rig.pg.execute(r#"SELECT outfall.emit('installed', 'ann', 'Paid', '{"cents": 100}')"#);
+        outfall(&run);
+        assert_eq!(rig.kafka.records(topic).len(), done + 1, "{source}");
+    }
+    rig.pg.execute("CREATE TABLE balances (account text PRIMARY KEY, cents bigint)");
+    let _python =
+        start(&format!("{folder}/python/bin/python"), &["balances.py", &brokers, "wheel", topic, &url]);
+    wait_for("the wheel's example", || rig.pg.column("SELECT cents FROM balances") == ["300"]);
+    let jdbc = format!("jdbc:postgresql://127.0.0.1:{}/postgres?user=postgres", rig.pg.port);
+    let _java = start("java", &["-cp", "lib/*", "Balances.java", &brokers, "jar", topic, &jdbc]);
+    wait_for("the jar's example", || rig.pg.column("SELECT cents FROM balances") == ["600"]);
+}
