@@ -65,7 +65,7 @@ fn every_example_file_runs() {
             ),
             "tables" => (
                 "SELECT outfall.set_baggage('routing-key=k7'); INSERT INTO orders VALUES (1, '4111')".into(),
-                "shop.public.orders".into(),
+                "store.public.orders".into(),
             ),
             _ => panic!("no test knows the example {name}"),
         };

@@ -43,7 +43,7 @@ fn a_fault_shows_with_its_fix_and_clears_and_the_keyboard_pauses_and_resumes() {
     browser.press(Browser::ENTER);
     browser.shows(&["Failed", "has no column \"payload\"", "Fix: ", "Set payload in its [[outbox]] section"]);
     browser.click("Connectors");
-    browser.shows(&["1 connector of 1 to look at", "has no column"]);
+    browser.shows(&["1 connector needs attention", "has no column"]);
     browser.shoot("fault");
     rig.pg.execute("ALTER TABLE outbox RENAME body TO payload");
     browser.click(&rig.name);

@@ -17,8 +17,8 @@ fn the_man_pages_and_the_completions_know_the_commands() {
         .says(&["could not write to"]);
     let script = Bridge::spawn(outfall().args(["completions", "bash"])).finish().succeeds().stdout;
     std::fs::write(folder.join("script"), script).unwrap();
-    let complete = r#". script; COMP_WORDS=(outfall run --unt) COMP_CWORD=2; _outfall outfall --unt run; echo "${COMPREPLY[@]}""#;
-    assert_eq!(run(command("bash").args(["-c", complete]).current_dir(folder)), "--until-caught-up");
+    let complete = r#". ./script; COMP_WORDS=(outfall dead-letters retry --pay) COMP_CWORD=3; _outfall outfall --pay retry; echo "${COMPREPLY[@]}""#;
+    assert_eq!(run(command("bash").args(["-c", complete]).current_dir(folder)), "--payload");
 }
 
 #[test]

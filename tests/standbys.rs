@@ -124,3 +124,13 @@ fn an_instance_that_freezes_during_the_first_start_is_replaced() {
         assert!(!frozen.log().contains("ERROR") && !healthy.log().contains("ERROR"));
     }
 }
+
+#[test]
+fn catching_up_ends_beside_an_idle_instance_whose_checkpoints_are_in_postgres() {
+    let mut rig = Rig::new();
+    rig.file.kafka = IN_POSTGRES.into();
+    let _bridge = rig.start();
+    rig.insert(3);
+    rig.catch_up();
+    assert_eq!(rig.records().len(), 3);
+}

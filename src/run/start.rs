@@ -17,6 +17,7 @@ use crate::event::{Code, Fault, Lsn};
 use crate::kafka::checkpoints::Reading;
 use crate::kafka::{Delivery, Failure};
 use crate::postgres::letters::Writer;
+use crate::postgres::signal::Signal;
 use crate::postgres::{Dialer, Replication, Reporter, Session, Stream, schema, slot};
 use crate::registry;
 
@@ -127,6 +128,10 @@ async fn is_taken(runner: &Runner, session: &Session, slot: Option<&slot::State>
 /// Waits until the slot is free, or has reached `goal`, and returns whether it has.
 async fn stand_by(runner: &Runner, mut session: Session, goal: Option<Lsn>) -> Result<bool, Fault> {
     let (settings, mut renew_at) = (&runner.connector.postgres, Instant::now() + STANDBY_SESSION);
+    // An idle holder confirms only now and then, and with its checkpoints in Postgres hardly ever.
+    if goal.is_some() {
+        let _ = Signal::Ping.send(&session, &settings.slot).await;
+    }
     loop {
         tokio::time::sleep(STANDBY_POLL).await;
         if Instant::now() >= renew_at {

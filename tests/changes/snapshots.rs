@@ -11,13 +11,16 @@ fn a_snapshot_goes_on_from_its_key_shows_progress_and_repeats_no_row() {
         INSERT INTO orders SELECT (ARRAY['o''k', E'\\\\', 'é'])[n % 3 + 1], n FROM generate_series(1, 50000) n; ANALYZE orders";
     let rig = capturing(sql, &format!("{SECTION}\n[[table]]\ntable = 'names'\nbackfill = true"));
     rig.crash_at("after-final-checkpoint");
-    for step in ["after-commit", "after-events", "after-chunk", "after-batch"] {
-        rig.crash_at(step);
-    }
-    let status = rig.command("status", &["--json"]).json();
-    let figures = ["rows_read", "rows_remaining"]
-        .map(|name| status[0]["snapshots"][0][name].as_u64().unwrap_or_default());
-    assert!(figures[0] > 0 && figures[0] + figures[1] == 50000, "{status}");
+    let figures = || {
+        let status = rig.command("status", &["--json"]).json();
+        ["rows_read", "rows_remaining"].map(|name| status[0]["snapshots"][0][name].as_u64().unwrap())
+    };
+    wait_for("a part of the snapshot", || {
+        rig.crash_at("after-commit");
+        figures()[0] > 0
+    });
+    assert_eq!(figures().iter().sum::<u64>(), 50000);
+    ["after-events", "after-chunk", "after-batch"].into_iter().for_each(|step| rig.crash_at(step));
     rig.catch_up().says(&["the snapshot of public.orders has been read: 50,000 rows"]);
     assert_eq!(
         [assert_folds_to_table(&rig, "orders").len(), assert_folds_to_table(&rig, "names").len()],

@@ -23,7 +23,9 @@ export const overview = {
   load: () => get("overview"),
   draw({ worker, version, connectors }) {
     const troubled = connectors.filter(gravity).length;
-    const headline = troubled ? `${counted(troubled, "connector")} of ${connectors.length} to look at` : "All is well";
+    const headline = troubled
+      ? `${counted(troubled, "connector")} ${troubled === 1 ? "needs" : "need"} attention`
+      : "All is well";
     return [
       h("h1", {}, connectors.length ? headline : "No connectors yet"),
       quiet(`Worker ${worker}, version ${version}`),
