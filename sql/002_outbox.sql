@@ -31,7 +31,7 @@ BEGIN
     -- The changes of ordinary tables learn of it through the WAL. Where no publication has any, that is spared.
     IF context <> coalesce(pg_catalog.current_setting('outfall.baggage', true), '')
         AND NOT pg_catalog.current_setting('transaction_read_only')::boolean
-        AND EXISTS (SELECT FROM pg_catalog.pg_publication WHERE pubupdate OR pubdelete)
+        AND EXISTS (SELECT FROM pg_catalog.pg_publication WHERE pubupdate OR pubdelete OR pubtruncate)
     THEN
         -- A message's LSN is that of its end, which the next row can share. In another subtransaction
         -- that row might then be decoded first, so a second message keeps the two apart.

@@ -10,13 +10,15 @@ pub struct Captured {
     /// Its placeholders are `schema` and `table`.
     pub topic: Template,
     pub rewrite: Option<Rewrite>,
-    /// The first that applies counts. Without one, the key is the table's own.
+    /// All that apply count together. Without one, the key is the table's own.
     pub keys: Vec<KeyRule>,
     /// `None`: all of them.
     pub columns: Option<Vec<Pattern>>,
     pub except_columns: Vec<Pattern>,
     /// A column that is left out may still be part of the key.
     pub keeps_excluded_key: bool,
+    /// A partitioned table is not to go out as one, unless somebody else's publication has it so.
+    pub refuses_partitioned: bool,
     pub operations: Vec<Operation>,
     /// `None`: Debezium's envelope.
     pub flat: Option<Flat>,
@@ -91,23 +93,50 @@ impl Captured {
         super::check_topic_name(&topic).map(|()| String::from_utf8_lossy(&topic).into_owned())
     }
 
-    pub fn key_of(&self, table: &TableName) -> Option<&[Identifier]> {
+    pub fn key_of(&self, table: &TableName) -> Option<Vec<Identifier>> {
         let names = [format!("{}.{}", table.schema, table.name), table.name.clone()];
         let applies = |rule: &&KeyRule| {
             rule.tables.as_ref().is_none_or(|tables| names.iter().any(|name| tables.matches(name)))
         };
-        self.keys.iter().find(applies).map(|rule| &rule.columns[..])
+        let mut key = self.keys.iter().any(|rule| applies(&rule)).then(Vec::<Identifier>::new)?;
+        for column in self.keys.iter().filter(applies).flat_map(|rule| &rule.columns) {
+            if key.iter().all(|known| known.text != column.text) {
+                key.push(column.clone());
+            }
+        }
+        Some(key)
     }
 
     pub fn keeps(&self, table: &TableName, column: &str) -> bool {
         let is_among =
-            |patterns: &[Pattern]| patterns.iter().any(|pattern| Self::means(pattern, table, column));
+            |patterns: &[Pattern]| patterns.iter().any(|pattern| self.means(pattern, table, column));
         self.columns.as_deref().is_none_or(is_among) && !is_among(&self.except_columns)
     }
 
-    /// A pattern is for a column's name, alone or behind its schema and table.
-    pub fn means(pattern: &Pattern, table: &TableName, column: &str) -> bool {
-        pattern.matches(column) || pattern.matches(&format!("{}.{}.{column}", table.schema, table.name))
+    /// A pattern is for a column's name, alone or behind its schema and table. A table that is renamed
+    /// while it is captured still answers to the name that its section has for it.
+    pub fn means(&self, pattern: &Pattern, table: &TableName, column: &str) -> bool {
+        let names = [(&table.schema, &table.name), (&self.target.schema.text, &self.target.table.text)];
+        pattern.matches(column)
+            || names.iter().any(|(schema, name)| pattern.matches(&format!("{schema}.{name}.{column}")))
+    }
+
+    /// An entry of a named table's lists that is plainly one column's name, and is that of none. After a slip
+    /// or a rename it would let through the very column that it is to keep in.
+    pub fn unknown_column<'a>(
+        &self,
+        table: &TableName,
+        columns: impl Iterator<Item = &'a str> + Clone,
+    ) -> Option<&str> {
+        let is_name = |text: &str| {
+            text.replace("[.]", ".")
+                .replace("\\.", ".")
+                .chars()
+                .all(|c| c.is_alphanumeric() || "_.".contains(c))
+        };
+        let entries = self.columns.iter().flatten().chain(&self.except_columns);
+        let mut named = entries.filter(|it| self.target.selector.is_none() && is_name(it.text()));
+        named.find(|it| !columns.clone().any(|column| self.means(it, table, column))).map(Pattern::text)
     }
 
     /// Whether that makes any record.

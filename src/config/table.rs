@@ -41,6 +41,7 @@ pub fn table(mut section: Section<'_>, name: &str, types: Types) -> Option<Captu
         columns: section.get("columns").and_then(|field| columns(&field)),
         except_columns: section.get("except_columns").and_then(|field| columns(&field)).unwrap_or_default(),
         keeps_excluded_key: section.choose("excluded_key", &[("refuse", false), ("keep", true)]),
+        refuses_partitioned: section.choose("partitioned", &[("as-one", false), ("refuse", true)]),
         operations: section
             .get("operations")
             .and_then(|field| operations(&field))

@@ -54,6 +54,8 @@ pub struct TableSnapshot {
     pub oid: u32,
     pub table: TableName,
     pub key: Vec<String>,
+    /// Their types and collations, which decide the order.
+    pub key_types: String,
     /// The key of the last row that was dealt with. Empty: none was.
     pub after: Vec<String>,
     /// The highest key when it began. The stream brings what lies above. Empty: there is no bound.

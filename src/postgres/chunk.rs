@@ -41,6 +41,7 @@ pub async fn plan(session: &Session, table: &Table) -> Result<Option<TableSnapsh
         oid: table.oid,
         table: table.name.clone(),
         key: table.row_key.clone(),
+        key_types: table.row_key_types.clone(),
         after: Vec::new(),
         until: (1..=key.len()).map(|at| row.get(at)).collect::<Result<_, _>>()?,
         rows: 0,
@@ -243,12 +244,13 @@ fn follow_key(snapshot: TableSnapshot, table: &Table) -> Result<TableSnapshot, F
         let cause = format!("{} has lost the key in whose order its snapshot is read", table.name);
         return Err(Fault::new(Code::Table, cause, "Give it a primary key again."));
     }
-    if snapshot.key == table.row_key {
+    if snapshot.key == table.row_key && snapshot.key_types == table.row_key_types {
         return Ok(snapshot);
     }
-    tracing::warn!("{} has another key now, so its snapshot starts over", table.name);
+    tracing::warn!("{} has another key now, or one of another type, so its snapshot starts over", table.name);
     Ok(TableSnapshot {
         key: table.row_key.clone(),
+        key_types: table.row_key_types.clone(),
         after: Vec::new(),
         until: Vec::new(),
         rows: 0,

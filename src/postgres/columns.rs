@@ -18,7 +18,10 @@ pub struct Attribute {
     pub place_in_key: Option<u32>,
     /// The same, in the index that is the replica identity, where one was chosen.
     pub place_in_identity: Option<u32>,
+    /// The same, in the first unique index of plain columns.
+    place_in_unique: Option<u32>,
     declared: (u32, i32),
+    collation: u32,
 }
 
 /// Empty if the table is gone.
@@ -36,7 +39,9 @@ pub async fn read(session: &Session, table_oid: u32) -> Result<Vec<Attribute>, F
            nullif(modifier, -1), is_array, (SELECT json_agg(enumlabel ORDER BY enumsortorder) FROM pg_enum WHERE enumtypid = t.oid), attnotnull, \
            (SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE adrelid = attrelid AND adnum = attnum), attgenerated <> '', \
            (SELECT array_position(conkey, attnum) FROM pg_constraint WHERE conrelid = attrelid AND contype = 'p'), atttypid, atttypmod, \
-           (SELECT array_position(indkey[0:indnkeyatts - 1], attnum) FROM pg_index WHERE indrelid = attrelid AND indisreplident) \
+           (SELECT array_position(indkey[0:indnkeyatts - 1], attnum) FROM pg_index WHERE indrelid = attrelid AND indisreplident), \
+           (SELECT array_position(indkey[0:indnkeyatts - 1], attnum) FROM pg_index JOIN pg_class i ON i.oid = indexrelid WHERE indrelid = attrelid \
+             AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL ORDER BY i.relname LIMIT 1), attcollation \
          FROM typed JOIN pg_attribute USING (attnum) JOIN pg_type t ON t.oid = type WHERE attrelid = {table_oid} ORDER BY attnum, depth DESC"
     );
     let read = |row: &Row| {
@@ -57,7 +62,9 @@ pub async fn read(session: &Session, table_oid: u32) -> Result<Vec<Attribute>, F
             is_generated: row.flag(7),
             place_in_key: row.optional(8)?,
             place_in_identity: row.optional(11)?,
+            place_in_unique: row.optional(12)?,
             declared,
+            collation: row.get(13)?,
         })
     };
     session.query(DOING, &sql).await?.iter().map(read).collect()
@@ -77,7 +84,24 @@ pub fn row_key(catalog: &[Attribute]) -> Vec<String> {
     if identity.is_empty() { in_order(catalog, |it| it.place_in_key) } else { identity }
 }
 
-/// The same for the table as the stream has it, which may be older than `catalog`. `None`: it cannot be told.
+/// All that decides how the values of that key are ordered, as text to compare.
+pub fn row_key_types(catalog: &[Attribute]) -> String {
+    let key = row_key(catalog);
+    let types = catalog.iter().filter(|it| key.contains(&it.column.name));
+    Vec::from_iter(types.map(|it| format!("{}/{}/{}", it.declared.0, it.declared.1, it.collation))).join(" ")
+}
+
+/// The primary key, or else a unique index, as Debezium chooses.
+pub fn declared_key(catalog: &[Attribute]) -> Vec<String> {
+    let primary = in_order(catalog, |it| it.place_in_key);
+    if primary.is_empty() {
+        in_order(catalog, |it| it.place_in_unique.filter(|_| !it.is_generated))
+    } else {
+        primary
+    }
+}
+
+/// [`row_key`] for the table as the stream has it, which may be older than `catalog`. `None`: it cannot be told.
 pub fn row_key_then(relation: &Relation, catalog: &[Attribute]) -> Option<Vec<String>> {
     let now = row_key(catalog);
     if !relation.is_identified_whole {
@@ -101,13 +125,10 @@ pub fn row_key_then(relation: &Relation, catalog: &[Attribute]) -> Option<Vec<St
     now.iter().map(old_name).collect::<Option<_>>().or_else(|| (!relation.is_identified_whole).then(Vec::new))
 }
 
-/// What an ordinary table's records are keyed by: its primary key, unless deletes would not carry that.
-pub fn own_key<'a>(primary_key: &'a [String], row_key: &'a [String]) -> &'a [String] {
-    if !primary_key.is_empty() && primary_key.iter().all(|name| row_key.contains(name)) {
-        primary_key
-    } else {
-        row_key
-    }
+/// What an ordinary table's records are keyed by: its [`declared_key`], unless deletes would not carry that.
+pub fn own_key<'a>(declared: &'a [String], row_key: &'a [String]) -> &'a [String] {
+    let is_carried = !declared.is_empty() && declared.iter().all(|name| row_key.contains(name));
+    if is_carried || row_key.is_empty() { declared } else { row_key }
 }
 
 /// A column of the stream. `domain` is the built-in type below its own, where the stream has named one.

@@ -8,9 +8,11 @@ use crate::event::{Code, Fault};
 
 const DOING: &str = "read the tables' replica identities";
 
-/// The tables and partitions whose updates and deletes would fail once they were published.
-const UNIDENTIFIED: &str = "SELECT oid FROM pg_class c WHERE relkind = 'r' AND CASE relreplident \
-    WHEN 'f' THEN current_setting('server_version_num')::int >= 180000 \
+/// The tables and partitions whose updates and deletes would fail once they were published. A partitioned
+/// table without a key counts, since its next partition will be one of them.
+const UNIDENTIFIED: &str = "SELECT oid FROM pg_class c WHERE relkind IN ('r', 'p') AND CASE \
+    WHEN relkind = 'p' THEN NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary AND indimmediate) \
+    WHEN relreplident = 'f' THEN current_setting('server_version_num')::int >= 180000 \
       AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated <> '' AND NOT attisdropped) \
     ELSE NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisvalid AND indimmediate \
       AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END \
@@ -26,6 +28,7 @@ pub struct Identity {
     pub has_large_values: bool,
     /// The trigger of `sql/` keeps a column equal to the transaction's context.
     pub tracks_context: bool,
+    pub has_deferrable_key: bool,
 }
 
 fn tree(oid: &str) -> String {
@@ -35,7 +38,8 @@ fn tree(oid: &str) -> String {
 pub async fn read(session: &Session, table: &Table) -> Result<Identity, Fault> {
     let sql = format!(
         "SELECT bool_and(relreplident = 'f'), ({UNIDENTIFIED} AND c.oid IN {0} LIMIT 1)::regclass, bool_or(reltoastrelid <> 0), \
-           EXISTS (SELECT FROM pg_trigger WHERE tgrelid = {1} AND tgname = 'outfall_track_context' AND tgenabled <> 'D') \
+           EXISTS (SELECT FROM pg_trigger WHERE tgrelid = {1} AND tgname = 'outfall_track_context' AND tgenabled <> 'D'), \
+           EXISTS (SELECT FROM pg_index WHERE indrelid = {1} AND indisprimary AND NOT indimmediate) \
          FROM pg_class WHERE oid IN {0}",
         tree(&table.oid.to_string()),
         table.oid
@@ -47,6 +51,7 @@ pub async fn read(session: &Session, table: &Table) -> Result<Identity, Fault> {
         lacking,
         has_large_values: row.flag(2),
         tracks_context: row.flag(3),
+        has_deferrable_key: row.flag(4),
     })
 }
 
@@ -78,7 +83,8 @@ pub fn lacking(part: &str) -> Fault {
         ),
         format!(
             "Give it a primary key that is not deferrable, and run ALTER TABLE {part} REPLICA IDENTITY DEFAULT; \
-             Or run ALTER TABLE {part} REPLICA IDENTITY FULL; From Postgres 18 on, the identity may hold no generated column."
+             Or run ALTER TABLE {part} REPLICA IDENTITY FULL; A partitioned table needs the key, since a new partition does not inherit FULL. \
+             From Postgres 18 on, the identity may hold no generated column."
         ),
     )
 }

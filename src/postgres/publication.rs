@@ -9,6 +9,7 @@ use crate::event::{Code, Fault, Identifier, Operation, Publication};
 
 /// The membership of a table that the publication does not send.
 pub const NOT_LISTED: u32 = u32::MAX;
+const MARK: &str = "Made by Outfall for the slot";
 
 /// What a connector needs of one publication.
 pub struct Wish<'a> {
@@ -36,7 +37,7 @@ struct Member {
 }
 
 fn marker(settings: &Settings) -> String {
-    format!("Made by Outfall for the slot {}", settings.slot)
+    format!("{MARK} {}", settings.slot)
 }
 
 pub async fn read(session: &Session, settings: &Settings, wish: &Wish<'_>) -> Result<Option<State>, Fault> {
@@ -82,6 +83,15 @@ pub async fn names_roots(session: &Session, name: &str) -> Result<bool, Fault> {
     Ok(session.query("read the publication", &sql).await?.first().is_none_or(|row| row.flag(0)))
 }
 
+/// Whether it is there, does the same, and is not of Outfall's making.
+pub async fn is_anothers_by_root(session: &Session, name: &str) -> Result<bool, Fault> {
+    let sql = format!(
+        "SELECT FROM pg_publication WHERE pubname = {} AND pubviaroot AND NOT starts_with(coalesce(obj_description(oid, 'pg_publication'), ''), '{MARK}')",
+        literal(name)
+    );
+    Ok(!session.query("read the publication", &sql).await?.is_empty())
+}
+
 /// That of the wish's table number `at`.
 pub fn membership(state: Option<&State>, at: usize) -> u32 {
     state.map_or(NOT_LISTED, |state| state.members[at].membership)
@@ -98,6 +108,8 @@ impl State {
         let is_needed = |operation| {
             wish.operations.contains(&operation)
                 || (operation == Operation::Insert && wish.operations.is_empty())
+                // `outfall.set_baggage` writes its context only where some publication has more than inserts.
+                || (operation == Operation::Truncate && !wish.operations.is_empty() && self.publishes[1..] == [false; 3] && !needs_identity(&wish.operations))
         };
         let publishes = |operation: Operation| self.publishes[operation as usize];
         if let Some((lacked, _)) = Operation::NAMES.iter().find(|(_, it)| is_needed(*it) && !publishes(*it)) {
@@ -133,10 +145,18 @@ impl State {
     }
 }
 
-/// `name` and `tables` are SQL. Without `has_changes` it publishes only inserts.
-pub fn creation(name: &str, tables: &str, has_changes: bool) -> String {
+pub fn needs_identity(operations: &[Operation]) -> bool {
+    operations.iter().any(|it| matches!(it, Operation::Update | Operation::Delete))
+}
+
+/// `name` and `tables` are SQL, and `operations` are those of a [`Wish`].
+pub fn creation(name: &str, tables: &str, operations: &[Operation]) -> String {
     let tables = if tables.is_empty() { String::new() } else { format!(" FOR TABLE {tables}") };
-    let publish = if has_changes { "insert, update, delete, truncate" } else { "insert" };
+    let publish = match operations {
+        [] => "insert",
+        _ if needs_identity(operations) => "insert, update, delete, truncate",
+        _ => "insert, truncate",
+    };
     format!(
         "CREATE PUBLICATION {name}{tables} WITH (publish = '{publish}', publish_via_partition_root = true);"
     )
@@ -155,7 +175,7 @@ pub async fn plan(
     if missing.is_empty() && state.is_some() {
         return Ok(String::new());
     }
-    if state.map_or(has_changes, |state| state.publishes[1] || state.publishes[2]) {
+    if state.map_or(needs_identity(&wish.operations), |state| state.publishes[1] || state.publishes[2]) {
         for table in &missing {
             identity::read(session, table)
                 .await?
@@ -174,11 +194,11 @@ pub async fn plan(
             return Err(Fault::new(
                 Code::Publication,
                 cause,
-                format!("Run {}", creation(&name, &list, has_changes)),
+                format!("Run {}", creation(&name, &list, &wish.operations)),
             ));
         }
         None => {
-            let mut sql = creation(&name, &list, has_changes);
+            let mut sql = creation(&name, &list, &wish.operations);
             // Postgres refuses to update a table without a key once its updates are published.
             let oids = Vec::from_iter(tables.iter().map(|table| table.oid));
             if settings.wants_updates

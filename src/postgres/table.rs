@@ -22,6 +22,8 @@ pub struct Table {
     pub primary_key: Vec<String>,
     /// See [`columns::row_key`].
     pub row_key: Vec<String>,
+    pub row_key_types: String,
+    declared_key: Vec<String>,
     /// SQL can compare such keys, and a checkpoint can hold one.
     pub has_plain_key: bool,
     pub has_uuid_key: bool,
@@ -59,6 +61,8 @@ impl Table {
             generated_columns: Vec::new(),
             primary_key: Vec::new(),
             row_key: Vec::new(),
+            row_key_types: String::new(),
+            declared_key: Vec::new(),
             has_plain_key: row.flag(8),
             has_uuid_key: false,
             is_partitioned: kind == 'p',
@@ -114,6 +118,8 @@ impl Table {
         let catalog = columns::read(session, self.oid).await?;
         (self.primary_key, self.row_key) =
             (columns::in_order(&catalog, |it| it.place_in_key), columns::row_key(&catalog));
+        (self.declared_key, self.row_key_types) =
+            (columns::declared_key(&catalog), columns::row_key_types(&catalog));
         self.has_plain_key &= !self.row_key.is_empty();
         for Attribute { column, is_generated, place_in_key, .. } in catalog {
             self.has_uuid_key |= place_in_key == Some(1) && column.details.base == "uuid";
@@ -126,7 +132,11 @@ impl Table {
     }
 
     pub fn own_key(&self) -> &[String] {
-        columns::own_key(&self.primary_key, &self.row_key)
+        columns::own_key(&self.declared_key, &self.row_key)
+    }
+
+    pub fn all_columns(&self) -> impl Iterator<Item = &str> + Clone {
+        self.columns.iter().map(|column| &column.name).chain(&self.generated_columns).map(|name| &**name)
     }
 
     /// For a FROM clause. It leaves out the tables that inherit from this one.

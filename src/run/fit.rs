@@ -4,9 +4,9 @@ use super::backfill::PHYSICAL;
 use super::{Connector, Feed, recorder};
 use crate::capture::{Binding, Captured, MissingColumn};
 use crate::event::text::{nearest, quoted};
-use crate::event::{Code, Fault, Operation};
+use crate::event::{Code, Fault, Operation, TableName};
 use crate::postgres::table::Table;
-use crate::postgres::{Session, identity};
+use crate::postgres::{Session, identity, publication};
 
 pub async fn problems(
     session: &Session,
@@ -38,29 +38,19 @@ async fn table_problem(
         Ok(recorder) => (&table.name, recorder),
         Err(fault) => return Ok(Some(fault)),
     };
-    // A misspelt name would let through the very column that it is to keep in.
-    let is_name = |text: &str| text.chars().all(|c| c.is_alphanumeric() || c == '_');
-    let columns = || {
-        table
-            .columns
-            .iter()
-            .map(|column| &*column.name)
-            .chain(table.generated_columns.iter().map(|name| &**name))
-    };
-    let mut named = captured
-        .columns
-        .iter()
-        .flatten()
-        .chain(&captured.except_columns)
-        .filter(|it| is_name(it.text()) && captured.target.selector.is_none());
-    if let Some(pattern) = named.find(|pattern| !columns().any(|column| pattern.matches(column))) {
-        let hint = nearest(pattern.text(), columns())
-            .map_or(String::new(), |near| format!("Did you mean {}? ", quoted(near)));
+    if let Err(fault) = known_columns(captured, name, table.all_columns()) {
+        return Ok(Some(fault));
+    }
+    let publication = &connector.postgres.table_publication;
+    if captured.refuses_partitioned
+        && table.is_partitioned
+        && !publication::is_anothers_by_root(session, publication).await?
+    {
         let cause = format!(
-            "{name} has no column {}, which `columns` or `except_columns` names",
-            quoted(pattern.text())
+            "{name} is partitioned, and would go to one topic where Debezium gives each partition its own"
         );
-        return Ok(Some(Fault::new(Code::Table, cause, format!("{hint}Correct its [[table]] section."))));
+        let fix = "For one topic, set publish.via.partition.root=true, or remove `partitioned`. Or capture its partitions alone.";
+        return Ok(Some(Fault::new(Code::Table, cause, fix)));
     }
     let has_old_rows =
         [Operation::Update, Operation::Delete].iter().any(|it| captured.operations.contains(it));
@@ -77,6 +67,19 @@ async fn table_problem(
         "Run ALTER TABLE {name} REPLICA IDENTITY FULL; for the table and any partitions. Or remove `key`."
     );
     Ok((!identity::read(session, table).await?.is_whole).then(|| Fault::new(Code::Table, cause, fix)))
+}
+
+/// `columns` are those that the catalog has now.
+pub fn known_columns<'a>(
+    captured: &Captured,
+    table: &TableName,
+    columns: impl Iterator<Item = &'a str> + Clone,
+) -> Result<(), Fault> {
+    let Some(entry) = captured.unknown_column(table, columns.clone()) else { return Ok(()) };
+    let near = nearest(entry.rsplit('.').next().unwrap_or(entry), columns);
+    let hint = near.map_or(String::new(), |near| format!("Did you mean {}? ", quoted(near)));
+    let cause = format!("{table} has no column {}, which `columns` or `except_columns` names", quoted(entry));
+    Err(Fault::new(Code::Table, cause, format!("{hint}Correct its [[table]] section.")))
 }
 
 fn missing_columns(connector: &Connector, index: usize, table: &Table) -> Vec<MissingColumn> {

@@ -12,7 +12,7 @@ use tracing::Instrument;
 
 use super::decoder::{self, Decoder, Signalled, Watched};
 use super::queue::{BATCH_BYTES, Sender};
-use super::{Connector, step};
+use super::{Connector, Feed, fit, step};
 use crate::capture::{Origin, Recorder};
 use crate::delivery::Visibility;
 use crate::event::text::counted;
@@ -68,7 +68,12 @@ impl Snapshots {
 
     fn recorder(&self) -> impl Fn(&Table) -> Result<Recorder, Fault> + use<> {
         let (connector, source, database) = (self.connector.clone(), self.source, self.database.clone());
-        move |table| decoder::recorder(&connector, source, &table.shape(), table.own_key(), &database)
+        move |table| {
+            if let Feed::Table(captured) = connector.feed(source) {
+                fit::known_columns(captured, &table.name, table.all_columns())?;
+            }
+            decoder::recorder(&connector, source, &table.shape(), table.own_key(), &database)
+        }
     }
 
     fn start_reading(&mut self, mut chunks: Chunks, awaited: &mut u64) {

@@ -116,3 +116,27 @@ fn a_change_that_cannot_be_published_stops_the_connector_and_is_not_lost() {
     rig.catch_up();
     assert_eq!(outline(&rig, "orders"), ["c1", "c2"]);
 }
+
+#[test]
+fn a_rename_lets_no_excluded_column_through() {
+    let sql = format!("{ORDERS}; CREATE TABLE cards (id int PRIMARY KEY, number text)");
+    let mut rig = capturing(&sql, "[[table]]\ntable = 'cards'\nexcept_columns = ['cards.number']");
+    rig.stops_with("table", &["no column \"cards.number\"", "Did you mean \"number\"?"]);
+    let sections = "[[table]]\ntable = 'cards'\nexcept_columns = ['number']\n[[table]]\ntables = 'public.orders'\nexcept_columns = ['public[.]orders[.]note', '.*_secret']";
+    rig.file.tail = sections.into();
+    rig.command("check", &[])
+        .succeeds()
+        .says(&["the exclusion \".*_secret\" matches no column"])
+        .never_says("note\" matches");
+    let bridge = rig.start();
+    rig.pg.execute("ALTER TABLE orders RENAME TO old; INSERT INTO old VALUES (1, 'new', 'secret4111')");
+    wait_for("the renamed table's row", || bridge.published() == 1);
+    assert_eq!(json(&changes(&rig, "old")[0].value)["after"], value!({ "id": 1, "state": "new" }));
+    rig.pg.execute("ALTER TABLE old RENAME TO orders; ALTER TABLE cards RENAME number TO pan; INSERT INTO cards VALUES (1, 'secret4111')");
+    bridge.wait_for_log("has no column \"number\"");
+    assert_eq!(bridge.published(), 1);
+    drop(bridge);
+    rig.file.tail = sections.replace("number", "pan");
+    rig.catch_up();
+    assert_eq!(json(&changes(&rig, "cards")[0].value)["after"], value!({ "id": 1 }));
+}

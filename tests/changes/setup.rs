@@ -120,3 +120,24 @@ fn a_lost_publication_is_a_gap_and_a_new_snapshot_mends_it_under_the_printed_rig
     rig.catch_up();
     assert_folds_to_table(&rig, "orders");
 }
+
+#[test]
+fn inserts_alone_need_no_identity_and_keep_their_routing_keys() {
+    let sql = "CREATE TABLE log (day int) PARTITION BY LIST (day); ALTER TABLE log REPLICA IDENTITY FULL; CREATE PUBLICATION narrow FOR TABLE log WITH (publish = 'insert', publish_via_partition_root)";
+    let mut rig = capturing(sql, "[[table]]\ntable = 'log'");
+    rig.install_sql();
+    rig.stops_with("table", &["a new partition does not inherit FULL"]);
+    rig.file.tail += "\noperations = 'insert'";
+    rig.file.postgres = "table_publication = 'narrow'".into();
+    rig.stops_with("publication", &["SET (publish = 'insert, truncate')"]);
+    rig.file.postgres.clear();
+    rig.catch_up();
+    rig.pg.execute("CREATE TABLE log_1 PARTITION OF log DEFAULT; SELECT outfall.set_baggage('routing-key=k7'); INSERT INTO log VALUES (1); UPDATE log SET day = 2");
+    rig.catch_up();
+    assert_eq!(
+        Vec::from_iter(changes(&rig, "log").iter().map(|record| record.header("routing-key"))),
+        [Some("k7".into())]
+    );
+    rig.file.tail += "\npartitioned = 'refuse'";
+    rig.stops_with("table", &["public.log is partitioned", "publish.via.partition.root=true"]);
+}

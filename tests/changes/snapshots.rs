@@ -61,3 +61,18 @@ fn a_row_never_overwrites_a_change_that_was_published_before_queries_saw_it() {
     wait_for("the commit to show", || rig.pg.number("SELECT count(*) FROM orders WHERE state = 'new'") == 2);
     assert_eq!(assert_folds_to_table(&rig, "orders").len(), 20001);
 }
+
+#[test]
+fn a_key_of_another_type_starts_the_snapshot_over() {
+    let rig = capturing(&format!("{ORDERS}; INSERT INTO orders SELECT generate_series(1, 2000)"), SECTION);
+    let bridge = rig.spawn_with(&[("OUTFALL_FREEZE_AT", "after-chunk")]);
+    bridge.wait_until_frozen();
+    // The next chunk's read may hold its lock.
+    rig.pg.execute("SELECT pg_terminate_backend(pid) FROM pg_locks WHERE relation = 'orders'::regclass; ALTER TABLE orders ALTER id TYPE text");
+    bridge.signal(libc::SIGCONT);
+    rig.catch_up();
+    let ids = changes(&rig, "orders")
+        .into_iter()
+        .map(|record| json(&record.key)["id"].to_string().replace('"', ""));
+    assert_eq!(std::collections::BTreeSet::from_iter(ids).len(), 2000);
+}

@@ -107,7 +107,8 @@ fn create(rig: &Rig, schema: &str) {
         "CREATE SCHEMA {schema}; CREATE TABLE {schema}.types (id int PRIMARY KEY {}); ALTER TABLE {schema}.types REPLICA IDENTITY FULL;
          CREATE TABLE {schema}.required (id int, region text DEFAULT 'eu' {}, count int NOT NULL DEFAULT 5, PRIMARY KEY (region, id));
          CREATE TABLE {schema}.large (id serial PRIMARY KEY, words text, blob bytea, document jsonb, numbers int[], names text[]);
-         CREATE TABLE {schema}.keyless (n int); ALTER TABLE {schema}.keyless REPLICA IDENTITY FULL",
+         CREATE TABLE {schema}.keyless (n int); ALTER TABLE {schema}.keyless REPLICA IDENTITY FULL;
+         CREATE TABLE {schema}.coded (id int NOT NULL UNIQUE); ALTER TABLE {schema}.coded REPLICA IDENTITY FULL",
         columns(""),
         columns("NOT NULL")
     ));
@@ -121,7 +122,7 @@ fn insert(rig: &Rig, schema: &str, first: usize) {
     };
     let rows = Vec::from_iter((0..ROWS).map(|row| format!("({} {})", first + row, values(row)))).join(",");
     rig.pg.execute(&format!(
-        "INSERT INTO {schema}.types VALUES {rows}; INSERT INTO {schema}.required VALUES ({first}, 'eu' {}); INSERT INTO {schema}.keyless VALUES ({first});
+        "INSERT INTO {schema}.types VALUES {rows}; INSERT INTO {schema}.required VALUES ({first}, 'eu' {}); INSERT INTO {schema}.keyless VALUES ({first}); INSERT INTO {schema}.coded VALUES ({first});
          INSERT INTO {schema}.large SELECT {first}, string_agg(md5(n::text), ''), decode(string_agg(md5(n::text), ''), 'hex'), jsonb_agg(md5(n::text)),
            array_agg(hashint4(n)), array_agg(md5(n::text)) FROM generate_series(1, 1000) n",
         values(0)
@@ -175,7 +176,7 @@ fn setups() -> Vec<(&'static str, Value)> {
     ]
 }
 
-const TABLES: [&str; 4] = ["types", "required", "large", "keyless"];
+const TABLES: [&str; 5] = ["types", "required", "large", "keyless", "coded"];
 
 /// Without what tells of the reader, the clock or the place in the WAL.
 fn comparable(record: &Record) -> Value {

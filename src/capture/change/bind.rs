@@ -34,7 +34,7 @@ impl Recorder {
         let (table, types) = (&shape.table, settings.types);
         let mut columns = Columns { all: &shape.columns, types, missing: Vec::new() };
         let own_key = Vec::from_iter(row_key.iter().map(|name| Identifier::exact(name)));
-        let key = settings.key_of(table).unwrap_or(&own_key);
+        let key = settings.key_of(table).unwrap_or(own_key);
         let key = Vec::from_iter(key.iter().map(|column| columns.require("key", column, Format::Raw)));
         let metadata = columns.optional("metadata", settings.metadata.as_ref(), Format::Raw).filter(|cell| {
             settings.metadata.as_ref().is_some_and(|it| it.required) || settings.keeps(table, &cell.name)
@@ -86,6 +86,7 @@ impl Recorder {
             fixed_headers: settings.header_format.fix(&settings.fixed_headers),
             has_position: settings.has_position,
             deletes: settings.flat.as_ref().map(|flat| flat.deletes),
+            has_inserts: settings.operations.contains(&Operation::Insert),
             has_deletes: settings.operations.contains(&Operation::Delete),
             has_tombstones: settings.has_tombstones,
             metadata: metadata.map(|cell| (cell, settings.metadata_format)),

@@ -54,7 +54,8 @@ pub struct Recorder {
     has_position: bool,
     /// `None`: the value is an envelope.
     deletes: Option<Deletes>,
-    /// Otherwise a change of key makes only its insert.
+    /// Without one of these, a change of key makes only its other half.
+    has_inserts: bool,
     has_deletes: bool,
     has_tombstones: bool,
     metadata: Option<(Cell, MetadataFormat)>,
@@ -122,7 +123,8 @@ impl Recorder {
                     other_key: Some((OLD_KEY, old)),
                     ..Part::new(b'c', None, Some(new), origin)
                 };
-                self.delete(delete, batch).and_then(|()| self.write(insert, batch))
+                self.delete(delete, batch)
+                    .and_then(|()| if self.has_inserts { self.write(insert, batch) } else { Ok(()) })
             }
             RowChange::Update(old, new) => {
                 let old = old.as_ref().map(|old| (&old.values[..], old.is_whole));

@@ -54,6 +54,7 @@ fn a_run_that_starts_inside_a_change_of_key_makes_only_its_remaining_records() {
             all[published as usize..]
         );
     }
+    assert_eq!(record("format = 'flat'\noperations = 'update, delete'", &change, 0), [r#"0 {"id":1} -"#]);
 }
 
 #[test]
@@ -66,6 +67,10 @@ fn each_format_sets_its_members_apart_whatever_they_hold() {
         ),
         ("key_format = 'raw'\ncolumns = ['id', 'public.t.B']", r#"0 1 {"id":1,"b":null}"#),
         ("key = 'a, id'\nkey_format = 'raw'\nexcept_columns = 'b'", r#"0 {"a":"{","id":1} {"id":1,"a":"{"}"#),
+        (
+            "key = [{ tables = 't', columns = 'a' }, { tables = 'u', columns = 'b' }, { tables = '.*', columns = 'id, a' }]\ncolumns = ['id', 'a']",
+            r#"0 {"a":"{","id":1} {"id":1,"a":"{"}"#,
+        ),
         ("key = false\nexcept_columns = '.*'\nadd_fields = { t = 'table' }", r#"0 - {"t":"t"}"#),
     ] {
         assert_eq!(record(&format!("format = 'flat'\n{keys}"), &change, 0), [expected]);

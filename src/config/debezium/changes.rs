@@ -5,6 +5,7 @@ use super::draft::{self, Draft};
 use super::keys::Keys;
 use super::router;
 use crate::event::Operation;
+use crate::event::text::quoted;
 
 pub fn write(keys: &mut Keys<'_>, draft: &mut Draft, unwrap: Option<&Step>, rename: Option<&Step>) {
     if let Some(Step { prefix, .. }) = rename {
@@ -24,11 +25,16 @@ pub fn write(keys: &mut Keys<'_>, draft: &mut Draft, unwrap: Option<&Step>, rena
         has_tombstones &= flat(keys, draft, &step.prefix);
     }
     draft.set("tombstones", has_tombstones, "tombstones.on.delete");
+    if !keys.flag("publish.via.partition.root", false) {
+        draft.text("partitioned", "refuse", "publish.via.partition.root");
+    }
     draft.set("metadata", false, "table.include.list");
     if keys.choice("errors.tolerance", &["none", "all"]) == "all" {
         keys.warn("\"errors.tolerance\" is all. A table's change that cannot be published is not dropped: it stops the connector.".into());
     }
     keys.differ("A NULL stays null where its column has a DEFAULT. Debezium puts the default, or a zero, in its place.");
+    keys.differ("A table whose replica identity is an index without its primary key is keyed by that index, so that its deletes have a key. Debezium keys it by the primary key.");
+    keys.differ("A generated column is left out of a snapshot's rows too.");
     keys.differ("In `source`, `version` is Outfall's, `snapshot` is true or false, and `sequence` starts with the change's own commit. A record's timestamp is its commit's.");
     keys.differ("A transaction's changes get routing headers where it has called `outfall.set_baggage`.");
     keys.differ("WAL messages of other programs are not copied to the topic <prefix>.message.");
@@ -91,6 +97,13 @@ fn flat(keys: &mut Keys<'_>, draft: &mut Draft, prefix: &str) -> bool {
     let by_old = (keys.choice(&old[0], &["drop", "rewrite", "none"]), !keys.flag(&old[1], true));
     // A file in the spelling of 1.9 is from before the newer option and its default.
     let is_old = !keys.has(&mode) && (old.iter().any(|key| keys.has(key)) || !keys.has("topic.prefix"));
+    if is_old && old.iter().any(|key| keys.has(key)) {
+        keys.warn(format!(
+            "{} and {} count as in Debezium up to 3.1. Later ones ignore them: for that, remove them.",
+            quoted(&old[0]),
+            quoted(&old[1])
+        ));
+    }
     let (deletes, keeps_tombstones) = match keys
         .choice(&mode, &["tombstone", "drop", "rewrite", "rewrite-with-tombstone", "delete-to-tombstone"])
     {

@@ -60,6 +60,11 @@ pub const GROUPS: &[Group] = &[
         "snapshot.mode=initial",
         "`when_needed` is `initial`. `always`, `initial_only`, `configuration_based` and `custom` are refused.",
     ),
+    group(
+        Different,
+        "publish.via.partition.root=false",
+        "Where it is false, a partitioned ordinary table is refused, unless Debezium or you made the publication.",
+    ),
     group(Different, "time.precision.mode=adaptive", "`structured` is refused."),
     group(Different, "exactly.once.support=requested", "Only `required` gives exactly-once."),
     group(Different, "errors.tolerance=none", "`all` keeps bad rows as dead letters."),
@@ -96,7 +101,7 @@ pub const GROUPS: &[Group] = &[
         snapshot.max.threads snapshot.max.threads.multiplier legacy.snapshot.max.threads snapshot.lock.timeout.ms snapshot.locking.* \
         snapshot.isolation.mode snapshot.tables.order.by.row.count snapshot.mode.* incremental.snapshot.* schema.refresh.mode \
         table.ignore.builtin memory.management.* internal.* guardrail.* custom.* statistics.metrics.enabled signal.poll.interval.ms \
-        signal.emit.* heartbeat.topics.prefix topic.heartbeat.* admin.override.* consumer.override.* publish.via.partition.root",
+        signal.emit.* heartbeat.topics.prefix topic.heartbeat.* admin.override.* consumer.override.*",
         "No effect: Outfall tunes, retries and bounds itself.",
     ),
     group(

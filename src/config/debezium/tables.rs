@@ -17,7 +17,10 @@ struct Lists {
 pub fn write(keys: &mut Keys<'_>, draft: &mut Draft) {
     let prefix_key = keys.spelling(&["topic.prefix", "database.server.name"]);
     let prefix = keys.require(&prefix_key).unwrap_or_default();
-    let (lists, chain) = (lists(keys), chain::read(keys));
+    let (mut lists, chain) = (lists(keys), chain::read(keys));
+    if chain.router.is_some() {
+        lists.none_of.extend(heartbeat_table(keys));
+    }
     let (outboxes, tables) = split(targets(&lists), chain.router.as_ref(), &prefix);
     let (flat, enveloped) = split(tables, chain.unwrap.as_ref(), &prefix);
     if outboxes.is_empty() && flat.is_empty() && enveloped.is_empty() {
@@ -86,17 +89,25 @@ fn lists(keys: &mut Keys<'_>) -> Lists {
     none_of.extend(other_schemas.iter().map(|schema| format!(r"(?:{schema})\..*")));
     none_of.extend((!schemas.is_empty()).then(|| format!(r"(?!(?:{})\.).*", schemas.join("|"))));
     any_of.extend(any_of.is_empty().then(|| ".*".to_owned()));
-    // Outfall does not run the heartbeat's query, so its table stays quiet.
+    Lists { key, any_of, none_of }
+}
+
+/// The table that is there only for the heartbeat's query, which would fail as an outbox. That query may
+/// as well write to a real outbox, so the name must say so.
+fn heartbeat_table(keys: &mut Keys<'_>) -> Option<String> {
     let query = keys.written("heartbeat.action.query").to_lowercase();
     let words = Vec::from_iter(
-        query.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| !word.is_empty()),
+        query
+            .split(|c: char| !c.is_alphanumeric() && c != '_' && c != '.' && c != '"')
+            .filter(|word| !word.is_empty()),
     );
-    let table = words
-        .windows(3)
-        .find(|it| matches!(it[0], "into" | "update"))
-        .map(|it| format!(r"{0}\.{1}|.*\.{0}", it[1], it[2]));
-    none_of.extend(table);
-    Lists { key, any_of, none_of }
+    let target = words.windows(2).find(|it| matches!(it[0], "into" | "update"))?[1];
+    let name = target.rsplit('.').next()?.trim_matches('"');
+    if !name.contains("heartbeat") || name.contains('"') {
+        return None;
+    }
+    keys.warn(format!("the table {name}, which \"heartbeat.action.query\" writes to, is not captured."));
+    Some(format!(r".*\.{name}"))
 }
 
 /// The name, if the pattern is plainly meant as one.

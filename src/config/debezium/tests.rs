@@ -115,12 +115,20 @@ fn secrets_arrive_whole_and_stay_out_of_a_plan() {
 }
 
 #[test]
-fn a_heartbeats_table_is_no_outbox() {
-    let more = "table.include.list=public.outbox, app\\\\.events,public.beat\nheartbeat.action.query=INSERT INTO public.beat (at) VALUES (now())";
-    assert_eq!(
-        Vec::from_iter(connector(more).outboxes.iter().map(|outbox| &*outbox.target.table.text)),
-        ["outbox", "events"]
-    );
+fn a_heartbeats_own_table_is_no_outbox_and_an_outbox_that_it_writes_to_stays_one() {
+    for (query, expected) in [
+        ("INSERT INTO public.\"my_heartbeat\"(at) VALUES (now())", &["outbox"][..]),
+        ("update my_heartbeat set at = now()", &["outbox"]),
+        ("INSERT INTO public.outbox (type) VALUES ('heartbeat')", &["outbox", "my_heartbeat"]),
+    ] {
+        let more = format!(
+            "table.include.list=public.outbox, public\\\\.my_heartbeat\nheartbeat.action.query={query}"
+        );
+        assert_eq!(
+            Vec::from_iter(connector(&more).outboxes.iter().map(|outbox| &*outbox.target.table.text)),
+            expected
+        );
+    }
 }
 
 #[test]

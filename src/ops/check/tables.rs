@@ -1,9 +1,11 @@
 //! What consumers will and will not see of each ordinary table, which its replica identity decides.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use super::Report;
 use crate::event::text::quoted;
 use crate::postgres::{Session, identity};
-use crate::run::{self, Connector, Survey};
+use crate::run::{self, Connector, Feed, Survey};
 
 /// Returns each table's topic, with its source.
 pub async fn explain(
@@ -24,6 +26,11 @@ pub async fn explain(
         let key = Vec::from_iter(recorder.key_columns().map(quoted)).join(", ");
         if key.is_empty() {
             report.warnings.push(format!("{name} has no key, so its records have none: they keep no order, and a delete has no tombstone. Set `key`."));
+        }
+        if identity.has_deferrable_key {
+            report.warnings.push(format!(
+                "the primary key of {name} is deferrable. Where rows swap their keys, a key's delete can follow its new row, and a consumer then loses that row."
+            ));
         }
         let keyed = if key.is_empty() { String::new() } else { format!(" is keyed by {key}. It") };
         match &identity.lacking {
@@ -53,5 +60,28 @@ pub async fn explain(
             ));
         }
     }
+    report.warnings.extend(idle_exclusions(connector, survey));
     topics
+}
+
+fn idle_exclusions(connector: &Connector, survey: &Survey) -> BTreeSet<String> {
+    let sections =
+        survey.captured.iter().zip(&survey.sources[survey.tables.len()..]).filter_map(|(table, &source)| {
+            let Feed::Table(captured) = connector.feed(source) else { return None };
+            Some((table, captured))
+        });
+    let mut hides = BTreeMap::<&str, bool>::new();
+    for (table, captured) in sections {
+        for pattern in &captured.except_columns {
+            *hides.entry(pattern.text()).or_default() |=
+                table.all_columns().any(|column| captured.means(pattern, &table.name, column));
+        }
+    }
+    let warn = |(text, _)| {
+        format!(
+            "the exclusion {} matches no column of a captured table, so it keeps nothing in.",
+            quoted(text)
+        )
+    };
+    hides.into_iter().filter(|(_, hides)| !hides).map(warn).collect()
 }

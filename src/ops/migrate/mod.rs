@@ -18,6 +18,8 @@ use crate::event::text::quoted;
 use crate::event::{Code, Fault};
 use crate::run::{self, Connector};
 
+const IGNORED_SINCE_3_2: [&str; 2] = [".delete.handling.mode", ".drop.tombstones"];
+
 /// A live connector, and what Outfall makes of it.
 pub struct Migration {
     pub connect: Connect,
@@ -39,8 +41,12 @@ impl Migration {
         let one = |fault| vec![fault];
         let (mut config, mut defaults) =
             (connect.config().await.map_err(one)?, Defaults { is_cut_over: true, ..defaults });
-        if connect.debezium_version().await.map_err(one)?.is_some_and(|version| version < (3, 2)) {
-            config.entry("extended.headers.enabled".into()).or_insert("false".into());
+        match connect.debezium_version().await.map_err(one)? {
+            Some(version) if version < (3, 2) => {
+                config.entry("extended.headers.enabled".into()).or_insert("false".into());
+            }
+            Some(_) => config.retain(|key, _| !IGNORED_SINCE_3_2.iter().any(|end| key.ends_with(end))),
+            None => {}
         }
         let first = load(&connect, &config, &defaults)?;
         let findings = infer::from_topics(&connect, &config, &first, &mut defaults).await.map_err(one)?;

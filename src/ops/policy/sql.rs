@@ -5,6 +5,7 @@ use super::{Policy, Request, Role, subject};
 use crate::capture::{OldRows, Outbox, Target};
 use crate::config;
 use crate::event::Identifier;
+use crate::event::Operation;
 use crate::kafka::Delivery;
 use crate::postgres::schema::{self, WorkTables};
 use crate::postgres::{identity, literal, publication};
@@ -175,19 +176,21 @@ fn make_publication(connector: &Connector) -> String {
     let settings = &connector.postgres;
     let outboxes = Vec::from_iter(connector.outboxes.iter().map(|it| &it.target));
     let tables = Vec::from_iter(connector.captured.iter().map(|it| &it.target));
+    let operations = Vec::from_iter(connector.captured.iter().flat_map(|it| it.operations.clone()));
     if settings.publication == settings.table_publication {
-        return make_one(
-            connector,
-            &settings.publication,
-            &[&outboxes[..], &tables].concat(),
-            !tables.is_empty(),
-        );
+        return make_one(connector, &settings.publication, &[&outboxes[..], &tables].concat(), &operations);
     }
-    let own = (!tables.is_empty()).then(|| make_one(connector, &settings.table_publication, &tables, true));
-    make_one(connector, &settings.publication, &outboxes, false) + &own.unwrap_or_default()
+    let own =
+        (!tables.is_empty()).then(|| make_one(connector, &settings.table_publication, &tables, &operations));
+    make_one(connector, &settings.publication, &outboxes, &[]) + &own.unwrap_or_default()
 }
 
-fn make_one(connector: &Connector, publication: &str, targets: &[&Target], has_changes: bool) -> String {
+fn make_one(
+    connector: &Connector,
+    publication: &str,
+    targets: &[&Target],
+    operations: &[Operation],
+) -> String {
     let (name, text) = (Identifier::spell(publication), literal(publication));
     let list: Vec<_> = targets.iter().map(|target| format!("ONLY {}", table(target))).collect();
     let refusal = |target: &&Target| {
@@ -197,10 +200,11 @@ fn make_one(connector: &Connector, publication: &str, targets: &[&Target], has_c
             format!("RAISE '%', {cause};"),
         )
     };
-    let mut steps = Vec::from_iter(targets.iter().filter(|_| has_changes).map(refusal));
+    let mut steps =
+        Vec::from_iter(targets.iter().filter(|_| publication::needs_identity(operations)).map(refusal));
     steps.push((
         format!("NOT EXISTS (SELECT FROM pg_publication WHERE pubname = {text})"),
-        publication::creation(&name, &list.join(", "), has_changes),
+        publication::creation(&name, &list.join(", "), operations),
     ));
     let defaults =
         [config::default_slot, config::default_table_publication].map(|default| default(&connector.name));

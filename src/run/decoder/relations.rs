@@ -11,7 +11,7 @@ use crate::event::{Checkpoint, Code, Column, Fault, Lsn, Position, Shape, TableN
 use crate::postgres::Session;
 use crate::postgres::columns::{self, Attribute};
 use crate::postgres::pgoutput::{Declared, Relation};
-use crate::run::{Connector, Feed};
+use crate::run::{Connector, Feed, fit};
 
 pub struct Relations {
     connector: Arc<Connector>,
@@ -152,8 +152,8 @@ impl Relations {
         shape: &Shape,
         catalog: &[Attribute],
     ) -> Maker {
-        let (row_key, primary_key) =
-            (columns::row_key_then(relation, catalog), columns::in_order(catalog, |it| it.place_in_key));
+        let (row_key, declared_key) =
+            (columns::row_key_then(relation, catalog), columns::declared_key(catalog));
         let recorder = match &row_key {
             None if captured.key_of(&shape.table).is_none() => Err(Fault::new(
                 Code::Table,
@@ -161,8 +161,12 @@ impl Relations {
                 "Set `key` in its [[table]] section to the key that it had.",
             )),
             key => {
-                let key = columns::own_key(&primary_key, key.as_deref().unwrap_or_default());
-                recorder(&self.connector, source, shape, key, &self.database)
+                let key = columns::own_key(&declared_key, key.as_deref().unwrap_or_default());
+                // A table that has been dropped since has no catalog to go by.
+                let now = catalog.iter().map(|it| &*it.column.name);
+                let known =
+                    if catalog.is_empty() { Ok(()) } else { fit::known_columns(captured, &shape.table, now) };
+                known.and_then(|()| recorder(&self.connector, source, shape, key, &self.database))
             }
         };
         Maker::Table(recorder.into(), outline(&shape.columns, &row_key.unwrap_or_default()))
