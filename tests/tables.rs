@@ -131,7 +131,7 @@ fn a_publication_that_would_hold_rows_back_is_refused_and_left_alone() {
         rig.stops_with("publication", &[message]);
     }
     rig.pg.execute(
-        "DROP PUBLICATION theirs; DROP TABLE outbox; CREATE TABLE outbox (id int, aggregatetype text, aggregateid text, payload text) PARTITION BY HASH (id);
+        "DROP PUBLICATION theirs; DROP TABLE outbox; CREATE TABLE outbox (id int PRIMARY KEY, aggregatetype text, aggregateid text, payload text) PARTITION BY HASH (id);
          CREATE TABLE part PARTITION OF outbox FOR VALUES WITH (MODULUS 1, REMAINDER 0); CREATE PUBLICATION theirs FOR TABLE outbox",
     );
     rig.stops_with("publication", &["publish_via_partition_root = true"]);

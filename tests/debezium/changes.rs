@@ -91,8 +91,12 @@ const COLUMNS: &[(&str, &[&str])] = &[
 const ROWS: usize = 7;
 
 /// Those of `docs/tables.md`, each as a setup, a field and a part of what Debezium gives.
-const KNOWN: &[(&str, &str, &str)] =
-    &[("", "c_moods", r#""optional":false,"parameters""#), ("rewrite", "headers", r#"],["__op","d"]]"#)];
+const KNOWN: &[(&str, &str, &str)] = &[
+    ("", "c_moods", r#""optional":false,"parameters""#),
+    ("rewrite", "headers", r#"],["__op","d"]]"#),
+    ("doubles", "blob", "null"),
+    ("iso", "blob", "null"),
+];
 
 fn column(kind: &str) -> String {
     format!("c_{}", kind.replace("[]", "s").replace(['(', ')', ',', ' '], ""))
