@@ -1,5 +1,6 @@
 # Two workers: one publishes, and the other stands by. Build the image from the Dockerfile, and first run
 #   kubectl create secret generic outfall --from-literal=database-url=... --from-literal=token="$(openssl rand -hex 32)"
+# A worker reads its file once. After a change, run: kubectl rollout restart deployment/outfall
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -9,8 +10,12 @@ data:
     [postgres]
     url = "${env:DATABASE_URL}"
 
+    [kafka]
+    # create_topics = { partitions = 6 }   # without this, the topics must exist
+
     [[outbox]]
     table = "outfall.outbox"
+    # backfill = true                      # a table that holds rows needs true or false
 ---
 apiVersion: apps/v1
 kind: Deployment

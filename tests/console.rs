@@ -57,6 +57,21 @@ fn a_fault_shows_with_its_fix_and_clears_and_the_keyboard_pauses_and_resumes() {
 }
 
 #[test]
+fn a_worker_that_cannot_know_does_not_say_that_all_is_well() {
+    let rig = Rig::new();
+    let (_bridge, standby) = (rig.start(), rig.spawn());
+    let browser = console(&standby);
+    browser.shows(&["Standing by for 1 connector", "Another instance holds the slot"]);
+    let [listen, nobody] = [(); 2].map(|()| format!("127.0.0.1:{}", free_port()));
+    let mut cut_off = Bridge::spawn(outfall().args(["run", "--listen", &listen, "--brokers", &nobody]));
+    cut_off.listen = listen;
+    wait_for("the listener", || cut_off.get("/console").is_some());
+    browser.go(&format!("http://{}/console", cut_off.listen));
+    browser.shows(&["Some connectors may be missing", "Kafka"]);
+    browser.loses("No connectors yet");
+}
+
+#[test]
 fn the_tail_shows_markup_as_text_and_follows_its_filter() {
     let rig = Rig::new();
     let (bridge, emit) = (rig.start(), |key: &str, payload: &str, metadata: &str| {
@@ -85,6 +100,8 @@ fn the_tail_shows_markup_as_text_and_follows_its_filter() {
     browser.shoot("tail");
     browser.fill("routing_key", &format!("k7{}", Browser::ENTER));
     browser.shows(&["The newest 1 of 1 record", MARKUP]);
+    browser.fill("routing_key", &format!("k8{}", Browser::ENTER));
+    browser.shows(&["No recent record matches"]);
     browser.fill("routing_key", "");
     browser.fill("key", &format!("a&b=c{}", Browser::ENTER));
     browser.shows(&["The newest 1 of 1 record", "9007199254740993.10"]);
@@ -113,6 +130,8 @@ fn a_dead_letter_is_corrected_and_retried_or_discarded_once_that_is_confirmed() 
     browser.shows(&[MARKUP, "holds a JSON array", "behind an earlier event"]);
     browser.shoot("dead-letters");
     browser.click("Retry");
+    browser.shows(&[&format!("Retry the event 1 of {MARKUP}?"), &format!("Connector {}", rig.name)]);
+    browser.click("Retry");
     browser.shows(&["Tried 1 event. Still waiting: 1"]);
     browser.click("Inspect");
     browser.fill("metadata", "{broken");
@@ -120,7 +139,7 @@ fn a_dead_letter_is_corrected_and_retried_or_discarded_once_that_is_confirmed() 
     assert_all_is_text(&browser);
     browser.click("Retry");
     browser.shows(&["the new value of \"metadata\" is not JSON"]);
-    browser.click("Inspect");
+    assert_eq!(browser.evaluate("document.querySelector('dialog[open] [name=metadata]').value"), "{broken");
     browser.fill("metadata", r#"{"routing-key": "k7"}"#);
     browser.click("Retry");
     browser.shows(&["Published 1 event"]);
@@ -129,6 +148,11 @@ fn a_dead_letter_is_corrected_and_retried_or_discarded_once_that_is_confirmed() 
         rig.wait_for_records(2).iter().map(|it| (it.header("id").unwrap(), it.header("routing-key"))),
     );
     assert_eq!(published, [("1".into(), Some("k7".into())), ("2".into(), None)]);
+
+    browser.click("Inspect");
+    browser.fill("metadata", "[3]");
+    browser.click("Retry");
+    browser.shows(&["Still waiting: 1", "corrected"]);
 
     let discarded = || rig.pg.number("SELECT count(discarded_at) FROM outfall.dead_letters");
     browser.click("Discard");
@@ -142,7 +166,7 @@ fn a_dead_letter_is_corrected_and_retried_or_discarded_once_that_is_confirmed() 
     browser.shows(&["Discarded 1 event", "No event waits"]);
     assert_eq!(
         (discarded(), rig.records().len(), rig.pg.number("SELECT count(*) FROM outfall.audit")),
-        (1, 2, 3)
+        (1, 2, 4)
     );
     assert_all_is_text(&browser);
 }

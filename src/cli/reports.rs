@@ -218,7 +218,8 @@ pub async fn tail(arguments: Tail, settings: &WorkerSettings) -> Result<Exit, St
         matches!(written, Ok(true))
     };
     let look_back = if from_beginning { i64::MAX } else { 0 };
-    tail::tail(&connector, &tail::Request { key, routing_key, look_back, until_end }, show).await?;
+    let heed = |fault: Option<Fault>| fault.into_iter().for_each(|fault| tracing::warn!("{fault}"));
+    tail::tail(&connector, &tail::Request { key, routing_key, look_back, until_end }, show, heed).await?;
     written.map(|_| Exit::Done)
 }
 

@@ -106,12 +106,12 @@ pub fn load_without_secrets(path: &Path, defaults: &Defaults) -> Option<Connecto
 }
 
 fn unreadable(path: &Path, why: &str) -> Loaded {
+    let fix = match path.is_file() && is_debeziums(path) {
+        true => "Correct the file. It holds one connector's config, as Kafka Connect takes it.",
+        false => "Name a connector file or a folder of them. `outfall init` writes one.",
+    };
     let file = printable(path.as_os_str().as_encoded_bytes());
-    let problem = Fault::new(
-        Code::File,
-        format!("{file} {why}"),
-        "Name a connector file or a folder of them. `outfall init` writes one.",
-    );
+    let problem = Fault::new(Code::File, format!("{file} {why}"), fix);
     Loaded { file, connector: None, problems: vec![problem], options: Vec::new() }
 }
 

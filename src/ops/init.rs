@@ -117,14 +117,14 @@ fn describe(table: &Table, rows: Option<u64>) -> String {
     }
     let held = match rows {
         Some(0) => return text,
-        Some(rows @ ..=MAX_COUNTED_ROWS) => format!("holds {}", counted(rows, "row")),
-        Some(_) => format!("holds more than {}", counted(MAX_COUNTED_ROWS, "row")),
-        None => "may hold rows".into(),
+        Some(rows @ ..=MAX_COUNTED_ROWS) => format!("already holds {}", counted(rows, "row")),
+        Some(_) => format!("already holds more than {}", counted(MAX_COUNTED_ROWS, "row")),
+        None => "may already hold rows".into(),
     };
     let order = guess(table, "created_at created timestamp occurred_at").filter(|_| table.has_uuid_key);
     let order = order.map_or(String::new(), |column| format!("backfill_order = {}\n", string(column)));
     format!(
-        "{text}# The table already {held}. Choose one: publish them first, or leave them.\n# backfill = true\n# backfill = false\n{order}"
+        "{text}# The table {held}. Choose one: publish them first, or leave them.\n# backfill = true\n# backfill = false\n{order}"
     )
 }
 

@@ -24,11 +24,13 @@ pub struct Request {
     pub until_end: bool,
 }
 
-/// Goes on until `show` returns false. An encoded value is shown as JSON, with its schema's id. It blocks its thread for moments at a time.
+/// Goes on until `show` returns false. An encoded value is shown as JSON, with its schema's id.
+/// While it follows, `heed` hears every few seconds whether Kafka answers. It blocks its thread for moments at a time.
 pub async fn tail(
     connector: &Connector,
     request: &Request,
     mut show: impl FnMut(&Record, Option<u32>) -> bool,
+    mut heed: impl FnMut(Option<Fault>),
 ) -> Result<(), Fault> {
     let matches = |wanted: &Option<String>, found: Option<&[u8]>| {
         wanted.as_ref().is_none_or(|wanted| found == Some(wanted.as_bytes()))
@@ -70,9 +72,12 @@ pub async fn tail(
             }
         }
         ranges = match discover(connector, &scout, &mut known).await {
-            Ok(ranges) => ranges,
+            Ok(ranges) => {
+                heed(None);
+                ranges
+            }
             Err(fault) => {
-                tracing::warn!("{}", fault.for_file(&connector.file));
+                heed(Some(fault.for_file(&connector.file)));
                 // Only a new client has the secrets as they are now.
                 if let Ok(renewed) = renew(connector, &scan).await {
                     (scout, scan) = renewed;

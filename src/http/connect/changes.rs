@@ -36,6 +36,10 @@ fn require_changeable(entry: &Entry) -> Result<(), Refusal> {
 async fn store(worker: &Arc<Worker>, name: &str, mut config: Flat, first: Option<Wanted>) -> Answer {
     if name.is_empty() || config.entry("name".into()).or_insert(name.into()).trim() != name {
         return Err(bad_request("The connector's name is empty, or differs from the one in its config."));
+    } else if matches!(name, "." | "..") {
+        return Err(bad_request(
+            "No URL can name a connector that is called . or .., so choose another name.",
+        ));
     } else if config.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>() > MAX_CONFIG_BYTES {
         return Err(bad_request("A config has at most 256 KiB."));
     } else if first.is_some() && views::names(worker).len() >= MAX_CONNECTORS {

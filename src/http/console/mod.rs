@@ -11,9 +11,11 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::extract::{Query, State};
+use axum::http::StatusCode;
 use axum::routing::{get, post};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokio::sync::Semaphore;
 
 use super::connect::{Answer, Refusal, apart, bad_request, not_found, ok};
 use crate::config::WorkerSettings;
@@ -26,6 +28,8 @@ use crate::run::Connector;
 use crate::worker::{Member, Wanted, Worker};
 
 const ROUTES_TIMEOUT: Duration = Duration::from_secs(5);
+/// Each holds a thread and a connection. Tails count too.
+const MAX_OPERATIONS: usize = 16;
 const OVERVIEW_SAMPLES: usize = 60;
 /// Of a key, a value or a cell.
 const SHOWN_BYTES: usize = 8 * 1024;
@@ -98,13 +102,28 @@ async fn operate<T: Send + 'static>(
     connector: Arc<Connector>,
     work: impl AsyncFnOnce(&Connector) -> Result<T, Fault> + Send + 'static,
 ) -> Result<T, Refusal> {
-    apart(async move || work(&connector).await.map_err(|fault| fault.for_file(&connector.file))).await
+    static TURNS: Semaphore = Semaphore::const_new(MAX_OPERATIONS);
+    let turn = TURNS.try_acquire().map_err(|_| {
+        let why =
+            format!("The console waits for {MAX_OPERATIONS} operations already. Try again in a moment.");
+        Refusal(StatusCode::TOO_MANY_REQUESTS, why)
+    })?;
+    apart(async move || {
+        let _turn = turn;
+        work(&connector).await.map_err(|fault| fault.for_file(&connector.file))
+    })
+    .await
 }
 
 async fn overview(State(console): Shared) -> Answer {
     let members = console.worker.members();
     let connectors = Vec::from_iter(members.iter().map(|member| console.describe(member, OVERVIEW_SAMPLES)));
-    ok(json!({ "worker": console.worker.id, "version": env!("CARGO_PKG_VERSION"), "connectors": connectors }))
+    let problem = console.worker.board.as_ref().and_then(|board| match board.fault() {
+        Some(fault) => Some(Refusal::from(fault).1),
+        None => board.listings().is_none().then(|| "The worker is still reading the list from Kafka.".into()),
+    });
+    let (worker, version) = (&console.worker.id, env!("CARGO_PKG_VERSION"));
+    ok(json!({ "worker": worker, "version": version, "connectors": connectors, "problem": problem }))
 }
 
 async fn connector(State(console): Shared, Query(named): Query<Named>) -> Answer {

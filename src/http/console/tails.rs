@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use super::{Answer, Console, Refusal, SHOWN_BYTES, Shared, ok, operate};
 use crate::capture::header;
+use crate::event::Fault;
 use crate::kafka::Record;
 use crate::ops::{tail, views};
 use crate::run::{self, Connector};
@@ -35,6 +36,8 @@ struct Tail {
     asked_at: Instant,
     newest: BTreeMap<Order, Value>,
     matched: u64,
+    /// It has had the time to read what was there.
+    is_following: bool,
     problem: Option<String>,
 }
 
@@ -50,18 +53,24 @@ impl Tails {
         self.lock().get(filter).is_some_and(|tail| tail.asked_at.elapsed() < LIFE)
     }
 
+    fn change(&self, filter: &Filter, change: impl FnOnce(&mut Tail)) {
+        if let Some(tail) = self.lock().get_mut(filter) {
+            change(tail);
+        }
+    }
+
     fn add(&self, filter: &Filter, record: &Record, schema_id: Option<u32>) {
         let position = record.header(header::POSITION).unwrap_or_default();
         let position = position[..position.len().min(64)].to_vec();
         let order = (record.timestamp_ms, position, record.topic.clone(), record.partition, record.offset);
         let shown = views::record(record, schema_id, SHOWN_BYTES);
-        if let Some(tail) = self.lock().get_mut(filter) {
+        self.change(filter, |tail| {
             tail.matched += 1;
             tail.newest.insert(order, shown);
             if tail.newest.len() > MAX_RECORDS {
                 tail.newest.pop_first();
             }
-        }
+        });
     }
 }
 
@@ -74,15 +83,38 @@ pub async fn read(State(console): Shared, Query(filter): Query<Filter>) -> Answe
     }
     let tail = tails.entry(filter.clone()).or_insert_with(|| {
         tokio::spawn(follow(console.clone(), connector, filter));
-        Tail { asked_at: Instant::now(), newest: BTreeMap::new(), matched: 0, problem: None }
+        Tail {
+            asked_at: Instant::now(),
+            newest: BTreeMap::new(),
+            matched: 0,
+            is_following: false,
+            problem: None,
+        }
     });
     tail.asked_at = Instant::now();
     let records = Vec::from_iter(tail.newest.values().rev());
-    ok(json!({ "records": records, "matched": tail.matched, "problem": tail.problem }))
+    let Tail { matched, is_following, problem, .. } = &*tail;
+    ok(json!({ "records": records, "matched": matched, "is_following": is_following, "problem": problem }))
 }
 
-/// A tail that has failed shows why for a while, and the next poll then starts it anew.
+/// A tail that has failed starts anew after a pause, and shows why until it works again.
 async fn follow(console: Arc<Console>, connector: Arc<Connector>, filter: Filter) {
+    while let Err(Refusal(_, why)) = read_while_watched(&console, connector.clone(), &filter).await {
+        console.tails.change(&filter, |tail| tail.problem = Some(why));
+        tokio::time::sleep(LIFE).await;
+        if !console.tails.is_watched(&filter) {
+            break;
+        }
+        console.tails.change(&filter, |tail| (tail.matched, tail.newest) = Default::default());
+    }
+    console.tails.lock().remove(&filter);
+}
+
+async fn read_while_watched(
+    console: &Arc<Console>,
+    connector: Arc<Connector>,
+    filter: &Filter,
+) -> Result<(), Refusal> {
     let (owner, wanted, whole) = (console.clone(), filter.clone(), connector.clone());
     let work = async move |_: &Connector| {
         let Filter { key, routing_key, .. } = wanted.clone();
@@ -91,7 +123,11 @@ async fn follow(console: Arc<Console>, connector: Arc<Connector>, filter: Filter
             owner.tails.add(&wanted, record, schema_id);
             true
         };
-        let reading = async { tail::tail(&*run::resolve(&whole).await?, &request, show).await };
+        let heed = |fault: Option<Fault>| {
+            let problem = fault.map(|fault| Refusal::from(fault).1);
+            owner.tails.change(&wanted, |tail| (tail.is_following, tail.problem) = (true, problem));
+        };
+        let reading = async { tail::tail(&*run::resolve(&whole).await?, &request, show, heed).await };
         let leaving = async {
             while owner.tails.is_watched(&wanted) {
                 tokio::time::sleep(LIFE / 5).await;
@@ -99,9 +135,5 @@ async fn follow(console: Arc<Console>, connector: Arc<Connector>, filter: Filter
         };
         tokio::select! { outcome = reading => outcome, () = leaving => Ok(()) }
     };
-    if let Err(Refusal(_, why)) = operate(connector, work).await {
-        console.tails.lock().entry(filter.clone()).and_modify(|tail| tail.problem = Some(why));
-        tokio::time::sleep(LIFE).await;
-    }
-    console.tails.lock().remove(&filter);
+    operate(connector, work).await
 }

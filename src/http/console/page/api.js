@@ -35,15 +35,20 @@ export function notify(tone, message) {
 
 let isActing = false;
 
-/** A handler that does one thing at a time. `work` resolves to what is to be said. */
+/** A click's handler. `work` resolves to what is to be said. */
 export const action = (work) => async () => {
-  if (isActing) return;
-  isActing = true;
   try {
     notify("info", await work());
   } catch (error) {
     notify("bad", error.message);
   }
-  isActing = false;
   window.dispatchEvent(new Event("stale"));
+};
+
+/** For work that must not run twice at once. */
+export const soleAction = (work) => async () => {
+  if (isActing) return notify("warn", "The last action is still under way. Try again when it has ended.");
+  isActing = true;
+  await action(work)();
+  isActing = false;
 };

@@ -12,7 +12,7 @@ import { tailTab } from "./tail.js";
 
 const REFRESH_MS = 1000;
 const TABS = [statusTab, tailTab, lettersTab, contractsTab];
-const [main, trouble, nav] = ["view", "trouble", "main-nav"].map((id) => document.getElementById(id));
+const [main, trouble, nav, dialog] = ["view", "trouble", "main-nav", "dialog"].map((id) => document.getElementById(id));
 
 let view;
 let timer;
@@ -26,6 +26,7 @@ function open() {
   show(nav, link("#", "Connectors", view !== sandboxes), link("#view=sandboxes", "Sandboxes", view === sandboxes));
   document.title = `${view.title} · Outfall`;
   notify();
+  dialog.close();
   refresh(true);
 }
 

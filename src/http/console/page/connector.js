@@ -72,7 +72,7 @@ function skews(all) {
   const worst = all.toSorted((a, b) => b[1] - a[1] || a[0].localeCompare(b[0])).slice(0, SHOWN_TOPICS);
   return card("Partition skew", [
     quiet("The busiest partition's recent events over the mean. 1 is even."),
-    all.length ? table(["Topic", "Skew"], worst.map(row)) : h("p", {}, "This worker has published nothing yet."),
+    all.length ? table(["Topic", "Skew"], worst.map(row)) : h("p", {}, "This worker has published no recent events."),
     all.length > SHOWN_TOPICS && quiet(`These are the worst of ${counted(all.length, "topic")}.`),
   ]);
 }

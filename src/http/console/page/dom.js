@@ -67,7 +67,13 @@ export function ask(title, body, verb, tone) {
     button("Cancel", () => dialog.close(), { autofocus: true }),
     button(verb, () => dialog.close("yes"), { class: tone }),
   ];
-  const whole = h("div", {}, h("h2", { id: "dialog-title" }, title), body, h("div", { class: "actions" }, choices));
+  const whole = h(
+    "div",
+    {},
+    h("h2", { id: "dialog-title" }, h("span", {}, title)),
+    body,
+    h("div", { class: "actions" }, choices),
+  );
   dialog.replaceChildren(whole);
   dialog.returnValue = "";
   dialog.showModal();

@@ -8,13 +8,16 @@ const LITTLE_WAL = 2 ** 30;
 
 export const addressOf = (query) => `#${new URLSearchParams(query)}`;
 
+const standingBy = (holder) =>
+  `Another instance holds the slot. For faults and dead letters, look at ${holder ?? "that one"}.`;
+
 /** A tone, a word, and advice where there is any. */
 export function verdict({ report, holder, backfill_remaining: left }) {
   const { state, ready, fault, lag_seconds: lag } = report;
   if (state === "failed") return ["bad", "Failed"];
   if (state === "retrying" || fault) return ["warn", "Retrying"];
   if (state === "paused") return ["warn", "Paused", "Postgres keeps its WAL until you resume it."];
-  if (state === "standby") return ["info", "Standby", `Another instance publishes${holder ? `: ${holder}` : ""}.`];
+  if (state === "standby") return ["info", "Standby", standingBy(holder)];
   if (state === "starting") return ["info", "Starting"];
   if (state === "stopped") return ["info", "Stopped"];
   if (!ready) return ["warn", "Stalled", "It has dealt with nothing for 10 s. Check Kafka, Postgres and the network."];

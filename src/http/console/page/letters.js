@@ -1,8 +1,8 @@
 // The events that wait in Postgres, and the ways to send or discard them.
 
-import { action, get, notify, post } from "./api.js";
-import { ask, badge, button, h, quiet, table } from "./dom.js";
-import { data, prose, size, text } from "./format.js";
+import { get, notify, post, soleAction } from "./api.js";
+import { ask, badge, button, callout, h, quiet, table } from "./dom.js";
+import { counted, data, prose, size, text } from "./format.js";
 
 /** `which` is a connector, and a position unless all are meant. */
 async function retry(which, columns) {
@@ -10,10 +10,18 @@ async function retry(which, columns) {
   return (await post("dead-letters/retry", { ...which, columns })).message;
 }
 
+const confirm = ({ connector }, title, body, verb, tone) =>
+  ask(title, [quiet("Connector ", data(connector)), body], verb, tone);
+
+async function retryIfSure(which, title) {
+  const words = "What can be published now is published, with the later events of its entity. That cannot be undone.";
+  return (await confirm(which, title, h("p", {}, words), "Retry", "primary")) ? retry(which) : null;
+}
+
 async function discard(which, title) {
   const { proposal, last } = await post("dead-letters/discard", which);
   const lines = [...proposal.steps, ...proposal.warnings].map((line) => h("p", {}, prose(line)));
-  if (!(await ask(title, lines, "Discard", "danger"))) return null;
+  if (!(await confirm(which, title, lines, "Discard", "danger"))) return null;
   return (await post("dead-letters/discard", { ...which, last })).message;
 }
 
@@ -34,16 +42,25 @@ async function inspect(which) {
     Object.entries(letter.row ?? {}).map(cell),
     quiet("An edit changes the event, and not its row in the outbox."),
   ];
-  if (!(await ask(["Event ", data(letter.id)], body, "Retry", "primary"))) return null;
-  const edited = boxes.filter(([box, before]) => box.value !== before);
-  return retry(which, Object.fromEntries(edited.map(([box]) => [box.name, box.value])));
+  for (let refusal = null; ; ) {
+    if (!(await confirm(which, ["Event ", data(letter.id)], [refusal, body], "Retry", "primary"))) return null;
+    const edited = boxes.filter(([box, before]) => box.value !== before);
+    const address = location.hash;
+    try {
+      return await retry(which, Object.fromEntries(edited.map(([box]) => [box.name, box.value])));
+    } catch (error) {
+      if (!edited.length || location.hash !== address) throw error;
+      notify();
+      refusal = callout("bad", h("p", {}, prose(error.message)));
+    }
+  }
 }
 
-function why({ cause, retry_requested: isAsked }) {
+function why({ cause, corrected, retry_requested: isAsked }) {
   const reason = cause
     ? [badge("bad", "bad"), " ", prose(cause)]
     : [badge("info", "held"), " behind an earlier event of its entity"];
-  return [reason, isAsked && " (a retry is asked for)"];
+  return [reason, corrected && [" ", badge("warn", "corrected")], isAsked && " (a retry is asked for)"];
 }
 
 function row(connector, letter) {
@@ -51,15 +68,15 @@ function row(connector, letter) {
   const actions = h("div", { class: "actions", "data-key": letter.position }, [
     button(
       "Inspect",
-      action(() => inspect(which)),
+      soleAction(() => inspect(which)),
     ),
     button(
       "Retry",
-      action(() => retry(which)),
+      soleAction(() => retryIfSure(which, ["Retry the event ", data(letter.id), " of ", data(letter.key), "?"])),
     ),
     button(
       "Discard",
-      action(() => discard(which, ["Discard the event ", data(letter.id), "?"])),
+      soleAction(() => discard(which, ["Discard the event ", data(letter.id), "?"])),
     ),
   ]);
   return [data(letter.id), data(letter.key), data(letter.topic), size(letter.bytes), why(letter), actions];
@@ -76,11 +93,13 @@ function list(connector, { letters, has_more: hasMore }) {
     h("div", { class: "actions" }, [
       button(
         "Retry all",
-        action(() => retry({ connector })),
+        soleAction(() =>
+          retryIfSure({ connector }, `Retry ${hasMore ? "more than " : ""}${counted(letters.length, "dead letter")}?`),
+        ),
       ),
       button(
         "Discard all",
-        action(() => discard({ connector }, "Discard every dead letter?")),
+        soleAction(() => discard({ connector }, "Discard every dead letter?")),
       ),
     ]),
   ]);

@@ -53,13 +53,12 @@ function open(query) {
     draw(reply) {
       latest = reply;
       const { records, matched } = held ?? reply;
+      const none = reply.is_following ? "No recent record matches. New ones show here." : "Reading…";
       return [
         reply.problem && callout("bad", h("p", {}, prose(reply.problem))),
-        quiet(
-          matched
-            ? `The newest ${records.length} of ${counted(matched, "record")} seen.`
-            : "No recent record matches. New ones show here.",
-        ),
+        matched
+          ? quiet(`The newest ${records.length} of ${counted(matched, "record")} seen.`)
+          : !reply.problem && quiet(none),
         records.map(record),
       ];
     },
