@@ -96,6 +96,7 @@ const KNOWN: &[(&str, &str, &str)] = &[
     ("rewrite", "headers", r#"],["__op","d"]]"#),
     ("doubles", "blob", "null"),
     ("iso", "blob", "null"),
+    ("iso", "c_time", "00:00:00Z"),
 ];
 
 fn column(kind: &str) -> String {
