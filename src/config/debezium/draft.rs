@@ -36,9 +36,10 @@ pub fn literal(text: &str) -> String {
     string(&inert(text))
 }
 
+/// JSON's escapes are TOML's, but that JSON leaves DEL as it is.
 fn name(key: &str) -> String {
     let is_bare = !key.is_empty() && key.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-".contains(&b));
-    if is_bare { key.to_owned() } else { serde_json::Value::from(key).to_string() }
+    if is_bare { key.to_owned() } else { serde_json::Value::from(key).to_string().replace('\x7f', "\\u007f") }
 }
 
 pub fn list(items: impl IntoIterator<Item = String>) -> String {
@@ -53,4 +54,18 @@ pub fn table<K: AsRef<str>>(members: impl IntoIterator<Item = (K, String)>) -> S
 /// A column by its exact name, as Debezium takes it.
 pub fn column(name: &str) -> String {
     literal(&if name.starts_with('"') { crate::event::Identifier::quote(name) } else { name.to_owned() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_character_survives_in_a_key_and_in_a_value() {
+        for text in ('\0'..='\u{a0}').chain(['\u{2028}', '\u{feff}', '😀']).map(|it| format!("a{it}")) {
+            let mut draft = Draft::default();
+            draft.set(&text, table([(&text, string(&text))]), "");
+            assert_eq!(draft.text.parse::<toml::Table>().unwrap()[&text][&text].as_str(), Some(&*text));
+        }
+    }
 }
