@@ -206,7 +206,7 @@ impl Run<'_> {
         }
     }
 
-    /// Debezium's clock starts only once it streams. Outfall's starts before its process does.
+    /// Debezium's clock starts only once it streams.
     fn publish(&self, rig: &mut Rig, backlog: &Backlog, expected: &Tally) -> Reading {
         self.enter(rig);
         let topics: Vec<_> = backlog.kinds().iter().map(|kind| rig.topic(kind)).collect();
@@ -216,17 +216,9 @@ impl Run<'_> {
         let reading = if let Some(worker) = self.worker {
             worker.resume(&self.name);
             wait_for("Debezium to stream", || debezium::is_streaming(&mut client, &self.name));
-            let meter = Meter::start_on(worker.pid());
-            receive(&marks);
-            let reading = meter.read(worker.pid());
-            worker.stop(&self.name, &rig.pg);
-            reading
+            turns::time_debezium(worker, &self.name, rig, &marks)
         } else {
-            let (meter, bridge) = (Meter::start(), rig.spawn());
-            receive(&marks);
-            let reading = meter.read(bridge.pid());
-            bridge.terminate().succeeds().never_says("WARN");
-            reading
+            turns::time_outfall(rig, &marks)
         };
         assert_eq!(&Tally::of_topics(rig.kafka, &topics), expected, "{}", self.reader.name());
         rig.kafka.delete_topics(&topics);

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::backlog::{self, PARTITIONS, follower, receive};
 use crate::debezium::{self, Worker};
-use crate::meter::{Meter, Reading};
+use crate::meter::Reading;
 use crate::report::{Report, rounds};
 use crate::rig::{JSON_CONVERTER, Rig, wait_for};
 use crate::turns::{self, Figures};
@@ -148,7 +148,7 @@ impl Run<'_> {
         debezium::config(&self.name, &rig.pg, debezium::FOR_THROUGHPUT, more)
     }
 
-    /// Debezium's clock starts only once it streams, or has made its slot. Outfall's starts before its process does.
+    /// Debezium's clock starts only once it streams, or has made its slot.
     fn time(&self, rig: &mut Rig, is_snapshot: bool, expected: &Tally) -> Reading {
         self.enter(rig, is_snapshot);
         let (marks, mut client) = (follower(rig.kafka, &[self.topic("zmark")], 1, false), rig.pg.client());
@@ -168,17 +168,9 @@ impl Run<'_> {
                 worker.resume(&self.name);
                 wait_for("Debezium to stream", || debezium::is_streaming(&mut client, &self.name));
             }
-            let meter = Meter::start_on(worker.pid());
-            receive(&marks);
-            let reading = meter.read(worker.pid());
-            worker.stop(&self.name, &rig.pg);
-            reading
+            turns::time_debezium(worker, &self.name, rig, &marks)
         } else {
-            let (meter, bridge) = (Meter::start(), rig.spawn());
-            receive(&marks);
-            let reading = meter.read(bridge.pid());
-            bridge.terminate().succeeds().never_says("WARN");
-            reading
+            turns::time_outfall(rig, &marks)
         };
         assert_eq!(&self.tally(rig), expected, "{}", self.name);
         rig.kafka.delete_topics(&[self.topic("orders")]);

@@ -1,8 +1,13 @@
 //! Readers that do the same work in turns. One round more is run first and not counted, to warm the
 //! JVMs and the page cache.
 
-use crate::meter::Reading;
+use rdkafka::consumer::BaseConsumer;
+
+use crate::backlog::receive;
+use crate::debezium::Worker;
+use crate::meter::{Meter, Reading};
 use crate::report::{Report, Sample};
+use crate::rig::Rig;
 
 #[derive(Default)]
 pub struct Figures {
@@ -47,4 +52,22 @@ pub fn take<const N: usize>(
         report.row([name.to_string()].into_iter().chain(figures));
     }
     all
+}
+
+/// From before its process starts, to the next mark.
+pub fn time_outfall(rig: &Rig, marks: &BaseConsumer) -> Reading {
+    let (meter, bridge) = (Meter::start(), rig.spawn());
+    receive(marks);
+    let reading = meter.read(bridge.pid());
+    bridge.terminate().succeeds().never_says("WARN");
+    reading
+}
+
+/// From now to the next mark. The connector is stopped then.
+pub fn time_debezium(worker: &Worker, connector: &str, rig: &Rig, marks: &BaseConsumer) -> Reading {
+    let meter = Meter::start_on(worker.pid());
+    receive(marks);
+    let reading = meter.read(worker.pid());
+    worker.stop(connector, &rig.pg);
+    reading
 }
