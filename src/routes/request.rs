@@ -133,3 +133,18 @@ impl Release {
         Ok(now + i64::from(drain) + i64::from(drain > 0))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_service_has_a_name_that_a_url_can_reach() {
+        for name in ["billing", "a/b c", "...", ".a", &"é".repeat(75)] {
+            assert!(require_service(name).is_ok(), "{name}");
+        }
+        for name in ["", ".", "..", "a\nb", &"é".repeat(76)] {
+            assert!(require_service(name).is_err(), "{name}");
+        }
+    }
+}
