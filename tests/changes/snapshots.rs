@@ -4,10 +4,11 @@ use super::*;
 
 const SECTION: &str = "[[table]]\ntable = 'orders'\nbackfill = true";
 
+/// The filler makes the table too large for one Kafka transaction, however fast it is read.
 #[test]
 fn a_snapshot_goes_on_from_its_key_shows_progress_and_repeats_no_row() {
     let sql = "CREATE EXTENSION citext; CREATE TABLE names (name citext PRIMARY KEY); INSERT INTO names VALUES ('a'), ('B'), ('c');
-        CREATE TABLE orders (region char(4), id int, PRIMARY KEY (region, id));
+        CREATE TABLE orders (region char(4), id int, filler text DEFAULT repeat('x', 600), PRIMARY KEY (region, id));
         INSERT INTO orders SELECT (ARRAY['o''k', E'\\\\', 'é'])[n % 3 + 1], n FROM generate_series(1, 50000) n; ANALYZE orders";
     let rig = capturing(sql, &format!("{SECTION}\n[[table]]\ntable = 'names'\nbackfill = true"));
     rig.crash_at("after-final-checkpoint");
