@@ -117,6 +117,46 @@ fn the_tail_shows_markup_as_text_and_follows_its_filter() {
 }
 
 #[test]
+fn the_tail_says_that_kafka_is_away_and_goes_on_when_it_is_back() {
+    let mut rig = Rig::new();
+    let proxy = rig.proxy_kafka();
+    let bridge = rig.start();
+    let tail = || {
+        let (_, body) = bridge.get(&format!("/console/api/tail?connector={}", rig.name)).unwrap();
+        serde_json::from_str::<serde_json::Value>(&body).unwrap()
+    };
+    rig.insert(1);
+    wait_for("the first record", || tail()["matched"] == 1);
+    proxy.set(Weather::Refuse);
+    proxy.reset();
+    wait_for("the outage to show", || tail()["problem"].to_string().contains("Kafka"));
+    rig.insert(1);
+    proxy.set(Weather::Clear);
+    wait_for("the second record", || {
+        let reply = tail();
+        reply["matched"] == 2 && reply["problem"].is_null()
+    });
+}
+
+#[test]
+fn an_operation_too_many_is_refused_at_once() {
+    let mut rig = Rig::new();
+    rig.file.outbox = "on_error = 'dead-letter'".into();
+    let (bridge, mut blocker) = (rig.start(), rig.pg.client());
+    let list = || bridge.get(&format!("/console/api/dead-letters?connector={}", rig.name)).unwrap();
+    blocker.batch_execute("BEGIN; LOCK outfall.dead_letters").unwrap();
+    std::thread::scope(|scope| {
+        let calls = Vec::from_iter((0..17).map(|_| scope.spawn(list)));
+        wait_for("a refusal", || calls.iter().any(|call| call.is_finished()));
+        blocker.batch_execute("COMMIT").unwrap();
+        let replies = calls.into_iter().map(|call| call.join().unwrap());
+        let refused = Vec::from_iter(replies.filter(|(status, _)| *status != 200));
+        assert!(matches!(&refused[..], [(429, why)] if why.contains("16 operations")), "{refused:?}");
+    });
+    assert_eq!(list().0, 200);
+}
+
+#[test]
 fn a_dead_letter_is_corrected_and_retried_or_discarded_once_that_is_confirmed() {
     let mut rig = Rig::new();
     rig.file.outbox = "on_error = 'dead-letter'".into();
