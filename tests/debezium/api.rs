@@ -157,6 +157,18 @@ fn one_script_gets_the_same_codes_and_shapes_from_kafka_connect() {
 }
 
 #[test]
+fn a_name_that_no_url_can_reach_is_refused() {
+    let rig = Rig::new();
+    let (_worker, api) = rig.worker(&[]);
+    for name in [".", ".."] {
+        let request = json!({ "name": name, "config": rig.debezium(json!({})) });
+        let (status, reply) = api.call("POST", "/connectors", &request);
+        assert!(status == 400 && reply["message"].to_string().contains("choose another name"), "{reply}");
+    }
+    assert_eq!(api.must("GET", "/connectors", &Value::Null), json!([]));
+}
+
+#[test]
 fn other_peoples_clients_manage_a_connector_through_its_life() {
     let rig = Rig::new();
     let (_worker, api) = rig.worker(&[]);
