@@ -92,6 +92,11 @@ impl Fault {
     /// [`Fault::for_file`] fills it in.
     pub const FILE: &str = "<file>";
 
+    /// Opens the command that prints a connector's rights, which ends a fix. [`Fault::without_file`] cuts it off.
+    pub const POLICY: &str = "`outfall policy <file>";
+    /// Stands before [`Fault::POLICY`] where that is wanted for the tables that it makes.
+    pub const APPLY: &str = "As the database's owner, apply the output of ";
+
     pub fn new(code: Code, cause: impl Into<String>, fix: impl Into<String>) -> Fault {
         Fault { class: code.class(), code, cause: cause.into(), fix: fix.into(), position: None }
     }
@@ -131,8 +136,8 @@ impl Fault {
 
     /// For a command that has no connector file, and so no `outfall policy` of it. `rights` says where they are listed.
     pub fn without_file(mut self, rights: &str) -> Fault {
-        if let Some((before, _)) = self.fix.split_once(&format!("`outfall policy {}", Self::FILE)) {
-            let sql = if before.ends_with("output of ") { "`outfall sql`. " } else { "" };
+        if let Some((before, _)) = self.fix.split_once(Self::POLICY) {
+            let sql = if before.ends_with(Self::APPLY) { "`outfall sql`. " } else { "" };
             self.fix = format!("{before}{sql}{rights}");
         }
         self

@@ -135,11 +135,7 @@ impl Right {
         Fault::new(
             Code::KafkaDenied,
             format!("could not {doing}: Kafka denies {self}"),
-            format!(
-                "Grant {}. `outfall policy {} --format acl` (or iam) prints every right.",
-                self.grant(),
-                Fault::FILE
-            ),
+            format!("Grant {}. {} --format acl` (or iam) prints every right.", self.grant(), Fault::POLICY),
         )
     }
 }

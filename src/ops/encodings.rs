@@ -10,7 +10,7 @@ use crate::capture::header;
 use crate::contract::Schema;
 use crate::event::{Event, Fault};
 use crate::kafka::Record;
-use crate::registry::{Catalog, Framed};
+use crate::registry::{Catalog, Decoded};
 use crate::run::Connector;
 
 /// A topic and an event type.
@@ -34,8 +34,7 @@ impl Encodings {
         let Some((catalog, value)) = self.catalog.as_mut().zip(record.value.as_deref()) else {
             return Ok(());
         };
-        let Some(Framed { schema, body, .. }) = catalog.open(value)? else { return Ok(()) };
-        let Some(text) = schema.decode(body).map(|text| marked(&text)) else { return Ok(()) };
+        let Some(Decoded { schema, json, .. }) = catalog.decode(value)? else { return Ok(()) };
         let schemas = self
             .seen
             .entry((record.topic.clone().into(), record.header(header::TYPE).map(Vec::from)))
@@ -43,7 +42,7 @@ impl Encodings {
         if !schemas.iter().any(|known| Arc::ptr_eq(known, &schema)) {
             schemas.push(schema);
         }
-        record.value = Some(text);
+        record.value = Some(marked(&json));
         Ok(())
     }
 
@@ -55,10 +54,10 @@ impl Encodings {
     pub fn variants(&mut self, row: Event<'_>) -> Vec<Vec<u8>> {
         let Some(payload) = row.value().filter(|_| !self.seen.is_empty()) else { return Vec::new() };
         // Its producer may have encoded it.
-        if let Some(Framed { schema, body, .. }) =
-            self.catalog.as_mut().and_then(|catalog| catalog.open(payload).ok()?)
+        if let Some(Decoded { json, .. }) =
+            self.catalog.as_mut().and_then(|catalog| catalog.decode(payload).ok()?)
         {
-            return Vec::from_iter(schema.decode(body).map(|text| marked(&text)));
+            return vec![marked(&json)];
         }
         let under = |schema: &Arc<Schema>| {
             let mut body = Vec::new();

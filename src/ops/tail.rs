@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::readable_topics;
 use crate::event::Fault;
 use crate::kafka::{Consumer, Isolation, Range, Record, Scan};
-use crate::registry::Catalog;
+use crate::registry::{Catalog, Decoded};
 use crate::run::Connector;
 
 const POLL: Duration = Duration::from_millis(50);
@@ -44,12 +44,20 @@ pub async fn tail(
             return true;
         }
         let catalog = catalog.as_mut().filter(|_| failed_at.is_none_or(|at| at.elapsed() >= REGISTRY_PAUSE));
-        let id = catalog.map_or(Ok(None), |catalog| decode(catalog, &mut record)).unwrap_or_else(|fault| {
-            tracing::warn!("showing values as bytes for now: {fault}");
-            failed_at = Some(Instant::now());
-            None
-        });
-        show(&record, id)
+        let decoded =
+            catalog.zip(record.value.as_deref()).map_or(Ok(None), |(catalog, value)| catalog.decode(value));
+        match decoded {
+            Ok(Some(Decoded { id, json, .. })) => {
+                record.value = Some(json.into());
+                return show(&record, Some(id));
+            }
+            Ok(None) => {}
+            Err(fault) => {
+                tracing::warn!("showing values as bytes for now: {fault}");
+                failed_at = Some(Instant::now());
+            }
+        }
+        show(&record, None)
     };
     let (mut scout, mut known) =
         (Consumer::connect(&connector.kafka, Isolation::Committed).await?, HashMap::new());
@@ -86,17 +94,6 @@ pub async fn tail(
             }
         };
     }
-}
-
-/// Returns the schema's id, if the value was encoded and now is JSON.
-fn decode(catalog: &mut Catalog, record: &mut Record) -> Result<Option<u32>, Fault> {
-    let framed = record.value.as_deref().map_or(Ok(None), |value| catalog.open(value))?;
-    let Some((id, text)) = framed.and_then(|it| Some((it.id, it.schema.decode(it.body)?.into_owned())))
-    else {
-        return Ok(None);
-    };
-    record.value = Some(text.into());
-    Ok(Some(id))
 }
 
 async fn renew(connector: &Connector, scan: &Scan) -> Result<(Consumer, Scan), Fault> {

@@ -178,3 +178,17 @@ pub async fn within<T, E: Into<Error>>(
 ) -> Result<T, Error> {
     tokio::time::timeout(limit, work).await.map_err(|_| Error::silence(limit))?.map_err(Into::into)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_command_without_a_file_is_not_sent_to_the_policy_of_one() {
+        let denied = Error::Server { sqlstate: "42501".into(), message: "permission denied".into() };
+        assert_eq!(
+            denied.fault("read").without_file("See there.").fix,
+            "Grant the role that right. See there."
+        );
+    }
+}

@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
-use tokio_postgres::types::ToSql;
+use tokio_postgres::types::{FromSqlOwned, ToSql};
 
 use super::error::Error;
 use super::{Conninfo, Session, schema};
 use crate::event::text::{nearest, quoted};
 use crate::event::{Code, Fault};
+
+type Values<'a> = [&'a (dyn ToSql + Sync)];
 
 const DOING: &str = "use the consumer's tables";
 /// Rows of a list, or whole records.
@@ -58,24 +60,24 @@ impl Desk {
             let cause = format!("the database {} has no inbox", quoted(&conninfo.database));
             return Err(Fault::new(Code::NotFound, cause, "Give --database the consumer's own."));
         }
-        let desk =
-            Desk { session, service: service.to_owned(), sandbox: sandbox.unwrap_or_default().to_owned() };
-        desk.query("SELECT $1::text, $2::text, set_config('synchronous_commit', 'on', false)", &[]).await?;
-        Ok(desk)
+        session.query(DOING, "SET synchronous_commit = on").await?;
+        Ok(Desk { session, service: service.to_owned(), sandbox: sandbox.unwrap_or_default().to_owned() })
     }
 
     /// A mistyped name would otherwise look like a consumer with nothing wrong.
     pub async fn doubt(&self) -> Result<Option<String>, Fault> {
         let sql = "SELECT EXISTS (SELECT FROM outfall.entities WHERE (service, sandbox) = ($1, $2)) \
                      OR EXISTS (SELECT FROM outfall.inbox WHERE (service, sandbox) = ($1, $2))";
-        if self.one(sql, &[]).await? {
+        if self.one(sql, &self.version()).await? {
             return Ok(None);
         }
         let sql = "SELECT ARRAY(SELECT DISTINCT CASE WHEN service = $1 THEN sandbox ELSE service END FROM \
                      ((SELECT service, sandbox FROM outfall.entities LIMIT 100000) UNION (SELECT service, sandbox FROM outfall.inbox LIMIT 100000)) known \
                    WHERE (service, sandbox) <> ($1, $2))";
-        let (known, name): (Vec<String>, _) =
-            (self.one(sql, &[]).await?, if self.sandbox.is_empty() { &self.service } else { &self.sandbox });
+        let (known, name): (Vec<String>, _) = (
+            self.one(sql, &self.version()).await?,
+            if self.sandbox.is_empty() { &self.service } else { &self.sandbox },
+        );
         let hint = nearest(name, known.iter().map(|name| &**name))
             .map(|near| format!(" Did you mean {}?", quoted(near)));
         Ok(Some(format!("this database holds nothing of {}.{}", quoted(name), hint.unwrap_or_default())))
@@ -94,8 +96,21 @@ impl Desk {
              WHERE {CHOSEN} AND p.number > $6 AND ($7 OR shown.state NOT IN ('waiting', 'discarded')) ORDER BY p.number LIMIT $8"
         );
         let size = if is_whole { PAGES.1 } else { PAGES.0 };
-        let rows =
-            self.query(&sql, &[&choice.topic, &choice.key, &choice.id, &after, &is_whole, &size]).await?;
+        let rows = self
+            .query(
+                &sql,
+                &[
+                    &self.service,
+                    &self.sandbox,
+                    &choice.topic,
+                    &choice.key,
+                    &choice.id,
+                    &after,
+                    &is_whole,
+                    &size,
+                ],
+            )
+            .await?;
         let read = |row: &tokio_postgres::Row| {
             let (state, gap): (String, Option<i64>) = (row.try_get(1)?, row.try_get(9)?);
             Ok(Parked {
@@ -119,14 +134,14 @@ impl Desk {
 
     /// Has an event that is dead or aside run again, or gives it up. False: it no longer is either.
     pub async fn resolve(&self, number: i64, is_retried: bool) -> Result<bool, Fault> {
-        self.one("SELECT outfall.resolve($3, $4), $1::text, $2::text", &[&number, &is_retried]).await
+        self.one("SELECT outfall.resolve($1, $2)", &[&number, &is_retried]).await
     }
 
     /// From the first number to the last.
     pub async fn skip(&self, topic: &str, key: &[u8], (first, last): (i64, i64)) -> Result<(), Fault> {
         self.query(
             "SELECT outfall.skip($1, $2, $3, $4, int8range($5, $6, '[]'))",
-            &[&topic, &key, &first, &last],
+            &[&self.service, &self.sandbox, &topic, &key, &first, &last],
         )
         .await
         .map(drop)
@@ -134,9 +149,9 @@ impl Desk {
 
     /// Of the baseline and its sandboxes. Returns how many ids it has forgotten.
     pub async fn prune(&self, keep: Duration) -> Result<u64, Fault> {
-        let (sql, mut total) = ("SELECT outfall.prune_inbox($1, make_interval(secs => $3)), $2::text", 0);
+        let (sql, mut total) = ("SELECT outfall.prune_inbox($1, make_interval(secs => $2))", 0);
         loop {
-            match self.one::<i64>(sql, &[&keep.as_secs_f64()]).await? {
+            match self.one::<i64>(sql, &[&self.service, &keep.as_secs_f64()]).await? {
                 count @ ..10_000 => return Ok(total + count as u64),
                 count => total += count as u64,
             }
@@ -151,29 +166,23 @@ impl Desk {
                 "WITH gone AS (DELETE FROM outfall.{table} WHERE ctid = ANY (ARRAY( \
                    SELECT ctid FROM outfall.{table} WHERE (service, sandbox) = ($1, $2) LIMIT 10000)) RETURNING 1) SELECT count(*) FROM gone"
             );
-            while let count @ 1.. = self.one::<i64>(&sql, &[]).await? {
+            while let count @ 1.. = self.one::<i64>(&sql, &self.version()).await? {
                 total += count as u64;
             }
         }
         Ok(total)
     }
 
-    /// `$1` and `$2` are the service and the sandbox.
-    async fn query(
-        &self,
-        sql: &str,
-        more: &[&(dyn ToSql + Sync)],
-    ) -> Result<Vec<tokio_postgres::Row>, Fault> {
-        let version: [&(dyn ToSql + Sync); 2] = [&self.service, &self.sandbox];
-        self.session.bound_query(DOING, sql, &[&version, more].concat()).await
+    fn version(&self) -> [&(dyn ToSql + Sync); 2] {
+        [&self.service, &self.sandbox]
     }
 
-    async fn one<T: tokio_postgres::types::FromSqlOwned>(
-        &self,
-        sql: &str,
-        more: &[&(dyn ToSql + Sync)],
-    ) -> Result<T, Fault> {
-        let value = self.query(sql, more).await?.first().and_then(|row| row.try_get(0).ok());
+    async fn query(&self, sql: &str, values: &Values<'_>) -> Result<Vec<tokio_postgres::Row>, Fault> {
+        self.session.bound_query(DOING, sql, values).await
+    }
+
+    async fn one<T: FromSqlOwned>(&self, sql: &str, values: &Values<'_>) -> Result<T, Fault> {
+        let value = self.query(sql, values).await?.first().and_then(|row| row.try_get(0).ok());
         value.ok_or_else(|| Error::Protocol("an answer of the wrong shape").fault(DOING))
     }
 }

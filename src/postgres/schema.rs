@@ -138,12 +138,11 @@ async fn inspect_one(session: &Session, name: &str, privileges: &str) -> Result<
     }
     let (exists, lacks_usage, may_create, role) =
         (row.flag(0), row.flag(2), row.flag(3), Identifier::spell(session.role()));
-    let policy = format!("`outfall policy {} --format postgres`", Fault::FILE);
+    let policy = format!("{} --format postgres`", Fault::POLICY);
     let (verb, fix) = match row.optional::<String>(4)? {
-        _ if !exists && (lacks_usage || !may_create) => (
-            "make",
-            format!("As the database's owner, apply the output of {policy}, with --operator for repairs."),
-        ),
+        _ if !exists && (lacks_usage || !may_create) => {
+            ("make", format!("{}{policy}, with --operator for repairs.", Fault::APPLY))
+        }
         _ if lacks_usage => {
             ("use", format!("Run GRANT USAGE ON SCHEMA outfall TO {role}; {policy} prints every right."))
         }

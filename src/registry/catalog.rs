@@ -15,11 +15,11 @@ pub struct Catalog {
     known: HashMap<(u32, Vec<usize>), Option<Arc<Schema>>>,
 }
 
-/// A record's value in the wire format.
-pub struct Framed<'a> {
+/// What a value in the wire format says.
+pub struct Decoded {
     pub id: u32,
     pub schema: Arc<Schema>,
-    pub body: &'a [u8],
+    pub json: String,
 }
 
 impl Catalog {
@@ -27,8 +27,8 @@ impl Catalog {
         Ok(Catalog { registry: Registry::new(settings)?, known: HashMap::new() })
     }
 
-    /// `None`: the value is not in the wire format, or is of no schema that can be had.
-    pub fn open<'a>(&mut self, value: &'a [u8]) -> Result<Option<Framed<'a>>, Fault> {
+    /// `None`: the value is not in the wire format, is of no schema that can be had, or does not fit its own.
+    pub fn decode(&mut self, value: &[u8]) -> Result<Option<Decoded>, Fault> {
         let Some((id, mut body)) = wire::read_id(value) else { return Ok(None) };
         let fetch = |registry: &Registry| {
             Ok(registry.by_id(id)?.map(|entry| registry.schema(&entry)).transpose()?.and_then(Result::ok))
@@ -39,7 +39,7 @@ impl Catalog {
         {
             schema = self.remember((id, path.clone()), |_| Ok(file.with_message(Err(&path)).ok()))?;
         }
-        Ok(schema.map(|schema| Framed { id, schema, body }))
+        Ok(schema.and_then(|schema| Some(Decoded { id, json: schema.decode(body)?.into_owned(), schema })))
     }
 
     fn remember(

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use outfall_kit::http::agent_config;
+use outfall_kit::http::{agent_config, exchange};
 use serde_json::Value;
 use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig, TlsProvider};
 
@@ -162,14 +162,11 @@ impl Link {
         {
             request = request.header(name, value);
         }
-        let mut reply = match body {
-            Some(body) => self.agent.run(request.header("content-type", MEDIA_TYPE).body(body.to_string())?),
-            None => self.agent.run(request.body(())?),
-        }?;
-        Ok(Reply {
-            status: reply.status().as_u16(),
-            body: reply.body_mut().with_config().limit(MAX_REPLY_BYTES).read_to_vec()?,
-        })
+        if body.is_some() {
+            request = request.header("content-type", MEDIA_TYPE);
+        }
+        let body = body.map(Value::to_string).unwrap_or_default();
+        exchange(&self.agent, request, body, MAX_REPLY_BYTES).map(|(status, body)| Reply { status, body })
     }
 }
 

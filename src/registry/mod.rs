@@ -13,7 +13,7 @@ use outfall_kit::http::escape;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-pub use catalog::{Catalog, Framed};
+pub use catalog::{Catalog, Decoded};
 pub use enrol::{Review, enrol, unregistered};
 pub use link::Settings;
 use link::{Link, Reply};

@@ -26,9 +26,9 @@ use tokio::sync::Notify;
 pub use explain::{Explanation, Place};
 pub use janitor::keep_tidy;
 use ledger::Ledger;
-pub use ledger::{Sandbox, State};
+pub use ledger::{DEFAULT_DRAIN_SECONDS, Sandbox, State};
 pub use leftovers::{Abandoned, Leftovers};
-pub use request::{Creation, Release, Renewal, require_service, require_topics};
+pub use request::{Creation, DEFAULT_TTL_SECONDS, Release, Renewal, require_service, require_topics};
 pub use sandboxes::Standing;
 
 use crate::event::text::quoted;

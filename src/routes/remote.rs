@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use outfall_kit::http::{agent_config, split_urls};
+use outfall_kit::http::{agent_config, exchange, split_urls};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -79,21 +79,15 @@ impl Remote {
         if let Some(token) = &self.token {
             request = request.header("authorization", format!("Bearer {}", token.get().expose()));
         }
-        let reply = match body {
-            None => request.body(()).map(|request| self.agent.run(request)),
-            Some(body) => request
-                .method("POST")
-                .header("content-type", "application/json")
-                .body(body.to_string())
-                .map(|request| self.agent.run(request)),
-        };
-        let reply = reply.map_err(|_| Fault::internal("the making of a request"))?.and_then(|mut reply| {
-            Ok((
-                reply.status().as_u16(),
-                reply.body_mut().with_config().limit(MAX_REPLY_BYTES).read_to_vec()?,
-            ))
-        });
-        let (status, text) = reply.map_err(|error| unavailable(&format!("does not answer: {error}")))?;
+        if body.is_some() {
+            request = request.method("POST").header("content-type", "application/json");
+        }
+        let reply =
+            exchange(&self.agent, request, body.map(Value::to_string).unwrap_or_default(), MAX_REPLY_BYTES);
+        let (status, text) = reply.map_err(|error| match error {
+            ureq::Error::Http(_) => Fault::internal("the making of a request"),
+            error => unavailable(&format!("does not answer: {error}")),
+        })?;
         match (status, serde_json::from_slice::<Fault>(&text)) {
             (200, _) => {
                 serde_json::from_slice(&text).map_err(|_| unavailable("gave a reply of the wrong shape"))

@@ -11,7 +11,7 @@ use crate::event::{Code, Fault};
 
 const MAX_TOPICS: usize = 100;
 const MAX_KEYS: usize = 100;
-const DEFAULT_TTL_SECONDS: u32 = 2 * 3600;
+pub const DEFAULT_TTL_SECONDS: u32 = 2 * 3600;
 /// Kafka forgets an empty group's offsets after seven days.
 const MAX_TTL_SECONDS: u32 = 6 * 86_400;
 const MAX_DRAIN_SECONDS: u32 = 3600;

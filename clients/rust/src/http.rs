@@ -2,6 +2,7 @@
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use ureq::config::ConfigBuilder;
+use ureq::http::request::Builder;
 use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
 use ureq::typestate::AgentScope;
 
@@ -13,6 +14,21 @@ pub fn agent_config() -> ConfigBuilder<AgentScope> {
         .proxy(None)
         .http_status_as_error(false)
         .max_redirects(0)
+}
+
+/// Returns the status and the body of the reply, which may have `limit` bytes. A GET has no body.
+pub fn exchange(
+    agent: &ureq::Agent,
+    request: Builder,
+    body: String,
+    limit: u64,
+) -> Result<(u16, Vec<u8>), ureq::Error> {
+    let request = request.body(body)?;
+    let mut reply = match request.method() == "GET" {
+        true => agent.run(request.map(drop)),
+        false => agent.run(request),
+    }?;
+    Ok((reply.status().as_u16(), reply.body_mut().with_config().limit(limit).read_to_vec()?))
 }
 
 /// `list` is one URL, or several with commas between them.

@@ -4,6 +4,9 @@ use std::ffi::OsString;
 
 use clap::{Args, Subcommand};
 
+const DEFAULT_TTL: &str = "2h";
+const DEFAULT_DRAIN: &str = "30s";
+
 #[derive(Subcommand)]
 pub enum Routes {
     /// Serve it until SIGTERM or SIGINT. Any number of replicas may share the database
@@ -122,14 +125,14 @@ pub struct Create {
     #[arg(long, value_name = "K", required = true, num_args = 1.., value_delimiter = ',', value_parser = trimmed)]
     pub key: Vec<String>,
     /// Release it after this long. exec renews it while it runs
-    #[arg(long, value_name = "TIME", default_value = "2h", value_parser = seconds)]
+    #[arg(long, value_name = "TIME", default_value = DEFAULT_TTL, value_parser = seconds)]
     pub ttl: u32,
 }
 
 #[derive(Args)]
 pub struct Drain {
     /// How long its consumers get to finish
-    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = seconds)]
+    #[arg(long, value_name = "TIME", default_value = DEFAULT_DRAIN, value_parser = seconds)]
     pub drain: u32,
 }
 
@@ -145,4 +148,16 @@ fn seconds(text: &str) -> Result<u32, &'static str> {
 fn pair(text: &str) -> Result<(String, String), &'static str> {
     let (workload, service) = text.split_once('=').ok_or("write it like shop/billing-api=billing")?;
     Ok((trimmed(workload)?, trimmed(service)?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::routes::{DEFAULT_DRAIN_SECONDS, DEFAULT_TTL_SECONDS};
+
+    #[test]
+    fn the_defaults_are_those_of_the_route_maps_api() {
+        assert_eq!(seconds(DEFAULT_TTL), Ok(DEFAULT_TTL_SECONDS));
+        assert_eq!(seconds(DEFAULT_DRAIN).map(i64::from), Ok(DEFAULT_DRAIN_SECONDS));
+    }
 }

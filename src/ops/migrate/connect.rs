@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use base64::Engine;
-use outfall_kit::http::{agent_config, escape};
+use outfall_kit::http::{agent_config, escape, exchange};
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
@@ -60,14 +60,9 @@ impl Connect {
         if let Some(login) = &self.login {
             request = request.header("authorization", format!("Basic {}", login.expose()));
         }
-        let mut reply = match method {
-            "GET" => self.agent.run(request.body(())?),
-            _ => {
-                self.agent.run(request.body(if body.is_null() { String::new() } else { body.to_string() })?)
-            }
-        }?;
-        let text = reply.body_mut().with_config().limit(MAX_REPLY_BYTES).read_to_vec()?;
-        Ok((reply.status().as_u16(), serde_json::from_slice(&text).unwrap_or_default()))
+        let body = if body.is_null() { String::new() } else { body.to_string() };
+        let (status, text) = exchange(&self.agent, request, body, MAX_REPLY_BYTES)?;
+        Ok((status, serde_json::from_slice(&text).unwrap_or_default()))
     }
 
     async fn call(&self, method: &'static str, path: String, body: Value) -> Result<Value, Fault> {

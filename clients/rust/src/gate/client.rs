@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use serde::Deserialize;
 
 use super::{Settings, SetupError};
-use crate::http::{agent_config, escape, split_urls};
+use crate::http::{agent_config, escape, exchange, split_urls};
 use crate::snapshot::Snapshot;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -97,18 +97,15 @@ impl Client {
     }
 
     fn get<T>(&mut self, path: &str, parse: impl FnOnce(&[u8]) -> Option<T>) -> Result<T, String> {
-        let mut request =
-            self.agent.get(format!("{}/v1/services/{}/{path}", self.urls[0], escape(&self.service)));
+        let mut request = ureq::http::Request::get(format!(
+            "{}/v1/services/{}/{path}",
+            self.urls[0],
+            escape(&self.service)
+        ));
         if let Some(token) = &self.token {
             request = request.header("authorization", format!("Bearer {token}"));
         }
-        let reply = request.call().and_then(|mut reply| {
-            Ok((
-                reply.status().as_u16(),
-                reply.body_mut().with_config().limit(MAX_REPLY_BYTES).read_to_vec()?,
-            ))
-        });
-        let outcome = match reply {
+        let outcome = match exchange(&self.agent, request, String::new(), MAX_REPLY_BYTES) {
             Ok((200, body)) => parse(&body).ok_or_else(|| "the reply is not what was asked for".to_owned()),
             Ok((status, body)) => {
                 let message =
