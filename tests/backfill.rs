@@ -9,9 +9,10 @@ fn with_old_rows(count: usize) -> Rig {
     rig
 }
 
+/// `scripts/soak backfill` makes them a million.
 #[test]
-fn a_million_old_rows_go_out_once_through_ten_kills_while_writers_insert_and_delete() {
-    let rig = with_old_rows(1_000_000);
+fn old_rows_go_out_once_through_ten_kills_while_writers_insert_and_delete() {
+    let rig = with_old_rows(std::env::var("SOAK_EVENTS").map_or(200_000, |rows| rows.parse().unwrap()));
     rig.put_off_deletes_until_there_is_a_slot();
     let writers = Writers::at_pace(&rig, 5, std::time::Duration::from_millis(50));
     rig.crash_at("after-backfill-copy");
@@ -19,7 +20,9 @@ fn a_million_old_rows_go_out_once_through_ten_kills_while_writers_insert_and_del
     let mut remaining = Vec::new();
     for kill in 0..10 {
         rig.pg.execute(&format!("DELETE FROM outbox WHERE id % 20 = {kill}"));
-        rig.crash_at(["after-commit", "before-commit:2", "after-batch:5"][kill % 3]);
+        rig.crash_at(
+            ["before-commit", "after-commit", "after-batch:5", "before-commit:2", "after-batch"][kill % 5],
+        );
         remaining.push(rig.command("status", &["--json"]).json()[0]["backfill_remaining"].as_u64().unwrap());
     }
     assert!(

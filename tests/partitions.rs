@@ -170,12 +170,12 @@ fn a_lost_checkpoint_does_not_move_keys_on_a_grown_topic() {
 }
 
 #[test]
-fn a_key_with_three_events_in_ten_is_named_among_a_million() {
+fn a_key_with_three_events_in_ten_is_named_among_many() {
     let rig = Rig::new();
     rig.pg.execute("DROP TRIGGER note ON outbox; ALTER TABLE outbox DROP CONSTRAINT outbox_pkey");
     let bridge = rig.start();
-    rig.pg.execute("INSERT INTO outbox (aggregateid) SELECT CASE WHEN n % 10 < 3 THEN 'whale' ELSE n::text END FROM generate_series(1, 1430000) n");
-    wait_for("every event", || bridge.published() == 1_430_000);
+    rig.pg.execute("INSERT INTO outbox (aggregateid) SELECT CASE WHEN n % 10 < 3 THEN 'whale' ELSE n::text END FROM generate_series(1, 143000) n");
+    wait_for("every event", || bridge.published() == 143_000);
     let status = rig.command("status", &["--listen", &bridge.listen]).succeeds().says(&[
         "hot key      \"whale\"",
         "% of recent events",

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use serde_json::{Value, json};
 
-use super::machine::{free_port, new_folder, servers, wait_for, wait_within};
+use super::machine::{QUICK_START, free_port, new_folder, servers, wait_for, wait_within};
 use super::{Kafka, Postgres, Rig};
 
 const DEBEZIUM: &str = "io.debezium.connector.postgresql.PostgresConnector";
@@ -51,7 +51,7 @@ impl Connect {
         let (log, mut command) = (std::fs::File::create(folder.join("log")).unwrap(), servers());
         command.arg("connect-run").arg(folder.join("properties")).env("SIDE", "theirs");
         if cfg!(debug_assertions) {
-            command.env("OUTFALL_CONNECT_FLAGS", "-Xmx768m -XX:TieredStopAtLevel=1 -XX:+UseSerialGC");
+            command.env("OUTFALL_CONNECT_FLAGS", format!("-Xmx768m {QUICK_START}"));
         }
         let connect = Connect {
             process: command.stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap(),

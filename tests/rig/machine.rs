@@ -9,6 +9,10 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
+/// For a JVM that is not measured. `scripts/servers` has the same.
+pub const QUICK_START: &str =
+    "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote";
+
 /// Every child joins the group of a shell that waits on a pipe from this process. However this
 /// process ends, the shell then ends them and removes their files.
 static REAPER: LazyLock<(PathBuf, Child)> = LazyLock::new(|| {
@@ -86,10 +90,14 @@ pub fn wait_for(what: &str, condition: impl FnMut() -> bool) {
 #[track_caller]
 pub fn wait_within(limit: Duration, what: &str, mut condition: impl FnMut() -> bool) {
     let began = Instant::now();
-    while !condition() {
+    loop {
+        let asked = Instant::now();
+        if condition() {
+            return;
+        }
         assert!(began.elapsed() < limit, "waited {limit:?} in vain for {what}");
-        std::thread::sleep(
-            (began.elapsed() / 20).clamp(Duration::from_millis(2), Duration::from_millis(200)),
-        );
+        // A costly condition is asked less often, so that it leaves the cores to what it waits for.
+        let pause = (began.elapsed() / 20).clamp(Duration::from_millis(2), Duration::from_millis(200));
+        std::thread::sleep(pause.max(2 * asked.elapsed()).min(Duration::from_millis(500)));
     }
 }

@@ -9,7 +9,7 @@ use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{FutureProducer, FutureRecord};
 use serde_json::Value;
 
-use super::machine::{command, free_port, new_folder, run, wait_for};
+use super::machine::{QUICK_START, command, free_port, new_folder, run, wait_for};
 use super::{Bridge, Finished, Rig};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
@@ -71,7 +71,7 @@ fn java(main: &str) -> Command {
     let (mut java, target) = (command("java"), format!("{ROOT}/tests/drivers/java/target"));
     java.env_clear().envs(std::env::var("PATH").map(|path| ("PATH", path)));
     if cfg!(debug_assertions) {
-        java.args(["-Xmx128m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]);
+        java.arg("-Xmx128m").args(QUICK_START.split(' '));
     }
     java.args(["-cp", &format!("{target}/classes:{target}/dependency/*"), main]);
     java

@@ -12,6 +12,9 @@ use postgres::{Client, NoTls};
 use super::Rig;
 
 const COUNT: u64 = 3;
+/// This many rows past those that the test has waited for, eager writers slow to a trickle. Otherwise a slow machine
+/// gives them longer to write, which gives the test more to do, and so on.
+const LEAD: u64 = 1000;
 
 pub struct Writers {
     shared: Arc<Shared>,
@@ -22,35 +25,35 @@ struct Shared {
     port: AtomicU16,
     stop: AtomicBool,
     rows: AtomicU64,
-    /// The most rows in one statement.
-    burst: u64,
-    pause: Duration,
+    awaited: AtomicU64,
+    /// The most rows in one statement, and the pause between transactions. `None`: they are eager.
+    pace: Option<(u64, Duration)>,
     shares_keys: bool,
 }
 
 impl Writers {
     /// Each writer keeps to keys of its own, so a key's ids rise in commit order.
     pub fn start(rig: &Rig) -> Writers {
-        Writers::at_pace(rig, 20, Duration::from_millis(10))
+        Writers::spawn(rig, None, false)
     }
 
     pub fn at_pace(rig: &Rig, burst: u64, pause: Duration) -> Writers {
-        Writers::spawn(rig, burst, pause, false)
+        Writers::spawn(rig, Some((burst, pause)), false)
     }
 
     /// All write the same keys, so only the WAL knows their order.
     pub fn racing(rig: &Rig) -> Writers {
         rig.order_by_wal();
-        Writers::spawn(rig, 20, Duration::from_millis(10), true)
+        Writers::spawn(rig, None, true)
     }
 
-    fn spawn(rig: &Rig, burst: u64, pause: Duration, shares_keys: bool) -> Writers {
+    fn spawn(rig: &Rig, pace: Option<(u64, Duration)>, shares_keys: bool) -> Writers {
         let shared = Arc::new(Shared {
             port: rig.pg.port.into(),
             stop: false.into(),
             rows: 0.into(),
-            burst,
-            pause,
+            awaited: 0.into(),
+            pace,
             shares_keys,
         });
         let spawn = |number| {
@@ -71,6 +74,7 @@ impl Writers {
 
     pub fn wait_for_more(&self, rows: u64) {
         let wanted = self.rows() + rows;
+        self.shared.awaited.store(wanted, SeqCst);
         super::wait_for("the writers to write", || self.rows() >= wanted);
     }
 }
@@ -88,12 +92,18 @@ impl Shared {
         let (mut random, mut client) = (Rng::with_seed(number), None);
         let keys = if self.shares_keys { "k".to_owned() } else { format!("w{number}-") };
         while !self.stop.load(SeqCst) {
+            let (burst, pause) = self.pace.unwrap_or_else(|| {
+                match self.rows.load(SeqCst) < self.awaited.load(SeqCst) + LEAD {
+                    true => (20, Duration::from_millis(10)),
+                    false => (4, Duration::from_millis(60)),
+                }
+            });
             let url = format!("postgres://postgres@127.0.0.1:{}/postgres", self.port.load(SeqCst));
             client = client.or_else(|| Client::connect(&url, NoTls).ok()).and_then(|mut client| {
-                self.rows.fetch_add(self.transaction(&mut client, &mut random, &keys).ok()?, SeqCst);
+                self.rows.fetch_add(self.transaction(&mut client, &mut random, &keys, burst).ok()?, SeqCst);
                 Some(client)
             });
-            std::thread::sleep(self.pause);
+            std::thread::sleep(pause);
         }
     }
 
@@ -102,10 +112,11 @@ impl Shared {
         client: &mut Client,
         random: &mut Rng,
         keys: &str,
+        burst: u64,
     ) -> Result<u64, Box<dyn std::error::Error>> {
         let (mut transaction, mut rows) = (client.transaction()?, 0);
         for _ in 0..random.u32(1..4) {
-            let (count, first) = (random.u64(1..=self.burst), random.u64(..1000));
+            let (count, first) = (random.u64(1..=burst), random.u64(..1000));
             let insert = format!(
                 "INSERT INTO outbox (aggregatetype, aggregateid, payload, metadata) \
                  SELECT (ARRAY['account', 'order'])[1 + n % 2], '{keys}' || n % 50, jsonb_build_object('amount', random()), \
