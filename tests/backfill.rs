@@ -9,10 +9,9 @@ fn with_old_rows(count: usize) -> Rig {
     rig
 }
 
-/// `scripts/soak backfill` makes them a million.
 #[test]
 fn old_rows_go_out_once_through_ten_kills_while_writers_insert_and_delete() {
-    let rig = with_old_rows(std::env::var("SOAK_EVENTS").map_or(200_000, |rows| rows.parse().unwrap()));
+    let rig = with_old_rows(sized(200_000, 1_000_000));
     rig.put_off_deletes_until_there_is_a_slot();
     let writers = Writers::at_pace(&rig, 5, std::time::Duration::from_millis(50));
     rig.crash_at("after-backfill-copy");

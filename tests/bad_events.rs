@@ -92,8 +92,9 @@ fn a_bad_row_holds_back_its_own_transaction_and_none_before_it() {
 }
 
 #[test]
-fn a_null_key_on_a_compacted_topic_is_told_from_its_neighbours() {
-    let rig = Rig::new();
+fn a_null_key_on_a_compacted_topic_is_told_from_its_neighbours_without_waiting_for_their_time_out() {
+    let mut rig = Rig::new();
+    rig.file.kafka = "properties.'transaction.timeout.ms' = 600000".into();
     rig.kafka.create_topic(&rig.topic("account"), 1, &[("cleanup.policy", "compact")]);
     rig.catch_up();
     rig.insert(5);

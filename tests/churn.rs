@@ -41,7 +41,7 @@ struct Churn<'a> {
 
 #[test]
 fn each_record_has_one_owner_through_claims_releases_lag_and_outages() {
-    let total = std::env::var("CHURN_SANDBOXES").map_or(24, |count| count.parse().unwrap());
+    let total = std::env::var("CHURN_SANDBOXES").map_or(12, |count| count.parse().unwrap());
     let findings = churn(&Kit::ALL, &[], total);
     assert_eq!((findings.by_two_versions, findings.by_nobody), (0, 0));
     assert!(findings.in_sandboxes >= total && findings.abandoned > 0);

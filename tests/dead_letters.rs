@@ -61,12 +61,14 @@ fn one_bad_row_in_a_hundred_and_many_kills_leave_each_row_published_once_or_kept
     rig.kafka.create_topic(&rig.topic("account"), 3, &[("max.message.bytes", "10000")]);
     rig.catch_up();
     // Of the bad rows, half have unreadable metadata, a few are too large for the broker, and the rest for the client.
+    let commits: u32 = sized(10, 50);
     let write = |rig: &Rig, first: u32| {
+        let (keys, rarity) = (80 * commits, 400 * commits);
         rig.pg.execute(&format!(
-            "DO $$ BEGIN FOR t IN 0..49 LOOP
+            "DO $$ BEGIN FOR t IN 0..{commits} - 1 LOOP
                 INSERT INTO outbox (aggregateid, metadata, payload)
-                SELECT 'k' || hashint4(n) % 4000, CASE WHEN n % 200 = 7 THEN '[1]'::jsonb END,
-                       CASE WHEN n % 20000 = 107 THEN (SELECT to_jsonb(string_agg(md5(n || '.' || m), '')) FROM generate_series(1, 500) m)
+                SELECT 'k' || hashint4(n) % {keys}, CASE WHEN n % 200 = 7 THEN '[1]'::jsonb END,
+                       CASE WHEN n % {rarity} = 107 THEN (SELECT to_jsonb(string_agg(md5(n || '.' || m), '')) FROM generate_series(1, 500) m)
                             WHEN n % 200 = 107 THEN to_jsonb(repeat('x', 30000)) ELSE to_jsonb(n) END
                 FROM generate_series({first} + t * 100, {first} + t * 100 + 99) n ORDER BY n;
                 COMMIT;
@@ -79,7 +81,7 @@ fn one_bad_row_in_a_hundred_and_many_kills_leave_each_row_published_once_or_kept
         if round % 5 == 2 {
             rig.catch_up();
         }
-        write(&rig, round * 5000);
+        write(&rig, round * commits * 100);
         if round == 12 {
             rig.file.kafka = String::new();
             rig.kafka.set_topic_config(&rig.topic("account"), "max.message.bytes", "1000000");
@@ -98,10 +100,11 @@ fn one_bad_row_in_a_hundred_and_many_kills_leave_each_row_published_once_or_kept
         rig.pg.number(
             "SELECT count(*) FROM outfall.dead_letters WHERE published_as IS NULL AND cause ~ 'metadata'"
         ),
-        500
+        i64::from(10 * commits)
     );
     assert!(
-        rig.pg.number("SELECT count(*) FROM outfall.dead_letters WHERE published_as IS NOT NULL") > 500,
+        rig.pg.number("SELECT count(*) FROM outfall.dead_letters WHERE published_as IS NOT NULL")
+            > i64::from(10 * commits),
         "the retries must have published some"
     );
     assert_eq!(rig.findings(), Findings { missing: waiting.len(), ..Findings::default() });
@@ -375,14 +378,21 @@ fn a_signal_from_a_stranger_changes_nothing() {
 fn a_replay_goes_out_once_through_crashes_with_its_ids_and_new_positions() {
     let rig = Rig::new();
     rig.catch_up();
-    rig.pg.execute("INSERT INTO outbox (aggregateid, payload) SELECT 'k' || n % 7, to_jsonb(repeat('x', 1000) || n) FROM generate_series(1, 70000) n");
-    rig.command("replay", &["--where", "true"]).exits(1).says(&["70,000 rows", "Nothing was changed"]);
+    let thousands = sized(15, 70);
+    let (rows, newest) = (thousands * 1000, thousands * 1000 + 1);
+    rig.pg.execute(&format!("INSERT INTO outbox (aggregateid, payload) SELECT 'k' || n % 7, to_jsonb(repeat('x', 1000) || n) FROM generate_series(1, {rows}) n"));
+    rig.command("replay", &["--where", "true"])
+        .exits(1)
+        .says(&[&format!("{thousands},000 rows"), "Nothing was changed"]);
     let id = rig.command("replay", &["--where", "true", "--yes", "--json"]).succeeds().json()["outcome"]["replay_id"].clone();
     rig.insert(1);
     for step in ["after-marks:3", "after-commit", "before-commit", "after-commit", "after-marks"] {
         rig.crash_at(step);
-        rig.command("replay", &["--where", "id = 70001", "--to-topic", &rig.topic("other"), "--yes"])
-            .succeeds();
+        rig.command(
+            "replay",
+            &["--where", &format!("id = {newest}"), "--to-topic", &rig.topic("other"), "--yes"],
+        )
+        .succeeds();
     }
     rig.catch_up();
     let (records, mut copies, mut last) = (rig.records(), HashMap::<_, Vec<_>>::new(), HashMap::new());
@@ -393,8 +403,8 @@ fn a_replay_goes_out_once_through_crashes_with_its_ids_and_new_positions() {
             .push((record.header("replay-id"), &record.value));
         assert!(last.insert(record.partition, record.header("position")) < Some(record.header("position")));
     }
-    assert_eq!((records.len(), rig.kafka.records(&rig.topic("other")).len()), (140_001, 5));
-    copies.remove("70001");
+    assert_eq!((records.len(), rig.kafka.records(&rig.topic("other")).len()), (rows + newest, 5));
+    copies.remove(&newest.to_string());
     assert!(copies.values().all(|copies| matches!(&copies[..], [(None, first), (Some(replay), second)] if first == second && *replay == id)));
     assert_eq!(rig.pg.number("SELECT count(*) FROM outfall.replays"), 0);
     rig.command("verify", &[]).succeeds();

@@ -146,15 +146,16 @@ fn a_copy_too_large_for_one_kafka_transaction_resumes_in_its_middle() {
     rig.catch_up();
     let mut client = rig.pg.client();
     let mut copy = client.copy_in("COPY outbox (aggregateid, payload) FROM STDIN").unwrap();
-    (0..120_000).for_each(|n| writeln!(copy, "k{}\t\"{n:01000}\"", n % 7).unwrap());
+    let filler = "0".repeat(4000);
+    (0..30_000).for_each(|n| writeln!(copy, "k{}\t\"{filler}{n}\"", n % 7).unwrap());
     copy.finish().unwrap();
     let commit_end = rig.pg.text("SELECT pg_current_wal_lsn()");
     rig.crash_at("after-confirm:2");
     let part = rig.records().len();
-    assert!(part > 0 && part < 120_000, "{part} records");
+    assert!(part > 0 && part < 30_000, "{part} records");
     assert_eq!(rig.slot_figure(&format!("confirmed_flush_lsn < '{commit_end}'")), "true");
     let bridge = rig.start();
-    wait_for("the rest", || bridge.published() as usize >= 120_000 - part);
+    wait_for("the rest", || bridge.published() as usize >= 30_000 - part);
     rig.assert_exactly_once();
 }
 

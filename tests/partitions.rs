@@ -174,8 +174,9 @@ fn a_key_with_three_events_in_ten_is_named_among_many() {
     let rig = Rig::new();
     rig.pg.execute("DROP TRIGGER note ON outbox; ALTER TABLE outbox DROP CONSTRAINT outbox_pkey");
     let bridge = rig.start();
-    rig.pg.execute("INSERT INTO outbox (aggregateid) SELECT CASE WHEN n % 10 < 3 THEN 'whale' ELSE n::text END FROM generate_series(1, 143000) n");
-    wait_for("every event", || bridge.published() == 143_000);
+    let rows = sized(143_000, 1_430_000);
+    rig.pg.execute(&format!("INSERT INTO outbox (aggregateid) SELECT CASE WHEN n % 10 < 3 THEN 'whale' ELSE n::text END FROM generate_series(1, {rows}) n"));
+    wait_for("every event", || bridge.published() == rows);
     let status = rig.command("status", &["--listen", &bridge.listen]).succeeds().says(&[
         "hot key      \"whale\"",
         "% of recent events",

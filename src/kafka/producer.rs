@@ -40,6 +40,7 @@ pub struct Producer {
     batch_bytes: usize,
     topics: HashMap<Vec<u8>, OpenTopic>,
     in_transaction: bool,
+    has_lost_record: bool,
     unflushed_bytes: usize,
     awaited: Awaited,
     /// Those that have had a record.
@@ -66,6 +67,7 @@ impl Producer {
             batch_bytes,
             topics,
             in_transaction: false,
+            has_lost_record: false,
             unflushed_bytes: 0,
             awaited: Awaited::default(),
             partitions: 0,
@@ -293,6 +295,10 @@ impl Producer {
     pub async fn flush(&mut self) -> Result<(), Failure> {
         let began = Instant::now();
         loop {
+            // A record that was sent behind a failed one is queued again, and would wait there for its time-out.
+            if self.has_lost_record {
+                self.native.purge_queued();
+            }
             let is_done = self.native.flush(SLICE_MS);
             self.check().await?;
             if is_done {
@@ -349,6 +355,7 @@ impl Producer {
         let is_fallout =
             |failed: &Undelivered| matches!(failed.code, Kafka::PurgeQueue | Kafka::PurgeInflight);
         let all = self.native.drain();
+        self.has_lost_record |= !all.is_empty();
         if let Some(fault) = denial(&self.native, &self.awaited, &all) {
             return Err(fault.into());
         }

@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 
+// For payloads, since in a debug build the standard hasher takes far longer.
+use openssl::sha::sha1;
 use postgres::fallible_iterator::FallibleIterator;
 
 use super::{Rig, java_partition, wait_for};
@@ -57,7 +59,7 @@ impl Rig {
                 let content = hasher.hash_one((
                     &kind,
                     record.key.as_deref(),
-                    record.value.as_deref(),
+                    record.value.as_deref().map(sha1),
                     record.header("routing-key"),
                 ));
                 findings.altered += usize::from(content != row.content);
@@ -90,7 +92,7 @@ impl Rig {
             let content = hasher.hash_one((
                 row.get::<_, String>(1),
                 bytes(2),
-                bytes(3),
+                bytes(3).map(sha1),
                 row.get::<_, Option<String>>(4),
             ));
             expected.insert(row.get(0), Expected { rank: row.get(0), content, position: None });

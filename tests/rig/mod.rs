@@ -48,6 +48,11 @@ const TABLES: &str = "
 pub const AT_LEAST_ONCE: &str = "delivery = 'at-least-once'";
 pub const IN_POSTGRES: &str = "delivery = 'at-least-once'\ncheckpoints = 'postgres'";
 
+/// The size of a test's input: `quick` in the suite, and `full` under `scripts/soak sizes`.
+pub fn sized<T>(quick: T, full: T) -> T {
+    if std::env::var_os("SOAK_SIZES").is_some() { full } else { quick }
+}
+
 /// One connector with its servers.
 pub struct Rig {
     pub name: String,

@@ -209,6 +209,13 @@ impl Native {
         unsafe { sys::rd_kafka_purge(self.client.native_ptr(), flags) };
     }
 
+    /// Discards what is not on its way to a broker at this moment.
+    pub fn purge_queued(&self) {
+        let flags = sys::RD_KAFKA_PURGE_F_QUEUE | sys::RD_KAFKA_PURGE_F_NON_BLOCKING;
+        // SAFETY: the client is live.
+        unsafe { sys::rd_kafka_purge(self.client.native_ptr(), flags) };
+    }
+
     /// Serves the waiting events. Returns the first record of each failed batch.
     pub fn drain(&self) -> Vec<Undelivered> {
         // SAFETY: the queue is this client's, and live.
