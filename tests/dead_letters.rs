@@ -376,7 +376,7 @@ fn a_signal_from_a_stranger_changes_nothing() {
 
 #[test]
 fn a_replay_goes_out_once_through_crashes_with_its_ids_and_new_positions() {
-    let rig = Rig::new();
+    let rig = Rig::with(&["autovacuum = off"]);
     rig.catch_up();
     let thousands = sized(15, 70);
     let (rows, newest) = (thousands * 1000, thousands * 1000 + 1);
@@ -408,6 +408,10 @@ fn a_replay_goes_out_once_through_crashes_with_its_ids_and_new_positions() {
     assert!(copies.values().all(|copies| matches!(&copies[..], [(None, first), (Some(replay), second)] if first == second && *replay == id)));
     assert_eq!(rig.pg.number("SELECT count(*) FROM outfall.replays"), 0);
     rig.command("verify", &[]).succeeds();
+    let read = rig
+        .pg
+        .number("SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_user_tables WHERE relname = 'replays'");
+    assert!(read < 20 * rows as i64, "{read} rows were read, so some page reads them all");
 }
 
 #[test]

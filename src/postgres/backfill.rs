@@ -167,8 +167,7 @@ pub async fn rows<'a>(
     done: u64,
     max_bytes: usize,
 ) -> Result<Rows<'a>, Fault> {
-    // A fresh table has no statistics, and a sort would be paid for again after every restart.
-    session.query(READING, "SET enable_sort = off").await?;
+    session.shun_sorts(READING).await?;
     let source = format!(
         "outfall.backfill WHERE slot = {} AND snapshot = '{}' AND number > {done} AND number <= {} ORDER BY number",
         literal(slot),

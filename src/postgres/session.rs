@@ -28,7 +28,7 @@ pub const PINNED_SETTINGS: &str = "SET search_path = pg_catalog; SET DateStyle =
     SET lc_monetary = 'C'; SET quote_all_identifiers = off; SET statement_timeout = 0; SET lock_timeout = '5min'; \
     SET idle_in_transaction_session_timeout = 0; SET idle_session_timeout = 0; SET client_min_messages = warning; \
     SET row_security = off; SET default_transaction_read_only = off; SET synchronous_commit = local; \
-    SET default_transaction_isolation = 'read committed'; SET jit = off; \
+    SET default_transaction_isolation = 'read committed'; \
     SELECT pg_backend_pid(), pg_is_in_recovery(), current_setting('server_version_num'), \
     set_config('client_encoding', CASE getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END, false), \
     CASE WHEN current_setting('transaction_timeout', true) <> '0' THEN set_config('transaction_timeout', '0', false) END";
@@ -135,6 +135,12 @@ impl Session {
 
     pub(super) async fn query_one(&self, doing: &str, sql: &str) -> Result<Row, Fault> {
         Row::only(self.query(doing, sql).await?)
+    }
+
+    /// From now on, rows that an index has in order are read by it. Our tables fill in a moment, and have no
+    /// statistics then. The planner would sort all that is left of one, for each page and after each restart.
+    pub(super) async fn shun_sorts(&self, doing: &str) -> Result<(), Fault> {
+        self.query(doing, "SET enable_sort = off").await.map(drop)
     }
 
     /// For values that are bytes, or too large to write into SQL.

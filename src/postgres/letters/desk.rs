@@ -91,6 +91,7 @@ pub async fn page(
             is_corrected: flag(10)?,
         })
     };
+    session.shun_sorts(READING).await?;
     session
         .bound_query(READING, &sql, &[&after])
         .await?

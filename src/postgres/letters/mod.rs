@@ -96,6 +96,7 @@ pub async fn page(
         let replay = row.try_get::<_, Option<&str>>(9).ok()?.map(serde_json::from_str).transpose().ok()?;
         Some(Waiting { letter: read_letter(row)?, is_due: row.try_get(8).ok()?, replay })
     };
+    session.shun_sorts(READING).await?;
     session
         .bound_query(READING, &sql, &[&slot, &after])
         .await?
@@ -168,9 +169,10 @@ pub async fn hand_back(
     id: &Identifier,
     condition: &str,
 ) -> Result<(), Fault> {
+    // Without statistics the planner expects one letter, and would read the table once for each.
     let sql = format!(
-        "DELETE FROM outfall.dead_letters WHERE slot = {} AND table_oid = {} AND position > '{boundary}' AND {WAITING} \
-         AND id IN (SELECT {} FROM {} WHERE {condition})",
+        "SET LOCAL enable_nestloop = off; DELETE FROM outfall.dead_letters WHERE slot = {} AND table_oid = {} AND position > '{boundary}' AND {WAITING} \
+         AND id IN (SELECT {} FROM {} WHERE {condition}); RESET enable_nestloop",
         literal(slot),
         table.oid,
         id_bytes(table, id),

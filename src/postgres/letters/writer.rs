@@ -133,14 +133,23 @@ impl Writer {
             published.push(if let Outcome::Published(at) = outcome { Some(at.to_string()) } else { None });
             causes.push(if let Outcome::Bad(cause) = outcome { Some(cause) } else { None });
         }
+        // These tables fill in a moment, so the planner may take them for empty. It would then compare every row with
+        // every outcome. A range and no join leave it one cheap plan, whatever it believes.
         let statement = format!(
-            "done AS (UPDATE {} l SET published_as = v.published_as, cause = coalesce(v.cause, l.cause), requested = l.requested AND v.cause IS NULL \
-             FROM fence, unnest($3::text[], $4::text[], $5::text[]) v(position, published_as, cause) \
-             WHERE l.slot = $1 AND l.position = v.position COLLATE \"C\" AND l.discarded_at IS NULL RETURNING 1)",
+            "done AS (UPDATE {} l SET (published_as, cause, requested) = ( \
+               SELECT ($4::text[])[at], coalesce(($5::text[])[at], l.cause), l.requested AND ($5::text[])[at] IS NULL \
+               FROM array_position($3::text[], l.position) at) \
+             FROM fence WHERE l.slot = $1 AND l.position BETWEEN $6 AND $7 AND l.position = ANY ($3) AND l.discarded_at IS NULL RETURNING 1)",
             shelf.table()
         );
+        let (first, last) = (positions.iter().min(), positions.iter().max());
         let (writes, marked) = self
-            .write(session, &statement, "(SELECT count(*) FROM done)", &[&positions, &published, &causes])
+            .write(
+                session,
+                &statement,
+                "(SELECT count(*) FROM done)",
+                &[&positions, &published, &causes, &first, &last],
+            )
             .await?;
         if marked != outcomes.len() as i64 {
             return Err(Fault::new(
