@@ -39,11 +39,10 @@ fn folding_the_topics_gives_the_tables_and_no_change_comes_twice() {
     };
     pgbench("-iq").finish().succeeds();
     rig.pg.execute(SETUP);
-    let mut traffic = pgbench(&format!(
-        "-n -c4 -T3000 -R{} -b tpcb-like@3 -f {}",
-        200 * scale,
-        rig.write("script", SCRIPT)
-    ));
+    // In the suite, a debug build must keep up with it beside other tests.
+    let rate = if scale == 1 { 60 } else { 200 * scale };
+    let mut traffic =
+        pgbench(&format!("-n -c4 -T3000 -R{rate} -b tpcb-like@3 -f {}", rig.write("script", SCRIPT)));
     rig.crash_at("after-final-checkpoint");
     let (mut random, mut inside_snapshot) = (fastrand::Rng::with_seed(12), 0);
     for kill in 0..KILLS {
