@@ -28,7 +28,7 @@ pub const PINNED_SETTINGS: &str = "SET search_path = pg_catalog; SET DateStyle =
     SET lc_monetary = 'C'; SET quote_all_identifiers = off; SET statement_timeout = 0; SET lock_timeout = '5min'; \
     SET idle_in_transaction_session_timeout = 0; SET idle_session_timeout = 0; SET client_min_messages = warning; \
     SET row_security = off; SET default_transaction_read_only = off; SET synchronous_commit = local; \
-    SET default_transaction_isolation = 'read committed'; \
+    SET default_transaction_isolation = 'read committed'; SET jit = off; \
     SELECT pg_backend_pid(), pg_is_in_recovery(), current_setting('server_version_num'), \
     set_config('client_encoding', CASE getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END, false), \
     CASE WHEN current_setting('transaction_timeout', true) <> '0' THEN set_config('transaction_timeout', '0', false) END";
