@@ -122,3 +122,17 @@ tests:
         exp_alerts:
           - exp_labels: { connector: shop, severity: warning }
             exp_annotations: { summary: "Clean-up of shop keeps failing." }
+  - name: a watch that fails for five minutes fires
+    interval: 1m
+    input_series:
+      - series: 'outfall_watch_failing{connector="shop"}'
+        values: "0 1 0 0 1x10"
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: OutfallWatchFailing
+        exp_alerts: []
+      - eval_time: 10m
+        alertname: OutfallWatchFailing
+        exp_alerts:
+          - exp_labels: { connector: shop, severity: warning }
+            exp_annotations: { summary: "shop cannot check its publication and its tables." }

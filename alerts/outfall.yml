@@ -52,6 +52,13 @@ groups:
           severity: warning
         annotations:
           summary: "Events of {{ $labels.connector }} wait as dead letters."
+      - alert: OutfallWatchFailing
+        expr: max by (connector) (outfall_watch_failing) == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.connector }} cannot check its publication and its tables."
       - alert: OutfallCleanupFailing
         expr: max by (connector) (outfall_cleanup_failing) == 1
         for: 30m

@@ -9,6 +9,7 @@ mod gates;
 mod lanes;
 mod latency;
 mod meter;
+mod quota;
 mod recovery;
 mod report;
 #[allow(dead_code, unused_imports)]
@@ -23,7 +24,7 @@ use report::Report;
 
 type Benchmark = fn(&mut Report);
 
-const ALL: [(&str, Benchmark); 19] = [
+const ALL: [(&str, Benchmark); 20] = [
     ("drain", drain::usual),
     ("single-rows", drain::single_rows),
     ("one-transaction", drain::one_transaction),
@@ -43,6 +44,7 @@ const ALL: [(&str, Benchmark); 19] = [
     ("verify", footprint::verify),
     ("restart", recovery::restart),
     ("takeover", recovery::takeover),
+    ("quota", quota::share),
 ];
 
 fn main() -> ExitCode {

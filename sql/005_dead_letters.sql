@@ -32,7 +32,8 @@ CREATE TABLE IF NOT EXISTS outfall.replays (
 );
 COMMENT ON TABLE outfall.replays IS 'Outfall format 1';
 
--- Positions that become dead letters when the stream brings them again.
+-- Positions that become dead letters when the stream brings them again. A row whose cause starts
+-- with 'read again' is instead a repair's note that a dead letter's event gets a new position.
 CREATE TABLE IF NOT EXISTS outfall.refusals (
     slot     text,
     position text COLLATE "C",

@@ -12,7 +12,8 @@ CREATE TABLE IF NOT EXISTS outfall.horizons (
 COMMENT ON TABLE outfall.horizons IS 'Outfall format 1';
 
 -- The ids of rows that may never have been published: those from transactions below `floor`.
--- The row without an id says that the list for that floor is complete.
+-- The row without an id says that the list for that floor is complete. Floor 0 has the rows that a migration
+-- has put in doubt, and floor -1 has marks of the partitions and the id column that clean-up has seen.
 CREATE TABLE IF NOT EXISTS outfall.spared (
     number    bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     slot      text NOT NULL,

@@ -30,7 +30,7 @@ CREATE TABLE IF NOT EXISTS outfall.entities (
     partition integer,                       -- of its last parked event
     done      int8multirange NOT NULL DEFAULT '{}',  -- the numbers that nothing waits for
     skipped   int8multirange NOT NULL DEFAULT '{}',  -- those among them that have never come
-    newest_ms bigint,                        -- the latest timestamp of its numbered events
+    newest_ms bigint,                        -- the latest commit time of its numbered events
     state     text NOT NULL DEFAULT 'clear' CHECK (state IN ('clear', 'ready', 'gap', 'dead')),
     next      bigint,                        -- ready: the parked event whose turn it is
     gap       int8range,
@@ -228,6 +228,10 @@ DECLARE
     sequence bigint;
     cause    text;
     e        outfall.entities;
+    -- A repeat is published later than its first copy, but has the same commit time.
+    -- Where that header is missing or malformed, the record's timestamp stands in.
+    commit_time text := encode(outfall.header(headers, 'commit-time'), 'escape');
+    commit_ms   bigint := CASE WHEN commit_time ~ '^[0-9]{1,15}$' THEN commit_time::bigint ELSE timestamp_ms END;
 BEGIN
     verdict := 'done';
     IF consumer -> 'guard' = 'true' AND key IS NOT NULL THEN
@@ -279,7 +283,7 @@ BEGIN
     IF intent = 'pass' THEN
         e.done := e.done + outfall.numbers(sequence);
         e.skipped := e.skipped - outfall.numbers(sequence);
-        e.newest_ms := greatest(e.newest_ms, timestamp_ms);
+        e.newest_ms := greatest(e.newest_ms, commit_ms);
         IF outfall.review(e) = 'ready' THEN
             verdict := 'ready';
         END IF;
@@ -297,8 +301,8 @@ BEGIN
     ELSIF sequence <@ e.done OR (e.state <> 'clear' AND sequence IS NOT NULL AND EXISTS (
         SELECT FROM outfall.parked p WHERE p.entity = entity AND p.sequence = sequence
     )) THEN
-        -- A repeat has its first copy's timestamp, so a newer event that the inbox does not know is none.
-        IF NOT (is_noted AND replay IS NULL AND timestamp_ms > e.newest_ms AND outfall.header(headers, 'id') IS NOT NULL) THEN
+        -- An event that the inbox does not know, and that was committed after all the others, is no repeat.
+        IF NOT (is_noted AND replay IS NULL AND commit_ms > e.newest_ms AND outfall.header(headers, 'id') IS NOT NULL) THEN
             RETURN;
         END IF;
         cause := 'an earlier event had its number';
@@ -318,7 +322,7 @@ BEGIN
         sequence := NULL;
         state := 'aside';
     ELSIF sequence IS NOT NULL THEN
-        e.newest_ms := greatest(e.newest_ms, timestamp_ms);
+        e.newest_ms := greatest(e.newest_ms, commit_ms);
     END IF;
     IF cause IS NULL AND intent = 'handle' AND e.state = 'clear' AND coalesce(sequence = outfall.turn(e.done), true) THEN
         UPDATE outfall.entities t SET (done, skipped, newest_ms) = (e.done + outfall.numbers(sequence), e.skipped, e.newest_ms)

@@ -1,4 +1,4 @@
--- Routing keys for ordinary tables, and events without a table.
+-- Routing keys for ordinary tables.
 
 CREATE OR REPLACE FUNCTION outfall.write_context() RETURNS trigger
 LANGUAGE plpgsql AS $$
@@ -33,33 +33,5 @@ BEGIN
     EXECUTE pg_catalog.format(
         'CREATE OR REPLACE TRIGGER outfall_track_context BEFORE INSERT OR UPDATE ON %s '
         'FOR EACH ROW EXECUTE FUNCTION outfall.write_context(%L)', target, "column");
-END
-$$;
-
--- Writes an event to the WAL alone, as part of the caller's transaction, and returns its id.
--- The payload goes as a string, so that SQL's NULL, which is a tombstone, differs from JSON's.
-CREATE OR REPLACE FUNCTION outfall.emit_message(
-    aggregatetype text,
-    aggregateid   text,
-    type          text,
-    payload       jsonb,
-    metadata      jsonb DEFAULT NULL,
-    prefix        text DEFAULT 'outbox'
-) RETURNS uuid
-LANGUAGE plpgsql AS $$
-DECLARE
-    event_id uuid := pg_catalog.gen_random_uuid();
-    baggage  text := pg_catalog.current_setting('outfall.baggage', true);
-BEGIN
-    IF aggregatetype IS NULL OR prefix IS NULL THEN
-        RAISE null_value_not_allowed USING MESSAGE = 'outfall.emit_message needs an aggregatetype and a prefix';
-    END IF;
-    IF coalesce(metadata, 'null') = 'null' AND baggage <> '' THEN
-        metadata := pg_catalog.jsonb_build_object('baggage', baggage);
-    END IF;
-    PERFORM pg_catalog.pg_logical_emit_message(true, prefix, pg_catalog.convert_to(pg_catalog.json_build_object(
-        'id', event_id, 'aggregatetype', aggregatetype, 'aggregateid', aggregateid, 'type', type,
-        'payload', payload::text, 'metadata', metadata)::text, 'UTF8'));
-    RETURN event_id;
 END
 $$;

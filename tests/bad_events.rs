@@ -127,9 +127,10 @@ fn a_deleted_topic_is_not_made_again_silently() {
     rig.insert(1);
     rig.stops_with("topic", &["has been deleted", "with 3 partitions"]);
     rig.kafka.create_topic(&rig.topic("account"), 2, &[]);
+    rig.stops_with("topic-replaced", &["deleted and created again"]);
+    rig.recover("--from-table");
     rig.stops_with("topic", &["Raise its partition count to 3"]);
     rig.kafka.grow_topic(&rig.topic("account"), 3);
-    rig.recover("--from-table").says(&["11 rows at present"]);
     rig.catch_up();
     rig.assert_exactly_once();
 }

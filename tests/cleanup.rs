@@ -149,6 +149,8 @@ fn rows_that_were_left_out_or_lie_in_a_gap_or_wait_as_dead_letters_are_spared() 
     rig.insert(1);
     rig.drop_slot();
     rig.recover("--accept-gap");
+    // The table has seen updates, so clean-up keeps every row that is there when it next looks.
+    rig.catch_up();
     rig.insert(1);
     rig.catch_up();
     assert_eq!(ids(&rig), ["1", "2", "4", "5", "6"]);

@@ -48,8 +48,12 @@ fn run_cases(kit: Kit, groups: &[Value], is_alone: bool) {
                 let flag = |name| words.iter().find_map(|word| word.strip_prefix(name));
                 let id = if words[0] == "-" { "-".into() } else { stem(at) + words[0] };
                 flag("fails").inspect(|_| rig.pg.execute(&format!("INSERT INTO poisons VALUES ('{id}')")));
-                let headers =
-                    [("id", &*id), ("sequence", words[1]), ("replay-id", flag("replay=").unwrap_or("-"))];
+                let headers = [
+                    ("id", &*id),
+                    ("sequence", words[1]),
+                    ("replay-id", flag("replay=").unwrap_or("-")),
+                    ("commit-time", flag("committed=").unwrap_or("-")),
+                ];
                 let (value, time) = (
                     flag("swallows").map_or("{}", |_| "swallow"),
                     flag("at=").map_or(1, |at| at.parse().unwrap()),

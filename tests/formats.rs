@@ -12,7 +12,7 @@ fn the_tables_of_format_one_take_todays_sql_and_read_whole() {
     rig.pg.execute(include_str!("formats/tables-v1.sql"));
     let of_tables = |figure: &str| {
         rig.pg.column(&format!(
-            "SELECT {figure} FROM pg_class WHERE relnamespace = 'outfall'::regnamespace AND relkind = 'r' ORDER BY relname"
+            "SELECT {figure} FROM pg_class WHERE relnamespace = 'outfall'::regnamespace AND relkind = 'r' AND relname <> 'message_key' ORDER BY relname"
         ))
     };
     let rows = || of_tables("query_to_xml('TABLE ' || oid::regclass, true, true, '')");
@@ -53,4 +53,75 @@ fn the_tables_of_format_one_take_todays_sql_and_read_whole() {
         pick(map.sandbox("list --json").succeeds().json(), &["/name", "/keys"]),
         json!([["pr-2", ["k8"]]])
     );
+}
+
+/// Puts the sample's checkpoint into this cluster, with the slot and the publication that a dump lacks.
+/// Only what names the cluster and its objects changes.
+fn adopt_sample(rig: &Rig) {
+    // The sample's positions must lie in this cluster's past.
+    while rig.pg.text("SELECT pg_current_wal_lsn() < '0/2000000'") == "t" {
+        rig.pg.execute("SELECT pg_current_xact_id(); SELECT pg_switch_wal()");
+    }
+    rig.pg.execute("CREATE PUBLICATION outfall_sample FOR TABLE outfall.outbox WITH (publish = 'insert')");
+    let lsn = rig.pg.text("SELECT lsn FROM pg_create_logical_replication_slot('outfall_sample', 'pgoutput')");
+    let mut checkpoint: Value =
+        serde_json::from_str(&rig.pg.text("SELECT value FROM outfall.checkpoints")).unwrap();
+    checkpoint["lsn"] = lsn.into();
+    checkpoint["source"]["system_id"] =
+        rig.pg.text("SELECT system_identifier FROM pg_control_system()").into();
+    for (path, sql) in [
+        ("/source/database_oid", "SELECT oid FROM pg_database WHERE datname = current_database()"),
+        ("/publication/oid", "SELECT oid FROM pg_publication"),
+        ("/tables/0/oid", "SELECT prrelid FROM pg_publication_rel"),
+        ("/tables/0/membership", "SELECT oid FROM pg_publication_rel"),
+    ] {
+        *checkpoint.pointer_mut(path).unwrap() = rig.pg.number(sql).into();
+    }
+    assert_eq!(checkpoint["version"], 1);
+    rig.pg.execute(&format!("UPDATE outfall.checkpoints SET value = '{checkpoint}'"));
+}
+
+#[test]
+fn a_connector_carries_on_from_what_the_first_release_stored() {
+    let mut rig = Rig::new();
+    (rig.name, rig.file.table, rig.file.kafka) =
+        ("sample".into(), "outfall.outbox".into(), IN_POSTGRES.into());
+    rig.file.outbox =
+        "topic = 'events.{aggregatetype}'\non_error = 'dead-letter'\ncleanup = { keep = '100d' }".into();
+    rig.kafka.create_topic("events.account", 5, &[]);
+    rig.pg.execute(include_str!("formats/tables-v1.sql"));
+    adopt_sample(&rig);
+    rig.install_sql();
+    let emit =
+        |key: &str| rig.pg.execute(&format!("SELECT outfall.emit('account', '{key}', 'Moved', '{{}}')"));
+    let published = || {
+        let mut records = rig.kafka.records("events.account");
+        records.sort_by_key(|record| record.header("position"));
+        let describe = |record: &Record| {
+            let key = record.key.clone().unwrap();
+            assert_eq!(record.partition, java_partition(&key, 3), "the pinned count holds");
+            let replayed = if record.header("replay-id").is_some() { " again" } else { "" };
+            format!("{} {}{replayed}", String::from_utf8(key).unwrap(), record.header("sequence").unwrap())
+        };
+        Vec::from_iter(records.iter().map(describe))
+    };
+    emit("ann");
+    emit("bob");
+    rig.catch_up();
+    rig.catch_up();
+    assert_eq!(published(), ["bob 2", "old 1 again"], "ann is held, and the queued replay goes out");
+
+    let retry = [
+        "dead-letters",
+        "retry",
+        &rig.path(),
+        "--id",
+        "294b9a7e-ac28-414e-a27a-24dc1ab624c3",
+        "--set",
+        "metadata={}",
+    ];
+    Bridge::spawn(rig.outfall().args(retry)).finish().succeeds();
+    rig.catch_up();
+    assert_eq!(published(), ["bob 2", "old 1 again", "ann 1", "ann 2", "ann 3"]);
+    assert_eq!(rig.pg.text("SELECT DISTINCT value::json ->> 'version' FROM outfall.checkpoints"), "2");
 }

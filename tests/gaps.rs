@@ -191,16 +191,22 @@ fn an_interrupted_recovery_is_whole_or_asks_to_be_run_again() {
     let rig = with_backlog(&[]);
     let writers = Writers::start(&rig);
     rig.pg.execute("CREATE RULE keep AS ON DELETE TO outbox DO INSTEAD NOTHING; DELETE FROM ledger WHERE id NOT IN (SELECT id FROM outbox)");
-    for step in ["after-fencing", "before-commit", "after-recovery-checkpoint", "after-slot-drop"] {
+    let interrupt_at = |step: &str| {
         Bridge::spawn(
             outfall().args(["recover", &rig.path(), "--from-table", "--yes"]).env("OUTFALL_CRASH_AT", step),
         )
         .finish()
         .was_killed();
-        match step {
-            "after-fencing" | "before-commit" => rig.catch_up(),
-            _ => rig.stops_with("unfinished-recovery", &["--from-table"]),
-        };
+    };
+    // A healthy slot is kept, so the repair is one write.
+    for step in ["after-fencing", "before-commit", "after-recovery-checkpoint"] {
+        interrupt_at(step);
+        rig.catch_up();
+    }
+    rig.drop_slot();
+    for step in ["after-recovery-checkpoint", "after-slot-drop"] {
+        interrupt_at(step);
+        rig.stops_with("unfinished-recovery", &["--from-table"]);
     }
     rig.recover("--from-table");
     rig.crash_at("after-batch");

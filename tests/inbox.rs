@@ -63,6 +63,64 @@ fn ids_are_scoped_and_only_a_services_old_ones_are_pruned() {
     bank.inbox("list").exits(1).says(&["has format 2"]);
 }
 
+/// Offers the guard of the service `sample-bank` a record, and returns its verdict. `commit_time` is SQL.
+fn admit(rig: &Rig, intent: &str, key: &str, sequence: u32, timestamp_ms: i64, commit_time: &str) -> String {
+    let consumer = json!({ "service": "sample-bank", "sandbox": "", "inbox": true, "guard": true, "first": 1, "max_parked": 100 });
+    // The inbox knows no id twice, as if it had been pruned, so the guard decides.
+    rig.pg.text(&format!(
+        "SELECT verdict FROM outfall.admit('{consumer}', '{intent}', 'sample.bank', 0, 0, {timestamp_ms}, '{key}', NULL,
+            ARRAY['id', gen_random_uuid()::text::bytea, 'sequence', '{sequence}', 'commit-time', {commit_time}]::bytea[])"
+    ))
+}
+
+#[test]
+fn the_guard_tells_a_repeat_from_a_reused_number_by_commit_time() {
+    let rig = Rig::for_consumers();
+    for (key, intent, sequence, first_verdict) in
+        [("handled", "handle", 1, "handle"), ("passed", "pass", 1, "done"), ("parked", "handle", 2, "done")]
+    {
+        assert_eq!(admit(&rig, intent, key, sequence, 5000, "'1000'"), first_verdict, "{key}");
+        assert_eq!(
+            admit(&rig, "handle", key, sequence, 9000, "'1000'"),
+            "done",
+            "a repeat of the {key} event"
+        );
+        assert_eq!(
+            admit(&rig, "handle", key, sequence, 4000, "'1001'"),
+            "aside",
+            "a reuse of the {key} number"
+        );
+    }
+    // A handler gets a parked record as Kafka had it.
+    let parked = "SELECT timestamp_ms || ' ' || encode(outfall.header(headers, 'commit-time'), 'escape')
+                  FROM outfall.parked WHERE state = 'waiting'";
+    assert_eq!(rig.pg.column(parked), ["5000 1000"]);
+}
+
+#[test]
+fn the_timestamp_stands_in_for_a_commit_time_that_is_missing_or_malformed() {
+    let rig = Rig::for_consumers();
+    let headers =
+        ["NULL", "''", "'soon'", "'-1'", "'1.5'", "' 7'", "E'7\\n'", "'\\xff00'", "'99999999999999999999'"];
+    for (number, header) in headers.into_iter().enumerate() {
+        let verdicts = [5000, 5000, 5001]
+            .map(|timestamp| admit(&rig, "handle", &format!("k{number}"), 1, timestamp, header));
+        assert_eq!(verdicts, ["handle", "done", "aside"], "{header}");
+    }
+}
+
+#[test]
+fn a_stored_entity_compares_its_timestamp_with_later_commit_times() {
+    let rig = Rig::new();
+    rig.pg.execute(include_str!("formats/tables-v1.sql"));
+    rig.install_sql();
+    let stored_ms = rig.pg.number("SELECT newest_ms FROM outfall.entities WHERE name = 'cy'");
+    let offer =
+        |commit_ms: i64| admit(&rig, "handle", "cy", 1, stored_ms + 60_000, &format!("'{commit_ms}'"));
+    assert_eq!(offer(stored_ms), "done");
+    assert_eq!(offer(stored_ms + 1), "aside");
+}
+
 #[test]
 fn the_printed_rights_are_enough_for_dead_letters_and_each_is_needed() {
     let (secure, mut rig) = (Secure::shared(), Secure::shared().rig());

@@ -1,11 +1,15 @@
-//! The listener's token, TLS and limits. `guard.rs` has the table of who may ask what.
+//! The listener's users, token, TLS and limits. `guard.rs` has the table of who may ask what.
 
 use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::{Shutdown, TcpStream};
+use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::time::Duration;
 
 use openssl::ssl::{SslConnector, SslMethod};
 use openssl::x509::X509;
+use serde_json::json;
 
 use crate::rig::*;
 
@@ -26,6 +30,174 @@ fn start(rig: &Rig, host: &str, flags: &[&str]) -> Bridge {
     bridge.listen = format!("127.0.0.1:{port}");
     bridge.wait_for_log("listening on");
     bridge
+}
+
+/// Runs a listener as one user, and its clients as another.
+///
+/// Root takes two numbers that need no account. Any other developer has only one user, so the listener runs
+/// in a user namespace that does not map that user, where the kernel reports each client as a foreign one.
+struct Users {
+    is_root: bool,
+    /// Other users may not be able to reach the binary by its path.
+    binary: std::fs::File,
+}
+
+impl Users {
+    const OWNER: u32 = 61_001;
+    const STRANGER: u32 = 61_002;
+
+    fn new() -> Users {
+        // SAFETY: `geteuid` touches no memory.
+        let is_root = unsafe { libc::geteuid() } == 0;
+        Users { is_root, binary: std::fs::File::open(outfall().get_program()).unwrap() }
+    }
+
+    fn outfall(&self, rig: &Rig) -> Command {
+        let mut program = command(&format!("/proc/self/fd/{}", self.binary.as_raw_fd()));
+        program.env_clear().current_dir("/");
+        program.envs(rig.outfall().get_envs().filter_map(|(name, value)| Some((name, value?))));
+        program
+    }
+
+    /// Starts `outfall WORDS --listen` on a free port of `host`.
+    fn listen(&self, rig: &Rig, host: &str, words: &[&str]) -> Bridge {
+        let address = format!("{host}:{}", free_port());
+        let mut program = self.outfall(rig);
+        if self.is_root {
+            program.uid(Users::OWNER).gid(Users::OWNER);
+        } else {
+            // SAFETY: `unshare` is a bare system call, which is safe between fork and exec.
+            unsafe {
+                program.pre_exec(|| match libc::unshare(libc::CLONE_NEWUSER) {
+                    0 => Ok(()),
+                    _ => Err(std::io::Error::last_os_error()),
+                });
+            }
+        }
+        let mut listener = Bridge::spawn(program.args(words).args(["--listen", &address]));
+        listener.listen = address;
+        listener.wait_for_log("listening on");
+        listener
+    }
+
+    fn as_stranger(&self, mut program: Command) -> Command {
+        if self.is_root {
+            program.uid(Users::STRANGER).gid(Users::STRANGER);
+        }
+        program
+    }
+
+    /// The status and the body of a stranger's request.
+    fn ask(&self, listener: &Bridge, path: &str, flags: &[&str]) -> (u16, String) {
+        fetch(self.as_stranger(command("curl")), listener, path, flags)
+    }
+}
+
+fn fetch(mut curl: Command, listener: &Bridge, path: &str, flags: &[&str]) -> (u16, String) {
+    curl.args(["-q", "-sSg", "--noproxy", "*", "-w", "%{http_code}", "-H", "content-type: application/json"]);
+    let output = run(curl.args(flags).arg(format!("http://{}{path}", listener.listen)));
+    let (body, status) = output.split_at(output.len() - 3);
+    (status.parse().unwrap(), body.to_owned())
+}
+
+#[test]
+fn another_local_user_can_neither_read_nor_forge_an_event_without_the_token() {
+    let users = Users::new();
+    let mut rig = Rig::new();
+    rig.file.outbox = "on_error = 'dead-letter'".into();
+    let worker = users.listen(&rig, "127.0.0.1", &["run", &rig.path()]);
+    worker.wait_for_state("streaming");
+    rig.pg.execute("INSERT INTO outbox (metadata) VALUES ('[]')");
+    wait_for("a dead letter", || rig.pg.number("SELECT count(*) FROM outfall.dead_letters") == 1);
+
+    let forgery =
+        json!({ "connector": rig.name, "columns": { "metadata": "{}", "payload": "666" } }).to_string();
+    let letters = format!("/console/api/dead-letters?connector={}", rig.name);
+    for (path, flags) in [
+        ("/console/api/dead-letters/retry", &["-d", &forgery][..]),
+        (&letters, &[]),
+        (&format!("/console/api/tail?connector={}", rig.name), &[]),
+        (&format!("/connectors/{}/pause", rig.name), &["-X", "PUT"]),
+        ("/settings", &[]),
+    ] {
+        let (status, body) = users.ask(&worker, path, flags);
+        assert!(
+            status == 403 && body.contains("sudo") && body.contains("OUTFALL_API_TOKEN"),
+            "{path}: {status} {body}"
+        );
+    }
+    assert_eq!(["/health/ready", "/metrics"].map(|path| users.ask(&worker, path, &[]).0), [200, 200]);
+    Bridge::spawn(users.as_stranger(users.outfall(&rig)).args([
+        "status",
+        &rig.path(),
+        "--listen",
+        &worker.listen,
+    ]))
+    .finish()
+    .says(&["refuses the request", "Use sudo", "this report lacks"]);
+
+    rig.variables.push(("OUTFALL_API_TOKEN", token(1)));
+    let standby = users.listen(&rig, "127.0.0.1", &["run", &rig.path()]);
+    standby.wait_for_state("standby");
+    let (status, body) = users.ask(&standby, &letters, &["--oauth2-bearer", &token(1)]);
+    assert!(status == 200 && body.contains("holds a JSON array"), "{status} {body}");
+}
+
+#[test]
+fn users_are_told_apart_in_each_address_family() {
+    let users = Users::new();
+    let rig = Rig::new();
+    for host in ["127.0.0.1", "[::1]", "[::ffff:127.0.0.1]"] {
+        let worker = users.listen(&rig, host, &["run", &rig.path()]);
+        let (status, body) = users.ask(&worker, "/status", &[]);
+        assert!(status == 403 && body.contains("came from uid"), "{host}: {status} {body}");
+        // Only root can act as these two. For any other developer, every other test is the worker's own user.
+        let admitted: &[u32] = if users.is_root { &[Users::OWNER, 0] } else { &[] };
+        for uid in admitted {
+            let mut curl = command("curl");
+            curl.uid(*uid);
+            assert_eq!(fetch(curl, &worker, "/status", &[]).0, 200, "{host}, uid {uid}");
+        }
+    }
+}
+
+#[test]
+fn a_client_that_closes_its_socket_before_it_is_accepted_is_not_taken_for_root() {
+    let rig = Rig::new();
+    let worker = start(&rig, "127.0.0.1", &[]);
+    worker.signal(libc::SIGSTOP);
+    worker.wait_until_frozen();
+    let mut client = TcpStream::connect(&worker.listen).unwrap();
+    client.write_all(b"GET /status HTTP/1.0\r\n\r\n").unwrap();
+    // Closing only one direction lets the test read the answer. `peer.rs` tests a full close and a reset.
+    client.shutdown(Shutdown::Write).unwrap();
+    worker.signal(libc::SIGCONT);
+    let (status, body) = Bridge::exchange(client, "").unwrap();
+    assert!(status == 403 && body.contains("has closed its end"), "{status} {body}");
+}
+
+#[test]
+fn another_local_user_can_read_the_route_map_but_not_change_it() {
+    let users = Users::new();
+    let rig = Rig::new();
+    let topic = rig.topic("account");
+    rig.kafka.create_topic(&topic, 1, &[]);
+    let map = users.listen(
+        &rig,
+        "127.0.0.1",
+        &["routes", "serve", "--database", &rig.file.url, "--brokers", &rig.file.brokers],
+    );
+    let sandbox = |words: &str| {
+        let mut program = users.as_stranger(users.outfall(&rig));
+        program.env("OUTFALL_ROUTES_URL", format!("http://{}", map.listen)).env("OUTFALL_SERVICE", &rig.name);
+        Bridge::spawn(program.arg("sandbox").args(words.split(' '))).finish()
+    };
+    assert_eq!(users.ask(&map, &format!("/v1/services/{}/snapshot?topic={topic}", rig.name), &[]).0, 200);
+    sandbox(&format!("create pr-1 --topic {topic} --key k7"))
+        .exits(2)
+        .says(&["Use sudo", "OUTFALL_API_TOKEN"]);
+    sandbox("reset --yes").exits(2).says(&["Use sudo"]);
+    sandbox("list").succeeds().says(&["No sandboxes."]);
 }
 
 #[test]

@@ -202,6 +202,9 @@ fn a_half_open_stream_turns_health_red_and_is_replaced() {
     let mut rig = Rig::with(&["wal_sender_timeout = 15s"]);
     let proxy = rig.proxy_postgres();
     let bridge = rig.start();
+    // A start that is still making its connections would fail in another way.
+    rig.insert(1);
+    rig.wait_for_exactly_once();
     proxy.abandon();
     rig.insert(5);
     wait_for("health to turn red while the stream seems open", || {

@@ -2,9 +2,9 @@
 
 use crate::rig::*;
 
-/// Its headers but `position`, as `name=value`.
+/// Its headers but `position` and `commit-time`, as `name=value`.
 fn headers(record: &Record) -> Vec<String> {
-    let shown = record.headers.iter().filter(|(name, _)| name != "position");
+    let shown = record.headers.iter().filter(|(name, _)| name != "position" && name != "commit-time");
     shown.map(|(name, value)| format!("{name}={}", String::from_utf8_lossy(value))).collect()
 }
 
@@ -38,7 +38,8 @@ fn a_record_has_its_columns_its_metadata_and_its_commit_time() {
     let committed_ms = rig.pg.number(
         "SELECT floor(extract(epoch FROM pg_xact_commit_timestamp(xmin)) * 1000) FROM outbox WHERE id = 1",
     );
-    assert_eq!(records[0].timestamp_ms, committed_ms);
+    assert_eq!(records[0].header("commit-time"), Some(committed_ms.to_string()));
+    assert!(records[0].timestamp_ms > committed_ms, "the timestamp is the time of publishing");
     assert_eq!(
         (&records[1].key, &records[1].value, headers(&records[1])),
         (&None, &None, vec!["id=2".into(), "event-id=2".into()])

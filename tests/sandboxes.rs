@@ -201,9 +201,36 @@ fn a_topic_that_was_made_again_is_refused_until_the_service_is_reset() {
     assert_ne!(map.snapshot()["store"], before["store"]);
 }
 
+/// Gives the rig's user a right on every resource whose name starts as `right` says.
+fn grant_by_prefix(rig: &Rig, right: &str) {
+    let words = format!("--allow-principal User:{} {right} --resource-pattern-type prefixed", rig.name);
+    Secure::shared()
+        .grant(&Acl { words: words.split(' ').map(str::to_owned).collect(), is_precaution: false });
+}
+
+#[test]
+fn a_refused_sandbox_gets_no_group_when_the_right_is_granted_later() {
+    let rig = Secure::shared().rig();
+    let map = RouteMap::start(&rig, 1, 1, &["--logins", &rig.path()]);
+    grant_by_prefix(&rig, &format!("--operation Read --topic {}", map.topic));
+    let right = format!("--operation Read --group {}.", rig.name);
+    map.sandbox(&format!("create pr-1 --topic {} --key k7", map.topic)).exits(1).says(&[&right]);
+    grant_by_prefix(&rig, &right);
+    // The route map may not delete groups, so one that appears stays. Its failed attempts show that it
+    // has gone on for longer than librdkafka waits before it looks for a group's coordinator again.
+    let failed_deletions = || {
+        let (_, metrics) = map.ask(|replica| replica.get("/metrics")).unwrap();
+        let count = metrics.lines().find_map(|line| line.strip_prefix("outfall_routes_failed_chores_total "));
+        count.unwrap().parse::<u64>().unwrap()
+    };
+    let before = failed_deletions();
+    wait_for("more attempts to delete the group", || failed_deletions() >= before + 10);
+    assert_eq!(map.sandbox_groups(), [""; 0]);
+}
+
 #[test]
 fn the_route_map_wants_its_token_and_names_each_right_that_it_lacks() {
-    let (secure, mut rig) = (Secure::shared(), Secure::shared().rig());
+    let mut rig = Secure::shared().rig();
     rig.variables.push(("OUTFALL_API_TOKEN", format!("{MARKER}-of-the-map")));
     rig.pg.execute(&Bridge::spawn(outfall().arg("sql")).finish().stdout);
     rig.pg.execute(
@@ -217,10 +244,7 @@ fn the_route_map_wants_its_token_and_names_each_right_that_it_lacks() {
         .finish()
         .exits(2)
         .says(&["OUTFALL_API_TOKEN"]);
-    let grant = |right: &str| {
-        let words = format!("--allow-principal User:{} {right} --resource-pattern-type prefixed", rig.name);
-        secure.grant(&Acl { words: words.split(' ').map(str::to_owned).collect(), is_precaution: false });
-    };
+    let grant = |right: &str| grant_by_prefix(&rig, right);
     for right in
         [format!("--operation Read --topic {}", map.topic), format!("--operation Read --group {}.", rig.name)]
     {

@@ -134,3 +134,88 @@ fn catching_up_ends_beside_an_idle_instance_whose_checkpoints_are_in_postgres() 
     rig.catch_up();
     assert_eq!(rig.records().len(), 3);
 }
+
+fn set_synchronous_standbys(rig: &Rig, names: &str) {
+    rig.pg.execute(&format!("ALTER SYSTEM SET synchronous_standby_names = '{names}'"));
+    rig.pg.execute("SELECT pg_reload_conf()");
+    wait_for("the new setting", || rig.pg.text("SHOW synchronous_standby_names") == names);
+}
+
+/// Commits one event in a session of its own, which then waits for a synchronous standby.
+fn commit_and_wait_for_a_standby(rig: &Rig, level: &str) -> std::thread::JoinHandle<()> {
+    let mut client = rig.pg.client();
+    let pid: i32 = client.query_one("SELECT pg_backend_pid()", &[]).unwrap().get(0);
+    let sql = format!("SET synchronous_commit = {level}; INSERT INTO outbox DEFAULT VALUES");
+    let commit = std::thread::spawn(move || client.batch_execute(&sql).unwrap());
+    let is_waiting =
+        format!("SELECT count(*) FROM pg_stat_activity WHERE pid = {pid} AND wait_event = 'SyncRep'");
+    wait_for("the commit to wait", || {
+        assert!(!commit.is_finished(), "Postgres acknowledged a commit ({level}) that no replica has");
+        rig.pg.number(&is_waiting) == 1
+    });
+    commit
+}
+
+/// Returns once Postgres has taken a report from Outfall that was sent after this call, or Outfall has hung up.
+fn wait_for_a_report(rig: &Rig) {
+    let now = rig.pg.text("SELECT now()");
+    let sql = format!("SELECT count(*) FROM pg_stat_replication WHERE reply_time <= '{now}'");
+    wait_for("a report", || rig.pg.number(&sql) == 0);
+}
+
+fn waiting_commits(rig: &Rig) -> i64 {
+    rig.pg.number("SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'")
+}
+
+#[test]
+fn a_reload_to_any_standby_never_lets_outfall_acknowledge_a_commit() {
+    for level in ["remote_write", "on", "remote_apply"] {
+        let rig = Rig::with(&["synchronous_commit = local", "synchronous_standby_names = 'replica'"]);
+        let bridge = rig.start();
+        // The replica is gone, and Outfall confirms a commit that still waits for it.
+        let earlier = commit_and_wait_for_a_standby(&rig, level);
+        let end = rig.pg.text("SELECT pg_current_wal_flush_lsn()");
+        wait_for("the slot to move", || {
+            rig.slot_figure(&format!("confirmed_flush_lsn >= '{end}'")) == "true"
+        });
+
+        set_synchronous_standbys(&rig, "*");
+        wait_for_a_report(&rig);
+        assert_eq!(waiting_commits(&rig), 1, "Outfall released a commit ({level}) that no replica has");
+        let later = commit_and_wait_for_a_standby(&rig, level);
+        bridge.wait_for_log("code=\"synchronous-standby\"");
+        assert_eq!(waiting_commits(&rig), 2, "Outfall released a commit ({level}) that no replica has");
+
+        set_synchronous_standbys(&rig, "");
+        earlier.join().unwrap();
+        later.join().unwrap();
+        drop(bridge);
+        rig.catch_up();
+        rig.assert_exactly_once();
+    }
+}
+
+#[test]
+fn while_the_standby_setting_cannot_be_read_events_flow_and_nothing_is_acknowledged() {
+    let mut rig = Rig::with(&["synchronous_commit = local", "synchronous_standby_names = 'replica'"]);
+    rig.pg.execute("CREATE ROLE bridge SUPERUSER LOGIN");
+    rig.file.url = rig.pg.url().replace("postgres@", "bridge@");
+    let bridge = rig.start();
+    rig.insert(1);
+    wait_for("the first event", || bridge.published() == 1);
+    rig.pg.execute("ALTER ROLE bridge NOLOGIN");
+    set_synchronous_standbys(&rig, "*");
+    let commit = commit_and_wait_for_a_standby(&rig, "remote_write");
+    wait_for("the second event", || bridge.published() == 2);
+    wait_for_a_report(&rig);
+    assert_eq!(waiting_commits(&rig), 1, "Outfall released a commit that no replica has");
+    bridge.wait_for_log("the slot keeps its WAL");
+
+    set_synchronous_standbys(&rig, "");
+    commit.join().unwrap();
+    let end = rig.pg.text("SELECT pg_current_wal_flush_lsn()");
+    rig.pg.execute("ALTER ROLE bridge LOGIN");
+    rig.insert(1);
+    wait_for("the slot to move", || rig.slot_figure(&format!("confirmed_flush_lsn >= '{end}'")) == "true");
+    rig.wait_for_exactly_once();
+}

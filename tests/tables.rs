@@ -42,9 +42,14 @@ fn columns_added_and_dropped_behind_a_backlog_are_bound_by_name() {
     let rig = Rig::new();
     rig.catch_up();
     rig.insert(1);
-    rig.pg.execute("ALTER TABLE outbox ADD sequence int DEFAULT 9; INSERT INTO outbox DEFAULT VALUES; ALTER TABLE outbox DROP type; INSERT INTO outbox DEFAULT VALUES");
+    rig.pg.execute(
+        "ALTER TABLE outbox ADD extra text, ADD sequence int DEFAULT 9; INSERT INTO outbox DEFAULT VALUES",
+    );
+    rig.pg.execute("ALTER TABLE outbox DROP extra; INSERT INTO outbox DEFAULT VALUES");
     let _bridge = rig.start();
-    rig.pg.execute("ALTER TABLE outbox ADD type text DEFAULT 'Back'; INSERT INTO outbox DEFAULT VALUES");
+    rig.pg.execute(
+        "ALTER TABLE outbox DROP type, ADD type text DEFAULT 'Back'; INSERT INTO outbox DEFAULT VALUES",
+    );
     let shown = |record: &Record| {
         format!(
             "{} {}",
@@ -54,8 +59,19 @@ fn columns_added_and_dropped_behind_a_backlog_are_bound_by_name() {
     };
     assert_eq!(
         rig.wait_for_records(4).iter().map(shown).collect::<Vec<_>>(),
-        ["Moved ", "Moved 9", " 9", "Back 9"]
+        ["Moved ", "Moved 9", "Moved 9", "Back 9"]
     );
+    rig.assert_exactly_once();
+}
+
+#[test]
+fn a_dropped_column_that_gave_a_header_stops_the_connector_until_the_file_lets_it_go() {
+    let mut rig = Rig::new();
+    rig.catch_up();
+    rig.pg.execute("ALTER TABLE outbox DROP type; INSERT INTO outbox DEFAULT VALUES");
+    rig.stops_with("table", &["would lose their `type` headers", "`type = false`"]);
+    rig.file.outbox = "type = false".into();
+    rig.catch_up();
     rig.assert_exactly_once();
 }
 
@@ -63,7 +79,7 @@ fn columns_added_and_dropped_behind_a_backlog_are_bound_by_name() {
 fn a_row_from_a_time_without_its_payload_column_stops_the_connector() {
     let rig = Rig::new();
     rig.catch_up();
-    rig.pg.execute("DROP TRIGGER note ON outbox; ALTER TABLE outbox RENAME payload TO body; INSERT INTO outbox DEFAULT VALUES; ALTER TABLE outbox RENAME body TO payload");
+    rig.pg.execute("DROP TRIGGER note ON outbox; ALTER TABLE outbox DROP payload; INSERT INTO outbox DEFAULT VALUES; ALTER TABLE outbox ADD payload text");
     rig.stops_with("bad-event", &["had no column \"payload\"", "--from-table"]);
     rig.recover("--from-table");
     rig.catch_up();
@@ -166,10 +182,11 @@ fn an_outbox_that_was_out_of_the_file_for_a_time_is_a_gap() {
     let mut rig = Rig::new();
     rig.pg.execute("CREATE TABLE second (LIKE outbox INCLUDING ALL)");
     let both = format!("[[outbox]]\ntable = 'second'\ntopic = '{}'", rig.topic("account"));
-    for outbox in [&both, ""] {
-        rig.file.outbox = outbox.into();
-        rig.catch_up();
-    }
+    rig.file.outbox = both.clone();
+    rig.catch_up();
+    rig.file.outbox.clear();
+    rig.remove_source("second");
+    rig.catch_up();
     rig.pg.execute("INSERT INTO second DEFAULT VALUES");
     rig.catch_up();
     rig.file.outbox = both;

@@ -11,11 +11,11 @@ use super::metadata::Rules;
 use super::outbox::header;
 use super::payload::Payload;
 use super::typed;
-use super::{MetadataFormat, Outbox, Rewrite, Routing, Template, check_topic_name};
+use super::{DefaultTimestamp, MetadataFormat, Outbox, Rewrite, Routing, Template, check_topic_name};
 use crate::contract::{Contract, Contracts};
 use crate::event::text::quoted;
 use crate::event::{
-    Batch, Code, ColumnKind, Entity, EventWriter, Fault, Letter, Position, Replay, Shape, Value,
+    Batch, Code, ColumnKind, Entity, EventWriter, Fault, Letter, Lineage, Position, Replay, Shape, Value,
 };
 
 #[derive(Debug)]
@@ -30,11 +30,13 @@ pub struct Binding {
     payload: Payload,
     partition: Option<Cell>,
     timestamp: Option<Cell>,
+    default_timestamp: DefaultTimestamp,
     fixed_headers: Vec<(String, Vec<u8>)>,
     id: Cell,
     event_type: Option<Cell>,
     sequence: Option<Cell>,
     has_position: bool,
+    has_commit_time: bool,
     column_headers: Vec<(String, Cell)>,
     metadata: Option<(Cell, MetadataFormat)>,
     rules: Rules,
@@ -66,8 +68,19 @@ impl Binding {
         routing: &Routing,
         shape: &Shape,
     ) -> Result<Binding, Vec<MissingColumn>> {
+        Self::traced(index, outbox, routing, shape, None)
+    }
+
+    /// With a `lineage`, the settings may name columns as a later version of the table does.
+    pub fn traced(
+        index: usize,
+        outbox: &Outbox,
+        routing: &Routing,
+        shape: &Shape,
+        lineage: Option<&Lineage>,
+    ) -> Result<Binding, Vec<MissingColumn>> {
         let layout = &outbox.layout;
-        let mut columns = Columns { all: &shape.columns, types: layout.types, missing: Vec::new() };
+        let mut columns = Columns { all: &shape.columns, lineage, types: layout.types, missing: Vec::new() };
         let id = columns.require("id", &outbox.id, layout.headers);
         let event_type = columns.optional(header::TYPE, outbox.event_type.as_ref(), layout.headers);
         let sequence = columns.optional(header::SEQUENCE, outbox.sequence.as_ref(), layout.headers);
@@ -81,6 +94,7 @@ impl Binding {
             .iter()
             .map(|(name, _)| &**name)
             .chain(layout.fixed_headers.iter().map(|(name, _)| &**name));
+        let has_commit_time = !layout.omits_position && named.clone().all(|name| name != header::COMMIT_TIME);
         let binding = Binding {
             outbox: index,
             shape: Arc::new(shape.clone()),
@@ -97,11 +111,11 @@ impl Binding {
             partition: layout
                 .partition
                 .as_ref()
-                .map(|column| columns.require("partition", column, Format::Raw)),
+                .and_then(|column| columns.require_once_added("partition", column, Format::Raw)),
             timestamp: layout
                 .timestamp
                 .as_ref()
-                .map(|column| columns.require("timestamp", column, Format::Raw)),
+                .and_then(|column| columns.require_once_added("timestamp", column, Format::Raw)),
             metadata: columns
                 .optional("metadata", outbox.metadata.as_ref(), Format::Raw)
                 .map(|cell| (cell, outbox.metadata_format)),
@@ -112,6 +126,8 @@ impl Binding {
             ),
             fixed_headers: layout.headers.fix(&layout.fixed_headers),
             has_position: !layout.omits_position,
+            has_commit_time,
+            default_timestamp: layout.default_timestamp,
             id,
             event_type,
             sequence,
@@ -123,6 +139,17 @@ impl Binding {
 
     pub fn under(self, contracts: &Contracts) -> Binding {
         Binding { contracts: contracts.clone(), ..self }
+    }
+
+    /// The settings that `outbox` uses where their column exists, each with whether it does here.
+    pub fn optional_columns(&self, outbox: &Outbox) -> impl Iterator<Item = (&'static str, bool)> + use<> {
+        [
+            outbox.event_type.as_ref().map(|_| (header::TYPE, self.event_type.is_some())),
+            outbox.sequence.as_ref().map(|_| (header::SEQUENCE, self.sequence.is_some())),
+            outbox.metadata.as_ref().map(|_| ("metadata", self.metadata.is_some())),
+        ]
+        .into_iter()
+        .flatten()
     }
 
     pub fn outbox(&self) -> usize {
@@ -154,6 +181,10 @@ impl Binding {
         let mut topic = Vec::new();
         let topic = self.render_topic(row, &mut topic).ok().map(|()| topic);
         [topic, self.id(row).map(Vec::from), bytes(&self.key), bytes(&self.payload.cell)]
+    }
+
+    pub fn id_column(&self) -> usize {
+        self.id.at
     }
 
     pub fn id<'a>(&self, row: &[Value<'a>]) -> Option<&'a [u8]> {
@@ -195,11 +226,12 @@ impl Binding {
         &self,
         row: &[Value<'_>],
         position: Position,
-        timestamp_ms: i64,
+        commit_time_ms: i64,
         replay: Option<&Replay>,
         batch: &mut Batch,
     ) -> Result<(), BadRow> {
-        let mut event = batch.event(self.outbox, position, self.timestamp_ms(row)?.unwrap_or(timestamp_ms));
+        let mut event = batch.event(self.outbox, position, commit_time_ms);
+        event.timestamp(self.timestamp_ms(row)?.or(self.default_timestamp.of(commit_time_ms)));
         let elsewhere = replay.and_then(|replay| replay.topic.as_ref());
         event.topic(|out| match elsewhere {
             Some(topic) => {
@@ -245,6 +277,9 @@ impl Binding {
         }
         if self.has_position {
             event.header(header::POSITION, &position.to_text());
+        }
+        if self.has_commit_time {
+            event.commit_time_header(header::COMMIT_TIME);
         }
         self.column_headers.iter().try_for_each(|(name, cell)| write(event, name, cell))?;
         replay.inspect(|replay| event.header(header::REPLAY_ID, replay.id.as_bytes()));
@@ -373,14 +408,20 @@ mod tests {
         let mut outbox = outbox();
         outbox.headers =
             vec![("event-id".into(), OptionalColumn { name: Identifier::new("id"), required: true })];
-        let metadata = r#"{"ID":"x","type":"x","position":"x","event-id":"x","replay-id":"x","sequence":9}"#;
+        let metadata = r#"{"ID":"x","type":"x","position":"x","commit-time":"x","event-id":"x","replay-id":"x","sequence":9}"#;
         let row = [Some("7"), Some("order"), Some("k"), None, Some("{}"), Some(metadata)];
         let (batch, _) = capture(&bind(&outbox, &NAMES, &[]).unwrap(), row);
         let headers: Vec<_> =
             batch.events().next().unwrap().headers().map(|(name, value)| (name, value.unwrap())).collect();
         let position = Position::default().to_text();
-        let expected: [(&[u8], &[u8]); 4] =
-            [(b"id", b"7"), (b"position", &position), (b"event-id", b"7"), (b"sequence", b"9")];
+        let commit_time = batch.last_event().unwrap().commit_time_ms().to_string();
+        let expected: [(&[u8], &[u8]); 5] = [
+            (b"id", b"7"),
+            (b"position", &position),
+            (b"commit-time", commit_time.as_bytes()),
+            (b"event-id", b"7"),
+            (b"sequence", b"9"),
+        ];
         assert_eq!(headers, expected);
     }
 

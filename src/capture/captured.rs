@@ -38,6 +38,7 @@ pub struct Captured {
     pub fixed_headers: Vec<(String, String)>,
     pub added_headers: Vec<(String, Fact)>,
     pub has_position: bool,
+    pub default_timestamp: super::DefaultTimestamp,
 }
 
 #[derive(Clone, Debug)]

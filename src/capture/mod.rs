@@ -13,6 +13,7 @@ mod outbox;
 mod pattern;
 mod payload;
 mod sieve;
+pub mod signature;
 mod template;
 pub mod typed;
 
@@ -23,7 +24,7 @@ pub use change::{Fact, Misfit, Origin, Recorder};
 pub use columns::MissingColumn;
 pub use expand::Expand;
 pub use metadata::{Format as MetadataFormat, read_properties};
-pub use outbox::{Layout, OldRows, OptionalColumn, Outbox, Routing, header};
+pub use outbox::{DefaultTimestamp, Layout, OldRows, OptionalColumn, Outbox, Routing, Trust, header};
 pub use pattern::{Pattern, Rewrite, Selector, Target};
-pub use sieve::{Held, Sieve, check_size};
+pub use sieve::{Held, Sieve};
 pub use template::{Template, check_topic_name};

@@ -10,11 +10,13 @@ pub mod header {
     pub const TYPE: &str = "type";
     pub const SEQUENCE: &str = "sequence";
     pub const POSITION: &str = "position";
+    /// Milliseconds since 1970. Every copy of an event has the same value.
+    pub const COMMIT_TIME: &str = "commit-time";
     pub const BAGGAGE: &str = "baggage";
     /// Kept free of metadata, so that no row can pass for a replay.
     pub const REPLAY_ID: &str = "replay-id";
 
-    pub const ALL: [&str; 6] = [ID, TYPE, SEQUENCE, POSITION, BAGGAGE, REPLAY_ID];
+    pub const ALL: [&str; 7] = [ID, TYPE, SEQUENCE, POSITION, COMMIT_TIME, BAGGAGE, REPLAY_ID];
 }
 
 #[derive(Clone, Debug)]
@@ -39,8 +41,18 @@ pub struct Outbox {
     /// A bad row becomes a dead letter, instead of stopping the connector.
     pub keeps_bad_rows: bool,
     pub stops_at_update: bool,
+    /// For WAL messages. `None`: the file has not chosen.
+    pub trust: Option<Trust>,
     /// How long a row stays after it was published. `None`: for ever.
     pub cleanup_after: Option<std::time::Duration>,
+}
+
+/// Which WAL messages are events. Any role can write one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trust {
+    /// Those that `outfall.emit_message` has signed.
+    Signed,
+    EveryRole,
 }
 
 /// What becomes of the rows that a table holds when the connector first meets it.
@@ -82,9 +94,28 @@ pub struct Layout {
     pub tombstone_on_empty: bool,
     pub partition: Option<Identifier>,
     pub timestamp: Option<Identifier>,
+    pub default_timestamp: DefaultTimestamp,
     /// Name and value.
     pub fixed_headers: Vec<(String, String)>,
+    /// Leaves out the headers `position` and `commit-time`, which Debezium does not write.
     pub omits_position: bool,
+}
+
+/// A record's timestamp where no column gives it. Kafka's retention counts from that time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum DefaultTimestamp {
+    #[default]
+    Publish,
+    Commit,
+}
+
+impl DefaultTimestamp {
+    pub const NAMES: [(&str, DefaultTimestamp); 2] = [("publish", Self::Publish), ("commit", Self::Commit)];
+
+    /// `None` stands for the time of publishing.
+    pub fn of(self, commit_time_ms: i64) -> Option<i64> {
+        (self == Self::Commit).then_some(commit_time_ms.max(1))
+    }
 }
 
 impl Layout {
@@ -109,6 +140,7 @@ impl Outbox {
             rewrite: None,
             layout: Layout::default(),
             stops_at_update: false,
+            trust: None,
             topic: Template::parse("outbox.event.{aggregatetype}").expect("the default topic is legal"),
             key: Identifier::new("aggregateid"),
             payload: Identifier::new("payload"),

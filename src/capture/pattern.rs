@@ -52,6 +52,15 @@ pub struct Selector {
 }
 
 impl Selector {
+    /// Whether it could match a second table in a schema, as `app\.outbox_.*` could and `.*\.outbox` could not.
+    pub fn has_open_table_name(&self) -> bool {
+        let is_closed = |pattern: &Pattern| {
+            let table = pattern.text().rsplit_once('.').map_or("", |(_, table)| table);
+            !table.is_empty() && table.chars().all(|c| c.is_alphanumeric() || c == '_')
+        };
+        !self.any_of.iter().all(is_closed)
+    }
+
     pub fn selects(&self, table: &TableName) -> bool {
         let name = format!("{}.{}", table.schema, table.name);
         let is_among = |patterns: &[Pattern]| patterns.iter().any(|pattern| pattern.matches(&name));

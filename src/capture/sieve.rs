@@ -1,58 +1,20 @@
 //! Decides, for each row, between publishing it and keeping it as a dead letter.
 //!
 //! One rule keeps order: an event is published only while no earlier event of its entity waits. A
-//! bad row starts the wait, and each later row of that entity joins it. Entities are remembered by
-//! hash, so memory does not grow with the keys' size, and a collision only holds one event too many.
+//! bad row starts the wait, and each later row of that entity joins it.
 
-use std::collections::{HashMap, HashSet};
-use std::hash::{BuildHasher, RandomState};
+mod held;
+
+use std::collections::{BTreeMap, HashMap};
+
+pub use held::Held;
+use held::Hold;
 
 use super::{BadRow, Binding};
 use crate::event::text::{grouped, size};
-use crate::event::{Batch, Code, Entity, Fault, Letter, Mark, Position, Value};
+use crate::event::{Batch, Code, Entity, Event, Fault, Letter, Mark, Position, Value};
 
-/// The entities that have an event waiting.
-#[derive(Default)]
-pub struct Held {
-    hashes: HashSet<u64>,
-    hasher: RandomState,
-    /// Events, not entities.
-    pub count: u64,
-}
-
-#[derive(Hash)]
-enum Scope<'a> {
-    Topic(&'a [u8]),
-    /// An event without a legal topic waits, which may be meant for any.
-    EveryTopic,
-    SomeTopic,
-}
-
-impl Held {
-    pub fn add(&mut self, entity: &Entity) {
-        self.count += 1;
-        self.hold(entity);
-    }
-
-    /// Holds it without counting another event.
-    pub fn hold(&mut self, entity: &Entity) {
-        if let Some(key) = entity.key.as_deref() {
-            let scope =
-                entity.topic.as_ref().map_or(Scope::EveryTopic, |topic| Scope::Topic(topic.as_bytes()));
-            self.hashes.extend([scope, Scope::SomeTopic].map(|scope| self.hasher.hash_one((scope, key))));
-        }
-    }
-
-    pub fn holds(&self, entity: &Entity) -> bool {
-        self.holds_parts(entity.topic.as_deref().map(str::as_bytes), entity.key.as_deref())
-    }
-
-    pub fn holds_parts(&self, topic: Option<&[u8]>, key: Option<&[u8]>) -> bool {
-        let Some(key) = key.filter(|_| !self.hashes.is_empty()) else { return false };
-        let has = |scope| self.hashes.contains(&self.hasher.hash_one((scope, key)));
-        has(Scope::SomeTopic) && topic.is_none_or(|topic| has(Scope::Topic(topic)) || has(Scope::EveryTopic))
-    }
-}
+pub type TopicRefusal = Box<dyn Fn(Event<'_>) -> Option<String> + Send + Sync>;
 
 /// By default it keeps nothing, and a bad row is a fault.
 #[derive(Default)]
@@ -63,9 +25,16 @@ pub struct Sieve {
     pub limit: u64,
     /// Rows to keep whatever they look like, each with its cause.
     pub refusals: HashMap<Position, String>,
+    /// Says why an event's topic is known to refuse it. It saves the restart that a broker's refusal costs.
+    pub topic_refusal: Option<TopicRefusal>,
     pub held: Held,
+    /// The events still to come that are dead letters already, since an operator has decided on them.
+    /// They are passed over. One that still waits holds its entity from its position on.
+    pub decided: BTreeMap<Position, Option<Hold>>,
     /// For a reader that only looks at rows, and has no order to keep.
     pub never_holds: bool,
+    /// For a reader that wants rows and no events: a sound row becomes a letter too, without a cause.
+    pub keeps_every_row: bool,
     /// They must be stored before the batch that passes over them is published.
     pub letters: Vec<Letter>,
 }
@@ -80,22 +49,25 @@ impl Sieve {
         timestamp_ms: i64,
         batch: &mut Batch,
     ) -> Result<(), Fault> {
+        if self.pass_decided(position, batch) {
+            return Ok(());
+        }
         let keeps_bad_rows = self.keeps_bad_rows.get(binding.outbox()) == Some(&true);
         let refusal = if self.refusals.is_empty() { None } else { self.refusals.remove(&position) };
-        // Where a bad row stops the connector, the client has the last word on size.
-        let max_bytes = if keeps_bad_rows { self.max_event_bytes } else { usize::MAX };
+        // Where a bad row stops the connector, Kafka has the last word.
         let cause = match (
             binding
                 .write(row, position, timestamp_ms, None, batch)
-                .and_then(|()| check_size(batch, max_bytes)),
+                .and_then(|()| if keeps_bad_rows { self.check_last(batch) } else { Ok(()) }),
             refusal,
         ) {
             (Err(bad), None) if !keeps_bad_rows => return Err(binding.bad_row(&bad, row, position)),
             (Err(BadRow(why)), _) => Some(why),
             (Ok(()), None)
-                if !batch
-                    .last_event()
-                    .is_some_and(|event| self.held.holds_parts(Some(event.topic()), event.key())) =>
+                if !self.keeps_every_row
+                    && !batch
+                        .last_event()
+                        .is_some_and(|event| self.held.holds_parts(Some(event.topic()), event.key())) =>
             {
                 return Ok(());
             }
@@ -117,6 +89,9 @@ impl Sieve {
         timestamp_ms: i64,
         batch: &mut Batch,
     ) -> Result<(), Fault> {
+        if self.pass_decided(position, batch) {
+            return Ok(());
+        }
         if self.keeps_bad_rows.get(binding.outbox()) != Some(&true)
             && self.refusals.remove(&position).is_none()
         {
@@ -125,12 +100,61 @@ impl Sieve {
         self.keep(binding.letter(row, position, timestamp_ms, Some(bad.0)), position, batch)
     }
 
+    /// Takes the batch's last event back if Kafka would refuse it.
+    pub fn check_last(&self, batch: &mut Batch) -> Result<(), BadRow> {
+        let Some(event) = batch.last_event() else { return Ok(()) };
+        let why = if event.size_bytes() > self.max_event_bytes {
+            let size = size(event.size_bytes() as u64);
+            Some(format!("at {size} it is larger than \"message.max.bytes\" in [kafka.properties] allows"))
+        } else {
+            self.topic_refusal.as_ref().and_then(|refusal| refusal(event))
+        };
+        why.map_or(Ok(()), |why| {
+            batch.retract();
+            Err(BadRow(why))
+        })
+    }
+
+    /// Takes up the decided letters as far as `position`. Returns whether the event there is one of them.
+    fn pass_decided(&mut self, position: Position, batch: &mut Batch) -> bool {
+        while let Some(first) = self.decided.first_entry().filter(|first| *first.key() <= position) {
+            let (at, hold) = first.remove_entry();
+            hold.inspect(|hold| self.held.add(hold));
+            if at == position {
+                batch.mark(Mark::Passed(position));
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Takes in a stored letter that waits. `entity` is the one that its row has now.
+    pub fn add_stored(&mut self, letter: &Letter, entity: &Entity) {
+        let hold = Hold::of(letter, entity);
+        match letter.position.parse().ok().and_then(|position| self.decided.get_mut(&position)) {
+            Some(decided) => *decided = Some(hold),
+            None => self.held.add(&hold),
+        }
+    }
+
+    /// How many dead letters wait.
+    pub fn waiting(&self) -> u64 {
+        self.held.count + self.decided.values().flatten().count() as u64
+    }
+
+    /// Takes `held` as the entities that wait at `position`.
+    pub fn restart_at(&mut self, position: Position, held: Held) {
+        self.decided = self.decided.split_off(&position);
+        self.held = held;
+    }
+
     fn keep(&mut self, letter: Letter, position: Position, batch: &mut Batch) -> Result<(), Fault> {
-        if self.held.count >= self.limit {
+        let hold = Hold::of(&letter, &letter.entity);
+        if self.held.is_stuck(&hold) && self.held.stuck >= self.limit {
             return Err(self.too_many(position));
         }
         if !self.never_holds {
-            self.held.add(&letter.entity);
+            self.held.add(&hold);
         }
         self.letters.push(letter);
         batch.mark(Mark::Passed(position));
@@ -149,24 +173,11 @@ impl Sieve {
         );
         Fault::new(
             Code::DeadLetterLimit,
-            format!("{} events wait as dead letters, which is the limit", grouped(self.held.count)),
+            format!("{} events wait as dead letters, which is the limit", grouped(self.held.stuck)),
             fix,
         )
         .at(position)
     }
-}
-
-/// Takes the batch's last event back if it is too large.
-pub fn check_size(batch: &mut Batch, max_bytes: usize) -> Result<(), BadRow> {
-    let Some(bytes) = batch.last_event().map(|event| event.size_bytes()).filter(|bytes| *bytes > max_bytes)
-    else {
-        return Ok(());
-    };
-    batch.retract();
-    Err(BadRow(format!(
-        "at {} it is larger than \"message.max.bytes\" in [kafka.properties] allows",
-        size(bytes as u64)
-    )))
 }
 
 #[cfg(test)]
@@ -226,6 +237,26 @@ mod tests {
             [None, None, Some(Code::DeadLetterLimit)]
         );
         assert_eq!((sieve.letters.len(), batch.entries().count(), batch.events().count()), (2, 2, 0));
+    }
+
+    #[test]
+    fn a_decided_event_is_passed_over_and_holds_its_entity_only_from_its_place_on() {
+        let (mut earlier, mut batch) = (sieve(9), Batch::default());
+        admit(&mut earlier, &mut batch, 0, ("a", Some("k"), 600)).unwrap();
+        let waiting = Some(Hold::of(&earlier.letters[0], &earlier.letters[0].entity));
+        // The decided letter, its place, and which of the events at 1, 3 and 5 are published.
+        for (hold, index, expected) in
+            [(None, 3, &[1, 5][..]), (waiting, 3, &[1]), (waiting, 4, &[1, 3]), (None, 4, &[1, 3, 5])]
+        {
+            let mut sieve = sieve(9);
+            let mut batch = Batch::default();
+            sieve.decided.insert(Position { index, ..Position::default() }, hold);
+            for index in [1, 3, 5] {
+                admit(&mut sieve, &mut batch, index, ("a", Some("k"), 1)).unwrap();
+            }
+            assert_eq!(Vec::from_iter(batch.events().map(|event| event.position().index)), expected);
+            assert_eq!(sieve.letters.len(), usize::from(hold.is_some()));
+        }
     }
 
     proptest! {

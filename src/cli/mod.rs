@@ -127,6 +127,7 @@ async fn dispatch(command: Command, settings: &WorkerSettings) -> Result<Exit, S
         Command::Replay(replay) => repair::replay(replay, settings).await,
         Command::DeadLetters(command) => letters::run(command, settings).await,
         Command::Repartition(repartition) => repair::repartition(repartition, settings).await,
+        Command::Sources(command) => repair::sources(command, settings).await,
         Command::Recover(recover) => repair::recover(recover, settings).await,
         Command::Routes(Routes::Serve(serve)) => routes::serve(serve, settings).await,
         Command::Sandbox(sandbox) => sandbox::run(sandbox, settings).await,

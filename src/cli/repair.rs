@@ -5,14 +5,14 @@ use std::io::{BufRead, IsTerminal, Read};
 use serde::Serialize;
 use serde_json::json;
 
-use super::arguments::{Changing, Recover, Repartition, Replay};
+use super::arguments::{Changing, Recover, Repartition, Replay, SourceNames, Sources};
 use super::files::load_one;
 use super::{Exit, Stop, print, print_json, tell};
 use crate::config::WorkerSettings;
 use crate::event::Fault;
 use crate::event::text::{counted, quoted};
 use crate::ops::recover::{self, Way};
-use crate::ops::{self, Proposal, repartition, replay};
+use crate::ops::{self, Proposal, repartition, replay, sources};
 use crate::run::Connector;
 
 pub async fn recover(arguments: Recover, settings: &WorkerSettings) -> Result<Exit, Stop> {
@@ -56,6 +56,19 @@ pub async fn drop(arguments: &Changing, settings: &WorkerSettings) -> Result<Exi
         ops::drop::act(&connector),
         |()| ("Done.".into(), Exit::Done),
     )
+    .await
+}
+
+pub async fn sources(command: Sources, settings: &WorkerSettings) -> Result<Exit, Stop> {
+    let may_leave = matches!(command, Sources::Remove(_));
+    let (Sources::Remove(SourceNames { changing, table }) | Sources::Keep(SourceNames { changing, table })) =
+        command;
+    let connector = load_one(&changing.path, settings).await?;
+    let request = sources::Request { tables: table, may_leave };
+    let proposal = sources::propose(&connector, &request).await?;
+    carry_out(&changing, &connector, proposal, sources::act(&connector, &request), |()| {
+        ("Done.".into(), Exit::Done)
+    })
     .await
 }
 

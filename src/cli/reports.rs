@@ -129,6 +129,16 @@ fn describe_status(report: &status::Report) -> String {
             format!("{} wait. See `outfall dead-letters list`.", grouped(report.dead_letters)),
         );
     }
+    if let Some(cause) = report.worker.as_ref().and_then(|worker| worker.watch_failure.as_ref()) {
+        line("warning", format!("the worker cannot check the publication: {cause}"));
+    }
+    for replay in &report.replays {
+        for (rows, state) in [(replay.rows_to_go, "to go"), (replay.rows_failed, "could not be published")] {
+            if rows > 0 {
+                line("replay", format!("{}: {} {state}", replay.replay_id, counted(rows, "row")));
+            }
+        }
+    }
     for status::TopicReport { topic, partitions, partitions_in_use, skew } in &report.topics {
         let unused = if *partitions > *partitions_in_use as usize {
             ". `outfall repartition` would use them all."

@@ -28,7 +28,9 @@ pub async fn serve(arguments: Serve, settings: &WorkerSettings) -> Result<Exit, 
             Err(fault) => tracing::warn!(code = fault.code.name(), "not ready yet: {fault}"),
             Ok(()) => {}
         }
-        http::serve(address, settings, http::routes::router(map.clone())).await?;
+        // Consumers run as other users and need snapshots, which hold no payload.
+        http::serve_with(address, settings, http::routes::router(map.clone()), http::LocalReads::AnyUser)
+            .await?;
         if let Some(server) = server {
             tokio::spawn(Signadot { server, services: signadot_service }.mirror(map.clone()));
         }

@@ -12,7 +12,7 @@ use crate::credentials::aws;
 use crate::event::text::printable;
 use crate::kafka::{self, Delivery};
 use crate::postgres;
-use crate::run::{CheckpointPlace, Connector};
+use crate::run::{CheckpointPlace, Connector, Origin};
 
 const DEAD_LETTER_LIMIT: i32 = 100_000;
 const MAX_DEAD_LETTER_LIMIT: i32 = 10_000_000;
@@ -61,7 +61,9 @@ pub(super) fn parse_as(
 }
 
 fn connector(document: &Document<'_>, name: Option<String>, mut top: Section<'_>) -> Option<Connector> {
-    let name = top.get("name").map_or(name, |field| field.text());
+    let name_field = top.get("name");
+    let has_name = name_field.is_some() || !document.origins.is_empty() || document.environment.is_remote;
+    let name = name_field.map_or(name, |field| field.text());
     let name = name.unwrap_or_else(|| "outfall".into());
     if name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
         document.report(
@@ -130,8 +132,17 @@ fn connector(document: &Document<'_>, name: Option<String>, mut top: Section<'_>
         ..postgres?
     };
     let (patterns, outboxes) = outboxes.into_iter().partition(|outbox| outbox.target.selector.is_some());
+    let has_default_slot = postgres.slot == default_slot(&name);
+    let origin = Origin {
+        is_named_by_file: !has_name && has_default_slot,
+        names_its_places: !has_default_slot
+            && (checkpoints == CheckpointPlace::Postgres
+                || kafka.checkpoint_topic != default_checkpoint_topic(&name)),
+        is_from_api: document.environment.is_remote,
+    };
     Some(Connector {
         name,
+        origin,
         file: document.file.to_owned(),
         postgres,
         patterns,
@@ -159,6 +170,10 @@ pub fn default_slot(name: &str) -> String {
         slot += &format!("_{}", hex::encode(&openssl::sha::sha256(name.as_bytes())[..4]));
     }
     slot
+}
+
+fn default_checkpoint_topic(name: &str) -> String {
+    format!("{}{}", kafka::CHECKPOINT_TOPIC_PREFIX, legal(name, "._-"))
 }
 
 /// No slot's name has a dot, so this is never another connector's own publication.
@@ -276,9 +291,9 @@ pub(super) fn kafka(
     let settings = kafka::Settings {
         brokers: Some(brokers.join(",")).filter(|list| !list.is_empty())?,
         delivery,
-        checkpoint_topic: checkpoint_topic
-            .unwrap_or_else(|| format!("outfall.checkpoints.{}", legal(name, "._-"))),
+        checkpoint_topic: checkpoint_topic.unwrap_or_else(|| default_checkpoint_topic(name)),
         transactional_id: transactional_id.unwrap_or_else(|| format!("outfall.{name}")),
+        connectors_topic: environment.defaults.connectors_topic.clone(),
         create_topics,
         topic_groups,
         event_topics: Vec::new(),

@@ -62,6 +62,7 @@ pub fn layout(section: &mut Section<'_>, prefix: String, types: Types, required:
         tombstone_on_empty: section.flag("tombstone_on_empty").unwrap_or(false),
         partition: section.column("partition"),
         timestamp: section.column("timestamp"),
+        default_timestamp: section.choose("default_timestamp", &crate::capture::DefaultTimestamp::NAMES),
         fixed_headers: fixed_headers(section),
         omits_position: section.flag("position") == Some(false),
         types,

@@ -4,8 +4,8 @@ use super::section::{Field, Section};
 use super::{duration, layout};
 use crate::capture::typed::Types;
 use crate::capture::{
-    MetadataFormat, OldRows, OptionalColumn, Outbox, Rewrite, Routing, Selector, Target, Template, header,
-    message,
+    MetadataFormat, OldRows, OptionalColumn, Outbox, Rewrite, Routing, Selector, Target, Template, Trust,
+    header, message,
 };
 use crate::event::Identifier;
 use crate::postgres::signal;
@@ -51,7 +51,9 @@ pub fn messages(
     });
     let target =
         prefix.map(|prefix| Target::named(Identifier::exact(message::SCHEMA), Identifier::exact(&prefix)));
-    let outbox = records(&mut section, target.clone(), String::new(), routing, types);
+    let mut outbox = records(&mut section, target.clone(), String::new(), routing, types);
+    let choices = [("signed", Trust::Signed), ("every-role", Trust::EveryRole)];
+    outbox.trust = section.get("trust").and_then(|field| field.choice(&choices));
     section.finish();
     target.map(|_| outbox)
 }

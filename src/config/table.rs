@@ -61,6 +61,7 @@ pub fn table(mut section: Section<'_>, name: &str, types: Types) -> Option<Captu
             .unwrap_or(PLACEHOLDER.into()),
         fixed_headers: layout::fixed_headers(&mut section),
         added_headers: facts(&mut section, "add_headers", &header::ALL),
+        default_timestamp: section.choose("default_timestamp", &crate::capture::DefaultTimestamp::NAMES),
         has_position: section.flag("position") != Some(false),
         prefix,
         types,

@@ -71,6 +71,7 @@ pub struct WorkerSettings {
 #[derive(Clone, Debug, Default)]
 pub struct Defaults {
     pub cluster: Option<kafka::Settings>,
+    pub connectors_topic: Option<String>,
     pub key_converter: Option<Converter>,
     pub value_converter: Option<Converter>,
     /// These two are what a config that comes through the API may read.
@@ -128,7 +129,7 @@ impl WorkerSettings {
                 })
                 .transpose()
         };
-        let connectors_topic = text("connectors_topic").unwrap_or("outfall.connectors".into());
+        let connectors_topic = text("connectors_topic").unwrap_or(kafka::DEFAULT_CONNECTORS_TOPIC.into());
         check_topic_name(connectors_topic.as_bytes())
             .map_err(|_| invalid("connectors_topic", "a topic's name"))?;
         Ok(WorkerSettings {
@@ -136,8 +137,9 @@ impl WorkerSettings {
             logins: path("logins"),
             worker_id: text("worker_id"),
             routes_url: text("routes_url"),
-            connectors_topic,
+            connectors_topic: connectors_topic.clone(),
             defaults: Defaults {
+                connectors_topic: Some(connectors_topic),
                 key_converter: converter("key_converter")?,
                 value_converter: converter("value_converter")?,
                 allowed_variables: list("allow_env"),

@@ -152,9 +152,10 @@ impl<D: AsRef<Checkpoint> + Clone> Committer<D> {
             || self.deadline().is_some_and(|deadline| now >= deadline);
     }
 
-    /// A topic is used for the first time. This causes no commit, since its event is sent and not yet counted.
-    pub fn pin(&mut self, topic: String, partitions: i32) {
-        self.next.partitions.insert(topic, partitions);
+    /// Notes something in the next checkpoint that goes with an event, such as a topic's first use. This causes
+    /// no commit, since that event is not yet counted.
+    pub fn amend(&mut self, edit: impl FnOnce(&mut Checkpoint)) {
+        edit(&mut self.next);
     }
 
     pub fn poll(&mut self) -> Option<Action<D>> {

@@ -3,12 +3,14 @@
 
 mod committer;
 mod overlap;
+pub mod ownership;
 mod resume;
 #[cfg(test)]
 mod simulation;
+pub mod sources;
 mod window;
 
 pub use committer::{Action, Committer, IdlePolicy, Input, Limits};
 pub use overlap::Overlap;
-pub use resume::{Facts, Plan, Slot, Timeline, check_before_fencing, check_tables, resume};
+pub use resume::{Facts, Plan, Slot, Timeline, check_before_fencing, check_topics, replaced_topics, resume};
 pub use window::{Outline, Visibility, Window};

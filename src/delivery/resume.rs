@@ -4,8 +4,11 @@
 //! made. So in an unbroken history the slot exists and is at or below the checkpoint. Anything else
 //! means that rows may be out of reach, and the answer is a fault and never a guess.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
+use super::ownership::{Claimant, check_owner};
+use super::sources::{self, Sources, check_tables};
 use crate::event::text::quoted;
 use crate::event::{Checkpoint, Code, Fault, Lsn, Publication, Source, Stage, TrackedTable};
 
@@ -29,6 +32,12 @@ pub struct Facts {
     pub checkpoint: Option<Checkpoint>,
     /// The writes of dead letters that the database has. Must be read after the checkpoint.
     pub letter_writes: u64,
+    /// The publication says that a slot has been read with it. Known only without a slot and a checkpoint.
+    pub has_run_before: bool,
+    pub claimant: Claimant,
+    pub sources: Sources,
+    /// The ids that the checkpoint's topics have now, as far as they are known.
+    pub topic_ids: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,11 +107,15 @@ pub fn resume(facts: &Facts) -> Result<Plan, Fault> {
         );
         return Err(Fault::gap(Code::PublicationLost, cause));
     }
+    sources::check_versions(&checkpoint, &facts.sources.publication_versions)?;
+    check_topics(&checkpoint, &facts.topic_ids)?;
     if checkpoint.letter_writes > Some(facts.letter_writes) {
         let cause = "dead letters that the connector had stored are gone (their tables were dropped, or a failover or a restore lost them)";
         return Err(Fault::gap(Code::DeadLettersLost, cause));
     }
-    let added = track_tables(&mut checkpoint, &facts.tables);
+    let added = sources::track(&mut checkpoint, facts);
+    checkpoint.connector = Some(facts.claimant.name.clone());
+    checkpoint.topic_ids.extend(facts.topic_ids.clone());
     checkpoint.source = facts.source.clone();
     if checkpoint != *stored {
         checkpoint.revision += 1;
@@ -117,10 +130,16 @@ pub fn resume(facts: &Facts) -> Result<Plan, Fault> {
 /// The faults that can be told from a checkpoint that may still be uncommitted, and so too high.
 /// They are raised before fencing, because the transactional id may be another environment's.
 pub fn check_before_fencing(facts: &Facts) -> Result<(), Fault> {
-    let Some(checkpoint) = &facts.checkpoint else { return Ok(()) };
-    if !checkpoint.source.is_same_database(&facts.source) {
-        return Err(other_database(&checkpoint.source, &facts.source));
+    if facts.has_run_before {
+        let cause = format!(
+            "the connector has run before, and both its checkpoint and its replication slot {} are gone",
+            quoted(&facts.source.slot)
+        );
+        return Err(Fault::gap(Code::SlotLost, cause));
     }
+    let Some(checkpoint) = &facts.checkpoint else { return Ok(()) };
+    check_owner(facts)?;
+    sources::check_file(facts)?;
     match (&facts.slot, checkpoint.stage) {
         (Some(slot), Stage::Final) => check_slot(checkpoint, slot),
         (None, Stage::Final) => Err(Fault::gap(
@@ -210,71 +229,22 @@ fn reaches_past(checkpoint: &Checkpoint, lsn: Lsn) -> bool {
     lsn < checkpoint.lsn || (lsn == checkpoint.lsn && checkpoint.cursor.is_some())
 }
 
-/// Postgres decides what to send by the catalog as it was at each commit. Rows from a time when a
-/// table was out of the publication never arrive, however right the publication looks today.
-pub fn check_tables(
-    checkpoint: &Checkpoint,
-    publication: Option<&Publication>,
-    tables: &[TrackedTable],
-) -> Result<(), Fault> {
-    let name = quoted(&checkpoint.publication.name);
-    let lost = |cause: String| Err(Fault::gap(Code::PublicationLost, cause));
-    match publication {
-        None => {
-            return lost(format!(
-                "the publication {name} was dropped, so Postgres cannot send the rows committed since"
-            ));
-        }
-        Some(now) if now.oid != checkpoint.publication.oid => {
-            return lost(format!(
-                "the publication {} is not the one that the slot started with ({name} was dropped or replaced), \
-                 so Postgres cannot send the rows committed in between",
-                quoted(&now.name)
-            ));
-        }
-        Some(_) => {}
-    }
-    for table in tables {
-        let Some(known) = table.find_in(&checkpoint.tables).map(|at| &checkpoint.tables[at]) else {
-            continue;
-        };
-        if known.left {
-            return lost(format!(
-                "{} was out of the connector file for a time, and its rows were passed over",
-                table.name
-            ));
-        }
-        if known.membership != table.membership {
-            return lost(format!(
-                "{} has been out of the publication (it was removed, or dropped and made again), \
-                 and Postgres does not send the rows written meanwhile",
-                table.name
-            ));
-        }
-    }
-    Ok(())
+/// The checkpoint's topics that have another id in `ids`.
+pub fn replaced_topics<'a>(
+    checkpoint: &'a Checkpoint,
+    ids: &'a BTreeMap<String, String>,
+) -> impl Iterator<Item = &'a String> {
+    let is_replaced = |(topic, known): &(&String, &String)| ids.get(*topic).is_some_and(|id| id != *known);
+    checkpoint.topic_ids.iter().filter(is_replaced).map(|(topic, _)| topic)
 }
 
-/// Brings names and OIDs up to date, notes the tables that have left, and returns the new ones.
-fn track_tables(checkpoint: &mut Checkpoint, tables: &[TrackedTable]) -> Vec<usize> {
-    let found: Vec<_> = tables.iter().map(|table| table.find_in(&checkpoint.tables)).collect();
-    for (at, known) in checkpoint.tables.iter_mut().enumerate() {
-        match found.iter().position(|found| *found == Some(at)) {
-            Some(index) => {
-                *known = TrackedTable {
-                    from: known.from,
-                    unpublished_below: known.unpublished_below,
-                    ..tables[index].clone()
-                }
-            }
-            None => known.left = true,
-        }
-    }
-    checkpoint.snapshots.retain_mut(|snapshot| {
-        let table = tables.iter().find(|table| table.oid == snapshot.oid);
-        table.map(|table| snapshot.table = table.name.clone()).is_some()
-    });
-    (0..tables.len()).filter(|index| found[*index].is_none()).collect()
+pub fn check_topics(checkpoint: &Checkpoint, ids: &BTreeMap<String, String>) -> Result<(), Fault> {
+    let Some(topic) = replaced_topics(checkpoint, ids).next() else { return Ok(()) };
+    let cause = format!(
+        "the topic {} was deleted and created again, so the events that it held are gone",
+        quoted(topic)
+    );
+    Err(Fault::gap(Code::TopicReplaced, cause))
 }
 
 fn no_checkpoint(facts: &Facts) -> Fault {
@@ -283,7 +253,7 @@ fn no_checkpoint(facts: &Facts) -> Fault {
         Code::NoCheckpoint,
         format!(
             "the replication slot {} exists, but this connector has no checkpoint for it \
-             (the slot is another program's, or the checkpoint was deleted)",
+             (the slot is another program's or another connector's, or the checkpoint was deleted)",
             quoted(&facts.source.slot)
         ),
         format!(
@@ -300,25 +270,6 @@ fn unfinished_recovery() -> Fault {
     )
 }
 
-fn other_database(theirs: &Source, ours: &Source) -> Fault {
-    let describe = |source: &Source| {
-        let Source { database, database_oid, system_id, slot, .. } = source;
-        format!(
-            "database {} (OID {database_oid}) of cluster {system_id}, slot {}",
-            quoted(database),
-            quoted(slot)
-        )
-    };
-    let cause = format!("the checkpoint belongs to {}, but this is {}", describe(theirs), describe(ours));
-    let mut fault = Fault::gap(Code::OtherDatabase, cause);
-    fault.fix = format!(
-        "If two environments share one Kafka, give this connector another `name`. \
-         If the database was upgraded or replaced: {}",
-        fault.fix
-    );
-    fault
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -328,8 +279,13 @@ mod tests {
     /// A healthy connector: slot at 90, checkpoint at 100, last events at 80.
     fn facts(edit: impl FnOnce(&mut Facts)) -> Facts {
         let mut stored = checkpoint(100);
+        stored.connector = Some(String::new());
         stored.last_transaction = Some(Transaction { commit_lsn: Lsn(80), xid: 1, commit_time_us: 1 });
         let mut facts = Facts {
+            has_run_before: false,
+            claimant: Claimant::default(),
+            sources: Sources::default(),
+            topic_ids: BTreeMap::new(),
             adopts_slot: false,
             table_publication: None,
             apart: 0..0,
@@ -379,6 +335,18 @@ mod tests {
             ("stream 100 r0", |f| slot_at(f, 100)),
             ("slot-ahead", |f| slot_at(f, 101)),
             ("slot-lost", |f| f.slot = None),
+            ("slot-lost", |f| (f.checkpoint, f.slot, f.has_run_before) = (None, None, true)),
+            ("name-clash", |f| f.claimant.name = "other".into()),
+            ("stream 100 r1", |f| f.claimant = Claimant { name: "other".into(), may_be_renamed: true }),
+            ("source-missing", |f| (f.tables, f.sources.existing_oids) = (Vec::new(), [20].into())),
+            ("topic-replaced", |f| {
+                stored(f).topic_ids.insert("t".into(), "a".into());
+                f.topic_ids.insert("t".into(), "b".into());
+            }),
+            ("publication-changed", |f| {
+                stored(f).publication_versions.insert(9, 1);
+                f.sources.publication_versions.insert(9, 2);
+            }),
             ("slot-invalidated", |f| f.slot.as_mut().unwrap().invalidated = Some("wal_removed".into())),
             ("no-checkpoint", |f| f.checkpoint = None),
             ("fresh r0", |f| (f.checkpoint, f.slot) = (None, None)),

@@ -156,6 +156,10 @@ impl World {
         let slot = slot.map(|confirmed_lsn| Slot { confirmed_lsn, invalidated: None });
         let (wal_end, checkpoint) = (Lsn(self.postgres.wal_end), self.kafka.checkpoint.clone());
         Facts {
+            has_run_before: false,
+            claimant: Default::default(),
+            sources: Default::default(),
+            topic_ids: Default::default(),
             adopts_slot: false,
             table_publication: None,
             apart: 0..0,

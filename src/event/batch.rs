@@ -1,7 +1,7 @@
 //! Events on their way from the reader to the publisher. A batch keeps all their bytes in one
 //! buffer, so an event costs no allocation of its own and the batch's size is known exactly.
 
-use super::{Lsn, Position, TableSnapshot, Transaction};
+use super::{Lsn, Note, Position, TableSnapshot, Transaction};
 
 #[derive(Debug, Default)]
 pub struct Batch {
@@ -12,6 +12,8 @@ pub struct Batch {
     pub caught_up: bool,
     /// How many writes of dead letters the batch rests on.
     pub letter_writes: Option<u64>,
+    /// The checkpoint that covers the batch must have these.
+    pub notes: Vec<Note>,
     /// It holds rows of a snapshot, and no marks. They must be committed together with this.
     pub progress: Option<Box<Progress>>,
 }
@@ -63,7 +65,8 @@ enum Stored {
 #[derive(Debug, Default)]
 struct Slots {
     position: Position,
-    timestamp_ms: i64,
+    commit_time_ms: i64,
+    timestamp_ms: Option<i64>,
     outbox: usize,
     partition: Option<i32>,
     bytes: Span,
@@ -110,11 +113,11 @@ impl Batch {
     }
 
     /// Starts an event of the connector's source number `outbox`.
-    pub fn event(&mut self, outbox: usize, position: Position, timestamp_ms: i64) -> EventWriter<'_> {
+    pub fn event(&mut self, outbox: usize, position: Position, commit_time_ms: i64) -> EventWriter<'_> {
         let empty = |at| Span { start: at, end: at };
         let (bytes, headers) = (empty(self.bytes.len()), empty(self.headers.len()));
         EventWriter {
-            slots: Slots { position, timestamp_ms, outbox, bytes, headers, ..Slots::default() },
+            slots: Slots { position, commit_time_ms, outbox, bytes, headers, ..Slots::default() },
             batch: self,
         }
     }
@@ -212,6 +215,15 @@ impl EventWriter<'_> {
         Ok(())
     }
 
+    pub fn commit_time_header(&mut self, name: &str) {
+        self.header(name, itoa::Buffer::new().format(self.slots.commit_time_ms).as_bytes());
+    }
+
+    /// In place of the time of publishing.
+    pub fn timestamp(&mut self, timestamp_ms: Option<i64>) {
+        self.slots.timestamp_ms = timestamp_ms;
+    }
+
     /// In place of the one that its key would give it.
     pub fn partition(&mut self, partition: i32) {
         self.slots.partition = Some(partition);
@@ -236,8 +248,14 @@ impl<'a> Event<'a> {
         self.slots.position
     }
 
-    pub fn timestamp_ms(&self) -> i64 {
+    /// `None`: the record gets the time at which it is published.
+    pub fn timestamp_ms(&self) -> Option<i64> {
         self.slots.timestamp_ms
+    }
+
+    /// For a backfilled row, this is the time of the snapshot.
+    pub fn commit_time_ms(&self) -> i64 {
+        self.slots.commit_time_ms
     }
 
     pub fn outbox(&self) -> usize {

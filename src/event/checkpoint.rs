@@ -1,9 +1,9 @@
 //! What a connector has published, and the stored form of that: one JSON object, with a version.
 //!
 //! These types are the format. A change that an older release would misread needs a new `VERSION`,
-//! and every earlier version must still be read.
+//! and every earlier version must still be read. Version 2 only adds fields, which a start fills in.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -38,6 +38,57 @@ pub struct Checkpoint {
     /// Those that are not finished, in the order in which they are taken.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub snapshots: Vec<TableSnapshot>,
+    /// The connector's name. Two names can give the same slot and the same checkpoint topic.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub connector: Option<String>,
+    /// Kafka's id of each topic in `partitions`, where the brokers have given it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub topic_ids: BTreeMap<String, String>,
+    /// The `xmin` of each publication's catalog row, by the publication's OID. It shows a change that was undone.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub publication_versions: BTreeMap<u32, u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub passed_over: Option<PassedOver>,
+}
+
+/// The tables that are no sources, and whose rows the stream has brought. A table that is not among them
+/// and becomes a source still has all of its rows ahead in the stream.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PassedOver {
+    /// Nothing is known of the tables up to this OID, which are older than this record.
+    pub known_above_oid: u32,
+    pub oids: BTreeSet<u32>,
+}
+
+/// What a checkpoint keeps of a topic from its first use.
+#[derive(Debug)]
+pub struct TopicPin {
+    pub topic: String,
+    pub partitions: i32,
+    pub id: Option<String>,
+}
+
+/// Something that the stream has shown, and that later runs must know.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Note {
+    /// See [`TrackedTable::columns`].
+    Column {
+        table_oid: u32,
+        setting: &'static str,
+        since: Lsn,
+    },
+    PassedOver {
+        table_oid: u32,
+    },
+}
+
+/// How the WAL messages of a source are checked.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Signing {
+    /// Messages need a signature from this commit on.
+    pub from: Lsn,
+    /// A hash that tells the key from another.
+    pub key_id: String,
 }
 
 /// Postgres fails on a change that is older than a publication it is asked for. So one that is made
@@ -138,6 +189,19 @@ pub struct TrackedTable {
     pub left: bool,
     /// Rows from transactions with a lower id may never have been published, so clean-up spares them.
     pub unpublished_below: Option<u64>,
+    /// `outfall sources remove` has allowed a file without this source.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub may_leave: bool,
+    /// Rows were deleted from it before Postgres began to send its rows.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_lost_rows: bool,
+    /// The optional settings, such as `metadata`, that have found a column. Each has a commit from which on
+    /// rows have that column, so a later row without it shows that the column was renamed or dropped.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub columns: BTreeMap<String, Lsn>,
+    /// For WAL messages. `None`: those of every role have been published.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub signing: Option<Signing>,
 }
 
 impl TrackedTable {
@@ -145,7 +209,18 @@ impl TrackedTable {
     pub const MESSAGES: u32 = 0;
 
     pub fn new(name: TableName, oid: u32, membership: u32) -> TrackedTable {
-        TrackedTable { name, oid, membership, from: Lsn::ZERO, left: false, unpublished_below: None }
+        TrackedTable {
+            name,
+            oid,
+            membership,
+            from: Lsn::ZERO,
+            left: false,
+            unpublished_below: None,
+            may_leave: false,
+            has_lost_rows: false,
+            columns: BTreeMap::new(),
+            signing: None,
+        }
     }
 
     /// By OID, which survives a rename, or else by name.
@@ -197,7 +272,7 @@ pub struct BackfillPart {
 }
 
 impl Checkpoint {
-    pub const VERSION: u32 = 1;
+    pub const VERSION: u32 = 2;
 
     /// A connector's very first checkpoint, for a slot that starts at `lsn`.
     pub fn first(
@@ -222,6 +297,30 @@ impl Checkpoint {
             letter_writes: None,
             table_publication: None,
             snapshots: Vec::new(),
+            connector: None,
+            topic_ids: BTreeMap::new(),
+            publication_versions: BTreeMap::new(),
+            passed_over: None,
+        }
+    }
+
+    pub fn pin(&mut self, TopicPin { topic, partitions, id }: TopicPin) {
+        self.topic_ids.extend(id.map(|id| (topic.clone(), id)));
+        self.partitions.insert(topic, partitions);
+    }
+
+    pub fn note(&mut self, note: &Note) {
+        match *note {
+            Note::Column { table_oid, setting, since } => {
+                if let Some(table) = self.tables.iter_mut().find(|table| table.oid == table_oid) {
+                    table.columns.entry(setting.into()).or_insert(since);
+                }
+            }
+            Note::PassedOver { table_oid } => {
+                if let Some(passed) = self.passed_over.as_mut().filter(|it| table_oid > it.known_above_oid) {
+                    passed.oids.insert(table_oid);
+                }
+            }
         }
     }
 
@@ -274,11 +373,14 @@ impl Checkpoint {
             )
         };
         match serde_json::from_slice::<Versioned>(bytes).map_err(unreadable)?.version {
-            Self::VERSION => serde_json::from_slice(bytes).map_err(unreadable),
+            1..=Self::VERSION => Ok(Checkpoint {
+                version: Self::VERSION,
+                ..serde_json::from_slice(bytes).map_err(unreadable)?
+            }),
             version => Err(Fault::new(
                 Code::UnreadableCheckpoint,
                 format!(
-                    "the stored checkpoint has format version {version}, and this release reads version {}",
+                    "the stored checkpoint has format version {version}, and this release reads up to version {}",
                     Self::VERSION
                 ),
                 "Run the release of Outfall that wrote it, or a later one.",
@@ -293,18 +395,23 @@ mod tests {
 
     const VERSION_1: &str = include_str!("../../tests/formats/checkpoint-v1.json");
 
+    const VERSION_2: &str = include_str!("../../tests/formats/checkpoint-v2.json");
+
     #[test]
-    fn version_one_reads_and_writes_back_whole() {
-        let checkpoint = Checkpoint::decode(VERSION_1.as_bytes()).unwrap();
-        assert_eq!((checkpoint.lsn, checkpoint.backfill.remaining()), (Lsn(0x16B_3748), 60));
-        let json = |bytes: &[u8]| serde_json::from_slice::<serde_json::Value>(bytes).unwrap();
-        assert_eq!(json(&checkpoint.encode()), json(VERSION_1.as_bytes()));
+    fn every_version_reads_and_writes_back_whole() {
+        for sample in [VERSION_1, VERSION_2] {
+            let checkpoint = Checkpoint::decode(sample.as_bytes()).unwrap();
+            assert_eq!(checkpoint.lsn, Lsn(0x16B_3748));
+            let mut expected: serde_json::Value = serde_json::from_str(sample).unwrap();
+            expected["version"] = Checkpoint::VERSION.into();
+            assert_eq!(serde_json::from_slice::<serde_json::Value>(&checkpoint.encode()).unwrap(), expected);
+        }
     }
 
     #[test]
     fn a_later_version_and_foreign_data_are_refused() {
-        let later = Checkpoint::decode(br#"{"version": 2}"#).unwrap_err();
-        assert!(later.cause.contains("version 2"), "{later}");
+        let later = Checkpoint::decode(br#"{"version": 3}"#).unwrap_err();
+        assert!(later.cause.contains("version 3"), "{later}");
         let foreign = Checkpoint::decode(br#"{"version": "card 4111"}"#).unwrap_err();
         assert_eq!(foreign.code, Code::UnreadableCheckpoint);
         assert!(!foreign.to_string().contains("4111"));

@@ -1,6 +1,9 @@
 //! Who may ask what. It stands before every route, and all but four are closed unless it opens them,
 //! so a new route cannot be left open by mistake.
 //!
+//! Without a token, a listener on loopback admits only the user that it runs as, and root. Both can read
+//! its credentials anyway.
+//!
 //! A web page is kept out in two ways. A browser says where a request comes from, and another origin is
 //! refused. A page whose own name has been made to resolve to loopback counts as the same origin, but
 //! it sends that name as `Host`, which is refused too unless a token is asked for.
@@ -8,18 +11,21 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Json;
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use base64::Engine;
 use openssl::sha::sha256;
 use serde_json::json;
+use tokio::net::TcpStream;
 
+use super::peer;
 use crate::credentials::Live;
 
 pub const MAX_BODY_BYTES: usize = 1024 * 1024;
+const ROOT_UID: u32 = 0;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 /// Probes and scrapers have no token. These show no payload, key or setting.
 const OPEN_PATHS: [&str; 4] = ["/health", "/health/live", "/health/ready", "/metrics"];
@@ -34,15 +40,38 @@ const ANSWER_HEADERS: [(&str, &str); 5] = [
 pub struct Guard {
     pub token: Option<Live>,
     pub is_on_loopback: bool,
+    /// `None`: this process's user cannot be told from other users.
+    pub own_uid: Option<u32>,
+    pub local_reads: LocalReads,
 }
 
-type Refusal = (StatusCode, &'static str);
+/// Who may send GET and HEAD requests to a listener on loopback that has no token.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum LocalReads {
+    /// The listener's own user and root, as for any other request.
+    OwnerOnly,
+    AnyUser,
+}
 
-pub async fn admit(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
-    let outcome = match guard.judge(request.method(), request.uri().path(), request.headers()) {
+/// The local user who opened a connection.
+#[derive(Clone)]
+pub enum Caller {
+    User(u32),
+    Unknown { why: String },
+}
+
+type Refusal = (StatusCode, String);
+
+pub async fn admit(
+    State(guard): State<Arc<Guard>>,
+    Extension(caller): Extension<Caller>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let outcome = match guard.judge(&caller, request.method(), request.uri().path(), request.headers()) {
         Ok(()) => tokio::time::timeout(REQUEST_TIMEOUT, next.run(request))
             .await
-            .map_err(|_| (StatusCode::REQUEST_TIMEOUT, "The request took more than 30 s.")),
+            .map_err(|_| (StatusCode::REQUEST_TIMEOUT, "The request took more than 30 s.".into())),
         Err(refusal) => Err(refusal),
     };
     let mut response = outcome.unwrap_or_else(|(status, message)| {
@@ -57,7 +86,23 @@ pub async fn admit(State(guard): State<Arc<Guard>>, request: Request, next: Next
 }
 
 impl Guard {
-    fn judge(&self, method: &Method, path: &str, headers: &HeaderMap) -> Result<(), Refusal> {
+    pub fn identify(&self, connection: &TcpStream) -> Caller {
+        if self.token.is_some() || !self.is_on_loopback {
+            return Caller::Unknown { why: "this listener does not look users up".into() };
+        }
+        match peer::client_uid(connection) {
+            Ok(uid) => Caller::User(uid),
+            Err(error) => Caller::Unknown { why: error.to_string() },
+        }
+    }
+
+    fn judge(
+        &self,
+        caller: &Caller,
+        method: &Method,
+        path: &str,
+        headers: &HeaderMap,
+    ) -> Result<(), Refusal> {
         let header = |name| headers.get(name).map(|value| value.to_str().unwrap_or("?"));
         let only_reads = [Method::GET, Method::HEAD].contains(method);
         let is_foreign = match (header("sec-fetch-site"), header("origin")) {
@@ -71,11 +116,14 @@ impl Guard {
             (None, None) => false,
         };
         if is_foreign {
-            return Err((StatusCode::FORBIDDEN, "A page on another origin may not use this listener."));
+            return Err((
+                StatusCode::FORBIDDEN,
+                "A page on another origin may not use this listener.".into(),
+            ));
         } else if header("content-length")
             .is_some_and(|length| !length.parse().is_ok_and(|length: usize| length <= MAX_BODY_BYTES))
         {
-            return Err((StatusCode::PAYLOAD_TOO_LARGE, "A body has at most 1 MiB."));
+            return Err((StatusCode::PAYLOAD_TOO_LARGE, "A body has at most 1 MiB.".into()));
         } else if only_reads && OPEN_PATHS.contains(&path) {
             return Ok(());
         }
@@ -89,17 +137,34 @@ impl Guard {
             }
             Some(_) => Err((
                 StatusCode::UNAUTHORIZED,
-                "Send the worker's OUTFALL_API_TOKEN as `Authorization: Bearer TOKEN`, or as the password of any user.",
+                "Send the worker's OUTFALL_API_TOKEN as `Authorization: Bearer TOKEN`, or as the password of any user.".into(),
             )),
             None if !self.is_on_loopback => Err((
                 StatusCode::FORBIDDEN,
-                "This listener is not on loopback, so this needs a token. Start the worker with OUTFALL_API_TOKEN.",
+                "This listener is not on loopback, so this needs a token. Start the worker with OUTFALL_API_TOKEN.".into(),
             )),
             None if header("host").is_some_and(|host| !is_beyond_dns(host)) => Err((
                 StatusCode::FORBIDDEN,
-                "Ask for localhost or an IP address, or start the worker with OUTFALL_API_TOKEN.",
+                "Ask for localhost or an IP address, or start the worker with OUTFALL_API_TOKEN.".into(),
             )),
-            None => Ok(()),
+            None if only_reads && self.local_reads == LocalReads::AnyUser => Ok(()),
+            None => self.require_owner(caller).map_err(|message| (StatusCode::FORBIDDEN, message)),
+        }
+    }
+
+    fn require_owner(&self, caller: &Caller) -> Result<(), String> {
+        const SET_TOKEN: &str = "start the listener with OUTFALL_API_TOKEN and send that token";
+        match caller {
+            Caller::User(uid) if *uid == ROOT_UID || Some(*uid) == self.own_uid => Ok(()),
+            Caller::User(uid) if self.own_uid.is_none() => Err(format!(
+                "This listener runs in a user namespace that cannot tell its user from others, and the request came from uid {uid}. Use sudo, or {SET_TOKEN}."
+            )),
+            Caller::User(uid) => Err(format!(
+                "Without a token, only root and the user that runs this listener may do this, and the request came from uid {uid}. Use sudo, or {SET_TOKEN}."
+            )),
+            Caller::Unknown { why } => Err(format!(
+                "This listener cannot tell which user sent the request: {why}. Keep the connection open until the answer comes, or {SET_TOKEN}."
+            )),
         }
     }
 }
@@ -133,6 +198,22 @@ fn is_beyond_dns(host: &str) -> bool {
 mod tests {
     use super::*;
 
+    const OWNER: u32 = 1000;
+
+    fn local_guard() -> Guard {
+        Guard { token: None, is_on_loopback: true, own_uid: Some(OWNER), local_reads: LocalReads::OwnerOnly }
+    }
+
+    /// `request` is a request line and headers, with `|` between them.
+    fn status(guard: &Guard, caller: &Caller, request: &str) -> u16 {
+        let mut lines = request.split('|');
+        let (method, path) = lines.next().unwrap().split_once(' ').unwrap();
+        let pairs = lines.map(|line| line.split_once(": ").unwrap());
+        let headers = pairs.map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
+        let verdict = guard.judge(caller, &method.parse().unwrap(), path, &headers);
+        verdict.map_or_else(|(status, _)| status.as_u16(), |()| 200)
+    }
+
     #[test]
     fn a_request_passes_only_from_a_place_and_with_a_token_that_its_path_allows() {
         const LOCAL: (bool, Option<&str>) = (true, None);
@@ -164,17 +245,45 @@ mod tests {
             (LOCKED, "POST /x|authorization: Basic bWU6czNjcmV0|sec-fetch-site: cross-site", 403),
             ((true, Some("s3cret")), "GET /status|host: localhost", 401),
         ] {
-            let mut lines = request.split('|');
-            let (method, path) = lines.next().unwrap().split_once(' ').unwrap();
-            let pairs = lines.map(|line| line.split_once(": ").unwrap());
-            let headers =
-                pairs.map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
-            let verdict = Guard { token: token.map(Live::fixed), is_on_loopback }.judge(
-                &method.parse().unwrap(),
-                path,
-                &headers,
+            let guard = Guard { token: token.map(Live::fixed), is_on_loopback, ..local_guard() };
+            assert_eq!(status(&guard, &Caller::User(OWNER), request), expected, "{request}");
+        }
+    }
+
+    #[test]
+    fn without_a_token_other_users_get_only_health_metrics_and_the_route_maps_reads() {
+        let worker = local_guard();
+        let route_map = Guard { local_reads: LocalReads::AnyUser, ..local_guard() };
+        let wide_route_map =
+            Guard { is_on_loopback: false, local_reads: LocalReads::AnyUser, ..local_guard() };
+        let unmapped = Guard { own_uid: None, ..local_guard() };
+        let locked =
+            Guard { token: Some(Live::fixed("s3cret")), local_reads: LocalReads::AnyUser, ..local_guard() };
+        let callers = [
+            Caller::User(OWNER),
+            Caller::User(ROOT_UID),
+            Caller::User(OWNER + 1),
+            Caller::Unknown { why: "closed".into() },
+        ];
+        for (guard, request, expected) in [
+            (&worker, "GET /health/ready", [200, 200, 200, 200]),
+            (&worker, "GET /metrics", [200, 200, 200, 200]),
+            (&worker, "GET /console/api/tail", [200, 200, 403, 403]),
+            (&worker, "POST /console/api/dead-letters/retry", [200, 200, 403, 403]),
+            (&worker, "GET /status|authorization: Bearer anything", [200, 200, 403, 403]),
+            (&unmapped, "GET /status", [403, 200, 403, 403]),
+            (&route_map, "GET /v1/sandboxes", [200, 200, 200, 200]),
+            (&route_map, "GET /v1/sandboxes|host: rebound.example", [403, 403, 403, 403]),
+            (&route_map, "POST /v1/services/s/reset", [200, 200, 403, 403]),
+            (&wide_route_map, "GET /v1/sandboxes", [403, 403, 403, 403]),
+            (&locked, "GET /v1/sandboxes", [401, 401, 401, 401]),
+            (&locked, "POST /v1/services/s/reset|authorization: Bearer s3cret", [200, 200, 200, 200]),
+        ] {
+            assert_eq!(
+                callers.each_ref().map(|caller| status(guard, caller, request)),
+                expected,
+                "{request}"
             );
-            assert_eq!(verdict.map_or_else(|(status, _)| status.as_u16(), |()| 200), expected, "{request}");
         }
     }
 }

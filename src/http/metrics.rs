@@ -35,6 +35,16 @@ const METRICS: &[Metric] = &[
         read: |status| one(Some(status.commits as f64)),
     },
     Metric {
+        name: "outfall_unsigned_messages_total",
+        help: "WAL messages that were passed over, since outfall.emit_message had not signed them.",
+        read: |status| one(Some(status.unsigned_messages as f64)),
+    },
+    Metric {
+        name: "outfall_watch_failing",
+        help: "1 while the connector cannot check its publication and its tables.",
+        read: |status| one(Some(f64::from(status.watch_failure.is_some()))),
+    },
+    Metric {
         name: "outfall_faults_total",
         help: "Runs that a fault ended.",
         read: |status| {

@@ -4,6 +4,7 @@ mod connect;
 pub mod console;
 mod guard;
 mod metrics;
+mod peer;
 pub mod routes;
 mod server;
 mod tls;
@@ -17,6 +18,7 @@ use axum::{Router, middleware};
 use tokio::net::TcpListener;
 
 use guard::Guard;
+pub use guard::LocalReads;
 
 use crate::config::WorkerSettings;
 use crate::event::{Code, Fault};
@@ -25,8 +27,22 @@ const SHORT_TOKEN_BYTES: usize = 16;
 
 /// Binds the address, and serves it in the background for as long as the process lasts.
 pub async fn serve(address: SocketAddr, settings: &WorkerSettings, router: Router) -> Result<(), Fault> {
-    let guard =
-        Guard { token: settings.api_token()?, is_on_loopback: address.ip().to_canonical().is_loopback() };
+    serve_with(address, settings, router, LocalReads::OwnerOnly).await
+}
+
+/// As [`serve`], with a choice of who may read.
+pub async fn serve_with(
+    address: SocketAddr,
+    settings: &WorkerSettings,
+    router: Router,
+    local_reads: LocalReads,
+) -> Result<(), Fault> {
+    let guard = Arc::new(Guard {
+        token: settings.api_token()?,
+        is_on_loopback: address.ip().to_canonical().is_loopback(),
+        own_uid: peer::own_uid(),
+        local_reads,
+    });
     let tls = tls::Acceptor::of(settings)?;
     let listener = TcpListener::bind(address).await.map_err(|error| {
         Fault::new(
@@ -52,7 +68,7 @@ pub async fn serve(address: SocketAddr, settings: &WorkerSettings, router: Route
     }
     let router = router
         .layer(DefaultBodyLimit::max(guard::MAX_BODY_BYTES))
-        .layer(middleware::from_fn_with_state(Arc::new(guard), guard::admit));
-    tokio::spawn(server::accept(listener, tls, router));
+        .layer(middleware::from_fn_with_state(guard.clone(), guard::admit));
+    tokio::spawn(server::accept(listener, tls, guard, router));
     Ok(())
 }

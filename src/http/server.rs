@@ -10,7 +10,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use axum::Router;
+use hyper::Request;
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use openssl::ssl::Ssl;
@@ -18,6 +21,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_openssl::SslStream;
 
+use super::guard::{Caller, Guard};
 use super::tls::Acceptor;
 
 const MAX_CONNECTIONS: usize = 256;
@@ -58,7 +62,7 @@ impl Drop for Place {
     }
 }
 
-pub async fn accept(listener: TcpListener, mut tls: Option<Acceptor>, router: Router) {
+pub async fn accept(listener: TcpListener, mut tls: Option<Acceptor>, guard: Arc<Guard>, router: Router) {
     let counts = Counts::default();
     loop {
         let Ok((socket, peer)) = listener.accept().await else {
@@ -72,7 +76,8 @@ pub async fn accept(listener: TcpListener, mut tls: Option<Acceptor>, router: Ro
             continue;
         };
         let Ok(session) = tls.as_mut().map(Acceptor::session).transpose() else { continue };
-        let work = tokio::time::timeout(CONNECTION_LIFE, open(socket, session, router.clone()));
+        let caller = guard.identify(&socket);
+        let work = tokio::time::timeout(CONNECTION_LIFE, open(socket, session, caller, router.clone()));
         tokio::spawn(async move {
             let _ = work.await;
             drop(place);
@@ -80,18 +85,23 @@ pub async fn accept(listener: TcpListener, mut tls: Option<Acceptor>, router: Ro
     }
 }
 
-async fn open(socket: TcpStream, session: Option<Ssl>, router: Router) {
-    let Some(session) = session else { return answer(socket, router).await };
+async fn open(socket: TcpStream, session: Option<Ssl>, caller: Caller, router: Router) {
+    let Some(session) = session else { return answer(socket, caller, router).await };
     if let Ok(mut stream) = SslStream::new(session, socket)
         && let Ok(Ok(())) = tokio::time::timeout(OPENING_TIMEOUT, Pin::new(&mut stream).accept()).await
     {
-        answer(stream, router).await;
+        answer(stream, caller, router).await;
     }
 }
 
-async fn answer(stream: impl AsyncRead + AsyncWrite + Unpin, router: Router) {
+async fn answer(stream: impl AsyncRead + AsyncWrite + Unpin, caller: Caller, router: Router) {
+    let router = TowerToHyperService::new(router);
+    let service = service_fn(move |mut request: Request<Incoming>| {
+        request.extensions_mut().insert(caller.clone());
+        router.call(request)
+    });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(OPENING_TIMEOUT).keep_alive(false).half_close(true);
     http.max_buf_size(MAX_HEAD_BYTES).max_headers(MAX_HEADERS);
-    let _ = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)).await;
+    let _ = http.serve_connection(TokioIo::new(stream), service).await;
 }

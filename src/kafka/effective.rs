@@ -1,8 +1,10 @@
 //! The settings that a producer really has, read back from librdkafka.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use super::context::Context;
+use super::first_request::RequestLimits;
 use super::native::{self, Native};
 use super::threads::Shared;
 use super::{Settings, security};
@@ -30,6 +32,16 @@ pub(super) fn read(native: &Native, settings: &Settings) -> Effective {
         Some((name.to_owned(), if name == "acks" && value == "-1" { "all".into() } else { value }))
     };
     config.config_map().into_keys().chain(ALWAYS).filter_map(entry).collect()
+}
+
+/// A setting that cannot be read counts as zero, which is the cautious value.
+pub(super) fn request_limits(native: &Native, batch_bytes: usize) -> RequestLimits {
+    let number = |name| native::setting(native.client(), name)?.parse::<f64>().ok();
+    RequestLimits {
+        records: number("batch.num.messages").unwrap_or(0.0) as usize,
+        bytes: batch_bytes,
+        linger: Duration::from_millis(number("linger.ms").unwrap_or(0.0) as u64),
+    }
 }
 
 /// From a producer that is made for this alone. It needs no broker, and fences nobody.

@@ -17,6 +17,8 @@ use crate::event::text::quoted;
 use crate::event::{Code, Fault};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
+/// How long a commit waits for the group's coordinator.
+const QUEUED_COMMIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A group that has committed an offset in the topic, or has a member that subscribes to it.
 pub struct Group {
@@ -62,15 +64,41 @@ pub async fn readers(settings: &Settings, ranges: &[Range]) -> Result<Vec<Group>
 
 impl Group {
     pub async fn open(settings: &Settings, name: String) -> Result<Group, Fault> {
-        let (context, mut config) = (Context::new(settings), settings.consumer_config(Isolation::Committed));
-        let client = config.set("group.id", &name).create_with_context(context).map_err(cannot_create)?;
+        let context = Context::new(settings);
+        let mut config = settings.consumer_config(Isolation::Committed);
+        config.set("group.id", &name).set("group.protocol", "classic");
+        // This client never joins the group, so the setting only limits how long a commit is queued.
+        config.set("session.timeout.ms", QUEUED_COMMIT_TIMEOUT.as_millis().to_string());
+        let client = config.create_with_context(context).map_err(cannot_create)?;
         Ok(Group { client: log_in(settings, client).await?, name })
     }
 
     /// Has a group without members start at the ends of `ranges`.
+    ///
+    /// librdkafka queues a commit until it finds the group's coordinator, and the commit cannot be taken back.
+    /// It would create the group after this call had failed, as soon as a missing right was granted. So a
+    /// read finds the coordinator first, and a queued commit expires before this call gives up.
     pub async fn pin(&self, ranges: &[Range]) -> Result<(), Fault> {
-        let Some(first_topic) = ranges.first().map(|range| range.topic.clone()) else { return Ok(()) };
-        let (ranges, deadline) = (ranges.to_vec(), Instant::now() + METADATA_TIMEOUT);
+        let Some(first) = ranges.first() else { return Ok(()) };
+        let outcome = match self.fetch_offsets(ranges).await? {
+            Ok(_) => self.commit_ends(ranges).await?,
+            Err(code) => Err(code),
+        };
+        let doing = format!("make the group {}", quoted(&self.name));
+        outcome.map_err(|code| match code {
+            Kafka::GroupAuthorizationFailed => {
+                Right::new(Operation::Read, Resource::group(&self.name)).denied(&doing)
+            }
+            Kafka::TopicAuthorizationFailed => {
+                Right::new(Operation::Read, Resource::topic(&first.topic)).denied(&doing)
+            }
+            _ => self.client.context().fault(&doing, code, ""),
+        })
+    }
+
+    async fn commit_ends(&self, ranges: &[Range]) -> Result<Result<(), Kafka>, Fault> {
+        let ranges = ranges.to_vec();
+        let last_attempt = Instant::now() + METADATA_TIMEOUT;
         let commit = move |consumer: &BaseConsumer<Context>| {
             let mut offsets = TopicPartitionList::new();
             ranges.iter().try_for_each(|range| {
@@ -78,36 +106,31 @@ impl Group {
             })?;
             loop {
                 match consumer.commit(&offsets, CommitMode::Sync) {
-                    Err(error) if Instant::now() < deadline && !is_denial(code_of(&error)) => {
+                    Err(error) if Instant::now() < last_attempt && !is_denial(code_of(&error)) => {
                         std::thread::sleep(RETRY_PAUSE)
                     }
                     outcome => return outcome,
                 }
             }
         };
-        let doing = format!("make the group {}", quoted(&self.name));
-        let outcome = tokio::time::timeout(
-            2 * METADATA_TIMEOUT,
-            call_unless(&self.client, Context::is_group_denied, commit),
-        )
-        .await;
-        match outcome
-            .map_err(|_| self.client.context().fault(&doing, Kafka::OperationTimedOut, ""))??
-            .map(|done| done.map_err(|error| code_of(&error)))
-        {
-            Some(Ok(())) => Ok(()),
-            None | Some(Err(Kafka::GroupAuthorizationFailed)) => {
-                Err(Right::new(Operation::Read, Resource::group(&self.name)).denied(&doing))
-            }
-            Some(Err(Kafka::TopicAuthorizationFailed)) => {
-                Err(Right::new(Operation::Read, Resource::topic(&first_topic)).denied(&doing))
-            }
-            Some(Err(code)) => Err(self.client.context().fault(&doing, code, "")),
+        match tokio::time::timeout(2 * METADATA_TIMEOUT, self.client.call(commit)).await {
+            Ok(outcome) => Ok(outcome?.map_err(|error| code_of(&error))),
+            Err(_) => Ok(Err(Kafka::OperationTimedOut)),
         }
     }
 
     /// What it has committed, for the partition of each range.
     pub async fn offsets(&self, ranges: &[Range]) -> Result<Vec<Option<i64>>, Fault> {
+        let doing = format!("read the offsets of the group {}", quoted(&self.name));
+        self.fetch_offsets(ranges).await?.map_err(|code| match code {
+            Kafka::GroupAuthorizationFailed => {
+                Right::new(Operation::Describe, Resource::group(&self.name)).denied(&doing)
+            }
+            _ => self.client.context().fault(&doing, code, ""),
+        })
+    }
+
+    async fn fetch_offsets(&self, ranges: &[Range]) -> Result<Result<Vec<Option<i64>>, Kafka>, Fault> {
         let ranges = ranges.to_vec();
         let read = move |consumer: &BaseConsumer<Context>| {
             let mut wanted = TopicPartitionList::new();
@@ -122,17 +145,10 @@ impl Group {
             };
             found.elements().iter().map(offset).collect::<Result<Vec<_>, _>>()
         };
-        let doing = format!("read the offsets of the group {}", quoted(&self.name));
-        match call_unless(&self.client, Context::is_group_denied, read)
-            .await?
-            .map(|found| found.map_err(|error| code_of(&error)))
-        {
-            Some(Ok(offsets)) => Ok(offsets),
-            None | Some(Err(Kafka::GroupAuthorizationFailed)) => {
-                Err(Right::new(Operation::Describe, Resource::group(&self.name)).denied(&doing))
-            }
-            Some(Err(code)) => Err(self.client.context().fault(&doing, code, "")),
-        }
+        Ok(match call_unless(&self.client, Context::is_group_denied, read).await? {
+            Some(found) => found.map_err(|error| code_of(&error)),
+            None => Err(Kafka::GroupAuthorizationFailed),
+        })
     }
 
     /// Whether it has committed every record of `ranges`. Its offset may stay below a range's end for

@@ -7,7 +7,9 @@ mod context;
 pub mod effective;
 mod error;
 mod failure;
+mod first_request;
 pub mod groups;
+mod limits;
 mod login;
 mod native;
 mod partitioner;
@@ -15,14 +17,19 @@ pub mod probe;
 mod producer;
 pub mod properties;
 pub mod rights;
+mod rules;
 pub mod security;
 mod threads;
+mod topic_ids;
 mod topics;
+mod window;
 
 pub use consumer::{Consumer, Isolation, Range, Record, Scan};
 pub use failure::Failure;
 pub use partitioner::partition;
 pub use producer::Producer;
+pub use rules::TopicRules;
+pub use topic_ids::TopicIds;
 pub use topics::missing_topic;
 
 use crate::capture::{Pattern, Template};
@@ -35,6 +42,8 @@ pub struct Settings {
     pub delivery: Delivery,
     pub checkpoint_topic: String,
     pub transactional_id: String,
+    /// Where the worker keeps the connectors that came through its API.
+    pub connectors_topic: Option<String>,
     /// `None`: Outfall creates no event topic.
     pub create_topics: Option<NewTopics>,
     /// For the topics that are made otherwise. The first that fits counts.
@@ -67,7 +76,23 @@ pub struct TopicGroup {
     pub shape: NewTopics,
 }
 
+/// Starts the default name of a checkpoint topic.
+pub const CHECKPOINT_TOPIC_PREFIX: &str = "outfall.checkpoints.";
+pub const DEFAULT_CONNECTORS_TOPIC: &str = "outfall.connectors";
+/// Those of Kafka and of a schema registry.
+const INTERNAL_TOPICS: [&str; 4] =
+    ["__consumer_offsets", "__transaction_state", "__share_group_state", "_schemas"];
+
 impl Settings {
+    /// Whether the topic holds the state of Outfall or of Kafka, which an event would corrupt.
+    pub fn is_reserved(&self, topic: &str) -> bool {
+        topic == self.checkpoint_topic
+            || topic.starts_with(CHECKPOINT_TOPIC_PREFIX)
+            || topic == DEFAULT_CONNECTORS_TOPIC
+            || self.connectors_topic.as_deref() == Some(topic)
+            || INTERNAL_TOPICS.contains(&topic)
+    }
+
     /// `None`: Outfall does not create it.
     pub fn shape_of(&self, topic: &str) -> Option<&NewTopics> {
         let is_among = |patterns: &[Pattern]| patterns.iter().any(|pattern| pattern.matches(topic));

@@ -6,7 +6,7 @@ use rdkafka::error::RDKafkaErrorCode as Kafka;
 
 use super::context::Context;
 use super::login::log_in;
-use super::native::{self, Native, TransactionCall};
+use super::native::{self, Native};
 use super::rights::Operation;
 use super::topics::METADATA_TIMEOUT;
 use super::{Delivery, Settings};
@@ -38,13 +38,13 @@ impl Access {
         client: &rdkafka::client::Client<Context>,
         topics: &[String],
     ) -> Result<Vec<(String, Access)>, Kafka> {
-        let access = |(topic, allowed)| match allowed {
-            Ok(allowed) => (topic, Access::Present(allowed)),
+        let access = |(topic, description)| match description {
+            Ok(native::Description { allowed, .. }) => (topic, Access::Present(allowed)),
             Err(Kafka::TopicAuthorizationFailed) => (topic, Access::Hidden),
             Err(Kafka::UnknownTopicOrPartition | Kafka::UnknownTopic) => (topic, Access::Absent),
             Err(_) => (topic, Access::Present(None)),
         };
-        Ok(native::allowed_on(client, topics, METADATA_TIMEOUT)?.into_iter().map(access).collect())
+        Ok(native::describe_topics(client, topics, METADATA_TIMEOUT)?.into_iter().map(access).collect())
     }
 }
 
@@ -61,15 +61,13 @@ pub async fn producer_id(settings: &Settings) -> Result<(), Fault> {
     let ask = move |native: &Native| {
         while Instant::now() < deadline {
             match delivery {
-                Delivery::ExactlyOnce => {
-                    match native.transaction(TransactionCall::Init, SLICE.as_millis() as i32) {
-                        Err(error) if error.is_retriable => {}
-                        Err(error) if error.code != Kafka::InvalidTransactionTimeout => {
-                            return Err(error.code);
-                        }
-                        _ => return Ok(()),
+                Delivery::ExactlyOnce => match native.init_transactions(SLICE) {
+                    Err(error) if error.is_retriable => {}
+                    Err(error) if error.code != Kafka::InvalidTransactionTimeout => {
+                        return Err(error.code);
                     }
-                }
+                    _ => return Ok(()),
+                },
                 Delivery::AtLeastOnce if native.has_asked_for_id() => {
                     // Answers are dealt with in order, so after this one the verdict is in.
                     native::greet(native.client(), METADATA_TIMEOUT);

@@ -1,10 +1,10 @@
 //! Sends records, and makes them durable: by a transaction, or by waiting for every acknowledgement.
 //!
 //! A producer is good until its first error and no longer. Whatever is then unsure is settled by the
-//! next producer's fencing, and read back from the checkpoint. Waits are cut into short slices, so
-//! that the run can be ended between any two.
+//! next producer's fencing, and read back from the checkpoint. Waits are cut into short slices or
+//! run on another thread, so that the run can be ended during any of them.
 
-use std::ops::RangeInclusive;
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
@@ -13,26 +13,29 @@ use rdkafka::error::RDKafkaErrorCode as Kafka;
 use super::context::Context;
 use super::effective::{self, Effective};
 use super::failure::{Awaited, Failure, PUBLISHING, blame, denial, is_refusal, may_not_write};
+use super::first_request::{PartitionQueue, RequestLimits};
+use super::limits::{TooOld, TopicLimits, judge_age, now_ms};
 use super::login::log_in;
-use super::native::{CallError, Native, Outgoing, Topic, TransactionCall, Undelivered};
+use super::native::{CallError, Native, Outgoing, Topic, Undelivered};
 use super::probe::Access;
 use super::rights::{Operation, Resource, Right};
+use super::rules::Rule;
 use super::threads::Shared;
-use super::{Consumer, Delivery, Isolation, NewTopics, Settings, admin, partition, topics};
-use crate::capture::header;
+use super::window::SendWindow;
+use super::{Consumer, Delivery, Isolation, NewTopics, Settings, TopicIds, admin, partition, topics};
 use crate::event::text::{quoted, size};
-use crate::event::{Code, Event, Fault};
+use crate::event::{Class, Code, Event, Fault, TopicPin};
 
 const SLICE_MS: i32 = 20;
-/// Bounds what librdkafka holds. A flush costs a request for each partition, so the bound grows with them.
-const UNFLUSHED_BYTES: RangeInclusive<usize> = 4 << 20..=32 << 20;
-const UNFLUSHED_BYTES_PER_PARTITION: usize = 32 * 1024;
+const SLICE: Duration = Duration::from_millis(SLICE_MS as u64);
 const MAX_TOPICS: usize = 4096;
 /// How long a new topic may take to show on every broker.
 const NEW_TOPIC_PATIENCE: Duration = Duration::from_secs(10);
 /// How long to go on waiting where a broker refuses the login.
 const REFUSED_PATIENCE: Duration = Duration::from_secs(2);
-const ABORT_TIMEOUT_MS: i32 = 1000;
+/// How long a topic's config is trusted before it is read again.
+const LIMITS_LIFE: Duration = Duration::from_secs(30);
+const ABORT_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Producer {
     native: Shared<Native>,
@@ -41,18 +44,20 @@ pub struct Producer {
     topics: HashMap<Vec<u8>, OpenTopic>,
     in_transaction: bool,
     has_lost_record: bool,
-    unflushed_bytes: usize,
+    window: SendWindow,
+    request_limits: RequestLimits,
     awaited: Awaited,
-    /// Those that have had a record.
-    partitions: usize,
-    /// Counts from 1.
+    /// The number of the next flush. Counts from 1.
     flush_number: u64,
+    flushed_at: Instant,
 }
 
 struct OpenTopic {
     handle: Topic,
-    /// For each partition, the flush that its first record went with. Zero: none yet.
-    first_flush: Vec<u64>,
+    partitions: Vec<PartitionQueue>,
+    takes_events: bool,
+    /// Read only for events that bring their own timestamp.
+    limits: Option<(Instant, Option<TopicLimits>)>,
 }
 
 impl Producer {
@@ -60,19 +65,25 @@ impl Producer {
     pub async fn connect(settings: &Settings, batch_bytes: usize) -> Result<Producer, Fault> {
         let context = Context::new(settings);
         let native = log_in(settings, Native::new(&settings.producer_config(batch_bytes), context)?).await?;
-        let (settings, topics) = (settings.clone(), HashMap::default());
+        let now = Instant::now();
         Ok(Producer {
+            request_limits: effective::request_limits(&native, batch_bytes),
             native,
-            settings,
+            settings: settings.clone(),
             batch_bytes,
-            topics,
+            topics: HashMap::default(),
             in_transaction: false,
             has_lost_record: false,
-            unflushed_bytes: 0,
+            window: SendWindow::new(now, settings.transaction_timeout()),
             awaited: Awaited::default(),
-            partitions: 0,
             flush_number: 1,
+            flushed_at: now,
         })
+    }
+
+    /// When the latest wait for acknowledgements ended. [`Producer::send`] may wait for seconds.
+    pub fn flushed_at(&self) -> Instant {
+        self.flushed_at
     }
 
     pub fn effective_settings(&self) -> Effective {
@@ -84,19 +95,49 @@ impl Producer {
         if self.settings.delivery == Delivery::AtLeastOnce {
             return Ok(());
         }
-        let mut outcome = self.finish(TransactionCall::Init, "start Kafka transactions").await;
+        let mut outcome = self.init_transactions().await;
         if let Err(Failure::Fault(fault @ Fault { code: Code::KafkaUnavailable, .. })) = &mut outcome {
             fault.fix += " A cluster of one broker also needs transaction.state.log.replication.factor=1 and transaction.state.log.min.isr=1.";
         }
         outcome
     }
 
-    pub fn has_topic(&self, topic: &[u8]) -> bool {
+    pub(super) fn has_topic(&self, topic: &[u8]) -> bool {
         self.topics.contains_key(topic)
     }
 
-    /// Readies an event topic, and returns the count that keys are hashed over: `pinned`, or else the topic's own.
-    pub async fn open_topic(&mut self, name: &str, pinned: Option<i32>) -> Result<i32, Fault> {
+    pub fn topic_ids(&self) -> TopicIds {
+        TopicIds(self.native.clone())
+    }
+
+    /// Readies the event's topic. `pins` are the partition counts of the topics that were written to before.
+    /// Returns the new pin if the topic has none.
+    pub async fn open_topic_of(
+        &mut self,
+        event: Event<'_>,
+        pins: &BTreeMap<String, i32>,
+    ) -> Result<Option<TopicPin>, Failure> {
+        if self.topics.get(event.topic()).is_some_and(|open| open.takes_events) {
+            return Ok(None);
+        }
+        let topic = String::from_utf8_lossy(event.topic()).into_owned();
+        if self.settings.is_reserved(&topic) {
+            return Err(Failure::breaks(event, Rule::Reserved));
+        }
+        let pinned = pins.get(&topic).copied();
+        let partitions = self.open_topic(&topic, pinned).await.map_err(|fault| match fault.class {
+            Class::NeedsPerson => fault.or_set_aside(event.position()),
+            Class::Retry => fault,
+        })?;
+        if pinned.is_some() {
+            return Ok(None);
+        }
+        let id = self.topic_ids().read([&topic].into_iter()).await?.remove(&topic);
+        Ok(Some(TopicPin { topic, partitions, id }))
+    }
+
+    /// Returns the count that keys are hashed over: `pinned`, or else the topic's own.
+    async fn open_topic(&mut self, name: &str, pinned: Option<i32>) -> Result<i32, Fault> {
         // A topic that was written to before and is gone has taken events with it. That takes a person.
         let shape = self.settings.shape_of(name).filter(|_| pinned.is_none());
         let actual = self.find_or_create(name, shape, &[]).await?.ok_or_else(|| match pinned {
@@ -104,7 +145,7 @@ impl Producer {
             Some(pinned) => Fault::new(
                 Code::Topic,
                 format!("the topic {} has been deleted", quoted(name)),
-                format!("Create it with {pinned} partitions. To publish its events again, then run `outfall recover {} --from-table`.", Fault::FILE),
+                format!("Create it with {pinned} partitions. Then run `outfall recover {} --from-table` to publish its events again, or with --accept-gap to go on without them.", Fault::FILE),
             ),
         })?;
         let (count, shown) = (pinned.unwrap_or(actual), quoted(name));
@@ -132,8 +173,11 @@ impl Producer {
             );
             Fault::new(Code::Topic, cause, "Build `topic` from a column with fewer values.")
         })?;
-        self.topics
-            .insert(name.into(), OpenTopic { handle, first_flush: vec![0; partitions.max(1) as usize] });
+        let partitions = vec![PartitionQueue::new(Instant::now()); partitions.max(1) as usize];
+        self.topics.insert(
+            name.into(),
+            OpenTopic { handle, partitions, takes_events: !self.settings.is_reserved(name), limits: None },
+        );
         Ok(())
     }
 
@@ -144,6 +188,7 @@ impl Producer {
         shape: Option<&NewTopics>,
         wishes: &[(&str, &str)],
     ) -> Result<Option<i32>, Fault> {
+        let began = Instant::now();
         let mut deadline = None;
         // The producer's own look-up would have the broker make it, in the broker's shape.
         if let Some(shape) = shape.filter(|_| self.settings.broker_creates_topics())
@@ -170,9 +215,16 @@ impl Producer {
                 (Ok(None) | Err(Kafka::LeaderNotAvailable), _)
                     if deadline.is_none_or(|deadline| Instant::now() < deadline) =>
                 {
-                    tokio::time::sleep(Duration::from_millis(SLICE_MS as u64)).await;
+                    tokio::time::sleep(SLICE).await;
                 }
                 (Ok(count), _) => return Ok(count),
+                // A broker enforces a quota by not reading from a connection that has sent records.
+                (Err(Kafka::OperationTimedOut), _)
+                    if !self.topics.is_empty()
+                        && began.elapsed() < self.settings.transaction_timeout() / 2 =>
+                {
+                    continue;
+                }
                 (Err(Kafka::TopicAuthorizationFailed), _) => return Err(self.hidden(name).await?),
                 (Err(code), _) => {
                     self.native.drain();
@@ -195,12 +247,12 @@ impl Producer {
 
     /// The event's topic must be open. Returns its partition, and the count that it was chosen among.
     pub async fn send(&mut self, event: Event<'_>) -> Result<(i32, i32), Failure> {
+        if let Some(timestamp_ms) = event.timestamp_ms() {
+            self.check_age(event, timestamp_ms).await?;
+        }
         let topic = &self.topics[event.topic()];
-        let count = topic.first_flush.len() as i32;
-        let refuse = |why, fix| {
-            let id = event.header(header::ID).map(<[u8]>::to_vec);
-            Err(Failure::Event { outbox: event.outbox(), id, position: event.position(), why, fix })
-        };
+        let count = topic.partitions.len() as i32;
+        let refuse = |why, fix| Err(Failure::refused(event, why, fix));
         let partition = match (event.partition(), event.key()) {
             (Some(chosen), _) if chosen >= count => {
                 let why = format!(
@@ -214,9 +266,9 @@ impl Producer {
             // Hashing the position spreads keyless events evenly, and sends a repeat to the same place.
             (None, None) => partition(&event.position().to_text(), count),
         };
-        let (key, value, timestamp_ms) = (event.key(), event.value(), event.timestamp_ms());
+        let (key, value, timestamp_ms) = (event.key(), event.value(), event.timestamp_ms().unwrap_or(0));
         let mut record = Outgoing { topic: topic.handle, partition, key, value, timestamp_ms, tag: 0 };
-        self.admit(event.topic(), partition, event.size_bytes()).await?;
+        self.admit(event.topic(), partition, event.size_bytes(), timestamp_ms).await?;
         record.tag = self.awaited.add(event);
         let mut outcome = self.native.produce(&record, event.headers());
         if matches!(outcome, Err(CallError { code: Kafka::QueueFull, .. })) {
@@ -237,6 +289,24 @@ impl Producer {
         }
     }
 
+    /// Fails if the event's topic would refuse a record with this timestamp, or delete it before it is read.
+    async fn check_age(&mut self, event: Event<'_>, timestamp_ms: i64) -> Result<(), Failure> {
+        let Some(open) = self.topics.get_mut(event.topic()) else { return Ok(()) };
+        let topic = || String::from_utf8_lossy(event.topic());
+        let limits = match open.limits.filter(|(read_at, _)| read_at.elapsed() < LIMITS_LIFE) {
+            Some((_, limits)) => limits,
+            None => open.limits.insert((Instant::now(), TopicLimits::read(&self.native, &topic()).await?)).1,
+        };
+        let age_ms = now_ms().saturating_sub(timestamp_ms);
+        let is_streamed = !event.position().is_backfill();
+        let age_at_commit_ms = is_streamed.then(|| event.commit_time_ms().saturating_sub(timestamp_ms));
+        match judge_age(limits, age_ms, age_at_commit_ms) {
+            None => Ok(()),
+            Some(TooOld::AtCommit { max_age_ms }) => Err(Failure::breaks(event, Rule::TooOld { max_age_ms })),
+            Some(why) => Err(why.fault(&topic(), age_ms).or_set_aside(event.position()).into()),
+        }
+    }
+
     /// Sends a record of Outfall's own to the first partition of an open topic.
     pub(super) async fn send_entry(
         &mut self,
@@ -253,7 +323,7 @@ impl Producer {
             timestamp_ms: 0,
             tag: 0,
         };
-        self.admit(topic.as_bytes(), 0, value.map_or(0, <[u8]>::len)).await?;
+        self.admit(topic.as_bytes(), 0, key.len() + value.map_or(0, <[u8]>::len), 0).await?;
         let mut outcome = self.native.produce(&record, std::iter::empty());
         if matches!(outcome, Err(CallError { code: Kafka::QueueFull, .. })) {
             self.flush().await?;
@@ -266,29 +336,43 @@ impl Producer {
         }
     }
 
-    /// Makes room for one more record.
-    ///
-    /// A broker takes any sequence number as a producer's first on a partition. If the first request
-    /// failed and the second passed, the first could never be written. So the first goes alone.
-    async fn admit(&mut self, topic: &[u8], partition: i32, bytes: usize) -> Result<(), Failure> {
-        let first_flush = self.topics[topic].first_flush[partition as usize];
-        let limit_bytes = (self.partitions * UNFLUSHED_BYTES_PER_PARTITION)
-            .clamp(*UNFLUSHED_BYTES.start(), *UNFLUSHED_BYTES.end());
-        if first_flush == self.flush_number || self.unflushed_bytes >= limit_bytes {
+    /// Makes room for one more record, and begins a transaction if it needs one.
+    async fn admit(
+        &mut self,
+        topic: &[u8],
+        partition: i32,
+        bytes: usize,
+        timestamp_ms: i64,
+    ) -> Result<(), Failure> {
+        let mut now = Instant::now();
+        let queue = &self.topics[topic].partitions[partition as usize];
+        if queue.is_unused() {
+            self.window.add_partition();
+        }
+        if self.window.is_full() || queue.needs_flush(now, self.flush_number, bytes, &self.request_limits) {
             self.flush().await?;
+            now = self.flushed_at;
         }
-        if first_flush == 0
-            && let Some(open) = self.topics.get_mut(topic)
-        {
-            open.first_flush[partition as usize] = self.flush_number;
-            self.partitions += 1;
-        }
-        self.unflushed_bytes += bytes;
         if self.settings.delivery == Delivery::ExactlyOnce && !self.in_transaction {
-            self.finish(TransactionCall::Begin, "begin a Kafka transaction").await?;
+            if let Err(error) = self.native.begin_transaction() {
+                return Err(self.explain("begin a Kafka transaction", error).await);
+            }
             self.in_transaction = true;
         }
+        let age = self.age_at_broker(timestamp_ms);
+        if let Some(open) = self.topics.get_mut(topic) {
+            open.partitions[partition as usize].add(now, self.flush_number, bytes, age);
+        }
+        self.window.queue(now, bytes);
         Ok(())
+    }
+
+    /// A broker dates a producer's last write by its commit marker, or else by the record's own timestamp.
+    fn age_at_broker(&self, timestamp_ms: i64) -> Duration {
+        if self.in_transaction || timestamp_ms == 0 {
+            return Duration::ZERO;
+        }
+        Duration::from_millis(now_ms().saturating_sub(timestamp_ms).max(0) as u64)
     }
 
     /// Waits until the brokers have acknowledged everything sent.
@@ -302,7 +386,9 @@ impl Producer {
             let is_done = self.native.flush(SLICE_MS);
             self.check().await?;
             if is_done {
-                (self.unflushed_bytes, self.flush_number) = (0, self.flush_number + 1);
+                self.flush_number += 1;
+                self.flushed_at = Instant::now();
+                self.window.acknowledge(self.flushed_at);
                 self.awaited.clear();
                 return Ok(());
             }
@@ -319,7 +405,7 @@ impl Producer {
         if !std::mem::take(&mut self.in_transaction) {
             return Ok(());
         }
-        self.finish(TransactionCall::Commit, "commit a Kafka transaction").await?;
+        self.commit_transaction().await?;
         // librdkafka keeps one epoch across transactions, so a late copy of this request would commit
         // the first half of the next one. Only a new epoch makes it harmless.
         if self.native.has_unanswered_end_txn() {
@@ -337,17 +423,17 @@ impl Producer {
     /// Spares consumers the wait for an open transaction's time-out, where that can be done quickly.
     pub fn abandon(&mut self) {
         self.native.purge();
-        if std::mem::take(&mut self.in_transaction) {
-            let deadline = Instant::now() + Duration::from_millis(ABORT_TIMEOUT_MS as u64);
-            while Instant::now() < deadline
-                && self
-                    .native
-                    .transaction(TransactionCall::Abort, SLICE_MS)
-                    .is_err_and(|error| error.is_retriable)
-            {
-                self.native.drain();
-            }
+        if !std::mem::take(&mut self.in_transaction) {
+            return;
         }
+        // The abort waits until every discarded record has been reported.
+        let deadline = Instant::now() + ABORT_TIMEOUT;
+        self.native.drain();
+        while !self.native.flush(SLICE_MS) && Instant::now() < deadline {
+            self.native.drain();
+        }
+        // If the abort fails, the next producer's fencing ends the transaction.
+        let _ = self.native.abort_transaction(deadline.saturating_duration_since(Instant::now()));
     }
 
     /// Fails if any record or the producer itself has.
@@ -362,7 +448,7 @@ impl Producer {
         let failed = all.into_iter().min_by_key(|failed| (!is_refusal(failed.code), is_fallout(failed)));
         match (failed, self.native.client().fatal_error()) {
             (Some(failed), _) if is_refusal(failed.code) => {
-                Err(blame(&self.settings, self.batch_bytes, &self.awaited, failed).await)
+                Err(blame(&self.native, self.batch_bytes, &self.awaited, failed).await)
             }
             (_, Some((code, detail))) => Err(self.fault(PUBLISHING, code, &detail).into()),
             (Some(failed), None) => Err(self
@@ -372,15 +458,39 @@ impl Producer {
         }
     }
 
-    async fn finish(&mut self, call: TransactionCall, doing: &str) -> Result<(), Failure> {
+    /// Each repeated call also has librdkafka ask a busy coordinator again at once.
+    async fn init_transactions(&mut self) -> Result<(), Failure> {
         let began = Instant::now();
         loop {
-            match self.native.transaction(call, SLICE_MS) {
+            match self.native.init_transactions(SLICE) {
                 Ok(()) => return Ok(()),
                 Err(error) if error.is_retriable && !self.is_hopeless(began) => self.check().await?,
-                Err(error) => return Err(self.explain(doing, error).await),
+                Err(error) => return Err(self.explain("start Kafka transactions", error).await),
             }
             tokio::task::yield_now().await;
+        }
+    }
+
+    /// Makes one call, on another thread, because [`Native::commit_transaction`] must not be repeated.
+    /// After a failure the transaction may still commit, until the next producer has fenced this one.
+    async fn commit_transaction(&mut self) -> Result<(), Failure> {
+        const DOING: &str = "commit a Kafka transaction";
+        let began = Instant::now();
+        let timeout = self.patience();
+        let native = self.native.clone();
+        let mut call = std::pin::pin!(native.call(move |native| native.commit_transaction(timeout)));
+        let outcome = loop {
+            if let Ok(outcome) = tokio::time::timeout(SLICE, &mut call).await {
+                break outcome?;
+            }
+            self.check().await?;
+            if self.is_hopeless(began) {
+                return Err(self.fault(DOING, Kafka::OperationTimedOut, "").into());
+            }
+        };
+        match outcome {
+            Ok(()) => Ok(()),
+            Err(error) => Err(self.explain(DOING, error).await),
         }
     }
 
@@ -390,9 +500,14 @@ impl Producer {
         self.check().await.err().unwrap_or_else(|| self.fault(doing, error.code, &error.detail).into())
     }
 
+    /// The limit on any one wait for the brokers.
+    fn patience(&self) -> Duration {
+        self.settings.transaction_timeout() + Duration::from_secs(2)
+    }
+
     fn is_hopeless(&self, began: Instant) -> bool {
         let waited = began.elapsed();
-        waited >= self.settings.transaction_timeout() + Duration::from_secs(2)
+        waited >= self.patience()
             || (waited >= REFUSED_PATIENCE && self.native.client().context().is_refused())
     }
 

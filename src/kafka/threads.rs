@@ -27,7 +27,7 @@ impl<T: Send + Sync + 'static> Shared<T> {
         &self,
         call: impl FnOnce(&T) -> R + Send + 'static,
     ) -> Result<R, Fault> {
-        let shared = Shared(self.0.clone());
+        let shared = self.clone();
         tokio::task::spawn_blocking(move || call(&shared))
             .await
             .map_err(|_| Fault::internal("a call to Kafka"))
@@ -37,6 +37,12 @@ impl<T: Send + Sync + 'static> Shared<T> {
 impl<T: Send + Sync + 'static> Weak<T> {
     pub fn upgrade(&self) -> Option<Shared<T>> {
         self.0.upgrade().map(Shared)
+    }
+}
+
+impl<T: Send + Sync + 'static> Clone for Shared<T> {
+    fn clone(&self) -> Self {
+        Shared(self.0.clone())
     }
 }
 

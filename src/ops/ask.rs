@@ -14,6 +14,7 @@ use tokio_openssl::SslStream;
 
 use crate::config::WorkerSettings;
 use crate::credentials::{Live, tls};
+use crate::event::text::printable;
 use crate::event::{Code, Fault};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -43,16 +44,14 @@ impl Worker {
         let talk = async {
             match &self.certificate {
                 Some(pinned) => {
-                    self.exchange(
-                        secure(socket, pinned).await.ok_or("does not show the certificate of --tls-cert")?,
-                        path,
-                    )
-                    .await
+                    let stream =
+                        secure(socket, pinned).await.ok_or("does not show the certificate of --tls-cert")?;
+                    self.exchange(stream, path).await
                 }
                 None => self.exchange(socket, path).await,
             }
         };
-        let answer = tokio::time::timeout(TIMEOUT, talk).await.unwrap_or(Err("does not answer"));
+        let answer = tokio::time::timeout(TIMEOUT, talk).await.unwrap_or(Err("does not answer".into()));
         answer
             .inspect_err(|why| {
                 tracing::warn!(
@@ -67,7 +66,7 @@ impl Worker {
         &self,
         mut socket: impl AsyncRead + AsyncWrite + Unpin,
         path: &str,
-    ) -> Result<T, &'static str> {
+    ) -> Result<T, String> {
         let login = self
             .token
             .as_ref()
@@ -79,9 +78,16 @@ impl Worker {
         }
         let answer = String::from_utf8_lossy(&answer);
         match (answer.get(9..12), answer.split_once("\r\n\r\n")) {
-            (Some("401" | "403"), _) => Err("wants a token that OUTFALL_API_TOKEN does not hold"),
-            (_, Some((_, body))) => serde_json::from_str(body).map_err(|_| "is not Outfall's, or is busy"),
-            (_, None) => Err("gives no answer in HTTP (for HTTPS, set --tls-cert)"),
+            (Some("401"), _) => Err("wants a token that OUTFALL_API_TOKEN does not hold".into()),
+            (Some("403"), Some((_, body))) => {
+                let reply: serde_json::Value = serde_json::from_str(body).unwrap_or_default();
+                let reason = reply["message"].as_str().unwrap_or("It gives no reason.");
+                Err(format!("refuses the request ({})", printable(reason.as_bytes())))
+            }
+            (_, Some((_, body))) => {
+                serde_json::from_str(body).map_err(|_| "is not Outfall's, or is busy".into())
+            }
+            (_, None) => Err("gives no answer in HTTP (for HTTPS, set --tls-cert)".into()),
         }
     }
 }

@@ -3,19 +3,13 @@
 use serde::Serialize;
 use serde_json::json;
 
-use super::{Proposal, audit_record, wait_for_signal};
-use crate::event::text::{counted, grouped, quoted};
-use crate::event::{Code, ColumnKind, Fault, Identifier, Letter};
+pub use super::correction::Correction;
+use super::{Proposal, audit_record, correction, wait_for_signal};
+use crate::event::text::{counted, grouped};
+use crate::event::{Code, Fault};
 use crate::postgres::letters::desk::{self, Change, Choice, Detail, Entry};
 use crate::postgres::{Session, schema};
 use crate::run::Connector;
-
-/// New values for one dead letter. Each is text as Postgres would print it, but the payload is its bytes.
-#[derive(Default)]
-pub struct Correction {
-    pub payload: Option<Vec<u8>>,
-    pub columns: Vec<(String, String)>,
-}
 
 #[derive(Debug, Serialize)]
 pub struct Outcome {
@@ -89,8 +83,8 @@ pub async fn retry(
     let (session, slot) =
         (connect(connector, true).await?.ok_or_else(none_chosen)?, &connector.postgres.slot);
     let change = Change::begin(&session, slot).await?;
-    let (events, is_corrected) =
-        (change.request(choice).await?, correction.payload.is_some() || !correction.columns.is_empty());
+    let events = change.request(choice).await?;
+    let is_corrected = !correction.is_empty();
     if events == 0 {
         return Err(none_chosen());
     }
@@ -106,75 +100,14 @@ pub async fn retry(
                     "Choose it with --id or --position.",
                 )
             })?;
-        change.correct(&correct(connector, &session, entry.letter, correction).await?).await?;
+        let original = change.original_cells(&entry.letter).await?;
+        let corrected = correction::apply(connector, &session, correction, entry.letter, original).await?;
+        change.correct(&corrected).await?;
     }
     let details = json!({ "choice": format!("{choice:?}"), "events": events, "corrected": is_corrected });
     let signal = change.commit(&audit_record(connector, "dead-letters retry", details)).await?;
     let is_carried_out = wait_for_signal(connector, &session, signal).await?;
     Ok(Outcome { events, is_carried_out, still_waiting: desk::count(&session, slot, choice).await?.0 })
-}
-
-async fn correct(
-    connector: &Connector,
-    session: &Session,
-    mut letter: Letter,
-    correction: &Correction,
-) -> Result<Letter, Fault> {
-    let shape = letter.shape.clone();
-    let find = |typed: &Identifier| {
-        typed
-            .find(shape.columns.iter().map(|column| &*column.name))
-            .filter(|at| *at < letter.cells.len())
-            .ok_or_else(|| {
-                Fault::new(
-                    Code::File,
-                    format!("the dead letter has no column {}", quoted(&typed.text)),
-                    "`outfall dead-letters show` lists its columns.",
-                )
-            })
-    };
-    let mut changes = correction
-        .columns
-        .iter()
-        .map(|(name, value)| Ok((find(&Identifier::new(name))?, value.clone().into_bytes())))
-        .collect::<Result<Vec<_>, Fault>>()?;
-    if let Some(payload) = &correction.payload {
-        let survey = crate::run::Survey::take(session, connector).await?;
-        let at = survey.tables.iter().position(|table| table.oid == shape.oid || table.name == shape.table);
-        let messages =
-            || connector.messages.iter().find(|it| crate::capture::message::shape(it).table == shape.table);
-        let outbox =
-            at.map(|at| &connector.outboxes[survey.sources[at]]).or_else(messages).ok_or_else(|| {
-                Fault::new(
-                    Code::Table,
-                    format!("{} is not in the connector file", shape.table),
-                    "Put it back, or discard the dead letter.",
-                )
-            })?;
-        let at = find(&outbox.payload)?;
-        changes.push((
-            at,
-            if shape.columns[at].kind == ColumnKind::Bytea {
-                format!("\\x{}", hex::encode(payload)).into_bytes()
-            } else {
-                payload.clone()
-            },
-        ));
-    }
-    for (at, value) in changes {
-        // Postgres would have refused it, and consumers rely on that.
-        if shape.columns[at].kind == ColumnKind::Json
-            && serde_json::from_slice::<serde::de::IgnoredAny>(&value).is_err()
-        {
-            return Err(Fault::new(
-                Code::File,
-                format!("the new value of {} is not JSON", quoted(&shape.columns[at].name)),
-                "Correct it.",
-            ));
-        }
-        letter.cells[at] = Some(value);
-    }
-    Ok(letter)
 }
 
 /// Also returns the position of the last that is meant, so that later ones are spared.

@@ -3,18 +3,19 @@
 
 use std::sync::Arc;
 
-use super::{Proposal, audit_record};
+use super::Proposal;
+use super::repair::{Purpose, RepairSession};
 use crate::event::text::{counted, quoted, size};
-use crate::event::{Checkpoint, Code, Fault};
+use crate::event::{Code, Fault};
+use crate::kafka::Failure;
 use crate::kafka::checkpoints::Reading;
 use crate::postgres::letters::desk;
 use crate::postgres::{Replication, Server, Session, backfill, cleanup, publication, schema, slot};
-use crate::run::{self, Connector, Store};
+use crate::run::{self, Connector};
 
 struct Remains {
     slot: Option<slot::State>,
     own_publications: Vec<String>,
-    checkpoint: Option<Checkpoint>,
     proposal: Proposal,
 }
 
@@ -24,34 +25,29 @@ pub async fn propose(connector: &Connector) -> Result<Proposal, Fault> {
 }
 
 pub async fn act(connector: &Arc<Connector>) -> Result<(), Fault> {
+    retire(connector).await.map_err(|failure| connector.explain(failure))
+}
+
+async fn retire(connector: &Arc<Connector>) -> Result<(), Failure> {
     let settings = &connector.postgres;
-    let session = Session::connect(&settings.conninfo).await?;
-    let remains = find(connector, &session).await?;
-    let mut store = Store::connect(connector, &session, connector.kafka.batch_bytes()).await?;
-    slot::lock_for_repair(&session, settings).await?;
-    slot::drop(&session, settings).await?;
+    let remains = find(connector, &Session::connect(&settings.conninfo).await?).await?;
+    let mut repair = RepairSession::open(connector, Purpose::Retire).await?;
+    let session = &repair.session;
+    slot::drop(session, settings).await?;
     run::step("after-slot-drop");
     for name in &remains.own_publications {
-        publication::drop(&session, name).await?;
+        publication::drop(session, name).await?;
     }
-    backfill::clear(&session, &settings.slot, i64::MAX as u64).await?;
-    if schema::DEAD_LETTERS.are_usable(&session).await? {
-        desk::erase(&session, &settings.slot).await?;
+    backfill::clear(session, &settings.slot, i64::MAX as u64).await?;
+    if schema::DEAD_LETTERS.are_usable(session).await? {
+        desk::erase(session, &settings.slot).await?;
     }
-    if schema::CLEANUP.are_usable(&session).await? {
-        cleanup::erase(&session, &settings.slot).await?;
+    if schema::CLEANUP.are_usable(session).await? {
+        cleanup::erase(session, &settings.slot).await?;
     }
-    if let Some(checkpoint) = remains.checkpoint {
-        store.take_over(&session, None).await.map_err(|failure| connector.explain(failure))?;
-        let unpublished = remains.slot.map(|state| state.unconfirmed_bytes);
-        store.audit(&audit_record(
-            connector,
-            "drop",
-            serde_json::json!({ "lsn": checkpoint.lsn, "unread_wal_bytes": unpublished }),
-        ));
-        store.erase().await.map_err(|failure| connector.explain(failure))?;
-    }
-    Ok(())
+    let lsn = repair.stored().map(|stored| stored.lsn);
+    let unread = remains.slot.map(|state| state.unconfirmed_bytes);
+    repair.erase(false, "drop", serde_json::json!({ "lsn": lsn, "unread_wal_bytes": unread })).await
 }
 
 async fn find(connector: &Connector, session: &Session) -> Result<Remains, Fault> {
@@ -118,5 +114,5 @@ async fn find(connector: &Connector, session: &Session) -> Result<Remains, Fault
         );
         proposal.warnings.push("A worker that still has this file would start it as a new connector.".into());
     }
-    Ok(Remains { slot, own_publications, checkpoint, proposal })
+    Ok(Remains { slot, own_publications, proposal })
 }

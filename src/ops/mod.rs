@@ -3,6 +3,7 @@
 pub mod ask;
 pub mod check;
 pub mod contracts;
+mod correction;
 pub mod dead_letters;
 pub mod drop;
 mod encodings;
@@ -13,26 +14,24 @@ pub mod offsets;
 mod pending;
 pub mod policy;
 pub mod recover;
+mod repair;
 pub mod repartition;
 pub mod replay;
 mod rows;
+pub mod sources;
 pub mod status;
 pub mod tail;
 pub mod verify;
 pub mod views;
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use crate::capture::Template;
 use crate::event::{Fault, Lsn};
-use crate::kafka::Consumer;
-use crate::kafka::probe::Access;
-use crate::kafka::rights::{Names, Operation, Resource, Right};
 use crate::postgres::{Session, slot};
 use crate::run::Connector;
+use crate::run::topics::{event_topics, made_up_topic, readable_topics};
 
 const SIGNAL_TIMEOUT: Duration = Duration::from_secs(120);
 /// A run that starts again lets go of the slot for less than this.
@@ -55,58 +54,6 @@ fn audit_record(connector: &Connector, command: &str, details: serde_json::Value
         "role": connector.postgres.conninfo.user,
         "details": details,
     })
-}
-
-/// The topics that exist and that some row of the connector could be sent to, with their partition counts.
-async fn event_topics(
-    connector: &Connector,
-    consumer: &Consumer,
-    known: &[&String],
-) -> Result<Vec<(String, i32)>, Fault> {
-    let (mut topics, is_rewritten) =
-        (consumer.topics().await?, connector.sections().any(|outbox| outbox.rewrite.is_some()));
-    topics.retain(|(topic, _)| {
-        let is_internal = topic.starts_with("__")
-            || topic.starts_with("outfall.checkpoints.")
-            || *topic == connector.kafka.checkpoint_topic;
-        !is_internal
-            && (connector.kafka.event_topics.iter().any(|template| template.matches(topic))
-                || (is_rewritten && known.contains(&topic)))
-    });
-    topics.sort();
-    Ok(topics)
-}
-
-/// Fills a template, to ask about the topics of its form where none is known.
-fn made_up_topic(template: &Template) -> String {
-    template.literals().join("outfall-check")
-}
-
-/// As [`event_topics`], for a command that would take a topic that it may not see for an empty one.
-/// `known` are topics that have been published to.
-async fn readable_topics(
-    connector: &Connector,
-    consumer: &Consumer,
-    known: &[&String],
-) -> Result<Vec<(String, i32)>, Fault> {
-    let visible = event_topics(connector, consumer, known).await?;
-    let unseen = known.iter().filter(|topic| visible.iter().all(|(seen, _)| seen != **topic));
-    let mut doubtful: BTreeMap<_, _> = unseen.map(|topic| (topic.to_string(), Names::one(topic))).collect();
-    for template in &connector.kafka.event_topics {
-        if !visible.iter().any(|(topic, _)| template.matches(topic)) {
-            doubtful.insert(made_up_topic(template), Names::of(template));
-        }
-    }
-    if !doubtful.is_empty() {
-        let found = consumer.access(doubtful.keys().cloned().collect()).await?;
-        if let Some(names) = found
-            .iter()
-            .find_map(|(topic, access)| doubtful.remove(topic).filter(|_| *access == Access::Hidden))
-        {
-            return Err(Right::new(Operation::Read, Resource::Topic(names)).denied("read from Kafka"));
-        }
-    }
-    Ok(visible)
 }
 
 /// A user's `--where`. The line break ends any comment in it.

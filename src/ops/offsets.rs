@@ -5,8 +5,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::audit_record;
-use super::handover::{Handover, Reach};
+use super::handover::Reach;
+use super::repair::{Purpose, RepairSession};
 use crate::event::{Checkpoint, Code, Fault, Lsn, Position, Transaction};
 use crate::kafka::Failure;
 use crate::kafka::checkpoints::Reading;
@@ -89,8 +89,8 @@ pub async fn read(connector: &Connector) -> Result<Option<Offset>, Fault> {
 /// `None` removes the checkpoint.
 pub async fn set(connector: &Arc<Connector>, offset: Option<&Offset>) -> Result<(), Fault> {
     let edit = async {
-        let mut handover = Handover::begin(connector).await?;
-        if handover.stored.as_ref().is_some_and(|stored| stored.old_rows_left() > 0) {
+        let mut repair = RepairSession::open(connector, Purpose::Edit).await?;
+        if repair.stored().is_some_and(|stored| stored.old_rows_left() > 0) {
             return Err(Fault::new(
                 Code::File,
                 "the connector is in the middle of its snapshot",
@@ -98,15 +98,11 @@ pub async fn set(connector: &Arc<Connector>, offset: Option<&Offset>) -> Result<
             )
             .into());
         }
-        let previous = handover.stored.as_ref().map(Offset::of);
-        handover.store.audit(&audit_record(
-            connector,
-            "offsets",
-            json!({ "previous": previous, "offset": offset }),
-        ));
-        let Some(offset) = offset else { return handover.store.erase().await };
+        let previous = repair.stored().map(Offset::of);
+        let details = json!({ "previous": previous, "offset": offset });
+        let Some(offset) = offset else { return repair.erase(true, "offsets", details).await };
         let (slot_lsn, wal_end) =
-            (handover.slot_lsn()?, crate::postgres::Server::wal_end(&handover.session).await?);
+            (repair.slot_lsn()?, crate::postgres::Server::wal_end(&repair.session).await?);
         if offset.floor() < slot_lsn || offset.floor() > wal_end {
             let cause = format!(
                 "the offset is at {}, and the slot can give only what lies from {slot_lsn} to {wal_end}",
@@ -119,9 +115,9 @@ pub async fn set(connector: &Arc<Connector>, offset: Option<&Offset>) -> Result<
             )
             .into());
         }
-        let start = handover.start_at(offset.floor()).await?;
-        let settled = handover.settle(start, Some(offset), Reach::Offset).await?;
-        handover.store.save(settled.checkpoint).await.map(drop)
+        let start = repair.start_at(offset.floor()).await?;
+        let settled = repair.settle(start, Some(offset), Reach::Offset).await?;
+        repair.save(settled.checkpoint, "offsets", details).await
     };
     edit.await.map_err(|failure: Failure| connector.explain(failure))
 }

@@ -1,12 +1,13 @@
 //! Reads what waits in a connector's slot, through a temporary copy of the slot. It takes nothing
 //! from the connector, which may be running or not.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::capture::{Sieve, header};
+use crate::capture::{Binding, Sieve, header};
 use crate::event::text::quoted;
-use crate::event::{Batch, Checkpoint, Code, Entry, Fault, Letter, Lsn, Mark};
+use crate::event::{Batch, Checkpoint, Class, Code, Entry, Fault, Letter, Lsn, Mark, Position};
 use crate::postgres::{Replication, Reporter, Server, Session, Settings, Stream};
 use crate::run::{Connector, Decoder, Survey};
 
@@ -15,6 +16,14 @@ pub struct Pending {
     settings: Settings,
     /// Every commit below this had been dealt with when the copy was made.
     pub slot_lsn: Lsn,
+}
+
+/// What [`Pending::rows`] could not hand over.
+pub struct Remainder {
+    /// By source, how many rows are too large or lack a column that the file names.
+    pub unreadable: BTreeMap<usize, u64>,
+    /// Why the WAL could not be read to the end.
+    pub obstacle: Option<Fault>,
 }
 
 impl Pending {
@@ -74,12 +83,51 @@ impl Pending {
         stream.limit_rows_to(Connector::MAX_KEPT_ROW_BYTES);
         let mut decoder = Decoder::new(
             connector.clone(),
-            &survey.tracked(),
+            survey,
             checkpoint,
             self.slot_lsn.max(tables_from.unwrap_or_default()),
         );
         (decoder.sieve, decoder.heeds_signals) = (lenient(connector), false);
         Ok(Reading { stream, reporter, decoder, has_begun: false, reached: Lsn::ZERO })
+    }
+
+    /// Hands over every row of an outbox and every WAL message that commits before `end`, each with its binding.
+    /// It goes as far as the WAL can be read.
+    pub async fn rows(
+        self,
+        connector: &Arc<Connector>,
+        (session, survey): (&Session, &Survey),
+        checkpoint: &Checkpoint,
+        end: Lsn,
+        mut each: impl AsyncFnMut(&Letter, &Binding) -> Result<(), Fault>,
+    ) -> Result<Remainder, Fault> {
+        let mut reading = self.start(connector, survey, checkpoint).await?;
+        reading.leave_tables_out();
+        reading.decoder.sieve.keeps_every_row = true;
+        reading.decoder.unreadable = Some(BTreeMap::new());
+        let mut binding: Option<Binding> = None;
+        let mut obstacle = None;
+        while reading.reached < end && obstacle.is_none() {
+            obstacle = reading.next(session).await.err();
+            for letter in reading.take_bad_rows() {
+                if binding.as_ref().is_none_or(|last| *last.shape() != letter.shape) {
+                    binding = reading.decoder.relations.bind_shape(&letter.shape).ok();
+                }
+                let is_in_time = letter.position.parse().is_ok_and(|at: Position| at.commit_lsn < end);
+                if let Some(binding) = binding.as_ref().filter(|_| is_in_time) {
+                    each(&letter, binding).await?;
+                }
+            }
+        }
+        match obstacle {
+            Some(fault)
+                if fault.class == Class::Retry
+                    || matches!(fault.code, Code::PostgresSetup | Code::PostgresDenied) =>
+            {
+                Err(fault)
+            }
+            _ => Ok(Remainder { unreadable: reading.decoder.unreadable.unwrap_or_default(), obstacle }),
+        }
     }
 
     /// Hands over the outbox and the id of each row that is committed by now. It leaves out a bad row that would stop a run.
@@ -127,10 +175,12 @@ impl Reading {
     pub async fn next_within(&mut self, session: &Session, patience: Duration) -> Result<Batch, Fault> {
         let mut batch = Batch::default();
         // What came with the stream's start is in the buffer already.
-        if std::mem::replace(&mut self.has_begun, true)
-            && let Ok(filled) = tokio::time::timeout(patience, self.stream.fill()).await
-        {
-            filled?;
+        if std::mem::replace(&mut self.has_begun, true) {
+            tokio::select! {
+                biased;
+                filled = tokio::time::timeout(patience, self.stream.fill()) => filled.unwrap_or(Ok(()))?,
+                fault = self.reporter.failure() => return Err(fault),
+            }
         }
         while let Some(message) = self.stream.buffered()? {
             self.decoder.handle(message, &mut batch)?;

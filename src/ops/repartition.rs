@@ -9,13 +9,15 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use super::{Proposal, audit_record};
+use super::Proposal;
+use super::repair::{Purpose, RepairSession};
+use crate::delivery;
 use crate::event::text::quoted;
 use crate::event::{Checkpoint, Code, Fault};
 use crate::kafka::checkpoints::Reading;
 use crate::kafka::{self, Consumer, Isolation, groups};
-use crate::postgres::{Replication, Session, slot};
-use crate::run::{self, Connector, Store, Survey};
+use crate::postgres::Session;
+use crate::run::{self, Connector};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -63,23 +65,16 @@ pub async fn propose(connector: &Connector, request: &Request) -> Result<Proposa
 }
 
 pub async fn act(connector: &Arc<Connector>, request: &Request) -> Result<Outcome, Fault> {
-    let (settings, deadline) = (&connector.postgres, Instant::now() + request.timeout);
+    let deadline = Instant::now() + request.timeout;
     let ranges =
         Consumer::connect(&connector.kafka, Isolation::Committed).await?.ranges(&request.topic).await?;
     wait_for(connector, request, readers(connector, request, &ranges).await?, &ranges, deadline).await?;
     // Finding the groups can be slow, so it is done once more now and not during the pause.
     let groups = readers(connector, request, &ranges).await?;
-    let session = Session::connect(&settings.conninfo).await?;
-    let (survey, (_, identity)) =
-        (Survey::sound(&session, connector).await?, Replication::connect(&session).await?);
-    survey
-        .forecast(&session, connector, &identity, slot::read(&session, settings).await?.as_ref())
-        .await?
-        .1?;
-    let mut store = Store::connect(connector, &session, connector.kafka.batch_bytes()).await?;
-    slot::lock_for_repair(&session, settings).await?;
-    let stored = store.take_over(&session, None).await.map_err(|failure| connector.explain(failure))?;
-    let mut checkpoint = stored.map(|stored| stored.as_ref().clone()).ok_or_else(|| not_in_use(request))?;
+    let mut repair =
+        RepairSession::open(connector, Purpose::Edit).await.map_err(|failure| connector.explain(failure))?;
+    delivery::resume(&repair.facts)?;
+    let mut checkpoint = repair.stored().cloned().ok_or_else(|| not_in_use(request))?;
     let outcome = counts(connector, request, Some(&checkpoint)).await?;
     let last_wait = async {
         let ranges =
@@ -100,12 +95,9 @@ pub async fn act(connector: &Arc<Connector>, request: &Request) -> Result<Outcom
             "Nothing was changed. Try again.",
         )
     })??;
-    // Had the lock gone with its session, an instance might have published since.
-    slot::read(&session, settings).await?;
     checkpoint.partitions.insert(request.topic.clone(), outcome.new_partitions);
-    checkpoint.revision += 1;
-    store.audit(&audit_record(connector, "repartition", serde_json::json!(outcome)));
-    store.save(checkpoint).await.map_err(|failure| connector.explain(failure))?;
+    let saved = repair.save(checkpoint, "repartition", serde_json::json!(outcome)).await;
+    saved.map_err(|failure| connector.explain(failure))?;
     Ok(outcome)
 }
 

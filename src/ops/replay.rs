@@ -9,7 +9,7 @@ use crate::event::text::{counted, quoted};
 use crate::event::{Code, Fault, Replay};
 use crate::kafka::{self, Consumer, Isolation};
 use crate::postgres::backfill::{Selection, View};
-use crate::postgres::letters::{self, desk};
+use crate::postgres::letters::{self, desk, replays};
 use crate::postgres::{Session, digests, schema, slot};
 use crate::run::{self, Connector, Survey};
 
@@ -65,10 +65,10 @@ pub async fn propose(connector: &Connector, request: &Request) -> Result<Proposa
             "Correct it.",
         ));
     }
-    if request.topic.as_ref() == Some(&connector.kafka.checkpoint_topic) {
+    if request.topic.as_ref().is_some_and(|topic| connector.kafka.is_reserved(topic)) {
         return Err(Fault::new(
             Code::File,
-            "--to-topic is the connector's checkpoint topic",
+            "--to-topic is a checkpoint topic, or another that is reserved for Outfall or Kafka",
             "Choose another.",
         ));
     }
@@ -145,8 +145,9 @@ pub async fn act(connector: &Connector, request: &Request) -> Result<Outcome, Fa
     let details =
         serde_json::json!({ "replay": replay, "key": request.key, "where": request.condition, "rows": rows });
     let signal = change.commit(&audit_record(connector, "replay", details)).await?;
-    let is_carried_out = wait_for_signal(connector, &session, signal).await?;
+    let is_carried_out = wait_for_signal(connector, &session, signal).await?
+        && !replays::is_waiting(&session, slot, &replay.id).await?;
     let failures =
-        if is_carried_out { desk::take_failures(&session, slot, &replay).await? } else { Vec::new() };
+        if is_carried_out { replays::take_failures(&session, slot, &replay.id).await? } else { Vec::new() };
     Ok(Outcome { replay_id: replay.id, rows, is_carried_out, failures })
 }

@@ -22,7 +22,7 @@ pub async fn visit(
     mut each: impl AsyncFnMut(Visit<'_>) -> Result<(), Fault>,
 ) -> Result<(), Fault> {
     table.require_reading(&view.session)?;
-    let binding = run::bind(connector, outbox, &table.shape()).map_err(|bad| {
+    let binding = run::bind(connector, outbox, &table.shape(), None).map_err(|bad| {
         bad.fault(&table.name, None, Position::default(), "Correct the [[outbox]] section.")
     })?;
     let (binding, mut batch) = (binding.under(&Default::default()), Batch::default());

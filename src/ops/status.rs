@@ -11,7 +11,7 @@ use crate::delivery::Plan;
 use crate::event::{Checkpoint, Fault, Lsn, TableSnapshot};
 use crate::kafka::effective::{self, Effective};
 use crate::kafka::{Consumer, Isolation};
-use crate::postgres::letters::desk;
+use crate::postgres::letters::{desk, replays};
 use crate::postgres::{Replication, Session, schema, slot};
 use crate::run::{Connector, HotKey, State, Status, Survey, skew};
 
@@ -35,6 +35,7 @@ pub struct Report {
     pub snapshots: Vec<SnapshotReport>,
     /// The events that wait in Postgres, bad and held.
     pub dead_letters: u64,
+    pub replays: Vec<replays::Unfinished>,
     pub topics: Vec<TopicReport>,
     pub worker: Option<WorkerReport>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -88,6 +89,8 @@ pub struct WorkerReport {
     pub events_per_second: f64,
     pub lag_seconds: Option<f64>,
     pub hot_keys: Vec<HotKey>,
+    /// Why the worker cannot check the publication and the tables, while it cannot.
+    pub watch_failure: Option<String>,
 }
 
 impl WorkerReport {
@@ -100,6 +103,7 @@ impl WorkerReport {
             events_published: status.events_published,
             events_per_second: status.events_per_second,
             hot_keys: status.hot_keys.clone(),
+            watch_failure: status.watch_failure.clone(),
             lag_seconds: status.lag().map(|lag| lag.as_secs_f64()),
         }
     }
@@ -160,7 +164,8 @@ async fn inspect(connector: &Arc<Connector>, report: &mut Report) -> Result<(), 
             rows_remaining: it.remaining(),
         };
         report.snapshots = checkpoint.snapshots.iter().map(progress).collect();
-        if checkpoint.letter_writes.is_some() && schema::DEAD_LETTERS.are_usable(&session).await? {
+        if schema::DEAD_LETTERS.are_usable(&session).await? {
+            report.replays = replays::unfinished(&session, &connector.postgres.slot).await?;
             report.dead_letters =
                 desk::count(&session, &connector.postgres.slot, &desk::Choice::All).await?.0;
         }
@@ -168,6 +173,7 @@ async fn inspect(connector: &Arc<Connector>, report: &mut Report) -> Result<(), 
             tokio::time::timeout(TOPICS_TIMEOUT, describe_topics(connector, checkpoint, &mut report.topics))
                 .await;
     }
+    let verdict = verdict.and_then(|plan| survey.check_columns(facts.checkpoint.as_ref()).map(|()| plan));
     report.state = match &verdict {
         Err(_) => "failed",
         Ok(Plan::Fresh { .. } | Plan::Adopt) => "new",

@@ -18,7 +18,7 @@ use super::schema::BACKFILL;
 use super::session::QUERY_TIMEOUT;
 use super::table::Table;
 use super::{Session, Snapshot};
-use crate::event::{Backfill, BackfillPart, Fault, Identifier, Lsn, Value};
+use crate::event::{Backfill, BackfillPart, Fault, Identifier, Lsn, Shape, Value};
 
 const READING: &str = "read the rows to backfill";
 
@@ -102,14 +102,19 @@ impl View {
     }
 
     pub fn part(&self, table: &Table, last_number: u64) -> BackfillPart {
+        BackfillPart { key: table.own_key().into(), last_number, ..self.part_of(&table.shape()) }
+    }
+
+    /// It has no rows yet.
+    pub(super) fn part_of(&self, shape: &Shape) -> BackfillPart {
         BackfillPart {
-            table_oid: table.oid,
-            table: table.name.clone(),
-            columns: table.columns.clone(),
-            key: table.own_key().into(),
+            table_oid: shape.oid,
+            table: shape.table.clone(),
+            columns: shape.columns.clone(),
+            key: Vec::new(),
             snapshot_lsn: self.lsn,
             snapshot_time_ms: self.time_ms,
-            last_number,
+            last_number: 0,
         }
     }
 
@@ -125,6 +130,18 @@ impl View {
         selection: &Selection<'_>,
         backfill: &mut Backfill,
     ) -> Result<(), Fault> {
+        let rows = selection.sql(backfill.last_number());
+        self.copy_rows(slot, &rows, self.part(selection.table, 0), backfill).await
+    }
+
+    /// `rows` is a query that yields `number, bytes, cells`, numbered on from the end of `backfill`.
+    pub(super) async fn copy_rows(
+        &self,
+        slot: &str,
+        rows: &str,
+        part: BackfillPart,
+        backfill: &mut Backfill,
+    ) -> Result<(), Fault> {
         let (slot, lsn, after) = (literal(slot), self.lsn, backfill.last_number());
         let wanted: String =
             backfill.parts.iter().map(|part| format!(" AND snapshot <> '{}'", part.snapshot_lsn)).collect();
@@ -134,12 +151,11 @@ impl View {
              INSERT INTO outfall.backfill SELECT {slot}, '{lsn}', * FROM ({rows}) rows; \
              SELECT greatest(max(number), {after}) FROM outfall.backfill WHERE slot = {slot} AND snapshot = '{lsn}'",
             done = backfill.done,
-            rows = selection.sql(after)
         );
-        let doing = format!("copy the rows of {} for the backfill", selection.table.name);
+        let doing = format!("copy the rows of {} for the backfill", part.table);
         let last_number = Row::only(self.session.long_query(&doing, &sql).await?)?.get(0)?;
         if last_number > after {
-            backfill.parts.push(self.part(selection.table, last_number));
+            backfill.parts.push(BackfillPart { last_number, ..part });
         }
         Ok(())
     }
@@ -185,6 +201,21 @@ pub async fn count(session: &Session, slot: &str, done: u64) -> Result<u64, Faul
     let sql =
         format!("SELECT count(*) FROM outfall.backfill WHERE slot = {} AND number > {done}", literal(slot));
     Row::only(session.long_query(READING, &sql).await?)?.get(0)
+}
+
+/// The size of the copy with this number, if it is one of `part`.
+pub async fn row_bytes(
+    session: &Session,
+    slot: &str,
+    part: &BackfillPart,
+    number: u64,
+) -> Result<Option<usize>, Fault> {
+    let sql = format!(
+        "SELECT max(bytes) FROM outfall.backfill WHERE slot = {} AND snapshot = '{}' AND number = {number}",
+        literal(slot),
+        part.snapshot_lsn
+    );
+    session.query_one(READING, &sql).await?.optional(0)
 }
 
 /// Deletes the copies up to the number `done`.

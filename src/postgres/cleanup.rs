@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use super::Session;
 use super::backfill::printed;
+use super::doubt::{self, DOUBTED};
 use super::row::{Row, literal};
 use super::table::Table;
 use crate::event::Fault;
@@ -33,7 +34,7 @@ pub async fn next_transaction(session: &Session) -> Result<u64, Fault> {
 }
 
 /// A condition on `xmin` that never holds for a row from the transaction `xid` or a later one.
-fn is_older_than(xid: u64) -> String {
+pub(super) fn is_older_than(xid: u64) -> String {
     format!("(({NOW} - xmin::text::bigint - 1) & 4294967295) >= {NOW} - {xid}")
 }
 
@@ -44,14 +45,15 @@ pub struct Chore<'a> {
     pub generation: u16,
     pub table: &'a Table,
     pub id_column: &'a str,
+    pub publication_oid: u32,
 }
 
 impl Chore<'_> {
-    fn ours(&self) -> String {
+    pub(super) fn ours(&self) -> String {
         format!("slot = {} AND table_oid = {}", literal(self.slot), self.table.oid)
     }
 
-    fn doing(&self) -> String {
+    pub(super) fn doing(&self) -> String {
         format!("clean up {}", self.table.name)
     }
 
@@ -88,13 +90,14 @@ impl Chore<'_> {
         }
         // Rows on an earlier list stay on it, as an update may have made them look new since.
         let sql = format!(
-            "WITH earlier AS (DELETE FROM outfall.spared WHERE {ours} RETURNING id) \
+            "WITH earlier AS (DELETE FROM outfall.spared WHERE {ours} AND floor > {DOUBTED} RETURNING id) \
              INSERT INTO outfall.spared (slot, table_oid, floor, id) SELECT {slot}, {oid}, {floor}, id FROM ( \
-               SELECT {} AS id FROM {} WHERE {} OR xmin::text::bigint < 3 OR {NOW} - {floor} >= 4294967296 \
+               SELECT {} AS id FROM {} WHERE {} OR xmin::text::bigint < 3 OR {NOW} - {floor} >= 4294967296 OR tableoid IN ({}) \
                UNION SELECT id FROM earlier UNION SELECT NULL) ids",
             printed(self.id_column),
             self.table.name.sql(),
-            is_older_than(floor)
+            is_older_than(floor),
+            doubt::disturbed_partitions(self.table, self.publication_oid)
         );
         self.session.long_query(&self.doing(), &sql).await.map(drop)
     }
@@ -121,8 +124,9 @@ impl Chore<'_> {
             let listed = format!("SELECT FROM outfall.spared s(s1, s_slot, s_oid, s_floor, s_id) WHERE s_slot = {} AND s_oid = {} AND s_floor = {floor}", literal(self.slot), self.table.oid);
             format!("{id} IS NOT NULL AND EXISTS ({listed} AND s_id IS NULL) AND NOT EXISTS ({listed} AND s_id = {id} COLLATE \"default\")")
         });
+        let is_not_doubted = doubt::is_not_listed(self, &id);
         let sql = format!(
-            "WITH gone AS (DELETE FROM {} WHERE ctid >= '({first_page},0)' AND ctid < '({},0)' AND {} AND {is_not_spared} AND {condition} RETURNING 1) \
+            "WITH gone AS (DELETE FROM {} WHERE ctid >= '({first_page},0)' AND ctid < '({},0)' AND {} AND {is_not_spared} AND {is_not_doubted} AND {condition} RETURNING 1) \
              SELECT count(*) FROM gone",
             self.table.name.sql(),
             first_page + BATCH_PAGES,

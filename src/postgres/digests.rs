@@ -4,14 +4,11 @@
 //! A row and a record match when topic, id, key and payload do. The id alone would not do: after a
 //! restore, a serial column gives the same ids to other events.
 
-use bytes::{BufMut, Bytes, BytesMut};
-use futures_util::SinkExt;
+use bytes::{BufMut, BytesMut};
 use openssl::sha::Sha256;
 
 use super::backfill::{View, printed};
-use super::error::{Error, within};
 use super::row::literal;
-use super::session::QUERY_TIMEOUT;
 use super::table::Table;
 use crate::capture::Outbox;
 use crate::event::{Code, ColumnKind, Fault, Identifier};
@@ -55,28 +52,18 @@ impl<'a> Digests<'a> {
         self.send().await?;
         let sql = "ANALYZE pg_temp.outfall_published; INSERT INTO pg_temp.outfall_published \
                    SELECT v.outfall_row FROM pg_temp.outfall_published v WHERE v.outfall_row IS NOT NULL \
-                   AND EXISTS (SELECT FROM pg_temp.outfall_published r WHERE r.digest = v.digest AND r.outfall_row IS NULL)";
+                   AND EXISTS (SELECT FROM pg_temp.outfall_published r WHERE r.digest = v.digest AND r.outfall_row IS NULL); \
+                   DELETE FROM pg_temp.outfall_published WHERE outfall_row IS NOT NULL";
         self.view.session.long_query(DOING, sql).await.map(drop)
     }
 
     async fn send(&mut self) -> Result<(), Fault> {
-        let copy = async {
-            let sink = self
-                .view
-                .session
-                .client
-                .copy_in::<_, Bytes>("COPY pg_temp.outfall_published FROM STDIN")
-                .await?;
-            let mut sink = std::pin::pin!(sink);
-            sink.send(self.buffer.split().freeze()).await?;
-            sink.finish().await
-        };
-        within(QUERY_TIMEOUT, copy).await.map(drop).map_err(|error: Error| error.fault(DOING))
+        self.view.session.copy_in(DOING, "pg_temp.outfall_published", self.buffer.split().freeze()).await
     }
 }
 
 /// As `COPY` takes it.
-fn digest(fields: Fields<'_>) -> String {
+pub(super) fn digest(fields: Fields<'_>) -> String {
     let mut hash = Sha256::new();
     for field in fields {
         hash.update(&field.map_or(-1, |bytes| bytes.len() as i32).to_be_bytes());

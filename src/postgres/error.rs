@@ -127,6 +127,9 @@ fn advice(sqlstate: &str) -> (Code, &'static str) {
             Code::PostgresSetup,
             "Drop an unused replication slot, or raise max_replication_slots and restart Postgres.",
         ),
+        "55P03" => {
+            (Code::PostgresUnavailable, "End the transaction that holds the lock. pg_stat_activity shows it.")
+        }
         "53300" => (Code::PostgresUnavailable, "If this lasts, raise max_connections or max_wal_senders."),
         _ => match sqlstate.get(..2).unwrap_or_default() {
             "28" => (

@@ -55,12 +55,16 @@ pub async fn read(session: &Session, table: &Table) -> Result<Identity, Fault> {
     })
 }
 
+/// A condition: the table or one of its partitions has no replica identity. `oid` is SQL.
+pub fn is_lacking(oid: &str) -> String {
+    format!("EXISTS ({UNIDENTIFIED} AND c.oid IN {})", tree(oid))
+}
+
 /// A condition: the table cannot join the publication, and is not in it yet. Both are SQL.
 pub fn is_unfit(oid: &str, publication: &str) -> String {
     format!(
-        "EXISTS ({UNIDENTIFIED} AND c.oid IN {}) \
-         AND {oid} NOT IN (SELECT relid FROM pg_publication, pg_get_publication_tables(pubname::text) WHERE pubname = {publication})",
-        tree(oid)
+        "{} AND {oid} NOT IN (SELECT relid FROM pg_publication, pg_get_publication_tables(pubname::text) WHERE pubname = {publication})",
+        is_lacking(oid)
     )
 }
 

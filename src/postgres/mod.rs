@@ -7,6 +7,7 @@ pub mod cleanup;
 pub mod columns;
 mod conninfo;
 pub mod digests;
+pub mod doubt;
 mod error;
 mod frames;
 #[cfg(any(test, feature = "fuzz"))]
@@ -16,6 +17,7 @@ pub mod inbox;
 pub mod letters;
 mod link;
 mod login;
+pub mod message_key;
 mod pace;
 mod passfile;
 pub mod pgoutput;
@@ -31,8 +33,11 @@ pub mod signal;
 pub mod slot;
 mod socket;
 mod stream;
+mod synchronous;
 pub mod table;
 mod tls;
+pub mod waiting;
+pub mod widen;
 
 pub use conninfo::Conninfo;
 pub use replication::{Identity, Replication, Snapshot};

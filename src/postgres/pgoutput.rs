@@ -90,7 +90,8 @@ pub(super) fn read(bytes: &[u8], is_cut: bool) -> Result<Change<'_>, Error> {
             let (is_transactional, _lsn) = (input.byte()? == 1, input.lsn()?);
             // Any role can write one, so a prefix too long to keep must not be a fault.
             let prefix = if is_cut { input.c_string().unwrap_or_default() } else { input.c_string()? };
-            let length = if is_cut { 0 } else { input.u32()? as usize };
+            let length =
+                if is_cut { input.u32().map_or(0, |_| input.0.len()) } else { input.u32()? as usize };
             Change::Message {
                 prefix,
                 content: input.0.get(..length).ok_or_else(cut_short)?,

@@ -11,6 +11,36 @@ use crate::event::{Code, Fault, Identifier, Operation, Publication};
 pub const NOT_LISTED: u32 = u32::MAX;
 const MARK: &str = "Made by Outfall for the slot";
 
+/// The last step of a transaction that adds tables to a publication.
+///
+/// Before the minor releases of May 2025, Postgres goes on taking a table for unpublished if a transaction
+/// that wrote to it is open while it is added. A SHARE lock rules that out. New writers queue behind a
+/// waiting lock, so each attempt is short. The weaker lock blocks no writer, and ends an autovacuum.
+pub const WAIT_FOR_WRITERS: &str = "DO $$
+DECLARE
+    added text := (
+        SELECT string_agg(DISTINCT prrelid::regclass::text, ', ')
+        FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid
+        WHERE age(r.xmin) BETWEEN -1000 AND 0 AND pg_has_role(pubowner, 'USAGE'));
+BEGIN
+    IF added IS NULL THEN
+        RETURN;
+    END IF;
+    EXECUTE 'LOCK ' || added || ' IN SHARE UPDATE EXCLUSIVE MODE';
+    SET LOCAL lock_timeout = '200ms';
+    FOR attempt IN 1..60 LOOP
+        BEGIN
+            EXECUTE 'LOCK ' || added || ' IN SHARE MODE';
+            RETURN;
+        EXCEPTION WHEN lock_not_available THEN
+            PERFORM pg_sleep(0.8);
+        END;
+    END LOOP;
+    RAISE lock_not_available USING MESSAGE = 'a transaction that wrote to ' || added || ' has been open for a minute';
+END
+$$;
+";
+
 /// What a connector needs of one publication.
 pub struct Wish<'a> {
     pub name: &'a str,
@@ -24,6 +54,11 @@ pub struct State {
     pub publication: Publication,
     /// Outfall made it for this connector.
     pub is_ours: bool,
+    /// The `xmin` of its catalog row.
+    pub version: u32,
+    /// Its comment says that a connector has streamed with it. See [`mark_used`].
+    pub is_used: bool,
+    names_roots: bool,
     /// In the order of [`Operation::NAMES`].
     publishes: [bool; 4],
     /// One for each table that was asked about.
@@ -40,12 +75,28 @@ fn marker(settings: &Settings) -> String {
     format!("{MARK} {}", settings.slot)
 }
 
+/// The OID tells the publication from its copy in a database that was restored from a dump.
+fn used_marker(settings: &Settings, oid: u32) -> String {
+    format!("{}, and in use (OID {oid})", marker(settings))
+}
+
+/// Leaves a trace that outlasts the slot and the checkpoint, so that losing both does not look like a first start.
+pub async fn mark_used(session: &Session, settings: &Settings, state: &State) {
+    if state.is_ours && !state.is_used {
+        let (name, comment) =
+            (Identifier::quote(&state.publication.name), used_marker(settings, state.publication.oid));
+        // A role that no longer owns the publication goes without the trace.
+        let _ = session.try_query(&format!("COMMENT ON PUBLICATION {name} IS {}", literal(&comment))).await;
+    }
+}
+
 pub async fn read(session: &Session, settings: &Settings, wish: &Wish<'_>) -> Result<Option<State>, Fault> {
     let (doing, name) = ("read the publication", literal(wish.name));
     let sql = format!(
-        "SELECT oid, obj_description(oid, 'pg_publication'), pubinsert, pubupdate, pubdelete, pubtruncate FROM pg_publication WHERE pubname = {name}"
+        "SELECT oid, obj_description(oid, 'pg_publication'), pubinsert, pubupdate, pubdelete, pubtruncate, xmin, pubviaroot FROM pg_publication WHERE pubname = {name}"
     );
     let Some(row) = session.query(doing, &sql).await?.pop() else { return Ok(None) };
+    let comment = row.optional::<String>(1)?.unwrap_or_default();
     let (oid, mut members) = (row.get(0)?, Vec::new());
     for table in &wish.tables {
         let tree = format!("(SELECT {0}::regclass UNION SELECT pg_partition_ancestors({0}))", table.oid);
@@ -71,7 +122,10 @@ pub async fn read(session: &Session, settings: &Settings, wish: &Wish<'_>) -> Re
     }
     Ok(Some(State {
         publication: Publication { name: wish.name.to_owned(), oid },
-        is_ours: row.optional(1)? == Some(marker(settings)),
+        is_ours: comment.split(',').next() == Some(&marker(settings)),
+        is_used: comment == used_marker(settings, oid),
+        version: row.get(6)?,
+        names_roots: row.flag(7),
         publishes: [2, 3, 4, 5].map(|at| row.flag(at)),
         members,
     }))
@@ -98,6 +152,10 @@ pub fn membership(state: Option<&State>, at: usize) -> u32 {
 }
 
 impl State {
+    pub fn publishes(&self, operation: Operation) -> bool {
+        self.publishes[operation as usize]
+    }
+
     /// The ways in which it would hold rows back.
     pub fn problems(&self, wish: &Wish<'_>) -> Vec<Fault> {
         let (name, mut problems) = (Identifier::spell(&self.publication.name), Vec::new());
@@ -187,6 +245,7 @@ pub async fn plan(
     let list =
         missing.iter().map(|table| format!("ONLY {}", table.name.sql())).collect::<Vec<_>>().join(", ");
     let (name, shown) = (Identifier::quote(wish.name), quoted(wish.name));
+    let mut by_hand = None;
     let (sql, right) = match state {
         None if settings.manages_publication == Some(false) => {
             let cause =
@@ -211,9 +270,14 @@ pub async fn plan(
         }
         Some(state) => {
             let mut sql = format!("ALTER PUBLICATION {name} ADD TABLE {list};");
-            if missing.iter().any(|table| table.is_partitioned) {
+            if !state.names_roots && missing.iter().any(|table| table.is_partitioned) {
                 sql = format!("ALTER PUBLICATION {name} SET (publish_via_partition_root = true); {sql}");
             }
+            // See `WAIT_FOR_WRITERS`, which `ensure` runs in place of this lock.
+            let tables = Vec::from_iter(missing.iter().map(|table| table.name.sql())).join(", ");
+            by_hand = Some(format!(
+                "BEGIN; SET LOCAL lock_timeout = '1s'; LOCK {tables} IN SHARE MODE; {sql} COMMIT;"
+            ));
             if !settings.manages_publication.unwrap_or(state.is_ours) {
                 let cause = format!(
                     "the publication {shown} does not send the rows of {first} under that table's name"
@@ -221,7 +285,10 @@ pub async fn plan(
                 return Err(Fault::new(
                     Code::Publication,
                     cause,
-                    format!("Run what is missing of: {sql} Or name another publication under [postgres]."),
+                    format!(
+                        "Run what is missing of: {} Or name another publication under [postgres].",
+                        by_hand.unwrap_or(sql)
+                    ),
                 ));
             }
             (
@@ -246,11 +313,11 @@ pub async fn plan(
         return Err(Fault::new(
             Code::PostgresDenied,
             cause,
-            format!("As that owner or a superuser, run: {sql}"),
+            format!("As that owner or a superuser, run: {}", by_hand.unwrap_or(sql)),
         ));
     }
     if state.is_some() {
-        return Ok(sql);
+        return Ok(format!("{sql} {WAIT_FOR_WRITERS}"));
     }
     Ok(format!("{sql} COMMENT ON PUBLICATION {name} IS {};", literal(&marker(settings))))
 }
@@ -273,6 +340,26 @@ pub async fn ensure(session: &Session, settings: &Settings, wish: &Wish<'_>) -> 
             )
         })),
     }
+}
+
+/// The slot of another Outfall connector in this database whose publication has one of `tables`, with that
+/// table and whether the slot is in use.
+pub async fn other_slots(
+    session: &Session,
+    settings: &Settings,
+    tables: &[Table],
+) -> Result<Vec<(String, String, bool)>, Fault> {
+    let oids = Vec::from_iter(tables.iter().map(|table| table.oid.to_string())).join(",");
+    let sql = format!(
+        "SELECT DISTINCT ON (slot_name) slot_name, t.relid::regclass, active FROM pg_replication_slots, pg_publication p, pg_get_publication_tables(pubname) t \
+         WHERE database = current_database() AND NOT temporary AND slot_name <> {} AND starts_with(slot_name, 'outfall_') \
+           AND (pubname IN (slot_name, {}) OR split_part(obj_description(p.oid, 'pg_publication'), ',', 1) = '{MARK} ' || slot_name) \
+           AND t.relid = ANY ('{{{oids}}}'::oid[]) LIMIT 20",
+        literal(&settings.slot),
+        literal(&settings.publication)
+    );
+    let rows = session.query("look for other connectors' slots", &sql).await?;
+    rows.iter().map(|row| Ok((row.get(0)?, row.get(1)?, row.flag(2)))).collect()
 }
 
 pub async fn drop(session: &Session, name: &str) -> Result<(), Fault> {

@@ -18,7 +18,7 @@ use super::pace::Pace;
 use super::row::{Row, literal};
 use super::session::{PINNED_SETTINGS, QUERY_TIMEOUT};
 use super::socket::Socket;
-use super::{Reporter, Session, Settings, Stream};
+use super::{Dialer, Reporter, Session, Settings, Stream};
 use crate::delivery::Timeline;
 use crate::event::text::quoted;
 use crate::event::{Code, Fault, Identifier, Lsn};
@@ -33,6 +33,7 @@ pub struct Replication {
     socket: Socket,
     frames: Frames,
     canceller: Canceller,
+    dialer: Dialer,
     sender_timeout: Duration,
     /// The walsender's process.
     pub pid: i32,
@@ -62,7 +63,14 @@ impl Replication {
             Error::Server { message, .. } if message.contains("startup parameter") => pooler(),
             error => error.fault(doing),
         })?;
-        let mut link = Replication { socket, frames, canceller, sender_timeout: MAX_SENDER_TIMEOUT, pid: 0 };
+        let mut link = Replication {
+            socket,
+            frames,
+            canceller,
+            dialer: session.dialer(),
+            sender_timeout: MAX_SENDER_TIMEOUT,
+            pid: 0,
+        };
         let system = match within(QUERY_TIMEOUT, link.exchange("IDENTIFY_SYSTEM")).await {
             Err(error) if error.is(SYNTAX_ERROR) => return Err(pooler()),
             rows => Row::only(rows.map_err(|error| error.fault(doing))?)?,
@@ -228,7 +236,7 @@ impl Replication {
         }
         let pace = Pace::new(&self.socket);
         let (input, output) = tokio::io::split(self.socket);
-        let reporter = Reporter::spawn(output, self.sender_timeout);
+        let reporter = Reporter::spawn(output, self.dialer, self.sender_timeout);
         Ok(Some((Stream::new(input, pace, self.frames, reporter.progress(), self.sender_timeout), reporter)))
     }
 }

@@ -32,6 +32,10 @@ pub const CLEANUP: WorkTables = WorkTables {
     tables: &[("outfall.horizons", NO_UPDATE, ""), ("outfall.spared", NO_UPDATE, "")],
     sql: include_str!("../../sql/006_cleanup.sql"),
 };
+pub const MESSAGES: WorkTables = WorkTables {
+    tables: &[("outfall.message_key", "SELECT", "")],
+    sql: include_str!("../../sql/010_messages.sql"),
+};
 pub const ROUTES: WorkTables = WorkTables {
     tables: &[("outfall.services", "SELECT, INSERT, UPDATE", ""), ("outfall.abandoned", ALL, "")],
     sql: include_str!("../../sql/007_routes.sql"),
@@ -68,6 +72,7 @@ pub fn all() -> String {
         ROUTES.sql,
         INBOX.sql,
         CHANGES,
+        MESSAGES.sql,
     ]
     .join("\n")
 }

@@ -1,6 +1,6 @@
 //! The server's settings and the role's rights, and what they mean for a connector.
 
-use super::{Identity, Session, Settings};
+use super::{Identity, Session, Settings, synchronous};
 use crate::event::text::quoted;
 use crate::event::{Code, Fault, Identifier, Lsn, Source};
 
@@ -81,17 +81,10 @@ impl Server {
                 ),
             ));
         }
-        if names_standby(&self.synchronous_standby_names, &settings.conninfo.application_name) {
-            problems.push(Fault::new(
-                Code::SynchronousStandby,
-                format!(
-                    "synchronous_standby_names is {}, so Postgres would take Outfall for a synchronous standby: \
-                     commits would wait for Kafka, and would count as safe without being on a replica",
-                    quoted(&self.synchronous_standby_names)
-                ),
-                "List the real standbys by name in synchronous_standby_names, and reload Postgres.",
-            ));
-        }
+        problems.extend(synchronous::problem(
+            &self.synchronous_standby_names,
+            &settings.conninfo.application_name,
+        ));
         if settings.failover_slot == Some(true) && !self.has_failover_slots() {
             problems.push(Fault::new(
                 Code::PostgresSetup,
@@ -117,6 +110,32 @@ impl Server {
                 self.free_slots
             ),
             "Drop an unused replication slot, or raise max_replication_slots and restart Postgres.",
+        ))
+    }
+
+    /// Fails unless the role could open `wanted` connections, of which `session` is one.
+    pub async fn require_free_connections(session: &Session, wanted: i64) -> Result<(), Fault> {
+        let sql = "WITH used AS (SELECT * FROM pg_stat_activity WHERE pid <> pg_backend_pid() AND usesysid IS NOT NULL \
+              AND datid IS NOT NULL AND pid NOT IN (SELECT pid FROM pg_stat_replication)) \
+            SELECT l.* FROM pg_roles r, pg_database d, LATERAL (VALUES \
+              ('max_connections', current_setting('max_connections')::int - (SELECT count(*) FROM used) \
+                - CASE WHEN rolsuper THEN 0 ELSE current_setting('superuser_reserved_connections')::int END), \
+              ('the role''s CONNECTION LIMIT', CASE WHEN NOT rolsuper THEN nullif(rolconnlimit, -1) END \
+                - (SELECT count(*) FROM used WHERE usesysid = r.oid)), \
+              ('the database''s CONNECTION LIMIT', CASE WHEN NOT rolsuper THEN nullif(datconnlimit, -1) END \
+                - (SELECT count(*) FROM used WHERE datid = d.oid))) l(name, free) \
+            WHERE rolname = session_user AND datname = current_database() ORDER BY free LIMIT 1";
+        let row = session.query_one("count the free connections", sql).await?;
+        let (limit, free): (String, i64) = (row.get(0)?, row.get(1)?);
+        if free >= wanted {
+            return Ok(());
+        }
+        Err(Fault::new(
+            Code::PostgresSetup,
+            format!(
+                "the connector needs up to {wanted} connections besides its stream, and {limit} leaves {free}"
+            ),
+            format!("Raise {limit}, or close other connections."),
         ))
     }
 
@@ -158,30 +177,5 @@ impl Server {
             .query_one("read the WAL position", "SELECT pg_current_wal_insert_lsn(), pg_current_xact_id()")
             .await?
             .get(0)
-    }
-}
-
-fn names_standby(setting: &str, application_name: &str) -> bool {
-    let list = setting.split_once('(').map_or(setting, |(_, list)| list.trim_end().trim_end_matches(')'));
-    list.split(',')
-        .map(|name| name.trim().trim_matches('"'))
-        .any(|name| name == "*" || name.eq_ignore_ascii_case(application_name))
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_wildcard_or_our_name_makes_us_a_synchronous_standby() {
-        let cases = [
-            ("", false),
-            ("*", true),
-            ("a, b", false),
-            ("ANY 1 (a, \"Outfall\")", true),
-            ("2(a,*) ", true),
-            ("outfall2", false),
-        ];
-        for (setting, expected) in cases {
-            assert_eq!(super::names_standby(setting, "outfall"), expected, "{setting}");
-        }
     }
 }

@@ -80,6 +80,17 @@ impl Session {
         self.dialer().connect().await
     }
 
+    /// `lines` are in the text format of `COPY`.
+    pub(super) async fn copy_in(&self, doing: &str, table: &str, lines: bytes::Bytes) -> Result<(), Fault> {
+        let copy = async {
+            let sink = self.client.copy_in(&format!("COPY {table} FROM STDIN")).await?;
+            let mut sink = std::pin::pin!(sink);
+            futures_util::SinkExt::send(&mut sink, lines).await?;
+            sink.finish().await
+        };
+        within(QUERY_TIMEOUT, copy).await.map(drop).map_err(|error: Error| error.fault(doing))
+    }
+
     pub fn dialer(&self) -> Dialer {
         Dialer(self.target.clone())
     }

@@ -64,6 +64,32 @@ pub async fn read(session: &Session, settings: &Settings) -> Result<Option<State
     }))
 }
 
+/// Postgres sends a two-phase slot's transactions when they are prepared, whatever the client asks for.
+/// A copy of the slot has the same position and lacks the option, so it sends each one whole when it commits.
+pub async fn two_phase_problem(session: &Session, settings: &Settings) -> Result<Option<Fault>, Fault> {
+    let slot = literal(&settings.slot);
+    let copy = literal(&settings.temporary_slot());
+    let sql = format!(
+        "SELECT EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = {slot} AND two_phase \
+         AND database = current_database() AND wal_status <> 'lost')"
+    );
+    let is_two_phase = session.query_one("read the replication slot", &sql).await?.flag(0);
+    Ok(is_two_phase.then(|| {
+        Fault::new(
+            Code::PostgresSetup,
+            format!(
+                "the replication slot {} has the two_phase option, so Postgres would send prepared transactions that may still be rolled back",
+                quoted(&settings.slot)
+            ),
+            format!(
+                "Stop every program that reads the slot. Then replace it with a copy, which keeps its events and lacks the option: \
+                 DO $$BEGIN PERFORM pg_copy_logical_replication_slot({slot}, {copy}); PERFORM pg_drop_replication_slot({slot}); \
+                 PERFORM pg_copy_logical_replication_slot({copy}, {slot}); PERFORM pg_drop_replication_slot({copy}); END$$;"
+            ),
+        )
+    }))
+}
+
 /// The process that is making the slot, if one is.
 pub async fn maker(session: &Session, settings: &Settings) -> Result<Option<i32>, Fault> {
     let sql = format!(

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use postgres_protocol::message::backend;
+use fallible_iterator::FallibleIterator;
+use postgres_protocol::message::backend::{self, ErrorFields};
 use tokio::io::ReadHalf;
 
 use super::error::{Error, UNDEFINED_OBJECT, WRONG_STATE, within};
@@ -20,6 +21,11 @@ const MIN_SILENCE: Duration = Duration::from_secs(5);
 /// from that for this long, we hang up instead.
 const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(2);
 const SHUTDOWN_REQUESTS: u32 = 5;
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
+/// The function of Postgres that warns while it waits for `synchronized_standby_slots`.
+const STANDBY_WAIT_ROUTINE: &[u8] = b"StandbySlotsHaveCaughtup";
+/// The function of Postgres 18 that warns of a missing publication, and goes on without its rows.
+const PUBLICATION_ROUTINE: &[u8] = b"LoadPublications";
 
 pub struct Stream {
     socket: ReadHalf<Socket>,
@@ -27,6 +33,7 @@ pub struct Stream {
     frames: Frames,
     progress: Arc<Progress>,
     pleas: Pleas,
+    standby_wait: StandbyWait,
     /// The server answers our questions well within its own time-out, even while it decodes.
     pub silence_limit: Duration,
 }
@@ -43,8 +50,18 @@ pub enum Message<'a> {
     },
     /// Every commit below `lsn` has been sent, unless a transaction is open.
     Keepalive { lsn: Lsn, wants_reply: bool },
+    /// The server has more to send, but waits for a standby. `why` is its warning.
+    Held { why: String },
     /// Nothing to act on.
     Other,
+}
+
+/// Follows the server's wait for `synchronized_standby_slots`.
+#[derive(Default)]
+struct StandbyWait {
+    is_waiting: bool,
+    keepalive_lsn: Lsn,
+    warned_at: Option<Instant>,
 }
 
 /// The server's requests for a reply about one position.
@@ -63,7 +80,15 @@ impl Stream {
         sender_timeout: Duration,
     ) -> Stream {
         let pleas = Pleas { lsn: Lsn::ZERO, since: Instant::now(), count: 0 };
-        Stream { socket, pace, frames, progress, pleas, silence_limit: sender_timeout.max(MIN_SILENCE) }
+        Stream {
+            socket,
+            pace,
+            frames,
+            progress,
+            pleas,
+            standby_wait: StandbyWait::default(),
+            silence_limit: sender_timeout.max(MIN_SILENCE),
+        }
     }
 
     /// Of a larger message, only the head is kept.
@@ -75,13 +100,13 @@ impl Stream {
     pub fn buffered(&mut self) -> Result<Option<Message<'_>>, Fault> {
         let Some(frame) = self.frames.next().map_err(|error| error.fault(DOING))? else { return Ok(None) };
         let message = read(&frame).map_err(explain)?;
-        if let Message::Keepalive { lsn, wants_reply } = message {
-            self.progress.receive(lsn, wants_reply);
-            if wants_reply && self.pleas.mean_shutdown(lsn) {
+        if let Message::Keepalive { lsn, wants_reply: true } = message {
+            self.progress.reply_now();
+            if self.pleas.mean_shutdown(lsn) {
                 return Err(Error::Connection("the server is shutting down".into()).fault(DOING));
             }
         }
-        Ok(Some(message))
+        Ok(Some(self.standby_wait.filter(message)))
     }
 
     /// Whether `fault` is the stream's own, for having waited past its `silence_limit`.
@@ -122,6 +147,31 @@ impl Stream {
     }
 }
 
+impl StandbyWait {
+    /// Drops the keepalives that repeat a position during a wait, since they would pass for "caught up".
+    fn filter<'a>(&mut self, message: Message<'a>) -> Message<'a> {
+        match &message {
+            Message::Held { why } => {
+                self.is_waiting = true;
+                if self.warned_at.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL) {
+                    self.warned_at = Some(Instant::now());
+                    tracing::warn!(
+                        "Postgres holds events back until a standby has them: {why}. \
+                         Start that standby, or take its slot out of synchronized_standby_slots."
+                    );
+                }
+            }
+            Message::Keepalive { lsn, .. } if *lsn > self.keepalive_lsn => {
+                self.keepalive_lsn = *lsn;
+                self.is_waiting = false;
+            }
+            Message::Keepalive { .. } if self.is_waiting => return Message::Other,
+            _ => {}
+        }
+        message
+    }
+}
+
 impl Pleas {
     fn mean_shutdown(&mut self, lsn: Lsn) -> bool {
         if lsn != self.lsn {
@@ -136,11 +186,7 @@ pub(super) fn read<'a>(frame: &Frame<'a>) -> Result<Message<'a>, Error> {
     if frame.tag() != b'd' {
         return match frame.parse()? {
             backend::Message::ErrorResponse(body) => Err(Error::from_fields(body.fields())),
-            // Postgres 18 only warns of a missing publication, and goes on without its rows.
-            backend::Message::NoticeResponse(body) => match Error::from_fields(body.fields()) {
-                notice if notice.is(WRONG_STATE) => Err(notice),
-                _ => Ok(Message::Other),
-            },
+            backend::Message::NoticeResponse(body) => read_notice(&body),
             backend::Message::ParameterStatus(_) => Ok(Message::Other),
             _ => Err(Error::Connection("the server ended the stream".into())),
         };
@@ -160,20 +206,43 @@ pub(super) fn read<'a>(frame: &Frame<'a>) -> Result<Message<'a>, Error> {
     }
 }
 
+/// Several warnings share one SQLSTATE, and their text follows `lc_messages`. The function that raised one tells them apart.
+fn read_notice(body: &backend::NoticeResponseBody) -> Result<Message<'static>, Error> {
+    match Error::from_fields(body.fields()) {
+        Error::Server { message, .. } if is_raised_by(body.fields(), STANDBY_WAIT_ROUTINE) => {
+            Ok(Message::Held { why: message })
+        }
+        Error::Server { message, .. } if is_raised_by(body.fields(), PUBLICATION_ROUTINE) => {
+            Err(Error::Other(publication_lost(&message)))
+        }
+        // An unknown warning of this kind may mean skipped rows too.
+        notice if notice.is(WRONG_STATE) => Err(notice),
+        _ => Ok(Message::Other),
+    }
+}
+
+fn is_raised_by(mut fields: ErrorFields<'_>, routine: &[u8]) -> bool {
+    fields.any(|field| Ok(field.type_() == b'R' && field.value_bytes() == routine)).unwrap_or(false)
+}
+
 fn explain(error: Error) -> Fault {
     match &error {
         Error::Server { message, .. }
             if error.is(UNDEFINED_OBJECT) || (error.is(WRONG_STATE) && message.contains("publication")) =>
         {
-            Fault::gap(
-                Code::PublicationLost,
-                format!(
-                    "the slot holds changes from a time when the publication did not exist, and Postgres cannot send them ({message})"
-                ),
-            )
+            publication_lost(message)
         }
         _ => error.fault(DOING),
     }
+}
+
+fn publication_lost(message: &str) -> Fault {
+    Fault::gap(
+        Code::PublicationLost,
+        format!(
+            "the slot holds changes from a time when the publication did not exist, and Postgres cannot send them ({message})"
+        ),
+    )
 }
 
 #[cfg(test)]
@@ -200,6 +269,14 @@ mod tests {
         assert_eq!(
             outcome(b'E', b"SERROR\0C42704\0Mpublication \"p\" does not exist\0\0"),
             Err(Code::PublicationLost)
+        );
+        assert_eq!(
+            outcome(b'N', b"SWARNUNG\0C55000\0MPublikation\0RLoadPublications\0\0"),
+            Err(Code::PublicationLost)
+        );
+        assert_eq!(
+            outcome(b'N', b"SWARNING\0C55000\0Mpublication_replica\0RStandbySlotsHaveCaughtup\0\0"),
+            Ok("Held { why: \"publication_replica\" }".into())
         );
         assert_eq!(outcome(b'N', b"SWARNING\0C01000\0Msomething else\0\0"), Ok("Other".into()));
         assert_eq!(

@@ -4,7 +4,7 @@ use super::Session;
 use super::columns::{self, Attribute};
 use super::row::{Row, literal};
 use crate::event::text::{nearest, printable};
-use crate::event::{Code, Column, Fault, Identifier, Shape, TableName};
+use crate::event::{Code, Column, Fault, Identifier, Lineage, Shape, TableName};
 
 /// Counting stops here, so that a refusal is quick on a table of any size.
 pub const MAX_COUNTED_ROWS: u64 = 1_000_000;
@@ -19,6 +19,7 @@ pub struct Table {
     /// The columns that the stream carries, which leaves out generated ones.
     pub columns: Vec<Column>,
     pub generated_columns: Vec<String>,
+    pub lineage: Lineage,
     pub primary_key: Vec<String>,
     /// See [`columns::row_key`].
     pub row_key: Vec<String>,
@@ -39,7 +40,9 @@ impl Table {
         let sql = format!(
             "SELECT n.nspname, c.relname, c.oid, c.relkind, pg_has_role(c.relowner, 'USAGE'), \
                has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT'), row_security_active(c.oid), \
-               has_table_privilege(c.oid, 'DELETE'), getdatabaseencoding() <> 'SQL_ASCII' \
+               has_table_privilege(c.oid, 'DELETE'), getdatabaseencoding() <> 'SQL_ASCII', \
+               (SELECT coalesce(json_agg(CASE WHEN NOT attisdropped THEN attname END ORDER BY attnum), '[]') FROM pg_attribute \
+                WHERE attrelid = c.oid AND attnum > 0 AND attgenerated = '') \
              FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace \
              WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND {} AND {}",
             resembles("n.nspname", schema),
@@ -59,6 +62,7 @@ impl Table {
             oid: row.get(2)?,
             columns: Vec::new(),
             generated_columns: Vec::new(),
+            lineage: serde_json::from_str(&row.get::<String>(9)?).map(Lineage).unwrap_or_default(),
             primary_key: Vec::new(),
             row_key: Vec::new(),
             row_key_types: String::new(),
@@ -112,6 +116,46 @@ impl Table {
             Ok((TableName { schema: row.get(0)?, name: row.get(1)? }, row.get(2)?, above))
         };
         rows.iter().map(read).collect()
+    }
+
+    /// Those of `oids` that exist, and are not partitions of one of `roots`.
+    pub async fn existing(
+        session: &Session,
+        oids: &[u32],
+        roots: &[u32],
+    ) -> Result<Vec<(u32, TableName)>, Fault> {
+        let array = |oids: &[u32]| {
+            format!("'{{{}}}'::oid[]", Vec::from_iter(oids.iter().map(u32::to_string)).join(","))
+        };
+        let sql = format!(
+            "SELECT c.oid, n.nspname, c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = ANY ({}) \
+               AND NOT EXISTS (SELECT FROM pg_partition_ancestors(c.oid) WHERE relid <> c.oid AND relid = ANY ({}))",
+            array(oids),
+            array(roots)
+        );
+        let rows = session.query(DOING, &sql).await?;
+        rows.iter()
+            .map(|row| Ok((row.get(0)?, TableName { schema: row.get(1)?, name: row.get(2)? })))
+            .collect()
+    }
+
+    pub async fn newest_oid(session: &Session) -> Result<u32, Fault> {
+        session.query_one(DOING, "SELECT max(oid) FROM pg_class").await?.get(0)
+    }
+
+    /// Whether any page of it was ever written, and whether rows are known to have been deleted.
+    /// Postgres may count a deletion up to ten seconds late.
+    pub async fn wear(&self, session: &Session) -> Result<(bool, bool), Fault> {
+        let sql = format!(
+            "SELECT coalesce(bool_or(pg_relation_size(oid) > 0), false), \
+               coalesce(bool_or(pg_stat_get_tuples_deleted(oid) > 0 OR (relfilenode <> oid AND pg_stat_get_tuples_inserted(oid) > pg_stat_get_live_tuples(oid))), false) \
+             FROM pg_class WHERE relkind = 'r' AND oid IN (SELECT {0}::oid UNION SELECT relid FROM pg_partition_tree({0}))",
+            self.oid
+        );
+        let row = session.query_one(DOING, &sql).await?;
+        let is_emptied =
+            row.flag(0) && self.may_read && !self.hides_rows && self.count_rows(session).await? == 0;
+        Ok((row.flag(0), row.flag(1) || is_emptied))
     }
 
     async fn read_columns(&mut self, session: &Session) -> Result<(), Fault> {

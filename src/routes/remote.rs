@@ -97,11 +97,15 @@ impl Remote {
                 fix: printable(fault.fix.as_bytes()),
                 ..fault
             }),
-            (401 | 403, _) => Err(failed(
-                Code::File,
-                &format!("refuses the request with status {status}"),
-                "Set the same OUTFALL_API_TOKEN here and for the route map.",
-            )),
+            (401 | 403, _) => {
+                let reply: Value = serde_json::from_slice(&text).unwrap_or_default();
+                let fix = match reply["message"].as_str() {
+                    Some(reason) if status == 403 => printable(reason.as_bytes()),
+                    _ => "Set the same OUTFALL_API_TOKEN here and for the route map.".into(),
+                };
+                let cause = format!("{} refuses the request with status {status}", quoted(url));
+                Err(Fault::new(Code::File, cause, fix))
+            }
             _ => Err(unavailable(&format!("answered with status {status}"))),
         }
     }

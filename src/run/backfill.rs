@@ -4,7 +4,7 @@ use super::queue::BATCH_BYTES;
 use super::{Connector, Feed, decoder};
 use crate::capture::{Binding, Origin, Outbox, Recorder, Sieve};
 use crate::event::text::quoted;
-use crate::event::{BackfillPart, Batch, Checkpoint, Code, Fault, Lsn, Position, Shape};
+use crate::event::{BackfillPart, Batch, Checkpoint, Code, Fault, Lineage, Lsn, Position, Shape};
 use crate::postgres::backfill::{Rows, Selection};
 use crate::postgres::table::Table;
 
@@ -62,6 +62,7 @@ impl<'a> Batches<'a> {
     pub fn new(
         connector: &Connector,
         outbox: Option<usize>,
+        lineage: Option<&Lineage>,
         part: &'a BackfillPart,
         checkpoint: &Checkpoint,
         done: u64,
@@ -85,7 +86,7 @@ impl<'a> Batches<'a> {
                 decoder::recorder(connector, outbox, &shape, &part.key, &checkpoint.source.database)?.into(),
             ),
             _ => Maker::Outbox(
-                decoder::bind(connector, outbox, &shape)
+                decoder::bind(connector, outbox, &shape, lineage)
                     .map_err(|bad| decoder::unbound(&bad, &part.table, position))?
                     .into(),
             ),

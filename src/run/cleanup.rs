@@ -11,7 +11,7 @@ use super::{Connector, Survey, step};
 use crate::event::{Checkpoint, Fault, Lsn};
 use crate::postgres::cleanup::{self, Chore};
 use crate::postgres::signal::Signal;
-use crate::postgres::{Session, letters, schema, slot};
+use crate::postgres::{Session, doubt, letters, schema, slot};
 
 const SHORTEST_ROUND: Duration = Duration::from_secs(1);
 const LONGEST_ROUND: Duration = Duration::from_secs(600);
@@ -101,12 +101,20 @@ async fn clean_outbox(
         return Ok(0);
     };
     table.require_deleting(session)?;
-    let chore = Chore { session, slot, generation: checkpoint.generation, table, id_column: &id.name };
+    let chore = Chore {
+        session,
+        slot,
+        generation: checkpoint.generation,
+        table,
+        id_column: &id.name,
+        publication_oid: checkpoint.publication.oid,
+    };
     match tracked.unpublished_below {
         Some(floor) if published_below <= floor => return Ok(0),
         Some(floor) => chore.spare(floor).await?,
         None => {}
     }
+    doubt::review(&chore, tracked.unpublished_below).await?;
     chore.note(published_below).await?;
     let Some(horizon) = chore.due(keep).await? else { return Ok(0) };
     // A dead letter's row stays until `keep` has passed since its retry was committed.

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::capture::{BadRow, Captured, OldRows, Outbox, Recorder, Routing, Sieve, Target, Template};
+use crate::capture::{
+    BadRow, Captured, DefaultTimestamp, OldRows, Outbox, Recorder, Routing, Sieve, Target, Template,
+};
 use crate::contract::Contracts;
 use crate::event::{Checkpoint, Code, Fault, TableName};
 use crate::kafka::{self, Failure};
@@ -14,6 +16,7 @@ pub struct Connector {
     pub name: String,
     /// Where it came from, for messages.
     pub file: String,
+    pub origin: Origin,
     pub postgres: postgres::Settings,
     pub kafka: kafka::Settings,
     pub checkpoints: CheckpointPlace,
@@ -37,6 +40,16 @@ pub struct Connector {
     pub remarks: Vec<String>,
     /// Its file's options as the API may show them, if it has that form.
     pub shown: BTreeMap<String, String>,
+}
+
+/// Where a connector's identity comes from, which says what an edit can do to it by accident.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Origin {
+    /// It has no `name` and no `postgres.slot`, so renaming its file gives it another slot.
+    pub is_named_by_file: bool,
+    /// Neither its slot nor its checkpoint's place follows from its name.
+    pub names_its_places: bool,
+    pub is_from_api: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -131,6 +144,14 @@ impl Connector {
             .chain(&self.messages)
     }
 
+    /// Whether any record has another timestamp than the time of its publishing.
+    pub fn has_own_timestamps(&self) -> bool {
+        let mut tables = self.captured.iter().chain(&self.captured_patterns);
+        self.sections().any(|it| {
+            it.layout.timestamp.is_some() || it.layout.default_timestamp == DefaultTimestamp::Commit
+        }) || tables.any(|it| it.default_timestamp == DefaultTimestamp::Commit)
+    }
+
     pub fn has_patterns(&self) -> bool {
         !self.patterns.is_empty() || !self.captured_patterns.is_empty()
     }
@@ -187,7 +208,7 @@ impl Connector {
     pub fn explain(&self, failure: Failure) -> Fault {
         match failure {
             Failure::Fault(fault) => fault,
-            Failure::Event { outbox, id, position, why, fix } => match self.feed(outbox) {
+            Failure::Event { outbox, id, position, why, fix, .. } => match self.feed(outbox) {
                 Feed::Table(captured) => Recorder::fault(&captured.target, &why, position, fix),
                 feed => BadRow(why).fault(feed.target(), id.as_deref(), position, fix),
             },

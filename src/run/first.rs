@@ -5,13 +5,14 @@
 //! vanishes with its connection, so a start that fails or dies leaves no slot behind. It gets its
 //! lasting name only once a checkpoint for it is saved, so a slot of ours never lacks one.
 
-use super::{Runner, Store, Survey, old_rows, step};
+use super::{Runner, Store, Survey, check_not_renamed, history, old_rows, step};
 use crate::capture::OldRows;
 use crate::delivery::{self, Plan};
 use crate::event::text::quoted;
-use crate::event::{Checkpoint, Code, Fault, Lsn, Opening, Source};
+use crate::event::{Checkpoint, Code, Fault, Lsn, Opening, Source, TrackedTable};
 use crate::kafka::Failure;
 use crate::postgres::backfill::{self, View};
+use crate::postgres::table::Table;
 use crate::postgres::{Replication, Session, letters, publication, schema, slot};
 
 /// Returns without a slot if another instance is making it.
@@ -28,6 +29,8 @@ pub async fn create_slot(
         return Ok(());
     }
     verdict?;
+    survey.check_columns(None)?;
+    check_not_renamed(connector, session, &survey).await?;
     let all = Vec::from_iter(connector.feeds().map(|feed| feed.old_rows().when(true)).enumerate());
     let is_direct = old_rows::prepare(connector, session, &survey, &all, true).await?;
     survey.server.require_free_slots(2)?;
@@ -51,6 +54,7 @@ pub async fn create_slot(
     let source = survey.server.source(settings, &identity);
     let mut checkpoint =
         Checkpoint { revision, ..survey.first_checkpoint(snapshot.lsn, source, publication) };
+    history::follow_dead_letters(connector, session, &mut checkpoint).await?;
     let settle_old_rows = async {
         for ((source, choice), table) in all.into_iter().zip(survey.all_tables()) {
             checkpoint.tables[source].unpublished_below =
@@ -89,7 +93,8 @@ pub async fn adopt_slot(
         )
         .into());
     }
-    let checkpoint = survey.adopted(session, &runner.connector, source, lsn).await?;
+    let mut checkpoint = survey.adopted(session, &runner.connector, source, lsn).await?;
+    history::continue_from(&runner.connector, session, None, Some(lsn), &mut checkpoint).await?;
     store.create(session).await?;
     store.save(checkpoint).await?;
     tracing::warn!(
@@ -113,16 +118,35 @@ pub async fn add_sources(
     let was_published = Vec::from_iter(survey.tracked().iter().enumerate().map(|(source, table)| {
         table.membership != publication::NOT_LISTED && (is_open || !survey.apart().contains(&source))
     }));
+    survey.check_columns(None)?;
+    let tracked = survey.tracked();
+    // A new outbox that a pattern matches has no old rows. Each of its rows is an event.
+    let is_new_match = |source: usize| {
+        connector.feed(source).target().selector.is_some() && tracked[source].oid > checkpoint.publication.oid
+    };
+    let is_all_ahead = |source: usize| {
+        let TrackedTable { oid, membership, .. } = tracked[source];
+        let is_unread = checkpoint
+            .passed_over
+            .as_ref()
+            .is_some_and(|it| oid > it.known_above_oid && !it.oids.contains(&oid));
+        source < connector.outboxes.len()
+            && is_new_match(source)
+            && was_published[source]
+            && oid > membership
+            && is_unread
+    };
+    let streamed = Vec::from_iter(added.iter().copied().filter(|source| is_all_ahead(*source)));
+    let late = Vec::from_iter(
+        added.iter().copied().filter(|source| is_new_match(*source) && !was_published[*source]),
+    );
     let choose = |source: usize| {
-        let (feed, is_young) = (
-            connector.feed(source),
-            survey.table(source).is_some_and(|it| it.oid > checkpoint.publication.oid),
-        );
-        match (feed.target().selector.is_some(), was_published[source], feed.old_rows()) {
-            // The rows of a table that is younger than the publication are not old, though the stream lacks them.
-            (true, false, _) if is_young => OldRows::Publish,
-            (true, true, OldRows::Undecided) => OldRows::Leave,
-            (_, _, choice) => choice.when(false),
+        let feed = connector.feed(source);
+        match feed.old_rows() {
+            _ if streamed.contains(&source) => OldRows::Leave,
+            _ if late.contains(&source) => OldRows::Publish,
+            OldRows::Undecided if feed.target().selector.is_some() && was_published[source] => OldRows::Leave,
+            choice => choice.when(false),
         }
     };
     let added = Vec::from_iter(added.iter().map(|&source| (source, choose(source))));
@@ -132,6 +156,12 @@ pub async fn add_sources(
         letters::close_generation(session, &settings.slot, Some(&checkpoint), Some(Lsn::ZERO)).await?;
     }
     survey.ensure_publications(session, settings).await?;
+    // Saved at once, so that a crash does not leave Outfall's own change looking like a stranger's.
+    if checkpoint.publication_versions != survey.publication_versions() {
+        checkpoint.publication_versions = survey.publication_versions();
+        checkpoint.revision += 1;
+        store.save(checkpoint.clone()).await?;
+    }
     let (mut link, _) = Replication::connect(session).await?;
     let Some(snapshot) = link.create_temporary_slot(settings, session).await? else {
         let cause = format!("the temporary slot {} is still in use", quoted(settings.temporary_slot()));
@@ -155,7 +185,11 @@ pub async fn add_sources(
         // A run stops before the first row of a table that a pattern brings, if need be inside a transaction.
         tracked.from =
             if feed.target().selector.is_some() { checkpoint.lsn } else { checkpoint.next_commit() };
-        if let Some(table) = survey.table(source) {
+        tracked.signing.iter_mut().for_each(|signing| signing.from = Lsn::ZERO);
+        if let Some(table) = survey.table(source).filter(|_| !streamed.contains(&source)) {
+            if late.contains(&source) && feed.outbox().is_some() {
+                tracked.has_lost_rows = has_lost_rows(session, table).await?;
+            }
             tracked.unpublished_below = old_rows::leave(session, &view, choice, table).await?;
             if (feed.old_rows(), choice) == (OldRows::PublishAtFirstStart, OldRows::Leave)
                 && !was_published[source]
@@ -184,4 +218,17 @@ pub async fn add_sources(
     }
     checkpoint.revision += 1;
     store.save(checkpoint).await.map(drop)
+}
+
+/// For an outbox that was written to before the publication had it.
+async fn has_lost_rows(session: &Session, table: &Table) -> Result<bool, Fault> {
+    let (was_written, has_deletions) = table.wear(session).await?;
+    if was_written && !has_deletions {
+        tracing::warn!(
+            "{} was written to before the publication had it. Its rows are published, and Postgres has counted no deletion, \
+             but a row that was deleted in the last ten seconds would be lost.",
+            table.name
+        );
+    }
+    Ok(has_deletions)
 }

@@ -20,11 +20,32 @@ pub async fn problems(
         Feed::Table(captured) => {
             problems.extend(table_problem(session, connector, source, captured, table).await?)
         }
-        _ => problems.extend(
-            missing_columns(connector, source, table).iter().map(|missing| no_such_column(table, missing)),
-        ),
+        _ => problems.extend(column_problems(connector, source, table)),
     }
     Ok(problems)
+}
+
+pub fn column_problems(connector: &Connector, source: usize, table: &Table) -> Vec<Fault> {
+    missing_columns(connector, source, table).iter().map(|missing| no_such_column(table, missing)).collect()
+}
+
+/// The outbox's optional settings, each with whether the table has its column.
+pub fn optional_columns(connector: &Connector, source: usize, table: &Table) -> Vec<(&'static str, bool)> {
+    let outbox = &connector.outboxes[source];
+    let binding = Binding::new(source, outbox, &connector.routing, &table.shape());
+    binding.map(|binding| binding.optional_columns(outbox).collect()).unwrap_or_default()
+}
+
+/// For a column that the file does not name, and that the table used to have.
+pub fn vanished_column(table: &TableName, setting: &str) -> Fault {
+    let loss = if setting == "metadata" { "routing keys".to_owned() } else { format!("`{setting}` headers") };
+    Fault::new(
+        Code::Table,
+        format!("{table} no longer has its column for `{setting}`, so its events would lose their {loss}"),
+        format!(
+            "In its [[outbox]] section, set `{setting}` to the column's new name. If it is gone for good, set `{setting} = false`."
+        ),
+    )
 }
 
 async fn table_problem(

@@ -5,14 +5,16 @@
 //! nothing. A sweep goes through the waiting letters in order, and builds the set of held entities
 //! anew from those that stay. It may be cut off and done again at any point.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::decoder::{Decoder, Signalled};
 use super::queue::Sender;
-use super::{Connector, SharedStatus, step};
-use crate::capture::{BadRow, Binding, Held, Sieve, check_size};
+use super::{Connector, Runner, SharedStatus, step};
+use crate::capture::{BadRow, Binding, Held, Sieve};
 use crate::event::text::{counted, quoted};
-use crate::event::{Batch, Checkpoint, Fault, Position};
+use crate::event::{Batch, Checkpoint, Entity, Fault, Letter, Position};
+use crate::kafka::TopicRules;
 use crate::postgres::letters::{self, Outcome, Shelf, Waiting, Writer};
 use crate::postgres::{LazySession, schema, signal};
 
@@ -23,18 +25,24 @@ pub struct Letters {
     pub session: LazySession,
     /// The checkpoint that the run started from.
     checkpoint: Checkpoint,
+    rules: TopicRules,
     is_open: bool,
+    /// The count of writes that stored the sieve's decided letters, until a batch has taken it along.
+    earlier_writes: Option<u64>,
 }
 
 impl Letters {
-    pub fn new(
-        connector: Arc<Connector>,
-        status: SharedStatus,
-        writer: Writer,
-        session: LazySession,
-        checkpoint: Checkpoint,
-    ) -> Letters {
-        Letters { connector, status, writer, session, checkpoint, is_open: false }
+    pub fn new(runner: &Runner, writer: Writer, session: LazySession, checkpoint: Checkpoint) -> Letters {
+        Letters {
+            connector: runner.connector.clone(),
+            status: runner.status.clone(),
+            rules: runner.rules.clone(),
+            writer,
+            session,
+            checkpoint,
+            is_open: false,
+            earlier_writes: None,
+        }
     }
 
     /// Takes the tables over, and sets the sieve up from them.
@@ -42,22 +50,44 @@ impl Letters {
         let session = self.session.get().await?;
         self.writer.take_over(session, &self.checkpoint).await?;
         let mut sieve = self.connector.sieve();
+        let rules = self.rules.clone();
+        sieve.topic_refusal = Some(Box::new(move |event| rules.refusal(event)));
         sieve.refusals = self.writer.refusals(session, self.checkpoint.boundary()).await?;
+        let slot = &self.writer.slot;
+        let decided = letters::beyond(session, slot, &self.checkpoint).await?;
+        if !decided.is_empty() && self.checkpoint.letter_writes.is_some() {
+            self.earlier_writes = Some(letters::writes(session, slot).await?);
+        }
+        sieve.decided = decided.into_iter().map(|position| (position, None)).collect();
         let mut after = String::new();
         loop {
-            let page = letters::page(session, &self.writer.slot, Shelf::DeadLetters, &after, None).await?;
-            publish(&self.connector, decoder, &page, &mut sieve.held, &mut Position::default());
+            let page = letters::page(session, slot, Shelf::DeadLetters, &after, None).await?;
+            let mut bindings = Bindings { decoder, last: None };
+            for Waiting { letter, .. } in &page {
+                let entity = bindings.of(letter).map(|binding| binding.entity(&letter.values()));
+                sieve.add_stored(letter, &entity.unwrap_or_default());
+            }
             let Some(last) = page.into_iter().next_back() else { break };
             after = last.letter.position;
         }
         self.is_open = true;
-        self.status.with(|status| (status.uses_letters, status.dead_letters) = (true, sieve.held.count));
+        self.status.with(|status| (status.uses_letters, status.dead_letters) = (true, sieve.waiting()));
         decoder.sieve = sieve;
+        Ok(())
+    }
+
+    /// An earlier run may have passed over an operator's signal, for example without the right to act on it.
+    pub async fn repeat_lost_signal(&mut self) -> Result<(), Fault> {
+        let session = self.session.get().await?;
+        if letters::has_requests(session, &self.writer.slot).await? {
+            signal::Signal::Sweep.send(session, &self.writer.slot).await?;
+        }
         Ok(())
     }
 
     /// Stores the letters that `batch` passes over.
     pub async fn store(&mut self, sieve: &mut Sieve, batch: &mut Batch) -> Result<(), Fault> {
+        batch.letter_writes = self.earlier_writes.take();
         if sieve.letters.is_empty() {
             self.session.rest();
             return Ok(());
@@ -73,7 +103,7 @@ impl Letters {
             let (id, table) = (quoted(letter.id.as_deref().unwrap_or_default()), &letter.shape.table);
             tracing::warn!("the row with id {id} of {table} is kept as a dead letter: {cause}.{more}");
         }
-        self.status.with(|status| status.dead_letters = sieve.held.count);
+        self.status.with(|status| status.dead_letters = sieve.waiting());
         Ok(())
     }
 
@@ -99,19 +129,20 @@ impl Letters {
                 "a request to retry or replay still waits for its commit. It is carried out with the next one."
             );
         }
+        self.rules.forget_before(next);
         let mut held = Held::default();
         for shelf in [Shelf::DeadLetters, Shelf::Replays] {
             let mut after = String::new();
             loop {
                 let session = self.session.get().await?;
-                let page =
-                    letters::page(session, &self.writer.slot, shelf, &after, Some(next.commit_lsn)).await?;
+                let page = letters::page(session, &self.writer.slot, shelf, &after, Some(next)).await?;
                 let Some(last) = page.last() else { break };
                 after = last.letter.position.clone();
-                let (mut batch, outcomes) = publish(&self.connector, decoder, &page, &mut held, &mut next);
+                let (mut batch, outcomes) = publish(decoder, &page, &mut held, &mut next);
                 if !outcomes.is_empty() {
                     let writes = self.writer.mark(session, shelf, &outcomes).await?;
                     batch.letter_writes = self.checkpoint.letter_writes.map(|_| writes);
+                    log_replay_failures(&outcomes);
                     step("after-marks");
                 }
                 if !queue.send(batch).await {
@@ -119,35 +150,60 @@ impl Letters {
                 }
             }
         }
-        self.status.with(|status| status.dead_letters = held.count);
-        decoder.sieve.held = held;
+        decoder.sieve.restart_at(next, held);
+        self.status.with(|status| status.dead_letters = decoder.sieve.waiting());
         Ok(next)
     }
 }
 
+fn log_replay_failures(outcomes: &[(&Waiting, Outcome)]) {
+    let mut failures = BTreeMap::new();
+    for (waiting, outcome) in outcomes {
+        if let (Some(replay), Outcome::Bad(cause)) = (&waiting.replay, outcome) {
+            failures.entry(&replay.id).or_insert((0, cause)).0 += 1;
+        }
+    }
+    for (id, (rows, cause)) in failures {
+        tracing::warn!("the replay {id} leaves out {}. For the first, {cause}.", counted(rows, "row"));
+    }
+}
+
+/// Binds the shapes of stored rows, which mostly have the shape of the row before.
+struct Bindings<'a> {
+    decoder: &'a Decoder,
+    last: Option<Binding>,
+}
+
+impl Bindings<'_> {
+    fn of(&mut self, letter: &Letter) -> Result<&Binding, BadRow> {
+        let binding = match self.last.take() {
+            Some(last) if *last.shape() == letter.shape => last,
+            _ => self.decoder.relations.bind_shape(&letter.shape)?,
+        };
+        Ok(self.last.insert(binding))
+    }
+}
+
 /// Makes events of those that can go. Dead letters that stay are added to `held`.
-fn publish(
-    connector: &Connector,
+fn publish<'a>(
     decoder: &Decoder,
-    page: &[Waiting],
+    page: &'a [Waiting],
     held: &mut Held,
     next: &mut Position,
-) -> (Batch, Vec<(String, Outcome)>) {
-    let (mut batch, mut outcomes, mut bound) = (Batch::default(), Vec::new(), None::<Binding>);
-    for Waiting { letter, is_due, replay } in page {
-        let (first_index, row) = (next.index, letter.values());
-        let binding = bound
-            .take()
-            .filter(|binding| *binding.shape() == letter.shape)
-            .map_or_else(|| decoder.relations.bind_shape(&letter.shape), Ok);
-        let binding = binding.map(|binding| &*bound.insert(binding));
+) -> (Batch, Vec<(&'a Waiting, Outcome)>) {
+    let mut batch = Batch::default();
+    let mut outcomes = Vec::new();
+    let mut bindings = Bindings { decoder, last: None };
+    for waiting in page {
+        let Waiting { letter, is_due, replay, .. } = waiting;
+        let row = letter.values();
+        let binding = bindings.of(letter);
         // A correction, or a change to the file, may have given it another entity than it was stored with.
-        let entity = binding
-            .as_ref()
-            .ok()
-            .filter(|_| replay.is_none())
-            .map(|binding| binding.entity(&row))
-            .unwrap_or_default();
+        let entity = match (&binding, replay) {
+            (Ok(binding), None) => binding.entity(&row),
+            _ => Entity::default(),
+        };
+        let mut is_bad = letter.cause.is_some();
         if *is_due && !held.holds(&letter.entity) && !held.holds(&entity) {
             let written = match (replay, &letter.cause) {
                 (Some(_), Some(cause)) => Err(BadRow(cause.clone())),
@@ -155,19 +211,18 @@ fn publish(
                     binding.write(&row, *next, letter.timestamp_ms, replay.as_ref(), &mut batch)
                 }),
             };
-            let outcome = match written
-                .and_then(|()| check_size(&mut batch, connector.kafka.max_event_bytes()))
-            {
-                Err(BadRow(cause)) => Outcome::Bad(cause),
+            match written.and_then(|()| decoder.sieve.check_last(&mut batch)) {
                 Ok(()) => {
-                    Outcome::Published(std::mem::replace(next, Position { index: next.index + 1, ..*next }))
+                    outcomes.push((waiting, Outcome::Published(*next)));
+                    next.index += 1;
+                    continue;
                 }
-            };
-            outcomes.push((letter.position.clone(), outcome));
+                Err(BadRow(cause)) => outcomes.push((waiting, Outcome::Bad(cause))),
+            }
+            is_bad = true;
         }
-        if next.index == first_index && replay.is_none() {
-            held.add(&letter.entity);
-            held.hold(&entity);
+        if replay.is_none() {
+            held.add_event([&letter.entity, &entity], is_bad);
         }
     }
     (batch, outcomes)

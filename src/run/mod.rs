@@ -11,17 +11,20 @@ mod crash;
 mod decoder;
 mod first;
 mod fit;
+pub mod history;
 mod letters;
 mod old_rows;
 mod publisher;
 mod queue;
 mod reader;
+mod renamed;
 mod resolve;
 mod snapshot;
 mod start;
 mod status;
 mod store;
 mod survey;
+pub mod topics;
 mod traffic;
 mod watch;
 
@@ -33,19 +36,20 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 pub use backfill::{Batches, selection};
-pub use connector::{CheckpointPlace, Connector, Feed};
+pub use connector::{CheckpointPlace, Connector, Feed, Origin};
 pub use crash::step;
 pub use decoder::{Decoder, bind, recorder};
 pub use old_rows::{check_old_rows, is_read_in_chunks, take_again};
 pub use publisher::send;
+pub use renamed::check_not_renamed;
 pub use resolve::resolve;
 pub use status::{SharedStatus, State, Status};
 pub use store::{Durable, Store, peek};
-pub use survey::Survey;
+pub use survey::{Survey, read_topic_ids};
 pub use traffic::{HotKey, Traffic, skew};
 
 use crate::event::{Code, Fault, Position};
-use crate::kafka::Failure;
+use crate::kafka::{Failure, TopicRules};
 use crate::postgres::letters::{Refusal, Writer};
 use crate::postgres::{self, Dialer, LazySession, Server, Session};
 
@@ -66,6 +70,7 @@ pub struct Runner {
     patience: u32,
     /// With which the last run wrote its dead letters.
     writer: Option<(Writer, Dialer)>,
+    rules: TopicRules,
 }
 
 /// How a run ends well.
@@ -92,6 +97,7 @@ impl Runner {
             barrier: None,
             patience: 1,
             writer: None,
+            rules: TopicRules::default(),
         }
     }
 
@@ -138,7 +144,10 @@ impl Runner {
             return Ok(false);
         };
         let (position, cause, refusal) = match failure {
-            Failure::Event { outbox, position, why, .. } => {
+            Failure::Event { outbox, position, why, rule, .. } => {
+                if let Some((topic, rule)) = rule.as_deref() {
+                    self.rules.learn(topic, *rule, *position);
+                }
                 let Some(outbox) = self.connector.feed(*outbox).outbox() else { return Ok(false) };
                 (position, why, Refusal::Event { may_keep: outbox.keeps_bad_rows })
             }
@@ -183,16 +192,12 @@ impl Runner {
         stream.limit_rows_to(connector.max_row_bytes(&checkpoint));
         self.writer = Some((writer.clone(), dialer.clone()));
         self.status.with(|status| status.uses_letters = false);
-        let watch = watch::Watch::new(self, dialer.clone(), &checkpoint);
-        let letters = letters::Letters::new(
-            connector.clone(),
-            self.status.clone(),
-            writer,
-            LazySession::new(dialer.clone()),
-            checkpoint.clone(),
-        );
+        let watch = watch::Watch::new(self, dialer.clone(), &checkpoint, store.producer.topic_ids());
+        let letters =
+            letters::Letters::new(self, writer, LazySession::new(dialer.clone()), checkpoint.clone());
         let snapshots = snapshot::Snapshots::new(connector.clone(), dialer.clone(), &checkpoint);
         let reader = reader::Reader {
+            status: self.status.clone(),
             connector,
             checkpoint,
             decoder,

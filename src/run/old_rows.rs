@@ -144,13 +144,11 @@ async fn publish_directly(
     );
     let rows = view.rows(selection, done, connector.max_row_bytes(checkpoint)).await?;
     let mut traffic = Traffic::default();
-    let mut batches = Batches::new(connector, Some(source), &part, checkpoint, done, rows)?;
+    let mut batches = Batches::new(connector, Some(source), None, &part, checkpoint, done, rows)?;
     while let Some(batch) = batches.next(&mut Sieve::default()).await? {
         for event in batch.events() {
-            if let Some((topic, partitions)) =
-                publisher::send(&mut store.producer, event, checkpoint, &mut traffic).await?
-            {
-                checkpoint.partitions.insert(topic, partitions);
+            if let Some(pin) = publisher::send(&mut store.producer, event, checkpoint, &mut traffic).await? {
+                checkpoint.pin(pin);
             }
         }
         checkpoint.backfill.done = batches.done;

@@ -8,7 +8,7 @@ use super::traffic::Traffic;
 use super::{CheckpointPlace, Durable, End, Runner, SharedStatus, State, Status, Store, step};
 use crate::delivery::{Action, Committer, IdlePolicy, Input, Limits};
 use crate::event::text::{counted, grouped};
-use crate::event::{Batch, Checkpoint, Class, Entry, Event, Fault, Lsn, Mark, Position};
+use crate::event::{Batch, Checkpoint, Entry, Event, Fault, Lsn, Mark, Position, TopicPin};
 use crate::kafka::{Failure, Producer};
 use crate::postgres::Reporter;
 
@@ -154,21 +154,24 @@ impl<'a> Publisher<'a> {
     }
 
     async fn publish(&mut self, batch: &Batch) -> Result<(), Failure> {
-        let now = Instant::now();
+        let began = Instant::now();
+        // Reading the clock for each entry would be costly, and only a flush takes long.
+        let now = |store: &Store| began.max(store.producer.flushed_at());
         self.store.producer.check().await?;
+        self.committer.amend(|checkpoint| batch.notes.iter().for_each(|note| checkpoint.note(note)));
         if let Some(writes) = batch.letter_writes {
-            self.apply(now, Input::LetterWrites(writes)).await?;
+            self.apply(began, Input::LetterWrites(writes)).await?;
         }
         if let Some(progress) = batch.progress.clone() {
             let mut bytes = 0;
             for event in batch.events() {
                 bytes += self.send(event).await?;
             }
-            self.apply(now, Input::Rows { progress, bytes }).await?;
+            self.apply(now(&self.store), Input::Rows { progress, bytes }).await?;
         }
         for entry in batch.entries().take_while(|_| batch.progress.is_none()) {
             if self.barrier.is_some_and(|barrier| is_at(barrier, entry)) {
-                self.apply(now, Input::Flush).await?;
+                self.apply(now(&self.store), Input::Flush).await?;
             }
             let input = match entry {
                 Entry::Mark(mark) => Input::Mark(mark),
@@ -176,7 +179,7 @@ impl<'a> Publisher<'a> {
                     Input::Event { position: event.position(), bytes: self.send(event).await? }
                 }
             };
-            self.apply(now, input).await?;
+            self.apply(now(&self.store), input).await?;
         }
         if self.events > 0 {
             step("after-batch");
@@ -186,10 +189,10 @@ impl<'a> Publisher<'a> {
 
     /// Returns the event's size.
     async fn send(&mut self, event: Event<'_>) -> Result<usize, Failure> {
-        if let Some((topic, partitions)) =
+        if let Some(pin) =
             send(&mut self.store.producer, event, self.durable.as_ref(), &mut self.traffic).await?
         {
-            self.committer.pin(topic, partitions);
+            self.committer.amend(|checkpoint| checkpoint.pin(pin));
         }
         (self.events, self.bytes) = (self.events + 1, self.bytes + event.size_bytes() as u64);
         Ok(event.size_bytes())
@@ -222,6 +225,7 @@ impl<'a> Publisher<'a> {
             status.events_published += events;
             status.bytes_published += bytes;
             status.commits += 1;
+            status.active_at = Instant::now();
             status.durable = Some(self.durable.clone());
             status.follow_backfill(checkpoint);
             if let Some(last) = checkpoint.last_transaction.filter(|_| events > 0) {
@@ -258,23 +262,14 @@ impl<'a> Publisher<'a> {
     }
 }
 
-/// Sends one event. Returns its topic and that topic's partition count if they are still to be pinned.
+/// Sends one event. Returns its topic's pin if `checkpoint` has none yet.
 pub async fn send(
     producer: &mut Producer,
     event: Event<'_>,
     checkpoint: &Checkpoint,
     traffic: &mut Traffic,
-) -> Result<Option<(String, i32)>, Failure> {
-    let mut pin = None;
-    if !producer.has_topic(event.topic()) {
-        let topic = String::from_utf8_lossy(event.topic()).into_owned();
-        let pinned = checkpoint.partitions.get(&topic).copied();
-        let partitions = producer.open_topic(&topic, pinned).await.map_err(|fault| match fault.class {
-            Class::NeedsPerson => fault.or_set_aside(event.position()),
-            Class::Retry => fault,
-        })?;
-        pin = pinned.is_none().then_some((topic, partitions));
-    }
+) -> Result<Option<TopicPin>, Failure> {
+    let pin = producer.open_topic_of(event, &checkpoint.partitions).await?;
     let (partition, partitions) = producer.send(event).await?;
     traffic.count(event.topic(), event.key(), partition, partitions);
     Ok(pin)

@@ -19,6 +19,7 @@ const STOP_PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Reader {
     pub connector: Arc<Connector>,
+    pub status: super::SharedStatus,
     pub checkpoint: Checkpoint,
     pub decoder: Decoder,
     pub letters: Letters,
@@ -34,6 +35,7 @@ impl Reader {
             if self.checkpoint.letter_writes.is_some() {
                 self.letters.open(&mut self.decoder).await?;
             }
+            self.letters.repeat_lost_signal().await?;
             self.backfill(&dialer).await?;
             self.snapshots.begin(&mut self.decoder);
             self.stream(&mut stream).await
@@ -61,7 +63,9 @@ impl Reader {
             )
             .await?;
             let outbox = self.decoder.relations.find(part.table_oid, &part.table);
-            let mut batches = backfill::Batches::new(&self.connector, outbox, part, checkpoint, done, rows)?;
+            let lineage = self.decoder.relations.lineage(part.table_oid);
+            let mut batches =
+                backfill::Batches::new(&self.connector, outbox, lineage, part, checkpoint, done, rows)?;
             while let Some(mut batch) = batches.next(&mut self.decoder.sieve).await? {
                 self.letters.store(&mut self.decoder.sieve, &mut batch).await?;
                 if !self.queue.send(batch).await || self.stop.is_cancelled() {
@@ -88,6 +92,7 @@ impl Reader {
             let mut batch = next;
             let outcome = self.decode(stream, &mut batch, stop_by.is_some());
             let is_behind = !batch.caught_up;
+            self.decoder.messages.report_unsigned(&self.status);
             self.letters.store(&mut self.decoder.sieve, &mut batch).await?;
             next = batch.successor();
             // An empty batch goes too, as a sign of life.
@@ -121,6 +126,9 @@ impl Reader {
             }
             Some(Cue::Chunk(signal)) => {
                 self.snapshots.publish(&mut self.decoder, signal, &self.queue).await?
+            }
+            Some(Cue::SignatureMismatch) => {
+                self.decoder.messages.check_key(self.letters.session.get().await?).await?
             }
             Some(Cue::End) => return Ok(false),
             None => {}

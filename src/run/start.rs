@@ -18,7 +18,7 @@ use crate::kafka::checkpoints::Reading;
 use crate::kafka::{Delivery, Failure};
 use crate::postgres::letters::Writer;
 use crate::postgres::signal::Signal;
-use crate::postgres::{Dialer, Replication, Reporter, Session, Stream, schema, slot};
+use crate::postgres::{Dialer, Replication, Reporter, Session, Stream, publication, schema, slot};
 use crate::registry;
 
 const STANDBY_POLL: Duration = Duration::from_millis(100);
@@ -52,7 +52,7 @@ pub async fn start(runner: &Runner, batch_bytes: usize) -> Result<Option<Started
         let session = Session::connect(&settings.conninfo).await?;
         let slot = slot::read(&session, settings).await?;
         runner.status.with(|status| status.slot = slot.clone());
-        let survey = Survey::sound(&session, connector).await?;
+        let survey = Survey::for_stream(&session, connector).await?;
         let goal = runner.goal(&session).await?;
         // Without Kafka the slot is not taken, so an outage there never delays a shutdown of Postgres.
         let store = Store::connect(connector, &session, batch_bytes).await?;
@@ -60,6 +60,9 @@ pub async fn start(runner: &Runner, batch_bytes: usize) -> Result<Option<Started
         runner.status.with(|status| status.kafka_settings = kafka_settings);
         if is_taken(runner, &session, slot.as_ref()).await? {
             drop(store);
+            if let Some(slot) = slot.as_ref().filter(|slot| slot.holder.is_some()) {
+                survey.check_standby(&session, connector, slot).await?;
+            }
             match stand_by(runner, session, goal.map(|goal| goal.lsn)).await? {
                 true if !has_snapshots(connector).await? => return Ok(None),
                 _ => continue,
@@ -163,7 +166,7 @@ async fn stand_by(runner: &Runner, mut session: Session, goal: Option<Lsn>) -> R
 async fn take_slot(
     runner: &Runner,
     session: &Session,
-    survey: Survey,
+    mut survey: Survey,
     mut store: Store,
     seen: &slot::State,
     tables_from: &mut Option<Option<Lsn>>,
@@ -202,7 +205,7 @@ async fn take_slot(
     survey.check_before_fencing(session, connector, &identity, Some(&slot)).await?;
     let slot_lsn = slot.slot.confirmed_lsn;
     let stored = store.take_over(session, Some(slot_lsn)).await?;
-    let facts = survey
+    let mut facts = survey
         .facts(
             session,
             connector,
@@ -211,6 +214,7 @@ async fn take_slot(
             stored.as_ref().map(|stored| stored.as_ref().clone()),
         )
         .await?;
+    super::read_topic_ids(&mut facts, &store.producer.topic_ids()).await?;
     // An instance that was frozen may have lost the slot by now, and what it has learnt is stale.
     if held_slot(runner, session, walsender).await?.is_none() {
         return Err(lost(stream).await.into());
@@ -242,6 +246,13 @@ async fn take_slot(
     if *tables_from.insert(survey.open_from(&checkpoint)) != asked_from {
         return Ok(None);
     }
+    if survey.widen_publication(session, settings).await? {
+        checkpoint.publication_versions = survey.publication_versions();
+        checkpoint.revision += 1;
+    }
+    if let Some(warning) = survey.moved_rows_warning(session, settings).await? {
+        tracing::warn!("{warning}");
+    }
     if connector.keeps_bad_rows() {
         schema::DEAD_LETTERS.ensure(session).await?;
         checkpoint.letter_writes.get_or_insert(0);
@@ -256,9 +267,12 @@ async fn take_slot(
         None => store.save(checkpoint).await?,
     };
     step("after-final-checkpoint");
+    if let Some(state) = &survey.publication {
+        publication::mark_used(session, settings, state).await;
+    }
     let mut decoder = Decoder::new(
         runner.connector.clone(),
-        &facts.tables,
+        &survey,
         durable.as_ref(),
         slot_lsn.max(asked_from.unwrap_or_default()),
     );

@@ -82,6 +82,9 @@ pub struct Status {
     pub uses_letters: bool,
     /// The events that wait there, bad and held.
     pub dead_letters: u64,
+    pub unsigned_messages: u64,
+    /// Why the watch cannot look at Postgres, while it cannot.
+    pub watch_failure: Option<String>,
     pub rows_cleaned: u64,
     pub is_cleanup_failing: bool,
     pub hot_keys: Vec<HotKey>,
@@ -124,6 +127,7 @@ impl Status {
         }
         if matches!(state, State::Standby | State::Paused) {
             (self.published_through, self.dead_letters, self.is_cleanup_failing) = (None, 0, false);
+            self.watch_failure = None;
             (self.hot_keys, self.skews) = Default::default();
         }
         (self.state, self.active_at, self.is_caught_up, self.events_per_second) =
@@ -160,6 +164,8 @@ impl Default for SharedStatus {
             durable: None,
             uses_letters: false,
             dead_letters: 0,
+            unsigned_messages: 0,
+            watch_failure: None,
             rows_cleaned: 0,
             is_cleanup_failing: false,
             hot_keys: Vec::new(),

@@ -14,6 +14,8 @@ use crate::postgres::{self, LazySession, Session};
 
 const KEY: &str = "checkpoint";
 const AUDIT_KEY: &str = "audit";
+/// Has the checkpoint whose offsets were last deleted.
+const ERASED_KEY: &str = "audit-erased";
 
 /// A checkpoint that is known to be saved, with every event that it covers.
 #[derive(Clone, Debug)]
@@ -42,6 +44,22 @@ pub async fn peek(
     reading: Reading,
 ) -> Result<Option<Checkpoint>, Fault> {
     highest(&read(connector, session, slot_lsn, reading).await?)
+}
+
+pub async fn peek_erased(connector: &Connector, session: &Session) -> Result<Option<Checkpoint>, Fault> {
+    let is_erased = |(key, _): &(String, Vec<u8>)| key == ERASED_KEY;
+    let entries = match connector.checkpoints {
+        CheckpointPlace::Kafka => {
+            kafka::checkpoints::read(&connector.kafka, Reading::Settled, |entries: &Entries| {
+                entries.iter().any(is_erased)
+            })
+            .await?
+        }
+        CheckpointPlace::Postgres => {
+            postgres::checkpoints::load(session, &connector.postgres.slot, ERASED_KEY).await?
+        }
+    };
+    entries.into_iter().find(is_erased).map(|(_, value)| Checkpoint::decode(&value)).transpose()
 }
 
 async fn read(
@@ -128,7 +146,9 @@ impl Store {
         Ok(Durable(Arc::new(checkpoint)))
     }
 
-    pub async fn erase(&mut self) -> Result<(), Failure> {
+    /// `keep` is set aside for a connector that takes the slot over again.
+    pub async fn erase(&mut self, keep: Option<&Checkpoint>) -> Result<(), Failure> {
+        self.pending.insert(0, (ERASED_KEY.to_owned(), keep.map(Checkpoint::encode)));
         self.write(None).await
     }
 

@@ -1,18 +1,25 @@
 //! Compares a connector file with the database. A start, the watch, `check` and `recover` all go by
 //! this, so they cannot disagree about what is wrong.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use super::{Connector, Feed, fit, peek};
-use crate::capture::message;
+use crate::capture::signature::Key;
+use crate::capture::{Trust, message};
+use crate::delivery::ownership::{self, Claimant};
+use crate::delivery::sources::{self, Sources};
 use crate::delivery::{self, Facts, Plan};
 use crate::event::{
-    Checkpoint, Code, Fault, Lsn, Opening, Operation, Publication, Source, Stage, TrackedTable,
+    Checkpoint, Code, Fault, Lsn, Opening, Operation, Publication, Signing, Source, Stage, TrackedTable,
 };
 use crate::kafka::checkpoints::Reading;
+use crate::kafka::{Producer, TopicIds};
 use crate::postgres::publication::Wish;
 use crate::postgres::table::Table;
-use crate::postgres::{Identity, Server, Session, Settings, cleanup, letters, publication, slot};
+use crate::postgres::{
+    Identity, Replication, Server, Session, Settings, cleanup, letters, message_key, publication, slot, widen,
+};
 
 pub struct Survey {
     pub server: Server,
@@ -29,6 +36,16 @@ pub struct Survey {
     pub publication: Option<publication::State>,
     pub table_publication: Option<publication::State>,
     pub problems: Vec<Fault>,
+    /// Those of the problems that are about a column which may have been dropped. Rows that wait can still have it.
+    misfits: Vec<Fault>,
+    /// For each outbox, see [`fit::optional_columns`].
+    optional_columns: Vec<Vec<(&'static str, bool)>>,
+    /// The schemas in which an outbox's pattern can match new tables.
+    open_schemas: Vec<String>,
+    pub message_key: Option<Key>,
+    connector_name: String,
+    /// Where the WAL ended once the catalog had been read.
+    pub taken_at: Lsn,
 }
 
 impl Survey {
@@ -36,14 +53,13 @@ impl Survey {
         let (settings, server) = (&connector.postgres, Server::read(session).await?);
         let is_captured =
             |operation: &Operation| connector.captured.iter().any(|it| it.operations.contains(operation));
-        let track = |section| TrackedTable::new(message::shape(section).table, TrackedTable::MESSAGES, 0);
         let mut survey = Survey {
             problems: server.problems(settings),
             server,
             tables: Vec::new(),
             captured: Vec::new(),
             sources: Vec::new(),
-            messages: connector.messages.iter().map(track).collect(),
+            messages: Vec::new(),
             operations: Operation::NAMES
                 .into_iter()
                 .map(|(_, operation)| operation)
@@ -52,7 +68,14 @@ impl Survey {
             is_shared: settings.publication == settings.table_publication,
             publication: None,
             table_publication: None,
+            misfits: Vec::new(),
+            optional_columns: Vec::new(),
+            open_schemas: Vec::new(),
+            message_key: None,
+            connector_name: connector.name.clone(),
+            taken_at: Lsn::ZERO,
         };
+        survey.problems.extend(slot::two_phase_problem(session, settings).await?);
         for (source, feed) in
             connector.feeds().enumerate().filter(|(_, feed)| !matches!(feed, Feed::Messages(_)))
         {
@@ -66,6 +89,9 @@ impl Survey {
                     }
                     survey.problems.extend(fit::problems(session, connector, source, &table).await?);
                     survey.sources.push(source);
+                    if feed.outbox().is_some() {
+                        survey.note_outbox(connector, source, &table);
+                    }
                     if feed.outbox().is_some() { &mut survey.tables } else { &mut survey.captured }
                         .push(table);
                 }
@@ -88,7 +114,92 @@ impl Survey {
         }
         survey.problems.extend(problems);
         survey.set_publications(states);
+        survey.taken_at = Server::wal_end(session).await?;
+        survey.note_messages(session, connector).await?;
         Ok(survey)
+    }
+
+    fn note_outbox(&mut self, connector: &Connector, source: usize, table: &Table) {
+        if table.lineage.has_dropped_columns() {
+            self.misfits.extend(fit::column_problems(connector, source, table));
+        }
+        self.optional_columns.push(fit::optional_columns(connector, source, table));
+        let selector = connector.outboxes[source].target.selector.as_ref();
+        if selector.is_some_and(|it| it.has_open_table_name())
+            && !self.open_schemas.contains(&table.name.schema)
+        {
+            self.open_schemas.push(table.name.schema.clone());
+        }
+    }
+
+    async fn note_messages(&mut self, session: &Session, connector: &Connector) -> Result<(), Fault> {
+        if connector.messages.iter().any(|section| section.trust != Some(Trust::EveryRole)) {
+            match message_key::read(session).await {
+                Ok(key) => self.message_key = Some(key),
+                Err(fault) if fault.class == crate::event::Class::NeedsPerson => self.problems.push(fault),
+                Err(fault) => return Err(fault),
+            }
+        }
+        for section in &connector.messages {
+            let key = self.message_key.as_ref().filter(|_| section.trust != Some(Trust::EveryRole));
+            self.messages.push(TrackedTable {
+                signing: key.map(|key| Signing { from: self.taken_at, key_id: key.id() }),
+                ..TrackedTable::new(message::shape(section).table, TrackedTable::MESSAGES, 0)
+            });
+        }
+        Ok(())
+    }
+
+    /// Fails if an outbox lacks a column that its section names, or one that it had and that the section still uses.
+    pub fn check_columns(&self, checkpoint: Option<&Checkpoint>) -> Result<(), Fault> {
+        self.misfits.first().cloned().map_or(Ok(()), Err)?;
+        let Some(checkpoint) = checkpoint else { return Ok(()) };
+        for (table, columns) in self.tables.iter().zip(&self.optional_columns) {
+            let Some(at) = TrackedTable::find(&checkpoint.tables, table.oid, &table.name) else { continue };
+            let has_vanished = |(setting, exists): &&(&str, bool)| {
+                !exists && checkpoint.tables[at].columns.contains_key(*setting)
+            };
+            if let Some((setting, _)) = columns.iter().find(has_vanished) {
+                return Err(fit::vanished_column(&table.name, setting));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn publication_versions(&self) -> BTreeMap<u32, u32> {
+        let states = self.publication.iter().chain(&self.table_publication);
+        states.map(|state| (state.publication.oid, state.version)).collect()
+    }
+
+    /// See [`widen`]. Returns whether the publication has changed.
+    pub async fn widen_publication(&mut self, session: &Session, settings: &Settings) -> Result<bool, Fault> {
+        let Some(sql) = self.plan_widening(session, settings).await? else { return Ok(false) };
+        widen::apply(session, &sql).await?;
+        self.publication = publication::read(session, settings, &self.wishes(settings)[0]).await?;
+        Ok(true)
+    }
+
+    async fn plan_widening(&self, session: &Session, settings: &Settings) -> Result<Option<String>, Fault> {
+        let Some(state) = &self.publication else { return Ok(None) };
+        widen::plan(session, settings, state, &self.tables, &self.open_schemas).await
+    }
+
+    /// For a partitioned outbox whose moved rows cannot be told from new ones, and will not be after a start.
+    pub async fn moved_rows_warning(
+        &self,
+        session: &Session,
+        settings: &Settings,
+    ) -> Result<Option<String>, Fault> {
+        let state = self.publication.as_ref().filter(|state| !state.publishes(Operation::Delete));
+        let Some((state, table)) = state.zip(self.tables.iter().find(|table| table.is_partitioned)) else {
+            return Ok(None);
+        };
+        let fix = widen::publish_deletes(state);
+        Ok((self.plan_widening(session, settings).await?.as_ref() != Some(&fix)).then(|| format!(
+            "an UPDATE that moves a row of {} to another partition would publish it again, since the publication sends no deletes. \
+             If the application does that, give every table of the publication a primary key, and run {fix}",
+            table.name
+        )))
     }
 
     pub fn all_tables(&self) -> impl Iterator<Item = &Table> {
@@ -148,6 +259,7 @@ impl Survey {
         };
         let publication = own.publication.clone();
         self.set_publications(vec![Some(own), tables]);
+        self.widen_publication(session, settings).await?;
         Ok(publication)
     }
 
@@ -176,7 +288,12 @@ impl Survey {
     /// For a slot that is younger than the publications.
     pub fn first_checkpoint(&self, lsn: Lsn, source: Source, publication: Publication) -> Checkpoint {
         let table_publication = self.table_publication_oid().map(|oid| Opening { oid, from: Lsn::ZERO });
-        Checkpoint { table_publication, ..Checkpoint::first(lsn, source, publication, self.tracked()) }
+        Checkpoint {
+            table_publication,
+            connector: Some(self.connector_name.clone()),
+            publication_versions: self.publication_versions(),
+            ..Checkpoint::first(lsn, source, publication, self.tracked())
+        }
     }
 
     /// The same for a slot that is there already. It makes what is missing of the publications.
@@ -189,7 +306,9 @@ impl Survey {
     ) -> Result<Checkpoint, Fault> {
         let had_table_publication = self.table_publication.is_some();
         let publication = self.ensure_publications(session, settings).await?;
-        let checkpoint = self.first_checkpoint(lsn, source, publication);
+        let mut checkpoint = self.first_checkpoint(lsn, source, publication);
+        // The slot may hold messages of applications that do not sign them, so the file must choose.
+        checkpoint.tables.iter_mut().for_each(|table| table.signing = None);
         let table_publication = checkpoint.table_publication.filter(|_| had_table_publication);
         Ok(Checkpoint { stage: Stage::Final, table_publication, ..checkpoint })
     }
@@ -200,6 +319,17 @@ impl Survey {
         survey.problems.first().cloned().map_or(Ok(survey), Err)
     }
 
+    /// As [`Survey::sound`], but a run may first publish the rows that still have a dropped column.
+    pub async fn for_stream(session: &Session, connector: &Connector) -> Result<Survey, Fault> {
+        let survey = Survey::take(session, connector).await?;
+        survey
+            .problems
+            .iter()
+            .find(|problem| !survey.misfits.contains(problem))
+            .cloned()
+            .map_or(Ok(survey), Err)
+    }
+
     pub fn tracked(&self) -> Vec<TrackedTable> {
         let apart = self.apart();
         let track = |(at, table): (usize, &Table)| {
@@ -207,7 +337,11 @@ impl Survey {
                 true => publication::membership(self.table_publication.as_ref(), at - apart.start),
                 false => publication::membership(self.publication.as_ref(), at),
             };
-            TrackedTable::new(table.name.clone(), table.oid, membership)
+            let existing = self.optional_columns.get(at).into_iter().flatten().filter(|(_, exists)| *exists);
+            TrackedTable {
+                columns: existing.map(|(setting, _)| (setting.to_string(), self.taken_at)).collect(),
+                ..TrackedTable::new(table.name.clone(), table.oid, membership)
+            }
         };
         self.all_tables().enumerate().map(track).chain(self.messages.clone()).collect()
     }
@@ -235,7 +369,13 @@ impl Survey {
         slot: Option<&slot::State>,
         checkpoint: Option<Checkpoint>,
     ) -> Result<Facts, Fault> {
+        // Somebody who deletes the offsets and drops the slot means to start anew.
+        let has_run_before = slot.is_none()
+            && checkpoint.is_none()
+            && self.publication.as_ref().is_some_and(|state| state.is_used)
+            && super::store::peek_erased(connector, session).await?.is_none();
         Ok(Facts {
+            has_run_before,
             source: self.server.source(&connector.postgres, identity),
             history: identity.history.clone(),
             wal_end: Server::wal_end(session).await?,
@@ -249,8 +389,58 @@ impl Survey {
                 Some(_) => letters::writes(session, &connector.postgres.slot).await?,
                 None => 0,
             },
+            claimant: Claimant {
+                name: connector.name.clone(),
+                may_be_renamed: connector.origin.names_its_places,
+            },
+            sources: self.source_facts(session, connector, checkpoint.as_ref()).await?,
+            topic_ids: BTreeMap::new(),
             checkpoint,
         })
+    }
+
+    async fn source_facts(
+        &self,
+        session: &Session,
+        connector: &Connector,
+        checkpoint: Option<&Checkpoint>,
+    ) -> Result<Sources, Fault> {
+        let undecided = connector.messages.iter().filter(|section| section.trust.is_none());
+        let mut sources = Sources {
+            may_be_removed: connector.origin.is_from_api,
+            without_trust: undecided.map(|section| message::shape(section).table).collect(),
+            publication_versions: self.publication_versions(),
+            ..Sources::default()
+        };
+        let Some(checkpoint) = checkpoint else { return Ok(sources) };
+        let listed = Vec::from_iter(self.all_tables().map(|table| table.oid));
+        let passed = checkpoint.passed_over.iter().flat_map(|passed| passed.oids.iter().copied());
+        let known = Vec::from_iter(checkpoint.tables.iter().map(|table| table.oid).chain(passed));
+        // The run warns of a table that a pattern matches and that Postgres cannot publish. No file left it out.
+        let existing = Table::existing(session, &known, &listed).await?.into_iter();
+        sources.existing_oids = BTreeSet::from_iter(
+            existing.filter(|(_, name)| !connector.passed_over.contains(name)).map(|(oid, _)| oid),
+        );
+        if checkpoint.passed_over.is_none() {
+            sources.newest_oid = Some(Table::newest_oid(session).await?);
+        }
+        Ok(sources)
+    }
+
+    /// Fails where this instance could not take over from the process that holds the slot.
+    pub async fn check_standby(
+        &self,
+        session: &Session,
+        connector: &Connector,
+        slot: &slot::State,
+    ) -> Result<(), Fault> {
+        let identity = &Replication::connect(session).await?.1;
+        let check = |facts: &Facts| {
+            ownership::check_holder(facts)?;
+            ownership::check_owner(facts)?;
+            sources::check_file(facts)
+        };
+        self.check_stored(session, connector, identity, Some(slot), check).await
     }
 
     /// What a start would make of things, found out without changing any.
@@ -263,7 +453,11 @@ impl Survey {
     ) -> Result<(Facts, Result<Plan, Fault>), Fault> {
         let checkpoint =
             peek(connector, session, slot.map(|state| state.slot.confirmed_lsn), Reading::Settled).await?;
-        let facts = self.facts(session, connector, identity, slot, checkpoint).await?;
+        let mut facts = self.facts(session, connector, identity, slot, checkpoint).await?;
+        if facts.checkpoint.as_ref().is_some_and(|checkpoint| !checkpoint.topic_ids.is_empty()) {
+            let producer = Producer::connect(&connector.kafka, connector.kafka.batch_bytes()).await?;
+            read_topic_ids(&mut facts, &producer.topic_ids()).await?;
+        }
         let plan = delivery::resume(&facts);
         Ok((facts, plan))
     }
@@ -276,18 +470,34 @@ impl Survey {
         identity: &Identity,
         slot: Option<&slot::State>,
     ) -> Result<(), Fault> {
+        self.check_stored(session, connector, identity, slot, delivery::check_before_fencing).await
+    }
+
+    async fn check_stored(
+        &self,
+        session: &Session,
+        connector: &Connector,
+        identity: &Identity,
+        slot: Option<&slot::State>,
+        check: impl Fn(&Facts) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
         let mut outcome = Ok(());
         // The quick reading may have found the checkpoint of a transaction that was aborted.
         for reading in [Reading::Latest, Reading::Settled] {
             let checkpoint =
                 peek(connector, session, slot.map(|state| state.slot.confirmed_lsn), reading).await?;
-            outcome = delivery::check_before_fencing(
-                &self.facts(session, connector, identity, slot, checkpoint).await?,
-            );
+            outcome = check(&self.facts(session, connector, identity, slot, checkpoint).await?);
             if outcome.is_ok() {
                 break;
             }
         }
         outcome
     }
+}
+
+pub async fn read_topic_ids(facts: &mut Facts, ids: &TopicIds) -> Result<(), Fault> {
+    if let Some(checkpoint) = &facts.checkpoint {
+        facts.topic_ids = ids.read(checkpoint.partitions.keys()).await?;
+    }
+    Ok(())
 }

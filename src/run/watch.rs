@@ -9,8 +9,9 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::{Connector, Runner, SharedStatus, Survey, cleanup, resolve};
-use crate::delivery;
+use crate::delivery::{self, sources};
 use crate::event::{Checkpoint, Class, Code, Fault};
+use crate::kafka::TopicIds;
 use crate::postgres::{Dialer, Session, backfill, letters, slot};
 
 const INTERVAL: Duration = Duration::from_secs(10);
@@ -24,15 +25,17 @@ pub struct Watch {
     pub status: SharedStatus,
     pub dialer: Dialer,
     pub checkpoint: Checkpoint,
+    topic_ids: TopicIds,
 }
 
 impl Watch {
-    pub fn new(runner: &Runner, dialer: Dialer, checkpoint: &Checkpoint) -> Watch {
+    pub fn new(runner: &Runner, dialer: Dialer, checkpoint: &Checkpoint, topic_ids: TopicIds) -> Watch {
         Watch {
             connector: runner.connector.clone(),
             status: runner.status.clone(),
             dialer,
             checkpoint: checkpoint.clone(),
+            topic_ids,
         }
     }
 
@@ -67,9 +70,20 @@ impl Watch {
                 Err(fault) if fault.class == Class::NeedsPerson || fault.code == Code::Fenced => {
                     return fault;
                 }
-                Err(fault) => tracing::debug!("{fault}"),
-                Ok(()) => {}
+                outcome => self.report_look(outcome.err()),
             }
+        }
+    }
+
+    fn report_look(&self, failure: Option<Fault>) {
+        let cause = failure.map(|fault| fault.cause);
+        let earlier = self.status.with(|status| std::mem::replace(&mut status.watch_failure, cause.clone()));
+        match (earlier, cause) {
+            (None, Some(cause)) => tracing::warn!(
+                "cannot check the publication and the tables: {cause}. Publishing goes on, and a change is found at the next check that works."
+            ),
+            (Some(_), None) => tracing::info!("checking the publication and the tables again"),
+            _ => {}
         }
     }
 
@@ -96,12 +110,21 @@ impl Watch {
                 ));
             }
         }
-        let survey = Survey::sound(session, &self.connector).await?;
-        delivery::check_tables(
+        let survey = Survey::for_stream(session, &self.connector).await?;
+        sources::check_tables(
             &self.checkpoint,
             survey.publication.as_ref().map(|state| &state.publication),
             &survey.tracked(),
         )?;
+        sources::check_versions(&self.checkpoint, &survey.publication_versions())?;
+        let (durable, is_caught_up) =
+            self.status.with(|status| (status.durable.clone(), status.is_caught_up));
+        let latest = durable.as_ref().map_or(&self.checkpoint, AsRef::as_ref);
+        if is_caught_up {
+            survey.check_columns(Some(latest))?;
+        }
+        // Without a topic's id there is nothing to compare. The next start asks for it again.
+        delivery::check_topics(latest, &self.topic_ids.read(latest.topic_ids.keys()).await?)?;
         Ok(survey)
     }
 
@@ -149,6 +172,7 @@ impl Watch {
 
     /// A run that is about to report "caught up" may have been too short for any look.
     pub async fn conclude(&self, goal: cleanup::Goal) -> Result<(), Fault> {
+        self.status.with(|status| status.is_caught_up = true);
         self.look(&self.dialer.connect().await?).await?;
         for outcome in
             [self.clear_backfill().await, self.clear_letters().await, cleanup::clean(self, goal).await]

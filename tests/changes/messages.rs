@@ -44,7 +44,7 @@ fn a_message_makes_the_record_that_a_row_would_once_and_only_if_it_commits() {
 #[test]
 fn a_bad_message_stops_or_is_kept_and_commands_that_need_a_table_say_so() {
     let mut rig = capturing("SELECT", "");
-    rig.file.tail = section(&rig);
+    rig.file.tail = section(&rig) + "\ntrust = 'every-role'";
     rig.install_sql();
     rig.catch_up();
     rig.pg.execute(r#"SELECT pg_logical_emit_message(true, 'outbox', '{"id": 1, "aggregatetype": "account", "aggregateid": "a"}')"#);

@@ -69,6 +69,7 @@ fn a_table_joins_a_connector_that_is_behind_and_has_a_transaction_open() {
     rig.command("verify", &[]).succeeds().says(&["Only outbox tables are verified"]);
     rig.crash_at("after-commit");
     rig.file.tail.clear();
+    rig.remove_source("orders");
     rig.catch_up();
     rig.assert_exactly_once();
 }

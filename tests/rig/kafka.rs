@@ -254,6 +254,27 @@ impl Kafka {
         wait_for("the setting to apply", || self.topic_config(name, key) == value);
     }
 
+    /// Limits each client id to that many bytes a second. `None` lifts the limit.
+    pub fn set_produce_quota(&self, bytes_per_second: Option<u32>) {
+        let change = match bytes_per_second {
+            Some(rate) => format!("--add-config=producer_byte_rate={rate}"),
+            None => "--delete-config=producer_byte_rate".into(),
+        };
+        self.run_tool("org.apache.kafka.tools.ConfigCommand", &["--alter", "--client-defaults", &change]);
+    }
+
+    /// How many producers the partition's leader remembers.
+    pub fn known_producers(&self, topic: &str, partition: i32) -> usize {
+        let arguments = ["describe-producers", "--topic", topic, "--partition", &partition.to_string()];
+        let table = self.run_tool("org.apache.kafka.tools.TransactionsCommand", &arguments);
+        assert!(table.contains("ProducerId"), "{table}");
+        table.lines().skip_while(|line| !line.starts_with("ProducerId")).skip(1).count()
+    }
+
+    fn run_tool(&self, class: &str, arguments: &[&str]) -> String {
+        run(servers().args(["java", class, "--bootstrap-server", &self.brokers()]).args(arguments))
+    }
+
     pub fn topic_config(&self, name: &str, key: &str) -> String {
         let described = self.administer(async |admin, options| {
             admin.describe_configs([&ResourceSpecifier::Topic(name)], options).await

@@ -227,6 +227,21 @@ impl Rig {
         ));
     }
 
+    /// As [`Rig::insert`], but only the WAL keeps the rows.
+    pub fn insert_and_delete(&self, count: usize) {
+        let newest = self.pg.number("SELECT coalesce(max(id), 0) FROM ledger");
+        self.insert(count);
+        self.pg.execute(&format!("DELETE FROM outbox WHERE id > {newest}"));
+    }
+
+    /// Agrees to a file without this source.
+    #[track_caller]
+    pub fn remove_source(&self, table: &str) -> Finished {
+        Bridge::spawn(self.outfall().args(["sources", "remove", &self.path(), "--table", table, "--yes"]))
+            .finish()
+            .succeeds()
+    }
+
     /// The committed records of the outbox's usual topic, partition by partition.
     pub fn records(&self) -> Vec<Record> {
         self.kafka.records(&self.topic("account"))

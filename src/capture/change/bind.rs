@@ -32,7 +32,7 @@ impl Recorder {
         database: &str,
     ) -> Result<Recorder, Misfit> {
         let (table, types) = (&shape.table, settings.types);
-        let mut columns = Columns { all: &shape.columns, types, missing: Vec::new() };
+        let mut columns = Columns { all: &shape.columns, lineage: None, types, missing: Vec::new() };
         let own_key = Vec::from_iter(row_key.iter().map(|name| Identifier::exact(name)));
         let key = settings.key_of(table).unwrap_or(own_key);
         let key = Vec::from_iter(key.iter().map(|column| columns.require("key", column, Format::Raw)));
@@ -85,6 +85,7 @@ impl Recorder {
             added_headers: settings.added_headers.iter().map(header_form).collect(),
             fixed_headers: settings.header_format.fix(&settings.fixed_headers),
             has_position: settings.has_position,
+            default_timestamp: settings.default_timestamp,
             deletes: settings.flat.as_ref().map(|flat| flat.deletes),
             has_inserts: settings.operations.contains(&Operation::Insert),
             has_deletes: settings.operations.contains(&Operation::Delete),

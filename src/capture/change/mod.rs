@@ -52,6 +52,7 @@ pub struct Recorder {
     /// A null has no form.
     added_headers: Vec<(String, Option<Form>)>,
     has_position: bool,
+    default_timestamp: super::DefaultTimestamp,
     /// `None`: the value is an envelope.
     deletes: Option<Deletes>,
     /// Without one of these, a change of key makes only its other half.
@@ -174,7 +175,9 @@ impl Recorder {
             return Ok(());
         }
         let position = Position { index: origin.position.index + part.offset, ..origin.position };
-        let mut event = batch.event(self.source, position, origin.commit_time_us / 1000);
+        let commit_time_ms = origin.commit_time_us / 1000;
+        let mut event = batch.event(self.source, position, commit_time_ms);
+        event.timestamp(self.default_timestamp.of(commit_time_ms));
         event.topic(|out| {
             out.extend_from_slice(self.topic.as_bytes());
             Ok::<_, BadRow>(())
@@ -238,6 +241,7 @@ impl Recorder {
             let text = position.to_text();
             event.header(header::ID, &text);
             event.header(header::POSITION, &text);
+            event.commit_time_header(header::COMMIT_TIME);
         }
         for (name, form) in &self.added_headers {
             event.header_with(

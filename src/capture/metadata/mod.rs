@@ -61,7 +61,9 @@ impl Rules {
     ) -> Rules {
         let key_names = [&*routing.baggage_member, &routing.header].into_iter().chain(KEY_SPELLINGS);
         let mut reserved_headers: Vec<String> = supplied.map(str::to_owned).collect();
-        reserved_headers.extend([header::POSITION, header::REPLAY_ID, &routing.header].map(str::to_owned));
+        reserved_headers.extend(
+            [header::POSITION, header::COMMIT_TIME, header::REPLAY_ID, &routing.header].map(str::to_owned),
+        );
         Rules {
             routing: routing.clone(),
             key_names: key_names.map(str::to_owned).collect(),

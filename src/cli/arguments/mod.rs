@@ -138,6 +138,9 @@ pub enum Command {
     DeadLetters(DeadLetters),
     /// Move to a topic's new partition count, once its consumers have caught up
     Repartition(Repartition),
+    /// Agree to stop publishing a table, or take that back
+    #[command(subcommand)]
+    Sources(Sources),
     /// Get a stopped connector going again
     Recover(Recover),
     /// Retire a connector: its slot, its publication and its checkpoint
@@ -227,6 +230,9 @@ impl Command {
             Command::Replay(Replay { changing, .. })
             | Command::Repartition(Repartition { changing, .. })
             | Command::Recover(Recover { changing, .. })
+            | Command::Sources(
+                Sources::Remove(SourceNames { changing, .. }) | Sources::Keep(SourceNames { changing, .. }),
+            )
             | Command::DeadLetters(Discard { changing, .. })
             | Command::Drop(changing) => Some(&changing.path),
             Command::Run { .. }
@@ -387,6 +393,23 @@ pub struct Replay {
     /// Publish under this routing key instead of the rows' own
     #[arg(long, value_name = "K", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub routing_key: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub enum Sources {
+    /// Allow a connector file without a source that the connector publishes
+    Remove(SourceNames),
+    /// Take back a `remove` that no worker has acted on yet
+    Keep(SourceNames),
+}
+
+#[derive(Args)]
+pub struct SourceNames {
+    #[command(flatten)]
+    pub changing: Changing,
+    /// The source, as schema.table or messages.PREFIX. It can be given again
+    #[arg(long, required = true)]
+    pub table: Vec<String>,
 }
 
 #[derive(Args)]

@@ -35,7 +35,7 @@ pub fn write(keys: &mut Keys<'_>, draft: &mut Draft, unwrap: Option<&Step>, rena
     keys.differ("A NULL stays null where its column has a DEFAULT. Debezium puts the default, or a zero, in its place.");
     keys.differ("A table whose replica identity is an index without its primary key is keyed by that index, so that its deletes have a key. Debezium keys it by the primary key.");
     keys.differ("A generated column is left out of a snapshot's rows too.");
-    keys.differ("In `source`, `version` is Outfall's, `snapshot` is true or false, and `sequence` starts with the change's own commit. A record's timestamp is its commit's.");
+    keys.differ("In `source`, `version` is Outfall's, `snapshot` is true or false, and `sequence` starts with the change's own commit.");
     keys.differ("A transaction's changes get routing headers where it has called `outfall.set_baggage`.");
     keys.differ("WAL messages of other programs are not copied to the topic <prefix>.message.");
 }

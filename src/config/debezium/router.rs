@@ -16,11 +16,6 @@ pub fn write(keys: &mut Keys<'_>, draft: &mut Draft, prefix: &str) {
         }
         keys.get(&key).inspect(|column| draft.set(own, draft::column(column), &key));
     }
-    if !keys.has(&key("table.field.event.timestamp")) {
-        keys.differ(
-            "A record's timestamp is its commit's, where Debezium takes the time at which it read the row.",
-        );
-    }
     keys.spelling(
         &["table.field.event.type", "tracing.operation.name", "tracing.with.context.field.only"].map(key),
     );

@@ -1,6 +1,8 @@
 //! The calls into librdkafka that rdkafka lacks. All of the crate's unsafe Kafka code is in this folder.
 
 mod client;
+mod compression;
+mod describe;
 mod producer;
 
 use std::ffi::{CStr, c_char};
@@ -10,23 +12,28 @@ use rdkafka::bindings as sys;
 use rdkafka::error::RDKafkaErrorCode as Kafka;
 use rdkafka::types::RDKafkaRespErr;
 
-pub use client::{allowed_on, greet, listen, set_token, setting};
-pub use producer::{CallError, Native, Outgoing, Topic, TransactionCall};
+pub use client::{greet, listen, set_token, setting};
+pub use compression::Codec;
+pub use describe::{Description, describe_topics, topic_config};
+pub use producer::{CallError, Native, Outgoing, Topic};
 
 use super::context::Context;
 
 const NO_ERROR: RDKafkaRespErr = RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR;
+/// The record failed only because another record of its batch is invalid.
+const INNOCENT: RDKafkaRespErr = RDKafkaRespErr::RD_KAFKA_RESP_ERR__INVALID_DIFFERENT_RECORD;
 
 pub struct Undelivered {
     pub code: Kafka,
     pub topic: String,
     pub tag: usize,
     pub headers: Vec<(Vec<u8>, Option<Vec<u8>>)>,
-    /// Key, value and headers, before compression.
-    pub bytes: usize,
+    pub key: Option<Vec<u8>>,
+    pub value: Option<Vec<u8>>,
 }
 
-/// Empties a client's main queue. Returns the first record of each failed batch.
+/// Empties a client's main queue. Returns one record of each failed batch: the first that the broker
+/// objected to, or else the first.
 unsafe fn serve(queue: *mut sys::rd_kafka_queue_t, context: &Context) -> Vec<Undelivered> {
     let mut failed = Vec::new();
     // SAFETY: the caller's queue is live, and nothing that an event owns is used after it is destroyed.
@@ -34,8 +41,11 @@ unsafe fn serve(queue: *mut sys::rd_kafka_queue_t, context: &Context) -> Vec<Und
         while let Some(event) = NonNull::new(sys::rd_kafka_queue_poll(queue, 0)).map(NonNull::as_ptr) {
             match sys::rd_kafka_event_type(event) {
                 sys::RD_KAFKA_EVENT_DR => {
-                    let message = sys::rd_kafka_event_message_next(event).as_ref();
-                    failed.extend(message.filter(|it| it.err != NO_ERROR).map(|it| undelivered(it)));
+                    let mut batch = std::iter::from_fn(|| sys::rd_kafka_event_message_next(event).as_ref());
+                    if let Some(first) = batch.next().filter(|it| it.err != NO_ERROR) {
+                        let culprit = std::iter::once(first).chain(batch).find(|it| it.err != INNOCENT);
+                        failed.push(undelivered(culprit.unwrap_or(first)));
+                    }
                 }
                 sys::RD_KAFKA_EVENT_ERROR => context.note(
                     sys::rd_kafka_event_error(event).into(),
@@ -81,14 +91,17 @@ unsafe fn read_headers(message: *const sys::rd_kafka_message_t) -> Vec<(Vec<u8>,
 unsafe fn undelivered(message: &sys::rd_kafka_message_t) -> Undelivered {
     // SAFETY: the caller's message is live, and holds a reference to its topic.
     let (headers, topic) = unsafe { (read_headers(message), text(sys::rd_kafka_topic_name(message.rkt))) };
-    let header_bytes: usize =
-        headers.iter().map(|(name, value)| name.len() + value.as_ref().map_or(0, Vec::len)).sum();
+    let copy = |start: *mut std::ffi::c_void, size| {
+        // SAFETY: the message owns its key and its value, and each comes with its size.
+        (!start.is_null()).then(|| unsafe { std::slice::from_raw_parts(start.cast::<u8>(), size) }.to_vec())
+    };
     Undelivered {
         code: message.err.into(),
         topic,
         tag: message._private.addr(),
         headers,
-        bytes: message.len + message.key_len + header_bytes,
+        key: copy(message.key, message.key_len),
+        value: copy(message.payload, message.len),
     }
 }
 

@@ -13,6 +13,7 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{self, NonNull};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::time::Duration;
 
 use rdkafka::ClientConfig;
 use rdkafka::bindings::{self as sys, rd_kafka_vtype_t as Field};
@@ -78,16 +79,8 @@ pub struct Outgoing<'a> {
 pub struct CallError {
     pub code: Kafka,
     pub detail: String,
-    /// The call may be made again, and goes on where it was.
+    /// librdkafka's own view. Only [`Native::init_transactions`] is safe to repeat.
     pub is_retriable: bool,
-}
-
-#[derive(Clone, Copy)]
-pub enum TransactionCall {
-    Init,
-    Begin,
-    Commit,
-    Abort,
 }
 
 impl Native {
@@ -188,16 +181,37 @@ impl Native {
         unsafe { sys::rd_kafka_flush(self.client.native_ptr(), timeout_ms) == NO_ERROR }
     }
 
-    pub fn transaction(&self, call: TransactionCall, timeout_ms: i32) -> Result<(), CallError> {
-        let client = self.client.native_ptr();
-        // SAFETY: the client is live, and each call returns an error that is ours, or null.
+    /// May be repeated after a timeout: however often it is called, the wait for an id has one result.
+    pub fn init_transactions(&self, timeout: Duration) -> Result<(), CallError> {
+        // SAFETY: the client is live, and the call returns an error that is ours, or null.
         unsafe {
-            take_error(match call {
-                TransactionCall::Init => sys::rd_kafka_init_transactions(client, timeout_ms),
-                TransactionCall::Begin => sys::rd_kafka_begin_transaction(client),
-                TransactionCall::Commit => sys::rd_kafka_commit_transaction(client, timeout_ms),
-                TransactionCall::Abort => sys::rd_kafka_abort_transaction(client, timeout_ms),
-            })
+            take_error(sys::rd_kafka_init_transactions(self.client.native_ptr(), milliseconds(timeout)))
+        }
+    }
+
+    /// Waits for no broker.
+    pub fn begin_transaction(&self) -> Result<(), CallError> {
+        // SAFETY: the client is live, and the call returns an error that is ours, or null.
+        unsafe { take_error(sys::rd_kafka_begin_transaction(self.client.native_ptr())) }
+    }
+
+    /// After an error, no transactional call may follow, although librdkafka invites one after a timeout.
+    ///
+    /// A commit is three steps on librdkafka's main thread. Each leaves its result in one shared slot,
+    /// with nothing to say whose it is. A step that timed out still leaves its result, and a later step
+    /// takes that for its own. So a repeated call can report success before the broker has been asked.
+    pub fn commit_transaction(&self, timeout: Duration) -> Result<(), CallError> {
+        // SAFETY: the client is live, and the call returns an error that is ours, or null.
+        unsafe {
+            take_error(sys::rd_kafka_commit_transaction(self.client.native_ptr(), milliseconds(timeout)))
+        }
+    }
+
+    /// As with a commit, no transactional call may follow an error.
+    pub fn abort_transaction(&self, timeout: Duration) -> Result<(), CallError> {
+        // SAFETY: the client is live, and the call returns an error that is ours, or null.
+        unsafe {
+            take_error(sys::rd_kafka_abort_transaction(self.client.native_ptr(), milliseconds(timeout)))
         }
     }
 
@@ -235,6 +249,10 @@ impl Drop for Native {
             sys::rd_kafka_queue_destroy(self.queue.as_ptr());
         }
     }
+}
+
+fn milliseconds(timeout: Duration) -> c_int {
+    timeout.as_millis().try_into().unwrap_or(c_int::MAX)
 }
 
 unsafe fn take_error(error: *mut sys::rd_kafka_error_t) -> Result<(), CallError> {

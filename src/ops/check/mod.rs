@@ -16,11 +16,15 @@ use crate::delivery::Plan;
 use crate::event::Fault;
 use crate::kafka::Delivery;
 use crate::postgres::backfill::View;
-use crate::postgres::{Replication, Session, digests, schema, slot};
+use crate::postgres::{Replication, Server, Session, digests, schema, slot};
 use crate::run::{self, CheckpointPlace, Connector, Survey};
 
 /// The rows of each outbox that are looked at to learn its topics.
 const SAMPLE_ROWS: u64 = 100_000;
+/// The reader has one, and the watch another.
+const RUN_CONNECTIONS: i64 = 2;
+/// A backfill reads its rows over one more.
+const BACKFILL_CONNECTIONS: i64 = 3;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Report {
@@ -91,11 +95,14 @@ async fn check_postgres(
     if survey.server.can_stream()
         && let Some((_, identity)) = report.note(Replication::connect(&session).await)
         && (shows_checkpoint || connector.checkpoints == CheckpointPlace::Postgres)
-        && let Some((_, verdict)) =
+        && let Some((facts, verdict)) =
             report.note(survey.forecast(&session, connector, &identity, slot.as_ref()).await)
     {
+        report.note(survey.check_columns(facts.checkpoint.as_ref()));
         match report.note(verdict) {
-            Some(Plan::Fresh { .. }) => {}
+            Some(Plan::Fresh { .. }) => {
+                report.note(run::check_not_renamed(connector, &session, &survey).await);
+            }
             Some(Plan::Extend { added, .. }) => new_tables = added,
             Some(Plan::Adopt) => {
                 report
@@ -106,6 +113,15 @@ async fn check_postgres(
             _ => new_tables.clear(),
         }
     }
+    if slot.as_ref().is_none_or(|state| state.holder.is_none()) {
+        let has_backfill = new_tables
+            .iter()
+            .any(|at| connector.feed(*at).old_rows().when(slot.is_none()) == OldRows::Publish);
+        let wanted = if has_backfill { BACKFILL_CONNECTIONS } else { RUN_CONNECTIONS };
+        report.note(Server::require_free_connections(&session, wanted).await);
+    }
+    let moved_rows = report.note(survey.moved_rows_warning(&session, settings).await);
+    report.warnings.extend(moved_rows.flatten());
     if !new_tables.is_empty() {
         report.note(survey.server.require_free_slots(if slot.is_none() { 2 } else { 1 }));
         report.note(survey.plan_publications(&session, settings).await);

@@ -8,31 +8,20 @@
 
 mod search;
 
-use std::sync::Arc;
-
 use search::Search;
 
 use super::offsets::Offset;
 use super::pending::Pending;
-use crate::delivery::Facts;
+use super::recover::carry_over;
+use super::repair::RepairSession;
 use crate::event::text::{grouped, quoted};
-use crate::event::{Checkpoint, Code, Cursor, Entry, Fault, Lsn, Mark};
+use crate::event::{Checkpoint, Code, Cursor, Entry, Fault, Lsn, Mark, Stage};
 use crate::kafka::Failure;
-use crate::postgres::{Replication, Server, Session, slot};
-use crate::run::{self, Connector, Store, Survey, Traffic};
+use crate::postgres::{Server, slot};
+use crate::run::{self, Traffic};
 
 /// More than Debezium publishes between two offsets.
 const MAX_EVENTS: usize = 3_000_000;
-
-/// It holds the repair lock, and has fenced any instance of Outfall.
-pub struct Handover {
-    connector: Arc<Connector>,
-    pub session: Session,
-    pub survey: Survey,
-    pub store: Store,
-    pub stored: Option<Checkpoint>,
-    pub facts: Facts,
-}
 
 /// How far the new checkpoint goes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -56,21 +45,8 @@ pub struct Settled {
     pub bad_rows: u64,
 }
 
-impl Handover {
-    pub async fn begin(connector: &Arc<Connector>) -> Result<Handover, Failure> {
-        let settings = &connector.postgres;
-        let session = Session::connect(&settings.conninfo).await?;
-        let survey = Survey::sound(&session, connector).await?;
-        let mut store = Store::connect(connector, &session, connector.kafka.batch_bytes()).await?;
-        let (_, identity) = Replication::connect(&session).await?;
-        slot::lock_for_repair(&session, settings).await?;
-        store.create(&session).await?;
-        let stored = store.take_over(&session, None).await?.map(|stored| stored.as_ref().clone());
-        let slot = slot::read(&session, settings).await?;
-        let facts = survey.facts(&session, connector, &identity, slot.as_ref(), stored.clone()).await?;
-        Ok(Handover { connector: connector.clone(), session, survey, store, stored, facts })
-    }
-
+/// The steps with which a slot passes between Outfall and another program.
+impl RepairSession {
     pub fn slot_lsn(&self) -> Result<Lsn, Fault> {
         let usable = self.facts.slot.as_ref().filter(|slot| slot.invalidated.is_none());
         usable.map(|slot| slot.confirmed_lsn).ok_or_else(|| {
@@ -90,12 +66,13 @@ impl Handover {
         let lsn = lsn.max(self.slot_lsn()?);
         let mut checkpoint =
             self.survey.adopted(&self.session, &self.connector, self.facts.source.clone(), lsn).await?;
-        if let Some(stored) = &self.stored {
-            (checkpoint.generation, checkpoint.letter_writes) =
-                (stored.generation.saturating_add(1), stored.letter_writes);
-            if stored.stage == crate::event::Stage::Final {
-                checkpoint.partitions = stored.partitions.clone();
-            }
+        let stored = self.facts.checkpoint.as_ref();
+        run::history::continue_from(&self.connector, &self.session, stored, Some(lsn), &mut checkpoint)
+            .await?;
+        match stored {
+            Some(stored) if stored.stage == Stage::Final => carry_over(stored, &mut checkpoint),
+            // Debezium has written since, over all the partitions.
+            _ => (checkpoint.partitions, checkpoint.topic_ids) = Default::default(),
         }
         Ok(checkpoint)
     }
@@ -201,7 +178,7 @@ impl Handover {
                         if published.next() != Some(&true) {
                             let pin =
                                 run::send(&mut self.store.producer, event, checkpoint, &mut traffic).await?;
-                            checkpoint.partitions.extend(pin);
+                            pin.into_iter().for_each(|pin| checkpoint.pin(pin));
                             settled.sent += 1;
                         }
                         let position = event.position();

@@ -16,9 +16,10 @@ use crate::delivery::Plan;
 use crate::event::text::quoted;
 use crate::event::{Code, Fault, Lsn, Stage};
 use crate::kafka::{Failure, checkpoints};
-use crate::ops::handover::{Handover, Reach};
+use crate::ops::Proposal;
+use crate::ops::handover::Reach;
 use crate::ops::offsets::Offset;
-use crate::ops::{Proposal, audit_record};
+use crate::ops::repair::{Purpose, RepairSession};
 use crate::postgres::{Replication, Session, slot};
 use crate::run::{CheckpointPlace, Connector, Survey, step};
 
@@ -148,29 +149,25 @@ pub async fn act(migration: &Migration, connector: &Arc<Connector>) -> Result<Ou
 
 async fn take_over(migration: &Migration, connector: &Arc<Connector>) -> Result<Outcome, Failure> {
     wait_for_release(connector).await?;
-    let mut handover = Handover::begin(connector).await?;
+    let mut repair = RepairSession::open(connector, Purpose::Edit).await?;
     let offset = migration.connect.offset(&migration.config).await?;
-    require_snapshot_done(connector, &handover.session, &handover.survey, offset.as_ref()).await?;
+    require_snapshot_done(connector, &repair.session, &repair.survey, offset.as_ref()).await?;
     // After a rollback that was cut off, Outfall's own checkpoint is the later one.
-    let own = handover
-        .stored
-        .as_ref()
+    let own = repair
+        .stored()
         .filter(|stored| matches!(stored.stage, Stage::Final | Stage::HandedBack))
         .map(|stored| stored.lsn);
-    let start = handover.start_at(offset.as_ref().map(Offset::floor).max(own).unwrap_or_default()).await?;
-    let settled = handover.settle(start, offset.as_ref(), Reach::LastFound).await?;
+    let start = repair.start_at(offset.as_ref().map(Offset::floor).max(own).unwrap_or_default()).await?;
+    let settled = repair.settle(start, offset.as_ref(), Reach::LastFound).await?;
     let outcome = Outcome {
         lsn: settled.checkpoint.lsn,
         found: settled.found,
         published: settled.sent,
         bad_rows: settled.bad_rows,
     };
-    handover.store.audit(&audit_record(
-        connector,
-        "migrate cutover",
-        json!({ "offset": offset, "outcome": outcome }),
-    ));
-    handover.store.save(settled.checkpoint).await?;
+    repair
+        .save(settled.checkpoint, "migrate cutover", json!({ "offset": offset, "outcome": outcome }))
+        .await?;
     Ok(outcome)
 }
 

@@ -13,9 +13,10 @@ use crate::delivery::{self, Facts};
 use crate::event::text::{counted, quoted};
 use crate::event::{Checkpoint, Code, Fault, Lsn, Stage};
 use crate::kafka::{Delivery, Failure};
-use crate::ops::handover::{Handover, Reach};
+use crate::ops::Proposal;
+use crate::ops::handover::Reach;
 use crate::ops::offsets::Offset;
-use crate::ops::{Proposal, audit_record};
+use crate::ops::repair::{Purpose, RepairSession};
 use crate::postgres::letters::desk;
 use crate::postgres::{Replication, Session, schema, slot};
 use crate::run::{Connector, Survey, step};
@@ -103,10 +104,10 @@ pub async fn act(migration: &Migration, connector: &Arc<Connector>) -> Result<Ou
 }
 
 async fn hand_back(connector: &Arc<Connector>) -> Result<Checkpoint, Failure> {
-    let mut handover = Handover::begin(connector).await?;
-    let mut checkpoint = require_sound(connector, &handover.session, &handover.facts).await?;
+    let mut repair = RepairSession::open(connector, Purpose::Edit).await?;
+    let mut checkpoint = require_sound(connector, &repair.session, &repair.facts).await?;
     if checkpoint.stage != Stage::HandedBack {
-        let settled = handover
+        let settled = repair
             .settle(
                 checkpoint,
                 None,
@@ -126,13 +127,9 @@ async fn hand_back(connector: &Arc<Connector>) -> Result<Checkpoint, Failure> {
             revision: settled.checkpoint.revision + 1,
             ..settled.checkpoint
         };
-        handover.store.audit(&audit_record(
-            connector,
-            "migrate rollback",
-            json!({ "lsn": checkpoint.lsn, "published": settled.sent }),
-        ));
-        handover.store.save(checkpoint.clone()).await?;
+        let details = json!({ "lsn": checkpoint.lsn, "published": settled.sent });
+        repair.save(checkpoint.clone(), "migrate rollback", details).await?;
     }
-    slot::advance(&handover.session, &connector.postgres, checkpoint.lsn).await?;
+    slot::advance(&repair.session, &connector.postgres, checkpoint.lsn).await?;
     Ok(checkpoint)
 }

@@ -131,7 +131,16 @@ pub fn of(connector: &Connector, request: &Request) -> Vec<Need> {
             ),
         ),
         (
-            is_operator,
+            connector.has_own_timestamps(),
+            Need::new(
+                "SeeRetention",
+                DescribeConfigs,
+                &events,
+                "See that a topic keeps a record with an old timestamp.",
+            ),
+        ),
+        (
+            is_operator && !connector.has_own_timestamps(),
             Need::new(
                 "SeeEventSettings",
                 DescribeConfigs,

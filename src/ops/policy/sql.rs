@@ -2,13 +2,13 @@
 //! publication and the working tables. It can be applied again after any change to the file.
 
 use super::{Policy, Request, Role, subject};
-use crate::capture::{OldRows, Outbox, Target};
+use crate::capture::{OldRows, Outbox, Target, Trust};
 use crate::config;
 use crate::event::Identifier;
 use crate::event::Operation;
 use crate::kafka::Delivery;
 use crate::postgres::schema::{self, WorkTables};
-use crate::postgres::{identity, literal, publication};
+use crate::postgres::{identity, literal, publication, widen};
 use crate::run::{CheckpointPlace, Connector, Feed};
 
 pub fn render(connector: &Connector, request: &Request) -> Policy {
@@ -136,6 +136,10 @@ fn for_connector(connector: &Connector, is_operator: bool) -> Policy {
     for (tables, purpose) in work {
         part(purpose, grants(&tables, &role, is_operator));
     }
+    part(
+        "Wait for open transactions on the tables that were added, or Postgres may not send their later rows.",
+        publication::WAIT_FOR_WRITERS.into(),
+    );
     Policy { text: text + "\nCOMMIT;\n", notes: Vec::new() }
 }
 
@@ -157,6 +161,11 @@ fn work_tables(connector: &Connector, is_operator: bool) -> Vec<(WorkTables, &'s
             is_operator || connector.feeds().any(|feed| feed.old_rows().when(true) == OldRows::Publish),
             schema::BACKFILL,
             backfill,
+        ),
+        (
+            connector.messages.iter().any(|section| section.trust != Some(Trust::EveryRole)),
+            schema::MESSAGES,
+            "Check the signatures of WAL messages.",
         ),
         (keeps_letters, schema::DEAD_LETTERS, "Keep dead letters and replays."),
         (
@@ -222,6 +231,9 @@ fn make_one(
             }
         };
         steps.push((is_absent, step));
+    }
+    if operations.is_empty() && !targets.is_empty() && defaults.iter().any(|default| default == publication) {
+        steps.push(widen::deletes_step(publication));
     }
     block(&steps)
 }

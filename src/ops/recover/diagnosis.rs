@@ -1,131 +1,248 @@
-//! Whether a connector has a gap, and which remedy a way out comes down to.
+//! Whether a connector has a gap, which sources have it, and what a way out must do about the slot.
 //!
-//! `--accept-gap` can throw events away, so it acts only on a gap that has been seen. Some gaps show
-//! only in the stream or in the working table, and those are looked at too.
+//! A repair touches only the sources that have the gap. It keeps the slot wherever the WAL in it can be
+//! read, and where it cannot keep the slot, it first rescues the rows that can still be read.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::Way;
-use crate::delivery::{Facts, Plan};
+use crate::capture::Binding;
+use crate::delivery::{self, Facts, Plan, sources};
 use crate::event::text::counted;
-use crate::event::{Class, Code, Fault, Lsn};
+use crate::event::{BackfillPart, Checkpoint, Code, Fault, Letter, Lsn, Stage, TrackedTable};
 use crate::ops::pending::Pending;
-use crate::postgres::{Session, backfill};
-use crate::run::Connector;
+use crate::postgres::{Server, Session, backfill};
+use crate::run::{Connector, Survey};
 
-/// The old slot is kept wherever it still holds rows that a new one would not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Remedy {
-    NewSlot,
-    MoveToSlot(Lsn),
-    /// Go on from the checkpoint, with the publication and the dead letters as they are now.
-    Retrack,
-    SkipBackfill,
-    SetAside,
+pub enum SlotStep {
+    /// Go on from the checkpoint.
+    Keep,
+    /// Go on from where the slot stands.
+    GoOnFrom(Lsn),
+    Replace,
 }
 
-pub async fn choose(
+pub struct Diagnosis {
+    /// Why the connector stops, if it does.
+    pub fault: Option<Fault>,
+    pub slot_step: SlotStep,
+    /// The sources that the repair is for.
+    pub sources: BTreeSet<usize>,
+    /// Those of them whose waiting rows the stream must not bring: the gap lies somewhere among those rows,
+    /// or some are published already, or the stream would stop at one.
+    pub leave_stream: BTreeSet<usize>,
+    pub skips_backfill: bool,
+    /// The rows that wait in the slot are those beyond this. `None`: the slot cannot be read.
+    pub waiting_after: Option<Checkpoint>,
+    /// The connector has published none of those rows.
+    pub are_unpublished: bool,
+    /// By source, how many of them cannot become events.
+    pub unreadable: BTreeMap<usize, u64>,
+}
+
+pub async fn diagnose(
     connector: &Arc<Connector>,
+    session: &Session,
+    survey: &Survey,
+    way: &Way,
+    facts: &Facts,
+) -> Result<Diagnosis, Fault> {
+    let verdict = delivery::resume(facts);
+    check_way(connector, session, way, facts, &verdict).await?;
+    let code = code_of(&verdict);
+    let all = BTreeSet::from_iter(0..facts.tables.len());
+    let (with_gap, among_waiting) = sources_with_gap(connector, survey, facts);
+    let is_narrow =
+        matches!(code, Some(Code::PublicationLost | Code::PublicationChanged | Code::TopicReplaced));
+    let are_unpublished = is_narrow || matches!(code, None | Some(Code::SlotAhead | Code::DeadLettersLost));
+    let mut diagnosis = Diagnosis {
+        fault: verdict.err(),
+        slot_step: slot_step(facts, code),
+        sources: if is_narrow && !with_gap.is_empty() { with_gap } else { all.clone() },
+        leave_stream: if are_unpublished { among_waiting } else { all.clone() },
+        skips_backfill: has_lost_backfill(connector, session, facts).await?,
+        waiting_after: start_of_waiting_rows(survey, facts, are_unpublished),
+        are_unpublished,
+        unreadable: BTreeMap::new(),
+    };
+    if let Some(start) = diagnosis.waiting_after.clone().filter(|_| !matches!(way, Way::AdoptSlot)) {
+        diagnosis.read_slot(connector, (session, survey), &start).await?;
+    }
+    let is_sound =
+        diagnosis.fault.is_none() && diagnosis.slot_step == SlotStep::Keep && !diagnosis.skips_backfill;
+    if is_sound && matches!(way, Way::AcceptGap) {
+        return Err(
+            way.refusal("the connector has no gap", "`outfall status` says what is wrong, if anything is.")
+        );
+    }
+    if diagnosis.slot_step == SlotStep::Replace {
+        (diagnosis.sources, diagnosis.leave_stream) = (all.clone(), all);
+    }
+    // The rows of all outboxes are numbered in one backfill, so what is left of it is found anew for each.
+    if matches!(way, Way::FromTable(_))
+        && let Some(stored) = &facts.checkpoint
+    {
+        let is_unfinished =
+            |at: &usize| stored.backfill.parts.iter().any(|part| part.table_oid == facts.tables[*at].oid);
+        diagnosis.sources.extend((0..facts.tables.len()).filter(is_unfinished));
+    }
+    diagnosis.leave_stream.retain(|source| diagnosis.sources.contains(source));
+    Ok(diagnosis)
+}
+
+impl Diagnosis {
+    /// Some gaps show only in the stream.
+    async fn read_slot(
+        &mut self,
+        connector: &Arc<Connector>,
+        (session, survey): (&Session, &Survey),
+        start: &Checkpoint,
+    ) -> Result<(), Fault> {
+        survey.server.require_free_slots(1)?;
+        let (pending, end) = (Pending::open(connector, session).await?, Server::mark_now(session).await?);
+        let note_bad_row = async |row: &Letter, binding: &Binding| {
+            if row.cause.is_some()
+                && connector.outboxes.get(binding.outbox()).is_some_and(|it| !it.keeps_bad_rows)
+            {
+                self.leave_stream.insert(binding.outbox());
+            }
+            Ok(())
+        };
+        let remainder = pending.rows(connector, (session, survey), start, end, note_bad_row).await?;
+        self.leave_stream.extend(remainder.unreadable.keys());
+        self.unreadable = remainder.unreadable;
+        if let Some(obstacle) = remainder.obstacle {
+            self.slot_step = SlotStep::Replace;
+            self.fault.get_or_insert(obstacle);
+        }
+        Ok(())
+    }
+}
+
+fn code_of(verdict: &Result<Plan, Fault>) -> Option<Code> {
+    match verdict {
+        Err(fault) => Some(fault.code),
+        Ok(Plan::Adopt) => Some(Code::NoCheckpoint),
+        Ok(_) => None,
+    }
+}
+
+async fn check_way(
+    connector: &Connector,
     session: &Session,
     way: &Way,
     facts: &Facts,
     verdict: &Result<Plan, Fault>,
-) -> Result<Remedy, Fault> {
-    let refuse = |cause: &str, fix: &str| {
-        Err(Fault::new(Code::PostgresSetup, format!("`{}` does not apply: {cause}", way.command()), fix))
-    };
-    let code = verdict
-        .as_ref()
-        .err()
-        .map(|fault| fault.code)
-        .or((*verdict == Ok(Plan::Adopt)).then_some(Code::NoCheckpoint));
-    let usable_slot =
-        facts.slot.as_ref().filter(|slot| slot.invalidated.is_none() && facts.publication.is_some());
-    let same_publication =
-        facts.checkpoint.as_ref().map(|checkpoint| &checkpoint.publication) == facts.publication.as_ref();
-    match (way, usable_slot, code) {
-        (Way::FromTable(_), ..) if connector.outboxes.is_empty() && !connector.has_tables() => {
+) -> Result<(), Fault> {
+    let refuse = |cause: &str, fix: &str| Err(way.refusal(cause, fix));
+    let has_usable_slot =
+        facts.slot.as_ref().is_some_and(|slot| slot.invalidated.is_none()) && facts.publication.is_some();
+    match way {
+        Way::FromTable(_) if connector.outboxes.is_empty() && !connector.has_tables() => {
             refuse("WAL messages have no table to be read from", "Use --accept-gap.")
         }
-        (Way::FromTable(Some(_)), ..) if connector.outboxes.is_empty() => {
+        Way::FromTable(Some(_)) if connector.outboxes.is_empty() => {
             refuse("--where chooses among the rows of an outbox", "Leave it out.")
         }
-        (Way::DeadLetter(_), ..) if connector.sections().next().is_none() => refuse(
-            "the changes of a [[table]] are never dead letters",
-            "Mend what the connector's message names.",
-        ),
-        (Way::FromTable(_), ..) => Ok(Remedy::NewSlot),
-        (Way::AdoptSlot, Some(slot), Some(Code::NoCheckpoint | Code::OtherDatabase)) => {
-            match backfill::count(session, &connector.postgres.slot, 0).await? {
-                0 => Ok(Remedy::MoveToSlot(slot.confirmed_lsn)),
-                rows => refuse(
-                    &format!("outfall.backfill holds {} of an unfinished backfill", counted(rows, "row")),
-                    "Use --from-table to publish them, or --accept-gap.",
-                ),
-            }
+        Way::AcceptGap if matches!(verdict, Ok(Plan::Fresh { .. })) => {
+            refuse("the connector has never run", "Start it with `outfall run`.")
         }
-        (Way::AdoptSlot, Some(_), _) => refuse(
-            "the connector has a checkpoint for its slot",
-            "`outfall status` says what is wrong, if anything is.",
-        ),
-        (Way::AdoptSlot, None, _) => {
+        Way::AdoptSlot if !has_usable_slot => {
             refuse("it needs a valid slot and its publication", "Use --from-table or --accept-gap.")
         }
-        (Way::DeadLetter(position), ..) => match (verdict, &facts.checkpoint) {
-            (Err(fault), _) => Err(fault.clone()),
-            (_, Some(checkpoint))
-                if position.generation == checkpoint.generation && *position > checkpoint.boundary() =>
-            {
-                Ok(Remedy::SetAside)
-            }
-            _ => refuse(
-                "no event at that position is waiting to be published",
-                "Take the position from the message of the connector's latest stop.",
+        Way::AdoptSlot if !matches!(code_of(verdict), Some(Code::NoCheckpoint | Code::OtherDatabase)) => {
+            refuse(
+                "the connector has a checkpoint for its slot",
+                "`outfall status` says what is wrong, if anything is.",
+            )
+        }
+        Way::AdoptSlot => match backfill::count(session, &connector.postgres.slot, 0).await? {
+            0 => Ok(()),
+            rows => refuse(
+                &format!("outfall.backfill holds {} of an unfinished backfill", counted(rows, "row")),
+                "Use --from-table to publish them, or --accept-gap.",
             ),
         },
-        (Way::AcceptGap, Some(slot), Some(Code::NoCheckpoint)) => Ok(Remedy::MoveToSlot(slot.confirmed_lsn)),
-        (Way::AcceptGap, Some(slot), Some(Code::SlotAhead)) if same_publication => {
-            Ok(Remedy::MoveToSlot(slot.confirmed_lsn))
-        }
-        (Way::AcceptGap, Some(_), Some(Code::PublicationLost | Code::DeadLettersLost))
-            if same_publication =>
-        {
-            Ok(Remedy::Retrack)
-        }
-        (Way::AcceptGap, ..) => match verdict {
-            Err(_) => Ok(Remedy::NewSlot),
-            Ok(Plan::Fresh { .. } | Plan::Adopt) => {
-                refuse("the connector has never run", "Start it with `outfall run`.")
-            }
-            Ok(Plan::Stream(checkpoint) | Plan::Backfill(checkpoint) | Plan::Extend { checkpoint, .. }) => {
-                let (waiting, has_left) = (&checkpoint.backfill, |oid| {
-                    checkpoint.tables.iter().any(|table| table.oid == oid && table.left)
-                });
-                if waiting.parts.iter().any(|part| has_left(part.table_oid))
-                    || (waiting.remaining() > 0
-                        && backfill::count(session, &connector.postgres.slot, waiting.done).await?
-                            < waiting.remaining())
-                {
-                    return Ok(Remedy::SkipBackfill);
-                }
-                match Pending::open(connector, session)
-                    .await?
-                    .read(connector, session, checkpoint, |_, _| Ok(()))
-                    .await
-                {
-                    Ok(()) => refuse(
-                        "the connector has no gap",
-                        "`outfall status` says what is wrong, if anything is.",
-                    ),
-                    Err(fault)
-                        if fault.class == Class::NeedsPerson
-                            && !matches!(fault.code, Code::PostgresSetup | Code::PostgresDenied) =>
-                    {
-                        Ok(Remedy::NewSlot)
-                    }
-                    Err(fault) => Err(fault),
-                }
-            }
-        },
+        _ => Ok(()),
     }
+}
+
+fn slot_step(facts: &Facts, code: Option<Code>) -> SlotStep {
+    let Some(slot) =
+        facts.slot.as_ref().filter(|slot| slot.invalidated.is_none() && facts.publication.is_some())
+    else {
+        return SlotStep::Replace;
+    };
+    let has_same_publication =
+        facts.checkpoint.as_ref().map(|stored| &stored.publication) == facts.publication.as_ref();
+    match code {
+        Some(Code::NoCheckpoint | Code::OtherDatabase) => SlotStep::GoOnFrom(slot.confirmed_lsn),
+        _ if !has_same_publication => SlotStep::Replace,
+        Some(Code::SlotAhead) => SlotStep::GoOnFrom(slot.confirmed_lsn),
+        None
+        | Some(
+            Code::PublicationLost | Code::PublicationChanged | Code::TopicReplaced | Code::DeadLettersLost,
+        ) => SlotStep::Keep,
+        Some(_) => SlotStep::Replace,
+    }
+}
+
+/// The sources that have a gap of their own, and those of them whose gap may lie among the rows that wait.
+fn sources_with_gap(
+    connector: &Connector,
+    survey: &Survey,
+    facts: &Facts,
+) -> (BTreeSet<usize>, BTreeSet<usize>) {
+    let (mut with_gap, mut among_waiting) = (BTreeSet::new(), BTreeSet::new());
+    let Some(stored) = &facts.checkpoint else { return (with_gap, among_waiting) };
+    let changed = sources::changed_publications(stored, &facts.sources.publication_versions);
+    let replaced = Vec::from_iter(delivery::replaced_topics(stored, &facts.topic_ids));
+    for (source, (table, feed)) in facts.tables.iter().zip(connector.feeds()).enumerate() {
+        let Some(known) = table.find_in(&stored.tables).map(|at| &stored.tables[at]) else { continue };
+        let is_apart = facts.apart.contains(&source);
+        let publication = if is_apart { facts.table_publication } else { Some(stored.publication.oid) };
+        let was_unpublished = known.membership != table.membership
+            || (is_apart && stored.table_publication.is_some() && survey.tables_from(stored).is_none())
+            || (survey.table(source).is_some() && publication.is_some_and(|oid| changed.contains(&oid)));
+        let is_rewritten = feed.outbox().is_some_and(|outbox| outbox.rewrite.is_some());
+        let has_lost_topic = replaced.iter().any(|topic| is_rewritten || feed.topics().matches(topic));
+        if was_unpublished {
+            among_waiting.insert(source);
+        }
+        if was_unpublished || has_lost_topic || known.left || known.has_lost_rows {
+            with_gap.insert(source);
+        }
+    }
+    (with_gap, among_waiting)
+}
+
+fn start_of_waiting_rows(survey: &Survey, facts: &Facts, are_unpublished: bool) -> Option<Checkpoint> {
+    let slot_lsn = facts.slot.as_ref().filter(|slot| slot.invalidated.is_none())?.confirmed_lsn;
+    let Some(stored) = facts.checkpoint.as_ref().filter(|_| are_unpublished) else {
+        let mut start = survey.first_checkpoint(slot_lsn, facts.source.clone(), facts.publication.clone()?);
+        start.table_publication = None;
+        return Some(start);
+    };
+    let mut start = Checkpoint { stage: Stage::Final, ..stored.clone() };
+    if slot_lsn > start.lsn {
+        (start.lsn, start.cursor, start.last_transaction) = (slot_lsn, None, None);
+    }
+    // The stretch that is read again may hold rows of a source that was passed over the first time.
+    let next_commit = start.next_commit();
+    start.tables.iter_mut().filter(|table| table.left).for_each(|table| table.from = next_commit);
+    Some(start)
+}
+
+async fn has_lost_backfill(connector: &Connector, session: &Session, facts: &Facts) -> Result<bool, Fault> {
+    let Some(waiting) =
+        facts.checkpoint.as_ref().map(|stored| &stored.backfill).filter(|it| it.remaining() > 0)
+    else {
+        return Ok(false);
+    };
+    let has_source =
+        |part: &BackfillPart| TrackedTable::find(&facts.tables, part.table_oid, &part.table).is_some();
+    Ok(!waiting.parts.iter().all(has_source)
+        || backfill::count(session, &connector.postgres.slot, waiting.done).await? < waiting.remaining())
 }

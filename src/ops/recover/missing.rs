@@ -1,105 +1,180 @@
-//! What the topics say about a connector whose own record cannot be trusted.
+//! Finds the rows that a repair must publish: those of the outboxes that the topics lack, and those that wait
+//! in the slot and that neither the stream nor their table will bring.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use crate::capture::{check_topic_name, header};
+use std::sync::Arc;
+
+use super::Way;
+use super::diagnosis::Diagnosis;
+use crate::capture::{Binding, check_topic_name, header};
 use crate::event::text::{counted, quoted};
-use crate::event::{Fault, Position};
-use crate::kafka::{self, Consumer, Isolation, Range, admin};
+use crate::event::{Batch, Fault, Letter, Lsn, Position};
+use crate::kafka::{Consumer, Isolation, admin};
 use crate::ops::encodings::Encodings;
-use crate::ops::{readable_topics, rows, user_condition};
+use crate::ops::pending::Pending;
+use crate::ops::rows;
 use crate::postgres::backfill::{Selection, View};
 use crate::postgres::digests::{self, Digests};
-use crate::postgres::{letters, schema};
+use crate::postgres::waiting::{self, WaitingRows};
+use crate::postgres::{Session, letters, schema};
 use crate::run::{self, Connector, Survey};
 
 /// Another producer's open transaction holds a reader up until it times out, by default after a minute.
 const PATIENCE: Duration = Duration::from_secs(75);
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
-const TAIL_OFFSETS: i64 = 64;
 
+/// Its conditions hold only inside the view.
 pub struct Missing<'a> {
-    /// For each outbox, the rows that the topics lack. They hold only inside the view.
+    pub waiting: WaitingRows<'a>,
+    /// The sources whose waiting rows must be rescued, each with the condition that chooses those rows.
+    pub rescues: Vec<(usize, String)>,
+    /// For each outbox of the repair, the rows that the topics lack.
     pub selections: Vec<Selection<'a>>,
     pub warnings: Vec<String>,
 }
 
+/// `view` must see the commits below `end`.
 pub async fn find<'a>(
-    connector: &Connector,
-    survey: &'a Survey,
-    view: &View,
-    condition: Option<&str>,
+    connector: &Arc<Connector>,
+    (session, survey): (&Session, &'a Survey),
+    (view, end): (&'a View, Lsn),
+    way: &Way,
+    diagnosis: &Diagnosis,
 ) -> Result<Missing<'a>, Fault> {
-    let (chosen, has_letters) =
-        (user_condition(condition), schema::DEAD_LETTERS.are_usable(&view.session).await?);
-    let (mut missing, mut topics) =
-        (Missing { selections: Vec::new(), warnings: Vec::new() }, BTreeSet::new());
-    if connector.outboxes.is_empty() {
-        return Ok(missing);
+    let slot = &connector.postgres.slot;
+    let has_letters = schema::DEAD_LETTERS.are_usable(&view.session).await?;
+    let waiting = WaitingRows::new(view).await?;
+    let mut missing = Missing { waiting, rescues: Vec::new(), selections: Vec::new(), warnings: Vec::new() };
+    let mut comparison = Comparison {
+        digests: Digests::new(view).await?,
+        encodings: Encodings::new(connector)?,
+        topics: BTreeSet::new(),
+    };
+    if let Some(start) = &diagnosis.waiting_after {
+        let keep = async |row: &Letter, binding: &Binding| {
+            if !diagnosis.sources.contains(&binding.outbox()) {
+                return Ok(());
+            }
+            comparison.add_waiting(row, binding).await?;
+            let stored = binding.stored(&row.values());
+            missing.waiting.add(binding.outbox(), row, stored.each_ref().map(Option::as_deref)).await
+        };
+        Pending::open(connector, session).await?.rows(connector, (session, survey), start, end, keep).await?;
     }
-    for (outbox, table) in connector.outboxes.iter().zip(&survey.tables) {
+    missing.waiting.finish().await?;
+
+    let chosen = way.chosen_rows();
+    let tracked = survey.tracked();
+    for &source in &diagnosis.sources {
+        let Some(outbox) = connector.feed(source).outbox() else { continue };
+        let table = survey.tables.get(source).zip(chosen.as_ref());
+        let leaves_stream = diagnosis.leave_stream.contains(&source);
+        if leaves_stream {
+            let conditions = [
+                Some(waiting::IS_UNPUBLISHED.to_owned()),
+                table.map(|(table, chosen)| waiting::is_not_in_table(table, &outbox.id, chosen)),
+                has_letters.then(|| waiting::is_no_letter(slot, tracked[source].oid)),
+            ];
+            missing.rescues.push((source, Vec::from_iter(conditions.into_iter().flatten()).join(" AND ")));
+        }
+        let Some((table, chosen)) = table else { continue };
         table.require_reading(&view.session)?;
-        // A row that is a dead letter, or that went out corrected, has been dealt with.
-        let letter = letters::has_letter(
-            &connector.postgres.slot,
-            table,
-            &outbox.id,
-            "l.published_as IS NULL OR l.original IS NOT NULL",
-        );
-        let condition = if has_letters { format!("{chosen} AND NOT {letter}") } else { chosen.clone() };
-        topics.extend(digests::topics(view, table, outbox, &condition, None).await?);
+        let mut condition = chosen.clone();
+        if has_letters {
+            // A row that is a dead letter, or that went out corrected, has been dealt with.
+            let is_dealt_with = "l.published_as IS NULL OR l.original IS NOT NULL";
+            condition += &format!(" AND NOT {}", letters::has_letter(slot, table, &outbox.id, is_dealt_with));
+        }
+        if !leaves_stream {
+            condition += &format!(" AND {}", waiting::is_not_waiting(source, table, &outbox.id));
+        }
+        comparison.topics.extend(digests::topics(view, table, outbox, &condition, None).await?);
         let (selection, warning) =
             run::selection(outbox, table, format!("{condition} AND {}", digests::lacking(table, outbox)));
         missing.selections.push(selection);
         missing.warnings.extend(warning);
     }
-    let (measurer, mut ranges) =
-        (Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?, Vec::new());
-    for topic in topics.iter().filter(|topic| check_topic_name(topic.as_bytes()).is_ok()) {
-        let found = measurer.ranges(topic).await?;
-        let policy =
-            admin::topic_settings(&connector.kafka, topic).await.remove("cleanup.policy").unwrap_or_default();
-        if found.iter().any(|range| range.start > 0) || policy.contains("compact") {
-            missing.warnings.push(format!(
-                "retention or compaction may have removed records from the topic {}. Their rows would count as missing, \
-                 and be published again. Leave them out with --where.",
-                quoted(topic)
-            ));
-        }
-        ranges.extend(found);
+
+    if chosen.is_some() || !diagnosis.are_unpublished {
+        missing.warnings.extend(comparison.read_topics(connector).await?);
     }
-    let (mut scan, mut digests) = (
-        Consumer::connect(&connector.kafka, Isolation::Committed).await?.scan(ranges).await?,
-        Digests::new(view).await?,
-    );
-    scan.patience = PATIENCE;
-    let (mut count, mut logged_at) = (0, Instant::now());
-    let mut encodings = Encodings::new(connector)?;
-    while let Some(mut record) = scan.next().await? {
-        if record.header(header::REPLAY_ID).is_some() {
-            continue;
-        }
-        encodings.decode(&mut record)?;
-        digests
-            .add([
-                Some(record.topic.as_bytes()),
-                record.header(header::ID),
-                record.key.as_deref(),
-                record.value.as_deref(),
-            ])
-            .await?;
-        count += 1;
-        if logged_at.elapsed() >= PROGRESS_INTERVAL {
-            tracing::info!("read {} so far", counted(count, "record"));
-            logged_at = Instant::now();
-        }
-    }
-    if !encodings.is_empty() || connector.outboxes.iter().any(|outbox| !outbox.is_verbatim()) {
+    let Comparison { mut digests, mut encodings, .. } = comparison;
+    let is_encoded = !encodings.is_empty() || connector.outboxes.iter().any(|outbox| !outbox.is_verbatim());
+    if let Some(chosen) = chosen.filter(|_| is_encoded) {
         add_variants(connector, survey, &view.twin().await?, &chosen, &mut encodings, &mut digests).await?;
     }
     digests.finish().await?;
     Ok(missing)
+}
+
+/// Gathers the digests of what the topics hold.
+struct Comparison<'a> {
+    digests: Digests<'a>,
+    encodings: Encodings,
+    topics: BTreeSet<String>,
+}
+
+impl Comparison<'_> {
+    async fn add_waiting(&mut self, row: &Letter, binding: &Binding) -> Result<(), Fault> {
+        let (cells, mut batch) = (row.values(), Batch::default());
+        let written = binding.write(&cells, Position::default(), row.timestamp_ms, None, &mut batch);
+        let Some(event) = written.ok().and_then(|()| batch.last_event()) else { return Ok(()) };
+        self.topics.insert(String::from_utf8_lossy(event.topic()).into_owned());
+        let (stored, variants) = (binding.stored(&cells), self.encodings.variants(event));
+        for value in variants.iter().map(|it| Some(&it[..])).chain([event.value()]) {
+            let record = [Some(event.topic()), event.header(header::ID), event.key(), value];
+            self.digests.add_variant(stored.each_ref().map(Option::as_deref), record).await?;
+        }
+        Ok(())
+    }
+
+    /// Returns warnings.
+    async fn read_topics(&mut self, connector: &Connector) -> Result<Vec<String>, Fault> {
+        let Comparison { digests, encodings, topics } = self;
+        let mut warnings = Vec::new();
+        let (measurer, mut ranges) =
+            (Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?, Vec::new());
+        for topic in topics.iter().filter(|topic| check_topic_name(topic.as_bytes()).is_ok()) {
+            let found = measurer.ranges(topic).await?;
+            let policy = admin::topic_settings(&connector.kafka, topic)
+                .await
+                .remove("cleanup.policy")
+                .unwrap_or_default();
+            if found.iter().any(|range| range.start > 0) || policy.contains("compact") {
+                warnings.push(format!(
+                "retention or compaction may have removed records from the topic {}. Their rows would count as missing, \
+                 and be published again. Leave them out with --where.",
+                quoted(topic)
+            ));
+            }
+            ranges.extend(found);
+        }
+        let mut scan = Consumer::connect(&connector.kafka, Isolation::Committed).await?.scan(ranges).await?;
+        scan.patience = PATIENCE;
+        let (mut count, mut logged_at) = (0, Instant::now());
+        while let Some(mut record) = scan.next().await? {
+            if record.header(header::REPLAY_ID).is_some() {
+                continue;
+            }
+            encodings.decode(&mut record)?;
+            digests
+                .add([
+                    Some(record.topic.as_bytes()),
+                    record.header(header::ID),
+                    record.key.as_deref(),
+                    record.value.as_deref(),
+                ])
+                .await?;
+            count += 1;
+            if logged_at.elapsed() >= PROGRESS_INTERVAL {
+                tracing::info!("read {} so far", counted(count, "record"));
+                logged_at = Instant::now();
+            }
+        }
+        Ok(warnings)
+    }
 }
 
 /// Postgres cannot encode a row as its contract or its format would, so that is done here.
@@ -127,40 +202,4 @@ async fn add_variants(
         rows::visit(connector, view, outbox, condition.to_owned(), each).await?;
     }
     Ok(())
-}
-
-/// What the topics' newest records tell of a lost checkpoint: the generation, so that positions keep
-/// rising, and each topic's pinned partition count, so that keys stay where they are.
-pub async fn read_tails(connector: &Connector) -> Result<(u16, BTreeMap<String, i32>), Fault> {
-    let (consumer, mut generation, mut pins) =
-        (Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?, 1, BTreeMap::new());
-    for (topic, partitions) in readable_topics(connector, &consumer, &[]).await? {
-        let tail = |range: Range| Range { start: range.start.max(range.end - TAIL_OFFSETS), ..range };
-        let tails = consumer.ranges(&topic).await?.into_iter().map(tail).collect();
-        let (mut scan, mut newest) = (
-            Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?.scan(tails).await?,
-            BTreeMap::new(),
-        );
-        while let Some(record) = scan.next().await? {
-            let Some(position) = record
-                .header(header::POSITION)
-                .and_then(|text| str::from_utf8(text).ok()?.parse::<Position>().ok())
-            else {
-                continue;
-            };
-            generation = generation.max(position.generation);
-            newest.extend(record.key.map(|key| (position, (key, record.partition))));
-            if newest.len() > TAIL_OFFSETS as usize {
-                newest.pop_first();
-            }
-        }
-        // The count that explains the longest run of the newest records, and of equals the largest.
-        let explained = |count: &i32| {
-            newest.values().rev().take_while(|(key, at)| kafka::partition(key, *count) == *at).count()
-        };
-        pins.extend(
-            (1..=partitions).max_by_key(explained).filter(|_| !newest.is_empty()).map(|count| (topic, count)),
-        );
-    }
-    Ok((generation, pins))
 }

@@ -1,32 +1,32 @@
 //! `outfall recover`: the ways out of a stop.
 //!
-//! Each follows the start protocol, with the repair lock in place of the slot: fence, load, edit,
-//! save. Where the slot is replaced, the new checkpoint is saved first and marked as recovering. A
-//! start accepts it only beside the very slot that was made for it, so an interrupted recovery is
-//! either whole or asks to be run again.
+//! Where the slot is replaced, the new checkpoint is saved first and marked as recovering. A start accepts
+//! it only beside the very slot that was made for it, so an interrupted recovery is either whole or asks to
+//! be run again.
 
 mod diagnosis;
 mod missing;
 mod proposal;
+mod set_aside;
 
 use std::sync::Arc;
 
 use serde::Serialize;
 
-use diagnosis::{Remedy, choose};
+use diagnosis::{Diagnosis, SlotStep, diagnose};
 pub use proposal::propose;
 
-use super::{audit_record, user_condition};
-use crate::delivery::{self, Facts};
+use super::repair::{Purpose, RepairSession};
+use super::user_condition;
+use crate::delivery;
 use crate::event::text::quoted;
-use crate::event::{Backfill, Checkpoint, Code, Fault, Lsn, Opening, Position, Stage};
+use crate::event::{Backfill, Checkpoint, Code, Fault, Lsn, Opening, Position, Signing, Stage};
 use crate::kafka::Failure;
 use crate::postgres::backfill::View;
-use crate::postgres::letters::{self, desk};
 use crate::postgres::signal::Signal;
 use crate::postgres::table::Table;
-use crate::postgres::{Replication, Session, cleanup, schema, slot};
-use crate::run::{self, Connector, Store, Survey, step};
+use crate::postgres::{cleanup, letters, schema, slot};
+use crate::run::{self, Connector, Survey, history, step};
 
 #[derive(Clone, Debug)]
 pub enum Way {
@@ -46,6 +46,22 @@ impl Way {
             Way::DeadLetter(_) => "recover --dead-letter",
         }
     }
+
+    fn refusal(&self, cause: &str, fix: &str) -> Fault {
+        Fault::new(Code::PostgresSetup, format!("`{}` does not apply: {cause}", self.command()), fix)
+    }
+
+    /// The SQL condition on the outboxes' rows. `None`: no table is read.
+    fn chosen_rows(&self) -> Option<String> {
+        let Way::FromTable(condition) = self else { return None };
+        Some(user_condition(condition.as_deref()))
+    }
+
+    /// Whether it publishes rows before the stream. A slot that is replaced has its rows rescued in any case.
+    fn publishes_rows(&self, diagnosis: &Diagnosis) -> bool {
+        matches!(self, Way::FromTable(_))
+            || (diagnosis.slot_step == SlotStep::Replace && diagnosis.waiting_after.is_some())
+    }
 }
 
 #[derive(Debug, Serialize)]
@@ -62,35 +78,12 @@ pub async fn act(connector: &Arc<Connector>, way: &Way) -> Result<Outcome, Fault
 
 async fn repair(connector: &Arc<Connector>, way: &Way) -> Result<Outcome, Failure> {
     let settings = &connector.postgres;
-    let session = Session::connect(&settings.conninfo).await?;
-    let mut survey = Survey::sound(&session, connector).await?;
-    let mut store = Store::connect(connector, &session, connector.kafka.batch_bytes()).await?;
-    let (mut link, identity) = Replication::connect(&session).await?;
-    slot::lock_for_repair(&session, settings).await?;
-    let slot = slot::read(&session, settings).await?;
-    store.create(&session).await?;
-    let stored = store.take_over(&session, None).await?.map(|stored| stored.as_ref().clone());
-    let facts = survey.facts(&session, connector, &identity, slot.as_ref(), stored.clone()).await?;
-    let verdict = delivery::resume(&facts);
-    let remedy = choose(connector, &session, way, &facts, &verdict).await?;
-    let checkpoint = match (way, stored.clone()) {
-        (Way::DeadLetter(position), Some(stored)) => {
-            set_aside(connector, &session, stored, *position).await?
-        }
+    let mut repair = RepairSession::open(connector, Purpose::Recover).await?;
+    let (checkpoint, cause) = match way {
+        Way::DeadLetter(position) => (set_aside::act(&repair, *position).await?, None),
         _ => {
-            let mut checkpoint = next_generation(connector, &session, &mut survey, &facts, remedy).await?;
-            if remedy == Remedy::NewSlot {
-                survey.server.require_free_slots(if slot.is_some() { 1 } else { 2 })?;
-                renew(connector, &session, &survey, &mut link, way, stored.as_ref(), &mut checkpoint).await?;
-            }
-            // Clean-up must spare whatever may have been passed over.
-            let floor = if matches!(way, Way::FromTable(None)) {
-                None
-            } else {
-                Some(cleanup::next_transaction(&session).await?)
-            };
-            checkpoint.tables.iter_mut().for_each(|table| table.unpublished_below = floor);
-            checkpoint
+            let diagnosis = diagnose(connector, &repair.session, &repair.survey, way, &repair.facts).await?;
+            (close_gap(&mut repair, way, &diagnosis).await?, diagnosis.fault.map(|fault| fault.cause))
         }
     };
     let outcome = Outcome {
@@ -98,176 +91,181 @@ async fn repair(connector: &Arc<Connector>, way: &Way) -> Result<Outcome, Failur
         lsn: checkpoint.lsn,
         rows_to_publish: checkpoint.backfill.remaining(),
     };
-    let (cause, before) = (verdict.err().map(|fault| fault.cause), stored.map(|stored| stored.lsn));
-    store.audit(&audit_record(
-        connector,
-        way.command(),
-        serde_json::json!({ "cause": cause, "previous_lsn": before, "outcome": outcome }),
-    ));
-    store.save(checkpoint).await?;
+    let replaces_slot = checkpoint.stage == Stage::Recovering;
+    let previous_lsn = repair.stored().map(|stored| stored.lsn);
+    let details = serde_json::json!({ "cause": cause, "previous_lsn": previous_lsn, "outcome": outcome });
+    repair.save(checkpoint, way.command(), details).await?;
     step("after-recovery-checkpoint");
-    if remedy == Remedy::NewSlot {
-        slot::drop(&session, settings).await?;
+    if replaces_slot {
+        slot::drop(&repair.session, settings).await?;
         step("after-slot-drop");
-        link.keep_slot(settings).await?;
+        repair.link.keep_slot(settings).await?;
     }
     // A signal may have been in the WAL that was passed over.
-    if schema::DEAD_LETTERS.are_usable(&session).await? {
-        Signal::Sweep.send(&session, &settings.slot).await?;
+    if schema::DEAD_LETTERS.are_usable(&repair.session).await? {
+        Signal::Sweep.send(&repair.session, &settings.slot).await?;
     }
     Ok(outcome)
 }
 
-async fn set_aside(
-    connector: &Connector,
-    session: &Session,
-    stored: Checkpoint,
-    position: Position,
+/// Returns the checkpoint to save.
+async fn close_gap(
+    repair: &mut RepairSession,
+    way: &Way,
+    diagnosis: &Diagnosis,
 ) -> Result<Checkpoint, Fault> {
-    schema::DEAD_LETTERS.ensure(session).await?;
-    schema::DEAD_LETTERS.inspect_for(session, true).await?;
-    let change = desk::Change::begin(session, &connector.postgres.slot).await?;
-    change.refuse(position, "an operator set it aside").await?;
-    change
-        .commit(&audit_record(
-            connector,
-            "recover --dead-letter",
-            serde_json::json!({ "position": position.to_string() }),
-        ))
-        .await?;
-    Ok(Checkpoint {
-        revision: stored.revision + 1,
-        letter_writes: stored.letter_writes.or(Some(0)),
-        ..stored
-    })
-}
-
-/// The checkpoint that starts the next history. With a new slot, it has no position yet.
-async fn next_generation(
-    connector: &Connector,
-    session: &Session,
-    survey: &mut Survey,
-    facts: &Facts,
-    remedy: Remedy,
-) -> Result<Checkpoint, Fault> {
-    let (settings, stored) = (&connector.postgres, facts.checkpoint.clone());
-    let mut checkpoint =
-        survey.checkpoint_in_old_slot(session, settings, Lsn::ZERO, facts.source.clone()).await?;
-    if remedy == Remedy::NewSlot {
-        checkpoint.table_publication =
-            survey.table_publication_oid().map(|oid| Opening { oid, from: Lsn::ZERO });
+    let mut checkpoint = next_generation(repair, way, diagnosis).await?;
+    if diagnosis.slot_step == SlotStep::Replace || way.publishes_rows(diagnosis) {
+        take_snapshot(repair, way, diagnosis, &mut checkpoint).await?;
     }
-    if let Some(stored) = stored.as_ref().filter(|stored| stored.source.is_same_database(&facts.source)) {
-        checkpoint.snapshots = stored.snapshots.clone();
-        if remedy != Remedy::NewSlot && survey.tables_from(stored).is_some() {
-            checkpoint.table_publication = stored.table_publication;
-        }
-    }
-    (checkpoint.generation, checkpoint.partitions, checkpoint.backfill) = match stored.clone() {
-        Some(stored) => (stored.generation, stored.partitions, stored.backfill),
-        None => missing::read_tails(connector)
-            .await
-            .map(|(generation, partitions)| (generation, partitions, Backfill::default()))
-            .unwrap_or((1, Default::default(), Backfill::default())),
+    // Clean-up must spare whatever may have been passed over.
+    let floor = match way {
+        Way::FromTable(None) => None,
+        _ => Some(cleanup::next_transaction(&repair.session).await?),
     };
-    match (remedy, stored.clone()) {
-        (Remedy::MoveToSlot(lsn), _) => checkpoint.lsn = lsn,
-        (Remedy::Retrack, Some(stored)) => checkpoint = retrack(stored, survey),
-        (Remedy::SkipBackfill, Some(stored)) => {
-            checkpoint = Checkpoint { backfill: skipped(&stored.backfill), ..stored }
+    for source in &diagnosis.sources {
+        if let Some(at) = repair.facts.tables[*source].find_in(&checkpoint.tables) {
+            checkpoint.tables[at].unpublished_below = floor;
         }
-        _ => {}
     }
-    checkpoint.letter_writes = None;
-    if schema::DEAD_LETTERS.are_usable(session).await? {
-        let read_again_from = match remedy {
-            Remedy::MoveToSlot(lsn) => Some(lsn),
-            Remedy::Retrack => Some(Lsn::ZERO),
-            _ => None,
-        };
-        letters::close_generation(session, &settings.slot, stored.as_ref(), read_again_from).await?;
-        checkpoint.letter_writes =
-            Some(letters::writes(session, &settings.slot).await?).filter(|writes| *writes > 0);
-    }
-    checkpoint.generation = checkpoint.generation.checked_add(1).ok_or_else(|| {
-        Fault::new(
-            Code::UnreadableCheckpoint,
-            "the connector has been recovered 65,535 times",
-            "Drop it, and start it under another name.",
-        )
-    })?;
     Ok(checkpoint)
 }
 
-/// Makes the temporary slot that will replace the old one, and moves `checkpoint` to it.
-async fn renew(
-    connector: &Connector,
-    session: &Session,
-    survey: &Survey,
-    link: &mut Replication,
+/// The checkpoint that starts the next history. For a new slot, it has no position yet.
+async fn next_generation(
+    repair: &mut RepairSession,
     way: &Way,
-    stored: Option<&Checkpoint>,
-    checkpoint: &mut Checkpoint,
-) -> Result<(), Fault> {
-    if matches!(way, Way::FromTable(_)) && !connector.outboxes.is_empty() {
-        schema::BACKFILL.ensure(session).await?;
+    diagnosis: &Diagnosis,
+) -> Result<Checkpoint, Fault> {
+    let RepairSession { connector, session, survey, facts, .. } = repair;
+    let stored = facts.checkpoint.as_ref();
+    let mut checkpoint =
+        survey.checkpoint_in_old_slot(session, &connector.postgres, Lsn::ZERO, facts.source.clone()).await?;
+    let read_again_from = match diagnosis.slot_step {
+        SlotStep::Keep => Some(Lsn::ZERO),
+        SlotStep::GoOnFrom(lsn) => Some(lsn),
+        SlotStep::Replace => None,
+    };
+    match (diagnosis.slot_step, &diagnosis.waiting_after) {
+        (SlotStep::Replace, _) => {
+            checkpoint.table_publication =
+                survey.table_publication_oid().map(|oid| Opening { oid, from: Lsn::ZERO });
+            stored.inspect(|stored| carry_over(stored, &mut checkpoint));
+        }
+        (_, Some(start)) if diagnosis.are_unpublished => checkpoint = retrack(start.clone(), survey),
+        _ => checkpoint.lsn = read_again_from.unwrap_or_default(),
     }
-    let snapshot = link.create_temporary_slot(&connector.postgres, session).await?.ok_or_else(|| {
-        let cause = format!("the temporary slot {} is in use", quoted(connector.postgres.temporary_slot()));
-        Fault::new(Code::PostgresUnavailable, cause, "Run this command again.")
-    })?;
-    (checkpoint.lsn, checkpoint.stage) = (snapshot.lsn, Stage::Recovering);
-    if let Way::FromTable(condition) = way {
-        let view = View::open(session.sibling().await?, Some(&snapshot)).await?;
-        checkpoint.backfill = skipped(&checkpoint.backfill);
-        if let (Some(stored), Some(_)) = (stored, checkpoint.letter_writes) {
-            let (slot, chosen) = (&connector.postgres.slot, user_condition(condition.as_deref()));
-            for (outbox, table) in connector.outboxes.iter().zip(&survey.tables) {
-                letters::hand_back(&view.session, slot, stored.boundary(), table, &outbox.id, &chosen)
-                    .await?;
-            }
+    history::continue_from(connector, session, stored, read_again_from, &mut checkpoint).await?;
+    if let Some(stored) = stored {
+        let skips = diagnosis.skips_backfill || matches!(way, Way::FromTable(_));
+        checkpoint.backfill = if skips { skipped(&stored.backfill) } else { stored.backfill.clone() };
+        for topic in delivery::replaced_topics(stored, &facts.topic_ids) {
+            checkpoint.topic_ids.insert(topic.clone(), facts.topic_ids[topic].clone());
         }
-        for selection in missing::find(connector, survey, &view, condition.as_deref()).await?.selections {
-            view.copy(&connector.postgres.slot, &selection, &mut checkpoint.backfill).await?;
-        }
-        for table in tables_to_read(connector, survey, condition.as_deref()).0 {
-            run::take_again(&view, table, checkpoint).await?;
-        }
-        view.commit().await?;
     }
-    Ok(())
+    Ok(checkpoint)
 }
 
-/// The ordinary tables that `--from-table` reads again, and the others. Without a key, a row that is
+/// Copies into a new checkpoint what stays true of the sources whatever happens to the slot.
+pub(super) fn carry_over(stored: &Checkpoint, checkpoint: &mut Checkpoint) {
+    if stored.source.is_same_database(&checkpoint.source) {
+        checkpoint.snapshots = stored.snapshots.clone();
+    }
+    for table in &mut checkpoint.tables {
+        if let Some(known) = stored.tables.iter().find(|known| known.name == table.name) {
+            table.may_leave = known.may_leave && !known.left;
+            table.signing = known.signing.clone().map(|signing| Signing { from: Lsn::ZERO, ..signing });
+        }
+    }
+}
+
+/// Takes the publications and the file's sources as they are now.
+fn retrack(mut checkpoint: Checkpoint, survey: &Survey) -> Checkpoint {
+    checkpoint.table_publication =
+        checkpoint.table_publication.filter(|_| survey.tables_from(&checkpoint).is_some());
+    checkpoint.publication_versions = survey.publication_versions();
+    for table in survey.tracked() {
+        if let Some(known) = table.find_in(&checkpoint.tables).map(|at| &mut checkpoint.tables[at]) {
+            known.may_leave &= !known.left;
+            (known.membership, known.left, known.has_lost_rows) = (table.membership, false, false);
+        }
+    }
+    checkpoint
+}
+
+/// A temporary slot gives a clean cut between the rows that are copied and those that the stream will bring.
+/// Where the slot is replaced, it becomes the new one.
+async fn take_snapshot(
+    repair: &mut RepairSession,
+    way: &Way,
+    diagnosis: &Diagnosis,
+    checkpoint: &mut Checkpoint,
+) -> Result<(), Fault> {
+    let RepairSession { connector, session, survey, link, facts, .. } = repair;
+    let settings = &connector.postgres;
+    survey.server.require_free_slots(if facts.slot.is_some() && diagnosis.waiting_after.is_none() {
+        1
+    } else {
+        2
+    })?;
+    if way.publishes_rows(diagnosis) && connector.sections().next().is_some() {
+        schema::BACKFILL.ensure(session).await?;
+    }
+    let snapshot = link.create_temporary_slot(settings, session).await?.ok_or_else(|| {
+        let cause = format!("the temporary slot {} is in use", quoted(settings.temporary_slot()));
+        Fault::new(Code::PostgresUnavailable, cause, "Run this command again.")
+    })?;
+    if diagnosis.slot_step == SlotStep::Replace {
+        (checkpoint.lsn, checkpoint.stage) = (snapshot.lsn, Stage::Recovering);
+    }
+    if !way.publishes_rows(diagnosis) {
+        return Ok(());
+    }
+    let view = View::open(session.sibling().await?, Some(&snapshot)).await?;
+    let has_letters = checkpoint.letter_writes.is_some() && diagnosis.slot_step == SlotStep::Replace;
+    if let (Some(stored), Some(chosen)) =
+        (facts.checkpoint.as_ref().filter(|_| has_letters), way.chosen_rows())
+    {
+        for (outbox, table) in connector.outboxes.iter().zip(&survey.tables) {
+            letters::hand_back(&view.session, &settings.slot, stored.boundary(), table, &outbox.id, &chosen)
+                .await?;
+        }
+    }
+    let missing = missing::find(connector, (session, survey), (&view, snapshot.lsn), way, diagnosis).await?;
+    for (source, condition) in &missing.rescues {
+        missing.waiting.rescue(&settings.slot, *source, condition, &mut checkpoint.backfill).await?;
+        if let Some(at) = facts.tables[*source].find_in(&checkpoint.tables) {
+            checkpoint.tables[at].from = snapshot.lsn;
+        }
+    }
+    for selection in &missing.selections {
+        view.copy(&settings.slot, selection, &mut checkpoint.backfill).await?;
+    }
+    for table in tables_to_read(connector, survey, way, diagnosis).0 {
+        run::take_again(&view, table, checkpoint).await?;
+    }
+    drop(missing);
+    view.commit().await
+}
+
+/// The ordinary tables of the repair that get a new snapshot, and the others. Without a key, a row that is
 /// published again would pass for a new one. A condition is about an outbox's rows.
 fn tables_to_read<'a>(
     connector: &Connector,
     survey: &'a Survey,
-    condition: Option<&str>,
+    way: &Way,
+    diagnosis: &Diagnosis,
 ) -> (Vec<&'a Table>, Vec<&'a Table>) {
-    let mut source = survey.tables.len()..;
-    survey.captured.iter().partition(|table| {
-        source.next().is_some_and(|source| run::is_read_in_chunks(connector, source, table))
-            && condition.is_none()
-    })
+    let (mut again, mut others) = (Vec::new(), Vec::new());
+    for (source, table) in
+        (survey.tables.len()..).zip(&survey.captured).filter(|(source, _)| diagnosis.sources.contains(source))
+    {
+        let is_read = matches!(way, Way::FromTable(None)) && run::is_read_in_chunks(connector, source, table);
+        if is_read { again.push(table) } else { others.push(table) }
+    }
+    (again, others)
 }
 
 fn skipped(backfill: &Backfill) -> Backfill {
     Backfill { done: backfill.last_number(), parts: Vec::new() }
-}
-
-fn retrack(mut checkpoint: Checkpoint, survey: &Survey) -> Checkpoint {
-    checkpoint.table_publication =
-        checkpoint.table_publication.filter(|_| survey.tables_from(&checkpoint).is_some());
-    let next_commit = checkpoint.next_commit();
-    for table in survey.tracked() {
-        if let Some(known) = table.find_in(&checkpoint.tables).map(|at| &mut checkpoint.tables[at]) {
-            // The stretch that is read again may hold its rows, which were passed over the first time.
-            if known.left {
-                known.from = next_commit;
-            }
-            (known.membership, known.left) = (table.membership, false);
-        }
-    }
-    checkpoint
 }

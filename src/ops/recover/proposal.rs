@@ -2,100 +2,159 @@
 
 use std::sync::Arc;
 
-use super::{Remedy, Way, choose, missing, tables_to_read};
+use super::{Diagnosis, SlotStep, Way, diagnose, missing, set_aside, tables_to_read};
+use crate::capture::OldRows;
 use crate::event::text::{counted, quoted, size};
 use crate::event::{Code, Fault};
 use crate::ops::Proposal;
+use crate::ops::repair::Purpose;
 use crate::postgres::backfill::View;
-use crate::postgres::{Replication, Session, slot};
+use crate::postgres::{Replication, Server, Session, slot};
 use crate::run::{Connector, Survey};
 
 pub async fn propose(connector: &Arc<Connector>, way: &Way) -> Result<Proposal, Fault> {
     let settings = &connector.postgres;
     let session = Session::connect(&settings.conninfo).await?;
-    let (survey, (_, identity)) =
-        (Survey::sound(&session, connector).await?, Replication::connect(&session).await?);
+    let survey = Purpose::Recover.survey(&session, connector).await?;
+    let (_, identity) = Replication::connect(&session).await?;
     let slot = slot::read(&session, settings).await?;
-    let (facts, verdict) = survey.forecast(&session, connector, &identity, slot.as_ref()).await?;
-    let is_running = slot.as_ref().is_some_and(|state| state.holder.is_some());
-    let remedy = choose(connector, &session, way, &facts, &verdict).await?;
-    let (mut steps, mut warnings, name) = (Vec::new(), Vec::new(), quoted(&settings.slot));
-    if let Err(fault) = &verdict {
-        warnings.push(format!("The connector stops because {}.", fault.cause));
-        if fault.code == Code::OtherDatabase {
-            warnings.push("If that other database still has its connector, this takes the checkpoint from it, and stops it.".into());
-        }
+    let (facts, _) = survey.forecast(&session, connector, &identity, slot.as_ref()).await?;
+    Purpose::Recover.check(&facts)?;
+    let mut plan = Proposal::default();
+    if slot.as_ref().is_some_and(|state| state.holder.is_some()) {
+        plan.steps.push("Take the slot from the running instance. It carries on afterwards.".into());
     }
-    if is_running {
-        steps.push("Take the slot from the running instance. It carries on afterwards.".into());
+    if let Way::DeadLetter(position) = way {
+        set_aside::check(connector, (&session, &survey), &facts, *position).await?;
+        plan.steps.push("Keep that event as a dead letter when the connector comes to it, and go on.".into());
+        plan.warnings
+            .push("Later events of its entity are held behind it, until it is retried or discarded.".into());
+        return Ok(plan);
+    }
+
+    let diagnosis = diagnose(connector, &session, &survey, way, &facts).await?;
+    if let Some(fault) = &diagnosis.fault {
+        plan.warnings.push(format!("The connector stops because {}.", fault.cause));
+        if fault.code == Code::OtherDatabase {
+            plan.warnings.push("If that other database still has its connector, this takes the checkpoint from it, and stops it.".into());
+        }
     }
     if !survey.plan_publications(&session, settings).await?.is_empty() {
-        steps.push("Put every table into its publication.".into());
+        plan.steps.push("Put every table into its publication.".into());
     }
-    let waiting = facts.checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.backfill.remaining());
-    steps.push(match (remedy, &slot) {
-        (Remedy::NewSlot, None) => format!("Make the slot {name} at the present end of the WAL."),
-        (Remedy::NewSlot, Some(state)) => {
-            format!(
-                "Replace the slot {name} with one at the present end of the WAL, passing over {} of WAL.",
-                size(state.unconfirmed_bytes)
-            )
+    let name = quoted(&settings.slot);
+    plan.steps.push(match (diagnosis.slot_step, &slot) {
+        (SlotStep::Replace, None) => format!("Make the slot {name} at the present end of the WAL."),
+        (SlotStep::Replace, Some(state)) => format!(
+            "Replace the slot {name} with one at the present end of the WAL, passing over {} of WAL.",
+            size(state.unconfirmed_bytes)
+        ),
+        (SlotStep::GoOnFrom(lsn), _) => format!("Go on from {lsn}, where the slot {name} stands."),
+        (SlotStep::Keep, _) => {
+            format!("Go on from the checkpoint. The slot {name} stays, with the events that wait in it.")
         }
-        (Remedy::MoveToSlot(lsn), _) => format!("Go on from {lsn}, where the slot {name} stands."),
-        (Remedy::SetAside, _) => {
-            "Keep that event as a dead letter when the connector comes to it, and go on.".into()
-        }
-        (Remedy::Retrack, _) => "Go on from the checkpoint, with the publication as it is now.".into(),
-        (Remedy::SkipBackfill, _) => format!(
+    });
+    if diagnosis.skips_backfill && !matches!(way, Way::FromTable(_)) {
+        let waiting = facts.checkpoint.as_ref().map_or(0, |stored| stored.backfill.remaining());
+        plan.steps.push(format!(
             "Give up the {} left of the backfill, and go on with the stream.",
             counted(waiting, "row")
-        ),
-    });
+        ));
+    }
     if facts.checkpoint.is_none() {
-        warnings.push("Each topic's pinned partition count is worked out from its newest records. Where they cannot be read, keys are spread over all its partitions.".into());
+        plan.warnings.push("Each topic's pinned partition count is worked out from its newest records. Where they cannot be read, keys are spread over all its partitions.".into());
+    }
+    if way.publishes_rows(&diagnosis) {
+        count_rows(connector, (&session, &survey), way, &diagnosis, &mut plan).await?;
     }
     match way {
-        Way::FromTable(condition) => {
-            let view = View::open(session.sibling().await?, None).await?;
-            let missing = missing::find(connector, &survey, &view, condition.as_deref()).await?;
-            for selection in &missing.selections {
-                let rows = counted(view.count(selection.table, &selection.condition).await?, "row");
-                steps.push(format!(
-                    "Publish the rows of {} that the topics lack, before any new ones: {rows} at present.",
-                    selection.table.name
-                ));
-            }
-            let (again, others) = tables_to_read(connector, &survey, condition.as_deref());
-            steps.extend(again.iter().map(|table| format!("Take a new snapshot of {}.", table.name)));
-            warnings.extend(others.iter().map(|table| {
-                format!("{} gets no new snapshot, so its changes in the gap are never published.", table.name)
-            }));
-            warnings.extend(again.first().map(|_| {
-                "A snapshot has no deletes, so consumers keep any row that was deleted in the gap.".into()
-            }));
-            warnings.extend(
-                connector
-                    .messages
-                    .first()
-                    .map(|_| "WAL messages in the gap have no table, and are never published.".into()),
-            );
-            warnings.push("A row that has been deleted from its table cannot be published this way.".into());
-            if connector.outboxes.iter().any(|outbox| outbox.old_rows == crate::capture::OldRows::Leave) {
-                warnings.push("Rows that `backfill = false` left out count as missing too. Leave them out with --where.".into());
-            }
-            warnings.extend(missing.warnings.into_iter().map(sentence));
+        Way::FromTable(_) => describe_limits(connector, &survey, way, &diagnosis, &mut plan),
+        _ if !diagnosis.are_unpublished && diagnosis.slot_step != SlotStep::Replace => {
+            plan.warnings.push("Events that were published but not yet confirmed to the slot are published again. --from-table avoids that.".into());
         }
-        _ if facts.checkpoint.is_none() && remedy != Remedy::NewSlot => {
-            warnings.push("Events that were published but not yet confirmed to the slot are published again. --from-table avoids that.".into());
+        _ => {
+            let names =
+                diagnosis.sources.iter().take(30).map(|source| facts.tables[*source].name.to_string());
+            let names = Vec::from_iter(names).join(", ");
+            plan.warnings.push(format!("The rows in the gap are never published. --from-table would publish them. It concerns {names}."));
         }
-        Way::AcceptGap => {
-            warnings.push("The rows in the gap are never published. --from-table would publish them.".into())
-        }
-        Way::DeadLetter(_) => warnings
-            .push("Later events of its entity are held behind it, until it is retried or discarded.".into()),
-        Way::AdoptSlot => {}
     }
-    Ok(Proposal { steps, warnings })
+    Ok(plan)
+}
+
+async fn count_rows(
+    connector: &Arc<Connector>,
+    (session, survey): (&Session, &Survey),
+    way: &Way,
+    diagnosis: &Diagnosis,
+    plan: &mut Proposal,
+) -> Result<(), Fault> {
+    let end = Server::mark_now(session).await?;
+    let view = View::open(session.sibling().await?, None).await?;
+    let missing = missing::find(connector, (session, survey), (&view, end), way, diagnosis).await?;
+    let tracked = survey.tracked();
+    for (source, condition) in &missing.rescues {
+        let name = &tracked[*source].name;
+        if let rows @ 1.. = missing.waiting.count(*source, condition).await? {
+            plan.steps.push(format!("Rescue the rows of {name} that only the slot can give, and publish them first: {} at present.", counted(rows, "row")));
+        }
+        if let Some(rows) = diagnosis.unreadable.get(source) {
+            plan.warnings.push(format!(
+                "The slot has {} of {name} that this file cannot make events of. Each is lost, unless --from-table finds it in the table.",
+                counted(*rows, "row")
+            ));
+        }
+    }
+    for selection in &missing.selections {
+        let rows = counted(view.count(selection.table, &selection.condition).await?, "row");
+        plan.steps.push(format!(
+            "Publish the rows of {} that the topics lack, before any new ones: {rows} at present.",
+            selection.table.name
+        ));
+    }
+    plan.warnings.extend(missing.warnings.into_iter().map(sentence));
+    Ok(())
+}
+
+/// What `--from-table` does for ordinary tables, and what it cannot bring back.
+fn describe_limits(
+    connector: &Connector,
+    survey: &Survey,
+    way: &Way,
+    diagnosis: &Diagnosis,
+    plan: &mut Proposal,
+) {
+    let (again, others) = tables_to_read(connector, survey, way, diagnosis);
+    plan.steps.extend(again.iter().map(|table| format!("Take a new snapshot of {}.", table.name)));
+    for table in others {
+        plan.warnings.push(format!(
+            "{} gets no new snapshot, so its changes in the gap are never published.",
+            table.name
+        ));
+    }
+    let outboxes =
+        Vec::from_iter(diagnosis.sources.iter().filter_map(|source| connector.outboxes.get(*source)));
+    let has_messages = diagnosis.sources.iter().any(|source| survey.table(*source).is_none());
+    let limits = [
+        (
+            !outboxes.is_empty(),
+            "Where later events of a key are published already, its recovered rows follow them.",
+        ),
+        (
+            !again.is_empty(),
+            "A snapshot has no deletes, so consumers keep any row that was deleted in the gap.",
+        ),
+        (has_messages, "WAL messages in the gap have no table, and are never published."),
+        (
+            !outboxes.is_empty(),
+            "A row of the gap that has been deleted from its table cannot be published this way.",
+        ),
+        (
+            outboxes.iter().any(|outbox| outbox.old_rows == OldRows::Leave),
+            "Rows that `backfill = false` left out count as missing too. Leave them out with --where.",
+        ),
+    ];
+    plan.warnings.extend(limits.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.to_owned()));
 }
 
 fn sentence(mut text: String) -> String {

@@ -188,7 +188,7 @@ impl Verification<'_> {
             )
             .await?;
             let (mut batches, mut sieve) = (
-                Batches::new(self.connector, Some(outbox), part, checkpoint, done, rows)?,
+                Batches::new(self.connector, Some(outbox), None, part, checkpoint, done, rows)?,
                 lenient(self.connector),
             );
             while let Some(batch) = batches.next(&mut sieve).await? {

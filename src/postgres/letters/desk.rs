@@ -142,6 +142,14 @@ impl<'a> Change<'a> {
         Row::only(self.session.long_query("change the dead letters", &sql).await?)?.get(0)
     }
 
+    /// The letter's cells as they were before any correction.
+    pub async fn original_cells(&self, letter: &Letter) -> Result<Vec<Option<Vec<u8>>>, Fault> {
+        let sql =
+            "SELECT coalesce(original, cells) FROM outfall.dead_letters WHERE slot = $1 AND position = $2";
+        let rows = self.session.bound_query(READING, sql, &[&self.slot, &letter.position]).await?;
+        rows.first().and_then(|row| row.try_get(0).ok()).ok_or_else(malformed)
+    }
+
     /// Stores the letter's cells in place of the old ones, which are kept beside them.
     pub async fn correct(&self, letter: &Letter) -> Result<(), Fault> {
         let sql = format!(
@@ -190,7 +198,10 @@ impl<'a> Change<'a> {
         Row::only(self.session.long_query(&format!("copy the rows of {}", table.name), &sql).await?)?.get(0)
     }
 
-    /// Returns the signal's position. Once the slot has passed it, the run has done its part.
+    /// Returns a position that the slot passes only once the run has seen the change.
+    ///
+    /// The signal within the transaction survives the command. Its position is of no use, since it lies
+    /// before the commit and the slot can pass it in between. So a second signal follows the commit.
     pub async fn commit(self, record: &serde_json::Value) -> Result<Lsn, Fault> {
         let sql = format!(
             "INSERT INTO outfall.audit (slot, record) VALUES ({}, {}); {}; COMMIT",
@@ -198,29 +209,9 @@ impl<'a> Change<'a> {
             literal(&record.to_string()),
             Signal::Sweep.sql(self.slot)
         );
-        self.session.query_one("commit the change", &sql).await?.get(0)
+        self.session.query("commit the change", &sql).await?;
+        Signal::Sweep.send(self.session, self.slot).await
     }
-}
-
-/// Removes the rows of a replay that could not be published, and returns how many for each cause.
-pub async fn take_failures(
-    session: &Session,
-    slot: &str,
-    replay: &Replay,
-) -> Result<Vec<(String, u64)>, Fault> {
-    let sql = format!(
-        "WITH gone AS (DELETE FROM outfall.replays WHERE slot = {} AND starts_with(position, {}) AND NOT requested \
-           AND published_as IS NULL RETURNING cause) \
-         SELECT cause, count(*) FROM gone GROUP BY 1 ORDER BY 2 DESC LIMIT 100",
-        literal(slot),
-        literal(&replay.id)
-    );
-    session
-        .long_query("read the replay's outcome", &sql)
-        .await?
-        .iter()
-        .map(|row| Ok((row.get(0)?, row.get(1)?)))
-        .collect()
 }
 
 /// Removes all of a connector's rows but its records.

@@ -1,15 +1,19 @@
 //! The tables of dead letters and replays.
 //!
 //! A run writes here before it commits to Kafka, so the tables may be ahead of the checkpoint and
-//! never behind it. `settle` takes back what is ahead, and the stream then brings it again.
+//! never behind it. `settle` says what becomes of the rows that are ahead.
 
+pub mod cast;
 pub mod desk;
+pub mod replays;
+mod settle;
 mod writer;
 
 use std::sync::Arc;
 
 use tokio_postgres::Row;
 
+pub use settle::{close_generation, hand_back};
 pub use writer::{Outcome, Refusal, Writer};
 
 use super::error::Error;
@@ -17,7 +21,7 @@ use super::row::literal;
 use super::schema::DEAD_LETTERS;
 use super::table::Table;
 use super::{Session, backfill};
-use crate::event::{Checkpoint, Entity, Fault, Identifier, Letter, Lsn, Position, Replay, Shape};
+use crate::event::{Checkpoint, Entity, Fault, Identifier, Letter, Position, Replay, Shape};
 
 const READING: &str = "read the dead letters";
 const PAGE_ROWS: usize = 500;
@@ -45,6 +49,8 @@ pub struct Waiting {
     /// It is to be published, unless an earlier event of its entity still waits.
     pub is_due: bool,
     pub replay: Option<Replay>,
+    /// The row's `xmin`, which shows whether an operator has changed the row since.
+    pub version: String,
 }
 
 /// How often the connector's runs have written here.
@@ -61,19 +67,41 @@ pub async fn writes(session: &Session, slot: &str) -> Result<u64, Fault> {
         .get(0)
 }
 
+/// The generation of the newest dead letter. Zero: there is none.
+pub async fn generation(session: &Session, slot: &str) -> Result<u16, Fault> {
+    let sql = format!("SELECT max(position) FROM outfall.dead_letters WHERE slot = {}", literal(slot));
+    Ok(session.query_one(READING, &sql).await?.optional::<Position>(0)?.map_or(0, |last| last.generation))
+}
+
+/// Whether an operator has asked for a retry or a replay that no run has carried out.
+pub async fn has_requests(session: &Session, slot: &str) -> Result<bool, Fault> {
+    let is_requested = format!("slot = {} AND requested AND {WAITING}", literal(slot));
+    let sql = format!(
+        "SELECT EXISTS (SELECT FROM outfall.replays WHERE {is_requested}) \
+             OR EXISTS (SELECT FROM outfall.dead_letters WHERE {is_requested})"
+    );
+    Ok(DEAD_LETTERS.are_usable(session).await? && session.query_one(READING, &sql).await?.flag(0))
+}
+
 /// The next few that wait after the position `after`. Only with a `signal`'s position is any due.
+/// A signal does not concern the dead letters whose events come after it in the stream.
 pub async fn page(
     session: &Session,
     slot: &str,
     shelf: Shelf,
     after: &str,
-    signal: Option<Lsn>,
+    signal: Option<Position>,
 ) -> Result<Vec<Waiting>, Fault> {
-    let (due, replay) = match (signal, shelf) {
-        (None, _) => ("false".to_owned(), "NULL"),
-        (Some(_), Shelf::DeadLetters) => ("requested OR cause IS NULL".to_owned(), "NULL"),
-        (Some(lsn), Shelf::Replays) => (format!("requested AND after_lsn <= '{lsn}'"), "replay"),
+    let due = match (signal, shelf) {
+        (None, _) => "false".to_owned(),
+        (Some(_), Shelf::DeadLetters) => "requested OR cause IS NULL".to_owned(),
+        (Some(signal), Shelf::Replays) => format!("requested AND after_lsn <= '{}'", signal.commit_lsn),
     };
+    let reached = match (signal, shelf) {
+        (Some(signal), Shelf::DeadLetters) => format!("position < '{signal}'"),
+        _ => "true".to_owned(),
+    };
+    let replay = if shelf == Shelf::Replays { "replay" } else { "NULL" };
     // A row may have become a dead letter after it was copied for a replay.
     let cause = match shelf {
         Shelf::DeadLetters => "cause",
@@ -85,16 +113,21 @@ pub async fn page(
     let sql = format!(
         "SELECT position, source, id, topic, key, \
            CASE WHEN due THEN cells ELSE ARRAY(SELECT CASE WHEN octet_length(cell) <= {SHORT_CELL_BYTES} THEN cell END FROM unnest(cells) cell) END, \
-           timestamp_ms, {cause}, due, {replay}::text FROM ( \
+           timestamp_ms, {cause}, due, {replay}::text, version FROM ( \
            SELECT *, sum(weight) OVER (ORDER BY position) - weight AS before FROM ( \
-             SELECT *, {due} AS due, CASE WHEN {due} THEN bytes ELSE least(bytes, cardinality(cells) * {SHORT_CELL_BYTES}) + coalesce(octet_length(key), 0) END AS weight \
-             FROM {} WHERE slot = $1 AND position > $2 AND {WAITING} ORDER BY position LIMIT {PAGE_ROWS}) rows) weighed \
+             SELECT *, xmin::text AS version, {due} AS due, CASE WHEN {due} THEN bytes ELSE least(bytes, cardinality(cells) * {SHORT_CELL_BYTES}) + coalesce(octet_length(key), 0) END AS weight \
+             FROM {} WHERE slot = $1 AND position > $2 AND {reached} AND {WAITING} ORDER BY position LIMIT {PAGE_ROWS}) rows) weighed \
          WHERE before < {PAGE_BYTES} ORDER BY position",
         shelf.table()
     );
     let read = |row: &Row| {
         let replay = row.try_get::<_, Option<&str>>(9).ok()?.map(serde_json::from_str).transpose().ok()?;
-        Some(Waiting { letter: read_letter(row)?, is_due: row.try_get(8).ok()?, replay })
+        Some(Waiting {
+            letter: read_letter(row)?,
+            is_due: row.try_get(8).ok()?,
+            replay,
+            version: row.try_get(10).ok()?,
+        })
     };
     session.shun_sorts(READING).await?;
     session
@@ -126,59 +159,14 @@ fn shape_json(shape: &Shape) -> String {
     serde_json::to_string(shape).expect("a shape has only string keys")
 }
 
-/// Statements that take back what the checkpoint does not cover. Without one, every mark is in doubt.
-/// New dead letters are kept where the stream will not bring them again.
-fn settle(slot: &str, checkpoint: Option<&Checkpoint>, read_again_from: Option<Lsn>) -> String {
-    let (slot, boundary) = (literal(slot), checkpoint.map(Checkpoint::boundary).unwrap_or_default());
-    let unmark = |shelf: Shelf| {
-        format!(
-            "UPDATE {} SET published_as = NULL WHERE slot = {slot} AND published_as > '{boundary}' AND cells IS NOT NULL;",
-            shelf.table()
-        )
-    };
-    let delete = read_again_from.map_or(String::new(), |lsn| {
-        format!("DELETE FROM outfall.dead_letters WHERE slot = {slot} AND position > '{boundary}' AND substr(position, 6, 16) >= '{:016X}';", lsn.0)
-    });
-    [unmark(Shelf::DeadLetters), unmark(Shelf::Replays), delete].concat()
-}
-
-/// Settles the tables against `checkpoint` before positions start anew, and shuts every run out.
-/// The caller must hold the slot or the repair lock.
-pub async fn close_generation(
-    session: &Session,
-    slot: &str,
-    checkpoint: Option<&Checkpoint>,
-    read_again_from: Option<Lsn>,
-) -> Result<(), Fault> {
-    let name = literal(slot);
+/// The positions of the dead letters that `checkpoint` does not cover.
+pub async fn beyond(session: &Session, slot: &str, checkpoint: &Checkpoint) -> Result<Vec<Position>, Fault> {
     let sql = format!(
-        "UPDATE outfall.runs SET run = 0 WHERE slot = {name}; {} UPDATE outfall.replays SET after_lsn = '0/0' WHERE slot = {name}",
-        settle(slot, checkpoint, read_again_from.filter(|_| checkpoint.is_some()))
-    );
-    session.long_query("settle the dead letters", &sql).await?;
-    tidy(session, slot, checkpoint.map(Checkpoint::boundary).unwrap_or_default()).await
-}
-
-/// Deletes the letters beyond `boundary` whose rows are in `table` and meet `condition`. A backfill
-/// then brings those rows again, in their place among the earlier ones that were not published either.
-pub async fn hand_back(
-    session: &Session,
-    slot: &str,
-    boundary: Position,
-    table: &Table,
-    id: &Identifier,
-    condition: &str,
-) -> Result<(), Fault> {
-    // Without statistics the planner expects one letter, and would read the table once for each.
-    let sql = format!(
-        "SET LOCAL enable_nestloop = off; DELETE FROM outfall.dead_letters WHERE slot = {} AND table_oid = {} AND position > '{boundary}' AND {WAITING} \
-         AND id IN (SELECT {} FROM {} WHERE {condition}); RESET enable_nestloop",
+        "SELECT position FROM outfall.dead_letters WHERE slot = {} AND {}",
         literal(slot),
-        table.oid,
-        id_bytes(table, id),
-        table.name.sql()
+        settle::is_beyond(checkpoint, "position")
     );
-    session.long_query("settle the dead letters", &sql).await.map(drop)
+    session.long_query(READING, &sql).await?.iter().map(|row| row.get(0)).collect()
 }
 
 fn id_bytes(table: &Table, id: &Identifier) -> String {
@@ -193,20 +181,25 @@ pub async fn tidy(session: &Session, slot: &str, boundary: Position) -> Result<(
     let slot = literal(slot);
     let published = format!("slot = {slot} AND published_as <= '{boundary}' AND cells IS NOT NULL");
     let sql = format!(
-        "UPDATE outfall.dead_letters SET cells = NULL, settled_at = now() WHERE {published}; DELETE FROM outfall.replays WHERE {published}; \
-         DELETE FROM outfall.refusals WHERE slot = {slot} AND position <= '{boundary}'"
+        "UPDATE outfall.dead_letters SET cells = NULL, settled_at = now() WHERE {published}; \
+         DELETE FROM outfall.replays WHERE ({published}) OR (slot = {slot} AND {}); \
+         DELETE FROM outfall.refusals WHERE slot = {slot} AND position <= '{boundary}'",
+        replays::has_expired()
     );
     session.long_query("tidy the dead letters", &sql).await.map(drop)
 }
 
 /// A condition that holds for the rows of `table` that have a dead letter, as far as it meets `further`.
+/// A letter that was handed back to a backfill does not count.
 pub fn has_letter(slot: &str, table: &Table, id: &Identifier, further: &str) -> String {
     format!(
         "coalesce({} IN (SELECT l.id FROM outfall.dead_letters l \
-         WHERE l.slot = {} AND (l.table_oid = {} OR l.table_name = {}) AND l.id IS NOT NULL AND ({further})), false)",
+         WHERE l.slot = {slot} AND (l.table_oid = {} OR l.table_name = {}) AND l.id IS NOT NULL AND ({further}) \
+           AND l.position NOT IN (SELECT r.position FROM outfall.refusals r WHERE r.slot = {slot} AND starts_with(r.cause, '{}'))), false)",
         id_bytes(table, id),
-        literal(slot),
         table.oid,
-        literal(&table.name.to_string())
+        literal(&table.name.to_string()),
+        settle::BACKFILL_NOTE,
+        slot = literal(slot),
     )
 }

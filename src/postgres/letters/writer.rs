@@ -8,8 +8,8 @@ use std::collections::HashMap;
 
 use tokio_postgres::types::ToSql;
 
-use super::{PAGE_ROWS, READING, Shelf, malformed, settle, shape_json};
-use crate::event::{Checkpoint, Code, Fault, Letter, Lsn, Position};
+use super::{PAGE_ROWS, READING, Shelf, Waiting, malformed, settle, shape_json};
+use crate::event::{Checkpoint, Code, Fault, Letter, Position};
 use crate::postgres::Session;
 use crate::postgres::row::literal;
 
@@ -44,7 +44,7 @@ impl Writer {
         Writer { slot: slot.to_owned(), run: fastrand::i64(1..), walsender }
     }
 
-    /// Shuts earlier runs out, and takes back what they wrote beyond the checkpoint.
+    /// Shuts earlier runs out, and settles what they wrote beyond the checkpoint.
     pub async fn take_over(&self, session: &Session, checkpoint: &Checkpoint) -> Result<(), Fault> {
         let Writer { run, walsender, .. } = self;
         let slot = literal(&self.slot);
@@ -52,9 +52,9 @@ impl Writer {
             "INSERT INTO outfall.runs VALUES ({slot}, {run}, 0) ON CONFLICT (slot) DO UPDATE SET run = excluded.run; \
              DO $$BEGIN IF NOT EXISTS (SELECT FROM pg_replication_slots WHERE active_pid = {walsender} AND slot_name = {slot}) \
                THEN RAISE object_in_use USING MESSAGE = 'this instance has lost the slot'; END IF; END$$; {}",
-            settle(&self.slot, Some(checkpoint), Some(Lsn::ZERO))
+            settle::for_start(session, &self.slot, checkpoint).await?
         );
-        session.long_query("settle the dead letters", &sql).await.map(drop)
+        session.long_query(settle::SETTLING, &sql).await.map(drop)
     }
 
     pub async fn refusals(
@@ -120,16 +120,18 @@ impl Writer {
         Ok(writes)
     }
 
-    /// Notes each letter's outcome. It fails if one was discarded since it was read.
+    /// Notes each letter's outcome. It fails if an operator has changed one since it was read.
     pub async fn mark(
         &self,
         session: &Session,
         shelf: Shelf,
-        outcomes: &[(String, Outcome)],
+        outcomes: &[(&Waiting, Outcome)],
     ) -> Result<u64, Fault> {
         let (mut positions, mut published, mut causes) = (Vec::new(), Vec::new(), Vec::new());
-        for (position, outcome) in outcomes {
-            positions.push(position);
+        let mut versions = Vec::new();
+        for (waiting, outcome) in outcomes {
+            positions.push(&waiting.letter.position);
+            versions.push(&waiting.version);
             published.push(if let Outcome::Published(at) = outcome { Some(at.to_string()) } else { None });
             causes.push(if let Outcome::Bad(cause) = outcome { Some(cause) } else { None });
         }
@@ -139,7 +141,8 @@ impl Writer {
             "done AS (UPDATE {} l SET (published_as, cause, requested) = ( \
                SELECT ($4::text[])[at], coalesce(($5::text[])[at], l.cause), l.requested AND ($5::text[])[at] IS NULL \
                FROM array_position($3::text[], l.position) at) \
-             FROM fence WHERE l.slot = $1 AND l.position BETWEEN $6 AND $7 AND l.position = ANY ($3) AND l.discarded_at IS NULL RETURNING 1)",
+             FROM fence WHERE l.slot = $1 AND l.position BETWEEN $6 AND $7 AND l.position = ANY ($3) \
+               AND l.xmin::text = ($8::text[])[array_position($3::text[], l.position)] RETURNING 1)",
             shelf.table()
         );
         let (first, last) = (positions.iter().min(), positions.iter().max());
@@ -148,14 +151,14 @@ impl Writer {
                 session,
                 &statement,
                 "(SELECT count(*) FROM done)",
-                &[&positions, &published, &causes, &first, &last],
+                &[&positions, &published, &causes, &first, &last, &versions],
             )
             .await?;
         if marked != outcomes.len() as i64 {
             return Err(Fault::new(
                 Code::Fenced,
-                "a dead letter was discarded while it was being published",
-                "The connector starts again without it.",
+                "an operator changed a dead letter while it was being published",
+                "The connector starts again, and follows that decision.",
             ));
         }
         Ok(writes)

@@ -1,20 +1,24 @@
 //! Turns the stream's messages into a batch: gives each change its position, drops what the checkpoint
 //! covers, and marks where transactions end. It does no I/O.
 
+mod messages;
+mod moves;
 mod relations;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use messages::MessageGuard;
+use moves::Deleted;
 use relations::{Bound, Maker, Relations};
 pub use relations::{bind, outline, recorder, too_large, too_large_a_change, unbound};
 
-use super::{Connector, Feed, resolve};
+use super::{Connector, Feed, Survey, fit, resolve};
+use crate::capture::signature::Verdict;
 use crate::capture::{Binding, Origin, Sieve, message};
 use crate::delivery::{Overlap, Window};
 use crate::event::text::quoted;
-use crate::event::{
-    Batch, Checkpoint, Code, Fault, Lsn, Mark, Position, RowChange, TrackedTable, Transaction, Value,
-};
+use crate::event::{Batch, Checkpoint, Code, Fault, Lsn, Mark, Position, RowChange, Transaction, Value};
 use crate::postgres::Message;
 use crate::postgres::pgoutput::Change;
 use crate::postgres::signal::{CONTEXT_PREFIX, Signal};
@@ -29,6 +33,9 @@ pub struct Decoder {
     overlap: Overlap,
     open: Option<Open>,
     pub sieve: Sieve,
+    pub messages: MessageGuard,
+    /// If this is set, a row that cannot be read is no fault, and is counted here by its source.
+    pub unreadable: Option<BTreeMap<usize, u64>>,
     pub heeds_signals: bool,
     pub heeds_tables: bool,
     /// No commit from here on is taken, since the stream lacks a publication that counts from there.
@@ -50,6 +57,8 @@ pub struct Watched {
 pub enum Cue {
     Sweep(Signalled),
     Chunk(Signalled),
+    /// A message was passed over. That is right only if the key is still the same.
+    SignatureMismatch,
     /// The stream has come to `until`.
     End,
 }
@@ -70,6 +79,7 @@ struct Open {
     index: u64,
     /// The baggage that it has last given.
     context: Vec<u8>,
+    deleted: Option<Deleted>,
 }
 
 /// What comes with each message.
@@ -81,15 +91,16 @@ struct Frame {
 }
 
 impl Decoder {
-    /// `tables` are the file's sources as the catalog has them.
     pub fn new(
         connector: Arc<Connector>,
-        tables: &[TrackedTable],
+        survey: &Survey,
         checkpoint: &Checkpoint,
         slot_lsn: Lsn,
     ) -> Decoder {
         Decoder {
-            relations: Relations::new(connector.clone(), tables, checkpoint),
+            relations: Relations::new(connector.clone(), survey, checkpoint),
+            messages: MessageGuard::new(survey.message_key.clone()),
+            unreadable: None,
             connector,
             checkpoint: checkpoint.clone(),
             overlap: Overlap::new(checkpoint, slot_lsn),
@@ -126,7 +137,7 @@ impl Decoder {
                 batch.caught_up = true;
                 self.reach(Mark::Idle { lsn, urgent: wants_reply }, lsn, batch)
             }
-            Message::Keepalive { .. } | Message::Other => Ok(()),
+            Message::Keepalive { .. } | Message::Held { .. } | Message::Other => Ok(()),
         }
     }
 
@@ -149,6 +160,7 @@ impl Decoder {
                     change_lsn,
                     index: 0,
                     context,
+                    deleted: None,
                 });
                 batch.caught_up = false;
             }
@@ -162,16 +174,24 @@ impl Decoder {
                 self.reach(mark, end_lsn, batch)?;
                 batch.caught_up = frame.sent_at_us.saturating_sub(commit_time_us) < FRESH_US;
             }
-            Change::Relation(relation) => self.relations.meet(relation),
+            Change::Relation(relation) => {
+                let commit_lsn = self.open.as_ref().map_or(Lsn::ZERO, |open| open.transaction.commit_lsn);
+                self.relations.meet(relation, commit_lsn)
+            }
             Change::Type { oid, builtin_name } => {
                 drop(self.relations.domains.insert(oid, builtin_name.unwrap_or_default()))
             }
-            Change::Row { table_oid, change } => self.row(frame, table_oid, change, batch)?,
+            Change::Row { table_oid, change } => {
+                batch.notes.append(&mut self.relations.notes);
+                let outcome = self.row(frame, table_oid, change, batch);
+                self.tolerate(outcome, |relations| relations.of_table(table_oid))?
+            }
             Change::Truncate { table_oids } => {
                 table_oids.into_iter().try_for_each(|oid| self.row(frame, oid, RowChange::Truncate, batch))?
             }
             Change::Message { prefix, content, is_transactional: true } => {
-                self.message(frame, prefix, content, batch)?
+                let outcome = self.message(frame, prefix, content, batch);
+                self.tolerate(outcome, |relations| relations.of_prefix(prefix))?
             }
             Change::Message { prefix, .. } => {
                 if self.relations.of_prefix(prefix).is_some()
@@ -188,6 +208,23 @@ impl Decoder {
         Ok(())
     }
 
+    /// Counts an unreadable row in place of its fault, where that is wanted.
+    fn tolerate(
+        &mut self,
+        outcome: Result<(), Fault>,
+        find: impl FnOnce(&Relations) -> Option<&Bound>,
+    ) -> Result<(), Fault> {
+        match (&outcome, &mut self.unreadable) {
+            (Err(Fault { code: Code::BadEvent | Code::Table, .. }), Some(counts)) => {
+                if let Some(bound) = find(&self.relations).filter(|it| !matches!(it.maker, Maker::Stranger)) {
+                    *counts.entry(bound.source).or_default() += 1;
+                }
+                Ok(())
+            }
+            _ => outcome,
+        }
+    }
+
     fn row(
         &mut self,
         frame: Frame,
@@ -202,8 +239,24 @@ impl Decoder {
         else {
             return Ok(());
         };
+        let deleted = open.deleted.take_if(|deleted| deleted.table_oid == table_oid);
         match (&bound.maker, &change) {
+            (Maker::Outbox(_), RowChange::Delete(row)) if bound.is_partitioned => {
+                open.deleted = Some(Deleted::new(table_oid, row));
+                Ok(())
+            }
+            (Maker::Outbox(binding), RowChange::Insert(row))
+                if deleted
+                    .zip((**binding).as_ref().ok())
+                    .is_some_and(|(old, binding)| old.has_moved_to(row, binding.id_column())) =>
+            {
+                Ok(())
+            }
             (Maker::Outbox(binding), RowChange::Insert(row)) if self.overlap.is_new(position)? => {
+                if let Some((_, setting)) = bound.vanished.filter(|(since, _)| position.commit_lsn >= *since)
+                {
+                    return Err(fit::vanished_column(&bound.table, setting).at(position));
+                }
                 let binding = (**binding).as_ref().map_err(|bad| unbound(bad, &bound.table, position));
                 let time_ms = open.announce(batch).commit_time_us / 1000;
                 match frame.cut_from {
@@ -211,7 +264,9 @@ impl Decoder {
                     None => self.sieve.admit(binding?, row, position, time_ms, batch),
                 }
             }
-            (Maker::Outbox(_), RowChange::Update(..)) if !self.checkpoint.covers(position) => {
+            (Maker::Outbox(_), RowChange::Update(..))
+                if !self.checkpoint.covers(position) && self.unreadable.is_none() =>
+            {
                 check_update(&self.connector, bound, position)
             }
             (Maker::Stranger, RowChange::Insert(_)) if !self.checkpoint.covers(position) => {
@@ -273,12 +328,20 @@ impl Decoder {
             open.context = content.into();
         } else if let Some(signal) = Signal::read(prefix, content, &self.connector.postgres.slot) {
             self.signal(position, signal, batch);
-        } else if let Some(Bound { source, from, maker: Maker::Outbox(binding), .. }) =
+        } else if let Some(Bound { source, from, signing, maker: Maker::Outbox(binding), .. }) =
             self.relations.of_prefix(prefix)
             && let (Ok(binding), Some(section)) = (&**binding, self.connector.feed(*source).outbox())
             && position.commit_lsn >= *from
-            && self.overlap.is_new(position)?
         {
+            let is_cut = frame.cut_from.is_some();
+            let verdict = self.messages.judge(signing.as_ref(), &open.transaction, prefix, content, is_cut);
+            if verdict != Verdict::Genuine && !self.checkpoint.covers(position) {
+                self.messages.count_unsigned(prefix, open.transaction.xid);
+                self.cue = (verdict == Verdict::Mismatch).then_some(Cue::SignatureMismatch);
+            }
+            if verdict != Verdict::Genuine || !self.overlap.is_new(position)? {
+                return Ok(());
+            }
             let time_ms = open.announce(batch).commit_time_us / 1000;
             frame.cut_from.map_or(Ok(()), |bytes| Err(too_large(binding, &[], position, bytes)))?;
             admit_message(

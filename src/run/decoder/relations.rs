@@ -7,16 +7,26 @@ use foldhash::HashMap;
 use crate::capture::{BadRow, Binding, Captured, Misfit, Recorder, message};
 use crate::delivery::Outline;
 use crate::event::text::{quoted, size};
-use crate::event::{Checkpoint, Code, Column, Fault, Lsn, Position, Shape, TableName, TrackedTable, Value};
+use crate::event::{
+    Checkpoint, Code, Column, Fault, Lineage, Lsn, Note, Position, Shape, Signing, TableName, TrackedTable,
+    Value,
+};
 use crate::postgres::Session;
 use crate::postgres::columns::{self, Attribute};
 use crate::postgres::pgoutput::{Declared, Relation};
-use crate::run::{Connector, Feed, fit};
+use crate::run::{Connector, Feed, Survey, fit};
 
 pub struct Relations {
     connector: Arc<Connector>,
     /// One for each of the connector's feeds.
     tables: Vec<TrackedTable>,
+    /// By OID: each outbox's columns as of `surveyed_at`, and whether it is partitioned.
+    outboxes: HashMap<u32, (Lineage, bool)>,
+    surveyed_at: Lsn,
+    /// The commit of the transaction that has last described a table.
+    described_at: Lsn,
+    /// For the next batch with a row.
+    pub notes: Vec<Note>,
     database: String,
     /// Where the checkpoint stood when the run began.
     start_lsn: Lsn,
@@ -35,6 +45,16 @@ pub struct Bound {
     pub from: Lsn,
     pub table: TableName,
     pub maker: Maker,
+    pub is_partitioned: bool,
+    /// An optional setting whose column this version lacks, and the commit from which on rows must have it.
+    pub vanished: Option<(Lsn, &'static str)>,
+    pub signing: Option<Signing>,
+}
+
+impl Bound {
+    fn new(source: usize, from: Lsn, table: TableName, maker: Maker) -> Bound {
+        Bound { source, from, table, maker, is_partitioned: false, vanished: None, signing: None }
+    }
 }
 
 /// A version of a table that does not fit the settings is no fault until it has a row to publish.
@@ -46,18 +66,29 @@ pub enum Maker {
 }
 
 impl Relations {
-    pub fn new(connector: Arc<Connector>, tables: &[TrackedTable], checkpoint: &Checkpoint) -> Relations {
+    pub fn new(connector: Arc<Connector>, survey: &Survey, checkpoint: &Checkpoint) -> Relations {
         let known = |table: &TrackedTable| {
             table.find_in(&checkpoint.tables).map_or(table, |at| &checkpoint.tables[at]).clone()
         };
-        let tables = Vec::from_iter(tables.iter().map(known));
+        let tables = Vec::from_iter(survey.tracked().iter().map(known));
         let prefix = |(source, (feed, table)): (usize, (Feed<'_>, &TrackedTable))| {
             let Feed::Messages(section) = feed else { return None };
-            let maker = Maker::Outbox(bind(&connector, source, &message::shape(section)).into());
-            Some(Bound { source, from: table.from, table: table.name.clone(), maker })
+            let maker = Maker::Outbox(bind(&connector, source, &message::shape(section), None).into());
+            Some(Bound {
+                signing: table.signing.clone(),
+                ..Bound::new(source, table.from, table.name.clone(), maker)
+            })
         };
         Relations {
             prefixes: connector.feeds().zip(&tables).enumerate().filter_map(prefix).collect(),
+            outboxes: survey
+                .tables
+                .iter()
+                .map(|it| (it.oid, (it.lineage.clone(), it.is_partitioned)))
+                .collect(),
+            surveyed_at: survey.taken_at,
+            described_at: Lsn::ZERO,
+            notes: Vec::new(),
             database: checkpoint.source.database.clone(),
             start_lsn: checkpoint.lsn,
             domains: HashMap::default(),
@@ -84,7 +115,11 @@ impl Relations {
     /// For rows that were stored with the shape that their table had.
     pub fn bind_shape(&self, shape: &Shape) -> Result<Binding, BadRow> {
         let source = self.find(shape.oid, &shape.table);
-        bind(&self.connector, source.unwrap_or(usize::MAX), shape)
+        bind(&self.connector, source.unwrap_or(usize::MAX), shape, self.lineage(shape.oid))
+    }
+
+    pub fn lineage(&self, oid: u32) -> Option<&Lineage> {
+        self.outboxes.get(&oid).map(|(lineage, _)| lineage)
     }
 
     /// An ordinary table has nothing stored but its position, so one that a pattern matches is taken as it comes.
@@ -97,16 +132,19 @@ impl Relations {
         })
     }
 
-    pub fn meet(&mut self, relation: Relation) {
+    pub fn meet(&mut self, relation: Relation, commit_lsn: Lsn) {
+        self.described_at = commit_lsn;
         match self.source_of(&relation).map(|source| self.connector.feed(source).outbox()) {
             Some(Some(outbox)) if !outbox.layout.is_typed() => self.bind(relation, &[]),
             Some(_) => self.undescribed = Some(relation),
             None if self.connector.patterns.iter().any(|outbox| outbox.target.selects(&relation.name)) => {
-                let bound =
-                    Bound { source: 0, from: Lsn::ZERO, table: relation.name, maker: Maker::Stranger };
+                let bound = Bound::new(0, Lsn::ZERO, relation.name, Maker::Stranger);
                 self.bound.insert(relation.oid, bound);
             }
-            None => drop(self.bound.remove(&relation.oid)),
+            None => {
+                self.bound.remove(&relation.oid);
+                self.notes.push(Note::PassedOver { table_oid: relation.oid });
+            }
         }
     }
 
@@ -138,10 +176,39 @@ impl Relations {
         let shape = Shape { oid: relation.oid, table: relation.name.clone(), columns };
         let maker = match self.connector.feed(source) {
             Feed::Table(captured) => self.table_maker(source, captured, &relation, &shape, catalog),
-            _ => Maker::Outbox(bind(&self.connector, source, &shape).into()),
+            _ => {
+                let lineage = self.lineage(shape.oid).filter(|_| self.described_at < self.surveyed_at);
+                Maker::Outbox(bind(&self.connector, source, &shape, lineage).into())
+            }
         };
         let from = self.tables.get(source).map_or(self.start_lsn, |table| table.from);
-        self.bound.insert(shape.oid, Bound { source, from, table: shape.table, maker });
+        let is_partitioned = self.outboxes.get(&shape.oid).is_some_and(|(_, is_partitioned)| *is_partitioned);
+        let vanished = self.follow_optional_columns(source, &maker);
+        self.bound.insert(
+            shape.oid,
+            Bound { is_partitioned, vanished, ..Bound::new(source, from, shape.table, maker) },
+        );
+    }
+
+    /// Notes the optional columns that an outbox has gained, and returns one that it may have lost.
+    fn follow_optional_columns(&mut self, source: usize, maker: &Maker) -> Option<(Lsn, &'static str)> {
+        let Maker::Outbox(binding) = maker else { return None };
+        let columns = (**binding).as_ref().ok()?.optional_columns(self.connector.outboxes.get(source)?);
+        let table = self.tables.get_mut(source)?;
+        let mut vanished = Vec::new();
+        for (setting, exists) in columns {
+            match (table.columns.get(setting), exists) {
+                (Some(since), false) => vanished.push((*since, setting)),
+                (None, true) => {
+                    // The same transaction may have written rows before it added the column.
+                    let since = Lsn(self.described_at.0 + 1);
+                    table.columns.insert(setting.into(), since);
+                    self.notes.push(Note::Column { table_oid: table.oid, setting, since });
+                }
+                _ => {}
+            }
+        }
+        vanished.into_iter().min()
     }
 
     fn table_maker(
@@ -207,11 +274,16 @@ pub fn recorder(
     })
 }
 
-pub fn bind(connector: &Connector, source: usize, shape: &Shape) -> Result<Binding, BadRow> {
+pub fn bind(
+    connector: &Connector,
+    source: usize,
+    shape: &Shape,
+    lineage: Option<&Lineage>,
+) -> Result<Binding, BadRow> {
     let outbox = connector.feeds().nth(source).and_then(Feed::outbox);
     let outbox =
         outbox.ok_or_else(|| BadRow("its table is no longer an outbox of the connector file".into()))?;
-    Binding::new(source, outbox, &connector.routing, shape)
+    Binding::traced(source, outbox, &connector.routing, shape, lineage)
         .map(|binding| binding.under(&connector.contracts))
         .map_err(|missing| {
             BadRow(format!(

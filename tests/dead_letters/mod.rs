@@ -1,5 +1,9 @@
 //! Bad events are kept in Postgres, their entities wait, and everything else flows.
 
+mod corrections;
+mod decisions;
+mod outcomes;
+
 use std::collections::HashMap;
 
 use crate::rig::*;
@@ -77,7 +81,7 @@ fn one_bad_row_in_a_hundred_and_many_kills_leave_each_row_published_once_or_kept
     };
     let steps = ["after-dead-letters:2", "before-commit", "after-marks", "after-commit", "after-batch:3"];
     for round in 0..20 {
-        // Only a letter that a checkpoint covers keeps its request through a crash.
+        // A retry needs dead letters to choose.
         if round % 5 == 2 {
             rig.catch_up();
         }
@@ -411,7 +415,8 @@ fn a_replay_goes_out_once_through_crashes_with_its_ids_and_new_positions() {
     let read = rig
         .pg
         .number("SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_user_tables WHERE relname = 'replays'");
-    assert!(read < 20 * rows as i64, "{read} rows were read, so some page reads them all");
+    // Each command and each start sends a signal, and a signal passes once over the rows that are already out.
+    assert!(read < 40 * rows as i64, "{read} rows were read, so some page reads them all");
 }
 
 #[test]

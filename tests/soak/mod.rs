@@ -1,10 +1,13 @@
-//! Two instances, three brokers, concurrent writers, and faults drawn from a seed. `scripts/soak`
-//! runs the same at full length, through `SOAK_SEED`, `SOAK_FAULTS` and `SOAK_EVENTS`.
+//! Two instances, three brokers, concurrent writers, and faults and an operator's actions drawn from a seed.
+//! `scripts/soak` runs the same at full length, through `SOAK_SEED`, `SOAK_FAULTS`, `SOAK_EVENTS` and `SOAK_ACTIONS`.
+
+mod operator;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
+use operator::Operator;
 
 use crate::rig::*;
 
@@ -48,6 +51,7 @@ struct Soak {
     proxies: [Proxy; 2],
     bridges: [Bridge; 2],
     writers: Writers,
+    operator: Operator,
     random: Rng,
     stopped_broker: Option<usize>,
     peak_memory_mb: f64,
@@ -66,6 +70,8 @@ fn no_mix_of_faults_loses_repeats_or_reorders_an_event() {
     let urn: Vec<_> = FAULTS.iter().flat_map(|(fault, weight)| vec![*fault; *weight]).collect();
     schedule.resize_with(schedule.len().max(faults as usize), || urn[soak.random.usize(..urn.len())]);
     soak.random.shuffle(&mut schedule);
+    let mut actions = operator::draw(&mut soak.random, setting("SOAK_ACTIONS", 0));
+    let action_count = actions.len();
     let mut counts = BTreeMap::new();
     for (number, fault) in schedule.iter().enumerate() {
         println!(
@@ -75,6 +81,10 @@ fn no_mix_of_faults_loses_repeats_or_reorders_an_event() {
         );
         soak.inflict(*fault);
         *counts.entry(fault).or_insert(0) += 1;
+        for action in actions.split_off(action_count - action_count * (number + 1) / schedule.len()) {
+            println!("{:6.0} s {action:?}", began.elapsed().as_secs_f64());
+            soak.act(action);
+        }
         // Now and then a fault strikes in the middle of the recovery from the last one.
         if soak.random.u32(..4) > 0 {
             soak.wait_for_progress();
@@ -87,18 +97,19 @@ fn no_mix_of_faults_loses_repeats_or_reorders_an_event() {
     while soak.writers.rows() < events {
         soak.writers.wait_for_more(1000);
     }
-    let Soak { rig, writers, bridges, peak_memory_mb, proxies: _proxies, .. } = soak;
+    let Soak { rig, operator, writers, bridges, peak_memory_mb, proxies: _proxies, .. } = soak;
     drop(writers);
     rig.catch_up();
     drop(bridges);
     rig.catch_up();
     let (findings, rows) = (rig.findings(), rig.pg.number("SELECT count(*) FROM ledger"));
     println!(
-        "seed {seed}: {} faults over {rows} events in {:.0?}, peak memory {peak_memory_mb:.0} MB\n{counts:?}\n{findings:?}",
+        "seed {seed}: {} faults and {action_count} actions over {rows} events in {:.0?}, peak memory {peak_memory_mb:.0} MB\n{counts:?}\n{findings:?}",
         schedule.len(),
         began.elapsed()
     );
     assert_eq!(findings, Findings::default());
+    operator.check(&rig);
     (0..3).for_each(|node| rig.kafka.stop(node, libc::SIGKILL));
 }
 
@@ -109,6 +120,7 @@ impl Soak {
             Kafka::cluster(3),
         );
         rig.file.kafka = "properties.'transaction.timeout.ms' = 10000".into();
+        let operator = Operator::new(&mut rig);
         rig.catch_up();
         let proxies = [rig.proxy_postgres(), rig.proxy_kafka()];
         let (bridges, writers) =
@@ -118,6 +130,7 @@ impl Soak {
             proxies,
             bridges,
             writers,
+            operator,
             random: Rng::with_seed(seed),
             stopped_broker: None,
             peak_memory_mb: 0.0,

@@ -1,0 +1,121 @@
+//! How many bytes the producer may queue before it waits for the brokers to acknowledge them.
+//!
+//! A transaction cannot commit until all that is queued has been delivered, so the queue must hold no
+//! more than the brokers take in a small part of the transaction's timeout. The window therefore
+//! grows by a quarter of each acknowledged byte and decays with time. It settles at what the brokers
+//! take in a twelfth of the timeout.
+//!
+//! The window grows slowly because of how Kafka enforces a quota: a client may send ten seconds' worth
+//! at full speed before it is first held up. A window that doubled would overshoot the timeout.
+
+use std::time::{Duration, Instant};
+
+/// A run that follows a timeout starts here, so it makes progress even on a very slow broker.
+const FIRST_BYTES: f64 = 16.0 * 1024.0;
+/// Idleness shrinks the window no further than this, so that a small burst needs only one round trip.
+const IDLE_BYTES: f64 = 128.0 * 1024.0;
+const GROWTH_PER_BYTE: f64 = 0.25;
+/// The ceiling bounds librdkafka's memory. A flush costs a request for each partition, so it grows with them.
+const CEILING_BYTES_PER_PARTITION: usize = 32 * 1024;
+const LOWEST_CEILING_BYTES: usize = 4 << 20;
+const HIGHEST_CEILING_BYTES: usize = 32 << 20;
+
+pub struct SendWindow {
+    size_bytes: f64,
+    queued_bytes: usize,
+    /// In this time the window decays to 1/e of its size.
+    decay_time: Duration,
+    decayed_at: Instant,
+    partitions: usize,
+}
+
+impl SendWindow {
+    pub fn new(now: Instant, transaction_timeout: Duration) -> SendWindow {
+        SendWindow {
+            size_bytes: FIRST_BYTES,
+            queued_bytes: 0,
+            decay_time: (transaction_timeout / 3).max(Duration::from_millis(1)),
+            decayed_at: now,
+            partitions: 0,
+        }
+    }
+
+    /// An empty window takes a record of any size.
+    pub fn is_full(&self) -> bool {
+        self.queued_bytes as f64 > self.size_bytes
+    }
+
+    /// A partition has had its first record.
+    pub fn add_partition(&mut self) {
+        self.partitions += 1;
+    }
+
+    pub fn queue(&mut self, now: Instant, bytes: usize) {
+        if self.queued_bytes == 0 {
+            let floor = self.size_bytes.min(IDLE_BYTES);
+            self.decay(now);
+            self.size_bytes = self.size_bytes.max(floor);
+        }
+        self.queued_bytes += bytes;
+    }
+
+    /// The brokers have acknowledged all that was queued.
+    pub fn acknowledge(&mut self, now: Instant) {
+        if self.queued_bytes == 0 {
+            return;
+        }
+        self.decay(now);
+        let growth = std::mem::take(&mut self.queued_bytes) as f64 * GROWTH_PER_BYTE;
+        let ceiling = (self.partitions * CEILING_BYTES_PER_PARTITION)
+            .clamp(LOWEST_CEILING_BYTES, HIGHEST_CEILING_BYTES);
+        self.size_bytes = (self.size_bytes + growth).min(ceiling as f64);
+    }
+
+    fn decay(&mut self, now: Instant) {
+        self.size_bytes *= (-(now - self.decayed_at).div_duration_f64(self.decay_time)).exp();
+        self.decayed_at = now;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TIMEOUT: Duration = Duration::from_secs(30);
+
+    /// Fills the window with records of 100 bytes, and waits for a broker of that speed. Returns the bytes.
+    fn flush(window: &mut SendWindow, now: &mut Instant, bytes_per_second: f64) -> usize {
+        while !window.is_full() {
+            window.queue(*now, 100);
+        }
+        let bytes = window.queued_bytes;
+        *now += Duration::from_secs_f64(bytes as f64 / bytes_per_second);
+        window.acknowledge(*now);
+        bytes
+    }
+
+    #[test]
+    fn a_flush_takes_a_small_part_of_the_timeout_at_any_speed() {
+        for bytes_per_second in [2e3, 60e3, 1e6] {
+            let mut now = Instant::now();
+            let mut window = SendWindow::new(now, TIMEOUT);
+            let mut seconds = || flush(&mut window, &mut now, bytes_per_second) as f64 / bytes_per_second;
+            let flushes: Vec<_> = (0..60).map(|_| seconds()).collect();
+            assert!(flushes.iter().all(|seconds| *seconds < 10.0), "{bytes_per_second}: {flushes:?}");
+            assert!((2.0..3.5).contains(&flushes[59]), "{bytes_per_second}: {flushes:?}");
+        }
+    }
+
+    #[test]
+    fn a_fast_broker_soon_gets_the_whole_ceiling_and_idleness_takes_it_back() {
+        for (partitions, ceiling_mib) in [(3, 4), (256, 8), (4000, 32)] {
+            let mut now = Instant::now();
+            let mut window = SendWindow::new(now, TIMEOUT);
+            (0..partitions).for_each(|_| window.add_partition());
+            let flushes: Vec<_> = (0..40).map(|_| flush(&mut window, &mut now, 200e6)).collect();
+            assert_eq!(flushes[39] >> 20, ceiling_mib);
+            now += Duration::from_secs(3600);
+            assert_eq!(flush(&mut window, &mut now, 200e6) >> 10, 128);
+        }
+    }
+}

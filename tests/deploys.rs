@@ -1,0 +1,167 @@
+//! An edited file, a renamed one and a rolling deploy skip no event.
+
+use serde_json::{Value, json};
+
+use crate::rig::*;
+
+fn with_second_outbox() -> (Rig, String) {
+    let rig = Rig::new();
+    rig.pg.execute("CREATE TABLE second (LIKE outbox INCLUDING ALL)");
+    let section = format!("[[outbox]]\ntable = 'second'\ntopic = '{}'", rig.topic("second"));
+    (rig, section)
+}
+
+fn sources(rig: &Rig, verb: &str, table: &str) -> Finished {
+    Bridge::spawn(rig.outfall().args(["sources", verb, &rig.path(), "--table", table, "--yes"])).finish()
+}
+
+#[test]
+fn a_worker_with_an_older_file_leaves_the_slot_to_the_others() {
+    let (mut rig, second) = with_second_outbox();
+    rig.file.tail = second.clone();
+    let newer = rig.start();
+    rig.file.tail.clear();
+    let older = rig.spawn();
+    older.wait_for_log("source-missing");
+    assert_eq!(older.get("/health/ready").unwrap().0, 503);
+    drop((newer, older));
+
+    rig.pg.execute("INSERT INTO second DEFAULT VALUES; DELETE FROM second");
+    rig.wait_for_free_slot();
+    rig.stops_with("source-missing", &["public.second", "outfall sources remove"]);
+    rig.command("check", &[]).exits(1).says(&["this file lacks it"]);
+    rig.command("recover", &["--from-table", "--yes"]).exits(1).says(&["this file lacks it"]);
+    rig.file.tail = second;
+    rig.catch_up();
+    assert_eq!(rig.kafka.records(&rig.topic("second")).len(), 1);
+}
+
+#[test]
+fn removing_a_source_takes_a_consent_that_an_older_file_cannot_undo() {
+    let (mut rig, second) = with_second_outbox();
+    rig.file.tail = second.clone();
+    rig.catch_up();
+    sources(&rig, "remove", "secnd").exits(1).says(&["public.second"]);
+    rig.remove_source(" Second");
+    sources(&rig, "keep", "public.second").succeeds();
+    rig.file.tail.clear();
+    rig.stops_with("source-missing", &[]);
+
+    rig.remove_source("public.second");
+    rig.file.tail = second.clone();
+    rig.catch_up();
+    rig.file.tail.clear();
+    rig.insert(5);
+    rig.catch_up();
+    rig.file.tail = second;
+    rig.stops_with("publication-lost", &["out of the connector file"]);
+    rig.file.tail.clear();
+    rig.insert(5);
+    rig.catch_up();
+    rig.assert_exactly_once();
+}
+
+#[test]
+fn a_dropped_table_and_an_update_through_the_api_need_no_consent() {
+    let (mut rig, second) = with_second_outbox();
+    rig.file.tail = second;
+    rig.catch_up();
+    rig.pg.execute("DROP TABLE second");
+    rig.file.tail.clear();
+    rig.catch_up();
+
+    let (rig, _) = with_second_outbox();
+    let (_worker, api) = rig.worker(&[]);
+    let path = format!("/connectors/{}/config", rig.name);
+    for tables in ["public.outbox,public.second", "public.outbox"] {
+        api.must("PUT", &path, &rig.debezium(json!({ "table.include.list": tables })));
+        api.wait_for_stream(&rig.name, &rig.pg, &rig.slot());
+    }
+    wait_for("the second table to leave", || {
+        let records = rig.kafka.visible_records(&rig.checkpoint_topic());
+        records.iter().any(|record| record.value.is_some() && record.text().contains(r#""left":true"#))
+    });
+}
+
+/// Runs the rig's file under another file name.
+fn as_file(rig: &Rig, stem: &str, first_line: &str, words: &[&str]) -> Bridge {
+    let text = format!("{first_line}\n{}", std::fs::read_to_string(rig.path()).unwrap());
+    let path = rig.write(&format!("{stem}.toml"), text);
+    Bridge::spawn(rig.outfall().arg(words[0]).arg(path).args(&words[1..]))
+}
+
+const CATCH_UP: [&str; 4] = ["run", "--until-caught-up", "--listen", "off"];
+
+#[test]
+fn a_renamed_file_stops_and_names_the_slot_that_it_would_orphan() {
+    let mut rig = Rig::new();
+    rig.file.outbox = "backfill = false".into();
+    let stem = format!("{}_renamed", rig.name);
+    let bridge = rig.start();
+    rig.insert(5);
+    rig.wait_for_exactly_once();
+    as_file(&rig, &stem, "", &CATCH_UP).finish().exits(1).says(&["name-clash", &rig.slot()]);
+    drop(bridge);
+    rig.wait_for_free_slot();
+    rig.insert_and_delete(100);
+    as_file(&rig, &stem, "", &["check"]).finish().exits(1).says(&[&rig.slot()]);
+    as_file(&rig, &stem, "", &CATCH_UP).finish().exits(1).says(&[&rig.slot(), "set `name`"]);
+    as_file(&rig, &stem, &format!("name = '{}'", rig.name), &CATCH_UP).finish().succeeds();
+    rig.assert_exactly_once();
+    as_file(&rig, &stem, &format!("name = '{stem}'"), &CATCH_UP).finish().succeeds();
+    assert_eq!(rig.slot_count(), 2);
+}
+
+#[test]
+fn a_second_connector_whose_name_gives_the_same_slot_stops_and_says_so() {
+    for (first, second) in [("x-a", "x_a"), ("注文", "在庫")] {
+        let rig = Rig::new();
+        let [first, second] = [first, second].map(|name| format!("name = '{}{name}'", rig.name));
+        let holder = as_file(&rig, "first", &first, &["run", "--listen", "off"]);
+        holder.wait_for_log("streaming from");
+        as_file(&rig, "second", &second, &CATCH_UP).finish().exits(1).says(&["name-clash", "`name`"]);
+        drop(holder);
+        rig.insert(5);
+        as_file(&rig, "second", &second, &CATCH_UP).finish().exits(1).never_says("streaming from");
+        as_file(&rig, "first", &first, &CATCH_UP).finish().succeeds();
+        rig.assert_exactly_once();
+    }
+}
+
+#[test]
+fn deleting_offsets_leaves_another_databases_checkpoint_alone() {
+    let mut elsewhere = Postgres::other_cluster(None);
+    elsewhere.start();
+    let (production, mut staging) = (Rig::new(), Rig::on(elsewhere, Kafka::shared()));
+    let bridge = production.start();
+    staging.name = production.name.clone();
+    let (_worker, api) = staging.worker(&[]);
+    api.must("POST", "/connectors", &json!({ "name": staging.name, "config": staging.debezium(json!({})) }));
+    api.order(&staging.name, "stop");
+    api.wait_for_state(&staging.name, "STOPPED");
+    let (status, body) = api.call("DELETE", &format!("/connectors/{}/offsets", staging.name), &Value::Null);
+    assert!(status >= 400 && body.to_string().contains("belongs to database"), "{status} {body}");
+    production.insert(5);
+    production.wait_for_exactly_once();
+    assert!(!bridge.terminate().output().contains("WARN"));
+    production.catch_up();
+}
+
+#[test]
+fn an_adopted_slot_goes_on_from_the_last_generation_with_its_dead_letters_and_pins() {
+    let mut rig = Rig::new();
+    rig.file.outbox = "on_error = 'dead-letter'".into();
+    rig.catch_up();
+    rig.drop_slot();
+    rig.recover("--accept-gap");
+    rig.pg.execute("INSERT INTO outbox (aggregateid, metadata) VALUES ('bad', '[1]')");
+    rig.insert(50);
+    rig.catch_up();
+    rig.kafka.grow_topic(&rig.topic("account"), 7);
+    rig.kafka.delete_topic(&rig.checkpoint_topic());
+    rig.file.postgres = "adopt_slot = true".into();
+    rig.insert(50);
+    rig.catch_up();
+    assert_eq!(rig.findings(), Findings { missing: 1, ..Findings::default() });
+    assert_eq!(rig.pg.number("SELECT count(*) FROM outfall.dead_letters"), 1);
+}

@@ -1,0 +1,145 @@
+//! A repair touches only what has the gap, keeps what the slot still holds, and claims only what it did.
+
+use std::time::Duration;
+
+use crate::rig::*;
+
+const ORDERS: &str = "[[table]]\ntable = 'orders'\nbackfill = true";
+
+fn with_orders() -> Rig {
+    let mut rig = Rig::new();
+    rig.pg.execute("CREATE TABLE orders (id int PRIMARY KEY, note text)");
+    rig.file.tail = ORDERS.into();
+    rig.catch_up();
+    rig
+}
+
+#[test]
+fn recovering_a_table_that_was_out_of_the_file_keeps_the_outboxes_waiting_events() {
+    let mut rig = with_orders();
+    rig.file.tail.clear();
+    rig.remove_source("orders");
+    rig.pg.execute("INSERT INTO orders VALUES (1)");
+    rig.catch_up();
+    rig.insert_and_delete(100);
+    rig.file.tail = ORDERS.into();
+    rig.stops_with("publication-lost", &["--from-table"]);
+    let plan = rig.recover("--from-table");
+    rig.catch_up();
+    rig.assert_exactly_once();
+    plan.says(&["stays", "Take a new snapshot of public.orders"]).never_says("public.outbox");
+    assert_eq!(rig.kafka.records(&rig.topic("public.orders")).len(), 1);
+}
+
+#[test]
+fn rows_that_only_the_slot_has_are_published_whatever_the_repair_does_to_the_slot() {
+    let out_and_in = "ALTER PUBLICATION SLOT DROP TABLE outbox; INSERT INTO outbox DEFAULT VALUES; ALTER PUBLICATION SLOT ADD TABLE outbox";
+    let dropped = "DROP PUBLICATION SLOT; INSERT INTO outbox DEFAULT VALUES";
+    for (change, way, missing) in [
+        ("", "--from-table", 0),
+        (out_and_in, "--from-table", 0),
+        (out_and_in, "--accept-gap", 1),
+        (dropped, "--from-table", 0),
+        (dropped, "--accept-gap", 1),
+    ] {
+        let rig = Rig::new();
+        rig.catch_up();
+        rig.insert_and_delete(100);
+        rig.insert(10);
+        rig.pg.execute(&change.replace("SLOT", &rig.slot()));
+        let plan = rig.recover(way);
+        rig.insert(10);
+        rig.catch_up();
+        assert_eq!(rig.findings(), Findings { missing, ..Findings::default() }, "{change} {}", plan.output());
+    }
+}
+
+#[test]
+fn without_a_checkpoint_the_slots_rows_are_published_unless_the_topics_have_them() {
+    let rig = Rig::new();
+    rig.catch_up();
+    rig.wait_for_free_slot();
+    let slot = rig.slot();
+    rig.pg.execute(&format!("SELECT pg_copy_logical_replication_slot('{slot}', 'behind')"));
+    rig.insert_and_delete(30);
+    rig.catch_up();
+    rig.drop_slot();
+    rig.pg.execute(&format!("SELECT pg_copy_logical_replication_slot('behind', '{slot}')"));
+    rig.insert_and_delete(20);
+    rig.kafka.delete_topic(&rig.checkpoint_topic());
+    let plan = rig.recover("--from-table");
+    rig.catch_up();
+    rig.assert_exactly_once();
+    plan.says(&["Rescue", "20 rows"]);
+}
+
+#[test]
+fn losing_both_the_slot_and_the_checkpoint_is_no_first_start() {
+    let mut rig = Rig::new();
+    rig.file.outbox = "backfill = true".into();
+    rig.insert(20);
+    rig.catch_up();
+    rig.drop_slot();
+    rig.kafka.delete_topic(&rig.checkpoint_topic());
+    rig.insert(5);
+    rig.stops_with("slot-lost", &["has run before"]);
+    rig.recover("--from-table");
+    rig.catch_up();
+    rig.assert_exactly_once();
+}
+
+#[test]
+fn an_event_that_cannot_be_kept_is_not_reported_as_set_aside() {
+    let mut rig = with_orders();
+    rig.file.kafka = "properties.'message.max.bytes' = 2000".into();
+    rig.pg.execute("INSERT INTO orders VALUES (1, repeat('x', 5000))");
+    let log = rig.stops_with("bad-event", &[]).output();
+    let position = &log.split_once("at position ").unwrap().1[..55];
+    rig.command("recover", &["--dead-letter", position, "--yes"])
+        .exits(1)
+        .says(&["no event that can be kept"])
+        .never_says("Done");
+}
+
+#[test]
+fn a_publication_that_was_wrong_between_two_looks_is_a_suspected_gap() {
+    let rig = Rig::new();
+    let alter = |change: &str| rig.pg.execute(&format!("ALTER PUBLICATION {} {change}", rig.slot()));
+    rig.catch_up();
+    rig.insert(5);
+    alter("SET (publish = 'truncate')");
+    rig.insert(10);
+    alter("SET (publish = 'insert')");
+    rig.insert(5);
+    rig.stops_with("publication-changed", &["--accept-gap", "--from-table"]);
+    rig.recover("--from-table");
+    let bridge = rig.start();
+    rig.wait_for_exactly_once();
+
+    rig.pg.execute("CREATE ROLE keeper SUPERUSER");
+    alter("OWNER TO keeper");
+    bridge.wait_for_log("publication-changed");
+    drop(bridge);
+    rig.insert_and_delete(5);
+    rig.recover("--accept-gap").says(&["stays"]);
+    rig.catch_up();
+    rig.assert_exactly_once();
+}
+
+#[test]
+fn a_watch_without_a_connection_says_so_and_check_counts_connections() {
+    let mut rig = Rig::new();
+    rig.pg.execute("CREATE ROLE app LOGIN REPLICATION CONNECTION LIMIT 2; ALTER DATABASE postgres OWNER TO app; ALTER TABLE outbox OWNER TO app");
+    rig.file.url = rig.file.url.replace("postgres@", "app@");
+    rig.file.outbox = "backfill = true".into();
+    rig.command("check", &[]).exits(1).says(&["3 connections", "CONNECTION LIMIT"]);
+    rig.pg.execute("ALTER ROLE app CONNECTION LIMIT -1");
+    let bridge = rig.start();
+    rig.pg.execute("ALTER ROLE app CONNECTION LIMIT 0");
+    wait_within(Duration::from_secs(60), "the warning", || {
+        bridge.log().contains("cannot check the publication")
+    });
+    assert_eq!(bridge.metric("outfall_watch_failing", ""), Some(1.0));
+    rig.pg.execute("ALTER ROLE app CONNECTION LIMIT -1");
+    wait_for("the watch to work again", || bridge.metric("outfall_watch_failing", "") == Some(0.0));
+}
