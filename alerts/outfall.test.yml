@@ -136,3 +136,17 @@ tests:
         exp_alerts:
           - exp_labels: { connector: shop, severity: warning }
             exp_annotations: { summary: "shop cannot check its publication and its tables." }
+  - name: one unsigned message fires
+    interval: 1m
+    input_series:
+      - series: 'outfall_unsigned_messages_total{connector="shop"}'
+        values: "0x4 1x10"
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: OutfallUnsignedMessages
+        exp_alerts: []
+      - eval_time: 7m
+        alertname: OutfallUnsignedMessages
+        exp_alerts:
+          - exp_labels: { connector: shop, severity: warning }
+            exp_annotations: { summary: "shop has passed over WAL messages that were not signed." }

@@ -59,6 +59,12 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.connector }} cannot check its publication and its tables."
+      - alert: OutfallUnsignedMessages
+        expr: sum by (connector) (increase(outfall_unsigned_messages_total[15m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.connector }} has passed over WAL messages that were not signed."
       - alert: OutfallCleanupFailing
         expr: max by (connector) (outfall_cleanup_failing) == 1
         for: 30m

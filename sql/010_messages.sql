@@ -3,41 +3,36 @@
 -- The key of the signatures. Only connectors may read it: whoever has it can forge events.
 -- The pads are the key as HMAC-SHA-256 uses it, since SQL has SHA-256 and no HMAC.
 CREATE TABLE IF NOT EXISTS outfall.message_key (
-    only_row  boolean PRIMARY KEY DEFAULT true CHECK (only_row),
-    key       bytea NOT NULL,
-    inner_pad bytea NOT NULL,
-    outer_pad bytea NOT NULL
+    only_row      boolean PRIMARY KEY DEFAULT true CHECK (only_row),
+    key           bytea NOT NULL,
+    inner_pad     bytea NOT NULL,
+    outer_pad     bytea NOT NULL,
+    -- Each earlier key still vouches for the messages that were committed before it was replaced.
+    replaced_keys bytea[] NOT NULL,
+    replaced_at   pg_lsn[] NOT NULL
 );
 COMMENT ON TABLE outfall.message_key IS 'Outfall format 1';
 
--- ALTER DEFAULT PRIVILEGES may have opened the new table to other roles.
-DO $$
+-- Makes a new key. It waits for the transactions that have signed with the old one, and new ones wait for it.
+CREATE OR REPLACE FUNCTION outfall.replace_message_key() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = '10s' AS $$
 DECLARE
-    grantee text;
+    new_key   bytea := sha512(uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid()));
+    keys      bytea[];
+    positions pg_lsn[];
 BEGIN
-    FOR grantee IN
-        SELECT DISTINCT CASE acl.grantee WHEN 0 THEN 'PUBLIC' ELSE acl.grantee::regrole::text END
-        FROM pg_catalog.pg_class, pg_catalog.aclexplode(relacl) acl
-        WHERE oid = 'outfall.message_key'::regclass AND acl.grantee <> relowner
-            AND NOT EXISTS (SELECT FROM outfall.message_key)
-    LOOP
-        EXECUTE 'REVOKE ALL ON outfall.message_key FROM ' || grantee;
-    END LOOP;
+    LOCK outfall.message_key;
+    SELECT replaced_keys || key, replaced_at || pg_current_wal_insert_lsn() INTO keys, positions FROM outfall.message_key;
+    -- After a DELETE, a transaction with an older snapshot would sign with the old key. Now its call fails.
+    TRUNCATE outfall.message_key;
+    INSERT INTO outfall.message_key (key, inner_pad, outer_pad, replaced_keys, replaced_at)
+    SELECT new_key,
+        string_agg(set_byte('0', 0, get_byte(new_key, at) # 54), ''::bytea ORDER BY at),
+        string_agg(set_byte('0', 0, get_byte(new_key, at) # 92), ''::bytea ORDER BY at),
+        coalesce(keys, '{}'), coalesce(positions, '{}')
+    FROM generate_series(0, 63) at;
 END
 $$;
-
-WITH new AS MATERIALIZED (
-    SELECT pg_catalog.sha512(
-        pg_catalog.uuid_send(pg_catalog.gen_random_uuid()) || pg_catalog.uuid_send(pg_catalog.gen_random_uuid())
-    ) AS key
-)
-INSERT INTO outfall.message_key (key, inner_pad, outer_pad)
-SELECT key,
-    pg_catalog.string_agg(pg_catalog.set_byte('0', 0, pg_catalog.get_byte(key, at) # 54), ''::bytea ORDER BY at),
-    pg_catalog.string_agg(pg_catalog.set_byte('0', 0, pg_catalog.get_byte(key, at) # 92), ''::bytea ORDER BY at)
-FROM new, pg_catalog.generate_series(0, 63) at
-GROUP BY key
-ON CONFLICT DO NOTHING;
 
 -- Writes an event to the WAL alone, as part of the caller's transaction, and returns its id.
 -- The payload goes as a string, so that SQL's NULL, which is a tombstone, differs from JSON's.
@@ -77,3 +72,27 @@ END
 $$;
 
 REVOKE ALL ON FUNCTION outfall.emit_message(text, text, text, jsonb, jsonb, text) FROM PUBLIC;
+REVOKE ALL ON FUNCTION outfall.replace_message_key() FROM PUBLIC;
+
+-- The first time only: take back what ALTER DEFAULT PRIVILEGES has granted, and make the key.
+DO $$
+DECLARE
+    grantee text;
+BEGIN
+    IF EXISTS (SELECT FROM outfall.message_key) THEN
+        RETURN;
+    END IF;
+    FOR grantee IN
+        SELECT DISTINCT CASE acl.grantee WHEN 0 THEN 'PUBLIC' ELSE acl.grantee::regrole::text END
+        FROM (
+            SELECT relowner, relacl FROM pg_catalog.pg_class WHERE oid = 'outfall.message_key'::regclass
+            UNION ALL SELECT proowner, proacl FROM pg_catalog.pg_proc WHERE oid = 'outfall.emit_message'::regproc
+        ) object (owner, rights), pg_catalog.aclexplode(rights) acl
+        WHERE acl.grantee <> owner
+    LOOP
+        EXECUTE 'REVOKE ALL ON outfall.message_key FROM ' || grantee;
+        EXECUTE 'REVOKE ALL ON FUNCTION outfall.emit_message FROM ' || grantee;
+    END LOOP;
+    PERFORM outfall.replace_message_key();
+END
+$$;

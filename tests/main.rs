@@ -28,6 +28,7 @@ mod migrations;
 mod network;
 mod packages;
 mod partitions;
+mod patterns;
 mod policies;
 mod postgres_logins;
 mod records;

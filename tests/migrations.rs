@@ -108,6 +108,75 @@ fn deletes_are_never_published_where_that_would_make_them_fail() {
     assert_eq!(rig.records().len(), 1);
 }
 
+#[test]
+fn a_new_event_with_the_id_of_a_row_that_was_just_deleted_is_no_move() {
+    let rig = partitioned("");
+    rig.pg.execute("CREATE TABLE sent PARTITION OF parts FOR VALUES IN (true)");
+    rig.catch_up();
+    rig.pg.execute(
+        "INSERT INTO parts (id, payload) VALUES (1, 'first'); DELETE FROM parts;
+         INSERT INTO parts (id, payload, is_sent) VALUES (1, 'second', true);
+         INSERT INTO parts (id, payload) VALUES (2, 'moved'); UPDATE parts SET is_sent = true",
+    );
+    rig.catch_up();
+    assert_eq!(in_order(&rig, |record| Some(record.text().into())), ["first", "second", "moved"]);
+}
+
+#[test]
+fn deletes_are_published_for_as_long_as_the_outbox_has_a_key() {
+    let rig = partitioned("");
+    let wait_for_deletes = |published: &str| {
+        wait_for("the publication to follow the key", || {
+            rig.pg.text("SELECT pubdelete::text FROM pg_publication") == published
+        })
+    };
+    let _bridge = rig.start();
+    wait_for_deletes("true");
+    rig.pg.execute("ALTER TABLE parts DROP CONSTRAINT parts_pkey");
+    wait_for_deletes("false");
+    rig.pg.execute("INSERT INTO parts DEFAULT VALUES; DELETE FROM parts");
+    rig.pg.execute("ALTER TABLE parts ADD PRIMARY KEY (id, is_sent)");
+    wait_for_deletes("true");
+    rig.pg.execute("INSERT INTO parts DEFAULT VALUES");
+    assert_eq!(rig.wait_for_records(2).len(), 2);
+}
+
+#[test]
+fn an_outbox_that_is_rotated_under_its_name_can_be_recovered() {
+    let mut rig = without_ledger();
+    rig.file.outbox = "backfill = false".into();
+    rig.catch_up();
+    rig.insert(1);
+    rig.pg.execute("ALTER TABLE outbox RENAME TO earlier; CREATE TABLE outbox (LIKE earlier INCLUDING ALL)");
+    rig.insert(1);
+    rig.file.tail = format!("[[outbox]]\ntable = 'earlier'\ntopic = '{}'", rig.topic("account"));
+    rig.stops_with("publication-lost", &["public.outbox"]);
+    rig.recover("--from-table");
+    rig.insert(1);
+    rig.catch_up();
+    let mut ids = in_order(&rig, |record| record.header("id"));
+    ids.sort();
+    assert_eq!(ids, ["1", "2", "3"]);
+}
+
+#[test]
+fn an_outbox_that_becomes_a_partition_of_its_successor_loses_no_waiting_row() {
+    let rig = without_ledger();
+    rig.catch_up();
+    rig.pg.execute(
+        "ALTER TABLE outbox RENAME TO legacy; INSERT INTO legacy DEFAULT VALUES; DELETE FROM legacy",
+    );
+    rig.pg.execute(
+        "CREATE TABLE outbox (LIKE legacy INCLUDING ALL) PARTITION BY RANGE (id);
+         ALTER TABLE outbox ATTACH PARTITION legacy DEFAULT",
+    );
+    rig.insert(1);
+    rig.stops_with("publication-lost", &["--from-table"]);
+    rig.recover("--from-table");
+    rig.catch_up();
+    assert_eq!(in_order(&rig, |record| record.header("id")), ["1", "2"]);
+}
+
 const CLEANING: &str = "backfill = false\ncleanup = { keep = '0s' }";
 
 /// Runs until a row that is inserted now has been cleaned up.
@@ -131,6 +200,23 @@ fn clean_up_keeps_the_rows_of_a_partition_that_is_attached_later() {
         rig.pg.execute("INSERT INTO parts (is_sent) VALUES (true)");
         clean(&rig, "parts");
         assert_eq!(rig.pg.column("SELECT id FROM parts ORDER BY id"), ["1", "2", "3", "4", "5"]);
+    }
+}
+
+#[test]
+fn clean_up_keeps_rows_that_came_into_a_partition_without_the_stream() {
+    let unlogged = "CREATE UNLOGGED TABLE sent PARTITION OF parts FOR VALUES IN (true);
+                    INSERT INTO parts (is_sent) SELECT true FROM generate_series(1, 5); ALTER TABLE sent SET LOGGED";
+    let moved = "CREATE TABLE sent (LIKE parts INCLUDING ALL); INSERT INTO sent (is_sent) SELECT true FROM generate_series(1, 5);
+                 ALTER TABLE parts ATTACH PARTITION sent FOR VALUES IN (true); UPDATE parts SET is_sent = false";
+    for change in [unlogged, moved] {
+        let rig = partitioned(CLEANING);
+        rig.catch_up();
+        change.split(';').for_each(|statement| rig.pg.execute(statement));
+        rig.catch_up();
+        rig.catch_up();
+        clean(&rig, "parts");
+        assert_eq!(rig.pg.number("SELECT count(*) FROM parts"), 5, "{change}");
     }
 }
 
@@ -182,59 +268,4 @@ fn an_outbox_that_is_added_beside_an_open_transaction_loses_no_later_row_on_an_o
         rig.catch_up();
         assert_eq!(rig.records().len(), 8);
     }
-}
-
-fn matching(rig: &mut Rig, settings: &str) {
-    rig.file.table.clear();
-    rig.file.tail =
-        format!("[[outbox]]\ntables = 'public\\.outbox.*'\ntopic = '{}'\n{settings}", rig.topic("account"));
-}
-
-const NEW_OUTBOX: &str = "CREATE TABLE outbox_new (LIKE outbox INCLUDING ALL); INSERT INTO outbox_new DEFAULT VALUES; \
-                          INSERT INTO outbox_new DEFAULT VALUES; DELETE FROM outbox_new";
-
-#[test]
-fn a_new_outbox_that_matches_loses_no_deleted_row_where_its_schema_can_be_published() {
-    for settings in ["", "backfill = true"] {
-        let mut rig = Rig::new();
-        matching(&mut rig, settings);
-        rig.catch_up();
-        rig.pg.execute("CREATE TABLE keyless (n int); INSERT INTO keyless VALUES (1); UPDATE keyless SET n = 2; DELETE FROM keyless");
-        rig.pg.execute(NEW_OUTBOX);
-        if rig.pg.major_version() < 15 {
-            rig.stops_with("publication-lost", &["public.outbox_new"]);
-            continue;
-        }
-        rig.catch_up();
-        assert_eq!(rig.records().len(), 2);
-    }
-}
-
-#[test]
-fn a_table_that_a_wider_pattern_takes_up_has_its_earlier_rows_backfilled() {
-    let mut rig = Rig::new();
-    matching(&mut rig, "backfill = true\nexcept = '.*_new'");
-    rig.catch_up();
-    rig.pg.execute(
-        "CREATE TABLE outbox_new (LIKE outbox INCLUDING ALL); INSERT INTO outbox_new DEFAULT VALUES",
-    );
-    rig.catch_up();
-    matching(&mut rig, "backfill = true");
-    rig.catch_up();
-    assert_eq!(rig.records().len(), 1);
-}
-
-#[test]
-fn a_new_outbox_with_deleted_rows_is_a_gap_where_its_schema_cannot_be_published() {
-    let mut rig = Rig::new();
-    rig.pg.execute("CREATE ROLE app LOGIN REPLICATION; ALTER DATABASE postgres OWNER TO app; ALTER TABLE outbox OWNER TO app");
-    rig.file.url = rig.file.url.replace("postgres@", "app@");
-    matching(&mut rig, "");
-    rig.catch_up();
-    rig.pg.execute(&format!("{NEW_OUTBOX}; ALTER TABLE outbox_new OWNER TO app"));
-    rig.insert_and_delete(5);
-    rig.stops_with("publication-lost", &["public.outbox_new", "rows were deleted"]);
-    rig.recover("--accept-gap");
-    rig.catch_up();
-    rig.assert_exactly_once();
 }

@@ -55,6 +55,43 @@ fn rows_that_only_the_slot_has_are_published_whatever_the_repair_does_to_the_slo
 }
 
 #[test]
+fn a_repair_publishes_waiting_rows_as_they_were_committed_and_the_gaps_rows_between_them() {
+    for columns in ["note text", "sequence bigserial"] {
+        let rig = Rig::new();
+        rig.pg.execute(&format!("ALTER TABLE outbox ADD {columns}"));
+        let alter = |change: &str| rig.pg.execute(&format!("ALTER PUBLICATION {} {change}", rig.slot()));
+        rig.catch_up();
+        for _ in 0..2 {
+            rig.insert(10);
+            rig.insert_and_delete(10);
+            alter("DROP TABLE outbox");
+            rig.insert(10);
+            alter("ADD TABLE outbox");
+        }
+        rig.insert(10);
+        rig.pg.execute("UPDATE outbox SET payload = '\"scrubbed\"' WHERE id = 1");
+        rig.recover("--from-table");
+        rig.catch_up();
+        rig.assert_exactly_once();
+    }
+}
+
+#[test]
+fn a_second_repair_keeps_the_rows_that_the_first_has_rescued() {
+    let rig = Rig::new();
+    rig.catch_up();
+    rig.insert(10);
+    rig.insert_and_delete(10);
+    rig.pg.execute(&format!("DROP PUBLICATION {}", rig.slot()));
+    rig.insert(10);
+    rig.recover("--from-table");
+    rig.insert_and_delete(10);
+    rig.recover("--from-table");
+    rig.catch_up();
+    rig.assert_exactly_once();
+}
+
+#[test]
 fn without_a_checkpoint_the_slots_rows_are_published_unless_the_topics_have_them() {
     let rig = Rig::new();
     rig.catch_up();

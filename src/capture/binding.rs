@@ -187,6 +187,10 @@ impl Binding {
         self.id.at
     }
 
+    pub fn payload_column(&self) -> usize {
+        self.payload.cell.at
+    }
+
     pub fn id<'a>(&self, row: &[Value<'a>]) -> Option<&'a [u8]> {
         self.id.text(row).ok()?
     }

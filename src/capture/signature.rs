@@ -9,37 +9,45 @@ use openssl::pkey::PKey;
 use openssl::sha::sha256;
 use openssl::sign::Signer;
 
+use crate::event::Lsn;
+
 const OPENING: &[u8] = br#"{"signature":""#;
 const HEX_BYTES: usize = 64;
 
 #[derive(Clone, PartialEq, Eq)]
 pub struct Key(pub Vec<u8>);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
-    Genuine,
-    Unsigned,
-    /// It is forged, or it was signed with another key.
-    Mismatch,
+#[derive(Clone, PartialEq, Eq)]
+pub struct Keys {
+    pub current: Key,
+    /// The oldest comes first. Each has the position below which all that it has signed was committed.
+    pub replaced: Vec<(Key, Lsn)>,
+}
+
+impl Keys {
+    /// It stays the same when the key is replaced, and says nothing about any key.
+    pub fn id(&self) -> String {
+        let Key(first) = self.replaced.first().map_or(&self.current, |(key, _)| key);
+        hex::encode(&sha256(first)[..8])
+    }
+
+    pub fn valid_at(&self, commit_lsn: Lsn) -> impl Iterator<Item = &Key> {
+        let replaced = self.replaced.iter().filter(move |(_, until)| commit_lsn < *until);
+        [&self.current].into_iter().chain(replaced.map(|(key, _)| key))
+    }
 }
 
 impl Key {
-    /// Tells keys apart, and says nothing about one.
-    pub fn id(&self) -> String {
-        hex::encode(&sha256(&self.0)[..8])
-    }
-
     /// With `is_cut`, `content` is only the message's start.
-    pub fn verify(&self, xid: u32, prefix: &[u8], content: &[u8], is_cut: bool) -> Verdict {
+    pub fn has_signed(&self, xid: u32, prefix: &[u8], content: &[u8], is_cut: bool) -> bool {
         let parts = || {
             let (digest, rest) = content.strip_prefix(OPENING)?.split_at_checked(HEX_BYTES)?;
             Some((digest, rest.split_at_checked(HEX_BYTES)?))
         };
-        let Some((digest, (code, rest))) = parts() else { return Verdict::Unsigned };
+        let Some((digest, (code, rest))) = parts() else { return false };
         let has_code =
             self.code(xid, digest, prefix).is_some_and(|it| openssl::memcmp::eq(it.as_bytes(), code));
-        let has_digest = || is_cut || hex::encode(sha256(rest)).as_bytes() == digest;
-        if has_code && has_digest() { Verdict::Genuine } else { Verdict::Mismatch }
+        has_code && (is_cut || hex::encode(sha256(rest)).as_bytes() == digest)
     }
 
     fn code(&self, xid: u32, digest: &[u8], prefix: &[u8]) -> Option<String> {
@@ -61,16 +69,20 @@ mod tests {
         let whole = format!("{start}{rest}");
         let altered = format!(r#"{start}","id":2}}"#);
         for (key, xid, prefix, content, is_cut, expected) in [
-            (&key, 7, "p", &*whole, false, Verdict::Genuine),
-            (&key, 7, "p", &start, true, Verdict::Genuine),
-            (&key, 7, "p", &altered, false, Verdict::Mismatch),
-            (&key, 8, "p", &whole, false, Verdict::Mismatch),
-            (&key, 7, "q", &whole, true, Verdict::Mismatch),
-            (&Key(vec![2; 32]), 7, "p", &whole, false, Verdict::Mismatch),
-            (&key, 7, "p", &start[..100], false, Verdict::Unsigned),
-            (&key, 7, "p", "x", false, Verdict::Unsigned),
+            (&key, 7, "p", &*whole, false, true),
+            (&key, 7, "p", &start, true, true),
+            (&key, 7, "p", &altered, false, false),
+            (&key, 8, "p", &whole, false, false),
+            (&key, 7, "q", &whole, true, false),
+            (&Key(vec![2; 32]), 7, "p", &whole, false, false),
+            (&key, 7, "p", &start[..100], false, false),
+            (&key, 7, "p", "x", false, false),
         ] {
-            assert_eq!(key.verify(xid, prefix.as_bytes(), content.as_bytes(), is_cut), expected, "{content}");
+            assert_eq!(
+                key.has_signed(xid, prefix.as_bytes(), content.as_bytes(), is_cut),
+                expected,
+                "{content}"
+            );
         }
     }
 }

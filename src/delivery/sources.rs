@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Facts;
 use crate::event::text::{quoted, shell_word};
-use crate::event::{Checkpoint, Code, Fault, PassedOver, Publication, Signing, TableName, TrackedTable};
+use crate::event::{Checkpoint, Code, Fault, PassedOver, Publication, TableName, TrackedTable};
 
 /// What the catalog and the file say about the sources, beyond the list of them.
 #[derive(Clone, Debug, Default)]
@@ -37,6 +37,7 @@ pub fn check_file(facts: &Facts) -> Result<(), Fault> {
         );
         return Err(Fault::new(Code::SourceMissing, cause, fix));
     }
+    check_message_keys(checkpoint, &facts.tables)?;
     let was_open = |name: &&TableName| {
         TrackedTable::find(&checkpoint.tables, TrackedTable::MESSAGES, name)
             .is_some_and(|at| checkpoint.tables[at].signing.is_none())
@@ -50,6 +51,22 @@ pub fn check_file(facts: &Facts) -> Result<(), Fault> {
         ),
         "If the applications call outfall.emit_message, apply `outfall sql` and set `trust = \"signed\"` under [[messages]]. \
          If they call pg_logical_emit_message themselves, set `trust = \"every-role\"`. Either way, the messages that wait are published.",
+    ))
+}
+
+fn check_message_keys(checkpoint: &Checkpoint, tables: &[TrackedTable]) -> Result<(), Fault> {
+    let has_other_key = |table: &&TrackedTable| {
+        let known = table.find_in(&checkpoint.tables).and_then(|at| checkpoint.tables[at].signing.as_ref());
+        known.zip(table.signing.as_ref()).is_some_and(|(known, now)| known.key_id != now.key_id)
+    };
+    let Some(table) = tables.iter().find(has_other_key) else { return Ok(()) };
+    Err(Fault::new(
+        Code::MessageTrust,
+        format!(
+            "outfall.message_key has lost the key that signed the WAL messages with the prefix {}, so those that wait cannot be checked",
+            quoted(&table.name.name)
+        ),
+        "Restore its row. Or run once with `trust = \"every-role\"` under [[messages]], which publishes them unchecked.",
     ))
 }
 
@@ -103,7 +120,7 @@ pub fn check_tables(
         }
         if known.has_lost_rows {
             return lost(format!(
-                "{} was created before the publication had it, and rows were deleted from it meanwhile, which Postgres does not send",
+                "{} was written to before the publication had it, and not all of those rows can be found (rows were deleted, or it has been a partition)",
                 table.name
             ));
         }
@@ -176,9 +193,8 @@ fn update(known: &mut TrackedTable, now: &TrackedTable) {
     for (setting, since) in &now.columns {
         known.columns.entry(setting.clone()).or_insert(*since);
     }
-    // What was written before signing began, or under another key, cannot be checked. It is published.
-    let key_id = |signing: &Option<Signing>| signing.as_ref().map(|signing| signing.key_id.clone());
-    if key_id(&known.signing) != key_id(&now.signing) {
+    // What was written before signing began cannot be checked. It is published.
+    if known.signing.is_some() != now.signing.is_some() {
         known.signing = now.signing.clone();
     }
 }

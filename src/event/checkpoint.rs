@@ -60,6 +60,12 @@ pub struct PassedOver {
     pub oids: BTreeSet<u32>,
 }
 
+impl PassedOver {
+    pub fn has_never_met(&self, table_oid: u32) -> bool {
+        table_oid > self.known_above_oid && !self.oids.contains(&table_oid)
+    }
+}
+
 /// What a checkpoint keeps of a topic from its first use.
 #[derive(Debug)]
 pub struct TopicPin {
@@ -87,7 +93,7 @@ pub enum Note {
 pub struct Signing {
     /// Messages need a signature from this commit on.
     pub from: Lsn,
-    /// A hash that tells the key from another.
+    /// A hash of the database's first key, which stays the same when the key is replaced.
     pub key_id: String,
 }
 
@@ -192,7 +198,7 @@ pub struct TrackedTable {
     /// `outfall sources remove` has allowed a file without this source.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub may_leave: bool,
-    /// Rows were deleted from it before Postgres began to send its rows.
+    /// It was written to before Postgres began to send its rows, and a start cannot find all of those.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_lost_rows: bool,
     /// The optional settings, such as `metadata`, that have found a column. Each has a commit from which on
@@ -301,6 +307,26 @@ impl Checkpoint {
             topic_ids: BTreeMap::new(),
             publication_versions: BTreeMap::new(),
             passed_over: None,
+        }
+    }
+
+    /// Where a source was renamed, and another of `tables` has taken its name, both go on from its entry.
+    /// Without that, one entry would match the first by its OID and the second by its name.
+    pub fn follow_rotations(&mut self, tables: &[TrackedTable]) {
+        for successor in tables {
+            let Some(at) = successor.find_in(&self.tables) else { continue };
+            let known = &mut self.tables[at];
+            let renamed = tables.iter().find(|table| table.oid == known.oid && table.oid != successor.oid);
+            if let Some(renamed) = renamed {
+                let mut entry = TrackedTable { oid: successor.oid, ..known.clone() };
+                // Its schema was published before it was created, so it has no gap.
+                if successor.oid > successor.membership {
+                    entry.membership = successor.membership;
+                }
+                known.name = renamed.name.clone();
+                self.tables.push(entry);
+                self.revision += 1;
+            }
         }
     }
 

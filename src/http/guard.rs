@@ -148,6 +148,10 @@ impl Guard {
                 "Ask for localhost or an IP address, or start the worker with OUTFALL_API_TOKEN.".into(),
             )),
             None if only_reads && self.local_reads == LocalReads::AnyUser => Ok(()),
+            None if ["forwarded", "x-forwarded-for"].iter().any(|name| headers.contains_key(*name)) => Err((
+                StatusCode::FORBIDDEN,
+                "A proxy hides who sent the request, so this needs a token. Start the worker with OUTFALL_API_TOKEN.".into(),
+            )),
             None => self.require_owner(caller).map_err(|message| (StatusCode::FORBIDDEN, message)),
         }
     }
@@ -232,6 +236,8 @@ mod tests {
             (LOCAL, "GET /status|sec-fetch-site: cross-site|sec-fetch-dest: document", 200),
             (LOCAL, "POST /status|sec-fetch-site: cross-site|sec-fetch-dest: document", 403),
             (LOCAL, "POST /status|content-length: 1048577", 413),
+            (LOCAL, "GET /status|x-forwarded-for: 192.0.2.7", 403),
+            (LOCAL, "GET /metrics|forwarded: for=192.0.2.7", 200),
             (WIDE, "GET /metrics|host: worker.example", 200),
             (WIDE, "POST /metrics", 403),
             (WIDE, "GET /status|host: localhost", 403),

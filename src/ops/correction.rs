@@ -5,7 +5,7 @@
 
 use crate::capture::{Binding, Outbox, message};
 use crate::event::text::quoted;
-use crate::event::{Code, Column, ColumnKind, Fault, Identifier, Letter, Shape};
+use crate::event::{Code, Column, ColumnKind, Fault, Identifier, Letter, Lineage, Past, Shape};
 use crate::postgres::Session;
 use crate::postgres::letters::cast::{self, Cast};
 use crate::run::{Connector, Survey};
@@ -34,9 +34,9 @@ pub async fn apply(
     original: Vec<Cell>,
 ) -> Result<Letter, Fault> {
     let shape = letter.shape.clone();
-    let outbox = find_outbox(connector, session, &shape).await?;
-    let roles = Roles::new(outbox, &shape);
-    for (at, value) in new_values(correction, outbox, &letter)? {
+    let (outbox, lineage) = find_outbox(connector, session, &shape).await?;
+    let roles = Roles::new(outbox, &shape, &lineage);
+    for (at, value) in new_values(correction, outbox, &letter, &lineage)? {
         let column = &shape.columns[at];
         letter.cells[at] = if roles.sequence == Some(at) && value.is_empty() {
             None
@@ -46,7 +46,7 @@ pub async fn apply(
         };
     }
     let original = Letter { cells: original, ..letter.clone() };
-    let is_same_entity = match Binding::new(0, outbox, &connector.routing, &shape) {
+    let is_same_entity = match Binding::traced(0, outbox, &connector.routing, &shape, Some(&lineage)) {
         Ok(binding) => binding.entity(&original.values()) == binding.entity(&letter.values()),
         Err(missing) => {
             let name = quoted(&missing[0].column.text);
@@ -68,11 +68,12 @@ async fn find_outbox<'a>(
     connector: &'a Connector,
     session: &Session,
     shape: &Shape,
-) -> Result<&'a Outbox, Fault> {
+) -> Result<(&'a Outbox, Lineage), Fault> {
     let survey = Survey::take(session, connector).await?;
     let at = survey.tables.iter().position(|table| table.oid == shape.oid || table.name == shape.table);
     let messages = || connector.messages.iter().find(|section| message::shape(section).table == shape.table);
-    at.map(|at| &connector.outboxes[survey.sources[at]]).or_else(messages).ok_or_else(|| {
+    let outbox = at.map(|at| (&connector.outboxes[survey.sources[at]], survey.tables[at].lineage.clone()));
+    outbox.or_else(|| Some((messages()?, Lineage::default()))).ok_or_else(|| {
         Fault::new(
             Code::Table,
             format!("{} is not in the connector file", shape.table),
@@ -81,8 +82,13 @@ async fn find_outbox<'a>(
     })
 }
 
-fn find_column(shape: &Shape, name: &Identifier) -> Option<usize> {
-    name.find(shape.columns.iter().map(|column| &*column.name))
+/// A column that has been renamed since goes by either name.
+fn find_column(shape: &Shape, lineage: &Lineage, name: &Identifier) -> Option<usize> {
+    let names = Vec::from_iter(shape.columns.iter().map(|column| &*column.name));
+    name.find(names.iter().copied()).or_else(|| match lineage.trace(name, &names) {
+        Past::Column(at) => Some(at),
+        Past::NotYetAdded | Past::Unknown => None,
+    })
 }
 
 /// Each new value with the number of its column.
@@ -90,10 +96,11 @@ fn new_values(
     correction: &Correction,
     outbox: &Outbox,
     letter: &Letter,
+    lineage: &Lineage,
 ) -> Result<Vec<(usize, Vec<u8>)>, Fault> {
     let columns = &letter.shape.columns;
     let find = |name: &Identifier| {
-        find_column(&letter.shape, name).filter(|at| *at < letter.cells.len()).ok_or_else(|| {
+        find_column(&letter.shape, lineage, name).filter(|at| *at < letter.cells.len()).ok_or_else(|| {
             refusal(
                 format!("the dead letter has no column {}", quoted(&name.text)),
                 "`outfall dead-letters show` lists its columns.",
@@ -151,13 +158,13 @@ struct Roles {
 }
 
 impl Roles {
-    fn new(outbox: &Outbox, shape: &Shape) -> Roles {
+    fn new(outbox: &Outbox, shape: &Shape, lineage: &Lineage) -> Roles {
         let event_type = outbox.event_type.as_ref().map(|column| &column.name);
         let names = [&outbox.id, &outbox.key].into_iter().chain(event_type).chain(outbox.topic.columns());
         Roles {
-            id: find_column(shape, &outbox.id),
-            sequence: outbox.sequence.as_ref().and_then(|column| find_column(shape, &column.name)),
-            names: names.filter_map(|name| find_column(shape, name)).collect(),
+            id: find_column(shape, lineage, &outbox.id),
+            sequence: outbox.sequence.as_ref().and_then(|column| find_column(shape, lineage, &column.name)),
+            names: names.filter_map(|name| find_column(shape, lineage, name)).collect(),
         }
     }
 

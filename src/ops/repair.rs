@@ -11,7 +11,7 @@ use crate::delivery::{Facts, ownership, sources};
 use crate::event::{Checkpoint, Code, Fault};
 use crate::kafka::Failure;
 use crate::kafka::checkpoints::Reading;
-use crate::postgres::{Replication, Session, slot};
+use crate::postgres::{Identity, Replication, Session, slot};
 use crate::run::{self, Connector, Store, Survey};
 
 /// What the command is about, which decides what it puts up with.
@@ -33,6 +33,7 @@ pub struct RepairSession {
     pub survey: Survey,
     pub store: Store,
     pub link: Replication,
+    pub identity: Identity,
     /// They have the stored checkpoint.
     pub facts: Facts,
 }
@@ -79,7 +80,7 @@ impl RepairSession {
         facts = survey.facts(&session, connector, &identity, slot.as_ref(), stored).await?;
         run::read_topic_ids(&mut facts, &store.producer.topic_ids()).await?;
         purpose.check(&facts)?;
-        Ok(RepairSession { connector: connector.clone(), session, survey, store, link, facts })
+        Ok(RepairSession { connector: connector.clone(), session, survey, store, link, identity, facts })
     }
 
     pub fn stored(&self) -> Option<&Checkpoint> {

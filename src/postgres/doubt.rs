@@ -1,8 +1,9 @@
 //! Keeps clean-up away from rows that a migration may have brought in, or made unrecognisable.
 //!
-//! A partition that is attached brings rows that never went through the stream. A change to the id column
-//! makes the list of spared ids useless. Clean-up keeps a mark for each partition's attachment and for the id
-//! column. When it meets one without a mark, it lists the rows that are there, and keeps them for good.
+//! A partition that is attached brings rows that never went through the stream, and so does one that has been
+//! unlogged. A change to the id column makes the list of spared ids useless. Clean-up keeps a mark for each
+//! partition's attachment and file, and for the id column.
+//! When it meets one without a mark, it lists the rows that are there, and keeps them for good.
 //!
 //! Both live in `outfall.spared`, under floors that no transaction has.
 
@@ -17,19 +18,22 @@ pub const DOUBTED: i64 = 0;
 /// The floor of the marks.
 const MARKED: i64 = -1;
 
-/// Yields `relid, mark, is_attached, is_recent` for each partition. `is_attached`: it, or a table above it, was
-/// created on its own and attached afterwards. `is_recent`: that happened after the publication was made.
+/// Yields `relid, mark, is_attached, is_recent, is_rewritten` for each partition. `is_attached`: it, or a table
+/// above it, was created on its own and attached afterwards. `is_recent`: that happened after the publication was
+/// made. `is_rewritten`: it has got a new file since then, as SET LOGGED gives it.
 ///
 /// ATTACH PARTITION rewrites the catalog row of every column. CREATE TABLE … PARTITION OF writes those rows
 /// in the same transaction as the row in `pg_inherits`, and before it.
 fn partitions(chore: &Chore<'_>) -> String {
     let Chore { table, publication_oid, .. } = chore;
     format!(
-        "SELECT leaf.relid::oid, 'partition ' || leaf.relid::oid || ' ' || string_agg(i.xmin::text, ' ' ORDER BY i.inhrelid) AS mark, \
+        "SELECT leaf.relid::oid, 'partition ' || leaf.relid::oid || ' ' || string_agg(i.xmin::text, ' ' ORDER BY i.inhrelid) \
+             || ' ' || pg_relation_filenode(leaf.relid) AS mark, \
            bool_or(NOT EXISTS (SELECT FROM pg_attribute a WHERE a.attrelid = i.inhrelid AND a.attnum > 0 AND NOT a.attisdropped \
              AND a.xmin = i.xmin AND a.cmin::text::bigint < i.cmin::text::bigint)) AS is_attached, \
            bool_or(age(i.xmin) <= coalesce((SELECT max(age(xmin)) FILTER (WHERE age(xmin) > 0) FROM pg_depend \
-             WHERE refclassid = 'pg_publication'::regclass AND refobjid = {publication_oid}), 2147483647)) AS is_recent \
+             WHERE refclassid = 'pg_publication'::regclass AND refobjid = {publication_oid}), 2147483647)) AS is_recent, \
+           pg_relation_filenode(leaf.relid) > greatest(leaf.relid::oid, {publication_oid}::oid) AS is_rewritten \
          FROM pg_partition_tree({0}) leaf, pg_partition_ancestors(leaf.relid) above \
            JOIN pg_inherits i ON i.inhrelid = above.relid \
          WHERE leaf.isleaf AND above.relid IN (SELECT relid FROM pg_partition_tree({0}) WHERE level > 0) GROUP BY leaf.relid",
@@ -76,14 +80,17 @@ pub async fn review(chore: &Chore<'_>, floor: Option<u64>) -> Result<(), Fault> 
         id_attribute(chore)
     );
     let new_partitions = format!(
-        "SELECT relid FROM ({}) p WHERE is_attached AND mark NOT IN ({known}) AND (is_recent OR NOT {is_first})",
+        "SELECT relid FROM ({}) p WHERE mark NOT IN ({known}) AND (is_rewritten OR (is_attached AND (is_recent OR NOT {is_first})))",
         partitions(chore)
     );
+    // An UPDATE that moves a row to another partition counts as a deletion.
+    let has_moved_rows =
+        format!("EXISTS ({new_partitions} AND is_attached AND pg_stat_get_tuples_deleted(relid) > 0)");
     let (id, table) = (printed(chore.id_column), chore.table.name.sql());
     // One statement sees one catalog, so the marks describe the rows that were listed.
     let sql = format!(
         "WITH old_marks AS (DELETE FROM outfall.spared WHERE {ours} AND floor = {MARKED}), \
-           doubt AS MATERIALIZED (SELECT {has_new_id} AS outfall_all, ARRAY({new_partitions}) AS outfall_new) \
+           doubt AS MATERIALIZED (SELECT ({has_new_id}) OR {has_moved_rows} AS outfall_all, ARRAY({new_partitions}) AS outfall_new) \
          INSERT INTO outfall.spared (slot, table_oid, floor, id) \
          SELECT {slot}, {oid}::oid, {DOUBTED}, coalesce({id}, '') COLLATE \"default\" FROM {table} \
            WHERE (SELECT outfall_all OR outfall_new <> '{{}}' FROM doubt) \

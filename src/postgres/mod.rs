@@ -20,6 +20,7 @@ mod login;
 pub mod message_key;
 mod pace;
 mod passfile;
+pub mod past;
 pub mod pgoutput;
 pub mod publication;
 mod replication;

@@ -143,21 +143,6 @@ impl Table {
         session.query_one(DOING, "SELECT max(oid) FROM pg_class").await?.get(0)
     }
 
-    /// Whether any page of it was ever written, and whether rows are known to have been deleted.
-    /// Postgres may count a deletion up to ten seconds late.
-    pub async fn wear(&self, session: &Session) -> Result<(bool, bool), Fault> {
-        let sql = format!(
-            "SELECT coalesce(bool_or(pg_relation_size(oid) > 0), false), \
-               coalesce(bool_or(pg_stat_get_tuples_deleted(oid) > 0 OR (relfilenode <> oid AND pg_stat_get_tuples_inserted(oid) > pg_stat_get_live_tuples(oid))), false) \
-             FROM pg_class WHERE relkind = 'r' AND oid IN (SELECT {0}::oid UNION SELECT relid FROM pg_partition_tree({0}))",
-            self.oid
-        );
-        let row = session.query_one(DOING, &sql).await?;
-        let is_emptied =
-            row.flag(0) && self.may_read && !self.hides_rows && self.count_rows(session).await? == 0;
-        Ok((row.flag(0), row.flag(1) || is_emptied))
-    }
-
     async fn read_columns(&mut self, session: &Session) -> Result<(), Fault> {
         let catalog = columns::read(session, self.oid).await?;
         (self.primary_key, self.row_key) =

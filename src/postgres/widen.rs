@@ -4,7 +4,8 @@
 //!   tells that insert from a new event.
 //! - A new table that a pattern matches sends rows from its first one only if its schema is published.
 //!
-//! The two exclude each other: Postgres refuses deletes on a keyless table once they are published.
+//! The two exclude each other: Postgres refuses deletes on a keyless table once they are published. For the
+//! same reason, the deletes are taken out again when an outbox loses its key.
 
 use super::publication::State;
 use super::row::literal;
@@ -26,7 +27,13 @@ pub async fn plan(
     let wants_deletes = is_partitioned && !state.publishes(Operation::Delete);
     let is_insert_only = !state.publishes(Operation::Update) && !state.publishes(Operation::Delete);
     let wants_schemas = is_insert_only && !schemas.is_empty() && session.major_version >= 15;
-    if !(wants_deletes || wants_schemas) || !settings.manages_publication.unwrap_or(state.is_ours) {
+    let is_widened = state.publishes(Operation::Delete)
+        && !state.publishes(Operation::Update)
+        && state.is_ours
+        && settings.publication != settings.table_publication;
+    if !(wants_deletes || wants_schemas || is_widened)
+        || !settings.manages_publication.unwrap_or(state.is_ours)
+    {
         return Ok(None);
     }
     let oid = state.publication.oid;
@@ -50,6 +57,9 @@ pub async fn plan(
     let row = session.query_one(DOING, &sql).await?;
     let (may_alter, is_superuser, has_keyless_table) = (row.flag(0), row.flag(1), row.flag(2));
     let name = Identifier::quote(&state.publication.name);
+    if may_alter && is_widened && has_keyless_table {
+        return Ok(Some(format!("ALTER PUBLICATION {name} SET (publish = 'insert');")));
+    }
     if may_alter && wants_deletes && published.is_empty() && !has_keyless_table {
         return Ok(Some(publish_deletes(state)));
     }

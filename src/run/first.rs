@@ -5,14 +5,14 @@
 //! vanishes with its connection, so a start that fails or dies leaves no slot behind. It gets its
 //! lasting name only once a checkpoint for it is saved, so a slot of ours never lacks one.
 
+use super::arrival::{self, Arrival};
 use super::{Runner, Store, Survey, check_not_renamed, history, old_rows, step};
 use crate::capture::OldRows;
 use crate::delivery::{self, Plan};
 use crate::event::text::quoted;
-use crate::event::{Checkpoint, Code, Fault, Lsn, Opening, Source, TrackedTable};
+use crate::event::{Checkpoint, Code, Fault, Lsn, Opening, Source};
 use crate::kafka::Failure;
 use crate::postgres::backfill::{self, View};
-use crate::postgres::table::Table;
 use crate::postgres::{Replication, Session, letters, publication, schema, slot};
 
 /// Returns without a slot if another instance is making it.
@@ -120,36 +120,29 @@ pub async fn add_sources(
     }));
     survey.check_columns(None)?;
     let tracked = survey.tracked();
-    // A new outbox that a pattern matches has no old rows. Each of its rows is an event.
-    let is_new_match = |source: usize| {
-        connector.feed(source).target().selector.is_some() && tracked[source].oid > checkpoint.publication.oid
-    };
-    let is_all_ahead = |source: usize| {
-        let TrackedTable { oid, membership, .. } = tracked[source];
-        let is_unread = checkpoint
-            .passed_over
-            .as_ref()
-            .is_some_and(|it| oid > it.known_above_oid && !it.oids.contains(&oid));
-        source < connector.outboxes.len()
-            && is_new_match(source)
-            && was_published[source]
-            && oid > membership
-            && is_unread
-    };
-    let streamed = Vec::from_iter(added.iter().copied().filter(|source| is_all_ahead(*source)));
-    let late = Vec::from_iter(
-        added.iter().copied().filter(|source| is_new_match(*source) && !was_published[*source]),
-    );
-    let choose = |source: usize| {
+    let mut arrivals = Vec::new();
+    for &source in added {
+        let (feed, is_published) = (connector.feed(source), was_published[source]);
+        arrivals.push(match survey.table(source) {
+            Some(table) => {
+                arrival::decide(session, feed, (table, &tracked[source]), is_published, &checkpoint).await?
+            }
+            None => Arrival::WithOldRows,
+        });
+    }
+    let choose = |(&source, arrival): (&usize, &Arrival)| {
         let feed = connector.feed(source);
-        match feed.old_rows() {
-            _ if streamed.contains(&source) => OldRows::Leave,
-            _ if late.contains(&source) => OldRows::Publish,
-            OldRows::Undecided if feed.target().selector.is_some() && was_published[source] => OldRows::Leave,
-            choice => choice.when(false),
-        }
+        let choice = match (arrival, feed.old_rows()) {
+            (Arrival::Copied, _) => OldRows::Publish,
+            (Arrival::Streamed | Arrival::Detached | Arrival::Gap, _) => OldRows::Leave,
+            (_, OldRows::Undecided) if feed.target().selector.is_some() && was_published[source] => {
+                OldRows::Leave
+            }
+            (_, choice) => choice.when(false),
+        };
+        (source, choice)
     };
-    let added = Vec::from_iter(added.iter().map(|&source| (source, choose(source))));
+    let added = Vec::from_iter(added.iter().zip(&arrivals).map(choose));
     old_rows::prepare(connector, session, &survey, &added, false).await?;
     survey.server.require_free_slots(1)?;
     if schema::DEAD_LETTERS.are_usable(session).await? {
@@ -180,19 +173,27 @@ pub async fn add_sources(
             survey.table_publication_oid().map(|oid| Opening { oid, from: snapshot.lsn });
     }
     let tracked = survey.tracked();
-    for (source, choice) in added {
+    for ((source, choice), arrival) in added.into_iter().zip(arrivals) {
         let (mut tracked, feed) = (tracked[source].clone(), connector.feed(source));
         // A run stops before the first row of a table that a pattern brings, if need be inside a transaction.
         tracked.from =
             if feed.target().selector.is_some() { checkpoint.lsn } else { checkpoint.next_commit() };
         tracked.signing.iter_mut().for_each(|signing| signing.from = Lsn::ZERO);
-        if let Some(table) = survey.table(source).filter(|_| !streamed.contains(&source)) {
-            if late.contains(&source) && feed.outbox().is_some() {
-                tracked.has_lost_rows = has_lost_rows(session, table).await?;
+        if let Some(table) = survey.table(source).filter(|_| arrival != Arrival::Streamed) {
+            tracked.has_lost_rows = match arrival {
+                Arrival::Copied if feed.outbox().is_some() => arrival::has_lost_rows(session, table).await?,
+                other => other == Arrival::Gap,
+            };
+            if arrival == Arrival::Detached {
+                tracing::warn!(
+                    "{} has been a partition, so its rows count as published. If they were not, `outfall replay` publishes them.",
+                    table.name
+                );
             }
             tracked.unpublished_below = old_rows::leave(session, &view, choice, table).await?;
             if (feed.old_rows(), choice) == (OldRows::PublishAtFirstStart, OldRows::Leave)
                 && !was_published[source]
+                && arrival == Arrival::WithOldRows
             {
                 let command = if feed.outbox().is_some() { "replay" } else { "recover --from-table" };
                 tracing::warn!(
@@ -218,17 +219,4 @@ pub async fn add_sources(
     }
     checkpoint.revision += 1;
     store.save(checkpoint).await.map(drop)
-}
-
-/// For an outbox that was written to before the publication had it.
-async fn has_lost_rows(session: &Session, table: &Table) -> Result<bool, Fault> {
-    let (was_written, has_deletions) = table.wear(session).await?;
-    if was_written && !has_deletions {
-        tracing::warn!(
-            "{} was written to before the publication had it. Its rows are published, and Postgres has counted no deletion, \
-             but a row that was deleted in the last ten seconds would be lost.",
-            table.name
-        );
-    }
-    Ok(has_deletions)
 }

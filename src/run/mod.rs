@@ -4,6 +4,7 @@
 //! beside them. Whichever fails first ends all three. Nothing is mended in place: the next run starts
 //! from the beginning, so there is one way to recover, and every test goes through it.
 
+mod arrival;
 mod backfill;
 mod cleanup;
 mod connector;
@@ -192,7 +193,8 @@ impl Runner {
         stream.limit_rows_to(connector.max_row_bytes(&checkpoint));
         self.writer = Some((writer.clone(), dialer.clone()));
         self.status.with(|status| status.uses_letters = false);
-        let watch = watch::Watch::new(self, dialer.clone(), &checkpoint, store.producer.topic_ids());
+        let (topic_ids, keys) = (store.producer.topic_ids(), decoder.messages.keys.clone());
+        let watch = watch::Watch::new(self, dialer.clone(), &checkpoint, topic_ids, keys);
         let letters =
             letters::Letters::new(self, writer, LazySession::new(dialer.clone()), checkpoint.clone());
         let snapshots = snapshot::Snapshots::new(connector.clone(), dialer.clone(), &checkpoint);

@@ -127,8 +127,8 @@ impl Reader {
             Some(Cue::Chunk(signal)) => {
                 self.snapshots.publish(&mut self.decoder, signal, &self.queue).await?
             }
-            Some(Cue::SignatureMismatch) => {
-                self.decoder.messages.check_key(self.letters.session.get().await?).await?
+            Some(Cue::UnsignedMessage) => {
+                self.decoder.messages.check_keys(self.letters.session.get().await?).await?
             }
             Some(Cue::End) => return Ok(false),
             None => {}

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use super::{Connector, Feed, fit, peek};
-use crate::capture::signature::Key;
+use crate::capture::signature::Keys;
 use crate::capture::{Trust, message};
 use crate::delivery::ownership::{self, Claimant};
 use crate::delivery::sources::{self, Sources};
@@ -42,7 +42,7 @@ pub struct Survey {
     optional_columns: Vec<Vec<(&'static str, bool)>>,
     /// The schemas in which an outbox's pattern can match new tables.
     open_schemas: Vec<String>,
-    pub message_key: Option<Key>,
+    pub message_keys: Option<Keys>,
     connector_name: String,
     /// Where the WAL ended once the catalog had been read.
     pub taken_at: Lsn,
@@ -71,7 +71,7 @@ impl Survey {
             misfits: Vec::new(),
             optional_columns: Vec::new(),
             open_schemas: Vec::new(),
-            message_key: None,
+            message_keys: None,
             connector_name: connector.name.clone(),
             taken_at: Lsn::ZERO,
         };
@@ -135,15 +135,15 @@ impl Survey {
     async fn note_messages(&mut self, session: &Session, connector: &Connector) -> Result<(), Fault> {
         if connector.messages.iter().any(|section| section.trust != Some(Trust::EveryRole)) {
             match message_key::read(session).await {
-                Ok(key) => self.message_key = Some(key),
+                Ok(keys) => self.message_keys = Some(keys),
                 Err(fault) if fault.class == crate::event::Class::NeedsPerson => self.problems.push(fault),
                 Err(fault) => return Err(fault),
             }
         }
         for section in &connector.messages {
-            let key = self.message_key.as_ref().filter(|_| section.trust != Some(Trust::EveryRole));
+            let keys = self.message_keys.as_ref().filter(|_| section.trust != Some(Trust::EveryRole));
             self.messages.push(TrackedTable {
-                signing: key.map(|key| Signing { from: self.taken_at, key_id: key.id() }),
+                signing: keys.map(|keys| Signing { from: self.taken_at, key_id: keys.id() }),
                 ..TrackedTable::new(message::shape(section).table, TrackedTable::MESSAGES, 0)
             });
         }
@@ -179,7 +179,11 @@ impl Survey {
         Ok(true)
     }
 
-    async fn plan_widening(&self, session: &Session, settings: &Settings) -> Result<Option<String>, Fault> {
+    pub async fn plan_widening(
+        &self,
+        session: &Session,
+        settings: &Settings,
+    ) -> Result<Option<String>, Fault> {
         let Some(state) = &self.publication else { return Ok(None) };
         widen::plan(session, settings, state, &self.tables, &self.open_schemas).await
     }
@@ -197,7 +201,8 @@ impl Survey {
         let fix = widen::publish_deletes(state);
         Ok((self.plan_widening(session, settings).await?.as_ref() != Some(&fix)).then(|| format!(
             "an UPDATE that moves a row of {} to another partition would publish it again, since the publication sends no deletes. \
-             If the application does that, give every table of the publication a primary key, and run {fix}",
+             If the application does that, give every table of the publication a primary key. Where Outfall may not change \
+             the publication, then run {fix} and `outfall recover --accept-gap`.",
             table.name
         )))
     }
@@ -367,8 +372,10 @@ impl Survey {
         connector: &Connector,
         identity: &Identity,
         slot: Option<&slot::State>,
-        checkpoint: Option<Checkpoint>,
+        mut checkpoint: Option<Checkpoint>,
     ) -> Result<Facts, Fault> {
+        let tables = self.tracked();
+        checkpoint.iter_mut().for_each(|checkpoint| checkpoint.follow_rotations(&tables));
         // Somebody who deletes the offsets and drops the slot means to start anew.
         let has_run_before = slot.is_none()
             && checkpoint.is_none()
@@ -383,7 +390,7 @@ impl Survey {
             slot: slot.map(|state| state.slot.clone()),
             publication: self.publication.as_ref().map(|state| state.publication.clone()),
             table_publication: self.table_publication_oid(),
-            tables: self.tracked(),
+            tables,
             apart: self.apart(),
             letter_writes: match checkpoint.as_ref().and_then(|checkpoint| checkpoint.letter_writes) {
                 Some(_) => letters::writes(session, &connector.postgres.slot).await?,

@@ -9,6 +9,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::{Connector, Runner, SharedStatus, Survey, cleanup, resolve};
+use crate::capture::signature::Keys;
 use crate::delivery::{self, sources};
 use crate::event::{Checkpoint, Class, Code, Fault};
 use crate::kafka::TopicIds;
@@ -26,16 +27,24 @@ pub struct Watch {
     pub dialer: Dialer,
     pub checkpoint: Checkpoint,
     topic_ids: TopicIds,
+    message_keys: Option<Keys>,
 }
 
 impl Watch {
-    pub fn new(runner: &Runner, dialer: Dialer, checkpoint: &Checkpoint, topic_ids: TopicIds) -> Watch {
+    pub fn new(
+        runner: &Runner,
+        dialer: Dialer,
+        checkpoint: &Checkpoint,
+        topic_ids: TopicIds,
+        message_keys: Option<Keys>,
+    ) -> Watch {
         Watch {
             connector: runner.connector.clone(),
             status: runner.status.clone(),
             dialer,
             checkpoint: checkpoint.clone(),
             topic_ids,
+            message_keys,
         }
     }
 
@@ -61,7 +70,7 @@ impl Watch {
             }
             looked_at = Instant::now();
             let outcome = match self.dialer.connect().await {
-                Ok(session) => self.look(&session).await.map(drop),
+                Ok(session) => self.look_for_restart(&session).await,
                 Err(fault) if Session::is_shutdown(&fault) => return fault,
                 // A changed password or a full server does not harm a stream that is already open.
                 Err(fault) => Err(Fault { class: Class::Retry, ..fault }),
@@ -85,6 +94,19 @@ impl Watch {
             (Some(_), None) => tracing::info!("checking the publication and the tables again"),
             _ => {}
         }
+    }
+
+    /// As [`Watch::look`], and it also ends the run where a start would do better than this run does.
+    async fn look_for_restart(&self, session: &Session) -> Result<(), Fault> {
+        let survey = self.look(session).await?;
+        let cause = if survey.plan_widening(session, &self.connector.postgres).await?.is_some() {
+            "the publication no longer suits the outboxes"
+        } else if survey.message_keys != self.message_keys {
+            "outfall.message_key has a new key"
+        } else {
+            return Ok(());
+        };
+        Err(Fault::new(Code::Fenced, cause, "The connector starts again, and follows the change."))
     }
 
     pub async fn look(&self, session: &Session) -> Result<Survey, Fault> {

@@ -70,3 +70,18 @@ fn an_event_that_moves_to_another_entity_cannot_take_its_sequence_number_along()
     let numbers = Vec::from_iter(rig.records().iter().map(|record| record.header("sequence")));
     assert_eq!(numbers, [Some("1".into()), None, Some("2".into())]);
 }
+
+#[test]
+fn a_dead_letter_can_be_corrected_after_its_columns_were_renamed() {
+    let mut rig = keeping();
+    rig.emit(&[("a", BAD_METADATA)]);
+    rig.catch_up();
+    rig.pg.execute(
+        "ALTER TABLE outbox RENAME aggregateid TO entity; ALTER TABLE outbox RENAME payload TO body",
+    );
+    rig.file.outbox += "\nkey = 'entity'\npayload = 'body'";
+    rig.letters("retry", &["--id", "1", "--set", "entity=a "]).exits(2).says(&["ends with a space"]);
+    rig.letters("retry", &["--id", "1", "--set", "metadata={}", "--set", "body=[1]"]).succeeds();
+    rig.catch_up();
+    assert_eq!(Vec::from_iter(rig.records().iter().map(Record::text)), ["[1]"]);
+}

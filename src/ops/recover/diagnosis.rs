@@ -84,9 +84,8 @@ pub async fn diagnose(
     if matches!(way, Way::FromTable(_))
         && let Some(stored) = &facts.checkpoint
     {
-        let is_unfinished =
-            |at: &usize| stored.backfill.parts.iter().any(|part| part.table_oid == facts.tables[*at].oid);
-        diagnosis.sources.extend((0..facts.tables.len()).filter(is_unfinished));
+        let source_of = |part: &BackfillPart| TrackedTable::find(&facts.tables, part.table_oid, &part.table);
+        diagnosis.sources.extend(stored.backfill.parts.iter().filter_map(source_of));
     }
     diagnosis.leave_stream.retain(|source| diagnosis.sources.contains(source));
     Ok(diagnosis)

@@ -1,23 +1,23 @@
 //! Finds the rows that a repair must publish: those of the outboxes that the topics lack, and those that wait
-//! in the slot and that neither the stream nor their table will bring.
+//! in the slot or in a backfill and that the stream will not bring.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use std::sync::Arc;
 
-use super::Way;
 use super::diagnosis::Diagnosis;
+use super::{Way, unfinished};
 use crate::capture::{Binding, check_topic_name, header};
 use crate::event::text::{counted, quoted};
-use crate::event::{Batch, Fault, Letter, Lsn, Position};
+use crate::event::{Batch, Checkpoint, Fault, Identifier, Letter, Lsn, Position};
 use crate::kafka::{Consumer, Isolation, admin};
 use crate::ops::encodings::Encodings;
 use crate::ops::pending::Pending;
 use crate::ops::rows;
 use crate::postgres::backfill::{Selection, View};
 use crate::postgres::digests::{self, Digests};
-use crate::postgres::waiting::{self, WaitingRows};
+use crate::postgres::waiting::{self, Route, WaitingRows};
 use crate::postgres::{Session, letters, schema};
 use crate::run::{self, Connector, Survey};
 
@@ -28,38 +28,56 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 /// Its conditions hold only inside the view.
 pub struct Missing<'a> {
     pub waiting: WaitingRows<'a>,
-    /// The sources whose waiting rows must be rescued, each with the condition that chooses those rows.
-    pub rescues: Vec<(usize, String)>,
-    /// For each outbox of the repair, the rows that the topics lack.
-    pub selections: Vec<Selection<'a>>,
+    pub sources: Vec<MissingRows<'a>>,
     pub warnings: Vec<String>,
+}
+
+/// Those of one outbox, or of one prefix of WAL messages.
+pub struct MissingRows<'a> {
+    pub source: usize,
+    /// The condition that chooses among its waiting rows.
+    pub rescue: String,
+    /// The rows of its table that the topics lack, of which some may also wait, and its id column.
+    pub from_table: Option<(Selection<'a>, &'a Identifier)>,
 }
 
 /// `view` must see the commits below `end`.
 pub async fn find<'a>(
-    connector: &Arc<Connector>,
+    connector: &'a Arc<Connector>,
     (session, survey): (&Session, &'a Survey),
     (view, end): (&'a View, Lsn),
-    way: &Way,
-    diagnosis: &Diagnosis,
+    (way, diagnosis): (&Way, &Diagnosis),
+    stored: Option<&Checkpoint>,
 ) -> Result<Missing<'a>, Fault> {
     let slot = &connector.postgres.slot;
     let has_letters = schema::DEAD_LETTERS.are_usable(&view.session).await?;
     let waiting = WaitingRows::new(view).await?;
-    let mut missing = Missing { waiting, rescues: Vec::new(), selections: Vec::new(), warnings: Vec::new() };
+    let mut missing = Missing { waiting, sources: Vec::new(), warnings: Vec::new() };
     let mut comparison = Comparison {
         digests: Digests::new(view).await?,
         encodings: Encodings::new(connector)?,
         topics: BTreeSet::new(),
     };
+    let mut keep = async |row: &Letter, binding: &Binding, route: Route| {
+        if !diagnosis.sources.contains(&binding.outbox()) {
+            return Ok(());
+        }
+        comparison.add_waiting(row, binding).await?;
+        let stored = binding.stored(&row.values());
+        missing.waiting.add(binding.outbox(), route, row, stored.each_ref().map(Option::as_deref)).await
+    };
+    if let (Some(stored), Way::FromTable(_)) = (stored, way) {
+        let keep = async |row: &Letter, binding: &Binding| keep(row, binding, Route::TableOrRescue).await;
+        unfinished::rows(connector, (session, survey), stored, keep).await?;
+    }
     if let Some(start) = &diagnosis.waiting_after {
         let keep = async |row: &Letter, binding: &Binding| {
-            if !diagnosis.sources.contains(&binding.outbox()) {
-                return Ok(());
-            }
-            comparison.add_waiting(row, binding).await?;
-            let stored = binding.stored(&row.values());
-            missing.waiting.add(binding.outbox(), row, stored.each_ref().map(Option::as_deref)).await
+            let route = match (diagnosis.leave_stream.contains(&binding.outbox()), &row.cause) {
+                (false, _) => Route::Stream,
+                (true, None) => Route::Rescue,
+                (true, Some(_)) => Route::TableOrRescue,
+            };
+            keep(row, binding, route).await
         };
         Pending::open(connector, session).await?.rows(connector, (session, survey), start, end, keep).await?;
     }
@@ -70,16 +88,16 @@ pub async fn find<'a>(
     for &source in &diagnosis.sources {
         let Some(outbox) = connector.feed(source).outbox() else { continue };
         let table = survey.tables.get(source).zip(chosen.as_ref());
-        let leaves_stream = diagnosis.leave_stream.contains(&source);
-        if leaves_stream {
-            let conditions = [
-                Some(waiting::IS_UNPUBLISHED.to_owned()),
-                table.map(|(table, chosen)| waiting::is_not_in_table(table, &outbox.id, chosen)),
-                has_letters.then(|| waiting::is_no_letter(slot, tracked[source].oid)),
-            ];
-            missing.rescues.push((source, Vec::from_iter(conditions.into_iter().flatten()).join(" AND ")));
-        }
-        let Some((table, chosen)) = table else { continue };
+        let conditions = [
+            Some(waiting::needs_rescue()),
+            table.map(|(table, chosen)| waiting::is_not_replaced(table, &outbox.id, chosen)),
+            has_letters.then(|| waiting::is_no_letter(slot, tracked[source].oid)),
+        ];
+        let rescue = Vec::from_iter(conditions.into_iter().flatten()).join(" AND ");
+        let Some((table, chosen)) = table else {
+            missing.sources.push(MissingRows { source, rescue, from_table: None });
+            continue;
+        };
         table.require_reading(&view.session)?;
         let mut condition = chosen.clone();
         if has_letters {
@@ -87,13 +105,10 @@ pub async fn find<'a>(
             let is_dealt_with = "l.published_as IS NULL OR l.original IS NOT NULL";
             condition += &format!(" AND NOT {}", letters::has_letter(slot, table, &outbox.id, is_dealt_with));
         }
-        if !leaves_stream {
-            condition += &format!(" AND {}", waiting::is_not_waiting(source, table, &outbox.id));
-        }
         comparison.topics.extend(digests::topics(view, table, outbox, &condition, None).await?);
         let (selection, warning) =
             run::selection(outbox, table, format!("{condition} AND {}", digests::lacking(table, outbox)));
-        missing.selections.push(selection);
+        missing.sources.push(MissingRows { source, rescue, from_table: Some((selection, &outbox.id)) });
         missing.warnings.extend(warning);
     }
 

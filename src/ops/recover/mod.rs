@@ -8,6 +8,7 @@ mod diagnosis;
 mod missing;
 mod proposal;
 mod set_aside;
+mod unfinished;
 
 use std::sync::Arc;
 
@@ -25,7 +26,7 @@ use crate::kafka::Failure;
 use crate::postgres::backfill::View;
 use crate::postgres::signal::Signal;
 use crate::postgres::table::Table;
-use crate::postgres::{cleanup, letters, schema, slot};
+use crate::postgres::{Identity, Session, cleanup, letters, schema, slot};
 use crate::run::{self, Connector, Survey, history, step};
 
 #[derive(Clone, Debug)]
@@ -105,7 +106,25 @@ async fn repair(connector: &Arc<Connector>, way: &Way) -> Result<Outcome, Failur
     if schema::DEAD_LETTERS.are_usable(&repair.session).await? {
         Signal::Sweep.send(&repair.session, &settings.slot).await?;
     }
+    if !matches!(way, Way::DeadLetter(_)) {
+        check_next_start(connector, &repair.session, &repair.identity).await?;
+    }
     Ok(outcome)
+}
+
+/// The command must not say that it is done while the connector still stops.
+async fn check_next_start(
+    connector: &Connector,
+    session: &Session,
+    identity: &Identity,
+) -> Result<(), Fault> {
+    let (survey, slot) =
+        (Survey::take(session, connector).await?, slot::read(session, &connector.postgres).await?);
+    let (_, verdict) = survey.forecast(session, connector, identity, slot.as_ref()).await?;
+    verdict.map(drop).map_err(|fault| Fault {
+        cause: format!("the repair is saved, but the connector still stops because {}", fault.cause),
+        ..fault
+    })
 }
 
 /// Returns the checkpoint to save.
@@ -231,15 +250,22 @@ async fn take_snapshot(
                 .await?;
         }
     }
-    let missing = missing::find(connector, (session, survey), (&view, snapshot.lsn), way, diagnosis).await?;
-    for (source, condition) in &missing.rescues {
-        missing.waiting.rescue(&settings.slot, *source, condition, &mut checkpoint.backfill).await?;
-        if let Some(at) = facts.tables[*source].find_in(&checkpoint.tables) {
+    let stored = facts.checkpoint.as_ref();
+    let missing =
+        missing::find(connector, (session, survey), (&view, snapshot.lsn), (way, diagnosis), stored).await?;
+    for rows in &missing.sources {
+        let (source, identity) = (rows.source, &facts.tables[rows.source]);
+        let from_table = rows.from_table.as_ref().map(|(selection, id)| (selection, *id));
+        let backfill = &mut checkpoint.backfill;
+        missing
+            .waiting
+            .rescue(&settings.slot, (source, identity), &rows.rescue, from_table, backfill)
+            .await?;
+        if let Some(at) =
+            identity.find_in(&checkpoint.tables).filter(|_| diagnosis.leave_stream.contains(&source))
+        {
             checkpoint.tables[at].from = snapshot.lsn;
         }
-    }
-    for selection in &missing.selections {
-        view.copy(&settings.slot, selection, &mut checkpoint.backfill).await?;
     }
     for table in tables_to_read(connector, survey, way, diagnosis).0 {
         run::take_again(&view, table, checkpoint).await?;

@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
+use super::missing::MissingRows;
 use super::{Diagnosis, SlotStep, Way, diagnose, missing, set_aside, tables_to_read};
 use crate::capture::OldRows;
 use crate::event::text::{counted, quoted, size};
-use crate::event::{Code, Fault};
+use crate::event::{Checkpoint, Code, Fault};
 use crate::ops::Proposal;
 use crate::ops::repair::Purpose;
-use crate::postgres::backfill::View;
-use crate::postgres::{Replication, Server, Session, slot};
+use crate::postgres::backfill::{Selection, View};
+use crate::postgres::{Replication, Server, Session, slot, waiting};
 use crate::run::{Connector, Survey};
 
 pub async fn propose(connector: &Arc<Connector>, way: &Way) -> Result<Proposal, Fault> {
@@ -65,7 +66,8 @@ pub async fn propose(connector: &Arc<Connector>, way: &Way) -> Result<Proposal, 
         plan.warnings.push("Each topic's pinned partition count is worked out from its newest records. Where they cannot be read, keys are spread over all its partitions.".into());
     }
     if way.publishes_rows(&diagnosis) {
-        count_rows(connector, (&session, &survey), way, &diagnosis, &mut plan).await?;
+        count_rows(connector, (&session, &survey), (way, &diagnosis), facts.checkpoint.as_ref(), &mut plan)
+            .await?;
     }
     match way {
         Way::FromTable(_) => describe_limits(connector, &survey, way, &diagnosis, &mut plan),
@@ -85,18 +87,18 @@ pub async fn propose(connector: &Arc<Connector>, way: &Way) -> Result<Proposal, 
 async fn count_rows(
     connector: &Arc<Connector>,
     (session, survey): (&Session, &Survey),
-    way: &Way,
-    diagnosis: &Diagnosis,
+    (way, diagnosis): (&Way, &Diagnosis),
+    stored: Option<&Checkpoint>,
     plan: &mut Proposal,
 ) -> Result<(), Fault> {
     let end = Server::mark_now(session).await?;
     let view = View::open(session.sibling().await?, None).await?;
-    let missing = missing::find(connector, (session, survey), (&view, end), way, diagnosis).await?;
+    let missing = missing::find(connector, (session, survey), (&view, end), (way, diagnosis), stored).await?;
     let tracked = survey.tracked();
-    for (source, condition) in &missing.rescues {
+    for MissingRows { source, rescue, from_table } in &missing.sources {
         let name = &tracked[*source].name;
-        if let rows @ 1.. = missing.waiting.count(*source, condition).await? {
-            plan.steps.push(format!("Rescue the rows of {name} that only the slot can give, and publish them first: {} at present.", counted(rows, "row")));
+        if let rows @ 1.. = missing.waiting.count(*source, rescue).await? {
+            plan.steps.push(format!("Rescue the rows of {name} that wait in the slot or in a backfill, and publish them first: {} at present.", counted(rows, "row")));
         }
         if let Some(rows) = diagnosis.unreadable.get(source) {
             plan.warnings.push(format!(
@@ -104,13 +106,13 @@ async fn count_rows(
                 counted(*rows, "row")
             ));
         }
-    }
-    for selection in &missing.selections {
-        let rows = counted(view.count(selection.table, &selection.condition).await?, "row");
-        plan.steps.push(format!(
-            "Publish the rows of {} that the topics lack, before any new ones: {rows} at present.",
-            selection.table.name
-        ));
+        if let Some((Selection { table, condition, .. }, id)) = from_table {
+            let condition = format!("{condition} AND {}", waiting::comes_from_table(*source, table, id));
+            let rows = counted(view.count(table, &condition).await?, "row");
+            plan.steps.push(format!(
+                "Publish the rows of {name} that the topics lack, before any new ones: {rows} at present."
+            ));
+        }
     }
     plan.warnings.extend(missing.warnings.into_iter().map(sentence));
     Ok(())

@@ -2,38 +2,43 @@
 
 use std::time::{Duration, Instant};
 
-use crate::capture::signature::{Key, Verdict};
+use crate::capture::signature::Keys;
 use crate::event::text::{counted, quoted};
-use crate::event::{Code, Fault, Signing, Transaction};
-use crate::postgres::{Session, message_key};
+use crate::event::{Code, Fault, Lsn, Signing, Transaction};
+use crate::postgres::{Server, Session, message_key};
 use crate::run::SharedStatus;
 
 /// Anybody can write such messages, so they must not fill the log.
 const LOG_INTERVAL: Duration = Duration::from_secs(60);
 
 pub struct MessageGuard {
-    key: Option<Key>,
+    pub keys: Option<Keys>,
     /// Those that are not reported yet: how many, and the prefix and the transaction of the last.
     unsigned: Option<(u64, String, u32)>,
     logged_at: Option<Instant>,
+    /// The keys are known to be right for the commits below this.
+    pub checked_below: Lsn,
 }
 
 impl MessageGuard {
-    pub fn new(key: Option<Key>) -> MessageGuard {
-        MessageGuard { key, unsigned: None, logged_at: None }
+    pub fn new(keys: Option<Keys>) -> MessageGuard {
+        MessageGuard { keys, unsigned: None, logged_at: None, checked_below: Lsn::ZERO }
     }
 
-    pub fn judge(
+    pub fn is_genuine(
         &self,
         signing: Option<&Signing>,
         transaction: &Transaction,
         prefix: &[u8],
         content: &[u8],
         is_cut: bool,
-    ) -> Verdict {
+    ) -> bool {
         let is_checked = signing.is_some_and(|signing| transaction.commit_lsn >= signing.from);
-        let Some(key) = self.key.as_ref().filter(|_| is_checked) else { return Verdict::Genuine };
-        key.verify(transaction.xid, prefix, content, is_cut)
+        let keys = self.keys.as_ref().filter(|_| is_checked);
+        keys.is_none_or(|keys| {
+            keys.valid_at(transaction.commit_lsn)
+                .any(|key| key.has_signed(transaction.xid, prefix, content, is_cut))
+        })
     }
 
     pub fn count_unsigned(&mut self, prefix: &[u8], xid: u32) {
@@ -41,9 +46,10 @@ impl MessageGuard {
         self.unsigned = Some((earlier + 1, quoted(prefix), xid));
     }
 
-    /// A signature that does not match is a forgery only if the database still has the same key.
-    pub async fn check_key(&self, session: &Session) -> Result<(), Fault> {
-        if self.key == Some(message_key::read(session).await?) {
+    /// A message without a signature that matches is a stranger's only if the database still signs with these keys.
+    pub async fn check_keys(&mut self, session: &Session) -> Result<(), Fault> {
+        self.checked_below = Server::wal_end(session).await?;
+        if self.keys == Some(message_key::read(session).await?) {
             return Ok(());
         }
         Err(Fault::new(

@@ -9,12 +9,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use messages::MessageGuard;
-use moves::Deleted;
+use moves::Moves;
 use relations::{Bound, Maker, Relations};
 pub use relations::{bind, outline, recorder, too_large, too_large_a_change, unbound};
 
 use super::{Connector, Feed, Survey, fit, resolve};
-use crate::capture::signature::Verdict;
 use crate::capture::{Binding, Origin, Sieve, message};
 use crate::delivery::{Overlap, Window};
 use crate::event::text::quoted;
@@ -57,8 +56,8 @@ pub struct Watched {
 pub enum Cue {
     Sweep(Signalled),
     Chunk(Signalled),
-    /// A message was passed over. That is right only if the key is still the same.
-    SignatureMismatch,
+    /// A message was passed over. That is right only if the database still signs as it did.
+    UnsignedMessage,
     /// The stream has come to `until`.
     End,
 }
@@ -79,7 +78,7 @@ struct Open {
     index: u64,
     /// The baggage that it has last given.
     context: Vec<u8>,
-    deleted: Option<Deleted>,
+    moves: Moves,
 }
 
 /// What comes with each message.
@@ -99,7 +98,7 @@ impl Decoder {
     ) -> Decoder {
         Decoder {
             relations: Relations::new(connector.clone(), survey, checkpoint),
-            messages: MessageGuard::new(survey.message_key.clone()),
+            messages: MessageGuard::new(survey.message_keys.clone()),
             unreadable: None,
             connector,
             checkpoint: checkpoint.clone(),
@@ -160,7 +159,7 @@ impl Decoder {
                     change_lsn,
                     index: 0,
                     context,
-                    deleted: None,
+                    moves: Moves::default(),
                 });
                 batch.caught_up = false;
             }
@@ -239,19 +238,17 @@ impl Decoder {
         else {
             return Ok(());
         };
-        let deleted = open.deleted.take_if(|deleted| deleted.table_oid == table_oid);
+        if let Maker::Outbox(binding) = &bound.maker
+            && let Ok(binding) = &**binding
+            && bound.is_partitioned
+        {
+            match &change {
+                RowChange::Delete(row) => open.moves.note_delete(binding, row),
+                RowChange::Insert(row) if open.moves.note_insert(binding, row) => return Ok(()),
+                _ => {}
+            }
+        }
         match (&bound.maker, &change) {
-            (Maker::Outbox(_), RowChange::Delete(row)) if bound.is_partitioned => {
-                open.deleted = Some(Deleted::new(table_oid, row));
-                Ok(())
-            }
-            (Maker::Outbox(binding), RowChange::Insert(row))
-                if deleted
-                    .zip((**binding).as_ref().ok())
-                    .is_some_and(|(old, binding)| old.has_moved_to(row, binding.id_column())) =>
-            {
-                Ok(())
-            }
             (Maker::Outbox(binding), RowChange::Insert(row)) if self.overlap.is_new(position)? => {
                 if let Some((_, setting)) = bound.vanished.filter(|(since, _)| position.commit_lsn >= *since)
                 {
@@ -334,12 +331,14 @@ impl Decoder {
             && position.commit_lsn >= *from
         {
             let is_cut = frame.cut_from.is_some();
-            let verdict = self.messages.judge(signing.as_ref(), &open.transaction, prefix, content, is_cut);
-            if verdict != Verdict::Genuine && !self.checkpoint.covers(position) {
+            let is_genuine =
+                self.messages.is_genuine(signing.as_ref(), &open.transaction, prefix, content, is_cut);
+            if !is_genuine && !self.checkpoint.covers(position) {
                 self.messages.count_unsigned(prefix, open.transaction.xid);
-                self.cue = (verdict == Verdict::Mismatch).then_some(Cue::SignatureMismatch);
+                self.cue =
+                    (position.commit_lsn >= self.messages.checked_below).then_some(Cue::UnsignedMessage);
             }
-            if verdict != Verdict::Genuine || !self.overlap.is_new(position)? {
+            if !is_genuine || !self.overlap.is_new(position)? {
                 return Ok(());
             }
             let time_ms = open.announce(batch).commit_time_us / 1000;

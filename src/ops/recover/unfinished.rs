@@ -1,0 +1,43 @@
+//! Reads what is left of a backfill. `--from-table` replaces that backfill, and some of its rows may by now
+//! exist nowhere else.
+
+use crate::capture::Binding;
+use crate::event::{Checkpoint, Fault, Letter, Lsn, Position, Shape, TrackedTable};
+use crate::postgres::{Session, backfill, schema};
+use crate::run::{self, Connector, Survey};
+
+/// Hands over each row of an outbox that the file can still read, with its binding.
+pub async fn rows(
+    connector: &Connector,
+    (session, survey): (&Session, &Survey),
+    stored: &Checkpoint,
+    mut each: impl AsyncFnMut(&Letter, &Binding) -> Result<(), Fault>,
+) -> Result<(), Fault> {
+    if stored.backfill.remaining() == 0 || !schema::BACKFILL.are_usable(session).await? {
+        return Ok(());
+    }
+    let (session, tracked, mut done) = (session.sibling().await?, survey.tracked(), stored.backfill.done);
+    for part in &stored.backfill.parts {
+        let after = done;
+        done = done.max(part.last_number);
+        let Some(source) = TrackedTable::find(&tracked, part.table_oid, &part.table) else { continue };
+        let shape = Shape { oid: part.table_oid, table: part.table.clone(), columns: part.columns.clone() };
+        let lineage = survey.tables.get(source).map(|table| &table.lineage);
+        let Ok(binding) = run::bind(connector, source, &shape, lineage) else { continue };
+        let max_bytes = Connector::MAX_KEPT_ROW_BYTES;
+        let mut rows = backfill::rows(&session, &connector.postgres.slot, part, after, max_bytes).await?;
+        while let Some(row) = rows.next().await? {
+            let cells = row.cells()?;
+            let position = Position {
+                generation: stored.generation,
+                commit_lsn: stored.lsn,
+                change_lsn: Lsn::ZERO,
+                index: cells.number,
+            };
+            if cells.bytes <= max_bytes {
+                each(&binding.letter(&cells.values, position, part.snapshot_time_ms, None), &binding).await?;
+            }
+        }
+    }
+    Ok(())
+}
