@@ -98,12 +98,11 @@ fn a_renamed_file_stops_and_names_the_slot_that_it_would_orphan() {
     rig.file.outbox = "backfill = false".into();
     let stem = format!("{}_renamed", rig.name);
     let bridge = rig.start();
-    rig.insert(5);
-    rig.wait_for_exactly_once();
     as_file(&rig, &stem, "", &CATCH_UP).finish().exits(1).says(&["name-clash", &rig.slot()]);
     drop(bridge);
     rig.wait_for_free_slot();
     rig.insert_and_delete(100);
+    as_file(&rig, &stem, "", &["recover", "--from-table", "--yes"]).finish().exits(1).says(&[&rig.slot()]);
     as_file(&rig, &stem, "", &["check"]).finish().exits(1).says(&[&rig.slot()]);
     as_file(&rig, &stem, "", &CATCH_UP).finish().exits(1).says(&[&rig.slot(), "set `name`"]);
     as_file(&rig, &stem, &format!("name = '{}'", rig.name), &CATCH_UP).finish().succeeds();
@@ -122,10 +121,55 @@ fn a_second_connector_whose_name_gives_the_same_slot_stops_and_says_so() {
         as_file(&rig, "second", &second, &CATCH_UP).finish().exits(1).says(&["name-clash", "`name`"]);
         drop(holder);
         rig.insert(5);
-        as_file(&rig, "second", &second, &CATCH_UP).finish().exits(1).never_says("streaming from");
+        wait_for("a free slot", || {
+            rig.pg.number("SELECT count(*) FROM pg_replication_slots WHERE active") == 0
+        });
+        for words in [&CATCH_UP[..], &["recover", "--adopt-slot", "--yes"], &["drop", "--yes"]] {
+            as_file(&rig, "second", &second, words).finish().exits(1).says(&["name-clash"]);
+        }
         as_file(&rig, "first", &first, &CATCH_UP).finish().succeeds();
         rig.assert_exactly_once();
     }
+}
+
+#[test]
+fn a_file_that_has_lost_its_slot_or_its_name_is_told_to_take_it_back() {
+    let mut rig = Rig::new();
+    rig.file.postgres = "slot = 'first'".into();
+    rig.catch_up();
+    rig.insert_and_delete(5);
+    let (stem, old_name) = (format!("{}_renamed", rig.name), format!("name = \"{}\"", rig.name));
+    for words in [&CATCH_UP[..], &["recover", "--from-table", "--yes"]] {
+        as_file(&rig, &stem, "", words).finish().exits(1).says(&["name-clash", &old_name]);
+    }
+    rig.file.postgres = "slot = 'second'".into();
+    rig.stops_with("other-database", &["`postgres.slot` back to \"first\""]);
+    rig.command("recover", &["--from-table", "--yes"]).exits(1).says(&["pg_drop_replication_slot('first')"]);
+    rig.file.postgres = "slot = 'first'".into();
+    rig.catch_up();
+    rig.assert_exactly_once();
+}
+
+#[test]
+fn a_repair_remembers_that_a_source_was_removed() {
+    let mut rig = Rig::new();
+    rig.pg.execute("CREATE TABLE second (LIKE outbox INCLUDING ALL); INSERT INTO second DEFAULT VALUES");
+    let older = format!("[[outbox]]\ntable = 'second'\nbackfill = true\ntopic = '{}'", rig.topic("account"));
+    rig.file.tail = older.clone();
+    rig.catch_up();
+    rig.remove_source("second");
+    rig.file.tail.clear();
+    rig.catch_up();
+    rig.drop_slot();
+    rig.recover("--from-table");
+    rig.file.tail = older;
+    rig.stops_with("publication-lost", &["public.second was out of the connector file"]);
+    rig.file.tail.clear();
+    rig.catch_up();
+    assert_eq!(rig.records().len(), 1);
+
+    rig.kafka.delete_topic(&rig.checkpoint_topic());
+    rig.recover("--adopt-slot").says(&["also has public.second"]);
 }
 
 #[test]

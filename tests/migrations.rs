@@ -38,6 +38,7 @@ fn a_renamed_metadata_column_stops_the_connector_before_a_routing_key_is_dropped
         drop(bridge);
         rig.stops_with("table", &["set `metadata` to the column's new name"]);
         rig.command("check", &[]).exits(1).says(&["routing keys"]);
+        rig.command("recover", &["--from-table", "--yes"]).exits(1).says(&["routing keys"]);
         rig.file.outbox = "metadata = 'context'".into();
         rig.catch_up();
         assert_eq!(in_order(&rig, |record| record.header("routing-key")), ["k7", "k7"]);

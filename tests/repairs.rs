@@ -92,6 +92,55 @@ fn a_second_repair_keeps_the_rows_that_the_first_has_rescued() {
 }
 
 #[test]
+fn a_change_of_publication_loses_no_row_that_the_slot_can_give() {
+    for (change, cause) in [("", "is read with"), ("ALTER PUBLICATION SLOT RENAME TO other", "was renamed")] {
+        let mut rig = Rig::new();
+        rig.catch_up();
+        rig.insert_and_delete(10);
+        rig.pg.execute("CREATE TABLE noise AS SELECT 1");
+        rig.pg.execute(&change.replace("SLOT", &rig.slot()));
+        rig.insert_and_delete(10);
+        rig.file.postgres = "publication = 'other'".into();
+        rig.stops_with("publication-lost", &[cause]);
+        rig.recover("--from-table");
+        rig.catch_up();
+        rig.assert_exactly_once();
+    }
+}
+
+#[test]
+fn a_published_row_with_a_uuid_is_not_repeated_after_its_payload_has_changed() {
+    let rig = Rig::new();
+    rig.pg.execute(
+        "DROP TABLE outbox;
+         CREATE TABLE outbox (id uuid PRIMARY KEY DEFAULT gen_random_uuid(), aggregatetype text DEFAULT 'account', aggregateid text, payload json)",
+    );
+    rig.catch_up();
+    rig.insert(5);
+    rig.catch_up();
+    rig.pg.execute("UPDATE outbox SET payload = '{}'");
+    rig.drop_slot();
+    rig.insert(1);
+    rig.recover("--from-table");
+    rig.catch_up();
+    assert_eq!(rig.records().len(), 6);
+}
+
+#[test]
+fn a_gap_that_may_be_harmless_does_not_hide_one_that_is_not() {
+    let rig = Rig::new();
+    rig.catch_up();
+    rig.insert(3);
+    rig.catch_up();
+    rig.kafka.delete_topic(&rig.topic("account"));
+    rig.kafka.create_topic(&rig.topic("account"), 3, &[]);
+    rig.pg
+        .execute(&format!("CREATE ROLE keeper SUPERUSER; ALTER PUBLICATION {} OWNER TO keeper", rig.slot()));
+    rig.stops_with("topic-replaced", &[]);
+    rig.recover("--accept-gap").says(&["deleted and created again", "was altered"]);
+}
+
+#[test]
 fn without_a_checkpoint_the_slots_rows_are_published_unless_the_topics_have_them() {
     let rig = Rig::new();
     rig.catch_up();

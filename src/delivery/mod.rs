@@ -12,5 +12,8 @@ mod window;
 
 pub use committer::{Action, Committer, IdlePolicy, Input, Limits};
 pub use overlap::Overlap;
-pub use resume::{Facts, Plan, Slot, Timeline, check_before_fencing, check_topics, replaced_topics, resume};
+pub use resume::{
+    Facts, Plan, Slot, Timeline, check_before_fencing, check_topics, independent_gaps, replaced_topics,
+    resume,
+};
 pub use window::{Outline, Visibility, Window};

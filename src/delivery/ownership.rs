@@ -2,7 +2,7 @@
 
 use super::Facts;
 use crate::event::text::quoted;
-use crate::event::{Code, Fault, Source};
+use crate::event::{Checkpoint, Code, Fault, Source};
 
 /// The connector that wants the checkpoint.
 #[derive(Clone, Debug, Default)]
@@ -10,27 +10,34 @@ pub struct Claimant {
     pub name: String,
     /// Its file names the slot and the checkpoint's place, so it means them whatever it was called before.
     pub may_be_renamed: bool,
+    /// The connector that has last read the slot, as Postgres has it. Known only where there is no checkpoint.
+    pub slot_user: Option<String>,
 }
 
 pub fn check_owner(facts: &Facts) -> Result<(), Fault> {
-    let Some(checkpoint) = &facts.checkpoint else { return Ok(()) };
-    let Claimant { name, may_be_renamed } = &facts.claimant;
-    if let Some(owner) = checkpoint.connector.as_ref().filter(|owner| *owner != name && !may_be_renamed) {
+    let Claimant { name, may_be_renamed, slot_user } = &facts.claimant;
+    let owner = match &facts.checkpoint {
+        Some(checkpoint) => checkpoint.connector.as_ref(),
+        None => slot_user.as_ref().filter(|_| !facts.adopts_slot),
+    };
+    if let Some(owner) = owner.filter(|owner| *owner != name && !may_be_renamed) {
         let cause = format!(
-            "the connectors {} and {} get the same slot or checkpoint topic from their names, and the first one uses it",
+            "the connectors {} and {} have the same slot or checkpoint topic, and the first one uses it",
             quoted(owner),
             quoted(name)
         );
         let fix = format!(
-            "Give this one a `name` that differs in its ASCII letters or digits. If it is that same connector, set `name = {}`.",
+            "Give this one a `name` that differs in its ASCII letters or digits, and no `postgres.slot` of the other's. If it is that same connector, set `name = {}`.",
             quoted(owner)
         );
         return Err(Fault::new(Code::NameClash, cause, fix));
     }
-    if !checkpoint.source.is_same_database(&facts.source) {
-        return Err(other_database(&checkpoint.source, &facts.source));
+    match &facts.checkpoint {
+        Some(Checkpoint { source, .. }) if !source.is_same_database(&facts.source) => {
+            Err(other_database(source, &facts.source))
+        }
+        _ => Ok(()),
     }
-    Ok(())
 }
 
 /// For a slot that another process holds. An instance of this connector would have saved a checkpoint for it.
@@ -61,6 +68,11 @@ fn other_database(theirs: &Source, ours: &Source) -> Fault {
     };
     let cause = format!("the checkpoint belongs to {}, but this is {}", describe(theirs), describe(ours));
     let mut fault = Fault::gap(Code::OtherDatabase, cause);
+    if theirs.is_same_database(&Source { slot: theirs.slot.clone(), ..ours.clone() }) {
+        let slot = quoted(&theirs.slot);
+        fault.fix = format!("Set `postgres.slot` back to {slot}. If that slot is gone: {}", fault.fix);
+        return fault;
+    }
     fault.fix = format!(
         "If two environments share one Kafka, give this connector another `name`. \
          If the database was upgraded or replaced: {}",

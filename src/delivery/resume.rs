@@ -95,6 +95,7 @@ pub fn resume(facts: &Facts) -> Result<Plan, Fault> {
     }
     follow_timeline(&mut checkpoint, facts)?;
     check_slot(&checkpoint, slot)?;
+    sources::check_publication_name(&checkpoint, facts)?;
     check_tables(&checkpoint, facts.publication.as_ref(), &facts.tables)?;
     let is_open =
         checkpoint.table_publication.is_some_and(|opening| Some(opening.oid) == facts.table_publication);
@@ -107,12 +108,7 @@ pub fn resume(facts: &Facts) -> Result<Plan, Fault> {
         );
         return Err(Fault::gap(Code::PublicationLost, cause));
     }
-    sources::check_versions(&checkpoint, &facts.sources.publication_versions)?;
-    check_topics(&checkpoint, &facts.topic_ids)?;
-    if checkpoint.letter_writes > Some(facts.letter_writes) {
-        let cause = "dead letters that the connector had stored are gone (their tables were dropped, or a failover or a restore lost them)";
-        return Err(Fault::gap(Code::DeadLettersLost, cause));
-    }
+    independent_gaps(&checkpoint, facts).into_iter().next().map_or(Ok(()), Err)?;
     let added = sources::track(&mut checkpoint, facts);
     checkpoint.connector = Some(facts.claimant.name.clone());
     checkpoint.topic_ids.extend(facts.topic_ids.clone());
@@ -127,6 +123,18 @@ pub fn resume(facts: &Facts) -> Result<Plan, Fault> {
     })
 }
 
+/// The gaps that can come on top of any other. The one that may be harmless comes last, so that it hides none.
+pub fn independent_gaps(checkpoint: &Checkpoint, facts: &Facts) -> Vec<Fault> {
+    let cause = "dead letters that the connector had stored are gone (their tables were dropped, or a failover or a restore lost them)";
+    let gaps = [
+        check_topics(checkpoint, &facts.topic_ids).err(),
+        (checkpoint.letter_writes > Some(facts.letter_writes))
+            .then(|| Fault::gap(Code::DeadLettersLost, cause)),
+        sources::check_versions(checkpoint, &facts.sources.publication_versions).err(),
+    ];
+    gaps.into_iter().flatten().collect()
+}
+
 /// The faults that can be told from a checkpoint that may still be uncommitted, and so too high.
 /// They are raised before fencing, because the transactional id may be another environment's.
 pub fn check_before_fencing(facts: &Facts) -> Result<(), Fault> {
@@ -137,8 +145,8 @@ pub fn check_before_fencing(facts: &Facts) -> Result<(), Fault> {
         );
         return Err(Fault::gap(Code::SlotLost, cause));
     }
-    let Some(checkpoint) = &facts.checkpoint else { return Ok(()) };
     check_owner(facts)?;
+    let Some(checkpoint) = &facts.checkpoint else { return Ok(()) };
     sources::check_file(facts)?;
     match (&facts.slot, checkpoint.stage) {
         (Some(slot), Stage::Final) => check_slot(checkpoint, slot),
@@ -337,7 +345,9 @@ mod tests {
             ("slot-lost", |f| f.slot = None),
             ("slot-lost", |f| (f.checkpoint, f.slot, f.has_run_before) = (None, None, true)),
             ("name-clash", |f| f.claimant.name = "other".into()),
-            ("stream 100 r1", |f| f.claimant = Claimant { name: "other".into(), may_be_renamed: true }),
+            ("stream 100 r1", |f| {
+                f.claimant = Claimant { name: "other".into(), may_be_renamed: true, slot_user: None }
+            }),
             ("source-missing", |f| (f.tables, f.sources.existing_oids) = (Vec::new(), [20].into())),
             ("topic-replaced", |f| {
                 stored(f).topic_ids.insert("t".into(), "a".into());
@@ -349,6 +359,8 @@ mod tests {
             }),
             ("slot-invalidated", |f| f.slot.as_mut().unwrap().invalidated = Some("wal_removed".into())),
             ("no-checkpoint", |f| f.checkpoint = None),
+            ("name-clash", |f| (f.checkpoint, f.claimant.slot_user) = (None, Some("other".into()))),
+            ("publication-lost", |f| f.sources.publication_name = Some("renamed".into())),
             ("fresh r0", |f| (f.checkpoint, f.slot) = (None, None)),
             ("fresh r1", |f| (stored(f).stage, f.slot) = (Stage::Provisional, None)),
             ("no-checkpoint", |f| stored(f).stage = Stage::Provisional),

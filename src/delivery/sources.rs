@@ -17,6 +17,8 @@ pub struct Sources {
     pub without_trust: Vec<TableName>,
     /// See [`Checkpoint::publication_versions`].
     pub publication_versions: BTreeMap<u32, u32>,
+    /// The name that the checkpoint's publication has now, if it still exists.
+    pub publication_name: Option<String>,
     /// Every later table has a higher OID. Known only where the checkpoint lacks [`PassedOver`].
     pub newest_oid: Option<u32>,
 }
@@ -82,6 +84,28 @@ pub fn unlisted(facts: &Facts) -> impl Iterator<Item = &TrackedTable> {
         .enumerate()
         .filter(move |(at, table)| !listed.contains(at) && !table.left && exists(table));
     unlisted.map(|(_, table)| table)
+}
+
+/// Fails if the checkpoint's publication still exists, and the file or the catalog has another name for it.
+pub fn check_publication_name(checkpoint: &Checkpoint, facts: &Facts) -> Result<(), Fault> {
+    let Some(now) = &facts.sources.publication_name else { return Ok(()) };
+    let old = quoted(&checkpoint.publication.name);
+    if *now != checkpoint.publication.name {
+        let cause = format!(
+            "the publication {old} was renamed to {}, and one stream cannot have both names",
+            quoted(now)
+        );
+        return Err(Fault::gap(Code::PublicationLost, cause));
+    }
+    if facts.publication.as_ref() == Some(&checkpoint.publication) {
+        return Ok(());
+    }
+    let cause = format!("the slot is read with the publication {old}, and the file names another");
+    let fault = Fault::gap(Code::PublicationLost, cause);
+    Err(Fault {
+        fix: format!("Set `postgres.publication` back to {old}. Or, to change over: {}", fault.fix),
+        ..fault
+    })
 }
 
 /// Postgres decides what to send by the catalog as it was at each commit. Rows from a time when a

@@ -8,7 +8,7 @@ use std::time::Duration;
 use crate::capture::{Binding, Sieve, header};
 use crate::event::text::quoted;
 use crate::event::{Batch, Checkpoint, Class, Code, Entry, Fault, Letter, Lsn, Mark, Position};
-use crate::postgres::{Replication, Reporter, Server, Session, Settings, Stream};
+use crate::postgres::{Replication, Reporter, Server, Session, Settings, Stream, publication};
 use crate::run::{Connector, Decoder, Survey};
 
 pub struct Pending {
@@ -19,11 +19,14 @@ pub struct Pending {
 }
 
 /// What [`Pending::rows`] could not hand over.
+#[derive(Default)]
 pub struct Remainder {
     /// By source, how many rows are too large or lack a column that the file names.
     pub unreadable: BTreeMap<usize, u64>,
-    /// Why the WAL could not be read to the end.
+    /// Why a run could not read the WAL to the end.
     pub obstacle: Option<Fault>,
+    /// The commits from here on could not be read at all.
+    pub unread_from: Option<Lsn>,
 }
 
 impl Pending {
@@ -77,7 +80,7 @@ impl Pending {
         let tables_from = survey.open_from(checkpoint);
         let (mut stream, reporter) = self
             .link
-            .start(&self.settings, tables_from)
+            .start(&self.settings, self.slot_lsn, tables_from)
             .await?
             .ok_or_else(|| Fault::internal("the copy of the slot"))?;
         stream.limit_rows_to(Connector::MAX_KEPT_ROW_BYTES);
@@ -92,19 +95,45 @@ impl Pending {
     }
 
     /// Hands over every row of an outbox and every WAL message that commits before `end`, each with its binding.
-    /// It goes as far as the WAL can be read.
+    /// It goes as far as the WAL can be read, with the checkpoint's publication whatever the file names.
     pub async fn rows(
-        self,
         connector: &Arc<Connector>,
         (session, survey): (&Session, &Survey),
         checkpoint: &Checkpoint,
         end: Lsn,
         mut each: impl AsyncFnMut(&Letter, &Binding) -> Result<(), Fault>,
     ) -> Result<Remainder, Fault> {
+        let mut pending = Pending::open(connector, session).await?;
+        pending.settings.publication = checkpoint.publication.name.clone();
+        let mut remainder = Remainder::default();
+        pending.read_rows(connector, (session, survey), (checkpoint, end), &mut each, &mut remainder).await?;
+        // Postgres knows a publication by the name that it had at each change.
+        let new_name = publication::name_of(session, checkpoint.publication.oid).await?;
+        let new_name = new_name.filter(|name| *name != checkpoint.publication.name);
+        if let Some((lsn, name)) = remainder.unread_from.zip(new_name) {
+            let mut pending = Pending::open(connector, session).await?;
+            (pending.settings.publication, pending.slot_lsn) = (name, pending.slot_lsn.max(lsn));
+            let rest = match lsn > checkpoint.lsn {
+                true => Checkpoint { lsn, cursor: None, last_transaction: None, ..checkpoint.clone() },
+                false => checkpoint.clone(),
+            };
+            pending.read_rows(connector, (session, survey), (&rest, end), &mut each, &mut remainder).await?;
+        }
+        Ok(remainder)
+    }
+
+    async fn read_rows(
+        self,
+        connector: &Arc<Connector>,
+        (session, survey): (&Session, &Survey),
+        (checkpoint, end): (&Checkpoint, Lsn),
+        each: &mut impl AsyncFnMut(&Letter, &Binding) -> Result<(), Fault>,
+        remainder: &mut Remainder,
+    ) -> Result<(), Fault> {
         let mut reading = self.start(connector, survey, checkpoint).await?;
         reading.leave_tables_out();
         reading.decoder.sieve.keeps_every_row = true;
-        reading.decoder.unreadable = Some(BTreeMap::new());
+        reading.decoder.unreadable = Some(std::mem::take(&mut remainder.unreadable));
         let mut binding: Option<Binding> = None;
         let mut obstacle = None;
         while reading.reached < end && obstacle.is_none() {
@@ -119,15 +148,15 @@ impl Pending {
                 }
             }
         }
-        match obstacle {
-            Some(fault)
-                if fault.class == Class::Retry
-                    || matches!(fault.code, Code::PostgresSetup | Code::PostgresDenied) =>
-            {
-                Err(fault)
-            }
-            _ => Ok(Remainder { unreadable: reading.decoder.unreadable.unwrap_or_default(), obstacle }),
-        }
+        let is_not_the_wals = |fault: &mut Fault| {
+            fault.class == Class::Retry || matches!(fault.code, Code::PostgresSetup | Code::PostgresDenied)
+        };
+        obstacle.take_if(is_not_the_wals).map_or(Ok(()), Err)?;
+        let failed_at = reading.reached.max(reading.stream.failed_at.unwrap_or(checkpoint.lsn));
+        remainder.unread_from = obstacle.is_some().then_some(failed_at);
+        remainder.obstacle = remainder.obstacle.take().or(obstacle);
+        remainder.unreadable = reading.decoder.unreadable.unwrap_or_default();
+        Ok(())
     }
 
     /// Hands over the outbox and the id of each row that is committed by now. It leaves out a bad row that would stop a run.
@@ -182,16 +211,21 @@ impl Reading {
                 fault = self.reporter.failure() => return Err(fault),
             }
         }
-        while let Some(message) = self.stream.buffered()? {
-            self.decoder.handle(message, &mut batch)?;
-            self.decoder.relations.describe(session).await?;
-        }
+        let outcome = self.decode(session, &mut batch).await;
         for entry in batch.entries() {
             if let Entry::Mark(Mark::Commit { end_lsn: lsn } | Mark::Idle { lsn, .. }) = entry {
                 self.reached = self.reached.max(lsn);
             }
         }
-        Ok(batch)
+        outcome.map(|()| batch)
+    }
+
+    async fn decode(&mut self, session: &Session, batch: &mut Batch) -> Result<(), Fault> {
+        while let Some(message) = self.stream.buffered()? {
+            self.decoder.handle(message, batch)?;
+            self.decoder.relations.describe(session).await?;
+        }
+        Ok(())
     }
 
     pub fn leave_tables_out(&mut self) {

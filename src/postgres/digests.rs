@@ -2,7 +2,8 @@
 //! to fit into memory.
 //!
 //! A row and a record match when topic, id, key and payload do. The id alone would not do: after a
-//! restore, a serial column gives the same ids to other events.
+//! restore, a serial column gives the same ids to other events. A UUID is never given twice, so with one the
+//! payload may differ, as it does after a change from json to jsonb.
 
 use bytes::{BufMut, BytesMut};
 use openssl::sha::Sha256;
@@ -16,6 +17,7 @@ use crate::event::{Code, ColumnKind, Fault, Identifier};
 const DOING: &str = "compare the table with the topics";
 const BUFFER_BYTES: usize = 1024 * 1024;
 const MAX_TOPICS: usize = 4096;
+const UUID_PATTERN: &str = "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$";
 
 /// A topic, an id, a key and a value.
 pub type Fields<'a> = [Option<&'a [u8]>; 4];
@@ -63,13 +65,21 @@ impl<'a> Digests<'a> {
 }
 
 /// As `COPY` takes it.
-pub(super) fn digest(fields: Fields<'_>) -> String {
+pub(super) fn digest([topic, id, key, payload]: Fields<'_>) -> String {
     let mut hash = Sha256::new();
-    for field in fields {
+    for field in [topic, id, key, payload.filter(|_| !id.is_some_and(is_uuid))] {
         hash.update(&field.map_or(-1, |bytes| bytes.len() as i32).to_be_bytes());
         hash.update(field.unwrap_or_default());
     }
     format!("\\\\x{}", hex::encode(hash.finish()))
+}
+
+/// The same test as `UUID_PATTERN`.
+fn is_uuid(id: &[u8]) -> bool {
+    let fits = |(at, byte): (usize, &u8)| {
+        if [8, 13, 18, 23].contains(&at) { *byte == b'-' } else { byte.is_ascii_hexdigit() }
+    };
+    id.len() == 36 && id.iter().enumerate().all(fits)
 }
 
 /// A condition that holds for the rows that no digest stands for.
@@ -83,7 +93,11 @@ pub fn lacking(table: &Table, outbox: &Outbox) -> String {
         encoded(topic(table, outbox)),
         encoded(text(table, &outbox.id)),
         bytes(&outbox.key),
-        bytes(&outbox.payload),
+        format!(
+            "CASE WHEN {} COLLATE \"C\" ~ '{UUID_PATTERN}' THEN NULL ELSE {} END",
+            text(table, &outbox.id),
+            bytes(&outbox.payload)
+        ),
     ];
     let fields =
         fields.map(|field| format!("coalesce(int4send(octet_length({field})) || {field}, int4send(-1))"));

@@ -5,11 +5,12 @@ use super::row::literal;
 use super::table::Table;
 use super::{Session, Settings, identity};
 use crate::event::text::quoted;
-use crate::event::{Code, Fault, Identifier, Operation, Publication};
+use crate::event::{Code, Fault, Identifier, Operation, Publication, TableName};
 
 /// The membership of a table that the publication does not send.
 pub const NOT_LISTED: u32 = u32::MAX;
 const MARK: &str = "Made by Outfall for the slot";
+const USER_MARK: &str = " by the connector ";
 
 /// The last step of a transaction that adds tables to a publication.
 ///
@@ -58,6 +59,7 @@ pub struct State {
     pub version: u32,
     /// Its comment says that a connector has streamed with it. See [`mark_used`].
     pub is_used: bool,
+    comment: String,
     names_roots: bool,
     /// In the order of [`Operation::NAMES`].
     publishes: [bool; 4],
@@ -81,10 +83,11 @@ fn used_marker(settings: &Settings, oid: u32) -> String {
 }
 
 /// Leaves a trace that outlasts the slot and the checkpoint, so that losing both does not look like a first start.
-pub async fn mark_used(session: &Session, settings: &Settings, state: &State) {
-    if state.is_ours && !state.is_used {
-        let (name, comment) =
-            (Identifier::quote(&state.publication.name), used_marker(settings, state.publication.oid));
+/// It also tells a connector with another name whose slot this is.
+pub async fn mark_used(session: &Session, settings: &Settings, state: &State, connector: &str) {
+    let comment = format!("{}{USER_MARK}{connector}", used_marker(settings, state.publication.oid));
+    if state.is_ours && state.comment != comment {
+        let name = Identifier::quote(&state.publication.name);
         // A role that no longer owns the publication goes without the trace.
         let _ = session.try_query(&format!("COMMENT ON PUBLICATION {name} IS {}", literal(&comment))).await;
     }
@@ -123,12 +126,39 @@ pub async fn read(session: &Session, settings: &Settings, wish: &Wish<'_>) -> Re
     Ok(Some(State {
         publication: Publication { name: wish.name.to_owned(), oid },
         is_ours: comment.split(',').next() == Some(&marker(settings)),
-        is_used: comment == used_marker(settings, oid),
+        is_used: comment.starts_with(&used_marker(settings, oid)),
+        comment,
         version: row.get(6)?,
         names_roots: row.flag(7),
         publishes: [2, 3, 4, 5].map(|at| row.flag(at)),
         members,
     }))
+}
+
+/// The connector that has last streamed from the slot, if the slot exists and Outfall has made its publication.
+pub async fn slot_user(session: &Session, settings: &Settings) -> Result<Option<String>, Fault> {
+    let sql = format!(
+        "SELECT description FROM pg_publication p, obj_description(p.oid, 'pg_publication') description, pg_replication_slots \
+         WHERE slot_name = {} AND starts_with(description, {}) ORDER BY p.oid DESC LIMIT 1",
+        literal(&settings.slot),
+        literal(&format!("{},", marker(settings)))
+    );
+    let Some(row) = session.query("read the publication", &sql).await?.pop() else { return Ok(None) };
+    Ok(row.get::<String>(0)?.split_once(USER_MARK).map(|(_, connector)| connector.to_owned()))
+}
+
+pub async fn name_of(session: &Session, oid: u32) -> Result<Option<String>, Fault> {
+    let sql = format!("SELECT pubname FROM pg_publication WHERE oid = {oid}");
+    session.query("read the publication", &sql).await?.first().map(|row| row.get(0)).transpose()
+}
+
+/// The tables that were added to the publication by name, apart from `known`.
+pub async fn other_tables(session: &Session, oid: u32, known: &[u32]) -> Result<Vec<TableName>, Fault> {
+    let sql = format!("SELECT prrelid::oid FROM pg_publication_rel WHERE prpubid = {oid}");
+    let rows = session.query("read the publication", &sql).await?;
+    let mut oids = rows.iter().map(|row| row.get(0)).collect::<Result<Vec<u32>, _>>()?;
+    oids.retain(|oid| !known.contains(oid));
+    Ok(Table::existing(session, &oids, known).await?.into_iter().map(|(_, name)| name).collect())
 }
 
 /// Whether a partition's rows come under the name of its partitioned table, as in one that Outfall makes.
@@ -342,16 +372,15 @@ pub async fn ensure(session: &Session, settings: &Settings, wish: &Wish<'_>) -> 
     }
 }
 
-/// The slot of another Outfall connector in this database whose publication has one of `tables`, with that
-/// table and whether the slot is in use.
+/// The slot of another Outfall connector in this database whose publication has one of `tables`, with that table.
 pub async fn other_slots(
     session: &Session,
     settings: &Settings,
     tables: &[Table],
-) -> Result<Vec<(String, String, bool)>, Fault> {
+) -> Result<Vec<(String, String)>, Fault> {
     let oids = Vec::from_iter(tables.iter().map(|table| table.oid.to_string())).join(",");
     let sql = format!(
-        "SELECT DISTINCT ON (slot_name) slot_name, t.relid::regclass, active FROM pg_replication_slots, pg_publication p, pg_get_publication_tables(pubname) t \
+        "SELECT DISTINCT ON (slot_name) slot_name, t.relid::regclass FROM pg_replication_slots, pg_publication p, pg_get_publication_tables(pubname) t \
          WHERE database = current_database() AND NOT temporary AND slot_name <> {} AND starts_with(slot_name, 'outfall_') \
            AND (pubname IN (slot_name, {}) OR split_part(obj_description(p.oid, 'pg_publication'), ',', 1) = '{MARK} ' || slot_name) \
            AND t.relid = ANY ('{{{oids}}}'::oid[]) LIMIT 20",
@@ -359,7 +388,7 @@ pub async fn other_slots(
         literal(&settings.publication)
     );
     let rows = session.query("look for other connectors' slots", &sql).await?;
-    rows.iter().map(|row| Ok((row.get(0)?, row.get(1)?, row.flag(2)))).collect()
+    rows.iter().map(|row| Ok((row.get(0)?, row.get(1)?))).collect()
 }
 
 pub async fn drop(session: &Session, name: &str) -> Result<(), Fault> {

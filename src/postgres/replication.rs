@@ -211,18 +211,19 @@ impl Replication {
             .map(drop)
     }
 
-    /// Takes the slot, from wherever it stands. `None`: another instance has it, or it is gone.
+    /// Takes the slot, from wherever it stands but not below `from`. `None`: another instance has it, or it is gone.
     /// With `tables_from` it names the tables' publication too, and starts no lower than that.
     pub async fn start(
         mut self,
         settings: &Settings,
+        from: Lsn,
         tables_from: Option<Lsn>,
     ) -> Result<Option<(Stream, Reporter)>, Fault> {
         let names =
             [&settings.publication].into_iter().chain(tables_from.map(|_| &settings.table_publication));
         // The replication grammar has no backslash escapes, so `literal` would be wrong here.
         let names = Vec::from_iter(names.map(|name| Identifier::quote(name))).join(",").replace('\'', "''");
-        let lsn = tables_from.unwrap_or(Lsn::ZERO);
+        let lsn = from.max(tables_from.unwrap_or_default());
         let command = format!(
             "START_REPLICATION SLOT {} LOGICAL {lsn} (proto_version '1', publication_names '{names}', messages 'true')",
             Identifier::quote(&settings.slot)

@@ -36,6 +36,8 @@ pub struct Stream {
     standby_wait: StandbyWait,
     /// The server answers our questions well within its own time-out, even while it decodes.
     pub silence_limit: Duration,
+    /// The change that the server could not send, once the stream has failed at one.
+    pub failed_at: Option<Lsn>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -87,6 +89,7 @@ impl Stream {
             progress,
             pleas,
             standby_wait: StandbyWait::default(),
+            failed_at: None,
             silence_limit: sender_timeout.max(MIN_SILENCE),
         }
     }
@@ -99,7 +102,8 @@ impl Stream {
     /// The next message that has arrived. After `None`, call [`Stream::fill`].
     pub fn buffered(&mut self) -> Result<Option<Message<'_>>, Fault> {
         let Some(frame) = self.frames.next().map_err(|error| error.fault(DOING))? else { return Ok(None) };
-        let message = read(&frame).map_err(explain)?;
+        let message =
+            read(&frame).inspect_err(|_| self.failed_at = failed_change(frame.body())).map_err(explain)?;
         if let Message::Keepalive { lsn, wants_reply: true } = message {
             self.progress.reply_now();
             if self.pleas.mean_shutdown(lsn) {
@@ -219,6 +223,12 @@ fn read_notice(body: &backend::NoticeResponseBody) -> Result<Message<'static>, E
         notice if notice.is(WRONG_STATE) => Err(notice),
         _ => Ok(Message::Other),
     }
+}
+
+/// The context of an error from the output plugin ends with the change's LSN.
+fn failed_change(error: &[u8]) -> Option<Lsn> {
+    let context = error.split(|byte| *byte == 0).find(|field| field.starts_with(b"W"))?;
+    str::from_utf8(context.rsplit(|byte| *byte == b' ').next()?).ok()?.parse().ok()
 }
 
 fn is_raised_by(mut fields: ErrorFields<'_>, routine: &[u8]) -> bool {

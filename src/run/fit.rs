@@ -43,7 +43,8 @@ pub fn vanished_column(table: &TableName, setting: &str) -> Fault {
         Code::Table,
         format!("{table} no longer has its column for `{setting}`, so its events would lose their {loss}"),
         format!(
-            "In its [[outbox]] section, set `{setting}` to the column's new name. If it is gone for good, set `{setting} = false`."
+            "In its [[outbox]] section, set `{setting}` to the column's new name. If it is gone for good, set `{setting} = false`. \
+             If another column has taken its place, run with the earlier file until the rows from before that are published."
         ),
     )
 }

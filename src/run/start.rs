@@ -185,7 +185,7 @@ async fn take_slot(
     }
     let walsender = link.pid;
     let asked_from = tables_from.flatten();
-    let Some((stream, reporter)) = link.start(settings, asked_from).await? else {
+    let Some((stream, reporter)) = link.start(settings, Lsn::ZERO, asked_from).await? else {
         return Ok(None);
     };
     // A walsender that meets a gap dies of it at once. The checkpoint can say more about it.
@@ -268,7 +268,7 @@ async fn take_slot(
     };
     step("after-final-checkpoint");
     if let Some(state) = &survey.publication {
-        publication::mark_used(session, settings, state).await;
+        publication::mark_used(session, settings, state, &connector.name).await;
     }
     let mut decoder = Decoder::new(
         runner.connector.clone(),

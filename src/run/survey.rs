@@ -399,6 +399,10 @@ impl Survey {
             claimant: Claimant {
                 name: connector.name.clone(),
                 may_be_renamed: connector.origin.names_its_places,
+                slot_user: match checkpoint {
+                    Some(_) => None,
+                    None => publication::slot_user(session, &connector.postgres).await?,
+                },
             },
             sources: self.source_facts(session, connector, checkpoint.as_ref()).await?,
             topic_ids: BTreeMap::new(),
@@ -420,6 +424,7 @@ impl Survey {
             ..Sources::default()
         };
         let Some(checkpoint) = checkpoint else { return Ok(sources) };
+        sources.publication_name = publication::name_of(session, checkpoint.publication.oid).await?;
         let listed = Vec::from_iter(self.all_tables().map(|table| table.oid));
         let passed = checkpoint.passed_over.iter().flat_map(|passed| passed.oids.iter().copied());
         let known = Vec::from_iter(checkpoint.tables.iter().map(|table| table.oid).chain(passed));

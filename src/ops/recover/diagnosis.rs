@@ -9,11 +9,11 @@ use std::sync::Arc;
 use super::Way;
 use crate::capture::Binding;
 use crate::delivery::{self, Facts, Plan, sources};
-use crate::event::text::counted;
+use crate::event::text::{counted, quoted};
 use crate::event::{BackfillPart, Checkpoint, Code, Fault, Letter, Lsn, Stage, TrackedTable};
 use crate::ops::pending::Pending;
-use crate::postgres::{Server, Session, backfill};
-use crate::run::{Connector, Survey};
+use crate::postgres::{Server, Session, Settings, backfill, slot};
+use crate::run::{self, Connector, Survey};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SlotStep {
@@ -51,16 +51,19 @@ pub async fn diagnose(
 ) -> Result<Diagnosis, Fault> {
     let verdict = delivery::resume(facts);
     check_way(connector, session, way, facts, &verdict).await?;
+    check_file(connector, session, survey, way, facts).await?;
     let code = code_of(&verdict);
     let all = BTreeSet::from_iter(0..facts.tables.len());
     let (with_gap, among_waiting) = sources_with_gap(connector, survey, facts);
     let is_narrow =
         matches!(code, Some(Code::PublicationLost | Code::PublicationChanged | Code::TopicReplaced));
     let are_unpublished = is_narrow || matches!(code, None | Some(Code::SlotAhead | Code::DeadLettersLost));
+    let has_lost_letters =
+        facts.checkpoint.as_ref().is_some_and(|stored| stored.letter_writes > Some(facts.letter_writes));
     let mut diagnosis = Diagnosis {
         fault: verdict.err(),
         slot_step: slot_step(facts, code),
-        sources: if is_narrow && !with_gap.is_empty() { with_gap } else { all.clone() },
+        sources: if is_narrow && !with_gap.is_empty() && !has_lost_letters { with_gap } else { all.clone() },
         leave_stream: if are_unpublished { among_waiting } else { all.clone() },
         skips_backfill: has_lost_backfill(connector, session, facts).await?,
         waiting_after: start_of_waiting_rows(survey, facts, are_unpublished),
@@ -100,7 +103,7 @@ impl Diagnosis {
         start: &Checkpoint,
     ) -> Result<(), Fault> {
         survey.server.require_free_slots(1)?;
-        let (pending, end) = (Pending::open(connector, session).await?, Server::mark_now(session).await?);
+        let end = Server::mark_now(session).await?;
         let note_bad_row = async |row: &Letter, binding: &Binding| {
             if row.cause.is_some()
                 && connector.outboxes.get(binding.outbox()).is_some_and(|it| !it.keeps_bad_rows)
@@ -109,7 +112,7 @@ impl Diagnosis {
             }
             Ok(())
         };
-        let remainder = pending.rows(connector, (session, survey), start, end, note_bad_row).await?;
+        let remainder = Pending::rows(connector, (session, survey), start, end, note_bad_row).await?;
         self.leave_stream.extend(remainder.unreadable.keys());
         self.unreadable = remainder.unreadable;
         if let Some(obstacle) = remainder.obstacle {
@@ -166,6 +169,30 @@ async fn check_way(
         },
         _ => Ok(()),
     }
+}
+
+/// Refuses a file with which the repair would leave a slot behind, or publish events without their headers.
+async fn check_file(
+    connector: &Connector,
+    session: &Session,
+    survey: &Survey,
+    way: &Way,
+    facts: &Facts,
+) -> Result<(), Fault> {
+    survey.check_columns(facts.checkpoint.as_ref())?;
+    let old_slot = match &facts.checkpoint {
+        None if facts.slot.is_none() => return run::check_not_renamed(connector, session, survey).await,
+        Some(stored) if stored.source.slot != facts.source.slot => &stored.source.slot,
+        _ => return Ok(()),
+    };
+    let settings = Settings { slot: old_slot.clone(), ..connector.postgres.clone() };
+    if slot::read(session, &settings).await?.is_none() {
+        return Ok(());
+    }
+    Err(way.refusal(
+        &format!("the checkpoint is for the slot {}, which still exists, and events may wait in it", quoted(old_slot)),
+        &format!("Set `postgres.slot` back. Or let the connector catch up with it, run SELECT pg_drop_replication_slot('{old_slot}'); and try again."),
+    ))
 }
 
 fn slot_step(facts: &Facts, code: Option<Code>) -> SlotStep {

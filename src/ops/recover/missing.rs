@@ -79,7 +79,11 @@ pub async fn find<'a>(
             };
             keep(row, binding, route).await
         };
-        Pending::open(connector, session).await?.rows(connector, (session, survey), start, end, keep).await?;
+        if let Some(lsn) = Pending::rows(connector, (session, survey), start, end, keep).await?.unread_from {
+            missing.warnings.push(format!(
+                "the slot cannot be read beyond {lsn}, so no later row can be rescued from it."
+            ));
+        }
     }
     missing.waiting.finish().await?;
 

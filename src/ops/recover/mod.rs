@@ -21,7 +21,7 @@ use super::repair::{Purpose, RepairSession};
 use super::user_condition;
 use crate::delivery;
 use crate::event::text::quoted;
-use crate::event::{Backfill, Checkpoint, Code, Fault, Lsn, Opening, Position, Signing, Stage};
+use crate::event::{Backfill, Checkpoint, Code, Fault, Lsn, Opening, Position, Signing, Stage, TrackedTable};
 use crate::kafka::Failure;
 use crate::postgres::backfill::View;
 use crate::postgres::signal::Signal;
@@ -196,6 +196,11 @@ pub(super) fn carry_over(stored: &Checkpoint, checkpoint: &mut Checkpoint) {
             table.signing = known.signing.clone().map(|signing| Signing { from: Lsn::ZERO, ..signing });
         }
     }
+    // Without their entries, an older file would add the sources that have left as if they were new.
+    let is_unlisted = |known: &&TrackedTable| checkpoint.tables.iter().all(|table| table.name != known.name);
+    let has_left = |known: &&TrackedTable| known.left || known.may_leave;
+    let departed = Vec::from_iter(stored.tables.iter().filter(has_left).filter(is_unlisted));
+    checkpoint.tables.extend(departed.into_iter().map(|known| TrackedTable { left: true, ..known.clone() }));
 }
 
 /// Takes the publications and the file's sources as they are now.

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use super::missing::MissingRows;
 use super::{Diagnosis, SlotStep, Way, diagnose, missing, set_aside, tables_to_read};
 use crate::capture::OldRows;
+use crate::delivery::{self, Facts};
 use crate::event::text::{counted, quoted, size};
 use crate::event::{Checkpoint, Code, Fault};
 use crate::ops::Proposal;
 use crate::ops::repair::Purpose;
 use crate::postgres::backfill::{Selection, View};
-use crate::postgres::{Replication, Server, Session, slot, waiting};
+use crate::postgres::{Replication, Server, Session, publication, slot, waiting};
 use crate::run::{Connector, Survey};
 
 pub async fn propose(connector: &Arc<Connector>, way: &Way) -> Result<Proposal, Fault> {
@@ -40,6 +41,7 @@ pub async fn propose(connector: &Arc<Connector>, way: &Way) -> Result<Proposal, 
             plan.warnings.push("If that other database still has its connector, this takes the checkpoint from it, and stops it.".into());
         }
     }
+    plan.warnings.extend(further_costs(&session, &survey, &facts, &diagnosis).await?);
     if !survey.plan_publications(&session, settings).await?.is_empty() {
         plan.steps.push("Put every table into its publication.".into());
     }
@@ -82,6 +84,31 @@ pub async fn propose(connector: &Arc<Connector>, way: &Way) -> Result<Proposal, 
         }
     }
     Ok(plan)
+}
+
+/// What the repair also accepts, beyond the fault that the connector stops with.
+async fn further_costs(
+    session: &Session,
+    survey: &Survey,
+    facts: &Facts,
+    diagnosis: &Diagnosis,
+) -> Result<Vec<String>, Fault> {
+    if let Some(stored) = &facts.checkpoint {
+        let code = diagnosis.fault.as_ref().map(|fault| fault.code);
+        let gaps = delivery::independent_gaps(stored, facts).into_iter().filter(|gap| Some(gap.code) != code);
+        return Ok(gaps.map(|gap| format!("Besides, {}.", gap.cause)).collect());
+    }
+    let Some(state) = survey.publication.as_ref().filter(|state| state.is_ours) else {
+        return Ok(Vec::new());
+    };
+    let listed = Vec::from_iter(survey.all_tables().map(|table| table.oid));
+    let others = publication::other_tables(session, state.publication.oid, &listed).await?;
+    let warn = |table| {
+        format!(
+            "The publication also has {table}, which this file lacks. If the file is out of date, this passes over that table's events."
+        )
+    };
+    Ok(others.iter().take(30).map(warn).collect())
 }
 
 async fn count_rows(
@@ -145,6 +172,10 @@ fn describe_limits(
         (
             !again.is_empty(),
             "A snapshot has no deletes, so consumers keep any row that was deleted in the gap.",
+        ),
+        (
+            !outboxes.is_empty(),
+            "Unless its id is a UUID, a row whose payload has changed since it was published counts as missing. Leave it out with --where.",
         ),
         (has_messages, "WAL messages in the gap have no table, and are never published."),
         (

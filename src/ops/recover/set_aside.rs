@@ -84,7 +84,7 @@ async fn is_in_stream(
         is_found |= row.position == wanted;
         Ok(())
     };
-    Pending::open(connector, session).await?.rows(connector, (session, survey), stored, end, look).await?;
+    Pending::rows(connector, (session, survey), stored, end, look).await?;
     Ok(is_found)
 }
 
