@@ -162,7 +162,7 @@ fn a_repair_remembers_that_a_source_was_removed() {
     rig.catch_up();
     rig.drop_slot();
     rig.recover("--from-table");
-    rig.file.tail = older;
+    rig.file.tail = older.clone();
     rig.stops_with("publication-lost", &["public.second was out of the connector file"]);
     rig.file.tail.clear();
     rig.catch_up();
@@ -170,6 +170,23 @@ fn a_repair_remembers_that_a_source_was_removed() {
 
     rig.kafka.delete_topic(&rig.checkpoint_topic());
     rig.recover("--adopt-slot").says(&["also has public.second"]);
+    rig.file.tail = older;
+    rig.stops_with("publication-lost", &["public.second was out of the connector file"]);
+    rig.recover("--from-table");
+    rig.catch_up();
+    assert_eq!(rig.records().len(), 1);
+}
+
+#[test]
+fn a_repair_leaves_a_source_that_is_new_in_the_file_to_the_next_start() {
+    let mut rig = Rig::new();
+    rig.catch_up();
+    rig.pg.execute("CREATE TABLE second (LIKE outbox INCLUDING ALL); INSERT INTO second DEFAULT VALUES");
+    rig.file.tail =
+        format!("[[outbox]]\ntable = 'second'\nbackfill = true\ntopic = '{}'", rig.topic("account"));
+    rig.recover("--from-table");
+    rig.catch_up();
+    assert_eq!(rig.records().len(), 1);
 }
 
 #[test]

@@ -153,12 +153,16 @@ pub async fn name_of(session: &Session, oid: u32) -> Result<Option<String>, Faul
 }
 
 /// The tables that were added to the publication by name, apart from `known`.
-pub async fn other_tables(session: &Session, oid: u32, known: &[u32]) -> Result<Vec<TableName>, Fault> {
+pub async fn other_tables(
+    session: &Session,
+    oid: u32,
+    known: &[u32],
+) -> Result<Vec<(u32, TableName)>, Fault> {
     let sql = format!("SELECT prrelid::oid FROM pg_publication_rel WHERE prpubid = {oid}");
     let rows = session.query("read the publication", &sql).await?;
     let mut oids = rows.iter().map(|row| row.get(0)).collect::<Result<Vec<u32>, _>>()?;
     oids.retain(|oid| !known.contains(oid));
-    Ok(Table::existing(session, &oids, known).await?.into_iter().map(|(_, name)| name).collect())
+    Table::existing(session, &oids, known).await
 }
 
 /// Whether a partition's rows come under the name of its partitioned table, as in one that Outfall makes.

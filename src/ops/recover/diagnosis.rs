@@ -82,6 +82,9 @@ pub async fn diagnose(
     }
     if diagnosis.slot_step == SlotStep::Replace {
         (diagnosis.sources, diagnosis.leave_stream) = (all.clone(), all);
+    } else if let Some(stored) = facts.checkpoint.as_ref().filter(|_| are_unpublished) {
+        // A source that is new in the file has no gap. The next start settles its old rows.
+        diagnosis.sources.retain(|source| facts.tables[*source].find_in(&stored.tables).is_some());
     }
     // The rows of all outboxes are numbered in one backfill, so what is left of it is found anew for each.
     if matches!(way, Way::FromTable(_))

@@ -26,7 +26,7 @@ use crate::kafka::Failure;
 use crate::postgres::backfill::View;
 use crate::postgres::signal::Signal;
 use crate::postgres::table::Table;
-use crate::postgres::{Identity, Session, cleanup, letters, schema, slot};
+use crate::postgres::{Identity, Session, cleanup, letters, publication, schema, slot};
 use crate::run::{self, Connector, Survey, history, step};
 
 #[derive(Clone, Debug)]
@@ -181,8 +181,22 @@ async fn next_generation(
         for topic in delivery::replaced_topics(stored, &facts.topic_ids) {
             checkpoint.topic_ids.insert(topic.clone(), facts.topic_ids[topic].clone());
         }
+    } else {
+        checkpoint.tables.extend(departed_sources(session, survey).await?);
     }
     Ok(checkpoint)
+}
+
+/// Without a checkpoint, only Outfall's own publication shows which tables have been sources.
+async fn departed_sources(session: &Session, survey: &Survey) -> Result<Vec<TrackedTable>, Fault> {
+    let Some(state) = survey.publication.as_ref().filter(|state| state.is_ours) else {
+        return Ok(Vec::new());
+    };
+    let listed = Vec::from_iter(survey.all_tables().map(|table| table.oid));
+    let others = publication::other_tables(session, state.publication.oid, &listed).await?;
+    let depart =
+        |(oid, name)| TrackedTable { left: true, ..TrackedTable::new(name, oid, publication::NOT_LISTED) };
+    Ok(others.into_iter().map(depart).collect())
 }
 
 /// Copies into a new checkpoint what stays true of the sources whatever happens to the slot.

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use super::missing::MissingRows;
-use super::{Diagnosis, SlotStep, Way, diagnose, missing, set_aside, tables_to_read};
+use super::{Diagnosis, SlotStep, Way, departed_sources, diagnose, missing, set_aside, tables_to_read};
 use crate::capture::OldRows;
 use crate::delivery::{self, Facts};
 use crate::event::text::{counted, quoted, size};
-use crate::event::{Checkpoint, Code, Fault};
+use crate::event::{Checkpoint, Code, Fault, TrackedTable};
 use crate::ops::Proposal;
 use crate::ops::repair::Purpose;
 use crate::postgres::backfill::{Selection, View};
-use crate::postgres::{Replication, Server, Session, publication, slot, waiting};
+use crate::postgres::{Replication, Server, Session, slot, waiting};
 use crate::run::{Connector, Survey};
 
 pub async fn propose(connector: &Arc<Connector>, way: &Way) -> Result<Proposal, Fault> {
@@ -98,14 +98,10 @@ async fn further_costs(
         let gaps = delivery::independent_gaps(stored, facts).into_iter().filter(|gap| Some(gap.code) != code);
         return Ok(gaps.map(|gap| format!("Besides, {}.", gap.cause)).collect());
     }
-    let Some(state) = survey.publication.as_ref().filter(|state| state.is_ours) else {
-        return Ok(Vec::new());
-    };
-    let listed = Vec::from_iter(survey.all_tables().map(|table| table.oid));
-    let others = publication::other_tables(session, state.publication.oid, &listed).await?;
-    let warn = |table| {
+    let others = departed_sources(session, survey).await?;
+    let warn = |TrackedTable { name, .. }: &TrackedTable| {
         format!(
-            "The publication also has {table}, which this file lacks. If the file is out of date, this passes over that table's events."
+            "The publication also has {name}, which this file lacks. If the file is out of date, this passes over that table's events."
         )
     };
     Ok(others.iter().take(30).map(warn).collect())
