@@ -260,13 +260,14 @@ fn an_outbox_that_is_added_beside_an_open_transaction_loses_no_later_row_on_an_o
         wait_for("the table to be added, or a wait for the writer", || {
             rig.pg.number("SELECT (SELECT count(*) FROM pg_publication_rel) + (SELECT count(*) FROM pg_locks WHERE mode = 'ShareLock' AND NOT granted)") > 1
         });
-        rig.pg.execute("SET statement_timeout = '10s'; INSERT INTO second (aggregateid) VALUES ('beside')");
+        // Other writers must not queue. A row that committed here would refresh the walsender's view, and hide the fault.
+        rig.pg.execute("SET statement_timeout = '10s'; BEGIN; INSERT INTO second DEFAULT VALUES; ROLLBACK");
         writer.batch_execute("INSERT INTO second (aggregateid) VALUES ('open'); COMMIT").unwrap();
         applying.into_iter().for_each(|thread| thread.join().unwrap());
         let bridge = bridge.unwrap_or_else(|| rig.spawn());
         bridge.wait_for_state("streaming");
         (0..5).for_each(|_| rig.pg.execute("INSERT INTO second DEFAULT VALUES"));
         rig.catch_up();
-        assert_eq!(rig.records().len(), 8);
+        assert_eq!(rig.records().len(), 7);
     }
 }
