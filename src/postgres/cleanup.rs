@@ -18,6 +18,9 @@ use crate::event::Fault;
 
 /// A batch is this many pages of the table, which makes 512 KiB.
 const BATCH_PAGES: u64 = 64;
+/// Ends a subquery, so that Postgres looks each row up in the index. Otherwise it may hash the whole list of
+/// spared ids, once for every batch.
+pub(super) const ROW_BY_ROW: &str = "OFFSET 0";
 const NOW: &str = "(SELECT pg_snapshot_xmax(pg_current_snapshot())::text::bigint)";
 
 /// Every transaction below this has ended.
@@ -122,7 +125,7 @@ impl Chore<'_> {
         // Without a complete list for this floor, nothing is deleted.
         let is_not_spared = floor.map_or("true".to_owned(), |floor| {
             let listed = format!("SELECT FROM outfall.spared s(s1, s_slot, s_oid, s_floor, s_id) WHERE s_slot = {} AND s_oid = {} AND s_floor = {floor}", literal(self.slot), self.table.oid);
-            format!("{id} IS NOT NULL AND EXISTS ({listed} AND s_id IS NULL) AND NOT EXISTS ({listed} AND s_id = {id} COLLATE \"default\")")
+            format!("{id} IS NOT NULL AND EXISTS ({listed} AND s_id IS NULL) AND NOT EXISTS ({listed} AND s_id = {id} COLLATE \"default\" {ROW_BY_ROW})")
         });
         let is_not_doubted = doubt::is_not_listed(self, &id);
         let sql = format!(

@@ -8,7 +8,7 @@
 //! Both live in `outfall.spared`, under floors that no transaction has.
 
 use super::backfill::printed;
-use super::cleanup::{Chore, is_older_than};
+use super::cleanup::{Chore, ROW_BY_ROW, is_older_than};
 use super::row::literal;
 use super::table::Table;
 use crate::event::Fault;
@@ -110,7 +110,7 @@ pub fn is_not_listed(chore: &Chore<'_>, id: &str) -> String {
     );
     format!(
         "NOT EXISTS ({} EXCEPT SELECT d_id {listed} AND d_floor = {MARKED}) \
-         AND NOT EXISTS (SELECT {listed} AND d_floor = {DOUBTED} AND d_id = coalesce({id}, '') COLLATE \"default\")",
+         AND NOT EXISTS (SELECT {listed} AND d_floor = {DOUBTED} AND d_id = coalesce({id}, '') COLLATE \"default\" {ROW_BY_ROW})",
         marks(chore)
     )
 }

@@ -65,7 +65,9 @@ fn setting(name: &str, default: u64) -> u64 {
 fn no_mix_of_faults_loses_repeats_or_reorders_an_event() {
     let (seed, faults, events) =
         (setting("SOAK_SEED", 1), setting("SOAK_FAULTS", 20), setting("SOAK_EVENTS", 20_000));
-    let (mut soak, began) = (Soak::start(seed, (events / faults / 50).clamp(10, 200)), Instant::now());
+    // The writers spread the events over the whole run. An action takes about as long as two faults.
+    let burst = events / (faults + 2 * setting("SOAK_ACTIONS", 0)) / 50;
+    let (mut soak, began) = (Soak::start(seed, burst.clamp(10, 200)), Instant::now());
     let mut schedule: Vec<_> = FAULTS.iter().map(|(fault, _)| *fault).collect();
     let urn: Vec<_> = FAULTS.iter().flat_map(|(fault, weight)| vec![*fault; *weight]).collect();
     schedule.resize_with(schedule.len().max(faults as usize), || urn[soak.random.usize(..urn.len())]);
