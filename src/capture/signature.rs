@@ -20,12 +20,12 @@ pub struct Key(pub Vec<u8>);
 #[derive(Clone, PartialEq, Eq)]
 pub struct Keys {
     pub current: Key,
-    /// The oldest comes first. Each has the position below which all that it has signed was committed.
+    /// Earlier keys, oldest first, each with the WAL position at which it was replaced.
     pub replaced: Vec<(Key, Lsn)>,
 }
 
 impl Keys {
-    /// It stays the same when the key is replaced, and says nothing about any key.
+    /// A short hash of the first key, so it stays the same when the key is replaced.
     pub fn id(&self) -> String {
         let Key(first) = self.replaced.first().map_or(&self.current, |(key, _)| key);
         hex::encode(&sha256(first)[..8])

@@ -27,7 +27,7 @@ pub fn check_owner(facts: &Facts) -> Result<(), Fault> {
             quoted(name)
         );
         let fix = format!(
-            "Give this one a `name` that differs in its ASCII letters or digits, and no `postgres.slot` of the other's. If it is that same connector, set `name = {}`.",
+            "Give this one a `name` that differs in its ASCII letters or digits. If its file sets `postgres.slot`, change that too. If it is that same connector, set `name = {}`.",
             quoted(owner)
         );
         return Err(Fault::new(Code::NameClash, cause, fix));

@@ -40,6 +40,13 @@ pub struct Facts {
     pub topic_ids: BTreeMap<String, String>,
 }
 
+impl Facts {
+    /// Whether the checkpoint counts on more writes of dead letters than the database has.
+    pub fn has_lost_letters(&self) -> bool {
+        self.checkpoint.as_ref().is_some_and(|stored| stored.letter_writes > Some(self.letter_writes))
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Timeline {
     pub id: u32,
@@ -123,13 +130,13 @@ pub fn resume(facts: &Facts) -> Result<Plan, Fault> {
     })
 }
 
-/// The gaps that can come on top of any other. The one that may be harmless comes last, so that it hides none.
+/// The gaps that a connector can have together with any other gap. A start reports only the first, so the altered
+/// publication, which may be harmless, comes last.
 pub fn independent_gaps(checkpoint: &Checkpoint, facts: &Facts) -> Vec<Fault> {
     let cause = "dead letters that the connector had stored are gone (their tables were dropped, or a failover or a restore lost them)";
     let gaps = [
         check_topics(checkpoint, &facts.topic_ids).err(),
-        (checkpoint.letter_writes > Some(facts.letter_writes))
-            .then(|| Fault::gap(Code::DeadLettersLost, cause)),
+        facts.has_lost_letters().then(|| Fault::gap(Code::DeadLettersLost, cause)),
         sources::check_versions(checkpoint, &facts.sources.publication_versions).err(),
     ];
     gaps.into_iter().flatten().collect()

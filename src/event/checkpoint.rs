@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Code, Column, Fault, Lsn, Position, TableName};
+use super::{Code, Column, Fault, Lsn, Position, Shape, TableName};
 
 /// Covers every commit strictly below `lsn`, and the transaction that commits at `lsn` up to
 /// `cursor`. "Strictly", because a commit's LSN often equals the end of the one before it.
@@ -277,6 +277,12 @@ pub struct BackfillPart {
     pub last_number: u64,
 }
 
+impl BackfillPart {
+    pub fn shape(&self) -> Shape {
+        Shape { oid: self.table_oid, table: self.table.clone(), columns: self.columns.clone() }
+    }
+}
+
 impl Checkpoint {
     pub const VERSION: u32 = 2;
 
@@ -310,8 +316,8 @@ impl Checkpoint {
         }
     }
 
-    /// Where a source was renamed, and another of `tables` has taken its name, both go on from its entry.
-    /// Without that, one entry would match the first by its OID and the second by its name.
+    /// Splits the entry of a rotated source: `outbox` was renamed to `outbox_old`, and a new `outbox` was created.
+    /// Otherwise that one entry would match the old table by its OID and the new table by its name.
     pub fn follow_rotations(&mut self, tables: &[TrackedTable]) {
         for successor in tables {
             let Some(at) = successor.find_in(&self.tables) else { continue };

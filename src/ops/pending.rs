@@ -148,10 +148,11 @@ impl Pending {
                 }
             }
         }
-        let is_not_the_wals = |fault: &mut Fault| {
+        // An outage or a missing permission says nothing about the WAL, so it fails the command.
+        let is_outage_or_setup = |fault: &mut Fault| {
             fault.class == Class::Retry || matches!(fault.code, Code::PostgresSetup | Code::PostgresDenied)
         };
-        obstacle.take_if(is_not_the_wals).map_or(Ok(()), Err)?;
+        obstacle.take_if(is_outage_or_setup).map_or(Ok(()), Err)?;
         let failed_at = reading.reached.max(reading.stream.failed_at.unwrap_or(checkpoint.lsn));
         remainder.unread_from = obstacle.is_some().then_some(failed_at);
         remainder.obstacle = remainder.obstacle.take().or(obstacle);

@@ -2,6 +2,7 @@
 //! table that has none, as soon as any publication asks for them.
 
 use super::Session;
+use super::row::oid_array;
 use super::table::Table;
 use crate::event::text::printable;
 use crate::event::{Code, Fault};
@@ -70,9 +71,9 @@ pub fn is_unfit(oid: &str, publication: &str) -> String {
 
 /// Those of the tables of which that holds.
 pub async fn unfit(session: &Session, oids: &[u32], publication: &str) -> Result<Vec<u32>, Fault> {
-    let oids = Vec::from_iter(oids.iter().map(u32::to_string)).join(",");
     let sql = format!(
-        "SELECT t FROM unnest('{{{oids}}}'::oid[]) t WHERE {}",
+        "SELECT t FROM unnest({}) t WHERE {}",
+        oid_array(oids),
         is_unfit("t", &super::literal(publication))
     );
     session.query(DOING, &sql).await?.iter().map(|row| row.get(0)).collect()

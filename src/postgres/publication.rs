@@ -1,7 +1,7 @@
 //! The publication, which decides what Postgres sends. Outfall makes one where there is none, and
 //! as a rule changes only one that it made.
 
-use super::row::literal;
+use super::row::{literal, oid_array};
 use super::table::Table;
 use super::{Session, Settings, identity};
 use crate::event::text::quoted;
@@ -382,12 +382,12 @@ pub async fn other_slots(
     settings: &Settings,
     tables: &[Table],
 ) -> Result<Vec<(String, String)>, Fault> {
-    let oids = Vec::from_iter(tables.iter().map(|table| table.oid.to_string())).join(",");
+    let oids = oid_array(&Vec::from_iter(tables.iter().map(|table| table.oid)));
     let sql = format!(
         "SELECT DISTINCT ON (slot_name) slot_name, t.relid::regclass FROM pg_replication_slots, pg_publication p, pg_get_publication_tables(pubname) t \
          WHERE database = current_database() AND NOT temporary AND slot_name <> {} AND starts_with(slot_name, 'outfall_') \
            AND (pubname IN (slot_name, {}) OR split_part(obj_description(p.oid, 'pg_publication'), ',', 1) = '{MARK} ' || slot_name) \
-           AND t.relid = ANY ('{{{oids}}}'::oid[]) LIMIT 20",
+           AND t.relid = ANY ({oids}) LIMIT 20",
         literal(&settings.slot),
         literal(&settings.publication)
     );

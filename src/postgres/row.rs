@@ -33,3 +33,8 @@ impl Row {
 fn unexpected() -> Fault {
     Error::Protocol("an answer of the wrong shape").fault("read Postgres's answer")
 }
+
+/// An SQL array of type `oid[]`.
+pub fn oid_array(oids: &[u32]) -> String {
+    format!("'{{{}}}'::oid[]", Vec::from_iter(oids.iter().map(u32::to_string)).join(","))
+}

@@ -2,7 +2,7 @@
 
 use super::Session;
 use super::columns::{self, Attribute};
-use super::row::{Row, literal};
+use super::row::{Row, literal, oid_array};
 use crate::event::text::{nearest, printable};
 use crate::event::{Code, Column, Fault, Identifier, Lineage, Shape, TableName};
 
@@ -124,14 +124,11 @@ impl Table {
         oids: &[u32],
         roots: &[u32],
     ) -> Result<Vec<(u32, TableName)>, Fault> {
-        let array = |oids: &[u32]| {
-            format!("'{{{}}}'::oid[]", Vec::from_iter(oids.iter().map(u32::to_string)).join(","))
-        };
         let sql = format!(
             "SELECT c.oid, n.nspname, c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = ANY ({}) \
                AND NOT EXISTS (SELECT FROM pg_partition_ancestors(c.oid) WHERE relid <> c.oid AND relid = ANY ({}))",
-            array(oids),
-            array(roots)
+            oid_array(oids),
+            oid_array(roots)
         );
         let rows = session.query(DOING, &sql).await?;
         rows.iter()

@@ -32,7 +32,7 @@ pub enum Route {
     Stream,
     /// A repair copies it as it was committed.
     Rescue,
-    /// The same, but if the table has the row, then that is taken, since a person may have mended it.
+    /// A repair takes the table's version, since a person may have corrected it. A deleted row is rescued.
     TableOrRescue,
 }
 

@@ -1,4 +1,4 @@
-//! Decides where the events come from of a table that a pattern has newly taken up.
+//! Decides how to get the events of a table that has begun to match a pattern.
 //!
 //! A table that was created after the connector has no old rows: each of its rows is an event. The stream has
 //! those that were written once the publication had the table, and the table has those that were not deleted.

@@ -4,7 +4,7 @@ use super::queue::BATCH_BYTES;
 use super::{Connector, Feed, decoder};
 use crate::capture::{Binding, Origin, Outbox, Recorder, Sieve};
 use crate::event::text::quoted;
-use crate::event::{BackfillPart, Batch, Checkpoint, Code, Fault, Lineage, Lsn, Position, Shape};
+use crate::event::{BackfillPart, Batch, Checkpoint, Code, Fault, Lineage, Lsn, Position};
 use crate::postgres::backfill::{Rows, Selection};
 use crate::postgres::table::Table;
 
@@ -80,7 +80,7 @@ impl<'a> Batches<'a> {
                 format!("{} was taken out of the connector file before its backfill had ended", part.table),
             )
         })?;
-        let shape = Shape { oid: part.table_oid, table: part.table.clone(), columns: part.columns.clone() };
+        let shape = part.shape();
         let maker = match connector.feed(outbox) {
             Feed::Table(_) => Maker::Table(
                 decoder::recorder(connector, outbox, &shape, &part.key, &checkpoint.source.database)?.into(),

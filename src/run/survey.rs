@@ -201,8 +201,8 @@ impl Survey {
         let fix = widen::publish_deletes(state);
         Ok((self.plan_widening(session, settings).await?.as_ref() != Some(&fix)).then(|| format!(
             "an UPDATE that moves a row of {} to another partition would publish it again, since the publication sends no deletes. \
-             If the application does that, give every table of the publication a primary key. Where Outfall may not change \
-             the publication, then run {fix} and `outfall recover --accept-gap`.",
+             If the application does that, give every table of the publication a primary key. If Outfall may not alter the publication, also run \
+             {fix} and then `outfall recover --accept-gap`.",
             table.name
         )))
     }

@@ -96,7 +96,8 @@ impl Watch {
         }
     }
 
-    /// As [`Watch::look`], and it also ends the run where a start would do better than this run does.
+    /// Does [`Watch::look`], and also ends the run if the publication needs a change or the message key is new.
+    /// Only a start applies those.
     async fn look_for_restart(&self, session: &Session) -> Result<(), Fault> {
         let survey = self.look(session).await?;
         let cause = if survey.plan_widening(session, &self.connector.postgres).await?.is_some() {

@@ -58,12 +58,14 @@ pub async fn diagnose(
     let is_narrow =
         matches!(code, Some(Code::PublicationLost | Code::PublicationChanged | Code::TopicReplaced));
     let are_unpublished = is_narrow || matches!(code, None | Some(Code::SlotAhead | Code::DeadLettersLost));
-    let has_lost_letters =
-        facts.checkpoint.as_ref().is_some_and(|stored| stored.letter_writes > Some(facts.letter_writes));
     let mut diagnosis = Diagnosis {
         fault: verdict.err(),
         slot_step: slot_step(facts, code),
-        sources: if is_narrow && !with_gap.is_empty() && !has_lost_letters { with_gap } else { all.clone() },
+        sources: if is_narrow && !with_gap.is_empty() && !facts.has_lost_letters() {
+            with_gap
+        } else {
+            all.clone()
+        },
         leave_stream: if are_unpublished { among_waiting } else { all.clone() },
         skips_backfill: has_lost_backfill(connector, session, facts).await?,
         waiting_after: start_of_waiting_rows(survey, facts, are_unpublished),

@@ -32,7 +32,7 @@ pub struct Missing<'a> {
     pub warnings: Vec<String>,
 }
 
-/// Those of one outbox, or of one prefix of WAL messages.
+/// The missing rows of one outbox, or of one prefix of WAL messages.
 pub struct MissingRows<'a> {
     pub source: usize,
     /// The condition that chooses among its waiting rows.

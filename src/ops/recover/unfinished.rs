@@ -2,7 +2,7 @@
 //! exist nowhere else.
 
 use crate::capture::Binding;
-use crate::event::{Checkpoint, Fault, Letter, Lsn, Position, Shape, TrackedTable};
+use crate::event::{Checkpoint, Fault, Letter, Lsn, Position, TrackedTable};
 use crate::postgres::{Session, backfill, schema};
 use crate::run::{self, Connector, Survey};
 
@@ -21,9 +21,8 @@ pub async fn rows(
         let after = done;
         done = done.max(part.last_number);
         let Some(source) = TrackedTable::find(&tracked, part.table_oid, &part.table) else { continue };
-        let shape = Shape { oid: part.table_oid, table: part.table.clone(), columns: part.columns.clone() };
         let lineage = survey.tables.get(source).map(|table| &table.lineage);
-        let Ok(binding) = run::bind(connector, source, &shape, lineage) else { continue };
+        let Ok(binding) = run::bind(connector, source, &part.shape(), lineage) else { continue };
         let max_bytes = Connector::MAX_KEPT_ROW_BYTES;
         let mut rows = backfill::rows(&session, &connector.postgres.slot, part, after, max_bytes).await?;
         while let Some(row) = rows.next().await? {
