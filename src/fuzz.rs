@@ -4,16 +4,18 @@
 use std::path::Path;
 use std::sync::LazyLock;
 
-use crate::capture::metadata::{self, Format, Rules};
-use crate::capture::{Routing, header};
-use crate::config::{Defaults, Environment, WorkerFlags, WorkerSettings, debezium};
-use crate::postgres;
+use outfall_core::capture::metadata::{self, Rules};
+use outfall_core::capture::{self, MetadataFormat as Format, Routing, header};
+
+use crate::config::{Defaults, Environment, WorkerFlags, WorkerSettings};
+use crate::debezium;
+use crate::postgres::wire;
 
 pub type Target = fn(&[u8]);
 
 pub const TARGETS: [(&str, Target); 6] = [
-    ("pgoutput", postgres::fuzz::pgoutput),
-    ("frames", postgres::fuzz::frames),
+    ("pgoutput", wire::fuzz::pgoutput),
+    ("frames", wire::fuzz::frames),
     ("metadata", any_metadata),
     ("baggage", baggage),
     ("properties", properties),
@@ -75,7 +77,7 @@ fn properties(text: &[u8]) {
         let line = |(name, value): &metadata::Member<'_>| {
             format!("{}={}\n", escape(name), escape(value.as_deref().unwrap_or_default()))
         };
-        String::from_iter(metadata::read_properties(text).iter().map(line))
+        String::from_iter(capture::read_properties(text).iter().map(line))
     };
     let written = write(text);
     assert_eq!(write(written.as_bytes()), written);
@@ -90,13 +92,14 @@ fn import(bytes: &[u8]) {
     });
     let Ok(text) = str::from_utf8(bytes) else { return };
     let path = Path::new(if text.starts_with('{') { "it.json" } else { "it.properties" });
-    let (Ok(config), environment) = (debezium::read(text, path), Environment::of_api(&DEFAULTS)) else {
+    let (Ok(config), environment) = (debezium::config::read(text, path), Environment::of_api(&DEFAULTS))
+    else {
         return;
     };
-    let translation = debezium::translate(&config, "it", &environment, true);
+    let translation = debezium::config::translate(&config, "it", &environment, true);
     if translation.problems.is_empty() {
         assert_eq!(translation.text.parse::<toml::Table>().err(), None, "{}", translation.text);
-        let loaded = debezium::load(&config, "it", &environment);
+        let loaded = debezium::config::load(&config, "it", &environment);
         assert!(loaded.connector.is_some() || !loaded.problems.is_empty());
     }
 }

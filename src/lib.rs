@@ -2,22 +2,23 @@
 //!
 //! The library exists for the `outfall` binary and its tests, and is no stable interface.
 
-pub mod capture;
+mod backfill;
+mod cleanup;
 pub mod cli;
 pub mod config;
-pub mod contract;
-pub mod credentials;
-pub mod delivery;
-pub mod event;
+pub mod contracts;
+pub mod dead_letters;
+pub mod debezium;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 pub mod http;
+mod inbox;
 pub mod kafka;
 pub mod ops;
+pub mod pipeline;
 pub mod postgres;
 pub mod registry;
-pub mod routes;
-pub mod run;
-#[cfg(test)]
-mod testing;
+mod sandboxes;
+mod support;
+mod wal_messages;
 pub mod worker;

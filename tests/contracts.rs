@@ -195,12 +195,12 @@ fn diff_agrees_with_apaches_checker_on_random_changes() {
         };
         let paths = [0, 1, 2].map(write);
         let [oldest, old, new] =
-            paths.each_ref().map(|path| outfall::config::schema(path, None).expect(line));
+            paths.each_ref().map(|path| outfall::contracts::schema_files::schema(path, None).expect(line));
         for (name, expected) in case["verdicts"].as_object().unwrap() {
-            let level = outfall::contract::Level::parse(name).unwrap();
+            let level = outfall_contract::Level::parse(name).unwrap();
             let olds = [&old, &oldest].into_iter().take(1 + usize::from(level.transitive));
             let verdict = json!(
-                olds.map(|old| outfall::contract::compare::compare(old, &new, true).verdict(level)).max()
+                olds.map(|old| outfall_contract::compare::compare(old, &new, true).verdict(level)).max()
             );
             assert_eq!(
                 verdict,
@@ -419,8 +419,9 @@ fn json_schema_needs_no_registry_and_reads_nothing_outside_its_folder() {
 /// Apicurio's logins need Keycloak, so a front of our own stands before it.
 #[test]
 fn the_registry_is_given_a_password_a_token_or_a_certificate() {
-    use openssl::ssl::{SslAcceptor, SslFiletype, SslMethod, SslVerifyMode};
     use std::io::{BufRead, BufReader, Read, Write};
+
+    use openssl::ssl::{SslAcceptor, SslFiletype, SslMethod, SslVerifyMode};
     let (mut rig, authority) = (under_contract(""), Certificate::authority("Registry CA"));
     let [server, client] = [("registry", &["127.0.0.1"][..]), ("outfall", &[])]
         .map(|(name, others)| authority.issue(name, others));

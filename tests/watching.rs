@@ -112,7 +112,7 @@ fn every_stop_and_every_alert_has_a_runbook() {
         .map(|file| std::fs::read_to_string(format!("{ROOT}/{file}")).unwrap());
     let alerts: Vec<_> = alerts.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")).collect();
     assert!(!alerts.is_empty());
-    for name in outfall::event::Code::ALL.iter().map(|code| code.name()).chain(alerts) {
+    for name in outfall_core::fault::Code::ALL.iter().map(|code| code.name()).chain(alerts) {
         assert!(runbooks.contains(&format!("\n### {name}\n")), "{name} has no runbook");
     }
 }

@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::Stop;
-use crate::config::{self, WorkerSettings};
-use crate::event::{Code, Fault};
-use crate::run::{self, Connector};
+use outfall_core::fault::{Code, Fault};
+
+use super::output::Stop;
+use crate::config::{self, Connector, WorkerSettings};
+use crate::pipeline;
 
 pub fn read(paths: &[PathBuf], settings: &WorkerSettings) -> Result<Vec<Connector>, Stop> {
     let loaded = config::load(paths, &settings.defaults().map_err(Stop)?);
@@ -29,7 +30,7 @@ pub fn read_one(path: &Path, settings: &WorkerSettings) -> Result<Connector, Sto
 
 /// With the tables that its patterns stand for.
 pub async fn load_one(path: &Path, settings: &WorkerSettings) -> Result<Arc<Connector>, Stop> {
-    Ok(run::resolve(&Arc::new(read_one(path, settings)?)).await?)
+    Ok(pipeline::resolve(&Arc::new(read_one(path, settings)?)).await?)
 }
 
 /// For somebody who may lack its secrets, in whose place it then has [`config::STAND_IN`].
@@ -37,3 +38,6 @@ pub fn read_offline(path: &Path, settings: &WorkerSettings) -> Result<Connector,
     config::load_without_secrets(path, &settings.defaults().map_err(Stop)?)
         .map_or_else(|| read_one(path, settings), Ok)
 }
+
+/// How many connectors are looked at at once.
+pub const PARALLEL: usize = 4;

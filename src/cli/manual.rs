@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use clap::CommandFactory;
+use outfall_core::fault::{Code, Fault};
+use outfall_core::text::quoted;
 
 use super::arguments::Arguments;
-use super::{Exit, Stop, print};
-use crate::event::text::quoted;
-use crate::event::{Code, Fault};
+use super::output::{Exit, Stop, print};
 
 pub fn completions(shell: clap_complete::Shell) -> Result<Exit, Stop> {
     let mut script = Vec::new();

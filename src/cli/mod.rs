@@ -1,54 +1,32 @@
 //! Arguments, terminal output and exit status. Results go to stdout, and everything else to stderr.
 
 mod arguments;
-mod contracts;
-mod files;
-mod inbox;
-mod letters;
+pub mod consent;
+pub mod files;
 mod manual;
-mod migrate;
-mod policy;
-mod repair;
-mod reports;
-mod routes;
+pub mod output;
 mod run;
-mod sandbox;
-mod signals;
+pub mod shared_arguments;
+pub mod signals;
 
-use std::io::Write;
-
-use clap::Parser;
-
-use arguments::routes::Routes;
 use arguments::{Arguments, Command};
+use clap::Parser;
+use outfall_core::fault::{Code, Fault};
+use outfall_core::text::printable;
+use output::{Exit, Stop, exit_for, print, tell};
 
 use crate::config::{LogFormat, WorkerSettings};
-use crate::event::text::printable;
-use crate::event::{Code, Fault};
-use crate::ops::init;
+use crate::dead_letters::{self, replay_command};
+use crate::debezium::migrate;
+use crate::ops::{check, drop, init, policy, recover, repartition, sources, status, tail, verify};
 use crate::postgres::schema;
+use crate::sandboxes::command::arguments::Routes;
+use crate::sandboxes::command::{sandbox, serve};
 use crate::worker::log;
+use crate::{contracts, inbox};
 
 /// The run of a connector needs two threads besides its own: one to read, one to keep reporting.
 const MIN_THREADS: usize = 2;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Exit {
-    Done,
-    Failed,
-    WrongInput,
-    /// That of a command that was run.
-    Passed(u8),
-}
-
-/// Faults that end a command.
-struct Stop(Vec<Fault>);
-
-impl From<Fault> for Stop {
-    fn from(fault: Fault) -> Stop {
-        Stop(vec![fault])
-    }
-}
 
 /// Returns the exit status.
 pub fn main() -> u8 {
@@ -79,7 +57,7 @@ pub fn main() -> u8 {
             let fault = &fault.clone().for_file(&file);
             match is_json {
                 true => tracing::error!(code = fault.code.name(), "{fault}"),
-                false => tell(&reports::problem("error", fault)),
+                false => tell(&output::problem("error", fault)),
             }
         }
         exit_for(&faults)
@@ -115,55 +93,23 @@ async fn dispatch(command: Command, settings: &WorkerSettings) -> Result<Exit, S
         Command::Sql => print(&schema::all()).map(|_| Exit::Done),
         Command::Completions { shell } => manual::completions(shell),
         Command::Man { folder } => manual::pages(&folder),
-        Command::Check(reporting) => reports::check(&reporting, settings).await,
+        Command::Check(reporting) => check::command::check(&reporting, settings).await,
         Command::Status { reporting, effective_config, .. } => {
-            reports::status(&reporting, settings, effective_config).await
+            status::command::status(&reporting, settings, effective_config).await
         }
-        Command::Policy(arguments) => policy::run(arguments, settings).await,
-        Command::Migrate(command) => migrate::run(command, settings).await,
-        Command::Contracts(command) => contracts::run(command, settings).await,
-        Command::Tail(tail) => reports::tail(tail, settings).await,
-        Command::Verify(verify) => reports::verify(&verify, settings).await,
-        Command::Replay(replay) => repair::replay(replay, settings).await,
-        Command::DeadLetters(command) => letters::run(command, settings).await,
-        Command::Repartition(repartition) => repair::repartition(repartition, settings).await,
-        Command::Sources(command) => repair::sources(command, settings).await,
-        Command::Recover(recover) => repair::recover(recover, settings).await,
-        Command::Routes(Routes::Serve(serve)) => routes::serve(serve, settings).await,
+        Command::Policy(arguments) => policy::command::run(arguments, settings).await,
+        Command::Migrate(command) => migrate::command::run(command, settings).await,
+        Command::Contracts(command) => contracts::command::run(command, settings).await,
+        Command::Tail(tail) => tail::command::tail(tail, settings).await,
+        Command::Verify(verify) => verify::command::verify(&verify, settings).await,
+        Command::Replay(replay) => replay_command::replay(replay, settings).await,
+        Command::DeadLetters(command) => dead_letters::command::run(command, settings).await,
+        Command::Repartition(repartition) => repartition::command::repartition(repartition, settings).await,
+        Command::Sources(command) => sources::command::sources(command, settings).await,
+        Command::Recover(recover) => recover::command::recover(recover, settings).await,
+        Command::Routes(Routes::Serve(serve)) => serve::serve(serve, settings).await,
         Command::Sandbox(sandbox) => sandbox::run(sandbox, settings).await,
-        Command::Inbox(command) => inbox::run(command).await,
-        Command::Drop(changing) => repair::drop(&changing, settings).await,
+        Command::Inbox(command) => inbox::command::run(command).await,
+        Command::Drop(changing) => drop::command::drop(&changing, settings).await,
     }
-}
-
-fn exit_for(faults: &[Fault]) -> Exit {
-    faults
-        .iter()
-        .map(|fault| if fault.code == Code::File { Exit::WrongInput } else { Exit::Failed })
-        .max()
-        .unwrap_or(Exit::Done)
-}
-
-/// Writes to stdout. False: its reader has gone, as `head` does, which is no error.
-fn print(text: &str) -> Result<bool, Stop> {
-    let mut stdout = std::io::stdout().lock();
-    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
-        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(false),
-        Err(error) => Err(Fault::new(
-            Code::Internal,
-            format!("could not write the output: {error}"),
-            "Send it somewhere else.",
-        )
-        .into()),
-        Ok(()) => Ok(true),
-    }
-}
-
-fn print_json(value: &impl serde::Serialize) -> Result<bool, Stop> {
-    print(&(serde_json::to_string_pretty(value).expect("reports have only string keys") + "\n"))
-}
-
-/// Writes to stderr.
-fn tell(text: &str) {
-    let _ = std::io::stderr().write_all(text.as_bytes());
 }

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
+use outfall_core::fault::{Code, Fault};
 use tokio_util::sync::CancellationToken;
 
+use super::output::{Exit, Stop};
 use super::signals::Signals;
-use super::{Exit, Stop};
-use crate::config::WorkerSettings;
-use crate::event::{Code, Fault};
+use crate::config::{Connector, WorkerSettings};
 use crate::http;
-use crate::run::{Connector, End};
+use crate::pipeline::End;
 use crate::worker::{Board, Worker};
 
 /// Within Docker's ten seconds. Leaving early is as safe as a crash, which is to say safe.

@@ -1,8 +1,7 @@
 //! SIGTERM and SIGINT.
 
+use outfall_core::fault::{Code, Fault};
 use tokio::signal::unix::{Signal, SignalKind, signal};
-
-use crate::event::{Code, Fault};
 
 pub struct Signals([Signal; 2]);
 

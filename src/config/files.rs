@@ -2,12 +2,16 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Defaults, Environment, debezium, parse};
-use crate::credentials::read_text;
-use crate::event::text::{printable, quoted};
-use crate::event::{Code, Fault};
+use outfall_core::fault::{Code, Fault};
+use outfall_core::text::{printable, quoted};
+
+use super::connector::{CheckpointPlace, Connector};
+use super::connector_file::parse;
+use super::substitute::Environment;
+use super::worker::Defaults;
+use crate::debezium;
 use crate::kafka::Delivery;
-use crate::run::{CheckpointPlace, Connector};
+use crate::support::files::read_text;
 
 const MAX_FILES: usize = 1000;
 
@@ -63,7 +67,7 @@ fn list(path: &Path) -> Result<Vec<PathBuf>, String> {
         .ok_or("is a folder with no .toml file in it, and no config of Debezium's".into())
 }
 
-pub(super) fn toml_files(path: &Path) -> Result<Vec<PathBuf>, String> {
+pub fn toml_files(path: &Path) -> Result<Vec<PathBuf>, String> {
     files(path, |path| has_extension(path, "toml"))
 }
 
@@ -88,8 +92,8 @@ fn files(path: &Path, is_wanted: impl Fn(&Path) -> bool) -> Result<Vec<PathBuf>,
 
 fn load_file(path: &Path, environment: &Environment<'_>) -> Loaded {
     let loaded = read_text(path).and_then(|text| match is_debeziums(path) {
-        true => Ok(debezium::load(
-            &debezium::read(&text, path)?,
+        true => Ok(debezium::config::load(
+            &debezium::config::read(&text, path)?,
             &printable(path.as_os_str().as_encoded_bytes()),
             environment,
         )),

@@ -2,10 +2,11 @@
 
 use std::sync::LazyLock;
 
+use outfall_core::capture::typed::{Binary, Decimals, Times, Types};
+use outfall_core::capture::{Expand, Format, Layout, OptionalColumn};
+use outfall_core::event::Identifier;
+
 use super::section::{Field, Section};
-use crate::capture::typed::{Binary, Decimals, Times, Types};
-use crate::capture::{Expand, Format, Layout, OptionalColumn};
-use crate::event::Identifier;
 
 /// In a fixed header it stands for a UUID that is new in each process.
 pub const RUN_ID: &str = "{run}";
@@ -62,7 +63,8 @@ pub fn layout(section: &mut Section<'_>, prefix: String, types: Types, required:
         tombstone_on_empty: section.flag("tombstone_on_empty").unwrap_or(false),
         partition: section.column("partition"),
         timestamp: section.column("timestamp"),
-        default_timestamp: section.choose("default_timestamp", &crate::capture::DefaultTimestamp::NAMES),
+        default_timestamp: section
+            .choose("default_timestamp", &outfall_core::capture::DefaultTimestamp::NAMES),
         fixed_headers: fixed_headers(section),
         omits_position: section.flag("position") == Some(false),
         types,
@@ -87,7 +89,7 @@ pub fn fixed_headers(section: &mut Section<'_>) -> Vec<(String, String)> {
     let fixed = |(name, field): (String, Field<'_>)| match field.scalar()? {
         _ if name.trim().is_empty()
             || name.contains('\0')
-            || crate::capture::header::ALL.contains(&name.trim()) =>
+            || outfall_core::capture::header::ALL.contains(&name.trim()) =>
         {
             field.refuse("is not a header name that is free", "Choose another.")
         }

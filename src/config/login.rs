@@ -1,13 +1,14 @@
 //! The keys of a connector file that say how it logs in to Postgres and to Kafka.
 
+use outfall_core::text::quoted;
+
 use super::section::{Field, Section};
-use super::{Environment, STAND_IN};
-use crate::credentials::Live;
-use crate::credentials::aws::{self, Signer};
-use crate::event::text::quoted;
+use super::substitute::{Environment, STAND_IN};
 use crate::kafka::properties::{self, Properties};
 use crate::kafka::{Settings, security};
 use crate::postgres::Conninfo;
+use crate::support::credentials::Live;
+use crate::support::credentials::aws::{self, Signer};
 
 pub fn aws(mut section: Section<'_>) -> aws::Settings {
     let region = section.get("region").and_then(|field| {

@@ -1,14 +1,17 @@
 //! The keys of an `[[outbox]]` or a `[[messages]]` section.
 
-use super::section::{Field, Section};
-use super::{duration, layout};
-use crate::capture::typed::Types;
-use crate::capture::{
+use outfall_core::capture::typed::Types;
+use outfall_core::capture::{
     MetadataFormat, OldRows, OptionalColumn, Outbox, Rewrite, Routing, Selector, Target, Template, Trust,
-    header, message,
+    header,
 };
-use crate::event::Identifier;
-use crate::postgres::signal;
+use outfall_core::event::Identifier;
+
+use super::connector_file::duration;
+use super::layout;
+use super::section::{Field, Section};
+use crate::pipeline::signal;
+use crate::wal_messages::content;
 
 /// That of `outfall.emit_message`.
 const DEFAULT_PREFIX: &str = "outbox";
@@ -50,7 +53,7 @@ pub fn messages(
         prefix => Some(prefix),
     });
     let target =
-        prefix.map(|prefix| Target::named(Identifier::exact(message::SCHEMA), Identifier::exact(&prefix)));
+        prefix.map(|prefix| Target::named(Identifier::exact(content::SCHEMA), Identifier::exact(&prefix)));
     let mut outbox = records(&mut section, target.clone(), String::new(), routing, types);
     let choices = [("signed", Trust::Signed), ("every-role", Trust::EveryRole)];
     outbox.trust = section.get("trust").and_then(|field| field.choice(&choices));

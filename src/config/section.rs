@@ -4,15 +4,16 @@
 
 use std::cell::RefCell;
 
+use outfall_core::capture::Pattern;
+use outfall_core::event::Identifier;
+use outfall_core::fault::{Code, Fault};
+use outfall_core::secret::Secret;
+use outfall_core::text::{nearest, printable, quoted};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::Environment;
-use super::substitute::Escape;
-use crate::capture::Pattern;
-use crate::credentials::Live;
-use crate::event::text::{nearest, printable, quoted};
-use crate::event::{Code, Fault, Identifier, Secret};
+use super::substitute::{Environment, Escape};
+use crate::support::credentials::Live;
 
 pub struct Document<'a> {
     pub file: &'a str,

@@ -3,15 +3,18 @@
 
 use std::path::Path;
 
+use outfall_core::fault::{Code, Fault};
+use outfall_core::text::printable;
 use toml::{Table, Value};
 
 use super::section::{Document, Section};
-use super::{Defaults, Environment, connector, login};
-use crate::credentials::{aws, read_text};
-use crate::event::text::printable;
-use crate::event::{Code, Fault};
+use super::substitute::Environment;
+use super::worker::Defaults;
+use super::{connector_file, login};
 use crate::kafka;
 use crate::postgres::Conninfo;
+use crate::support::credentials::aws;
+use crate::support::files::read_text;
 
 /// `file` has the `[postgres]`, `[kafka]` and `[aws]` of a connector file, and may be one. Flags win over it.
 pub fn route_map(
@@ -48,7 +51,7 @@ fn kafka(
     aws: &aws::Settings,
     name: &str,
 ) -> Option<kafka::Settings> {
-    Some(connector::kafka(top.get("kafka")?.section()?, name, environment, aws)?.0)
+    Some(connector_file::kafka(top.get("kafka")?.section()?, name, environment, aws)?.0)
 }
 
 /// Each flag is a section, a key and a value.

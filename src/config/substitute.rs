@@ -2,19 +2,20 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use super::Defaults;
-use crate::capture::read_properties;
-use crate::credentials::read_text;
-use crate::event::text::quoted;
+use outfall_core::capture::read_properties;
+use outfall_core::text::quoted;
+
+use super::worker::Defaults;
+use crate::support::files::read_text;
 
 /// Legal as any name, host or password.
 pub const STAND_IN: &str = "unsetvalue7c1e";
 
 /// Is given the text so far and a value, and returns what to append.
-pub(super) type Escape = fn(&str, &str) -> String;
+pub type Escape = fn(&str, &str) -> String;
 
 /// A string whose files have yet to be read.
-pub(super) struct Recipe(Vec<Piece>);
+pub struct Recipe(Vec<Piece>);
 
 enum Piece {
     Written(String),
@@ -70,7 +71,7 @@ impl<'a> Environment<'a> {
     }
 
     /// A refusal does not tell whether the file exists.
-    pub(super) fn permit_file(&self, path: &Path) -> Result<(), Refusal> {
+    pub fn permit_file(&self, path: &Path) -> Result<(), Refusal> {
         let allows = |folder: &PathBuf| {
             let is_inside =
                 |real: PathBuf| folder.canonicalize().is_ok_and(|folder| real.starts_with(folder));
@@ -89,7 +90,7 @@ impl<'a> Environment<'a> {
     }
 
     /// `$${` stands for `${`.
-    pub(super) fn recipe(&self, text: &str) -> Result<Recipe, Refusal> {
+    pub fn recipe(&self, text: &str) -> Result<Recipe, Refusal> {
         const FORMS: &str =
             "Write ${env:NAME}, ${file:PATH} or ${properties:PATH:KEY}, or $${ for a plain ${.";
         let (mut pieces, mut rest) = (Vec::new(), text);

@@ -1,10 +1,11 @@
 //! The keys of a `[[table]]` section.
 
+use outfall_core::capture::typed::Types;
+use outfall_core::capture::{Captured, Deletes, Fact, Flat, Format, KeyRule, Pattern, Template, header};
+use outfall_core::event::{Identifier, Operation};
+
 use super::section::{Field, Section};
 use super::{layout, outbox};
-use crate::capture::typed::Types;
-use crate::capture::{Captured, Deletes, Fact, Flat, Format, KeyRule, Pattern, Template, header};
-use crate::event::{Identifier, Operation};
 
 const PLACEHOLDER: &str = "__debezium_unavailable_value";
 const JSON: Format = Format::Json { has_schema: false, passes_bytes: false };
@@ -61,7 +62,8 @@ pub fn table(mut section: Section<'_>, name: &str, types: Types) -> Option<Captu
             .unwrap_or(PLACEHOLDER.into()),
         fixed_headers: layout::fixed_headers(&mut section),
         added_headers: facts(&mut section, "add_headers", &header::ALL),
-        default_timestamp: section.choose("default_timestamp", &crate::capture::DefaultTimestamp::NAMES),
+        default_timestamp: section
+            .choose("default_timestamp", &outfall_core::capture::DefaultTimestamp::NAMES),
         has_position: section.flag("position") != Some(false),
         prefix,
         types,

@@ -1,9 +1,10 @@
 use std::path::Path;
 
+use outfall_core::capture::OldRows;
 use proptest::prelude::*;
 
+use super::connector_file::parse;
 use super::*;
-use crate::capture::OldRows;
 use crate::kafka::Delivery;
 
 const WHOLE: &str = "[postgres]\nurl = \"postgres://outfall:${env:DB_PASSWORD}@db/shop\"\n[kafka]\nbrokers = \"kafka:9092\"\n[[outbox]]\ntable = \"public.outbox\"\n";
@@ -179,7 +180,7 @@ fn flags_win_over_variables_and_variables_over_the_settings_file() {
 }
 
 proptest! {
-    #![proptest_config(crate::testing::seeded())]
+    #![proptest_config(outfall_core::testing::seeded())]
 
     #[test]
     fn a_damaged_file_gives_a_connector_or_a_problem_and_no_password(at in 0..WHOLE.len(), cut in 0..9usize, junk in "[\\[\\]\"'=.,${}\na-zé ]{0,4}") {

@@ -4,16 +4,18 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 
 use config::{Config, File, FileFormat};
+use outfall_core::capture::check_topic_name;
+use outfall_core::fault::{Code, Fault};
+use outfall_core::secret::Secret;
+use outfall_core::text::{nearest, quoted};
 use tracing::level_filters::LevelFilter;
 
-use super::debezium::Converter;
 use super::servers;
-use crate::capture::check_topic_name;
-use crate::credentials::tls::about;
-use crate::credentials::{Live, read_text};
-use crate::event::text::{nearest, quoted};
-use crate::event::{Code, Fault, Secret};
+use crate::debezium::config::Converter;
 use crate::kafka;
+use crate::support::credentials::Live;
+use crate::support::credentials::tls::about;
+use crate::support::files::read_text;
 
 const KEYS: [&str; 15] = [
     "listen",

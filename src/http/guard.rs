@@ -22,7 +22,7 @@ use serde_json::json;
 use tokio::net::TcpStream;
 
 use super::peer;
-use crate::credentials::Live;
+use crate::support::credentials::Live;
 
 pub const MAX_BODY_BYTES: usize = 1024 * 1024;
 const ROOT_UID: u32 = 0;

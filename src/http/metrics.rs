@@ -3,7 +3,7 @@
 
 use std::fmt::Write;
 
-use crate::run::{State, Status};
+use crate::pipeline::{State, Status};
 use crate::worker::Member;
 
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";

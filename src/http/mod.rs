@@ -1,11 +1,9 @@
 //! The listener, for a worker and for the route map alike.
 
-mod connect;
 pub mod console;
 mod guard;
-mod metrics;
+pub mod metrics;
 mod peer;
-pub mod routes;
 mod server;
 mod tls;
 pub mod worker;
@@ -15,13 +13,12 @@ use std::sync::Arc;
 
 use axum::extract::DefaultBodyLimit;
 use axum::{Router, middleware};
-use tokio::net::TcpListener;
-
 use guard::Guard;
 pub use guard::LocalReads;
+use outfall_core::fault::{Code, Fault};
+use tokio::net::TcpListener;
 
 use crate::config::WorkerSettings;
-use crate::event::{Code, Fault};
 
 const SHORT_TOKEN_BYTES: usize = 16;
 

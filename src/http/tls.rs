@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 
 use openssl::error::ErrorStack;
 use openssl::ssl::{Ssl, SslAcceptor, SslMethod};
+use outfall_core::fault::{Code, Fault};
 
 use crate::config::WorkerSettings;
-use crate::credentials::read_bytes;
-use crate::credentials::tls::{self, Identity};
-use crate::event::{Code, Fault};
+use crate::support::credentials::tls::{self, Identity};
+use crate::support::files::read_bytes;
 
 const FIX: &str = "Give --tls-cert a PEM certificate, and --tls-key its key without a password.";
 

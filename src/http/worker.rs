@@ -8,9 +8,10 @@ use axum::routing::get;
 use axum::{Json, Router};
 use serde_json::json;
 
-use super::{connect, metrics};
+use super::metrics;
+use crate::debezium::connect_api;
 use crate::ops::status::{WorkerConfigs, WorkerReport};
-use crate::run::Status;
+use crate::pipeline::Status;
 use crate::worker::{Member, Worker};
 
 type Shared = State<Arc<Worker>>;
@@ -18,7 +19,7 @@ type Shared = State<Arc<Worker>>;
 pub fn router(worker: Arc<Worker>) -> Router {
     // A worker that is out of service could not be told to mend or delete a connector.
     let is_ready = |member: &Member, status: &Status| !member.is_from_file || status.is_ready();
-    connect::routes()
+    connect_api::routes()
         .route(
             "/health/live",
             get(async |State(worker): Shared| health(&worker, |_, status| status.is_live())),

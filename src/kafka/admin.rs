@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use outfall_core::fault::Fault;
+use outfall_core::text::quoted;
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
 use rdkafka::error::RDKafkaErrorCode as Kafka;
 
 use super::context::Context;
 use super::error::{cannot_create, code_of};
 use super::login::log_in;
-use super::rights::{Operation, Resource, Right};
+use super::permissions::{Operation, Resource, Right};
+use super::settings::{NewTopics, Settings};
 use super::threads::Shared;
-use super::{NewTopics, Settings};
-use crate::event::Fault;
-use crate::event::text::quoted;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -26,7 +26,7 @@ async fn connect(settings: &Settings) -> Result<(Shared<AdminClient<Context>>, A
 
 /// It is no error if somebody else was quicker. `wishes` are settings to do without where they are
 /// refused, since hosted services allow few.
-pub(super) async fn create_topic(
+pub async fn create_topic(
     settings: &Settings,
     name: &str,
     shape: &NewTopics,

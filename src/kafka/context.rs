@@ -1,19 +1,21 @@
 //! What a client has complained of. A refused login or certificate shows only here, while the call
 //! that needed it times out.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use outfall_core::fault::{Code, Fault};
+use outfall_core::text::printable;
 use rdkafka::ClientContext;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::ConsumerContext;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Kafka};
 
 use super::error::{code_of, fault};
-use super::{Settings, security};
-use crate::event::text::printable;
-use crate::event::{Code, Fault};
+use super::security;
+use super::settings::Settings;
 
 /// librdkafka repeats a complaint that still holds every 30 s.
 const REFUSAL_LIFE: Duration = Duration::from_secs(35);

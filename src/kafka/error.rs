@@ -1,11 +1,11 @@
 //! The one table that turns Kafka's error codes into a [`Fault`].
 
+use outfall_core::fault::{Code, Fault};
+use outfall_core::text::printable;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Kafka};
 
-use super::Settings;
-use super::rights::{Names, Operation, Resource, Right};
-use crate::event::text::printable;
-use crate::event::{Code, Fault};
+use super::permissions::{Names, Operation, Resource, Right};
+use super::settings::Settings;
 
 pub fn code_of(error: &KafkaError) -> Kafka {
     match error {

@@ -2,19 +2,20 @@
 
 use std::time::{Duration, Instant};
 
+use outfall_core::fault::{Code, Fault};
+use outfall_core::text::quoted;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer as _};
 use rdkafka::error::RDKafkaErrorCode as Kafka;
 use rdkafka::{Offset, TopicPartitionList};
 
+use super::consumer::{Consumer, Isolation, Range};
 use super::context::Context;
 use super::error::{cannot_create, code_of};
 use super::login::{call_unless, log_in};
-use super::rights::{Names, Operation, Resource, Right};
+use super::permissions::{Names, Operation, Resource, Right};
+use super::settings::Settings;
 use super::threads::Shared;
 use super::topics::METADATA_TIMEOUT;
-use super::{Consumer, Isolation, Range, Settings};
-use crate::event::text::quoted;
-use crate::event::{Code, Fault};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// How long a commit waits for the group's coordinator.

@@ -5,20 +5,20 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
+use outfall_core::fault::Fault;
+use outfall_core::text::quoted;
 use rdkafka::admin::AdminClient;
 use rdkafka::client::Client;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::RDKafkaErrorCode as Kafka;
 use tracing::Instrument;
 
-use super::Settings;
 use super::context::Context;
-use super::native::{self, Native};
+use super::ffi::{self, Native};
+use super::settings::Settings;
 use super::threads::{Shared, Weak};
 use super::topics::METADATA_TIMEOUT;
-use crate::credentials::aws::Signer;
-use crate::event::Fault;
-use crate::event::text::quoted;
+use crate::support::credentials::aws::Signer;
 
 const LISTENING_INTERVAL: Duration = Duration::from_millis(20);
 /// After one broker's refusal, another has this long to answer.
@@ -56,12 +56,12 @@ pub async fn log_in<T: Kind>(settings: &Settings, client: T) -> Result<Shared<T>
     let client = Shared::new(client);
     if let Some(signer) = &settings.signer {
         let token = signer.msk_token().await?;
-        native::set_token(client.base(), &token);
+        ffi::set_token(client.base(), &token);
         tokio::spawn(
             renew_tokens(signer.clone(), client.downgrade(), pause_until(token.renew_at)).in_current_span(),
         );
     }
-    let (greet, began) = (|client: &T| native::greet(client.base(), METADATA_TIMEOUT), Instant::now());
+    let (greet, began) = (|client: &T| ffi::greet(client.base(), METADATA_TIMEOUT), Instant::now());
     if call_unless(&client, Context::is_refused, greet).await? != Some(true) {
         let doing = format!("reach Kafka at {}", quoted(&settings.brokers));
         let (code, detail) = match began.elapsed() < METADATA_TIMEOUT / 2 {
@@ -86,12 +86,12 @@ pub async fn call_unless<T: Kind, R: Send + 'static>(
     let give_up = async {
         while !is_hopeless(client.base().context()) {
             tokio::time::sleep(LISTENING_INTERVAL).await;
-            native::listen(client.base());
+            ffi::listen(client.base());
         }
         tokio::time::sleep(GRACE).await;
     };
     let outcome = tokio::select! { answer = client.call(call) => answer.map(Some), () = give_up => Ok(None) };
-    native::listen(client.base());
+    ffi::listen(client.base());
     outcome
 }
 
@@ -109,9 +109,7 @@ async fn renew_tokens<T: Kind>(signer: Signer, client: Weak<T>, mut pause: Durat
             return;
         }
         pause = match (signer.msk_token().await, client.upgrade()) {
-            (Ok(token), Some(client)) if native::set_token(client.base(), &token) => {
-                pause_until(token.renew_at)
-            }
+            (Ok(token), Some(client)) if ffi::set_token(client.base(), &token) => pause_until(token.renew_at),
             _ => FAILED_TOKEN_PAUSE,
         };
     }

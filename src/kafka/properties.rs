@@ -5,14 +5,16 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use outfall_core::text::{nearest, quoted};
 use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::KafkaError;
 use rdkafka::types::RDKafkaConfRes;
 
-use super::{Delivery, Isolation, Settings, security};
-use crate::credentials::Live;
-use crate::event::text::{nearest, quoted};
+use super::consumer::Isolation;
+use super::security;
+use super::settings::{Delivery, Settings};
+use crate::support::credentials::Live;
 
 /// Settings that have passed [`check`], under the names that it returned.
 pub type Properties = BTreeMap<String, Live>;

@@ -4,18 +4,19 @@
 //! so it is refused and not run in the clear.
 
 use openssl::sha::Sha256;
+use outfall_core::text::quoted;
 
-use super::Settings;
 use super::properties::Properties;
-use crate::credentials::{is_loopback, read_bytes};
-use crate::event::text::quoted;
+use super::settings::Settings;
+use crate::support::credentials::is_loopback;
+use crate::support::files::read_bytes;
 
 const MECHANISMS: [&str; 3] = ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"];
-pub(super) const USE_IAM: &str =
+pub const USE_IAM: &str =
     "For Amazon MSK with IAM, set `auth = \"msk-iam\"` under [kafka] and no sasl.* setting.";
 
 /// MSK limits new connections per second, and asks clients to wait between attempts.
-pub(super) const IAM_DEFAULTS: [(&str, &str); 4] = [
+pub const IAM_DEFAULTS: [(&str, &str); 4] = [
     ("security.protocol", "sasl_ssl"),
     ("sasl.mechanism", "OAUTHBEARER"),
     ("reconnect.backoff.ms", "1000"),
@@ -28,14 +29,14 @@ pub fn may_rotate(name: &str) -> bool {
 }
 
 /// All that librdkafka itself takes as sensitive, and any other certificate or key that is written out.
-pub(super) fn is_secret(name: &str) -> bool {
+pub fn is_secret(name: &str) -> bool {
     ["password", "passphrase", "secret", "username", "key.", "keystore", ".pem", "oauthbearer."]
         .iter()
         .any(|part| name.contains(part))
 }
 
 /// What to write in place of a setting of Kafka's Java client.
-pub(super) fn instead_of(name: &str) -> Option<&'static str> {
+pub fn instead_of(name: &str) -> Option<&'static str> {
     match name {
         "sasl.jaas.config" => Some(
             "Set sasl.username and sasl.password instead. For Amazon MSK with IAM, set `auth = \"msk-iam\"` under [kafka].",
@@ -149,7 +150,7 @@ pub fn warnings(settings: &Settings) -> Vec<String> {
 }
 
 /// Changes when a secret or a certificate on disk does.
-pub(super) fn fingerprint(properties: &Properties) -> [u8; 32] {
+pub fn fingerprint(properties: &Properties) -> [u8; 32] {
     let mut hash = Sha256::new();
     for (name, value) in properties.iter().filter(|(name, _)| may_rotate(name)) {
         let value = value.get();
@@ -166,7 +167,7 @@ pub(super) fn fingerprint(properties: &Properties) -> [u8; 32] {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::credentials::Live;
+    use crate::support::credentials::Live;
 
     #[test]
     fn settings_that_would_not_secure_the_connection_are_refused() {

@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use crate::event::Fault;
+use outfall_core::fault::Fault;
 
 /// A shared client. Closing one can wait on a dead broker, so that happens on a thread of its own.
 pub struct Shared<T: Send + Sync + 'static>(Arc<Closer<T>>);

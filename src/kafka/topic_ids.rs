@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use outfall_core::fault::Fault;
 use rdkafka::client::Client;
 
 use super::context::Context;
-use super::native::{self, Native};
+use super::ffi::{self, Native};
 use super::threads::Shared;
-use crate::event::Fault;
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -32,6 +32,6 @@ impl TopicIds {
 }
 
 fn describe(client: &Client<Context>, topics: &[String]) -> BTreeMap<String, String> {
-    let descriptions = native::describe_topics(client, topics, LOOKUP_TIMEOUT).unwrap_or_default();
+    let descriptions = ffi::describe_topics(client, topics, LOOKUP_TIMEOUT).unwrap_or_default();
     descriptions.into_iter().filter_map(|(topic, description)| Some((topic, description.ok()?.id?))).collect()
 }

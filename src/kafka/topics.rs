@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
+use outfall_core::fault::{Code, Fault};
+use outfall_core::text::quoted;
 use rdkafka::client::Client;
 use rdkafka::error::RDKafkaErrorCode as Kafka;
 
 use super::context::Context;
 use super::error::code_of;
-use crate::event::text::quoted;
-use crate::event::{Code, Fault};
 
 pub const METADATA_TIMEOUT: Duration = Duration::from_secs(5);
 

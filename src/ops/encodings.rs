@@ -6,12 +6,14 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use crate::capture::header;
-use crate::contract::Schema;
-use crate::event::{Event, Fault};
+use outfall_contract::Schema;
+use outfall_core::capture::header;
+use outfall_core::event::Event;
+use outfall_core::fault::Fault;
+
+use crate::config::Connector;
 use crate::kafka::Record;
 use crate::registry::{Catalog, Decoded};
-use crate::run::Connector;
 
 /// A topic and an event type.
 type Kind = (Vec<u8>, Option<Vec<u8>>);

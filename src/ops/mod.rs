@@ -1,37 +1,31 @@
 //! What an operator can ask for, one file each. They return values and print nothing.
 
-pub mod ask;
 pub mod check;
-pub mod contracts;
-mod correction;
-pub mod dead_letters;
 pub mod drop;
 mod encodings;
-mod handover;
 pub mod init;
-pub mod migrate;
-pub mod offsets;
-mod pending;
+pub mod pending;
 pub mod policy;
 pub mod recover;
-mod repair;
+pub mod repair_session;
 pub mod repartition;
-pub mod replay;
-mod rows;
+pub mod rows;
 pub mod sources;
 pub mod status;
 pub mod tail;
 pub mod verify;
 pub mod views;
+mod worker_client;
 
 use std::time::{Duration, Instant};
 
+use outfall_core::event::Lsn;
+use outfall_core::fault::Fault;
 use serde::Serialize;
 
-use crate::event::{Fault, Lsn};
-use crate::postgres::{Session, slot};
-use crate::run::Connector;
-use crate::run::topics::{event_topics, made_up_topic, readable_topics};
+use crate::config::Connector;
+use crate::postgres::Session;
+use crate::postgres::catalog::slot;
 
 const SIGNAL_TIMEOUT: Duration = Duration::from_secs(120);
 /// A run that starts again lets go of the slot for less than this.
@@ -45,7 +39,7 @@ pub struct Proposal {
 }
 
 /// The lasting record of a repair.
-fn audit_record(connector: &Connector, command: &str, details: serde_json::Value) -> serde_json::Value {
+pub fn audit_record(connector: &Connector, command: &str, details: serde_json::Value) -> serde_json::Value {
     serde_json::json!({
         "version": 1,
         "at": jiff::Timestamp::now().to_string(),
@@ -57,12 +51,12 @@ fn audit_record(connector: &Connector, command: &str, details: serde_json::Value
 }
 
 /// A user's `--where`. The line break ends any comment in it.
-fn user_condition(condition: Option<&str>) -> String {
+pub fn user_condition(condition: Option<&str>) -> String {
     condition.map_or("true".to_owned(), |condition| format!("({condition}\n)"))
 }
 
 /// Whether the connector has acted on the signal at `lsn`. It waits only while an instance is running.
-async fn wait_for_signal(connector: &Connector, session: &Session, lsn: Lsn) -> Result<bool, Fault> {
+pub async fn wait_for_signal(connector: &Connector, session: &Session, lsn: Lsn) -> Result<bool, Fault> {
     let (began, mut held_at) = (Instant::now(), None);
     while let Some(state) = slot::read(session, &connector.postgres).await? {
         held_at = state.holder.map(|_| Instant::now()).or(held_at);

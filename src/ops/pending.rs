@@ -5,11 +5,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::capture::{Binding, Sieve, header};
-use crate::event::text::quoted;
-use crate::event::{Batch, Checkpoint, Class, Code, Entry, Fault, Letter, Lsn, Mark, Position};
-use crate::postgres::{Replication, Reporter, Server, Session, Settings, Stream, publication};
-use crate::run::{Connector, Decoder, Survey};
+use outfall_core::capture::{Binding, header};
+use outfall_core::checkpoint::Checkpoint;
+use outfall_core::event::{Batch, Entry, Letter, Lsn, Mark, Position};
+use outfall_core::fault::{Class, Code, Fault};
+use outfall_core::text::quoted;
+
+use crate::config::Connector;
+use crate::dead_letters::filter::Sieve;
+use crate::pipeline::{Decoder, Survey};
+use crate::postgres::catalog::publication;
+use crate::postgres::{Replication, Reporter, Server, Session, Settings, Stream};
 
 pub struct Pending {
     link: Replication,

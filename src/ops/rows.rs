@@ -1,10 +1,13 @@
 //! An outbox's rows as events, under no contract.
 
-use crate::capture::Binding;
-use crate::event::{Batch, Event, Fault, Position, Value};
-use crate::postgres::backfill::{Selection, View};
-use crate::postgres::table::Table;
-use crate::run::{self, Connector};
+use outfall_core::capture::Binding;
+use outfall_core::event::{Batch, Event, Position, Value};
+use outfall_core::fault::Fault;
+
+use crate::backfill::work_table::{Selection, View};
+use crate::config::Connector;
+use crate::pipeline;
+use crate::postgres::catalog::table::Table;
 
 pub struct Visit<'a> {
     pub binding: &'a Binding,
@@ -22,10 +25,10 @@ pub async fn visit(
     mut each: impl AsyncFnMut(Visit<'_>) -> Result<(), Fault>,
 ) -> Result<(), Fault> {
     table.require_reading(&view.session)?;
-    let binding = run::bind(connector, outbox, &table.shape(), None).map_err(|bad| {
+    let binding = pipeline::bind(connector, outbox, &table.shape(), None).map_err(|bad| {
         bad.fault(&table.name, None, Position::default(), "Correct the [[outbox]] section.")
     })?;
-    let (binding, mut batch) = (binding.under(&Default::default()), Batch::default());
+    let (binding, mut batch) = (binding.under(None), Batch::default());
     let mut rows =
         view.rows(&Selection::unordered(table, condition), 0, Connector::MAX_KEPT_ROW_BYTES).await?;
     while let Some(row) = rows.next().await? {

@@ -2,8 +2,8 @@
 
 use serde_json::{Map, Value, json};
 
+use crate::dead_letters::store::admin::{Entry, Stage};
 use crate::kafka::Record;
-use crate::postgres::letters::desk::{Entry, Stage};
 
 /// Bytes that are not UTF-8 become `{"hex": "..."}`, and more than `limit` of them `{"start": ..., "bytes": N}`.
 pub fn bytes(bytes: Option<&[u8]>, limit: usize) -> Value {

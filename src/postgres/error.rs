@@ -5,11 +5,12 @@
 use std::time::Duration;
 
 use fallible_iterator::FallibleIterator;
+use outfall_core::fault::{Code, Fault};
+use outfall_core::pgoutput::Malformed;
+use outfall_core::text::printable;
 use postgres_protocol::message::backend::ErrorFields;
 
-use crate::credentials::tls;
-use crate::event::text::printable;
-use crate::event::{Code, Fault};
+use crate::support::credentials::tls;
 
 const MAX_MESSAGE_BYTES: usize = 500;
 
@@ -144,6 +145,12 @@ fn advice(sqlstate: &str) -> (Code, &'static str) {
                 "If this lasts, check that Postgres is up, and that `postgres.url` leads to the primary.",
             ),
         },
+    }
+}
+
+impl From<Malformed> for Error {
+    fn from(Malformed(what): Malformed) -> Error {
+        Error::Protocol(what)
     }
 }
 

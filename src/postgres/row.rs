@@ -2,10 +2,10 @@
 
 use std::str::FromStr;
 
-use super::error::Error;
-use crate::event::Fault;
-
+use outfall_core::fault::Fault;
 pub use postgres_protocol::escape::escape_literal as literal;
+
+use super::error::Error;
 
 #[derive(Debug)]
 pub struct Row(pub Vec<Option<String>>);

@@ -1,8 +1,10 @@
 //! The SQL of `sql/`, and making Outfall's working tables on first need.
 
-use super::Session;
+use outfall_core::event::Identifier;
+use outfall_core::fault::{Code, Fault};
+
 use super::row::literal;
-use crate::event::{Code, Fault, Identifier};
+use super::session::Session;
 
 pub const SCHEMA: &str = include_str!("../../sql/001_schema.sql");
 const OUTBOX: &str = include_str!("../../sql/002_outbox.sql");

@@ -4,16 +4,17 @@
 
 use std::time::{Duration, Instant};
 
+use outfall_core::fault::{Class, Code, Fault};
+use tokio_postgres::config::SslMode;
 use tokio_postgres::types::ToSql;
-use tokio_postgres::{Client, Config, NoTls, SimpleQueryMessage, config::SslMode};
+use tokio_postgres::{Client, Config, NoTls, SimpleQueryMessage};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::Conninfo;
 use super::error::{Error, within};
-use super::link::Target;
 use super::row::Row;
-use super::socket::Address;
-use crate::event::{Class, Code, Fault};
+use super::wire::connection::Target;
+use super::wire::conninfo::Conninfo;
+use super::wire::socket::Address;
 
 pub const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
 const SUPERVISION_INTERVAL: Duration = Duration::from_secs(2);
@@ -34,9 +35,9 @@ pub const PINNED_SETTINGS: &str = "SET search_path = pg_catalog; SET DateStyle =
     CASE WHEN current_setting('transaction_timeout', true) <> '0' THEN set_config('transaction_timeout', '0', false) END";
 
 pub struct Session {
-    pub(super) client: Client,
+    pub client: Client,
     pub(super) target: Target,
-    pub(super) pid: i32,
+    pub pid: i32,
     /// Such as 15.
     pub major_version: u32,
     _close: DropGuard,
@@ -81,7 +82,7 @@ impl Session {
     }
 
     /// `lines` are in the text format of `COPY`.
-    pub(super) async fn copy_in(&self, doing: &str, table: &str, lines: bytes::Bytes) -> Result<(), Fault> {
+    pub async fn copy_in(&self, doing: &str, table: &str, lines: bytes::Bytes) -> Result<(), Fault> {
         let copy = async {
             let sink = self.client.copy_in(&format!("COPY {table} FROM STDIN")).await?;
             let mut sink = std::pin::pin!(sink);
@@ -140,22 +141,22 @@ impl Session {
     }
 
     /// `doing` completes "could not ...".
-    pub(super) async fn query(&self, doing: &str, sql: &str) -> Result<Vec<Row>, Fault> {
+    pub async fn query(&self, doing: &str, sql: &str) -> Result<Vec<Row>, Fault> {
         self.try_query(sql).await.map_err(|error| error.fault(doing))
     }
 
-    pub(super) async fn query_one(&self, doing: &str, sql: &str) -> Result<Row, Fault> {
+    pub async fn query_one(&self, doing: &str, sql: &str) -> Result<Row, Fault> {
         Row::only(self.query(doing, sql).await?)
     }
 
     /// From now on, rows that an index has in order are read by it. Our tables fill in a moment, and have no
     /// statistics then. The planner would sort all that is left of one, for each page and after each restart.
-    pub(super) async fn shun_sorts(&self, doing: &str) -> Result<(), Fault> {
+    pub async fn shun_sorts(&self, doing: &str) -> Result<(), Fault> {
         self.query(doing, "SET enable_sort = off").await.map(drop)
     }
 
     /// For values that are bytes, or too large to write into SQL.
-    pub(super) async fn bound_query(
+    pub async fn bound_query(
         &self,
         doing: &str,
         sql: &str,
@@ -165,7 +166,7 @@ impl Session {
     }
 
     /// For a statement whose time grows with a table.
-    pub(super) async fn long_query(&self, doing: &str, sql: &str) -> Result<Vec<Row>, Fault> {
+    pub async fn long_query(&self, doing: &str, sql: &str) -> Result<Vec<Row>, Fault> {
         // Ends the statement if this process dies. Not every platform has it.
         let _ = self
             .try_query(
@@ -178,7 +179,7 @@ impl Session {
     }
 
     /// Waits for `work` for as long as the backend `pid` is seen to be busy, and logs who blocks it.
-    pub(super) async fn supervise<T>(
+    pub async fn supervise<T>(
         &self,
         pid: i32,
         doing: &str,

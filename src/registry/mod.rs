@@ -2,25 +2,23 @@
 //!
 //! Registries differ in their error codes and texts, so only the HTTP status is relied on.
 
-mod catalog;
-mod enrol;
-mod link;
+mod connection;
+mod register;
+mod schema_cache;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
 
+pub use connection::Settings;
+use connection::{Link, Reply};
+use outfall_contract::{Document, Format, Level, Schema};
+use outfall_core::fault::{Code, Fault};
+use outfall_core::text::quoted;
 use outfall_kit::http::escape;
+pub use register::{Review, enrol, unregistered};
+pub use schema_cache::{Catalog, Decoded};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-
-pub use catalog::{Catalog, Decoded};
-pub use enrol::{Review, enrol, unregistered};
-pub use link::Settings;
-use link::{Link, Reply};
-
-use crate::contract::{Document, Format, Level, Schema};
-use crate::event::text::quoted;
-use crate::event::{Code, Fault};
 
 const MAX_VERSIONS: usize = 1000;
 
@@ -77,7 +75,7 @@ impl Registry {
                 "Correct it. Apicurio's ends in /apis/ccompat/v7, or v6.",
             )),
             // A login may be good for its own subjects alone.
-            Err(fault) if fault.class == crate::event::Class::Retry => Err(fault),
+            Err(fault) if fault.class == outfall_core::fault::Class::Retry => Err(fault),
             _ => Ok(()),
         }
     }
@@ -138,7 +136,7 @@ impl Registry {
             .value::<Value>(&doing)?;
         // Not every registry answers with the version, and one of several nodes may lag.
         self.look_up(subject, body)?
-            .ok_or_else(|| link::unavailable(&doing, "it does not show what it has just taken"))
+            .ok_or_else(|| connection::unavailable(&doing, "it does not show what it has just taken"))
     }
 
     /// The registry's reasons, if it would refuse the schema beside this version.
@@ -147,7 +145,8 @@ impl Registry {
         let path = format!("/compatibility/subjects/{}/versions/{version}?verbose=true", escape(subject));
         let verdict: Value = self.link.call(&doing, "POST", &path, Some(body))?.value(&doing)?;
         let reasons = verdict["messages"].as_array().into_iter().flatten().filter_map(Value::as_str);
-        Ok((verdict["is_compatible"] != true).then(|| link::shorten(&Vec::from_iter(reasons).join(" "))))
+        Ok((verdict["is_compatible"] != true)
+            .then(|| connection::shorten(&Vec::from_iter(reasons).join(" "))))
     }
 
     /// The request for the schema itself. Each file that it refers to is a subject of its own name, which with

@@ -2,7 +2,8 @@
 
 use std::io::IsTerminal;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;

@@ -3,25 +3,25 @@
 //! Every worker runs every connector that is wanted. The slot decides which one publishes, and the
 //! others stand by, so there is nothing to assign and no leader.
 
-mod board;
-mod keeper;
-mod listing;
+mod config_topic;
 pub mod log;
-mod minder;
+mod reconciler;
+mod shared_state;
+mod supervisor;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+pub use config_topic::Board;
+use outfall_core::text::quoted;
+pub use shared_state::{Listing, Note, Wanted};
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-pub use board::Board;
-pub use listing::{Listing, Note, Wanted};
-
-use crate::config::debezium::{self, Flat};
-use crate::config::{self, Defaults, Environment, Loaded};
-use crate::event::text::quoted;
-use crate::run::{Connector, End, SharedStatus};
+use crate::config::{self, Connector, Defaults, Environment, Loaded};
+use crate::debezium;
+use crate::debezium::config::Flat;
+use crate::pipeline::{End, SharedStatus};
 
 pub struct Worker {
     /// What other workers call it.
@@ -88,7 +88,7 @@ impl Worker {
     /// Reads a config that came through the API. `rivals` are the connectors that it must not clash with.
     pub fn load(&self, name: &str, config: &Flat, rivals: impl Fn(&Member) -> bool) -> Loaded {
         let source = format!("the config of {}", quoted(name));
-        let mut loaded = debezium::load(config, &source, &Environment::of_api(&self.defaults));
+        let mut loaded = debezium::config::load(config, &source, &Environment::of_api(&self.defaults));
         let members = self.members();
         let others = members
             .iter()
@@ -104,7 +104,8 @@ impl Worker {
 
     /// Runs the files' connectors until each has caught up. `None` stands for one that failed.
     pub async fn catch_up(&self, stop: &CancellationToken) -> Vec<Option<End>> {
-        let keep = |member: Member| Some(keeper::keep(member.connector?, member.status, stop.clone(), true));
+        let keep =
+            |member: Member| Some(supervisor::keep(member.connector?, member.status, stop.clone(), true));
         futures_util::future::join_all(self.members().into_iter().filter_map(keep)).await
     }
 
@@ -112,7 +113,7 @@ impl Worker {
     pub async fn run(self: &Arc<Worker>, stop: &CancellationToken) {
         let mut minders = JoinSet::new();
         for member in self.members() {
-            minders.spawn(minder::mind(self.clone(), member, stop.clone()));
+            minders.spawn(reconciler::mind(self.clone(), member, stop.clone()));
         }
         let mut changes = Board::changes(self.board.as_ref());
         loop {
@@ -123,7 +124,7 @@ impl Worker {
             {
                 let member = Member::new(name.clone(), None);
                 self.lock().push(member.clone());
-                minders.spawn(minder::mind(self.clone(), member, stop.clone()));
+                minders.spawn(reconciler::mind(self.clone(), member, stop.clone()));
             }
             tokio::select! {
                 () = stop.cancelled() => break,

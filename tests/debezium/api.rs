@@ -152,7 +152,7 @@ fn one_script_gets_the_same_codes_and_shapes_from_kafka_connect() {
     let options = real.must("GET", "/connector-plugins/PostgresConnector/config", &Value::Null);
     let names = options.as_array().unwrap().iter().map(|option| option["name"].as_str().unwrap());
     let unknown =
-        Vec::from_iter(names.filter(|name| outfall::config::debezium::options::find(name).is_none()));
+        Vec::from_iter(names.filter(|name| outfall::debezium::config::options::find(name).is_none()));
     assert_eq!(unknown, [""; 0]);
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::Serialize;
 use tokio::time::MissedTickBehavior;
 
-use crate::run::Status;
+use crate::pipeline::Status;
 use crate::worker::Worker;
 
 const INTERVAL: Duration = Duration::from_secs(2);

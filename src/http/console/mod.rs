@@ -1,8 +1,8 @@
 //! The console: a page that is built into the binary, and the calls that it makes. Those are no stable
 //! interface. It pauses, resumes and restarts through Kafka Connect's API.
 
+mod dead_letters;
 mod history;
-mod letters;
 mod page;
 mod tails;
 
@@ -13,18 +13,17 @@ use axum::Router;
 use axum::extract::{Query, State};
 use axum::http::StatusCode;
 use axum::routing::{get, post};
+use outfall_core::fault::Fault;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
-use super::connect::{Answer, Refusal, apart, bad_request, not_found, ok};
-use crate::config::WorkerSettings;
-use crate::event::Fault;
-use crate::ops::contracts;
+use crate::config::{Connector, WorkerSettings};
+use crate::contracts;
+use crate::debezium::connect_api::{Answer, Refusal, apart, bad_request, not_found, ok};
 use crate::ops::status::WorkerReport;
-use crate::routes::Sandbox;
-use crate::routes::remote::Remote;
-use crate::run::Connector;
+use crate::sandboxes::ledger::Sandbox;
+use crate::sandboxes::remote::Remote;
 use crate::worker::{Member, Wanted, Worker};
 
 const ROUTES_TIMEOUT: Duration = Duration::from_secs(5);
@@ -60,9 +59,9 @@ pub fn router(worker: Arc<Worker>, settings: &WorkerSettings) -> Router {
         .route("/overview", get(overview))
         .route("/connector", get(connector))
         .route("/tail", get(tails::read))
-        .route("/dead-letters", get(letters::list))
-        .route("/dead-letters/retry", post(letters::retry))
-        .route("/dead-letters/discard", post(letters::discard))
+        .route("/dead-letters", get(dead_letters::list))
+        .route("/dead-letters/retry", post(dead_letters::retry))
+        .route("/dead-letters/discard", post(dead_letters::discard))
         .route("/contracts", get(list_contracts))
         .route("/sandboxes", get(sandboxes));
     page::router().nest("/console/api", calls.with_state(Arc::new(console)))
@@ -133,7 +132,8 @@ async fn connector(State(console): Shared, Query(named): Query<Named>) -> Answer
 /// The readers are shown even while the registry is away.
 async fn list_contracts(State(console): Shared, Query(named): Query<Named>) -> Answer {
     let connector = console.connector(&named.connector)?;
-    let reports = operate(connector.clone(), async |connector| contracts::review(connector, false)).await;
+    let reports =
+        operate(connector.clone(), async |connector| contracts::operations::review(connector, false)).await;
     let (reports, problem) =
         reports.map_or_else(|Refusal(_, why)| (Vec::new(), Some(why)), |all| (all, None));
     let entries = connector.contracts.0.iter().enumerate().map(|(at, contract)| {

@@ -7,15 +7,17 @@ use std::time::{Duration, Instant};
 
 use axum::extract::{Query, State};
 use axum::http::StatusCode;
+use outfall_core::capture::header;
+use outfall_core::fault::Fault;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Answer, Console, Refusal, SHOWN_BYTES, Shared, ok, operate};
-use crate::capture::header;
-use crate::event::Fault;
+use super::{Console, SHOWN_BYTES, Shared, operate};
+use crate::config::Connector;
+use crate::debezium::connect_api::{Answer, Refusal, ok};
 use crate::kafka::Record;
 use crate::ops::{tail, views};
-use crate::run::{self, Connector};
+use crate::pipeline;
 
 const MAX_TAILS: usize = 8;
 const MAX_RECORDS: usize = 100;
@@ -127,7 +129,7 @@ async fn read_while_watched(
             let problem = fault.map(|fault| Refusal::from(fault).1);
             owner.tails.change(&wanted, |tail| (tail.is_following, tail.problem) = (true, problem));
         };
-        let reading = async { tail::tail(&*run::resolve(&whole).await?, &request, show, heed).await };
+        let reading = async { tail::tail(&*pipeline::resolve(&whole).await?, &request, show, heed).await };
         let leaving = async {
             while owner.tails.is_watched(&wanted) {
                 tokio::time::sleep(LIFE / 5).await;

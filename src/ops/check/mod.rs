@@ -1,23 +1,26 @@
 //! `outfall check`: everything that would stop a connector, found in one go and without changing anything.
 
+pub mod command;
 mod tables;
 mod topics;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use outfall_core::capture::OldRows;
+use outfall_core::delivery::Plan;
+use outfall_core::fault::Fault;
 use serde::Serialize;
-
 use topics::Cluster;
 
-use crate::capture::OldRows;
-use crate::config::Loaded;
-use crate::delivery::Plan;
-use crate::event::Fault;
+use super::recover::digests;
+use crate::backfill::work_table::View;
+use crate::backfill::{batches, copy};
+use crate::config::{CheckpointPlace, Connector, Loaded};
 use crate::kafka::Delivery;
-use crate::postgres::backfill::View;
-use crate::postgres::{Replication, Server, Session, digests, schema, slot};
-use crate::run::{self, CheckpointPlace, Connector, Survey};
+use crate::pipeline::{self, Survey};
+use crate::postgres::catalog::slot;
+use crate::postgres::{Replication, Server, Session, schema};
 
 /// The rows of each outbox that are looked at to learn its topics.
 const SAMPLE_ROWS: u64 = 100_000;
@@ -45,11 +48,12 @@ impl Report {
 pub async fn check(loaded: Loaded) -> Report {
     let mut report = Report { file: loaded.file, problems: loaded.problems, ..Report::default() };
     if let Some(connector) = loaded.connector.map(Arc::new) {
-        let connector = &*report.note(run::resolve(&connector).await).unwrap_or(connector);
+        let connector = &*report.note(pipeline::resolve(&connector).await).unwrap_or(connector);
         report.connector = Some(connector.name.clone());
         report.warnings.extend(connector.warnings().chain(connector.omissions()));
         let theirs = connector.clone();
-        let forecast = tokio::task::spawn_blocking(move || super::contracts::forecast(&theirs)).await;
+        let forecast =
+            tokio::task::spawn_blocking(move || crate::contracts::operations::forecast(&theirs)).await;
         if let Some((problems, warnings)) =
             report.note(forecast.unwrap_or_else(|_| Err(Fault::internal("the check of the contracts"))))
         {
@@ -101,7 +105,7 @@ async fn check_postgres(
         report.note(survey.check_columns(facts.checkpoint.as_ref()));
         match report.note(verdict) {
             Some(Plan::Fresh { .. }) => {
-                report.note(run::check_not_renamed(connector, &session, &survey).await);
+                report.note(pipeline::check_not_renamed(connector, &session, &survey).await);
             }
             Some(Plan::Extend { added, .. }) => new_tables = added,
             Some(Plan::Adopt) => {
@@ -166,11 +170,11 @@ async fn check_new_source(
     let (Some(&source), Some(table)) = (survey.sources.get(at), survey.all_tables().nth(at)) else { return };
     let feed = connector.feed(source);
     let old_rows = feed.old_rows().when(is_first);
-    report.note(run::check_old_rows(session, old_rows, table).await);
-    if old_rows == OldRows::Publish && !run::is_read_in_chunks(connector, source, table) {
+    report.note(copy::check_old_rows(session, old_rows, table).await);
+    if old_rows == OldRows::Publish && !copy::is_read_in_chunks(connector, source, table) {
         report
             .warnings
-            .extend(feed.outbox().and_then(|outbox| run::selection(outbox, table, String::new()).1));
+            .extend(feed.outbox().and_then(|outbox| batches::selection(outbox, table, String::new()).1));
         if !is_first || connector.kafka.delivery == Delivery::ExactlyOnce {
             report.note(schema::BACKFILL.inspect(session).await);
         }

@@ -2,10 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use outfall_core::text::quoted;
+
 use super::Report;
-use crate::event::text::quoted;
-use crate::postgres::{Session, identity};
-use crate::run::{self, Connector, Feed, Survey};
+use crate::config::{Connector, Feed};
+use crate::pipeline::{self, Survey};
+use crate::postgres::Session;
+use crate::postgres::catalog::replica_identity;
 
 /// Returns each table's topic, with its source.
 pub async fn explain(
@@ -17,8 +20,9 @@ pub async fn explain(
     let mut topics = Vec::new();
     for (table, &source) in survey.captured.iter().zip(&survey.sources[survey.tables.len()..]) {
         let (name, recorder) =
-            (&table.name, run::recorder(connector, source, &table.shape(), table.own_key(), ""));
-        let (Some(identity), Ok(recorder)) = (report.note(identity::read(session, table).await), recorder)
+            (&table.name, pipeline::recorder(connector, source, &table.shape(), table.own_key(), ""));
+        let (Some(identity), Ok(recorder)) =
+            (report.note(replica_identity::read(session, table).await), recorder)
         else {
             continue;
         };
@@ -34,7 +38,7 @@ pub async fn explain(
         }
         let keyed = if key.is_empty() { String::new() } else { format!(" is keyed by {key}. It") };
         match &identity.lacking {
-            Some(part) => report.warnings.push(identity::lacking(part).to_string()),
+            Some(part) => report.warnings.push(replica_identity::lacking(part).to_string()),
             None if identity.is_whole => report.notes.push(format!(
                 "{name}{keyed} has REPLICA IDENTITY FULL, so an update or a delete shows the whole old row."
             )),

@@ -2,15 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use outfall_core::capture::{Template, check_topic_name};
+use outfall_core::fault::{Code, Fault};
+use outfall_core::text::quoted;
+
 use super::Report;
-use crate::capture::{Template, check_topic_name};
-use crate::event::text::quoted;
-use crate::event::{Code, Fault};
-use crate::kafka::probe::{self, Access};
-use crate::kafka::rights::{Names, Operation, Resource, Right};
-use crate::kafka::{self, Consumer, Isolation, admin};
-use crate::ops::{event_topics, made_up_topic};
-use crate::run::{CheckpointPlace, Connector};
+use crate::config::{CheckpointPlace, Connector};
+use crate::kafka::permission_probe::{self, Access};
+use crate::kafka::permissions::{Names, Operation, Resource, Right};
+use crate::kafka::{self, Consumer, Isolation};
+use crate::pipeline::topics::{event_topics, made_up_topic};
 
 /// Each rehearsal is a connection of its own.
 const MAX_REHEARSALS: usize = 10;
@@ -25,9 +26,9 @@ pub struct Cluster<'a> {
 
 impl<'a> Cluster<'a> {
     pub async fn open(connector: &'a Connector, report: &mut Report) -> Option<Cluster<'a>> {
-        report.note(kafka::effective::of_new_producer(&connector.kafka))?;
+        report.note(kafka::effective_settings::of_new_producer(&connector.kafka))?;
         let consumer = report.note(Consumer::connect(&connector.kafka, Isolation::Uncommitted).await)?;
-        report.note(probe::producer_id(&connector.kafka).await);
+        report.note(permission_probe::producer_id(&connector.kafka).await);
         let visible = report.note(event_topics(connector, &consumer, &[]).await)?;
         let visible = visible.into_iter().map(|(topic, _)| topic).collect();
         let mut cluster = Cluster { connector, consumer, visible, shows_checkpoint: false };
@@ -55,10 +56,10 @@ impl<'a> Cluster<'a> {
             }
         }
         match access {
-            Access::Present(_) => report.note(kafka::checkpoints::check_retention(settings).await),
+            Access::Present(_) => report.note(kafka::checkpoint_topic::check_retention(settings).await),
             Access::Absent => {
                 report.notes.extend(self.unprobed(topic));
-                report.note(kafka::checkpoints::rehearse(settings).await)
+                report.note(kafka::checkpoint_topic::rehearse(settings).await)
             }
             Access::Hidden => None,
         };
@@ -105,7 +106,7 @@ impl<'a> Cluster<'a> {
             } else if access == Access::Absent && rehearsals < MAX_REHEARSALS {
                 rehearsals += 1;
                 report.notes.extend(self.unprobed(&template.map_or(topic.clone(), ToString::to_string)));
-                match admin::rehearse_topic(
+                match kafka::admin::rehearse_topic(
                     settings,
                     &topic,
                     settings.shape_of(&topic).unwrap_or(&Default::default()),

@@ -1,10 +1,11 @@
 //! A policy as `kafka-acls.sh` commands.
 
+use outfall_core::text::shell_word;
+
 use super::needs::{self, Weight};
 use super::{Policy, Request, Role, subject};
-use crate::event::text::shell_word;
+use crate::config::Connector;
 use crate::kafka::Delivery;
-use crate::run::Connector;
 
 pub fn render(connector: &Connector, request: &Request) -> Policy {
     let (settings, mut notes) = (&connector.kafka, Vec::new());

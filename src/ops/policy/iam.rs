@@ -3,14 +3,14 @@
 
 use std::str::FromStr;
 
+use outfall_core::text::quoted;
 use serde::Serialize;
 
 use super::needs::{self, Weight};
 use super::{Policy, Request, Role};
-use crate::credentials::aws::{self, Signer};
-use crate::event::text::quoted;
-use crate::kafka::rights::{Names, Resource};
-use crate::run::Connector;
+use crate::config::Connector;
+use crate::kafka::permissions::{Names, Resource};
+use crate::support::credentials::aws::{self, Signer};
 
 #[derive(Clone, Debug)]
 pub struct ClusterArn {

@@ -2,16 +2,17 @@
 //! rights are wanted before any login exists.
 
 mod acl;
+pub mod command;
 mod iam;
 mod needs;
 mod sql;
 
-pub use iam::ClusterArn;
+use iam::ClusterArn;
+use outfall_core::capture::check_topic_name;
+use outfall_core::fault::{Code, Fault};
+use outfall_core::text::quoted;
 
-use crate::capture::check_topic_name;
-use crate::event::text::quoted;
-use crate::event::{Code, Fault};
-use crate::run::Connector;
+use crate::config::Connector;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {

@@ -1,10 +1,10 @@
 //! Which rights in Kafka each role needs, and why.
 
 use super::{Request, Role};
+use crate::config::{CheckpointPlace, Connector};
 use crate::kafka::Delivery;
-use crate::kafka::rights::Operation::{self, *};
-use crate::kafka::rights::{Names, Resource, Right};
-use crate::run::{CheckpointPlace, Connector};
+use crate::kafka::permissions::Operation::{self, *};
+use crate::kafka::permissions::{Names, Resource, Right};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Weight {

@@ -1,15 +1,15 @@
 //! A policy as SQL. It also makes what the role could not make without owning things: the
 //! publication and the working tables. It can be applied again after any change to the file.
 
+use outfall_core::capture::{OldRows, Outbox, Target, Trust};
+use outfall_core::event::{Identifier, Operation};
+
 use super::{Policy, Request, Role, subject};
-use crate::capture::{OldRows, Outbox, Target, Trust};
-use crate::config;
-use crate::event::Identifier;
-use crate::event::Operation;
+use crate::config::{self, CheckpointPlace, Connector, Feed};
 use crate::kafka::Delivery;
+use crate::postgres::catalog::{publication, published_operations, replica_identity};
+use crate::postgres::literal;
 use crate::postgres::schema::{self, WorkTables};
-use crate::postgres::{identity, literal, publication, widen};
-use crate::run::{CheckpointPlace, Connector, Feed};
 
 pub fn render(connector: &Connector, request: &Request) -> Policy {
     match &request.role {
@@ -203,9 +203,9 @@ fn make_one(
     let (name, text) = (Identifier::spell(publication), literal(publication));
     let list: Vec<_> = targets.iter().map(|target| format!("ONLY {}", table(target))).collect();
     let refusal = |target: &&Target| {
-        let cause = literal(&identity::lacking(&table(target)).to_string());
+        let cause = literal(&replica_identity::lacking(&table(target)).to_string());
         (
-            identity::is_unfit(&format!("{}::regclass", literal(&table(target))), &text),
+            replica_identity::is_unfit(&format!("{}::regclass", literal(&table(target))), &text),
             format!("RAISE '%', {cause};"),
         )
     };
@@ -233,7 +233,7 @@ fn make_one(
         steps.push((is_absent, step));
     }
     if operations.is_empty() && !targets.is_empty() && defaults.iter().any(|default| default == publication) {
-        steps.push(widen::deletes_step(publication));
+        steps.push(published_operations::deletes_step(publication));
     }
     block(&steps)
 }

@@ -6,14 +6,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use outfall_core::capture::Binding;
+use outfall_core::checkpoint::{BackfillPart, Checkpoint, Stage, TrackedTable};
+use outfall_core::delivery::{self, Facts, Plan, sources};
+use outfall_core::event::{Letter, Lsn};
+use outfall_core::fault::{Code, Fault};
+use outfall_core::text::{counted, quoted};
+
 use super::Way;
-use crate::capture::Binding;
-use crate::delivery::{self, Facts, Plan, sources};
-use crate::event::text::{counted, quoted};
-use crate::event::{BackfillPart, Checkpoint, Code, Fault, Letter, Lsn, Stage, TrackedTable};
+use crate::backfill::work_table;
+use crate::config::Connector;
 use crate::ops::pending::Pending;
-use crate::postgres::{Server, Session, Settings, backfill, slot};
-use crate::run::{self, Connector, Survey};
+use crate::pipeline::{self, Survey};
+use crate::postgres::catalog::slot;
+use crate::postgres::{Server, Session, Settings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SlotStep {
@@ -165,7 +171,7 @@ async fn check_way(
                 "`outfall status` says what is wrong, if anything is.",
             )
         }
-        Way::AdoptSlot => match backfill::count(session, &connector.postgres.slot, 0).await? {
+        Way::AdoptSlot => match work_table::count(session, &connector.postgres.slot, 0).await? {
             0 => Ok(()),
             rows => refuse(
                 &format!("outfall.backfill holds {} of an unfinished backfill", counted(rows, "row")),
@@ -186,7 +192,7 @@ async fn check_file(
 ) -> Result<(), Fault> {
     survey.check_columns(facts.checkpoint.as_ref())?;
     let old_slot = match &facts.checkpoint {
-        None if facts.slot.is_none() => return run::check_not_renamed(connector, session, survey).await,
+        None if facts.slot.is_none() => return pipeline::check_not_renamed(connector, session, survey).await,
         Some(stored) if stored.source.slot != facts.source.slot => &stored.source.slot,
         _ => return Ok(()),
     };
@@ -275,5 +281,5 @@ async fn has_lost_backfill(connector: &Connector, session: &Session, facts: &Fac
     let has_source =
         |part: &BackfillPart| TrackedTable::find(&facts.tables, part.table_oid, &part.table).is_some();
     Ok(!waiting.parts.iter().all(has_source)
-        || backfill::count(session, &connector.postgres.slot, waiting.done).await? < waiting.remaining())
+        || work_table::count(session, &connector.postgres.slot, waiting.done).await? < waiting.remaining())
 }

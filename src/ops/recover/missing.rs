@@ -2,24 +2,29 @@
 //! in the slot or in a backfill and that the stream will not bring.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use std::sync::Arc;
+use outfall_core::capture::{Binding, check_topic_name, header};
+use outfall_core::checkpoint::Checkpoint;
+use outfall_core::event::{Batch, Identifier, Letter, Lsn, Position};
+use outfall_core::fault::Fault;
+use outfall_core::text::{counted, quoted};
 
 use super::diagnosis::Diagnosis;
+use super::digests::{self, Digests};
+use super::waiting_rows::{self, Route, WaitingRows};
 use super::{Way, unfinished};
-use crate::capture::{Binding, check_topic_name, header};
-use crate::event::text::{counted, quoted};
-use crate::event::{Batch, Checkpoint, Fault, Identifier, Letter, Lsn, Position};
-use crate::kafka::{Consumer, Isolation, admin};
+use crate::backfill::batches;
+use crate::backfill::work_table::{Selection, View};
+use crate::config::Connector;
+use crate::dead_letters;
+use crate::kafka::{self, Consumer, Isolation};
 use crate::ops::encodings::Encodings;
 use crate::ops::pending::Pending;
 use crate::ops::rows;
-use crate::postgres::backfill::{Selection, View};
-use crate::postgres::digests::{self, Digests};
-use crate::postgres::waiting::{self, Route, WaitingRows};
-use crate::postgres::{Session, letters, schema};
-use crate::run::{self, Connector, Survey};
+use crate::pipeline::Survey;
+use crate::postgres::{Session, schema};
 
 /// Another producer's open transaction holds a reader up until it times out, by default after a minute.
 const PATIENCE: Duration = Duration::from_secs(75);
@@ -93,9 +98,9 @@ pub async fn find<'a>(
         let Some(outbox) = connector.feed(source).outbox() else { continue };
         let table = survey.tables.get(source).zip(chosen.as_ref());
         let conditions = [
-            Some(waiting::needs_rescue()),
-            table.map(|(table, chosen)| waiting::is_not_replaced(table, &outbox.id, chosen)),
-            has_letters.then(|| waiting::is_no_letter(slot, tracked[source].oid)),
+            Some(waiting_rows::needs_rescue()),
+            table.map(|(table, chosen)| waiting_rows::is_not_replaced(table, &outbox.id, chosen)),
+            has_letters.then(|| waiting_rows::is_no_letter(slot, tracked[source].oid)),
         ];
         let rescue = Vec::from_iter(conditions.into_iter().flatten()).join(" AND ");
         let Some((table, chosen)) = table else {
@@ -107,11 +112,14 @@ pub async fn find<'a>(
         if has_letters {
             // A row that is a dead letter, or that went out corrected, has been dealt with.
             let is_dealt_with = "l.published_as IS NULL OR l.original IS NOT NULL";
-            condition += &format!(" AND NOT {}", letters::has_letter(slot, table, &outbox.id, is_dealt_with));
+            condition += &format!(
+                " AND NOT {}",
+                dead_letters::store::has_letter(slot, table, &outbox.id, is_dealt_with)
+            );
         }
         comparison.topics.extend(digests::topics(view, table, outbox, &condition, None).await?);
         let (selection, warning) =
-            run::selection(outbox, table, format!("{condition} AND {}", digests::lacking(table, outbox)));
+            batches::selection(outbox, table, format!("{condition} AND {}", digests::lacking(table, outbox)));
         missing.sources.push(MissingRows { source, rescue, from_table: Some((selection, &outbox.id)) });
         missing.warnings.extend(warning);
     }
@@ -157,7 +165,7 @@ impl Comparison<'_> {
             (Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?, Vec::new());
         for topic in topics.iter().filter(|topic| check_topic_name(topic.as_bytes()).is_ok()) {
             let found = measurer.ranges(topic).await?;
-            let policy = admin::topic_settings(&connector.kafka, topic)
+            let policy = kafka::admin::topic_settings(&connector.kafka, topic)
                 .await
                 .remove("cleanup.policy")
                 .unwrap_or_default();

@@ -4,30 +4,38 @@
 //! it only beside the very slot that was made for it, so an interrupted recovery is either whole or asks to
 //! be run again.
 
+pub mod command;
 mod diagnosis;
+pub mod digests;
 mod missing;
 mod proposal;
-mod set_aside;
 mod unfinished;
+mod waiting_rows;
 
 use std::sync::Arc;
 
+use diagnosis::{Diagnosis, SlotStep, diagnose};
+use outfall_core::checkpoint::{Backfill, Checkpoint, Opening, Signing, Stage, TrackedTable};
+use outfall_core::delivery;
+use outfall_core::event::{Lsn, Position};
+use outfall_core::fault::{Code, Fault};
+use outfall_core::text::quoted;
 use serde::Serialize;
 
-use diagnosis::{Diagnosis, SlotStep, diagnose};
-pub use proposal::propose;
-
-use super::repair::{Purpose, RepairSession};
+use super::repair_session::{Purpose, RepairSession};
 use super::user_condition;
-use crate::delivery;
-use crate::event::text::quoted;
-use crate::event::{Backfill, Checkpoint, Code, Fault, Lsn, Opening, Position, Signing, Stage, TrackedTable};
+use crate::backfill::copy;
+use crate::backfill::work_table::View;
+use crate::cleanup;
+use crate::config::Connector;
+use crate::dead_letters::{self, set_aside};
 use crate::kafka::Failure;
-use crate::postgres::backfill::View;
-use crate::postgres::signal::Signal;
-use crate::postgres::table::Table;
-use crate::postgres::{Identity, Session, cleanup, letters, publication, schema, slot};
-use crate::run::{self, Connector, Survey, history, step};
+use crate::pipeline::signal::Signal;
+use crate::pipeline::start::history;
+use crate::pipeline::{Survey, step};
+use crate::postgres::catalog::table::Table;
+use crate::postgres::catalog::{publication, slot};
+use crate::postgres::{Identity, Session, schema};
 
 #[derive(Clone, Debug)]
 pub enum Way {
@@ -48,7 +56,7 @@ impl Way {
         }
     }
 
-    fn refusal(&self, cause: &str, fix: &str) -> Fault {
+    pub fn refusal(&self, cause: &str, fix: &str) -> Fault {
         Fault::new(Code::PostgresSetup, format!("`{}` does not apply: {cause}", self.command()), fix)
     }
 
@@ -140,7 +148,7 @@ async fn close_gap(
     // Clean-up must spare whatever may have been passed over.
     let floor = match way {
         Way::FromTable(None) => None,
-        _ => Some(cleanup::next_transaction(&repair.session).await?),
+        _ => Some(cleanup::sql::next_transaction(&repair.session).await?),
     };
     for source in &diagnosis.sources {
         if let Some(at) = repair.facts.tables[*source].find_in(&checkpoint.tables) {
@@ -200,7 +208,7 @@ async fn departed_sources(session: &Session, survey: &Survey) -> Result<Vec<Trac
 }
 
 /// Copies into a new checkpoint what stays true of the sources whatever happens to the slot.
-pub(super) fn carry_over(stored: &Checkpoint, checkpoint: &mut Checkpoint) {
+pub fn carry_over(stored: &Checkpoint, checkpoint: &mut Checkpoint) {
     if stored.source.is_same_database(&checkpoint.source) {
         checkpoint.snapshots = stored.snapshots.clone();
     }
@@ -265,8 +273,15 @@ async fn take_snapshot(
         (facts.checkpoint.as_ref().filter(|_| has_letters), way.chosen_rows())
     {
         for (outbox, table) in connector.outboxes.iter().zip(&survey.tables) {
-            letters::hand_back(&view.session, &settings.slot, stored.boundary(), table, &outbox.id, &chosen)
-                .await?;
+            dead_letters::store::hand_back(
+                &view.session,
+                &settings.slot,
+                stored.boundary(),
+                table,
+                &outbox.id,
+                &chosen,
+            )
+            .await?;
         }
     }
     let stored = facts.checkpoint.as_ref();
@@ -287,7 +302,7 @@ async fn take_snapshot(
         }
     }
     for table in tables_to_read(connector, survey, way, diagnosis).0 {
-        run::take_again(&view, table, checkpoint).await?;
+        copy::take_again(&view, table, checkpoint).await?;
     }
     drop(missing);
     view.commit().await
@@ -305,7 +320,8 @@ fn tables_to_read<'a>(
     for (source, table) in
         (survey.tables.len()..).zip(&survey.captured).filter(|(source, _)| diagnosis.sources.contains(source))
     {
-        let is_read = matches!(way, Way::FromTable(None)) && run::is_read_in_chunks(connector, source, table);
+        let is_read =
+            matches!(way, Way::FromTable(None)) && copy::is_read_in_chunks(connector, source, table);
         if is_read { again.push(table) } else { others.push(table) }
     }
     (again, others)

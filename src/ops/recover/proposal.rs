@@ -2,17 +2,23 @@
 
 use std::sync::Arc;
 
-use super::missing::MissingRows;
-use super::{Diagnosis, SlotStep, Way, departed_sources, diagnose, missing, set_aside, tables_to_read};
-use crate::capture::OldRows;
-use crate::delivery::{self, Facts};
-use crate::event::text::{counted, quoted, size};
-use crate::event::{Checkpoint, Code, Fault, TrackedTable};
+use outfall_core::capture::OldRows;
+use outfall_core::checkpoint::{Checkpoint, TrackedTable};
+use outfall_core::delivery::{self, Facts};
+use outfall_core::fault::{Code, Fault};
+use outfall_core::text::{counted, quoted, size};
+
+use super::diagnosis::{Diagnosis, SlotStep, diagnose};
+use super::missing::{self, MissingRows};
+use super::{Way, departed_sources, tables_to_read, waiting_rows};
+use crate::backfill::work_table::{Selection, View};
+use crate::config::Connector;
+use crate::dead_letters::set_aside;
 use crate::ops::Proposal;
-use crate::ops::repair::Purpose;
-use crate::postgres::backfill::{Selection, View};
-use crate::postgres::{Replication, Server, Session, slot, waiting};
-use crate::run::{Connector, Survey};
+use crate::ops::repair_session::Purpose;
+use crate::pipeline::Survey;
+use crate::postgres::catalog::slot;
+use crate::postgres::{Replication, Server, Session};
 
 pub async fn propose(connector: &Arc<Connector>, way: &Way) -> Result<Proposal, Fault> {
     let settings = &connector.postgres;
@@ -130,7 +136,7 @@ async fn count_rows(
             ));
         }
         if let Some((Selection { table, condition, .. }, id)) = from_table {
-            let condition = format!("{condition} AND {}", waiting::comes_from_table(*source, table, id));
+            let condition = format!("{condition} AND {}", waiting_rows::comes_from_table(*source, table, id));
             let rows = counted(view.count(table, &condition).await?, "row");
             plan.steps.push(format!(
                 "Publish the rows of {name} that the topics lack, before any new ones: {rows} at present."

@@ -1,10 +1,15 @@
 //! Reads what is left of a backfill. `--from-table` replaces that backfill, and some of its rows may by now
 //! exist nowhere else.
 
-use crate::capture::Binding;
-use crate::event::{Checkpoint, Fault, Letter, Lsn, Position, TrackedTable};
-use crate::postgres::{Session, backfill, schema};
-use crate::run::{self, Connector, Survey};
+use outfall_core::capture::Binding;
+use outfall_core::checkpoint::{Checkpoint, TrackedTable};
+use outfall_core::event::{Letter, Lsn, Position};
+use outfall_core::fault::Fault;
+
+use crate::backfill::work_table;
+use crate::config::Connector;
+use crate::pipeline::{self, Survey};
+use crate::postgres::{Session, schema};
 
 /// Hands over each row of an outbox that the file can still read, with its binding.
 pub async fn rows(
@@ -22,9 +27,9 @@ pub async fn rows(
         done = done.max(part.last_number);
         let Some(source) = TrackedTable::find(&tracked, part.table_oid, &part.table) else { continue };
         let lineage = survey.tables.get(source).map(|table| &table.lineage);
-        let Ok(binding) = run::bind(connector, source, &part.shape(), lineage) else { continue };
+        let Ok(binding) = pipeline::bind(connector, source, &part.shape(), lineage) else { continue };
         let max_bytes = Connector::MAX_KEPT_ROW_BYTES;
-        let mut rows = backfill::rows(&session, &connector.postgres.slot, part, after, max_bytes).await?;
+        let mut rows = work_table::rows(&session, &connector.postgres.slot, part, after, max_bytes).await?;
         while let Some(row) = rows.next().await? {
             let cells = row.cells()?;
             let position = Position {

@@ -3,13 +3,15 @@
 use std::collections::{BTreeMap, HashMap};
 use std::hash::{BuildHasher, RandomState};
 
+use outfall_core::capture::header;
+use outfall_core::event::{Event, Identifier, Position};
+use outfall_core::fault::Fault;
+use outfall_core::text::printable;
+
 use super::spill::{Item, Spill};
 use super::tally::{Fact, Verdict, judge};
-use crate::capture::header;
-use crate::event::text::printable;
-use crate::event::{Event, Fault, Identifier, Position};
+use crate::config::Connector;
 use crate::kafka::Record;
-use crate::run::Connector;
 
 /// Stands for the topic of a row that has none.
 const NO_TOPIC: u64 = 0;

@@ -10,6 +10,7 @@
 //!
 //! Nothing is written to either server. What is known about each id is spilt to temporary files.
 
+pub mod command;
 mod evidence;
 mod spill;
 mod tally;
@@ -18,24 +19,29 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use serde::Serialize;
-
 use evidence::Evidence;
-pub use tally::Verdict;
+use outfall_core::capture::header;
+use outfall_core::checkpoint::{Checkpoint, Publication};
+use outfall_core::delivery::Plan;
+use outfall_core::fault::{Code, Fault};
+use outfall_core::text::counted;
+use serde::Serialize;
+use tally::Verdict;
 
 use super::encodings::Encodings;
 use super::pending::{Pending, lenient};
-use super::{readable_topics, rows, user_condition};
-use crate::capture::header;
-use crate::delivery::Plan;
-use crate::event::text::counted;
-use crate::event::{Checkpoint, Code, Fault, Publication};
-use crate::kafka::{self, Consumer, Isolation, Range, admin};
-use crate::postgres::backfill::{self, View};
-use crate::postgres::letters::desk::{self, Choice, Detail, Stage};
-use crate::postgres::table::Table;
-use crate::postgres::{Replication, Session, schema, slot};
-use crate::run::{Batches, Connector, Survey};
+use super::{rows, user_condition};
+use crate::backfill::batches::Batches;
+use crate::backfill::work_table::{self, View};
+use crate::config::Connector;
+use crate::dead_letters::store;
+use crate::dead_letters::store::admin::{Choice, Detail, Stage};
+use crate::kafka::{self, Consumer, Isolation, Range};
+use crate::pipeline::Survey;
+use crate::pipeline::topics::readable_topics;
+use crate::postgres::catalog::slot;
+use crate::postgres::catalog::table::Table;
+use crate::postgres::{Replication, Session, schema};
 
 /// Another producer's open transaction holds a reader up until it times out, by default after a minute.
 const PATIENCE: Duration = Duration::from_secs(75);
@@ -179,7 +185,7 @@ impl Verification<'_> {
             let Some(outbox) = self.survey.tables.iter().position(|table| table.oid == part.table_oid) else {
                 continue;
             };
-            let rows = backfill::rows(
+            let rows = work_table::rows(
                 &view.session,
                 &self.connector.postgres.slot,
                 part,
@@ -209,7 +215,7 @@ impl Verification<'_> {
         while self.checkpoint.letter_writes.is_some()
             && schema::DEAD_LETTERS.are_usable(&self.session).await?
         {
-            let page = desk::page(
+            let page = store::admin::page(
                 &self.session,
                 &self.connector.postgres.slot,
                 &Choice::All,
@@ -219,7 +225,7 @@ impl Verification<'_> {
             .await?;
             let Some(last) = page.last() else { break };
             after = last.letter.position.clone();
-            for desk::Entry { letter, stage, is_corrected, .. } in &page {
+            for store::admin::Entry { letter, stage, is_corrected, .. } in &page {
                 let verdicts: &[Verdict] = match (stage, is_corrected) {
                     (Stage::Waiting { .. }, _) => &[Verdict::Held],
                     (Stage::Discarded, _) => &[Verdict::Discarded],
@@ -245,7 +251,7 @@ impl Verification<'_> {
             (self.ranges().await?, HashMap::<_, BTreeSet<_>>::new(), false);
         for range in &now {
             if range.partition == 0 {
-                compacted = admin::topic_settings(&self.connector.kafka, &range.topic)
+                compacted = kafka::admin::topic_settings(&self.connector.kafka, &range.topic)
                     .await
                     .get("cleanup.policy")
                     .is_some_and(|policy| policy.contains("compact"));

@@ -4,9 +4,8 @@
 use std::fs::OpenOptions;
 use std::io::{self, BufRead, BufReader, Read, Write};
 
+use outfall_core::fault::{Code, Fault};
 use tempfile::TempDir;
-
-use crate::event::{Code, Fault};
 
 const FILES: usize = 1024;
 const BUFFER_BYTES: usize = 16 * 1024;

@@ -133,8 +133,8 @@ pub fn judge(facts: &[Fact], is_narrowed: bool, shares_ids: bool) -> Vec<Verdict
 
 #[cfg(test)]
 mod tests {
-    use super::Verdict::*;
     use super::*;
+    use crate::ops::verify::tally::Verdict::*;
 
     #[test]
     fn each_state_of_an_id_has_its_verdict() {

@@ -7,15 +7,15 @@ mod client;
 mod settings;
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use tokio::sync::Notify;
-
 use client::{Client, Sandbox};
 pub use settings::{Settings, SetupError};
+use tokio::sync::Notify;
 
 use crate::snapshot::{Owner, Routes};
 

@@ -13,17 +13,16 @@ mod window;
 use std::fmt;
 use std::sync::Arc;
 
-use futures_util::future::{Either, select};
-use futures_util::stream::{FuturesUnordered, StreamExt as _};
-use rdkafka::ClientConfig;
-use tokio_postgres::{Client, Transaction};
-
 use crew::Crew;
 use dispatch::Dispatcher;
+use futures_util::future::{Either, select};
+use futures_util::stream::{FuturesUnordered, StreamExt as _};
 use letters::Letters;
 pub use options::{OnGap, Options};
+use rdkafka::ClientConfig;
 use steps::Parts;
 use tables::Tables;
+use tokio_postgres::{Client, Transaction};
 
 use crate::Event;
 use crate::gate::{Gate, Settings};

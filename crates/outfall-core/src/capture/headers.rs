@@ -1,0 +1,31 @@
+//! The names of the headers that Outfall writes, and the settings for the routing key.
+
+#[derive(Clone, Debug)]
+pub struct Routing {
+    /// The plain header that carries the routing key.
+    pub header: String,
+    pub baggage_member: String,
+    /// `None` lets every other baggage member pass.
+    pub baggage_allow: Option<Vec<String>>,
+}
+
+impl Default for Routing {
+    fn default() -> Routing {
+        Routing { header: "routing-key".into(), baggage_member: "routing-key".into(), baggage_allow: None }
+    }
+}
+
+/// The names of the headers that Outfall itself writes.
+pub mod header {
+    pub const ID: &str = "id";
+    pub const TYPE: &str = "type";
+    pub const SEQUENCE: &str = "sequence";
+    pub const POSITION: &str = "position";
+    /// Milliseconds since 1970. Every copy of an event has the same value.
+    pub const COMMIT_TIME: &str = "commit-time";
+    pub const BAGGAGE: &str = "baggage";
+    /// Kept free of metadata, so that no row can pass for a replay.
+    pub const REPLAY_ID: &str = "replay-id";
+
+    pub const ALL: [&str; 7] = [ID, TYPE, SEQUENCE, POSITION, COMMIT_TIME, BAGGAGE, REPLAY_ID];
+}

@@ -1,0 +1,111 @@
+//! The top level of a JSON object. Values are not parsed, so a number keeps every digit, and
+//! nesting costs no stack. Strings are read as bytes, so half a surrogate pair is no error.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
+use serde_json::value::RawValue;
+
+use super::{Bytes, Member, baggage, is};
+use crate::capture::headers::header;
+
+struct Text<'a>(Bytes<'a>);
+
+impl<'de> Deserialize<'de> for Text<'de> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct TextVisitor;
+        impl<'de> Visitor<'de> for TextVisitor {
+            type Value = Text<'de>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a string")
+            }
+
+            fn visit_borrowed_bytes<E>(self, bytes: &'de [u8]) -> Result<Text<'de>, E> {
+                Ok(Text(Cow::Borrowed(bytes)))
+            }
+
+            fn visit_bytes<E>(self, bytes: &[u8]) -> Result<Text<'de>, E> {
+                Ok(Text(Cow::Owned(bytes.to_vec())))
+            }
+        }
+        deserializer.deserialize_bytes(TextVisitor)
+    }
+}
+
+/// An object's members in order, repeats included.
+struct Object<'a>(Vec<(Text<'a>, &'a RawValue)>);
+
+impl<'de> Deserialize<'de> for Object<'de> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct ObjectVisitor;
+        impl<'de> Visitor<'de> for ObjectVisitor {
+            type Value = Object<'de>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("an object")
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Object<'de>, A::Error> {
+                std::iter::from_fn(|| map.next_entry().transpose()).collect::<Result<_, _>>().map(Object)
+            }
+        }
+        deserializer.deserialize_map(ObjectVisitor)
+    }
+}
+
+/// The content of `text`, if all of it is one JSON string.
+pub fn string(text: &[u8]) -> Option<Bytes<'_>> {
+    text.starts_with(b"\"")
+        .then(|| serde_json::from_slice::<Text<'_>>(text).ok())
+        .flatten()
+        .map(|text| text.0)
+}
+
+/// A string without its quotes, nothing for null, and anything else as its JSON text.
+fn scalar(value: &RawValue) -> Option<Bytes<'_>> {
+    let text = value.get().as_bytes();
+    (text != b"null").then(|| string(text).unwrap_or(text.into()))
+}
+
+pub fn members(text: &[u8]) -> Result<Vec<Member<'_>>, String> {
+    let Object(members) = serde_json::from_slice(text).map_err(|error| match text.first() {
+        _ if !error.is_data() => {
+            format!("is not valid JSON (line {}, column {})", error.line(), error.column())
+        }
+        Some(b'[') => "holds a JSON array, where an object is needed".to_owned(),
+        _ => "holds JSON that is not an object".to_owned(),
+    })?;
+    let member = |(Text(name), value)| {
+        let value = if is(&name, header::BAGGAGE) { baggage_text(value) } else { scalar(value) };
+        (name, value)
+    };
+    Ok(members.into_iter().map(member).collect())
+}
+
+/// Baggage is normally a string. Some libraries store a list of headers, or an object of members;
+/// these must not lose their routing key either.
+fn baggage_text(value: &RawValue) -> Option<Bytes<'_>> {
+    let mut text = Vec::new();
+    match value.get().as_bytes().first() {
+        Some(b'[') => {
+            for item in
+                serde_json::from_str::<Vec<&RawValue>>(value.get()).ok()?.into_iter().filter_map(scalar)
+            {
+                text.extend_from_slice(&item);
+                text.push(b',');
+            }
+        }
+        Some(b'{') => {
+            for (Text(name), value) in serde_json::from_str::<Object<'_>>(value.get()).ok()?.0 {
+                if let Some(value) = scalar(value).filter(|_| baggage::is_token(&name)) {
+                    baggage::write_member(&mut text, &name, &value);
+                    text.push(b',');
+                }
+            }
+        }
+        _ => return scalar(value),
+    }
+    Some(text.into())
+}

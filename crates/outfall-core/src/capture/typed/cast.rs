@@ -1,0 +1,147 @@
+//! From the text that Postgres prints for a value to the value.
+
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD, URL_SAFE};
+
+use super::datum::{Datum, java_double};
+use super::time::{self, Unit};
+use super::{Binary, array};
+use crate::decimal;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cast {
+    Text,
+    Boolean,
+    Integer,
+    Float,
+    Double,
+    Decimal { scale: i32 },
+    VariableDecimal,
+    DecimalDouble,
+    DecimalText,
+    Binary(Binary),
+    Bits,
+    Hstore,
+    Point,
+    Date(Unit),
+    Time(Unit),
+    Timestamp(Unit),
+    ZonedTime,
+    ZonedTimestamp { digits: u8 },
+    Interval,
+    IntervalText,
+}
+
+impl Cast {
+    pub fn read(self, bytes: &[u8]) -> Option<Datum<'_>> {
+        match self {
+            Cast::Text => Some(Datum::Text(bytes.into())),
+            Cast::Integer => {
+                let digits = bytes.strip_prefix(b"-").unwrap_or(bytes);
+                (!digits.is_empty() && digits.iter().all(u8::is_ascii_digit))
+                    .then(|| Datum::Literal(bytes.into()))
+            }
+            Cast::Boolean => match bytes {
+                b"t" | b"true" | b"1" => Some(Datum::Literal(b"true".into())),
+                b"f" | b"false" | b"0" => Some(Datum::Literal(b"false".into())),
+                _ => None,
+            },
+            Cast::Hstore => array::hstore(bytes),
+            _ => self.convert(str::from_utf8(bytes).ok().filter(|text| text.is_ascii())?),
+        }
+    }
+
+    /// As Postgres would print it.
+    pub fn zero(self) -> &'static str {
+        match self {
+            Cast::Text | Cast::Hstore | Cast::Bits => "",
+            Cast::Binary(_) => "\\x",
+            Cast::Point => "(0,0)",
+            Cast::Date(_) => "1970-01-01",
+            Cast::Time(_) | Cast::ZonedTime | Cast::Interval | Cast::IntervalText => "00:00:00",
+            Cast::Timestamp(_) | Cast::ZonedTimestamp { .. } => "1970-01-01 00:00:00",
+            _ => "0",
+        }
+    }
+
+    fn convert(self, text: &str) -> Option<Datum<'static>> {
+        // Money has a currency sign and groups.
+        let plain = || text.replace(['$', ','], "");
+        let is_special = matches!(text, "NaN" | "Infinity" | "-Infinity");
+        Some(match self {
+            Cast::Float | Cast::Double | Cast::DecimalDouble if is_special => Datum::text(text),
+            Cast::Float => Datum::number(java_double(&format!(
+                "{:e}",
+                text.parse::<f32>().ok().filter(|it| it.is_finite())?
+            ))),
+            Cast::Double => double(text.parse().ok()?),
+            Cast::DecimalDouble => double(plain().parse().ok()?),
+            Cast::DecimalText => Datum::text(match text {
+                "NaN" => "NAN".into(),
+                "Infinity" => "POSITIVE_INFINITY".into(),
+                "-Infinity" => "NEGATIVE_INFINITY".into(),
+                _ => plain(),
+            }),
+            // A scaled integer has no way to say these.
+            Cast::Decimal { .. } | Cast::VariableDecimal if is_special => Datum::Null,
+            Cast::Decimal { scale } => Datum::Logical(Box::new(unscaled(&plain(), scale)?), plain()),
+            Cast::VariableDecimal => {
+                let text = if text.contains('.') { text.trim_end_matches('0') } else { text };
+                let scale = text.split_once('.').map_or(0, |(_, fraction)| fraction.len()) as i32;
+                Datum::Struct(vec![
+                    ("scale".into(), Datum::number(scale)),
+                    ("value".into(), unscaled(text, scale)?),
+                ])
+            }
+            Cast::Binary(binary) => {
+                let digits = text.strip_prefix("\\x")?;
+                match binary {
+                    Binary::Bytes => Datum::Bytes(hex::decode(digits).ok()?),
+                    Binary::Base64 => Datum::text(STANDARD.encode(hex::decode(digits).ok()?)),
+                    Binary::Base64UrlSafe => Datum::text(URL_SAFE.encode(hex::decode(digits).ok()?)),
+                    Binary::Hex => Datum::text(digits),
+                }
+            }
+            Cast::Bits => {
+                let byte = |bits: &[u8]| bits.iter().fold(0, |byte, bit| byte << 1 | bit & 1);
+                Datum::Bytes(text.trim_start_matches('0').as_bytes().rchunks(8).map(byte).collect())
+            }
+            Cast::Point => {
+                let (x, y) = text.strip_prefix('(')?.strip_suffix(')')?.split_once(',')?;
+                let (x, y) = (x.parse::<f64>().ok()?, y.parse::<f64>().ok()?);
+                let wkb = Datum::Bytes([&[1, 1, 0, 0, 0][..], &x.to_le_bytes(), &y.to_le_bytes()].concat());
+                let fields = [("x", double(x)), ("y", double(y)), ("wkb", wkb), ("srid", Datum::Null)];
+                Datum::Struct(fields.map(|(name, value)| (name.into(), value)).into())
+            }
+            Cast::Date(unit) => time::date(text, unit)?,
+            Cast::Time(unit) => time::time(text, unit)?,
+            Cast::Timestamp(unit) => time::timestamp(text, unit)?,
+            Cast::ZonedTime => time::zoned_time(text)?,
+            Cast::ZonedTimestamp { digits } => time::zoned_timestamp(text, digits)?,
+            Cast::Interval | Cast::IntervalText => time::interval(text, self == Cast::IntervalText)?,
+            Cast::Text | Cast::Integer | Cast::Boolean | Cast::Hstore => return None,
+        })
+    }
+}
+
+fn double(number: f64) -> Datum<'static> {
+    match number {
+        _ if number.is_nan() => Datum::text("NaN"),
+        f64::INFINITY => Datum::text("Infinity"),
+        f64::NEG_INFINITY => Datum::text("-Infinity"),
+        _ => Datum::number(java_double(&format!("{number:e}"))),
+    }
+}
+
+/// The number times ten to the `scale`, in two's complement.
+fn unscaled(text: &str, scale: i32) -> Option<Datum<'static>> {
+    let magnitude = text.strip_prefix('-').unwrap_or(text);
+    let (whole, fraction) = magnitude.split_once('.').unwrap_or((magnitude, ""));
+    let digits = whole.bytes().chain(fraction.bytes());
+    if !digits.clone().all(|digit| digit.is_ascii_digit()) {
+        return None;
+    }
+    let count = whole.len().saturating_add_signed(scale as isize);
+    let digits = digits.map(|digit| digit - b'0').chain(std::iter::repeat(0)).take(count);
+    Some(Datum::Bytes(decimal::to_bytes(digits, text.starts_with('-'))))
+}

@@ -1,0 +1,83 @@
+//! Whether a checkpoint and a slot are this connector's. Nothing may fence, change or erase another's.
+
+use super::resume::Facts;
+use crate::checkpoint::{Checkpoint, Source};
+use crate::fault::{Code, Fault};
+use crate::text::quoted;
+
+/// The connector that wants the checkpoint.
+#[derive(Clone, Debug, Default)]
+pub struct Claimant {
+    pub name: String,
+    /// Its file names the slot and the checkpoint's place, so it means them whatever it was called before.
+    pub may_be_renamed: bool,
+    /// The connector that has last read the slot, as Postgres has it. Known only where there is no checkpoint.
+    pub slot_user: Option<String>,
+}
+
+pub fn check_owner(facts: &Facts) -> Result<(), Fault> {
+    let Claimant { name, may_be_renamed, slot_user } = &facts.claimant;
+    let owner = match &facts.checkpoint {
+        Some(checkpoint) => checkpoint.connector.as_ref(),
+        None => slot_user.as_ref().filter(|_| !facts.adopts_slot),
+    };
+    if let Some(owner) = owner.filter(|owner| *owner != name && !may_be_renamed) {
+        let cause = format!(
+            "the connectors {} and {} have the same slot or checkpoint topic, and the first one uses it",
+            quoted(owner),
+            quoted(name)
+        );
+        let fix = format!(
+            "Give this one a `name` that differs in its ASCII letters or digits. If its file sets `postgres.slot`, change that too. If it is that same connector, set `name = {}`.",
+            quoted(owner)
+        );
+        return Err(Fault::new(Code::NameClash, cause, fix));
+    }
+    match &facts.checkpoint {
+        Some(Checkpoint { source, .. }) if !source.is_same_database(&facts.source) => {
+            Err(other_database(source, &facts.source))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// For a slot that another process holds. An instance of this connector would have saved a checkpoint for it.
+pub fn check_holder(facts: &Facts) -> Result<(), Fault> {
+    if facts.checkpoint.is_some() || facts.slot.is_none() || facts.adopts_slot {
+        return Ok(());
+    }
+    let cause = format!(
+        "the replication slot {} is in use, and this connector has no checkpoint for it, so it is another program's \
+         or another connector's (names such as x-a and x_a give the same slot)",
+        quoted(&facts.source.slot)
+    );
+    Err(Fault::new(
+        Code::NameClash,
+        cause,
+        "Give this connector another `name`, or its own `postgres.slot` and `postgres.publication`.",
+    ))
+}
+
+fn other_database(theirs: &Source, ours: &Source) -> Fault {
+    let describe = |source: &Source| {
+        let Source { database, database_oid, system_id, slot, .. } = source;
+        format!(
+            "database {} (OID {database_oid}) of cluster {system_id}, slot {}",
+            quoted(database),
+            quoted(slot)
+        )
+    };
+    let cause = format!("the checkpoint belongs to {}, but this is {}", describe(theirs), describe(ours));
+    let mut fault = Fault::gap(Code::OtherDatabase, cause);
+    if theirs.is_same_database(&Source { slot: theirs.slot.clone(), ..ours.clone() }) {
+        let slot = quoted(&theirs.slot);
+        fault.fix = format!("Set `postgres.slot` back to {slot}. If that slot is gone: {}", fault.fix);
+        return fault;
+    }
+    fault.fix = format!(
+        "If two environments share one Kafka, give this connector another `name`. \
+         If the database was upgraded or replaced: {}",
+        fault.fix
+    );
+    fault
+}

@@ -1,0 +1,163 @@
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::event::Position;
+
+/// Why a run ended, and what to do about it. It never holds a secret or a payload.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fault {
+    pub class: Class,
+    pub code: Code,
+    pub cause: String,
+    pub fix: String,
+    /// The event that the run could not get past, where there is one.
+    #[serde(skip)]
+    pub position: Option<Position>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Class {
+    /// It should pass by itself.
+    Retry,
+    NeedsPerson,
+}
+
+macro_rules! codes {
+    ($($code:ident $name:literal $class:ident,)*) => {
+        /// The kind of a fault. Its name appears in logs and metrics, and heads its runbook.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        pub enum Code { $(#[serde(rename = $name)] $code,)* }
+
+        impl Code {
+            pub const ALL: &[Code] = &[$(Code::$code,)*];
+
+            pub fn name(self) -> &'static str {
+                match self { $(Code::$code => $name,)* }
+            }
+
+            /// The one place that chooses between retrying and stopping.
+            pub fn class(self) -> Class {
+                match self { $(Code::$code => Class::$class,)* }
+            }
+        }
+    };
+}
+
+codes! {
+    PostgresUnavailable "postgres-unavailable" Retry,
+    KafkaUnavailable "kafka-unavailable" Retry,
+    RouteMapUnavailable "route-map-unavailable" Retry,
+    RegistryUnavailable "registry-unavailable" Retry,
+    Fenced "fenced" Retry,
+    Internal "internal" Retry,
+    File "file" NeedsPerson,
+    Tls "tls" NeedsPerson,
+    AwsCredentials "aws-credentials" NeedsPerson,
+    PostgresSetup "postgres-setup" NeedsPerson,
+    PostgresDenied "postgres-denied" NeedsPerson,
+    SynchronousStandby "synchronous-standby" NeedsPerson,
+    Table "table" NeedsPerson,
+    Publication "publication" NeedsPerson,
+    OldRows "old-rows" NeedsPerson,
+    KafkaSetup "kafka-setup" NeedsPerson,
+    KafkaDenied "kafka-denied" NeedsPerson,
+    Topic "topic" NeedsPerson,
+    Registry "registry" NeedsPerson,
+    Contract "contract" NeedsPerson,
+    BadEvent "bad-event" NeedsPerson,
+    DeadLetterLimit "dead-letter-limit" NeedsPerson,
+    DeadLettersLost "dead-letters-lost" NeedsPerson,
+    ConsumersBehind "consumers-behind" NeedsPerson,
+    OtherDatabase "other-database" NeedsPerson,
+    NoCheckpoint "no-checkpoint" NeedsPerson,
+    UnreadableCheckpoint "unreadable-checkpoint" NeedsPerson,
+    SlotLost "slot-lost" NeedsPerson,
+    SlotAhead "slot-ahead" NeedsPerson,
+    SlotInvalidated "slot-invalidated" NeedsPerson,
+    Restored "restored" NeedsPerson,
+    PublicationLost "publication-lost" NeedsPerson,
+    PublicationChanged "publication-changed" NeedsPerson,
+    TopicReplaced "topic-replaced" NeedsPerson,
+    SourceMissing "source-missing" NeedsPerson,
+    NameClash "name-clash" NeedsPerson,
+    MessageTrust "message-trust" NeedsPerson,
+    BackfillLost "backfill-lost" NeedsPerson,
+    UnfinishedRecovery "unfinished-recovery" NeedsPerson,
+    HandedBack "handed-back" NeedsPerson,
+    Connect "connect" NeedsPerson,
+    Protocol "protocol" NeedsPerson,
+    NotFound "not-found" NeedsPerson,
+    Claim "claim" NeedsPerson,
+}
+
+impl Fault {
+    /// Stands for the connector's file in a fix. Modules that do not know the file write this, and
+    /// [`Fault::for_file`] fills it in.
+    pub const FILE: &str = "<file>";
+
+    /// Opens the command that prints a connector's rights, which ends a fix. [`Fault::without_file`] cuts it off.
+    pub const POLICY: &str = "`outfall policy <file>";
+    /// Stands before [`Fault::POLICY`] where that is wanted for the tables that it makes.
+    pub const APPLY: &str = "As the database's owner, apply the output of ";
+
+    pub fn new(code: Code, cause: impl Into<String>, fix: impl Into<String>) -> Fault {
+        Fault { class: code.class(), code, cause: cause.into(), fix: fix.into(), position: None }
+    }
+
+    /// History may be missing. The fix is the pair of `recover` commands.
+    pub fn gap(code: Code, cause: impl Into<String>) -> Fault {
+        let file = Self::FILE;
+        let fix = format!(
+            "Run `outfall recover {file} --from-table` to publish the rows that the topics lack, \
+             or `outfall recover {file} --accept-gap` to go on without them."
+        );
+        Fault::new(code, cause, fix)
+    }
+
+    /// `what` has panicked.
+    pub fn internal(what: &str) -> Fault {
+        Fault::new(
+            Code::Internal,
+            format!("{what} ended unexpectedly"),
+            "This is a bug in Outfall: please report it with the log.",
+        )
+    }
+
+    pub fn at(mut self, position: Position) -> Fault {
+        self.position = Some(position);
+        self
+    }
+
+    /// The fault is one event's, and can also be got past by keeping that event as a dead letter.
+    pub fn or_set_aside(mut self, position: Position) -> Fault {
+        self.fix += &format!(
+            " Or set the event aside with `outfall recover {} --dead-letter {position}`.",
+            Self::FILE
+        );
+        self.at(position)
+    }
+
+    /// For a command that has no connector file, and so no `outfall policy` of it. `rights` says where they are listed.
+    pub fn without_file(mut self, rights: &str) -> Fault {
+        if let Some((before, _)) = self.fix.split_once(Self::POLICY) {
+            let sql = if before.ends_with(Self::APPLY) { "`outfall sql`. " } else { "" };
+            self.fix = format!("{before}{sql}{rights}");
+        }
+        self
+    }
+
+    pub fn for_file(mut self, file: &str) -> Fault {
+        self.fix = self.fix.replace(Self::FILE, &crate::text::shell_word(file));
+        self
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}. {}", self.cause, self.fix)
+    }
+}
+
+impl std::error::Error for Fault {}

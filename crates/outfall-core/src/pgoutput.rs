@@ -1,0 +1,291 @@
+//! Version 1 of the pgoutput format. Bytes go in; a message that borrows from them comes out.
+
+use crate::checkpoint::Transaction;
+use crate::event::{Lsn, OldRow, RowChange, TableName, Value};
+
+/// Postgres counts time from the year 2000.
+pub const EPOCH_2000_US: i64 = 946_684_800_000_000;
+
+/// The server sent something that is not pgoutput. The text completes the phrase "the server sent ...".
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Malformed(pub &'static str);
+
+const CUT_SHORT: Malformed = Malformed("a message that ends too soon");
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Change<'a> {
+    Begin(Transaction),
+    Commit {
+        end_lsn: Lsn,
+        commit_time_us: i64,
+    },
+    /// Comes before a table's first row, and again after the table has changed.
+    Relation(Relation),
+    /// Comes before a relation that uses a type that is not built in. A domain has its base type's name.
+    Type {
+        oid: u32,
+        builtin_name: Option<String>,
+    },
+    Row {
+        table_oid: u32,
+        change: RowChange<'a>,
+    },
+    Truncate {
+        table_oids: Vec<u32>,
+    },
+    /// From `pg_logical_emit_message`.
+    Message {
+        prefix: &'a [u8],
+        content: &'a [u8],
+        is_transactional: bool,
+    },
+    /// A message that stands for no change.
+    Note,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Relation {
+    pub oid: u32,
+    pub name: TableName,
+    pub columns: Vec<Declared>,
+    /// Its replica identity is FULL.
+    pub is_identified_whole: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Declared {
+    pub name: String,
+    pub type_oid: u32,
+    pub modifier: i32,
+    /// It is part of the replica identity.
+    pub identifies: bool,
+}
+
+/// With `is_cut`, `bytes` is only the head of the message, and a row ends at its last whole value.
+pub fn read(bytes: &[u8], is_cut: bool) -> Result<Change<'_>, Malformed> {
+    let mut input = Input(bytes);
+    Ok(match input.byte()? {
+        b'B' => Change::Begin(Transaction {
+            commit_lsn: input.lsn()?,
+            commit_time_us: input.time()?,
+            xid: input.u32()?,
+        }),
+        b'C' => {
+            let (_flags, _commit_lsn) = (input.byte()?, input.lsn()?);
+            Change::Commit { end_lsn: input.lsn()?, commit_time_us: input.time()? }
+        }
+        b'R' => Change::Relation(input.relation()?),
+        b'Y' => {
+            let (oid, schema, name) = (input.u32()?, input.name()?, input.name()?);
+            Change::Type { oid, builtin_name: schema.is_empty().then_some(name) }
+        }
+        kind @ (b'I' | b'U' | b'D') => {
+            Change::Row { table_oid: input.u32()?, change: input.row_change(kind, is_cut)? }
+        }
+        b'T' => {
+            let (count, _options) = (input.u32()?, input.byte()?);
+            Change::Truncate { table_oids: (0..count).map(|_| input.u32()).collect::<Result<_, _>>()? }
+        }
+        b'M' => {
+            let (is_transactional, _lsn) = (input.byte()? == 1, input.lsn()?);
+            // Any role can write one, so a prefix too long to keep must not be a fault.
+            let prefix = if is_cut { input.c_string().unwrap_or_default() } else { input.c_string()? };
+            let length =
+                if is_cut { input.u32().map_or(0, |_| input.0.len()) } else { input.u32()? as usize };
+            Change::Message { prefix, content: input.0.get(..length).ok_or(CUT_SHORT)?, is_transactional }
+        }
+        // An origin, or the abort of a streamed transaction, which Postgres 18 can send unasked.
+        b'O' | b'A' => Change::Note,
+        _ => return Err(Malformed("an unknown kind of pgoutput message")),
+    })
+}
+
+pub struct Input<'a>(pub &'a [u8]);
+
+impl<'a> Input<'a> {
+    fn take<const N: usize>(&mut self) -> Result<[u8; N], Malformed> {
+        let (head, rest) = self.0.split_first_chunk().ok_or(CUT_SHORT)?;
+        self.0 = rest;
+        Ok(*head)
+    }
+
+    pub fn byte(&mut self) -> Result<u8, Malformed> {
+        self.take().map(u8::from_be_bytes)
+    }
+
+    fn u32(&mut self) -> Result<u32, Malformed> {
+        self.take().map(u32::from_be_bytes)
+    }
+
+    pub fn lsn(&mut self) -> Result<Lsn, Malformed> {
+        self.take().map(u64::from_be_bytes).map(Lsn)
+    }
+
+    pub fn time(&mut self) -> Result<i64, Malformed> {
+        Ok(i64::from_be_bytes(self.take()?).saturating_add(EPOCH_2000_US))
+    }
+
+    fn c_string(&mut self) -> Result<&'a [u8], Malformed> {
+        let (text, rest) = self.0.split_at(memchr::memchr(0, self.0).ok_or(CUT_SHORT)?);
+        self.0 = &rest[1..];
+        Ok(text)
+    }
+
+    fn name(&mut self) -> Result<String, Malformed> {
+        Ok(String::from_utf8_lossy(self.c_string()?).into_owned())
+    }
+
+    fn relation(&mut self) -> Result<Relation, Malformed> {
+        let (oid, schema, name, identity) = (self.u32()?, self.name()?, self.name()?, self.byte()?);
+        let mut columns = Vec::new();
+        for _ in 0..u16::from_be_bytes(self.take()?) {
+            let (flags, name, type_oid, modifier) = (self.byte()?, self.name()?, self.u32()?, self.u32()?);
+            columns.push(Declared { name, type_oid, modifier: modifier as i32, identifies: flags & 1 == 1 });
+        }
+        Ok(Relation { oid, name: TableName { schema, name }, columns, is_identified_whole: identity == b'f' })
+    }
+
+    fn row_change(&mut self, kind: u8, is_cut: bool) -> Result<RowChange<'a>, Malformed> {
+        let (tag, values) = (self.byte()?, self.row(is_cut)?);
+        let old = |values| OldRow { values, is_whole: tag == b'O' };
+        Ok(match (kind, tag) {
+            (b'I', b'N') => RowChange::Insert(values),
+            (b'U', b'N') => RowChange::Update(None, values),
+            (b'U', b'K' | b'O') if is_cut => RowChange::Update(Some(old(values)), Vec::new()),
+            (b'U', b'K' | b'O') if self.byte()? == b'N' => {
+                RowChange::Update(Some(old(values)), self.row(false)?)
+            }
+            (b'D', b'K' | b'O') => RowChange::Delete(old(values)),
+            _ => return Err(Malformed("a change without the rows that belong to it")),
+        })
+    }
+
+    fn row(&mut self, is_cut: bool) -> Result<Vec<Value<'a>>, Malformed> {
+        let count = u16::from_be_bytes(self.take()?).into();
+        let mut row = Vec::with_capacity(count);
+        while row.len() < count {
+            match self.value() {
+                Ok(value) => row.push(value),
+                Err(_) if is_cut => break,
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(row)
+    }
+
+    fn value(&mut self) -> Result<Value<'a>, Malformed> {
+        match self.byte()? {
+            b'n' => Ok(Value::Null),
+            b'u' => Ok(Value::Unsent),
+            b't' => {
+                let length = self.u32()? as usize;
+                let (text, rest) = self.0.split_at_checked(length).ok_or(CUT_SHORT)?;
+                self.0 = rest;
+                Ok(Value::Text(text))
+            }
+            _ => Err(Malformed("a value that is not text")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn insert(row: &[Value<'_>]) -> Vec<u8> {
+        let mut bytes = [&b"I\0\0\0\x07N"[..], &(row.len() as u16).to_be_bytes()].concat();
+        for value in row {
+            match value {
+                Value::Null => bytes.push(b'n'),
+                Value::Unsent => bytes.push(b'u'),
+                Value::Text(text) => {
+                    bytes.extend([&b"t"[..], &(text.len() as u32).to_be_bytes(), text].concat())
+                }
+            }
+        }
+        bytes
+    }
+
+    #[test]
+    fn each_kind_of_message_is_read() {
+        let name = TableName { schema: "s".into(), name: "T".into() };
+        let (one, row) = (Value::Text(b"1"), |change| Change::Row { table_oid: 7, change });
+        let cases: [(&[u8], Change<'_>); 10] = [
+            (
+                b"U\0\0\0\x07K\0\x02t\0\0\0\x011nN\0\x02nu",
+                row(RowChange::Update(
+                    Some(OldRow { values: vec![one, Value::Null], is_whole: false }),
+                    vec![Value::Null, Value::Unsent],
+                )),
+            ),
+            (
+                b"D\0\0\0\x07O\0\x01t\0\0\0\x011",
+                row(RowChange::Delete(OldRow { values: vec![one], is_whole: true })),
+            ),
+            (b"T\0\0\0\x02\0\0\0\0\x07\0\0\0\x08", Change::Truncate { table_oids: vec![7, 8] }),
+            (
+                b"M\x01\0\0\0\0\0\0\0\x09p\0\0\0\0\x01c",
+                Change::Message { prefix: b"p", content: b"c", is_transactional: true },
+            ),
+            (
+                b"B\0\0\0\0\0\0\0\x09\0\0\0\0\0\0\0\x01\0\0\0\x05",
+                Change::Begin(Transaction { commit_lsn: Lsn(9), xid: 5, commit_time_us: EPOCH_2000_US + 1 }),
+            ),
+            (
+                b"C\0\0\0\0\0\0\0\0\x09\0\0\0\0\0\0\0\x0a\0\0\0\0\0\0\0\0",
+                Change::Commit { end_lsn: Lsn(10), commit_time_us: EPOCH_2000_US },
+            ),
+            (
+                b"R\0\0\0\x07s\0T\0d\0\x01\x01id\0\0\0\0\x11\xff\xff\xff\xff",
+                Change::Relation(Relation {
+                    oid: 7,
+                    name,
+                    is_identified_whole: false,
+                    columns: vec![Declared {
+                        name: "id".into(),
+                        type_oid: 17,
+                        modifier: -1,
+                        identifies: true,
+                    }],
+                }),
+            ),
+            (b"Y\0\0\x40\0\0bytea\0", Change::Type { oid: 16384, builtin_name: Some("bytea".into()) }),
+            (b"Y\0\0\x40\0mine\0bytea\0", Change::Type { oid: 16384, builtin_name: None }),
+            (b"A\0\0\0\x05\0\0\0\x06", Change::Note),
+        ];
+        for (bytes, expected) in cases {
+            assert_eq!(read(bytes, false).unwrap(), expected);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn a_row_reads_back_and_a_part_of_one_never_passes_for_whole(values in vec((0..4u8, vec(any::<u8>(), 0..20)), 0..8), cut in any::<prop::sample::Index>()) {
+            let row: Vec<_> = values.iter().map(|(kind, text)| match kind {
+                0 => Value::Null,
+                1 => Value::Unsent,
+                _ => Value::Text(text),
+            }).collect();
+            let bytes = insert(&row);
+            prop_assert_eq!(read(&bytes, false).unwrap(), Change::Row { table_oid: 7, change: RowChange::Insert(row.clone()) });
+            let head = &bytes[..cut.index(bytes.len())];
+            prop_assert!(read(head, false).is_err());
+            if let Ok(Change::Row { change: RowChange::Insert(part), .. }) = read(head, true) {
+                prop_assert!(part.len() < row.len() && row.starts_with(&part));
+            }
+        }
+
+        #[test]
+        fn no_bytes_make_it_panic_or_invent_data(tag in prop::sample::select(&b"BCRYIUDTMA?"[..]), rest in vec(prop::sample::select(&b"\0\0\0\x01\x02NKOtnu\xff"[..]), 0..60)) {
+            let bytes = [&[tag][..], &rest].concat();
+            if let Ok(Change::Row { change: RowChange::Insert(row), .. }) = read(&bytes, false) {
+                prop_assert!(insert(&row).len() <= bytes.len());
+            }
+        }
+    }
+}

@@ -1,0 +1,275 @@
+//! Applies an operator's new values to a dead letter, and refuses those that would mislead consumers.
+//!
+//! A corrected row never passes through the outbox table or `outfall.emit`. So this module makes the
+//! checks that they would have made.
+
+use outfall_core::capture::{Binding, Outbox};
+use outfall_core::event::{Column, ColumnKind, Identifier, Letter, Lineage, Past, Shape};
+use outfall_core::fault::{Code, Fault};
+use outfall_core::text::quoted;
+
+use super::store::cast::{self, Cast};
+use crate::config::Connector;
+use crate::pipeline::Survey;
+use crate::postgres::Session;
+use crate::wal_messages::content;
+
+type Cell = Option<Vec<u8>>;
+
+/// New values for one dead letter. Each is text that Postgres can read, but the payload is its bytes.
+#[derive(Default)]
+pub struct Correction {
+    pub payload: Option<Vec<u8>>,
+    pub columns: Vec<(String, String)>,
+}
+
+impl Correction {
+    pub fn is_empty(&self) -> bool {
+        self.payload.is_none() && self.columns.is_empty()
+    }
+}
+
+/// Returns `letter` with the new values. `original` is its row before any correction.
+pub async fn apply(
+    connector: &Connector,
+    session: &Session,
+    correction: &Correction,
+    mut letter: Letter,
+    original: Vec<Cell>,
+) -> Result<Letter, Fault> {
+    let shape = letter.shape.clone();
+    let (outbox, lineage) = find_outbox(connector, session, &shape).await?;
+    let roles = Roles::new(outbox, &shape, &lineage);
+    for (at, value) in new_values(correction, outbox, &letter, &lineage)? {
+        let column = &shape.columns[at];
+        letter.cells[at] = if roles.sequence == Some(at) && value.is_empty() {
+            None
+        } else {
+            roles.check_value(at, column, &value)?;
+            Some(as_stored(session, &shape, column, value).await?)
+        };
+    }
+    let original = Letter { cells: original, ..letter.clone() };
+    let is_same_entity = match Binding::traced(0, outbox, &connector.routing, &shape, Some(&lineage)) {
+        Ok(binding) => binding.entity(&original.values()) == binding.entity(&letter.values()),
+        Err(missing) => {
+            let name = quoted(&missing[0].column.text);
+            return Err(refusal(
+                format!("the dead letter has no column {name}, which `{}` names", missing[0].setting),
+                "Use a connector file that fits the columns which `outfall dead-letters show` lists.",
+            ));
+        }
+    };
+    roles.check_identity(&shape, &original.cells, &letter.cells, is_same_entity)?;
+    Ok(letter)
+}
+
+fn refusal(cause: String, fix: impl Into<String>) -> Fault {
+    Fault::new(Code::File, cause, fix.into())
+}
+
+async fn find_outbox<'a>(
+    connector: &'a Connector,
+    session: &Session,
+    shape: &Shape,
+) -> Result<(&'a Outbox, Lineage), Fault> {
+    let survey = Survey::take(session, connector).await?;
+    let at = survey.tables.iter().position(|table| table.oid == shape.oid || table.name == shape.table);
+    let messages = || connector.messages.iter().find(|section| content::shape(section).table == shape.table);
+    let outbox = at.map(|at| (&connector.outboxes[survey.sources[at]], survey.tables[at].lineage.clone()));
+    outbox.or_else(|| Some((messages()?, Lineage::default()))).ok_or_else(|| {
+        Fault::new(
+            Code::Table,
+            format!("{} is not in the connector file", shape.table),
+            "Put it back, or discard the dead letter.",
+        )
+    })
+}
+
+/// A column that has been renamed since goes by either name.
+fn find_column(shape: &Shape, lineage: &Lineage, name: &Identifier) -> Option<usize> {
+    let names = Vec::from_iter(shape.columns.iter().map(|column| &*column.name));
+    name.find(names.iter().copied()).or_else(|| match lineage.trace(name, &names) {
+        Past::Column(at) => Some(at),
+        Past::NotYetAdded | Past::Unknown => None,
+    })
+}
+
+/// Each new value with the number of its column.
+fn new_values(
+    correction: &Correction,
+    outbox: &Outbox,
+    letter: &Letter,
+    lineage: &Lineage,
+) -> Result<Vec<(usize, Vec<u8>)>, Fault> {
+    let columns = &letter.shape.columns;
+    let find = |name: &Identifier| {
+        find_column(&letter.shape, lineage, name).filter(|at| *at < letter.cells.len()).ok_or_else(|| {
+            refusal(
+                format!("the dead letter has no column {}", quoted(&name.text)),
+                "`outfall dead-letters show` lists its columns.",
+            )
+        })
+    };
+    let mut values = Vec::new();
+    for (name, value) in &correction.columns {
+        values.push((find(&Identifier::new(name))?, value.clone().into_bytes()));
+    }
+    if let Some(payload) = &correction.payload {
+        let at = find(&outbox.payload)?;
+        values.push(match columns[at].kind {
+            ColumnKind::Bytea => (at, format!("\\x{}", hex::encode(payload)).into_bytes()),
+            _ => (at, payload.clone()),
+        });
+    }
+    values.sort_by_key(|(at, _)| *at);
+    match values.windows(2).find(|pair| pair[0].0 == pair[1].0) {
+        Some(pair) => Err(refusal(
+            format!("the column {} is given two new values", quoted(&columns[pair[0].0].name)),
+            "Give it one.",
+        )),
+        None => Ok(values),
+    }
+}
+
+/// The value as the stream would have brought it from `column`. JSON keeps its bytes.
+async fn as_stored(
+    session: &Session,
+    shape: &Shape,
+    column: &Column,
+    value: Vec<u8>,
+) -> Result<Vec<u8>, Fault> {
+    let misfit = |wanted: &str| {
+        refusal(format!("the new value of {} is not {wanted}", quoted(&column.name)), "Correct it.")
+    };
+    if column.kind == ColumnKind::Json {
+        let is_json = serde_json::from_slice::<serde::de::IgnoredAny>(&value).is_ok();
+        return if is_json && str::from_utf8(&value).is_ok() { Ok(value) } else { Err(misfit("JSON")) };
+    }
+    match cast::to_column(session, shape.oid, column, &value).await? {
+        Cast::Printed(printed) => Ok(printed),
+        Cast::Refused { type_name } => Err(misfit(&format!("a valid {type_name}"))),
+        Cast::NoColumn => Ok(value),
+    }
+}
+
+/// The numbers of the columns that consumers identify and order an event by.
+struct Roles {
+    id: Option<usize>,
+    sequence: Option<usize>,
+    /// The id, the key, the type and the columns of the topic. Consumers compare these byte for byte.
+    names: Vec<usize>,
+}
+
+impl Roles {
+    fn new(outbox: &Outbox, shape: &Shape, lineage: &Lineage) -> Roles {
+        let event_type = outbox.event_type.as_ref().map(|column| &column.name);
+        let names = [&outbox.id, &outbox.key].into_iter().chain(event_type).chain(outbox.topic.columns());
+        Roles {
+            id: find_column(shape, lineage, &outbox.id),
+            sequence: outbox.sequence.as_ref().and_then(|column| find_column(shape, lineage, &column.name)),
+            names: names.filter_map(|name| find_column(shape, lineage, name)).collect(),
+        }
+    }
+
+    fn check_value(&self, at: usize, column: &Column, value: &[u8]) -> Result<(), Fault> {
+        let name = quoted(&column.name);
+        if self.sequence == Some(at) && !is_sequence_number(value) {
+            return Err(refusal(
+                format!("the new value of {name} is not a sequence number"),
+                "Give a whole number, or an empty value to publish the event without one.",
+            ));
+        }
+        match name_flaw(value).filter(|_| self.names.contains(&at)) {
+            Some(flaw) => Err(refusal(
+                format!("the new value of {name} {flaw}"),
+                "Correct it. Consumers compare this value byte for byte.",
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// An event keeps its id. Its sequence number counts only for the entity that it was given for.
+    fn check_identity(
+        &self,
+        shape: &Shape,
+        original: &[Cell],
+        corrected: &[Cell],
+        is_same_entity: bool,
+    ) -> Result<(), Fault> {
+        let cell = |row: &[Cell], at: Option<usize>| row.get(at?)?.clone();
+        let old_id = cell(original, self.id).filter(|id| !id.is_empty());
+        if old_id.is_some() && old_id != cell(corrected, self.id) {
+            return Err(refusal(
+                "a correction cannot change an event's id, since consumers recognise repeats by it".into(),
+                "Leave the id as it was. Or discard the dead letter, and write a new event.",
+            ));
+        }
+        let (Some(at), Some(number)) = (self.sequence, cell(corrected, self.sequence)) else { return Ok(()) };
+        let cause = match cell(original, self.sequence) {
+            // These never had a number: a message that could not be read, and a row with other text there.
+            None if old_id.is_none() => return Ok(()),
+            Some(old) if !is_sequence_number(&old) => return Ok(()),
+            Some(old) if old == number && is_same_entity => return Ok(()),
+            Some(old) if old == number => {
+                "the correction changes the event's topic or key, and its sequence number belongs to the old one"
+            }
+            _ => {
+                "a correction cannot give an event a new sequence number, since another event may get the same"
+            }
+        };
+        let fix = format!(
+            "Empty the number, with `--set {}=`, to publish the event without one. Or discard the dead letter, \
+             and write a new event. Either way, run `outfall inbox skip` where a consumer waits for the old number.",
+            Identifier::spell(&shape.columns[at].name)
+        );
+        Err(refusal(cause.into(), fix))
+    }
+}
+
+fn is_sequence_number(value: &[u8]) -> bool {
+    let number = str::from_utf8(value).ok().and_then(|text| text.parse::<i64>().ok());
+    number.is_some_and(|number| number >= 0 && number.to_string().as_bytes() == value)
+}
+
+/// What makes `value` look like a slip of the hand, where it names something.
+fn name_flaw(value: &[u8]) -> Option<&'static str> {
+    let text = String::from_utf8_lossy(value);
+    if text.is_empty() {
+        Some("is empty")
+    } else if text.contains(char::is_control) {
+        Some("has a line break or another control character")
+    } else if text.trim() != text {
+        Some("starts or ends with a space")
+    } else {
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_event_keeps_its_id_and_a_number_stays_with_its_entity() {
+        let columns = ["id", "sequence"].map(|name| Column::new(name, ColumnKind::Other));
+        let shape =
+            Shape { oid: 1, table: outfall_core::testing::table("outbox", 1).name, columns: columns.into() };
+        let roles = Roles { id: Some(0), sequence: Some(1), names: Vec::new() };
+        let row = |cells: [&str; 2]| cells.map(|cell| (cell != "NULL").then(|| cell.as_bytes().to_vec()));
+        for (original, corrected, is_same_entity, is_accepted) in [
+            (["7", "2"], ["7", "2"], true, true),
+            (["7", "2"], ["7", "2"], false, false),
+            (["7", "2"], ["7", "NULL"], false, true),
+            (["7", "2"], ["7", "3"], true, false),
+            (["7", "2"], ["8", "2"], true, false),
+            (["7", "NULL"], ["7", "1"], true, false),
+            (["7", "two"], ["7", "2"], true, true),
+            (["NULL", "NULL"], ["7", "1"], false, true),
+            (["NULL", "2"], ["7", "2"], false, false),
+        ] {
+            let outcome = roles.check_identity(&shape, &row(original), &row(corrected), is_same_entity);
+            assert_eq!(outcome.is_ok(), is_accepted, "{original:?} to {corrected:?}");
+        }
+    }
+}

@@ -1,0 +1,165 @@
+use proptest::prelude::*;
+
+use super::*;
+use crate::config::{Defaults, WorkerFlags, WorkerSettings};
+use crate::kafka::Delivery;
+
+const WHOLE: &str = "connector.class=io.debezium.connector.postgresql.PostgresConnector
+database.hostname=db
+database.user=outfall
+database.dbname=shop
+topic.prefix=shop
+plugin.name=pgoutput
+key.converter=org.apache.kafka.connect.storage.StringConverter
+value.converter=StringConverter
+table.include.list=public.outbox
+transforms=o
+transforms.o.type=io.debezium.transforms.outbox.EventRouter
+";
+
+fn defaults() -> Defaults {
+    let flags =
+        WorkerFlags { values: vec![("brokers", Some("kafka:9092".into()))], ..WorkerFlags::default() };
+    WorkerSettings::load(&flags, |_| None).unwrap().defaults().unwrap()
+}
+
+fn with<T>(more: &str, work: impl FnOnce(&Flat, &Environment<'_>) -> T) -> T {
+    let (path, defaults) = ("shop.properties".as_ref(), defaults());
+    let variable = |name: &str| (name == "SECRET").then(|| "hunter2 '\\${x}".to_owned());
+    let config = read(&(WHOLE.to_owned() + &more.replace('~', "transforms.o.")), path).unwrap();
+    work(&config, &Environment { variable: &variable, ..Environment::of_file(path, &defaults) })
+}
+
+fn loaded(more: &str) -> Loaded {
+    with(more, |config, environment| load(config, "shop", environment))
+}
+
+fn connector(more: &str) -> crate::config::Connector {
+    let loaded = loaded(more);
+    assert_eq!(loaded.problems, [], "{more}");
+    loaded.connector.unwrap()
+}
+
+#[test]
+fn debeziums_defaults_hold() {
+    let connector = connector("");
+    assert_eq!(
+        (&*connector.name, &*connector.postgres.slot, &*connector.postgres.publication),
+        ("shop", "debezium", "dbz_publication")
+    );
+    assert_eq!(
+        (connector.kafka.delivery, connector.postgres.adopts_slot, &connector.remarks[..]),
+        (Delivery::AtLeastOnce, true, &[][..])
+    );
+    assert_eq!(connector.outboxes[0].topic.to_string(), "outbox.event.{aggregatetype}");
+}
+
+#[test]
+fn the_spellings_of_older_releases_mean_the_same() {
+    let old = "topic.prefix=\ndatabase.server.name=shop\ntable.include.list=\ntable.whitelist=public.outbox\nsnapshot.mode=never\n\
+        ~debezium.op.invalid.behavior=fatal\n~table.fields.additional.error.on.missing=false\n~table.field.event.payload.id=k\n\
+        value.converter=io.debezium.converters.ByteBufferConverter";
+    let new = "snapshot.mode=NO_DATA\n~table.op.invalid.behavior=fatal\n~table.field.additional.missing=ignore\n~table.field.event.key=k\n\
+        extended.headers.enabled=false\nvalue.converter=io.debezium.converters.BinaryDataConverter";
+    let text = |more| with(more, |config, environment| translate(config, "", environment, false).text);
+    assert_eq!((text(old), connector(old).remarks), (text(new), vec![]));
+}
+
+#[test]
+fn what_would_change_the_records_is_refused_by_name() {
+    for (line, option) in [
+        ("value.converter=io.confluent.connect.avro.AvroConverter", "value.converter"),
+        ("value.converter=org.example.JsonConverter", "value.converter"),
+        (
+            "value.converter=JsonConverter\nvalue.converter.decimal.format=NUMERIC",
+            "value.converter.decimal.format",
+        ),
+        ("transforms=o,f\ntransforms.f.type=io.debezium.transforms.Filter", "transforms.f.type"),
+        ("snapshot.mode=always", "snapshot.mode"),
+        ("column.mask.with.4.chars=public.outbox.payload", "column.mask.with.4.chars"),
+        ("provide.transaction.metadata=true", "provide.transaction.metadata"),
+        ("producer.override.partitioner.class=a.B", "producer.override.partitioner.class"),
+        ("producer.override.acks=1", "producer.override.acks"),
+        ("~route.topic.replacement=a.${other}", "transforms.o.route.topic.regex"),
+        ("~route.topic.replacement=a b", "transforms.o.route.topic.replacement"),
+        ("~table.fields.additional.placement=a:b:c:d", "transforms.o.table.fields.additional.placement"),
+        ("table.include.list=public.(", "table.include.list"),
+        ("database.password=${secrets:a/b:c}", "database.password"),
+        ("database.password=${env:UNSET}", "database.password"),
+        ("connector.class=io.debezium.connector.mysql.MySqlConnector", "connector.class"),
+    ] {
+        let loaded = loaded(line);
+        assert_eq!(loaded.options, [option], "{:?}", loaded.problems);
+        assert!(loaded.problems[0].cause.contains(option), "{}", loaded.problems[0]);
+    }
+    assert_eq!(connector("provide.transaction.metadata=FALSE\nmax.batch.size=1").remarks, [""; 0]);
+    assert!(connector("slot.nmae=x").remarks[0].contains("Did you mean \"slot.name\""));
+}
+
+#[test]
+fn secrets_arrive_whole_and_stay_out_of_a_plan() {
+    let jaas = "producer.override.security.protocol=SASL_SSL\nproducer.override.sasl.mechanism=PLAIN\nproducer.override.sasl.jaas.config=a.B required";
+    for (written, expected) in [
+        ("${env:SECRET}", "hunter2 '\\${x}"),
+        ("a$${env:SECRET}", "a$hunter2 '\\${x}"),
+        ("hunter2'${x} sslmode=disable", "hunter2'${x} sslmode=disable"),
+    ] {
+        let more =
+            format!("database.password={written}\n{jaas} username=\"u\" password=\"hunter2 \\\\\" x\";");
+        let connector = connector(&more);
+        assert_eq!(connector.postgres.conninfo.password.unwrap().expose(), expected);
+        assert_eq!(connector.kafka.properties["sasl.password"].first(), "hunter2 \" x");
+        let plan = with(&more, |config, environment| translate(config, "", environment, true).text);
+        assert!(!format!("{plan} {:?}", connector.shown).contains("hunter2"), "{plan}");
+    }
+}
+
+#[test]
+fn a_heartbeats_own_table_is_no_outbox_and_an_outbox_that_it_writes_to_stays_one() {
+    for (query, expected) in [
+        ("INSERT INTO public.\"my_heartbeat\"(at) VALUES (now())", &["outbox"][..]),
+        ("update my_heartbeat set at = now()", &["outbox"]),
+        ("INSERT INTO public.outbox (type) VALUES ('heartbeat')", &["outbox", "my_heartbeat"]),
+    ] {
+        let more = format!(
+            "table.include.list=public.outbox, public\\\\.my_heartbeat\nheartbeat.action.query={query}"
+        );
+        assert_eq!(
+            Vec::from_iter(connector(&more).outboxes.iter().map(|outbox| &*outbox.target.table.text)),
+            expected
+        );
+    }
+}
+
+#[test]
+fn the_manual_gives_every_option_its_verdict() {
+    let page = include_str!("../../../docs/debezium-options.md");
+    for group in options::GROUPS {
+        let verdict = match group.treatment {
+            options::Treatment::Same => "| same |",
+            options::Treatment::Refused => "| refused |",
+            _ => "| different |",
+        };
+        for (name, _) in group.options() {
+            assert!(
+                page.lines().any(|line| line.contains(&format!("`{name}`")) && line.contains(verdict)),
+                "{name}"
+            );
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(proptest::test_runner::Config { cases: 300, ..outfall_core::testing::seeded() })]
+
+    #[test]
+    fn no_value_escapes_its_setting(
+        key in prop::sample::select(&["name", "database.user", "database.password", "slot.name", "topic.prefix", "table.include.list", "transforms.o.route.by.field",
+            "transforms.o.route.topic.replacement", "transforms.o.table.fields.additional.placement", "topic.creation.default.x"][..]),
+        value in "(\"|'|\\\\|\n|\\$|\\{|\\}|:header:|,|\\[\\[outbox\\]\\]|=|a|é|\\x7f|\\x00|\\$\\{env:SECRET\\}){1,8}",
+    ) {
+        let loaded = with("", |config, environment| load(&Flat::from_iter(config.clone().into_iter().chain([(key.into(), value)])), "shop", environment));
+        prop_assert!(loaded.problems.iter().all(|fault| !fault.cause.contains("not TOML")), "{:?}", loaded.problems);
+        prop_assert!(loaded.connector.is_none_or(|it| it.postgres.conninfo.database == "shop"));
+    }
+}

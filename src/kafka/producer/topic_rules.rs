@@ -1,0 +1,225 @@
+//! The rules that topics have shown by refusing events.
+//!
+//! A refusal costs a new run. With the rule behind it, the reader keeps similar events as dead letters
+//! without sending them. An operator may change a topic at any time, so a rule holds only for the rest
+//! of its Postgres transaction and for a few seconds, and a request to retry ends it at once.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use outfall_core::event::{Event, Position};
+use outfall_core::text::{quoted, size};
+
+use crate::kafka::ffi::Codec;
+use crate::kafka::topic_limits::{now_ms, span};
+
+const RULE_LIFE: Duration = Duration::from_secs(10);
+/// Past this many, the oldest is forgotten.
+const MAX_RULES: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rule {
+    NeedsKey,
+    /// The topic is one of Outfall's own, or of Kafka's.
+    Reserved,
+    /// Refuses an event that reaches both sizes, since a topic may compress records again in its own way.
+    /// `limit` is the topic's `max.message.bytes`, where that can be read.
+    TooLarge {
+        codec: Codec,
+        plain_bytes: usize,
+        compressed_bytes: usize,
+        limit: Option<usize>,
+    },
+    /// Refuses a timestamp that is this far in the future, or further.
+    TooFarAhead {
+        lead_ms: i64,
+    },
+    /// Refuses a timestamp that was already older than this at its commit.
+    TooOld {
+        max_age_ms: i64,
+    },
+}
+
+impl Rule {
+    /// Whether the topic would refuse the event.
+    fn refuses(self, event: Event<'_>, now_ms: i64) -> bool {
+        let timestamp_ms = event.timestamp_ms();
+        let commit_time_ms = event.commit_time_ms();
+        match self {
+            Rule::NeedsKey => event.key().is_none(),
+            Rule::Reserved => true,
+            Rule::TooLarge { codec, plain_bytes, compressed_bytes, .. } => {
+                event.size_bytes() >= plain_bytes && {
+                    let content = content(event.key(), event.value(), event.headers());
+                    content.len() >= plain_bytes && codec.compressed_bytes(&content) >= compressed_bytes
+                }
+            }
+            Rule::TooFarAhead { lead_ms } => {
+                timestamp_ms.is_some_and(|ms| ms.saturating_sub(now_ms) >= lead_ms)
+            }
+            Rule::TooOld { max_age_ms } => {
+                !event.position().is_backfill()
+                    && timestamp_ms
+                        .is_some_and(|ms| commit_time_ms.min(now_ms).saturating_sub(ms) > max_age_ms)
+            }
+        }
+    }
+
+    /// Why `topic` refuses an event of that size, and how to make it take the event.
+    pub fn explain(self, topic: &[u8], bytes: usize) -> (String, &'static str) {
+        let topic = quoted(topic);
+        match self {
+            Rule::Reserved => (
+                format!(
+                    "its topic would be {topic}, which is reserved for the records of Outfall or of Kafka"
+                ),
+                "Start `topic` with a prefix, such as \"outbox.event.\".",
+            ),
+            Rule::NeedsKey => (
+                format!("its key is NULL, and the topic {topic} refuses it"),
+                "A compacted topic takes no NULL key. Give such events a key, or change the topic's cleanup.policy.",
+            ),
+            Rule::TooLarge { limit, .. } => {
+                let limit = limit.map_or(String::new(), |limit| format!(" ({})", size(limit as u64)));
+                (
+                    format!("at {} it is larger than the topic {topic} accepts{limit}", size(bytes as u64)),
+                    "Raise that topic's max.message.bytes.",
+                )
+            }
+            Rule::TooFarAhead { .. } => (
+                format!("its timestamp is further in the future than the topic {topic} accepts"),
+                "Raise that topic's message.timestamp.after.max.ms.",
+            ),
+            Rule::TooOld { max_age_ms } => (
+                format!(
+                    "its timestamp is older than the topic {topic} accepts or keeps ({})",
+                    span(max_age_ms)
+                ),
+                "Raise that topic's retention.ms or message.timestamp.before.max.ms.",
+            ),
+        }
+    }
+}
+
+/// A record's key, value and headers in one piece, for measuring.
+pub fn content<'a>(
+    key: Option<&'a [u8]>,
+    value: Option<&'a [u8]>,
+    headers: impl Iterator<Item = (&'a [u8], Option<&'a [u8]>)>,
+) -> Vec<u8> {
+    let headers = headers.flat_map(|(name, value)| [Some(name), value]);
+    [key, value].into_iter().chain(headers).flatten().collect::<Vec<_>>().concat()
+}
+
+/// Shared between a connector's runs and their readers.
+#[derive(Clone, Default)]
+pub struct TopicRules(Arc<Mutex<Vec<Learned>>>);
+
+struct Learned {
+    topic: String,
+    rule: Rule,
+    /// Of the event that was refused.
+    position: Position,
+    at: Instant,
+}
+
+impl Learned {
+    fn applies(&self, topic: &[u8], position: Position) -> bool {
+        self.topic.as_bytes() == topic
+            && (self.position.commit_lsn == position.commit_lsn || self.at.elapsed() < RULE_LIFE)
+    }
+}
+
+impl TopicRules {
+    fn lock(&self) -> MutexGuard<'_, Vec<Learned>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// `topic` refused the event at `position`.
+    pub fn learn(&self, topic: &str, rule: Rule, position: Position) {
+        let mut rules = self.lock();
+        rules.retain(|known| known.applies(known.topic.as_bytes(), position));
+        if rules.len() == MAX_RULES {
+            rules.remove(0);
+        }
+        rules.push(Learned { topic: topic.to_owned(), rule, position, at: Instant::now() });
+    }
+
+    /// Forgets what was learned before the request to retry at `position`. What the retry itself teaches stays.
+    pub fn forget_before(&self, position: Position) {
+        self.lock().retain(|known| known.position.commit_lsn >= position.commit_lsn);
+    }
+
+    /// Why the event's topic would refuse it, if a rule says so.
+    pub fn refusal(&self, event: Event<'_>) -> Option<String> {
+        let rules = self.lock();
+        let mut own = rules.iter().rev().filter(|known| known.applies(event.topic(), event.position()));
+        let broken = own.find(|known| known.rule.refuses(event, now_ms()))?;
+        Some(broken.rule.explain(event.topic(), event.size_bytes()).0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use outfall_core::event::{Batch, Lsn};
+
+    use super::*;
+
+    fn at(commit_lsn: u64) -> Position {
+        Position { generation: 1, commit_lsn: Lsn(commit_lsn), change_lsn: Lsn(1), index: 0 }
+    }
+
+    /// One event without a key, for the topic `t`.
+    fn keyless(position: Position, value: &[u8], timestamp_ms: i64) -> Batch {
+        let mut batch = Batch::default();
+        let mut event = batch.event(0, position, 500);
+        event.timestamp(Some(timestamp_ms).filter(|ms| *ms != 0));
+        event.topic(|out| std::io::Write::write_all(out, b"t")).unwrap();
+        event.value(|out| std::io::Write::write_all(out, value)).unwrap();
+        event.finish();
+        batch
+    }
+
+    #[test]
+    fn a_rule_refuses_only_what_the_topic_would() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let noise: Vec<u8> = (0..1000).map(|_| random.u8(..)).collect();
+        let large =
+            Rule::TooLarge { codec: Codec::Lz4, plain_bytes: 1000, compressed_bytes: 900, limit: None };
+        let ahead = Rule::TooFarAhead { lead_ms: 50 };
+        let old = Rule::TooOld { max_age_ms: 50 };
+        // Each event commits at 500, and is looked at at 1000.
+        for (rule, value, timestamp_ms, expected) in [
+            (Rule::NeedsKey, &b""[..], 0, true),
+            (Rule::Reserved, b"", 0, true),
+            (large, &noise, 0, true),
+            (large, &noise[..999], 0, false),
+            (large, &[b'x'; 5000], 0, false),
+            (ahead, b"", 1049, false),
+            (ahead, b"", 1050, true),
+            (old, b"", 0, false),
+            (old, b"", 450, false),
+            (old, b"", 449, true),
+        ] {
+            let batch = keyless(at(1), value, timestamp_ms);
+            let refuses = rule.refuses(batch.last_event().unwrap(), 1000);
+            assert_eq!(refuses, expected, "{rule:?} {} {timestamp_ms}", value.len());
+        }
+    }
+
+    #[test]
+    fn a_rule_ends_with_a_later_retry_or_with_its_time_and_transaction() {
+        let rules = TopicRules::default();
+        let refuses =
+            |commit_lsn| rules.refusal(keyless(at(commit_lsn), b"", 0).last_event().unwrap()).is_some();
+        rules.learn("other", Rule::NeedsKey, at(10));
+        assert!(!refuses(10));
+        rules.learn("t", Rule::NeedsKey, at(10));
+        rules.forget_before(at(10));
+        assert!(refuses(10) && refuses(20));
+        rules.lock().iter_mut().for_each(|known| known.at -= RULE_LIFE);
+        assert!(refuses(10) && !refuses(20));
+        rules.forget_before(at(11));
+        assert!(!refuses(10));
+    }
+}

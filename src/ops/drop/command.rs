@@ -1,0 +1,16 @@
+//! `outfall drop`: arguments and output.
+
+use super as drop;
+use crate::cli::consent::carry_out;
+use crate::cli::files::load_one;
+use crate::cli::output::{Exit, Stop};
+use crate::cli::shared_arguments::Changing;
+use crate::config::WorkerSettings;
+
+pub async fn drop(arguments: &Changing, settings: &WorkerSettings) -> Result<Exit, Stop> {
+    let connector = load_one(&arguments.path, settings).await?;
+    carry_out(arguments, &connector, drop::propose(&connector).await?, drop::act(&connector), |()| {
+        ("Done.".into(), Exit::Done)
+    })
+    .await
+}

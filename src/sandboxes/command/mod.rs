@@ -1,0 +1,6 @@
+//! `outfall routes` and `outfall sandbox`.
+
+pub mod arguments;
+mod exec;
+pub mod sandbox;
+pub mod serve;
