@@ -11,9 +11,9 @@ use crate::config::{Defaults, Environment, WorkerFlags, WorkerSettings};
 use crate::debezium;
 use crate::postgres::wire;
 
-pub type Target = fn(&[u8]);
+pub type FuzzTarget = fn(&[u8]);
 
-pub const TARGETS: [(&str, Target); 6] = [
+pub const TARGETS: [(&str, FuzzTarget); 6] = [
     ("pgoutput", wire::fuzz::pgoutput),
     ("frames", wire::fuzz::frames),
     ("metadata", any_metadata),

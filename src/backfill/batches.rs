@@ -1,14 +1,14 @@
 //! Makes batches of the rows that predate the slot, and chooses their order.
 
-use outfall_core::capture::{Binding, Origin, Outbox, Recorder};
+use outfall_core::capture::{ChangeEncoder, ChangeOrigin, OutboxConfig, OutboxEncoder};
 use outfall_core::checkpoint::{BackfillPart, Checkpoint};
-use outfall_core::event::{Batch, Lineage, Lsn, Position};
+use outfall_core::event::{Batch, ColumnHistory, Lsn, Position};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
 
 use super::work_table::{Rows, Selection};
-use crate::config::{Connector, Feed};
-use crate::dead_letters::filter::Sieve;
+use crate::config::{Connector, Source};
+use crate::dead_letters::filter::DeadLetterFilter;
 use crate::pipeline;
 use crate::pipeline::queue::BATCH_BYTES;
 use crate::postgres::catalog::table::Table;
@@ -18,7 +18,7 @@ pub const PHYSICAL: &str = "ctid";
 
 /// The table's rows in the best order that there is, and a warning if that may not be their true order.
 pub fn selection<'a>(
-    outbox: &Outbox,
+    outbox: &OutboxConfig,
     table: &'a Table,
     condition: String,
 ) -> (Selection<'a>, Option<String>) {
@@ -46,15 +46,15 @@ pub fn selection<'a>(
     (Selection { table, sequence: sequence.map(|sequence| (sequence, entity)), order, condition }, warning)
 }
 
-enum Maker {
-    Outbox(Box<Binding>),
-    Table(Box<Recorder>),
+enum RowEncoder {
+    Outbox(Box<OutboxEncoder>),
+    Table(Box<ChangeEncoder>),
 }
 
 pub struct Batches<'a> {
     rows: Rows<'a>,
     part: &'a BackfillPart,
-    maker: Maker,
+    maker: RowEncoder,
     max_row_bytes: usize,
     position: Position,
     /// Raised once the rows before it have been handed over.
@@ -67,7 +67,7 @@ impl<'a> Batches<'a> {
     pub fn new(
         connector: &Connector,
         outbox: Option<usize>,
-        lineage: Option<&Lineage>,
+        lineage: Option<&ColumnHistory>,
         part: &'a BackfillPart,
         checkpoint: &Checkpoint,
         done: u64,
@@ -86,12 +86,13 @@ impl<'a> Batches<'a> {
             )
         })?;
         let shape = part.shape();
-        let maker = match connector.feed(outbox) {
-            Feed::Table(_) => Maker::Table(
-                pipeline::recorder(connector, outbox, &shape, &part.key, &checkpoint.source.database)?.into(),
+        let maker = match connector.source(outbox) {
+            Source::Table(_) => RowEncoder::Table(
+                pipeline::change_encoder(connector, outbox, &shape, &part.key, &checkpoint.source.database)?
+                    .into(),
             ),
-            _ => Maker::Outbox(
-                pipeline::bind(connector, outbox, &shape, lineage)
+            _ => RowEncoder::Outbox(
+                pipeline::outbox_encoder(connector, outbox, &shape, lineage)
                     .map_err(|bad| pipeline::unbound(&bad, &part.table, position))?
                     .into(),
             ),
@@ -107,7 +108,7 @@ impl<'a> Batches<'a> {
         })
     }
 
-    pub async fn next(&mut self, sieve: &mut Sieve) -> Result<Option<Batch>, Fault> {
+    pub async fn next(&mut self, sieve: &mut DeadLetterFilter) -> Result<Option<Batch>, Fault> {
         let mut batch = Batch::default();
         while self.fault.is_none()
             && batch.memory_bytes() <= BATCH_BYTES
@@ -122,7 +123,7 @@ impl<'a> Batches<'a> {
         if batch.is_empty() { self.fault.take().map_or(Ok(None), Err) } else { Ok(Some(batch)) }
     }
 
-    async fn read_row(&mut self, sieve: &mut Sieve, batch: &mut Batch) -> Result<bool, Fault> {
+    async fn read_row(&mut self, sieve: &mut DeadLetterFilter, batch: &mut Batch) -> Result<bool, Fault> {
         let Some(row) = self.rows.next().await? else { return Ok(false) };
         let cells = row.cells()?;
         if cells.number != self.done + 1 {
@@ -131,19 +132,19 @@ impl<'a> Batches<'a> {
         let position = Position { index: cells.number, ..self.position };
         let (time_ms, is_cut) = (self.part.snapshot_time_ms, cells.bytes > self.max_row_bytes);
         match &self.maker {
-            Maker::Outbox(binding) if is_cut => {
+            RowEncoder::Outbox(binding) if is_cut => {
                 return Err(pipeline::too_large(binding, &cells.values, position, cells.bytes));
             }
-            Maker::Outbox(binding) => sieve.admit(binding, &cells.values, position, time_ms, batch)?,
-            Maker::Table(_) if is_cut => {
+            RowEncoder::Outbox(binding) => sieve.admit(binding, &cells.values, position, time_ms, batch)?,
+            RowEncoder::Table(_) if is_cut => {
                 return Err(pipeline::too_large_a_change(&self.part.table, position, cells.bytes));
             }
-            Maker::Table(recorder) => {
-                let origin = Origin {
+            RowEncoder::Table(recorder) => {
+                let origin = ChangeOrigin {
                     position,
                     commit_time_us: time_ms * 1000,
                     read_at_us: time_ms * 1000,
-                    ..Origin::default()
+                    ..ChangeOrigin::default()
                 };
                 recorder.read(&cells.values, &origin, batch)?
             }

@@ -7,19 +7,19 @@ use outfall_core::text::{counted, grouped};
 
 use super::batches::{Batches, selection};
 use super::snapshot::chunk;
-use super::work_table::{Selection, View};
+use super::work_table::{Selection, SnapshotSession};
 use crate::cleanup;
-use crate::config::{Connector, Feed};
-use crate::dead_letters::filter::Sieve;
+use crate::config::{Connector, Source};
+use crate::dead_letters::filter::DeadLetterFilter;
 use crate::kafka::{Delivery, Failure};
-use crate::pipeline::{self, Runner, State, Store, Survey, Traffic, recorder, step};
+use crate::pipeline::{self, Catalog, CheckpointStore, RunContext, State, Traffic, change_encoder, step};
 use crate::postgres::catalog::table::{MAX_COUNTED_ROWS, Table};
 use crate::postgres::{Session, schema};
 
 /// An ordinary table with only the columns that reach its records.
 fn narrowed(connector: &Connector, source: usize, table: &Table) -> Option<Table> {
     let (recorder, mut table) =
-        (recorder(connector, source, &table.shape(), table.own_key(), "").ok()?, table.clone());
+        (change_encoder(connector, source, &table.shape(), table.own_key(), "").ok()?, table.clone());
     table.columns.retain(|column| recorder.uses(&column.name));
     Some(table)
 }
@@ -37,7 +37,7 @@ pub fn is_read_in_chunks(connector: &Connector, source: usize, table: &Table) ->
 pub async fn prepare(
     connector: &Connector,
     session: &Session,
-    survey: &Survey,
+    survey: &Catalog,
     sources: &[(usize, OldRows)],
     is_first: bool,
 ) -> Result<bool, Fault> {
@@ -84,7 +84,7 @@ pub async fn check_old_rows(session: &Session, old_rows: OldRows, table: &Table)
 /// unpublished, returns a transaction id that is above all of theirs.
 pub async fn leave(
     session: &Session,
-    view: &View,
+    view: &SnapshotSession,
     old_rows: OldRows,
     table: &Table,
 ) -> Result<Option<u64>, Fault> {
@@ -95,23 +95,23 @@ pub async fn leave(
 /// Has `checkpoint` publish the rows that `view` sees, or with `direct`, publishes them now.
 pub async fn take(
     connector: &Connector,
-    view: &View,
+    view: &SnapshotSession,
     (source, table): (usize, &Table),
-    direct: Option<(&Runner, &mut Store)>,
+    direct: Option<(&RunContext, &mut CheckpointStore)>,
     checkpoint: &mut Checkpoint,
 ) -> Result<(), Failure> {
     if is_read_in_chunks(connector, source, table) {
         return Ok(take_again(view, table, checkpoint).await?);
     }
     let narrowed = narrowed(connector, source, table);
-    let (selection, warning) = match connector.feed(source) {
-        Feed::Outbox(outbox) => selection(outbox, table, "true".into()),
+    let (selection, warning) = match connector.source(source) {
+        Source::Outbox(outbox) => selection(outbox, table, "true".into()),
         _ => (Selection::unordered(narrowed.as_ref().unwrap_or(table), "true".into()), None),
     };
     let before = checkpoint.backfill.last_number();
     match direct {
-        Some((runner, store)) => {
-            publish_directly(runner, view, store, source, &selection, checkpoint).await?
+        Some((context, store)) => {
+            publish_directly(context, view, store, source, &selection, checkpoint).await?
         }
         None => {
             tracing::info!("copying the old rows of {}", table.name);
@@ -125,7 +125,11 @@ pub async fn take(
 }
 
 /// Starts the table's snapshot, from its first row.
-pub async fn take_again(view: &View, table: &Table, checkpoint: &mut Checkpoint) -> Result<(), Fault> {
+pub async fn take_again(
+    view: &SnapshotSession,
+    table: &Table,
+    checkpoint: &mut Checkpoint,
+) -> Result<(), Fault> {
     table.require_reading(&view.session)?;
     checkpoint.snapshots.retain(|snapshot| snapshot.oid != table.oid);
     checkpoint.snapshots.extend(chunk::plan(&view.session, table).await?);
@@ -134,14 +138,14 @@ pub async fn take_again(view: &View, table: &Table, checkpoint: &mut Checkpoint)
 
 /// No checkpoint is saved until the last row is out, so a crash starts over with a new snapshot.
 async fn publish_directly(
-    runner: &Runner,
-    view: &View,
-    store: &mut Store,
+    context: &RunContext,
+    view: &SnapshotSession,
+    store: &mut CheckpointStore,
     source: usize,
     selection: &Selection<'_>,
     checkpoint: &mut Checkpoint,
 ) -> Result<(), Failure> {
-    let (connector, done, table) = (&*runner.connector, checkpoint.backfill.done, selection.table);
+    let (connector, done, table) = (&*context.connector, checkpoint.backfill.done, selection.table);
     let part = view.part(table, u64::MAX);
     tracing::info!(
         "publishing the old rows of {} straight from the snapshot, since this role may not use outfall.backfill",
@@ -150,14 +154,14 @@ async fn publish_directly(
     let rows = view.rows(selection, done, connector.max_row_bytes(checkpoint)).await?;
     let mut traffic = Traffic::default();
     let mut batches = Batches::new(connector, Some(source), None, &part, checkpoint, done, rows)?;
-    while let Some(batch) = batches.next(&mut Sieve::default()).await? {
+    while let Some(batch) = batches.next(&mut DeadLetterFilter::default()).await? {
         for event in batch.events() {
             if let Some(pin) = pipeline::send(&mut store.producer, event, checkpoint, &mut traffic).await? {
                 checkpoint.pin(pin);
             }
         }
         checkpoint.backfill.done = batches.done;
-        runner.status.with(|status| {
+        context.status.with(|status| {
             status.enter(State::Backfilling);
             status.follow_backfill(checkpoint);
             status.events_published += batch.events().count() as u64;

@@ -10,7 +10,7 @@ use fallible_iterator::FallibleIterator;
 use futures_util::StreamExt;
 use futures_util::stream::Fuse;
 use outfall_core::checkpoint::{Backfill, BackfillPart};
-use outfall_core::event::{Identifier, Lsn, Shape, Value};
+use outfall_core::event::{Identifier, Lsn, TableShape, Value};
 use outfall_core::fault::Fault;
 use tokio_postgres::RowStream;
 use tokio_postgres::types::{FromSql, Type};
@@ -77,15 +77,15 @@ pub fn printed(column: &str) -> String {
 }
 
 /// A transaction that sees the database as a new slot's stream finds it.
-pub struct View {
+pub struct SnapshotSession {
     pub session: Session,
     lsn: Lsn,
     time_ms: i64,
 }
 
-impl View {
+impl SnapshotSession {
     /// Without a snapshot it sees the present, which serves for a preview.
-    pub async fn open(session: Session, snapshot: Option<&Snapshot>) -> Result<View, Fault> {
+    pub async fn open(session: Session, snapshot: Option<&Snapshot>) -> Result<SnapshotSession, Fault> {
         let import = snapshot.map_or(String::new(), |snapshot| {
             format!("SET TRANSACTION SNAPSHOT {};", literal(&snapshot.name))
         });
@@ -93,14 +93,14 @@ impl View {
             "BEGIN ISOLATION LEVEL REPEATABLE READ; {import} SELECT (extract(epoch FROM now()) * 1000)::bigint"
         );
         let time_ms = session.query_one("open the slot's snapshot", &sql).await?.get(0)?;
-        Ok(View { session, lsn: snapshot.map_or(Lsn::ZERO, |snapshot| snapshot.lsn), time_ms })
+        Ok(SnapshotSession { session, lsn: snapshot.map_or(Lsn::ZERO, |snapshot| snapshot.lsn), time_ms })
     }
 
     /// Another session that sees the same rows.
-    pub async fn twin(&self) -> Result<View, Fault> {
+    pub async fn twin(&self) -> Result<SnapshotSession, Fault> {
         let name =
             self.session.query_one("share the snapshot", "SELECT pg_export_snapshot()").await?.get(0)?;
-        View::open(self.session.sibling().await?, Some(&Snapshot { name, lsn: self.lsn })).await
+        SnapshotSession::open(self.session.sibling().await?, Some(&Snapshot { name, lsn: self.lsn })).await
     }
 
     pub fn part(&self, table: &Table, last_number: u64) -> BackfillPart {
@@ -108,7 +108,7 @@ impl View {
     }
 
     /// It has no rows yet.
-    pub fn part_of(&self, shape: &Shape) -> BackfillPart {
+    pub fn part_of(&self, shape: &TableShape) -> BackfillPart {
         BackfillPart {
             table_oid: shape.oid,
             table: shape.table.clone(),

@@ -9,7 +9,7 @@
 
 use outfall_core::fault::Fault;
 
-use super::sql::{Chore, ROW_BY_ROW, is_older_than};
+use super::sql::{OutboxCleanup, ROW_BY_ROW, is_older_than};
 use crate::backfill::work_table::printed;
 use crate::postgres::catalog::table::Table;
 use crate::postgres::literal;
@@ -25,8 +25,8 @@ const MARKED: i64 = -1;
 ///
 /// ATTACH PARTITION rewrites the catalog row of every column. CREATE TABLE … PARTITION OF writes those rows
 /// in the same transaction as the row in `pg_inherits`, and before it.
-fn partitions(chore: &Chore<'_>) -> String {
-    let Chore { table, publication_oid, .. } = chore;
+fn partitions(chore: &OutboxCleanup<'_>) -> String {
+    let OutboxCleanup { table, publication_oid, .. } = chore;
     format!(
         "SELECT leaf.relid::oid, 'partition ' || leaf.relid::oid || ' ' || string_agg(i.xmin::text, ' ' ORDER BY i.inhrelid) \
              || ' ' || pg_relation_filenode(leaf.relid) AS mark, \
@@ -42,12 +42,12 @@ fn partitions(chore: &Chore<'_>) -> String {
     )
 }
 
-fn id_attribute(chore: &Chore<'_>) -> String {
+fn id_attribute(chore: &OutboxCleanup<'_>) -> String {
     format!("pg_attribute WHERE attrelid = {} AND attname = {}", chore.table.oid, literal(chore.id_column))
 }
 
 /// Yields the marks that the table has now.
-fn marks(chore: &Chore<'_>) -> String {
+fn marks(chore: &OutboxCleanup<'_>) -> String {
     format!(
         "SELECT mark FROM ({}) p UNION ALL SELECT 'id ' || attnum || ' ' || xmin FROM {}",
         partitions(chore),
@@ -66,7 +66,7 @@ pub fn disturbed_partitions(table: &Table, publication_oid: u32) -> String {
 }
 
 /// Lists the rows that are in doubt, and brings the marks up to date. `floor` is that of the spared rows.
-pub async fn review(chore: &Chore<'_>, floor: Option<u64>) -> Result<(), Fault> {
+pub async fn review(chore: &OutboxCleanup<'_>, floor: Option<u64>) -> Result<(), Fault> {
     let (ours, slot, oid) = (chore.ours(), literal(chore.slot), chore.table.oid);
     let known = format!("SELECT id FROM outfall.spared WHERE {ours} AND floor = {MARKED}");
     let is_unchanged = format!("SELECT NOT EXISTS ({} EXCEPT {known})", marks(chore));
@@ -103,7 +103,7 @@ pub async fn review(chore: &Chore<'_>, floor: Option<u64>) -> Result<(), Fault> 
 }
 
 /// A condition on a row whose printed id is `id`. It holds for no row once the table has changed since [`review`].
-pub fn is_not_listed(chore: &Chore<'_>, id: &str) -> String {
+pub fn is_not_listed(chore: &OutboxCleanup<'_>, id: &str) -> String {
     let listed = format!(
         "FROM outfall.spared d(d1, d_slot, d_oid, d_floor, d_id) WHERE d_slot = {} AND d_oid = {}",
         literal(chore.slot),

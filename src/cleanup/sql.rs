@@ -43,7 +43,7 @@ pub fn is_older_than(xid: u64) -> String {
 }
 
 /// One outbox's clean-up.
-pub struct Chore<'a> {
+pub struct OutboxCleanup<'a> {
     pub session: &'a Session,
     pub slot: &'a str,
     pub generation: u16,
@@ -52,7 +52,7 @@ pub struct Chore<'a> {
     pub publication_oid: u32,
 }
 
-impl Chore<'_> {
+impl OutboxCleanup<'_> {
     pub(super) fn ours(&self) -> String {
         format!("slot = {} AND table_oid = {}", literal(self.slot), self.table.oid)
     }
@@ -63,7 +63,7 @@ impl Chore<'_> {
 
     /// Notes that the rows below `horizon` have been published by now.
     pub async fn note(&self, horizon: u64) -> Result<(), Fault> {
-        let Chore { slot, generation, table, .. } = self;
+        let OutboxCleanup { slot, generation, table, .. } = self;
         let sql = format!(
             "INSERT INTO outfall.horizons VALUES ({}, {}, {generation}, {horizon}, now()) ON CONFLICT DO NOTHING",
             literal(slot),

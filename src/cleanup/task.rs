@@ -11,12 +11,12 @@ use outfall_core::event::Lsn;
 use outfall_core::fault::Fault;
 
 use super::migrated_rows;
-use super::sql::{self, Chore};
+use super::sql::{self, OutboxCleanup};
 use crate::config::Connector;
 use crate::dead_letters;
 use crate::pipeline::signal::Signal;
 use crate::pipeline::watch::Watch;
-use crate::pipeline::{Survey, step};
+use crate::pipeline::{Catalog, step};
 use crate::postgres::catalog::slot;
 use crate::postgres::{Session, schema};
 
@@ -96,7 +96,7 @@ pub async fn clean(watch: &Watch, goal: Goal) -> Result<(), Fault> {
 async fn clean_outbox(
     connector: &Connector,
     session: &Session,
-    survey: &Survey,
+    survey: &Catalog,
     checkpoint: &Checkpoint,
     index: usize,
     published_below: u64,
@@ -108,7 +108,7 @@ async fn clean_outbox(
         return Ok(0);
     };
     table.require_deleting(session)?;
-    let chore = Chore {
+    let chore = OutboxCleanup {
         session,
         slot,
         generation: checkpoint.generation,

@@ -7,7 +7,7 @@ use outfall_core::text::quoted;
 use serde::Serialize;
 use serde_json::json;
 
-use super::output::{Exit, Stop, print, print_json, tell};
+use super::output::{CommandError, Exit, print, print_json, print_stderr};
 use super::shared_arguments::Changing;
 use crate::config::Connector;
 use crate::ops::Proposal;
@@ -18,13 +18,13 @@ pub async fn carry_out<T: Serialize>(
     proposal: Proposal,
     act: impl Future<Output = Result<T, Fault>>,
     describe: impl Fn(&T) -> (String, Exit),
-) -> Result<Exit, Stop> {
+) -> Result<Exit, CommandError> {
     let steps = proposal.steps.iter().zip(1..).map(|(step, number)| format!("  {number}. {step}\n"));
     let warnings = proposal.warnings.iter().map(|warning| format!("note: {warning}\n"));
     let heading = if proposal.steps.is_empty() { "Nothing to do for" } else { "Plan for" };
     let plan = format!("{heading} {}\n{}", connector.name, steps.chain(warnings).collect::<String>());
     if arguments.json {
-        tell(&plan)
+        print_stderr(&plan)
     } else {
         print(&plan).map(|_| ())?
     }
@@ -47,7 +47,7 @@ pub fn is_confirmed(name: &str) -> bool {
     if !std::io::stdin().is_terminal() {
         return false;
     }
-    tell(&format!("To go ahead, type {}: ", quoted(name)));
+    print_stderr(&format!("To go ahead, type {}: ", quoted(name)));
     let mut line = String::new();
     std::io::stdin().lock().take(1024).read_line(&mut line).is_ok() && line.trim() == name
 }

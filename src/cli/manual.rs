@@ -7,15 +7,15 @@ use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
 
 use super::arguments::Arguments;
-use super::output::{Exit, Stop, print};
+use super::output::{CommandError, Exit, print};
 
-pub fn completions(shell: clap_complete::Shell) -> Result<Exit, Stop> {
+pub fn completions(shell: clap_complete::Shell) -> Result<Exit, CommandError> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Arguments::command(), "outfall", &mut script);
     print(&String::from_utf8_lossy(&script)).map(|_| Exit::Done)
 }
 
-pub fn pages(folder: &Path) -> Result<Exit, Stop> {
+pub fn pages(folder: &Path) -> Result<Exit, CommandError> {
     let written =
         std::fs::create_dir_all(folder).and_then(|()| clap_mangen::generate_to(Arguments::command(), folder));
     written.map(|()| Exit::Done).map_err(|error| {

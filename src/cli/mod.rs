@@ -13,7 +13,7 @@ use arguments::{Arguments, Command};
 use clap::Parser;
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::printable;
-use output::{Exit, Stop, exit_for, print, tell};
+use output::{CommandError, Exit, exit_for, print, print_stderr};
 
 use crate::config::{LogFormat, WorkerSettings};
 use crate::dead_letters::{self, replay_command};
@@ -35,7 +35,7 @@ pub fn main() -> u8 {
         arguments.command.file().map_or("FILE".into(), |path| printable(path.as_os_str().as_encoded_bytes()));
     let settings = WorkerSettings::load(&arguments.worker_flags(), |name| std::env::var(name).ok());
     let is_json = settings.as_ref().is_ok_and(|settings| settings.log_format == LogFormat::Json);
-    let outcome = settings.map_err(Stop::from).and_then(|settings| {
+    let outcome = settings.map_err(CommandError::from).and_then(|settings| {
         log::start(settings.log_level, settings.log_format);
         let threads =
             std::thread::available_parallelism().map_or(MIN_THREADS, usize::from).clamp(MIN_THREADS, 8);
@@ -52,12 +52,12 @@ pub fn main() -> u8 {
         runtime.shutdown_background();
         outcome
     });
-    let exit = outcome.unwrap_or_else(|Stop(faults)| {
+    let exit = outcome.unwrap_or_else(|CommandError(faults)| {
         for fault in &faults {
             let fault = &fault.clone().for_file(&file);
             match is_json {
                 true => tracing::error!(code = fault.code.name(), "{fault}"),
-                false => tell(&output::problem("error", fault)),
+                false => print_stderr(&output::problem("error", fault)),
             }
         }
         exit_for(&faults)
@@ -70,7 +70,7 @@ pub fn main() -> u8 {
     }
 }
 
-async fn dispatch(command: Command, settings: &WorkerSettings) -> Result<Exit, Stop> {
+async fn dispatch(command: Command, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     match command {
         Command::Run { paths, until_caught_up, .. } => {
             run::run(files::read(&paths, settings)?, settings, until_caught_up).await
@@ -82,7 +82,7 @@ async fn dispatch(command: Command, settings: &WorkerSettings) -> Result<Exit, S
             match init::init(&init::Request { url, brokers, name, table }).await? {
                 init::Output::ConnectorFile(file) => print(&file),
                 init::Output::Sql(sql) => {
-                    tell(
+                    print_stderr(
                         "This database has no table with \"outbox\" in its name. Apply the SQL printed here and run this again, or name a table with --table.\n",
                     );
                     print(&sql)

@@ -18,11 +18,11 @@ pub enum Exit {
 }
 
 /// Faults that end a command.
-pub struct Stop(pub Vec<Fault>);
+pub struct CommandError(pub Vec<Fault>);
 
-impl From<Fault> for Stop {
-    fn from(fault: Fault) -> Stop {
-        Stop(vec![fault])
+impl From<Fault> for CommandError {
+    fn from(fault: Fault) -> CommandError {
+        CommandError(vec![fault])
     }
 }
 
@@ -35,7 +35,7 @@ pub fn exit_for(faults: &[Fault]) -> Exit {
 }
 
 /// Writes to stdout. False: its reader has gone, as `head` does, which is no error.
-pub fn print(text: &str) -> Result<bool, Stop> {
+pub fn print(text: &str) -> Result<bool, CommandError> {
     let mut stdout = std::io::stdout().lock();
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(false),
@@ -49,11 +49,11 @@ pub fn print(text: &str) -> Result<bool, Stop> {
     }
 }
 
-pub fn print_json(value: &impl serde::Serialize) -> Result<bool, Stop> {
+pub fn print_json(value: &impl serde::Serialize) -> Result<bool, CommandError> {
     print(&(serde_json::to_string_pretty(value).expect("reports have only string keys") + "\n"))
 }
 
 /// Writes to stderr.
-pub fn tell(text: &str) {
+pub fn print_stderr(text: &str) {
     let _ = std::io::stderr().write_all(text.as_bytes());
 }

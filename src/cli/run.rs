@@ -5,12 +5,12 @@ use std::time::Duration;
 use outfall_core::fault::{Code, Fault};
 use tokio_util::sync::CancellationToken;
 
-use super::output::{Exit, Stop};
+use super::output::{CommandError, Exit};
 use super::signals::Signals;
 use crate::config::{Connector, WorkerSettings};
 use crate::http;
 use crate::pipeline::End;
-use crate::worker::{Board, Worker};
+use crate::worker::{ConfigTopic, Worker};
 
 /// Within Docker's ten seconds. Leaving early is as safe as a crash, which is to say safe.
 const STOP_TIMEOUT: Duration = Duration::from_secs(8);
@@ -19,14 +19,14 @@ pub async fn run(
     connectors: Vec<Connector>,
     settings: &WorkerSettings,
     until_caught_up: bool,
-) -> Result<Exit, Stop> {
+) -> Result<Exit, CommandError> {
     let mut signals = Signals::catch()?;
     for connector in &connectors {
         for warning in connector.warnings() {
             tracing::warn!(connector = connector.name, "{warning}");
         }
     }
-    let (defaults, stop) = (settings.defaults().map_err(Stop)?, CancellationToken::new());
+    let (defaults, stop) = (settings.defaults().map_err(CommandError)?, CancellationToken::new());
     if connectors.is_empty() && defaults.cluster.is_none() {
         return Err(Fault::new(
             Code::File,
@@ -36,7 +36,7 @@ pub async fn run(
         .into());
     }
     let cluster = defaults.cluster.as_ref().filter(|_| !until_caught_up);
-    let board = cluster.map(|cluster| Board::open(cluster, &settings.connectors_topic)).transpose()?;
+    let board = cluster.map(|cluster| ConfigTopic::open(cluster, &settings.connectors_topic)).transpose()?;
     let worker = Worker::new(
         settings.worker_id.clone().unwrap_or_else(|| worker_id(settings)),
         connectors,

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 
 use outfall_contract::Contracts;
 use outfall_core::capture::{
-    BadRow, Captured, DefaultTimestamp, OldRows, Outbox, Recorder, Routing, Target, Template,
+    BadRow, ChangeEncoder, DefaultTimestamp, OldRows, OutboxConfig, Routing, SourceTarget, TableConfig,
+    Template,
 };
 use outfall_core::checkpoint::Checkpoint;
 use outfall_core::event::TableName;
 use outfall_core::fault::{Code, Fault};
 
-use crate::dead_letters::filter::Sieve;
+use crate::dead_letters::filter::DeadLetterFilter;
 use crate::kafka::{self, Failure};
 use crate::postgres::{self, catalog};
 use crate::registry;
@@ -21,21 +22,21 @@ pub struct Connector {
     pub name: String,
     /// Where it came from, for messages.
     pub file: String,
-    pub origin: Origin,
+    pub origin: ConnectorOrigin,
     pub postgres: postgres::Settings,
     pub kafka: kafka::Settings,
     pub checkpoints: CheckpointPlace,
     /// Until [`super::resolve`] has been at it, only those that are named.
-    pub outboxes: Vec<Outbox>,
+    pub outboxes: Vec<OutboxConfig>,
     /// The sections that stand for every table that matches.
-    pub patterns: Vec<Outbox>,
+    pub outbox_patterns: Vec<OutboxConfig>,
     /// The same two, for ordinary tables.
-    pub captured: Vec<Captured>,
-    pub captured_patterns: Vec<Captured>,
+    pub tables: Vec<TableConfig>,
+    pub table_patterns: Vec<TableConfig>,
     /// The tables that those patterns match, and that Postgres cannot publish safely.
     pub passed_over: Vec<TableName>,
     /// The table of each is the prefix of its WAL messages.
-    pub messages: Vec<Outbox>,
+    pub messages: Vec<OutboxConfig>,
     pub routing: Routing,
     pub registry: Option<registry::Settings>,
     pub contracts: Contracts,
@@ -49,7 +50,7 @@ pub struct Connector {
 
 /// Where a connector's identity comes from, which says what an edit can do to it by accident.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Origin {
+pub struct ConnectorOrigin {
     /// It has no `name` and no `postgres.slot`, so renaming its file gives it another slot.
     pub is_named_by_file: bool,
     /// Neither its slot nor its checkpoint's place follows from its name.
@@ -65,40 +66,40 @@ pub enum CheckpointPlace {
 
 /// One source of events.
 #[derive(Clone, Copy)]
-pub enum Feed<'a> {
-    Outbox(&'a Outbox),
-    Table(&'a Captured),
-    Messages(&'a Outbox),
+pub enum Source<'a> {
+    Outbox(&'a OutboxConfig),
+    Table(&'a TableConfig),
+    Messages(&'a OutboxConfig),
 }
 
-impl<'a> Feed<'a> {
-    pub fn target(self) -> &'a Target {
+impl<'a> Source<'a> {
+    pub fn target(self) -> &'a SourceTarget {
         match self {
-            Feed::Outbox(outbox) | Feed::Messages(outbox) => &outbox.target,
-            Feed::Table(captured) => &captured.target,
+            Source::Outbox(outbox) | Source::Messages(outbox) => &outbox.target,
+            Source::Table(captured) => &captured.target,
         }
     }
 
     pub fn topics(self) -> &'a Template {
         match self {
-            Feed::Outbox(outbox) | Feed::Messages(outbox) => outbox.topics(),
-            Feed::Table(captured) => captured.topics(),
+            Source::Outbox(outbox) | Source::Messages(outbox) => outbox.topics(),
+            Source::Table(captured) => captured.topics(),
         }
     }
 
     pub fn old_rows(self) -> OldRows {
         match self {
-            Feed::Outbox(outbox) => outbox.old_rows,
-            Feed::Table(captured) => captured.old_rows,
-            Feed::Messages(_) => OldRows::Leave,
+            Source::Outbox(outbox) => outbox.old_rows,
+            Source::Table(captured) => captured.old_rows,
+            Source::Messages(_) => OldRows::Leave,
         }
     }
 
     /// Where its events are an outbox's, with a table or without.
-    pub fn outbox(self) -> Option<&'a Outbox> {
+    pub fn outbox(self) -> Option<&'a OutboxConfig> {
         match self {
-            Feed::Outbox(outbox) | Feed::Messages(outbox) => Some(outbox),
-            Feed::Table(_) => None,
+            Source::Outbox(outbox) | Source::Messages(outbox) => Some(outbox),
+            Source::Table(_) => None,
         }
     }
 }
@@ -141,38 +142,38 @@ impl Connector {
     }
 
     /// The `[[outbox]]` and `[[messages]]` sections of its file.
-    pub fn sections(&self) -> impl Iterator<Item = &Outbox> {
+    pub fn sections(&self) -> impl Iterator<Item = &OutboxConfig> {
         self.outboxes
             .iter()
             .filter(|outbox| outbox.target.selector.is_none())
-            .chain(&self.patterns)
+            .chain(&self.outbox_patterns)
             .chain(&self.messages)
     }
 
     /// Whether any record has another timestamp than the time of its publishing.
     pub fn has_own_timestamps(&self) -> bool {
-        let mut tables = self.captured.iter().chain(&self.captured_patterns);
+        let mut tables = self.tables.iter().chain(&self.table_patterns);
         self.sections().any(|it| {
             it.layout.timestamp.is_some() || it.layout.default_timestamp == DefaultTimestamp::Commit
         }) || tables.any(|it| it.default_timestamp == DefaultTimestamp::Commit)
     }
 
     pub fn has_patterns(&self) -> bool {
-        !self.patterns.is_empty() || !self.captured_patterns.is_empty()
+        !self.outbox_patterns.is_empty() || !self.table_patterns.is_empty()
     }
 
     pub fn has_tables(&self) -> bool {
-        !self.captured.is_empty() || !self.captured_patterns.is_empty()
+        !self.tables.is_empty() || !self.table_patterns.is_empty()
     }
 
     /// Those that a checkpoint tracks. A source's number is its place here, and the tables' patterns count on from the last.
-    pub fn feeds(&self) -> impl Iterator<Item = Feed<'_>> {
-        let tables = self.outboxes.iter().map(Feed::Outbox).chain(self.captured.iter().map(Feed::Table));
-        tables.chain(self.messages.iter().map(Feed::Messages))
+    pub fn sources(&self) -> impl Iterator<Item = Source<'_>> {
+        let tables = self.outboxes.iter().map(Source::Outbox).chain(self.tables.iter().map(Source::Table));
+        tables.chain(self.messages.iter().map(Source::Messages))
     }
 
-    pub fn feed(&self, source: usize) -> Feed<'_> {
-        let mut all = self.feeds().chain(self.captured_patterns.iter().map(Feed::Table));
+    pub fn source(&self, source: usize) -> Source<'_> {
+        let mut all = self.sources().chain(self.table_patterns.iter().map(Source::Table));
         all.nth(source).expect("a source's number comes from its connector")
     }
 
@@ -197,15 +198,15 @@ impl Connector {
         ))
     }
 
-    pub fn sieve(&self) -> Sieve {
-        Sieve {
+    pub fn dead_letter_filter(&self) -> DeadLetterFilter {
+        DeadLetterFilter {
             keeps_bad_rows: self
-                .feeds()
+                .sources()
                 .map(|feed| feed.outbox().is_some_and(|it| it.keeps_bad_rows))
                 .collect(),
             max_event_bytes: self.kafka.max_event_bytes(),
             limit: self.dead_letter_limit,
-            ..Sieve::default()
+            ..DeadLetterFilter::default()
         }
     }
 
@@ -213,8 +214,8 @@ impl Connector {
     pub fn explain(&self, failure: Failure) -> Fault {
         match failure {
             Failure::Fault(fault) => fault,
-            Failure::Event { outbox, id, position, why, fix, .. } => match self.feed(outbox) {
-                Feed::Table(captured) => Recorder::fault(&captured.target, &why, position, fix),
+            Failure::Event { outbox, id, position, why, fix, .. } => match self.source(outbox) {
+                Source::Table(captured) => ChangeEncoder::fault(&captured.target, &why, position, fix),
                 feed => BadRow(why).fault(feed.target(), id.as_deref(), position, fix),
             },
             Failure::Batch { .. } => Fault::new(

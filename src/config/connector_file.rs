@@ -7,7 +7,7 @@ use outfall_core::capture::{Routing, check_topic_name, header};
 use outfall_core::text::printable;
 use toml::de::DeTable;
 
-use super::connector::{CheckpointPlace, Connector, Origin};
+use super::connector::{CheckpointPlace, Connector, ConnectorOrigin};
 use super::files::Loaded;
 use super::section::{Document, Field, Section};
 use super::substitute::Environment;
@@ -135,7 +135,7 @@ fn connector(document: &Document<'_>, name: Option<String>, mut top: Section<'_>
     };
     let (patterns, outboxes) = outboxes.into_iter().partition(|outbox| outbox.target.selector.is_some());
     let has_default_slot = postgres.slot == default_slot(&name);
-    let origin = Origin {
+    let origin = ConnectorOrigin {
         is_named_by_file: !has_name && has_default_slot,
         names_its_places: !has_default_slot
             && (checkpoints == CheckpointPlace::Postgres
@@ -147,9 +147,9 @@ fn connector(document: &Document<'_>, name: Option<String>, mut top: Section<'_>
         origin,
         file: document.file.to_owned(),
         postgres,
-        patterns,
-        captured,
-        captured_patterns,
+        outbox_patterns: patterns,
+        tables: captured,
+        table_patterns: captured_patterns,
         passed_over: Vec::new(),
         messages,
         remarks: Vec::new(),

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use outfall_core::capture::typed::{Binary, Decimals, Times, Types};
-use outfall_core::capture::{Expand, Format, Layout, OptionalColumn};
+use outfall_core::capture::{Expand, Format, OptionalColumn, RecordLayout};
 use outfall_core::event::Identifier;
 
 use super::section::{Field, Section};
@@ -43,7 +43,7 @@ pub fn types(mut section: Section<'_>) -> Types {
     types
 }
 
-pub fn layout(section: &mut Section<'_>, prefix: String, types: Types, required: bool) -> Layout {
+pub fn layout(section: &mut Section<'_>, prefix: String, types: Types, required: bool) -> RecordLayout {
     let expand = section.get("expand").and_then(|field| expand(&field));
     let envelope = section.get("envelope").map(|field| envelope(&field, required)).unwrap_or_default();
     let is_structured = expand.is_some() || !envelope.is_empty();
@@ -54,7 +54,7 @@ pub fn layout(section: &mut Section<'_>, prefix: String, types: Types, required:
         format => Some(format),
     });
     let json = Format::Json { has_schema: false, passes_bytes: false };
-    Layout {
+    RecordLayout {
         key: section.choose("key_format", &Format::NAMES),
         payload: payload.unwrap_or(if is_structured { json } else { Format::Raw }),
         headers: section.choose("header_format", &Format::NAMES),

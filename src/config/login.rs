@@ -7,7 +7,7 @@ use super::substitute::{Environment, STAND_IN};
 use crate::kafka::properties::{self, Properties};
 use crate::kafka::{Settings, security};
 use crate::postgres::Conninfo;
-use crate::support::credentials::Live;
+use crate::support::credentials::ReloadingSecret;
 use crate::support::credentials::aws::{self, Signer};
 
 pub fn aws(mut section: Section<'_>) -> aws::Settings {
@@ -103,7 +103,7 @@ fn read_properties(field: &Field<'_>) -> (Properties, bool) {
                 field.report(&format!("sets {} a second time", quoted(&name)), "Remove one.")
             }
             Ok(name) if security::may_rotate(&name) => drop(properties.insert(name, value)),
-            Ok(name) => drop(properties.insert(name, Live::fixed(value.first()))),
+            Ok(name) => drop(properties.insert(name, ReloadingSecret::fixed(value.first()))),
         }
     }
     let is_whole = properties.len() == leaves.len();

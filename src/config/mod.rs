@@ -18,7 +18,7 @@ mod tests;
 mod topics;
 mod worker;
 
-pub use connector::{CheckpointPlace, Connector, Feed};
+pub use connector::{CheckpointPlace, Connector, Source};
 pub use connector_file::{default_slot, default_table_publication, duration};
 pub use files::{Loaded, clash, load, load_without_secrets};
 pub use servers::route_map;

@@ -2,8 +2,8 @@
 
 use outfall_core::capture::typed::Types;
 use outfall_core::capture::{
-    MetadataFormat, OldRows, OptionalColumn, Outbox, Rewrite, Routing, Selector, Target, Template, Trust,
-    header,
+    MetadataFormat, OldRows, OptionalColumn, OutboxConfig, Rewrite, Routing, Selector, SourceTarget,
+    Template, Trust, header,
 };
 use outfall_core::event::Identifier;
 
@@ -16,7 +16,7 @@ use crate::wal_messages::content;
 /// That of `outfall.emit_message`.
 const DEFAULT_PREFIX: &str = "outbox";
 
-pub fn outbox(mut section: Section<'_>, routing: &Routing, types: Types) -> Option<Outbox> {
+pub fn outbox(mut section: Section<'_>, routing: &Routing, types: Types) -> Option<OutboxConfig> {
     let prefix = section.get("prefix").and_then(|field| field.text()).unwrap_or_default();
     let target = target(&mut section, &prefix, "table = \"public.outbox\"");
     let mut outbox = records(&mut section, target.clone(), prefix, routing, types);
@@ -41,8 +41,8 @@ pub fn messages(
     mut section: Section<'_>,
     routing: &Routing,
     types: Types,
-    others: &[Outbox],
-) -> Option<Outbox> {
+    others: &[OutboxConfig],
+) -> Option<OutboxConfig> {
     let prefix = section.get("prefix").map_or(Some(DEFAULT_PREFIX.into()), |field| match field.text()? {
         prefix if [signal::PREFIX, signal::CONTEXT_PREFIX].contains(&&*prefix) => {
             field.refuse("is one of Outfall's own", "Choose another.")
@@ -52,8 +52,8 @@ pub fn messages(
         }
         prefix => Some(prefix),
     });
-    let target =
-        prefix.map(|prefix| Target::named(Identifier::exact(content::SCHEMA), Identifier::exact(&prefix)));
+    let target = prefix
+        .map(|prefix| SourceTarget::named(Identifier::exact(content::SCHEMA), Identifier::exact(&prefix)));
     let mut outbox = records(&mut section, target.clone(), String::new(), routing, types);
     let choices = [("signed", Trust::Signed), ("every-role", Trust::EveryRole)];
     outbox.trust = section.get("trust").and_then(|field| field.choice(&choices));
@@ -64,12 +64,12 @@ pub fn messages(
 /// The keys that make a record of a row.
 fn records(
     section: &mut Section<'_>,
-    target: Option<Target>,
+    target: Option<SourceTarget>,
     prefix: String,
     routing: &Routing,
     types: Types,
-) -> Outbox {
-    let mut outbox = Outbox::with_defaults(target.unwrap_or_default());
+) -> OutboxConfig {
+    let mut outbox = OutboxConfig::with_defaults(target.unwrap_or_default());
     outbox.topic = section.get("topic").and_then(|field| template(&field)).unwrap_or(outbox.topic);
     outbox.rewrite = section.get("topic_rewrite").and_then(|field| rewrite(field.section()?));
     for (key, setting) in [("key", &mut outbox.key), ("payload", &mut outbox.payload), ("id", &mut outbox.id)]
@@ -94,7 +94,7 @@ fn records(
 }
 
 /// A schema and a table, or else patterns.
-pub fn target(section: &mut Section<'_>, prefix: &str, example: &'static str) -> Option<Target> {
+pub fn target(section: &mut Section<'_>, prefix: &str, example: &'static str) -> Option<SourceTarget> {
     if let Some(field) = section.get("tables") {
         let none_of = section.get("except").map_or(Some(Vec::new()), |field| field.patterns(true));
         let prefixed = section
@@ -104,7 +104,7 @@ pub fn target(section: &mut Section<'_>, prefix: &str, example: &'static str) ->
             field.report("is set beside `tables`", "Remove one, or give it a section of its own.");
         }
         let selector = Selector { any_of: field.patterns(true)?, none_of: none_of?, prefixed };
-        return Some(Target {
+        return Some(SourceTarget {
             schema: Identifier::new("*"),
             table: Identifier::new("*"),
             selector: Some(selector),
@@ -112,8 +112,8 @@ pub fn target(section: &mut Section<'_>, prefix: &str, example: &'static str) ->
     }
     let field = section.require("table", example)?;
     match Identifier::path(&field.text()?).as_deref() {
-        Some([table]) => Some(Target::named(Identifier::new("public"), table.clone())),
-        Some([schema, table]) => Some(Target::named(schema.clone(), table.clone())),
+        Some([table]) => Some(SourceTarget::named(Identifier::new("public"), table.clone())),
+        Some([schema, table]) => Some(SourceTarget::named(schema.clone(), table.clone())),
         _ => field.refuse(
             "is not a table's name",
             "Write schema.table, with double quotes around a part that holds a dot.",
@@ -165,7 +165,7 @@ pub fn rewrite(mut section: Section<'_>) -> Option<Rewrite> {
 /// A table of names, or a list of such tables, in which a name may come again.
 fn headers(
     field: &Field<'_>,
-    outbox: &Outbox,
+    outbox: &OutboxConfig,
     routing: &Routing,
     required: bool,
 ) -> Vec<(String, OptionalColumn)> {

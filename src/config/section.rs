@@ -13,7 +13,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::substitute::{Environment, Escape};
-use crate::support::credentials::Live;
+use crate::support::credentials::ReloadingSecret;
 
 pub struct Document<'a> {
     pub file: &'a str,
@@ -153,7 +153,7 @@ impl<'a> Field<'a> {
     }
 
     /// The text as it is written, with `escape` applied to whatever is substituted. It follows its files.
-    pub fn live_text(&self, escape: Escape) -> Option<Live> {
+    pub fn live_text(&self, escape: Escape) -> Option<ReloadingSecret> {
         let DeValue::String(text) = self.value else { return self.wrong("text in quotes") };
         let recipe =
             self.document.environment.recipe(text).map_err(|(cause, fix)| self.report(&cause, fix)).ok()?;
@@ -162,19 +162,19 @@ impl<'a> Field<'a> {
         if text.contains('\0') {
             return self.wrong("text without a NUL character");
         } else if !recipe.can_change() {
-            return Some(Live::fixed(text));
+            return Some(ReloadingSecret::fixed(text));
         }
         let key = printable(self.path.as_bytes());
         let read =
             move || recipe.render(escape, true).map(Secret::new).map_err(|why| format!("`{key}` {why}"));
-        Some(Live::new(Secret::new(text), read))
+        Some(ReloadingSecret::new(Secret::new(text), read))
     }
 
     /// As [`Field::scalar`], but it follows its files.
-    pub fn live_scalar(&self) -> Option<Live> {
+    pub fn live_scalar(&self) -> Option<ReloadingSecret> {
         match self.value {
             DeValue::String(_) => self.live_text(|_, value| value.to_owned()),
-            _ => self.scalar().map(Live::fixed),
+            _ => self.scalar().map(ReloadingSecret::fixed),
         }
     }
 

@@ -37,7 +37,7 @@ pub struct Environment<'a> {
 }
 
 /// A cause, which completes the key's name, and a fix.
-type Refusal = (String, &'static str);
+type SubstitutionError = (String, &'static str);
 
 impl<'a> Environment<'a> {
     /// The process's variables, for the file at `path`.
@@ -55,7 +55,7 @@ impl<'a> Environment<'a> {
         Environment { is_remote: true, ..Environment::of_file(Path::new(""), defaults) }
     }
 
-    fn permit_variable(&self, name: &str) -> Result<(), Refusal> {
+    fn permit_variable(&self, name: &str) -> Result<(), SubstitutionError> {
         let allows = |allowed: &String| {
             allowed.strip_suffix('*').map_or(allowed == name, |start| name.starts_with(start))
         };
@@ -71,7 +71,7 @@ impl<'a> Environment<'a> {
     }
 
     /// A refusal does not tell whether the file exists.
-    pub fn permit_file(&self, path: &Path) -> Result<(), Refusal> {
+    pub fn permit_file(&self, path: &Path) -> Result<(), SubstitutionError> {
         let allows = |folder: &PathBuf| {
             let is_inside =
                 |real: PathBuf| folder.canonicalize().is_ok_and(|folder| real.starts_with(folder));
@@ -90,7 +90,7 @@ impl<'a> Environment<'a> {
     }
 
     /// `$${` stands for `${`.
-    pub fn recipe(&self, text: &str) -> Result<Recipe, Refusal> {
+    pub fn recipe(&self, text: &str) -> Result<Recipe, SubstitutionError> {
         const FORMS: &str =
             "Write ${env:NAME}, ${file:PATH} or ${properties:PATH:KEY}, or $${ for a plain ${.";
         let (mut pieces, mut rest) = (Vec::new(), text);

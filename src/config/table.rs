@@ -1,7 +1,9 @@
 //! The keys of a `[[table]]` section.
 
 use outfall_core::capture::typed::Types;
-use outfall_core::capture::{Captured, Deletes, Fact, Flat, Format, KeyRule, Pattern, Template, header};
+use outfall_core::capture::{
+    Deletes, EnvelopeField, FlatRows, Format, KeyRule, Pattern, TableConfig, Template, header,
+};
 use outfall_core::event::{Identifier, Operation};
 
 use super::section::{Field, Section};
@@ -11,7 +13,7 @@ const PLACEHOLDER: &str = "__debezium_unavailable_value";
 const JSON: Format = Format::Json { has_schema: false, passes_bytes: false };
 
 /// `name` is the connector's, fit for a topic.
-pub fn table(mut section: Section<'_>, name: &str, types: Types) -> Option<Captured> {
+pub fn table(mut section: Section<'_>, name: &str, types: Types) -> Option<TableConfig> {
     let prefix = section.get("prefix").and_then(|field| field.text()).unwrap_or(name.into());
     let target = outbox::target(&mut section, &prefix, "table = \"public.orders\"");
     let topic = match (section.get("topic"), section.get("prefix")) {
@@ -34,7 +36,7 @@ pub fn table(mut section: Section<'_>, name: &str, types: Types) -> Option<Captu
         });
     // The other keys are read even so, for all problems to be listed at once.
     let is_whole = target.is_some() && topic.is_some();
-    let table = Captured {
+    let table = TableConfig {
         target: target.unwrap_or_default(),
         topic: topic.unwrap_or_default(),
         rewrite: section.get("topic_rewrite").and_then(|field| outbox::rewrite(field.section()?)),
@@ -87,7 +89,7 @@ fn topic(field: &Field<'_>) -> Option<Template> {
     )
 }
 
-fn flat(section: &mut Section<'_>) -> Option<Flat> {
+fn flat(section: &mut Section<'_>) -> Option<FlatRows> {
     if !section.choose("format", &[("envelope", false), ("flat", true)]) {
         for field in ["deletes", "add_fields"].into_iter().filter_map(|key| section.get(key)) {
             field.report("has no effect on an envelope", "Remove it, or set `format = \"flat\"`.");
@@ -100,14 +102,15 @@ fn flat(section: &mut Section<'_>) -> Option<Flat> {
         ("mark", Deletes::Marked),
         ("drop", Deletes::Dropped),
     ];
-    Some(Flat {
+    Some(FlatRows {
         deletes: section.choose("deletes", &deletes),
         added_fields: facts(section, "add_fields", &["__deleted"]),
     })
 }
 
-fn facts(section: &mut Section<'_>, key: &'static str, taken: &[&str]) -> Vec<(String, Fact)> {
-    let fact = |(name, field): (String, Field<'_>)| match (name.trim(), Fact::parse(&field.text()?)) {
+fn facts(section: &mut Section<'_>, key: &'static str, taken: &[&str]) -> Vec<(String, EnvelopeField)> {
+    let fact = |(name, field): (String, Field<'_>)| match (name.trim(), EnvelopeField::parse(&field.text()?))
+    {
         (name, _) if name.is_empty() || name.contains('\0') || taken.contains(&name) => {
             field.refuse("is not a name that is free", "Choose another.")
         }

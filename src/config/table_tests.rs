@@ -1,20 +1,20 @@
-use outfall_core::capture::{Captured, Routing};
-use outfall_core::capture::{Origin, Recorder};
+use outfall_core::capture::{ChangeEncoder, ChangeOrigin};
+use outfall_core::capture::{Routing, TableConfig};
 use outfall_core::event::{Batch, RowChange, Value};
-use outfall_core::event::{Column, ColumnType, OldRow, Shape};
+use outfall_core::event::{Column, ColumnType, OldRow, TableShape};
 
 use super::connector_file;
 use super::substitute::Environment;
 use super::worker::Defaults;
 
-fn settings(keys: &str) -> Captured {
+fn settings(keys: &str) -> TableConfig {
     let text = format!(
         "[postgres]\nurl = 'postgres://a@b/c'\n[kafka]\nbrokers = 'k:1'\n[[table]]\ntable = 't'\n{keys}"
     );
     let (path, defaults) = ("shop.toml".as_ref(), Defaults::default());
     let loaded = connector_file::parse(&text, path, &Environment::of_file(path, &defaults));
     assert_eq!(loaded.problems, []);
-    loaded.connector.unwrap().captured.remove(0)
+    loaded.connector.unwrap().tables.remove(0)
 }
 
 /// Each record's index, key and value.
@@ -22,16 +22,16 @@ fn record(keys: &str, change: &RowChange<'_>, published: u64) -> Vec<String> {
     let column = |(name, base): (&str, &str)| {
         Column::of(name.into(), ColumnType { base: base.into(), ..ColumnType::default() })
     };
-    let shape = Shape {
+    let shape = TableShape {
         oid: 1,
         table: outfall_core::testing::table("t", 1).name,
         columns: [("id", "int4"), ("a", "text"), ("b", "text")].map(column).into(),
     };
     let (recorder, mut batch) = (
-        Recorder::new(0, &settings(keys), &Routing::default(), &shape, &["id".into()], "db").unwrap(),
+        ChangeEncoder::new(0, &settings(keys), &Routing::default(), &shape, &["id".into()], "db").unwrap(),
         Batch::default(),
     );
-    recorder.record(change, &Origin { published, ..Origin::default() }, &mut batch).unwrap();
+    recorder.record(change, &ChangeOrigin { published, ..ChangeOrigin::default() }, &mut batch).unwrap();
     let text = |bytes: Option<&[u8]>| String::from_utf8_lossy(bytes.unwrap_or(b"-")).into_owned();
     batch
         .events()

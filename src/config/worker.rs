@@ -13,7 +13,7 @@ use tracing::level_filters::LevelFilter;
 use super::servers;
 use crate::debezium::config::Converter;
 use crate::kafka;
-use crate::support::credentials::Live;
+use crate::support::credentials::ReloadingSecret;
 use crate::support::credentials::tls::about;
 use crate::support::files::read_text;
 
@@ -182,13 +182,13 @@ impl WorkerSettings {
     }
 
     /// The listener's token. It is read only by the commands that use it.
-    pub fn api_token(&self) -> Result<Option<Live>, Fault> {
+    pub fn api_token(&self) -> Result<Option<ReloadingSecret>, Fault> {
         let token = match (&self.api_token, self.api_token_file.clone()) {
             (None, None) => return Ok(None),
             (Some(_), Some(_)) => Err("both OUTFALL_API_TOKEN and `api_token_file` are set".into()),
-            (Some(text), None) => {
-                token(text.expose()).map(Live::fixed).map_err(|why| format!("OUTFALL_API_TOKEN {why}"))
-            }
+            (Some(text), None) => token(text.expose())
+                .map(ReloadingSecret::fixed)
+                .map_err(|why| format!("OUTFALL_API_TOKEN {why}")),
             (None, Some(path)) => {
                 let is_plain_file = path.is_file();
                 let read = move || {
@@ -197,9 +197,13 @@ impl WorkerSettings {
                         .map(Secret::new)
                         .map_err(|why| about("token", &path, &why))
                 };
-                read().map(
-                    |first| if is_plain_file { Live::new(first, read) } else { Live::fixed(first.expose()) },
-                )
+                read().map(|first| {
+                    if is_plain_file {
+                        ReloadingSecret::new(first, read)
+                    } else {
+                        ReloadingSecret::fixed(first.expose())
+                    }
+                })
             }
         };
         token.map(Some).map_err(|cause| {

@@ -12,10 +12,10 @@ use super::arguments::Contracts;
 use super::operations::{self, Report};
 use super::schema_files;
 use crate::cli::files::{load_one, read_offline, read_one};
-use crate::cli::output::{Exit, Stop, print, print_json, problem, tell};
+use crate::cli::output::{CommandError, Exit, print, print_json, print_stderr, problem};
 use crate::config::{self, Connector, WorkerSettings};
 
-pub async fn run(command: Contracts, settings: &WorkerSettings) -> Result<Exit, Stop> {
+pub async fn run(command: Contracts, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     match command {
         Contracts::Check { path, rows, json } => {
             let connector = if rows > 0 {
@@ -56,7 +56,7 @@ pub async fn run(command: Contracts, settings: &WorkerSettings) -> Result<Exit, 
 }
 
 /// A pipeline has the registry's login, and seldom the database's.
-fn load_for_registry(path: &Path, settings: &WorkerSettings) -> Result<Connector, Stop> {
+fn load_for_registry(path: &Path, settings: &WorkerSettings) -> Result<Connector, CommandError> {
     let connector = read_offline(path, settings)?;
     let lacks_name = connector
         .contracts
@@ -82,7 +82,7 @@ fn review(connector: &Connector, registers: bool) -> Result<Vec<Report>, Fault> 
     }
 }
 
-fn report(connector: &Connector, mut reports: Vec<Report>, is_json: bool) -> Result<Exit, Stop> {
+fn report(connector: &Connector, mut reports: Vec<Report>, is_json: bool) -> Result<Exit, CommandError> {
     for fault in reports.iter_mut().flat_map(|report| &mut report.review.problems) {
         *fault = fault.clone().for_file(&connector.file);
     }
@@ -120,7 +120,12 @@ fn report(connector: &Connector, mut reports: Vec<Report>, is_json: bool) -> Res
     Ok(if reports.iter().all(|report| report.review.problems.is_empty()) { Exit::Done } else { Exit::Failed })
 }
 
-fn diff(files: &[PathBuf], level: Level, mut message: Option<String>, is_json: bool) -> Result<Exit, Stop> {
+fn diff(
+    files: &[PathBuf],
+    level: Level,
+    mut message: Option<String>,
+    is_json: bool,
+) -> Result<Exit, CommandError> {
     let (names, mut schemas) =
         (Vec::from_iter(files.iter().map(|path| printable(path.as_os_str().as_encoded_bytes()))), Vec::new());
     let is_chosen = message.is_some();
@@ -180,7 +185,7 @@ fn diff(files: &[PathBuf], level: Level, mut message: Option<String>, is_json: b
     Ok(if verdict == Verdict::Compatible && !is_silent { Exit::Done } else { Exit::Failed })
 }
 
-fn list_readers(connector: &Connector, field: Option<&str>, is_json: bool) -> Result<Exit, Stop> {
+fn list_readers(connector: &Connector, field: Option<&str>, is_json: bool) -> Result<Exit, CommandError> {
     let wanted = readers::pointer(field.unwrap_or_default());
     let all = connector
         .contracts
@@ -209,6 +214,6 @@ fn list_readers(connector: &Connector, field: Option<&str>, is_json: bool) -> Re
         let paths = Vec::from_iter(reader.reads.iter().map(|path| if path.is_empty() { "/" } else { path }));
         print(&format!("{contract}: {reader} reads {}\n", printable(paths.join(", ").as_bytes())))?;
     }
-    tell(&format!("{}\n", counted(found.len() as u64, "reader")));
+    print_stderr(&format!("{}\n", counted(found.len() as u64, "reader")));
     Ok(Exit::Done)
 }

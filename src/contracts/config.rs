@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use outfall_contract::{Contract, Contracts, Format, Level, Schema};
-use outfall_core::capture::Outbox;
+use outfall_core::capture::OutboxConfig;
 use outfall_core::text::quoted;
 use outfall_kit::http::split_urls;
 
@@ -66,9 +66,9 @@ pub fn registry(mut section: Section<'_>, document: &Document<'_>) -> registry::
     settings
 }
 
-struct Reading<'a> {
+struct ContractReader<'a> {
     document: &'a Document<'a>,
-    outboxes: &'a mut [Outbox],
+    outboxes: &'a mut [OutboxConfig],
     has_registry: bool,
     /// By folder, so that a problem in one that is shared is told once.
     declarations: BTreeMap<PathBuf, Vec<Declaration>>,
@@ -78,11 +78,16 @@ struct Reading<'a> {
 pub fn contracts<'a>(
     field: &Field<'a>,
     document: &'a Document<'a>,
-    outboxes: &'a mut [Outbox],
+    outboxes: &'a mut [OutboxConfig],
     has_registry: bool,
 ) -> Contracts {
-    let mut reading =
-        Reading { document, outboxes, has_registry, declarations: BTreeMap::new(), contracts: Vec::new() };
+    let mut reading = ContractReader {
+        document,
+        outboxes,
+        has_registry,
+        declarations: BTreeMap::new(),
+        contracts: Vec::new(),
+    };
     for item in field.items() {
         let contract = item.section().and_then(|section| reading.contract(section));
         let contract = contract.filter(|new| reading.is_apart(new, &item));
@@ -109,7 +114,7 @@ pub fn contracts<'a>(
     Contracts(reading.contracts.into())
 }
 
-impl Reading<'_> {
+impl ContractReader<'_> {
     fn contract(&mut self, mut section: Section<'_>) -> Option<Contract> {
         let topic = section.require("topic", "topic = \"outbox.event.account\"");
         let file = section.require("schema", "schema = \"schemas/withdrawn.avsc\"");

@@ -5,11 +5,11 @@ use outfall_contract::{Contract, Contracts};
 use outfall_core::capture::{Template, header};
 use outfall_core::event::Event;
 use outfall_core::fault::{Code, Fault};
-use outfall_core::json::Breach;
+use outfall_core::json::Violation;
 use outfall_core::text::{counted, grouped, quoted};
 use serde::Serialize;
 
-use crate::backfill::work_table::View;
+use crate::backfill::work_table::SnapshotSession;
 use crate::config::{Connector, STAND_IN};
 use crate::ops::rows;
 use crate::postgres::Session;
@@ -33,7 +33,7 @@ pub struct Report {
 struct Trial {
     rows: u64,
     failures: u64,
-    first: Option<(String, Breach)>,
+    first: Option<(String, Violation)>,
     /// The fields that somebody reads, and that a row has had.
     seen: Vec<String>,
 }
@@ -93,7 +93,7 @@ pub fn forecast(connector: &Connector) -> Result<(Vec<Fault>, Vec<String>), Faul
 /// Tries the contracts on the newest rows of each outbox that can publish under one.
 pub async fn try_rows(connector: &Connector, count: u64, reports: &mut [Report]) -> Result<(), Fault> {
     let contracts = &connector.contracts;
-    let view = View::open(Session::connect(&connector.postgres.conninfo).await?, None).await?;
+    let view = SnapshotSession::open(Session::connect(&connector.postgres.conninfo).await?, None).await?;
     let mut trials = Vec::from_iter(contracts.0.iter().map(|_| Trial::default()));
     for (index, outbox) in connector.outboxes.iter().enumerate() {
         if !contracts.0.iter().any(|contract| outbox.topics().matches(&contract.topic)) {

@@ -9,14 +9,14 @@ use outfall_core::text::{counted, printable, quoted, size};
 use super::arguments::{DeadLetters, Which};
 use super::correction::Correction;
 use super::operations::{self, Outcome};
-use super::store::admin::{Choice, Detail, Entry, Stage};
+use super::store::admin::{Choice, Detail, Stage, StoredLetter};
 use crate::cli::consent::carry_out;
 use crate::cli::files::load_one;
-use crate::cli::output::{Exit, Stop, print, print_json, tell};
+use crate::cli::output::{CommandError, Exit, print, print_json, print_stderr};
 use crate::config::{Connector, WorkerSettings};
 use crate::ops::views;
 
-pub async fn run(command: DeadLetters, settings: &WorkerSettings) -> Result<Exit, Stop> {
+pub async fn run(command: DeadLetters, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     match command {
         DeadLetters::List { path, which, json } => {
             list(&*load_one(&path, settings).await?, &choose(which, false)?, Detail::Waiting, json).await
@@ -89,9 +89,14 @@ fn read_payload(path: &Path) -> Result<Vec<u8>, Fault> {
 }
 
 /// Entries are printed as they come, so that their number does not matter.
-async fn list(connector: &Connector, choice: &Choice, detail: Detail, json: bool) -> Result<Exit, Stop> {
+async fn list(
+    connector: &Connector,
+    choice: &Choice,
+    detail: Detail,
+    json: bool,
+) -> Result<Exit, CommandError> {
     let (mut written, mut separator) = (Ok(true), "[\n");
-    let show = |entry: &Entry| {
+    let show = |entry: &StoredLetter| {
         written = print(&if json {
             format!("{}{}", std::mem::replace(&mut separator, ",\n"), views::letter(entry, usize::MAX))
         } else {
@@ -104,12 +109,12 @@ async fn list(connector: &Connector, choice: &Choice, detail: Detail, json: bool
     if json {
         print(if count == 0 { "[]\n" } else { "\n]\n" })?;
     } else {
-        tell(&format!("{}\n", counted(count, "dead letter")));
+        print_stderr(&format!("{}\n", counted(count, "dead letter")));
     }
     Ok(if count == 0 && detail == Detail::WaitingWhole { Exit::Failed } else { Exit::Done })
 }
 
-fn describe(Entry { letter, bytes, stage, .. }: &Entry) -> String {
+fn describe(StoredLetter { letter, bytes, stage, .. }: &StoredLetter) -> String {
     let show = |bytes: &Option<Vec<u8>>| bytes.as_deref().map_or("(null)".into(), printable);
     let cause = letter.cause.as_ref().map_or("held behind an earlier event of its entity".into(), |cause| {
         format!("bad: {}", printable(cause.as_bytes()))

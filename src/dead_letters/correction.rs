@@ -3,14 +3,16 @@
 //! A corrected row never passes through the outbox table or `outfall.emit`. So this module makes the
 //! checks that they would have made.
 
-use outfall_core::capture::{Binding, Outbox};
-use outfall_core::event::{Column, ColumnKind, Identifier, Letter, Lineage, Past, Shape};
+use outfall_core::capture::{OutboxConfig, OutboxEncoder};
+use outfall_core::event::{
+    Column, ColumnHistory, ColumnKind, DeadLetter, EarlierColumn, Identifier, TableShape,
+};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
 
 use super::store::cast::{self, Cast};
 use crate::config::Connector;
-use crate::pipeline::Survey;
+use crate::pipeline::Catalog;
 use crate::postgres::Session;
 use crate::wal_messages::content;
 
@@ -34,9 +36,9 @@ pub async fn apply(
     connector: &Connector,
     session: &Session,
     correction: &Correction,
-    mut letter: Letter,
+    mut letter: DeadLetter,
     original: Vec<Cell>,
-) -> Result<Letter, Fault> {
+) -> Result<DeadLetter, Fault> {
     let shape = letter.shape.clone();
     let (outbox, lineage) = find_outbox(connector, session, &shape).await?;
     let roles = Roles::new(outbox, &shape, &lineage);
@@ -49,8 +51,8 @@ pub async fn apply(
             Some(as_stored(session, &shape, column, value).await?)
         };
     }
-    let original = Letter { cells: original, ..letter.clone() };
-    let is_same_entity = match Binding::traced(0, outbox, &connector.routing, &shape, Some(&lineage)) {
+    let original = DeadLetter { cells: original, ..letter.clone() };
+    let is_same_entity = match OutboxEncoder::traced(0, outbox, &connector.routing, &shape, Some(&lineage)) {
         Ok(binding) => binding.entity(&original.values()) == binding.entity(&letter.values()),
         Err(missing) => {
             let name = quoted(&missing[0].column.text);
@@ -71,13 +73,13 @@ fn refusal(cause: String, fix: impl Into<String>) -> Fault {
 async fn find_outbox<'a>(
     connector: &'a Connector,
     session: &Session,
-    shape: &Shape,
-) -> Result<(&'a Outbox, Lineage), Fault> {
-    let survey = Survey::take(session, connector).await?;
+    shape: &TableShape,
+) -> Result<(&'a OutboxConfig, ColumnHistory), Fault> {
+    let survey = Catalog::take(session, connector).await?;
     let at = survey.tables.iter().position(|table| table.oid == shape.oid || table.name == shape.table);
     let messages = || connector.messages.iter().find(|section| content::shape(section).table == shape.table);
     let outbox = at.map(|at| (&connector.outboxes[survey.sources[at]], survey.tables[at].lineage.clone()));
-    outbox.or_else(|| Some((messages()?, Lineage::default()))).ok_or_else(|| {
+    outbox.or_else(|| Some((messages()?, ColumnHistory::default()))).ok_or_else(|| {
         Fault::new(
             Code::Table,
             format!("{} is not in the connector file", shape.table),
@@ -87,20 +89,20 @@ async fn find_outbox<'a>(
 }
 
 /// A column that has been renamed since goes by either name.
-fn find_column(shape: &Shape, lineage: &Lineage, name: &Identifier) -> Option<usize> {
+fn find_column(shape: &TableShape, lineage: &ColumnHistory, name: &Identifier) -> Option<usize> {
     let names = Vec::from_iter(shape.columns.iter().map(|column| &*column.name));
     name.find(names.iter().copied()).or_else(|| match lineage.trace(name, &names) {
-        Past::Column(at) => Some(at),
-        Past::NotYetAdded | Past::Unknown => None,
+        EarlierColumn::Column(at) => Some(at),
+        EarlierColumn::NotYetAdded | EarlierColumn::Unknown => None,
     })
 }
 
 /// Each new value with the number of its column.
 fn new_values(
     correction: &Correction,
-    outbox: &Outbox,
-    letter: &Letter,
-    lineage: &Lineage,
+    outbox: &OutboxConfig,
+    letter: &DeadLetter,
+    lineage: &ColumnHistory,
 ) -> Result<Vec<(usize, Vec<u8>)>, Fault> {
     let columns = &letter.shape.columns;
     let find = |name: &Identifier| {
@@ -135,7 +137,7 @@ fn new_values(
 /// The value as the stream would have brought it from `column`. JSON keeps its bytes.
 async fn as_stored(
     session: &Session,
-    shape: &Shape,
+    shape: &TableShape,
     column: &Column,
     value: Vec<u8>,
 ) -> Result<Vec<u8>, Fault> {
@@ -162,7 +164,7 @@ struct Roles {
 }
 
 impl Roles {
-    fn new(outbox: &Outbox, shape: &Shape, lineage: &Lineage) -> Roles {
+    fn new(outbox: &OutboxConfig, shape: &TableShape, lineage: &ColumnHistory) -> Roles {
         let event_type = outbox.event_type.as_ref().map(|column| &column.name);
         let names = [&outbox.id, &outbox.key].into_iter().chain(event_type).chain(outbox.topic.columns());
         Roles {
@@ -192,7 +194,7 @@ impl Roles {
     /// An event keeps its id. Its sequence number counts only for the entity that it was given for.
     fn check_identity(
         &self,
-        shape: &Shape,
+        shape: &TableShape,
         original: &[Cell],
         corrected: &[Cell],
         is_same_entity: bool,
@@ -253,8 +255,11 @@ mod tests {
     #[test]
     fn an_event_keeps_its_id_and_a_number_stays_with_its_entity() {
         let columns = ["id", "sequence"].map(|name| Column::new(name, ColumnKind::Other));
-        let shape =
-            Shape { oid: 1, table: outfall_core::testing::table("outbox", 1).name, columns: columns.into() };
+        let shape = TableShape {
+            oid: 1,
+            table: outfall_core::testing::table("outbox", 1).name,
+            columns: columns.into(),
+        };
         let roles = Roles { id: Some(0), sequence: Some(1), names: Vec::new() };
         let row = |cells: [&str; 2]| cells.map(|cell| (cell != "NULL").then(|| cell.as_bytes().to_vec()));
         for (original, corrected, is_same_entity, is_accepted) in [

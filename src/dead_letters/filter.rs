@@ -5,18 +5,18 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use outfall_core::capture::{BadRow, Binding};
-use outfall_core::event::{Batch, Entity, Event, Letter, Mark, Position, Value};
+use outfall_core::capture::{BadRow, OutboxEncoder};
+use outfall_core::event::{Batch, DeadLetter, Entity, Event, Mark, Position, Value};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{grouped, size};
 
-use super::held_entities::{Held, Hold};
+use super::held_entities::{HeldEntities, Hold};
 
 pub type TopicRefusal = Box<dyn Fn(Event<'_>) -> Option<String> + Send + Sync>;
 
 /// By default it keeps nothing, and a bad row is a fault.
 #[derive(Default)]
-pub struct Sieve {
+pub struct DeadLetterFilter {
     /// For each outbox, whether its bad rows become dead letters.
     pub keeps_bad_rows: Vec<bool>,
     pub max_event_bytes: usize,
@@ -25,7 +25,7 @@ pub struct Sieve {
     pub refusals: HashMap<Position, String>,
     /// Says why an event's topic is known to refuse it. It saves the restart that a broker's refusal costs.
     pub topic_refusal: Option<TopicRefusal>,
-    pub held: Held,
+    pub held: HeldEntities,
     /// The events still to come that are dead letters already, since an operator has decided on them.
     /// They are passed over. One that still waits holds its entity from its position on.
     pub decided: BTreeMap<Position, Option<Hold>>,
@@ -34,14 +34,14 @@ pub struct Sieve {
     /// For a reader that wants rows and no events: a sound row becomes a letter too, without a cause.
     pub keeps_every_row: bool,
     /// They must be stored before the batch that passes over them is published.
-    pub letters: Vec<Letter>,
+    pub letters: Vec<DeadLetter>,
 }
 
-impl Sieve {
+impl DeadLetterFilter {
     /// Adds the row's event to `batch`, or else a mark that it was passed over.
     pub fn admit(
         &mut self,
-        binding: &Binding,
+        binding: &OutboxEncoder,
         row: &[Value<'_>],
         position: Position,
         timestamp_ms: i64,
@@ -74,13 +74,13 @@ impl Sieve {
                 refusal
             }
         };
-        self.keep(binding.letter(row, position, timestamp_ms, cause), position, batch)
+        self.keep(binding.dead_letter(row, position, timestamp_ms, cause), position, batch)
     }
 
-    /// As [`Sieve::admit`], for what is bad before it is a row.
+    /// As [`DeadLetterFilter::admit`], for what is bad before it is a row.
     pub fn reject(
         &mut self,
-        binding: &Binding,
+        binding: &OutboxEncoder,
         row: &[Value<'_>],
         bad: BadRow,
         position: Position,
@@ -95,7 +95,7 @@ impl Sieve {
         {
             return Err(binding.fault(&bad, row, position, "Correct the program that wrote it."));
         }
-        self.keep(binding.letter(row, position, timestamp_ms, Some(bad.0)), position, batch)
+        self.keep(binding.dead_letter(row, position, timestamp_ms, Some(bad.0)), position, batch)
     }
 
     /// Takes the batch's last event back if Kafka would refuse it.
@@ -127,7 +127,7 @@ impl Sieve {
     }
 
     /// Takes in a stored letter that waits. `entity` is the one that its row has now.
-    pub fn add_stored(&mut self, letter: &Letter, entity: &Entity) {
+    pub fn add_stored(&mut self, letter: &DeadLetter, entity: &Entity) {
         let hold = Hold::of(letter, entity);
         match letter.position.parse().ok().and_then(|position| self.decided.get_mut(&position)) {
             Some(decided) => *decided = Some(hold),
@@ -141,12 +141,12 @@ impl Sieve {
     }
 
     /// Takes `held` as the entities that wait at `position`.
-    pub fn restart_at(&mut self, position: Position, held: Held) {
+    pub fn restart_at(&mut self, position: Position, held: HeldEntities) {
         self.decided = self.decided.split_off(&position);
         self.held = held;
     }
 
-    fn keep(&mut self, letter: Letter, position: Position, batch: &mut Batch) -> Result<(), Fault> {
+    fn keep(&mut self, letter: DeadLetter, position: Position, batch: &mut Batch) -> Result<(), Fault> {
         let hold = Hold::of(&letter, &letter.entity);
         if self.held.is_stuck(&hold) && self.held.stuck >= self.limit {
             return Err(self.too_many(position));
@@ -161,7 +161,7 @@ impl Sieve {
 
     /// The size of `letters`.
     pub fn letter_bytes(&self) -> usize {
-        self.letters.iter().map(Letter::bytes).sum()
+        self.letters.iter().map(DeadLetter::bytes).sum()
     }
 
     fn too_many(&self, position: Position) -> Fault {
@@ -180,20 +180,23 @@ impl Sieve {
 
 #[cfg(test)]
 mod tests {
-    use outfall_core::capture::{Outbox, Routing};
-    use outfall_core::event::{Column, ColumnKind, Identifier, Shape};
+    use outfall_core::capture::{OutboxConfig, Routing};
+    use outfall_core::event::{Column, ColumnKind, Identifier, TableShape};
     use proptest::prelude::*;
 
     use super::*;
 
-    fn binding() -> Binding {
+    fn binding() -> OutboxEncoder {
         let columns = ["id", "aggregatetype", "aggregateid", "payload"]
             .map(|name| Column::new(name, ColumnKind::Other));
-        let shape =
-            Shape { oid: 1, table: outfall_core::testing::table("outbox", 1).name, columns: columns.into() };
-        Binding::new(
+        let shape = TableShape {
+            oid: 1,
+            table: outfall_core::testing::table("outbox", 1).name,
+            columns: columns.into(),
+        };
+        OutboxEncoder::new(
             0,
-            &Outbox::with_defaults(outfall_core::capture::Target::named(
+            &OutboxConfig::with_defaults(outfall_core::capture::SourceTarget::named(
                 Identifier::new("public"),
                 Identifier::new("outbox"),
             )),
@@ -203,12 +206,17 @@ mod tests {
         .unwrap()
     }
 
-    fn sieve(limit: u64) -> Sieve {
-        Sieve { keeps_bad_rows: vec![true], max_event_bytes: 500, limit, ..Sieve::default() }
+    fn sieve(limit: u64) -> DeadLetterFilter {
+        DeadLetterFilter {
+            keeps_bad_rows: vec![true],
+            max_event_bytes: 500,
+            limit,
+            ..DeadLetterFilter::default()
+        }
     }
 
     fn admit(
-        sieve: &mut Sieve,
+        sieve: &mut DeadLetterFilter,
         batch: &mut Batch,
         index: u64,
         (topic, key, bytes): (&str, Option<&str>, usize),

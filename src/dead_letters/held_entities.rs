@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::LazyLock;
 
-use outfall_core::event::{Entity, Letter};
+use outfall_core::event::{DeadLetter, Entity};
 
 static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 
@@ -56,13 +56,13 @@ pub struct Hold {
 }
 
 impl Hold {
-    pub fn of(letter: &Letter, entity_now: &Entity) -> Hold {
+    pub fn of(letter: &DeadLetter, entity_now: &Entity) -> Hold {
         Hold { entities: [&letter.entity, entity_now].map(EntityHash::of), is_bad: letter.cause.is_some() }
     }
 }
 
 #[derive(Default)]
-pub struct Held {
+pub struct HeldEntities {
     waiting: EntitySet,
     behind_bad_events: EntitySet,
     /// How many events wait.
@@ -72,7 +72,7 @@ pub struct Held {
     pub stuck: u64,
 }
 
-impl Held {
+impl HeldEntities {
     pub fn add_event(&mut self, entities: [&Entity; 2], is_bad: bool) {
         self.add(&Hold { entities: entities.map(EntityHash::of), is_bad });
     }

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::correction::{self, Correction};
 use super::store;
-use super::store::admin::{Change, Choice, Detail, Entry};
+use super::store::admin::{AdminTransaction, Choice, Detail, StoredLetter};
 use crate::config::Connector;
 use crate::ops::{Proposal, audit_record, wait_for_signal};
 use crate::postgres::{Session, schema};
@@ -62,7 +62,7 @@ pub async fn visit(
     connector: &Connector,
     choice: &Choice,
     detail: Detail,
-    mut each: impl FnMut(&Entry) -> bool,
+    mut each: impl FnMut(&StoredLetter) -> bool,
 ) -> Result<u64, Fault> {
     let Some(session) = connect(connector, false).await? else { return Ok(0) };
     let (mut after, mut count) = (String::new(), 0);
@@ -83,7 +83,7 @@ pub async fn retry(
 ) -> Result<Outcome, Fault> {
     let (session, slot) =
         (connect(connector, true).await?.ok_or_else(none_chosen)?, &connector.postgres.slot);
-    let change = Change::begin(&session, slot).await?;
+    let change = AdminTransaction::begin(&session, slot).await?;
     let events = change.request(choice).await?;
     let is_corrected = !correction.is_empty();
     if events == 0 {
@@ -143,7 +143,7 @@ pub async fn propose_discard(connector: &Connector, choice: &Choice) -> Result<(
 pub async fn discard(connector: &Connector, choice: &Choice, last: &str) -> Result<Outcome, Fault> {
     let (session, slot) =
         (connect(connector, true).await?.ok_or_else(none_chosen)?, &connector.postgres.slot);
-    let change = Change::begin(&session, slot).await?;
+    let change = AdminTransaction::begin(&session, slot).await?;
     let events = change.discard(choice, last).await?;
     let signal = change
         .commit(&audit_record(

@@ -8,27 +8,26 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use outfall_core::capture::{BadRow, Binding};
+use outfall_core::capture::{BadRow, OutboxEncoder};
 use outfall_core::checkpoint::Checkpoint;
-use outfall_core::event::{Batch, Entity, Letter, Position};
+use outfall_core::event::{Batch, DeadLetter, Entity, Position};
 use outfall_core::fault::Fault;
 use outfall_core::text::{counted, quoted};
 
-use super::filter::Sieve;
-use super::held_entities::Held;
-use super::store::{self, Outcome, Shelf, Waiting, Writer};
+use super::filter::DeadLetterFilter;
+use super::held_entities::HeldEntities;
+use super::store::{self, DeadLetterWriter, Outcome, RowTable, Waiting};
 use crate::config::Connector;
 use crate::kafka::TopicRules;
 use crate::pipeline::decoder::Signalled;
 use crate::pipeline::queue::Sender;
-use crate::pipeline::{Decoder, Runner, SharedStatus, signal, step};
-use crate::postgres::{LazySession, schema};
+use crate::pipeline::{Decoder, RunContext, SharedStatus, signal, step};
+use crate::postgres::{LazySession, Session, schema};
 
-pub struct Letters {
+pub struct DeadLetterPublisher {
     connector: Arc<Connector>,
     status: SharedStatus,
-    writer: Writer,
-    pub session: LazySession,
+    writer: DeadLetterWriter,
     /// The checkpoint that the run started from.
     checkpoint: Checkpoint,
     rules: TopicRules,
@@ -37,14 +36,17 @@ pub struct Letters {
     earlier_writes: Option<u64>,
 }
 
-impl Letters {
-    pub fn new(runner: &Runner, writer: Writer, session: LazySession, checkpoint: Checkpoint) -> Letters {
-        Letters {
-            connector: runner.connector.clone(),
-            status: runner.status.clone(),
-            rules: runner.rules.clone(),
+impl DeadLetterPublisher {
+    pub fn new(
+        context: &RunContext,
+        writer: DeadLetterWriter,
+        checkpoint: Checkpoint,
+    ) -> DeadLetterPublisher {
+        DeadLetterPublisher {
+            connector: context.connector.clone(),
+            status: context.status.clone(),
+            rules: context.rules.clone(),
             writer,
-            session,
             checkpoint,
             is_open: false,
             earlier_writes: None,
@@ -52,10 +54,9 @@ impl Letters {
     }
 
     /// Takes the tables over, and sets the sieve up from them.
-    pub async fn open(&mut self, decoder: &mut Decoder) -> Result<(), Fault> {
-        let session = self.session.get().await?;
+    pub async fn open(&mut self, session: &Session, decoder: &mut Decoder) -> Result<(), Fault> {
         self.writer.take_over(session, &self.checkpoint).await?;
-        let mut sieve = self.connector.sieve();
+        let mut sieve = self.connector.dead_letter_filter();
         let rules = self.rules.clone();
         sieve.topic_refusal = Some(Box::new(move |event| rules.refusal(event)));
         sieve.refusals = self.writer.refusals(session, self.checkpoint.boundary()).await?;
@@ -67,7 +68,7 @@ impl Letters {
         sieve.decided = decided.into_iter().map(|position| (position, None)).collect();
         let mut after = String::new();
         loop {
-            let page = store::page(session, slot, Shelf::DeadLetters, &after, None).await?;
+            let page = store::page(session, slot, RowTable::DeadLetters, &after, None).await?;
             let mut bindings = Bindings { decoder, last: None };
             for Waiting { letter, .. } in &page {
                 let entity = bindings.of(letter).map(|binding| binding.entity(&letter.values()));
@@ -78,13 +79,12 @@ impl Letters {
         }
         self.is_open = true;
         self.status.with(|status| (status.uses_letters, status.dead_letters) = (true, sieve.waiting()));
-        decoder.sieve = sieve;
+        decoder.filter = sieve;
         Ok(())
     }
 
     /// An earlier run may have passed over an operator's signal, for example without the right to act on it.
-    pub async fn repeat_lost_signal(&mut self) -> Result<(), Fault> {
-        let session = self.session.get().await?;
+    pub async fn repeat_lost_signal(&self, session: &Session) -> Result<(), Fault> {
         if store::has_requests(session, &self.writer.slot).await? {
             signal::Signal::Sweep.send(session, &self.writer.slot).await?;
         }
@@ -92,14 +92,19 @@ impl Letters {
     }
 
     /// Stores the letters that `batch` passes over.
-    pub async fn store(&mut self, sieve: &mut Sieve, batch: &mut Batch) -> Result<(), Fault> {
+    pub async fn store(
+        &mut self,
+        session: &mut LazySession,
+        sieve: &mut DeadLetterFilter,
+        batch: &mut Batch,
+    ) -> Result<(), Fault> {
         batch.letter_writes = self.earlier_writes.take();
         if sieve.letters.is_empty() {
-            self.session.rest();
+            session.rest();
             return Ok(());
         }
         let new = std::mem::take(&mut sieve.letters);
-        batch.letter_writes = Some(self.writer.insert(self.session.get().await?, &new).await?);
+        batch.letter_writes = Some(self.writer.insert(session.get().await?, &new).await?);
         step("after-dead-letters");
         let mut bad = new.iter().filter_map(|letter| Some((letter, letter.cause.as_ref()?)));
         if let Some((letter, cause)) = bad.next() {
@@ -116,31 +121,32 @@ impl Letters {
     /// Publishes what is due, in order. Returns the position after the last.
     pub async fn sweep(
         &mut self,
+        session: &mut LazySession,
         decoder: &mut Decoder,
         Signalled { first: mut next, xid }: Signalled,
         queue: &Sender,
     ) -> Result<Position, Fault> {
         if !self.is_open {
             // Any role can send a signal, and that must not stop a connector that has no use for one.
-            if !schema::DEAD_LETTERS.are_usable(self.session.get().await?).await? {
+            if !schema::DEAD_LETTERS.are_usable(session.get().await?).await? {
                 tracing::warn!(
                     "passing over a signal to retry or replay, since this role cannot use outfall.dead_letters"
                 );
                 return Ok(next);
             }
-            self.open(decoder).await?;
+            self.open(session.get().await?, decoder).await?;
         }
-        if !signal::wait_until_visible(self.session.get().await?, xid).await? {
+        if !signal::wait_until_visible(session.get().await?, xid).await? {
             tracing::warn!(
                 "a request to retry or replay still waits for its commit. It is carried out with the next one."
             );
         }
         self.rules.forget_before(next);
-        let mut held = Held::default();
-        for shelf in [Shelf::DeadLetters, Shelf::Replays] {
+        let mut held = HeldEntities::default();
+        for shelf in [RowTable::DeadLetters, RowTable::Replays] {
             let mut after = String::new();
             loop {
-                let session = self.session.get().await?;
+                let session = session.get().await?;
                 let page = store::page(session, &self.writer.slot, shelf, &after, Some(next)).await?;
                 let Some(last) = page.last() else { break };
                 after = last.letter.position.clone();
@@ -156,8 +162,8 @@ impl Letters {
                 }
             }
         }
-        decoder.sieve.restart_at(next, held);
-        self.status.with(|status| status.dead_letters = decoder.sieve.waiting());
+        decoder.filter.restart_at(next, held);
+        self.status.with(|status| status.dead_letters = decoder.filter.waiting());
         Ok(next)
     }
 }
@@ -177,11 +183,11 @@ fn log_replay_failures(outcomes: &[(&Waiting, Outcome)]) {
 /// Binds the shapes of stored rows, which mostly have the shape of the row before.
 struct Bindings<'a> {
     decoder: &'a Decoder,
-    last: Option<Binding>,
+    last: Option<OutboxEncoder>,
 }
 
 impl Bindings<'_> {
-    fn of(&mut self, letter: &Letter) -> Result<&Binding, BadRow> {
+    fn of(&mut self, letter: &DeadLetter) -> Result<&OutboxEncoder, BadRow> {
         let binding = match self.last.take() {
             Some(last) if *last.shape() == letter.shape => last,
             _ => self.decoder.relations.bind_shape(&letter.shape)?,
@@ -194,7 +200,7 @@ impl Bindings<'_> {
 fn publish<'a>(
     decoder: &Decoder,
     page: &'a [Waiting],
-    held: &mut Held,
+    held: &mut HeldEntities,
     next: &mut Position,
 ) -> (Batch, Vec<(&'a Waiting, Outcome)>) {
     let mut batch = Batch::default();
@@ -217,7 +223,7 @@ fn publish<'a>(
                     binding.write(&row, *next, letter.timestamp_ms, replay.as_ref(), &mut batch)
                 }),
             };
-            match written.and_then(|()| decoder.sieve.check_last(&mut batch)) {
+            match written.and_then(|()| decoder.filter.check_last(&mut batch)) {
                 Ok(()) => {
                     outcomes.push((waiting, Outcome::Published(*next)));
                     next.index += 1;

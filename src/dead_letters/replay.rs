@@ -9,12 +9,12 @@ use serde::Serialize;
 
 use super::store::{self, replays};
 use crate::backfill::batches;
-use crate::backfill::work_table::{Selection, View};
+use crate::backfill::work_table::{Selection, SnapshotSession};
 use crate::config::Connector;
 use crate::kafka::{self, Consumer, Isolation};
 use crate::ops::recover::digests;
 use crate::ops::{Proposal, audit_record, user_condition, wait_for_signal};
-use crate::pipeline::Survey;
+use crate::pipeline::Catalog;
 use crate::postgres::catalog::slot;
 use crate::postgres::{Session, schema};
 
@@ -39,7 +39,7 @@ pub struct Outcome {
 async fn select<'a>(
     connector: &Connector,
     session: &Session,
-    survey: &'a Survey,
+    survey: &'a Catalog,
     request: &Request,
 ) -> Result<Vec<(Selection<'a>, Option<String>)>, Fault> {
     let (has_letters, mut selections) = (schema::DEAD_LETTERS.inspect_for(session, true).await?, Vec::new());
@@ -86,8 +86,10 @@ pub async fn propose(connector: &Connector, request: &Request) -> Result<Proposa
             "Start it first.",
         ));
     }
-    let (survey, view) =
-        (Survey::sound(&session, connector).await?, View::open(session.sibling().await?, None).await?);
+    let (survey, view) = (
+        Catalog::validated(&session, connector).await?,
+        SnapshotSession::open(session.sibling().await?, None).await?,
+    );
     let (mut proposal, mut topics) = (Proposal::default(), Vec::from_iter(request.topic.clone()));
     let to = request
         .topic
@@ -136,12 +138,12 @@ async fn require_topics(connector: &Connector, topics: &[String]) -> Result<(), 
 
 pub async fn act(connector: &Connector, request: &Request) -> Result<Outcome, Fault> {
     let (session, slot) = (Session::connect(&connector.postgres.conninfo).await?, &connector.postgres.slot);
-    let survey = Survey::sound(&session, connector).await?;
+    let survey = Catalog::validated(&session, connector).await?;
     schema::DEAD_LETTERS.ensure(&session).await?;
     // Ids sort by time, so replays go out in the order in which they were asked for.
     let id = format!("{}-{:08x}", jiff::Timestamp::now().strftime("%Y%m%dT%H%M%S%.3fZ"), fastrand::u32(..));
     let replay = Replay { id, topic: request.topic.clone(), routing_key: request.routing_key.clone() };
-    let (change, mut rows) = (store::admin::Change::begin(&session, slot).await?, 0);
+    let (change, mut rows) = (store::admin::AdminTransaction::begin(&session, slot).await?, 0);
     for ((selection, _), outbox) in
         select(connector, &session, &survey, request).await?.into_iter().zip(&connector.outboxes)
     {

@@ -6,11 +6,11 @@ use outfall_core::text::counted;
 use super::replay;
 use crate::cli::consent::carry_out;
 use crate::cli::files::load_one;
-use crate::cli::output::{Exit, Stop};
+use crate::cli::output::{CommandError, Exit};
 use crate::cli::shared_arguments::Changing;
 use crate::config::WorkerSettings;
 
-pub async fn replay(arguments: Replay, settings: &WorkerSettings) -> Result<Exit, Stop> {
+pub async fn replay(arguments: Replay, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     let Replay { changing, key, condition, to_topic, routing_key } = arguments;
     let (connector, request) = (
         load_one(&changing.path, settings).await?,

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use outfall_core::capture::Binding;
+use outfall_core::capture::OutboxEncoder;
 use outfall_core::checkpoint::{Checkpoint, TrackedTable};
-use outfall_core::delivery::{self, Facts};
-use outfall_core::event::{Letter, Lsn, Position};
+use outfall_core::delivery::{self, StartFacts};
+use outfall_core::event::{DeadLetter, Lsn, Position};
 use outfall_core::fault::Fault;
 use outfall_core::text::size;
 
@@ -13,20 +13,20 @@ use super::store;
 use crate::backfill::work_table;
 use crate::config::Connector;
 use crate::ops::audit_record;
-use crate::ops::pending::Pending;
-use crate::ops::recover::Way;
+use crate::ops::pending::SlotBacklog;
+use crate::ops::recover::Method;
 use crate::ops::repair_session::RepairSession;
-use crate::pipeline::Survey;
+use crate::pipeline::Catalog;
 use crate::postgres::{Server, Session, schema};
 
 /// Fails unless an event that can be kept waits at `position`.
 pub async fn check(
     connector: &Arc<Connector>,
-    (session, survey): (&Session, &Survey),
-    facts: &Facts,
+    (session, survey): (&Session, &Catalog),
+    facts: &StartFacts,
     position: Position,
 ) -> Result<(), Fault> {
-    let way = Way::DeadLetter(position);
+    let way = Method::DeadLetter(position);
     if connector.sections().next().is_none() {
         return Err(way.refusal(
             "the changes of a [[table]] are never dead letters",
@@ -64,7 +64,7 @@ pub async fn check(
 async fn is_in_backfill(
     connector: &Connector,
     session: &Session,
-    facts: &Facts,
+    facts: &StartFacts,
     stored: &Checkpoint,
     position: Position,
 ) -> Result<bool, Fault> {
@@ -73,23 +73,23 @@ async fn is_in_backfill(
     };
     let source = TrackedTable::find(&facts.tables, part.table_oid, &part.table);
     let bytes = work_table::row_bytes(session, &connector.postgres.slot, part, position.index).await?;
-    Ok(source.is_some_and(|source| connector.feed(source).outbox().is_some())
+    Ok(source.is_some_and(|source| connector.source(source).outbox().is_some())
         && bytes.is_some_and(|bytes| bytes <= Connector::MAX_KEPT_ROW_BYTES))
 }
 
 async fn is_in_stream(
     connector: &Arc<Connector>,
-    (session, survey): (&Session, &Survey),
+    (session, survey): (&Session, &Catalog),
     stored: &Checkpoint,
     position: Position,
 ) -> Result<bool, Fault> {
     let (wanted, mut is_found) = (position.to_string(), false);
     let end = Lsn(position.commit_lsn.0.saturating_add(1)).min(Server::mark_now(session).await?);
-    let look = async |row: &Letter, _: &Binding| {
+    let look = async |row: &DeadLetter, _: &OutboxEncoder| {
         is_found |= row.position == wanted;
         Ok(())
     };
-    Pending::rows(connector, (session, survey), stored, end, look).await?;
+    SlotBacklog::rows(connector, (session, survey), stored, end, look).await?;
     Ok(is_found)
 }
 
@@ -99,7 +99,7 @@ pub async fn act(repair: &RepairSession, position: Position) -> Result<Checkpoin
     check(connector, (session, survey), facts, position).await?;
     schema::DEAD_LETTERS.ensure(session).await?;
     schema::DEAD_LETTERS.inspect_for(session, true).await?;
-    let change = store::admin::Change::begin(session, &connector.postgres.slot).await?;
+    let change = store::admin::AdminTransaction::begin(session, &connector.postgres.slot).await?;
     change.refuse(position, "an operator set it aside").await?;
     let details = serde_json::json!({ "position": position.to_string() });
     change.commit(&audit_record(connector, "recover --dead-letter", details)).await?;

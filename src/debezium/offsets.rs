@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::handover::Reach;
 use crate::config::Connector;
 use crate::kafka::Failure;
-use crate::kafka::checkpoint_topic::Reading;
+use crate::kafka::checkpoint_topic::ReadMode;
 use crate::ops::repair_session::{Purpose, RepairSession};
 use crate::pipeline;
 use crate::postgres::Session;
@@ -86,7 +86,7 @@ impl Offset {
 
 pub async fn read(connector: &Connector) -> Result<Option<Offset>, Fault> {
     let session = Session::connect(&connector.postgres.conninfo).await?;
-    Ok(pipeline::peek(connector, &session, None, Reading::Settled).await?.as_ref().map(Offset::of))
+    Ok(pipeline::peek(connector, &session, None, ReadMode::Settled).await?.as_ref().map(Offset::of))
 }
 
 /// `None` removes the checkpoint.

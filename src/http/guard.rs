@@ -22,7 +22,7 @@ use serde_json::json;
 use tokio::net::TcpStream;
 
 use super::peer;
-use crate::support::credentials::Live;
+use crate::support::credentials::ReloadingSecret;
 
 pub const MAX_BODY_BYTES: usize = 1024 * 1024;
 const ROOT_UID: u32 = 0;
@@ -38,7 +38,7 @@ const ANSWER_HEADERS: [(&str, &str); 5] = [
 ];
 
 pub struct Guard {
-    pub token: Option<Live>,
+    pub token: Option<ReloadingSecret>,
     pub is_on_loopback: bool,
     /// `None`: this process's user cannot be told from other users.
     pub own_uid: Option<u32>,
@@ -60,7 +60,7 @@ pub enum Caller {
     Unknown { why: String },
 }
 
-type Refusal = (StatusCode, String);
+type Denial = (StatusCode, String);
 
 pub async fn admit(
     State(guard): State<Arc<Guard>>,
@@ -96,13 +96,7 @@ impl Guard {
         }
     }
 
-    fn judge(
-        &self,
-        caller: &Caller,
-        method: &Method,
-        path: &str,
-        headers: &HeaderMap,
-    ) -> Result<(), Refusal> {
+    fn judge(&self, caller: &Caller, method: &Method, path: &str, headers: &HeaderMap) -> Result<(), Denial> {
         let header = |name| headers.get(name).map(|value| value.to_str().unwrap_or("?"));
         let only_reads = [Method::GET, Method::HEAD].contains(method);
         let is_foreign = match (header("sec-fetch-site"), header("origin")) {
@@ -186,7 +180,7 @@ fn offered_token(authorization: &str) -> Option<Vec<u8>> {
 }
 
 /// Its time tells nothing of the token, not even the length.
-fn is_same(offered: &[u8], token: &Live) -> bool {
+fn is_same(offered: &[u8], token: &ReloadingSecret) -> bool {
     openssl::memcmp::eq(&sha256(offered), &sha256(token.get().expose().as_bytes()))
 }
 
@@ -251,7 +245,7 @@ mod tests {
             (LOCKED, "POST /x|authorization: Basic bWU6czNjcmV0|sec-fetch-site: cross-site", 403),
             ((true, Some("s3cret")), "GET /status|host: localhost", 401),
         ] {
-            let guard = Guard { token: token.map(Live::fixed), is_on_loopback, ..local_guard() };
+            let guard = Guard { token: token.map(ReloadingSecret::fixed), is_on_loopback, ..local_guard() };
             assert_eq!(status(&guard, &Caller::User(OWNER), request), expected, "{request}");
         }
     }
@@ -263,8 +257,11 @@ mod tests {
         let wide_route_map =
             Guard { is_on_loopback: false, local_reads: LocalReads::AnyUser, ..local_guard() };
         let unmapped = Guard { own_uid: None, ..local_guard() };
-        let locked =
-            Guard { token: Some(Live::fixed("s3cret")), local_reads: LocalReads::AnyUser, ..local_guard() };
+        let locked = Guard {
+            token: Some(ReloadingSecret::fixed("s3cret")),
+            local_reads: LocalReads::AnyUser,
+            ..local_guard()
+        };
         let callers = [
             Caller::User(OWNER),
             Caller::User(ROOT_UID),

@@ -7,7 +7,7 @@ use openssl::ssl::{Ssl, SslAcceptor, SslMethod};
 use outfall_core::fault::{Code, Fault};
 
 use crate::config::WorkerSettings;
-use crate::support::credentials::tls::{self, Identity};
+use crate::support::credentials::tls::{self, CertifiedKey};
 use crate::support::files::read_bytes;
 
 const FIX: &str = "Give --tls-cert a PEM certificate, and --tls-key its key without a password.";
@@ -59,6 +59,6 @@ fn build(certificate: &Path, key: &Path) -> Result<SslAcceptor, String> {
     let refuse =
         |stack| tls::about("certificate", certificate, &format!("cannot be used: {}", tls::reason(&stack)));
     let mut builder = SslAcceptor::mozilla_intermediate_v5(SslMethod::tls_server()).map_err(refuse)?;
-    Identity::read(certificate, key, None)?.install(&mut builder).map_err(refuse)?;
+    CertifiedKey::read(certificate, key, None)?.install(&mut builder).map_err(refuse)?;
     Ok(builder.build())
 }

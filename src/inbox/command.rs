@@ -5,15 +5,15 @@ use outfall_core::text::{counted, printable, quoted};
 use serde_json::{Value, json};
 
 use super::arguments::{Consumer, Inbox, Picked};
-use super::store::{Choice, Desk, Parked};
+use super::store::{Choice, InboxAdmin, Parked};
 use crate::cli::consent::is_confirmed;
-use crate::cli::output::{Exit, Stop, print, print_json, tell};
+use crate::cli::output::{CommandError, Exit, print, print_json, print_stderr};
 use crate::postgres::Conninfo;
 
 const RIGHTS: &str =
     "`outfall policy FILE --format postgres --consumer GROUP --operator` prints every right.";
 
-pub async fn run(command: Inbox) -> Result<Exit, Stop> {
+pub async fn run(command: Inbox) -> Result<Exit, CommandError> {
     let outcome = match command {
         Inbox::List(picked) => list(&picked, false).await,
         Inbox::Show(picked) => list(&picked, true).await,
@@ -23,10 +23,12 @@ pub async fn run(command: Inbox) -> Result<Exit, Stop> {
         Inbox::Prune { consumer, keep } => prune(&consumer, keep).await,
         Inbox::Forget { consumer, sandbox, yes } => forget(&consumer, &sandbox, yes).await,
     };
-    outcome.map_err(|Stop(faults)| Stop(faults.into_iter().map(|fault| fault.without_file(RIGHTS)).collect()))
+    outcome.map_err(|CommandError(faults)| {
+        CommandError(faults.into_iter().map(|fault| fault.without_file(RIGHTS)).collect())
+    })
 }
 
-async fn open(consumer: &Consumer, sandbox: Option<&str>) -> Result<Desk, Fault> {
+async fn open(consumer: &Consumer, sandbox: Option<&str>) -> Result<InboxAdmin, Fault> {
     let conninfo =
         Conninfo::parse(consumer.database.trim(), |name| std::env::var(name).ok()).map_err(|why| {
             Fault::new(
@@ -35,8 +37,8 @@ async fn open(consumer: &Consumer, sandbox: Option<&str>) -> Result<Desk, Fault>
                 "Write it like postgres://user@host/database.",
             )
         })?;
-    let desk = Desk::open(&conninfo, &consumer.service.service, sandbox).await?;
-    desk.doubt().await?.inspect(|doubt| tell(&format!("note: {doubt}\n")));
+    let desk = InboxAdmin::open(&conninfo, &consumer.service.service, sandbox).await?;
+    desk.doubt().await?.inspect(|doubt| print_stderr(&format!("note: {doubt}\n")));
     Ok(desk)
 }
 
@@ -53,11 +55,11 @@ fn choose(picked: &Picked, is_required: bool) -> Result<Choice, Fault> {
 
 /// Until `each` returns false.
 async fn visit(
-    desk: &Desk,
+    desk: &InboxAdmin,
     choice: &Choice,
     is_whole: bool,
-    mut each: impl FnMut(Parked) -> Result<bool, Stop>,
-) -> Result<(), Stop> {
+    mut each: impl FnMut(Parked) -> Result<bool, CommandError>,
+) -> Result<(), CommandError> {
     let mut after = 0;
     loop {
         let page = desk.page(choice, after, is_whole).await?;
@@ -71,7 +73,7 @@ async fn visit(
     }
 }
 
-async fn list(picked: &Picked, is_whole: bool) -> Result<Exit, Stop> {
+async fn list(picked: &Picked, is_whole: bool) -> Result<Exit, CommandError> {
     let (choice, is_json, mut count) = (choose(picked, is_whole)?, picked.consumer.json, 0);
     let show = |parked| {
         count += 1;
@@ -86,13 +88,13 @@ async fn list(picked: &Picked, is_whole: bool) -> Result<Exit, Stop> {
     if is_json {
         print(if count == 0 { "[]\n" } else { "\n]\n" })?;
     } else {
-        tell(&format!("{}\n", counted(count, "event")));
+        print_stderr(&format!("{}\n", counted(count, "event")));
     }
     Ok(if count == 0 && is_whole { Exit::Failed } else { Exit::Done })
 }
 
 /// With `discards`, which says whether that is confirmed, it gives the events up. Otherwise they run again.
-async fn resolve(picked: &Picked, discards: Option<bool>) -> Result<Exit, Stop> {
+async fn resolve(picked: &Picked, discards: Option<bool>) -> Result<Exit, CommandError> {
     let (choice, consumer, mut numbers) = (choose(picked, true)?, &picked.consumer, Vec::new());
     let desk = open(consumer, picked.sandbox.as_deref()).await?;
     let note = |parked: Parked| {
@@ -116,7 +118,7 @@ async fn resolve(picked: &Picked, discards: Option<bool>) -> Result<Exit, Stop> 
     conclude(consumer, json!({ "events": count }), &format!("{done} {events}. {next}"))
 }
 
-async fn skip(picked: &Picked, sequence: Option<i64>, yes: bool) -> Result<Exit, Stop> {
+async fn skip(picked: &Picked, sequence: Option<i64>, yes: bool) -> Result<Exit, CommandError> {
     let (choice, consumer, mut gaps) = (choose(picked, true)?, &picked.consumer, Vec::new());
     let desk = open(consumer, picked.sandbox.as_deref()).await?;
     if let (Some(number), Some(topic), Some(key)) = (sequence, &choice.topic, &choice.key) {
@@ -145,12 +147,12 @@ async fn skip(picked: &Picked, sequence: Option<i64>, yes: bool) -> Result<Exit,
     conclude(consumer, json!({ "gaps": gaps.len() }), &format!("Skipped {count}."))
 }
 
-async fn prune(consumer: &Consumer, keep: std::time::Duration) -> Result<Exit, Stop> {
+async fn prune(consumer: &Consumer, keep: std::time::Duration) -> Result<Exit, CommandError> {
     let count = open(consumer, None).await?.prune(keep).await?;
     conclude(consumer, json!({ "ids": count }), &format!("Forgot {}.", counted(count, "id")))
 }
 
-async fn forget(consumer: &Consumer, sandbox: &str, yes: bool) -> Result<Exit, Stop> {
+async fn forget(consumer: &Consumer, sandbox: &str, yes: bool) -> Result<Exit, CommandError> {
     let desk = open(consumer, Some(sandbox)).await?;
     if !is_wanted(
         consumer,
@@ -163,21 +165,21 @@ async fn forget(consumer: &Consumer, sandbox: &str, yes: bool) -> Result<Exit, S
     conclude(consumer, json!({ "rows": count }), &format!("Deleted {}.", counted(count, "row")))
 }
 
-fn nothing(cause: &str) -> Stop {
+fn nothing(cause: &str) -> CommandError {
     Fault::new(Code::NotFound, cause, "`outfall inbox list` shows what there is.").into()
 }
 
 /// `plan` completes "This ...".
 fn is_wanted(consumer: &Consumer, plan: &str, yes: bool) -> bool {
-    tell(&format!("This {plan}.\n"));
+    print_stderr(&format!("This {plan}.\n"));
     let is_wanted = yes || is_confirmed(&consumer.service.service);
     if !is_wanted {
-        tell("Nothing was done. Add --yes to act.\n");
+        print_stderr("Nothing was done. Add --yes to act.\n");
     }
     is_wanted
 }
 
-fn conclude(consumer: &Consumer, figures: Value, text: &str) -> Result<Exit, Stop> {
+fn conclude(consumer: &Consumer, figures: Value, text: &str) -> Result<Exit, CommandError> {
     if consumer.json { print_json(&figures) } else { print(&format!("{text}\n")) }.map(|_| Exit::Done)
 }
 

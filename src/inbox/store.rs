@@ -18,7 +18,7 @@ const CHOSEN: &str = "(e.service, e.sandbox) = ($1, $2) AND e.topic = coalesce($
     AND e.name = coalesce(outfall.shorten($4), e.name) AND p.id = coalesce(outfall.shorten($5), p.id)";
 
 /// One version of one service.
-pub struct Desk {
+pub struct InboxAdmin {
     session: Session,
     service: String,
     /// Empty for the baseline.
@@ -53,15 +53,23 @@ pub struct Parked {
     pub headers: Vec<Option<Vec<u8>>>,
 }
 
-impl Desk {
-    pub async fn open(conninfo: &Conninfo, service: &str, sandbox: Option<&str>) -> Result<Desk, Fault> {
+impl InboxAdmin {
+    pub async fn open(
+        conninfo: &Conninfo,
+        service: &str,
+        sandbox: Option<&str>,
+    ) -> Result<InboxAdmin, Fault> {
         let session = Session::connect(conninfo).await?;
         if !schema::INBOX_FORMAT.inspect(&session).await? {
             let cause = format!("the database {} has no inbox", quoted(&conninfo.database));
             return Err(Fault::new(Code::NotFound, cause, "Give --database the consumer's own."));
         }
         session.query(DOING, "SET synchronous_commit = on").await?;
-        Ok(Desk { session, service: service.to_owned(), sandbox: sandbox.unwrap_or_default().to_owned() })
+        Ok(InboxAdmin {
+            session,
+            service: service.to_owned(),
+            sandbox: sandbox.unwrap_or_default().to_owned(),
+        })
     }
 
     /// A mistyped name would otherwise look like a consumer with nothing wrong.

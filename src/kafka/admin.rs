@@ -11,7 +11,7 @@ use rdkafka::error::RDKafkaErrorCode as Kafka;
 use super::context::Context;
 use super::error::{cannot_create, code_of};
 use super::login::log_in;
-use super::permissions::{Operation, Resource, Right};
+use super::permissions::{Operation, Permission, Resource};
 use super::settings::{NewTopics, Settings};
 use super::threads::Shared;
 
@@ -83,7 +83,7 @@ async fn request_topic(
     };
     Err(match code {
         Kafka::TopicAuthorizationFailed | Kafka::ClusterAuthorizationFailed => {
-            Right::new(Operation::Create, Resource::topic(name)).denied(&doing)
+            Permission::new(Operation::Create, Resource::topic(name)).denied(&doing)
         }
         _ => client.inner().context().fault(&doing, code, ""),
     })
@@ -96,7 +96,7 @@ pub async fn delete_groups(settings: &Settings, groups: &[&str]) -> Result<Vec<b
         let doing = format!("delete the group {}", quoted(group));
         match code {
             Kafka::GroupAuthorizationFailed => {
-                Right::new(Operation::Delete, Resource::group(group)).denied(&doing)
+                Permission::new(Operation::Delete, Resource::group(group)).denied(&doing)
             }
             _ => client.inner().context().fault(&doing, code, ""),
         }

@@ -24,7 +24,7 @@ const TOPIC_SETTINGS: [(&str, &str); 3] =
 pub type Entries = Vec<(String, Vec<u8>)>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reading {
+pub enum ReadMode {
     /// Takes open and aborted transactions too, so it never waits.
     Latest,
     /// What is committed, up to the oldest open transaction.
@@ -36,15 +36,15 @@ pub enum Reading {
 /// The latest value under each key, from the end of the topic back to where `is_enough` is content.
 pub async fn read(
     settings: &Settings,
-    reading: Reading,
+    reading: ReadMode,
     is_enough: impl Fn(&Entries) -> bool,
 ) -> Result<Entries, Fault> {
     let topic = &settings.checkpoint_topic;
-    let isolation = if reading == Reading::Latest { Isolation::Uncommitted } else { Isolation::Committed };
+    let isolation = if reading == ReadMode::Latest { Isolation::Uncommitted } else { Isolation::Committed };
     let mut consumer = Consumer::connect(settings, isolation).await?;
     // An open transaction hides the real end from a consumer of committed records.
     let measurer = match reading {
-        Reading::Complete => Some(Consumer::connect(settings, Isolation::Uncommitted).await?),
+        ReadMode::Complete => Some(Consumer::connect(settings, Isolation::Uncommitted).await?),
         _ => None,
     };
     let measurer = measurer.as_ref().unwrap_or(&consumer);

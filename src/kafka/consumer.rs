@@ -16,7 +16,7 @@ use super::error::{cannot_create, code_of};
 use super::ffi;
 use super::login::log_in;
 use super::permission_probe::Access;
-use super::permissions::{Operation, Resource, Right};
+use super::permissions::{Operation, Permission, Resource};
 use super::scan::Scan;
 use super::settings::Settings;
 use super::threads::Shared;
@@ -187,5 +187,5 @@ impl Consumer {
 }
 
 pub fn may_not_read(topic: &str) -> Fault {
-    Right::new(Operation::Read, Resource::topic(topic)).denied("read from Kafka")
+    Permission::new(Operation::Read, Resource::topic(topic)).denied("read from Kafka")
 }

@@ -34,13 +34,13 @@ pub struct Context {
 #[derive(Default)]
 struct Heard {
     last: Option<String>,
-    refusal: Option<Refusal>,
+    refusal: Option<LoginError>,
     denied_topic: Option<String>,
     is_group_denied: bool,
 }
 
 #[derive(Clone)]
-struct Refusal {
+struct LoginError {
     /// Of a certificate, or else of a login.
     is_tls: bool,
     reason: String,
@@ -72,7 +72,7 @@ impl Context {
             Kafka::AllBrokersDown => {}
             Kafka::GroupAuthorizationFailed => heard.is_group_denied = true,
             _ if is_refusal && !PASSING.iter().any(|words| reason.contains(words)) => {
-                heard.refusal = Some(Refusal { is_tls, reason, at: Instant::now() })
+                heard.refusal = Some(LoginError { is_tls, reason, at: Instant::now() })
             }
             _ => heard.last = Some(reason),
         }
@@ -94,7 +94,7 @@ impl Context {
         self.heard().refusal = None;
     }
 
-    fn refusal(&self) -> Option<Refusal> {
+    fn refusal(&self) -> Option<LoginError> {
         self.heard().refusal.clone().filter(|refusal| refusal.at.elapsed() < REFUSAL_LIFE)
     }
 
@@ -125,7 +125,7 @@ impl Context {
         }
     }
 
-    fn explain(&self, doing: &str, Refusal { is_tls, reason, .. }: Refusal) -> Fault {
+    fn explain(&self, doing: &str, LoginError { is_tls, reason, .. }: LoginError) -> Fault {
         let signer = self.settings.signer.as_ref().filter(|_| !is_tls).inspect(|signer| signer.doubt());
         let may_be_stale = self.fingerprint != security::fingerprint(&self.settings.properties)
             || (signer.is_some() && self.has_logged_in.load(SeqCst));

@@ -6,7 +6,7 @@ use std::time::Duration;
 use outfall_core::fault::Fault;
 
 use super::context::Context;
-use super::ffi::{self, Native};
+use super::ffi::{self, RawProducer};
 use super::producer::first_request::RequestLimits;
 use super::security;
 use super::settings::Settings;
@@ -26,7 +26,7 @@ const ALWAYS: [&str; 6] = [
 /// Secrets are masked.
 pub type Effective = BTreeMap<String, String>;
 
-pub fn read(native: &Native, settings: &Settings) -> Effective {
+pub fn read(native: &RawProducer, settings: &Settings) -> Effective {
     let config = settings.producer_config(settings.batch_bytes());
     let entry = |name: &str| {
         let value =
@@ -37,7 +37,7 @@ pub fn read(native: &Native, settings: &Settings) -> Effective {
 }
 
 /// A setting that cannot be read counts as zero, which is the cautious value.
-pub fn request_limits(native: &Native, batch_bytes: usize) -> RequestLimits {
+pub fn request_limits(native: &RawProducer, batch_bytes: usize) -> RequestLimits {
     let number = |name| ffi::setting(native.client(), name)?.parse::<f64>().ok();
     RequestLimits {
         records: number("batch.num.messages").unwrap_or(0.0) as usize,
@@ -48,7 +48,9 @@ pub fn request_limits(native: &Native, batch_bytes: usize) -> RequestLimits {
 
 /// From a producer that is made for this alone. It needs no broker, and fences nobody.
 pub fn of_new_producer(settings: &Settings) -> Result<Effective, Fault> {
-    let native =
-        Shared::new(Native::new(&settings.producer_config(settings.batch_bytes()), Context::new(settings))?);
+    let native = Shared::new(RawProducer::new(
+        &settings.producer_config(settings.batch_bytes()),
+        Context::new(settings),
+    )?);
     Ok(read(&native, settings))
 }

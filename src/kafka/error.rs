@@ -4,7 +4,7 @@ use outfall_core::fault::{Code, Fault};
 use outfall_core::text::printable;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Kafka};
 
-use super::permissions::{Names, Operation, Resource, Right};
+use super::permissions::{Names, Operation, Permission, Resource};
 use super::settings::Settings;
 
 pub fn code_of(error: &KafkaError) -> Kafka {
@@ -18,7 +18,7 @@ pub fn code_of(error: &KafkaError) -> Kafka {
 pub fn fault(settings: &Settings, doing: &str, code: Kafka, detail: &str) -> Fault {
     match code {
         Kafka::TransactionalIdAuthorizationFailed => {
-            return Right::new(
+            return Permission::new(
                 Operation::Write,
                 Resource::TransactionalId(Names::one(&settings.transactional_id)),
             )
@@ -35,9 +35,9 @@ pub fn fault(settings: &Settings, doing: &str, code: Kafka, detail: &str) -> Fau
 
 /// Asking for a producer id is the only thing that Outfall does to the cluster itself.
 fn no_producer_id(settings: &Settings, doing: &str) -> Fault {
-    let mut fault = Right::new(Operation::IdempotentWrite, Resource::Cluster).denied(doing);
+    let mut fault = Permission::new(Operation::IdempotentWrite, Resource::Cluster).denied(doing);
     if let Some(topic) = settings.event_topics.first() {
-        let write = Right::new(Operation::Write, Resource::Topic(Names::of(topic)));
+        let write = Permission::new(Operation::Write, Resource::Topic(Names::of(topic)));
         fault.cause += &format!(", which with ACLs on Kafka 2.8 or later means that it denies {write} too");
         fault.fix = format!("Grant {}. With IAM or an older Kafka: {}", write.grant(), fault.fix);
     }

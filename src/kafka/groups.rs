@@ -12,7 +12,7 @@ use super::consumer::{Consumer, Isolation, Range};
 use super::context::Context;
 use super::error::{cannot_create, code_of};
 use super::login::{call_unless, log_in};
-use super::permissions::{Names, Operation, Resource, Right};
+use super::permissions::{Names, Operation, Permission, Resource};
 use super::settings::Settings;
 use super::threads::Shared;
 use super::topics::METADATA_TIMEOUT;
@@ -47,7 +47,9 @@ pub async fn readers(settings: &Settings, ranges: &[Range]) -> Result<Vec<Group>
     let stranger = Group::open(settings, format!("{:016x}.outfall-probe", fastrand::u64(..))).await?;
     let doing = "list the consumer groups";
     stranger.offsets(ranges).await.map_err(|fault| match fault.code {
-        Code::KafkaDenied => Right::new(Operation::Describe, Resource::Group(Names::all())).denied(doing),
+        Code::KafkaDenied => {
+            Permission::new(Operation::Describe, Resource::Group(Names::all())).denied(doing)
+        }
         _ => fault,
     })?;
     let all =
@@ -88,10 +90,10 @@ impl Group {
         let doing = format!("make the group {}", quoted(&self.name));
         outcome.map_err(|code| match code {
             Kafka::GroupAuthorizationFailed => {
-                Right::new(Operation::Read, Resource::group(&self.name)).denied(&doing)
+                Permission::new(Operation::Read, Resource::group(&self.name)).denied(&doing)
             }
             Kafka::TopicAuthorizationFailed => {
-                Right::new(Operation::Read, Resource::topic(&first.topic)).denied(&doing)
+                Permission::new(Operation::Read, Resource::topic(&first.topic)).denied(&doing)
             }
             _ => self.client.context().fault(&doing, code, ""),
         })
@@ -125,7 +127,7 @@ impl Group {
         let doing = format!("read the offsets of the group {}", quoted(&self.name));
         self.fetch_offsets(ranges).await?.map_err(|code| match code {
             Kafka::GroupAuthorizationFailed => {
-                Right::new(Operation::Describe, Resource::group(&self.name)).denied(&doing)
+                Permission::new(Operation::Describe, Resource::group(&self.name)).denied(&doing)
             }
             _ => self.client.context().fault(&doing, code, ""),
         })

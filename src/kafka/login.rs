@@ -14,7 +14,7 @@ use rdkafka::error::RDKafkaErrorCode as Kafka;
 use tracing::Instrument;
 
 use super::context::Context;
-use super::ffi::{self, Native};
+use super::ffi::{self, RawProducer};
 use super::settings::Settings;
 use super::threads::{Shared, Weak};
 use super::topics::METADATA_TIMEOUT;
@@ -33,7 +33,7 @@ pub trait Kind: Send + Sync + 'static {
     fn base(&self) -> &Client<Context>;
 }
 
-impl Kind for Native {
+impl Kind for RawProducer {
     fn base(&self) -> &Client<Context> {
         self.client()
     }

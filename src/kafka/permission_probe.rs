@@ -6,7 +6,7 @@ use outfall_core::fault::Fault;
 use rdkafka::error::RDKafkaErrorCode as Kafka;
 
 use super::context::Context;
-use super::ffi::{self, Native};
+use super::ffi::{self, RawProducer};
 use super::login::log_in;
 use super::permissions::Operation;
 use super::settings::{Delivery, Settings};
@@ -56,9 +56,9 @@ pub async fn producer_id(settings: &Settings) -> Result<(), Fault> {
     if settings.delivery == Delivery::ExactlyOnce {
         config.set("transaction.timeout.ms", i32::MAX.to_string());
     }
-    let native = log_in(settings, Native::new(&config, context)?).await?;
+    let native = log_in(settings, RawProducer::new(&config, context)?).await?;
     let (delivery, deadline) = (settings.delivery, Instant::now() + PATIENCE);
-    let ask = move |native: &Native| {
+    let ask = move |native: &RawProducer| {
         while Instant::now() < deadline {
             match delivery {
                 Delivery::ExactlyOnce => match native.init_transactions(SLICE) {

@@ -31,7 +31,7 @@ pub enum Resource {
 pub struct Names(Vec<String>);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Right {
+pub struct Permission {
     pub operation: Operation,
     pub resource: Resource,
 }
@@ -93,9 +93,9 @@ impl Resource {
     }
 }
 
-impl Right {
-    pub fn new(operation: Operation, resource: Resource) -> Right {
-        Right { operation, resource }
+impl Permission {
+    pub fn new(operation: Operation, resource: Resource) -> Permission {
+        Permission { operation, resource }
     }
 
     /// Arguments for `kafka-acls.sh`, quoted for a shell.
@@ -132,15 +132,17 @@ impl Right {
 
     /// `doing` completes "could not ...".
     pub fn denied(&self, doing: &str) -> Fault {
-        Fault::new(
+        let cause = format!("could not {doing}: Kafka denies {self}");
+        Fault::missing_permission(
             Code::KafkaDenied,
-            format!("could not {doing}: Kafka denies {self}"),
-            format!("Grant {}. {} --format acl` (or iam) prints every right.", self.grant(), Fault::POLICY),
+            cause,
+            &format!("Grant {}.", self.grant()),
+            "--format acl",
         )
     }
 }
 
-impl fmt::Display for Right {
+impl fmt::Display for Permission {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.resource.parts() {
             None => write!(f, "{:?} on the cluster", self.operation),
@@ -175,7 +177,7 @@ mod tests {
 
     #[test]
     fn a_name_stays_a_name() {
-        let right = Right::new(Operation::Read, Resource::Group(Names::one("a b*$(x)")));
+        let right = Permission::new(Operation::Read, Resource::Group(Names::one("a b*$(x)")));
         assert_eq!(right.acl(), "--operation Read --group 'a b*$(x)'");
         assert_eq!(right.resource.iam("c/1"), "group/c/1/a b${*}${$}(x)");
     }

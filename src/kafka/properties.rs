@@ -14,10 +14,10 @@ use rdkafka::types::RDKafkaConfRes;
 use super::consumer::Isolation;
 use super::security;
 use super::settings::{Delivery, Settings};
-use crate::support::credentials::Live;
+use crate::support::credentials::ReloadingSecret;
 
 /// Settings that have passed [`check`], under the names that it returned.
-pub type Properties = BTreeMap<String, Live>;
+pub type Properties = BTreeMap<String, ReloadingSecret>;
 
 /// Another name, and the name that is used here.
 const ALIASES: [(&str, &str); 9] = [

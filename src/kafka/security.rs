@@ -167,7 +167,7 @@ pub fn fingerprint(properties: &Properties) -> [u8; 32] {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::support::credentials::Live;
+    use crate::support::credentials::ReloadingSecret;
 
     #[test]
     fn settings_that_would_not_secure_the_connection_are_refused() {
@@ -190,7 +190,8 @@ mod tests {
             ("security.protocol=sasl_plaintext", true, Some("must travel by sasl_ssl")),
         ] {
             let pairs = lines.split_whitespace().filter_map(|line| line.split_once('='));
-            let properties = pairs.map(|(name, value)| (name.to_owned(), Live::fixed(value))).collect();
+            let properties =
+                pairs.map(|(name, value)| (name.to_owned(), ReloadingSecret::fixed(value))).collect();
             let said =
                 check(&properties, &["kafka:9092".into()], uses_iam).err().map(|(cause, fix)| cause + &fix);
             assert_eq!(said.is_some(), expected.is_some(), "{lines}: {said:?}");

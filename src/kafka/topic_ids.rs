@@ -7,14 +7,14 @@ use outfall_core::fault::Fault;
 use rdkafka::client::Client;
 
 use super::context::Context;
-use super::ffi::{self, Native};
+use super::ffi::{self, RawProducer};
 use super::threads::Shared;
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Looks ids up over a producer's connections.
 #[derive(Clone)]
-pub struct TopicIds(pub(super) Shared<Native>);
+pub struct TopicIds(pub(super) Shared<RawProducer>);
 
 impl TopicIds {
     /// By topic. It leaves out a topic that is absent or hidden, and every topic if the brokers do not

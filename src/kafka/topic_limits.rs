@@ -7,7 +7,7 @@ use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
 use rdkafka::error::RDKafkaErrorCode as Kafka;
 
-use super::ffi::{self, Native};
+use super::ffi::{self, RawProducer};
 use super::threads::Shared;
 
 /// Where the config cannot be read, a timestamp up to this old is still published. Hardly any topic of
@@ -74,7 +74,10 @@ impl TooOld {
 
 impl TopicLimits {
     /// `None`: this client may not see the topic's config, or the broker does not show it.
-    pub(super) async fn read(native: &Shared<Native>, topic: &str) -> Result<Option<TopicLimits>, Fault> {
+    pub(super) async fn read(
+        native: &Shared<RawProducer>,
+        topic: &str,
+    ) -> Result<Option<TopicLimits>, Fault> {
         let name = topic.to_owned();
         match native.call(move |native| ffi::topic_config(native.client(), &name, READ_TIMEOUT)).await? {
             Ok(config) => Ok(TopicLimits::parse(&config)),

@@ -13,20 +13,20 @@ use outfall_core::fault::Fault;
 
 use crate::config::Connector;
 use crate::kafka::Record;
-use crate::registry::{Catalog, Decoded};
+use crate::registry::{Decoded, SchemaCache};
 
 /// A topic and an event type.
 type Kind = (Vec<u8>, Option<Vec<u8>>);
 
 pub struct Encodings {
-    catalog: Option<Catalog>,
+    catalog: Option<SchemaCache>,
     seen: HashMap<Kind, Vec<Arc<Schema>>>,
 }
 
 impl Encodings {
     pub fn new(connector: &Connector) -> Result<Encodings, Fault> {
         Ok(Encodings {
-            catalog: connector.registry.as_ref().map(Catalog::new).transpose()?,
+            catalog: connector.registry.as_ref().map(SchemaCache::new).transpose()?,
             seen: HashMap::new(),
         })
     }

@@ -5,26 +5,27 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use outfall_core::capture::{Binding, header};
+use outfall_core::capture::{OutboxEncoder, header};
 use outfall_core::checkpoint::Checkpoint;
-use outfall_core::event::{Batch, Entry, Letter, Lsn, Mark, Position};
+use outfall_core::event::{Batch, BatchEntry, DeadLetter, Lsn, Mark, Position};
 use outfall_core::fault::{Class, Code, Fault};
 use outfall_core::text::quoted;
 
 use crate::config::Connector;
-use crate::dead_letters::filter::Sieve;
-use crate::pipeline::{Decoder, Survey};
+use crate::dead_letters::filter::DeadLetterFilter;
+use crate::pipeline::{Catalog, Decoder};
+use crate::postgres::catalog::columns;
 use crate::postgres::catalog::publication;
 use crate::postgres::{Replication, Reporter, Server, Session, Settings, Stream};
 
-pub struct Pending {
+pub struct SlotBacklog {
     link: Replication,
     settings: Settings,
     /// Every commit below this had been dealt with when the copy was made.
     pub slot_lsn: Lsn,
 }
 
-/// What [`Pending::rows`] could not hand over.
+/// What [`SlotBacklog::rows`] could not hand over.
 #[derive(Default)]
 pub struct Remainder {
     /// By source, how many rows are too large or lack a column that the file names.
@@ -35,23 +36,23 @@ pub struct Remainder {
     pub unread_from: Option<Lsn>,
 }
 
-impl Pending {
-    pub async fn open(connector: &Connector, session: &Session) -> Result<Pending, Fault> {
+impl SlotBacklog {
+    pub async fn open(connector: &Connector, session: &Session) -> Result<SlotBacklog, Fault> {
         let settings = Settings {
             slot: format!("outfall_copy_{:016x}", fastrand::u64(..)),
             ..connector.postgres.clone()
         };
         let (mut link, _) = Replication::connect(session).await?;
         let slot_lsn = link.borrow_slot(&connector.postgres.slot, &settings.slot).await?;
-        Ok(Pending { link, settings, slot_lsn })
+        Ok(SlotBacklog { link, settings, slot_lsn })
     }
 
     /// A new temporary slot in place of a copy, with a checkpoint at its start.
     pub async fn from_now(
         connector: &Connector,
         session: &Session,
-        survey: &Survey,
-    ) -> Result<(Pending, Checkpoint), Fault> {
+        survey: &Catalog,
+    ) -> Result<(SlotBacklog, Checkpoint), Fault> {
         let mut settings = Settings {
             slot: format!("outfall_shadow_{:016x}", fastrand::u64(..)),
             ..connector.postgres.clone()
@@ -73,16 +74,16 @@ impl Pending {
         let checkpoint =
             survey.first_checkpoint(snapshot.lsn, survey.server.source(&settings, &identity), publication);
         settings.slot = settings.temporary_slot();
-        Ok((Pending { link, settings, slot_lsn: snapshot.lsn }, checkpoint))
+        Ok((SlotBacklog { link, settings, slot_lsn: snapshot.lsn }, checkpoint))
     }
 
     /// It gives the rows that `checkpoint` does not cover. It fails wherever a run would, but at a bad row.
     pub async fn start(
         self,
         connector: &Arc<Connector>,
-        survey: &Survey,
+        survey: &Catalog,
         checkpoint: &Checkpoint,
-    ) -> Result<Reading, Fault> {
+    ) -> Result<SlotReader, Fault> {
         let tables_from = survey.open_from(checkpoint);
         let (mut stream, reporter) = self
             .link
@@ -96,20 +97,20 @@ impl Pending {
             checkpoint,
             self.slot_lsn.max(tables_from.unwrap_or_default()),
         );
-        (decoder.sieve, decoder.heeds_signals) = (lenient(connector), false);
-        Ok(Reading { stream, reporter, decoder, has_begun: false, reached: Lsn::ZERO })
+        (decoder.filter, decoder.heeds_signals) = (lenient(connector), false);
+        Ok(SlotReader { stream, reporter, decoder, has_begun: false, reached: Lsn::ZERO })
     }
 
     /// Hands over every row of an outbox and every WAL message that commits before `end`, each with its binding.
     /// It goes as far as the WAL can be read, with the checkpoint's publication whatever the file names.
     pub async fn rows(
         connector: &Arc<Connector>,
-        (session, survey): (&Session, &Survey),
+        (session, survey): (&Session, &Catalog),
         checkpoint: &Checkpoint,
         end: Lsn,
-        mut each: impl AsyncFnMut(&Letter, &Binding) -> Result<(), Fault>,
+        mut each: impl AsyncFnMut(&DeadLetter, &OutboxEncoder) -> Result<(), Fault>,
     ) -> Result<Remainder, Fault> {
-        let mut pending = Pending::open(connector, session).await?;
+        let mut pending = SlotBacklog::open(connector, session).await?;
         pending.settings.publication = checkpoint.publication.name.clone();
         let mut remainder = Remainder::default();
         pending.read_rows(connector, (session, survey), (checkpoint, end), &mut each, &mut remainder).await?;
@@ -117,7 +118,7 @@ impl Pending {
         let new_name = publication::name_of(session, checkpoint.publication.oid).await?;
         let new_name = new_name.filter(|name| *name != checkpoint.publication.name);
         if let Some((lsn, name)) = remainder.unread_from.zip(new_name) {
-            let mut pending = Pending::open(connector, session).await?;
+            let mut pending = SlotBacklog::open(connector, session).await?;
             (pending.settings.publication, pending.slot_lsn) = (name, pending.slot_lsn.max(lsn));
             let rest = match lsn > checkpoint.lsn {
                 true => Checkpoint { lsn, cursor: None, last_transaction: None, ..checkpoint.clone() },
@@ -131,16 +132,16 @@ impl Pending {
     async fn read_rows(
         self,
         connector: &Arc<Connector>,
-        (session, survey): (&Session, &Survey),
+        (session, survey): (&Session, &Catalog),
         (checkpoint, end): (&Checkpoint, Lsn),
-        each: &mut impl AsyncFnMut(&Letter, &Binding) -> Result<(), Fault>,
+        each: &mut impl AsyncFnMut(&DeadLetter, &OutboxEncoder) -> Result<(), Fault>,
         remainder: &mut Remainder,
     ) -> Result<(), Fault> {
         let mut reading = self.start(connector, survey, checkpoint).await?;
         reading.leave_tables_out();
-        reading.decoder.sieve.keeps_every_row = true;
+        reading.decoder.filter.keeps_every_row = true;
         reading.decoder.unreadable = Some(std::mem::take(&mut remainder.unreadable));
-        let mut binding: Option<Binding> = None;
+        let mut binding: Option<OutboxEncoder> = None;
         let mut obstacle = None;
         while reading.reached < end && obstacle.is_none() {
             obstacle = reading.next(session).await.err();
@@ -175,7 +176,8 @@ impl Pending {
         mut each: impl FnMut(usize, Option<&[u8]>) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
         let end = Server::mark_now(session).await?;
-        let mut reading = self.start(connector, &Survey::take(session, connector).await?, checkpoint).await?;
+        let mut reading =
+            self.start(connector, &Catalog::take(session, connector).await?, checkpoint).await?;
         reading.leave_tables_out();
         while reading.reached < end {
             let batch = reading.next(session).await?;
@@ -193,7 +195,7 @@ impl Pending {
     }
 }
 
-pub struct Reading {
+pub struct SlotReader {
     stream: Stream,
     reporter: Reporter,
     decoder: Decoder,
@@ -202,7 +204,7 @@ pub struct Reading {
     pub reached: Lsn,
 }
 
-impl Reading {
+impl SlotReader {
     /// It may be empty.
     pub async fn next(&mut self, session: &Session) -> Result<Batch, Fault> {
         self.next_within(session, Duration::MAX).await
@@ -220,7 +222,7 @@ impl Reading {
         }
         let outcome = self.decode(session, &mut batch).await;
         for entry in batch.entries() {
-            if let Entry::Mark(Mark::Commit { end_lsn: lsn } | Mark::Idle { lsn, .. }) = entry {
+            if let BatchEntry::Mark(Mark::Commit { end_lsn: lsn } | Mark::Idle { lsn, .. }) = entry {
                 self.reached = self.reached.max(lsn);
             }
         }
@@ -230,7 +232,9 @@ impl Reading {
     async fn decode(&mut self, session: &Session, batch: &mut Batch) -> Result<(), Fault> {
         while let Some(message) = self.stream.buffered()? {
             self.decoder.handle(message, batch)?;
-            self.decoder.relations.describe(session).await?;
+            if let Some(table_oid) = self.decoder.relations.table_to_describe() {
+                self.decoder.relations.describe(&columns::read(session, table_oid).await?);
+            }
         }
         Ok(())
     }
@@ -239,8 +243,8 @@ impl Reading {
         self.decoder.heeds_tables = false;
     }
 
-    pub fn take_bad_rows(&mut self) -> Vec<Letter> {
-        std::mem::take(&mut self.decoder.sieve.letters)
+    pub fn take_bad_rows(&mut self) -> Vec<DeadLetter> {
+        std::mem::take(&mut self.decoder.filter.letters)
     }
 
     /// Lets the temporary slot give up the WAL that has been read.
@@ -250,12 +254,12 @@ impl Reading {
 }
 
 /// Turns a bad row into a letter, and never into a fault.
-pub fn lenient(connector: &Connector) -> Sieve {
-    Sieve {
-        keeps_bad_rows: vec![true; connector.feeds().count()],
+pub fn lenient(connector: &Connector) -> DeadLetterFilter {
+    DeadLetterFilter {
+        keeps_bad_rows: vec![true; connector.sources().count()],
         max_event_bytes: usize::MAX,
         limit: u64::MAX,
         never_holds: true,
-        ..Sieve::default()
+        ..DeadLetterFilter::default()
     }
 }

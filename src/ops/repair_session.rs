@@ -7,16 +7,16 @@
 use std::sync::Arc;
 
 use outfall_core::checkpoint::Checkpoint;
-use outfall_core::delivery::{Facts, ownership, sources};
+use outfall_core::delivery::{StartFacts, ownership, sources};
 use outfall_core::fault::{Code, Fault};
 
 use super::audit_record;
 use crate::config::Connector;
 use crate::kafka::Failure;
-use crate::kafka::checkpoint_topic::Reading;
-use crate::pipeline::{self, Store, Survey};
+use crate::kafka::checkpoint_topic::ReadMode;
+use crate::pipeline::{self, Catalog, CheckpointStore};
 use crate::postgres::catalog::slot;
-use crate::postgres::{Identity, Replication, Session};
+use crate::postgres::{Replication, ServerIdentity, Session};
 
 /// What the command is about, which decides what it puts up with.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,24 +34,24 @@ pub enum Purpose {
 pub struct RepairSession {
     pub connector: Arc<Connector>,
     pub session: Session,
-    pub survey: Survey,
-    pub store: Store,
+    pub survey: Catalog,
+    pub store: CheckpointStore,
     pub link: Replication,
-    pub identity: Identity,
+    pub identity: ServerIdentity,
     /// They have the stored checkpoint.
-    pub facts: Facts,
+    pub facts: StartFacts,
 }
 
 impl Purpose {
-    pub async fn survey(self, session: &Session, connector: &Connector) -> Result<Survey, Fault> {
+    pub async fn survey(self, session: &Session, connector: &Connector) -> Result<Catalog, Fault> {
         match self {
-            Purpose::Edit | Purpose::Recover => Survey::sound(session, connector).await,
-            Purpose::ChooseSources | Purpose::Retire => Survey::take(session, connector).await,
+            Purpose::Edit | Purpose::Recover => Catalog::validated(session, connector).await,
+            Purpose::ChooseSources | Purpose::Retire => Catalog::take(session, connector).await,
         }
     }
 
     /// Fails if a command with this purpose may not touch what `facts` describe.
-    pub fn check(self, facts: &Facts) -> Result<(), Fault> {
+    pub fn check(self, facts: &StartFacts) -> Result<(), Fault> {
         match (ownership::check_owner(facts), self) {
             (Err(Fault { code: Code::OtherDatabase, .. }), Purpose::Recover | Purpose::Retire) => Ok(()),
             (Ok(()), Purpose::Edit | Purpose::Recover) => sources::check_file(facts),
@@ -65,9 +65,9 @@ impl RepairSession {
         let settings = &connector.postgres;
         let session = Session::connect(&settings.conninfo).await?;
         let survey = purpose.survey(&session, connector).await?;
-        let mut store = Store::connect(connector, &session, connector.kafka.batch_bytes()).await?;
+        let mut store = CheckpointStore::connect(connector, &session, connector.kafka.batch_bytes()).await?;
         let (link, identity) = Replication::connect(&session).await?;
-        let seen = pipeline::peek(connector, &session, None, Reading::Settled).await?;
+        let seen = pipeline::peek(connector, &session, None, ReadMode::Settled).await?;
         let mut facts = survey.facts(&session, connector, &identity, None, seen).await?;
         purpose.check(&facts)?;
         let is_ours = facts.checkpoint.is_some() && ownership::check_owner(&facts).is_ok();

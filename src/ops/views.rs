@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::dead_letters::store::admin::{Entry, Stage};
+use crate::dead_letters::store::admin::{Stage, StoredLetter};
 use crate::kafka::Record;
 
 /// Bytes that are not UTF-8 become `{"hex": "..."}`, and more than `limit` of them `{"start": ..., "bytes": N}`.
@@ -44,7 +44,10 @@ pub fn record(record: &Record, schema_id: Option<u32>, limit: usize) -> Value {
 }
 
 /// `limit` is on each value.
-pub fn letter(Entry { letter, bytes: size, stage, is_corrected }: &Entry, limit: usize) -> Value {
+pub fn letter(
+    StoredLetter { letter, bytes: size, stage, is_corrected }: &StoredLetter,
+    limit: usize,
+) -> Value {
     let cells = letter.shape.columns.iter().zip(&letter.cells);
     let row =
         Map::from_iter(cells.map(|(column, cell)| (column.name.clone(), bytes(cell.as_deref(), limit))));

@@ -15,27 +15,27 @@ use tokio::net::TcpStream;
 use tokio_openssl::SslStream;
 
 use crate::config::WorkerSettings;
-use crate::support::credentials::{Live, tls};
+use crate::support::credentials::{ReloadingSecret, tls};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_ANSWER_BYTES: u64 = 8 * 1024 * 1024;
 
-pub struct Worker {
+pub struct WorkerClient {
     address: SocketAddr,
-    token: Option<Live>,
+    token: Option<ReloadingSecret>,
     certificate: Option<X509>,
 }
 
-impl Worker {
+impl WorkerClient {
     /// `None`: the settings name no listener.
-    pub fn of(settings: &WorkerSettings) -> Result<Option<Worker>, Fault> {
+    pub fn of(settings: &WorkerSettings) -> Result<Option<WorkerClient>, Fault> {
         let Some(address) = settings.listen else { return Ok(None) };
         let read = |path| tls::certificates("certificate", path).map(|mut chain| chain.remove(0));
         let certificate = settings.tls_cert.as_deref().map(read).transpose();
         let certificate = certificate.map_err(|cause| {
             Fault::new(Code::File, cause, "Give --tls-cert the worker's own certificate.")
         })?;
-        Ok(Some(Worker { address, token: settings.api_token()?, certificate }))
+        Ok(Some(WorkerClient { address, token: settings.api_token()?, certificate }))
     }
 
     /// `None` if nothing listens there, and with a warning if something does and gives no answer.

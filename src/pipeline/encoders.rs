@@ -2,59 +2,59 @@
 
 use std::sync::Arc;
 
-use outfall_core::capture::{BadRow, Binding, Misfit, Recorder};
-use outfall_core::event::{Column, Lineage, Position, Shape, TableName, Value};
+use outfall_core::capture::{BadRow, ChangeEncoder, OutboxEncoder, TableMismatch};
+use outfall_core::event::{Column, ColumnHistory, Position, TableName, TableShape, Value};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{quoted, size};
 
-use crate::backfill::snapshot::window::Outline;
-use crate::config::{Connector, Feed};
+use crate::backfill::snapshot::window::ColumnLayout;
+use crate::config::{Connector, Source};
 
-pub fn outline(columns: &[Column], row_key: &[String]) -> Arc<Outline> {
-    Outline::new(columns.iter().map(|column| column.name.clone()).collect(), row_key)
+pub fn column_layout(columns: &[Column], row_key: &[String]) -> Arc<ColumnLayout> {
+    ColumnLayout::new(columns.iter().map(|column| column.name.clone()).collect(), row_key)
 }
 
 /// `key` is the table's own.
-pub fn recorder(
+pub fn change_encoder(
     connector: &Connector,
     source: usize,
-    shape: &Shape,
+    shape: &TableShape,
     key: &[String],
     database: &str,
-) -> Result<Recorder, Fault> {
-    let (Feed::Table(captured), table) = (connector.feed(source), &shape.table) else {
+) -> Result<ChangeEncoder, Fault> {
+    let (Source::Table(captured), table) = (connector.source(source), &shape.table) else {
         return Err(Fault::new(
             Code::Table,
             format!("{} is no longer a [[table]]", shape.table),
             "Put its section back.",
         ));
     };
-    Recorder::new(source, captured, &connector.routing, shape, key, database).map_err(|misfit| match misfit {
-        Misfit::Missing(missing) => Fault::new(
+    ChangeEncoder::new(source, captured, &connector.routing, shape, key, database).map_err(|misfit| match misfit {
+        TableMismatch::Missing(missing) => Fault::new(
             Code::Table,
             format!("Postgres streams no column {} of {table}, which `{}` names", quoted(&missing.column.text), missing.setting),
             "Name a column that the table has, that it had when the change was made, and that is not generated.",
         ),
-        Misfit::ExcludedKey(column) => Fault::new(
+        TableMismatch::ExcludedKey(column) => Fault::new(
             Code::Table,
             format!("the column {} of {table} is left out, and is part of the records' key", quoted(column)),
             "Set another `key`, or allow it there with `excluded_key = \"keep\"`.",
         ),
-        Misfit::Topic(rule) => Fault::new(Code::Topic, format!("{table} has no legal topic: {rule}"), "Set `topic` in its [[table]] section."),
+        TableMismatch::Topic(rule) => Fault::new(Code::Topic, format!("{table} has no legal topic: {rule}"), "Set `topic` in its [[table]] section."),
     })
 }
 
-pub fn bind(
+pub fn outbox_encoder(
     connector: &Connector,
     source: usize,
-    shape: &Shape,
-    lineage: Option<&Lineage>,
-) -> Result<Binding, BadRow> {
-    let outbox = connector.feeds().nth(source).and_then(Feed::outbox);
+    shape: &TableShape,
+    lineage: Option<&ColumnHistory>,
+) -> Result<OutboxEncoder, BadRow> {
+    let outbox = connector.sources().nth(source).and_then(Source::outbox);
     let outbox =
         outbox.ok_or_else(|| BadRow("its table is no longer an outbox of the connector file".into()))?;
-    Binding::traced(source, outbox, &connector.routing, shape, lineage)
-        .map(|binding| binding.under(connector.contracts.for_encoder()))
+    OutboxEncoder::traced(source, outbox, &connector.routing, shape, lineage)
+        .map(|binding| binding.with_contracts(connector.contracts.for_encoder()))
         .map_err(|missing| {
             BadRow(format!(
                 "at that time the table had no column {}, which `{}` names",
@@ -74,12 +74,12 @@ pub fn unbound(bad: &BadRow, table: &TableName, position: Position) -> Fault {
     Fault { fix: fix.clone(), ..bad.fault(table, None, position, &fix) }
 }
 
-pub fn too_large(binding: &Binding, row: &[Value<'_>], position: Position, bytes: usize) -> Fault {
+pub fn too_large(binding: &OutboxEncoder, row: &[Value<'_>], position: Position, bytes: usize) -> Fault {
     binding.fault(&BadRow(oversize(bytes)), row, position, RAISE_LIMIT)
 }
 
 pub fn too_large_a_change(table: &TableName, position: Position, bytes: usize) -> Fault {
-    Recorder::fault(table, &oversize(bytes), position, RAISE_LIMIT)
+    ChangeEncoder::fault(table, &oversize(bytes), position, RAISE_LIMIT)
 }
 
 const RAISE_LIMIT: &str =

@@ -6,6 +6,7 @@
 
 pub mod catalog;
 mod checkpoint_store;
+mod context;
 mod crash;
 pub mod decoder;
 mod encoders;
@@ -21,11 +22,12 @@ mod traffic;
 pub mod watch;
 
 pub use catalog::patterns::resolve;
-pub use catalog::{Survey, read_topic_ids};
-pub use checkpoint_store::{Store, peek};
+pub use catalog::{Catalog, read_topic_ids};
+pub use checkpoint_store::{CheckpointStore, peek};
+pub use context::RunContext;
 pub use crash::step;
 pub use decoder::Decoder;
-pub use encoders::{bind, outline, recorder, too_large, too_large_a_change, unbound};
+pub use encoders::{change_encoder, column_layout, outbox_encoder, too_large, too_large_a_change, unbound};
 pub use publisher::{End, send};
 pub use runner::Runner;
 pub use start::renamed_file::check_not_renamed;

@@ -5,14 +5,14 @@ use std::time::{Duration, Instant, SystemTime};
 
 use outfall_core::checkpoint::{Checkpoint, TopicPin};
 use outfall_core::delivery::{Action, Committer, IdlePolicy, Input, Limits};
-use outfall_core::event::{Batch, Entry, Event, Lsn, Mark, Position};
+use outfall_core::event::{Batch, BatchEntry, Event, Lsn, Mark, Position};
 use outfall_core::fault::Fault;
 use outfall_core::text::{counted, grouped};
 
-use super::checkpoint_store::{Durable, Store};
+use super::checkpoint_store::{CheckpointStore, Durable};
+use super::context::RunContext;
 use super::crash::step;
 use super::queue::{Item, Receiver};
-use super::runner::Runner;
 use super::status::{SharedStatus, State, Status};
 use super::traffic::Traffic;
 use crate::config::CheckpointPlace;
@@ -25,7 +25,7 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct Publisher<'a> {
     committer: Committer<Durable>,
-    store: Store,
+    store: CheckpointStore,
     reporter: &'a Reporter,
     status: SharedStatus,
     durable: Durable,
@@ -44,27 +44,27 @@ pub struct Publisher<'a> {
 
 impl<'a> Publisher<'a> {
     pub fn new(
-        runner: &Runner,
-        store: Store,
+        context: &RunContext,
+        store: CheckpointStore,
         durable: Durable,
         goal: Option<Lsn>,
         reporter: &'a Reporter,
     ) -> Publisher<'a> {
         let checkpoint = durable.as_ref();
-        let split_age = runner.connector.kafka.transaction_timeout() / 3;
+        let split_age = context.connector.kafka.transaction_timeout() / 3;
         let limits = Limits {
             group_bytes: 32 * MIB,
             group_age: split_age.min(Duration::from_millis(500)),
             // It counts the group too, so a transaction of 64 MiB stays whole.
             split_bytes: 96 * MIB,
             split_age,
-            idle: match runner.connector.checkpoints {
+            idle: match context.connector.checkpoints {
                 CheckpointPlace::Kafka => IdlePolicy::Every(Duration::from_secs(10)),
                 CheckpointPlace::Postgres => IdlePolicy::AfterWalBytes(16 * MIB as u64),
             },
         };
-        let barrier = runner.barrier.filter(|barrier| !has_passed(checkpoint, *barrier));
-        let published = runner.status.with(|status| {
+        let barrier = context.barrier.filter(|barrier| !has_passed(checkpoint, *barrier));
+        let published = context.status.with(|status| {
             status.follow_backfill(checkpoint);
             status.durable = Some(durable.clone());
             status.published_through.get_or_insert_with(SystemTime::now);
@@ -74,7 +74,7 @@ impl<'a> Publisher<'a> {
             }
             status.events_published
         });
-        let (committer, status) = (Committer::new(durable.clone(), limits, goal), runner.status.clone());
+        let (committer, status) = (Committer::new(durable.clone(), limits, goal), context.status.clone());
         let sample = (Instant::now(), published);
         Publisher {
             committer,
@@ -163,7 +163,7 @@ impl<'a> Publisher<'a> {
     async fn publish(&mut self, batch: &Batch) -> Result<(), Failure> {
         let began = Instant::now();
         // Reading the clock for each entry would be costly, and only a flush takes long.
-        let now = |store: &Store| began.max(store.producer.flushed_at());
+        let now = |store: &CheckpointStore| began.max(store.producer.flushed_at());
         self.store.producer.check().await?;
         self.committer.amend(|checkpoint| batch.notes.iter().for_each(|note| checkpoint.note(note)));
         if let Some(writes) = batch.letter_writes {
@@ -181,8 +181,8 @@ impl<'a> Publisher<'a> {
                 self.apply(now(&self.store), Input::Flush).await?;
             }
             let input = match entry {
-                Entry::Mark(mark) => Input::Mark(mark),
-                Entry::Event(event) => {
+                BatchEntry::Mark(mark) => Input::Mark(mark),
+                BatchEntry::Event(event) => {
                     Input::Event { position: event.position(), bytes: self.send(event).await? }
                 }
             };
@@ -283,11 +283,11 @@ pub async fn send(
 }
 
 /// Whether `entry` is the last point before `barrier` at which no transaction is cut in two.
-fn is_at(barrier: Position, entry: Entry<'_>) -> bool {
+fn is_at(barrier: Position, entry: BatchEntry<'_>) -> bool {
     match entry {
-        Entry::Mark(Mark::Begin(transaction)) => transaction.commit_lsn == barrier.commit_lsn,
-        Entry::Event(event) => barrier.is_backfill() && event.position() == barrier,
-        Entry::Mark(_) => false,
+        BatchEntry::Mark(Mark::Begin(transaction)) => transaction.commit_lsn == barrier.commit_lsn,
+        BatchEntry::Event(event) => barrier.is_backfill() && event.position() == barrier,
+        BatchEntry::Mark(_) => false,
     }
 }
 

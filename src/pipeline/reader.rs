@@ -9,13 +9,15 @@ use outfall_core::event::{Batch, Mark};
 use outfall_core::fault::Fault;
 use tokio_util::sync::CancellationToken;
 
-use super::decoder::{Cue, Decoder};
+use super::decoder::{Decoder, Request};
 use super::queue::{BATCH_BYTES, Sender};
 use crate::backfill::snapshot::Snapshots;
 use crate::backfill::{self, batches};
 use crate::config::Connector;
-use crate::dead_letters::publish::Letters;
-use crate::postgres::{self, Dialer, Stream};
+use crate::dead_letters::publish::DeadLetterPublisher;
+use crate::postgres::catalog::columns;
+use crate::postgres::{self, LazySession, Server, SessionFactory, Stream};
+use crate::wal_messages::keys;
 
 /// How long a stop waits for the end of the transaction that is being read.
 const STOP_PATIENCE: Duration = Duration::from_secs(3);
@@ -25,7 +27,9 @@ pub struct Reader {
     pub status: super::status::SharedStatus,
     pub checkpoint: Checkpoint,
     pub decoder: Decoder,
-    pub letters: Letters,
+    /// An SQL connection for the decoder's requests and for dead letters. It closes while it is idle.
+    pub session: LazySession,
+    pub letters: DeadLetterPublisher,
     pub snapshots: Snapshots,
     pub queue: Sender,
     pub stop: CancellationToken,
@@ -33,12 +37,12 @@ pub struct Reader {
 
 impl Reader {
     /// Ends when Postgres closes the stream, which shows that it has taken our last position.
-    pub async fn run(mut self, mut stream: Stream, dialer: Dialer) {
+    pub async fn run(mut self, mut stream: Stream, dialer: SessionFactory) {
         let outcome = async {
             if self.checkpoint.letter_writes.is_some() {
-                self.letters.open(&mut self.decoder).await?;
+                self.letters.open(self.session.get().await?, &mut self.decoder).await?;
             }
-            self.letters.repeat_lost_signal().await?;
+            self.letters.repeat_lost_signal(self.session.get().await?).await?;
             self.backfill(&dialer).await?;
             self.snapshots.begin(&mut self.decoder);
             self.stream(&mut stream).await
@@ -48,7 +52,7 @@ impl Reader {
         stream.discard_rest().await;
     }
 
-    async fn backfill(&mut self, dialer: &Dialer) -> Result<(), Fault> {
+    async fn backfill(&mut self, dialer: &SessionFactory) -> Result<(), Fault> {
         let (checkpoint, mut done) = (&self.checkpoint, self.checkpoint.backfill.done);
         for part in
             checkpoint.backfill.parts.iter().filter(|part| part.last_number > checkpoint.backfill.done)
@@ -69,8 +73,8 @@ impl Reader {
             let lineage = self.decoder.relations.lineage(part.table_oid);
             let mut batches =
                 batches::Batches::new(&self.connector, outbox, lineage, part, checkpoint, done, rows)?;
-            while let Some(mut batch) = batches.next(&mut self.decoder.sieve).await? {
-                self.letters.store(&mut self.decoder.sieve, &mut batch).await?;
+            while let Some(mut batch) = batches.next(&mut self.decoder.filter).await? {
+                self.letters.store(&mut self.session, &mut self.decoder.filter, &mut batch).await?;
                 if !self.queue.send(batch).await || self.stop.is_cancelled() {
                     return Ok(());
                 }
@@ -96,7 +100,7 @@ impl Reader {
             let outcome = self.decode(stream, &mut batch, stop_by.is_some());
             let is_behind = !batch.caught_up;
             self.decoder.messages.report_unsigned(&self.status);
-            self.letters.store(&mut self.decoder.sieve, &mut batch).await?;
+            self.letters.store(&mut self.session, &mut self.decoder.filter, &mut batch).await?;
             next = batch.successor();
             // An empty batch goes too, as a sign of life.
             if !self.queue.send(batch).await {
@@ -119,25 +123,30 @@ impl Reader {
 
     /// Does what must come before the next message. Returns whether the stream goes on.
     async fn attend(&mut self) -> Result<bool, Fault> {
-        match self.decoder.cue.take() {
-            Some(Cue::Sweep(signal)) => {
+        match self.decoder.request.take() {
+            Some(Request::Sweep(signal)) => {
                 // The closing mark makes even a sweep without events count as progress.
-                let (next, mut end) =
-                    (self.letters.sweep(&mut self.decoder, signal, &self.queue).await?, Batch::default());
+                let (next, mut end) = (
+                    self.letters.sweep(&mut self.session, &mut self.decoder, signal, &self.queue).await?,
+                    Batch::default(),
+                );
                 end.mark(Mark::Passed(next));
                 self.queue.send(end).await;
             }
-            Some(Cue::Chunk(signal)) => {
+            Some(Request::Chunk(signal)) => {
                 self.snapshots.publish(&mut self.decoder, signal, &self.queue).await?
             }
-            Some(Cue::UnsignedMessage) => {
-                self.decoder.messages.check_keys(self.letters.session.get().await?).await?
+            Some(Request::UnsignedMessage) => {
+                let session = self.session.get().await?;
+                let wal_end = Server::wal_end(session).await?;
+                self.decoder.messages.confirm_keys(keys::read(session).await?, wal_end)?
             }
-            Some(Cue::End) => return Ok(false),
+            Some(Request::End) => return Ok(false),
             None => {}
         }
-        if self.decoder.relations.needs_catalog() {
-            self.decoder.relations.describe(self.letters.session.get().await?).await?;
+        if let Some(table_oid) = self.decoder.relations.table_to_describe() {
+            let catalog = columns::read(self.session.get().await?, table_oid).await?;
+            self.decoder.relations.describe(&catalog);
         }
         Ok(true)
     }
@@ -147,8 +156,8 @@ impl Reader {
         while let Some(message) = stream.buffered()? {
             self.decoder.handle(message, batch)?;
             if batch.used_bytes() > BATCH_BYTES
-                || self.decoder.cue.is_some()
-                || self.decoder.relations.needs_catalog()
+                || self.decoder.request.is_some()
+                || self.decoder.relations.table_to_describe().is_some()
                 || (is_stopping && !self.decoder.is_inside_transaction())
             {
                 return Ok(true);

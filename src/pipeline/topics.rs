@@ -8,7 +8,7 @@ use outfall_core::fault::Fault;
 use crate::config::Connector;
 use crate::kafka::Consumer;
 use crate::kafka::permission_probe::Access;
-use crate::kafka::permissions::{Names, Operation, Resource, Right};
+use crate::kafka::permissions::{Names, Operation, Permission, Resource};
 
 /// The topics that exist and that some row of the connector could be sent to, with their partition counts.
 pub async fn event_topics(
@@ -54,7 +54,7 @@ pub async fn readable_topics(
             .iter()
             .find_map(|(topic, access)| doubtful.remove(topic).filter(|_| *access == Access::Hidden))
         {
-            return Err(Right::new(Operation::Read, Resource::Topic(names)).denied("read from Kafka"));
+            return Err(Permission::new(Operation::Read, Resource::Topic(names)).denied("read from Kafka"));
         }
     }
     Ok(visible)

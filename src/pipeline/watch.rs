@@ -11,9 +11,9 @@ use outfall_core::fault::{Class, Code, Fault};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::catalog::Survey;
+use super::catalog::Catalog;
 use super::catalog::patterns::{self};
-use super::runner::Runner;
+use super::context::RunContext;
 use super::status::SharedStatus;
 use crate::backfill::work_table;
 use crate::cleanup::task;
@@ -21,7 +21,7 @@ use crate::config::Connector;
 use crate::dead_letters;
 use crate::kafka::TopicIds;
 use crate::postgres::catalog::slot;
-use crate::postgres::{Dialer, Session};
+use crate::postgres::{Session, SessionFactory};
 use crate::wal_messages::signature::Keys;
 
 const INTERVAL: Duration = Duration::from_secs(10);
@@ -33,7 +33,7 @@ const STALLED_AFTER: Duration = Duration::from_secs(3);
 pub struct Watch {
     pub connector: Arc<Connector>,
     pub status: SharedStatus,
-    pub dialer: Dialer,
+    pub dialer: SessionFactory,
     pub checkpoint: Checkpoint,
     topic_ids: TopicIds,
     message_keys: Option<Keys>,
@@ -41,15 +41,15 @@ pub struct Watch {
 
 impl Watch {
     pub fn new(
-        runner: &Runner,
-        dialer: Dialer,
+        context: &RunContext,
+        dialer: SessionFactory,
         checkpoint: &Checkpoint,
         topic_ids: TopicIds,
         message_keys: Option<Keys>,
     ) -> Watch {
         Watch {
-            connector: runner.connector.clone(),
-            status: runner.status.clone(),
+            connector: context.connector.clone(),
+            status: context.status.clone(),
             dialer,
             checkpoint: checkpoint.clone(),
             topic_ids,
@@ -119,7 +119,7 @@ impl Watch {
         Err(Fault::new(Code::Fenced, cause, "The connector starts again, and follows the change."))
     }
 
-    pub async fn look(&self, session: &Session) -> Result<Survey, Fault> {
+    pub async fn look(&self, session: &Session) -> Result<Catalog, Fault> {
         let settings = &self.connector.postgres;
         let slot = slot::read(session, settings).await?;
         self.status.with(|status| status.slot = slot);
@@ -132,7 +132,7 @@ impl Watch {
         }
         if self.connector.has_patterns() {
             let names = |it: &Connector| {
-                (Vec::from_iter(it.feeds().map(|feed| feed.target().to_string())), it.passed_over.clone())
+                (Vec::from_iter(it.sources().map(|feed| feed.target().to_string())), it.passed_over.clone())
             };
             if names(&patterns::resolve_in(&self.connector, session).await?) != names(&self.connector) {
                 return Err(Fault::new(
@@ -142,7 +142,7 @@ impl Watch {
                 ));
             }
         }
-        let survey = Survey::for_stream(session, &self.connector).await?;
+        let survey = Catalog::for_stream(session, &self.connector).await?;
         sources::check_tables(
             &self.checkpoint,
             survey.publication.as_ref().map(|state| &state.publication),

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use fallible_iterator::FallibleIterator;
-use outfall_core::fault::{Code, Fault};
+use outfall_core::fault::{Code, Fault, Reason};
 use outfall_core::pgoutput::Malformed;
 use outfall_core::text::printable;
 use postgres_protocol::message::backend::ErrorFields;
@@ -14,6 +14,8 @@ use crate::support::credentials::tls;
 
 const MAX_MESSAGE_BYTES: usize = 500;
 
+pub const CANNOT_CONNECT_NOW: &str = "57P03";
+pub const INSUFFICIENT_PRIVILEGE: &str = "42501";
 pub const DUPLICATE_OBJECT: &str = "42710";
 pub const OBJECT_IN_USE: &str = "55006";
 pub const SYNTAX_ERROR: &str = "42601";
@@ -26,8 +28,10 @@ pub enum Error {
         sqlstate: String,
         message: String,
     },
-    /// The connection failed, closed or went silent.
+    /// The connection failed or closed.
     Connection(String),
+    /// The server sent nothing for this long.
+    Silence(Duration),
     /// The login cannot go on, for a reason on our side.
     Login(String),
     /// The login would be weaker than the connection string demands.
@@ -48,10 +52,6 @@ pub enum Error {
 }
 
 impl Error {
-    pub fn silence(waited: Duration) -> Error {
-        Error::Connection(format!("no answer in {} s", waited.as_secs()))
-    }
-
     pub fn from_fields(mut fields: ErrorFields<'_>) -> Error {
         let (mut sqlstate, mut message) = (String::new(), String::new());
         while let Ok(Some(field)) = fields.next() {
@@ -95,14 +95,18 @@ impl Error {
     /// `doing` completes "could not ...".
     pub fn fault(&self, doing: &str) -> Fault {
         let (reason, (code, fix)) = match self {
-            Error::Server { sqlstate, message } => {
-                (format!("{message} (SQLSTATE {sqlstate})"), advice(sqlstate))
-            }
+            Error::Server { sqlstate, message } => return server_fault(doing, sqlstate, message),
+            Error::Silence(waited) => (format!("no answer in {} s", waited.as_secs()), advice("08")),
             Error::Connection(reason) => (reason.clone(), advice("08")),
             Error::Login(reason) => (reason.clone(), advice("28")),
             Error::Unsafe { reason, fix } => (reason.clone(), (Code::PostgresDenied, *fix)),
             Error::Tls { reason, fix } => (reason.clone(), (Code::Tls, *fix)),
-            Error::Advised(error, fix) => return Fault { fix: fix.clone(), ..error.fault(doing) },
+            Error::Advised(error, fix) => {
+                let fault = error.fault(doing);
+                // Its own fix is gone, so `Fault::without_file` has nothing to adapt.
+                let reason = if error.is(INSUFFICIENT_PRIVILEGE) { Reason::Other } else { fault.reason };
+                return Fault { fix: fix.clone(), reason, ..fault };
+            }
             Error::Other(fault) => return fault.clone(),
             Error::Protocol(what) => {
                 let fix = "Check that `postgres.url` leads to Postgres 14 or later, with no proxy that alters the stream.";
@@ -113,16 +117,22 @@ impl Error {
     }
 }
 
+fn server_fault(doing: &str, sqlstate: &str, message: &str) -> Fault {
+    let cause = format!("could not {doing}: {message} (SQLSTATE {sqlstate})");
+    if sqlstate == INSUFFICIENT_PRIVILEGE {
+        let grant = "Grant the role that permission.";
+        return Fault::missing_permission(Code::PostgresDenied, cause, grant, "--format postgres --operator");
+    }
+    let (code, fix) = advice(sqlstate);
+    Fault::new(code, cause, fix).because(Reason::Sqlstate(sqlstate.into()))
+}
+
 fn shorten(text: &[u8]) -> String {
     printable(&text[..text.len().min(MAX_MESSAGE_BYTES)])
 }
 
 fn advice(sqlstate: &str) -> (Code, &'static str) {
     match sqlstate {
-        "42501" => (
-            Code::PostgresDenied,
-            "Grant the role that right. `outfall policy <file> --format postgres --operator` lists them all.",
-        ),
         "3D000" => (Code::PostgresSetup, "Correct the database's name in `postgres.url`."),
         "53400" => (
             Code::PostgresSetup,
@@ -186,7 +196,7 @@ pub async fn within<T, E: Into<Error>>(
     limit: Duration,
     work: impl Future<Output = Result<T, E>>,
 ) -> Result<T, Error> {
-    tokio::time::timeout(limit, work).await.map_err(|_| Error::silence(limit))?.map_err(Into::into)
+    tokio::time::timeout(limit, work).await.map_err(|_| Error::Silence(limit))?.map_err(Into::into)
 }
 
 #[cfg(test)]
@@ -198,7 +208,7 @@ mod tests {
         let denied = Error::Server { sqlstate: "42501".into(), message: "permission denied".into() };
         assert_eq!(
             denied.fault("read").without_file("See there.").fix,
-            "Grant the role that right. See there."
+            "Grant the role that permission. See there."
         );
     }
 }

@@ -10,9 +10,9 @@ pub mod wire;
 
 pub use catalog::server::Server;
 pub use row::literal;
-pub use session::{Dialer, LazySession, Session};
+pub use session::{LazySession, Session, SessionFactory};
 pub use settings::Settings;
 pub use wire::conninfo::Conninfo;
-pub use wire::replication::{Identity, Replication, Snapshot};
+pub use wire::replication::{Replication, ServerIdentity, Snapshot};
 pub use wire::reporter::Reporter;
 pub use wire::stream::{Message, Stream};

@@ -1,7 +1,7 @@
 //! The SQL of `sql/`, and making Outfall's working tables on first need.
 
 use outfall_core::event::Identifier;
-use outfall_core::fault::{Code, Fault};
+use outfall_core::fault::{Code, Fault, Reason};
 
 use super::row::literal;
 use super::session::Session;
@@ -145,22 +145,22 @@ async fn inspect_one(session: &Session, name: &str, privileges: &str) -> Result<
     }
     let (exists, lacks_usage, may_create, role) =
         (row.flag(0), row.flag(2), row.flag(3), Identifier::spell(session.role()));
-    let policy = format!("{} --format postgres`", Fault::POLICY);
-    let (verb, fix) = match row.optional::<String>(4)? {
-        _ if !exists && (lacks_usage || !may_create) => {
-            ("make", format!("{}{policy}, with --operator for repairs.", Fault::APPLY))
-        }
-        _ if lacks_usage => {
-            ("use", format!("Run GRANT USAGE ON SCHEMA outfall TO {role}; {policy} prints every right."))
-        }
-        Some(lacking) => {
-            ("use", format!("Run GRANT {lacking} ON {name} TO {role}; {policy} prints every right."))
-        }
+    let cause = |verb: &str| format!("the role {role} may not {verb} the working table {name}");
+    if !exists && (lacks_usage || !may_create) {
+        let apply = "As the database's owner, apply the output of";
+        let fix = format!(
+            "{apply} `outfall policy {} --format postgres`, with --operator for repairs.",
+            Fault::FILE
+        );
+        let grant = format!("{apply} `outfall sql`.").into();
+        return Err(
+            Fault::new(Code::PostgresDenied, cause("make"), fix).because(Reason::MissingPermission { grant })
+        );
+    }
+    let grant = match row.optional::<String>(4)? {
+        _ if lacks_usage => format!("Run GRANT USAGE ON SCHEMA outfall TO {role};"),
+        Some(lacking) => format!("Run GRANT {lacking} ON {name} TO {role};"),
         None => return Ok(exists),
     };
-    Err(Fault::new(
-        Code::PostgresDenied,
-        format!("the role {role} may not {verb} the working table {name}"),
-        fix,
-    ))
+    Err(Fault::missing_permission(Code::PostgresDenied, cause("use"), &grant, "--format postgres"))
 }

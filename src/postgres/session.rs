@@ -10,9 +10,9 @@ use tokio_postgres::types::ToSql;
 use tokio_postgres::{Client, Config, NoTls, SimpleQueryMessage};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::error::{Error, within};
+use super::error::{CANNOT_CONNECT_NOW, Error, within};
 use super::row::Row;
-use super::wire::connection::Target;
+use super::wire::connection::Endpoint;
 use super::wire::conninfo::Conninfo;
 use super::wire::socket::Address;
 
@@ -36,7 +36,7 @@ pub const PINNED_SETTINGS: &str = "SET search_path = pg_catalog; SET DateStyle =
 
 pub struct Session {
     pub client: Client,
-    pub(super) target: Target,
+    pub(super) target: Endpoint,
     pub pid: i32,
     /// Such as 15.
     pub major_version: u32,
@@ -53,7 +53,7 @@ impl Session {
                 Err(error) => faults.push(error.fault(&doing)),
                 Ok(addresses) => {
                     for address in addresses {
-                        let target = Target { conninfo: conninfo.current(), host: host.clone(), address };
+                        let target = Endpoint { conninfo: conninfo.current(), host: host.clone(), address };
                         match Session::open(target, &doing).await {
                             Ok(session) => return Ok(session),
                             Err(fault) => faults.push(fault),
@@ -67,13 +67,14 @@ impl Session {
             return Err(fault.clone());
         }
         let mut fault = Error::Connection(String::new()).fault("");
+        fault.reason = faults.last().map(|last| last.reason.clone()).unwrap_or_default();
         fault.cause = faults.into_iter().map(|fault| fault.cause).collect::<Vec<_>>().join("; ");
         Err(fault)
     }
 
     /// Whether a failed connection means that the server is shutting down.
     pub fn is_shutdown(fault: &Fault) -> bool {
-        fault.cause.ends_with("(SQLSTATE 57P03)")
+        fault.has_sqlstate(CANNOT_CONNECT_NOW)
     }
 
     /// Another session on the same server.
@@ -92,8 +93,8 @@ impl Session {
         within(QUERY_TIMEOUT, copy).await.map(drop).map_err(|error: Error| error.fault(doing))
     }
 
-    pub fn dialer(&self) -> Dialer {
-        Dialer(self.target.clone())
+    pub fn dialer(&self) -> SessionFactory {
+        SessionFactory(self.target.clone())
     }
 
     /// The name that it logged in under.
@@ -101,7 +102,7 @@ impl Session {
         &self.target.conninfo.user
     }
 
-    async fn open(target: Target, doing: &str) -> Result<Session, Fault> {
+    async fn open(target: Endpoint, doing: &str) -> Result<Session, Fault> {
         let socket = target.open(false).await.map_err(|error| error.fault(doing))?.into_welcomed();
         let mut config = Config::new();
         config.user(&target.conninfo.user).ssl_mode(SslMode::Disable);
@@ -202,7 +203,7 @@ impl Session {
                 }
                 blockers = now;
             }
-            Err(Error::silence(idle_for).fault(doing))
+            Err(Error::Silence(idle_for).fault(doing))
         };
         tokio::select! { biased; done = work => Ok(done), fault = watch => fault }
     }
@@ -222,24 +223,27 @@ impl Session {
 
 /// Opens sessions on one server, without keeping any open.
 #[derive(Clone)]
-pub struct Dialer(Target);
+pub struct SessionFactory(Endpoint);
 
-impl Dialer {
+impl SessionFactory {
     pub async fn connect(&self) -> Result<Session, Fault> {
-        Session::open(Target { conninfo: self.0.conninfo.current(), ..self.0.clone() }, "connect to Postgres")
-            .await
+        Session::open(
+            Endpoint { conninfo: self.0.conninfo.current(), ..self.0.clone() },
+            "connect to Postgres",
+        )
+        .await
     }
 }
 
 /// A session that is open only while it is in use.
 pub struct LazySession {
-    dialer: Dialer,
+    dialer: SessionFactory,
     session: Option<Session>,
     used_at: Instant,
 }
 
 impl LazySession {
-    pub fn new(dialer: Dialer) -> LazySession {
+    pub fn new(dialer: SessionFactory) -> LazySession {
         LazySession { dialer, session: None, used_at: Instant::now() }
     }
 

@@ -11,7 +11,7 @@ use outfall_kit::http::{agent_config, exchange};
 use serde_json::Value;
 use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig, TlsProvider};
 
-use crate::support::credentials::{Live, is_loopback, tls};
+use crate::support::credentials::{ReloadingSecret, is_loopback, tls};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const TIMEOUT: Duration = Duration::from_secs(20);
@@ -28,16 +28,16 @@ pub struct Settings {
     pub urls: Vec<String>,
     /// Whether a run may register. Otherwise it only looks schemas up.
     pub registers: bool,
-    pub basic: Option<(String, Live)>,
-    pub token: Option<Live>,
+    pub basic: Option<(String, ReloadingSecret)>,
+    pub token: Option<ReloadingSecret>,
     pub headers: Vec<(String, String)>,
     pub ca: Option<PathBuf>,
     /// A certificate and its key.
     pub identity: Option<(PathBuf, PathBuf)>,
-    pub key_password: Option<Live>,
+    pub key_password: Option<ReloadingSecret>,
 }
 
-pub struct Link {
+pub struct Connection {
     agent: ureq::Agent,
     settings: Settings,
 }
@@ -62,7 +62,7 @@ impl Settings {
     pub fn mentions(&self, text: &str) -> bool {
         let secrets =
             self.basic.iter().map(|(_, password)| password).chain(&self.token).chain(&self.key_password);
-        secrets.map(Live::first).chain([&*format!("{self:?}")]).any(|part| part.contains(text))
+        secrets.map(ReloadingSecret::first).chain([&*format!("{self:?}")]).any(|part| part.contains(text))
     }
 
     fn tls(&self) -> Result<TlsConfig, String> {
@@ -75,9 +75,12 @@ impl Settings {
         });
         let mut config = TlsConfig::builder().provider(TlsProvider::NativeTls).root_certs(roots);
         if let Some((certificate, key)) = &self.identity {
-            let (chain, pem) =
-                tls::Identity::read(certificate, key, self.key_password.as_ref().map(Live::get).as_ref())?
-                    .into_pkcs8();
+            let (chain, pem) = tls::CertifiedKey::read(
+                certificate,
+                key,
+                self.key_password.as_ref().map(ReloadingSecret::get).as_ref(),
+            )?
+            .into_pkcs8();
             let key = PrivateKey::from_pem(&pem)
                 .map_err(|_| tls::about("key", key, "holds a key of an unknown kind"))?;
             config = config
@@ -99,8 +102,8 @@ pub fn shorten(text: &str) -> String {
     printable(String::from_iter(text.trim_end_matches('.').chars().take(MAX_MESSAGE_CHARS)).as_bytes())
 }
 
-impl Link {
-    pub fn new(settings: &Settings) -> Result<Link, Fault> {
+impl Connection {
+    pub fn new(settings: &Settings) -> Result<Connection, Fault> {
         let tls = settings
             .tls()
             .map_err(|why| Fault::new(Code::Tls, why, "Correct the files that [registry] names."))?;
@@ -108,7 +111,7 @@ impl Link {
             .tls_config(tls)
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_global(Some(TIMEOUT));
-        Ok(Link { agent: config.build().new_agent(), settings: settings.clone() })
+        Ok(Connection { agent: config.build().new_agent(), settings: settings.clone() })
     }
 
     /// `doing` completes "could not ...". An outage and a refused login are faults, and any other status is a reply.

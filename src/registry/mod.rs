@@ -10,26 +10,26 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 
 pub use connection::Settings;
-use connection::{Link, Reply};
+use connection::{Connection, Reply};
 use outfall_contract::{Document, Format, Level, Schema};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
 use outfall_kit::http::escape;
-pub use register::{Review, enrol, unregistered};
-pub use schema_cache::{Catalog, Decoded};
+pub use register::{Review, register, unregistered};
+pub use schema_cache::{Decoded, SchemaCache};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 const MAX_VERSIONS: usize = 1000;
 
 pub struct Registry {
-    link: Link,
+    link: Connection,
 }
 
 /// One version of a subject. Asked for by id, it has only its text.
 #[derive(Clone, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Entry {
+pub struct SubjectVersion {
     #[serde(default)]
     pub id: u32,
     #[serde(default)]
@@ -49,7 +49,7 @@ struct Reference {
 impl Registry {
     /// It reads its certificates now, and connects at the first call.
     pub fn new(settings: &Settings) -> Result<Registry, Fault> {
-        Ok(Registry { link: Link::new(settings)? })
+        Ok(Registry { link: Connection::new(settings)? })
     }
 
     /// `None`: the registry does not have it.
@@ -110,18 +110,18 @@ impl Registry {
         Ok(versions.split_off(versions.len().saturating_sub(MAX_VERSIONS)))
     }
 
-    fn version(&self, subject: &str, version: u32) -> Result<Entry, Fault> {
+    fn version(&self, subject: &str, version: u32) -> Result<SubjectVersion, Fault> {
         let doing = format!("read version {version} of the subject {}", quoted(subject));
         self.link
             .call(&doing, "GET", &format!("/subjects/{}/versions/{version}", escape(subject)), None)?
             .value(&doing)
     }
 
-    fn by_id(&self, id: u32) -> Result<Option<Entry>, Fault> {
+    fn by_id(&self, id: u32) -> Result<Option<SubjectVersion>, Fault> {
         self.find(&format!("read the schema with the id {id}"), &format!("/schemas/ids/{id}"), None)
     }
 
-    fn look_up(&self, subject: &str, body: &Value) -> Result<Option<Entry>, Fault> {
+    fn look_up(&self, subject: &str, body: &Value) -> Result<Option<SubjectVersion>, Fault> {
         self.find(
             &format!("look a schema up in the subject {}", quoted(subject)),
             &format!("/subjects/{}", escape(subject)),
@@ -129,7 +129,7 @@ impl Registry {
         )
     }
 
-    fn register(&self, subject: &str, body: &Value) -> Result<Entry, Fault> {
+    fn register(&self, subject: &str, body: &Value) -> Result<SubjectVersion, Fault> {
         let doing = format!("register a schema in the subject {}", quoted(subject));
         self.link
             .call(&doing, "POST", &format!("/subjects/{}/versions", escape(subject)), Some(body))?
@@ -173,9 +173,9 @@ impl Registry {
     }
 
     /// With all that it refers to. The inner error is why it cannot be read here.
-    fn schema(&self, entry: &Entry) -> Result<Result<Schema, String>, Fault> {
+    fn schema(&self, entry: &SubjectVersion) -> Result<Result<Schema, String>, Fault> {
         let (known, failure) = (RefCell::new(HashMap::new()), RefCell::new(None));
-        let learn = |entry: &Entry| {
+        let learn = |entry: &SubjectVersion| {
             known
                 .borrow_mut()
                 .extend(entry.references.iter().flatten().map(|it| (it.name.clone(), it.clone())))

@@ -10,7 +10,7 @@ use outfall_core::text::quoted;
 use serde::Serialize;
 
 use super::connection::Settings;
-use super::{Entry, Registry};
+use super::{Registry, SubjectVersion};
 
 const NEW_FIELD: &str =
     "Add a new field beside the old one, or publish a new version of the event under a `type` of its own.";
@@ -27,7 +27,7 @@ pub struct Review {
 }
 
 /// An earlier version, and how the contract's schema differs from it.
-type Past = (u32, Schema, Difference);
+type EarlierVersion = (u32, Schema, Difference);
 
 impl Review {
     /// As far as it goes without a registry.
@@ -130,7 +130,7 @@ impl Registry {
         subject: &str,
         versions: &[u32],
         review: &mut Review,
-    ) -> Result<Vec<Past>, Fault> {
+    ) -> Result<Vec<EarlierVersion>, Fault> {
         let (mut pasts, new) = (Vec::new(), &contract.schema);
         for number in versions.iter().rev() {
             match self.schema(&self.version(subject, *number)?)? {
@@ -163,7 +163,7 @@ impl Registry {
             let request = self
                 .request(&contract.schema, true)?
                 .ok_or_else(|| Fault::internal("the making of a request"))?;
-            let Entry { id, version, .. } = self.register(subject, &request)?;
+            let SubjectVersion { id, version, .. } = self.register(subject, &request)?;
             (review.id, review.version) = (Some(id), Some(version));
             tracing::info!(
                 "registered version {version} of the subject {}, with the id {id}",
@@ -222,7 +222,7 @@ fn judge(
 }
 
 /// Gives each contract its id, so that no event needs the registry.
-pub fn enrol(settings: &Settings, contracts: &[Contract]) -> Result<(), Fault> {
+pub fn register(settings: &Settings, contracts: &[Contract]) -> Result<(), Fault> {
     let registry = Registry::new(settings)?;
     registry.check()?;
     for (contract, subject) in

@@ -11,7 +11,7 @@ use super::connection::Settings;
 
 const MAX_SCHEMAS: usize = 1000;
 
-pub struct Catalog {
+pub struct SchemaCache {
     registry: Registry,
     /// By id and message. `None`: the registry does not have it, or it cannot be read.
     known: HashMap<(u32, Vec<usize>), Option<Arc<Schema>>>,
@@ -24,9 +24,9 @@ pub struct Decoded {
     pub json: String,
 }
 
-impl Catalog {
-    pub fn new(settings: &Settings) -> Result<Catalog, Fault> {
-        Ok(Catalog { registry: Registry::new(settings)?, known: HashMap::new() })
+impl SchemaCache {
+    pub fn new(settings: &Settings) -> Result<SchemaCache, Fault> {
+        Ok(SchemaCache { registry: Registry::new(settings)?, known: HashMap::new() })
     }
 
     /// `None`: the value is not in the wire format, is of no schema that can be had, or does not fit its own.

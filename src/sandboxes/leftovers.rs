@@ -60,7 +60,7 @@ impl RouteMap {
             return Ok(found);
         }
         for topic in &sandbox.topics {
-            held.extend(self.with_scout(async |scout| scout.ranges(topic).await).await?);
+            held.extend(self.with_metadata_client(async |scout| scout.ranges(topic).await).await?);
         }
         let committed = if held.is_empty() {
             Vec::new()

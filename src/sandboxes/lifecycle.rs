@@ -140,7 +140,7 @@ impl RouteMap {
     }
 
     async fn no_such_topic(&self, topic: &str) -> Fault {
-        let all = self.with_scout(async |scout| scout.topics().await).await.unwrap_or_default();
+        let all = self.with_metadata_client(async |scout| scout.topics().await).await.unwrap_or_default();
         let fix = nearest(topic, all.iter().map(|(name, _)| &**name))
             .map_or("Create it first.".into(), |near| format!("Did you mean {}?", quoted(near)));
         Fault::new(Code::NotFound, format!("the topic {} does not exist", quoted(topic)), fix)

@@ -189,7 +189,7 @@ impl RouteMap {
             for topic in BTreeSet::from_iter(
                 book.claims.iter().filter_map(|claim| claim.end.as_ref()).flat_map(Offsets::keys),
             ) {
-                let ranges = self.with_scout(async |scout| scout.ranges(topic).await).await?;
+                let ranges = self.with_metadata_client(async |scout| scout.ranges(topic).await).await?;
                 starts.insert(
                     topic.clone(),
                     ranges.iter().map(|range| (range.partition, Offset(range.start))).collect(),

@@ -8,7 +8,7 @@ use outfall_kit::http::{agent_config, exchange, split_urls};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::support::credentials::Live;
+use crate::support::credentials::ReloadingSecret;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_REPLY_BYTES: u64 = 64 << 20;
@@ -18,12 +18,12 @@ pub struct Remote {
     agent: ureq::Agent,
     /// Replicas, which are tried in turn.
     urls: Vec<String>,
-    token: Option<Live>,
+    token: Option<ReloadingSecret>,
 }
 
 impl Remote {
     /// `list` is one URL, or several with commas between them.
-    pub fn new(list: &str, token: Option<Live>, timeout: Duration) -> Result<Remote, Fault> {
+    pub fn new(list: &str, token: Option<ReloadingSecret>, timeout: Duration) -> Result<Remote, Fault> {
         let urls = split_urls(list);
         let is_url = |url: &String| {
             url.parse::<ureq::http::Uri>().is_ok_and(|uri| {

@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 
 use super::ledger::Ledger;
-use super::store::{Store, Stored};
+use super::store::{RouteStore, Stored};
 use crate::kafka::{self, Consumer, Isolation};
 use crate::postgres::Conninfo;
 
@@ -26,7 +26,7 @@ const MAX_SERVICES: usize = 10_000;
 const MAX_CONFLICTS: usize = 50;
 
 pub struct RouteMap {
-    pub(super) store: Store,
+    pub(super) store: RouteStore,
     pub(super) kafka: kafka::Settings,
     /// Dropped at its first fault, so that the next has the secrets as they then are.
     scout: tokio::sync::Mutex<Option<Arc<Consumer>>>,
@@ -80,7 +80,7 @@ pub fn decode<T: DeserializeOwned>(service: &str, text: &str) -> Result<T, Fault
 impl RouteMap {
     pub fn new(database: Conninfo, kafka: kafka::Settings) -> RouteMap {
         RouteMap {
-            store: Store::new(database),
+            store: RouteStore::new(database),
             kafka,
             scout: Default::default(),
             services: Mutex::default(),
@@ -92,7 +92,7 @@ impl RouteMap {
     /// Whether both servers answer. It makes the tables if they are absent.
     pub async fn check(&self) -> Result<(), Fault> {
         self.store.services(Some(0)).await?;
-        self.with_scout(async |scout| scout.topics().await.map(drop)).await
+        self.with_metadata_client(async |scout| scout.topics().await.map(drop)).await
     }
 
     /// Seals the topics at their present ends. Calls that wait for one refresh share the next.
@@ -125,7 +125,7 @@ impl RouteMap {
         Ok(services.entry(name.to_owned()).or_default().clone())
     }
 
-    pub(super) async fn with_scout<T>(
+    pub(super) async fn with_metadata_client<T>(
         &self,
         ask: impl AsyncFnOnce(&Consumer) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
@@ -143,7 +143,7 @@ impl RouteMap {
     pub(super) async fn ends(&self, topics: &BTreeSet<String>) -> Result<Offsets, Fault> {
         let mut all = Offsets::new();
         for topic in topics {
-            let ends = self.with_scout(async |scout| scout.ends(topic).await).await?;
+            let ends = self.with_metadata_client(async |scout| scout.ends(topic).await).await?;
             all.insert(topic.clone(), (0..).zip(ends.into_iter().map(Offset)).collect());
         }
         Ok(all)

@@ -13,7 +13,7 @@ const DOING: &str = "use the route map's tables";
 const MAX_SESSIONS: usize = 4;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub struct Store {
+pub struct RouteStore {
     conninfo: Conninfo,
     idle: Mutex<Vec<(Session, Instant)>>,
     places: Semaphore,
@@ -27,9 +27,9 @@ pub struct Stored {
     pub due_at: Option<i64>,
 }
 
-impl Store {
-    pub fn new(conninfo: Conninfo) -> Store {
-        Store { conninfo, idle: Mutex::default(), places: Semaphore::new(MAX_SESSIONS) }
+impl RouteStore {
+    pub fn new(conninfo: Conninfo) -> RouteStore {
+        RouteStore { conninfo, idle: Mutex::default(), places: Semaphore::new(MAX_SESSIONS) }
     }
 
     fn idle(&self) -> MutexGuard<'_, Vec<(Session, Instant)>> {

@@ -1,9 +1,9 @@
 //! A WAL message as an outbox's row. Its content is a JSON object, whose members are the columns.
 
 use outfall_core::capture::metadata::Bytes;
-use outfall_core::capture::{self, BadRow, Outbox};
+use outfall_core::capture::{self, BadRow, OutboxConfig};
 use outfall_core::checkpoint::TrackedTable;
-use outfall_core::event::{Column, ColumnKind, Identifier, Shape, TableName};
+use outfall_core::event::{Column, ColumnKind, Identifier, TableName, TableShape};
 use outfall_core::text::quoted;
 
 /// Where a table has its schema. The prefix is the table's name.
@@ -13,7 +13,7 @@ pub const SCHEMA: &str = "messages";
 pub type Cells<'a> = (Vec<Option<Bytes<'a>>>, Option<BadRow>);
 
 /// Every column that the section names.
-pub fn shape(section: &Outbox) -> Shape {
+pub fn shape(section: &OutboxConfig) -> TableShape {
     let layout = &section.layout;
     let optional = [&section.event_type, &section.sequence, &section.metadata].into_iter().flatten();
     let optional = optional.chain(section.headers.iter().chain(&layout.envelope).map(|(_, column)| column));
@@ -33,12 +33,12 @@ pub fn shape(section: &Outbox) -> Shape {
         }
     }
     let table = TableName { schema: SCHEMA.into(), name: section.target.table.text.clone() };
-    Shape { oid: TrackedTable::MESSAGES, table, columns }
+    TableShape { oid: TrackedTable::MESSAGES, table, columns }
 }
 
 /// A member that is absent is NULL, but an absent payload is never taken for a tombstone. Content that
 /// cannot be read is kept as the payload.
-pub fn cells<'a>(content: &'a [u8], shape: &Shape, payload: &Identifier) -> Cells<'a> {
+pub fn cells<'a>(content: &'a [u8], shape: &TableShape, payload: &Identifier) -> Cells<'a> {
     let is_payload = |column: &Column| column.name == payload.text;
     let mut members = match capture::read_json(content.trim_ascii()) {
         Ok(members) => members,

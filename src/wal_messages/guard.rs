@@ -7,10 +7,8 @@ use outfall_core::event::Lsn;
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{counted, quoted};
 
-use super::keys;
 use super::signature::Keys;
 use crate::pipeline::SharedStatus;
-use crate::postgres::{Server, Session};
 
 /// Anybody can write such messages, so they must not fill the log.
 const LOG_INTERVAL: Duration = Duration::from_secs(60);
@@ -50,10 +48,11 @@ impl MessageGuard {
         self.unsigned = Some((earlier + 1, quoted(prefix), xid));
     }
 
-    /// A message without a signature that matches is a stranger's only if the database still signs with these keys.
-    pub async fn check_keys(&mut self, session: &Session) -> Result<(), Fault> {
-        self.checked_below = Server::wal_end(session).await?;
-        if self.keys == Some(keys::read(session).await?) {
+    /// Checks that the database still signs with the keys that this run started with. Only then is a message
+    /// with a wrong signature known to be forged. `current` must have been read after `wal_end`.
+    pub fn confirm_keys(&mut self, current: Keys, wal_end: Lsn) -> Result<(), Fault> {
+        self.checked_below = wal_end;
+        if self.keys == Some(current) {
             return Ok(());
         }
         Err(Fault::new(

@@ -11,7 +11,7 @@ use outfall_core::text::quoted;
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::shared_state::{self, Listings, Note};
+use super::shared_state::{self, SharedStates, Update};
 use crate::kafka::{self, Consumer, Delivery, Failure, Isolation, Producer, Range, Scan, checkpoint_topic};
 
 const MAX_WAITING_REQUESTS: usize = 256;
@@ -24,7 +24,7 @@ const BATCH_BYTES: usize = 512 * 1024;
 #[derive(Clone, Default)]
 struct View {
     /// `None`: not yet read.
-    listings: Option<Arc<Listings>>,
+    listings: Option<Arc<SharedStates>>,
     has_topic: bool,
     cluster_id: Option<String>,
     fault: Option<Fault>,
@@ -35,7 +35,7 @@ struct Request {
     done: oneshot::Sender<Result<(), Fault>>,
 }
 
-pub struct Board {
+pub struct ConfigTopic {
     view: watch::Receiver<View>,
     requests: mpsc::Sender<Request>,
 }
@@ -53,8 +53,8 @@ impl Changes {
     }
 }
 
-impl Board {
-    pub fn open(cluster: &kafka::Settings, topic: &str) -> Result<Board, Fault> {
+impl ConfigTopic {
+    pub fn open(cluster: &kafka::Settings, topic: &str) -> Result<ConfigTopic, Fault> {
         let settings = kafka::Settings {
             delivery: Delivery::AtLeastOnce,
             checkpoint_topic: topic.to_owned(),
@@ -62,20 +62,21 @@ impl Board {
         };
         let ((view, viewer), (asker, requests)) =
             (watch::channel(View::default()), mpsc::channel(MAX_WAITING_REQUESTS));
-        let (clerk, runtime) = (Clerk { settings, view, requests, in_hand: None }, Handle::current());
+        let (clerk, runtime) =
+            (ConfigTopicWriter { settings, view, requests, in_hand: None }, Handle::current());
         std::thread::Builder::new()
             .name("board".into())
             .spawn(move || runtime.block_on(clerk.work()))
             .map_err(|_| Fault::internal("the start of a thread"))?;
-        Ok(Board { view: viewer, requests: asker })
+        Ok(ConfigTopic { view: viewer, requests: asker })
     }
 
-    pub fn changes(board: Option<&Board>) -> Changes {
+    pub fn changes(board: Option<&ConfigTopic>) -> Changes {
         Changes(board.map(|board| board.view.clone()))
     }
 
     /// `None`: they have not been read yet.
-    pub fn listings(&self) -> Option<Arc<Listings>> {
+    pub fn listings(&self) -> Option<Arc<SharedStates>> {
         self.view.borrow().listings.clone()
     }
 
@@ -92,7 +93,7 @@ impl Board {
     }
 
     /// With no notes, it only reads what other workers have written by now.
-    pub async fn write(&self, name: &str, notes: &[Note]) -> Result<(), Fault> {
+    pub async fn write(&self, name: &str, notes: &[Update]) -> Result<(), Fault> {
         let (records, (done, outcome)) =
             (notes.iter().flat_map(|note| note.records(name)).collect(), oneshot::channel());
         let busy =
@@ -102,14 +103,14 @@ impl Board {
     }
 }
 
-struct Clerk {
+struct ConfigTopicWriter {
     settings: kafka::Settings,
     view: watch::Sender<View>,
     requests: mpsc::Receiver<Request>,
     in_hand: Option<Request>,
 }
 
-impl Clerk {
+impl ConfigTopicWriter {
     async fn work(mut self) {
         while !self.requests.is_closed() {
             let fault = match self.follow().await {
@@ -158,7 +159,7 @@ impl Clerk {
         self.in_hand.take().map(|request| request.done.send(outcome));
     }
 
-    fn show(&self, listings: &Listings, has_topic: bool) {
+    fn show(&self, listings: &SharedStates, has_topic: bool) {
         self.view.send_if_modified(|view| {
             let is_new = view.listings.as_deref() != Some(listings)
                 || view.has_topic != has_topic
@@ -176,7 +177,7 @@ impl Clerk {
     }
 
     async fn follow(&mut self) -> Result<(), Failure> {
-        let (topic, mut listings) = (self.settings.checkpoint_topic.clone(), Listings::new());
+        let (topic, mut listings) = (self.settings.checkpoint_topic.clone(), SharedStates::new());
         let measurer = Consumer::connect(&self.settings, Isolation::Uncommitted).await?;
         let cluster_id = measurer.cluster_id().await?;
         self.view.send_modify(|view| view.cluster_id = cluster_id);
@@ -237,7 +238,7 @@ impl Clerk {
 }
 
 /// Reads what has arrived, and at least up to `end`. Returns whether there was anything.
-fn read(scan: &mut Scan, end: i64, listings: &mut Listings) -> Result<bool, Fault> {
+fn read(scan: &mut Scan, end: i64, listings: &mut SharedStates) -> Result<bool, Fault> {
     let (mut heard_at, mut has_read) = (Instant::now(), false);
     loop {
         let is_behind = scan.rest().first().is_some_and(|rest| rest.start < end);

@@ -11,16 +11,16 @@ mod supervisor;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-pub use config_topic::Board;
+pub use config_topic::ConfigTopic;
 use outfall_core::text::quoted;
-pub use shared_state::{Listing, Note, Wanted};
+pub use shared_state::{SharedState, Update, Wanted};
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use crate::config::{self, Connector, Defaults, Environment, Loaded};
 use crate::debezium;
-use crate::debezium::config::Flat;
+use crate::debezium::config::ConnectConfig;
 use crate::pipeline::{End, SharedStatus};
 
 pub struct Worker {
@@ -28,7 +28,7 @@ pub struct Worker {
     pub id: String,
     pub defaults: Defaults,
     /// `None`: it has no brokers of its own, and runs its files alone.
-    pub board: Option<Board>,
+    pub board: Option<ConfigTopic>,
     members: Mutex<Vec<Member>>,
 }
 
@@ -61,7 +61,7 @@ impl Worker {
         id: String,
         connectors: Vec<Connector>,
         defaults: Defaults,
-        board: Option<Board>,
+        board: Option<ConfigTopic>,
     ) -> Arc<Worker> {
         let members =
             connectors.into_iter().map(|connector| Member::new(connector.name.clone(), Some(connector)));
@@ -81,12 +81,12 @@ impl Worker {
     }
 
     /// What the workers share about it.
-    pub fn listing(&self, name: &str) -> Listing {
+    pub fn listing(&self, name: &str) -> SharedState {
         self.board.as_ref().and_then(|board| board.listings()?.get(name).cloned()).unwrap_or_default()
     }
 
     /// Reads a config that came through the API. `rivals` are the connectors that it must not clash with.
-    pub fn load(&self, name: &str, config: &Flat, rivals: impl Fn(&Member) -> bool) -> Loaded {
+    pub fn load(&self, name: &str, config: &ConnectConfig, rivals: impl Fn(&Member) -> bool) -> Loaded {
         let source = format!("the config of {}", quoted(name));
         let mut loaded = debezium::config::load(config, &source, &Environment::of_api(&self.defaults));
         let members = self.members();
@@ -104,8 +104,9 @@ impl Worker {
 
     /// Runs the files' connectors until each has caught up. `None` stands for one that failed.
     pub async fn catch_up(&self, stop: &CancellationToken) -> Vec<Option<End>> {
-        let keep =
-            |member: Member| Some(supervisor::keep(member.connector?, member.status, stop.clone(), true));
+        let keep = |member: Member| {
+            Some(supervisor::supervise(member.connector?, member.status, stop.clone(), true))
+        };
         futures_util::future::join_all(self.members().into_iter().filter_map(keep)).await
     }
 
@@ -113,18 +114,18 @@ impl Worker {
     pub async fn run(self: &Arc<Worker>, stop: &CancellationToken) {
         let mut minders = JoinSet::new();
         for member in self.members() {
-            minders.spawn(reconciler::mind(self.clone(), member, stop.clone()));
+            minders.spawn(reconciler::reconcile(self.clone(), member, stop.clone()));
         }
-        let mut changes = Board::changes(self.board.as_ref());
+        let mut changes = ConfigTopic::changes(self.board.as_ref());
         loop {
-            let listings = self.board.as_ref().and_then(Board::listings).unwrap_or_default();
+            let listings = self.board.as_ref().and_then(ConfigTopic::listings).unwrap_or_default();
             for (name, _) in listings
                 .iter()
                 .filter(|(name, listing)| listing.config.is_some() && self.member(name).is_none())
             {
                 let member = Member::new(name.clone(), None);
                 self.lock().push(member.clone());
-                minders.spawn(reconciler::mind(self.clone(), member, stop.clone()));
+                minders.spawn(reconciler::reconcile(self.clone(), member, stop.clone()));
             }
             tokio::select! {
                 () = stop.cancelled() => break,

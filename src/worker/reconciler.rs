@@ -6,8 +6,8 @@ use std::time::Duration;
 use outfall_core::fault::{Code, Fault};
 use tokio_util::sync::CancellationToken;
 
-use super::config_topic::Board;
-use super::shared_state::{Listing, Note, Wanted};
+use super::config_topic::ConfigTopic;
+use super::shared_state::{SharedState, Update, Wanted};
 use super::supervisor::{self, FAILED_PAUSE};
 use super::{Member, Worker};
 use crate::config::Connector;
@@ -22,8 +22,8 @@ const YIELD_POLLS: u32 = 300;
 const PAUSED_POLL: Duration = Duration::from_secs(10);
 
 /// Ends when the connector is deleted, or at `stop`.
-pub async fn mind(worker: Arc<Worker>, mut member: Member, stop: CancellationToken) {
-    let mut changes = Board::changes(worker.board.as_ref());
+pub async fn reconcile(worker: Arc<Worker>, mut member: Member, stop: CancellationToken) {
+    let mut changes = ConfigTopic::changes(worker.board.as_ref());
     // A standby that started before it knew of a pause would undo it.
     while let Some(board) = worker.board.as_ref().filter(|board| board.listings().is_none()) {
         board
@@ -37,8 +37,9 @@ pub async fn mind(worker: Arc<Worker>, mut member: Member, stop: CancellationTok
             return worker.lock().retain(|other| other.name != member.name);
         }
         let (loaded, turn) = (load(&worker, &mut member, &listing), stop.child_token());
-        let order =
-            |it: &Listing| (it.wanted == Wanted::Running, it.epoch, it.config.is_some(), it.unreadable.len());
+        let order = |it: &SharedState| {
+            (it.wanted == Wanted::Running, it.epoch, it.config.is_some(), it.unreadable.len())
+        };
         let change = async {
             while order(&worker.listing(&member.name)) == order(&listing) {
                 tokio::select! {
@@ -67,7 +68,7 @@ pub async fn mind(worker: Arc<Worker>, mut member: Member, stop: CancellationTok
     }
 }
 
-fn load(worker: &Worker, member: &mut Member, listing: &Listing) -> Result<Arc<Connector>, Fault> {
+fn load(worker: &Worker, member: &mut Member, listing: &SharedState) -> Result<Arc<Connector>, Fault> {
     if !listing.unreadable.is_empty() {
         return Err(Fault::new(
             Code::File,
@@ -95,7 +96,7 @@ async fn run(worker: &Worker, member: &Member, connector: Arc<Connector>, turn: 
         status.enter(State::Starting)
     });
     tokio::select! {
-        _ = supervisor::keep(connector, member.status.clone(), turn.clone(), false) => {}
+        _ = supervisor::supervise(connector, member.status.clone(), turn.clone(), false) => {}
         () = report(worker, member) => {}
     }
 }
@@ -112,9 +113,9 @@ async fn report(worker: &Worker, member: &Member) {
         let (is_publishing, used) =
             member.status.with(|status| (status.state.is_publishing(), std::mem::take(&mut status.topics)));
         let known = worker.listing(&member.name).topics;
-        let holder = (is_publishing && !is_announced).then(|| Note::Holder(worker.id.clone()));
+        let holder = (is_publishing && !is_announced).then(|| Update::Holder(worker.id.clone()));
         let notes = Vec::from_iter(
-            holder.into_iter().chain((!used.is_subset(&known)).then(|| Note::Topics(&known | &used))),
+            holder.into_iter().chain((!used.is_subset(&known)).then(|| Update::Topics(&known | &used))),
         );
         let is_written = notes.is_empty() || board.write(&member.name, &notes).await.is_ok();
         is_announced = is_publishing && (is_written || is_announced);

@@ -6,18 +6,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::debezium::config::Flat;
+use crate::debezium::config::ConnectConfig;
 
 const VERSION: u64 = 1;
 /// Beyond it, the topic holds something else.
 const MAX_NAMES: usize = 10_000;
 
-pub type Listings = BTreeMap<String, Listing>;
+pub type SharedStates = BTreeMap<String, SharedState>;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Listing {
+pub struct SharedState {
     /// `None`: it is from a file, or has been deleted.
-    pub config: Option<Flat>,
+    pub config: Option<ConnectConfig>,
     pub wanted: Wanted,
     /// The offset of its latest config or request to restart.
     pub epoch: i64,
@@ -37,8 +37,8 @@ pub enum Wanted {
     Stopped,
 }
 
-pub enum Note {
-    Config(Flat),
+pub enum Update {
+    Config(ConnectConfig),
     Wanted(Wanted),
     Restart,
     Holder(String),
@@ -46,15 +46,15 @@ pub enum Note {
     Delete,
 }
 
-impl Note {
+impl Update {
     pub(super) fn records(&self, name: &str) -> Vec<(String, Option<Vec<u8>>)> {
         let (part, value) = match self {
-            Note::Config(config) => ("config", json!(config)),
-            Note::Wanted(wanted) => ("wanted", json!(wanted)),
-            Note::Restart => ("restart", Value::Null),
-            Note::Holder(worker) => ("holder", json!(worker)),
-            Note::Topics(topics) => ("topics", json!(topics)),
-            Note::Delete => {
+            Update::Config(config) => ("config", json!(config)),
+            Update::Wanted(wanted) => ("wanted", json!(wanted)),
+            Update::Restart => ("restart", Value::Null),
+            Update::Holder(worker) => ("holder", json!(worker)),
+            Update::Topics(topics) => ("topics", json!(topics)),
+            Update::Delete => {
                 return ["config", "wanted", "restart", "holder", "topics"]
                     .map(|part| (format!("{part}/{name}"), None))
                     .into();
@@ -67,7 +67,7 @@ impl Note {
     }
 }
 
-pub fn apply(listings: &mut Listings, offset: i64, key: &[u8], stored: Option<&[u8]>) {
+pub fn apply(listings: &mut SharedStates, offset: i64, key: &[u8], stored: Option<&[u8]>) {
     let Some((part, name)) = str::from_utf8(key).ok().and_then(|key| key.split_once('/')) else { return };
     if listings.len() >= MAX_NAMES && !listings.contains_key(name) {
         return;
@@ -88,9 +88,9 @@ pub fn apply(listings: &mut Listings, offset: i64, key: &[u8], stored: Option<&[
         listing.unreadable.remove(part);
     } else {
         listing.unreadable.insert(part.to_owned());
-        listing.config = listing.config.take().or((part == "config").then(Flat::new));
+        listing.config = listing.config.take().or((part == "config").then(ConnectConfig::new));
     }
-    if *listing == Listing::default() {
+    if *listing == SharedState::default() {
         listings.remove(name);
     }
 }
@@ -106,8 +106,8 @@ fn set<T: Default + serde::de::DeserializeOwned>(part: &mut T, stored: Option<&V
 mod tests {
     use super::*;
 
-    fn listings(records: impl IntoIterator<Item = (String, Option<Vec<u8>>)>) -> Listings {
-        let mut listings = Listings::new();
+    fn listings(records: impl IntoIterator<Item = (String, Option<Vec<u8>>)>) -> SharedStates {
+        let mut listings = SharedStates::new();
         records.into_iter().zip(0..).for_each(|((key, value), offset)| {
             apply(&mut listings, offset, key.as_bytes(), value.as_deref())
         });
@@ -122,7 +122,7 @@ mod tests {
 
     #[test]
     fn version_one_reads_whole_and_a_delete_leaves_nothing() {
-        let expected = Listing {
+        let expected = SharedState {
             config: Some([("name".into(), "a/b".into())].into()),
             wanted: Wanted::Paused,
             epoch: 3,
@@ -131,7 +131,7 @@ mod tests {
             unreadable: [].into(),
         };
         assert_eq!(listings(version_one())["a/b"], expected);
-        assert_eq!(listings([version_one(), Note::Delete.records("a/b")].concat()), Listings::new());
+        assert_eq!(listings([version_one(), Update::Delete.records("a/b")].concat()), SharedStates::new());
     }
 
     #[test]
@@ -142,7 +142,7 @@ mod tests {
             ["wanted".into()].into()
         );
         assert!(
-            listings([version_one(), later, Note::Wanted(Wanted::Running).records("a/b")].concat())["a/b"]
+            listings([version_one(), later, Update::Wanted(Wanted::Running).records("a/b")].concat())["a/b"]
                 .unreadable
                 .is_empty()
         );

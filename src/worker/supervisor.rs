@@ -20,14 +20,14 @@ pub const FAILED_PAUSE: Duration = Duration::from_secs(30);
 const REMINDER_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Runs it to its end. `None`: it has failed, which only `until_caught_up` allows.
-pub async fn keep(
+pub async fn supervise(
     connector: Arc<Connector>,
     status: SharedStatus,
     stop: CancellationToken,
     until_caught_up: bool,
 ) -> Option<End> {
     let ((done, outcome), name) = (oneshot::channel(), connector.name.clone());
-    let keeper = Keeper { connector, status, stop, until_caught_up, runtime: Handle::current() };
+    let keeper = Supervisor { connector, status, stop, until_caught_up, runtime: Handle::current() };
     // The publisher blocks in librdkafka, so it cannot share a thread.
     if let Err(error) =
         std::thread::Builder::new().name("connector".into()).spawn(move || done.send(keeper.keep()))
@@ -38,7 +38,7 @@ pub async fn keep(
     outcome.await.ok().flatten()
 }
 
-struct Keeper {
+struct Supervisor {
     connector: Arc<Connector>,
     status: SharedStatus,
     stop: CancellationToken,
@@ -46,7 +46,7 @@ struct Keeper {
     runtime: Handle,
 }
 
-impl Keeper {
+impl Supervisor {
     fn keep(self) -> Option<End> {
         let _span = tracing::error_span!("run", connector = self.connector.name).entered();
         let mut runner =

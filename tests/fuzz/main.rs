@@ -3,9 +3,9 @@
 
 use std::sync::LazyLock;
 
-use outfall::fuzz::{TARGETS, Target};
+use outfall::fuzz::{FuzzTarget, TARGETS};
 
-static TARGET: LazyLock<Target> = LazyLock::new(|| {
+static TARGET: LazyLock<FuzzTarget> = LazyLock::new(|| {
     let wanted = std::env::var("FUZZ_TARGET").unwrap_or_default();
     TARGETS.iter().find(|(name, _)| *name == wanted).expect("FUZZ_TARGET to name a target").1
 });

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use outfall_core::capture::{ContractLookup, PayloadContract};
-use outfall_core::json::Breach;
+use outfall_core::json::Violation;
 use outfall_core::text::quoted;
 
 use crate::compare::Level;
@@ -50,7 +50,7 @@ impl Contracts {
 }
 
 impl PayloadContract for Contract {
-    fn write(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<(), Breach> {
+    fn write(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<(), Violation> {
         if self.subject.is_some() {
             wire::write_head(self.id.get().copied().unwrap_or(0), self.schema.message_path(), out);
         }

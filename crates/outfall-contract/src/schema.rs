@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use outfall_core::json::{Breach, check_limits};
+use outfall_core::json::{Violation, check_limits};
 use outfall_core::text::quoted;
 use serde_json::Value;
 
@@ -21,7 +21,7 @@ pub enum Format {
 }
 
 /// Gives the text that a schema refers to by this name: an Avro type's, or a file's. An error completes "it ...".
-pub type Source<'a> = &'a dyn Fn(&str) -> Result<String, String>;
+pub type ReferenceResolver<'a> = &'a dyn Fn(&str) -> Result<String, String>;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Document {
@@ -45,8 +45,8 @@ enum Codec {
 }
 
 /// Collects a schema's documents as its parser comes upon them.
-pub struct Shelf<'a> {
-    source: Source<'a>,
+pub struct DocumentCollector<'a> {
+    source: ReferenceResolver<'a>,
     pub documents: Vec<Document>,
     /// Those that are being read, the innermost last.
     open: Vec<Document>,
@@ -65,7 +65,7 @@ impl Format {
     }
 }
 
-impl Shelf<'_> {
+impl DocumentCollector<'_> {
     pub fn current(&self) -> &str {
         self.open.last().map_or("", |document| &document.name)
     }
@@ -81,7 +81,7 @@ impl Shelf<'_> {
         true
     }
 
-    /// Makes it the current one, until [`Shelf::close`]. Returns its text.
+    /// Makes it the current one, until [`DocumentCollector::close`]. Returns its text.
     pub fn open(&mut self, name: &str) -> Result<String, String> {
         let refuse = |why: &str| format!("it refers to {}, which {why}", quoted(name));
         if self.open.iter().any(|document| document.name == name) {
@@ -121,9 +121,14 @@ pub fn parse_json(text: &str) -> Result<Value, String> {
 
 impl Schema {
     /// `name` is its file's, without a folder. For Protobuf it stands for the first message.
-    pub fn parse(format: Format, name: &str, text: &str, source: Source<'_>) -> Result<Schema, String> {
+    pub fn parse(
+        format: Format,
+        name: &str,
+        text: &str,
+        source: ReferenceResolver<'_>,
+    ) -> Result<Schema, String> {
         let root = Document { name: name.into(), text: text.into(), references: Vec::new() };
-        let mut shelf = Shelf { source, documents: Vec::new(), open: vec![root] };
+        let mut shelf = DocumentCollector { source, documents: Vec::new(), open: vec![root] };
         let parsed = match format {
             Format::Avro => parse::parse(text, &mut shelf).map(|(plan, model)| (Codec::Avro(plan), model)),
             Format::Json => {
@@ -190,7 +195,7 @@ impl Schema {
     }
 
     /// Appends the body. After an error `out` may hold a part of it.
-    pub fn encode(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<(), Breach> {
+    pub fn encode(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<(), Violation> {
         match &self.codec {
             Codec::Avro(plan) => plan.encode(payload, out),
             Codec::Json(validator) => validator.check(payload).map(|()| out.extend_from_slice(payload)),

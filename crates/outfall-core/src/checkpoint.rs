@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::event::{Column, Lsn, Position, Shape, TableName};
+use crate::event::{Column, Lsn, Position, TableName, TableShape};
 use crate::fault::{Code, Fault};
 
 /// Covers every commit strictly below `lsn`, and the transaction that commits at `lsn` up to
@@ -24,7 +24,7 @@ pub struct Checkpoint {
     pub cursor: Option<Cursor>,
     /// The last transaction that had events. Meeting it again proves that the WAL is the same.
     pub last_transaction: Option<Transaction>,
-    pub source: Source,
+    pub source: SlotIdentity,
     pub publication: Publication,
     pub tables: Vec<TrackedTable>,
     pub backfill: Backfill,
@@ -35,7 +35,7 @@ pub struct Checkpoint {
     pub letter_writes: Option<u64>,
     /// The second publication, which ordinary tables have.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub table_publication: Option<Opening>,
+    pub table_publication: Option<LatePublication>,
     /// Those that are not finished, in the order in which they are taken.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub snapshots: Vec<TableSnapshot>,
@@ -77,7 +77,7 @@ pub struct TopicPin {
 
 /// Something that the stream has shown, and that later runs must know.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Note {
+pub enum Observation {
     /// See [`TrackedTable::columns`].
     Column {
         table_oid: u32,
@@ -101,7 +101,7 @@ pub struct Signing {
 /// Postgres fails on a change that is older than a publication it is asked for. So one that is made
 /// after the slot is named only from `from` on, where no older change is left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Opening {
+pub struct LatePublication {
     pub oid: u32,
     pub from: Lsn,
 }
@@ -159,7 +159,7 @@ pub struct Transaction {
 
 /// Whose history the LSNs belong to.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Source {
+pub struct SlotIdentity {
     pub system_id: String,
     pub timeline: u32,
     pub database_oid: u32,
@@ -168,8 +168,8 @@ pub struct Source {
     pub slot: String,
 }
 
-impl Source {
-    pub fn is_same_database(&self, other: &Source) -> bool {
+impl SlotIdentity {
+    pub fn is_same_database(&self, other: &SlotIdentity) -> bool {
         self.system_id == other.system_id
             && self.database_oid == other.database_oid
             && self.slot == other.slot
@@ -279,8 +279,8 @@ pub struct BackfillPart {
 }
 
 impl BackfillPart {
-    pub fn shape(&self) -> Shape {
-        Shape { oid: self.table_oid, table: self.table.clone(), columns: self.columns.clone() }
+    pub fn shape(&self) -> TableShape {
+        TableShape { oid: self.table_oid, table: self.table.clone(), columns: self.columns.clone() }
     }
 }
 
@@ -290,7 +290,7 @@ impl Checkpoint {
     /// A connector's very first checkpoint, for a slot that starts at `lsn`.
     pub fn first(
         lsn: Lsn,
-        source: Source,
+        source: SlotIdentity,
         publication: Publication,
         tables: Vec<TrackedTable>,
     ) -> Checkpoint {
@@ -342,14 +342,14 @@ impl Checkpoint {
         self.partitions.insert(topic, partitions);
     }
 
-    pub fn note(&mut self, note: &Note) {
+    pub fn note(&mut self, note: &Observation) {
         match *note {
-            Note::Column { table_oid, setting, since } => {
+            Observation::Column { table_oid, setting, since } => {
                 if let Some(table) = self.tables.iter_mut().find(|table| table.oid == table_oid) {
                     table.columns.entry(setting.into()).or_insert(since);
                 }
             }
-            Note::PassedOver { table_oid } => {
+            Observation::PassedOver { table_oid } => {
                 if let Some(passed) = self.passed_over.as_mut().filter(|it| table_oid > it.known_above_oid) {
                     passed.oids.insert(table_oid);
                 }

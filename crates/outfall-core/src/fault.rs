@@ -1,3 +1,5 @@
+//! The one error type that reaches users: what went wrong, and what to do about it.
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -14,6 +16,24 @@ pub struct Fault {
     /// The event that the run could not get past, where there is one.
     #[serde(skip)]
     pub position: Option<Position>,
+    #[serde(skip)]
+    pub reason: Reason,
+}
+
+/// The part of a fault's cause that code acts on. Code never matches on the text of a fault, so any
+/// message can be reworded without a change of behaviour.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Reason {
+    /// The fault's [`Code`] says all that code needs to know.
+    #[default]
+    Other,
+    /// Postgres answered with this SQLSTATE.
+    Sqlstate(Box<str>),
+    /// The replication stream sent nothing for longer than its limit.
+    StreamSilent,
+    /// A role lacks a permission. The fault's fix points to `outfall policy`, which needs a connector file.
+    /// `grant` is the fix without that pointer.
+    MissingPermission { grant: Box<str> },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -97,13 +117,37 @@ impl Fault {
     /// [`Fault::for_file`] fills it in.
     pub const FILE: &str = "<file>";
 
-    /// Opens the command that prints a connector's rights, which ends a fix. [`Fault::without_file`] cuts it off.
-    pub const POLICY: &str = "`outfall policy <file>";
-    /// Stands before [`Fault::POLICY`] where that is wanted for the tables that it makes.
-    pub const APPLY: &str = "As the database's owner, apply the output of ";
-
     pub fn new(code: Code, cause: impl Into<String>, fix: impl Into<String>) -> Fault {
-        Fault { class: code.class(), code, cause: cause.into(), fix: fix.into(), position: None }
+        Fault {
+            class: code.class(),
+            code,
+            cause: cause.into(),
+            fix: fix.into(),
+            position: None,
+            reason: Reason::Other,
+        }
+    }
+
+    /// A fault about a missing permission. Its fix is `grant` and then a pointer to `outfall policy`.
+    pub fn missing_permission(
+        code: Code,
+        cause: impl Into<String>,
+        grant: &str,
+        policy_flags: &str,
+    ) -> Fault {
+        let fix = format!(
+            "{grant} `outfall policy {} {policy_flags}` prints every permission that is needed.",
+            Self::FILE
+        );
+        Fault::new(code, cause, fix).because(Reason::MissingPermission { grant: grant.into() })
+    }
+
+    pub fn because(self, reason: Reason) -> Fault {
+        Fault { reason, ..self }
+    }
+
+    pub fn has_sqlstate(&self, wanted: &str) -> bool {
+        matches!(&self.reason, Reason::Sqlstate(sqlstate) if **sqlstate == *wanted)
     }
 
     /// History may be missing. The fix is the pair of `recover` commands.
@@ -139,11 +183,11 @@ impl Fault {
         self.at(position)
     }
 
-    /// For a command that has no connector file, and so no `outfall policy` of it. `rights` says where they are listed.
-    pub fn without_file(mut self, rights: &str) -> Fault {
-        if let Some((before, _)) = self.fix.split_once(Self::POLICY) {
-            let sql = if before.ends_with(Self::APPLY) { "`outfall sql`. " } else { "" };
-            self.fix = format!("{before}{sql}{rights}");
+    /// Adapts the fix for a command that has no connector file, and so cannot point to `outfall policy`.
+    /// `permissions` is a sentence that says where the command's permissions are listed.
+    pub fn without_file(mut self, permissions: &str) -> Fault {
+        if let Reason::MissingPermission { grant } = &self.reason {
+            self.fix = format!("{grant} {permissions}");
         }
         self
     }

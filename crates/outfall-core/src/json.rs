@@ -16,7 +16,7 @@ pub const MAX_DIGITS: usize = 1000;
 
 /// Why a payload does not fit. It names no value.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Breach {
+pub struct Violation {
     /// A JSON pointer. Empty: the payload as a whole.
     pub path: String,
     /// Completes the path.
@@ -36,32 +36,32 @@ pub struct Decimal {
     exponent: i64,
 }
 
-impl Breach {
-    pub fn new(rule: impl Into<String>) -> Breach {
-        Breach { path: String::new(), rule: rule.into() }
+impl Violation {
+    pub fn new(rule: impl Into<String>) -> Violation {
+        Violation { path: String::new(), rule: rule.into() }
     }
 
-    pub fn must_be(what: &str) -> Breach {
-        Breach::new(format!("must be {what}"))
+    pub fn must_be(what: &str) -> Violation {
+        Violation::new(format!("must be {what}"))
     }
 
-    pub fn missing(name: &str) -> Breach {
-        Breach::new("is missing").within(name)
+    pub fn missing(name: &str) -> Violation {
+        Violation::new("is missing").within(name)
     }
 
     /// Leaving it out would lose it without a word.
-    pub fn unknown<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Breach {
+    pub fn unknown<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Violation {
         let hint = nearest(name, known).map(|near| format!(", which has {}", quoted(near)));
-        Breach::new(format!("is not in the schema{}", hint.unwrap_or_default())).within(name)
+        Violation::new(format!("is not in the schema{}", hint.unwrap_or_default())).within(name)
     }
 
-    pub fn within(mut self, step: impl fmt::Display) -> Breach {
+    pub fn within(mut self, step: impl fmt::Display) -> Violation {
         self.path = format!("/{}{}", escape(&step.to_string()), self.path);
         self
     }
 }
 
-impl fmt::Display for Breach {
+impl fmt::Display for Violation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
@@ -77,8 +77,8 @@ pub fn escape(name: &str) -> String {
     name.replace('~', "~0").replace('/', "~1")
 }
 
-pub fn not_json(error: &serde_json::Error) -> Breach {
-    Breach::new(format!(
+pub fn not_json(error: &serde_json::Error) -> Violation {
+    Violation::new(format!(
         "is not JSON that can be read, from line {}, column {}",
         error.line(),
         error.column()
@@ -86,9 +86,9 @@ pub fn not_json(error: &serde_json::Error) -> Breach {
 }
 
 /// Refuses what is too large or too deep, in one pass and before any parser sees it.
-pub fn check_limits(text: &[u8]) -> Result<(), Breach> {
+pub fn check_limits(text: &[u8]) -> Result<(), Violation> {
     if text.len() > MAX_BYTES {
-        return Err(Breach::new("is larger than 32 MiB"));
+        return Err(Violation::new("is larger than 32 MiB"));
     } else if memchr::memchr2_iter(b'{', b'[', text).nth(MAX_DEPTH).is_none() {
         return Ok(());
     }
@@ -98,7 +98,7 @@ pub fn check_limits(text: &[u8]) -> Result<(), Breach> {
             (b'"', _) => is_quoted = !is_quoted,
             (b'\\', true) => drop(bytes.next()),
             (b'{' | b'[', false) if depth == MAX_DEPTH => {
-                return Err(Breach::new(format!("nests deeper than {MAX_DEPTH} levels")));
+                return Err(Violation::new(format!("nests deeper than {MAX_DEPTH} levels")));
             }
             (b'{' | b'[', false) => depth += 1,
             (b'}' | b']', false) => depth = depth.saturating_sub(1),
@@ -111,7 +111,7 @@ pub fn check_limits(text: &[u8]) -> Result<(), Breach> {
 impl<'a> Json<'a> {
     pub const NULL: Json<'static> = Json("null");
 
-    pub fn parse(text: &'a [u8]) -> Result<Json<'a>, Breach> {
+    pub fn parse(text: &'a [u8]) -> Result<Json<'a>, Violation> {
         check_limits(text)?;
         serde_json::from_slice(text).map_err(|error| not_json(&error))
     }
@@ -124,8 +124,8 @@ impl<'a> Json<'a> {
         self.0 == "null"
     }
 
-    pub fn boolean(self) -> Result<bool, Breach> {
-        self.0.parse().map_err(|_| Breach::must_be("true or false"))
+    pub fn boolean(self) -> Result<bool, Violation> {
+        self.0.parse().map_err(|_| Violation::must_be("true or false"))
     }
 
     pub fn is_text(self) -> bool {
@@ -136,24 +136,24 @@ impl<'a> Json<'a> {
         self.0.starts_with(|c: char| c == '-' || c.is_ascii_digit())
     }
 
-    pub fn text(self) -> Result<Cow<'a, str>, Breach> {
+    pub fn text(self) -> Result<Cow<'a, str>, Violation> {
         match self.0.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
-            None => Err(Breach::must_be("a string")),
+            None => Err(Violation::must_be("a string")),
             Some(plain) if !plain.contains('\\') => Ok(plain.into()),
             Some(_) => serde_json::from_str::<String>(self.0)
                 .map(Cow::from)
-                .map_err(|_| Breach::must_be("valid Unicode")),
+                .map_err(|_| Violation::must_be("valid Unicode")),
         }
     }
 
     /// From base64, or from the `\x` and hex that Postgres makes of bytea.
-    pub fn bytes(self) -> Result<Vec<u8>, Breach> {
+    pub fn bytes(self) -> Result<Vec<u8>, Violation> {
         let bytes =
             self.text().ok().and_then(|text| match (text.strip_prefix("\\x"), text.trim_end_matches('=')) {
                 (Some(digits), _) => hex::decode(digits).ok(),
                 (None, bare) => STANDARD_NO_PAD.decode(bare).or_else(|_| URL_SAFE_NO_PAD.decode(bare)).ok(),
             });
-        bytes.ok_or_else(|| Breach::must_be("bytes, in base64 or as \\x and hex"))
+        bytes.ok_or_else(|| Violation::must_be("bytes, in base64 or as \\x and hex"))
     }
 
     /// A number, or one in a string, which is how JavaScript keeps it exact.
@@ -161,7 +161,7 @@ impl<'a> Json<'a> {
         Decimal::parse(self.0.trim_matches('"'))
     }
 
-    pub fn integer<T: TryFrom<i128>>(self, what: &str) -> Result<T, Breach> {
+    pub fn integer<T: TryFrom<i128>>(self, what: &str) -> Result<T, Violation> {
         let exact = || {
             let number = self.decimal()?;
             let size = number
@@ -174,12 +174,12 @@ impl<'a> Json<'a> {
             .ok()
             .or_else(exact)
             .and_then(|number| number.try_into().ok())
-            .ok_or_else(|| Breach::must_be(what))
+            .ok_or_else(|| Violation::must_be(what))
     }
 
     /// It must read back as it is written, in the shortest form or to as many digits as it has.
     /// The three that JSON lacks are strings, as Postgres writes them.
-    pub fn float<T: std::str::FromStr + fmt::LowerExp>(self) -> Result<T, Breach> {
+    pub fn float<T: std::str::FromStr + fmt::LowerExp>(self) -> Result<T, Violation> {
         let same = |number: &T| {
             let (given, back) = (Decimal::parse(self.0)?, Decimal::parse(&format!("{number:e}"))?);
             let in_full =
@@ -192,16 +192,16 @@ impl<'a> Json<'a> {
             "\"NaN\"" | "\"Infinity\"" | "\"-Infinity\"" => self.0.trim_matches('"').parse().ok(),
             text => text.parse().ok().filter(|number| same(number).is_some()),
         };
-        number.ok_or_else(|| Breach::must_be("a number that its floating point holds without rounding"))
+        number.ok_or_else(|| Violation::must_be("a number that its floating point holds without rounding"))
     }
 
-    pub fn items(self) -> Result<Vec<Json<'a>>, Breach> {
-        serde_json::from_str(self.0).map_err(|_| Breach::must_be("an array"))
+    pub fn items(self) -> Result<Vec<Json<'a>>, Violation> {
+        serde_json::from_str(self.0).map_err(|_| Violation::must_be("an array"))
     }
 
-    pub fn members(self) -> Result<Members<'a>, Breach> {
+    pub fn members(self) -> Result<Members<'a>, Violation> {
         let mut reader = serde_json::Deserializer::from_str(self.0);
-        reader.deserialize_map(MembersVisitor).map_err(|_| Breach::must_be("an object"))
+        reader.deserialize_map(MembersVisitor).map_err(|_| Violation::must_be("an object"))
     }
 }
 

@@ -40,20 +40,20 @@ pub enum Change<'a> {
         is_transactional: bool,
     },
     /// A message that stands for no change.
-    Note,
+    Ignored,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Relation {
     pub oid: u32,
     pub name: TableName,
-    pub columns: Vec<Declared>,
+    pub columns: Vec<RelationColumn>,
     /// Its replica identity is FULL.
     pub is_identified_whole: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Declared {
+pub struct RelationColumn {
     pub name: String,
     pub type_oid: u32,
     pub modifier: i32,
@@ -95,7 +95,7 @@ pub fn read(bytes: &[u8], is_cut: bool) -> Result<Change<'_>, Malformed> {
             Change::Message { prefix, content: input.0.get(..length).ok_or(CUT_SHORT)?, is_transactional }
         }
         // An origin, or the abort of a streamed transaction, which Postgres 18 can send unasked.
-        b'O' | b'A' => Change::Note,
+        b'O' | b'A' => Change::Ignored,
         _ => return Err(Malformed("an unknown kind of pgoutput message")),
     })
 }
@@ -140,7 +140,12 @@ impl<'a> Input<'a> {
         let mut columns = Vec::new();
         for _ in 0..u16::from_be_bytes(self.take()?) {
             let (flags, name, type_oid, modifier) = (self.byte()?, self.name()?, self.u32()?, self.u32()?);
-            columns.push(Declared { name, type_oid, modifier: modifier as i32, identifies: flags & 1 == 1 });
+            columns.push(RelationColumn {
+                name,
+                type_oid,
+                modifier: modifier as i32,
+                identifies: flags & 1 == 1,
+            });
         }
         Ok(Relation { oid, name: TableName { schema, name }, columns, is_identified_whole: identity == b'f' })
     }
@@ -244,7 +249,7 @@ mod tests {
                     oid: 7,
                     name,
                     is_identified_whole: false,
-                    columns: vec![Declared {
+                    columns: vec![RelationColumn {
                         name: "id".into(),
                         type_oid: 17,
                         modifier: -1,
@@ -254,7 +259,7 @@ mod tests {
             ),
             (b"Y\0\0\x40\0\0bytea\0", Change::Type { oid: 16384, builtin_name: Some("bytea".into()) }),
             (b"Y\0\0\x40\0mine\0bytea\0", Change::Type { oid: 16384, builtin_name: None }),
-            (b"A\0\0\0\x05\0\0\0\x06", Change::Note),
+            (b"A\0\0\0\x05\0\0\0\x06", Change::Ignored),
         ];
         for (bytes, expected) in cases {
             assert_eq!(read(bytes, false).unwrap(), expected);

@@ -2,7 +2,7 @@
 
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::checkpoint::{Checkpoint, Publication, Source, Stage, TrackedTable};
+use crate::checkpoint::{Checkpoint, Publication, SlotIdentity, Stage, TrackedTable};
 use crate::event::{Lsn, TableName};
 
 /// Property tests try the same cases on every run.
@@ -17,7 +17,7 @@ pub fn table(name: &str, oid: u32) -> TrackedTable {
 
 /// A final checkpoint of a connector with one outbox.
 pub fn checkpoint(lsn: u64) -> Checkpoint {
-    let source = Source {
+    let source = SlotIdentity {
         system_id: "7001".into(),
         timeline: 1,
         database_oid: 5,

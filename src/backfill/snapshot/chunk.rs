@@ -18,7 +18,7 @@ use crate::postgres::catalog::table::Table;
 use crate::postgres::error::{Error, within};
 use crate::postgres::row::Row;
 use crate::postgres::session::QUERY_TIMEOUT;
-use crate::postgres::{Dialer, LazySession, Session, literal};
+use crate::postgres::{LazySession, Session, SessionFactory, literal};
 
 const MAX_BYTES: usize = 2 << 20;
 const MAX_ROWS: usize = 8192;
@@ -130,7 +130,7 @@ pub struct Chunks {
 }
 
 impl Chunks {
-    pub fn new(dialer: Dialer, slot: &str, max_row_bytes: usize) -> Chunks {
+    pub fn new(dialer: SessionFactory, slot: &str, max_row_bytes: usize) -> Chunks {
         Chunks {
             session: LazySession::new(dialer),
             slot: slot.into(),

@@ -11,28 +11,28 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use chunk::{Chunk, Chunks};
-use outfall_core::capture::{Origin, Recorder};
+use outfall_core::capture::{ChangeEncoder, ChangeOrigin};
 use outfall_core::checkpoint::{Checkpoint, TableSnapshot};
-use outfall_core::event::{Batch, Position, Progress};
+use outfall_core::event::{BackfillProgress, Batch, Position};
 use outfall_core::fault::Fault;
 use outfall_core::text::counted;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 use window::Visibility;
 
-use crate::config::{Connector, Feed};
+use crate::config::{Connector, Source};
 use crate::pipeline::catalog::validate_tables;
-use crate::pipeline::decoder::{Signalled, Watched};
+use crate::pipeline::decoder::{Signalled, SnapshotWatch};
 use crate::pipeline::queue::{BATCH_BYTES, Sender};
 use crate::pipeline::{self, Decoder, step};
-use crate::postgres::Dialer;
+use crate::postgres::SessionFactory;
 use crate::postgres::catalog::table::Table;
 
 type Read = (Chunks, Result<(Visibility, Option<Chunk>), Fault>);
 
 pub struct Snapshots {
     connector: Arc<Connector>,
-    dialer: Dialer,
+    dialer: SessionFactory,
     database: Arc<str>,
     max_row_bytes: usize,
     /// The first is under way.
@@ -44,7 +44,7 @@ pub struct Snapshots {
 }
 
 impl Snapshots {
-    pub fn new(connector: Arc<Connector>, dialer: Dialer, checkpoint: &Checkpoint) -> Snapshots {
+    pub fn new(connector: Arc<Connector>, dialer: SessionFactory, checkpoint: &Checkpoint) -> Snapshots {
         Snapshots {
             database: checkpoint.source.database.as_str().into(),
             max_row_bytes: connector.max_row_bytes(checkpoint),
@@ -65,7 +65,7 @@ impl Snapshots {
         {
             self.source = source;
             let watched =
-                decoder.watched.insert(Watched { oid: next.oid, token: 0, window: Default::default() });
+                decoder.watched.insert(SnapshotWatch { oid: next.oid, token: 0, window: Default::default() });
             self.start_reading(
                 Chunks::new(self.dialer.clone(), &self.connector.postgres.slot, self.max_row_bytes),
                 &mut watched.token,
@@ -73,13 +73,13 @@ impl Snapshots {
         }
     }
 
-    fn recorder(&self) -> impl Fn(&Table) -> Result<Recorder, Fault> + use<> {
+    fn recorder(&self) -> impl Fn(&Table) -> Result<ChangeEncoder, Fault> + use<> {
         let (connector, source, database) = (self.connector.clone(), self.source, self.database.clone());
         move |table| {
-            if let Feed::Table(captured) = connector.feed(source) {
+            if let Source::Table(captured) = connector.source(source) {
                 validate_tables::known_columns(captured, &table.name, table.all_columns())?;
             }
-            pipeline::recorder(&connector, source, &table.shape(), table.own_key(), &database)
+            pipeline::change_encoder(&connector, source, &table.shape(), table.own_key(), &database)
         }
     }
 
@@ -128,12 +128,12 @@ impl Snapshots {
         queue: &Sender,
     ) -> Result<(), Fault> {
         self.receive(decoder).await?;
-        let (Some((chunks, chunk)), Some(Watched { token, window, .. })) =
+        let (Some((chunks, chunk)), Some(SnapshotWatch { token, window, .. })) =
             (self.read.take(), &mut decoder.watched)
         else {
             return Ok(());
         };
-        let outline = pipeline::outline(&chunk.table.columns, &chunk.table.row_key);
+        let outline = pipeline::column_layout(&chunk.table.columns, &chunk.table.row_key);
         let Some(newer) = window.settle(&outline) else {
             self.start_reading(chunks, token);
             return Ok(());
@@ -145,22 +145,26 @@ impl Snapshots {
         }
         let (recorder, mut batch, mut row) = (self.recorder()(&chunk.table)?, Batch::default(), Vec::new());
         let at = |index: usize| Position { index: index as u64, ..signal.first };
-        let origin = Origin {
+        let origin = ChangeOrigin {
             xid: signal.xid,
             commit_time_us: chunk.time_us,
             read_at_us: chunk.time_us,
-            ..Origin::default()
+            ..ChangeOrigin::default()
         };
         for index in 0..chunk.len() {
             row.clear();
             row.extend(chunk.row(index));
             if newer.bring_up_to_date(&mut row) {
-                recorder.read(&row, &Origin { position: at(index), ..origin }, &mut batch)?;
+                recorder.read(&row, &ChangeOrigin { position: at(index), ..origin }, &mut batch)?;
             }
             if batch.used_bytes() > BATCH_BYTES {
                 batch.progress = Some(
-                    Progress { position: at(index), snapshot: chunk.after(index + 1), is_finished: false }
-                        .into(),
+                    BackfillProgress {
+                        position: at(index),
+                        snapshot: chunk.after(index + 1),
+                        is_finished: false,
+                    }
+                    .into(),
                 );
                 let next = batch.successor();
                 queue.send(std::mem::replace(&mut batch, next)).await;
@@ -175,7 +179,7 @@ impl Snapshots {
             );
         }
         batch.progress =
-            Some(Progress { position: at(chunk.len()), snapshot, is_finished: chunk.is_last }.into());
+            Some(BackfillProgress { position: at(chunk.len()), snapshot, is_finished: chunk.is_last }.into());
         queue.send(batch).await;
         step("after-chunk");
         if chunk.is_last {

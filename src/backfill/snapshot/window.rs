@@ -46,15 +46,15 @@ impl Visibility {
 
 /// One version of a table's columns.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Outline {
+pub struct ColumnLayout {
     columns: Vec<String>,
     /// The places of the columns that tell its rows apart, rising.
     key: Vec<usize>,
 }
 
-impl Outline {
-    pub fn new(columns: Vec<String>, key: &[String]) -> Arc<Outline> {
-        Arc::new(Outline {
+impl ColumnLayout {
+    pub fn new(columns: Vec<String>, key: &[String]) -> Arc<ColumnLayout> {
+        Arc::new(ColumnLayout {
             key: (0..columns.len()).filter(|at| key.contains(&columns[*at])).collect(),
             columns,
         })
@@ -77,19 +77,19 @@ impl Outline {
 }
 
 #[derive(Debug)]
-struct Note {
+struct RecentChange {
     xid: u32,
-    outline: Arc<Outline>,
+    outline: Arc<ColumnLayout>,
     key: Vec<u8>,
     /// The values that an update did send, by place, where it left others out. Empty: the consumer has all.
     partial: Vec<(usize, Option<Vec<u8>>)>,
 }
 
-impl Note {
+impl RecentChange {
     fn bytes(&self) -> usize {
         let values =
             self.partial.iter().map(|entry| size_of_val(entry) + entry.1.as_ref().map_or(0, Vec::len));
-        size_of::<Note>() + self.key.len() + values.sum::<usize>()
+        size_of::<RecentChange>() + self.key.len() + values.sum::<usize>()
     }
 }
 
@@ -97,7 +97,7 @@ impl Note {
 #[derive(Debug, Default)]
 pub struct Window {
     visibility: Option<Visibility>,
-    notes: Vec<Note>,
+    notes: Vec<RecentChange>,
     /// Transactions of which any row may have changed.
     sweeping: Vec<u32>,
     bytes: usize,
@@ -108,7 +108,7 @@ impl Window {
     pub fn see(&mut self, visibility: Visibility) {
         self.notes.retain(|note| !visibility.sees(note.xid));
         self.sweeping.retain(|xid| !visibility.sees(*xid));
-        (self.bytes, self.visibility) = (self.notes.iter().map(Note::bytes).sum(), Some(visibility));
+        (self.bytes, self.visibility) = (self.notes.iter().map(RecentChange::bytes).sum(), Some(visibility));
     }
 
     fn is_news(&self, xid: u32) -> bool {
@@ -116,7 +116,7 @@ impl Window {
     }
 
     /// The change has been published.
-    pub fn note(&mut self, xid: u32, outline: &Arc<Outline>, change: &RowChange<'_>) {
+    pub fn note(&mut self, xid: u32, outline: &Arc<ColumnLayout>, change: &RowChange<'_>) {
         match change {
             _ if !self.is_news(xid) => {}
             RowChange::Insert(row) | RowChange::Update(None, row) => self.touch(xid, outline, row),
@@ -131,7 +131,7 @@ impl Window {
         }
     }
 
-    fn touch(&mut self, xid: u32, outline: &Arc<Outline>, row: &[Value<'_>]) {
+    fn touch(&mut self, xid: u32, outline: &Arc<ColumnLayout>, row: &[Value<'_>]) {
         if !self.is_news(xid) {
             return;
         }
@@ -148,7 +148,7 @@ impl Window {
         } else {
             Vec::new()
         };
-        let note = Note { xid, outline: outline.clone(), key, partial };
+        let note = RecentChange { xid, outline: outline.clone(), key, partial };
         self.bytes += note.bytes();
         self.notes.push(note);
     }
@@ -160,7 +160,7 @@ impl Window {
     }
 
     /// For the chunk of the latest snapshot, when its signal has come. `None`: it must be read again.
-    pub fn settle<'a>(&'a self, outline: &'a Outline) -> Option<Newer<'a>> {
+    pub fn settle<'a>(&'a self, outline: &'a ColumnLayout) -> Option<Newer<'a>> {
         let mut notes = HashMap::<_, Vec<_>>::new();
         for note in &self.notes {
             let fits = *note.outline == *outline
@@ -172,8 +172,8 @@ impl Window {
 }
 
 pub struct Newer<'a> {
-    outline: &'a Outline,
-    notes: HashMap<&'a [u8], Vec<&'a Note>>,
+    outline: &'a ColumnLayout,
+    notes: HashMap<&'a [u8], Vec<&'a RecentChange>>,
 }
 
 impl<'a> Newer<'a> {
@@ -202,8 +202,8 @@ mod tests {
 
     use super::*;
 
-    fn outline(columns: [&str; 3]) -> Arc<Outline> {
-        Outline::new(columns.map(String::from).into(), &["id".into()])
+    fn outline(columns: [&str; 3]) -> Arc<ColumnLayout> {
+        ColumnLayout::new(columns.map(String::from).into(), &["id".into()])
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! What an operator does with dead letters and replays. Each change commits with a signal and a
 //! record of itself, and leaves the publishing to the connector's run.
 
-use outfall_core::event::{Identifier, Letter, Lsn, Position, Replay};
+use outfall_core::event::{DeadLetter, Identifier, Lsn, Position, Replay};
 use outfall_core::fault::Fault;
 use tokio_postgres::types::ToSql;
 
@@ -44,8 +44,8 @@ pub enum Stage {
     Discarded,
 }
 
-pub struct Entry {
-    pub letter: Letter,
+pub struct StoredLetter {
+    pub letter: DeadLetter,
     pub bytes: u64,
     pub stage: Stage,
     pub is_corrected: bool,
@@ -67,7 +67,7 @@ pub async fn page(
     choice: &Choice,
     after: &str,
     detail: Detail,
-) -> Result<Vec<Entry>, Fault> {
+) -> Result<Vec<StoredLetter>, Fault> {
     let (cells, limit) =
         if detail == Detail::WaitingWhole { ("cells", 1) } else { ("NULL::bytea[]", PAGE_ROWS) };
     let sql = format!(
@@ -85,7 +85,7 @@ pub async fn page(
             (_, true, false) => Stage::Leaving,
             _ => Stage::Waiting { is_requested: flag(9)? },
         };
-        Some(Entry {
+        Some(StoredLetter {
             letter: read_letter(row)?,
             bytes: row.try_get::<_, i64>(8).ok()? as u64,
             stage,
@@ -112,14 +112,14 @@ pub async fn count(session: &Session, slot: &str, choice: &Choice) -> Result<(u6
 }
 
 /// A change that is under way. Dropping its session takes it back.
-pub struct Change<'a> {
+pub struct AdminTransaction<'a> {
     session: &'a Session,
     slot: &'a str,
 }
 
-impl<'a> Change<'a> {
-    pub async fn begin(session: &'a Session, slot: &'a str) -> Result<Change<'a>, Fault> {
-        session.query("begin a transaction", "BEGIN").await.map(|_| Change { session, slot })
+impl<'a> AdminTransaction<'a> {
+    pub async fn begin(session: &'a Session, slot: &'a str) -> Result<AdminTransaction<'a>, Fault> {
+        session.query("begin a transaction", "BEGIN").await.map(|_| AdminTransaction { session, slot })
     }
 
     /// Asks for a retry of the chosen letters, and returns how many they are.
@@ -144,7 +144,7 @@ impl<'a> Change<'a> {
     }
 
     /// The letter's cells as they were before any correction.
-    pub async fn original_cells(&self, letter: &Letter) -> Result<Vec<Option<Vec<u8>>>, Fault> {
+    pub async fn original_cells(&self, letter: &DeadLetter) -> Result<Vec<Option<Vec<u8>>>, Fault> {
         let sql =
             "SELECT coalesce(original, cells) FROM outfall.dead_letters WHERE slot = $1 AND position = $2";
         let rows = self.session.bound_query(READING, sql, &[&self.slot, &letter.position]).await?;
@@ -152,7 +152,7 @@ impl<'a> Change<'a> {
     }
 
     /// Stores the letter's cells in place of the old ones, which are kept beside them.
-    pub async fn correct(&self, letter: &Letter) -> Result<(), Fault> {
+    pub async fn correct(&self, letter: &DeadLetter) -> Result<(), Fault> {
         let sql = format!(
             "UPDATE outfall.dead_letters SET original = coalesce(original, cells), cells = $3, bytes = $4 WHERE slot = $1 AND position = $2 AND {WAITING}"
         );

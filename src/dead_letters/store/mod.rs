@@ -12,11 +12,11 @@ mod writer;
 use std::sync::Arc;
 
 use outfall_core::checkpoint::Checkpoint;
-use outfall_core::event::{Entity, Identifier, Letter, Position, Replay, Shape};
+use outfall_core::event::{DeadLetter, Entity, Identifier, Position, Replay, TableShape};
 use outfall_core::fault::Fault;
 pub use reconcile::{close_generation, hand_back};
 use tokio_postgres::Row;
-pub use writer::{Outcome, Refusal, Writer};
+pub use writer::{DeadLetterWriter, KafkaRejection, Outcome};
 
 use crate::backfill::work_table;
 use crate::postgres::catalog::table::Table;
@@ -33,20 +33,20 @@ const SHORT_CELL_BYTES: usize = 1024;
 const WAITING: &str = "published_as IS NULL AND discarded_at IS NULL";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Shelf {
+pub enum RowTable {
     DeadLetters,
     Replays,
 }
 
-impl Shelf {
+impl RowTable {
     fn table(self) -> &'static str {
-        if self == Shelf::DeadLetters { "outfall.dead_letters" } else { "outfall.replays" }
+        if self == RowTable::DeadLetters { "outfall.dead_letters" } else { "outfall.replays" }
     }
 }
 
 pub struct Waiting {
     /// Unless it is due, its long cells are left out.
-    pub letter: Letter,
+    pub letter: DeadLetter,
     /// It is to be published, unless an earlier event of its entity still waits.
     pub is_due: bool,
     pub replay: Option<Replay>,
@@ -89,24 +89,24 @@ pub async fn has_requests(session: &Session, slot: &str) -> Result<bool, Fault> 
 pub async fn page(
     session: &Session,
     slot: &str,
-    shelf: Shelf,
+    shelf: RowTable,
     after: &str,
     signal: Option<Position>,
 ) -> Result<Vec<Waiting>, Fault> {
     let due = match (signal, shelf) {
         (None, _) => "false".to_owned(),
-        (Some(_), Shelf::DeadLetters) => "requested OR cause IS NULL".to_owned(),
-        (Some(signal), Shelf::Replays) => format!("requested AND after_lsn <= '{}'", signal.commit_lsn),
+        (Some(_), RowTable::DeadLetters) => "requested OR cause IS NULL".to_owned(),
+        (Some(signal), RowTable::Replays) => format!("requested AND after_lsn <= '{}'", signal.commit_lsn),
     };
     let reached = match (signal, shelf) {
-        (Some(signal), Shelf::DeadLetters) => format!("position < '{signal}'"),
+        (Some(signal), RowTable::DeadLetters) => format!("position < '{signal}'"),
         _ => "true".to_owned(),
     };
-    let replay = if shelf == Shelf::Replays { "replay" } else { "NULL" };
+    let replay = if shelf == RowTable::Replays { "replay" } else { "NULL" };
     // A row may have become a dead letter after it was copied for a replay.
     let cause = match shelf {
-        Shelf::DeadLetters => "cause",
-        Shelf::Replays => {
+        RowTable::DeadLetters => "cause",
+        RowTable::Replays => {
             "CASE WHEN (table_oid, id) IN (SELECT table_oid, id FROM outfall.dead_letters WHERE slot = $1 AND published_as IS NULL) \
                            THEN 'it is a dead letter' END"
         }
@@ -140,8 +140,8 @@ pub async fn page(
 }
 
 /// From the columns `position, source, id, topic, key, cells, timestamp_ms, cause`.
-fn read_letter(row: &Row) -> Option<Letter> {
-    Some(Letter {
+fn read_letter(row: &Row) -> Option<DeadLetter> {
+    Some(DeadLetter {
         position: row.try_get(0).ok()?,
         shape: Arc::new(serde_json::from_str(row.try_get(1).ok()?).ok()?),
         id: row.try_get(2).ok()?,
@@ -156,7 +156,7 @@ fn malformed() -> Fault {
     Error::Protocol("a dead letter that Outfall did not write").fault(READING)
 }
 
-fn shape_json(shape: &Shape) -> String {
+fn shape_json(shape: &TableShape) -> String {
     serde_json::to_string(shape).expect("a shape has only string keys")
 }
 

@@ -15,7 +15,7 @@ use outfall_core::checkpoint::Checkpoint;
 use outfall_core::event::{Identifier, Lsn, Position};
 use outfall_core::fault::Fault;
 
-use super::{Shelf, WAITING, id_bytes, tidy};
+use super::{RowTable, WAITING, id_bytes, tidy};
 use crate::postgres::catalog::table::Table;
 use crate::postgres::schema::BACKFILL;
 use crate::postgres::{Session, literal};
@@ -61,13 +61,13 @@ pub async fn for_start(session: &Session, slot: &str, checkpoint: &Checkpoint) -
 
 /// Makes the letters and replays wait again whose publication is not known to be committed.
 fn unmark(slot: &str, condition: &str) -> String {
-    let unmark = |shelf: Shelf| {
+    let unmark = |shelf: RowTable| {
         format!(
             "UPDATE {} SET published_as = NULL WHERE slot = {slot} AND {condition} AND cells IS NOT NULL;",
             shelf.table()
         )
     };
-    [Shelf::DeadLetters, Shelf::Replays].map(unmark).concat()
+    [RowTable::DeadLetters, RowTable::Replays].map(unmark).concat()
 }
 
 fn take_back(slot: &str, condition: &str) -> String {

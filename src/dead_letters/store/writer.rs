@@ -7,11 +7,11 @@
 use std::collections::HashMap;
 
 use outfall_core::checkpoint::Checkpoint;
-use outfall_core::event::{Letter, Position};
+use outfall_core::event::{DeadLetter, Position};
 use outfall_core::fault::{Code, Fault};
 use tokio_postgres::types::ToSql;
 
-use super::{PAGE_ROWS, READING, Shelf, Waiting, malformed, reconcile, shape_json};
+use super::{PAGE_ROWS, READING, RowTable, Waiting, malformed, reconcile, shape_json};
 use crate::postgres::{Session, literal};
 
 const WRITING: &str = "save the dead letters";
@@ -19,7 +19,7 @@ const FENCE: &str =
     "fence AS (UPDATE outfall.runs SET writes = writes + 1 WHERE slot = $1 AND run = $2 RETURNING writes)";
 
 #[derive(Clone, Debug)]
-pub struct Writer {
+pub struct DeadLetterWriter {
     pub slot: String,
     run: i64,
     walsender: i32,
@@ -33,21 +33,21 @@ pub enum Outcome {
 
 /// Why Kafka would not take an event.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Refusal {
+pub enum KafkaRejection {
     /// With `may_keep`, an event from the stream becomes a dead letter.
     Event { may_keep: bool },
     /// Its topic cannot be used. That stops the stream, but only sends a retry back and ends a replay.
     Topic,
 }
 
-impl Writer {
-    pub fn new(slot: &str, walsender: i32) -> Writer {
-        Writer { slot: slot.to_owned(), run: fastrand::i64(1..), walsender }
+impl DeadLetterWriter {
+    pub fn new(slot: &str, walsender: i32) -> DeadLetterWriter {
+        DeadLetterWriter { slot: slot.to_owned(), run: fastrand::i64(1..), walsender }
     }
 
     /// Shuts earlier runs out, and settles what they wrote beyond the checkpoint.
     pub async fn take_over(&self, session: &Session, checkpoint: &Checkpoint) -> Result<(), Fault> {
-        let Writer { run, walsender, .. } = self;
+        let DeadLetterWriter { run, walsender, .. } = self;
         let slot = literal(&self.slot);
         let sql = format!(
             "INSERT INTO outfall.runs VALUES ({slot}, {run}, 0) ON CONFLICT (slot) DO UPDATE SET run = excluded.run; \
@@ -71,7 +71,7 @@ impl Writer {
     }
 
     /// Returns the count of writes, for the checkpoint.
-    pub async fn insert(&self, session: &Session, letters: &[Letter]) -> Result<u64, Fault> {
+    pub async fn insert(&self, session: &Session, letters: &[DeadLetter]) -> Result<u64, Fault> {
         const TYPES: [&str; 11] =
             ["text", "text", "oid", "text", "bytea", "text", "bytea", "bytea[]", "int8", "int8", "text"];
         let mut writes = 0;
@@ -84,7 +84,7 @@ impl Writer {
                 .collect();
             let (mut values, mut rows) = (Vec::<&(dyn ToSql + Sync)>::new(), Vec::new());
             for (
-                Letter { position, shape, id, entity, cells, timestamp_ms, cause },
+                DeadLetter { position, shape, id, entity, cells, timestamp_ms, cause },
                 (table, source, bytes),
             ) in letters.iter().zip(&derived)
             {
@@ -125,7 +125,7 @@ impl Writer {
     pub async fn mark(
         &self,
         session: &Session,
-        shelf: Shelf,
+        shelf: RowTable,
         outcomes: &[(&Waiting, Outcome)],
     ) -> Result<u64, Fault> {
         let (mut positions, mut published, mut causes) = (Vec::new(), Vec::new(), Vec::new());
@@ -171,7 +171,7 @@ impl Writer {
         session: &Session,
         position: Position,
         cause: &str,
-        refusal: Refusal,
+        refusal: KafkaRejection,
     ) -> Result<bool, Fault> {
         let is_it = "published_as = $3 AND cells IS NOT NULL";
         let statement = format!(
@@ -182,7 +182,8 @@ impl Writer {
              new AS (INSERT INTO outfall.refusals SELECT $1, $3, $4 FROM fence WHERE $5 AND NOT EXISTS (TABLE known) ON CONFLICT DO NOTHING RETURNING 1)"
         );
         let count = "(SELECT count(*) FROM known) + (SELECT count(*) FROM new)";
-        let (may_keep, is_topic) = (refusal == Refusal::Event { may_keep: true }, refusal == Refusal::Topic);
+        let (may_keep, is_topic) =
+            (refusal == KafkaRejection::Event { may_keep: true }, refusal == KafkaRejection::Topic);
         Ok(self
             .write(session, &statement, count, &[&position.to_string(), &cause, &may_keep, &is_topic])
             .await?

@@ -1,6 +1,6 @@
 //! Converters as formats, and the modes of types.
 
-use super::Flat;
+use super::ConnectConfig;
 use super::draft::Draft;
 use super::keys::Keys;
 
@@ -34,7 +34,7 @@ impl Converter {
     }
 
     /// Whether the config leaves the converter of its `key` or its `value` to the worker.
-    pub fn is_inherited(config: &Flat, part: &str) -> bool {
+    pub fn is_inherited(config: &ConnectConfig, part: &str) -> bool {
         config.get(&format!("{part}.converter")).is_none_or(|class| class.trim().is_empty())
     }
 }

@@ -6,12 +6,12 @@ use outfall_core::capture::read_properties;
 use outfall_core::text::quoted;
 use serde_json::Value;
 
-use super::Flat;
+use super::ConnectConfig;
 
 const MAX_OPTIONS: usize = 2000;
 
 /// The error completes the file's name. Without a name of its own, the connector has the file's stem.
-pub fn read(text: &str, path: &Path) -> Result<Flat, String> {
+pub fn read(text: &str, path: &Path) -> Result<ConnectConfig, String> {
     let (mut config, name) = if path.extension().is_some_and(|it| it.eq_ignore_ascii_case("json")) {
         // serde's own message could quote a password.
         let whole: Value = serde_json::from_str(text)
@@ -42,7 +42,7 @@ pub fn read(text: &str, path: &Path) -> Result<Flat, String> {
 }
 
 /// Numbers and booleans become text, and nulls are left out.
-pub fn from_json(config: &Value) -> Result<Flat, String> {
+pub fn from_json(config: &Value) -> Result<ConnectConfig, String> {
     let entry = |(key, value): (&String, &Value)| match value {
         Value::Null => None,
         Value::String(text) => Some(Ok((key.clone(), text.clone()))),
@@ -59,6 +59,6 @@ pub fn from_json(config: &Value) -> Result<Flat, String> {
     )
 }
 
-fn limited(config: Flat) -> Result<Flat, String> {
+fn limited(config: ConnectConfig) -> Result<ConnectConfig, String> {
     if config.len() > MAX_OPTIONS { Err(format!("has more than {MAX_OPTIONS} options")) } else { Ok(config) }
 }

@@ -8,11 +8,11 @@ use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{nearest, quoted};
 
 use super::options::{self, Treatment};
-use super::{Flat, draft};
+use super::{ConnectConfig, draft};
 use crate::config::Environment;
 
 pub struct Keys<'a> {
-    config: &'a Flat,
+    config: &'a ConnectConfig,
     source: &'a str,
     pub environment: &'a Environment<'a>,
     hides_secrets: bool,
@@ -24,7 +24,7 @@ pub struct Keys<'a> {
 
 impl<'a> Keys<'a> {
     pub fn new(
-        config: &'a Flat,
+        config: &'a ConnectConfig,
         source: &'a str,
         environment: &'a Environment<'a>,
         hides_secrets: bool,

@@ -33,7 +33,7 @@ pub const CLASS: &str = "io.debezium.connector.postgresql.PostgresConnector";
 /// The release whose options and records these are.
 pub const VERSION: &str = "3.7.1.Final";
 
-pub type Flat = BTreeMap<String, String>;
+pub type ConnectConfig = BTreeMap<String, String>;
 
 pub struct Translation {
     /// The connector file.
@@ -50,7 +50,7 @@ pub struct Translation {
 
 /// With `hides_secrets`, variables stand in for the secrets that the config spells out.
 pub fn translate(
-    config: &Flat,
+    config: &ConnectConfig,
     source: &str,
     environment: &Environment<'_>,
     hides_secrets: bool,
@@ -80,7 +80,7 @@ pub fn is_class(name: &str) -> bool {
 }
 
 /// `source` says where the config came from, for messages.
-pub fn load(config: &Flat, source: &str, environment: &Environment<'_>) -> Loaded {
+pub fn load(config: &ConnectConfig, source: &str, environment: &Environment<'_>) -> Loaded {
     let Translation { text, problems, warnings, origins, .. } = translate(config, source, environment, false);
     if !problems.is_empty() {
         let (options, problems) = problems.into_iter().unzip();
@@ -95,11 +95,11 @@ pub fn load(config: &Flat, source: &str, environment: &Environment<'_>) -> Loade
 }
 
 /// What names the connector's offsets in Kafka Connect.
-pub fn server_name(config: &Flat) -> Option<&str> {
+pub fn server_name(config: &ConnectConfig) -> Option<&str> {
     config.get("topic.prefix").or_else(|| config.get("database.server.name")).map(|name| name.trim())
 }
 
 /// Whether Debezium drops its slot when it is stopped. A value that cannot be told counts as yes.
-pub fn drops_slot(config: &Flat) -> bool {
+pub fn drops_slot(config: &ConnectConfig) -> bool {
     config.get("slot.drop.on.stop").is_some_and(|value| !value.trim().eq_ignore_ascii_case("false"))
 }

@@ -56,18 +56,18 @@ pub fn write(keys: &mut Keys<'_>, draft: &mut Draft) {
 }
 
 #[derive(Clone)]
-enum Target {
+enum TableMatch {
     Named(String),
     /// The lists, and a pattern for the topic too.
     Listed(Option<String>),
 }
 
-impl Target {
+impl TableMatch {
     fn write(&self, draft: &mut Draft, lists: &Lists) {
         let list = |patterns: &[String]| draft::list(patterns.iter().map(|pattern| draft::literal(pattern)));
         match self {
-            Target::Named(name) => draft.text("table", name, &lists.key),
-            Target::Listed(topics) => {
+            TableMatch::Named(name) => draft.text("table", name, &lists.key),
+            TableMatch::Listed(topics) => {
                 draft.set("tables", list(&lists.any_of), &lists.key);
                 if !lists.none_of.is_empty() {
                     draft.set("except", list(&lists.none_of), &lists.key);
@@ -120,26 +120,28 @@ fn plain(pattern: &str) -> Option<String> {
 }
 
 /// One for each section.
-fn targets(lists: &Lists) -> Vec<Target> {
+fn targets(lists: &Lists) -> Vec<TableMatch> {
     let none_of: Result<Vec<_>, _> =
         lists.none_of.iter().map(|pattern| Pattern::in_any_case(pattern)).collect();
     let names: Option<Vec<_>> = lists.any_of.iter().map(|pattern| plain(pattern)).collect();
-    let (Some(mut names), Ok(none_of)) = (names, none_of) else { return vec![Target::Listed(None)] };
+    let (Some(mut names), Ok(none_of)) = (names, none_of) else { return vec![TableMatch::Listed(None)] };
     let mut seen = std::collections::BTreeSet::new();
     names.retain(|name| {
         seen.insert(name.to_lowercase()) && !none_of.iter().any(|pattern| pattern.matches(name))
     });
-    names.into_iter().map(Target::Named).collect()
+    names.into_iter().map(TableMatch::Named).collect()
 }
 
 /// Those that go through the step, and those that pass it by. Of two sections with patterns, the first has a table.
-fn split(targets: Vec<Target>, step: Option<&Step>, prefix: &str) -> (Vec<Target>, Vec<Target>) {
+fn split(targets: Vec<TableMatch>, step: Option<&Step>, prefix: &str) -> (Vec<TableMatch>, Vec<TableMatch>) {
     let Some(step) = step else { return (Vec::new(), targets) };
     let Some(topics) = &step.topics else { return (targets, Vec::new()) };
     match (Pattern::new(topics), &targets[..]) {
-        (Err(_), _) | (_, [Target::Listed(_)]) => (vec![Target::Listed(Some(topics.clone()))], targets),
+        (Err(_), _) | (_, [TableMatch::Listed(_)]) => {
+            (vec![TableMatch::Listed(Some(topics.clone()))], targets)
+        }
         (Ok(topics), _) => targets.into_iter().partition(
-            |target| matches!(target, Target::Named(name) if topics.matches(&format!("{prefix}.{name}"))),
+            |target| matches!(target, TableMatch::Named(name) if topics.matches(&format!("{prefix}.{name}"))),
         ),
     }
 }

@@ -23,7 +23,7 @@ fn defaults() -> Defaults {
     WorkerSettings::load(&flags, |_| None).unwrap().defaults().unwrap()
 }
 
-fn with<T>(more: &str, work: impl FnOnce(&Flat, &Environment<'_>) -> T) -> T {
+fn with<T>(more: &str, work: impl FnOnce(&ConnectConfig, &Environment<'_>) -> T) -> T {
     let (path, defaults) = ("shop.properties".as_ref(), defaults());
     let variable = |name: &str| (name == "SECRET").then(|| "hunter2 '\\${x}".to_owned());
     let config = read(&(WHOLE.to_owned() + &more.replace('~', "transforms.o.")), path).unwrap();
@@ -158,7 +158,7 @@ proptest! {
             "transforms.o.route.topic.replacement", "transforms.o.table.fields.additional.placement", "topic.creation.default.x"][..]),
         value in "(\"|'|\\\\|\n|\\$|\\{|\\}|:header:|,|\\[\\[outbox\\]\\]|=|a|é|\\x7f|\\x00|\\$\\{env:SECRET\\}){1,8}",
     ) {
-        let loaded = with("", |config, environment| load(&Flat::from_iter(config.clone().into_iter().chain([(key.into(), value)])), "shop", environment));
+        let loaded = with("", |config, environment| load(&ConnectConfig::from_iter(config.clone().into_iter().chain([(key.into(), value)])), "shop", environment));
         prop_assert!(loaded.problems.iter().all(|fault| !fault.cause.contains("not TOML")), "{:?}", loaded.problems);
         prop_assert!(loaded.connector.is_none_or(|it| it.postgres.conninfo.database == "shop"));
     }

@@ -10,19 +10,19 @@ use axum::response::IntoResponse;
 use outfall_core::text::quoted;
 use serde_json::{Value, json};
 
-use super::views::{self, Entry};
-use super::{Answer, Refusal, Shared, bad_request, body, fresh_board, not_found, ok, plugins};
-use crate::debezium::config::{self, Flat};
-use crate::worker::{Note, Wanted, Worker};
+use super::views::{self, ConnectorView};
+use super::{Answer, ApiError, Shared, bad_request, body, fresh_board, not_found, ok, plugins};
+use crate::debezium::config::{self, ConnectConfig};
+use crate::worker::{Update, Wanted, Worker};
 
 const MAX_CONNECTORS: usize = 1000;
 const MAX_CONFIG_BYTES: usize = 256 * 1024;
 
-pub fn flat(config: &Value) -> Result<Flat, Refusal> {
+pub fn flat(config: &Value) -> Result<ConnectConfig, ApiError> {
     config::from_json(config).map_err(|why| bad_request(format!("The config {why}.")))
 }
 
-fn require_changeable(entry: &Entry) -> Result<(), Refusal> {
+fn require_changeable(entry: &ConnectorView) -> Result<(), ApiError> {
     match entry.is_from_file() {
         true => Err(bad_request(format!(
             "The connector {} comes from a file. Change the file, and restart the workers.",
@@ -33,7 +33,7 @@ fn require_changeable(entry: &Entry) -> Result<(), Refusal> {
 }
 
 /// Checks the config and stores it. With `first`, the connector is new and starts in that state.
-async fn store(worker: &Arc<Worker>, name: &str, mut config: Flat, first: Option<Wanted>) -> Answer {
+async fn store(worker: &Arc<Worker>, name: &str, mut config: ConnectConfig, first: Option<Wanted>) -> Answer {
     if name.is_empty() || config.entry("name".into()).or_insert(name.into()).trim() != name {
         return Err(bad_request("The connector's name is empty, or differs from the one in its config."));
     } else if matches!(name, "." | "..") {
@@ -55,13 +55,13 @@ async fn store(worker: &Arc<Worker>, name: &str, mut config: Flat, first: Option
     }
     warnings.iter().for_each(|warning| tracing::warn!(connector = name, "{warning}"));
     let board = fresh_board(worker).await?;
-    if first.is_some() && Entry::find(worker, name).is_ok() {
+    if first.is_some() && ConnectorView::find(worker, name).is_ok() {
         return Err(exists(name));
     }
     board
-        .write(name, &Vec::from_iter(first.map(Note::Wanted).into_iter().chain([Note::Config(config)])))
+        .write(name, &Vec::from_iter(first.map(Update::Wanted).into_iter().chain([Update::Config(config)])))
         .await?;
-    let mut info = Entry::find(worker, name)?.info();
+    let mut info = ConnectorView::find(worker, name)?.info();
     if first.is_none() {
         return ok(info);
     }
@@ -73,8 +73,8 @@ async fn store(worker: &Arc<Worker>, name: &str, mut config: Flat, first: Option
     Ok((StatusCode::CREATED, [(header::LOCATION, location)], Json(info)).into_response())
 }
 
-fn exists(name: &str) -> Refusal {
-    Refusal(StatusCode::CONFLICT, format!("Connector {} already exists", quoted(name).trim_matches('"')))
+fn exists(name: &str) -> ApiError {
+    ApiError(StatusCode::CONFLICT, format!("Connector {} already exists", quoted(name).trim_matches('"')))
 }
 
 pub async fn create(State(worker): Shared, bytes: Bytes) -> Answer {
@@ -86,7 +86,7 @@ pub async fn create(State(worker): Shared, bytes: Bytes) -> Answer {
             .map_err(|_| bad_request("`initial_state` is RUNNING, PAUSED or STOPPED."))?,
     };
     fresh_board(&worker).await?;
-    if Entry::find(&worker, name).is_ok() {
+    if ConnectorView::find(&worker, name).is_ok() {
         return Err(exists(name));
     }
     store(&worker, name, flat(&request["config"])?, Some(first)).await
@@ -95,7 +95,7 @@ pub async fn create(State(worker): Shared, bytes: Bytes) -> Answer {
 pub async fn replace(State(worker): Shared, Path(name): Path<String>, bytes: Bytes) -> Answer {
     let config = flat(&body(&bytes)?)?;
     fresh_board(&worker).await?;
-    let known = Entry::find(&worker, &name).ok();
+    let known = ConnectorView::find(&worker, &name).ok();
     known.iter().try_for_each(require_changeable)?;
     store(&worker, &name, config, known.is_none().then_some(Wanted::Running)).await
 }
@@ -103,7 +103,7 @@ pub async fn replace(State(worker): Shared, Path(name): Path<String>, bytes: Byt
 pub async fn patch(State(worker): Shared, Path(name): Path<String>, bytes: Bytes) -> Answer {
     let changes = body(&bytes)?;
     fresh_board(&worker).await?;
-    let mut entry = Entry::find(&worker, &name)?;
+    let mut entry = ConnectorView::find(&worker, &name)?;
     require_changeable(&entry)?;
     entry.config.retain(|key, _| changes.get(key).is_none());
     entry.config.extend(flat(&changes)?);
@@ -112,9 +112,9 @@ pub async fn patch(State(worker): Shared, Path(name): Path<String>, bytes: Bytes
 
 pub async fn delete(State(worker): Shared, Path(name): Path<String>) -> Answer {
     let board = fresh_board(&worker).await?;
-    let entry = Entry::find(&worker, &name)?;
+    let entry = ConnectorView::find(&worker, &name)?;
     require_changeable(&entry)?;
-    board.write(&name, &[Note::Delete]).await?;
+    board.write(&name, &[Update::Delete]).await?;
     if let Some(connector) = entry.member.and_then(|member| member.connector) {
         tracing::warn!(
             connector = name,
@@ -127,14 +127,14 @@ pub async fn delete(State(worker): Shared, Path(name): Path<String>) -> Answer {
 
 pub async fn want(State(worker): Shared, Path(name): Path<String>, wanted: Wanted) -> Answer {
     let board = fresh_board(&worker).await?;
-    Entry::find(&worker, &name)?;
-    board.write(&name, &[Note::Wanted(wanted)]).await?;
+    ConnectorView::find(&worker, &name)?;
+    board.write(&name, &[Update::Wanted(wanted)]).await?;
     Ok(if wanted == Wanted::Stopped { StatusCode::NO_CONTENT } else { StatusCode::ACCEPTED }.into_response())
 }
 
-async fn start_anew(worker: &Worker, entry: &Entry) -> Result<(), Refusal> {
+async fn start_anew(worker: &Worker, entry: &ConnectorView) -> Result<(), ApiError> {
     match worker.board.as_ref().filter(|board| board.has_topic()) {
-        Some(board) => board.write(&entry.name, &[Note::Restart]).await?,
+        Some(board) => board.write(&entry.name, &[Update::Restart]).await?,
         None => entry.member.iter().for_each(|member| member.restart.notify_one()),
     }
     Ok(())
@@ -148,7 +148,7 @@ pub async fn restart(
     let is_set =
         |flag: &str| query.iter().any(|(key, value)| key == flag && value.eq_ignore_ascii_case("true"));
     let (entry, with_tasks, only_failed) =
-        (Entry::find(&worker, &name)?, is_set("includeTasks"), is_set("onlyFailed"));
+        (ConnectorView::find(&worker, &name)?, is_set("includeTasks"), is_set("onlyFailed"));
     let mut status = entry.status();
     if !only_failed || (with_tasks && entry.has_failed()) {
         start_anew(&worker, &entry).await?;
@@ -169,7 +169,7 @@ pub async fn restart(
 }
 
 pub async fn restart_task(State(worker): Shared, Path((name, task)): Path<(String, String)>) -> Answer {
-    let entry = Entry::find(&worker, &name)?;
+    let entry = ConnectorView::find(&worker, &name)?;
     if !entry.has_task(&task) {
         return Err(not_found("Task", &format!("{name}-{task}")));
     }
@@ -180,7 +180,7 @@ pub async fn restart_task(State(worker): Shared, Path((name, task)): Path<(Strin
 pub async fn reset_topics(State(worker): Shared, Path(name): Path<String>) -> Answer {
     worker.member(&name).inspect(|member| member.status.with(|status| status.topics.clear()));
     if let Some(board) = worker.board.as_ref().filter(|_| !worker.listing(&name).topics.is_empty()) {
-        board.write(&name, &[Note::Topics(Default::default())]).await?;
+        board.write(&name, &[Update::Topics(Default::default())]).await?;
     }
     Ok(StatusCode::ACCEPTED.into_response())
 }

@@ -18,46 +18,46 @@ use outfall_core::fault::{Class, Code, Fault};
 use outfall_core::text::quoted;
 use serde_json::{Value, json};
 
-use crate::worker::{Board, Wanted, Worker};
+use crate::worker::{ConfigTopic, Wanted, Worker};
 
 /// Clients turn features on by this, so it is the version of Kafka Connect whose API this is.
 const CONNECT_VERSION: &str = "4.4.0";
 
 type Shared = State<Arc<Worker>>;
-pub type Answer = Result<Response, Refusal>;
+pub type Answer = Result<Response, ApiError>;
 
-pub struct Refusal(pub StatusCode, pub String);
+pub struct ApiError(pub StatusCode, pub String);
 
-impl IntoResponse for Refusal {
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         (self.0, Json(json!({ "error_code": self.0.as_u16(), "message": self.1 }))).into_response()
     }
 }
 
-impl From<Fault> for Refusal {
-    fn from(fault: Fault) -> Refusal {
+impl From<Fault> for ApiError {
+    fn from(fault: Fault) -> ApiError {
         let status = match (fault.code, fault.class) {
             (Code::File, _) => StatusCode::BAD_REQUEST,
             (_, Class::Retry) => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
-        Refusal(status, fault.for_file("FILE").to_string())
+        ApiError(status, fault.for_file("FILE").to_string())
     }
 }
 
-pub fn bad_request(message: impl Into<String>) -> Refusal {
-    Refusal(StatusCode::BAD_REQUEST, message.into())
+pub fn bad_request(message: impl Into<String>) -> ApiError {
+    ApiError(StatusCode::BAD_REQUEST, message.into())
 }
 
-pub fn not_found(what: &str, name: &str) -> Refusal {
-    Refusal(StatusCode::NOT_FOUND, format!("{what} {} not found", quoted(name).trim_matches('"')))
+pub fn not_found(what: &str, name: &str) -> ApiError {
+    ApiError(StatusCode::NOT_FOUND, format!("{what} {} not found", quoted(name).trim_matches('"')))
 }
 
 pub fn ok(value: impl serde::Serialize) -> Answer {
     Ok(Json(value).into_response())
 }
 
-pub fn body(bytes: &Bytes) -> Result<Value, Refusal> {
+pub fn body(bytes: &Bytes) -> Result<Value, ApiError> {
     // serde's own message could quote a password.
     serde_json::from_slice(bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(bytes)).map_err(|error| {
         bad_request(format!("The body is not JSON, from line {}, column {}.", error.line(), error.column()))
@@ -65,7 +65,7 @@ pub fn body(bytes: &Bytes) -> Result<Value, Refusal> {
 }
 
 /// The board, once it has what other workers have written by now.
-async fn fresh_board(worker: &Worker) -> Result<&Board, Refusal> {
+async fn fresh_board(worker: &Worker) -> Result<&ConfigTopic, ApiError> {
     let board = worker.board.as_ref().ok_or_else(|| {
         bad_request("This worker has no brokers of its own, so it has nowhere to keep a change. Start it with --brokers.")
     })?;
@@ -76,7 +76,7 @@ async fn fresh_board(worker: &Worker) -> Result<&Board, Refusal> {
 /// For work that blocks in librdkafka.
 pub async fn apart<T: Send + 'static>(
     work: impl AsyncFnOnce() -> Result<T, Fault> + Send + 'static,
-) -> Result<T, Refusal> {
+) -> Result<T, ApiError> {
     let runtime = tokio::runtime::Handle::current();
     Ok(tokio::task::spawn_blocking(move || runtime.block_on(work()))
         .await
@@ -107,7 +107,7 @@ pub fn routes() -> Router<Arc<Worker>> {
         ("/admin/loggers", get(loggers::list)),
         ("/admin/loggers/{logger}", get(loggers::read).put(loggers::set)),
     ];
-    let refuse = |status: StatusCode| async move { Refusal(status, format!("HTTP {status}")) };
+    let refuse = |status: StatusCode| async move { ApiError(status, format!("HTTP {status}")) };
     routes
         .into_iter()
         .fold(Router::new().route("/", get(about)), |all, (path, methods)| {
@@ -118,7 +118,7 @@ pub fn routes() -> Router<Arc<Worker>> {
 }
 
 async fn about(State(worker): Shared) -> Answer {
-    let cluster = worker.board.as_ref().and_then(Board::cluster_id).unwrap_or_default();
+    let cluster = worker.board.as_ref().and_then(ConfigTopic::cluster_id).unwrap_or_default();
     ok(
         json!({ "version": CONNECT_VERSION, "commit": concat!("outfall-", env!("CARGO_PKG_VERSION")), "kafka_cluster_id": cluster }),
     )

@@ -6,27 +6,27 @@ use axum::body::Bytes;
 use axum::extract::{Path, State};
 use serde_json::json;
 
-use super::views::Entry;
-use super::{Answer, Refusal, Shared, apart, bad_request, body, fresh_board, ok};
+use super::views::ConnectorView;
+use super::{Answer, ApiError, Shared, apart, bad_request, body, fresh_board, ok};
 use crate::config::Connector;
 use crate::debezium::config;
 use crate::debezium::offsets::{self, Offset};
 use crate::pipeline;
 use crate::worker::Worker;
 
-fn connector(entry: &Entry) -> Result<Arc<Connector>, Refusal> {
+fn connector(entry: &ConnectorView) -> Result<Arc<Connector>, ApiError> {
     let connector = entry.member.as_ref().and_then(|member| member.connector.clone());
     connector
         .ok_or_else(|| bad_request("This worker has not read the connector's config. Its status says why."))
 }
 
-fn partition(entry: &Entry) -> serde_json::Value {
+fn partition(entry: &ConnectorView) -> serde_json::Value {
     json!({ "server": config::server_name(&entry.config).unwrap_or(&entry.name) })
 }
 
-async fn stopped(worker: &Worker, name: &str) -> Result<Entry, Refusal> {
+async fn stopped(worker: &Worker, name: &str) -> Result<ConnectorView, ApiError> {
     fresh_board(worker).await?;
-    let entry = Entry::find(worker, name)?;
+    let entry = ConnectorView::find(worker, name)?;
     if entry.is_stopped() {
         Ok(entry)
     } else {
@@ -35,7 +35,7 @@ async fn stopped(worker: &Worker, name: &str) -> Result<Entry, Refusal> {
 }
 
 pub async fn read(State(worker): Shared, Path(name): Path<String>) -> Answer {
-    let entry = Entry::find(&worker, &name)?;
+    let entry = ConnectorView::find(&worker, &name)?;
     let connector = connector(&entry)?;
     let offset = apart(async move || offsets::read(&connector).await).await?;
     ok(
@@ -58,7 +58,7 @@ pub async fn reset(State(worker): Shared, Path(name): Path<String>) -> Answer {
     change(&stopped(&worker, &name).await?, None).await
 }
 
-async fn change(entry: &Entry, offset: Option<Offset>) -> Answer {
+async fn change(entry: &ConnectorView, offset: Option<Offset>) -> Answer {
     let connector = connector(entry)?;
     let message = match offset {
         Some(_) => "The offsets for this connector have been altered successfully.",

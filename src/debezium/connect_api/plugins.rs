@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::changes::flat;
 use super::{Answer, Shared, bad_request, body, not_found, ok};
 use crate::debezium::config::options::{self, Group, Treatment};
-use crate::debezium::config::{self, Flat};
+use crate::debezium::config::{self, ConnectConfig};
 use crate::postgres::{Server, Session};
 use crate::worker::Worker;
 
@@ -48,7 +48,11 @@ pub async fn definitions(Path(plugin): Path<String>) -> Answer {
 }
 
 /// Its problems, each with its option, and its warnings. Like Debezium, it asks the database.
-pub async fn examine(worker: &Worker, name: &str, config: &Flat) -> (Vec<(String, Fault)>, Vec<String>) {
+pub async fn examine(
+    worker: &Worker,
+    name: &str,
+    config: &ConnectConfig,
+) -> (Vec<(String, Fault)>, Vec<String>) {
     let loaded = worker.load(name, config, |_| true);
     let Some(connector) = loaded.connector.filter(|_| loaded.problems.is_empty()) else {
         return (loaded.options.into_iter().zip(loaded.problems).collect(), Vec::new());

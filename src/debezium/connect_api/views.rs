@@ -6,22 +6,22 @@ use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use serde_json::{Value, json};
 
-use super::{Answer, Refusal, Shared, not_found, ok};
-use crate::debezium::config::{self, Flat};
+use super::{Answer, ApiError, Shared, not_found, ok};
+use crate::debezium::config::{self, ConnectConfig};
 use crate::pipeline::{self, Status};
-use crate::worker::{Board, Listing, Member, Wanted, Worker};
+use crate::worker::{ConfigTopic, Member, SharedState, Wanted, Worker};
 
-pub struct Entry {
+pub struct ConnectorView {
     pub name: String,
-    pub config: Flat,
-    pub listing: Listing,
+    pub config: ConnectConfig,
+    pub listing: SharedState,
     /// `None`: this worker has yet to take it up.
     pub member: Option<Member>,
     worker_id: String,
 }
 
-impl Entry {
-    pub fn find(worker: &Worker, name: &str) -> Result<Entry, Refusal> {
+impl ConnectorView {
+    pub fn find(worker: &Worker, name: &str) -> Result<ConnectorView, ApiError> {
         require_started(worker)?;
         let (member, listing) = (worker.member(name), worker.listing(name));
         let config = match member
@@ -37,7 +37,7 @@ impl Entry {
             }
             None => listing.config.clone().ok_or_else(|| not_found("Connector", name))?,
         };
-        Ok(Entry { name: name.into(), config, listing, member, worker_id: worker.id.clone() })
+        Ok(ConnectorView { name: name.into(), config, listing, member, worker_id: worker.id.clone() })
     }
 
     pub fn is_from_file(&self) -> bool {
@@ -97,18 +97,18 @@ impl Entry {
 }
 
 /// Until then, "there is no such connector" could be wrong.
-fn require_started(worker: &Worker) -> Result<(), Refusal> {
+fn require_started(worker: &Worker) -> Result<(), ApiError> {
     match worker.board.as_ref().filter(|board| board.listings().is_none()) {
         Some(board) => Err(board.fault().map_or(
-            Refusal(StatusCode::SERVICE_UNAVAILABLE, "The worker is starting.".into()),
-            Refusal::from,
+            ApiError(StatusCode::SERVICE_UNAVAILABLE, "The worker is starting.".into()),
+            ApiError::from,
         )),
         None => Ok(()),
     }
 }
 
 pub fn names(worker: &Worker) -> BTreeSet<String> {
-    let listings = worker.board.as_ref().and_then(Board::listings).unwrap_or_default();
+    let listings = worker.board.as_ref().and_then(ConfigTopic::listings).unwrap_or_default();
     let shared =
         listings.iter().filter(|(_, listing)| listing.config.is_some()).map(|(name, _)| name.clone());
     worker
@@ -127,7 +127,7 @@ pub async fn list(State(worker): Shared, Query(query): Query<Vec<(String, String
         return ok(names(&worker));
     }
     let expand = |name: String| {
-        let entry = Entry::find(&worker, &name).ok()?;
+        let entry = ConnectorView::find(&worker, &name).ok()?;
         let parts = [("status", entry.status()), ("info", entry.info())]
             .into_iter()
             .filter(|(part, _)| wanted.contains(part));
@@ -137,24 +137,24 @@ pub async fn list(State(worker): Shared, Query(query): Query<Vec<(String, String
 }
 
 pub async fn info(State(worker): Shared, Path(name): Path<String>) -> Answer {
-    ok(Entry::find(&worker, &name)?.info())
+    ok(ConnectorView::find(&worker, &name)?.info())
 }
 
 pub async fn config(State(worker): Shared, Path(name): Path<String>) -> Answer {
-    ok(Entry::find(&worker, &name)?.config)
+    ok(ConnectorView::find(&worker, &name)?.config)
 }
 
 pub async fn status(State(worker): Shared, Path(name): Path<String>) -> Answer {
-    ok(Entry::find(&worker, &name)?.status())
+    ok(ConnectorView::find(&worker, &name)?.status())
 }
 
 pub async fn tasks(State(worker): Shared, Path(name): Path<String>) -> Answer {
-    let entry = Entry::find(&worker, &name)?;
+    let entry = ConnectorView::find(&worker, &name)?;
     ok(Vec::from_iter(entry.task_ids().iter().map(|id| json!({ "id": id, "config": entry.config }))))
 }
 
 pub async fn task_status(State(worker): Shared, Path((name, task)): Path<(String, String)>) -> Answer {
-    let entry = Entry::find(&worker, &name)?;
+    let entry = ConnectorView::find(&worker, &name)?;
     if entry.has_task(&task) {
         ok(&entry.status()["tasks"][0])
     } else {

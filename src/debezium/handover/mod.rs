@@ -9,14 +9,14 @@
 mod search;
 
 use outfall_core::checkpoint::{Checkpoint, Cursor, Stage};
-use outfall_core::event::{Entry, Lsn, Mark};
+use outfall_core::event::{BatchEntry, Lsn, Mark};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{grouped, quoted};
 use search::Search;
 
 use super::offsets::Offset;
 use crate::kafka::Failure;
-use crate::ops::pending::Pending;
+use crate::ops::pending::SlotBacklog;
 use crate::ops::recover::carry_over;
 use crate::ops::repair_session::RepairSession;
 use crate::pipeline::{self, Traffic, start};
@@ -119,14 +119,16 @@ impl RepairSession {
         let searches = matches!(reach, Reach::LastFound | Reach::Commit { searches: true });
         let (mut search, mut published, mut open) =
             (Search::new(&self.connector, &self.survey), Vec::new(), None);
-        let (pending, end) =
-            (Pending::open(&self.connector, &self.session).await?, Server::mark_now(&self.session).await?);
+        let (pending, end) = (
+            SlotBacklog::open(&self.connector, &self.session).await?,
+            Server::mark_now(&self.session).await?,
+        );
         let mut reading = pending.start(&self.connector, &self.survey, start).await?;
         while reading.reached < end && published.len() < MAX_EVENTS {
             for entry in reading.next(&self.session).await?.entries() {
                 match (entry, open) {
-                    (Entry::Mark(Mark::Begin(transaction)), _) => open = Some(transaction),
-                    (Entry::Event(event), Some(transaction)) => {
+                    (BatchEntry::Mark(Mark::Begin(transaction)), _) => open = Some(transaction),
+                    (BatchEntry::Event(event), Some(transaction)) => {
                         let is_covered =
                             offset.is_some_and(|offset| offset.covers(&transaction, event.position()));
                         if !searches && !is_covered {
@@ -163,21 +165,23 @@ impl RepairSession {
         if is_done(published.len(), checkpoint) {
             return Ok(());
         }
-        let pending = Pending::open(&self.connector, &self.session).await?;
+        let pending = SlotBacklog::open(&self.connector, &self.session).await?;
         let (mut reading, mut traffic) =
             (pending.start(&self.connector, &self.survey, checkpoint).await?, Traffic::default());
         loop {
             for entry in reading.next(&self.session).await?.entries() {
                 match entry {
-                    Entry::Mark(Mark::Begin(transaction)) => checkpoint.last_transaction = Some(transaction),
-                    Entry::Mark(Mark::Commit { end_lsn: lsn } | Mark::Idle { lsn, .. })
+                    BatchEntry::Mark(Mark::Begin(transaction)) => {
+                        checkpoint.last_transaction = Some(transaction)
+                    }
+                    BatchEntry::Mark(Mark::Commit { end_lsn: lsn } | Mark::Idle { lsn, .. })
                         if lsn > checkpoint.lsn =>
                     {
                         (checkpoint.lsn, checkpoint.cursor) = (lsn, None)
                     }
-                    Entry::Mark(Mark::Passed(_)) => settled.bad_rows += 1,
-                    Entry::Mark(_) => {}
-                    Entry::Event(event) => {
+                    BatchEntry::Mark(Mark::Passed(_)) => settled.bad_rows += 1,
+                    BatchEntry::Mark(_) => {}
+                    BatchEntry::Event(event) => {
                         if published.next() != Some(&true) {
                             let pin =
                                 pipeline::send(&mut self.store.producer, event, checkpoint, &mut traffic)

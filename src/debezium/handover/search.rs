@@ -11,7 +11,7 @@ use outfall_core::fault::Fault;
 
 use crate::config::Connector;
 use crate::kafka::{Consumer, Isolation, Range};
-use crate::pipeline::Survey;
+use crate::pipeline::Catalog;
 
 const FIRST_WINDOW: i64 = 10_000;
 /// Between the database's clock and that of whoever stamped the records.
@@ -35,7 +35,7 @@ pub struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    pub fn new(connector: &'a Connector, survey: &Survey) -> Search<'a> {
+    pub fn new(connector: &'a Connector, survey: &Catalog) -> Search<'a> {
         let has_unique_ids = matches!((&connector.outboxes[..], &survey.tables[..]), ([outbox], [table]) if table.is_keyed_by(&outbox.id));
         let (hashers, events, finds, topics) = Default::default();
         Search { connector, hashers, has_unique_ids, events, finds, topics, first_commit_ms: None }
@@ -48,7 +48,7 @@ impl<'a> Search<'a> {
     }
 
     pub fn add(&mut self, event: Event<'_>, transaction: &Transaction) {
-        if self.connector.feed(event.outbox()).outbox().is_none() {
+        if self.connector.source(event.outbox()).outbox().is_none() {
             return self.events.push(None);
         }
         let digest = self.digest(event.topic(), event.header(header::ID), [event.key(), event.value()]);

@@ -10,17 +10,17 @@ use outfall_core::text::{counted, grouped, printable, shell_word};
 use tokio_util::sync::CancellationToken;
 
 use super::arguments::{Live, Migrate};
-use super::connect_client::Connect;
+use super::connect_client::ConnectClient;
 use super::{Migration, cutover, rollback, shadow};
 use crate::cli::consent::carry_out;
 use crate::cli::files::{load_one, read_one};
-use crate::cli::output::{Exit, Stop, print, print_json, tell};
+use crate::cli::output::{CommandError, Exit, print, print_json, print_stderr};
 use crate::cli::shared_arguments::Changing;
 use crate::cli::signals::Signals;
 use crate::config::WorkerSettings;
 use crate::debezium::config::Converter;
 
-pub async fn run(command: Migrate, settings: &WorkerSettings) -> Result<Exit, Stop> {
+pub async fn run(command: Migrate, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     let (Migrate::Plan(live)
     | Migrate::Shadow { live, .. }
     | Migrate::Cutover { live, .. }
@@ -28,7 +28,7 @@ pub async fn run(command: Migrate, settings: &WorkerSettings) -> Result<Exit, St
     let path =
         live.output.clone().unwrap_or_else(|| format!("{}.toml", live.connector.replace('/', "_")).into());
     let (is_rollback, mut defaults) =
-        (matches!(command, Migrate::Rollback { .. }), settings.defaults().map_err(Stop)?);
+        (matches!(command, Migrate::Rollback { .. }), settings.defaults().map_err(CommandError)?);
     let file = (is_rollback || (path.exists() && !matches!(command, Migrate::Plan(_))))
         .then(|| read_one(&path, settings))
         .transpose()?;
@@ -38,8 +38,9 @@ pub async fn run(command: Migrate, settings: &WorkerSettings) -> Result<Exit, St
         (defaults.key_converter, defaults.value_converter) =
             (Some(Converter::String), Some(Converter::String));
     }
-    let migration =
-        Migration::open(Connect::new(&live.connect, &live.connector)?, defaults).await.map_err(Stop)?;
+    let migration = Migration::open(ConnectClient::new(&live.connect, &live.connector)?, defaults)
+        .await
+        .map_err(CommandError)?;
     let changing = |yes| Changing { path: path.clone(), yes, json: live.json };
     match command {
         Migrate::Plan(ref live) => plan(&migration, live),
@@ -84,11 +85,11 @@ pub async fn run(command: Migrate, settings: &WorkerSettings) -> Result<Exit, St
     }
 }
 
-fn plan(migration: &Migration, live: &Live) -> Result<Exit, Stop> {
+fn plan(migration: &Migration, live: &Live) -> Result<Exit, CommandError> {
     let plan = migration.plan(true);
     if let Some(path) = &live.output {
         write(path, &migration.plan(false).file)?;
-        tell(&format!(
+        print_stderr(&format!(
             "Wrote {}, with the secrets that are hidden here.\n",
             printable(path.as_os_str().as_encoded_bytes())
         ));
@@ -134,7 +135,7 @@ fn describe_cutover(outcome: Option<&cutover::Outcome>, file: &str) -> String {
     format!("Done.{details}\nNow start: outfall run {file}")
 }
 
-fn report_shadow(report: &shadow::Report, json: bool) -> Result<Exit, Stop> {
+fn report_shadow(report: &shadow::Report, json: bool) -> Result<Exit, CommandError> {
     let describe = |(what, finding): (_, &shadow::Finding)| {
         format!("{what}: {}, such as the ids {}\n", grouped(finding.count), finding.ids.join(", "))
     };

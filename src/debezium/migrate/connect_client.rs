@@ -10,7 +10,7 @@ use outfall_kit::http::{agent_config, escape, exchange};
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
-use crate::debezium::config::{self, Flat};
+use crate::debezium::config::{self, ConnectConfig};
 use crate::debezium::offsets::Offset;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(100);
@@ -20,16 +20,16 @@ const POLL: Duration = Duration::from_millis(100);
 const MAX_REPLY_BYTES: u64 = 16 << 20;
 
 #[derive(Clone)]
-pub struct Connect {
+pub struct ConnectClient {
     agent: ureq::Agent,
     url: String,
     login: Option<Secret>,
     pub name: String,
 }
 
-impl Connect {
+impl ConnectClient {
     /// The URL may hold a user and a password.
-    pub fn new(url: &str, name: &str) -> Result<Connect, Fault> {
+    pub fn new(url: &str, name: &str) -> Result<ConnectClient, Fault> {
         let (scheme, rest) = url.trim().split_once("://").unwrap_or(("http", url.trim()));
         let (login, place) =
             rest.rsplit_once('@').map_or((None, rest), |(login, place)| (Some(login), place));
@@ -50,7 +50,7 @@ impl Connect {
             .timeout_global(Some(CALL_TIMEOUT))
             .build()
             .new_agent();
-        Ok(Connect { agent, url, login: login.map(encode).map(Secret::new), name: name.to_owned() })
+        Ok(ConnectClient { agent, url, login: login.map(encode).map(Secret::new), name: name.to_owned() })
     }
 
     fn exchange(&self, method: &str, path: &str, body: &Value) -> Result<(u16, Value), ureq::Error> {
@@ -121,7 +121,7 @@ impl Connect {
         )
     }
 
-    pub async fn config(&self) -> Result<Flat, Fault> {
+    pub async fn config(&self) -> Result<ConnectConfig, Fault> {
         config::from_json(&self.get("config").await?).map_err(|_| self.malformed("a config"))
     }
 
@@ -164,7 +164,7 @@ impl Connect {
         Ok(())
     }
 
-    pub async fn offset(&self, config: &Flat) -> Result<Option<Offset>, Fault> {
+    pub async fn offset(&self, config: &ConnectConfig) -> Result<Option<Offset>, Fault> {
         let (reply, server) = (self.get("offsets").await?, config::server_name(config).unwrap_or_default());
         let all = reply["offsets"].as_array().ok_or_else(|| self.malformed("offsets"))?;
         let own = all.iter().find(|entry| entry["partition"]["server"] == server);
@@ -173,7 +173,7 @@ impl Connect {
         })
     }
 
-    pub async fn set_offset(&self, config: &Flat, offset: &Offset) -> Result<(), Fault> {
+    pub async fn set_offset(&self, config: &ConnectConfig, offset: &Offset) -> Result<(), Fault> {
         let body = json!({ "offsets": [{ "partition": { "server": config::server_name(config) }, "offset": offset }] });
         self.call("PATCH", self.path("offsets"), body).await.map(drop)
     }

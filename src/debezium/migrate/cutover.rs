@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use outfall_core::capture::OldRows;
 use outfall_core::checkpoint::Stage;
-use outfall_core::delivery::Plan;
+use outfall_core::delivery::StartPlan;
 use outfall_core::event::Lsn;
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
@@ -23,7 +23,7 @@ use crate::debezium::offsets::Offset;
 use crate::kafka::{Failure, checkpoint_topic};
 use crate::ops::Proposal;
 use crate::ops::repair_session::{Purpose, RepairSession};
-use crate::pipeline::{Survey, step};
+use crate::pipeline::{Catalog, step};
 use crate::postgres::catalog::slot;
 use crate::postgres::{Replication, Session};
 
@@ -69,7 +69,7 @@ pub async fn propose(migration: &Migration, connector: &Connector) -> Result<Pro
     let (settings, name) = (&connector.postgres, quoted(&migration.connect.name));
     let session = Session::connect(&settings.conninfo).await?;
     let (survey, (_, identity)) =
-        (Survey::sound(&session, connector).await?, Replication::connect(&session).await?);
+        (Catalog::validated(&session, connector).await?, Replication::connect(&session).await?);
     let slot = slot::read(&session, settings)
         .await?
         .filter(|state| state.slot.invalidated.is_none())
@@ -83,7 +83,7 @@ pub async fn propose(migration: &Migration, connector: &Connector) -> Result<Pro
     let (facts, verdict) = survey.forecast(&session, connector, &identity, Some(&slot)).await?;
     match verdict {
         Err(fault) if fault.code == Code::OtherDatabase => return Err(fault),
-        Ok(Plan::Stream(_) | Plan::Backfill(_) | Plan::Extend { .. })
+        Ok(StartPlan::Stream(_) | StartPlan::Backfill(_) | StartPlan::Extend { .. })
             if migration.connect.is_stopped().await? =>
         {
             return Ok(Proposal {
@@ -120,11 +120,11 @@ pub async fn propose(migration: &Migration, connector: &Connector) -> Result<Pro
 async fn require_snapshot_done(
     connector: &Connector,
     session: &Session,
-    survey: &Survey,
+    survey: &Catalog,
     offset: Option<&Offset>,
 ) -> Result<(), Fault> {
     let mut is_unfinished = offset.is_some_and(Offset::is_inside_snapshot);
-    for (feed, table) in connector.feeds().zip(survey.all_tables()) {
+    for (feed, table) in connector.sources().zip(survey.all_tables()) {
         is_unfinished |=
             offset.is_none() && feed.old_rows() != OldRows::Leave && table.count_rows(session).await? > 0;
     }

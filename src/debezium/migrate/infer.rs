@@ -6,9 +6,9 @@ use outfall_core::capture::header;
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{counted, quoted};
 
-use super::connect_client::Connect;
+use super::connect_client::ConnectClient;
 use crate::config::{Connector, Defaults};
-use crate::debezium::config::{Converter, Flat};
+use crate::debezium::config::{ConnectConfig, Converter};
 use crate::kafka::{Consumer, Isolation, Range, Record};
 use crate::pipeline::topics::event_topics;
 
@@ -18,8 +18,8 @@ const MAX_RECORDS: usize = 200;
 
 /// Fills in the converters that are not known, and returns what a user should hear.
 pub async fn from_topics(
-    connect: &Connect,
-    config: &Flat,
+    connect: &ConnectClient,
+    config: &ConnectConfig,
     connector: &Connector,
     defaults: &mut Defaults,
 ) -> Result<Vec<String>, Fault> {
@@ -65,7 +65,7 @@ pub async fn from_topics(
     Ok(findings)
 }
 
-async fn sample(connect: &Connect, connector: &Connector) -> Result<Vec<Record>, Fault> {
+async fn sample(connect: &ConnectClient, connector: &Connector) -> Result<Vec<Record>, Fault> {
     let (consumer, mut topics) =
         (Consumer::connect(&connector.kafka, Isolation::Committed).await?, connect.topics().await);
     if topics.is_empty() {

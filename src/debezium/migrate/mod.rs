@@ -10,12 +10,12 @@ mod shadow;
 
 use std::sync::Arc;
 
-use connect_client::Connect;
+use connect_client::ConnectClient;
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
 use serde::Serialize;
 
-use super::config::{self, Flat};
+use super::config::{self, ConnectConfig};
 use crate::config::{Connector, Defaults, Environment};
 use crate::pipeline;
 
@@ -23,8 +23,8 @@ const IGNORED_SINCE_3_2: [&str; 2] = [".delete.handling.mode", ".drop.tombstones
 
 /// A live connector, and what Outfall makes of it.
 pub struct Migration {
-    pub connect: Connect,
-    pub config: Flat,
+    pub connect: ConnectClient,
+    pub config: ConnectConfig,
     pub connector: Arc<Connector>,
     defaults: Defaults,
     /// What was learnt from the topics.
@@ -38,7 +38,7 @@ pub struct Plan {
 }
 
 impl Migration {
-    pub async fn open(connect: Connect, defaults: Defaults) -> Result<Migration, Vec<Fault>> {
+    pub async fn open(connect: ConnectClient, defaults: Defaults) -> Result<Migration, Vec<Fault>> {
         let one = |fault| vec![fault];
         let (mut config, mut defaults) =
             (connect.config().await.map_err(one)?, Defaults { is_cut_over: true, ..defaults });
@@ -98,7 +98,11 @@ fn environment(defaults: &Defaults) -> Environment<'_> {
     Environment::of_file("".as_ref(), defaults)
 }
 
-fn load(connect: &Connect, config: &Flat, defaults: &Defaults) -> Result<Connector, Vec<Fault>> {
+fn load(
+    connect: &ConnectClient,
+    config: &ConnectConfig,
+    defaults: &Defaults,
+) -> Result<Connector, Vec<Fault>> {
     let loaded =
         config::load(config, &format!("the connector {}", quoted(&connect.name)), &environment(defaults));
     loaded.connector.filter(|_| loaded.problems.is_empty()).ok_or(loaded.problems)

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use outfall_core::checkpoint::{Checkpoint, Stage};
-use outfall_core::delivery::{self, Facts};
+use outfall_core::delivery::{self, StartFacts};
 use outfall_core::event::Lsn;
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{counted, quoted};
@@ -21,7 +21,7 @@ use crate::debezium::offsets::Offset;
 use crate::kafka::{Delivery, Failure};
 use crate::ops::Proposal;
 use crate::ops::repair_session::{Purpose, RepairSession};
-use crate::pipeline::{Survey, step};
+use crate::pipeline::{Catalog, step};
 use crate::postgres::catalog::slot;
 use crate::postgres::{Replication, Session, schema};
 
@@ -35,7 +35,7 @@ pub async fn propose(migration: &Migration, connector: &Connector) -> Result<Pro
     migration.require_same_slot(connector)?;
     let session = Session::connect(&connector.postgres.conninfo).await?;
     let (survey, (_, identity)) =
-        (Survey::sound(&session, connector).await?, Replication::connect(&session).await?);
+        (Catalog::validated(&session, connector).await?, Replication::connect(&session).await?);
     let slot = slot::read(&session, &connector.postgres).await?;
     let (facts, _) = survey.forecast(&session, connector, &identity, slot.as_ref()).await?;
     let (checkpoint, name) =
@@ -69,7 +69,11 @@ pub async fn propose(migration: &Migration, connector: &Connector) -> Result<Pro
 }
 
 /// Debezium could not carry on what only Outfall knows of.
-async fn require_sound(connector: &Connector, session: &Session, facts: &Facts) -> Result<Checkpoint, Fault> {
+async fn require_sound(
+    connector: &Connector,
+    session: &Session,
+    facts: &StartFacts,
+) -> Result<Checkpoint, Fault> {
     let refuse = |cause: &str, fix: &str| Fault::new(Code::Connect, cause, fix);
     let checkpoint = facts.checkpoint.clone().ok_or_else(|| {
         refuse(

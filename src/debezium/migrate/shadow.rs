@@ -18,8 +18,8 @@ use tokio_util::sync::CancellationToken;
 use super::Migration;
 use crate::config::Connector;
 use crate::kafka::{self, Consumer, Isolation, Range, Record, Scan};
-use crate::ops::pending::Pending;
-use crate::pipeline::Survey;
+use crate::ops::pending::SlotBacklog;
+use crate::pipeline::Catalog;
 use crate::pipeline::topics::event_topics;
 use crate::postgres::Session;
 
@@ -84,11 +84,11 @@ pub async fn shadow(
         ..fault
     })?;
     let session = Session::connect(&connector.postgres.conninfo).await?;
-    let (survey, mut comparison) = (Survey::sound(&session, connector).await?, Comparison::default());
+    let (survey, mut comparison) = (Catalog::validated(&session, connector).await?, Comparison::default());
     let measurer = Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?;
     let mut scan = Consumer::connect(&connector.kafka, Isolation::Committed).await?.scan(Vec::new()).await?;
     comparison.discover(migration, connector, &measurer, &mut scan, false).await?;
-    let (pending, checkpoint) = Pending::from_now(connector, &session, &survey).await?;
+    let (pending, checkpoint) = SlotBacklog::from_now(connector, &session, &survey).await?;
     let mut reading = pending.start(connector, &survey, &checkpoint).await?;
     reading.leave_tables_out();
     tracing::info!("comparing the events that are committed from now on");

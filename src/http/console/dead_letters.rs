@@ -11,8 +11,8 @@ use serde_json::json;
 use super::{SHOWN_BYTES, Shared, operate};
 use crate::dead_letters;
 use crate::dead_letters::correction::Correction;
-use crate::dead_letters::store::admin::{Choice, Detail, Entry};
-use crate::debezium::connect_api::{Answer, Refusal, ok};
+use crate::dead_letters::store::admin::{Choice, Detail, StoredLetter};
+use crate::debezium::connect_api::{Answer, ApiError, ok};
 use crate::ops::views;
 
 const MAX_LISTED: usize = 200;
@@ -41,7 +41,7 @@ pub async fn list(State(console): Shared, Query(request): Query<Request>) -> Ans
     let detail = if request.position.is_some() { Detail::WaitingWhole } else { Detail::Waiting };
     let listed = operate(console.connector(&request.connector)?, async move |connector| {
         let mut letters = Vec::new();
-        let add = |entry: &Entry| {
+        let add = |entry: &StoredLetter| {
             letters.push(views::letter(entry, SHOWN_BYTES));
             letters.len() <= MAX_LISTED
         };
@@ -77,7 +77,7 @@ pub async fn discard(State(console): Shared, Json(request): Json<Request>) -> An
     .await
 }
 
-async fn conclude(work: impl Future<Output = Result<String, Refusal>>) -> Answer {
+async fn conclude(work: impl Future<Output = Result<String, ApiError>>) -> Answer {
     let under_way = "That is still under way. The list shows how it ends.";
     let message = tokio::time::timeout(PATIENCE, work).await.unwrap_or(Ok(under_way.into()))?;
     ok(json!({ "message": message }))

@@ -20,7 +20,7 @@ use tokio::sync::Semaphore;
 
 use crate::config::{Connector, WorkerSettings};
 use crate::contracts;
-use crate::debezium::connect_api::{Answer, Refusal, apart, bad_request, not_found, ok};
+use crate::debezium::connect_api::{Answer, ApiError, apart, bad_request, not_found, ok};
 use crate::ops::status::WorkerReport;
 use crate::sandboxes::ledger::Sandbox;
 use crate::sandboxes::remote::Remote;
@@ -68,11 +68,11 @@ pub fn router(worker: Arc<Worker>, settings: &WorkerSettings) -> Router {
 }
 
 impl Console {
-    fn member(&self, name: &str) -> Result<Member, Refusal> {
+    fn member(&self, name: &str) -> Result<Member, ApiError> {
         self.worker.member(name).ok_or_else(|| not_found("Connector", name))
     }
 
-    fn connector(&self, name: &str) -> Result<Arc<Connector>, Refusal> {
+    fn connector(&self, name: &str) -> Result<Arc<Connector>, ApiError> {
         self.member(name)?
             .connector
             .ok_or_else(|| bad_request("This worker cannot read the connector's config."))
@@ -100,12 +100,12 @@ impl Console {
 async fn operate<T: Send + 'static>(
     connector: Arc<Connector>,
     work: impl AsyncFnOnce(&Connector) -> Result<T, Fault> + Send + 'static,
-) -> Result<T, Refusal> {
+) -> Result<T, ApiError> {
     static TURNS: Semaphore = Semaphore::const_new(MAX_OPERATIONS);
     let turn = TURNS.try_acquire().map_err(|_| {
         let why =
             format!("The console waits for {MAX_OPERATIONS} operations already. Try again in a moment.");
-        Refusal(StatusCode::TOO_MANY_REQUESTS, why)
+        ApiError(StatusCode::TOO_MANY_REQUESTS, why)
     })?;
     apart(async move || {
         let _turn = turn;
@@ -118,7 +118,7 @@ async fn overview(State(console): Shared) -> Answer {
     let members = console.worker.members();
     let connectors = Vec::from_iter(members.iter().map(|member| console.describe(member, OVERVIEW_SAMPLES)));
     let problem = console.worker.board.as_ref().and_then(|board| match board.fault() {
-        Some(fault) => Some(Refusal::from(fault).1),
+        Some(fault) => Some(ApiError::from(fault).1),
         None => board.listings().is_none().then(|| "The worker is still reading the list from Kafka.".into()),
     });
     let (worker, version) = (&console.worker.id, env!("CARGO_PKG_VERSION"));
@@ -135,7 +135,7 @@ async fn list_contracts(State(console): Shared, Query(named): Query<Named>) -> A
     let reports =
         operate(connector.clone(), async |connector| contracts::operations::review(connector, false)).await;
     let (reports, problem) =
-        reports.map_or_else(|Refusal(_, why)| (Vec::new(), Some(why)), |all| (all, None));
+        reports.map_or_else(|ApiError(_, why)| (Vec::new(), Some(why)), |all| (all, None));
     let entries = connector.contracts.0.iter().enumerate().map(|(at, contract)| {
         json!({
             "topic": contract.topic,

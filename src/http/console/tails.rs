@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::{Console, SHOWN_BYTES, Shared, operate};
 use crate::config::Connector;
-use crate::debezium::connect_api::{Answer, Refusal, ok};
+use crate::debezium::connect_api::{Answer, ApiError, ok};
 use crate::kafka::Record;
 use crate::ops::{tail, views};
 use crate::pipeline;
@@ -81,7 +81,7 @@ pub async fn read(State(console): Shared, Query(filter): Query<Filter>) -> Answe
     if !tails.contains_key(&filter) && tails.len() >= MAX_TAILS {
         let why =
             format!("This worker has {MAX_TAILS} live tails already. Close one, or use `outfall tail`.");
-        return Err(Refusal(StatusCode::TOO_MANY_REQUESTS, why));
+        return Err(ApiError(StatusCode::TOO_MANY_REQUESTS, why));
     }
     let tail = tails.entry(filter.clone()).or_insert_with(|| {
         tokio::spawn(follow(console.clone(), connector, filter));
@@ -101,7 +101,7 @@ pub async fn read(State(console): Shared, Query(filter): Query<Filter>) -> Answe
 
 /// A tail that has failed starts anew after a pause, and shows why until it works again.
 async fn follow(console: Arc<Console>, connector: Arc<Connector>, filter: Filter) {
-    while let Err(Refusal(_, why)) = read_while_watched(&console, connector.clone(), &filter).await {
+    while let Err(ApiError(_, why)) = read_while_watched(&console, connector.clone(), &filter).await {
         console.tails.change(&filter, |tail| tail.problem = Some(why));
         tokio::time::sleep(LIFE).await;
         if !console.tails.is_watched(&filter) {
@@ -116,7 +116,7 @@ async fn read_while_watched(
     console: &Arc<Console>,
     connector: Arc<Connector>,
     filter: &Filter,
-) -> Result<(), Refusal> {
+) -> Result<(), ApiError> {
     let (owner, wanted, whole) = (console.clone(), filter.clone(), connector.clone());
     let work = async move |_: &Connector| {
         let Filter { key, routing_key, .. } = wanted.clone();
@@ -126,7 +126,7 @@ async fn read_while_watched(
             true
         };
         let heed = |fault: Option<Fault>| {
-            let problem = fault.map(|fault| Refusal::from(fault).1);
+            let problem = fault.map(|fault| ApiError::from(fault).1);
             owner.tails.change(&wanted, |tail| (tail.is_following, tail.problem) = (true, problem));
         };
         let reading = async { tail::tail(&*pipeline::resolve(&whole).await?, &request, show, heed).await };

@@ -11,7 +11,7 @@ use std::ptr::{self, NonNull};
 pub use client::{greet, listen, set_token, setting};
 pub use compression::Codec;
 pub use describe::{Description, describe_topics, topic_config};
-pub use producer::{CallError, Native, Outgoing, Topic};
+pub use producer::{CallError, Outgoing, RawProducer, Topic};
 use rdkafka::bindings as sys;
 use rdkafka::error::RDKafkaErrorCode as Kafka;
 use rdkafka::types::RDKafkaRespErr;

@@ -39,7 +39,7 @@ unsafe extern "C" {
     fn rd_kafka_txn_schedule_register_partitions(client: *mut sys::rd_kafka_t, backoff_ms: c_int);
 }
 
-pub struct Native {
+pub struct RawProducer {
     client: Client<Context>,
     queue: NonNull<sys::rd_kafka_queue_t>,
     topics: Mutex<Vec<Topic>>,
@@ -58,11 +58,11 @@ struct RequestWatch {
 }
 
 // SAFETY: librdkafka's handles may be used from any thread.
-unsafe impl Send for Native {}
+unsafe impl Send for RawProducer {}
 // SAFETY: as above, and also at the same time.
-unsafe impl Sync for Native {}
+unsafe impl Sync for RawProducer {}
 
-/// Valid for as long as the [`Native`] that made it.
+/// Valid for as long as the [`RawProducer`] that made it.
 #[derive(Clone, Copy)]
 pub struct Topic(NonNull<sys::rd_kafka_topic_t>);
 
@@ -80,12 +80,12 @@ pub struct Outgoing<'a> {
 pub struct CallError {
     pub code: Kafka,
     pub detail: String,
-    /// librdkafka's own view. Only [`Native::init_transactions`] is safe to repeat.
+    /// librdkafka's own view. Only [`RawProducer::init_transactions`] is safe to repeat.
     pub is_retriable: bool,
 }
 
-impl Native {
-    pub fn new(config: &ClientConfig, context: Context) -> Result<Native, Fault> {
+impl RawProducer {
+    pub fn new(config: &ClientConfig, context: Context) -> Result<RawProducer, Fault> {
         let native_config = config.create_native_config().map_err(cannot_create)?;
         let requests = Box::<RequestWatch>::default();
         let watch = ptr::from_ref(&*requests).cast_mut().cast();
@@ -107,7 +107,7 @@ impl Native {
         // SAFETY: the client is live. `drop` gives the reference back.
         let queue = NonNull::new(unsafe { sys::rd_kafka_queue_get_main(client.native_ptr()) })
             .expect("a client has a main queue");
-        Ok(Native { client, queue, topics: Mutex::default(), requests })
+        Ok(RawProducer { client, queue, topics: Mutex::default(), requests })
     }
 
     pub fn client(&self) -> &Client<Context> {
@@ -176,7 +176,7 @@ impl Native {
         }
     }
 
-    /// Whether nothing is left to deliver. A failed record counts as left until [`Native::drain`] has seen it.
+    /// Whether nothing is left to deliver. A failed record counts as left until [`RawProducer::drain`] has seen it.
     pub fn flush(&self, timeout_ms: i32) -> bool {
         // SAFETY: the client is live.
         unsafe { sys::rd_kafka_flush(self.client.native_ptr(), timeout_ms) == NO_ERROR }
@@ -238,7 +238,7 @@ impl Native {
     }
 }
 
-impl Drop for Native {
+impl Drop for RawProducer {
     fn drop(&mut self) {
         self.purge();
         self.drain();

@@ -7,8 +7,8 @@ use outfall_core::text::quoted;
 use rdkafka::error::RDKafkaErrorCode as Kafka;
 
 use super::topic_rules::{self, Rule};
-use crate::kafka::ffi::{Codec, Native, Undelivered};
-use crate::kafka::permissions::{Operation, Resource, Right};
+use crate::kafka::ffi::{Codec, RawProducer, Undelivered};
+use crate::kafka::permissions::{Operation, Permission, Resource};
 use crate::kafka::threads::Shared;
 use crate::kafka::topic_limits::{TooOld, TopicLimits, now_ms};
 
@@ -108,11 +108,11 @@ pub fn is_refusal(code: Kafka) -> bool {
 }
 
 pub fn may_not_write(topic: &str) -> Fault {
-    Right::new(Operation::Write, Resource::topic(topic)).denied(PUBLISHING)
+    Permission::new(Operation::Write, Resource::topic(topic)).denied(PUBLISHING)
 }
 
 /// The fault, if a topic may not be written to. It is at the first event that is known to have gone there.
-pub fn denial(native: &Native, awaited: &Awaited, failed: &[Undelivered]) -> Option<Fault> {
+pub fn denial(native: &RawProducer, awaited: &Awaited, failed: &[Undelivered]) -> Option<Fault> {
     let reported = failed.iter().find(|failed| failed.code == Kafka::TopicAuthorizationFailed);
     let topic =
         reported.map(|failed| failed.topic.clone()).or_else(|| native.client().context().denied_topic())?;
@@ -129,7 +129,7 @@ pub fn denial(native: &Native, awaited: &Awaited, failed: &[Undelivered]) -> Opt
 
 /// A broker refuses a batch as a whole. A record that fills a batch was alone in it.
 pub async fn blame(
-    native: &Shared<Native>,
+    native: &Shared<RawProducer>,
     batch_bytes: usize,
     awaited: &Awaited,
     failed: Undelivered,
@@ -177,7 +177,7 @@ pub async fn blame(
 }
 
 /// Refuses what is as large as the refused `content`, or clearly above the topic's `limit`.
-fn size_rule(native: &Native, content: &[u8], limit: Option<usize>) -> Rule {
+fn size_rule(native: &RawProducer, content: &[u8], limit: Option<usize>) -> Rule {
     let codec =
         Codec::named(&crate::kafka::ffi::setting(native.client(), "compression.codec").unwrap_or_default());
     // The measure of compression is close to librdkafka's, and not equal to it.

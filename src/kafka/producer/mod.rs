@@ -28,10 +28,10 @@ use topic_rules::Rule;
 use super::consumer::{Consumer, Isolation};
 use super::context::Context;
 use super::effective_settings::{self, Effective};
-use super::ffi::{CallError, Native, Outgoing, Topic, Undelivered};
+use super::ffi::{CallError, Outgoing, RawProducer, Topic, Undelivered};
 use super::login::log_in;
 use super::permission_probe::Access;
-use super::permissions::{Operation, Resource, Right};
+use super::permissions::{Operation, Permission, Resource};
 use super::settings::{Delivery, NewTopics, Settings};
 use super::threads::Shared;
 use super::topic_ids::TopicIds;
@@ -50,7 +50,7 @@ const LIMITS_LIFE: Duration = Duration::from_secs(30);
 const ABORT_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Producer {
-    native: Shared<Native>,
+    native: Shared<RawProducer>,
     settings: Settings,
     batch_bytes: usize,
     topics: HashMap<Vec<u8>, OpenTopic>,
@@ -76,7 +76,8 @@ impl Producer {
     /// Writes nothing and fences nobody.
     pub async fn connect(settings: &Settings, batch_bytes: usize) -> Result<Producer, Fault> {
         let context = Context::new(settings);
-        let native = log_in(settings, Native::new(&settings.producer_config(batch_bytes), context)?).await?;
+        let native =
+            log_in(settings, RawProducer::new(&settings.producer_config(batch_bytes), context)?).await?;
         let now = Instant::now();
         Ok(Producer {
             request_limits: effective_settings::request_limits(&native, batch_bytes),
@@ -253,8 +254,11 @@ impl Producer {
         let found = self.native.call(move |native| Access::of(native.client(), &topics)).await?;
         let is_absent = found.is_ok_and(|found| found.iter().any(|(_, access)| *access == Access::Absent));
         let is_creating = is_absent && self.settings.broker_creates_topics();
-        Ok(Right::new(if is_creating { Operation::Create } else { Operation::Write }, Resource::topic(name))
-            .denied(PUBLISHING))
+        Ok(Permission::new(
+            if is_creating { Operation::Create } else { Operation::Write },
+            Resource::topic(name),
+        )
+        .denied(PUBLISHING))
     }
 
     /// The event's topic must be open. Returns its partition, and the count that it was chosen among.
@@ -483,7 +487,7 @@ impl Producer {
         }
     }
 
-    /// Makes one call, on another thread, because [`Native::commit_transaction`] must not be repeated.
+    /// Makes one call, on another thread, because [`RawProducer::commit_transaction`] must not be repeated.
     /// After a failure the transaction may still commit, until the next producer has fenced this one.
     async fn commit_transaction(&mut self) -> Result<(), Failure> {
         const DOING: &str = "commit a Kafka transaction";

@@ -5,16 +5,17 @@ use outfall_core::text::counted;
 
 use super as check;
 use crate::cli::files::PARALLEL;
-use crate::cli::output::{Exit, Stop, exit_for, print, print_json, problem};
+use crate::cli::output::{CommandError, Exit, exit_for, print, print_json, problem};
 use crate::cli::shared_arguments::Reporting;
 use crate::config::{self, WorkerSettings};
 
-pub async fn check(arguments: &Reporting, settings: &WorkerSettings) -> Result<Exit, Stop> {
-    let reports: Vec<_> = stream::iter(config::load(&arguments.paths, &settings.defaults().map_err(Stop)?))
-        .map(check::check)
-        .buffered(PARALLEL)
-        .collect()
-        .await;
+pub async fn check(arguments: &Reporting, settings: &WorkerSettings) -> Result<Exit, CommandError> {
+    let reports: Vec<_> =
+        stream::iter(config::load(&arguments.paths, &settings.defaults().map_err(CommandError)?))
+            .map(check::check)
+            .buffered(PARALLEL)
+            .collect()
+            .await;
     let describe = |report: &check::Report| {
         let verdict = if report.problems.is_empty() {
             "ok".into()

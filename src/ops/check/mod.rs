@@ -8,17 +8,17 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use outfall_core::capture::OldRows;
-use outfall_core::delivery::Plan;
+use outfall_core::delivery::StartPlan;
 use outfall_core::fault::Fault;
 use serde::Serialize;
 use topics::Cluster;
 
 use super::recover::digests;
-use crate::backfill::work_table::View;
+use crate::backfill::work_table::SnapshotSession;
 use crate::backfill::{batches, copy};
 use crate::config::{CheckpointPlace, Connector, Loaded};
 use crate::kafka::Delivery;
-use crate::pipeline::{self, Survey};
+use crate::pipeline::{self, Catalog};
 use crate::postgres::catalog::slot;
 use crate::postgres::{Replication, Server, Session, schema};
 
@@ -82,7 +82,7 @@ async fn check_postgres(
 ) -> Option<Vec<(usize, String)>> {
     let settings = &connector.postgres;
     let session = report.note(Session::connect(&settings.conninfo).await)?;
-    let survey = report.note(Survey::take(&session, connector).await)?;
+    let survey = report.note(Catalog::take(&session, connector).await)?;
     report.problems.extend(survey.problems.iter().cloned());
     report.warnings.extend(survey.server.unlimited_wal_warning().map(str::to_owned));
     match survey.server.failover_outlook(settings) {
@@ -104,11 +104,11 @@ async fn check_postgres(
     {
         report.note(survey.check_columns(facts.checkpoint.as_ref()));
         match report.note(verdict) {
-            Some(Plan::Fresh { .. }) => {
+            Some(StartPlan::Fresh { .. }) => {
                 report.note(pipeline::check_not_renamed(connector, &session, &survey).await);
             }
-            Some(Plan::Extend { added, .. }) => new_tables = added,
-            Some(Plan::Adopt) => {
+            Some(StartPlan::Extend { added, .. }) => new_tables = added,
+            Some(StartPlan::Adopt) => {
                 report
                     .notes
                     .push("The slot is another program's. A start takes it over where it stands.".into());
@@ -120,7 +120,7 @@ async fn check_postgres(
     if slot.as_ref().is_none_or(|state| state.holder.is_none()) {
         let has_backfill = new_tables
             .iter()
-            .any(|at| connector.feed(*at).old_rows().when(slot.is_none()) == OldRows::Publish);
+            .any(|at| connector.source(*at).old_rows().when(slot.is_none()) == OldRows::Publish);
         let wanted = if has_backfill { BACKFILL_CONNECTIONS } else { RUN_CONNECTIONS };
         report.note(Server::require_free_connections(&session, wanted).await);
     }
@@ -136,7 +136,7 @@ async fn check_postgres(
     let mut wanted = tables::explain(connector, &session, &survey, report).await;
     for (table, index) in survey.tables.iter().zip(&survey.sources) {
         // A table that cannot be read, or that lacks a column, tells nothing here.
-        let view = View::open(session.sibling().await.ok()?, None).await.ok()?;
+        let view = SnapshotSession::open(session.sibling().await.ok()?, None).await.ok()?;
         let topics =
             digests::topics(&view, table, &connector.outboxes[*index], "true", Some(SAMPLE_ROWS)).await;
         wanted.extend(topics.unwrap_or_default().into_iter().map(|topic| (*index, topic)));
@@ -144,7 +144,7 @@ async fn check_postgres(
     Some(wanted)
 }
 
-async fn check_chores(connector: &Connector, session: &Session, survey: &Survey, report: &mut Report) {
+async fn check_chores(connector: &Connector, session: &Session, survey: &Catalog, report: &mut Report) {
     if connector.keeps_bad_rows() {
         report.note(schema::DEAD_LETTERS.inspect(session).await);
     }
@@ -162,13 +162,13 @@ async fn check_chores(connector: &Connector, session: &Session, survey: &Survey,
 async fn check_new_source(
     connector: &Connector,
     session: &Session,
-    survey: &Survey,
+    survey: &Catalog,
     at: usize,
     is_first: bool,
     report: &mut Report,
 ) {
     let (Some(&source), Some(table)) = (survey.sources.get(at), survey.all_tables().nth(at)) else { return };
-    let feed = connector.feed(source);
+    let feed = connector.source(source);
     let old_rows = feed.old_rows().when(is_first);
     report.note(copy::check_old_rows(session, old_rows, table).await);
     if old_rows == OldRows::Publish && !copy::is_read_in_chunks(connector, source, table) {

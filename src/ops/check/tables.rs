@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use outfall_core::text::quoted;
 
 use super::Report;
-use crate::config::{Connector, Feed};
-use crate::pipeline::{self, Survey};
+use crate::config::{Connector, Source};
+use crate::pipeline::{self, Catalog};
 use crate::postgres::Session;
 use crate::postgres::catalog::replica_identity;
 
@@ -14,13 +14,13 @@ use crate::postgres::catalog::replica_identity;
 pub async fn explain(
     connector: &Connector,
     session: &Session,
-    survey: &Survey,
+    survey: &Catalog,
     report: &mut Report,
 ) -> Vec<(usize, String)> {
     let mut topics = Vec::new();
     for (table, &source) in survey.captured.iter().zip(&survey.sources[survey.tables.len()..]) {
         let (name, recorder) =
-            (&table.name, pipeline::recorder(connector, source, &table.shape(), table.own_key(), ""));
+            (&table.name, pipeline::change_encoder(connector, source, &table.shape(), table.own_key(), ""));
         let (Some(identity), Ok(recorder)) =
             (report.note(replica_identity::read(session, table).await), recorder)
         else {
@@ -68,10 +68,10 @@ pub async fn explain(
     topics
 }
 
-fn idle_exclusions(connector: &Connector, survey: &Survey) -> BTreeSet<String> {
+fn idle_exclusions(connector: &Connector, survey: &Catalog) -> BTreeSet<String> {
     let sections =
         survey.captured.iter().zip(&survey.sources[survey.tables.len()..]).filter_map(|(table, &source)| {
-            let Feed::Table(captured) = connector.feed(source) else { return None };
+            let Source::Table(captured) = connector.source(source) else { return None };
             Some((table, captured))
         });
     let mut hides = BTreeMap::<&str, bool>::new();

@@ -9,7 +9,7 @@ use outfall_core::text::quoted;
 use super::Report;
 use crate::config::{CheckpointPlace, Connector};
 use crate::kafka::permission_probe::{self, Access};
-use crate::kafka::permissions::{Names, Operation, Resource, Right};
+use crate::kafka::permissions::{Names, Operation, Permission, Resource};
 use crate::kafka::{self, Consumer, Isolation};
 use crate::pipeline::topics::{event_topics, made_up_topic};
 
@@ -52,7 +52,7 @@ impl<'a> Cluster<'a> {
             [(Operation::Write, "save a checkpoint"), (Operation::Read, "read the checkpoint")]
         {
             if access.denies(operation) {
-                report.problems.push(Right::new(operation, Resource::topic(topic)).denied(doing));
+                report.problems.push(Permission::new(operation, Resource::topic(topic)).denied(doing));
             }
         }
         match access {
@@ -75,7 +75,7 @@ impl<'a> Cluster<'a> {
         let (settings, mut topics) =
             (&self.connector.kafka, BTreeSet::from_iter(self.visible.iter().cloned()));
         let mut made_up = BTreeMap::new();
-        for (index, feed) in self.connector.feeds().enumerate() {
+        for (index, feed) in self.connector.sources().enumerate() {
             let own = wanted.iter().filter(|(of, _)| *of == index).map(|(_, topic)| &**topic);
             for topic in own.chain(feed.topics().constant()) {
                 match check_topic_name(topic.as_bytes()) {
@@ -98,7 +98,7 @@ impl<'a> Cluster<'a> {
             let resource =
                 template.map_or(Resource::topic(&topic), |template| Resource::Topic(Names::of(template)));
             if access.denies(Operation::Write) {
-                report.problems.push(Right::new(Operation::Write, resource).denied("publish"));
+                report.problems.push(Permission::new(Operation::Write, resource).denied("publish"));
             } else if access == Access::Absent && !is_made {
                 report.problems.push(
                     template.map_or_else(|| kafka::missing_topic(&topic), |template| none_of(template)),
@@ -116,7 +116,7 @@ impl<'a> Cluster<'a> {
                 {
                     Err(fault) if fault.code == Code::KafkaDenied => report
                         .problems
-                        .push(Right::new(Operation::Create, resource).denied("create an event topic")),
+                        .push(Permission::new(Operation::Create, resource).denied("create an event topic")),
                     outcome => drop(report.note(outcome)),
                 }
             }

@@ -3,11 +3,11 @@
 use super as drop;
 use crate::cli::consent::carry_out;
 use crate::cli::files::load_one;
-use crate::cli::output::{Exit, Stop};
+use crate::cli::output::{CommandError, Exit};
 use crate::cli::shared_arguments::Changing;
 use crate::config::WorkerSettings;
 
-pub async fn drop(arguments: &Changing, settings: &WorkerSettings) -> Result<Exit, Stop> {
+pub async fn drop(arguments: &Changing, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     let connector = load_one(&arguments.path, settings).await?;
     carry_out(arguments, &connector, drop::propose(&connector).await?, drop::act(&connector), |()| {
         ("Done.".into(), Exit::Done)

@@ -14,7 +14,7 @@ use crate::backfill::work_table;
 use crate::config::Connector;
 use crate::dead_letters::store;
 use crate::kafka::Failure;
-use crate::kafka::checkpoint_topic::Reading;
+use crate::kafka::checkpoint_topic::ReadMode;
 use crate::postgres::catalog::{publication, slot};
 use crate::postgres::{Replication, Server, Session, schema};
 use crate::{cleanup, pipeline};
@@ -69,7 +69,7 @@ async fn find(connector: &Connector, session: &Session) -> Result<Remains, Fault
             "Take the file away from every worker first, standbys too.",
         ));
     }
-    let mut checkpoint = pipeline::peek(connector, session, None, Reading::Settled).await.map_err(|mut fault| {
+    let mut checkpoint = pipeline::peek(connector, session, None, ReadMode::Settled).await.map_err(|mut fault| {
         fault.fix += &format!(" If the slot must go at once, run SELECT pg_drop_replication_slot('{}'); and this command later.", settings.slot);
         fault
     })?;
@@ -95,7 +95,7 @@ async fn find(connector: &Connector, session: &Session) -> Result<Remains, Fault
     }
     let mut own_publications = Vec::new();
     for name in std::collections::BTreeSet::from([&settings.publication, &settings.table_publication]) {
-        let wish = publication::Wish { name, tables: Vec::new(), operations: Vec::new() };
+        let wish = publication::PublicationSpec { name, tables: Vec::new(), operations: Vec::new() };
         match publication::read(session, settings, &wish).await? {
             Some(state) if state.is_ours => {
                 proposal.steps.push(format!("Drop the publication {}.", quoted(name)));

@@ -10,10 +10,10 @@ use outfall_core::fault::{Code, Fault};
 use super::iam::ClusterArn;
 use super::{Format, Request, Role, policy};
 use crate::cli::files::{load_one, read_offline, read_one};
-use crate::cli::output::{Exit, Stop, print, tell};
+use crate::cli::output::{CommandError, Exit, print, print_stderr};
 use crate::config::{self, WorkerSettings};
 
-pub async fn run(arguments: Policy, settings: &WorkerSettings) -> Result<Exit, Stop> {
+pub async fn run(arguments: Policy, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     let Policy {
         path,
         format,
@@ -49,7 +49,7 @@ pub async fn run(arguments: Policy, settings: &WorkerSettings) -> Result<Exit, S
         )
         .into());
     };
-    policy.notes.iter().for_each(|note| tell(&format!("note: {note}\n")));
+    policy.notes.iter().for_each(|note| print_stderr(&format!("note: {note}\n")));
     print(&policy.text).map(|_| Exit::Done)
 }
 

@@ -4,7 +4,7 @@ use super::{Request, Role};
 use crate::config::{CheckpointPlace, Connector};
 use crate::kafka::Delivery;
 use crate::kafka::permissions::Operation::{self, *};
-use crate::kafka::permissions::{Names, Resource, Right};
+use crate::kafka::permissions::{Names, Permission, Resource};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Weight {
@@ -18,14 +18,14 @@ pub struct Need {
     /// An IAM statement's id.
     pub name: &'static str,
     pub purpose: &'static str,
-    pub rights: Vec<Right>,
+    pub rights: Vec<Permission>,
     pub in_acl: Weight,
     pub in_iam: Weight,
 }
 
 impl Need {
     fn new(name: &'static str, operation: Operation, resources: &[Resource], purpose: &'static str) -> Need {
-        let rights = resources.iter().map(|resource| Right::new(operation, resource.clone())).collect();
+        let rights = resources.iter().map(|resource| Permission::new(operation, resource.clone())).collect();
         Need { name, purpose, rights, in_acl: Weight::Needed, in_iam: Weight::Needed }
     }
 

@@ -1,11 +1,11 @@
 //! A policy as SQL. It also makes what the role could not make without owning things: the
 //! publication and the working tables. It can be applied again after any change to the file.
 
-use outfall_core::capture::{OldRows, Outbox, Target, Trust};
+use outfall_core::capture::{OldRows, OutboxConfig, SourceTarget, Trust};
 use outfall_core::event::{Identifier, Operation};
 
 use super::{Policy, Request, Role, subject};
-use crate::config::{self, CheckpointPlace, Connector, Feed};
+use crate::config::{self, CheckpointPlace, Connector, Source};
 use crate::kafka::Delivery;
 use crate::postgres::catalog::{publication, published_operations, replica_identity};
 use crate::postgres::literal;
@@ -97,7 +97,7 @@ fn for_connector(connector: &Connector, is_operator: bool) -> Policy {
         );
     }
     let mut schemas = Vec::new();
-    for feed in connector.feeds().filter(|feed| !matches!(feed, Feed::Messages(_))) {
+    for feed in connector.sources().filter(|feed| !matches!(feed, Source::Messages(_))) {
         let (is_cleaned, is_outbox) =
             (feed.outbox().is_some_and(|it| it.cleanup_after.is_some()), feed.outbox().is_some());
         let purpose = match feed.old_rows() {
@@ -144,7 +144,7 @@ fn for_connector(connector: &Connector, is_operator: bool) -> Policy {
 }
 
 fn work_tables(connector: &Connector, is_operator: bool) -> Vec<(WorkTables, &'static str)> {
-    let has = |test: fn(&Outbox) -> bool| connector.outboxes.iter().any(test);
+    let has = |test: fn(&OutboxConfig) -> bool| connector.outboxes.iter().any(test);
     let keeps_letters = is_operator || connector.keeps_bad_rows();
     let backfill = match connector.kafka.delivery {
         Delivery::AtLeastOnce if !keeps_letters => {
@@ -158,7 +158,7 @@ fn work_tables(connector: &Connector, is_operator: bool) -> Vec<(WorkTables, &'s
     let all = [
         (connector.checkpoints == CheckpointPlace::Postgres, schema::CHECKPOINTS, "Keep the checkpoint."),
         (
-            is_operator || connector.feeds().any(|feed| feed.old_rows().when(true) == OldRows::Publish),
+            is_operator || connector.sources().any(|feed| feed.old_rows().when(true) == OldRows::Publish),
             schema::BACKFILL,
             backfill,
         ),
@@ -177,15 +177,15 @@ fn work_tables(connector: &Connector, is_operator: bool) -> Vec<(WorkTables, &'s
     all.into_iter().filter(|(applies, ..)| *applies).map(|(_, tables, purpose)| (tables, purpose)).collect()
 }
 
-fn table(target: &Target) -> String {
+fn table(target: &SourceTarget) -> String {
     format!("{}.{}", Identifier::spell(&target.schema.text), Identifier::spell(&target.table.text))
 }
 
 fn make_publication(connector: &Connector) -> String {
     let settings = &connector.postgres;
     let outboxes = Vec::from_iter(connector.outboxes.iter().map(|it| &it.target));
-    let tables = Vec::from_iter(connector.captured.iter().map(|it| &it.target));
-    let operations = Vec::from_iter(connector.captured.iter().flat_map(|it| it.operations.clone()));
+    let tables = Vec::from_iter(connector.tables.iter().map(|it| &it.target));
+    let operations = Vec::from_iter(connector.tables.iter().flat_map(|it| it.operations.clone()));
     if settings.publication == settings.table_publication {
         return make_one(connector, &settings.publication, &[&outboxes[..], &tables].concat(), &operations);
     }
@@ -197,12 +197,12 @@ fn make_publication(connector: &Connector) -> String {
 fn make_one(
     connector: &Connector,
     publication: &str,
-    targets: &[&Target],
+    targets: &[&SourceTarget],
     operations: &[Operation],
 ) -> String {
     let (name, text) = (Identifier::spell(publication), literal(publication));
     let list: Vec<_> = targets.iter().map(|target| format!("ONLY {}", table(target))).collect();
-    let refusal = |target: &&Target| {
+    let refusal = |target: &&SourceTarget| {
         let cause = literal(&replica_identity::lacking(&table(target)).to_string());
         (
             replica_identity::is_unfit(&format!("{}::regclass", literal(&table(target))), &text),

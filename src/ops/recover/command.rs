@@ -5,19 +5,19 @@ use outfall_core::event::Position;
 use outfall_core::text::counted;
 
 use super as recover;
-use super::{Way, proposal};
+use super::{Method, proposal};
 use crate::cli::consent::carry_out;
 use crate::cli::files::load_one;
-use crate::cli::output::{Exit, Stop};
+use crate::cli::output::{CommandError, Exit};
 use crate::cli::shared_arguments::Changing;
 use crate::config::WorkerSettings;
 
-pub async fn recover(arguments: Recover, settings: &WorkerSettings) -> Result<Exit, Stop> {
+pub async fn recover(arguments: Recover, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     let way = match arguments {
-        Recover { accept_gap: true, .. } => Way::AcceptGap,
-        Recover { adopt_slot: true, .. } => Way::AdoptSlot,
-        Recover { dead_letter: Some(position), .. } => Way::DeadLetter(position),
-        _ => Way::FromTable(arguments.condition.clone()),
+        Recover { accept_gap: true, .. } => Method::AcceptGap,
+        Recover { adopt_slot: true, .. } => Method::AdoptSlot,
+        Recover { dead_letter: Some(position), .. } => Method::DeadLetter(position),
+        _ => Method::FromTable(arguments.condition.clone()),
     };
     let connector = load_one(&arguments.changing.path, settings).await?;
     let describe = |outcome: &recover::Outcome| {

@@ -6,18 +6,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use outfall_core::capture::Binding;
+use outfall_core::capture::OutboxEncoder;
 use outfall_core::checkpoint::{BackfillPart, Checkpoint, Stage, TrackedTable};
-use outfall_core::delivery::{self, Facts, Plan, sources};
-use outfall_core::event::{Letter, Lsn};
+use outfall_core::delivery::{self, StartFacts, StartPlan, sources};
+use outfall_core::event::{DeadLetter, Lsn};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{counted, quoted};
 
-use super::Way;
+use super::Method;
 use crate::backfill::work_table;
 use crate::config::Connector;
-use crate::ops::pending::Pending;
-use crate::pipeline::{self, Survey};
+use crate::ops::pending::SlotBacklog;
+use crate::pipeline::{self, Catalog};
 use crate::postgres::catalog::slot;
 use crate::postgres::{Server, Session, Settings};
 
@@ -51,9 +51,9 @@ pub struct Diagnosis {
 pub async fn diagnose(
     connector: &Arc<Connector>,
     session: &Session,
-    survey: &Survey,
-    way: &Way,
-    facts: &Facts,
+    survey: &Catalog,
+    way: &Method,
+    facts: &StartFacts,
 ) -> Result<Diagnosis, Fault> {
     let verdict = delivery::resume(facts);
     check_way(connector, session, way, facts, &verdict).await?;
@@ -78,12 +78,12 @@ pub async fn diagnose(
         are_unpublished,
         unreadable: BTreeMap::new(),
     };
-    if let Some(start) = diagnosis.waiting_after.clone().filter(|_| !matches!(way, Way::AdoptSlot)) {
+    if let Some(start) = diagnosis.waiting_after.clone().filter(|_| !matches!(way, Method::AdoptSlot)) {
         diagnosis.read_slot(connector, (session, survey), &start).await?;
     }
     let is_sound =
         diagnosis.fault.is_none() && diagnosis.slot_step == SlotStep::Keep && !diagnosis.skips_backfill;
-    if is_sound && matches!(way, Way::AcceptGap) {
+    if is_sound && matches!(way, Method::AcceptGap) {
         return Err(
             way.refusal("the connector has no gap", "`outfall status` says what is wrong, if anything is.")
         );
@@ -95,7 +95,7 @@ pub async fn diagnose(
         diagnosis.sources.retain(|source| facts.tables[*source].find_in(&stored.tables).is_some());
     }
     // The rows of all outboxes are numbered in one backfill, so what is left of it is found anew for each.
-    if matches!(way, Way::FromTable(_))
+    if matches!(way, Method::FromTable(_))
         && let Some(stored) = &facts.checkpoint
     {
         let source_of = |part: &BackfillPart| TrackedTable::find(&facts.tables, part.table_oid, &part.table);
@@ -110,12 +110,12 @@ impl Diagnosis {
     async fn read_slot(
         &mut self,
         connector: &Arc<Connector>,
-        (session, survey): (&Session, &Survey),
+        (session, survey): (&Session, &Catalog),
         start: &Checkpoint,
     ) -> Result<(), Fault> {
         survey.server.require_free_slots(1)?;
         let end = Server::mark_now(session).await?;
-        let note_bad_row = async |row: &Letter, binding: &Binding| {
+        let note_bad_row = async |row: &DeadLetter, binding: &OutboxEncoder| {
             if row.cause.is_some()
                 && connector.outboxes.get(binding.outbox()).is_some_and(|it| !it.keeps_bad_rows)
             {
@@ -123,7 +123,7 @@ impl Diagnosis {
             }
             Ok(())
         };
-        let remainder = Pending::rows(connector, (session, survey), start, end, note_bad_row).await?;
+        let remainder = SlotBacklog::rows(connector, (session, survey), start, end, note_bad_row).await?;
         self.leave_stream.extend(remainder.unreadable.keys());
         self.unreadable = remainder.unreadable;
         if let Some(obstacle) = remainder.obstacle {
@@ -134,10 +134,10 @@ impl Diagnosis {
     }
 }
 
-fn code_of(verdict: &Result<Plan, Fault>) -> Option<Code> {
+fn code_of(verdict: &Result<StartPlan, Fault>) -> Option<Code> {
     match verdict {
         Err(fault) => Some(fault.code),
-        Ok(Plan::Adopt) => Some(Code::NoCheckpoint),
+        Ok(StartPlan::Adopt) => Some(Code::NoCheckpoint),
         Ok(_) => None,
     }
 }
@@ -145,33 +145,33 @@ fn code_of(verdict: &Result<Plan, Fault>) -> Option<Code> {
 async fn check_way(
     connector: &Connector,
     session: &Session,
-    way: &Way,
-    facts: &Facts,
-    verdict: &Result<Plan, Fault>,
+    way: &Method,
+    facts: &StartFacts,
+    verdict: &Result<StartPlan, Fault>,
 ) -> Result<(), Fault> {
     let refuse = |cause: &str, fix: &str| Err(way.refusal(cause, fix));
     let has_usable_slot =
         facts.slot.as_ref().is_some_and(|slot| slot.invalidated.is_none()) && facts.publication.is_some();
     match way {
-        Way::FromTable(_) if connector.outboxes.is_empty() && !connector.has_tables() => {
+        Method::FromTable(_) if connector.outboxes.is_empty() && !connector.has_tables() => {
             refuse("WAL messages have no table to be read from", "Use --accept-gap.")
         }
-        Way::FromTable(Some(_)) if connector.outboxes.is_empty() => {
+        Method::FromTable(Some(_)) if connector.outboxes.is_empty() => {
             refuse("--where chooses among the rows of an outbox", "Leave it out.")
         }
-        Way::AcceptGap if matches!(verdict, Ok(Plan::Fresh { .. })) => {
+        Method::AcceptGap if matches!(verdict, Ok(StartPlan::Fresh { .. })) => {
             refuse("the connector has never run", "Start it with `outfall run`.")
         }
-        Way::AdoptSlot if !has_usable_slot => {
+        Method::AdoptSlot if !has_usable_slot => {
             refuse("it needs a valid slot and its publication", "Use --from-table or --accept-gap.")
         }
-        Way::AdoptSlot if !matches!(code_of(verdict), Some(Code::NoCheckpoint | Code::OtherDatabase)) => {
+        Method::AdoptSlot if !matches!(code_of(verdict), Some(Code::NoCheckpoint | Code::OtherDatabase)) => {
             refuse(
                 "the connector has a checkpoint for its slot",
                 "`outfall status` says what is wrong, if anything is.",
             )
         }
-        Way::AdoptSlot => match work_table::count(session, &connector.postgres.slot, 0).await? {
+        Method::AdoptSlot => match work_table::count(session, &connector.postgres.slot, 0).await? {
             0 => Ok(()),
             rows => refuse(
                 &format!("outfall.backfill holds {} of an unfinished backfill", counted(rows, "row")),
@@ -186,9 +186,9 @@ async fn check_way(
 async fn check_file(
     connector: &Connector,
     session: &Session,
-    survey: &Survey,
-    way: &Way,
-    facts: &Facts,
+    survey: &Catalog,
+    way: &Method,
+    facts: &StartFacts,
 ) -> Result<(), Fault> {
     survey.check_columns(facts.checkpoint.as_ref())?;
     let old_slot = match &facts.checkpoint {
@@ -206,7 +206,7 @@ async fn check_file(
     ))
 }
 
-fn slot_step(facts: &Facts, code: Option<Code>) -> SlotStep {
+fn slot_step(facts: &StartFacts, code: Option<Code>) -> SlotStep {
     let Some(slot) =
         facts.slot.as_ref().filter(|slot| slot.invalidated.is_none() && facts.publication.is_some())
     else {
@@ -229,14 +229,14 @@ fn slot_step(facts: &Facts, code: Option<Code>) -> SlotStep {
 /// The sources that have a gap of their own, and those of them whose gap may lie among the rows that wait.
 fn sources_with_gap(
     connector: &Connector,
-    survey: &Survey,
-    facts: &Facts,
+    survey: &Catalog,
+    facts: &StartFacts,
 ) -> (BTreeSet<usize>, BTreeSet<usize>) {
     let (mut with_gap, mut among_waiting) = (BTreeSet::new(), BTreeSet::new());
     let Some(stored) = &facts.checkpoint else { return (with_gap, among_waiting) };
     let changed = sources::changed_publications(stored, &facts.sources.publication_versions);
     let replaced = Vec::from_iter(delivery::replaced_topics(stored, &facts.topic_ids));
-    for (source, (table, feed)) in facts.tables.iter().zip(connector.feeds()).enumerate() {
+    for (source, (table, feed)) in facts.tables.iter().zip(connector.sources()).enumerate() {
         let Some(known) = table.find_in(&stored.tables).map(|at| &stored.tables[at]) else { continue };
         let is_apart = facts.apart.contains(&source);
         let publication = if is_apart { facts.table_publication } else { Some(stored.publication.oid) };
@@ -255,7 +255,7 @@ fn sources_with_gap(
     (with_gap, among_waiting)
 }
 
-fn start_of_waiting_rows(survey: &Survey, facts: &Facts, are_unpublished: bool) -> Option<Checkpoint> {
+fn start_of_waiting_rows(survey: &Catalog, facts: &StartFacts, are_unpublished: bool) -> Option<Checkpoint> {
     let slot_lsn = facts.slot.as_ref().filter(|slot| slot.invalidated.is_none())?.confirmed_lsn;
     let Some(stored) = facts.checkpoint.as_ref().filter(|_| are_unpublished) else {
         let mut start = survey.first_checkpoint(slot_lsn, facts.source.clone(), facts.publication.clone()?);
@@ -272,7 +272,11 @@ fn start_of_waiting_rows(survey: &Survey, facts: &Facts, are_unpublished: bool) 
     Some(start)
 }
 
-async fn has_lost_backfill(connector: &Connector, session: &Session, facts: &Facts) -> Result<bool, Fault> {
+async fn has_lost_backfill(
+    connector: &Connector,
+    session: &Session,
+    facts: &StartFacts,
+) -> Result<bool, Fault> {
     let Some(waiting) =
         facts.checkpoint.as_ref().map(|stored| &stored.backfill).filter(|it| it.remaining() > 0)
     else {

@@ -7,11 +7,11 @@
 
 use bytes::{BufMut, BytesMut};
 use openssl::sha::Sha256;
-use outfall_core::capture::Outbox;
+use outfall_core::capture::OutboxConfig;
 use outfall_core::event::{ColumnKind, Identifier};
 use outfall_core::fault::{Code, Fault};
 
-use crate::backfill::work_table::{View, printed};
+use crate::backfill::work_table::{SnapshotSession, printed};
 use crate::postgres::catalog::table::Table;
 use crate::postgres::literal;
 
@@ -24,13 +24,13 @@ const UUID_PATTERN: &str = "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$
 pub type Fields<'a> = [Option<&'a [u8]>; 4];
 
 pub struct Digests<'a> {
-    view: &'a View,
+    view: &'a SnapshotSession,
     buffer: BytesMut,
 }
 
 impl<'a> Digests<'a> {
     /// They are kept inside the view's transaction, as its snapshot would not see them otherwise.
-    pub async fn new(view: &'a View) -> Result<Digests<'a>, Fault> {
+    pub async fn new(view: &'a SnapshotSession) -> Result<Digests<'a>, Fault> {
         view.session
             .query(DOING, "CREATE TEMPORARY TABLE pg_temp.outfall_published (digest bytea, outfall_row bytea) ON COMMIT DROP")
             .await?;
@@ -84,7 +84,7 @@ fn is_uuid(id: &[u8]) -> bool {
 }
 
 /// A condition that holds for the rows that no digest stands for.
-pub fn lacking(table: &Table, outbox: &Outbox) -> String {
+pub fn lacking(table: &Table, outbox: &OutboxConfig) -> String {
     let encoded = |text: String| format!("convert_to({text}, pg_client_encoding())");
     let bytes = |typed: &Identifier| match table.column(typed) {
         Some(column) if column.kind == ColumnKind::Bytea => Identifier::quote(&column.name),
@@ -109,7 +109,7 @@ pub fn lacking(table: &Table, outbox: &Outbox) -> String {
 }
 
 /// A condition that holds for the rows whose record has this key.
-pub fn has_key(table: &Table, outbox: &Outbox, key: &str) -> String {
+pub fn has_key(table: &Table, outbox: &OutboxConfig, key: &str) -> String {
     match table.column(&outbox.key) {
         Some(column) if column.kind == ColumnKind::Bytea => {
             format!("{} = decode('{}', 'hex')", Identifier::quote(&column.name), hex::encode(key))
@@ -120,9 +120,9 @@ pub fn has_key(table: &Table, outbox: &Outbox, key: &str) -> String {
 
 /// The topics that the table's rows belong in, or the first `sample` of its rows.
 pub async fn topics(
-    view: &View,
+    view: &SnapshotSession,
     table: &Table,
-    outbox: &Outbox,
+    outbox: &OutboxConfig,
     condition: &str,
     sample: Option<u64>,
 ) -> Result<Vec<String>, Fault> {
@@ -149,7 +149,7 @@ fn text(table: &Table, typed: &Identifier) -> String {
     printed(table.column(typed).map_or(&typed.text, |column| &column.name))
 }
 
-fn topic(table: &Table, outbox: &Outbox) -> String {
+fn topic(table: &Table, outbox: &OutboxConfig) -> String {
     let mut columns = outbox.topic.columns().iter();
     let part = |fixed: &String| match columns.next() {
         Some(column) => format!("{} || {}", literal(fixed), text(table, column)),

@@ -5,25 +5,25 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use outfall_core::capture::{Binding, check_topic_name, header};
+use outfall_core::capture::{OutboxEncoder, check_topic_name, header};
 use outfall_core::checkpoint::Checkpoint;
-use outfall_core::event::{Batch, Identifier, Letter, Lsn, Position};
+use outfall_core::event::{Batch, DeadLetter, Identifier, Lsn, Position};
 use outfall_core::fault::Fault;
 use outfall_core::text::{counted, quoted};
 
 use super::diagnosis::Diagnosis;
 use super::digests::{self, Digests};
 use super::waiting_rows::{self, Route, WaitingRows};
-use super::{Way, unfinished};
+use super::{Method, unfinished};
 use crate::backfill::batches;
-use crate::backfill::work_table::{Selection, View};
+use crate::backfill::work_table::{Selection, SnapshotSession};
 use crate::config::Connector;
 use crate::dead_letters;
 use crate::kafka::{self, Consumer, Isolation};
 use crate::ops::encodings::Encodings;
-use crate::ops::pending::Pending;
+use crate::ops::pending::SlotBacklog;
 use crate::ops::rows;
-use crate::pipeline::Survey;
+use crate::pipeline::Catalog;
 use crate::postgres::{Session, schema};
 
 /// Another producer's open transaction holds a reader up until it times out, by default after a minute.
@@ -49,9 +49,9 @@ pub struct MissingRows<'a> {
 /// `view` must see the commits below `end`.
 pub async fn find<'a>(
     connector: &'a Arc<Connector>,
-    (session, survey): (&Session, &'a Survey),
-    (view, end): (&'a View, Lsn),
-    (way, diagnosis): (&Way, &Diagnosis),
+    (session, survey): (&Session, &'a Catalog),
+    (view, end): (&'a SnapshotSession, Lsn),
+    (way, diagnosis): (&Method, &Diagnosis),
     stored: Option<&Checkpoint>,
 ) -> Result<Missing<'a>, Fault> {
     let slot = &connector.postgres.slot;
@@ -63,7 +63,7 @@ pub async fn find<'a>(
         encodings: Encodings::new(connector)?,
         topics: BTreeSet::new(),
     };
-    let mut keep = async |row: &Letter, binding: &Binding, route: Route| {
+    let mut keep = async |row: &DeadLetter, binding: &OutboxEncoder, route: Route| {
         if !diagnosis.sources.contains(&binding.outbox()) {
             return Ok(());
         }
@@ -71,12 +71,13 @@ pub async fn find<'a>(
         let stored = binding.stored(&row.values());
         missing.waiting.add(binding.outbox(), route, row, stored.each_ref().map(Option::as_deref)).await
     };
-    if let (Some(stored), Way::FromTable(_)) = (stored, way) {
-        let keep = async |row: &Letter, binding: &Binding| keep(row, binding, Route::TableOrRescue).await;
+    if let (Some(stored), Method::FromTable(_)) = (stored, way) {
+        let keep =
+            async |row: &DeadLetter, binding: &OutboxEncoder| keep(row, binding, Route::TableOrRescue).await;
         unfinished::rows(connector, (session, survey), stored, keep).await?;
     }
     if let Some(start) = &diagnosis.waiting_after {
-        let keep = async |row: &Letter, binding: &Binding| {
+        let keep = async |row: &DeadLetter, binding: &OutboxEncoder| {
             let route = match (diagnosis.leave_stream.contains(&binding.outbox()), &row.cause) {
                 (false, _) => Route::Stream,
                 (true, None) => Route::Rescue,
@@ -84,7 +85,9 @@ pub async fn find<'a>(
             };
             keep(row, binding, route).await
         };
-        if let Some(lsn) = Pending::rows(connector, (session, survey), start, end, keep).await?.unread_from {
+        if let Some(lsn) =
+            SlotBacklog::rows(connector, (session, survey), start, end, keep).await?.unread_from
+        {
             missing.warnings.push(format!(
                 "the slot cannot be read beyond {lsn}, so no later row can be rescued from it."
             ));
@@ -95,7 +98,7 @@ pub async fn find<'a>(
     let chosen = way.chosen_rows();
     let tracked = survey.tracked();
     for &source in &diagnosis.sources {
-        let Some(outbox) = connector.feed(source).outbox() else { continue };
+        let Some(outbox) = connector.source(source).outbox() else { continue };
         let table = survey.tables.get(source).zip(chosen.as_ref());
         let conditions = [
             Some(waiting_rows::needs_rescue()),
@@ -144,7 +147,7 @@ struct Comparison<'a> {
 }
 
 impl Comparison<'_> {
-    async fn add_waiting(&mut self, row: &Letter, binding: &Binding) -> Result<(), Fault> {
+    async fn add_waiting(&mut self, row: &DeadLetter, binding: &OutboxEncoder) -> Result<(), Fault> {
         let (cells, mut batch) = (row.values(), Batch::default());
         let written = binding.write(&cells, Position::default(), row.timestamp_ms, None, &mut batch);
         let Some(event) = written.ok().and_then(|()| batch.last_event()) else { return Ok(()) };
@@ -207,8 +210,8 @@ impl Comparison<'_> {
 /// Postgres cannot encode a row as its contract or its format would, so that is done here.
 async fn add_variants(
     connector: &Connector,
-    survey: &Survey,
-    view: &View,
+    survey: &Catalog,
+    view: &SnapshotSession,
     condition: &str,
     encodings: &mut Encodings,
     digests: &mut Digests<'_>,

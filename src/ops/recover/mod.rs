@@ -15,7 +15,7 @@ mod waiting_rows;
 use std::sync::Arc;
 
 use diagnosis::{Diagnosis, SlotStep, diagnose};
-use outfall_core::checkpoint::{Backfill, Checkpoint, Opening, Signing, Stage, TrackedTable};
+use outfall_core::checkpoint::{Backfill, Checkpoint, LatePublication, Signing, Stage, TrackedTable};
 use outfall_core::delivery;
 use outfall_core::event::{Lsn, Position};
 use outfall_core::fault::{Code, Fault};
@@ -25,20 +25,20 @@ use serde::Serialize;
 use super::repair_session::{Purpose, RepairSession};
 use super::user_condition;
 use crate::backfill::copy;
-use crate::backfill::work_table::View;
+use crate::backfill::work_table::SnapshotSession;
 use crate::cleanup;
 use crate::config::Connector;
 use crate::dead_letters::{self, set_aside};
 use crate::kafka::Failure;
 use crate::pipeline::signal::Signal;
 use crate::pipeline::start::history;
-use crate::pipeline::{Survey, step};
+use crate::pipeline::{Catalog, step};
 use crate::postgres::catalog::table::Table;
 use crate::postgres::catalog::{publication, slot};
-use crate::postgres::{Identity, Session, schema};
+use crate::postgres::{ServerIdentity, Session, schema};
 
 #[derive(Clone, Debug)]
-pub enum Way {
+pub enum Method {
     /// With an SQL condition that narrows the rows.
     FromTable(Option<String>),
     AcceptGap,
@@ -46,13 +46,13 @@ pub enum Way {
     DeadLetter(Position),
 }
 
-impl Way {
+impl Method {
     fn command(&self) -> &'static str {
         match self {
-            Way::FromTable(_) => "recover --from-table",
-            Way::AcceptGap => "recover --accept-gap",
-            Way::AdoptSlot => "recover --adopt-slot",
-            Way::DeadLetter(_) => "recover --dead-letter",
+            Method::FromTable(_) => "recover --from-table",
+            Method::AcceptGap => "recover --accept-gap",
+            Method::AdoptSlot => "recover --adopt-slot",
+            Method::DeadLetter(_) => "recover --dead-letter",
         }
     }
 
@@ -62,13 +62,13 @@ impl Way {
 
     /// The SQL condition on the outboxes' rows. `None`: no table is read.
     fn chosen_rows(&self) -> Option<String> {
-        let Way::FromTable(condition) = self else { return None };
+        let Method::FromTable(condition) = self else { return None };
         Some(user_condition(condition.as_deref()))
     }
 
     /// Whether it publishes rows before the stream. A slot that is replaced has its rows rescued in any case.
     fn publishes_rows(&self, diagnosis: &Diagnosis) -> bool {
-        matches!(self, Way::FromTable(_))
+        matches!(self, Method::FromTable(_))
             || (diagnosis.slot_step == SlotStep::Replace && diagnosis.waiting_after.is_some())
     }
 }
@@ -81,15 +81,15 @@ pub struct Outcome {
     pub rows_to_publish: u64,
 }
 
-pub async fn act(connector: &Arc<Connector>, way: &Way) -> Result<Outcome, Fault> {
+pub async fn act(connector: &Arc<Connector>, way: &Method) -> Result<Outcome, Fault> {
     repair(connector, way).await.map_err(|failure| connector.explain(failure))
 }
 
-async fn repair(connector: &Arc<Connector>, way: &Way) -> Result<Outcome, Failure> {
+async fn repair(connector: &Arc<Connector>, way: &Method) -> Result<Outcome, Failure> {
     let settings = &connector.postgres;
     let mut repair = RepairSession::open(connector, Purpose::Recover).await?;
     let (checkpoint, cause) = match way {
-        Way::DeadLetter(position) => (set_aside::act(&repair, *position).await?, None),
+        Method::DeadLetter(position) => (set_aside::act(&repair, *position).await?, None),
         _ => {
             let diagnosis = diagnose(connector, &repair.session, &repair.survey, way, &repair.facts).await?;
             (close_gap(&mut repair, way, &diagnosis).await?, diagnosis.fault.map(|fault| fault.cause))
@@ -114,7 +114,7 @@ async fn repair(connector: &Arc<Connector>, way: &Way) -> Result<Outcome, Failur
     if schema::DEAD_LETTERS.are_usable(&repair.session).await? {
         Signal::Sweep.send(&repair.session, &settings.slot).await?;
     }
-    if !matches!(way, Way::DeadLetter(_)) {
+    if !matches!(way, Method::DeadLetter(_)) {
         check_next_start(connector, &repair.session, &repair.identity).await?;
     }
     Ok(outcome)
@@ -124,10 +124,10 @@ async fn repair(connector: &Arc<Connector>, way: &Way) -> Result<Outcome, Failur
 async fn check_next_start(
     connector: &Connector,
     session: &Session,
-    identity: &Identity,
+    identity: &ServerIdentity,
 ) -> Result<(), Fault> {
     let (survey, slot) =
-        (Survey::take(session, connector).await?, slot::read(session, &connector.postgres).await?);
+        (Catalog::take(session, connector).await?, slot::read(session, &connector.postgres).await?);
     let (_, verdict) = survey.forecast(session, connector, identity, slot.as_ref()).await?;
     verdict.map(drop).map_err(|fault| Fault {
         cause: format!("the repair is saved, but the connector still stops because {}", fault.cause),
@@ -138,7 +138,7 @@ async fn check_next_start(
 /// Returns the checkpoint to save.
 async fn close_gap(
     repair: &mut RepairSession,
-    way: &Way,
+    way: &Method,
     diagnosis: &Diagnosis,
 ) -> Result<Checkpoint, Fault> {
     let mut checkpoint = next_generation(repair, way, diagnosis).await?;
@@ -147,7 +147,7 @@ async fn close_gap(
     }
     // Clean-up must spare whatever may have been passed over.
     let floor = match way {
-        Way::FromTable(None) => None,
+        Method::FromTable(None) => None,
         _ => Some(cleanup::sql::next_transaction(&repair.session).await?),
     };
     for source in &diagnosis.sources {
@@ -161,7 +161,7 @@ async fn close_gap(
 /// The checkpoint that starts the next history. For a new slot, it has no position yet.
 async fn next_generation(
     repair: &mut RepairSession,
-    way: &Way,
+    way: &Method,
     diagnosis: &Diagnosis,
 ) -> Result<Checkpoint, Fault> {
     let RepairSession { connector, session, survey, facts, .. } = repair;
@@ -176,7 +176,7 @@ async fn next_generation(
     match (diagnosis.slot_step, &diagnosis.waiting_after) {
         (SlotStep::Replace, _) => {
             checkpoint.table_publication =
-                survey.table_publication_oid().map(|oid| Opening { oid, from: Lsn::ZERO });
+                survey.table_publication_oid().map(|oid| LatePublication { oid, from: Lsn::ZERO });
             stored.inspect(|stored| carry_over(stored, &mut checkpoint));
         }
         (_, Some(start)) if diagnosis.are_unpublished => checkpoint = retrack(start.clone(), survey),
@@ -184,7 +184,7 @@ async fn next_generation(
     }
     history::continue_from(connector, session, stored, read_again_from, &mut checkpoint).await?;
     if let Some(stored) = stored {
-        let skips = diagnosis.skips_backfill || matches!(way, Way::FromTable(_));
+        let skips = diagnosis.skips_backfill || matches!(way, Method::FromTable(_));
         checkpoint.backfill = if skips { skipped(&stored.backfill) } else { stored.backfill.clone() };
         for topic in delivery::replaced_topics(stored, &facts.topic_ids) {
             checkpoint.topic_ids.insert(topic.clone(), facts.topic_ids[topic].clone());
@@ -196,7 +196,7 @@ async fn next_generation(
 }
 
 /// Without a checkpoint, only Outfall's own publication shows which tables have been sources.
-async fn departed_sources(session: &Session, survey: &Survey) -> Result<Vec<TrackedTable>, Fault> {
+async fn departed_sources(session: &Session, survey: &Catalog) -> Result<Vec<TrackedTable>, Fault> {
     let Some(state) = survey.publication.as_ref().filter(|state| state.is_ours) else {
         return Ok(Vec::new());
     };
@@ -226,7 +226,7 @@ pub fn carry_over(stored: &Checkpoint, checkpoint: &mut Checkpoint) {
 }
 
 /// Takes the publications and the file's sources as they are now.
-fn retrack(mut checkpoint: Checkpoint, survey: &Survey) -> Checkpoint {
+fn retrack(mut checkpoint: Checkpoint, survey: &Catalog) -> Checkpoint {
     checkpoint.table_publication =
         checkpoint.table_publication.filter(|_| survey.tables_from(&checkpoint).is_some());
     checkpoint.publication_versions = survey.publication_versions();
@@ -243,7 +243,7 @@ fn retrack(mut checkpoint: Checkpoint, survey: &Survey) -> Checkpoint {
 /// Where the slot is replaced, it becomes the new one.
 async fn take_snapshot(
     repair: &mut RepairSession,
-    way: &Way,
+    way: &Method,
     diagnosis: &Diagnosis,
     checkpoint: &mut Checkpoint,
 ) -> Result<(), Fault> {
@@ -267,7 +267,7 @@ async fn take_snapshot(
     if !way.publishes_rows(diagnosis) {
         return Ok(());
     }
-    let view = View::open(session.sibling().await?, Some(&snapshot)).await?;
+    let view = SnapshotSession::open(session.sibling().await?, Some(&snapshot)).await?;
     let has_letters = checkpoint.letter_writes.is_some() && diagnosis.slot_step == SlotStep::Replace;
     if let (Some(stored), Some(chosen)) =
         (facts.checkpoint.as_ref().filter(|_| has_letters), way.chosen_rows())
@@ -312,8 +312,8 @@ async fn take_snapshot(
 /// published again would pass for a new one. A condition is about an outbox's rows.
 fn tables_to_read<'a>(
     connector: &Connector,
-    survey: &'a Survey,
-    way: &Way,
+    survey: &'a Catalog,
+    way: &Method,
     diagnosis: &Diagnosis,
 ) -> (Vec<&'a Table>, Vec<&'a Table>) {
     let (mut again, mut others) = (Vec::new(), Vec::new());
@@ -321,7 +321,7 @@ fn tables_to_read<'a>(
         (survey.tables.len()..).zip(&survey.captured).filter(|(source, _)| diagnosis.sources.contains(source))
     {
         let is_read =
-            matches!(way, Way::FromTable(None)) && copy::is_read_in_chunks(connector, source, table);
+            matches!(way, Method::FromTable(None)) && copy::is_read_in_chunks(connector, source, table);
         if is_read { again.push(table) } else { others.push(table) }
     }
     (again, others)

@@ -4,23 +4,23 @@ use std::sync::Arc;
 
 use outfall_core::capture::OldRows;
 use outfall_core::checkpoint::{Checkpoint, TrackedTable};
-use outfall_core::delivery::{self, Facts};
+use outfall_core::delivery::{self, StartFacts};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{counted, quoted, size};
 
 use super::diagnosis::{Diagnosis, SlotStep, diagnose};
 use super::missing::{self, MissingRows};
-use super::{Way, departed_sources, tables_to_read, waiting_rows};
-use crate::backfill::work_table::{Selection, View};
+use super::{Method, departed_sources, tables_to_read, waiting_rows};
+use crate::backfill::work_table::{Selection, SnapshotSession};
 use crate::config::Connector;
 use crate::dead_letters::set_aside;
 use crate::ops::Proposal;
 use crate::ops::repair_session::Purpose;
-use crate::pipeline::Survey;
+use crate::pipeline::Catalog;
 use crate::postgres::catalog::slot;
 use crate::postgres::{Replication, Server, Session};
 
-pub async fn propose(connector: &Arc<Connector>, way: &Way) -> Result<Proposal, Fault> {
+pub async fn propose(connector: &Arc<Connector>, way: &Method) -> Result<Proposal, Fault> {
     let settings = &connector.postgres;
     let session = Session::connect(&settings.conninfo).await?;
     let survey = Purpose::Recover.survey(&session, connector).await?;
@@ -32,7 +32,7 @@ pub async fn propose(connector: &Arc<Connector>, way: &Way) -> Result<Proposal, 
     if slot.as_ref().is_some_and(|state| state.holder.is_some()) {
         plan.steps.push("Take the slot from the running instance. It carries on afterwards.".into());
     }
-    if let Way::DeadLetter(position) = way {
+    if let Method::DeadLetter(position) = way {
         set_aside::check(connector, (&session, &survey), &facts, *position).await?;
         plan.steps.push("Keep that event as a dead letter when the connector comes to it, and go on.".into());
         plan.warnings
@@ -63,7 +63,7 @@ pub async fn propose(connector: &Arc<Connector>, way: &Way) -> Result<Proposal, 
             format!("Go on from the checkpoint. The slot {name} stays, with the events that wait in it.")
         }
     });
-    if diagnosis.skips_backfill && !matches!(way, Way::FromTable(_)) {
+    if diagnosis.skips_backfill && !matches!(way, Method::FromTable(_)) {
         let waiting = facts.checkpoint.as_ref().map_or(0, |stored| stored.backfill.remaining());
         plan.steps.push(format!(
             "Give up the {} left of the backfill, and go on with the stream.",
@@ -78,7 +78,7 @@ pub async fn propose(connector: &Arc<Connector>, way: &Way) -> Result<Proposal, 
             .await?;
     }
     match way {
-        Way::FromTable(_) => describe_limits(connector, &survey, way, &diagnosis, &mut plan),
+        Method::FromTable(_) => describe_limits(connector, &survey, way, &diagnosis, &mut plan),
         _ if !diagnosis.are_unpublished && diagnosis.slot_step != SlotStep::Replace => {
             plan.warnings.push("Events that were published but not yet confirmed to the slot are published again. --from-table avoids that.".into());
         }
@@ -95,8 +95,8 @@ pub async fn propose(connector: &Arc<Connector>, way: &Way) -> Result<Proposal, 
 /// What the repair also accepts, beyond the fault that the connector stops with.
 async fn further_costs(
     session: &Session,
-    survey: &Survey,
-    facts: &Facts,
+    survey: &Catalog,
+    facts: &StartFacts,
     diagnosis: &Diagnosis,
 ) -> Result<Vec<String>, Fault> {
     if let Some(stored) = &facts.checkpoint {
@@ -115,13 +115,13 @@ async fn further_costs(
 
 async fn count_rows(
     connector: &Arc<Connector>,
-    (session, survey): (&Session, &Survey),
-    (way, diagnosis): (&Way, &Diagnosis),
+    (session, survey): (&Session, &Catalog),
+    (way, diagnosis): (&Method, &Diagnosis),
     stored: Option<&Checkpoint>,
     plan: &mut Proposal,
 ) -> Result<(), Fault> {
     let end = Server::mark_now(session).await?;
-    let view = View::open(session.sibling().await?, None).await?;
+    let view = SnapshotSession::open(session.sibling().await?, None).await?;
     let missing = missing::find(connector, (session, survey), (&view, end), (way, diagnosis), stored).await?;
     let tracked = survey.tracked();
     for MissingRows { source, rescue, from_table } in &missing.sources {
@@ -150,8 +150,8 @@ async fn count_rows(
 /// What `--from-table` does for ordinary tables, and what it cannot bring back.
 fn describe_limits(
     connector: &Connector,
-    survey: &Survey,
-    way: &Way,
+    survey: &Catalog,
+    way: &Method,
     diagnosis: &Diagnosis,
     plan: &mut Proposal,
 ) {

@@ -1,22 +1,22 @@
 //! Reads what is left of a backfill. `--from-table` replaces that backfill, and some of its rows may by now
 //! exist nowhere else.
 
-use outfall_core::capture::Binding;
+use outfall_core::capture::OutboxEncoder;
 use outfall_core::checkpoint::{Checkpoint, TrackedTable};
-use outfall_core::event::{Letter, Lsn, Position};
+use outfall_core::event::{DeadLetter, Lsn, Position};
 use outfall_core::fault::Fault;
 
 use crate::backfill::work_table;
 use crate::config::Connector;
-use crate::pipeline::{self, Survey};
+use crate::pipeline::{self, Catalog};
 use crate::postgres::{Session, schema};
 
 /// Hands over each row of an outbox that the file can still read, with its binding.
 pub async fn rows(
     connector: &Connector,
-    (session, survey): (&Session, &Survey),
+    (session, survey): (&Session, &Catalog),
     stored: &Checkpoint,
-    mut each: impl AsyncFnMut(&Letter, &Binding) -> Result<(), Fault>,
+    mut each: impl AsyncFnMut(&DeadLetter, &OutboxEncoder) -> Result<(), Fault>,
 ) -> Result<(), Fault> {
     if stored.backfill.remaining() == 0 || !schema::BACKFILL.are_usable(session).await? {
         return Ok(());
@@ -27,7 +27,9 @@ pub async fn rows(
         done = done.max(part.last_number);
         let Some(source) = TrackedTable::find(&tracked, part.table_oid, &part.table) else { continue };
         let lineage = survey.tables.get(source).map(|table| &table.lineage);
-        let Ok(binding) = pipeline::bind(connector, source, &part.shape(), lineage) else { continue };
+        let Ok(binding) = pipeline::outbox_encoder(connector, source, &part.shape(), lineage) else {
+            continue;
+        };
         let max_bytes = Connector::MAX_KEPT_ROW_BYTES;
         let mut rows = work_table::rows(&session, &connector.postgres.slot, part, after, max_bytes).await?;
         while let Some(row) = rows.next().await? {
@@ -39,7 +41,8 @@ pub async fn rows(
                 index: cells.number,
             };
             if cells.bytes <= max_bytes {
-                each(&binding.letter(&cells.values, position, part.snapshot_time_ms, None), &binding).await?;
+                each(&binding.dead_letter(&cells.values, position, part.snapshot_time_ms, None), &binding)
+                    .await?;
             }
         }
     }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use bytes::{BufMut, BytesMut};
 use outfall_core::checkpoint::{Backfill, BackfillPart, TrackedTable};
-use outfall_core::event::{Column, Identifier, Letter, Shape};
+use outfall_core::event::{Column, DeadLetter, Identifier, TableShape};
 use outfall_core::fault::Fault;
 
 use super::digests::{self, Fields};
-use crate::backfill::work_table::{Selection, View, printed};
+use crate::backfill::work_table::{Selection, SnapshotSession, printed};
 use crate::postgres::catalog::table::Table;
 use crate::postgres::literal;
 use crate::postgres::row::Row;
@@ -22,11 +22,11 @@ const CONTENT: &str = "(SELECT coalesce(sum(octet_length(cell)), 0) FROM unnest(
                        ARRAY(SELECT convert_from(cell, pg_client_encoding()) FROM unnest(w_cells) cell) AS cells";
 
 pub struct WaitingRows<'a> {
-    view: &'a View,
+    view: &'a SnapshotSession,
     buffer: BytesMut,
     count: u64,
     /// A row's `version` is its place here. Each is a source with one shape of its table.
-    versions: Vec<(usize, Arc<Shape>)>,
+    versions: Vec<(usize, Arc<TableShape>)>,
 }
 
 /// How a waiting row gets to Kafka.
@@ -40,7 +40,7 @@ pub enum Route {
 }
 
 impl<'a> WaitingRows<'a> {
-    pub async fn new(view: &'a View) -> Result<WaitingRows<'a>, Fault> {
+    pub async fn new(view: &'a SnapshotSession) -> Result<WaitingRows<'a>, Fault> {
         let sql = format!(
             "CREATE TEMPORARY TABLE {TABLE} (w_place bigint, w_position text, w_source int, w_version int, w_route text, \
                w_id bytea, w_digest bytea, w_cells bytea[]) ON COMMIT DROP"
@@ -54,7 +54,7 @@ impl<'a> WaitingRows<'a> {
         &mut self,
         source: usize,
         route: Route,
-        row: &Letter,
+        row: &DeadLetter,
         stored: Fields<'_>,
     ) -> Result<(), Fault> {
         let latest = self.versions.iter().rposition(|(known, _)| *known == source);

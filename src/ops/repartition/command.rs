@@ -7,11 +7,11 @@ use clap::Args;
 use super as repartition;
 use crate::cli::consent::carry_out;
 use crate::cli::files::load_one;
-use crate::cli::output::{Exit, Stop};
+use crate::cli::output::{CommandError, Exit};
 use crate::cli::shared_arguments::{Changing, duration};
 use crate::config::WorkerSettings;
 
-pub async fn repartition(arguments: Repartition, settings: &WorkerSettings) -> Result<Exit, Stop> {
+pub async fn repartition(arguments: Repartition, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     let Repartition { changing, topic, timeout, ignore_group } = arguments;
     let (connector, request) = (
         load_one(&changing.path, settings).await?,

@@ -18,7 +18,7 @@ use serde::Serialize;
 use super::Proposal;
 use super::repair_session::{Purpose, RepairSession};
 use crate::config::Connector;
-use crate::kafka::checkpoint_topic::Reading;
+use crate::kafka::checkpoint_topic::ReadMode;
 use crate::kafka::{self, Consumer, Isolation, groups};
 use crate::pipeline;
 use crate::postgres::Session;
@@ -44,7 +44,7 @@ pub async fn propose(connector: &Connector, request: &Request) -> Result<Proposa
     let Outcome { old_partitions, new_partitions, .. } = counts(
         connector,
         request,
-        pipeline::peek(connector, &session, None, Reading::Settled).await?.as_ref(),
+        pipeline::peek(connector, &session, None, ReadMode::Settled).await?.as_ref(),
     )
     .await?;
     let topic = quoted(&request.topic);

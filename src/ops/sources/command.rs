@@ -5,11 +5,11 @@ use clap::{Args, Subcommand};
 use super as sources;
 use crate::cli::consent::carry_out;
 use crate::cli::files::load_one;
-use crate::cli::output::{Exit, Stop};
+use crate::cli::output::{CommandError, Exit};
 use crate::cli::shared_arguments::Changing;
 use crate::config::WorkerSettings;
 
-pub async fn sources(command: Sources, settings: &WorkerSettings) -> Result<Exit, Stop> {
+pub async fn sources(command: Sources, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     let may_leave = matches!(command, Sources::Remove(_));
     let (Sources::Remove(SourceNames { changing, table }) | Sources::Keep(SourceNames { changing, table })) =
         command;

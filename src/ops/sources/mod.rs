@@ -16,7 +16,7 @@ use serde_json::json;
 use super::Proposal;
 use super::repair_session::{Purpose, RepairSession};
 use crate::config::Connector;
-use crate::kafka::checkpoint_topic::Reading;
+use crate::kafka::checkpoint_topic::ReadMode;
 use crate::pipeline;
 use crate::postgres::Session;
 
@@ -29,7 +29,7 @@ pub struct Request {
 pub async fn propose(connector: &Connector, request: &Request) -> Result<Proposal, Fault> {
     let session = Session::connect(&connector.postgres.conninfo).await?;
     let checkpoint =
-        pipeline::peek(connector, &session, None, Reading::Settled).await?.ok_or_else(never_ran)?;
+        pipeline::peek(connector, &session, None, ReadMode::Settled).await?.ok_or_else(never_ran)?;
     let mut proposal = Proposal::default();
     for typed in &request.tables {
         let TrackedTable { name, oid, left, may_leave, .. } = &checkpoint.tables[find(&checkpoint, typed)?];

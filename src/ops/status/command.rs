@@ -5,19 +5,19 @@ use outfall_core::text::{counted, grouped, printable, quoted, size};
 
 use super as status;
 use crate::cli::files::{self, PARALLEL};
-use crate::cli::output::{Exit, Stop, print, print_json, problem};
+use crate::cli::output::{CommandError, Exit, print, print_json, problem};
 use crate::cli::shared_arguments::Reporting;
 use crate::config::WorkerSettings;
-use crate::ops::worker_client::Worker;
+use crate::ops::worker_client::WorkerClient;
 
 pub async fn status(
     arguments: &Reporting,
     settings: &WorkerSettings,
     shows_config: bool,
-) -> Result<Exit, Stop> {
+) -> Result<Exit, CommandError> {
     let (connectors, worker) = (
         Vec::from_iter(files::read(&arguments.paths, settings)?.into_iter().map(std::sync::Arc::new)),
-        Worker::of(settings)?,
+        WorkerClient::of(settings)?,
     );
     let (mut workers, mut configs) = Default::default();
     if let Some(worker) = worker

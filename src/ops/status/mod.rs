@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use outfall_core::checkpoint::{Checkpoint, TableSnapshot};
-use outfall_core::delivery::Plan;
+use outfall_core::delivery::StartPlan;
 use outfall_core::event::Lsn;
 use outfall_core::fault::Fault;
 use serde::{Deserialize, Serialize};
@@ -17,7 +17,7 @@ use crate::config::Connector;
 use crate::dead_letters::store::{self, replays};
 use crate::kafka::effective_settings::{self, Effective};
 use crate::kafka::{Consumer, Isolation};
-use crate::pipeline::{HotKey, State, Status, Survey, skew};
+use crate::pipeline::{Catalog, HotKey, State, Status, skew};
 use crate::postgres::catalog::slot;
 use crate::postgres::{Replication, Session, schema};
 
@@ -149,7 +149,7 @@ async fn inspect(connector: &Arc<Connector>, report: &mut Report) -> Result<(), 
         safe_wal_bytes: state.safe_wal_bytes,
         failover: state.failover,
     });
-    let survey = Survey::take(&session, connector).await?;
+    let survey = Catalog::take(&session, connector).await?;
     if let Some(problem) = survey.problems.first() {
         report.state = "failed";
         return Err(problem.clone());
@@ -182,9 +182,9 @@ async fn inspect(connector: &Arc<Connector>, report: &mut Report) -> Result<(), 
     let verdict = verdict.and_then(|plan| survey.check_columns(facts.checkpoint.as_ref()).map(|()| plan));
     report.state = match &verdict {
         Err(_) => "failed",
-        Ok(Plan::Fresh { .. } | Plan::Adopt) => "new",
+        Ok(StartPlan::Fresh { .. } | StartPlan::Adopt) => "new",
         Ok(_) if slot.is_none_or(|state| state.holder.is_none()) => "stopped",
-        Ok(Plan::Backfill(_)) => "backfilling",
+        Ok(StartPlan::Backfill(_)) => "backfilling",
         Ok(_) if !report.snapshots.is_empty() => "backfilling",
         Ok(_) => "streaming",
     };

@@ -8,12 +8,12 @@ use outfall_core::text::printable;
 
 use super as tail;
 use crate::cli::files::load_one;
-use crate::cli::output::{Exit, Stop, print};
+use crate::cli::output::{CommandError, Exit, print};
 use crate::config::WorkerSettings;
 use crate::kafka::Record;
 use crate::ops::views;
 
-pub async fn tail(arguments: Tail, settings: &WorkerSettings) -> Result<Exit, Stop> {
+pub async fn tail(arguments: Tail, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     let Tail { path, key, routing_key, from_beginning, until_end, json } = arguments;
     let (connector, mut written) = (load_one(&path, settings).await?, Ok(true));
     let show = |record: &Record, schema_id| {

@@ -10,7 +10,7 @@ use outfall_core::fault::Fault;
 use crate::config::Connector;
 use crate::kafka::{Consumer, Isolation, Range, Record, Scan};
 use crate::pipeline::topics::readable_topics;
-use crate::registry::{Catalog, Decoded};
+use crate::registry::{Decoded, SchemaCache};
 
 const POLL: Duration = Duration::from_millis(50);
 /// How soon a new topic or partition is noticed.
@@ -39,7 +39,7 @@ pub async fn tail(
         wanted.as_ref().is_none_or(|wanted| found == Some(wanted.as_bytes()))
     };
     let (mut catalog, mut failed_at) =
-        (connector.registry.as_ref().map(Catalog::new).transpose()?, None::<Instant>);
+        (connector.registry.as_ref().map(SchemaCache::new).transpose()?, None::<Instant>);
     let mut offer = |mut record: Record| {
         if !(matches(&request.key, record.key.as_deref())
             && matches(&request.routing_key, record.header(&connector.routing.header)))

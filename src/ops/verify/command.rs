@@ -9,10 +9,10 @@ use serde_json::json;
 use super as verify;
 use super::tally;
 use crate::cli::files::load_one;
-use crate::cli::output::{Exit, Stop, print, print_json};
+use crate::cli::output::{CommandError, Exit, print, print_json};
 use crate::config::WorkerSettings;
 
-pub async fn verify(arguments: &Verify, settings: &WorkerSettings) -> Result<Exit, Stop> {
+pub async fn verify(arguments: &Verify, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     let connector = load_one(&arguments.path, settings).await?;
     let report = verify::verify(&connector, arguments.condition.as_deref(), arguments.max_ids).await?;
     let mut text =

@@ -22,22 +22,22 @@ use std::time::{Duration, Instant};
 use evidence::Evidence;
 use outfall_core::capture::header;
 use outfall_core::checkpoint::{Checkpoint, Publication};
-use outfall_core::delivery::Plan;
+use outfall_core::delivery::StartPlan;
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::counted;
 use serde::Serialize;
 use tally::Verdict;
 
 use super::encodings::Encodings;
-use super::pending::{Pending, lenient};
+use super::pending::{SlotBacklog, lenient};
 use super::{rows, user_condition};
 use crate::backfill::batches::Batches;
-use crate::backfill::work_table::{self, View};
+use crate::backfill::work_table::{self, SnapshotSession};
 use crate::config::Connector;
 use crate::dead_letters::store;
 use crate::dead_letters::store::admin::{Choice, Detail, Stage};
 use crate::kafka::{self, Consumer, Isolation, Range};
-use crate::pipeline::Survey;
+use crate::pipeline::Catalog;
 use crate::pipeline::topics::readable_topics;
 use crate::postgres::catalog::slot;
 use crate::postgres::catalog::table::Table;
@@ -60,7 +60,7 @@ pub struct Report {
 struct Verification<'a> {
     connector: &'a Arc<Connector>,
     session: Session,
-    survey: Survey,
+    survey: Catalog,
     checkpoint: Checkpoint,
     evidence: Evidence,
     encodings: Encodings,
@@ -75,16 +75,16 @@ pub async fn verify(
     connector.require_outbox("verify")?;
     let session = Session::connect(&connector.postgres.conninfo).await?;
     let (survey, (_, identity)) =
-        (Survey::sound(&session, connector).await?, Replication::connect(&session).await?);
+        (Catalog::validated(&session, connector).await?, Replication::connect(&session).await?);
     let slot = slot::read(&session, &connector.postgres).await?;
     let (facts, plan) = survey.forecast(&session, connector, &identity, slot.as_ref()).await?;
     let mut notes = Vec::from_iter(
         plan.as_ref().err().map(|fault| format!("The connector is stopped, because {}.", fault.cause)),
     );
-    if connector.feeds().count() > connector.outboxes.len() {
+    if connector.sources().count() > connector.outboxes.len() {
         notes.push("Only outbox tables are verified, and no [[table]] or [[messages]] section.".into());
     }
-    if matches!(plan, Ok(Plan::Fresh { .. })) {
+    if matches!(plan, Ok(StartPlan::Fresh { .. })) {
         return Err(Fault::new(
             Code::PostgresSetup,
             "the connector has never run, so there is nothing to verify",
@@ -111,7 +111,7 @@ pub async fn verify(
     };
 
     let earlier = work.ranges().await?;
-    let view = View::open(work.session.sibling().await?, None).await?;
+    let view = SnapshotSession::open(work.session.sibling().await?, None).await?;
     if slot.is_some_and(|state| state.slot.invalidated.is_none())
         && !plan.as_ref().is_err_and(|fault| fault.code == Code::PublicationLost)
     {
@@ -143,7 +143,7 @@ impl Verification<'_> {
     async fn ranges(&self) -> Result<Vec<Range>, Fault> {
         let (connector, mut ranges) = (self.connector, Vec::new());
         let consumer = Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?;
-        let tables = connector.captured.iter().zip(&self.survey.captured);
+        let tables = connector.tables.iter().zip(&self.survey.captured);
         let others =
             Vec::from_iter(tables.filter_map(|(captured, table)| captured.topic_of(&table.name).ok()));
         for (topic, _) in
@@ -151,7 +151,7 @@ impl Verification<'_> {
         {
             let is_outboxs = connector.outboxes.iter().any(|outbox| outbox.topics().matches(&topic));
             if !others.contains(&topic)
-                && (is_outboxs || !connector.feeds().any(|feed| feed.topics().matches(&topic)))
+                && (is_outboxs || !connector.sources().any(|feed| feed.topics().matches(&topic)))
             {
                 ranges.extend(consumer.ranges(&topic).await?);
             }
@@ -167,7 +167,7 @@ impl Verification<'_> {
     }
 
     async fn excuse_pending(&mut self, is_sound: bool) -> Result<(), Fault> {
-        let pending = Pending::open(self.connector, &self.session).await?;
+        let pending = SlotBacklog::open(self.connector, &self.session).await?;
         // The checkpoint was read before the copy was made, so either may be the further.
         let mut start = self.checkpoint.clone();
         if start.lsn < pending.slot_lsn || !is_sound {
@@ -177,7 +177,7 @@ impl Verification<'_> {
         pending.read(self.connector, &self.session, &start, excuse).await
     }
 
-    async fn excuse_backfill(&mut self, view: &View) -> Result<(), Fault> {
+    async fn excuse_backfill(&mut self, view: &SnapshotSession) -> Result<(), Fault> {
         let (checkpoint, mut done) = (&self.checkpoint, self.checkpoint.backfill.done);
         for part in
             checkpoint.backfill.parts.iter().filter(|part| part.last_number > checkpoint.backfill.done)
@@ -225,7 +225,7 @@ impl Verification<'_> {
             .await?;
             let Some(last) = page.last() else { break };
             after = last.letter.position.clone();
-            for store::admin::Entry { letter, stage, is_corrected, .. } in &page {
+            for store::admin::StoredLetter { letter, stage, is_corrected, .. } in &page {
                 let verdicts: &[Verdict] = match (stage, is_corrected) {
                     (Stage::Waiting { .. }, _) => &[Verdict::Held],
                     (Stage::Discarded, _) => &[Verdict::Discarded],
@@ -281,7 +281,7 @@ impl Verification<'_> {
 
     async fn read_tables(
         &mut self,
-        view: &View,
+        view: &SnapshotSession,
         condition: &str,
         expired: &HashMap<Vec<u8>, BTreeSet<i32>>,
     ) -> Result<(), Fault> {

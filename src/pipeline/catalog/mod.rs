@@ -8,26 +8,28 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use outfall_core::capture::Trust;
-use outfall_core::checkpoint::{Checkpoint, Opening, Publication, Signing, Source, Stage, TrackedTable};
+use outfall_core::checkpoint::{
+    Checkpoint, LatePublication, Publication, Signing, SlotIdentity, Stage, TrackedTable,
+};
 use outfall_core::delivery::ownership::{self, Claimant};
-use outfall_core::delivery::sources::{self, Sources};
-use outfall_core::delivery::{self, Facts, Plan};
+use outfall_core::delivery::sources::{self, SourceFacts};
+use outfall_core::delivery::{self, StartFacts, StartPlan};
 use outfall_core::event::{Lsn, Operation};
 use outfall_core::fault::{Code, Fault};
 
 use super::checkpoint_store::peek;
-use crate::config::{Connector, Feed};
-use crate::kafka::checkpoint_topic::Reading;
+use crate::config::{Connector, Source};
+use crate::kafka::checkpoint_topic::ReadMode;
 use crate::kafka::{Producer, TopicIds};
-use crate::postgres::catalog::publication::{self, Wish};
+use crate::postgres::catalog::publication::{self, PublicationSpec};
 use crate::postgres::catalog::table::Table;
 use crate::postgres::catalog::{published_operations, slot};
-use crate::postgres::{Identity, Replication, Server, Session, Settings};
+use crate::postgres::{Replication, Server, ServerIdentity, Session, Settings};
 use crate::wal_messages::signature::Keys;
 use crate::wal_messages::{self, content};
 use crate::{cleanup, dead_letters};
 
-pub struct Survey {
+pub struct Catalog {
     pub server: Server,
     /// One for each outbox, unless `problems` says that some are missing.
     pub tables: Vec<Table>,
@@ -54,12 +56,12 @@ pub struct Survey {
     pub taken_at: Lsn,
 }
 
-impl Survey {
-    pub async fn take(session: &Session, connector: &Connector) -> Result<Survey, Fault> {
+impl Catalog {
+    pub async fn take(session: &Session, connector: &Connector) -> Result<Catalog, Fault> {
         let (settings, server) = (&connector.postgres, Server::read(session).await?);
         let is_captured =
-            |operation: &Operation| connector.captured.iter().any(|it| it.operations.contains(operation));
-        let mut survey = Survey {
+            |operation: &Operation| connector.tables.iter().any(|it| it.operations.contains(operation));
+        let mut survey = Catalog {
             problems: server.problems(settings),
             server,
             tables: Vec::new(),
@@ -83,7 +85,7 @@ impl Survey {
         };
         survey.problems.extend(slot::two_phase_problem(session, settings).await?);
         for (source, feed) in
-            connector.feeds().enumerate().filter(|(_, feed)| !matches!(feed, Feed::Messages(_)))
+            connector.sources().enumerate().filter(|(_, feed)| !matches!(feed, Source::Messages(_)))
         {
             match Table::find(session, &feed.target().schema, &feed.target().table).await {
                 Err(fault) if fault.code == Code::Table => survey.problems.push(fault),
@@ -105,7 +107,7 @@ impl Survey {
                 }
             }
         }
-        if connector.feeds().next().is_none() {
+        if connector.sources().next().is_none() {
             survey.problems.push(Fault::new(
                 Code::Table,
                 "no table matches the connector's patterns",
@@ -227,19 +229,23 @@ impl Survey {
     }
 
     /// What is needed of the connector's publication, and of its tables' own if that is another.
-    fn wishes<'a>(&'a self, settings: &'a Settings) -> Vec<Wish<'a>> {
+    fn wishes<'a>(&'a self, settings: &'a Settings) -> Vec<PublicationSpec<'a>> {
         let (name, operations) = (&*settings.publication, self.operations.clone());
         if self.is_shared {
             let inserts = (!operations.is_empty() && !self.tables.is_empty()).then_some(Operation::Insert);
-            return vec![Wish {
+            return vec![PublicationSpec {
                 name,
                 tables: self.all_tables().collect(),
                 operations: operations.into_iter().chain(inserts).collect(),
             }];
         }
         vec![
-            Wish { name, tables: self.tables.iter().collect(), operations: Vec::new() },
-            Wish { name: &settings.table_publication, tables: self.captured.iter().collect(), operations },
+            PublicationSpec { name, tables: self.tables.iter().collect(), operations: Vec::new() },
+            PublicationSpec {
+                name: &settings.table_publication,
+                tables: self.captured.iter().collect(),
+                operations,
+            },
         ]
     }
 
@@ -248,7 +254,7 @@ impl Survey {
         (self.publication, self.table_publication) = (states.next().flatten(), states.next().flatten());
     }
 
-    /// The SQL that [`Survey::ensure_publications`] would run, or why it would fail.
+    /// The SQL that [`Catalog::ensure_publications`] would run, or why it would fail.
     pub async fn plan_publications(&self, session: &Session, settings: &Settings) -> Result<String, Fault> {
         let (mut sql, count) = (String::new(), if self.captured.is_empty() { 1 } else { 2 });
         for (wish, state) in
@@ -301,8 +307,9 @@ impl Survey {
     }
 
     /// For a slot that is younger than the publications.
-    pub fn first_checkpoint(&self, lsn: Lsn, source: Source, publication: Publication) -> Checkpoint {
-        let table_publication = self.table_publication_oid().map(|oid| Opening { oid, from: Lsn::ZERO });
+    pub fn first_checkpoint(&self, lsn: Lsn, source: SlotIdentity, publication: Publication) -> Checkpoint {
+        let table_publication =
+            self.table_publication_oid().map(|oid| LatePublication { oid, from: Lsn::ZERO });
         Checkpoint {
             table_publication,
             connector: Some(self.connector_name.clone()),
@@ -317,7 +324,7 @@ impl Survey {
         session: &Session,
         settings: &Settings,
         lsn: Lsn,
-        source: Source,
+        source: SlotIdentity,
     ) -> Result<Checkpoint, Fault> {
         let had_table_publication = self.table_publication.is_some();
         let publication = self.ensure_publications(session, settings).await?;
@@ -329,14 +336,14 @@ impl Survey {
     }
 
     /// The survey, if it found nothing wrong.
-    pub async fn sound(session: &Session, connector: &Connector) -> Result<Survey, Fault> {
-        let survey = Survey::take(session, connector).await?;
+    pub async fn validated(session: &Session, connector: &Connector) -> Result<Catalog, Fault> {
+        let survey = Catalog::take(session, connector).await?;
         survey.problems.first().cloned().map_or(Ok(survey), Err)
     }
 
-    /// As [`Survey::sound`], but a run may first publish the rows that still have a dropped column.
-    pub async fn for_stream(session: &Session, connector: &Connector) -> Result<Survey, Fault> {
-        let survey = Survey::take(session, connector).await?;
+    /// As [`Catalog::validated`], but a run may first publish the rows that still have a dropped column.
+    pub async fn for_stream(session: &Session, connector: &Connector) -> Result<Catalog, Fault> {
+        let survey = Catalog::take(session, connector).await?;
         survey
             .problems
             .iter()
@@ -366,7 +373,7 @@ impl Survey {
         &mut self,
         session: &Session,
         connector: &Connector,
-        source: Source,
+        source: SlotIdentity,
         lsn: Lsn,
     ) -> Result<Checkpoint, Fault> {
         let mut checkpoint = self.checkpoint_in_old_slot(session, &connector.postgres, lsn, source).await?;
@@ -380,10 +387,10 @@ impl Survey {
         &self,
         session: &Session,
         connector: &Connector,
-        identity: &Identity,
+        identity: &ServerIdentity,
         slot: Option<&slot::State>,
         mut checkpoint: Option<Checkpoint>,
-    ) -> Result<Facts, Fault> {
+    ) -> Result<StartFacts, Fault> {
         let tables = self.tracked();
         checkpoint.iter_mut().for_each(|checkpoint| checkpoint.follow_rotations(&tables));
         // Somebody who deletes the offsets and drops the slot means to start anew.
@@ -391,7 +398,7 @@ impl Survey {
             && checkpoint.is_none()
             && self.publication.as_ref().is_some_and(|state| state.is_used)
             && super::checkpoint_store::peek_erased(connector, session).await?.is_none();
-        Ok(Facts {
+        Ok(StartFacts {
             has_run_before,
             source: self.server.source(&connector.postgres, identity),
             history: identity.history.clone(),
@@ -425,13 +432,13 @@ impl Survey {
         session: &Session,
         connector: &Connector,
         checkpoint: Option<&Checkpoint>,
-    ) -> Result<Sources, Fault> {
+    ) -> Result<SourceFacts, Fault> {
         let undecided = connector.messages.iter().filter(|section| section.trust.is_none());
-        let mut sources = Sources {
+        let mut sources = SourceFacts {
             may_be_removed: connector.origin.is_from_api,
             without_trust: undecided.map(|section| content::shape(section).table).collect(),
             publication_versions: self.publication_versions(),
-            ..Sources::default()
+            ..SourceFacts::default()
         };
         let Some(checkpoint) = checkpoint else { return Ok(sources) };
         sources.publication_name = publication::name_of(session, checkpoint.publication.oid).await?;
@@ -457,7 +464,7 @@ impl Survey {
         slot: &slot::State,
     ) -> Result<(), Fault> {
         let identity = &Replication::connect(session).await?.1;
-        let check = |facts: &Facts| {
+        let check = |facts: &StartFacts| {
             ownership::check_holder(facts)?;
             ownership::check_owner(facts)?;
             sources::check_file(facts)
@@ -470,11 +477,11 @@ impl Survey {
         &self,
         session: &Session,
         connector: &Connector,
-        identity: &Identity,
+        identity: &ServerIdentity,
         slot: Option<&slot::State>,
-    ) -> Result<(Facts, Result<Plan, Fault>), Fault> {
+    ) -> Result<(StartFacts, Result<StartPlan, Fault>), Fault> {
         let checkpoint =
-            peek(connector, session, slot.map(|state| state.slot.confirmed_lsn), Reading::Settled).await?;
+            peek(connector, session, slot.map(|state| state.slot.confirmed_lsn), ReadMode::Settled).await?;
         let mut facts = self.facts(session, connector, identity, slot, checkpoint).await?;
         if facts.checkpoint.as_ref().is_some_and(|checkpoint| !checkpoint.topic_ids.is_empty()) {
             let producer = Producer::connect(&connector.kafka, connector.kafka.batch_bytes()).await?;
@@ -489,7 +496,7 @@ impl Survey {
         &self,
         session: &Session,
         connector: &Connector,
-        identity: &Identity,
+        identity: &ServerIdentity,
         slot: Option<&slot::State>,
     ) -> Result<(), Fault> {
         self.check_stored(session, connector, identity, slot, delivery::check_before_fencing).await
@@ -499,13 +506,13 @@ impl Survey {
         &self,
         session: &Session,
         connector: &Connector,
-        identity: &Identity,
+        identity: &ServerIdentity,
         slot: Option<&slot::State>,
-        check: impl Fn(&Facts) -> Result<(), Fault>,
+        check: impl Fn(&StartFacts) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
         let mut outcome = Ok(());
         // The quick reading may have found the checkpoint of a transaction that was aborted.
-        for reading in [Reading::Latest, Reading::Settled] {
+        for reading in [ReadMode::Latest, ReadMode::Settled] {
             let checkpoint =
                 peek(connector, session, slot.map(|state| state.slot.confirmed_lsn), reading).await?;
             outcome = check(&self.facts(session, connector, identity, slot, checkpoint).await?);
@@ -517,7 +524,7 @@ impl Survey {
     }
 }
 
-pub async fn read_topic_ids(facts: &mut Facts, ids: &TopicIds) -> Result<(), Fault> {
+pub async fn read_topic_ids(facts: &mut StartFacts, ids: &TopicIds) -> Result<(), Fault> {
     if let Some(checkpoint) = &facts.checkpoint {
         facts.topic_ids = ids.read(checkpoint.partitions.keys()).await?;
     }

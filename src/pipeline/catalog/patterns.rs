@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use outfall_core::capture::Target;
+use outfall_core::capture::SourceTarget;
 use outfall_core::event::TableName;
 use outfall_core::fault::{Code, Fault};
 
@@ -29,18 +29,18 @@ pub async fn resolve(connector: &Arc<Connector>) -> Result<Arc<Connector>, Fault
 pub async fn resolve_in(connector: &Connector, session: &Session) -> Result<Connector, Fault> {
     let (mut resolved, settings) = (connector.clone(), &connector.postgres);
     resolved.outboxes.retain(|outbox| outbox.target.selector.is_none());
-    resolved.captured.retain(|captured| captured.target.selector.is_none());
+    resolved.tables.retain(|captured| captured.target.selector.is_none());
     let named = Vec::from_iter(
         resolved
-            .feeds()
-            .take(resolved.outboxes.len() + resolved.captured.len())
+            .sources()
+            .take(resolved.outboxes.len() + resolved.tables.len())
             .map(|feed| feed.target().clone()),
     );
     let mut candidates = Table::candidates(session).await?;
 
-    let patterns = Vec::from_iter(connector.patterns.iter().map(|outbox| &outbox.target));
+    let patterns = Vec::from_iter(connector.outbox_patterns.iter().map(|outbox| &outbox.target));
     for (at, (table, ..)) in matches(session, &settings.publication, &candidates, &patterns, &named).await? {
-        resolved.outboxes.push(connector.patterns[at].clone());
+        resolved.outboxes.push(connector.outbox_patterns[at].clone());
         resolved.outboxes.last_mut().iter_mut().for_each(|outbox| outbox.target.narrow_to(table));
     }
     let is_outbox = |table: &TableName| {
@@ -51,18 +51,18 @@ pub async fn resolve_in(connector: &Connector, session: &Session) -> Result<Conn
         Vec::from_iter(candidates.iter().filter(|(table, ..)| is_outbox(table)).map(|(_, oid, _)| *oid));
     candidates.retain(|(_, oid, above)| !above.iter().chain([oid]).any(|oid| outboxes.contains(oid)));
 
-    let patterns = Vec::from_iter(connector.captured_patterns.iter().map(|captured| &captured.target));
+    let patterns = Vec::from_iter(connector.table_patterns.iter().map(|captured| &captured.target));
     let found = matches(session, &settings.table_publication, &candidates, &patterns, &named).await?;
     let oids = Vec::from_iter(found.iter().map(|(_, (_, oid, _))| *oid));
     let unfit = replica_identity::unfit(session, &oids, &settings.table_publication).await?;
     resolved.passed_over.clear();
     for (at, (table, oid, _)) in found {
-        let mut captured = connector.captured_patterns[at].clone();
+        let mut captured = connector.table_patterns[at].clone();
         captured.target.narrow_to(table);
         if unfit.contains(oid) {
             resolved.passed_over.push(table.clone())
         } else {
-            resolved.captured.push(captured)
+            resolved.tables.push(captured)
         }
     }
     Ok(resolved)
@@ -73,8 +73,8 @@ async fn matches<'a>(
     session: &Session,
     publication: &str,
     candidates: &'a [Candidate],
-    patterns: &[&Target],
-    named: &[Target],
+    patterns: &[&SourceTarget],
+    named: &[SourceTarget],
 ) -> Result<Vec<(usize, &'a Candidate)>, Fault> {
     let is_named = |table: &TableName| named.iter().any(|target| target.names(table));
     let pattern = |table: &TableName| patterns.iter().position(|target| target.selects(table));

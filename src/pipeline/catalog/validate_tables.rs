@@ -1,13 +1,13 @@
 //! Whether a section's settings fit its table as the catalog has it.
 
-use outfall_core::capture::{Binding, Captured, MissingColumn};
+use outfall_core::capture::{MissingColumn, OutboxEncoder, TableConfig};
 use outfall_core::event::{Operation, TableName};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{nearest, quoted};
 
 use crate::backfill::batches::PHYSICAL;
-use crate::config::{Connector, Feed};
-use crate::pipeline::encoders::recorder;
+use crate::config::{Connector, Source};
+use crate::pipeline::encoders::change_encoder;
 use crate::postgres::Session;
 use crate::postgres::catalog::table::Table;
 use crate::postgres::catalog::{publication, replica_identity};
@@ -18,10 +18,10 @@ pub async fn problems(
     source: usize,
     table: &Table,
 ) -> Result<Vec<Fault>, Fault> {
-    let feed = connector.feed(source);
+    let feed = connector.source(source);
     let mut problems = table.problems(session, feed.outbox().is_some()).await?;
     match feed {
-        Feed::Table(captured) => {
+        Source::Table(captured) => {
             problems.extend(table_problem(session, connector, source, captured, table).await?)
         }
         _ => problems.extend(column_problems(connector, source, table)),
@@ -36,7 +36,7 @@ pub fn column_problems(connector: &Connector, source: usize, table: &Table) -> V
 /// The outbox's optional settings, each with whether the table has its column.
 pub fn optional_columns(connector: &Connector, source: usize, table: &Table) -> Vec<(&'static str, bool)> {
     let outbox = &connector.outboxes[source];
-    let binding = Binding::new(source, outbox, &connector.routing, &table.shape());
+    let binding = OutboxEncoder::new(source, outbox, &connector.routing, &table.shape());
     binding.map(|binding| binding.optional_columns(outbox).collect()).unwrap_or_default()
 }
 
@@ -57,10 +57,10 @@ async fn table_problem(
     session: &Session,
     connector: &Connector,
     source: usize,
-    captured: &Captured,
+    captured: &TableConfig,
     table: &Table,
 ) -> Result<Option<Fault>, Fault> {
-    let (name, recorder) = match recorder(connector, source, &table.shape(), table.own_key(), "") {
+    let (name, recorder) = match change_encoder(connector, source, &table.shape(), table.own_key(), "") {
         Ok(recorder) => (&table.name, recorder),
         Err(fault) => return Ok(Some(fault)),
     };
@@ -97,7 +97,7 @@ async fn table_problem(
 
 /// `columns` are those that the catalog has now.
 pub fn known_columns<'a>(
-    captured: &Captured,
+    captured: &TableConfig,
     table: &TableName,
     columns: impl Iterator<Item = &'a str> + Clone,
 ) -> Result<(), Fault> {
@@ -111,7 +111,7 @@ pub fn known_columns<'a>(
 fn missing_columns(connector: &Connector, index: usize, table: &Table) -> Vec<MissingColumn> {
     let outbox = &connector.outboxes[index];
     let mut missing =
-        Binding::new(index, outbox, &connector.routing, &table.shape()).err().unwrap_or_default();
+        OutboxEncoder::new(index, outbox, &connector.routing, &table.shape()).err().unwrap_or_default();
     let is_generated = |column: &outfall_core::event::Identifier| {
         column.find(table.generated_columns.iter().map(|name| &**name)).is_some()
     };

@@ -14,7 +14,7 @@ use outfall_core::fault::Fault;
 
 use super::crash::step;
 use crate::config::{CheckpointPlace, Connector};
-use crate::kafka::checkpoint_topic::{Entries, Reading};
+use crate::kafka::checkpoint_topic::{Entries, ReadMode};
 use crate::kafka::{self, Delivery, Failure, Producer};
 use crate::postgres::{self, LazySession, Session};
 
@@ -33,7 +33,7 @@ impl AsRef<Checkpoint> for Durable {
     }
 }
 
-pub struct Store {
+pub struct CheckpointStore {
     pub producer: Producer,
     connector: Arc<Connector>,
     pub session: LazySession,
@@ -47,7 +47,7 @@ pub async fn peek(
     connector: &Connector,
     session: &Session,
     slot_lsn: Option<Lsn>,
-    reading: Reading,
+    reading: ReadMode,
 ) -> Result<Option<Checkpoint>, Fault> {
     highest(&read(connector, session, slot_lsn, reading).await?)
 }
@@ -56,7 +56,7 @@ pub async fn peek_erased(connector: &Connector, session: &Session) -> Result<Opt
     let is_erased = |(key, _): &(String, Vec<u8>)| key == ERASED_KEY;
     let entries = match connector.checkpoints {
         CheckpointPlace::Kafka => {
-            kafka::checkpoint_topic::read(&connector.kafka, Reading::Settled, |entries: &Entries| {
+            kafka::checkpoint_topic::read(&connector.kafka, ReadMode::Settled, |entries: &Entries| {
                 entries.iter().any(is_erased)
             })
             .await?
@@ -70,7 +70,7 @@ async fn read(
     connector: &Connector,
     session: &Session,
     slot_lsn: Option<Lsn>,
-    reading: Reading,
+    reading: ReadMode,
 ) -> Result<Entries, Fault> {
     // A frozen run's late write may be the last in the topic. One at or above the slot will do.
     let is_enough = |entries: &Entries| {
@@ -91,19 +91,19 @@ fn highest(entries: &Entries) -> Result<Option<Checkpoint>, Fault> {
     Ok(checkpoints?.into_iter().max_by_key(Checkpoint::rank))
 }
 
-impl Store {
+impl CheckpointStore {
     /// Changes nothing anywhere.
     pub async fn connect(
         connector: &Arc<Connector>,
         session: &Session,
         batch_bytes: usize,
-    ) -> Result<Store, Fault> {
+    ) -> Result<CheckpointStore, Fault> {
         let key = match connector.kafka.delivery {
             Delivery::ExactlyOnce => KEY.to_owned(),
             Delivery::AtLeastOnce => format!("{KEY}-{:016x}", fastrand::u64(..)),
         };
         let producer = Producer::connect(&connector.kafka, batch_bytes).await?;
-        Ok(Store {
+        Ok(CheckpointStore {
             producer,
             connector: connector.clone(),
             session: LazySession::new(session.dialer()),
@@ -131,7 +131,7 @@ impl Store {
         step("before-fencing");
         self.producer.fence().await?;
         step("after-fencing");
-        let entries = read(&self.connector, session, slot_lsn, Reading::Complete).await?;
+        let entries = read(&self.connector, session, slot_lsn, ReadMode::Complete).await?;
         let checkpoint = highest(&entries)?;
         self.pending =
             entries.into_iter().filter(|(key, _)| *key != self.key).map(|(key, _)| (key, None)).collect();

@@ -8,22 +8,22 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use moves::Moves;
-use outfall_core::capture::{Binding, Origin};
+use outfall_core::capture::{ChangeOrigin, OutboxEncoder};
 use outfall_core::checkpoint::{Checkpoint, Transaction};
 use outfall_core::delivery::Overlap;
 use outfall_core::event::{Batch, Lsn, Mark, Position, RowChange, Value};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::pgoutput::Change;
 use outfall_core::text::quoted;
-use relations::{Bound, Maker, Relations};
+use relations::{Encoder, KnownTable, Relations};
 
 use super::catalog::patterns::{self};
-use super::catalog::{Survey, validate_tables};
+use super::catalog::{Catalog, validate_tables};
 use super::encoders::{too_large, too_large_a_change, unbound};
 use super::signal::{CONTEXT_PREFIX, Signal};
 use crate::backfill::snapshot::window::Window;
-use crate::config::{Connector, Feed};
-use crate::dead_letters::filter::Sieve;
+use crate::config::{Connector, Source};
+use crate::dead_letters::filter::DeadLetterFilter;
 use crate::postgres::Message;
 use crate::wal_messages::content;
 use crate::wal_messages::guard::MessageGuard;
@@ -37,7 +37,7 @@ pub struct Decoder {
     pub relations: Relations,
     overlap: Overlap,
     open: Option<Open>,
-    pub sieve: Sieve,
+    pub filter: DeadLetterFilter,
     pub messages: MessageGuard,
     /// If this is set, a row that cannot be read is no fault, and is counted here by its source.
     pub unreadable: Option<BTreeMap<usize, u64>>,
@@ -45,21 +45,21 @@ pub struct Decoder {
     pub heeds_tables: bool,
     /// No commit from here on is taken, since the stream lacks a publication that counts from there.
     pub until: Option<Lsn>,
-    pub watched: Option<Watched>,
+    pub watched: Option<SnapshotWatch>,
     /// The reader must act on it before any later message.
-    pub cue: Option<Cue>,
+    pub request: Option<Request>,
     has_warned: bool,
 }
 
 /// The table whose snapshot is under way.
-pub struct Watched {
+pub struct SnapshotWatch {
     pub oid: u32,
     /// Of the chunk that is awaited.
     pub token: u64,
     pub window: Window,
 }
 
-pub enum Cue {
+pub enum Request {
     Sweep(Signalled),
     Chunk(Signalled),
     /// A message was passed over. That is right only if the database still signs as it did.
@@ -98,7 +98,7 @@ struct Frame {
 impl Decoder {
     pub fn new(
         connector: Arc<Connector>,
-        survey: &Survey,
+        survey: &Catalog,
         checkpoint: &Checkpoint,
         slot_lsn: Lsn,
     ) -> Decoder {
@@ -110,12 +110,12 @@ impl Decoder {
             checkpoint: checkpoint.clone(),
             overlap: Overlap::new(checkpoint, slot_lsn),
             open: None,
-            sieve: Sieve::default(),
+            filter: DeadLetterFilter::default(),
             heeds_signals: true,
             heeds_tables: true,
             until: None,
             watched: None,
-            cue: None,
+            request: None,
             has_warned: false,
         }
     }
@@ -131,7 +131,7 @@ impl Decoder {
             _ => None,
         };
         if let Some(until) = self.until.filter(|until| reached >= Some(*until)) {
-            self.cue = Some(Cue::End);
+            self.request = Some(Request::End);
             return self.reach(Mark::Idle { lsn: until, urgent: true }, until, batch);
         }
         match message {
@@ -208,7 +208,7 @@ impl Decoder {
                     );
                 }
             }
-            Change::Note => {}
+            Change::Ignored => {}
         }
         Ok(())
     }
@@ -217,11 +217,13 @@ impl Decoder {
     fn tolerate(
         &mut self,
         outcome: Result<(), Fault>,
-        find: impl FnOnce(&Relations) -> Option<&Bound>,
+        find: impl FnOnce(&Relations) -> Option<&KnownTable>,
     ) -> Result<(), Fault> {
         match (&outcome, &mut self.unreadable) {
             (Err(Fault { code: Code::BadEvent | Code::Table, .. }), Some(counts)) => {
-                if let Some(bound) = find(&self.relations).filter(|it| !matches!(it.maker, Maker::Stranger)) {
+                if let Some(bound) =
+                    find(&self.relations).filter(|it| !matches!(it.maker, Encoder::Untracked))
+                {
                     *counts.entry(bound.source).or_default() += 1;
                 }
                 Ok(())
@@ -244,7 +246,7 @@ impl Decoder {
         else {
             return Ok(());
         };
-        if let Maker::Outbox(binding) = &bound.maker
+        if let Encoder::Outbox(binding) = &bound.maker
             && let Ok(binding) = &**binding
             && bound.is_partitioned
         {
@@ -255,7 +257,7 @@ impl Decoder {
             }
         }
         match (&bound.maker, &change) {
-            (Maker::Outbox(binding), RowChange::Insert(row)) if self.overlap.is_new(position)? => {
+            (Encoder::Outbox(binding), RowChange::Insert(row)) if self.overlap.is_new(position)? => {
                 if let Some((_, setting)) = bound.vanished.filter(|(since, _)| position.commit_lsn >= *since)
                 {
                     return Err(validate_tables::vanished_column(&bound.table, setting).at(position));
@@ -264,19 +266,19 @@ impl Decoder {
                 let time_ms = open.announce(batch).commit_time_us / 1000;
                 match frame.cut_from {
                     Some(bytes) => Err(too_large(binding?, row, position, bytes)),
-                    None => self.sieve.admit(binding?, row, position, time_ms, batch),
+                    None => self.filter.admit(binding?, row, position, time_ms, batch),
                 }
             }
-            (Maker::Outbox(_), RowChange::Update(..))
+            (Encoder::Outbox(_), RowChange::Update(..))
                 if !self.checkpoint.covers(position) && self.unreadable.is_none() =>
             {
                 check_update(&self.connector, bound, position)
             }
-            (Maker::Stranger, RowChange::Insert(_)) if !self.checkpoint.covers(position) => {
+            (Encoder::Untracked, RowChange::Insert(_)) if !self.checkpoint.covers(position) => {
                 Err(patterns::unknown_table(&bound.table).at(position))
             }
-            (Maker::Table(recorder, outline), _) if self.heeds_tables => {
-                let Feed::Table(captured) = self.connector.feed(bound.source) else { return Ok(()) };
+            (Encoder::Table(recorder, outline), _) if self.heeds_tables => {
+                let Source::Table(captured) = self.connector.source(bound.source) else { return Ok(()) };
                 let (transaction, operation) = (open.transaction, change.operation());
                 let is_covered = |offset: &u64| {
                     self.checkpoint.covers(Position { index: position.index + offset, ..position })
@@ -304,7 +306,7 @@ impl Decoder {
                     watched.window.note(transaction.xid, outline, &change);
                 }
                 let Transaction { xid, commit_time_us, .. } = transaction;
-                let origin = Origin {
+                let origin = ChangeOrigin {
                     position,
                     published,
                     xid,
@@ -331,9 +333,9 @@ impl Decoder {
             open.context = content.into();
         } else if let Some(signal) = Signal::read(prefix, content, &self.connector.postgres.slot) {
             self.signal(position, signal, batch);
-        } else if let Some(Bound { source, from, signing, maker: Maker::Outbox(binding), .. }) =
+        } else if let Some(KnownTable { source, from, signing, maker: Encoder::Outbox(binding), .. }) =
             self.relations.of_prefix(prefix)
-            && let (Ok(binding), Some(section)) = (&**binding, self.connector.feed(*source).outbox())
+            && let (Ok(binding), Some(section)) = (&**binding, self.connector.source(*source).outbox())
             && position.commit_lsn >= *from
         {
             let is_cut = frame.cut_from.is_some();
@@ -341,8 +343,8 @@ impl Decoder {
                 self.messages.is_genuine(signing.as_ref(), &open.transaction, prefix, content, is_cut);
             if !is_genuine && !self.checkpoint.covers(position) {
                 self.messages.count_unsigned(prefix, open.transaction.xid);
-                self.cue =
-                    (position.commit_lsn >= self.messages.checked_below).then_some(Cue::UnsignedMessage);
+                self.request =
+                    (position.commit_lsn >= self.messages.checked_below).then_some(Request::UnsignedMessage);
             }
             if !is_genuine || !self.overlap.is_new(position)? {
                 return Ok(());
@@ -350,7 +352,7 @@ impl Decoder {
             let time_ms = open.announce(batch).commit_time_us / 1000;
             frame.cut_from.map_or(Ok(()), |bytes| Err(too_large(binding, &[], position, bytes)))?;
             admit_message(
-                &mut self.sieve,
+                &mut self.filter,
                 binding,
                 content::cells(content, binding.shape(), &section.payload),
                 position,
@@ -368,15 +370,15 @@ impl Decoder {
         let at = |index| Position { change_lsn: Lsn(position.change_lsn.0 - 1), index, ..position };
         let cue = match signal {
             _ if !self.heeds_signals || self.checkpoint.covers(at(u64::MAX)) => return,
-            Signal::Sweep => Cue::Sweep,
+            Signal::Sweep => Request::Sweep,
             Signal::Chunk(token) if self.watched.as_ref().is_some_and(|watched| watched.token == token) => {
-                Cue::Chunk
+                Request::Chunk
             }
             _ => return,
         };
         let done = self.checkpoint.cursor.filter(|_| self.checkpoint.covers(at(0)));
         let first = at(done.map_or(0, |cursor| cursor.index + 1));
-        self.cue = Some(cue(Signalled { first, xid: open.announce(batch).xid }));
+        self.request = Some(cue(Signalled { first, xid: open.announce(batch).xid }));
     }
 }
 
@@ -398,8 +400,8 @@ impl Open {
 }
 
 fn admit_message(
-    sieve: &mut Sieve,
-    binding: &Binding,
+    sieve: &mut DeadLetterFilter,
+    binding: &OutboxEncoder,
     (cells, bad): content::Cells<'_>,
     position: Position,
     time_ms: i64,
@@ -412,7 +414,7 @@ fn admit_message(
     }
 }
 
-fn check_update(connector: &Connector, bound: &Bound, position: Position) -> Result<(), Fault> {
+fn check_update(connector: &Connector, bound: &KnownTable, position: Position) -> Result<(), Fault> {
     if !connector.outboxes[bound.source].stops_at_update {
         return Ok(());
     }

@@ -9,7 +9,7 @@
 use std::hash::BuildHasher;
 
 use foldhash::quality::FixedState;
-use outfall_core::capture::Binding;
+use outfall_core::capture::OutboxEncoder;
 use outfall_core::event::{OldRow, Value};
 
 /// What the open transaction has last done to partitioned outboxes.
@@ -34,14 +34,14 @@ struct Deleted {
 }
 
 impl Moves {
-    pub fn note_delete(&mut self, binding: &Binding, row: &OldRow<'_>) {
+    pub fn note_delete(&mut self, binding: &OutboxEncoder, row: &OldRow<'_>) {
         let old = Fingerprint::of(binding, &row.values);
         let known = if row.is_whole { Some(old) } else { self.inserted.filter(|last| last.id == old.id) };
         self.deleted = Some(Deleted::new(binding.shape().oid, row, known.map(|row| row.payload)));
     }
 
     /// Returns whether `row` is the row that was just deleted, in another partition.
-    pub fn note_insert(&mut self, binding: &Binding, row: &[Value<'_>]) -> bool {
+    pub fn note_insert(&mut self, binding: &OutboxEncoder, row: &[Value<'_>]) -> bool {
         let new = *self.inserted.insert(Fingerprint::of(binding, row));
         self.deleted.take_if(|old| old.table_oid == binding.shape().oid).is_some_and(|old| {
             old.has_moved_to(row, binding.id_column())
@@ -51,7 +51,7 @@ impl Moves {
 }
 
 impl Fingerprint {
-    fn of(binding: &Binding, row: &[Value<'_>]) -> Fingerprint {
+    fn of(binding: &OutboxEncoder, row: &[Value<'_>]) -> Fingerprint {
         let hash = |at: usize| FixedState::default().hash_one(row.get(at).and_then(text));
         Fingerprint { id: hash(binding.id_column()), payload: hash(binding.payload_column()) }
     }

@@ -6,8 +6,8 @@
 //! lasting name only once a checkpoint for it is saved, so a slot of ours never lacks one.
 
 use outfall_core::capture::OldRows;
-use outfall_core::checkpoint::{Checkpoint, Opening, Source};
-use outfall_core::delivery::{self, Plan};
+use outfall_core::checkpoint::{Checkpoint, LatePublication, SlotIdentity};
+use outfall_core::delivery::{self, StartPlan};
 use outfall_core::event::Lsn;
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
@@ -16,24 +16,24 @@ use super::history;
 use super::new_tables::{self, Arrival};
 use super::renamed_file::check_not_renamed;
 use crate::backfill::copy;
-use crate::backfill::work_table::{self, View};
+use crate::backfill::work_table::{self, SnapshotSession};
 use crate::dead_letters;
 use crate::kafka::Failure;
-use crate::pipeline::catalog::Survey;
-use crate::pipeline::checkpoint_store::Store;
+use crate::pipeline::catalog::Catalog;
+use crate::pipeline::checkpoint_store::CheckpointStore;
+use crate::pipeline::context::RunContext;
 use crate::pipeline::crash::step;
-use crate::pipeline::runner::Runner;
 use crate::postgres::catalog::{publication, slot};
 use crate::postgres::{Replication, Session, schema};
 
 /// Returns without a slot if another instance is making it.
 pub async fn create_slot(
-    runner: &Runner,
+    context: &RunContext,
     session: &Session,
-    mut survey: Survey,
-    mut store: Store,
+    mut survey: Catalog,
+    mut store: CheckpointStore,
 ) -> Result<(), Failure> {
-    let (connector, settings) = (&*runner.connector, &runner.connector.postgres);
+    let (connector, settings) = (&*context.connector, &context.connector.postgres);
     let (mut link, identity) = Replication::connect(session).await?;
     let verdict = survey.check_before_fencing(session, connector, &identity, None).await;
     if slot::read(session, settings).await?.is_some() {
@@ -42,7 +42,7 @@ pub async fn create_slot(
     verdict?;
     survey.check_columns(None)?;
     check_not_renamed(connector, session, &survey).await?;
-    let all = Vec::from_iter(connector.feeds().map(|feed| feed.old_rows().when(true)).enumerate());
+    let all = Vec::from_iter(connector.sources().map(|feed| feed.old_rows().when(true)).enumerate());
     let is_direct = copy::prepare(connector, session, &survey, &all, true).await?;
     survey.server.require_free_slots(2)?;
     let publication = survey.ensure_publications(session, settings).await?;
@@ -53,11 +53,11 @@ pub async fn create_slot(
     if slot::read(session, settings).await?.is_some() || slot::is_under_repair(session, settings).await? {
         return Ok(());
     }
-    let view = View::open(session.sibling().await?, Some(&snapshot)).await?;
+    let view = SnapshotSession::open(session.sibling().await?, Some(&snapshot)).await?;
     link.while_alive(store.create(session)).await?;
     let stored =
         link.while_alive(store.take_over(session, None)).await?.map(|stored| stored.as_ref().clone());
-    let Plan::Fresh { revision } =
+    let StartPlan::Fresh { revision } =
         delivery::resume(&survey.facts(session, connector, &identity, None, stored).await?)?
     else {
         return Ok(());
@@ -70,7 +70,7 @@ pub async fn create_slot(
         for ((source, choice), table) in all.into_iter().zip(survey.all_tables()) {
             checkpoint.tables[source].unpublished_below = copy::leave(session, &view, choice, table).await?;
             if choice == OldRows::Publish {
-                let direct = is_direct.then_some((runner, &mut store));
+                let direct = is_direct.then_some((context, &mut store));
                 copy::take(connector, &view, (source, table), direct, &mut checkpoint).await?;
             }
         }
@@ -88,14 +88,14 @@ pub async fn create_slot(
 
 /// Gives a slot that another program has made its first checkpoint, where the slot stands.
 pub async fn adopt_slot(
-    runner: &Runner,
+    context: &RunContext,
     session: &Session,
-    mut survey: Survey,
-    mut store: Store,
-    source: Source,
+    mut survey: Catalog,
+    mut store: CheckpointStore,
+    source: SlotIdentity,
     lsn: Lsn,
 ) -> Result<(), Failure> {
-    let slot = &runner.connector.postgres.slot;
+    let slot = &context.connector.postgres.slot;
     if work_table::count(session, slot, 0).await? > 0 {
         return Err(Fault::gap(
             Code::NoCheckpoint,
@@ -103,8 +103,8 @@ pub async fn adopt_slot(
         )
         .into());
     }
-    let mut checkpoint = survey.adopted(session, &runner.connector, source, lsn).await?;
-    history::continue_from(&runner.connector, session, None, Some(lsn), &mut checkpoint).await?;
+    let mut checkpoint = survey.adopted(session, &context.connector, source, lsn).await?;
+    history::continue_from(&context.connector, session, None, Some(lsn), &mut checkpoint).await?;
     store.create(session).await?;
     store.save(checkpoint).await?;
     tracing::warn!(
@@ -116,14 +116,14 @@ pub async fn adopt_slot(
 
 /// Settles the old rows of the sources that are new in the file, and saves a checkpoint that has them.
 pub async fn add_sources(
-    runner: &Runner,
+    context: &RunContext,
     session: &Session,
-    mut survey: Survey,
-    mut store: Store,
+    mut survey: Catalog,
+    mut store: CheckpointStore,
     mut checkpoint: Checkpoint,
     added: &[usize],
 ) -> Result<(), Failure> {
-    let (connector, settings) = (&*runner.connector, &runner.connector.postgres);
+    let (connector, settings) = (&*context.connector, &context.connector.postgres);
     let is_open = survey.tables_from(&checkpoint).is_some_and(|from| from <= checkpoint.lsn);
     let was_published = Vec::from_iter(survey.tracked().iter().enumerate().map(|(source, table)| {
         table.membership != publication::NOT_LISTED && (is_open || !survey.apart().contains(&source))
@@ -132,7 +132,7 @@ pub async fn add_sources(
     let tracked = survey.tracked();
     let mut arrivals = Vec::new();
     for &source in added {
-        let (feed, is_published) = (connector.feed(source), was_published[source]);
+        let (feed, is_published) = (connector.source(source), was_published[source]);
         arrivals.push(match survey.table(source) {
             Some(table) => {
                 new_tables::decide(session, feed, (table, &tracked[source]), is_published, &checkpoint)
@@ -142,7 +142,7 @@ pub async fn add_sources(
         });
     }
     let choose = |(&source, arrival): (&usize, &Arrival)| {
-        let feed = connector.feed(source);
+        let feed = connector.source(source);
         let choice = match (arrival, feed.old_rows()) {
             (Arrival::Copied, _) => OldRows::Publish,
             (Arrival::Streamed | Arrival::Detached | Arrival::Gap, _) => OldRows::Leave,
@@ -177,16 +177,18 @@ pub async fn add_sources(
         )
         .into());
     };
-    let (view, waiting) =
-        (View::open(session.sibling().await?, Some(&snapshot)).await?, checkpoint.backfill.remaining());
+    let (view, waiting) = (
+        SnapshotSession::open(session.sibling().await?, Some(&snapshot)).await?,
+        checkpoint.backfill.remaining(),
+    );
     drop(link);
     if survey.tables_from(&checkpoint).is_none() {
         checkpoint.table_publication =
-            survey.table_publication_oid().map(|oid| Opening { oid, from: snapshot.lsn });
+            survey.table_publication_oid().map(|oid| LatePublication { oid, from: snapshot.lsn });
     }
     let tracked = survey.tracked();
     for ((source, choice), arrival) in added.into_iter().zip(arrivals) {
-        let (mut tracked, feed) = (tracked[source].clone(), connector.feed(source));
+        let (mut tracked, feed) = (tracked[source].clone(), connector.source(source));
         // A run stops before the first row of a table that a pattern brings, if need be inside a transaction.
         tracked.from =
             if feed.target().selector.is_some() { checkpoint.lsn } else { checkpoint.next_commit() };

@@ -6,7 +6,7 @@
 use outfall_core::checkpoint::{Checkpoint, TrackedTable};
 use outfall_core::fault::Fault;
 
-use crate::config::Feed;
+use crate::config::Source;
 use crate::postgres::Session;
 use crate::postgres::catalog::table::Table;
 use crate::postgres::catalog::table_history;
@@ -28,7 +28,7 @@ pub enum Arrival {
 /// `tracked` is as the catalog has it before Outfall adds the table to the publication.
 pub async fn decide(
     session: &Session,
-    feed: Feed<'_>,
+    feed: Source<'_>,
     (table, tracked): (&Table, &TrackedTable),
     is_published: bool,
     checkpoint: &Checkpoint,

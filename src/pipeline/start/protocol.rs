@@ -8,7 +8,7 @@
 use std::time::{Duration, Instant};
 
 use futures_util::future::OptionFuture;
-use outfall_core::delivery::{self, Plan};
+use outfall_core::delivery::{self, StartPlan};
 use outfall_core::event::Lsn;
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
@@ -16,18 +16,18 @@ use outfall_core::text::quoted;
 use super::first_start;
 use crate::cleanup::task::Goal;
 use crate::config::Connector;
-use crate::dead_letters::store::Writer;
-use crate::kafka::checkpoint_topic::Reading;
+use crate::dead_letters::store::DeadLetterWriter;
+use crate::kafka::checkpoint_topic::ReadMode;
 use crate::kafka::{Delivery, Failure};
-use crate::pipeline::catalog::Survey;
-use crate::pipeline::checkpoint_store::{Durable, Store, peek};
+use crate::pipeline::catalog::Catalog;
+use crate::pipeline::checkpoint_store::{CheckpointStore, Durable, peek};
+use crate::pipeline::context::RunContext;
 use crate::pipeline::crash::step;
 use crate::pipeline::decoder::Decoder;
-use crate::pipeline::runner::Runner;
 use crate::pipeline::signal::Signal;
 use crate::pipeline::status::State;
 use crate::postgres::catalog::{publication, slot};
-use crate::postgres::{Dialer, Replication, Reporter, Session, Stream, schema};
+use crate::postgres::{Replication, Reporter, Session, SessionFactory, Stream, schema};
 use crate::registry;
 
 const STANDBY_POLL: Duration = Duration::from_millis(100);
@@ -40,17 +40,17 @@ const HASTY_ROUNDS: u32 = 5;
 pub struct Started {
     pub stream: Stream,
     pub reporter: Reporter,
-    pub store: Store,
+    pub store: CheckpointStore,
     pub durable: Durable,
     pub decoder: Decoder,
-    pub writer: Writer,
+    pub writer: DeadLetterWriter,
     pub goal: Option<Goal>,
-    pub dialer: Dialer,
+    pub dialer: SessionFactory,
 }
 
 /// `None`: another instance has published all that `--until-caught-up` asks for.
-pub async fn start(runner: &Runner, batch_bytes: usize) -> Result<Option<Started>, Failure> {
-    let (connector, settings) = (&runner.connector, &runner.connector.postgres);
+pub async fn start(context: &RunContext, batch_bytes: usize) -> Result<Option<Started>, Failure> {
+    let (connector, settings) = (&context.connector, &context.connector.postgres);
     enrol(connector).await?;
     let (mut rounds, mut tables_from) = (0, None);
     loop {
@@ -60,33 +60,33 @@ pub async fn start(runner: &Runner, batch_bytes: usize) -> Result<Option<Started
         }
         let session = Session::connect(&settings.conninfo).await?;
         let slot = slot::read(&session, settings).await?;
-        runner.status.with(|status| status.slot = slot.clone());
-        let survey = Survey::for_stream(&session, connector).await?;
-        let goal = runner.goal(&session).await?;
+        context.status.with(|status| status.slot = slot.clone());
+        let survey = Catalog::for_stream(&session, connector).await?;
+        let goal = goal(context, &session).await?;
         // Without Kafka the slot is not taken, so an outage there never delays a shutdown of Postgres.
-        let store = Store::connect(connector, &session, batch_bytes).await?;
+        let store = CheckpointStore::connect(connector, &session, batch_bytes).await?;
         let kafka_settings = Some(store.producer.effective_settings().into());
-        runner.status.with(|status| status.kafka_settings = kafka_settings);
-        if is_taken(runner, &session, slot.as_ref()).await? {
+        context.status.with(|status| status.kafka_settings = kafka_settings);
+        if is_taken(context, &session, slot.as_ref()).await? {
             drop(store);
             if let Some(slot) = slot.as_ref().filter(|slot| slot.holder.is_some()) {
                 survey.check_standby(&session, connector, slot).await?;
             }
-            match stand_by(runner, session, goal.map(|goal| goal.lsn)).await? {
+            match stand_by(context, session, goal.map(|goal| goal.lsn)).await? {
                 true if !has_snapshots(connector).await? => return Ok(None),
                 _ => continue,
             }
         }
         match slot {
-            None => first_start::create_slot(runner, &session, survey, store).await?,
+            None => first_start::create_slot(context, &session, survey, store).await?,
             Some(slot) => {
                 if tables_from.is_none() && survey.table_publication.is_some() {
                     let guess =
-                        peek(connector, &session, Some(slot.slot.confirmed_lsn), Reading::Latest).await?;
+                        peek(connector, &session, Some(slot.slot.confirmed_lsn), ReadMode::Latest).await?;
                     tables_from = Some(guess.and_then(|checkpoint| survey.open_from(&checkpoint)));
                 }
                 if let Some(started) =
-                    take_slot(runner, &session, survey, store, &slot, &mut tables_from).await?
+                    take_slot(context, &session, survey, store, &slot, &mut tables_from).await?
                 {
                     return Ok(Some(Started { goal, ..started }));
                 }
@@ -101,7 +101,7 @@ async fn has_snapshots(connector: &Connector) -> Result<bool, Fault> {
         return Ok(false);
     }
     let checkpoint =
-        peek(connector, &Session::connect(&connector.postgres.conninfo).await?, None, Reading::Settled)
+        peek(connector, &Session::connect(&connector.postgres.conninfo).await?, None, ReadMode::Settled)
             .await?;
     Ok(checkpoint.is_none_or(|checkpoint| !checkpoint.snapshots.is_empty()))
 }
@@ -122,14 +122,18 @@ async fn enrol(connector: &Connector) -> Result<(), Fault> {
         return Ok(());
     };
     let span = tracing::Span::current();
-    let enrol = move || span.in_scope(|| registry::enrol(&settings, &contracts.0));
+    let enrol = move || span.in_scope(|| registry::register(&settings, &contracts.0));
     tokio::task::spawn_blocking(enrol)
         .await
         .map_err(|_| Fault::internal("the registration of the schemas"))?
 }
 
-async fn is_taken(runner: &Runner, session: &Session, slot: Option<&slot::State>) -> Result<bool, Fault> {
-    let settings = &runner.connector.postgres;
+async fn is_taken(
+    context: &RunContext,
+    session: &Session,
+    slot: Option<&slot::State>,
+) -> Result<bool, Fault> {
+    let settings = &context.connector.postgres;
     let holder = match slot {
         Some(state) => state.holder,
         None => slot::maker(session, settings).await?,
@@ -138,8 +142,8 @@ async fn is_taken(runner: &Runner, session: &Session, slot: Option<&slot::State>
 }
 
 /// Waits until the slot is free, or has reached `goal`, and returns whether it has.
-async fn stand_by(runner: &Runner, mut session: Session, goal: Option<Lsn>) -> Result<bool, Fault> {
-    let (settings, mut renew_at) = (&runner.connector.postgres, Instant::now() + STANDBY_SESSION);
+async fn stand_by(context: &RunContext, mut session: Session, goal: Option<Lsn>) -> Result<bool, Fault> {
+    let (settings, mut renew_at) = (&context.connector.postgres, Instant::now() + STANDBY_SESSION);
     // An idle holder confirms only now and then, and with its checkpoints in Postgres hardly ever.
     if goal.is_some() {
         let _ = Signal::Ping.send(&session, &settings.slot).await;
@@ -151,7 +155,7 @@ async fn stand_by(runner: &Runner, mut session: Session, goal: Option<Lsn>) -> R
                 (Session::connect(&settings.conninfo).await?, Instant::now() + STANDBY_SESSION);
         }
         let slot = slot::read(&session, settings).await?;
-        if !is_taken(runner, &session, slot.as_ref()).await? {
+        if !is_taken(context, &session, slot.as_ref()).await? {
             return Ok(false);
         }
         if goal
@@ -160,7 +164,7 @@ async fn stand_by(runner: &Runner, mut session: Session, goal: Option<Lsn>) -> R
         {
             return Ok(true);
         }
-        runner.status.with(|status| {
+        context.status.with(|status| {
             if status.state != State::Standby {
                 tracing::info!("standing by: another process has the slot {}", quoted(&settings.slot));
             }
@@ -171,16 +175,16 @@ async fn stand_by(runner: &Runner, mut session: Session, goal: Option<Lsn>) -> R
 }
 
 /// `None`: things have changed, and the start must begin again. The stream is asked for before the checkpoint
-/// can be trusted, so `tables_from` is a guess at [`Survey::open_from`], which this corrects.
+/// can be trusted, so `tables_from` is a guess at [`Catalog::open_from`], which this corrects.
 async fn take_slot(
-    runner: &Runner,
+    context: &RunContext,
     session: &Session,
-    mut survey: Survey,
-    mut store: Store,
+    mut survey: Catalog,
+    mut store: CheckpointStore,
     seen: &slot::State,
     tables_from: &mut Option<Option<Lsn>>,
 ) -> Result<Option<Started>, Failure> {
-    let (connector, settings) = (&*runner.connector, &runner.connector.postgres);
+    let (connector, settings) = (&*context.connector, &context.connector.postgres);
     let (link, identity) = Replication::connect(session).await?;
     let failover = settings.failover_slot.unwrap_or(true);
     let needs_option = survey.server.has_failover_slots()
@@ -204,7 +208,7 @@ async fn take_slot(
             .then(|| survey.forecast(session, connector, &identity, Some(seen)));
         OptionFuture::from(forecast).await.and_then(|forecast| forecast.ok()?.1.err()).unwrap_or(fault)
     };
-    let Some(slot) = held_slot(runner, session, walsender).await? else {
+    let Some(slot) = held_slot(context, session, walsender).await? else {
         return Err(lost(stream).await.into());
     };
     step("after-taking-slot");
@@ -225,25 +229,25 @@ async fn take_slot(
         .await?;
     crate::pipeline::catalog::read_topic_ids(&mut facts, &store.producer.topic_ids()).await?;
     // An instance that was frozen may have lost the slot by now, and what it has learnt is stale.
-    if held_slot(runner, session, walsender).await?.is_none() {
+    if held_slot(context, session, walsender).await?.is_none() {
         return Err(lost(stream).await.into());
     }
     if slot::is_under_repair(session, settings).await? {
         return Ok(None);
     }
     let mut checkpoint = match delivery::resume(&facts)? {
-        Plan::Backfill(checkpoint) | Plan::Stream(checkpoint) => checkpoint,
-        Plan::Extend { checkpoint, added } => {
-            return first_start::add_sources(runner, session, survey, store, checkpoint, &added)
+        StartPlan::Backfill(checkpoint) | StartPlan::Stream(checkpoint) => checkpoint,
+        StartPlan::Extend { checkpoint, added } => {
+            return first_start::add_sources(context, session, survey, store, checkpoint, &added)
                 .await
                 .map(|()| None);
         }
-        Plan::Adopt => {
-            return first_start::adopt_slot(runner, session, survey, store, facts.source, slot_lsn)
+        StartPlan::Adopt => {
+            return first_start::adopt_slot(context, session, survey, store, facts.source, slot_lsn)
                 .await
                 .map(|()| None);
         }
-        Plan::Fresh { .. } => {
+        StartPlan::Fresh { .. } => {
             return Err(Fault::new(
                 Code::Internal,
                 "a start planned a new slot while it held one",
@@ -280,13 +284,13 @@ async fn take_slot(
         publication::mark_used(session, settings, state, &connector.name).await;
     }
     let mut decoder = Decoder::new(
-        runner.connector.clone(),
+        context.connector.clone(),
         &survey,
         durable.as_ref(),
         slot_lsn.max(asked_from.unwrap_or_default()),
     );
     decoder.until = survey.tables_from(durable.as_ref()).filter(|_| asked_from.is_none());
-    let writer = Writer::new(&settings.slot, walsender);
+    let writer = DeadLetterWriter::new(&settings.slot, walsender);
     Ok(Some(Started {
         stream,
         reporter,
@@ -300,6 +304,23 @@ async fn take_slot(
 }
 
 /// The slot, provided that our walsender has it.
-async fn held_slot(runner: &Runner, session: &Session, walsender: i32) -> Result<Option<slot::State>, Fault> {
-    Ok(slot::read(session, &runner.connector.postgres).await?.filter(|state| state.holder == Some(walsender)))
+async fn held_slot(
+    context: &RunContext,
+    session: &Session,
+    walsender: i32,
+) -> Result<Option<slot::State>, Fault> {
+    Ok(slot::read(session, &context.connector.postgres)
+        .await?
+        .filter(|state| state.holder == Some(walsender)))
+}
+
+/// With `--until-caught-up`, the position that the run must reach.
+async fn goal(context: &RunContext, session: &Session) -> Result<Option<Goal>, Fault> {
+    if !context.until_caught_up {
+        return Ok(None);
+    }
+    Ok(Some(Goal {
+        horizon: crate::cleanup::sql::horizon(session).await?,
+        lsn: crate::postgres::Server::mark_now(session).await?,
+    }))
 }

@@ -5,7 +5,7 @@ use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{printable, quoted};
 
 use crate::config::Connector;
-use crate::pipeline::catalog::Survey;
+use crate::pipeline::catalog::Catalog;
 use crate::postgres::Session;
 use crate::postgres::catalog::publication;
 
@@ -13,7 +13,7 @@ use crate::postgres::catalog::publication;
 pub async fn check_not_renamed(
     connector: &Connector,
     session: &Session,
-    survey: &Survey,
+    survey: &Catalog,
 ) -> Result<(), Fault> {
     if !connector.origin.is_named_by_file {
         return Ok(());

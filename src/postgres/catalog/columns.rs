@@ -2,7 +2,7 @@
 
 use outfall_core::event::{Column, ColumnType};
 use outfall_core::fault::Fault;
-use outfall_core::pgoutput::{Declared, Relation};
+use outfall_core::pgoutput::{Relation, RelationColumn};
 use tokio_postgres::types::Type;
 
 use crate::postgres::error::Error;
@@ -118,7 +118,7 @@ pub fn row_key_then(relation: &Relation, catalog: &[Attribute]) -> Option<Vec<St
     let old_name = |name: &String| {
         let renamed = || {
             let at = streamed.iter().position(|it| it.column.name == *name)?;
-            let is_gone = |then: &&Declared| streamed.iter().all(|it| it.column.name != then.name);
+            let is_gone = |then: &&RelationColumn| streamed.iter().all(|it| it.column.name != then.name);
             relation.columns.get(at).filter(is_gone).filter(|then| then.type_oid == streamed[at].declared.0)
         };
         relation.columns.iter().find(|then| then.name == *name).or_else(renamed).map(|then| then.name.clone())
@@ -133,7 +133,7 @@ pub fn own_key<'a>(declared: &'a [String], row_key: &'a [String]) -> &'a [String
 }
 
 /// A column of the stream. `domain` is the built-in type below its own, where the stream has named one.
-pub fn describe(declared: &Declared, domain: Option<&str>, catalog: &[Attribute]) -> Column {
+pub fn describe(declared: &RelationColumn, domain: Option<&str>, catalog: &[Attribute]) -> Column {
     let is_same = |it: &&Attribute| {
         it.column.name == declared.name && it.declared == (declared.type_oid, declared.modifier)
     };

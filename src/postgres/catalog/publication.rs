@@ -48,7 +48,7 @@ $$;
 ";
 
 /// What a connector needs of one publication.
-pub struct Wish<'a> {
+pub struct PublicationSpec<'a> {
     pub name: &'a str,
     pub tables: Vec<&'a Table>,
     /// What its ordinary tables capture. Empty: it has none.
@@ -98,7 +98,11 @@ pub async fn mark_used(session: &Session, settings: &Settings, state: &State, co
     }
 }
 
-pub async fn read(session: &Session, settings: &Settings, wish: &Wish<'_>) -> Result<Option<State>, Fault> {
+pub async fn read(
+    session: &Session,
+    settings: &Settings,
+    wish: &PublicationSpec<'_>,
+) -> Result<Option<State>, Fault> {
     let (doing, name) = ("read the publication", literal(wish.name));
     let sql = format!(
         "SELECT oid, obj_description(oid, 'pg_publication'), pubinsert, pubupdate, pubdelete, pubtruncate, xmin, pubviaroot FROM pg_publication WHERE pubname = {name}"
@@ -196,7 +200,7 @@ impl State {
     }
 
     /// The ways in which it would hold rows back.
-    pub fn problems(&self, wish: &Wish<'_>) -> Vec<Fault> {
+    pub fn problems(&self, wish: &PublicationSpec<'_>) -> Vec<Fault> {
         let (name, mut problems) = (Identifier::spell(&self.publication.name), Vec::new());
         let afterwards = format!(
             "If the connector has run like this, then run `outfall recover {} --from-table`.",
@@ -246,7 +250,7 @@ pub fn needs_identity(operations: &[Operation]) -> bool {
     operations.iter().any(|it| matches!(it, Operation::Update | Operation::Delete))
 }
 
-/// `name` and `tables` are SQL, and `operations` are those of a [`Wish`].
+/// `name` and `tables` are SQL, and `operations` are those of a [`PublicationSpec`].
 pub fn creation(name: &str, tables: &str, operations: &[Operation]) -> String {
     let tables = if tables.is_empty() { String::new() } else { format!(" FOR TABLE {tables}") };
     let publish = match operations {
@@ -264,7 +268,7 @@ pub async fn plan(
     session: &Session,
     settings: &Settings,
     state: Option<&State>,
-    wish: &Wish<'_>,
+    wish: &PublicationSpec<'_>,
 ) -> Result<String, Fault> {
     let (tables, has_changes) = (&wish.tables, !wish.operations.is_empty());
     let is_missing = |at: &usize| state.is_none_or(|state| state.members[*at].membership == NOT_LISTED);
@@ -362,7 +366,11 @@ pub async fn plan(
 }
 
 /// Makes the publication or adds the missing tables to it, and returns it as it then is.
-pub async fn ensure(session: &Session, settings: &Settings, wish: &Wish<'_>) -> Result<State, Fault> {
+pub async fn ensure(
+    session: &Session,
+    settings: &Settings,
+    wish: &PublicationSpec<'_>,
+) -> Result<State, Fault> {
     let doing = format!("make the publication {}", quoted(wish.name));
     let before = read(session, settings, wish).await?;
     let sql = plan(session, settings, before.as_ref(), wish).await?;

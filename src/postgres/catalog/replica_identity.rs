@@ -22,7 +22,7 @@ const UNIDENTIFIED: &str = "SELECT oid FROM pg_class c WHERE relkind IN ('r', 'p
         AND current_setting('server_version_num')::int >= 180000)) END";
 
 #[derive(Clone, Debug)]
-pub struct Identity {
+pub struct ReplicaIdentity {
     /// It and all its partitions have REPLICA IDENTITY FULL.
     pub is_whole: bool,
     /// The table or a partition that has none, as SQL.
@@ -37,7 +37,7 @@ fn tree(oid: &str) -> String {
     format!("(SELECT {oid}::regclass UNION SELECT relid FROM pg_partition_tree({oid}))")
 }
 
-pub async fn read(session: &Session, table: &Table) -> Result<Identity, Fault> {
+pub async fn read(session: &Session, table: &Table) -> Result<ReplicaIdentity, Fault> {
     let sql = format!(
         "SELECT bool_and(relreplident = 'f'), ({UNIDENTIFIED} AND c.oid IN {0} LIMIT 1)::regclass, bool_or(reltoastrelid <> 0), \
            EXISTS (SELECT FROM pg_trigger WHERE tgrelid = {1} AND tgname = 'outfall_track_context' AND tgenabled <> 'D'), \
@@ -48,7 +48,7 @@ pub async fn read(session: &Session, table: &Table) -> Result<Identity, Fault> {
     );
     let row = session.query_one(DOING, &sql).await?;
     let lacking = row.optional::<String>(1)?.map(|name| printable(name.as_bytes()));
-    Ok(Identity {
+    Ok(ReplicaIdentity {
         is_whole: row.flag(0),
         lacking,
         has_large_values: row.flag(2),

@@ -1,6 +1,6 @@
 //! The server's settings and the role's rights, and what they mean for a connector.
 
-use outfall_core::checkpoint::Source;
+use outfall_core::checkpoint::SlotIdentity;
 use outfall_core::event::{Identifier, Lsn};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
@@ -8,7 +8,7 @@ use outfall_core::text::quoted;
 use super::synchronous;
 use crate::postgres::session::Session;
 use crate::postgres::settings::Settings;
-use crate::postgres::wire::replication::Identity;
+use crate::postgres::wire::replication::ServerIdentity;
 
 #[derive(Clone, Debug)]
 pub struct Server {
@@ -49,8 +49,8 @@ impl Server {
         })
     }
 
-    pub fn source(&self, settings: &Settings, identity: &Identity) -> Source {
-        Source {
+    pub fn source(&self, settings: &Settings, identity: &ServerIdentity) -> SlotIdentity {
+        SlotIdentity {
             system_id: identity.system_id.clone(),
             timeline: identity.timeline,
             database_oid: self.database_oid,

@@ -162,7 +162,7 @@ pub async fn advance(session: &Session, settings: &Settings, lsn: Lsn) -> Result
     );
     loop {
         match session.long_query(&doing, &sql).await {
-            Err(fault) if fault.cause.contains(OBJECT_IN_USE) && Instant::now() < deadline => {
+            Err(fault) if fault.has_sqlstate(OBJECT_IN_USE) && Instant::now() < deadline => {
                 tokio::time::sleep(POLL_INTERVAL).await
             }
             outcome => return outcome.map(|_| ()),

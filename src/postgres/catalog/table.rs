@@ -1,6 +1,6 @@
 //! A table as the catalog describes it, and the kinds of table whose rows would never arrive.
 
-use outfall_core::event::{Column, Identifier, Lineage, Shape, TableName};
+use outfall_core::event::{Column, ColumnHistory, Identifier, TableName, TableShape};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{nearest, printable};
 
@@ -21,7 +21,7 @@ pub struct Table {
     /// The columns that the stream carries, which leaves out generated ones.
     pub columns: Vec<Column>,
     pub generated_columns: Vec<String>,
-    pub lineage: Lineage,
+    pub lineage: ColumnHistory,
     pub primary_key: Vec<String>,
     /// See [`columns::row_key`].
     pub row_key: Vec<String>,
@@ -64,7 +64,7 @@ impl Table {
             oid: row.get(2)?,
             columns: Vec::new(),
             generated_columns: Vec::new(),
-            lineage: serde_json::from_str(&row.get::<String>(9)?).map(Lineage).unwrap_or_default(),
+            lineage: serde_json::from_str(&row.get::<String>(9)?).map(ColumnHistory).unwrap_or_default(),
             primary_key: Vec::new(),
             row_key: Vec::new(),
             row_key_types: String::new(),
@@ -172,8 +172,8 @@ impl Table {
         format!("{}{}", if self.is_partitioned { "" } else { "ONLY " }, self.name.sql())
     }
 
-    pub fn shape(&self) -> Shape {
-        Shape { oid: self.oid, table: self.name.clone(), columns: self.columns.clone() }
+    pub fn shape(&self) -> TableShape {
+        TableShape { oid: self.oid, table: self.name.clone(), columns: self.columns.clone() }
     }
 
     pub fn is_keyed_by(&self, typed: &Identifier) -> bool {

@@ -9,7 +9,7 @@ use crate::postgres::session::Session;
 const DOING: &str = "look for rows that were written before the publication had their table";
 
 #[derive(Clone, Copy)]
-pub struct Wear {
+pub struct TableActivity {
     pub was_written: bool,
     /// Postgres may count a deletion up to ten seconds late.
     pub has_deletions: bool,
@@ -17,9 +17,9 @@ pub struct Wear {
 
 /// A change to the catalog, by its transaction.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Moment(u32);
+pub struct CatalogChange(u32);
 
-pub async fn wear(session: &Session, table: &Table) -> Result<Wear, Fault> {
+pub async fn wear(session: &Session, table: &Table) -> Result<TableActivity, Fault> {
     let sql = format!(
         "SELECT coalesce(bool_or(pg_relation_size(oid) > 0), false), \
            coalesce(bool_or(pg_stat_get_tuples_deleted(oid) > 0 \
@@ -42,44 +42,44 @@ pub async fn wear(session: &Session, table: &Table) -> Result<Wear, Fault> {
         let (counted, rows, places): (u64, u64, u64) = (row.get(2)?, pages.get(0)?, pages.get(1)?);
         has_deletions = rows == 0 || (rows < places && counted < places);
     }
-    Ok(Wear { was_written, has_deletions })
+    Ok(TableActivity { was_written, has_deletions })
 }
 
 /// No later change rewrites the catalog row of a system column.
-pub async fn created(session: &Session, table: &Table) -> Result<Moment, Fault> {
+pub async fn created(session: &Session, table: &Table) -> Result<CatalogChange, Fault> {
     let sql = format!("SELECT xmin FROM pg_attribute WHERE attrelid = {} AND attnum = -1", table.oid);
-    session.query_one(DOING, &sql).await?.get(0).map(Moment)
+    session.query_one(DOING, &sql).await?.get(0).map(CatalogChange)
 }
 
 /// `membership` is that of a [`crate::event::TrackedTable`] which has a catalog row.
-pub async fn published(session: &Session, membership: u32) -> Result<Moment, Fault> {
+pub async fn published(session: &Session, membership: u32) -> Result<CatalogChange, Fault> {
     let mut sql = format!("SELECT xmin FROM pg_publication_rel WHERE oid = {membership}");
     if session.major_version >= 15 {
         sql += &format!(" UNION ALL SELECT xmin FROM pg_publication_namespace WHERE oid = {membership}");
     }
-    session.query_one(DOING, &sql).await?.get(0).map(Moment)
+    session.query_one(DOING, &sql).await?.get(0).map(CatalogChange)
 }
 
 /// When the table stopped being a partition, if it was one. DETACH PARTITION rewrites the catalog row of every
 /// column at once, which no ordinary change does.
-pub async fn detached(session: &Session, table: &Table) -> Result<Option<Moment>, Fault> {
+pub async fn detached(session: &Session, table: &Table) -> Result<Option<CatalogChange>, Fault> {
     let sql = format!(
         "SELECT min(a.xmin::text) FROM pg_attribute a JOIN pg_class c ON c.oid = attrelid \
          WHERE attrelid = {} AND attnum > 0 AND NOT attisdropped AND NOT relispartition HAVING count(DISTINCT a.xmin::text) = 1",
         table.oid
     );
     let Some(row) = session.query(DOING, &sql).await?.pop() else { return Ok(None) };
-    let (moment, created) = (Moment(row.get(0)?), created(session, table).await?);
+    let (moment, created) = (CatalogChange(row.get(0)?), created(session, table).await?);
     Ok((moment != created).then_some(moment))
 }
 
 /// The rows of that very transaction count.
-pub async fn has_rows_until(session: &Session, table: &Table, moment: Moment) -> Result<bool, Fault> {
+pub async fn has_rows_until(session: &Session, table: &Table, moment: CatalogChange) -> Result<bool, Fault> {
     has_rows(session, table, &format!("age(xmin) >= age('{}'::xid)", moment.0)).await
 }
 
 /// The rows of that very transaction count.
-pub async fn has_rows_since(session: &Session, table: &Table, moment: Moment) -> Result<bool, Fault> {
+pub async fn has_rows_since(session: &Session, table: &Table, moment: CatalogChange) -> Result<bool, Fault> {
     has_rows(session, table, &format!("age(xmin) BETWEEN 0 AND age('{}'::xid)", moment.0)).await
 }
 

@@ -27,37 +27,39 @@ const WELCOME: &[u8] = b"R\0\0\0\x08\0\0\0\0Z\0\0\0\x05I";
 
 /// One server. All connections of a run go to the same one, whatever DNS says meanwhile.
 #[derive(Clone, Debug)]
-pub struct Target {
+pub struct Endpoint {
     pub conninfo: Conninfo,
     pub host: Host,
     pub address: Address,
 }
 
-pub struct Link {
+pub struct Connection {
     pub socket: Socket,
     pub frames: Frames,
     pub canceller: Canceller,
 }
 
 /// A failed attempt, and whether libpq would make one of the other kind.
-struct Refusal {
+struct FailedAttempt {
     error: Error,
     may_retry: bool,
 }
 
-impl<E: Into<Error>> From<E> for Refusal {
-    fn from(error: E) -> Refusal {
-        Refusal { error: error.into(), may_retry: false }
+impl<E: Into<Error>> From<E> for FailedAttempt {
+    fn from(error: E) -> FailedAttempt {
+        FailedAttempt { error: error.into(), may_retry: false }
     }
 }
 
-impl Target {
-    pub async fn open(&self, replicates: bool) -> Result<Link, Error> {
+impl Endpoint {
+    pub async fn open(&self, replicates: bool) -> Result<Connection, Error> {
         let password = self.conninfo.password_for(&self.host).await.map_err(Error::Other)?;
         let mode = self.mode();
         let attempts = async {
             let first = match self.attempt(mode >= Mode::Prefer, &password, replicates).await {
-                Err(Refusal { error, may_retry: true }) if matches!(mode, Mode::Allow | Mode::Prefer) => {
+                Err(FailedAttempt { error, may_retry: true })
+                    if matches!(mode, Mode::Allow | Mode::Prefer) =>
+                {
                     error
                 }
                 outcome => return outcome.map_err(|refusal| refusal.error),
@@ -86,15 +88,15 @@ impl Target {
         wants_tls: bool,
         password: &Result<Secret, String>,
         replicates: bool,
-    ) -> Result<Link, Refusal> {
+    ) -> Result<Connection, FailedAttempt> {
         let (mut socket, channel) = match (self.address.open().await?, wants_tls) {
             (socket, false) => (socket, None),
             (socket, true) => tls::start(socket, &self.conninfo.tls, &self.host.name)
                 .await
-                .map_err(|error| Refusal { error, may_retry: true })?,
+                .map_err(|error| FailedAttempt { error, may_retry: true })?,
         };
         if channel.is_none() && self.mode() >= Mode::Require {
-            return Err(Refusal::from(Error::Tls {
+            return Err(FailedAttempt::from(Error::Tls {
                 reason: "the server has no TLS, which this connection requires".into(),
                 fix: "Set ssl = on in Postgres. Only on a network that you trust, lower sslmode in `postgres.url` instead.",
             }));
@@ -114,7 +116,7 @@ impl Target {
                     let error = Error::from_fields(body.fields());
                     let may_retry =
                         error.is_refused_login() && !login.is_accepted() && is_encrypted == wants_tls;
-                    return Err(Refusal { error, may_retry });
+                    return Err(FailedAttempt { error, may_retry });
                 }
                 message => message,
             };
@@ -123,7 +125,7 @@ impl Target {
                 Message::BackendKeyData(key) => {
                     frontend::cancel_request(key.process_id(), key.secret_key(), &mut canceller.request)
                 }
-                Message::ReadyForQuery(_) => return Ok(Link { socket, frames, canceller }),
+                Message::ReadyForQuery(_) => return Ok(Connection { socket, frames, canceller }),
                 _ => {}
             }
         }
@@ -153,7 +155,7 @@ impl Target {
     }
 }
 
-impl Link {
+impl Connection {
     /// tokio-postgres cannot be given a socket that has logged in. So it gets one that passes over
     /// its greeting and answers with a welcome.
     pub fn into_welcomed(self) -> impl AsyncRead + AsyncWrite + Unpin + Send {
@@ -199,7 +201,7 @@ impl AsyncWrite for Welcomed {
 /// Ends the command that a link is running, through a connection of its own.
 #[derive(Clone)]
 pub struct Canceller {
-    target: Target,
+    target: Endpoint,
     is_encrypted: bool,
     request: BytesMut,
 }
@@ -208,7 +210,7 @@ impl Canceller {
     /// Blocks, so that a destructor can call it.
     pub fn cancel(&self) {
         let send = async {
-            let Target { conninfo, host, address } = &self.target;
+            let Endpoint { conninfo, host, address } = &self.target;
             let mut socket = address.open().await?;
             if self.is_encrypted {
                 socket = tls::start(socket, &conninfo.tls, &host.name).await?.0;

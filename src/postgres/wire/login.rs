@@ -15,7 +15,7 @@ use postgres_protocol::message::frontend;
 
 use super::conninfo::Conninfo;
 use super::tls::Channel;
-use super::tls::options::Wish;
+use super::tls::options::Preference;
 use crate::postgres::error::Error;
 
 /// libpq's names for them, as in `require_auth`.
@@ -103,7 +103,8 @@ impl<'a> Login<'a> {
 
     fn start_scram(&mut self, body: &AuthenticationSaslBody, out: &mut BytesMut) -> Result<(), Error> {
         let offers = |wanted| body.mechanisms().any(|name| Ok(name == wanted));
-        let channel = self.channel.as_ref().filter(|_| self.conninfo.tls.channel_binding != Wish::Disable);
+        let channel =
+            self.channel.as_ref().filter(|_| self.conninfo.tls.channel_binding != Preference::Disable);
         let (name, binding) = match channel.and_then(|channel| channel.end_point.clone()) {
             Some(hash) if offers(SCRAM_SHA_256_PLUS)? => {
                 (SCRAM_SHA_256_PLUS, ChannelBinding::tls_server_end_point(hash))
@@ -126,7 +127,7 @@ impl<'a> Login<'a> {
             "none" => "the server asks for no password".to_owned(),
             _ => format!("the server asks for a login by {method}"),
         };
-        let (reason, fix) = if tls.channel_binding == Wish::Require && !is_bound {
+        let (reason, fix) = if tls.channel_binding == Preference::Require && !is_bound {
             let fact = if channel.is_some() {
                 format!("{fact}, without binding")
             } else {
@@ -141,7 +142,7 @@ impl<'a> Login<'a> {
                 format!("{fact}, which require_auth does not allow"),
                 "Correct pg_hba.conf, or require_auth in `postgres.url`.",
             )
-        } else if tls.client_certificate == Wish::Require
+        } else if tls.client_certificate == Preference::Require
             && !channel.is_some_and(|channel| channel.sent_certificate)
         {
             (

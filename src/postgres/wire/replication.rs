@@ -15,7 +15,7 @@ use postgres_protocol::message::backend::Message;
 use postgres_protocol::message::frontend;
 use tokio::io::AsyncWriteExt;
 
-use super::connection::{Canceller, Link};
+use super::connection::{Canceller, Connection};
 use super::frames::Frames;
 use super::read_pacing::Pace;
 use super::reporter::Reporter;
@@ -25,7 +25,7 @@ use crate::postgres::error::{
     DUPLICATE_OBJECT, Error, OBJECT_IN_USE, SYNTAX_ERROR, UNDEFINED_OBJECT, within,
 };
 use crate::postgres::row::{Row, literal};
-use crate::postgres::session::{Dialer, PINNED_SETTINGS, QUERY_TIMEOUT, Session};
+use crate::postgres::session::{PINNED_SETTINGS, QUERY_TIMEOUT, Session, SessionFactory};
 use crate::postgres::settings::Settings;
 
 /// Postgres frees the slot of a frozen or cut-off instance after this, or after its own
@@ -38,7 +38,7 @@ pub struct Replication {
     socket: Socket,
     frames: Frames,
     canceller: Canceller,
-    dialer: Dialer,
+    dialer: SessionFactory,
     sender_timeout: Duration,
     /// The walsender's process.
     pub pid: i32,
@@ -46,7 +46,7 @@ pub struct Replication {
 
 /// Which history a server has.
 #[derive(Clone, Debug)]
-pub struct Identity {
+pub struct ServerIdentity {
     pub system_id: String,
     pub timeline: u32,
     pub history: Vec<Timeline>,
@@ -61,10 +61,10 @@ pub struct Snapshot {
 
 impl Replication {
     /// Connects to the server of `session`.
-    pub async fn connect(session: &Session) -> Result<(Replication, Identity), Fault> {
+    pub async fn connect(session: &Session) -> Result<(Replication, ServerIdentity), Fault> {
         let doing = "open a replication connection";
         let opened = session.target.open(true).await;
-        let Link { socket, frames, canceller } = opened.map_err(|error| match error {
+        let Connection { socket, frames, canceller } = opened.map_err(|error| match error {
             Error::Server { message, .. } if message.contains("startup parameter") => pooler(),
             error => error.fault(doing),
         })?;
@@ -89,7 +89,7 @@ impl Replication {
         link.sender_timeout = Duration::from_millis(Row::only(rows.split_off(rows.len().min(1)))?.get(0)?);
         link.pid = Row::only(rows)?.get(0)?;
         let mut identity =
-            Identity { system_id: system.get(0)?, timeline: system.get(1)?, history: Vec::new() };
+            ServerIdentity { system_id: system.get(0)?, timeline: system.get(1)?, history: Vec::new() };
         if identity.timeline > 1 {
             // A promoted server may lack the file. The checkpoint then decides whether that matters.
             match within(QUERY_TIMEOUT, link.exchange(&format!("TIMELINE_HISTORY {}", identity.timeline)))

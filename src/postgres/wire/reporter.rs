@@ -32,7 +32,7 @@ use tracing::Instrument;
 use super::socket::Socket;
 use crate::postgres::catalog::synchronous;
 use crate::postgres::error::{Error, within};
-use crate::postgres::session::{Dialer, QUERY_TIMEOUT, Session};
+use crate::postgres::session::{QUERY_TIMEOUT, Session, SessionFactory};
 
 const MAX_INTERVAL: Duration = Duration::from_secs(2);
 /// A server that is shutting down asks again as soon as it is answered.
@@ -68,7 +68,11 @@ pub struct Reporter {
 }
 
 impl Reporter {
-    pub(super) fn spawn(socket: WriteHalf<Socket>, dialer: Dialer, sender_timeout: Duration) -> Reporter {
+    pub(super) fn spawn(
+        socket: WriteHalf<Socket>,
+        dialer: SessionFactory,
+        sender_timeout: Duration,
+    ) -> Reporter {
         let progress = Arc::new(Progress::default());
         let interval = (sender_timeout / 4).clamp(MIN_REPEAT, MAX_INTERVAL);
         let shared = progress.clone();
@@ -130,7 +134,7 @@ fn next_beat(interval: Duration) -> Instant {
 
 /// Raises `cleared` to `confirmed` after each look that finds no match. While no look succeeds, the slot stays
 /// where it is, and events still flow.
-async fn clear_positions(dialer: &Dialer, progress: &Progress) -> Result<(), Fault> {
+async fn clear_positions(dialer: &SessionFactory, progress: &Progress) -> Result<(), Fault> {
     let mut warned_at: Option<Instant> = None;
     loop {
         let is_last = progress.closing.is_cancelled();

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use fallible_iterator::FallibleIterator;
 use outfall_core::event::Lsn;
-use outfall_core::fault::{Code, Fault};
+use outfall_core::fault::{Code, Fault, Reason};
 use outfall_core::pgoutput::{self, Change, Input};
 use postgres_protocol::message::backend::{self, ErrorFields};
 use tokio::io::ReadHalf;
@@ -114,11 +114,6 @@ impl Stream {
         Ok(Some(self.standby_wait.filter(message)))
     }
 
-    /// Whether `fault` is the stream's own, for having waited past its `silence_limit`.
-    pub fn is_silence(fault: &Fault) -> bool {
-        fault.cause.starts_with(&format!("could not {DOING}: no answer"))
-    }
-
     /// Why the server has ended the stream. What came before that is passed over.
     pub async fn last_words(mut self) -> Fault {
         let deadline = Instant::now() + self.silence_limit;
@@ -148,7 +143,10 @@ impl Stream {
     /// Waits for more bytes.
     pub async fn fill(&mut self) -> Result<(), Fault> {
         let count = within(self.silence_limit, self.frames.fill(&mut self.socket)).await;
-        count.map(|count| self.pace.count(count)).map_err(|error| error.fault(DOING))
+        count.map(|count| self.pace.count(count)).map_err(|error| match error {
+            Error::Silence(_) => error.fault(DOING).because(Reason::StreamSilent),
+            _ => error.fault(DOING),
+        })
     }
 }
 

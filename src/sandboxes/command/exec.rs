@@ -15,17 +15,22 @@ use tokio::process::{Child, Command};
 
 use super::arguments::Create;
 use super::sandbox::{CLOSING_TIMEOUT, Client, describe, exit_of, path_to, report};
-use crate::cli::output::{Exit, Stop, tell};
+use crate::cli::output::{CommandError, Exit, print_stderr};
 use crate::cli::signals::Signals;
 use crate::sandboxes::ledger::{Sandbox, State};
 use crate::sandboxes::request::Renewal;
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub async fn run(client: &Client, create: &Create, drain: u32, command: &[OsString]) -> Result<Exit, Stop> {
+pub async fn run(
+    client: &Client,
+    create: &Create,
+    drain: u32,
+    command: &[OsString],
+) -> Result<Exit, CommandError> {
     let mut signals = Signals::catch()?;
     let sandbox = client.create(create).await?;
-    tell(&describe(&sandbox));
+    print_stderr(&describe(&sandbox));
     let mut child =
         match Command::new(&command[0]).args(&command[1..]).envs(client.variables(&sandbox)).spawn() {
             Ok(child) => child,
@@ -53,11 +58,13 @@ pub async fn run(client: &Client, create: &Create, drain: u32, command: &[OsStri
         () = signals.next() => return Ok(Exit::Failed),
     };
     // Standard output is the command's.
-    tell(&if client.is_json { format!("{}\n", json!(standing)) } else { report(&standing) });
+    print_stderr(&if client.is_json { format!("{}\n", json!(standing)) } else { report(&standing) });
     Ok(match status {
         Some(status) if !status.success() => Exit::Passed(code_of(status)),
         None if was_taken => {
-            tell("The command was stopped before its end, since its sandbox had expired or been released.\n");
+            print_stderr(
+                "The command was stopped before its end, since its sandbox had expired or been released.\n",
+            );
             Exit::Failed
         }
         _ => exit_of(&standing),

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::arguments::{self, Action, Create, Service, Which};
 use super::exec;
 use crate::cli::consent;
-use crate::cli::output::{Exit, Stop, print, print_json, tell};
+use crate::cli::output::{CommandError, Exit, print, print_json, print_stderr};
 use crate::config::WorkerSettings;
 use crate::sandboxes::explain::Explanation;
 use crate::sandboxes::ledger::{Sandbox, State};
@@ -33,7 +33,7 @@ pub struct Client {
     pub(super) is_json: bool,
 }
 
-pub async fn run(arguments: arguments::Sandbox, settings: &WorkerSettings) -> Result<Exit, Stop> {
+pub async fn run(arguments: arguments::Sandbox, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     let url = arguments.routes.filter(|url| !url.trim().is_empty());
     let url = url.ok_or_else(|| {
         Fault::new(Code::File, "no route map is named", "Give --routes, or set OUTFALL_ROUTES_URL.")
@@ -72,12 +72,12 @@ pub async fn run(arguments: arguments::Sandbox, settings: &WorkerSettings) -> Re
             client.show(&found, || printable(format!("{}: {}.", found.owner, found.reason).as_bytes()) + "\n")
         }
         Action::Reset { service: Service { service }, yes } => {
-            tell(&format!(
+            print_stderr(&format!(
                 "This forgets every seal and claim of {}. Records that were its sandboxes' become the baseline's.\n",
                 quoted(&service)
             ));
             if !yes && !consent::is_confirmed(&service) {
-                tell("Nothing was done. Add --yes to act.\n");
+                print_stderr("Nothing was done. Add --yes to act.\n");
                 return Ok(Exit::Failed);
             }
             client.call::<Value>(format!("{}/reset", path_of(&service)), Some(json!({}))).await?;
@@ -142,7 +142,11 @@ impl Client {
         }
     }
 
-    fn show(&self, value: &impl serde::Serialize, text: impl FnOnce() -> String) -> Result<Exit, Stop> {
+    fn show(
+        &self,
+        value: &impl serde::Serialize,
+        text: impl FnOnce() -> String,
+    ) -> Result<Exit, CommandError> {
         if self.is_json { print_json(value) } else { print(&text()) }.map(|_| Exit::Done)
     }
 
@@ -185,7 +189,7 @@ impl Client {
     }
 
     /// Waits for the end of a release, and reports it.
-    async fn conclude(&self, sandbox: &Sandbox, drain: u32) -> Result<Exit, Stop> {
+    async fn conclude(&self, sandbox: &Sandbox, drain: u32) -> Result<Exit, CommandError> {
         let standing = self
             .wait_for(sandbox, State::Released, Duration::from_secs(drain.into()) + CLOSING_TIMEOUT)
             .await?;

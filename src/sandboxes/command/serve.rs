@@ -5,7 +5,7 @@ use std::sync::Arc;
 use outfall_core::fault::{Class, Code, Fault};
 
 use super::arguments::Serve;
-use crate::cli::output::{Exit, Stop};
+use crate::cli::output::{CommandError, Exit};
 use crate::cli::signals::Signals;
 use crate::config::{self, WorkerSettings};
 use crate::http;
@@ -14,11 +14,11 @@ use crate::sandboxes::route_map::{self, RouteMap};
 use crate::sandboxes::signadot::{self, Signadot};
 use crate::sandboxes::{api, reaper};
 
-pub async fn serve(arguments: Serve, settings: &WorkerSettings) -> Result<Exit, Stop> {
+pub async fn serve(arguments: Serve, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     let Serve { database, signadot, signadot_service, .. } = arguments;
     let (database, kafka) =
         config::route_map(database.as_deref(), settings.brokers.as_deref(), settings.logins.as_deref())
-            .map_err(Stop)?;
+            .map_err(CommandError)?;
     let address = settings.listen.ok_or_else(|| {
         Fault::new(Code::File, "the route map cannot run with `listen` off", "Give --listen an address.")
     })?;

@@ -9,7 +9,7 @@ use outfall_core::secret::Secret;
 type Reader = dyn Fn() -> Result<Secret, String> + Send + Sync;
 
 #[derive(Clone)]
-pub struct Live {
+pub struct ReloadingSecret {
     first: Secret,
     source: Option<Arc<Source>>,
 }
@@ -20,14 +20,17 @@ struct Source {
     last: Mutex<(Secret, Option<String>)>,
 }
 
-impl Live {
-    pub fn fixed(text: impl Into<String>) -> Live {
-        Live { first: Secret::new(text), source: None }
+impl ReloadingSecret {
+    pub fn fixed(text: impl Into<String>) -> ReloadingSecret {
+        ReloadingSecret { first: Secret::new(text), source: None }
     }
 
-    pub fn new(first: Secret, read: impl Fn() -> Result<Secret, String> + Send + Sync + 'static) -> Live {
+    pub fn new(
+        first: Secret,
+        read: impl Fn() -> Result<Secret, String> + Send + Sync + 'static,
+    ) -> ReloadingSecret {
         let source = Source { read: Box::new(read), last: Mutex::new((first.clone(), None)) };
-        Live { first, source: Some(Arc::new(source)) }
+        ReloadingSecret { first, source: Some(Arc::new(source)) }
     }
 
     /// What it was when the command started.
@@ -51,7 +54,7 @@ impl Live {
     }
 }
 
-impl fmt::Debug for Live {
+impl fmt::Debug for ReloadingSecret {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.first.fmt(f)
     }

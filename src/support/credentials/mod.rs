@@ -4,7 +4,7 @@ pub mod aws;
 mod live;
 pub mod tls;
 
-pub use live::Live;
+pub use live::ReloadingSecret;
 
 /// Whether traffic to this name or address stays on the machine.
 pub fn is_loopback(host: &str) -> bool {

@@ -12,7 +12,7 @@ use outfall_core::text::quoted;
 use crate::support::files::read_bytes;
 
 /// A certificate with its intermediates, and its key.
-pub struct Identity {
+pub struct CertifiedKey {
     pub certificate: X509,
     chain: Vec<X509>,
     key: PKey<Private>,
@@ -30,13 +30,13 @@ pub fn certificates(kind: &str, path: &Path) -> Result<Vec<X509>, String> {
     found.ok_or_else(|| about(kind, path, "does not hold certificates in PEM form"))
 }
 
-impl Identity {
+impl CertifiedKey {
     /// The key is PEM or DER. OpenSSL is always handed a password, or it would ask on the terminal.
     pub fn read(
         certificate_file: &Path,
         key_file: &Path,
         password: Option<&Secret>,
-    ) -> Result<Identity, String> {
+    ) -> Result<CertifiedKey, String> {
         let mut chain = certificates("certificate", certificate_file)?;
         let (certificate, refuse) = (chain.remove(0), |why: &str| about("key", key_file, why));
         let bytes = read_bytes(key_file).map_err(|why| refuse(&why))?;
@@ -50,7 +50,7 @@ impl Identity {
         if !certificate.public_key().is_ok_and(|public| public.public_eq(&key)) {
             return Err(refuse("does not belong to the certificate"));
         }
-        Ok(Identity { certificate, chain, key })
+        Ok(CertifiedKey { certificate, chain, key })
     }
 
     /// The certificates, its own first, and the key as PEM.

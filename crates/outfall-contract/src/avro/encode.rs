@@ -3,7 +3,7 @@
 use jiff::tz::Offset;
 use jiff::{Timestamp, civil};
 use outfall_core::decimal;
-use outfall_core::json::{Breach, Json, MAX_BYTES, MAX_DEPTH};
+use outfall_core::json::{Json, MAX_BYTES, MAX_DEPTH, Violation};
 use outfall_core::text::quoted;
 
 use super::{Plan, Slot, Time, Type};
@@ -22,7 +22,7 @@ struct Writer<'a> {
 }
 
 impl Plan {
-    pub fn encode(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<(), Breach> {
+    pub fn encode(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<(), Violation> {
         self.writer(payload.len(), out, false).write(self.root, Json::parse(payload)?, 0)
     }
 
@@ -48,18 +48,18 @@ impl Plan {
     }
 }
 
-fn too_much() -> Breach {
-    Breach::new("takes too long to fit to the schema's unions and defaults")
+fn too_much() -> Violation {
+    Violation::new("takes too long to fit to the schema's unions and defaults")
 }
 
 impl Writer<'_> {
-    fn write(&mut self, id: Id, json: Json<'_>, depth: usize) -> Result<(), Breach> {
+    fn write(&mut self, id: Id, json: Json<'_>, depth: usize) -> Result<(), Violation> {
         self.work_left = self.work_left.saturating_sub(json.raw().len() + 16);
         if self.work_left == 0 || depth > 4 * MAX_DEPTH {
             return Err(too_much());
         }
         match &self.plan.types[id] {
-            Type::Null => return json.is_null().then_some(()).ok_or_else(|| Breach::must_be("null")),
+            Type::Null => return json.is_null().then_some(()).ok_or_else(|| Violation::must_be("null")),
             Type::Boolean => self.out.push(json.boolean()?.into()),
             Type::Int(time) => {
                 write_long(count::<i32>(json, *time, "a whole number of 32 bits")?.into(), self.out)
@@ -69,20 +69,23 @@ impl Writer<'_> {
             Type::Double => self.out.extend(json.float::<f64>()?.to_le_bytes()),
             Type::Bytes(size) | Type::Decimal { size, .. } if self.in_default => {
                 let bytes: Result<Vec<u8>, _> = json.text()?.chars().map(u8::try_from).collect();
-                self.bytes(&bytes.map_err(|_| Breach::must_be("characters up to \\u00ff"))?, *size)?
+                self.bytes(&bytes.map_err(|_| Violation::must_be("characters up to \\u00ff"))?, *size)?
             }
             Type::Bytes(size) => self.bytes(&json.bytes()?, *size)?,
             Type::Decimal { size, precision, scale } => self.decimal(json, *size, *precision, *scale)?,
             Type::String { is_uuid } => {
                 let text = json.text()?;
                 if *is_uuid && !self.in_default && !has_uuid_form(&text) {
-                    return Err(Breach::must_be("a UUID"));
+                    return Err(Violation::must_be("a UUID"));
                 }
                 self.bytes(text.as_bytes(), None)?
             }
             Type::Enum(symbols) => {
                 let at = json.text().ok().and_then(|text| symbols.iter().position(|symbol| *symbol == text));
-                write_long(at.ok_or_else(|| Breach::must_be("one of the enum's symbols"))? as i64, self.out)
+                write_long(
+                    at.ok_or_else(|| Violation::must_be("one of the enum's symbols"))? as i64,
+                    self.out,
+                )
             }
             Type::Array(item) => self.block(json.items()?, |writer, at, json| {
                 writer.write(*item, json, depth + 1).map_err(|breach| breach.within(at))
@@ -98,9 +101,11 @@ impl Writer<'_> {
         Ok(())
     }
 
-    fn bytes(&mut self, bytes: &[u8], size: Option<usize>) -> Result<(), Breach> {
+    fn bytes(&mut self, bytes: &[u8], size: Option<usize>) -> Result<(), Violation> {
         match size {
-            Some(size) if size != bytes.len() => return Err(Breach::must_be(&format!("{size} bytes long"))),
+            Some(size) if size != bytes.len() => {
+                return Err(Violation::must_be(&format!("{size} bytes long")));
+            }
             Some(_) => {}
             None => write_long(bytes.len() as i64, self.out),
         }
@@ -114,13 +119,13 @@ impl Writer<'_> {
         size: Option<usize>,
         precision: usize,
         scale: u32,
-    ) -> Result<(), Breach> {
-        let number = json.decimal().ok_or_else(|| Breach::must_be("a decimal number"))?;
+    ) -> Result<(), Violation> {
+        let number = json.decimal().ok_or_else(|| Violation::must_be("a decimal number"))?;
         let digits = number
             .scaled(scale)
-            .ok_or_else(|| Breach::new(format!("has more than {scale} decimal places")))?;
+            .ok_or_else(|| Violation::new(format!("has more than {scale} decimal places")))?;
         if digits.clone().nth(precision).is_some() {
-            return Err(Breach::new(format!("has more than {precision} digits")));
+            return Err(Violation::new(format!("has more than {precision} digits")));
         }
         let mut bytes = decimal::to_bytes(digits, number.is_negative);
         let (sign, padding) =
@@ -133,8 +138,8 @@ impl Writer<'_> {
     fn block<T>(
         &mut self,
         items: Vec<T>,
-        write: impl Fn(&mut Self, usize, T) -> Result<(), Breach>,
-    ) -> Result<(), Breach> {
+        write: impl Fn(&mut Self, usize, T) -> Result<(), Violation>,
+    ) -> Result<(), Violation> {
         if !items.is_empty() {
             write_long(items.len() as i64, self.out);
         }
@@ -143,13 +148,13 @@ impl Writer<'_> {
         Ok(())
     }
 
-    fn record(&mut self, slots: &[Slot], json: Json<'_>, depth: usize) -> Result<(), Breach> {
+    fn record(&mut self, slots: &[Slot], json: Json<'_>, depth: usize) -> Result<(), Violation> {
         let mut values = vec![None; slots.len()];
         for (name, value) in json.members()? {
             let at = slots.iter().position(|slot| slot.name == name);
-            let at = at.ok_or_else(|| Breach::unknown(&name, slots.iter().map(|slot| &*slot.name)))?;
+            let at = at.ok_or_else(|| Violation::unknown(&name, slots.iter().map(|slot| &*slot.name)))?;
             if values[at].replace(value).is_some() {
-                return Err(Breach::new("is there twice").within(name));
+                return Err(Violation::new("is there twice").within(name));
             }
         }
         for (Slot { name, id, default }, value) in slots.iter().zip(values) {
@@ -162,7 +167,7 @@ impl Writer<'_> {
                     self.in_default = was_in_default;
                     written?
                 }
-                (None, None) => self.write(*id, Json::NULL, depth).map_err(|_| Breach::missing(name))?,
+                (None, None) => self.write(*id, Json::NULL, depth).map_err(|_| Violation::missing(name))?,
             }
         }
         Ok(())
@@ -175,7 +180,7 @@ impl Writer<'_> {
         name: &str,
         json: Json<'_>,
         depth: usize,
-    ) -> Result<(), Breach> {
+    ) -> Result<(), Violation> {
         let (start, mut complaints, mut written_order) = (self.out.len(), Vec::new(), Vec::new());
         if self.in_default {
             written_order = branches.to_vec();
@@ -197,7 +202,7 @@ impl Writer<'_> {
         let furthest = complaints.into_iter().rev().max_by_key(|breach| breach.path.matches('/').count());
         Err(furthest
             .filter(|breach| is_alone || !breach.path.is_empty())
-            .unwrap_or_else(|| Breach::must_be(name)))
+            .unwrap_or_else(|| Violation::must_be(name)))
     }
 }
 
@@ -210,7 +215,7 @@ fn has_uuid_form(text: &str) -> bool {
 }
 
 /// A time may also be written out, as Postgres does.
-fn count<T: TryFrom<i128>>(json: Json<'_>, time: Time, what: &str) -> Result<T, Breach> {
+fn count<T: TryFrom<i128>>(json: Json<'_>, time: Time, what: &str) -> Result<T, Violation> {
     if time == Time::None || !json.is_text() {
         return json.integer(what);
     }
@@ -234,12 +239,12 @@ fn count<T: TryFrom<i128>>(json: Json<'_>, time: Time, what: &str) -> Result<T, 
         }
     };
     match nanoseconds {
-        None => Err(Breach::must_be(&format!("{what}, or a time like {form}"))),
+        None => Err(Violation::must_be(&format!("{what}, or a time like {form}"))),
         Some(nanoseconds) if nanoseconds % unit != 0 => {
-            Err(Breach::new("is finer than its type's unit of time"))
+            Err(Violation::new("is finer than its type's unit of time"))
         }
         Some(nanoseconds) => {
-            (nanoseconds / unit).try_into().map_err(|_| Breach::new("is a time that its type cannot hold"))
+            (nanoseconds / unit).try_into().map_err(|_| Violation::new("is a time that its type cannot hold"))
         }
     }
 }

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::{Plan, Slot, Time, Type};
 use crate::model::{Field, Id, Model, Name, Rest, Scalar, Shape};
-use crate::schema::{Shelf, parse_json};
+use crate::schema::{DocumentCollector, parse_json};
 
 const PRIMITIVES: [(&str, &[&str], Type); 8] = [
     ("null", &[], Type::Null),
@@ -26,7 +26,7 @@ const MAX_FIXED_BYTES: u64 = 1 << 20;
 const MAX_DEPTH: usize = 128;
 
 struct Parser<'a, 'b> {
-    shelf: &'a mut Shelf<'b>,
+    shelf: &'a mut DocumentCollector<'b>,
     types: Vec<Type>,
     model: Model,
     /// With the document that defines it.
@@ -34,7 +34,7 @@ struct Parser<'a, 'b> {
     depth: usize,
 }
 
-pub fn parse(text: &str, shelf: &mut Shelf<'_>) -> Result<(Plan, Model), String> {
+pub fn parse(text: &str, shelf: &mut DocumentCollector<'_>) -> Result<(Plan, Model), String> {
     let mut parser =
         Parser { shelf, types: Vec::new(), model: Model::default(), named: HashMap::new(), depth: 0 };
     let mut whole = parse_json(text)?;

@@ -17,7 +17,7 @@ const MAX_DEPTH: usize = 400;
 const MAX_PAIRS: usize = 200_000;
 const MAX_FINDINGS: usize = 50;
 
-struct Reading<'a> {
+struct ReadCheck<'a> {
     reader: &'a Model,
     writer: &'a Model,
     /// What the two are called.
@@ -28,7 +28,7 @@ struct Reading<'a> {
 
 pub fn obstacles(reader: &Model, writer: &Model, sides: [&str; 2]) -> Vec<Finding> {
     let mut findings =
-        Reading { reader, writer, sides, known: HashMap::new(), depth: 0 }.pair(reader.root, writer.root);
+        ReadCheck { reader, writer, sides, known: HashMap::new(), depth: 0 }.pair(reader.root, writer.root);
     let lacking = |name| {
         format!("has the message {} in the {} file, and not in the {}", quoted(name), sides[1], sides[0])
     };
@@ -48,7 +48,7 @@ fn within(findings: &[Finding], step: &str) -> Vec<Finding> {
     findings.iter().map(|finding| finding.within(step)).collect()
 }
 
-impl Reading<'_> {
+impl ReadCheck<'_> {
     fn pair(&mut self, reader: Id, writer: Id) -> Vec<Finding> {
         if let Some(known) = self.known.get(&(reader, writer)) {
             return known.clone();

@@ -4,12 +4,12 @@ pub mod model;
 
 use jsonschema::error::ValidationErrorKind as Kind;
 use jsonschema::{Draft, ValidationError};
-use outfall_core::json::{Breach, check_limits, not_json};
+use outfall_core::json::{Violation, check_limits, not_json};
 use outfall_core::text::{printable, quoted};
 use serde_json::{Map, Value};
 
 use crate::model::Model;
-use crate::schema::{Shelf, parse_json};
+use crate::schema::{DocumentCollector, parse_json};
 
 /// Keywords whose values are data, and those whose values hold schemas by name.
 const DATA: [&str; 4] = ["const", "enum", "default", "examples"];
@@ -25,7 +25,7 @@ pub struct Validator {
     pub whole: Value,
 }
 
-pub fn parse(text: &str, shelf: &mut Shelf<'_>) -> Result<(Validator, Model), String> {
+pub fn parse(text: &str, shelf: &mut DocumentCollector<'_>) -> Result<(Validator, Model), String> {
     let mut others = Map::new();
     let mut whole = join(text, "", shelf, &mut others)?;
     if let Some(root) = whole.as_object_mut().filter(|_| !others.is_empty()) {
@@ -68,7 +68,7 @@ fn key_of(file: &str) -> String {
 fn join(
     text: &str,
     place: &str,
-    shelf: &mut Shelf<'_>,
+    shelf: &mut DocumentCollector<'_>,
     others: &mut Map<String, Value>,
 ) -> Result<Value, String> {
     let mut document = parse_json(text)?;
@@ -133,7 +133,7 @@ fn each_reference(
 }
 
 impl Validator {
-    pub fn check(&self, payload: &[u8]) -> Result<(), Breach> {
+    pub fn check(&self, payload: &[u8]) -> Result<(), Violation> {
         check_limits(payload)?;
         let value: Value = serde_json::from_slice(payload).map_err(|error| not_json(&error))?;
         self.inner.validate(&value).map_err(|error| breach(&error))
@@ -152,19 +152,19 @@ impl Validator {
 }
 
 /// The validator's own messages quote the value.
-fn breach(error: &ValidationError<'_>) -> Breach {
+fn breach(error: &ValidationError<'_>) -> Violation {
     let inner = match error.kind() {
-        Kind::Required { property } => Breach::missing(property.as_str().unwrap_or_default()),
+        Kind::Required { property } => Violation::missing(property.as_str().unwrap_or_default()),
         Kind::AdditionalProperties { unexpected } | Kind::UnevaluatedProperties { unexpected } => {
-            Breach::unknown(unexpected.first().map_or("", |name| name), [])
+            Violation::unknown(unexpected.first().map_or("", |name| name), [])
         }
-        kind => Breach::new(format!(
+        kind => Violation::new(format!(
             "breaks the rule {} at {}",
             quoted(kind.keyword()),
             quoted(format!("#{}", error.schema_path()))
         )),
     };
-    Breach { path: format!("{}{}", masked(error), inner.path), ..inner }
+    Violation { path: format!("{}{}", masked(error), inner.path), ..inner }
 }
 
 /// The error's place, with `*` for each step that is no index and that the schema does not name, since a map's keys are data.

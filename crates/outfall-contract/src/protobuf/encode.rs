@@ -3,10 +3,10 @@
 
 use std::collections::{HashMap, HashSet};
 
-use outfall_core::json::{Breach, Json};
+use outfall_core::json::{Json, Violation};
 use prost_reflect::{Cardinality, DynamicMessage, FieldDescriptor, Kind, MapKey, MessageDescriptor, Value};
 
-pub fn message(descriptor: &MessageDescriptor, json: Json<'_>) -> Result<DynamicMessage, Breach> {
+pub fn message(descriptor: &MessageDescriptor, json: Json<'_>) -> Result<DynamicMessage, Violation> {
     let mut message = DynamicMessage::new(descriptor.clone());
     if descriptor.package_name() == "google.protobuf" {
         match descriptor.get_field(1).filter(|_| descriptor.parent_file().name().ends_with("wrappers.proto"))
@@ -20,7 +20,7 @@ pub fn message(descriptor: &MessageDescriptor, json: Json<'_>) -> Result<Dynamic
                     descriptor.clone(),
                     &mut serde_json::Deserializer::from_str(json.raw()),
                 )
-                .map_err(|_| Breach::must_be(&format!("a {} in its JSON form", descriptor.full_name())))?
+                .map_err(|_| Violation::must_be(&format!("a {} in its JSON form", descriptor.full_name())))?
             }
         }
         return Ok(message);
@@ -30,7 +30,7 @@ pub fn message(descriptor: &MessageDescriptor, json: Json<'_>) -> Result<Dynamic
         let Some(field) =
             descriptor.get_field_by_name(&name).or_else(|| descriptor.get_field_by_json_name(&name))
         else {
-            return Err(Breach::unknown(
+            return Err(Violation::unknown(
                 &name,
                 descriptor.descriptor_proto().field.iter().map(|field| field.name()),
             ));
@@ -38,14 +38,14 @@ pub fn message(descriptor: &MessageDescriptor, json: Json<'_>) -> Result<Dynamic
         let takes_null = !field.is_list()
             && field.kind().as_message().is_some_and(|kind| kind.full_name() == "google.protobuf.Value");
         if !seen.insert(field.number()) {
-            return Err(Breach::new("is there twice").within(name));
+            return Err(Violation::new("is there twice").within(name));
         } else if json.is_null() && !takes_null {
             continue;
         } else if field
             .containing_oneof()
             .is_some_and(|oneof| oneof.fields().any(|other| message.has_field(&other)))
         {
-            return Err(Breach::new("is a second member of its oneof").within(name));
+            return Err(Violation::new("is a second member of its oneof").within(name));
         }
         message.set_field(&field, value(&field, json).map_err(|breach| breach.within(name))?);
     }
@@ -53,13 +53,13 @@ pub fn message(descriptor: &MessageDescriptor, json: Json<'_>) -> Result<Dynamic
         .fields()
         .find(|field| field.cardinality() == Cardinality::Required && !message.has_field(field))
     {
-        Some(field) => Err(Breach::missing(field.name())),
+        Some(field) => Err(Violation::missing(field.name())),
         None => Ok(message),
     }
 }
 
 /// A Struct holds each of its numbers as a double.
-fn require_doubles(json: Json<'_>) -> Result<(), Breach> {
+fn require_doubles(json: Json<'_>) -> Result<(), Violation> {
     if json.is_number() {
         return json.float::<f64>().map(drop);
     }
@@ -69,7 +69,7 @@ fn require_doubles(json: Json<'_>) -> Result<(), Breach> {
         .try_for_each(|part| require_doubles(part).map_err(|breach| breach.within('*')))
 }
 
-fn value(field: &FieldDescriptor, json: Json<'_>) -> Result<Value, Breach> {
+fn value(field: &FieldDescriptor, json: Json<'_>) -> Result<Value, Violation> {
     match field.kind() {
         Kind::Message(entry) if field.is_map() => {
             let (keys, values) = (entry.map_entry_key_field().kind(), entry.map_entry_value_field().kind());
@@ -83,9 +83,9 @@ fn value(field: &FieldDescriptor, json: Json<'_>) -> Result<Value, Breach> {
                         .ok()
                         .and_then(Value::into_map_key),
                 };
-                let key = key.ok_or_else(|| Breach::new("has a key that is not of the map's type"))?;
+                let key = key.ok_or_else(|| Violation::new("has a key that is not of the map's type"))?;
                 if map.insert(key, single(&values, json).map_err(|breach| breach.within('*'))?).is_some() {
-                    return Err(Breach::new("has a key twice"));
+                    return Err(Violation::new("has a key twice"));
                 }
             }
             Ok(Value::Map(map))
@@ -98,7 +98,7 @@ fn value(field: &FieldDescriptor, json: Json<'_>) -> Result<Value, Breach> {
     }
 }
 
-fn single(kind: &Kind, json: Json<'_>) -> Result<Value, Breach> {
+fn single(kind: &Kind, json: Json<'_>) -> Result<Value, Violation> {
     Ok(match kind {
         Kind::Double => Value::F64(json.float::<f64>()?),
         Kind::Float => Value::F32(json.float::<f32>()?),
@@ -119,7 +119,7 @@ fn single(kind: &Kind, json: Json<'_>) -> Result<Value, Breach> {
                 true => json.integer("").ok().and_then(|number| descriptor.get_value(number)),
                 false => json.text().ok().and_then(|name| descriptor.get_value_by_name(&name)),
             };
-            Value::EnumNumber(known.ok_or_else(|| Breach::must_be("one of the enum's values"))?.number())
+            Value::EnumNumber(known.ok_or_else(|| Violation::must_be("one of the enum's values"))?.number())
         }
     })
 }

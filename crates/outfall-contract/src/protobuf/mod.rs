@@ -3,14 +3,14 @@
 mod encode;
 mod model;
 
-use outfall_core::json::{Breach, Json, MAX_DEPTH};
+use outfall_core::json::{Json, MAX_DEPTH, Violation};
 use outfall_core::text::{nearest, printable, quoted};
 use prost_reflect::prost::Message as _;
 use prost_reflect::{DynamicMessage, MessageDescriptor, SerializeOptions};
 use protox::file::{ChainFileResolver, File, FileResolver, GoogleFileResolver};
 
 use crate::model::Model;
-use crate::schema::Shelf;
+use crate::schema::DocumentCollector;
 
 pub struct Message {
     descriptor: MessageDescriptor,
@@ -31,7 +31,7 @@ impl FileResolver for Files {
     }
 }
 
-pub fn parse(text: &str, shelf: &mut Shelf<'_>) -> Result<Message, String> {
+pub fn parse(text: &str, shelf: &mut DocumentCollector<'_>) -> Result<Message, String> {
     let (name, mut files, mut resolver) =
         (shelf.current().to_owned(), Files::default(), ChainFileResolver::new());
     gather(text, shelf, &mut files)?;
@@ -48,7 +48,7 @@ fn complaint(error: protox::Error) -> String {
     printable(format!("{error:?}").as_bytes())
 }
 
-fn gather(text: &str, shelf: &mut Shelf<'_>, files: &mut Files) -> Result<(), String> {
+fn gather(text: &str, shelf: &mut DocumentCollector<'_>, files: &mut Files) -> Result<(), String> {
     if depth_of(text) > MAX_DEPTH {
         return Err(format!("it nests deeper than {MAX_DEPTH} levels"));
     }
@@ -136,10 +136,10 @@ impl Message {
         }
     }
 
-    pub fn encode(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<(), Breach> {
+    pub fn encode(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<(), Violation> {
         encode::message(&self.descriptor, Json::parse(payload)?)?
             .encode(out)
-            .map_err(|_| Breach::new("is too large"))
+            .map_err(|_| Violation::new("is too large"))
     }
 
     /// By way of a `Value`, which sorts the entries of maps.

@@ -3,7 +3,7 @@
 use super::cell::{Cell, Format};
 use super::outbox::config::OptionalColumn;
 use super::typed::Types;
-use crate::event::{Column, ColumnKind, Identifier, Lineage, Past};
+use crate::event::{Column, ColumnHistory, ColumnKind, EarlierColumn, Identifier};
 
 /// A setting names a column that the table lacks.
 #[derive(Debug, PartialEq, Eq)]
@@ -15,29 +15,29 @@ pub struct MissingColumn {
 pub struct Columns<'a> {
     pub all: &'a [Column],
     /// Given where `all` is older than the catalog that the settings were written for.
-    pub lineage: Option<&'a Lineage>,
+    pub lineage: Option<&'a ColumnHistory>,
     pub types: Types,
     pub missing: Vec<MissingColumn>,
 }
 
 impl Columns<'_> {
     pub fn find(&self, column: &Identifier, format: Format) -> Option<Cell> {
-        let Past::Column(at) = self.trace(column) else { return None };
+        let EarlierColumn::Column(at) = self.trace(column) else { return None };
         Some(Cell::new(at, &self.all[at], format, self.types))
     }
 
-    fn trace(&self, column: &Identifier) -> Past {
+    fn trace(&self, column: &Identifier) -> EarlierColumn {
         let names = self.all.iter().map(|column| &*column.name);
         match (column.find(names.clone()), self.lineage) {
-            (Some(at), _) => Past::Column(at),
+            (Some(at), _) => EarlierColumn::Column(at),
             (None, Some(lineage)) => lineage.trace(column, &Vec::from_iter(names)),
-            (None, None) => Past::Unknown,
+            (None, None) => EarlierColumn::Unknown,
         }
     }
 
     /// For a setting that a record can do without. A row from before the column was added has none.
     pub fn require_once_added(&mut self, setting: &str, column: &Identifier, format: Format) -> Option<Cell> {
-        (self.trace(column) != Past::NotYetAdded).then(|| self.require(setting, column, format))
+        (self.trace(column) != EarlierColumn::NotYetAdded).then(|| self.require(setting, column, format))
     }
 
     /// In place of a missing column it gives one that no row has.

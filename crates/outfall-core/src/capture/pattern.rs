@@ -76,15 +76,15 @@ impl Selector {
 
 /// The table of a section, or its patterns. A table that they have found has both.
 #[derive(Clone, Debug, Default)]
-pub struct Target {
+pub struct SourceTarget {
     pub schema: Identifier,
     pub table: Identifier,
     pub selector: Option<Selector>,
 }
 
-impl Target {
-    pub fn named(schema: Identifier, table: Identifier) -> Target {
-        Target { schema, table, selector: None }
+impl SourceTarget {
+    pub fn named(schema: Identifier, table: Identifier) -> SourceTarget {
+        SourceTarget { schema, table, selector: None }
     }
 
     pub fn names(&self, table: &TableName) -> bool {
@@ -101,7 +101,7 @@ impl Target {
     }
 }
 
-impl std::fmt::Display for Target {
+impl std::fmt::Display for SourceTarget {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}.{}", self.schema, self.table)
     }

@@ -14,7 +14,7 @@
 use std::time::{Duration, Instant};
 
 use crate::checkpoint::{Checkpoint, Cursor, Transaction};
-use crate::event::{Lsn, Mark, Position, Progress};
+use crate::event::{BackfillProgress, Lsn, Mark, Position};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -45,7 +45,7 @@ pub enum Input<D> {
     },
     /// These rows of a snapshot have all been handed to the producer.
     Rows {
-        progress: Box<Progress>,
+        progress: Box<BackfillProgress>,
         bytes: usize,
     },
     Mark(Mark),
@@ -116,7 +116,7 @@ impl<D: AsRef<Checkpoint> + Clone> Committer<D> {
                 self.pass_event(position);
             }
             Input::Rows { progress, bytes } => {
-                let Progress { position, snapshot, is_finished } = *progress;
+                let BackfillProgress { position, snapshot, is_finished } = *progress;
                 self.next.snapshots.retain(|known| known.oid != snapshot.oid);
                 self.next.snapshots.splice(..0, (!is_finished).then_some(snapshot));
                 self.commit_due |= is_finished && self.next.snapshots.is_empty();

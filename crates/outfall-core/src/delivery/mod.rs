@@ -12,6 +12,6 @@ pub mod sources;
 pub use committer::{Action, Committer, IdlePolicy, Input, Limits};
 pub use overlap::Overlap;
 pub use resume::{
-    Facts, Plan, Slot, Timeline, check_before_fencing, check_topics, independent_gaps, replaced_topics,
-    resume,
+    Slot, StartFacts, StartPlan, Timeline, check_before_fencing, check_topics, independent_gaps,
+    replaced_topics, resume,
 };

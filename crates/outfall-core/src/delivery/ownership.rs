@@ -1,7 +1,7 @@
 //! Whether a checkpoint and a slot are this connector's. Nothing may fence, change or erase another's.
 
-use super::resume::Facts;
-use crate::checkpoint::{Checkpoint, Source};
+use super::resume::StartFacts;
+use crate::checkpoint::{Checkpoint, SlotIdentity};
 use crate::fault::{Code, Fault};
 use crate::text::quoted;
 
@@ -15,7 +15,7 @@ pub struct Claimant {
     pub slot_user: Option<String>,
 }
 
-pub fn check_owner(facts: &Facts) -> Result<(), Fault> {
+pub fn check_owner(facts: &StartFacts) -> Result<(), Fault> {
     let Claimant { name, may_be_renamed, slot_user } = &facts.claimant;
     let owner = match &facts.checkpoint {
         Some(checkpoint) => checkpoint.connector.as_ref(),
@@ -42,7 +42,7 @@ pub fn check_owner(facts: &Facts) -> Result<(), Fault> {
 }
 
 /// For a slot that another process holds. An instance of this connector would have saved a checkpoint for it.
-pub fn check_holder(facts: &Facts) -> Result<(), Fault> {
+pub fn check_holder(facts: &StartFacts) -> Result<(), Fault> {
     if facts.checkpoint.is_some() || facts.slot.is_none() || facts.adopts_slot {
         return Ok(());
     }
@@ -58,9 +58,9 @@ pub fn check_holder(facts: &Facts) -> Result<(), Fault> {
     ))
 }
 
-fn other_database(theirs: &Source, ours: &Source) -> Fault {
-    let describe = |source: &Source| {
-        let Source { database, database_oid, system_id, slot, .. } = source;
+fn other_database(theirs: &SlotIdentity, ours: &SlotIdentity) -> Fault {
+    let describe = |source: &SlotIdentity| {
+        let SlotIdentity { database, database_oid, system_id, slot, .. } = source;
         format!(
             "database {} (OID {database_oid}) of cluster {system_id}, slot {}",
             quoted(database),
@@ -69,7 +69,7 @@ fn other_database(theirs: &Source, ours: &Source) -> Fault {
     };
     let cause = format!("the checkpoint belongs to {}, but this is {}", describe(theirs), describe(ours));
     let mut fault = Fault::gap(Code::OtherDatabase, cause);
-    if theirs.is_same_database(&Source { slot: theirs.slot.clone(), ..ours.clone() }) {
+    if theirs.is_same_database(&SlotIdentity { slot: theirs.slot.clone(), ..ours.clone() }) {
         let slot = quoted(&theirs.slot);
         fault.fix = format!("Set `postgres.slot` back to {slot}. If that slot is gone: {}", fault.fix);
         return fault;

@@ -8,15 +8,15 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::ownership::{Claimant, check_owner};
-use super::sources::{self, Sources, check_tables};
-use crate::checkpoint::{Checkpoint, Publication, Source, Stage, TrackedTable};
+use super::sources::{self, SourceFacts, check_tables};
+use crate::checkpoint::{Checkpoint, Publication, SlotIdentity, Stage, TrackedTable};
 use crate::event::Lsn;
 use crate::fault::{Code, Fault};
 use crate::text::quoted;
 
 #[derive(Clone, Debug)]
-pub struct Facts {
-    pub source: Source,
+pub struct StartFacts {
+    pub source: SlotIdentity,
     /// The timelines that the server has left behind.
     pub history: Vec<Timeline>,
     /// Must be read after the checkpoint, or a stale value would look like a restore.
@@ -37,12 +37,12 @@ pub struct Facts {
     /// The publication says that a slot has been read with it. Known only without a slot and a checkpoint.
     pub has_run_before: bool,
     pub claimant: Claimant,
-    pub sources: Sources,
+    pub sources: SourceFacts,
     /// The ids that the checkpoint's topics have now, as far as they are known.
     pub topic_ids: BTreeMap<String, String>,
 }
 
-impl Facts {
+impl StartFacts {
     /// Whether the checkpoint counts on more writes of dead letters than the database has.
     pub fn has_lost_letters(&self) -> bool {
         self.checkpoint.as_ref().is_some_and(|stored| stored.letter_writes > Some(self.letter_writes))
@@ -64,7 +64,7 @@ pub struct Slot {
 
 /// A plan's checkpoint may differ from the stored one. It must then be saved before it is used.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Plan {
+pub enum StartPlan {
     /// There is no slot, and nothing was ever published. The first checkpoint takes this revision.
     Fresh {
         revision: u32,
@@ -81,16 +81,18 @@ pub enum Plan {
     Stream(Checkpoint),
 }
 
-pub fn resume(facts: &Facts) -> Result<Plan, Fault> {
+pub fn resume(facts: &StartFacts) -> Result<StartPlan, Fault> {
     check_before_fencing(facts)?;
     let (stored, slot) = match (&facts.checkpoint, &facts.slot) {
         (Some(stored), Some(slot)) => (stored, slot),
         (None, Some(Slot { invalidated: None, .. })) if facts.adopts_slot && facts.publication.is_some() => {
-            return Ok(Plan::Adopt);
+            return Ok(StartPlan::Adopt);
         }
         (None, Some(_)) => return Err(no_checkpoint(facts)),
         (stored, None) => {
-            return Ok(Plan::Fresh { revision: stored.as_ref().map_or(0, |stored| stored.revision + 1) });
+            return Ok(StartPlan::Fresh {
+                revision: stored.as_ref().map_or(0, |stored| stored.revision + 1),
+            });
         }
     };
     let mut checkpoint = stored.clone();
@@ -126,15 +128,17 @@ pub fn resume(facts: &Facts) -> Result<Plan, Fault> {
         checkpoint.revision += 1;
     }
     Ok(match checkpoint.backfill.remaining() {
-        _ if !added.is_empty() || !(is_open || facts.apart.is_empty()) => Plan::Extend { checkpoint, added },
-        0 => Plan::Stream(checkpoint),
-        _ => Plan::Backfill(checkpoint),
+        _ if !added.is_empty() || !(is_open || facts.apart.is_empty()) => {
+            StartPlan::Extend { checkpoint, added }
+        }
+        0 => StartPlan::Stream(checkpoint),
+        _ => StartPlan::Backfill(checkpoint),
     })
 }
 
 /// The gaps that a connector can have together with any other gap. A start reports only the first, so the altered
 /// publication, which may be harmless, comes last.
-pub fn independent_gaps(checkpoint: &Checkpoint, facts: &Facts) -> Vec<Fault> {
+pub fn independent_gaps(checkpoint: &Checkpoint, facts: &StartFacts) -> Vec<Fault> {
     let cause = "dead letters that the connector had stored are gone (their tables were dropped, or a failover or a restore lost them)";
     let gaps = [
         check_topics(checkpoint, &facts.topic_ids).err(),
@@ -146,7 +150,7 @@ pub fn independent_gaps(checkpoint: &Checkpoint, facts: &Facts) -> Vec<Fault> {
 
 /// The faults that can be told from a checkpoint that may still be uncommitted, and so too high.
 /// They are raised before fencing, because the transactional id may be another environment's.
-pub fn check_before_fencing(facts: &Facts) -> Result<(), Fault> {
+pub fn check_before_fencing(facts: &StartFacts) -> Result<(), Fault> {
     if facts.has_run_before {
         let cause = format!(
             "the connector has run before, and both its checkpoint and its replication slot {} are gone",
@@ -202,7 +206,7 @@ fn check_slot(checkpoint: &Checkpoint, slot: &Slot) -> Result<(), Fault> {
 }
 
 /// Carries the checkpoint over a promotion, provided that the new timeline has all that was published.
-fn follow_timeline(checkpoint: &mut Checkpoint, facts: &Facts) -> Result<(), Fault> {
+fn follow_timeline(checkpoint: &mut Checkpoint, facts: &StartFacts) -> Result<(), Fault> {
     let (old, new) = (checkpoint.source.timeline, facts.source.timeline);
     if old != new {
         let Some(fork) =
@@ -264,7 +268,7 @@ pub fn check_topics(checkpoint: &Checkpoint, ids: &BTreeMap<String, String>) -> 
     Err(Fault::gap(Code::TopicReplaced, cause))
 }
 
-fn no_checkpoint(facts: &Facts) -> Fault {
+fn no_checkpoint(facts: &StartFacts) -> Fault {
     let file = Fault::FILE;
     Fault::new(
         Code::NoCheckpoint,
@@ -294,14 +298,14 @@ mod tests {
     use crate::testing::{checkpoint, table};
 
     /// A healthy connector: slot at 90, checkpoint at 100, last events at 80.
-    fn facts(edit: impl FnOnce(&mut Facts)) -> Facts {
+    fn facts(edit: impl FnOnce(&mut StartFacts)) -> StartFacts {
         let mut stored = checkpoint(100);
         stored.connector = Some(String::new());
         stored.last_transaction = Some(Transaction { commit_lsn: Lsn(80), xid: 1, commit_time_us: 1 });
-        let mut facts = Facts {
+        let mut facts = StartFacts {
             has_run_before: false,
             claimant: Claimant::default(),
-            sources: Sources::default(),
+            sources: SourceFacts::default(),
             topic_ids: BTreeMap::new(),
             adopts_slot: false,
             table_publication: None,
@@ -319,34 +323,36 @@ mod tests {
         facts
     }
 
-    fn stored(facts: &mut Facts) -> &mut Checkpoint {
+    fn stored(facts: &mut StartFacts) -> &mut Checkpoint {
         facts.checkpoint.as_mut().unwrap()
     }
 
-    fn slot_at(facts: &mut Facts, lsn: u64) {
+    fn slot_at(facts: &mut StartFacts, lsn: u64) {
         facts.slot.as_mut().unwrap().confirmed_lsn = Lsn(lsn);
     }
 
-    fn promote(facts: &mut Facts, fork: u64, slot: u64) {
+    fn promote(facts: &mut StartFacts, fork: u64, slot: u64) {
         facts.source.timeline = 2;
         facts.history = vec![Timeline { id: 1, end_lsn: Lsn(fork) }];
         slot_at(facts, slot);
     }
 
-    fn outcome(edit: impl FnOnce(&mut Facts)) -> String {
+    fn outcome(edit: impl FnOnce(&mut StartFacts)) -> String {
         match resume(&facts(edit)) {
-            Ok(Plan::Fresh { revision }) => format!("fresh r{revision}"),
-            Ok(Plan::Extend { added, .. }) => format!("extend {added:?}"),
-            Ok(Plan::Adopt) => "adopt".into(),
-            Ok(Plan::Backfill(_)) => "backfill".into(),
-            Ok(Plan::Stream(checkpoint)) => format!("stream {} r{}", checkpoint.lsn.0, checkpoint.revision),
+            Ok(StartPlan::Fresh { revision }) => format!("fresh r{revision}"),
+            Ok(StartPlan::Extend { added, .. }) => format!("extend {added:?}"),
+            Ok(StartPlan::Adopt) => "adopt".into(),
+            Ok(StartPlan::Backfill(_)) => "backfill".into(),
+            Ok(StartPlan::Stream(checkpoint)) => {
+                format!("stream {} r{}", checkpoint.lsn.0, checkpoint.revision)
+            }
             Err(fault) => fault.code.name().into(),
         }
     }
 
     #[test]
     fn each_state_of_slot_and_checkpoint_has_one_answer() {
-        type Edit = fn(&mut Facts);
+        type Edit = fn(&mut StartFacts);
         let cases: &[(&str, Edit)] = &[
             ("stream 100 r0", |_| {}),
             ("stream 100 r0", |f| slot_at(f, 100)),
@@ -406,7 +412,8 @@ mod tests {
 
     #[test]
     fn an_outbox_that_leaves_the_file_is_remembered() {
-        let Ok(Plan::Stream(checkpoint)) = resume(&facts(|f| stored(f).tables.push(table("second", 21))))
+        let Ok(StartPlan::Stream(checkpoint)) =
+            resume(&facts(|f| stored(f).tables.push(table("second", 21))))
         else {
             panic!()
         };

@@ -153,11 +153,11 @@ impl World {
         below.flat_map(|committed| committed.rows.iter().map(|row| row.2)).collect()
     }
 
-    fn facts(&self, slot: Option<Lsn>) -> Facts {
+    fn facts(&self, slot: Option<Lsn>) -> StartFacts {
         let Checkpoint { source, publication, tables, .. } = crate::testing::checkpoint(0);
         let slot = slot.map(|confirmed_lsn| Slot { confirmed_lsn, invalidated: None });
         let (wal_end, checkpoint) = (Lsn(self.postgres.wal_end), self.kafka.checkpoint.clone());
-        Facts {
+        StartFacts {
             has_run_before: false,
             claimant: Default::default(),
             sources: Default::default(),
@@ -195,7 +195,7 @@ impl World {
 
     fn first_start(&mut self) -> Result<(), End> {
         self.kafka.epoch += 1;
-        let Plan::Fresh { revision } = resume(&self.facts(None))? else {
+        let StartPlan::Fresh { revision } = resume(&self.facts(None))? else {
             panic!("only a fresh plan needs no slot")
         };
         let lsn = Lsn(self.postgres.wal_end);
@@ -221,7 +221,8 @@ impl World {
 
     fn start(&mut self, slot_lsn: Lsn) -> Result<Run, End> {
         self.kafka.epoch += 1;
-        let (Plan::Stream(checkpoint) | Plan::Backfill(checkpoint)) = resume(&self.facts(Some(slot_lsn)))?
+        let (StartPlan::Stream(checkpoint) | StartPlan::Backfill(checkpoint)) =
+            resume(&self.facts(Some(slot_lsn)))?
         else {
             panic!("a slot and its checkpoint lead to the stream")
         };

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::resume::Facts;
+use super::resume::StartFacts;
 use crate::checkpoint::{Checkpoint, PassedOver, Publication, TrackedTable};
 use crate::event::TableName;
 use crate::fault::{Code, Fault};
@@ -10,7 +10,7 @@ use crate::text::{quoted, shell_word};
 
 /// What the catalog and the file say about the sources, beyond the list of them.
 #[derive(Clone, Debug, Default)]
-pub struct Sources {
+pub struct SourceFacts {
     /// The tables that the checkpoint knows, and that could still be sources of their own.
     pub existing_oids: BTreeSet<u32>,
     /// The config came through the Connect API, where every worker gets the same one.
@@ -26,7 +26,7 @@ pub struct Sources {
 }
 
 /// Fails if running with this file would pass over events that nobody has agreed to lose.
-pub fn check_file(facts: &Facts) -> Result<(), Fault> {
+pub fn check_file(facts: &StartFacts) -> Result<(), Fault> {
     let Some(checkpoint) = &facts.checkpoint else { return Ok(()) };
     if let Some(table) = unlisted(facts).find(|table| !table.may_leave && !facts.sources.may_be_removed) {
         let cause = format!(
@@ -75,7 +75,7 @@ fn check_message_keys(checkpoint: &Checkpoint, tables: &[TrackedTable]) -> Resul
 }
 
 /// The sources that the connector publishes, that still exist, and that the file lacks.
-pub fn unlisted(facts: &Facts) -> impl Iterator<Item = &TrackedTable> {
+pub fn unlisted(facts: &StartFacts) -> impl Iterator<Item = &TrackedTable> {
     let known = facts.checkpoint.as_ref().map_or(&[][..], |checkpoint| &checkpoint.tables);
     let listed = BTreeSet::from_iter(facts.tables.iter().filter_map(|table| table.find_in(known)));
     let exists = |table: &TrackedTable| {
@@ -89,7 +89,7 @@ pub fn unlisted(facts: &Facts) -> impl Iterator<Item = &TrackedTable> {
 }
 
 /// Fails if the checkpoint's publication still exists, and the file or the catalog has another name for it.
-pub fn check_publication_name(checkpoint: &Checkpoint, facts: &Facts) -> Result<(), Fault> {
+pub fn check_publication_name(checkpoint: &Checkpoint, facts: &StartFacts) -> Result<(), Fault> {
     let Some(now) = &facts.sources.publication_name else { return Ok(()) };
     let old = quoted(&checkpoint.publication.name);
     if *now != checkpoint.publication.name {
@@ -188,7 +188,7 @@ pub fn check_versions(checkpoint: &Checkpoint, versions: &BTreeMap<u32, u32>) ->
 }
 
 /// Brings the checkpoint's sources up to date, notes those that have left, and returns the new ones.
-pub fn track(checkpoint: &mut Checkpoint, facts: &Facts) -> Vec<usize> {
+pub fn track(checkpoint: &mut Checkpoint, facts: &StartFacts) -> Vec<usize> {
     let tables = &facts.tables;
     let found: Vec<_> = tables.iter().map(|table| table.find_in(&checkpoint.tables)).collect();
     for (at, known) in checkpoint.tables.iter_mut().enumerate() {

@@ -3,7 +3,7 @@
 
 use super::lsn::Lsn;
 use super::position::Position;
-use crate::checkpoint::{Note, TableSnapshot, Transaction};
+use crate::checkpoint::{Observation, TableSnapshot, Transaction};
 
 #[derive(Debug, Default)]
 pub struct Batch {
@@ -15,13 +15,13 @@ pub struct Batch {
     /// How many writes of dead letters the batch rests on.
     pub letter_writes: Option<u64>,
     /// The checkpoint that covers the batch must have these.
-    pub notes: Vec<Note>,
+    pub notes: Vec<Observation>,
     /// It holds rows of a snapshot, and no marks. They must be committed together with this.
-    pub progress: Option<Box<Progress>>,
+    pub progress: Option<Box<BackfillProgress>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Progress {
+pub struct BackfillProgress {
     /// At or above that of each of the rows.
     pub position: Position,
     pub snapshot: TableSnapshot,
@@ -47,7 +47,7 @@ pub enum Mark {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Entry<'a> {
+pub enum BatchEntry<'a> {
     Event(Event<'a>),
     Mark(Mark),
 }
@@ -124,17 +124,17 @@ impl Batch {
         }
     }
 
-    pub fn entries(&self) -> impl Iterator<Item = Entry<'_>> {
+    pub fn entries(&self) -> impl Iterator<Item = BatchEntry<'_>> {
         self.entries.iter().map(|stored| match stored {
-            Stored::Event(slots) => Entry::Event(Event { batch: self, slots }),
-            Stored::Mark(mark) => Entry::Mark(*mark),
+            Stored::Event(slots) => BatchEntry::Event(Event { batch: self, slots }),
+            Stored::Mark(mark) => BatchEntry::Mark(*mark),
         })
     }
 
     pub fn events(&self) -> impl Iterator<Item = Event<'_>> {
         self.entries().filter_map(|entry| match entry {
-            Entry::Event(event) => Some(event),
-            Entry::Mark(_) => None,
+            BatchEntry::Event(event) => Some(event),
+            BatchEntry::Mark(_) => None,
         })
     }
 

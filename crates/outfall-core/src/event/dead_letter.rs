@@ -6,7 +6,7 @@ use super::row::{Column, TableName, Value};
 
 /// A table as it was when a row was read. It is stored as JSON beside the row.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Shape {
+pub struct TableShape {
     pub oid: u32,
     pub table: TableName,
     pub columns: Vec<Column>,
@@ -30,10 +30,10 @@ pub struct Replay {
 }
 
 #[derive(Clone, PartialEq, Eq)]
-pub struct Letter {
+pub struct DeadLetter {
     /// A position as text. It names the letter, and orders it.
     pub position: String,
-    pub shape: std::sync::Arc<Shape>,
+    pub shape: std::sync::Arc<TableShape>,
     pub id: Option<Vec<u8>>,
     pub entity: Entity,
     pub cells: Vec<Option<Vec<u8>>>,
@@ -42,7 +42,7 @@ pub struct Letter {
     pub cause: Option<String>,
 }
 
-impl Letter {
+impl DeadLetter {
     pub fn values(&self) -> Vec<Value<'_>> {
         self.cells.iter().map(|cell| cell.as_deref().map_or(Value::Null, Value::Text)).collect()
     }

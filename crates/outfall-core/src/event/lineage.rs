@@ -10,11 +10,11 @@ use super::row::Identifier;
 
 /// A table's places for columns, in order. `None` is the place of a dropped column.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Lineage(pub Vec<Option<String>>);
+pub struct ColumnHistory(pub Vec<Option<String>>);
 
 /// What one of today's columns was in an older row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Past {
+pub enum EarlierColumn {
     /// The row's column with this number.
     Column(usize),
     NotYetAdded,
@@ -22,21 +22,21 @@ pub enum Past {
     Unknown,
 }
 
-impl Lineage {
+impl ColumnHistory {
     pub fn has_dropped_columns(&self) -> bool {
         self.0.contains(&None)
     }
 
     /// `old_names` are the columns of a row that is older than this lineage.
-    pub fn trace(&self, column: &Identifier, old_names: &[&str]) -> Past {
+    pub fn trace(&self, column: &Identifier, old_names: &[&str]) -> EarlierColumn {
         let Some(target) = column.find(self.0.iter().map(|name| name.as_deref().unwrap_or_default())) else {
-            return Past::Unknown;
+            return EarlierColumn::Unknown;
         };
         // A name that is still in use is taken to mean the same column.
         let is_in_use = |name: &&str| self.0.iter().any(|place| place.as_deref() == Some(*name));
         let is_fixed = Vec::from_iter(old_names.iter().map(is_in_use));
         // Each way of lining up so far: how many of the row's columns are placed, and what the target was.
-        let mut ways = BTreeSet::from([(0, Past::NotYetAdded)]);
+        let mut ways = BTreeSet::from([(0, EarlierColumn::NotYetAdded)]);
         for (place, name) in self.0.iter().enumerate() {
             let mut next = BTreeSet::new();
             for (placed, past) in ways {
@@ -46,7 +46,10 @@ impl Lineage {
                 if placed < old_names.len()
                     && (!is_fixed[placed] || name.as_deref() == Some(old_names[placed]))
                 {
-                    next.insert((placed + 1, if place == target { Past::Column(placed) } else { past }));
+                    next.insert((
+                        placed + 1,
+                        if place == target { EarlierColumn::Column(placed) } else { past },
+                    ));
                 }
             }
             ways = next;
@@ -54,7 +57,7 @@ impl Lineage {
         let mut answers = ways.into_iter().filter(|(placed, _)| *placed == old_names.len());
         match (answers.next(), answers.next()) {
             (Some((_, past)), None) => past,
-            _ => Past::Unknown,
+            _ => EarlierColumn::Unknown,
         }
     }
 }
@@ -67,18 +70,19 @@ mod tests {
     fn a_column_is_traced_only_where_one_answer_fits() {
         // A dash is a dropped column.
         for (today, old, column, expected) in [
-            ("id body meta", "id payload meta", "body", Past::Column(1)),
-            ("id body tags", "id payload meta", "tags", Past::Column(2)),
-            ("id payload tenant", "id payload", "tenant", Past::NotYetAdded),
-            ("id - payload - tenant", "id payload", "tenant", Past::NotYetAdded),
-            ("id - meta body", "id payload meta", "body", Past::NotYetAdded),
-            ("id - body meta", "id payload meta", "body", Past::Column(1)),
-            ("id - body meta", "id old payload meta", "body", Past::Column(2)),
-            ("id - body", "id payload", "body", Past::Unknown),
-            ("id old payload", "id payload", "old", Past::Unknown),
-            ("id payload", "id payload", "typo", Past::Unknown),
+            ("id body meta", "id payload meta", "body", EarlierColumn::Column(1)),
+            ("id body tags", "id payload meta", "tags", EarlierColumn::Column(2)),
+            ("id payload tenant", "id payload", "tenant", EarlierColumn::NotYetAdded),
+            ("id - payload - tenant", "id payload", "tenant", EarlierColumn::NotYetAdded),
+            ("id - meta body", "id payload meta", "body", EarlierColumn::NotYetAdded),
+            ("id - body meta", "id payload meta", "body", EarlierColumn::Column(1)),
+            ("id - body meta", "id old payload meta", "body", EarlierColumn::Column(2)),
+            ("id - body", "id payload", "body", EarlierColumn::Unknown),
+            ("id old payload", "id payload", "old", EarlierColumn::Unknown),
+            ("id payload", "id payload", "typo", EarlierColumn::Unknown),
         ] {
-            let lineage = Lineage(today.split(' ').map(|name| (name != "-").then(|| name.into())).collect());
+            let lineage =
+                ColumnHistory(today.split(' ').map(|name| (name != "-").then(|| name.into())).collect());
             let old = Vec::from_iter(old.split(' '));
             assert_eq!(lineage.trace(&Identifier::new(column), &old), expected, "{today} {old:?}");
         }

@@ -7,9 +7,9 @@ mod lsn;
 mod position;
 mod row;
 
-pub use batch::{Batch, Entry, Event, EventWriter, Mark, Progress};
-pub use dead_letter::{Entity, Letter, Replay, Shape};
-pub use lineage::{Lineage, Past};
+pub use batch::{BackfillProgress, Batch, BatchEntry, Event, EventWriter, Mark};
+pub use dead_letter::{DeadLetter, Entity, Replay, TableShape};
+pub use lineage::{ColumnHistory, EarlierColumn};
 pub use lsn::Lsn;
 pub use position::Position;
 pub use row::{Column, ColumnKind, ColumnType, Identifier, OldRow, Operation, RowChange, TableName, Value};

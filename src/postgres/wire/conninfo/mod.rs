@@ -19,7 +19,7 @@ use syntax::{read_pairs, url_body};
 use super::login::METHODS;
 use super::passfile;
 use super::tls::options;
-use crate::support::credentials::{Live, aws};
+use crate::support::credentials::{ReloadingSecret, aws};
 
 const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const SOCKET_FOLDERS: [&str; 2] = ["/var/run/postgresql", "/tmp"];
@@ -72,7 +72,7 @@ pub struct Conninfo {
     /// Makes RDS IAM tokens, which take the place of any password.
     pub signer: Option<aws::Signer>,
     /// The text that this was read from, where the login in it may change.
-    pub source: Option<Live>,
+    pub source: Option<ReloadingSecret>,
     pub(super) tls: options::Options,
     /// The ways of logging in that the server may ask for.
     pub(super) methods: Vec<&'static str>,

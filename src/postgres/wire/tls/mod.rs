@@ -19,7 +19,7 @@ use openssl::ssl::{Ssl, SslContext, SslFiletype, SslMethod, SslMode, SslVerifyMo
 use openssl::x509::store::{X509Lookup, X509StoreBuilder};
 use openssl::x509::verify::X509VerifyFlags;
 use openssl::x509::{X509Ref, X509VerifyResult};
-use options::{Mode, Options, Wish};
+use options::{Mode, Options, Preference};
 use outfall_core::text::quoted;
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -27,7 +27,7 @@ use tokio_openssl::SslStream;
 
 use super::socket::Socket;
 use crate::postgres::error::Error;
-use crate::support::credentials::tls::{Identity, about, certificates, reason};
+use crate::support::credentials::tls::{CertifiedKey, about, certificates, reason};
 
 const ALPN: &[u8] = b"\x0apostgresql";
 const FILES: &str = "Correct that file, or sslrootcert, sslcert, sslkey or sslpassword in `postgres.url`.";
@@ -104,9 +104,9 @@ fn context(options: &Options) -> Result<(SslContext, bool), Error> {
         context.set_cert_store(roots.build());
         context.set_verify(SslVerifyMode::PEER);
     }
-    if options.client_certificate != Wish::Disable && !is_absent(&options.certificate) {
+    if options.client_certificate != Preference::Disable && !is_absent(&options.certificate) {
         require_private(&options.key)?;
-        let identity = Identity::read(&options.certificate, &options.key, options.key_password.as_ref());
+        let identity = CertifiedKey::read(&options.certificate, &options.key, options.key_password.as_ref());
         identity.map_err(bad_file)?.install(&mut context)?;
     }
     Ok((context.build(), verifies))

@@ -19,7 +19,7 @@ pub enum Mode {
 
 /// For `channel_binding` and `sslcertmode`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Wish {
+pub enum Preference {
     Disable,
     Prefer,
     Require,
@@ -28,8 +28,8 @@ pub enum Wish {
 #[derive(Clone, Debug)]
 pub struct Options {
     pub mode: Mode,
-    pub channel_binding: Wish,
-    pub client_certificate: Wish,
+    pub channel_binding: Preference,
+    pub client_certificate: Preference,
     /// `None`: the system's.
     pub roots: Option<PathBuf>,
     pub certificate: PathBuf,
@@ -63,8 +63,12 @@ impl Options {
             ("TLSv1.3", SslVersion::TLS1_3),
         ];
         let wish = |key, usual| {
-            let wishes = [("disable", Wish::Disable), (usual, Wish::Prefer), ("require", Wish::Require)];
-            choice(pairs, key, &wishes).map(|wish| wish.unwrap_or(Wish::Prefer))
+            let wishes = [
+                ("disable", Preference::Disable),
+                (usual, Preference::Prefer),
+                ("require", Preference::Require),
+            ];
+            choice(pairs, key, &wishes).map(|wish| wish.unwrap_or(Preference::Prefer))
         };
         let usual = |name| home.join(".postgresql").join(name);
         let file = |key, name| pairs.get(key).map_or_else(|| usual(name), PathBuf::from);

@@ -3,14 +3,14 @@
 use super::expand::Expand;
 use crate::capture::cell::Format;
 use crate::capture::metadata::Format as MetadataFormat;
-use crate::capture::pattern::{Rewrite, Target};
+use crate::capture::pattern::{Rewrite, SourceTarget};
 use crate::capture::template::Template;
 use crate::capture::typed::Types;
 use crate::event::Identifier;
 
 #[derive(Clone, Debug)]
-pub struct Outbox {
-    pub target: Target,
+pub struct OutboxConfig {
+    pub target: SourceTarget,
     pub topic: Template,
     pub rewrite: Option<Rewrite>,
     pub key: Identifier,
@@ -24,7 +24,7 @@ pub struct Outbox {
     pub metadata_headers: Option<Vec<String>>,
     /// Header name and column.
     pub headers: Vec<(String, OptionalColumn)>,
-    pub layout: Layout,
+    pub layout: RecordLayout,
     pub old_rows: OldRows,
     pub backfill_order: Option<Identifier>,
     /// A bad row becomes a dead letter, instead of stopping the connector.
@@ -67,7 +67,7 @@ impl OldRows {
 
 /// How a record departs from the columns as they are. By default it does not.
 #[derive(Clone, Debug, Default)]
-pub struct Layout {
+pub struct RecordLayout {
     pub key: Format,
     pub payload: Format,
     pub headers: Format,
@@ -107,7 +107,7 @@ impl DefaultTimestamp {
     }
 }
 
-impl Layout {
+impl RecordLayout {
     pub fn is_typed(&self) -> bool {
         [self.key, self.payload, self.headers] != [Format::Raw; 3]
     }
@@ -120,14 +120,14 @@ pub struct OptionalColumn {
     pub required: bool,
 }
 
-impl Outbox {
+impl OutboxConfig {
     /// An outbox with Debezium's usual columns.
-    pub fn with_defaults(target: Target) -> Outbox {
+    pub fn with_defaults(target: SourceTarget) -> OutboxConfig {
         let optional = |name| Some(OptionalColumn { name: Identifier::new(name), required: false });
-        Outbox {
+        OutboxConfig {
             target,
             rewrite: None,
-            layout: Layout::default(),
+            layout: RecordLayout::default(),
             stops_at_update: false,
             trust: None,
             topic: Template::parse("outbox.event.{aggregatetype}").expect("the default topic is legal"),

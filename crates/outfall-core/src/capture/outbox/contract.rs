@@ -2,7 +2,7 @@
 
 use std::fmt::{Debug, Display};
 
-use crate::json::Breach;
+use crate::json::Violation;
 
 /// The contracts of one connector.
 pub trait ContractLookup: Debug + Send + Sync {
@@ -14,5 +14,5 @@ pub trait ContractLookup: Debug + Send + Sync {
 pub trait PayloadContract: Display {
     /// Checks `payload` against the schema, and appends the record's value to `out`.
     /// After an error, `out` may hold a part of the value.
-    fn write(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<(), Breach>;
+    fn write(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<(), Violation>;
 }

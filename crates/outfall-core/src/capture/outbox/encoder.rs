@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use super::config::{DefaultTimestamp, Outbox};
+use super::config::{DefaultTimestamp, OutboxConfig};
 use super::contract::{ContractLookup, PayloadContract};
 use super::payload::Payload;
 use crate::capture::bad_row::BadRow;
@@ -16,15 +16,17 @@ use crate::capture::metadata::{Format as MetadataFormat, Rules};
 use crate::capture::pattern::Rewrite;
 use crate::capture::template::{Template, check_topic_name};
 use crate::capture::typed;
-use crate::event::{Batch, ColumnKind, Entity, EventWriter, Letter, Lineage, Position, Replay, Shape, Value};
+use crate::event::{
+    Batch, ColumnHistory, ColumnKind, DeadLetter, Entity, EventWriter, Position, Replay, TableShape, Value,
+};
 use crate::fault::Fault;
 use crate::text::quoted;
 
 #[derive(Debug)]
-pub struct Binding {
+pub struct OutboxEncoder {
     /// The outbox's place in the connector file.
     outbox: usize,
-    shape: Arc<Shape>,
+    shape: Arc<TableShape>,
     topic: Template,
     topic_columns: Vec<Cell>,
     rewrite: Option<Rewrite>,
@@ -45,24 +47,24 @@ pub struct Binding {
     contracts: Option<Arc<dyn ContractLookup>>,
 }
 
-impl Binding {
+impl OutboxEncoder {
     pub fn new(
         index: usize,
-        outbox: &Outbox,
+        outbox: &OutboxConfig,
         routing: &Routing,
-        shape: &Shape,
-    ) -> Result<Binding, Vec<MissingColumn>> {
+        shape: &TableShape,
+    ) -> Result<OutboxEncoder, Vec<MissingColumn>> {
         Self::traced(index, outbox, routing, shape, None)
     }
 
     /// With a `lineage`, the settings may name columns as a later version of the table does.
     pub fn traced(
         index: usize,
-        outbox: &Outbox,
+        outbox: &OutboxConfig,
         routing: &Routing,
-        shape: &Shape,
-        lineage: Option<&Lineage>,
-    ) -> Result<Binding, Vec<MissingColumn>> {
+        shape: &TableShape,
+        lineage: Option<&ColumnHistory>,
+    ) -> Result<OutboxEncoder, Vec<MissingColumn>> {
         let layout = &outbox.layout;
         let mut columns = Columns { all: &shape.columns, lineage, types: layout.types, missing: Vec::new() };
         let id = columns.require("id", &outbox.id, layout.headers);
@@ -79,7 +81,7 @@ impl Binding {
             .map(|(name, _)| &**name)
             .chain(layout.fixed_headers.iter().map(|(name, _)| &**name));
         let has_commit_time = !layout.omits_position && named.clone().all(|name| name != header::COMMIT_TIME);
-        let binding = Binding {
+        let binding = OutboxEncoder {
             outbox: index,
             shape: Arc::new(shape.clone()),
             topic: outbox.topic.clone(),
@@ -121,12 +123,15 @@ impl Binding {
         if columns.missing.is_empty() { Ok(binding) } else { Err(columns.missing) }
     }
 
-    pub fn under(self, contracts: Option<Arc<dyn ContractLookup>>) -> Binding {
-        Binding { contracts, ..self }
+    pub fn with_contracts(self, contracts: Option<Arc<dyn ContractLookup>>) -> OutboxEncoder {
+        OutboxEncoder { contracts, ..self }
     }
 
     /// The settings that `outbox` uses where their column exists, each with whether it does here.
-    pub fn optional_columns(&self, outbox: &Outbox) -> impl Iterator<Item = (&'static str, bool)> + use<> {
+    pub fn optional_columns(
+        &self,
+        outbox: &OutboxConfig,
+    ) -> impl Iterator<Item = (&'static str, bool)> + use<> {
         [
             outbox.event_type.as_ref().map(|_| (header::TYPE, self.event_type.is_some())),
             outbox.sequence.as_ref().map(|_| (header::SEQUENCE, self.sequence.is_some())),
@@ -140,7 +145,7 @@ impl Binding {
         self.outbox
     }
 
-    pub fn shape(&self) -> &Arc<Shape> {
+    pub fn shape(&self) -> &Arc<TableShape> {
         &self.shape
     }
 
@@ -180,15 +185,15 @@ impl Binding {
     }
 
     /// The row, to be kept whole.
-    pub fn letter(
+    pub fn dead_letter(
         &self,
         row: &[Value<'_>],
         position: Position,
         timestamp_ms: i64,
         cause: Option<String>,
-    ) -> Letter {
+    ) -> DeadLetter {
         let cell = |value: &Value<'_>| if let Value::Text(text) = value { Some(text.to_vec()) } else { None };
-        Letter {
+        DeadLetter {
             position: position.to_string(),
             shape: self.shape.clone(),
             id: self.id(row).map(<[u8]>::to_vec),
@@ -199,7 +204,7 @@ impl Binding {
         }
     }
 
-    /// The fault for a row that [`Binding::write`] has refused.
+    /// The fault for a row that [`OutboxEncoder::write`] has refused.
     pub fn bad_row(&self, bad: &BadRow, row: &[Value<'_>], position: Position) -> Fault {
         self.fault(bad, row, position, "The event comes from the WAL, so updating the row does not help. Change the [[outbox]] settings or the contract to fit it.")
     }
@@ -370,30 +375,34 @@ mod tests {
 
     const NAMES: [&str; 6] = ["id", "aggregatetype", "aggregateid", "type", "payload", "metadata"];
 
-    fn outbox() -> Outbox {
-        Outbox::with_defaults(crate::capture::pattern::Target::named(
+    fn outbox() -> OutboxConfig {
+        OutboxConfig::with_defaults(crate::capture::pattern::SourceTarget::named(
             Identifier::new("public"),
             Identifier::new("outbox"),
         ))
     }
 
-    fn bind(outbox: &Outbox, names: &[&str], bytea: &[&str]) -> Result<Binding, Vec<MissingColumn>> {
+    fn bind(
+        outbox: &OutboxConfig,
+        names: &[&str],
+        bytea: &[&str],
+    ) -> Result<OutboxEncoder, Vec<MissingColumn>> {
         let kind = |name| if bytea.contains(&name) { ColumnKind::Bytea } else { ColumnKind::Other };
         let columns: Vec<_> = names.iter().map(|&name| Column::new(name, kind(name))).collect();
-        Binding::new(
+        OutboxEncoder::new(
             0,
             outbox,
             &Routing::default(),
-            &Shape { oid: 1, table: crate::testing::table("outbox", 1).name, columns },
+            &TableShape { oid: 1, table: crate::testing::table("outbox", 1).name, columns },
         )
     }
 
-    fn write(binding: &Binding, row: &[Value<'_>], batch: &mut Batch) -> Result<(), Fault> {
+    fn write(binding: &OutboxEncoder, row: &[Value<'_>], batch: &mut Batch) -> Result<(), Fault> {
         let position = Position::default();
         binding.write(row, position, 5, None, batch).map_err(|bad| binding.bad_row(&bad, row, position))
     }
 
-    fn capture(binding: &Binding, row: [Option<&str>; 6]) -> (Batch, Result<(), Fault>) {
+    fn capture(binding: &OutboxEncoder, row: [Option<&str>; 6]) -> (Batch, Result<(), Fault>) {
         let row = row.map(|value| value.map_or(Value::Null, |text| Value::Text(text.as_bytes())));
         let mut batch = Batch::default();
         let result = write(binding, &row, &mut batch);

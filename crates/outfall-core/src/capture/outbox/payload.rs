@@ -1,6 +1,6 @@
 //! An outbox row's value: its payload, expanded or not, and alone or in an envelope with other columns.
 
-use super::config::Outbox;
+use super::config::OutboxConfig;
 use super::expand::Expand;
 use crate::capture::bad_row::BadRow;
 use crate::capture::cell::{Cell, Format};
@@ -23,7 +23,7 @@ pub struct Payload {
 }
 
 impl Payload {
-    pub fn new(outbox: &Outbox, table: &TableName, columns: &mut Columns<'_>) -> Payload {
+    pub fn new(outbox: &OutboxConfig, table: &TableName, columns: &mut Columns<'_>) -> Payload {
         let layout = &outbox.layout;
         let cell = columns.require("payload", &outbox.payload, layout.payload);
         Payload {

@@ -1,37 +1,37 @@
 //! A table's settings, resolved against one version of its columns.
 
-use super::config::{Captured, Deletes};
-use super::encoder::Recorder;
-use super::facts::{self, Fact, Names};
+use super::config::{Deletes, TableConfig};
+use super::encoder::ChangeEncoder;
+use super::facts::{self, EnvelopeField, Names};
 use super::form::{Form, Members};
 use crate::capture::cell::{Cell, Format};
 use crate::capture::columns::{Columns, MissingColumn};
 use crate::capture::headers::{Routing, header};
 use crate::capture::metadata::Rules;
 use crate::capture::typed::Schema;
-use crate::event::{Identifier, Operation, Shape};
+use crate::event::{Identifier, Operation, TableShape};
 
 const DELETED: &str = "__deleted";
 
 /// Why the settings do not fit a table.
 #[derive(Debug)]
-pub enum Misfit {
+pub enum TableMismatch {
     Missing(MissingColumn),
     /// This column is part of the key, and is to be left out.
     ExcludedKey(String),
     Topic(&'static str),
 }
 
-impl Recorder {
+impl ChangeEncoder {
     /// `row_key` is the table's own key.
     pub fn new(
         source: usize,
-        settings: &Captured,
+        settings: &TableConfig,
         routing: &Routing,
-        shape: &Shape,
+        shape: &TableShape,
         row_key: &[String],
         database: &str,
-    ) -> Result<Recorder, Misfit> {
+    ) -> Result<ChangeEncoder, TableMismatch> {
         let (table, types) = (&shape.table, settings.types);
         let mut columns = Columns { all: &shape.columns, lineage: None, types, missing: Vec::new() };
         let own_key = Vec::from_iter(row_key.iter().map(|name| Identifier::exact(name)));
@@ -41,12 +41,12 @@ impl Recorder {
             settings.metadata.as_ref().is_some_and(|it| it.required) || settings.keeps(table, &cell.name)
         });
         if let Some(missing) = columns.missing.into_iter().next() {
-            return Err(Misfit::Missing(missing));
+            return Err(TableMismatch::Missing(missing));
         }
         if let Some(cell) =
             key.iter().find(|cell| !settings.keeps_excluded_key && !settings.keeps(table, &cell.name))
         {
-            return Err(Misfit::ExcludedKey(cell.name.clone()));
+            return Err(TableMismatch::ExcludedKey(cell.name.clone()));
         }
         let kept = shape.columns.iter().enumerate().filter(|(_, column)| settings.keeps(table, &column.name));
         let row = kept.map(|(at, column)| Cell::new(at, column, Format::Raw, types)).collect();
@@ -55,7 +55,7 @@ impl Recorder {
         let name = |kind: &str| format!("{}.{}.{}.{kind}", settings.prefix, table.schema, table.name);
         let key_form =
             |format| Form::new(format, || key.schema(name("Key")).required(), |form| form.record(Form::row));
-        let header_form = |(name, fact): &(String, Fact)| {
+        let header_form = |(name, fact): &(String, EnvelopeField)| {
             let format =
                 if settings.header_format == Format::Raw { Format::String } else { settings.header_format };
             let is_null =
@@ -76,10 +76,10 @@ impl Recorder {
             super::encoder::NEW_KEY,
         ]);
         let (value_form, null_form) = value_forms(settings, &row, &names, name);
-        Ok(Recorder {
+        Ok(ChangeEncoder {
             source,
             table: table.clone(),
-            topic: settings.topic_of(table).map_err(Misfit::Topic)?,
+            topic: settings.topic_of(table).map_err(TableMismatch::Topic)?,
             key_form: (settings.key_format != Format::Raw || key.cells().len() > 1)
                 .then(|| key_form(settings.key_format)),
             key_header_form: key_form(if settings.header_format == Format::String {
@@ -107,7 +107,7 @@ impl Recorder {
 
 /// The value, and a null in its format where that has bytes.
 fn value_forms(
-    settings: &Captured,
+    settings: &TableConfig,
     row: &Members,
     names: &Names<'_>,
     name: impl Fn(&str) -> String,

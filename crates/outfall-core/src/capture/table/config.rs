@@ -1,17 +1,17 @@
 //! The settings that say how an ordinary table's changes become records.
 
-use super::facts::Fact;
+use super::facts::EnvelopeField;
 use crate::capture::cell::Format;
 use crate::capture::metadata::Format as MetadataFormat;
 use crate::capture::outbox::config::{OldRows, OptionalColumn};
-use crate::capture::pattern::{Pattern, Rewrite, Target};
+use crate::capture::pattern::{Pattern, Rewrite, SourceTarget};
 use crate::capture::template::Template;
 use crate::capture::typed::Types;
 use crate::event::{Identifier, Operation, TableName};
 
 #[derive(Clone, Debug)]
-pub struct Captured {
-    pub target: Target,
+pub struct TableConfig {
+    pub target: SourceTarget,
     /// Its placeholders are `schema` and `table`.
     pub topic: Template,
     pub rewrite: Option<Rewrite>,
@@ -26,7 +26,7 @@ pub struct Captured {
     pub refuses_partitioned: bool,
     pub operations: Vec<Operation>,
     /// `None`: Debezium's envelope.
-    pub flat: Option<Flat>,
+    pub flat: Option<FlatRows>,
     pub has_tombstones: bool,
     pub metadata: Option<OptionalColumn>,
     pub metadata_format: MetadataFormat,
@@ -41,7 +41,7 @@ pub struct Captured {
     /// Starts the names of schemas.
     pub prefix: String,
     pub fixed_headers: Vec<(String, String)>,
-    pub added_headers: Vec<(String, Fact)>,
+    pub added_headers: Vec<(String, EnvelopeField)>,
     pub has_position: bool,
     pub default_timestamp: crate::capture::outbox::config::DefaultTimestamp,
 }
@@ -55,9 +55,9 @@ pub struct KeyRule {
 
 /// The value is the row alone.
 #[derive(Clone, Debug)]
-pub struct Flat {
+pub struct FlatRows {
     pub deletes: Deletes,
-    pub added_fields: Vec<(String, Fact)>,
+    pub added_fields: Vec<(String, EnvelopeField)>,
 }
 
 /// What a delete makes where the value is the row alone.
@@ -71,7 +71,7 @@ pub enum Deletes {
     Dropped,
 }
 
-impl Captured {
+impl TableConfig {
     /// The form of its topics. One that a rewrite does not match has another.
     pub fn topics(&self) -> &Template {
         self.rewrite.as_ref().map_or(&self.topic, |rewrite| &rewrite.to)

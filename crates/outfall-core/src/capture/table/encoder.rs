@@ -18,7 +18,7 @@ pub const OLD_KEY: &str = "__debezium.oldkey";
 
 /// Where a change comes from.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Origin<'a> {
+pub struct ChangeOrigin<'a> {
     pub position: Position,
     /// This many of its positions have been published.
     pub published: u64,
@@ -30,7 +30,7 @@ pub struct Origin<'a> {
 }
 
 #[derive(Debug)]
-pub struct Recorder {
+pub struct ChangeEncoder {
     /// The section's place among the connector's sources.
     pub(super) source: usize,
     pub(super) table: TableName,
@@ -69,7 +69,7 @@ struct Part<'a> {
     other_key: Option<(&'static str, Image<'a>)>,
 }
 
-impl Recorder {
+impl ChangeEncoder {
     pub fn topic(&self) -> &str {
         &self.topic
     }
@@ -91,7 +91,7 @@ impl Recorder {
     }
 
     /// Appends the record of a row that a snapshot has read.
-    pub fn read(&self, row: &[Value<'_>], origin: &Origin<'_>, batch: &mut Batch) -> Result<(), Fault> {
+    pub fn read(&self, row: &[Value<'_>], origin: &ChangeOrigin<'_>, batch: &mut Batch) -> Result<(), Fault> {
         self.write(Part::new(b'r', None, Some(row), origin), batch).map_err(|bad| self.bad_row(&bad, origin))
     }
 
@@ -99,7 +99,7 @@ impl Recorder {
     pub fn record(
         &self,
         change: &RowChange<'_>,
-        origin: &Origin<'_>,
+        origin: &ChangeOrigin<'_>,
         batch: &mut Batch,
     ) -> Result<(), Fault> {
         match change {
@@ -133,9 +133,9 @@ impl Recorder {
         .map_err(|bad| self.bad_row(&bad, origin))
     }
 
-    fn bad_row(&self, bad: &BadRow, origin: &Origin<'_>) -> Fault {
+    fn bad_row(&self, bad: &BadRow, origin: &ChangeOrigin<'_>) -> Fault {
         let fix = "Change the [[table]] section to fit it. `metadata = false` stops a column from being read as metadata.";
-        Recorder::fault(&self.table, &bad.0, origin.position, fix)
+        ChangeEncoder::fault(&self.table, &bad.0, origin.position, fix)
     }
 
     /// A table's changes are never dead letters, since a consumer that folds them needs every one.
@@ -264,7 +264,7 @@ impl<'a> Part<'a> {
         op: u8,
         before: Option<Image<'a>>,
         after: Option<&'a [Value<'a>]>,
-        origin: &'a Origin<'a>,
+        origin: &'a ChangeOrigin<'a>,
     ) -> Part<'a> {
         let filling = Filling { op, before, after: after.map(|row| (row, true)), origin };
         Part { offset: 0, filling, is_tombstone: false, tagged_by: after, other_key: None }

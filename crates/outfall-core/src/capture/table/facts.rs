@@ -2,13 +2,13 @@
 
 use std::io::Write;
 
-use super::encoder::Origin;
+use super::encoder::ChangeOrigin;
 use crate::capture::typed::{Datum, Schema};
 use crate::event::TableName;
 
 /// One field of the envelope.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Fact {
+pub struct EnvelopeField {
     pub name: &'static str,
     pub is_in_source: bool,
     kind: Kind,
@@ -35,15 +35,15 @@ enum Kind {
     ReadTime(i64),
 }
 
-const fn source(name: &'static str, kind: Kind, is_required: bool) -> Fact {
-    Fact { name, is_in_source: true, kind, is_required }
+const fn source(name: &'static str, kind: Kind, is_required: bool) -> EnvelopeField {
+    EnvelopeField { name, is_in_source: true, kind, is_required }
 }
 
-const fn outer(name: &'static str, kind: Kind, is_required: bool) -> Fact {
-    Fact { name, is_in_source: false, kind, is_required }
+const fn outer(name: &'static str, kind: Kind, is_required: bool) -> EnvelopeField {
+    EnvelopeField { name, is_in_source: false, kind, is_required }
 }
 
-pub const SOURCE: [Fact; 16] = [
+pub const SOURCE: [EnvelopeField; 16] = [
     source("version", Kind::Version, true),
     source("connector", Kind::Connector, true),
     source("name", Kind::Prefix, true),
@@ -62,7 +62,7 @@ pub const SOURCE: [Fact; 16] = [
     source("origin_lsn", Kind::Absent("int64"), false),
 ];
 
-pub const OUTER: [Fact; 4] = [
+pub const OUTER: [EnvelopeField; 4] = [
     outer("op", Kind::Op, true),
     outer("ts_ms", Kind::ReadTime(1_000_000), false),
     outer("ts_us", Kind::ReadTime(1000), false),
@@ -76,9 +76,9 @@ pub struct Names<'a> {
     pub table: &'a TableName,
 }
 
-impl Fact {
+impl EnvelopeField {
     /// Such as `op`, `source.ts_ms`, or `table` for a field that only the source has.
-    pub fn parse(path: &str) -> Option<Fact> {
+    pub fn parse(path: &str) -> Option<EnvelopeField> {
         let (name, outer) =
             path.trim().strip_prefix("source.").map_or((path.trim(), &OUTER[..]), |name| (name, &[]));
         outer.iter().chain(&SOURCE).find(|fact| fact.name.eq_ignore_ascii_case(name)).copied()
@@ -115,7 +115,7 @@ impl Fact {
     }
 
     /// One that is not constant.
-    pub fn write(self, origin: &Origin<'_>, op: u8, is_json: bool, out: &mut Vec<u8>) {
+    pub fn write(self, origin: &ChangeOrigin<'_>, op: u8, is_json: bool, out: &mut Vec<u8>) {
         let (quote, inner) = if is_json { (&b"\""[..], "\\\"") } else { (&b""[..], "\"") };
         let text = |text: &[u8], out: &mut Vec<u8>| {
             [quote, text, quote].iter().for_each(|part| out.extend_from_slice(part))

@@ -1,8 +1,8 @@
 //! The form of a key, a value or a header, worked out once for each version of a table. It is text
 //! with gaps, so that a record costs only what differs from the last.
 
-use super::encoder::Origin;
-use super::facts::{Fact, Names};
+use super::encoder::ChangeOrigin;
+use super::facts::{EnvelopeField, Names};
 use crate::capture::bad_row::BadRow;
 use crate::capture::cell::{Cell, Format};
 use crate::capture::typed::{Datum, Schema, write_json_text};
@@ -89,7 +89,7 @@ fn put_label(label: &[u8], out: &mut Vec<u8>) {
 enum Piece {
     Text(Vec<u8>),
     Label(Vec<u8>),
-    Fact(Fact),
+    Fact(EnvelopeField),
     /// The members of the new row, or where there is none, of the old one.
     Row,
     /// A member that is the whole old or new row, or null.
@@ -104,7 +104,7 @@ pub struct Filling<'a> {
     pub op: u8,
     pub before: Option<Image<'a>>,
     pub after: Option<Image<'a>>,
-    pub origin: &'a Origin<'a>,
+    pub origin: &'a ChangeOrigin<'a>,
 }
 
 #[derive(Debug)]
@@ -156,7 +156,7 @@ impl Form {
         }
     }
 
-    pub fn member(&mut self, name: &str, fact: Fact, names: &Names<'_>) {
+    pub fn member(&mut self, name: &str, fact: EnvelopeField, names: &Names<'_>) {
         if fact.constant(names) == Some(Datum::Null) {
             return self.null_member(name);
         }
@@ -164,7 +164,7 @@ impl Form {
         self.fact(fact, names);
     }
 
-    pub fn fact(&mut self, fact: Fact, names: &Names<'_>) {
+    pub fn fact(&mut self, fact: EnvelopeField, names: &Names<'_>) {
         let Some(datum) = fact.constant(names) else { return self.pieces.push(Piece::Fact(fact)) };
         let mut text = Vec::new();
         if self.is_json {
