@@ -1,8 +1,8 @@
-# promtool test rules alerts/outfall.test.yml
+# Run these tests with: promtool test rules alerts/outfall.test.yml
 rule_files:
   - outfall.yml
 tests:
-  - name: a failure fires one alert, and not the one for silence too
+  - name: a failed connector fires OutfallConnectorFailed but not OutfallNotPublishing
     interval: 1m
     input_series:
       - series: 'outfall_connector_state{connector="shop", instance="a", state="streaming"}'
@@ -17,11 +17,11 @@ tests:
         alertname: OutfallConnectorFailed
         exp_alerts:
           - exp_labels: { connector: shop, severity: critical }
-            exp_annotations: { summary: "shop has stopped and needs a person. Run outfall status." }
+            exp_annotations: { summary: "Connector shop has stopped with a fault that you must fix. Run outfall status to see the cause." }
       - eval_time: 20m
         alertname: OutfallNotPublishing
         exp_alerts: []
-  - name: a takeover is quiet, and nobody publishing is not
+  - name: a takeover fires no alert, but having no publishing worker does
     interval: 1m
     input_series:
       - series: 'outfall_connector_state{connector="shop", instance="a", state="streaming"}'
@@ -38,8 +38,8 @@ tests:
         alertname: OutfallNotPublishing
         exp_alerts:
           - exp_labels: { connector: shop, severity: critical }
-            exp_annotations: { summary: "No instance is publishing shop." }
-  - name: only the loss of every instance is an outage
+            exp_annotations: { summary: "No worker is publishing connector shop." }
+  - name: OutfallDown fires only when every worker is down
     interval: 1m
     input_series:
       - series: 'up{job="outfall", instance="a"}'
@@ -54,8 +54,8 @@ tests:
         alertname: OutfallDown
         exp_alerts:
           - exp_labels: { severity: critical }
-            exp_annotations: { summary: "No instance of Outfall answers." }
-  - name: lag must last
+            exp_annotations: { summary: "Prometheus cannot reach any Outfall worker." }
+  - name: lag fires an alert only if it persists
     interval: 1m
     input_series:
       - series: 'outfall_lag_seconds{connector="shop"}'
@@ -68,8 +68,8 @@ tests:
         alertname: OutfallLagHigh
         exp_alerts:
           - exp_labels: { connector: shop, severity: warning }
-            exp_annotations: { summary: "shop is more than a minute behind." }
-  - name: a large slot that shrinks is quiet
+            exp_annotations: { summary: "Connector shop is more than a minute behind Postgres." }
+  - name: a large slot fires an alert only if it is growing
     interval: 1m
     input_series:
       - series: 'outfall_slot_retained_bytes{connector="shop"}'
@@ -84,8 +84,8 @@ tests:
         alertname: OutfallSlotGrowing
         exp_alerts:
           - exp_labels: { connector: shop, severity: warning }
-            exp_annotations: { summary: "The slot of shop holds more than 1 GiB of WAL, and is growing." }
-  - name: half the limit fires
+            exp_annotations: { summary: "The replication slot of connector shop retains more than 1 GiB of WAL, and the amount is growing." }
+  - name: a slot at half of its limit fires an alert
     interval: 1m
     input_series:
       - series: 'outfall_slot_retained_bytes{connector="shop"}'
@@ -100,8 +100,8 @@ tests:
         alertname: OutfallSlotNearLimit
         exp_alerts:
           - exp_labels: { connector: shop, severity: critical }
-            exp_annotations: { summary: "The slot of shop has used half of max_slot_wal_keep_size." }
-  - name: dead letters and a failing clean-up must last
+            exp_annotations: { summary: "The replication slot of connector shop has used half of max_slot_wal_keep_size. Postgres invalidates the slot at the limit." }
+  - name: dead letters and failing clean-up fire alerts only if they persist
     interval: 1m
     input_series:
       - series: 'outfall_dead_letters{connector="shop"}'
@@ -116,13 +116,13 @@ tests:
         alertname: OutfallDeadLetters
         exp_alerts:
           - exp_labels: { connector: shop, severity: warning }
-            exp_annotations: { summary: "Events of shop wait as dead letters." }
+            exp_annotations: { summary: "Connector shop has dead letters. Run outfall dead-letters list to see the causes." }
       - eval_time: 40m
         alertname: OutfallCleanupFailing
         exp_alerts:
           - exp_labels: { connector: shop, severity: warning }
-            exp_annotations: { summary: "Clean-up of shop keeps failing." }
-  - name: a watch that fails for five minutes fires
+            exp_annotations: { summary: "Connector shop keeps failing to delete published outbox rows." }
+  - name: a periodic check that fails for five minutes fires an alert
     interval: 1m
     input_series:
       - series: 'outfall_watch_failing{connector="shop"}'
@@ -135,8 +135,8 @@ tests:
         alertname: OutfallWatchFailing
         exp_alerts:
           - exp_labels: { connector: shop, severity: warning }
-            exp_annotations: { summary: "shop cannot check its publication and its tables." }
-  - name: one unsigned message fires
+            exp_annotations: { summary: "Connector shop cannot check its publication and its tables, so it would notice a gap late." }
+  - name: a single unsigned message fires an alert
     interval: 1m
     input_series:
       - series: 'outfall_unsigned_messages_total{connector="shop"}'
@@ -149,4 +149,4 @@ tests:
         alertname: OutfallUnsignedMessages
         exp_alerts:
           - exp_labels: { connector: shop, severity: warning }
-            exp_annotations: { summary: "shop has passed over WAL messages that were not signed." }
+            exp_annotations: { summary: "Connector shop has skipped WAL messages that were not signed." }

@@ -1,5 +1,5 @@
-# Prometheus alert rules for Outfall. docs/runbooks.md has a section for each, under its name.
-# They expect the scrape job to be called "outfall", and each connector's name to be unique.
+# Prometheus alert rules for Outfall. docs/runbooks.md has a section for each alert, under the alert's name.
+# The rules assume that the scrape job is named "outfall", and that every connector has a unique name.
 groups:
   - name: outfall
     rules:
@@ -9,66 +9,66 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: "{{ $labels.connector }} has stopped and needs a person. Run outfall status."
+          summary: "Connector {{ $labels.connector }} has stopped with a fault that you must fix. Run outfall status to see the cause."
       - alert: OutfallNotPublishing
         expr: max by (connector) (outfall_connector_state{state=~"streaming|backfilling|paused|failed"}) == 0
         for: 5m
         labels:
           severity: critical
         annotations:
-          summary: "No instance is publishing {{ $labels.connector }}."
+          summary: "No worker is publishing connector {{ $labels.connector }}."
       - alert: OutfallDown
         expr: absent(up{job="outfall"} == 1)
         for: 2m
         labels:
           severity: critical
         annotations:
-          summary: "No instance of Outfall answers."
+          summary: "Prometheus cannot reach any Outfall worker."
       - alert: OutfallLagHigh
         expr: min by (connector) (outfall_lag_seconds) > 60
         for: 5m
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.connector }} is more than a minute behind."
+          summary: "Connector {{ $labels.connector }} is more than a minute behind Postgres."
       - alert: OutfallSlotGrowing
         expr: max by (connector) (outfall_slot_retained_bytes > 1073741824 and delta(outfall_slot_retained_bytes[15m]) > 0)
         for: 15m
         labels:
           severity: warning
         annotations:
-          summary: "The slot of {{ $labels.connector }} holds more than 1 GiB of WAL, and is growing."
+          summary: "The replication slot of connector {{ $labels.connector }} retains more than 1 GiB of WAL, and the amount is growing."
       - alert: OutfallSlotNearLimit
         expr: min by (connector) (outfall_slot_safe_wal_bytes < outfall_slot_retained_bytes)
         for: 1m
         labels:
           severity: critical
         annotations:
-          summary: "The slot of {{ $labels.connector }} has used half of max_slot_wal_keep_size."
+          summary: "The replication slot of connector {{ $labels.connector }} has used half of max_slot_wal_keep_size. Postgres invalidates the slot at the limit."
       - alert: OutfallDeadLetters
         expr: max by (connector) (outfall_dead_letters) > 0
         for: 5m
         labels:
           severity: warning
         annotations:
-          summary: "Events of {{ $labels.connector }} wait as dead letters."
+          summary: "Connector {{ $labels.connector }} has dead letters. Run outfall dead-letters list to see the causes."
       - alert: OutfallWatchFailing
         expr: max by (connector) (outfall_watch_failing) == 1
         for: 5m
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.connector }} cannot check its publication and its tables."
+          summary: "Connector {{ $labels.connector }} cannot check its publication and its tables, so it would notice a gap late."
       - alert: OutfallUnsignedMessages
         expr: sum by (connector) (increase(outfall_unsigned_messages_total[15m])) > 0
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.connector }} has passed over WAL messages that were not signed."
+          summary: "Connector {{ $labels.connector }} has skipped WAL messages that were not signed."
       - alert: OutfallCleanupFailing
         expr: max by (connector) (outfall_cleanup_failing) == 1
         for: 30m
         labels:
           severity: warning
         annotations:
-          summary: "Clean-up of {{ $labels.connector }} keeps failing."
+          summary: "Connector {{ $labels.connector }} keeps failing to delete published outbox rows."

@@ -1,6 +1,10 @@
-# Two workers: one publishes, and the other stands by. Build the image from the Dockerfile, and first run
+# Runs two Outfall workers. One publishes, and the other is a standby worker.
+#
+# Before you apply this file, build the image from the Dockerfile and create the secret:
 #   kubectl create secret generic outfall --from-literal=database-url=... --from-literal=token="$(openssl rand -hex 32)"
-# A worker reads its file once. After a change, run: kubectl rollout restart deployment/outfall
+#
+# A worker reads its connector file only at startup. After you change the ConfigMap, run:
+#   kubectl rollout restart deployment/outfall
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -11,11 +15,11 @@ data:
     url = "${env:DATABASE_URL}"
 
     [kafka]
-    # create_topics = { partitions = 6 }   # without this, the topics must exist
+    # create_topics = { partitions = 6 }   # without this, you must create the topics yourself
 
     [[outbox]]
     table = "outfall.outbox"
-    # backfill = true                      # a table that holds rows needs true or false
+    # backfill = true                      # required, as true or false, if the table already has rows
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -23,7 +27,7 @@ metadata:
   name: outfall
 spec:
   replicas: 2
-  # A connector that has failed makes its pods unready, and must not hold up the rollout that mends it.
+  # A failed connector makes its pods unready. These settings keep that from blocking the rollout of the fix.
   strategy:
     rollingUpdate: { maxSurge: 1, maxUnavailable: 1 }
   selector:
@@ -34,7 +38,7 @@ spec:
       annotations: { prometheus.io/scrape: "true", prometheus.io/port: "8083" }
     spec:
       automountServiceAccountToken: false
-      # Kubernetes would make OUTFALL_* variables of the services' names.
+      # Otherwise Kubernetes creates OUTFALL_* variables from service names, which can clash with Outfall's settings.
       enableServiceLinks: false
       terminationGracePeriodSeconds: 15
       securityContext: { runAsNonRoot: true, runAsUser: 65534, seccompProfile: { type: RuntimeDefault } }
@@ -72,7 +76,7 @@ metadata:
   name: outfall
 spec:
   selector: { app: outfall }
-  # The console and the API are needed most while a connector has failed.
+  # Keep the console and the API reachable while a failed connector makes the pods unready.
   publishNotReadyAddresses: true
   sessionAffinity: ClientIP
   ports:

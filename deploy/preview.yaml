@@ -1,14 +1,16 @@
-# A preview of the billing consumer, which takes the records with the routing key pr-12.
+# Runs a test version (a sandbox) of the billing consumer. It handles only the records with the routing key pr-12.
 #
-# When the pod is deleted, `claim` ends the claim, `billing` drains, and the group is deleted.
-# When the node dies instead, nobody renews the claim, and the route map does the same two minutes later.
+# When the pod is deleted, the `claim` container releases the routing key. The `billing` container then finishes
+# its remaining records, and the sandbox's consumer group is deleted.
+# If the node dies instead, nothing renews the claim. The route map then releases the sandbox two minutes later.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: billing-pr-12
 spec:
-  # One pod holds the claim, and in a rollout the old one must let go before the new one takes it. After an
-  # eviction the two overlap, so `billing` may join the claim that is ending. It must then exit, to be restarted.
+  # Only one pod can hold the claim, so a rollout must stop the old pod before it starts the new one.
+  # After an eviction, the two pods do overlap. The new `billing` container may then join the sandbox that is
+  # being released. It must exit when that sandbox ends, so that Kubernetes restarts it.
   replicas: 1
   strategy:
     type: Recreate
@@ -35,6 +37,6 @@ spec:
           image: billing:pr-12
           env: *env
           lifecycle:
-            # It must keep consuming through the drain.
+            # Keep the consumer running until the `claim` container's --drain period has ended.
             preStop:
               sleep: { seconds: 25 }
