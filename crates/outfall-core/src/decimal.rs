@@ -1,49 +1,53 @@
-//! Between decimal digits and big-endian two's complement.
+//! Converts between decimal digits and big-endian two's complement, which is how Avro and Kafka Connect
+//! store the unscaled value of a decimal.
 
-/// In as few bytes as it takes.
+use num_bigint::{BigInt, BigUint, Sign};
+
+/// Encodes an integer in as few bytes as possible, and at least one. `digits` are the values 0 to 9, most
+/// significant first.
 pub fn to_bytes(digits: impl Iterator<Item = u8>, is_negative: bool) -> Vec<u8> {
-    // The lowest first, with a byte to spare for the sign.
-    let mut bytes = vec![0u8];
-    for digit in digits {
-        let mut carry = u16::from(digit);
-        for byte in &mut bytes {
-            carry += u16::from(*byte) * 10;
-            (*byte, carry) = (carry as u8, carry >> 8);
-        }
-        bytes.extend((bytes.last() != Some(&0)).then_some(0));
-    }
-    bytes.reverse();
-    if is_negative {
-        negate(&mut bytes);
-    }
-    let spare =
-        bytes.windows(2).take_while(|pair| matches!(pair, [0, 0..=0x7f] | [0xff, 0x80..=0xff])).count();
-    bytes.split_off(spare)
+    let magnitude = digits.fold(BigUint::ZERO, |number, digit| number * 10u8 + digit);
+    let sign = if is_negative { Sign::Minus } else { Sign::Plus };
+    BigInt::from_biguint(sign, magnitude).to_signed_bytes_be()
 }
 
+/// Prints an unscaled value with `scale` digits after the point. For example, -5 with a scale of 2 is `-0.05`.
 pub fn to_text(bytes: &[u8], scale: u32) -> String {
-    let (mut bytes, mut digits) = (bytes.to_vec(), Vec::new());
-    let is_negative = bytes.first().is_some_and(|first| *first >= 0x80);
-    if is_negative {
-        negate(&mut bytes);
-    }
-    while bytes.iter().any(|byte| *byte != 0) || digits.len() <= scale as usize {
-        let mut rest = 0u16;
-        for byte in &mut bytes {
-            rest = rest << 8 | u16::from(*byte);
-            (*byte, rest) = ((rest / 10) as u8, rest % 10);
-        }
-        digits.push(char::from(b'0' + rest as u8));
-    }
+    let number = BigInt::from_signed_bytes_be(bytes);
+    let scale = scale as usize;
+    let digits = number.magnitude().to_string();
+    let leading_zeros = (scale + 1).saturating_sub(digits.len());
+    let mut text = "0".repeat(leading_zeros) + &digits;
     if scale > 0 {
-        digits.insert(scale as usize, '.');
+        text.insert(text.len() - scale, '.');
     }
-    is_negative.then_some('-').into_iter().chain(digits.into_iter().rev()).collect()
+    if number.sign() == Sign::Minus {
+        text.insert(0, '-');
+    }
+    text
 }
 
-fn negate(bytes: &mut [u8]) {
-    let mut carry = true;
-    for byte in bytes.iter_mut().rev() {
-        (*byte, carry) = (!*byte).overflowing_add(carry.into());
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_decimal_takes_as_few_bytes_as_possible_and_prints_with_its_scale() {
+        let cases: [(&str, &[u8], &str); 8] = [
+            ("", &[0], "0.00"),
+            ("-0", &[0], "0.00"),
+            ("-005", &[0xfb], "-0.05"),
+            ("127", &[0x7f], "1.27"),
+            ("128", &[0, 0x80], "1.28"),
+            ("-128", &[0x80], "-1.28"),
+            ("-129", &[0xff, 0x7f], "-1.29"),
+            ("18446744073709551616", &[1, 0, 0, 0, 0, 0, 0, 0, 0], "184467440737095516.16"),
+        ];
+        for (unscaled, bytes, text) in cases {
+            let digits = unscaled.trim_start_matches('-').bytes().map(|digit| digit - b'0');
+            assert_eq!(to_bytes(digits, unscaled.starts_with('-')), bytes, "{unscaled}");
+            assert_eq!(to_text(bytes, 2), text);
+        }
+        assert_eq!(to_text(&[0xfb], 0), "-5");
     }
 }

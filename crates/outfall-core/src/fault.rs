@@ -6,14 +6,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::event::Position;
 
-/// Why a run ended, and what to do about it. It never holds a secret or a payload.
+/// An error with a code, a cause and a fix. It never holds a secret or a payload.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fault {
     pub class: Class,
     pub code: Code,
+    /// What went wrong. It starts in lower case and has no final full stop.
     pub cause: String,
+    /// What the user should do, in whole sentences.
     pub fix: String,
-    /// The event that the run could not get past, where there is one.
+    /// The position of the event that caused the fault, if one event did.
     #[serde(skip)]
     pub position: Option<Position>,
     #[serde(skip)]
@@ -36,17 +38,19 @@ pub enum Reason {
     MissingPermission { grant: Box<str> },
 }
 
+/// Whether a fault is retried or stops the connector.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Class {
-    /// It should pass by itself.
+    /// The fault should clear without anyone's help.
     Retry,
+    /// Someone must fix the cause.
     NeedsPerson,
 }
 
 macro_rules! codes {
     ($($code:ident $name:literal $class:ident,)*) => {
-        /// The kind of a fault. Its name appears in logs and metrics, and heads its runbook.
+        /// The kind of a fault. Its name appears in logs and metrics, and is the title of its runbook.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
         pub enum Code { $(#[serde(rename = $name)] $code,)* }
 
@@ -113,8 +117,8 @@ codes! {
 }
 
 impl Fault {
-    /// Stands for the connector's file in a fix. Modules that do not know the file write this, and
-    /// [`Fault::for_file`] fills it in.
+    /// A placeholder for the connector file's path in a fix. Modules that do not know the path write this,
+    /// and [`Fault::for_file`] replaces it.
     pub const FILE: &str = "<file>";
 
     pub fn new(code: Code, cause: impl Into<String>, fix: impl Into<String>) -> Fault {
@@ -150,17 +154,18 @@ impl Fault {
         matches!(&self.reason, Reason::Sqlstate(sqlstate) if **sqlstate == *wanted)
     }
 
-    /// History may be missing. The fix is the pair of `recover` commands.
+    /// A fault that means that committed events may be missing. Its fix offers the two `outfall recover`
+    /// commands.
     pub fn gap(code: Code, cause: impl Into<String>) -> Fault {
         let file = Self::FILE;
         let fix = format!(
             "Run `outfall recover {file} --from-table` to publish the rows that the topics lack, \
-             or `outfall recover {file} --accept-gap` to go on without them."
+             or `outfall recover {file} --accept-gap` to continue without them."
         );
         Fault::new(code, cause, fix)
     }
 
-    /// `what` has panicked.
+    /// A fault for a bug in Outfall, such as a panic. `what` names the task or thread that ended.
     pub fn internal(what: &str) -> Fault {
         Fault::new(
             Code::Internal,
@@ -169,15 +174,17 @@ impl Fault {
         )
     }
 
+    /// Records the position of the event that caused the fault.
     pub fn at(mut self, position: Position) -> Fault {
         self.position = Some(position);
         self
     }
 
-    /// The fault is one event's, and can also be got past by keeping that event as a dead letter.
+    /// Records the position of the event that caused the fault, and extends the fix with the command that
+    /// turns this event into a dead letter.
     pub fn or_set_aside(mut self, position: Position) -> Fault {
         self.fix += &format!(
-            " Or set the event aside with `outfall recover {} --dead-letter {position}`.",
+            " Or make the event a dead letter with `outfall recover {} --dead-letter {position}`.",
             Self::FILE
         );
         self.at(position)
@@ -192,6 +199,7 @@ impl Fault {
         self
     }
 
+    /// Replaces [`Fault::FILE`] in the fix with the connector file's path.
     pub fn for_file(mut self, file: &str) -> Fault {
         self.fix = self.fix.replace(Self::FILE, &crate::text::shell_word(file));
         self

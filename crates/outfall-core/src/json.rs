@@ -1,4 +1,4 @@
-//! A JSON payload, read one level at a time. Numbers stay the text that they were, so none is ever rounded.
+//! Reads a JSON payload one level at a time. Numbers are kept as text, so they are never rounded.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -10,16 +10,18 @@ use serde_json::value::RawValue;
 
 use crate::text::{nearest, quoted};
 
+/// The deepest nesting of arrays and objects that a payload may have.
 pub const MAX_DEPTH: usize = 64;
 pub const MAX_BYTES: usize = 32 << 20;
+/// The most digits that are processed for one decimal number.
 pub const MAX_DIGITS: usize = 1000;
 
-/// Why a payload does not fit. It names no value.
+/// Why a payload is invalid. It never includes a value from the payload.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Violation {
-    /// A JSON pointer. Empty: the payload as a whole.
+    /// A JSON pointer to the invalid value. It is empty for the payload as a whole.
     pub path: String,
-    /// Completes the path.
+    /// The rest of a sentence whose subject is the path, such as "must be a string".
     pub rule: String,
 }
 
@@ -27,11 +29,13 @@ pub struct Violation {
 #[derive(Clone, Copy)]
 pub struct Json<'a>(&'a str);
 
+/// An object's members in their original order, including any with a repeated name.
 pub type Members<'a> = Vec<(Cow<'a, str>, Json<'a>)>;
 
-/// A number's exact value: its digits, with no zero at either end, times ten to the exponent.
+/// A number's exact value: `digits` times ten to the power of `exponent`.
 pub struct Decimal {
     pub is_negative: bool,
+    /// The values 0 to 9, without leading or trailing zeros. Empty for the number zero.
     digits: Vec<u8>,
     exponent: i64,
 }
@@ -41,20 +45,22 @@ impl Violation {
         Violation { path: String::new(), rule: rule.into() }
     }
 
-    pub fn must_be(what: &str) -> Violation {
-        Violation::new(format!("must be {what}"))
+    pub fn must_be(expected: &str) -> Violation {
+        Violation::new(format!("must be {expected}"))
     }
 
     pub fn missing(name: &str) -> Violation {
         Violation::new("is missing").within(name)
     }
 
-    /// Leaving it out would lose it without a word.
+    /// A member that the schema does not have. This is an error, because ignoring the member would silently
+    /// lose data.
     pub fn unknown<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Violation {
         let hint = nearest(name, known).map(|near| format!(", which has {}", quoted(near)));
         Violation::new(format!("is not in the schema{}", hint.unwrap_or_default())).within(name)
     }
 
+    /// Puts `step`, a member name or an array index, at the front of the path.
     pub fn within(mut self, step: impl fmt::Display) -> Violation {
         self.path = format!("/{}{}", escape(&step.to_string()), self.path);
         self
@@ -63,20 +69,20 @@ impl Violation {
 
 impl fmt::Display for Violation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{} {}",
-            if self.path.is_empty() { "the payload".into() } else { quoted(&self.path) },
-            self.rule
-        )
+        if self.path.is_empty() {
+            write!(f, "the payload {}", self.rule)
+        } else {
+            write!(f, "{} {}", quoted(&self.path), self.rule)
+        }
     }
 }
 
-/// One step of a JSON pointer.
+/// Escapes a member name for use as one step of a JSON pointer.
 pub fn escape(name: &str) -> String {
     name.replace('~', "~0").replace('/', "~1")
 }
 
+/// Describes a syntax error by its location only, because serde's message can quote the payload.
 pub fn not_json(error: &serde_json::Error) -> Violation {
     Violation::new(format!(
         "is not JSON that can be read, from line {}, column {}",
@@ -85,17 +91,21 @@ pub fn not_json(error: &serde_json::Error) -> Violation {
     ))
 }
 
-/// Refuses what is too large or too deep, in one pass and before any parser sees it.
+/// Rejects text that is too large or too deeply nested. Call this before giving the text to a parser.
 pub fn check_limits(text: &[u8]) -> Result<(), Violation> {
     if text.len() > MAX_BYTES {
         return Err(Violation::new("is larger than 32 MiB"));
-    } else if memchr::memchr2_iter(b'{', b'[', text).nth(MAX_DEPTH).is_none() {
+    }
+    // Most payloads have too few opening brackets to exceed the depth limit.
+    if memchr::memchr2_iter(b'{', b'[', text).nth(MAX_DEPTH).is_none() {
         return Ok(());
     }
-    let (mut depth, mut is_quoted, mut bytes) = (0, false, text.iter());
+    let mut depth = 0;
+    let mut in_string = false;
+    let mut bytes = text.iter();
     while let Some(byte) = bytes.next() {
-        match (byte, is_quoted) {
-            (b'"', _) => is_quoted = !is_quoted,
+        match (byte, in_string) {
+            (b'"', _) => in_string = !in_string,
             (b'\\', true) => drop(bytes.next()),
             (b'{' | b'[', false) if depth == MAX_DEPTH => {
                 return Err(Violation::new(format!("nests deeper than {MAX_DEPTH} levels")));
@@ -136,6 +146,7 @@ impl<'a> Json<'a> {
         self.0.starts_with(|c: char| c == '-' || c.is_ascii_digit())
     }
 
+    /// Reads a string, and resolves its escapes.
     pub fn text(self) -> Result<Cow<'a, str>, Violation> {
         match self.0.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
             None => Err(Violation::must_be("a string")),
@@ -146,51 +157,40 @@ impl<'a> Json<'a> {
         }
     }
 
-    /// From base64, or from the `\x` and hex that Postgres makes of bytea.
+    /// Reads bytes from a string. The string is base64, or `\x` followed by hex as Postgres prints bytea.
     pub fn bytes(self) -> Result<Vec<u8>, Violation> {
-        let bytes =
-            self.text().ok().and_then(|text| match (text.strip_prefix("\\x"), text.trim_end_matches('=')) {
-                (Some(digits), _) => hex::decode(digits).ok(),
-                (None, bare) => STANDARD_NO_PAD.decode(bare).or_else(|_| URL_SAFE_NO_PAD.decode(bare)).ok(),
-            });
-        bytes.ok_or_else(|| Violation::must_be("bytes, in base64 or as \\x and hex"))
+        let decode = |text: Cow<'_, str>| {
+            if let Some(digits) = text.strip_prefix("\\x") {
+                return hex::decode(digits).ok();
+            }
+            let unpadded = text.trim_end_matches('=');
+            STANDARD_NO_PAD.decode(unpadded).or_else(|_| URL_SAFE_NO_PAD.decode(unpadded)).ok()
+        };
+        self.text()
+            .ok()
+            .and_then(decode)
+            .ok_or_else(|| Violation::must_be("bytes, in base64 or as \\x and hex"))
     }
 
-    /// A number, or one in a string, which is how JavaScript keeps it exact.
+    /// Reads a number. The number may be inside a string, which is how JavaScript programs keep it exact.
     pub fn decimal(self) -> Option<Decimal> {
         Decimal::parse(self.0.trim_matches('"'))
     }
 
-    pub fn integer<T: TryFrom<i128>>(self, what: &str) -> Result<T, Violation> {
-        let exact = || {
-            let number = self.decimal()?;
-            let size = number
-                .scaled(0)?
-                .try_fold(0i128, |sum, digit| sum.checked_mul(10)?.checked_add(digit.into()))?;
-            Some(if number.is_negative { -size } else { size })
-        };
-        self.0
-            .parse()
-            .ok()
-            .or_else(exact)
-            .and_then(|number| number.try_into().ok())
-            .ok_or_else(|| Violation::must_be(what))
+    /// Reads an integer in any exact notation, such as `100`, `1e2` or `"100.0"`. `expected` completes the
+    /// error "must be ...".
+    pub fn integer<T: TryFrom<i128>>(self, expected: &str) -> Result<T, Violation> {
+        let number = self.0.parse().ok().or_else(|| self.decimal()?.to_i128());
+        number.and_then(|number| number.try_into().ok()).ok_or_else(|| Violation::must_be(expected))
     }
 
-    /// It must read back as it is written, in the shortest form or to as many digits as it has.
-    /// The three that JSON lacks are strings, as Postgres writes them.
+    /// Reads a floating-point number that `T` can hold without visible rounding.
+    ///
+    /// JSON has no NaN or infinities, so these are accepted as the strings that Postgres writes for them.
     pub fn float<T: std::str::FromStr + fmt::LowerExp>(self) -> Result<T, Violation> {
-        let same = |number: &T| {
-            let (given, back) = (Decimal::parse(self.0)?, Decimal::parse(&format!("{number:e}"))?);
-            let in_full =
-                Decimal::parse(&format!("{number:.*e}", given.digits.len().clamp(1, MAX_DIGITS) - 1))?;
-            [back, in_full].into_iter().find(|it| {
-                it.digits == given.digits && (it.exponent == given.exponent || it.digits.is_empty())
-            })
-        };
         let number = match self.0 {
             "\"NaN\"" | "\"Infinity\"" | "\"-Infinity\"" => self.0.trim_matches('"').parse().ok(),
-            text => text.parse().ok().filter(|number| same(number).is_some()),
+            text => text.parse().ok().filter(|number| prints_as(number, self.0)),
         };
         number.ok_or_else(|| Violation::must_be("a number that its floating point holds without rounding"))
     }
@@ -205,6 +205,20 @@ impl<'a> Json<'a> {
     }
 }
 
+/// Whether `number` has the value of `text` when it is printed, either in its shortest form or with as many
+/// digits as `text` has.
+fn prints_as(number: &impl fmt::LowerExp, text: &str) -> bool {
+    let Some(given) = Decimal::parse(text) else { return false };
+    let precision = given.digits.len().clamp(1, MAX_DIGITS) - 1;
+    let is_same = |printed: String| {
+        Decimal::parse(&printed).is_some_and(|printed| {
+            printed.digits == given.digits
+                && (printed.exponent == given.exponent || printed.digits.is_empty())
+        })
+    };
+    is_same(format!("{number:e}")) || is_same(format!("{number:.precision$e}"))
+}
+
 impl<'de> Deserialize<'de> for Json<'de> {
     fn deserialize<D: Deserializer<'de>>(reader: D) -> Result<Json<'de>, D::Error> {
         <&RawValue>::deserialize(reader).map(|raw| Json(raw.get()))
@@ -213,6 +227,7 @@ impl<'de> Deserialize<'de> for Json<'de> {
 
 struct MembersVisitor;
 
+/// A member name, which is borrowed from the payload unless it has escapes.
 #[derive(serde::Deserialize)]
 struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
 
@@ -234,14 +249,16 @@ impl<'de> Visitor<'de> for MembersVisitor {
 
 impl Decimal {
     fn parse(text: &str) -> Option<Decimal> {
-        let (is_negative, text) = text.strip_prefix('-').map_or((false, text), |rest| (true, rest));
+        let is_negative = text.starts_with('-');
+        let text = text.strip_prefix('-').unwrap_or(text);
         let (number, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
         let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-        let all = whole.bytes().chain(fraction.bytes());
-        if whole.is_empty() || !all.clone().all(|digit| digit.is_ascii_digit()) {
+        let characters = whole.bytes().chain(fraction.bytes());
+        if whole.is_empty() || !characters.clone().all(|digit| digit.is_ascii_digit()) {
             return None;
         }
-        let mut digits: Vec<_> = all.map(|digit| digit - b'0').skip_while(|digit| *digit == 0).collect();
+        let mut digits: Vec<_> =
+            characters.map(|digit| digit - b'0').skip_while(|digit| *digit == 0).collect();
         let mut exponent = i64::from(exponent.parse::<i32>().ok()?) - fraction.len() as i64;
         while digits.pop_if(|digit| *digit == 0).is_some() {
             exponent += 1;
@@ -249,7 +266,17 @@ impl Decimal {
         Some(Decimal { is_negative, digits, exponent })
     }
 
-    /// The digits of the number times ten to the `scale`. `None`: that is no whole number.
+    /// Returns `None` if the number has a fraction or is out of range.
+    fn to_i128(&self) -> Option<i128> {
+        let mut magnitude = 0i128;
+        for digit in self.scaled(0)? {
+            magnitude = magnitude.checked_mul(10)?.checked_add(digit.into())?;
+        }
+        Some(if self.is_negative { -magnitude } else { magnitude })
+    }
+
+    /// Returns the digits of the number times ten to the power of `scale`, or `None` if that is not an
+    /// integer. At most [`MAX_DIGITS`] zeros are appended.
     pub fn scaled(&self, scale: u32) -> Option<impl Iterator<Item = u8> + Clone> {
         let zeros = if self.digits.is_empty() {
             0

@@ -1,17 +1,19 @@
-//! Version 1 of the pgoutput format. Bytes go in; a message that borrows from them comes out.
+//! Parses version 1 of pgoutput, Postgres's logical replication format. A parsed message borrows from the
+//! input.
 
 use crate::checkpoint::Transaction;
 use crate::event::{Lsn, OldRow, RowChange, TableName, Value};
 
-/// Postgres counts time from the year 2000.
+/// The start of the year 2000, from which Postgres counts time, in microseconds since 1970.
 pub const EPOCH_2000_US: i64 = 946_684_800_000_000;
 
 /// The server sent something that is not pgoutput. The text completes the phrase "the server sent ...".
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Malformed(pub &'static str);
 
-const CUT_SHORT: Malformed = Malformed("a message that ends too soon");
+const TOO_SHORT: Malformed = Malformed("a message that ends too soon");
 
+/// One pgoutput message.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Change<'a> {
     Begin(Transaction),
@@ -19,11 +21,13 @@ pub enum Change<'a> {
         end_lsn: Lsn,
         commit_time_us: i64,
     },
-    /// Comes before a table's first row, and again after the table has changed.
+    /// Describes a table. Postgres sends this before the table's first row, and again after the table is
+    /// altered.
     Relation(Relation),
-    /// Comes before a relation that uses a type that is not built in. A domain has its base type's name.
+    /// Describes a type that is not built in. Postgres sends this before a relation that uses the type.
     Type {
         oid: u32,
+        /// The name of the built-in base type, if the type is a domain over one.
         builtin_name: Option<String>,
     },
     Row {
@@ -33,13 +37,13 @@ pub enum Change<'a> {
     Truncate {
         table_oids: Vec<u32>,
     },
-    /// From `pg_logical_emit_message`.
+    /// A WAL message, written by `pg_logical_emit_message`.
     Message {
         prefix: &'a [u8],
         content: &'a [u8],
         is_transactional: bool,
     },
-    /// A message that stands for no change.
+    /// A pgoutput message that Outfall has no use for.
     Ignored,
 }
 
@@ -48,7 +52,7 @@ pub struct Relation {
     pub oid: u32,
     pub name: TableName,
     pub columns: Vec<RelationColumn>,
-    /// Its replica identity is FULL.
+    /// The table has `REPLICA IDENTITY FULL`.
     pub is_identified_whole: bool,
 }
 
@@ -56,13 +60,17 @@ pub struct Relation {
 pub struct RelationColumn {
     pub name: String,
     pub type_oid: u32,
+    /// The column's `atttypmod`.
     pub modifier: i32,
-    /// It is part of the replica identity.
+    /// The column is part of the replica identity.
     pub identifies: bool,
 }
 
-/// With `is_cut`, `bytes` is only the head of the message, and a row ends at its last whole value.
-pub fn read(bytes: &[u8], is_cut: bool) -> Result<Change<'_>, Malformed> {
+/// Parses one message.
+///
+/// `is_truncated` means that the message was too large to keep, and that `bytes` is only its beginning. A row
+/// then ends at its last complete value.
+pub fn read(bytes: &[u8], is_truncated: bool) -> Result<Change<'_>, Malformed> {
     let mut input = Input(bytes);
     Ok(match input.byte()? {
         b'B' => Change::Begin(Transaction {
@@ -71,40 +79,40 @@ pub fn read(bytes: &[u8], is_cut: bool) -> Result<Change<'_>, Malformed> {
             xid: input.u32()?,
         }),
         b'C' => {
-            let (_flags, _commit_lsn) = (input.byte()?, input.lsn()?);
+            let _flags = input.byte()?;
+            let _commit_lsn = input.lsn()?;
             Change::Commit { end_lsn: input.lsn()?, commit_time_us: input.time()? }
         }
         b'R' => Change::Relation(input.relation()?),
         b'Y' => {
-            let (oid, schema, name) = (input.u32()?, input.name()?, input.name()?);
+            let oid = input.u32()?;
+            let schema = input.name()?;
+            let name = input.name()?;
+            // Postgres sends an empty name for the schema `pg_catalog`.
             Change::Type { oid, builtin_name: schema.is_empty().then_some(name) }
         }
         kind @ (b'I' | b'U' | b'D') => {
-            Change::Row { table_oid: input.u32()?, change: input.row_change(kind, is_cut)? }
+            Change::Row { table_oid: input.u32()?, change: input.row_change(kind, is_truncated)? }
         }
         b'T' => {
-            let (count, _options) = (input.u32()?, input.byte()?);
+            let count = input.u32()?;
+            let _options = input.byte()?;
             Change::Truncate { table_oids: (0..count).map(|_| input.u32()).collect::<Result<_, _>>()? }
         }
-        b'M' => {
-            let (is_transactional, _lsn) = (input.byte()? == 1, input.lsn()?);
-            // Any role can write one, so a prefix too long to keep must not be a fault.
-            let prefix = if is_cut { input.c_string().unwrap_or_default() } else { input.c_string()? };
-            let length =
-                if is_cut { input.u32().map_or(0, |_| input.0.len()) } else { input.u32()? as usize };
-            Change::Message { prefix, content: input.0.get(..length).ok_or(CUT_SHORT)?, is_transactional }
-        }
-        // An origin, or the abort of a streamed transaction, which Postgres 18 can send unasked.
+        b'M' => input.wal_message(is_truncated)?,
+        // A replication origin, or the abort of a streamed transaction. Postgres 18 can send such an abort even
+        // though Outfall does not ask for streaming.
         b'O' | b'A' => Change::Ignored,
         _ => return Err(Malformed("an unknown kind of pgoutput message")),
     })
 }
 
+/// The unread part of a replication message. Each method consumes one field from the front.
 pub struct Input<'a>(pub &'a [u8]);
 
 impl<'a> Input<'a> {
     fn take<const N: usize>(&mut self) -> Result<[u8; N], Malformed> {
-        let (head, rest) = self.0.split_first_chunk().ok_or(CUT_SHORT)?;
+        let (head, rest) = self.0.split_first_chunk().ok_or(TOO_SHORT)?;
         self.0 = rest;
         Ok(*head)
     }
@@ -121,12 +129,13 @@ impl<'a> Input<'a> {
         self.take().map(u64::from_be_bytes).map(Lsn)
     }
 
+    /// Reads a Postgres timestamp, and returns it as microseconds since 1970.
     pub fn time(&mut self) -> Result<i64, Malformed> {
         Ok(i64::from_be_bytes(self.take()?).saturating_add(EPOCH_2000_US))
     }
 
     fn c_string(&mut self) -> Result<&'a [u8], Malformed> {
-        let (text, rest) = self.0.split_at(memchr::memchr(0, self.0).ok_or(CUT_SHORT)?);
+        let (text, rest) = self.0.split_at(memchr::memchr(0, self.0).ok_or(TOO_SHORT)?);
         self.0 = &rest[1..];
         Ok(text)
     }
@@ -135,11 +144,33 @@ impl<'a> Input<'a> {
         Ok(String::from_utf8_lossy(self.c_string()?).into_owned())
     }
 
+    fn wal_message(&mut self, is_truncated: bool) -> Result<Change<'a>, Malformed> {
+        let is_transactional = self.byte()? == 1;
+        let _lsn = self.lsn()?;
+        if is_truncated {
+            // Any role can write a WAL message, so a prefix that is too long to keep must not cause a fault.
+            let prefix = self.c_string().unwrap_or_default();
+            let content = if self.u32().is_ok() { self.0 } else { &[] };
+            return Ok(Change::Message { prefix, content, is_transactional });
+        }
+        let prefix = self.c_string()?;
+        let length = self.u32()? as usize;
+        let content = self.0.get(..length).ok_or(TOO_SHORT)?;
+        Ok(Change::Message { prefix, content, is_transactional })
+    }
+
     fn relation(&mut self) -> Result<Relation, Malformed> {
-        let (oid, schema, name, identity) = (self.u32()?, self.name()?, self.name()?, self.byte()?);
+        let oid = self.u32()?;
+        let schema = self.name()?;
+        let name = self.name()?;
+        let identity = self.byte()?;
+        let column_count = u16::from_be_bytes(self.take()?);
         let mut columns = Vec::new();
-        for _ in 0..u16::from_be_bytes(self.take()?) {
-            let (flags, name, type_oid, modifier) = (self.byte()?, self.name()?, self.u32()?, self.u32()?);
+        for _ in 0..column_count {
+            let flags = self.byte()?;
+            let name = self.name()?;
+            let type_oid = self.u32()?;
+            let modifier = self.u32()?;
             columns.push(RelationColumn {
                 name,
                 type_oid,
@@ -150,13 +181,16 @@ impl<'a> Input<'a> {
         Ok(Relation { oid, name: TableName { schema, name }, columns, is_identified_whole: identity == b'f' })
     }
 
-    fn row_change(&mut self, kind: u8, is_cut: bool) -> Result<RowChange<'a>, Malformed> {
-        let (tag, values) = (self.byte()?, self.row(is_cut)?);
+    /// Reads the rows of an insert (`I`), update (`U`) or delete (`D`). Each row has a tag: `N` for the new
+    /// row, `O` for the whole old row, and `K` for the old row's replica identity.
+    fn row_change(&mut self, kind: u8, is_truncated: bool) -> Result<RowChange<'a>, Malformed> {
+        let tag = self.byte()?;
+        let values = self.row(is_truncated)?;
         let old = |values| OldRow { values, is_whole: tag == b'O' };
         Ok(match (kind, tag) {
             (b'I', b'N') => RowChange::Insert(values),
             (b'U', b'N') => RowChange::Update(None, values),
-            (b'U', b'K' | b'O') if is_cut => RowChange::Update(Some(old(values)), Vec::new()),
+            (b'U', b'K' | b'O') if is_truncated => RowChange::Update(Some(old(values)), Vec::new()),
             (b'U', b'K' | b'O') if self.byte()? == b'N' => {
                 RowChange::Update(Some(old(values)), self.row(false)?)
             }
@@ -165,13 +199,13 @@ impl<'a> Input<'a> {
         })
     }
 
-    fn row(&mut self, is_cut: bool) -> Result<Vec<Value<'a>>, Malformed> {
+    fn row(&mut self, is_truncated: bool) -> Result<Vec<Value<'a>>, Malformed> {
         let count = u16::from_be_bytes(self.take()?).into();
         let mut row = Vec::with_capacity(count);
         while row.len() < count {
             match self.value() {
                 Ok(value) => row.push(value),
-                Err(_) if is_cut => break,
+                Err(_) if is_truncated => break,
                 Err(error) => return Err(error),
             }
         }
@@ -184,7 +218,7 @@ impl<'a> Input<'a> {
             b'u' => Ok(Value::Unsent),
             b't' => {
                 let length = self.u32()? as usize;
-                let (text, rest) = self.0.split_at_checked(length).ok_or(CUT_SHORT)?;
+                let (text, rest) = self.0.split_at_checked(length).ok_or(TOO_SHORT)?;
                 self.0 = rest;
                 Ok(Value::Text(text))
             }
@@ -217,7 +251,8 @@ mod tests {
     #[test]
     fn each_kind_of_message_is_read() {
         let name = TableName { schema: "s".into(), name: "T".into() };
-        let (one, row) = (Value::Text(b"1"), |change| Change::Row { table_oid: 7, change });
+        let one = Value::Text(b"1");
+        let row = |change| Change::Row { table_oid: 7, change };
         let cases: [(&[u8], Change<'_>); 10] = [
             (
                 b"U\0\0\0\x07K\0\x02t\0\0\0\x011nN\0\x02nu",
@@ -270,7 +305,7 @@ mod tests {
         #![proptest_config(crate::testing::seeded())]
 
         #[test]
-        fn a_row_reads_back_and_a_part_of_one_never_passes_for_whole(values in vec((0..4u8, vec(any::<u8>(), 0..20)), 0..8), cut in any::<prop::sample::Index>()) {
+        fn a_row_reads_back_and_a_truncated_row_is_never_taken_as_complete(values in vec((0..4u8, vec(any::<u8>(), 0..20)), 0..8), cut in any::<prop::sample::Index>()) {
             let row: Vec<_> = values.iter().map(|(kind, text)| match kind {
                 0 => Value::Null,
                 1 => Value::Unsent,
@@ -286,7 +321,7 @@ mod tests {
         }
 
         #[test]
-        fn no_bytes_make_it_panic_or_invent_data(tag in prop::sample::select(&b"BCRYIUDTMA?"[..]), rest in vec(prop::sample::select(&b"\0\0\0\x01\x02NKOtnu\xff"[..]), 0..60)) {
+        fn arbitrary_bytes_never_cause_a_panic_or_invented_data(tag in prop::sample::select(&b"BCRYIUDTMA?"[..]), rest in vec(prop::sample::select(&b"\0\0\0\x01\x02NKOtnu\xff"[..]), 0..60)) {
             let bytes = [&[tag][..], &rest].concat();
             if let Ok(Change::Row { change: RowChange::Insert(row), .. }) = read(&bytes, false) {
                 prop_assert!(insert(&row).len() <= bytes.len());

@@ -1,6 +1,8 @@
+//! A wrapper that keeps passwords and tokens out of logs and error messages.
+
 use std::fmt;
 
-/// Text that must not reach a log or an error. It has no `Display`, and its `Debug` hides it.
+/// Text that must not appear in a log or an error. It has no `Display`, and its `Debug` prints `<hidden>`.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Secret(String);
 

@@ -1,15 +1,16 @@
-//! Helpers for the unit tests.
+//! Fixtures for the unit tests of this crate and of the crates that use it.
 
 use proptest::test_runner::{Config, RngSeed};
 
 use crate::checkpoint::{Checkpoint, Publication, SlotIdentity, Stage, TrackedTable};
 use crate::event::{Lsn, TableName};
 
-/// Property tests try the same cases on every run.
+/// A proptest configuration with a fixed seed, so that every run tries the same cases.
 pub fn seeded() -> Config {
     Config { cases: 1000, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() }
 }
 
+/// A table in the schema `public`.
 pub fn table(name: &str, oid: u32) -> TrackedTable {
     let name = TableName { schema: "public".into(), name: name.into() };
     TrackedTable::new(name, oid, oid + 1000)

@@ -1,11 +1,11 @@
-//! Putting other people's text into messages and onto terminals.
+//! Formats values for messages and terminals, including text that comes from outside Outfall.
 
 use std::fmt::Write;
 
 const MAX_QUOTED_CHARS: usize = 120;
 
-/// The bytes as one line that cannot drive a terminal: control characters, direction overrides and
-/// invalid UTF-8 are written as escapes.
+/// Returns the bytes as one line that is safe to print on a terminal. Control characters, direction overrides
+/// and invalid UTF-8 are escaped.
 pub fn printable(bytes: &[u8]) -> String {
     let mut line = String::with_capacity(bytes.len());
     for chunk in bytes.utf8_chunks() {
@@ -23,28 +23,30 @@ pub fn printable(bytes: &[u8]) -> String {
     line
 }
 
-/// [`printable`], in quotes and cut to a length that suits a message.
+/// Like [`printable`], but in double quotes and truncated to a length that suits a message.
 pub fn quoted(text: impl AsRef<[u8]>) -> String {
     let bytes = text.as_ref();
-    let line = printable(&bytes[..bytes.len().min(4 * MAX_QUOTED_CHARS + 4)]);
+    // A character has at most four bytes. One extra character shows whether the text must be truncated.
+    let max_bytes = 4 * (MAX_QUOTED_CHARS + 1);
+    let line = printable(&bytes[..bytes.len().min(max_bytes)]);
     match line.char_indices().nth(MAX_QUOTED_CHARS) {
         Some((cut, _)) => format!("\"{}...\"", &line[..cut]),
         None => format!("\"{line}\""),
     }
 }
 
-/// The candidate that `word` is most likely a misspelling of.
+/// Returns the candidate of which `word` is most likely a misspelling, if any is similar enough.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.to_lowercase();
     candidates
         .into_iter()
         .map(|candidate| (strsim::jaro_winkler(&word, &candidate.to_lowercase()), candidate))
-        .filter(|(likeness, _)| *likeness >= 0.75)
+        .filter(|(similarity, _)| *similarity >= 0.75)
         .max_by(|a, b| a.0.total_cmp(&b.0))
         .map(|(_, candidate)| candidate)
 }
 
-/// `1234567` as `1,234,567`.
+/// Formats `1234567` as `1,234,567`.
 pub fn grouped(number: u64) -> String {
     let digits = number.to_string();
     let mut text = String::new();
@@ -57,24 +59,24 @@ pub fn grouped(number: u64) -> String {
     text
 }
 
-/// `1 row`, `1,200 rows`.
+/// Formats a count with its noun, such as `1 row` or `1,200 rows`.
 pub fn counted(number: u64, noun: &str) -> String {
     format!("{} {noun}{}", grouped(number), if number == 1 { "" } else { "s" })
 }
 
-/// A size such as `1.5 MiB`.
+/// Formats a size, such as `1.5 MiB`.
 pub fn size(bytes: u64) -> String {
-    match [("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)].into_iter().find(|(_, bits)| bytes >> bits > 0)
-    {
+    let units = [("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)];
+    match units.into_iter().find(|(_, bits)| bytes >> bits > 0) {
         Some((unit, bits)) => format!("{:.1} {unit}", bytes as f64 / (1u64 << bits) as f64),
         None => counted(bytes, "byte"),
     }
 }
 
-/// One word of a command that the reader is meant to paste into a shell.
+/// Quotes `word` if necessary, for a command that the user will paste into a shell.
 pub fn shell_word(word: &str) -> String {
-    let plain = |c: char| c.is_ascii_alphanumeric() || "/._-:=@,+".contains(c);
-    if !word.is_empty() && word.chars().all(plain) {
+    let is_safe = |c: char| c.is_ascii_alphanumeric() || "/._-:=@,+".contains(c);
+    if !word.is_empty() && word.chars().all(is_safe) {
         word.to_owned()
     } else {
         format!("'{}'", word.replace('\'', r"'\''"))
@@ -86,7 +88,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn foreign_text_cannot_drive_a_terminal() {
+    fn outside_text_cannot_control_a_terminal() {
         assert_eq!(printable(b"a\x1b[2Jb\n\xff"), r"a\u{1b}[2Jb\n\xff");
         assert_eq!(printable("é\u{202e}".as_bytes()), r"é\u{202e}");
         assert_eq!(quoted("é".repeat(500)), format!("\"{}...\"", "é".repeat(120)));

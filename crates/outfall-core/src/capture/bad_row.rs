@@ -1,14 +1,16 @@
-//! Why a row cannot be published.
+//! The error for a row that cannot be published.
 
 use crate::event::Position;
 use crate::fault::{Code, Fault};
 use crate::text::quoted;
 
-/// Why a row cannot be published. It names no value but the topic.
+/// Why a row cannot be published, as a clause such as "its payload is too large". It includes no value
+/// from the row, except for the topic.
 #[derive(Debug, PartialEq, Eq)]
 pub struct BadRow(pub String);
 
 impl BadRow {
+    /// Builds the fault for this row. The fault's fix also offers to make the event a dead letter.
     pub fn fault(
         &self,
         table: &dyn std::fmt::Display,

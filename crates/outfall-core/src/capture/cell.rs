@@ -1,73 +1,26 @@
-//! One column of a row, as the bytes of a key, a value or a header.
+//! Reads one column from a row, and writes it as the bytes of a key, a value or a header.
 
 use super::bad_row::BadRow;
-use super::metadata::{self, Format as MetadataFormat, Metadata, Rules};
-use super::typed::{Datum, Field, Schema, Types};
+use super::format::Format;
+use super::typed::{Datum, Field, Types};
 use crate::event::{Column, ColumnKind, Value};
 use crate::text::quoted;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Format {
-    /// What Postgres prints.
-    #[default]
-    Raw,
-    /// The typed value as text. Outside a header, bytea is its bytes.
-    String,
-    /// With `passes_bytes`, bytea is its bytes and not JSON.
-    Json { has_schema: bool, passes_bytes: bool },
-}
-
-impl Format {
-    pub const NAMES: [(&str, Format); 6] = [
-        ("raw", Format::Raw),
-        ("string", Format::String),
-        ("json", Format::Json { has_schema: false, passes_bytes: false }),
-        ("json-with-schema", Format::Json { has_schema: true, passes_bytes: false }),
-        ("bytes-or-json", Format::Json { has_schema: false, passes_bytes: true }),
-        ("bytes-or-json-with-schema", Format::Json { has_schema: true, passes_bytes: true }),
-    ];
-
-    pub fn has_schema(self) -> bool {
-        matches!(self, Format::Json { has_schema: true, .. })
-    }
-
-    /// Headers that are the same on every record.
-    pub fn fix(self, headers: &[(String, String)]) -> Vec<(String, Vec<u8>)> {
-        let fix = |(name, text): &(String, String)| {
-            let mut value = Vec::new();
-            self.write(&Datum::text(text), || Schema::of("string").required().preamble(), &mut value);
-            (name.clone(), value)
-        };
-        headers.iter().map(fix).collect()
-    }
-
-    /// `preamble` is asked for only where the schema is written.
-    pub fn write<P: AsRef<[u8]>>(self, datum: &Datum<'_>, preamble: impl FnOnce() -> P, out: &mut Vec<u8>) {
-        match (self, datum) {
-            (Format::Raw | Format::String, Datum::Bytes(bytes)) => out.extend_from_slice(bytes),
-            (Format::Raw | Format::String, _) => datum.write_string(out),
-            (Format::Json { has_schema: false, .. }, _) => datum.write_json(out),
-            (Format::Json { has_schema: true, .. }, _) => {
-                out.extend_from_slice(preamble().as_ref());
-                datum.write_json(out);
-                out.push(b'}');
-            }
-        }
-    }
-}
-
+/// One column of one version of a table, with the format in which it is written.
 #[derive(Debug)]
 pub struct Cell {
-    pub at: usize,
+    /// The column's index in a row.
+    pub index: usize,
     pub name: String,
     pub kind: ColumnKind,
     pub field: Field,
     format: Format,
+    /// The column's [`Schema::preamble`](super::typed::Schema::preamble). Empty if the format has no schema.
     preamble: Vec<u8>,
 }
 
 impl Cell {
-    pub fn new(at: usize, column: &Column, format: Format, types: Types) -> Cell {
+    pub fn new(index: usize, column: &Column, format: Format, types: Types) -> Cell {
         let field = Field::new(&column.details, types);
         let is_bytes = column.kind == ColumnKind::Bytea && !field.is_text();
         let format = match format {
@@ -75,11 +28,12 @@ impl Cell {
             format => format,
         };
         let preamble = if format.has_schema() { field.schema.preamble() } else { Vec::new() };
-        Cell { at, name: column.name.clone(), kind: column.kind, field, format, preamble }
+        Cell { index, name: column.name.clone(), kind: column.kind, field, format, preamble }
     }
 
+    /// Returns the column's text in `row`, or `None` for NULL. Fails if Postgres did not send the value.
     pub fn text<'a>(&self, row: &[Value<'a>]) -> Result<Option<&'a [u8]>, BadRow> {
-        match row.get(self.at) {
+        match row.get(self.index) {
             Some(Value::Text(text)) => Ok(Some(text)),
             Some(Value::Null) => Ok(None),
             Some(Value::Unsent) | None => {
@@ -88,6 +42,7 @@ impl Cell {
         }
     }
 
+    /// Converts the result of [`Cell::text`] to a typed value.
     pub fn datum<'a>(&self, text: Option<&'a [u8]>) -> Result<Datum<'a>, BadRow> {
         let malformed = || {
             BadRow(format!(
@@ -95,25 +50,45 @@ impl Cell {
                 quoted(&self.name)
             ))
         };
-        text.map_or(Some(Datum::Null), |text| self.field.read(text)).ok_or_else(malformed)
+        match text {
+            Some(text) => self.field.read(text).ok_or_else(malformed),
+            None => Ok(Datum::Null),
+        }
+    }
+
+    /// Reads the column with `parse`, or returns `None` for NULL. If `parse` fails, `expected` completes the
+    /// error "its column ... is not ...".
+    pub fn parse<T>(
+        &self,
+        row: &[Value<'_>],
+        expected: &str,
+        parse: impl FnOnce(&str) -> Option<T>,
+    ) -> Result<Option<T>, BadRow> {
+        let Some(text) = self.text(row)? else { return Ok(None) };
+        match str::from_utf8(text).ok().and_then(parse) {
+            Some(value) => Ok(Some(value)),
+            None => Err(BadRow(format!("its column {} is not {expected}", quoted(&self.name)))),
+        }
     }
 
     pub fn is_raw(&self) -> bool {
         self.format == Format::Raw
     }
 
-    /// Whether there are any bytes for this value. JSON has some for NULL.
-    pub fn shows(&self, text: Option<&[u8]>) -> bool {
+    /// Whether the format has any bytes for this value. Only the JSON formats have bytes for NULL.
+    pub fn has_bytes(&self, text: Option<&[u8]>) -> bool {
         text.is_some() || matches!(self.format, Format::Json { .. })
     }
 
+    /// Appends the value to `out`, as a key or a record's value.
     pub fn write(&self, text: Option<&[u8]>, out: &mut Vec<u8>) -> Result<(), BadRow> {
         match self.format {
-            Format::Raw => self.write_stored(text.unwrap_or_default(), out),
+            Format::Raw => self.write_raw(text.unwrap_or_default(), out),
             format => self.datum(text).map(|datum| format.write(&datum, || &self.preamble, out)),
         }
     }
 
+    /// Appends the value to `out`, as a header's value. Here the raw format leaves bytea as hex text.
     pub fn write_header(&self, text: Option<&[u8]>, out: &mut Vec<u8>) -> Result<(), BadRow> {
         match self.format {
             Format::Raw => out.extend_from_slice(text.unwrap_or_default()),
@@ -123,25 +98,8 @@ impl Cell {
         Ok(())
     }
 
-    /// `decoded` takes the bytes of a bytea column.
-    pub fn read_metadata<'a>(
-        column: Option<&(Cell, MetadataFormat)>,
-        row: &[Value<'a>],
-        decoded: &'a mut Vec<u8>,
-        rules: &Rules,
-    ) -> Result<Metadata<'a>, BadRow> {
-        let Some((cell, format)) = column else { return Ok(Metadata::default()) };
-        let Some(mut text) = cell.text(row)? else { return Ok(Metadata::default()) };
-        if cell.kind == ColumnKind::Bytea {
-            cell.write_stored(text, decoded)?;
-            text = decoded;
-        }
-        metadata::read(text, *format, cell.kind == ColumnKind::Json, rules)
-            .map_err(|why| BadRow(format!("its metadata column {} {why}", quoted(&cell.name))))
-    }
-
-    /// The value as it is, or for bytea the bytes that its hex text stands for.
-    pub fn write_stored(&self, text: &[u8], out: &mut Vec<u8>) -> Result<(), BadRow> {
+    /// Appends the text unchanged, except that bytea is decoded from hex to its bytes.
+    pub fn write_raw(&self, text: &[u8], out: &mut Vec<u8>) -> Result<(), BadRow> {
         if self.kind != ColumnKind::Bytea {
             out.extend_from_slice(text);
             return Ok(());

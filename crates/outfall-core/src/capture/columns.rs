@@ -1,53 +1,71 @@
-//! Finds the columns that settings name, and notes every one that is missing.
+//! Finds the columns that a source's settings name, and collects those that are missing.
 
-use super::cell::{Cell, Format};
-use super::outbox::config::OptionalColumn;
+use super::cell::Cell;
+use super::format::Format;
+use super::settings::OptionalColumn;
 use super::typed::Types;
 use crate::event::{Column, ColumnHistory, ColumnKind, EarlierColumn, Identifier};
 
-/// A setting names a column that the table lacks.
+/// A column that a setting names, and that the table lacks.
 #[derive(Debug, PartialEq, Eq)]
 pub struct MissingColumn {
     pub setting: String,
     pub column: Identifier,
 }
 
-pub struct Columns<'a> {
-    pub all: &'a [Column],
-    /// Given where `all` is older than the catalog that the settings were written for.
-    pub lineage: Option<&'a ColumnHistory>,
-    pub types: Types,
+/// Looks up columns in one version of a table. A failed lookup does not end the work, so that the user learns
+/// of every missing column at once. The caller must check `missing` at the end.
+pub struct ColumnResolver<'a> {
+    columns: &'a [Column],
+    history: Option<&'a ColumnHistory>,
+    types: Types,
     pub missing: Vec<MissingColumn>,
 }
 
-impl Columns<'_> {
-    pub fn find(&self, column: &Identifier, format: Format) -> Option<Cell> {
-        let EarlierColumn::Column(at) = self.trace(column) else { return None };
-        Some(Cell::new(at, &self.all[at], format, self.types))
+impl<'a> ColumnResolver<'a> {
+    /// Pass a `history` if `columns` is older than the version of the table that the settings were written for.
+    pub fn new(
+        columns: &'a [Column],
+        history: Option<&'a ColumnHistory>,
+        types: Types,
+    ) -> ColumnResolver<'a> {
+        ColumnResolver { columns, history, types, missing: Vec::new() }
     }
 
-    fn trace(&self, column: &Identifier) -> EarlierColumn {
-        let names = self.all.iter().map(|column| &*column.name);
-        match (column.find(names.clone()), self.lineage) {
-            (Some(at), _) => EarlierColumn::Column(at),
-            (None, Some(lineage)) => lineage.trace(column, &Vec::from_iter(names)),
+    /// Looks up a column, without recording it as missing if it is not found.
+    pub fn find(&self, name: &Identifier, format: Format) -> Option<Cell> {
+        let EarlierColumn::Column(index) = self.locate(name) else { return None };
+        Some(Cell::new(index, &self.columns[index], format, self.types))
+    }
+
+    fn locate(&self, name: &Identifier) -> EarlierColumn {
+        let names = self.columns.iter().map(|column| &*column.name);
+        match (name.find(names.clone()), self.history) {
+            (Some(index), _) => EarlierColumn::Column(index),
+            (None, Some(history)) => history.trace(name, &Vec::from_iter(names)),
             (None, None) => EarlierColumn::Unknown,
         }
     }
 
-    /// For a setting that a record can do without. A row from before the column was added has none.
-    pub fn require_once_added(&mut self, setting: &str, column: &Identifier, format: Format) -> Option<Cell> {
-        (self.trace(column) != EarlierColumn::NotYetAdded).then(|| self.require(setting, column, format))
-    }
-
-    /// In place of a missing column it gives one that no row has.
-    pub fn require(&mut self, setting: &str, column: &Identifier, format: Format) -> Cell {
-        self.find(column, format).unwrap_or_else(|| {
-            self.missing.push(MissingColumn { setting: setting.to_owned(), column: column.clone() });
-            Cell::new(usize::MAX, &Column::new(&column.text, ColumnKind::Other), format, self.types)
+    /// Looks up a column that must exist. If it does not, this records it as missing, and returns a cell whose
+    /// index no row has.
+    pub fn require(&mut self, setting: &str, name: &Identifier, format: Format) -> Cell {
+        self.find(name, format).unwrap_or_else(|| {
+            self.missing.push(MissingColumn { setting: setting.to_owned(), column: name.clone() });
+            Cell::new(usize::MAX, &Column::new(&name.text, ColumnKind::Other), format, self.types)
         })
     }
 
+    /// Like [`ColumnResolver::require`], for a setting that a record can do without. Returns `None` if the
+    /// column was added after this version of the table.
+    pub fn require_once_added(&mut self, setting: &str, name: &Identifier, format: Format) -> Option<Cell> {
+        if self.locate(name) == EarlierColumn::NotYetAdded {
+            return None;
+        }
+        Some(self.require(setting, name, format))
+    }
+
+    /// Looks up the column of an optional setting. `column` is `None` if the setting is turned off.
     pub fn optional(
         &mut self,
         setting: &str,
@@ -58,16 +76,19 @@ impl Columns<'_> {
         if *required { self.require_once_added(setting, name, format) } else { self.find(name, format) }
     }
 
-    /// Each with the name that it goes by in the record.
-    pub fn placed(
+    /// Looks up the columns of a setting such as `headers`, which gives each column a name in the record.
+    pub fn named(
         &mut self,
         setting: &str,
         columns: &[(String, OptionalColumn)],
         format: Format,
     ) -> Vec<(String, Cell)> {
-        let place = |(name, column): &(String, OptionalColumn)| {
-            Some((name.clone(), self.optional(&format!("{setting}.{name}"), Some(column), format)?))
-        };
-        columns.iter().filter_map(place).collect()
+        let mut cells = Vec::new();
+        for (name, column) in columns {
+            if let Some(cell) = self.optional(&format!("{setting}.{name}"), Some(column), format) {
+                cells.push((name.clone(), cell));
+            }
+        }
+        cells
     }
 }

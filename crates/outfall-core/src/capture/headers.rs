@@ -1,11 +1,13 @@
 //! The names of the headers that Outfall writes, and the settings for the routing key.
 
+/// How the routing key is written to a record.
 #[derive(Clone, Debug)]
 pub struct Routing {
     /// The plain header that carries the routing key.
     pub header: String,
+    /// The baggage member that carries the routing key.
     pub baggage_member: String,
-    /// `None` lets every other baggage member pass.
+    /// The other baggage members that are passed on. `None` allows all of them.
     pub baggage_allow: Option<Vec<String>>,
 }
 
@@ -24,7 +26,7 @@ pub mod header {
     /// Milliseconds since 1970. Every copy of an event has the same value.
     pub const COMMIT_TIME: &str = "commit-time";
     pub const BAGGAGE: &str = "baggage";
-    /// Kept free of metadata, so that no row can pass for a replay.
+    /// Metadata can never set this header, so an ordinary row cannot be mistaken for a replay.
     pub const REPLAY_ID: &str = "replay-id";
 
     pub const ALL: [&str; 7] = [ID, TYPE, SEQUENCE, POSITION, COMMIT_TIME, BAGGAGE, REPLAY_ID];

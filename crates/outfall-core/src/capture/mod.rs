@@ -1,31 +1,44 @@
-//! Turns rows into events: topic, key, value and headers. No I/O, and no knowledge of the wire
-//! formats on either side.
+//! Encodes rows as events: a topic, a key, a value and headers. Nothing here does I/O, or knows the wire
+//! protocol of Postgres or Kafka.
+//!
+//! There are two encoders. `outbox` turns each inserted outbox row into one record, and `table` turns the
+//! changes of an ordinary table into records in Debezium's format. They share the other modules:
+//!
+//! - `columns` finds the columns that the settings name, and `cell` reads one such column from a row.
+//! - `format` has the output formats, and `typed` maps Postgres types to Kafka Connect's types.
+//! - `metadata` turns a metadata column into headers, and `headers` has the names of Outfall's own headers.
+//! - `template` and `pattern` build topic names and select tables.
+//! - `settings` has the settings that both kinds of source have.
+//! - `bad_row` is the error for a row that cannot be encoded.
 
 mod bad_row;
 mod cell;
 mod columns;
+mod format;
 mod headers;
 pub mod metadata;
 mod outbox;
 mod pattern;
+mod settings;
 mod table;
 mod template;
 pub mod typed;
 
 pub use bad_row::BadRow;
-pub use cell::Format;
 pub use columns::MissingColumn;
+pub use format::Format;
 pub use headers::{Routing, header};
-pub use metadata::Format as MetadataFormat;
+pub use metadata::MetadataFormat;
 pub use metadata::json::members as read_json;
 pub use metadata::properties::members as read_properties;
-pub use outbox::config::{DefaultTimestamp, OldRows, OptionalColumn, OutboxConfig, RecordLayout, Trust};
+pub use outbox::config::{OutboxConfig, RecordLayout, Trust};
 pub use outbox::contract::{ContractLookup, PayloadContract};
 pub use outbox::encoder::OutboxEncoder;
 pub use outbox::expand::Expand;
 pub use pattern::{Pattern, Rewrite, Selector, SourceTarget};
-pub use table::bind::TableMismatch;
+pub use settings::{DefaultTimestamp, OldRows, OptionalColumn};
+pub use table::change::ChangeOrigin;
 pub use table::config::{Deletes, FlatRows, KeyRule, TableConfig};
-pub use table::encoder::{ChangeEncoder, ChangeOrigin};
-pub use table::facts::EnvelopeField;
+pub use table::encoder::{ChangeEncoder, TableMismatch};
+pub use table::envelope_field::EnvelopeField;
 pub use template::{Template, check_topic_name};

@@ -1,4 +1,4 @@
-//! Regular expressions as Java has them, which choose tables and make topics.
+//! Regular expressions that select tables and rewrite topics. They follow Java's syntax, as Debezium's do.
 
 use fancy_regex::{Regex, RegexBuilder};
 
@@ -9,9 +9,13 @@ use crate::text::printable;
 const MAX_PATTERN_BYTES: usize = 4096;
 const MAX_BACKTRACKS: usize = 100_000;
 
-/// It must match the whole of a text.
+/// A regular expression that must match the whole of a text.
 #[derive(Clone, Debug)]
-pub struct Pattern(Regex, String);
+pub struct Pattern {
+    anchored: Regex,
+    /// The pattern as the user wrote it.
+    text: String,
+}
 
 fn compile(text: &str) -> Result<Regex, String> {
     if text.len() > MAX_PATTERN_BYTES {
@@ -25,56 +29,64 @@ fn compile(text: &str) -> Result<Regex, String> {
 
 impl Pattern {
     pub fn new(text: &str) -> Result<Pattern, String> {
-        compile(text).and_then(|_| compile(&format!("^(?:{text})$"))).map(|regex| Pattern(regex, text.into()))
+        // The text must be valid on its own. Otherwise `a)|(b` would escape from the anchors.
+        compile(text)?;
+        Ok(Pattern { anchored: compile(&format!("^(?:{text})$"))?, text: text.into() })
     }
 
+    /// A pattern that ignores letter case.
     pub fn in_any_case(text: &str) -> Result<Pattern, String> {
-        compile(text).and_then(|_| Pattern::new(&format!("(?i:{text})"))).map(|it| Pattern(it.0, text.into()))
+        compile(text)?;
+        let pattern = Pattern::new(&format!("(?i:{text})"))?;
+        Ok(Pattern { text: text.into(), ..pattern })
     }
 
     pub fn text(&self) -> &str {
-        &self.1
+        &self.text
     }
 
-    /// One that takes too long matches, since a table that is taken by mistake is soon noticed.
+    /// Whether the pattern matches all of `text`. Reaching the backtracking limit counts as a match, because
+    /// a table that is selected by mistake is soon noticed.
     pub fn matches(&self, text: &str) -> bool {
-        self.0.is_match(text).unwrap_or(true)
+        self.anchored.is_match(text).unwrap_or(true)
     }
 }
 
-/// Tables by their names, as `schema.table` without quotes.
+/// Selects tables by matching patterns against `schema.table`, without quotes.
 #[derive(Clone, Debug)]
 pub struct Selector {
     pub any_of: Vec<Pattern>,
     pub none_of: Vec<Pattern>,
-    /// It must match the name with this and a dot in front.
+    /// A prefix and one more pattern, which must match `prefix.schema.table`.
     pub prefixed: Option<(String, Pattern)>,
 }
 
 impl Selector {
-    /// Whether it could match a second table in a schema, as `app\.outbox_.*` could and `.*\.outbox` could not.
+    /// Whether the patterns could match several tables in one schema. For example, `app\.outbox_.*` could,
+    /// and `.*\.outbox` could not.
     pub fn has_open_table_name(&self) -> bool {
-        let is_closed = |pattern: &Pattern| {
+        let has_literal_table_name = |pattern: &Pattern| {
             let table = pattern.text().rsplit_once('.').map_or("", |(_, table)| table);
             !table.is_empty() && table.chars().all(|c| c.is_alphanumeric() || c == '_')
         };
-        !self.any_of.iter().all(is_closed)
+        !self.any_of.iter().all(has_literal_table_name)
     }
 
+    /// Whether the table is selected. The tables in Outfall's own schema never are.
     pub fn selects(&self, table: &TableName) -> bool {
         let name = format!("{}.{}", table.schema, table.name);
-        let is_among = |patterns: &[Pattern]| patterns.iter().any(|pattern| pattern.matches(&name));
+        let matches_any = |patterns: &[Pattern]| patterns.iter().any(|pattern| pattern.matches(&name));
+        let matches_prefixed =
+            |(prefix, pattern): &(String, Pattern)| pattern.matches(&format!("{prefix}.{name}"));
         table.schema != "outfall"
-            && is_among(&self.any_of)
-            && !is_among(&self.none_of)
-            && self
-                .prefixed
-                .as_ref()
-                .is_none_or(|(prefix, pattern)| pattern.matches(&format!("{prefix}.{name}")))
+            && matches_any(&self.any_of)
+            && !matches_any(&self.none_of)
+            && self.prefixed.as_ref().is_none_or(matches_prefixed)
     }
 }
 
-/// The table of a section, or its patterns. A table that they have found has both.
+/// The table that a section of the connector file refers to, by name or by patterns. Once the patterns have
+/// found a table, its target has both the name and the patterns.
 #[derive(Clone, Debug, Default)]
 pub struct SourceTarget {
     pub schema: Identifier,
@@ -87,17 +99,21 @@ impl SourceTarget {
         SourceTarget { schema, table, selector: None }
     }
 
+    /// Whether the target refers to `table` by name.
     pub fn names(&self, table: &TableName) -> bool {
-        let is = |typed: &Identifier, name: &str| typed.find([name].into_iter()).is_some();
-        is(&self.schema, &table.schema) && is(&self.table, &table.name)
+        let refers_to = |identifier: &Identifier, name: &str| identifier.find([name].into_iter()).is_some();
+        refers_to(&self.schema, &table.schema) && refers_to(&self.table, &table.name)
     }
 
+    /// Whether the target's patterns select `table`.
     pub fn selects(&self, table: &TableName) -> bool {
         self.selector.as_ref().is_some_and(|selector| selector.selects(table))
     }
 
+    /// Sets the name to that of a table that the patterns have found.
     pub fn narrow_to(&mut self, table: &TableName) {
-        (self.schema, self.table) = (Identifier::exact(&table.schema), Identifier::exact(&table.name));
+        self.schema = Identifier::exact(&table.schema);
+        self.table = Identifier::exact(&table.name);
     }
 }
 
@@ -107,36 +123,40 @@ impl std::fmt::Display for SourceTarget {
     }
 }
 
-/// Changes the topics that match a pattern, and leaves the others as they are.
+/// Renames the topics that match a pattern, and leaves other topics unchanged.
 #[derive(Clone, Debug)]
 pub struct Rewrite {
+    /// Decides whether a topic is rewritten.
     whole: Pattern,
-    first: Regex,
-    /// Its columns are the pattern's groups.
+    /// The same pattern without anchors. Its first match is the part of the topic that is replaced.
+    unanchored: Regex,
+    /// The replacement. Its placeholders are the names or numbers of the pattern's groups.
     pub to: Template,
+    /// The group number for each placeholder of `to`.
     groups: Vec<usize>,
 }
 
 impl Rewrite {
     pub fn new(pattern: &str, to: Template) -> Result<Rewrite, String> {
-        let (whole, first) = (Pattern::new(pattern)?, compile(pattern)?);
+        let whole = Pattern::new(pattern)?;
+        let unanchored = compile(pattern)?;
         let find = |group: &str| {
-            let numbered = group.parse().ok().filter(|number| *number < first.captures_len());
-            let found = numbered.or_else(|| first.capture_names().position(|name| name == Some(group)));
+            let numbered = group.parse().ok().filter(|number| *number < unanchored.captures_len());
+            let found = numbered.or_else(|| unanchored.capture_names().position(|name| name == Some(group)));
             found.ok_or_else(|| format!("it has no group {}", crate::text::quoted(group)))
         };
         let groups = to.columns().iter().map(|group| find(&group.text)).collect::<Result<_, _>>()?;
-        Ok(Rewrite { whole, first, to, groups })
+        Ok(Rewrite { whole, unanchored, to, groups })
     }
 
-    /// `None`: it stays as it is.
+    /// Returns the rewritten topic, or `None` if the topic does not match.
     pub fn apply(&self, topic: &[u8]) -> Result<Option<Vec<u8>>, &'static str> {
-        const SLOW: &str = "the pattern of `topic_rewrite` takes too long";
+        const TOO_SLOW: &str = "the pattern of `topic_rewrite` takes too long";
         let Ok(topic) = str::from_utf8(topic) else { return Ok(None) };
-        if !self.whole.0.is_match(topic).map_err(|_| SLOW)? {
+        if !self.whole.anchored.is_match(topic).map_err(|_| TOO_SLOW)? {
             return Ok(None);
         }
-        let Some(found) = self.first.captures(topic).map_err(|_| SLOW)? else { return Ok(None) };
+        let Some(found) = self.unanchored.captures(topic).map_err(|_| TOO_SLOW)? else { return Ok(None) };
         let span = found.get(0).map_or(0..0, |span| span.range());
         let mut out = Vec::from(&topic[..span.start]);
         self.to.render(&mut out, |n| {

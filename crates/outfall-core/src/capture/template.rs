@@ -6,16 +6,19 @@ use crate::event::Identifier;
 
 const MAX_TOPIC_BYTES: usize = 249;
 
+/// A topic name with placeholders in braces, each of which names a column.
 #[derive(Clone, Debug, Default)]
 pub struct Template {
-    /// One more than `columns`: the text before, between and after them.
+    /// The text before, between and after the placeholders. So this has one more element than `columns`.
     literals: Vec<String>,
     columns: Vec<Identifier>,
 }
 
 impl Template {
     pub fn parse(text: &str) -> Result<Template, String> {
-        let (mut literals, mut columns, mut rest) = (Vec::new(), Vec::new(), text.trim());
+        let mut literals = Vec::new();
+        let mut columns = Vec::new();
+        let mut rest = text.trim();
         while let Some((literal, after)) = rest.split_once('{') {
             let (column, after) = after.split_once('}').ok_or("it has a { without a }")?;
             if column.trim().is_empty() {
@@ -26,6 +29,7 @@ impl Template {
             rest = after;
         }
         literals.push(rest.to_owned());
+        // The template must produce a legal name if each placeholder is a single letter.
         check_topic_name(literals.join("x").as_bytes())?;
         Ok(Template { literals, columns })
     }
@@ -43,7 +47,7 @@ impl Template {
         self.columns.is_empty().then(|| &*self.literals[0])
     }
 
-    /// Appends the topic to `out`. `value(n)` gives the value of the template's n-th column.
+    /// Appends the topic to `out`. `value(n)` returns the value for the n-th placeholder.
     pub fn render<'a, E>(
         &self,
         out: &mut Vec<u8>,
@@ -60,10 +64,13 @@ impl Template {
 
     /// Whether some row could be sent to `topic`.
     pub fn matches(&self, topic: &str) -> bool {
-        let Some(rest) = topic.strip_prefix(&self.literals[0]) else { return false };
+        let Some(mut rest) = topic.strip_prefix(&self.literals[0]) else { return false };
         let Some((last, middle)) = self.literals[1..].split_last() else { return rest.is_empty() };
-        let after_middle = middle.iter().try_fold(rest, |rest, literal| Some(rest.split_once(&**literal)?.1));
-        after_middle.is_some_and(|rest| rest.ends_with(&**last))
+        for literal in middle {
+            let Some((_, after)) = rest.split_once(literal.as_str()) else { return false };
+            rest = after;
+        }
+        rest.ends_with(last.as_str())
     }
 }
 
@@ -76,7 +83,8 @@ impl fmt::Display for Template {
     }
 }
 
-/// An illegal name is refused and never mended, since two mended names could become one topic.
+/// Checks Kafka's rules for a topic name. An illegal name is rejected and not corrected, because two
+/// different names could be corrected to the same topic.
 pub fn check_topic_name(name: &[u8]) -> Result<(), &'static str> {
     if name.is_empty() || name == b"." || name == b".." {
         Err("a topic name cannot be empty, \".\" or \"..\"")
@@ -94,7 +102,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn templates_match_the_topics_that_they_can_make() {
+    fn templates_match_the_topics_that_they_can_produce() {
         for (template, topic, expected) in [
             ("events", "events", true),
             ("events", "events.x", false),

@@ -1,41 +1,59 @@
-//! Decides when to commit to Kafka and when to confirm to Postgres.
+//! Decides when to commit to Kafka and when to confirm progress to Postgres.
 //!
-//! It sees positions and sizes, never payloads, and is told the time. Three rules keep it safe:
+//! The [`Committer`] is a state machine. The publisher tells it about each event that it has handed to the
+//! producer, and about the time. The committer answers with actions, which always come in this order:
 //!
-//! - The checkpoint in a `Commit` covers exactly the events handed in so far.
+//! ```text
+//! Input::Event ...  ->  Action::Commit(checkpoint)    commit the events and the checkpoint to Kafka
+//! Input::Saved      ->  Action::Confirm(checkpoint)   let the slot advance to the checkpoint
+//! ```
+//!
+//! A crash before the commit aborts both the events and the checkpoint, so the next run publishes those events.
+//! A crash after the commit leaves the slot behind the checkpoint, so the next run receives those events again
+//! and skips them. Either way, consumers see each event once. This depends on three rules:
+//!
+//! - The checkpoint in a `Commit` covers exactly the events that have been handed in so far. If it covered
+//!   more, a crash would lose events. If it covered fewer, a crash would repeat them.
 //! - A checkpoint never decreases, whatever positions arrive.
-//! - `Confirm` carries the store's own proof `D` that a checkpoint is saved, so Postgres cannot be
-//!   told of a position that Kafka does not hold. That goes for idle progress too, which is why a
-//!   slot above the checkpoint always means a gap.
+//! - `Confirm` carries a `D`, which is the checkpoint store's proof that the checkpoint is saved. The committer
+//!   cannot create a `D`, so it cannot confirm an LSN that the store does not hold. This applies to progress
+//!   without events too, which is why a slot above the checkpoint always means a gap.
 //!
-//! There is no commit timer in normal running. A commit happens when the stream runs dry, so a lone
-//! event waits for nothing, and whatever arrives during one commit forms the next.
+//! In normal running, a commit does not wait for a timer. It happens as soon as the stream has nothing more to
+//! deliver. So a single event is committed at once, and the events that arrive during one commit form the
+//! next. The [`Limits`] bound a Kafka transaction when the stream does not pause.
 
 use std::time::{Duration, Instant};
 
 use crate::checkpoint::{Checkpoint, Cursor, Transaction};
 use crate::event::{BackfillProgress, Lsn, Mark, Position};
 
+/// How large and how old a Kafka transaction may grow.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    /// Past either of these, commit at the end of the Postgres transaction.
+    /// Once the uncommitted events reach this size, commit at the end of the current Postgres transaction.
     pub group_bytes: usize,
+    /// The same as `group_bytes`, for the age of the oldest uncommitted event.
     pub group_age: Duration,
-    /// Past either of these, commit in the middle of it.
+    /// Once the uncommitted events reach this size, commit even in the middle of a Postgres transaction.
     pub split_bytes: usize,
+    /// The same as `split_bytes`, for the age of the oldest uncommitted event.
     pub split_age: Duration,
     pub idle: IdlePolicy,
 }
 
-/// When progress without events is worth a checkpoint.
+/// When to save a checkpoint if the WAL advances without any events. Until one is saved, the slot cannot
+/// advance.
 #[derive(Clone, Copy, Debug)]
 pub enum IdlePolicy {
+    /// Save once the progress has been unsaved for this long.
     Every(Duration),
-    /// For a store in the same database, where each save is itself progress and a timer would
-    /// never come to rest.
+    /// Save once the WAL has advanced by this much. This is for checkpoints that are stored in the same
+    /// database. There, each save advances the WAL, so a timer would cause saves for ever.
     AfterWalBytes(u64),
 }
 
+/// Something that the committer must be told. `D` is the proof that a checkpoint is saved.
 #[derive(Debug)]
 pub enum Input<D> {
     /// This event has been handed to the producer.
@@ -43,82 +61,92 @@ pub enum Input<D> {
         position: Position,
         bytes: usize,
     },
-    /// These rows of a snapshot have all been handed to the producer.
+    /// A batch of rows from a table snapshot has been handed to the producer.
     Rows {
         progress: Box<BackfillProgress>,
         bytes: usize,
     },
     Mark(Mark),
-    /// What follows rests on this many writes of dead letters.
+    /// The inputs that follow depend on this many writes to the dead-letter tables.
     LetterWrites(u64),
-    /// Nothing waits in the queue, and Postgres has nothing more.
+    /// The queue is empty, and Postgres has nothing more to send.
     Dry,
-    /// Commit what there is, even in the middle of a transaction.
+    /// Commit any unsaved progress, even in the middle of a Postgres transaction.
     Flush,
-    /// The deadline has come.
+    /// The time that [`Committer::deadline`] gave has come.
     Tick,
-    /// The answer to `Commit`. No other input may come between the two.
+    /// The answer to [`Action::Commit`]. No other input may come between the two.
     Saved(D),
 }
 
+/// Something that the caller must do.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Action<D> {
+    /// Commit the events so far together with this checkpoint, and then send [`Input::Saved`].
     Commit(Box<Checkpoint>),
+    /// Tell Postgres that the slot may advance to this saved checkpoint.
     Confirm(D),
 }
 
 #[derive(Debug)]
 pub struct Committer<D> {
     limits: Limits,
-    /// Progress that reaches this is saved at once.
+    /// Progress that reaches this LSN is saved at once, so that a run with `--until-caught-up` can end.
     goal: Option<Lsn>,
+    /// The last checkpoint that was saved.
     durable: D,
-    /// What a commit would save now.
+    /// The checkpoint that a commit would save now.
     next: Checkpoint,
-    /// The Postgres transaction that is part-way in.
-    open: Option<Transaction>,
-    /// The events since the last commit.
-    group: Option<Group>,
+    /// The Postgres transaction whose `Begin` has arrived, but not its `Commit`.
+    open_transaction: Option<Transaction>,
+    /// The events since the last commit. `None` if there are none.
+    uncommitted: Option<Uncommitted>,
+    /// When a `Commit` or `Idle` mark first advanced the LSN since the last commit.
     idle_since: Option<Instant>,
-    /// The stream has shown that it continues the checkpoint's history.
-    verified: bool,
+    /// The stream has shown that it continues the checkpoint's history. Nothing is confirmed before that,
+    /// because the database may have been restored.
+    is_history_verified: bool,
     commit_due: bool,
     confirm_due: bool,
 }
 
 #[derive(Debug)]
-struct Group {
+struct Uncommitted {
+    /// When the first of the events was handed in.
     since: Instant,
     bytes: usize,
 }
 
 impl<D: AsRef<Checkpoint> + Clone> Committer<D> {
+    /// Starts from the saved checkpoint `durable`.
     pub fn new(durable: D, limits: Limits, goal: Option<Lsn>) -> Self {
         Committer {
             limits,
             goal,
             next: durable.as_ref().clone(),
             durable,
-            open: None,
-            group: None,
+            open_transaction: None,
+            uncommitted: None,
             idle_since: None,
-            verified: false,
+            is_history_verified: false,
             commit_due: false,
             confirm_due: true,
         }
     }
 
-    /// Call [`Committer::poll`] until it is empty after every input.
+    /// Processes one input. After every input, call [`Committer::poll`] until it returns `None`.
     pub fn handle(&mut self, now: Instant, input: Input<D>) {
         match input {
             Input::Event { position, bytes } => {
-                self.group.get_or_insert(Group { since: now, bytes: 0 }).bytes += bytes;
-                self.pass_event(position);
+                self.uncommitted.get_or_insert(Uncommitted { since: now, bytes: 0 }).bytes += bytes;
+                self.advance_to_event(position);
             }
             Input::Rows { progress, bytes } => {
                 let BackfillProgress { position, snapshot, is_finished } = *progress;
-                self.next.snapshots.retain(|known| known.oid != snapshot.oid);
-                self.next.snapshots.splice(..0, (!is_finished).then_some(snapshot));
+                self.next.snapshots.retain(|other| other.oid != snapshot.oid);
+                if !is_finished {
+                    self.next.snapshots.insert(0, snapshot);
+                }
                 self.commit_due |= is_finished && self.next.snapshots.is_empty();
                 return self.handle(now, Input::Event { position, bytes });
             }
@@ -127,16 +155,16 @@ impl<D: AsRef<Checkpoint> + Clone> Committer<D> {
             }
             Input::LetterWrites(writes) => self.next.letter_writes = Some(writes),
             Input::Mark(Mark::Begin(transaction)) => {
-                self.open = Some(transaction);
-                self.verified = true;
+                self.open_transaction = Some(transaction);
+                self.is_history_verified = true;
             }
             Input::Mark(Mark::Commit { end_lsn }) => {
-                self.open = None;
-                self.pass_lsn(now, end_lsn, false);
+                self.open_transaction = None;
+                self.advance_to_lsn(now, end_lsn, false);
             }
-            Input::Mark(Mark::Idle { .. }) if self.open.is_some() => {}
-            Input::Mark(Mark::Idle { lsn, urgent }) => self.pass_lsn(now, lsn, urgent),
-            Input::Dry => self.commit_due |= self.group.is_some() && self.open.is_none(),
+            Input::Mark(Mark::Idle { .. }) if self.open_transaction.is_some() => {}
+            Input::Mark(Mark::Idle { lsn, urgent }) => self.advance_to_lsn(now, lsn, urgent),
+            Input::Dry => self.commit_due |= self.uncommitted.is_some() && self.open_transaction.is_none(),
             Input::Flush => self.commit_due |= self.has_progress(),
             Input::Tick => {}
             Input::Saved(durable) => {
@@ -148,31 +176,35 @@ impl<D: AsRef<Checkpoint> + Clone> Committer<D> {
                 self.confirm_due = true;
             }
         }
-        let limit_bytes = if self.open.is_some() { self.limits.split_bytes } else { self.limits.group_bytes };
-        self.commit_due |= self.group.as_ref().is_some_and(|group| group.bytes >= limit_bytes)
-            || self.deadline().is_some_and(|deadline| now >= deadline);
+        self.commit_due |= self.is_at_limit(now);
     }
 
-    /// Notes something in the next checkpoint that goes with an event, such as a topic's first use. This causes
-    /// no commit, since that event is not yet counted.
+    /// Edits the next checkpoint, to record something that belongs to an event, such as the first use of a
+    /// topic. The edit does not cause a commit, because that event has not been handed in yet.
     pub fn amend(&mut self, edit: impl FnOnce(&mut Checkpoint)) {
         edit(&mut self.next);
     }
 
+    /// Returns the next action that is due.
     pub fn poll(&mut self) -> Option<Action<D>> {
         if std::mem::take(&mut self.commit_due) {
-            (self.group, self.idle_since) = (None, None);
+            self.uncommitted = None;
+            self.idle_since = None;
             return Some(Action::Commit(Box::new(self.next.clone())));
         }
-        (self.verified && std::mem::take(&mut self.confirm_due))
-            .then(|| Action::Confirm(self.durable.clone()))
+        if self.is_history_verified && std::mem::take(&mut self.confirm_due) {
+            return Some(Action::Confirm(self.durable.clone()));
+        }
+        None
     }
 
     /// When to send [`Input::Tick`] if nothing else arrives.
     pub fn deadline(&self) -> Option<Instant> {
-        match (&self.group, self.limits.idle) {
-            (Some(group), _) if self.open.is_some() => Some(group.since + self.limits.split_age),
-            (Some(group), _) => Some(group.since + self.limits.group_age),
+        match (&self.uncommitted, self.limits.idle) {
+            (Some(uncommitted), _) if self.open_transaction.is_some() => {
+                Some(uncommitted.since + self.limits.split_age)
+            }
+            (Some(uncommitted), _) => Some(uncommitted.since + self.limits.group_age),
             (None, IdlePolicy::Every(interval)) => self.idle_since.map(|since| since + interval),
             (None, IdlePolicy::AfterWalBytes(_)) => None,
         }
@@ -180,16 +212,24 @@ impl<D: AsRef<Checkpoint> + Clone> Committer<D> {
 
     /// Whether a commit now would make part of a Postgres transaction visible.
     pub fn would_split(&self) -> bool {
-        self.group.is_some()
+        self.uncommitted.is_some()
             && self.next.cursor.is_some()
-            && self.open.is_some_and(|open| open.commit_lsn == self.next.lsn)
+            && self.open_transaction.is_some_and(|transaction| transaction.commit_lsn == self.next.lsn)
+    }
+
+    fn is_at_limit(&self, now: Instant) -> bool {
+        let max_bytes =
+            if self.open_transaction.is_some() { self.limits.split_bytes } else { self.limits.group_bytes };
+        let is_full = self.uncommitted.as_ref().is_some_and(|events| events.bytes >= max_bytes);
+        is_full || self.deadline().is_some_and(|deadline| now >= deadline)
     }
 
     fn has_progress(&self) -> bool {
         self.next.rank() > self.durable.as_ref().rank()
     }
 
-    fn pass_event(&mut self, position: Position) {
+    /// Makes the next checkpoint cover the event at `position`.
+    fn advance_to_event(&mut self, position: Position) {
         if position.is_backfill() {
             let backfill = &mut self.next.backfill;
             assert!(position.index > backfill.done, "backfilled rows come once and in order");
@@ -202,20 +242,23 @@ impl<D: AsRef<Checkpoint> + Clone> Committer<D> {
             assert!(!self.next.covers(position), "events come once and in order");
             self.next.lsn = position.commit_lsn;
             self.next.cursor = Some(Cursor { change_lsn: position.change_lsn, index: position.index });
-            self.next.last_transaction = self.open;
+            self.next.last_transaction = self.open_transaction;
         }
     }
 
-    fn pass_lsn(&mut self, now: Instant, lsn: Lsn, urgent: bool) {
-        self.verified = true;
+    /// Makes the next checkpoint cover every commit below `lsn`.
+    fn advance_to_lsn(&mut self, now: Instant, lsn: Lsn, urgent: bool) {
+        self.is_history_verified = true;
         if lsn > self.next.lsn {
-            (self.next.lsn, self.next.cursor) = (lsn, None);
+            self.next.lsn = lsn;
+            self.next.cursor = None;
             self.idle_since.get_or_insert(now);
         }
         let unsaved_bytes = self.next.lsn.bytes_since(self.durable.as_ref().lsn);
-        let is_far = matches!(self.limits.idle, IdlePolicy::AfterWalBytes(bytes) if unsaved_bytes >= bytes);
-        let is_goal = self.goal.take_if(|goal| self.next.lsn >= *goal).is_some();
-        self.commit_due |= (urgent || is_far || is_goal) && self.has_progress();
+        let is_far_ahead =
+            matches!(self.limits.idle, IdlePolicy::AfterWalBytes(bytes) if unsaved_bytes >= bytes);
+        let has_reached_goal = self.goal.take_if(|goal| self.next.lsn >= *goal).is_some();
+        self.commit_due |= (urgent || is_far_ahead || has_reached_goal) && self.has_progress();
     }
 }
 
@@ -229,18 +272,20 @@ impl AsRef<Checkpoint> for Checkpoint {
 mod tests {
     use super::*;
 
-    /// Plays a script such as `begin 110; event 40; wait 5` and returns what it caused. The limits
-    /// are 100 bytes or 1 s for a group, and 300 bytes or 5 s for a split.
+    /// Plays a script such as `begin 110; event 40; wait 5`, and returns the actions that it caused. The
+    /// group limits are 100 bytes and 1 s, and the split limits are 300 bytes and 5 s.
     fn play(idle: IdlePolicy, script: &str) -> String {
         let seconds = Duration::from_secs;
         let limits =
             Limits { group_bytes: 100, group_age: seconds(1), split_bytes: 300, split_age: seconds(5), idle };
         let mut committer = Committer::new(crate::testing::checkpoint(100), limits, Some(Lsn(9000)));
-        let (mut now, mut position, mut log) = (Instant::now(), Position::default(), Vec::new());
+        let mut now = Instant::now();
+        let mut position = Position::default();
+        let mut log = Vec::new();
         for step in script.split("; ") {
-            let (word, number) =
-                step.split_once(' ').map_or((step, 0), |(word, number)| (word, number.parse().unwrap()));
-            let input = match word {
+            let (command, number) = step.split_once(' ').unwrap_or((step, "0"));
+            let number: u64 = number.parse().unwrap();
+            let input = match command {
                 "begin" => {
                     position =
                         Position { generation: 1, commit_lsn: Lsn(number), change_lsn: Lsn(1), index: 0 };
@@ -255,7 +300,9 @@ mod tests {
                     Input::Event { position, bytes: number as usize }
                 }
                 "end" => Input::Mark(Mark::Commit { end_lsn: Lsn(number) }),
-                "idle" | "urgent" => Input::Mark(Mark::Idle { lsn: Lsn(number), urgent: word == "urgent" }),
+                "idle" | "urgent" => {
+                    Input::Mark(Mark::Idle { lsn: Lsn(number), urgent: command == "urgent" })
+                }
                 "dry" => Input::Dry,
                 "flush" => Input::Flush,
                 _ => {
@@ -280,7 +327,7 @@ mod tests {
     }
 
     #[test]
-    fn commits_come_when_dry_or_at_a_limit() {
+    fn a_commit_happens_when_caught_up_or_at_a_limit() {
         for (script, expected) in [
             ("begin 110; event 1; end 120", ""),
             ("begin 110; event 1; end 120; dry", "; commit 120; confirm 120"),
@@ -311,12 +358,12 @@ mod tests {
     }
 
     #[test]
-    fn nothing_is_confirmed_before_the_stream_has_spoken() {
+    fn nothing_is_confirmed_before_the_stream_has_verified_the_history() {
         assert_eq!(play(IdlePolicy::Every(Duration::from_secs(10)), "wait 100; dry; flush"), "");
     }
 
     #[test]
-    fn a_store_in_postgres_does_not_chase_its_own_writes() {
+    fn a_store_in_postgres_does_not_save_again_because_of_its_own_writes() {
         let script = "idle 150; wait 1000; idle 1100; idle 1150; wait 1000";
         assert_eq!(play(IdlePolicy::AfterWalBytes(1000), script), "confirm 100; commit 1100; confirm 1100");
     }

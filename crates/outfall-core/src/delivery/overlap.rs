@@ -1,9 +1,13 @@
-//! The stretch of WAL between the slot and the checkpoint, which Postgres sends a second time.
+//! Skips and checks the WAL between the slot and the checkpoint, which Postgres sends a second time.
 //!
-//! Dropping it unseen would be wrong after a restore from a disk copy: the cluster and the timeline
-//! look the same, but new commits reuse the old LSNs. So the stretch must look as it did the first
-//! time. It must hold the checkpoint's last transaction, where that lies in it, and no event after
-//! that. Until the stream has come out at the far end, no position counts as progress.
+//! Skipping this overlap unchecked would lose events after a restore from a disk copy. The cluster and the
+//! timeline then look the same as before, but new commits reuse the old LSNs. So the overlap must look as it
+//! did the first time:
+//!
+//! - If the checkpoint's last transaction lies within the overlap, that same transaction must arrive again.
+//! - There must be no event between that transaction and the checkpoint.
+//!
+//! No LSN counts as progress until the stream has reached the checkpoint.
 
 use crate::checkpoint::{Checkpoint, Transaction};
 use crate::event::{Lsn, Position};
@@ -12,49 +16,56 @@ use crate::fault::{Code, Fault};
 #[derive(Debug)]
 pub struct Overlap {
     checkpoint: Checkpoint,
-    /// The checkpoint's last transaction, while it is still to come.
-    awaited: Option<Transaction>,
+    /// The checkpoint's last transaction, until the stream has delivered it again.
+    expected: Option<Transaction>,
 }
 
 impl Overlap {
     pub fn new(checkpoint: &Checkpoint, slot_lsn: Lsn) -> Overlap {
-        let awaited = checkpoint.last_transaction.filter(|last| last.commit_lsn >= slot_lsn);
-        Overlap { checkpoint: checkpoint.clone(), awaited }
+        let expected = checkpoint.last_transaction.filter(|last| last.commit_lsn >= slot_lsn);
+        Overlap { checkpoint: checkpoint.clone(), expected }
     }
 
+    /// Checks a transaction that the stream begins. Fails if it takes the place of the checkpoint's last
+    /// transaction, or comes after that place.
     pub fn begin(&mut self, transaction: Transaction) -> Result<(), Fault> {
-        match self.awaited {
-            Some(awaited) if awaited == transaction => self.awaited = None,
-            Some(awaited) if awaited.commit_lsn <= transaction.commit_lsn => return Err(self.restored()),
+        match self.expected {
+            Some(expected) if expected == transaction => self.expected = None,
+            Some(expected) if expected.commit_lsn <= transaction.commit_lsn => {
+                return Err(self.restored_fault());
+            }
             _ => {}
         }
         Ok(())
     }
 
-    /// Whether the event at `position` is still to be published.
+    /// Whether the event at `position` is still to be published. Fails if the checkpoint covers the event,
+    /// but no earlier run can have seen it.
     pub fn is_new(&self, position: Position) -> Result<bool, Fault> {
         if !self.checkpoint.covers(position) {
             return Ok(true);
         }
         match self.checkpoint.last_transaction {
             Some(last) if position.commit_lsn <= last.commit_lsn => Ok(false),
-            _ => Err(self.restored()),
+            _ => Err(self.restored_fault()),
         }
     }
 
-    /// The stream has passed every commit below `lsn`. Returns whether that is progress.
+    /// Call this when the stream has delivered every commit below `lsn`. Returns whether the stream has left
+    /// the overlap, so that `lsn` counts as progress. Fails if the checkpoint's last transaction did not
+    /// arrive.
     pub fn reach(&self, lsn: Lsn) -> Result<bool, Fault> {
-        match self.awaited {
-            Some(awaited) if awaited.commit_lsn < lsn => Err(self.restored()),
+        match self.expected {
+            Some(expected) if expected.commit_lsn < lsn => Err(self.restored_fault()),
             Some(_) => Ok(false),
             None => Ok(lsn >= self.checkpoint.lsn),
         }
     }
 
-    fn restored(&self) -> Fault {
+    fn restored_fault(&self) -> Fault {
         let cause = format!(
             "the WAL before the checkpoint at {} holds other transactions than those that were published, \
-             so the database was restored from an older copy",
+             so the database was restored_fault from an older copy",
             self.checkpoint.lsn
         );
         Fault::gap(Code::Restored, cause)
@@ -79,11 +90,14 @@ mod tests {
     }
 
     #[test]
-    fn the_same_history_is_dropped_and_then_counts_as_progress() {
+    fn the_same_history_is_skipped_and_then_counts_as_progress() {
         let mut overlap = overlap(50);
-        assert_eq!((overlap.is_new(at(60)), overlap.reach(Lsn(80))), (Ok(false), Ok(false)));
-        assert_eq!((overlap.begin(LAST), overlap.is_new(at(80))), (Ok(()), Ok(false)));
-        assert_eq!((overlap.reach(Lsn(99)), overlap.reach(Lsn(100))), (Ok(false), Ok(true)));
+        assert_eq!(overlap.is_new(at(60)), Ok(false));
+        assert_eq!(overlap.reach(Lsn(80)), Ok(false));
+        assert_eq!(overlap.begin(LAST), Ok(()));
+        assert_eq!(overlap.is_new(at(80)), Ok(false));
+        assert_eq!(overlap.reach(Lsn(99)), Ok(false));
+        assert_eq!(overlap.reach(Lsn(100)), Ok(true));
         assert_eq!(overlap.is_new(at(100)), Ok(true));
     }
 

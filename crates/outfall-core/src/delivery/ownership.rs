@@ -1,20 +1,14 @@
-//! Whether a checkpoint and a slot are this connector's. Nothing may fence, change or erase another's.
+//! Checks that a checkpoint and a slot belong to this connector. A connector must never fence another
+//! connector, or change or erase its checkpoint or slot.
 
-use super::resume::StartFacts;
+pub use super::start_facts::Claimant;
+use super::start_facts::StartFacts;
 use crate::checkpoint::{Checkpoint, SlotIdentity};
 use crate::fault::{Code, Fault};
 use crate::text::quoted;
 
-/// The connector that wants the checkpoint.
-#[derive(Clone, Debug, Default)]
-pub struct Claimant {
-    pub name: String,
-    /// Its file names the slot and the checkpoint's place, so it means them whatever it was called before.
-    pub may_be_renamed: bool,
-    /// The connector that has last read the slot, as Postgres has it. Known only where there is no checkpoint.
-    pub slot_user: Option<String>,
-}
-
+/// Fails if the checkpoint or the slot belongs to another connector, or if the checkpoint belongs to another
+/// database.
 pub fn check_owner(facts: &StartFacts) -> Result<(), Fault> {
     let Claimant { name, may_be_renamed, slot_user } = &facts.claimant;
     let owner = match &facts.checkpoint {
@@ -28,7 +22,7 @@ pub fn check_owner(facts: &StartFacts) -> Result<(), Fault> {
             quoted(name)
         );
         let fix = format!(
-            "Give this one a `name` that differs in its ASCII letters or digits. If its file sets `postgres.slot`, change that too. If it is that same connector, set `name = {}`.",
+            "Give this connector a `name` that differs in its ASCII letters or digits. If its file sets `postgres.slot`, change that too. If both are the same connector, set `name = {}`.",
             quoted(owner)
         );
         return Err(Fault::new(Code::NameClash, cause, fix));
@@ -41,7 +35,8 @@ pub fn check_owner(facts: &StartFacts) -> Result<(), Fault> {
     }
 }
 
-/// For a slot that another process holds. An instance of this connector would have saved a checkpoint for it.
+/// Checks a slot that another process holds. If that process were a worker of this connector, it would have
+/// saved a checkpoint. So this fails if there is none.
 pub fn check_holder(facts: &StartFacts) -> Result<(), Fault> {
     if facts.checkpoint.is_some() || facts.slot.is_none() || facts.adopts_slot {
         return Ok(());
@@ -69,7 +64,9 @@ fn other_database(theirs: &SlotIdentity, ours: &SlotIdentity) -> Fault {
     };
     let cause = format!("the checkpoint belongs to {}, but this is {}", describe(theirs), describe(ours));
     let mut fault = Fault::gap(Code::OtherDatabase, cause);
-    if theirs.is_same_database(&SlotIdentity { slot: theirs.slot.clone(), ..ours.clone() }) {
+    let differs_only_in_slot =
+        theirs.is_same_database(&SlotIdentity { slot: theirs.slot.clone(), ..ours.clone() });
+    if differs_only_in_slot {
         let slot = quoted(&theirs.slot);
         fault.fix = format!("Set `postgres.slot` back to {slot}. If that slot is gone: {}", fault.fix);
         return fault;

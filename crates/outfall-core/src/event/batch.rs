@@ -1,47 +1,53 @@
-//! Events on their way from the reader to the publisher. A batch keeps all their bytes in one
-//! buffer, so an event costs no allocation of its own and the batch's size is known exactly.
+//! Events on their way from the reader to the publisher.
+//!
+//! A batch keeps the bytes of all its events in one buffer. So an event needs no allocation of its own, and
+//! the batch's size is known exactly.
 
 use super::lsn::Lsn;
 use super::position::Position;
 use crate::checkpoint::{Observation, TableSnapshot, Transaction};
 
+/// A sequence of events and marks, in stream order.
 #[derive(Debug, Default)]
 pub struct Batch {
     bytes: Vec<u8>,
+    /// The name and value of each header of each event. `None` is a null value.
     headers: Vec<(Span, Option<Span>)>,
-    entries: Vec<Stored>,
+    entries: Vec<StoredEntry>,
     /// Postgres had nothing more to send when this batch ended.
     pub caught_up: bool,
-    /// How many writes of dead letters the batch rests on.
+    /// How many writes to the dead-letter tables this batch depends on.
     pub letter_writes: Option<u64>,
-    /// The checkpoint that covers the batch must have these.
+    /// Facts that must be saved in the checkpoint that covers this batch.
     pub notes: Vec<Observation>,
-    /// It holds rows of a snapshot, and no marks. They must be committed together with this.
+    /// Set if the batch holds rows of a table snapshot, in which case it has no marks. The rows must be
+    /// committed together with this progress.
     pub progress: Option<Box<BackfillProgress>>,
 }
 
+/// How far a table snapshot has got once a batch of its rows is published.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BackfillProgress {
-    /// At or above that of each of the rows.
+    /// A position at or above that of every row in the batch.
     pub position: Position,
     pub snapshot: TableSnapshot,
     pub is_finished: bool,
 }
 
-/// What stands between events.
+/// An entry of a batch that is not an event, but tells the publisher how far the stream has got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mark {
-    /// Comes before a transaction's first event. Transactions without events have none.
+    /// Comes before a transaction's first event. A transaction without events has no `Begin`.
     Begin(Transaction),
-    Commit {
-        end_lsn: Lsn,
-    },
-    /// The change at this position has been dealt with, and is no event.
+    /// Ends the transaction that `Begin` started.
+    Commit { end_lsn: Lsn },
+    /// The change at this position has been handled without an event, for example by storing a dead letter.
+    /// The checkpoint must still advance past it.
     Passed(Position),
-    /// No event commits below `lsn` but those already handed over. With `urgent`, the server is
-    /// waiting to hear so.
+    /// Every event that commits below `lsn` has already been handed over.
     Idle {
         lsn: Lsn,
+        /// Postgres is waiting for a reply, so this progress should be saved and confirmed at once.
         urgent: bool,
     },
 }
@@ -52,6 +58,7 @@ pub enum BatchEntry<'a> {
     Mark(Mark),
 }
 
+/// A range of indexes. Unlike `Range`, it is `Copy`.
 #[derive(Clone, Copy, Debug, Default)]
 struct Span {
     start: usize,
@@ -59,18 +66,20 @@ struct Span {
 }
 
 #[derive(Debug)]
-enum Stored {
-    Event(Slots),
+enum StoredEntry {
+    Event(EventFields),
     Mark(Mark),
 }
 
+/// One event. `headers` is a range of `Batch::headers`, and the other spans are ranges of `Batch::bytes`.
 #[derive(Debug, Default)]
-struct Slots {
+struct EventFields {
     position: Position,
     commit_time_ms: i64,
     timestamp_ms: Option<i64>,
-    outbox: usize,
+    source_index: usize,
     partition: Option<i32>,
+    /// Everything that was written for this event.
     bytes: Span,
     topic: Span,
     key: Option<Span>,
@@ -79,18 +88,19 @@ struct Slots {
 }
 
 impl Batch {
-    /// Empty, and with room for as much as this one holds. A backlog's batches are much alike.
+    /// Returns an empty batch with a little more capacity than this one uses. While the connector works
+    /// through a backlog, consecutive batches have similar sizes.
     pub fn successor(&self) -> Batch {
-        let room = |used: usize, most: usize| (used + used / 8).min(most);
+        let capacity = |used: usize, limit: usize| (used + used / 8).min(limit);
         Batch {
-            bytes: Vec::with_capacity(room(self.bytes.len(), 512 * 1024)),
-            headers: Vec::with_capacity(room(self.headers.len(), 16 * 1024)),
-            entries: Vec::with_capacity(room(self.entries.len(), 4 * 1024)),
+            bytes: Vec::with_capacity(capacity(self.bytes.len(), 512 * 1024)),
+            headers: Vec::with_capacity(capacity(self.headers.len(), 16 * 1024)),
+            entries: Vec::with_capacity(capacity(self.entries.len(), 4 * 1024)),
             ..Batch::default()
         }
     }
 
-    /// What it has been filled with.
+    /// The size of the batch's contents, without its unused capacity.
     pub fn used_bytes(&self) -> usize {
         self.bytes.len() + size_of_val(&self.headers[..]) + size_of_val(&self.entries[..])
     }
@@ -99,35 +109,46 @@ impl Batch {
         self.entries.is_empty()
     }
 
-    /// The memory that the batch holds on to.
+    /// The memory that the batch occupies, including its unused capacity.
     pub fn memory_bytes(&self) -> usize {
         size_of::<Batch>()
             + self.bytes.capacity()
             + self.headers.capacity() * size_of::<(Span, Option<Span>)>()
-            + self.entries.capacity() * size_of::<Stored>()
+            + self.entries.capacity() * size_of::<StoredEntry>()
     }
 
+    /// Appends a mark. An `Idle` mark replaces an `Idle` mark directly before it, unless that one is urgent.
     pub fn mark(&mut self, mark: Mark) {
         match (self.entries.last_mut(), mark) {
-            (Some(Stored::Mark(last @ Mark::Idle { urgent: false, .. })), Mark::Idle { .. }) => *last = mark,
-            _ => self.entries.push(Stored::Mark(mark)),
+            (Some(StoredEntry::Mark(last @ Mark::Idle { urgent: false, .. })), Mark::Idle { .. }) => {
+                *last = mark
+            }
+            _ => self.entries.push(StoredEntry::Mark(mark)),
         }
     }
 
-    /// Starts an event of the connector's source number `outbox`.
-    pub fn event(&mut self, outbox: usize, position: Position, commit_time_ms: i64) -> EventWriter<'_> {
+    /// Starts a new event. `source_index` says which of the connector's sources it comes from.
+    pub fn event(&mut self, source_index: usize, position: Position, commit_time_ms: i64) -> EventWriter<'_> {
         let empty = |at| Span { start: at, end: at };
-        let (bytes, headers) = (empty(self.bytes.len()), empty(self.headers.len()));
+        let bytes = empty(self.bytes.len());
+        let headers = empty(self.headers.len());
         EventWriter {
-            slots: Slots { position, commit_time_ms, outbox, bytes, headers, ..Slots::default() },
+            fields: EventFields {
+                position,
+                commit_time_ms,
+                source_index,
+                bytes,
+                headers,
+                ..EventFields::default()
+            },
             batch: self,
         }
     }
 
     pub fn entries(&self) -> impl Iterator<Item = BatchEntry<'_>> {
         self.entries.iter().map(|stored| match stored {
-            Stored::Event(slots) => BatchEntry::Event(Event { batch: self, slots }),
-            Stored::Mark(mark) => BatchEntry::Mark(*mark),
+            StoredEntry::Event(fields) => BatchEntry::Event(Event { batch: self, fields }),
+            StoredEntry::Mark(mark) => BatchEntry::Mark(*mark),
         })
     }
 
@@ -141,18 +162,19 @@ impl Batch {
     /// The last entry, if it is an event.
     pub fn last_event(&self) -> Option<Event<'_>> {
         match self.entries.last()? {
-            Stored::Event(slots) => Some(Event { batch: self, slots }),
-            Stored::Mark(_) => None,
+            StoredEntry::Event(fields) => Some(Event { batch: self, fields }),
+            StoredEntry::Mark(_) => None,
         }
     }
 
+    /// Removes all events and marks. The public fields keep their values.
     pub fn clear(&mut self) {
         self.bytes.clear();
         self.headers.clear();
         self.entries.clear();
     }
 
-    /// Takes the last entry back.
+    /// Removes the last entry. Its bytes stay in the buffer, unused.
     pub fn retract(&mut self) {
         self.entries.pop();
     }
@@ -162,13 +184,14 @@ impl Batch {
     }
 }
 
-/// Builds one event. Without [`EventWriter::finish`] the batch never shows it.
+/// Builds one event. The event becomes part of the batch only when [`EventWriter::finish`] is called.
 pub struct EventWriter<'a> {
     batch: &'a mut Batch,
-    slots: Slots,
+    fields: EventFields,
 }
 
 impl EventWriter<'_> {
+    /// Lets `write` append to the batch's buffer, and returns the range that it wrote.
     fn append<E>(&mut self, write: impl FnOnce(&mut Vec<u8>) -> Result<(), E>) -> Result<Span, E> {
         let start = self.batch.bytes.len();
         write(&mut self.batch.bytes)?;
@@ -176,35 +199,34 @@ impl EventWriter<'_> {
     }
 
     pub fn topic<E>(&mut self, write: impl FnOnce(&mut Vec<u8>) -> Result<(), E>) -> Result<(), E> {
-        self.slots.topic = self.append(write)?;
+        self.fields.topic = self.append(write)?;
         Ok(())
     }
 
     pub fn key<E>(&mut self, write: impl FnOnce(&mut Vec<u8>) -> Result<(), E>) -> Result<(), E> {
-        self.slots.key = Some(self.append(write)?);
+        self.fields.key = Some(self.append(write)?);
         Ok(())
     }
 
     pub fn written_topic(&self) -> &[u8] {
-        self.batch.slice(self.slots.topic)
+        self.batch.slice(self.fields.topic)
     }
 
     pub fn value<E>(&mut self, write: impl FnOnce(&mut Vec<u8>) -> Result<(), E>) -> Result<(), E> {
-        self.slots.value = Some(self.append(write)?);
+        self.fields.value = Some(self.append(write)?);
         Ok(())
     }
 
     pub fn header(&mut self, name: &str, value: &[u8]) {
         let bytes = &mut self.batch.bytes;
-        let (start, middle) = (bytes.len(), bytes.len() + name.len());
+        let name_span = Span { start: bytes.len(), end: bytes.len() + name.len() };
+        let value_span = Span { start: name_span.end, end: name_span.end + value.len() };
         bytes.extend_from_slice(name.as_bytes());
         bytes.extend_from_slice(value);
-        self.batch
-            .headers
-            .push((Span { start, end: middle }, Some(Span { start: middle, end: bytes.len() })));
+        self.batch.headers.push((name_span, Some(value_span)));
     }
 
-    /// Without `write` its value is null.
+    /// Adds a header whose value `write` produces. If `write` is `None`, the value is null.
     pub fn header_with<E>(
         &mut self,
         name: &str,
@@ -218,23 +240,23 @@ impl EventWriter<'_> {
     }
 
     pub fn commit_time_header(&mut self, name: &str) {
-        self.header(name, itoa::Buffer::new().format(self.slots.commit_time_ms).as_bytes());
+        self.header(name, itoa::Buffer::new().format(self.fields.commit_time_ms).as_bytes());
     }
 
-    /// In place of the time of publishing.
+    /// Sets the record's timestamp. With `None`, the record gets the time at which it is published.
     pub fn timestamp(&mut self, timestamp_ms: Option<i64>) {
-        self.slots.timestamp_ms = timestamp_ms;
+        self.fields.timestamp_ms = timestamp_ms;
     }
 
-    /// In place of the one that its key would give it.
+    /// Sends the record to this partition, instead of the one that its key hashes to.
     pub fn partition(&mut self, partition: i32) {
-        self.slots.partition = Some(partition);
+        self.fields.partition = Some(partition);
     }
 
     pub fn finish(mut self) {
-        self.slots.bytes.end = self.batch.bytes.len();
-        self.slots.headers.end = self.batch.headers.len();
-        self.batch.entries.push(Stored::Event(self.slots));
+        self.fields.bytes.end = self.batch.bytes.len();
+        self.fields.headers.end = self.batch.headers.len();
+        self.batch.entries.push(StoredEntry::Event(self.fields));
     }
 }
 
@@ -242,60 +264,64 @@ impl EventWriter<'_> {
 #[derive(Clone, Copy)]
 pub struct Event<'a> {
     batch: &'a Batch,
-    slots: &'a Slots,
+    fields: &'a EventFields,
 }
 
 impl<'a> Event<'a> {
     pub fn position(&self) -> Position {
-        self.slots.position
+        self.fields.position
     }
 
-    /// `None`: the record gets the time at which it is published.
+    /// The record's timestamp. With `None`, the record gets the time at which it is published.
     pub fn timestamp_ms(&self) -> Option<i64> {
-        self.slots.timestamp_ms
+        self.fields.timestamp_ms
     }
 
-    /// For a backfilled row, this is the time of the snapshot.
+    /// When the event's transaction committed. For a backfilled row, this is the time of the snapshot.
     pub fn commit_time_ms(&self) -> i64 {
-        self.slots.commit_time_ms
+        self.fields.commit_time_ms
     }
 
+    /// The index of the event's source among the connector's sources.
     pub fn outbox(&self) -> usize {
-        self.slots.outbox
+        self.fields.source_index
     }
 
+    /// The partition that the row chose. With `None`, the key determines the partition.
     pub fn partition(&self) -> Option<i32> {
-        self.slots.partition
+        self.fields.partition
     }
 
-    /// A legal topic name, so ASCII.
+    /// The topic's name. It is a legal name, and therefore ASCII.
     pub fn topic(&self) -> &'a [u8] {
-        self.batch.slice(self.slots.topic)
+        self.batch.slice(self.fields.topic)
     }
 
     pub fn key(&self) -> Option<&'a [u8]> {
-        self.slots.key.map(|span| self.batch.slice(span))
+        self.fields.key.map(|span| self.batch.slice(span))
     }
 
     pub fn value(&self) -> Option<&'a [u8]> {
-        self.slots.value.map(|span| self.batch.slice(span))
+        self.fields.value.map(|span| self.batch.slice(span))
     }
 
     pub fn headers(&self) -> impl ExactSizeIterator<Item = (&'a [u8], Option<&'a [u8]>)> + use<'a> {
         let batch = self.batch;
-        let spans = &batch.headers[self.slots.headers.start..self.slots.headers.end];
+        let spans = &batch.headers[self.fields.headers.start..self.fields.headers.end];
         spans.iter().map(|(name, value)| (batch.slice(*name), value.map(|span| batch.slice(span))))
     }
 
+    /// The value of the first header with this name. `None` if there is no such header, or if its value is
+    /// null.
     pub fn header(&self, wanted: &str) -> Option<&'a [u8]> {
         self.headers().find(|(name, _)| *name == wanted.as_bytes())?.1
     }
 
-    /// No less than the record takes in a Kafka batch, before compression.
+    /// An upper bound on the record's size in a Kafka batch, before compression.
     pub fn size_bytes(&self) -> usize {
         const RECORD_OVERHEAD: usize = 32;
         const HEADER_OVERHEAD: usize = 8;
-        self.slots.bytes.end - self.slots.bytes.start
+        self.fields.bytes.end - self.fields.bytes.start
             + RECORD_OVERHEAD
             + HEADER_OVERHEAD * self.headers().len()
     }

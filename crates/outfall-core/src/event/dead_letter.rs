@@ -1,10 +1,11 @@
-//! A row that is kept in Postgres instead of being published now: a dead letter, or a row to replay.
+//! Rows that are stored in Postgres to be published later: dead letters, and the rows of a replay.
 
 use serde::{Deserialize, Serialize};
 
-use super::row::{Column, TableName, Value};
+use super::names::TableName;
+use super::row::{Column, Value};
 
-/// A table as it was when a row was read. It is stored as JSON beside the row.
+/// A table's name and columns at the time when a row was read. It is stored as JSON beside the row.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TableShape {
     pub oid: u32,
@@ -12,33 +13,38 @@ pub struct TableShape {
     pub columns: Vec<Column>,
 }
 
-/// Whose order an event belongs to.
+/// One key on one topic. The events of an entity are published in order.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Entity {
-    /// `None`: it has no legal topic, so it might belong to any.
+    /// `None` if the row has no legal topic name. Once fixed, such a row could belong to any topic.
     pub topic: Option<String>,
-    /// `None`: it is in nobody's order.
+    /// `None` if the row has no key, and so needs no ordering with other events.
     pub key: Option<Vec<u8>>,
 }
 
-/// Stored as JSON beside each row of a replay.
+/// The replay that a row belongs to. It is stored as JSON beside each of the replay's rows.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Replay {
     pub id: String,
+    /// The topic to publish to, instead of the row's own.
     pub topic: Option<String>,
+    /// The routing key to send, instead of the row's own.
     pub routing_key: Option<String>,
 }
 
+/// A complete outbox row that was not published, with everything that is needed to publish it later.
 #[derive(Clone, PartialEq, Eq)]
 pub struct DeadLetter {
-    /// A position as text. It names the letter, and orders it.
+    /// The event's position as text. It identifies the dead letter, and orders it among the others.
     pub position: String,
     pub shape: std::sync::Arc<TableShape>,
+    /// The value of the row's id column.
     pub id: Option<Vec<u8>>,
     pub entity: Entity,
+    /// The text of each column in `shape`. `None` is NULL.
     pub cells: Vec<Option<Vec<u8>>>,
     pub timestamp_ms: i64,
-    /// `None`: it is sound, and only held behind an earlier event.
+    /// Why the row cannot be published. `None` if the row is valid, and is only held behind an earlier event.
     pub cause: Option<String>,
 }
 
@@ -47,6 +53,7 @@ impl DeadLetter {
         self.cells.iter().map(|cell| cell.as_deref().map_or(Value::Null, Value::Text)).collect()
     }
 
+    /// The total size of the row's values.
     pub fn bytes(&self) -> usize {
         self.cells.iter().flatten().map(Vec::len).sum()
     }

@@ -1,3 +1,5 @@
+//! Log sequence numbers, which are offsets in Postgres's write-ahead log (WAL).
+
 use std::fmt;
 use std::str::FromStr;
 
@@ -9,7 +11,7 @@ use serde::{Deserialize, Serialize};
 pub struct Lsn(pub u64);
 
 impl Lsn {
-    /// Postgres's "no position".
+    /// The value that Postgres uses for "no LSN".
     pub const ZERO: Lsn = Lsn(0);
 
     pub fn bytes_since(self, earlier: Lsn) -> u64 {
@@ -33,9 +35,9 @@ impl FromStr for Lsn {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let half = |digits: &str| u32::from_str_radix(digits, 16).ok().map(u64::from);
+        let parse_half = |digits: &str| u32::from_str_radix(digits, 16).ok().map(u64::from);
         text.split_once('/')
-            .and_then(|(high, low)| Some(Lsn(half(high)? << 32 | half(low)?)))
+            .and_then(|(high, low)| Some(Lsn(parse_half(high)? << 32 | parse_half(low)?)))
             .ok_or("an LSN looks like 16/B374D848")
     }
 }

@@ -1,15 +1,24 @@
-//! The words that every other module shares. Nothing here does I/O or imports another module.
+//! The basic types that the rest of Outfall shares.
+//!
+//! - `lsn` and `position` say where something is in the WAL and in a connector's stream.
+//! - `names` has the names of tables and columns, with SQL's quoting rules.
+//! - `row` has columns, values and row changes, as Postgres delivers them.
+//! - `column_history` finds a column in rows that were written before the table was altered.
+//! - `batch` holds encoded events on their way to Kafka.
+//! - `dead_letter` has the rows that are stored in Postgres to be published later.
 
 mod batch;
+mod column_history;
 mod dead_letter;
-mod lineage;
 mod lsn;
+mod names;
 mod position;
 mod row;
 
 pub use batch::{BackfillProgress, Batch, BatchEntry, Event, EventWriter, Mark};
+pub use column_history::{ColumnHistory, EarlierColumn};
 pub use dead_letter::{DeadLetter, Entity, Replay, TableShape};
-pub use lineage::{ColumnHistory, EarlierColumn};
 pub use lsn::Lsn;
+pub use names::{Identifier, TableName};
 pub use position::Position;
-pub use row::{Column, ColumnKind, ColumnType, Identifier, OldRow, Operation, RowChange, TableName, Value};
+pub use row::{Column, ColumnKind, ColumnType, OldRow, Operation, RowChange, Value};

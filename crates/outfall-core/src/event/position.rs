@@ -1,24 +1,28 @@
-//! Where an event stands in a connector's history.
+//! An event's place in a connector's stream.
 //!
-//! A row's own LSN will not do: all rows of one `COPY` share it, and a transaction that commits
-//! later may hold lower ones. A count of changes since `Begin` will not do either, because altering
-//! the publication can make a second decoding skip or add changes. The commit's LSN, then the
-//! change's LSN, then a count among the changes that share it, is the same on every decoding.
+//! A position is the LSN of the commit, then the LSN of the change, then an index among the changes that
+//! share that LSN. This is the same every time that Postgres decodes the WAL. Two simpler choices do not work:
+//!
+//! - The change's LSN alone is neither unique nor ordered. All rows of one `COPY` share an LSN, and a
+//!   transaction that commits later can contain lower LSNs.
+//! - A count of changes since `Begin` is not stable. If the publication is altered, a second decoding can
+//!   skip or add changes.
 
 use std::fmt;
 use std::str::FromStr;
 
 use super::lsn::Lsn;
 
-/// Ordered field by field. Its text has a fixed width, so it sorts the same way as bytes.
+/// Positions are compared field by field. Their text has a fixed width, so it sorts in the same order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Position {
-    /// Rises whenever a new history starts, so positions keep rising even if LSNs fall back.
+    /// Increases whenever the connector starts on a new WAL history, so that positions keep increasing even
+    /// if the LSNs go back.
     pub generation: u16,
     pub commit_lsn: Lsn,
     /// Zero for a backfilled row.
     pub change_lsn: Lsn,
-    /// Counts the changes that share `change_lsn`; for a backfilled row, its number.
+    /// Counts the changes that share `change_lsn`. For a backfilled row, this is the row's number.
     pub index: u64,
 }
 
@@ -29,7 +33,7 @@ impl Position {
         self.change_lsn == Lsn::ZERO
     }
 
-    /// Written by hand because it runs once per event.
+    /// Returns the text of the `position` header. It avoids `format!` because it runs once for each event.
     pub fn to_text(&self) -> [u8; Self::TEXT_BYTES] {
         let mut text = [b'-'; Self::TEXT_BYTES];
         write_hex(&mut text[..4], self.generation.into());

@@ -1,5 +1,7 @@
-//! The top level of a JSON object. Values are not parsed, so a number keeps every digit, and
-//! nesting costs no stack. Strings are read as bytes, so half a surrogate pair is no error.
+//! Reads the top level of a JSON object.
+//!
+//! Values are not parsed, so a number keeps every digit, and deep nesting uses no stack. Strings are read as
+//! bytes, so an unpaired surrogate is not an error.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -7,9 +9,11 @@ use std::fmt;
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::{Bytes, Member, baggage, is};
+use super::baggage;
+use super::member::{Bytes, Member, is_named};
 use crate::capture::headers::header;
 
+/// The content of a JSON string, as bytes.
 struct Text<'a>(Bytes<'a>);
 
 impl<'de> Deserialize<'de> for Text<'de> {
@@ -55,20 +59,22 @@ impl<'de> Deserialize<'de> for Object<'de> {
     }
 }
 
-/// The content of `text`, if all of it is one JSON string.
+/// Returns the string's content if all of `text` is one JSON string.
 pub fn string(text: &[u8]) -> Option<Bytes<'_>> {
-    text.starts_with(b"\"")
-        .then(|| serde_json::from_slice::<Text<'_>>(text).ok())
-        .flatten()
-        .map(|text| text.0)
+    if !text.starts_with(b"\"") {
+        return None;
+    }
+    let Text(content) = serde_json::from_slice(text).ok()?;
+    Some(content)
 }
 
-/// A string without its quotes, nothing for null, and anything else as its JSON text.
-fn scalar(value: &RawValue) -> Option<Bytes<'_>> {
+/// Returns the content of a string, `None` for null, and the JSON text of any other value.
+fn value_text(value: &RawValue) -> Option<Bytes<'_>> {
     let text = value.get().as_bytes();
     (text != b"null").then(|| string(text).unwrap_or(text.into()))
 }
 
+/// Returns the members of the object in `text`. An error completes the sentence "its metadata column ...".
 pub fn members(text: &[u8]) -> Result<Vec<Member<'_>>, String> {
     let Object(members) = serde_json::from_slice(text).map_err(|error| match text.first() {
         _ if !error.is_data() => {
@@ -78,34 +84,35 @@ pub fn members(text: &[u8]) -> Result<Vec<Member<'_>>, String> {
         _ => "holds JSON that is not an object".to_owned(),
     })?;
     let member = |(Text(name), value)| {
-        let value = if is(&name, header::BAGGAGE) { baggage_text(value) } else { scalar(value) };
+        let value = if is_named(&name, header::BAGGAGE) { baggage_text(value) } else { value_text(value) };
         (name, value)
     };
     Ok(members.into_iter().map(member).collect())
 }
 
-/// Baggage is normally a string. Some libraries store a list of headers, or an object of members;
-/// these must not lose their routing key either.
+/// Converts a `baggage` member to the text of a baggage header. It is normally a string already. But some
+/// libraries store a list of headers or an object of members, and these must not lose their routing key
+/// either.
 fn baggage_text(value: &RawValue) -> Option<Bytes<'_>> {
     let mut text = Vec::new();
     match value.get().as_bytes().first() {
         Some(b'[') => {
-            for item in
-                serde_json::from_str::<Vec<&RawValue>>(value.get()).ok()?.into_iter().filter_map(scalar)
-            {
+            let items: Vec<&RawValue> = serde_json::from_str(value.get()).ok()?;
+            for item in items.into_iter().filter_map(value_text) {
                 text.extend_from_slice(&item);
                 text.push(b',');
             }
         }
         Some(b'{') => {
-            for (Text(name), value) in serde_json::from_str::<Object<'_>>(value.get()).ok()?.0 {
-                if let Some(value) = scalar(value).filter(|_| baggage::is_token(&name)) {
+            let Object(members) = serde_json::from_str(value.get()).ok()?;
+            for (Text(name), value) in members {
+                if let Some(value) = value_text(value).filter(|_| baggage::is_token(&name)) {
                     baggage::write_member(&mut text, &name, &value);
                     text.push(b',');
                 }
             }
         }
-        _ => return scalar(value),
+        _ => return value_text(value),
     }
     Some(text.into())
 }

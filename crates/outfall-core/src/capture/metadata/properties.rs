@@ -1,10 +1,11 @@
-//! The text of `java.util.Properties`, as Debezium's outbox library writes trace context.
+//! Reads the text of a `java.util.Properties`, in which Debezium's outbox library stores trace context.
 //!
-//! The `java-properties` crate decodes one fixed character set and fails on a broken escape. Here
-//! bytes must pass unchanged and nothing may fail, since the values come from end users.
+//! The `java-properties` crate cannot be used here, because it decodes one fixed character set and fails on a
+//! broken escape. These values come from end users, so bytes must pass unchanged and parsing must never fail.
 
-use super::Member;
+use super::member::Member;
 
+/// Returns the name and the value of each property, in order.
 pub fn members(text: &[u8]) -> Vec<Member<'static>> {
     let mut members = Vec::new();
     let mut lines = text
@@ -15,6 +16,7 @@ pub fn members(text: &[u8]) -> Vec<Member<'static>> {
         if matches!(line.first(), None | Some(b'#' | b'!')) {
             continue;
         }
+        // An odd number of backslashes at the end of a line continues it on the next line.
         while line.iter().rev().take_while(|b| **b == b'\\').count() % 2 == 1 {
             line.pop();
             line.extend_from_slice(lines.next().unwrap_or_default().trim_ascii_start());
@@ -27,6 +29,7 @@ pub fn members(text: &[u8]) -> Vec<Member<'static>> {
     members
 }
 
+/// The length of a line's name, which ends at the first unescaped `=`, `:` or whitespace.
 fn name_length(line: &[u8]) -> usize {
     let mut escaped = false;
     let ends_name = |b: &u8| {
@@ -40,7 +43,7 @@ fn name_length(line: &[u8]) -> usize {
 fn unescape(mut text: &[u8]) -> Vec<u8> {
     let mut out = Vec::with_capacity(text.len());
     loop {
-        // A character outside the basic plane is two escapes, so a run of them is decoded as one.
+        // A surrogate pair takes two escapes, so consecutive escapes are decoded together.
         let mut units = Vec::new();
         while let Some((unit, rest)) = unicode_escape(text) {
             units.push(unit);
@@ -60,6 +63,7 @@ fn unescape(mut text: &[u8]) -> Vec<u8> {
     }
 }
 
+/// Reads a `\uXXXX` at the start of `text`. Returns the UTF-16 code unit and the text after it.
 fn unicode_escape(text: &[u8]) -> Option<(u16, &[u8])> {
     let (digits, rest) = text.strip_prefix(b"\\u")?.split_at_checked(4)?;
     let mut unit = [0; 2];

@@ -1,9 +1,19 @@
+//! Tests which headers each form of metadata produces.
+
 use proptest::prelude::*;
 
-use super::*;
+use super::contents::{MAX_KEY_BYTES, MAX_MEMBERS};
+use super::{MetadataFormat, Rules, baggage, read};
+use crate::capture::Routing;
 use crate::text::printable;
 
-const FORMATS: [Format; 5] = [Format::Auto, Format::Json, Format::Baggage, Format::Key, Format::Properties];
+const FORMATS: [MetadataFormat; 5] = [
+    MetadataFormat::Auto,
+    MetadataFormat::Json,
+    MetadataFormat::Baggage,
+    MetadataFormat::Key,
+    MetadataFormat::Properties,
+];
 
 fn rules() -> Rules {
     Rules::new(&Routing::default(), None, ["id"].into_iter())
@@ -11,7 +21,7 @@ fn rules() -> Rules {
 
 fn raw_headers(
     text: &[u8],
-    format: Format,
+    format: MetadataFormat,
     json_column: bool,
     rules: &Rules,
 ) -> Result<Vec<(String, Vec<u8>)>, String> {
@@ -22,7 +32,7 @@ fn raw_headers(
 }
 
 /// The headers as `name: value | name: value`, or the error.
-fn shown(text: &str, format: Format, json_column: bool, rules: &Rules) -> String {
+fn headers_as_text(text: &str, format: MetadataFormat, json_column: bool, rules: &Rules) -> String {
     match raw_headers(text.as_bytes(), format, json_column, rules) {
         Ok(headers) => headers
             .iter()
@@ -33,16 +43,17 @@ fn shown(text: &str, format: Format, json_column: bool, rules: &Rules) -> String
     }
 }
 
-fn check(format: Format, json_column: bool, cases: &[(&str, &str)]) {
+fn check(format: MetadataFormat, json_column: bool, cases: &[(&str, &str)]) {
     for (text, expected) in cases {
-        assert_eq!(shown(text, format, json_column, &rules()), *expected, "for {text:?}");
+        assert_eq!(headers_as_text(text, format, json_column, &rules()), *expected, "for {text:?}");
     }
 }
 
+/// The headers of a row whose only metadata is the routing key `k7`.
 const K7: &str = "routing-key: k7 | baggage: routing-key=k7";
 
 #[test]
-fn every_json_form_seeds_the_key() {
+fn every_json_form_provides_the_key() {
     let cases = [
         (r#"{"routing-key": "k7"}"#, K7),
         (r#"{"ROUTING_KEY": "k7"}"#, K7),
@@ -61,15 +72,15 @@ fn every_json_form_seeds_the_key() {
             "routing-key: k7 | baggage: routing-key=k7,tenant=acme | traceparent: 00-ab",
         ),
     ];
-    check(Format::Auto, true, &cases);
-    check(Format::Auto, false, &cases);
-    check(Format::Json, false, &cases);
+    check(MetadataFormat::Auto, true, &cases);
+    check(MetadataFormat::Auto, false, &cases);
+    check(MetadataFormat::Json, false, &cases);
 }
 
 #[test]
-fn every_text_form_seeds_the_key() {
+fn every_text_form_provides_the_key() {
     check(
-        Format::Auto,
+        MetadataFormat::Auto,
         false,
         &[
             ("k7", K7),
@@ -94,25 +105,25 @@ fn every_text_form_seeds_the_key() {
 
 #[test]
 fn a_stated_format_is_never_second_guessed() {
-    check(Format::Key, false, &[("{a=b", "routing-key: {a=b | baggage: routing-key={a=b")]);
-    check(Format::Key, true, &[(r#""a=b""#, "routing-key: a=b | baggage: routing-key=a=b")]);
-    check(Format::Baggage, false, &[("k7", ""), ("{,routing-key=k7", K7)]);
-    check(Format::Properties, false, &[("tenant=a\\uD83D\\uDE00\\u12", "tenant: a😀u12")]);
-    check(Format::Json, false, &[("k7", "error: is not valid JSON (line 1, column 1)")]);
+    check(MetadataFormat::Key, false, &[("{a=b", "routing-key: {a=b | baggage: routing-key={a=b")]);
+    check(MetadataFormat::Key, true, &[(r#""a=b""#, "routing-key: a=b | baggage: routing-key=a=b")]);
+    check(MetadataFormat::Baggage, false, &[("k7", ""), ("{,routing-key=k7", K7)]);
+    check(MetadataFormat::Properties, false, &[("tenant=a\\uD83D\\uDE00\\u12", "tenant: a😀u12")]);
+    check(MetadataFormat::Json, false, &[("k7", "error: is not valid JSON (line 1, column 1)")]);
 }
 
 #[test]
-fn empty_values_mean_untagged() {
+fn empty_values_produce_no_headers() {
     let cases = ["", " ", "{}", "null", "\"\"", r#"{"routing-key": ""}"#, r#"{"baggage": "routing-key="}"#]
         .map(|text| (text, ""));
-    check(Format::Auto, true, &cases);
-    check(Format::Auto, false, &cases);
+    check(MetadataFormat::Auto, true, &cases);
+    check(MetadataFormat::Auto, false, &cases);
 }
 
 #[test]
 fn other_members_become_headers_once() {
     check(
-        Format::Auto,
+        MetadataFormat::Auto,
         true,
         &[
             (
@@ -128,7 +139,7 @@ fn other_members_become_headers_once() {
 #[test]
 fn what_an_end_user_sends_never_fails() {
     check(
-        Format::Auto,
+        MetadataFormat::Auto,
         false,
         &[
             ("=,;,a b=1,ok=1;p;q=2,bad=\"x\",é=1,v=é,novalue", "baggage: ok=1;p;q=2"),
@@ -144,7 +155,7 @@ fn what_an_end_user_sends_never_fails() {
             (r#"{"routing-key": "\ud800"}"#, r"routing-key: \xed\xa0\x80 | baggage: routing-key=%ED%A0%80"),
         ],
     );
-    let huge = raw_headers(&vec![b'k'; 2 << 20], Format::Auto, false, &rules()).unwrap();
+    let huge = raw_headers(&vec![b'k'; 2 << 20], MetadataFormat::Auto, false, &rules()).unwrap();
     assert_eq!(huge[0].1.len(), MAX_KEY_BYTES);
 }
 
@@ -152,7 +163,7 @@ fn what_an_end_user_sends_never_fails() {
 fn baggage_is_trimmed_to_the_w3c_limits_but_keeps_its_key() {
     let many: String = (0..100).map(|n| format!("m{n}=1,")).collect();
     let text = format!("big={},{many}routing-key=k7", "x".repeat(9000));
-    let baggage = raw_headers(text.as_bytes(), Format::Auto, false, &rules()).unwrap().remove(1).1;
+    let baggage = raw_headers(text.as_bytes(), MetadataFormat::Auto, false, &rules()).unwrap().remove(1).1;
     assert!(baggage.starts_with(b"routing-key=k7,m0=1,") && baggage.ends_with(b",m62=1"));
 }
 
@@ -161,7 +172,7 @@ fn metadata_that_cannot_be_read_is_an_error() {
     let wide = format!("{{{}\"a\":1}}", "\"a\":1,".repeat(MAX_MEMBERS));
     let deep = format!("{{\"a\":{}", "[".repeat(1_000_000));
     check(
-        Format::Auto,
+        MetadataFormat::Auto,
         true,
         &[
             ("[1]", "error: holds a JSON array, where an object is needed"),
@@ -183,16 +194,16 @@ fn allow_lists_and_names_come_from_the_settings() {
     let rules = Rules::new(&routing, Some(vec!["region".into()]), std::iter::empty());
     let text = r#"{"baggage": "user=u,tenant=t,sd-routing-key=k7", "region": "eu", "email": "e", "tracestate": "a=b"}"#;
     assert_eq!(
-        shown(text, Format::Auto, true, &rules),
+        headers_as_text(text, MetadataFormat::Auto, true, &rules),
         "x-env: k7 | baggage: sd-routing-key=k7,tenant=t | region: eu | tracestate: a=b"
     );
     assert_eq!(
-        shown(r#"{"X-Env": "k7"}"#, Format::Auto, true, &rules),
+        headers_as_text(r#"{"X-Env": "k7"}"#, MetadataFormat::Auto, true, &rules),
         "x-env: k7 | baggage: sd-routing-key=k7"
     );
 }
 
-/// Mostly the characters that mean something to one of the parsers.
+/// Random text that consists mostly of characters that are special to one of the parsers.
 fn awkward_bytes() -> impl Strategy<Value = Vec<u8>> {
     let words = prop::sample::select(vec![
         "routing-key",
@@ -230,7 +241,7 @@ proptest! {
         prop_assert_eq!(names.len(), headers.len());
         let routing: Vec<_> = headers.iter().filter(|(name, _)| name == "routing-key" || name == "baggage").cloned().collect();
         if let Some((_, baggage)) = routing.last() {
-            prop_assert_eq!(&raw_headers(baggage, Format::Baggage, false, &rules()).unwrap(), &routing);
+            prop_assert_eq!(&raw_headers(baggage, MetadataFormat::Baggage, false, &rules()).unwrap(), &routing);
         }
     }
 
@@ -246,7 +257,7 @@ proptest! {
             format!("#comment\nbaggage={}\n", java_escaped(&baggage)),
             baggage,
         ] {
-            let headers = raw_headers(text.as_bytes(), Format::Auto, false, &rules()).unwrap();
+            let headers = raw_headers(text.as_bytes(), MetadataFormat::Auto, false, &rules()).unwrap();
             prop_assert_eq!(&headers[0], &("routing-key".to_owned(), key.clone().into_bytes()), "for {}", text);
         }
     }
@@ -254,7 +265,7 @@ proptest! {
     #[test]
     fn no_other_member_can_hide_the_key(before in awkward_bytes()) {
         let text = [&b"a=1,"[..], &before, b",routing-key=k7"].concat();
-        for format in [Format::Auto, Format::Baggage] {
+        for format in [MetadataFormat::Auto, MetadataFormat::Baggage] {
             let headers = raw_headers(&text, format, false, &rules()).unwrap();
             prop_assert_eq!(&headers[0].0, "routing-key");
         }

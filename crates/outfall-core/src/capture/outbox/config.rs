@@ -1,13 +1,15 @@
 //! The settings that say how an outbox's rows become records.
 
 use super::expand::Expand;
-use crate::capture::cell::Format;
-use crate::capture::metadata::Format as MetadataFormat;
+use crate::capture::format::Format;
+use crate::capture::metadata::MetadataFormat;
 use crate::capture::pattern::{Rewrite, SourceTarget};
+use crate::capture::settings::{DefaultTimestamp, OldRows, OptionalColumn};
 use crate::capture::template::Template;
 use crate::capture::typed::Types;
 use crate::event::Identifier;
 
+/// The settings of one outbox, or of one WAL message prefix.
 #[derive(Clone, Debug)]
 pub struct OutboxConfig {
     pub target: SourceTarget,
@@ -20,104 +22,67 @@ pub struct OutboxConfig {
     pub sequence: Option<OptionalColumn>,
     pub metadata: Option<OptionalColumn>,
     pub metadata_format: MetadataFormat,
-    /// `None` lets every member become a header.
+    /// The metadata members that may become headers. `None` allows all of them.
     pub metadata_headers: Option<Vec<String>>,
-    /// Header name and column.
+    /// The name and the column of each additional header.
     pub headers: Vec<(String, OptionalColumn)>,
     pub layout: RecordLayout,
     pub old_rows: OldRows,
+    /// The column by which old rows are ordered.
     pub backfill_order: Option<Identifier>,
     /// A bad row becomes a dead letter, instead of stopping the connector.
     pub keeps_bad_rows: bool,
+    /// An update of a row stops the connector, instead of being ignored.
     pub stops_at_update: bool,
-    /// For WAL messages. `None`: the file has not chosen.
+    /// Applies to WAL messages only. `None` if the connector file does not set it.
     pub trust: Option<Trust>,
-    /// How long a row stays after it was published. `None`: for ever.
+    /// How long after publishing a row is deleted. `None` keeps rows for ever.
     pub cleanup_after: Option<std::time::Duration>,
 }
 
-/// Which WAL messages are events. Any role can write one.
+/// Which WAL messages are published. This matters because any role can write a WAL message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Trust {
-    /// Those that `outfall.emit_message` has signed.
+    /// Only the messages that `outfall.emit_message` has signed.
     Signed,
     EveryRole,
 }
 
-/// What becomes of the rows that a table holds when the connector first meets it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum OldRows {
-    /// They stop the start, until the user has chosen.
-    Undecided,
-    Publish,
-    /// Unless the table joins a connector that has run before.
-    PublishAtFirstStart,
-    Leave,
-}
-
-impl OldRows {
-    pub fn when(self, is_first_start: bool) -> OldRows {
-        match self {
-            OldRows::PublishAtFirstStart if is_first_start => OldRows::Publish,
-            OldRows::PublishAtFirstStart => OldRows::Leave,
-            other => other,
-        }
-    }
-}
-
-/// How a record departs from the columns as they are. By default it does not.
+/// How a row's columns are encoded and arranged in the record. By default, they are written unchanged.
 #[derive(Clone, Debug, Default)]
 pub struct RecordLayout {
     pub key: Format,
     pub payload: Format,
     pub headers: Format,
     pub types: Types,
-    /// Starts the names of schemas.
+    /// The start of the envelope's schema name.
     pub prefix: String,
+    /// If set, a JSON payload is parsed into a typed value.
     pub expand: Option<Expand>,
-    /// The columns that stand beside the payload, each with its name there.
+    /// The name and the column of each field that is placed beside the payload. If this is empty, there is no
+    /// envelope.
     pub envelope: Vec<(String, OptionalColumn)>,
-    /// Its value is part of the name of the envelope's schema. `None`: the topic's first column.
+    /// The column whose value becomes part of the envelope's schema name. It defaults to the first column in
+    /// the topic template.
     pub envelope_name: Option<Identifier>,
+    /// The column that holds the version of the envelope's schema.
     pub envelope_version: Option<Identifier>,
+    /// A NULL or blank payload produces a tombstone.
     pub tombstone_on_empty: bool,
     pub partition: Option<Identifier>,
     pub timestamp: Option<Identifier>,
     pub default_timestamp: DefaultTimestamp,
-    /// Name and value.
+    /// The name and the value of each header that is the same on every record.
     pub fixed_headers: Vec<(String, String)>,
     /// Leaves out the headers `position` and `commit-time`, which Debezium does not write.
     pub omits_position: bool,
 }
 
-/// A record's timestamp where no column gives it. Kafka's retention counts from that time.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum DefaultTimestamp {
-    #[default]
-    Publish,
-    Commit,
-}
-
-impl DefaultTimestamp {
-    pub const NAMES: [(&str, DefaultTimestamp); 2] = [("publish", Self::Publish), ("commit", Self::Commit)];
-
-    /// `None` stands for the time of publishing.
-    pub fn of(self, commit_time_ms: i64) -> Option<i64> {
-        (self == Self::Commit).then_some(commit_time_ms.max(1))
-    }
-}
-
 impl RecordLayout {
+    /// Whether any part of the record has a format other than raw.
     pub fn is_typed(&self) -> bool {
         [self.key, self.payload, self.headers] != [Format::Raw; 3]
     }
-}
-
-/// A column that is used where it exists, and must exist if the file names it.
-#[derive(Clone, Debug)]
-pub struct OptionalColumn {
-    pub name: Identifier,
-    pub required: bool,
 }
 
 impl OutboxConfig {
@@ -147,12 +112,13 @@ impl OutboxConfig {
         }
     }
 
-    /// The form of its topics. One that a rewrite does not match has another.
+    /// The template that describes the outbox's topics. If there is a rewrite, a topic that it does not match
+    /// can differ from this template.
     pub fn topics(&self) -> &Template {
         self.rewrite.as_ref().map_or(&self.topic, |rewrite| &rewrite.to)
     }
 
-    /// Whether a record's topic, id, key and value are just what the row holds.
+    /// Whether a record's topic, id, key and value are exactly what the row holds.
     pub fn is_verbatim(&self) -> bool {
         self.rewrite.is_none() && !self.layout.is_typed() && !self.layout.tombstone_on_empty
     }

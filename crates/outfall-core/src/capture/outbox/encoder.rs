@@ -1,190 +1,170 @@
-//! An outbox's settings, resolved against one version of its table's columns.
+//! Encodes an outbox row as a record, or as a dead letter.
 //!
-//! Names are looked up once per version and not per row, and again whenever the table changes, so a
-//! column that is added or dropped while rows are in flight shifts nothing.
+//! An encoder is built for one version of the table's columns, so column names are looked up once and not for
+//! each row. A new encoder is built whenever the table is altered. So adding or dropping a column while rows are
+//! in flight never makes an encoder read the wrong column.
 
 use std::sync::Arc;
 
-use super::config::{DefaultTimestamp, OutboxConfig};
+use super::config::OutboxConfig;
 use super::contract::{ContractLookup, PayloadContract};
-use super::payload::Payload;
+use super::headers::HeaderEncoder;
+use super::payload::PayloadEncoder;
+use super::topic::TopicEncoder;
 use crate::capture::bad_row::BadRow;
-use crate::capture::cell::{Cell, Format};
-use crate::capture::columns::{Columns, MissingColumn};
+use crate::capture::cell::Cell;
+use crate::capture::columns::{ColumnResolver, MissingColumn};
+use crate::capture::format::Format;
 use crate::capture::headers::{Routing, header};
-use crate::capture::metadata::{Format as MetadataFormat, Rules};
-use crate::capture::pattern::Rewrite;
-use crate::capture::template::{Template, check_topic_name};
+use crate::capture::metadata::{Metadata, MetadataColumn, Rules};
+use crate::capture::settings::DefaultTimestamp;
 use crate::capture::typed;
 use crate::event::{
     Batch, ColumnHistory, ColumnKind, DeadLetter, Entity, EventWriter, Position, Replay, TableShape, Value,
 };
 use crate::fault::Fault;
-use crate::text::quoted;
 
+/// An outbox's settings, resolved against one version of its table's columns.
 #[derive(Debug)]
 pub struct OutboxEncoder {
-    /// The outbox's place in the connector file.
-    outbox: usize,
+    source_index: usize,
     shape: Arc<TableShape>,
-    topic: Template,
-    topic_columns: Vec<Cell>,
-    rewrite: Option<Rewrite>,
+    topic: TopicEncoder,
     key: Cell,
-    payload: Payload,
+    payload: PayloadEncoder,
     partition: Option<Cell>,
     timestamp: Option<Cell>,
     default_timestamp: DefaultTimestamp,
-    fixed_headers: Vec<(String, Vec<u8>)>,
-    id: Cell,
-    event_type: Option<Cell>,
-    sequence: Option<Cell>,
-    has_position: bool,
-    has_commit_time: bool,
-    column_headers: Vec<(String, Cell)>,
-    metadata: Option<(Cell, MetadataFormat)>,
-    rules: Rules,
+    headers: HeaderEncoder,
+    metadata: Option<MetadataColumn>,
+    metadata_rules: Rules,
     contracts: Option<Arc<dyn ContractLookup>>,
 }
 
 impl OutboxEncoder {
+    /// `source_index` is the outbox's index among the connector's sources. The error lists every column that
+    /// the settings need and `shape` lacks.
     pub fn new(
-        index: usize,
+        source_index: usize,
         outbox: &OutboxConfig,
         routing: &Routing,
         shape: &TableShape,
     ) -> Result<OutboxEncoder, Vec<MissingColumn>> {
-        Self::traced(index, outbox, routing, shape, None)
+        Self::traced(source_index, outbox, routing, shape, None)
     }
 
-    /// With a `lineage`, the settings may name columns as a later version of the table does.
+    /// Like [`OutboxEncoder::new`], for a `shape` that may be older than the table. With a `history`, the
+    /// settings can name columns that were renamed or added since.
     pub fn traced(
-        index: usize,
+        source_index: usize,
         outbox: &OutboxConfig,
         routing: &Routing,
         shape: &TableShape,
-        lineage: Option<&ColumnHistory>,
+        history: Option<&ColumnHistory>,
     ) -> Result<OutboxEncoder, Vec<MissingColumn>> {
         let layout = &outbox.layout;
-        let mut columns = Columns { all: &shape.columns, lineage, types: layout.types, missing: Vec::new() };
-        let id = columns.require("id", &outbox.id, layout.headers);
-        let event_type = columns.optional(header::TYPE, outbox.event_type.as_ref(), layout.headers);
-        let sequence = columns.optional(header::SEQUENCE, outbox.sequence.as_ref(), layout.headers);
-        let column_headers = columns.placed("headers", &outbox.headers, layout.headers);
-        let standard = [
-            Some(header::ID),
-            event_type.as_ref().map(|_| header::TYPE),
-            sequence.as_ref().map(|_| header::SEQUENCE),
-        ];
-        let named = column_headers
-            .iter()
-            .map(|(name, _)| &**name)
-            .chain(layout.fixed_headers.iter().map(|(name, _)| &**name));
-        let has_commit_time = !layout.omits_position && named.clone().all(|name| name != header::COMMIT_TIME);
-        let binding = OutboxEncoder {
-            outbox: index,
+        let mut columns = ColumnResolver::new(&shape.columns, history, layout.types);
+        let headers = HeaderEncoder::new(outbox, &mut columns);
+        let topic = TopicEncoder::new(outbox, &mut columns);
+        let key = columns.require("key", &outbox.key, layout.key);
+        let payload = PayloadEncoder::new(outbox, &shape.table, &mut columns);
+        let partition = layout
+            .partition
+            .as_ref()
+            .and_then(|name| columns.require_once_added("partition", name, Format::Raw));
+        let timestamp = layout
+            .timestamp
+            .as_ref()
+            .and_then(|name| columns.require_once_added("timestamp", name, Format::Raw));
+        let metadata = columns.optional("metadata", outbox.metadata.as_ref(), Format::Raw);
+        if !columns.missing.is_empty() {
+            return Err(columns.missing);
+        }
+        let metadata_rules = Rules::new(routing, outbox.metadata_headers.clone(), headers.configured_names());
+        Ok(OutboxEncoder {
+            source_index,
             shape: Arc::new(shape.clone()),
-            topic: outbox.topic.clone(),
-            topic_columns: outbox
-                .topic
-                .columns()
-                .iter()
-                .map(|column| columns.require("topic", column, Format::Raw))
-                .collect(),
-            rewrite: outbox.rewrite.clone(),
-            key: columns.require("key", &outbox.key, layout.key),
-            payload: Payload::new(outbox, &shape.table, &mut columns),
-            partition: layout
-                .partition
-                .as_ref()
-                .and_then(|column| columns.require_once_added("partition", column, Format::Raw)),
-            timestamp: layout
-                .timestamp
-                .as_ref()
-                .and_then(|column| columns.require_once_added("timestamp", column, Format::Raw)),
-            metadata: columns
-                .optional("metadata", outbox.metadata.as_ref(), Format::Raw)
-                .map(|cell| (cell, outbox.metadata_format)),
-            rules: Rules::new(
-                routing,
-                outbox.metadata_headers.clone(),
-                standard.into_iter().flatten().chain(named),
-            ),
-            fixed_headers: layout.headers.fix(&layout.fixed_headers),
-            has_position: !layout.omits_position,
-            has_commit_time,
+            topic,
+            key,
+            payload,
+            partition,
+            timestamp,
             default_timestamp: layout.default_timestamp,
-            id,
-            event_type,
-            sequence,
-            column_headers,
+            headers,
+            metadata: metadata.map(|cell| MetadataColumn { cell, format: outbox.metadata_format }),
+            metadata_rules,
             contracts: None,
-        };
-        if columns.missing.is_empty() { Ok(binding) } else { Err(columns.missing) }
+        })
     }
 
     pub fn with_contracts(self, contracts: Option<Arc<dyn ContractLookup>>) -> OutboxEncoder {
         OutboxEncoder { contracts, ..self }
     }
 
-    /// The settings that `outbox` uses where their column exists, each with whether it does here.
+    /// Lists the optional settings that `outbox` enables. Each comes with whether this version of the table
+    /// has its column.
     pub fn optional_columns(
         &self,
         outbox: &OutboxConfig,
     ) -> impl Iterator<Item = (&'static str, bool)> + use<> {
         [
-            outbox.event_type.as_ref().map(|_| (header::TYPE, self.event_type.is_some())),
-            outbox.sequence.as_ref().map(|_| (header::SEQUENCE, self.sequence.is_some())),
+            outbox.event_type.as_ref().map(|_| (header::TYPE, self.headers.event_type.is_some())),
+            outbox.sequence.as_ref().map(|_| (header::SEQUENCE, self.headers.sequence.is_some())),
             outbox.metadata.as_ref().map(|_| ("metadata", self.metadata.is_some())),
         ]
         .into_iter()
         .flatten()
     }
 
+    /// The outbox's index among the connector's sources.
     pub fn outbox(&self) -> usize {
-        self.outbox
+        self.source_index
     }
 
     pub fn shape(&self) -> &Arc<TableShape> {
         &self.shape
     }
 
+    /// The row's topic and key. This works for a bad row too: a part that cannot be encoded is `None`.
     pub fn entity(&self, row: &[Value<'_>]) -> Entity {
-        let (mut topic, mut key) = (Vec::new(), Vec::new());
-        let text = self.key.text(row).ok().flatten();
-        Entity {
-            topic: self
-                .write_topic(row, &mut topic)
-                .ok()
-                .map(|()| String::from_utf8_lossy(&topic).into_owned()),
-            key: text.and_then(|_| self.key.write(text, &mut key).ok()).map(|()| key),
-        }
-    }
-
-    /// The row's topic, id, key and payload as SQL can make them, before any rewrite or format.
-    pub fn stored(&self, row: &[Value<'_>]) -> [Option<Vec<u8>>; 4] {
-        let bytes = |cell: &Cell| {
-            let mut out = Vec::new();
-            cell.write_stored(cell.text(row).ok()??, &mut out).ok().map(|()| out)
+        let key = match self.key.text(row) {
+            Ok(Some(text)) => written_by(|out| self.key.write(Some(text), out)),
+            Ok(None) | Err(_) => None,
         };
-        let mut topic = Vec::new();
-        let topic = self.render_topic(row, &mut topic).ok().map(|()| topic);
-        [topic, self.id(row).map(Vec::from), bytes(&self.key), bytes(&self.payload.cell)]
+        Entity { topic: self.topic_name(row), key }
     }
 
+    fn topic_name(&self, row: &[Value<'_>]) -> Option<String> {
+        written_by(|out| self.topic.write(row, out)).map(|topic| String::from_utf8_lossy(&topic).into_owned())
+    }
+
+    /// The row's topic, id, key and payload, in that order, before any rewrite or format is applied. An SQL
+    /// query can compute the same values from the table. A value that is NULL or unreadable is `None`.
+    pub fn stored(&self, row: &[Value<'_>]) -> [Option<Vec<u8>>; 4] {
+        let raw_bytes = |cell: &Cell| {
+            let text = cell.text(row).ok().flatten()?;
+            written_by(|out| cell.write_raw(text, out))
+        };
+        let topic = written_by(|out| self.topic.render_template(row, out));
+        [topic, self.id(row).map(Vec::from), raw_bytes(&self.key), raw_bytes(&self.payload.cell)]
+    }
+
+    /// The index of the id column in a row.
     pub fn id_column(&self) -> usize {
-        self.id.at
+        self.headers.id.index
     }
 
+    /// The index of the payload column in a row.
     pub fn payload_column(&self) -> usize {
-        self.payload.cell.at
+        self.payload.cell.index
     }
 
+    /// The text of the row's id. `None` if it is NULL or was not sent.
     pub fn id<'a>(&self, row: &[Value<'a>]) -> Option<&'a [u8]> {
-        self.id.text(row).ok()?
+        self.headers.id.text(row).ok().flatten()
     }
 
-    /// The row, to be kept whole.
+    /// Copies the whole row into a dead letter. For `cause`, see [`DeadLetter::cause`].
     pub fn dead_letter(
         &self,
         row: &[Value<'_>],
@@ -192,29 +172,34 @@ impl OutboxEncoder {
         timestamp_ms: i64,
         cause: Option<String>,
     ) -> DeadLetter {
-        let cell = |value: &Value<'_>| if let Value::Text(text) = value { Some(text.to_vec()) } else { None };
+        let copy = |value: &Value<'_>| match value {
+            Value::Text(text) => Some(text.to_vec()),
+            Value::Null | Value::Unsent => None,
+        };
         DeadLetter {
             position: position.to_string(),
             shape: self.shape.clone(),
             id: self.id(row).map(<[u8]>::to_vec),
             entity: self.entity(row),
-            cells: row.iter().take(self.shape.columns.len()).map(cell).collect(),
+            cells: row.iter().take(self.shape.columns.len()).map(copy).collect(),
             timestamp_ms,
             cause,
         }
     }
 
-    /// The fault for a row that [`OutboxEncoder::write`] has refused.
+    /// The fault for a row that [`OutboxEncoder::write`] has rejected.
     pub fn bad_row(&self, bad: &BadRow, row: &[Value<'_>], position: Position) -> Fault {
-        self.fault(bad, row, position, "The event comes from the WAL, so updating the row does not help. Change the [[outbox]] settings or the contract to fit it.")
+        let fix = "The event comes from the WAL, so updating the row does not help. \
+                   Change the [[outbox]] settings or the contract to accept it.";
+        self.fault(bad, row, position, fix)
     }
 
-    /// The fault for a bad `row`, of which the end may be missing.
+    /// The fault for a bad row, with the caller's own fix. The row may be truncated.
     pub fn fault(&self, bad: &BadRow, row: &[Value<'_>], position: Position, fix: &str) -> Fault {
         bad.fault(&self.shape.table, self.id(row), position, fix)
     }
 
-    /// Appends the row's event to `batch`. After an error the batch shows no part of it.
+    /// Appends the row's event to `batch`. After an error, the batch has no entry for the row.
     pub fn write(
         &self,
         row: &[Value<'_>],
@@ -223,259 +208,126 @@ impl OutboxEncoder {
         replay: Option<&Replay>,
         batch: &mut Batch,
     ) -> Result<(), BadRow> {
-        let mut event = batch.event(self.outbox, position, commit_time_ms);
+        let mut event = batch.event(self.source_index, position, commit_time_ms);
         event.timestamp(self.timestamp_ms(row)?.or(self.default_timestamp.of(commit_time_ms)));
-        let elsewhere = replay.and_then(|replay| replay.topic.as_ref());
-        event.topic(|out| match elsewhere {
+
+        let replay_topic = replay.and_then(|replay| replay.topic.as_ref());
+        let is_redirected = replay_topic.is_some();
+        event.topic(|out| match replay_topic {
             Some(topic) => {
                 out.extend_from_slice(topic.as_bytes());
                 Ok(())
             }
-            None => self.write_topic(row, out),
+            None => self.topic.write(row, out),
         })?;
-        if let Some(partition) = self.partition(row)?.filter(|_| elsewhere.is_none()) {
+        // The row's partition number applies only to the row's own topic.
+        if let Some(partition) = self.partition(row)?
+            && !is_redirected
+        {
             event.partition(partition);
         }
-        let (key, payload) = (self.key.text(row)?, self.payload.cell.text(row)?);
-        if self.key.shows(key) {
+
+        let key = self.key.text(row)?;
+        let payload = self.payload.cell.text(row)?;
+        if self.key.has_bytes(key) {
             event.key(|out| self.key.write(key, out))?;
         }
-        if self.payload.shows(payload) {
-            match self.contract(row, event.written_topic(), elsewhere.is_some())?.zip(payload) {
-                Some((contract, text)) => event.value(|out| self.write_under(contract, text, out))?,
-                None => event.value(|out| self.payload.write(row, payload, out))?,
+        if self.payload.has_bytes(payload) {
+            let contract = self.contract(row, event.written_topic(), is_redirected)?;
+            match (contract, payload) {
+                (Some(contract), Some(text)) => {
+                    event.value(|out| self.write_with_contract(contract, text, out))?
+                }
+                _ => event.value(|out| self.payload.write(row, payload, out))?,
             }
         }
-        self.write_headers(row, position, replay, &mut event)?;
+
+        self.headers.write(row, position, replay, &mut event)?;
+        self.write_metadata_headers(row, replay, &mut event)?;
         event.finish();
         Ok(())
     }
 
-    fn write_headers(
+    fn write_metadata_headers(
         &self,
         row: &[Value<'_>],
-        position: Position,
         replay: Option<&Replay>,
         event: &mut EventWriter<'_>,
     ) -> Result<(), BadRow> {
-        let write = |event: &mut EventWriter<'_>, name: &str, cell: &Cell| match cell.text(row)? {
-            None if cell.is_raw() => Ok(()),
-            text => event
-                .header_with(name, cell.shows(text).then_some(|out: &mut _| cell.write_header(text, out))),
+        let mut buffer = Vec::new();
+        let mut metadata = match &self.metadata {
+            Some(column) => column.read(row, &mut buffer, &self.metadata_rules)?,
+            None => Metadata::default(),
         };
-        self.fixed_headers.iter().for_each(|(name, value)| event.header(name, value));
-        write(event, header::ID, &self.id)?;
-        for (name, cell) in [(header::TYPE, &self.event_type), (header::SEQUENCE, &self.sequence)] {
-            cell.iter().try_for_each(|cell| write(event, name, cell))?;
-        }
-        if self.has_position {
-            event.header(header::POSITION, &position.to_text());
-        }
-        if self.has_commit_time {
-            event.commit_time_header(header::COMMIT_TIME);
-        }
-        self.column_headers.iter().try_for_each(|(name, cell)| write(event, name, cell))?;
-        replay.inspect(|replay| event.header(header::REPLAY_ID, replay.id.as_bytes()));
-        let mut decoded = Vec::new();
-        let mut metadata = Cell::read_metadata(self.metadata.as_ref(), row, &mut decoded, &self.rules)?;
         if let Some(key) = replay.and_then(|replay| replay.routing_key.as_ref()) {
-            metadata.reroute(key.as_bytes());
+            metadata.override_routing_key(key.as_bytes());
         }
-        metadata.write_headers(&self.rules, |name, value| event.header(name, value));
+        metadata.write_headers(&self.metadata_rules, |name, value| event.header(name, value));
         Ok(())
     }
 
-    /// A replay to a topic that has no contract for it keeps to that of its own.
+    /// Finds the contract for a row that is published to `topic`. If a replay has redirected the row to a
+    /// topic without such a contract, the contract of the row's own topic applies.
     fn contract(
         &self,
         row: &[Value<'_>],
         topic: &[u8],
-        is_elsewhere: bool,
+        is_redirected: bool,
     ) -> Result<Option<&dyn PayloadContract>, BadRow> {
         let Some(contracts) = &self.contracts else { return Ok(None) };
-        let event_type = self.event_type.as_ref().map(|cell| cell.text(row)).transpose()?.flatten();
-        let own = || contracts.lookup(self.entity(row).topic?.as_bytes(), event_type);
-        Ok(contracts.lookup(topic, event_type).or_else(|| is_elsewhere.then(own)?))
+        let event_type = match &self.headers.event_type {
+            Some(cell) => cell.text(row)?,
+            None => None,
+        };
+        let contract = contracts.lookup(topic, event_type);
+        if contract.is_none() && is_redirected {
+            let own_topic = self.topic_name(row);
+            return Ok(own_topic.and_then(|topic| contracts.lookup(topic.as_bytes(), event_type)));
+        }
+        Ok(contract)
     }
 
-    fn write_under(
+    fn write_with_contract(
         &self,
         contract: &dyn PayloadContract,
         text: &[u8],
         out: &mut Vec<u8>,
     ) -> Result<(), BadRow> {
-        let (mut bytes, is_bytea, start) =
-            (Vec::new(), self.payload.cell.kind == ColumnKind::Bytea, out.len());
-        if is_bytea {
-            self.payload.cell.write_stored(text, &mut bytes)?;
-        }
-        contract.write(if is_bytea { &bytes } else { text }, out).map_err(|breach| {
+        let mut decoded = Vec::new();
+        let payload = if self.payload.cell.kind == ColumnKind::Bytea {
+            self.payload.cell.write_raw(text, &mut decoded)?;
+            &decoded
+        } else {
+            text
+        };
+        let start = out.len();
+        contract.write(payload, out).map_err(|violation| {
             out.truncate(start);
-            BadRow(format!("it breaks the contract of {contract}: {breach}"))
+            BadRow(format!("it breaks the contract of {contract}: {violation}"))
         })
     }
 
     fn partition(&self, row: &[Value<'_>]) -> Result<Option<i32>, BadRow> {
-        parse(&self.partition, row, "a partition's number", |text| {
-            text.parse().ok().filter(|number| *number >= 0)
-        })
+        let Some(cell) = &self.partition else { return Ok(None) };
+        cell.parse(row, "a partition's number", |text| text.parse().ok().filter(|number| *number >= 0))
     }
 
+    /// Reads the timestamp column, which holds either milliseconds since 1970 or a Postgres timestamp.
     fn timestamp_ms(&self, row: &[Value<'_>]) -> Result<Option<i64>, BadRow> {
-        let read =
-            |text: &str| text.parse().ok().or_else(|| (typed::instant_us(text)? / 1000).try_into().ok());
-        parse(&self.timestamp, row, "a time after 1970", |text| read(text).filter(|ms| *ms > 0))
-    }
-
-    fn render_topic(&self, row: &[Value<'_>], out: &mut Vec<u8>) -> Result<(), BadRow> {
-        self.topic.render(out, |n| {
-            let cell = &self.topic_columns[n];
-            cell.text(row)?.ok_or_else(|| {
-                BadRow(format!(
-                    "its column {} is NULL, and the topic {} needs it",
-                    quoted(&cell.name),
-                    self.topic
-                ))
-            })
+        let Some(cell) = &self.timestamp else { return Ok(None) };
+        cell.parse(row, "a time after 1970", |text| {
+            let millis = match text.parse() {
+                Ok(millis) => millis,
+                Err(_) => i64::try_from(typed::instant_us(text)? / 1000).ok()?,
+            };
+            (millis > 0).then_some(millis)
         })
     }
-
-    fn write_topic(&self, row: &[Value<'_>], out: &mut Vec<u8>) -> Result<(), BadRow> {
-        let start = out.len();
-        self.render_topic(row, out)?;
-        if let Some(rewrite) = &self.rewrite
-            && let Some(topic) = rewrite.apply(&out[start..]).map_err(|why| BadRow(why.into()))?
-        {
-            out.splice(start.., topic);
-        }
-        let topic = &out[start..];
-        check_topic_name(topic)
-            .map_err(|rule| BadRow(format!("its topic would be {}, but {rule}", quoted(topic))))
-    }
 }
 
-/// `None`: there is no such column, or it is NULL.
-fn parse<T>(
-    cell: &Option<Cell>,
-    row: &[Value<'_>],
-    wanted: &str,
-    read: impl Fn(&str) -> Option<T>,
-) -> Result<Option<T>, BadRow> {
-    let Some(cell) = cell else { return Ok(None) };
-    let wrong = || BadRow(format!("its column {} is not {wanted}", quoted(&cell.name)));
-    cell.text(row)?.map(|text| str::from_utf8(text).ok().and_then(read).ok_or_else(wrong)).transpose()
-}
-
-#[cfg(test)]
-mod tests {
-
-    use super::*;
-    use crate::capture::outbox::config::OptionalColumn;
-    use crate::event::{Column, Identifier};
-
-    const NAMES: [&str; 6] = ["id", "aggregatetype", "aggregateid", "type", "payload", "metadata"];
-
-    fn outbox() -> OutboxConfig {
-        OutboxConfig::with_defaults(crate::capture::pattern::SourceTarget::named(
-            Identifier::new("public"),
-            Identifier::new("outbox"),
-        ))
-    }
-
-    fn bind(
-        outbox: &OutboxConfig,
-        names: &[&str],
-        bytea: &[&str],
-    ) -> Result<OutboxEncoder, Vec<MissingColumn>> {
-        let kind = |name| if bytea.contains(&name) { ColumnKind::Bytea } else { ColumnKind::Other };
-        let columns: Vec<_> = names.iter().map(|&name| Column::new(name, kind(name))).collect();
-        OutboxEncoder::new(
-            0,
-            outbox,
-            &Routing::default(),
-            &TableShape { oid: 1, table: crate::testing::table("outbox", 1).name, columns },
-        )
-    }
-
-    fn write(binding: &OutboxEncoder, row: &[Value<'_>], batch: &mut Batch) -> Result<(), Fault> {
-        let position = Position::default();
-        binding.write(row, position, 5, None, batch).map_err(|bad| binding.bad_row(&bad, row, position))
-    }
-
-    fn capture(binding: &OutboxEncoder, row: [Option<&str>; 6]) -> (Batch, Result<(), Fault>) {
-        let row = row.map(|value| value.map_or(Value::Null, |text| Value::Text(text.as_bytes())));
-        let mut batch = Batch::default();
-        let result = write(binding, &row, &mut batch);
-        (batch, result)
-    }
-
-    #[test]
-    fn metadata_cannot_overwrite_what_a_column_or_the_bridge_supplies() {
-        let mut outbox = outbox();
-        outbox.headers =
-            vec![("event-id".into(), OptionalColumn { name: Identifier::new("id"), required: true })];
-        let metadata = r#"{"ID":"x","type":"x","position":"x","commit-time":"x","event-id":"x","replay-id":"x","sequence":9}"#;
-        let row = [Some("7"), Some("order"), Some("k"), None, Some("{}"), Some(metadata)];
-        let (batch, _) = capture(&bind(&outbox, &NAMES, &[]).unwrap(), row);
-        let headers: Vec<_> =
-            batch.events().next().unwrap().headers().map(|(name, value)| (name, value.unwrap())).collect();
-        let position = Position::default().to_text();
-        let commit_time = batch.last_event().unwrap().commit_time_ms().to_string();
-        let expected: [(&[u8], &[u8]); 5] = [
-            (b"id", b"7"),
-            (b"position", &position),
-            (b"commit-time", commit_time.as_bytes()),
-            (b"event-id", b"7"),
-            (b"sequence", b"9"),
-        ];
-        assert_eq!(headers, expected);
-    }
-
-    #[test]
-    fn bytea_travels_as_its_bytes_and_null_differs_from_empty() {
-        let binding = bind(&outbox(), &NAMES, &["aggregateid", "payload"]).unwrap();
-        let (batch, _) =
-            capture(&binding, [Some("7"), Some("order"), Some(r"\x00ff"), None, Some(r"\x"), None]);
-        let event = batch.events().next().unwrap();
-        assert_eq!(
-            (event.topic(), event.key(), event.value()),
-            (&b"outbox.event.order"[..], Some(&[0, 255][..]), Some(&[][..]))
-        );
-        let (batch, _) = capture(&binding, [Some("7"), Some("order"), None, None, None, None]);
-        let event = batch.events().next().unwrap();
-        assert_eq!((event.key(), event.value()), (None, None));
-    }
-
-    #[test]
-    fn a_bad_row_is_named_and_leaves_no_event() {
-        let binding = bind(&outbox(), &NAMES, &[]).unwrap();
-        for (kind, metadata, expected) in [
-            (None, None, "\"aggregatetype\" is NULL"),
-            (Some("a b"), None, "\"outbox.event.a b\""),
-            (Some("ok"), Some("{\"card\": 4111"), "not valid JSON"),
-        ] {
-            let (batch, result) =
-                capture(&binding, [Some("7"), kind, Some("k"), None, Some("4111"), metadata]);
-            let message = result.unwrap_err().to_string();
-            assert!(message.contains(expected) && message.contains("id \"7\" of public.outbox"), "{message}");
-            assert!(!message.contains("4111") && batch.is_empty(), "{message}");
-        }
-    }
-
-    #[test]
-    fn an_unsent_payload_is_never_a_tombstone() {
-        let text = Value::Text(b"x");
-        let row = [text, text, text, text, Value::Unsent, Value::Null];
-        let result = write(&bind(&outbox(), &NAMES, &[]).unwrap(), &row, &mut Batch::default());
-        assert!(result.unwrap_err().cause.contains("did not send its column \"payload\""));
-    }
-
-    #[test]
-    fn optional_columns_must_exist_only_when_named() {
-        let mut outbox = outbox();
-        assert!(bind(&outbox, &["id", "aggregatetype", "aggregateid", "payload"], &[]).is_ok());
-        outbox.metadata.as_mut().unwrap().required = true;
-        let missing = bind(&outbox, &["id", "aggregatetype", "payload"], &[]).unwrap_err();
-        assert_eq!(missing.iter().map(|missing| &*missing.setting).collect::<Vec<_>>(), ["key", "metadata"]);
-    }
+/// Returns the bytes that `write` produces, or `None` if it fails.
+fn written_by(write: impl FnOnce(&mut Vec<u8>) -> Result<(), BadRow>) -> Option<Vec<u8>> {
+    let mut out = Vec::new();
+    write(&mut out).ok()?;
+    Some(out)
 }

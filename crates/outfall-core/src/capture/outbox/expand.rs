@@ -1,8 +1,9 @@
-//! A JSON payload as a typed value, the way that Debezium's `table.expand.json.payload` makes one.
+//! Turns a JSON payload into a typed value, as Debezium's `table.expand.json.payload` does.
 //!
-//! Debezium infers one type for each array, and leaves a payload as a string where there is none.
-//! Consumers see that, so it is the same here. What it would lose is kept: digits beyond a double's,
-//! and members that only some of an array's objects have.
+//! Debezium infers one element type for each array. If an array has no single type, Debezium leaves the whole
+//! payload as a string. Consumers can see this difference, so Outfall does the same. But Outfall keeps two things
+//! that Debezium would lose: digits beyond the precision of a double, and members that only some of an array's
+//! objects have.
 
 use std::borrow::Cow;
 
@@ -11,102 +12,114 @@ use indexmap::IndexMap;
 use crate::capture::typed::{Datum, Schema, java_double};
 use crate::json::{Json, check_limits};
 
-/// Each object of an array gets a null for every member of the others, which can square its size.
+/// The most values in an expanded payload. Each object in an array gets a null for every member that only the
+/// others have, which can square the array's size.
 const MAX_VALUES: usize = 4_000_000;
 
+/// The settings for expanding a payload.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Expand {
+    /// Members whose value is null are kept, instead of being left out.
     pub keeps_nulls: bool,
+    /// Members whose value is an empty array are kept, instead of being left out.
     pub keeps_empty_arrays: bool,
 }
 
 type Members<'a, T> = IndexMap<Cow<'a, str>, T, foldhash::fast::RandomState>;
 
+/// A parsed JSON value.
 enum Node<'a> {
     Null,
+    /// The name of a Kafka Connect type, and the value.
     Scalar(&'static str, Datum<'a>),
     List(Vec<Node<'a>>),
     Object(Members<'a, Node<'a>>),
 }
 
+/// The type of an expanded payload, from which its schema can be built.
 #[derive(PartialEq)]
-pub struct Inferred<'a>(Kind<'a>);
+pub struct InferredType<'a>(JsonType<'a>);
 
 #[derive(PartialEq)]
-enum Kind<'a> {
+enum JsonType<'a> {
     Null,
     Scalar(&'static str),
     EmptyList,
-    List(Box<Kind<'a>>),
-    /// It is merged if it stands for objects of different shapes.
+    List(Box<JsonType<'a>>),
     Object {
-        members: Members<'a, Kind<'a>>,
+        members: Members<'a, JsonType<'a>>,
+        /// The type stands for several objects with different members.
         is_merged: bool,
     },
 }
 
-/// The payload has no one type.
-struct Untyped;
+/// The payload has no Kafka Connect type, so it stays a string.
+struct NotExpandable;
 
 impl Expand {
-    /// `None`: it stays a string. The error completes "its payload".
-    pub fn apply(self, text: &[u8]) -> Result<Option<(Datum<'_>, Inferred<'_>)>, String> {
+    /// Returns the expanded payload and its type, or `None` if the payload stays a string. An error completes
+    /// the sentence "its payload ...".
+    pub fn apply(self, text: &[u8]) -> Result<Option<(Datum<'_>, InferredType<'_>)>, String> {
         if !text.starts_with(b"{") {
             return Ok(None);
         }
-        check_limits(text).map_err(|breach| breach.rule)?;
+        check_limits(text).map_err(|violation| violation.rule)?;
         let Some(node) = Json::parse(text).ok().and_then(|json| read(json).ok()) else { return Ok(None) };
         let Ok(Some(kind)) = self.infer(&node) else { return Ok(None) };
+        let mut values_left = MAX_VALUES;
         let datum =
-            fill(node, &kind, &mut { MAX_VALUES }).ok_or("expands to more than four million values")?;
-        Ok(Some((datum, Inferred(kind))))
+            to_datum(node, &kind, &mut values_left).ok_or("expands to more than four million values")?;
+        Ok(Some((datum, InferredType(kind))))
     }
 
-    /// `None`: it is left out.
-    fn infer<'a>(self, node: &Node<'a>) -> Result<Option<Kind<'a>>, Untyped> {
+    /// Returns the node's type, or `None` if the settings leave the node out.
+    fn infer<'a>(self, node: &Node<'a>) -> Result<Option<JsonType<'a>>, NotExpandable> {
         Ok(match node {
-            Node::Null => self.keeps_nulls.then_some(Kind::Null),
-            Node::Scalar(kind, _) => Some(Kind::Scalar(kind)),
-            Node::List(items) if items.is_empty() => self.keeps_empty_arrays.then_some(Kind::EmptyList),
+            Node::Null => self.keeps_nulls.then_some(JsonType::Null),
+            Node::Scalar(kind, _) => Some(JsonType::Scalar(kind)),
+            Node::List(items) if items.is_empty() => self.keeps_empty_arrays.then_some(JsonType::EmptyList),
             Node::List(items) => {
                 let mut present = items.iter().filter(|item| !matches!(item, Node::Null));
                 let first = present.next().unwrap_or(&Node::Null);
-                let mut kind = match self.infer(first)?.ok_or(Untyped)? {
-                    Kind::EmptyList => Kind::List(Box::new(Kind::Scalar("string"))),
+                let mut kind = match self.infer(first)?.ok_or(NotExpandable)? {
+                    JsonType::EmptyList => JsonType::List(Box::new(JsonType::Scalar("string"))),
                     kind => kind,
                 };
                 for item in present {
-                    merge(&mut kind, self.infer(item)?.unwrap_or(Kind::EmptyList))?;
+                    merge(&mut kind, self.infer(item)?.unwrap_or(JsonType::EmptyList))?;
                 }
-                Some(Kind::List(Box::new(kind)))
+                Some(JsonType::List(Box::new(kind)))
             }
-            Node::Object(all) => {
+            Node::Object(nodes) => {
                 let mut members = Members::default();
-                for (name, node) in all {
-                    members.extend(self.infer(node)?.map(|kind| (name.clone(), kind)));
+                for (name, node) in nodes {
+                    if let Some(kind) = self.infer(node)? {
+                        members.insert(name.clone(), kind);
+                    }
                 }
                 if members.contains_key("") {
-                    return Err(Untyped);
+                    return Err(NotExpandable);
                 }
-                Some(Kind::Object { members, is_merged: false })
+                Some(JsonType::Object { members, is_merged: false })
             }
         })
     }
 }
 
-fn read(json: Json<'_>) -> Result<Node<'_>, Untyped> {
-    let (text, literal) = (json.raw(), Datum::Literal(json.raw().as_bytes().into()));
+fn read(json: Json<'_>) -> Result<Node<'_>, NotExpandable> {
+    let text = json.raw();
+    let literal = Datum::Literal(text.as_bytes().into());
     Ok(match text.as_bytes().first() {
         Some(b'{') => {
-            let members = json.members().map_err(|_| Untyped)?.into_iter();
+            let members = json.members().map_err(|_| NotExpandable)?.into_iter();
             Node::Object(members.map(|(name, value)| Ok((name, read(value)?))).collect::<Result<_, _>>()?)
         }
-        Some(b'[') => {
-            Node::List(json.items().map_err(|_| Untyped)?.into_iter().map(read).collect::<Result<_, _>>()?)
-        }
+        Some(b'[') => Node::List(
+            json.items().map_err(|_| NotExpandable)?.into_iter().map(read).collect::<Result<_, _>>()?,
+        ),
         Some(b'"') => Node::Scalar(
             "string",
-            Datum::Text(match json.text().map_err(|_| Untyped)? {
+            Datum::Text(match json.text().map_err(|_| NotExpandable)? {
                 Cow::Borrowed(text) => text.as_bytes().into(),
                 Cow::Owned(text) => text.into_bytes().into(),
             }),
@@ -114,14 +127,15 @@ fn read(json: Json<'_>) -> Result<Node<'_>, Untyped> {
         Some(b'n') => Node::Null,
         Some(b't' | b'f') => Node::Scalar("boolean", literal),
         _ if text.contains(['.', 'e', 'E']) => Node::Scalar("double", exact_double(text).unwrap_or(literal)),
-        _ => match text.parse::<i64>().map_err(|_| Untyped)? {
+        _ => match text.parse::<i64>().map_err(|_| NotExpandable)? {
+            // This turns `-0` into `0`.
             0 => Node::Scalar("int32", Datum::number(0)),
             number => Node::Scalar(if i32::try_from(number).is_ok() { "int32" } else { "int64" }, literal),
         },
     })
 }
 
-/// Java's form of the number, if that is the same number.
+/// Returns the number as Java prints a double, or `None` if that would change its digits.
 fn exact_double(text: &str) -> Option<Datum<'static>> {
     let shortest = format!("{:e}", text.parse::<f64>().ok().filter(|number| number.is_finite())?);
     let digits = |text: &str| {
@@ -131,34 +145,40 @@ fn exact_double(text: &str) -> Option<Datum<'static>> {
     (digits(text) == digits(&shortest)).then(|| Datum::number(java_double(&shortest)))
 }
 
-fn merge<'a>(known: &mut Kind<'a>, new: Kind<'a>) -> Result<(), Untyped> {
-    match (&mut *known, new) {
-        (known, new) if *known == new => {}
-        (_, Kind::Null) | (Kind::List(_), Kind::EmptyList) => {}
-        (Kind::Null, new) | (Kind::EmptyList, new @ Kind::List(_)) => *known = new,
-        (Kind::List(known), Kind::List(new)) => merge(known, *new)?,
-        (Kind::Object { members, is_merged }, Kind::Object { members: more, .. }) => {
+/// Widens `merged`, the type of an array's elements so far, to cover an element of the type `new` as well.
+fn merge<'a>(merged: &mut JsonType<'a>, new: JsonType<'a>) -> Result<(), NotExpandable> {
+    match (&mut *merged, new) {
+        (merged, new) if *merged == new => {}
+        (_, JsonType::Null) | (JsonType::List(_), JsonType::EmptyList) => {}
+        (JsonType::Null, new) | (JsonType::EmptyList, new @ JsonType::List(_)) => *merged = new,
+        (JsonType::List(merged), JsonType::List(new)) => merge(merged, *new)?,
+        (JsonType::Object { members, is_merged }, JsonType::Object { members: more, .. }) => {
             *is_merged = true;
             for (name, kind) in more {
-                merge(members.entry(name).or_insert(Kind::Null), kind)?;
+                merge(members.entry(name).or_insert(JsonType::Null), kind)?;
             }
         }
-        _ => return Err(Untyped),
+        _ => return Err(NotExpandable),
     }
     Ok(())
 }
 
-fn fill<'a>(node: Node<'a>, kind: &Kind<'a>, room: &mut usize) -> Option<Datum<'a>> {
-    *room = room.checked_sub(1)?;
+/// Converts a node to a value of the type `kind`, with a null for each member that an object lacks. Returns
+/// `None` if that takes more than `values_left` values.
+fn to_datum<'a>(node: Node<'a>, kind: &JsonType<'a>, values_left: &mut usize) -> Option<Datum<'a>> {
+    *values_left = values_left.checked_sub(1)?;
     Some(match (node, kind) {
         (Node::Scalar(_, datum), _) => datum,
-        (Node::List(items), Kind::List(kind)) => {
-            Datum::List(items.into_iter().map(|item| fill(item, kind, room)).collect::<Option<_>>()?)
-        }
+        (Node::List(items), JsonType::List(kind)) => Datum::List(
+            items.into_iter().map(|item| to_datum(item, kind, values_left)).collect::<Option<_>>()?,
+        ),
         (Node::List(_), _) => Datum::List(Vec::new()),
-        (Node::Object(mut own), Kind::Object { members, .. }) => {
-            let member = |(name, kind): (&Cow<'a, str>, &Kind<'a>)| {
-                Some((name.clone(), fill(own.swap_remove(name).unwrap_or(Node::Null), kind, room)?))
+        (Node::Object(mut values), JsonType::Object { members, .. }) => {
+            let member = |(name, kind): (&Cow<'a, str>, &JsonType<'a>)| {
+                Some((
+                    name.clone(),
+                    to_datum(values.swap_remove(name).unwrap_or(Node::Null), kind, values_left)?,
+                ))
             };
             Datum::Struct(members.iter().map(member).collect::<Option<_>>()?)
         }
@@ -166,25 +186,25 @@ fn fill<'a>(node: Node<'a>, kind: &Kind<'a>, room: &mut usize) -> Option<Datum<'
     })
 }
 
-impl Inferred<'_> {
-    /// Each struct is named after its path from `name`.
+impl InferredType<'_> {
+    /// Builds the payload's schema. Each struct is named after its path, which starts with `name`.
     pub fn schema(&self, name: &str) -> Schema {
         schema(&self.0, Some(name))
     }
 }
 
-fn schema(kind: &Kind<'_>, name: Option<&str>) -> Schema {
+fn schema(kind: &JsonType<'_>, name: Option<&str>) -> Schema {
     match kind {
-        Kind::Null => Schema::of("bytes"),
-        Kind::Scalar(kind) => Schema::of(kind),
-        Kind::EmptyList => Schema::array(Schema::of("string")),
-        Kind::List(items) => {
-            Schema::array(schema(items, name.filter(|_| matches!(**items, Kind::Object { .. }))))
+        JsonType::Null => Schema::of("bytes"),
+        JsonType::Scalar(kind) => Schema::of(kind),
+        JsonType::EmptyList => Schema::array(Schema::of("string")),
+        JsonType::List(items) => {
+            Schema::array(schema(items, name.filter(|_| matches!(**items, JsonType::Object { .. }))))
         }
-        Kind::Object { members, is_merged } => {
-            let field = |(own, kind): (&Cow<'_, str>, _)| {
-                let path = name.map_or(own.to_string(), |name| format!("{name}.{own}"));
-                (own.to_string(), schema(kind, Some(&path)))
+        JsonType::Object { members, is_merged } => {
+            let field = |(member, kind): (&Cow<'_, str>, _)| {
+                let path = name.map_or(member.to_string(), |name| format!("{name}.{member}"));
+                (member.to_string(), schema(kind, Some(&path)))
             };
             Schema {
                 is_optional: !is_merged,

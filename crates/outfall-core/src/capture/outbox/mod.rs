@@ -1,7 +1,16 @@
-//! Encodes the rows of an outbox table as records.
+//! Encodes each row of an outbox table as one record.
+//!
+//! - `config` has an outbox's settings.
+//! - `encoder` builds the record, with the help of `topic`, `payload` and `headers` for those parts.
+//! - `expand` turns a JSON payload into a typed value, as Debezium does.
+//! - `contract` has the traits through which a payload is checked against a schema.
 
 pub mod config;
 pub mod contract;
 pub mod encoder;
 pub mod expand;
+mod headers;
 mod payload;
+#[cfg(test)]
+mod tests;
+mod topic;

@@ -1,79 +1,95 @@
-//! An outbox row's value: its payload, expanded or not, and alone or in an envelope with other columns.
+//! Writes the value of an outbox record. This is the payload, alone or in an envelope with other columns.
 
 use super::config::OutboxConfig;
 use super::expand::Expand;
 use crate::capture::bad_row::BadRow;
-use crate::capture::cell::{Cell, Format};
-use crate::capture::columns::Columns;
+use crate::capture::cell::Cell;
+use crate::capture::columns::ColumnResolver;
+use crate::capture::format::Format;
 use crate::capture::typed::{Datum, Schema};
 use crate::event::{TableName, Value};
-use crate::text::quoted;
 
 #[derive(Debug)]
-pub struct Payload {
+pub struct PayloadEncoder {
+    /// The payload column.
     pub cell: Cell,
     format: Format,
     expand: Option<Expand>,
-    has_tombstones: bool,
+    tombstone_on_empty: bool,
+    /// The name and column of each field beside the payload. If this is empty, there is no envelope.
     envelope: Vec<(String, Cell)>,
-    version: Option<Cell>,
-    /// The envelope's schema is named by these two.
-    name: String,
-    route: Option<Cell>,
+    /// The column that holds the version of the envelope's schema.
+    version_column: Option<Cell>,
+    /// The envelope's schema is named `<schema_prefix>.<value of name_column>.Value`.
+    schema_prefix: String,
+    name_column: Option<Cell>,
 }
 
-impl Payload {
-    pub fn new(outbox: &OutboxConfig, table: &TableName, columns: &mut Columns<'_>) -> Payload {
+impl PayloadEncoder {
+    pub fn new(outbox: &OutboxConfig, table: &TableName, columns: &mut ColumnResolver<'_>) -> PayloadEncoder {
         let layout = &outbox.layout;
         let cell = columns.require("payload", &outbox.payload, layout.payload);
-        Payload {
+        let json = Format::Json { has_schema: false, passes_bytes: false };
+        let envelope = columns.named("envelope", &layout.envelope, json);
+        let version_column = layout
+            .envelope_version
+            .as_ref()
+            .map(|name| columns.require("envelope_version", name, Format::Raw));
+        let name_column = layout.envelope_name.as_ref().or(outbox.topic.columns().first());
+        PayloadEncoder {
             format: layout.payload,
             expand: layout.expand.filter(|_| cell.field.is_text()),
-            has_tombstones: layout.tombstone_on_empty,
-            envelope: columns.placed(
-                "envelope",
-                &layout.envelope,
-                Format::Json { has_schema: false, passes_bytes: false },
-            ),
-            version: layout
-                .envelope_version
-                .as_ref()
-                .map(|column| columns.require("envelope_version", column, Format::Raw)),
-            name: format!("{}.{}.{}", layout.prefix, table.schema, table.name),
-            route: layout
-                .envelope_name
-                .as_ref()
-                .or(outbox.topic.columns().first())
-                .and_then(|column| columns.find(column, Format::Raw)),
+            tombstone_on_empty: layout.tombstone_on_empty,
+            envelope,
+            version_column,
+            schema_prefix: format!("{}.{}.{}", layout.prefix, table.schema, table.name),
+            name_column: name_column.and_then(|name| columns.find(name, Format::Raw)),
             cell,
         }
     }
 
-    /// False: the record is a tombstone.
-    pub fn shows(&self, text: Option<&[u8]>) -> bool {
-        let is_empty =
-            || text.is_none_or(|text| self.cell.field.is_text() && text.iter().all(|byte| *byte <= b' '));
-        (self.cell.shows(text) || !self.envelope.is_empty()) && !(self.has_tombstones && is_empty())
+    /// Whether a record with this payload has a value. If not, the record is a tombstone.
+    pub fn has_bytes(&self, text: Option<&[u8]>) -> bool {
+        if self.tombstone_on_empty && self.is_blank(text) {
+            return false;
+        }
+        self.cell.has_bytes(text) || !self.envelope.is_empty()
     }
 
+    /// Whether the payload is NULL, or is text that Java's `trim` would leave empty.
+    fn is_blank(&self, text: Option<&[u8]>) -> bool {
+        text.is_none_or(|text| self.cell.field.is_text() && text.iter().all(|byte| *byte <= b' '))
+    }
+
+    /// Appends the record's value to `out`. `text` is the value of the payload column.
     pub fn write(&self, row: &[Value<'_>], text: Option<&[u8]>, out: &mut Vec<u8>) -> Result<(), BadRow> {
-        let expanded = self.expand.zip(text).map(|(expand, text)| expand.apply(text)).transpose();
-        let (datum, inferred) =
-            expanded.map_err(|why| BadRow(format!("its payload {why}")))?.flatten().unzip();
-        let schema = || {
-            inferred.as_ref().map_or_else(|| self.cell.field.schema.clone(), |it| it.schema(&self.cell.name))
+        let expansion = match (self.expand, text) {
+            (Some(expand), Some(text)) => {
+                expand.apply(text).map_err(|why| BadRow(format!("its payload {why}")))?
+            }
+            _ => None,
+        };
+        let (expanded, inferred_type) = expansion.unzip();
+        let payload_schema = || match &inferred_type {
+            Some(inferred_type) => inferred_type.schema(&self.cell.name),
+            None => self.cell.field.schema.clone(),
         };
         if self.envelope.is_empty() {
-            let Some(datum) = datum else { return self.cell.write(text, out) };
-            self.format.write(&datum, || schema().preamble(), out);
+            let Some(payload) = expanded else { return self.cell.write(text, out) };
+            self.format.write(&payload, || payload_schema().preamble(), out);
             return Ok(());
         }
-        let mut fields = vec![("payload".into(), datum.map_or_else(|| self.cell.datum(text), Ok)?)];
+
+        let payload = match expanded {
+            Some(payload) => payload,
+            None => self.cell.datum(text)?,
+        };
+        let mut fields = vec![("payload".into(), payload)];
         for (name, cell) in &self.envelope {
             fields.push((name.as_str().into(), cell.datum(cell.text(row)?)?));
         }
         let preamble = if self.format.has_schema() {
-            self.envelope_schema(row, schema())?.preamble()
+            self.envelope_schema(row, payload_schema())?.preamble()
         } else {
             Vec::new()
         };
@@ -82,18 +98,18 @@ impl Payload {
     }
 
     fn envelope_schema(&self, row: &[Value<'_>], payload: Schema) -> Result<Schema, BadRow> {
-        let text = |cell: &Option<Cell>| {
-            Ok(cell.as_ref().map(|cell| cell.text(row)).transpose()?.flatten().map(String::from_utf8_lossy))
+        let version = match &self.version_column {
+            Some(cell) => {
+                cell.parse(row, "a whole number, which `envelope_version` needs", |text| text.parse().ok())?
+            }
+            None => None,
         };
-        let version = text(&self.version)?.map(|version| version.parse()).transpose().map_err(|_| {
-            let name = self.version.as_ref().map_or("", |cell| &cell.name);
-            BadRow(format!(
-                "its column {} is not a whole number, which `envelope_version` needs",
-                quoted(name)
-            ))
-        })?;
+        let name_part = match &self.name_column {
+            Some(cell) => cell.text(row)?.unwrap_or_default(),
+            None => &[],
+        };
+        let name = format!("{}.{}.Value", self.schema_prefix, String::from_utf8_lossy(name_part));
         let others = self.envelope.iter().map(|(name, cell)| (name.clone(), cell.field.schema.clone()));
-        let name = format!("{}.{}.Value", self.name, text(&self.route)?.unwrap_or_default());
         let fields = [("payload".to_owned(), payload)].into_iter().chain(others).collect();
         Ok(Schema { version, ..Schema::record(Some(name), fields).required() })
     }

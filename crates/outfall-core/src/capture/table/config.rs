@@ -1,152 +1,173 @@
 //! The settings that say how an ordinary table's changes become records.
 
-use super::facts::EnvelopeField;
-use crate::capture::cell::Format;
-use crate::capture::metadata::Format as MetadataFormat;
-use crate::capture::outbox::config::{OldRows, OptionalColumn};
+use super::envelope_field::EnvelopeField;
+use crate::capture::format::Format;
+use crate::capture::metadata::MetadataFormat;
 use crate::capture::pattern::{Pattern, Rewrite, SourceTarget};
-use crate::capture::template::Template;
+use crate::capture::settings::{DefaultTimestamp, OldRows, OptionalColumn};
+use crate::capture::template::{Template, check_topic_name};
 use crate::capture::typed::Types;
 use crate::event::{Identifier, Operation, TableName};
 
+/// The settings of one `[[table]]` section.
 #[derive(Clone, Debug)]
 pub struct TableConfig {
     pub target: SourceTarget,
-    /// Its placeholders are `schema` and `table`.
+    /// The placeholders of this template are `schema` and `table`.
     pub topic: Template,
     pub rewrite: Option<Rewrite>,
-    /// All that apply count together. Without one, the key is the table's own.
+    /// The key consists of the columns of every rule that applies. If none applies, it is the table's own
+    /// key.
     pub keys: Vec<KeyRule>,
-    /// `None`: all of them.
+    /// The columns to include in the value. `None` includes all of them.
     pub columns: Option<Vec<Pattern>>,
     pub except_columns: Vec<Pattern>,
-    /// A column that is left out may still be part of the key.
+    /// A column that is excluded from the value may still be part of the key.
     pub keeps_excluded_key: bool,
-    /// A partitioned table is not to go out as one, unless somebody else's publication has it so.
+    /// A partitioned table must not be published to a single topic, unless a publication that Outfall did not
+    /// create already publishes it through its root.
     pub refuses_partitioned: bool,
     pub operations: Vec<Operation>,
-    /// `None`: Debezium's envelope.
+    /// If set, the value is the row alone. Otherwise it is Debezium's envelope.
     pub flat: Option<FlatRows>,
+    /// Each delete is followed by a tombstone.
     pub has_tombstones: bool,
     pub metadata: Option<OptionalColumn>,
     pub metadata_format: MetadataFormat,
+    /// The metadata members that may become headers. `None` allows all of them.
     pub metadata_headers: Option<Vec<String>>,
     pub old_rows: OldRows,
     pub key_format: Format,
     pub value_format: Format,
     pub header_format: Format,
     pub types: Types,
-    /// Stands for a large value that an update left as it was.
+    /// The text that stands for a TOASTed value that an update did not change, and that Postgres did not
+    /// send.
     pub placeholder: Vec<u8>,
-    /// Starts the names of schemas.
+    /// The start of each schema name, and the value of `source.name`.
     pub prefix: String,
+    /// The name and the value of each header that is the same on every record.
     pub fixed_headers: Vec<(String, String)>,
+    /// The name of each header that holds an envelope field, with that field.
     pub added_headers: Vec<(String, EnvelopeField)>,
+    /// Records have the headers `id`, `position` and `commit-time`.
     pub has_position: bool,
-    pub default_timestamp: crate::capture::outbox::config::DefaultTimestamp,
+    pub default_timestamp: DefaultTimestamp,
 }
 
+/// Chooses the key columns for some tables.
 #[derive(Clone, Debug)]
 pub struct KeyRule {
-    /// `None`: every table of the section.
+    /// The tables to which the rule applies. `None` means every table of the section.
     pub tables: Option<Pattern>,
     pub columns: Vec<Identifier>,
 }
 
-/// The value is the row alone.
+/// The settings for values that are the row alone, without Debezium's envelope.
 #[derive(Clone, Debug)]
 pub struct FlatRows {
     pub deletes: Deletes,
+    /// The envelope fields that are added to each row, with their names there.
     pub added_fields: Vec<(String, EnvelopeField)>,
 }
 
-/// What a delete makes where the value is the row alone.
+/// What a delete produces if values are flat rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Deletes {
+    /// A record without a value.
     Tombstone,
-    /// A null in the value's format, which in JSON has bytes.
+    /// A null in the value's format. In JSON, this has bytes and so is not a tombstone.
     Null,
     /// The old row. Every row then has the field `__deleted`.
     Marked,
+    /// No record, apart from the tombstone if [`TableConfig::has_tombstones`] is set.
     Dropped,
 }
 
 impl TableConfig {
-    /// The form of its topics. One that a rewrite does not match has another.
+    /// The template that describes the section's topics. If there is a rewrite, a topic that it does not
+    /// match can differ from this template.
     pub fn topics(&self) -> &Template {
         self.rewrite.as_ref().map_or(&self.topic, |rewrite| &rewrite.to)
     }
 
-    /// A character of a name that no topic can hold becomes an underscore, as in Debezium.
+    /// Returns the topic for `table`. As in Debezium, an underscore replaces each character of the schema's
+    /// or the table's name that is illegal in a topic.
     pub fn topic_of(&self, table: &TableName) -> Result<String, &'static str> {
         let legal = |c: char| if c.is_ascii_alphanumeric() || "._-".contains(c) { c } else { '_' };
-        let [schema, name] =
-            [&table.schema, &table.name].map(|name| String::from_iter(name.chars().map(legal)));
+        let schema = String::from_iter(table.schema.chars().map(legal));
+        let name = String::from_iter(table.name.chars().map(legal));
         let mut topic = Vec::new();
-        self.topic.render(&mut topic, |n| {
-            Ok::<_, &str>(
-                if self.topic.columns()[n].text.eq_ignore_ascii_case("schema") { &schema } else { &name }
-                    .as_bytes(),
-            )
+        self.topic.render(&mut topic, |placeholder| {
+            let is_schema = self.topic.columns()[placeholder].text.eq_ignore_ascii_case("schema");
+            Ok::<_, &str>(if is_schema { schema.as_bytes() } else { name.as_bytes() })
         })?;
-        let topic = self
-            .rewrite
-            .as_ref()
-            .map(|rewrite| rewrite.apply(&topic))
-            .transpose()?
-            .flatten()
-            .unwrap_or(topic);
-        crate::capture::template::check_topic_name(&topic)
-            .map(|()| String::from_utf8_lossy(&topic).into_owned())
+        if let Some(rewrite) = &self.rewrite
+            && let Some(rewritten) = rewrite.apply(&topic)?
+        {
+            topic = rewritten;
+        }
+        check_topic_name(&topic)?;
+        Ok(String::from_utf8_lossy(&topic).into_owned())
     }
 
+    /// Returns the key columns that the rules give `table`, or `None` if no rule applies to it.
     pub fn key_of(&self, table: &TableName) -> Option<Vec<Identifier>> {
         let names = [format!("{}.{}", table.schema, table.name), table.name.clone()];
         let applies = |rule: &&KeyRule| {
             rule.tables.as_ref().is_none_or(|tables| names.iter().any(|name| tables.matches(name)))
         };
-        let mut key = self.keys.iter().any(|rule| applies(&rule)).then(Vec::<Identifier>::new)?;
-        for column in self.keys.iter().filter(applies).flat_map(|rule| &rule.columns) {
-            if key.iter().all(|known| known.text != column.text) {
+        let rules = Vec::from_iter(self.keys.iter().filter(applies));
+        if rules.is_empty() {
+            return None;
+        }
+        let mut key = Vec::<Identifier>::new();
+        for column in rules.iter().flat_map(|rule| &rule.columns) {
+            if key.iter().all(|earlier| earlier.text != column.text) {
                 key.push(column.clone());
             }
         }
         Some(key)
     }
 
+    /// Whether the value includes this column.
     pub fn keeps(&self, table: &TableName, column: &str) -> bool {
-        let is_among =
+        let matches_any =
             |patterns: &[Pattern]| patterns.iter().any(|pattern| self.means(pattern, table, column));
-        self.columns.as_deref().is_none_or(is_among) && !is_among(&self.except_columns)
+        self.columns.as_deref().is_none_or(matches_any) && !matches_any(&self.except_columns)
     }
 
-    /// A pattern is for a column's name, alone or behind its schema and table. A table that is renamed
-    /// while it is captured still answers to the name that its section has for it.
+    /// Whether `pattern` matches the column, either as `column` or as `schema.table.column`. If the table was
+    /// renamed while it was being published, the name in its section matches too.
     pub fn means(&self, pattern: &Pattern, table: &TableName, column: &str) -> bool {
         let names = [(&table.schema, &table.name), (&self.target.schema.text, &self.target.table.text)];
         pattern.matches(column)
             || names.iter().any(|(schema, name)| pattern.matches(&format!("{schema}.{name}.{column}")))
     }
 
-    /// An entry of a named table's lists that is plainly one column's name, and is that of none. After a slip
-    /// or a rename it would let through the very column that it is to keep in.
+    /// Finds an entry of the column lists that is a plain column name, but matches none of `columns`. After a
+    /// typo or a rename, such an entry would let Outfall publish the column that it was meant to exclude.
+    ///
+    /// This applies only to a section that names its table, and not to one with table patterns.
     pub fn unknown_column<'a>(
         &self,
         table: &TableName,
         columns: impl Iterator<Item = &'a str> + Clone,
     ) -> Option<&str> {
-        let is_name = |text: &str| {
-            text.replace("[.]", ".")
-                .replace("\\.", ".")
-                .chars()
-                .all(|c| c.is_alphanumeric() || "_.".contains(c))
+        if self.target.selector.is_some() {
+            return None;
+        }
+        let is_plain_name = |pattern: &&Pattern| {
+            let unescaped = pattern.text().replace("[.]", ".").replace("\\.", ".");
+            unescaped.chars().all(|c| c.is_alphanumeric() || "_.".contains(c))
         };
-        let entries = self.columns.iter().flatten().chain(&self.except_columns);
-        let mut named = entries.filter(|it| self.target.selector.is_none() && is_name(it.text()));
-        named.find(|it| !columns.clone().any(|column| self.means(it, table, column))).map(Pattern::text)
+        let matches_no_column =
+            |pattern: &&Pattern| !columns.clone().any(|column| self.means(pattern, table, column));
+        let patterns = self.columns.iter().flatten().chain(&self.except_columns);
+        patterns.filter(is_plain_name).find(matches_no_column).map(Pattern::text)
     }
 
-    /// Whether that makes any record.
+    /// Whether this operation produces any record.
     pub fn publishes(&self, operation: Operation) -> bool {
         self.operations.contains(&operation)
             && match (operation, &self.flat) {

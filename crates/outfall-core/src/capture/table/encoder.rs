@@ -1,75 +1,173 @@
-//! Turns the changes of an ordinary table into records, in the forms that Debezium gives them.
+//! Turns each change of an ordinary table into the records that Debezium would produce for it.
 //!
-//! A change makes up to three records. Each has its own position, at a fixed distance from the change's,
-//! so a run that starts between two of them goes on with the right one.
+//! A change produces up to three records. For example, an update of the key produces a delete, a tombstone and
+//! an insert. Each record has its own position, at a fixed offset from the change's position. So a run that
+//! starts between two of these records continues with the right one.
 
-use super::config::Deletes;
-use super::form::{Filling, Form, Image, Members};
+use super::change::{Change, ChangeOrigin, Op, RowImage};
+use super::config::{Deletes, TableConfig};
+use super::envelope_field::{EnvelopeField, SourceNames};
+use super::record_template::{RecordTemplate, StructColumns};
+use super::value_template;
 use crate::capture::bad_row::BadRow;
 use crate::capture::cell::Cell;
-use crate::capture::headers::header;
-use crate::capture::metadata::{Format as MetadataFormat, Rules};
-use crate::event::{Batch, EventWriter, Position, RowChange, TableName, Value};
+use crate::capture::columns::{ColumnResolver, MissingColumn};
+use crate::capture::format::Format;
+use crate::capture::headers::{Routing, header};
+use crate::capture::metadata::{Metadata, MetadataColumn, Rules};
+use crate::capture::settings::DefaultTimestamp;
+use crate::event::{
+    Batch, EventWriter, Identifier, Operation, Position, RowChange, TableName, TableShape, Value,
+};
 use crate::fault::{Code, Fault};
+use crate::text::quoted;
 
-/// Where a row's key has changed, the delete names the new key, and the insert the old one.
-pub const NEW_KEY: &str = "__debezium.newkey";
-pub const OLD_KEY: &str = "__debezium.oldkey";
+/// When an update changes a row's key, the delete record has the new key in this header.
+const NEW_KEY_HEADER: &str = "__debezium.newkey";
+/// When an update changes a row's key, the insert record has the old key in this header.
+const OLD_KEY_HEADER: &str = "__debezium.oldkey";
 
-/// Where a change comes from.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct ChangeOrigin<'a> {
-    pub position: Position,
-    /// This many of its positions have been published.
-    pub published: u64,
-    pub xid: u32,
-    pub commit_time_us: i64,
-    pub read_at_us: i64,
-    /// The transaction's baggage.
-    pub context: &'a [u8],
+const TOMBSTONE_OFFSET: u64 = 1;
+const NEW_KEY_INSERT_OFFSET: u64 = 2;
+
+/// Why the settings cannot be used for a table.
+#[derive(Debug)]
+pub enum TableMismatch {
+    Missing(MissingColumn),
+    /// The settings exclude this column, although it is part of the key.
+    ExcludedKey(String),
+    /// No legal topic name can be built, for this reason.
+    Topic(&'static str),
 }
 
+/// A table's settings, resolved against one version of its columns.
 #[derive(Debug)]
 pub struct ChangeEncoder {
-    /// The section's place among the connector's sources.
-    pub(super) source: usize,
-    pub(super) table: TableName,
-    pub(super) topic: String,
-    pub(super) key: Members,
-    pub(super) row: Members,
-    /// `None`: the key is one column, as Postgres prints it.
-    pub(super) key_form: Option<Form>,
-    pub(super) key_header_form: Form,
-    pub(super) value_form: Form,
-    pub(super) null_form: Option<Form>,
-    pub(super) fixed_headers: Vec<(String, Vec<u8>)>,
-    /// A null has no form.
-    pub(super) added_headers: Vec<(String, Option<Form>)>,
-    pub(super) has_position: bool,
-    pub(super) default_timestamp: crate::capture::outbox::config::DefaultTimestamp,
-    /// `None`: the value is an envelope.
-    pub(super) deletes: Option<Deletes>,
-    /// Without one of these, a change of key makes only its other half.
-    pub(super) has_inserts: bool,
-    pub(super) has_deletes: bool,
-    pub(super) has_tombstones: bool,
-    pub(super) metadata: Option<(Cell, MetadataFormat)>,
-    pub(super) rules: Rules,
+    source_index: usize,
+    table: TableName,
+    topic: String,
+    key: StructColumns,
+    /// The columns that the value includes.
+    row: StructColumns,
+    /// `None` if the key is at most one column in the raw format, which is written as Postgres prints it.
+    key_template: Option<RecordTemplate>,
+    /// For [`NEW_KEY_HEADER`] and [`OLD_KEY_HEADER`].
+    key_header_template: RecordTemplate,
+    value_template: RecordTemplate,
+    /// The value of a delete under [`Deletes::Null`], if the format has bytes for a null.
+    null_template: Option<RecordTemplate>,
+    fixed_headers: Vec<(String, Vec<u8>)>,
+    /// The headers that hold envelope fields. A header without a template has a null value.
+    added_headers: Vec<(String, Option<RecordTemplate>)>,
+    has_position: bool,
+    default_timestamp: DefaultTimestamp,
+    /// `None` if the value is an envelope and not a flat row.
+    flat_deletes: Option<Deletes>,
+    /// If inserts are not published, an update of the key produces only its delete.
+    publishes_inserts: bool,
+    /// If deletes are not published, an update of the key produces only its insert.
+    publishes_deletes: bool,
+    has_tombstones: bool,
+    metadata: Option<MetadataColumn>,
+    metadata_rules: Rules,
 }
 
-/// One of a change's records.
+/// One of the records that a change produces.
 #[derive(Clone, Copy)]
-struct Part<'a> {
-    /// Its distance from the change's position.
+struct Record<'a> {
+    /// The distance of the record's position from the change's position.
     offset: u64,
-    filling: Filling<'a>,
+    change: Change<'a>,
     is_tombstone: bool,
-    /// The row whose metadata column counts. A deleted row's tells of an earlier request.
-    tagged_by: Option<&'a [Value<'a>]>,
-    other_key: Option<(&'static str, Image<'a>)>,
+    /// The row from which the metadata column is read. This is never an old row, because an old row's metadata
+    /// describes an earlier request.
+    metadata_row: Option<&'a [Value<'a>]>,
+    /// For an update of the key: the name of the header for the other key, and the row that has that key.
+    other_key: Option<(&'static str, RowImage<'a>)>,
+}
+
+impl<'a> Record<'a> {
+    fn new(
+        op: Op,
+        before: Option<RowImage<'a>>,
+        after: Option<&'a [Value<'a>]>,
+        origin: &'a ChangeOrigin<'a>,
+    ) -> Record<'a> {
+        let change = Change { op, before, after: after.map(RowImage::whole), origin };
+        Record { offset: 0, change, is_tombstone: false, metadata_row: after, other_key: None }
+    }
 }
 
 impl ChangeEncoder {
+    /// `source_index` is the table's index among the connector's sources. `table_key` names the columns of the
+    /// table's own key, which is used unless the settings give another.
+    pub fn new(
+        source_index: usize,
+        config: &TableConfig,
+        routing: &Routing,
+        shape: &TableShape,
+        table_key: &[String],
+        database: &str,
+    ) -> Result<ChangeEncoder, TableMismatch> {
+        let table = &shape.table;
+        let UsedColumns { key, row, metadata } = UsedColumns::find(config, shape, table_key)?;
+        let topic = config.topic_of(table).map_err(TableMismatch::Topic)?;
+        let names = SourceNames { prefix: &config.prefix, database, table };
+
+        let key_template = |format| {
+            let schema = || key.schema(names.schema_name("Key")).required();
+            RecordTemplate::new(format, schema, |template| {
+                template.add_struct(RecordTemplate::add_row_fields)
+            })
+        };
+        let is_key_a_struct = config.key_format != Format::Raw || key.cells().len() > 1;
+        // A key in a header is always JSON, which is what a template produces for the raw format.
+        let key_header_format = match config.header_format {
+            Format::String => Format::Raw,
+            format => format,
+        };
+
+        let value_template = match &config.flat {
+            Some(flat) => value_template::flat_row(config.value_format, flat, &row, &names),
+            None => value_template::envelope(config.value_format, &row, &names),
+        };
+        let flat_deletes = config.flat.as_ref().map(|flat| flat.deletes);
+        let null_template = match flat_deletes {
+            Some(Deletes::Null) => value_template::null_row(config.value_format, &row, &names),
+            _ => None,
+        };
+
+        let added_headers = config
+            .added_headers
+            .iter()
+            .map(|(name, field)| (name.clone(), header_template(*field, config.header_format, &names)));
+        let fixed_names = config.fixed_headers.iter().map(|(name, _)| name.as_str());
+        let added_names = config.added_headers.iter().map(|(name, _)| name.as_str());
+        let header_names = fixed_names.chain(added_names).chain([header::ID, OLD_KEY_HEADER, NEW_KEY_HEADER]);
+
+        Ok(ChangeEncoder {
+            source_index,
+            table: table.clone(),
+            topic,
+            key_template: is_key_a_struct.then(|| key_template(config.key_format)),
+            key_header_template: key_template(key_header_format),
+            key,
+            row,
+            value_template,
+            null_template,
+            fixed_headers: config.header_format.encode_fixed_headers(&config.fixed_headers),
+            added_headers: added_headers.collect(),
+            has_position: config.has_position,
+            default_timestamp: config.default_timestamp,
+            flat_deletes,
+            publishes_inserts: config.operations.contains(&Operation::Insert),
+            publishes_deletes: config.operations.contains(&Operation::Delete),
+            has_tombstones: config.has_tombstones,
+            metadata,
+            metadata_rules: Rules::new(routing, config.metadata_headers.clone(), header_names),
+        })
+    }
+
     pub fn topic(&self) -> &str {
         &self.topic
     }
@@ -79,10 +177,10 @@ impl ChangeEncoder {
     }
 
     pub fn metadata_column(&self) -> Option<&str> {
-        self.metadata.as_ref().map(|(cell, _)| &*cell.name)
+        self.metadata.as_ref().map(|column| &*column.cell.name)
     }
 
-    /// Whether anything of the column reaches a record.
+    /// Whether the column contributes to a record's key, value or headers.
     pub fn uses(&self, column: &str) -> bool {
         self.key_columns()
             .chain(self.row.cells().map(|cell| &*cell.name))
@@ -90,187 +188,236 @@ impl ChangeEncoder {
             .any(|name| name == column)
     }
 
-    /// Appends the record of a row that a snapshot has read.
+    /// Appends the record for a row that a snapshot has read.
     pub fn read(&self, row: &[Value<'_>], origin: &ChangeOrigin<'_>, batch: &mut Batch) -> Result<(), Fault> {
-        self.write(Part::new(b'r', None, Some(row), origin), batch).map_err(|bad| self.bad_row(&bad, origin))
+        self.write(Record::new(Op::Read, None, Some(row), origin), batch)
+            .map_err(|bad| self.bad_row(&bad, origin))
     }
 
-    /// Appends the change's records.
+    /// Appends the records for a change from the stream.
     pub fn record(
         &self,
         change: &RowChange<'_>,
         origin: &ChangeOrigin<'_>,
         batch: &mut Batch,
     ) -> Result<(), Fault> {
-        match change {
-            RowChange::Insert(row) => self.write(Part::new(b'c', None, Some(row), origin), batch),
-            RowChange::Update(Some(old), new)
-                if self.key.cells().any(|cell| is_changed(cell.at, &old.values, old.is_whole, new)) =>
-            {
-                let old = (&old.values[..], old.is_whole);
-                let delete = Part {
-                    tagged_by: Some(new),
-                    other_key: Some((NEW_KEY, (new, true))),
-                    ..Part::new(b'd', Some(old), None, origin)
-                };
-                let insert = Part {
-                    offset: 2,
-                    other_key: Some((OLD_KEY, old)),
-                    ..Part::new(b'c', None, Some(new), origin)
-                };
-                self.delete(delete, batch)
-                    .and_then(|()| if self.has_inserts { self.write(insert, batch) } else { Ok(()) })
-            }
-            RowChange::Update(old, new) => {
-                let old = old.as_ref().map(|old| (&old.values[..], old.is_whole));
-                self.write(Part::new(b'u', old, Some(new), origin), batch)
-            }
+        let result = match change {
+            RowChange::Insert(row) => self.write(Record::new(Op::Create, None, Some(row), origin), batch),
+            RowChange::Update(old, new) => match old.as_ref().map(RowImage::old) {
+                Some(old) if self.has_key_changed(old, new) => self.write_key_change(old, new, origin, batch),
+                old => self.write(Record::new(Op::Update, old, Some(new), origin), batch),
+            },
             RowChange::Delete(old) => {
-                self.delete(Part::new(b'd', Some((&old.values, old.is_whole)), None, origin), batch)
+                self.write_delete(Record::new(Op::Delete, Some(RowImage::old(old)), None, origin), batch)
             }
-            RowChange::Truncate => self.write(Part::new(b't', None, None, origin), batch),
-        }
-        .map_err(|bad| self.bad_row(&bad, origin))
+            RowChange::Truncate => self.write(Record::new(Op::Truncate, None, None, origin), batch),
+        };
+        result.map_err(|bad| self.bad_row(&bad, origin))
     }
 
     fn bad_row(&self, bad: &BadRow, origin: &ChangeOrigin<'_>) -> Fault {
-        let fix = "Change the [[table]] section to fit it. `metadata = false` stops a column from being read as metadata.";
+        let fix = "Change the [[table]] section to accept it. `metadata = false` stops a column from being read as metadata.";
         ChangeEncoder::fault(&self.table, &bad.0, origin.position, fix)
     }
 
-    /// A table's changes are never dead letters, since a consumer that folds them needs every one.
+    /// The fault for a change that cannot be published. Its fix does not offer a dead letter, because a consumer
+    /// that rebuilds the table from its changes needs every one of them.
     pub fn fault(table: &dyn std::fmt::Display, why: &str, position: Position, fix: &str) -> Fault {
-        Fault::new(
-            Code::BadEvent,
-            format!("a change of {table}, at position {position}, cannot be published: {why}"),
-            fix,
-        )
-        .at(position)
+        let cause = format!("a change of {table}, at position {position}, cannot be published: {why}");
+        Fault::new(Code::BadEvent, cause, fix).at(position)
     }
 
-    fn delete(&self, part: Part<'_>, batch: &mut Batch) -> Result<(), BadRow> {
-        if !self.has_deletes {
+    /// A key column whose old value is not in the WAL counts as unchanged.
+    fn has_key_changed(&self, old: RowImage<'_>, new: &[Value<'_>]) -> bool {
+        self.key.cells().any(|cell| {
+            let old_value = old.values.get(cell.index);
+            let is_known = old.is_whole || old_value != Some(&Value::Null);
+            is_known && old_value != new.get(cell.index)
+        })
+    }
+
+    /// Writes an update of the key as a delete of the old key and an insert of the new one.
+    fn write_key_change(
+        &self,
+        old: RowImage<'_>,
+        new: &[Value<'_>],
+        origin: &ChangeOrigin<'_>,
+        batch: &mut Batch,
+    ) -> Result<(), BadRow> {
+        let delete = Record {
+            metadata_row: Some(new),
+            other_key: Some((NEW_KEY_HEADER, RowImage::whole(new))),
+            ..Record::new(Op::Delete, Some(old), None, origin)
+        };
+        self.write_delete(delete, batch)?;
+        if self.publishes_inserts {
+            let insert = Record {
+                offset: NEW_KEY_INSERT_OFFSET,
+                other_key: Some((OLD_KEY_HEADER, old)),
+                ..Record::new(Op::Create, None, Some(new), origin)
+            };
+            self.write(insert, batch)?;
+        }
+        Ok(())
+    }
+
+    /// Writes a delete and its tombstone, each only if the settings ask for it.
+    fn write_delete(&self, delete: Record<'_>, batch: &mut Batch) -> Result<(), BadRow> {
+        if !self.publishes_deletes {
             return Ok(());
+        }
+        if self.flat_deletes != Some(Deletes::Dropped) {
+            self.write(delete, batch)?;
         }
         let has_key = self.key.cells().len() > 0;
-        if self.deletes != Some(Deletes::Dropped) {
-            self.write(part, batch)?;
-        }
         if self.has_tombstones && has_key {
-            self.write(Part { offset: 1, is_tombstone: true, ..part }, batch)
-        } else {
-            Ok(())
+            self.write(Record { offset: TOMBSTONE_OFFSET, is_tombstone: true, ..delete }, batch)?;
         }
+        Ok(())
     }
 
-    fn write(&self, part: Part<'_>, batch: &mut Batch) -> Result<(), BadRow> {
-        let (filling, origin) = (part.filling, part.filling.origin);
-        if part.offset < origin.published {
+    /// Appends one record, unless an earlier run has published it.
+    fn write(&self, record: Record<'_>, batch: &mut Batch) -> Result<(), BadRow> {
+        let change = record.change;
+        let origin = change.origin;
+        if record.offset < origin.published {
             return Ok(());
         }
-        let position = Position { index: origin.position.index + part.offset, ..origin.position };
+        let position = Position { index: origin.position.index + record.offset, ..origin.position };
         let commit_time_ms = origin.commit_time_us / 1000;
-        let mut event = batch.event(self.source, position, commit_time_ms);
+        let mut event = batch.event(self.source_index, position, commit_time_ms);
         event.timestamp(self.default_timestamp.of(commit_time_ms));
         event.topic(|out| {
             out.extend_from_slice(self.topic.as_bytes());
             Ok::<_, BadRow>(())
         })?;
-        if let Some(row) = filling.after.or(filling.before) {
-            self.write_key(row, filling, &mut event)?;
-        }
-        let form = match self.deletes {
-            _ if part.is_tombstone => None,
-            Some(Deletes::Tombstone | Deletes::Null) if filling.op == b'd' => self.null_form.as_ref(),
-            _ => Some(&self.value_form),
+        self.write_key(change, &mut event)?;
+        let template = match self.flat_deletes {
+            _ if record.is_tombstone => None,
+            Some(Deletes::Tombstone | Deletes::Null) if change.op == Op::Delete => {
+                self.null_template.as_ref()
+            }
+            _ => Some(&self.value_template),
         };
-        if let Some(form) = form {
-            event.value(|out| form.write(&self.row, filling, out))?;
+        if let Some(template) = template {
+            event.value(|out| template.write(&self.row, change, out))?;
         }
-        self.write_headers(part, position, &mut event)?;
+        self.write_headers(record, position, &mut event)?;
+        self.write_metadata_headers(record, &mut event)?;
         event.finish();
         Ok(())
     }
 
-    fn write_key(
-        &self,
-        (row, is_whole): Image<'_>,
-        filling: Filling<'_>,
-        event: &mut EventWriter<'_>,
-    ) -> Result<(), BadRow> {
+    fn write_key(&self, change: Change<'_>, event: &mut EventWriter<'_>) -> Result<(), BadRow> {
+        let Some(row) = change.row() else { return Ok(()) };
+        let Some(first_cell) = self.key.cells().next() else { return Ok(()) };
         for cell in self.key.cells() {
-            if cell.text(row)?.is_none() && !is_whole {
-                let name = crate::text::quoted(&cell.name);
+            if cell.text(row.values)?.is_none() && !row.is_whole {
+                let name = quoted(&cell.name);
                 return Err(BadRow(format!(
                     "its key column {name} was not part of the table's replica identity"
                 )));
             }
         }
-        match (&self.key_form, self.key.cells().next()) {
-            (_, None) => Ok(()),
-            (Some(form), _) => event.key(|out| form.write(&self.key, filling, out)),
-            (None, Some(cell)) => {
-                cell.text(row)?.map_or(Ok(()), |text| event.key(|out| cell.write_stored(text, out)))
-            }
+        if let Some(template) = &self.key_template {
+            event.key(|out| template.write(&self.key, change, out))?;
+        } else if let Some(text) = first_cell.text(row.values)? {
+            event.key(|out| first_cell.write_raw(text, out))?;
         }
+        Ok(())
     }
 
     fn write_headers(
         &self,
-        part: Part<'_>,
+        record: Record<'_>,
         position: Position,
         event: &mut EventWriter<'_>,
     ) -> Result<(), BadRow> {
-        let filling = part.filling;
-        if let Some((name, row)) = part.other_key {
+        let change = record.change;
+        if let Some((name, row)) = record.other_key {
+            let other = Change { after: Some(row), ..change };
             event.header_with(
                 name,
-                Some(|out: &mut _| {
-                    self.key_header_form.write(&self.key, Filling { after: Some(row), ..filling }, out)
-                }),
+                Some(|out: &mut _| self.key_header_template.write(&self.key, other, out)),
             )?;
         }
-        self.fixed_headers.iter().for_each(|(name, value)| event.header(name, value));
+        for (name, value) in &self.fixed_headers {
+            event.header(name, value);
+        }
         if self.has_position {
             let text = position.to_text();
             event.header(header::ID, &text);
             event.header(header::POSITION, &text);
             event.commit_time_header(header::COMMIT_TIME);
         }
-        for (name, form) in &self.added_headers {
-            event.header_with(
-                name,
-                form.as_ref().map(|form| |out: &mut _| form.write(&self.row, filling, out)),
-            )?;
+        for (name, template) in &self.added_headers {
+            let write_value =
+                template.as_ref().map(|template| |out: &mut _| template.write(&self.row, change, out));
+            event.header_with(name, write_value)?;
         }
-        // A large value that an update did not send is one that it did not set.
-        let column = self
-            .metadata
-            .as_ref()
-            .filter(|(cell, _)| part.tagged_by.is_some_and(|row| row.get(cell.at) != Some(&Value::Unsent)));
-        if column.is_some() || !filling.origin.context.is_empty() {
-            let mut decoded = Vec::new();
-            let mut metadata =
-                Cell::read_metadata(column, part.tagged_by.unwrap_or_default(), &mut decoded, &self.rules)?;
-            metadata.fall_back_on(filling.origin.context, &self.rules);
-            metadata.write_headers(&self.rules, |name, value| event.header(name, value));
-        }
+        Ok(())
+    }
+
+    fn write_metadata_headers(&self, record: Record<'_>, event: &mut EventWriter<'_>) -> Result<(), BadRow> {
+        let baggage = record.change.origin.context;
+        let mut buffer = Vec::new();
+        let mut metadata = match (&self.metadata, record.metadata_row) {
+            // If Postgres did not send the value, the update did not set it, so it describes an earlier request.
+            (Some(column), Some(row)) if row.get(column.cell.index) != Some(&Value::Unsent) => {
+                column.read(row, &mut buffer, &self.metadata_rules)?
+            }
+            _ if baggage.is_empty() => return Ok(()),
+            _ => Metadata::default(),
+        };
+        metadata.fall_back_on(baggage, &self.metadata_rules);
+        metadata.write_headers(&self.metadata_rules, |name, value| event.header(name, value));
         Ok(())
     }
 }
 
-impl<'a> Part<'a> {
-    fn new(
-        op: u8,
-        before: Option<Image<'a>>,
-        after: Option<&'a [Value<'a>]>,
-        origin: &'a ChangeOrigin<'a>,
-    ) -> Part<'a> {
-        let filling = Filling { op, before, after: after.map(|row| (row, true)), origin };
-        Part { offset: 0, filling, is_tombstone: false, tagged_by: after, other_key: None }
+/// The columns that a table's records are built from.
+struct UsedColumns {
+    key: StructColumns,
+    row: StructColumns,
+    metadata: Option<MetadataColumn>,
+}
+
+impl UsedColumns {
+    fn find(config: &TableConfig, shape: &TableShape, table_key: &[String]) -> Result<Self, TableMismatch> {
+        let is_included = |column: &str| config.keeps(&shape.table, column);
+        let mut columns = ColumnResolver::new(&shape.columns, None, config.types);
+        let key_names = config
+            .key_of(&shape.table)
+            .unwrap_or_else(|| table_key.iter().map(|name| Identifier::exact(name)).collect());
+        let key = Vec::from_iter(key_names.iter().map(|name| columns.require("key", name, Format::Raw)));
+        // An excluded column is read as metadata only if the connector file names it for that.
+        let is_metadata_named = config.metadata.as_ref().is_some_and(|column| column.required);
+        let metadata = columns
+            .optional("metadata", config.metadata.as_ref(), Format::Raw)
+            .filter(|cell| is_metadata_named || is_included(&cell.name));
+        if let Some(missing) = columns.missing.into_iter().next() {
+            return Err(TableMismatch::Missing(missing));
+        }
+        if !config.keeps_excluded_key
+            && let Some(cell) = key.iter().find(|cell| !is_included(&cell.name))
+        {
+            return Err(TableMismatch::ExcludedKey(cell.name.clone()));
+        }
+        let included = shape.columns.iter().enumerate().filter(|(_, column)| is_included(&column.name));
+        let row = included.map(|(index, column)| Cell::new(index, column, Format::Raw, config.types));
+        Ok(UsedColumns {
+            key: StructColumns::new(key, &config.placeholder),
+            row: StructColumns::new(row.collect(), &config.placeholder),
+            metadata: metadata.map(|cell| MetadataColumn { cell, format: config.metadata_format }),
+        })
     }
 }
 
-fn is_changed(at: usize, old: &[Value<'_>], is_whole: bool, new: &[Value<'_>]) -> bool {
-    old.get(at) != new.get(at) && (is_whole || old.get(at) != Some(&Value::Null))
+/// The template for a header that holds an envelope field. Returns `None` if the header's value is null.
+fn header_template(field: EnvelopeField, format: Format, names: &SourceNames<'_>) -> Option<RecordTemplate> {
+    let format = if format == Format::Raw { Format::String } else { format };
+    if format == Format::String && field.is_always_null() {
+        return None;
+    }
+    Some(RecordTemplate::new(format, || field.schema(), |template| template.add_field_value(field, names)))
 }

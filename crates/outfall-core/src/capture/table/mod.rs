@@ -1,7 +1,15 @@
-//! Encodes the inserts, updates and deletes of an ordinary table as records.
+//! Encodes the inserts, updates, deletes and truncates of an ordinary table as records in Debezium's format.
+//!
+//! - `config` has a table's settings.
+//! - `encoder` decides which records a change produces, and writes them.
+//! - `change` has the data that varies from record to record.
+//! - `record_template` precomputes everything else about a key, a value or a header.
+//! - `value_template` builds the template of the value: Debezium's envelope, or the flat row.
+//! - `envelope_field` has the envelope's fields other than the rows, such as `op` and `source.lsn`.
 
-pub mod bind;
+pub mod change;
 pub mod config;
 pub mod encoder;
-pub mod facts;
-mod form;
+pub mod envelope_field;
+mod record_template;
+mod value_template;

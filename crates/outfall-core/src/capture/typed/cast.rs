@@ -1,13 +1,15 @@
-//! From the text that Postgres prints for a value to the value.
+//! Converts the text that Postgres prints for a value to a typed value.
 
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE};
 
+use super::containers;
 use super::datum::{Datum, java_double};
+use super::settings::Binary;
 use super::time::{self, Unit};
-use super::{Binary, array};
 use crate::decimal;
 
+/// The conversion for one type of column. `mapping` chooses it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cast {
     Text,
@@ -15,7 +17,10 @@ pub enum Cast {
     Integer,
     Float,
     Double,
-    Decimal { scale: i32 },
+    Decimal {
+        scale: i32,
+    },
+    /// A `numeric` without a declared scale, which becomes a struct of a scale and an unscaled value.
     VariableDecimal,
     DecimalDouble,
     DecimalText,
@@ -27,12 +32,15 @@ pub enum Cast {
     Time(Unit),
     Timestamp(Unit),
     ZonedTime,
-    ZonedTimestamp { digits: u8 },
+    ZonedTimestamp {
+        digits: u8,
+    },
     Interval,
     IntervalText,
 }
 
 impl Cast {
+    /// Returns `None` if the text is not what Postgres prints for the type, or if the value is out of range.
     pub fn read(self, bytes: &[u8]) -> Option<Datum<'_>> {
         match self {
             Cast::Text => Some(Datum::Text(bytes.into())),
@@ -46,13 +54,13 @@ impl Cast {
                 b"f" | b"false" | b"0" => Some(Datum::Literal(b"false".into())),
                 _ => None,
             },
-            Cast::Hstore => array::hstore(bytes),
-            _ => self.convert(str::from_utf8(bytes).ok().filter(|text| text.is_ascii())?),
+            Cast::Hstore => containers::read_hstore(bytes),
+            _ => self.read_ascii(str::from_utf8(bytes).ok().filter(|text| text.is_ascii())?),
         }
     }
 
-    /// As Postgres would print it.
-    pub fn zero(self) -> &'static str {
+    /// The type's zero, as Postgres would print it.
+    pub fn zero_text(self) -> &'static str {
         match self {
             Cast::Text | Cast::Hstore | Cast::Bits => "",
             Cast::Binary(_) => "\\x",
@@ -64,27 +72,30 @@ impl Cast {
         }
     }
 
-    fn convert(self, text: &str) -> Option<Datum<'static>> {
-        // Money has a currency sign and groups.
-        let plain = || text.replace(['$', ','], "");
+    /// Converts the types whose text is always ASCII.
+    fn read_ascii(self, text: &str) -> Option<Datum<'static>> {
+        // Postgres prints money with a currency sign and thousands separators.
+        let without_currency = || text.replace(['$', ','], "");
         let is_special = matches!(text, "NaN" | "Infinity" | "-Infinity");
         Some(match self {
             Cast::Float | Cast::Double | Cast::DecimalDouble if is_special => Datum::text(text),
-            Cast::Float => Datum::number(java_double(&format!(
-                "{:e}",
-                text.parse::<f32>().ok().filter(|it| it.is_finite())?
-            ))),
+            Cast::Float => {
+                let number = text.parse::<f32>().ok().filter(|number| number.is_finite())?;
+                Datum::number(java_double(&format!("{number:e}")))
+            }
             Cast::Double => double(text.parse().ok()?),
-            Cast::DecimalDouble => double(plain().parse().ok()?),
+            Cast::DecimalDouble => double(without_currency().parse().ok()?),
             Cast::DecimalText => Datum::text(match text {
                 "NaN" => "NAN".into(),
                 "Infinity" => "POSITIVE_INFINITY".into(),
                 "-Infinity" => "NEGATIVE_INFINITY".into(),
-                _ => plain(),
+                _ => without_currency(),
             }),
-            // A scaled integer has no way to say these.
+            // An unscaled integer cannot represent NaN or an infinity.
             Cast::Decimal { .. } | Cast::VariableDecimal if is_special => Datum::Null,
-            Cast::Decimal { scale } => Datum::Logical(Box::new(unscaled(&plain(), scale)?), plain()),
+            Cast::Decimal { scale } => {
+                Datum::Logical(Box::new(unscaled(&without_currency(), scale)?), without_currency())
+            }
             Cast::VariableDecimal => {
                 let text = if text.contains('.') { text.trim_end_matches('0') } else { text };
                 let scale = text.split_once('.').map_or(0, |(_, fraction)| fraction.len()) as i32;
@@ -102,13 +113,16 @@ impl Cast {
                     Binary::Hex => Datum::text(digits),
                 }
             }
+            // The least significant byte comes first, and leading zeros are dropped.
             Cast::Bits => {
                 let byte = |bits: &[u8]| bits.iter().fold(0, |byte, bit| byte << 1 | bit & 1);
                 Datum::Bytes(text.trim_start_matches('0').as_bytes().rchunks(8).map(byte).collect())
             }
             Cast::Point => {
                 let (x, y) = text.strip_prefix('(')?.strip_suffix(')')?.split_once(',')?;
-                let (x, y) = (x.parse::<f64>().ok()?, y.parse::<f64>().ok()?);
+                let x = x.parse::<f64>().ok()?;
+                let y = y.parse::<f64>().ok()?;
+                // Well-known binary: a 1 for little-endian, the 32-bit type 1 for a point, and the coordinates.
                 let wkb = Datum::Bytes([&[1, 1, 0, 0, 0][..], &x.to_le_bytes(), &y.to_le_bytes()].concat());
                 let fields = [("x", double(x)), ("y", double(y)), ("wkb", wkb), ("srid", Datum::Null)];
                 Datum::Struct(fields.map(|(name, value)| (name.into(), value)).into())
@@ -118,12 +132,14 @@ impl Cast {
             Cast::Timestamp(unit) => time::timestamp(text, unit)?,
             Cast::ZonedTime => time::zoned_time(text)?,
             Cast::ZonedTimestamp { digits } => time::zoned_timestamp(text, digits)?,
-            Cast::Interval | Cast::IntervalText => time::interval(text, self == Cast::IntervalText)?,
+            Cast::Interval => time::interval_micros(text)?,
+            Cast::IntervalText => time::interval_text(text)?,
             Cast::Text | Cast::Integer | Cast::Boolean | Cast::Hstore => return None,
         })
     }
 }
 
+/// JSON has no NaN or infinities, so these become strings.
 fn double(number: f64) -> Datum<'static> {
     match number {
         _ if number.is_nan() => Datum::text("NaN"),
@@ -133,7 +149,7 @@ fn double(number: f64) -> Datum<'static> {
     }
 }
 
-/// The number times ten to the `scale`, in two's complement.
+/// Returns the number times ten to the power of `scale`, as bytes in two's complement.
 fn unscaled(text: &str, scale: i32) -> Option<Datum<'static>> {
     let magnitude = text.strip_prefix('-').unwrap_or(text);
     let (whole, fraction) = magnitude.split_once('.').unwrap_or((magnitude, ""));

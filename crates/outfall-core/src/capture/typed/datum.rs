@@ -1,5 +1,7 @@
-//! A typed value, and the three ways in which Kafka Connect prints one. serde_json would escape
-//! other characters than Java's Jackson does, and consumers may depend on the bytes.
+//! Typed values, and the three ways in which Kafka Connect prints them: as JSON, in a header and as a string.
+//!
+//! The JSON is not written with serde_json, which escapes different characters than Java's Jackson does.
+//! Consumers may depend on the exact bytes.
 
 use std::borrow::Cow;
 use std::io::Write;
@@ -7,14 +9,16 @@ use std::io::Write;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
+/// A value in Kafka Connect's data model.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Datum<'a> {
     Null,
-    /// A number or a boolean, as it is printed.
+    /// A number or a boolean, already printed.
     Literal(Cow<'a, [u8]>),
     Text(Cow<'a, [u8]>),
     Bytes(Vec<u8>),
-    /// One of Connect's own logical types, which JSON has by its inner value, and text by its meaning.
+    /// A value of one of Kafka Connect's logical types, such as a date. JSON shows the inner value, such as
+    /// `19000`. Headers and strings show the text, such as `2022-01-08`.
     Logical(Box<Datum<'a>>, String),
     List(Vec<Datum<'a>>),
     Struct(Vec<(Cow<'a, str>, Datum<'a>)>),
@@ -52,6 +56,7 @@ impl Datum<'_> {
         out
     }
 
+    /// Appends the value as Kafka Connect's `JsonConverter` writes it.
     pub fn write_json(&self, out: &mut Vec<u8>) {
         match self {
             Datum::Null => out.extend_from_slice(b"null"),
@@ -68,7 +73,7 @@ impl Datum<'_> {
         }
     }
 
-    /// As `SimpleHeaderConverter` has it.
+    /// Appends the value as Kafka Connect's `SimpleHeaderConverter` writes it.
     pub fn write_header(&self, out: &mut Vec<u8>) {
         match self {
             Datum::Text(text) => out.extend_from_slice(text),
@@ -82,7 +87,8 @@ impl Datum<'_> {
         }
     }
 
-    /// As `StringConverter` has it, but for bytes, of which Java prints only the address.
+    /// Appends the value as Kafka Connect's `StringConverter` writes it. Bytes are the exception: Java prints
+    /// only the array's address, and this writes base64.
     pub fn write_string(&self, out: &mut Vec<u8>) {
         match self {
             Datum::List(items) => join(out, ["[", ", ", "]"], items, Datum::write_string),
@@ -101,43 +107,59 @@ impl Datum<'_> {
 
 fn join<T>(
     out: &mut Vec<u8>,
-    [open, between, close]: [&str; 3],
+    [open, separator, close]: [&str; 3],
     items: impl IntoIterator<Item = T>,
     write: impl Fn(T, &mut Vec<u8>),
 ) {
     out.extend_from_slice(open.as_bytes());
-    for (at, item) in items.into_iter().enumerate() {
-        if at > 0 {
-            out.extend_from_slice(between.as_bytes());
+    for (index, item) in items.into_iter().enumerate() {
+        if index > 0 {
+            out.extend_from_slice(separator.as_bytes());
         }
         write(item, out);
     }
     out.extend_from_slice(close.as_bytes());
 }
 
-/// A JSON string. Bytes that are not UTF-8, which only an `SQL_ASCII` database has, pass as they are.
+/// Appends `text` as a JSON string. Invalid UTF-8, which only an `SQL_ASCII` database can hold, is copied
+/// unchanged.
 pub fn write_json_text(mut text: &[u8], out: &mut Vec<u8>) {
     out.push(b'"');
-    while let Some(at) = text.iter().position(|byte| matches!(byte, ..0x20 | b'"' | b'\\' | 0xf0..)) {
-        out.extend_from_slice(&text[..at]);
-        let (byte, astral) = (text[at], text.get(at..at + 4).filter(|_| text[at] >= 0xf0));
-        text = &text[at + 1..];
-        match (byte, astral.and_then(|bytes| str::from_utf8(bytes).ok())) {
-            (_, Some(character)) => {
-                character.encode_utf16().for_each(|unit| drop(write!(out, "\\u{unit:04X}")));
-                text = &text[3..];
+    while let Some(index) = text.iter().position(|byte| matches!(byte, ..0x20 | b'"' | b'\\' | 0xf0..)) {
+        out.extend_from_slice(&text[..index]);
+        text = &text[index..];
+        // Jackson writes a character of four bytes as an escaped surrogate pair.
+        if text[0] >= 0xf0
+            && let Some((bytes, rest)) = text.split_at_checked(4)
+            && let Ok(character) = str::from_utf8(bytes)
+        {
+            for unit in character.encode_utf16() {
+                let _ = write!(out, "\\u{unit:04X}");
             }
-            (b'"' | b'\\', _) => out.extend([b'\\', byte]),
-            (8 | 9 | 10 | 12 | 13, _) => out.extend([b'\\', b"btn fr"[usize::from(byte - 8)]]),
-            (..0x20, _) => drop(write!(out, "\\u{byte:04X}")),
-            _ => out.push(byte),
+            text = rest;
+            continue;
         }
+        match text[0] {
+            b'"' => out.extend_from_slice(b"\\\""),
+            b'\\' => out.extend_from_slice(b"\\\\"),
+            0x08 => out.extend_from_slice(b"\\b"),
+            b'\t' => out.extend_from_slice(b"\\t"),
+            b'\n' => out.extend_from_slice(b"\\n"),
+            0x0c => out.extend_from_slice(b"\\f"),
+            b'\r' => out.extend_from_slice(b"\\r"),
+            control @ ..0x20 => {
+                let _ = write!(out, "\\u{control:04X}");
+            }
+            byte => out.push(byte),
+        }
+        text = &text[1..];
     }
     out.extend_from_slice(text);
     out.push(b'"');
 }
 
-/// A finite number as Java prints it, given Rust's `{:e}` of it.
+/// Formats a finite number as Java's `Double.toString` does. `scientific` is the number in Rust's `{:e}`
+/// format. Java uses plain notation from 0.001 up to ten million, and scientific notation otherwise.
 pub fn java_double(scientific: &str) -> String {
     let (mantissa, exponent) = scientific.split_once('e').unwrap_or((scientific, "0"));
     let (sign, mantissa) = mantissa.split_at(usize::from(mantissa.starts_with('-')));

@@ -4,23 +4,28 @@ use super::datum::write_json_text;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Schema {
+    /// The name of the type in JSON, such as `int32`, `array` or `struct`.
     pub kind: &'static str,
     pub is_optional: bool,
     pub name: Option<String>,
     pub version: Option<i32>,
     pub doc: Option<&'static str>,
     pub parameters: Vec<(&'static str, String)>,
-    /// As JSON.
+    /// The default value, as JSON text.
     pub default: Option<Vec<u8>>,
+    /// The schema of an array's elements.
     pub items: Option<Box<Schema>>,
+    /// The name and the schema of each field of a struct.
     pub fields: Vec<(String, Schema)>,
 }
 
 impl Schema {
+    /// An optional schema of this type.
     pub fn of(kind: &'static str) -> Schema {
         Schema { kind, is_optional: true, ..Schema::default() }
     }
 
+    /// The schema of a logical type, which is a named use of the type `kind`.
     pub fn logical(kind: &'static str, name: String) -> Schema {
         Schema { name: Some(name), version: Some(1), ..Schema::of(kind) }
     }
@@ -29,6 +34,7 @@ impl Schema {
         Schema { items: Some(Box::new(items)), ..Schema::of("array") }
     }
 
+    /// The schema of a struct.
     pub fn record(name: Option<String>, fields: Vec<(String, Schema)>) -> Schema {
         Schema { name, fields, ..Schema::of("struct") }
     }
@@ -37,6 +43,7 @@ impl Schema {
         Schema { is_optional: false, ..self }
     }
 
+    /// Adds a parameter.
     pub fn with(mut self, parameter: &'static str, value: impl ToString) -> Schema {
         self.parameters.push((parameter, value.to_string()));
         self
@@ -49,7 +56,8 @@ impl Schema {
         }
     }
 
-    /// What stands before a value that carries its schema. A `}` closes it.
+    /// Returns `{"schema":...,"payload":`, the text before a value that includes its schema. The caller must
+    /// write the value and the closing `}`.
     pub fn preamble(&self) -> Vec<u8> {
         let mut out = b"{\"schema\":".to_vec();
         self.write(None, &mut out);
@@ -57,39 +65,48 @@ impl Schema {
         out
     }
 
+    /// Appends the schema as JSON. `field` is its name in the enclosing struct, if there is one.
     fn write(&self, field: Option<&str>, out: &mut Vec<u8>) {
-        let text = |out: &mut Vec<u8>, before: &str, text: Option<&str>| {
-            if let Some(text) = text {
-                out.extend_from_slice(before.as_bytes());
-                write_json_text(text.as_bytes(), out);
-            }
-        };
-        text(out, "{\"type\":", Some(self.kind));
+        write_string(out, "{\"type\":", Some(self.kind));
         if let Some(items) = &self.items {
             out.extend_from_slice(b",\"items\":");
             items.write(None, out);
         } else if self.kind == "struct" {
             out.extend_from_slice(b",\"fields\":[");
-            for (at, (name, schema)) in self.fields.iter().enumerate() {
-                out.extend((at > 0).then_some(b','));
+            for (index, (name, schema)) in self.fields.iter().enumerate() {
+                if index > 0 {
+                    out.push(b',');
+                }
                 schema.write(Some(name), out);
             }
             out.push(b']');
         }
         out.extend_from_slice(if self.is_optional { b",\"optional\":true" } else { b",\"optional\":false" });
-        text(out, ",\"name\":", self.name.as_deref());
-        out.extend(self.version.iter().flat_map(|version| format!(",\"version\":{version}").into_bytes()));
-        text(out, ",\"doc\":", self.doc);
-        for (at, (name, value)) in self.parameters.iter().enumerate() {
-            text(out, if at == 0 { ",\"parameters\":{" } else { "," }, Some(name));
-            text(out, ":", Some(value));
+        write_string(out, ",\"name\":", self.name.as_deref());
+        if let Some(version) = self.version {
+            out.extend_from_slice(format!(",\"version\":{version}").as_bytes());
         }
-        out.extend((!self.parameters.is_empty()).then_some(b'}'));
+        write_string(out, ",\"doc\":", self.doc);
+        for (index, (name, value)) in self.parameters.iter().enumerate() {
+            write_string(out, if index == 0 { ",\"parameters\":{" } else { "," }, Some(name));
+            write_string(out, ":", Some(value));
+        }
+        if !self.parameters.is_empty() {
+            out.push(b'}');
+        }
         if let Some(default) = &self.default {
             out.extend_from_slice(b",\"default\":");
             out.extend_from_slice(default);
         }
-        text(out, ",\"field\":", field);
+        write_string(out, ",\"field\":", field);
         out.push(b'}');
+    }
+}
+
+/// Writes `prefix` and then `value` as a JSON string. Writes nothing if `value` is `None`.
+fn write_string(out: &mut Vec<u8>, prefix: &str, value: Option<&str>) {
+    if let Some(value) = value {
+        out.extend_from_slice(prefix.as_bytes());
+        write_json_text(value.as_bytes(), out);
     }
 }

@@ -1,6 +1,9 @@
+//! Tests the conversion of Postgres values against what Debezium produces.
+
 use proptest::prelude::*;
 
 use super::*;
+use crate::event::ColumnType;
 
 fn column(base: &str, modifier: Option<i32>) -> ColumnType {
     ColumnType {
@@ -15,7 +18,7 @@ fn json(column: &ColumnType, types: Types, text: &str) -> String {
     String::from_utf8(Field::new(column, types).read(text.as_bytes()).unwrap().to_json()).unwrap()
 }
 
-/// The expected values are those of Debezium 3.7.1, but for the last three, which it corrupts.
+/// The expected values are those of Debezium 3.7.1, except for the last three, which Debezium corrupts.
 #[test]
 fn values_are_mapped_as_debezium_maps_them() {
     let numeric = |precision: i32, scale: i32| Some((precision << 16 | scale & 0x7ff) + 4);
@@ -48,7 +51,7 @@ fn values_are_mapped_as_debezium_maps_them() {
 }
 
 #[test]
-fn a_time_that_is_too_large_for_its_unit_is_no_null() {
+fn a_time_that_is_too_large_for_its_unit_is_rejected_and_not_null() {
     let types = Types { times: Times::Nanoseconds, ..Types::default() };
     for (base, text) in [("timestamp", "2263-01-01 00:00:00"), ("interval", "178000000 years")] {
         assert_eq!(Field::new(&column(base, None), types).read(text.as_bytes()), None);

@@ -1,5 +1,8 @@
-//! Dates, times and intervals, from the ISO style that every session pins. jiff's calendar ends at the
-//! year 9999 and Postgres's goes on, so a date is first moved by whole cycles of 400 years.
+//! Converts dates, times and intervals. Every Postgres session that Outfall opens prints dates in the ISO
+//! style.
+//!
+//! jiff's calendar ends with the year 9999, but Postgres's goes further. The calendar repeats every 400
+//! years, so each date is first shifted into jiff's range by a whole number of those cycles.
 
 use jiff::SignedDuration;
 use jiff::civil::Date;
@@ -7,51 +10,55 @@ use jiff::civil::Date;
 use super::datum::Datum;
 
 const DAY_US: i128 = 86_400_000_000;
+/// The number of days in 400 years.
 const CYCLE_DAYS: i64 = 146_097;
 const EPOCH: Date = Date::constant(1970, 1, 1);
 
+/// How a date or a time is represented. With the first three, a date is a number of days.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unit {
     Milli,
     Micro,
     Nano,
+    /// ISO 8601 text.
     Iso,
-    /// Milliseconds in JSON, and ISO text elsewhere.
+    /// One of Kafka Connect's logical types, which is a number in JSON and ISO 8601 text elsewhere.
     Connect,
 }
 
-/// Since 1970. Text without an offset is taken as UTC.
+/// Parses a date or a timestamp as microseconds since 1970. Text without an offset is taken as UTC.
 pub fn instant_us(text: &str) -> Option<i128> {
-    let (text, is_bc) = text.strip_suffix(" BC").map_or((text, false), |text| (text, true));
+    let is_bc = text.ends_with(" BC");
+    let text = text.strip_suffix(" BC").unwrap_or(text);
     let (date, clock) = text.split_once(' ').unwrap_or((text, "00:00:00"));
     let mut parts = date.splitn(3, '-');
     let year = i64::from(parts.next()?.parse::<u32>().ok()?);
     let year = if is_bc { 1 - year } else { year };
-    let date =
-        Date::new(year.rem_euclid(400) as i16, parts.next()?.parse().ok()?, parts.next()?.parse().ok()?)
-            .ok()?;
+    let month = parts.next()?.parse().ok()?;
+    let day = parts.next()?.parse().ok()?;
+    let date = Date::new(year.rem_euclid(400) as i16, month, day).ok()?;
     let days = date.duration_since(EPOCH).as_hours() / 24 + year.div_euclid(400) * CYCLE_DAYS;
     Some(i128::from(days) * DAY_US + utc_clock_us(clock)?)
 }
 
+/// Parses a time of day with an optional offset, as microseconds since midnight UTC. The offset can move the
+/// result outside the day.
 fn utc_clock_us(text: &str) -> Option<i128> {
     let (clock, offset) = text.split_at(text.find(['+', '-']).unwrap_or(text.len()));
     Some(clock_us(clock)? - if offset.is_empty() { 0 } else { clock_us(offset)? })
 }
 
-/// `[+-]hours[:minutes[:seconds[.fraction]]]`.
+/// Parses `[+-]hours[:minutes[:seconds[.fraction]]]` as microseconds.
 fn clock_us(text: &str) -> Option<i128> {
-    let (whole, fraction) = text
-        .trim_start_matches(['+', '-'])
-        .split_once('.')
-        .unwrap_or((text.trim_start_matches(['+', '-']), ""));
+    let unsigned = text.trim_start_matches(['+', '-']);
+    let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
     let mut micros = 0;
     for (part, unit) in whole.split(':').zip([3_600_000_000, 60_000_000, 1_000_000]) {
         micros += i128::from(part.parse::<u64>().ok()?) * unit;
     }
     if !fraction.is_empty() {
-        micros +=
-            i128::from(fraction.parse::<u32>().ok()?) * 10i128.pow(6u32.checked_sub(fraction.len() as u32)?);
+        let missing_digits = 6u32.checked_sub(fraction.len() as u32)?;
+        micros += i128::from(fraction.parse::<u32>().ok()?) * 10i128.pow(missing_digits);
     }
     Some(if text.starts_with('-') { -micros } else { micros })
 }
@@ -68,7 +75,8 @@ fn date_text(micros: i128) -> Option<String> {
     Some(format!("{sign}{:04}-{:02}-{:02}", year.abs(), date.month(), date.day()))
 }
 
-/// With so many digits, or else as many as it takes.
+/// Formats the fraction of a second, including its point. If `digits` is `None`, it has as many digits as it
+/// needs.
 fn fraction_text(micros: i128, digits: Option<u8>) -> String {
     let all = format!(".{:06}", micros.abs() % 1_000_000);
     let kept = digits.map_or(all.trim_end_matches('0'), |digits| &all[..=usize::from(digits)]);
@@ -90,8 +98,9 @@ fn instant_text(micros: i128, digits: Option<u8>) -> Option<String> {
     Some(format!("{}T{}", date_text(micros)?, clock_text(micros.rem_euclid(DAY_US), digits)))
 }
 
-/// `None`: the count does not fit into 64 bits.
-fn count(micros: i128, unit: Unit, text: impl Fn(Option<u8>) -> Option<String>) -> Option<Datum<'static>> {
+/// Expresses `micros` in `unit`. `text` formats the value with a given number of fractional digits. Returns
+/// `None` if the number does not fit into 64 bits.
+fn in_unit(micros: i128, unit: Unit, text: impl Fn(Option<u8>) -> Option<String>) -> Option<Datum<'static>> {
     let number = |count: i128| i64::try_from(count).ok().map(Datum::number);
     Some(match unit {
         Unit::Milli => number(micros.div_euclid(1000))?,
@@ -102,7 +111,7 @@ fn count(micros: i128, unit: Unit, text: impl Fn(Option<u8>) -> Option<String>) 
     })
 }
 
-/// The infinities are the figures that Debezium gives them.
+/// Converts a `date`. The infinities become the numbers that Debezium gives them.
 pub fn date(text: &str, unit: Unit) -> Option<Datum<'static>> {
     let days = match text {
         "infinity" => 2_146_033_979,
@@ -118,9 +127,10 @@ pub fn date(text: &str, unit: Unit) -> Option<Datum<'static>> {
 
 pub fn time(text: &str, unit: Unit) -> Option<Datum<'static>> {
     let micros = clock_us(text)?;
-    count(micros, unit, |digits| Some(clock_text(micros, digits)))
+    in_unit(micros, unit, |digits| Some(clock_text(micros, digits)))
 }
 
+/// Converts a `timestamp`. The infinities become the numbers that Debezium gives them.
 pub fn timestamp(text: &str, unit: Unit) -> Option<Datum<'static>> {
     let micros = match (text, unit) {
         ("infinity", Unit::Micro | Unit::Nano) => return Some(Datum::number(i64::MAX)),
@@ -129,50 +139,73 @@ pub fn timestamp(text: &str, unit: Unit) -> Option<Datum<'static>> {
         ("-infinity", _) => -9_223_372_036_832_400_000_000,
         _ => instant_us(text)?,
     };
-    count(micros, unit, |digits| instant_text(micros, digits))
+    in_unit(micros, unit, |digits| instant_text(micros, digits))
 }
 
+/// Converts a `timetz` to text in UTC. Postgres allows the time `24:00:00`, which is kept.
 pub fn zoned_time(text: &str) -> Option<Datum<'static>> {
     let micros = utc_clock_us(text)?;
-    let is_days_end = micros == DAY_US && text.starts_with("24");
-    Some(Datum::text(clock_text(if is_days_end { micros } else { micros.rem_euclid(DAY_US) }, None)))
+    let is_end_of_day = micros == DAY_US && text.starts_with("24");
+    Some(Datum::text(clock_text(if is_end_of_day { micros } else { micros.rem_euclid(DAY_US) }, None)))
 }
 
+/// Converts a `timestamptz` to text in UTC, with this many fractional digits.
 pub fn zoned_timestamp(text: &str, digits: u8) -> Option<Datum<'static>> {
-    Some(Datum::text(if text.ends_with("infinity") {
-        text.into()
-    } else {
-        instant_text(instant_us(text)?, Some(digits))?
-    }))
+    if text.ends_with("infinity") {
+        return Some(Datum::text(text));
+    }
+    instant_text(instant_us(text)?, Some(digits)).map(Datum::text)
 }
 
-/// As a count, a month is a twelfth of 365.25 days.
-pub fn interval(text: &str, as_text: bool) -> Option<Datum<'static>> {
-    if text.ends_with("infinity") {
-        let count = if text.starts_with('-') { i64::MIN } else { i64::MAX };
-        return Some(if as_text { Datum::text(text) } else { Datum::number(count) });
-    }
-    let ([mut years, mut months, mut days, mut micros], mut words) = ([0i128; 4], text.split(' '));
-    while let Some(figure) = words.next() {
-        match words.next().map(|unit| unit.trim_end_matches('s')) {
-            None => micros = clock_us(figure)?,
-            Some("year") => years = figure.parse::<i32>().ok()?.into(),
-            Some("mon") => months = figure.parse::<i32>().ok()?.into(),
-            Some("day") => days = figure.parse::<i32>().ok()?.into(),
-            Some(_) => return None,
+/// The parts of an interval. Each has its own sign.
+#[derive(Default)]
+struct Interval {
+    years: i128,
+    months: i128,
+    days: i128,
+    micros: i128,
+}
+
+impl Interval {
+    /// Parses text such as `1 year 2 mons -3 days 04:05:06.7`.
+    fn parse(text: &str) -> Option<Interval> {
+        let mut interval = Interval::default();
+        let mut words = text.split(' ');
+        while let Some(number) = words.next() {
+            match words.next().map(|unit| unit.trim_end_matches('s')) {
+                None => interval.micros = clock_us(number)?,
+                Some("year") => interval.years = number.parse::<i32>().ok()?.into(),
+                Some("mon") => interval.months = number.parse::<i32>().ok()?.into(),
+                Some("day") => interval.days = number.parse::<i32>().ok()?.into(),
+                Some(_) => return None,
+            }
         }
+        Some(interval)
     }
-    if !as_text {
-        return count(
-            (years * 12 + months) * (DAY_US * 1461 / 48) + days * DAY_US + micros,
-            Unit::Micro,
-            |_| None,
-        );
+}
+
+/// Converts an interval to microseconds. A month counts as a twelfth of 365.25 days.
+pub fn interval_micros(text: &str) -> Option<Datum<'static>> {
+    const MONTH_US: i128 = DAY_US * 1461 / 48;
+    if text.ends_with("infinity") {
+        return Some(Datum::number(if text.starts_with('-') { i64::MIN } else { i64::MAX }));
     }
-    let (hours, minutes, rest) = (micros / 3_600_000_000, micros / 60_000_000 % 60, micros % 60_000_000);
-    let (sign, seconds) = (if rest < 0 { "-" } else { "" }, rest.abs() / 1_000_000);
-    Some(Datum::text(format!(
-        "P{years}Y{months}M{days}DT{hours}H{minutes}M{sign}{seconds}{}S",
-        fraction_text(rest, None)
-    )))
+    let Interval { years, months, days, micros } = Interval::parse(text)?;
+    let total = (years * 12 + months) * MONTH_US + days * DAY_US + micros;
+    i64::try_from(total).ok().map(Datum::number)
+}
+
+/// Converts an interval to ISO 8601 text, such as `P1Y2M-3DT4H5M6.7S`.
+pub fn interval_text(text: &str) -> Option<Datum<'static>> {
+    if text.ends_with("infinity") {
+        return Some(Datum::text(text));
+    }
+    let Interval { years, months, days, micros } = Interval::parse(text)?;
+    let hours = micros / 3_600_000_000;
+    let minutes = micros / 60_000_000 % 60;
+    let micros_in_minute = micros % 60_000_000;
+    let sign = if micros_in_minute < 0 { "-" } else { "" };
+    let seconds = micros_in_minute.abs() / 1_000_000;
+    let fraction = fraction_text(micros_in_minute, None);
+    Some(Datum::text(format!("P{years}Y{months}M{days}DT{hours}H{minutes}M{sign}{seconds}{fraction}S")))
 }

@@ -1,0 +1,60 @@
+//! The formats in which a key, a value or a header can be written.
+
+use super::typed::{Datum, Schema};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Format {
+    /// The text that Postgres prints.
+    #[default]
+    Raw,
+    /// The typed value as text. In a key or a value, bytea is written as its bytes.
+    String,
+    /// The typed value as Kafka Connect's JSON converter writes it.
+    Json {
+        /// The value is wrapped as `{"schema":...,"payload":...}`.
+        has_schema: bool,
+        /// A bytea column is written as its bytes, and not as JSON.
+        passes_bytes: bool,
+    },
+}
+
+impl Format {
+    /// The name of each format in a connector file.
+    pub const NAMES: [(&str, Format); 6] = [
+        ("raw", Format::Raw),
+        ("string", Format::String),
+        ("json", Format::Json { has_schema: false, passes_bytes: false }),
+        ("json-with-schema", Format::Json { has_schema: true, passes_bytes: false }),
+        ("bytes-or-json", Format::Json { has_schema: false, passes_bytes: true }),
+        ("bytes-or-json-with-schema", Format::Json { has_schema: true, passes_bytes: true }),
+    ];
+
+    pub fn has_schema(self) -> bool {
+        matches!(self, Format::Json { has_schema: true, .. })
+    }
+
+    /// Encodes the values of headers that are the same on every record.
+    pub fn encode_fixed_headers(self, headers: &[(String, String)]) -> Vec<(String, Vec<u8>)> {
+        let encode = |(name, text): &(String, String)| {
+            let mut value = Vec::new();
+            self.write(&Datum::text(text), || Schema::of("string").required().preamble(), &mut value);
+            (name.clone(), value)
+        };
+        headers.iter().map(encode).collect()
+    }
+
+    /// Appends `datum` to `out`. `preamble` returns [`Schema::preamble`], and is called only if the format
+    /// has a schema.
+    pub fn write<P: AsRef<[u8]>>(self, datum: &Datum<'_>, preamble: impl FnOnce() -> P, out: &mut Vec<u8>) {
+        match (self, datum) {
+            (Format::Raw | Format::String, Datum::Bytes(bytes)) => out.extend_from_slice(bytes),
+            (Format::Raw | Format::String, _) => datum.write_string(out),
+            (Format::Json { has_schema: false, .. }, _) => datum.write_json(out),
+            (Format::Json { has_schema: true, .. }, _) => {
+                out.extend_from_slice(preamble().as_ref());
+                datum.write_json(out);
+                out.push(b'}');
+            }
+        }
+    }
+}

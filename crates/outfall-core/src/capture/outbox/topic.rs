@@ -1,0 +1,55 @@
+//! Builds the topic name of an outbox row.
+
+use super::config::OutboxConfig;
+use crate::capture::bad_row::BadRow;
+use crate::capture::cell::Cell;
+use crate::capture::columns::ColumnResolver;
+use crate::capture::format::Format;
+use crate::capture::pattern::Rewrite;
+use crate::capture::template::{Template, check_topic_name};
+use crate::event::Value;
+use crate::text::quoted;
+
+#[derive(Debug)]
+pub struct TopicEncoder {
+    template: Template,
+    /// The column for each of the template's placeholders.
+    cells: Vec<Cell>,
+    rewrite: Option<Rewrite>,
+}
+
+impl TopicEncoder {
+    pub fn new(outbox: &OutboxConfig, columns: &mut ColumnResolver<'_>) -> TopicEncoder {
+        let placeholders = outbox.topic.columns().iter();
+        TopicEncoder {
+            template: outbox.topic.clone(),
+            cells: placeholders.map(|column| columns.require("topic", column, Format::Raw)).collect(),
+            rewrite: outbox.rewrite.clone(),
+        }
+    }
+
+    /// Appends the row's topic to `out`. Fails if it is not a legal topic name.
+    pub fn write(&self, row: &[Value<'_>], out: &mut Vec<u8>) -> Result<(), BadRow> {
+        let start = out.len();
+        self.render_template(row, out)?;
+        if let Some(rewrite) = &self.rewrite
+            && let Some(rewritten) = rewrite.apply(&out[start..]).map_err(|why| BadRow(why.into()))?
+        {
+            out.splice(start.., rewritten);
+        }
+        let topic = &out[start..];
+        check_topic_name(topic)
+            .map_err(|rule| BadRow(format!("its topic would be {}, but {rule}", quoted(topic))))
+    }
+
+    /// Appends the template with the row's values filled in, without rewriting or checking the result.
+    pub fn render_template(&self, row: &[Value<'_>], out: &mut Vec<u8>) -> Result<(), BadRow> {
+        self.template.render(out, |placeholder| {
+            let cell = &self.cells[placeholder];
+            cell.text(row)?.ok_or_else(|| {
+                let column = quoted(&cell.name);
+                BadRow(format!("its column {column} is NULL, and the topic {} needs it", self.template))
+            })
+        })
+    }
+}

@@ -1,0 +1,51 @@
+//! The settings that outboxes and ordinary tables have in common.
+
+use crate::event::Identifier;
+
+/// What to do with the rows that a table already has when it is added to a connector.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OldRows {
+    /// The user has not chosen. If there are such rows, the connector does not start.
+    Undecided,
+    Publish,
+    /// Publish them, unless the table is added to a connector that has run before.
+    PublishAtFirstStart,
+    Leave,
+}
+
+impl OldRows {
+    /// Resolves [`OldRows::PublishAtFirstStart`] to `Publish` or `Leave`.
+    pub fn when(self, is_first_start: bool) -> OldRows {
+        match self {
+            OldRows::PublishAtFirstStart if is_first_start => OldRows::Publish,
+            OldRows::PublishAtFirstStart => OldRows::Leave,
+            other => other,
+        }
+    }
+}
+
+/// Which time becomes a record's timestamp if no column provides one. Kafka's retention counts from that
+/// time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum DefaultTimestamp {
+    #[default]
+    Publish,
+    Commit,
+}
+
+impl DefaultTimestamp {
+    pub const NAMES: [(&str, DefaultTimestamp); 2] = [("publish", Self::Publish), ("commit", Self::Commit)];
+
+    /// Returns the record's timestamp. `None` stands for the time of publishing.
+    pub fn of(self, commit_time_ms: i64) -> Option<i64> {
+        (self == Self::Commit).then_some(commit_time_ms.max(1))
+    }
+}
+
+/// The column of an optional setting, which is used if the table has it.
+#[derive(Clone, Debug)]
+pub struct OptionalColumn {
+    pub name: Identifier,
+    /// The connector file names the column explicitly, so the table must have it.
+    pub required: bool,
+}

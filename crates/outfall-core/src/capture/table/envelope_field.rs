@@ -1,0 +1,198 @@
+//! The fields of Debezium's envelope other than the rows: `op`, the times, and the fields of `source`.
+
+use std::io::Write;
+
+use super::change::{ChangeOrigin, Op};
+use crate::capture::typed::{Datum, Schema};
+use crate::event::{Position, TableName};
+
+/// One field of the envelope. A flat row or a header can include it too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct EnvelopeField {
+    pub name: &'static str,
+    /// The field is inside `source`, and not at the top level.
+    pub is_in_source: bool,
+    kind: Kind,
+    is_required: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    Version,
+    Connector,
+    Prefix,
+    Database,
+    Schema,
+    Table,
+    /// A field that is always null. This holds the name of its Kafka Connect type.
+    Absent(&'static str),
+    Snapshot,
+    Sequence,
+    Xid,
+    Lsn,
+    Op,
+    CommitTime(TimeUnit),
+    ReadTime(TimeUnit),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum TimeUnit {
+    Milli,
+    Micro,
+    Nano,
+}
+
+impl TimeUnit {
+    fn convert(self, micros: i64) -> i64 {
+        match self {
+            TimeUnit::Milli => micros / 1000,
+            TimeUnit::Micro => micros,
+            TimeUnit::Nano => micros.saturating_mul(1000),
+        }
+    }
+}
+
+const fn source(name: &'static str, kind: Kind, is_required: bool) -> EnvelopeField {
+    EnvelopeField { name, is_in_source: true, kind, is_required }
+}
+
+const fn top_level(name: &'static str, kind: Kind, is_required: bool) -> EnvelopeField {
+    EnvelopeField { name, is_in_source: false, kind, is_required }
+}
+
+/// The fields of `source`, in Debezium's order.
+pub const SOURCE_FIELDS: [EnvelopeField; 16] = [
+    source("version", Kind::Version, true),
+    source("connector", Kind::Connector, true),
+    source("name", Kind::Prefix, true),
+    source("ts_ms", Kind::CommitTime(TimeUnit::Milli), true),
+    source("snapshot", Kind::Snapshot, false),
+    source("db", Kind::Database, true),
+    source("sequence", Kind::Sequence, false),
+    source("ts_us", Kind::CommitTime(TimeUnit::Micro), false),
+    source("ts_ns", Kind::CommitTime(TimeUnit::Nano), false),
+    source("schema", Kind::Schema, true),
+    source("table", Kind::Table, true),
+    source("txId", Kind::Xid, false),
+    source("lsn", Kind::Lsn, false),
+    source("xmin", Kind::Absent("int64"), false),
+    source("origin", Kind::Absent("string"), false),
+    source("origin_lsn", Kind::Absent("int64"), false),
+];
+
+/// The fields that follow `transaction`, in Debezium's order.
+pub const TOP_LEVEL_FIELDS: [EnvelopeField; 4] = [
+    top_level("op", Kind::Op, true),
+    top_level("ts_ms", Kind::ReadTime(TimeUnit::Milli), false),
+    top_level("ts_us", Kind::ReadTime(TimeUnit::Micro), false),
+    top_level("ts_ns", Kind::ReadTime(TimeUnit::Nano), false),
+];
+
+/// The names that are the same in every record of a table.
+pub struct SourceNames<'a> {
+    pub prefix: &'a str,
+    pub database: &'a str,
+    pub table: &'a TableName,
+}
+
+impl SourceNames<'_> {
+    /// The name of one of the table's schemas, such as `shop.public.orders.Key` for the suffix `Key`.
+    pub fn schema_name(&self, suffix: &str) -> String {
+        format!("{}.{}.{}.{suffix}", self.prefix, self.table.schema, self.table.name)
+    }
+}
+
+impl EnvelopeField {
+    /// Finds a field by a path such as `op` or `source.ts_ms`. The `source.` can be left out if no top-level
+    /// field has the same name, as in `table`.
+    pub fn parse(path: &str) -> Option<EnvelopeField> {
+        let find = |fields: &[EnvelopeField], name: &str| {
+            fields.iter().find(|field| field.name.eq_ignore_ascii_case(name)).copied()
+        };
+        let path = path.trim();
+        match path.strip_prefix("source.") {
+            Some(name) => find(&SOURCE_FIELDS, name),
+            None => find(&TOP_LEVEL_FIELDS, path).or_else(|| find(&SOURCE_FIELDS, path)),
+        }
+    }
+
+    pub(super) fn is_always_null(self) -> bool {
+        matches!(self.kind, Kind::Absent(_))
+    }
+
+    pub fn schema(self) -> Schema {
+        let schema = match self.kind {
+            Kind::Snapshot => Schema {
+                default: Some(b"\"false\"".into()),
+                ..Schema::logical("string", "io.debezium.data.Enum".into()).with(
+                    "allowed",
+                    "true,first,first_in_data_collection,last_in_data_collection,last,false,incremental",
+                )
+            },
+            Kind::Absent(kind) => Schema::of(kind),
+            Kind::Xid | Kind::Lsn | Kind::CommitTime(_) | Kind::ReadTime(_) => Schema::of("int64"),
+            _ => Schema::of("string"),
+        };
+        Schema { is_optional: !self.is_required, ..schema }
+    }
+
+    /// Returns the field's value if it is the same in every record of the table.
+    pub fn constant(self, names: &SourceNames<'_>) -> Option<Datum<'static>> {
+        Some(Datum::text(match self.kind {
+            Kind::Version => env!("CARGO_PKG_VERSION"),
+            Kind::Connector => "postgresql",
+            Kind::Prefix => names.prefix,
+            Kind::Database => names.database,
+            Kind::Schema => &names.table.schema,
+            Kind::Table => &names.table.name,
+            Kind::Absent(_) => return Some(Datum::Null),
+            _ => return None,
+        }))
+    }
+
+    /// Appends the value of a field that depends on the change. For a constant field, this writes nothing.
+    pub(super) fn write(self, origin: &ChangeOrigin<'_>, op: Op, is_json: bool, out: &mut Vec<u8>) {
+        let quote = if is_json { "\"" } else { "" };
+        let mut write_string = |text: &[u8]| {
+            out.extend_from_slice(quote.as_bytes());
+            out.extend_from_slice(text);
+            out.extend_from_slice(quote.as_bytes());
+        };
+        let Position { commit_lsn, change_lsn, .. } = origin.position;
+        match self.kind {
+            Kind::Snapshot => write_string(if op == Op::Read { b"true" } else { b"false" }),
+            Kind::Op => write_string(op.code()),
+            // The value is a string that itself holds a JSON array of two strings.
+            Kind::Sequence => {
+                let inner = if is_json { "\\\"" } else { "\"" };
+                let _ = write!(
+                    out,
+                    "{quote}[{inner}{}{inner},{inner}{}{inner}]{quote}",
+                    commit_lsn.0, change_lsn.0
+                );
+            }
+            Kind::Xid => write_integer(origin.xid, out),
+            Kind::Lsn => write_integer(change_lsn.0, out),
+            Kind::CommitTime(unit) => write_integer(unit.convert(origin.commit_time_us), out),
+            Kind::ReadTime(unit) => write_integer(unit.convert(origin.read_at_us), out),
+            _ => {}
+        }
+    }
+}
+
+fn write_integer(number: impl itoa::Integer, out: &mut Vec<u8>) {
+    out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
+}
+
+pub fn source_schema() -> Schema {
+    let name = "io.debezium.connector.postgresql.Source".into();
+    Schema::logical("struct", name)
+        .required()
+        .with_fields(SOURCE_FIELDS.map(|field| (field.name, field.schema())))
+}
+
+pub fn transaction_schema() -> Schema {
+    let fields = [("id", "string"), ("total_order", "int64"), ("data_collection_order", "int64")];
+    Schema::logical("struct", "event.block".into())
+        .with_fields(fields.map(|(name, kind)| (name, Schema::of(kind).required())))
+}

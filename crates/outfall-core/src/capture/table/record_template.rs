@@ -1,0 +1,262 @@
+//! Templates for the key, the value and the headers of a table's records.
+//!
+//! A template is literal text with placeholders. It is built once for each version of a table, so only the
+//! placeholders cost any work for each record. It produces either JSON, such as `{"id":7,"note":null}`, or the
+//! text that Java prints for a Kafka Connect struct, such as `Struct{id=7}`. The latter omits null fields.
+
+use super::change::{Change, Op, RowImage};
+use super::envelope_field::{EnvelopeField, SourceNames};
+use crate::capture::bad_row::BadRow;
+use crate::capture::cell::Cell;
+use crate::capture::format::Format;
+use crate::capture::typed::{Datum, Schema, write_json_text};
+use crate::event::Value;
+
+/// The columns of a key or of a row, which are written as the fields of a struct.
+#[derive(Debug)]
+pub struct StructColumns(Vec<StructColumn>);
+
+#[derive(Debug)]
+struct StructColumn {
+    cell: Cell,
+    json_label: Vec<u8>,
+    /// What is written for a value that Postgres did not send.
+    unavailable: Datum<'static>,
+}
+
+impl StructColumns {
+    /// `placeholder` is the text that stands for a value that Postgres did not send.
+    pub fn new(cells: Vec<Cell>, placeholder: &[u8]) -> StructColumns {
+        let column = |cell: Cell| StructColumn {
+            json_label: json_label(&cell.name),
+            unavailable: cell.field.unavailable(placeholder),
+            cell,
+        };
+        StructColumns(cells.into_iter().map(column).collect())
+    }
+
+    pub fn cells(&self) -> impl ExactSizeIterator<Item = &Cell> {
+        self.0.iter().map(|column| &column.cell)
+    }
+
+    pub fn schema(&self, name: String) -> Schema {
+        let fields = self.cells().map(|cell| (cell.name.clone(), cell.field.schema.clone()));
+        Schema::record(Some(name), fields.collect())
+    }
+
+    /// Writes the fields, without the braces around them.
+    fn write(&self, row: RowImage<'_>, is_json: bool, out: &mut Vec<u8>) -> Result<(), BadRow> {
+        for column in &self.0 {
+            let cell = &column.cell;
+            let parsed;
+            let datum = match row.values.get(cell.index) {
+                Some(Value::Unsent) => &column.unavailable,
+                Some(Value::Null) if !row.is_whole => &cell.field.unlogged_value,
+                _ => {
+                    parsed = cell.datum(cell.text(row.values)?)?;
+                    &parsed
+                }
+            };
+            if is_json {
+                write_label(&column.json_label, out);
+                datum.write_json(out);
+            } else if *datum != Datum::Null {
+                write_label(&string_label(&cell.name), out);
+                datum.write_string(out);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The text before a field's value in JSON, such as `,"id":`.
+fn json_label(name: &str) -> Vec<u8> {
+    let mut label = vec![b','];
+    write_json_text(name.as_bytes(), &mut label);
+    label.push(b':');
+    label
+}
+
+/// The text before a field's value in Java's text for a struct, such as `,id=`.
+fn string_label(name: &str) -> Vec<u8> {
+    [b",", name.as_bytes(), b"="].concat()
+}
+
+/// Appends a label. Its leading comma is left out if this is the first field of a struct.
+fn write_label(label: &[u8], out: &mut Vec<u8>) {
+    let is_json = !label.ends_with(b"=");
+    let is_first_field = out.ends_with(struct_opening(is_json));
+    out.extend_from_slice(if is_first_field { &label[1..] } else { label });
+}
+
+fn struct_opening(is_json: bool) -> &'static [u8] {
+    if is_json { b"{" } else { b"Struct{" }
+}
+
+#[derive(Debug)]
+enum Piece {
+    Text(Vec<u8>),
+    /// Text that starts with a label and follows a placeholder. Whether the label needs its comma is known only
+    /// once that placeholder has been written.
+    Label(Vec<u8>),
+    /// The value of an envelope field that depends on the change.
+    Field(EnvelopeField),
+    /// The fields of [`Change::row`].
+    Row,
+    /// The envelope's `before` field, with its label.
+    Before,
+    /// The envelope's `after` field, with its label.
+    After,
+    /// The string `true` for a delete, and `false` for any other change.
+    IsDeleted,
+}
+
+#[derive(Debug)]
+pub struct RecordTemplate {
+    pieces: Vec<Piece>,
+    is_json: bool,
+}
+
+impl RecordTemplate {
+    /// Builds a template, whose content `build` adds. If the format has a schema, the content is wrapped as
+    /// `{"schema":...,"payload":...}`. Every format other than [`Format::String`] produces JSON.
+    pub fn new(
+        format: Format,
+        schema: impl FnOnce() -> Schema,
+        build: impl FnOnce(&mut RecordTemplate),
+    ) -> RecordTemplate {
+        let mut template = RecordTemplate { pieces: Vec::new(), is_json: format != Format::String };
+        if format.has_schema() {
+            template.add_text(&schema().preamble());
+        }
+        build(&mut template);
+        if format.has_schema() {
+            template.add_text(b"}");
+        }
+        template
+    }
+
+    pub fn add_text(&mut self, text: &[u8]) {
+        match self.pieces.last_mut() {
+            Some(Piece::Text(last) | Piece::Label(last)) => last.extend_from_slice(text),
+            _ => self.pieces.push(Piece::Text(text.into())),
+        }
+    }
+
+    /// Adds a struct, whose fields `build` adds.
+    pub fn add_struct(&mut self, build: impl FnOnce(&mut RecordTemplate)) {
+        self.add_text(struct_opening(self.is_json));
+        build(self);
+        self.add_text(b"}");
+    }
+
+    /// Adds a field's name. Its value must be added next.
+    pub fn add_label(&mut self, name: &str) {
+        let label = if self.is_json { json_label(name) } else { string_label(name) };
+        match self.pieces.last_mut() {
+            Some(Piece::Text(last) | Piece::Label(last)) => write_label(&label, last),
+            _ => self.pieces.push(Piece::Label(label)),
+        }
+    }
+
+    /// Adds a field that is always null. Only JSON shows such a field.
+    pub fn add_null_field(&mut self, name: &str) {
+        if self.is_json {
+            self.add_label(name);
+            self.add_text(b"null");
+        }
+    }
+
+    /// Adds an envelope field under `name`.
+    pub fn add_field(&mut self, name: &str, field: EnvelopeField, names: &SourceNames<'_>) {
+        if field.is_always_null() {
+            self.add_null_field(name);
+        } else {
+            self.add_label(name);
+            self.add_field_value(field, names);
+        }
+    }
+
+    /// Adds the value of an envelope field, without a label.
+    pub fn add_field_value(&mut self, field: EnvelopeField, names: &SourceNames<'_>) {
+        let Some(constant) = field.constant(names) else {
+            self.pieces.push(Piece::Field(field));
+            return;
+        };
+        let mut text = Vec::new();
+        if self.is_json {
+            constant.write_json(&mut text);
+        } else {
+            constant.write_string(&mut text);
+        }
+        self.add_text(&text);
+    }
+
+    pub fn add_row_fields(&mut self) {
+        self.pieces.push(Piece::Row);
+    }
+
+    pub fn add_before_and_after(&mut self) {
+        self.pieces.extend([Piece::Before, Piece::After]);
+    }
+
+    pub fn add_deleted_flag(&mut self) {
+        self.pieces.push(Piece::IsDeleted);
+    }
+
+    /// Appends the template to `out`, with its placeholders filled from `change`. Of each row, only `columns`
+    /// are written.
+    pub fn write(
+        &self,
+        columns: &StructColumns,
+        change: Change<'_>,
+        out: &mut Vec<u8>,
+    ) -> Result<(), BadRow> {
+        let is_json = self.is_json;
+        for piece in &self.pieces {
+            match piece {
+                Piece::Text(text) => out.extend_from_slice(text),
+                Piece::Label(label) => write_label(label, out),
+                Piece::Field(field) => field.write(change.origin, change.op, is_json, out),
+                Piece::Row => {
+                    if let Some(row) = change.row() {
+                        columns.write(row, is_json, out)?;
+                    }
+                }
+                Piece::Before => {
+                    let label = if is_json { ",\"before\":" } else { ",before=" };
+                    self.write_nested_row(label, columns, change.before, out)?;
+                }
+                Piece::After => {
+                    let label = if is_json { ",\"after\":" } else { ",after=" };
+                    self.write_nested_row(label, columns, change.after, out)?;
+                }
+                Piece::IsDeleted => {
+                    let quoted: &[u8] = if change.op == Op::Delete { b"\"true\"" } else { b"\"false\"" };
+                    out.extend_from_slice(if is_json { quoted } else { &quoted[1..quoted.len() - 1] });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes a field whose value is a whole row, or null.
+    fn write_nested_row(
+        &self,
+        label: &str,
+        columns: &StructColumns,
+        row: Option<RowImage<'_>>,
+        out: &mut Vec<u8>,
+    ) -> Result<(), BadRow> {
+        if let Some(row) = row {
+            write_label(label.as_bytes(), out);
+            out.extend_from_slice(struct_opening(self.is_json));
+            columns.write(row, self.is_json, out)?;
+            out.push(b'}');
+        } else if self.is_json {
+            write_label(label.as_bytes(), out);
+            out.extend_from_slice(b"null");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,282 @@
+//! The checkpoint itself: which events it covers, how two checkpoints are ordered, and its JSON encoding.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::backfill::{Backfill, TableSnapshot};
+use super::identity::{LatePublication, Publication, SlotIdentity, Transaction};
+use super::tables::{Observation, PassedOver, TrackedTable};
+use crate::event::{Lsn, Position};
+use crate::fault::{Code, Fault};
+
+/// How far a connector has published, and what the next start must check before it continues from there.
+///
+/// A checkpoint covers every commit strictly below `lsn`. If it has a `cursor`, it also covers the
+/// transaction that commits at `lsn`, up to and including that cursor. The bound is strict because a commit's
+/// LSN often equals the end LSN of the previous commit.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub version: u32,
+    /// See [`Position::generation`].
+    pub generation: u16,
+    /// Counts the edits other than normal progress. It shows which of two checkpoints is the later one, even
+    /// if an edit has lowered `lsn`.
+    pub revision: u32,
+    pub stage: Stage,
+    pub lsn: Lsn,
+    pub cursor: Option<Cursor>,
+    /// The last transaction that had events. If the stream delivers this transaction again, the WAL is the
+    /// one that was published.
+    pub last_transaction: Option<Transaction>,
+    pub source: SlotIdentity,
+    pub publication: Publication,
+    pub tables: Vec<TrackedTable>,
+    pub backfill: Backfill,
+    /// Each topic's partition count when the connector first wrote to it. Keys are hashed over this count, so
+    /// adding partitions does not move them.
+    pub partitions: BTreeMap<String, i32>,
+    /// How many writes to the dead-letter tables this checkpoint depends on. A database with fewer writes has
+    /// lost dead letters. `None` if the connector has never been configured to keep dead letters.
+    pub letter_writes: Option<u64>,
+    /// The second publication, which is for ordinary tables.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub table_publication: Option<LatePublication>,
+    /// The unfinished table snapshots, in the order in which they are taken.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub snapshots: Vec<TableSnapshot>,
+    /// The connector's name. It is stored because two names can produce the same slot and checkpoint topic.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub connector: Option<String>,
+    /// Kafka's id for each topic in `partitions`, if the brokers have reported one.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub topic_ids: BTreeMap<String, String>,
+    /// The `xmin` of each publication's catalog row, by the publication's OID. It reveals that a publication
+    /// was altered, even if the change has been undone.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub publication_versions: BTreeMap<u32, u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub passed_over: Option<PassedOver>,
+}
+
+impl Checkpoint {
+    pub const VERSION: u32 = 2;
+
+    /// A connector's first checkpoint, for a slot that starts at `lsn`.
+    pub fn first(
+        lsn: Lsn,
+        source: SlotIdentity,
+        publication: Publication,
+        tables: Vec<TrackedTable>,
+    ) -> Checkpoint {
+        Checkpoint {
+            version: Self::VERSION,
+            generation: 1,
+            revision: 0,
+            stage: Stage::Provisional,
+            lsn,
+            cursor: None,
+            last_transaction: None,
+            source,
+            publication,
+            tables,
+            backfill: Backfill::default(),
+            partitions: BTreeMap::new(),
+            letter_writes: None,
+            table_publication: None,
+            snapshots: Vec::new(),
+            connector: None,
+            topic_ids: BTreeMap::new(),
+            publication_versions: BTreeMap::new(),
+            passed_over: None,
+        }
+    }
+
+    /// Splits the entry of a rotated source: `outbox` was renamed to `outbox_old`, and a new `outbox` was created.
+    /// Otherwise that one entry would match the old table by its OID and the new table by its name.
+    pub fn follow_rotations(&mut self, tables: &[TrackedTable]) {
+        for table in tables {
+            let Some(index) = table.find_in(&self.tables) else { continue };
+            let tracked = &mut self.tables[index];
+            let renamed = tables.iter().find(|other| other.oid == tracked.oid && other.oid != table.oid);
+            if let Some(renamed) = renamed {
+                let mut entry = TrackedTable { oid: table.oid, ..tracked.clone() };
+                // The new table's schema was in the publication before the table existed, so no row was missed.
+                if table.oid > table.membership {
+                    entry.membership = table.membership;
+                }
+                tracked.name = renamed.name.clone();
+                self.tables.push(entry);
+                self.revision += 1;
+            }
+        }
+    }
+
+    /// Records a topic's partition count and id.
+    pub fn pin(&mut self, TopicPin { topic, partitions, id }: TopicPin) {
+        if let Some(id) = id {
+            self.topic_ids.insert(topic.clone(), id);
+        }
+        self.partitions.insert(topic, partitions);
+    }
+
+    /// Records a fact that a run learned from the stream.
+    pub fn note(&mut self, observation: &Observation) {
+        match *observation {
+            Observation::Column { table_oid, setting, since } => {
+                if let Some(table) = self.tables.iter_mut().find(|table| table.oid == table_oid) {
+                    table.columns.entry(setting.into()).or_insert(since);
+                }
+            }
+            Observation::PassedOver { table_oid } => {
+                if let Some(skipped) = &mut self.passed_over
+                    && table_oid > skipped.known_above_oid
+                {
+                    skipped.oids.insert(table_oid);
+                }
+            }
+        }
+    }
+
+    /// The number of old rows that are still to be published. For table snapshots, this is an estimate.
+    pub fn old_rows_left(&self) -> u64 {
+        self.backfill.remaining() + self.snapshots.iter().map(TableSnapshot::remaining).sum::<u64>()
+    }
+
+    /// The lowest commit LSN of which the checkpoint covers no event.
+    pub fn next_commit(&self) -> Lsn {
+        Lsn(self.lsn.0 + u64::from(self.cursor.is_some()))
+    }
+
+    /// Whether the streamed event at `position` has been published.
+    pub fn covers(&self, position: Position) -> bool {
+        let cursor = Cursor { change_lsn: position.change_lsn, index: position.index };
+        position.commit_lsn < self.lsn || (position.commit_lsn == self.lsn && Some(cursor) <= self.cursor)
+    }
+
+    /// The highest position that the checkpoint covers.
+    pub fn boundary(&self) -> Position {
+        let (change_lsn, index) = match self.cursor {
+            _ if self.backfill.remaining() > 0 => (Lsn::ZERO, self.backfill.done),
+            Some(cursor) => (cursor.change_lsn, cursor.index),
+            None => (Lsn::ZERO, u64::MAX),
+        };
+        Position { generation: self.generation, commit_lsn: self.lsn, change_lsn, index }
+    }
+
+    /// A sort key. Of two checkpoints of one connector, the later one has the higher rank.
+    pub fn rank(&self) -> impl Ord + std::fmt::Debug + use<> {
+        (self.generation, self.revision, self.lsn, self.cursor, self.backfill.done)
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        serde_json::to_vec(self).expect("a checkpoint has only string keys")
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Checkpoint, Fault> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        // serde's error is dropped because it can quote the stored text, which may be another program's data.
+        let unreadable = |_| {
+            Fault::new(
+                Code::UnreadableCheckpoint,
+                "the stored checkpoint is not one that Outfall wrote",
+                "Give each connector a `kafka.checkpoint_topic` that nothing else writes to.",
+            )
+        };
+        match serde_json::from_slice::<Versioned>(bytes).map_err(unreadable)?.version {
+            1..=Self::VERSION => Ok(Checkpoint {
+                version: Self::VERSION,
+                ..serde_json::from_slice(bytes).map_err(unreadable)?
+            }),
+            version => Err(Fault::new(
+                Code::UnreadableCheckpoint,
+                format!(
+                    "the stored checkpoint has format version {version}, and this release reads up to version {}",
+                    Self::VERSION
+                ),
+                "Run the release of Outfall that wrote it, or a later one.",
+            )),
+        }
+    }
+}
+
+/// Whether a checkpoint is ready to be streamed from. A checkpoint is saved before its slot is created, so
+/// that a slot never exists without one. The stage tells the next start what to do after a crash between
+/// those steps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Stage {
+    /// A first start is in progress. If the slot does not exist, the next start begins again.
+    Provisional,
+    /// `outfall recover` is in progress. If the slot does not exist, the command must be run again.
+    Recovering,
+    /// The slot has been created. If it does not exist, it was lost.
+    Final,
+    /// The slot was handed back to Debezium, which continues from this checkpoint.
+    HandedBack,
+}
+
+/// The last published event of a transaction that may be only partly published. See [`Position`] for the
+/// fields.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Cursor {
+    pub change_lsn: Lsn,
+    pub index: u64,
+}
+
+/// What a checkpoint records about a topic when the connector first writes to it.
+#[derive(Debug)]
+pub struct TopicPin {
+    pub topic: String,
+    pub partitions: i32,
+    pub id: Option<String>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const VERSION_1: &str = include_str!("../../../../tests/formats/checkpoint-v1.json");
+
+    const VERSION_2: &str = include_str!("../../../../tests/formats/checkpoint-v2.json");
+
+    #[test]
+    fn every_version_reads_and_writes_back_whole() {
+        for sample in [VERSION_1, VERSION_2] {
+            let checkpoint = Checkpoint::decode(sample.as_bytes()).unwrap();
+            assert_eq!(checkpoint.lsn, Lsn(0x16B_3748));
+            let mut expected: serde_json::Value = serde_json::from_str(sample).unwrap();
+            expected["version"] = Checkpoint::VERSION.into();
+            assert_eq!(serde_json::from_slice::<serde_json::Value>(&checkpoint.encode()).unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn a_later_version_and_foreign_data_are_refused() {
+        let later = Checkpoint::decode(br#"{"version": 3}"#).unwrap_err();
+        assert!(later.cause.contains("version 3"), "{later}");
+        let foreign = Checkpoint::decode(br#"{"version": "card 4111"}"#).unwrap_err();
+        assert_eq!(foreign.code, Code::UnreadableCheckpoint);
+        assert!(!foreign.to_string().contains("4111"));
+    }
+
+    #[test]
+    fn a_commit_at_the_checkpoint_is_covered_only_up_to_the_cursor() {
+        let mut checkpoint = crate::testing::checkpoint(100);
+        let at = |commit, change, index| Position {
+            generation: 1,
+            commit_lsn: Lsn(commit),
+            change_lsn: Lsn(change),
+            index,
+        };
+        assert!(checkpoint.covers(at(99, 90, 5)));
+        assert!(!checkpoint.covers(at(100, 1, 0)));
+        checkpoint.cursor = Some(Cursor { change_lsn: Lsn(50), index: 2 });
+        assert!(checkpoint.covers(at(100, 50, 2)));
+        assert!(!checkpoint.covers(at(100, 50, 3)));
+        assert!(!checkpoint.covers(at(101, 10, 0)));
+    }
+}
