@@ -1,11 +1,11 @@
 //! Decides when to commit to Kafka and when to confirm progress to Postgres.
 //!
 //! The [`Committer`] is a state machine. The publisher tells it about each event that it has handed to the
-//! producer, and about the time. The committer answers with actions, which always come in this order:
+//! producer, and about the time. The committer answers with actions, in a cycle of two steps:
 //!
 //! ```text
-//! Input::Event ...  ->  Action::Commit(checkpoint)    commit the events and the checkpoint to Kafka
-//! Input::Saved      ->  Action::Confirm(checkpoint)   let the slot advance to the checkpoint
+//! Event, Event, ...  ->  Commit(checkpoint)    commit the events and the checkpoint to Kafka
+//! Saved              ->  Confirm(checkpoint)   let the slot advance to the checkpoint
 //! ```
 //!
 //! A crash before the commit aborts both the events and the checkpoint, so the next run publishes those events.
@@ -21,7 +21,7 @@
 //!
 //! In normal running, a commit does not wait for a timer. It happens as soon as the stream has nothing more to
 //! deliver. So a single event is committed at once, and the events that arrive during one commit form the
-//! next. The [`Limits`] bound a Kafka transaction when the stream does not pause.
+//! next. The [`CommitLimits`] bound a Kafka transaction when the stream does not pause.
 
 use std::time::{Duration, Instant};
 
@@ -75,14 +75,14 @@ pub enum Input<D> {
     Flush,
     /// The time that [`Committer::deadline`] gave has come.
     Tick,
-    /// The answer to [`Action::Commit`]. No other input may come between the two.
+    /// The answer to [`CommitterAction::Commit`]. No other input may come between the two.
     Saved(D),
 }
 
 /// Something that the caller must do.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Action<D> {
-    /// Commit the events so far together with this checkpoint, and then send [`Input::Saved`].
+    /// Commit the events so far together with this checkpoint, and then send [`CommitterInput::Saved`].
     Commit(Box<Checkpoint>),
     /// Tell Postgres that the slot may advance to this saved checkpoint.
     Confirm(D),
@@ -198,7 +198,7 @@ impl<D: AsRef<Checkpoint> + Clone> Committer<D> {
         None
     }
 
-    /// When to send [`Input::Tick`] if nothing else arrives.
+    /// When to send [`CommitterInput::Tick`] if nothing else arrives.
     pub fn deadline(&self) -> Option<Instant> {
         match (&self.uncommitted, self.limits.idle) {
             (Some(uncommitted), _) if self.open_transaction.is_some() => {

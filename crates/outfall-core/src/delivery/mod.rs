@@ -21,7 +21,7 @@
 //!    Postgres sends it, so no event is published twice.
 //! 4. **A run fences the previous producer before it relies on the checkpoint.** Fencing settles that
 //!    producer's open transaction, and makes Kafka reject its later commits. So a worker that froze and wakes
-//!    up cannot publish anything behind the new run's back.
+//!    up cannot publish anything once the new run has started.
 //! 5. **A run checks what it cannot control.** Someone can drop or advance the slot, alter the publication, or
 //!    restore the database. If events may be missing, the connector stops with a fault.
 //!

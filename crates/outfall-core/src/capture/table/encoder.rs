@@ -54,7 +54,7 @@ pub struct ChangeEncoder {
     /// For [`NEW_KEY_HEADER`] and [`OLD_KEY_HEADER`].
     key_header_template: RecordTemplate,
     value_template: RecordTemplate,
-    /// The value of a delete under [`Deletes::Null`], if the format has bytes for a null.
+    /// The value of a delete under [`FlatDeletes::Null`], if the format has bytes for a null.
     null_template: Option<RecordTemplate>,
     fixed_headers: Vec<(String, Vec<u8>)>,
     /// The headers that hold envelope fields. A header without a template has a null value.

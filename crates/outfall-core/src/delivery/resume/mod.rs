@@ -4,9 +4,9 @@
 //! still send all of those events, and if its LSNs still mean the commits that they meant before.
 //!
 //! Outfall itself maintains two invariants. A checkpoint is saved before its slot is created, and the slot is
-//! confirmed only up to a saved checkpoint. So no crash can leave a slot without a checkpoint, a slot above its
-//! checkpoint, or a final checkpoint without its slot. Each of those states proves that something else has
-//! interfered, and that events may be missing. The answer is then a fault, and never a guess.
+//! confirmed only up to a saved checkpoint. So a run that crashes cannot leave a slot without a checkpoint, a
+//! slot above its checkpoint, or a final checkpoint without its slot. Each of those states shows that something
+//! else has interfered, and that events may be missing. The answer is then a fault, and never a guess.
 //!
 //! | Checkpoint | Slot | Result |
 //! |---|---|---|
@@ -54,8 +54,8 @@ pub enum StartPlan {
     Stream(Checkpoint),
 }
 
-/// Decides how a run starts, or returns the fault that prevents it from starting. The checkpoint in `facts`
-/// must have been read after fencing.
+/// Decides how a run starts, or returns the fault that prevents it from starting. A run may act on the plan
+/// only if it read the checkpoint in `facts` after fencing.
 pub fn resume(facts: &StartFacts) -> Result<StartPlan, Fault> {
     check_before_fencing(facts)?;
     let (stored, slot) = match (&facts.checkpoint, &facts.slot) {
