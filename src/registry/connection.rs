@@ -1,204 +1,184 @@
-//! HTTP to a registry: its addresses, its logins, and what its refusals mean.
+//! Sends requests to the nodes of a registry, retries them, and turns failures into faults.
+//!
+//! Registries differ in their error codes and messages, so only the HTTP status decides what a failure means.
+//! A parameter named `action` says what a request is for, and completes the sentence "could not ...".
 
-use std::path::PathBuf;
+use std::path::Path;
 use std::time::Duration;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::printable;
-use outfall_kit::http::{agent_config, exchange};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
-use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig, TlsProvider};
 
-use crate::support::credentials::{ReloadingSecret, is_loopback, tls};
+use super::settings::Settings;
+use crate::support::credentials::ReloadingSecret;
+use crate::support::credentials::tls::{self, CertifiedKey};
+use crate::support::http_client::{
+    self, Authorization, Client, ClientCertificate, ErrorKind, Options, Reply, Request, Trust,
+};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const TIMEOUT: Duration = Duration::from_secs(20);
-/// Every call is safe to repeat.
-const TRIES: usize = 3;
+/// A request is tried at least this often, and at least once on each node. Every request is safe to repeat.
+const MIN_ATTEMPTS: usize = 3;
+/// The pause before a node is tried again.
 const RETRY_PAUSE: Duration = Duration::from_millis(300);
 const MAX_REPLY_BYTES: u64 = 8 << 20;
 const MAX_MESSAGE_CHARS: usize = 500;
 const MEDIA_TYPE: &str = "application/vnd.schemaregistry.v1+json";
 
-#[derive(Clone, Debug, Default)]
-pub struct Settings {
-    /// Nodes of one registry, which are tried in turn.
-    pub urls: Vec<String>,
-    /// Whether a run may register. Otherwise it only looks schemas up.
-    pub registers: bool,
-    pub basic: Option<(String, ReloadingSecret)>,
-    pub token: Option<ReloadingSecret>,
-    pub headers: Vec<(String, String)>,
-    pub ca: Option<PathBuf>,
-    /// A certificate and its key.
-    pub identity: Option<(PathBuf, PathBuf)>,
-    pub key_password: Option<ReloadingSecret>,
-}
-
 pub struct Connection {
-    agent: ureq::Agent,
-    settings: Settings,
-}
-
-pub struct Reply {
-    pub status: u16,
-    body: Vec<u8>,
-}
-
-impl Settings {
-    pub fn warning(&self) -> Option<String> {
-        let is_open = |url: &String| {
-            url.parse::<ureq::http::Uri>()
-                .is_ok_and(|uri| uri.scheme_str() == Some("http") && !uri.host().is_some_and(is_loopback))
-        };
-        ((self.basic.is_some() || self.token.is_some()) && self.urls.iter().any(is_open)).then(|| {
-            "the registry's login crosses the network in the clear. Use https in `registry.url`.".into()
-        })
-    }
-
-    /// Whether its address or its login holds this text.
-    pub fn mentions(&self, text: &str) -> bool {
-        let secrets =
-            self.basic.iter().map(|(_, password)| password).chain(&self.token).chain(&self.key_password);
-        secrets.map(ReloadingSecret::first).chain([&*format!("{self:?}")]).any(|part| part.contains(text))
-    }
-
-    fn tls(&self) -> Result<TlsConfig, String> {
-        let own = |certificate: &openssl::x509::X509| {
-            Certificate::from_der(&certificate.to_der().unwrap_or_default()).to_owned()
-        };
-        let roots = self.ca.as_ref().map(|path| tls::certificates("CA", path)).transpose()?;
-        let roots = roots.map_or(RootCerts::PlatformVerifier, |all| {
-            RootCerts::new_with_certs(&Vec::from_iter(all.iter().map(own)))
-        });
-        let mut config = TlsConfig::builder().provider(TlsProvider::NativeTls).root_certs(roots);
-        if let Some((certificate, key)) = &self.identity {
-            let (chain, pem) = tls::CertifiedKey::read(
-                certificate,
-                key,
-                self.key_password.as_ref().map(ReloadingSecret::get).as_ref(),
-            )?
-            .into_pkcs8();
-            let key = PrivateKey::from_pem(&pem)
-                .map_err(|_| tls::about("key", key, "holds a key of an unknown kind"))?;
-            config = config
-                .client_cert(Some(ClientCert::new_with_certs(&Vec::from_iter(chain.iter().map(own)), key)));
-        }
-        Ok(config.build())
-    }
-}
-
-pub fn unavailable(doing: &str, why: &str) -> Fault {
-    Fault::new(
-        Code::RegistryUnavailable,
-        format!("could not {doing}: {why}"),
-        "Check `registry.url`, and that the registry is running.",
-    )
-}
-
-pub fn shorten(text: &str) -> String {
-    printable(String::from_iter(text.trim_end_matches('.').chars().take(MAX_MESSAGE_CHARS)).as_bytes())
+    client: Client,
+    urls: Vec<String>,
+    headers: Vec<(String, String)>,
 }
 
 impl Connection {
     pub fn new(settings: &Settings) -> Result<Connection, Fault> {
-        let tls = settings
-            .tls()
-            .map_err(|why| Fault::new(Code::Tls, why, "Correct the files that [registry] names."))?;
-        let config = agent_config()
-            .tls_config(tls)
-            .timeout_connect(Some(CONNECT_TIMEOUT))
-            .timeout_global(Some(TIMEOUT));
-        Ok(Connection { agent: config.build().new_agent(), settings: settings.clone() })
+        let options = client_options(settings)
+            .map_err(|cause| Fault::new(Code::Tls, cause, "Correct the files that [registry] names."))?;
+        Ok(Connection {
+            client: Client::new(options),
+            urls: settings.urls.clone(),
+            headers: settings.headers.clone(),
+        })
     }
 
-    /// `doing` completes "could not ...". An outage and a refused login are faults, and any other status is a reply.
-    pub fn call(&self, doing: &str, method: &str, path: &str, body: Option<&Value>) -> Result<Reply, Fault> {
-        let mut fault = Fault::internal("a call without a URL");
-        for (number, url) in
-            self.settings.urls.iter().cycle().take(self.settings.urls.len().max(TRIES)).enumerate()
-        {
-            std::thread::sleep(if number < self.settings.urls.len() { Duration::ZERO } else { RETRY_PAUSE });
-            fault = match self.exchange(method, &format!("{url}{path}"), body) {
-                Ok(Reply { status: status @ (401 | 403), .. }) => {
-                    let fix = "Check the login under [registry], and its rights on this subject. With `register = false` it needs only to read.";
-                    return Err(Fault::new(
-                        Code::Registry,
-                        format!("could not {doing}: the registry denies it with status {status}"),
-                        fix,
-                    ));
-                }
-                Ok(reply @ Reply { status: 408 | 429 | 500.., .. }) => unavailable(doing, &reply.complaint()),
-                Ok(reply) => return Ok(reply),
-                Err(ureq::Error::Http(_)) => Fault::new(
-                    Code::Registry,
-                    "a header for the registry is not legal in HTTP",
-                    "Correct `token` or `headers` under [registry].",
-                ),
-                Err(error) if error.to_string().contains("certificate") => Fault::new(
-                    Code::Tls,
-                    format!("could not {doing}: {}", shorten(&error.to_string())),
-                    "Under [registry], set `ca` to the registry's CA, and `certificate` and `key` if it wants a client's.",
-                ),
-                Err(error) => unavailable(doing, &shorten(&error.to_string())),
+    /// Returns a fault if the registry is unavailable or denies access. Any other status is left to the caller.
+    pub fn call(&self, action: &str, method: &str, path: &str, body: Option<&Value>) -> Result<Reply, Fault> {
+        let node_count = self.urls.len();
+        let mut last_fault = Fault::internal("a call without a URL");
+        for (attempt, url) in self.urls.iter().cycle().take(node_count.max(MIN_ATTEMPTS)).enumerate() {
+            if attempt >= node_count {
+                std::thread::sleep(RETRY_PAUSE);
+            }
+            let request = self.request(method, &format!("{url}{path}"), body);
+            last_fault = match self.client.send_blocking(request) {
+                Ok(reply) => match reply.status {
+                    401 | 403 => return Err(access_denied(action, reply.status)),
+                    408 | 429 | 500.. => unavailable(action, &describe_failure(&reply)),
+                    _ => return Ok(reply),
+                },
+                Err(error) => no_reply(action, &error),
             };
         }
-        Err(fault)
+        Err(last_fault)
     }
 
-    fn exchange(&self, method: &str, url: &str, body: Option<&Value>) -> Result<Reply, ureq::Error> {
-        let Settings { basic, token, headers, .. } = &self.settings;
-        let basic = basic.as_ref().map(|(user, password)| {
-            format!("Basic {}", STANDARD.encode(format!("{user}:{}", password.get().expose())))
-        });
-        let login = basic.or(token.as_ref().map(|token| format!("Bearer {}", token.get().expose().trim())));
-        let mut request = ureq::http::Request::builder()
-            .method(method)
-            .uri(url)
-            .header("accept", format!("{MEDIA_TYPE}, application/json"));
-        for (name, value) in headers
-            .iter()
-            .map(|(name, value)| (&**name, value))
-            .chain(login.iter().map(|login| ("authorization", login)))
-        {
+    fn request(&self, method: &str, url: &str, body: Option<&Value>) -> Request {
+        let mut request =
+            Request::new(method, url).header("accept", &format!("{MEDIA_TYPE}, application/json"));
+        for (name, value) in &self.headers {
             request = request.header(name, value);
         }
-        if body.is_some() {
-            request = request.header("content-type", MEDIA_TYPE);
+        match body {
+            Some(body) => request.header("content-type", MEDIA_TYPE).body(body.to_string()),
+            None => request,
         }
-        let body = body.map(Value::to_string).unwrap_or_default();
-        exchange(&self.agent, request, body, MAX_REPLY_BYTES).map(|(status, body)| Reply { status, body })
     }
 }
 
-impl Reply {
-    fn complaint(&self) -> String {
-        let message = serde_json::from_slice::<Value>(&self.body)
-            .ok()
-            .and_then(|body| Some(format!(" ({})", shorten(body["message"].as_str()?))));
-        format!("the registry answers with status {}{}", self.status, message.unwrap_or_default())
+/// An error says which certificate file or key file cannot be used.
+fn client_options(settings: &Settings) -> Result<Options, String> {
+    let mut options = Options::new(TIMEOUT, MAX_REPLY_BYTES);
+    if let Some(path) = &settings.ca {
+        options.trust = Trust::Cas(tls::certificates("CA", path)?);
     }
+    if let Some((certificate_file, key_file)) = &settings.identity {
+        let password = settings.key_password.as_ref();
+        options.client_certificate = Some(read_client_certificate(certificate_file, key_file, password)?);
+    }
+    options.authorization = match settings.basic.clone() {
+        Some((user, password)) => Some(Authorization::Basic { user, password }),
+        None => settings.token.clone().map(Authorization::Bearer),
+    };
+    Ok(options)
+}
 
-    pub fn value<T: serde::de::DeserializeOwned>(&self, doing: &str) -> Result<T, Fault> {
-        let (code, fix) = match self.status {
-            200 => {
-                return serde_json::from_slice(&self.body)
-                    .map_err(|_| unavailable(doing, "the answer is not a registry's"));
-            }
-            409 => (
-                Code::Contract,
-                format!(
-                    "The change breaks the subject's level. `outfall contracts check {}` says how.",
-                    Fault::FILE
-                ),
-            ),
-            422 => {
-                (Code::Contract, "Correct the schema, or check that the registry is not read-only.".into())
-            }
-            _ => (Code::Registry, "Check that `registry.url` leads straight to the registry's API.".into()),
-        };
-        Err(Fault::new(code, format!("could not {doing}: {}", self.complaint()), fix))
+fn read_client_certificate(
+    certificate_file: &Path,
+    key_file: &Path,
+    password: Option<&ReloadingSecret>,
+) -> Result<ClientCertificate, String> {
+    let password = password.map(ReloadingSecret::get);
+    let certified_key = CertifiedKey::read(certificate_file, key_file, password.as_ref())?;
+    if let Err(stack) = certified_key.check_usable() {
+        return Err(tls::about(
+            "certificate",
+            certificate_file,
+            &format!("cannot be used: {}", tls::reason(&stack)),
+        ));
+    }
+    ClientCertificate::new(certified_key)
+        .ok_or_else(|| tls::about("key", key_file, "holds a key of an unknown kind"))
+}
+
+/// Parses the body of a reply with status 200, and returns a fault for any other status.
+pub fn parse_reply<T: DeserializeOwned>(action: &str, reply: &Reply) -> Result<T, Fault> {
+    let refused =
+        |code, fix: &str| Fault::new(code, format!("could not {action}: {}", describe_failure(reply)), fix);
+    match reply.status {
+        200 => serde_json::from_slice(&reply.body)
+            .map_err(|_| unavailable(action, "the reply is not in a schema registry's format")),
+        409 => {
+            let fix = format!(
+                "The change breaks the subject's compatibility level. `outfall contracts check {}` says how.",
+                Fault::FILE
+            );
+            Err(refused(Code::Contract, &fix))
+        }
+        422 => {
+            Err(refused(Code::Contract, "Correct the schema, or check that the registry is not read-only."))
+        }
+        _ => Err(refused(Code::Registry, "Check that `registry.url` leads straight to the registry's API.")),
+    }
+}
+
+fn describe_failure(reply: &Reply) -> String {
+    let summary = format!("the registry answers with status {}", reply.status);
+    match reply.message() {
+        Some(message) => format!("{summary} ({})", excerpt(&message)),
+        None => summary,
+    }
+}
+
+/// Shortens and escapes a message from the registry, so that it can be part of a fault.
+pub fn excerpt(message: &str) -> String {
+    let start: String = message.trim_end_matches('.').chars().take(MAX_MESSAGE_CHARS).collect();
+    printable(start.as_bytes())
+}
+
+pub fn unavailable(action: &str, reason: &str) -> Fault {
+    Fault::new(
+        Code::RegistryUnavailable,
+        format!("could not {action}: {reason}"),
+        "Check `registry.url`, and that the registry is running.",
+    )
+}
+
+fn access_denied(action: &str, status: u16) -> Fault {
+    Fault::new(
+        Code::Registry,
+        format!("could not {action}: the registry denies it with status {status}"),
+        "Check the credentials under [registry], and their permissions on this subject. \
+         With `register = false`, read permission is enough.",
+    )
+}
+
+fn no_reply(action: &str, error: &http_client::Error) -> Fault {
+    let reason = excerpt(&error.to_string());
+    match error.kind {
+        ErrorKind::IllegalRequest => Fault::new(
+            Code::Registry,
+            "a header for the registry is not legal in HTTP",
+            "Correct `token` or `headers` under [registry].",
+        ),
+        ErrorKind::Certificate => Fault::new(
+            Code::Tls,
+            format!("could not {action}: {reason}"),
+            "Under [registry], set `ca` to the registry's CA. \
+             If the registry requires a client certificate, also set `certificate` and `key`.",
+        ),
+        _ => unavailable(action, &reason),
     }
 }

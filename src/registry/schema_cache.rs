@@ -1,4 +1,4 @@
-//! The schemas of records that are read back, each fetched once.
+//! Decodes record values that are read back from Kafka, and fetches each schema from the registry only once.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -6,19 +6,28 @@ use std::sync::Arc;
 use outfall_contract::{Format, Schema, wire};
 use outfall_core::fault::Fault;
 
-use super::Registry;
-use super::connection::Settings;
+use super::client::Registry;
+use super::settings::Settings;
 
+/// Once the cache holds this many schemas, values with any other schema are not decoded.
 const MAX_SCHEMAS: usize = 1000;
 
 pub struct SchemaCache {
     registry: Registry,
-    /// By id and message. `None`: the registry does not have it, or it cannot be read.
-    known: HashMap<(u32, Vec<usize>), Option<Arc<Schema>>>,
+    /// A value of `None` records that the registry does not have the schema, or that Outfall cannot parse it.
+    schemas: HashMap<SchemaKey, Option<Arc<Schema>>>,
 }
 
-/// What a value in the wire format says.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct SchemaKey {
+    id: u32,
+    /// The indexes that select one message of a Protobuf file. This is empty for the whole schema.
+    message_path: Vec<usize>,
+}
+
+/// A value in the registry's wire format, converted to JSON.
 pub struct Decoded {
+    /// The schema's id.
     pub id: u32,
     pub schema: Arc<Schema>,
     pub json: String,
@@ -26,32 +35,43 @@ pub struct Decoded {
 
 impl SchemaCache {
     pub fn new(settings: &Settings) -> Result<SchemaCache, Fault> {
-        Ok(SchemaCache { registry: Registry::new(settings)?, known: HashMap::new() })
+        Ok(SchemaCache { registry: Registry::new(settings)?, schemas: HashMap::new() })
     }
 
-    /// `None`: the value is not in the wire format, is of no schema that can be had, or does not fit its own.
+    /// Returns `None` if the value is not in the wire format, if its schema is unknown, or if it does not match
+    /// its schema. This blocks while it fetches a schema that is not yet cached.
     pub fn decode(&mut self, value: &[u8]) -> Result<Option<Decoded>, Fault> {
         let Some((id, mut body)) = wire::read_id(value) else { return Ok(None) };
-        let fetch = |registry: &Registry| {
-            Ok(registry.by_id(id)?.map(|entry| registry.schema(&entry)).transpose()?.and_then(Result::ok))
+        let key = SchemaKey { id, message_path: Vec::new() };
+        let Some(mut schema) = self.get_or_load(key, |registry| fetch(registry, id))? else {
+            return Ok(None);
         };
-        let mut schema = self.remember((id, Vec::new()), fetch)?;
-        if let Some(file) = schema.take_if(|schema| schema.format() == Format::Protobuf)
-            && let Some(path) = wire::read_path(&mut body)
-        {
-            schema = self.remember((id, path.clone()), |_| Ok(file.with_message(Err(&path)).ok()))?;
+        if schema.format() == Format::Protobuf {
+            let Some(message_path) = wire::read_path(&mut body) else { return Ok(None) };
+            let key = SchemaKey { id, message_path: message_path.clone() };
+            let message = self.get_or_load(key, |_| Ok(schema.with_message(Err(&message_path)).ok()))?;
+            let Some(message) = message else { return Ok(None) };
+            schema = message;
         }
-        Ok(schema.and_then(|schema| Some(Decoded { id, json: schema.decode(body)?.into_owned(), schema })))
+        let Some(json) = schema.decode(body) else { return Ok(None) };
+        Ok(Some(Decoded { id, json: json.into_owned(), schema }))
     }
 
-    fn remember(
+    fn get_or_load(
         &mut self,
-        key: (u32, Vec<usize>),
-        make: impl FnOnce(&Registry) -> Result<Option<Schema>, Fault>,
+        key: SchemaKey,
+        load: impl FnOnce(&Registry) -> Result<Option<Schema>, Fault>,
     ) -> Result<Option<Arc<Schema>>, Fault> {
-        if !self.known.contains_key(&key) && self.known.len() < MAX_SCHEMAS {
-            self.known.insert(key.clone(), make(&self.registry)?.map(Arc::new));
+        if !self.schemas.contains_key(&key) && self.schemas.len() < MAX_SCHEMAS {
+            let schema = load(&self.registry)?;
+            self.schemas.insert(key.clone(), schema.map(Arc::new));
         }
-        Ok(self.known.get(&key).cloned().flatten())
+        Ok(self.schemas.get(&key).cloned().flatten())
     }
+}
+
+/// Returns `None` if the registry does not have the schema, or if Outfall cannot parse it.
+fn fetch(registry: &Registry, id: u32) -> Result<Option<Schema>, Fault> {
+    let Some(registered) = registry.find_by_id(id)? else { return Ok(None) };
+    Ok(registry.load_schema(&registered)?.ok())
 }

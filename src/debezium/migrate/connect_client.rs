@@ -1,116 +1,172 @@
-//! One connector of a Kafka Connect cluster, through its REST API.
+//! Reads and controls one connector of a Kafka Connect cluster, through Connect's REST API.
 
 use std::time::{Duration, Instant};
 
 use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use outfall_core::fault::{Code, Fault};
 use outfall_core::secret::Secret;
 use outfall_core::text::quoted;
-use outfall_kit::http::{agent_config, escape, exchange};
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
 use crate::debezium::config::{self, ConnectConfig};
 use crate::debezium::offsets::Offset;
+use crate::support::http_client::{Client, ErrorKind, Options, Reply, Request};
+use crate::support::urls::{escape, is_http_url};
 
-const CALL_TIMEOUT: Duration = Duration::from_secs(100);
-/// For a rebalance to end, or a connector to reach a state.
-const PATIENCE: Duration = Duration::from_secs(90);
-const POLL: Duration = Duration::from_millis(100);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(100);
+/// How long to wait for a rebalance to end, or for the connector to stop or resume.
+const WAIT_TIMEOUT: Duration = Duration::from_secs(90);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const MAX_REPLY_BYTES: u64 = 16 << 20;
 
 #[derive(Clone)]
 pub struct ConnectClient {
-    agent: ureq::Agent,
+    client: Client,
+    /// The cluster's URL without its user and password, so that faults may quote it.
     url: String,
-    login: Option<Secret>,
+    /// The value of the `Authorization` header.
+    authorization: Option<Secret>,
+    /// The connector's name.
     pub name: String,
 }
 
 impl ConnectClient {
-    /// The URL may hold a user and a password.
+    /// `url` may hold a percent-encoded user and password. Its scheme defaults to `http`.
     pub fn new(url: &str, name: &str) -> Result<ConnectClient, Fault> {
-        let (scheme, rest) = url.trim().split_once("://").unwrap_or(("http", url.trim()));
-        let (login, place) =
-            rest.rsplit_once('@').map_or((None, rest), |(login, place)| (Some(login), place));
-        let url = format!("{}://{}", scheme.to_ascii_lowercase(), place.trim_end_matches('/'));
-        if !url.parse::<ureq::http::Uri>().is_ok_and(|uri| matches!(uri.scheme_str(), Some("http" | "https")))
-        {
+        let (scheme, mut address) = url.trim().split_once("://").unwrap_or(("http", url.trim()));
+        let mut authorization = None;
+        if let Some((user_info, rest)) = address.rsplit_once('@') {
+            let user_and_password: Vec<u8> = percent_decode_str(user_info).collect();
+            authorization = Some(Secret::new(format!("Basic {}", STANDARD.encode(user_and_password))));
+            address = rest;
+        }
+        let url = format!("{}://{}", scheme.to_ascii_lowercase(), address.trim_end_matches('/'));
+        if !is_http_url(&url) {
             return Err(Fault::new(
                 Code::File,
                 "--connect is not a URL",
                 "Write it like http://connect:8083.",
             ));
         }
-        let encode = |login| {
-            base64::engine::general_purpose::STANDARD.encode(Vec::from_iter(percent_decode_str(login)))
+        let client = Client::new(Options::new(REQUEST_TIMEOUT, MAX_REPLY_BYTES));
+        Ok(ConnectClient { client, url, authorization, name: name.to_owned() })
+    }
+
+    /// The path of one of the connector's resources, such as `/connectors/shop-orders/status`. Faults show
+    /// this path, so `-` and `_` are left unescaped.
+    pub fn path(&self, resource: &str) -> String {
+        format!("/connectors/{}/{resource}", escape(&self.name)).replace("%2D", "-").replace("%5F", "_")
+    }
+
+    pub async fn config(&self) -> Result<ConnectConfig, Fault> {
+        config::from_json(&self.get("config").await?).map_err(|_| self.malformed("a config"))
+    }
+
+    /// The major and minor version of the cluster's newest Debezium Postgres plug-in, if it has one.
+    pub async fn debezium_version(&self) -> Result<Option<(u32, u32)>, Fault> {
+        let plugins = self.call("GET", "/connector-plugins", None).await?;
+        let major_and_minor = |plugin: &Value| {
+            let mut parts = plugin["version"].as_str()?.split('.');
+            Some((parts.next()?.parse().ok()?, parts.next()?.parse().ok()?))
         };
-        let agent = agent_config()
-            .timeout_connect(Some(Duration::from_secs(5)))
-            .timeout_global(Some(CALL_TIMEOUT))
-            .build()
-            .new_agent();
-        Ok(ConnectClient { agent, url, login: login.map(encode).map(Secret::new), name: name.to_owned() })
+        let plugins = plugins.as_array().into_iter().flatten();
+        Ok(plugins.filter(|plugin| plugin["class"] == config::CLASS).filter_map(major_and_minor).max())
     }
 
-    fn exchange(&self, method: &str, path: &str, body: &Value) -> Result<(u16, Value), ureq::Error> {
-        let mut request = ureq::http::Request::builder()
-            .method(method)
-            .uri(format!("{}{path}", self.url))
-            .header("content-type", "application/json");
-        if let Some(login) = &self.login {
-            request = request.header("authorization", format!("Basic {}", login.expose()));
+    /// The topics that the connector has written to. The list is empty if the request fails, as it does when
+    /// the cluster has topic tracking turned off.
+    pub async fn topics(&self) -> Vec<String> {
+        let reply = self.get("topics").await.unwrap_or_default();
+        serde_json::from_value(reply[&self.name]["topics"].clone()).unwrap_or_default()
+    }
+
+    /// Whether the connector is in the state STOPPED and its tasks have ended.
+    pub async fn is_stopped(&self) -> Result<bool, Fault> {
+        let status = self.get("status").await?;
+        Ok(status["connector"]["state"] == "STOPPED" && status["tasks"].as_array().is_some_and(Vec::is_empty))
+    }
+
+    /// Stops or resumes the connector, and waits until its status shows the change.
+    pub async fn set_stopped(&self, should_be_stopped: bool) -> Result<(), Fault> {
+        let action = if should_be_stopped { "stop" } else { "resume" };
+        let deadline = Instant::now() + WAIT_TIMEOUT;
+        self.call("PUT", &self.path(action), None).await?;
+        while self.is_stopped().await? != should_be_stopped {
+            if Instant::now() >= deadline {
+                let seconds = WAIT_TIMEOUT.as_secs();
+                return Err(Fault::new(
+                    Code::Connect,
+                    format!("the connector {} did not {action} within {seconds} s", quoted(&self.name)),
+                    "Look at Kafka Connect's log.",
+                ));
+            }
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
-        let body = if body.is_null() { String::new() } else { body.to_string() };
-        let (status, text) = exchange(&self.agent, request, body, MAX_REPLY_BYTES)?;
-        Ok((status, serde_json::from_slice(&text).unwrap_or_default()))
+        Ok(())
     }
 
-    async fn call(&self, method: &'static str, path: String, body: Value) -> Result<Value, Fault> {
-        let deadline = Instant::now() + PATIENCE;
+    /// The offset that Debezium has stored under the server name in `config`, if there is one.
+    pub async fn offset(&self, config: &ConnectConfig) -> Result<Option<Offset>, Fault> {
+        let reply = self.get("offsets").await?;
+        let server = config::server_name(config).unwrap_or_default();
+        let entries = reply["offsets"].as_array().ok_or_else(|| self.malformed("offsets"))?;
+        let Some(entry) = entries.iter().find(|entry| entry["partition"]["server"] == server) else {
+            return Ok(None);
+        };
+        serde_json::from_value(entry["offset"].clone()).map_err(|_| self.malformed("an offset"))
+    }
+
+    pub async fn set_offset(&self, config: &ConnectConfig, offset: &Offset) -> Result<(), Fault> {
+        let partition = json!({ "server": config::server_name(config) });
+        let body = json!({ "offsets": [{ "partition": partition, "offset": offset }] });
+        self.call("PATCH", &self.path("offsets"), Some(&body)).await?;
+        Ok(())
+    }
+
+    async fn get(&self, resource: &str) -> Result<Value, Fault> {
+        self.call("GET", &self.path(resource), None).await
+    }
+
+    /// Sends a request, and repeats it while the cluster starts or rebalances. Returns the reply's JSON, or
+    /// null if the reply has none.
+    async fn call(&self, method: &str, path: &str, body: Option<&Value>) -> Result<Value, Fault> {
+        let failed = |problem: String, fix: &str| {
+            let cause = format!("{method} {path} failed: Kafka Connect at {} {problem}", quoted(&self.url));
+            Fault::new(Code::Connect, cause, fix)
+        };
+        let deadline = Instant::now() + WAIT_TIMEOUT;
         loop {
-            let (connect, sent) = (self.clone(), (path.clone(), body.clone()));
-            let reply = tokio::task::spawn_blocking(move || connect.exchange(method, &sent.0, &sent.1)).await;
-            let (why, fix) = match reply.map_err(|_| Fault::internal("a call to Kafka Connect"))? {
-                Ok((200..300, value)) => return Ok(value),
-                Ok((status, reply)) if is_passing(status, &reply) && Instant::now() < deadline => {
-                    tokio::time::sleep(POLL).await;
-                    continue;
-                }
-                Ok((status, reply)) => {
-                    let fix = match status {
-                        401 | 403 => {
-                            "Put a user and a password into the URL, which OUTFALL_CONNECT can hold."
-                        }
-                        404 | 405 => {
-                            "Check the connector's name. A cutover needs Kafka Connect 3.5 or later, and a rollback 3.6."
-                        }
-                        _ => "Look at its log.",
-                    };
-                    (
-                        format!(
-                            "answers with status {status} ({})",
-                            quoted(reply["message"].as_str().unwrap_or_default())
+            let reply =
+                self.client.send(self.request(method, path, body)).await.map_err(|error| {
+                    match error.kind {
+                        ErrorKind::Internal => Fault::internal("a call to Kafka Connect"),
+                        _ => failed(
+                            format!("does not answer: {}", quoted(error.to_string())),
+                            "Check --connect.",
                         ),
-                        fix,
-                    )
-                }
-                Err(error) => (format!("does not answer: {}", quoted(error.to_string())), "Check --connect."),
-            };
-            return Err(Fault::new(
-                Code::Connect,
-                format!("asked {method} {path}, Kafka Connect at {} {why}", quoted(&self.url)),
-                fix,
-            ));
+                    }
+                })?;
+            if (200..300).contains(&reply.status) {
+                return Ok(serde_json::from_slice(&reply.body).unwrap_or_default());
+            }
+            if !is_temporary_failure(&reply) || Instant::now() >= deadline {
+                let message = quoted(reply.message().unwrap_or_default());
+                let problem = format!("answers with status {} ({message})", reply.status);
+                return Err(failed(problem, fix_for_status(reply.status)));
+            }
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
 
-    pub fn path(&self, rest: &str) -> String {
-        format!("/connectors/{}/{rest}", escape(&self.name)).replace("%2D", "-").replace("%5F", "_")
-    }
-
-    async fn get(&self, rest: &str) -> Result<Value, Fault> {
-        self.call("GET", self.path(rest), Value::Null).await
+    fn request(&self, method: &str, path: &str, body: Option<&Value>) -> Request {
+        let mut request =
+            Request::new(method, &format!("{}{path}", self.url)).header("content-type", "application/json");
+        if let Some(authorization) = &self.authorization {
+            request = request.header("authorization", authorization.expose());
+        }
+        request.body(body.map(Value::to_string).unwrap_or_default())
     }
 
     fn malformed(&self, what: &str) -> Fault {
@@ -120,67 +176,23 @@ impl ConnectClient {
             "Check --connect.",
         )
     }
+}
 
-    pub async fn config(&self) -> Result<ConnectConfig, Fault> {
-        config::from_json(&self.get("config").await?).map_err(|_| self.malformed("a config"))
-    }
-
-    /// Major and minor.
-    pub async fn debezium_version(&self) -> Result<Option<(u32, u32)>, Fault> {
-        let plugins = self.call("GET", "/connector-plugins".into(), Value::Null).await?;
-        let version = |plugin: &Value| {
-            let mut parts =
-                plugin["version"].as_str().filter(|_| plugin["class"] == config::CLASS)?.split('.');
-            Some((parts.next()?.parse().ok()?, parts.next()?.parse().ok()?))
-        };
-        Ok(plugins.as_array().into_iter().flatten().filter_map(version).max())
-    }
-
-    /// Empty where the workers do not track them.
-    pub async fn topics(&self) -> Vec<String> {
-        let reply = self.get("topics").await.unwrap_or_default();
-        serde_json::from_value(reply[&self.name]["topics"].clone()).unwrap_or_default()
-    }
-
-    pub async fn is_stopped(&self) -> Result<bool, Fault> {
-        let status = self.get("status").await?;
-        Ok(status["connector"]["state"] == "STOPPED" && status["tasks"].as_array().is_some_and(Vec::is_empty))
-    }
-
-    /// Returns once it has stopped, or no longer is.
-    pub async fn set_stopped(&self, is_stopped: bool) -> Result<(), Fault> {
-        let (verb, deadline) = (if is_stopped { "stop" } else { "resume" }, Instant::now() + PATIENCE);
-        self.call("PUT", self.path(verb), Value::Null).await?;
-        while self.is_stopped().await? != is_stopped {
-            if Instant::now() >= deadline {
-                return Err(Fault::new(
-                    Code::Connect,
-                    format!("the connector {} was told to {verb}, and has not", quoted(&self.name)),
-                    "Look at Kafka Connect's log.",
-                ));
-            }
-            tokio::time::sleep(POLL).await;
-        }
-        Ok(())
-    }
-
-    pub async fn offset(&self, config: &ConnectConfig) -> Result<Option<Offset>, Fault> {
-        let (reply, server) = (self.get("offsets").await?, config::server_name(config).unwrap_or_default());
-        let all = reply["offsets"].as_array().ok_or_else(|| self.malformed("offsets"))?;
-        let own = all.iter().find(|entry| entry["partition"]["server"] == server);
-        own.map_or(Ok(None), |entry| {
-            serde_json::from_value(entry["offset"].clone()).map_err(|_| self.malformed("an offset"))
-        })
-    }
-
-    pub async fn set_offset(&self, config: &ConnectConfig, offset: &Offset) -> Result<(), Fault> {
-        let body = json!({ "offsets": [{ "partition": { "server": config::server_name(config) }, "offset": offset }] });
-        self.call("PATCH", self.path("offsets"), body).await.map(drop)
+/// Whether the Connect worker is starting or rebalancing. It reports that with several different statuses.
+fn is_temporary_failure(reply: &Reply) -> bool {
+    match reply.status {
+        409 | 503 => true,
+        500 => reply.message().is_some_and(|message| message.to_lowercase().contains("rebalanc")),
+        _ => false,
     }
 }
 
-/// A worker that is starting or rebalancing says so under several codes.
-fn is_passing(status: u16, reply: &Value) -> bool {
-    let is_rebalance = reply["message"].as_str().is_some_and(|text| text.to_lowercase().contains("rebalanc"));
-    matches!(status, 409 | 503) || (status == 500 && is_rebalance)
+fn fix_for_status(status: u16) -> &'static str {
+    match status {
+        401 | 403 => "Put a user and a password into the URL, which OUTFALL_CONNECT can hold.",
+        404 | 405 => {
+            "Check the connector's name. A cutover needs Kafka Connect 3.5 or later, and a rollback 3.6."
+        }
+        _ => "Look at Kafka Connect's log.",
+    }
 }

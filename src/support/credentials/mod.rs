@@ -1,14 +1,13 @@
-//! What Outfall proves itself with: secrets that may change on disk, certificates, and AWS tokens.
+//! The credentials with which Outfall logs in to servers.
+//!
+//! - `reloading_secret`: a password or token that is reread from its file at each use.
+//! - `tls`: certificates and private keys.
+//! - `aws`: IAM tokens for MSK and RDS.
 
 pub mod aws;
-mod live;
+mod reloading_secret;
 pub mod tls;
 
-pub use live::ReloadingSecret;
+pub use reloading_secret::ReloadingSecret;
 
-/// Whether traffic to this name or address stays on the machine.
-pub fn is_loopback(host: &str) -> bool {
-    let address = host.trim_start_matches('[').trim_end_matches(']').parse::<std::net::IpAddr>();
-    host.eq_ignore_ascii_case("localhost")
-        || address.is_ok_and(|address| address.to_canonical().is_loopback())
-}
+pub use super::urls::is_loopback;

@@ -1,4 +1,7 @@
-//! Both kinds of token are presigned URLs that nobody ever requests. No I/O.
+//! Builds the login tokens for MSK and RDS, without any I/O.
+//!
+//! Each token is a URL that is presigned with AWS Signature Version 4. Outfall never requests that URL. It
+//! sends the URL as its password, and the server checks the signature.
 
 use std::time::{Duration, SystemTime};
 
@@ -11,12 +14,15 @@ use outfall_core::fault::{Code, Fault};
 use outfall_core::secret::Secret;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
+use crate::support::urls;
+
 pub const LIFETIME: Duration = Duration::from_secs(900);
+/// The characters that Signature Version 4 requires to be percent-encoded.
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 pub fn msk(credentials: &Credentials, region: &str, now: SystemTime) -> Result<Secret, Fault> {
-    let place = format!("kafka.{region}.amazonaws.com/?Action=kafka-cluster%3AConnect");
-    let signed = presign(&place, "kafka-cluster", credentials, region, now)?;
+    let target = format!("kafka.{region}.amazonaws.com/?Action=kafka-cluster%3AConnect");
+    let signed = presign(&target, "kafka-cluster", credentials, region, now)?;
     let url = format!("https://{signed}&User-Agent=outfall%2F{}", env!("CARGO_PKG_VERSION"));
     Ok(Secret::new(BASE64_URL_SAFE_NO_PAD.encode(url)))
 }
@@ -29,37 +35,54 @@ pub fn rds(
     user: &str,
 ) -> Result<Secret, Fault> {
     let host = if host.contains(':') { format!("[{host}]") } else { host.to_ascii_lowercase() };
-    let place = format!("{host}:{port}/?Action=connect&DBUser={}", utf8_percent_encode(user, RESERVED));
-    presign(&place, "rds-db", credentials, region, now).map(Secret::new)
+    let target = format!("{host}:{port}/?Action=connect&DBUser={}", utf8_percent_encode(user, RESERVED));
+    presign(&target, "rds-db", credentials, region, now).map(Secret::new)
 }
 
-/// `place` is a URL without its scheme, and so is the result.
+/// Appends the signature to `target`, which is a URL that has a query but no scheme.
 fn presign(
-    place: &str,
+    target: &str,
     service: &str,
     credentials: &Credentials,
     region: &str,
     now: SystemTime,
 ) -> Result<String, Fault> {
-    let attempt = || {
-        let (mut settings, identity) = (SigningSettings::default(), credentials.clone().into());
-        (settings.signature_location, settings.expires_in) = (SignatureLocation::QueryParams, Some(LIFETIME));
-        let builder = SigningParams::builder().identity(&identity).region(region).name(service);
-        let parameters = builder.time(now).settings(settings).build().ok()?.into();
-        let url = format!("https://{place}");
-        url.parse::<ureq::http::Uri>().ok().filter(|url| url.host().is_some_and(|host| !host.is_empty()))?;
-        let request = SignableRequest::new("GET", url, std::iter::empty(), SignableBody::Bytes(&[])).ok()?;
-        let mut query = sign(request, &parameters).ok()?.into_parts().0.into_parts().1;
-        // The order in which AWS's own signers write them.
-        query.sort_by_key(|(name, _)| (*name == "X-Amz-Signature", *name == "X-Amz-Security-Token", *name));
-        let pairs =
-            query.iter().map(|(name, value)| format!("&{name}={}", utf8_percent_encode(value, RESERVED)));
-        Some(format!("{place}{}", pairs.collect::<String>()))
-    };
-    attempt().ok_or_else(|| {
+    let Some(signature) = signature_query(&format!("https://{target}"), service, credentials, region, now)
+    else {
         let cause = format!("could not sign a token for {service}: the server's name is not a host name");
-        Fault::new(Code::AwsCredentials, cause, "Name the server by its AWS endpoint.")
-    })
+        return Err(Fault::new(Code::AwsCredentials, cause, "Name the server by its AWS endpoint."));
+    };
+    Ok(format!("{target}{signature}"))
+}
+
+/// Returns the query parameters that sign `url`, each preceded by `&`. Returns `None` if the URL is invalid.
+fn signature_query(
+    url: &str,
+    service: &str,
+    credentials: &Credentials,
+    region: &str,
+    now: SystemTime,
+) -> Option<String> {
+    if !urls::has_host(url) {
+        return None;
+    }
+    let mut settings = SigningSettings::default();
+    settings.signature_location = SignatureLocation::QueryParams;
+    settings.expires_in = Some(LIFETIME);
+    let identity = credentials.clone().into();
+    let builder = SigningParams::builder().identity(&identity).region(region).name(service);
+    let parameters = builder.time(now).settings(settings).build().ok()?.into();
+    let request = SignableRequest::new("GET", url, std::iter::empty(), SignableBody::Bytes(&[])).ok()?;
+    let (instructions, _signature) = sign(request, &parameters).ok()?.into_parts();
+    let (_headers, mut query) = instructions.into_parts();
+    // AWS's own signers sort by name, but put the security token and then the signature last.
+    query.sort_by_key(|(name, _)| (*name == "X-Amz-Signature", *name == "X-Amz-Security-Token", *name));
+    Some(
+        query
+            .iter()
+            .map(|(name, value)| format!("&{name}={}", utf8_percent_encode(value, RESERVED)))
+            .collect(),
+    )
 }
 
 #[cfg(test)]
@@ -99,7 +122,7 @@ mod tests {
         }
     }
 
-    /// From botocore's `generate_db_auth_token`, with its clock frozen.
+    /// The signatures are from botocore's `generate_db_auth_token`, with its clock frozen.
     #[test]
     fn rds_tokens_equal_those_of_botocore() {
         let host = "db.example.us-east-1.rds.amazonaws.com";
@@ -124,7 +147,7 @@ mod tests {
     }
 
     #[test]
-    fn a_socket_folder_is_no_host_to_sign_for() {
+    fn a_token_is_refused_for_a_socket_folder_or_an_invalid_host() {
         for host in ["/var/run/postgresql", "a b", ""] {
             assert!(rds(&keys(None), "us-east-1", new_year(), (host, 5432), "u").is_err(), "{host}");
         }

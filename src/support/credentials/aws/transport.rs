@@ -1,5 +1,7 @@
-//! The HTTP client of AWS's credential chain. The SDK's own would bring a second TLS library.
+//! Lets the AWS SDK send its requests through Outfall's HTTP client. The SDK's own client would add a second
+//! TLS library to the binary.
 
+use std::error::Error;
 use std::time::Duration;
 
 use aws_smithy_runtime_api::client::http::{
@@ -8,10 +10,11 @@ use aws_smithy_runtime_api::client::http::{
 use aws_smithy_runtime_api::client::orchestrator::{HttpRequest, HttpResponse};
 use aws_smithy_runtime_api::client::result::ConnectorError;
 use aws_smithy_types::body::SdkBody;
-use outfall_kit::http::agent_config;
+
+use crate::support::http_client::{Client, Options, Request};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_ANSWER_BYTES: u64 = 1024 * 1024;
+const MAX_REPLY_BYTES: u64 = 1024 * 1024;
 
 pub fn client() -> SharedHttpClient {
     http_client_fn(|settings, _| {
@@ -27,27 +30,28 @@ struct Connector {
 impl HttpConnector for Connector {
     fn call(&self, request: HttpRequest) -> HttpConnectorFuture {
         let connector = *self;
-        HttpConnectorFuture::new(async move {
-            let answer = tokio::task::spawn_blocking(move || connector.send(request)).await;
-            answer.map_err(|error| ConnectorError::other(error.into(), None))?.map_err(ConnectorError::io)
-        })
+        HttpConnectorFuture::new(async move { connector.send(request).await.map_err(ConnectorError::io) })
     }
 }
 
 impl Connector {
-    fn send(self, request: HttpRequest) -> Result<HttpResponse, Box<dyn std::error::Error + Send + Sync>> {
-        let request = request.try_into_http1x()?.map(|body| body.bytes().unwrap_or_default().to_vec());
-        // Plain HTTP is for this machine's own endpoints, whose answers no proxy may see.
-        let proxy = ureq::Proxy::try_from_env().filter(|_| request.uri().scheme_str() == Some("https"));
-        let config =
-            agent_config().proxy(proxy).timeout_connect(self.connect_timeout).timeout_global(Some(TIMEOUT));
-        let agent = config.build().new_agent();
-        let answer = match request.method() == "GET" {
-            true => agent.run(request.map(drop))?,
-            false => agent.run(request)?,
-        };
-        let (head, mut body) = answer.into_parts();
-        let body = body.with_config().limit(MAX_ANSWER_BYTES).read_to_vec()?;
-        Ok(ureq::http::Response::from_parts(head, SdkBody::from(body)).try_into()?)
+    async fn send(self, sdk_request: HttpRequest) -> Result<HttpResponse, Box<dyn Error + Send + Sync>> {
+        let client = Client::new(Options {
+            connect_timeout: self.connect_timeout,
+            // The SDK uses plain HTTP only for the instance's and the container's own endpoints. Their
+            // replies hold credentials, which a proxy must not see.
+            uses_proxy: sdk_request.uri().starts_with("https://"),
+            ..Options::new(TIMEOUT, MAX_REPLY_BYTES)
+        });
+        let body = sdk_request.body().bytes().unwrap_or_default();
+        let mut request = Request::new(sdk_request.method(), sdk_request.uri()).body(body);
+        for (name, value) in sdk_request.headers() {
+            request = request.header(name, value);
+        }
+
+        let reply = client.send(request).await?;
+        let mut response = HttpResponse::new(reply.status.try_into()?, SdkBody::from(reply.body));
+        *response.headers_mut() = reply.headers.try_into()?;
+        Ok(response)
     }
 }
