@@ -1,142 +1,217 @@
-//! Prometheus's text format. Every figure is read from a [`Status`] at the scrape, so a metrics
-//! library would only hold a second copy of them.
+//! A worker's Prometheus metrics. `docs/operations.md` documents each of them.
+//!
+//! No counter or gauge is stored here. Each scrape reads the values from the connectors' [`Status`].
 
-use std::fmt::Write;
+use std::fmt;
+
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, MetricEncoder, prometheus_text};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::registry::Registry;
 
 use crate::pipeline::{State, Status};
 use crate::worker::Member;
 
-pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
-
-/// Each sample has further labels, or none, and a value.
-type Samples = Vec<(String, f64)>;
+/// The metrics are in Prometheus's own text format, which every scraper reads, rather than in OpenMetrics.
+pub const CONTENT_TYPE: &str = prometheus_text::CONTENT_TYPE;
 
 struct Metric {
-    /// One that ends in `_total` is a counter.
+    /// A metric whose name ends in `_total` is a counter. Any other is a gauge.
     name: &'static str,
     help: &'static str,
-    read: fn(&Status) -> Samples,
+    /// Returns the samples of one connector.
+    read: fn(&Status) -> Vec<Sample>,
+}
+
+struct Sample {
+    /// The name and value of a label, in addition to the label `connector` that every sample has.
+    label: Option<(&'static str, String)>,
+    value: f64,
 }
 
 const METRICS: &[Metric] = &[
     Metric {
         name: "outfall_events_published_total",
         help: "Events committed to Kafka.",
-        read: |status| one(Some(status.events_published as f64)),
+        read: |status| single(status.events_published as f64),
     },
     Metric {
         name: "outfall_published_bytes_total",
-        help: "Their size before compression.",
-        read: |status| one(Some(status.bytes_published as f64)),
+        help: "The size of the events committed to Kafka, before compression.",
+        read: |status| single(status.bytes_published as f64),
     },
     Metric {
         name: "outfall_commits_total",
         help: "Checkpoints saved while publishing.",
-        read: |status| one(Some(status.commits as f64)),
+        read: |status| single(status.commits as f64),
     },
     Metric {
         name: "outfall_unsigned_messages_total",
-        help: "WAL messages that were passed over, since outfall.emit_message had not signed them.",
-        read: |status| one(Some(status.unsigned_messages as f64)),
+        help: "WAL messages that were skipped because outfall.emit_message had not signed them.",
+        read: |status| single(status.unsigned_messages as f64),
     },
     Metric {
         name: "outfall_watch_failing",
         help: "1 while the connector cannot check its publication and its tables.",
-        read: |status| one(Some(f64::from(status.watch_failure.is_some()))),
+        read: |status| single(status.watch_failure.is_some()),
     },
     Metric {
         name: "outfall_faults_total",
-        help: "Runs that a fault ended.",
+        help: "Runs that ended with a fault.",
         read: |status| {
-            status.fault_counts.iter().map(|(code, count)| (label("code", code), *count as f64)).collect()
+            status.fault_counts.iter().map(|(code, count)| labelled("code", code, *count as f64)).collect()
         },
     },
     Metric {
         name: "outfall_connector_state",
         help: "1 for the state that the connector is in.",
-        read: |status| {
-            State::ALL.map(|state| (label("state", state.name()), f64::from(state == status.state))).into()
-        },
+        read: |status| State::ALL.map(|state| labelled("state", state.name(), state == status.state)).into(),
     },
     Metric {
         name: "outfall_connector_fault",
-        help: "1 for the fault that the connector has not yet got past.",
-        read: |status| status.fault.iter().map(|fault| (label("code", fault.code.name()), 1.0)).collect(),
+        help: "1 while the connector has an unresolved fault.",
+        read: |status| status.fault.iter().map(|fault| labelled("code", fault.code.name(), 1)).collect(),
     },
     Metric {
         name: "outfall_connector_ready",
-        help: "1 while it publishes or stands by, and hears from Postgres.",
-        read: |status| one(Some(status.is_ready().into())),
+        help: "1 while the connector is publishing or on standby, and is in contact with Postgres.",
+        read: |status| single(status.is_ready()),
     },
     Metric {
         name: "outfall_lag_seconds",
-        help: "How long ago the last moment was up to which all is published.",
-        read: |status| one(status.lag().map(|lag| lag.as_secs_f64())),
+        help: "How far publishing is behind Postgres. 0 when the connector has caught up.",
+        read: |status| status.lag().map_or(Vec::new(), |lag| single(lag.as_secs_f64())),
     },
     Metric {
         name: "outfall_backfill_remaining_rows",
-        help: "Old rows that are still to be published.",
-        read: |status| one(Some(status.backfill_remaining as f64)),
+        help: "Existing rows that a backfill or snapshot has yet to publish.",
+        read: |status| single(status.backfill_remaining as f64),
     },
     Metric {
         name: "outfall_dead_letters",
-        help: "Events that wait in Postgres, bad and held.",
-        read: |status| one(Some(status.dead_letters as f64)),
+        help: "Dead letters stored in Postgres: bad events, plus the events held behind them.",
+        read: |status| single(status.dead_letters as f64),
     },
     Metric {
         name: "outfall_cleaned_rows_total",
         help: "Published rows that clean-up has deleted.",
-        read: |status| one(Some(status.rows_cleaned as f64)),
+        read: |status| single(status.rows_cleaned as f64),
     },
     Metric {
         name: "outfall_cleanup_failing",
-        help: "1 if the last round of clean-up failed.",
-        read: |status| one(Some(status.is_cleanup_failing.into())),
+        help: "1 if the last clean-up pass failed.",
+        read: |status| single(status.is_cleanup_failing),
     },
     Metric {
         name: "outfall_partition_skew",
-        help: "The busiest partition's recent events over the mean. 1 is even.",
-        read: |status| status.skews.iter().map(|(topic, skew)| (label("topic", topic), *skew)).collect(),
+        help: "Recent events in the busiest partition, divided by the mean per partition. 1 is even.",
+        read: |status| status.skews.iter().map(|(topic, skew)| labelled("topic", topic, *skew)).collect(),
     },
     Metric {
         name: "outfall_slot_retained_bytes",
         help: "The WAL that Postgres keeps for the slot.",
-        read: |status| one(status.slot.as_ref().map(|slot| slot.retained_bytes as f64)),
+        read: |status| status.slot.as_ref().map_or(Vec::new(), |slot| single(slot.retained_bytes as f64)),
     },
     Metric {
         name: "outfall_slot_safe_wal_bytes",
         help: "The WAL that may still be written before the slot is invalidated. +Inf without a limit.",
-        read: |status| {
-            let no_figure = |is_lost| if is_lost { 0.0 } else { f64::INFINITY };
-            one(status.slot.as_ref().map(|state| {
-                state.safe_wal_bytes.map_or(no_figure(state.slot.invalidated.is_some()), |bytes| bytes as f64)
-            }))
-        },
+        read: safe_wal_bytes,
     },
 ];
 
-pub fn render(members: &[Member]) -> String {
-    let statuses: Vec<_> =
-        members.iter().map(|member| (label("connector", &member.name), member.status.get())).collect();
-    let mut text = String::new();
-    for Metric { name, help, read } in METRICS {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        let _ = writeln!(text, "# HELP {name} {help}\n# TYPE {name} {kind}");
-        for (connector, status) in &statuses {
-            for (labels, value) in read(status) {
-                let comma = if labels.is_empty() { "" } else { "," };
-                let value = if value == f64::INFINITY { "+Inf".into() } else { value.to_string() };
-                let _ = writeln!(text, "{name}{{{connector}{comma}{labels}}} {value}");
+/// Postgres reports null both when there is no limit and when the slot is already invalidated.
+fn safe_wal_bytes(status: &Status) -> Vec<Sample> {
+    let Some(slot_state) = &status.slot else { return Vec::new() };
+    match slot_state.safe_wal_bytes {
+        Some(bytes) => single(bytes as f64),
+        None if slot_state.slot.invalidated.is_some() => single(0),
+        None => single(f64::INFINITY),
+    }
+}
+
+fn single(value: impl Into<f64>) -> Vec<Sample> {
+    vec![Sample { label: None, value: value.into() }]
+}
+
+fn labelled(label: &'static str, label_value: &str, value: impl Into<f64>) -> Sample {
+    Sample { label: Some((label, label_value.to_owned())), value: value.into() }
+}
+
+pub fn render(members: &[Member]) -> Result<String, fmt::Error> {
+    let statuses = members.iter().map(|member| (member.name.clone(), member.status.get())).collect();
+    Scrape { statuses }.into_text()
+}
+
+/// Each connector's name and its status at the time of one scrape.
+#[derive(Debug)]
+struct Scrape {
+    statuses: Vec<(String, Status)>,
+}
+
+impl Scrape {
+    fn into_text(self) -> Result<String, fmt::Error> {
+        let mut registry = Registry::default();
+        registry.register_collector(Box::new(self));
+        let mut text = String::new();
+        prometheus_text::encode(&mut text, &registry)?;
+        Ok(text)
+    }
+}
+
+impl Collector for Scrape {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        for metric in METRICS {
+            // The library appends `_total` to a counter's name itself.
+            let (name, kind) = match metric.name.strip_suffix("_total") {
+                Some(name) => (name, MetricType::Counter),
+                None => (metric.name, MetricType::Gauge),
+            };
+            let mut family = encoder.encode_descriptor(name, metric.help, None, kind)?;
+            for (connector, status) in &self.statuses {
+                for sample in (metric.read)(status) {
+                    let mut labels = vec![("connector", connector.clone())];
+                    labels.extend(sample.label);
+                    encode_value(family.encode_family(&labels)?, kind, sample.value)?;
+                }
             }
         }
+        Ok(())
     }
-    text
 }
 
-fn one(value: Option<f64>) -> Samples {
-    value.map(|value| (String::new(), value)).into_iter().collect()
+/// Writes a whole number without a fraction, as `1` rather than `1.0`.
+fn encode_value(encoder: MetricEncoder, kind: MetricType, value: f64) -> fmt::Result {
+    match kind {
+        MetricType::Counter => ConstCounter::new(value as u64).encode(encoder),
+        _ if value.fract() == 0.0 => ConstGauge::new(value as i64).encode(encoder),
+        _ => ConstGauge::new(value).encode(encoder),
+    }
 }
 
-fn label(name: &str, value: &str) -> String {
-    format!("{name}=\"{}\"", value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::pipeline::SharedStatus;
+
+    #[test]
+    fn names_are_as_documented_and_label_values_are_escaped() {
+        let mut status = SharedStatus::default().get();
+        status.events_published = 7;
+        status.dead_letters = 2;
+        status.skews = vec![("a\"b".into(), 1.5), ("endless".into(), f64::INFINITY)];
+        let text = Scrape { statuses: vec![("c\\\n\"".into(), status)] }.into_text().unwrap();
+        for expected in [
+            "# TYPE outfall_events_published_total counter",
+            r#"outfall_events_published_total{connector="c\\\n\""} 7"#,
+            "# TYPE outfall_faults_total counter",
+            "# TYPE outfall_dead_letters gauge",
+            r#"outfall_dead_letters{connector="c\\\n\""} 2"#,
+            r#"outfall_partition_skew{connector="c\\\n\"",topic="a\"b"} 1.5"#,
+            r#"outfall_partition_skew{connector="c\\\n\"",topic="endless"} +Inf"#,
+        ] {
+            assert!(text.lines().any(|line| line == expected), "{expected} is not in\n{text}");
+        }
+    }
 }

@@ -1,8 +1,8 @@
-//! Which local user is at the other end of a loopback connection.
+//! Finds the local user at the other end of a loopback connection.
 //!
-//! TCP carries no credentials, but both ends of a loopback connection are sockets of this machine, and Linux
-//! tells the owner of a socket through `sock_diag(7)`. That finds one socket by its addresses, whereas
-//! `/proc/net/tcp` would list every socket of the machine for each request.
+//! TCP carries no credentials. But both ends of a loopback connection are sockets on this machine, and Linux
+//! reports the owner of a socket through `sock_diag(7)`. That interface looks up one socket by its addresses,
+//! whereas reading `/proc/net/tcp` would list every socket on the machine for each request.
 
 use std::io::{self, Read};
 use std::net::{IpAddr, SocketAddr};
@@ -14,27 +14,32 @@ use tokio::net::TcpStream;
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const TCP_ESTABLISHED: u8 = 1;
 const LOOPBACK_INTERFACE: u32 = 1;
-/// Of `struct nlmsghdr`.
+/// The size of `struct nlmsghdr`.
 const HEADER_BYTES: usize = 16;
-/// Of `struct inet_diag_req_v2`.
+/// The size of `struct inet_diag_req_v2`.
 const REQUEST_BYTES: usize = 56;
-/// Of `struct inet_diag_msg`.
+/// The size of `struct inet_diag_msg`.
 const REPLY_BYTES: usize = 72;
-/// How a user namespace shows every user that it does not map.
+// The offsets of `idiag_state`, `idiag_uid` and `idiag_inode` in `struct inet_diag_msg`.
+const STATE_OFFSET: usize = 1;
+const UID_OFFSET: usize = 64;
+const INODE_OFFSET: usize = 68;
+/// Inside a user namespace, every user that the namespace does not map appears to have this uid.
 const OVERFLOW_UID: u32 = 65534;
 
-/// The user of this process. `None`: other users appear under the same number, so the number proves nothing.
+/// The effective uid of this process. Returns `None` if other users appear under the same uid, since a client
+/// with that uid could then be anyone.
 pub fn own_uid() -> Option<u32> {
-    // SAFETY: `geteuid` touches no memory and cannot fail.
-    let uid = unsafe { libc::geteuid() };
-    let maps_every_user = || {
-        std::fs::read_to_string("/proc/self/uid_map")
-            .is_ok_and(|map| map.split_whitespace().eq(["0", "0", "4294967295"]))
-    };
-    (uid != OVERFLOW_UID || maps_every_user()).then_some(uid)
+    let uid = rustix::process::geteuid().as_raw();
+    if uid == OVERFLOW_UID && !namespace_maps_every_user() { None } else { Some(uid) }
 }
 
-/// The user who opened the client's end of an accepted connection. This does not block.
+fn namespace_maps_every_user() -> bool {
+    std::fs::read_to_string("/proc/self/uid_map")
+        .is_ok_and(|map| map.split_whitespace().eq(["0", "0", "4294967295"]))
+}
+
+/// The uid of the user who opened the client's end of an accepted connection. This does not block.
 pub fn client_uid(accepted: &TcpStream) -> io::Result<u32> {
     let request = encode_request(accepted.peer_addr()?, accepted.local_addr()?);
     let netlink = Socket::new(
@@ -47,12 +52,14 @@ pub fn client_uid(accepted: &TcpStream) -> io::Result<u32> {
     let mut reply = [0; HEADER_BYTES + REPLY_BYTES];
     let length = (&netlink).read(&mut reply)?;
     let uid = decode_owner(&reply[..length])?;
-    // After a reset, another user's connection may have taken the same addresses. Then this call fails.
+    // If the connection was reset, another user's connection may have taken the same addresses, and the uid
+    // would be that user's. This call fails after a reset.
     accepted.peer_addr()?;
     Ok(uid)
 }
 
-/// An IPv6 socket with an IPv4-mapped address speaks IPv4, and the kernel files it under the IPv4 address.
+/// Builds the netlink request for the client's socket. An IPv4-mapped IPv6 address is sent as IPv4, because the
+/// kernel indexes such a socket under its IPv4 address.
 fn encode_request(client: SocketAddr, server: SocketAddr) -> Vec<u8> {
     let family = if client.ip().to_canonical().is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
     let mut request = Vec::with_capacity(HEADER_BYTES + REQUEST_BYTES);
@@ -77,6 +84,7 @@ fn encode_request(client: SocketAddr, server: SocketAddr) -> Vec<u8> {
     request
 }
 
+/// Reads the owner's uid from the kernel's reply, and fails unless the socket is still open and established.
 fn decode_owner(reply: &[u8]) -> io::Result<u32> {
     let malformed = || io::Error::other("the kernel's reply is malformed");
     let (header, mut body) = reply.split_at_checked(HEADER_BYTES).ok_or_else(malformed)?;
@@ -91,10 +99,10 @@ fn decode_owner(reply: &[u8]) -> io::Result<u32> {
     if kind != SOCK_DIAG_BY_FAMILY || body.len() < REPLY_BYTES {
         return Err(malformed());
     }
-    let state = body[1];
-    let uid = (&body[64..]).get_u32_ne();
-    let inode = (&body[68..]).get_u32_ne();
-    // A socket that its client has closed has no inode, and shows as root's whoever opened it.
+    let state = body[STATE_OFFSET];
+    let uid = (&body[UID_OFFSET..]).get_u32_ne();
+    let inode = (&body[INODE_OFFSET..]).get_u32_ne();
+    // A socket that the client has closed has no inode. The kernel reports its owner as root, whoever opened it.
     if state != TCP_ESTABLISHED || inode == 0 {
         return Err(io::Error::other("the client has closed its end of the connection"));
     }
@@ -110,6 +118,7 @@ mod tests {
 
     use super::*;
 
+    /// Returns the client's end and the accepted end of a new connection.
     async fn connect(listen: &str, target: &str) -> (std::net::TcpStream, TcpStream) {
         let listener = TcpListener::bind((listen, 0)).await.unwrap();
         let client = std::net::TcpStream::connect((target, listener.local_addr().unwrap().port())).unwrap();
@@ -143,7 +152,7 @@ mod tests {
     }
 
     #[test]
-    fn a_reply_names_an_owner_only_if_it_is_whole_and_of_an_established_socket() {
+    fn an_owner_is_read_only_from_a_complete_reply_about_an_established_socket() {
         const FIN_WAIT2: u8 = 5;
         const LISTEN: u8 = 10;
         let reply = |kind: u16, state: u8, uid: u32, inode: u32| {

@@ -1,6 +1,6 @@
-//! The listener's connections, and their limits. `axum::serve` has none of them.
+//! Accepts the listener's connections and enforces limits on them, which `axum::serve` does not.
 //!
-//! A connection carries one request and has a fixed life, so no client can hold a place for long.
+//! A connection carries one request and has a maximum lifetime, so no client can occupy one for long.
 
 use std::collections::HashMap;
 use std::io::Write;
@@ -25,83 +25,99 @@ use super::guard::{Caller, Guard};
 use super::tls::Acceptor;
 
 const MAX_CONNECTIONS: usize = 256;
-/// So that one client cannot shut the health probes out.
+/// This keeps one client from taking every connection and locking the health probes out.
 const MAX_CONNECTIONS_PER_PEER: usize = 64;
+/// The limit on a request line and its headers together.
 const MAX_HEAD_BYTES: usize = 16 * 1024;
 const MAX_HEADERS: usize = 64;
-/// For the TLS handshake, and again for the request's head.
-const OPENING_TIMEOUT: Duration = Duration::from_secs(10);
-const CONNECTION_LIFE: Duration = Duration::from_secs(60);
-/// When the process has no file descriptor left.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_CONNECTION_LIFETIME: Duration = Duration::from_secs(60);
+/// The pause after `accept` fails, which it does when the process has run out of file descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-const BUSY: &[u8] = b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\nretry-after: 1\r\ncontent-length: 22\r\n\r\nToo many connections.\n";
+const BUSY_REPLY: &[u8] = b"HTTP/1.1 503 Service Unavailable\r\n\
+    connection: close\r\nretry-after: 1\r\ncontent-length: 22\r\n\r\nToo many connections.\n";
 
-type Counts = Arc<Mutex<HashMap<IpAddr, usize>>>;
+/// The number of open connections from each IP address.
+type ConnectionCounts = Arc<Mutex<HashMap<IpAddr, usize>>>;
 
-/// One of the connections that a peer may have.
-struct Place(Counts, IpAddr);
+/// Counts one connection against the limits until it is dropped.
+struct Permit {
+    counts: ConnectionCounts,
+    peer: IpAddr,
+}
 
-impl Place {
-    fn take(counts: &Counts, peer: IpAddr) -> Option<Place> {
+impl Permit {
+    /// Returns `None` if the listener or the peer is at its limit.
+    fn acquire(counts: &ConnectionCounts, peer: IpAddr) -> Option<Permit> {
         let mut open = counts.lock().unwrap_or_else(PoisonError::into_inner);
-        if open.values().sum::<usize>() >= MAX_CONNECTIONS
-            || open.get(&peer) >= Some(&MAX_CONNECTIONS_PER_PEER)
-        {
+        let total: usize = open.values().sum();
+        let from_peer = open.get(&peer).copied().unwrap_or(0);
+        if total >= MAX_CONNECTIONS || from_peer >= MAX_CONNECTIONS_PER_PEER {
             return None;
         }
-        *open.entry(peer).or_default() += 1;
-        Some(Place(counts.clone(), peer))
+        open.insert(peer, from_peer + 1);
+        Some(Permit { counts: counts.clone(), peer })
     }
 }
 
-impl Drop for Place {
+impl Drop for Permit {
     fn drop(&mut self) {
-        let mut open = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        open.entry(self.1).and_modify(|count| *count -= 1);
+        let mut open = self.counts.lock().unwrap_or_else(PoisonError::into_inner);
+        open.entry(self.peer).and_modify(|count| *count -= 1);
         open.retain(|_, count| *count > 0);
     }
 }
 
-pub async fn accept(listener: TcpListener, mut tls: Option<Acceptor>, guard: Arc<Guard>, router: Router) {
-    let counts = Counts::default();
+pub async fn accept_forever(
+    listener: TcpListener,
+    mut tls: Option<Acceptor>,
+    guard: Arc<Guard>,
+    router: Router,
+) {
+    let counts = ConnectionCounts::default();
     loop {
         let Ok((socket, peer)) = listener.accept().await else {
             tokio::time::sleep(ACCEPT_PAUSE).await;
             continue;
         };
-        let Some(place) = Place::take(&counts, peer.ip()) else {
-            if let (Ok(mut socket), None) = (socket.into_std(), &tls) {
-                let _ = socket.write(BUSY);
+        let Some(permit) = Permit::acquire(&counts, peer.ip()) else {
+            // A TLS client could not read a reply without a handshake, so it is only disconnected.
+            if tls.is_none()
+                && let Ok(mut socket) = socket.into_std()
+            {
+                let _ = socket.write(BUSY_REPLY);
             }
             continue;
         };
-        let Ok(session) = tls.as_mut().map(Acceptor::session).transpose() else { continue };
+        let Ok(tls_session) = tls.as_mut().map(Acceptor::new_session).transpose() else { continue };
         let caller = guard.identify(&socket);
-        let work = tokio::time::timeout(CONNECTION_LIFE, open(socket, session, caller, router.clone()));
+        let connection = serve_connection(socket, tls_session, caller, router.clone());
+        let connection = tokio::time::timeout(MAX_CONNECTION_LIFETIME, connection);
         tokio::spawn(async move {
-            let _ = work.await;
-            drop(place);
+            let _ = connection.await;
+            drop(permit);
         });
     }
 }
 
-async fn open(socket: TcpStream, session: Option<Ssl>, caller: Caller, router: Router) {
-    let Some(session) = session else { return answer(socket, caller, router).await };
-    if let Ok(mut stream) = SslStream::new(session, socket)
-        && let Ok(Ok(())) = tokio::time::timeout(OPENING_TIMEOUT, Pin::new(&mut stream).accept()).await
+async fn serve_connection(socket: TcpStream, tls_session: Option<Ssl>, caller: Caller, router: Router) {
+    let Some(tls_session) = tls_session else { return serve_request(socket, caller, router).await };
+    if let Ok(mut stream) = SslStream::new(tls_session, socket)
+        && let Ok(Ok(())) = tokio::time::timeout(HANDSHAKE_TIMEOUT, Pin::new(&mut stream).accept()).await
     {
-        answer(stream, caller, router).await;
+        serve_request(stream, caller, router).await;
     }
 }
 
-async fn answer(stream: impl AsyncRead + AsyncWrite + Unpin, caller: Caller, router: Router) {
+async fn serve_request(stream: impl AsyncRead + AsyncWrite + Unpin, caller: Caller, router: Router) {
     let router = TowerToHyperService::new(router);
     let service = service_fn(move |mut request: Request<Incoming>| {
         request.extensions_mut().insert(caller.clone());
         router.call(request)
     });
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(OPENING_TIMEOUT).keep_alive(false).half_close(true);
+    http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).keep_alive(false).half_close(true);
     http.max_buf_size(MAX_HEAD_BYTES).max_headers(MAX_HEADERS);
     let _ = http.serve_connection(TokioIo::new(stream), service).await;
 }

@@ -1,4 +1,4 @@
-//! The listener's certificate. It follows its files, so a renewal needs no restart.
+//! The listener's certificate. It is reloaded when its files change, so a renewal needs no restart.
 
 use std::path::{Path, PathBuf};
 
@@ -13,52 +13,68 @@ use crate::support::files::read_bytes;
 const FIX: &str = "Give --tls-cert a PEM certificate, and --tls-key its key without a password.";
 
 pub struct Acceptor {
-    /// The certificate's, then the key's.
-    files: [PathBuf; 2],
-    /// Of the files, as last read.
-    digests: Digests,
+    files: Files,
+    /// The digests of the files when they were last loaded, whether or not that succeeded.
+    digests: [Digest; 2],
     current: SslAcceptor,
 }
 
-type Digests = [Option<[u8; 32]>; 2];
+struct Files {
+    certificate: PathBuf,
+    key: PathBuf,
+}
+
+/// The SHA-256 of a file, or `None` if it cannot be read or is not a regular file.
+type Digest = Option<[u8; 32]>;
 
 impl Acceptor {
-    /// `None`: the settings ask for plain HTTP.
-    pub fn of(settings: &WorkerSettings) -> Result<Option<Acceptor>, Fault> {
+    /// Returns `None` if the settings ask for plain HTTP.
+    pub fn from_settings(settings: &WorkerSettings) -> Result<Option<Acceptor>, Fault> {
         let files = match (&settings.tls_cert, &settings.tls_key) {
             (None, None) => return Ok(None),
-            (Some(certificate), Some(key)) => [certificate.clone(), key.clone()],
+            (Some(certificate), Some(key)) => Files { certificate: certificate.clone(), key: key.clone() },
             _ => return Err(Fault::new(Code::File, "only one of `tls_cert` and `tls_key` is set", FIX)),
         };
-        let digests = digests(&files);
-        let current = build(&files[0], &files[1]).map_err(|cause| Fault::new(Code::File, cause, FIX))?;
+        let digests = files.digests();
+        let current = files.load().map_err(|cause| Fault::new(Code::File, cause, FIX))?;
         Ok(Some(Acceptor { files, digests, current }))
     }
 
-    /// For one connection.
-    pub fn session(&mut self) -> Result<Ssl, ErrorStack> {
-        let digests = digests(&self.files);
-        if std::mem::replace(&mut self.digests, digests) != digests {
-            match build(&self.files[0], &self.files[1]) {
+    /// Creates the TLS state for one connection. If the files have changed, they are reloaded first.
+    pub fn new_session(&mut self) -> Result<Ssl, ErrorStack> {
+        let digests = self.files.digests();
+        if digests != self.digests {
+            self.digests = digests;
+            match self.files.load() {
                 Ok(renewed) => self.current = renewed,
-                Err(cause) => tracing::warn!("{cause}. The listener keeps to the certificate that it has."),
+                Err(cause) => {
+                    tracing::warn!("{cause}. The listener continues to use its previous certificate.")
+                }
             }
         }
         Ssl::new(self.current.context())
     }
 }
 
-/// A pipe can be read only once, so it never counts as changed.
-fn digests(files: &[PathBuf; 2]) -> Digests {
-    files.each_ref().map(|path| {
-        path.is_file().then(|| read_bytes(path).ok()).flatten().map(|bytes| openssl::sha::sha256(&bytes))
-    })
+impl Files {
+    fn digests(&self) -> [Digest; 2] {
+        [digest(&self.certificate), digest(&self.key)]
+    }
+
+    fn load(&self) -> Result<SslAcceptor, String> {
+        let unusable = |stack| {
+            tls::about("certificate", &self.certificate, &format!("cannot be used: {}", tls::reason(&stack)))
+        };
+        let mut builder = SslAcceptor::mozilla_intermediate_v5(SslMethod::tls_server()).map_err(unusable)?;
+        CertifiedKey::read(&self.certificate, &self.key, None)?.install(&mut builder).map_err(unusable)?;
+        Ok(builder.build())
+    }
 }
 
-fn build(certificate: &Path, key: &Path) -> Result<SslAcceptor, String> {
-    let refuse =
-        |stack| tls::about("certificate", certificate, &format!("cannot be used: {}", tls::reason(&stack)));
-    let mut builder = SslAcceptor::mozilla_intermediate_v5(SslMethod::tls_server()).map_err(refuse)?;
-    CertifiedKey::read(certificate, key, None)?.install(&mut builder).map_err(refuse)?;
-    Ok(builder.build())
+fn digest(path: &Path) -> Digest {
+    // A pipe can be read only once, so it is not read here and never counts as changed.
+    if !path.is_file() {
+        return None;
+    }
+    Some(openssl::sha::sha256(&read_bytes(path).ok()?))
 }

@@ -1,9 +1,12 @@
-//! A worker's routes. Its own only read what the runs have written down.
+//! A worker's routes: health, metrics, status and settings, along with the Kafka Connect API.
+//!
+//! The handlers in this file read only each connector's status in memory. They never wait for Postgres or Kafka.
 
 use std::sync::Arc;
 
 use axum::extract::State;
 use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
 use serde_json::json;
@@ -14,49 +17,61 @@ use crate::ops::status::{WorkerConfigs, WorkerReport};
 use crate::pipeline::Status;
 use crate::worker::{Member, Worker};
 
-type Shared = State<Arc<Worker>>;
-
 pub fn router(worker: Arc<Worker>) -> Router {
-    // A worker that is out of service could not be told to mend or delete a connector.
-    let is_ready = |member: &Member, status: &Status| !member.is_from_file || status.is_ready();
     connect_api::routes()
-        .route(
-            "/health/live",
-            get(async |State(worker): Shared| health(&worker, |_, status| status.is_live())),
-        )
-        .route("/health/ready", get(async move |State(worker): Shared| health(&worker, is_ready)))
-        .route(
-            "/metrics",
-            get(async |State(worker): Shared| {
-                ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], metrics::render(&worker.members()))
-            }),
-        )
-        .route("/status", get(async |State(worker): Shared| Json(reports(&worker))))
-        .route("/settings", get(async |State(worker): Shared| Json(configs(&worker))))
+        .route("/health/live", get(liveness))
+        .route("/health/ready", get(readiness))
+        .route("/metrics", get(scrape))
+        .route("/status", get(reports))
+        .route("/settings", get(kafka_settings))
         .with_state(worker)
 }
 
-fn health(worker: &Worker, is_well: fn(&Member, &Status) -> bool) -> (StatusCode, Json<serde_json::Value>) {
+async fn liveness(State(worker): State<Arc<Worker>>) -> Response {
+    health(&worker, |_, status| status.is_live())
+}
+
+/// A connector that was created through the API never makes the worker unready. An unready worker gets no
+/// traffic, so nobody could then use the API to fix or delete that connector.
+async fn readiness(State(worker): State<Arc<Worker>>) -> Response {
+    health(&worker, |member, status| !member.is_from_file || status.is_ready())
+}
+
+/// Replies with status 200 if every connector is healthy, and 503 otherwise.
+fn health(worker: &Worker, is_healthy: fn(&Member, &Status) -> bool) -> Response {
     let describe = |member: &Member| {
         let status = member.status.get();
-        json!({ "connector": member.name, "ok": is_well(member, &status), "state": status.state, "fault": status.fault.map(|fault| fault.code) })
+        json!({
+            "connector": member.name,
+            "ok": is_healthy(member, &status),
+            "state": status.state,
+            "fault": status.fault.map(|fault| fault.code),
+        })
     };
-    let connectors = Vec::from_iter(worker.members().iter().map(describe));
-    let ok = connectors.iter().all(|connector| connector["ok"] == true);
-    (
-        if ok { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE },
-        Json(json!({ "ok": ok, "connectors": connectors })),
+    let connectors: Vec<_> = worker.members().iter().map(describe).collect();
+    let all_ok = connectors.iter().all(|connector| connector["ok"] == true);
+    let code = if all_ok { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+    (code, Json(json!({ "ok": all_ok, "connectors": connectors }))).into_response()
+}
+
+async fn scrape(State(worker): State<Arc<Worker>>) -> Response {
+    match metrics::render(&worker.members()) {
+        Ok(text) => ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text).into_response(),
+        Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+    }
+}
+
+async fn reports(State(worker): State<Arc<Worker>>) -> Json<Vec<WorkerReport>> {
+    Json(
+        worker.members().iter().map(|member| WorkerReport::new(&member.name, &member.status.get())).collect(),
     )
 }
 
-fn reports(worker: &Worker) -> Vec<WorkerReport> {
-    worker.members().iter().map(|member| WorkerReport::new(&member.name, &member.status.get())).collect()
-}
-
-fn configs(worker: &Worker) -> WorkerConfigs {
-    worker
-        .members()
-        .into_iter()
-        .filter_map(|member| Some((member.name, (*member.status.get().kafka_settings?).clone())))
-        .collect()
+/// The settings of each connector's latest Kafka producer, if it has had one.
+async fn kafka_settings(State(worker): State<Arc<Worker>>) -> Json<WorkerConfigs> {
+    let settings_of = |member: Member| {
+        let settings = member.status.get().kafka_settings?;
+        Some((member.name, (*settings).clone()))
+    };
+    Json(worker.members().into_iter().filter_map(settings_of).collect())
 }

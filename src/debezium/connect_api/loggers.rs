@@ -1,4 +1,4 @@
-//! The level of this worker's log, which has one logger. Any name stands for it.
+//! The handlers that read and set this worker's log level. Outfall has one logger, which the API calls `root`.
 
 use axum::body::Bytes;
 use axum::extract::{Path, Query};
@@ -6,37 +6,40 @@ use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use serde_json::{Value, json};
 
-use super::{Answer, bad_request, body, ok};
+use super::request::{Parameters, has_parameter};
+use crate::http::api::{ApiResult, bad_request, ok, parse_body};
 use crate::worker::log;
 
-fn level() -> Value {
+pub async fn list() -> ApiResult {
+    ok(json!({ "root": current_level() }))
+}
+
+/// Replies with the root's level for any logger name.
+pub async fn read() -> ApiResult {
+    ok(current_level())
+}
+
+fn current_level() -> Value {
     let (level, changed_at_ms) = log::level();
     json!({ "level": level.to_string().to_uppercase(), "last_modified": changed_at_ms })
 }
 
-pub async fn list() -> Answer {
-    ok(json!({ "root": level() }))
-}
-
-pub async fn read() -> Answer {
-    ok(level())
-}
-
-/// The names of Java's loggers mean nothing here, so only the root's level is taken.
-pub async fn set(
-    Path(logger): Path<String>,
-    Query(query): Query<Vec<(String, String)>>,
-    bytes: Bytes,
-) -> Answer {
-    let name = body(&bytes)?["level"].as_str().unwrap_or("?").to_ascii_lowercase().replace("fatal", "error");
+/// Sets the level of `root` or `outfall`, and replies with the loggers that changed. A request for any other
+/// logger, such as `io.debezium`, succeeds and changes nothing.
+pub async fn set(Path(logger): Path<String>, Query(parameters): Query<Parameters>, body: Bytes) -> ApiResult {
+    let request = parse_body(&body)?;
+    // Log4j's FATAL has no counterpart here. A missing level must not parse, and an empty string would.
+    let level_name = request["level"].as_str().unwrap_or("?").to_ascii_lowercase().replace("fatal", "error");
     let level =
-        name.parse().map_err(|_| bad_request("`level` is OFF, ERROR, WARN, INFO, DEBUG or TRACE."))?;
-    let is_root = ["root", "outfall"].contains(&&*logger.to_ascii_lowercase());
-    if is_root {
+        level_name.parse().map_err(|_| bad_request("`level` is OFF, ERROR, WARN, INFO, DEBUG or TRACE."))?;
+    let mut changed_loggers = Vec::new();
+    if logger.eq_ignore_ascii_case("root") || logger.eq_ignore_ascii_case("outfall") {
         log::set_level(level);
+        changed_loggers.push("root");
     }
-    match query.iter().any(|(key, value)| key == "scope" && value.eq_ignore_ascii_case("cluster")) {
-        true => Ok(StatusCode::NO_CONTENT.into_response()),
-        false => ok(Vec::from_iter(is_root.then_some("root"))),
+    // With `scope=cluster` the reply has no body, as in Kafka Connect. Still, only this worker's level changes.
+    if has_parameter(&parameters, "scope", "cluster") {
+        return Ok(StatusCode::NO_CONTENT.into_response());
     }
+    ok(changed_loggers)
 }

@@ -1,4 +1,4 @@
-//! Each connector's last ten minutes, so that a chart is full when the page opens.
+//! Records the last ten minutes of each connector, so that the charts already have data when the page opens.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -15,62 +15,68 @@ const MAX_SAMPLES: usize = 300;
 
 #[derive(Clone, Copy, Serialize)]
 pub struct Sample {
-    /// In Unix seconds.
+    /// When the sample was taken, in seconds since the Unix epoch.
     at: i64,
+    /// The total number of published events, from which the next sample calculates its rate.
     #[serde(skip)]
-    published: u64,
-    /// Since the sample before.
+    events_published: u64,
+    /// Events per second since the previous sample.
     rate: f32,
+    /// The lag in seconds.
     lag: Option<f32>,
+    /// The bytes of WAL that the slot retains.
     wal: Option<f32>,
 }
 
+/// The samples of each connector by its name, oldest first.
 #[derive(Clone, Default)]
 pub struct History(Arc<Mutex<HashMap<String, VecDeque<Sample>>>>);
 
 impl History {
-    /// Takes samples for as long as the process lasts.
-    pub fn follow(worker: Arc<Worker>) -> History {
-        let (history, mut ticks) = (History::default(), tokio::time::interval(INTERVAL));
-        let recorder = history.clone();
+    /// Starts a task that takes samples until the process ends.
+    pub fn start_recording(worker: Arc<Worker>) -> History {
+        let history = History::default();
+        let task_history = history.clone();
+        let mut ticks = tokio::time::interval(INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         tokio::spawn(async move {
             loop {
                 ticks.tick().await;
-                recorder.record(&worker);
+                task_history.record(&worker);
             }
         });
         history
     }
 
+    /// Adds a sample for each connector, and forgets the connectors that the worker does not have any more.
     fn record(&self, worker: &Worker) {
-        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut before = std::mem::take(&mut *all);
+        let mut by_connector = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut previous = std::mem::take(&mut *by_connector);
         for member in worker.members() {
-            let mut samples = before.remove(&member.name).unwrap_or_default();
+            let mut samples = previous.remove(&member.name).unwrap_or_default();
             if samples.len() == MAX_SAMPLES {
                 samples.pop_front();
             }
-            samples.push_back(member.status.with(|status| sample(status, samples.back())));
-            all.insert(member.name, samples);
+            samples.push_back(member.status.with(|status| take_sample(status, samples.back())));
+            by_connector.insert(member.name, samples);
         }
     }
 
-    pub fn latest(&self, name: &str, count: usize) -> Vec<Sample> {
-        let all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let tail = |samples: &VecDeque<Sample>| {
-            samples.range(samples.len().saturating_sub(count)..).copied().collect()
-        };
-        all.get(name).map(tail).unwrap_or_default()
+    /// Returns up to `count` of the connector's newest samples, oldest first.
+    pub fn latest(&self, connector: &str, count: usize) -> Vec<Sample> {
+        let by_connector = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some(samples) = by_connector.get(connector) else { return Vec::new() };
+        samples.range(samples.len().saturating_sub(count)..).copied().collect()
     }
 }
 
-fn sample(status: &Status, last: Option<&Sample>) -> Sample {
-    let events = last.map_or(0, |last| status.events_published.saturating_sub(last.published));
+fn take_sample(status: &Status, previous: Option<&Sample>) -> Sample {
+    let new_events =
+        previous.map_or(0, |previous| status.events_published.saturating_sub(previous.events_published));
     Sample {
         at: jiff::Timestamp::now().as_second(),
-        published: status.events_published,
-        rate: events as f32 / INTERVAL.as_secs_f32(),
+        events_published: status.events_published,
+        rate: new_events as f32 / INTERVAL.as_secs_f32(),
         lag: status.lag().map(|lag| lag.as_secs_f32()),
         wal: status.slot.as_ref().map(|slot| slot.retained_bytes as f32),
     }

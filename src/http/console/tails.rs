@@ -1,5 +1,8 @@
-//! Live tails. A connection carries one request, so a tail lives here between the page's polls, and
-//! ends when they stop. Pages with the same filter share one.
+//! Live tails of a connector's topics.
+//!
+//! The listener serves one request for each connection, so it cannot stream records. Instead a background task
+//! collects the newest records, and the page polls for them. The task ends soon after the polls stop. Pages with
+//! the same filter share one tail.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -12,17 +15,25 @@ use outfall_core::fault::Fault;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Console, SHOWN_BYTES, Shared, operate};
+use super::operations::{MAX_SHOWN_BYTES, find_connector, run_operation};
 use crate::config::Connector;
-use crate::debezium::connect_api::{Answer, ApiError, ok};
+use crate::http::api::{ApiError, ApiResult, ok};
 use crate::kafka::Record;
 use crate::ops::{tail, views};
 use crate::pipeline;
+use crate::worker::Worker;
 
 const MAX_TAILS: usize = 8;
+/// A tail keeps this many of the newest records that match.
 const MAX_RECORDS: usize = 100;
+/// A tail starts about this many offsets before the end, summed over all partitions.
 const LOOK_BACK: i64 = 20_000;
-const LIFE: Duration = Duration::from_secs(5);
+/// Any producer can set the position header, so only this much of it is kept for sorting.
+const MAX_POSITION_BYTES: usize = 64;
+/// A tail ends when no page has polled it for this long.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
+const IDLE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+const RETRY_PAUSE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Deserialize, PartialEq, Eq, Hash)]
 pub struct Filter {
@@ -31,44 +42,64 @@ pub struct Filter {
     routing_key: Option<String>,
 }
 
-/// Time, position, topic, partition and offset.
-type Order = (Option<i64>, Vec<u8>, String, i32, i64);
+/// Records are sorted by these fields, in this order.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct SortKey {
+    timestamp_ms: Option<i64>,
+    position: Vec<u8>,
+    topic: String,
+    partition: i32,
+    offset: i64,
+}
 
 struct Tail {
-    asked_at: Instant,
-    newest: BTreeMap<Order, Value>,
+    polled_at: Instant,
+    newest: BTreeMap<SortKey, Value>,
+    /// The number of records that have matched, including those that have been dropped from `newest`.
     matched: u64,
-    /// It has had the time to read what was there.
+    /// Whether the tail has had time to read the existing records. Until then, an empty tail means nothing.
     is_following: bool,
+    /// Why the tail cannot read at the moment.
     problem: Option<String>,
 }
 
-#[derive(Default)]
-pub struct Tails(Mutex<HashMap<Filter, Tail>>);
+pub struct Tails {
+    worker: Arc<Worker>,
+    by_filter: Mutex<HashMap<Filter, Tail>>,
+}
 
 impl Tails {
+    pub fn new(worker: Arc<Worker>) -> Tails {
+        Tails { worker, by_filter: Mutex::default() }
+    }
+
     fn lock(&self) -> MutexGuard<'_, HashMap<Filter, Tail>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.by_filter.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn is_watched(&self, filter: &Filter) -> bool {
-        self.lock().get(filter).is_some_and(|tail| tail.asked_at.elapsed() < LIFE)
+    fn is_polled(&self, filter: &Filter) -> bool {
+        self.lock().get(filter).is_some_and(|tail| tail.polled_at.elapsed() < IDLE_TIMEOUT)
     }
 
-    fn change(&self, filter: &Filter, change: impl FnOnce(&mut Tail)) {
+    fn update(&self, filter: &Filter, update: impl FnOnce(&mut Tail)) {
         if let Some(tail) = self.lock().get_mut(filter) {
-            change(tail);
+            update(tail);
         }
     }
 
-    fn add(&self, filter: &Filter, record: &Record, schema_id: Option<u32>) {
+    fn add_record(&self, filter: &Filter, record: &Record, schema_id: Option<u32>) {
         let position = record.header(header::POSITION).unwrap_or_default();
-        let position = position[..position.len().min(64)].to_vec();
-        let order = (record.timestamp_ms, position, record.topic.clone(), record.partition, record.offset);
-        let shown = views::record(record, schema_id, SHOWN_BYTES);
-        self.change(filter, |tail| {
+        let sort_key = SortKey {
+            timestamp_ms: record.timestamp_ms,
+            position: position[..position.len().min(MAX_POSITION_BYTES)].to_vec(),
+            topic: record.topic.clone(),
+            partition: record.partition,
+            offset: record.offset,
+        };
+        let view = views::record(record, schema_id, MAX_SHOWN_BYTES);
+        self.update(filter, |tail| {
             tail.matched += 1;
-            tail.newest.insert(order, shown);
+            tail.newest.insert(sort_key, view);
             if tail.newest.len() > MAX_RECORDS {
                 tail.newest.pop_first();
             }
@@ -76,66 +107,86 @@ impl Tails {
     }
 }
 
-pub async fn read(State(console): Shared, Query(filter): Query<Filter>) -> Answer {
-    let (connector, mut tails) = (console.connector(&filter.connector)?, console.tails.lock());
-    if !tails.contains_key(&filter) && tails.len() >= MAX_TAILS {
-        let why =
+/// Replies with the records of the filter's tail, newest first. The first poll starts the tail.
+pub async fn poll(State(tails): State<Arc<Tails>>, Query(filter): Query<Filter>) -> ApiResult {
+    let connector = find_connector(&tails.worker, &filter.connector)?;
+    let mut by_filter = tails.lock();
+    if !by_filter.contains_key(&filter) && by_filter.len() >= MAX_TAILS {
+        let message =
             format!("This worker has {MAX_TAILS} live tails already. Close one, or use `outfall tail`.");
-        return Err(ApiError(StatusCode::TOO_MANY_REQUESTS, why));
+        return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, message));
     }
-    let tail = tails.entry(filter.clone()).or_insert_with(|| {
-        tokio::spawn(follow(console.clone(), connector, filter));
+    let tail = by_filter.entry(filter.clone()).or_insert_with(|| {
+        tokio::spawn(run_tail(tails.clone(), connector, filter));
         Tail {
-            asked_at: Instant::now(),
+            polled_at: Instant::now(),
             newest: BTreeMap::new(),
             matched: 0,
             is_following: false,
             problem: None,
         }
     });
-    tail.asked_at = Instant::now();
-    let records = Vec::from_iter(tail.newest.values().rev());
-    let Tail { matched, is_following, problem, .. } = &*tail;
-    ok(json!({ "records": records, "matched": matched, "is_following": is_following, "problem": problem }))
+    tail.polled_at = Instant::now();
+    ok(json!({
+        "records": Vec::from_iter(tail.newest.values().rev()),
+        "matched": tail.matched,
+        "is_following": tail.is_following,
+        "problem": tail.problem,
+    }))
 }
 
-/// A tail that has failed starts anew after a pause, and shows why until it works again.
-async fn follow(console: Arc<Console>, connector: Arc<Connector>, filter: Filter) {
-    while let Err(ApiError(_, why)) = read_while_watched(&console, connector.clone(), &filter).await {
-        console.tails.change(&filter, |tail| tail.problem = Some(why));
-        tokio::time::sleep(LIFE).await;
-        if !console.tails.is_watched(&filter) {
+/// Runs a tail until the polls stop. After a failure it pauses and starts over, and the page shows the problem
+/// until the tail works again.
+async fn run_tail(tails: Arc<Tails>, connector: Arc<Connector>, filter: Filter) {
+    while let Err(error) = read_while_polled(tails.clone(), connector.clone(), filter.clone()).await {
+        tails.update(&filter, |tail| tail.problem = Some(error.message));
+        tokio::time::sleep(RETRY_PAUSE).await;
+        if !tails.is_polled(&filter) {
             break;
         }
-        console.tails.change(&filter, |tail| (tail.matched, tail.newest) = Default::default());
+        tails.update(&filter, |tail| {
+            tail.matched = 0;
+            tail.newest.clear();
+        });
     }
-    console.tails.lock().remove(&filter);
+    tails.lock().remove(&filter);
 }
 
-async fn read_while_watched(
-    console: &Arc<Console>,
+async fn read_while_polled(
+    tails: Arc<Tails>,
     connector: Arc<Connector>,
-    filter: &Filter,
+    filter: Filter,
 ) -> Result<(), ApiError> {
-    let (owner, wanted, whole) = (console.clone(), filter.clone(), connector.clone());
-    let work = async move |_: &Connector| {
-        let Filter { key, routing_key, .. } = wanted.clone();
-        let request = tail::Request { key, routing_key, look_back: LOOK_BACK, until_end: false };
-        let show = |record: &Record, schema_id| {
-            owner.tails.add(&wanted, record, schema_id);
+    let operation = run_operation(connector.clone(), async move |_: &Connector| {
+        let request = tail::Request {
+            key: filter.key.clone(),
+            routing_key: filter.routing_key.clone(),
+            look_back: LOOK_BACK,
+            until_end: false,
+        };
+        let on_record = |record: &Record, schema_id| {
+            tails.add_record(&filter, record, schema_id);
             true
         };
-        let heed = |fault: Option<Fault>| {
-            let problem = fault.map(|fault| ApiError::from(fault).1);
-            owner.tails.change(&wanted, |tail| (tail.is_following, tail.problem) = (true, problem));
+        let on_health_check = |fault: Option<Fault>| {
+            tails.update(&filter, |tail| {
+                tail.is_following = true;
+                tail.problem = fault.map(|fault| ApiError::from(fault).message);
+            });
         };
-        let reading = async { tail::tail(&*pipeline::resolve(&whole).await?, &request, show, heed).await };
-        let leaving = async {
-            while owner.tails.is_watched(&wanted) {
-                tokio::time::sleep(LIFE / 5).await;
+        let read = async {
+            let resolved = pipeline::resolve(&connector).await?;
+            tail::tail(&resolved, &request, on_record, on_health_check).await
+        };
+        let polls_stopped = async {
+            while tails.is_polled(&filter) {
+                tokio::time::sleep(IDLE_CHECK_INTERVAL).await;
             }
         };
-        tokio::select! { outcome = reading => outcome, () = leaving => Ok(()) }
-    };
-    operate(connector, work).await
+        tokio::select! {
+            outcome = read => outcome,
+            () = polls_stopped => Ok(()),
+        }
+    });
+    operation.await
 }

@@ -1,4 +1,5 @@
-// Calls to the worker. Paths are relative, so the console also works below a proxy's prefix.
+// Sends requests to the worker, and shows their outcome. Paths are relative, so that the console also works behind a
+// proxy that adds a path prefix.
 
 import { button, callout, h, show } from "./dom.js";
 import { prose } from "./format.js";
@@ -8,7 +9,7 @@ const TIMEOUT_MS = 35000;
 export async function call(method, path, body) {
   const headers = body ? { "content-type": "application/json" } : {};
   const options = { method, headers, body: JSON.stringify(body), signal: AbortSignal.timeout(TIMEOUT_MS) };
-  // A page's address may hold a password, and a request's may not.
+  // The base URL is rebuilt without any user and password in the page's URL, because `fetch` refuses those.
   const response = await fetch(new URL(path, location.origin + location.pathname), options).catch(() => {
     throw new Error("The worker does not answer. Check that it is running, and look at its log.");
   });
@@ -20,6 +21,7 @@ export async function call(method, path, body) {
 export const get = (name, query = {}) => call("GET", `console/api/${name}?${new URLSearchParams(query)}`);
 export const post = (name, body) => call("POST", `console/api/${name}`, body);
 
+/** Shows a message in the notice box. Without a message, it clears the box. */
 export function notify(tone, message) {
   const notice = document.getElementById("notice");
   show(
@@ -35,7 +37,7 @@ export function notify(tone, message) {
 
 let isActing = false;
 
-/** A click's handler. `work` resolves to what is to be said. */
+/** Returns a click handler that runs `work`, shows its message or its error, and then refreshes the view. */
 export const action = (work) => async () => {
   try {
     notify("info", await work());
@@ -45,8 +47,8 @@ export const action = (work) => async () => {
   window.dispatchEvent(new Event("stale"));
 };
 
-/** For work that must not run twice at once. */
-export const soleAction = (work) => async () => {
+/** Like `action`, but refuses to start while another exclusive action is running. */
+export const exclusiveAction = (work) => async () => {
   if (isActing) return notify("warn", "The last action is still under way. Try again when it has ended.");
   isActing = true;
   await action(work)();

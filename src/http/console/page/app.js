@@ -1,4 +1,7 @@
-// Chooses the view for the address, and keeps it fresh. A view has `load` and `draw`.
+// Chooses the view that the URL's fragment names, and refreshes it regularly.
+//
+// A view has a `title`, a `load` function that fetches its data, and a `draw` function that turns the data into
+// elements. Any module can ask for an immediate refresh by dispatching the event "stale" on the window.
 
 import { notify } from "./api.js";
 import { connectorView, statusTab } from "./connector.js";
@@ -12,11 +15,14 @@ import { tailTab } from "./tail.js";
 
 const REFRESH_MS = 1000;
 const TABS = [statusTab, tailTab, lettersTab, contractsTab];
-const [main, trouble, nav, dialog] = ["view", "trouble", "main-nav", "dialog"].map((id) => document.getElementById(id));
+const main = document.getElementById("view");
+const errorBox = document.getElementById("trouble");
+const nav = document.getElementById("main-nav");
+const dialog = document.getElementById("dialog");
 
 let view;
 let timer;
-let turn = 0;
+let latestRefresh = 0;
 
 function open() {
   const query = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
@@ -30,20 +36,22 @@ function open() {
   refresh(true);
 }
 
-async function refresh(isNew) {
-  const mine = ++turn;
+/** If loading fails, the previous content stays on screen, marked as stale, unless it belongs to another view. */
+async function refresh(isNewView) {
+  const thisRefresh = ++latestRefresh;
   clearTimeout(timer);
   const outcome = await view.load().then(
     (reply) => ({ reply }),
     (error) => ({ error }),
   );
-  if (mine !== turn) return;
+  // A later refresh has started in the meantime, possibly for another view, so this outcome is out of date.
+  if (thisRefresh !== latestRefresh) return;
   timer = setTimeout(() => document.hidden || refresh(), view.refreshMs ?? REFRESH_MS);
   const hadFocus = main.contains(document.activeElement);
-  show(trouble, outcome.error && callout("bad", h("p", {}, prose(outcome.error.message))));
+  show(errorBox, outcome.error && callout("bad", h("p", {}, prose(outcome.error.message))));
   main.classList.toggle("stale", Boolean(outcome.error));
   if (!outcome.error) show(main, view.draw(outcome.reply));
-  else if (isNew) show(main);
+  else if (isNewView) show(main);
   if (hadFocus && !main.contains(document.activeElement)) main.focus({ preventScroll: true });
 }
 

@@ -1,4 +1,4 @@
-// One connector: its state and its controls, above one of its tabs.
+// The view of one connector, which shows its state and its controls above one of its tabs. The Status tab is here too.
 
 import { action, call, get } from "./api.js";
 import { charts } from "./chart.js";
@@ -9,28 +9,28 @@ import { addressOf, concerns, verdict } from "./health.js";
 const SHOWN_TOPICS = 20;
 
 function controls({ report, can_pause: canPause, is_wanted: isWanted }) {
-  const order = (method, verb, done) =>
+  const command = (method, verb, done) =>
     action(() => call(method, `connectors/${encodeURIComponent(report.connector)}/${verb}`).then(() => done));
-  const pause = order("PUT", "pause", "Asked every worker to pause it.");
-  const resume = order("PUT", "resume", "Asked every worker to resume it.");
+  const pause = command("PUT", "pause", "Asked every worker to pause it.");
+  const resume = command("PUT", "resume", "Asked every worker to resume it.");
   return h("div", { class: "actions" }, [
     !canPause && h("small", { class: "quiet" }, prose("Pausing needs a worker with `--brokers`.")),
     button(isWanted ? "Pause" : "Resume", isWanted ? pause : resume, { disabled: !canPause }),
-    button("Restart", order("POST", "restart", "Asked it to restart."), { disabled: !isWanted }),
+    button("Restart", command("POST", "restart", "Asked it to restart."), { disabled: !isWanted }),
   ]);
 }
 
-/** A tab that cannot be loaded leaves the connector's state in sight. */
+/** If the tab fails to load, only the tab shows the error, and the connector's state stays visible. */
 export function connectorView(query, tabs) {
   const name = query.connector;
-  const tab = tabs.find((it) => it.view === query.view) ?? tabs[0];
+  const tab = tabs.find((candidate) => candidate.view === query.view) ?? tabs[0];
   const content = tab.open(query);
   const link = ({ view, title }) =>
     h("a", { href: addressOf({ connector: name, view }), "aria-current": view === tab.view && "page" }, title);
   let loaded = {};
   let isLoading = false;
   let loadedAt = -Infinity;
-  // It is loaded on the side, since it may have to wait for a server.
+  // The view does not wait for the tab's data, because that may come from a slow Postgres, Kafka or registry.
   function loadTab() {
     if (isLoading || !content.load || performance.now() - loadedAt < content.refreshMs) return;
     isLoading = true;
@@ -41,7 +41,9 @@ export function connectorView(query, tabs) {
         (error) => ({ error }),
       )
       .then((outcome) => {
-        [loaded, isLoading, loadedAt] = [outcome, false, performance.now()];
+        loaded = outcome;
+        isLoading = false;
+        loadedAt = performance.now();
         window.dispatchEvent(new Event("stale"));
       });
   }
@@ -71,7 +73,7 @@ function skews(all) {
   ];
   const worst = all.toSorted((a, b) => b[1] - a[1] || a[0].localeCompare(b[0])).slice(0, SHOWN_TOPICS);
   return card("Partition skew", [
-    quiet("The busiest partition's recent events over the mean. 1 is even."),
+    quiet("Recent events in the busiest partition, divided by the mean per partition. 1 is even."),
     all.length ? table(["Topic", "Skew"], worst.map(row)) : h("p", {}, "This worker has published no recent events."),
     all.length > SHOWN_TOPICS && quiet(`These are the worst of ${counted(all.length, "topic")}.`),
   ]);

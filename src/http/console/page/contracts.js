@@ -1,4 +1,4 @@
-// A connector's contracts, as the registry sees them, and who reads which field.
+// The tab that shows a connector's contracts, their state in the registry, and which service reads which field.
 
 import { get } from "./api.js";
 import { badge, callout, card, h, quiet, table } from "./dom.js";
@@ -8,8 +8,8 @@ import { faultBox } from "./health.js";
 function contract({ topic, type, subject, readers, review }) {
   const problems = review?.problems ?? [];
   const mark = problems.length ? badge("bad", counted(problems.length, "problem")) : badge("ok", "ok");
-  const standing = review?.version ? `version ${review.version}, id ${review.id}` : "not registered";
-  const facts = [`Subject ${subject}`, review && standing, review?.level].filter(Boolean).join(" · ");
+  const registration = review?.version ? `version ${review.version}, id ${review.id}` : "not registered";
+  const facts = [`Subject ${subject}`, review && registration, review?.level].filter(Boolean).join(" · ");
   const row = ({ service, owner, reads }) => [
     text(service),
     text(owner ?? "–"),

@@ -1,9 +1,10 @@
-// Elements are built from nodes and text alone, so nothing that a server sends can become markup.
+// Builds and updates DOM elements. Strings only ever become text nodes or attribute values, so nothing that a server
+// sends can become markup.
 
 const SVG = new Set(["svg", "path", "line"]);
 const HANDLERS = ["onclick", "onsubmit"];
 
-/** Children may be nested in arrays. Null and false are left out, as attributes and as children. */
+/** Creates an element. Children may be nested in arrays. Attributes and children that are null or false are skipped. */
 export function h(tag, attributes, ...children) {
   const node = SVG.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) {
@@ -14,16 +15,17 @@ export function h(tag, attributes, ...children) {
   return node;
 }
 
-/** Changes only what differs, so that focus, selection and typed text outlive a refresh. */
+/** Sets the children of `parent`. Only what differs is changed, so focus, selection and typed text survive. */
 export function show(parent, ...children) {
   patchChildren(parent, h("div", {}, children));
 }
 
+/** Reuses an existing child if it has the same tag and `data-key` as the child of `model` at that index. */
 function patchChildren(parent, model) {
   const wanted = [...model.childNodes];
   while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
-  wanted.forEach((node, at) => {
-    const old = parent.childNodes[at];
+  wanted.forEach((node, index) => {
+    const old = parent.childNodes[index];
     if (!old) parent.append(node);
     else if (old.nodeName !== node.nodeName || old.dataset?.key !== node.dataset?.key) old.replaceWith(node);
     else if (old.nodeType !== Node.TEXT_NODE) patch(old, node);
@@ -44,13 +46,13 @@ export const quiet = (...words) => h("p", { class: "quiet" }, words);
 export const card = (title, ...body) => h("section", { class: "card" }, h("h2", {}, title), body);
 export const callout = (tone, ...body) => h("div", { class: `callout ${tone}` }, body);
 
-/** On a narrow screen each row becomes a block, and each cell shows its heading. */
+/** Creates a table. On a narrow screen the stylesheet stacks the cells, and shows each cell's `data-label`. */
 export function table(headings, rows) {
   const line = (cells) =>
     h(
       "tr",
       {},
-      cells.map((cell, at) => h("td", { "data-label": headings[at] }, h("div", {}, cell))),
+      cells.map((cell, index) => h("td", { "data-label": headings[index] }, h("div", {}, cell))),
     );
   const head = h(
     "tr",
@@ -60,21 +62,21 @@ export function table(headings, rows) {
   return h("table", {}, h("thead", {}, head), h("tbody", {}, rows.map(line)));
 }
 
-/** Resolves to whether the person chose `verb`. Cancel has the focus. */
+/** Opens a dialog with the buttons Cancel and `verb`, and resolves to true if the user chooses `verb`. */
 export function ask(title, body, verb, tone) {
   const dialog = document.getElementById("dialog");
   const choices = [
     button("Cancel", () => dialog.close(), { autofocus: true }),
     button(verb, () => dialog.close("yes"), { class: tone }),
   ];
-  const whole = h(
+  const content = h(
     "div",
     {},
     h("h2", { id: "dialog-title" }, h("span", {}, title)),
     body,
     h("div", { class: "actions" }, choices),
   );
-  dialog.replaceChildren(whole);
+  dialog.replaceChildren(content);
   dialog.returnValue = "";
   dialog.showModal();
   return new Promise((resolve) => {

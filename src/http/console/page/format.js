@@ -1,10 +1,11 @@
-// Figures, and other people's text.
+// Formats numbers and times, and makes untrusted text safe to read.
 
 import { h } from "./dom.js";
 
 export const count = (number) => Math.round(number).toLocaleString("en");
 export const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const rate = (number) => (number > 0 && number < 10 ? number.toFixed(1) : count(number));
+// The Swedish locale gives the ISO form, such as 2026-01-31 14:05:09.
 export const time = (moment) => new Date(moment).toLocaleString("sv");
 
 export function size(bytes) {
@@ -17,13 +18,13 @@ export function duration(seconds) {
   return seconds >= 120 ? `${count(seconds / 60)} min` : `${rate(seconds)} s`;
 }
 
-/** Control characters and direction overrides are written as escapes. */
+/** Escapes control characters and direction overrides, which could hide or reorder text. */
 export function text(raw) {
-  const escaped = (it) => ("\n\t".includes(it) ? it : `\\u{${it.codePointAt(0).toString(16)}}`);
+  const escaped = (char) => ("\n\t".includes(char) ? char : `\\u{${char.codePointAt(0).toString(16)}}`);
   return raw.replace(/[\p{Cc}\u202a-\u202e\u2066-\u2069]/gu, escaped);
 }
 
-/** A key, a header or a payload, in any of the forms that the worker gives it. */
+/** Shows a key, a header or a payload. It is null, a string, `{ hex }`, or `{ start, bytes }` if truncated. */
 export function data(value) {
   const remark = (words) => h("i", { class: "quiet" }, words);
   if (value === null) return remark("null");
@@ -32,9 +33,9 @@ export function data(value) {
   return [data(value.start), remark(` … ${size(value.bytes)} in all`)];
 }
 
-/** One of Outfall's messages, which puts commands between backticks. */
+/** Shows one of Outfall's messages, with the parts between backticks as code. */
 export function prose(message) {
   return text(message)
     .split("`")
-    .map((part, at) => (at % 2 ? h("code", {}, part) : part));
+    .map((part, index) => (index % 2 ? h("code", {}, part) : part));
 }

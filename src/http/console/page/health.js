@@ -1,17 +1,17 @@
-// Is it flowing, and if not, what is to be done?
+// Judges whether a connector is healthy, and says what to do if it is not.
 
 import { callout, h } from "./dom.js";
 import { counted, duration, prose, size } from "./format.js";
 
 const BEHIND_SECONDS = 30;
-const LITTLE_WAL = 2 ** 30;
+const LOW_SAFE_WAL_BYTES = 2 ** 30;
 
 export const addressOf = (query) => `#${new URLSearchParams(query)}`;
 
 const standingBy = (holder) =>
-  `Another instance holds the slot. For faults and dead letters, look at ${holder ?? "that one"}.`;
+  `Another worker holds the slot. For faults and dead letters, look at ${holder ?? "that one"}.`;
 
-/** A tone, a word, and advice where there is any. */
+/** Returns `[tone, label, advice]` for a connector. The tone is a CSS class, and the advice is optional. */
 export function verdict({ report, holder, backfill_remaining: left }) {
   const { state, ready, fault, lag_seconds: lag } = report;
   if (state === "failed") return ["bad", "Failed"];
@@ -20,7 +20,7 @@ export function verdict({ report, holder, backfill_remaining: left }) {
   if (state === "standby") return ["info", "Standby", standingBy(holder)];
   if (state === "starting") return ["info", "Starting"];
   if (state === "stopped") return ["info", "Stopped"];
-  if (!ready) return ["warn", "Stalled", "It has dealt with nothing for 10 s. Check Kafka, Postgres and the network."];
+  if (!ready) return ["warn", "Stalled", "It has made no progress for 10 s. Check Kafka, Postgres and the network."];
   if (state === "backfilling" || left) return ["ok", "Backfilling", `About ${counted(left, "old row")} to go.`];
   if (lag > BEHIND_SECONDS) {
     return [
@@ -37,7 +37,7 @@ export function faultBox(tone, fault, ...more) {
   return callout(tone, cause, h("p", {}, h("b", {}, "Fix"), ": ", prose(fault.fix)), more);
 }
 
-/** All that a person should know or do, the gravest first. */
+/** Returns a callout for each thing that the user should know or do about a connector, starting with its fault. */
 export function concerns(connector) {
   const { report, dead_letters: letters, safe_wal_bytes: safe, retained_bytes: retained } = connector;
   const [tone, , advice] = verdict(connector);
@@ -52,7 +52,7 @@ export function concerns(connector) {
     report.fault && faultBox(tone, report.fault, h("p", { class: "quiet" }, again)),
     advice && note(tone, advice),
     safe !== null &&
-      safe < Math.min(LITTLE_WAL, retained) &&
+      safe < Math.min(LOW_SAFE_WAL_BYTES, retained) &&
       note(
         "bad",
         prose(`The slot is lost after ${size(Math.max(safe, 0))} more of WAL. Raise \`max_slot_wal_keep_size\`.`),

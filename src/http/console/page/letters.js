@@ -1,33 +1,39 @@
-// The events that wait in Postgres, and the ways to send or discard them.
+// The tab that lists a connector's dead letters, and lets the user inspect, retry and discard them.
+//
+// A `selection` is `{ connector, position }` for one dead letter, or `{ connector }` for all of them.
 
-import { get, notify, post, soleAction } from "./api.js";
+import { exclusiveAction, get, notify, post } from "./api.js";
 import { ask, badge, button, callout, h, quiet, table } from "./dom.js";
 import { counted, data, prose, size, text } from "./format.js";
 
-/** `which` is a connector, and a position unless all are meant. */
-async function retry(which, columns) {
+/** Retries dead letters, with the corrected values in `columns` if there are any. Resolves to the worker's message. */
+async function retry(selection, columns) {
   notify("info", "Retrying…");
-  return (await post("dead-letters/retry", { ...which, columns })).message;
+  return (await post("dead-letters/retry", { ...selection, columns })).message;
 }
 
 const confirm = ({ connector }, title, body, verb, tone) =>
   ask(title, [quiet("Connector ", data(connector)), body], verb, tone);
 
-async function retryIfSure(which, title) {
+async function confirmAndRetry(selection, title) {
   const words = "What can be published now is published, with the later events of its entity. That cannot be undone.";
-  return (await confirm(which, title, h("p", {}, words), "Retry", "primary")) ? retry(which) : null;
+  if (!(await confirm(selection, title, h("p", {}, words), "Retry", "primary"))) return null;
+  return retry(selection);
 }
 
-async function discard(which, title) {
-  const { proposal, last } = await post("dead-letters/discard", which);
+async function discard(selection, title) {
+  const { proposal, last } = await post("dead-letters/discard", selection);
   const lines = [...proposal.steps, ...proposal.warnings].map((line) => h("p", {}, prose(line)));
-  if (!(await confirm(which, title, lines, "Discard", "danger"))) return null;
-  return (await post("dead-letters/discard", { ...which, last })).message;
+  if (!(await confirm(selection, title, lines, "Discard", "danger"))) return null;
+  return (await post("dead-letters/discard", { ...selection, last })).message;
 }
 
-/** Only what was edited is sent. A value that is cut short or is not text cannot be edited here. */
-async function inspect(which) {
-  const [letter] = (await get("dead-letters", which)).letters;
+/**
+ * Shows a dead letter's row in a dialog, where the user can edit it and retry it. Only edited columns are sent. A value
+ * that is truncated or is not text cannot be edited. If the worker refuses an edit, the dialog opens again.
+ */
+async function inspect(selection) {
+  const [letter] = (await get("dead-letters", selection)).letters;
   if (!letter) return "That event no longer waits.";
   const boxes = [];
   function cell([name, value]) {
@@ -38,16 +44,16 @@ async function inspect(which) {
     return h("label", {}, text(name), box);
   }
   const body = [
-    h("p", {}, why(letter)),
+    h("p", {}, reasonForWaiting(letter)),
     Object.entries(letter.row ?? {}).map(cell),
     quiet("An edit changes the event, and not its row in the outbox."),
   ];
   for (let refusal = null; ; ) {
-    if (!(await confirm(which, ["Event ", data(letter.id)], [refusal, body], "Retry", "primary"))) return null;
+    if (!(await confirm(selection, ["Event ", data(letter.id)], [refusal, body], "Retry", "primary"))) return null;
     const edited = boxes.filter(([box, before]) => box.value !== before);
     const address = location.hash;
     try {
-      return await retry(which, Object.fromEntries(edited.map(([box]) => [box.name, box.value])));
+      return await retry(selection, Object.fromEntries(edited.map(([box]) => [box.name, box.value])));
     } catch (error) {
       if (!edited.length || location.hash !== address) throw error;
       notify();
@@ -56,34 +62,38 @@ async function inspect(which) {
   }
 }
 
-function why({ cause, corrected, retry_requested: isAsked }) {
+function reasonForWaiting({ cause, corrected, retry_requested: isRetryRequested }) {
   const reason = cause
     ? [badge("bad", "bad"), " ", prose(cause)]
     : [badge("info", "held"), " behind an earlier event of its entity"];
-  return [reason, corrected && [" ", badge("warn", "corrected")], isAsked && " (a retry is asked for)"];
+  return [reason, corrected && [" ", badge("warn", "corrected")], isRetryRequested && " (a retry is asked for)"];
 }
 
 function row(connector, letter) {
-  const which = { connector, position: letter.position };
+  const selection = { connector, position: letter.position };
   const actions = h("div", { class: "actions", "data-key": letter.position }, [
     button(
       "Inspect",
-      soleAction(() => inspect(which)),
+      exclusiveAction(() => inspect(selection)),
     ),
     button(
       "Retry",
-      soleAction(() => retryIfSure(which, ["Retry the event ", data(letter.id), " of ", data(letter.key), "?"])),
+      exclusiveAction(() =>
+        confirmAndRetry(selection, ["Retry the event ", data(letter.id), " of ", data(letter.key), "?"]),
+      ),
     ),
     button(
       "Discard",
-      soleAction(() => discard(which, ["Discard the event ", data(letter.id), "?"])),
+      exclusiveAction(() => discard(selection, ["Discard the event ", data(letter.id), "?"])),
     ),
   ]);
-  return [data(letter.id), data(letter.key), data(letter.topic), size(letter.bytes), why(letter), actions];
+  const reason = reasonForWaiting(letter);
+  return [data(letter.id), data(letter.key), data(letter.topic), size(letter.bytes), reason, actions];
 }
 
 function list(connector, { letters, has_more: hasMore }) {
   if (!letters.length) return h("section", { class: "card" }, h("p", {}, "No event waits."));
+  const total = `${hasMore ? "more than " : ""}${counted(letters.length, "dead letter")}`;
   return h("section", { class: "card" }, [
     table(
       ["Id", "Key", "Topic", "Size", "Why it waits", "Actions"],
@@ -93,13 +103,13 @@ function list(connector, { letters, has_more: hasMore }) {
     h("div", { class: "actions" }, [
       button(
         "Retry all",
-        soleAction(() =>
-          retryIfSure({ connector }, `Retry ${hasMore ? "more than " : ""}${counted(letters.length, "dead letter")}?`),
+        exclusiveAction(() =>
+          confirmAndRetry({ connector }, `Retry ${total}?`),
         ),
       ),
       button(
         "Discard all",
-        soleAction(() => discard({ connector }, "Discard every dead letter?")),
+        exclusiveAction(() => discard({ connector }, "Discard every dead letter?")),
       ),
     ]),
   ]);

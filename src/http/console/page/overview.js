@@ -1,4 +1,4 @@
-// Every connector, those in trouble first.
+// The start view, which lists every connector. Those that need attention come first.
 
 import { get } from "./api.js";
 import { charts } from "./chart.js";
@@ -6,10 +6,11 @@ import { badge, callout, h, quiet } from "./dom.js";
 import { counted, prose, text } from "./format.js";
 import { addressOf, concerns, verdict } from "./health.js";
 
-function gravity(connector) {
+/** Returns 2 for a failed connector, 1 for a connector with a warning, and 0 for a healthy one. */
+function severity(connector) {
   const [tone] = verdict(connector);
   if (tone === "bad") return 2;
-  return Number(concerns(connector).some((it) => it.matches(".bad, .warn")));
+  return Number(concerns(connector).some((concern) => concern.matches(".bad, .warn")));
 }
 
 function summary(connector) {
@@ -19,7 +20,7 @@ function summary(connector) {
 }
 
 function headline(connectors, problem) {
-  const troubled = connectors.filter(gravity).length;
+  const troubled = connectors.filter(severity).length;
   const waiting = connectors.filter(({ report }) => report.state === "standby").length;
   if (troubled) return `${counted(troubled, "connector")} ${troubled === 1 ? "needs" : "need"} attention`;
   if (problem) return "Some connectors may be missing";
@@ -38,7 +39,7 @@ export const overview = {
       !connectors.length &&
         !problem &&
         h("p", {}, prose("Name a file with `outfall run`, or send a config to `POST /connectors`.")),
-      connectors.toSorted((a, b) => gravity(b) - gravity(a)).map(summary),
+      connectors.toSorted((a, b) => severity(b) - severity(a)).map(summary),
     ];
   },
 };

@@ -1,4 +1,4 @@
-// The route map's sandboxes, and the keys that each has claimed.
+// The view that lists the route map's sandboxes, and the routing keys that each has claimed.
 
 import { get } from "./api.js";
 import { badge, h, table } from "./dom.js";

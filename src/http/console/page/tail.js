@@ -1,4 +1,4 @@
-// The newest committed records, with their headers.
+// The tab that shows a connector's newest committed records, with their headers.
 
 import { get } from "./api.js";
 import { button, callout, h, quiet } from "./dom.js";
@@ -23,16 +23,19 @@ function record({ topic, partition, offset, timestamp, key, headers, value, sche
 
 function open(query) {
   const { connector } = query;
-  const filled = (source) =>
+  const filtersOf = (source) =>
     Object.fromEntries(
       Object.keys(FILTERS)
-        .filter((it) => source[it])
-        .map((it) => [it, source[it]]),
+        .filter((name) => source[name])
+        .map((name) => [name, source[name]]),
     );
-  let [latest, held] = [null, null];
+  let latest = null;
+  // The reply that stays on screen after the user clicks Hold, or null while the tab follows new records.
+  let held = null;
   function onsubmit(event) {
     event.preventDefault();
-    location.hash = addressOf({ connector, view: "tail", ...filled(Object.fromEntries(new FormData(event.target))) });
+    const form = Object.fromEntries(new FormData(event.target));
+    location.hash = addressOf({ connector, view: "tail", ...filtersOf(form) });
   }
   function toggle() {
     held = held ? null : latest;
@@ -41,7 +44,7 @@ function open(query) {
   const field = ([name, label]) => h("label", {}, label, h("input", { name, value: query[name], spellcheck: "false" }));
   return {
     refreshMs: 500,
-    load: () => get("tail", { connector, ...filled(query) }),
+    load: () => get("tail", { connector, ...filtersOf(query) }),
     form: () =>
       h(
         "form",

@@ -1,0 +1,139 @@
+//! Describes a connector in Kafka Connect's terms.
+//!
+//! Connect divides a connector's work into tasks. Here a connector has one task, with the id 0, which stands for
+//! its run. A stopped connector has no task.
+
+use std::collections::BTreeSet;
+
+use axum::http::StatusCode;
+use serde_json::{Value, json};
+
+use crate::config::Connector;
+use crate::debezium::config::{self, ConnectConfig};
+use crate::http::api::{ApiError, not_found};
+use crate::pipeline::{State, Status};
+use crate::worker::{ConfigTopic, Member, SharedState, Wanted, Worker};
+
+pub struct ConnectorView {
+    pub name: String,
+    pub config: ConnectConfig,
+    /// `None` if the connector is in the config topic, but this worker has not started it yet.
+    pub member: Option<Member>,
+    shared_state: SharedState,
+    worker_id: String,
+}
+
+impl ConnectorView {
+    pub fn find(worker: &Worker, name: &str) -> Result<ConnectorView, ApiError> {
+        require_started(worker)?;
+        let member = worker.member(name);
+        let shared_state = worker.listing(name);
+        let config = match &member {
+            Some(Member { is_from_file: true, connector: Some(connector), .. }) => {
+                config_of_file(name, connector)
+            }
+            _ => shared_state.config.clone().ok_or_else(|| not_found("Connector", name))?,
+        };
+        Ok(ConnectorView { name: name.into(), config, member, shared_state, worker_id: worker.id.clone() })
+    }
+
+    pub fn is_from_file(&self) -> bool {
+        self.member.as_ref().is_some_and(|member| member.is_from_file)
+    }
+
+    /// The connector's status on this worker.
+    fn local_status(&self) -> Option<Status> {
+        self.member.as_ref().map(|member| member.status.get())
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.local_status().is_some_and(|status| status.state == State::Failed)
+    }
+
+    /// A connector that was asked to stop counts as stopped only once no worker is publishing for it.
+    pub fn is_stopped(&self) -> bool {
+        self.shared_state.wanted == Wanted::Stopped
+            && self.local_status().is_some_and(|status| matches!(status.state, State::Paused | State::Failed))
+    }
+
+    /// Returns a 404 error unless the connector has a task with this id.
+    pub fn require_task(&self, task_id: &str) -> Result<(), ApiError> {
+        if task_id == "0" && !self.is_stopped() {
+            Ok(())
+        } else {
+            Err(not_found("Task", &format!("{}-{task_id}", self.name)))
+        }
+    }
+
+    pub fn task_ids(&self) -> Vec<Value> {
+        if self.is_stopped() { Vec::new() } else { vec![json!({ "connector": self.name, "task": 0 })] }
+    }
+
+    /// The reply to `GET /connectors/{name}`.
+    pub fn info(&self) -> Value {
+        json!({ "name": self.name, "config": self.config, "tasks": self.task_ids(), "type": "source" })
+    }
+
+    /// The reply to `GET /connectors/{name}/status`.
+    pub fn status(&self) -> Value {
+        let local_status = self.local_status();
+        let local_state = local_status.as_ref().map_or(State::Starting, |status| status.state);
+        let (connector_state, task_state) = match (local_state, self.shared_state.wanted) {
+            _ if self.is_stopped() => ("STOPPED", None),
+            (State::Paused, Wanted::Paused) => ("PAUSED", Some("PAUSED")),
+            (State::Failed, _) => ("RUNNING", Some("FAILED")),
+            (State::Starting | State::Paused | State::Stopped, Wanted::Running) => {
+                ("RUNNING", Some("UNASSIGNED"))
+            }
+            _ => ("RUNNING", Some("RUNNING")),
+        };
+        // A standby worker names the worker that is publishing.
+        let worker_id = match &self.shared_state.holder {
+            Some(holder) if local_state == State::Standby => holder,
+            _ => &self.worker_id,
+        };
+        let describe = |state| json!({ "state": state, "worker_id": worker_id, "version": config::VERSION });
+        let mut tasks = Vec::new();
+        if let Some(task_state) = task_state {
+            let mut task = describe(task_state);
+            task["id"] = json!(0);
+            if let Some(fault) = local_status.and_then(|status| status.fault) {
+                task["trace"] = json!(format!("{}: {fault}", fault.code.name()));
+            }
+            tasks.push(task);
+        }
+        json!({ "name": self.name, "connector": describe(connector_state), "tasks": tasks, "type": "source" })
+    }
+}
+
+/// The config that the API shows for a connector which comes from a file.
+fn config_of_file(name: &str, connector: &Connector) -> ConnectConfig {
+    let mut config = connector.shown.clone();
+    config.entry("connector.class".into()).or_insert(config::CLASS.into());
+    config.insert("name".into(), name.into());
+    config.insert("outfall.file".into(), connector.file.clone());
+    config
+}
+
+/// Returns an error until the worker has read the config topic. Before then, it could wrongly report that a
+/// connector does not exist.
+pub fn require_started(worker: &Worker) -> Result<(), ApiError> {
+    let Some(config_topic) = &worker.board else { return Ok(()) };
+    if config_topic.listings().is_some() {
+        return Ok(());
+    }
+    Err(match config_topic.fault() {
+        Some(fault) => ApiError::from(fault),
+        None => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "The worker is starting."),
+    })
+}
+
+/// The names of the connectors in this worker's files and in the config topic.
+pub fn connector_names(worker: &Worker) -> BTreeSet<String> {
+    let shared_states = worker.board.as_ref().and_then(ConfigTopic::listings).unwrap_or_default();
+    let from_api =
+        shared_states.iter().filter(|(_, state)| state.config.is_some()).map(|(name, _)| name.clone());
+    let from_files =
+        worker.members().into_iter().filter(|member| member.is_from_file).map(|member| member.name);
+    from_files.chain(from_api).collect()
+}

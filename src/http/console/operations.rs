@@ -1,0 +1,46 @@
+//! Runs the console's operations on a connector, and limits how many run at once.
+
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+use outfall_core::fault::Fault;
+use tokio::sync::Semaphore;
+
+use crate::config::Connector;
+use crate::debezium::connect_api::apart;
+use crate::http::api::{ApiError, bad_request, not_found};
+use crate::worker::{Member, Worker};
+
+/// The page shows at most this much of a key, a value or a column.
+pub const MAX_SHOWN_BYTES: usize = 8 * 1024;
+/// Each operation holds a thread and a connection. A live tail counts as an operation.
+const MAX_OPERATIONS: usize = 16;
+
+static PERMITS: Semaphore = Semaphore::const_new(MAX_OPERATIONS);
+
+pub fn find_member(worker: &Worker, name: &str) -> Result<Member, ApiError> {
+    worker.member(name).ok_or_else(|| not_found("Connector", name))
+}
+
+pub fn find_connector(worker: &Worker, name: &str) -> Result<Arc<Connector>, ApiError> {
+    let member = find_member(worker, name)?;
+    member.connector.ok_or_else(|| bad_request("This worker cannot read the connector's config."))
+}
+
+/// Runs an operation in the background and waits for its result. The operation continues if this future is
+/// dropped, as it is when the browser disconnects or the request times out.
+pub async fn run_operation<T: Send + 'static>(
+    connector: Arc<Connector>,
+    operation: impl AsyncFnOnce(&Connector) -> Result<T, Fault> + Send + 'static,
+) -> Result<T, ApiError> {
+    let Ok(permit) = PERMITS.try_acquire() else {
+        let message =
+            format!("The console is already running {MAX_OPERATIONS} operations. Try again in a moment.");
+        return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, message));
+    };
+    apart(async move || {
+        let _permit = permit;
+        operation(&connector).await.map_err(|fault| fault.for_file(&connector.file))
+    })
+    .await
+}

@@ -1,0 +1,139 @@
+//! The console's router, and its handlers for connectors, contracts and sandboxes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::extract::{Query, State};
+use axum::routing::{get, post};
+use outfall_core::fault::Fault;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::history::History;
+use super::operations::{find_connector, find_member, run_operation};
+use super::tails::{self, Tails};
+use super::{dead_letters, page};
+use crate::config::WorkerSettings;
+use crate::contracts;
+use crate::http::api::{ApiError, ApiResult, ok};
+use crate::ops::status::WorkerReport;
+use crate::sandboxes::ledger::Sandbox;
+use crate::sandboxes::remote::Remote;
+use crate::worker::{Member, Wanted, Worker};
+
+const ROUTE_MAP_TIMEOUT: Duration = Duration::from_secs(5);
+/// The overview's small charts show only this many of the latest samples.
+const OVERVIEW_SAMPLES: usize = 60;
+
+struct Console {
+    worker: Arc<Worker>,
+    /// `None` if the worker has no `--routes-url`. A bad URL does not stop the worker. The page shows its fault.
+    route_map: Option<Result<Remote, Fault>>,
+    history: History,
+}
+
+#[derive(Deserialize)]
+struct ConnectorQuery {
+    connector: String,
+}
+
+pub fn router(worker: Arc<Worker>, settings: &WorkerSettings) -> Router {
+    let route_map_client = |url: &String| Remote::new(url, settings.api_token()?, ROUTE_MAP_TIMEOUT);
+    let console = Console {
+        worker: worker.clone(),
+        route_map: settings.routes_url.as_ref().map(route_map_client),
+        history: History::start_recording(worker.clone()),
+    };
+    let api = Router::new()
+        .route("/overview", get(overview))
+        .route("/connector", get(connector))
+        .route("/contracts", get(list_contracts))
+        .route("/sandboxes", get(list_sandboxes))
+        .route("/tail", get(tails::poll).with_state(Arc::new(Tails::new(worker.clone()))))
+        .route("/dead-letters", get(dead_letters::list).with_state(worker.clone()))
+        .route("/dead-letters/retry", post(dead_letters::retry).with_state(worker.clone()))
+        .route("/dead-letters/discard", post(dead_letters::discard).with_state(worker));
+    page::router().nest("/console/api", api.with_state(Arc::new(console)))
+}
+
+impl Console {
+    fn describe(&self, member: &Member, sample_count: usize) -> Value {
+        let status = member.status.get();
+        let shared_state = self.worker.listing(&member.name);
+        json!({
+            "report": WorkerReport::new(&member.name, &status),
+            "can_pause": self.worker.board.is_some(),
+            "is_wanted": shared_state.wanted == Wanted::Running,
+            "holder": shared_state.holder,
+            "retained_bytes": status.slot.as_ref().map(|slot| slot.retained_bytes),
+            "safe_wal_bytes": status.slot.as_ref().and_then(|slot| slot.safe_wal_bytes),
+            "backfill_remaining": status.backfill_remaining,
+            "dead_letters": status.dead_letters,
+            "is_cleanup_failing": status.is_cleanup_failing,
+            "skews": status.skews,
+            "history": self.history.latest(&member.name, sample_count),
+        })
+    }
+}
+
+async fn overview(State(console): State<Arc<Console>>) -> ApiResult {
+    let members = console.worker.members();
+    let connectors: Vec<_> =
+        members.iter().map(|member| console.describe(member, OVERVIEW_SAMPLES)).collect();
+    ok(json!({
+        "worker": console.worker.id,
+        "version": env!("CARGO_PKG_VERSION"),
+        "connectors": connectors,
+        "problem": config_topic_problem(&console.worker),
+    }))
+}
+
+/// Says why the worker's list of connectors may be incomplete.
+fn config_topic_problem(worker: &Worker) -> Option<String> {
+    let config_topic = worker.board.as_ref()?;
+    if let Some(fault) = config_topic.fault() {
+        Some(ApiError::from(fault).message)
+    } else if config_topic.listings().is_none() {
+        Some("The worker is still reading the list from Kafka.".into())
+    } else {
+        None
+    }
+}
+
+async fn connector(State(console): State<Arc<Console>>, Query(query): Query<ConnectorQuery>) -> ApiResult {
+    let member = find_member(&console.worker, &query.connector)?;
+    ok(console.describe(&member, usize::MAX))
+}
+
+/// If the registry is unavailable, the reply still lists the contracts and their readers, without reviews.
+async fn list_contracts(
+    State(console): State<Arc<Console>>,
+    Query(query): Query<ConnectorQuery>,
+) -> ApiResult {
+    let connector = find_connector(&console.worker, &query.connector)?;
+    let review =
+        run_operation(connector.clone(), async |connector| contracts::operations::review(connector, false));
+    let (reports, problem) = match review.await {
+        Ok(reports) => (reports, None),
+        Err(error) => (Vec::new(), Some(error.message)),
+    };
+    let entries = connector.contracts.0.iter().enumerate().map(|(index, contract)| {
+        json!({
+            "topic": contract.topic,
+            "type": contract.event_type,
+            "subject": contract.subject,
+            "readers": contract.readers,
+            "review": reports.get(index).map(|report| &report.review),
+        })
+    });
+    ok(json!({ "contracts": Vec::from_iter(entries), "problem": problem }))
+}
+
+/// Replies with null if the worker has no route map.
+async fn list_sandboxes(State(console): State<Arc<Console>>) -> ApiResult {
+    match console.route_map.clone().transpose()? {
+        Some(route_map) => ok(route_map.call::<Vec<Sandbox>>("/v1/sandboxes".into(), None).await?),
+        None => ok(Value::Null),
+    }
+}
