@@ -1,7 +1,7 @@
--- The schema that holds everything of Outfall's. Each file here can be applied any number of times.
--- A table's comment gives its format version.
+-- The schema for all of Outfall's tables and functions. Each SQL file can be applied any number of times.
+-- A table's comment gives the version of its format.
 
--- CREATE SCHEMA IF NOT EXISTS would need the right to create one even where it exists.
+-- CREATE SCHEMA IF NOT EXISTS would need the permission to create a schema, even if this one exists.
 DO $$
 BEGIN
     IF pg_catalog.to_regnamespace('outfall') IS NULL THEN

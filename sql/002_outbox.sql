@@ -1,4 +1,4 @@
--- The outbox, and the functions that applications write to it with.
+-- The outbox table, and the functions that applications use to write events to it.
 
 CREATE TABLE IF NOT EXISTS outfall.outbox (
     id            uuid PRIMARY KEY DEFAULT pg_catalog.gen_random_uuid(),
@@ -12,7 +12,7 @@ CREATE TABLE IF NOT EXISTS outfall.outbox (
 );
 COMMENT ON TABLE outfall.outbox IS 'Outfall format 1';
 
--- Each entity's last number. It outlives the outbox's rows, so a number is never given twice.
+-- The last sequence number of each entity. It is kept when outbox rows are deleted, so no number is used twice.
 CREATE TABLE IF NOT EXISTS outfall.sequences (
     aggregatetype text,
     aggregateid   text,
@@ -21,20 +21,21 @@ CREATE TABLE IF NOT EXISTS outfall.sequences (
 );
 COMMENT ON TABLE outfall.sequences IS 'Outfall format 1';
 
--- Gives the rest of this transaction's events this W3C baggage, such as 'routing-key=k7,tenant=acme'.
--- It ends with the transaction, so a pooled connection cannot carry it into another request.
+-- Sets the W3C baggage for the later events of this transaction, such as 'routing-key=k7,tenant=acme'.
+-- The baggage ends with the transaction, so a pooled connection cannot carry it into another request.
 CREATE OR REPLACE FUNCTION outfall.set_baggage(baggage text) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     context text := coalesce(baggage, '');
 BEGIN
-    -- The changes of ordinary tables learn of it through the WAL. Where no publication has any, that is spared.
+    -- A WAL message carries the baggage to the changes of ordinary tables. It is not written if every
+    -- publication has only inserts, because then only outboxes are published.
     IF context <> coalesce(pg_catalog.current_setting('outfall.baggage', true), '')
         AND NOT pg_catalog.current_setting('transaction_read_only')::boolean
         AND EXISTS (SELECT FROM pg_catalog.pg_publication WHERE pubupdate OR pubdelete OR pubtruncate)
     THEN
-        -- A message's LSN is that of its end, which the next row can share. In another subtransaction
-        -- that row might then be decoded first, so a second message keeps the two apart.
+        -- A message's LSN is that of its end, so the next row can have the same LSN. If that row is in another
+        -- subtransaction, it might be decoded before the message. A second, empty message keeps the two apart.
         PERFORM pg_catalog.pg_logical_emit_message(true, 'outfall.context',
             pg_catalog.convert_to(pg_catalog.left(context, 1000000), CASE pg_catalog.getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END));
         PERFORM pg_catalog.pg_logical_emit_message(true, 'outfall.signal', ''::text);
@@ -43,7 +44,8 @@ BEGIN
 END
 $$;
 
--- A trigger and not a default, because ORMs send an explicit NULL.
+-- Copies the baggage into an event that has no metadata. A column default would not do, because ORMs send an
+-- explicit NULL.
 CREATE OR REPLACE FUNCTION outfall.fill_metadata() RETURNS trigger
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -57,7 +59,7 @@ CREATE OR REPLACE TRIGGER fill_metadata BEFORE INSERT ON outfall.outbox FOR EACH
     EXECUTE FUNCTION outfall.fill_metadata();
 
 -- Inserts an event and returns its id. The entity's row in outfall.sequences stays locked until the
--- transaction ends, so numbers follow commit order, and a rollback gives its number back.
+-- transaction ends, so sequence numbers follow commit order, and a rollback leaves no gap.
 CREATE OR REPLACE FUNCTION outfall.emit(
     aggregatetype text,
     aggregateid   text,

@@ -1,4 +1,4 @@
--- For connectors with checkpoints = "postgres": each run's checkpoint, and a record of each repair.
+-- The checkpoints of connectors that have checkpoints = "postgres", and a record of each repair.
 
 CREATE TABLE IF NOT EXISTS outfall.checkpoints (
     slot  text,

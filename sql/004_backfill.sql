@@ -1,4 +1,4 @@
--- Copies of the rows that a backfill has still to publish. Outfall empties it afterwards.
+-- Copies of the rows that a backfill has yet to publish. Outfall deletes them once they are published.
 
 CREATE TABLE IF NOT EXISTS outfall.backfill (
     slot     text,

@@ -1,6 +1,6 @@
--- What clean-up knows about when an outbox's rows were published.
+-- The tables in which clean-up records which outbox rows were published, and when.
 
--- By `published_at`, every row from a transaction below `horizon` had been published.
+-- Each row says: by `published_at`, every row from a transaction with an id below `horizon` had been published.
 CREATE TABLE IF NOT EXISTS outfall.horizons (
     slot         text,
     table_oid    oid,
@@ -11,9 +11,11 @@ CREATE TABLE IF NOT EXISTS outfall.horizons (
 );
 COMMENT ON TABLE outfall.horizons IS 'Outfall format 1';
 
--- The ids of rows that may never have been published: those from transactions below `floor`.
--- The row without an id says that the list for that floor is complete. Floor 0 has the rows that a migration
--- has put in doubt, and floor -1 has marks of the partitions and the id column that clean-up has seen.
+-- The ids of outbox rows that clean-up must keep, because they may never have been published. These are the rows
+-- from transactions with an id below `floor`. A row without an id says that the list for its floor is complete.
+-- Two floors are special:
+--    0  lists the rows that may not have been published because of a migration
+--   -1  records the partitions and the id column that clean-up has seen
 CREATE TABLE IF NOT EXISTS outfall.spared (
     number    bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     slot      text NOT NULL,

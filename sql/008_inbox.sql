@@ -1,56 +1,64 @@
--- The consumer's side: the inbox, the sequence guard and what waits for either. Apply it in the consumer's
--- database. The kits decide nothing themselves: each calls these functions in its handler's transaction.
+-- The inbox, the sequence guard and parked events, for the consumer kits. Apply this in the consumer's database.
+-- The kits make no decisions themselves. Each calls these functions in its handler's transaction.
 --
--- Why it is correct. Whatever says that an event is done is written in the transaction that does its work, so
--- both happen or neither does. Each step on an entity first locks its row, so two instances take turns. While
--- an entity has anything parked, its new events are parked too, and only outfall.take hands them out.
+-- Why it is correct:
+-- * The record that an event is done is written in the transaction that does the event's work. So either both
+--   happen or neither does.
+-- * Each step on an entity first locks the entity's row, so two instances of a consumer take turns.
+-- * While an entity has an event that is waiting or dead, its new events are parked too, and only outfall.take
+--   hands them out. So no event overtakes another.
 --
--- `consumer` is {"service", "sandbox", "inbox", "replays", "guard", "first", "on_gap", "gap_timeout_ms",
--- "max_parked"}, where the baseline's sandbox is ''. `headers` holds names and values in turn.
+-- The argument `consumer` is a JSON object with the members "service", "sandbox", "inbox", "replays", "guard",
+-- "first", "on_gap", "gap_timeout_ms" and "max_parked". The baseline's sandbox is ''.
+-- The argument `headers` alternates between names and values.
 
+-- The ids of the events that the consumer has accepted.
 CREATE TABLE IF NOT EXISTS outfall.inbox (
     service     text,
     sandbox     text,
-    topic       text,                        -- two outboxes may give the same ids
+    topic       text,                        -- part of the key, because two outboxes may use the same ids
     id          bytea,
-    replay_id   bytea,                       -- empty: the event itself
+    replay_id   bytea,                       -- empty for the original event
     accepted_at timestamptz NOT NULL DEFAULT pg_catalog.now(),
     PRIMARY KEY (service, sandbox, topic, id, replay_id)
 );
 CREATE INDEX IF NOT EXISTS inbox_by_age ON outfall.inbox (service, accepted_at);
 COMMENT ON TABLE outfall.inbox IS 'Outfall format 1';
 
--- A key on a topic that has numbers, or has something parked.
+-- An entity is one key on one topic. It has a row here if it has sequence numbers or parked events.
 CREATE TABLE IF NOT EXISTS outfall.entities (
     entity    bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     service   text NOT NULL,
     sandbox   text NOT NULL,
     topic     text NOT NULL,
     name      bytea NOT NULL,                -- the key, or the digest of a long one
-    partition integer,                       -- of its last parked event
-    done      int8multirange NOT NULL DEFAULT '{}',  -- the numbers that nothing waits for
-    skipped   int8multirange NOT NULL DEFAULT '{}',  -- those among them that have never come
-    newest_ms bigint,                        -- the latest commit time of its numbered events
+    partition integer,                       -- the partition of the last parked event
+    done      int8multirange NOT NULL DEFAULT '{}',  -- the sequence numbers that no event has to wait for
+    skipped   int8multirange NOT NULL DEFAULT '{}',  -- the numbers in `done` that have never arrived
+    newest_ms bigint,                        -- the latest commit time of any event with a sequence number
     state     text NOT NULL DEFAULT 'clear' CHECK (state IN ('clear', 'ready', 'gap', 'dead')),
-    next      bigint,                        -- ready: the parked event whose turn it is
+    next      bigint,                        -- in the state 'ready', the parked event to handle next
     gap       int8range,
     gap_since timestamptz,
-    reported  bigint,                        -- the start of the last gap that was warned of
+    reported  bigint,                        -- the first number of the last gap that was reported
     UNIQUE (service, sandbox, topic, name)
 );
 CREATE INDEX IF NOT EXISTS entities_due ON outfall.entities (service, sandbox, state, gap_since)
     WHERE state IN ('ready', 'gap');
 COMMENT ON TABLE outfall.entities IS 'Outfall format 1';
 
--- Whole records. A waiting one runs when its turn comes. A dead one has failed or reuses a number,
--- and holds its entity. One that is aside can have no turn, and holds nothing.
+-- Copies of the Kafka records that cannot be handled yet. `state` is one of:
+--   waiting    the event is handled when its turn comes
+--   dead       its handler failed, or it reuses a sequence number; it blocks its entity
+--   aside      it can never be handled in order; it blocks nothing
+--   discarded  a person gave it up
 CREATE TABLE IF NOT EXISTS outfall.parked (
     number       bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     entity       bigint NOT NULL,
     service      text NOT NULL,
     sandbox      text NOT NULL,
     state        text NOT NULL CHECK (state IN ('waiting', 'dead', 'aside', 'discarded')),
-    sequence     bigint,                     -- NULL: its turn is by arrival
+    sequence     bigint,                     -- NULL if the event is handled in order of arrival
     id           bytea NOT NULL,
     topic        text NOT NULL,
     partition    integer NOT NULL,
@@ -69,13 +77,13 @@ CREATE INDEX IF NOT EXISTS parked_by_id ON outfall.parked (entity, id);
 CREATE INDEX IF NOT EXISTS parked_by_service ON outfall.parked (service, sandbox, number) WHERE state <> 'discarded';
 COMMENT ON TABLE outfall.parked IS 'Outfall format 1';
 
--- Short enough for an index.
+-- Replaces a long value with its digest, so that it fits into an index.
 CREATE OR REPLACE FUNCTION outfall.shorten(name bytea) RETURNS bytea
 LANGUAGE sql IMMUTABLE AS $$
     SELECT CASE WHEN pg_catalog.length(name) > 200 THEN pg_catalog.sha256(name) ELSE name END
 $$;
 
--- The last header of this name, or NULL if that is empty.
+-- Returns the value of the last header with this name. Returns NULL if there is none, or if that value is empty.
 CREATE OR REPLACE FUNCTION outfall.header(headers bytea[], name bytea) RETURNS bytea
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
@@ -88,7 +96,7 @@ BEGIN
 END
 $$;
 
--- A record without an id is known by its place.
+-- Returns a record's id. A record without an id header is identified by its partition and offset.
 CREATE OR REPLACE FUNCTION outfall.id_of(partition integer, "offset" bigint, headers bytea[]) RETURNS bytea
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -96,7 +104,7 @@ BEGIN
 END
 $$;
 
--- Whether the id, or this replay of it, is new.
+-- Adds the id, or this replay of it, to the inbox. Returns true if it was not there yet.
 CREATE OR REPLACE FUNCTION outfall.note(consumer jsonb, topic text, id bytea, replay bytea) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -106,7 +114,7 @@ BEGIN
 END
 $$;
 
--- The inbox alone: whether to do this event's work, in this transaction.
+-- The inbox without the guard. Returns true if the caller should handle the event, in this transaction.
 CREATE OR REPLACE FUNCTION outfall.accept(consumer jsonb, topic text, partition integer, "offset" bigint, headers bytea[])
 RETURNS boolean
 LANGUAGE plpgsql AS $$
@@ -124,19 +132,21 @@ BEGIN
 END
 $$;
 
--- The lowest number that is not done.
+-- Returns the sequence number whose turn it is, which is the lowest that is not done.
 CREATE OR REPLACE FUNCTION outfall.turn(done int8multirange) RETURNS bigint
 LANGUAGE sql IMMUTABLE AS $$
     SELECT pg_catalog.lower('{(,)}'::int8multirange - done)
 $$;
 
+-- Returns the set that contains only this number, or the empty set for NULL.
 CREATE OR REPLACE FUNCTION outfall.numbers(number bigint) RETURNS int8multirange
 LANGUAGE sql IMMUTABLE AS $$
     SELECT CASE WHEN number IS NULL THEN '{}' ELSE pg_catalog.int8multirange(pg_catalog.int8range(number, number + 1)) END
 $$;
 
--- Works out what an entity waits for, stores it, and returns its state. The caller holds its lock.
--- Here and below, a plan that was made while the tables were empty must not scan them once they have grown.
+-- Works out what an entity is waiting for, saves the entity, and returns its state. The caller must hold its lock.
+-- This and the functions below set enable_seqscan = off. Otherwise a plan that was cached while the tables were
+-- empty would keep scanning them after they have grown.
 CREATE OR REPLACE FUNCTION outfall.review(e outfall.entities) RETURNS text
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
@@ -173,7 +183,7 @@ BEGIN
 END
 $$;
 
--- Locks an entity, and makes it if it is new.
+-- Locks and returns an entity, and creates it if it is new.
 CREATE OR REPLACE FUNCTION outfall.open_entity(service text, sandbox text, topic text, key bytea) RETURNS outfall.entities
 LANGUAGE sql AS $$
     INSERT INTO outfall.entities (service, sandbox, topic, name) VALUES ($1, $2, $3, outfall.shorten($4))
@@ -181,6 +191,7 @@ LANGUAGE sql AS $$
     RETURNING *
 $$;
 
+-- Raises an error if the consumer has max_parked events parked. It counts them only if their numbers span that many.
 CREATE OR REPLACE FUNCTION outfall.require_room(consumer jsonb) RETURNS void
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
@@ -199,15 +210,15 @@ BEGIN
 END
 $$;
 
--- Decides on a record from Kafka. `intent` is one of:
---   handle  it is this version's
---   pass    it is another version's, and only its number counts
---   park    its handler has given up, so it is parked even where its turn has come
+-- Decides what to do with a record from Kafka. `intent` is one of:
+--   handle  the record belongs to this version of the consumer
+--   pass    the record belongs to another version, so only its sequence number is recorded
+--   park    the handler has given up on the record, so it is parked even if its turn has come
 -- `verdict` is one of:
---   handle  do its work now, in this transaction
---   ready   its entity has something for outfall.take
---   aside   its number is wrong, and it is kept for a person to look at
---   done    there is nothing to do: it is a repeat, or it waits
+--   handle  handle the event in this transaction
+--   ready   the entity has a parked event whose turn has come, so call outfall.take
+--   aside   the event's sequence number is wrong, and the event is parked for a person to look at
+--   done    there is nothing to do, because the event is a duplicate or is waiting for its turn
 CREATE OR REPLACE FUNCTION outfall.admit(
     consumer jsonb, intent text, topic text, partition integer, "offset" bigint, timestamp_ms bigint,
     key bytea, value bytea, headers bytea[],
@@ -228,8 +239,8 @@ DECLARE
     sequence bigint;
     cause    text;
     e        outfall.entities;
-    -- A repeat is published later than its first copy, but has the same commit time.
-    -- Where that header is missing or malformed, the record's timestamp stands in.
+    -- A duplicate is published later than the original, but has the same commit time.
+    -- If that header is missing or malformed, the record's timestamp is used instead.
     commit_time text := encode(outfall.header(headers, 'commit-time'), 'escape');
     commit_ms   bigint := CASE WHEN commit_time ~ '^[0-9]{1,15}$' THEN commit_time::bigint ELSE timestamp_ms END;
 BEGIN
@@ -249,7 +260,8 @@ BEGIN
     WHERE (t.service, t.sandbox, t.topic, t.name) = (service, sandbox, topic, name) FOR UPDATE;
 
     IF is_noted THEN
-        -- A replay of a number that later ones wait for stands for its original, so it needs no consent.
+        -- A replay that fills a gap takes the place of the missing original. So it is accepted even if the
+        -- consumer does not accept replays.
         IF replay IS NOT NULL AND NOT sequence <@ e.done AND EXISTS (
             SELECT FROM outfall.parked p WHERE p.entity = e.entity AND p.sequence > sequence AND p.state = 'waiting'
         ) THEN
@@ -264,7 +276,8 @@ BEGIN
         IF NOT is_new AND (sequence IS NULL OR sequence <@ e.done) THEN
             RETURN;
         ELSIF NOT is_new THEN
-            -- It is parked, or was handled before there was a guard. Either way nothing waits for its number.
+            -- The inbox knows the event, so it is parked, or was handled before the guard was turned on.
+            -- Either way, later events need not wait for its number.
             intent := 'pass';
         END IF;
     END IF;
@@ -292,7 +305,7 @@ BEGIN
 
     IF sequence <@ e.skipped THEN
         e.skipped := e.skipped - outfall.numbers(sequence);
-        -- It is in time unless the guard has handed out a later one.
+        -- The number was skipped. The event can still be handled in order, unless a later one has been handed out.
         IF (lower((e.done - e.skipped) * int8multirange(int8range(sequence + 1, NULL))) < outfall.turn(e.done)) IS NOT TRUE THEN
             e.done := e.done - outfall.numbers(sequence);
         ELSE
@@ -301,7 +314,8 @@ BEGIN
     ELSIF sequence <@ e.done OR (e.state <> 'clear' AND sequence IS NOT NULL AND EXISTS (
         SELECT FROM outfall.parked p WHERE p.entity = entity AND p.sequence = sequence
     )) THEN
-        -- An event that the inbox does not know, and that was committed after all the others, is no repeat.
+        -- The number has been seen before, so this is normally a duplicate. But if the inbox does not know the event,
+        -- and it was committed after all the others, then it is a new event that reuses the number.
         IF NOT (is_noted AND replay IS NULL AND commit_ms > e.newest_ms AND outfall.header(headers, 'id') IS NOT NULL) THEN
             RETURN;
         END IF;
@@ -331,7 +345,7 @@ BEGIN
         RETURN;
     END IF;
 
-    -- What closes a gap makes room, so it is never refused.
+    -- The event that a gap is waiting for lets parked events run. So it is parked even at the limit.
     IF (sequence = lower(e.gap)) IS NOT TRUE THEN
         PERFORM outfall.require_room(consumer);
     END IF;
@@ -348,7 +362,7 @@ BEGIN
 END
 $$;
 
--- The parked event whose turn it is, if any. Do its work in this transaction.
+-- Removes and returns the parked event whose turn it is, if any. The caller must handle it in this transaction.
 CREATE OR REPLACE FUNCTION outfall.take(entity bigint) RETURNS SETOF outfall.parked
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
@@ -368,7 +382,8 @@ BEGIN
 END
 $$;
 
--- Makes a dead letter of the parked event whose turn it is. False: another instance has dealt with it.
+-- Turns the parked event whose turn it is into a dead letter. Returns false if another instance has already
+-- dealt with the event.
 CREATE OR REPLACE FUNCTION outfall.bury(entity bigint, number bigint, cause text) RETURNS boolean
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
 BEGIN
@@ -380,7 +395,8 @@ BEGIN
 END
 $$;
 
--- Stops waiting for these numbers. One that comes after all is handled if it is still in time, and else kept aside.
+-- Stops waiting for these sequence numbers. If such an event arrives after all, it is handled if that is still in
+-- order, and is otherwise set aside.
 CREATE OR REPLACE FUNCTION outfall.skip(service text, sandbox text, topic text, key bytea, numbers int8range) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -392,9 +408,10 @@ BEGIN
 END
 $$;
 
--- What needs doing without a new record: the entities that are ready, and gaps that have timed out.
--- A place is 'TOPIC/PARTITION'. `settled` are those that have been read for a whole time-out, so that time in
--- which nobody was reading does not count. A complaint is to be logged, or under on_gap = 'fail' to stop with.
+-- Finds the work that is due without a new record: gaps that have timed out, and entities that are ready.
+-- `places` are the caller's partitions, each as 'TOPIC/PARTITION'. `settled` are those that it has been reading for
+-- a whole gap timeout. Only their gaps can time out, so time in which nobody was reading does not count.
+-- A row with a `complaint` is a gap. The caller logs the complaint, or stops with it under on_gap = 'fail'.
 CREATE OR REPLACE FUNCTION outfall.sweep(consumer jsonb, places text[], settled text[])
 RETURNS TABLE (entity bigint, topic text, partition integer, name bytea, complaint text)
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
@@ -428,8 +445,8 @@ BEGIN
 END
 $$;
 
--- Has an event that is dead or aside run again, or gives it up. Either way its entity goes on.
--- A discarded event's row stays as the record of it.
+-- Retries or discards an event that is dead or aside. Either way, the event stops blocking its entity. Returns
+-- false if there is no such event. A discarded event's row is kept as a record.
 CREATE OR REPLACE FUNCTION outfall.resolve(number bigint, is_retried boolean) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -455,7 +472,7 @@ BEGIN
 END
 $$;
 
--- Forgets up to `most` ids that were accepted more than `keep` ago, and returns how many.
+-- Deletes up to `most` ids that were accepted more than `keep` ago, and returns how many it deleted.
 CREATE OR REPLACE FUNCTION outfall.prune_inbox(service text, keep interval, most integer DEFAULT 10000) RETURNS bigint
 LANGUAGE sql AS $$
     WITH gone AS (

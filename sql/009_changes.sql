@@ -1,4 +1,4 @@
--- Routing keys for ordinary tables.
+-- A trigger that stores the transaction's baggage, and so its routing key, in a column of an ordinary table.
 
 CREATE OR REPLACE FUNCTION outfall.write_context() RETURNS trigger
 LANGUAGE plpgsql AS $$
@@ -6,7 +6,8 @@ DECLARE
     baggage text := pg_catalog.current_setting('outfall.baggage', true);
     context jsonb := CASE WHEN baggage <> '' THEN pg_catalog.jsonb_build_object('baggage', baggage) END;
 BEGIN
-    -- The second way takes any column, and has Postgres store the row's large values anew.
+    -- jsonb_populate_record can set any column, but it makes Postgres store the row's TOAST values again.
+    -- So the usual column is assigned directly.
     IF TG_ARGV[0] = 'metadata' THEN
         NEW.metadata := context;
     ELSE
@@ -16,8 +17,8 @@ BEGIN
 END
 $$;
 
--- From now on, each insert and update sets this column to its transaction's context, or to NULL.
--- Whatever the application writes there is overwritten, since an ORM writes back what it has read.
+-- Installs the trigger. Each later insert and update sets the column to its transaction's baggage, or to NULL.
+-- Any value from the application is overwritten, because an ORM writes back the old value that it has read.
 CREATE OR REPLACE FUNCTION outfall.track_context(target regclass, "column" name DEFAULT 'metadata') RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN

@@ -1,19 +1,20 @@
--- Events without a table. Any role can write a WAL message, so `emit_message` signs its own.
+-- Events without a table. Any role can write a WAL message, so outfall.emit_message signs the ones that it writes.
 
--- The key of the signatures. Only connectors may read it: whoever has it can forge events.
--- The pads are the key as HMAC-SHA-256 uses it, since SQL has SHA-256 and no HMAC.
+-- The signing key. Only connectors should be able to read it, because anyone who has it can forge events.
+-- Postgres has SHA-256 but no built-in HMAC, so the table also stores the two padded keys of HMAC-SHA-256.
 CREATE TABLE IF NOT EXISTS outfall.message_key (
     only_row      boolean PRIMARY KEY DEFAULT true CHECK (only_row),
     key           bytea NOT NULL,
     inner_pad     bytea NOT NULL,
     outer_pad     bytea NOT NULL,
-    -- Each earlier key still vouches for the messages that were committed before it was replaced.
+    -- An earlier key stays valid for the messages that were committed before it was replaced.
     replaced_keys bytea[] NOT NULL,
     replaced_at   pg_lsn[] NOT NULL
 );
 COMMENT ON TABLE outfall.message_key IS 'Outfall format 1';
 
--- Makes a new key. It waits for the transactions that have signed with the old one, and new ones wait for it.
+-- Creates a new key. This waits for the open transactions that have signed with the old key, and transactions
+-- that want to sign wait for it in turn.
 CREATE OR REPLACE FUNCTION outfall.replace_message_key() RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = '10s' AS $$
 DECLARE
@@ -23,7 +24,8 @@ DECLARE
 BEGIN
     LOCK outfall.message_key;
     SELECT replaced_keys || key, replaced_at || pg_current_wal_insert_lsn() INTO keys, positions FROM outfall.message_key;
-    -- After a DELETE, a transaction with an older snapshot would sign with the old key. Now its call fails.
+    -- After a DELETE, a transaction with an older snapshot would still see the old key, and sign with it.
+    -- After TRUNCATE it sees no key, so its call fails.
     TRUNCATE outfall.message_key;
     INSERT INTO outfall.message_key (key, inner_pad, outer_pad, replaced_keys, replaced_at)
     SELECT new_key,
@@ -34,8 +36,8 @@ BEGIN
 END
 $$;
 
--- Writes an event to the WAL alone, as part of the caller's transaction, and returns its id.
--- The payload goes as a string, so that SQL's NULL, which is a tombstone, differs from JSON's.
+-- Writes an event only to the WAL, as part of the caller's transaction, and returns its id.
+-- The payload is written as a JSON string, so that SQL's NULL (a tombstone) differs from JSON's null.
 CREATE OR REPLACE FUNCTION outfall.emit_message(
     aggregatetype text,
     aggregateid   text,
@@ -59,7 +61,7 @@ BEGIN
     IF coalesce(metadata, 'null') = 'null' AND baggage <> '' THEN
         metadata := jsonb_build_object('baggage', baggage);
     END IF;
-    -- The content is one JSON object whose first member is the signature. `rest` is all that follows its digits.
+    -- The content is one JSON object whose first member is the signature. `rest` is everything after its digits.
     rest := convert_to('", ' || substr(json_build_object(
         'id', event_id, 'aggregatetype', aggregatetype, 'aggregateid', aggregateid, 'type', type,
         'payload', payload::text, 'metadata', metadata)::text, 2), 'UTF8');
@@ -74,7 +76,7 @@ $$;
 REVOKE ALL ON FUNCTION outfall.emit_message(text, text, text, jsonb, jsonb, text) FROM PUBLIC;
 REVOKE ALL ON FUNCTION outfall.replace_message_key() FROM PUBLIC;
 
--- The first time only: take back what ALTER DEFAULT PRIVILEGES has granted, and make the key.
+-- On the first installation only: revoke whatever ALTER DEFAULT PRIVILEGES has granted, and create the key.
 DO $$
 DECLARE
     grantee text;
