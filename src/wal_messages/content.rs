@@ -1,4 +1,4 @@
-//! A WAL message as an outbox's row. Its content is a JSON object, whose members are the columns.
+//! Turns a WAL message into an outbox row. The message's content is a JSON object, whose members are the columns.
 
 use outfall_core::capture::metadata::Bytes;
 use outfall_core::capture::{self, BadRow, OutboxConfig};
@@ -6,26 +6,24 @@ use outfall_core::checkpoint::TrackedTable;
 use outfall_core::event::{Column, ColumnKind, Identifier, TableName, TableShape};
 use outfall_core::text::quoted;
 
-/// Where a table has its schema. The prefix is the table's name.
+/// The schema in the name of the imaginary table that holds a prefix's messages. The table's name is the prefix.
 pub const SCHEMA: &str = "messages";
 
-/// One for each column, and why they make no event, if they do not.
+/// The value of each column, and the reason why the message is a bad event, if it is one.
 pub type Cells<'a> = (Vec<Option<Bytes<'a>>>, Option<BadRow>);
 
-/// Every column that the section names.
+/// Describes the imaginary table of a `[[messages]]` section. It has one column for each name that the section uses.
 pub fn shape(section: &OutboxConfig) -> TableShape {
     let layout = &section.layout;
-    let optional = [&section.event_type, &section.sequence, &section.metadata].into_iter().flatten();
-    let optional = optional.chain(section.headers.iter().chain(&layout.envelope).map(|(_, column)| column));
-    let names = [&section.id, &section.key, &section.payload]
-        .into_iter()
-        .chain(section.topic.columns())
-        .chain(optional.map(|column| &column.name))
-        .chain(
-            [&layout.partition, &layout.timestamp, &layout.envelope_name, &layout.envelope_version]
-                .into_iter()
-                .flatten(),
-        );
+    let mut names = vec![&section.id, &section.key, &section.payload];
+    names.extend(section.topic.columns());
+    let optional_columns = [&section.event_type, &section.sequence, &section.metadata];
+    names.extend(optional_columns.into_iter().flatten().map(|column| &column.name));
+    names.extend(section.headers.iter().chain(&layout.envelope).map(|(_, column)| &column.name));
+    let layout_columns =
+        [&layout.partition, &layout.timestamp, &layout.envelope_name, &layout.envelope_version];
+    names.extend(layout_columns.into_iter().flatten());
+
     let mut columns = Vec::<Column>::new();
     for name in names {
         if columns.iter().all(|column| column.name != name.text) {
@@ -36,8 +34,11 @@ pub fn shape(section: &OutboxConfig) -> TableShape {
     TableShape { oid: TrackedTable::MESSAGES, table, columns }
 }
 
-/// A member that is absent is NULL, but an absent payload is never taken for a tombstone. Content that
-/// cannot be read is kept as the payload.
+/// Reads the value of each of `shape`'s columns from a message's content.
+///
+/// - A column takes the last member with exactly its name, or else the last whose name differs only in case.
+/// - A missing member is NULL. A missing `payload` is a bad event, so that it is not mistaken for a tombstone.
+/// - Content that cannot be parsed is a bad event too. It is kept whole in `payload`, for the dead letter.
 pub fn cells<'a>(content: &'a [u8], shape: &TableShape, payload: &Identifier) -> Cells<'a> {
     let is_payload = |column: &Column| column.name == payload.text;
     let mut members = match capture::read_json(content.trim_ascii()) {
@@ -47,16 +48,16 @@ pub fn cells<'a>(content: &'a [u8], shape: &TableShape, payload: &Identifier) ->
             return (cells.collect(), Some(BadRow(format!("its content {why}"))));
         }
     };
-    let mut bad = None;
-    let cell = |column: &Column| {
-        let exact = members.iter().rposition(|(name, _)| **name == *column.name.as_bytes());
-        let at = exact.or_else(|| {
-            members.iter().rposition(|(name, _)| name.eq_ignore_ascii_case(column.name.as_bytes()))
-        });
-        if at.is_none() && is_payload(column) {
-            bad = Some(BadRow(format!("its content has no member {}", quoted(&column.name))));
+    let mut cells = Vec::with_capacity(shape.columns.len());
+    let mut problem = None;
+    for column in &shape.columns {
+        let wanted = column.name.as_bytes();
+        let exact = members.iter().rposition(|(name, _)| **name == *wanted);
+        let found = exact.or_else(|| members.iter().rposition(|(name, _)| name.eq_ignore_ascii_case(wanted)));
+        if found.is_none() && is_payload(column) {
+            problem = Some(BadRow(format!("its content has no member {}", quoted(&column.name))));
         }
-        members[at?].1.take()
-    };
-    (shape.columns.iter().map(cell).collect(), bad)
+        cells.push(found.and_then(|index| members[index].1.take()));
+    }
+    (cells, problem)
 }

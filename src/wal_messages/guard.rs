@@ -1,4 +1,7 @@
-//! Decides which WAL messages were written by a role that may write events.
+//! Decides which WAL messages were written by a role that may write events, and reports the others.
+//!
+//! A signature that does not verify is not yet proof of a forgery, because the key may have been replaced since the
+//! run started. So the reader then reads the keys again, and calls [`MessageGuard::confirm_keys`] before it continues.
 
 use std::time::{Duration, Instant};
 
@@ -10,16 +13,24 @@ use outfall_core::text::{counted, quoted};
 use super::signature::Keys;
 use crate::pipeline::SharedStatus;
 
-/// Anybody can write such messages, so they must not fill the log.
+/// The shortest time between two warnings. Any role can write unsigned messages, so they must not fill the log.
 const LOG_INTERVAL: Duration = Duration::from_secs(60);
 
 pub struct MessageGuard {
+    /// The keys that the run started with. `None` if no section needs signatures.
     pub keys: Option<Keys>,
-    /// Those that are not reported yet: how many, and the prefix and the transaction of the last.
-    unsigned: Option<(u64, String, u32)>,
+    unsigned: Option<UnsignedMessages>,
     logged_at: Option<Instant>,
-    /// The keys are known to be right for the commits below this.
+    /// `keys` is known to be complete for the commits below this LSN.
     pub checked_below: Lsn,
+}
+
+/// The messages that were skipped since the last report.
+struct UnsignedMessages {
+    count: u64,
+    /// Already quoted for the log.
+    last_prefix: String,
+    last_xid: u32,
 }
 
 impl MessageGuard {
@@ -27,6 +38,10 @@ impl MessageGuard {
         MessageGuard { keys, unsigned: None, logged_at: None, checked_below: Lsn::ZERO }
     }
 
+    /// Whether the message has a valid signature, or needs none.
+    ///
+    /// `signing` says from which commit on the prefix needs signatures. `is_cut` means that the message was too
+    /// large, and that `content` is only its start.
     pub fn is_genuine(
         &self,
         signing: Option<&Signing>,
@@ -35,21 +50,24 @@ impl MessageGuard {
         content: &[u8],
         is_cut: bool,
     ) -> bool {
-        let is_checked = signing.is_some_and(|signing| transaction.commit_lsn >= signing.from);
-        let keys = self.keys.as_ref().filter(|_| is_checked);
-        keys.is_none_or(|keys| {
-            keys.valid_at(transaction.commit_lsn)
-                .any(|key| key.has_signed(transaction.xid, prefix, content, is_cut))
-        })
+        let needs_signature = signing.is_some_and(|signing| transaction.commit_lsn >= signing.from);
+        match &self.keys {
+            Some(keys) if needs_signature => keys
+                .valid_at(transaction.commit_lsn)
+                .any(|key| key.has_signed(transaction.xid, prefix, content, is_cut)),
+            _ => true,
+        }
     }
 
+    /// Records a skipped message for [`MessageGuard::report_unsigned`].
     pub fn count_unsigned(&mut self, prefix: &[u8], xid: u32) {
-        let earlier = self.unsigned.take().map_or(0, |(count, ..)| count);
-        self.unsigned = Some((earlier + 1, quoted(prefix), xid));
+        let earlier = self.unsigned.as_ref().map_or(0, |unsigned| unsigned.count);
+        self.unsigned =
+            Some(UnsignedMessages { count: earlier + 1, last_prefix: quoted(prefix), last_xid: xid });
     }
 
-    /// Checks that the database still signs with the keys that this run started with. Only then is a message
-    /// with a wrong signature known to be forged. `current` must have been read after `wal_end`.
+    /// Checks that the database still has the keys that this run started with. If not, the fault ends the run, and
+    /// the next run verifies the message with the new keys. `current` must have been read after `wal_end`.
     pub fn confirm_keys(&mut self, current: Keys, wal_end: Lsn) -> Result<(), Fault> {
         self.checked_below = wal_end;
         if self.keys == Some(current) {
@@ -62,8 +80,9 @@ impl MessageGuard {
         ))
     }
 
+    /// Adds the skipped messages to the connector's status, and logs a warning at most once in [`LOG_INTERVAL`].
     pub fn report_unsigned(&mut self, status: &SharedStatus) {
-        let Some((count, prefix, xid)) = self.unsigned.take() else { return };
+        let Some(UnsignedMessages { count, last_prefix, last_xid }) = self.unsigned.take() else { return };
         let total = status.with(|status| {
             status.unsigned_messages += count;
             status.unsigned_messages
@@ -71,7 +90,7 @@ impl MessageGuard {
         if self.logged_at.is_none_or(|at| at.elapsed() >= LOG_INTERVAL) {
             self.logged_at = Some(Instant::now());
             tracing::warn!(
-                "passed over {} so far that outfall.emit_message had not signed. The last has the prefix {prefix}, and is of transaction {xid}. \
+                "skipped {} so far that outfall.emit_message had not signed. The last has the prefix {last_prefix}, and is from transaction {last_xid}. \
                  To publish such messages, set `trust = \"every-role\"` under [[messages]].",
                 counted(total, "WAL message")
             );
