@@ -1,4 +1,4 @@
-//! The SQL of `sql/`, and making Outfall's working tables on first need.
+//! Embeds the files of `sql/`, and creates Outfall's working tables when they are first needed.
 
 use outfall_core::event::Identifier;
 use outfall_core::fault::{Code, Fault, Reason};
@@ -9,6 +9,7 @@ use super::session::Session;
 pub const SCHEMA: &str = include_str!("../../sql/001_schema.sql");
 const OUTBOX: &str = include_str!("../../sql/002_outbox.sql");
 const CHANGES: &str = include_str!("../../sql/009_changes.sql");
+
 const ALL: &str = "SELECT, INSERT, UPDATE, DELETE";
 const NO_UPDATE: &str = "SELECT, INSERT, DELETE";
 
@@ -43,7 +44,7 @@ pub const ROUTES: WorkTables = WorkTables {
     sql: include_str!("../../sql/007_routes.sql"),
 };
 
-/// A consumer's, whose kit is the run.
+/// The tables in a consumer's database. Here the permissions for a run are those that the kit needs.
 pub const INBOX: WorkTables = WorkTables {
     tables: &[
         ("outfall.inbox", "INSERT", "SELECT, DELETE"),
@@ -52,17 +53,19 @@ pub const INBOX: WorkTables = WorkTables {
     ],
     sql: include_str!("../../sql/008_inbox.sql"),
 };
-/// The same, for a reader that lets Postgres name any right that it lacks.
+/// The same tables without permissions. It checks only that they exist in a known format, and leaves it to
+/// Postgres to report a missing permission.
 pub const INBOX_FORMAT: WorkTables = WorkTables {
     tables: &[("outfall.inbox", "", ""), ("outfall.entities", "", ""), ("outfall.parked", "", "")],
     ..INBOX
 };
 
+/// The newest table format that this release can read. Each table's comment gives its format.
 const FORMAT: u32 = 1;
-/// Two connectors may need the schema at the same moment.
-const LOCK: &str = "SELECT pg_advisory_xact_lock(1869968486, -1)";
+/// Keeps two connectors from creating the schema at the same time.
+const CREATION_LOCK: &str = "SELECT pg_advisory_xact_lock(1869968486, -1)";
 
-/// Every migration, in order.
+/// Returns all the files of `sql/`, in order.
 pub fn all() -> String {
     [
         SCHEMA,
@@ -79,32 +82,31 @@ pub fn all() -> String {
     .join("\n")
 }
 
-/// The tables of one migration.
+/// The working tables that one file of `sql/` creates.
 pub struct WorkTables {
-    /// Each with the privileges that a run needs on it, and those that only a repair needs.
+    /// For each table: its name, the permissions that a run needs, and the further permissions that a repair needs.
     pub tables: &'static [(&'static str, &'static str, &'static str)],
     pub sql: &'static str,
 }
 
 impl WorkTables {
-    /// Whether they are there. It is a fault if this role can neither use them nor make them.
+    /// Returns whether the tables exist. Fails if the role may not use them, or may not create missing ones.
     pub async fn inspect(&self, session: &Session) -> Result<bool, Fault> {
         self.inspect_for(session, false).await
     }
 
-    /// As [`WorkTables::inspect`], with what a repair needs besides.
-    pub async fn inspect_for(&self, session: &Session, repairs: bool) -> Result<bool, Fault> {
-        for (name, running, repairing) in self.tables {
-            if !inspect_one(session, name, &[*running, if repairs { repairing } else { "" }].join(","))
-                .await?
-            {
+    /// Like [`WorkTables::inspect`]. With `is_repair`, the role also needs the permissions for a repair.
+    pub async fn inspect_for(&self, session: &Session, is_repair: bool) -> Result<bool, Fault> {
+        for (name, for_run, for_repair) in self.tables {
+            let permissions = [*for_run, if is_repair { for_repair } else { "" }].join(",");
+            if !inspect_table(session, name, &permissions).await? {
                 return Ok(false);
             }
         }
         Ok(true)
     }
 
-    /// Whether they are there for this role to use.
+    /// Returns whether the tables exist and the role may use them. A missing permission is not a fault here.
     pub async fn are_usable(&self, session: &Session) -> Result<bool, Fault> {
         match self.inspect(session).await {
             Err(fault) if fault.code == Code::PostgresDenied => Ok(false),
@@ -112,24 +114,27 @@ impl WorkTables {
         }
     }
 
+    /// Creates the tables if any is missing.
     pub async fn ensure(&self, session: &Session) -> Result<(), Fault> {
         if !self.inspect(session).await? {
-            session
-                .query(&format!("make {}", self.tables[0].0), &format!("{LOCK}; {SCHEMA} {}", self.sql))
-                .await?;
+            let (first_table, ..) = self.tables[0];
+            let sql = format!("{CREATION_LOCK}; {SCHEMA} {}", self.sql);
+            session.query(&format!("create {first_table}"), &sql).await?;
         }
         Ok(())
     }
 }
 
-async fn inspect_one(session: &Session, name: &str, privileges: &str) -> Result<bool, Fault> {
+/// Returns whether the table exists. Fails if its format is too new, or if the role lacks one of `permissions`,
+/// which is a list with commas.
+async fn inspect_table(session: &Session, name: &str, permissions: &str) -> Result<bool, Fault> {
     let sql = format!(
         "SELECT c.oid IS NOT NULL, obj_description(c.oid, 'pg_class'), NOT has_schema_privilege(n.oid, 'USAGE'), \
            coalesce(has_schema_privilege(n.oid, 'CREATE'), has_database_privilege(current_database(), 'CREATE')), \
            (SELECT string_agg(p, ', ') FROM regexp_split_to_table({}, ', ?') p WHERE NOT has_table_privilege(c.oid, nullif(p, ''))) \
          FROM (SELECT) one LEFT JOIN pg_namespace n ON n.nspname = 'outfall' \
          LEFT JOIN pg_class c ON c.relnamespace = n.oid AND 'outfall.' || c.relname = {}",
-        literal(privileges),
+        literal(permissions),
         literal(name)
     );
     let row = session.query_one(&format!("look for {name}"), &sql).await?;
@@ -140,11 +145,13 @@ async fn inspect_one(session: &Session, name: &str, privileges: &str) -> Result<
         return Err(Fault::new(
             Code::PostgresSetup,
             cause,
-            "Run the release of Outfall that made it, or a later one.",
+            "Run the release of Outfall that created it, or a later one.",
         ));
     }
-    let (exists, lacks_usage, may_create, role) =
-        (row.flag(0), row.flag(2), row.flag(3), Identifier::spell(session.role()));
+    let exists = row.flag(0);
+    let lacks_usage = row.flag(2);
+    let may_create = row.flag(3);
+    let role = Identifier::spell(session.role());
     let cause = |verb: &str| format!("the role {role} may not {verb} the working table {name}");
     if !exists && (lacks_usage || !may_create) {
         let apply = "As the database's owner, apply the output of";
@@ -153,13 +160,12 @@ async fn inspect_one(session: &Session, name: &str, privileges: &str) -> Result<
             Fault::FILE
         );
         let grant = format!("{apply} `outfall sql`.").into();
-        return Err(
-            Fault::new(Code::PostgresDenied, cause("make"), fix).because(Reason::MissingPermission { grant })
-        );
+        return Err(Fault::new(Code::PostgresDenied, cause("create"), fix)
+            .because(Reason::MissingPermission { grant }));
     }
     let grant = match row.optional::<String>(4)? {
         _ if lacks_usage => format!("Run GRANT USAGE ON SCHEMA outfall TO {role};"),
-        Some(lacking) => format!("Run GRANT {lacking} ON {name} TO {role};"),
+        Some(missing) => format!("Run GRANT {missing} ON {name} TO {role};"),
         None => return Ok(exists),
     };
     Err(Fault::missing_permission(Code::PostgresDenied, cause("use"), &grant, "--format postgres"))

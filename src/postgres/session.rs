@@ -1,29 +1,43 @@
 //! An SQL connection to the primary, with fixed settings and a limit on every wait.
 //!
 //! Sessions are short-lived, because an idle one would hold up a smart shutdown of Postgres.
+//!
+//! Most methods take `doing`, which completes "could not ..." in the fault, as in "read the catalog".
 
 use std::time::{Duration, Instant};
 
+use futures_util::SinkExt;
 use outfall_core::fault::{Class, Code, Fault};
 use tokio_postgres::config::SslMode;
 use tokio_postgres::types::ToSql;
-use tokio_postgres::{Client, Config, NoTls, SimpleQueryMessage};
+use tokio_postgres::{Client, Config, CopyOutStream, NoTls, RowStream, SimpleQueryMessage};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::error::{CANNOT_CONNECT_NOW, Error, within};
+use super::error::{Error, within};
 use super::row::Row;
+use super::sqlstate::{CANNOT_CONNECT_NOW, UNDEFINED_OBJECT};
 use super::wire::connection::Endpoint;
 use super::wire::conninfo::Conninfo;
+use super::wire::logged_in_socket::LoggedInSocket;
+use super::wire::login::ConnectionKind;
 use super::wire::socket::Address;
 
+/// How long a short statement may take.
 pub const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
+/// How often to check that the backend of a long statement is still working.
 const SUPERVISION_INTERVAL: Duration = Duration::from_secs(2);
+/// How long a [`LazySession`] must be unused before it is closed.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
-const GOODBYE_TIMEOUT: Duration = Duration::from_millis(200);
+/// How long a dropped session has to close its connection cleanly.
+const CLOSE_TIMEOUT: Duration = Duration::from_millis(200);
 
-/// What a value's text looks like depends on these, and the stream and a snapshot must agree. The
-/// rest undo defaults that a role or a database may carry. With `row_security` off, a policy that
-/// would hide rows is an error instead. `SQL_ASCII` cannot be converted, so its bytes pass as they are.
+/// The first statements on every connection. They return one row, which starts with the backend's PID,
+/// whether the server is a replica, and `server_version_num`.
+///
+/// - Some of the settings decide how values are printed, on which the stream and a snapshot must agree.
+/// - The others override defaults that a role or a database may have.
+/// - With `row_security` off, a policy that would hide rows causes an error instead.
+/// - Text in a `SQL_ASCII` database cannot be converted, so its bytes are passed through.
 pub const PINNED_SETTINGS: &str = "SET search_path = pg_catalog; SET DateStyle = 'ISO, MDY'; \
     SET IntervalStyle = postgres; SET TimeZone = 'UTC'; SET bytea_output = hex; SET extra_float_digits = 3; \
     SET lc_monetary = 'C'; SET quote_all_identifiers = off; SET statement_timeout = 0; SET lock_timeout = '5min'; \
@@ -36,127 +50,119 @@ pub const PINNED_SETTINGS: &str = "SET search_path = pg_catalog; SET DateStyle =
 
 pub struct Session {
     pub client: Client,
-    pub(super) target: Endpoint,
+    pub(super) endpoint: Endpoint,
+    /// The PID of the session's backend process.
     pub pid: i32,
-    /// Such as 15.
+    /// The server's major version, such as 15.
     pub major_version: u32,
+    /// Tells the connection's task that the session was dropped.
     _close: DropGuard,
 }
 
 impl Session {
-    /// Tries each address of each host, and takes the first that is a primary.
+    /// Tries each address of each host, and connects to the first that is a primary.
     pub async fn connect(conninfo: &Conninfo) -> Result<Session, Fault> {
         let mut faults = Vec::new();
         for host in &conninfo.hosts {
             let doing = format!("connect to Postgres at {host}");
-            match within(conninfo.connect_timeout, Address::resolve(host)).await {
-                Err(error) => faults.push(error.fault(&doing)),
-                Ok(addresses) => {
-                    for address in addresses {
-                        let target = Endpoint { conninfo: conninfo.current(), host: host.clone(), address };
-                        match Session::open(target, &doing).await {
-                            Ok(session) => return Ok(session),
-                            Err(fault) => faults.push(fault),
-                        }
-                    }
+            let addresses = match within(conninfo.connect_timeout, Address::resolve(host)).await {
+                Ok(addresses) => addresses,
+                Err(error) => {
+                    faults.push(error.fault(&doing));
+                    continue;
+                }
+            };
+            for address in addresses {
+                let endpoint = Endpoint { conninfo: conninfo.current(), host: host.clone(), address };
+                match Session::open(endpoint, &doing).await {
+                    Ok(session) => return Ok(session),
+                    Err(fault) => faults.push(fault),
                 }
             }
         }
-        faults.dedup();
-        if let Some(fault) = faults.iter().find(|fault| fault.class == Class::NeedsPerson) {
-            return Err(fault.clone());
-        }
-        let mut fault = Error::Connection(String::new()).fault("");
-        fault.reason = faults.last().map(|last| last.reason.clone()).unwrap_or_default();
-        fault.cause = faults.into_iter().map(|fault| fault.cause).collect::<Vec<_>>().join("; ");
-        Err(fault)
+        Err(combine_connect_faults(faults))
     }
 
-    /// Whether a failed connection means that the server is shutting down.
-    pub fn is_shutdown(fault: &Fault) -> bool {
-        fault.has_sqlstate(CANNOT_CONNECT_NOW)
-    }
-
-    /// Another session on the same server.
-    pub async fn sibling(&self) -> Result<Session, Fault> {
-        self.dialer().connect().await
-    }
-
-    /// `lines` are in the text format of `COPY`.
-    pub async fn copy_in(&self, doing: &str, table: &str, lines: bytes::Bytes) -> Result<(), Fault> {
-        let copy = async {
-            let sink = self.client.copy_in(&format!("COPY {table} FROM STDIN")).await?;
-            let mut sink = std::pin::pin!(sink);
-            futures_util::SinkExt::send(&mut sink, lines).await?;
-            sink.finish().await
-        };
-        within(QUERY_TIMEOUT, copy).await.map(drop).map_err(|error: Error| error.fault(doing))
-    }
-
-    pub fn dialer(&self) -> SessionFactory {
-        SessionFactory(self.target.clone())
-    }
-
-    /// The name that it logged in under.
-    pub fn role(&self) -> &str {
-        &self.target.conninfo.user
-    }
-
-    async fn open(target: Endpoint, doing: &str) -> Result<Session, Fault> {
-        let socket = target.open(false).await.map_err(|error| error.fault(doing))?.into_welcomed();
+    async fn open(endpoint: Endpoint, doing: &str) -> Result<Session, Fault> {
+        let connection = endpoint.open(ConnectionKind::Sql).await.map_err(|error| error.fault(doing))?;
+        let socket = LoggedInSocket::new(connection);
+        // The socket is already encrypted and logged in, so tokio-postgres has nothing to negotiate.
         let mut config = Config::new();
-        config.user(&target.conninfo.user).ssl_mode(SslMode::Disable);
-        let closed = CancellationToken::new();
-        let close = closed.clone().drop_guard();
+        config.user(&endpoint.conninfo.user).ssl_mode(SslMode::Disable);
+        let dropped = CancellationToken::new();
+        let close = dropped.clone().drop_guard();
         let prepare = async {
             let (client, connection) = config.connect_raw(socket, NoTls).await?;
             tokio::spawn(async move {
-                let given_up = async {
-                    closed.cancelled().await;
-                    tokio::time::sleep(GOODBYE_TIMEOUT).await;
+                let close_timed_out = async {
+                    dropped.cancelled().await;
+                    tokio::time::sleep(CLOSE_TIMEOUT).await;
                 };
-                tokio::select! { _ = connection => {}, () = given_up => {} }
+                tokio::select! { _ = connection => {}, () = close_timed_out => {} }
             });
             let rows = simple_query(&client, PINNED_SETTINGS).await?;
             Ok::<_, Error>((client, rows))
         };
-        let (client, rows) =
-            within(target.conninfo.connect_timeout, prepare).await.map_err(|error| match error {
-                Error::Server { message, .. } if message.contains("idle_session_timeout") => Fault::new(
-                    Code::PostgresSetup,
-                    format!("could not {doing}: it is older than Postgres 14"),
-                    "Upgrade Postgres.",
-                ),
-                error => error.fault(doing),
-            })?;
+        let (client, rows) = match within(endpoint.conninfo.connect_timeout, prepare).await {
+            Ok(prepared) => prepared,
+            // The server does not know one of the settings. The newest, `idle_session_timeout`, came with Postgres 14.
+            Err(Error::Server { sqlstate, message, .. }) if sqlstate == UNDEFINED_OBJECT => {
+                let cause = format!("could not {doing}: it is older than Postgres 14 ({message})");
+                return Err(Fault::new(Code::PostgresSetup, cause, "Upgrade Postgres."));
+            }
+            Err(error) => return Err(error.fault(doing)),
+        };
         let row = Row::only(rows)?;
-        if row.flag(1) {
-            return Err(Error::Connection("it is a standby".into()).fault(doing));
+        let is_replica = row.flag(1);
+        if is_replica {
+            return Err(Error::Connection("it is a replica, not the primary".into()).fault(doing));
         }
-        let (pid, major_version) = (row.get(0)?, row.get::<u32>(2)? / 10_000);
-        Ok(Session { client, target, pid, major_version, _close: close })
+        let pid = row.get(0)?;
+        let major_version = row.get::<u32>(2)? / 10_000;
+        Ok(Session { client, endpoint, pid, major_version, _close: close })
     }
 
-    pub(super) async fn try_query(&self, sql: &str) -> Result<Vec<Row>, Error> {
-        within(QUERY_TIMEOUT, simple_query(&self.client, sql)).await
+    /// Whether a connection failed because the server is shutting down.
+    pub fn is_shutdown(fault: &Fault) -> bool {
+        fault.has_sqlstate(CANNOT_CONNECT_NOW)
     }
 
-    /// `doing` completes "could not ...".
+    /// Opens another session on the same server.
+    pub async fn sibling(&self) -> Result<Session, Fault> {
+        self.dialer().connect().await
+    }
+
+    /// Returns a factory for more sessions on the same server.
+    pub fn dialer(&self) -> SessionFactory {
+        SessionFactory(self.endpoint.clone())
+    }
+
+    /// The role that the session logged in as.
+    pub fn role(&self) -> &str {
+        &self.endpoint.conninfo.user
+    }
+
+    /// Whether the connection is known to have closed. This does not contact the server.
+    pub fn is_closed(&self) -> bool {
+        self.client.is_closed()
+    }
+
+    /// Runs one or more short statements, and returns the rows of all of them.
     pub async fn query(&self, doing: &str, sql: &str) -> Result<Vec<Row>, Fault> {
         self.try_query(sql).await.map_err(|error| error.fault(doing))
     }
 
+    /// Like [`Session::query`], for a caller that inspects or ignores the error.
+    pub(super) async fn try_query(&self, sql: &str) -> Result<Vec<Row>, Error> {
+        within(QUERY_TIMEOUT, simple_query(&self.client, sql)).await
+    }
+
+    /// Like [`Session::query`], but returns the first row, which must exist.
     pub async fn query_one(&self, doing: &str, sql: &str) -> Result<Row, Fault> {
         Row::only(self.query(doing, sql).await?)
     }
 
-    /// From now on, rows that an index has in order are read by it. Our tables fill in a moment, and have no
-    /// statistics then. The planner would sort all that is left of one, for each page and after each restart.
-    pub async fn shun_sorts(&self, doing: &str) -> Result<(), Fault> {
-        self.query(doing, "SET enable_sort = off").await.map(drop)
-    }
-
-    /// For values that are bytes, or too large to write into SQL.
+    /// Runs a short statement with bound parameters. Use it for values that are binary, or too large for a literal.
     pub async fn bound_query(
         &self,
         doing: &str,
@@ -166,20 +172,66 @@ impl Session {
         within(QUERY_TIMEOUT, self.client.query(sql, values)).await.map_err(|error| error.fault(doing))
     }
 
-    /// For a statement whose time grows with a table.
-    pub async fn long_query(&self, doing: &str, sql: &str) -> Result<Vec<Row>, Fault> {
-        // Ends the statement if this process dies. Not every platform has it.
-        let _ = self
-            .try_query(
-                "DO $$BEGIN SET client_connection_check_interval = 1000; EXCEPTION WHEN OTHERS THEN END$$",
-            )
-            .await;
-        self.supervise(self.pid, doing, simple_query(&self.client, sql))
-            .await?
-            .map_err(|error| error.fault(doing))
+    /// Like [`Session::bound_query`], for exactly one row, and for a caller that inspects the error.
+    pub async fn try_bound_query_one(
+        &self,
+        sql: &str,
+        values: &[&(dyn ToSql + Sync)],
+    ) -> Result<tokio_postgres::Row, Error> {
+        within(QUERY_TIMEOUT, self.client.query_one(sql, values)).await
     }
 
-    /// Waits for `work` for as long as the backend `pid` is seen to be busy, and logs who blocks it.
+    /// Runs a statement whose duration grows with the size of a table. See [`Session::while_busy`] for its limit.
+    pub async fn long_query(&self, doing: &str, sql: &str) -> Result<Vec<Row>, Fault> {
+        // This setting makes Postgres end the statement if this process dies. Not every platform supports it.
+        let check_connection =
+            "DO $$BEGIN SET client_connection_check_interval = 1000; EXCEPTION WHEN OTHERS THEN END$$";
+        let _ = self.try_query(check_connection).await;
+        self.while_busy(doing, simple_query(&self.client, sql)).await?.map_err(|error| error.fault(doing))
+    }
+
+    /// Starts a query whose rows are read one at a time. The caller must limit the wait, for this call and for
+    /// each row.
+    pub async fn query_stream(&self, sql: &str) -> Result<RowStream, tokio_postgres::Error> {
+        let no_parameters: [&str; 0] = [];
+        self.client.query_raw(sql, no_parameters).await
+    }
+
+    /// Starts a `COPY ... TO STDOUT`. The caller must limit the wait, for this call and for each line.
+    pub async fn copy_out(&self, sql: &str) -> Result<CopyOutStream, tokio_postgres::Error> {
+        self.client.copy_out(sql).await
+    }
+
+    /// Inserts `lines`, which are in the text format of `COPY`, into `table`.
+    pub async fn copy_in(&self, doing: &str, table: &str, lines: bytes::Bytes) -> Result<(), Fault> {
+        let copy = async {
+            let sink = self.client.copy_in(&format!("COPY {table} FROM STDIN")).await?;
+            let mut sink = std::pin::pin!(sink);
+            sink.send(lines).await?;
+            sink.finish().await
+        };
+        within(QUERY_TIMEOUT, copy).await.map_err(|error| error.fault(doing))?;
+        Ok(())
+    }
+
+    /// Makes the planner use an index for `ORDER BY` wherever it can, for the rest of the session.
+    ///
+    /// Outfall's working tables fill quickly, and have no statistics at first. Without this, the planner would
+    /// sort all the remaining rows for each page that is read, and again after each restart.
+    pub async fn shun_sorts(&self, doing: &str) -> Result<(), Fault> {
+        self.query(doing, "SET enable_sort = off").await?;
+        Ok(())
+    }
+
+    /// Waits for `work`, which runs a statement in this session, for as long as the session's backend is busy.
+    pub async fn while_busy<T>(&self, doing: &str, work: impl Future<Output = T>) -> Result<T, Fault> {
+        self.supervise(self.pid, doing, work).await
+    }
+
+    /// Waits for `work` for as long as the backend `pid` is busy, and logs any transaction that blocks it.
+    ///
+    /// A second connection watches the backend. The wait fails if that connection fails, or if the backend has
+    /// been idle or gone for [`QUERY_TIMEOUT`], which means that its answer is not getting through.
     pub async fn supervise<T>(
         &self,
         pid: i32,
@@ -187,90 +239,109 @@ impl Session {
         work: impl Future<Output = T>,
     ) -> Result<T, Fault> {
         let watch = async {
-            let (mut idle_for, mut blockers) = (Duration::ZERO, None);
-            let sql = format!(
+            let mut idle_for = Duration::ZERO;
+            let mut previous_blocker = None;
+            let is_idle_sql = format!(
                 "SELECT state LIKE 'idle%' OR wait_event = 'ClientWrite' FROM pg_stat_activity WHERE pid = {pid}"
             );
             while idle_for < QUERY_TIMEOUT {
                 tokio::time::sleep(SUPERVISION_INTERVAL).await;
                 let observer = self.sibling().await?;
-                let now = observer.blockers(pid).await?;
-                let is_idle =
-                    now.is_none() && observer.query(doing, &sql).await?.first().is_none_or(|row| row.flag(0));
+                let blocker = observer.describe_blocker(pid).await?;
+                let is_idle = blocker.is_none()
+                    && observer.query(doing, &is_idle_sql).await?.first().is_none_or(|row| row.flag(0));
                 idle_for = if is_idle { idle_for + SUPERVISION_INTERVAL } else { Duration::ZERO };
-                if let Some(advice) = now.as_ref().filter(|_| now != blockers) {
-                    tracing::warn!("waiting to {doing}: {advice}");
+                if let Some(description) = &blocker
+                    && blocker != previous_blocker
+                {
+                    tracing::warn!("waiting to {doing}: {description}");
                 }
-                blockers = now;
+                previous_blocker = blocker;
             }
-            Err(Error::Silence(idle_for).fault(doing))
+            Err(Error::Timeout(idle_for).fault(doing))
         };
         tokio::select! { biased; done = work => Ok(done), fault = watch => fault }
     }
 
-    /// Names the transactions that the backend `pid` waits for, and how to end the wait.
-    pub async fn blockers(&self, pid: i32) -> Result<Option<String>, Fault> {
+    /// Names a transaction that blocks the backend `pid`, and says how to end it. Returns `None` if there is none.
+    async fn describe_blocker(&self, pid: i32) -> Result<Option<String>, Fault> {
         let sql = format!("SELECT unnest(pg_blocking_pids({pid})) LIMIT 1");
-        Ok(match self.query("look for a blocking transaction", &sql).await?.first().map(|row| row.get(0)).transpose()? {
-            None => None,
-            Some(0) => Some("a prepared transaction is open. Find it in pg_prepared_xacts, and commit it or roll it back.".into()),
-            Some(pid) => Some(format!(
+        let rows = self.query("look for a blocking transaction", &sql).await?;
+        let Some(row) = rows.first() else { return Ok(None) };
+        Ok(Some(match row.get::<i32>(0)? {
+            0 => {
+                "a prepared transaction is open. Find it in pg_prepared_xacts, and commit it or roll it back."
+                    .into()
+            }
+            pid => format!(
                 "a transaction is open in the Postgres process with PID {pid}. Let it end, or run SELECT pg_terminate_backend({pid});"
-            )),
-        })
+            ),
+        }))
     }
 }
 
-/// Opens sessions on one server, without keeping any open.
+/// Opens sessions on one server. It keeps no connection open itself.
 #[derive(Clone)]
 pub struct SessionFactory(Endpoint);
 
 impl SessionFactory {
     pub async fn connect(&self) -> Result<Session, Fault> {
-        Session::open(
-            Endpoint { conninfo: self.0.conninfo.current(), ..self.0.clone() },
-            "connect to Postgres",
-        )
-        .await
+        let endpoint = Endpoint { conninfo: self.0.conninfo.current(), ..self.0.clone() };
+        Session::open(endpoint, "connect to Postgres").await
     }
 }
 
-/// A session that is open only while it is in use.
+/// A session that connects on first use. Its owner calls [`LazySession::close_if_idle`] regularly.
 pub struct LazySession {
-    dialer: SessionFactory,
+    sessions: SessionFactory,
     session: Option<Session>,
     used_at: Instant,
 }
 
 impl LazySession {
-    pub fn new(dialer: SessionFactory) -> LazySession {
-        LazySession { dialer, session: None, used_at: Instant::now() }
+    pub fn new(sessions: SessionFactory) -> LazySession {
+        LazySession { sessions, session: None, used_at: Instant::now() }
     }
 
     pub async fn get(&mut self) -> Result<&Session, Fault> {
         self.used_at = Instant::now();
         let session = match self.session.take() {
             Some(session) => session,
-            None => self.dialer.connect().await?,
+            None => self.sessions.connect().await?,
         };
         Ok(self.session.insert(session))
     }
 
-    /// Closes it if it has been idle.
+    /// Closes the connection if it has not been used for [`IDLE_TIMEOUT`].
     pub fn rest(&mut self) {
-        self.session.take_if(|_| self.used_at.elapsed() >= IDLE_TIMEOUT);
+        if self.session.is_some() && self.used_at.elapsed() >= IDLE_TIMEOUT {
+            self.session = None;
+        }
     }
+}
+
+/// Reduces the faults of all addresses to one: the first that needs a person, or else an outage with every cause.
+fn combine_connect_faults(mut faults: Vec<Fault>) -> Fault {
+    faults.dedup();
+    if let Some(fault) = faults.iter().find(|fault| fault.class == Class::NeedsPerson) {
+        return fault.clone();
+    }
+    let mut outage = Error::Connection(String::new()).fault("");
+    outage.reason = faults.last().map(|last| last.reason.clone()).unwrap_or_default();
+    outage.cause = faults.into_iter().map(|fault| fault.cause).collect::<Vec<_>>().join("; ");
+    outage
 }
 
 async fn simple_query(client: &Client, sql: &str) -> Result<Vec<Row>, Error> {
     let mut rows = Vec::new();
     for message in client.simple_query(sql).await? {
-        if let SimpleQueryMessage::Row(row) = message {
-            let values = (0..row.len()).map(|at| row.try_get(at).map(|text| text.map(str::to_owned)));
-            rows.push(Row(values
-                .collect::<Result<_, _>>()
-                .map_err(|_| Error::Protocol("a name that is not UTF-8"))?));
+        let SimpleQueryMessage::Row(row) = message else { continue };
+        let mut values = Vec::with_capacity(row.len());
+        for index in 0..row.len() {
+            let value = row.try_get(index).map_err(|_| Error::Protocol("a name that is not UTF-8"))?;
+            values.push(value.map(str::to_owned));
         }
+        rows.push(Row(values));
     }
     Ok(rows)
 }

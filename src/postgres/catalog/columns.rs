@@ -1,4 +1,7 @@
-//! Columns' types. The stream gives a type's OID as it was, and the catalog gives the rest as it is now.
+//! The types and keys of a table's columns.
+//!
+//! The stream gives only each column's name and type OID, as they were when the row was written. Everything else
+//! comes from the catalog, which shows the table as it is today. The two differ if the table was altered in between.
 
 use outfall_core::event::{Column, ColumnType};
 use outfall_core::fault::Fault;
@@ -11,21 +14,24 @@ use crate::postgres::session::Session;
 
 const DOING: &str = "read the catalog";
 
+/// A column as the catalog describes it.
 #[derive(Clone, Debug)]
 pub struct Attribute {
     pub column: Column,
     pub is_generated: bool,
-    /// From 1.
+    /// The column's position in the primary key, counted from 1.
     pub place_in_key: Option<u32>,
-    /// The same, in the index that is the replica identity, where one was chosen.
+    /// The column's position in the index of REPLICA IDENTITY USING INDEX.
     pub place_in_identity: Option<u32>,
-    /// The same, in the first unique index of plain columns.
+    /// The column's position in the first unique index, by name, that has no expression or predicate.
     place_in_unique: Option<u32>,
-    declared: (u32, i32),
+    /// The declared type, before domains and arrays are resolved.
+    type_oid: u32,
+    type_modifier: i32,
     collation: u32,
 }
 
-/// Empty if the table is gone.
+/// Reads the table's columns, in order. The result is empty if the table does not exist.
 pub async fn read(session: &Session, table_oid: u32) -> Result<Vec<Attribute>, Fault> {
     let sql = format!(
         "WITH RECURSIVE typed(attnum, type, modifier, is_array, depth) AS ( \
@@ -45,111 +51,157 @@ pub async fn read(session: &Session, table_oid: u32) -> Result<Vec<Attribute>, F
              AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL ORDER BY i.relname LIMIT 1), attcollation \
          FROM typed JOIN pg_attribute USING (attnum) JOIN pg_type t ON t.oid = type WHERE attrelid = {table_oid} ORDER BY attnum, depth DESC"
     );
-    let read = |row: &Row| {
-        let labels = row.optional::<String>(4)?.map(|text| serde_json::from_str(&text)).transpose();
-        let details = ColumnType {
-            base: row.get(1)?,
-            modifier: row.optional(2)?,
-            is_array: row.flag(3),
-            labels: labels
-                .map_err(|_| Error::Protocol("an enum's labels in another form").fault(DOING))?
-                .unwrap_or_default(),
-            is_required: row.flag(5),
-            default: row.optional(6)?,
-        };
-        let (column, declared) = (Column::of(row.get(0)?, details), (row.get(9)?, row.get(10)?));
-        Ok(Attribute {
-            column,
-            is_generated: row.flag(7),
-            place_in_key: row.optional(8)?,
-            place_in_identity: row.optional(11)?,
-            place_in_unique: row.optional(12)?,
-            declared,
-            collation: row.get(13)?,
-        })
+    session.query(DOING, &sql).await?.iter().map(parse_attribute).collect()
+}
+
+fn parse_attribute(row: &Row) -> Result<Attribute, Fault> {
+    let labels = match row.optional::<String>(4)? {
+        Some(json) => serde_json::from_str(&json)
+            .map_err(|_| Error::Protocol("an enum's labels in another form").fault(DOING))?,
+        None => Vec::new(),
     };
-    session.query(DOING, &sql).await?.iter().map(read).collect()
+    let details = ColumnType {
+        base: row.get(1)?,
+        modifier: row.optional(2)?,
+        is_array: row.flag(3),
+        labels,
+        is_required: row.flag(5),
+        default: row.optional(6)?,
+    };
+    Ok(Attribute {
+        column: Column::of(row.get(0)?, details),
+        is_generated: row.flag(7),
+        place_in_key: row.optional(8)?,
+        type_oid: row.get(9)?,
+        type_modifier: row.get(10)?,
+        place_in_identity: row.optional(11)?,
+        place_in_unique: row.optional(12)?,
+        collation: row.get(13)?,
+    })
 }
 
-/// The columns that have a place, in its order.
-pub fn in_order(catalog: &[Attribute], place: fn(&Attribute) -> Option<u32>) -> Vec<String> {
-    let mut placed =
-        Vec::from_iter(catalog.iter().filter_map(|it| Some((place(it)?, it.column.name.clone()))));
-    placed.sort();
-    placed.into_iter().map(|(_, name)| name).collect()
+/// Returns the names of an index's columns, in the index's order. `position` gives a column's position in the index.
+fn index_columns(catalog: &[Attribute], position: fn(&Attribute) -> Option<u32>) -> Vec<String> {
+    let mut columns: Vec<(u32, String)> = catalog
+        .iter()
+        .filter_map(|attribute| Some((position(attribute)?, attribute.column.name.clone())))
+        .collect();
+    columns.sort();
+    columns.into_iter().map(|(_, name)| name).collect()
 }
 
-/// The columns that tell a table's rows apart, and that every update and delete carries.
+pub fn primary_key(catalog: &[Attribute]) -> Vec<String> {
+    index_columns(catalog, |attribute| attribute.place_in_key)
+}
+
+/// Returns the columns that identify a row, and that every update and delete carries: those of the replica
+/// identity's index, or else the primary key.
 pub fn row_key(catalog: &[Attribute]) -> Vec<String> {
-    let identity = in_order(catalog, |it| it.place_in_identity);
-    if identity.is_empty() { in_order(catalog, |it| it.place_in_key) } else { identity }
+    let identity = index_columns(catalog, |attribute| attribute.place_in_identity);
+    if identity.is_empty() { primary_key(catalog) } else { identity }
 }
 
-/// All that decides how the values of that key are ordered, as text to compare.
+/// Returns the types and collations of the [`row_key`], as text. If the text changes, rows may sort differently.
+/// Checkpoints store this text, so its form must not change.
 pub fn row_key_types(catalog: &[Attribute]) -> String {
     let key = row_key(catalog);
-    let types = catalog.iter().filter(|it| key.contains(&it.column.name));
-    Vec::from_iter(types.map(|it| format!("{}/{}/{}", it.declared.0, it.declared.1, it.collation))).join(" ")
+    let types: Vec<String> = catalog
+        .iter()
+        .filter(|attribute| key.contains(&attribute.column.name))
+        .map(|attribute| {
+            format!("{}/{}/{}", attribute.type_oid, attribute.type_modifier, attribute.collation)
+        })
+        .collect();
+    types.join(" ")
 }
 
-/// The primary key, or else a unique index, as Debezium chooses.
+/// Returns the key that Debezium would choose: the primary key, or else a unique index.
 pub fn declared_key(catalog: &[Attribute]) -> Vec<String> {
-    let primary = in_order(catalog, |it| it.place_in_key);
+    let primary = primary_key(catalog);
     if primary.is_empty() {
-        in_order(catalog, |it| it.place_in_unique.filter(|_| !it.is_generated))
+        index_columns(catalog, |attribute| attribute.place_in_unique.filter(|_| !attribute.is_generated))
     } else {
         primary
     }
 }
 
-/// [`row_key`] for the table as the stream has it, which may be older than `catalog`. `None`: it cannot be told.
+/// Returns the [`row_key`] of the table as the stream describes it in `relation`, which may be older than `catalog`.
+/// Returns `None` if the key cannot be determined, and an empty list if the table had no key.
 pub fn row_key_then(relation: &Relation, catalog: &[Attribute]) -> Option<Vec<String>> {
-    let now = row_key(catalog);
+    let current_key = row_key(catalog);
+    // The stream marks the key's columns, except under REPLICA IDENTITY FULL. It does not give their order.
     if !relation.is_identified_whole {
-        let mut then =
-            Vec::from_iter(relation.columns.iter().filter(|it| it.identifies).map(|it| it.name.clone()));
-        then.sort_by_key(|name| now.iter().position(|known| known == name).unwrap_or(usize::MAX));
-        // A deferrable key is no replica identity, and still a key.
-        if !then.is_empty() {
-            return Some(then);
+        let mut marked: Vec<String> = relation
+            .columns
+            .iter()
+            .filter(|column| column.identifies)
+            .map(|column| column.name.clone())
+            .collect();
+        marked.sort_by_key(|name| current_key.iter().position(|known| known == name).unwrap_or(usize::MAX));
+        // The table may have a key even if no column is marked, since a deferrable key is not a replica identity.
+        if !marked.is_empty() {
+            return Some(marked);
         }
     }
-    let streamed = Vec::from_iter(catalog.iter().filter(|it| !it.is_generated));
-    let old_name = |name: &String| {
-        let renamed = || {
-            let at = streamed.iter().position(|it| it.column.name == *name)?;
-            let is_gone = |then: &&RelationColumn| streamed.iter().all(|it| it.column.name != then.name);
-            relation.columns.get(at).filter(is_gone).filter(|then| then.type_oid == streamed[at].declared.0)
-        };
-        relation.columns.iter().find(|then| then.name == *name).or_else(renamed).map(|then| then.name.clone())
-    };
-    now.iter().map(old_name).collect::<Option<_>>().or_else(|| (!relation.is_identified_whole).then(Vec::new))
+    let streamed_key: Option<Vec<String>> = current_key
+        .iter()
+        .map(|name| streamed_column(relation, catalog, name).map(|column| column.name.clone()))
+        .collect();
+    match streamed_key {
+        None if !relation.is_identified_whole => Some(Vec::new()),
+        key => key,
+    }
 }
 
-/// What an ordinary table's records are keyed by: its [`declared_key`], unless deletes would not carry that.
+/// Finds the column of `relation` that the catalog calls `name`. If none has that name, it may have been renamed:
+/// the column at the same position is taken, if it has the same type and the catalog does not know its name.
+fn streamed_column<'a>(
+    relation: &'a Relation,
+    catalog: &[Attribute],
+    name: &str,
+) -> Option<&'a RelationColumn> {
+    if let Some(column) = relation.columns.iter().find(|column| column.name == name) {
+        return Some(column);
+    }
+    // The stream leaves generated columns out.
+    let mut current = catalog.iter().filter(|attribute| !attribute.is_generated);
+    let (position, attribute) =
+        current.clone().enumerate().find(|(_, attribute)| attribute.column.name == name)?;
+    let candidate = relation.columns.get(position)?;
+    let is_name_gone = current.all(|attribute| attribute.column.name != candidate.name);
+    (is_name_gone && candidate.type_oid == attribute.type_oid).then_some(candidate)
+}
+
+/// Returns the default Kafka key of an ordinary table. That is its [`declared_key`], unless it has none or deletes
+/// would not carry it. Then it is the [`row_key`].
 pub fn own_key<'a>(declared: &'a [String], row_key: &'a [String]) -> &'a [String] {
     let is_carried = !declared.is_empty() && declared.iter().all(|name| row_key.contains(name));
     if is_carried || row_key.is_empty() { declared } else { row_key }
 }
 
-/// A column of the stream. `domain` is the built-in type below its own, where the stream has named one.
-pub fn describe(declared: &RelationColumn, domain: Option<&str>, catalog: &[Attribute]) -> Column {
-    let is_same = |it: &&Attribute| {
-        it.column.name == declared.name && it.declared == (declared.type_oid, declared.modifier)
+/// Describes a column of the stream. The description comes from the catalog if that has a column of the same name
+/// and type, and otherwise from the type's OID alone.
+///
+/// If the column's type is a domain, `domain` is the name of the built-in type that the stream gave for it.
+pub fn describe(streamed: &RelationColumn, domain: Option<&str>, catalog: &[Attribute]) -> Column {
+    let is_same = |attribute: &&Attribute| {
+        attribute.column.name == streamed.name
+            && attribute.type_oid == streamed.type_oid
+            && attribute.type_modifier == streamed.modifier
     };
     if let Some(attribute) = catalog.iter().find(is_same) {
         return attribute.column.clone();
     }
-    let builtin = Type::from_oid(declared.type_oid);
-    let name = builtin.as_ref().map(Type::name).or(domain).unwrap_or_default();
-    // An array's name is its element's behind an underscore. Boxes alone are not set apart by commas.
-    let (base, is_array) = name
-        .strip_prefix('_')
-        .filter(|element| *element != "box")
-        .map_or((name, false), |element| (element, true));
-    let modifier = Some(declared.modifier).filter(|modifier| *modifier >= 0);
-    Column::of(
-        declared.name.clone(),
-        ColumnType { base: base.into(), is_array, modifier, ..ColumnType::default() },
-    )
+    let builtin = Type::from_oid(streamed.type_oid);
+    let type_name = builtin.as_ref().map(Type::name).or(domain).unwrap_or_default();
+    // An array type's name is `_` and the element's name. An array of `box` is not treated as an array, because it is
+    // the only one whose elements are not separated by commas.
+    let element = type_name.strip_prefix('_').filter(|element| *element != "box");
+    let details = ColumnType {
+        base: element.unwrap_or(type_name).into(),
+        is_array: element.is_some(),
+        modifier: (streamed.modifier >= 0).then_some(streamed.modifier),
+        ..ColumnType::default()
+    };
+    Column::of(streamed.name.clone(), details)
 }

@@ -1,4 +1,4 @@
-//! The server's settings and the role's rights, and what they mean for a connector.
+//! Reads the server's settings and the role's permissions, and checks that a connector can run with them.
 
 use outfall_core::checkpoint::SlotIdentity;
 use outfall_core::event::{Identifier, Lsn};
@@ -20,9 +20,10 @@ pub struct Server {
     may_replicate: bool,
     free_slots: i64,
     synchronous_standby_names: String,
+    /// Whether `max_slot_wal_keep_size` is set.
     limits_slot_wal: bool,
-    /// Logical slots wait for a standby, so they are never ahead of it.
-    waits_for_standbys: bool,
+    /// Whether `synchronized_standby_slots` is set. Logical slots then never get ahead of the replicas that it names.
+    waits_for_replicas: bool,
 }
 
 impl Server {
@@ -45,10 +46,11 @@ impl Server {
             free_slots: row.get(5)?,
             synchronous_standby_names: row.get(6)?,
             limits_slot_wal: row.flag(7),
-            waits_for_standbys: row.flag(8),
+            waits_for_replicas: row.flag(8),
         })
     }
 
+    /// Identifies the connector's slot on this server, in the form that a checkpoint stores.
     pub fn source(&self, settings: &Settings, identity: &ServerIdentity) -> SlotIdentity {
         SlotIdentity {
             system_id: identity.system_id.clone(),
@@ -63,11 +65,12 @@ impl Server {
         self.major_version >= 17
     }
 
-    /// Whether a replication connection is worth trying.
+    /// Whether the server and the role allow logical replication at all.
     pub fn can_stream(&self) -> bool {
         self.wal_level == "logical" && self.may_replicate
     }
 
+    /// Returns a fault for each setting or permission that keeps the connector from running.
     pub fn problems(&self, settings: &Settings) -> Vec<Fault> {
         let mut problems = Vec::new();
         if self.wal_level != "logical" {
@@ -81,7 +84,7 @@ impl Server {
             let role = Identifier::spell(&self.role);
             problems.push(Fault::new(
                 Code::PostgresDenied,
-                format!("the role {role} has no right to replicate"),
+                format!("the role {role} has no permission to replicate"),
                 format!(
                     "Run ALTER ROLE {role} REPLICATION; or on Amazon RDS, GRANT rds_replication TO {role};"
                 ),
@@ -104,7 +107,8 @@ impl Server {
         problems
     }
 
-    /// A new slot is copied from a temporary one, so making it takes two places for a moment.
+    /// Fails unless `wanted` more replication slots can be created. A new permanent slot needs two for a moment,
+    /// because it is copied from a temporary one.
     pub fn require_free_slots(&self, wanted: i64) -> Result<(), Fault> {
         if self.free_slots >= wanted {
             return Ok(());
@@ -119,7 +123,7 @@ impl Server {
         ))
     }
 
-    /// Fails unless the role could open `wanted` connections, of which `session` is one.
+    /// Fails unless the role could have `wanted` connections open, counting `session`.
     pub async fn require_free_connections(session: &Session, wanted: i64) -> Result<(), Fault> {
         let sql = "WITH used AS (SELECT * FROM pg_stat_activity WHERE pid <> pg_backend_pid() AND usesysid IS NOT NULL \
               AND datid IS NOT NULL AND pid NOT IN (SELECT pid FROM pg_stat_replication)) \
@@ -132,7 +136,8 @@ impl Server {
                 - (SELECT count(*) FROM used WHERE datid = d.oid))) l(name, free) \
             WHERE rolname = session_user AND datname = current_database() ORDER BY free LIMIT 1";
         let row = session.query_one("count the free connections", sql).await?;
-        let (limit, free): (String, i64) = (row.get(0)?, row.get(1)?);
+        let limit: String = row.get(0)?;
+        let free: i64 = row.get(1)?;
         if free >= wanted {
             return Ok(());
         }
@@ -152,14 +157,15 @@ impl Server {
         )
     }
 
-    /// `Err` says why a failover would not keep the slot, as far as the primary can tell.
+    /// Says whether the slot would survive a failover, as far as the primary can tell. `Ok` is a note that it
+    /// would, and `Err` is a warning that it may not.
     pub fn failover_outlook(&self, settings: &Settings) -> Result<&'static str, &'static str> {
         if !self.has_failover_slots() {
             Err("a failover would lose the slot, since failover slots need Postgres 17. \
                  The connector would stop, and `outfall recover --from-table` would publish what is missing.")
         } else if settings.failover_slot == Some(false) {
             Err("a failover would lose the slot, since `postgres.failover_slot` is false.")
-        } else if !self.waits_for_standbys {
+        } else if !self.waits_for_replicas {
             Err(
                 "a failover may lose the slot or leave Kafka ahead of the new primary, since synchronized_standby_slots is empty. \
                  Name the standby's physical slot there, and set sync_replication_slots and hot_standby_feedback on the standby.",
@@ -171,13 +177,15 @@ impl Server {
         }
     }
 
-    /// The end of the WAL that is on disk. No stream is ever past it.
+    /// Returns the end of the WAL that has been flushed to disk. No stream is ever beyond it.
     pub async fn wal_end(session: &Session) -> Result<Lsn, Fault> {
         session.query_one("read the WAL position", "SELECT pg_current_wal_flush_lsn()").await?.get(0)
     }
 
-    /// A position above every commit so far, asynchronous ones included. Taking a transaction id
-    /// writes a commit after it, so the stream will get there even if nothing else happens.
+    /// Returns a position after every commit so far, including asynchronous ones.
+    ///
+    /// The query takes a transaction id, so its own commit follows that position. The stream will therefore reach
+    /// the position even if the database is otherwise idle.
     pub async fn mark_now(session: &Session) -> Result<Lsn, Fault> {
         session
             .query_one("read the WAL position", "SELECT pg_current_wal_insert_lsn(), pg_current_xact_id()")

@@ -1,5 +1,7 @@
-//! The replication slot as SQL shows it, and the advisory lock with which a repair asks every
-//! instance to keep away from it.
+//! Reads, advances and drops the replication slot through SQL.
+//!
+//! This file also has the repair lock. It is an advisory lock that a repair takes, and that tells every worker to
+//! release the slot and leave it alone.
 
 use std::time::{Duration, Instant};
 
@@ -8,31 +10,34 @@ use outfall_core::event::Lsn;
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
 
-use crate::postgres::error::{OBJECT_IN_USE, UNDEFINED_OBJECT};
 use crate::postgres::row::literal;
 use crate::postgres::session::Session;
 use crate::postgres::settings::Settings;
+use crate::postgres::sqlstate::{OBJECT_IN_USE, UNDEFINED_OBJECT};
 
-/// "outf" in ASCII. The lock's second key is a hash of the slot's name.
+/// The first key of the repair lock, which is "outf" in ASCII. The second key is a hash of the slot's name.
 const LOCK_CLASS: i32 = 1_869_968_486;
-/// Longer than a holder that we may not signal takes to see the lock, or to be timed out.
-const YIELD_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long to wait for the slot to be released. That is enough for a worker to notice the repair lock, or for
+/// Postgres to time its connection out.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(30);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Debug)]
 pub struct State {
     pub slot: Slot,
-    /// The Postgres process that holds it.
+    /// The PID of the Postgres process that holds the slot.
     pub holder: Option<i32>,
-    /// The WAL that Postgres keeps for its sake.
+    /// How much WAL Postgres keeps because of the slot.
     pub retained_bytes: u64,
-    /// The WAL that it has not confirmed.
+    /// How much WAL lies after the slot's confirmed position.
     pub unconfirmed_bytes: u64,
-    /// How much more WAL may be written before it is invalidated. `None`: no limit.
+    /// How much more WAL may be written before Postgres invalidates the slot. `None` if there is no limit.
     pub safe_wal_bytes: Option<i64>,
+    /// Whether Postgres may synchronize the slot to replicas.
     pub failover: bool,
 }
 
+/// Returns `None` if the slot does not exist. Fails if it belongs to another database, or uses another plugin.
 pub async fn read(session: &Session, settings: &Settings) -> Result<Option<State>, Fault> {
     let sql = format!(
         "SELECT coalesce(confirmed_flush_lsn, '0/0'), active_pid, \
@@ -43,9 +48,12 @@ pub async fn read(session: &Session, settings: &Settings) -> Result<Option<State
         literal(&settings.slot)
     );
     let Some(row) = session.query("read the replication slot", &sql).await?.pop() else { return Ok(None) };
-    if !row.flag(7) || !row.flag(8) {
-        let whose = if row.flag(7) { "uses another plugin than pgoutput" } else { "is not this database's" };
-        let cause = format!("the replication slot {} exists, but {whose}", quoted(&settings.slot));
+    let is_this_database = row.flag(7);
+    let is_pgoutput = row.flag(8);
+    if !is_this_database || !is_pgoutput {
+        let problem =
+            if is_this_database { "uses another plugin than pgoutput" } else { "is not this database's" };
+        let cause = format!("the replication slot {} exists, but {problem}", quoted(&settings.slot));
         return Err(Fault::new(
             Code::PostgresSetup,
             cause,
@@ -67,8 +75,10 @@ pub async fn read(session: &Session, settings: &Settings) -> Result<Option<State
     }))
 }
 
-/// Postgres sends a two-phase slot's transactions when they are prepared, whatever the client asks for.
-/// A copy of the slot has the same position and lacks the option, so it sends each one whole when it commits.
+/// Returns a fault if the slot has the `two_phase` option.
+///
+/// On such a slot, Postgres sends a transaction when it is prepared, whatever the client asks for. A copy of the
+/// slot has the same position and lacks the option, so it sends each transaction when it commits.
 pub async fn two_phase_problem(session: &Session, settings: &Settings) -> Result<Option<Fault>, Fault> {
     let slot = literal(&settings.slot);
     let copy = literal(&settings.temporary_slot());
@@ -93,27 +103,30 @@ pub async fn two_phase_problem(session: &Session, settings: &Settings) -> Result
     }))
 }
 
-/// The process that is making the slot, if one is.
+/// Returns the PID of the process that is creating the slot, if any. That process holds the temporary slot.
 pub async fn maker(session: &Session, settings: &Settings) -> Result<Option<i32>, Fault> {
     let sql = format!(
         "SELECT active_pid FROM pg_replication_slots WHERE slot_name = {}",
         literal(&settings.temporary_slot())
     );
     let Some(row) = session.query("read the replication slot", &sql).await?.pop() else { return Ok(None) };
-    row.optional(0)?.map(Some).ok_or_else(|| {
-        let cause = format!(
-            "a replication slot has the name {}, which Outfall needs while it makes its own",
-            quoted(settings.temporary_slot())
-        );
-        Fault::new(Code::PostgresSetup, cause, "Drop that slot, or set another `postgres.slot`.")
-    })
+    if let Some(pid) = row.optional(0)? {
+        return Ok(Some(pid));
+    }
+    // A temporary slot always has a holder, so this is someone else's permanent slot.
+    let cause = format!(
+        "a replication slot has the name {}, which Outfall needs while it creates its own",
+        quoted(settings.temporary_slot())
+    );
+    Err(Fault::new(Code::PostgresSetup, cause, "Drop that slot, or set another `postgres.slot`."))
 }
 
+/// The second key of the repair lock, as an SQL expression.
 fn lock_key(settings: &Settings) -> String {
     format!("(hashtext({}) & 2147483647)", literal(&settings.slot))
 }
 
-/// Whether `recover` or `drop` is at work on the connector.
+/// Whether a command such as `outfall recover` or `outfall drop` holds the repair lock.
 pub async fn is_under_repair(session: &Session, settings: &Settings) -> Result<bool, Fault> {
     let sql = format!(
         "SELECT EXISTS (SELECT FROM pg_locks WHERE locktype = 'advisory' AND granted \
@@ -123,18 +136,16 @@ pub async fn is_under_repair(session: &Session, settings: &Settings) -> Result<b
     Ok(session.query_one("look for a repair under way", &sql).await?.flag(0))
 }
 
-/// Takes the lock for as long as `session` lasts, and waits until nobody holds the slot.
+/// Takes the repair lock until `session` ends. Then terminates the slot's holder, and waits until the slot is free.
 pub async fn lock_for_repair(session: &Session, settings: &Settings) -> Result<(), Fault> {
-    let (doing, name) = ("take the connector over", quoted(&settings.slot));
-    if !session
-        .query_one(doing, &format!("SELECT pg_try_advisory_lock({LOCK_CLASS}, {})", lock_key(settings)))
-        .await?
-        .flag(0)
-    {
+    let name = quoted(&settings.slot);
+    let sql = format!("SELECT pg_try_advisory_lock({LOCK_CLASS}, {})", lock_key(settings));
+    let is_locked = session.query_one("take the connector over", &sql).await?.flag(0);
+    if !is_locked {
         let cause = format!("another `outfall recover` or `outfall drop` is at work on the slot {name}");
         return Err(Fault::new(Code::PostgresUnavailable, cause, "Wait until it has ended."));
     }
-    let deadline = Instant::now() + YIELD_TIMEOUT;
+    let deadline = Instant::now() + RELEASE_TIMEOUT;
     loop {
         let holder = read(session, settings).await?.and_then(|state| state.holder);
         let Some(pid) = holder.or(maker(session, settings).await?) else { return Ok(()) };
@@ -146,16 +157,16 @@ pub async fn lock_for_repair(session: &Session, settings: &Settings) -> Result<(
                 "Stop the program that reads the slot, and try again.",
             ));
         }
-        // Where this role may not signal it, an instance of Outfall still yields to the lock.
+        // This role may lack the permission. A worker still releases the slot when it notices the lock.
         let _ = session.try_query(&format!("SELECT pg_terminate_backend({pid})")).await;
         tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 
-/// Moves the slot on to `lsn`, unless it is there. The caller must hold the repair lock.
+/// Advances the slot to `lsn`, unless it is already there or beyond. The caller must hold the repair lock.
 pub async fn advance(session: &Session, settings: &Settings, lsn: Lsn) -> Result<(), Fault> {
-    let (doing, deadline) =
-        (format!("move the replication slot {}", quoted(&settings.slot)), Instant::now() + YIELD_TIMEOUT);
+    let doing = format!("move the replication slot {}", quoted(&settings.slot));
+    let deadline = Instant::now() + RELEASE_TIMEOUT;
     let sql = format!(
         "SELECT pg_replication_slot_advance(slot_name, '{lsn}') FROM pg_replication_slots WHERE slot_name = {} AND confirmed_flush_lsn < '{lsn}'",
         literal(&settings.slot)
@@ -170,18 +181,17 @@ pub async fn advance(session: &Session, settings: &Settings, lsn: Lsn) -> Result
     }
 }
 
-/// An instance that is starting may hold the slot for a moment before it sees the lock.
+/// Drops the slot if it exists. This retries while the slot is in use, because a worker that is starting may hold
+/// it for a moment before it notices the repair lock.
 pub async fn drop(session: &Session, settings: &Settings) -> Result<(), Fault> {
-    let (sql, deadline) = (
-        format!("SELECT pg_drop_replication_slot({})", literal(&settings.slot)),
-        Instant::now() + YIELD_TIMEOUT,
-    );
+    let sql = format!("SELECT pg_drop_replication_slot({})", literal(&settings.slot));
+    let deadline = Instant::now() + RELEASE_TIMEOUT;
     loop {
         match session.try_query(&sql).await {
-            Err(error) if error.is(OBJECT_IN_USE) && Instant::now() < deadline => {
+            Err(error) if error.has_sqlstate(OBJECT_IN_USE) && Instant::now() < deadline => {
                 tokio::time::sleep(POLL_INTERVAL).await
             }
-            Err(error) if !error.is(UNDEFINED_OBJECT) => {
+            Err(error) if !error.has_sqlstate(UNDEFINED_OBJECT) => {
                 return Err(error.fault(&format!("drop the replication slot {}", quoted(&settings.slot))));
             }
             _ => return Ok(()),

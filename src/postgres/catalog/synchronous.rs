@@ -1,19 +1,25 @@
-//! Whether Postgres would take Outfall for a synchronous standby.
+//! Detects that Postgres would treat Outfall as a synchronous standby. `wire/reporter.rs` explains the danger.
 
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
 
 use crate::postgres::session::Session;
 
-/// Reads `synchronous_standby_names` as it is now, and fails if it matches Outfall.
+/// Reads the current `synchronous_standby_names`, and fails if it matches Outfall.
 pub async fn check(session: &Session) -> Result<(), Fault> {
     let sql = "SELECT current_setting('synchronous_standby_names'), current_setting('application_name')";
     let row = session.query_one("read synchronous_standby_names", sql).await?;
-    problem(&row.get::<String>(0)?, &row.get::<String>(1)?).map_or(Ok(()), Err)
+    let setting: String = row.get(0)?;
+    let application_name: String = row.get(1)?;
+    match problem(&setting, &application_name) {
+        Some(fault) => Err(fault),
+        None => Ok(()),
+    }
 }
 
+/// Returns a fault if `setting`, a value of `synchronous_standby_names`, matches `application_name`.
 pub fn problem(setting: &str, application_name: &str) -> Option<Fault> {
-    names_standby(setting, application_name).then(|| {
+    matches_name(setting, application_name).then(|| {
         Fault::new(
             Code::SynchronousStandby,
             format!(
@@ -26,7 +32,8 @@ pub fn problem(setting: &str, application_name: &str) -> Option<Fault> {
     })
 }
 
-fn names_standby(setting: &str, application_name: &str) -> bool {
+/// The setting is a list such as `a, b`, `2 (a, b)` or `ANY 1 (a, b)`. A `*` matches every name.
+fn matches_name(setting: &str, application_name: &str) -> bool {
     let list = setting.split_once('(').map_or(setting, |(_, list)| list.trim_end().trim_end_matches(')'));
     list.split(',')
         .map(|name| name.trim().trim_matches('"'))
@@ -46,7 +53,7 @@ mod tests {
             ("outfall2", false),
         ];
         for (setting, expected) in cases {
-            assert_eq!(super::names_standby(setting, "outfall"), expected, "{setting}");
+            assert_eq!(super::matches_name(setting, "outfall"), expected, "{setting}");
         }
     }
 }

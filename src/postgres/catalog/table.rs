@@ -1,4 +1,4 @@
-//! A table as the catalog describes it, and the kinds of table whose rows would never arrive.
+//! Finds and describes tables in the catalog, and checks that their rows can be streamed, read and deleted.
 
 use outfall_core::event::{Column, ColumnHistory, Identifier, TableName, TableShape};
 use outfall_core::fault::{Code, Fault};
@@ -8,9 +8,11 @@ use super::columns::{self, Attribute};
 use crate::postgres::row::{Row, literal, oid_array};
 use crate::postgres::session::Session;
 
-/// Counting stops here, so that a refusal is quick on a table of any size.
+/// [`Table::count_rows`] stops counting after this, so that it is quick on a table of any size.
 pub const MAX_COUNTED_ROWS: u64 = 1_000_000;
+/// The most tables that [`Table::list`] returns.
 const MAX_NAMES: usize = 10_000;
+/// The most tables that patterns are matched against.
 const MAX_CANDIDATES: usize = 200_000;
 const DOING: &str = "read the catalog";
 
@@ -18,26 +20,39 @@ const DOING: &str = "read the catalog";
 pub struct Table {
     pub name: TableName,
     pub oid: u32,
-    /// The columns that the stream carries, which leaves out generated ones.
+    /// The columns that the stream carries. Generated columns are not among them.
     pub columns: Vec<Column>,
     pub generated_columns: Vec<String>,
+    /// The position of each column, including dropped ones. It is used to match up rows from before an ALTER TABLE.
     pub lineage: ColumnHistory,
     pub primary_key: Vec<String>,
     /// See [`columns::row_key`].
     pub row_key: Vec<String>,
+    /// See [`columns::row_key_types`].
     pub row_key_types: String,
+    /// See [`columns::declared_key`].
     declared_key: Vec<String>,
-    /// SQL can compare such keys, and a checkpoint can hold one.
+    /// Whether the table has a `row_key` that SQL can compare and a checkpoint can store. Chunked snapshots need one.
     pub has_plain_key: bool,
+    /// Whether the first column of the primary key is a UUID.
     pub has_uuid_key: bool,
     pub is_partitioned: bool,
+    /// Whether the role has the permissions of the table's owner.
     pub is_owned: bool,
     may_delete: bool,
     may_read: bool,
+    /// Whether row-level security applies to the role.
     hides_rows: bool,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Access {
+    Read,
+    ReadAndDelete,
+}
+
 impl Table {
+    /// Finds the table that a connector file names. [`Identifier::find`] decides between names that differ in case.
     pub async fn find(session: &Session, schema: &Identifier, table: &Identifier) -> Result<Table, Fault> {
         let sql = format!(
             "SELECT n.nspname, c.relname, c.oid, c.relkind, pg_has_role(c.relowner, 'USAGE'), \
@@ -51,10 +66,12 @@ impl Table {
             resembles("c.relname", table)
         );
         let rows = session.query(DOING, &sql).await?;
-        let Some(row) = choose(choose(rows, 0, schema), 1, table).pop() else {
+        let in_schema = rows_named(rows, 0, schema);
+        let Some(row) = rows_named(in_schema, 1, table).pop() else {
             return Err(no_such_table(session, &format!("{schema}.{table}")).await);
         };
-        let (name, kind) = (TableName { schema: row.get(0)?, name: row.get(1)? }, row.get::<char>(3)?);
+        let name = TableName { schema: row.get(0)?, name: row.get(1)? };
+        let kind: char = row.get(3)?;
         if !matches!(kind, 'r' | 'p') {
             let cause = format!("{name} is a view or a foreign table, and Postgres replicates neither");
             return Err(Fault::new(Code::Table, cause, "Name the table that the rows are inserted into."));
@@ -81,7 +98,7 @@ impl Table {
         Ok(table)
     }
 
-    /// The tables that are not the system's or partitions.
+    /// Lists the tables, except for system tables and partitions. Those with "outbox" in their name come first.
     pub async fn list(session: &Session) -> Result<Vec<TableName>, Fault> {
         let sql = format!(
             "SELECT n.nspname, c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace \
@@ -92,7 +109,8 @@ impl Table {
         rows.iter().map(|row| Ok(TableName { schema: row.get(0)?, name: row.get(1)? })).collect()
     }
 
-    /// The tables that a pattern may choose among, each with the partitioned tables that it is part of.
+    /// Lists the tables that a pattern can match. Each comes with its OID, and with the OIDs of the partitioned
+    /// tables that it is a partition of, at any level.
     pub async fn candidates(session: &Session) -> Result<Vec<(TableName, u32, Vec<u32>)>, Fault> {
         let sql = format!(
             "SELECT n.nspname, c.relname, c.oid, (SELECT string_agg(relid::oid::text, ' ') FROM pg_partition_ancestors(c.oid) WHERE relid <> c.oid) \
@@ -109,18 +127,14 @@ impl Table {
             ));
         }
         let read = |row: &Row| {
-            let above = row
-                .optional::<String>(3)?
-                .unwrap_or_default()
-                .split(' ')
-                .filter_map(|oid| oid.parse().ok())
-                .collect();
-            Ok((TableName { schema: row.get(0)?, name: row.get(1)? }, row.get(2)?, above))
+            let ancestors = row.optional::<String>(3)?.unwrap_or_default();
+            let ancestors = ancestors.split(' ').filter_map(|oid| oid.parse().ok()).collect();
+            Ok((TableName { schema: row.get(0)?, name: row.get(1)? }, row.get(2)?, ancestors))
         };
         rows.iter().map(read).collect()
     }
 
-    /// Those of `oids` that exist, and are not partitions of one of `roots`.
+    /// Returns the OID and name of each table in `oids` that exists, and is not a partition of a table in `roots`.
     pub async fn existing(
         session: &Session,
         oids: &[u32],
@@ -138,36 +152,49 @@ impl Table {
             .collect()
     }
 
+    /// Returns the highest OID of any relation.
     pub async fn newest_oid(session: &Session) -> Result<u32, Fault> {
         session.query_one(DOING, "SELECT max(oid) FROM pg_class").await?.get(0)
     }
 
     async fn read_columns(&mut self, session: &Session) -> Result<(), Fault> {
         let catalog = columns::read(session, self.oid).await?;
-        (self.primary_key, self.row_key) =
-            (columns::in_order(&catalog, |it| it.place_in_key), columns::row_key(&catalog));
-        (self.declared_key, self.row_key_types) =
-            (columns::declared_key(&catalog), columns::row_key_types(&catalog));
-        self.has_plain_key &= !self.row_key.is_empty();
+        self.primary_key = columns::primary_key(&catalog);
+        self.row_key = columns::row_key(&catalog);
+        self.declared_key = columns::declared_key(&catalog);
+        self.row_key_types = columns::row_key_types(&catalog);
+        if self.row_key.is_empty() {
+            self.has_plain_key = false;
+        }
         for Attribute { column, is_generated, place_in_key, .. } in catalog {
-            self.has_uuid_key |= place_in_key == Some(1) && column.details.base == "uuid";
-            // An extension's operators are outside the session's search path.
-            self.has_plain_key &= !self.row_key.contains(&column.name)
-                || !(is_generated || matches!(&*column.details.base, "" | "hstore" | "ltree"));
-            if is_generated { self.generated_columns.push(column.name) } else { self.columns.push(column) }
+            if place_in_key == Some(1) && column.details.base == "uuid" {
+                self.has_uuid_key = true;
+            }
+            // The session cannot compare values of an extension's type, whose operators are outside its search path.
+            let is_extension_type = matches!(column.details.base.as_str(), "" | "hstore" | "ltree");
+            if self.row_key.contains(&column.name) && (is_generated || is_extension_type) {
+                self.has_plain_key = false;
+            }
+            if is_generated {
+                self.generated_columns.push(column.name);
+            } else {
+                self.columns.push(column);
+            }
         }
         Ok(())
     }
 
+    /// See [`columns::default_record_key`].
     pub fn own_key(&self) -> &[String] {
         columns::own_key(&self.declared_key, &self.row_key)
     }
 
+    /// The names of all columns, including generated ones.
     pub fn all_columns(&self) -> impl Iterator<Item = &str> + Clone {
         self.columns.iter().map(|column| &column.name).chain(&self.generated_columns).map(|name| &**name)
     }
 
-    /// For a FROM clause. It leaves out the tables that inherit from this one.
+    /// The table as an item of a FROM clause. It includes partitions, but not tables that inherit from this one.
     pub fn own_rows(&self) -> String {
         format!("{}{}", if self.is_partitioned { "" } else { "ONLY " }, self.name.sql())
     }
@@ -176,16 +203,20 @@ impl Table {
         TableShape { oid: self.oid, table: self.name.clone(), columns: self.columns.clone() }
     }
 
-    pub fn is_keyed_by(&self, typed: &Identifier) -> bool {
-        matches!((&self.primary_key[..], self.column(typed)), ([key], Some(column)) if *key == column.name)
+    /// Whether the primary key consists of exactly this column.
+    pub fn is_keyed_by(&self, name: &Identifier) -> bool {
+        let [key] = &self.primary_key[..] else { return false };
+        self.column(name).is_some_and(|column| column.name == *key)
     }
 
-    /// The catalog's name for the column that `typed` means.
-    pub fn column(&self, typed: &Identifier) -> Option<&Column> {
-        typed.find(self.columns.iter().map(|column| &*column.name)).map(|at| &self.columns[at])
+    /// Finds the column that a connector file calls `name`.
+    pub fn column(&self, name: &Identifier) -> Option<&Column> {
+        let index = name.find(self.columns.iter().map(|column| column.name.as_str()))?;
+        Some(&self.columns[index])
     }
 
-    /// The table and those of its partitions whose rows Postgres would leave out, and for an outbox its children.
+    /// Returns a fault for each of up to five parts of the table whose rows Postgres would not send: an unlogged
+    /// table or partition, a foreign partition, or a table that inherits from an outbox.
     pub async fn problems(&self, session: &Session, is_outbox: bool) -> Result<Vec<Fault>, Fault> {
         let sql = format!(
             "WITH RECURSIVE tree(oid) AS (SELECT {0}::oid UNION SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = tree.oid AND {1}) \
@@ -195,8 +226,11 @@ impl Table {
             is_outbox || self.is_partitioned
         );
         let explain = |row: &Row| {
-            let (part, name) = (printable(row.get::<String>(0)?.as_bytes()), &self.name);
-            let (why, fix) = match (row.flag(1), row.flag(2)) {
+            let part = printable(row.get::<String>(0)?.as_bytes());
+            let name = &self.name;
+            let is_foreign = row.flag(1);
+            let is_unlogged = row.flag(2);
+            let (why, fix) = match (is_foreign, is_unlogged) {
                 (true, _) => ("is a foreign table", "Detach it.".to_owned()),
                 (_, true) => ("is unlogged", format!("Run ALTER TABLE {part} SET LOGGED;")),
                 _ => (
@@ -217,31 +251,33 @@ impl Table {
         session.query(DOING, &sql).await?.iter().map(explain).collect()
     }
 
-    /// Only counting old rows and copying them needs this. The stream does not.
+    /// Fails unless the role can read every row. Counting and copying existing rows need this, but streaming does not.
     pub fn require_reading(&self, session: &Session) -> Result<(), Fault> {
-        let otherwise = "Or set `backfill = false` to leave the rows that are already there.";
-        self.require_rights(session, false, "its old rows cannot be counted or published", otherwise)
+        self.require_access(session, Access::Read)
     }
 
+    /// Fails unless the role can read and delete every row, as clean-up does.
     pub fn require_deleting(&self, session: &Session) -> Result<(), Fault> {
-        self.require_rights(session, true, "published rows cannot be cleaned up", "Or remove `cleanup`.")
+        self.require_access(session, Access::ReadAndDelete)
     }
 
-    fn require_rights(
-        &self,
-        session: &Session,
-        deletes: bool,
-        effect: &str,
-        otherwise: &str,
-    ) -> Result<(), Fault> {
-        let (name, role) = (&self.name, Identifier::spell(session.role()));
+    fn require_access(&self, session: &Session, access: Access) -> Result<(), Fault> {
+        let (effect, alternative) = match access {
+            Access::Read => (
+                "its old rows cannot be counted or published",
+                "Or set `backfill = false` to leave the rows that are already there.",
+            ),
+            Access::ReadAndDelete => ("published rows cannot be cleaned up", "Or remove `cleanup`."),
+        };
+        let name = &self.name;
+        let role = Identifier::spell(session.role());
         let (cause, fix) = if !self.may_read {
             let schema = Identifier::spell(&name.schema);
             (
                 format!("the role {role} may not read {name}"),
                 format!("GRANT USAGE ON SCHEMA {schema} TO {role}; GRANT SELECT ON {name} TO {role};"),
             )
-        } else if deletes && !self.may_delete {
+        } else if access == Access::ReadAndDelete && !self.may_delete {
             (
                 format!("the role {role} may not delete from {name}"),
                 format!("GRANT DELETE ON {name} TO {role};"),
@@ -257,11 +293,11 @@ impl Table {
         Err(Fault::new(
             Code::PostgresDenied,
             format!("{cause}, so {effect}"),
-            format!("Run {fix} {otherwise}"),
+            format!("Run {fix} {alternative}"),
         ))
     }
 
-    /// At most one more than [`MAX_COUNTED_ROWS`].
+    /// Counts the rows. For a table with more than [`MAX_COUNTED_ROWS`], the result is that limit plus one.
     pub async fn count_rows(&self, session: &Session) -> Result<u64, Fault> {
         self.require_reading(session)?;
         let sql = format!(
@@ -273,31 +309,33 @@ impl Table {
     }
 }
 
-fn resembles(column: &str, typed: &Identifier) -> String {
-    let (text, lower) = (literal(&typed.text), literal(&typed.text.to_lowercase()));
+/// An SQL condition that is true if `column` equals `wanted` apart from case. [`rows_named`] chooses among the results.
+fn resembles(column: &str, wanted: &Identifier) -> String {
+    let text = literal(&wanted.text);
+    let lower = literal(&wanted.text.to_lowercase());
     format!("({column}::text = {lower} OR lower({column}) = lower({text} COLLATE \"C\"))")
 }
 
-/// The rows whose name at `at` is the one that `typed` means.
-fn choose(mut rows: Vec<Row>, at: usize, typed: &Identifier) -> Vec<Row> {
-    let mut names: Vec<String> = rows.iter().filter_map(|row| row.get(at).ok()).collect();
+/// Keeps the rows whose value in `column` is the name that `wanted` refers to.
+fn rows_named(mut rows: Vec<Row>, column: usize, wanted: &Identifier) -> Vec<Row> {
+    let mut names: Vec<String> = rows.iter().filter_map(|row| row.get(column).ok()).collect();
     names.sort();
     names.dedup();
-    let chosen = typed.find(names.iter().map(|name| &**name)).map(|found| &names[found]);
-    rows.retain(|row| chosen.is_some() && row.get(at).ok().as_ref() == chosen);
+    let Some(found) = wanted.find(names.iter().map(String::as_str)) else { return Vec::new() };
+    rows.retain(|row| row.get::<String>(column).is_ok_and(|name| name == names[found]));
     rows
 }
 
-async fn no_such_table(session: &Session, typed: &str) -> Fault {
+async fn no_such_table(session: &Session, wanted: &str) -> Fault {
     let names: Vec<_> =
         Table::list(session).await.unwrap_or_default().iter().map(TableName::to_string).collect();
-    let fix = match nearest(typed, names.iter().map(|name| &**name)) {
+    let fix = match nearest(wanted, names.iter().map(|name| &**name)) {
         Some(name) => {
             format!("Did you mean {}? Correct `table` in the connector file.", printable(name.as_bytes()))
         }
-        None => "Correct `table` in the connector file, or make an outbox with `outfall sql`.".to_owned(),
+        None => "Correct `table` in the connector file, or create an outbox with `outfall sql`.".to_owned(),
     };
-    let (typed, database) =
-        (printable(typed.as_bytes()), Identifier::spell(&session.target.conninfo.database));
-    Fault::new(Code::Table, format!("the table {typed} does not exist in the database {database}"), fix)
+    let wanted = printable(wanted.as_bytes());
+    let database = Identifier::spell(&session.endpoint.conninfo.database);
+    Fault::new(Code::Table, format!("the table {wanted} does not exist in the database {database}"), fix)
 }

@@ -1,4 +1,7 @@
-//! What the catalog, the statistics and the pages tell of a table's time before Postgres began to send its rows.
+//! Finds out what happened to a table before it was in the publication.
+//!
+//! The stream has nothing from that time. The evidence is the `xmin` of catalog rows and of the table's own rows,
+//! the statistics, and the unused slots in the table's pages.
 
 use outfall_core::fault::Fault;
 
@@ -10,15 +13,17 @@ const DOING: &str = "look for rows that were written before the publication had 
 
 #[derive(Clone, Copy)]
 pub struct TableActivity {
+    /// Whether the table or one of its partitions has any page on disk.
     pub was_written: bool,
-    /// Postgres may count a deletion up to ten seconds late.
+    /// Whether rows were deleted or truncated. Postgres's statistics may show a deletion up to ten seconds late.
     pub has_deletions: bool,
 }
 
-/// A change to the catalog, by its transaction.
+/// A change to the catalog, identified by the id of its transaction.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct CatalogChange(u32);
 
+/// Finds out whether the table was ever written to, and whether rows were removed from it.
 pub async fn wear(session: &Session, table: &Table) -> Result<TableActivity, Fault> {
     let sql = format!(
         "SELECT coalesce(bool_or(pg_relation_size(oid) > 0), false), \
@@ -29,9 +34,11 @@ pub async fn wear(session: &Session, table: &Table) -> Result<TableActivity, Fau
         table.oid
     );
     let row = session.query_one(DOING, &sql).await?;
-    let (was_written, mut has_deletions) = (row.flag(0), row.flag(1));
+    let was_written = row.flag(0);
+    let mut has_deletions = row.flag(1);
     if was_written && !has_deletions && table.require_reading(session).is_ok() {
-        // The statistics may be late or reset. A deleted row also leaves an unused place in its page.
+        // The statistics may be late, or may have been reset. But a deleted row also leaves an unused item slot in its
+        // page. So do updates and rolled-back inserts, but the statistics count those as writes.
         let sql = format!(
             "SELECT coalesce(sum(rows), 0), coalesce(sum(places), 0) FROM ( \
                SELECT count(*) AS rows, max((ctid::text::point)[1])::int AS places FROM {} \
@@ -39,19 +46,23 @@ pub async fn wear(session: &Session, table: &Table) -> Result<TableActivity, Fau
             table.own_rows()
         );
         let pages = Row::only(session.long_query(DOING, &sql).await?)?;
-        let (counted, rows, places): (u64, u64, u64) = (row.get(2)?, pages.get(0)?, pages.get(1)?);
-        has_deletions = rows == 0 || (rows < places && counted < places);
+        let counted_writes: u64 = row.get(2)?;
+        let rows: u64 = pages.get(0)?;
+        let item_slots: u64 = pages.get(1)?;
+        has_deletions = rows == 0 || (rows < item_slots && counted_writes < item_slots);
     }
     Ok(TableActivity { was_written, has_deletions })
 }
 
-/// No later change rewrites the catalog row of a system column.
+/// Returns the transaction that created the table. It reads the catalog row of a system column, which no later
+/// change rewrites.
 pub async fn created(session: &Session, table: &Table) -> Result<CatalogChange, Fault> {
     let sql = format!("SELECT xmin FROM pg_attribute WHERE attrelid = {} AND attnum = -1", table.oid);
     session.query_one(DOING, &sql).await?.get(0).map(CatalogChange)
 }
 
-/// `membership` is that of a [`crate::event::TrackedTable`] which has a catalog row.
+/// Returns the transaction that added a table to the publication. `membership` is the OID of the catalog row that
+/// lists the table or its schema, as in [`outfall_core::checkpoint::TrackedTable`].
 pub async fn published(session: &Session, membership: u32) -> Result<CatalogChange, Fault> {
     let mut sql = format!("SELECT xmin FROM pg_publication_rel WHERE oid = {membership}");
     if session.major_version >= 15 {
@@ -60,8 +71,8 @@ pub async fn published(session: &Session, membership: u32) -> Result<CatalogChan
     session.query_one(DOING, &sql).await?.get(0).map(CatalogChange)
 }
 
-/// When the table stopped being a partition, if it was one. DETACH PARTITION rewrites the catalog row of every
-/// column at once, which no ordinary change does.
+/// Returns the transaction that detached the table, if it was once a partition. DETACH PARTITION can be recognized
+/// because it rewrites the catalog rows of all columns at once, which no ordinary change does.
 pub async fn detached(session: &Session, table: &Table) -> Result<Option<CatalogChange>, Fault> {
     let sql = format!(
         "SELECT min(a.xmin::text) FROM pg_attribute a JOIN pg_class c ON c.oid = attrelid \
@@ -69,18 +80,19 @@ pub async fn detached(session: &Session, table: &Table) -> Result<Option<Catalog
         table.oid
     );
     let Some(row) = session.query(DOING, &sql).await?.pop() else { return Ok(None) };
-    let (moment, created) = (CatalogChange(row.get(0)?), created(session, table).await?);
-    Ok((moment != created).then_some(moment))
+    let rewrite = CatalogChange(row.get(0)?);
+    let creation = created(session, table).await?;
+    Ok((rewrite != creation).then_some(rewrite))
 }
 
-/// The rows of that very transaction count.
-pub async fn has_rows_until(session: &Session, table: &Table, moment: CatalogChange) -> Result<bool, Fault> {
-    has_rows(session, table, &format!("age(xmin) >= age('{}'::xid)", moment.0)).await
+/// Whether the table has a row that was written by the transaction of `change`, or by an earlier one.
+pub async fn has_rows_until(session: &Session, table: &Table, change: CatalogChange) -> Result<bool, Fault> {
+    has_rows(session, table, &format!("age(xmin) >= age('{}'::xid)", change.0)).await
 }
 
-/// The rows of that very transaction count.
-pub async fn has_rows_since(session: &Session, table: &Table, moment: CatalogChange) -> Result<bool, Fault> {
-    has_rows(session, table, &format!("age(xmin) BETWEEN 0 AND age('{}'::xid)", moment.0)).await
+/// Whether the table has a row that was written by the transaction of `change`, or by a later one.
+pub async fn has_rows_since(session: &Session, table: &Table, change: CatalogChange) -> Result<bool, Fault> {
+    has_rows(session, table, &format!("age(xmin) BETWEEN 0 AND age('{}'::xid)", change.0)).await
 }
 
 async fn has_rows(session: &Session, table: &Table, condition: &str) -> Result<bool, Fault> {

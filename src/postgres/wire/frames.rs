@@ -1,5 +1,7 @@
-//! Cuts the bytes from a server into messages, without copying them and without trusting their
-//! stated length: of a message above the limit only the head is kept, and the rest is passed over.
+//! Splits the server's bytes into protocol messages, without copying them.
+//!
+//! A message's stated length is not trusted. If it is over the limit, only the start of the message is kept, and
+//! the rest is skipped as it arrives.
 
 use bytes::{Buf, BytesMut};
 use futures_util::FutureExt;
@@ -9,22 +11,26 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use crate::postgres::error::Error;
 
 const COPY_BOTH_RESPONSE: u8 = b'W';
+/// A tag of one byte, and a length of four bytes that includes itself.
 const HEADER_BYTES: usize = 5;
 const READ_BYTES: usize = 256 * 1024;
-/// Enough of an oversized row to learn its table and, as a rule, its id.
-const HEAD_BYTES: usize = 64 * 1024;
+/// How much of an oversized message is kept. That is enough to learn the row's table, and usually its id.
+const TRUNCATED_BYTES: usize = 64 * 1024;
 
 pub struct Frames {
     buffer: BytesMut,
-    /// The bytes before this have been handed out.
+    /// The offset in `buffer` of the first byte that has not been returned in a frame.
     start: usize,
+    /// How many bytes of an oversized message are still to be skipped.
     to_skip: usize,
+    /// The size above which a message is truncated.
     pub limit_bytes: usize,
 }
 
+/// One message, with its header.
 pub struct Frame<'a> {
     bytes: &'a [u8],
-    /// The full size, where only the head was kept.
+    /// The message's full size, if it was truncated.
     pub cut_from: Option<usize>,
 }
 
@@ -37,13 +43,14 @@ impl<'a> Frame<'a> {
         &self.bytes[HEADER_BYTES..]
     }
 
-    /// For all but the stream's own messages, which are too many to copy.
+    /// Copies and parses the message. The stream's data messages are too many to copy, and do not use this.
     pub fn parse(&self) -> Result<backend::Message, Error> {
-        let parsed = self
-            .cut_from
-            .is_none()
-            .then(|| backend::Message::parse(&mut BytesMut::from(self.bytes)).ok().flatten());
-        parsed.flatten().ok_or(Error::Protocol("a message that is not part of the Postgres protocol"))
+        if self.cut_from.is_none()
+            && let Ok(Some(message)) = backend::Message::parse(&mut BytesMut::from(self.bytes))
+        {
+            return Ok(message);
+        }
+        Err(Error::Protocol("a message that is not part of the Postgres protocol"))
     }
 }
 
@@ -52,7 +59,7 @@ impl Frames {
         Frames { buffer: BytesMut::new(), start: 0, to_skip: 0, limit_bytes: 1024 * 1024 }
     }
 
-    /// The next message, if all of it has arrived.
+    /// Returns the next message, or `None` if it has not fully arrived.
     pub fn next(&mut self) -> Result<Option<Frame<'_>>, Error> {
         let skipped = self.to_skip.min(self.buffer.len() - self.start);
         self.to_skip -= skipped;
@@ -64,14 +71,15 @@ impl Frames {
             length => length as usize + 1,
         };
         let cut_from = (size > self.limit_bytes).then_some(size);
-        let kept = if cut_from.is_some() { HEAD_BYTES.min(self.limit_bytes) } else { size };
+        let kept = if cut_from.is_some() { TRUNCATED_BYTES.min(self.limit_bytes) } else { size };
         let Some(bytes) = rest.get(..kept) else { return Ok(None) };
         self.start += kept;
         self.to_skip = size - kept;
         Ok(Some(Frame { bytes, cut_from }))
     }
 
-    /// The next message, outside the stream. `None` is the start of the stream.
+    /// Waits for the next message and parses it. Returns `None` for CopyBothResponse, which starts the replication
+    /// stream.
     pub async fn receive(
         &mut self,
         socket: &mut (impl AsyncRead + Unpin),
@@ -85,16 +93,17 @@ impl Frames {
         }
     }
 
-    /// What has arrived and was not handed out.
-    pub fn rest(&self) -> &[u8] {
+    /// The bytes that have arrived, and have not been returned in a frame.
+    pub fn unread(&self) -> &[u8] {
         &self.buffer[self.start..]
     }
 
-    /// Waits for bytes, and takes all that are there. Returns their count.
+    /// Waits for bytes, reads those that are available, and returns their count.
     pub async fn fill(&mut self, socket: &mut (impl AsyncRead + Unpin)) -> Result<usize, Error> {
         let was_large = self.start > 4 * READ_BYTES;
         self.buffer.advance(std::mem::take(&mut self.start));
         if was_large {
+            // Free the memory that a large message needed.
             self.buffer = BytesMut::from(&self.buffer[..]);
         }
         self.buffer.reserve(READ_BYTES);
@@ -102,7 +111,8 @@ impl Frames {
         if count == 0 {
             return Err(Error::Connection("the server closed the connection".into()));
         }
-        // TLS gives one record for each read. An end that is met here is met again by the next call.
+        // With TLS, each read returns only one record, so read on while that needs no wait. If the connection
+        // ends here, the next call reports it.
         while count < READ_BYTES
             && let Some(Ok(more @ 1..)) = socket.read_buf(&mut self.buffer).now_or_never()
         {
@@ -125,7 +135,8 @@ mod tests {
         fn messages_come_out_the_same_however_they_arrive(sizes in prop::collection::vec(0..60usize, 0..10), step in 1..40usize) {
             let message = |size: usize| [&b"d"[..], &(size as u32 + 4).to_be_bytes(), &vec![size as u8; size]].concat();
             let wire: Vec<u8> = sizes.iter().flat_map(|size| message(*size)).collect();
-            let (mut frames, mut seen) = (Frames { limit_bytes: 35, ..Frames::new() }, Vec::new());
+            let mut frames = Frames { limit_bytes: 35, ..Frames::new() };
+            let mut seen = Vec::new();
             for mut piece in wire.chunks(step) {
                 frames.fill(&mut piece).now_or_never().unwrap().unwrap();
                 while let Some(frame) = frames.next().unwrap() {

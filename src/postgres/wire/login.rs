@@ -1,11 +1,11 @@
-//! The client's half of logging in: trust, certificate, password, md5 and SCRAM. No I/O.
+//! The client's side of a login by trust, certificate, password, md5 or SCRAM. It does no I/O.
 //!
-//! It fails closed. What the connection string demands is checked before any password leaves, and
-//! again when the server says yes, so a server cannot skip a step by not asking for it.
+//! The connection string can restrict how to log in, for example with `require_auth` or `channel_binding`. Those
+//! rules are checked before any password is sent. They are also checked when the server accepts the login without
+//! asking for anything, so a server cannot avoid a rule by skipping a step.
 
 use bytes::BytesMut;
 use fallible_iterator::FallibleIterator;
-use outfall_core::secret::Secret;
 use postgres_protocol::authentication::md5_hash;
 use postgres_protocol::authentication::sasl::{
     ChannelBinding, SCRAM_SHA_256, SCRAM_SHA_256_PLUS, ScramSha256,
@@ -13,47 +13,58 @@ use postgres_protocol::authentication::sasl::{
 use postgres_protocol::message::backend::{AuthenticationSaslBody, Message};
 use postgres_protocol::message::frontend;
 
-use super::conninfo::Conninfo;
+use super::conninfo::tls_options::Preference;
+use super::conninfo::{Conninfo, Password};
 use super::tls::Channel;
-use super::tls::options::Preference;
 use crate::postgres::error::Error;
 
-/// libpq's names for them, as in `require_auth`.
-pub const METHODS: [&str; 7] = ["none", "password", "md5", "scram-sha-256", "gss", "sspi", "oauth"];
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ConnectionKind {
+    Sql,
+    /// A connection to a walsender, for logical replication.
+    Replication,
+}
 
-pub struct Login<'a> {
+pub(super) struct Login<'a> {
     conninfo: &'a Conninfo,
-    /// Or why there is none.
-    password: &'a Result<Secret, String>,
+    password: &'a Password,
+    /// `None` if the connection is not encrypted.
     channel: Option<Channel>,
     step: Step,
 }
 
 enum Step {
+    /// The startup message has been written.
     Started,
-    /// The server has yet to prove that it knows the password too.
+    /// A SCRAM exchange is under way. The server has yet to prove that it knows the password too.
     Scram(ScramSha256),
+    /// The client has done its part, and waits for the server's decision.
     Answered,
     Accepted,
 }
 
 impl<'a> Login<'a> {
+    /// Writes the startup message to `out`.
     pub fn start(
         conninfo: &'a Conninfo,
-        password: &'a Result<Secret, String>,
+        password: &'a Password,
         channel: Option<Channel>,
-        replicates: bool,
+        kind: ConnectionKind,
         out: &mut BytesMut,
     ) -> Result<Login<'a>, Error> {
-        let parameters = [
-            ("user", &*conninfo.user),
+        let mut parameters = vec![
+            ("user", conninfo.user.as_str()),
             ("database", &conninfo.database),
             ("application_name", &conninfo.application_name),
             ("client_encoding", "UTF8"),
         ];
-        let options = conninfo.options.as_deref().map(|options| ("options", options));
-        let replication = replicates.then_some(("replication", "database"));
-        frontend::startup_message(parameters.into_iter().chain(replication).chain(options), out)?;
+        if kind == ConnectionKind::Replication {
+            parameters.push(("replication", "database"));
+        }
+        if let Some(options) = &conninfo.options {
+            parameters.push(("options", options));
+        }
+        frontend::startup_message(parameters, out)?;
         Ok(Login { conninfo, password, channel, step: Step::Started })
     }
 
@@ -61,32 +72,32 @@ impl<'a> Login<'a> {
         matches!(self.step, Step::Accepted)
     }
 
-    /// Writes the answer to `message`, if it needs one.
+    /// Handles a message from the server, and writes the answer to `out` if one is needed.
     pub fn answer(&mut self, message: &Message, out: &mut BytesMut) -> Result<(), Error> {
-        let refused = |error: std::io::Error| Error::Login(format!("SCRAM failed: {error}"));
+        let scram_failed = |error: std::io::Error| Error::Login(format!("SCRAM failed: {error}"));
         match (message, &mut self.step) {
             (Message::AuthenticationCleartextPassword, Step::Started) => {
-                self.permit("password", false)?;
+                self.check_allowed("password", false)?;
                 frontend::password_message(self.password()?, out)?;
                 self.step = Step::Answered;
             }
             (Message::AuthenticationMd5Password(body), Step::Started) => {
-                self.permit("md5", false)?;
+                self.check_allowed("md5", false)?;
                 let hash = md5_hash(self.conninfo.user.as_bytes(), self.password()?, body.salt());
                 frontend::password_message(hash.as_bytes(), out)?;
                 self.step = Step::Answered;
             }
             (Message::AuthenticationSasl(body), Step::Started) => self.start_scram(body, out)?,
             (Message::AuthenticationSaslContinue(body), Step::Scram(scram)) => {
-                scram.update(body.data()).map_err(refused)?;
+                scram.update(body.data()).map_err(scram_failed)?;
                 frontend::sasl_response(scram.message(), out)?;
             }
             (Message::AuthenticationSaslFinal(body), Step::Scram(scram)) => {
-                scram.finish(body.data()).map_err(refused)?;
+                scram.finish(body.data()).map_err(scram_failed)?;
                 self.step = Step::Answered;
             }
             (Message::AuthenticationOk, Step::Started) => {
-                self.permit("none", false)?;
+                self.check_allowed("none", false)?;
                 self.step = Step::Accepted;
             }
             (Message::AuthenticationOk, Step::Answered) => self.step = Step::Accepted,
@@ -105,60 +116,61 @@ impl<'a> Login<'a> {
         let offers = |wanted| body.mechanisms().any(|name| Ok(name == wanted));
         let channel =
             self.channel.as_ref().filter(|_| self.conninfo.tls.channel_binding != Preference::Disable);
-        let (name, binding) = match channel.and_then(|channel| channel.end_point.clone()) {
+        let (mechanism, channel_binding) = match channel.and_then(|channel| channel.certificate_hash.clone())
+        {
             Some(hash) if offers(SCRAM_SHA_256_PLUS)? => {
                 (SCRAM_SHA_256_PLUS, ChannelBinding::tls_server_end_point(hash))
             }
             _ if !offers(SCRAM_SHA_256)? => return Err(unknown_method()),
-            // A server that did offer binding learns from this that the offer was removed on the way.
+            // This says that the client supports channel binding. If the server did offer it, the server can tell
+            // that an attacker removed the offer.
             Some(_) => (SCRAM_SHA_256, ChannelBinding::unrequested()),
             None => (SCRAM_SHA_256, ChannelBinding::unsupported()),
         };
-        self.permit("scram-sha-256", name == SCRAM_SHA_256_PLUS)?;
-        let scram = ScramSha256::new(self.password()?, binding);
-        frontend::sasl_initial_response(name, scram.message(), out)?;
+        self.check_allowed("scram-sha-256", mechanism == SCRAM_SHA_256_PLUS)?;
+        let scram = ScramSha256::new(self.password()?, channel_binding);
+        frontend::sasl_initial_response(mechanism, scram.message(), out)?;
         self.step = Step::Scram(scram);
         Ok(())
     }
 
-    fn permit(&self, method: &str, is_bound: bool) -> Result<(), Error> {
-        let (tls, channel) = (&self.conninfo.tls, self.channel.as_ref());
-        let fact = match method {
+    /// Fails if the connection string forbids a login by `method`. `is_bound` says whether it uses channel binding.
+    fn check_allowed(&self, method: &str, is_bound: bool) -> Result<(), Error> {
+        let tls = &self.conninfo.tls;
+        let request = match method {
             "none" => "the server asks for no password".to_owned(),
             _ => format!("the server asks for a login by {method}"),
         };
-        let (reason, fix) = if tls.channel_binding == Preference::Require && !is_bound {
-            let fact = if channel.is_some() {
-                format!("{fact}, without binding")
-            } else {
-                "the connection is not encrypted".into()
+        if tls.channel_binding == Preference::Require && !is_bound {
+            let obstacle = match self.channel {
+                Some(_) => format!("{request}, without binding"),
+                None => "the connection is not encrypted".to_owned(),
             };
-            (
-                format!("channel_binding is require, but {fact}"),
-                "Binding needs TLS from end to end, and scram-sha-256 in pg_hba.conf.",
-            )
-        } else if !self.conninfo.methods.contains(&method) {
-            (
-                format!("{fact}, which require_auth does not allow"),
-                "Correct pg_hba.conf, or require_auth in `postgres.url`.",
-            )
-        } else if tls.client_certificate == Preference::Require
-            && !channel.is_some_and(|channel| channel.sent_certificate)
-        {
-            (
-                "sslcertmode is require, but no client certificate was used".to_owned(),
-                "Set sslcert and sslkey in `postgres.url`.",
-            )
-        } else {
-            return Ok(());
-        };
-        Err(Error::Unsafe { reason, fix })
+            return Err(Error::InsecureLogin {
+                reason: format!("channel_binding is require, but {obstacle}"),
+                fix: "Binding needs TLS from end to end, and scram-sha-256 in pg_hba.conf.",
+            });
+        }
+        if !self.conninfo.auth_methods.contains(&method) {
+            return Err(Error::InsecureLogin {
+                reason: format!("{request}, which require_auth does not allow"),
+                fix: "Correct pg_hba.conf, or require_auth in `postgres.url`.",
+            });
+        }
+        let sent_certificate = self.channel.as_ref().is_some_and(|channel| channel.sent_certificate);
+        if tls.client_certificate == Preference::Require && !sent_certificate {
+            return Err(Error::InsecureLogin {
+                reason: "sslcertmode is require, but no client certificate was used".to_owned(),
+                fix: "Set sslcert and sslkey in `postgres.url`.",
+            });
+        }
+        Ok(())
     }
 
     fn password(&self) -> Result<&[u8], Error> {
         match self.password {
-            Ok(password) => Ok(password.expose().as_bytes()),
-            Err(why) => {
+            Password::Found(password) => Ok(password.expose().as_bytes()),
+            Password::Missing { why } => {
                 Err(Error::Login(format!("the server asks for a password, and none is given: {why}")))
             }
         }
@@ -166,5 +178,5 @@ impl<'a> Login<'a> {
 }
 
 fn unknown_method() -> Error {
-    Error::Login("the server asks for a kind of login that Outfall does not have".into())
+    Error::Login("the server asks for a kind of login that Outfall does not support".into())
 }

@@ -1,15 +1,31 @@
-//! The connections to Postgres: connection strings, sockets, TLS, login and the replication protocol.
+//! The connections to Postgres, from the connection string to the replication stream.
+//!
+//! Opening a connection:
+//!
+//! - `conninfo/` parses the connection string, and `passfile` reads `.pgpass`.
+//! - `socket` opens the socket, `tls/` encrypts it, and `login` answers the server's authentication requests.
+//! - `connection` does those steps in order. `frames` splits the server's bytes into messages.
+//! - `logged_in_socket` hands the result to tokio-postgres, for an SQL session.
+//! - `cancel` cancels an abandoned command on the server.
+//!
+//! Replication:
+//!
+//! - `replication` runs the commands that come before streaming, such as creating a slot.
+//! - `stream` reads the stream, at the pace that `read_pacing` sets.
+//! - `reporter` tells Postgres which position has been published.
 
-pub mod connection;
+pub(super) mod cancel;
+pub(super) mod connection;
 pub mod conninfo;
 mod frames;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
-mod login;
+pub(super) mod logged_in_socket;
+pub(super) mod login;
 mod passfile;
 mod read_pacing;
 pub mod replication;
 pub mod reporter;
-pub mod socket;
+pub(super) mod socket;
 pub mod stream;
 mod tls;

@@ -1,4 +1,4 @@
-//! libpq's password file, `.pgpass`. It is read for each connection.
+//! Reads libpq's password file, `.pgpass`. The file is read for each connection, so a change needs no restart.
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -7,7 +7,7 @@ use outfall_core::secret::Secret;
 
 use crate::support::files::read_text;
 
-/// `wanted` is the host, port, database and user. The error completes "the file ...".
+/// Finds the password for `wanted`, which is the host, port, database and user. The error completes "the file ...".
 pub fn find(path: &Path, wanted: [&str; 4]) -> Result<Secret, String> {
     match path.metadata() {
         Ok(file) if !file.is_file() => Err("is not a plain file".into()),
@@ -18,23 +18,32 @@ pub fn find(path: &Path, wanted: [&str; 4]) -> Result<Secret, String> {
     }
 }
 
+/// Returns the password of the first line that matches. An empty password counts as none.
 fn look_up(text: &str, wanted: [&str; 4]) -> Option<Secret> {
-    let password = |line: &str| {
-        let mut rest = line.trim_start();
-        for wanted in wanted {
-            let (field, after) = take_field(rest);
-            let is_match = rest.starts_with("*:") || field == wanted;
-            rest = after.filter(|_| is_match)?;
-        }
-        Some(take_field(rest).0)
-    };
-    let found = text.lines().filter(|line| !line.starts_with('#')).find_map(password);
-    found.filter(|password| !password.is_empty()).map(Secret::new)
+    let mut lines = text.lines().filter(|line| !line.starts_with('#'));
+    let password = lines.find_map(|line| password_if_matching(line, wanted))?;
+    if password.is_empty() { None } else { Some(Secret::new(password)) }
 }
 
-/// The text up to the first colon that no backslash escapes, and what follows that colon.
+fn password_if_matching(line: &str, wanted: [&str; 4]) -> Option<String> {
+    let mut rest = line.trim_start();
+    for wanted_field in wanted {
+        // An escaped `\*` is not a wildcard, so this looks at the raw text.
+        let is_wildcard = rest.starts_with("*:");
+        let (field, after) = take_field(rest);
+        if !is_wildcard && field != wanted_field {
+            return None;
+        }
+        rest = after?;
+    }
+    let (password, _) = take_field(rest);
+    Some(password)
+}
+
+/// Returns the unescaped text before the first unescaped colon, and the text after that colon if there is one.
 fn take_field(text: &str) -> (String, Option<&str>) {
-    let (mut field, mut chars) = (String::new(), text.chars());
+    let mut field = String::new();
+    let mut chars = text.chars();
     while let Some(c) = chars.next() {
         match c {
             ':' => return (field, Some(chars.as_str())),

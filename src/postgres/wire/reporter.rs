@@ -1,16 +1,17 @@
-//! Tells Postgres how far we are, from a task of its own, so that back-pressure never looks like
-//! a dead client.
+//! Tells Postgres which position Kafka holds. This runs in a task of its own, so that Postgres does not take a
+//! reader that is waiting for Kafka for a dead client.
 //!
-//! A report has a write, a flush and an apply position. The flush position moves the slot. It also makes the
-//! client a candidate for `synchronous_standby_names`, which a reload can change at any time. Postgres would
-//! then acknowledge commits that no replica has. Two rules prevent that:
+//! A status report has a write, a flush and an apply position. The flush position moves the slot. It also makes
+//! the client a candidate for `synchronous_standby_names`, which a reload can change at any time. If that setting
+//! matched Outfall, Postgres would acknowledge commits that no replica has. Two rules prevent that:
 //!
-//! - A position is reported as flushed only after a later look at that setting has found no match.
-//! - The same write takes the flush position back. Postgres never counts a client that has none, so a later
-//!   reload cannot release the commits that are waiting for a real standby.
+//! - Outfall reports a position as flushed only after it has checked that the setting does not match. The check
+//!   starts after Kafka has confirmed the position.
+//! - The same socket write has a second report, which resets the flush position to zero. Postgres ignores a client
+//!   without a flush position, so a later reload cannot release commits that are waiting for a real replica.
 //!
-//! Every other report has only a write position, which is what Kafka holds. A server that is shutting down
-//! waits for that position, and needs no look, for which it would refuse the connection.
+//! Every other report has only a write position, which is the position that Kafka holds. A server that is shutting
+//! down waits for that position. It refuses new connections, so it matters that these reports need no check.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -34,33 +35,38 @@ use crate::postgres::catalog::synchronous;
 use crate::postgres::error::{Error, within};
 use crate::postgres::session::{QUERY_TIMEOUT, Session, SessionFactory};
 
+/// The longest time between two reports.
 const MAX_INTERVAL: Duration = Duration::from_secs(2);
-/// A server that is shutting down asks again as soon as it is answered.
-const MIN_REPEAT: Duration = Duration::from_millis(50);
-/// Each move of the slot costs a short connection, so a busy connector moves it no more often than this.
+/// The shortest time between two reports that say the same. A server that is shutting down asks for another
+/// report as soon as it gets one.
+const MIN_INTERVAL: Duration = Duration::from_millis(50);
+/// The shortest time between two moves of the slot. Each move needs a check, which opens a connection.
 const MOVE_INTERVAL: Duration = Duration::from_secs(2);
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
+/// The state that the reporter's task shares with the publisher and the stream.
 #[derive(Default)]
 pub struct Progress {
-    /// What Kafka holds.
+    /// The LSN up to which Kafka holds every commit.
     confirmed: AtomicU64,
-    /// What may be reported as flushed.
-    cleared: AtomicU64,
-    /// A goodbye has been asked for.
+    /// The highest value of `confirmed` that has passed the check, and so may be reported as flushed.
+    flushable: AtomicU64,
+    /// Cancelled by [`Reporter::close`].
     closing: CancellationToken,
-    /// The last look is over, so the goodbye can go.
+    /// Set after the last check. The next report is then the last.
     is_finished: AtomicBool,
     report_due: Notify,
-    look_due: Notify,
+    check_due: Notify,
 }
 
 impl Progress {
+    /// Sends a report soon, because the server has asked for one.
     pub fn reply_now(&self) {
         self.report_due.notify_one();
     }
 }
 
+/// The writing half of a replication connection. Dropping it stops the reports.
 pub struct Reporter {
     progress: Arc<Progress>,
     failure: watch::Receiver<Option<Fault>>,
@@ -70,18 +76,20 @@ pub struct Reporter {
 impl Reporter {
     pub(super) fn spawn(
         socket: WriteHalf<Socket>,
-        dialer: SessionFactory,
+        sessions: SessionFactory,
         sender_timeout: Duration,
     ) -> Reporter {
         let progress = Arc::new(Progress::default());
-        let interval = (sender_timeout / 4).clamp(MIN_REPEAT, MAX_INTERVAL);
+        let interval = (sender_timeout / 4).clamp(MIN_INTERVAL, MAX_INTERVAL);
         let shared = progress.clone();
         let (failed, failure) = watch::channel(None);
         let work = async move {
             let reports = async {
-                report(socket, &shared, interval).await.map_err(|error| error.fault("report to Postgres"))
+                send_reports(socket, &shared, interval)
+                    .await
+                    .map_err(|error| error.fault("report to Postgres"))
             };
-            if let Err(fault) = tokio::try_join!(reports, clear_positions(&dialer, &shared)) {
+            if let Err(fault) = tokio::try_join!(reports, check_positions(&sessions, &shared)) {
                 failed.send_replace(Some(fault));
             }
         };
@@ -96,15 +104,15 @@ impl Reporter {
     pub fn confirm(&self, lsn: Lsn) {
         self.progress.confirmed.fetch_max(lsn.0, SeqCst);
         self.progress.report_due.notify_one();
-        self.progress.look_due.notify_one();
+        self.progress.check_due.notify_one();
     }
 
-    /// Sends the last position and a goodbye. The server then ends the stream.
+    /// Sends the last position and a Terminate message. The server then ends the stream.
     pub fn close(&self) {
         self.progress.closing.cancel();
     }
 
-    /// Waits until the connection cannot be written to, or Postgres would take it for a synchronous standby.
+    /// Waits until a report cannot be sent, or until `synchronous_standby_names` matches Outfall.
     pub async fn failure(&self) -> Fault {
         let mut failure = self.failure.clone();
         if let Ok(fault) = failure.wait_for(Option::is_some).await
@@ -112,6 +120,7 @@ impl Reporter {
         {
             return fault.clone();
         }
+        // The task has ended without a fault. That is expected only after `close`.
         if self.progress.closing.is_cancelled() {
             std::future::pending::<()>().await;
         }
@@ -125,25 +134,30 @@ impl Drop for Reporter {
     }
 }
 
-/// All of a process's connectors ask at the same moments, so that it wakes once for all of them.
-fn next_beat(interval: Duration) -> Instant {
-    static FIRST: LazyLock<Instant> = LazyLock::new(Instant::now);
-    let since_beat = FIRST.elapsed().as_nanos() % interval.as_nanos();
-    Instant::now() + interval - Duration::from_nanos(since_beat as u64)
+/// Returns the next multiple of `interval` on a clock that all connectors share, so that an idle process wakes once
+/// for all of them.
+fn next_tick(interval: Duration) -> Instant {
+    static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
+    let since_tick = ORIGIN.elapsed().as_nanos() % interval.as_nanos();
+    Instant::now() + interval - Duration::from_nanos(since_tick as u64)
 }
 
-/// Raises `cleared` to `confirmed` after each look that finds no match. While no look succeeds, the slot stays
-/// where it is, and events still flow.
-async fn clear_positions(dialer: &SessionFactory, progress: &Progress) -> Result<(), Fault> {
+async fn check_standby_names(sessions: &SessionFactory) -> Result<(), Fault> {
+    synchronous::check(&sessions.connect().await?).await
+}
+
+/// Raises `flushable` to `confirmed` after each successful check of `synchronous_standby_names`. While the setting
+/// cannot be read, the slot does not move, but events are still published.
+async fn check_positions(sessions: &SessionFactory, progress: &Progress) -> Result<(), Fault> {
     let mut warned_at: Option<Instant> = None;
     loop {
         let is_last = progress.closing.is_cancelled();
         let confirmed = progress.confirmed.load(SeqCst);
-        let is_behind = confirmed > progress.cleared.load(SeqCst);
+        let is_behind = confirmed > progress.flushable.load(SeqCst);
         if is_behind {
-            match async { synchronous::check(&dialer.connect().await?).await }.await {
+            match check_standby_names(sessions).await {
                 Ok(()) => {
-                    progress.cleared.store(confirmed, SeqCst);
+                    progress.flushable.store(confirmed, SeqCst);
                     progress.report_due.notify_one();
                 }
                 Err(fault) if fault.code == Code::SynchronousStandby => return Err(fault),
@@ -166,38 +180,44 @@ async fn clear_positions(dialer: &SessionFactory, progress: &Progress) -> Result
         }
         tokio::select! {
             () = tokio::time::sleep(MOVE_INTERVAL), if is_behind => {}
-            () = progress.look_due.notified(), if !is_behind => {}
+            () = progress.check_due.notified(), if !is_behind => {}
             () = progress.closing.cancelled() => {}
         }
     }
 }
 
-async fn report(mut socket: WriteHalf<Socket>, progress: &Progress, interval: Duration) -> Result<(), Error> {
+/// Sends a report when a position has advanced or the server asks for one, and at least once in each `interval`.
+async fn send_reports(
+    mut socket: WriteHalf<Socket>,
+    progress: &Progress,
+    interval: Duration,
+) -> Result<(), Error> {
     let mut out = BytesMut::new();
     let mut sent_at = Instant::now();
     let mut written = 0;
     let mut flushed = 0;
-    let mut next_question = next_beat(interval);
+    let mut next_ping = next_tick(interval);
     loop {
-        tokio::select! { () = progress.report_due.notified() => {}, () = sleep_until(next_question) => {} }
-        let has_news = progress.confirmed.load(SeqCst) > written || progress.cleared.load(SeqCst) > flushed;
+        tokio::select! { () = progress.report_due.notified() => {}, () = sleep_until(next_ping) => {} }
+        let has_news = progress.confirmed.load(SeqCst) > written || progress.flushable.load(SeqCst) > flushed;
         if !has_news && !progress.is_finished.load(SeqCst) {
-            sleep_until(sent_at + MIN_REPEAT).await;
+            sleep_until(sent_at + MIN_INTERVAL).await;
         }
         let is_last = progress.is_finished.load(SeqCst);
-        let cleared = progress.cleared.load(SeqCst);
-        if cleared > flushed {
-            flushed = cleared;
+        let flushable = progress.flushable.load(SeqCst);
+        if flushable > flushed {
+            flushed = flushable;
             write_status(&mut out, flushed, flushed, false)?;
         }
         sent_at = Instant::now();
-        // The answer shows that the connection is alive.
-        let asks = sent_at >= next_question;
-        if asks {
-            next_question = next_beat(interval);
+        // A ping asks the server for a keepalive, which shows the reader that the connection is alive.
+        let is_ping = sent_at >= next_ping;
+        if is_ping {
+            next_ping = next_tick(interval);
         }
         written = progress.confirmed.load(SeqCst);
-        write_status(&mut out, written, Lsn::ZERO.0, asks)?;
+        // This also resets the flush position of the report above.
+        write_status(&mut out, written, Lsn::ZERO.0, is_ping)?;
         if is_last {
             frontend::terminate(&mut out);
         }
@@ -208,6 +228,7 @@ async fn report(mut socket: WriteHalf<Socket>, progress: &Progress, interval: Du
     }
 }
 
+/// Appends a Standby Status Update message to `out`.
 fn write_status(
     out: &mut BytesMut,
     write_lsn: u64,

@@ -1,4 +1,4 @@
-//! Finding and opening the socket.
+//! Resolves a host to its addresses, and opens a TCP or Unix socket.
 
 use std::io;
 use std::net::SocketAddr;
@@ -14,30 +14,31 @@ use super::conninfo::Host;
 
 const KEEPALIVE_IDLE: Duration = Duration::from_secs(30);
 
-pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {
-    /// The TCP socket beneath it, if there is one.
+/// A byte stream to the server: TCP, a Unix socket, or TLS on top of TCP.
+pub trait Transport: AsyncRead + AsyncWrite + Send + Unpin {
+    /// The underlying TCP socket, if there is one.
     fn tcp(&self) -> Option<BorrowedFd<'_>>;
 }
 
-impl Duplex for TcpStream {
+impl Transport for TcpStream {
     fn tcp(&self) -> Option<BorrowedFd<'_>> {
         Some(self.as_fd())
     }
 }
 
-impl Duplex for UnixStream {
+impl Transport for UnixStream {
     fn tcp(&self) -> Option<BorrowedFd<'_>> {
         None
     }
 }
 
-impl Duplex for tokio_openssl::SslStream<Socket> {
+impl Transport for tokio_openssl::SslStream<Socket> {
     fn tcp(&self) -> Option<BorrowedFd<'_>> {
         self.get_ref().tcp()
     }
 }
 
-pub type Socket = Box<dyn Duplex>;
+pub type Socket = Box<dyn Transport>;
 
 #[derive(Clone, Debug)]
 pub enum Address {
@@ -46,13 +47,13 @@ pub enum Address {
 }
 
 impl Address {
-    /// Asks DNS every time, so that a failover by name is followed.
+    /// Looks the host up without caching, so that a failover that changes a DNS record is followed.
     pub async fn resolve(host: &Host) -> io::Result<Vec<Address>> {
-        let place = host.address.as_ref().unwrap_or(&host.name);
-        if place.starts_with('/') {
-            return Ok(vec![Address::Unix(format!("{place}/.s.PGSQL.{}", host.port).into())]);
+        let location = host.address.as_ref().unwrap_or(&host.name);
+        if location.starts_with('/') {
+            return Ok(vec![Address::Unix(format!("{location}/.s.PGSQL.{}", host.port).into())]);
         }
-        Ok(lookup_host((&**place, host.port)).await?.map(Address::Tcp).collect())
+        Ok(lookup_host((location.as_str(), host.port)).await?.map(Address::Tcp).collect())
     }
 
     pub async fn open(&self) -> io::Result<Socket> {

@@ -3,41 +3,47 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use fallible_iterator::FallibleIterator;
 use outfall_core::event::Lsn;
 use outfall_core::fault::{Code, Fault, Reason};
 use outfall_core::pgoutput::{self, Change, Input};
-use postgres_protocol::message::backend::{self, ErrorFields};
+use postgres_protocol::message::backend;
 use tokio::io::ReadHalf;
 
 use super::frames::{Frame, Frames};
-use super::read_pacing::Pace;
+use super::read_pacing::ReadPacer;
 use super::reporter::Progress;
 use super::socket::Socket;
-use crate::postgres::error::{Error, UNDEFINED_OBJECT, WRONG_STATE, within};
+use crate::postgres::error::{Error, within};
+use crate::postgres::server_text;
+use crate::postgres::sqlstate::{OBJECT_NOT_IN_PREREQUISITE_STATE, UNDEFINED_OBJECT};
 
 const DOING: &str = "read the replication stream";
-const MIN_SILENCE: Duration = Duration::from_secs(5);
-/// A server that is shutting down waits until its last position is confirmed. If Kafka keeps us
-/// from that for this long, we hang up instead.
-const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(2);
+const MIN_SILENCE_LIMIT: Duration = Duration::from_secs(5);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 const SHUTDOWN_REQUESTS: u32 = 5;
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
-/// The function of Postgres that warns while it waits for `synchronized_standby_slots`.
-const STANDBY_WAIT_ROUTINE: &[u8] = b"StandbySlotsHaveCaughtup";
-/// The function of Postgres 18 that warns of a missing publication, and goes on without its rows.
-const PUBLICATION_ROUTINE: &[u8] = b"LoadPublications";
+
+const COPY_DATA: u8 = b'd';
+const XLOG_DATA: u8 = b'w';
+const KEEPALIVE: u8 = b'k';
+
+/// The function in Postgres that warns while it waits for `synchronized_standby_slots`.
+const REPLICA_WAIT_ROUTINE: &str = "StandbySlotsHaveCaughtup";
+/// The function in Postgres 18 that warns of a missing publication, and then continues without its rows.
+/// Earlier versions fail with `UNDEFINED_OBJECT` instead.
+const PUBLICATION_ROUTINE: &str = "LoadPublications";
 
 pub struct Stream {
     socket: ReadHalf<Socket>,
-    pace: Pace,
+    pacer: ReadPacer,
     frames: Frames,
     progress: Arc<Progress>,
-    pleas: Pleas,
-    standby_wait: StandbyWait,
-    /// The server answers our questions well within its own time-out, even while it decodes.
+    reply_requests: ReplyRequests,
+    replica_wait: ReplicaWait,
+    /// How long the server may send nothing before the connection counts as dead. A live server answers the
+    /// reporter's pings well within `wal_sender_timeout`, even while it is decoding.
     pub silence_limit: Duration,
-    /// The change that the server could not send, once the stream has failed at one.
+    /// The LSN of the change that the server could not send, if the stream has failed at one.
     pub failed_at: Option<Lsn>,
 }
 
@@ -45,82 +51,90 @@ pub struct Stream {
 pub enum Message<'a> {
     Change {
         lsn: Lsn,
-        /// By the server's clock, in microseconds since 1970.
+        /// When the server sent the message, by its own clock, in microseconds since 1970.
         sent_at_us: i64,
         change: Change<'a>,
-        /// The message's size, where it was too large to keep whole.
+        /// The message's full size, if it was too large and only its start was kept.
         cut_from: Option<usize>,
     },
-    /// Every commit below `lsn` has been sent, unless a transaction is open.
+    /// Every commit below `lsn` has been sent, unless the stream is in the middle of a transaction.
     Keepalive { lsn: Lsn, wants_reply: bool },
-    /// The server has more to send, but waits for a standby. `why` is its warning.
+    /// The server has more to send, but is waiting for a Postgres replica. `why` is the server's warning.
     Held { why: String },
-    /// Nothing to act on.
+    /// A message that needs no action.
     Other,
-}
-
-/// Follows the server's wait for `synchronized_standby_slots`.
-#[derive(Default)]
-struct StandbyWait {
-    is_waiting: bool,
-    keepalive_lsn: Lsn,
-    warned_at: Option<Instant>,
-}
-
-/// The server's requests for a reply about one position.
-struct Pleas {
-    lsn: Lsn,
-    since: Instant,
-    count: u32,
 }
 
 impl Stream {
     pub(super) fn new(
         socket: ReadHalf<Socket>,
-        pace: Pace,
+        pacer: ReadPacer,
         frames: Frames,
         progress: Arc<Progress>,
         sender_timeout: Duration,
     ) -> Stream {
-        let pleas = Pleas { lsn: Lsn::ZERO, since: Instant::now(), count: 0 };
         Stream {
             socket,
-            pace,
+            pacer,
             frames,
             progress,
-            pleas,
-            standby_wait: StandbyWait::default(),
+            reply_requests: ReplyRequests::new(Lsn::ZERO),
+            replica_wait: ReplicaWait::default(),
             failed_at: None,
-            silence_limit: sender_timeout.max(MIN_SILENCE),
+            silence_limit: sender_timeout.max(MIN_SILENCE_LIMIT),
         }
     }
 
-    /// Of a larger message, only the head is kept.
+    /// Sets the size above which only the start of a message is kept.
     pub fn limit_rows_to(&mut self, bytes: usize) {
         self.frames.limit_bytes = bytes;
     }
 
-    /// The next message that has arrived. After `None`, call [`Stream::fill`].
+    /// Returns the next message that has already arrived. After `None`, call [`Stream::fill`].
     pub fn buffered(&mut self) -> Result<Option<Message<'_>>, Fault> {
         let Some(frame) = self.frames.next().map_err(|error| error.fault(DOING))? else { return Ok(None) };
-        let message =
-            read(&frame).inspect_err(|_| self.failed_at = failed_change(frame.body())).map_err(explain)?;
+        let message = match decode(&frame) {
+            Ok(message) => message,
+            Err(error) => {
+                self.failed_at = failed_change(frame.body());
+                return Err(stream_fault(error));
+            }
+        };
         if let Message::Keepalive { lsn, wants_reply: true } = message {
             self.progress.reply_now();
-            if self.pleas.mean_shutdown(lsn) {
+            self.reply_requests.record(lsn);
+            if self.reply_requests.indicate_shutdown() {
                 return Err(Error::Connection("the server is shutting down".into()).fault(DOING));
             }
         }
-        Ok(Some(self.standby_wait.filter(message)))
+        Ok(Some(self.replica_wait.filter(message)))
     }
 
-    /// Why the server has ended the stream. What came before that is passed over.
+    /// Waits for more bytes, for at most `silence_limit`.
+    pub async fn fill(&mut self) -> Result<(), Fault> {
+        match within(self.silence_limit, self.frames.fill(&mut self.socket)).await {
+            Ok(bytes) => {
+                self.pacer.record_read(bytes);
+                Ok(())
+            }
+            Err(error @ Error::Timeout(_)) => Err(error.fault(DOING).because(Reason::StreamSilent)),
+            Err(error) => Err(error.fault(DOING)),
+        }
+    }
+
+    /// During a backlog, lets rows accumulate for a moment. See [`ReadPacer::wait`], which is not cancel-safe.
+    pub async fn pause(&mut self, is_behind: bool) {
+        self.pacer.wait(is_behind).await;
+    }
+
+    /// Returns the fault with which the server has ended the stream. The messages before it are skipped.
     pub async fn last_words(mut self) -> Fault {
         let deadline = Instant::now() + self.silence_limit;
         while Instant::now() < deadline {
             let outcome = match self.buffered() {
+                Ok(Some(_)) => Ok(()),
                 Ok(None) => self.fill().await,
-                other => other.map(drop),
+                Err(fault) => Err(fault),
             };
             if let Err(fault) = outcome {
                 return fault;
@@ -129,29 +143,25 @@ impl Stream {
         Error::Connection("the slot was taken away".into()).fault(DOING)
     }
 
-    /// Reads to the end. Closing a socket with unread data resets it, and the server may then never
-    /// see what we sent last.
+    /// Reads until the server closes the connection. Closing a socket that has unread data resets the connection,
+    /// and the server might then never see the last report.
     pub async fn discard_rest(mut self) {
         let _ = tokio::io::copy(&mut self.socket, &mut tokio::io::sink()).await;
     }
-
-    /// Where the stream is behind, lets rows pile up for a moment. See [`Pace`].
-    pub async fn pause(&mut self, is_behind: bool) {
-        self.pace.wait(is_behind).await;
-    }
-
-    /// Waits for more bytes.
-    pub async fn fill(&mut self) -> Result<(), Fault> {
-        let count = within(self.silence_limit, self.frames.fill(&mut self.socket)).await;
-        count.map(|count| self.pace.count(count)).map_err(|error| match error {
-            Error::Silence(_) => error.fault(DOING).because(Reason::StreamSilent),
-            _ => error.fault(DOING),
-        })
-    }
 }
 
-impl StandbyWait {
-    /// Drops the keepalives that repeat a position during a wait, since they would pass for "caught up".
+/// Tracks whether the server is waiting for the replicas in `synchronized_standby_slots`.
+#[derive(Default)]
+struct ReplicaWait {
+    is_waiting: bool,
+    /// The highest position in a keepalive so far. A higher one ends the wait.
+    keepalive_lsn: Lsn,
+    warned_at: Option<Instant>,
+}
+
+impl ReplicaWait {
+    /// Hides the keepalives that repeat a position during a wait. The reader would take them to mean that it has
+    /// caught up.
     fn filter<'a>(&mut self, message: Message<'a>) -> Message<'a> {
         match &message {
             Message::Held { why } => {
@@ -159,8 +169,8 @@ impl StandbyWait {
                 if self.warned_at.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL) {
                     self.warned_at = Some(Instant::now());
                     tracing::warn!(
-                        "Postgres holds events back until a standby has them: {why}. \
-                         Start that standby, or take its slot out of synchronized_standby_slots."
+                        "Postgres holds events back until a replica has them: {why}. \
+                         Start that replica, or take its slot out of synchronized_standby_slots."
                     );
                 }
             }
@@ -175,69 +185,87 @@ impl StandbyWait {
     }
 }
 
-impl Pleas {
-    fn mean_shutdown(&mut self, lsn: Lsn) -> bool {
+/// Counts the server's requests for a reply about one position, in order to detect a shutdown.
+///
+/// A server that is shutting down repeats its request until its last position is confirmed. If Kafka is down, that
+/// may take a long time. So Outfall closes the connection after [`SHUTDOWN_REQUESTS`] requests and
+/// [`SHUTDOWN_TIMEOUT`], and the shutdown can finish.
+struct ReplyRequests {
+    lsn: Lsn,
+    since: Instant,
+    count: u32,
+}
+
+impl ReplyRequests {
+    fn new(lsn: Lsn) -> ReplyRequests {
+        ReplyRequests { lsn, since: Instant::now(), count: 0 }
+    }
+
+    fn record(&mut self, lsn: Lsn) {
         if lsn != self.lsn {
-            *self = Pleas { lsn, since: Instant::now(), count: 0 };
+            *self = ReplyRequests::new(lsn);
         }
         self.count += 1;
-        self.count >= SHUTDOWN_REQUESTS && self.since.elapsed() >= SHUTDOWN_PATIENCE
+    }
+
+    fn indicate_shutdown(&self) -> bool {
+        self.count >= SHUTDOWN_REQUESTS && self.since.elapsed() >= SHUTDOWN_TIMEOUT
     }
 }
 
-pub fn read<'a>(frame: &Frame<'a>) -> Result<Message<'a>, Error> {
-    if frame.tag() != b'd' {
+/// Decodes one message of the stream. A change borrows from the frame.
+pub(super) fn decode<'a>(frame: &Frame<'a>) -> Result<Message<'a>, Error> {
+    if frame.tag() != COPY_DATA {
         return match frame.parse()? {
             backend::Message::ErrorResponse(body) => Err(Error::from_fields(body.fields())),
-            backend::Message::NoticeResponse(body) => read_notice(&body),
+            backend::Message::NoticeResponse(body) => decode_notice(&body),
             backend::Message::ParameterStatus(_) => Ok(Message::Other),
             _ => Err(Error::Connection("the server ended the stream".into())),
         };
     }
     let mut input = Input(frame.body());
     match input.byte()? {
-        b'w' => {
-            let (lsn, _wal_end, sent_at_us) = (input.lsn()?, input.lsn()?, input.time()?);
+        XLOG_DATA => {
+            let lsn = input.lsn()?;
+            let _wal_end = input.lsn()?;
+            let sent_at_us = input.time()?;
             let change = pgoutput::read(input.0, frame.cut_from.is_some())?;
             Ok(Message::Change { lsn, sent_at_us, change, cut_from: frame.cut_from })
         }
-        b'k' => {
-            let (lsn, _sent_at) = (input.lsn()?, input.time()?);
+        KEEPALIVE => {
+            let lsn = input.lsn()?;
+            let _sent_at = input.time()?;
             Ok(Message::Keepalive { lsn, wants_reply: input.byte()? != 0 })
         }
         _ => Err(Error::Protocol("an unknown kind of replication message")),
     }
 }
 
-/// Several warnings share one SQLSTATE, and their text follows `lc_messages`. The function that raised one tells them apart.
-fn read_notice(body: &backend::NoticeResponseBody) -> Result<Message<'static>, Error> {
+/// Decodes a warning. One that may mean that the server skipped rows is an error.
+fn decode_notice(body: &backend::NoticeResponseBody) -> Result<Message<'static>, Error> {
+    // Both known warnings have the SQLSTATE `OBJECT_NOT_IN_PREREQUISITE_STATE`, so only the routine tells them apart.
     match Error::from_fields(body.fields()) {
-        Error::Server { message, .. } if is_raised_by(body.fields(), STANDBY_WAIT_ROUTINE) => {
+        Error::Server { routine, message, .. } if routine == REPLICA_WAIT_ROUTINE => {
             Ok(Message::Held { why: message })
         }
-        Error::Server { message, .. } if is_raised_by(body.fields(), PUBLICATION_ROUTINE) => {
-            Err(Error::Other(publication_lost(&message)))
-        }
-        // An unknown warning of this kind may mean skipped rows too.
-        notice if notice.is(WRONG_STATE) => Err(notice),
+        notice if notice.is_raised_by(PUBLICATION_ROUTINE) => Err(notice),
+        // An unknown warning with that SQLSTATE may mean skipped rows too.
+        notice if notice.has_sqlstate(OBJECT_NOT_IN_PREREQUISITE_STATE) => Err(notice),
         _ => Ok(Message::Other),
     }
 }
 
-/// The context of an error from the output plugin ends with the change's LSN.
-fn failed_change(error: &[u8]) -> Option<Lsn> {
-    let context = error.split(|byte| *byte == 0).find(|field| field.starts_with(b"W"))?;
-    str::from_utf8(context.rsplit(|byte| *byte == b' ').next()?).ok()?.parse().ok()
+/// Returns the LSN of the change that an ErrorResponse is about, if it names one.
+fn failed_change(error_body: &[u8]) -> Option<Lsn> {
+    // Each field starts with its type and ends with a zero byte. `W` is the context.
+    let context = error_body.split(|byte| *byte == 0).find_map(|field| field.strip_prefix(b"W"))?;
+    server_text::failed_change_lsn(context)
 }
 
-fn is_raised_by(mut fields: ErrorFields<'_>, routine: &[u8]) -> bool {
-    fields.any(|field| Ok(field.type_() == b'R' && field.value_bytes() == routine)).unwrap_or(false)
-}
-
-fn explain(error: Error) -> Fault {
+fn stream_fault(error: Error) -> Fault {
     match &error {
         Error::Server { message, .. }
-            if error.is(UNDEFINED_OBJECT) || (error.is(WRONG_STATE) && message.contains("publication")) =>
+            if error.has_sqlstate(UNDEFINED_OBJECT) || error.is_raised_by(PUBLICATION_ROUTINE) =>
         {
             publication_lost(message)
         }
@@ -264,15 +292,15 @@ mod tests {
         let wire = [&[tag][..], &(body.len() as u32 + 4).to_be_bytes(), body].concat();
         let mut frames = Frames::new();
         frames.fill(&mut &wire[..]).now_or_never().unwrap().unwrap();
-        read(&frames.next().unwrap().unwrap())
+        decode(&frames.next().unwrap().unwrap())
             .map(|message| format!("{message:?}"))
-            .map_err(|error| explain(error).code)
+            .map_err(|error| stream_fault(error).code)
     }
 
     #[test]
     fn a_warning_about_a_skipped_publication_is_a_gap_and_other_warnings_pass() {
         assert_eq!(
-            outcome(b'N', b"SWARNING\0C55000\0Mskipped loading publication \"p\"\0\0"),
+            outcome(b'N', b"SWARNING\0C55000\0Mskipped loading publication \"p\"\0RLoadPublications\0\0"),
             Err(Code::PublicationLost)
         );
         assert_eq!(
@@ -293,5 +321,13 @@ mod tests {
             Err(Code::PostgresUnavailable)
         );
         assert_eq!(outcome(b'd', b"k\0\0"), Err(Code::Protocol));
+    }
+
+    #[test]
+    fn an_unknown_warning_that_may_mean_skipped_rows_ends_the_stream() {
+        assert_eq!(
+            outcome(b'N', b"SWARNING\0C55000\0Mskipped\0RUnknown\0\0"),
+            Err(Code::PostgresUnavailable)
+        );
     }
 }

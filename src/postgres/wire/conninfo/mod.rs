@@ -1,64 +1,35 @@
-//! libpq's two forms of connection string, completed from the `PG*` variables.
+//! Parses libpq's connection strings, both URLs and `key=value` lists, and completes them from the `PG*` variables.
 //!
-//! tokio-postgres has a parser, but it reads no variables and refuses keys that libpq accepts. No
-//! error here quotes the text: a stray character can move part of a password anywhere in it.
+//! tokio-postgres has a parser, but it reads no variables, and refuses keys that libpq accepts.
+//!
+//! An error in this module is a clause about the connection string, such as "it names no user". No error quotes the
+//! string, because one stray character can move part of a password into any parameter.
+//!
+//! - `syntax` splits the text into parameters, and `parameters` lists the known ones.
+//! - `hosts` and `tls_options` interpret their share of the parameters, and this file interprets the rest.
 
+mod hosts;
+mod parameters;
 mod syntax;
+pub(super) mod tls_options;
 
-use std::collections::BTreeMap;
-use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use hosts::Host;
 use outfall_core::fault::Fault;
 use outfall_core::secret::Secret;
-use outfall_core::text::printable;
+use parameters::{Parameters, choice};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use syntax::{read_pairs, url_body};
+use tls_options::{SslMode, TlsOptions};
 
-use super::login::METHODS;
 use super::passfile;
-use super::tls::options;
-use crate::support::credentials::{ReloadingSecret, aws};
+use crate::support::credentials::{self, ReloadingSecret, aws};
 
 const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-const SOCKET_FOLDERS: [&str; 2] = ["/var/run/postgresql", "/tmp"];
 
-/// The keys that matter, each with its variable, if it has one.
-const KEYS: [(&str, &str); 27] = [
-    ("host", "PGHOST"),
-    ("hostaddr", "PGHOSTADDR"),
-    ("port", "PGPORT"),
-    ("dbname", "PGDATABASE"),
-    ("user", "PGUSER"),
-    ("password", "PGPASSWORD"),
-    ("options", "PGOPTIONS"),
-    ("application_name", "PGAPPNAME"),
-    ("connect_timeout", "PGCONNECT_TIMEOUT"),
-    ("sslmode", "PGSSLMODE"),
-    ("channel_binding", "PGCHANNELBINDING"),
-    ("sslrootcert", "PGSSLROOTCERT"),
-    ("sslcert", "PGSSLCERT"),
-    ("sslkey", "PGSSLKEY"),
-    ("sslpassword", ""),
-    ("sslcertmode", "PGSSLCERTMODE"),
-    ("sslcrl", "PGSSLCRL"),
-    ("sslcrldir", "PGSSLCRLDIR"),
-    ("sslsni", "PGSSLSNI"),
-    ("sslnegotiation", "PGSSLNEGOTIATION"),
-    ("ssl_min_protocol_version", "PGSSLMINPROTOCOLVERSION"),
-    ("ssl_max_protocol_version", "PGSSLMAXPROTOCOLVERSION"),
-    ("require_auth", "PGREQUIREAUTH"),
-    ("requiressl", "PGREQUIRESSL"),
-    ("passfile", "PGPASSFILE"),
-    ("gssencmode", "PGGSSENCMODE"),
-    ("service", "PGSERVICE"),
-];
-
-/// Accepted so that one string serves psql too. Outfall decides these itself, or has no use for them.
-const IGNORED_KEYS: &str = "target_session_attrs load_balance_hosts client_encoding replication \
-    fallback_application_name keepalives keepalives_idle keepalives_interval keepalives_count tcp_user_timeout \
-    sslcompression krbsrvname gsslib gssdelegation";
+/// The authentication methods, under the names that libpq's `require_auth` uses.
+const AUTH_METHODS: [&str; 7] = ["none", "password", "md5", "scram-sha-256", "gss", "sspi", "oauth"];
 
 #[derive(Clone, Debug)]
 pub struct Conninfo {
@@ -69,221 +40,170 @@ pub struct Conninfo {
     pub options: Option<String>,
     pub application_name: String,
     pub connect_timeout: Duration,
-    /// Makes RDS IAM tokens, which take the place of any password.
+    /// Creates RDS IAM tokens, which are used in place of any password.
     pub signer: Option<aws::Signer>,
-    /// The text that this was read from, where the login in it may change.
+    /// The connection string itself, if its credentials may change. See [`Conninfo::with_current_credentials`].
     pub source: Option<ReloadingSecret>,
-    pub(super) tls: options::Options,
-    /// The ways of logging in that the server may ask for.
-    pub(super) methods: Vec<&'static str>,
+    pub(super) tls: TlsOptions,
+    /// The authentication methods that the server may ask for.
+    pub(super) auth_methods: Vec<&'static str>,
     passfile: PathBuf,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Host {
-    /// A name, an IP address, or the folder of a Unix socket.
-    pub name: String,
-    /// Where to connect instead. Certificates and passwords still go by the name.
-    pub address: Option<String>,
-    pub port: u16,
+/// The password for one login.
+pub(super) enum Password {
+    Found(Secret),
+    /// This is an error only if the server asks for a password.
+    Missing {
+        why: String,
+    },
 }
-
-impl fmt::Display for Host {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = printable(self.address.as_ref().unwrap_or(&self.name).as_bytes());
-        if name.contains(':') {
-            write!(f, "[{name}]:{}", self.port)
-        } else {
-            write!(f, "{name}:{}", self.port)
-        }
-    }
-}
-
-pub type Pairs = BTreeMap<String, String>;
 
 impl Conninfo {
     /// `variable` looks up an environment variable.
     pub fn parse(text: &str, variable: impl Fn(&str) -> Option<String>) -> Result<Conninfo, String> {
-        let mut pairs = read_pairs(text)?;
-        for (key, name) in KEYS {
-            if !name.is_empty()
-                && let (false, Some(value)) =
-                    (pairs.contains_key(key), variable(name).filter(|v| !v.is_empty()))
-            {
-                pairs.insert(key.to_owned(), value);
-            }
+        let mut parameters = syntax::parse(text)?;
+        parameters::add_from_environment(&mut parameters, &variable);
+        if parameters.get("requiressl").is_some_and(|flag| flag == "1") {
+            parameters.entry("sslmode".into()).or_insert("require".into());
         }
-        if pairs.get("requiressl").is_some_and(|flag| flag == "1") {
-            pairs.entry("sslmode".into()).or_insert("require".into());
-        }
-        refuse_unsupported(&pairs)?;
+        refuse_unsupported(&parameters)?;
         let home = variable("HOME").map(PathBuf::from).or_else(std::env::home_dir).unwrap_or("/".into());
-        let user = pairs
+        let user = parameters
             .remove("user")
             .or_else(|| variable("USER"))
             .ok_or("it names no user, and PGUSER is not set")?;
-        let connect_timeout = match pairs.get("connect_timeout").map(|seconds| seconds.trim().parse::<i32>())
-        {
-            None | Some(Ok(..=0)) => DEFAULT_CONNECT_TIMEOUT,
-            Some(Ok(seconds)) => Duration::from_secs(seconds as u64),
-            Some(Err(_)) => return Err("its connect_timeout is not a number of seconds".into()),
-        };
-        let tls = options::Options::new(&pairs, &home)?;
+        let connect_timeout = connect_timeout(&parameters)?;
+        let tls = TlsOptions::new(&parameters, &home)?;
         Ok(Conninfo {
-            hosts: hosts(&pairs, tls.mode == options::Mode::VerifyFull)?,
+            hosts: hosts::parse(&parameters, tls.mode)?,
             tls,
-            methods: methods(&pairs)?,
-            passfile: pairs.get("passfile").map_or_else(|| home.join(".pgpass"), PathBuf::from),
+            auth_methods: allowed_auth_methods(&parameters)?,
+            passfile: parameters.get("passfile").map_or_else(|| home.join(".pgpass"), PathBuf::from),
             signer: None,
             source: None,
-            password: pairs.remove("password").map(Secret::new),
-            database: pairs.remove("dbname").unwrap_or_else(|| user.clone()),
-            options: pairs.remove("options"),
-            application_name: pairs.remove("application_name").unwrap_or_else(|| "outfall".into()),
+            password: parameters.remove("password").map(Secret::new),
+            database: parameters.remove("dbname").unwrap_or_else(|| user.clone()),
+            options: parameters.remove("options"),
+            application_name: parameters.remove("application_name").unwrap_or_else(|| "outfall".into()),
             user,
             connect_timeout,
         })
     }
 
-    /// With the user and the passwords that its files hold now. The server stays the same.
+    /// Returns a copy with the user and the passwords that `source` has at this moment, so that rotated credentials
+    /// need no restart. The hosts and all other parameters stay the same.
     pub fn current(&self) -> Conninfo {
-        let mut now = self.clone();
-        if let Some(mut pairs) =
-            self.source.as_ref().and_then(|text| read_pairs(text.get().expose().trim()).ok())
+        let mut current = self.clone();
+        if let Some(source) = &self.source
+            && let Ok(mut parameters) = syntax::parse(source.get().expose().trim())
         {
-            now.user = pairs.remove("user").unwrap_or(now.user);
-            now.password = pairs.remove("password").map(Secret::new).or(now.password);
-            now.tls.key_password = pairs.remove("sslpassword").map(Secret::new);
+            current.user = parameters.remove("user").unwrap_or(current.user);
+            current.password = parameters.remove("password").map(Secret::new).or(current.password);
+            current.tls.key_password = parameters.remove("sslpassword").map(Secret::new);
         }
-        now
+        current
     }
 
-    /// A setting that works, and that lets somebody on the network take the login.
+    /// Returns a warning if the settings work, but would let an attacker on the network steal the IAM token.
     pub fn warning(&self) -> Option<String> {
-        let is_remote = self.hosts.iter().any(|host| !crate::support::credentials::is_loopback(&host.name));
-        (self.signer.is_some() && is_remote && self.tls.mode < options::Mode::VerifyFull).then(|| {
+        let is_remote = self.hosts.iter().any(|host| !credentials::is_loopback(&host.name));
+        (self.signer.is_some() && is_remote && self.tls.mode < SslMode::VerifyFull).then(|| {
             "whoever poses as the database gets its IAM token. Set sslmode=verify-full and sslrootcert in `postgres.url`.".into()
         })
     }
 
-    /// The inner error says why there is none, which matters only if the server asks.
-    pub(super) async fn password_for(&self, host: &Host) -> Result<Result<Secret, String>, Fault> {
+    /// Returns an IAM token, the connection string's password or the password file's, in that order of preference.
+    /// It fails only if a token cannot be created.
+    pub(super) async fn password_for(&self, host: &Host) -> Result<Password, Fault> {
         if let Some(signer) = &self.signer {
-            return signer.rds_token(&host.name, host.port, &self.user).await.map(Ok);
+            return Ok(Password::Found(signer.rds_token(&host.name, host.port, &self.user).await?));
         }
-        Ok(self.password.clone().map_or_else(
-            || {
-                let name = if SOCKET_FOLDERS.contains(&&*host.name) { "localhost" } else { &host.name };
-                passfile::find(&self.passfile, [name, &host.port.to_string(), &self.database, &self.user])
-                    .map_err(|why| crate::support::credentials::tls::about("password", &self.passfile, &why))
-            },
-            Ok,
-        ))
+        if let Some(password) = &self.password {
+            return Ok(Password::Found(password.clone()));
+        }
+        // As in libpq, the password file calls the default Unix socket `localhost`.
+        let name = if hosts::SOCKET_FOLDERS.contains(&host.name.as_str()) { "localhost" } else { &host.name };
+        Ok(match passfile::find(&self.passfile, [name, &host.port.to_string(), &self.database, &self.user]) {
+            Ok(password) => Password::Found(password),
+            Err(why) => Password::Missing { why: credentials::tls::about("password", &self.passfile, &why) },
+        })
     }
 
-    /// `value` as it must be written after `before`. A password is escaped, so that it may hold any
-    /// character; anything else is left as it is.
+    /// Prepares `value` for substitution into a connection string, after the text `before`.
+    ///
+    /// A value in the place of a password is escaped, so that it may contain any character. For example, `p@ss`
+    /// becomes `p%40ss` after `postgres://user:`. Any other value is returned unchanged.
     pub fn escape_after(before: &str, value: &str) -> String {
-        let follows_key = before
+        let follows_password_key = before
             .trim_end_matches(['\'', ' '])
             .strip_suffix('=')
             .is_some_and(|key| key.trim_end().ends_with("password"));
-        match url_body(before) {
-            Some(body) if follows_key || (body.ends_with(':') && body.matches(':').count() == 1) => {
+        let follows_user = |url_body: &str| url_body.ends_with(':') && url_body.matches(':').count() == 1;
+        match syntax::url_body(before) {
+            Some(body) if follows_password_key || follows_user(body) => {
                 utf8_percent_encode(value, NON_ALPHANUMERIC).to_string()
             }
-            None if follows_key => value.chars().flat_map(|c| ['\\', c]).collect(),
+            None if follows_password_key => value.chars().flat_map(|c| ['\\', c]).collect(),
             _ => value.to_owned(),
         }
     }
 
-    /// `text` with each secret replaced by the name of a variable to hold it.
+    /// Replaces each password in `text` with a reference to an environment variable, such as `${env:DB_PASSWORD}`.
+    /// If there is one to replace, the result is in `key=value` form.
     pub fn replace_passwords(text: &str) -> Result<String, String> {
-        let mut pairs = read_pairs(text)?;
-        let secrets = [("sslpassword", "DB_KEY_PASSWORD"), ("password", "DB_PASSWORD")];
-        let stand_ins: Vec<_> = (secrets.into_iter())
-            .filter_map(|(key, variable)| pairs.remove(key).map(|_| format!("{key}=${{env:{variable}}}")))
-            .collect();
-        if stand_ins.is_empty() {
+        let mut parameters = syntax::parse(text)?;
+        let mut placeholders = Vec::new();
+        for (key, variable) in [("sslpassword", "DB_KEY_PASSWORD"), ("password", "DB_PASSWORD")] {
+            if parameters.remove(key).is_some() {
+                placeholders.push(format!("{key}=${{env:{variable}}}"));
+            }
+        }
+        if placeholders.is_empty() {
             return Ok(text.trim().to_owned());
         }
-        let words = pairs.iter().map(|(key, value)| match value.contains([' ', '\'', '\\']) {
-            true => format!("{key}='{}'", value.replace('\\', r"\\").replace('\'', r"\'")),
-            false => format!("{key}={value}"),
-        });
-        Ok(words.chain(stand_ins).collect::<Vec<_>>().join(" "))
+        let others = parameters.iter().map(|(key, value)| syntax::keyword_pair(key, value));
+        Ok(others.chain(placeholders).collect::<Vec<_>>().join(" "))
     }
 }
 
-fn known_keys() -> impl Iterator<Item = &'static str> + Clone {
-    KEYS.iter().map(|(key, _)| *key).chain(IGNORED_KEYS.split(' '))
+/// In libpq, zero or less means no limit. Here it means the default, since every wait has a limit.
+fn connect_timeout(parameters: &Parameters) -> Result<Duration, String> {
+    match parameters.get("connect_timeout").map(|seconds| seconds.trim().parse::<i32>()) {
+        None | Some(Ok(..=0)) => Ok(DEFAULT_CONNECT_TIMEOUT),
+        Some(Ok(seconds)) => Ok(Duration::from_secs(seconds as u64)),
+        Some(Err(_)) => Err("its connect_timeout is not a number of seconds".into()),
+    }
 }
 
-/// The error does not quote the value, which may be part of a password.
-pub fn choice<T: Copy>(pairs: &Pairs, key: &str, choices: &[(&str, T)]) -> Result<Option<T>, String> {
-    let Some(typed) = pairs.get(key) else { return Ok(None) };
-    match choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(typed.trim())) {
-        Some((_, choice)) => Ok(Some(*choice)),
-        None => {
-            let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
-            Err(format!("its {key} is not one of {}", names.join(", ")))
+/// Reads `require_auth`. It lists either the allowed methods (`md5,password`) or the forbidden ones (`!md5,!none`).
+fn allowed_auth_methods(parameters: &Parameters) -> Result<Vec<&'static str>, String> {
+    let Some(list) = parameters.get("require_auth") else { return Ok(AUTH_METHODS.to_vec()) };
+    let list = list.trim().to_ascii_lowercase();
+    let lists_forbidden = list.starts_with('!');
+    let prefix = if lists_forbidden { "!" } else { "" };
+    let mut listed = Vec::new();
+    for entry in list.split(',') {
+        match entry.trim().strip_prefix(prefix) {
+            Some(method) if AUTH_METHODS.contains(&method) => listed.push(method),
+            _ => {
+                let methods = AUTH_METHODS.join(", ");
+                return Err(format!(
+                    "its require_auth is not a list of {methods}, with a ! before all or none"
+                ));
+            }
         }
     }
+    Ok(AUTH_METHODS.into_iter().filter(|method| listed.contains(method) != lists_forbidden).collect())
 }
 
-/// `require_auth` lists either the methods that are allowed or, each behind a `!`, those that are not.
-fn methods(pairs: &Pairs) -> Result<Vec<&'static str>, String> {
-    let Some(list) = pairs.get("require_auth").map(|list| list.trim().to_ascii_lowercase()) else {
-        return Ok(METHODS.to_vec());
-    };
-    let prefix = if list.starts_with('!') { "!" } else { "" };
-    let named =
-        list.split(',').map(|name| name.trim().strip_prefix(prefix).filter(|name| METHODS.contains(name)));
-    let named: Vec<_> = named.collect::<Option<_>>().ok_or_else(|| {
-        format!("its require_auth is not a list of {}, with a ! before all or none", METHODS.join(", "))
-    })?;
-    Ok(METHODS.into_iter().filter(|method| named.contains(method) == prefix.is_empty()).collect())
-}
-
-fn refuse_unsupported(pairs: &Pairs) -> Result<(), String> {
-    choice(pairs, "gssencmode", &[("disable", ()), ("prefer", ())])
+fn refuse_unsupported(parameters: &Parameters) -> Result<(), String> {
+    choice(parameters, "gssencmode", &[("disable", ()), ("prefer", ())])
         .map_err(|why| why + ", and Outfall has no GSSAPI")?;
-    match pairs.contains_key("service") {
-        true => Err("it names a service, and Outfall reads no service file".into()),
-        false => Ok(()),
+    if parameters.contains_key("service") {
+        return Err("it names a service, and Outfall reads no service file".into());
     }
-}
-
-fn hosts(pairs: &Pairs, checks_name: bool) -> Result<Vec<Host>, String> {
-    let list = |key| pairs.get(key).map_or(Vec::new(), |list| list.split(',').map(str::trim).collect());
-    let (names, addresses, ports) = (list("host"), list("hostaddr"), list("port"));
-    let count = names.len().max(addresses.len()).max(1);
-    if ports.len() > 1 && ports.len() != count {
-        return Err(format!("it has {} ports for {count} hosts", ports.len()));
-    }
-    let mut hosts = Vec::new();
-    for at in 0..count {
-        let port = match ports.get(at).or(ports.first()) {
-            None | Some(&"") => 5432,
-            Some(port) => port
-                .parse()
-                .ok()
-                .filter(|port| *port > 0)
-                .ok_or("its port is not a number from 1 to 65535")?,
-        };
-        let given = |list: &[&str]| list.get(at).filter(|text| !text.is_empty()).map(|text| text.to_string());
-        match (given(&names), given(&addresses)) {
-            (Some(name), address) => hosts.push(Host { name, address, port }),
-            (None, Some(_)) if checks_name => {
-                return Err("it has sslmode=verify-full and a hostaddr, but no host to verify".into());
-            }
-            (None, Some(name)) => hosts.push(Host { name, address: None, port }),
-            (None, None) => {
-                hosts.extend(SOCKET_FOLDERS.map(|folder| Host { name: folder.into(), address: None, port }))
-            }
-        }
-    }
-    Ok(hosts)
+    Ok(())
 }
 
 #[cfg(test)]
@@ -342,10 +262,10 @@ mod tests {
     #[test]
     fn ssl_true_never_lowers_the_mode() {
         for (text, expected) in [
-            ("postgres://db?ssl=true", options::Mode::Require),
-            ("jdbc:postgresql://db/d?ssl=true", options::Mode::VerifyFull),
-            ("postgres://db?sslmode=verify-full&ssl=true", options::Mode::VerifyFull),
-            ("jdbc:postgresql://db/d?ssl=true&sslmode=verify-ca", options::Mode::VerifyCa),
+            ("postgres://db?ssl=true", SslMode::Require),
+            ("jdbc:postgresql://db/d?ssl=true", SslMode::VerifyFull),
+            ("postgres://db?sslmode=verify-full&ssl=true", SslMode::VerifyFull),
+            ("jdbc:postgresql://db/d?ssl=true&sslmode=verify-ca", SslMode::VerifyCa),
         ] {
             assert_eq!(parse(text).unwrap().tls.mode, expected, "{text}");
         }

@@ -1,11 +1,10 @@
-//! TLS as libpq does it. Every file is read for each connection, so rotation needs no restart.
+//! Negotiates TLS in the way that libpq does. Every file is read for each connection, so rotating a certificate
+//! needs no restart.
 //!
-//! The chain is verified whenever a root file exists, in any mode, and the name only under
-//! `verify-full`. The server's one-byte answer is read alone, so nothing that was sent in the clear
-//! can pass for part of the encrypted stream.
+//! The server's certificate chain is verified whenever a root certificate file exists, in any `sslmode`. Its host
+//! name is verified only under `verify-full`, by `names`.
 
 mod names;
-pub mod options;
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -15,44 +14,49 @@ use bytes::BytesMut;
 use openssl::error::ErrorStack;
 use openssl::hash::MessageDigest;
 use openssl::nid::Nid;
-use openssl::ssl::{Ssl, SslContext, SslFiletype, SslMethod, SslMode, SslVerifyMode};
+use openssl::ssl::{self, Ssl, SslContext, SslFiletype, SslMethod, SslVerifyMode};
 use openssl::x509::store::{X509Lookup, X509StoreBuilder};
 use openssl::x509::verify::X509VerifyFlags;
 use openssl::x509::{X509Ref, X509VerifyResult};
-use options::{Mode, Options, Preference};
 use outfall_core::text::quoted;
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_openssl::SslStream;
 
+use super::conninfo::tls_options::{Preference, SslMode, TlsOptions};
 use super::socket::Socket;
 use crate::postgres::error::Error;
 use crate::support::credentials::tls::{CertifiedKey, about, certificates, reason};
 
+/// The ALPN protocol name, preceded by its length.
 const ALPN: &[u8] = b"\x0apostgresql";
-const FILES: &str = "Correct that file, or sslrootcert, sslcert, sslkey or sslpassword in `postgres.url`.";
+const BAD_FILE_FIX: &str =
+    "Correct that file, or sslrootcert, sslcert, sslkey or sslpassword in `postgres.url`.";
 
-/// What a login needs to know about the encryption beneath it.
+/// What the login needs to know about an encrypted connection.
 pub struct Channel {
-    /// The hash of the server's certificate, which SCRAM binds to. `None`: its kind has no hash.
-    pub end_point: Option<Vec<u8>>,
+    /// The hash of the server's certificate, for SCRAM's channel binding. `None` if the certificate's signature
+    /// algorithm names no hash function.
+    pub certificate_hash: Option<Vec<u8>>,
+    /// Whether the client had a certificate to present.
     pub sent_certificate: bool,
 }
 
-/// `None` beside the socket: the server has no TLS.
+/// Encrypts the socket. If the server does not offer TLS, returns the same socket without a [`Channel`].
 pub async fn start(
     mut socket: Socket,
-    options: &Options,
+    options: &TlsOptions,
     host: &str,
 ) -> Result<(Socket, Option<Channel>), Error> {
     if !options.is_direct {
         let mut request = BytesMut::new();
         frontend::ssl_request(&mut request);
         socket.write_all(&request).await?;
+        // Reading exactly one byte keeps any further cleartext from being taken for part of the encrypted stream.
         match socket.read_u8().await? {
             b'S' => {}
             b'N' => return Ok((socket, None)),
-            // Its text could be anybody's, since the server has not proved who it is.
+            // The error's text is not shown. Anyone could have sent it, since the server is not authenticated yet.
             b'E' => {
                 return Err(Error::Connection(
                     "the server answered the request for TLS with an error".into(),
@@ -61,9 +65,10 @@ pub async fn start(
             _ => return Err(Error::Protocol("an answer that is not part of the Postgres protocol")),
         }
     }
-    let (context, verifies) = context(options)?;
+    let context = build_context(options)?;
+    let verifies = context.verify_mode().contains(SslVerifyMode::PEER);
     let mut ssl = Ssl::new(&context)?;
-    if options.sends_name && host.parse::<std::net::IpAddr>().is_err() {
+    if options.sends_sni && host.parse::<std::net::IpAddr>().is_err() {
         ssl.set_hostname(host)?;
     }
     let mut stream = SslStream::new(ssl, socket)?;
@@ -80,27 +85,27 @@ pub async fn start(
         return Err(Error::Protocol("a direct TLS handshake that does not name Postgres"));
     }
     let certificate = stream.ssl().peer_certificate().ok_or(Error::Protocol("no certificate"))?;
-    if options.mode == Mode::VerifyFull {
+    if options.mode == SslMode::VerifyFull {
         names::check(&certificate, host).map_err(|names| Error::Tls {
             reason: format!("the server's certificate is for {names}, and not for {}", quoted(host)),
             fix: "Set `host` in `postgres.url` to a name in the certificate; `hostaddr` can give the address.",
         })?;
     }
     let sent_certificate = stream.ssl().certificate().is_some();
-    Ok((Box::new(stream), Some(Channel { end_point: end_point(&certificate), sent_certificate })))
+    Ok((
+        Box::new(stream),
+        Some(Channel { certificate_hash: certificate_hash(&certificate), sent_certificate }),
+    ))
 }
 
-/// Also returns whether it verifies the server.
-fn context(options: &Options) -> Result<(SslContext, bool), Error> {
+fn build_context(options: &TlsOptions) -> Result<SslContext, Error> {
     let mut context = SslContext::builder(SslMethod::tls_client())?;
     context.set_min_proto_version(Some(options.min_version))?;
     context.set_max_proto_version(options.max_version)?;
     context.set_alpn_protos(ALPN)?;
-    context.set_mode(SslMode::ACCEPT_MOVING_WRITE_BUFFER | SslMode::ENABLE_PARTIAL_WRITE);
+    context.set_mode(ssl::SslMode::ACCEPT_MOVING_WRITE_BUFFER | ssl::SslMode::ENABLE_PARTIAL_WRITE);
     context.set_read_ahead(true);
-    let roots = trusted(options)?;
-    let verifies = roots.is_some();
-    if let Some(roots) = roots {
+    if let Some(roots) = trusted_roots(options)? {
         context.set_cert_store(roots.build());
         context.set_verify(SslVerifyMode::PEER);
     }
@@ -109,10 +114,11 @@ fn context(options: &Options) -> Result<(SslContext, bool), Error> {
         let identity = CertifiedKey::read(&options.certificate, &options.key, options.key_password.as_ref());
         identity.map_err(bad_file)?.install(&mut context)?;
     }
-    Ok((context.build(), verifies))
+    Ok(context.build())
 }
 
-fn trusted(options: &Options) -> Result<Option<X509StoreBuilder>, Error> {
+/// Loads the root certificates and revocation lists. Returns `None` if the server is not to be verified.
+fn trusted_roots(options: &TlsOptions) -> Result<Option<X509StoreBuilder>, Error> {
     let mut store = X509StoreBuilder::new()?;
     let Some(roots) = &options.roots else {
         store.set_default_paths()?;
@@ -120,7 +126,7 @@ fn trusted(options: &Options) -> Result<Option<X509StoreBuilder>, Error> {
     };
     if !roots.exists() {
         return match options.mode {
-            Mode::VerifyCa | Mode::VerifyFull => Err(Error::Tls {
+            SslMode::VerifyCa | SslMode::VerifyFull => Err(Error::Tls {
                 reason: about("root certificate", roots, "does not exist"),
                 fix: "Set sslrootcert in `postgres.url` to the CA's file, or to system for the machine's own CAs.",
             }),
@@ -130,15 +136,17 @@ fn trusted(options: &Options) -> Result<Option<X509StoreBuilder>, Error> {
     for root in certificates("root certificate", roots).map_err(bad_file)? {
         store.add_cert(root)?;
     }
-    // As in libpq, a list that cannot be read is passed over.
-    let mut has_lists = false;
+    // As in libpq, a revocation list that cannot be read is skipped.
+    let mut has_revocation_lists = false;
     if let Some(file) = options.crl.as_ref().and_then(|file| file.to_str()) {
-        has_lists = store.add_lookup(X509Lookup::file())?.load_crl_file(file, SslFiletype::PEM).is_ok();
+        has_revocation_lists =
+            store.add_lookup(X509Lookup::file())?.load_crl_file(file, SslFiletype::PEM).is_ok();
     }
     if let Some(folder) = options.crl_folder.as_ref().and_then(|folder| folder.to_str()) {
-        has_lists |= store.add_lookup(X509Lookup::hash_dir())?.add_dir(folder, SslFiletype::PEM).is_ok();
+        has_revocation_lists |=
+            store.add_lookup(X509Lookup::hash_dir())?.add_dir(folder, SslFiletype::PEM).is_ok();
     }
-    if has_lists {
+    if has_revocation_lists {
         store.set_flags(X509VerifyFlags::CRL_CHECK | X509VerifyFlags::CRL_CHECK_ALL)?;
     }
     Ok(Some(store))
@@ -149,23 +157,28 @@ fn is_absent(path: &Path) -> bool {
     path.metadata().is_err_and(|error| matches!(error.kind(), NotFound | NotADirectory))
 }
 
-/// A key that root owns may be readable by its group, as Kubernetes mounts them.
+/// Fails if other users can access the key file. A key that root owns may be readable by its group, because that is
+/// how Kubernetes mounts secrets.
 fn require_private(key: &Path) -> Result<(), Error> {
-    match key.metadata() {
-        Ok(file) if file.mode() & if file.uid() == 0 { 0o037 } else { 0o077 } != 0 => Err(Error::Tls {
+    // A missing file is reported when it is read.
+    let Ok(file) = key.metadata() else { return Ok(()) };
+    let forbidden_bits = if file.uid() == 0 { 0o037 } else { 0o077 };
+    if file.mode() & forbidden_bits != 0 {
+        return Err(Error::Tls {
             reason: about("key", key, "is open to other users"),
             fix: "Run chmod 600 on it, or chmod 640 if root owns it.",
-        }),
-        _ => Ok(()),
+        });
     }
+    Ok(())
 }
 
 fn bad_file(reason: String) -> Error {
-    Error::Tls { reason, fix: FILES }
+    Error::Tls { reason, fix: BAD_FILE_FIX }
 }
 
-/// RFC 5929: the hash that signed the certificate, with MD5 and SHA-1 raised to SHA-256.
-fn end_point(certificate: &X509Ref) -> Option<Vec<u8>> {
+/// Computes `tls-server-end-point` of RFC 5929. It uses the hash function of the certificate's signature, or
+/// SHA-256 in place of MD5 and SHA-1.
+fn certificate_hash(certificate: &X509Ref) -> Option<Vec<u8>> {
     let digest = match certificate.signature_algorithm().object().nid().signature_algorithms()?.digest {
         Nid::MD5 | Nid::SHA1 => MessageDigest::sha256(),
         other => MessageDigest::from_nid(other)?,

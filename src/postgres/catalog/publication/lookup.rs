@@ -1,0 +1,81 @@
+//! Looks up single facts about publications, and about the connectors that use them.
+
+use outfall_core::event::TableName;
+use outfall_core::fault::Fault;
+
+use super::comment::{self, CONNECTOR_SEPARATOR, PREFIX};
+use crate::postgres::catalog::table::Table;
+use crate::postgres::row::{literal, oid_array};
+use crate::postgres::session::Session;
+use crate::postgres::settings::Settings;
+
+const DOING: &str = "read the publication";
+
+/// Returns the name of the connector that last streamed from the slot. That is known only if the slot exists and
+/// Outfall created its publication.
+pub async fn slot_user(session: &Session, settings: &Settings) -> Result<Option<String>, Fault> {
+    let sql = format!(
+        "SELECT description FROM pg_publication p, obj_description(p.oid, 'pg_publication') description, pg_replication_slots \
+         WHERE slot_name = {} AND starts_with(description, {}) ORDER BY p.oid DESC LIMIT 1",
+        literal(&settings.slot),
+        literal(&format!("{},", comment::created(&settings.slot)))
+    );
+    let Some(row) = session.query(DOING, &sql).await?.pop() else { return Ok(None) };
+    Ok(row.get::<String>(0)?.split_once(CONNECTOR_SEPARATOR).map(|(_, connector)| connector.to_owned()))
+}
+
+/// Returns the current name of the publication with this OID, or `None` if it does not exist.
+pub async fn name_of(session: &Session, oid: u32) -> Result<Option<String>, Fault> {
+    let sql = format!("SELECT pubname FROM pg_publication WHERE oid = {oid}");
+    session.query(DOING, &sql).await?.first().map(|row| row.get(0)).transpose()
+}
+
+/// Returns the OID and name of each table that the publication lists by name, except for the `known` tables and
+/// their partitions.
+pub async fn other_tables(
+    session: &Session,
+    oid: u32,
+    known: &[u32],
+) -> Result<Vec<(u32, TableName)>, Fault> {
+    let sql = format!("SELECT prrelid::oid FROM pg_publication_rel WHERE prpubid = {oid}");
+    let rows = session.query(DOING, &sql).await?;
+    let mut oids = rows.iter().map(|row| row.get(0)).collect::<Result<Vec<u32>, _>>()?;
+    oids.retain(|oid| !known.contains(oid));
+    Table::existing(session, &oids, known).await
+}
+
+/// Whether the publication has `publish_via_partition_root`, which sends a partition's rows under the name of the
+/// partitioned table. This is true for a missing publication, since Outfall would create it with that option.
+pub async fn names_roots(session: &Session, name: &str) -> Result<bool, Fault> {
+    let sql = format!("SELECT pubviaroot FROM pg_publication WHERE pubname = {}", literal(name));
+    Ok(session.query(DOING, &sql).await?.first().is_none_or(|row| row.flag(0)))
+}
+
+/// Whether the publication exists, has `publish_via_partition_root`, and was not created by Outfall.
+pub async fn is_anothers_by_root(session: &Session, name: &str) -> Result<bool, Fault> {
+    let sql = format!(
+        "SELECT FROM pg_publication WHERE pubname = {} AND pubviaroot AND NOT starts_with(coalesce(obj_description(oid, 'pg_publication'), ''), '{PREFIX}')",
+        literal(name)
+    );
+    Ok(!session.query(DOING, &sql).await?.is_empty())
+}
+
+/// Finds other Outfall connectors in this database whose publication has one of `tables`. Returns the name of each
+/// connector's slot, with the name of one such table.
+pub async fn other_slots(
+    session: &Session,
+    settings: &Settings,
+    tables: &[Table],
+) -> Result<Vec<(String, String)>, Fault> {
+    let oids = oid_array(&Vec::from_iter(tables.iter().map(|table| table.oid)));
+    let sql = format!(
+        "SELECT DISTINCT ON (slot_name) slot_name, t.relid::regclass FROM pg_replication_slots, pg_publication p, pg_get_publication_tables(pubname) t \
+         WHERE database = current_database() AND NOT temporary AND slot_name <> {} AND starts_with(slot_name, 'outfall_') \
+           AND (pubname IN (slot_name, {}) OR split_part(obj_description(p.oid, 'pg_publication'), ',', 1) = '{PREFIX} ' || slot_name) \
+           AND t.relid = ANY ({oids}) LIMIT 20",
+        literal(&settings.slot),
+        literal(&settings.publication)
+    );
+    let rows = session.query("look for other connectors' slots", &sql).await?;
+    rows.iter().map(|row| Ok((row.get(0)?, row.get(1)?))).collect()
+}
