@@ -1,4 +1,4 @@
-//! The Rust kit's processor and inbox.
+//! The driver for the Rust kit's `Processor` and `Inbox`. README.md describes the settings in `DRIVER_BANK`.
 
 use std::io::Write;
 use std::time::Duration;
@@ -36,6 +36,8 @@ async fn connect(url: &str) -> Result<Client, BoxError> {
     Ok(client)
 }
 
+/// Calls the test's SQL function `book`. For the payload `swallow`, it instead causes an SQL error and
+/// ignores it.
 async fn book(name: &str, event: &Event, transaction: &Transaction<'_>) -> Result<(), BoxError> {
     let [key, value] =
         [&event.key, &event.value].map(|bytes| bytes.as_deref().map(|bytes| str::from_utf8(bytes).unwrap()));
@@ -56,10 +58,11 @@ pub async fn main(bank: Value, mut config: ClientConfig, topic: &str, output: &s
     for (name, value) in bank["config"].as_object().unwrap() {
         config.set(name, value.as_str().unwrap());
     }
-    let (name, options) = (bank["name"].as_str().unwrap().to_owned(), options(&bank)?);
+    let name = bank["name"].as_str().unwrap().to_owned();
+    let options = options(&bank)?;
     let Some(url) = bank["database"].as_str().map(str::to_owned) else {
         let file = std::fs::OpenOptions::new().create(true).append(true).open(output)?;
-        let note = async |event: &Event| {
+        let append_line = async |event: &Event| {
             tokio::time::sleep(Duration::from_millis(bank["nap_ms"].as_u64().unwrap())).await;
             while event.value.as_deref() == Some(b"block")
                 && !std::fs::exists(bank["unblock"].as_str().unwrap())?
@@ -70,16 +73,18 @@ pub async fn main(bank: Value, mut config: ClientConfig, topic: &str, output: &s
             let key = str::from_utf8(event.key.as_deref().unwrap())?;
             Ok((&file).write_all(format!("{} {} {key}\n", event.partition, event.offset).as_bytes())?)
         };
-        return Ok(Processor::new(&config, &[topic], options).run(note).await?);
+        return Ok(Processor::new(&config, &[topic], options).run(append_line).await?);
     };
     if bank["is_alone"] == true {
-        let (mut consumer, mut client) = (GatedConsumer::new(&config, &[topic]).await?, connect(&url).await?);
+        let mut consumer = GatedConsumer::new(&config, &[topic]).await?;
+        let mut client = connect(&url).await?;
         let inbox = Inbox {
             replays: options.replays,
             ..Inbox::new(consumer.gate().baseline_group(), consumer.gate().sandbox())
         };
         let accept = async |message: &rdkafka::message::BorrowedMessage<'_>| {
-            let (transaction, event) = (client.transaction().await?, Event::from(message));
+            let transaction = client.transaction().await?;
+            let event = Event::from(message);
             if inbox.accept(&transaction, &event).await? {
                 book(&name, &event, &transaction).await?;
             }
@@ -91,6 +96,6 @@ pub async fn main(bank: Value, mut config: ClientConfig, topic: &str, output: &s
         async move || connect(&url).await,
         async move |event, transaction| book(&name, event, transaction).await,
     );
-    // Spawned, since applications will want to.
+    // Spawning proves that the processor's future is `Send`, which applications need.
     Ok(tokio::spawn(run).await??)
 }

@@ -1,4 +1,4 @@
-//! The Rust kit, and a gate without seals to set it against.
+//! The driver for the Rust kit. It also has a naive gate without seals, for comparison. See README.md.
 
 mod bank;
 
@@ -21,7 +21,7 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok()
 }
 
-fn note(output: &str, message: &BorrowedMessage<'_>, key: Option<&str>) -> Outcome {
+fn append_line(output: &str, message: &BorrowedMessage<'_>, key: Option<&str>) -> Outcome {
     let line = format!("{} {} {}\n", message.partition(), message.offset(), key.unwrap_or("-"));
     Ok(std::fs::OpenOptions::new().create(true).append(true).open(output)?.write_all(line.as_bytes())?)
 }
@@ -44,12 +44,12 @@ async fn main() -> Outcome {
             .await
             .map_err(|error| error as _);
     } else if let Some(count) = variable("DRIVER_COUNT") {
-        return parse_all(config, topic, count.parse()?).await;
+        return measure_throughput(config, topic, count.parse()?).await;
     } else if variable("DRIVER_GATE").as_deref() == Some("polling") {
-        return poll_claims(config, group, topic, output).await;
+        return run_polling_gate(config, group, topic, output).await;
     }
-    let (mut consumer, mut fail_at) =
-        (GatedConsumer::new(&config, &[topic]).await?, variable("DRIVER_FAIL_AT"));
+    let mut consumer = GatedConsumer::new(&config, &[topic]).await?;
+    let mut fail_at = variable("DRIVER_FAIL_AT");
     let mut handle = async |message: &BorrowedMessage<'_>| -> Outcome {
         if fail_at.take_if(|offset| *offset == message.offset().to_string()).is_some() {
             return Err("failed once".into());
@@ -62,7 +62,7 @@ async fn main() -> Outcome {
             transaction.batch_execute("SELECT outfall.emit('invoice', 'i', 'Made', '{}')").await?;
             transaction.commit().await?;
         }
-        note(output, message, baggage::routing_key().as_deref())?;
+        append_line(output, message, baggage::routing_key().as_deref())?;
         if let Some(topic) = variable("DRIVER_FORWARD") {
             producer
                 .send(FutureRecord::<str, _>::to(&topic).payload("{}"), None)
@@ -79,17 +79,19 @@ async fn main() -> Outcome {
     }
 }
 
-async fn parse_all(mut config: ClientConfig, topic: &str, wanted: u64) -> Outcome {
-    let (mut count, mut began) = (0, Instant::now());
+/// Parses `wanted` records, prints the seconds that the last four fifths took, and exits.
+async fn measure_throughput(mut config: ClientConfig, topic: &str, wanted: u64) -> Outcome {
+    let mut count = 0;
+    let mut started_at = Instant::now();
     let mut parse = |message: &BorrowedMessage<'_>| -> Outcome {
         let has_id = message.headers().is_some_and(|headers| headers.iter().any(|header| header.key == "id"));
         count += u64::from(
             has_id && serde_json::from_slice::<Value>(message.payload().unwrap_or_default())?.is_object(),
         );
         if count == wanted / 5 {
-            began = Instant::now();
+            started_at = Instant::now();
         } else if count == wanted {
-            println!("{}", began.elapsed().as_secs_f64());
+            println!("{}", started_at.elapsed().as_secs_f64());
             std::process::exit(0);
         }
         Ok(())
@@ -106,8 +108,9 @@ async fn parse_all(mut config: ClientConfig, topic: &str, wanted: u64) -> Outcom
     }
 }
 
-/// The usual design: ask often who has each key now. It has every other advantage of a real sandbox.
-async fn poll_claims(mut config: ClientConfig, service: &str, topic: &str, output: &str) -> Outcome {
+/// Runs the usual design of a gate, which polls for the current owner of each key. Everything else is as in a
+/// real sandbox, so that a comparison shows only the effect of the seals.
+async fn run_polling_gate(mut config: ClientConfig, service: &str, topic: &str, output: &str) -> Outcome {
     let url = format!(
         "{}/v1/sandboxes?service={service}",
         variable("OUTFALL_ROUTES_URL").ok_or("no route map")?.split(',').next().unwrap_or_default()
@@ -117,33 +120,39 @@ async fn poll_claims(mut config: ClientConfig, service: &str, topic: &str, outpu
         serde_json::from_str::<Vec<Value>>(&agent.get(&url).call().ok()?.body_mut().read_to_string().ok()?)
             .ok()
     };
-    let (me, current) = (variable("OUTFALL_SANDBOX").filter(|id| !id.is_empty()), Arc::new(Mutex::new(None)));
-    let shared = current.clone();
+    let own_sandbox = variable("OUTFALL_SANDBOX").filter(|id| !id.is_empty());
+    let sandboxes = Arc::new(Mutex::new(None));
+    let shared = sandboxes.clone();
     std::thread::spawn(move || {
         loop {
-            fetch().map(|fresh| shared.lock().unwrap().replace(fresh));
+            if let Some(fresh) = fetch() {
+                *shared.lock().unwrap() = Some(fresh);
+            }
             std::thread::sleep(Duration::from_millis(100));
         }
     });
-    while current.lock().unwrap().is_none() {
+    while sandboxes.lock().unwrap().is_none() {
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
-    let find = |test: &dyn Fn(&Value) -> bool| {
-        current
+    let find_sandbox = |test: &dyn Fn(&Value) -> bool| {
+        sandboxes
             .lock()
             .unwrap()
             .iter()
             .flatten()
-            .find(|one| test(one))
-            .map(|one| one["sandbox"].as_str().unwrap().to_owned())
+            .find(|sandbox| test(sandbox))
+            .map(|sandbox| sandbox["sandbox"].as_str().unwrap().to_owned())
     };
     config
         .set("auto.commit.interval.ms", "200")
-        .set("group.id", me.as_ref().map_or(service.into(), |id| format!("{service}.{id}")));
+        .set("group.id", own_sandbox.as_ref().map_or(service.into(), |id| format!("{service}.{id}")));
     let consumer: StreamConsumer = config.set("enable.auto.offset.store", "false").create()?;
     consumer.subscribe(&[topic])?;
-    while me.is_none()
-        || find(&|one| one["sandbox"].as_str() == me.as_deref() && one["state"] != "closing").is_some()
+    while own_sandbox.is_none()
+        || find_sandbox(&|sandbox| {
+            sandbox["sandbox"].as_str() == own_sandbox.as_deref() && sandbox["state"] != "closing"
+        })
+        .is_some()
     {
         let Ok(Ok(message)) = tokio::time::timeout(Duration::from_millis(50), consumer.recv()).await else {
             continue;
@@ -156,11 +165,12 @@ async fn poll_claims(mut config: ClientConfig, service: &str, topic: &str, outpu
                 .map(|header| (header.key.as_bytes(), header.value)),
         );
         let key = members.routing_key();
-        if find(&|one| {
-            one["state"] == "open" && one["keys"].as_array().unwrap().iter().any(|own| own.as_str() == key)
-        }) == me
-        {
-            note(output, &message, key)?;
+        let owner = find_sandbox(&|sandbox| {
+            sandbox["state"] == "open"
+                && sandbox["keys"].as_array().unwrap().iter().any(|claimed| claimed.as_str() == key)
+        });
+        if owner == own_sandbox {
+            append_line(output, &message, key)?;
         }
         let _ = consumer.store_offset_from_message(&message);
     }

@@ -1,8 +1,10 @@
-//! Keeps each account's balance, with one effect for each event and in order.
+//! Keeps each account's balance, by applying each event once and in order.
 //!
 //!     cargo run --features postgres --example balances -- BROKERS GROUP TOPIC DATABASE_URL
 //!
-//! The database needs `outfall sql` and: CREATE TABLE balances (account text PRIMARY KEY, cents bigint)
+//! First apply the output of `outfall sql` to the database, and create the table:
+//!
+//!     CREATE TABLE balances (account text PRIMARY KEY, cents bigint)
 
 use outfall_kit::{BoxError, Event, Options, Processor};
 use rdkafka::ClientConfig;

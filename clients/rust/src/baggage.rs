@@ -1,48 +1,48 @@
-//! Between a record's headers and OpenTelemetry's active baggage.
+//! Reads and sets the current OpenTelemetry baggage, which carries the routing key while a handler runs.
 
 use opentelemetry::Context;
 use opentelemetry::baggage::{Baggage, BaggageExt};
 
 use crate::headers::{Members, ROUTING_KEY};
 
-/// The current context, with these members as its baggage.
+/// Returns a copy of the current context whose baggage is `members`. Attach it while you handle the record.
 pub fn context_of(members: &Members<'_>) -> Context {
-    // Baggage has limits, and the key must not be what falls outside them.
-    let (mut baggage, key) = (Baggage::new(), members.routing_key().map(|key| (ROUTING_KEY, key)));
-    for (name, value) in key.into_iter().chain(members.0.iter().map(|(name, value)| (*name, &**value))) {
-        baggage.insert(name.to_owned(), value.to_owned());
+    let mut baggage = Baggage::new();
+    // OpenTelemetry drops the members that exceed its limits, so the routing key goes in first.
+    if let Some(key) = members.routing_key() {
+        baggage.insert(ROUTING_KEY, key.to_owned());
+    }
+    for (name, value) in &members.0 {
+        baggage.insert(name.to_string(), value.to_string());
     }
     Context::current_with_baggage(baggage)
 }
 
-pub(crate) fn with_active<R>(read: impl FnOnce(&Members<'_>) -> R) -> R {
+/// Calls `read` with the members of the current baggage.
+pub(crate) fn with_current<R>(read: impl FnOnce(&Members<'_>) -> R) -> R {
     Context::map_current(|context| {
-        read(&Members(
-            context
-                .baggage()
-                .iter()
-                .map(|(name, (value, _))| (name.as_str(), value.as_str().into()))
-                .collect(),
-        ))
+        let entries = context.baggage().iter();
+        let members = entries.map(|(name, (value, _))| (name.as_str(), value.as_str().into())).collect();
+        read(&Members(members))
     })
 }
 
-/// The routing key in the active baggage.
+/// Returns the routing key in the current baggage. In a handler, that is the record's routing key.
 pub fn routing_key() -> Option<String> {
-    with_active(|members| members.routing_key().map(str::to_owned))
+    with_current(|members| members.routing_key().map(str::to_owned))
 }
 
-/// The active baggage as a W3C header, which is also what `outfall.set_baggage()` takes.
+/// Returns the current baggage as a W3C `baggage` header, or `None` if it is empty. The SQL function
+/// `outfall.set_baggage()` takes the same format.
 pub fn header() -> Option<String> {
-    with_active(|members| members.to_header())
+    with_current(|members| members.to_header())
 }
 
-/// Has the outbox rows of this transaction carry the active baggage.
+/// Attaches the current baggage to the outbox events that this transaction writes from here on.
 #[cfg(feature = "postgres")]
 pub async fn set_baggage(transaction: &tokio_postgres::Transaction<'_>) -> Result<(), tokio_postgres::Error> {
     let baggage = header();
-    transaction
-        .query_typed("SELECT outfall.set_baggage($1)", &[(&baggage, tokio_postgres::types::Type::TEXT)])
-        .await
-        .map(drop)
+    let arguments = [(&baggage as _, tokio_postgres::types::Type::TEXT)];
+    transaction.query_typed("SELECT outfall.set_baggage($1)", &arguments).await?;
+    Ok(())
 }

@@ -1,7 +1,8 @@
-//! A consumer that hands its handler only the records of its own version.
+//! A consumer that passes its handler only the records that this version owns.
 //!
-//! An offset is stored for the next commit only after its record was handled or skipped. A record that
-//! must wait is put back, and its partition is paused, so that nothing behind it can be stored.
+//! An offset is stored for the next commit only after its record was handled or skipped. If a record's owner
+//! is not known yet, the consumer seeks back to the record and pauses its partition, so that no later offset
+//! can be stored.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -14,34 +15,43 @@ use rdkafka::error::KafkaError;
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{ClientConfig, Message, Offset};
 
+use crate::baggage_cache::BaggageCache;
 use crate::gate::{Decision, Gate, Settings, SetupError};
-use crate::subscription::{SEEK_TIMEOUT, is_final, only, open_gate};
-use crate::tags::Tags;
+use crate::subscription::{SEEK_TIMEOUT, is_fatal, open_gate, single_partition, watch_topics};
 
+/// How often the consumer checks its paused partitions, and whether its sandbox has ended.
 const TICK: Duration = Duration::from_millis(20);
 
+/// A Kafka consumer that handles only the records that this version owns, at least once each.
+///
+/// It does not drop duplicates. Use `Processor` for that.
 pub struct GatedConsumer {
     inner: StreamConsumer,
     gate: Gate,
-    /// By topic and partition, the offset that waits.
+    /// The offset of the record that each paused topic and partition is waiting on.
     paused: HashMap<(String, i32), i64>,
-    ticked_at: Instant,
+    resume_checked_at: Instant,
 }
 
+/// The reason why a [`GatedConsumer`] did not start, or stopped. `E` is the handler's error.
 #[derive(Debug)]
 pub enum Error<E = std::convert::Infallible> {
+    /// The config or the settings are invalid, or the route map did not confirm the sandbox.
     Setup(SetupError),
+    /// Kafka returned an error that librdkafka does not recover from.
     Kafka(KafkaError),
-    /// The record has been put back, and comes again if the consumer goes on.
+    /// The handler failed. The next call to [`GatedConsumer::run`] delivers the same record again.
     Handler(E),
 }
 
 impl GatedConsumer {
-    /// `config` is the baseline's, and the environment says which version this is.
+    /// Subscribes to `topics`. Pass the baseline's `config` in every version. The environment variables of
+    /// [`Settings::from_env`] select the version.
     pub async fn new(config: &ClientConfig, topics: &[&str]) -> Result<GatedConsumer, Error> {
         GatedConsumer::with_settings(config, topics, Settings::from_env()).await
     }
 
+    /// Like [`GatedConsumer::new`], but takes the version from `settings` and not from the environment.
     pub async fn with_settings(
         config: &ClientConfig,
         topics: &[&str],
@@ -50,81 +60,94 @@ impl GatedConsumer {
         let (gate, config) = open_gate(config, settings).await.map_err(Error::Setup)?;
         let inner: StreamConsumer = config.create()?;
         inner.subscribe(topics)?;
-        topics.iter().filter(|topic| !topic.starts_with('^')).for_each(|topic| gate.watch(topic));
-        Ok(GatedConsumer { inner, gate, paused: HashMap::new(), ticked_at: Instant::now() })
+        watch_topics(&gate, topics);
+        Ok(GatedConsumer { inner, gate, paused: HashMap::new(), resume_checked_at: Instant::now() })
     }
 
+    /// The gate, which knows this version's group and sandbox.
     pub fn gate(&self) -> &Gate {
         &self.gate
     }
 
-    /// For metadata and statistics. Do not receive from it.
+    /// The underlying consumer, for metadata and statistics. Records that you receive from it bypass the
+    /// gate.
     pub fn inner(&self) -> &StreamConsumer {
         &self.inner
     }
 
-    /// Handles records until one fails, or until this sandbox has been released. Dropping the consumer
-    /// then commits and leaves the group. If this future is cancelled, drop the consumer too.
+    /// Calls `handler` for each record that this version owns, with the record's baggage as the current
+    /// baggage.
+    ///
+    /// Returns when the handler fails, or when this sandbox has been released. Drop the consumer to commit
+    /// and leave the group. If you cancel this future, drop the consumer too, because it may hold an
+    /// unhandled record.
     pub async fn run<E>(
         &mut self,
         mut handler: impl AsyncFnMut(&BorrowedMessage<'_>) -> Result<(), E>,
     ) -> Result<(), Error<E>> {
-        // `recv` would make a stream for each record, and take two locks for it.
-        let (mut tags, mut stream) = (Tags::default(), self.inner.stream());
+        let mut baggage_cache = BaggageCache::default();
+        // `recv` would create a stream for each record, and take two locks to do so.
+        let mut stream = self.inner.stream();
         while !self.gate.has_ended() {
-            if !self.paused.is_empty() && self.ticked_at.elapsed() >= TICK {
-                self.ticked_at = Instant::now();
+            if !self.paused.is_empty() && self.resume_checked_at.elapsed() >= TICK {
+                self.resume_checked_at = Instant::now();
                 self.paused.retain(|(topic, partition), offset| {
-                    !self.gate.is_sealed(topic, *partition, *offset)
-                        || self.inner.resume(&only(topic, *partition)).is_err()
+                    let is_resumed = self.gate.is_sealed(topic, *partition, *offset)
+                        && self.inner.resume(&single_partition(topic, *partition)).is_ok();
+                    !is_resumed
                 });
             }
+            // A record that is already buffered needs no timer.
             let received = match stream.next().now_or_never() {
                 Some(received) => received,
                 None => tokio::time::timeout(TICK, stream.next()).await.unwrap_or(None),
             };
             let message = match received {
                 Some(Ok(message)) => message,
-                Some(Err(error)) if is_final(&error) => return Err(error.into()),
+                Some(Err(error)) if is_fatal(&error) => return Err(error.into()),
                 Some(Err(error)) => {
                     tracing::warn!("{error}");
                     continue;
                 }
                 None => continue,
             };
-            let tag = tags.of(&message);
-            let decision = match tag.and_then(|tag| tag.key.as_deref()) {
-                key @ Some(_) => {
+            let baggage = baggage_cache.get(&message);
+            let routing_key = baggage.and_then(|baggage| baggage.routing_key.as_deref());
+            let decision = match routing_key {
+                Some(_) => {
                     self.gate
-                        .decide_patiently(message.topic(), message.partition(), message.offset(), key)
+                        .decide_patiently(message.topic(), message.partition(), message.offset(), routing_key)
                         .await
                 }
                 None if self.gate.sandbox().is_none() => Decision::Process,
                 None => Decision::Skip,
             };
-            let outcome = match (decision, tag) {
+            let outcome = match (decision, baggage) {
                 (Decision::Skip, _) => Ok(()),
                 (Decision::Process, None) => handler(&message).await,
-                (Decision::Process, Some(tag)) => handler(&message).with_context(tag.context.clone()).await,
+                (Decision::Process, Some(baggage)) => {
+                    handler(&message).with_context(baggage.context.clone()).await
+                }
                 (Decision::Wait, _) => {
-                    self.inner.pause(&only(message.topic(), message.partition()))?;
-                    self.put_back(&message)?;
+                    self.inner.pause(&single_partition(message.topic(), message.partition()))?;
+                    self.rewind_to(&message)?;
                     self.paused.insert((message.topic().to_owned(), message.partition()), message.offset());
                     continue;
                 }
             };
             if let Err(error) = outcome {
-                self.put_back(&message)?;
+                self.rewind_to(&message)?;
                 return Err(Error::Handler(error));
             }
-            // It fails where the partition has been taken away, and its new owner then has the record.
+            // This fails if the partition was revoked. Its new owner then receives the record again.
             let _ = self.inner.store_offset_from_message(&message);
             tokio::task::coop::consume_budget().await;
         }
         Ok(())
     }
 
-    fn put_back(&self, message: &BorrowedMessage<'_>) -> Result<(), KafkaError> {
+    /// Seeks back, so that the consumer receives this record again.
+    fn rewind_to(&self, message: &BorrowedMessage<'_>) -> Result<(), KafkaError> {
         self.inner.seek(message.topic(), message.partition(), Offset::Offset(message.offset()), SEEK_TIMEOUT)
     }
 }

@@ -1,4 +1,4 @@
-//! What the gate's HTTP client has in common with the server's. It is no part of the kit's API.
+//! Helpers for the gate's HTTP requests. They are not part of the kit's API.
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use ureq::config::ConfigBuilder;
@@ -6,7 +6,8 @@ use ureq::http::request::Builder;
 use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
 use ureq::typestate::AgentScope;
 
-/// It trusts the system's roots, takes every status for a reply, and uses no proxy and no redirect.
+/// Configures an agent that trusts the system's root certificates, uses no proxy and follows no redirects.
+/// The agent returns an error status as a normal reply.
 pub fn agent_config() -> ConfigBuilder<AgentScope> {
     let tls = TlsConfig::builder().provider(TlsProvider::NativeTls).root_certs(RootCerts::PlatformVerifier);
     ureq::Agent::config_builder()
@@ -16,7 +17,8 @@ pub fn agent_config() -> ConfigBuilder<AgentScope> {
         .max_redirects(0)
 }
 
-/// Returns the status and the body of the reply, which may have `limit` bytes. A GET has no body.
+/// Sends the request, and returns the reply's status and body. A reply of more than `limit` bytes is an
+/// error. A GET is sent without `body`.
 pub fn exchange(
     agent: &ureq::Agent,
     request: Builder,
@@ -24,19 +26,17 @@ pub fn exchange(
     limit: u64,
 ) -> Result<(u16, Vec<u8>), ureq::Error> {
     let request = request.body(body)?;
-    let mut reply = match request.method() == "GET" {
-        true => agent.run(request.map(drop)),
-        false => agent.run(request),
-    }?;
+    let mut reply =
+        if request.method() == "GET" { agent.run(request.map(drop))? } else { agent.run(request)? };
     Ok((reply.status().as_u16(), reply.body_mut().with_config().limit(limit).read_to_vec()?))
 }
 
-/// `list` is one URL, or several with commas between them.
+/// Splits a comma-separated list of URLs, and removes their trailing slashes.
 pub fn split_urls(list: &str) -> Vec<String> {
     list.split(',').map(|url| url.trim().trim_end_matches('/').to_owned()).collect()
 }
 
-/// One part of a path, or one value of a query.
+/// Percent-encodes one path segment or one query value.
 pub fn escape(text: &str) -> impl std::fmt::Display {
     utf8_percent_encode(text, NON_ALPHANUMERIC)
 }

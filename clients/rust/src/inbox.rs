@@ -1,33 +1,37 @@
-//! The inbox alone, for a consumer that has its own loop and its own transactions.
+//! The inbox without a processor, for a consumer that has its own poll loop and transactions.
 
 use serde_json::json;
 use tokio_postgres::types::Type;
 use tokio_postgres::{Error, Transaction};
 
-use crate::Event;
+use crate::event::Event;
 
+/// Drops duplicate events, by storing their ids in the table `outfall.inbox` of the consumer's database.
 #[derive(Clone, Debug)]
 pub struct Inbox {
-    /// The baseline's consumer group.
+    /// The baseline's consumer group. Each service has its own set of ids.
     pub service: String,
-    /// `None`: the baseline.
+    /// The sandbox's id, or `None` for the baseline.
     pub sandbox: Option<String>,
-    /// Lets each deliberate replay through once.
+    /// Whether to accept each replay from `outfall replay` once. By default, replays are dropped.
     pub replays: bool,
 }
 
 impl Inbox {
-    /// A gate has both names: `Inbox::new(gate.baseline_group(), gate.sandbox())`.
+    /// Creates an inbox that drops replays. With a gate, call `Inbox::new(gate.baseline_group(),
+    /// gate.sandbox())`.
     pub fn new(service: &str, sandbox: Option<&str>) -> Inbox {
         Inbox { service: service.to_owned(), sandbox: sandbox.map(str::to_owned), replays: false }
     }
 
-    /// Whether to do the event's work, which must be in this transaction.
+    /// Stores the event's id, and returns `true` if the event is new or `false` if you must drop it.
+    ///
+    /// Do the event's work in the same transaction, so that the id and the work commit together.
     pub async fn accept(&self, transaction: &Transaction<'_>, event: &Event) -> Result<bool, Error> {
         let sandbox = self.sandbox.as_deref().unwrap_or_default();
         let consumer =
             json!({ "service": self.service, "sandbox": sandbox, "replays": self.replays }).to_string();
-        let headers = flatten(event);
+        let headers = flatten_headers(event);
         let arguments: [(&(dyn tokio_postgres::types::ToSql + Sync), Type); 5] = [
             (&consumer, Type::TEXT),
             (&event.topic, Type::TEXT),
@@ -37,11 +41,14 @@ impl Inbox {
         ];
         let rows =
             transaction.query_typed("SELECT outfall.accept($1::jsonb, $2, $3, $4, $5)", &arguments).await?;
-        rows.first().map_or(Ok(false), |row| row.try_get(0))
+        match rows.first() {
+            Some(row) => row.try_get(0),
+            None => Ok(false),
+        }
     }
 }
 
-/// Names and values in turn.
-pub(crate) fn flatten(event: &Event) -> Vec<Option<&[u8]>> {
+/// Returns the headers as `[name, value, name, value, ...]`, which is the form that the SQL functions take.
+pub(crate) fn flatten_headers(event: &Event) -> Vec<Option<&[u8]>> {
     event.headers.iter().flat_map(|(name, value)| [Some(name.as_bytes()), value.as_deref()]).collect()
 }

@@ -3,6 +3,8 @@
 #[cfg(feature = "baggage")]
 pub mod baggage;
 #[cfg(feature = "kafka")]
+mod baggage_cache;
+#[cfg(feature = "kafka")]
 mod consumer;
 mod event;
 #[cfg(feature = "gate")]
@@ -17,11 +19,11 @@ mod inbox;
 mod process;
 #[cfg(feature = "kafka")]
 mod producer;
+#[cfg(feature = "kafka")]
+mod raw_headers;
 pub mod snapshot;
 #[cfg(feature = "kafka")]
 mod subscription;
-#[cfg(feature = "kafka")]
-mod tags;
 
 #[cfg(feature = "postgres")]
 pub use baggage::set_baggage;

@@ -1,22 +1,25 @@
-//! The cases that every kit must pass.
+//! Runs the shared cases in `clients/vectors/`, which every kit must pass.
 
 use outfall_kit::headers::Members;
 use outfall_kit::snapshot::{Owner, Routes, Snapshot};
 use serde_json::{Value, json};
 
-fn vectors(name: &str) -> (Value, Vec<Value>) {
+fn vectors(name: &str) -> Value {
     let path = format!("{}/../vectors/{name}.json", env!("CARGO_MANIFEST_DIR"));
-    let file: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
-    let cases = file["cases"].as_array().unwrap().clone();
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+}
+
+fn cases(name: &str) -> Vec<Value> {
+    let cases = vectors(name)["cases"].as_array().unwrap().clone();
     assert!(!cases.is_empty());
-    (file, cases)
+    cases
 }
 
 #[test]
 fn headers_give_the_key_and_the_baggage() {
     let bytes =
         |value: &Value| value.as_str().map(Vec::from).or_else(|| hex::decode(value["hex"].as_str()?).ok());
-    for case in vectors("headers").1 {
+    for case in cases("headers") {
         let headers: Vec<_> = case["headers"]
             .as_array()
             .unwrap()
@@ -31,7 +34,7 @@ fn headers_give_the_key_and_the_baggage() {
 
 #[test]
 fn baggage_is_written_with_the_key_first() {
-    for case in vectors("stamps").1 {
+    for case in cases("stamps") {
         let pairs = case["baggage"].as_object().unwrap().iter();
         let members = Members(pairs.map(|(name, value)| (&**name, value.as_str().unwrap().into())).collect());
         assert_eq!(members.to_header().as_deref(), case["header"].as_str(), "{}", case["name"]);
@@ -40,11 +43,11 @@ fn baggage_is_written_with_the_key_first() {
 
 #[test]
 fn each_boundary_has_one_owner() {
-    let (file, cases) = vectors("decisions");
-    let routes = Routes::from(serde_json::from_value::<Snapshot>(file["snapshot"].clone()).unwrap());
-    for case in cases {
-        let (partition, offset) =
-            (case["partition"].as_i64().unwrap() as i32, case["offset"].as_str().unwrap().parse().unwrap());
+    let snapshot: Snapshot = serde_json::from_value(vectors("decisions")["snapshot"].clone()).unwrap();
+    let routes = Routes::from(snapshot);
+    for case in cases("decisions") {
+        let partition = case["partition"].as_i64().unwrap() as i32;
+        let offset = case["offset"].as_str().unwrap().parse().unwrap();
         let owner =
             match routes.owner(case["topic"].as_str().unwrap(), partition, offset, case["key"].as_str()) {
                 Owner::Baseline => Some("baseline"),
@@ -57,7 +60,7 @@ fn each_boundary_has_one_owner() {
 
 #[test]
 fn only_a_whole_snapshot_of_the_right_service_is_used() {
-    for case in vectors("replies").1 {
+    for case in cases("replies") {
         let parsed = Snapshot::parse(case["body"].as_str().unwrap().as_bytes(), "billing", "orders");
         assert_eq!(json!(parsed.is_some()), case["is_usable"], "{}", case["name"]);
     }

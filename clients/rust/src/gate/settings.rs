@@ -1,22 +1,26 @@
-//! What a gate is told by its environment.
+//! The settings that tell a gate which version it is, and where the route map is.
 
 use std::fmt;
 use std::time::Duration;
 
+/// Which version of a service this consumer is, and how it reaches the route map. The default is a baseline
+/// without a route map.
 #[derive(Clone)]
 pub struct Settings {
-    /// `None`: the name of the baseline's group.
+    /// The service's name in the route map. `None` means the name of the baseline's consumer group.
     pub service: Option<String>,
-    /// An id or a name. `None`: the baseline.
+    /// The sandbox's id or name. `None` means that this consumer is the baseline.
     pub sandbox: Option<String>,
-    /// One route map, or several replicas with commas between them. `None`: every record passes.
+    /// The route map's URL, or a comma-separated list of its instances. With `None`, a baseline handles every
+    /// record, and a sandbox refuses to start.
     pub routes_url: Option<String>,
+    /// The route map's API token, if it requires one.
     pub token: Option<String>,
-    /// How long a sandbox waits for the route map to know it.
+    /// How long a starting sandbox waits to appear in the route map. The default is 60 s.
     pub start_timeout: Duration,
 }
 
-/// Why a consumer must not start.
+/// The reason why a consumer cannot start. The message gives the cause and the fix.
 #[derive(Clone, Debug)]
 pub struct SetupError(pub(crate) String);
 
@@ -33,8 +37,8 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// From `OUTFALL_SERVICE`, `OUTFALL_SANDBOX` or else `SIGNADOT_SANDBOX_NAME`, `OUTFALL_ROUTES_URL`
-    /// and `OUTFALL_API_TOKEN`.
+    /// Reads `OUTFALL_SERVICE`, `OUTFALL_SANDBOX`, `OUTFALL_ROUTES_URL` and `OUTFALL_API_TOKEN`. An empty
+    /// variable counts as unset. `SIGNADOT_SANDBOX_NAME` is used if `OUTFALL_SANDBOX` is unset.
     pub fn from_env() -> Settings {
         let read = |name| {
             std::env::var(name).ok().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())

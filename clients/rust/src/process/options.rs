@@ -1,42 +1,56 @@
-//! Which parts a processor has, and their limits.
+//! The options of a processor, and their validation.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+/// What the sequence guard does when a sequence number is still missing after [`Options::gap_timeout`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum OnGap {
-    /// Warn once the time-out has passed, and wait on.
+    /// Log one warning, and keep waiting.
     #[default]
     Wait,
+    /// Continue without the missing event.
     Skip,
     /// Stop the processor.
     Fail,
 }
 
-/// Write it as `Options { inbox: true, ..Options::default() }`, since it may gain fields.
+/// The features and limits of a [`Processor`](crate::Processor).
+///
+/// Write `Options { inbox: true, ..Options::default() }`, because later versions may add fields.
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// Drops an event whose id has been handled.
+    /// Drops an event whose `id` header was already processed. Off by default.
     pub inbox: bool,
-    /// Lets each deliberate replay through the inbox once.
+    /// Lets each replay from `outfall replay` through the inbox once. Needs `inbox`. Off by default.
     pub replays: bool,
-    /// Hands out each entity's events in the order of their `sequence` header.
+    /// Processes each entity's events in the order of their `sequence` header. Off by default.
     pub guard: bool,
-    /// An entity's first number. `None`: whichever comes first, as always in a sandbox.
+    /// The first sequence number of an entity, 1 by default. With `None`, the guard starts at the first
+    /// number that arrives, as it always does in a sandbox.
     pub first: Option<u32>,
+    /// What the guard does after `gap_timeout`. By default it keeps waiting.
     pub on_gap: OnGap,
+    /// How long the guard waits for a missing sequence number before `on_gap` applies. The default is 60 s.
     pub gap_timeout: Duration,
+    /// How many events are processed in parallel, each with its own database connection. The default is 1.
     pub workers: usize,
+    /// How many times the handler is tried for one event. The default is 5.
     pub attempts: u32,
-    /// The pause after the first failure. It doubles with each, up to `max_backoff`.
+    /// The pause after an event's first failure, which doubles after each further one. The default is 100 ms.
     pub backoff: Duration,
+    /// The longest pause between two attempts. The default is 10 s.
     pub max_backoff: Duration,
-    /// `None`: the last failure stops the processor.
+    /// The topic for events that fail on their last attempt, which must exist. With `None`, the default, such
+    /// a failure stops the processor.
     pub dead_letter_topic: Option<String>,
+    /// Reading pauses while this many records are read but not finished. The default is 1,000.
     pub max_in_flight: usize,
+    /// Reading pauses while the unfinished records have this many bytes. The default is 64 MiB.
     pub max_in_flight_bytes: usize,
+    /// The processor stops if it would park more events than this. The default is 100,000.
     pub max_parked: u64,
 }
 
@@ -62,30 +76,32 @@ impl Default for Options {
 }
 
 impl Options {
+    /// Returns the pause before the next attempt at an event that has failed `failures` times.
     pub fn pause_after(&self, failures: u32) -> Duration {
-        self.backoff.saturating_mul(1 << failures.saturating_sub(1).min(30)).min(self.max_backoff)
+        let doublings = failures.saturating_sub(1).min(30);
+        self.backoff.saturating_mul(1 << doublings).min(self.max_backoff)
     }
 
-    pub(super) fn needs_tables(&self) -> bool {
+    pub(super) fn needs_database(&self) -> bool {
         self.inbox || self.guard || self.dead_letter_topic.is_some()
     }
 
-    pub(super) fn check(&self, topics: &[String]) -> Result<(), String> {
-        let zeros = [
+    pub(super) fn validate(&self, topics: &[String]) -> Result<(), String> {
+        let counts = [
             ("workers", self.workers == 0),
             ("attempts", self.attempts == 0),
             ("max_in_flight", self.max_in_flight == 0),
             ("max_in_flight_bytes", self.max_in_flight_bytes == 0),
             ("max_parked", self.max_parked == 0),
         ];
-        if let Some((name, _)) = zeros.into_iter().find(|(_, is_zero)| *is_zero) {
+        if let Some((name, _)) = counts.into_iter().find(|(_, is_zero)| *is_zero) {
             Err(format!("{name} must be at least 1."))
         } else if self.gap_timeout.max(self.max_backoff) > Duration::from_secs(1_000_000_000) {
-            Err("gap_timeout and max_backoff must not be endless.".into())
+            Err("gap_timeout and max_backoff must be at most 1,000,000,000 seconds.".into())
         } else if self.replays && !self.inbox {
-            Err("replays are let through by the inbox. Switch that on too.".into())
+            Err("the replays option needs the inbox. Enable the inbox too.".into())
         } else if self.dead_letter_topic.as_ref().is_some_and(|topic| topics.contains(topic)) {
-            Err("the dead-letter topic is among those that are read. Give it one of its own.".into())
+            Err("the consumer reads its own dead-letter topic. Use a separate topic.".into())
         } else {
             Ok(())
         }

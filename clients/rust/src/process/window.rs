@@ -1,14 +1,20 @@
-//! The records in flight: which may run, and how far each partition may be committed. It does no I/O.
+//! Tracks the records in flight: which may run next, and how far each partition may be committed.
 //!
-//! Only the first job of a lane can be taken, and the lane stays closed until that is finished, so an entity's
-//! jobs run in order and one at a time. A partition's offset is that of its oldest unfinished job. The jobs of a
-//! revoked partition are dropped without being finished, so its offset never passes them.
+//! Each entity has a queue of jobs, called its lane. Only the first job of a lane can be taken, and the next
+//! one waits until that job is finished. An entity's jobs therefore run in order, one at a time.
+//!
+//! A partition is committed up to its oldest unfinished job. The jobs of a revoked partition are dropped
+//! without being finished, so the committed offset never passes them, and the partition's next owner receives
+//! them again.
+//!
+//! This module does no I/O and reads no clock.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Instant;
 
-pub type Place = (String, i32);
-/// A topic and a key.
+/// A topic and a partition number.
+pub type PartitionId = (String, i32);
+/// A topic and a Kafka key, which together identify an entity.
 pub type Lane = (String, Vec<u8>);
 
 pub struct Window<T> {
@@ -16,28 +22,32 @@ pub struct Window<T> {
     max_bytes: usize,
     jobs: usize,
     bytes: usize,
-    count: u64,
-    partitions: HashMap<Place, Partition>,
-    /// The jobs behind each lane's first.
+    /// The number for the next job. Jobs are numbered in order of arrival.
+    next_number: u64,
+    partitions: HashMap<PartitionId, PartitionState>,
+    /// For each busy lane, the jobs that wait behind its first job.
     lanes: HashMap<Lane, VecDeque<Job<T>>>,
+    /// The jobs that may run now, by number.
     ready: BTreeMap<u64, Job<T>>,
+    /// The jobs that are pausing before a retry, by due time and number.
     delayed: BTreeMap<(Instant, u64), Job<T>>,
 }
 
 #[derive(Default)]
-struct Partition {
-    /// Jobs with lower numbers are of an earlier assignment.
+struct PartitionState {
+    /// A job with a lower number belongs to an earlier assignment of this partition.
     first_number: u64,
-    /// Offsets, by the job's number.
+    /// The offset of each unfinished job, by job number.
     unfinished: BTreeMap<u64, i64>,
-    end: Option<i64>,
+    /// The offset after the last record that was added or skipped.
+    next_offset: Option<i64>,
     running: usize,
     is_revoked: bool,
 }
 
 pub struct Job<T> {
     number: u64,
-    place: Place,
+    partition_id: PartitionId,
     lane: Option<Lane>,
     size: usize,
     pub task: T,
@@ -45,15 +55,25 @@ pub struct Job<T> {
 
 impl<T> Window<T> {
     pub fn new(max_jobs: usize, max_bytes: usize) -> Window<T> {
-        let (partitions, lanes, ready, delayed) = Default::default();
-        Window { max_jobs, max_bytes, jobs: 0, bytes: 0, count: 0, partitions, lanes, ready, delayed }
+        Window {
+            max_jobs,
+            max_bytes,
+            jobs: 0,
+            bytes: 0,
+            next_number: 0,
+            partitions: HashMap::new(),
+            lanes: HashMap::new(),
+            ready: BTreeMap::new(),
+            delayed: BTreeMap::new(),
+        }
     }
 
     pub fn has_room(&self) -> bool {
         self.jobs < self.max_jobs && self.bytes < self.max_bytes
     }
 
-    pub fn wakes_at(&self) -> Option<Instant> {
+    /// The time at which the first delayed job may run.
+    pub fn next_due_at(&self) -> Option<Instant> {
         self.delayed.keys().next().map(|(at, _)| *at)
     }
 
@@ -61,28 +81,41 @@ impl<T> Window<T> {
         self.lanes.contains_key(lane)
     }
 
-    /// A job without an offset holds no commit back. One without a lane has no order.
-    pub fn add(&mut self, place: Place, offset: Option<i64>, lane: Option<Lane>, size: usize, task: T) {
-        let (number, partition) = (self.count, self.partition(place.clone()));
+    /// Adds a job. A job without an offset does not delay any commit. A job without a lane runs in any order.
+    pub fn add(
+        &mut self,
+        partition_id: PartitionId,
+        offset: Option<i64>,
+        lane: Option<Lane>,
+        size: usize,
+        task: T,
+    ) {
+        let number = self.next_number;
+        let partition = self.partition(partition_id.clone());
         if let Some(offset) = offset {
             partition.unfinished.insert(number, offset);
-            partition.end = Some(offset + 1);
+            partition.next_offset = Some(offset + 1);
         }
-        (self.count, self.jobs, self.bytes) = (number + 1, self.jobs + 1, self.bytes + size);
-        let job = Job { number, place, lane, size, task };
-        if let Some(behind) = job.lane.as_ref().and_then(|lane| self.lanes.get_mut(lane)) {
-            behind.push_back(job);
+        self.next_number += 1;
+        self.jobs += 1;
+        self.bytes += size;
+        let job = Job { number, partition_id, lane, size, task };
+        if let Some(waiting) = job.lane.as_ref().and_then(|lane| self.lanes.get_mut(lane)) {
+            waiting.push_back(job);
         } else {
-            self.lanes.extend(job.lane.clone().map(|lane| (lane, VecDeque::new())));
+            if let Some(lane) = &job.lane {
+                self.lanes.insert(lane.clone(), VecDeque::new());
+            }
             self.ready.insert(number, job);
         }
     }
 
-    pub fn skip(&mut self, place: Place, offset: i64) {
-        self.partition(place).end = Some(offset + 1);
+    /// Records an offset that needs no job, so that a commit can pass it.
+    pub fn skip(&mut self, partition_id: PartitionId, offset: i64) {
+        self.partition(partition_id).next_offset = Some(offset + 1);
     }
 
-    /// The oldest job that may run. Give it back with [`Window::finish`] or [`Window::delay`].
+    /// Takes the oldest job that may run. Return it with [`Window::finish`] or [`Window::delay`].
     pub fn take(&mut self, now: Instant) -> Option<Job<T>> {
         while let Some(due) = self.delayed.first_entry().filter(|first| first.key().0 <= now) {
             self.ready.insert(due.key().1, due.remove());
@@ -94,7 +127,7 @@ impl<T> Window<T> {
                     partition.running += 1;
                     return Some(job);
                 }
-                None => self.leave(job),
+                None => self.remove(job),
             }
         }
     }
@@ -104,25 +137,28 @@ impl<T> Window<T> {
             partition.running -= 1;
             partition.unfinished.remove(&job.number);
         }
-        self.leave(job);
+        self.remove(job);
     }
 
+    /// Returns a job that must run again at `until`. Its lane stays blocked until the job is finished.
     pub fn delay(&mut self, job: Job<T>, until: Instant) {
-        let is_kept = self.partition_of(&job).is_some_and(|partition| {
+        if let Some(partition) = self.partition_of(&job) {
             partition.running -= 1;
-            !partition.is_revoked
-        });
-        if is_kept {
-            self.delayed.insert((until, job.number), job);
-        } else {
-            self.leave(job);
+            if !partition.is_revoked {
+                self.delayed.insert((until, job.number), job);
+                return;
+            }
         }
+        self.remove(job);
     }
 
-    /// No job of theirs starts from now on.
-    pub fn revoke(&mut self, places: &[Place]) {
-        places.iter().for_each(|place| self.partition(place.clone()).is_revoked = true);
-        let dropped = self.delayed.extract_if(.., |_, job| places.contains(&job.place));
+    /// Prevents any further job of these partitions from starting.
+    pub fn revoke(&mut self, partition_ids: &[PartitionId]) {
+        for partition_id in partition_ids {
+            self.partition(partition_id.clone()).is_revoked = true;
+        }
+        // Their delayed jobs become ready, so that `take` drops them and frees their lanes without delay.
+        let dropped = self.delayed.extract_if(.., |_, job| partition_ids.contains(&job.partition_id));
         self.ready.extend(dropped.map(|(_, job)| (job.number, job)));
     }
 
@@ -134,31 +170,37 @@ impl<T> Window<T> {
         self.partitions.retain(|_, partition| !partition.is_revoked);
     }
 
-    /// What may be committed.
-    pub fn offsets(&self) -> BTreeMap<Place, i64> {
-        let offset = |partition: &Partition| partition.unfinished.values().next().copied().or(partition.end);
+    /// Returns the offset that may be committed for each partition.
+    pub fn offsets(&self) -> BTreeMap<PartitionId, i64> {
+        let offset = |partition: &PartitionState| {
+            partition.unfinished.values().next().copied().or(partition.next_offset)
+        };
         self.partitions
             .iter()
-            .filter_map(|(place, partition)| Some((place.clone(), offset(partition)?)))
+            .filter_map(|(partition_id, partition)| Some((partition_id.clone(), offset(partition)?)))
             .collect()
     }
 
-    fn partition(&mut self, place: Place) -> &mut Partition {
+    fn partition(&mut self, partition_id: PartitionId) -> &mut PartitionState {
         self.partitions
-            .entry(place)
-            .or_insert_with(|| Partition { first_number: self.count, ..Partition::default() })
+            .entry(partition_id)
+            .or_insert_with(|| PartitionState { first_number: self.next_number, ..PartitionState::default() })
     }
 
-    fn partition_of(&mut self, job: &Job<T>) -> Option<&mut Partition> {
-        self.partitions.get_mut(&job.place).filter(|partition| partition.first_number <= job.number)
+    /// Returns the job's partition, or `None` if the job belongs to an earlier assignment of it.
+    fn partition_of(&mut self, job: &Job<T>) -> Option<&mut PartitionState> {
+        self.partitions.get_mut(&job.partition_id).filter(|partition| partition.first_number <= job.number)
     }
 
-    fn leave(&mut self, job: Job<T>) {
-        (self.jobs, self.bytes) = (self.jobs - 1, self.bytes - job.size);
+    /// Frees the job's room in the window, and makes the next job of its lane ready.
+    fn remove(&mut self, job: Job<T>) {
+        self.jobs -= 1;
+        self.bytes -= job.size;
         let Some(lane) = job.lane else { return };
-        match self.lanes.get_mut(&lane).and_then(VecDeque::pop_front) {
-            Some(next) => drop(self.ready.insert(next.number, next)),
-            None => drop(self.lanes.remove(&lane)),
+        if let Some(next) = self.lanes.get_mut(&lane).and_then(VecDeque::pop_front) {
+            self.ready.insert(next.number, next);
+        } else {
+            self.lanes.remove(&lane);
         }
     }
 }

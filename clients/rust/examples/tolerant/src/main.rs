@@ -1,4 +1,4 @@
-//! Reads Avro events that are under a contract, and only the one field that it needs.
+//! A tolerant reader: it decodes Avro events that have a contract, and reads only the field that it needs.
 //!
 //!     cargo run -- BROKERS GROUP TOPIC REGISTRY_URL
 
@@ -7,7 +7,7 @@ use rdkafka::ClientConfig;
 use schema_registry_converter::async_impl::avro::AvroDecoder;
 use schema_registry_converter::async_impl::schema_registry::SrSettings;
 
-/// Whatever else the event has is passed over. Its declaration is: reads = ["/serial"]
+/// The event's other fields are ignored. In a contract, this consumer declares `reads = ["/serial"]`.
 #[derive(serde::Deserialize)]
 struct Withdrawn {
     serial: i64,
@@ -20,7 +20,7 @@ async fn main() -> Result<(), BoxError> {
     };
     let mut config = ClientConfig::new();
     config.set("bootstrap.servers", brokers).set("group.id", group).set("auto.offset.reset", "earliest");
-    // It fetches the writer's schema once for each id.
+    // The decoder fetches the writer's schema once for each schema id.
     let decoder = AvroDecoder::new(SrSettings::new(url.clone()));
     let show = async |event: &Event| {
         if let Some(value) = &event.value {
