@@ -1,4 +1,4 @@
-"""The Python kit's processor and inbox."""
+"""The driver for the Python kit's `Processor` and `Inbox`. README.md describes DRIVER_BANK."""
 
 import asyncio
 import json
@@ -24,7 +24,7 @@ def main(config, topic, output):
         arguments = bank["name"], key, event.header("id"), value, routing_key()
         connection.execute("SELECT book(%s, %s, %s, %s, %s)", arguments)
 
-    def note(event):
+    def append_line(event):
         time.sleep(bank["nap_ms"] / 1000)
         while event.value == b"block" and not os.path.exists(bank["unblock"]):
             time.sleep(0.01)
@@ -33,9 +33,9 @@ def main(config, topic, output):
         os.write(file, f"{event.partition} {event.offset} {event.key.decode()}\n".encode())
 
     def accept(message):
-        with own.transaction():
-            if inbox.accept(own, message):
-                book(Event.of(message), own)
+        with own_connection.transaction():
+            if inbox.accept(own_connection, message):
+                book(Event.of(message), own_connection)
 
     async def accept_async(event):
         async with await psycopg.AsyncConnection.connect(bank["database"]) as connection:
@@ -48,11 +48,11 @@ def main(config, topic, output):
         with GatedConsumer(config, [topic]) as consumer:
             consumer.run(lambda message: asyncio.run(accept_async(Event.of(message))))
     elif bank["is_alone"]:
-        with GatedConsumer(config, [topic]) as consumer, psycopg.connect(bank["database"]) as own:
+        with GatedConsumer(config, [topic]) as consumer, psycopg.connect(bank["database"]) as own_connection:
             inbox = Inbox(consumer.gate.baseline_group, consumer.gate.sandbox)
             consumer.run(accept)
     elif bank["database"]:
         Processor(config, [topic], Options(**options)).run_in(lambda: psycopg.connect(bank["database"]), book)
     else:
         file = os.open(output, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-        Processor(config, [topic], Options(**options)).run(note)
+        Processor(config, [topic], Options(**options)).run(append_line)

@@ -1,4 +1,4 @@
-"""The Python kit."""
+"""The driver for the Python kit. README.md describes its arguments and variables."""
 
 import json
 import os
@@ -22,18 +22,21 @@ if "DRIVER_BANK" in os.environ:
     import bank
 
     sys.exit(bank.main(config, topic, output))
-wanted, count, began = int(os.environ.get("DRIVER_COUNT", 0)), 0, 0.0
-forward, database = os.environ.get("DRIVER_FORWARD"), os.environ.get("DRIVER_DATABASE")
+wanted = int(os.environ.get("DRIVER_COUNT", 0))
+count = 0
+started_at = 0.0
+forward = os.environ.get("DRIVER_FORWARD")
+database = os.environ.get("DRIVER_DATABASE")
 producer = StampingProducer({"bootstrap.servers": brokers}) if forward else None
 
 
 def parse(message):
-    global count, began
+    global count, started_at
     count += bool(dict(message.headers())["id"] and json.loads(message.value()))
     if count == wanted // 5:
-        began = time.perf_counter()
+        started_at = time.perf_counter()
     elif count == wanted:
-        print(time.perf_counter() - began, flush=True)
+        print(time.perf_counter() - started_at, flush=True)
         os._exit(0)
 
 
@@ -54,7 +57,7 @@ def handle(message):
 
 
 if os.environ.get("DRIVER_GATE") == "none":
-    # The loop of confluent-kafka's own guide to at-least-once.
+    # This is the at-least-once loop from confluent-kafka's own guide.
     plain = Consumer(config | {"enable.auto.offset.store": False})
     plain.subscribe([topic])
     while True:

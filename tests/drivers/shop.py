@@ -1,4 +1,7 @@
-"""A web service that takes an order for each request. Its arguments are a port and a database."""
+"""A web service that emits an order event, with the request's baggage, for each POST.
+
+Its arguments are a port and a database URL.
+"""
 
 import sys
 from http.server import BaseHTTPRequestHandler, HTTPServer

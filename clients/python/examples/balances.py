@@ -1,8 +1,10 @@
-"""Keeps each account's balance, with one effect for each event and in order.
+"""Keeps each account's balance, by applying each event once and in order.
 
     python balances.py BROKERS GROUP TOPIC DATABASE_URL
 
-The database needs `outfall sql` and: CREATE TABLE balances (account text PRIMARY KEY, cents bigint)
+First apply the output of `outfall sql` to the database, and create the table:
+
+    CREATE TABLE balances (account text PRIMARY KEY, cents bigint)
 """
 
 import json

@@ -1,8 +1,8 @@
-"""Reads Avro events that are under a contract, and only the one field that it needs.
+"""A tolerant reader: it decodes Avro events that have a contract, and reads only the field that it needs.
 
     python tolerant.py BROKERS GROUP TOPIC REGISTRY_URL
 
-It needs confluent-kafka[avro]. Its declaration is: reads = ["/serial"]
+It needs confluent-kafka[avro]. In a contract, this consumer declares: reads = ["/serial"]
 """
 
 import json
@@ -14,17 +14,16 @@ from confluent_kafka.serialization import MessageField, SerializationContext
 from outfall_kit import Event, Processor
 
 brokers, group, topic, url = sys.argv[1:]
-# Avro skips whatever else the event has. The writer's schema is fetched once for each id.
-wanted = {"type": "record", "name": "bank.Withdrawn", "fields": [{"name": "serial", "type": "long"}]}
-read = AvroDeserializer(SchemaRegistryClient({"url": url}), json.dumps(wanted))
+# Avro skips the event's other fields. The deserializer fetches the writer's schema once for each schema id.
+reader_schema = {"type": "record", "name": "bank.Withdrawn", "fields": [{"name": "serial", "type": "long"}]}
+deserialize = AvroDeserializer(SchemaRegistryClient({"url": url}), json.dumps(reader_schema))
 
 
 def show(event: Event) -> None:
-    withdrawn = read(event.value, SerializationContext(event.topic, MessageField.VALUE))
+    withdrawn = deserialize(event.value, SerializationContext(event.topic, MessageField.VALUE))
     if isinstance(withdrawn, dict):
         print("serial", withdrawn["serial"], flush=True)
 
 
-Processor({"bootstrap.servers": brokers, "group.id": group, "auto.offset.reset": "earliest"}, [topic]).run(
-    show
-)
+config = {"bootstrap.servers": brokers, "group.id": group, "auto.offset.reset": "earliest"}
+Processor(config, [topic]).run(show)

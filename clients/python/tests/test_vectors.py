@@ -1,4 +1,4 @@
-"""The cases that every kit must pass."""
+"""Runs the shared cases in `clients/vectors/`, which every kit must pass, and checks the setup errors."""
 
 import json
 from pathlib import Path
@@ -17,7 +17,7 @@ from outfall_kit import (
     headers,
     stamp,
 )
-from outfall_kit.letters import cause_of, headers_for
+from outfall_kit.dead_letters import dead_letter_headers, sanitize_cause
 from outfall_kit.snapshot import EMPTY, Snapshot
 from outfall_kit.window import Window
 
@@ -26,38 +26,43 @@ def vectors(name):
     return json.loads((Path(__file__).parents[2] / "vectors" / f"{name}.json").read_bytes())
 
 
-def each(name):
+def for_each_case(name):
     return pytest.mark.parametrize("case", vectors(name)["cases"], ids=lambda case: case["name"])
 
 
-def to_bytes(value):
-    return (
-        bytes.fromhex(value["hex"]) if isinstance(value, dict) else None if value is None else value.encode()
-    )
+def to_bytes(value: str | dict[str, str] | None) -> bytes | None:
+    if value is None:
+        return None
+    if isinstance(value, dict):
+        return bytes.fromhex(value["hex"])
+    return value.encode()
 
 
-@each("headers")
+@for_each_case("headers")
 def test_headers_give_the_key_and_the_baggage(case):
     members = headers.read([(name, to_bytes(value)) for name, value in case["headers"]])
     assert members.get(headers.ROUTING_KEY) == case["key"]
     assert members == case.get("baggage", members)
 
 
-@each("stamps")
+@for_each_case("stamps")
 def test_baggage_is_written_with_the_key_first(case):
     assert headers.write(case["baggage"]) == case["header"]
 
 
-@each("decisions")
+@for_each_case("decisions")
 def test_each_boundary_has_one_owner(case):
-    whole, topic = vectors("decisions")["snapshot"], case["topic"]
+    document = vectors("decisions")["snapshot"]
+    topic = case["topic"]
     snapshot = (
-        Snapshot.parse(json.dumps(whole).encode(), "billing", topic) if topic in whole["sealed"] else EMPTY
+        Snapshot.parse(json.dumps(document).encode(), "billing", topic)
+        if topic in document["sealed"]
+        else EMPTY
     )
     assert snapshot.owner(case["partition"], int(case["offset"]), case["key"]) == case["owner"]
 
 
-@each("replies")
+@for_each_case("replies")
 def test_only_a_whole_snapshot_of_the_right_service_is_used(case):
     try:
         is_usable = Snapshot.parse(case["body"].encode(), "billing", "orders") is not None
@@ -79,9 +84,10 @@ def test_a_record_is_stamped_unless_it_has_a_key_of_its_own():
         detach(token)
 
 
-@each("window")
+@for_each_case("window")
 def test_the_window_keeps_order_and_commits_only_what_is_done(case):
-    window, taken = Window(4, 100), {}
+    window = Window(4, 100)
+    taken = {}
     for step in case["steps"]:
         match step:
             case ["add", name, partition, offset, lane, size]:
@@ -100,19 +106,24 @@ def test_the_window_keeps_order_and_commits_only_what_is_done(case):
             case ["forget"]:
                 window.forget_revoked()
             case ["offsets", expected]:
-                assert {str(place[1]): offset for place, offset in window.offsets().items()} == expected
+                assert {
+                    str(partition_id[1]): offset for partition_id, offset in window.offsets().items()
+                } == expected
             case [kind, expected]:
                 assert {"room": window.has_room, "running": window.is_revoked_job_running}[kind] == expected
             case _:
                 pytest.fail(f"unknown step {step}")
 
 
-@each("letters")
+@for_each_case("letters")
 def test_a_dead_letter_has_its_headers_its_origin_and_the_error(case):
-    given, expected = ([(name, to_bytes(it)) for name, it in case[part]] for part in ("headers", "expected"))
+    given = [(name, to_bytes(value)) for name, value in case["headers"]]
+    expected = [(name, to_bytes(value)) for name, value in case["expected"]]
     event = Event("orders", 2, 17, 1000, None, None, given)
-    assert headers_for(event, "billing", case["sandbox"], 5, cause_of(case["error"])) == expected
-    assert cause_of("é" * 5000) == "é" * 1000
+    assert (
+        dead_letter_headers(event, "billing", case["sandbox"], 5, sanitize_cause(case["error"])) == expected
+    )
+    assert sanitize_cause("é" * 5000) == "é" * 1000
 
 
 def test_pauses_double_up_to_their_limit():
@@ -120,7 +131,7 @@ def test_pauses_double_up_to_their_limit():
         assert Options().pause_after(failures) == pytest.approx(pause / 1000)
 
 
-async def awaited(event):
+async def async_handler(event):
     pass
 
 
@@ -130,10 +141,10 @@ async def awaited(event):
         (lambda: Options(workers=0), "workers must be at least 1"),
         (lambda: Options(on_gap="drop"), "on_gap must be"),
         (lambda: Options(gap_timeout=float("nan")), "gap_timeout"),
-        (lambda: Options(replays=True), "by the inbox"),
-        (lambda: Processor({}, ["t"], Options(dead_letter_topic="t")), "one of its own"),
+        (lambda: Options(replays=True), "needs the inbox"),
+        (lambda: Processor({}, ["t"], Options(dead_letter_topic="t")), "reads its own dead-letter topic"),
         (lambda: Processor({}, ["t"], Options(guard=True)).run(print), "Use run_in"),
-        (lambda: Processor({}, ["t"]).run(awaited), "nothing would await it"),
+        (lambda: Processor({}, ["t"]).run(async_handler), "nothing would await it"),
         (lambda: GatedConsumer({"isolation.level": "read_uncommitted"}, ["t"]), "must be read_committed"),
     ],
 )

@@ -1,14 +1,19 @@
-"""The consumer's side of Outfall: one owner for each record, and one effect for each event, in order."""
+"""Outfall's consumer kit.
+
+Use `Processor` to handle each event once and in order, or `GatedConsumer` if you only need sandboxes. `Inbox`
+and `Gate` add the same features to your own poll loop. `set_baggage` and `stamp` pass a record's routing key
+on.
+"""
 
 from .baggage import baggage_header, routing_key, set_baggage
 from .consumer import GatedConsumer
 from .event import Event, ProcessingError
 from .gate import Decision, Gate
+from .inbox_store import Inbox
 from .options import Options
 from .processor import Processor
 from .producer import StampingProducer, stamp
 from .settings import Settings, SetupError
-from .tables import Inbox
 
 __all__ = [
     "Decision",

@@ -1,4 +1,4 @@
-"""Between a record's headers and OpenTelemetry's active baggage."""
+"""Reads and sets the current OpenTelemetry baggage, which carries the routing key while a handler runs."""
 
 from collections.abc import Mapping
 from typing import Protocol, TypeVar
@@ -12,35 +12,38 @@ _Result = TypeVar("_Result", covariant=True)
 
 
 class Executor(Protocol[_Result]):
-    """A psycopg connection or cursor, or any other that takes %s."""
+    """A psycopg connection or cursor, or any other object whose `execute` takes `%s` placeholders."""
 
     def execute(self, query: str, parameters: tuple[str | None], /) -> _Result: ...
 
 
 def context_of(members: Mapping[str, str]) -> Context:
-    """The current context, with these members as its baggage."""
+    """Returns a copy of the current context whose baggage is `members`."""
     context = baggage.clear()
     for name, value in members.items():
         context = baggage.set_baggage(name, value, context)
     return context
 
 
-def active() -> dict[str, str]:
+def current_members() -> dict[str, str]:
     return {name: str(value) for name, value in baggage.get_all().items() if value is not None}
 
 
 def routing_key() -> str | None:
-    """The routing key in the active baggage."""
-    return headers.key_of(active())
+    """Returns the routing key in the current baggage. In a handler, that is the record's routing key."""
+    return headers.routing_key_of(current_members())
 
 
 def baggage_header() -> str | None:
-    """The active baggage as a W3C header, which is also what outfall.set_baggage() takes."""
-    return headers.write(active())
+    """Returns the current baggage as a W3C `baggage` header, or None if it is empty.
+
+    The SQL function `outfall.set_baggage()` takes the same format.
+    """
+    return headers.write(current_members())
 
 
 def set_baggage(connection: Executor[_Result]) -> _Result:
-    """Has the outbox rows of the current transaction carry the active baggage.
+    """Attaches the current baggage to the outbox events that this transaction writes from here on.
 
     With an async connection, await the result. Under autocommit, open a transaction first.
     """

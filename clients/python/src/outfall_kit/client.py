@@ -1,4 +1,4 @@
-"""The two questions that a gate asks of the route map."""
+"""The HTTP client with which a gate fetches snapshots and sandboxes from the route map."""
 
 import json
 import time
@@ -15,8 +15,8 @@ _RETRY_PAUSE = 0.25
 _MAX_REPLY_BYTES = 64 << 20
 
 
-class Unanswered(Exception):
-    pass
+class RouteMapError(Exception):
+    """A request to the route map failed, or its reply could not be used."""
 
 
 @dataclass(frozen=True)
@@ -30,16 +30,16 @@ class Sandbox:
         return self.state in ("closing", "released")
 
 
-class Client:
+class RouteMapClient:
     def __init__(self, settings: Settings, urls: str, group: str) -> None:
-        # The first is the one to ask. One that fails goes to the back.
+        # Requests go to the first instance, and an instance that fails moves to the back.
         self._urls = [urlsplit(url.strip().rstrip("/")) for url in urls.split(",")]
         if not all(
             url.scheme in ("http", "https") and url.hostname and not url.username for url in self._urls
         ):
             raise SetupError("OUTFALL_ROUTES_URL is not a URL. Write it like http://routes:8084.")
         if settings.token and not (settings.token.isascii() and settings.token.isprintable()):
-            raise SetupError("OUTFALL_API_TOKEN is not one word of ASCII.")
+            raise SetupError("OUTFALL_API_TOKEN must be printable ASCII without spaces.")
         self._service = settings.service or group
         self._headers = {"Authorization": f"Bearer {settings.token}"} if settings.token else {}
 
@@ -56,30 +56,37 @@ class Client:
             found = json.loads(reply)
             return Sandbox(found["sandbox"], found["group"], found["state"])
         except (KeyError, RecursionError, TypeError, ValueError):
-            raise self._failure("the reply is not what was asked for") from None
+            raise self._failure("the reply is malformed, or does not match the request") from None
 
     def resolve(self, name: str, timeout: float) -> Sandbox:
-        """A name may be claimed a moment after its consumer starts. An id that has ended never comes back."""
+        """Waits until the sandbox with this name or id is open or draining.
+
+        A sandbox may be created shortly after its consumer starts, so this retries until `timeout`. It fails
+        at once for the id of a sandbox that has ended, because ids are never reused.
+        """
         deadline = time.monotonic() + timeout
         while True:
             try:
                 found = self.sandbox(name)
                 if found.state in ("open", "draining"):
                     return found
-                why, is_final = f"it is {found.state}", found.has_ended and found.id == name
-            except Unanswered as error:
-                why, is_final = str(error), False
-            if is_final or time.monotonic() >= deadline:
+                reason = f"it is {found.state}"
+                is_permanent = found.has_ended and found.id == name
+            except RouteMapError as error:
+                reason = str(error)
+                is_permanent = False
+            if is_permanent or time.monotonic() >= deadline:
                 raise SetupError(
-                    f"cannot run as the sandbox {name!r} of {self._service!r}: {why}. See `outfall sandbox list`."
+                    f"cannot run as the sandbox {name!r} of {self._service!r}: {reason}. "
+                    "See `outfall sandbox list`."
                 )
             time.sleep(_RETRY_PAUSE)
 
     def _get(self, path: str) -> bytes:
         url = self._urls[0]
-        connect = HTTPSConnection if url.scheme == "https" else HTTPConnection
+        connection_class = HTTPSConnection if url.scheme == "https" else HTTPConnection
         try:
-            with closing(connect(url.netloc, timeout=_TIMEOUT)) as connection:
+            with closing(connection_class(url.netloc, timeout=_TIMEOUT)) as connection:
                 path = f"{url.path}/v1/services/{quote(self._service, safe='')}/{path}"
                 connection.request("GET", path, headers=self._headers)
                 reply = connection.getresponse()
@@ -87,15 +94,16 @@ class Client:
         except (HTTPException, OSError, ValueError) as error:
             raise self._failure(repr(error)) from None
         if reply.status != 200:
-            raise self._failure(f"status {reply.status} {_message(body)!r}")
+            raise self._failure(f"status {reply.status} {_error_message(body)!r}")
         return body
 
-    def _failure(self, why: str) -> Unanswered:
+    def _failure(self, reason: str) -> RouteMapError:
+        """Moves on to the next instance, and returns the error to raise."""
         self._urls.append(self._urls.pop(0))
-        return Unanswered(why)
+        return RouteMapError(reason)
 
 
-def _message(body: bytes) -> str:
+def _error_message(body: bytes) -> str:
     try:
         return str(json.loads(body)["message"])
     except (KeyError, RecursionError, TypeError, ValueError):

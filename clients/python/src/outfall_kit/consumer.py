@@ -1,7 +1,8 @@
-"""A consumer that hands its handler only the records of its own version.
+"""A consumer that passes its handler only the records that this version owns.
 
-An offset is stored for the next commit only after its record was handled or skipped. A record that must wait
-is put back, and its partition is paused, so that nothing behind it can be stored.
+An offset is stored for the next commit only after its record was handled or skipped. If a record's owner is
+not known yet, the consumer seeks back to the record and pauses its partition, so that no later offset can be
+stored.
 """
 
 import time
@@ -18,26 +19,39 @@ from .event import headers_of
 from .gate import Decision, Gate
 from .headers import ROUTING_KEY, read
 from .settings import Settings
-from .subscription import open_gate, put_back, report, require_done, require_plain, subscribe
+from .subscription import (
+    open_gate,
+    raise_or_log,
+    reject_async_handler,
+    reject_awaitable,
+    rewind_to,
+    subscribe,
+)
+from .window import PartitionId
 
-_BATCH = 500
+_MAX_BATCH_SIZE = 500
 # A slow handler gets smaller batches, so that offsets are stored and Kafka is polled about this often.
 _BATCH_SECONDS = 0.5
 _MAX_CONTEXTS = 1024
+# The longest poll while a partition is paused, so that the partition resumes promptly.
 _TICK = 0.02
 _LONGEST_POLL = 0.2
 _NO_KEYS: Container[str | None] = ()
 
 Handler = Callable[[Message], object]
-Partition = tuple[str, int]
 
 
 class GatedConsumer:
-    """`config` is the baseline's, and the environment says which version this is."""
+    """A Kafka consumer that handles only the records that this version owns, at least once each.
+
+    Pass the baseline's `config` in every version. `settings` selects the version, and defaults to
+    `Settings.from_env()`. This class does not drop duplicates. Use `Processor` for that.
+    """
 
     gate: Gate
+    """The gate, which knows this version's group and sandbox."""
     inner: Consumer
-    """For metadata and statistics. Do not poll it."""
+    """The underlying consumer, for metadata and statistics. Records that you poll from it bypass the gate."""
 
     def __init__(
         self, config: Mapping[str, Any], topics: Sequence[str], settings: Settings | None = None
@@ -49,25 +63,35 @@ class GatedConsumer:
         except BaseException:
             self.gate.close()
             raise
-        self._paused: dict[Partition, int] = {}
+        # The offset of the record that each paused partition is waiting on.
+        self._paused: dict[PartitionId, int] = {}
         self._is_stopping = False
-        self._batch = 1
-        # Made within `_outer`. By the identity of the members, which are kept so that it stays theirs.
+        self._batch_size = 1
+        # The contexts that were derived from `_outer_context`, by the `id()` of their baggage members. Each
+        # entry also holds the members, so that Python cannot reuse their id.
         self._contexts: dict[int, tuple[object, Context]] = {}
-        self._outer: Context | None = None
+        self._outer_context: Context | None = None
 
     def run(self, handler: Handler) -> None:
-        """Handles records until one fails, stop() is called, or this sandbox has been released."""
+        """Calls `handler` for each record that this version owns, with the record's baggage as the current
+        one.
+
+        Returns after `stop()`, or when this sandbox has been released. An exception from the handler
+        propagates.
+        """
         while not (self._is_stopping or self.gate.has_ended):
             self.poll(handler, _LONGEST_POLL)
 
     def stop(self) -> None:
-        """May be called from a signal handler, or from any thread."""
+        """Makes `run` return after the current record. Safe to call from a signal handler or any thread."""
         self._is_stopping = True
 
     def poll(self, handler: Handler, timeout: float = 1.0) -> None:
-        """Handles what has arrived. If the handler raises, its record comes again at the next call."""
-        require_plain(handler)
+        """Handles one batch of records, and waits up to `timeout` seconds if there are none.
+
+        If the handler raises, the next call delivers the same record again.
+        """
+        reject_async_handler(handler)
         if self.gate.has_ended:
             self.inner.unsubscribe()
             time.sleep(timeout if timeout >= 0 else _LONGEST_POLL)
@@ -76,80 +100,112 @@ class GatedConsumer:
             if self.gate.is_sealed(topic, partition, offset):
                 self.inner.resume([TopicPartition(topic, partition)])
                 del self._paused[topic, partition]
-        messages = self.inner.consume(self._batch, 0)
-        if (
-            not messages
-            and (first := self.inner.poll(min(timeout, _TICK) if self._paused else timeout)) is not None
-        ):
+        messages = self.inner.consume(self._batch_size, 0)
+        if not messages:
+            # `consume` would wait for a full batch, whereas `poll` returns at the first record.
+            first = self.inner.poll(min(timeout, _TICK) if self._paused else timeout)
+            if first is None:
+                return
             messages = [first]
-        if messages:
-            began = time.monotonic()
-            self._deliver(messages, handler)
-            fitting = int(len(messages) * _BATCH_SECONDS / (time.monotonic() - began + 1e-9))
-            self._batch = max(1, min(fitting, 2 * self._batch, _BATCH))
+        started_at = time.monotonic()
+        self._deliver(messages, handler)
+        elapsed = time.monotonic() - started_at + 1e-9
+        ideal_size = int(len(messages) * _BATCH_SECONDS / elapsed)
+        self._batch_size = max(1, min(ideal_size, 2 * self._batch_size, _MAX_BATCH_SIZE))
 
     def _deliver(self, messages: list[Any], handler: Handler) -> None:
-        """Every call in this loop shows in the throughput."""
-        is_baseline, count, now = self.gate.sandbox is None, 0, time.monotonic
-        deadline, outer = now() + 4 * _BATCH_SECONDS, get_current()
-        waiting: dict[Partition, int] = {}
-        ends: dict[Partition, int] = {}
-        if outer is not self._outer or len(self._contexts) > _MAX_CONTEXTS:
-            self._outer, self._contexts = outer, {}
+        """Passes a batch through the gate to the handler.
+
+        The loop is written inline, because each function call in it measurably lowers the throughput.
+        """
+        is_baseline = self.gate.sandbox is None
+        now = time.monotonic
+        deadline = now() + 4 * _BATCH_SECONDS
+        outer_context = get_current()
+        if outer_context is not self._outer_context or len(self._contexts) > _MAX_CONTEXTS:
+            self._outer_context = outer_context
+            self._contexts = {}
         contexts = self._contexts
-        here, free_below, claimed = ("", -1), 0, _NO_KEYS
-        # Each record's context takes the place of the last, and this token undoes them all.
-        token, active = attach(outer), outer
+
+        consumed = 0
+        waiting: dict[PartitionId, int] = {}
+        next_offsets: dict[PartitionId, int] = {}
+        # The gate's `free_range` of one partition, which decides most records without a call to the gate.
+        range_partition: PartitionId | None = None
+        seal = 0
+        claimed_keys = _NO_KEYS
+
+        # Each record's context replaces the previous one, and this one token undoes them all.
+        token = attach(outer_context)
+        attached_context = outer_context
         try:
             for message in messages:
                 if self._is_stopping or now() > deadline:
                     break
-                place, offset = (message.topic(), message.partition()), message.offset()
+                partition_id = (message.topic(), message.partition())
+                offset = message.offset()
                 if message.error() is not None:
-                    report(message.error())
-                elif not waiting or place not in waiting:
-                    members, context, is_own = read(headers_of(message)), outer, is_baseline
+                    raise_or_log(message.error())
+                elif not waiting or partition_id not in waiting:
+                    members = read(headers_of(message))
+                    context = outer_context
+                    is_owned = is_baseline
                     if members:
-                        if place != here:
-                            here, (free_below, claimed) = place, self.gate.free_range(*place)
+                        if partition_id != range_partition:
+                            range_partition = partition_id
+                            seal, claimed_keys = self.gate.free_range(*partition_id)
                         key = members.get(ROUTING_KEY)
-                        if offset >= free_below or key in claimed:
-                            is_own, here = self._admit(place, offset, key, waiting), ("", -1)
-                        known = contexts.get(id(members))
-                        if known is None:
-                            known = contexts[id(members)] = (members, baggage.context_of(members))
-                        context = known[1]
-                    if is_own:
-                        if context is not active:
-                            attach(active := context)
-                        if (result := handler(message)) is not None:
-                            require_done(result)
-                    ends[place] = offset + 1
-                count += 1
+                        if offset >= seal or key in claimed_keys:
+                            is_owned = self._decide_or_defer(partition_id, offset, key, waiting)
+                            # The gate may have fetched a newer snapshot, so read the range again.
+                            range_partition = None
+                        cached = contexts.get(id(members))
+                        if cached is None:
+                            cached = contexts[id(members)] = (members, baggage.context_of(members))
+                        context = cached[1]
+                    if is_owned:
+                        if context is not attached_context:
+                            attached_context = context
+                            attach(context)
+                        result = handler(message)
+                        if result is not None:
+                            reject_awaitable(result)
+                    next_offsets[partition_id] = offset + 1
+                consumed += 1
         finally:
             detach(token)
-            self._conclude(ends | waiting, messages[count:], waiting)
+            # In a partition that must wait, the offset to store is that of the waiting record.
+            self._finish_batch(next_offsets | waiting, messages[consumed:], waiting)
 
-    def _admit(self, place: Partition, offset: int, key: str | None, waiting: dict[Partition, int]) -> bool:
-        decision = self.gate.decide_patiently(*place, offset, key)
+    def _decide_or_defer(
+        self, partition_id: PartitionId, offset: int, key: str | None, waiting: dict[PartitionId, int]
+    ) -> bool:
+        """Returns whether to handle the record now. If its owner is not known yet, adds it to `waiting`."""
+        decision = self.gate.decide_patiently(*partition_id, offset, key)
         if decision is Decision.WAIT:
-            waiting[place] = offset
+            waiting[partition_id] = offset
         return decision is Decision.PROCESS
 
-    def _conclude(self, ends: dict[Partition, int], rest: list[Any], waiting: dict[Partition, int]) -> None:
-        for place, offset in ends.items():
-            # It fails where the partition has been taken away, and its new owner then has the records.
+    def _finish_batch(
+        self, next_offsets: dict[PartitionId, int], unhandled: list[Any], waiting: dict[PartitionId, int]
+    ) -> None:
+        """Stores the offsets, pauses the waiting partitions, and seeks back to the unhandled records."""
+        for partition_id, offset in next_offsets.items():
+            # This fails if the partition was revoked. Its new owner then receives the records again.
             with suppress(KafkaException):
-                self.inner.store_offsets(offsets=[TopicPartition(place[0], place[1], offset)])
-        unread = {(it.topic(), it.partition()): it.offset() for it in reversed(rest) if it.error() is None}
+                self.inner.store_offsets(offsets=[TopicPartition(*partition_id, offset)])
+        first_unhandled: dict[PartitionId, int] = {}
+        for message in unhandled:
+            if message.error() is None:
+                first_unhandled.setdefault((message.topic(), message.partition()), message.offset())
         if waiting:
-            self.inner.pause([TopicPartition(*place) for place in waiting])
+            self.inner.pause([TopicPartition(*partition_id) for partition_id in waiting])
             self._paused |= waiting
-        for place, offset in (unread | waiting).items():
-            put_back(self.inner, place, offset)
+        for partition_id, offset in (first_unhandled | waiting).items():
+            rewind_to(self.inner, partition_id, offset)
 
     def close(self) -> None:
-        """Commits, and leaves the group."""
+        """Commits the stored offsets, and leaves the group."""
         self.gate.close()
         self.inner.close()
 

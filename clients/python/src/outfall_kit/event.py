@@ -1,4 +1,4 @@
-"""A record as a handler gets it, whether it comes from Kafka or was parked."""
+"""The form of a Kafka record that a processor's handler receives."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,29 +10,47 @@ from .headers import Header
 
 
 class ProcessingError(Exception):
-    """Why a consumer has stopped. The record that it names has not been committed."""
+    """The reason why a running consumer stopped.
+
+    If the message names a record, its offset was not committed, so Kafka delivers it again after a restart.
+    """
 
 
 @dataclass(frozen=True, slots=True)
 class Event:
+    """A Kafka record, either just consumed or read back from the table `outfall.parked`.
+
+    Its `str` and `repr` omit the key, value and headers, so that logging an event does not reveal its
+    payload.
+    """
+
     topic: str
     partition: int
     offset: int
     timestamp_ms: int
+    """The record's timestamp in milliseconds since the Unix epoch."""
     key: bytes | None = field(repr=False)
     value: bytes | None = field(repr=False)
     headers: Sequence[Header] = field(repr=False)
 
     @staticmethod
     def of(message: Message) -> "Event":
-        it: Any = message
+        """Copies a record that confluent-kafka returned."""
+        # These getters are typed as optional, but only an error message lacks their values.
+        untyped: Any = message
         return Event(
-            it.topic(), it.partition(), it.offset(), it.timestamp()[1], it.key(), it.value(), headers_of(it)
+            untyped.topic(),
+            untyped.partition(),
+            untyped.offset(),
+            untyped.timestamp()[1],
+            untyped.key(),
+            untyped.value(),
+            headers_of(untyped),
         )
 
     def header(self, name: str) -> str | None:
-        """The last of this name, as text."""
-        value = next((value for known, value in reversed(self.headers) if known == name), None)
+        """Returns the value of the last header with this name as text, or None if there is no such value."""
+        value = next((value for header_name, value in reversed(self.headers) if header_name == name), None)
         return None if value is None else value.decode(errors="replace")
 
     def __str__(self) -> str:
@@ -40,10 +58,11 @@ class Event:
 
 
 def headers_of(message: Any) -> Sequence[Header]:
+    """Returns the record's headers. Raises ProcessingError if a header's name is not UTF-8."""
     try:
         return message.headers() or ()
     except (SystemError, UnicodeDecodeError):
         raise ProcessingError(
             f"{message.topic()} [{message.partition()}] @{message.offset()} has a header whose name is not "
-            "UTF-8, so confluent-kafka cannot read its headers. Move the group's offset past it."
+            "UTF-8, so confluent-kafka cannot read its headers. Move the group's offset past untyped."
         ) from None

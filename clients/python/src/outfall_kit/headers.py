@@ -1,7 +1,10 @@
-"""How a record's headers carry a routing key.
+"""Reads a record's routing key and baggage from its headers, and writes baggage as a header.
 
-Every version of a service must read the same key, so nothing here can be configured. OpenTelemetry's own
-parser is not used: it reads + as a space, and drops all that is beyond its limits.
+The routing key is the `routing-key` member of the baggage, or else the `routing-key` header, or else the
+`sd-routing-key` member that Signadot sets. Every version of a service must find the same key, so none of
+these names can be configured.
+
+OpenTelemetry's parser is not used, because it reads `+` as a space and drops whatever exceeds its limits.
 """
 
 import re
@@ -13,35 +16,44 @@ from urllib.parse import quote, unquote
 ROUTING_KEY = "routing-key"
 BAGGAGE = "baggage"
 _SIGNADOT_KEY = "sd-routing-key"
+# The W3C standard's limits for one baggage header.
 _MAX_MEMBERS = 64
 _MAX_BYTES = 8192
 _NAME = r"[-0-9A-Za-z._!#$%&'*+^`|~]+"
+# Matches `name=value`. A value has percent escapes and printable ASCII, except space, `"`, `,`, `;` and `\`.
 _MEMBER = re.compile(rf"[ \t]*({_NAME})[ \t]*=[ \t]*((?:[!#$&-+\--:<-\[\]-~]|%[0-9A-Fa-f]{{2}})+)[ \t]*")
-_NONE: Mapping[str, str] = MappingProxyType({})
+_NO_MEMBERS: Mapping[str, str] = MappingProxyType({})
 
 Header = tuple[str, bytes | None]
 
 
 def read(headers: Iterable[Header] | None) -> Mapping[str, str]:
-    """The members of a record's baggage, with its routing key under ROUTING_KEY wherever it came from."""
-    baggage = plain = b""
+    """Returns a record's baggage members. The routing key is under ROUTING_KEY, whichever header it came
+    from.
+
+    Malformed members are ignored, and the last member of each name wins.
+    """
+    baggage = key_header = b""
     for name, value in headers or ():
+        # 7 and 11 are the lengths of the two names. This test rejects most other headers cheaply.
         if len(name) in (7, 11) and value:
             if name == BAGGAGE or (name != ROUTING_KEY and name.isascii() and name.lower() == BAGGAGE):
                 baggage = baggage + b"," + value if baggage else value
             elif name == ROUTING_KEY or (name.isascii() and name.lower() == ROUTING_KEY):
-                plain = value
-    if not (baggage or plain):
-        return _NONE
-    return (_parse_cached if len(baggage) + len(plain) <= _MAX_BYTES else _parse)(baggage, plain)
+                key_header = value
+    if not (baggage or key_header):
+        return _NO_MEMBERS
+    if len(baggage) + len(key_header) <= _MAX_BYTES:
+        return _parse_cached(baggage, key_header)
+    return _parse(baggage, key_header)
 
 
-def _parse(baggage: bytes, plain: bytes) -> Mapping[str, str]:
+def _parse(baggage: bytes, key_header: bytes) -> Mapping[str, str]:
     members = {}
     for text in baggage.decode("latin-1").split(","):
         if match := _MEMBER.fullmatch(text.partition(";")[0]):
             members[match[1]] = unquote(match[2])
-    if key := plain.decode(errors="replace") or members.get(_SIGNADOT_KEY):
+    if key := key_header.decode(errors="replace") or members.get(_SIGNADOT_KEY):
         members.setdefault(ROUTING_KEY, key)
     return MappingProxyType(members)
 
@@ -49,17 +61,20 @@ def _parse(baggage: bytes, plain: bytes) -> Mapping[str, str]:
 _parse_cached = lru_cache(maxsize=1024)(_parse)
 
 
-def key_of(members: Mapping[str, str]) -> str | None:
+def routing_key_of(members: Mapping[str, str]) -> str | None:
     return members.get(ROUTING_KEY) or members.get(_SIGNADOT_KEY) or None
 
 
 def write(members: Mapping[str, str]) -> str | None:
-    """A W3C baggage header: the routing key, and then as many other members as the standard allows."""
-    key = key_of(members)
-    written = [_encode(ROUTING_KEY, key)] if key else []
+    """Formats a W3C `baggage` header, or returns None if there is nothing to write.
+
+    The routing key comes first, followed by as many other members as the standard allows.
+    """
+    key = routing_key_of(members)
+    written = [_format_member(ROUTING_KEY, key)] if key else []
     size = sum(len(member) + 1 for member in written)
     for name, value in sorted(members.items()):
-        member = _encode(name, value)
+        member = _format_member(name, value)
         fits = len(written) < _MAX_MEMBERS and size + len(member) <= _MAX_BYTES
         if fits and value and name != ROUTING_KEY and re.fullmatch(_NAME, name):
             written.append(member)
@@ -67,5 +82,5 @@ def write(members: Mapping[str, str]) -> str | None:
     return ",".join(written) or None
 
 
-def _encode(name: str, value: str) -> str:
+def _format_member(name: str, value: str) -> str:
     return f"{name}={quote(value, safe='', errors='replace')}"

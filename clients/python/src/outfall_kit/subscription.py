@@ -1,4 +1,4 @@
-"""What the gated consumer and the processor both do with Kafka's consumer."""
+"""The Kafka consumer setup and the checks that `GatedConsumer` and `Processor` share."""
 
 import inspect
 import logging
@@ -10,8 +10,8 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 from .gate import Gate
 from .settings import Settings, SetupError
 
-# librdkafka gets over the others by itself.
-_FINAL = (
+# The consumer must stop at these errors. librdkafka recovers from the others by itself.
+_FATAL_ERRORS = (
     KafkaError._AUTO_OFFSET_RESET,
     KafkaError.GROUP_AUTHORIZATION_FAILED,
     KafkaError.TOPIC_AUTHORIZATION_FAILED,
@@ -21,7 +21,10 @@ _log = logging.getLogger("outfall_kit")
 
 
 def open_gate(config: Mapping[str, Any], settings: Settings | None) -> tuple[Gate, dict[str, Any]]:
-    """With the config for this version's consumer, which commits only the offsets that are stored."""
+    """Opens the gate, and derives this version's consumer config from the baseline's.
+
+    With the returned config, librdkafka commits only the offsets that the caller stores.
+    """
     settings = settings or Settings.from_env()
     if str(config.get("isolation.level", "read_committed")).strip().lower() != "read_committed":
         raise SetupError("isolation.level must be read_committed, or aborted events are handled. Remove it.")
@@ -29,46 +32,49 @@ def open_gate(config: Mapping[str, Any], settings: Settings | None) -> tuple[Gat
     if not group:
         raise SetupError("neither group.id nor OUTFALL_SERVICE is set. Set one.")
     gate = Gate(settings, group)
-    ours = {
+    overrides = {
         "group.id": gate.group,
         "isolation.level": "read_committed",
         "enable.auto.commit": True,
         "enable.auto.offset.store": False,
     }
     if gate.sandbox:
-        # Its group is pinned, so this is only for new partitions. A release waits for its commits.
-        ours |= {"auto.offset.reset": "earliest", "auto.commit.interval.ms": 200}
-    return gate, {**config, **ours}
+        # The route map has set the group's offsets, so the reset applies only to new partitions. Commits are
+        # frequent because a release waits for them.
+        overrides |= {"auto.offset.reset": "earliest", "auto.commit.interval.ms": 200}
+    return gate, {**config, **overrides}
 
 
 def subscribe(consumer: Consumer, gate: Gate, topics: Sequence[str], **callbacks: Any) -> None:
+    """Subscribes, and requests a snapshot of each topic that is not a `^` pattern."""
     consumer.subscribe(list(topics), **callbacks)
     for topic in topics:
         if not topic.startswith("^"):
             gate.watch(topic)
 
 
-def put_back(consumer: Consumer, place: tuple[str, int], offset: int) -> None:
+def rewind_to(consumer: Consumer, partition_id: tuple[str, int], offset: int) -> None:
+    """Seeks back, so that the consumer receives this offset again. Ignores a partition that was revoked."""
     try:
-        consumer.seek(TopicPartition(*place, offset))
+        consumer.seek(TopicPartition(*partition_id, offset))
     except KafkaException:
-        if any((held.topic, held.partition) == place for held in consumer.assignment()):
+        if any((assigned.topic, assigned.partition) == partition_id for assigned in consumer.assignment()):
             raise
 
 
-def report(error: KafkaError) -> None:
-    if error.fatal() or error.code() in _FINAL:
+def raise_or_log(error: KafkaError) -> None:
+    if error.fatal() or error.code() in _FATAL_ERRORS:
         raise KafkaException(error)
     if error.code() != KafkaError._PARTITION_EOF:
         _log.warning("%s", error)
 
 
-def require_plain(handler: Callable[..., object]) -> None:
+def reject_async_handler(handler: Callable[..., object]) -> None:
     if inspect.iscoroutinefunction(handler):
-        raise SetupError("the handler is async, and nothing would await it. Give a plain function.")
+        raise SetupError("the handler is async, and nothing would await it. Use a synchronous function.")
 
 
-def require_done(result: object) -> None:
-    """For a plain function that hands back a coroutine."""
+def reject_awaitable(result: object) -> None:
+    """Catches a synchronous handler that returns a coroutine, such as a lambda around an async function."""
     if result is not None and inspect.isawaitable(result):
         raise TypeError("the handler returned an awaitable, and nothing would await it")
