@@ -26,7 +26,7 @@ import java.util.Map;
 import org.apache.kafka.clients.consumer.ConsumerRecord;
 import org.apache.kafka.common.header.Header;
 
-/** The Java kit's processor and inbox. */
+/** The driver for the Java kit's Processor and Inbox. README.md describes the settings in DRIVER_BANK. */
 public final class Bank {
     static final JsonObject BANK = JsonParser.parseString(System.getenv("DRIVER_BANK")).getAsJsonObject();
     static final boolean REPLAYS = BANK.getAsJsonObject("options").has("replays");
@@ -36,7 +36,8 @@ public final class Bank {
     public static void main(Map<String, Object> config, String topic, String output) throws Exception {
         BANK.getAsJsonObject("config").asMap().forEach((name, value) -> config.put(name, value.getAsString()));
         if (config.containsKey("sasl.username")) {
-            config.put("sasl.jaas.config", "org.apache.kafka.common.security.plain.PlainLoginModule required username=\""
+            config.put("sasl.jaas.config",
+                    "org.apache.kafka.common.security.plain.PlainLoginModule required username=\""
                     + config.remove("sasl.username") + "\" password=\"" + config.remove("sasl.password") + "\";");
         }
         config.put("auto.commit.interval.ms", "100");
@@ -44,11 +45,13 @@ public final class Bank {
             try (GatedConsumer<String, String> consumer = new GatedConsumer<>(config, List.of(topic))) {
                 Database database = Database.of(pool());
                 Inbox inbox = new Inbox(consumer.gate(), REPLAYS);
-                consumer.run(record -> database.transact(connection -> inbox.accept(connection, record) && book(record, connection)));
+                consumer.run(record ->
+                        database.transact(connection -> inbox.accept(connection, record) && book(record, connection)));
             }
         } else if (BANK.get("database").isJsonNull()) {
             try (OutputStream file = new FileOutputStream(output, true)) {
-                new Processor<String, String>(config, List.of(topic), options()).run(record -> note(record, file));
+                new Processor<String,
+                        String>(config, List.of(topic), options()).run(record -> appendLine(record, file));
             }
         } else {
             new Processor<String, String>(config, List.of(topic), options()).runIn(Database.of(pool()), Bank::book);
@@ -67,7 +70,8 @@ public final class Bank {
 
     static Options options() {
         Duration timeout = Duration.ofSeconds(BANK.get("gap_seconds").getAsLong());
-        Options options = new Options().backoff(Duration.ofMillis(10), Duration.ofSeconds(10)).onGap(Options.OnGap.WAIT, timeout);
+        Options options =
+                new Options().backoff(Duration.ofMillis(10), Duration.ofSeconds(10)).onGap(Options.OnGap.WAIT, timeout);
         for (Map.Entry<String, JsonElement> entry : BANK.getAsJsonObject("options").entrySet()) {
             JsonElement value = entry.getValue();
             switch (entry.getKey()) {
@@ -75,7 +79,8 @@ public final class Bank {
                 case "replays" -> options.replays();
                 case "guard" -> options.guard();
                 case "first" -> options.first(value.isJsonNull() ? null : value.getAsInt());
-                case "on_gap" -> options.onGap(Options.OnGap.valueOf(value.getAsString().toUpperCase(Locale.ROOT)), timeout);
+                case "on_gap" ->
+                        options.onGap(Options.OnGap.valueOf(value.getAsString().toUpperCase(Locale.ROOT)), timeout);
                 case "workers" -> options.workers(value.getAsInt());
                 case "attempts" -> options.attempts(value.getAsInt());
                 case "dead_letter_topic" -> options.deadLetterTopic(value.getAsString());
@@ -87,6 +92,10 @@ public final class Bank {
         return options;
     }
 
+    /**
+     * Calls the test's SQL function {@code book}. For the payload {@code swallow}, it instead causes an SQL error,
+     * tries to roll back, and ignores both failures.
+     */
     static boolean book(ConsumerRecord<String, String> record, Connection connection) throws SQLException {
         if ("swallow".equals(record.value())) {
             try {
@@ -111,7 +120,7 @@ public final class Bank {
         }
     }
 
-    private static void note(ConsumerRecord<String, String> record, OutputStream file) throws Exception {
+    private static void appendLine(ConsumerRecord<String, String> record, OutputStream file) throws Exception {
         Thread.sleep(BANK.get("nap_ms").getAsLong());
         while ("block".equals(record.value()) && !Files.exists(Path.of(BANK.get("unblock").getAsString()))) {
             Thread.sleep(10);
@@ -119,6 +128,7 @@ public final class Bank {
         if ("fail".equals(record.value())) {
             throw new ArithmeticException();
         }
-        file.write((record.partition() + " " + record.offset() + " " + record.key() + "\n").getBytes(StandardCharsets.UTF_8));
+        file.write((record.partition() + " " + record.offset() + " " + record.key() + "\n").getBytes(
+                StandardCharsets.UTF_8));
     }
 }

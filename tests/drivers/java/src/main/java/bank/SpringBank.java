@@ -19,7 +19,7 @@ import org.springframework.stereotype.Component;
 import org.springframework.transaction.PlatformTransactionManager;
 import org.springframework.transaction.annotation.Transactional;
 
-/** The inbox in an ordinary listener, or a processor whose transactions are Spring's. */
+/** The Spring driver for DRIVER_BANK. It runs ListenerInbox in a listener, or a Processor with SpringDatabase. */
 @SpringBootApplication
 public class SpringBank {
     public static void run(String topic, String[] properties) {
@@ -27,11 +27,13 @@ public class SpringBank {
         System.setProperty("listens", String.valueOf(isAlone));
         System.setProperty("spring.kafka.consumer.isolation-level", "read_committed");
         Bank.BANK.getAsJsonObject("config").asMap()
-                .forEach((name, value) -> System.setProperty("spring.kafka.consumer.properties." + name, value.getAsString()));
+                .forEach((name, value) ->
+                        System.setProperty("spring.kafka.consumer.properties." + name, value.getAsString()));
         ApplicationContext context = SpringApplication.run(SpringBank.class, properties);
         if (!isAlone) {
             ConsumerFactory<?, ?> factory = context.getBean(ConsumerFactory.class);
-            SpringDatabase database = new SpringDatabase(context.getBean(PlatformTransactionManager.class), context.getBean(DataSource.class));
+            SpringDatabase database = new SpringDatabase(
+                    context.getBean(PlatformTransactionManager.class), context.getBean(DataSource.class));
             Books books = context.getBean(Books.class);
             new Processor<String, String>(factory.getConfigurationProperties(), List.of(topic), Bank.options())
                     .runIn(database, (record, unused) -> books.book(record));

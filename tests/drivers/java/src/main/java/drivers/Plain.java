@@ -24,20 +24,26 @@ import org.apache.kafka.clients.producer.ProducerRecord;
 import org.apache.kafka.common.serialization.StringDeserializer;
 import org.apache.kafka.common.serialization.StringSerializer;
 
-/** The Java kit, without Spring. */
+/** The driver for the Java kit without Spring. README.md describes its arguments and variables. */
 public final class Plain {
     private static final long WANTED = Long.parseLong(System.getenv().getOrDefault("DRIVER_COUNT", "0"));
     private static boolean hasFailed;
     private static long count;
-    private static long began;
+    private static long startedAt;
 
     private Plain() {}
 
     public static void main(String[] arguments) throws Exception {
-        Map<String, Object> config = new HashMap<>(Map.of("bootstrap.servers", arguments[0], "group.id", arguments[1],
-                "auto.offset.reset", "earliest", "session.timeout.ms", "6000", "heartbeat.interval.ms", "500", "metadata.max.age.ms", "1000",
+        String deserializer = System.getenv().getOrDefault("DRIVER_DESERIALIZER", StringDeserializer.class.getName());
+        Map<String, Object> config = new HashMap<>(Map.of(
+                "bootstrap.servers", arguments[0],
+                "group.id", arguments[1],
+                "auto.offset.reset", "earliest",
+                "session.timeout.ms", "6000",
+                "heartbeat.interval.ms", "500",
+                "metadata.max.age.ms", "1000",
                 "key.deserializer", StringDeserializer.class,
-                "value.deserializer", System.getenv().getOrDefault("DRIVER_DESERIALIZER", StringDeserializer.class.getName())));
+                "value.deserializer", deserializer));
         if (System.getenv("DRIVER_BANK") != null) {
             bank.Bank.main(config, arguments[2], arguments[3]);
             return;
@@ -52,7 +58,8 @@ public final class Plain {
         }
         String forward = System.getenv("DRIVER_FORWARD");
         Producer<String, String> producer = forward == null ? null
-                : Routing.stamping(new KafkaProducer<>(Map.of("bootstrap.servers", arguments[0]), new StringSerializer(), new StringSerializer()));
+                : Routing.stamping(new KafkaProducer<>(
+                        Map.of("bootstrap.servers", arguments[0]), new StringSerializer(), new StringSerializer()));
         try (GatedConsumer<String, String> consumer = new GatedConsumer<>(config, List.of(arguments[2]))) {
             if (WANTED > 0) {
                 consumer.run(Plain::parse);
@@ -90,13 +97,14 @@ public final class Plain {
         Files.writeString(Path.of(output), line, StandardOpenOption.CREATE, StandardOpenOption.APPEND);
     }
 
+    /** Parses a record. After DRIVER_COUNT records, prints the seconds that the last four fifths took, and exits. */
     private static void parse(ConsumerRecord<String, String> record) {
         Objects.requireNonNull(record.headers().lastHeader("id").value());
         count += JsonParser.parseString(record.value()).isJsonObject() ? 1 : 0;
         if (count == WANTED / 5) {
-            began = System.nanoTime();
+            startedAt = System.nanoTime();
         } else if (count == WANTED) {
-            System.out.println((System.nanoTime() - began) / 1e9);
+            System.out.println((System.nanoTime() - startedAt) / 1e9);
             System.exit(0);
         }
     }

@@ -6,7 +6,7 @@ import org.springframework.boot.autoconfigure.SpringBootApplication;
 import org.springframework.kafka.annotation.KafkaListener;
 import org.springframework.kafka.core.KafkaTemplate;
 
-/** An ordinary listener. Nothing in this class knows of the gate. */
+/** The driver for Spring Boot. It is an ordinary listener, to which the starter adds the gate. */
 @SpringBootApplication
 public class Spring {
     private static String output;
@@ -18,12 +18,18 @@ public class Spring {
 
     public static void main(String[] arguments) {
         output = arguments[3];
-        String[] properties = {"--spring.kafka.bootstrap-servers=" + arguments[0], "--spring.kafka.consumer.group-id=" + arguments[1],
-                "--topic=" + arguments[2], "--spring.kafka.consumer.auto-offset-reset=earliest", "--spring.main.banner-mode=off",
-                "--spring.autoconfigure.exclude=org.springframework.boot.autoconfigure.jdbc.DataSourceAutoConfiguration,"
-                        + "org.springframework.boot.jdbc.autoconfigure.DataSourceAutoConfiguration",
-                "--spring.kafka.consumer.properties.session.timeout.ms=6000", "--spring.kafka.consumer.heartbeat-interval=500ms",
-                "--spring.kafka.consumer.properties.metadata.max.age.ms=1000"};
+        String[] properties = {
+            "--spring.kafka.bootstrap-servers=" + arguments[0],
+            "--spring.kafka.consumer.group-id=" + arguments[1],
+            "--topic=" + arguments[2],
+            "--spring.kafka.consumer.auto-offset-reset=earliest",
+            "--spring.main.banner-mode=off",
+            "--spring.autoconfigure.exclude=org.springframework.boot.autoconfigure.jdbc.DataSourceAutoConfiguration,"
+                    + "org.springframework.boot.jdbc.autoconfigure.DataSourceAutoConfiguration",
+            "--spring.kafka.consumer.properties.session.timeout.ms=6000",
+            "--spring.kafka.consumer.heartbeat-interval=500ms",
+            "--spring.kafka.consumer.properties.metadata.max.age.ms=1000"
+        };
         if (System.getenv("DRIVER_BANK") == null) {
             SpringApplication.run(Spring.class, properties);
         } else {

@@ -4,19 +4,19 @@ import java.sql.Connection;
 import java.sql.SQLException;
 import javax.sql.DataSource;
 
-/** The application's database, as a source of transactions. */
+/** Runs a processor's transactions on the application's database. See {@link #of} for plain JDBC. */
 public interface Database {
-    /** What is done in one transaction. */
+    /** The work of one transaction. */
     @FunctionalInterface
     interface Work<T> {
-        /** It neither commits nor closes the connection. */
+        /** Does the work. It must not commit or close the connection. */
         T run(Connection connection) throws Exception;
     }
 
-    /** Commits if the work returns, and rolls back if it throws anything. */
+    /** Runs the work in a new transaction. Commits if the work returns, and rolls back if it throws anything. */
     <T> T transact(Work<T> work) throws Exception;
 
-    /** Takes a connection for each transaction, so give it a pool with one for each worker. */
+    /** Returns a database that borrows a connection for each transaction. Pass a pool with one for each worker. */
     static Database of(DataSource source) {
         return new Database() {
             @Override
@@ -30,8 +30,8 @@ public interface Database {
                     } catch (Exception | Error failure) {
                         try {
                             connection.rollback();
-                        } catch (SQLException broken) {
-                            failure.addSuppressed(broken);
+                        } catch (SQLException rollbackFailure) {
+                            failure.addSuppressed(rollbackFailure);
                         }
                         throw failure;
                     }

@@ -17,139 +17,161 @@ import org.apache.kafka.common.errors.InterruptException;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
-/** Feeds the window from Kafka. A record that the gate or a full window makes wait is put back. */
+/**
+ * Polls Kafka, adds each record to the work queue, and commits the offsets of finished records.
+ *
+ * <p>If the gate cannot decide yet or the window is full, the dispatcher seeks back to the record and pauses its
+ * partition.
+ */
 final class Dispatcher implements ConsumerRebalanceListener {
     private static final Logger LOG = LoggerFactory.getLogger(Dispatcher.class);
     private static final Duration TICK = Duration.ofMillis(50);
     private static final Duration COMMIT_TIMEOUT = Duration.ofSeconds(10);
     private static final long COMMIT_INTERVAL_MS = 200;
-    /** Also how long one poll's records wait for room, before the rest are put back. */
+    /** How often a sweep is queued. It is also how long a poll's records wait for room in the window. */
     private static final long SWEEP_INTERVAL_MS = 1000;
-    private static final long NO_SEAL = -1;
+    private static final long WAITS_FOR_ROOM = -1;
+    /** A sweep belongs to no real partition. */
+    private static final TopicPartition NO_PARTITION = new TopicPartition("", -1);
 
     private final Consumer<byte[], byte[]> consumer;
     private final Gate gate;
-    private final Crew crew;
+    private final WorkQueue workQueue;
     private final Options options;
-    /** With the offset that must first be sealed. */
+    /** For each paused partition, the offset that must be sealed, or {@link #WAITS_FOR_ROOM}. */
     private final Map<TopicPartition, Long> paused = new HashMap<>();
+    /** The offsets of the last commit, or an empty map if they must be committed again. */
     private Map<TopicPartition, Long> committed = Map.of();
 
-    Dispatcher(Consumer<byte[], byte[]> consumer, Gate gate, Crew crew, Options options) {
+    Dispatcher(Consumer<byte[], byte[]> consumer, Gate gate, WorkQueue workQueue, Options options) {
         this.consumer = consumer;
         this.gate = gate;
-        this.crew = crew;
+        this.workQueue = workQueue;
         this.options = options;
     }
 
-    /** Until the crew stops, the thread is interrupted or the sandbox ends. Returns whether it was interrupted. */
+    /**
+     * Blocks until the queue is stopped, the sandbox ends or the thread is interrupted.
+     *
+     * <p>Returns whether the thread was interrupted. The interrupt flag is cleared so that the final commit can run,
+     * and the caller must set it again after closing the consumer.
+     */
     boolean run(Collection<String> topics) {
         consumer.subscribe(topics, this);
         topics.forEach(gate::watch);
         boolean wasInterrupted;
         try {
-            feed();
+            pollLoop();
         } catch (InterruptException interrupted) {
             LOG.debug("interrupted, so stopping");
         } finally {
-            crew.isStopping = true;
+            workQueue.isStopping = true;
             wasInterrupted = Thread.interrupted();
-            onPartitionsRevoked(crew.places(0));
+            onPartitionsRevoked(workQueue.assignedPartitions());
         }
         return wasInterrupted;
     }
 
-    private void feed() {
-        long committedAt = Gate.now();
+    private void pollLoop() {
+        long committedAt = Time.nowMs();
         long sweptAt = committedAt;
-        while (!crew.isStopping && !gate.hasEnded()) {
+        while (!workQueue.isStopping && !gate.hasEnded()) {
             resume();
             ConsumerRecords<byte[], byte[]> records = consumer.poll(TICK);
-            long now = Gate.now();
-            for (TopicPartition place : records.partitions()) {
-                dispatch(place, records.records(place), now + SWEEP_INTERVAL_MS);
+            long now = Time.nowMs();
+            for (TopicPartition partition : records.partitions()) {
+                dispatch(partition, records.records(partition), now + SWEEP_INTERVAL_MS);
             }
             if (now - committedAt >= COMMIT_INTERVAL_MS) {
                 commit();
                 committedAt = now;
             }
-            if (now - sweptAt >= SWEEP_INTERVAL_MS && options.needsTables()) {
-                crew.addChore(new TopicPartition("", -1), new byte[0], new Task(Task.Kind.SWEEP, null, null));
+            if (now - sweptAt >= SWEEP_INTERVAL_MS && options.needsDatabase()) {
+                workQueue.addIfLaneIdle(NO_PARTITION, new byte[0], new Task(Task.Kind.SWEEP, null, null));
                 sweptAt = now;
             }
         }
     }
 
-    private void dispatch(TopicPartition place, List<ConsumerRecord<byte[], byte[]>> records, long deadline) {
+    private void dispatch(TopicPartition partition, List<ConsumerRecord<byte[], byte[]>> records, long deadline) {
         for (ConsumerRecord<byte[], byte[]> record : records) {
-            boolean hasRoom = !crew.isStopping && crew.waitForRoom(deadline - Gate.now());
-            String key = Tag.of(record.headers()).key();
-            Gate.Decision decision = hasRoom ? gate.decidePatiently(place.topic(), place.partition(), record.offset(), key) : Gate.Decision.WAIT;
+            boolean hasRoom = !workQueue.isStopping && workQueue.waitForRoom(deadline - Time.nowMs());
+            String key = RecordBaggage.of(record.headers()).key();
+            Gate.Decision decision = hasRoom
+                    ? gate.decidePatiently(partition.topic(), partition.partition(), record.offset(), key)
+                    : Gate.Decision.WAIT;
             if (decision == Gate.Decision.WAIT) {
-                consumer.seek(place, record.offset());
-                consumer.pause(Set.of(place));
-                paused.put(place, hasRoom ? record.offset() : NO_SEAL);
+                consumer.seek(partition, record.offset());
+                consumer.pause(Set.of(partition));
+                paused.put(partition, hasRoom ? record.offset() : WAITS_FOR_ROOM);
                 return;
             } else if (decision == Gate.Decision.PROCESS) {
-                crew.add(place, new Task(Task.Kind.HANDLE, record, null));
+                workQueue.add(partition, new Task(Task.Kind.HANDLE, record, null));
             } else if (options.guard && record.headers().lastHeader("sequence") != null) {
-                crew.add(place, new Task(Task.Kind.PASS, record, null));
+                workQueue.add(partition, new Task(Task.Kind.PASS, record, null));
             } else {
-                crew.skip(place, record.offset());
+                workQueue.skip(partition, record.offset());
             }
         }
     }
 
     private void resume() {
-        for (TopicPartition place : List.copyOf(paused.keySet())) {
-            crew.disturb();
-            long offset = paused.get(place);
-            if (crew.waitForRoom(0) && (offset == NO_SEAL || gate.isSealed(place.topic(), place.partition(), offset))) {
-                paused.remove(place);
-                consumer.resume(Set.of(place));
+        for (TopicPartition partition : List.copyOf(paused.keySet())) {
+            workQueue.restartGapTimers();
+            long offset = paused.get(partition);
+            if (!workQueue.waitForRoom(0)) {
+                continue;
+            }
+            if (offset == WAITS_FOR_ROOM || gate.isSealed(partition.topic(), partition.partition(), offset)) {
+                paused.remove(partition);
+                consumer.resume(Set.of(partition));
             }
         }
     }
 
     private void commit() {
-        Map<TopicPartition, Long> offsets = crew.offsets();
+        Map<TopicPartition, Long> offsets = workQueue.offsets();
         if (!offsets.equals(committed)) {
             committed = offsets;
-            consumer.commitAsync(wrap(offsets), (tried, error) -> committed = error == null ? committed : Map.of());
+            consumer.commitAsync(toKafkaOffsets(offsets), (attempted, error) -> {
+                if (error != null) {
+                    committed = Map.of();
+                }
+            });
         }
     }
 
     @Override
-    public void onPartitionsAssigned(Collection<TopicPartition> places) {
-        places.forEach(place -> crew.assignedAt.put(place, Gate.now()));
+    public void onPartitionsAssigned(Collection<TopicPartition> partitions) {
+        partitions.forEach(partition -> workQueue.assignedAt.put(partition, Time.nowMs()));
     }
 
     @Override
-    public void onPartitionsRevoked(Collection<TopicPartition> places) {
-        Map<TopicPartition, Long> offsets = giveUp(places);
+    public void onPartitionsRevoked(Collection<TopicPartition> partitions) {
+        Map<TopicPartition, Long> offsets = releasePartitions(partitions);
         try {
             if (!offsets.isEmpty()) {
-                consumer.commitSync(wrap(offsets), COMMIT_TIMEOUT);
+                consumer.commitSync(toKafkaOffsets(offsets), COMMIT_TIMEOUT);
             }
         } catch (KafkaException error) {
-            LOG.warn("could not commit, so some records will come again: {}", error.toString());
+            LOG.warn("could not commit, so some records will be delivered again: {}", error.toString());
         }
     }
 
     @Override
-    public void onPartitionsLost(Collection<TopicPartition> places) {
-        giveUp(places);
+    public void onPartitionsLost(Collection<TopicPartition> partitions) {
+        releasePartitions(partitions);
     }
 
-    private Map<TopicPartition, Long> giveUp(Collection<TopicPartition> places) {
-        places.forEach(paused::remove);
+    private Map<TopicPartition, Long> releasePartitions(Collection<TopicPartition> partitions) {
+        partitions.forEach(paused::remove);
         committed = Map.of();
-        return crew.revoke(places);
+        return workQueue.revoke(partitions);
     }
 
-    private static Map<TopicPartition, OffsetAndMetadata> wrap(Map<TopicPartition, Long> offsets) {
+    private static Map<TopicPartition, OffsetAndMetadata> toKafkaOffsets(Map<TopicPartition, Long> offsets) {
         Map<TopicPartition, OffsetAndMetadata> wrapped = new HashMap<>();
-        offsets.forEach((place, offset) -> wrapped.put(place, new OffsetAndMetadata(offset)));
+        offsets.forEach((partition, offset) -> wrapped.put(partition, new OffsetAndMetadata(offset)));
         return wrapped;
     }
 }

@@ -8,101 +8,135 @@ import java.util.Objects;
 import java.util.Optional;
 import java.util.Set;
 import java.util.concurrent.ConcurrentHashMap;
-import java.util.concurrent.TimeUnit;
 import org.apache.kafka.common.errors.InterruptException;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
 /**
- * Answers "is this record mine?" from cached snapshots.
+ * Tells a poll loop which records belong to this version of the consumer.
  *
- * <p>No call to {@link #decide} waits for the network. A thread fetches a snapshot whenever a tagged record
- * lies beyond the cached seal, and a failed fetch changes nothing. Consumers may share a gate.
+ * <p>A service has one baseline and any number of sandboxes. Every version reads every record, and its gate lets
+ * through only the records that it owns. {@link GatedConsumer} and {@link Processor} open their own gate. For your own
+ * loop, see {@link GatedConsumer#wrap}.
+ *
+ * <p>Decisions use only cached snapshots. A background thread fetches a new snapshot when a record with a routing key
+ * is at or above the cached seal, and a failed fetch changes no cached snapshot. Several consumers may share a gate.
  */
 public final class Gate implements AutoCloseable {
     private static final Logger LOG = LoggerFactory.getLogger(Gate.class);
     /** How often a sandbox asks whether it has been released. */
     private static final long CHECK_INTERVAL_MS = 500;
-    private static final long FIRST_PAUSE_MS = 50;
-    private static final long LONGEST_PAUSE_MS = 1000;
-    /** A healthy route map answers well within this, which is cheaper than pausing a partition. */
-    private static final long PATIENCE_MS = 100;
+    private static final long MIN_BACKOFF_MS = 50;
+    private static final long MAX_BACKOFF_MS = 1000;
+    /**
+     * How long a record waits for a snapshot before its partition is paused. A healthy route map answers well within
+     * this time, and waiting is cheaper than pausing.
+     */
+    private static final long SNAPSHOT_WAIT_MS = 100;
 
     private final Map<String, Snapshot> snapshots = new ConcurrentHashMap<>();
-    /** Also the lock that both threads wait on. */
-    private final Set<String> wanted = new HashSet<>();
+    /** The topics that need a new snapshot. This is also the monitor that all threads wait on. */
+    private final Set<String> topicsToFetch = new HashSet<>();
     private final String baselineGroup;
     private final String group;
     private final String sandbox;
-    /** Null where there is no route map, and every record passes. */
-    private final Thread follower;
+    /** Null if no route map is configured, in which case every record passes. */
+    private final Thread refreshThread;
+    /** Whether the last fetch failed or took longer than {@link #SNAPSHOT_WAIT_MS}. */
     private volatile boolean isSlow;
     private volatile boolean hasEnded;
 
-    /** What a version does with a record. */
+    /** What this version of the consumer must do with a record. */
     public enum Decision {
-        /** It is this version's. */
+        /** This version owns the record. Handle it. */
         PROCESS,
-        /** It is another version's. Commit it. */
+        /** Another version owns the record. Commit its offset without handling it. */
         SKIP,
-        /** Neither handle nor commit it, nor any later record of its partition. Ask again. */
+        /**
+         * The owner is not known yet. Do not handle or commit this record, or any later record of its partition. Ask
+         * again later.
+         */
         WAIT
     }
 
-    /** The group is the baseline's. A sandbox blocks until the route map has confirmed it. */
+    /**
+     * Opens the gate for the version that the settings name. In a sandbox, this blocks until the route map confirms the
+     * sandbox, for up to {@link Settings#startTimeout}.
+     *
+     * @param baselineGroup the baseline's consumer group, or null to use {@link Settings#service}
+     * @throws SetupException if the settings are invalid, or the route map does not confirm the sandbox
+     */
     public Gate(Settings settings, String baselineGroup) {
         if (settings.routesUrl() == null && settings.sandbox() != null) {
-            throw new SetupException("a sandbox is named, but OUTFALL_ROUTES_URL is not set. Set it, or unset OUTFALL_SANDBOX.");
+            throw new SetupException(
+                    "a sandbox is named, but OUTFALL_ROUTES_URL is not set. Set it, or unset OUTFALL_SANDBOX.");
         }
-        String given = baselineGroup == null || baselineGroup.isEmpty() ? settings.service() : baselineGroup;
-        if (given == null) {
+        String resolvedGroup = baselineGroup == null || baselineGroup.isEmpty() ? settings.service() : baselineGroup;
+        if (resolvedGroup == null) {
             throw new SetupException("neither group.id nor OUTFALL_SERVICE is set. Set one.");
         }
-        Client client = settings.routesUrl() == null ? null : new Client(settings, given);
-        Client.Sandbox found = settings.sandbox() == null ? null : client.resolve(settings.sandbox(), settings.startTimeout());
-        if (found != null && found.group().equals(given)) {
-            throw new SetupException("group.id is the sandbox's own group. Set it to the baseline's.");
+        RouteMapClient client = settings.routesUrl() == null ? null : new RouteMapClient(settings, resolvedGroup);
+        RouteMapClient.Sandbox found = settings.sandbox() == null
+                ? null
+                : client.resolve(settings.sandbox(), settings.startTimeout());
+        if (found != null && found.group().equals(resolvedGroup)) {
+            throw new SetupException("group.id is the sandbox's own group. Set it to the baseline's group.");
         }
-        this.baselineGroup = given;
-        String service = Objects.requireNonNullElse(settings.service(), given);
-        if (found != null && !service.equals(given)) {
-            LOG.warn("the service \"{}\" is not the group \"{}\". Unless the baseline has the same OUTFALL_SERVICE, it handles this sandbox's records too.", service, given);
+        this.baselineGroup = resolvedGroup;
+        String service = Objects.requireNonNullElse(settings.service(), resolvedGroup);
+        if (found != null && !service.equals(resolvedGroup)) {
+            LOG.warn("the service \"{}\" is not the group \"{}\". "
+                    + "Unless the baseline has the same OUTFALL_SERVICE, it handles this sandbox's records too.",
+                    service, resolvedGroup);
         }
-        group = found == null ? given : found.group();
+        group = found == null ? resolvedGroup : found.group();
         sandbox = found == null ? null : found.id();
-        follower = client == null ? null : new Thread(() -> follow(client), "outfall-gate");
-        if (follower != null) {
-            follower.setDaemon(true);
-            follower.start();
+        refreshThread = client == null ? null : new Thread(() -> refreshLoop(client), "outfall-gate");
+        if (refreshThread != null) {
+            refreshThread.setDaemon(true);
+            refreshThread.start();
         }
     }
 
-    /** It names the service's inbox. */
+    /** Returns the baseline's consumer group, which is also the service name that the inbox uses. */
     public String baselineGroup() {
         return baselineGroup;
     }
 
-    /** The sandbox's id, or empty for the baseline. */
+    /** Returns the sandbox's id, or empty for the baseline. */
     public Optional<String> sandbox() {
         return Optional.ofNullable(sandbox);
     }
 
-    /** The settings that this version's consumer must have, above all its group. */
+    /** Returns the Kafka settings that this version's consumer must have, including its {@code group.id}. */
     public Map<String, String> overrides() {
-        // A sandbox's group is pinned, so the reset is only for new partitions. A release waits for its commits.
-        return sandbox == null
-                ? Map.of("group.id", group, "isolation.level", "read_committed")
-                : Map.of("group.id", group, "isolation.level", "read_committed", "auto.offset.reset", "earliest", "auto.commit.interval.ms", "200");
+        if (sandbox == null) {
+            return Map.of("group.id", group, "isolation.level", "read_committed");
+        }
+        // The route map has set the group's offsets, so the reset applies only to new partitions. Commits are
+        // frequent because a release waits for them.
+        return Map.of(
+                "group.id", group,
+                "isolation.level", "read_committed",
+                "auto.offset.reset", "earliest",
+                "auto.commit.interval.ms", "200");
     }
 
-    /** Whether this is a sandbox that has been released and drained. It must leave its group. */
+    /** Whether this is a sandbox that has been released and drained. Its consumer must then leave its group. */
     public boolean hasEnded() {
         return hasEnded;
     }
 
-    /** The key is null for an untagged record. */
+    /**
+     * Decides what to do with a record. This never waits for the network. If the cached snapshot does not reach the
+     * record, it requests a newer one and returns {@link Decision#WAIT}.
+     *
+     * @param key the record's routing key, which is not its Kafka key, or null if it has none
+     */
     public Decision decide(String topic, int partition, long offset, String key) {
-        String owner = follower == null || key == null ? Snapshot.BASELINE : snapshots.getOrDefault(topic, Snapshot.EMPTY).owner(partition, offset, key);
+        String owner = passesAll() || key == null
+                ? Snapshot.BASELINE
+                : snapshots.getOrDefault(topic, Snapshot.EMPTY).owner(partition, offset, key);
         if (owner == null) {
             watch(topic);
             return Decision.WAIT;
@@ -110,42 +144,55 @@ public final class Gate implements AutoCloseable {
         return owner.equals(sandbox == null ? Snapshot.BASELINE : sandbox) ? Decision.PROCESS : Decision.SKIP;
     }
 
-    /** Whether any record at this offset can be decided. If not, a snapshot is asked for. */
+    /**
+     * Whether the gate can decide on the record at this offset, whatever its routing key. If not, this requests a newer
+     * snapshot. Use it to find out when to resume a paused partition.
+     */
     public boolean isSealed(String topic, int partition, long offset) {
         return decide(topic, partition, offset, "") != Decision.WAIT;
     }
 
     /**
-     * Waits a moment for the offset to be sealed, unless the route map has lately been slow or down. An interrupt
-     * ends the wait and stays set, since the caller holds records that it must first put back.
+     * Waits up to 100 ms for a requested snapshot to seal the offset. Returns at once if the route map was slow or down
+     * at the last request.
+     *
+     * <p>An interrupt ends the wait without an exception and leaves the flag set, because the caller must first seek
+     * back to the records that it holds.
      */
     public void settle(String topic, int partition, long offset) {
-        long deadline = now() + PATIENCE_MS;
-        synchronized (wanted) {
+        long deadline = Time.nowMs() + SNAPSHOT_WAIT_MS;
+        synchronized (topicsToFetch) {
             while (!isSlow && !snapshots.getOrDefault(topic, Snapshot.EMPTY).isSealed(partition, offset)) {
                 try {
-                    await(deadline - now());
-                } catch (InterruptException flagIsSetAgain) {
+                    await(deadline - Time.nowMs());
+                } catch (InterruptException interrupted) {
                     return;
                 }
-                isSlow |= now() >= deadline;
+                isSlow |= Time.nowMs() >= deadline;
             }
         }
     }
 
-    /** Has a snapshot of the topic fetched, which also tells the route map that the service reads it. */
+    /**
+     * Requests a snapshot of the topic in the background. Call this when you subscribe, because the request also tells
+     * the route map that the service reads the topic.
+     */
     public void watch(String topic) {
-        synchronized (wanted) {
-            wanted.add(topic);
-            wanted.notifyAll();
+        synchronized (topicsToFetch) {
+            topicsToFetch.add(topic);
+            topicsToFetch.notifyAll();
         }
     }
 
+    /** Ends the gate's background thread. */
     @Override
     public void close() {
-        Optional.ofNullable(follower).ifPresent(Thread::interrupt);
+        if (refreshThread != null) {
+            refreshThread.interrupt();
+        }
     }
 
+    /** Like {@link #decide}, but waits up to 100 ms for a newer snapshot before it returns WAIT. */
     Decision decidePatiently(String topic, int partition, long offset, String key) {
         Decision decision = decide(topic, partition, offset, key);
         if (decision != Decision.WAIT) {
@@ -156,85 +203,85 @@ public final class Gate implements AutoCloseable {
     }
 
     boolean passesAll() {
-        return follower == null;
+        return refreshThread == null;
     }
 
-    private void follow(Client client) {
-        long pause = 0;
-        long checkedAt = now();
+    private void refreshLoop(RouteMapClient client) {
+        long backoffMs = 0;
+        long checkedAt = Time.nowMs();
         try {
             while (true) {
-                List<String> topics = takeWanted();
-                if (sandbox != null && now() - checkedAt >= CHECK_INTERVAL_MS) {
+                List<String> topics = takeTopicsToFetch();
+                if (sandbox != null && Time.nowMs() - checkedAt >= CHECK_INTERVAL_MS) {
                     checkForEnd(client);
-                    checkedAt = now();
+                    checkedAt = Time.nowMs();
                 }
-                List<String> failures = topics.stream().map(topic -> refresh(client, topic)).filter(Objects::nonNull).toList();
-                if (!failures.isEmpty() && pause == 0) {
-                    LOG.warn("tagged records wait, since the route map gave no snapshot: {}", failures.get(0));
-                } else if (failures.isEmpty() && pause > 0) {
-                    LOG.info("the route map answers again");
+                List<String> failures =
+                        topics.stream().map(topic -> refresh(client, topic)).filter(Objects::nonNull).toList();
+                if (!failures.isEmpty() && backoffMs == 0) {
+                    LOG.warn("records with a routing key must wait, because the route map returned no snapshot: {}",
+                            failures.get(0));
+                } else if (failures.isEmpty() && backoffMs > 0) {
+                    LOG.info("the route map is available again");
                 }
-                pause = failures.isEmpty() ? 0 : Math.min(Math.max(2 * pause, FIRST_PAUSE_MS), LONGEST_PAUSE_MS);
-                Calls.sleep(pause);
+                backoffMs = failures.isEmpty() ? 0 : Math.min(Math.max(2 * backoffMs, MIN_BACKOFF_MS), MAX_BACKOFF_MS);
+                Time.sleep(backoffMs);
             }
         } catch (InterruptException closed) {
             LOG.debug("the gate is closed");
         }
     }
 
-    private List<String> takeWanted() {
-        synchronized (wanted) {
-            if (wanted.isEmpty()) {
+    private List<String> takeTopicsToFetch() {
+        synchronized (topicsToFetch) {
+            if (topicsToFetch.isEmpty()) {
                 await(CHECK_INTERVAL_MS);
             }
-            List<String> topics = List.copyOf(wanted);
-            wanted.clear();
+            List<String> topics = List.copyOf(topicsToFetch);
+            topicsToFetch.clear();
             return topics;
         }
     }
 
-    private void checkForEnd(Client client) {
+    private void checkForEnd(RouteMapClient client) {
         try {
             if (!hasEnded && client.sandbox(sandbox).hasEnded()) {
-                LOG.warn("the sandbox \"{}\" has ended, so this consumer reads no more. Restart it to join a new one.", sandbox);
+                LOG.warn("the sandbox \"{}\" has ended, so this consumer reads no more. Restart it to join a new one.",
+                        sandbox);
                 hasEnded = true;
             }
-        } catch (IOException unanswered) {
-            LOG.debug("could not ask about the sandbox: {}", unanswered.getMessage());
+        } catch (IOException error) {
+            LOG.debug("could not ask about the sandbox: {}", error.getMessage());
         }
     }
 
-    /** Returns why it failed, or null. */
-    private String refresh(Client client, String topic) {
-        long began = now();
-        String why = null;
+    /** Fetches one topic's snapshot, and returns null. After a failure, requests it again and returns the reason. */
+    private String refresh(RouteMapClient client, String topic) {
+        long startedAt = Time.nowMs();
+        String reason = null;
         try {
             Snapshot fresh = client.snapshot(topic);
+            // A different store means that the service was reset, which invalidates the older snapshots.
             snapshots.values().removeIf(old -> !old.store().equals(fresh.store()));
             snapshots.put(topic, fresh);
         } catch (IOException error) {
-            why = error.toString();
+            reason = error.toString();
         }
-        synchronized (wanted) {
-            isSlow = why != null || now() - began > PATIENCE_MS;
-            if (why != null) {
-                wanted.add(topic);
+        synchronized (topicsToFetch) {
+            isSlow = reason != null || Time.nowMs() - startedAt > SNAPSHOT_WAIT_MS;
+            if (reason != null) {
+                topicsToFetch.add(topic);
             }
-            wanted.notifyAll();
+            topicsToFetch.notifyAll();
         }
-        return why;
+        return reason;
     }
 
     private void await(long milliseconds) {
         try {
-            wanted.wait(Math.max(1, milliseconds));
+            topicsToFetch.wait(Math.max(1, milliseconds));
         } catch (InterruptedException interrupted) {
             throw new InterruptException(interrupted);
         }
-    }
-
-    static long now() {
-        return TimeUnit.NANOSECONDS.toMillis(System.nanoTime());
     }
 }

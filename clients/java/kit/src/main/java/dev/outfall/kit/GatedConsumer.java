@@ -14,132 +14,149 @@ import org.apache.kafka.clients.consumer.KafkaConsumer;
 import org.apache.kafka.common.TopicPartition;
 
 /**
- * A consumer that hands its handler only the records of its own version, with their baggage active.
+ * A Kafka consumer that handles only the records that this version owns, at least once each. The handler runs with the
+ * record's baggage as the current baggage. This class does not drop duplicates. Use {@link Processor} for that.
  *
- * <p>It commits the consumer's position, which Kafka does only within a poll or at the close. By then each
- * record before it has been handled or skipped, since the rest of a poll is put back when a handler fails.
+ * <p>Kafka commits the consumer's position automatically, but only during a poll or at the close. By then every earlier
+ * record has been handled or skipped, because this class seeks back to the first unhandled record when a handler fails.
  */
 public final class GatedConsumer<K, V> implements AutoCloseable {
-    private static final Duration POLL = Duration.ofSeconds(1);
+    private static final Duration POLL_TIMEOUT = Duration.ofSeconds(1);
 
     private final Gate gate;
     private final Consumer<K, V> inner;
-    private final Sieve<K, V> sieve;
+    private final ConsumerFilter<K, V> filter;
     private volatile boolean isStopping;
 
-    /** Deals with one record. */
+    /** The application's code for one record. */
     @FunctionalInterface
     public interface Handler<K, V, E extends Exception> {
-        /** If it throws, the record comes again at the next poll. */
+        /** Handles the record. If this throws, the record is delivered again. */
         void handle(ConsumerRecord<K, V> record) throws E;
     }
 
-    /** The config is the baseline's, and the environment says which version this is. */
+    /**
+     * Subscribes to the topics. Pass the baseline's config in every version. The environment variables of {@link
+     * Settings#fromEnv} select the version.
+     */
     public GatedConsumer(Map<?, ?> config, Collection<String> topics) {
         this(config, topics, Settings.fromEnv());
     }
 
-    /** The config is the baseline's, and the settings say which version this is. */
+    /** Subscribes to the topics as the version that the settings name. Pass the baseline's config. */
     public GatedConsumer(Map<?, ?> config, Collection<String> topics, Settings settings) {
-        Map<String, Object> all = checked(config);
-        gate = new Gate(settings, Objects.toString(all.get("group.id"), null));
-        all.putAll(gate.overrides());
-        all.put("enable.auto.commit", "true");
+        Map<String, Object> copy = validatedCopy(config);
+        gate = new Gate(settings, Objects.toString(copy.get("group.id"), null));
+        copy.putAll(gate.overrides());
+        copy.put("enable.auto.commit", "true");
         try {
-            inner = new KafkaConsumer<>(all);
+            inner = new KafkaConsumer<>(copy);
             inner.subscribe(topics);
-        } catch (RuntimeException refused) {
+        } catch (RuntimeException error) {
             gate.close();
-            throw refused;
+            throw error;
         }
-        sieve = new Sieve<>(inner, gate, false);
+        filter = new ConsumerFilter<>(inner, gate, false);
     }
 
-    /** A copy that may be changed. */
-    static Map<String, Object> checked(Map<?, ?> config) {
-        Map<String, Object> all = new HashMap<>();
-        config.forEach((name, value) -> all.put(name.toString(), value));
-        if (!all.getOrDefault("isolation.level", "read_committed").toString().strip().equalsIgnoreCase("read_committed")) {
-            throw new SetupException("isolation.level must be read_committed, or aborted events are handled. Remove it.");
+    /** Returns a mutable copy of the config, after checking that it reads only committed records. */
+    static Map<String, Object> validatedCopy(Map<?, ?> config) {
+        Map<String, Object> copy = new HashMap<>();
+        config.forEach((name, value) -> copy.put(name.toString(), value));
+        String isolationLevel = copy.getOrDefault("isolation.level", "read_committed").toString();
+        if (!isolationLevel.strip().equalsIgnoreCase("read_committed")) {
+            throw new SetupException(
+                    "isolation.level must be read_committed, or aborted events are handled. Remove it.");
         }
-        return all;
+        return copy;
     }
 
     /**
-     * For a poll loop of your own, or a framework's. The consumer must have been made with {@link Gate#overrides}.
-     * Its polls then give only this version's records, and skipped ones are committed. Open {@link Routing#scope}
-     * around each.
+     * Adds a gate to a consumer that your own loop or a framework polls.
+     *
+     * <p>Create the consumer with the settings from {@link Gate#overrides}. The wrapper's polls return only this
+     * version's records, and it commits the offsets of the records that it skips. Open {@link Routing#scope} around
+     * each record.
      */
     @SuppressWarnings("unchecked")
     public static <K, V> Consumer<K, V> wrap(Consumer<K, V> consumer, Gate gate) {
-        return gate.passesAll() ? consumer : Calls.proxy(Consumer.class, new Sieve<>(consumer, gate, true));
+        return gate.passesAll() ? consumer : Proxies.proxy(Consumer.class, new ConsumerFilter<>(consumer, gate, true));
     }
 
-    /** Which version this is. */
+    /** Returns the gate, which knows this version's group and sandbox. */
     public Gate gate() {
         return gate;
     }
 
-    /** For metadata and metrics. Do not poll it. */
+    /** Returns the underlying consumer, for metadata and metrics. Records that you poll from it bypass the gate. */
     public Consumer<K, V> inner() {
         return inner;
     }
 
-    /** Handles records until one fails, {@link #stop} is called, or this sandbox has been released. */
+    /** Handles records until the handler throws, {@link #stop} is called, or this sandbox has been released. */
     public <E extends Exception> void run(Handler<K, V, E> handler) throws E {
         while (!isStopping && !gate.hasEnded()) {
-            poll(POLL, handler);
+            poll(POLL_TIMEOUT, handler);
         }
     }
 
-    /** May be called from any thread. */
+    /** Makes {@link #run} return after the current record. Safe to call from any thread. */
     public void stop() {
         isStopping = true;
     }
 
-    /** Handles what has arrived. */
+    /** Polls once and handles the records. If the handler throws, the next poll delivers the same record again. */
     public <E extends Exception> void poll(Duration timeout, Handler<K, V, E> handler) throws E {
-        ConsumerRecords<K, V> records = sieve.fetch(timeout);
-        // For each partition that is not finished, the offset to go on from.
-        Map<TopicPartition, Long> rest = new HashMap<>();
-        records.partitions().forEach(partition -> records.records(partition).stream().limit(1).forEach(first -> rest.put(partition, first.offset())));
+        ConsumerRecords<K, V> records = filter.fetch(timeout);
+        // For each partition with unhandled records, the offset of the first one.
+        Map<TopicPartition, Long> resumeOffsets = new HashMap<>();
+        for (TopicPartition partition : records.partitions()) {
+            List<ConsumerRecord<K, V>> polled = records.records(partition);
+            if (!polled.isEmpty()) {
+                resumeOffsets.put(partition, polled.get(0).offset());
+            }
+        }
         try {
             for (TopicPartition partition : records.partitions()) {
-                deliver(partition, records.records(partition), handler, rest);
+                deliver(partition, records.records(partition), handler, resumeOffsets);
             }
         } finally {
-            rest.forEach(inner::seek);
+            resumeOffsets.forEach(inner::seek);
         }
     }
 
+    /** Handles one partition's records, and updates its entry in {@code resumeOffsets} however it ends. */
     private <E extends Exception> void deliver(
-            TopicPartition partition, List<ConsumerRecord<K, V>> records, Handler<K, V, E> handler, Map<TopicPartition, Long> rest) throws E {
-        int at = 0;
+            TopicPartition partition,
+            List<ConsumerRecord<K, V>> records,
+            Handler<K, V, E> handler,
+            Map<TopicPartition, Long> resumeOffsets) throws E {
+        int index = 0;
         try {
-            for (; at < records.size() && !isStopping; at++) {
-                ConsumerRecord<K, V> record = records.get(at);
-                Tag tag = Tag.of(record.headers());
-                Gate.Decision decision = sieve.decide(partition, record.offset(), tag);
+            for (; index < records.size() && !isStopping; index++) {
+                ConsumerRecord<K, V> record = records.get(index);
+                RecordBaggage baggage = RecordBaggage.of(record.headers());
+                Gate.Decision decision = filter.decide(partition, record.offset(), baggage);
                 if (decision == Gate.Decision.WAIT) {
-                    sieve.putBack(partition, record.offset());
+                    filter.deferFrom(partition, record.offset());
                     return;
                 } else if (decision == Gate.Decision.PROCESS) {
-                    Scope scope = tag.scope();
+                    Scope scope = baggage.scope();
                     try (scope) {
                         handler.handle(record);
                     }
                 }
             }
         } finally {
-            if (at < records.size()) {
-                rest.put(partition, records.get(at).offset());
+            if (index < records.size()) {
+                resumeOffsets.put(partition, records.get(index).offset());
             } else {
-                rest.remove(partition);
+                resumeOffsets.remove(partition);
             }
         }
     }
 
-    /** Commits, and leaves the group. */
+    /** Commits the offsets, and leaves the group. */
     @Override
     public void close() {
         gate.close();

@@ -4,25 +4,43 @@ import java.sql.Connection;
 import java.sql.SQLException;
 import org.apache.kafka.clients.consumer.ConsumerRecord;
 
-/** The inbox alone, for a consumer that has its own loop and its own transactions. */
+/**
+ * Drops duplicate events, for a consumer that has its own poll loop and transactions. It stores the id of each event in
+ * the table {@code outfall.inbox} of the consumer's database.
+ */
 public final class Inbox {
-    private final Tables tables;
+    private final InboxStore store;
 
-    /** For the version that the gate is of. With replays, each deliberate replay is let through once. */
+    /**
+     * Creates the inbox of the gate's service and version.
+     *
+     * @param replays whether to accept each replay from {@code outfall replay} once, instead of dropping it
+     */
     public Inbox(Gate gate, boolean replays) {
         this(gate.baselineGroup(), gate.sandbox().orElse(null), replays);
     }
 
-    /** The service is the baseline's group, and the sandbox is null for the baseline. */
+    /**
+     * Creates an inbox without a gate.
+     *
+     * @param service the baseline's consumer group
+     * @param sandbox the sandbox's id, or null for the baseline
+     * @param replays whether to accept each replay from {@code outfall replay} once, instead of dropping it
+     */
     public Inbox(String service, String sandbox, boolean replays) {
-        tables = new Tables(service, sandbox, replays ? new Options().replays() : new Options());
+        store = new InboxStore(service, sandbox, replays ? new Options().replays() : new Options());
     }
 
-    /** Whether to do the record's work, which must be in the connection's current transaction. */
+    /**
+     * Stores the record's id, and returns true if the record is new or false if you must drop it. Do the record's work
+     * in the same transaction, so that the id and the work commit together.
+     *
+     * @throws SQLException if the query fails, or the connection is in auto-commit mode
+     */
     public boolean accept(Connection connection, ConsumerRecord<?, ?> record) throws SQLException {
         if (connection.getAutoCommit()) {
             throw new SQLException("the inbox would commit before the work is done. Open a transaction first.");
         }
-        return tables.accept(connection, record);
+        return store.accept(connection, record);
     }
 }

@@ -1,6 +1,9 @@
 package dev.outfall.kit;
 
-/** Why a processor has stopped. The record that it names has not been committed. */
+/**
+ * The reason why a running processor stopped. If the message names a record, its offset was not committed, so Kafka
+ * delivers it again after a restart.
+ */
 public final class ProcessingException extends RuntimeException {
     private static final long serialVersionUID = 1;
 

@@ -11,77 +11,93 @@ import org.apache.kafka.clients.consumer.KafkaConsumer;
 import org.apache.kafka.common.serialization.ByteArrayDeserializer;
 
 /**
- * The whole way of a record: the gate, a lane for its entity, the inbox, the guard, the handler, and retries.
- * It runs once.
+ * A consumer that handles each entity's events in order, and retries those that fail.
+ *
+ * <p>An entity is one Kafka key on one topic. {@link Options} enables the inbox, the sequence guard, parallel workers
+ * and dead letters. A processor can run only once.
  */
 public final class Processor<K, V> {
     private final Map<String, Object> config;
     private final List<String> topics;
     private final Options options;
     private final Settings settings;
-    private final Crew crew;
+    private final WorkQueue workQueue;
 
-    /** Does one event's work. Several threads call it, for different entities. */
+    /** The application's code for one event. Several threads call it at once, for different entities. */
     @FunctionalInterface
     public interface TransactionalHandler<K, V> {
-        /** If it throws, the transaction is rolled back and the event is tried again. */
+        /**
+         * Does the event's work on the connection, without committing. If this throws, the transaction is rolled back
+         * and the attempt counts as failed.
+         */
         void handle(ConsumerRecord<K, V> record, Connection connection) throws Exception;
     }
 
-    /** The config is the baseline's, and the environment says which version this is. */
+    /**
+     * Creates a processor, which connects only when you run it. Pass the baseline's config in every version. The
+     * environment variables of {@link Settings#fromEnv} select the version.
+     */
     public Processor(Map<?, ?> config, Collection<String> topics, Options options) {
         this(config, topics, options, Settings.fromEnv());
     }
 
-    /** The config is the baseline's, and the settings say which version this is. */
+    /** Creates a processor for the version that the settings name. Pass the baseline's config. */
     public Processor(Map<?, ?> config, Collection<String> topics, Options options, Settings settings) {
         if (options.replays && !options.inbox) {
-            throw new SetupException("replays are let through by the inbox. Switch that on too.");
+            throw new SetupException("the replays option needs the inbox. Enable the inbox too.");
         } else if (options.deadLetterTopic != null && topics.contains(options.deadLetterTopic)) {
-            throw new SetupException("the dead-letter topic is among those that are read. Give it one of its own.");
+            throw new SetupException("the consumer reads its own dead-letter topic. Use a separate topic.");
         }
-        this.config = GatedConsumer.checked(config);
+        this.config = GatedConsumer.validatedCopy(config);
         this.topics = List.copyOf(topics);
         this.options = options;
         this.settings = settings;
-        crew = new Crew(options);
+        workQueue = new WorkQueue(options);
     }
 
     /**
-     * Without a database. It returns after {@link #stop}, an interrupt or the end of its sandbox, or throws a
-     * {@link ProcessingException}.
+     * Calls the handler for each event, without a database. The inbox, the guard and dead letters must be off. Returns
+     * after {@link #stop} or an interrupt, or when this sandbox has ended.
+     *
+     * @throws ProcessingException if the handler fails on its last attempt
      */
     public void run(GatedConsumer.Handler<K, V, Exception> handler) {
-        if (options.needsTables()) {
+        if (options.needsDatabase()) {
             throw new SetupException("the inbox, the guard and dead letters need a database. Use runIn.");
         }
-        process(null, (record, none) -> handler.handle(record));
+        process(null, (record, noConnection) -> handler.handle(record));
     }
 
-    /** As {@link #run}, with each event in a transaction. */
+    /** Like {@link #run}, but handles each event in a transaction, which commits if the handler returns. */
     public void runIn(Database database, TransactionalHandler<K, V> handler) {
         process(Objects.requireNonNull(database), handler);
     }
 
-    /** May be called from any thread. */
+    /**
+     * Asks the processor to stop. Safe to call from any thread. The processor waits up to 30 s for running handlers,
+     * commits its offsets and leaves the group.
+     */
     public void stop() {
-        crew.isStopping = true;
+        workQueue.isStopping = true;
     }
 
     private void process(Database database, TransactionalHandler<K, V> handler) {
         boolean wasInterrupted;
         try (Gate gate = new Gate(settings, Objects.toString(config.get("group.id"), null));
-                Letters letters = options.deadLetterTopic == null ? null : new Letters(config, options.deadLetterTopic)) {
-            Tables tables = options.needsTables() ? new Tables(gate.baselineGroup(), gate.sandbox().orElse(null), options) : null;
-            Steps.Parts parts = new Steps.Parts(options, gate, crew, database, tables, letters);
-            parts.check();
+                DeadLetterProducer deadLetters = openDeadLetterProducer()) {
+            InboxStore store = options.needsDatabase()
+                    ? new InboxStore(gate.baselineGroup(), gate.sandbox().orElse(null), options)
+                    : null;
+            Worker.Context context = new Worker.Context(options, gate, workQueue, database, store, deadLetters);
+            context.checkDatabase();
             config.putAll(gate.overrides());
             config.put("enable.auto.commit", "false");
-            try (Consumer<byte[], byte[]> consumer = new KafkaConsumer<>(config, new ByteArrayDeserializer(), new ByteArrayDeserializer())) {
+            try (Consumer<byte[], byte[]> consumer =
+                    new KafkaConsumer<>(config, new ByteArrayDeserializer(), new ByteArrayDeserializer())) {
                 for (int number = 0; number < options.workers; number++) {
-                    startWorker(parts, new Decoding<>(config, handler), number);
+                    startWorker(context, new DeserializingHandler<>(config, handler), number);
                 }
-                wasInterrupted = new Dispatcher(consumer, gate, crew, options).run(topics);
+                wasInterrupted = new Dispatcher(consumer, gate, workQueue, options).run(topics);
             }
         } finally {
             stop();
@@ -89,15 +105,23 @@ public final class Processor<K, V> {
         if (wasInterrupted) {
             Thread.currentThread().interrupt();
         }
-        if (crew.failure.get() != null) {
-            throw crew.failure.get() instanceof ProcessingException own ? own : new ProcessingException("a worker has failed", crew.failure.get());
+        Throwable failure = workQueue.failure.get();
+        if (failure instanceof ProcessingException processingFailure) {
+            throw processingFailure;
+        } else if (failure != null) {
+            throw new ProcessingException("a worker has failed", failure);
         }
     }
 
-    private void startWorker(Steps.Parts parts, Decoding<K, V> decoding, int number) {
+    /** Returns null if no dead-letter topic is set. */
+    private DeadLetterProducer openDeadLetterProducer() {
+        return options.deadLetterTopic == null ? null : new DeadLetterProducer(config, options.deadLetterTopic);
+    }
+
+    private void startWorker(Worker.Context context, DeserializingHandler<K, V> handler, int number) {
         Thread worker = new Thread(() -> {
-            try (decoding) {
-                crew.work(new Steps(parts, decoding)::attempt);
+            try (handler) {
+                workQueue.work(new Worker(context, handler)::runStep);
             }
         }, "outfall-" + number);
         worker.setDaemon(true);

@@ -6,21 +6,25 @@ import java.util.function.Function;
 import java.util.function.UnaryOperator;
 
 /**
- * What a gate is told by its environment.
+ * Which version of a service this consumer is, and how it reaches the route map.
  *
- * @param service null for the name of the baseline's group
- * @param sandbox an id or a name; null for the baseline
- * @param routesUrl one route map, or several replicas with commas between them; null lets every record pass
- * @param token null if the route map wants none
- * @param startTimeout how long a sandbox waits for the route map to know it
+ * @param service the service's name in the route map, or null for the name of the baseline's consumer group
+ * @param sandbox the sandbox's id or name, or null for the baseline
+ * @param routesUrl the route map's URL, or a comma-separated list of its instances. With null, a baseline handles every
+ * record, and a sandbox refuses to start.
+ * @param token the route map's API token, or null if it requires none
+ * @param startTimeout how long a starting sandbox waits to appear in the route map
  */
 public record Settings(String service, String sandbox, String routesUrl, String token, Duration startTimeout) {
-    /** From this process's variables. */
+    /** Reads the variables that {@link #from} lists from this process's environment. */
     public static Settings fromEnv() {
         return from(System::getenv);
     }
 
-    /** From OUTFALL_SERVICE, OUTFALL_SANDBOX or else SIGNADOT_SANDBOX_NAME, OUTFALL_ROUTES_URL and OUTFALL_API_TOKEN. */
+    /**
+     * Looks up OUTFALL_SERVICE, OUTFALL_SANDBOX, OUTFALL_ROUTES_URL and OUTFALL_API_TOKEN. An empty variable counts as
+     * unset. SIGNADOT_SANDBOX_NAME is used if OUTFALL_SANDBOX is unset.
+     */
     public static Settings from(UnaryOperator<String> variables) {
         Function<String, Optional<String>> read =
                 name -> Optional.ofNullable(variables.apply(name)).map(String::strip).filter(text -> !text.isEmpty());
@@ -32,6 +36,7 @@ public record Settings(String service, String sandbox, String routesUrl, String 
                 Duration.ofSeconds(60));
     }
 
+    /** Omits the token and the URL, so that the settings can be logged. */
     @Override
     public String toString() {
         return "Settings[service=" + service + ", sandbox=" + sandbox + "]";

@@ -1,10 +1,10 @@
 package dev.outfall.kit;
 
-/** Why a consumer must not start. */
+/** The reason why a consumer cannot start. */
 public final class SetupException extends RuntimeException {
     private static final long serialVersionUID = 1;
 
-    /** The message gives the cause and the next step. */
+    /** Creates the exception, with a message that gives the cause and the fix. */
     public SetupException(String message) {
         super(message);
     }

@@ -8,49 +8,61 @@ import java.util.Collections;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
-import java.util.Objects;
 
 /**
- * Who owns the records of one topic.
+ * The seals and claims of one topic at one moment.
  *
- * <p>The route map places the ends of a claim only at its seal, and the seal only rises. So what a snapshot
- * says of an offset below its seal is final, and all versions agree, however old their snapshots are. A
- * partition that is not listed did not exist yet, so it stood at zero.
+ * <p>A partition's seal is an end offset that the route map has recorded. A claim starts and ends only at the current
+ * seal, and the seal only rises. The owner of a record below the seal can therefore never change. All versions of a
+ * service agree on that owner, however old their snapshots are.
+ *
+ * @param store an id that changes when the service is reset
+ * @param sealed the seal of each partition. A partition that is not listed did not exist yet, so its offset is 0.
+ * @param claims the claims of each routing key
  */
 record Snapshot(String store, Map<Integer, Long> sealed, Map<String, List<Claim>> claims) {
     static final String BASELINE = "baseline";
     static final Snapshot EMPTY = new Snapshot("", Map.of(), Map.of());
 
-    /** {@code end} is null while it is open. */
-    record Claim(String sandbox, Map<Integer, Long> start, Map<Integer, Long> end) {}
+    /** Assigns the offsets from {@code start} up to {@code end} to a sandbox. An open claim has a null end. */
+    record Claim(String sandbox, Map<Integer, Long> start, Map<Integer, Long> end) {
+        boolean covers(int partition, long offset) {
+            return start.getOrDefault(partition, 0L) <= offset
+                    && (end == null || offset < end.getOrDefault(partition, 0L));
+        }
+    }
 
-    /** Throws unless the reply is a whole snapshot of this service and topic. */
+    /** Parses the route map's reply. Throws unless it is a complete snapshot of this service and topic. */
     static Snapshot parse(String reply, String service, String topic) {
-        JsonObject found = JsonParser.parseString(reply).getAsJsonObject();
-        if (!found.get("service").getAsString().equals(service)) {
+        JsonObject document = JsonParser.parseString(reply).getAsJsonObject();
+        if (!document.get("service").getAsString().equals(service)) {
             throw new IllegalArgumentException("another service");
         }
         Map<String, List<Claim>> claims = new HashMap<>();
-        for (JsonElement element : found.getAsJsonArray("claims")) {
+        for (JsonElement element : document.getAsJsonArray("claims")) {
             JsonObject claim = element.getAsJsonObject();
             String sandbox = claim.get("sandbox").getAsString();
             JsonObject start = claim.getAsJsonObject("start").getAsJsonObject(topic);
             if (start != null) {
                 Map<Integer, Long> end = null;
                 if (claim.has("end") && !claim.get("end").isJsonNull()) {
-                    end = offsets(Objects.requireNonNullElse(claim.getAsJsonObject("end").getAsJsonObject(topic), new JsonObject()));
+                    JsonObject topicEnd = claim.getAsJsonObject("end").getAsJsonObject(topic);
+                    end = topicEnd == null ? Map.of() : offsets(topicEnd);
                 }
-                claims.computeIfAbsent(claim.get("key").getAsString(), key -> new ArrayList<>()).add(new Claim(sandbox, offsets(start), end));
+                String key = claim.get("key").getAsString();
+                claims.computeIfAbsent(key, unused -> new ArrayList<>()).add(new Claim(sandbox, offsets(start), end));
             }
         }
-        // The newest first, since most records are new.
+        // Put the newest claim first, because most lookups are for recent records.
         claims.values().forEach(Collections::reverse);
-        return new Snapshot(found.get("store").getAsString(), offsets(found.getAsJsonObject("sealed").getAsJsonObject(topic)), claims);
+        Map<Integer, Long> sealed = offsets(document.getAsJsonObject("sealed").getAsJsonObject(topic));
+        return new Snapshot(document.get("store").getAsString(), sealed, claims);
     }
 
     private static Map<Integer, Long> offsets(JsonObject partitions) {
         Map<Integer, Long> offsets = new HashMap<>();
-        partitions.asMap().forEach((partition, offset) -> offsets.put(Integer.valueOf(partition), Long.valueOf(offset.getAsString())));
+        partitions.asMap().forEach(
+                (partition, offset) -> offsets.put(Integer.valueOf(partition), Long.valueOf(offset.getAsString())));
         return offsets;
     }
 
@@ -58,7 +70,7 @@ record Snapshot(String store, Map<Integer, Long> sealed, Map<String, List<Claim>
         return offset < sealed.getOrDefault(partition, 0L);
     }
 
-    /** BASELINE or a sandbox's id. Null: the record is not sealed, and a newer snapshot will tell. */
+    /** Returns {@link #BASELINE} or a sandbox's id, or null if only a newer snapshot can name the record's owner. */
     String owner(int partition, long offset, String key) {
         if (key == null) {
             return BASELINE;
@@ -66,7 +78,7 @@ record Snapshot(String store, Map<Integer, Long> sealed, Map<String, List<Claim>
             return null;
         }
         for (Claim claim : claims.getOrDefault(key, List.of())) {
-            if (claim.start.getOrDefault(partition, 0L) <= offset && (claim.end == null || offset < claim.end.getOrDefault(partition, 0L))) {
+            if (claim.covers(partition, offset)) {
                 return claim.sandbox;
             }
         }

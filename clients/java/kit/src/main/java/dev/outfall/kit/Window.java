@@ -8,36 +8,43 @@ import java.util.HashMap;
 import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
+import java.util.Optional;
 import java.util.PriorityQueue;
 import java.util.Queue;
 import org.apache.kafka.common.TopicPartition;
 
 /**
- * The records in flight: which may run, and how far each partition may be committed. It does no I/O.
+ * Tracks the records in flight: which may run next, and how far each partition may be committed.
  *
- * <p>Only the first job of a lane can be taken, and it stays first until it is finished, so an entity's jobs run in
- * order and one at a time. A partition's offset is that of its oldest unfinished job. The jobs of a revoked partition
- * are dropped without being finished, so its offset never passes them.
+ * <p>Each entity has a queue of jobs, called its lane. Only the first job of a lane can be taken, and it stays first
+ * until it is finished. An entity's jobs therefore run in order, one at a time.
+ *
+ * <p>A partition is committed up to its oldest unfinished job. The jobs of a revoked partition are dropped without
+ * being finished, so the committed offset never passes them, and the partition's next owner receives them again.
+ *
+ * <p>This class does no I/O and reads no clock.
  */
 final class Window<T> {
     private final long maxJobs;
     private final long maxBytes;
-    private final Map<TopicPartition, Partition> partitions = new HashMap<>();
+    private final Map<TopicPartition, PartitionState> partitions = new HashMap<>();
     private final Map<Object, Deque<Job<T>>> lanes = new HashMap<>();
     private final Queue<Job<T>> ready = new PriorityQueue<>(Comparator.comparingLong(Job::number));
     private final Queue<Delay<T>> delayed = new PriorityQueue<>(Comparator.comparingLong(Delay::until));
     private long jobs;
     private long bytes;
-    private long count;
+    /** The number for the next job. Jobs are numbered in order of arrival. */
+    private long nextNumber;
 
-    record Job<T>(long number, Partition partition, Object lane, long size, T task) {}
+    record Job<T>(long number, PartitionState partition, Object lane, long size, T task) {}
 
     private record Delay<T>(long until, Job<T> job) {}
 
-    private static final class Partition {
-        /** Offsets, by the job's number. */
+    private static final class PartitionState {
+        /** The offset of each unfinished job, by job number. */
         final Map<Long, Long> unfinished = new LinkedHashMap<>();
-        Long end;
+        /** The offset after the last record that was added or skipped. */
+        Long nextOffset;
         int running;
         boolean isRevoked;
     }
@@ -51,7 +58,8 @@ final class Window<T> {
         return jobs < maxJobs && bytes < maxBytes;
     }
 
-    long wakesAt() {
+    /** Returns the time at which the first delayed job may run, or Long.MAX_VALUE if there is none. */
+    long nextDueAt() {
         return delayed.isEmpty() ? Long.MAX_VALUE : delayed.peek().until();
     }
 
@@ -59,29 +67,30 @@ final class Window<T> {
         return lanes.containsKey(lane);
     }
 
-    /** A job without an offset holds no commit back. One without a lane has no order. */
-    void add(TopicPartition place, Long offset, Object lane, long size, T task) {
-        Job<T> job = new Job<>(count++, partition(place), lane == null ? new Object() : lane, size, task);
+    /** Adds a job. A job with a null offset does not delay any commit. A job with a null lane runs in any order. */
+    void add(TopicPartition topicPartition, Long offset, Object lane, long size, T task) {
+        Job<T> job = new Job<>(nextNumber++, partition(topicPartition), lane == null ? new Object() : lane, size, task);
         jobs++;
         bytes += size;
         if (offset != null) {
             job.partition.unfinished.put(job.number, offset);
-            job.partition.end = offset + 1;
+            job.partition.nextOffset = offset + 1;
         }
-        Deque<Job<T>> line = lanes.computeIfAbsent(job.lane, key -> new ArrayDeque<>());
-        line.add(job);
-        if (line.size() == 1) {
+        Deque<Job<T>> laneJobs = lanes.computeIfAbsent(job.lane, key -> new ArrayDeque<>());
+        laneJobs.add(job);
+        if (laneJobs.size() == 1) {
             ready.add(job);
         }
     }
 
-    void skip(TopicPartition place, long offset) {
-        partition(place).end = offset + 1;
+    /** Records an offset that needs no job, so that a commit can pass it. */
+    void skip(TopicPartition topicPartition, long offset) {
+        partition(topicPartition).nextOffset = offset + 1;
     }
 
-    /** The oldest job that may run, or null. Give it back with {@link #finish} or {@link #delay}. */
+    /** Takes the oldest job that may run, or returns null. Return the job with {@link #finish} or {@link #delay}. */
     Job<T> take(long now) {
-        while (wakesAt() <= now) {
+        while (nextDueAt() <= now) {
             ready.add(delayed.remove().job());
         }
         for (Job<T> job = ready.poll(); job != null; job = ready.poll()) {
@@ -89,7 +98,7 @@ final class Window<T> {
                 job.partition.running++;
                 return job;
             }
-            leave(job);
+            remove(job);
         }
         return null;
     }
@@ -97,21 +106,23 @@ final class Window<T> {
     void finish(Job<T> job) {
         job.partition.running--;
         job.partition.unfinished.remove(job.number);
-        leave(job);
+        remove(job);
     }
 
+    /** Returns a job that must run again later. Its lane stays blocked until the job is finished. */
     void delay(Job<T> job, long until) {
         job.partition.running--;
         if (job.partition.isRevoked) {
-            leave(job);
+            remove(job);
         } else {
             delayed.add(new Delay<>(until, job));
         }
     }
 
-    /** No job of theirs starts from now on. */
-    void revoke(Collection<TopicPartition> places) {
-        places.forEach(place -> partition(place).isRevoked = true);
+    /** Prevents any further job of these partitions from starting. */
+    void revoke(Collection<TopicPartition> topicPartitions) {
+        topicPartitions.forEach(topicPartition -> partition(topicPartition).isRevoked = true);
+        // Their delayed jobs become ready, so that take() drops them and frees their lanes without delay.
         List<Job<T>> dropped = delayed.stream().map(Delay::job).filter(job -> job.partition.isRevoked).toList();
         delayed.removeIf(delay -> delay.job.partition.isRevoked);
         ready.addAll(dropped);
@@ -125,30 +136,32 @@ final class Window<T> {
         partitions.values().removeIf(partition -> partition.isRevoked);
     }
 
-    /** What may be committed. */
+    /** Returns the offset that may be committed for each partition. */
     Map<TopicPartition, Long> offsets() {
         Map<TopicPartition, Long> offsets = new HashMap<>();
-        partitions.forEach((place, partition) -> {
-            if (partition.end != null) {
-                offsets.put(place, partition.unfinished.values().stream().findFirst().orElse(partition.end));
+        partitions.forEach((topicPartition, partition) -> {
+            if (partition.nextOffset != null) {
+                Optional<Long> oldestUnfinished = partition.unfinished.values().stream().findFirst();
+                offsets.put(topicPartition, oldestUnfinished.orElse(partition.nextOffset));
             }
         });
         return offsets;
     }
 
-    private Partition partition(TopicPartition place) {
-        return partitions.computeIfAbsent(place, key -> new Partition());
+    private PartitionState partition(TopicPartition topicPartition) {
+        return partitions.computeIfAbsent(topicPartition, key -> new PartitionState());
     }
 
-    private void leave(Job<T> job) {
+    /** Frees the job's room in the window, and makes the next job of its lane ready. */
+    private void remove(Job<T> job) {
         jobs--;
         bytes -= job.size;
-        Deque<Job<T>> line = lanes.get(job.lane);
-        line.remove();
-        if (line.isEmpty()) {
+        Deque<Job<T>> laneJobs = lanes.get(job.lane);
+        laneJobs.remove();
+        if (laneJobs.isEmpty()) {
             lanes.remove(job.lane);
         } else {
-            ready.add(line.peek());
+            ready.add(laneJobs.peek());
         }
     }
 }

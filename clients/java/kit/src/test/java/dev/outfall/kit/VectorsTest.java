@@ -30,16 +30,17 @@ import org.junit.jupiter.api.DynamicTest;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.TestFactory;
 
-/** The cases that every kit must pass. */
+/** Runs the shared cases in {@code clients/vectors/}, which every kit must pass, and checks the setup errors. */
 class VectorsTest {
     static JsonObject vectors(String name) throws IOException {
         return JsonParser.parseString(Files.readString(Path.of("../../vectors", name + ".json"))).getAsJsonObject();
     }
 
-    static Stream<DynamicTest> each(String name, java.util.function.Consumer<JsonObject> check) throws IOException {
+    static Stream<DynamicTest> forEachCase(String name, java.util.function.Consumer<JsonObject> check)
+            throws IOException {
         return vectors(name).getAsJsonArray("cases").asList().stream()
                 .map(JsonElement::getAsJsonObject)
-                .map(one -> DynamicTest.dynamicTest(text(one.get("name")), () -> check.accept(one)));
+                .map(testCase -> DynamicTest.dynamicTest(text(testCase.get("name")), () -> check.accept(testCase)));
     }
 
     static String text(JsonElement value) {
@@ -61,56 +62,64 @@ class VectorsTest {
 
     @TestFactory
     Stream<DynamicTest> headersGiveTheKeyAndTheBaggage() throws IOException {
-        return each("headers", one -> {
-            Headers headers = headers(one.get("headers"));
-            assertEquals(text(one.get("key")), Tag.of(headers).key(), text(one.get("name")));
-            if (one.has("baggage")) {
-                assertEquals(members(one.get("baggage")), Members.read(headers));
+        return forEachCase("headers", testCase -> {
+            Headers headers = headers(testCase.get("headers"));
+            assertEquals(text(testCase.get("key")), RecordBaggage.of(headers).key(), text(testCase.get("name")));
+            if (testCase.has("baggage")) {
+                assertEquals(members(testCase.get("baggage")), BaggageHeaders.read(headers));
             }
         });
     }
 
     @TestFactory
     Stream<DynamicTest> baggageIsWrittenWithTheKeyFirst() throws IOException {
-        return each("stamps", one -> assertEquals(text(one.get("header")), Members.write(members(one.get("baggage")))));
+        return forEachCase("stamps", testCase ->
+                assertEquals(text(testCase.get("header")), BaggageHeaders.write(members(testCase.get("baggage")))));
     }
 
     @TestFactory
     Stream<DynamicTest> eachBoundaryHasOneOwner() throws IOException {
-        JsonObject whole = vectors("decisions").getAsJsonObject("snapshot");
-        return each("decisions", one -> {
-            String topic = text(one.get("topic"));
-            Snapshot snapshot = whole.getAsJsonObject("sealed").has(topic) ? Snapshot.parse(whole.toString(), "billing", topic) : Snapshot.EMPTY;
-            assertEquals(text(one.get("owner")), snapshot.owner(one.get("partition").getAsInt(), Long.parseLong(text(one.get("offset"))), text(one.get("key"))));
+        JsonObject document = vectors("decisions").getAsJsonObject("snapshot");
+        return forEachCase("decisions", testCase -> {
+            String topic = text(testCase.get("topic"));
+            Snapshot snapshot = document.getAsJsonObject("sealed").has(topic)
+                    ? Snapshot.parse(document.toString(), "billing", topic)
+                    : Snapshot.EMPTY;
+            int partition = testCase.get("partition").getAsInt();
+            long offset = Long.parseLong(text(testCase.get("offset")));
+            assertEquals(text(testCase.get("owner")), snapshot.owner(partition, offset, text(testCase.get("key"))));
         });
     }
 
     @TestFactory
     Stream<DynamicTest> onlyAWholeSnapshotOfTheRightServiceIsUsed() throws IOException {
-        return each("replies", one -> {
-            if (one.get("is_usable").getAsBoolean()) {
-                assertEquals("s", Snapshot.parse(text(one.get("body")), "billing", "orders").store());
+        return forEachCase("replies", testCase -> {
+            if (testCase.get("is_usable").getAsBoolean()) {
+                assertEquals("s", Snapshot.parse(text(testCase.get("body")), "billing", "orders").store());
             } else {
-                assertThrows(RuntimeException.class, () -> Snapshot.parse(text(one.get("body")), "billing", "orders"));
+                assertThrows(
+                        RuntimeException.class, () -> Snapshot.parse(text(testCase.get("body")), "billing", "orders"));
             }
         });
     }
 
     @TestFactory
     Stream<DynamicTest> theWindowKeepsOrderAndCommitsOnlyWhatIsDone() throws IOException {
-        return each("window", one -> {
+        return forEachCase("window", testCase -> {
             Window<String> window = new Window<>(4, 100);
             Map<String, Window.Job<String>> taken = new HashMap<>();
-            one.getAsJsonArray("steps").forEach(step -> follow(window, taken, step.getAsJsonArray()));
+            testCase.getAsJsonArray("steps").forEach(step -> applyStep(window, taken, step.getAsJsonArray()));
         });
     }
 
-    static void follow(Window<String> window, Map<String, Window.Job<String>> taken, JsonArray step) {
-        IntFunction<TopicPartition> place = at -> new TopicPartition("t", step.get(at).getAsInt());
+    static void applyStep(Window<String> window, Map<String, Window.Job<String>> taken, JsonArray step) {
+        IntFunction<TopicPartition> partitionAt = index -> new TopicPartition("t", step.get(index).getAsInt());
         switch (text(step.get(0))) {
-            case "add" -> window.add(place.apply(2), step.get(3).isJsonNull() ? null : step.get(3).getAsLong(), text(step.get(4)),
-                    step.get(5).getAsLong(), text(step.get(1)));
-            case "skip" -> window.skip(place.apply(1), step.get(2).getAsLong());
+            case "add" -> {
+                Long offset = step.get(3).isJsonNull() ? null : step.get(3).getAsLong();
+                window.add(partitionAt.apply(2), offset, text(step.get(4)), step.get(5).getAsLong(), text(step.get(1)));
+            }
+            case "skip" -> window.skip(partitionAt.apply(1), step.get(2).getAsLong());
             case "take" -> {
                 Window.Job<String> job = window.take(step.get(1).getAsLong());
                 assertEquals(text(step.get(2)), job == null ? null : job.task(), step.toString());
@@ -118,11 +127,12 @@ class VectorsTest {
             }
             case "finish" -> window.finish(taken.remove(text(step.get(1))));
             case "delay" -> window.delay(taken.remove(text(step.get(1))), step.get(2).getAsLong());
-            case "revoke" -> window.revoke(List.of(place.apply(1)));
+            case "revoke" -> window.revoke(List.of(partitionAt.apply(1)));
             case "forget" -> window.forgetRevoked();
             case "offsets" -> {
                 Map<String, String> found = new HashMap<>();
-                window.offsets().forEach((where, offset) -> found.put(String.valueOf(where.partition()), offset.toString()));
+                window.offsets().forEach(
+                        (partition, offset) -> found.put(String.valueOf(partition.partition()), offset.toString()));
                 assertEquals(members(step.get(1)), found);
             }
             case "room" -> assertEquals(step.get(1).getAsBoolean(), window.hasRoom());
@@ -133,35 +143,41 @@ class VectorsTest {
 
     static Headers headers(JsonElement pairs) {
         Headers headers = new RecordHeaders();
-        pairs.getAsJsonArray().forEach(pair -> headers.add(text(pair.getAsJsonArray().get(0)), bytes(pair.getAsJsonArray().get(1))));
+        pairs.getAsJsonArray().forEach(
+                pair -> headers.add(text(pair.getAsJsonArray().get(0)), bytes(pair.getAsJsonArray().get(1))));
         return headers;
     }
 
     @TestFactory
     Stream<DynamicTest> aDeadLetterHasItsHeadersItsOriginAndTheError() throws IOException {
-        return each("letters", one -> {
-            var record = new ConsumerRecord<>("orders", 2, 17, 1000, TimestampType.CREATE_TIME, 0, 0, "", "", headers(one.get("headers")), Optional.empty());
-            String cause = Letters.causeOf(text(one.get("error")));
-            assertEquals(headers(one.get("expected")), Letters.headersFor(record, "billing", text(one.get("sandbox")), 5, cause));
-            assertEquals("x".repeat(1000), Letters.causeOf("x".repeat(5000)));
+        return forEachCase("letters", testCase -> {
+            var record = new ConsumerRecord<>("orders", 2, 17, 1000, TimestampType.CREATE_TIME, 0, 0, "", "",
+                    headers(testCase.get("headers")), Optional.empty());
+            String cause = DeadLetterProducer.sanitizeCause(text(testCase.get("error")));
+            assertEquals(headers(testCase.get("expected")),
+                    DeadLetterProducer.deadLetterHeaders(record, "billing", text(testCase.get("sandbox")), 5, cause));
+            assertEquals("x".repeat(1000), DeadLetterProducer.sanitizeCause("x".repeat(5000)));
         });
     }
 
     @Test
     void pausesDoubleUpToTheirLimit() throws IOException {
         for (JsonElement pair : vectors("letters").getAsJsonArray("pauses")) {
-            assertEquals(pair.getAsJsonArray().get(1).getAsLong(), new Options().pauseMsAfter(pair.getAsJsonArray().get(0).getAsInt()));
+            assertEquals(pair.getAsJsonArray().get(1).getAsLong(),
+                    new Options().pauseMsAfter(pair.getAsJsonArray().get(0).getAsInt()));
         }
     }
 
     @Test
     void aConsumerThatWouldGoWrongDoesNotStart() {
         List<String> topics = List.of("t");
-        assertThrows(SetupException.class, () -> new GatedConsumer<>(Map.of("group.id", "g", "isolation.level", "read_uncommitted"), topics));
+        assertThrows(SetupException.class, () ->
+                new GatedConsumer<>(Map.of("group.id", "g", "isolation.level", "read_uncommitted"), topics));
         assertThrows(SetupException.class, () -> new Options().workers(0));
         assertThrows(SetupException.class, () -> new Processor<>(Map.of(), topics, new Options().replays()));
         assertThrows(SetupException.class, () -> new Processor<>(Map.of(), topics, new Options().deadLetterTopic("t")));
-        assertThrows(SetupException.class, () -> new Processor<>(Map.of("group.id", "g"), topics, new Options().guard()).run(record -> {}));
+        assertThrows(SetupException.class, () ->
+                new Processor<>(Map.of("group.id", "g"), topics, new Options().guard()).run(record -> {}));
     }
 
     static List<String> stamp(String baggage) {

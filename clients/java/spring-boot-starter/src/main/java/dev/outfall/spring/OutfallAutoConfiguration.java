@@ -17,15 +17,19 @@ import org.springframework.kafka.config.AbstractKafkaListenerContainerFactory;
     "org.springframework.boot.autoconfigure.jdbc.DataSourceAutoConfiguration",
     "org.springframework.boot.jdbc.autoconfigure.DataSourceAutoConfiguration"
 })
+/**
+ * Adds a gate to every listener, adds the current routing key to every record that a producer factory sends, and
+ * provides the {@link ListenerInbox} bean.
+ */
 @ConditionalOnClass(AbstractKafkaListenerContainerFactory.class)
 public class OutfallAutoConfiguration {
-    /** Spring makes it. */
+    /** Spring Boot calls this constructor. */
     public OutfallAutoConfiguration() {}
 
-    /** OUTFALL_ROUTES_URL may also be the property outfall.routes-url, and so on. */
+    /** Each variable can also be set as a property, such as {@code outfall.routes-url} for OUTFALL_ROUTES_URL. */
     @Bean
-    static FactoryGates outfallFactoryGates(Environment environment) {
-        return new FactoryGates(Settings.from(name -> {
+    static KafkaFactoryPostProcessor outfallFactoryGates(Environment environment) {
+        return new KafkaFactoryPostProcessor(Settings.from(name -> {
             String property = name.toLowerCase(Locale.ROOT).replaceFirst("_", ".").replace('_', '-');
             return environment.getProperty(name, environment.getProperty(property, ""));
         }));
@@ -36,7 +40,7 @@ public class OutfallAutoConfiguration {
     @ConditionalOnSingleCandidate(DataSource.class)
     static class WithDatabase {
         @Bean
-        ListenerInbox outfallInbox(FactoryGates gates, DataSource source) {
+        ListenerInbox outfallInbox(KafkaFactoryPostProcessor gates, DataSource source) {
             return new ListenerInbox(gates, source);
         }
     }

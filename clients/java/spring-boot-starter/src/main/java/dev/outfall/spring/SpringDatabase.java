@@ -9,12 +9,15 @@ import org.springframework.transaction.PlatformTransactionManager;
 import org.springframework.transaction.support.TransactionSynchronizationManager;
 import org.springframework.transaction.support.TransactionTemplate;
 
-/** A processor's transactions as Spring's own, which repositories and {@code @Transactional} methods join. */
+/**
+ * Runs a processor's transactions through Spring, so that repositories and {@code @Transactional} methods that the
+ * handler calls join them.
+ */
 public final class SpringDatabase implements Database {
     private final TransactionTemplate template;
     private final DataSource source;
 
-    /** The manager must be the source's. */
+    /** The transaction manager must be the one that manages this data source. */
     public SpringDatabase(PlatformTransactionManager manager, DataSource source) {
         template = new TransactionTemplate(manager);
         this.source = source;
@@ -26,7 +29,10 @@ public final class SpringDatabase implements Database {
             return template.execute(status -> {
                 try {
                     if (!TransactionSynchronizationManager.hasResource(source)) {
-                        throw new SQLException("the transaction manager is not this DataSource's. Give the two that belong together", "0A000");
+                        // The SQLSTATE 0A000 makes the processor stop instead of retrying.
+                        throw new SQLException(
+                                "the transaction manager does not manage this DataSource. Pass the one that does",
+                                "0A000");
                     }
                     return work.run(DataSourceUtils.getConnection(source));
                 } catch (Exception failure) {

@@ -1,6 +1,6 @@
 package dev.outfall.spring;
 
-import dev.outfall.kit.Calls;
+import dev.outfall.kit.Proxies;
 import dev.outfall.kit.Gate;
 import dev.outfall.kit.GatedConsumer;
 import dev.outfall.kit.Routing;
@@ -25,24 +25,27 @@ import org.springframework.kafka.core.ProducerFactory;
 import org.springframework.kafka.listener.ContainerProperties;
 
 /**
- * Puts the gate beneath each container, in its consumer. A filter in the listener could neither choose the group
- * nor make a record wait, and Kafka swallows an interceptor's exceptions, so that one would fail open.
+ * Adds a gate to the consumers of each listener container factory, and stamping to each producer factory.
+ *
+ * <p>The gate wraps the consumer itself, because Spring's other hooks cannot do the job. A record filter can neither
+ * choose the consumer group nor make a record wait. Kafka swallows an interceptor's exceptions, so a failing
+ * interceptor would let every record through.
  */
-final class FactoryGates implements BeanPostProcessor, DisposableBean {
+final class KafkaFactoryPostProcessor implements BeanPostProcessor, DisposableBean {
     private final Settings settings;
-    /** By the baseline's group. */
+    /** The gate for each baseline consumer group. */
     private final Map<String, Gate> gates = new ConcurrentHashMap<>();
-    /** In a sandbox that is named for one service: the baseline's group for each topic. */
-    private final Map<Object, String> readers = new ConcurrentHashMap<>();
+    /** The baseline group that reads each topic. It is filled only in a sandbox that has OUTFALL_SERVICE set. */
+    private final Map<Object, String> groupByTopic = new ConcurrentHashMap<>();
 
-    FactoryGates(Settings settings) {
+    KafkaFactoryPostProcessor(Settings settings) {
         this.settings = settings;
     }
 
     @Override
     public Object postProcessBeforeInitialization(Object bean, String name) {
         if (bean instanceof AbstractKafkaListenerContainerFactory<?, ?, ?> factory) {
-            gate(factory);
+            addGate(factory);
         } else if (bean instanceof ProducerFactory<?, ?> factory) {
             factory.addPostProcessor(Routing::stamping);
         }
@@ -50,67 +53,81 @@ final class FactoryGates implements BeanPostProcessor, DisposableBean {
     }
 
     @SuppressWarnings("unchecked")
-    private <K, V> void gate(AbstractKafkaListenerContainerFactory<?, K, V> factory) {
-        ConsumerFactory<? super K, ? super V> plain = factory.getConsumerFactory();
-        factory.setConsumerFactory(Calls.proxy(ConsumerFactory.class, (self, method, arguments) -> {
+    private <K, V> void addGate(AbstractKafkaListenerContainerFactory<?, K, V> factory) {
+        ConsumerFactory<? super K, ? super V> original = factory.getConsumerFactory();
+        factory.setConsumerFactory(Proxies.proxy(ConsumerFactory.class, (self, method, arguments) -> {
             if (!method.getName().equals("createConsumer")) {
-                return Calls.forward(plain, method, arguments);
+                return Proxies.forward(original, method, arguments);
             }
             Object[] given = arguments == null ? new Object[0] : arguments;
-            // The shorter forms are (suffix), (group, suffix) and (group, prefix, suffix).
+            // The overloads take (), (suffix), (group, suffix), (group, prefix, suffix), or those three and properties.
             String group = given.length > 1 ? (String) given[0] : null;
             String prefix = given.length > 2 ? (String) given[1] : null;
             String suffix = given.length > 0 ? (String) given[Math.min(given.length, 3) - 1] : null;
-            return create(plain, group, prefix, suffix, given.length > 3 ? (Properties) given[3] : null);
+            Properties overrides = given.length > 3 ? (Properties) given[3] : null;
+            return createGatedConsumer(original, group, prefix, suffix, overrides);
         }));
         MethodInterceptor activateBaggage = call -> {
             Object[] arguments = call.getArguments();
-            Scope scope = arguments.length > 0 && arguments[0] instanceof ConsumerRecord<?, ?> record ? Routing.scope(record) : Scope.noop();
+            Scope scope = arguments.length > 0 && arguments[0] instanceof ConsumerRecord<?, ?> record
+                    ? Routing.scope(record)
+                    : Scope.noop();
             try (scope) {
                 return call.proceed();
             }
         };
         ContainerProperties properties = factory.getContainerProperties();
-        properties.setAdviceChain(Stream.concat(Stream.of(activateBaggage), Stream.of(properties.getAdviceChain())).toArray(Advice[]::new));
+        Stream<Advice> advice = Stream.concat(Stream.of(activateBaggage), Stream.of(properties.getAdviceChain()));
+        properties.setAdviceChain(advice.toArray(Advice[]::new));
     }
 
     @SuppressWarnings("unchecked")
-    private Consumer<?, ?> create(ConsumerFactory<?, ?> factory, String named, String prefix, String suffix, Properties given) {
+    private Consumer<?, ?> createGatedConsumer(
+            ConsumerFactory<?, ?> factory, String requestedGroup, String prefix, String suffix, Properties given) {
         Properties overrides = new Properties();
         if (given != null) {
+            // putAll alone would miss the defaults of a Properties object.
             given.stringPropertyNames().forEach(name -> overrides.put(name, given.getProperty(name)));
             overrides.putAll(given);
         }
-        String group = named != null ? named : Objects.toString(factory.getConfigurationProperties().get("group.id"), "");
+        String group = requestedGroup != null
+                ? requestedGroup
+                : Objects.toString(factory.getConfigurationProperties().get("group.id"), "");
         Gate gate = gates.computeIfAbsent(group, key -> new Gate(settings, key));
         overrides.putAll(gate.overrides());
-        Consumer<?, ?> consumer = GatedConsumer.wrap(factory.createConsumer(overrides.getProperty("group.id"), prefix, suffix, overrides), gate);
+        Consumer<?, ?> ungated = factory.createConsumer(overrides.getProperty("group.id"), prefix, suffix, overrides);
+        Consumer<?, ?> consumer = GatedConsumer.wrap(ungated, gate);
         if (gate.sandbox().isEmpty() || settings.service() == null) {
             return consumer;
         }
-        return Calls.proxy(Consumer.class, (self, method, arguments) -> {
+        return Proxies.proxy(Consumer.class, (self, method, arguments) -> {
             if (method.getName().equals("subscribe") && arguments[0] instanceof Collection<?> topics) {
                 topics.forEach(topic -> requireOneReader(topic, group));
             }
-            return Calls.forward(consumer, method, arguments);
+            return Proxies.forward(consumer, method, arguments);
         });
     }
 
-    /** The gate of the listener whose container has this group, which is the baseline's. */
-    Gate of(String group) {
+    /** Returns the gate for a listener container's group. Spring knows only the baseline's group, even in a sandbox. */
+    Gate gateOf(String group) {
         Gate gate = group == null ? null : gates.get(group);
         if (gate == null) {
-            throw new IllegalStateException("the inbox was called outside a listener's thread. Use dev.outfall.kit.Inbox there.");
+            throw new IllegalStateException(
+                    "the inbox was called outside a listener's thread. Use dev.outfall.kit.Inbox there.");
         }
         return gate;
     }
 
-    /** All of a service's listeners share the sandbox's one group, so two of them would split a topic. */
+    /**
+     * Refuses a second baseline group for a topic. In a sandbox, all listeners of a service share one consumer group,
+     * so two listeners of one topic would each get only some of its partitions.
+     */
     private void requireOneReader(Object topic, String group) {
-        String other = readers.computeIfAbsent(topic, key -> group);
+        String other = groupByTopic.computeIfAbsent(topic, key -> group);
         if (!other.equals(group)) {
             throw new SetupException("the groups \"" + other + "\" and \"" + group + "\" both read \"" + topic
-                    + "\", so they are two services. Unset OUTFALL_SERVICE, and create a sandbox of one name for each.");
+                    + "\", so they are two services. "
+                    + "Unset OUTFALL_SERVICE, and create a sandbox with the same name for each.");
         }
     }
 

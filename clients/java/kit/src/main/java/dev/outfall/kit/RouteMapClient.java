@@ -14,13 +14,13 @@ import java.util.List;
 import java.util.Objects;
 import java.util.function.Function;
 
-/** The two questions that a gate asks of the route map. */
-final class Client {
+/** The HTTP client with which a gate fetches snapshots and sandboxes from the route map. */
+final class RouteMapClient {
     private static final int TIMEOUT_MS = 5000;
     private static final int RETRY_PAUSE_MS = 250;
     private static final int MAX_REPLY_BYTES = 64 << 20;
 
-    /** The first is the one to ask. One that fails goes to the back. */
+    /** The route map's instances. Requests go to the first, and an instance that fails moves to the back. */
     private final List<String> urls = new ArrayList<>();
     private final String service;
     private final String token;
@@ -31,7 +31,7 @@ final class Client {
         }
     }
 
-    Client(Settings settings, String group) {
+    RouteMapClient(Settings settings, String group) {
         for (String url : settings.routesUrl().split(",", -1)) {
             if (!url.strip().matches("(?i)https?://[^@?\\s]+")) {
                 throw new SetupException("OUTFALL_ROUTES_URL is not a URL. Write it like http://routes:8084.");
@@ -41,47 +41,55 @@ final class Client {
         service = Objects.requireNonNullElse(settings.service(), group);
         token = settings.token();
         if (token != null && !token.matches("[!-~]+")) {
-            throw new SetupException("OUTFALL_API_TOKEN is not one word of ASCII.");
+            throw new SetupException("OUTFALL_API_TOKEN must be printable ASCII without spaces.");
         }
     }
 
     Snapshot snapshot(String topic) throws IOException {
-        return get("snapshot?topic=" + Members.escape(topic), reply -> Snapshot.parse(reply, service, topic));
+        return get("snapshot?topic=" + BaggageHeaders.escape(topic), reply -> Snapshot.parse(reply, service, topic));
     }
 
     Sandbox sandbox(String name) throws IOException {
-        return get("sandboxes/" + Members.escape(name), reply -> {
+        return get("sandboxes/" + BaggageHeaders.escape(name), reply -> {
             JsonObject found = JsonParser.parseString(reply).getAsJsonObject();
-            return new Sandbox(found.get("sandbox").getAsString(), found.get("group").getAsString(), found.get("state").getAsString());
+            return new Sandbox(found.get("sandbox").getAsString(), found.get("group").getAsString(),
+                    found.get("state").getAsString());
         });
     }
 
-    /** A name may be claimed a moment after its consumer starts. An id that has ended never comes back. */
+    /**
+     * Waits until the sandbox with this name or id is open or draining.
+     *
+     * <p>A sandbox may be created shortly after its consumer starts, so this retries until the timeout. It fails at
+     * once for the id of a sandbox that has ended, because ids are never reused.
+     */
     Sandbox resolve(String name, Duration timeout) {
         long deadline = System.nanoTime() + timeout.toNanos();
         while (true) {
-            String why;
-            boolean isFinal = false;
+            String reason;
+            boolean isPermanent = false;
             try {
                 Sandbox found = sandbox(name);
                 if (found.state.equals("open") || found.state.equals("draining")) {
                     return found;
                 }
-                why = "it is " + found.state;
-                isFinal = found.hasEnded() && found.id.equals(name);
+                reason = "it is " + found.state;
+                isPermanent = found.hasEnded() && found.id.equals(name);
             } catch (IOException error) {
-                why = error.getMessage();
+                reason = error.getMessage();
             }
-            if (isFinal || System.nanoTime() - deadline >= 0) {
-                throw new SetupException("cannot run as the sandbox \"" + name + "\" of \"" + service + "\": " + why + ". See `outfall sandbox list`.");
+            if (isPermanent || System.nanoTime() - deadline >= 0) {
+                throw new SetupException("cannot run as the sandbox \"" + name + "\" of \"" + service + "\": "
+                        + reason + ". See `outfall sandbox list`.");
             }
-            Calls.sleep(RETRY_PAUSE_MS);
+            Time.sleep(RETRY_PAUSE_MS);
         }
     }
 
+    /** Requests a path of this service. After any failure, the next request goes to the next instance. */
     private <T> T get(String path, Function<String, T> parse) throws IOException {
         try {
-            URI url = URI.create(urls.get(0) + "/v1/services/" + Members.escape(service) + "/" + path);
+            URI url = URI.create(urls.get(0) + "/v1/services/" + BaggageHeaders.escape(service) + "/" + path);
             HttpURLConnection connection = (HttpURLConnection) url.toURL().openConnection(java.net.Proxy.NO_PROXY);
             connection.setConnectTimeout(TIMEOUT_MS);
             connection.setReadTimeout(TIMEOUT_MS);
@@ -91,22 +99,26 @@ final class Client {
             }
             int status = connection.getResponseCode();
             try (InputStream stream = status == 200 ? connection.getInputStream() : connection.getErrorStream()) {
-                String body = stream == null ? "" : new String(stream.readNBytes(MAX_REPLY_BYTES), StandardCharsets.UTF_8);
+                String body =
+                        stream == null ? "" : new String(stream.readNBytes(MAX_REPLY_BYTES), StandardCharsets.UTF_8);
                 if (status != 200) {
-                    throw new IOException("status " + status + " " + message(body));
+                    throw new IOException("status " + status + " " + errorMessage(body));
                 }
                 return parse.apply(body);
             }
         } catch (IOException | RuntimeException error) {
             Collections.rotate(urls, -1);
-            throw error instanceof IOException failed ? failed : new IOException("the reply is not what was asked for");
+            if (error instanceof IOException ioError) {
+                throw ioError;
+            }
+            throw new IOException("the reply is malformed, or does not match the request");
         }
     }
 
-    private static String message(String body) {
+    private static String errorMessage(String body) {
         try {
             return JsonParser.parseString(body).getAsJsonObject().get("message").toString();
-        } catch (RuntimeException notOurs) {
+        } catch (RuntimeException notJson) {
             return "";
         }
     }
