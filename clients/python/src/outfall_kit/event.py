@@ -64,5 +64,5 @@ def headers_of(message: Any) -> Sequence[Header]:
     except (SystemError, UnicodeDecodeError):
         raise ProcessingError(
             f"{message.topic()} [{message.partition()}] @{message.offset()} has a header whose name is not "
-            "UTF-8, so confluent-kafka cannot read its headers. Move the group's offset past untyped."
+            "UTF-8, so confluent-kafka cannot read its headers. Move the group's offset past it."
         ) from None

@@ -98,7 +98,10 @@ impl Gate {
     /// This never waits for the network. If the cached snapshot does not reach the record, it requests a newer
     /// one and returns [`Decision::Wait`].
     pub fn decide(&self, topic: &str, partition: i32, offset: i64, key: Option<&str>) -> Decision {
-        let (Some(snapshots), Some(_)) = (&self.snapshots, key) else {
+        if key.is_none() {
+            return self.decision_for(Owner::Baseline);
+        }
+        let Some(snapshots) = &self.snapshots else {
             return self.decision_for(Owner::Baseline);
         };
         let decision = snapshots

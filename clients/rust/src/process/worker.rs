@@ -298,7 +298,7 @@ async fn call_handler(
     let panic_to_error = |panic: Box<dyn std::any::Any + Send>| {
         let text =
             panic.downcast_ref::<String>().map(|text| &**text).or(panic.downcast_ref::<&str>().copied());
-        Err(format!("the handler panic_to_error: {}", text.unwrap_or_default()).into())
+        Err(format!("the handler panicked: {}", text.unwrap_or_default()).into())
     };
     outcome.unwrap_or_else(panic_to_error).map_err(Failure::Handler)
 }

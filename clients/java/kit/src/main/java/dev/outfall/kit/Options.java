@@ -129,7 +129,7 @@ public final class Options {
 
     private static long require(String name, long value, long minimum) {
         if (value < minimum) {
-            throw new SetupException(name + " must be at minimum " + minimum + ".");
+            throw new SetupException(name + " must be at least " + minimum + ".");
         }
         return value;
     }

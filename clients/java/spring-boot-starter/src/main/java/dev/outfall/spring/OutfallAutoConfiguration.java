@@ -12,15 +12,14 @@ import org.springframework.core.env.Environment;
 import org.springframework.jdbc.datasource.DataSourceUtils;
 import org.springframework.kafka.config.AbstractKafkaListenerContainerFactory;
 
-/** Gates every listener, stamps what every producer factory sends, and offers the inbox. */
-@AutoConfiguration(afterName = {
-    "org.springframework.boot.autoconfigure.jdbc.DataSourceAutoConfiguration",
-    "org.springframework.boot.jdbc.autoconfigure.DataSourceAutoConfiguration"
-})
 /**
  * Adds a gate to every listener, adds the current routing key to every record that a producer factory sends, and
  * provides the {@link ListenerInbox} bean.
  */
+@AutoConfiguration(afterName = {
+    "org.springframework.boot.autoconfigure.jdbc.DataSourceAutoConfiguration",
+    "org.springframework.boot.jdbc.autoconfigure.DataSourceAutoConfiguration"
+})
 @ConditionalOnClass(AbstractKafkaListenerContainerFactory.class)
 public class OutfallAutoConfiguration {
     /** Spring Boot calls this constructor. */
