@@ -1,4 +1,4 @@
-//! A connector's settings.
+//! The settings of one connector, as the rest of Outfall uses them.
 
 use std::collections::BTreeMap;
 
@@ -16,55 +16,61 @@ use crate::kafka::{self, Failure};
 use crate::postgres::{self, catalog};
 use crate::registry;
 
-/// A connector file, read and checked.
+/// A connector file that has been read and checked.
+///
+/// A section with patterns stands for tables that only the database can list. [`crate::pipeline::resolve`]
+/// returns a *resolved* connector, in which those tables have been added to `outboxes` and `tables`.
 #[derive(Clone, Debug)]
 pub struct Connector {
     pub name: String,
-    /// Where it came from, for messages.
+    /// What messages call the connector's file or config.
     pub file: String,
     pub origin: ConnectorOrigin,
     pub postgres: postgres::Settings,
     pub kafka: kafka::Settings,
     pub checkpoints: CheckpointPlace,
-    /// Until [`super::resolve`] has been at it, only those that are named.
+    /// The outboxes that the file names. A resolved connector also has those that match a pattern.
     pub outboxes: Vec<OutboxConfig>,
-    /// The sections that stand for every table that matches.
+    /// The `[[outbox]]` sections that have patterns.
     pub outbox_patterns: Vec<OutboxConfig>,
-    /// The same two, for ordinary tables.
+    /// The ordinary tables that the file names. A resolved connector also has those that match a pattern.
     pub tables: Vec<TableConfig>,
+    /// The `[[table]]` sections that have patterns.
     pub table_patterns: Vec<TableConfig>,
-    /// The tables that those patterns match, and that Postgres cannot publish safely.
+    /// The tables that match one of `table_patterns`, but are skipped because they have no replica identity.
     pub passed_over: Vec<TableName>,
-    /// The table of each is the prefix of its WAL messages.
+    /// The `[[messages]]` sections. The table name in each target is the prefix of its WAL messages.
     pub messages: Vec<OutboxConfig>,
     pub routing: Routing,
     pub registry: Option<registry::Settings>,
     pub contracts: Contracts,
-    /// The most events that may wait as dead letters.
+    /// The maximum number of events that may wait as dead letters.
     pub dead_letter_limit: u64,
-    /// About its file, for whoever starts or checks it.
-    pub remarks: Vec<String>,
-    /// Its file's options as the API may show them, if it has that form.
+    /// The warnings from translating a Debezium config. They are shown at each start and by `outfall check`.
+    pub translation_warnings: Vec<String>,
+    /// The options of a Debezium config with their secrets masked, for the API. Empty for a TOML file.
     pub shown: BTreeMap<String, String>,
 }
 
-/// Where a connector's identity comes from, which says what an edit can do to it by accident.
+/// Where a connector's identity comes from. This decides which edits can change the identity by accident.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ConnectorOrigin {
-    /// It has no `name` and no `postgres.slot`, so renaming its file gives it another slot.
+    /// The file sets neither `name` nor a slot of its own, so renaming the file changes the connector's slot.
     pub is_named_by_file: bool,
-    /// Neither its slot nor its checkpoint's place follows from its name.
+    /// Neither the slot nor the checkpoint's location is derived from the name, so a renamed connector finds both.
     pub names_its_places: bool,
+    /// The connector was created through the Kafka Connect API, and has no file.
     pub is_from_api: bool,
 }
 
+/// Where a connector stores its checkpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CheckpointPlace {
     Kafka,
     Postgres,
 }
 
-/// One source of events.
+/// One source of events: an outbox, an ordinary table or a prefix of WAL messages.
 #[derive(Clone, Copy)]
 pub enum Source<'a> {
     Outbox(&'a OutboxConfig),
@@ -76,26 +82,26 @@ impl<'a> Source<'a> {
     pub fn target(self) -> &'a SourceTarget {
         match self {
             Source::Outbox(outbox) | Source::Messages(outbox) => &outbox.target,
-            Source::Table(captured) => &captured.target,
+            Source::Table(table_config) => &table_config.target,
         }
     }
 
     pub fn topics(self) -> &'a Template {
         match self {
             Source::Outbox(outbox) | Source::Messages(outbox) => outbox.topics(),
-            Source::Table(captured) => captured.topics(),
+            Source::Table(table_config) => table_config.topics(),
         }
     }
 
     pub fn old_rows(self) -> OldRows {
         match self {
             Source::Outbox(outbox) => outbox.old_rows,
-            Source::Table(captured) => captured.old_rows,
+            Source::Table(table_config) => table_config.old_rows,
             Source::Messages(_) => OldRows::Leave,
         }
     }
 
-    /// Where its events are an outbox's, with a table or without.
+    /// Returns the settings of an outbox or of WAL messages, or `None` for an ordinary table.
     pub fn outbox(self) -> Option<&'a OutboxConfig> {
         match self {
             Source::Outbox(outbox) | Source::Messages(outbox) => Some(outbox),
@@ -105,57 +111,58 @@ impl<'a> Source<'a> {
 }
 
 impl Connector {
+    /// The limit on a row's size for a connector that stores dead letters, which hold the whole row.
     pub const MAX_KEPT_ROW_BYTES: usize = 256 << 20;
+    /// The limit on a row's size for any other connector.
+    const MAX_ROW_BYTES: usize = 32 << 20;
 
-    /// A larger row is not read into memory. As text, bytea takes twice its size. A dead letter is
-    /// kept whole, so a connector that keeps any reads more.
+    /// Returns the size of the largest row that is read into memory.
+    ///
+    /// The limit always leaves room for the largest event that Kafka may be sent. That row can be twice as
+    /// large as its event, because Postgres sends bytea as hex, and it has other columns too.
     pub fn max_row_bytes(&self, checkpoint: &Checkpoint) -> usize {
-        (2 * self.kafka.max_event_bytes() + (1 << 20)).max(if checkpoint.letter_writes.is_some() {
-            Self::MAX_KEPT_ROW_BYTES
-        } else {
-            32 << 20
+        let largest_publishable_row = 2 * self.kafka.max_event_bytes() + (1 << 20);
+        let stores_dead_letters = checkpoint.letter_writes.is_some();
+        let limit = if stores_dead_letters { Self::MAX_KEPT_ROW_BYTES } else { Self::MAX_ROW_BYTES };
+        limit.max(largest_publishable_row)
+    }
+
+    /// Returns the warnings about the connector's settings, such as a login that is not encrypted.
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        let mut warnings = Vec::new();
+        warnings.extend(self.postgres.conninfo.warning());
+        warnings.extend(kafka::security::warnings(&self.kafka));
+        warnings.extend(self.registry.as_ref().and_then(registry::Settings::warning));
+        warnings.extend(self.translation_warnings.iter().cloned());
+        warnings.into_iter()
+    }
+
+    /// Returns a warning for each skipped table. Only a resolved connector has any.
+    pub fn omissions(&self) -> impl Iterator<Item = String> {
+        self.passed_over.iter().map(|table| {
+            let fault = catalog::replica_identity::lacking(&table.to_string());
+            format!("a table that matches is not captured, since {fault} Or add it to `except`.")
         })
     }
 
-    pub fn warnings(&self) -> impl Iterator<Item = String> {
-        let registry = self.registry.as_ref().and_then(registry::Settings::warning);
-        self.postgres
-            .conninfo
-            .warning()
-            .into_iter()
-            .chain(kafka::security::warnings(&self.kafka))
-            .chain(registry)
-            .chain(self.remarks.clone())
-    }
-
-    /// Known only once it is resolved.
-    pub fn omissions(&self) -> impl Iterator<Item = String> {
-        let explain = |table: &TableName| {
-            let fault = catalog::replica_identity::lacking(&table.to_string());
-            format!("a table that matches is not captured, since {fault} Or add it to `except`.")
-        };
-        self.passed_over.iter().map(explain)
-    }
-
+    /// Returns whether any section has `on_error = "dead-letter"`.
     pub fn keeps_bad_rows(&self) -> bool {
         self.sections().any(|outbox| outbox.keeps_bad_rows)
     }
 
-    /// The `[[outbox]]` and `[[messages]]` sections of its file.
+    /// Returns the `[[outbox]]` and `[[messages]]` sections as the file has them, so each pattern comes once.
     pub fn sections(&self) -> impl Iterator<Item = &OutboxConfig> {
-        self.outboxes
-            .iter()
-            .filter(|outbox| outbox.target.selector.is_none())
-            .chain(&self.outbox_patterns)
-            .chain(&self.messages)
+        let named_outboxes = self.outboxes.iter().filter(|outbox| outbox.target.selector.is_none());
+        named_outboxes.chain(&self.outbox_patterns).chain(&self.messages)
     }
 
-    /// Whether any record has another timestamp than the time of its publishing.
+    /// Returns whether any record takes its timestamp from a column or a commit, and not from the clock.
     pub fn has_own_timestamps(&self) -> bool {
+        let outbox_has_own = self.sections().any(|outbox| {
+            outbox.layout.timestamp.is_some() || outbox.layout.default_timestamp == DefaultTimestamp::Commit
+        });
         let mut tables = self.tables.iter().chain(&self.table_patterns);
-        self.sections().any(|it| {
-            it.layout.timestamp.is_some() || it.layout.default_timestamp == DefaultTimestamp::Commit
-        }) || tables.any(|it| it.default_timestamp == DefaultTimestamp::Commit)
+        outbox_has_own || tables.any(|table| table.default_timestamp == DefaultTimestamp::Commit)
     }
 
     pub fn has_patterns(&self) -> bool {
@@ -166,57 +173,57 @@ impl Connector {
         !self.tables.is_empty() || !self.table_patterns.is_empty()
     }
 
-    /// Those that a checkpoint tracks. A source's number is its place here, and the tables' patterns count on from the last.
+    /// Returns the sources that a checkpoint tracks. A source's number is its index in this sequence.
     pub fn sources(&self) -> impl Iterator<Item = Source<'_>> {
-        let tables = self.outboxes.iter().map(Source::Outbox).chain(self.tables.iter().map(Source::Table));
-        tables.chain(self.messages.iter().map(Source::Messages))
+        let outboxes = self.outboxes.iter().map(Source::Outbox);
+        let tables = self.tables.iter().map(Source::Table);
+        let messages = self.messages.iter().map(Source::Messages);
+        outboxes.chain(tables).chain(messages)
     }
 
-    pub fn source(&self, source: usize) -> Source<'_> {
+    /// Returns the source with this number. The numbers after the last source stand for `table_patterns`.
+    pub fn source(&self, number: usize) -> Source<'_> {
         let mut all = self.sources().chain(self.table_patterns.iter().map(Source::Table));
-        all.nth(source).expect("a source's number comes from its connector")
+        all.nth(number).expect("a source's number comes from its connector")
     }
 
-    /// For a command that works on the rows of an outbox.
+    /// Fails if the connector has no outbox table. `command` is the name of the command that needs one.
     pub fn require_outbox(&self, command: &str) -> Result<(), Fault> {
         if !self.outboxes.is_empty() {
             return Ok(());
         }
-        let fix = match self.has_tables() {
-            true => format!(
+        let fix = if self.has_tables() {
+            format!(
                 "To publish the rows of a [[table]] again, run `outfall recover {} --from-table`.",
                 Fault::FILE
-            ),
-            false => {
-                "WAL messages leave no row behind. Where that matters, write events to an [[outbox]].".into()
-            }
+            )
+        } else {
+            "WAL messages leave no row behind. If you need this command, write events to an [[outbox]]."
+                .into()
         };
-        Err(Fault::new(
-            Code::File,
-            format!("`outfall {command}` needs an outbox table, and this connector has none"),
-            fix,
-        ))
+        let cause = format!("`outfall {command}` needs an outbox table, and this connector has none");
+        Err(Fault::new(Code::File, cause, fix))
     }
 
     pub fn dead_letter_filter(&self) -> DeadLetterFilter {
+        let keeps_bad_rows = |source: Source<'_>| source.outbox().is_some_and(|outbox| outbox.keeps_bad_rows);
         DeadLetterFilter {
-            keeps_bad_rows: self
-                .sources()
-                .map(|feed| feed.outbox().is_some_and(|it| it.keeps_bad_rows))
-                .collect(),
+            keeps_bad_rows: self.sources().map(keeps_bad_rows).collect(),
             max_event_bytes: self.kafka.max_event_bytes(),
             limit: self.dead_letter_limit,
             ..DeadLetterFilter::default()
         }
     }
 
-    /// The fault that `failure` amounts to, if it is taken as final.
+    /// Returns the fault to report for a failure to publish, when the caller will not try to recover from it.
     pub fn explain(&self, failure: Failure) -> Fault {
         match failure {
             Failure::Fault(fault) => fault,
             Failure::Event { outbox, id, position, why, fix, .. } => match self.source(outbox) {
-                Source::Table(captured) => ChangeEncoder::fault(&captured.target, &why, position, fix),
-                feed => BadRow(why).fault(feed.target(), id.as_deref(), position, fix),
+                Source::Table(table_config) => {
+                    ChangeEncoder::fault(&table_config.target, &why, position, fix)
+                }
+                source => BadRow(why).fault(source.target(), id.as_deref(), position, fix),
             },
             Failure::Batch { .. } => Fault::new(
                 Code::KafkaUnavailable,

@@ -1,126 +1,130 @@
-//! Converters as formats, and the modes of types.
+//! Translates Kafka Connect's converters into formats, and Debezium's type modes into the `[types]` section.
 
-use super::ConnectConfig;
-use super::draft::Draft;
-use super::keys::Keys;
+use super::connect_config::ConnectConfig;
+use super::older_spellings;
+use super::option_reader::OptionReader;
+use super::toml_builder::SectionBuilder;
+use crate::config::Converter;
 
-/// The converters that a Connect worker can have as its defaults.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Converter {
-    String,
-    Json,
-    JsonWithSchema,
-}
+/// Each key of `[types]`, its option, and the values of that option that Outfall supports.
+const TYPE_MODES: [(&str, &str, &[&str]); 4] = [
+    ("decimals", "decimal.handling.mode", &["precise", "double", "string"]),
+    (
+        "times",
+        "time.precision.mode",
+        &["adaptive", "adaptive_time_microseconds", "connect", "isostring", "microseconds", "nanoseconds"],
+    ),
+    ("binary", "binary.handling.mode", &["bytes", "base64", "base64-url-safe", "hex"]),
+    ("intervals", "interval.handling.mode", &["numeric", "string"]),
+];
 
 impl Converter {
-    pub const NAMES: [(&str, Converter); 4] = [
-        ("string", Converter::String),
-        ("bytes", Converter::String),
-        ("json", Converter::Json),
-        ("json-with-schema", Converter::JsonWithSchema),
-    ];
-
-    pub fn parse(name: &str) -> Option<Converter> {
-        let name = name.trim().replace('_', "-");
-        Self::NAMES
-            .iter()
-            .find(|(known, _)| known.eq_ignore_ascii_case(&name))
-            .map(|(_, converter)| *converter)
-    }
-
-    /// Which is also the name of its format.
-    pub fn name(self) -> &'static str {
-        Self::NAMES.iter().find(|(_, converter)| *converter == self).map_or("", |(name, _)| name)
-    }
-
-    /// Whether the config leaves the converter of its `key` or its `value` to the worker.
+    /// Returns whether a config leaves a converter to the worker. `part` is `key` or `value`.
     pub fn is_inherited(config: &ConnectConfig, part: &str) -> bool {
         config.get(&format!("{part}.converter")).is_none_or(|class| class.trim().is_empty())
     }
 }
 
-pub fn write_types(keys: &mut Keys<'_>, draft: &mut Draft) {
-    let modes: [(&str, &str, &[&str]); 4] = [
-        ("decimals", "decimal.handling.mode", &["precise", "double", "string"]),
-        (
-            "times",
-            "time.precision.mode",
-            &[
-                "adaptive",
-                "adaptive_time_microseconds",
-                "connect",
-                "isostring",
-                "microseconds",
-                "nanoseconds",
-            ],
-        ),
-        ("binary", "binary.handling.mode", &["bytes", "base64", "base64-url-safe", "hex"]),
-        ("intervals", "interval.handling.mode", &["numeric", "string"]),
-    ];
-    if modes.iter().any(|(_, key, _)| keys.has(key)) {
-        draft.section("[types]");
-    }
-    for (own, key, choices) in modes {
-        if keys.has(key) {
-            draft.text(own, &keys.choice(key, choices).replace('_', "-"), key);
+/// Returns the `[types]` section, or `None` if the config sets none of its options.
+pub fn types_section(reader: &mut OptionReader<'_>) -> Option<SectionBuilder> {
+    let mut section: Option<SectionBuilder> = None;
+    for (file_key, key, choices) in TYPE_MODES {
+        if reader.is_set(key) {
+            let mode = reader.choice(key, choices).replace('_', "-");
+            section.get_or_insert_default().set_literal(file_key, &mode, key);
         }
     }
+    section
 }
 
-pub fn write_formats(keys: &mut Keys<'_>, draft: &mut Draft) {
-    let defaults = keys.environment.defaults;
-    for (own, part, inherited) in [
+/// Writes `key_format`, `payload_format` and `header_format`.
+pub fn write_formats(reader: &mut OptionReader<'_>, section: &mut SectionBuilder) {
+    let defaults = reader.environment.defaults;
+    for (file_key, part, worker_converter) in [
         ("key_format", "key", defaults.key_converter),
         ("payload_format", "value", defaults.value_converter),
         ("header_format", "header", Some(Converter::String)),
     ] {
         let key = format!("{part}.converter");
-        let format = format(keys, &key, true).unwrap_or_else(|| {
-            for name in keys.below(&format!("{key}.")) {
-                keys.get(&format!("{key}.{name}"));
-                keys.warn(format!("the options below \"{key}\" have no effect, here as in Kafka Connect, since it is not set."));
-            }
-            inherited.unwrap_or_else(|| {
-                keys.warn(format!("\"{key}\" is not set, so Outfall takes JSON with schemas. If the Connect workers have another, give --{part}-converter."));
-                Converter::JsonWithSchema
-            }).name().to_owned()
-        });
+        let format = match read_format(reader, &key, Role::Outer) {
+            Some(format) => format,
+            None => inherited_converter(reader, part, worker_converter).name().to_owned(),
+        };
         if format.ends_with("schema") {
-            keys.choice("schema.name.adjustment.mode", &["none"]);
+            reader.allow_only("schema.name.adjustment.mode", &["none"]);
         }
-        draft.text(own, &format, &key);
+        section.set_literal(file_key, &format, &key);
     }
 }
 
-/// `None`: it names no converter.
-fn format(keys: &mut Keys<'_>, key: &str, may_delegate: bool) -> Option<String> {
-    let class = keys.get(key)?;
+/// Returns the converter for a `part` of the record for which the config names none.
+fn inherited_converter(
+    reader: &mut OptionReader<'_>,
+    part: &str,
+    worker_converter: Option<Converter>,
+) -> Converter {
+    let key = format!("{part}.converter");
+    for name in reader.names_under(&format!("{key}.")) {
+        reader.get(&format!("{key}.{name}"));
+        reader.warn(&format!(
+            "the options under \"{key}\" have no effect, because \"{key}\" is not set. Kafka Connect ignores them too."
+        ));
+    }
+    worker_converter.unwrap_or_else(|| {
+        reader.warn(&format!(
+            "\"{key}\" is not set, so Outfall uses JSON with schemas. \
+             If the Connect workers use another converter, give --{part}-converter."
+        ));
+        Converter::JsonWithSchema
+    })
+}
+
+/// Debezium's `BinaryDataConverter` passes bytes through, and gives any other value to a delegate.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    Outer,
+    /// A delegate cannot have a delegate of its own.
+    Delegate,
+}
+
+/// Returns the format of the converter class that the option `key` names, or `None` if it is not set.
+fn read_format(reader: &mut OptionReader<'_>, key: &str, role: Role) -> Option<String> {
+    let class = reader.get(key)?;
     let (package, name) = class.rsplit_once('.').unwrap_or(("", &class));
-    let is_kafkas = package.is_empty() || package.starts_with("org.apache.kafka.connect.");
-    Some(match name.trim_end_matches("Converter") {
-        "String" if is_kafkas => {
-            let encoding = keys.spelling(&[format!("{key}.converter.encoding"), format!("{key}.encoding")]);
-            keys.choice(&encoding, &["UTF-8", "UTF8"]);
-            "string".into()
+    let name = name.trim_end_matches("Converter");
+    let is_from_kafka = package.is_empty() || package.starts_with("org.apache.kafka.connect.");
+    let is_binary_data = (name == "BinaryData" || older_spellings::BINARY_DATA_CONVERTERS.contains(&name))
+        && (is_from_kafka || package == "io.debezium.converters");
+    let converter = match name {
+        "String" if is_from_kafka => {
+            let encoding_key =
+                reader.first_set(&[format!("{key}.converter.encoding"), format!("{key}.encoding")]);
+            reader.allow_only(&encoding_key, &["UTF-8", "UTF8"]);
+            Converter::String
         }
-        "SimpleHeader" | "ByteArray" if is_kafkas => "string".into(),
-        "Json" if is_kafkas => {
-            keys.choice(&format!("{key}.decimal.format"), &["BASE64"]);
-            keys.flag(&format!("{key}.replace.null.with.default"), true);
-            keys.get(&format!("{key}.schemas.cache.size"));
-            if keys.flag(&format!("{key}.schemas.enable"), true) { "json-with-schema" } else { "json" }.into()
-        }
-        "BinaryData" | "ByteBuffer" | "ByteArray"
-            if may_delegate && (is_kafkas || package == "io.debezium.converters") =>
-        {
-            let delegate = format(keys, &format!("{key}.delegate.converter.type"), false)
-                .filter(|format| format != "string");
-            delegate.map_or("string".into(), |json| format!("bytes-or-{json}"))
+        "SimpleHeader" | "ByteArray" if is_from_kafka => Converter::String,
+        "Json" if is_from_kafka => read_json_converter(reader, key),
+        _ if is_binary_data && role == Role::Outer => {
+            match read_format(reader, &format!("{key}.delegate.converter.type"), Role::Delegate) {
+                Some(json) if json != Converter::String.name() => return Some(format!("bytes-or-{json}")),
+                _ => Converter::String,
+            }
         }
         _ => {
-            let fix = "Outfall has the String, JSON and byte-array converters. For Avro, Protobuf or JSON Schema, use a [[contract]] in a file of Outfall's own.";
-            keys.refuse(key, "names a converter that Outfall does not have", fix);
-            "string".into()
+            let fix = "Outfall has the String, JSON and byte-array converters. \
+                       For Avro, Protobuf or JSON Schema, use a [[contract]] in a connector file.";
+            reader.refuse(key, "names a converter that Outfall does not have", fix);
+            Converter::String
         }
-    })
+    };
+    Some(converter.name().to_owned())
+}
+
+fn read_json_converter(reader: &mut OptionReader<'_>, key: &str) -> Converter {
+    reader.allow_only(&format!("{key}.decimal.format"), &["BASE64"]);
+    // These two options are checked, but have no effect.
+    reader.flag(&format!("{key}.replace.null.with.default"));
+    reader.get(&format!("{key}.schemas.cache.size"));
+    let has_schemas = reader.flag(&format!("{key}.schemas.enable")).unwrap_or(true);
+    if has_schemas { Converter::JsonWithSchema } else { Converter::Json }
 }

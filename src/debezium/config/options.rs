@@ -1,24 +1,39 @@
-//! Every option of Debezium's connector for Postgres and of Kafka Connect, and how Outfall treats it.
+//! Every option of Debezium's Postgres connector and of Kafka Connect, with its default and how Outfall treats it.
+//!
+//! Users read the notes in messages and in the API. `docs/debezium-options.md` repeats them, and a test checks
+//! that it agrees. An option that was renamed is listed under its current name, and `older_spellings.rs` adds
+//! the older one.
 
-use super::options::Treatment::{Different, Needless, Refused, Same, Unheeded};
+use self::Treatment::{Different, Ignored, IgnoredWithWarning, Refused, Same};
+use super::older_spellings;
+
+/// The fix for an option that would change the records.
+pub(super) const REMOVE_IF_UNNEEDED: &str = "Remove it, if your consumers do not depend on it.";
+
+// These two differences from Debezium apply to outboxes and to ordinary tables, whatever the options are.
+pub(super) const NULL_DIFFERENCE: &str =
+    "A NULL stays null even if its column has a DEFAULT. Debezium puts the default, or a zero, in its place.";
+pub(super) const WAL_MESSAGE_DIFFERENCE: &str =
+    "WAL messages of other programs are not copied to the topic <prefix>.message.";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Treatment {
-    /// It is read, and has the same effect.
+    /// The option has the same effect as in Debezium.
     Same,
-    /// It is read, and its note says what differs.
+    /// The option is supported, and the note says what is different.
     Different,
-    /// It tunes what Outfall does not have.
-    Needless,
-    /// It is passed over, with a warning.
-    Unheeded,
-    /// Unless it has its default.
+    /// The option tunes something that Outfall does not have, and is ignored silently.
+    Ignored,
+    /// The option is ignored, with a warning unless it has its default value.
+    IgnoredWithWarning,
+    /// The config is rejected, unless the option has its default value.
     Refused,
 }
 
+/// Options that have the same treatment and the same note.
 pub struct Group {
     pub treatment: Treatment,
-    /// Each as `name` or `name=default`. A name that ends in `*` is a prefix.
+    /// The options, separated by spaces, each as `name` or `name=default`. A name that ends in `*` is a prefix.
     options: &'static str,
     pub note: &'static str,
 }
@@ -30,142 +45,216 @@ const fn group(treatment: Treatment, options: &'static str, note: &'static str) 
 pub const GROUPS: &[Group] = &[
     group(
         Same,
-        "name connector.class topic.prefix database.server.name database.hostname database.port=5432 database.user database.password \
-        database.dbname database.options database.ssl database.sslmode=prefer database.sslrootcert database.sslcert database.sslpassword \
-        slot.name=debezium publication.name=dbz_publication table.include.list table.exclude.list schema.include.list schema.exclude.list \
-        table.whitelist table.blacklist schema.whitelist schema.blacklist decimal.handling.mode=precise binary.handling.mode=bytes \
-        interval.handling.mode=numeric topic.creation.groups topic.creation.* skipped.operations=t tombstones.on.delete=true \
-        column.include.list column.exclude.list column.whitelist column.blacklist message.key.columns \
+        "name connector.class topic.prefix database.hostname database.port=5432 database.user \
+        database.password database.dbname database.options database.ssl database.sslmode=prefer \
+        database.sslrootcert database.sslcert database.sslpassword slot.name=debezium \
+        publication.name=dbz_publication table.include.list table.exclude.list schema.include.list \
+        schema.exclude.list decimal.handling.mode=precise binary.handling.mode=bytes \
+        interval.handling.mode=numeric topic.creation.groups topic.creation.* skipped.operations=t \
+        tombstones.on.delete=true column.include.list column.exclude.list message.key.columns \
         unavailable.value.placeholder=__debezium_unavailable_value",
         "",
     ),
     group(
         Different,
         "database.sslkey database.sslfactory",
-        "The key is PEM or DER, and not PKCS#12. Only the driver's own two factories are taken.",
+        "The key must be PEM or DER, and not PKCS#12. The factory must be the JDBC driver's `LibPQFactory` \
+        or `NonValidatingFactory`.",
     ),
-    group(Different, "plugin.name=decoderbufs", "Outfall reads pgoutput, whatever this says."),
+    group(
+        Different,
+        "plugin.name=decoderbufs",
+        "Outfall always uses pgoutput, and warns if this names another plugin.",
+    ),
     group(
         Different,
         "slot.failover=false",
-        "Where it is not set, a slot is a failover slot on Postgres 17 and later.",
+        "If this is not set, Outfall creates a failover slot on Postgres 17 and later.",
     ),
     group(
         Different,
         "publication.autocreate.mode=all_tables",
-        "A new publication has only the captured tables. `filtered` adds tables and removes none. `no_tables` is `disabled`.",
+        "A publication that Outfall creates contains only the captured tables. `filtered` adds tables to \
+        the publication, but never removes any. `no_tables` is treated as `disabled`.",
     ),
     group(
         Different,
         "snapshot.mode=initial",
-        "`when_needed` is `initial`. `always`, `initial_only`, `configuration_based` and `custom` are refused.",
+        "`when_needed` is treated as `initial`. `always`, `initial_only`, `configuration_based` and \
+        `custom` are refused.",
     ),
     group(
         Different,
         "publish.via.partition.root=false",
-        "Where it is false, a partitioned ordinary table is refused, unless Debezium or you made the publication.",
+        "If this is false, Outfall refuses an ordinary table that is partitioned, unless you or Debezium \
+        created the publication.",
     ),
-    group(Different, "time.precision.mode=adaptive", "`structured` is refused."),
-    group(Different, "exactly.once.support=requested", "Only `required` gives exactly-once."),
-    group(Different, "errors.tolerance=none", "`all` keeps bad rows as dead letters."),
-    group(Different, "extended.headers.enabled=true", "`runId` is new for each process."),
+    group(Different, "time.precision.mode=adaptive", "The value `structured` is refused."),
     group(
         Different,
-        "key.converter value.converter header.converter key.converter.* value.converter.* header.converter.*",
-        "String, JSON and byte-array converters only. `decimal.format=NUMERIC` is refused.",
+        "exactly.once.support=requested",
+        "`required` gives exactly-once delivery. `requested` gives at-least-once delivery.",
     ),
-    group(Different, "transforms predicates", "Only the transforms below, and `TopicNameMatches`."),
+    group(
+        Different,
+        "errors.tolerance=none",
+        "With `all`, an outbox row that cannot be published is stored as a dead letter, and is not dropped. \
+        A change of an ordinary table that cannot be published still stops the connector.",
+    ),
+    group(
+        Different,
+        "extended.headers.enabled=true",
+        "The header `__debezium.context.runId` changes when the process restarts, and not when a task \
+        restarts.",
+    ),
+    group(
+        Different,
+        "key.converter value.converter header.converter key.converter.* value.converter.* \
+        header.converter.*",
+        "Outfall supports only the String, JSON and byte-array converters. `decimal.format=NUMERIC` is \
+        refused.",
+    ),
+    group(
+        Different,
+        "transforms predicates",
+        "Outfall supports the transforms `EventRouter`, `ExtractNewRecordState` and `RegexRouter`, and the \
+        predicate `TopicNameMatches`.",
+    ),
     group(
         Different,
         "producer.override.*",
-        "Tuning and logins are translated. Partitioners, interceptors, Java key stores and weaker guarantees are refused.",
+        "Outfall translates the settings for tuning and for logging in. It refuses partitioners, \
+        interceptors, Java key stores, and settings that weaken the delivery guarantees.",
     ),
-    group(Different, "schema.name.adjustment.mode=none", "Refused where schemas are written."),
+    group(
+        Different,
+        "schema.name.adjustment.mode=none",
+        "If a converter writes schemas, any value other than `none` is refused.",
+    ),
     group(
         Different,
         "include.unknown.datatypes=false",
-        "A column of an unknown type always travels as its text.",
+        "A column of an unknown type is always published as text.",
     ),
     group(
         Different,
         "event.processing.failure.handling.mode=fail event.converting.failure.handling.mode=warn",
-        "A row that cannot be read is never skipped.",
+        "Outfall never skips a row that it cannot read, whatever these options say.",
     ),
     group(
-        Needless,
-        "tasks.max=1 tasks.max.enforce connector.plugin.version config.action.reload offsets.storage.topic transaction.boundary \
-        transaction.boundary.interval.ms errors.retry.* errors.log.* errors.max.retries retriable.restart.connector.wait.ms max.queue.size \
-        max.queue.size.in.bytes max.batch.size poll.interval.ms status.update.interval.ms slot.max.retries slot.retry.delay.ms \
-        lsn.flush.timeout.* offset.mismatch.strategy database.tcpKeepAlive database.query.timeout.ms database.include.list database.exclude.list \
-        connection.validation.timeout.ms executor.shutdown.timeout.ms query.fetch.size streaming.delay.ms snapshot.delay.ms snapshot.fetch.size \
-        snapshot.max.threads snapshot.max.threads.multiplier legacy.snapshot.max.threads snapshot.lock.timeout.ms snapshot.locking.* \
-        snapshot.isolation.mode snapshot.tables.order.by.row.count snapshot.mode.* incremental.snapshot.* schema.refresh.mode \
-        table.ignore.builtin memory.management.* internal.* guardrail.* custom.* statistics.metrics.enabled signal.poll.interval.ms \
-        signal.emit.* heartbeat.topics.prefix topic.heartbeat.* admin.override.* consumer.override.*",
-        "No effect: Outfall tunes, retries and bounds itself.",
+        Ignored,
+        "tasks.max=1 tasks.max.enforce connector.plugin.version config.action.reload offsets.storage.topic \
+        transaction.boundary transaction.boundary.interval.ms errors.retry.* errors.log.* \
+        errors.max.retries retriable.restart.connector.wait.ms max.queue.size max.queue.size.in.bytes \
+        max.batch.size poll.interval.ms status.update.interval.ms slot.max.retries slot.retry.delay.ms \
+        lsn.flush.timeout.* offset.mismatch.strategy database.tcpKeepAlive database.query.timeout.ms \
+        database.include.list database.exclude.list connection.validation.timeout.ms \
+        executor.shutdown.timeout.ms query.fetch.size streaming.delay.ms snapshot.delay.ms \
+        snapshot.fetch.size snapshot.max.threads snapshot.max.threads.multiplier \
+        legacy.snapshot.max.threads snapshot.lock.timeout.ms snapshot.locking.* snapshot.isolation.mode \
+        snapshot.tables.order.by.row.count snapshot.mode.* incremental.snapshot.* schema.refresh.mode \
+        table.ignore.builtin memory.management.* internal.* guardrail.* custom.* \
+        statistics.metrics.enabled signal.poll.interval.ms signal.emit.* heartbeat.topics.prefix \
+        topic.heartbeat.* admin.override.* consumer.override.*",
+        "No effect. Outfall has its own tuning, retries and limits.",
     ),
     group(
-        Unheeded,
+        IgnoredWithWarning,
         "heartbeat.interval.ms=0 heartbeat.action.query",
-        "A quiet outbox holds back no WAL, so Outfall runs no query and writes no heartbeat topic.",
+        "Outfall advances its slot even while the outbox is idle, so it runs no heartbeat query and writes \
+        no heartbeat topic.",
     ),
-    group(Unheeded, "slot.drop.on.stop=false", "Outfall keeps its slot until `outfall drop`."),
     group(
-        Unheeded,
+        IgnoredWithWarning,
+        "slot.drop.on.stop=false",
+        "Outfall keeps its slot until you run `outfall drop`.",
+    ),
+    group(
+        IgnoredWithWarning,
         "lsn.flush.mode=connector flush.lsn.source=true",
-        "Outfall always confirms what Kafka holds.",
+        "Outfall always confirms a position to Postgres once Kafka has stored the events before it.",
     ),
-    group(Unheeded, "database.initial.statements", "Outfall pins its sessions' settings itself."),
-    group(Unheeded, "replica.identity.autoset.values", "Outfall alters no table."),
     group(
-        Unheeded,
-        "signal.data.collection signal.enabled.channels=source signal.kafka.* signal.consumer.* notification.* openlineage.*",
-        "Outfall has no signals, notifications or lineage events.",
+        IgnoredWithWarning,
+        "database.initial.statements",
+        "Outfall uses its own fixed settings for its Postgres sessions.",
     ),
-    group(Unheeded, "message.prefix.exclude.list", "Outfall copies no WAL messages to a topic of their own."),
+    group(
+        IgnoredWithWarning,
+        "replica.identity.autoset.values",
+        "Outfall does not change a table's replica identity.",
+    ),
+    group(
+        IgnoredWithWarning,
+        "signal.data.collection signal.enabled.channels=source signal.kafka.* signal.consumer.* \
+        notification.* openlineage.*",
+        "Outfall does not support Debezium's signals, notifications or lineage events.",
+    ),
+    group(
+        IgnoredWithWarning,
+        "message.prefix.exclude.list",
+        "Outfall does not copy WAL messages to a separate topic.",
+    ),
     group(
         Refused,
         "message.prefix.include.list",
-        "Remove it. Outfall copies no WAL messages to a topic of their own.",
+        "Remove it. Outfall does not copy WAL messages to a separate topic.",
     ),
     group(
         Refused,
-        "snapshot.include.collection.list snapshot.select.statement.overrides snapshot.select.statement.overrides.* snapshot.query.mode=select_all snapshot.query.mode.custom.name",
-        "Remove it. To publish some old rows, set snapshot.mode=no_data and use `outfall replay --where`.",
+        "snapshot.include.collection.list snapshot.select.statement.overrides \
+        snapshot.select.statement.overrides.* snapshot.query.mode=select_all \
+        snapshot.query.mode.custom.name",
+        "Remove it. To publish only some of the existing rows, set `snapshot.mode=no_data` and use `outfall \
+        replay --where`.",
     ),
     group(
         Refused,
-        "column.mask.* column.truncate.* column.propagate.source.type datatype.propagate.source.type include.schema.comments=false \
-        field.name.adjustment.mode=none sanitize.field.names=false hstore.handling.mode=json money.fraction.digits=2 converters post.processors \
-        provide.transaction.metadata=false transaction.metadata.factory=io.debezium.pipeline.txmetadata.DefaultTransactionMetadataFactory \
-        sourceinfo.struct.maker=io.debezium.connector.postgresql.PostgresSourceInfoStructMaker source.struct.version=v2 \
-        topic.naming.strategy=io.debezium.schema.SchemaTopicNamingStrategy topic.delimiter=. skip.messages.without.change=false \
-        xmin.fetch.interval.ms=0 slot.stream.params",
-        "Remove it, if the consumers can do without.",
+        "column.mask.* column.truncate.* column.propagate.source.type datatype.propagate.source.type \
+        include.schema.comments=false field.name.adjustment.mode=none sanitize.field.names=false \
+        hstore.handling.mode=json money.fraction.digits=2 converters post.processors \
+        provide.transaction.metadata=false \
+        transaction.metadata.factory=io.debezium.pipeline.txmetadata.DefaultTransactionMetadataFactory \
+        sourceinfo.struct.maker=io.debezium.connector.postgresql.PostgresSourceInfoStructMaker \
+        source.struct.version=v2 topic.naming.strategy=io.debezium.schema.SchemaTopicNamingStrategy \
+        topic.delimiter=. skip.messages.without.change=false xmin.fetch.interval.ms=0 slot.stream.params",
+        REMOVE_IF_UNNEEDED,
     ),
 ];
 
 impl Group {
-    /// Each one's name and default.
+    /// Returns the name and the default of each option. An older name follows its current one.
     pub fn options(&self) -> impl Iterator<Item = (&'static str, Option<&'static str>)> + use<> {
-        self.options.split(' ').map(|option| {
-            option.split_once('=').map_or((option, None), |(name, default)| (name, Some(default)))
+        self.options.split(' ').flat_map(|option| {
+            let (name, default) = match option.split_once('=') {
+                Some((name, default)) => (name, Some(default)),
+                None => (option, None),
+            };
+            older_spellings::all_names(name).map(move |name| (name, default))
         })
     }
 }
 
+/// Returns the names of all options, without the prefixes that end in `*`.
 pub fn names<'a>() -> impl Iterator<Item = &'a str> {
     GROUPS.iter().flat_map(Group::options).map(|(name, _)| name).filter(|name| !name.ends_with('*'))
 }
 
+/// Returns the group that an option belongs to, or `None` if the option is unknown.
 pub fn find(key: &str) -> Option<&'static Group> {
-    let fits = |name: &str| name.strip_suffix('*').map_or(name == key, |prefix| key.starts_with(prefix));
-    GROUPS.iter().find(|group| group.options().any(|(name, _)| fits(name)))
+    let matches = |name: &str| match name.strip_suffix('*') {
+        Some(prefix) => key.starts_with(prefix),
+        None => name == key,
+    };
+    GROUPS.iter().find(|group| group.options().any(|(name, _)| matches(name)))
+}
+
+/// Returns Debezium's default for an option, if one is listed.
+pub fn default_value(key: &str) -> Option<&'static str> {
+    let (_, default) = GROUPS.iter().flat_map(Group::options).find(|(name, _)| *name == key)?;
+    default
 }
 
 pub fn is_default(key: &str, value: &str) -> bool {
-    GROUPS
-        .iter()
-        .flat_map(Group::options)
-        .any(|(name, default)| name == key && default.is_some_and(|it| it.eq_ignore_ascii_case(value.trim())))
+    default_value(key).is_some_and(|default| default.eq_ignore_ascii_case(value.trim()))
 }

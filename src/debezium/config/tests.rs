@@ -1,10 +1,13 @@
+//! Tests that Debezium configs translate into the right connectors, or are refused with the right option.
+
 use proptest::prelude::*;
 
 use super::*;
-use crate::config::{Defaults, WorkerFlags, WorkerSettings};
+use crate::config::defaults::DEFAULT_UNAVAILABLE_PLACEHOLDER;
+use crate::config::{Connector, Defaults, Environment, Loaded, WorkerFlags, WorkerSettings};
 use crate::kafka::Delivery;
 
-const WHOLE: &str = "connector.class=io.debezium.connector.postgresql.PostgresConnector
+const MINIMAL_CONFIG: &str = "connector.class=io.debezium.connector.postgresql.PostgresConnector
 database.hostname=db
 database.user=outfall
 database.dbname=shop
@@ -23,10 +26,12 @@ fn defaults() -> Defaults {
     WorkerSettings::load(&flags, |_| None).unwrap().defaults().unwrap()
 }
 
+/// Calls `work` with the minimal config and the lines in `more`, in which `~` stands for the router's prefix.
 fn with<T>(more: &str, work: impl FnOnce(&ConnectConfig, &Environment<'_>) -> T) -> T {
-    let (path, defaults) = ("shop.properties".as_ref(), defaults());
+    let path = "shop.properties".as_ref();
+    let defaults = defaults();
     let variable = |name: &str| (name == "SECRET").then(|| "hunter2 '\\${x}".to_owned());
-    let config = read(&(WHOLE.to_owned() + &more.replace('~', "transforms.o.")), path).unwrap();
+    let config = parse(&(MINIMAL_CONFIG.to_owned() + &more.replace('~', "transforms.o.")), path).unwrap();
     work(&config, &Environment { variable: &variable, ..Environment::of_file(path, &defaults) })
 }
 
@@ -34,7 +39,7 @@ fn loaded(more: &str) -> Loaded {
     with(more, |config, environment| load(config, "shop", environment))
 }
 
-fn connector(more: &str) -> crate::config::Connector {
+fn connector(more: &str) -> Connector {
     let loaded = loaded(more);
     assert_eq!(loaded.problems, [], "{more}");
     loaded.connector.unwrap()
@@ -43,13 +48,15 @@ fn connector(more: &str) -> crate::config::Connector {
 #[test]
 fn debeziums_defaults_hold() {
     let connector = connector("");
+    assert_eq!(connector.name, "shop");
+    assert_eq!(connector.postgres.slot, "debezium");
+    assert_eq!(connector.postgres.publication, "dbz_publication");
+    assert_eq!(connector.kafka.delivery, Delivery::AtLeastOnce);
+    assert!(connector.postgres.adopts_slot);
+    assert_eq!(connector.translation_warnings, [""; 0]);
     assert_eq!(
-        (&*connector.name, &*connector.postgres.slot, &*connector.postgres.publication),
-        ("shop", "debezium", "dbz_publication")
-    );
-    assert_eq!(
-        (connector.kafka.delivery, connector.postgres.adopts_slot, &connector.remarks[..]),
-        (Delivery::AtLeastOnce, true, &[][..])
+        options::default_value("unavailable.value.placeholder"),
+        Some(DEFAULT_UNAVAILABLE_PLACEHOLDER)
     );
     assert_eq!(connector.outboxes[0].topic.to_string(), "outbox.event.{aggregatetype}");
 }
@@ -62,7 +69,8 @@ fn the_spellings_of_older_releases_mean_the_same() {
     let new = "snapshot.mode=NO_DATA\n~table.op.invalid.behavior=fatal\n~table.field.additional.missing=ignore\n~table.field.event.key=k\n\
         extended.headers.enabled=false\nvalue.converter=io.debezium.converters.BinaryDataConverter";
     let text = |more| with(more, |config, environment| translate(config, "", environment, false).text);
-    assert_eq!((text(old), connector(old).remarks), (text(new), vec![]));
+    assert_eq!(text(old), text(new));
+    assert_eq!(connector(old).translation_warnings, [""; 0]);
 }
 
 #[test]
@@ -75,6 +83,7 @@ fn what_would_change_the_records_is_refused_by_name() {
             "value.converter.decimal.format",
         ),
         ("transforms=o,f\ntransforms.f.type=io.debezium.transforms.Filter", "transforms.f.type"),
+        ("~type=ExtractNewRecordState\n~add.fields=op:a,table:a", "transforms.o.add.fields"),
         ("snapshot.mode=always", "snapshot.mode"),
         ("column.mask.with.4.chars=public.outbox.payload", "column.mask.with.4.chars"),
         ("provide.transaction.metadata=true", "provide.transaction.metadata"),
@@ -92,8 +101,11 @@ fn what_would_change_the_records_is_refused_by_name() {
         assert_eq!(loaded.options, [option], "{:?}", loaded.problems);
         assert!(loaded.problems[0].cause.contains(option), "{}", loaded.problems[0]);
     }
-    assert_eq!(connector("provide.transaction.metadata=FALSE\nmax.batch.size=1").remarks, [""; 0]);
-    assert!(connector("slot.nmae=x").remarks[0].contains("Did you mean \"slot.name\""));
+    assert_eq!(
+        connector("provide.transaction.metadata=FALSE\nmax.batch.size=1").translation_warnings,
+        [""; 0]
+    );
+    assert!(connector("slot.nmae=x").translation_warnings[0].contains("Did you mean \"slot.name\""));
 }
 
 #[test]
@@ -115,7 +127,7 @@ fn secrets_arrive_whole_and_stay_out_of_a_plan() {
 }
 
 #[test]
-fn a_heartbeats_own_table_is_no_outbox_and_an_outbox_that_it_writes_to_stays_one() {
+fn a_heartbeat_table_is_not_captured_but_an_outbox_that_the_heartbeat_writes_to_is() {
     for (query, expected) in [
         ("INSERT INTO public.\"my_heartbeat\"(at) VALUES (now())", &["outbox"][..]),
         ("update my_heartbeat set at = now()", &["outbox"]),
@@ -132,7 +144,7 @@ fn a_heartbeats_own_table_is_no_outbox_and_an_outbox_that_it_writes_to_stays_one
 }
 
 #[test]
-fn the_manual_gives_every_option_its_verdict() {
+fn the_manual_gives_every_option_its_verdict_and_its_note() {
     let page = include_str!("../../../docs/debezium-options.md");
     for group in options::GROUPS {
         let verdict = match group.treatment {
@@ -146,6 +158,10 @@ fn the_manual_gives_every_option_its_verdict() {
                 "{name}"
             );
         }
+        // The note of a refused option is the fix in a fault, which the manual words as a description.
+        if group.treatment != options::Treatment::Refused {
+            assert!(page.contains(group.note), "{}", group.note);
+        }
     }
 }
 
@@ -154,12 +170,26 @@ proptest! {
 
     #[test]
     fn no_value_escapes_its_setting(
-        key in prop::sample::select(&["name", "database.user", "database.password", "slot.name", "topic.prefix", "table.include.list", "transforms.o.route.by.field",
-            "transforms.o.route.topic.replacement", "transforms.o.table.fields.additional.placement", "topic.creation.default.x"][..]),
+        key in prop::sample::select(&[
+            "name",
+            "database.user",
+            "database.password",
+            "slot.name",
+            "topic.prefix",
+            "table.include.list",
+            "transforms.o.route.by.field",
+            "transforms.o.route.topic.replacement",
+            "transforms.o.table.fields.additional.placement",
+            "topic.creation.default.x",
+        ][..]),
         value in "(\"|'|\\\\|\n|\\$|\\{|\\}|:header:|,|\\[\\[outbox\\]\\]|=|a|é|\\x7f|\\x00|\\$\\{env:SECRET\\}){1,8}",
     ) {
-        let loaded = with("", |config, environment| load(&ConnectConfig::from_iter(config.clone().into_iter().chain([(key.into(), value)])), "shop", environment));
+        let loaded = with("", |config, environment| {
+            let mut config = config.clone();
+            config.insert(key.into(), value);
+            load(&config, "shop", environment)
+        });
         prop_assert!(loaded.problems.iter().all(|fault| !fault.cause.contains("not TOML")), "{:?}", loaded.problems);
-        prop_assert!(loaded.connector.is_none_or(|it| it.postgres.conninfo.database == "shop"));
+        prop_assert!(loaded.connector.is_none_or(|connector| connector.postgres.conninfo.database == "shop"));
     }
 }

@@ -1,24 +1,28 @@
-use outfall_core::capture::{ChangeEncoder, ChangeOrigin};
-use outfall_core::capture::{Routing, TableConfig};
-use outfall_core::event::{Batch, RowChange, Value};
-use outfall_core::event::{Column, ColumnType, OldRow, TableShape};
+//! Tests that the keys of a `[[table]]` section give the right records.
+//!
+//! These tests are here and not beside the encoder, because the encoder's crate cannot read a connector file.
 
-use super::connector_file;
-use super::substitute::Environment;
-use super::worker::Defaults;
+use outfall_core::capture::{ChangeEncoder, ChangeOrigin, Routing, TableConfig};
+use outfall_core::event::{Batch, Column, ColumnType, OldRow, RowChange, TableShape, Value};
 
-fn settings(keys: &str) -> TableConfig {
+use super::parse;
+use crate::config::{Defaults, Environment};
+
+fn table_config(keys: &str) -> TableConfig {
     let text = format!(
         "[postgres]\nurl = 'postgres://a@b/c'\n[kafka]\nbrokers = 'k:1'\n[[table]]\ntable = 't'\n{keys}"
     );
-    let (path, defaults) = ("shop.toml".as_ref(), Defaults::default());
-    let loaded = connector_file::parse(&text, path, &Environment::of_file(path, &defaults));
+    let path = "shop.toml".as_ref();
+    let defaults = Defaults::default();
+    let loaded = parse(&text, path, &Environment::of_file(path, &defaults));
     assert_eq!(loaded.problems, []);
     loaded.connector.unwrap().tables.remove(0)
 }
 
-/// Each record's index, key and value.
-fn record(keys: &str, change: &RowChange<'_>, published: u64) -> Vec<String> {
+/// Encodes a change of the table `t (id, a, b)`, and returns a line with each record's index, key and value.
+///
+/// `published` is how many of the change's records an earlier run has already published.
+fn records(keys: &str, change: &RowChange<'_>, published: u64) -> Vec<String> {
     let column = |(name, base): (&str, &str)| {
         Column::of(name.into(), ColumnType { base: base.into(), ..ColumnType::default() })
     };
@@ -27,11 +31,10 @@ fn record(keys: &str, change: &RowChange<'_>, published: u64) -> Vec<String> {
         table: outfall_core::testing::table("t", 1).name,
         columns: [("id", "int4"), ("a", "text"), ("b", "text")].map(column).into(),
     };
-    let (recorder, mut batch) = (
-        ChangeEncoder::new(0, &settings(keys), &Routing::default(), &shape, &["id".into()], "db").unwrap(),
-        Batch::default(),
-    );
-    recorder.record(change, &ChangeOrigin { published, ..ChangeOrigin::default() }, &mut batch).unwrap();
+    let config = table_config(keys);
+    let encoder = ChangeEncoder::new(0, &config, &Routing::default(), &shape, &["id".into()], "db").unwrap();
+    let mut batch = Batch::default();
+    encoder.record(change, &ChangeOrigin { published, ..ChangeOrigin::default() }, &mut batch).unwrap();
     let text = |bytes: Option<&[u8]>| String::from_utf8_lossy(bytes.unwrap_or(b"-")).into_owned();
     batch
         .events()
@@ -40,7 +43,7 @@ fn record(keys: &str, change: &RowChange<'_>, published: u64) -> Vec<String> {
 }
 
 #[test]
-fn a_run_that_starts_inside_a_change_of_key_makes_only_its_remaining_records() {
+fn a_run_that_resumes_inside_a_key_change_encodes_only_the_remaining_records() {
     let old = OldRow { values: vec![Value::Text(b"1"), Value::Null, Value::Null], is_whole: false };
     let change = RowChange::Update(Some(old), vec![Value::Text(b"2"), Value::Null, Value::Unsent]);
     let all = [
@@ -49,20 +52,14 @@ fn a_run_that_starts_inside_a_change_of_key_makes_only_its_remaining_records() {
         r#"2 {"id":2} {"id":2,"a":null,"b":"?","__deleted":"false"}"#,
     ];
     for published in 0..4 {
-        assert_eq!(
-            record(
-                "format = 'flat'\ndeletes = 'mark'\ntombstones = true\nunavailable = '?'",
-                &change,
-                published
-            ),
-            all[published as usize..]
-        );
+        let keys = "format = 'flat'\ndeletes = 'mark'\ntombstones = true\nunavailable = '?'";
+        assert_eq!(records(keys, &change, published), all[published as usize..]);
     }
-    assert_eq!(record("format = 'flat'\noperations = 'update, delete'", &change, 0), [r#"0 {"id":1} -"#]);
+    assert_eq!(records("format = 'flat'\noperations = 'update, delete'", &change, 0), [r#"0 {"id":1} -"#]);
 }
 
 #[test]
-fn each_format_sets_its_members_apart_whatever_they_hold() {
+fn each_format_separates_its_fields_whatever_they_contain() {
     let change = RowChange::Insert(vec![Value::Text(b"1"), Value::Text(b"{"), Value::Null]);
     for (keys, expected) in [
         (
@@ -77,6 +74,6 @@ fn each_format_sets_its_members_apart_whatever_they_hold() {
         ),
         ("key = false\nexcept_columns = '.*'\nadd_fields = { t = 'table' }", r#"0 - {"t":"t"}"#),
     ] {
-        assert_eq!(record(&format!("format = 'flat'\n{keys}"), &change, 0), [expected]);
+        assert_eq!(records(&format!("format = 'flat'\n{keys}"), &change, 0), [expected]);
     }
 }

@@ -1,0 +1,31 @@
+//! Reads the text of one connector file into a [`Connector`](super::Connector).
+//!
+//! `parse.rs` reads the top of the file and assembles the connector. The other files each read one part:
+//! - `postgres.rs`, `kafka.rs`, `aws.rs` and `routing.rs`: the sections of those names.
+//! - `new_topics.rs`: `create_topics` and `topic_groups` in `[kafka]`.
+//! - `outbox.rs`: `[[outbox]]` and `[[messages]]`. `table.rs`: `[[table]]`.
+//! - `source_keys.rs`: the keys that those three sections have in common.
+//! - `record_format.rs`: `[types]`, and the keys that set a record's format.
+//!
+//! `[registry]` and `[[contract]]` are read in `src/contracts/`.
+
+mod aws;
+mod kafka;
+mod new_topics;
+mod outbox;
+mod parse;
+mod postgres;
+mod record_format;
+mod routing;
+mod source_keys;
+mod table;
+#[cfg(test)]
+mod table_tests;
+#[cfg(test)]
+mod tests;
+
+pub(super) use aws::read_aws;
+pub(super) use kafka::read_kafka;
+pub use parse::{Loaded, parse, parse_translated};
+pub(super) use postgres::read_conninfo;
+pub use record_format::RUN_ID_PLACEHOLDER;

@@ -1,0 +1,241 @@
+//! Parses a connector file, reads its top-level keys, and assembles its sections into a connector.
+
+use std::path::Path;
+
+use outfall_core::capture::typed::Types;
+use outfall_core::capture::{OutboxConfig, Routing, TableConfig};
+use outfall_core::fault::Fault;
+use outfall_core::text::printable;
+use toml::de::DeTable;
+
+use super::aws::read_aws;
+use super::kafka::{KafkaSection, read_kafka};
+use super::outbox::{read_messages, read_outbox};
+use super::postgres::read_postgres;
+use super::record_format::read_types;
+use super::routing::read_routing;
+use super::table::read_table;
+use crate::config::connector::{CheckpointPlace, Connector, ConnectorOrigin};
+use crate::config::defaults::{
+    DEFAULT_CONNECTOR_NAME, DEFAULT_DEAD_LETTER_LIMIT, default_checkpoint_topic, default_slot,
+};
+use crate::config::environment::Environment;
+use crate::config::section::{Document, Field, Section};
+use crate::contracts;
+use crate::support::credentials::aws;
+
+const MAX_DEAD_LETTER_LIMIT: i32 = 10_000_000;
+const MAX_NAME_BYTES: usize = 200;
+
+/// The result of loading one connector file or Debezium config.
+pub struct Loaded {
+    /// What messages call the file.
+    pub file: String,
+    /// As much of the connector as could be read. It may be run only if there are no problems.
+    pub connector: Option<Connector>,
+    pub problems: Vec<Fault>,
+    /// For a Debezium config, the option that each of `problems` is about, in the same order.
+    pub options: Vec<String>,
+}
+
+/// Parses the text of the file at `path`. Without a `name` key, the connector is named after the file.
+pub fn parse(text: &str, path: &Path, environment: &Environment<'_>) -> Loaded {
+    let file = printable(path.as_os_str().as_encoded_bytes());
+    let file_stem = path.file_stem().map(|stem| stem.to_string_lossy().into_owned());
+    let document = Document { file: &file, text, origins: &[], environment, problems: Default::default() };
+    parse_document(&document, file_stem)
+}
+
+/// Parses a text that was translated from a Debezium config. See [`Document::origins`].
+pub fn parse_translated(
+    text: &str,
+    file: &str,
+    origins: &[(usize, String)],
+    environment: &Environment<'_>,
+) -> Loaded {
+    parse_document(&Document { file, text, origins, environment, problems: Default::default() }, None)
+}
+
+fn parse_document(document: &Document<'_>, file_stem: Option<String>) -> Loaded {
+    let connector = match DeTable::parse(document.text) {
+        Ok(table) => {
+            let root = Section::new(document, String::new(), 0, table.get_ref());
+            read_connector(document, root, file_stem)
+        }
+        Err(error) => {
+            report_syntax_error(document, &error);
+            None
+        }
+    };
+    let mut found = document.problems.take();
+    found.sort_by_key(|(offset, _)| *offset);
+    let mut problems = Vec::new();
+    let mut options = Vec::new();
+    for (offset, fault) in found {
+        problems.push(fault);
+        options.push(document.origin(offset).unwrap_or_default().to_owned());
+    }
+    Loaded { file: document.file.to_owned(), connector, problems, options }
+}
+
+fn report_syntax_error(document: &Document<'_>, error: &toml::de::Error) {
+    let offset = error.span().map(|span| span.start);
+    let mut cause = format!("this is not TOML: {}", printable(error.message().as_bytes()));
+    // Text that was pasted from a web page can have spaces that look plain, but that TOML rejects.
+    let line = offset.and_then(|offset| line_at(document.text, offset)).unwrap_or_default();
+    if line.contains(|c: char| c.is_whitespace() && !c.is_ascii()) {
+        cause += " (the line contains a no-break space, or another space that is not ASCII)";
+    }
+    let fix = "Write each setting as key = \"value\", with straight quotes.";
+    document.report(offset.unwrap_or(0), &cause, fix);
+}
+
+fn line_at(text: &str, offset: usize) -> Option<&str> {
+    let lines_before = text.get(..offset)?.matches('\n').count();
+    text.lines().nth(lines_before)
+}
+
+/// Reads every section before it gives up on any, so that all problems are reported together.
+fn read_connector<'a>(
+    document: &'a Document<'a>,
+    mut root: Section<'a>,
+    file_stem: Option<String>,
+) -> Option<Connector> {
+    let environment = document.environment;
+    let name_field = root.get("name");
+    let is_translated = !document.origins.is_empty();
+    let has_explicit_name = name_field.is_some() || is_translated || environment.is_from_api;
+    let name = read_name(document, name_field, file_stem);
+
+    let aws = root.subsection("aws").map(read_aws).unwrap_or_default();
+    let postgres = root
+        .require("postgres", "[postgres] url = \"postgres://user@host/database\"")
+        .and_then(|field| read_postgres(field.section()?, &name, environment, &aws));
+    let kafka = read_or_inherit_kafka(document, &mut root, &name, &aws);
+    let types = root.subsection("types").map(read_types).unwrap_or_default();
+    let routing = root.subsection("routing").map(read_routing).unwrap_or_default();
+    let mut sources = read_sources(&mut root, &name, &routing, types);
+    let registry = root.subsection("registry").map(|section| contracts::config::registry(section, document));
+    let contracts = root.get("contract").map(|field| {
+        contracts::config::contracts(&field, document, &mut sources.outboxes_and_messages, registry.is_some())
+    });
+    let dead_letter_limit = root.subsection("dead_letters").and_then(read_dead_letter_limit);
+    root.finish();
+
+    let KafkaSection { settings: mut kafka, checkpoints } = kafka?;
+    let mut postgres = postgres?;
+    let outbox_topics = sources.outboxes_and_messages.iter().map(OutboxConfig::topics);
+    kafka.event_topics =
+        outbox_topics.chain(sources.tables.iter().map(TableConfig::topics)).cloned().collect();
+    let mut outboxes = sources.outboxes_and_messages;
+    let messages = outboxes.split_off(sources.outbox_count);
+    postgres.wants_updates = outboxes.iter().any(|outbox| outbox.stops_at_update);
+    let (outbox_patterns, outboxes) =
+        outboxes.into_iter().partition(|outbox| outbox.target.selector.is_some());
+    let (table_patterns, tables) =
+        sources.tables.into_iter().partition(|table| table.target.selector.is_some());
+
+    let has_default_slot = postgres.slot == default_slot(&name);
+    let has_default_checkpoint_topic =
+        checkpoints == CheckpointPlace::Kafka && kafka.checkpoint_topic == default_checkpoint_topic(&name);
+    let origin = ConnectorOrigin {
+        is_named_by_file: !has_explicit_name && has_default_slot,
+        names_its_places: !has_default_slot && !has_default_checkpoint_topic,
+        is_from_api: environment.is_from_api,
+    };
+    Some(Connector {
+        name,
+        file: document.file.to_owned(),
+        origin,
+        postgres,
+        kafka,
+        checkpoints,
+        outboxes,
+        outbox_patterns,
+        tables,
+        table_patterns,
+        passed_over: Vec::new(),
+        messages,
+        routing,
+        registry,
+        contracts: contracts.unwrap_or_default(),
+        dead_letter_limit: dead_letter_limit.unwrap_or(DEFAULT_DEAD_LETTER_LIMIT) as u64,
+        translation_warnings: Vec::new(),
+        shown: Default::default(),
+    })
+}
+
+fn read_name(document: &Document<'_>, field: Option<Field<'_>>, file_stem: Option<String>) -> String {
+    let name = match field {
+        Some(field) => field.text(),
+        None => file_stem,
+    };
+    let name = name.unwrap_or_else(|| DEFAULT_CONNECTOR_NAME.into());
+    if name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
+        let cause =
+            format!("the connector's name is longer than {MAX_NAME_BYTES} bytes, or has a control character");
+        document.report(0, &cause, "Set `name` to a short, printable name.");
+    }
+    name
+}
+
+/// Reads `[kafka]`. The section may be left out if the worker has brokers.
+fn read_or_inherit_kafka(
+    document: &Document<'_>,
+    root: &mut Section<'_>,
+    name: &str,
+    aws: &aws::Settings,
+) -> Option<KafkaSection> {
+    let environment = document.environment;
+    if environment.defaults.cluster.is_none() {
+        let field = root.require("kafka", "[kafka] brokers = \"host:9092\"")?;
+        return read_kafka(field.section()?, name, environment, aws);
+    }
+    match root.get("kafka") {
+        Some(field) => read_kafka(field.section()?, name, environment, aws),
+        None => {
+            read_kafka(Section::new(document, "kafka.".into(), 0, &DeTable::new()), name, environment, aws)
+        }
+    }
+}
+
+/// The `[[outbox]]`, `[[messages]]` and `[[table]]` sections of a file.
+struct SourceSections {
+    /// The outboxes and then the messages. They are in one list because a contract can apply to either.
+    outboxes_and_messages: Vec<OutboxConfig>,
+    outbox_count: usize,
+    tables: Vec<TableConfig>,
+}
+
+fn read_sources(root: &mut Section<'_>, name: &str, routing: &Routing, types: Types) -> SourceSections {
+    let mut items_of = |key| root.get(key).iter().flat_map(Field::items).collect::<Vec<_>>();
+    let outbox_fields = items_of("outbox");
+    let table_fields = items_of("table");
+    let message_fields = items_of("messages");
+    if outbox_fields.is_empty() && table_fields.is_empty() && message_fields.is_empty() {
+        // The key has been taken, so this reports it as missing even if it was an empty array.
+        root.require("outbox", "[[outbox]] table = \"public.outbox\"");
+    }
+
+    let mut outboxes = Vec::new();
+    for section in outbox_fields.iter().filter_map(Field::section) {
+        outboxes.extend(read_outbox(section, routing, types));
+    }
+    let mut tables = Vec::new();
+    for section in table_fields.iter().filter_map(Field::section) {
+        tables.extend(read_table(section, name, types));
+    }
+    let mut messages = Vec::new();
+    for section in message_fields.iter().filter_map(Field::section) {
+        messages.extend(read_messages(section, routing, types, &messages));
+    }
+    let outbox_count = outboxes.len();
+    outboxes.append(&mut messages);
+    SourceSections { outboxes_and_messages: outboxes, outbox_count, tables }
+}
+
+fn read_dead_letter_limit(mut section: Section<'_>) -> Option<i32> {
+    let limit = section.get("limit").and_then(|field| field.count(MAX_DEAD_LETTER_LIMIT));
+    section.finish();
+    limit
+}

@@ -1,0 +1,132 @@
+//! Reads `[types]`, and the keys that make a record differ from its row's columns: formats, JSON expansion,
+//! the envelope and fixed headers.
+
+use std::sync::LazyLock;
+
+use outfall_core::capture::typed::{Binary, Decimals, Times, Types};
+use outfall_core::capture::{DefaultTimestamp, Expand, Format, OptionalColumn, RecordLayout, header};
+use outfall_core::event::Identifier;
+
+use crate::config::section::{Field, Section};
+
+/// In the value of a fixed header, this text is replaced with a UUID that is new in each process.
+pub const RUN_ID_PLACEHOLDER: &str = "{run}";
+
+static RUN_ID: LazyLock<String> = LazyLock::new(|| {
+    uuid::Builder::from_random_bytes(fastrand::u128(..).to_be_bytes()).into_uuid().to_string()
+});
+
+/// JSON without a schema, which is the default format of a value that has several fields.
+pub const PLAIN_JSON: Format = Format::Json { has_schema: false, passes_bytes: false };
+
+pub fn read_types(mut section: Section<'_>) -> Types {
+    let types = Types {
+        decimals: section.choose(
+            "decimals",
+            &[("precise", Decimals::Precise), ("double", Decimals::Double), ("string", Decimals::String)],
+        ),
+        times: section.choose(
+            "times",
+            &[
+                ("adaptive", Times::Adaptive),
+                ("adaptive-time-microseconds", Times::AdaptiveTimeMicroseconds),
+                ("connect", Times::Connect),
+                ("isostring", Times::IsoString),
+                ("microseconds", Times::Microseconds),
+                ("nanoseconds", Times::Nanoseconds),
+            ],
+        ),
+        binary: section.choose(
+            "binary",
+            &[
+                ("bytes", Binary::Bytes),
+                ("base64", Binary::Base64),
+                ("base64-url-safe", Binary::Base64UrlSafe),
+                ("hex", Binary::Hex),
+            ],
+        ),
+        intervals_as_text: section.choose("intervals", &[("numeric", false), ("string", true)]),
+    };
+    section.finish();
+    types
+}
+
+/// Reads the format keys of an outbox. `columns_must_exist` applies to the columns in `envelope`.
+pub fn read_layout(
+    section: &mut Section<'_>,
+    schema_prefix: String,
+    types: Types,
+    columns_must_exist: bool,
+) -> RecordLayout {
+    let expand = section.get("expand").and_then(|field| read_expand(&field));
+    let envelope =
+        section.get("envelope").map(|field| read_envelope(&field, columns_must_exist)).unwrap_or_default();
+    let is_structured = expand.is_some() || !envelope.is_empty();
+    let payload = section.get("payload_format").and_then(|field| match field.choice(&Format::NAMES)? {
+        Format::Raw if is_structured => field
+            .refuse("is \"raw\", which cannot be used with `expand` or `envelope`", "Set it to \"json\"."),
+        format => Some(format),
+    });
+    RecordLayout {
+        key: section.choose("key_format", &Format::NAMES),
+        payload: payload.unwrap_or(if is_structured { PLAIN_JSON } else { Format::Raw }),
+        headers: section.choose("header_format", &Format::NAMES),
+        envelope_name: section.column("envelope_name"),
+        envelope_version: section.column("envelope_version"),
+        tombstone_on_empty: section.flag("tombstone_on_empty").unwrap_or(false),
+        partition: section.column("partition"),
+        timestamp: section.column("timestamp"),
+        default_timestamp: section.choose("default_timestamp", &DefaultTimestamp::NAMES),
+        fixed_headers: read_fixed_headers(section),
+        omits_position: section.flag("position") == Some(false),
+        types,
+        prefix: schema_prefix,
+        expand,
+        envelope,
+    }
+}
+
+/// Reads `fixed_headers`, and returns each header's name and value.
+pub fn read_fixed_headers(section: &mut Section<'_>) -> Vec<(String, String)> {
+    let mut headers = Vec::new();
+    for (name, field) in section.get("fixed_headers").iter().flat_map(Field::leaves) {
+        let Some(value) = field.scalar() else { continue };
+        let name = name.trim();
+        if name.is_empty() || name.contains('\0') || header::ALL.contains(&name) {
+            field.report("is not an available header name", "Choose another.");
+        } else {
+            headers.push((name.to_owned(), value.replace(RUN_ID_PLACEHOLDER, &RUN_ID)));
+        }
+    }
+    headers
+}
+
+/// Reads `expand`, which is a boolean or a table of settings.
+fn read_expand(field: &Field<'_>) -> Option<Expand> {
+    if !field.is_section() {
+        return field.boolean()?.then(Expand::default);
+    }
+    let mut section = field.section()?;
+    let choices = [("drop", false), ("keep", true)];
+    let expand = Expand {
+        keeps_nulls: section.choose("nulls", &choices),
+        keeps_empty_arrays: section.choose("empty_arrays", &choices),
+    };
+    section.finish();
+    Some(expand)
+}
+
+/// Reads `envelope`, and returns the name and the column of each field that goes beside the payload.
+fn read_envelope(envelope: &Field<'_>, columns_must_exist: bool) -> Vec<(String, OptionalColumn)> {
+    let mut members = Vec::new();
+    for (name, field) in envelope.leaves() {
+        let name = name.trim();
+        if name.is_empty() || name == "payload" {
+            field.report("is not an available name in the envelope", "Choose another.");
+        } else if let Some(column) = field.text() {
+            let column = OptionalColumn { name: Identifier::new(&column), required: columns_must_exist };
+            members.push((name.to_owned(), column));
+        }
+    }
+    members
+}

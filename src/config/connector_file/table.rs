@@ -1,0 +1,198 @@
+//! Reads a `[[table]]` section, which publishes the changes of ordinary tables.
+
+use outfall_core::capture::typed::Types;
+use outfall_core::capture::{
+    DefaultTimestamp, Deletes, EnvelopeField, FlatRows, Format, KeyRule, Pattern, TableConfig, Template,
+    header,
+};
+use outfall_core::event::{Identifier, Operation};
+
+use super::record_format::{PLAIN_JSON, read_fixed_headers};
+use super::source_keys::{
+    read_backfill, read_metadata_format, read_optional_column, read_target, read_topic_rewrite,
+    read_topic_template,
+};
+use crate::config::defaults::{
+    DEFAULT_UNAVAILABLE_PLACEHOLDER, default_outbox, default_table_prefix, default_table_topic,
+};
+use crate::config::section::{Field, Section};
+
+pub fn read_table(mut section: Section<'_>, connector_name: &str, types: Types) -> Option<TableConfig> {
+    let prefix = section.text("prefix").unwrap_or_else(|| default_table_prefix(connector_name));
+    let target = read_target(&mut section, &prefix, "table = \"public.orders\"");
+    let topic = match section.get("topic") {
+        Some(field) => read_topic(&field),
+        None => topic_from_prefix(&prefix),
+    };
+    let flat = read_flat_format(&mut section);
+    let value_format =
+        section.get("payload_format").and_then(|field| match field.choice(&Format::NAMES)? {
+            Format::Raw => field.refuse("is \"raw\", but a row has several columns", "Set it to \"json\"."),
+            format => Some(format),
+        });
+    // The other keys are read even if these two are bad, so that all problems are reported together.
+    let is_usable = target.is_some() && topic.is_some();
+    let table = TableConfig {
+        target: target.unwrap_or_default(),
+        topic: topic.unwrap_or_default(),
+        rewrite: read_topic_rewrite(&mut section),
+        keys: section.get("key").map(|field| read_key_rules(&field)).unwrap_or_default(),
+        columns: read_column_patterns(&mut section, "columns"),
+        except_columns: read_column_patterns(&mut section, "except_columns").unwrap_or_default(),
+        keeps_excluded_key: section.choose("excluded_key", &[("refuse", false), ("keep", true)]),
+        refuses_partitioned: section.choose("partitioned", &[("as-one", false), ("refuse", true)]),
+        operations: section
+            .get("operations")
+            .and_then(|field| read_operations(&field))
+            .unwrap_or(Operation::NAMES.map(|(_, operation)| operation).into()),
+        has_tombstones: section.flag("tombstones").unwrap_or(flat.is_none()),
+        flat,
+        metadata: read_optional_column(&mut section, "metadata", default_outbox().metadata),
+        metadata_format: read_metadata_format(&mut section),
+        metadata_headers: section.list("metadata_headers"),
+        old_rows: read_backfill(&mut section),
+        key_format: section
+            .get("key_format")
+            .and_then(|field| field.choice(&Format::NAMES))
+            .unwrap_or(PLAIN_JSON),
+        value_format: value_format.unwrap_or(PLAIN_JSON),
+        header_format: section.choose("header_format", &Format::NAMES),
+        placeholder: section
+            .get("unavailable")
+            .and_then(|field| read_placeholder(&field))
+            .unwrap_or(DEFAULT_UNAVAILABLE_PLACEHOLDER.into()),
+        fixed_headers: read_fixed_headers(&mut section),
+        added_headers: read_envelope_fields(&mut section, "add_headers", &header::ALL),
+        default_timestamp: section.choose("default_timestamp", &DefaultTimestamp::NAMES),
+        has_position: section.flag("position") != Some(false),
+        prefix,
+        types,
+    };
+    section.finish();
+    is_usable.then_some(table)
+}
+
+fn read_topic(field: &Field<'_>) -> Option<Template> {
+    let template = read_topic_template(field)?;
+    let is_allowed = |name: &Identifier| {
+        name.text.eq_ignore_ascii_case("schema") || name.text.eq_ignore_ascii_case("table")
+    };
+    if !template.columns().iter().all(is_allowed) {
+        return field.refuse(
+            "has a placeholder other than {schema} and {table}",
+            "Use only those two. A table's topic cannot depend on a column, because a delete lacks most columns.",
+        );
+    }
+    Some(template)
+}
+
+/// Returns the default topic, or `None` if `prefix` is illegal in a topic or has a placeholder of its own.
+fn topic_from_prefix(prefix: &str) -> Option<Template> {
+    Template::parse(&default_table_topic(prefix)).ok().filter(|template| template.columns().len() == 2)
+}
+
+/// Reads `format` and the keys of the flat format. Returns `None` if records have Debezium's envelope.
+fn read_flat_format(section: &mut Section<'_>) -> Option<FlatRows> {
+    let is_flat = section.choose("format", &[("envelope", false), ("flat", true)]);
+    if !is_flat {
+        for field in ["deletes", "add_fields"].into_iter().filter_map(|key| section.get(key)) {
+            field.report("has no effect on an envelope", "Remove it, or set `format = \"flat\"`.");
+        }
+        return None;
+    }
+    let deletes = [
+        ("tombstone", Deletes::Tombstone),
+        ("null", Deletes::Null),
+        ("mark", Deletes::Marked),
+        ("drop", Deletes::Dropped),
+    ];
+    Some(FlatRows {
+        deletes: section.choose("deletes", &deletes),
+        added_fields: read_envelope_fields(section, "add_fields", &["__deleted"]),
+    })
+}
+
+/// Reads a table such as `{ operation = "op" }`, which gives new names to fields of Debezium's envelope.
+fn read_envelope_fields(
+    section: &mut Section<'_>,
+    key: &'static str,
+    reserved_names: &[&str],
+) -> Vec<(String, EnvelopeField)> {
+    let mut fields = Vec::new();
+    for (name, field) in section.get(key).iter().flat_map(Field::leaves) {
+        let Some(path) = field.text() else { continue };
+        let name = name.trim();
+        if name.is_empty() || name.contains('\0') || reserved_names.contains(&name) {
+            field.report("is not an available name", "Choose another.");
+        } else if let Some(envelope_field) = EnvelopeField::parse(&path) {
+            fields.push((name.to_owned(), envelope_field));
+        } else {
+            field.report(
+                "is not a field of the envelope",
+                "Write it like \"op\", \"ts_ms\" or \"source.table\".",
+            );
+        }
+    }
+    fields
+}
+
+/// Reads `key`, which is a list of columns, `false` for no key, or a list of rules for different tables.
+fn read_key_rules(field: &Field<'_>) -> Vec<KeyRule> {
+    if field.items().any(|item| item.is_section()) {
+        return field.items().filter_map(|item| read_key_rule(&item)).collect();
+    }
+    let columns = if field.is_false() { Some(Vec::new()) } else { read_column_names(field) };
+    match columns {
+        Some(columns) => vec![KeyRule { tables: None, columns }],
+        None => Vec::new(),
+    }
+}
+
+fn read_key_rule(item: &Field<'_>) -> Option<KeyRule> {
+    const EXAMPLE: &str = "key = [{ tables = 'public[.]orders', columns = ['number'] }]";
+    let mut section = item.section()?;
+    let tables = section.require("tables", EXAMPLE);
+    let columns = section.require("columns", EXAMPLE);
+    section.finish();
+    let tables = tables?.patterns(Pattern::in_any_case)?.pop()?;
+    Some(KeyRule { tables: Some(tables), columns: read_column_names(&columns?)? })
+}
+
+fn read_column_names(field: &Field<'_>) -> Option<Vec<Identifier>> {
+    Some(field.list()?.iter().map(|name| Identifier::new(name)).collect())
+}
+
+/// Reads `columns` or `except_columns`.
+///
+/// Other lists may be written as `"a, b"`. Here that would be one pattern that matches no column, and
+/// `except_columns` would then hide nothing. So a comma is accepted only where it may be part of a pattern.
+fn read_column_patterns(section: &mut Section<'_>, key: &'static str) -> Option<Vec<Pattern>> {
+    let field = section.get(key)?;
+    let is_comma_list = |text: String| text.contains(',') && !text.contains(['{', '[']);
+    if field.items().filter_map(|item| item.text()).any(is_comma_list) {
+        return field.refuse("has several names in one string", "Write it like [\"a\", \"b\"].");
+    }
+    field.patterns(Pattern::in_any_case)
+}
+
+fn read_operations(field: &Field<'_>) -> Option<Vec<Operation>> {
+    let parse = |name: &String| {
+        let (_, operation) = Operation::NAMES.iter().find(|(known, _)| known.eq_ignore_ascii_case(name))?;
+        Some(*operation)
+    };
+    let operations: Option<Vec<_>> = field.list()?.iter().map(parse).collect();
+    match operations {
+        Some(operations) if !operations.is_empty() => Some(operations),
+        _ => field.refuse("is not a list of operations", "Use some of: insert, update, delete, truncate."),
+    }
+}
+
+/// Reads `unavailable`, which is text, or bytes that are written like `hex:00ff`.
+fn read_placeholder(field: &Field<'_>) -> Option<Vec<u8>> {
+    let text = field.text()?;
+    let Some(digits) = text.strip_prefix("hex:") else { return Some(text.into_bytes()) };
+    match hex::decode(digits) {
+        Ok(bytes) => Some(bytes),
+        Err(_) => field.refuse("starts with hex:, but is not hexadecimal", "Give two digits for each byte."),
+    }
+}

@@ -1,0 +1,168 @@
+//! Loads connector files and Debezium configs from disk, and checks the connectors against each other.
+
+use std::path::{Path, PathBuf};
+
+use outfall_core::fault::{Code, Fault};
+use outfall_core::text::{printable, quoted};
+
+use super::connector::{CheckpointPlace, Connector};
+use super::connector_file::{self, Loaded};
+use super::environment::Environment;
+use super::files::{self, has_extension};
+use super::worker_defaults::Defaults;
+use crate::debezium;
+use crate::kafka::Delivery;
+use crate::support::files::read_text;
+
+/// Loads each path, which is a file or a folder of files. A file that is named twice is loaded once.
+pub fn load(paths: &[PathBuf], defaults: &Defaults) -> Vec<Loaded> {
+    let mut all: Vec<Loaded> = Vec::new();
+    let mut seen_paths = Vec::new();
+    for path in paths {
+        let files = match config_files(path) {
+            Ok(files) => files,
+            Err(why) => {
+                all.push(unreadable(path, &why));
+                continue;
+            }
+        };
+        for file in files {
+            let real_path = file.canonicalize().unwrap_or_else(|_| file.clone());
+            if seen_paths.contains(&real_path) {
+                continue;
+            }
+            seen_paths.push(real_path);
+            let mut loaded = load_file(&file, &Environment::of_file(&file, defaults));
+            if let Some(connector) = &loaded.connector {
+                let earlier = all.iter().filter_map(|earlier| earlier.connector.as_ref());
+                loaded.problems.extend(clash(connector, earlier));
+            }
+            all.push(loaded);
+        }
+    }
+    all
+}
+
+/// Loads one connector for a user who has its file but not its secrets.
+///
+/// Each missing secret is replaced with [`STAND_IN`](super::STAND_IN). Returns `None` if there is any other
+/// problem, or if the path is a folder with several connectors.
+pub fn load_without_secrets(path: &Path, defaults: &Defaults) -> Option<Connector> {
+    let [file] = &config_files(path).ok()?[..] else { return None };
+    let environment = Environment { allows_missing_secrets: true, ..Environment::of_file(file, defaults) };
+    let loaded = load_file(file, &environment);
+    if loaded.problems.is_empty() { loaded.connector } else { None }
+}
+
+fn config_files(path: &Path) -> Result<Vec<PathBuf>, String> {
+    let files = files::list(path, |file| has_extension(file, "toml") || is_debezium_config(file))?;
+    if files.is_empty() {
+        return Err("is a folder with no .toml file and no Debezium config in it".into());
+    }
+    Ok(files)
+}
+
+fn has_debezium_extension(path: &Path) -> bool {
+    has_extension(path, "json") || has_extension(path, "properties")
+}
+
+/// Tells a Debezium config from a schema or a secret in the same folder, which may have the same extension.
+/// A file that cannot be read counts as a config, so that the user is told about it.
+fn is_debezium_config(path: &Path) -> bool {
+    has_debezium_extension(path) && read_text(path).ok().is_none_or(|text| text.contains("connector.class"))
+}
+
+fn load_file(path: &Path, environment: &Environment<'_>) -> Loaded {
+    let text = match read_text(path) {
+        Ok(text) => text,
+        Err(why) => return unreadable(path, &why),
+    };
+    if !has_debezium_extension(path) {
+        return connector_file::parse(&text, path, environment);
+    }
+    match debezium::config::parse(&text, path) {
+        Ok(config) => {
+            debezium::config::load(&config, &printable(path.as_os_str().as_encoded_bytes()), environment)
+        }
+        Err(why) => unreadable(path, &why),
+    }
+}
+
+fn unreadable(path: &Path, why: &str) -> Loaded {
+    let fix = if path.is_file() && has_debezium_extension(path) {
+        "Correct the file. It must contain one connector's config, in a form that Kafka Connect accepts."
+    } else {
+        "Name a connector file or a folder of them. `outfall init` writes one."
+    };
+    let file = printable(path.as_os_str().as_encoded_bytes());
+    let problem = Fault::new(Code::File, format!("{file} {why}"), fix);
+    Loaded { file, connector: None, problems: vec![problem], options: Vec::new() }
+}
+
+/// Returns a fault if `new` has the name, slot, checkpoint topic or transactional id of an earlier connector.
+///
+/// Two such connectors would fence each other, or one of them would never run.
+pub fn clash<'a>(new: &Connector, mut earlier: impl Iterator<Item = &'a Connector>) -> Option<Fault> {
+    earlier.find_map(|old| {
+        let (key, value) = shared_setting(old, new)?;
+        Some(Fault::new(
+            Code::File,
+            format!("{} and {} both have the `{key}` {}", old.file, new.file, quoted(value)),
+            format!("Give each its own `{key}`."),
+        ))
+    })
+}
+
+/// Returns the key and the value of the first setting that must be unique and is not.
+fn shared_setting<'a>(old: &Connector, new: &'a Connector) -> Option<(&'static str, &'a str)> {
+    if old.name == new.name {
+        return Some(("name", &new.name));
+    }
+    if old.postgres.conninfo.hosts == new.postgres.conninfo.hosts && old.postgres.slot == new.postgres.slot {
+        return Some(("postgres.slot", &new.postgres.slot));
+    }
+    if old.kafka.brokers != new.kafka.brokers {
+        return None;
+    }
+    let both_checkpoint_in_kafka = [old.checkpoints, new.checkpoints] == [CheckpointPlace::Kafka; 2];
+    if both_checkpoint_in_kafka && old.kafka.checkpoint_topic == new.kafka.checkpoint_topic {
+        return Some(("kafka.checkpoint_topic", &new.kafka.checkpoint_topic));
+    }
+    let both_use_transactions = [old.kafka.delivery, new.kafka.delivery] == [Delivery::ExactlyOnce; 2];
+    if both_use_transactions && old.kafka.transactional_id == new.kafka.transactional_id {
+        return Some(("kafka.transactional_id", &new.kafka.transactional_id));
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn files_read_alike_in_every_encoding_and_two_may_not_share_a_name() {
+        let dir = tempfile::tempdir().unwrap();
+        let text = "[postgres]\r\nurl = \"postgres://outfall:${file:secret}@db/shop\"\r\n\
+                    [kafka]\r\nbrokers = \"kafka:9092\"\r\n[[outbox]]\r\ntable = \"public.outbox\"\r\n";
+        let utf16: Vec<u8> = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let files = [
+            ("secret", b"s3cret\r\n".to_vec()),
+            ("a.toml", format!("\u{feff}{text}").into()),
+            ("b.TOML", utf16),
+            (".c.toml", vec![0]),
+        ];
+        for (name, bytes) in files {
+            std::fs::write(dir.path().join(name), bytes).unwrap();
+        }
+        let loaded = load(&[dir.path().into(), dir.path().join("a.toml")], &Defaults::default());
+        let passwords: Vec<_> = loaded
+            .iter()
+            .map(|one| one.connector.as_ref().unwrap().postgres.conninfo.password.as_ref().unwrap().expose())
+            .collect();
+        assert_eq!(passwords, ["s3cret", "s3cret"]);
+
+        std::fs::write(dir.path().join("d.toml"), format!("name = 'a'\n{text}")).unwrap();
+        let loaded = load(&[dir.path().into()], &Defaults::default());
+        assert!(loaded[2].problems[0].cause.contains("both have the `name` \"a\""));
+    }
+}

@@ -1,0 +1,102 @@
+//! Translates the brokers, the delivery mode and topic creation into the `[kafka]` section.
+
+use toml_edit::{Array, InlineTable};
+
+use super::option_reader::OptionReader;
+use super::producer_overrides::{self, KafkaLogin};
+use super::toml_builder::{SectionBuilder, literal, literals};
+use crate::config::STAND_IN;
+
+pub fn section(reader: &mut OptionReader<'_>) -> SectionBuilder {
+    let mut section = SectionBuilder::default();
+    write_brokers(reader, &mut section);
+    write_delivery(reader, &mut section);
+
+    let mut properties = SectionBuilder::default();
+    if reader.names_under("topic.creation.default.").is_empty() {
+        // Kafka Connect then leaves it to the brokers to create topics.
+        properties.set("allow.auto.create.topics", true, "topic.creation.default.partitions");
+    } else {
+        write_topic_creation(reader, &mut section);
+    }
+
+    let key = "producer.override.sasl.mechanism";
+    let uses_iam = reader.get(key).is_some_and(|mechanism| mechanism.eq_ignore_ascii_case("AWS_MSK_IAM"));
+    if uses_iam {
+        section.set_literal("auth", "msk-iam", key);
+    }
+    let login = if uses_iam { KafkaLogin::MskIam } else { KafkaLogin::Properties };
+    producer_overrides::write(reader, &mut properties, login);
+    section.add_section("properties", properties);
+    section
+}
+
+fn write_brokers(reader: &mut OptionReader<'_>, section: &mut SectionBuilder) {
+    let key = "producer.override.bootstrap.servers";
+    let environment = reader.environment;
+    let worker_brokers = environment.defaults.cluster.as_ref().map(|cluster| cluster.brokers.as_str());
+    if reader.is_set(key) {
+        let brokers = reader.list(key).join(",");
+        if environment.is_from_api && Some(brokers.as_str()) != worker_brokers {
+            let fix = "Remove it, or run the connector from a file.";
+            reader.refuse(key, "names another cluster than the worker's", fix);
+        } else {
+            section.set_literal("brokers", &brokers, key);
+        }
+    } else if let Some(brokers) = worker_brokers {
+        section.set_literal("brokers", brokers, key);
+    } else if environment.allows_missing_secrets {
+        section.set_literal("brokers", STAND_IN, key);
+    } else {
+        let fix = "Give --brokers, or set OUTFALL_BROKERS.";
+        reader.refuse(key, "is not set, and the worker has no brokers either", fix);
+    }
+}
+
+fn write_delivery(reader: &mut OptionReader<'_>, section: &mut SectionBuilder) {
+    let key = "exactly.once.support";
+    if reader.choice(key, &["requested", "required"]) == "required" {
+        section.set_literal("delivery", "exactly-once", key);
+    } else {
+        section.set_literal("delivery", "at-least-once", key);
+        reader.note_difference(
+            "Delivery is at-least-once. If the Connect workers have exactly.once.source.support=enabled, \
+             set `delivery = \"exactly-once\"`.",
+        );
+    }
+}
+
+fn write_topic_creation(reader: &mut OptionReader<'_>, section: &mut SectionBuilder) {
+    let group_names = reader.list("topic.creation.groups");
+    section.set("create_topics", topic_group(reader, "default"), "topic.creation.default.partitions");
+    if !group_names.is_empty() {
+        let groups: Array = group_names.iter().map(|name| topic_group(reader, name)).collect();
+        section.set("topic_groups", groups, "topic.creation.groups");
+    }
+}
+
+/// Translates the options under `topic.creation.<group>.`.
+fn topic_group(reader: &mut OptionReader<'_>, group: &str) -> InlineTable {
+    let prefix = format!("topic.creation.{group}.");
+    let mut settings = InlineTable::new();
+    let mut topic_config = InlineTable::new();
+    for name in reader.names_under(&prefix) {
+        let key = format!("{prefix}{name}");
+        let value = reader.get(&key).unwrap_or_default();
+        match name.as_str() {
+            // The default group applies to every topic.
+            "include" | "exclude" if group == "default" => continue,
+            // -1 asks for the broker's default.
+            "partitions" | "replication.factor" if value == "-1" => continue,
+            "include" => settings.insert("topics", literals(reader.list(&key))),
+            "exclude" => settings.insert("except", literals(reader.list(&key))),
+            "partitions" => settings.insert("partitions", literal(&value)),
+            "replication.factor" => settings.insert("replication_factor", literal(&value)),
+            _ => topic_config.insert(name, literal(&value)),
+        };
+    }
+    if !topic_config.is_empty() {
+        settings.insert("config", topic_config.into());
+    }
+    settings
+}

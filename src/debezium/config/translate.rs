@@ -1,0 +1,68 @@
+//! Translates a whole Debezium config into a connector file, and loads the result.
+
+use outfall_core::fault::Fault;
+
+use super::connect_config::{CLASS, ConnectConfig, is_class, shown};
+use super::option_reader::{Findings, OptionReader};
+use super::toml_builder::{RenderedFile, SectionBuilder};
+use super::{converters, kafka, postgres, sources};
+use crate::config::{Environment, Loaded, connector_file};
+
+pub struct Translation {
+    /// The text of the connector file. It is complete only if there are no problems.
+    pub text: String,
+    /// Each problem, with the option that it is about.
+    pub problems: Vec<(String, Fault)>,
+    /// What the user is told at every start of the connector.
+    pub warnings: Vec<String>,
+    /// Every difference from Debezium that a consumer or an operator could notice.
+    pub differences: Vec<String>,
+    /// The offset of each key in `text`, and the option that the key came from.
+    origins: Vec<(usize, String)>,
+}
+
+/// Translates a config. `source` is what messages call it.
+///
+/// With `hides_secrets`, each secret that the config spells out is replaced with a reference to a variable.
+pub fn translate(
+    config: &ConnectConfig,
+    source: &str,
+    environment: &Environment<'_>,
+    hides_secrets: bool,
+) -> Translation {
+    let mut reader = OptionReader::new(config, source, environment, hides_secrets);
+    if reader.require("connector.class").is_some_and(|class| !is_class(&class)) {
+        let fix = format!("Outfall can replace only {CLASS}.");
+        reader.refuse("connector.class", "is not Debezium's connector for Postgres", &fix);
+    }
+
+    let mut file = SectionBuilder::default();
+    if let Some(name) = reader.require("name") {
+        file.set_literal("name", &name, "name");
+    }
+    file.add_section("postgres", postgres::section(&mut reader));
+    file.add_section("kafka", kafka::section(&mut reader));
+    if let Some(types) = converters::types_section(&mut reader) {
+        file.add_section("types", types);
+    }
+    sources::add_sections(&mut reader, &mut file);
+
+    let RenderedFile { text, origins } = file.render();
+    let Findings { problems, warnings, differences } = reader.finish();
+    Translation { text, problems, warnings, differences, origins }
+}
+
+/// Translates a config and parses the result. `source` is what messages call the config.
+pub fn load(config: &ConnectConfig, source: &str, environment: &Environment<'_>) -> Loaded {
+    let Translation { text, problems, warnings, origins, .. } = translate(config, source, environment, false);
+    if !problems.is_empty() {
+        let (options, problems) = problems.into_iter().unzip();
+        return Loaded { file: source.to_owned(), connector: None, problems, options };
+    }
+    let mut loaded = connector_file::parse_translated(&text, source, &origins, environment);
+    if let Some(connector) = &mut loaded.connector {
+        connector.translation_warnings = warnings;
+        connector.shown = config.iter().map(|(key, value)| (key.clone(), shown(key, value))).collect();
+    }
+    loaded
+}
