@@ -18,11 +18,16 @@ use crate::config::defaults::{
 use crate::config::section::{Field, Section};
 
 pub fn read_table(mut section: Section<'_>, connector_name: &str, types: Types) -> Option<TableConfig> {
-    let prefix = section.text("prefix").unwrap_or_else(|| default_table_prefix(connector_name));
+    let prefix_field = section.get("prefix");
+    let prefix =
+        prefix_field.as_ref().and_then(Field::text).unwrap_or_else(|| default_table_prefix(connector_name));
     let target = read_target(&mut section, &prefix, "table = \"public.orders\"");
     let topic = match section.get("topic") {
         Some(field) => read_topic(&field),
-        None => topic_from_prefix(&prefix),
+        None => topic_from_prefix(&prefix).or_else(|| {
+            let fix = "Use letters, digits, '.', '_' and '-', or set `topic`.";
+            prefix_field?.refuse("cannot start a topic's name", fix)
+        }),
     };
     let flat = read_flat_format(&mut section);
     let value_format =

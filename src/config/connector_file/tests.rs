@@ -92,6 +92,10 @@ fn each_mistake_gets_one_message_with_its_line_and_fix() {
         (format!("{MINIMAL_FILE}password = \"hunter2"), "line 7: this is not TOML"),
         (format!("{MINIMAL_FILE}cleanup = {{ keep = 7 }}"), "`outbox.cleanup.keep` is not a length of time"),
         (format!("{MINIMAL_FILE}id\u{a0}= 'x'"), "no-break space"),
+        (
+            format!("{MINIMAL_FILE}[[table]]\ntable = 't'\nprefix = 'a b'"),
+            "line 9: `table.prefix` cannot start a topic's name",
+        ),
         (kafka("checkpoints = 'postgres'"), "Remove it, or set `delivery = \"at-least-once\"`"),
         (kafka("create_topics = { partitions = 0 }"), "a whole number from 1"),
         (
