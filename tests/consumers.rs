@@ -1,6 +1,8 @@
 //! Each kit's inbox, guard, lanes and dead letters, on real servers.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use serde_json::{Value, json};
 
@@ -238,10 +240,29 @@ fn another_versions_records_advance_the_guard_and_a_sandbox_starts_anywhere(kit:
     );
 }
 
+/// Counts a consumer's heartbeats since its last fetch request. A consumer that is reading fetches at least as
+/// often as it sends a heartbeat, even at the end of its partition. So a count of several means that it has paused.
+fn count_heartbeats_since_fetch(proxy: &Proxy) -> Arc<AtomicUsize> {
+    let heartbeats = Arc::new(AtomicUsize::new(0));
+    let counter = heartbeats.clone();
+    proxy.hook(move |api, _| {
+        if api == Api::Request(Api::FETCH) {
+            counter.store(0, SeqCst);
+        } else if api == Api::Request(Api::HEARTBEAT) {
+            counter.fetch_add(1, SeqCst);
+        }
+        Verdict::Pass
+    });
+    heartbeats
+}
+
 fn lanes_keep_order_bound_what_is_in_flight_and_commit_only_what_is_done(kit: Kit) {
     let rig = Rig::new();
+    let proxy = Proxy::kafka(&rig.kafka.ports);
+    let heartbeats_since_fetch = count_heartbeats_since_fetch(&proxy);
     let mut bank = Bank::new(&rig, "account", 1, json!({ "workers": 8, "max_in_flight": 20, "attempts": 2 }));
     (bank.setup["database"], bank.setup["nap_ms"]) = (Value::Null, json!(1));
+    bank.brokers = proxy.addresses();
     let send = |key: &str, value| bank.send(Some(key), value, 0, &[]);
     (0..3).for_each(|_| send("first", ""));
     send("stuck", "block");
@@ -254,8 +275,8 @@ fn lanes_keep_order_bound_what_is_in_flight_and_commit_only_what_is_done(kit: Ki
     wait_for("the other keys", || {
         driver.keys().len() >= 203 && committed().is_some_and(|offset| offset >= 3)
     });
-    // Long enough for a full window to have paused its partition. Nothing can be seen of that.
-    std::thread::sleep(std::time::Duration::from_millis(2500));
+    heartbeats_since_fetch.store(0, SeqCst);
+    wait_for("the consumer to pause its partition", || heartbeats_since_fetch.load(SeqCst) >= 4);
     assert_eq!((driver.keys().len(), committed()), (203, Some(3)));
     rig.write("unblock", "");
     bank.catches_up();
@@ -264,6 +285,8 @@ fn lanes_keep_order_bound_what_is_in_flight_and_commit_only_what_is_done(kit: Ki
         assert!(last.insert(key, offset) < Some(offset));
     }
     assert_eq!(driver.keys().len(), 273);
+    // No record beyond the full window was handled before the blocked one.
+    assert_eq!(Driver::read(&driver.output)[203], (0, 3, "stuck".to_owned()));
     send("k1", "fail");
     send("k1", "");
     let output = driver.output.clone();

@@ -26,25 +26,34 @@ fn a_slot_that_falls_back_in_a_crash_repeats_nothing() {
     rig.wait_for_exactly_once();
 }
 
-/// Postgres 17 keeps a standby's slots in step by itself. Before it, a tool copies them.
+/// From version 17 on, Postgres can synchronize a slot to its replicas.
 #[test]
-fn a_promotion_that_lost_nothing_is_followed_twice() {
-    let mut rig = Rig::new();
+fn a_promotion_with_a_synchronized_slot_is_followed_twice() {
+    let rig = Rig::on(Postgres::of_version(NEWEST_POSTGRES), Kafka::shared());
+    follows_two_promotions(rig, |rig| {
+        assert_eq!(rig.slot_figure("failover"), "true");
+        rig.pg.execute("SELECT pg_create_physical_replication_slot('standby', true)");
+        rig.pg.execute("ALTER SYSTEM SET synchronized_standby_slots = 'standby'");
+        rig.pg.execute("SELECT pg_reload_conf()");
+        rig.command("check", &[]).says(&["a failover would keep the slot"]);
+        let standby = rig.pg.standby(&["primary_slot_name = standby", "sync_replication_slots = on"]);
+        standby.execute("ALTER SYSTEM RESET synchronized_standby_slots");
+        standby.execute("SELECT pg_reload_conf()");
+        standby
+    });
+}
+
+/// Before Postgres 17, a tool such as Patroni copies the slot.
+#[test]
+fn a_promotion_with_a_copied_slot_is_followed_twice() {
+    let rig = Rig::on(Postgres::of_version(OLDEST_POSTGRES), Kafka::shared());
+    follows_two_promotions(rig, |rig| rig.pg.standby_with_slots());
+}
+
+fn follows_two_promotions(mut rig: Rig, start_standby: fn(&mut Rig) -> Postgres) {
     rig.catch_up();
     for _ in 0..2 {
-        let standby = if rig.pg.major_version() >= 17 {
-            assert_eq!(rig.slot_figure("failover"), "true");
-            rig.pg.execute("SELECT pg_create_physical_replication_slot('standby', true)");
-            rig.pg.execute("ALTER SYSTEM SET synchronized_standby_slots = 'standby'");
-            rig.pg.execute("SELECT pg_reload_conf()");
-            rig.command("check", &[]).says(&["a failover would keep the slot"]);
-            let standby = rig.pg.standby(&["primary_slot_name = standby", "sync_replication_slots = on"]);
-            standby.execute("ALTER SYSTEM RESET synchronized_standby_slots");
-            standby.execute("SELECT pg_reload_conf()");
-            standby
-        } else {
-            rig.pg.standby_with_slots()
-        };
+        let standby = start_standby(&mut rig);
         rig.file.url = both_hosts(&rig, &standby);
         let (bridge, writers) = (rig.start(), Writers::start(&rig));
         wait_for("the standby to have the slot", || {
@@ -126,13 +135,15 @@ fn a_promoted_standby_that_lacks_only_idle_wal_is_followed() {
 }
 
 #[test]
-fn the_failover_option_follows_the_file_where_postgres_has_it() {
-    let mut rig = Rig::new();
+fn the_failover_option_is_refused_where_postgres_lacks_it() {
+    let mut rig = Rig::on(Postgres::of_version(OLDEST_POSTGRES), Kafka::shared());
     rig.file.postgres = "failover_slot = true".into();
-    if rig.pg.major_version() < 17 {
-        rig.stops_with("postgres-setup", &["needs Postgres 17"]);
-        return;
-    }
+    rig.stops_with("postgres-setup", &["needs Postgres 17"]);
+}
+
+#[test]
+fn the_failover_option_follows_the_file_where_postgres_has_it() {
+    let mut rig = Rig::on(Postgres::of_version(NEWEST_POSTGRES), Kafka::shared());
     for wanted in ["true", "false", "true"] {
         rig.file.postgres = format!("failover_slot = {wanted}");
         rig.catch_up();

@@ -1,5 +1,6 @@
 //! Tests of the real binary on real servers. `scripts/test` fetches the servers and runs these.
 
+mod administrators;
 mod backfill;
 mod bad_events;
 mod brokers;

@@ -99,13 +99,26 @@ fn what_is_not_known_is_a_placeholder_and_never_a_wildcard() {
 }
 
 #[test]
+fn sources_that_share_a_topic_prefix_share_an_acl() {
+    let outboxes = "topic = 'shop.{type}'\n[[outbox]]\ntable = 'second'\ntopic = 'shop.{type}.v2'";
+    for (role, count) in [(&["--consumer", "billing"][..], 1), (&[], 1), (&["--operator"], 3)] {
+        let script = policy("", "", outboxes, &[&["--format", "acl"], role].concat()).succeeds().stdout;
+        assert_eq!(
+            script.matches("--topic shop. --resource-pattern-type prefixed").count(),
+            count,
+            "{script}"
+        );
+    }
+}
+
+#[test]
 fn a_request_that_cannot_be_met_is_refused() {
     for (kafka, flags, words) in [
         ("", "--format iam --cluster-arn arn:aws:kafka:eu-west-1:1:cluster/*/*", "cluster/NAME/UUID"),
         ("", "--format acl --consumer *", "does not name one group"),
         ("", "--format acl --principal User:*", "does not name one group"),
-        ("", "--format acl --topic a*", "is not a topic's name"),
-        ("", "--format acl --consumer billing --dead-letter-topic a*", "is not a topic's name"),
+        ("", "--format acl --topic a*", "is not a valid topic name"),
+        ("", "--format acl --consumer billing --dead-letter-topic a*", "is not a valid topic name"),
         ("", "--format yaml", "postgres, acl, iam"),
         ("transactional_id = '${env:NO_ID}'", "--format acl", "\"NO_ID\", which is not set"),
     ] {

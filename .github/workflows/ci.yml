@@ -13,5 +13,8 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-java@v4
         with: { distribution: temurin, java-version: 17 }
+      # scripts/servers uses micromamba to fetch the versions of Postgres that Ubuntu does not have.
+      - uses: mamba-org/setup-micromamba@v2
+        with: { init-shell: none }
       - run: rustup toolchain install 1.95 --profile default && rustup default 1.95
       - run: .ci/run

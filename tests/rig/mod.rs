@@ -27,7 +27,7 @@ pub use checker::Findings;
 pub use connect::{Connect, Hired, JSON_CONVERTER, Rest, STRING_CONVERTER, is_streaming};
 pub use kafka::{Kafka, Record, java_partition};
 pub use machine::{command, free_port, new_folder, run, servers, wait_for, wait_within};
-pub use postgres::Postgres;
+pub use postgres::{NEWEST_POSTGRES, OLDEST_POSTGRES, Postgres};
 pub use proxy::{Api, Proxy, Verdict, Weather};
 pub use registry::{Registry, peer};
 pub use routes::{Driver, Kit, RouteMap, python};

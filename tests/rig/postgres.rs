@@ -10,6 +10,13 @@ use postgres::{Client, NoTls, SimpleQueryMessage};
 use super::Certificate;
 use super::machine::{command, free_port, new_folder, run, servers, signal, wait_for, write_private};
 
+/// The ends of the supported range. `scripts/servers install` fetches both.
+pub const OLDEST_POSTGRES: &str = "14";
+pub const NEWEST_POSTGRES: &str = "18";
+
+/// Tests kill processes and not the machine, so nothing is lost without fsync.
+const FAST_SETTINGS: [&str; 2] = ["fsync = off", "shared_buffers = 32MB"];
+
 static BIN: LazyLock<String> = LazyLock::new(|| run(servers().arg("pg-bin")));
 static TEMPLATE: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = new_folder("template");
@@ -29,8 +36,15 @@ pub struct Postgres {
 impl Postgres {
     pub fn new(settings: &[&str]) -> Postgres {
         let mut pg = Postgres::copy_of(&TEMPLATE);
-        // Tests kill processes and not the machine, so nothing is lost without fsync.
-        pg.configure(&[&["fsync = off", "shared_buffers = 32MB"], settings].concat());
+        pg.configure(&[&FAST_SETTINGS, settings].concat());
+        pg.start();
+        pg
+    }
+
+    /// A running server of this version, regardless of `OUTFALL_PG`.
+    pub fn of_version(version: &str) -> Postgres {
+        let mut pg = Postgres::other_cluster(Some(run(servers().args(["pg-bin", version]))));
+        pg.configure(&FAST_SETTINGS);
         pg.start();
         pg
     }
@@ -51,7 +65,8 @@ impl Postgres {
     /// A copy of the disk, slots and all, not yet started. The server is stopped for it.
     pub fn disk_copy(&mut self) -> Postgres {
         self.stop();
-        let copy = Postgres::copy_of(&self.folder);
+        let mut copy = Postgres::copy_of(&self.folder);
+        copy.bin = self.bin.clone();
         self.start();
         copy
     }
@@ -66,6 +81,7 @@ impl Postgres {
     /// A streaming standby from a base backup, which has no slots.
     pub fn standby(&self, settings: &[&str]) -> Postgres {
         let mut standby = Postgres::copy_of(&TEMPLATE);
+        standby.bin = self.bin.clone();
         standby
             .folder
             .read_dir()

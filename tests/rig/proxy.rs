@@ -30,6 +30,8 @@ pub enum Api {
 
 impl Api {
     pub const PRODUCE: i16 = 0;
+    pub const FETCH: i16 = 1;
+    pub const HEARTBEAT: i16 = 12;
     pub const END_TXN: i16 = 26;
 }
 

@@ -1,154 +1,151 @@
-//! Which rights in Kafka each role needs, and why.
+//! The Kafka permissions that each role needs, and the reason for each.
 
-use super::{Request, Role};
+use Necessity::{Precaution, Required, Unneeded};
+
+use super::request::{Request, Role};
 use crate::config::{CheckpointPlace, Connector};
 use crate::kafka::Delivery;
-use crate::kafka::permissions::Operation::{self, *};
+use crate::kafka::permissions::Operation::{
+    self, Create, Describe, DescribeConfigs, IdempotentWrite, Read, Write,
+};
 use crate::kafka::permissions::{Names, Permission, Resource};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Weight {
-    Needed,
-    /// The connector runs without it.
+pub enum Necessity {
+    Required,
+    /// The policy includes the permission, but the connector can run without it.
     Precaution,
+    /// The policy leaves the permission out.
     Unneeded,
 }
 
+/// One operation on some resources. It becomes one group of ACLs, or one IAM statement.
 pub struct Need {
-    /// An IAM statement's id.
-    pub name: &'static str,
+    /// The id of the IAM statement. It is empty if IAM does not need the permissions.
+    pub sid: &'static str,
+    /// The comment above the ACLs. It is empty if ACLs do not need the permissions.
     pub purpose: &'static str,
-    pub rights: Vec<Permission>,
-    pub in_acl: Weight,
-    pub in_iam: Weight,
+    pub permissions: Vec<Permission>,
+    pub in_acl: Necessity,
+    pub in_iam: Necessity,
 }
 
 impl Need {
-    fn new(name: &'static str, operation: Operation, resources: &[Resource], purpose: &'static str) -> Need {
-        let rights = resources.iter().map(|resource| Permission::new(operation, resource.clone())).collect();
-        Need { name, purpose, rights, in_acl: Weight::Needed, in_iam: Weight::Needed }
+    fn new(sid: &'static str, operation: Operation, resources: &[Resource], purpose: &'static str) -> Need {
+        let permissions =
+            resources.iter().map(|resource| Permission::new(operation, resource.clone())).collect();
+        Need { sid, purpose, permissions, in_acl: Required, in_iam: Required }
     }
 
-    fn weigh(self, in_acl: Weight, in_iam: Weight) -> Need {
-        Need { in_acl, in_iam, ..self }
+    fn precaution(self) -> Need {
+        Need { in_acl: Precaution, in_iam: Precaution, ..self }
+    }
+
+    fn only_in_acl(self) -> Need {
+        Need { in_iam: Unneeded, ..self }
+    }
+
+    fn only_in_iam(self) -> Need {
+        Need { in_acl: Unneeded, ..self }
     }
 }
 
-pub fn of(connector: &Connector, request: &Request) -> Vec<Need> {
-    use Weight::*;
-    let (settings, mut events) = (&connector.kafka, Vec::new());
-    let named = request.topics.iter().map(|topic| Names::one(topic));
-    for names in
-        named.chain(settings.event_topics.iter().filter(|_| request.topics.is_empty()).map(Names::of))
-    {
-        let resource = Resource::Topic(names);
-        if !events.contains(&resource) {
-            events.push(resource);
+pub fn kafka_needs(connector: &Connector, request: &Request) -> Vec<Need> {
+    let event_topics = event_topics(connector, request);
+    match &request.role {
+        Role::Consumer { group, dead_letter_topic, .. } => {
+            consumer_needs(&event_topics, group, dead_letter_topic.as_deref())
+        }
+        role => connector_needs(connector, &event_topics, *role == Role::Operator),
+    }
+}
+
+fn event_topics(connector: &Connector, request: &Request) -> Vec<Resource> {
+    let patterns: Vec<Names> = if request.topics.is_empty() {
+        connector.kafka.event_topics.iter().map(Names::of).collect()
+    } else {
+        request.topics.iter().map(|topic| Names::one(topic)).collect()
+    };
+    let mut topics = Vec::new();
+    for topic in patterns.into_iter().map(Resource::Topic) {
+        if !topics.contains(&topic) {
+            topics.push(topic);
         }
     }
-    if let Role::Consumer { group, dead_letter_topic, .. } = &request.role {
-        let mut needs = vec![
-            Need::new("ReadEvents", Read, &events, "Read the events."),
-            Need::new(
-                "JoinOwnGroup",
-                Read,
-                &[Resource::group(group)],
-                "Join the group and commit its offsets.",
-            ),
-        ];
-        needs.extend(dead_letter_topic.iter().map(|topic| {
-            Need::new("WriteDeadLetters", Write, &[Resource::topic(topic)], "Write its dead letters.")
-        }));
-        return needs;
-    }
-    let (id, is_operator) = (Names::one(&settings.transactional_id), request.role == Role::Operator);
-    let (has_transactions, has_topic) =
-        (settings.delivery == Delivery::ExactlyOnce, connector.checkpoints == CheckpointPlace::Kafka);
-    let (checkpoints, own_group) =
-        ([Resource::topic(&settings.checkpoint_topic)], [Resource::Group(id.clone())]);
-    let (creates, reads) = (settings.has_topics_made(), has_topic || is_operator);
-    let all = [
-        (
-            true,
-            Need::new("WriteIdempotently", IdempotentWrite, &[Resource::Cluster], "")
-                .weigh(Unneeded, if has_transactions { Precaution } else { Needed }),
-        ),
-        (true, Need::new("PublishEvents", Write, &events, "Publish the events.")),
-        (creates, Need::new("CreateEventTopics", Create, &events, "Create an event topic that is absent.")),
-        (
-            has_transactions,
-            Need::new(
-                "UseTransactions",
-                Write,
-                &[Resource::TransactionalId(id)],
-                "Commit events and checkpoint as one.",
-            ),
-        ),
-        (has_topic, Need::new("SaveCheckpoints", Write, &checkpoints, "Save the checkpoint.")),
-        (has_topic, Need::new("ReadCheckpoints", Read, &checkpoints, "Read the checkpoint at each start.")),
-        (
-            has_topic,
-            Need::new(
-                "CreateCheckpointTopic",
-                Create,
-                &checkpoints,
-                "Create the checkpoint topic. Only the first start needs this.",
-            ),
-        ),
-        (
-            has_topic,
-            Need::new(
-                "SeeCheckpointSettings",
-                DescribeConfigs,
-                &checkpoints,
-                "lets `check` see that the checkpoint cannot expire.",
-            )
-            .weigh(Precaution, Precaution),
-        ),
-        (
-            reads,
-            Need::new(
-                "",
-                Describe,
-                &own_group,
-                "Outfall joins no group, but its client looks this one up, and brokers log a denial.",
-            )
-            .weigh(Precaution, Unneeded),
-        ),
-        // AWS lists these as required by ReadData.
-        (reads, Need::new("UnusedGroup", Read, &own_group, "").weigh(Unneeded, Precaution)),
-        (
-            is_operator,
-            Need::new("ReadEvents", Read, &events, "Read the events, for `tail`, `verify` and `recover`."),
-        ),
-        (
-            is_operator,
-            Need::new(
-                "SeeConsumerOffsets",
-                Describe,
-                &[Resource::Group(Names::all())],
-                "See how far consumers are, for `repartition`.",
-            ),
-        ),
-        (
-            connector.has_own_timestamps(),
-            Need::new(
-                "SeeRetention",
-                DescribeConfigs,
-                &events,
-                "See that a topic keeps a record with an old timestamp.",
-            ),
-        ),
-        (
-            is_operator && !connector.has_own_timestamps(),
-            Need::new(
-                "SeeEventSettings",
-                DescribeConfigs,
-                &events,
-                "lets `verify` tell a compacted event from a missing one.",
-            )
-            .weigh(Precaution, Precaution),
-        ),
+    topics
+}
+
+fn consumer_needs(event_topics: &[Resource], group: &str, dead_letter_topic: Option<&str>) -> Vec<Need> {
+    let mut needs = vec![
+        Need::new("ReadEvents", Read, event_topics, "Read the events."),
+        Need::new("JoinOwnGroup", Read, &[Resource::group(group)], "Join the group and commit its offsets."),
     ];
-    all.into_iter().filter(|(applies, _)| *applies).map(|(_, need)| need).collect()
+    if let Some(topic) = dead_letter_topic {
+        needs.push(Need::new("WriteDeadLetters", Write, &[Resource::topic(topic)], "Write dead letters."));
+    }
+    needs
+}
+
+fn connector_needs(connector: &Connector, event_topics: &[Resource], is_operator: bool) -> Vec<Need> {
+    let has_checkpoint_topic = connector.checkpoints == CheckpointPlace::Kafka;
+    let mut needs = publishing_needs(connector, event_topics);
+    if has_checkpoint_topic {
+        needs.extend(checkpoint_needs(&connector.kafka.checkpoint_topic));
+    }
+    if has_checkpoint_topic || is_operator {
+        // Outfall's Kafka consumers use the transactional id as their group id.
+        let own_group = [Resource::group(&connector.kafka.transactional_id)];
+        let purpose = "Outfall joins no group, but its client looks this one up, and brokers log a denial.";
+        needs.push(Need::new("", Describe, &own_group, purpose).precaution().only_in_acl());
+        // AWS documents the group actions as prerequisites of ReadData.
+        needs.push(Need::new("UnusedGroup", Read, &own_group, "").precaution().only_in_iam());
+    }
+    if is_operator {
+        let purpose = "Read the events, for `tail`, `verify` and `recover`.";
+        needs.push(Need::new("ReadEvents", Read, event_topics, purpose));
+        let purpose = "Read the consumers' offsets, for `repartition`.";
+        needs.push(Need::new("SeeConsumerOffsets", Describe, &[Resource::Group(Names::all())], purpose));
+    }
+    if connector.has_own_timestamps() {
+        let purpose = "Check that retention will not delete a record with an old timestamp.";
+        needs.push(Need::new("SeeRetention", DescribeConfigs, event_topics, purpose));
+    } else if is_operator {
+        let purpose = "lets `verify` tell a compacted event from a missing one.";
+        needs.push(Need::new("SeeEventSettings", DescribeConfigs, event_topics, purpose).precaution());
+    }
+    needs
+}
+
+fn publishing_needs(connector: &Connector, event_topics: &[Resource]) -> Vec<Need> {
+    let settings = &connector.kafka;
+    let has_transactions = settings.delivery == Delivery::ExactlyOnce;
+    let mut idempotence = Need::new("WriteIdempotently", IdempotentWrite, &[Resource::Cluster], "");
+    if has_transactions {
+        idempotence = idempotence.precaution();
+    }
+    let mut needs = vec![
+        idempotence.only_in_iam(),
+        Need::new("PublishEvents", Write, event_topics, "Publish the events."),
+    ];
+    if settings.has_topics_made() {
+        needs.push(Need::new("CreateEventTopics", Create, event_topics, "Create missing event topics."));
+    }
+    if has_transactions {
+        let id = [Resource::TransactionalId(Names::one(&settings.transactional_id))];
+        let purpose = "Commit the events and the checkpoint in one transaction.";
+        needs.push(Need::new("UseTransactions", Write, &id, purpose));
+    }
+    needs
+}
+
+fn checkpoint_needs(checkpoint_topic: &str) -> [Need; 4] {
+    let topic = [Resource::topic(checkpoint_topic)];
+    let to_create = "Create the checkpoint topic. Only the first start needs this.";
+    let to_describe = "lets `check` confirm that the checkpoint cannot expire.";
+    [
+        Need::new("SaveCheckpoints", Write, &topic, "Save the checkpoint."),
+        Need::new("ReadCheckpoints", Read, &topic, "Read the checkpoint at each start."),
+        Need::new("CreateCheckpointTopic", Create, &topic, to_create),
+        Need::new("SeeCheckpointSettings", DescribeConfigs, &topic, to_describe).precaution(),
+    ]
 }
