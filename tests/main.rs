@@ -18,6 +18,7 @@ mod deploys;
 mod failover;
 mod formats;
 mod gaps;
+mod getting_started;
 mod iam;
 mod inbox;
 mod kafka_logins;
