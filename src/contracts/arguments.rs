@@ -1,4 +1,4 @@
-//! The arguments of `contracts`.
+//! The arguments of `outfall contracts`.
 
 use std::path::PathBuf;
 
@@ -7,18 +7,18 @@ use outfall_contract::Level;
 
 #[derive(Subcommand)]
 pub enum Contracts {
-    /// Hold the schemas against the registry, their readers and recent rows, without changing anything
+    /// Check the schemas against the registry, their readers and recent rows, without changing anything
     Check {
         /// A connector file
         path: PathBuf,
-        /// How many of each outbox's newest rows to try. With 0 it needs no database
+        /// How many of each outbox's newest rows to test. With 0, no database is needed
         #[arg(long, value_name = "N", default_value_t = 1000, value_parser = clap::value_parser!(u64).range(..=1_000_000))]
         rows: u64,
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
-    /// Register the schemas and set their levels, if all pass the check. It needs no database
+    /// Register the schemas and set their compatibility levels, if all pass the check. No database is needed
     Register {
         /// A connector file
         path: PathBuf,
@@ -26,26 +26,26 @@ pub enum Contracts {
         #[arg(long)]
         json: bool,
     },
-    /// Say what a change of schema breaks, and who must deploy first. It needs no server
+    /// Show what a schema change breaks, and who must deploy first. No server is needed
     Diff {
         /// Schema files, the oldest first and the new one last
         #[arg(value_name = "OLD... NEW", required = true, num_args = 2..)]
         files: Vec<PathBuf>,
         /// NONE, BACKWARD, FORWARD or FULL, or one of the last three with _TRANSITIVE
-        #[arg(long, default_value = "FULL", value_parser = |text: &str| Level::parse(text).ok_or(format!("write one of {}", Level::NAMES.join(", "))))]
+        #[arg(long, default_value = "FULL", value_parser = parse_level)]
         level: Level,
-        /// Protobuf: the message to follow [default: the first of the oldest file]
+        /// The Protobuf message to compare [default: the first message in the oldest file]
         #[arg(long, value_name = "NAME")]
         message: Option<String>,
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
-    /// Say who reads what
+    /// List the services that read each contract, and the fields that they read
     Readers {
         /// A connector file
         path: PathBuf,
-        /// Only those who read this field, or something within or around it
+        /// List only the services that read this field, a field within it, or a field that contains it
         #[arg(long, value_name = "F")]
         field: Option<String>,
         /// Print JSON
@@ -57,4 +57,8 @@ pub enum Contracts {
         /// A connector file
         path: PathBuf,
     },
+}
+
+fn parse_level(text: &str) -> Result<Level, String> {
+    Level::parse(text).ok_or_else(|| format!("write one of {}", Level::NAMES.join(", ")))
 }

@@ -1,56 +1,68 @@
-//! The keys of `[registry]` and `[[contract]]`.
+//! Parses the `[registry]` and `[[contract]]` sections of a connector file, and loads the files that they name.
+//!
+//! As elsewhere in a connector file, parsing continues after a problem, so that all problems are shown together.
+//! A function that returns `None` has normally reported one.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
+use outfall_contract::readers::Reader;
 use outfall_contract::{Contract, Contracts, Format, Level, Schema};
-use outfall_core::capture::OutboxConfig;
+use outfall_core::capture::{self, OutboxConfig};
 use outfall_core::text::quoted;
 use outfall_kit::http::split_urls;
+use ureq::http::Uri;
 
-use super::schema_files::{self, Declaration};
+use super::declarations::{self, Declaration};
+use super::schema_files;
 use crate::config::section::{Document, Field, Section};
 use crate::config::{STAND_IN, files};
 use crate::registry;
 
+/// A declared topic that is within this many edits of a contract's topic is taken for a misspelling of it.
+const MAX_TYPO_DISTANCE: usize = 2;
+
+/// How a contract's subject is named. These are Confluent's three subject name strategies.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Strategy {
+enum SubjectStrategy {
     Topic,
     Record,
     TopicRecord,
 }
 
+const SUBJECT_STRATEGIES: [(&str, SubjectStrategy); 3] = [
+    ("topic", SubjectStrategy::Topic),
+    ("record", SubjectStrategy::Record),
+    ("topic-record", SubjectStrategy::TopicRecord),
+];
+
+/// Parses `[registry]`.
 pub fn registry(mut section: Section<'_>, document: &Document<'_>) -> registry::Settings {
-    let urls = section.require("url", "url = \"http://registry:8081\"").and_then(|field| {
-        let urls = split_urls(&field.list()?.join(","));
-        let is_url = |url: &String| {
-            let is_web = |uri: ureq::http::Uri| matches!(uri.scheme_str(), Some("http" | "https"));
-            url.contains(STAND_IN) || (url.parse().is_ok_and(is_web) && !url.contains(['@', '?', '#']))
-        };
-        let fix = "Write it like http://registry:8081. A login goes in `user` and `password`, or in `token`.";
-        if urls.iter().all(is_url) { Some(urls) } else { field.refuse("is not a plain URL", fix) }
-    });
-    let path = |field: &Field<'_>| Some(document.environment.folder.join(field.text()?));
-    let [user, password, token, ca, certificate, key, key_password] =
-        ["user", "password", "token", "ca", "certificate", "key", "key_password"].map(|key| section.get(key));
-    for (one, other, name) in [
-        (&user, &password, "password"),
-        (&password, &user, "user"),
-        (&certificate, &key, "key"),
-        (&key, &certificate, "certificate"),
-    ] {
-        one.iter()
-            .filter(|_| other.is_none())
-            .for_each(|field| field.report(&format!("needs `{name}` beside it"), "Add that."));
+    let urls =
+        section.require("url", "url = \"http://registry:8081\"").and_then(|field| registry_urls(&field));
+    let user = section.get("user");
+    let password = section.get("password");
+    let token = section.get("token");
+    let ca = section.get("ca");
+    let certificate = section.get("certificate");
+    let key = section.get("key");
+    let key_password = section.get("key_password");
+
+    require_together(("user", &user), ("password", &password));
+    require_together(("certificate", &certificate), ("key", &key));
+    if let Some(token) = &token
+        && user.is_some()
+    {
+        token.report("and `user` are both set", "Remove one.");
     }
-    token
-        .iter()
-        .filter(|_| user.is_some())
-        .for_each(|field| field.report("and `user` are both set", "Remove one."));
-    let is_plain = urls.iter().flatten().any(|url| url.to_ascii_lowercase().starts_with("http:"));
-    for field in ca.iter().chain(&certificate).filter(|_| is_plain) {
-        field.report("has no effect, since `registry.url` is not https", "Use https there.");
+    if urls.iter().flatten().any(|url| url.to_ascii_lowercase().starts_with("http:")) {
+        for field in ca.iter().chain(&certificate) {
+            field.report("has no effect, since `registry.url` is not https", "Use https there.");
+        }
     }
+
+    let path = |field: Field<'_>| Some(document.environment.folder.join(field.text()?));
     let headers = section.get("headers").map(|field| field.leaves()).unwrap_or_default();
     let settings = registry::Settings {
         urls: urls.unwrap_or_default(),
@@ -58,30 +70,50 @@ pub fn registry(mut section: Section<'_>, document: &Document<'_>) -> registry::
         basic: user.and_then(|field| field.text()).zip(password.and_then(|field| field.live_scalar())),
         token: token.and_then(|field| field.live_scalar()),
         headers: headers.into_iter().filter_map(|(name, field)| Some((name, field.text()?))).collect(),
-        ca: ca.as_ref().and_then(path),
-        identity: certificate.as_ref().and_then(path).zip(key.as_ref().and_then(path)),
+        ca: ca.and_then(path),
+        identity: certificate.and_then(path).zip(key.and_then(path)),
         key_password: key_password.and_then(|field| field.live_scalar()),
     };
     section.finish();
     settings
 }
 
-struct ContractReader<'a> {
-    document: &'a Document<'a>,
-    outboxes: &'a mut [OutboxConfig],
-    has_registry: bool,
-    /// By folder, so that a problem in one that is shared is told once.
-    declarations: BTreeMap<PathBuf, Vec<Declaration>>,
-    contracts: Vec<Contract>,
+fn registry_urls(field: &Field<'_>) -> Option<Vec<String>> {
+    let urls = split_urls(&field.list()?.join(","));
+    // A URL that needs an unset variable cannot be checked.
+    if urls.iter().all(|url| url.contains(STAND_IN) || is_plain_http_url(url)) {
+        return Some(urls);
+    }
+    let fix = "Write it like http://registry:8081. Put credentials in `user` and `password`, or in `token`.";
+    field.refuse("is not a plain URL", fix)
 }
 
+/// Whether this is an HTTP or HTTPS URL with no credentials, query or fragment.
+fn is_plain_http_url(url: &str) -> bool {
+    let is_http = url.parse::<Uri>().is_ok_and(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
+    is_http && !url.contains(['@', '?', '#'])
+}
+
+/// Reports a problem if only one of two keys is set. Each argument is a key's name and its field.
+fn require_together(first: (&str, &Option<Field<'_>>), second: (&str, &Option<Field<'_>>)) {
+    let report =
+        |field: &Field<'_>, missing: &str| field.report(&format!("needs `{missing}` beside it"), "Add that.");
+    match (first, second) {
+        ((_, Some(field)), (missing, None)) => report(field, missing),
+        ((missing, None), (_, Some(field))) => report(field, missing),
+        _ => {}
+    }
+}
+
+/// Parses every `[[contract]]`. If a contract has an event type, this makes the type column of its outboxes
+/// required.
 pub fn contracts<'a>(
     field: &Field<'a>,
     document: &'a Document<'a>,
     outboxes: &'a mut [OutboxConfig],
     has_registry: bool,
 ) -> Contracts {
-    let mut reading = ContractReader {
+    let mut parser = ContractParser {
         document,
         outboxes,
         has_registry,
@@ -89,152 +121,206 @@ pub fn contracts<'a>(
         contracts: Vec::new(),
     };
     for item in field.items() {
-        let contract = item.section().and_then(|section| reading.contract(section));
-        let contract = contract.filter(|new| reading.is_apart(new, &item));
-        reading.contracts.extend(contract);
-    }
-    let is_heard = |file: &String| {
-        reading.contracts.iter().flat_map(|contract| &contract.readers).any(|reader| reader.file == *file)
-    };
-    for Declaration { reader, topic, .. } in
-        reading.declarations.values().flatten().filter(|it| !is_heard(&it.reader.file))
-    {
-        // Another connector's topic may well be named in a folder that is shared.
-        let is_near = |topic: &String| {
-            reading.contracts.iter().any(|contract| strsim::levenshtein(&contract.topic, topic) <= 2)
+        let Some(contract) = item.section().and_then(|section| parser.parse_contract(section)) else {
+            continue;
         };
-        if topic.as_ref().is_none_or(is_near) && document.problems.borrow().is_empty() {
-            let cause = format!(
-                "has none with the `topic` and `type` of {}, so that reader would not be heard",
-                reader.file
-            );
-            field.report(&cause, "Correct the declaration, or move it out of the folder.");
+        match parser.find_conflict(&contract) {
+            Some(Conflict { cause, fix }) => item.report(&cause, fix),
+            None => parser.contracts.push(contract),
         }
     }
-    Contracts(reading.contracts.into())
+    parser.report_unused_declaration(field);
+    Contracts(parser.contracts.into())
 }
 
-impl ContractReader<'_> {
-    fn contract(&mut self, mut section: Section<'_>) -> Option<Contract> {
-        let topic = section.require("topic", "topic = \"outbox.event.account\"");
-        let file = section.require("schema", "schema = \"schemas/withdrawn.avsc\"");
-        let [event_type, message, subject_name] =
-            ["type", "message", "subject_name"].map(|key| section.get(key).and_then(|field| field.text()));
-        let strategies = [
-            ("topic", Strategy::Topic),
-            ("record", Strategy::Record),
-            ("topic-record", Strategy::TopicRecord),
-        ];
-        let strategy = section.get("subject").and_then(|field| field.choice(&strategies));
-        let level = section.get("compatibility").and_then(|field| {
-            Level::parse(&field.text()?).or_else(|| {
-                field.refuse("is no level", &format!("Write one of {}.", Level::NAMES.join(", ")))
-            })
-        });
-        let readers = section.get("readers").and_then(|field| self.readers(&field));
+struct ContractParser<'a> {
+    document: &'a Document<'a>,
+    outboxes: &'a mut [OutboxConfig],
+    has_registry: bool,
+    /// The declarations in each folder. A folder is loaded once, so its problems are reported once, even if
+    /// several contracts share it.
+    declarations: BTreeMap<PathBuf, Vec<Declaration>>,
+    /// The contracts that have been accepted so far.
+    contracts: Vec<Contract>,
+}
+
+/// Why a contract cannot be used together with an earlier one.
+struct Conflict {
+    cause: String,
+    fix: &'static str,
+}
+
+impl ContractParser<'_> {
+    fn parse_contract(&mut self, mut section: Section<'_>) -> Option<Contract> {
+        let topic_field = section.require("topic", "topic = \"outbox.event.account\"");
+        let schema_field = section.require("schema", "schema = \"schemas/withdrawn.avsc\"");
+        let event_type = section.get("type").and_then(|field| field.text());
+        let message = section.get("message").and_then(|field| field.text());
+        let subject_name = section.get("subject_name").and_then(|field| field.text());
+        let strategy = section.get("subject").and_then(|field| field.choice(&SUBJECT_STRATEGIES));
+        let level = section.get("compatibility").and_then(|field| parse_level(&field));
+        let readers_folder = section.get("readers").and_then(|field| self.load_declarations(&field));
         section.finish();
-        let (topic, file) = (topic.and_then(|field| self.topic(&field, event_type.is_some())), file?);
-        let path = self.document.environment.folder.join(file.text()?);
-        let schema = schema_files::schema(&path, message.as_deref()).map_err(|why| {
-            let cause =
-                format!("the schema {} cannot be used: {why}", quoted(path.as_os_str().as_encoded_bytes()));
-            file.report_plainly(&cause, "Correct it. A relative path starts at the connector file's folder.")
-        });
-        let (schema, topic) = (schema.ok()?, topic?);
-        let subject = match (self.has_registry, subject_name) {
-            (false, _) if schema.format() == Format::Json => None,
-            (false, _) => {
-                return file.refuse("is of a format that needs a registry", "Add [registry] with its `url`.");
+
+        let topic = topic_field.and_then(|field| self.parse_topic(&field, event_type.is_some()));
+        let schema_field = schema_field?;
+        let schema = self.load_schema(&schema_field, message.as_deref())?;
+        // A bad topic only ends the parsing here, so that a problem with the schema is reported too.
+        let topic = topic?;
+
+        let subject = if self.has_registry {
+            let subject =
+                subject_name.or_else(|| derive_subject(strategy, &topic, event_type.as_deref(), &schema));
+            if subject.is_none() {
+                let cause = "has no record name or title from which to name its subject";
+                return schema_field.refuse(cause, "Give it one, or set `subject_name`.");
             }
-            (true, Some(name)) => Some(name),
-            (true, None) => {
-                Some(subject(strategy, &topic, event_type.as_deref(), &schema).or_else(|| {
-                    file.refuse(
-                        "has no record name or title to make its subject of",
-                        "Give it one, or set `subject_name`.",
-                    )
-                })?)
-            }
+            subject
+        } else if schema.format() == Format::Json {
+            None
+        } else {
+            return schema_field
+                .refuse("is of a format that needs a registry", "Add [registry] with its `url`.");
         };
-        let is_its = |it: &&Declaration| {
-            it.topic.as_ref().is_none_or(|wanted| *wanted == topic)
-                && it.event_type.as_ref().zip(event_type.as_ref()).is_none_or(|(wanted, own)| wanted == own)
+        let readers = match readers_folder {
+            Some(folder) => readers_of(&self.declarations[&folder], &topic, event_type.as_deref()),
+            None => Vec::new(),
         };
-        let declared = readers.iter().flat_map(|folder| &self.declarations[folder]);
-        let readers = declared.filter(is_its).map(|it| it.reader.clone()).collect();
-        Some(Contract { topic, event_type, schema, subject, level, readers, id: Default::default() })
+        Some(Contract { topic, event_type, schema, subject, level, readers, id: OnceLock::new() })
     }
 
-    /// A contract that no event could come under would hold nobody to anything.
-    fn topic(&mut self, field: &Field<'_>, has_type: bool) -> Option<String> {
-        let (topic, mut is_published) = (field.text()?, false);
+    /// Parses a contract's `topic`. An outbox must be able to publish to it, or the contract would check nothing.
+    fn parse_topic(&mut self, field: &Field<'_>, has_event_type: bool) -> Option<String> {
+        let topic = field.text()?;
+        let mut has_outbox = false;
         for outbox in self.outboxes.iter_mut().filter(|outbox| outbox.topics().matches(&topic)) {
-            outbox.event_type.iter_mut().for_each(|column| column.required |= has_type);
-            if outbox.layout.payload != outfall_core::capture::Format::Raw
-                || (has_type && outbox.event_type.is_none())
-            {
+            has_outbox = true;
+            if let Some(type_column) = &mut outbox.event_type {
+                type_column.required |= has_event_type;
+            }
+            let lacks_type_column = has_event_type && outbox.event_type.is_none();
+            if outbox.layout.payload != capture::Format::Raw || lacks_type_column {
                 return field.refuse(
                     "is a topic of an outbox that has a `payload_format`, or `type = false`",
                     "A contract needs the payload and the type as they are stored. Remove those keys.",
                 );
             }
-            is_published = outfall_core::capture::check_topic_name(topic.as_bytes()).is_ok();
         }
-        if is_published {
-            Some(topic)
-        } else {
-            field
-                .refuse("is no topic that an [[outbox]] of this file can publish to", "Name one whole topic.")
+        if !has_outbox || capture::check_topic_name(topic.as_bytes()).is_err() {
+            let cause = "is not a topic that an [[outbox]] of this file can publish to";
+            return field.refuse(cause, "Give the full name of one topic.");
+        }
+        Some(topic)
+    }
+
+    fn load_schema(&self, field: &Field<'_>, message: Option<&str>) -> Option<Schema> {
+        let path = self.document.environment.folder.join(field.text()?);
+        match schema_files::schema(&path, message) {
+            Ok(schema) => Some(schema),
+            Err(why) => {
+                let cause = format!(
+                    "the schema {} cannot be used: {why}",
+                    quoted(path.as_os_str().as_encoded_bytes())
+                );
+                field.report_plainly(
+                    &cause,
+                    "Correct it. A relative path starts at the connector file's folder.",
+                );
+                None
+            }
         }
     }
 
-    fn readers(&mut self, field: &Field<'_>) -> Option<PathBuf> {
-        let path = self.document.environment.folder.join(field.text()?);
-        if !self.declarations.contains_key(&path) {
-            let files = files::toml_files(&path)
-                .map_err(|why| field.report(&why, "Name a folder of readers' declarations."))
-                .ok()?;
+    /// Loads the folder that `readers` names, unless it is loaded already. Returns the folder's path.
+    fn load_declarations(&mut self, field: &Field<'_>) -> Option<PathBuf> {
+        let folder = self.document.environment.folder.join(field.text()?);
+        if !self.declarations.contains_key(&folder) {
+            let files = match files::toml_files(&folder) {
+                Ok(files) => files,
+                Err(why) => return field.refuse(&why, "Name a folder of readers' declarations."),
+            };
             let mut problems = Vec::new();
-            self.declarations.insert(path.clone(), schema_files::declarations(&files, &mut problems));
+            self.declarations.insert(folder.clone(), declarations::load(&files, &mut problems));
+            // Problems are sorted by their offset in the connector file. These are in other files, so they go last.
             self.document.problems.borrow_mut().extend(problems.into_iter().map(|fault| (usize::MAX, fault)));
         }
-        Some(path)
+        Some(folder)
     }
 
-    fn is_apart(&self, new: &Contract, item: &Field<'_>) -> bool {
-        let clash = |old: &Contract| match &new.subject {
-            _ if (&old.topic, &old.event_type) == (&new.topic, &new.event_type) => {
-                Some((format!("is the second for {new}"), "Remove one."))
+    fn find_conflict(&self, new: &Contract) -> Option<Conflict> {
+        for earlier in &self.contracts {
+            if earlier.topic == new.topic && earlier.event_type == new.event_type {
+                return Some(Conflict { cause: format!("is the second for {new}"), fix: "Remove one." });
             }
-            Some(subject)
-                if old.subject == new.subject
-                    && (old.schema.documents != new.schema.documents || old.level != new.level) =>
+            if let Some(subject) = &new.subject
+                && earlier.subject == new.subject
+                && (earlier.schema.documents != new.schema.documents || earlier.level != new.level)
             {
-                Some((
-                    format!(
-                        "has the subject {} of the one for {old}, with another schema or level",
-                        quoted(subject)
-                    ),
-                    "Give its record another name, or set `subject_name`.",
-                ))
+                let cause = format!(
+                    "has the subject {} of the one for {earlier}, with another schema or level",
+                    quoted(subject)
+                );
+                return Some(Conflict { cause, fix: "Give its record another name, or set `subject_name`." });
             }
-            _ => None,
-        };
-        self.contracts.iter().find_map(clash).map(|(cause, fix)| item.report(&cause, fix)).is_none()
+        }
+        None
+    }
+
+    /// Reports the first declaration that matches no contract, because its reader would not be protected.
+    fn report_unused_declaration(&self, field: &Field<'_>) {
+        // After another problem, the declaration's contract may simply have failed to load.
+        if !self.document.problems.borrow().is_empty() {
+            return;
+        }
+        let mut declarations = self.declarations.values().flatten();
+        if let Some(unused) = declarations.find(|declaration| self.is_unused_by_mistake(declaration)) {
+            let cause = format!(
+                "has none with the `topic` and `type` of {}, so that reader would be ignored",
+                unused.reader.file
+            );
+            field.report(&cause, "Correct the declaration, or move it out of the folder.");
+        }
+    }
+
+    fn is_unused_by_mistake(&self, declaration: &Declaration) -> bool {
+        let mut readers = self.contracts.iter().flat_map(|contract| &contract.readers);
+        if readers.any(|reader| reader.file == declaration.reader.file) {
+            return false;
+        }
+        // Connectors can share a folder, so a topic that is unlike any of ours may belong to another connector.
+        declaration.topic.as_ref().is_none_or(|topic| {
+            self.contracts
+                .iter()
+                .any(|contract| strsim::levenshtein(&contract.topic, topic) <= MAX_TYPO_DISTANCE)
+        })
     }
 }
 
-/// Event types that share a topic each need a history of their own.
-fn subject(
-    strategy: Option<Strategy>,
+fn parse_level(field: &Field<'_>) -> Option<Level> {
+    Level::parse(&field.text()?).or_else(|| {
+        field.refuse("is not a compatibility level", &format!("Write one of {}.", Level::NAMES.join(", ")))
+    })
+}
+
+fn readers_of(declarations: &[Declaration], topic: &str, event_type: Option<&str>) -> Vec<Reader> {
+    let matching = declarations.iter().filter(|declaration| declaration.applies_to(topic, event_type));
+    matching.map(|declaration| declaration.reader.clone()).collect()
+}
+
+/// Names a contract's subject. Returns `None` if the strategy needs a record name, and the contract has neither
+/// that nor an event type.
+fn derive_subject(
+    strategy: Option<SubjectStrategy>,
     topic: &str,
     event_type: Option<&str>,
     schema: &Schema,
 ) -> Option<String> {
+    // Event types that share a topic each need their own subject, so that each has its own versions.
+    let default = if event_type.is_some() { SubjectStrategy::TopicRecord } else { SubjectStrategy::Topic };
     let record = schema.record_name().or(event_type);
-    match strategy.unwrap_or(if event_type.is_some() { Strategy::TopicRecord } else { Strategy::Topic }) {
-        Strategy::Topic => Some(format!("{topic}-value")),
-        Strategy::Record => record.map(str::to_owned),
-        Strategy::TopicRecord => Some(format!("{topic}-{}", record?)),
+    match strategy.unwrap_or(default) {
+        SubjectStrategy::Topic => Some(format!("{topic}-value")),
+        SubjectStrategy::Record => record.map(str::to_owned),
+        SubjectStrategy::TopicRecord => Some(format!("{topic}-{}", record?)),
     }
 }

@@ -1,5 +1,6 @@
-//! A contract: the schema that the payloads of one topic, or of one event type, must follow.
+//! A contract is the schema that the payloads of one topic, or of one event type on a topic, must match.
 
+use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use outfall_core::capture::{ContractLookup, PayloadContract};
@@ -7,26 +8,49 @@ use outfall_core::json::Violation;
 use outfall_core::text::quoted;
 
 use crate::compare::Level;
+use crate::readers::Reader;
 use crate::schema::Schema;
-use crate::{readers, wire};
+use crate::wire;
 
 #[derive(Debug)]
 pub struct Contract {
     pub topic: String,
-    /// `None`: every event of the topic that no other contract names.
+    /// If this is `None`, the contract covers each event of the topic whose type has no contract of its own.
     pub event_type: Option<String>,
     pub schema: Schema,
-    /// `None`: there is no registry, so payloads are checked and left as they are.
+    /// The schema's subject in the registry. It is `None` if the connector has no registry, and then payloads
+    /// are validated and published unchanged.
     pub subject: Option<String>,
-    /// `None`: whatever the registry has.
+    /// The compatibility level to set on the subject. `None` keeps the level that the registry has.
     pub level: Option<Level>,
-    pub readers: Vec<readers::Reader>,
-    /// The registry's. A run sets it before it reads a row; commands that only look at rows go without.
+    pub readers: Vec<Reader>,
+    /// The schema's id in the registry. A run sets it before it reads any row. Commands that only inspect
+    /// rows leave it unset, and encode with the id 0.
     pub id: OnceLock<u32>,
 }
 
+/// All the contracts of one connector.
 #[derive(Clone, Debug, Default)]
 pub struct Contracts(pub Arc<[Contract]>);
+
+impl Contracts {
+    /// Returns the lookup for the outbox encoder, or `None` if there are no contracts, so that rows skip it.
+    pub fn for_encoder(&self) -> Option<Arc<dyn ContractLookup>> {
+        if self.0.is_empty() { None } else { Some(Arc::new(self.clone())) }
+    }
+
+    /// Finds the contract for this event type, or else the contract for the whole topic.
+    pub fn find(&self, topic: &[u8], event_type: Option<&[u8]>) -> Option<&Contract> {
+        self.find_exact(topic, event_type).or_else(|| self.find_exact(topic, None))
+    }
+
+    fn find_exact(&self, topic: &[u8], event_type: Option<&[u8]>) -> Option<&Contract> {
+        self.0.iter().find(|contract| {
+            contract.topic.as_bytes() == topic
+                && contract.event_type.as_deref().map(str::as_bytes) == event_type
+        })
+    }
+}
 
 impl ContractLookup for Contracts {
     fn lookup(&self, topic: &[u8], event_type: Option<&[u8]>) -> Option<&dyn PayloadContract> {
@@ -34,34 +58,22 @@ impl ContractLookup for Contracts {
     }
 }
 
-impl Contracts {
-    /// The form that the outbox encoder takes. It is `None` without contracts, so that rows skip the lookup.
-    pub fn for_encoder(&self) -> Option<Arc<dyn ContractLookup>> {
-        (!self.0.is_empty()).then(|| Arc::new(self.clone()) as Arc<dyn ContractLookup>)
-    }
-
-    pub fn find(&self, topic: &[u8], event_type: Option<&[u8]>) -> Option<&Contract> {
-        let of_topic = || self.0.iter().filter(|contract| contract.topic.as_bytes() == topic);
-        let of_type = |wanted: Option<&[u8]>| {
-            of_topic().find(|contract| contract.event_type.as_deref().map(str::as_bytes) == wanted)
-        };
-        of_type(event_type).or_else(|| of_type(None))
-    }
-}
-
 impl PayloadContract for Contract {
     fn write(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<(), Violation> {
         if self.subject.is_some() {
-            wire::write_head(self.id.get().copied().unwrap_or(0), self.schema.message_path(), out);
+            let schema_id = self.id.get().copied().unwrap_or(0);
+            wire::write_header(schema_id, self.schema.message_path(), out);
         }
         self.schema.encode(payload, out)
     }
 }
 
-/// Completes "the contract of ...".
-impl std::fmt::Display for Contract {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.event_type.iter().try_for_each(|name| write!(f, "{} on ", quoted(name)))?;
+/// Names the contract in a message, as in `"Withdrawn" on "outbox.event.account"`.
+impl fmt::Display for Contract {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(event_type) = &self.event_type {
+            write!(f, "{} on ", quoted(event_type))?;
+        }
         f.write_str(&quoted(&self.topic))
     }
 }

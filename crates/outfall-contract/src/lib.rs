@@ -1,9 +1,23 @@
-//! Contracts: schemas, the encoding of payloads under them, and what a change of schema breaks. No I/O.
+//! The logic of Outfall's contracts: it parses schemas, encodes payloads with them, and finds what a schema
+//! change breaks. This crate does no I/O, so the caller supplies the text of each schema file.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `contract` | Ties a schema to a topic and an event type. The outbox encoder calls it for each event. |
+//! | `schema` | One interface over the three schema formats. |
+//! | `avro`, `json_schema`, `protobuf` | Each parses one format, and encodes or validates payloads in it. |
+//! | `documents` | Collects the files that a schema refers to. |
+//! | `model` | Describes a schema's types in the same way for every format. |
+//! | `compare` | Compares the models of two versions of a schema. |
+//! | `readers` | Checks that a schema keeps the fields that consumers have declared that they read. |
+//! | `wire` | Confluent's wire format. |
+//! | `asyncapi` | Describes a connector's topics as an AsyncAPI document. |
 
 pub mod asyncapi;
 mod avro;
 pub mod compare;
 mod contract;
+mod documents;
 mod json_schema;
 mod model;
 mod protobuf;
@@ -15,4 +29,5 @@ pub mod wire;
 
 pub use compare::Level;
 pub use contract::{Contract, Contracts};
-pub use schema::{Document, Format, Schema};
+pub use documents::Document;
+pub use schema::{Format, Schema};

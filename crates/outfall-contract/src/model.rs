@@ -1,32 +1,39 @@
-//! What a schema says of its fields, in words that the three formats share. Comparisons see nothing else.
+//! Describes a schema's types in the same way for Avro, JSON Schema and Protobuf.
+//!
+//! The comparison of schemas and the check of their readers see only this model. Types can be recursive, so
+//! the model is a graph, whose nodes refer to each other by index.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use outfall_core::json::escape;
 use serde_json::Value;
 
-pub type Id = usize;
+/// An index into [`Model::nodes`].
+pub type NodeId = usize;
 
 #[derive(Debug, Default)]
 pub struct Model {
     pub nodes: Vec<Node>,
-    pub root: Id,
-    /// Protobuf's messages, of which a reader must have all that a writer has.
-    pub declared: BTreeSet<String>,
+    pub root: NodeId,
+    /// The full names of all messages in a Protobuf file. The reader's file must declare every message that
+    /// the writer's file declares.
+    pub declared_messages: BTreeSet<String>,
 }
 
+/// One type in a schema.
 #[derive(Clone, Debug, Default)]
 pub struct Node {
     pub shape: Shape,
-    /// What the stored value stands for, such as `timestamp-millis`. No registry looks at it.
+    /// How the stored value is interpreted, such as `timestamp-millis`. Registries do not compare this.
     pub meaning: Option<String>,
+    /// The `x-unit` that is written on the type.
     pub unit: Option<String>,
-    /// A Protobuf enum's names, by number.
-    pub labels: BTreeMap<i32, String>,
-    /// JSON Schema's limits, by keyword.
+    /// The names of a Protobuf enum's values, by number.
+    pub enum_names: BTreeMap<i32, String>,
+    /// JSON Schema's limits, such as `maxLength`, by keyword.
     pub bounds: BTreeMap<&'static str, Value>,
-    /// Keywords that the model cannot express.
-    pub opaque: BTreeMap<String, Value>,
+    /// The JSON Schema keywords that the model cannot express, such as `not`, exactly as they are written.
+    pub opaque_keywords: BTreeMap<String, Value>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -34,123 +41,177 @@ pub enum Shape {
     #[default]
     Any,
     Scalar(Scalar),
-    Fixed(Name, usize),
-    /// Its symbols, and whether it takes any other.
-    Enum(Name, Vec<String>, bool),
-    /// JSON Schema's `enum` and `const`.
+    /// An Avro `fixed`.
+    Fixed {
+        name: TypeName,
+        size: usize,
+    },
+    /// An Avro enum. If it has a default, it reads any unknown symbol as that default.
+    Enum {
+        name: TypeName,
+        symbols: Vec<String>,
+        has_default: bool,
+    },
+    /// The values that JSON Schema's `enum` or `const` allows.
     Values(Vec<Value>),
-    Array(Id),
-    Map(Id),
-    Record(Name, Vec<Field>, Rest),
-    /// With no branch it holds nothing.
-    Union(Vec<Id>),
+    /// An array, with the type of its items.
+    Array(NodeId),
+    /// A map, with the type of its values.
+    Map(NodeId),
+    Record(Record),
+    /// A choice of types. A union with no branches allows no value at all.
+    Union(Vec<NodeId>),
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Scalar {
     pub name: &'static str,
-    /// The other types whose values it reads.
-    pub reads: &'static [&'static str],
+    /// The other scalar types whose values this type can read. For example, Avro's `long` also reads `int`.
+    pub also_reads: &'static [&'static str],
 }
 
-/// Empty in JSON Schema, whose types have none.
+/// The name of a record, enum or `fixed`. It is empty in JSON Schema, whose types have no names.
 #[derive(Clone, Debug, Default)]
-pub struct Name {
+pub struct TypeName {
     pub full: String,
-    /// What must be equal in two versions, unless the reader has the writer's full name as an alias.
+    /// The part of the name that must be equal in two versions: the unqualified name in Avro, and the full
+    /// name in Protobuf.
     pub significant: String,
     pub aliases: Vec<String>,
 }
 
-/// What a record does about fields that it does not declare.
-#[derive(Clone, Copy, Debug)]
-pub enum Rest {
-    /// It writes none, and passes over any that it reads.
-    Skipped,
-    /// It may hold any, of this type.
-    Held(Id),
+/// An Avro record, a Protobuf message or a JSON object.
+#[derive(Clone, Debug)]
+pub struct Record {
+    pub name: TypeName,
+    pub fields: Vec<Field>,
+    /// The type of any undeclared fields, from JSON Schema's `additionalProperties`. It is `None` in Avro and
+    /// Protobuf, which never write undeclared fields and skip them when reading.
+    pub additional_fields: Option<NodeId>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Field {
     pub name: String,
     pub aliases: Vec<String>,
-    /// Where there is one, fields are matched by it and not by name.
+    /// The Protobuf field number. Fields that have one are matched by number, and not by name.
     pub number: Option<u32>,
+    /// The Protobuf oneof that the field belongs to.
     pub oneof: Option<String>,
-    pub node: Id,
-    /// A reader fails without it.
-    pub is_needed: bool,
+    pub node: NodeId,
+    /// Whether reading fails if the field is absent.
+    pub is_required: bool,
     pub is_always_written: bool,
+    /// The `x-unit` that is written on the field. It takes precedence over one on the field's type.
     pub unit: Option<String>,
 }
 
-impl Name {
-    pub fn reads(&self, writer: &Name) -> bool {
+/// Reads the `x-unit` attribute of an Avro or JSON Schema object. A value that is not a string is kept as JSON.
+pub fn unit_attribute(schema: &Value) -> Option<String> {
+    match schema.get("x-unit")? {
+        Value::String(unit) => Some(unit.clone()),
+        other => Some(other.to_string()),
+    }
+}
+
+impl Scalar {
+    pub fn can_read(&self, writer_type: &str) -> bool {
+        self.name == writer_type || self.also_reads.contains(&writer_type)
+    }
+}
+
+impl TypeName {
+    /// Whether a reader's type of this name matches the writer's type, by name or by alias.
+    pub fn can_read(&self, writer: &TypeName) -> bool {
         self.significant == writer.significant || self.aliases.contains(&writer.full)
     }
 }
 
 impl Field {
-    /// The one of `written` that this field reads.
-    pub fn source<'a>(&self, written: &'a [Field]) -> Option<&'a Field> {
+    /// Finds the field of another version from which this field gets its value.
+    pub fn find_in<'a>(&self, fields: &'a [Field]) -> Option<&'a Field> {
         if self.number.is_some() {
-            return written.iter().find(|other| other.number == self.number);
+            return fields.iter().find(|other| other.number == self.number);
         }
-        [&self.name]
-            .into_iter()
-            .chain(&self.aliases)
-            .find_map(|name| written.iter().find(|other| other.name == *name))
+        let mut names = std::iter::once(&self.name).chain(&self.aliases);
+        names.find_map(|name| fields.iter().find(|other| other.name == *name))
     }
 
-    pub fn step(&self) -> String {
+    /// The JSON pointer to this field from its record, such as `/amount`.
+    pub fn pointer(&self) -> String {
         format!("/{}", escape(&self.name))
     }
 }
 
 impl Model {
-    pub fn add(&mut self, shape: Shape) -> Id {
+    pub fn add(&mut self, shape: Shape) -> NodeId {
         self.nodes.push(Node { shape, ..Node::default() });
         self.nodes.len() - 1
     }
 
-    /// The node, or for a union all that it can be.
-    pub fn branches(&self, id: Id) -> Vec<Id> {
-        self.closure(id).into_iter().filter(|id| !matches!(self.nodes[*id].shape, Shape::Union(_))).collect()
+    /// Lists the types that a value of this node can have, with nested unions flattened. A node that is not a
+    /// union is its own only branch.
+    pub fn branches(&self, id: NodeId) -> Vec<NodeId> {
+        let mut ids = self.branches_and_unions(id);
+        ids.retain(|id| !matches!(self.nodes[*id].shape, Shape::Union(_)));
+        ids
     }
 
-    /// The same, with the unions on the way.
-    pub fn closure(&self, id: Id) -> Vec<Id> {
-        let (mut found, mut seen, mut open) = (Vec::new(), BTreeSet::new(), vec![id]);
-        while let Some(id) = open.pop() {
+    /// Like [`Model::branches`], but also lists the unions, which can have attributes of their own.
+    fn branches_and_unions(&self, id: NodeId) -> Vec<NodeId> {
+        let mut found = Vec::new();
+        let mut seen = BTreeSet::new();
+        let mut pending = vec![id];
+        while let Some(id) = pending.pop() {
             if seen.insert(id) {
                 found.push(id);
                 if let Shape::Union(branches) = &self.nodes[id].shape {
-                    open.extend(branches.iter().rev());
+                    pending.extend(branches.iter().rev());
                 }
             }
         }
         found
     }
 
-    /// The type's name, without its parts.
-    pub fn kind(&self, id: Id) -> String {
-        let word = |id: &Id| match (&self.nodes[*id].meaning, &self.nodes[*id].shape) {
-            (Some(meaning), _) => meaning.clone(),
-            (_, Shape::Any | Shape::Union(_)) => "anything".into(),
-            (_, Shape::Scalar(scalar)) => scalar.name.into(),
-            (_, Shape::Fixed(_, size)) => format!("fixed({size})"),
-            (_, Shape::Enum(..) | Shape::Values(_)) => "enum".into(),
-            (_, Shape::Array(_)) => "array".into(),
-            (_, Shape::Map(_)) => "map".into(),
-            (_, Shape::Record(..)) => "object".into(),
-        };
-        let words = Vec::from_iter(BTreeSet::from_iter(self.branches(id).iter().map(word)));
-        if words.is_empty() { "nothing".into() } else { words.join(" or ") }
+    /// Names the type for a message, without its fields or items. An example is `long or null`.
+    pub fn describe(&self, id: NodeId) -> String {
+        let names = BTreeSet::from_iter(self.branches(id).into_iter().map(|id| self.nodes[id].describe()));
+        if names.is_empty() { "nothing".into() } else { Vec::from_iter(names).join(" or ") }
     }
 
-    /// The `x-unit` of a field's node, or of one of its branches.
-    pub fn unit(&self, id: Id) -> Option<&str> {
-        self.closure(id).into_iter().find_map(|id| self.nodes[id].unit.as_deref())
+    /// The first `x-unit` on the node or on any of its branches.
+    pub fn unit(&self, id: NodeId) -> Option<&str> {
+        self.branches_and_unions(id).into_iter().find_map(|id| self.nodes[id].unit.as_deref())
+    }
+
+    /// The opaque keywords of the node and of each of its branches.
+    pub fn opaque_keywords(&self, id: NodeId) -> impl Iterator<Item = &BTreeMap<String, Value>> {
+        self.branches_and_unions(id).into_iter().map(|id| &self.nodes[id].opaque_keywords)
+    }
+
+    /// Whether the model expresses every keyword of the node and of its branches.
+    pub fn is_fully_modelled(&self, id: NodeId) -> bool {
+        self.opaque_keywords(id).all(BTreeMap::is_empty)
+    }
+}
+
+impl Node {
+    pub fn has_opaque_keywords(&self) -> bool {
+        !self.opaque_keywords.is_empty()
+    }
+
+    fn describe(&self) -> String {
+        if let Some(meaning) = &self.meaning {
+            return meaning.clone();
+        }
+        match &self.shape {
+            Shape::Any | Shape::Union(_) => "anything".into(),
+            Shape::Scalar(scalar) => scalar.name.into(),
+            Shape::Fixed { size, .. } => format!("fixed({size})"),
+            Shape::Enum { .. } | Shape::Values(_) => "enum".into(),
+            Shape::Array(_) => "array".into(),
+            Shape::Map(_) => "map".into(),
+            Shape::Record(_) => "object".into(),
+        }
     }
 }

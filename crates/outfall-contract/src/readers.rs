@@ -1,138 +1,169 @@
-//! Who reads which field, and whether a schema leaves each of them what it reads.
+//! Checks that a schema keeps the fields that each consumer has declared that it reads.
 
 use std::collections::{BTreeMap, HashSet};
+use std::fmt;
 
 use outfall_core::json::escape;
 use outfall_core::text::{nearest, quoted};
 use serde::Serialize;
 
-use crate::model::{Id, Model, Rest, Shape};
+use crate::model::{Model, NodeId, Shape};
 use crate::schema::Schema;
 
+/// A consuming service, as its declaration describes it.
 #[derive(Clone, Debug, Serialize)]
 pub struct Reader {
     pub service: String,
     pub owner: Option<String>,
-    /// JSON pointers, with `*` for the items of an array or a map. One covers all that is below it.
+    /// JSON pointers, with `*` for the items of an array or a map. Each also covers everything below it.
     pub reads: Vec<String>,
+    /// The file that holds the declaration.
     pub file: String,
 }
 
-/// A field as a reader sees it.
+/// What a JSON pointer leads to: the whole event, a field, or the items of an array or a map.
 #[derive(Clone, Copy)]
-struct Part {
-    node: Id,
+struct Element {
+    node: NodeId,
+    /// The Protobuf field number.
     number: Option<u32>,
     is_always_written: bool,
 }
 
-/// From `amount`, `/amount` or `/`, which is the whole event.
-pub fn pointer(typed: &str) -> String {
-    let bare = typed.trim().trim_matches('/');
-    if bare.is_empty() { String::new() } else { format!("/{bare}") }
+/// The result of looking up a JSON pointer in a model.
+enum Lookup {
+    Found(Element),
+    /// The schema has no such field. `similar` is the name of a field that may have been meant.
+    Missing {
+        similar: Option<String>,
+    },
+    /// The pointer leads into a type with opaque keywords, which may or may not define the field.
+    Unknown,
 }
 
-/// Whether one is the other, or lies within it.
-pub fn overlap(one: &str, other: &str) -> bool {
-    one.split('/').zip(other.split('/')).all(|(one, other)| one == other)
+/// Turns a field's path, as a user typed it, into a JSON pointer. Both `amount` and `/amount` give `/amount`.
+/// A single `/` gives the empty pointer, which means the whole event.
+pub fn pointer(path: &str) -> String {
+    let trimmed = path.trim().trim_matches('/');
+    if trimmed.is_empty() { String::new() } else { format!("/{trimmed}") }
 }
 
+/// Whether two JSON pointers are equal, or one lies within the other.
+pub fn overlap(first: &str, second: &str) -> bool {
+    first.split('/').zip(second.split('/')).all(|(first, second)| first == second)
+}
+
+/// Whether the schema has this field. It is also true if the model cannot tell.
 pub fn has_field(schema: &Schema, path: &str) -> bool {
-    !matches!(find(&schema.model, path), Err(Some(_)))
-}
-
-impl std::fmt::Display for Reader {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&quoted(&self.service))?;
-        self.owner.iter().try_for_each(|owner| write!(f, " (owner {})", quoted(owner)))
-    }
+    !matches!(look_up(&schema.model, path), Lookup::Missing { .. })
 }
 
 impl Reader {
-    /// Each completes "it reads ...".
+    /// Describes each field that this reader reads, and that the new schema lacks or changes. `old` is the
+    /// previous version, if there is one. Each description completes the sentence "the service reads ...".
     pub fn losses(&self, old: Option<&Schema>, new: &Schema) -> Vec<String> {
-        let loss = |path: &String| {
-            let (before, after) = (
-                old.and_then(|old| Some((&old.model, find(&old.model, path).ok()?))),
-                find(&new.model, path),
-            );
-            match (before, after) {
-                (Some((old, before)), Ok(after)) => change(old, before, &new.model, after, path),
-                (Some(_), Err(_)) => Some(format!("{}, which this schema removes", quoted(path))),
-                (None, Err(Some(hint))) => {
-                    Some(format!("{}, which is not in this schema{hint}", quoted(path)))
-                }
-                (None, _) => None,
-            }
-        };
-        self.reads.iter().filter_map(loss).collect()
+        self.reads.iter().filter_map(|path| check_path(old, new, path)).collect()
     }
 }
 
-/// By their steps in a pointer. Where a union has several records, their fields count together.
-fn parts(model: &Model, id: Id) -> BTreeMap<String, Part> {
-    let mut parts = BTreeMap::new();
-    let items = |node| ("*".to_owned(), Part { node, number: None, is_always_written: false });
+impl fmt::Display for Reader {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&quoted(&self.service))?;
+        if let Some(owner) = &self.owner {
+            write!(f, " (owner {})", quoted(owner))?;
+        }
+        Ok(())
+    }
+}
+
+/// Describes what a reader of `path` loses with the new schema, if anything.
+fn check_path(old: Option<&Schema>, new: &Schema, path: &str) -> Option<String> {
+    let lookup = look_up(&new.model, path);
+    if let Some(old) = old
+        && let Lookup::Found(before) = look_up(&old.model, path)
+    {
+        let Lookup::Found(after) = lookup else {
+            return Some(format!("{}, which this schema removes", quoted(path)));
+        };
+        return first_change(&old.model, before, &new.model, after, path);
+    }
+    let Lookup::Missing { similar } = lookup else { return None };
+    let hint = similar.map(|name| format!(", though it has {}", quoted(name))).unwrap_or_default();
+    Some(format!("{}, which is not in this schema{hint}", quoted(path)))
+}
+
+fn look_up(model: &Model, path: &str) -> Lookup {
+    let mut element = Element { node: model.root, number: None, is_always_written: true };
+    for segment in path.split('/').skip(1) {
+        let children = children(model, element.node);
+        match children.get(segment) {
+            Some(child) => element = *child,
+            None if model.is_fully_modelled(element.node) => {
+                let similar = nearest(segment, children.keys().map(String::as_str));
+                return Lookup::Missing { similar: similar.map(str::to_owned) };
+            }
+            None => return Lookup::Unknown,
+        }
+    }
+    Lookup::Found(element)
+}
+
+/// Lists the elements directly below a type, by their segments in a JSON pointer. For a union, it lists those
+/// of every branch, and the first branch wins if several have the same segment.
+fn children(model: &Model, id: NodeId) -> BTreeMap<String, Element> {
+    let items = |node| Element { node, number: None, is_always_written: false };
+    let mut children = BTreeMap::new();
     for branch in model.branches(id).into_iter().rev() {
         match &model.nodes[branch].shape {
-            Shape::Array(node) | Shape::Map(node) => parts.extend([items(*node)]),
-            Shape::Record(_, fields, rest) => {
-                parts.extend(fields.iter().map(|field| {
-                    (
-                        escape(&field.name),
-                        Part {
-                            node: field.node,
-                            number: field.number,
-                            is_always_written: field.is_always_written,
-                        },
-                    )
-                }));
-                if let Rest::Held(node) = rest
-                    && !matches!(&*model.kind(*node), "anything" | "nothing")
+            Shape::Array(node) | Shape::Map(node) => {
+                children.insert("*".into(), items(*node));
+            }
+            Shape::Record(record) => {
+                for field in &record.fields {
+                    let element = Element {
+                        node: field.node,
+                        number: field.number,
+                        is_always_written: field.is_always_written,
+                    };
+                    children.insert(escape(&field.name), element);
+                }
+                // A JSON object whose `additionalProperties` have a type is a map.
+                if let Some(node) = record.additional_fields
+                    && !matches!(model.describe(node).as_str(), "anything" | "nothing")
                 {
-                    parts.extend([items(*node)]);
+                    children.insert("*".into(), items(node));
                 }
             }
             _ => {}
         }
     }
-    parts
+    children
 }
 
-/// The error is a hint, or `None` where the way leads into a part that the model cannot see.
-fn find(model: &Model, path: &str) -> Result<Part, Option<String>> {
-    let root = Part { node: model.root, number: None, is_always_written: true };
-    path.split('/').skip(1).try_fold(root, |part, step| {
-        let parts = parts(model, part.node);
-        let is_seen = model.closure(part.node).into_iter().all(|id| model.nodes[id].opaque.is_empty());
-        let hint = || {
-            nearest(step, parts.keys().map(|name| &**name))
-                .map_or(String::new(), |near| format!(", though it has {}", quoted(near)))
-        };
-        parts.get(step).copied().ok_or_else(|| is_seen.then(hint))
-    })
-}
-
-/// The first thing at or below `path` that is gone or is of another type.
-fn change(old: &Model, before: Part, new: &Model, after: Part, path: &str) -> Option<String> {
-    let (mut open, mut seen) = (vec![(before, Some(after), path.to_owned())], HashSet::new());
-    while let Some((before, after, path)) = open.pop() {
-        let shown = quoted(if path.is_empty() { "/" } else { &path });
-        let Some(after) = after else { return Some(format!("{shown}, which this schema removes")) };
-        let (from, to) = (old.kind(before.node), new.kind(after.node));
-        if from != to {
-            return Some(format!("{shown}, which this schema changes from {from} to {to}"));
-        } else if before.number != after.number {
-            return Some(format!("{shown}, to which this schema gives another number"));
-        } else if before.is_always_written && !after.is_always_written {
-            return Some(format!("{shown}, which this schema no longer requires"));
-        } else if seen.insert((before.node, after.node)) {
-            let heirs = parts(new, after.node);
-            open.extend(
-                parts(old, before.node)
-                    .into_iter()
-                    .map(|(step, part)| (part, heirs.get(&step).copied(), format!("{path}/{step}"))),
-            );
+/// Describes the first element at or below `path` that the new schema removes, renumbers, makes optional, or
+/// gives another type.
+fn first_change(old: &Model, before: Element, new: &Model, after: Element, path: &str) -> Option<String> {
+    let mut pending = vec![(before, Some(after), path.to_owned())];
+    let mut seen = HashSet::new();
+    while let Some((before, after, path)) = pending.pop() {
+        let field = quoted(if path.is_empty() { "/" } else { &path });
+        let Some(after) = after else { return Some(format!("{field}, which this schema removes")) };
+        let old_type = old.describe(before.node);
+        let new_type = new.describe(after.node);
+        if old_type != new_type {
+            return Some(format!("{field}, which this schema changes from {old_type} to {new_type}"));
+        }
+        if before.number != after.number {
+            return Some(format!("{field}, to which this schema gives another number"));
+        }
+        if before.is_always_written && !after.is_always_written {
+            return Some(format!("{field}, which this schema no longer requires"));
+        }
+        if seen.insert((before.node, after.node)) {
+            let new_children = children(new, after.node);
+            for (segment, old_child) in children(old, before.node) {
+                pending.push((old_child, new_children.get(&segment).copied(), format!("{path}/{segment}")));
+            }
         }
     }
     None

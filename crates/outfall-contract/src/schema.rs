@@ -1,17 +1,16 @@
-//! A schema of any format, with the files that it refers to.
+//! A parsed schema in any of the three formats, together with the files that it refers to.
 
 use std::borrow::Cow;
 use std::fmt;
 
-use outfall_core::json::{Violation, check_limits};
-use outfall_core::text::quoted;
+use outfall_core::json::Violation;
 use serde_json::Value;
 
-use crate::avro::{self, parse};
+use crate::avro::{self, AvroSchema};
+use crate::documents::{Document, DocumentCollector, ReferenceResolver};
+use crate::json_schema::{self, Validator};
 use crate::model::Model;
-use crate::{json_schema, protobuf};
-
-const MAX_DOCUMENTS: usize = 100;
+use crate::protobuf::{self, MessageType};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -20,144 +19,102 @@ pub enum Format {
     Protobuf,
 }
 
-/// Gives the text that a schema refers to by this name: an Avro type's, or a file's. An error completes "it ...".
-pub type ReferenceResolver<'a> = &'a dyn Fn(&str) -> Result<String, String>;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Document {
-    pub name: String,
-    pub text: String,
-    /// Each with the name that this one knows it by. They are all earlier ones.
-    pub references: Vec<(String, usize)>,
-}
-
-pub struct Schema {
-    /// The schema itself is the last.
-    pub documents: Vec<Document>,
-    pub(super) model: Model,
-    codec: Codec,
-}
-
-enum Codec {
-    Avro(avro::Plan),
-    Json(json_schema::Validator),
-    Protobuf(protobuf::Message),
-}
-
-/// Collects a schema's documents as its parser comes upon them.
-pub struct DocumentCollector<'a> {
-    source: ReferenceResolver<'a>,
-    pub documents: Vec<Document>,
-    /// Those that are being read, the innermost last.
-    open: Vec<Document>,
-}
-
 impl Format {
+    /// Each format, with its name in a registry and its file extension. The order is that of the variants.
     pub const ALL: [(Format, &str, &str); 3] = [
         (Format::Avro, "AVRO", "avsc"),
         (Format::Json, "JSON", "json"),
         (Format::Protobuf, "PROTOBUF", "proto"),
     ];
 
-    /// As a registry spells it.
+    /// The format's name in a registry's API.
     pub fn name(self) -> &'static str {
-        Format::ALL[self as usize].1
+        let (_, name, _) = Format::ALL[self as usize];
+        name
     }
 }
 
-impl DocumentCollector<'_> {
-    pub fn current(&self) -> &str {
-        self.open.last().map_or("", |document| &document.name)
-    }
+pub struct Schema {
+    /// The files that the schema refers to, followed by the schema's own file.
+    pub documents: Vec<Document>,
+    pub(crate) model: Model,
+    codec: Codec,
+}
 
-    /// Notes that the current document refers to this one, if that has been read.
-    pub fn refer(&mut self, spelt: &str, name: &str) -> bool {
-        let Some(at) = self.documents.iter().position(|document| document.name == name) else { return false };
-        if let Some(current) =
-            self.open.last_mut().filter(|current| !current.references.contains(&(spelt.into(), at)))
-        {
-            current.references.push((spelt.into(), at));
-        }
-        true
-    }
+enum Codec {
+    Avro(AvroSchema),
+    Json(Validator),
+    Protobuf(MessageType),
+}
 
-    /// Makes it the current one, until [`DocumentCollector::close`]. Returns its text.
-    pub fn open(&mut self, name: &str) -> Result<String, String> {
-        let refuse = |why: &str| format!("it refers to {}, which {why}", quoted(name));
-        if self.open.iter().any(|document| document.name == name) {
-            return Err(refuse("refers back to it, and no registry can hold such a circle"));
-        } else if self.open.len() + self.documents.len() >= MAX_DOCUMENTS || self.open.len() > 16 {
-            return Err(refuse("is one too many: a schema has at most 100 files, 16 deep"));
-        }
-        let text = (self.source)(name).map_err(|why| refuse(&why))?;
-        self.open.push(Document { name: name.into(), text: text.clone(), references: Vec::new() });
-        Ok(text)
-    }
-
-    pub fn close(&mut self) {
-        self.documents.extend(self.open.pop());
-    }
-
-    /// The name of the file that `relative` leads to from the current one.
-    pub fn resolve(&self, relative: &str) -> Option<String> {
-        let mut parts: Vec<_> = self.current().split('/').collect();
-        parts.pop();
-        for part in relative.split('/') {
-            match part {
-                "." => {}
-                ".." => drop(parts.pop()?),
-                _ if part.is_empty() || part.contains([':', '\\']) => return None,
-                _ => parts.push(part),
+impl Codec {
+    fn parse(
+        format: Format,
+        text: &str,
+        documents: &mut DocumentCollector<'_>,
+    ) -> Result<(Codec, Model), String> {
+        match format {
+            Format::Avro => {
+                let (schema, model) = avro::parse(text, documents)?;
+                Ok((Codec::Avro(schema), model))
+            }
+            Format::Json => {
+                let (validator, model) = json_schema::parse(text, documents)?;
+                Ok((Codec::Json(validator), model))
+            }
+            Format::Protobuf => {
+                let message = MessageType::first_in(&protobuf::compile(text, documents)?)?;
+                let model = message.model();
+                Ok((Codec::Protobuf(message), model))
             }
         }
-        Some(parts.join("/"))
     }
-}
-
-pub fn parse_json(text: &str) -> Result<Value, String> {
-    check_limits(text.as_bytes()).map_err(|breach| format!("it {}", breach.rule))?;
-    serde_json::from_str(text).map_err(|error| format!("it is not JSON: {error}"))
 }
 
 impl Schema {
-    /// `name` is its file's, without a folder. For Protobuf it stands for the first message.
+    /// Parses a schema file, whose `name` has no folder. For a `.proto` file, it selects the first message.
+    ///
+    /// The error completes the sentence "the schema cannot be used: ...".
     pub fn parse(
         format: Format,
         name: &str,
         text: &str,
-        source: ReferenceResolver<'_>,
+        resolver: ReferenceResolver<'_>,
     ) -> Result<Schema, String> {
-        let root = Document { name: name.into(), text: text.into(), references: Vec::new() };
-        let mut shelf = DocumentCollector { source, documents: Vec::new(), open: vec![root] };
-        let parsed = match format {
-            Format::Avro => parse::parse(text, &mut shelf).map(|(plan, model)| (Codec::Avro(plan), model)),
-            Format::Json => {
-                json_schema::parse(text, &mut shelf).map(|(check, model)| (Codec::Json(check), model))
-            }
-            Format::Protobuf => protobuf::parse(text, &mut shelf).map(|message| {
-                let model = message.model();
-                (Codec::Protobuf(message), model)
-            }),
-        };
-        let (codec, model) = parsed.map_err(|why| match shelf.open.len() {
-            ..=1 => why,
-            _ => format!("in {}, {why}", quoted(shelf.current())),
-        })?;
-        shelf.close();
-        Ok(Schema { documents: shelf.documents, model, codec })
+        let mut documents = DocumentCollector::new(name, text, resolver);
+        match Codec::parse(format, text, &mut documents) {
+            Ok((codec, model)) => Ok(Schema { documents: documents.finish(), model, codec }),
+            Err(error) => Err(documents.locate_error(error)),
+        }
     }
 
-    /// Another message of a Protobuf file, by its name or by its place.
+    /// Selects a message of the same `.proto` file by its name, with or without the package.
+    pub fn with_message_named(&self, name: &str) -> Result<Schema, String> {
+        Ok(self.with_message_type(self.message_type()?.find_by_name(name)?))
+    }
+
+    /// Selects a message of the same `.proto` file by its [message path](crate::wire).
+    pub fn with_message_at(&self, path: &[usize]) -> Result<Schema, String> {
+        Ok(self.with_message_type(self.message_type()?.find_by_path(path)?))
+    }
+
+    /// Selects a message by its name (`Ok`) or by its message path (`Err`).
     pub fn with_message(&self, choice: Result<&str, &[usize]>) -> Result<Schema, String> {
-        let Codec::Protobuf(first) = &self.codec else {
-            return Err("only a .proto file has messages".into());
-        };
-        let message = first.sibling(choice)?;
-        Ok(Schema {
-            documents: self.documents.clone(),
-            model: message.model(),
-            codec: Codec::Protobuf(message),
-        })
+        match choice {
+            Ok(name) => self.with_message_named(name),
+            Err(path) => self.with_message_at(path),
+        }
+    }
+
+    fn message_type(&self) -> Result<&MessageType, String> {
+        match &self.codec {
+            Codec::Protobuf(message) => Ok(message),
+            _ => Err("only a .proto file has messages".into()),
+        }
+    }
+
+    fn with_message_type(&self, message: MessageType) -> Schema {
+        Schema { documents: self.documents.clone(), model: message.model(), codec: Codec::Protobuf(message) }
     }
 
     pub fn format(&self) -> Format {
@@ -168,45 +125,58 @@ impl Schema {
         }
     }
 
+    /// The schema's own file.
     pub fn document(&self) -> &Document {
         self.documents.last().expect("a schema has its own document")
     }
 
-    /// The record's or the message's full name, or the title.
+    /// The full name of the Avro type or the Protobuf message, or the `title` of the JSON Schema.
     pub fn record_name(&self) -> Option<&str> {
         match &self.codec {
-            Codec::Avro(plan) => plan.name.as_deref(),
-            Codec::Json(validator) => validator.whole["title"].as_str(),
+            Codec::Avro(schema) => schema.name.as_deref(),
+            Codec::Json(validator) => validator.title(),
             Codec::Protobuf(message) => Some(message.name()),
         }
     }
 
+    /// The [message path](crate::wire) of the selected Protobuf message. It is empty for the other formats.
     pub fn message_path(&self) -> &[usize] {
-        if let Codec::Protobuf(message) = &self.codec { &message.path } else { &[] }
+        match &self.codec {
+            Codec::Protobuf(message) => &message.path,
+            _ => &[],
+        }
     }
 
-    /// As one document, which is to stand at the JSON pointer `place`. Protobuf's imports are left as they are.
-    pub(super) fn whole(&self, place: &str) -> Value {
+    /// Returns the schema as one value, to embed in another document at the JSON pointer `location`. The files
+    /// that it refers to are inlined, except for Protobuf's imports.
+    pub(crate) fn embedded_at(&self, location: &str) -> Value {
         match &self.codec {
-            Codec::Avro(plan) => plan.whole.clone(),
-            Codec::Json(validator) => validator.placed_at(place),
+            Codec::Avro(schema) => schema.bundled.clone(),
+            Codec::Json(validator) => validator.embedded_at(location),
             Codec::Protobuf(_) => self.document().text.clone().into(),
         }
     }
 
-    /// Appends the body. After an error `out` may hold a part of it.
+    /// Encodes a JSON payload and appends it to `out`. After an error, `out` may hold part of the body.
     pub fn encode(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<(), Violation> {
         match &self.codec {
-            Codec::Avro(plan) => plan.encode(payload, out),
-            Codec::Json(validator) => validator.check(payload).map(|()| out.extend_from_slice(payload)),
+            Codec::Avro(schema) => avro::encode(schema, payload, out),
+            Codec::Json(validator) => {
+                validator.validate(payload)?;
+                out.extend_from_slice(payload);
+                Ok(())
+            }
             Codec::Protobuf(message) => message.encode(payload, out),
         }
     }
 
-    /// As JSON. Equal values give equal text, whatever order a map's entries had. `None`: it is not of this schema.
+    /// Decodes a body to JSON, or returns `None` if it was not encoded with this schema.
+    ///
+    /// Encoding the same payload twice and decoding it gives the same text, although Protobuf writes a map's
+    /// entries in a random order.
     pub fn decode<'a>(&self, body: &'a [u8]) -> Option<Cow<'a, str>> {
         match &self.codec {
-            Codec::Avro(plan) => plan.decode(body).map(Cow::from),
+            Codec::Avro(schema) => avro::decode(schema, body).map(Cow::from),
             Codec::Json(_) => str::from_utf8(body).ok().map(Cow::from),
             Codec::Protobuf(message) => message.decode(body).map(Cow::from),
         }

@@ -1,45 +1,64 @@
-//! Confluent's wire format: a zero, the schema's id, for Protobuf the message's place in its file, and the body.
+//! Confluent's wire format, in which a record's value starts with the id of its schema.
+//!
+//! | Part | Content |
+//! |---|---|
+//! | Magic byte | Zero. |
+//! | Schema id | Four bytes, big-endian. |
+//! | Message path | Protobuf only: a count, and then that many indexes. The path `[0]` is a single zero. |
+//! | Body | The encoded payload. |
+//!
+//! A message path selects one message of a `.proto` file. For example, `[1, 0]` is the first message that is
+//! nested in the file's second message. Confluent calls these the message indexes.
 
-const MAX_PATH: i64 = 64;
+const MAGIC_BYTE: u8 = 0;
+const MAX_PATH_LENGTH: i64 = 64;
+const MAX_VARINT_BYTES: usize = 10;
 
-/// Zigzag and then seven bits a byte, as Avro and the message indexes both have it.
+/// Appends a zigzag varint. Avro and the message path both write their integers in this way.
 pub fn write_long(number: i64, out: &mut Vec<u8>) {
-    let mut rest = ((number << 1) ^ (number >> 63)) as u64;
-    while rest >= 0x80 {
-        out.push(rest as u8 | 0x80);
-        rest >>= 7;
+    let mut zigzag = ((number << 1) ^ (number >> 63)) as u64;
+    while zigzag >= 0x80 {
+        out.push(zigzag as u8 | 0x80);
+        zigzag >>= 7;
     }
-    out.push(rest as u8);
+    out.push(zigzag as u8);
 }
 
+/// Reads a zigzag varint and advances `bytes` past it. Returns `None` if it is truncated or too long.
 pub fn read_long(bytes: &mut &[u8]) -> Option<i64> {
-    let length = bytes.iter().take(10).position(|byte| byte & 0x80 == 0)? + 1;
-    let number =
-        bytes.split_off(..length)?.iter().rev().fold(0, |sum, byte| sum << 7 | u64::from(byte & 0x7f));
-    Some((number >> 1) as i64 ^ -((number & 1) as i64))
+    let length = bytes.iter().take(MAX_VARINT_BYTES).position(|byte| byte & 0x80 == 0)? + 1;
+    let varint = bytes.split_off(..length)?;
+    let zigzag = varint.iter().rev().fold(0, |sum, byte| sum << 7 | u64::from(byte & 0x7f));
+    Some((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
 }
 
-/// `path` is empty for the formats that have none.
-pub fn write_head(id: u32, path: &[usize], out: &mut Vec<u8>) {
-    out.push(0);
-    out.extend(id.to_be_bytes());
-    match path {
+/// Appends everything that comes before the body. `message_path` is empty for Avro and JSON Schema.
+pub fn write_header(schema_id: u32, message_path: &[usize], out: &mut Vec<u8>) {
+    out.push(MAGIC_BYTE);
+    out.extend(schema_id.to_be_bytes());
+    match message_path {
         [] => {}
         [0] => out.push(0),
-        _ => [path.len()].iter().chain(path).for_each(|index| write_long(*index as i64, out)),
+        _ => {
+            write_long(message_path.len() as i64, out);
+            for index in message_path {
+                write_long(*index as i64, out);
+            }
+        }
     }
 }
 
-/// With what follows it.
+/// Returns the schema id and the bytes after it, or `None` if the value is not in the wire format.
 pub fn read_id(value: &[u8]) -> Option<(u32, &[u8])> {
-    let (id, rest) = value.strip_prefix(&[0])?.split_first_chunk()?;
+    let (id, rest) = value.strip_prefix(&[MAGIC_BYTE])?.split_first_chunk()?;
     Some((u32::from_be_bytes(*id), rest))
 }
 
+/// Reads a message path and advances `bytes` past it. Returns `None` if it is malformed.
 pub fn read_path(bytes: &mut &[u8]) -> Option<Vec<usize>> {
     match read_long(bytes)? {
         0 => Some(vec![0]),
-        count @ 1..=MAX_PATH => (0..count).map(|_| read_long(bytes)?.try_into().ok()).collect(),
+        count @ 1..=MAX_PATH_LENGTH => (0..count).map(|_| read_long(bytes)?.try_into().ok()).collect(),
         _ => None,
     }
 }

@@ -1,108 +1,120 @@
-//! Writes plain JSON as an Avro datum. Nothing is rounded, cut or left out: what does not fit is refused.
+//! Encodes a plain JSON payload as an Avro datum.
+//!
+//! The encoder never rounds, truncates or drops a value. It refuses a payload that it cannot encode exactly.
+//!
+//! Plain JSON does not name the branch of a union, so the encoder tries each branch in turn. With nested
+//! unions that can take exponential time, and defaults that contain other defaults can grow in the same way.
+//! Each payload therefore has a budget of work, and is refused when the budget runs out.
 
-use jiff::tz::Offset;
-use jiff::{Timestamp, civil};
+use std::borrow::Cow;
+
 use outfall_core::decimal;
 use outfall_core::json::{Json, MAX_BYTES, MAX_DEPTH, Violation};
 use outfall_core::text::quoted;
+use uuid::Uuid;
+use uuid::fmt::Hyphenated;
 
-use super::{Plan, Slot, Time, Type};
-use crate::model::Id;
+use super::time::integer_or_time;
+use super::types::{AvroSchema, Decimal, RecordField, Type, Union};
+use crate::model::NodeId;
 use crate::wire::write_long;
 
-const DAY_NANOSECONDS: i128 = 86_400_000_000_000;
+/// How deeply the encoder may recurse. This exceeds the limit on JSON, because unions and defaults add levels.
+const MAX_RECURSION: usize = 4 * MAX_DEPTH;
+/// The budget that every payload gets, however small it is.
+const BASE_BUDGET: usize = 1 << 22;
+/// The most that a payload's size can add to its budget.
+const MAX_EXTRA_BUDGET: usize = 16 * MAX_BYTES;
+/// What visiting a value costs, in addition to the length of its JSON text.
+const COST_PER_VALUE: usize = 16;
 
-struct Writer<'a> {
-    plan: &'a Plan,
+struct Encoder<'a> {
+    schema: &'a AvroSchema,
     out: &'a mut Vec<u8>,
-    /// Unions that fail late can be tried in more ways than there is time for, and defaults can multiply.
-    work_left: usize,
-    /// In a default, bytes are a string of characters up to 255.
+    /// The work that is still allowed, roughly in bytes of JSON read.
+    budget: usize,
+    /// Whether the current value is part of a field's default. Defaults follow the Avro specification's rules
+    /// for JSON: for example, bytes are a string of characters from U+0000 to U+00FF.
     in_default: bool,
 }
 
-impl Plan {
-    pub fn encode(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<(), Violation> {
-        self.writer(payload.len(), out, false).write(self.root, Json::parse(payload)?, 0)
-    }
-
-    pub(super) fn check_defaults(&self) -> Result<(), String> {
-        let slots =
-            self.types.iter().flat_map(|kind| if let Type::Record(slots) = kind { &slots[..] } else { &[] });
-        for (Slot { name, id, .. }, default) in slots.filter_map(|slot| Some((slot, slot.default.as_ref()?)))
-        {
-            Json::parse(default.as_bytes())
-                .and_then(|json| self.writer(default.len(), &mut Vec::new(), true).write(*id, json, 0))
-                .map_err(|breach| format!("the default of the field {} {}", quoted(name), breach.rule))?;
-        }
-        Ok(())
-    }
-
-    fn writer<'a>(&'a self, bytes: usize, out: &'a mut Vec<u8>, in_default: bool) -> Writer<'a> {
-        Writer {
-            plan: self,
-            out,
-            work_left: (4 * MAX_DEPTH * bytes).min(16 * MAX_BYTES) + (1 << 22),
-            in_default,
-        }
-    }
+pub fn encode(schema: &AvroSchema, payload: &[u8], out: &mut Vec<u8>) -> Result<(), Violation> {
+    Encoder::new(schema, payload.len(), out).write(schema.root, Json::parse(payload)?, 0)
 }
 
-fn too_much() -> Violation {
-    Violation::new("takes too long to fit to the schema's unions and defaults")
-}
-
-impl Writer<'_> {
-    fn write(&mut self, id: Id, json: Json<'_>, depth: usize) -> Result<(), Violation> {
-        self.work_left = self.work_left.saturating_sub(json.raw().len() + 16);
-        if self.work_left == 0 || depth > 4 * MAX_DEPTH {
-            return Err(too_much());
-        }
-        match &self.plan.types[id] {
-            Type::Null => return json.is_null().then_some(()).ok_or_else(|| Violation::must_be("null")),
-            Type::Boolean => self.out.push(json.boolean()?.into()),
-            Type::Int(time) => {
-                write_long(count::<i32>(json, *time, "a whole number of 32 bits")?.into(), self.out)
+/// Checks that each field's default can be encoded as the field's type.
+pub fn check_defaults(schema: &AvroSchema) -> Result<(), String> {
+    for avro_type in &schema.types {
+        let Type::Record(fields) = avro_type else { continue };
+        for field in fields {
+            let Some(default) = &field.default else { continue };
+            let result =
+                Encoder::new(schema, default.len(), &mut Vec::new()).write_default(field.type_id, default, 0);
+            if let Err(violation) = result {
+                return Err(format!("the default of the field {} {}", quoted(&field.name), violation.rule));
             }
-            Type::Long(time) => write_long(count(json, *time, "a whole number of 64 bits")?, self.out),
+        }
+    }
+    Ok(())
+}
+
+impl<'a> Encoder<'a> {
+    fn new(schema: &'a AvroSchema, json_length: usize, out: &'a mut Vec<u8>) -> Encoder<'a> {
+        let budget = BASE_BUDGET + (MAX_RECURSION * json_length).min(MAX_EXTRA_BUDGET);
+        Encoder { schema, out, budget, in_default: false }
+    }
+
+    fn spend(&mut self, cost: usize) {
+        self.budget = self.budget.saturating_sub(cost);
+    }
+
+    fn write(&mut self, id: NodeId, json: Json<'_>, depth: usize) -> Result<(), Violation> {
+        self.spend(json.raw().len() + COST_PER_VALUE);
+        if self.budget == 0 || depth > MAX_RECURSION {
+            return Err(over_budget());
+        }
+        match &self.schema.types[id] {
+            Type::Null if json.is_null() => {}
+            Type::Null => return Err(Violation::must_be("null")),
+            Type::Boolean => self.out.push(json.boolean()?.into()),
+            Type::Int(time_type) => {
+                let number: i32 = integer_or_time(json, *time_type, "a whole number of 32 bits")?;
+                write_long(number.into(), self.out);
+            }
+            Type::Long(time_type) => {
+                let number: i64 = integer_or_time(json, *time_type, "a whole number of 64 bits")?;
+                write_long(number, self.out);
+            }
             Type::Float => self.out.extend(json.float::<f32>()?.to_le_bytes()),
             Type::Double => self.out.extend(json.float::<f64>()?.to_le_bytes()),
-            Type::Bytes(size) | Type::Decimal { size, .. } if self.in_default => {
-                let bytes: Result<Vec<u8>, _> = json.text()?.chars().map(u8::try_from).collect();
-                self.bytes(&bytes.map_err(|_| Violation::must_be("characters up to \\u00ff"))?, *size)?
+            Type::Bytes { fixed_size } | Type::Decimal(Decimal { fixed_size, .. }) if self.in_default => {
+                self.write_bytes(&default_bytes(json)?, *fixed_size)?;
             }
-            Type::Bytes(size) => self.bytes(&json.bytes()?, *size)?,
-            Type::Decimal { size, precision, scale } => self.decimal(json, *size, *precision, *scale)?,
+            Type::Bytes { fixed_size } => self.write_bytes(&json.bytes()?, *fixed_size)?,
+            Type::Decimal(decimal) => self.write_decimal(*decimal, json)?,
             Type::String { is_uuid } => {
                 let text = json.text()?;
-                if *is_uuid && !self.in_default && !has_uuid_form(&text) {
+                if *is_uuid && !self.in_default && !is_hyphenated_uuid(&text) {
                     return Err(Violation::must_be("a UUID"));
                 }
-                self.bytes(text.as_bytes(), None)?
+                self.write_bytes(text.as_bytes(), None)?;
             }
             Type::Enum(symbols) => {
-                let at = json.text().ok().and_then(|text| symbols.iter().position(|symbol| *symbol == text));
-                write_long(
-                    at.ok_or_else(|| Violation::must_be("one of the enum's symbols"))? as i64,
-                    self.out,
-                )
+                let index =
+                    json.text().ok().and_then(|text| symbols.iter().position(|symbol| *symbol == text));
+                let index = index.ok_or_else(|| Violation::must_be("one of the enum's symbols"))?;
+                write_long(index as i64, self.out);
             }
-            Type::Array(item) => self.block(json.items()?, |writer, at, json| {
-                writer.write(*item, json, depth + 1).map_err(|breach| breach.within(at))
-            })?,
-            // A map's keys are data, so they are not named.
-            Type::Map(value) => self.block(json.members()?, |writer, _, (key, json)| {
-                writer.bytes(key.as_bytes(), None)?;
-                writer.write(*value, json, depth + 1).map_err(|breach| breach.within('*'))
-            })?,
-            Type::Record(slots) => self.record(slots, json, depth + 1)?,
-            Type::Union(branches, name) => self.union(branches, name, json, depth + 1)?,
+            Type::Array(item_type) => self.write_array(*item_type, json, depth + 1)?,
+            Type::Map(value_type) => self.write_map(*value_type, json, depth + 1)?,
+            Type::Record(fields) => self.write_record(fields, json, depth + 1)?,
+            Type::Union(union) => self.write_union(union, json, depth + 1)?,
         }
         Ok(())
     }
 
-    fn bytes(&mut self, bytes: &[u8], size: Option<usize>) -> Result<(), Violation> {
-        match size {
+    fn write_bytes(&mut self, bytes: &[u8], fixed_size: Option<usize>) -> Result<(), Violation> {
+        match fixed_size {
             Some(size) if size != bytes.len() => {
                 return Err(Violation::must_be(&format!("{size} bytes long")));
             }
@@ -113,138 +125,146 @@ impl Writer<'_> {
         Ok(())
     }
 
-    fn decimal(
-        &mut self,
-        json: Json<'_>,
-        size: Option<usize>,
-        precision: usize,
-        scale: u32,
-    ) -> Result<(), Violation> {
+    fn write_decimal(&mut self, decimal_type: Decimal, json: Json<'_>) -> Result<(), Violation> {
+        let Decimal { fixed_size, precision, scale } = decimal_type;
         let number = json.decimal().ok_or_else(|| Violation::must_be("a decimal number"))?;
-        let digits = number
-            .scaled(scale)
-            .ok_or_else(|| Violation::new(format!("has more than {scale} decimal places")))?;
+        let Some(digits) = number.scaled(scale) else {
+            return Err(Violation::new(format!("has more than {scale} decimal places")));
+        };
         if digits.clone().nth(precision).is_some() {
             return Err(Violation::new(format!("has more than {precision} digits")));
         }
         let mut bytes = decimal::to_bytes(digits, number.is_negative);
-        let (sign, padding) =
-            (if bytes[0] >= 0x80 { 0xff } else { 0 }, size.unwrap_or(0).saturating_sub(bytes.len()));
-        self.work_left = self.work_left.saturating_sub(padding + precision * precision / 8);
-        bytes.splice(..0, std::iter::repeat_n(sign, padding));
-        self.bytes(&bytes, size)
+        // A `fixed` is filled by extending the sign of the two's complement number.
+        let sign_byte = if bytes[0] >= 0x80 { 0xff } else { 0 };
+        let padding = fixed_size.unwrap_or(0).saturating_sub(bytes.len());
+        // Converting digits to binary takes quadratic time.
+        self.spend(padding + precision * precision / 8);
+        bytes.splice(..0, std::iter::repeat_n(sign_byte, padding));
+        self.write_bytes(&bytes, fixed_size)
     }
 
-    fn block<T>(
-        &mut self,
-        items: Vec<T>,
-        write: impl Fn(&mut Self, usize, T) -> Result<(), Violation>,
-    ) -> Result<(), Violation> {
-        if !items.is_empty() {
-            write_long(items.len() as i64, self.out);
+    fn write_array(&mut self, item_type: NodeId, json: Json<'_>, depth: usize) -> Result<(), Violation> {
+        let items = json.items()?;
+        self.start_block(items.len());
+        for (index, item) in items.into_iter().enumerate() {
+            self.write(item_type, item, depth).map_err(|violation| violation.within(index))?;
         }
-        items.into_iter().enumerate().try_for_each(|(at, item)| write(self, at, item))?;
+        self.end_blocks();
+        Ok(())
+    }
+
+    fn write_map(&mut self, value_type: NodeId, json: Json<'_>, depth: usize) -> Result<(), Violation> {
+        let entries = json.members()?;
+        self.start_block(entries.len());
+        for (key, value) in entries {
+            self.write_bytes(key.as_bytes(), None)?;
+            // A map's keys are payload data, so an error shows `*` instead of the key.
+            self.write(value_type, value, depth).map_err(|violation| violation.within('*'))?;
+        }
+        self.end_blocks();
+        Ok(())
+    }
+
+    /// Starts the single block that holds all the items of an array or a map. An empty one has no block.
+    fn start_block(&mut self, count: usize) {
+        if count > 0 {
+            write_long(count as i64, self.out);
+        }
+    }
+
+    /// Writes the count of zero that ends an array or a map.
+    fn end_blocks(&mut self) {
         self.out.push(0);
-        Ok(())
     }
 
-    fn record(&mut self, slots: &[Slot], json: Json<'_>, depth: usize) -> Result<(), Violation> {
-        let mut values = vec![None; slots.len()];
-        for (name, value) in json.members()? {
-            let at = slots.iter().position(|slot| slot.name == name);
-            let at = at.ok_or_else(|| Violation::unknown(&name, slots.iter().map(|slot| &*slot.name)))?;
-            if values[at].replace(value).is_some() {
-                return Err(Violation::new("is there twice").within(name));
-            }
-        }
-        for (Slot { name, id, default }, value) in slots.iter().zip(values) {
-            match (value, default) {
-                (Some(value), _) => self.write(*id, value, depth).map_err(|breach| breach.within(name))?,
-                (None, Some(default)) => {
-                    let was_in_default = std::mem::replace(&mut self.in_default, true);
-                    let written =
-                        Json::parse(default.as_bytes()).and_then(|json| self.write(*id, json, depth));
-                    self.in_default = was_in_default;
-                    written?
-                }
-                (None, None) => self.write(*id, Json::NULL, depth).map_err(|_| Violation::missing(name))?,
-            }
-        }
-        Ok(())
-    }
-
-    /// The first branch that fits. If none does, the complaint is that of the one that came furthest.
-    fn union(
+    fn write_record(
         &mut self,
-        branches: &[(usize, Id)],
-        name: &str,
+        fields: &[RecordField],
         json: Json<'_>,
         depth: usize,
     ) -> Result<(), Violation> {
-        let (start, mut complaints, mut written_order) = (self.out.len(), Vec::new(), Vec::new());
-        if self.in_default {
-            written_order = branches.to_vec();
-            written_order.sort();
+        // Avro writes fields in the schema's order, and the payload may have them in any order.
+        let mut values = vec![None; fields.len()];
+        for (name, value) in json.members()? {
+            let Some(index) = fields.iter().position(|field| field.name == name) else {
+                return Err(Violation::unknown(&name, fields.iter().map(|field| field.name.as_str())));
+            };
+            if values[index].replace(value).is_some() {
+                return Err(Violation::new("is there twice").within(name));
+            }
         }
-        for (index, id) in if self.in_default { &written_order } else { branches } {
-            if matches!(self.plan.types[*id], Type::Null) != json.is_null() {
+        for (RecordField { name, type_id, default }, value) in fields.iter().zip(values) {
+            match (value, default) {
+                (Some(value), _) => {
+                    self.write(*type_id, value, depth).map_err(|violation| violation.within(name))?;
+                }
+                (None, Some(default)) => self.write_default(*type_id, default, depth)?,
+                // An absent field with no default is written as null, if its type allows that.
+                (None, None) => {
+                    self.write(*type_id, Json::NULL, depth).map_err(|_| Violation::missing(name))?
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn write_default(&mut self, id: NodeId, default: &str, depth: usize) -> Result<(), Violation> {
+        let json = Json::parse(default.as_bytes())?;
+        let was_in_default = std::mem::replace(&mut self.in_default, true);
+        let result = self.write(id, json, depth);
+        self.in_default = was_in_default;
+        result
+    }
+
+    /// Writes the value as the first branch that accepts it.
+    fn write_union(&mut self, union: &Union, json: Json<'_>, depth: usize) -> Result<(), Violation> {
+        let mut branches = Cow::from(&union.branches);
+        if self.in_default {
+            // The Avro specification gives a default to the first matching branch in the schema's own order.
+            branches.to_mut().sort_by_key(|branch| branch.index);
+        }
+        let start = self.out.len();
+        let mut violations = Vec::new();
+        for branch in branches.iter() {
+            let is_null_branch = matches!(self.schema.types[branch.type_id], Type::Null);
+            if is_null_branch != json.is_null() {
                 continue;
             }
-            write_long(*index as i64, self.out);
-            match self.write(*id, json, depth) {
+            write_long(branch.index as i64, self.out);
+            match self.write(branch.type_id, json, depth) {
                 Ok(()) => return Ok(()),
-                Err(_) if self.work_left == 0 => return Err(too_much()),
-                Err(breach) => complaints.push(breach),
+                Err(_) if self.budget == 0 => return Err(over_budget()),
+                Err(violation) => violations.push(violation),
             }
             self.out.truncate(start);
         }
-        let is_alone = complaints.len() == 1;
-        let furthest = complaints.into_iter().rev().max_by_key(|breach| breach.path.matches('/').count());
-        Err(furthest
-            .filter(|breach| is_alone || !breach.path.is_empty())
-            .unwrap_or_else(|| Violation::must_be(name)))
+        Err(union_violation(union, violations))
     }
 }
 
-fn has_uuid_form(text: &str) -> bool {
-    text.len() == 36
-        && text
-            .bytes()
-            .enumerate()
-            .all(|(at, b)| if matches!(at, 8 | 13 | 18 | 23) { b == b'-' } else { b.is_ascii_hexdigit() })
+/// Chooses the error for a value that no branch accepts. That is the error of the first branch that got deepest
+/// into the value. If several branches were tried and each refused the value itself, the error lists the types.
+fn union_violation(union: &Union, violations: Vec<Violation>) -> Violation {
+    let tried_one_branch = violations.len() == 1;
+    let deepest = violations.into_iter().rev().max_by_key(|violation| violation.path.matches('/').count());
+    match deepest {
+        Some(violation) if tried_one_branch || !violation.path.is_empty() => violation,
+        _ => Violation::must_be(&union.description),
+    }
 }
 
-/// A time may also be written out, as Postgres does.
-fn count<T: TryFrom<i128>>(json: Json<'_>, time: Time, what: &str) -> Result<T, Violation> {
-    if time == Time::None || !json.is_text() {
-        return json.integer(what);
-    }
-    let (text, epoch) = (json.text()?, civil::date(1970, 1, 1));
-    let local =
-        || Offset::UTC.to_timestamp(text.parse::<civil::DateTime>().ok()?).ok().map(Timestamp::as_nanosecond);
-    // A parser of local times would drop an offset without a word.
-    let has_offset = text.parse::<Timestamp>().is_ok();
-    let (nanoseconds, unit, form) = match time {
-        Time::Instant(unit) => {
-            (text.parse().ok().map(Timestamp::as_nanosecond), unit, "2026-01-31T12:00:00Z, with its offset")
-        }
-        Time::Local(unit) => (local().filter(|_| !has_offset), unit, "2026-01-31T12:00:00, with no offset"),
-        Time::OfDay(unit) => {
-            let time = text.parse::<civil::Time>().ok().filter(|_| !text.contains(['+', '-', 'Z', 'z']));
-            (time.map(|time| time.duration_since(civil::Time::midnight()).as_nanos()), unit, "12:00:00")
-        }
-        _ => {
-            let date = text.parse::<civil::Date>().ok().filter(|_| !text.contains(':'));
-            (date.map(|date| date.duration_since(epoch).as_nanos()), DAY_NANOSECONDS, "2026-01-31")
-        }
-    };
-    match nanoseconds {
-        None => Err(Violation::must_be(&format!("{what}, or a time like {form}"))),
-        Some(nanoseconds) if nanoseconds % unit != 0 => {
-            Err(Violation::new("is finer than its type's unit of time"))
-        }
-        Some(nanoseconds) => {
-            (nanoseconds / unit).try_into().map_err(|_| Violation::new("is a time that its type cannot hold"))
-        }
-    }
+fn over_budget() -> Violation {
+    Violation::new("takes too long to match against the schema's unions and defaults")
+}
+
+/// Reads the default of a `bytes`, a `fixed` or a decimal, in which each character stands for one byte.
+fn default_bytes(json: Json<'_>) -> Result<Vec<u8>, Violation> {
+    let bytes: Result<_, _> = json.text()?.chars().map(u8::try_from).collect();
+    bytes.map_err(|_| Violation::must_be("characters up to \\u00ff"))
+}
+
+/// Avro requires the form with hyphens. The length excludes the other forms that the uuid crate can parse.
+fn is_hyphenated_uuid(text: &str) -> bool {
+    text.len() == Hyphenated::LENGTH && Uuid::try_parse(text).is_ok()
 }

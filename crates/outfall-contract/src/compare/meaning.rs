@@ -1,202 +1,251 @@
-//! Changes that registries let through, and after which a reader gets a wrong value and no error.
+//! Finds the changes that a registry accepts, but after which a reader gets a wrong value and no error.
+//!
+//! Examples are a timestamp that changes from milliseconds to microseconds, an `x-unit` that changes from euros
+//! to cents, and a renamed field whose readers get its default.
 
 use std::collections::{BTreeSet, HashSet, VecDeque};
 
 use outfall_core::text::quoted;
+use serde_json::json;
 
-use super::{Finding, Verdict};
-use crate::model::{Field, Id, Model, Shape};
+use super::finding::Finding;
+use crate::model::{Field, Model, NodeId, Record, Shape};
 
 const MAX_PAIRS: usize = 200_000;
 const MAX_FINDINGS: usize = 50;
-/// Protobuf's types that read one another, with the ones among them that lose nothing of an earlier one.
-const WIDER: [(&str, &[&str]); 10] = [
-    ("int32", &["int64", "enum"]),
-    ("enum", &["int32", "int64"]),
-    ("uint32", &["uint64", "int64"]),
-    ("bool", &["int32", "int64", "uint32", "uint64", "enum"]),
-    ("sint32", &["sint64"]),
-    ("int64", &[]),
-    ("uint64", &[]),
-    ("sint64", &[]),
-    ("fixed32", &[]),
-    ("fixed64", &[]),
-];
 
-struct Walk<'a> {
+/// Walks both models breadth first, and compares each old type with the new type that replaces it.
+struct Comparison<'a> {
     old: &'a Model,
     new: &'a Model,
-    finds_renames: bool,
-    open: VecDeque<(Id, Id, String)>,
+    detects_renames: bool,
+    pending: VecDeque<Pair>,
     findings: Vec<Finding>,
 }
 
-pub fn changes(old: &Model, new: &Model, finds_renames: bool) -> Vec<Finding> {
-    let mut walk = Walk { old, new, finds_renames, open: VecDeque::new(), findings: Vec::new() };
-    let mut seen = HashSet::new();
-    walk.enter((old.root, None), (new.root, None), String::new());
-    while let Some((old, new, path)) = walk.open.pop_front().filter(|_| walk.findings.len() < MAX_FINDINGS) {
-        if seen.len() == MAX_PAIRS {
-            walk.findings.push(Finding::new(Verdict::CannotTell, "is too intricate to compare".into()));
-            break;
-        } else if seen.insert((old, new)) {
-            walk.compare(old, new, &path);
-        }
-    }
-    walk.findings
+/// An old type and the new type that replaces it. Neither is a union.
+struct Pair {
+    old: NodeId,
+    new: NodeId,
+    path: String,
 }
 
-impl Walk<'_> {
+/// `detects_renames` says whether to report a field or a symbol that is removed while another is added.
+pub fn changes(old: &Model, new: &Model, detects_renames: bool) -> Vec<Finding> {
+    let mut comparison =
+        Comparison { old, new, detects_renames, pending: VecDeque::new(), findings: Vec::new() };
+    comparison.visit(old.root, new.root, "");
+    let mut seen = HashSet::new();
+    while comparison.findings.len() < MAX_FINDINGS
+        && let Some(pair) = comparison.pending.pop_front()
+    {
+        if seen.len() == MAX_PAIRS {
+            comparison.findings.push(Finding::cannot_tell("is too complex to compare"));
+            break;
+        }
+        if seen.insert((pair.old, pair.new)) {
+            comparison.compare_pair(pair.old, pair.new, &pair.path);
+        }
+    }
+    comparison.findings
+}
+
+impl Comparison<'_> {
     fn report(&mut self, path: &str, why: String) {
-        self.findings.push(Finding::new(Verdict::Incompatible, why).within(path));
+        self.findings.push(Finding::incompatible(why).within(path));
     }
 
-    /// Each side is a node, with the unit of the field that has it. Giving a unit where there was none changes nothing.
-    fn enter(
-        &mut self,
-        (old, old_unit): (Id, Option<&str>),
-        (new, new_unit): (Id, Option<&str>),
-        path: String,
-    ) {
-        let after = new_unit.or(self.new.unit(new));
-        if let Some(before) = old_unit.or(self.old.unit(old)).filter(|before| Some(*before) != after) {
-            self.report(
-                &path,
-                format!(
-                    "changes its x-unit from {} to {}",
-                    quoted(before),
-                    after.map_or("none".into(), quoted)
-                ),
-            );
+    /// Visits the root, or the items of an array or a map.
+    fn visit(&mut self, old: NodeId, new: NodeId, path: &str) {
+        self.compare_units(self.old.unit(old), self.new.unit(new), path);
+        self.compare_opaque_units(old, new, path);
+        self.queue_branches(old, new, path);
+    }
+
+    fn visit_field(&mut self, old: &Field, new: &Field, path: &str) {
+        let old_unit = old.unit.as_deref().or(self.old.unit(old.node));
+        let new_unit = new.unit.as_deref().or(self.new.unit(new.node));
+        self.compare_units(old_unit, new_unit, path);
+        self.compare_opaque_units(old.node, new.node, path);
+        self.queue_branches(old.node, new.node, path);
+    }
+
+    /// Adding a unit where there was none is not a change. Removing one is.
+    fn compare_units(&mut self, old: Option<&str>, new: Option<&str>, path: &str) {
+        if let Some(old) = old
+            && new != Some(old)
+        {
+            let new = new.map_or("none".into(), quoted);
+            self.report(path, format!("changes its x-unit from {} to {new}", quoted(old)));
         }
-        let hidden = |model: &Model, id| {
-            String::from_iter(
-                model
-                    .closure(id)
-                    .iter()
-                    .map(|id| serde_json::json!(model.nodes[*id].opaque).to_string())
-                    .filter(|text| text.contains("x-unit")),
-            )
-        };
-        let before = hidden(self.old, old);
-        if !before.is_empty() && before != hidden(self.new, new) {
+    }
+
+    fn compare_opaque_units(&mut self, old: NodeId, new: NodeId, path: &str) {
+        let before = opaque_keywords_with_units(self.old, old);
+        if !before.is_empty() && before != opaque_keywords_with_units(self.new, new) {
             let why =
                 "has an x-unit within keywords that have changed, and that this comparison does not follow";
-            self.findings.push(Finding::new(Verdict::CannotTell, why.into()).within(&path));
-        }
-        let news = self.new.branches(new);
-        for old in self.old.branches(old) {
-            let likeness = |new: &Id| likeness(&self.old.nodes[old].shape, &self.new.nodes[*new].shape);
-            let heir = news.iter().rev().copied().filter(|new| likeness(new) > 0).max_by_key(likeness);
-            self.open.extend(heir.map(|new| (old, new, path.clone())));
+            self.findings.push(Finding::cannot_tell(why).within(path));
         }
     }
 
-    fn compare(&mut self, old: Id, new: Id, path: &str) {
-        let (before, after) = (&self.old.nodes[old], &self.new.nodes[new]);
-        let is_narrowed = match (&before.shape, &after.shape) {
-            (Shape::Scalar(from), Shape::Scalar(to)) if from.name != to.name => {
-                from.name.starts_with("sfixed")
-                    || WIDER.iter().any(|(name, wider)| *name == from.name && !wider.contains(&to.name))
+    /// Pairs each branch of the old type with the first of the new branches that match it best.
+    fn queue_branches(&mut self, old: NodeId, new: NodeId, path: &str) {
+        let new_branches = self.new.branches(new);
+        for old in self.old.branches(old) {
+            let score = |new: &NodeId| similarity(&self.old.nodes[old].shape, &self.new.nodes[*new].shape);
+            let candidates = new_branches.iter().copied().filter(|new| score(new) > Similarity::None);
+            if let Some(new) = candidates.rev().max_by_key(score) {
+                self.pending.push_back(Pair { old, new, path: path.to_owned() });
             }
-            _ => false,
-        };
-        if before.meaning != after.meaning || is_narrowed {
-            let (from, to) = (self.old.kind(old), self.new.kind(new));
+        }
+    }
+
+    fn compare_pair(&mut self, old: NodeId, new: NodeId, path: &str) {
+        let before = &self.old.nodes[old];
+        let after = &self.new.nodes[new];
+        if before.meaning != after.meaning || can_lose_values(&before.shape, &after.shape) {
+            let from = self.old.describe(old);
+            let to = self.new.describe(new);
             self.report(
                 path,
                 format!("changes from {from} to {to}, so the same bytes stand for another value"),
             );
         }
-        for (number, from) in &before.labels {
-            if let Some(to) = after.labels.get(number).filter(|to| *to != from) {
-                self.report(
-                    path,
-                    format!("gives the number of its value {} to {}", quoted(from), quoted(to)),
-                );
+        for (number, old_name) in &before.enum_names {
+            if let Some(new_name) = after.enum_names.get(number)
+                && new_name != old_name
+            {
+                let why =
+                    format!("gives the number of its value {} to {}", quoted(old_name), quoted(new_name));
+                self.report(path, why);
             }
         }
         match (&before.shape, &after.shape) {
-            (Shape::Enum(_, olds, was_open), Shape::Enum(_, news, is_open))
-                if self.finds_renames && (*was_open || *is_open) =>
-            {
-                let [gone, come] = [(olds, news), (news, olds)]
-                    .map(|(own, others)| own.iter().find(|symbol| !others.contains(symbol)));
-                if let Some((gone, come)) = gone.zip(come) {
-                    self.report(
-                        path,
-                        format!(
-                            "loses {} as it gains {}, and a reader will get the default for either",
-                            quoted(gone),
-                            quoted(come)
-                        ),
-                    );
-                }
-            }
             (Shape::Array(old), Shape::Array(new)) | (Shape::Map(old), Shape::Map(new)) => {
-                self.enter((*old, None), (*new, None), format!("{path}/*"))
+                self.visit(*old, *new, &format!("{path}/*"));
             }
-            (Shape::Record(_, olds, _), Shape::Record(_, news, _)) => self.fields(olds, news, path),
+            (Shape::Record(old), Shape::Record(new)) => self.compare_fields(&old.fields, &new.fields, path),
+            (
+                Shape::Enum { symbols: old_symbols, has_default: had_default, .. },
+                Shape::Enum { symbols: new_symbols, has_default, .. },
+            ) if self.detects_renames && (*had_default || *has_default) => {
+                self.detect_renamed_symbol(old_symbols, new_symbols, path);
+            }
             _ => {}
         }
     }
 
-    fn fields(&mut self, olds: &[Field], news: &[Field], path: &str) {
+    fn detect_renamed_symbol(&mut self, old_symbols: &[String], new_symbols: &[String], path: &str) {
+        if let Some(removed) = old_symbols.iter().find(|symbol| !new_symbols.contains(symbol))
+            && let Some(added) = new_symbols.iter().find(|symbol| !old_symbols.contains(symbol))
+        {
+            let why = format!(
+                "loses {} as it gains {}, and a reader will get the default for either",
+                quoted(removed),
+                quoted(added)
+            );
+            self.report(path, why);
+        }
+    }
+
+    fn compare_fields(&mut self, old_fields: &[Field], new_fields: &[Field], path: &str) {
         let mut kept = HashSet::new();
-        for (old, new) in news.iter().filter_map(|new| Some((new.source(olds)?, new))) {
+        for new in new_fields {
+            let Some(old) = new.find_in(old_fields) else { continue };
             kept.insert(&old.name);
-            let place = format!("{path}{}", old.step());
+            let field_path = format!("{path}{}", old.pointer());
+            let new_name = quoted(&new.name);
             if old.name != new.name && old.number.is_some() {
                 self.report(
-                    &place,
-                    format!("gives its number to {}, which old readers will take for it", quoted(&new.name)),
+                    &field_path,
+                    format!("gives its number to {new_name}, which old readers will take for it"),
                 );
-            } else if self.finds_renames && old.source(news).is_none() && !old.is_needed {
-                self.report(
-                    &place,
-                    format!(
-                        "is renamed to {}, and old readers will get its default with no error",
-                        quoted(&new.name)
-                    ),
-                );
+            } else if self.detects_renames && old.find_in(new_fields).is_none() && !old.is_required {
+                // An Avro alias lets new readers find the old field, but does not let old readers find the new one.
+                let why =
+                    format!("is renamed to {new_name}, and old readers will get its default with no error");
+                self.report(&field_path, why);
             }
-            self.enter((old.node, old.unit.as_deref()), (new.node, new.unit.as_deref()), place);
+            self.visit_field(old, new, &field_path);
         }
-        let kinds = |model: &Model, field: &Field| {
-            BTreeSet::from_iter(
-                model.branches(field.node).into_iter().map(|id| model.kind(id)).filter(|kind| kind != "null"),
-            )
-        };
-        for old in
-            olds.iter().filter(|old| self.finds_renames && !kept.contains(&old.name)).collect::<Vec<_>>()
-        {
-            let is_heir = |new: &&Field| {
-                new.source(olds).is_none()
-                    && !(old.is_needed && new.is_needed)
-                    && (new.name == old.name || kinds(self.old, old) == kinds(self.new, new))
-            };
-            if let Some(new) = news.iter().find(is_heir) {
+        if !self.detects_renames {
+            return;
+        }
+        for removed in old_fields.iter().filter(|old| !kept.contains(&old.name)) {
+            let mut added_fields = new_fields.iter().filter(|new| new.find_in(old_fields).is_none());
+            if let Some(added) = added_fields.find(|added| self.is_silent_rename(removed, added)) {
                 let why = format!(
-                    "goes as {} comes, which looks like a rename: a reader will get a default in place of the value, with no error",
-                    quoted(&new.name)
+                    "is removed while {} is added, which looks like a rename: a reader will get a default \
+                     in place of the value, with no error",
+                    quoted(&added.name)
                 );
-                self.report(&format!("{path}{}", old.step()), why);
+                self.report(&format!("{path}{}", removed.pointer()), why);
             }
         }
     }
+
+    /// Whether an added field seems to replace a removed one. It does if it has the same type, or if it is a
+    /// Protobuf field with the same name and a new number.
+    fn is_silent_rename(&self, removed: &Field, added: &Field) -> bool {
+        // If both are required, readers fail in both directions, and the compatibility check reports that.
+        if removed.is_required && added.is_required {
+            return false;
+        }
+        added.name == removed.name || non_null_types(self.old, removed) == non_null_types(self.new, added)
+    }
 }
 
-/// Zero: the one is never read as the other.
-fn likeness(old: &Shape, new: &Shape) -> u8 {
+fn non_null_types(model: &Model, field: &Field) -> BTreeSet<String> {
+    let types = model.branches(field.node).into_iter().map(|id| model.describe(id));
+    types.filter(|name| name != "null").collect()
+}
+
+/// Returns the JSON text of a type's opaque keywords, wherever those mention an `x-unit`.
+fn opaque_keywords_with_units(model: &Model, id: NodeId) -> String {
+    let texts = model.opaque_keywords(id).map(|keywords| json!(keywords).to_string());
+    texts.filter(|text| text.contains("x-unit")).collect()
+}
+
+/// Whether a change between two Protobuf integer types alters some values, as `int64` to `int32` does.
+fn can_lose_values(old: &Shape, new: &Shape) -> bool {
+    let (Shape::Scalar(old), Shape::Scalar(new)) = (old, new) else { return false };
+    let lossless_changes: &[&str] = match old.name {
+        "int32" => &["int64", "enum"],
+        "enum" => &["int32", "int64"],
+        "uint32" => &["uint64", "int64"],
+        "bool" => &["int32", "int64", "uint32", "uint64", "enum"],
+        "sint32" => &["sint64"],
+        "int64" | "uint64" | "sint64" | "fixed32" | "fixed64" | "sfixed32" | "sfixed64" => &[],
+        _ => return false,
+    };
+    old.name != new.name && !lossless_changes.contains(&new.name)
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Similarity {
+    /// The two types are not compared with each other.
+    None,
+    /// The types differ, but they are of the same kind, or one can be read as the other.
+    Related,
+    Same,
+}
+
+fn similarity(old: &Shape, new: &Shape) -> Similarity {
     match (old, new) {
-        (Shape::Scalar(old), Shape::Scalar(new)) if old.name == new.name => 2,
-        (Shape::Scalar(old), Shape::Scalar(new)) => {
-            u8::from(new.reads.contains(&old.name) || old.reads.contains(&new.name))
+        (Shape::Scalar(old), Shape::Scalar(new)) if old.name == new.name => Similarity::Same,
+        (Shape::Scalar(old), Shape::Scalar(new)) if new.can_read(old.name) || old.can_read(new.name) => {
+            Similarity::Related
         }
-        (Shape::Record(old, ..), Shape::Record(new, ..)) | (Shape::Fixed(old, _), Shape::Fixed(new, _)) => {
-            1 + u8::from(new.reads(old))
+        (Shape::Record(Record { name: old, .. }), Shape::Record(Record { name: new, .. }))
+        | (Shape::Fixed { name: old, .. }, Shape::Fixed { name: new, .. }) => {
+            if new.can_read(old) {
+                Similarity::Same
+            } else {
+                Similarity::Related
+            }
         }
-        (Shape::Array(_), Shape::Array(_)) | (Shape::Map(_), Shape::Map(_)) => 2,
-        _ => 0,
+        (Shape::Array(_), Shape::Array(_)) | (Shape::Map(_), Shape::Map(_)) => Similarity::Same,
+        _ => Similarity::None,
     }
 }

@@ -1,95 +1,79 @@
-//! A Protobuf message as a model. Types that share a form on the wire read one another.
+//! Builds the [`Model`] of a Protobuf message. Scalar types can read each other if they share an encoding.
 
 use std::collections::HashMap;
 
 use prost_reflect::{Cardinality, FieldDescriptor, Kind, MessageDescriptor};
 
-use crate::model::{Field, Id, Model, Name, Rest, Scalar, Shape};
+use crate::model::{Field, Model, NodeId, Record, Scalar, Shape, TypeName};
 
+/// The types that are encoded as a plain varint.
 const VARINTS: &[&str] = &["int32", "int64", "uint32", "uint64", "bool", "enum"];
 
 #[derive(Default)]
 struct Builder {
     model: Model,
-    known: HashMap<String, Id>,
-    open: Vec<(Id, MessageDescriptor)>,
+    /// The node of each message that has been seen, by full name.
+    message_nodes: HashMap<String, NodeId>,
+    /// The messages whose nodes are still placeholders.
+    pending: Vec<(NodeId, MessageDescriptor)>,
 }
 
-pub fn of(root: &MessageDescriptor) -> Model {
+pub fn build(root: &MessageDescriptor) -> Model {
     let mut builder = Builder::default();
-    builder.model.root = builder.single(&Kind::Message(root.clone()));
-    while let Some((id, message)) = builder.open.pop() {
-        let name = Name {
-            full: message.full_name().into(),
-            significant: message.full_name().into(),
-            aliases: Vec::new(),
-        };
+    builder.model.root = builder.message_node(root);
+    while let Some((id, message)) = builder.pending.pop() {
+        let full_name = message.full_name();
+        let name = TypeName { full: full_name.into(), significant: full_name.into(), aliases: Vec::new() };
         let fields = message.fields().map(|field| builder.field(&field)).collect();
-        builder.model.nodes[id].shape = Shape::Record(name, fields, Rest::Skipped);
+        builder.model.nodes[id].shape = Shape::Record(Record { name, fields, additional_fields: None });
     }
     builder.model
-}
-
-/// From an option that is called `unit`, or else from a comment `x-unit: cents` on the field.
-fn unit(field: &FieldDescriptor) -> Option<String> {
-    let options = field.options();
-    let option = options.extensions().find(|(option, _)| matches!(option.name(), "unit" | "x_unit"));
-    option.and_then(|(_, value)| Some(value.as_str()?.to_owned())).or_else(|| {
-        let file = field.parent_file();
-        let place = file
-            .file_descriptor_proto()
-            .source_code_info
-            .as_ref()?
-            .location
-            .iter()
-            .find(|place| place.path == field.path())?;
-        let (_, rest) = [place.leading_comments(), place.trailing_comments()]
-            .into_iter()
-            .find_map(|text| text.split_once("x-unit:"))?;
-        Some(rest.lines().next()?.trim().to_owned())
-    })
 }
 
 impl Builder {
     fn field(&mut self, field: &FieldDescriptor) -> Field {
         let node = match field.kind() {
             Kind::Message(entry) if field.is_map() => {
-                let values = self.single(&entry.map_entry_value_field().kind());
+                let values = self.type_node(&entry.map_entry_value_field().kind());
                 let id = self.model.add(Shape::Map(values));
+                // `Shape::Map` has no key type. Putting it in the meaning lets a comparison notice a change.
                 self.model.nodes[id].meaning =
                     Some(format!("map by {:?}", entry.map_entry_key_field().kind()));
                 id
             }
             kind if field.is_list() => {
-                let items = self.single(&kind);
+                let items = self.type_node(&kind);
                 self.model.add(Shape::Array(items))
             }
-            kind => self.single(&kind),
+            kind => self.type_node(&kind),
         };
-        let is_needed = field.cardinality() == Cardinality::Required;
+        let is_required = field.cardinality() == Cardinality::Required;
+        // The compiler puts each proto3 `optional` field in a synthetic oneof of its own.
+        let oneof = field.containing_oneof().filter(|oneof| !oneof.is_synthetic());
         Field {
             name: field.name().into(),
             aliases: Vec::new(),
             number: Some(field.number()),
-            oneof: field
-                .containing_oneof()
-                .filter(|oneof| !oneof.is_synthetic())
-                .map(|oneof| oneof.name().into()),
+            oneof: oneof.map(|oneof| oneof.name().into()),
             node,
-            is_needed,
-            is_always_written: is_needed,
-            unit: unit(field),
+            is_required,
+            is_always_written: is_required,
+            unit: unit_from_option(field).or_else(|| unit_from_comment(field)),
         }
     }
 
-    fn single(&mut self, kind: &Kind) -> Id {
-        let (name, reads): (_, &[&str]) = match kind {
-            Kind::Message(message) => {
-                return *self.known.entry(message.full_name().into()).or_insert_with(|| {
-                    self.open.push((self.model.nodes.len(), message.clone()));
-                    self.model.add(Shape::Any)
-                });
-            }
+    /// Returns a message's node. A new node is filled in later, so that a recursive message needs no recursion.
+    fn message_node(&mut self, message: &MessageDescriptor) -> NodeId {
+        *self.message_nodes.entry(message.full_name().into()).or_insert_with(|| {
+            let id = self.model.add(Shape::Any);
+            self.pending.push((id, message.clone()));
+            id
+        })
+    }
+
+    fn type_node(&mut self, kind: &Kind) -> NodeId {
+        let (name, also_reads): (_, &[&str]) = match kind {
+            Kind::Message(message) => return self.message_node(message),
             Kind::Double => ("double", &[]),
             Kind::Float => ("float", &[]),
             Kind::Int32 => ("int32", VARINTS),
@@ -107,9 +91,28 @@ impl Builder {
             Kind::String => ("string", &["bytes"]),
             Kind::Bytes => ("bytes", &["string"]),
         };
-        let id = self.model.add(Shape::Scalar(Scalar { name, reads }));
-        let values = kind.as_enum().into_iter().flat_map(|descriptor| descriptor.values());
-        self.model.nodes[id].labels = values.map(|value| (value.number(), value.name().to_owned())).collect();
+        let id = self.model.add(Shape::Scalar(Scalar { name, also_reads }));
+        if let Kind::Enum(descriptor) = kind {
+            self.model.nodes[id].enum_names =
+                descriptor.values().map(|value| (value.number(), value.name().to_owned())).collect();
+        }
         id
     }
+}
+
+/// Reads a field's unit from a custom option that is called `unit` or `x_unit`.
+fn unit_from_option(field: &FieldDescriptor) -> Option<String> {
+    let options = field.options();
+    let (_, value) = options.extensions().find(|(option, _)| matches!(option.name(), "unit" | "x_unit"))?;
+    value.as_str().map(str::to_owned)
+}
+
+/// Reads a field's unit from a comment before or after it, such as `// x-unit: cents`.
+fn unit_from_comment(field: &FieldDescriptor) -> Option<String> {
+    let file = field.parent_file();
+    let source_info = file.file_descriptor_proto().source_code_info.as_ref()?;
+    let location = source_info.location.iter().find(|location| location.path == field.path())?;
+    let comments = [location.leading_comments(), location.trailing_comments()];
+    let (_, after_label) = comments.into_iter().find_map(|comment| comment.split_once("x-unit:"))?;
+    Some(after_label.lines().next()?.trim().to_owned())
 }

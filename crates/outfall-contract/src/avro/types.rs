@@ -1,0 +1,71 @@
+//! A parsed Avro schema, in the form that the encoder and the decoder use.
+
+use serde_json::Value;
+
+use super::time::TimeType;
+use crate::model::NodeId;
+
+pub struct AvroSchema {
+    /// Each type has the same index here as its node has in the model.
+    pub(super) types: Vec<Type>,
+    pub(super) root: NodeId,
+    /// The root type's full name, if it is a named type.
+    pub name: Option<String>,
+    /// The schema as one document. Each type from another file is defined where it is first used.
+    pub bundled: Value,
+}
+
+#[derive(Clone)]
+pub enum Type {
+    Null,
+    Boolean,
+    Int(Option<TimeType>),
+    Long(Option<TimeType>),
+    Float,
+    Double,
+    /// Avro's `bytes`, or a `fixed` if it has a size.
+    Bytes {
+        fixed_size: Option<usize>,
+    },
+    Decimal(Decimal),
+    String {
+        is_uuid: bool,
+    },
+    /// An enum, with its symbols.
+    Enum(Vec<String>),
+    Array(NodeId),
+    Map(NodeId),
+    Record(Vec<RecordField>),
+    Union(Union),
+}
+
+#[derive(Clone, Copy)]
+pub struct Decimal {
+    /// The size in bytes, if the decimal is stored as a `fixed`.
+    pub fixed_size: Option<usize>,
+    pub precision: usize,
+    pub scale: u32,
+}
+
+#[derive(Clone)]
+pub struct RecordField {
+    pub name: String,
+    pub type_id: NodeId,
+    /// The default value, as JSON text.
+    pub default: Option<String>,
+}
+
+#[derive(Clone)]
+pub struct Union {
+    /// The branches, in the order in which the encoder tries them for a payload's value.
+    pub branches: Vec<Branch>,
+    /// Names the union in an error, as in `long or null`.
+    pub description: String,
+}
+
+#[derive(Clone, Copy)]
+pub struct Branch {
+    /// The branch's position in the schema, which the encoding writes before the value.
+    pub index: usize,
+    pub type_id: NodeId,
+}

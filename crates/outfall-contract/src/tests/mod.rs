@@ -1,0 +1,7 @@
+//! Tests of the crate's public interface. Most of them run one table of cases against all three formats.
+
+mod comparison;
+mod encoding;
+mod parsing;
+mod readers;
+mod schemas;
