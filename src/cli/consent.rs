@@ -49,5 +49,6 @@ pub fn is_confirmed(name: &str) -> bool {
     }
     print_stderr(&format!("To go ahead, type {}: ", quoted(name)));
     let mut line = String::new();
-    std::io::stdin().lock().take(1024).read_line(&mut line).is_ok() && line.trim() == name
+    let read = tokio::task::block_in_place(|| std::io::stdin().lock().take(1024).read_line(&mut line));
+    read.is_ok() && line.trim() == name
 }

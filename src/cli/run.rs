@@ -36,7 +36,7 @@ pub async fn run(
         .into());
     }
     let cluster = defaults.cluster.as_ref().filter(|_| !until_caught_up);
-    let board = cluster.map(|cluster| ConfigTopic::open(cluster, &settings.connectors_topic)).transpose()?;
+    let board = cluster.map(|cluster| ConfigTopic::open(cluster, &settings.connectors_topic));
     let worker = Worker::new(
         settings.worker_id.clone().unwrap_or_else(|| worker_id(settings)),
         connectors,

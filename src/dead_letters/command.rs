@@ -76,7 +76,8 @@ fn read_payload(path: &Path) -> Result<Vec<u8>, Fault> {
     } else {
         std::fs::File::open(path).map(|file| Box::new(file) as _)
     };
-    let why = match source.and_then(|source| source.take(limit as u64 + 1).read_to_end(&mut bytes)) {
+    let read = tokio::task::block_in_place(|| source?.take(limit as u64 + 1).read_to_end(&mut bytes));
+    let why = match read {
         Ok(count) if count <= limit => return Ok(bytes),
         Ok(_) => format!("is larger than {}", size(limit as u64)),
         Err(error) => format!("cannot be read ({})", error.kind()),

@@ -1,7 +1,7 @@
-//! The checkpoint topic: one compacted partition of values under keys.
+//! Reads, writes and creates the checkpoint topic: one compacted partition of keys and values.
 //!
-//! It is read backwards, in growing windows, so a start takes no longer after a million checkpoints
-//! than after one.
+//! The topic is read backwards from its end, in growing windows. So a start takes no longer after a million
+//! checkpoints than after one.
 
 use std::collections::BTreeMap;
 
@@ -9,64 +9,69 @@ use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
 
 use super::admin;
-use super::consumer::{Consumer, Isolation, Range};
-use super::producer::Producer;
-use super::producer::failure::Failure;
+use super::client_config::Isolation;
+use super::consumer::{Consumer, Range};
+use super::producer::{Failure, Producer};
 use super::settings::{NewTopics, Settings};
+use super::topics::missing_topic;
 
+/// The number of offsets that are read first.
 const FIRST_WINDOW: i64 = 64;
 const WINDOW_GROWTH: i64 = 16;
 const MAX_KEYS: usize = 4096;
 /// Small segments let compaction start early.
-const TOPIC_SETTINGS: [(&str, &str); 3] =
+const OPTIONAL_TOPIC_CONFIG: [(&str, &str); 3] =
     [("segment.bytes", "16777216"), ("segment.ms", "3600000"), ("delete.retention.ms", "3600000")];
 
+/// Keys with their latest values, sorted by key.
 pub type Entries = Vec<(String, Vec<u8>)>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ReadMode {
-    /// Takes open and aborted transactions too, so it never waits.
+    /// Includes the records of open and aborted transactions, and so never waits for a transaction.
     Latest,
-    /// What is committed, up to the oldest open transaction.
+    /// Reads the committed records, and stops at the oldest open transaction.
     Settled,
-    /// What is committed, up to the very end. After fencing, this is the truth.
+    /// Reads the committed records up to the very end, and waits for open transactions to finish.
+    /// After fencing, this gives the checkpoint to resume from.
     Complete,
 }
 
-/// The latest value under each key, from the end of the topic back to where `is_enough` is content.
+/// Reads ever larger windows at the end of the topic, until `is_enough` accepts the entries or the whole
+/// topic has been read. Returns no entries if the topic does not exist.
 pub async fn read(
     settings: &Settings,
-    reading: ReadMode,
+    mode: ReadMode,
     is_enough: impl Fn(&Entries) -> bool,
 ) -> Result<Entries, Fault> {
     let topic = &settings.checkpoint_topic;
-    let isolation = if reading == ReadMode::Latest { Isolation::Uncommitted } else { Isolation::Committed };
+    let isolation = if mode == ReadMode::Latest { Isolation::Uncommitted } else { Isolation::Committed };
     let mut consumer = Consumer::connect(settings, isolation).await?;
     // An open transaction hides the real end from a consumer of committed records.
-    let measurer = match reading {
+    let uncommitted_consumer = match mode {
         ReadMode::Complete => Some(Consumer::connect(settings, Isolation::Uncommitted).await?),
-        _ => None,
+        ReadMode::Latest | ReadMode::Settled => None,
     };
-    let measurer = measurer.as_ref().unwrap_or(&consumer);
-    match measurer.partition_count(topic).await? {
-        None => return Ok(Entries::new()),
-        Some(count) => require_one_partition(topic, count)?,
-    }
-    let (whole, mut window) = (measurer.range(topic, 0).await?, FIRST_WINDOW);
+    let metadata_client = uncommitted_consumer.as_ref().unwrap_or(&consumer);
+    let Some(count) = metadata_client.partition_count(topic).await? else { return Ok(Entries::new()) };
+    require_one_partition(topic, count)?;
+    let whole = metadata_client.range(topic, 0).await?;
+    let mut window = FIRST_WINDOW;
     loop {
         let start = whole.start.max(whole.end.saturating_sub(window));
         let entries = read_range(consumer, Range { start, ..whole.clone() }).await?;
         if start == whole.start || is_enough(&entries) {
             return Ok(entries);
         }
-        (consumer, window) =
-            (Consumer::connect(settings, isolation).await?, window.saturating_mul(WINDOW_GROWTH));
+        consumer = Consumer::connect(settings, isolation).await?;
+        window = window.saturating_mul(WINDOW_GROWTH);
     }
 }
 
 async fn read_range(consumer: Consumer, range: Range) -> Result<Entries, Fault> {
     let topic = quoted(&range.topic);
-    let (mut scan, mut latest) = (consumer.scan(vec![range]).await?, BTreeMap::new());
+    let mut scan = consumer.scan(vec![range]).await?;
+    let mut latest = BTreeMap::new();
     while let Some(record) = scan.next().await? {
         let key = String::from_utf8_lossy(&record.key.unwrap_or_default()).into_owned();
         match record.value {
@@ -77,45 +82,45 @@ async fn read_range(consumer: Consumer, range: Range) -> Result<Entries, Fault> 
             let cause = format!(
                 "the checkpoint topic {topic} holds more than {MAX_KEYS} keys, so something else writes to it"
             );
-            return Err(Fault::new(
-                Code::UnreadableCheckpoint,
-                cause,
-                "Give the connector a `kafka.checkpoint_topic` of its own.",
-            ));
+            let fix = "Give the connector a `kafka.checkpoint_topic` of its own.";
+            return Err(Fault::new(Code::UnreadableCheckpoint, cause, fix));
         }
     }
     Ok(latest.into_iter().collect())
 }
 
-/// Fails where making the topic would.
-pub async fn rehearse(settings: &Settings) -> Result<(), Fault> {
-    admin::rehearse_topic(settings, &settings.checkpoint_topic, &shape(settings), &TOPIC_SETTINGS).await
+/// Fails if creating the topic would fail, but creates nothing.
+pub async fn validate_creation(settings: &Settings) -> Result<(), Fault> {
+    let spec = topic_spec(settings);
+    admin::validate_topic_creation(settings, &settings.checkpoint_topic, &spec, &OPTIONAL_TOPIC_CONFIG).await
 }
 
-fn shape(settings: &Settings) -> NewTopics {
-    let replication_factor = settings.create_topics.as_ref().and_then(|shape| shape.replication_factor);
+fn topic_spec(settings: &Settings) -> NewTopics {
     NewTopics {
         partitions: Some(1),
-        replication_factor,
+        replication_factor: settings.create_topics.as_ref().and_then(|spec| spec.replication_factor),
         config: vec![("cleanup.policy".into(), "compact".into())],
     }
 }
 
-/// Makes the topic if it is absent.
+/// Creates the topic, unless it exists already.
 pub async fn create(producer: &Producer, settings: &Settings) -> Result<(), Fault> {
     let topic = &settings.checkpoint_topic;
-    let count = producer.find_or_create(topic, Some(&shape(settings)), &TOPIC_SETTINGS).await.map_err(
-        |mut fault| {
+    let spec = topic_spec(settings);
+    match producer.find_or_create_topic(topic, Some(&spec), &OPTIONAL_TOPIC_CONFIG).await {
+        Ok(Some(count)) => require_one_partition(topic, count),
+        Ok(None) => Err(missing_topic(topic)),
+        Err(mut fault) => {
             if matches!(fault.code, Code::KafkaDenied | Code::Topic) {
                 fault.fix += " The checkpoint topic needs one partition and cleanup.policy=compact.";
             }
-            fault
-        },
-    )?;
-    require_one_partition(topic, count.ok_or_else(|| super::topics::missing_topic(topic))?)
+            Err(fault)
+        }
+    }
 }
 
-/// Sends `entries` behind whatever the producer has been given. `None` deletes a key.
+/// Sends `entries` after the records that the producer already has, and in the same transaction.
+/// A value of `None` deletes its key. The caller must commit.
 pub async fn send(
     producer: &mut Producer,
     settings: &Settings,
@@ -123,15 +128,13 @@ pub async fn send(
 ) -> Result<(), Failure> {
     let topic = &settings.checkpoint_topic;
     if !producer.has_topic(topic.as_bytes()) {
-        // Without the look-up, the producer would learn of the topic only at its next scan.
-        producer.find_or_create(topic, None, &[]).await?.ok_or_else(|| {
-            Fault::new(
-                Code::KafkaUnavailable,
-                format!("the checkpoint topic {} is gone", quoted(topic)),
-                "The next start will tell what that means.",
-            )
-        })?;
-        producer.register(topic, 1)?;
+        // Without a look-up, librdkafka would find the topic only at its next periodic check.
+        if producer.find_or_create_topic(topic, None, &[]).await?.is_none() {
+            let cause = format!("the checkpoint topic {} is gone", quoted(topic));
+            let fix = "Outfall starts again, and then reports whether the checkpoint is lost.";
+            return Err(Fault::new(Code::KafkaUnavailable, cause, fix).into());
+        }
+        producer.register_topic(topic, 1)?;
     }
     for (key, value) in entries {
         producer.send_entry(topic, key, value.as_deref()).await?;
@@ -139,21 +142,21 @@ pub async fn send(
     Ok(())
 }
 
-/// A topic that expires its records would lose the checkpoint of a connector that stays stopped.
+/// The topic's `cleanup.policy`, if that is known to let records expire.
+pub async fn expiring_policy(settings: &Settings) -> Option<String> {
+    let mut config = admin::topic_settings(settings, &settings.checkpoint_topic).await;
+    config.remove("cleanup.policy").filter(|policy| policy != "compact")
+}
+
+/// Fails if the topic lets records expire, since a connector that stays stopped would lose its checkpoint.
 pub async fn check_retention(settings: &Settings) -> Result<(), Fault> {
-    let topic = &settings.checkpoint_topic;
-    match admin::topic_settings(settings, topic).await.get("cleanup.policy") {
-        Some(policy) if policy != "compact" => Err(Fault::new(
-            Code::KafkaSetup,
-            format!(
-                "the checkpoint topic {} has cleanup.policy {}, so the checkpoint can expire",
-                quoted(topic),
-                quoted(policy)
-            ),
-            "Set its cleanup.policy to compact.",
-        )),
-        _ => Ok(()),
-    }
+    let Some(policy) = expiring_policy(settings).await else { return Ok(()) };
+    let cause = format!(
+        "the checkpoint topic {} has cleanup.policy {}, so the checkpoint can expire",
+        quoted(&settings.checkpoint_topic),
+        quoted(&policy)
+    );
+    Err(Fault::new(Code::KafkaSetup, cause, "Set its cleanup.policy to compact."))
 }
 
 fn require_one_partition(topic: &str, count: i32) -> Result<(), Fault> {
@@ -161,9 +164,6 @@ fn require_one_partition(topic: &str, count: i32) -> Result<(), Fault> {
         return Ok(());
     }
     let cause = format!("the checkpoint topic {} has {count} partitions, and must have one", quoted(topic));
-    Err(Fault::new(
-        Code::KafkaSetup,
-        cause,
-        "Set `kafka.checkpoint_topic` to a topic of this connector's own, with one partition.",
-    ))
+    let fix = "Set `kafka.checkpoint_topic` to a topic of this connector's own, with one partition.";
+    Err(Fault::new(Code::KafkaSetup, cause, fix))
 }

@@ -1,5 +1,7 @@
-//! What a client has complained of. A refused login or certificate shows only here, while the call
-//! that needed it times out.
+//! Collects the errors that a client reports in the background, and uses them to explain a failed call.
+//!
+//! A rejected login or certificate shows only in these errors. The call that needed the connection just
+//! times out.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -14,151 +16,156 @@ use rdkafka::consumer::ConsumerContext;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Kafka};
 
 use super::error::{code_of, fault};
-use super::security;
 use super::settings::Settings;
+use super::{error_text, security};
 
-/// librdkafka repeats a complaint that still holds every 30 s.
-const REFUSAL_LIFE: Duration = Duration::from_secs(35);
-/// A login or a handshake that failed with one of these was cut short or put off, and not refused.
-const PASSING: [&str; 5] =
-    ["Local: ", "unexpected eof", "Disconnected", "Cannot change principals", "Too many connects"];
+/// How long a rejected login is remembered. librdkafka repeats an error that persists every 30 s.
+const LOGIN_ERROR_LIFETIME: Duration = Duration::from_secs(35);
 
 pub struct Context {
     settings: Settings,
-    /// Of the secrets that the client was made with.
-    fingerprint: [u8; 32],
+    /// The fingerprint of the secrets at the time when the client was created.
+    secrets_fingerprint: [u8; 32],
     has_logged_in: AtomicBool,
-    heard: Mutex<Heard>,
+    errors: Mutex<Errors>,
 }
 
 #[derive(Default)]
-struct Heard {
-    last: Option<String>,
-    refusal: Option<LoginError>,
+struct Errors {
+    /// The text of the latest error that has no field of its own below.
+    latest: Option<String>,
+    login: Option<LoginError>,
     denied_topic: Option<String>,
     is_group_denied: bool,
 }
 
 #[derive(Clone)]
 struct LoginError {
-    /// Of a certificate, or else of a login.
+    /// Whether a certificate was rejected, as opposed to a SASL login.
     is_tls: bool,
     reason: String,
-    at: Instant,
+    reported_at: Instant,
 }
 
 impl Context {
-    /// To be made before the client's configuration, so that a secret that changes meanwhile counts as changed.
+    /// Call this before building the client's configuration. A secret that changes between the two then
+    /// counts as changed, so a rejected login is retried.
     pub fn new(settings: &Settings) -> Context {
         Context {
             settings: settings.clone(),
-            fingerprint: security::fingerprint(&settings.properties),
+            secrets_fingerprint: security::fingerprint(&settings.properties),
             has_logged_in: AtomicBool::new(false),
-            heard: Mutex::default(),
+            errors: Mutex::default(),
         }
     }
 
-    fn heard(&self) -> MutexGuard<'_, Heard> {
-        self.heard.lock().unwrap_or_else(PoisonError::into_inner)
+    fn errors(&self) -> MutexGuard<'_, Errors> {
+        self.errors.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn note(&self, code: Kafka, reason: &str) {
-        let (reason, mut heard) = (printable(reason.as_bytes()), self.heard());
+    pub fn record_error(&self, code: Kafka, reason: &str) {
+        let reason = printable(reason.as_bytes());
+        let mut errors = self.errors();
         tracing::debug!("librdkafka: {reason}");
-        // TLS 1.3 refuses a client's certificate only after the handshake has seemed to pass.
-        let is_tls = code == Kafka::SSL || (reason.contains("SSL routines") && reason.contains(" alert "));
-        let is_refusal = is_tls || matches!(code, Kafka::Authentication | Kafka::SaslAuthenticationFailed);
+        let is_tls = code == Kafka::SSL || error_text::is_tls_alert(&reason);
+        let is_about_login =
+            is_tls || matches!(code, Kafka::Authentication | Kafka::SaslAuthenticationFailed);
         match code {
+            // This error follows the errors of the single brokers, which say more.
             Kafka::AllBrokersDown => {}
-            Kafka::GroupAuthorizationFailed => heard.is_group_denied = true,
-            _ if is_refusal && !PASSING.iter().any(|words| reason.contains(words)) => {
-                heard.refusal = Some(LoginError { is_tls, reason, at: Instant::now() })
+            Kafka::GroupAuthorizationFailed => errors.is_group_denied = true,
+            _ if is_about_login && !error_text::is_transient_login_failure(&reason) => {
+                errors.login = Some(LoginError { is_tls, reason, reported_at: Instant::now() });
             }
-            _ => heard.last = Some(reason),
+            _ => errors.latest = Some(reason),
         }
     }
 
-    /// Only a log line tells which topic a transaction was denied, and why a broker may have hung up.
-    pub fn note_log(&self, facility: &str, line: &str) {
+    pub fn record_log(&self, facility: &str, line: &str) {
         let line = printable(line.as_bytes());
         tracing::debug!("librdkafka: {line}");
-        if facility == "ADDPARTS" && line.contains("Topic authorization failed") {
-            self.heard().denied_topic = line.split('"').nth(1).map(str::to_owned);
-        } else if facility == "FAIL" && line.contains("security.protocol") {
-            self.heard().last = Some(line);
+        if let Some(topic) = error_text::denied_topic(facility, &line) {
+            self.errors().denied_topic = Some(topic.to_owned());
         }
     }
 
-    pub fn note_login(&self) {
+    pub fn record_successful_login(&self) {
         self.has_logged_in.store(true, SeqCst);
-        self.heard().refusal = None;
+        self.errors().login = None;
     }
 
-    fn refusal(&self) -> Option<LoginError> {
-        self.heard().refusal.clone().filter(|refusal| refusal.at.elapsed() < REFUSAL_LIFE)
+    fn recent_login_error(&self) -> Option<LoginError> {
+        self.errors().login.clone().filter(|error| error.reported_at.elapsed() < LOGIN_ERROR_LIFETIME)
     }
 
-    /// Whether a broker has lately refused this client's login, or either has refused the other's certificate.
-    pub fn is_refused(&self) -> bool {
-        self.refusal().is_some()
+    /// Whether a broker has recently rejected this client's login, or one side the other's certificate.
+    pub fn is_login_rejected(&self) -> bool {
+        self.recent_login_error().is_some()
     }
 
+    /// The topic that a transaction of this client was not allowed to write to.
     pub fn denied_topic(&self) -> Option<String> {
-        self.heard().denied_topic.clone()
+        self.errors().denied_topic.clone()
     }
 
+    /// Whether a broker has denied this client access to its consumer group.
     pub fn is_group_denied(&self) -> bool {
-        self.heard().is_group_denied
+        self.errors().is_group_denied
     }
 
-    /// `doing` completes "could not ...".
-    pub fn fault(&self, doing: &str, code: Kafka, detail: &str) -> Fault {
-        let plain = fault(&self.settings, doing, code, detail);
-        if plain.code != Code::KafkaUnavailable {
-            return plain;
+    /// The fault for a failed call. If the call's error only says that Kafka is unavailable, the background
+    /// errors supply the reason. `action` completes the sentence "could not ...".
+    pub fn fault(&self, action: &str, code: Kafka, detail: &str) -> Fault {
+        let plain_fault = fault(&self.settings, action, code, detail);
+        if plain_fault.code != Code::KafkaUnavailable {
+            return plain_fault;
         }
-        let last = self.heard().last.clone();
-        match (self.refusal(), last) {
-            (Some(refusal), _) => self.explain(doing, refusal),
-            (None, Some(reason)) => fault(&self.settings, doing, code, &reason),
-            (None, None) => plain,
+        let latest = self.errors().latest.clone();
+        match (self.recent_login_error(), latest) {
+            (Some(error), _) => self.login_fault(action, error),
+            (None, Some(reason)) => fault(&self.settings, action, code, &reason),
+            (None, None) => plain_fault,
         }
     }
 
-    fn explain(&self, doing: &str, LoginError { is_tls, reason, .. }: LoginError) -> Fault {
-        let signer = self.settings.signer.as_ref().filter(|_| !is_tls).inspect(|signer| signer.doubt());
-        let may_be_stale = self.fingerprint != security::fingerprint(&self.settings.properties)
-            || (signer.is_some() && self.has_logged_in.load(SeqCst));
-        let (code, fix) = match (is_tls, signer) {
-            _ if may_be_stale => {
-                (Code::KafkaUnavailable, "Outfall connects again, with the secrets as they are now.")
-            }
-            (true, _) => (
+    fn login_fault(&self, action: &str, error: LoginError) -> Fault {
+        let rejected_signer = if error.is_tls { None } else { self.settings.signer.as_ref() };
+        if let Some(signer) = rejected_signer {
+            signer.doubt();
+        }
+        let secrets_changed = self.secrets_fingerprint != security::fingerprint(&self.settings.properties);
+        let token_may_be_stale = rejected_signer.is_some() && self.has_logged_in.load(SeqCst);
+        let (code, fix) = if secrets_changed || token_may_be_stale {
+            (Code::KafkaUnavailable, "Outfall connects again, with the secrets as they are now.")
+        } else if error.is_tls {
+            (
                 Code::Tls,
                 "In [kafka.properties], ssl.ca.location must hold the CA of the brokers, whose certificates must name their advertised hosts. \
                  Brokers that ask for a certificate need ssl.certificate.location and ssl.key.location.",
-            ),
-            (false, Some(_)) => (
+            )
+        } else if rejected_signer.is_some() {
+            (
                 Code::KafkaDenied,
                 "Grant the AWS identity kafka-cluster:Connect on cluster/NAME/UUID. \
                  Check too that the brokers' port is the one for IAM (9098 or 9198), and that the region and this machine's clock are right.",
-            ),
-            (false, None) => (
+            )
+        } else {
+            (
                 Code::KafkaDenied,
                 "Check sasl.mechanism, sasl.username and sasl.password in [kafka.properties].",
-            ),
+            )
         };
-        Fault::new(code, format!("could not {doing}: {reason}"), fix)
+        Fault::new(code, format!("could not {action}: {}", error.reason), fix)
     }
 }
 
 impl ClientContext for Context {
     fn log(&self, _: RDKafkaLogLevel, facility: &str, line: &str) {
-        self.note_log(facility, line);
+        self.record_log(facility, line);
     }
 
     fn error(&self, error: KafkaError, reason: &str) {
-        self.note(code_of(&error), reason);
+        self.record_error(code_of(&error), reason);
     }
 }
 

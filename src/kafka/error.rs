@@ -1,9 +1,10 @@
-//! The one table that turns Kafka's error codes into a [`Fault`].
+//! Turns Kafka's error codes into a [`Fault`].
 
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::printable;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Kafka};
 
+use super::error_text;
 use super::permissions::{Names, Operation, Permission, Resource};
 use super::settings::Settings;
 
@@ -14,28 +15,27 @@ pub fn code_of(error: &KafkaError) -> Kafka {
     }
 }
 
-/// `doing` completes "could not ...". A denied topic or group is for the caller to name.
-pub fn fault(settings: &Settings, doing: &str, code: Kafka, detail: &str) -> Fault {
+/// The fault for a failed call. `action` completes the sentence "could not ...".
+///
+/// The code does not say which topic or group was denied, so a caller that knows should report that itself.
+pub fn fault(settings: &Settings, action: &str, code: Kafka, detail: &str) -> Fault {
     match code {
         Kafka::TransactionalIdAuthorizationFailed => {
-            return Permission::new(
-                Operation::Write,
-                Resource::TransactionalId(Names::one(&settings.transactional_id)),
-            )
-            .denied(doing);
+            let resource = Resource::TransactionalId(Names::one(&settings.transactional_id));
+            return Permission::new(Operation::Write, resource).denied(action);
         }
-        Kafka::ClusterAuthorizationFailed => return no_producer_id(settings, doing),
+        Kafka::ClusterAuthorizationFailed => return producer_id_denied(settings, action),
         _ => {}
     }
-    let (kind, fix) = advice(code);
+    let (fault_code, fix) = advice(code);
     let detail =
         if detail.is_empty() { String::new() } else { format!(": {}", printable(detail.as_bytes())) };
-    Fault::new(kind, format!("could not {doing}: {code}{detail}"), fix)
+    Fault::new(fault_code, format!("could not {action}: {code}{detail}"), fix)
 }
 
-/// Asking for a producer id is the only thing that Outfall does to the cluster itself.
-fn no_producer_id(settings: &Settings, doing: &str) -> Fault {
-    let mut fault = Permission::new(Operation::IdempotentWrite, Resource::Cluster).denied(doing);
+/// The fault for a denied operation on the cluster. Outfall has only one: asking for a producer id.
+fn producer_id_denied(settings: &Settings, action: &str) -> Fault {
+    let mut fault = Permission::new(Operation::IdempotentWrite, Resource::Cluster).denied(action);
     if let Some(topic) = settings.event_topics.first() {
         let write = Permission::new(Operation::Write, Resource::Topic(Names::of(topic)));
         fault.cause += &format!(", which with ACLs on Kafka 2.8 or later means that it denies {write} too");
@@ -44,20 +44,19 @@ fn no_producer_id(settings: &Settings, doing: &str) -> Fault {
     fault
 }
 
-/// librdkafka's text for a single bad setting quotes its value, so only the key is kept.
+/// The fault for a client that could not be created. librdkafka's text for a single bad setting quotes the
+/// value, which may be a secret, so only the key is shown.
 pub fn cannot_create(error: KafkaError) -> Fault {
     let reason = match error {
         KafkaError::ClientConfig(_, _, key, _) => format!("it does not accept the value of {key:?}"),
         KafkaError::ClientCreation(reason) => printable(reason.as_bytes()),
         _ => "a setting holds a NUL character".into(),
     };
-    Fault::new(
-        if reason.starts_with("ssl.") { Code::Tls } else { Code::KafkaSetup },
-        format!("librdkafka refuses its settings: {reason}"),
-        "Correct [kafka.properties].",
-    )
+    let code = if error_text::blames_tls_setting(&reason) { Code::Tls } else { Code::KafkaSetup };
+    Fault::new(code, format!("librdkafka refuses its settings: {reason}"), "Correct [kafka.properties].")
 }
 
+/// The fault code and the fix for an error code.
 fn advice(code: Kafka) -> (Code, &'static str) {
     match code {
         Kafka::Fenced | Kafka::ProducerFenced | Kafka::InvalidProducerEpoch => (
@@ -65,7 +64,7 @@ fn advice(code: Kafka) -> (Code, &'static str) {
             "Another instance took over, or a transaction timed out. If this repeats, check that no other connector has this `kafka.transactional_id`.",
         ),
         Kafka::TopicAuthorizationFailed | Kafka::GroupAuthorizationFailed => {
-            (Code::KafkaDenied, "`outfall check <file>` names the right that is missing.")
+            (Code::KafkaDenied, "`outfall check <file>` names the permission that is missing.")
         }
         Kafka::InvalidTransactionTimeout => (
             Code::KafkaSetup,
@@ -87,7 +86,7 @@ fn advice(code: Kafka) -> (Code, &'static str) {
         }
         _ => (
             Code::KafkaUnavailable,
-            "If this lasts, check that the brokers are up, that `kafka.brokers` and their advertised addresses can be reached, and that security.protocol is the port's.",
+            "If this continues, check that the brokers are up, that `kafka.brokers` and their advertised addresses can be reached, and that security.protocol is the port's.",
         ),
     }
 }

@@ -1,11 +1,50 @@
-//! Everything that talks to Kafka. Nothing here has heard of Postgres.
+//! Everything that talks to Kafka. Nothing here knows about Postgres.
+//!
+//! # Blocking
+//!
+//! Most of librdkafka's calls block, but no function of this module blocks a worker thread of the async
+//! runtime. Any task may call any of them, and needs no thread of its own.
+//!
+//! Every client is kept inside a `Shared`, which offers two ways to make a blocking call:
+//!
+//! - `call` runs it on the runtime's blocking pool. Use this for anything that can wait long for a
+//!   broker. The caller can stop waiting at any time.
+//! - `call_in_place` runs it on the current thread, after tokio's `block_in_place` has moved that thread's
+//!   other tasks elsewhere. Use this only for short waits on paths where a switch of threads would cost
+//!   latency. The other branches of the caller's `select!` are not polled meanwhile, so a longer wait is cut
+//!   into slices with a yield between them.
+//!
+//! `Shared` gives no other access to rdkafka's clients. It does give direct access to the wrappers in
+//! `ffi`, because each of their blocking methods uses `block_in_place` itself.
+//!
+//! The one exception is that the small files of secrets are sometimes read directly.
+//!
+//! `block_in_place` panics on a single-threaded runtime, so an async test of this module needs
+//! `#[tokio::test(flavor = "multi_thread")]`.
+//!
+//! # Files
+//!
+//! | Job | Files |
+//! |---|---|
+//! | Writing | `producer/`, and `checkpoint_topic`, which also reads the checkpoint back |
+//! | Reading | `consumer` looks up topics and offsets, and `scan` reads records |
+//! | Topics and groups | `admin`, `groups`, `topics`, `topic_ids`, `topic_limits` |
+//! | Settings | `settings`, `properties`, `client_config`, `security`, `effective_settings` |
+//! | Clients | `login` connects one, `shared` holds it, and `context` collects its errors |
+//! | Errors | `error` goes by error codes, and `error_text` by text where there is no code |
+//! | Permissions | `permissions` names them, and `permission_probe` tests them |
+//! | Unsafe code | `ffi/` |
 
 pub mod admin;
 pub mod checkpoint_topic;
+mod client_config;
 mod consumer;
 mod context;
 pub mod effective_settings;
 mod error;
+mod error_text;
+#[cfg(test)]
+mod error_text_tests;
 mod ffi;
 pub mod groups;
 mod login;
@@ -16,17 +55,16 @@ pub mod properties;
 mod scan;
 pub mod security;
 mod settings;
-mod threads;
+mod shared;
 mod topic_ids;
 mod topic_limits;
 mod topics;
 
-pub use consumer::{Consumer, Isolation, Range, Record};
-pub use producer::Producer;
-pub use producer::failure::Failure;
-pub use producer::partitioner::partition;
-pub use producer::topic_rules::TopicRules;
-pub use scan::Scan;
+pub use client_config::Isolation;
+pub use consumer::{Consumer, Range};
+pub use ffi::{exit_immediately, tune_allocator};
+pub use producer::{Failure, Producer, TopicRules, partition};
+pub use scan::{Record, Scan};
 pub use settings::{
     CHECKPOINT_TOPIC_PREFIX, DEFAULT_CONNECTORS_TOPIC, Delivery, NewTopics, Settings, TopicGroup,
 };

@@ -1,5 +1,6 @@
-//! Kafka's rights, in the words of ACLs and of Amazon MSK's IAM actions. Policies and errors both
-//! speak through this, so an error names a right as the policy prints it.
+//! Kafka permissions, written as ACLs and as the IAM actions of Amazon MSK.
+//!
+//! Both `outfall policy` and the faults use these types, so a fault names a permission exactly as the policy does.
 
 use std::fmt;
 
@@ -26,7 +27,8 @@ pub enum Resource {
     TransactionalId(Names),
 }
 
-/// The names that have these parts, with anything between each two.
+/// A pattern of names: literal parts, with a wildcard between each two.
+/// For example, `["shop.", ".v1"]` stands for `shop.*.v1`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Names(Vec<String>);
 
@@ -45,11 +47,12 @@ impl Names {
         Names(vec![String::new(); 2])
     }
 
+    /// All the names that the template can produce.
     pub fn of(template: &Template) -> Names {
         Names(template.literals().to_vec())
     }
 
-    /// An ACL knows whole names and prefixes, and nothing finer.
+    /// The narrowest ACL pattern that covers these names. An ACL can match only a whole name or a prefix.
     fn acl(&self) -> String {
         match &self.0[..] {
             [name] => shell_word(name),
@@ -60,10 +63,11 @@ impl Names {
         }
     }
 
-    /// As part of an ARN.
+    /// The pattern as it is written in an ARN.
     pub fn iam(&self) -> String {
         let escape = |c: char| if "*?$".contains(c) { format!("${{{c}}}") } else { c.to_string() };
-        self.0.iter().map(|part| part.chars().map(escape).collect::<String>()).collect::<Vec<_>>().join("*")
+        let parts: Vec<String> = self.0.iter().map(|part| part.chars().map(escape).collect()).collect();
+        parts.join("*")
     }
 }
 
@@ -76,7 +80,8 @@ impl Resource {
         Resource::Group(Names::one(name))
     }
 
-    /// Its kind, as both `kafka-acls.sh` and an ARN spell it.
+    /// The resource's kind, as both `kafka-acls.sh` and an ARN spell it, and its names.
+    /// Returns `None` for the cluster.
     fn parts(&self) -> Option<(&'static str, &Names)> {
         match self {
             Resource::Cluster => None,
@@ -86,10 +91,12 @@ impl Resource {
         }
     }
 
-    /// What follows the account in its ARN. `cluster` is `NAME/UUID`.
+    /// The part of the resource's ARN that follows the account. `cluster` is `NAME/UUID`.
     pub fn iam(&self, cluster: &str) -> String {
-        self.parts()
-            .map_or(format!("cluster/{cluster}"), |(kind, names)| format!("{kind}/{cluster}/{}", names.iam()))
+        match self.parts() {
+            Some((kind, names)) => format!("{kind}/{cluster}/{}", names.iam()),
+            None => format!("cluster/{cluster}"),
+        }
     }
 }
 
@@ -100,12 +107,14 @@ impl Permission {
 
     /// Arguments for `kafka-acls.sh`, quoted for a shell.
     pub fn acl(&self) -> String {
-        let resource =
-            self.resource.parts().map_or("cluster".into(), |(kind, names)| format!("{kind} {}", names.acl()));
+        let resource = match self.resource.parts() {
+            Some((kind, names)) => format!("{kind} {}", names.acl()),
+            None => "cluster".into(),
+        };
         format!("--operation {:?} --{resource}", self.operation)
     }
 
-    /// In an ACL, Read and Write imply Describe. In IAM nothing implies anything.
+    /// The IAM actions that equal this ACL. In an ACL, Read and Write imply Describe, but IAM needs each action.
     pub fn iam_actions(&self) -> Vec<String> {
         use Operation::*;
         let actions: &[&str] = match (&self.resource, self.operation) {
@@ -124,15 +133,16 @@ impl Permission {
         actions.iter().map(|action| format!("kafka-cluster:{action}")).collect()
     }
 
-    /// How to grant it, in both languages.
+    /// Says what to grant, both as an ACL and in IAM.
     pub fn grant(&self) -> String {
-        let (actions, resource) = (self.iam_actions().join(" and "), self.resource.iam("NAME/UUID"));
+        let actions = self.iam_actions().join(" and ");
+        let resource = self.resource.iam("NAME/UUID");
         format!("the ACL `{}`, or in IAM {actions} on {resource}", self.acl())
     }
 
-    /// `doing` completes "could not ...".
-    pub fn denied(&self, doing: &str) -> Fault {
-        let cause = format!("could not {doing}: Kafka denies {self}");
+    /// The fault for a client that lacks this permission. `action` completes the sentence "could not ...".
+    pub fn denied(&self, action: &str) -> Fault {
+        let cause = format!("could not {action}: Kafka denies {self}");
         Fault::missing_permission(
             Code::KafkaDenied,
             cause,
@@ -164,7 +174,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_template_becomes_the_narrowest_pattern_of_each_language() {
+    fn a_template_becomes_the_narrowest_pattern_for_acls_and_for_iam() {
         for (template, acl, iam) in [
             ("events", "events", "events"),
             ("shop.{kind}.v1", "shop. --resource-pattern-type prefixed", "shop.*.v1"),
@@ -176,9 +186,9 @@ mod tests {
     }
 
     #[test]
-    fn a_name_stays_a_name() {
-        let right = Permission::new(Operation::Read, Resource::Group(Names::one("a b*$(x)")));
-        assert_eq!(right.acl(), "--operation Read --group 'a b*$(x)'");
-        assert_eq!(right.resource.iam("c/1"), "group/c/1/a b${*}${$}(x)");
+    fn special_characters_in_a_name_are_escaped() {
+        let permission = Permission::new(Operation::Read, Resource::Group(Names::one("a b*$(x)")));
+        assert_eq!(permission.acl(), "--operation Read --group 'a b*$(x)'");
+        assert_eq!(permission.resource.iam("c/1"), "group/c/1/a b${*}${$}(x)");
     }
 }

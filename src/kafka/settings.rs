@@ -1,27 +1,32 @@
 //! The `[kafka]` section of a connector file.
 
+use std::collections::BTreeMap;
+
 use outfall_core::capture::{Pattern, Template};
 
-use super::properties;
+use crate::support::credentials::ReloadingSecret;
 use crate::support::credentials::aws::Signer;
+
+/// The user's librdkafka settings by canonical name. Each one has passed `properties::check`.
+pub type Properties = BTreeMap<String, ReloadingSecret>;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
-    /// A comma list.
+    /// The bootstrap servers, separated by commas.
     pub brokers: String,
     pub delivery: Delivery,
     pub checkpoint_topic: String,
     pub transactional_id: String,
-    /// Where the worker keeps the connectors that came through its API.
+    /// The topic in which the worker stores the connectors that were created through its API.
     pub connectors_topic: Option<String>,
-    /// `None`: Outfall creates no event topic.
+    /// How to create a missing event topic that is in no topic group. With `None`, Outfall does not create it.
     pub create_topics: Option<NewTopics>,
-    /// For the topics that are made otherwise. The first that fits counts.
+    /// Exceptions to `create_topics`. The first group that matches a topic applies.
     pub topic_groups: Vec<TopicGroup>,
-    /// Every topic that an event can go to.
+    /// The templates of all topics that an event can go to.
     pub event_topics: Vec<Template>,
-    pub properties: properties::Properties,
-    /// Makes the tokens of Amazon MSK's IAM login.
+    pub properties: Properties,
+    /// Signs the login tokens, if the connector logs in to Amazon MSK with IAM.
     pub signer: Option<Signer>,
 }
 
@@ -31,7 +36,7 @@ pub enum Delivery {
     AtLeastOnce,
 }
 
-/// `None` leaves a figure to the broker.
+/// How to create a topic. A number that is `None` gets the broker's default.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NewTopics {
     pub partitions: Option<i32>,
@@ -39,6 +44,7 @@ pub struct NewTopics {
     pub config: Vec<(String, String)>,
 }
 
+/// How to create the topics that match a pattern in `any_of`, and no pattern in `none_of`.
 #[derive(Clone, Debug)]
 pub struct TopicGroup {
     pub any_of: Vec<Pattern>,
@@ -46,10 +52,10 @@ pub struct TopicGroup {
     pub shape: NewTopics,
 }
 
-/// Starts the default name of a checkpoint topic.
+/// The start of a checkpoint topic's default name.
 pub const CHECKPOINT_TOPIC_PREFIX: &str = "outfall.checkpoints.";
 pub const DEFAULT_CONNECTORS_TOPIC: &str = "outfall.connectors";
-/// Those of Kafka and of a schema registry.
+/// The topics in which Kafka and a schema registry keep their own state.
 const INTERNAL_TOPICS: [&str; 4] =
     ["__consumer_offsets", "__transaction_state", "__share_group_state", "_schemas"];
 
@@ -63,11 +69,28 @@ impl Settings {
             || INTERNAL_TOPICS.contains(&topic)
     }
 
-    /// `None`: Outfall does not create it.
-    pub fn shape_of(&self, topic: &str) -> Option<&NewTopics> {
-        let is_among = |patterns: &[Pattern]| patterns.iter().any(|pattern| pattern.matches(topic));
+    /// How to create this event topic if it is missing. Returns `None` if Outfall does not create it.
+    pub fn topic_spec(&self, topic: &str) -> Option<&NewTopics> {
+        let matches_any = |patterns: &[Pattern]| patterns.iter().any(|pattern| pattern.matches(topic));
         let group =
-            self.topic_groups.iter().find(|group| is_among(&group.any_of) && !is_among(&group.none_of));
+            self.topic_groups.iter().find(|group| matches_any(&group.any_of) && !matches_any(&group.none_of));
         group.map(|group| &group.shape).or(self.create_topics.as_ref())
+    }
+
+    #[cfg(test)]
+    pub(super) fn for_test(brokers: &str, properties: &[(&str, &str)]) -> Settings {
+        let property = |&(name, value): &(&str, &str)| (name.to_owned(), ReloadingSecret::fixed(value));
+        Settings {
+            brokers: brokers.to_owned(),
+            delivery: Delivery::ExactlyOnce,
+            checkpoint_topic: "checkpoints".into(),
+            transactional_id: "test".into(),
+            connectors_topic: None,
+            create_topics: None,
+            topic_groups: Vec::new(),
+            event_topics: Vec::new(),
+            properties: properties.iter().map(property).collect(),
+            signer: None,
+        }
     }
 }

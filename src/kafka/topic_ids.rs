@@ -1,24 +1,24 @@
-//! The id that Kafka gives each topic. A topic that is deleted and created again has a new one.
+//! Reads the ids that Kafka gives to topics. A topic that is deleted and created again gets a new id.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use outfall_core::fault::Fault;
-use rdkafka::client::Client;
 
-use super::context::Context;
-use super::ffi::{self, RawProducer};
-use super::threads::Shared;
+use super::ffi::{KafkaClient, RawProducer};
+use super::shared::Shared;
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Looks ids up over a producer's connections.
+/// Looks up topic ids over a producer's connections.
 #[derive(Clone)]
 pub struct TopicIds(pub(super) Shared<RawProducer>);
 
 impl TopicIds {
-    /// By topic. It leaves out a topic that is absent or hidden, and every topic if the brokers do not
-    /// answer or have no ids. The checkpoint keeps the old id, so a later look can still compare.
+    /// Returns the ids by topic name.
+    ///
+    /// A topic that is absent or hidden is left out. So is every topic if the brokers do not answer, or have
+    /// no ids. The checkpoint then keeps the old id, so a later look-up can still compare with it.
     pub async fn read(
         &self,
         topics: impl Iterator<Item = &String>,
@@ -27,11 +27,9 @@ impl TopicIds {
         if topics.is_empty() {
             return Ok(BTreeMap::new());
         }
-        self.0.call(move |native| describe(native.client(), &topics)).await
+        let describe =
+            move |client: &RawProducer| client.client_ref().describe_topics(&topics, LOOKUP_TIMEOUT);
+        let descriptions = self.0.call(describe).await?.unwrap_or_default().into_iter();
+        Ok(descriptions.filter_map(|(topic, description)| Some((topic, description.ok()?.id?))).collect())
     }
-}
-
-fn describe(client: &Client<Context>, topics: &[String]) -> BTreeMap<String, String> {
-    let descriptions = ffi::describe_topics(client, topics, LOOKUP_TIMEOUT).unwrap_or_default();
-    descriptions.into_iter().filter_map(|(topic, description)| Some((topic, description.ok()?.id?))).collect()
 }

@@ -12,21 +12,26 @@ pub fn step(name: &str) {
     use std::sync::LazyLock;
     use std::sync::atomic::{AtomicI64, Ordering};
 
-    static TRAPS: LazyLock<Vec<(String, AtomicI64, i32)>> = LazyLock::new(|| {
+    use rustix::process::{Pid, Signal, getpid, kill_process};
+
+    static TRAPS: LazyLock<Vec<(String, AtomicI64, Signal)>> = LazyLock::new(|| {
         let trap = |(variable, signal)| {
             let text = std::env::var(variable).ok()?;
             let (name, count) = text.split_once(':').unwrap_or((&text, "1"));
             Some((name.to_owned(), AtomicI64::new(count.parse().ok()?), signal))
         };
-        [("OUTFALL_CRASH_AT", libc::SIGKILL), ("OUTFALL_FREEZE_AT", libc::SIGSTOP)]
+        [("OUTFALL_CRASH_AT", Signal::KILL), ("OUTFALL_FREEZE_AT", Signal::STOP)]
             .into_iter()
             .filter_map(trap)
             .collect()
     });
     for (wanted, left, signal) in &*TRAPS {
         if wanted == name && left.fetch_sub(1, Ordering::SeqCst) == 1 {
-            // SAFETY: raising a signal touches no memory.
-            unsafe { libc::raise(*signal) };
+            // Linux hands a signal that is addressed to a thread's id to that thread. If another thread got
+            // the SIGSTOP, this one would run on past the step for a moment.
+            let thread_path = std::fs::read_link("/proc/thread-self").unwrap_or_default();
+            let thread_id = thread_path.file_name().and_then(|id| Pid::from_raw(id.to_str()?.parse().ok()?));
+            let _ = kill_process(thread_id.unwrap_or_else(getpid), *signal);
         }
     }
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::checkpoint_store::Durable;
 use super::traffic::HotKey;
-use crate::kafka::effective_settings::Effective;
+use crate::kafka::effective_settings::EffectiveSettings;
 use crate::postgres::catalog::slot;
 
 /// Postgres is asked for a sign of life every 2 s.
@@ -96,7 +96,7 @@ pub struct Status {
     pub topics: BTreeSet<String>,
     pub slot: Option<slot::State>,
     /// Of the latest run's producer.
-    pub kafka_settings: Option<Arc<Effective>>,
+    pub kafka_settings: Option<Arc<EffectiveSettings>>,
     /// When something from Postgres was last dealt with.
     pub active_at: Instant,
     /// All that was committed before this time is published. `None`: not known.

@@ -108,12 +108,9 @@ async fn snapshot(
 
 async fn explain(State(map): Map, Path(service): Path<String>, asked: Asked<Place>) -> Response {
     let work = async {
-        let (place, map, service, runtime) =
-            (query(asked)?, map.clone(), service.clone(), tokio::runtime::Handle::current());
+        let place = query(asked)?;
         require_topics(&[place.topic.clone()].into())?;
-        let explained =
-            tokio::task::spawn_blocking(move || runtime.block_on(map.explain(&service, place))).await;
-        explained.map_err(|_| Fault::internal("an explanation"))?
+        map.explain(&service, place).await
     };
     answer(&map, &service, work).await
 }

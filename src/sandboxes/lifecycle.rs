@@ -42,7 +42,7 @@ impl RouteMap {
             .await?;
         let open = async {
             if begun.state == State::Pinning {
-                Group::open(&self.kafka, begun.group.clone()).await?.pin(&ranges_to(&ends)).await?;
+                Group::open(&self.kafka, begun.group.clone()).await?.start_at_ends(&ranges_to(&ends)).await?;
             }
             self.reclaim(&begun.id, wanted).await
         };

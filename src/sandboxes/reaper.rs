@@ -11,7 +11,6 @@ use std::time::{Duration, Instant};
 use outfall_core::fault::Fault;
 use outfall_core::text::{counted, quoted};
 use outfall_kit::snapshot::{Offset, Offsets};
-use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 
 use super::ledger::{DEFAULT_DRAIN_SECONDS, Sandbox, State};
@@ -61,12 +60,8 @@ async fn follow_sandboxes(map: &Arc<RouteMap>) {
         fastrand::shuffle(&mut due);
         for sandbox in due {
             if running.len() < MAX_AT_ONCE && !running.contains_key(&sandbox.id) {
-                // A scan blocks its thread.
-                let (map, runtime) = (map.clone(), Handle::current());
-                running.insert(
-                    sandbox.id.clone(),
-                    tokio::task::spawn_blocking(move || runtime.block_on(map.step(&sandbox))),
-                );
+                let map = map.clone();
+                running.insert(sandbox.id.clone(), tokio::spawn(async move { map.step(&sandbox).await }));
             }
         }
         let _ = tokio::time::timeout(

@@ -59,7 +59,7 @@ pub fn now() -> i64 {
 }
 
 pub fn new_store() -> String {
-    format!("{:032x}", fastrand::u128(..))
+    uuid::Uuid::from_u128(fastrand::u128(..)).simple().to_string()
 }
 
 pub fn encode(value: &impl Serialize) -> String {

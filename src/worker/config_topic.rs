@@ -1,6 +1,6 @@
 //! The compacted topic through which workers share their connectors.
 //!
-//! One thread follows it and writes to it. A write returns only once it has been read back, so a
+//! One task follows it and writes to it. A write returns only once it has been read back, so a
 //! worker's answers never lag behind its own changes. The topic is made at the first write.
 
 use std::sync::Arc;
@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 
 use outfall_core::fault::{Class, Code, Fault};
 use outfall_core::text::quoted;
-use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::shared_state::{self, SharedStates, Update};
@@ -54,7 +53,7 @@ impl Changes {
 }
 
 impl ConfigTopic {
-    pub fn open(cluster: &kafka::Settings, topic: &str) -> Result<ConfigTopic, Fault> {
+    pub fn open(cluster: &kafka::Settings, topic: &str) -> ConfigTopic {
         let settings = kafka::Settings {
             delivery: Delivery::AtLeastOnce,
             checkpoint_topic: topic.to_owned(),
@@ -62,13 +61,8 @@ impl ConfigTopic {
         };
         let ((view, viewer), (asker, requests)) =
             (watch::channel(View::default()), mpsc::channel(MAX_WAITING_REQUESTS));
-        let (clerk, runtime) =
-            (ConfigTopicWriter { settings, view, requests, in_hand: None }, Handle::current());
-        std::thread::Builder::new()
-            .name("board".into())
-            .spawn(move || runtime.block_on(clerk.work()))
-            .map_err(|_| Fault::internal("the start of a thread"))?;
-        Ok(ConfigTopic { view: viewer, requests: asker })
+        tokio::spawn(ConfigTopicWriter { settings, view, requests, in_hand: None }.work());
+        ConfigTopic { view: viewer, requests: asker }
     }
 
     pub fn changes(board: Option<&ConfigTopic>) -> Changes {
@@ -99,7 +93,7 @@ impl ConfigTopic {
         let busy =
             |_| Fault::new(Code::KafkaUnavailable, "too many changes are waiting for Kafka", "Try again.");
         self.requests.try_send(Request { records, done }).map_err(busy)?;
-        outcome.await.map_err(|_| Fault::internal("the thread that shares the connectors"))?
+        outcome.await.map_err(|_| Fault::internal("the task that shares the connectors"))?
     }
 }
 
@@ -198,19 +192,18 @@ impl ConfigTopicWriter {
                 None => drop(self.take_request(Instant::now() + RETRY_INTERVAL).await),
             }
         }
-        if let Err(fault) = checkpoint_topic::check_retention(&self.settings).await {
-            tracing::warn!(
-                "{}",
-                fault
-                    .to_string()
-                    .replace("checkpoint topic", "topic")
-                    .replace("the checkpoint", "a connector")
+        if let Some(policy) = checkpoint_topic::expiring_policy(&self.settings).await {
+            let cause = format!(
+                "the topic {} has cleanup.policy {}, so a connector can expire",
+                quoted(&topic),
+                quoted(&policy)
             );
+            tracing::warn!("{}", Fault::new(Code::KafkaSetup, cause, "Set its cleanup.policy to compact."));
         }
         let (whole, mut producer) = (measurer.range(&topic, 0).await?, None);
         let reader = Consumer::connect(&self.settings, Isolation::Uncommitted).await?;
         let mut scan = reader.scan(vec![Range { end: i64::MAX, ..whole.clone() }]).await?;
-        read(&mut scan, whole.end, &mut listings)?;
+        read(&mut scan, whole.end, &mut listings).await?;
         self.show(&listings, true);
         while !self.requests.is_closed() {
             let mut end = 0;
@@ -228,7 +221,7 @@ impl ConfigTopicWriter {
                 }
                 end = measurer.range(&topic, 0).await?.end;
             }
-            if read(&mut scan, end, &mut listings)? {
+            if read(&mut scan, end, &mut listings).await? {
                 self.show(&listings, true);
             }
             self.answer(Ok(()));
@@ -238,11 +231,11 @@ impl ConfigTopicWriter {
 }
 
 /// Reads what has arrived, and at least up to `end`. Returns whether there was anything.
-fn read(scan: &mut Scan, end: i64, listings: &mut SharedStates) -> Result<bool, Fault> {
+async fn read(scan: &mut Scan, end: i64, listings: &mut SharedStates) -> Result<bool, Fault> {
     let (mut heard_at, mut has_read) = (Instant::now(), false);
     loop {
-        let is_behind = scan.rest().first().is_some_and(|rest| rest.start < end);
-        match scan.poll(if is_behind { POLL_INTERVAL } else { Duration::ZERO })? {
+        let is_behind = scan.remaining().first().is_some_and(|rest| rest.start < end);
+        match scan.poll(if is_behind { POLL_INTERVAL } else { Duration::ZERO }).await? {
             Some(record) => {
                 shared_state::apply(
                     listings,

@@ -28,7 +28,8 @@ pub async fn supervise(
 ) -> Option<End> {
     let ((done, outcome), name) = (oneshot::channel(), connector.name.clone());
     let keeper = Supervisor { connector, status, stop, until_caught_up, runtime: Handle::current() };
-    // The publisher blocks in librdkafka, so it cannot share a thread.
+    // The thread is for speed. The publisher waits in librdkafka at every commit, and on one of the runtime's
+    // worker threads each such wait would have to wake another thread to take over the other tasks.
     if let Err(error) =
         std::thread::Builder::new().name("connector".into()).spawn(move || done.send(keeper.keep()))
     {

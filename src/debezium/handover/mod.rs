@@ -110,8 +110,9 @@ impl RepairSession {
     }
 
     /// For each event beyond `start`, whether it has been published.
+    /// The borrow is exclusive so that the future is `Send`: a `RepairSession` is not `Sync`.
     async fn look(
-        &self,
+        &mut self,
         start: &Checkpoint,
         offset: Option<&Offset>,
         reach: Reach,

@@ -123,7 +123,7 @@ impl<'a> Search<'a> {
         let (reader, mut sights) =
             (Consumer::connect(&self.connector.kafka, Isolation::Committed).await?, HashMap::new());
         let mut scan = reader.scan(ranges).await?;
-        scan.patience = PATIENCE;
+        scan.stall_timeout = PATIENCE;
         while let Some(record) = scan.next().await? {
             let digest = self.digest(
                 record.topic.as_bytes(),

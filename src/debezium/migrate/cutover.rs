@@ -96,7 +96,7 @@ pub async fn propose(migration: &Migration, connector: &Connector) -> Result<Pro
     survey.server.require_free_slots(1)?;
     survey.plan_publications(&session, settings).await?;
     if facts.checkpoint.is_none() && connector.checkpoints == CheckpointPlace::Kafka {
-        checkpoint_topic::rehearse(&connector.kafka).await?;
+        checkpoint_topic::validate_creation(&connector.kafka).await?;
     }
     let offset = migration.connect.offset(&migration.config).await?;
     if slot.holder.is_none() && !migration.connect.is_stopped().await? {

@@ -106,7 +106,7 @@ pub async fn shadow(
             reading.confirm();
         }
         while comparison.theirs.len() < MAX_WAITING
-            && let Some(record) = scan.poll(if is_busy { Duration::ZERO } else { POLL })?
+            && let Some(record) = scan.poll(if is_busy { Duration::ZERO } else { POLL }).await?
         {
             is_busy = true;
             comparison.take_record(record, ended_at.is_none());

@@ -1,4 +1,4 @@
-//! Measures how far librdkafka would compress a record, with the libraries that it is linked with.
+//! Measures how well librdkafka would compress a record, using the same compression libraries.
 
 use std::ffi::{c_int, c_uint, c_ulong};
 
@@ -24,7 +24,7 @@ pub enum Codec {
 }
 
 impl Codec {
-    /// Snappy is measured as LZ4, which compresses about as far.
+    /// Snappy is measured as LZ4, which compresses about as well.
     pub fn named(name: &str) -> Codec {
         match name {
             "lz4" | "snappy" => Codec::Lz4,
@@ -34,7 +34,8 @@ impl Codec {
         }
     }
 
-    /// Never more than the input's size, since librdkafka sends as it is what does not shrink.
+    /// The size of `input` after compression. It is never above the original size, because librdkafka sends
+    /// data uncompressed if it does not shrink.
     pub fn compressed_bytes(self, input: &[u8]) -> usize {
         let block_bytes = if self == Codec::Lz4 { LZ4_BLOCK_BYTES } else { input.len().max(1) };
         let mut output = vec![0; block_bytes];
@@ -44,11 +45,12 @@ impl Codec {
             .sum()
     }
 
-    /// Returns the size of the result. `None`: it does not fit into `output`.
+    /// Returns the size of the result, or `None` if the result does not fit into `output`.
     fn compress(self, input: &[u8], output: &mut [u8]) -> Option<usize> {
         let from = input.as_ptr();
         let to = output.as_mut_ptr();
-        // SAFETY: both buffers are live and come with their sizes, and no library keeps a pointer.
+        // SAFETY: both buffers are live and are passed with their sizes, and no library keeps a pointer.
+        // LZ4's sizes fit into a `c_int`, since it gets one block at a time.
         unsafe {
             match self {
                 Codec::None => None,

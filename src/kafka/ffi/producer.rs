@@ -1,145 +1,137 @@
-//! The producer's calls into librdkafka.
+//! A thin, safe wrapper around librdkafka's producer.
 //!
-//! rdkafka's own producer looks its topic up under a client-wide lock for each record, polls for
-//! 100 ms in every flush, and cannot watch requests. This one keeps topic handles, waits on
-//! librdkafka's own condition, and watches `EndTxn` requests.
-//!
-//! A broker refuses to add partitions to a transaction while it still writes the markers of the last,
-//! which takes a millisecond or two. librdkafka then waits a fixed 20 ms, unless its timer is already
-//! set. So each answer sets that timer to 1 ms first. That changes when the request is repeated, and
-//! nothing else: with no partition left to add, the timer does nothing.
+//! rdkafka's own producer looks up the topic under a client-wide lock for each record, polls for 100 ms in
+//! every flush, and cannot watch requests. This one keeps topic handles, waits on librdkafka's own condition
+//! variable, and has a [`RequestWatch`].
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::CString;
 use std::ptr::{self, NonNull};
-use std::sync::Mutex;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use outfall_core::fault::Fault;
 use rdkafka::ClientConfig;
 use rdkafka::bindings::{self as sys, rd_kafka_vtype_t as Field};
 use rdkafka::client::Client;
-use rdkafka::error::RDKafkaErrorCode as Kafka;
-use rdkafka::types::{RDKafkaRespErr, RDKafkaType};
+use rdkafka::error::{KafkaResult, RDKafkaErrorCode as Kafka};
+use rdkafka::types::RDKafkaType;
+use tokio::task::block_in_place;
 
-use super::{NO_ERROR, Undelivered, serve, text};
+use super::client::{ClientRef, KafkaClient};
+use super::convert::{NO_ERROR, copy_string, milliseconds};
+use super::events::{Undelivered, drain_queue};
+use super::interceptor::RequestWatch;
 use crate::kafka::context::Context;
-use crate::kafka::error::cannot_create;
 
-const INIT_PRODUCER_ID: i16 = 22;
-const ADD_PARTITIONS_TO_TXN: i16 = 24;
-const END_TXN: i16 = 26;
-/// In one transaction. Past that the coordinator is in trouble, and gets librdkafka's own pauses.
-const MAX_HURRIED_ANSWERS: u32 = 64;
-const INTERCEPTOR: &CStr = c"outfall";
-
-unsafe extern "C" {
-    /// It is not in librdkafka's public header, so Cargo.toml pins the version. Any thread may call it.
-    fn rd_kafka_txn_schedule_register_partitions(client: *mut sys::rd_kafka_t, backoff_ms: c_int);
-}
+static NEXT_PRODUCER_SERIAL: AtomicU64 = AtomicU64::new(0);
 
 pub struct RawProducer {
     client: Client<Context>,
-    queue: NonNull<sys::rd_kafka_queue_t>,
+    /// No other producer in this process ever has the same number.
+    serial: u64,
+    main_queue: NonNull<sys::rd_kafka_queue_t>,
+    /// Every topic handle that was opened. They are released only when the producer is dropped.
     topics: Mutex<Vec<Topic>>,
-    /// Declared after the client, whose threads use it until the client is dropped.
-    requests: Box<RequestWatch>,
+    /// The client's threads use this until the client is dropped, so it must be declared after the client.
+    /// It is an `Arc` because moving a `Box` would invalidate their pointer.
+    requests: Arc<RequestWatch>,
 }
 
-/// librdkafka reports each answer twice.
-#[derive(Default)]
-struct RequestWatch {
-    /// These two are about `EndTxn`.
-    is_awaited: AtomicBool,
-    was_unanswered: AtomicBool,
-    has_asked_for_id: AtomicBool,
-    hurried_answers: AtomicU32,
-}
-
-// SAFETY: librdkafka's handles may be used from any thread.
+// SAFETY: only `main_queue` is not `Send` by itself, and a librdkafka queue is not tied to a thread.
 unsafe impl Send for RawProducer {}
-// SAFETY: as above, and also at the same time.
+// SAFETY: only `main_queue` is not `Sync` by itself. The queue has its own lock, and hands each event to
+// one caller.
 unsafe impl Sync for RawProducer {}
 
-/// Valid for as long as the [`RawProducer`] that made it.
+/// A handle to a topic, for use with the [`RawProducer`] that opened it.
+///
+/// That producer owns the topic, so the handle may outlive it. This is safe because the pointer is used only
+/// by a producer with the same serial number, which proves that the owner is alive.
 #[derive(Clone, Copy)]
-pub struct Topic(NonNull<sys::rd_kafka_topic_t>);
+pub struct Topic {
+    pointer: NonNull<sys::rd_kafka_topic_t>,
+    producer_serial: u64,
+}
 
+// SAFETY: only the owning producer uses the pointer, and a librdkafka topic is not tied to a thread.
+unsafe impl Send for Topic {}
+// SAFETY: librdkafka lets several threads produce to one topic at the same time.
+unsafe impl Sync for Topic {}
+
+/// A record to produce, without its headers.
 pub struct Outgoing<'a> {
     pub topic: Topic,
     pub partition: i32,
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
-    /// Zero means now.
+    /// Zero stands for the current time.
     pub timestamp_ms: i64,
-    /// Comes back in [`Undelivered`].
+    /// Any number. If delivery fails, it comes back in [`Undelivered::tag`].
     pub tag: usize,
 }
 
 pub struct CallError {
     pub code: Kafka,
     pub detail: String,
-    /// librdkafka's own view. Only [`RawProducer::init_transactions`] is safe to repeat.
+    /// Whether librdkafka says that the call may be repeated. Trust this only for
+    /// [`RawProducer::init_transactions`].
     pub is_retriable: bool,
 }
 
 impl RawProducer {
-    pub fn new(config: &ClientConfig, context: Context) -> Result<RawProducer, Fault> {
-        let native_config = config.create_native_config().map_err(cannot_create)?;
-        let requests = Box::<RequestWatch>::default();
-        let watch = ptr::from_ref(&*requests).cast_mut().cast();
-        // SAFETY: the configuration is live, and the watch outlives the client that is made from it.
+    pub fn new(config: &ClientConfig, context: Context) -> KafkaResult<RawProducer> {
+        let native_config = config.create_native_config()?;
+        let requests = Arc::<RequestWatch>::default();
+        let events = sys::RD_KAFKA_EVENT_DR | sys::RD_KAFKA_EVENT_ERROR | sys::RD_KAFKA_EVENT_LOG;
+        // SAFETY: the configuration is live. The watch is on the heap, and is dropped after the client.
         unsafe {
-            sys::rd_kafka_conf_set_events(
-                native_config.ptr(),
-                sys::RD_KAFKA_EVENT_DR | sys::RD_KAFKA_EVENT_ERROR | sys::RD_KAFKA_EVENT_LOG,
-            );
-            sys::rd_kafka_conf_interceptor_add_on_new(
-                native_config.ptr(),
-                INTERCEPTOR.as_ptr(),
-                Some(on_new),
-                watch,
-            );
+            sys::rd_kafka_conf_set_events(native_config.ptr(), events);
+            requests.install(&native_config);
         }
-        let client = Client::new(config, native_config, RDKafkaType::RD_KAFKA_PRODUCER, context)
-            .map_err(cannot_create)?;
-        // SAFETY: the client is live. `drop` gives the reference back.
-        let queue = NonNull::new(unsafe { sys::rd_kafka_queue_get_main(client.native_ptr()) })
-            .expect("a client has a main queue");
-        Ok(RawProducer { client, queue, topics: Mutex::default(), requests })
+        let client = Client::new(config, native_config, RDKafkaType::RD_KAFKA_PRODUCER, context)?;
+        // SAFETY: the client is live. `drop` releases this reference to its queue.
+        let main_queue = unsafe { sys::rd_kafka_queue_get_main(client.native_ptr()) };
+        Ok(RawProducer {
+            client,
+            serial: NEXT_PRODUCER_SERIAL.fetch_add(1, Relaxed),
+            main_queue: NonNull::new(main_queue).expect("a client has a main queue"),
+            topics: Mutex::default(),
+            requests,
+        })
     }
 
-    pub fn client(&self) -> &Client<Context> {
-        &self.client
+    pub fn requests(&self) -> &RequestWatch {
+        &self.requests
     }
 
-    /// Whether an `EndTxn` request was sent that may still be on its way.
-    pub fn has_unanswered_end_txn(&self) -> bool {
-        self.requests.was_unanswered.load(SeqCst)
+    /// The error that has made this producer unusable, if there is one, with librdkafka's description.
+    pub fn fatal_error(&self) -> Option<(Kafka, String)> {
+        self.client.fatal_error()
     }
 
-    /// Whether a request for a producer id has been answered, with yes or no.
-    pub fn has_asked_for_id(&self) -> bool {
-        self.requests.has_asked_for_id.load(SeqCst)
-    }
-
-    pub fn topic(&self, name: &str) -> Option<Topic> {
+    /// Returns a handle without waiting for a broker, or `None` if librdkafka refuses the name.
+    pub fn open_topic(&self, name: &str) -> Option<Topic> {
         let name = CString::new(name).ok()?;
-        // SAFETY: the client and the name are live. `drop` gives the reference back.
-        let topic = Topic(NonNull::new(unsafe {
-            sys::rd_kafka_topic_new(self.client.native_ptr(), name.as_ptr(), ptr::null_mut())
-        })?);
-        self.topics.lock().ok()?.push(topic);
+        // SAFETY: the client and the name are live. `drop` releases this reference to the topic.
+        let pointer =
+            unsafe { sys::rd_kafka_topic_new(self.client.native_ptr(), name.as_ptr(), ptr::null_mut()) };
+        let topic = Topic { pointer: NonNull::new(pointer)?, producer_serial: self.serial };
+        self.topics.lock().unwrap_or_else(PoisonError::into_inner).push(topic);
         Some(topic)
     }
 
-    /// Queues a copy of the record.
+    /// Queues a copy of the record. It never waits: a full queue is an error.
+    ///
+    /// # Panics
+    ///
+    /// If another producer opened the record's topic.
     pub fn produce<'a>(
         &self,
         record: &Outgoing<'_>,
         headers: impl ExactSizeIterator<Item = (&'a [u8], Option<&'a [u8]>)>,
     ) -> Result<(), CallError> {
+        assert!(record.topic.producer_serial == self.serial, "the topic belongs to another producer");
         type Value = sys::rd_kafka_vu_s__bindgen_ty_1;
         let field = |vtype, u| sys::rd_kafka_vu_t { vtype, u };
         let memory = |bytes: Option<&[u8]>| Value {
@@ -148,8 +140,9 @@ impl RawProducer {
                 size: bytes.map_or(0, <[u8]>::len),
             },
         };
-        // SAFETY: every pointer comes with its length, and librdkafka copies what it keeps. The header
-        // list becomes librdkafka's on success and stays ours on failure.
+        // SAFETY: the topic is this producer's, so it is live. Every buffer is passed with its length, and
+        // librdkafka copies what it keeps. It never dereferences the tag. It takes over the header list on
+        // success, and leaves it to us on failure.
         unsafe {
             let list = sys::rd_kafka_headers_new(headers.len());
             for (name, value) in headers {
@@ -162,7 +155,7 @@ impl RawProducer {
                 );
             }
             let fields = [
-                field(Field::RD_KAFKA_VTYPE_RKT, Value { rkt: record.topic.0.as_ptr() }),
+                field(Field::RD_KAFKA_VTYPE_RKT, Value { rkt: record.topic.pointer.as_ptr() }),
                 field(Field::RD_KAFKA_VTYPE_PARTITION, Value { i32_: record.partition }),
                 field(Field::RD_KAFKA_VTYPE_MSGFLAGS, Value { i: sys::RD_KAFKA_MSG_F_COPY }),
                 field(Field::RD_KAFKA_VTYPE_KEY, memory(record.key)),
@@ -176,47 +169,52 @@ impl RawProducer {
         }
     }
 
-    /// Whether nothing is left to deliver. A failed record counts as left until [`RawProducer::drain`] has seen it.
-    pub fn flush(&self, timeout_ms: i32) -> bool {
+    /// Sends all queued records and waits for them. Returns whether none is outstanding any more.
+    /// A failed record stays outstanding until [`RawProducer::drain`] has seen its report.
+    pub fn flush(&self, timeout: Duration) -> bool {
         // SAFETY: the client is live.
-        unsafe { sys::rd_kafka_flush(self.client.native_ptr(), timeout_ms) == NO_ERROR }
+        block_in_place(|| unsafe {
+            sys::rd_kafka_flush(self.client.native_ptr(), milliseconds(timeout)) == NO_ERROR
+        })
     }
 
-    /// May be repeated after a timeout: however often it is called, the wait for an id has one result.
+    /// Gets a producer id, which fences earlier producers. This call may be repeated after a timeout, since
+    /// all the calls wait for the same single result.
     pub fn init_transactions(&self, timeout: Duration) -> Result<(), CallError> {
-        // SAFETY: the client is live, and the call returns an error that is ours, or null.
-        unsafe {
+        // SAFETY: the client is live, and the call returns null or an error that we own.
+        block_in_place(|| unsafe {
             take_error(sys::rd_kafka_init_transactions(self.client.native_ptr(), milliseconds(timeout)))
-        }
+        })
     }
 
-    /// Waits for no broker.
+    /// Waits for librdkafka's main thread, but not for a broker.
     pub fn begin_transaction(&self) -> Result<(), CallError> {
-        // SAFETY: the client is live, and the call returns an error that is ours, or null.
-        unsafe { take_error(sys::rd_kafka_begin_transaction(self.client.native_ptr())) }
+        // SAFETY: the client is live, and the call returns null or an error that we own.
+        block_in_place(|| unsafe { take_error(sys::rd_kafka_begin_transaction(self.client.native_ptr())) })
     }
 
-    /// After an error, no transactional call may follow, although librdkafka invites one after a timeout.
+    /// After an error, the caller must make no more transactional calls, even though librdkafka calls a
+    /// timeout retriable.
     ///
-    /// A commit is three steps on librdkafka's main thread. Each leaves its result in one shared slot,
-    /// with nothing to say whose it is. A step that timed out still leaves its result, and a later step
-    /// takes that for its own. So a repeated call can report success before the broker has been asked.
+    /// A commit is three steps on librdkafka's main thread. Each step leaves its result in one shared slot,
+    /// which does not record the step. A step that timed out still leaves its result there, and a later step
+    /// mistakes that for its own. So a repeated call can report success before the broker has been asked.
     pub fn commit_transaction(&self, timeout: Duration) -> Result<(), CallError> {
-        // SAFETY: the client is live, and the call returns an error that is ours, or null.
-        unsafe {
+        // SAFETY: the client is live, and the call returns null or an error that we own.
+        block_in_place(|| unsafe {
             take_error(sys::rd_kafka_commit_transaction(self.client.native_ptr(), milliseconds(timeout)))
-        }
+        })
     }
 
-    /// As with a commit, no transactional call may follow an error.
+    /// As with a commit, the caller must make no more transactional calls after an error.
     pub fn abort_transaction(&self, timeout: Duration) -> Result<(), CallError> {
-        // SAFETY: the client is live, and the call returns an error that is ours, or null.
-        unsafe {
+        // SAFETY: the client is live, and the call returns null or an error that we own.
+        block_in_place(|| unsafe {
             take_error(sys::rd_kafka_abort_transaction(self.client.native_ptr(), milliseconds(timeout)))
-        }
+        })
     }
 
-    /// Discards what has not been delivered.
+    /// Discards every record that has not been acknowledged, without waiting.
     pub fn purge(&self) {
         let flags =
             sys::RD_KAFKA_PURGE_F_QUEUE | sys::RD_KAFKA_PURGE_F_INFLIGHT | sys::RD_KAFKA_PURGE_F_NON_BLOCKING;
@@ -224,17 +222,23 @@ impl RawProducer {
         unsafe { sys::rd_kafka_purge(self.client.native_ptr(), flags) };
     }
 
-    /// Discards what is not on its way to a broker at this moment.
+    /// Discards the records that are queued, but not those in flight to a broker. It does not wait.
     pub fn purge_queued(&self) {
         let flags = sys::RD_KAFKA_PURGE_F_QUEUE | sys::RD_KAFKA_PURGE_F_NON_BLOCKING;
         // SAFETY: the client is live.
         unsafe { sys::rd_kafka_purge(self.client.native_ptr(), flags) };
     }
 
-    /// Serves the waiting events. Returns the first record of each failed batch.
+    /// Handles the queued events without waiting. Returns one record of each failed batch.
     pub fn drain(&self) -> Vec<Undelivered> {
-        // SAFETY: the queue is this client's, and live.
-        unsafe { serve(self.queue.as_ptr(), self.client.context()) }
+        // SAFETY: the producer keeps the client and its queue alive.
+        unsafe { drain_queue(self.main_queue.as_ptr(), self.client.context()) }
+    }
+}
+
+impl KafkaClient for RawProducer {
+    fn client_ref(&self) -> ClientRef<'_> {
+        ClientRef(&self.client)
     }
 }
 
@@ -242,100 +246,51 @@ impl Drop for RawProducer {
     fn drop(&mut self) {
         self.purge();
         self.drain();
-        // SAFETY: each reference is given back once, and before the client is destroyed.
+        let topics = self.topics.get_mut().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: each reference is released once, and before the client is destroyed.
         unsafe {
-            for topic in self.topics.get_mut().into_iter().flatten() {
-                sys::rd_kafka_topic_destroy(topic.0.as_ptr());
+            for topic in topics {
+                sys::rd_kafka_topic_destroy(topic.pointer.as_ptr());
             }
-            sys::rd_kafka_queue_destroy(self.queue.as_ptr());
+            sys::rd_kafka_queue_destroy(self.main_queue.as_ptr());
         }
     }
 }
 
-fn milliseconds(timeout: Duration) -> c_int {
-    timeout.as_millis().try_into().unwrap_or(c_int::MAX)
-}
-
+/// Converts the result of a call, and frees the error.
+///
+/// # Safety
+///
+/// `error` must be null, or a live error that the caller owns and does not use again.
 unsafe fn take_error(error: *mut sys::rd_kafka_error_t) -> Result<(), CallError> {
     if error.is_null() {
         return Ok(());
     }
-    // SAFETY: the caller's error is live and ours, and is read before it is destroyed.
+    // SAFETY: the error is live and ours, and is copied before it is destroyed.
     unsafe {
-        let (code, detail) =
-            (sys::rd_kafka_error_code(error).into(), text(sys::rd_kafka_error_string(error)));
+        let code = sys::rd_kafka_error_code(error).into();
+        let detail = copy_string(sys::rd_kafka_error_string(error));
         let is_retriable = sys::rd_kafka_error_is_retriable(error) != 0;
         sys::rd_kafka_error_destroy(error);
         Err(CallError { code, detail, is_retriable })
     }
 }
 
-unsafe extern "C" fn on_new(
-    client: *mut sys::rd_kafka_t,
-    _: *const sys::rd_kafka_conf_t,
-    watch: *mut c_void,
-    _: *mut c_char,
-    _: usize,
-) -> RDKafkaRespErr {
-    // SAFETY: librdkafka calls this with the client that it is making.
-    unsafe {
-        sys::rd_kafka_interceptor_add_on_request_sent(client, INTERCEPTOR.as_ptr(), Some(on_request), watch);
-        sys::rd_kafka_interceptor_add_on_response_received(
-            client,
-            INTERCEPTOR.as_ptr(),
-            Some(on_response),
-            watch,
-        )
-    }
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kafka::settings::Settings;
 
-unsafe extern "C" fn on_request(
-    _: *mut sys::rd_kafka_t,
-    _: c_int,
-    _: *const c_char,
-    _: i32,
-    api: i16,
-    _: i16,
-    _: i32,
-    _: usize,
-    watch: *mut c_void,
-) -> RDKafkaRespErr {
-    if api == END_TXN {
-        // SAFETY: this is the watch that `Native::new` registered.
-        let watch = unsafe { &*watch.cast::<RequestWatch>() };
-        watch.was_unanswered.fetch_or(watch.is_awaited.swap(true, SeqCst), SeqCst);
+    /// The producer has no brokers, so it connects to nothing.
+    fn producer() -> RawProducer {
+        RawProducer::new(&ClientConfig::new(), Context::new(&Settings::for_test("", &[]))).unwrap()
     }
-    NO_ERROR
-}
 
-unsafe extern "C" fn on_response(
-    client: *mut sys::rd_kafka_t,
-    _: c_int,
-    _: *const c_char,
-    _: i32,
-    api: i16,
-    _: i16,
-    _: i32,
-    _: usize,
-    _: i64,
-    error: RDKafkaRespErr,
-    watch: *mut c_void,
-) -> RDKafkaRespErr {
-    // SAFETY: this is the watch that `Native::new` registered.
-    let watch = unsafe { &*watch.cast::<RequestWatch>() };
-    match (api, error) {
-        (END_TXN, NO_ERROR) => {
-            watch.is_awaited.store(false, SeqCst);
-            watch.hurried_answers.store(0, SeqCst);
-        }
-        (ADD_PARTITIONS_TO_TXN, NO_ERROR)
-            if watch.hurried_answers.fetch_add(1, SeqCst) < MAX_HURRIED_ANSWERS =>
-        {
-            // SAFETY: the client is live while it calls this, and has transactions if it sent that request.
-            unsafe { rd_kafka_txn_schedule_register_partitions(client, 1) }
-        }
-        (INIT_PRODUCER_ID, NO_ERROR) => watch.has_asked_for_id.store(true, SeqCst),
-        _ => {}
+    #[test]
+    #[should_panic(expected = "belongs to another producer")]
+    fn a_topic_that_has_outlived_its_producer_cannot_be_used() {
+        let topic = producer().open_topic("events").unwrap();
+        let record = Outgoing { topic, partition: 0, key: None, value: None, timestamp_ms: 0, tag: 0 };
+        let _ = producer().produce(&record, std::iter::empty());
     }
-    NO_ERROR
 }

@@ -1,35 +1,35 @@
-//! Keeps a request alone on its way to a partition whose broker may not know this producer.
+//! Allows only one request in flight to a partition whose broker may not know this producer.
 //!
-//! A broker checks sequence numbers only for a producer that it remembers. From any other it takes
-//! whatever number comes first. If one request then fails and the next passes, librdkafka concludes
+//! A broker checks sequence numbers only for a producer that it remembers. From any other producer, it accepts
+//! whichever number comes first. If the first request then fails and the second succeeds, librdkafka concludes
 //! that the first was written too, and its records are lost.
 //!
-//! A broker does not know a new producer, and forgets one after `producer.id.expiration.ms`, or when
-//! a replica is rebuilt after retention has deleted its records. A client cannot see either, so only a
-//! very recent acknowledgement counts as proof. Without proof, the partition gets no more records
-//! between two flushes than librdkafka puts into one request.
+//! A broker does not know a new producer. It also forgets a producer after `producer.id.expiration.ms`, and
+//! when a replica is rebuilt after retention has deleted that producer's records. A client can see neither, so
+//! only a very recent acknowledgement proves that the broker knows it. Without that proof, a partition gets no
+//! more records between two flushes than librdkafka puts into one request.
 
 use std::time::{Duration, Instant};
 
 /// How long a broker is trusted to remember a write. Kafka's default is a day.
 const BROKER_MEMORY: Duration = Duration::from_secs(1);
 
-/// librdkafka keeps a partition's queued records in one request while they stay within all of these.
+/// librdkafka sends a partition's queued records in one request if they stay within all of these limits.
 pub struct RequestLimits {
     pub records: usize,
     pub bytes: usize,
     pub linger: Duration,
 }
 
-/// What one partition has been given since the flush before `flush_number`.
+/// The records that were queued for one partition between two flushes.
 #[derive(Clone)]
 pub struct PartitionQueue {
-    /// Zero: the partition has had no record.
+    /// The flush that acknowledges these records, or zero if the partition has never had a record.
     flush_number: u64,
     first_queued_at: Instant,
     records: usize,
     bytes: usize,
-    /// Until then, acknowledged records prove that the broker knows the producer.
+    /// Until this time, earlier acknowledgements prove that the broker knows the producer.
     known_until: Instant,
     /// What `known_until` becomes once the queued records are acknowledged.
     next_known_until: Instant,
@@ -51,7 +51,7 @@ impl PartitionQueue {
         self.flush_number == 0
     }
 
-    /// Whether the queued records must be acknowledged before one of `bytes` may follow them.
+    /// Whether the queued records must be acknowledged before another record of `bytes` may be queued.
     pub fn needs_flush(&self, now: Instant, flush_number: u64, bytes: usize, limits: &RequestLimits) -> bool {
         if self.flush_number != flush_number || now < self.known_until {
             return false;
@@ -62,7 +62,7 @@ impl PartitionQueue {
             || now - self.first_queued_at >= limits.linger / 2
     }
 
-    /// `age` is how old this write will seem to the broker.
+    /// Counts a record as queued. `age` is how old the write will seem to the broker.
     pub fn add(&mut self, now: Instant, flush_number: u64, bytes: usize, age: Duration) {
         if self.flush_number != flush_number {
             let known_until = self.next_known_until;
@@ -78,9 +78,9 @@ impl PartitionQueue {
 mod tests {
     use super::*;
 
-    /// Plays a script such as `send 10; wait 5; flush`, in bytes and milliseconds. `old` sends a record
+    /// Runs a script such as `send 10; wait 5; flush`, in bytes and milliseconds. `old` sends a record
     /// with an old timestamp. Returns whether one more record of 10 bytes needs a flush.
-    fn play(script: &str) -> bool {
+    fn run_script(script: &str) -> bool {
         let limits = RequestLimits { records: 3, bytes: 200, linger: Duration::from_millis(500) };
         let mut now = Instant::now();
         let mut queue = PartitionQueue::new(now);
@@ -113,7 +113,7 @@ mod tests {
             ("send 10; flush; wait 1000; send 10", false),
             ("old 10; flush; send 95", true),
         ] {
-            assert_eq!(play(script), expected, "{script}");
+            assert_eq!(run_script(script), expected, "{script}");
         }
     }
 }

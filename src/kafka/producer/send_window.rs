@@ -1,21 +1,23 @@
 //! How many bytes the producer may queue before it waits for the brokers to acknowledge them.
 //!
-//! A transaction cannot commit until all that is queued has been delivered, so the queue must hold no
-//! more than the brokers take in a small part of the transaction's timeout. The window therefore
-//! grows by a quarter of each acknowledged byte and decays with time. It settles at what the brokers
-//! take in a twelfth of the timeout.
+//! A transaction cannot commit until every queued record has been delivered. So the queue must hold no more
+//! than the brokers can accept in a small part of the transaction's timeout. The window therefore grows by a
+//! quarter of each acknowledged byte, and decays over time. It settles at the amount that the brokers accept in
+//! a twelfth of the timeout.
 //!
-//! The window grows slowly because of how Kafka enforces a quota: a client may send ten seconds' worth
-//! at full speed before it is first held up. A window that doubled would overshoot the timeout.
+//! The window grows slowly because of how Kafka enforces a quota: a client may send ten seconds' worth at full
+//! speed before it is first throttled. A window that doubled would overshoot the timeout.
 
 use std::time::{Duration, Instant};
 
-/// A run that follows a timeout starts here, so it makes progress even on a very slow broker.
+/// The size at the start of a run. It is small, so that the run after a timeout makes progress even on a very
+/// slow broker.
 const FIRST_BYTES: f64 = 16.0 * 1024.0;
 /// Idleness shrinks the window no further than this, so that a small burst needs only one round trip.
 const IDLE_BYTES: f64 = 128.0 * 1024.0;
 const GROWTH_PER_BYTE: f64 = 0.25;
-/// The ceiling bounds librdkafka's memory. A flush costs a request for each partition, so it grows with them.
+/// The window's ceiling limits librdkafka's memory. It rises with the number of partitions, because a flush
+/// costs one request for each partition.
 const CEILING_BYTES_PER_PARTITION: usize = 32 * 1024;
 const LOWEST_CEILING_BYTES: usize = 4 << 20;
 const HIGHEST_CEILING_BYTES: usize = 32 << 20;
@@ -26,6 +28,7 @@ pub struct SendWindow {
     /// In this time the window decays to 1/e of its size.
     decay_time: Duration,
     decayed_at: Instant,
+    /// The number of partitions that have had a record.
     partitions: usize,
 }
 
@@ -40,16 +43,17 @@ impl SendWindow {
         }
     }
 
-    /// An empty window takes a record of any size.
+    /// Whether the producer must flush before the next record. An empty window accepts a record of any size.
     pub fn is_full(&self) -> bool {
         self.queued_bytes as f64 > self.size_bytes
     }
 
-    /// A partition has had its first record.
+    /// Call this when a partition gets its first record.
     pub fn add_partition(&mut self) {
         self.partitions += 1;
     }
 
+    /// Counts a record as queued. The first record after a flush also applies the decay of the idle time.
     pub fn queue(&mut self, now: Instant, bytes: usize) {
         if self.queued_bytes == 0 {
             let floor = self.size_bytes.min(IDLE_BYTES);
@@ -59,7 +63,7 @@ impl SendWindow {
         self.queued_bytes += bytes;
     }
 
-    /// The brokers have acknowledged all that was queued.
+    /// Call this when the brokers have acknowledged every queued record.
     pub fn acknowledge(&mut self, now: Instant) {
         if self.queued_bytes == 0 {
             return;
@@ -83,7 +87,7 @@ mod tests {
 
     const TIMEOUT: Duration = Duration::from_secs(30);
 
-    /// Fills the window with records of 100 bytes, and waits for a broker of that speed. Returns the bytes.
+    /// Fills the window with records of 100 bytes, and waits for a broker of that speed. Returns the bytes sent.
     fn flush(window: &mut SendWindow, now: &mut Instant, bytes_per_second: f64) -> usize {
         while !window.is_full() {
             window.queue(*now, 100);
@@ -111,7 +115,9 @@ mod tests {
         for (partitions, ceiling_mib) in [(3, 4), (256, 8), (4000, 32)] {
             let mut now = Instant::now();
             let mut window = SendWindow::new(now, TIMEOUT);
-            (0..partitions).for_each(|_| window.add_partition());
+            for _ in 0..partitions {
+                window.add_partition();
+            }
             let flushes: Vec<_> = (0..40).map(|_| flush(&mut window, &mut now, 200e6)).collect();
             assert_eq!(flushes[39] >> 20, ceiling_mib);
             now += Duration::from_secs(3600);

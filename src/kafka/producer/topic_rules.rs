@@ -1,8 +1,9 @@
-//! The rules that topics have shown by refusing events.
+//! Remembers why a topic refused an event, so that similar events need not be sent.
 //!
-//! A refusal costs a new run. With the rule behind it, the reader keeps similar events as dead letters
-//! without sending them. An operator may change a topic at any time, so a rule holds only for the rest
-//! of its Postgres transaction and for a few seconds, and a request to retry ends it at once.
+//! Each refusal by a broker costs a new run. Once the rule behind it is known, the reader turns similar events
+//! into dead letters directly. An operator may change a topic's config at any time, so a rule expires: it applies
+//! only to the rest of its Postgres transaction, and to other events for a few seconds. A request to retry dead
+//! letters ends it at once.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -11,33 +12,25 @@ use outfall_core::event::{Event, Position};
 use outfall_core::text::{quoted, size};
 
 use crate::kafka::ffi::Codec;
-use crate::kafka::topic_limits::{now_ms, span};
+use crate::kafka::topic_limits::{format_duration, now_ms};
 
-const RULE_LIFE: Duration = Duration::from_secs(10);
-/// Past this many, the oldest is forgotten.
+const RULE_LIFETIME: Duration = Duration::from_secs(10);
+/// With more rules than this, the oldest one is forgotten.
 const MAX_RULES: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rule {
+    /// The topic is compacted, so it refuses an event without a key.
     NeedsKey,
-    /// The topic is one of Outfall's own, or of Kafka's.
+    /// The topic holds the state of Outfall or of Kafka, so no event may go there.
     Reserved,
-    /// Refuses an event that reaches both sizes, since a topic may compress records again in its own way.
-    /// `limit` is the topic's `max.message.bytes`, where that can be read.
-    TooLarge {
-        codec: Codec,
-        plain_bytes: usize,
-        compressed_bytes: usize,
-        limit: Option<usize>,
-    },
-    /// Refuses a timestamp that is this far in the future, or further.
-    TooFarAhead {
-        lead_ms: i64,
-    },
-    /// Refuses a timestamp that was already older than this at its commit.
-    TooOld {
-        max_age_ms: i64,
-    },
+    /// The topic refuses an event that reaches both sizes. Both must be reached, because a topic may compress
+    /// records again with a codec of its own. `limit` is the topic's `max.message.bytes`, if that can be read.
+    TooLarge { codec: Codec, plain_bytes: usize, compressed_bytes: usize, limit: Option<usize> },
+    /// The topic refuses a timestamp that is this far in the future, or further.
+    TooFarAhead { lead_ms: i64 },
+    /// The topic refuses or deletes an event whose timestamp was already older than this at its commit.
+    TooOld { max_age_ms: i64 },
 }
 
 impl Rule {
@@ -49,10 +42,12 @@ impl Rule {
             Rule::NeedsKey => event.key().is_none(),
             Rule::Reserved => true,
             Rule::TooLarge { codec, plain_bytes, compressed_bytes, .. } => {
-                event.size_bytes() >= plain_bytes && {
-                    let content = content(event.key(), event.value(), event.headers());
-                    content.len() >= plain_bytes && codec.compressed_bytes(&content) >= compressed_bytes
+                // This cheap test spares most events the copy and the compression.
+                if event.size_bytes() < plain_bytes {
+                    return false;
                 }
+                let content = content(event.key(), event.value(), event.headers());
+                content.len() >= plain_bytes && codec.compressed_bytes(&content) >= compressed_bytes
             }
             Rule::TooFarAhead { lead_ms } => {
                 timestamp_ms.is_some_and(|ms| ms.saturating_sub(now_ms) >= lead_ms)
@@ -65,7 +60,7 @@ impl Rule {
         }
     }
 
-    /// Why `topic` refuses an event of that size, and how to make it take the event.
+    /// Returns why `topic` refuses an event of `bytes`, and the fix.
     pub fn explain(self, topic: &[u8], bytes: usize) -> (String, &'static str) {
         let topic = quoted(topic);
         match self {
@@ -93,7 +88,7 @@ impl Rule {
             Rule::TooOld { max_age_ms } => (
                 format!(
                     "its timestamp is older than the topic {topic} accepts or keeps ({})",
-                    span(max_age_ms)
+                    format_duration(max_age_ms)
                 ),
                 "Raise that topic's retention.ms or message.timestamp.before.max.ms.",
             ),
@@ -101,7 +96,7 @@ impl Rule {
     }
 }
 
-/// A record's key, value and headers in one piece, for measuring.
+/// Joins a record's key, value and headers into one buffer, so that its size can be measured.
 pub fn content<'a>(
     key: Option<&'a [u8]>,
     value: Option<&'a [u8]>,
@@ -111,50 +106,52 @@ pub fn content<'a>(
     [key, value].into_iter().chain(headers).flatten().collect::<Vec<_>>().concat()
 }
 
-/// Shared between a connector's runs and their readers.
+/// The rules that a connector has learned. Its runs and their readers share them.
 #[derive(Clone, Default)]
-pub struct TopicRules(Arc<Mutex<Vec<Learned>>>);
+pub struct TopicRules(Arc<Mutex<Vec<LearnedRule>>>);
 
-struct Learned {
+struct LearnedRule {
     topic: String,
     rule: Rule,
-    /// Of the event that was refused.
+    /// The position of the event that was refused.
     position: Position,
-    at: Instant,
+    learned_at: Instant,
 }
 
-impl Learned {
+impl LearnedRule {
     fn applies(&self, topic: &[u8], position: Position) -> bool {
         self.topic.as_bytes() == topic
-            && (self.position.commit_lsn == position.commit_lsn || self.at.elapsed() < RULE_LIFE)
+            && (self.position.commit_lsn == position.commit_lsn || self.learned_at.elapsed() < RULE_LIFETIME)
     }
 }
 
 impl TopicRules {
-    fn lock(&self) -> MutexGuard<'_, Vec<Learned>> {
+    fn lock(&self) -> MutexGuard<'_, Vec<LearnedRule>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// `topic` refused the event at `position`.
+    /// Records that `topic` refused the event at `position` by this rule.
     pub fn learn(&self, topic: &str, rule: Rule, position: Position) {
         let mut rules = self.lock();
-        rules.retain(|known| known.applies(known.topic.as_bytes(), position));
+        rules.retain(|learned| learned.applies(learned.topic.as_bytes(), position));
         if rules.len() == MAX_RULES {
             rules.remove(0);
         }
-        rules.push(Learned { topic: topic.to_owned(), rule, position, at: Instant::now() });
+        rules.push(LearnedRule { topic: topic.to_owned(), rule, position, learned_at: Instant::now() });
     }
 
-    /// Forgets what was learned before the request to retry at `position`. What the retry itself teaches stays.
+    /// Forgets the rules that were learned before the retry request at `position`. A rule that was learned
+    /// from the retry itself stays.
     pub fn forget_before(&self, position: Position) {
-        self.lock().retain(|known| known.position.commit_lsn >= position.commit_lsn);
+        self.lock().retain(|learned| learned.position.commit_lsn >= position.commit_lsn);
     }
 
-    /// Why the event's topic would refuse it, if a rule says so.
+    /// If a rule says that the event's topic would refuse the event, returns the reason.
     pub fn refusal(&self, event: Event<'_>) -> Option<String> {
         let rules = self.lock();
-        let mut own = rules.iter().rev().filter(|known| known.applies(event.topic(), event.position()));
-        let broken = own.find(|known| known.rule.refuses(event, now_ms()))?;
+        let mut applicable =
+            rules.iter().rev().filter(|learned| learned.applies(event.topic(), event.position()));
+        let broken = applicable.find(|learned| learned.rule.refuses(event, now_ms()))?;
         Some(broken.rule.explain(event.topic(), event.size_bytes()).0)
     }
 }
@@ -188,7 +185,7 @@ mod tests {
             Rule::TooLarge { codec: Codec::Lz4, plain_bytes: 1000, compressed_bytes: 900, limit: None };
         let ahead = Rule::TooFarAhead { lead_ms: 50 };
         let old = Rule::TooOld { max_age_ms: 50 };
-        // Each event commits at 500, and is looked at at 1000.
+        // Each event commits at 500, and the time is 1000.
         for (rule, value, timestamp_ms, expected) in [
             (Rule::NeedsKey, &b""[..], 0, true),
             (Rule::Reserved, b"", 0, true),
@@ -217,7 +214,9 @@ mod tests {
         rules.learn("t", Rule::NeedsKey, at(10));
         rules.forget_before(at(10));
         assert!(refuses(10) && refuses(20));
-        rules.lock().iter_mut().for_each(|known| known.at -= RULE_LIFE);
+        for learned in rules.lock().iter_mut() {
+            learned.learned_at -= RULE_LIFETIME;
+        }
         assert!(refuses(10) && !refuses(20));
         rules.forget_before(at(11));
         assert!(!refuses(10));

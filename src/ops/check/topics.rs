@@ -59,7 +59,7 @@ impl<'a> Cluster<'a> {
             Access::Present(_) => report.note(kafka::checkpoint_topic::check_retention(settings).await),
             Access::Absent => {
                 report.notes.extend(self.unprobed(topic));
-                report.note(kafka::checkpoint_topic::rehearse(settings).await)
+                report.note(kafka::checkpoint_topic::validate_creation(settings).await)
             }
             Access::Hidden => None,
         };
@@ -106,10 +106,10 @@ impl<'a> Cluster<'a> {
             } else if access == Access::Absent && rehearsals < MAX_REHEARSALS {
                 rehearsals += 1;
                 report.notes.extend(self.unprobed(&template.map_or(topic.clone(), ToString::to_string)));
-                match kafka::admin::rehearse_topic(
+                match kafka::admin::validate_topic_creation(
                     settings,
                     &topic,
-                    settings.shape_of(&topic).unwrap_or(&Default::default()),
+                    settings.topic_spec(&topic).unwrap_or(&Default::default()),
                     &[],
                 )
                 .await

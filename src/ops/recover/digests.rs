@@ -77,10 +77,7 @@ pub fn digest([topic, id, key, payload]: Fields<'_>) -> String {
 
 /// The same test as `UUID_PATTERN`.
 fn is_uuid(id: &[u8]) -> bool {
-    let fits = |(at, byte): (usize, &u8)| {
-        if [8, 13, 18, 23].contains(&at) { *byte == b'-' } else { byte.is_ascii_hexdigit() }
-    };
-    id.len() == 36 && id.iter().enumerate().all(fits)
+    id.len() == uuid::fmt::Hyphenated::LENGTH && uuid::Uuid::try_parse_ascii(id).is_ok()
 }
 
 /// A condition that holds for the rows that no digest stands for.

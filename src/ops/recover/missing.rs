@@ -182,7 +182,7 @@ impl Comparison<'_> {
             ranges.extend(found);
         }
         let mut scan = Consumer::connect(&connector.kafka, Isolation::Committed).await?.scan(ranges).await?;
-        scan.patience = PATIENCE;
+        scan.stall_timeout = PATIENCE;
         let (mut count, mut logged_at) = (0, Instant::now());
         while let Some(mut record) = scan.next().await? {
             if record.header(header::REPLAY_ID).is_some() {

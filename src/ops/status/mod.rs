@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::Connector;
 use crate::dead_letters::store::{self, replays};
-use crate::kafka::effective_settings::{self, Effective};
+use crate::kafka::effective_settings::{self, EffectiveSettings};
 use crate::kafka::{Consumer, Isolation};
 use crate::pipeline::{Catalog, HotKey, State, Status, skew};
 use crate::postgres::catalog::slot;
@@ -24,7 +24,7 @@ use crate::postgres::{Replication, Session, schema};
 const TOPICS_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// By connector, as the listener's `/settings` gives them.
-pub type WorkerConfigs = BTreeMap<String, Effective>;
+pub type WorkerConfigs = BTreeMap<String, EffectiveSettings>;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Report {
@@ -60,7 +60,7 @@ pub struct SnapshotReport {
 pub struct EffectiveConfig {
     /// The client that they were read back from.
     pub source: &'static str,
-    pub settings: Effective,
+    pub settings: EffectiveSettings,
 }
 
 #[derive(Debug, Serialize)]

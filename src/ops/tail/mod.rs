@@ -28,7 +28,7 @@ pub struct Request {
 }
 
 /// Goes on until `show` returns false. An encoded value is shown as JSON, with its schema's id.
-/// While it follows, `heed` hears every few seconds whether Kafka answers. It blocks its thread for moments at a time.
+/// While it follows, `heed` hears every few seconds whether Kafka answers.
 pub async fn tail(
     connector: &Connector,
     request: &Request,
@@ -78,7 +78,7 @@ pub async fn tail(
         scan.add(ranges.into_iter().map(|range| Range { end: i64::MAX, ..range }).collect()).await?;
         let since = Instant::now();
         while since.elapsed() < DISCOVERY_INTERVAL {
-            if !scan.poll(POLL)?.is_none_or(&mut offer) {
+            if !scan.poll(POLL).await?.is_none_or(&mut offer) {
                 return Ok(());
             }
         }
@@ -101,7 +101,7 @@ pub async fn tail(
 
 async fn renew(connector: &Connector, scan: &Scan) -> Result<(Consumer, Scan), Fault> {
     let connect = || Consumer::connect(&connector.kafka, Isolation::Committed);
-    Ok((connect().await?, connect().await?.scan(scan.rest()).await?))
+    Ok((connect().await?, connect().await?.scan(scan.remaining()).await?))
 }
 
 /// The partitions that `known` does not count yet.

@@ -121,7 +121,7 @@ pub async fn verify(
     work.excuse_letters().await?;
     let expired = work.read_topics(&earlier).await?;
     work.read_tables(&view, &user_condition(condition), &expired).await?;
-    let (counts, ids) = work.evidence.judge(condition.is_some(), max_ids)?;
+    let (counts, ids) = tokio::task::block_in_place(|| work.evidence.judge(condition.is_some(), max_ids))?;
 
     if counts[&Verdict::Unverifiable] > 0 {
         notes.push("An id is unverifiable if its row has been deleted or its record may have expired. Use --where to look at rows that both sides still have.".into());
@@ -264,7 +264,7 @@ impl Verification<'_> {
             earlier.iter().map(|range| ((&*range.topic, range.partition), range.end)).collect();
         let (mut scan, mut count) =
             (Consumer::connect(&self.connector.kafka, Isolation::Committed).await?.scan(now).await?, 0);
-        scan.patience = PATIENCE;
+        scan.stall_timeout = PATIENCE;
         while let Some(mut record) = scan.next().await? {
             if record.header(header::REPLAY_ID).is_none() {
                 self.encodings.decode(&mut record)?;

@@ -41,12 +41,10 @@ impl Spill {
         buffer.extend_from_slice(text);
         if buffer.len() >= BUFFER_BYTES {
             let path = self.folder.path().join(file.to_string());
-            OpenOptions::new()
-                .create(true)
-                .append(true)
-                .open(path)
-                .and_then(|mut file| file.write_all(&std::mem::take(buffer)))
-                .map_err(fault)?;
+            let append = || {
+                OpenOptions::new().create(true).append(true).open(path)?.write_all(&std::mem::take(buffer))
+            };
+            tokio::task::block_in_place(append).map_err(fault)?;
         }
         Ok(())
     }

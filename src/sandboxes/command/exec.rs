@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use outfall_core::fault::{Class, Code, Fault};
 use outfall_core::text::quoted;
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 use tokio::process::{Child, Command};
 
@@ -95,9 +96,9 @@ async fn keep_alive(client: &Client, sandbox: &Sandbox, ttl: u32) {
 }
 
 async fn stop(child: &mut Child) {
-    if let Some(pid) = child.id() {
-        // SAFETY: it touches no memory, and the child has not been waited for, so the number is still its own.
-        unsafe { libc::kill(pid as i32, libc::SIGTERM) };
+    if let Some(pid) = child.id().and_then(|id| Pid::from_raw(id as i32)) {
+        // The child has not been waited for, so no other process can have its id yet.
+        let _ = kill_process(pid, Signal::TERM);
         if tokio::time::timeout(STOP_TIMEOUT, child.wait()).await.is_err() {
             let _ = child.kill().await;
         }
