@@ -22,6 +22,8 @@ const AVRO_BYTES: &str = "length(payload ->> 'note') + length(payload ->> 'proof
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Reader {
     Outfall,
+    /// The build of Outfall that `BENCH_BASELINE` names.
+    Baseline,
     UnderAvro,
     Recvlogical,
     Tuned,
@@ -39,6 +41,7 @@ impl Reader {
     fn name(self) -> &'static str {
         match self {
             Reader::Outfall => "Outfall",
+            Reader::Baseline => "Outfall, baseline build",
             Reader::UnderAvro => "Outfall, under a contract",
             Reader::Recvlogical => "pg_recvlogical",
             Reader::Tuned => "Debezium, tuned",
@@ -63,6 +66,16 @@ pub fn usual(report: &mut Report) {
         panel("Peak memory, MB", |of| &of.memory_mb),
     ];
     report.chart = Some(chart::bars(&readers.map(Reader::name), &panels));
+}
+
+/// Compares this build with another, to show whether a change has cost speed.
+pub fn against_baseline(report: &mut Report) {
+    let [ours, baseline] = race(report, USUAL, [Reader::Outfall, Reader::Baseline], rounds(7));
+    report.at_most(
+        "Time, as a share of the baseline's",
+        ours.seconds.median() / baseline.seconds.median(),
+        1.05,
+    );
 }
 
 pub fn single_rows(report: &mut Report) {
@@ -170,6 +183,9 @@ impl Run<'_> {
     fn enter(&self, rig: &mut Rig) {
         rig.name = self.name.clone();
         rig.file.tail.clear();
+        rig.binary = (self.reader == Reader::Baseline).then(|| {
+            std::env::var("BENCH_BASELINE").expect("BENCH_BASELINE must name a release build of outfall")
+        });
         if self.reader == Reader::UnderAvro {
             let (url, topic, schema) =
                 (Registry::shared().url(), rig.topic("account"), rig.write("moved.avsc", SCHEMA));
@@ -182,7 +198,7 @@ impl Run<'_> {
         rig.kafka.create_topics(&self.marks(), 1);
         self.enter(rig);
         match (self.reader, self.worker) {
-            (Reader::Outfall | Reader::UnderAvro, _) => drop(rig.catch_up()),
+            (Reader::Outfall | Reader::Baseline | Reader::UnderAvro, _) => drop(rig.catch_up()),
             (_, None) => rig
                 .pg
                 .execute(&format!("SELECT pg_create_logical_replication_slot('{}', 'pgoutput')", self.name)),
@@ -198,7 +214,7 @@ impl Run<'_> {
     /// Each connector has then published an event, and is stopped as by an outage.
     fn stop_after_mark(&self, rig: &mut Rig) {
         self.enter(rig);
-        if matches!(self.reader, Reader::Outfall | Reader::UnderAvro) {
+        if matches!(self.reader, Reader::Outfall | Reader::Baseline | Reader::UnderAvro) {
             rig.catch_up();
         } else if let Some(worker) = self.worker {
             receive(&follower(rig.kafka, &self.marks(), 1, false));

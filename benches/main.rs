@@ -24,8 +24,12 @@ use report::Report;
 
 type Benchmark = fn(&mut Report);
 
-const ALL: [(&str, Benchmark); 20] = [
+/// This benchmark needs a second build, so it runs only when it is named.
+const BASELINE: &str = "baseline";
+
+const ALL: [(&str, Benchmark); 21] = [
     ("drain", drain::usual),
+    (BASELINE, drain::against_baseline),
     ("single-rows", drain::single_rows),
     ("one-transaction", drain::one_transaction),
     ("large-payloads", drain::large_payloads),
@@ -55,13 +59,14 @@ fn main() -> ExitCode {
         return ExitCode::from(2);
     }
     let mut missed = Vec::<&str>::new();
-    for (name, benchmark) in
-        ALL.iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|wanted| wanted == name))
-    {
+    let is_wanted = |name: &str| {
+        if wanted.is_empty() { name != BASELINE } else { wanted.iter().any(|wanted| wanted == name) }
+    };
+    for (name, benchmark) in ALL.iter().filter(|(name, _)| is_wanted(name)) {
         let mut report = Report::default();
         benchmark(&mut report);
         println!("\n## {name}\n\n{}", report.markdown());
-        if flags.iter().any(|flag| flag == "--write") {
+        if flags.iter().any(|flag| flag == "--write") && *name != BASELINE {
             report.write(name);
         }
         missed.extend(report.has_miss().then_some(*name));

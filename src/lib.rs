@@ -2,6 +2,8 @@
 //!
 //! The library exists for the `outfall` binary and its tests, and is no stable interface.
 
+#![deny(unsafe_code)]
+
 mod backfill;
 mod cleanup;
 pub mod cli;

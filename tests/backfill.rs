@@ -96,7 +96,7 @@ fn a_role_that_cannot_write_backfills_from_the_snapshot_but_only_at_least_once()
     rig.file.url = rig.file.url.replace("postgres@", "app@");
     rig.stops_with(
         "postgres-denied",
-        &["may not make the working table outfall.backfill", "--format postgres"],
+        &["may not create the working table outfall.backfill", "--format postgres"],
     );
     rig.file.kafka = AT_LEAST_ONCE.into();
     rig.crash_at("after-batch:2");

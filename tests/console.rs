@@ -61,7 +61,7 @@ fn a_worker_that_cannot_know_does_not_say_that_all_is_well() {
     let rig = Rig::new();
     let (_bridge, standby) = (rig.start(), rig.spawn());
     let browser = console(&standby);
-    browser.shows(&["Standing by for 1 connector", "Another instance holds the slot"]);
+    browser.shows(&["Standing by for 1 connector", "Another worker holds the slot"]);
     let [listen, nobody] = [(); 2].map(|()| format!("127.0.0.1:{}", free_port()));
     let mut cut_off = Bridge::spawn(outfall().args(["run", "--listen", &listen, "--brokers", &nobody]));
     cut_off.listen = listen;

@@ -176,7 +176,7 @@ fn a_schema_that_the_registry_refuses_only_at_registration_stops_the_connector()
     write(&rig, "int64 b = 2;");
     rig.file.tail += "compatibility = 'FORWARD'";
     emit(&rig, "account", r#"{"a": 1}"#);
-    rig.stops_with("contract", &["status 409", "breaks the subject's level"]);
+    rig.stops_with("contract", &["status 409", "breaks the subject's compatibility level"]);
     assert_eq!(
         (rig.records().len(), Registry::shared().versions(&format!("{}-value", rig.topic("account")))),
         (0, 1)
@@ -382,7 +382,7 @@ fn look_up_only_publishes_nothing_until_the_schema_is_registered() {
     rig.command("check", &[]).exits(1).says(&["outfall contracts register"]);
     assert_eq!(rig.slot_count(), 0);
     let url = std::mem::replace(&mut rig.file.url, "postgres://u:${env:UNSET}@db/shop".into());
-    contracts(&rig, "register").succeeds().says(&["version 1", "to no level"]);
+    contracts(&rig, "register").succeeds().says(&["version 1", "enforces no compatibility level"]);
     rig.file.url = url;
     rig.catch_up();
     rig.file.tail = rig.file.tail.replace("/apis/ccompat/v6", "/elsewhere");

@@ -83,7 +83,7 @@ fn a_promotion_without_the_slot_stops_and_is_recovered_from_the_table() {
     rig.insert(5);
     rig.file.url = standby.url();
     let bridge = rig.spawn();
-    bridge.wait_for_log("it is a standby");
+    bridge.wait_for_log("it is a replica, not the primary");
     assert!(bridge.is_in_state("retrying"));
     standby.wait_for_replay_of(&rig.pg);
     standby.promote();

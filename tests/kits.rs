@@ -50,6 +50,18 @@ fn a_header_name_that_is_not_utf8_is_read_or_named() {
     let list: *const rd_kafka_headers_t = std::ptr::from_ref(headers.as_borrowed()).cast();
     // SAFETY: borrowed headers are librdkafka's list itself, and both texts come with their lengths.
     unsafe { rd_kafka_header_add(list.cast_mut(), b"\xff".as_ptr().cast(), 1, b"v".as_ptr().cast(), 1) };
+    {
+        let event = outfall_kit::Event {
+            headers: vec![("routing-key".into(), Some("k7".into()))],
+            ..Default::default()
+        };
+        let _current = outfall_kit::baggage::context_of(&event.members()).attach();
+        let stamped = outfall_kit::stamp(headers.clone());
+        let header_at = |index| rdkafka::message::Headers::get(&stamped, index);
+        assert_eq!(rdkafka::message::Headers::count(&stamped), 3);
+        assert_eq!((header_at(1).key, header_at(1).value), ("routing-key", Some(&b"k7"[..])));
+        assert_eq!((header_at(2).key, header_at(2).value), ("baggage", Some(&b"routing-key=k7"[..])));
+    }
     let producer: BaseProducer = rig.kafka.config().create().unwrap();
     let record = BaseRecord::<str, _>::to(&map.topic).payload("{}").headers(outfall_kit::stamp(headers));
     producer.send(record).map_err(|(error, _)| error).unwrap();

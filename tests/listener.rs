@@ -274,7 +274,7 @@ fn a_new_certificate_and_a_new_token_need_no_restart() {
         rig.write("own.key", MARKER);
         assert_eq!(ask(round), 200);
     }
-    bridge.unwrap().terminate().succeeds().says(&["keeps to the certificate that it has"]);
+    bridge.unwrap().terminate().succeeds().says(&["continues to use its previous certificate"]);
 }
 
 #[test]

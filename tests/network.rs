@@ -321,3 +321,30 @@ fn a_stream_abort_that_was_not_asked_for_is_passed_over() {
     rig.wait_for_exactly_once();
     assert!(!bridge.log().contains("WARN"));
 }
+
+/// Puts a proxy in front of Postgres that replaces `from` with `to`, of the same length, in what Outfall sends.
+fn rewrite_requests(rig: &mut Rig, from: &'static [u8], to: &'static [u8]) -> Proxy {
+    let proxy = rig.proxy_postgres();
+    proxy.hook(move |_, bytes| {
+        if let Some(start) = memchr::memmem::find(bytes, from) {
+            bytes[start..start + from.len()].copy_from_slice(to);
+        }
+        Verdict::Pass
+    });
+    proxy
+}
+
+/// Postgres quotes an unknown parameter's name, so it refuses this login with the words that PgBouncer uses.
+#[test]
+fn a_pooler_that_refuses_the_replication_flag_is_named() {
+    let mut rig = Rig::new();
+    let _proxy = rewrite_requests(&mut rig, b"replication\0database\0", b"startup parameter\0on\0");
+    rig.stops_with("postgres-setup", &["connection pooler", "Point it at Postgres itself"]);
+}
+
+#[test]
+fn a_server_that_lacks_a_setting_of_postgres_14_is_too_old() {
+    let mut rig = Rig::new();
+    let _proxy = rewrite_requests(&mut rig, b"idle_session_timeout", b"some_unknown_setting");
+    rig.stops_with("postgres-setup", &["older than Postgres 14", "Upgrade Postgres"]);
+}

@@ -232,3 +232,47 @@ fn a_new_password_and_a_new_authority_need_no_restart() {
     }
     bridge.unwrap().terminate().succeeds();
 }
+
+#[test]
+fn the_more_useful_of_two_refusals_is_reported() {
+    let mut rig = rig();
+    let ca = Certificate::authority("CA");
+    rig.pg.write("clients.pem", &ca.pem);
+    rig.pg.configure(&["ssl_ca_file = 'clients.pem'"]);
+    for (rule, cause) in [
+        ("hostssl scram-sha-256", "password authentication failed"),
+        ("hostnossl scram-sha-256", "password authentication failed"),
+        ("hostssl cert", "requires a valid client certificate"),
+    ] {
+        rig.pg.secure(Some(&ca.issue("db", LOCAL)), rule);
+        for mode in ["allow", "prefer"] {
+            let (_, said) = compare(&mut rig, &format!("sslmode={mode} password=wrong"));
+            assert!(said.contains(cause), "{rule}, {mode}: {said}");
+        }
+    }
+}
+
+#[test]
+fn a_role_that_may_not_log_in_or_connect_is_told_what_to_run() {
+    let mut rig = rig();
+    rig.pg.execute("ALTER ROLE bridge NOSUPERUSER NOLOGIN; REVOKE CONNECT ON DATABASE postgres FROM PUBLIC");
+    for fix in ["ALTER ROLE bridge LOGIN;", "GRANT CONNECT ON DATABASE postgres TO bridge;"] {
+        let (outcome, said) = compare(&mut rig, "");
+        assert!(outcome == Refused && said.contains(fix), "{said}");
+        rig.pg.execute(fix);
+    }
+}
+
+#[test]
+fn a_stop_cancels_the_creation_of_a_slot_over_tls() {
+    let mut rig = rig();
+    rig.pg.secure(Some(&Certificate::self_signed("db", LOCAL)), "hostssl trust");
+    rig.file.url = format!("postgres://bridge@127.0.0.1:{}/postgres?sslmode=require", rig.pg.port);
+    rig.file.kafka.clear();
+    let mut blocker = rig.pg.client();
+    blocker.batch_execute("BEGIN; SELECT pg_current_xact_id()").unwrap();
+    let bridge = rig.spawn();
+    wait_for("the temporary slot", || rig.slot_count() == 1);
+    bridge.terminate().succeeds();
+    wait_for("the walsender to go", || rig.slot_count() == 0);
+}

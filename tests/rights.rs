@@ -37,7 +37,9 @@ fn grants(sql: &str) -> Vec<Grant> {
                     format!("ALTER ROLE bridge NO{attribute}"),
                     ["ALTER ROLE bridge", attribute],
                 );
-            } else if let Some(grant) = line.strip_prefix("GRANT ") {
+            } else if let Some(grant) =
+                line.trim().strip_prefix("GRANT ").filter(|grant| grant.contains(" ON "))
+            {
                 let (privileges, object) =
                     grant.strip_suffix(" TO bridge;").unwrap().split_once(" ON ").unwrap();
                 for privilege in privileges.split(", ") {

@@ -37,7 +37,7 @@ fn a_plain_role_is_told_each_right_that_it_lacks_and_runs_once_it_has_them() {
     );
     rig.file.postgres = "publication = 'ready'".into();
     log_in_as(&mut rig, "app");
-    assert_refused(&rig, 1, &["no right to replicate", "ALTER ROLE app REPLICATION;"]);
+    assert_refused(&rig, 1, &["no permission to replicate", "ALTER ROLE app REPLICATION;"]);
     rig.pg.execute("ALTER ROLE app REPLICATION; REVOKE SELECT ON outbox FROM app");
     assert_refused(&rig, 1, &["GRANT SELECT ON public.outbox TO app;"]);
     (rig.file.postgres, rig.file.outbox) = (String::new(), "backfill = false".into());
@@ -150,7 +150,7 @@ fn check_lists_every_problem_in_one_go_and_changes_nothing() {
     rig.file.outbox = "payload = 'body'\n[[outbox]]\ntable = 'absent'\ntopic = 'never-made'".into();
     let common = [
         "wal_level",
-        "no right to replicate",
+        "no permission to replicate",
         "public.absent does not exist",
         "no column \"body\"",
         "`delivery`",

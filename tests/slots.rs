@@ -18,7 +18,7 @@ fn a_wait_for_a_synchronized_standby_shows_as_lag_and_restarts_nothing() {
     wait_for_slots("stopped_replica");
     rig.insert(10);
     bridge.wait_for_log("stopped_replica");
-    assert!(bridge.log().contains("holds events back until a standby has them"), "{}", bridge.log());
+    assert!(bridge.log().contains("holds events back until a replica has them"), "{}", bridge.log());
     wait_for("the lag to grow", || bridge.metric("outfall_lag_seconds", "") > Some(5.0));
     assert_eq!(bridge.published(), 0);
 

@@ -242,7 +242,7 @@ impl<'a> Rows<'a> {
             "SELECT number::int8, bytes::int8, CASE WHEN bytes <= {max_bytes} THEN cells \
              ELSE ARRAY(SELECT left(cell, 200) FROM unnest(cells) cell) END FROM {source}"
         );
-        let opened = session.supervise(session.pid, READING, session.client.query_raw(&sql, [""; 0])).await?;
+        let opened = session.while_busy(READING, session.query_stream(&sql)).await?;
         let stream = Box::pin(opened.map_err(|error| Error::from(error).fault(READING))?.fuse());
         Ok(Rows { session, stream, has_begun: false })
     }
@@ -251,7 +251,7 @@ impl<'a> Rows<'a> {
         let row = async { self.stream.next().await.transpose() };
         let row = match std::mem::replace(&mut self.has_begun, true) {
             true => within(QUERY_TIMEOUT, row).await,
-            false => self.session.supervise(self.session.pid, READING, row).await?.map_err(Error::from),
+            false => self.session.while_busy(READING, row).await?.map_err(Error::from),
         };
         row.map(|row| row.map(CopiedRow)).map_err(|error| error.fault(READING))
     }

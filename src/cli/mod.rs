@@ -49,6 +49,7 @@ pub fn main() -> u8 {
             )
         })?;
         let outcome = runtime.block_on(dispatch(arguments.command, &settings));
+        runtime.block_on(crate::postgres::wait_for_cancel_requests());
         runtime.shutdown_background();
         outcome
     });

@@ -11,14 +11,13 @@ use outfall_contract::readers::Reader;
 use outfall_contract::{Contract, Contracts, Format, Level, Schema};
 use outfall_core::capture::{self, OutboxConfig};
 use outfall_core::text::quoted;
-use outfall_kit::http::split_urls;
-use ureq::http::Uri;
 
 use super::declarations::{self, Declaration};
 use super::schema_files;
 use crate::config::section::{Document, Field, Section};
 use crate::config::{STAND_IN, files};
 use crate::registry;
+use crate::support::urls::{is_http_url, split_urls};
 
 /// A declared topic that is within this many edits of a contract's topic is taken for a misspelling of it.
 const MAX_TYPO_DISTANCE: usize = 2;
@@ -90,8 +89,7 @@ fn registry_urls(field: &Field<'_>) -> Option<Vec<String>> {
 
 /// Whether this is an HTTP or HTTPS URL with no credentials, query or fragment.
 fn is_plain_http_url(url: &str) -> bool {
-    let is_http = url.parse::<Uri>().is_ok_and(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
-    is_http && !url.contains(['@', '?', '#'])
+    is_http_url(url) && !url.contains(['@', '?', '#'])
 }
 
 /// Reports a problem if only one of two keys is set. Each argument is a key's name and its field.

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use outfall_core::checkpoint::Checkpoint;
-use outfall_core::delivery::{StartFacts, ownership, sources};
+use outfall_core::delivery::{StartFacts, ownership, source_checks};
 use outfall_core::fault::{Code, Fault};
 
 use super::audit_record;
@@ -54,7 +54,7 @@ impl Purpose {
     pub fn check(self, facts: &StartFacts) -> Result<(), Fault> {
         match (ownership::check_owner(facts), self) {
             (Err(Fault { code: Code::OtherDatabase, .. }), Purpose::Recover | Purpose::Retire) => Ok(()),
-            (Ok(()), Purpose::Edit | Purpose::Recover) => sources::check_file(facts),
+            (Ok(()), Purpose::Edit | Purpose::Recover) => source_checks::check_file(facts),
             (outcome, _) => outcome,
         }
     }

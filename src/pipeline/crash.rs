@@ -1,13 +1,14 @@
 //! The named steps of the protocol, at which tests kill or freeze the process.
 //!
-//! In a debug build, `OUTFALL_CRASH_AT=step` or `step:n` sends SIGKILL the first or n-th time that
-//! the step is passed, and `OUTFALL_FREEZE_AT` sends SIGSTOP. A release build has none of this.
+//! With the Cargo feature `crash-points`, `OUTFALL_CRASH_AT=step` sends the process SIGKILL when it first passes
+//! that step, and `OUTFALL_CRASH_AT=step:3` when it passes it for the third time. `OUTFALL_FREEZE_AT` sends SIGSTOP
+//! in the same way. Tests always have the feature. A build for users has none of this code.
 
-#[cfg(not(debug_assertions))]
+#[cfg(not(feature = "crash-points"))]
 #[inline]
 pub fn step(_: &str) {}
 
-#[cfg(debug_assertions)]
+#[cfg(feature = "crash-points")]
 pub fn step(name: &str) {
     use std::sync::LazyLock;
     use std::sync::atomic::{AtomicI64, Ordering};

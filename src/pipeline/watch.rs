@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outfall_core::checkpoint::Checkpoint;
-use outfall_core::delivery::{self, sources};
+use outfall_core::delivery::{self, source_checks};
 use outfall_core::fault::{Class, Code, Fault};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
@@ -143,12 +143,12 @@ impl Watch {
             }
         }
         let survey = Catalog::for_stream(session, &self.connector).await?;
-        sources::check_tables(
+        source_checks::check_tables(
             &self.checkpoint,
             survey.publication.as_ref().map(|state| &state.publication),
             &survey.tracked(),
         )?;
-        sources::check_versions(&self.checkpoint, &survey.publication_versions())?;
+        source_checks::check_versions(&self.checkpoint, &survey.publication_versions())?;
         let (durable, is_caught_up) =
             self.status.with(|status| (status.durable.clone(), status.is_caught_up));
         let latest = durable.as_ref().map_or(&self.checkpoint, AsRef::as_ref);

@@ -49,10 +49,10 @@ pub const PINNED_SETTINGS: &str = "SET search_path = pg_catalog; SET DateStyle =
     CASE WHEN current_setting('transaction_timeout', true) <> '0' THEN set_config('transaction_timeout', '0', false) END";
 
 pub struct Session {
-    pub client: Client,
+    client: Client,
     pub(super) endpoint: Endpoint,
     /// The PID of the session's backend process.
-    pub pid: i32,
+    pid: i32,
     /// The server's major version, such as 15.
     pub major_version: u32,
     /// Tells the connection's task that the session was dropped.
@@ -232,7 +232,7 @@ impl Session {
     ///
     /// A second connection watches the backend. The wait fails if that connection fails, or if the backend has
     /// been idle or gone for [`QUERY_TIMEOUT`], which means that its answer is not getting through.
-    pub async fn supervise<T>(
+    pub(super) async fn supervise<T>(
         &self,
         pid: i32,
         doing: &str,

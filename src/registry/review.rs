@@ -87,7 +87,7 @@ impl Registry {
             if registered.is_some() {
                 review.warn_of_rollback(level, newest);
             }
-            let (_, advice) = compare::deployment(std::slice::from_ref(&newest.difference));
+            let advice = compare::DeploymentOrder::of(std::slice::from_ref(&newest.difference)).advice();
             review.deployment = Some(advice);
         }
         Ok(review)
@@ -109,7 +109,7 @@ impl Registry {
                 Ok(file) => {
                     // A Protobuf file can have several messages. The contract's is the one to compare.
                     let message =
-                        contract.schema.record_name().and_then(|name| file.with_message(Ok(name)).ok());
+                        contract.schema.record_name().and_then(|name| file.with_message_named(name).ok());
                     let schema = message.unwrap_or(file);
                     let is_latest = versions.last() == Some(&version);
                     let difference = compare::compare(&schema, &contract.schema, is_latest);

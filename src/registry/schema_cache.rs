@@ -49,7 +49,7 @@ impl SchemaCache {
         if schema.format() == Format::Protobuf {
             let Some(message_path) = wire::read_path(&mut body) else { return Ok(None) };
             let key = SchemaKey { id, message_path: message_path.clone() };
-            let message = self.get_or_load(key, |_| Ok(schema.with_message(Err(&message_path)).ok()))?;
+            let message = self.get_or_load(key, |_| Ok(schema.with_message_at(&message_path).ok()))?;
             let Some(message) = message else { return Ok(None) };
             schema = message;
         }

@@ -48,7 +48,7 @@ impl RouteStore {
         let _place = self.places.acquire().await;
         let reused = {
             let mut idle = self.idle();
-            idle.retain(|(session, since)| since.elapsed() < IDLE_TIMEOUT && !session.client.is_closed());
+            idle.retain(|(session, since)| since.elapsed() < IDLE_TIMEOUT && !session.is_closed());
             idle.pop()
         };
         let session = match reused {

@@ -24,7 +24,11 @@ fn assert_no_secret(text: &str) {
 /// `RIG_BINARY` names another build to test, for example to see a new test fail on the last release.
 pub fn outfall() -> Command {
     let binary = std::env::var("RIG_BINARY").unwrap_or_else(|_| env!("CARGO_BIN_EXE_outfall").into());
-    let mut command = command(&binary);
+    outfall_at(&binary)
+}
+
+pub fn outfall_at(binary: &str) -> Command {
+    let mut command = command(binary);
     command.env_clear().env("OUTFALL_LISTEN", "off").env("AWS_EC2_METADATA_DISABLED", "true");
     command.envs(std::env::var("RIG_LOG_LEVEL").map(|level| ("OUTFALL_LOG_LEVEL", level)));
     command

@@ -62,6 +62,8 @@ pub struct Rig {
     pub file: File,
     /// For every command.
     pub variables: Vec<(&'static str, String)>,
+    /// Another build of Outfall to run, in place of the one under test.
+    pub binary: Option<String>,
 }
 
 /// The connector file. It is written anew for each command.
@@ -101,7 +103,7 @@ impl Rig {
             create_topics: true,
             ..File::default()
         };
-        Rig { name, folder, pg, kafka, file, variables: Vec::new() }
+        Rig { name, folder, pg, kafka, file, variables: Vec::new(), binary: None }
     }
 
     /// Applies what `outfall sql` prints.
@@ -159,7 +161,7 @@ impl Rig {
     }
 
     pub fn outfall(&self) -> std::process::Command {
-        let mut command = outfall();
+        let mut command = self.binary.as_deref().map_or_else(outfall, bridge::outfall_at);
         command.envs(self.variables.iter().cloned()).env("HOME", &self.folder);
         command
     }

@@ -10,9 +10,6 @@ mod event;
 #[cfg(feature = "gate")]
 pub mod gate;
 pub mod headers;
-#[cfg(feature = "http")]
-#[doc(hidden)]
-pub mod http;
 #[cfg(feature = "postgres")]
 mod inbox;
 #[cfg(all(feature = "kafka", feature = "postgres"))]

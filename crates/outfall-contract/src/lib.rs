@@ -13,6 +13,8 @@
 //! | `wire` | Confluent's wire format. |
 //! | `asyncapi` | Describes a connector's topics as an AsyncAPI document. |
 
+#![forbid(unsafe_code)]
+
 pub mod asyncapi;
 mod avro;
 pub mod compare;

@@ -98,14 +98,6 @@ impl Schema {
         Ok(self.with_message_type(self.message_type()?.find_by_path(path)?))
     }
 
-    /// Selects a message by its name (`Ok`) or by its message path (`Err`).
-    pub fn with_message(&self, choice: Result<&str, &[usize]>) -> Result<Schema, String> {
-        match choice {
-            Ok(name) => self.with_message_named(name),
-            Err(path) => self.with_message_at(path),
-        }
-    }
-
     fn message_type(&self) -> Result<&MessageType, String> {
         match &self.codec {
             Codec::Protobuf(message) => Ok(message),

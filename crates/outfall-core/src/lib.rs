@@ -1,6 +1,8 @@
 //! Outfall's core: events, positions and checkpoints, the pgoutput format, the encoding of rows as records, and the
 //! decisions that make delivery exactly once. Nothing in this crate does I/O.
 
+#![forbid(unsafe_code)]
+
 pub mod capture;
 pub mod checkpoint;
 pub mod decimal;

@@ -15,9 +15,8 @@ use outfall_core::text::size;
 use super::window::Visibility;
 use crate::pipeline::signal::Signal;
 use crate::postgres::catalog::table::Table;
-use crate::postgres::error::{Error, within};
+use crate::postgres::error::Error;
 use crate::postgres::row::Row;
-use crate::postgres::session::QUERY_TIMEOUT;
 use crate::postgres::{LazySession, Session, SessionFactory, literal};
 
 const MAX_BYTES: usize = 2 << 20;
@@ -172,7 +171,7 @@ impl Chunks {
             cells: Vec::new(),
         };
         let read = async {
-            let mut lines = std::pin::pin!(session.client.copy_out(&sql).await?);
+            let mut lines = std::pin::pin!(session.copy_out(&sql).await?);
             while let Some(line) = lines.next().await.transpose()? {
                 if chunk.text.len() >= MAX_BYTES || line.len() > self.max_row_bytes || !chunk.is_last {
                     chunk.is_last = false;
@@ -182,7 +181,7 @@ impl Chunks {
             }
             Ok::<_, Error>(())
         };
-        session.supervise(session.pid, &doing, read).await?.map_err(|error| error.fault(&doing))?;
+        session.while_busy(&doing, read).await?.map_err(|error| error.fault(&doing))?;
         if chunk.is_empty() && !chunk.is_last {
             let cause = format!(
                 "a row of {name} is larger than the {} that Outfall reads",
@@ -198,9 +197,7 @@ impl Chunks {
         self.rows =
             (chunk.len() * MAX_BYTES / chunk.text.len().max(1)).clamp(1, MAX_ROWS.min(self.rows * 16));
         let end = format!("{}; COMMIT", Signal::Chunk(token).sql(&self.slot));
-        within(QUERY_TIMEOUT, session.client.batch_execute(&end))
-            .await
-            .map_err(|error| error.fault(&doing))?;
+        session.query(&doing, &end).await?;
         Ok((row.get(0)?, Some(chunk)))
     }
 

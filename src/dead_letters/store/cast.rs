@@ -5,8 +5,7 @@ use outfall_core::fault::Fault;
 use tokio_postgres::types::ToSql;
 
 use crate::postgres::catalog::columns;
-use crate::postgres::error::{Error, within};
-use crate::postgres::session::QUERY_TIMEOUT;
+use crate::postgres::error::Error;
 use crate::postgres::{Session, literal};
 
 const DOING: &str = "check the correction";
@@ -42,7 +41,7 @@ pub async fn to_column(
          FROM json_to_record(json_build_object('value', convert_from($1, pg_client_encoding()))) AS cell(value {type_name})"
     );
     let values: [&(dyn ToSql + Sync); 1] = [&value];
-    match within(QUERY_TIMEOUT, session.client.query_one(&sql, &values)).await {
+    match session.try_bound_query_one(&sql, &values).await {
         Ok(row) => row.try_get(0).map(Cast::Printed).map_err(|error| Error::from(error).fault(DOING)),
         // Class 22 is bad data, and class 23 a domain's constraint. Their messages quote the value.
         Err(Error::Server { sqlstate, .. }) if sqlstate.starts_with("22") || sqlstate.starts_with("23") => {

@@ -10,7 +10,6 @@
 //! - `plugins`: the list of options, and the validation of a config.
 //! - `loggers`: the log level.
 
-mod apart;
 mod changes;
 mod connector_view;
 mod loggers;
@@ -20,5 +19,4 @@ mod reads;
 mod request;
 mod router;
 
-pub use apart::apart;
 pub use router::routes;

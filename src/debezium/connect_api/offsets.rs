@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use axum::body::Bytes;
 use axum::extract::{Path, State};
+use outfall_core::fault::Fault;
 use serde_json::{Value, json};
 
-use super::apart::apart;
 use super::connector_view::ConnectorView;
 use super::request::synced_config_topic;
 use crate::config::Connector;
@@ -19,7 +19,7 @@ use crate::worker::Worker;
 pub async fn read(State(worker): State<Arc<Worker>>, Path(name): Path<String>) -> ApiResult {
     let view = ConnectorView::find(&worker, &name)?;
     let connector = loaded_connector(&view)?;
-    let offset = apart(async move || offsets::read(&connector).await).await?;
+    let offset = offsets::read(&connector).await?;
     let entry = offset.map(|offset| json!({ "partition": source_partition(&view), "offset": offset }));
     ok(json!({ "offsets": entry.as_slice() }))
 }
@@ -49,7 +49,9 @@ async fn set_offset(view: &ConnectorView, offset: Option<Offset>) -> ApiResult {
         Some(_) => "The offsets for this connector have been altered successfully.",
         None => "The offsets for this connector have been reset successfully. Its slot stays where it is.",
     };
-    apart(async move || offsets::set(&pipeline::resolve(&connector).await?, offset.as_ref()).await).await?;
+    // The change runs in a task of its own, so that it finishes even if the client disconnects.
+    let set = async move { offsets::set(&pipeline::resolve(&connector).await?, offset.as_ref()).await };
+    tokio::spawn(set).await.map_err(|_| Fault::internal("a request"))??;
     ok(json!({ "message": message }))
 }
 

@@ -50,7 +50,7 @@ pub async fn list(State(worker): State<Arc<Worker>>, Query(request): Query<Reque
             listed.push(views::letter(dead_letter, MAX_SHOWN_BYTES));
             listed.len() <= MAX_LISTED
         };
-        dead_letters::operations::visit(connector, &request.choice(), detail, add).await?;
+        dead_letters::operations::visit(&connector, &request.choice(), detail, add).await?;
         let has_more = listed.len() > MAX_LISTED;
         listed.truncate(MAX_LISTED);
         Ok(json!({ "letters": listed, "has_more": has_more }))
@@ -63,7 +63,7 @@ pub async fn retry(State(worker): State<Arc<Worker>>, Json(request): Json<Reques
     let choice = request.choice();
     let correction = Correction { payload: None, columns: request.columns.into_iter().collect() };
     let operation = run_operation(connector, async move |connector| {
-        Ok(dead_letters::operations::retry(connector, &choice, &correction).await?.of_retry())
+        Ok(dead_letters::operations::retry(&connector, &choice, &correction).await?.of_retry())
     });
     reply_with_outcome(operation).await
 }
@@ -76,13 +76,13 @@ pub async fn discard(State(worker): State<Arc<Worker>>, Json(request): Json<Requ
     let choice = request.choice();
     let Some(last) = request.last else {
         let operation = run_operation(connector, async move |connector| {
-            dead_letters::operations::propose_discard(connector, &choice).await
+            dead_letters::operations::propose_discard(&connector, &choice).await
         });
         let (proposal, last) = operation.await?;
         return ok(json!({ "proposal": proposal, "last": last }));
     };
     let operation = run_operation(connector, async move |connector| {
-        Ok(dead_letters::operations::discard(connector, &choice, &last).await?.of_discard())
+        Ok(dead_letters::operations::discard(&connector, &choice, &last).await?.of_discard())
     });
     reply_with_outcome(operation).await
 }

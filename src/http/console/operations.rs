@@ -7,13 +7,12 @@ use outfall_core::fault::Fault;
 use tokio::sync::Semaphore;
 
 use crate::config::Connector;
-use crate::debezium::connect_api::apart;
 use crate::http::api::{ApiError, bad_request, not_found};
 use crate::worker::{Member, Worker};
 
 /// The page shows at most this much of a key, a value or a column.
 pub const MAX_SHOWN_BYTES: usize = 8 * 1024;
-/// Each operation holds a thread and a connection. A live tail counts as an operation.
+/// Each operation holds a connection. A live tail counts as an operation.
 const MAX_OPERATIONS: usize = 16;
 
 static PERMITS: Semaphore = Semaphore::const_new(MAX_OPERATIONS);
@@ -29,18 +28,19 @@ pub fn find_connector(worker: &Worker, name: &str) -> Result<Arc<Connector>, Api
 
 /// Runs an operation in the background and waits for its result. The operation continues if this future is
 /// dropped, as it is when the browser disconnects or the request times out.
-pub async fn run_operation<T: Send + 'static>(
+pub async fn run_operation<T: Send + 'static, F: Future<Output = Result<T, Fault>> + Send + 'static>(
     connector: Arc<Connector>,
-    operation: impl AsyncFnOnce(&Connector) -> Result<T, Fault> + Send + 'static,
+    operation: impl FnOnce(Arc<Connector>) -> F,
 ) -> Result<T, ApiError> {
     let Ok(permit) = PERMITS.try_acquire() else {
         let message =
             format!("The console is already running {MAX_OPERATIONS} operations. Try again in a moment.");
         return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, message));
     };
-    apart(async move || {
+    let work = operation(connector.clone());
+    let task = tokio::spawn(async move {
         let _permit = permit;
-        operation(&connector).await.map_err(|fault| fault.for_file(&connector.file))
-    })
-    .await
+        work.await.map_err(|fault| fault.for_file(&connector.file))
+    });
+    Ok(task.await.map_err(|_| Fault::internal("a request"))??)
 }

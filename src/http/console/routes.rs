@@ -113,7 +113,7 @@ async fn list_contracts(
 ) -> ApiResult {
     let connector = find_connector(&console.worker, &query.connector)?;
     let review =
-        run_operation(connector.clone(), async |connector| contracts::operations::review(connector, false));
+        run_operation(connector.clone(), async |connector| contracts::operations::review(&connector, false));
     let (reports, problem) = match review.await {
         Ok(reports) => (reports, None),
         Err(error) => (Vec::new(), Some(error.message)),

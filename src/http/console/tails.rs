@@ -157,7 +157,7 @@ async fn read_while_polled(
     connector: Arc<Connector>,
     filter: Filter,
 ) -> Result<(), ApiError> {
-    let operation = run_operation(connector.clone(), async move |_: &Connector| {
+    let operation = run_operation(connector.clone(), async move |_: Arc<Connector>| {
         let request = tail::Request {
             key: filter.key.clone(),
             routing_key: filter.routing_key.clone(),

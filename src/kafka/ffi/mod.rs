@@ -14,6 +14,8 @@
 //! - `compression`: measures how well a record compresses.
 //! - `process`: the settings of the whole process that librdkafka makes necessary.
 
+#![allow(unsafe_code)]
+
 mod client;
 mod compression;
 mod convert;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use outfall_core::capture::OutboxEncoder;
 use outfall_core::checkpoint::{BackfillPart, Checkpoint, Stage, TrackedTable};
-use outfall_core::delivery::{self, StartFacts, StartPlan, sources};
+use outfall_core::delivery::{self, StartFacts, StartPlan, source_checks};
 use outfall_core::event::{DeadLetter, Lsn};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{counted, quoted};
@@ -234,7 +234,7 @@ fn sources_with_gap(
 ) -> (BTreeSet<usize>, BTreeSet<usize>) {
     let (mut with_gap, mut among_waiting) = (BTreeSet::new(), BTreeSet::new());
     let Some(stored) = &facts.checkpoint else { return (with_gap, among_waiting) };
-    let changed = sources::changed_publications(stored, &facts.sources.publication_versions);
+    let changed = source_checks::changed_publications(stored, &facts.sources.publication_versions);
     let replaced = Vec::from_iter(delivery::replaced_topics(stored, &facts.topic_ids));
     for (source, (table, feed)) in facts.tables.iter().zip(connector.sources()).enumerate() {
         let Some(known) = table.find_in(&stored.tables).map(|at| &stored.tables[at]) else { continue };

@@ -12,7 +12,7 @@ use outfall_core::checkpoint::{
     Checkpoint, LatePublication, Publication, Signing, SlotIdentity, Stage, TrackedTable,
 };
 use outfall_core::delivery::ownership::{self, Claimant};
-use outfall_core::delivery::sources::{self, SourceFacts};
+use outfall_core::delivery::source_checks::{self, SourceFacts};
 use outfall_core::delivery::{self, StartFacts, StartPlan};
 use outfall_core::event::{Lsn, Operation};
 use outfall_core::fault::{Code, Fault};
@@ -467,7 +467,7 @@ impl Catalog {
         let check = |facts: &StartFacts| {
             ownership::check_holder(facts)?;
             ownership::check_owner(facts)?;
-            sources::check_file(facts)
+            source_checks::check_file(facts)
         };
         self.check_stored(session, connector, identity, Some(slot), check).await
     }

@@ -4,7 +4,6 @@ use std::time::{Duration, Instant};
 
 use outfall_core::fault::{Class, Code, Fault};
 use outfall_core::text::{counted, printable, quoted, shell_word};
-use outfall_kit::http::escape;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -18,6 +17,7 @@ use crate::sandboxes::ledger::{Sandbox, State};
 use crate::sandboxes::lifecycle::Standing;
 use crate::sandboxes::remote::Remote;
 use crate::sandboxes::request::{Creation, Release};
+use crate::support::urls::escape;
 
 /// Beyond the listener's own limit on a request.
 const TIMEOUT: Duration = Duration::from_secs(35);

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use serde::Deserialize;
 
+use super::http::{agent_config, escape, exchange, split_urls};
 use super::settings::{Settings, SetupError};
-use crate::http::{agent_config, escape, exchange, split_urls};
 use crate::snapshot::Snapshot;
 
 const TIMEOUT: Duration = Duration::from_secs(5);

@@ -4,10 +4,11 @@
 //! lets through only the records that it owns. The gate learns the owners from the route map.
 
 // `decide` has the gate itself, and `cache` has its snapshots and the thread that fetches them. `client` makes the
-// HTTP requests, and `settings` reads the environment.
+// requests with the helpers in `http`, and `settings` reads the environment.
 mod cache;
 mod client;
 mod decide;
+mod http;
 mod settings;
 
 pub use decide::{Decision, Gate};

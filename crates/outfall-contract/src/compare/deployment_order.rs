@@ -54,9 +54,3 @@ impl DeploymentOrder {
         }
     }
 }
-
-/// Returns the name and the advice of the safe [`DeploymentOrder`].
-pub fn deployment(differences: &[Difference]) -> (&'static str, &'static str) {
-    let order = DeploymentOrder::of(differences);
-    (order.name(), order.advice())
-}

@@ -125,7 +125,12 @@ impl Comparison<'_> {
             (Shape::Array(old), Shape::Array(new)) | (Shape::Map(old), Shape::Map(new)) => {
                 self.visit(*old, *new, &format!("{path}/*"));
             }
-            (Shape::Record(old), Shape::Record(new)) => self.compare_fields(&old.fields, &new.fields, path),
+            (Shape::Record(old), Shape::Record(new)) => {
+                self.compare_fields(&old.fields, &new.fields, path);
+                if let (Some(old), Some(new)) = (old.additional_fields, new.additional_fields) {
+                    self.visit(old, new, &format!("{path}/*"));
+                }
+            }
             (
                 Shape::Enum { symbols: old_symbols, has_default: had_default, .. },
                 Shape::Enum { symbols: new_symbols, has_default, .. },
@@ -238,6 +243,7 @@ fn similarity(old: &Shape, new: &Shape) -> Similarity {
             Similarity::Related
         }
         (Shape::Record(Record { name: old, .. }), Shape::Record(Record { name: new, .. }))
+        | (Shape::Enum { name: old, .. }, Shape::Enum { name: new, .. })
         | (Shape::Fixed { name: old, .. }, Shape::Fixed { name: new, .. }) => {
             if new.can_read(old) {
                 Similarity::Same

@@ -15,7 +15,7 @@ mod finding;
 mod level;
 mod meaning;
 
-pub use deployment_order::{DeploymentOrder, deployment};
+pub use deployment_order::DeploymentOrder;
 pub use difference::{Difference, compare};
 pub use finding::{Finding, Verdict};
 pub use level::Level;

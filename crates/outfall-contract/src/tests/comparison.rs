@@ -51,6 +51,19 @@ fn avro_changes_that_registries_accept_are_reported() {
             field("b", json!("string"), json!({ "default": "" })),
             "yes yes",
         ),
+        (
+            field(
+                "a",
+                json!({ "type": "enum", "name": "S", "symbols": ["OTHER", "PAID"], "default": "OTHER" }),
+                none(),
+            ),
+            field(
+                "a",
+                json!({ "type": "enum", "name": "S", "symbols": ["OTHER", "SETTLED"], "default": "OTHER" }),
+                none(),
+            ),
+            "yes yes silent",
+        ),
         (field("a", decimal(9, 2), none()), field("a", decimal(9, 4), none()), "yes yes silent"),
         (field("a", decimal(9, 2), none()), field("a", decimal(12, 2), none()), "yes yes"),
         (
@@ -98,6 +111,15 @@ fn json_schema_changes_are_judged_by_what_each_side_allows() {
         (
             field(json!({ "type": "number", "x-unit": "euros" })),
             field(json!({ "type": "number", "x-unit": "cents" })),
+            "yes yes silent",
+        ),
+        (
+            field(
+                json!({ "type": "object", "additionalProperties": { "type": "number", "x-unit": "euros" } }),
+            ),
+            field(
+                json!({ "type": "object", "additionalProperties": { "type": "number", "x-unit": "cents" } }),
+            ),
             "yes yes silent",
         ),
         (

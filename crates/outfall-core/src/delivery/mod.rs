@@ -51,5 +51,4 @@ mod start_facts;
 pub use committer::{Action, Committer, IdlePolicy, Input, Limits};
 pub use overlap::Overlap;
 pub use resume::{StartPlan, check_before_fencing, check_topics, independent_gaps, replaced_topics, resume};
-pub use source_checks as sources;
 pub use start_facts::{Slot, StartFacts, Timeline};

@@ -45,7 +45,13 @@ impl StructColumns {
     }
 
     /// Writes the fields, without the braces around them.
-    fn write(&self, row: RowImage<'_>, is_json: bool, out: &mut Vec<u8>) -> Result<(), BadRow> {
+    fn write(
+        &self,
+        row: RowImage<'_>,
+        is_json: bool,
+        labels: &mut Labels,
+        out: &mut Vec<u8>,
+    ) -> Result<(), BadRow> {
         for column in &self.0 {
             let cell = &column.cell;
             let parsed;
@@ -58,10 +64,10 @@ impl StructColumns {
                 }
             };
             if is_json {
-                write_label(&column.json_label, out);
+                labels.write(&column.json_label, out);
                 datum.write_json(out);
             } else if *datum != Datum::Null {
-                write_label(&string_label(&cell.name), out);
+                labels.write(&string_label(&cell.name), out);
                 datum.write_string(out);
             }
         }
@@ -82,22 +88,31 @@ fn string_label(name: &str) -> Vec<u8> {
     [b",", name.as_bytes(), b"="].concat()
 }
 
-/// Appends a label. Its leading comma is left out if this is the first field of a struct.
-fn write_label(label: &[u8], out: &mut Vec<u8>) {
-    let is_json = !label.ends_with(b"=");
-    let is_first_field = out.ends_with(struct_opening(is_json));
-    out.extend_from_slice(if is_first_field { &label[1..] } else { label });
+/// Writes the labels of fields. The first label of a struct has no comma. Which label is the first can depend on
+/// the row, because Java's text omits null fields.
+#[derive(Default)]
+struct Labels {
+    is_at_first_field: bool,
 }
 
-fn struct_opening(is_json: bool) -> &'static [u8] {
-    if is_json { b"{" } else { b"Struct{" }
+impl Labels {
+    fn open_struct(&mut self, is_json: bool, out: &mut Vec<u8>) {
+        out.extend_from_slice(if is_json { b"{" } else { b"Struct{" });
+        self.is_at_first_field = true;
+    }
+
+    fn write(&mut self, label: &[u8], out: &mut Vec<u8>) {
+        out.extend_from_slice(if self.is_at_first_field { &label[1..] } else { label });
+        self.is_at_first_field = false;
+    }
 }
 
 #[derive(Debug)]
 enum Piece {
     Text(Vec<u8>),
-    /// Text that starts with a label and follows a placeholder. Whether the label needs its comma is known only
-    /// once that placeholder has been written.
+    /// The start of a struct.
+    Opening,
+    /// Text that starts with a label. [`Labels`] decides whether the label keeps its comma.
     Label(Vec<u8>),
     /// The value of an envelope field that depends on the change.
     Field(EnvelopeField),
@@ -145,7 +160,7 @@ impl RecordTemplate {
 
     /// Adds a struct, whose fields `build` adds.
     pub fn add_struct(&mut self, build: impl FnOnce(&mut RecordTemplate)) {
-        self.add_text(struct_opening(self.is_json));
+        self.pieces.push(Piece::Opening);
         build(self);
         self.add_text(b"}");
     }
@@ -154,7 +169,7 @@ impl RecordTemplate {
     pub fn add_label(&mut self, name: &str) {
         let label = if self.is_json { json_label(name) } else { string_label(name) };
         match self.pieces.last_mut() {
-            Some(Piece::Text(last) | Piece::Label(last)) => write_label(&label, last),
+            Some(Piece::Text(last) | Piece::Label(last)) => last.extend_from_slice(&label),
             _ => self.pieces.push(Piece::Label(label)),
         }
     }
@@ -213,23 +228,29 @@ impl RecordTemplate {
         out: &mut Vec<u8>,
     ) -> Result<(), BadRow> {
         let is_json = self.is_json;
+        let mut labels = Labels::default();
         for piece in &self.pieces {
             match piece {
-                Piece::Text(text) => out.extend_from_slice(text),
-                Piece::Label(label) => write_label(label, out),
+                Piece::Text(text) => {
+                    out.extend_from_slice(text);
+                    // The text may have closed an empty struct.
+                    labels.is_at_first_field = false;
+                }
+                Piece::Opening => labels.open_struct(is_json, out),
+                Piece::Label(label) => labels.write(label, out),
                 Piece::Field(field) => field.write(change.origin, change.op, is_json, out),
                 Piece::Row => {
                     if let Some(row) = change.row() {
-                        columns.write(row, is_json, out)?;
+                        columns.write(row, is_json, &mut labels, out)?;
                     }
                 }
                 Piece::Before => {
                     let label = if is_json { ",\"before\":" } else { ",before=" };
-                    self.write_nested_row(label, columns, change.before, out)?;
+                    self.write_nested_row(label, columns, change.before, &mut labels, out)?;
                 }
                 Piece::After => {
                     let label = if is_json { ",\"after\":" } else { ",after=" };
-                    self.write_nested_row(label, columns, change.after, out)?;
+                    self.write_nested_row(label, columns, change.after, &mut labels, out)?;
                 }
                 Piece::IsDeleted => {
                     let quoted: &[u8] = if change.op == Op::Delete { b"\"true\"" } else { b"\"false\"" };
@@ -246,15 +267,17 @@ impl RecordTemplate {
         label: &str,
         columns: &StructColumns,
         row: Option<RowImage<'_>>,
+        labels: &mut Labels,
         out: &mut Vec<u8>,
     ) -> Result<(), BadRow> {
         if let Some(row) = row {
-            write_label(label.as_bytes(), out);
-            out.extend_from_slice(struct_opening(self.is_json));
-            columns.write(row, self.is_json, out)?;
+            labels.write(label.as_bytes(), out);
+            let mut row_labels = Labels::default();
+            row_labels.open_struct(self.is_json, out);
+            columns.write(row, self.is_json, &mut row_labels, out)?;
             out.push(b'}');
         } else if self.is_json {
-            write_label(label.as_bytes(), out);
+            labels.write(label.as_bytes(), out);
             out.extend_from_slice(b"null");
         }
         Ok(())

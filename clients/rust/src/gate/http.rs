@@ -1,4 +1,4 @@
-//! Helpers for the gate's HTTP requests. They are not part of the kit's API.
+//! Helpers for the gate's HTTP requests.
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use ureq::config::ConfigBuilder;
