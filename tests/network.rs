@@ -1,4 +1,4 @@
-//! Outages, half-open sockets and lost replies.
+//! Network trouble on the way to Postgres or Kafka: outages, half-open sockets and lost replies.
 
 use std::sync::mpsc;
 use std::time::Duration;
@@ -6,8 +6,11 @@ use std::time::Duration;
 use crate::rig::*;
 
 const SHORT_TIMEOUT: &str = "properties.'transaction.timeout.ms' = 3000";
+/// With these settings, no Kafka timeout ends the run while a test waits.
+const LONG_TIMEOUTS: &str =
+    "properties = { 'transaction.timeout.ms' = 600000, 'socket.timeout.ms' = 300000 }";
 
-/// Enough to fill the queue and the socket behind it.
+/// Inserts about 40 MB of events, which is enough to fill the reader's queue and the replication socket.
 fn insert_backlog(rig: &Rig) {
     for _ in 0..40 {
         rig.pg.execute(
@@ -16,6 +19,7 @@ fn insert_backlog(rig: &Rig) {
     }
 }
 
+/// Waits until the walsender is blocked, because Outfall has stopped reading from the socket.
 fn wait_for_back_pressure(rig: &Rig) {
     let sql = "SELECT count(*) FROM pg_stat_activity WHERE wait_event ILIKE 'WalSenderWriteData'";
     wait_for("the walsender to be held up", || rig.pg.number(sql) == 1);
@@ -28,18 +32,20 @@ fn while_kafka_stalls_nothing_is_confirmed_and_the_stream_stays_open() {
     let bridge = rig.start();
     rig.insert(1);
     wait_for("the first event", || bridge.published() == 1);
-    let (walsender, before) = (rig.slot_figure("active_pid"), rig.pg.text("SELECT pg_current_wal_lsn()"));
+    let walsender = rig.slot_figure("active_pid");
+    let lsn_before_stall = rig.pg.text("SELECT pg_current_wal_lsn()");
     proxy.set(Weather::BlackHole);
     insert_backlog(&rig);
     wait_for_back_pressure(&rig);
+
+    // Outfall must keep sending status updates for three times `wal_sender_timeout`.
     let since = rig.pg.text("SELECT now()");
     let sql =
         format!("SELECT count(*) FROM pg_stat_replication WHERE reply_time > '{since}'::timestamptz + '6s'");
     wait_for("status updates over three time-outs", || rig.pg.number(&sql) == 1);
-    assert_eq!(
-        (rig.slot_figure("active_pid"), rig.slot_figure(&format!("confirmed_flush_lsn <= '{before}'"))),
-        (walsender, "true".into())
-    );
+    assert_eq!(rig.slot_figure("active_pid"), walsender);
+    assert_eq!(rig.slot_figure(&format!("confirmed_flush_lsn <= '{lsn_before_stall}'")), "true");
+
     drop(bridge);
     proxy.set(Weather::Clear);
     rig.catch_up();
@@ -47,7 +53,7 @@ fn while_kafka_stalls_nothing_is_confirmed_and_the_stream_stays_open() {
 }
 
 #[test]
-fn a_kafka_outage_beyond_every_time_out_loses_nothing() {
+fn a_kafka_outage_longer_than_every_timeout_loses_nothing() {
     for mode in ["", IN_POSTGRES] {
         let mut rig = Rig::new();
         rig.file.kafka = format!("{mode}\n{SHORT_TIMEOUT}");
@@ -61,14 +67,9 @@ fn a_kafka_outage_beyond_every_time_out_loses_nothing() {
         wait_for("a second failed run", || {
             bridge.metric("outfall_faults_total", "kafka-unavailable") >= Some(2.0)
         });
-        assert_eq!(
-            (
-                bridge.published(),
-                bridge.get("/health/ready").unwrap().0,
-                bridge.get("/health/live").unwrap().0
-            ),
-            (10, 503, 200)
-        );
+        assert_eq!(bridge.published(), 10);
+        assert_eq!(bridge.get("/health/ready").unwrap().0, 503);
+        assert_eq!(bridge.get("/health/live").unwrap().0, 200);
         proxy.set(Weather::Clear);
         rig.wait_for_exactly_once();
     }
@@ -79,19 +80,22 @@ fn lost_replies_repeat_nothing() {
     for (mode, api) in [("", Api::PRODUCE), (AT_LEAST_ONCE, Api::PRODUCE), ("", Api::END_TXN)] {
         let mut rig = Rig::new();
         rig.file.kafka = mode.into();
-        let (proxy, (cut, cuts), mut seen) = (rig.proxy_kafka(), mpsc::channel(), 0);
+        let proxy = rig.proxy_kafka();
+        let (cut, cuts) = mpsc::channel();
+        let mut replies = 0;
         let _bridge = rig.start();
-        proxy.hook(move |what, _| {
-            seen += usize::from(what == Api::Response(api));
-            if what == Api::Response(api) && seen % 5 == 0 && cut.send(()).is_ok() {
-                Verdict::Cut
-            } else {
-                Verdict::Pass
-            }
+        // The proxy cuts the connection in place of every fifth reply, until `cuts` is dropped.
+        proxy.hook(move |message, _| {
+            let is_reply = message == Api::Response(api);
+            replies += usize::from(is_reply);
+            if is_reply && replies % 5 == 0 && cut.send(()).is_ok() { Verdict::Cut } else { Verdict::Pass }
         });
         let writers = Writers::start(&rig);
-        (0..4).for_each(|_| cuts.recv_timeout(Duration::from_secs(60)).unwrap());
-        drop((cuts, writers));
+        for _ in 0..4 {
+            cuts.recv_timeout(Duration::from_secs(60)).unwrap();
+        }
+        drop(cuts);
+        drop(writers);
         rig.wait_for_exactly_once();
     }
 }
@@ -101,20 +105,26 @@ fn a_commit_request_that_arrives_late_cannot_end_the_next_transaction() {
     let mut rig = Rig::new();
     let proxy = rig.proxy_kafka();
     rig.catch_up();
-    let ((release, held), (answered, answer)) = (mpsc::channel(), mpsc::channel());
+    let (release, held) = mpsc::channel();
+    let (answered, answer) = mpsc::channel();
     let mut held = Some(held);
-    proxy.hook(move |what, _| {
-        if what == Api::Response(Api::END_TXN) {
+    // The proxy holds back the first commit request and closes its connection, so librdkafka sends a second copy.
+    proxy.hook(move |message, _| {
+        if message == Api::Response(Api::END_TXN) {
             let _ = answered.send(());
         }
-        held.take_if(|_| what == Api::Request(Api::END_TXN)).map_or(Verdict::Pass, Verdict::Hold)
+        match held.take_if(|_| message == Api::Request(Api::END_TXN)) {
+            Some(held) => Verdict::Hold(held),
+            None => Verdict::Pass,
+        }
     });
     rig.insert(5);
-    // It freezes with the second transaction's events written, and their checkpoint not.
+    // The worker freezes after it has written the second transaction's events, and before their checkpoint.
     let bridge = rig.spawn_with(&[("OUTFALL_FREEZE_AT", "after-events:2")]);
     answer.recv_timeout(Duration::from_secs(60)).unwrap();
     rig.insert(5);
     bridge.wait_until_frozen();
+    // The first copy of the commit request reaches the broker while the second transaction is open.
     release.send(()).unwrap();
     answer.recv_timeout(Duration::from_secs(60)).unwrap();
     assert!(bridge.log().contains("went unanswered"));
@@ -124,26 +134,30 @@ fn a_commit_request_that_arrives_late_cannot_end_the_next_transaction() {
 }
 
 #[test]
-fn a_partitions_first_request_goes_alone() {
+fn the_first_request_to_a_partition_is_answered_before_a_second_is_sent() {
     let mut rig = Rig::new();
     rig.file.kafka = format!("{IN_POSTGRES}\nproperties = {{ 'batch.num.messages' = 10, 'linger.ms' = 0 }}");
-    let (proxy, (seen, order)) = (rig.proxy_kafka(), mpsc::channel());
+    let proxy = rig.proxy_kafka();
+    let (seen, order) = mpsc::channel();
     rig.catch_up();
-    proxy.hook(move |what, _| {
-        seen.send(what).unwrap();
+    proxy.hook(move |message, _| {
+        seen.send(message).unwrap();
         Verdict::Pass
     });
     proxy.set(Weather::Delay(Duration::from_millis(20)));
     rig.pg.execute("INSERT INTO outbox SELECT FROM generate_series(1, 200)");
     rig.catch_up();
-    let produce = [Api::Request(Api::PRODUCE), Api::Response(Api::PRODUCE)];
-    assert_eq!(order.try_iter().filter(|what| produce.contains(what)).take(2).collect::<Vec<_>>(), produce);
+    let request_then_reply = [Api::Request(Api::PRODUCE), Api::Response(Api::PRODUCE)];
+    let first_two: Vec<_> =
+        order.try_iter().filter(|message| request_then_reply.contains(message)).take(2).collect();
+    assert_eq!(first_two, request_then_reply);
     rig.assert_exactly_once();
 }
 
 #[test]
 fn postgres_can_always_shut_down() {
-    // Each case: the mode, whether Kafka is cut off, whether the socket is full, and the signal.
+    // Each case has the delivery mode, whether Kafka is cut off, whether the replication socket is full, and the
+    // signal for Postgres. SIGINT asks for a fast shutdown, and SIGTERM for a smart one.
     let cases = [
         ("", false, false, libc::SIGINT),
         (IN_POSTGRES, false, false, libc::SIGINT),
@@ -153,13 +167,11 @@ fn postgres_can_always_shut_down() {
     ];
     for (mode, is_cut_off, is_full, signal) in cases {
         let mut rig = Rig::new();
-        // No time-out of Kafka's ends the run while the test waits.
-        rig.file.kafka = format!(
-            "{mode}\nproperties = {{ 'transaction.timeout.ms' = 600000, 'socket.timeout.ms' = 300000 }}"
-        );
+        rig.file.kafka = format!("{mode}\n{LONG_TIMEOUTS}");
         let proxy = rig.proxy_kafka();
-        let (bridge, standby) = (rig.start(), rig.spawn());
-        standby.wait_for_state("standby");
+        let bridge = rig.start();
+        let standby_worker = rig.spawn();
+        standby_worker.wait_for_state("standby");
         rig.insert(5);
         wait_for("the first events", || bridge.published() == 5);
         if is_cut_off {
@@ -176,33 +188,38 @@ fn postgres_can_always_shut_down() {
         rig.pg.start();
         rig.insert(5);
         wait_for("every row", || rig.findings().missing == 0);
+        // At-least-once delivery may repeat events.
         assert!(mode == IN_POSTGRES || rig.findings() == Findings::default());
     }
 }
 
 #[test]
-fn a_storm_of_keepalives_is_not_answered_in_kind() {
+fn a_flood_of_keepalives_gets_a_limited_number_of_replies() {
     let mut rig = Rig::new();
-    let (kafka, postgres, (sent, replies)) = (rig.proxy_kafka(), rig.proxy_postgres(), mpsc::channel());
+    let kafka = rig.proxy_kafka();
+    let postgres = rig.proxy_postgres();
+    let (sent, replies) = mpsc::channel();
     let _bridge = rig.start();
     kafka.set(Weather::BlackHole);
     rig.insert(1);
-    postgres.hook(move |what, bytes| {
-        if what == Api::Request(0) && bytes.starts_with(b"d") {
+    // Outfall's status updates are CopyData messages, whose tag is `d`.
+    postgres.hook(move |message, bytes| {
+        if message == Api::Request(0) && bytes.starts_with(b"d") {
             sent.send(()).unwrap();
         }
         Verdict::Pass
     });
+    // A walsender that is shutting down asks for a reply again and again, until its last position is confirmed.
     rig.pg.stop();
     assert!((1..300).contains(&replies.try_iter().count()));
 }
 
 #[test]
-fn a_half_open_stream_turns_health_red_and_is_replaced() {
+fn a_half_open_stream_fails_the_readiness_check_and_is_replaced() {
     let mut rig = Rig::with(&["wal_sender_timeout = 15s"]);
     let proxy = rig.proxy_postgres();
     let bridge = rig.start();
-    // A start that is still making its connections would fail in another way.
+    // Let the start finish first. A run that is still opening its connections would fail with another fault.
     rig.insert(1);
     rig.wait_for_exactly_once();
     proxy.abandon();
@@ -215,11 +232,11 @@ fn a_half_open_stream_turns_health_red_and_is_replaced() {
 }
 
 #[test]
-fn a_reset_behind_a_full_queue_ends_the_run() {
+fn a_connection_reset_ends_the_run_even_while_the_queue_is_full() {
     let mut rig = Rig::new();
-    rig.file.kafka =
-        "properties = { 'transaction.timeout.ms' = 600000, 'socket.timeout.ms' = 300000 }".into();
-    let (kafka, postgres) = (rig.proxy_kafka(), rig.proxy_postgres());
+    rig.file.kafka = LONG_TIMEOUTS.into();
+    let kafka = rig.proxy_kafka();
+    let postgres = rig.proxy_postgres();
     let bridge = rig.start();
     rig.insert(1);
     wait_for("the first event", || bridge.published() == 1);
@@ -237,8 +254,7 @@ fn a_reset_behind_a_full_queue_ends_the_run() {
 #[test]
 fn a_stop_during_an_outage_does_not_hang() {
     let mut rig = Rig::new();
-    rig.file.kafka =
-        "properties = { 'transaction.timeout.ms' = 600000, 'socket.timeout.ms' = 300000 }".into();
+    rig.file.kafka = LONG_TIMEOUTS.into();
     let proxy = rig.proxy_kafka();
     let bridge = rig.start();
     proxy.set(Weather::BlackHole);
@@ -254,11 +270,13 @@ fn a_first_start_behind_an_open_transaction_names_it_and_leaves_nothing_when_sto
     let rig = Rig::new();
     let mut blocker = rig.pg.client();
     let pid: i32 = blocker.query_one("SELECT pg_backend_pid()", &[]).unwrap().get(0);
+    // Postgres cannot finish creating a slot while a transaction that has an id is open.
     blocker.batch_execute("BEGIN; SELECT pg_current_xact_id()").unwrap();
     let bridge = rig.spawn();
     bridge.wait_for_log(&format!("SELECT pg_terminate_backend({pid});"));
     bridge.terminate().succeeds();
     wait_for("the walsender to go", || rig.slot_count() == 0);
+
     let bridge = rig.spawn();
     wait_for("the temporary slot", || rig.slot_count() == 1);
     blocker.batch_execute("COMMIT").unwrap();
@@ -270,8 +288,9 @@ fn a_pooler_that_drops_the_replication_flag_is_named() {
     let mut rig = Rig::new();
     let proxy = rig.proxy_postgres();
     proxy.hook(|_, bytes| {
-        if let Some(at) = memchr::memmem::find(bytes, b"replication\0database\0") {
-            bytes[at..at + 11].copy_from_slice(b"pooler.flag");
+        if let Some(start) = memchr::memmem::find(bytes, b"replication\0database\0") {
+            // Postgres accepts any parameter with a dot in its name, and so opens an ordinary session.
+            bytes[start..start + 11].copy_from_slice(b"pooler.flag");
         }
         Verdict::Pass
     });
@@ -291,23 +310,24 @@ fn an_ipv6_address_is_reached_or_named() {
 }
 
 #[test]
-fn a_server_that_is_not_postgres_or_not_kafka_is_no_panic() {
+fn a_server_that_is_not_postgres_or_not_kafka_causes_no_panic() {
     let mut rig = Rig::new();
-    (rig.file.url, rig.file.brokers) =
-        (format!("postgres://u@{}/d", rig.kafka.brokers()), format!("127.0.0.1:{}", rig.pg.port));
+    // The two addresses are swapped.
+    rig.file.url = format!("postgres://u@{}/d", rig.kafka.brokers());
+    rig.file.brokers = format!("127.0.0.1:{}", rig.pg.port);
     rig.command("check", &[]).exits(1).says(&["could not connect to Postgres", "could not reach Kafka"]);
 }
 
 #[test]
-fn a_stream_abort_that_was_not_asked_for_is_passed_over() {
+fn an_unexpected_stream_abort_message_is_skipped() {
     let mut rig = Rig::new();
-    let (proxy, (sent, injected)) = (rig.proxy_postgres(), mpsc::channel());
+    let proxy = rig.proxy_postgres();
+    let (sent, injected) = mpsc::channel();
     let bridge = rig.start();
-    proxy.hook(move |what, bytes| {
-        if what == Api::Response(0)
-            && bytes.len() > 30
-            && (bytes[0], bytes[5], bytes[30]) == (b'd', b'w', b'B')
-        {
+    proxy.hook(move |message, bytes| {
+        // A CopyData message (`d`) holds WAL data (`w`), which holds pgoutput's Begin (`B`) or Stream Abort (`A`).
+        let starts_with_begin = bytes.len() > 30 && (bytes[0], bytes[5], bytes[30]) == (b'd', b'w', b'B');
+        if message == Api::Response(0) && starts_with_begin {
             let abort = [b"d\0\0\0\x26w".as_slice(), &[0; 24], b"A", &[0; 8]].concat();
             bytes.splice(..0, abort);
             sent.send(()).unwrap();

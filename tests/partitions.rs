@@ -1,4 +1,4 @@
-//! More partitions, and keys that are hot.
+//! Adding partitions to a topic without breaking the order of a key, and finding hot keys.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -9,41 +9,43 @@ use rdkafka::{Message, Offset, TopicPartitionList};
 
 use crate::rig::*;
 
-/// A consumer group whose workers on the higher partitions happen to be the quicker. Kafka allows
-/// that, as it orders nothing between partitions.
+/// A consumer group that always handles the higher partitions first, and counts the records that it gets out of
+/// order. Kafka allows such a consumer, because it keeps no order between partitions.
 struct Handler<'a> {
     rig: &'a Rig,
     group: BaseConsumer,
+    /// The number of records handled in each partition.
     handled: HashMap<i32, usize>,
-    last: HashMap<Vec<u8>, u64>,
+    /// The round of the record that was handled last, for each key.
+    last_round: HashMap<Vec<u8>, u64>,
     out_of_order: usize,
 }
 
 impl Handler<'_> {
     fn new<'a>(rig: &'a Rig, name: &str) -> Handler<'a> {
         let group = rig.kafka.config().set("group.id", rig.topic(name)).create().unwrap();
-        Handler { rig, group, handled: HashMap::new(), last: HashMap::new(), out_of_order: 0 }
+        Handler { rig, group, handled: HashMap::new(), last_round: HashMap::new(), out_of_order: 0 }
     }
 
-    fn work(&mut self) {
-        self.work_up_to(u64::MAX);
+    fn handle_all(&mut self) {
+        self.handle_up_to(u64::MAX);
     }
 
-    /// Handles the records of these rounds, and commits the offset after each partition's last one.
-    fn work_up_to(&mut self, round: u64) {
-        let (topic, mut offsets) = (self.rig.topic("account"), TopicPartitionList::new());
-        let all: Vec<_> = self
-            .rig
-            .records()
-            .into_iter()
-            .filter(|record| record.text().parse::<u64>().unwrap() <= round)
-            .collect();
-        for records in all.chunk_by(|a, b| a.partition == b.partition).rev() {
-            let last = records.last().unwrap();
-            for record in &records[self.handled.insert(last.partition, records.len()).unwrap_or(0)..] {
-                let number = record.text().parse().unwrap();
-                self.out_of_order +=
-                    usize::from(self.last.insert(record.key.clone().unwrap(), number) > Some(number));
+    /// Handles the new records of all rounds up to `max_round`, and commits the group's offsets.
+    fn handle_up_to(&mut self, max_round: u64) {
+        let topic = self.rig.topic("account");
+        let mut offsets = TopicPartitionList::new();
+        let mut records = self.rig.records();
+        records.retain(|record| round_of(record) <= max_round);
+        for partition_records in records.chunk_by(|a, b| a.partition == b.partition).rev() {
+            let last = partition_records.last().unwrap();
+            let already_handled = self.handled.insert(last.partition, partition_records.len()).unwrap_or(0);
+            for record in &partition_records[already_handled..] {
+                let round = round_of(record);
+                let previous_round = self.last_round.insert(record.key.clone().unwrap(), round);
+                if previous_round > Some(round) {
+                    self.out_of_order += 1;
+                }
             }
             offsets.add_partition_offset(&topic, last.partition, Offset::Offset(last.offset + 1)).unwrap();
         }
@@ -51,42 +53,51 @@ impl Handler<'_> {
     }
 }
 
+fn round_of(record: &Record) -> u64 {
+    record.text().parse().unwrap()
+}
+
+/// Writes one event for each of 50 keys. The payload is the number of the round.
 fn write_round(rig: &Rig, round: u32) {
     rig.pg.execute(&format!(
         "INSERT INTO outbox (aggregateid, payload) SELECT 'k' || n, '{round}' FROM generate_series(1, 50) n"
     ));
 }
 
+/// This is the control for the next test. It shows that `Handler` notices when keys move to other partitions.
 #[test]
-fn under_a_plain_producer_a_growing_topic_breaks_an_entitys_order() {
+fn adding_partitions_under_a_plain_producer_breaks_the_order_of_entities() {
     let rig = Rig::new();
-    let (topic, mut handler) = (rig.topic("account"), Handler::new(&rig, "group"));
+    let topic = rig.topic("account");
+    let mut handler = Handler::new(&rig, "group");
     rig.kafka.create_topic(&topic, 3, &[]);
     for round in ["1", "2"] {
         let producer: BaseProducer = rig.kafka.config().set("partitioner", "murmur2").create().unwrap();
-        (1..=50).for_each(|n| {
-            producer.send(BaseRecord::to(&topic).key(&format!("k{n}")).payload(round)).unwrap()
-        });
+        for n in 1..=50 {
+            producer.send(BaseRecord::to(&topic).key(&format!("k{n}")).payload(round)).unwrap();
+        }
         producer.flush(Duration::from_secs(60)).unwrap();
         if round == "1" {
             rig.kafka.grow_topic(&topic, 7);
         }
     }
-    handler.work();
+    handler.handle_all();
     assert!(handler.out_of_order > 10);
 }
 
 #[test]
-fn through_repartition_the_same_growth_keeps_every_entity_in_order() {
+fn adding_partitions_with_repartition_keeps_every_entity_in_order() {
     let rig = Rig::new();
-    let (topic, bridge, mut handler) = (rig.topic("account"), rig.start(), Handler::new(&rig, "group"));
+    let topic = rig.topic("account");
+    let bridge = rig.start();
+    let mut handler = Handler::new(&rig, "group");
     let publish = |round: u32| {
         write_round(&rig, round);
         wait_for("the round", || bridge.published() == 50 * u64::from(round));
     };
     rig.command("repartition", &["--topic", &topic, "--yes"]).exits(1).says(&["has never written to"]);
     publish(1);
-    handler.work();
+    handler.handle_all();
     rig.command("repartition", &["--topic", &topic, "--yes"]).succeeds().says(&["Add partitions first"]);
     publish(2);
     rig.kafka.grow_topic(&topic, 7);
@@ -97,23 +108,24 @@ fn through_repartition_the_same_growth_keeps_every_entity_in_order() {
         .exits(1)
         .says(&["have not read the topic", &group]);
 
-    let switch = Bridge::spawn(outfall().args(["repartition", &rig.path(), "--topic", &topic, "--yes"]));
-    switch.wait_for_log(&format!("waiting for the consumer groups {group}"));
-    // This round comes after the first wait began, so only the pause can wait for it.
+    let repartition = Bridge::spawn(outfall().args(["repartition", &rig.path(), "--topic", &topic, "--yes"]));
+    repartition.wait_for_log(&format!("waiting for the consumer groups {group}"));
+    // The command first waits for the groups while the connector runs, then pauses the connector and waits again.
+    // Round 4 is published after the first wait began, so only the second wait covers it.
     publish(4);
-    handler.work_up_to(3);
+    handler.handle_up_to(3);
     bridge.wait_for_state("standby");
     write_round(&rig, 5);
-    handler.work();
-    switch.finish().succeeds().says(&["spread over 7 partitions"]);
+    handler.handle_all();
+    repartition.finish().succeeds().says(&["spread over 7 partitions"]);
     wait_for("the last round", || bridge.published() == 250);
-    handler.work();
-    assert_eq!((handler.out_of_order, handler.handled.values().sum::<usize>()), (0, 250));
-    let placed = |record: &Record| {
-        java_partition(record.key.as_ref().unwrap(), if record.text() == "5" { 7 } else { 3 })
-            == record.partition
-    };
-    assert!(rig.records().iter().all(placed));
+    handler.handle_all();
+    assert_eq!(handler.out_of_order, 0);
+    assert_eq!(handler.handled.values().sum::<usize>(), 250);
+    for record in rig.records() {
+        let partitions = if record.text() == "5" { 7 } else { 3 };
+        assert_eq!(record.partition, java_partition(record.key.as_ref().unwrap(), partitions));
+    }
     rig.command("verify", &[]).succeeds();
 }
 
@@ -125,7 +137,7 @@ fn groups_of_both_protocols_are_waited_for_unless_they_are_ignored() {
     write_round(&rig, 1);
     rig.catch_up();
     rig.kafka.grow_topic(&topic, 4);
-    // The first has joined and committed nothing. The second has committed one record.
+    // The `classic` group has a member but commits nothing. The `consumer` group commits one record.
     let members = ["classic", "consumer"].map(|protocol| {
         let mut config = rig.kafka.config();
         config
@@ -144,14 +156,12 @@ fn groups_of_both_protocols_are_waited_for_unless_they_are_ignored() {
         });
         member
     });
-    let (classic, modern) = (rig.topic("classic"), rig.topic("consumer"));
+    let classic = rig.topic("classic");
+    let modern = rig.topic("consumer");
     let flags = ["--topic", &topic, "--timeout", "0s", "--yes"];
     rig.command("repartition", &flags).exits(1).says(&[&format!("to its end: \"{classic}\", \"{modern}\"")]);
-    rig.command(
-        "repartition",
-        &[&flags[..], &["--ignore-group", &classic, "--ignore-group", &modern]].concat(),
-    )
-    .succeeds();
+    let ignore_both = ["--ignore-group", &classic, "--ignore-group", &modern];
+    rig.command("repartition", &[&flags[..], &ignore_both].concat()).succeeds();
     drop(members);
 }
 
@@ -170,8 +180,9 @@ fn a_lost_checkpoint_does_not_move_keys_on_a_grown_topic() {
 }
 
 #[test]
-fn a_key_with_three_events_in_ten_is_named_among_many() {
+fn a_key_with_three_events_in_ten_is_reported_as_hot() {
     let rig = Rig::new();
+    // Without the ledger and the index, the large insert is faster.
     rig.pg.execute("DROP TRIGGER note ON outbox; ALTER TABLE outbox DROP CONSTRAINT outbox_pkey");
     let bridge = rig.start();
     let rows = sized(143_000, 1_430_000);
@@ -183,7 +194,10 @@ fn a_key_with_three_events_in_ten_is_named_among_many() {
         "skew 1.60",
     ]);
     assert_eq!(status.stdout.matches("hot key").count(), 1);
-    let share = rig.command("status", &["--listen", &bridge.listen, "--json"]).json()[0]["worker"]["hot_keys"][0]["share"].as_f64().unwrap();
+    let report = rig.command("status", &["--listen", &bridge.listen, "--json"]).json();
+    let share = report[0]["worker"]["hot_keys"][0]["share"].as_f64().unwrap();
     assert!((0.29..=0.301).contains(&share), "{share}");
-    assert!((1.55..1.65).contains(&bridge.metric("outfall_partition_skew", &rig.topic("account")).unwrap()));
+    // The busiest of the three partitions has the hot key's 30% and a third of the other 70%: 1.6 times the mean.
+    let skew = bridge.metric("outfall_partition_skew", &rig.topic("account")).unwrap();
+    assert!((1.55..1.65).contains(&skew), "{skew}");
 }

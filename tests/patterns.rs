@@ -1,13 +1,16 @@
-//! A table that an outbox's pattern takes up has each of its events published once, or stops the connector.
+//! Outboxes that are chosen by a `tables` pattern. When a new table matches, either each of its events is
+//! published once, or the connector stops.
 
 use crate::rig::*;
 
-fn matching(rig: &mut Rig, settings: &str) {
+/// Replaces the rig's outbox with a pattern that matches every table whose name starts with `outbox`.
+fn use_pattern(rig: &mut Rig, settings: &str) {
     rig.file.table.clear();
     rig.file.tail =
         format!("[[outbox]]\ntables = 'public\\.outbox.*'\ntopic = '{}'\n{settings}", rig.topic("account"));
 }
 
+/// Creates a matching table with two events that remain only in the WAL.
 const NEW_OUTBOX: &str = "CREATE TABLE outbox_new (LIKE outbox INCLUDING ALL); INSERT INTO outbox_new DEFAULT VALUES; \
                           INSERT INTO outbox_new DEFAULT VALUES; DELETE FROM outbox_new";
 
@@ -15,10 +18,12 @@ const NEW_OUTBOX: &str = "CREATE TABLE outbox_new (LIKE outbox INCLUDING ALL); I
 fn a_new_outbox_that_matches_loses_no_deleted_row_where_its_schema_can_be_published() {
     for settings in ["", "backfill = true"] {
         let mut rig = Rig::new();
-        matching(&mut rig, settings);
+        use_pattern(&mut rig, settings);
         rig.catch_up();
+        // Publishing the whole schema must not break updates and deletes on a table without a replica identity.
         rig.pg.execute("CREATE TABLE keyless (n int); INSERT INTO keyless VALUES (1); UPDATE keyless SET n = 2; DELETE FROM keyless");
         rig.pg.execute(NEW_OUTBOX);
+        // Before version 15, Postgres cannot publish a schema, so the deleted rows are a gap.
         if rig.pg.major_version() < 15 {
             rig.stops_with("publication-lost", &["public.outbox_new"]);
             continue;
@@ -29,25 +34,26 @@ fn a_new_outbox_that_matches_loses_no_deleted_row_where_its_schema_can_be_publis
 }
 
 #[test]
-fn a_table_that_a_wider_pattern_takes_up_has_its_earlier_rows_backfilled() {
+fn a_table_that_matches_a_widened_pattern_has_its_earlier_rows_backfilled() {
     let mut rig = Rig::new();
-    matching(&mut rig, "backfill = true\nexcept = '.*_new'");
+    use_pattern(&mut rig, "backfill = true\nexcept = '.*_new'");
     rig.catch_up();
     rig.pg.execute(
         "CREATE TABLE outbox_new (LIKE outbox INCLUDING ALL); INSERT INTO outbox_new DEFAULT VALUES",
     );
     rig.catch_up();
-    matching(&mut rig, "backfill = true");
+    use_pattern(&mut rig, "backfill = true");
     rig.catch_up();
     assert_eq!(rig.records().len(), 1);
 }
 
-/// Only a superuser can publish a schema.
+/// Returns a connector that has run once, and whose publication lists its tables one by one. Its role is not a
+/// superuser, and only a superuser can publish a whole schema.
 fn without_published_schema(settings: &str) -> Rig {
     let mut rig = Rig::new();
     rig.pg.execute("CREATE ROLE app LOGIN REPLICATION; ALTER DATABASE postgres OWNER TO app; ALTER TABLE outbox OWNER TO app");
     rig.file.url = rig.file.url.replace("postgres@", "app@");
-    matching(&mut rig, settings);
+    use_pattern(&mut rig, settings);
     rig.catch_up();
     rig
 }
@@ -71,21 +77,24 @@ fn a_new_outbox_with_deleted_rows_is_a_gap_where_its_schema_cannot_be_published(
 
 const CREATE: &str =
     "CREATE TABLE outbox_new (LIKE outbox INCLUDING ALL); ALTER TABLE outbox_new OWNER TO app";
-const ADD: &str = "ALTER PUBLICATION SLOT ADD TABLE outbox_new";
+/// The test replaces `SLOT` with the slot's name, which is also the publication's name.
+const ADD_TO_PUBLICATION: &str = "ALTER PUBLICATION SLOT ADD TABLE outbox_new";
 const INSERT: &str = "INSERT INTO outbox_new DEFAULT VALUES";
 const INSERT_AND_DELETE: &str =
     "INSERT INTO outbox_new (type) VALUES ('gone'); DELETE FROM outbox_new WHERE type = 'gone'";
 
 #[test]
 fn a_new_outbox_that_a_migration_adds_to_the_publication_loses_no_row() {
-    let create_and_add = format!("{CREATE}; {ADD}");
+    let create_and_add = format!("{CREATE}; {ADD_TO_PUBLICATION}");
     for (settings, transactions, is_gap) in [
         ("backfill = true", &[&*create_and_add, INSERT, INSERT_AND_DELETE][..], false),
-        ("", &[CREATE, INSERT, ADD, INSERT], false),
-        ("", &[CREATE, INSERT, ADD, INSERT_AND_DELETE], true),
+        ("", &[CREATE, INSERT, ADD_TO_PUBLICATION, INSERT], false),
+        ("", &[CREATE, INSERT, ADD_TO_PUBLICATION, INSERT_AND_DELETE], true),
     ] {
         let rig = without_published_schema(settings);
-        transactions.iter().for_each(|sql| rig.pg.execute(&sql.replace("SLOT", &rig.slot())));
+        for sql in transactions {
+            rig.pg.execute(&sql.replace("SLOT", &rig.slot()));
+        }
         if is_gap {
             rig.stops_with("publication-lost", &["public.outbox_new", "--from-table"]);
             rig.recover("--from-table");
@@ -96,9 +105,11 @@ fn a_new_outbox_that_a_migration_adds_to_the_publication_loses_no_row() {
 }
 
 #[test]
-fn a_deletion_that_the_statistics_have_forgotten_is_still_a_gap() {
+fn a_deleted_row_is_still_a_gap_after_the_statistics_are_reset() {
     let rig = without_published_schema("");
-    [CREATE, INSERT_AND_DELETE, INSERT].into_iter().for_each(|sql| rig.pg.execute(sql));
+    for sql in [CREATE, INSERT_AND_DELETE, INSERT] {
+        rig.pg.execute(sql);
+    }
     wait_for("Postgres to count the rows", || {
         rig.pg.number("SELECT pg_stat_get_tuples_inserted('outbox_new'::regclass)") == 2
     });
@@ -125,7 +136,7 @@ fn a_detached_partition_that_matches_is_not_published_again() {
 #[test]
 fn a_matching_outbox_that_is_rotated_under_its_name_loses_and_repeats_nothing() {
     let mut rig = Rig::new();
-    matching(&mut rig, "backfill = true");
+    use_pattern(&mut rig, "backfill = true");
     rig.catch_up();
     rig.insert(1);
     rig.pg.execute(

@@ -1,8 +1,9 @@
-//! TLS and logins, each set against what `psql` makes of the same server and the same words.
+//! TLS and logins to Postgres. Outfall must behave as `psql` does with the same server and connection string.
 
 use crate::rig::*;
 
 const MODES: [&str; 6] = ["disable", "allow", "prefer", "require", "verify-ca", "verify-full"];
+/// The names for which a valid server certificate is issued.
 const LOCAL: &[&str] = &["127.0.0.1", "db.shop.test"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -13,6 +14,8 @@ enum Outcome {
 }
 use Outcome::*;
 
+/// Returns a rig with the role `bridge`. Postgres logs each login, and Outfall logs at the trace level, so that
+/// the rig's search for secrets covers every message.
 fn rig() -> Rig {
     let mut rig = Rig::with(&["log_connections = on"]);
     rig.pg.execute(&format!(
@@ -23,17 +26,22 @@ fn rig() -> Rig {
     rig
 }
 
-/// Connects with `psql`, and with Outfall for SQL and for replication. The three must fare alike.
-/// Also returns what Outfall printed.
+/// Returns the outcome of each successful login of the role `bridge` that Postgres logged after byte `log_start`.
+fn logins_since(rig: &Rig, log_start: usize) -> Vec<Outcome> {
+    let log = rig.pg.log();
+    let lines = log[log_start..].lines().filter(|line| line.contains("connection authorized: user=bridge"));
+    lines.map(|line| if line.contains("SSL enabled") { Encrypted } else { Clear }).collect()
+}
+
+/// Adds `parameters` to the connection string, and connects with `psql` and with `outfall status`. The latter opens
+/// a SQL connection and a replication connection. Asserts that all three have the same outcome.
+///
+/// Returns that outcome, and what Outfall printed.
 #[track_caller]
-fn compare(rig: &mut Rig, words: &str) -> (Outcome, String) {
-    rig.file.url = format!("host=127.0.0.1 port={} dbname=postgres user=bridge {words}", rig.pg.port);
-    let logins = |from: usize| -> Vec<Outcome> {
-        let log = rig.pg.log();
-        let lines = log[from..].lines().filter(|line| line.contains("connection authorized: user=bridge"));
-        lines.map(|line| if line.contains("SSL enabled") { Encrypted } else { Clear }).collect()
-    };
-    let (from, mut psql) = (rig.pg.log().len(), command(&format!("{}/psql", rig.pg.bin)));
+fn compare(rig: &mut Rig, parameters: &str) -> (Outcome, String) {
+    rig.file.url = format!("host=127.0.0.1 port={} dbname=postgres user=bridge {parameters}", rig.pg.port);
+    let log_start = rig.pg.log().len();
+    let mut psql = command(&format!("{}/psql", rig.pg.bin));
     psql.env_clear().envs(rig.variables.iter().cloned()).env("HOME", &rig.folder).args([
         "-X",
         "-w",
@@ -42,13 +50,15 @@ fn compare(rig: &mut Rig, words: &str) -> (Outcome, String) {
         &rig.file.url,
     ]);
     let psql = psql.output().unwrap();
-    let expected = if psql.status.success() { logins(from)[0] } else { Refused };
-    let (from, status) = (rig.pg.log().len(), rig.command("status", &[]));
-    let seen = if status.status.success() { logins(from) } else { vec![Refused; 2] };
+    let expected = if psql.status.success() { logins_since(rig, log_start)[0] } else { Refused };
+
+    let log_start = rig.pg.log().len();
+    let status = rig.command("status", &[]);
+    let seen = if status.status.success() { logins_since(rig, log_start) } else { vec![Refused; 2] };
     assert_eq!(
         seen,
         [expected; 2],
-        "{words}\npsql: {}\noutfall: {}",
+        "{parameters}\npsql: {}\noutfall: {}",
         String::from_utf8_lossy(&psql.stderr),
         status.output()
     );
@@ -57,55 +67,62 @@ fn compare(rig: &mut Rig, words: &str) -> (Outcome, String) {
 
 #[test]
 fn each_sslmode_accepts_and_refuses_the_certificates_that_psql_does() {
-    let (mut rig, ca, other) = (rig(), Certificate::authority("CA"), Certificate::authority("Other CA"));
-    let own = Certificate::self_signed("127.0.0.1", LOCAL);
-    let bundle =
-        rig.write("bundle.pem", format!("# Two of them.\r\n{}{}", own.pem, ca.pem.replace('\n', "\r\n")));
+    let mut rig = rig();
+    let ca = Certificate::authority("CA");
+    let other_ca = Certificate::authority("Other CA");
+    let self_signed = Certificate::self_signed("127.0.0.1", LOCAL);
+    let bundle = rig.write(
+        "bundle.pem",
+        format!("# Two of them.\r\n{}{}", self_signed.pem, ca.pem.replace('\n', "\r\n")),
+    );
     let roots = [
         String::new(),
         format!("sslrootcert={}", rig.write("ca.pem", &ca.pem)),
         format!("sslrootcert={bundle}"),
     ];
-    // With the bundle: require, verify-ca, verify-full.
+    // `expected` says whether `require`, `verify-ca` and `verify-full` accept the certificate when the bundle is
+    // the root file. The other combinations need only agree with `psql`.
     for (certificate, expected) in [
         (None, [false; 3]),
         (Some(ca.issue("db", LOCAL)), [true; 3]),
         (Some(ca.intermediate("Middle").issue("db", LOCAL)), [true; 3]),
         (Some(ca.issue("127.0.0.1", &[])), [true; 3]),
-        (Some(own), [true; 3]),
+        (Some(self_signed), [true; 3]),
         (Some(ca.issue("db", &["elsewhere.test"])), [true, true, false]),
-        (Some(other.issue("db", LOCAL)), [false; 3]),
+        (Some(other_ca.issue("db", LOCAL)), [false; 3]),
         (Some(ca.issue_expired("db", LOCAL)), [false; 3]),
     ] {
         rig.pg.secure(certificate.as_ref(), "host trust");
-        let outcomes = roots
+        let [without_root, _with_ca, with_bundle] = roots
             .each_ref()
             .map(|root| MODES.map(|mode| compare(&mut rig, &format!("sslmode={mode} {root}")).0));
-        assert_eq!(outcomes[2][3..], expected.map(|passes| if passes { Encrypted } else { Refused }));
-        assert_eq!(outcomes[0][3], if certificate.is_some() { Encrypted } else { Refused });
+        assert_eq!(with_bundle[3..], expected.map(|passes| if passes { Encrypted } else { Refused }));
+        // Without a root file, `require` accepts any certificate.
+        assert_eq!(without_root[3], if certificate.is_some() { Encrypted } else { Refused });
     }
 }
 
 #[test]
 fn names_in_certificates_match_as_they_do_for_psql() {
-    let (mut rig, ca, mut accepted) = (rig(), Certificate::authority("CA"), Vec::new());
+    let mut rig = rig();
+    let ca = Certificate::authority("CA");
+    let mut accepted = Vec::new();
     let root = rig.write("ca.pem", &ca.pem);
-    for (name, others) in [
+    for (name, alternative_names) in [
         ("db", &["*.shop.test"][..]),
         ("DB.shop.test", &[]),
         ("db.shop.test", &["x.test"]),
         ("db", &["d*.shop.test"]),
     ] {
-        rig.pg.secure(Some(&ca.issue(name, others)), "host trust");
+        rig.pg.secure(Some(&ca.issue(name, alternative_names)), "host trust");
         for host in ["db.shop.test", "a.db.shop.test", "shop.test"] {
-            match compare(
-                &mut rig,
-                &format!("host={host} hostaddr=127.0.0.1 sslmode=verify-full sslrootcert={root}"),
-            ) {
-                (Refused, said) => {
-                    assert!(said.contains("[tls]") && said.contains(&format!("not for \"{host}\"")), "{said}")
-                }
-                _ => accepted.push((name, host)),
+            let parameters = format!("host={host} hostaddr=127.0.0.1 sslmode=verify-full sslrootcert={root}");
+            let (outcome, output) = compare(&mut rig, &parameters);
+            if outcome == Refused {
+                assert!(output.contains("[tls]"), "{output}");
+                assert!(output.contains(&format!("not for \"{host}\"")), "{output}");
+            } else {
+                accepted.push((name, host));
             }
         }
     }
@@ -114,7 +131,8 @@ fn names_in_certificates_match_as_they_do_for_psql() {
 
 #[test]
 fn allow_and_prefer_try_the_other_way_when_pg_hba_refuses_the_first() {
-    let (mut rig, certificate) = (rig(), Certificate::self_signed("db", LOCAL));
+    let mut rig = rig();
+    let certificate = Certificate::self_signed("db", LOCAL);
     for (rule, expected) in [
         ("hostssl trust", [Refused, Encrypted, Encrypted, Encrypted, Refused, Refused]),
         ("hostnossl trust", [Clear, Clear, Clear, Refused, Refused, Refused]),
@@ -125,24 +143,24 @@ fn allow_and_prefer_try_the_other_way_when_pg_hba_refuses_the_first() {
 }
 
 #[test]
-fn client_certificates_are_taken_as_psql_takes_them() {
-    let (mut rig, ca) = (rig(), Certificate::authority("CA"));
+fn client_certificates_work_as_they_do_for_psql() {
+    let mut rig = rig();
+    let ca = Certificate::authority("CA");
     rig.pg.write("clients.pem", &ca.pem);
     rig.pg.configure(&["ssl_ca_file = 'clients.pem'"]);
     rig.pg.secure(Some(&ca.issue("db", LOCAL)), "hostssl cert");
-    let (good, stranger) = (
-        ca.intermediate("Middle").issue("bridge", &[]),
-        Certificate::authority("Other").issue("bridge", &[]),
-    );
-    let (other, expired) = (ca.issue("somebody", &[]), ca.issue_expired("bridge", &[]));
-    for (certificate, key, words, complaint) in [
+    let good = ca.intermediate("Middle").issue("bridge", &[]);
+    let untrusted = Certificate::authority("Other").issue("bridge", &[]);
+    let other_user = ca.issue("somebody", &[]);
+    let expired = ca.issue_expired("bridge", &[]);
+    for (certificate, key, parameters, expected_error) in [
         (&good, good.key_pem(None), "", None),
         (&good, good.key_pem(Some(MARKER)), &*format!("sslpassword={MARKER}"), None),
         (&good, good.key_pem(Some(MARKER)), &format!("sslpassword={MARKER}2"), Some("its password is wrong")),
-        (&good, other.key_pem(None), "", Some("does not belong to the certificate")),
+        (&good, other_user.key_pem(None), "", Some("does not belong to the certificate")),
         (&good, MARKER.into(), "", Some("does not hold a private key")),
-        (&other, other.key_pem(None), "", Some("certificate authentication failed")),
-        (&stranger, stranger.key_pem(None), "", Some("[tls]")),
+        (&other_user, other_user.key_pem(None), "", Some("certificate authentication failed")),
+        (&untrusted, untrusted.key_pem(None), "", Some("[tls]")),
         (&expired, expired.key_pem(None), "", Some("[tls]")),
     ] {
         let files = format!(
@@ -150,13 +168,15 @@ fn client_certificates_are_taken_as_psql_takes_them() {
             rig.write("own.pem", &certificate.pem),
             rig.write("own.key", key)
         );
-        let (outcome, said) = compare(&mut rig, &format!("sslmode=require {files} {words}"));
-        assert!(
-            complaint.map_or(outcome == Encrypted, |words| said.contains(words)),
-            "{complaint:?}: {said}"
-        );
+        let (outcome, output) = compare(&mut rig, &format!("sslmode=require {files} {parameters}"));
+        match expected_error {
+            Some(error) => assert!(output.contains(error), "{error:?}: {output}"),
+            None => assert_eq!(outcome, Encrypted, "{output}"),
+        }
     }
     assert!(compare(&mut rig, "").1.contains("requires a valid client certificate"));
+
+    // Without parameters that name them, the files are read from libpq's default folder.
     std::fs::create_dir(rig.folder.join(".postgresql")).unwrap();
     rig.write(".postgresql/root.crt", &ca.pem);
     rig.write(".postgresql/postgresql.crt", &good.pem);
@@ -168,7 +188,8 @@ fn client_certificates_are_taken_as_psql_takes_them() {
 
 #[test]
 fn channel_binding_that_is_required_fails_closed() {
-    let (mut rig, certificate) = (rig(), Certificate::self_signed("db", LOCAL));
+    let mut rig = rig();
+    let certificate = Certificate::self_signed("db", LOCAL);
     for (has_tls, rule, expected) in [
         (true, "host scram-sha-256", [Encrypted; 3]),
         (false, "host scram-sha-256", [Clear, Clear, Refused]),
@@ -177,7 +198,7 @@ fn channel_binding_that_is_required_fails_closed() {
     ] {
         rig.pg.secure(has_tls.then_some(&certificate), rule);
         let outcomes = ["disable", "prefer", "require"]
-            .map(|wish| compare(&mut rig, &format!("password={MARKER} channel_binding={wish}")));
+            .map(|setting| compare(&mut rig, &format!("password={MARKER} channel_binding={setting}")));
         assert_eq!(outcomes.each_ref().map(|(outcome, _)| *outcome), expected);
         assert_eq!(outcomes[2].1.contains("channel_binding is require, but"), expected[2] == Refused);
     }
@@ -187,7 +208,7 @@ fn channel_binding_that_is_required_fails_closed() {
 fn the_password_file_is_read_as_psql_reads_it() {
     let mut rig = rig();
     rig.pg.secure(None, "host scram-sha-256");
-    for (text, complaint) in [
+    for (text, expected_error) in [
         (
             format!(
                 "# A comment.\r\nother:*:*:*:no\r\n127.0.0.1:{}:postgres:bridge:{MARKER}\r\n",
@@ -199,12 +220,16 @@ fn the_password_file_is_read_as_psql_reads_it() {
         (format!("*:1:*:*:{MARKER}"), Some("has no line for this login")),
     ] {
         rig.write(".pgpass", text);
-        let (outcome, said) = compare(&mut rig, "");
-        assert!(complaint.map_or(outcome == Clear, |words| said.contains(words)), "{said}");
+        let (outcome, output) = compare(&mut rig, "");
+        match expected_error {
+            Some(error) => assert!(output.contains(error), "{output}"),
+            None => assert_eq!(outcome, Clear, "{output}"),
+        }
     }
     let path = rig.write("elsewhere", format!("*:*:*:*:{MARKER}"));
     rig.variables.push(("PGPASSFILE", path.clone()));
     assert_eq!(compare(&mut rig, "").0, Clear);
+    // A password in the connection string takes precedence over the file.
     assert_eq!(compare(&mut rig, &format!("password={MARKER}x")).0, Refused);
     std::fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o640)).unwrap();
     assert!(compare(&mut rig, "").1.contains("chmod 600"));
@@ -212,10 +237,12 @@ fn the_password_file_is_read_as_psql_reads_it() {
 
 #[test]
 fn a_new_password_and_a_new_authority_need_no_restart() {
-    let (mut rig, mut bridge) = (rig(), None);
+    let mut rig = rig();
+    let mut bridge = None;
     rig.file.kafka.clear();
     for round in 0..3 {
-        let (ca, password) = (Certificate::authority("CA"), format!("{MARKER} @/%{round}"));
+        let ca = Certificate::authority("CA");
+        let password = format!("{MARKER} @/%{round}");
         let root = rig.write("ca.pem", &ca.pem);
         rig.write("password", format!("{password}\r\n"));
         rig.pg.execute(&format!(
@@ -226,6 +253,7 @@ fn a_new_password_and_a_new_authority_need_no_restart() {
             "postgres://bridge:${{file:password}}@127.0.0.1:{}/postgres?sslmode=verify-full&sslrootcert={root}&channel_binding=require",
             rig.pg.port
         );
+        // One worker serves all rounds. Each restart of Postgres makes it log in again.
         bridge.get_or_insert_with(|| rig.start());
         rig.insert(3000);
         rig.wait_for_exactly_once();

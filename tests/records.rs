@@ -2,7 +2,7 @@
 
 use crate::rig::*;
 
-/// Its headers but `position` and `commit-time`, as `name=value`.
+/// Returns the record's headers as `name=value`, except `position` and `commit-time`, which differ on each run.
 fn headers(record: &Record) -> Vec<String> {
     let shown = record.headers.iter().filter(|(name, _)| name != "position" && name != "commit-time");
     shown.map(|(name, value)| format!("{name}={}", String::from_utf8_lossy(value))).collect()
@@ -21,7 +21,8 @@ fn a_record_has_its_columns_its_metadata_and_its_commit_time() {
     );
     rig.catch_up();
     let records = rig.wait_for_records(3);
-    assert_eq!((records[0].key.as_deref(), records[0].text()), (Some("é\"1".as_bytes()), "{\"a\": 1}"));
+    assert_eq!(records[0].key.as_deref(), Some("é\"1".as_bytes()));
+    assert_eq!(records[0].text(), "{\"a\": 1}");
     let mut found = headers(&records[0]);
     found.sort();
     let expected = [
@@ -40,15 +41,19 @@ fn a_record_has_its_columns_its_metadata_and_its_commit_time() {
     );
     assert_eq!(records[0].header("commit-time"), Some(committed_ms.to_string()));
     assert!(records[0].timestamp_ms > committed_ms, "the timestamp is the time of publishing");
-    assert_eq!(
-        (&records[1].key, &records[1].value, headers(&records[1])),
-        (&None, &None, vec!["id=2".into(), "event-id=2".into()])
-    );
-    assert_eq!((records[2].key.as_deref(), records[2].partition), (Some(&[][..]), java_partition(b"", 3)));
+
+    // A NULL column gives no key, value or header.
+    assert_eq!(records[1].key, None);
+    assert_eq!(records[1].value, None);
+    assert_eq!(headers(&records[1]), ["id=2", "event-id=2"]);
+
+    // An empty key is still a key, and is hashed like any other.
+    assert_eq!(records[2].key.as_deref(), Some(&[][..]));
+    assert_eq!(records[2].partition, java_partition(b"", 3));
 }
 
 #[test]
-fn every_form_of_metadata_seeds_the_routing_key() {
+fn the_routing_key_is_read_from_every_form_of_metadata() {
     let rig = Rig::new();
     rig.pg.execute("DROP TRIGGER note ON outbox; ALTER TABLE outbox ALTER metadata TYPE text");
     rig.catch_up();
@@ -84,28 +89,28 @@ fn allow_lists_narrow_the_headers_and_never_drop_the_routing_key() {
 }
 
 #[test]
-fn keys_go_where_java_sends_them_and_stay_there_when_the_topic_grows() {
+fn keys_get_the_same_partition_as_in_java_and_keep_it_when_the_topic_grows() {
     let rig = Rig::new();
     rig.kafka.create_topic(&rig.topic("account"), 50, &[]);
     rig.catch_up();
-    let keys =
+    let insert_keys =
         "INSERT INTO outbox (aggregateid) SELECT repeat('ü', n % 5) || n FROM generate_series(1, 1000) n";
-    rig.pg.execute(keys);
+    rig.pg.execute(insert_keys);
     rig.catch_up();
     rig.kafka.grow_topic(&rig.topic("account"), 60);
-    rig.pg.execute(keys);
+    rig.pg.execute(insert_keys);
     rig.catch_up().says(&["has grown to 60 partitions"]);
     let records = rig.records();
     assert_eq!(records.len(), 2000);
-    assert!(
-        records.iter().all(|record| record.partition == java_partition(record.key.as_ref().unwrap(), 50))
-    );
+    for record in records {
+        assert_eq!(record.partition, java_partition(record.key.as_ref().unwrap(), 50));
+    }
 }
 
 #[test]
 fn payload_bytes_are_what_postgres_prints_whatever_the_type() {
     let json = r#"{"n":1234567890123456789, "d":106.000000000000000001,"a":[],"z":null}"#;
-    for (kind, value, expected) in [
+    for (column_type, value, expected) in [
         ("json", json, json.as_bytes()),
         ("text", "", b""),
         ("text", "a\tb\\n", b"a\tb\\n"),
@@ -114,7 +119,7 @@ fn payload_bytes_are_what_postgres_prints_whatever_the_type() {
         let mut rig = Rig::new();
         rig.file.outbox = "backfill = true".into();
         rig.pg.execute(&format!(
-            "CREATE DOMAIN blob AS bytea; DROP TABLE outbox; CREATE TABLE outbox (id serial, aggregatetype text, aggregateid {kind}, payload {kind})"
+            "CREATE DOMAIN blob AS bytea; DROP TABLE outbox; CREATE TABLE outbox (id serial, aggregatetype text, aggregateid {column_type}, payload {column_type})"
         ));
         for _ in ["backfilled", "streamed"] {
             rig.pg.execute(&format!("INSERT INTO outbox VALUES (DEFAULT, 'account', '{value}', '{value}')"));
@@ -122,7 +127,7 @@ fn payload_bytes_are_what_postgres_prints_whatever_the_type() {
         }
         let found: Vec<_> =
             rig.records().into_iter().map(|record| (record.key.unwrap(), record.value.unwrap())).collect();
-        assert_eq!(found, vec![(expected.to_vec(), expected.to_vec()); 2], "{kind}");
+        assert_eq!(found, vec![(expected.to_vec(), expected.to_vec()); 2], "{column_type}");
     }
 }
 
@@ -144,8 +149,8 @@ fn odd_session_settings_and_special_values_change_no_byte_between_snapshot_and_s
         ("money", "$1,000.50"),
     ];
     rig.file.outbox = "backfill = true".into();
-    for (n, (kind, value)) in columns.iter().enumerate() {
-        rig.pg.execute(&format!("ALTER TABLE outbox ADD c{n} {kind} DEFAULT '{value}'"));
+    for (n, (column_type, value)) in columns.iter().enumerate() {
+        rig.pg.execute(&format!("ALTER TABLE outbox ADD c{n} {column_type} DEFAULT '{value}'"));
         rig.file.outbox += &format!("\nheaders.c{n} = 'c{n}'");
     }
     rig.pg.execute("CREATE ROLE odd SUPERUSER LOGIN");
@@ -164,7 +169,9 @@ fn odd_session_settings_and_special_values_change_no_byte_between_snapshot_and_s
         "statement_timeout = 200",
         "idle_in_transaction_session_timeout = 200",
     ];
-    settings.iter().for_each(|setting| rig.pg.execute(&format!("ALTER ROLE odd SET {setting}")));
+    for setting in settings {
+        rig.pg.execute(&format!("ALTER ROLE odd SET {setting}"));
+    }
     rig.file.url = rig.file.url.replace("postgres@", "odd@");
     for _ in ["backfilled", "streamed"] {
         rig.pg.execute("INSERT INTO outbox (payload) VALUES ('\"é€\"')");
@@ -185,7 +192,8 @@ fn other_encodings_arrive_as_utf8_and_sql_ascii_as_its_bytes() {
         let mut rig = Rig::new();
         rig.pg.execute(&format!("CREATE DATABASE legacy ENCODING '{encoding}' TEMPLATE template0"));
         rig.pg.database = "legacy".into();
-        (rig.file.url, rig.file.outbox) = (rig.pg.url(), "backfill = true".into());
+        rig.file.url = rig.pg.url();
+        rig.file.outbox = "backfill = true".into();
         rig.pg.execute("CREATE TABLE outbox (id serial, aggregatetype text, aggregateid text, payload text, metadata text)");
         for _ in ["backfilled", "streamed"] {
             rig.pg.execute(&format!(
@@ -193,22 +201,20 @@ fn other_encodings_arrive_as_utf8_and_sql_ascii_as_its_bytes() {
             ));
             rig.catch_up();
         }
+        // A repair must recognise both rows as published, whatever their encoding.
         rig.recover("--from-table").says(&["0 rows at present"]);
         let records = rig.records();
         assert_eq!(records.len(), 2);
         for record in records {
-            assert_eq!(
-                (record.key.as_deref(), record.value.as_deref()),
-                (Some(expected), Some(expected)),
-                "{encoding}"
-            );
+            assert_eq!(record.key.as_deref(), Some(expected), "{encoding}");
+            assert_eq!(record.value.as_deref(), Some(expected), "{encoding}");
             assert!(record.headers.contains(&("routing-key".into(), expected.into())));
         }
     }
 }
 
 #[test]
-fn toasted_payloads_arrive_whole_and_updates_and_deletes_are_no_events() {
+fn toasted_payloads_arrive_whole_and_updates_and_deletes_are_not_published() {
     let mut rig = Rig::new();
     rig.kafka.create_topic(&rig.topic("account"), 3, &[("max.message.bytes", "8000000")]);
     rig.pg.execute(

@@ -1,4 +1,7 @@
-//! A repair touches only what has the gap, keeps what the slot still holds, and claims only what it did.
+//! Repairs with `outfall recover`. A repair changes only the sources that have a gap, keeps the events that the slot
+//! still holds, and reports only what it did.
+//!
+//! In SQL templates, `SLOT` stands for the slot's name, which is also the publication's name.
 
 use std::time::Duration;
 
@@ -6,6 +9,7 @@ use crate::rig::*;
 
 const ORDERS: &str = "[[table]]\ntable = 'orders'\nbackfill = true";
 
+/// Returns a connector that has run once, with an outbox and the ordinary table `orders`.
 fn with_orders() -> Rig {
     let mut rig = Rig::new();
     rig.pg.execute("CREATE TABLE orders (id int PRIMARY KEY, note text)");
@@ -33,12 +37,13 @@ fn recovering_a_table_that_was_out_of_the_file_keeps_the_outboxes_waiting_events
 
 #[test]
 fn rows_that_only_the_slot_has_are_published_whatever_the_repair_does_to_the_slot() {
-    let out_and_in = "ALTER PUBLICATION SLOT DROP TABLE outbox; INSERT INTO outbox DEFAULT VALUES; ALTER PUBLICATION SLOT ADD TABLE outbox";
+    // Each of these changes hides one row from the slot. Only `--from-table` can publish that row.
+    let removed_and_added = "ALTER PUBLICATION SLOT DROP TABLE outbox; INSERT INTO outbox DEFAULT VALUES; ALTER PUBLICATION SLOT ADD TABLE outbox";
     let dropped = "DROP PUBLICATION SLOT; INSERT INTO outbox DEFAULT VALUES";
-    for (change, way, missing) in [
+    for (change, recover_flag, missing) in [
         ("", "--from-table", 0),
-        (out_and_in, "--from-table", 0),
-        (out_and_in, "--accept-gap", 1),
+        (removed_and_added, "--from-table", 0),
+        (removed_and_added, "--accept-gap", 1),
         (dropped, "--from-table", 0),
         (dropped, "--accept-gap", 1),
     ] {
@@ -47,7 +52,7 @@ fn rows_that_only_the_slot_has_are_published_whatever_the_repair_does_to_the_slo
         rig.insert_and_delete(100);
         rig.insert(10);
         rig.pg.execute(&change.replace("SLOT", &rig.slot()));
-        let plan = rig.recover(way);
+        let plan = rig.recover(recover_flag);
         rig.insert(10);
         rig.catch_up();
         assert_eq!(rig.findings(), Findings { missing, ..Findings::default() }, "{change} {}", plan.output());
@@ -55,12 +60,13 @@ fn rows_that_only_the_slot_has_are_published_whatever_the_repair_does_to_the_slo
 }
 
 #[test]
-fn a_repair_publishes_waiting_rows_as_they_were_committed_and_the_gaps_rows_between_them() {
+fn a_repair_merges_the_rows_of_the_slot_and_of_the_gap_in_commit_order() {
     for columns in ["note text", "sequence bigserial"] {
         let rig = Rig::new();
         rig.pg.execute(&format!("ALTER TABLE outbox ADD {columns}"));
         let alter = |change: &str| rig.pg.execute(&format!("ALTER PUBLICATION {} {change}", rig.slot()));
         rig.catch_up();
+        // Some rows are in both the slot and the table, some only in the slot, and some only in the table.
         for _ in 0..2 {
             rig.insert(10);
             rig.insert_and_delete(10);
@@ -69,6 +75,7 @@ fn a_repair_publishes_waiting_rows_as_they_were_committed_and_the_gaps_rows_betw
             alter("ADD TABLE outbox");
         }
         rig.insert(10);
+        // The record must have the payload that was inserted, which only the slot still has.
         rig.pg.execute("UPDATE outbox SET payload = '\"scrubbed\"' WHERE id = 1");
         rig.recover("--from-table");
         rig.catch_up();
@@ -132,10 +139,10 @@ fn a_gap_that_may_be_harmless_does_not_hide_one_that_is_not() {
     rig.catch_up();
     rig.insert(3);
     rig.catch_up();
+    // A recreated topic has certainly lost events. A change of the publication's owner is only a suspected gap.
     rig.kafka.delete_topic(&rig.topic("account"));
     rig.kafka.create_topic(&rig.topic("account"), 3, &[]);
-    rig.pg
-        .execute(&format!("CREATE ROLE keeper SUPERUSER; ALTER PUBLICATION {} OWNER TO keeper", rig.slot()));
+    rig.pg.execute(&format!("CREATE ROLE admin SUPERUSER; ALTER PUBLICATION {} OWNER TO admin", rig.slot()));
     rig.stops_with("topic-replaced", &[]);
     rig.recover("--accept-gap").says(&["deleted and created again", "was altered"]);
 }
@@ -146,6 +153,7 @@ fn without_a_checkpoint_the_slots_rows_are_published_unless_the_topics_have_them
     rig.catch_up();
     rig.wait_for_free_slot();
     let slot = rig.slot();
+    // Putting this copy back later rewinds the slot. It then holds 30 rows that Kafka has, and 20 that Kafka lacks.
     rig.pg.execute(&format!("SELECT pg_copy_logical_replication_slot('{slot}', 'behind')"));
     rig.insert_and_delete(30);
     rig.catch_up();
@@ -160,7 +168,7 @@ fn without_a_checkpoint_the_slots_rows_are_published_unless_the_topics_have_them
 }
 
 #[test]
-fn losing_both_the_slot_and_the_checkpoint_is_no_first_start() {
+fn losing_both_the_slot_and_the_checkpoint_is_not_mistaken_for_a_first_start() {
     let mut rig = Rig::new();
     rig.file.outbox = "backfill = true".into();
     rig.insert(20);
@@ -175,12 +183,13 @@ fn losing_both_the_slot_and_the_checkpoint_is_no_first_start() {
 }
 
 #[test]
-fn an_event_that_cannot_be_kept_is_not_reported_as_set_aside() {
+fn recover_refuses_to_make_a_dead_letter_of_a_table_change() {
     let mut rig = with_orders();
     rig.file.kafka = "properties.'message.max.bytes' = 2000".into();
     rig.pg.execute("INSERT INTO orders VALUES (1, repeat('x', 5000))");
     let log = rig.stops_with("bad-event", &[]).output();
-    let position = &log.split_once("at position ").unwrap().1[..55];
+    const POSITION_LENGTH: usize = 55;
+    let position = &log.split_once("at position ").unwrap().1[..POSITION_LENGTH];
     rig.command("recover", &["--dead-letter", position, "--yes"])
         .exits(1)
         .says(&["no event that can be kept"])
@@ -188,7 +197,7 @@ fn an_event_that_cannot_be_kept_is_not_reported_as_set_aside() {
 }
 
 #[test]
-fn a_publication_that_was_wrong_between_two_looks_is_a_suspected_gap() {
+fn a_publication_that_was_altered_and_restored_between_two_checks_is_a_suspected_gap() {
     let rig = Rig::new();
     let alter = |change: &str| rig.pg.execute(&format!("ALTER PUBLICATION {} {change}", rig.slot()));
     rig.catch_up();
@@ -202,8 +211,9 @@ fn a_publication_that_was_wrong_between_two_looks_is_a_suspected_gap() {
     let bridge = rig.start();
     rig.wait_for_exactly_once();
 
-    rig.pg.execute("CREATE ROLE keeper SUPERUSER");
-    alter("OWNER TO keeper");
+    // A running connector also stops on a harmless change. Accepting that gap keeps the slot and its events.
+    rig.pg.execute("CREATE ROLE admin SUPERUSER");
+    alter("OWNER TO admin");
     bridge.wait_for_log("publication-changed");
     drop(bridge);
     rig.insert_and_delete(5);
@@ -213,7 +223,7 @@ fn a_publication_that_was_wrong_between_two_looks_is_a_suspected_gap() {
 }
 
 #[test]
-fn a_watch_without_a_connection_says_so_and_check_counts_connections() {
+fn a_low_connection_limit_is_reported_by_check_and_by_a_running_connector() {
     let mut rig = Rig::new();
     rig.pg.execute("CREATE ROLE app LOGIN REPLICATION CONNECTION LIMIT 2; ALTER DATABASE postgres OWNER TO app; ALTER TABLE outbox OWNER TO app");
     rig.file.url = rig.file.url.replace("postgres@", "app@");
@@ -221,6 +231,7 @@ fn a_watch_without_a_connection_says_so_and_check_counts_connections() {
     rig.command("check", &[]).exits(1).says(&["3 connections", "CONNECTION LIMIT"]);
     rig.pg.execute("ALTER ROLE app CONNECTION LIMIT -1");
     let bridge = rig.start();
+    // The open connections stay, but the periodic check of the publication cannot open a new one.
     rig.pg.execute("ALTER ROLE app CONNECTION LIMIT 0");
     wait_within(Duration::from_secs(60), "the warning", || {
         bridge.log().contains("cannot check the publication")

@@ -1,4 +1,5 @@
-//! Each mode runs with exactly the rights that `outfall policy` prints, and says which one it lacks.
+//! Permissions. Each mode runs with exactly the permissions that `outfall policy` prints, and when one is missing,
+//! Outfall names it.
 
 use std::time::Duration;
 
@@ -7,30 +8,29 @@ use rdkafka::producer::{BaseProducer, Producer};
 
 use crate::rig::*;
 
-const EVERYTHING: &str = "backfill = true\non_error = 'dead-letter'\ncleanup = { keep = '0s' }";
+/// Turns on every outbox feature that needs further permissions in Postgres.
+const ALL_FEATURES: &str = "backfill = true\non_error = 'dead-letter'\ncleanup = { keep = '0s' }";
 
-/// One right of a printed SQL policy.
+/// One permission from the SQL that `outfall policy` prints.
 #[derive(Debug)]
 struct Grant {
-    give: String,
-    take: String,
-    /// What a message about it must hold.
+    grant_sql: String,
+    revoke_sql: String,
+    /// What Outfall's message must contain when this permission is missing.
     words: [String; 2],
+    /// Whether the policy marks this permission as a precaution, which an ordinary run does not need.
     is_precaution: bool,
 }
 
-fn grants(sql: &str) -> Vec<Grant> {
+/// Splits a printed policy into single permissions. For example, `GRANT SELECT, DELETE ON t` gives two.
+fn parse_grants(sql: &str) -> Vec<Grant> {
     let mut grants = Vec::new();
-    for part in sql.split("\n\n") {
-        let mut add = |give, take, words: [&str; 2]| {
-            grants.push(Grant {
-                give,
-                take,
-                words: words.map(str::to_owned),
-                is_precaution: part.starts_with("-- Precaution"),
-            })
+    for paragraph in sql.split("\n\n") {
+        let is_precaution = paragraph.starts_with("-- Precaution");
+        let mut add = |grant_sql, revoke_sql, words: [&str; 2]| {
+            grants.push(Grant { grant_sql, revoke_sql, words: words.map(str::to_owned), is_precaution })
         };
-        for line in part.lines() {
+        for line in paragraph.lines() {
             if let Some(attribute) = line.trim().strip_prefix("ALTER ROLE bridge ") {
                 add(
                     line.to_owned(),
@@ -43,11 +43,11 @@ fn grants(sql: &str) -> Vec<Grant> {
                 let (privileges, object) =
                     grant.strip_suffix(" TO bridge;").unwrap().split_once(" ON ").unwrap();
                 for privilege in privileges.split(", ") {
-                    let right = format!("{privilege} ON {object}");
+                    let permission = format!("{privilege} ON {object}");
                     add(
-                        format!("GRANT {right} TO bridge"),
-                        format!("REVOKE {right} FROM bridge"),
-                        ["GRANT", &right],
+                        format!("GRANT {permission} TO bridge"),
+                        format!("REVOKE {permission} FROM bridge"),
+                        ["GRANT", &permission],
                     );
                 }
             }
@@ -56,21 +56,29 @@ fn grants(sql: &str) -> Vec<Grant> {
     grants
 }
 
-/// A connector with the rights of its policies and no others, not even those that Postgres gives to all.
-fn least(kafka: &str, outbox: &str, create_topics: bool, flags: &[&str]) -> (Rig, Vec<Acl>, Vec<Grant>) {
+/// Returns a connector that has only the permissions of its policies, not even those that Postgres gives to
+/// `PUBLIC`. Also returns those permissions, in Kafka and in Postgres. `flags` are passed to `outfall policy`.
+fn least_privileged(
+    kafka: &str,
+    outbox: &str,
+    create_topics: bool,
+    flags: &[&str],
+) -> (Rig, Vec<Acl>, Vec<Grant>) {
     let mut rig = Secure::shared().rig();
-    (rig.file.outbox, rig.file.create_topics) = (outbox.into(), create_topics);
+    rig.file.outbox = outbox.into();
+    rig.file.create_topics = create_topics;
     rig.file.kafka = format!("{kafka}\n{}", rig.file.kafka);
     rig.file.url = rig.file.url.replace("postgres@", &format!("bridge:{MARKER}@"));
     rig.pg.execute("REVOKE ALL ON DATABASE postgres FROM PUBLIC; REVOKE ALL ON SCHEMA public FROM PUBLIC");
     let sql = rig.command("policy", &[&["--format", "postgres"], flags].concat()).succeeds().stdout;
+    // The SQL must be safe to apply twice.
     rig.pg.execute(&sql);
     rig.pg.execute(&sql);
     let acls = Secure::shared().apply_policy(&rig, flags);
-    (rig, acls, grants(&sql))
+    (rig, acls, parse_grants(&sql))
 }
 
-/// As before the first start.
+/// Returns Postgres and Kafka to their state before the connector's first start. The permissions stay.
 fn reset(rig: &Rig) {
     wait_for("the connector's sessions to end", || {
         rig.pg.number("SELECT count(*) FROM pg_stat_activity WHERE usename = 'bridge'") == 0
@@ -81,11 +89,10 @@ fn reset(rig: &Rig) {
     for table in rig.pg.column("SELECT tablename FROM pg_tables WHERE schemaname = 'outfall'") {
         rig.pg.execute(&format!("TRUNCATE outfall.{table}"));
     }
-    for topic in [rig.checkpoint_topic(), rig.topic("account")]
-        .iter()
-        .filter(|topic| rig.kafka.partition_count(topic) > 0)
-    {
-        rig.kafka.delete_topic(topic);
+    for topic in [rig.checkpoint_topic(), rig.topic("account")] {
+        if rig.kafka.partition_count(&topic) > 0 {
+            rig.kafka.delete_topic(&topic);
+        }
     }
     if !rig.file.create_topics {
         rig.kafka.create_topic(&rig.topic("account"), 3, &[]);
@@ -95,8 +102,9 @@ fn reset(rig: &Rig) {
     }
 }
 
+/// Asserts that a first start, a restart, `check` and `status` all succeed with the current permissions.
 #[track_caller]
-fn works(rig: &Rig) {
+fn assert_works(rig: &Rig) {
     reset(rig);
     rig.command("check", &[]).succeeds();
     let bridge = rig.start();
@@ -113,15 +121,18 @@ fn works(rig: &Rig) {
     rig.command("status", &[]).succeeds().says(&["stopped", "checkpoint"]);
 }
 
-/// Both `check` and a run say all of `words`, and the run has no other fault first.
+/// Asserts that both `check` and a run print all of `words`, and that the run does not first report an outage.
 #[track_caller]
-fn is_denied(rig: &Rig, words: &[String]) {
+fn assert_denied(rig: &Rig, words: &[String]) {
     let words: Vec<_> = words.iter().map(|word| &**word).collect();
     reset(rig);
-    let before = rig.command("check", &[]).never_says("does not exist");
-    assert_eq!((rig.slot_count(), rig.kafka.partition_count(&rig.checkpoint_topic())), (0, 0));
-    let (bridge, mut has_inserted) = (rig.spawn(), false);
+    let first_check = rig.command("check", &[]).never_says("does not exist");
+    assert_eq!(rig.slot_count(), 0);
+    assert_eq!(rig.kafka.partition_count(&rig.checkpoint_topic()), 0);
+    let bridge = rig.spawn();
+    let mut has_inserted = false;
     wait_for(&format!("the log to say {words:?}"), || {
+        // Some permissions are first used when there is an event to publish.
         if !has_inserted && bridge.is_in_state("streaming") {
             rig.insert(1);
             has_inserted = true;
@@ -130,18 +141,22 @@ fn is_denied(rig: &Rig, words: &[String]) {
         assert!(!log.contains("-unavailable"), "{words:?}");
         log.lines().any(|line| words.iter().all(|word| line.contains(word)))
     });
+    // The rig searches every reply for secrets.
     bridge.get("/status");
     drop(bridge);
-    // Kafka tells what may be done with a topic only once it exists.
-    if before.status.success() {
-        before.says(&[&format!("{:?} cannot be probed", rig.checkpoint_topic())]);
+    // Kafka reports the permissions on a topic only once the topic exists. So `check` may pass before the first run
+    // has created the checkpoint topic, but it must then say so, and fail afterwards.
+    if first_check.status.success() {
+        first_check.says(&[&format!("{:?} cannot be probed", rig.checkpoint_topic())]);
         assert!(words[0].ends_with(&rig.checkpoint_topic()), "{words:?}");
         rig.command("check", &[]).exits(1).says(&words);
     } else {
-        before.exits(1).says(&words);
+        first_check.exits(1).says(&words);
     }
 }
 
+/// Returns what a message must contain when this ACL is missing: the flags for `kafka-acls.sh`, the IAM action, and
+/// the end of the resource's ARN.
 fn words_for(acl: &Acl) -> Vec<String> {
     let (kind, name) = acl.resource();
     let action = match (kind, acl.operation()) {
@@ -159,30 +174,36 @@ fn words_for(acl: &Acl) -> Vec<String> {
     ]
 }
 
-/// Returns the operations and kinds of resource that were needed.
-fn needs_each_right(kafka: &str, outbox: &str, create_topics: bool) -> Vec<String> {
-    let (secure, (rig, mut acls, mut grants)) = (Secure::shared(), least(kafka, outbox, create_topics, &[]));
-    works(&rig);
-    acls.extract_if(.., |acl| acl.is_precaution).for_each(|acl| secure.revoke(&acl));
-    grants.extract_if(.., |grant| grant.is_precaution).for_each(|grant| rig.pg.execute(&grant.take));
+/// Asserts that the policy is enough without its precautions, and that revoking any other permission causes a
+/// message that names it. Returns the operation and resource type of each required ACL, such as `Write topic`.
+fn assert_needs_each_permission(kafka: &str, outbox: &str, create_topics: bool) -> Vec<String> {
+    let secure = Secure::shared();
+    let (rig, mut acls, mut grants) = least_privileged(kafka, outbox, create_topics, &[]);
+    assert_works(&rig);
+    for acl in acls.extract_if(.., |acl| acl.is_precaution) {
+        secure.revoke(&acl);
+    }
+    for grant in grants.extract_if(.., |grant| grant.is_precaution) {
+        rig.pg.execute(&grant.revoke_sql);
+    }
     for acl in &acls {
         secure.revoke(acl);
-        is_denied(&rig, &words_for(acl));
+        assert_denied(&rig, &words_for(acl));
         secure.grant(acl);
     }
     assert!(grants.len() >= 3, "{grants:?}");
     for grant in &grants {
-        rig.pg.execute(&grant.take);
-        is_denied(&rig, &grant.words);
-        rig.pg.execute(&grant.give);
+        rig.pg.execute(&grant.revoke_sql);
+        assert_denied(&rig, &grant.words);
+        rig.pg.execute(&grant.grant_sql);
     }
-    works(&rig);
+    assert_works(&rig);
     acls.iter().map(|acl| format!("{} {}", acl.operation(), acl.resource().0)).collect()
 }
 
 #[test]
-fn exactly_once_needs_each_right_of_its_policy() {
-    let needed = needs_each_right("", "", true);
+fn exactly_once_needs_each_permission_of_its_policy() {
+    let needed = assert_needs_each_permission("", "", true);
     assert_eq!(
         needed,
         [
@@ -197,24 +218,24 @@ fn exactly_once_needs_each_right_of_its_policy() {
 }
 
 #[test]
-fn at_least_once_needs_each_right_of_its_policy_and_no_transactional_id() {
-    let needed = needs_each_right(AT_LEAST_ONCE, "backfill = true", false);
+fn at_least_once_needs_each_permission_of_its_policy_and_no_transactional_id() {
+    let needed = assert_needs_each_permission(AT_LEAST_ONCE, "backfill = true", false);
     assert_eq!(needed, ["Write topic", "Write topic", "Read topic", "Create topic"]);
 }
 
 #[test]
-fn a_write_only_publisher_needs_one_right_in_kafka() {
-    assert_eq!(needs_each_right(IN_POSTGRES, "backfill = false", false), ["Write topic"]);
+fn a_write_only_publisher_needs_one_permission_in_kafka() {
+    assert_eq!(assert_needs_each_permission(IN_POSTGRES, "backfill = false", false), ["Write topic"]);
 }
 
 #[test]
-fn backfill_dead_letters_and_cleanup_need_each_right_of_their_policy() {
-    needs_each_right("", EVERYTHING, false);
+fn backfill_dead_letters_and_cleanup_need_each_permission_of_their_policy() {
+    assert_needs_each_permission("", ALL_FEATURES, false);
 }
 
 #[test]
 fn the_operators_policy_serves_every_command_and_the_connectors_does_not() {
-    let (rig, ..) = least("", "backfill = false\non_error = 'dead-letter'", true, &[]);
+    let (rig, ..) = least_privileged("", "backfill = false\non_error = 'dead-letter'", true, &[]);
     let bridge = rig.start();
     rig.insert(5);
     rig.pg.execute(
@@ -222,9 +243,11 @@ fn the_operators_policy_serves_every_command_and_the_connectors_does_not() {
     );
     rig.wait_for_records(5);
     wait_for("two dead letters", || rig.pg.number("SELECT count(*) FROM outfall.dead_letters") == 2);
-    let (path, topic) = (rig.path(), rig.topic("account"));
+    let path = rig.path();
+    let topic = rig.topic("account");
     rig.kafka.grow_topic(&topic, 4);
     let read = format!("--operation Read --topic {topic}");
+    // Each command comes with the permission that it must ask for under the connector's own policy.
     let commands: [(&[&str], &str); 6] = [
         (&["tail", &path, "--from-beginning", "--until-end"], &read),
         (&["verify", &path, "--where", "id <= 5"], &read),
@@ -240,14 +263,17 @@ fn the_operators_policy_serves_every_command_and_the_connectors_does_not() {
         ),
     ];
     let run = |words: &[&str]| Bridge::spawn(rig.outfall().args(words)).finish();
-    for (words, lacking) in commands {
-        run(words).exits(1).says(&["-denied]", lacking]).never_says("<file>");
+    for (words, missing_permission) in commands {
+        run(words).exits(1).says(&["-denied]", missing_permission]).never_says("<file>");
     }
+
     rig.pg.execute(&rig.command("policy", &["--format", "postgres", "--operator"]).succeeds().stdout);
     Secure::shared().apply_policy(&rig, &["--operator"]);
     for (words, _) in commands {
         run(words).succeeds();
     }
+
+    // The operator's policy also covers both repairs, and `drop`.
     bridge.terminate().succeeds();
     rig.drop_slot();
     rig.recover("--accept-gap");
@@ -264,11 +290,13 @@ fn the_operators_policy_serves_every_command_and_the_connectors_does_not() {
 
 #[test]
 fn a_consumer_can_read_in_its_own_group_and_do_nothing_else() {
-    let (secure, (rig, ..)) = (Secure::shared(), least("", "", true, &[]));
+    let secure = Secure::shared();
+    let (rig, ..) = least_privileged("", "", true, &[]);
     rig.catch_up();
     rig.insert(1);
     rig.catch_up();
-    let (group, topic) = (format!("{}-reader", rig.name), rig.topic("account"));
+    let group = format!("{}-reader", rig.name);
+    let topic = rig.topic("account");
     let acls = secure.apply_policy(&rig, &["--consumer", &group]);
     secure.set_secret(&group, "password");
     let mut config = rdkafka::ClientConfig::new();
@@ -277,10 +305,12 @@ fn a_consumer_can_read_in_its_own_group_and_do_nothing_else() {
         .set("security.protocol", "sasl_plaintext")
         .set("sasl.mechanism", "PLAIN");
     config.set("sasl.username", &group).set("sasl.password", "password");
+    // Reads and commits one record, and returns the result as text.
     let read = |group: &str, topic: &str| {
         let mut config = config.clone();
         config.set("group.id", group).set("auto.offset.reset", "earliest").set("enable.auto.commit", "false");
-        let (consumer, mut outcome): (BaseConsumer, _) = (config.create().unwrap(), None);
+        let consumer: BaseConsumer = config.create().unwrap();
+        let mut outcome = None;
         consumer.subscribe(&[topic]).unwrap();
         wait_for("a record or an error", || {
             outcome = consumer
@@ -299,6 +329,8 @@ fn a_consumer_can_read_in_its_own_group_and_do_nothing_else() {
     assert_eq!(read(&group, &topic), "Ok(())");
     assert!(read("another", &topic).contains("GroupAuthorizationFailed"));
     assert!(read(&group, &rig.checkpoint_topic()).contains("TopicAuthorizationFailed"));
+
+    // The consumer may not write, so the topic still has only the connector's record.
     let producer: BaseProducer = config.create().unwrap();
     producer.send(rdkafka::producer::BaseRecord::<str, str>::to(&topic).payload("x")).unwrap();
     producer.flush(Duration::from_secs(30)).unwrap();
@@ -306,9 +338,10 @@ fn a_consumer_can_read_in_its_own_group_and_do_nothing_else() {
 }
 
 #[test]
-fn a_right_that_is_taken_from_a_running_connector_is_named_and_nothing_is_lost() {
+fn a_permission_that_is_revoked_from_a_running_connector_is_named_and_nothing_is_lost() {
     for delivery in ["", AT_LEAST_ONCE] {
-        let (secure, (rig, acls, _)) = (Secure::shared(), least(delivery, "", true, &[]));
+        let secure = Secure::shared();
+        let (rig, acls, _) = least_privileged(delivery, "", true, &[]);
         for acl in acls.iter().filter(|acl| acl.operation() == "Write") {
             let bridge = rig.start();
             rig.insert(2);
@@ -333,7 +366,7 @@ fn a_right_that_is_taken_from_a_running_connector_is_named_and_nothing_is_lost()
 
 #[test]
 fn check_does_not_disturb_a_running_connector() {
-    let (rig, ..) = least("", "", true, &[]);
+    let (rig, ..) = least_privileged("", "", true, &[]);
     let bridge = rig.start();
     for _ in 0..3 {
         rig.insert(3);
@@ -345,16 +378,21 @@ fn check_does_not_disturb_a_running_connector() {
 }
 
 #[test]
-fn topics_that_may_not_be_seen_are_not_taken_for_empty_ones() {
-    let (secure, (rig, acls, _)) = (Secure::shared(), least("", "", true, &["--operator"]));
+fn topics_that_acls_hide_are_not_mistaken_for_empty_ones() {
+    let secure = Secure::shared();
+    let (rig, acls, _) = least_privileged("", "", true, &["--operator"]);
     rig.catch_up();
     rig.pg.execute("INSERT INTO outbox (aggregatetype) VALUES ('account'), ('card')");
     rig.catch_up();
     assert_eq!(rig.kafka.topic_config(&rig.checkpoint_topic(), "cleanup.policy"), "compact");
-    acls.iter().filter(|acl| acl.resource() == ("topic", &rig.topic(""))).for_each(|acl| secure.revoke(acl));
+    let topic_prefix = rig.topic("");
+    for acl in acls.iter().filter(|acl| acl.resource() == ("topic", &topic_prefix)) {
+        secure.revoke(acl);
+    }
     let read = format!("--operation Read --topic {}", rig.topic(""));
     rig.command("tail", &["--from-beginning", "--until-end"]).exits(1).says(&[&read]);
     rig.command("verify", &[]).exits(1).says(&[&read]);
+    // With only one of the two topics visible, the other topic's row must not be reported as missing.
     secure.apply_policy(&rig, &["--operator", "--topic", &rig.topic("account")]);
     rig.command("verify", &[]).exits(1).says(&[&format!("{read}card")]).never_says("missing:");
 }

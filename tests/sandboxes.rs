@@ -1,4 +1,4 @@
-//! A sandbox's life, and the route map's API.
+//! Sandboxes from creation to release, and the route map's API.
 
 use std::sync::{Arc, Mutex};
 
@@ -12,18 +12,21 @@ fn wait_for_no_sandbox(map: &RouteMap) {
 }
 
 #[test]
-fn a_sandbox_owns_what_follows_its_creation_and_release_lists_what_it_left() {
+fn a_sandbox_owns_the_records_after_its_creation_and_release_lists_the_unhandled_ones() {
     let rig = Rig::new();
-    let (map, _bridge) = (RouteMap::start(&rig, 1, 2, &[]), rig.start());
+    let map = RouteMap::start(&rig, 1, 2, &[]);
+    let _bridge = rig.start();
     assert_eq!(map.snapshot()["sealed"], json!({ &map.topic: { "0": "0" } }));
     map.publish(0, Some("k7"));
     let id = map.create("pr-1", "k7");
-    assert_eq!(map.create("pr-1", "k7"), id);
+    assert_eq!(map.create("pr-1", "k7"), id, "creating the same sandbox again only renews it");
     assert_eq!(rig.kafka.committed(&format!("{}.{id}", rig.name), &map.topic, 0), Some(1));
     assert_eq!(
         map.snapshot()["claims"],
         json!([{ "key": "k7", "sandbox": id, "start": { &map.topic: { "0": "1" } }, "end": null }])
     );
+
+    // These rows get offsets 1 to 3, and their commit marker gets offset 4. The sandbox never reads its record.
     rig.pg.execute(r#"INSERT INTO outbox (id, metadata) VALUES (41, '{"routing-key": "k7"}'), (42, NULL), (43, '{"routing-key": "k8"}')"#);
     rig.wait_for_records(4);
     map.sandbox("list").succeeds().says(&[&format!("pr-1 of {}: open until", rig.name), "keys     k7"]);
@@ -34,7 +37,8 @@ fn a_sandbox_owns_what_follows_its_creation_and_release_lists_what_it_left() {
     ]);
     assert_eq!(map.sandbox("release pr-1 --json").exits(1).json()["abandoned_count"], 1);
     wait_for_no_sandbox(&map);
-    let after = map.publish(0, Some("k7"));
+
+    let offset_after_release = map.publish(0, Some("k7"));
     let explain =
         |offset: i64| map.sandbox(&format!("explain --topic {} --partition 0 --offset {offset}", map.topic));
     for (offset, words) in [
@@ -42,12 +46,14 @@ fn a_sandbox_owns_what_follows_its_creation_and_release_lists_what_it_left() {
         (1, &format!("{id}: its key is \"k7\"")),
         (2, "no routing key"),
         (3, "has claimed its key \"k8\""),
-        (after, "from offset 1 to before 5"),
+        (offset_after_release, "from offset 1 to before 5"),
     ] {
         explain(offset).succeeds().says(&[words]);
     }
     explain(4).exits(1).says(&["a transaction's marker"]);
     explain(99).exits(1).says(&["end before 6"]);
+
+    // A released name can be used again. The baseline gets every record except the one that was abandoned.
     assert_ne!(map.create("pr-1", "k7"), id);
     map.consume(Kit::Rust, "", &[]).handles(&["k7", "-", "k8", "k7"]);
 }
@@ -56,8 +62,9 @@ fn a_sandbox_owns_what_follows_its_creation_and_release_lists_what_it_left() {
 fn a_request_that_cannot_be_met_changes_nothing_and_says_why() {
     let rig = Rig::new();
     let map = RouteMap::start(&rig, 1, 1, &[]);
-    let (id, topic) = (map.create("pr-1", "k7"), &map.topic);
-    for (words, exit, said) in [
+    let id = map.create("pr-1", "k7");
+    let topic = &map.topic;
+    for (arguments, exit, message) in [
         (
             format!("create pr-2 --topic {topic} --key k8 k7"),
             1,
@@ -72,30 +79,31 @@ fn a_request_that_cannot_be_met_changes_nothing_and_says_why() {
         ("reset --yes".into(), 1, "has not been released"),
         ("list --routes routes:8084".into(), 2, "not a plain URL"),
     ] {
-        map.sandbox(&words).exits(exit).says(&[said]);
+        map.sandbox(&arguments).exits(exit).says(&[message]);
     }
     assert_eq!(map.sandbox_groups(), [format!("{}.{id}", rig.name)]);
-    let odd = "it's $$ a/b%";
-    Bridge::spawn(map.command(&format!("create pr-1 --topic {topic} --key k7")).env("OUTFALL_SERVICE", odd))
-        .finish()
-        .succeeds();
-    assert_eq!(map.sandbox("list --json").json()[0]["service"], odd);
+
+    // A service's name may hold characters that are special in SQL and in URLs.
+    let odd_service = "it's $$ a/b%";
+    Bridge::spawn(
+        map.command(&format!("create pr-1 --topic {topic} --key k7")).env("OUTFALL_SERVICE", odd_service),
+    )
+    .finish()
+    .succeeds();
+    assert_eq!(map.sandbox("list --json").json()[0]["service"], odd_service);
     for (request, status) in [
         ("GET /v1/services/s/snapshot", 400),
         ("GET /v1/services/%00/snapshot?topic=t", 400),
         ("GET /v1/services/s/snapshot?topic=absent", 200),
         ("POST /v1/services/s/reset", 400),
     ] {
-        assert_eq!(
-            map.ask(|replica| replica.send(&format!("{request} HTTP/1.0\r\n\r\n"))).unwrap().0,
-            status,
-            "{request}"
-        );
+        let reply = map.ask(|replica| replica.send(&format!("{request} HTTP/1.0\r\n\r\n")));
+        assert_eq!(reply.unwrap().0, status, "{request}");
     }
 }
 
 #[test]
-fn of_several_that_claim_one_key_at_once_one_wins_and_the_rest_leave_no_group() {
+fn one_of_several_concurrent_claims_on_a_key_wins_and_the_rest_leave_no_group() {
     let rig = Rig::new();
     let map = RouteMap::start(&rig, 1, 2, &[]);
     let create = |number: usize| {
@@ -115,6 +123,7 @@ fn of_several_that_claim_one_key_at_once_one_wins_and_the_rest_leave_no_group() 
 fn a_sandbox_expires_and_its_consumer_leaves_and_a_group_that_comes_back_is_deleted() {
     let rig = Rig::new();
     let map = RouteMap::start(&rig, 1, 1, &[]);
+    // This builds the driver, which must not use up the sandbox's five seconds.
     drop(Kit::Rust.command());
     let created =
         map.sandbox(&format!("create pr-1 --topic {} --key k7 --ttl 5s --json", map.topic)).succeeds().json();
@@ -125,6 +134,8 @@ fn a_sandbox_expires_and_its_consumer_leaves_and_a_group_that_comes_back_is_dele
     map.revive();
     consumer.process.finish().succeeds();
     wait_for_no_sandbox(&map);
+
+    // A consumer that does not use the route map recreates the deleted group.
     let group = created["group"].as_str().unwrap();
     let straggler = map.consume_as(Kit::Rust, [group, &map.topic, ""], &[("OUTFALL_ROUTES_URL", "")]);
     straggler.handles(&["k7"]);
@@ -134,7 +145,7 @@ fn a_sandbox_expires_and_its_consumer_leaves_and_a_group_that_comes_back_is_dele
 }
 
 #[test]
-fn exec_ends_its_sandbox_however_it_ends_itself() {
+fn the_sandbox_of_exec_ends_however_the_command_ends() {
     let rig = Rig::new();
     let map = RouteMap::start(&rig, 1, 1, &[]);
     let exec = |ttl: &str, command: &[&str]| {
@@ -142,24 +153,18 @@ fn exec_ends_its_sandbox_however_it_ends_itself() {
             map.command(&format!("exec pr-1 --topic {} --key k7 --ttl {ttl} --", map.topic)).args(command),
         )
     };
-    let finished = exec(
-        "2s",
-        &[
-            "/bin/sh",
-            "-c",
-            "/bin/sleep 5; echo $OUTFALL_SERVICE $OUTFALL_SANDBOX $OUTFALL_ROUTES_URL; exit 7",
-        ],
-    )
-    .finish()
-    .exits(7);
-    assert!(
-        finished.stdout.starts_with(&format!("{} pr-1-", rig.name))
-            && finished.stdout.ends_with(&format!("{}\n", map.url()))
-    );
+
+    // The command outlasts the TTL, so `exec` has to renew the sandbox. It passes on the command's exit status.
+    let script = "/bin/sleep 5; echo $OUTFALL_SERVICE $OUTFALL_SANDBOX $OUTFALL_ROUTES_URL; exit 7";
+    let finished = exec("2s", &["/bin/sh", "-c", script]).finish().exits(7);
+    assert!(finished.stdout.starts_with(&format!("{} pr-1-", rig.name)));
+    assert!(finished.stdout.ends_with(&format!("{}\n", map.url())));
     exec("1h", &["/absent"]).finish().exits(2).says(&["could not run \"/absent\""]);
     wait_for_no_sandbox(&map);
 
-    let (driver, output) = (Kit::Rust.command(), rig.folder.join("handled"));
+    // On SIGTERM, the consumer still handles the sandbox's record before the sandbox ends.
+    let driver = Kit::Rust.command();
+    let output = rig.folder.join("handled");
     let running = exec(
         "1h",
         &[
@@ -175,17 +180,19 @@ fn exec_ends_its_sandbox_however_it_ends_itself() {
     running.terminate().succeeds().says(&["its group is deleted"]);
     assert_eq!(Driver::read(&output).len(), 1);
 
+    // Someone else releases the sandbox while the command runs.
     let unfinished = exec("3s", &["/bin/sleep", "60"]);
     unfinished.wait_for_log("open until");
     map.sandbox("release pr-1").succeeds();
     unfinished.finish().exits(1).says(&["stopped before its end"]);
 
+    // Dropping the process kills it with SIGKILL, so only the TTL can end this sandbox.
     exec("2s", &["/bin/sleep", "60"]).wait_for_log("open until");
     wait_for_no_sandbox(&map);
 }
 
 #[test]
-fn a_topic_that_was_made_again_is_refused_until_the_service_is_reset() {
+fn a_recreated_topic_is_refused_until_the_service_is_reset() {
     let rig = Rig::new();
     let map = RouteMap::start(&rig, 1, 1, &[]);
     map.publish(0, Some("k7"));
@@ -201,23 +208,23 @@ fn a_topic_that_was_made_again_is_refused_until_the_service_is_reset() {
     assert_ne!(map.snapshot()["store"], before["store"]);
 }
 
-/// Gives the rig's user a right on every resource whose name starts as `right` says.
-fn grant_by_prefix(rig: &Rig, right: &str) {
-    let words = format!("--allow-principal User:{} {right} --resource-pattern-type prefixed", rig.name);
+/// Gives the rig's Kafka user a permission such as `--operation Read --group shop.`, with the name as a prefix.
+fn grant_by_prefix(rig: &Rig, permission: &str) {
+    let words = format!("--allow-principal User:{} {permission} --resource-pattern-type prefixed", rig.name);
     Secure::shared()
         .grant(&Acl { words: words.split(' ').map(str::to_owned).collect(), is_precaution: false });
 }
 
 #[test]
-fn a_refused_sandbox_gets_no_group_when_the_right_is_granted_later() {
+fn a_refused_sandbox_gets_no_group_when_the_permission_is_granted_later() {
     let rig = Secure::shared().rig();
     let map = RouteMap::start(&rig, 1, 1, &["--logins", &rig.path()]);
     grant_by_prefix(&rig, &format!("--operation Read --topic {}", map.topic));
-    let right = format!("--operation Read --group {}.", rig.name);
-    map.sandbox(&format!("create pr-1 --topic {} --key k7", map.topic)).exits(1).says(&[&right]);
-    grant_by_prefix(&rig, &right);
-    // The route map may not delete groups, so one that appears stays. Its failed attempts show that it
-    // has gone on for longer than librdkafka waits before it looks for a group's coordinator again.
+    let permission = format!("--operation Read --group {}.", rig.name);
+    map.sandbox(&format!("create pr-1 --topic {} --key k7", map.topic)).exits(1).says(&[&permission]);
+    grant_by_prefix(&rig, &permission);
+    // The route map may not delete groups, so a group that was created late would stay. Ten more failed deletions
+    // take longer than librdkafka waits before it looks for a group's coordinator again.
     let failed_deletions = || {
         let (_, metrics) = map.ask(|replica| replica.get("/metrics")).unwrap();
         let count = metrics.lines().find_map(|line| line.strip_prefix("outfall_routes_failed_chores_total "));
@@ -229,7 +236,7 @@ fn a_refused_sandbox_gets_no_group_when_the_right_is_granted_later() {
 }
 
 #[test]
-fn the_route_map_wants_its_token_and_names_each_right_that_it_lacks() {
+fn the_route_map_requires_its_token_and_names_each_permission_that_it_lacks() {
     let mut rig = Secure::shared().rig();
     rig.variables.push(("OUTFALL_API_TOKEN", format!("{MARKER}-of-the-map")));
     rig.pg.execute(&Bridge::spawn(outfall().arg("sql")).finish().stdout);
@@ -244,34 +251,49 @@ fn the_route_map_wants_its_token_and_names_each_right_that_it_lacks() {
         .finish()
         .exits(2)
         .says(&["OUTFALL_API_TOKEN"]);
-    let grant = |right: &str| grant_by_prefix(&rig, right);
-    for right in
+    let grant = |permission: &str| grant_by_prefix(&rig, permission);
+    for permission in
         [format!("--operation Read --topic {}", map.topic), format!("--operation Read --group {}.", rig.name)]
     {
-        map.sandbox(&format!("create pr-1 --topic {} --key k7", map.topic)).exits(1).says(&[&right]);
-        grant(&right);
+        map.sandbox(&format!("create pr-1 --topic {} --key k7", map.topic)).exits(1).says(&[&permission]);
+        grant(&permission);
     }
     map.create("pr-1", "k7");
     map.publish(0, Some("k7"));
-    let (release, right) = (
-        Bridge::spawn(&mut map.command("release pr-1 --drain 0s")),
-        format!("--operation Delete --group {}.", rig.name),
-    );
-    map.ask(|replica| replica.wait_for_log(&right));
-    grant(&right);
+    let release = Bridge::spawn(&mut map.command("release pr-1 --drain 0s"));
+    let permission = format!("--operation Delete --group {}.", rig.name);
+    map.ask(|replica| replica.wait_for_log(&permission));
+    grant(&permission);
     release.finish().exits(1).says(&["abandoned 1 record,", "its group is deleted"]);
     wait_for_no_sandbox(&map);
 }
 
+/// What the mock of Signadot's route server replies, and how many requests have had this reply.
+struct MockReply {
+    status: u16,
+    body: String,
+    requests: usize,
+}
+
+/// Returns a Signadot rule that routes `key` to a sandbox of the deployment `billing`.
+fn signadot_rule(namespace: &str, key: &str, sandbox: &str) -> Value {
+    json!({
+        "routingKey": key,
+        "baseline": { "kind": "Deployment", "namespace": namespace, "name": "billing" },
+        "destinationSandbox": { "name": sandbox },
+    })
+}
+
 #[test]
 fn signadots_rules_become_claims_and_a_bad_reply_changes_nothing() {
-    let (rig, reply) = (Rig::new(), Arc::new(Mutex::new((200, "{}".to_owned(), 0))));
+    let rig = Rig::new();
+    let reply = Arc::new(Mutex::new(MockReply { status: 200, body: "{}".to_owned(), requests: 0 }));
     let shared = reply.clone();
     let url = aws::http(move |request| {
         assert!(request.starts_with("GET /api/v1/workloads/routing-rules "));
-        let (status, body, asked) = &mut *shared.lock().unwrap();
-        *asked += 1;
-        (*status, body.clone())
+        let mut reply = shared.lock().unwrap();
+        reply.requests += 1;
+        (reply.status, reply.body.clone())
     });
     let map = RouteMap::start(
         &rig,
@@ -279,18 +301,15 @@ fn signadots_rules_become_claims_and_a_bad_reply_changes_nothing() {
         2,
         &["--signadot", &url, "--signadot-service", &format!("shop/billing={}", rig.name)],
     );
-    // The third request shows that two rounds have dealt with the reply.
+    // Sets the mock's reply. The third request for it shows that the mirror has finished two rounds with it.
     let answer = |status: u16, body: String| {
-        *reply.lock().unwrap() = (status, body, 0);
-        wait_for("the mirror to ask", || reply.lock().unwrap().2 >= 3);
+        *reply.lock().unwrap() = MockReply { status, body, requests: 0 };
+        wait_for("the mirror to ask", || reply.lock().unwrap().requests >= 3);
     };
-    let rules = |pairs: &[(&str, &str)]| {
-        let rule = |namespace, key, name| json!({ "routingKey": key, "baseline": { "kind": "Deployment", "namespace": namespace, "name": "billing" }, "destinationSandbox": { "name": name } });
-        let rules: Vec<Value> = pairs
-            .iter()
-            .map(|(key, name)| rule("shop", *key, *name))
-            .chain([rule("other", "k9", "pr-9")])
-            .collect();
+    // Serves a rule for each key and sandbox, and one for `k9` in another namespace, which must be ignored.
+    let set_rules_and_publish = |pairs: &[(&str, &str)]| {
+        let mut rules: Vec<_> = pairs.iter().map(|(key, name)| signadot_rule("shop", key, name)).collect();
+        rules.push(signadot_rule("other", "k9", "pr-9"));
         answer(200, json!({ "routingRules": rules }).to_string());
         for key in ["k1", "k2", "k9"] {
             map.publish(0, Some(key));
@@ -300,18 +319,19 @@ fn signadots_rules_become_claims_and_a_bad_reply_changes_nothing() {
     wait_for("the baseline to name its topic", || {
         rig.pg.number("SELECT count(*) FROM outfall.services") == 1
     });
-    let tried = map.consume(Kit::Rust, "", &[("SIGNADOT_SANDBOX_NAME", "pr-1")]);
-    rules(&[("k1", "pr-1")]);
+    let sandbox = map.consume(Kit::Rust, "", &[("SIGNADOT_SANDBOX_NAME", "pr-1")]);
+    set_rules_and_publish(&[("k1", "pr-1")]);
+    // After these bad replies, the sandbox must still own `k1`.
     for (status, body) in
         [(500, "{}"), (200, "<html>"), (200, r#"{"error": "busy"}"#), (200, r#"{"routingRules": [{}]}"#)]
     {
         answer(status, body.into());
     }
     map.publish(0, Some("k1"));
-    rules(&[("k2", "pr-1")]);
-    rules(&[]);
-    tried.handles(&["k1", "k1", "k2"]);
+    set_rules_and_publish(&[("k2", "pr-1")]);
+    set_rules_and_publish(&[]);
+    sandbox.handles(&["k1", "k1", "k2"]);
     baseline.handles(&["k2", "k9", "k1", "k9", "k1", "k2", "k9"]);
-    tried.process.finish().succeeds();
+    sandbox.process.finish().succeeds();
     wait_for_no_sandbox(&map);
 }

@@ -1,21 +1,23 @@
-//! Getting started: logins, rights, and one clear message for each thing that is not yet right.
+//! Setting up a connector: logins, permissions, and one clear message for each mistake.
 
 use crate::rig::*;
 
 const PASSWORD: &str = "pass-marker";
 
-/// The run is refused with exactly one message, `check` says the same, and no slot is left.
+/// Asserts that a run fails with exactly one error, that `check` reports the same problem, and that no slot is left.
 #[track_caller]
 fn assert_refused(rig: &Rig, exit: i32, words: &[&str]) {
     let run = rig.try_catch_up().exits(exit).says(words).never_says(PASSWORD);
-    assert_eq!(
-        run.stderr.lines().filter(|line| line.contains("ERROR") || line.starts_with("error")).count(),
-        1,
-        "{}",
-        run.stderr
-    );
+    let errors = run.stderr.lines().filter(|line| line.contains("ERROR") || line.starts_with("error"));
+    assert_eq!(errors.count(), 1, "{}", run.stderr);
     rig.command("check", &[]).exits(exit).says(words).says(&[": 1 problem\n"]).never_says(PASSWORD);
     assert_eq!(rig.slot_count(), 0);
+}
+
+#[track_caller]
+fn assert_no_publication_or_checkpoint_topic(rig: &Rig) {
+    assert_eq!(rig.pg.number("SELECT count(*) FROM pg_publication"), 0);
+    assert_eq!(rig.kafka.partition_count(&rig.checkpoint_topic()), 0);
 }
 
 fn log_in_as(rig: &mut Rig, role: &str) {
@@ -30,7 +32,7 @@ fn a_low_wal_level_is_refused_with_its_fix() {
 }
 
 #[test]
-fn a_plain_role_is_told_each_right_that_it_lacks_and_runs_once_it_has_them() {
+fn a_plain_role_is_told_each_permission_that_it_lacks_and_runs_once_it_has_them() {
     let mut rig = Rig::new();
     rig.pg.execute(
         "CREATE ROLE app LOGIN; GRANT SELECT ON outbox TO app; CREATE PUBLICATION ready FOR TABLE outbox",
@@ -40,9 +42,13 @@ fn a_plain_role_is_told_each_right_that_it_lacks_and_runs_once_it_has_them() {
     assert_refused(&rig, 1, &["no permission to replicate", "ALTER ROLE app REPLICATION;"]);
     rig.pg.execute("ALTER ROLE app REPLICATION; REVOKE SELECT ON outbox FROM app");
     assert_refused(&rig, 1, &["GRANT SELECT ON public.outbox TO app;"]);
-    (rig.file.postgres, rig.file.outbox) = (String::new(), "backfill = false".into());
+    rig.file.postgres.clear();
+    rig.file.outbox = "backfill = false".into();
     assert_refused(&rig, 1, &["may not put public.outbox into the publication"]);
-    let fix = rig.command("check", &["--json"]).json()[0]["problems"][0]["fix"].as_str().unwrap().to_owned();
+
+    // The SQL in the suggested fix must work as it is printed.
+    let report = rig.command("check", &["--json"]).json();
+    let fix = report[0]["problems"][0]["fix"].as_str().unwrap();
     rig.pg.execute(fix.split_once("run: ").unwrap().1);
     rig.catch_up();
     rig.insert(3);
@@ -56,6 +62,7 @@ fn each_mistake_in_the_file_gets_one_message_with_its_fix() {
     log_in_as(&mut rig, "postgres");
     let good = rig.file.clone();
     let properties = |line: &str| File { kafka: format!("[kafka.properties]\n{line}"), ..good.clone() };
+    // Each case has the file, the exit status, and the words of the cause and of the fix.
     let cases = [
         (
             File { table: "public.outbx".into(), ..good.clone() },
@@ -108,17 +115,11 @@ fn each_mistake_in_the_file_gets_one_message_with_its_fix() {
 }
 
 #[test]
-fn old_rows_need_a_choice_and_can_be_left() {
+fn existing_rows_need_a_backfill_setting_and_can_be_skipped() {
     let mut rig = Rig::new();
     rig.insert(1200);
     assert_refused(&rig, 1, &["already holds 1,200 rows", "`backfill = true`", "`backfill = false`"]);
-    assert_eq!(
-        (
-            rig.pg.number("SELECT count(*) FROM pg_publication"),
-            rig.kafka.partition_count(&rig.checkpoint_topic())
-        ),
-        (0, 0)
-    );
+    assert_no_publication_or_checkpoint_topic(&rig);
     rig.file.outbox = "backfill = false".into();
     rig.catch_up();
     rig.insert(1);
@@ -164,30 +165,26 @@ fn check_lists_every_problem_in_one_go_and_changes_nothing() {
         .says(&common)
         .says(&[&topic, "\"never-made\" does not exist", "10 problems"])
         .never_says(PASSWORD);
+
+    // When Kafka cannot be reached, that one problem replaces the two missing topics.
     rig.file.brokers = format!("127.0.0.1:{}", free_port());
     rig.command("check", &[]).says(&common).says(&[
         "could not reach Kafka",
         "Connection refused",
         "9 problems",
     ]);
-    assert_eq!(
-        (
-            rig.pg.number("SELECT count(*) FROM pg_publication"),
-            rig.kafka.partition_count(&rig.checkpoint_topic())
-        ),
-        (0, 0)
-    );
+    assert_no_publication_or_checkpoint_topic(&rig);
 }
 
 #[test]
 fn check_warns_of_unlimited_wal_and_says_whether_a_failover_keeps_the_slot() {
     let rig = Rig::new();
-    let outlook = if rig.pg.major_version() >= 17 {
+    let failover_warning = if rig.pg.major_version() >= 17 {
         "synchronized_standby_slots is empty"
     } else {
         "a failover would lose the slot"
     };
-    rig.command("check", &[]).succeeds().says(&[": ok", "warning: nothing limits the WAL", outlook]);
+    rig.command("check", &[]).succeeds().says(&[": ok", "warning: nothing limits the WAL", failover_warning]);
     Rig::with(&["max_slot_wal_keep_size = 10GB"])
         .command("check", &[])
         .succeeds()
@@ -204,6 +201,7 @@ fn md5_and_scram_logins_work_over_tcp_and_a_unix_socket() {
     ));
     rig.pg.stop();
     rig.pg.configure(&[&format!("unix_socket_directories = '{folder}'")]);
+    // The method `md5` uses SCRAM for a role whose password is stored for SCRAM.
     std::fs::write(
         rig.pg.folder.join("pg_hba.conf"),
         "host all postgres 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 md5\nlocal all all md5\n",
@@ -224,6 +222,7 @@ fn md5_and_scram_logins_work_over_tcp_and_a_unix_socket() {
                 .succeeds()
                 .never_says(PASSWORD);
         }
+        // This URL has only the start of the password.
         log_in_as(&mut rig, role);
         rig.stops_with("postgres-denied", &["password authentication failed"]).never_says(PASSWORD);
     }
@@ -231,18 +230,18 @@ fn md5_and_scram_logins_work_over_tcp_and_a_unix_socket() {
 }
 
 #[test]
-fn being_taken_for_a_synchronous_standby_is_refused() {
+fn a_server_that_would_treat_outfall_as_a_synchronous_replica_is_refused() {
     let rig = Rig::with(&["synchronous_standby_names = '*'", "synchronous_commit = local"]);
     assert_refused(&rig, 1, &["would take Outfall for a synchronous standby", "List the real standbys"]);
 }
 
 #[test]
-fn too_few_free_slots_are_refused_before_any_is_made() {
+fn too_few_free_slots_are_refused_before_any_is_created() {
     assert_refused(&Rig::with(&["max_replication_slots = 1"]), 1, &["needs 2 free replication slots"]);
 }
 
 #[test]
-fn a_checkpoint_topic_that_is_unfit_or_foreign_is_refused() {
+fn a_checkpoint_topic_with_two_partitions_or_with_expiry_is_refused() {
     let mut rig = Rig::new();
     rig.kafka.create_topic(&rig.checkpoint_topic(), 2, &[("cleanup.policy", "compact")]);
     assert_refused(&rig, 1, &["has 2 partitions"]);

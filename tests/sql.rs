@@ -1,13 +1,16 @@
-//! The SQL that applications use.
+//! The functions and tables that `outfall sql` installs for applications.
 
 use crate::rig::*;
 
+/// Returns a connector for `outfall.outbox`, which already holds one event. The SQL is installed a second time
+/// after that event, which must do no harm.
 fn with_schema() -> Rig {
     let mut rig = Rig::new();
     rig.install_sql();
     rig.pg.execute("SELECT outfall.emit('account', 'earlier', 'Opened', '{}')");
     rig.install_sql();
-    (rig.file.table, rig.file.outbox) = ("outfall.outbox".into(), "backfill = true".into());
+    rig.file.table = "outfall.outbox".into();
+    rig.file.outbox = "backfill = true".into();
     rig
 }
 
@@ -21,19 +24,19 @@ fn emit_numbers_each_entity_without_gaps_in_commit_order() {
             scope.spawn(move || {
                 for n in 0..100 {
                     let end = if (n + writer) % 4 == 0 { "ROLLBACK" } else { "COMMIT" };
-                    client
-                        .batch_execute(&format!(
-                            "BEGIN; SELECT outfall.emit('account', 'k{}', 'Moved', '{{}}'); {end}",
-                            n % 3
-                        ))
-                        .unwrap();
+                    let key = n % 3;
+                    let sql =
+                        format!("BEGIN; SELECT outfall.emit('account', 'k{key}', 'Moved', '{{}}'); {end}");
+                    client.batch_execute(&sql).unwrap();
                 }
             });
         }
     });
     rig.catch_up();
-    let (records, mut counts) = (rig.records(), std::collections::HashMap::new());
+    let records = rig.records();
+    // Three quarters of the 400 transactions commit, and there is one earlier event.
     assert_eq!(records.len(), 301);
+    let mut counts = std::collections::HashMap::new();
     for record in records {
         let count = counts.entry(record.key.clone()).or_insert(0);
         *count += 1;
@@ -59,10 +62,10 @@ fn baggage_reaches_every_event_of_its_transaction_and_no_later_one() {
     let error = client.batch_execute("SELECT outfall.emit('account', NULL, 'Keyless', '{}')").unwrap_err();
     assert!(error.as_db_error().unwrap().hint().unwrap().contains("numbered => false"));
     rig.catch_up();
-    let shown = |record: &Record| {
+    let summary = |record: &Record| {
         ["type", "sequence", "routing-key"].map(|name| record.header(name).unwrap_or("-".into())).join(" ")
     };
-    let found: Vec<_> = rig.wait_for_records(6).iter().map(shown).collect();
+    let found: Vec<_> = rig.wait_for_records(6).iter().map(summary).collect();
     assert_eq!(
         found,
         ["Opened 1 -", "Numbered 1 k7", "Unnumbered - k7", "Own 2 own", "Plain - k7", "Later 3 -"]
@@ -70,7 +73,7 @@ fn baggage_reaches_every_event_of_its_transaction_and_no_later_one() {
 }
 
 #[test]
-fn a_working_table_of_a_later_format_is_left_alone() {
+fn a_working_table_of_a_newer_format_stops_the_connector() {
     let rig = with_schema();
     rig.pg.execute("COMMENT ON TABLE outfall.backfill IS 'Outfall format 2'");
     rig.stops_with("postgres-setup", &["outfall.backfill has format 2"]);

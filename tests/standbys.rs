@@ -1,4 +1,5 @@
-//! Several instances of one connector.
+//! Several workers for one connector: one publishes, and the others are standby workers. The last tests check that
+//! Postgres never counts Outfall as a synchronous replica.
 
 use crate::rig::*;
 
@@ -15,11 +16,11 @@ fn instances_that_start_together_make_one_slot_and_take_turns() {
             (count("streaming"), count("standby")) == (1, bridges.len() - 1)
         });
         writers.wait_for_more(200);
-        assert!(
-            bridges.iter().all(
-                |bridge| bridge.get("/health/ready").unwrap().0 == 200 && !bridge.log().contains("ERROR")
-            )
-        );
+        for bridge in &bridges {
+            assert_eq!(bridge.get("/health/ready").unwrap().0, 200);
+            assert!(!bridge.log().contains("ERROR"));
+        }
+        // This drops, and so kills, the worker that is publishing.
         bridges.retain(|bridge| bridge.is_in_state("standby"));
     }
     drop(writers);
@@ -29,19 +30,21 @@ fn instances_that_start_together_make_one_slot_and_take_turns() {
 }
 
 #[test]
-fn a_standby_fences_nobody_and_can_wait_for_the_holder_to_catch_up() {
+fn a_standby_worker_fences_nobody_and_can_wait_for_the_holder_to_catch_up() {
     let rig = Rig::new();
     let holder = rig.start();
-    let standby = rig.spawn_with(&[("OUTFALL_CRASH_AT", "before-fencing")]);
-    standby.wait_for_state("standby");
+    // This worker would crash if it were about to fence the holder.
+    let standby_worker = rig.spawn_with(&[("OUTFALL_CRASH_AT", "before-fencing")]);
+    standby_worker.wait_for_state("standby");
     rig.insert(20);
     rig.catch_up().says(&["after publishing 0 events"]);
     rig.assert_exactly_once();
-    assert!(standby.is_in_state("standby") && !holder.log().contains("WARN"));
+    assert!(standby_worker.is_in_state("standby"));
+    assert!(!holder.log().contains("WARN"));
 }
 
 #[test]
-fn an_instance_that_wakes_from_a_freeze_does_no_harm() {
+fn a_worker_that_wakes_from_a_freeze_does_no_harm() {
     for step in [
         "after-taking-slot",
         "before-fencing",
@@ -51,6 +54,7 @@ fn an_instance_that_wakes_from_a_freeze_does_no_harm() {
         "before-commit:3",
         "after-commit:3",
     ] {
+        // The short timeout makes Postgres take the slot away from the frozen worker.
         let rig = Rig::with(&["wal_sender_timeout = 2s"]);
         rig.catch_up();
         let writers = Writers::start(&rig);
@@ -72,7 +76,7 @@ fn an_instance_that_wakes_from_a_freeze_does_no_harm() {
 }
 
 #[test]
-fn without_transactions_a_late_checkpoint_of_a_frozen_instance_makes_no_gap() {
+fn without_transactions_a_late_checkpoint_of_a_frozen_worker_causes_no_gap() {
     for mode in [AT_LEAST_ONCE, IN_POSTGRES] {
         let mut rig = Rig::with(&["wal_sender_timeout = 2s"]);
         rig.file.kafka = mode.into();
@@ -83,6 +87,7 @@ fn without_transactions_a_late_checkpoint_of_a_frozen_instance_makes_no_gap() {
         frozen.wait_until_frozen();
         rig.insert(5);
         rig.catch_up();
+        // The woken worker saves its checkpoint, which is older than the other worker's, and then crashes.
         frozen.signal(libc::SIGCONT);
         frozen.finish().was_killed();
         rig.catch_up().says(&["after publishing 0 events"]);
@@ -94,7 +99,8 @@ fn without_transactions_a_late_checkpoint_of_a_frozen_instance_makes_no_gap() {
 fn another_environment_with_the_same_name_stops_without_fencing() {
     let mut elsewhere = Postgres::other_cluster(None);
     elsewhere.start();
-    let (rig, mut other) = (Rig::new(), Rig::on(elsewhere, Kafka::shared()));
+    let rig = Rig::new();
+    let mut other = Rig::on(elsewhere, Kafka::shared());
     let bridge = rig.start();
     other.name = rig.name.clone();
     other.stops_with("other-database", &["give this connector another `name`"]);
@@ -106,7 +112,7 @@ fn another_environment_with_the_same_name_stops_without_fencing() {
 }
 
 #[test]
-fn an_instance_that_freezes_during_the_first_start_is_replaced() {
+fn a_worker_that_freezes_during_the_first_start_is_replaced() {
     for step in
         ["after-temporary-slot", "before-fencing", "after-backfill-copy", "after-provisional-checkpoint"]
     {
@@ -121,12 +127,13 @@ fn an_instance_that_freezes_during_the_first_start_is_replaced() {
         frozen.wait_for_state("standby");
         rig.insert(10);
         rig.wait_for_exactly_once();
-        assert!(!frozen.log().contains("ERROR") && !healthy.log().contains("ERROR"));
+        assert!(!frozen.log().contains("ERROR"));
+        assert!(!healthy.log().contains("ERROR"));
     }
 }
 
 #[test]
-fn catching_up_ends_beside_an_idle_instance_whose_checkpoints_are_in_postgres() {
+fn catching_up_ends_beside_an_idle_worker_whose_checkpoints_are_in_postgres() {
     let mut rig = Rig::new();
     rig.file.kafka = IN_POSTGRES.into();
     let _bridge = rig.start();
@@ -141,8 +148,9 @@ fn set_synchronous_standbys(rig: &Rig, names: &str) {
     wait_for("the new setting", || rig.pg.text("SHOW synchronous_standby_names") == names);
 }
 
-/// Commits one event in a session of its own, which then waits for a synchronous standby.
-fn commit_and_wait_for_a_standby(rig: &Rig, level: &str) -> std::thread::JoinHandle<()> {
+/// Commits one event on another thread, with `synchronous_commit` set to `level`. Returns that thread once the
+/// commit is waiting for a synchronous replica.
+fn commit_and_wait_for_a_replica(rig: &Rig, level: &str) -> std::thread::JoinHandle<()> {
     let mut client = rig.pg.client();
     let pid: i32 = client.query_one("SELECT pg_backend_pid()", &[]).unwrap().get(0);
     let sql = format!("SET synchronous_commit = {level}; INSERT INTO outbox DEFAULT VALUES");
@@ -156,7 +164,7 @@ fn commit_and_wait_for_a_standby(rig: &Rig, level: &str) -> std::thread::JoinHan
     commit
 }
 
-/// Returns once Postgres has taken a report from Outfall that was sent after this call, or Outfall has hung up.
+/// Waits until Postgres has received a status report that Outfall sent after this call, or Outfall has disconnected.
 fn wait_for_a_report(rig: &Rig) {
     let now = rig.pg.text("SELECT now()");
     let sql = format!("SELECT count(*) FROM pg_stat_replication WHERE reply_time <= '{now}'");
@@ -168,21 +176,22 @@ fn waiting_commits(rig: &Rig) -> i64 {
 }
 
 #[test]
-fn a_reload_to_any_standby_never_lets_outfall_acknowledge_a_commit() {
+fn a_reload_to_a_wildcard_in_synchronous_standby_names_never_lets_outfall_acknowledge_a_commit() {
     for level in ["remote_write", "on", "remote_apply"] {
         let rig = Rig::with(&["synchronous_commit = local", "synchronous_standby_names = 'replica'"]);
         let bridge = rig.start();
         // The replica is gone, and Outfall confirms a commit that still waits for it.
-        let earlier = commit_and_wait_for_a_standby(&rig, level);
+        let earlier = commit_and_wait_for_a_replica(&rig, level);
         let end = rig.pg.text("SELECT pg_current_wal_flush_lsn()");
         wait_for("the slot to move", || {
             rig.slot_figure(&format!("confirmed_flush_lsn >= '{end}'")) == "true"
         });
 
+        // `*` matches every replication client, including Outfall.
         set_synchronous_standbys(&rig, "*");
         wait_for_a_report(&rig);
         assert_eq!(waiting_commits(&rig), 1, "Outfall released a commit ({level}) that no replica has");
-        let later = commit_and_wait_for_a_standby(&rig, level);
+        let later = commit_and_wait_for_a_replica(&rig, level);
         bridge.wait_for_log("code=\"synchronous-standby\"");
         assert_eq!(waiting_commits(&rig), 2, "Outfall released a commit ({level}) that no replica has");
 
@@ -196,16 +205,17 @@ fn a_reload_to_any_standby_never_lets_outfall_acknowledge_a_commit() {
 }
 
 #[test]
-fn while_the_standby_setting_cannot_be_read_events_flow_and_nothing_is_acknowledged() {
+fn while_synchronous_standby_names_cannot_be_read_events_flow_and_nothing_is_acknowledged() {
     let mut rig = Rig::with(&["synchronous_commit = local", "synchronous_standby_names = 'replica'"]);
     rig.pg.execute("CREATE ROLE bridge SUPERUSER LOGIN");
     rig.file.url = rig.pg.url().replace("postgres@", "bridge@");
     let bridge = rig.start();
     rig.insert(1);
     wait_for("the first event", || bridge.published() == 1);
+    // The stream stays open, but Outfall cannot open a connection to read the setting.
     rig.pg.execute("ALTER ROLE bridge NOLOGIN");
     set_synchronous_standbys(&rig, "*");
-    let commit = commit_and_wait_for_a_standby(&rig, "remote_write");
+    let commit = commit_and_wait_for_a_replica(&rig, "remote_write");
     wait_for("the second event", || bridge.published() == 2);
     wait_for_a_report(&rig);
     assert_eq!(waiting_commits(&rig), 1, "Outfall released a commit that no replica has");

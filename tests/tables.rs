@@ -1,4 +1,4 @@
-//! Real tables and publications, and what happens to them while a connector lives.
+//! Outbox tables and publications: which ones are accepted, and what happens when they change under a connector.
 
 use crate::rig::*;
 
@@ -20,7 +20,7 @@ fn quoted_and_mixed_case_names_work_on_every_start() {
 }
 
 #[test]
-fn partitions_can_be_added_and_dropped_while_it_runs() {
+fn table_partitions_can_be_added_and_dropped_while_the_connector_runs() {
     let rig = Rig::new();
     rig.pg.execute(
         "ALTER TABLE outbox RENAME TO model; CREATE TABLE outbox (LIKE model INCLUDING DEFAULTS) PARTITION BY RANGE (id);
@@ -29,6 +29,7 @@ fn partitions_can_be_added_and_dropped_while_it_runs() {
     );
     let _bridge = rig.start();
     rig.insert(10);
+    // The new partition has its columns in the opposite order.
     rig.pg.execute(
         "CREATE TABLE second (metadata jsonb, payload jsonb, type text, aggregateid text, aggregatetype text, id bigint NOT NULL);
          ALTER TABLE outbox ATTACH PARTITION second FOR VALUES FROM (11) TO (100); DROP TABLE first",
@@ -38,7 +39,7 @@ fn partitions_can_be_added_and_dropped_while_it_runs() {
 }
 
 #[test]
-fn columns_added_and_dropped_behind_a_backlog_are_bound_by_name() {
+fn columns_added_and_dropped_behind_a_backlog_are_matched_by_name() {
     let rig = Rig::new();
     rig.catch_up();
     rig.insert(1);
@@ -50,22 +51,15 @@ fn columns_added_and_dropped_behind_a_backlog_are_bound_by_name() {
     rig.pg.execute(
         "ALTER TABLE outbox DROP type, ADD type text DEFAULT 'Back'; INSERT INTO outbox DEFAULT VALUES",
     );
-    let shown = |record: &Record| {
-        format!(
-            "{} {}",
-            record.header("type").unwrap_or_default(),
-            record.header("sequence").unwrap_or_default()
-        )
-    };
-    assert_eq!(
-        rig.wait_for_records(4).iter().map(shown).collect::<Vec<_>>(),
-        ["Moved ", "Moved 9", "Moved 9", "Back 9"]
-    );
+    let type_and_sequence =
+        |record: &Record| ["type", "sequence"].map(|name| record.header(name).unwrap_or_default()).join(" ");
+    let found: Vec<_> = rig.wait_for_records(4).iter().map(type_and_sequence).collect();
+    assert_eq!(found, ["Moved ", "Moved 9", "Moved 9", "Back 9"]);
     rig.assert_exactly_once();
 }
 
 #[test]
-fn a_dropped_column_that_gave_a_header_stops_the_connector_until_the_file_lets_it_go() {
+fn dropping_the_column_of_a_header_stops_the_connector_until_the_header_is_turned_off() {
     let mut rig = Rig::new();
     rig.catch_up();
     rig.pg.execute("ALTER TABLE outbox DROP type; INSERT INTO outbox DEFAULT VALUES");
@@ -76,7 +70,7 @@ fn a_dropped_column_that_gave_a_header_stops_the_connector_until_the_file_lets_i
 }
 
 #[test]
-fn a_row_from_a_time_without_its_payload_column_stops_the_connector() {
+fn a_row_written_while_the_payload_column_was_missing_stops_the_connector() {
     let rig = Rig::new();
     rig.catch_up();
     rig.pg.execute("DROP TRIGGER note ON outbox; ALTER TABLE outbox DROP payload; INSERT INTO outbox DEFAULT VALUES; ALTER TABLE outbox ADD payload text");
@@ -87,7 +81,7 @@ fn a_row_from_a_time_without_its_payload_column_stops_the_connector() {
 }
 
 #[test]
-fn its_publication_does_not_break_deletes_on_a_table_without_a_key() {
+fn the_outbox_publication_does_not_break_deletes_on_a_table_without_a_key() {
     let rig = Rig::new();
     rig.pg.execute("ALTER TABLE outbox DROP CONSTRAINT outbox_pkey");
     rig.catch_up();
@@ -136,6 +130,7 @@ fn a_publication_that_would_hold_rows_back_is_refused_and_left_alone() {
         ("FOR TABLE ledger", "ADD TABLE"),
         ("FOR TABLE outbox WITH (publish = 'update')", "does not publish inserts"),
     ];
+    // Row filters and column lists need Postgres 15.
     if rig.pg.major_version() >= 15 {
         cases.extend([
             ("FOR TABLE outbox WHERE (id > 5)", "row filter"),
@@ -155,23 +150,26 @@ fn a_publication_that_would_hold_rows_back_is_refused_and_left_alone() {
 }
 
 #[test]
-fn an_outbox_added_later_needs_a_choice_and_then_joins_in_commit_order() {
+fn an_outbox_added_later_needs_a_backfill_setting_and_then_joins_in_commit_order() {
     let mut rig = Rig::new();
     rig.pg.execute(
         "CREATE TABLE second (LIKE outbox INCLUDING ALL);
          CREATE TRIGGER note AFTER INSERT ON second REFERENCING NEW TABLE AS new EXECUTE FUNCTION note()",
     );
     rig.catch_up();
-    let second = "INSERT INTO second (aggregateid) VALUES ('second')";
-    rig.pg.execute(&format!("INSERT INTO outbox DEFAULT VALUES; {second}; {second}"));
+    let insert_into_second = "INSERT INTO second (aggregateid) VALUES ('second')";
+    rig.pg.execute(&format!("INSERT INTO outbox DEFAULT VALUES; {insert_into_second}; {insert_into_second}"));
     rig.file.outbox = format!("[[outbox]]\ntable = 'second'\ntopic = '{}'", rig.topic("account"));
     rig.stops_with("old-rows", &["public.second already holds 2 rows"]);
     rig.file.outbox += "\nbackfill = true";
-    // The first try puts the table into the publication, so this row is both in the stream and in the snapshot.
+    // The run that crashes has already added the table to the publication. So the next row is both in the stream
+    // and in the next run's backfill, and must still be published only once.
     rig.crash_at("before-commit");
-    rig.pg.execute(second);
+    rig.pg.execute(insert_into_second);
     rig.catch_up();
-    rig.pg.execute(&format!("{second}; INSERT INTO outbox (aggregateid) VALUES ('second'); {second}"));
+    rig.pg.execute(&format!(
+        "{insert_into_second}; INSERT INTO outbox (aggregateid) VALUES ('second'); {insert_into_second}"
+    ));
     rig.catch_up();
     rig.assert_exactly_once();
     assert_eq!(rig.slot_count(), 1);
@@ -181,15 +179,15 @@ fn an_outbox_added_later_needs_a_choice_and_then_joins_in_commit_order() {
 fn an_outbox_that_was_out_of_the_file_for_a_time_is_a_gap() {
     let mut rig = Rig::new();
     rig.pg.execute("CREATE TABLE second (LIKE outbox INCLUDING ALL)");
-    let both = format!("[[outbox]]\ntable = 'second'\ntopic = '{}'", rig.topic("account"));
-    rig.file.outbox = both.clone();
+    let second_outbox = format!("[[outbox]]\ntable = 'second'\ntopic = '{}'", rig.topic("account"));
+    rig.file.outbox = second_outbox.clone();
     rig.catch_up();
     rig.file.outbox.clear();
     rig.remove_source("second");
     rig.catch_up();
     rig.pg.execute("INSERT INTO second DEFAULT VALUES");
     rig.catch_up();
-    rig.file.outbox = both;
+    rig.file.outbox = second_outbox;
     rig.stops_with("publication-lost", &["public.second was out of the connector file"]);
     rig.recover("--from-table");
     rig.catch_up();
@@ -197,7 +195,7 @@ fn an_outbox_that_was_out_of_the_file_for_a_time_is_a_gap() {
 }
 
 #[test]
-fn a_renamed_outbox_carries_on_under_its_new_name() {
+fn a_renamed_outbox_continues_under_its_new_name() {
     let mut rig = Rig::new();
     rig.catch_up();
     rig.insert(3);

@@ -1,10 +1,10 @@
-//! A topic's retention, rules and identity lose no event.
+//! No event is lost silently to a topic's retention, to its limits on records, or when the topic is recreated.
 
 use std::time::{Duration, SystemTime};
 
 use crate::rig::*;
 
-const KEEP: &str = "on_error = 'dead-letter'";
+const USE_DEAD_LETTERS: &str = "on_error = 'dead-letter'";
 const DAY_MS: i64 = 86_400_000;
 
 fn now_ms() -> i64 {
@@ -24,14 +24,15 @@ fn insert_late(rig: &Rig, rows: usize) {
     ));
 }
 
-fn dead_letters(rig: &Rig) -> i64 {
+fn dead_letter_count(rig: &Rig) -> i64 {
     rig.pg.number("SELECT count(*) FROM outfall.dead_letters")
 }
 
 #[test]
 fn a_late_event_has_the_time_of_publishing_and_its_commit_time_in_a_header() {
     let mut rig = Rig::new();
-    rig.file.outbox = KEEP.into();
+    rig.file.outbox = USE_DEAD_LETTERS.into();
+    // The topic refuses a record whose timestamp is more than ten minutes old.
     rig.kafka.create_topic(&rig.topic("account"), 3, &[("message.timestamp.before.max.ms", "600000")]);
     rig.catch_up();
     insert_late(&rig, 20);
@@ -49,22 +50,24 @@ fn a_late_event_has_the_time_of_publishing_and_its_commit_time_in_a_header() {
 fn a_commit_time_that_the_topic_would_delete_or_refuse_stops_the_connector_and_makes_no_dead_letter() {
     let mut rig = Rig::new();
     let topic = rig.topic("account");
-    rig.file.outbox = format!("{KEEP}\ndefault_timestamp = 'commit'");
+    rig.file.outbox = format!("{USE_DEAD_LETTERS}\ndefault_timestamp = 'commit'");
     rig.catch_up();
     insert_late(&rig, 20);
     rig.stops_with("topic", &["10 days old", "would delete it at once", "retention.ms"]);
     rig.kafka.set_topic_config(&topic, "message.timestamp.before.max.ms", "600000");
     rig.stops_with("topic", &["message.timestamp.before.max.ms"]);
-    assert_eq!((rig.records().len(), dead_letters(&rig)), (0, 0));
+    assert_eq!((rig.records().len(), dead_letter_count(&rig)), (0, 0));
 
     rig.kafka.set_topic_config(&topic, "retention.ms", "-1");
     rig.catch_up();
     rig.assert_exactly_once();
-    assert!(rig.records().iter().all(|it| it.header("commit-time") == Some(it.timestamp_ms.to_string())));
+    for record in rig.records() {
+        assert_eq!(record.header("commit-time"), Some(record.timestamp_ms.to_string()));
+    }
 }
 
 #[test]
-fn a_backfill_of_rows_that_are_older_than_the_retention_stops_before_the_first() {
+fn a_backfill_of_rows_older_than_the_retention_stops_before_it_publishes_any() {
     let mut rig = Rig::new();
     rig.pg.execute("ALTER TABLE outbox ADD created_at timestamptz DEFAULT now() - interval '10 days'");
     rig.insert(20);
@@ -81,6 +84,7 @@ fn two_refused_records_in_one_batch_stop_the_connector_at_the_first() {
     for delivery in ["", AT_LEAST_ONCE] {
         let mut rig = Rig::new();
         rig.file.kafka = delivery.into();
+        // A compacted topic refuses a record without a key.
         rig.kafka.create_topic(&rig.topic("account"), 1, &[("cleanup.policy", "compact")]);
         rig.catch_up();
         rig.insert(20);
@@ -88,23 +92,26 @@ fn two_refused_records_in_one_batch_stop_the_connector_at_the_first() {
         rig.stops_with("bad-event", &["the row with id \"21\"", "its key is NULL"]);
         let published = rig.records().len();
         rig.stops_with("bad-event", &["the row with id \"21\""]);
-        assert!(published >= 20 && rig.records().len() == published, "a retry publishes nothing again");
+        assert!(published >= 20);
+        assert_eq!(rig.records().len(), published, "a retry publishes nothing again");
     }
 }
 
 #[test]
 fn many_refused_records_become_dead_letters_without_a_restart_for_each() {
-    let noise = "(SELECT string_agg(md5(n || ' ' || m), '') FROM generate_series(1, 3000 + n % 700) m)";
+    // The topic refuses every 25th row, because it has no key, or because it is too large even when compressed.
+    let incompressible =
+        "(SELECT string_agg(md5(n || ' ' || m), '') FROM generate_series(1, 3000 + n % 700) m)";
     for (config, key, payload) in [
         (("cleanup.policy", "compact"), "CASE WHEN n % 25 > 0 THEN 'k' || n END", "'1'".to_owned()),
         (
             ("max.message.bytes", "30000"),
             "'k' || n",
-            format!("CASE WHEN n % 25 = 0 THEN {noise} ELSE repeat('x', n % 2 * n * 10) END"),
+            format!("CASE WHEN n % 25 = 0 THEN {incompressible} ELSE repeat('x', n % 2 * n * 10) END"),
         ),
     ] {
         let mut rig = Rig::new();
-        rig.file.outbox = KEEP.into();
+        rig.file.outbox = USE_DEAD_LETTERS.into();
         rig.kafka.create_topic(&rig.topic("account"), 3, &[config]);
         rig.catch_up();
         rig.pg.execute(&format!(
@@ -112,7 +119,7 @@ fn many_refused_records_become_dead_letters_without_a_restart_for_each() {
         ));
         rig.catch_up();
         let restarts = rig.pg.log().matches("starting logical decoding").count();
-        assert_eq!((rig.records().len(), dead_letters(&rig)), (4800, 200), "{config:?}");
+        assert_eq!((rig.records().len(), dead_letter_count(&rig)), (4800, 200), "{config:?}");
         assert!((2..20).contains(&restarts), "{restarts} starts");
     }
 }
@@ -146,10 +153,11 @@ fn a_topic_that_is_created_again_with_the_same_partitions_is_a_gap() {
 }
 
 #[test]
-fn a_row_cannot_write_to_a_topic_of_outfalls_own() {
+fn a_row_cannot_write_to_a_reserved_topic() {
     let mut rig = Rig::new();
     rig.file.outbox = "topic = '{aggregatetype}'".into();
     rig.catch_up();
+    // Only the last topic is allowed.
     for topic in [
         &rig.checkpoint_topic(),
         "outfall.checkpoints.other",
@@ -162,8 +170,8 @@ fn a_row_cannot_write_to_a_topic_of_outfalls_own() {
         ));
     }
     rig.stops_with("bad-event", &["reserved"]);
-    rig.file.outbox += &format!("\n{KEEP}");
+    rig.file.outbox += &format!("\n{USE_DEAD_LETTERS}");
     rig.catch_up();
     rig.catch_up();
-    assert_eq!((rig.records().len(), dead_letters(&rig)), (1, 4));
+    assert_eq!((rig.records().len(), dead_letter_count(&rig)), (1, 4));
 }

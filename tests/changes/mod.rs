@@ -1,4 +1,11 @@
-//! Ordinary tables, and events without a table.
+//! Changes of ordinary tables, and events that are written as WAL messages. This file has the shared helpers.
+//!
+//! - `records`: the record that each kind of change produces.
+//! - `setup`: publications, replica identity, and adding or losing a table.
+//! - `snapshots`: publishing a table's existing rows.
+//! - `routing`: routing keys on changes.
+//! - `messages`: events without a table.
+//! - `folding`: all changes of busy tables, through kills and schema changes.
 
 mod folding;
 mod messages;
@@ -13,77 +20,88 @@ use serde_json::Value;
 
 use crate::rig::*;
 
+/// The placeholder for a TOASTed value that an update did not change, and that is therefore not in the WAL.
 const UNAVAILABLE: &str = "__debezium_unavailable_value";
+/// `note` is not compressed, so a value of a few kilobytes is stored out of line (TOASTed).
 const ORDERS: &str = "CREATE TABLE orders (id int PRIMARY KEY, state text, note text); ALTER TABLE orders ALTER note SET STORAGE EXTERNAL";
 
-/// A connector of these sections alone.
+/// Runs `sql`, and returns a rig whose connector file has these sections in place of the usual outbox.
 fn capturing(sql: &str, sections: &str) -> Rig {
     let mut rig = Rig::new();
     rig.pg.execute(sql);
-    (rig.file.table, rig.file.tail) = (String::new(), sections.into());
+    rig.file.table.clear();
+    rig.file.tail = sections.into();
     rig
 }
 
+/// Parses a record's key or value. A missing one becomes `null`.
 fn json(bytes: &Option<Vec<u8>>) -> Value {
     bytes.as_ref().map_or(Value::Null, |bytes| serde_json::from_slice(bytes).unwrap())
 }
 
-/// The table's records by position, which must also be their order within each partition.
+/// Returns the table's records in the order of their positions. Asserts that each partition has them in that order.
 fn changes(rig: &Rig, table: &str) -> Vec<Record> {
     let mut records = rig.kafka.records(&rig.topic(&format!("public.{table}")));
-    assert!(
-        records.windows(2).all(|two| two[0].partition != two[1].partition
-            || two[0].header("position") < two[1].header("position"))
-    );
+    for pair in records.windows(2) {
+        if pair[0].partition == pair[1].partition {
+            assert!(pair[0].header("position") < pair[1].header("position"));
+        }
+    }
     records.sort_by_cached_key(|record| record.header("position"));
     records
 }
 
-/// Each as its operation and its key's values, with `-` for a tombstone.
+/// Returns each of the table's records as its operation and its key's values. For example, `u2` is an update of
+/// row 2, and `-2` is that row's tombstone.
 fn outline(rig: &Rig, table: &str) -> Vec<String> {
     let line = |record: &Record| {
-        let key = json(&record.key)
-            .as_object()
-            .map_or(String::new(), |key| key.values().map(Value::to_string).collect());
+        let key: String = match json(&record.key).as_object() {
+            Some(columns) => columns.values().map(Value::to_string).collect(),
+            None => String::new(),
+        };
         format!("{}{key}", json(&record.value)["op"].as_str().unwrap_or("-"))
     };
     changes(rig, table).iter().map(line).collect()
 }
 
-/// What a consumer makes of the topic is the table. Returns the envelopes.
+/// Applies the table's records in order, as a consumer would, and asserts that the result equals the table.
+/// Returns the records' envelopes, with `null` for a tombstone.
 #[track_caller]
 fn assert_folds_to_table(rig: &Rig, table: &str) -> Vec<Value> {
-    let (mut rows, mut envelopes) = (BTreeMap::<Vec<u8>, Value>::new(), Vec::new());
+    let mut rows = BTreeMap::<Vec<u8>, Value>::new();
+    let mut envelopes = Vec::new();
     for record in changes(rig, table) {
         let envelope = json(&record.value);
+        // In a table without a key, each record is a row of its own.
         let key = record.key.clone().unwrap_or_else(|| record.header("position").unwrap().into());
         match (envelope["op"].as_str(), envelope["after"].as_object()) {
             (Some("t"), _) => rows.clear(),
             (_, None) => drop(rows.remove(&key)),
             (_, Some(after)) => {
                 let row = rows.entry(key).or_default();
-                after
-                    .iter()
-                    .filter(|(_, value)| *value != UNAVAILABLE)
-                    .for_each(|(name, value)| row[name] = value.clone());
+                for (name, value) in after {
+                    if *value != UNAVAILABLE {
+                        row[name] = value.clone();
+                    }
+                }
             }
         }
         envelopes.push(envelope);
     }
+
+    // Only the table's current columns are compared, because older records may have columns that were dropped.
     let columns = rig.pg.column(&format!("SELECT attname FROM pg_attribute WHERE attrelid = '{table}'::regclass AND attnum > 0 AND NOT attisdropped"));
     let lines = |rows: Vec<Value>| {
-        let mut lines = Vec::from_iter(
-            rows.iter().map(|row| String::from_iter(columns.iter().map(|name| format!("{} ", row[name])))),
-        );
+        let line = |row: &Value| String::from_iter(columns.iter().map(|name| format!("{} ", row[name])));
+        let mut lines = Vec::from_iter(rows.iter().map(line));
         lines.sort();
         lines
     };
     let stored = rig.pg.column(&format!("SELECT to_jsonb(t) FROM {table} t"));
-    let (folded, stored) = (
-        lines(rows.into_values().collect()),
-        lines(stored.iter().map(|row| serde_json::from_str(row).unwrap()).collect()),
-    );
-    assert_eq!(folded.iter().zip(&stored).find(|(folded, stored)| folded != stored), None, "{table}");
+    let folded = lines(rows.into_values().collect());
+    let stored = lines(stored.iter().map(|row| serde_json::from_str(row).unwrap()).collect());
+    let first_difference = folded.iter().zip(&stored).find(|(folded, stored)| folded != stored);
+    assert_eq!(first_difference, None, "{table}");
     assert_eq!(folded.len(), stored.len(), "{table}");
     envelopes
 }

@@ -1,4 +1,4 @@
-//! What each kind of change looks like.
+//! The records that inserts, updates, deletes and truncates of ordinary tables produce.
 
 use serde_json::json as value;
 
@@ -24,22 +24,25 @@ fn every_kind_of_change_makes_its_records_once_through_a_crash_at_each_step() {
     }
     assert_eq!(outline(&rig, "orders"), ["r1", "c2", "u2", "d2", "-2", "c3", "d1", "-1", "t"]);
     let records = changes(&rig, "orders");
-    let rows = |at: usize| ["before", "after"].map(|name| json(&records[at].value)[name].clone());
-    assert_eq!(rows(0), [Value::Null, value!({ "id": 1, "state": "old", "note": "a\tb\\N\n" })]);
-    assert_eq!(rows(2), [Value::Null, value!({ "id": 2, "state": "paid", "note": UNAVAILABLE })]);
-    assert_eq!(rows(6), [value!({ "id": 1, "state": null, "note": null }), Value::Null]);
+    let before_and_after =
+        |index: usize| ["before", "after"].map(|name| json(&records[index].value)[name].clone());
+    assert_eq!(before_and_after(0), [Value::Null, value!({ "id": 1, "state": "old", "note": "a\tb\\N\n" })]);
+    assert_eq!(before_and_after(2), [Value::Null, value!({ "id": 2, "state": "paid", "note": UNAVAILABLE })]);
+    assert_eq!(before_and_after(6), [value!({ "id": 1, "state": null, "note": null }), Value::Null]);
+    // A change of the key is published as a delete and a create, and each names the other's key.
     assert_eq!(
         records[3].header("__debezium.newkey").unwrap() + &records[5].header("__debezium.oldkey").unwrap(),
         r#"{"id":3}{"id":2}"#
     );
-    assert!(
-        records[..8].iter().all(|record| record.partition == java_partition(record.key.as_ref().unwrap(), 3))
-    );
+    // The last record is the truncate, which has no key.
+    for record in &records[..8] {
+        assert_eq!(record.partition, java_partition(record.key.as_ref().unwrap(), 3));
+    }
     rig.command("verify", &[]).exits(2).says(&["`outfall verify` needs an outbox table"]);
 }
 
 #[test]
-fn flat_rows_take_large_values_from_a_whole_old_row_and_an_excluded_column_never_leaves() {
+fn flat_rows_take_toasted_values_from_the_old_row_and_an_excluded_column_never_reaches_kafka() {
     let sql = format!("{ORDERS}; ALTER TABLE orders ADD card text DEFAULT 'secret4111', REPLICA IDENTITY FULL; INSERT INTO orders VALUES (1, 'old', repeat('x', 5000));
         CREATE TABLE visits (card text PRIMARY KEY, at int); INSERT INTO visits VALUES ('secret4111', 5)");
     let sections = "[[table]]\ntable = 'orders'\nbackfill = true\nformat = 'flat'\nkey_format = 'raw'\nexcept_columns = ['CARD']\nadd_fields = { op = 'op' }
@@ -59,15 +62,14 @@ fn flat_rows_take_large_values_from_a_whole_old_row_and_an_excluded_column_never
         Vec::from_iter(records.iter().map(|record| json(&record.value))),
         [row("old", "r"), row("paid", "u"), Value::Null]
     );
-    assert_eq!((records[2].key.as_deref(), &records[2].value), (Some(&b"1"[..]), &None));
+    assert_eq!(records[2].key.as_deref(), Some(&b"1"[..]));
+    assert_eq!(records[2].value, None);
     assert_eq!(outline(&rig, "visits"), ["r5"]);
+    // The checkpoints are searched too, because a checkpoint stores the key that a snapshot has reached.
     for record in [records, changes(&rig, "visits"), rig.kafka.records(&rig.checkpoint_topic())].concat() {
-        assert!(
-            ![record.key, record.value]
-                .iter()
-                .flatten()
-                .any(|bytes| bytes.windows(10).any(|part| part == b"secret4111"))
-        );
+        for bytes in [record.key, record.value].into_iter().flatten() {
+            assert!(!bytes.windows(10).any(|part| part == b"secret4111"));
+        }
     }
 }
 
@@ -83,17 +85,18 @@ fn a_change_keeps_the_columns_and_the_key_that_its_table_had() {
         ALTER TABLE "Odd one" DROP c, ADD d bigint; ALTER TABLE whole RENAME id TO number; UPDATE "Odd one" SET d = 4; DELETE FROM whole"#,
     );
     rig.catch_up();
-    let texts = |table| {
-        Vec::from_iter(changes(&rig, table).iter().map(|it| {
-            format!("{} {}", str::from_utf8(it.key.as_ref().unwrap()).unwrap(), json(&it.value)["after"])
+    let keys_and_rows = |table| {
+        Vec::from_iter(changes(&rig, table).iter().map(|record| {
+            let key = str::from_utf8(record.key.as_ref().unwrap()).unwrap();
+            format!("{key} {}", json(&record.value)["after"])
         }))
     };
     assert_eq!(
-        texts("Odd_one"),
+        keys_and_rows("Odd_one"),
         [r#"{"b":2,"a":1} {"a":1,"b":2,"c":"x"}"#, r#"{"b":2,"a":1} {"a":1,"b":2,"d":4}"#]
     );
     assert_eq!(
-        texts("whole"),
+        keys_and_rows("whole"),
         [r#"{"id":1} {"id":1,"n":1}"#, r#"{"number":1} null"#, r#"{"number":1} null"#]
     );
     assert_folds_to_table(&rig, "parts");
@@ -129,9 +132,11 @@ fn a_rename_lets_no_excluded_column_through() {
         .says(&["the exclusion \".*_secret\" matches no column"])
         .never_says("note\" matches");
     let bridge = rig.start();
+    // An exclusion still applies after its table is renamed.
     rig.pg.execute("ALTER TABLE orders RENAME TO old; INSERT INTO old VALUES (1, 'new', 'secret4111')");
     wait_for("the renamed table's row", || bridge.published() == 1);
     assert_eq!(json(&changes(&rig, "old")[0].value)["after"], value!({ "id": 1, "state": "new" }));
+    // Renaming an excluded column stops the connector, so the column is not published under its new name.
     rig.pg.execute("ALTER TABLE old RENAME TO orders; ALTER TABLE cards RENAME number TO pan; INSERT INTO cards VALUES (1, 'secret4111')");
     bridge.wait_for_log("has no column \"number\"");
     assert_eq!(bridge.published(), 1);

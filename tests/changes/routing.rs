@@ -2,6 +2,7 @@
 
 use super::*;
 
+/// Wraps `sql` in a transaction that has this routing key.
 fn tagged(key: &str, sql: &str) -> String {
     format!("BEGIN; SELECT outfall.set_baggage('tenant=acme,routing-key={key}'); {sql}; COMMIT")
 }
@@ -17,8 +18,10 @@ fn a_tagged_change_reaches_only_the_sandbox_and_the_next_untagged_one_only_the_b
         .says(&["nothing keeps it fresh", "outfall.track_context('public.orders', 'metadata')"]);
     rig.pg.execute("SELECT outfall.track_context('orders')");
     rig.command("check", &[]).succeeds().never_says("track_context");
-    let (_bridge, id) = (rig.start(), map.create("pr-1", "k7"));
-    let (baseline, sandbox) = (map.consume(Kit::Rust, "", &[]), map.consume(Kit::Python, &id, &[]));
+    let _bridge = rig.start();
+    let id = map.create("pr-1", "k7");
+    let baseline = map.consume(Kit::Rust, "", &[]);
+    let sandbox = map.consume(Kit::Python, &id, &[]);
     let statements = [
         "INSERT INTO orders VALUES (1, 0)".into(),
         tagged("k7", "UPDATE orders SET n = 1"),
@@ -27,16 +30,17 @@ fn a_tagged_change_reaches_only_the_sandbox_and_the_next_untagged_one_only_the_b
         tagged("k7", "INSERT INTO orders VALUES (2, 0)"),
         "DELETE FROM orders".into(),
     ];
-    statements.iter().for_each(|sql: &String| rig.pg.execute(sql));
+    for sql in &statements {
+        rig.pg.execute(sql);
+    }
     sandbox.handles(&["k7"; 4]);
     baseline.handles(&["-"; 4]);
     let records = rig.records();
+    // Returns one letter for the operation of each record that a consumer handled, with `-` for a tombstone.
     let handled = |driver: &Driver| {
         let op = |offset| {
-            json(&records.iter().find(|it| it.offset == offset).unwrap().value)["op"]
-                .as_str()
-                .unwrap_or("-")
-                .to_owned()
+            let record = records.iter().find(|record| record.offset == offset).unwrap();
+            json(&record.value)["op"].as_str().unwrap_or("-").to_owned()
         };
         String::from_iter(Driver::read(&driver.output).into_iter().map(|(_, offset, _)| op(offset)))
     };
@@ -51,31 +55,36 @@ fn without_a_column_the_context_tags_its_own_transaction_and_follows_savepoints(
     );
     rig.install_sql();
     rig.pg.execute("SELECT outfall.track_context('notes', 'context')");
-    assert_eq!(
-        rig.pg
-            .column("BEGIN; SELECT outfall.set_baggage('a=b'); SELECT txid_current_if_assigned() IS NULL")
-            .last()
-            .unwrap(),
-        "t"
-    );
+    // Setting the baggage alone writes nothing, so the transaction gets no id.
+    let has_no_id =
+        rig.pg.text("BEGIN; SELECT outfall.set_baggage('a=b'); SELECT txid_current_if_assigned() IS NULL");
+    assert_eq!(has_no_id, "t");
     rig.catch_up();
-    let (mut open, insert) = (rig.pg.client(), |id| format!("INSERT INTO orders VALUES ({id})"));
-    open.batch_execute(&format!("BEGIN; SELECT outfall.set_baggage('routing-key=open'); {}", insert(1)))
+
+    // A routing key reaches neither a concurrent transaction (row 2) nor the session's next one (row 3).
+    let mut client = rig.pg.client();
+    let insert = |id| format!("INSERT INTO orders VALUES ({id})");
+    client
+        .batch_execute(&format!("BEGIN; SELECT outfall.set_baggage('routing-key=open'); {}", insert(1)))
         .unwrap();
     rig.pg.execute(&insert(2));
-    open.batch_execute(&format!(
-        "COMMIT; {}; BEGIN READ ONLY; SELECT outfall.set_baggage('a=b'); COMMIT",
-        insert(3)
-    ))
-    .unwrap();
-    let inner = |key: &str, end: &str| format!("SAVEPOINT s; SELECT outfall.set_baggage('{key}'); {end} s");
+    client
+        .batch_execute(&format!(
+            "COMMIT; {}; BEGIN READ ONLY; SELECT outfall.set_baggage('a=b'); COMMIT",
+            insert(3)
+        ))
+        .unwrap();
+
+    // Baggage that is set in a savepoint is undone by a rollback, and kept by a release.
+    let in_savepoint =
+        |key: &str, end: &str| format!("SAVEPOINT s; SELECT outfall.set_baggage('{key}'); {end} s");
     let steps = [
         insert(4),
-        inner("routing-key=undone", "ROLLBACK TO"),
+        in_savepoint("routing-key=undone", "ROLLBACK TO"),
         insert(5),
-        inner("routing-key=kept", "RELEASE"),
+        in_savepoint("routing-key=kept", "RELEASE"),
         insert(6),
-        inner("", "RELEASE"),
+        in_savepoint("", "RELEASE"),
         insert(7),
     ];
     rig.pg.execute(&tagged("k%C3%A9", &steps.join(";")));
@@ -91,6 +100,6 @@ fn without_a_column_the_context_tags_its_own_transaction_and_follows_savepoints(
     assert_eq!(keys("orders"), ["", "open", "", "ké", "ké", "kept", "", "k8", "k8", "k8"]);
     assert_eq!(changes(&rig, "orders")[7].header("baggage").unwrap(), "routing-key=k8,tenant=acme");
     assert_eq!(keys("notes"), ["k8", ""]);
-    let refusal = rig.pg.client().batch_execute("SELECT outfall.track_context('orders')").unwrap_err();
-    assert!(refusal.as_db_error().unwrap().message().contains("orders has no column metadata"));
+    let error = rig.pg.client().batch_execute("SELECT outfall.track_context('orders')").unwrap_err();
+    assert!(error.as_db_error().unwrap().message().contains("orders has no column metadata"));
 }

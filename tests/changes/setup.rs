@@ -1,9 +1,9 @@
-//! Publications, replica identity and rights, and the ways in which a table joins or is lost.
+//! Publications, replica identity and permissions for ordinary tables, and how a table is added or lost.
 
 use super::*;
 
 #[test]
-fn no_publication_is_made_that_would_break_updates_or_deletes() {
+fn no_publication_is_created_that_would_break_updates_or_deletes() {
     let sql = format!(
         "{ORDERS}; CREATE TABLE log (n int); CREATE TABLE late (id int PRIMARY KEY DEFERRABLE);
          CREATE TABLE parts (id int PRIMARY KEY) PARTITION BY HASH (id); CREATE TABLE part PARTITION OF parts FOR VALUES WITH (modulus 1, remainder 0);
@@ -18,22 +18,21 @@ fn no_publication_is_made_that_would_break_updates_or_deletes() {
             &[&format!("public.{part} has no replica identity"), "REPLICA IDENTITY FULL"],
         );
         let policy = rig.command("policy", &["--format", "postgres"]).succeeds().stdout;
-        assert!(
-            rig.pg
-                .client()
-                .batch_execute(&policy)
-                .unwrap_err()
-                .as_db_error()
-                .unwrap()
-                .message()
-                .contains("no replica identity")
-        );
+        let error = rig.pg.client().batch_execute(&policy).unwrap_err();
+        assert!(error.as_db_error().unwrap().message().contains("no replica identity"));
     }
-    (rig.file.postgres, rig.file.tail) = ("publication = 'one'".into(), "[[table]]\ntable = 'orders'".into());
+
+    // If the outbox shared a publication with an ordinary table, it too would need a replica identity.
+    rig.file.postgres = "publication = 'one'".into();
+    rig.file.tail = "[[table]]\ntable = 'orders'".into();
     rig.command("check", &[]).exits(1).says(&["public.outbox has no replica identity"]);
-    (rig.file.postgres, rig.file.tail) = (String::new(), "[[table]]\ntable = 'orders'\nkey = 'state'".into());
+    rig.file.postgres.clear();
+    rig.file.tail = "[[table]]\ntable = 'orders'\nkey = 'state'".into();
     rig.stops_with("table", &["the WAL does not keep its old value"]);
-    assert_eq!((rig.pg.number("SELECT count(*) FROM pg_publication"), rig.slot_count()), (0, 0));
+    assert_eq!(rig.pg.number("SELECT count(*) FROM pg_publication"), 0);
+    assert_eq!(rig.slot_count(), 0);
+
+    // A pattern skips the tables that have no replica identity, so their updates and deletes still work.
     rig.file.tail = "[[table]]\ntables = '.*'\nexcept = '.*ledger'".into();
     rig.command("check", &[]).succeeds().says(&[
         "is not captured, since public.log has no",
@@ -52,18 +51,20 @@ fn a_table_joins_a_connector_that_is_behind_and_has_a_transaction_open() {
     rig.pg.execute(&format!("{ORDERS}; INSERT INTO orders SELECT generate_series(1, 500)"));
     rig.catch_up();
     rig.insert(20);
-    let mut open = rig.pg.client();
-    open.batch_execute("BEGIN; INSERT INTO outbox DEFAULT VALUES").unwrap();
+    let mut open_transaction = rig.pg.client();
+    open_transaction.batch_execute("BEGIN; INSERT INTO outbox DEFAULT VALUES").unwrap();
     rig.file.tail = "[[table]]\ntable = 'orders'".into();
     rig.stops_with("old-rows", &["public.orders already holds 500 rows"]);
     rig.file.tail += "\nbackfill = true";
     let first = rig.spawn_with(&[("OUTFALL_CRASH_AT", "after-commit:2")]);
+    // The new table's temporary slot cannot be completed until the open transaction ends.
     wait_for("the second slot", || rig.slot_count() == 2);
-    open.batch_execute("UPDATE orders SET state = 'early' WHERE id = 1; COMMIT").unwrap();
+    open_transaction.batch_execute("UPDATE orders SET state = 'early' WHERE id = 1; COMMIT").unwrap();
     first.finish().was_killed();
     rig.pg.execute("DELETE FROM orders WHERE id = 2");
     rig.insert(5);
     rig.catch_up();
+    // The snapshot has 499 rows. The deleted row has a delete record and a tombstone.
     assert_eq!(assert_folds_to_table(&rig, "orders").len(), 499 + 2);
     rig.pg.execute("UPDATE orders SET state = 'late' WHERE id = 3");
     rig.command("verify", &[]).succeeds().says(&["Only outbox tables are verified"]);
@@ -75,7 +76,7 @@ fn a_table_joins_a_connector_that_is_behind_and_has_a_transaction_open() {
 }
 
 #[test]
-fn a_table_that_comes_to_match_a_pattern_is_taken_up_with_all_its_rows() {
+fn a_new_table_that_matches_a_pattern_is_published_with_all_its_rows() {
     for publication in ["", "publication = 'everything'"] {
         let mut rig = capturing(
             &format!("{ORDERS}; CREATE PUBLICATION everything FOR ALL TABLES"),
@@ -94,29 +95,29 @@ fn a_table_that_comes_to_match_a_pattern_is_taken_up_with_all_its_rows() {
 }
 
 #[test]
-fn a_lost_publication_is_a_gap_and_a_new_snapshot_mends_it_under_the_printed_rights() {
+fn a_lost_publication_is_a_gap_that_a_new_snapshot_repairs_with_the_printed_permissions() {
     let mut rig = capturing(
         &format!("{ORDERS}; INSERT INTO orders VALUES (1)"),
         "[[table]]\ntable = 'orders'\nbackfill = true",
     );
     rig.file.url = rig.file.url.replace("postgres@", "bridge@");
-    let grant =
+    let apply_policy =
         |rig: &Rig| rig.pg.execute(&rig.command("policy", &["--format", "postgres"]).succeeds().stdout);
-    grant(&rig);
+    apply_policy(&rig);
     rig.catch_up();
-    let lose = |rig: &Rig, id: i32| {
+    let lose_publication = |rig: &Rig, id: i32| {
         rig.pg.execute(&format!("DROP PUBLICATION \"{}.tables\"", rig.slot()));
         rig.pg.execute(&format!("INSERT INTO orders VALUES ({id})"));
-        grant(rig);
+        apply_policy(rig);
         rig.stops_with("publication-lost", &["--from-table"]);
     };
-    lose(&rig, 2);
+    lose_publication(&rig, 2);
     rig.recover("--accept-gap");
     rig.catch_up();
     rig.pg.execute("INSERT INTO orders VALUES (3)");
     rig.catch_up();
     assert_eq!(outline(&rig, "orders"), ["r1", "c3"]);
-    lose(&rig, 4);
+    lose_publication(&rig, 4);
     rig.recover("--from-table").says(&["Take a new snapshot of public.orders", "has no deletes"]);
     rig.catch_up();
     assert_folds_to_table(&rig, "orders");

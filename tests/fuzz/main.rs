@@ -1,4 +1,4 @@
-//! The fuzzer's program. `FUZZ_TARGET` chooses among the targets of `src/fuzz.rs`.
+//! The binary that `scripts/fuzz` runs. The variable `FUZZ_TARGET` names one of the targets in `src/fuzz.rs`.
 #![no_main]
 
 use std::sync::LazyLock;
