@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 use outfall_core::capture::metadata::{self, Rules};
 use outfall_core::capture::{self, MetadataFormat as Format, Routing, header};
 
-use crate::config::{Defaults, Environment, WorkerFlags, WorkerSettings};
+use crate::config::{Environment, WorkerDefaults, WorkerFlags, WorkerSettings};
 use crate::debezium;
 use crate::postgres::wire;
 
@@ -98,7 +98,7 @@ fn rewrite_with_escapes(properties: &[u8]) -> String {
 ///
 /// The config is treated as one from the API, so that no input can read a file or a variable.
 fn debezium_config(bytes: &[u8]) {
-    static DEFAULTS: LazyLock<Defaults> = LazyLock::new(|| {
+    static DEFAULTS: LazyLock<WorkerDefaults> = LazyLock::new(|| {
         let flags =
             WorkerFlags { values: vec![("brokers", Some("127.0.0.1:9".into()))], ..WorkerFlags::default() };
         WorkerSettings::load(&flags, |_| None).expect("settings").defaults().expect("defaults")
@@ -106,7 +106,7 @@ fn debezium_config(bytes: &[u8]) {
     let Ok(text) = str::from_utf8(bytes) else { return };
     let path = Path::new(if text.starts_with('{') { "fuzz.json" } else { "fuzz.properties" });
     let Ok(config) = debezium::config::parse(text, path) else { return };
-    let environment = Environment::of_api(&DEFAULTS);
+    let environment = Environment::for_api(&DEFAULTS);
     let translation = debezium::config::translate(&config, "fuzz", &environment, true);
     if translation.problems.is_empty() {
         assert_eq!(toml::de::DeTable::parse(&translation.text).err(), None, "{}", translation.text);

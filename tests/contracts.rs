@@ -194,8 +194,9 @@ fn diff_agrees_with_apaches_checker_on_random_changes() {
             std::fs::write(&path, case["schemas"][at].as_str().unwrap()).map(|()| path).unwrap()
         };
         let paths = [0, 1, 2].map(write);
-        let [oldest, old, new] =
-            paths.each_ref().map(|path| outfall::contracts::schema_files::schema(path, None).expect(line));
+        let [oldest, old, new] = paths
+            .each_ref()
+            .map(|path| outfall::contracts::schema_files::load_schema(path, None).expect(line));
         for (name, expected) in case["verdicts"].as_object().unwrap() {
             let level = outfall_contract::Level::parse(name).unwrap();
             let olds = [&old, &oldest].into_iter().take(1 + usize::from(level.transitive));

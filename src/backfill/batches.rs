@@ -146,7 +146,7 @@ impl<'a> Batches<'a> {
                     read_at_us: time_ms * 1000,
                     ..ChangeOrigin::default()
                 };
-                recorder.read(&cells.values, &origin, batch)?
+                recorder.write_snapshot_row(&cells.values, &origin, batch)?
             }
         }
         self.done = cells.number;

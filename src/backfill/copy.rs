@@ -3,7 +3,7 @@
 use outfall_core::capture::OldRows;
 use outfall_core::checkpoint::Checkpoint;
 use outfall_core::fault::{Code, Fault};
-use outfall_core::text::{counted, grouped};
+use outfall_core::text::{counted, with_commas};
 
 use super::batches::{Batches, selection};
 use super::snapshot::chunk;
@@ -18,9 +18,11 @@ use crate::postgres::{Session, schema};
 
 /// An ordinary table with only the columns that reach its records.
 fn narrowed(connector: &Connector, source: usize, table: &Table) -> Option<Table> {
-    let (recorder, mut table) =
-        (change_encoder(connector, source, &table.shape(), table.own_key(), "").ok()?, table.clone());
-    table.columns.retain(|column| recorder.uses(&column.name));
+    let (recorder, mut table) = (
+        change_encoder(connector, source, &table.shape(), table.default_record_key(), "").ok()?,
+        table.clone(),
+    );
+    table.columns.retain(|column| recorder.uses_column(&column.name));
     Some(table)
 }
 
@@ -29,7 +31,7 @@ fn narrowed(connector: &Connector, source: usize, table: &Table) -> Option<Table
 pub fn is_read_in_chunks(connector: &Connector, source: usize, table: &Table) -> bool {
     let shows_key =
         |used: Table| table.row_key.iter().all(|name| used.columns.iter().any(|it| it.name == *name));
-    table.has_plain_key && narrowed(connector, source, table).is_some_and(shows_key)
+    table.has_comparable_key && narrowed(connector, source, table).is_some_and(shows_key)
 }
 
 /// Refuses what can be refused before anything is made. Returns whether old rows must go straight
@@ -67,7 +69,7 @@ pub async fn check_old_rows(session: &Session, old_rows: OldRows, table: &Table)
         OldRows::Undecided => match table.count_rows(session).await? {
             0 => return Ok(()),
             count @ ..=MAX_COUNTED_ROWS => counted(count, "row"),
-            _ => format!("more than {} rows", grouped(MAX_COUNTED_ROWS)),
+            _ => format!("more than {} rows", with_commas(MAX_COUNTED_ROWS)),
         },
     };
     Err(Fault::new(
@@ -157,7 +159,7 @@ async fn publish_directly(
     while let Some(batch) = batches.next(&mut DeadLetterFilter::default()).await? {
         for event in batch.events() {
             if let Some(pin) = pipeline::send(&mut store.producer, event, checkpoint, &mut traffic).await? {
-                checkpoint.pin(pin);
+                checkpoint.pin_topic(pin);
             }
         }
         checkpoint.backfill.done = batches.done;

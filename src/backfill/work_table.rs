@@ -48,7 +48,7 @@ impl<'a> Selection<'a> {
         let cells: Vec<_> = self.table.columns.iter().map(|column| printed(&column.name)).collect();
         let mut order: Vec<_> =
             self.order.iter().map(|name| format!("{} NULLS FIRST", Identifier::quote(name))).collect();
-        let mut rows = format!("{} WHERE {}", self.table.own_rows(), self.condition);
+        let mut rows = format!("{} WHERE {}", self.table.sql_from_item(), self.condition);
         if let Some((sequence, entity)) = &self.sequence {
             // A row without a number follows the last numbered row of its entity that came before it.
             let (sequence, entity) = (
@@ -100,11 +100,12 @@ impl SnapshotSession {
     pub async fn twin(&self) -> Result<SnapshotSession, Fault> {
         let name =
             self.session.query_one("share the snapshot", "SELECT pg_export_snapshot()").await?.get(0)?;
-        SnapshotSession::open(self.session.sibling().await?, Some(&Snapshot { name, lsn: self.lsn })).await
+        SnapshotSession::open(self.session.connect_again().await?, Some(&Snapshot { name, lsn: self.lsn }))
+            .await
     }
 
     pub fn part(&self, table: &Table, last_number: u64) -> BackfillPart {
-        BackfillPart { key: table.own_key().into(), last_number, ..self.part_of(&table.shape()) }
+        BackfillPart { key: table.default_record_key().into(), last_number, ..self.part_of(&table.shape()) }
     }
 
     /// It has no rows yet.
@@ -122,7 +123,8 @@ impl SnapshotSession {
 
     pub async fn count(&self, table: &Table, condition: &str) -> Result<u64, Fault> {
         let sql = format!("SELECT count(*) FROM {} WHERE {condition}", table.name.sql());
-        Row::only(self.session.long_query(&format!("count the rows of {}", table.name), &sql).await?)?.get(0)
+        Row::first_of(self.session.long_query(&format!("count the rows of {}", table.name), &sql).await?)?
+            .get(0)
     }
 
     /// Copies the rows into the work table, and adds them to `backfill`. They last once the view is committed.
@@ -155,7 +157,7 @@ impl SnapshotSession {
             done = backfill.done,
         );
         let doing = format!("copy the rows of {} for the backfill", part.table);
-        let last_number = Row::only(self.session.long_query(&doing, &sql).await?)?.get(0)?;
+        let last_number = Row::first_of(self.session.long_query(&doing, &sql).await?)?.get(0)?;
         if last_number > after {
             backfill.parts.push(BackfillPart { last_number, ..part });
         }
@@ -185,7 +187,7 @@ pub async fn rows<'a>(
     done: u64,
     max_bytes: usize,
 ) -> Result<Rows<'a>, Fault> {
-    session.shun_sorts(READING).await?;
+    session.disable_sorts(READING).await?;
     let source = format!(
         "outfall.backfill WHERE slot = {} AND snapshot = '{}' AND number > {done} AND number <= {} ORDER BY number",
         literal(slot),
@@ -202,7 +204,7 @@ pub async fn count(session: &Session, slot: &str, done: u64) -> Result<u64, Faul
     }
     let sql =
         format!("SELECT count(*) FROM outfall.backfill WHERE slot = {} AND number > {done}", literal(slot));
-    Row::only(session.long_query(READING, &sql).await?)?.get(0)
+    Row::first_of(session.long_query(READING, &sql).await?)?.get(0)
 }
 
 /// The size of the copy with this number, if it is one of `part`.

@@ -136,7 +136,7 @@ impl OutboxCleanup<'_> {
             first_page + BATCH_PAGES,
             is_older_than(horizon)
         );
-        Row::only(self.session.query(&self.doing(), &sql).await?)?.get(0)
+        Row::first_of(self.session.query(&self.doing(), &sql).await?)?.get(0)
     }
 
     /// Forgets the horizons that a finished pass has used up.

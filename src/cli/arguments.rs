@@ -125,7 +125,7 @@ pub enum Command {
     Policy(Policy),
     /// Hold events to schemas: check and register them, compare two, and see who reads what
     #[command(subcommand)]
-    Contracts(contracts::arguments::Contracts),
+    Contracts(contracts::arguments::ContractsCommand),
     /// Show published records with their headers
     Tail(Tail),
     /// Compare the outboxes with the topics, and list the ids that are wrong
@@ -218,7 +218,7 @@ impl Command {
     pub fn file(&self) -> Option<&PathBuf> {
         use DeadLetters::{Discard, List, Retry, Show};
 
-        use crate::contracts::arguments::Contracts::{Asyncapi, Check, Diff, Readers, Register};
+        use crate::contracts::arguments::ContractsCommand::{Asyncapi, Check, Diff, Readers, Register};
         match self {
             Command::Policy(Policy { path, .. })
             | Command::Tail(Tail { path, .. })

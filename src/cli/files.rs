@@ -37,7 +37,7 @@ pub async fn load_one(path: &Path, settings: &WorkerSettings) -> Result<Arc<Conn
     Ok(pipeline::resolve(&Arc::new(read_one(path, settings)?)).await?)
 }
 
-/// For somebody who may lack its secrets, in whose place it then has [`config::STAND_IN`].
+/// For somebody who may lack its secrets, in whose place it then has [`config::MISSING_SECRET`].
 pub fn read_offline(path: &Path, settings: &WorkerSettings) -> Result<Connector, CommandError> {
     config::load_without_secrets(path, &settings.defaults().map_err(CommandError)?)
         .map_or_else(|| read_one(path, settings), Ok)

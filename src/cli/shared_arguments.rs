@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::Args;
 
 pub fn duration(text: &str) -> Result<Duration, &'static str> {
-    crate::config::duration(text).ok_or("write it like 90s or 10m")
+    crate::config::parse_duration(text).ok_or("write it like 90s or 10m")
 }
 
 #[derive(Args)]

@@ -28,7 +28,7 @@ pub struct Connector {
     pub origin: ConnectorOrigin,
     pub postgres: postgres::Settings,
     pub kafka: kafka::Settings,
-    pub checkpoints: CheckpointPlace,
+    pub checkpoints: CheckpointLocation,
     /// The outboxes that the file names. A resolved connector also has those that match a pattern.
     pub outboxes: Vec<OutboxConfig>,
     /// The `[[outbox]]` sections that have patterns.
@@ -38,7 +38,7 @@ pub struct Connector {
     /// The `[[table]]` sections that have patterns.
     pub table_patterns: Vec<TableConfig>,
     /// The tables that match one of `table_patterns`, but are skipped because they have no replica identity.
-    pub passed_over: Vec<TableName>,
+    pub skipped_tables: Vec<TableName>,
     /// The `[[messages]]` sections. The table name in each target is the prefix of its WAL messages.
     pub messages: Vec<OutboxConfig>,
     pub routing: Routing,
@@ -49,7 +49,7 @@ pub struct Connector {
     /// The warnings from translating a Debezium config. They are shown at each start and by `outfall check`.
     pub translation_warnings: Vec<String>,
     /// The options of a Debezium config with their secrets masked, for the API. Empty for a TOML file.
-    pub shown: BTreeMap<String, String>,
+    pub masked_options: BTreeMap<String, String>,
 }
 
 /// Where a connector's identity comes from. This decides which edits can change the identity by accident.
@@ -58,14 +58,14 @@ pub struct ConnectorOrigin {
     /// The file sets neither `name` nor a slot of its own, so renaming the file changes the connector's slot.
     pub is_named_by_file: bool,
     /// Neither the slot nor the checkpoint's location is derived from the name, so a renamed connector finds both.
-    pub names_its_places: bool,
+    pub survives_rename: bool,
     /// The connector was created through the Kafka Connect API, and has no file.
     pub is_from_api: bool,
 }
 
 /// Where a connector stores its checkpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CheckpointPlace {
+pub enum CheckpointLocation {
     Kafka,
     Postgres,
 }
@@ -88,8 +88,8 @@ impl<'a> Source<'a> {
 
     pub fn topics(self) -> &'a Template {
         match self {
-            Source::Outbox(outbox) | Source::Messages(outbox) => outbox.topics(),
-            Source::Table(table_config) => table_config.topics(),
+            Source::Outbox(outbox) | Source::Messages(outbox) => outbox.topic_template(),
+            Source::Table(table_config) => table_config.topic_template(),
         }
     }
 
@@ -112,7 +112,7 @@ impl<'a> Source<'a> {
 
 impl Connector {
     /// The limit on a row's size for a connector that stores dead letters, which hold the whole row.
-    pub const MAX_KEPT_ROW_BYTES: usize = 256 << 20;
+    pub const MAX_DEAD_LETTER_ROW_BYTES: usize = 256 << 20;
     /// The limit on a row's size for any other connector.
     const MAX_ROW_BYTES: usize = 32 << 20;
 
@@ -123,7 +123,7 @@ impl Connector {
     pub fn max_row_bytes(&self, checkpoint: &Checkpoint) -> usize {
         let largest_publishable_row = 2 * self.kafka.max_event_bytes() + (1 << 20);
         let stores_dead_letters = checkpoint.letter_writes.is_some();
-        let limit = if stores_dead_letters { Self::MAX_KEPT_ROW_BYTES } else { Self::MAX_ROW_BYTES };
+        let limit = if stores_dead_letters { Self::MAX_DEAD_LETTER_ROW_BYTES } else { Self::MAX_ROW_BYTES };
         limit.max(largest_publishable_row)
     }
 
@@ -138,27 +138,27 @@ impl Connector {
     }
 
     /// Returns a warning for each skipped table. Only a resolved connector has any.
-    pub fn omissions(&self) -> impl Iterator<Item = String> {
-        self.passed_over.iter().map(|table| {
-            let fault = catalog::replica_identity::lacking(&table.to_string());
+    pub fn skipped_table_warnings(&self) -> impl Iterator<Item = String> {
+        self.skipped_tables.iter().map(|table| {
+            let fault = catalog::replica_identity::missing_fault(&table.to_string());
             format!("a table that matches is not captured, since {fault} Or add it to `except`.")
         })
     }
 
     /// Returns whether any section has `on_error = "dead-letter"`.
     pub fn keeps_bad_rows(&self) -> bool {
-        self.sections().any(|outbox| outbox.keeps_bad_rows)
+        self.outbox_sections().any(|outbox| outbox.keeps_bad_rows)
     }
 
     /// Returns the `[[outbox]]` and `[[messages]]` sections as the file has them, so each pattern comes once.
-    pub fn sections(&self) -> impl Iterator<Item = &OutboxConfig> {
+    pub fn outbox_sections(&self) -> impl Iterator<Item = &OutboxConfig> {
         let named_outboxes = self.outboxes.iter().filter(|outbox| outbox.target.selector.is_none());
         named_outboxes.chain(&self.outbox_patterns).chain(&self.messages)
     }
 
     /// Returns whether any record takes its timestamp from a column or a commit, and not from the clock.
     pub fn has_own_timestamps(&self) -> bool {
-        let outbox_has_own = self.sections().any(|outbox| {
+        let outbox_has_own = self.outbox_sections().any(|outbox| {
             outbox.layout.timestamp.is_some() || outbox.layout.default_timestamp == DefaultTimestamp::Commit
         });
         let mut tables = self.tables.iter().chain(&self.table_patterns);
@@ -216,7 +216,7 @@ impl Connector {
     }
 
     /// Returns the fault to report for a failure to publish, when the caller will not try to recover from it.
-    pub fn explain(&self, failure: Failure) -> Fault {
+    pub fn fault_for(&self, failure: Failure) -> Fault {
         match failure {
             Failure::Fault(fault) => fault,
             Failure::Event { outbox, id, position, why, fix, .. } => match self.source(outbox) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 /// Parses text such as `7d`, `1h 30m` or `90 seconds`.
 ///
 /// A day is 24 hours. Months and years are not accepted, because their length varies.
-pub fn duration(text: &str) -> Option<Duration> {
+pub fn parse_duration(text: &str) -> Option<Duration> {
     let span: jiff::Span = text.trim().to_lowercase().parse().ok()?;
     let signed = span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok()?;
     signed.try_into().ok()
@@ -27,7 +27,7 @@ mod tests {
             ("-1d", None),
         ];
         for (text, seconds) in cases {
-            assert_eq!(duration(text).map(|time| time.as_secs()), seconds, "{text}");
+            assert_eq!(parse_duration(text).map(|time| time.as_secs()), seconds, "{text}");
         }
     }
 }

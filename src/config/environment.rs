@@ -7,11 +7,11 @@ use std::path::{Component, Path, PathBuf};
 
 use outfall_core::text::quoted;
 
-use super::worker_defaults::Defaults;
+use super::worker_defaults::WorkerDefaults;
 
 /// The text that replaces a missing secret when a file is loaded without its secrets.
 /// It is legal as a name, a host and a password.
-pub const STAND_IN: &str = "unsetvalue7c1e";
+pub const MISSING_SECRET: &str = "unsetvalue7c1e";
 
 /// The variables, files and worker settings that are available to a config.
 pub struct Environment<'a> {
@@ -19,9 +19,9 @@ pub struct Environment<'a> {
     pub variable: &'a dyn Fn(&str) -> Option<String>,
     /// The folder at which a relative `${file:PATH}` starts.
     pub folder: PathBuf,
-    /// Whether a missing variable or file is replaced with [`STAND_IN`] instead of being a problem.
+    /// Whether a missing variable or file is replaced with [`MISSING_SECRET`] instead of being a problem.
     pub allows_missing_secrets: bool,
-    pub defaults: &'a Defaults,
+    pub defaults: &'a WorkerDefaults,
     /// Whether the config came through the API. It may then read only what `defaults` allows.
     pub is_from_api: bool,
 }
@@ -35,7 +35,7 @@ pub struct ReferenceError {
 
 impl<'a> Environment<'a> {
     /// Returns the environment of the file at `path`, with the variables of this process.
-    pub fn of_file(path: &Path, defaults: &'a Defaults) -> Environment<'a> {
+    pub fn for_file(path: &Path, defaults: &'a WorkerDefaults) -> Environment<'a> {
         Environment {
             variable: &|name| std::env::var(name).ok(),
             folder: path.parent().unwrap_or(path).to_owned(),
@@ -46,8 +46,8 @@ impl<'a> Environment<'a> {
     }
 
     /// Returns the restricted environment of a config that came through the API.
-    pub fn of_api(defaults: &'a Defaults) -> Environment<'a> {
-        Environment { is_from_api: true, ..Environment::of_file(Path::new(""), defaults) }
+    pub fn for_api(defaults: &'a WorkerDefaults) -> Environment<'a> {
+        Environment { is_from_api: true, ..Environment::for_file(Path::new(""), defaults) }
     }
 
     /// Checks that the config may read a variable. A config from the API may never read `OUTFALL_*`.

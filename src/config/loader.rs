@@ -5,17 +5,17 @@ use std::path::{Path, PathBuf};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{printable, quoted};
 
-use super::connector::{CheckpointPlace, Connector};
+use super::connector::{CheckpointLocation, Connector};
 use super::connector_file::{self, Loaded};
 use super::environment::Environment;
 use super::files::{self, has_extension};
-use super::worker_defaults::Defaults;
+use super::worker_defaults::WorkerDefaults;
 use crate::debezium;
 use crate::kafka::Delivery;
 use crate::support::files::read_text;
 
 /// Loads each path, which is a file or a folder of files. A file that is named twice is loaded once.
-pub fn load(paths: &[PathBuf], defaults: &Defaults) -> Vec<Loaded> {
+pub fn load(paths: &[PathBuf], defaults: &WorkerDefaults) -> Vec<Loaded> {
     let mut all: Vec<Loaded> = Vec::new();
     let mut seen_paths = Vec::new();
     for path in paths {
@@ -32,10 +32,10 @@ pub fn load(paths: &[PathBuf], defaults: &Defaults) -> Vec<Loaded> {
                 continue;
             }
             seen_paths.push(real_path);
-            let mut loaded = load_file(&file, &Environment::of_file(&file, defaults));
+            let mut loaded = load_file(&file, &Environment::for_file(&file, defaults));
             if let Some(connector) = &loaded.connector {
                 let earlier = all.iter().filter_map(|earlier| earlier.connector.as_ref());
-                loaded.problems.extend(clash(connector, earlier));
+                loaded.problems.extend(find_conflict(connector, earlier));
             }
             all.push(loaded);
         }
@@ -45,11 +45,11 @@ pub fn load(paths: &[PathBuf], defaults: &Defaults) -> Vec<Loaded> {
 
 /// Loads one connector for a user who has its file but not its secrets.
 ///
-/// Each missing secret is replaced with [`STAND_IN`](super::STAND_IN). Returns `None` if there is any other
+/// Each missing secret is replaced with [`MISSING_SECRET`](super::STAND_IN). Returns `None` if there is any other
 /// problem, or if the path is a folder with several connectors.
-pub fn load_without_secrets(path: &Path, defaults: &Defaults) -> Option<Connector> {
+pub fn load_without_secrets(path: &Path, defaults: &WorkerDefaults) -> Option<Connector> {
     let [file] = &config_files(path).ok()?[..] else { return None };
-    let environment = Environment { allows_missing_secrets: true, ..Environment::of_file(file, defaults) };
+    let environment = Environment { allows_missing_secrets: true, ..Environment::for_file(file, defaults) };
     let loaded = load_file(file, &environment);
     if loaded.problems.is_empty() { loaded.connector } else { None }
 }
@@ -96,13 +96,13 @@ fn unreadable(path: &Path, why: &str) -> Loaded {
     };
     let file = printable(path.as_os_str().as_encoded_bytes());
     let problem = Fault::new(Code::File, format!("{file} {why}"), fix);
-    Loaded { file, connector: None, problems: vec![problem], options: Vec::new() }
+    Loaded { file, connector: None, problems: vec![problem], problem_options: Vec::new() }
 }
 
 /// Returns a fault if `new` has the name, slot, checkpoint topic or transactional id of an earlier connector.
 ///
 /// Two such connectors would fence each other, or one of them would never run.
-pub fn clash<'a>(new: &Connector, mut earlier: impl Iterator<Item = &'a Connector>) -> Option<Fault> {
+pub fn find_conflict<'a>(new: &Connector, mut earlier: impl Iterator<Item = &'a Connector>) -> Option<Fault> {
     earlier.find_map(|old| {
         let (key, value) = shared_setting(old, new)?;
         Some(Fault::new(
@@ -124,7 +124,7 @@ fn shared_setting<'a>(old: &Connector, new: &'a Connector) -> Option<(&'static s
     if old.kafka.brokers != new.kafka.brokers {
         return None;
     }
-    let both_checkpoint_in_kafka = [old.checkpoints, new.checkpoints] == [CheckpointPlace::Kafka; 2];
+    let both_checkpoint_in_kafka = [old.checkpoints, new.checkpoints] == [CheckpointLocation::Kafka; 2];
     if both_checkpoint_in_kafka && old.kafka.checkpoint_topic == new.kafka.checkpoint_topic {
         return Some(("kafka.checkpoint_topic", &new.kafka.checkpoint_topic));
     }
@@ -154,7 +154,7 @@ mod tests {
         for (name, bytes) in files {
             std::fs::write(dir.path().join(name), bytes).unwrap();
         }
-        let loaded = load(&[dir.path().into(), dir.path().join("a.toml")], &Defaults::default());
+        let loaded = load(&[dir.path().into(), dir.path().join("a.toml")], &WorkerDefaults::default());
         let passwords: Vec<_> = loaded
             .iter()
             .map(|one| one.connector.as_ref().unwrap().postgres.conninfo.password.as_ref().unwrap().expose())
@@ -162,7 +162,7 @@ mod tests {
         assert_eq!(passwords, ["s3cret", "s3cret"]);
 
         std::fs::write(dir.path().join("d.toml"), format!("name = 'a'\n{text}")).unwrap();
-        let loaded = load(&[dir.path().into()], &Defaults::default());
+        let loaded = load(&[dir.path().into()], &WorkerDefaults::default());
         assert!(loaded[2].problems[0].cause.contains("both have the `name` \"a\""));
     }
 }

@@ -14,7 +14,7 @@ use toml::de::{DeTable, DeValue};
 use super::connector_file;
 use super::environment::Environment;
 use super::section::{Document, Section};
-use super::worker_defaults::Defaults;
+use super::worker_defaults::WorkerDefaults;
 use crate::kafka;
 use crate::postgres::Conninfo;
 use crate::support::credentials::aws;
@@ -28,7 +28,7 @@ struct Flag<'a> {
 }
 
 /// Returns the database and the Kafka cluster of the route map.
-pub fn route_map(
+pub fn route_map_servers(
     database: Option<&str>,
     brokers: Option<&str>,
     file: Option<&Path>,
@@ -85,8 +85,8 @@ fn read<T>(
         apply_flag(&mut table, flag);
     }
 
-    let defaults = Defaults::default();
-    let environment = Environment::of_file(path.unwrap_or(Path::new("")), &defaults);
+    let defaults = WorkerDefaults::default();
+    let environment = Environment::for_file(path.unwrap_or(Path::new("")), &defaults);
     let document = Document {
         file: &file,
         text: &text,
@@ -134,7 +134,7 @@ mod tests {
         std::fs::write(&file, "[Kafka]\nBROKERS = 'file:1'\nproperties.linger.ms = 5").unwrap();
         let cluster = worker_cluster(Some("flag:2"), Some(file.path())).unwrap();
         assert_eq!(cluster.brokers, "flag:2");
-        assert_eq!(cluster.properties["linger.ms"].first(), "5");
+        assert_eq!(cluster.properties["linger.ms"].initial(), "5");
         assert_eq!(worker_cluster(None, Some(file.path())).unwrap().brokers, "file:1");
     }
 }

@@ -29,12 +29,12 @@ pub mod section;
 mod worker_defaults;
 mod worker_settings;
 
-pub use connector::{CheckpointPlace, Connector, Source};
+pub use connector::{CheckpointLocation, Connector, Source};
 pub use connector_file::Loaded;
 pub use defaults::{default_slot, default_table_publication};
-pub use duration::duration;
-pub use environment::{Environment, STAND_IN};
-pub use loader::{clash, load, load_without_secrets};
-pub use logins_file::route_map;
-pub use worker_defaults::{Converter, Defaults};
+pub use duration::parse_duration;
+pub use environment::{Environment, MISSING_SECRET};
+pub use loader::{find_conflict, load, load_without_secrets};
+pub use logins_file::route_map_servers;
+pub use worker_defaults::{Converter, WorkerDefaults};
 pub use worker_settings::{LogFormat, WorkerFlags, WorkerSettings};

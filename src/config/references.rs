@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use outfall_core::capture::read_properties;
 use outfall_core::text::quoted;
 
-use super::environment::{Environment, ReferenceError, STAND_IN};
+use super::environment::{Environment, MISSING_SECRET, ReferenceError};
 use crate::support::files::read_text;
 
 /// Escapes a value for the place where it is inserted, such as the password of a URL.
@@ -126,7 +126,7 @@ fn variable_piece(name: &str, environment: &Environment<'_>) -> Result<Piece, Re
     environment.check_variable_access(name)?;
     match (environment.variable)(name) {
         Some(value) => Ok(Piece::Value(value)),
-        None if environment.allows_missing_secrets => Ok(Piece::Value(STAND_IN.to_owned())),
+        None if environment.allows_missing_secrets => Ok(Piece::Value(MISSING_SECRET.to_owned())),
         None => Err(ReferenceError {
             cause: format!("needs the environment variable {}, which is not set", quoted(name)),
             fix: "Set it for Outfall's process.",
@@ -138,7 +138,7 @@ fn file_piece(path: &str, key: Option<&str>, environment: &Environment<'_>) -> R
     let path = environment.folder.join(path);
     environment.check_file_access(&path)?;
     if environment.allows_missing_secrets && read_text(&path).is_err() {
-        return Ok(Piece::Value(STAND_IN.to_owned()));
+        return Ok(Piece::Value(MISSING_SECRET.to_owned()));
     }
     Ok(Piece::File { path, key: key.map(str::to_owned) })
 }

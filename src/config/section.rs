@@ -10,7 +10,7 @@ use outfall_core::capture::Pattern;
 use outfall_core::event::Identifier;
 use outfall_core::fault::{Code, Fault};
 use outfall_core::secret::Secret;
-use outfall_core::text::{nearest, printable, quoted};
+use outfall_core::text::{closest_match, printable, quoted};
 use toml::de::{DeTable, DeValue};
 
 use super::environment::Environment;
@@ -159,7 +159,7 @@ impl<'a> Section<'a> {
     /// A misspelt required key is reported once, as unknown, and not also as missing.
     pub fn finish(mut self) {
         for field in &self.unread_fields {
-            let suggestion = nearest(field.key, self.known_keys.iter().copied());
+            let suggestion = closest_match(field.key, self.known_keys.iter().copied());
             self.missing_keys.retain(|missing| Some(missing.key) != suggestion);
             let fix = match suggestion {
                 Some(key) => format!("Did you mean `{key}`?"),
@@ -189,11 +189,11 @@ pub struct Field<'a> {
 impl<'a> Field<'a> {
     /// Records a problem. `cause` completes a sentence that starts with the key, as in "is set twice".
     pub fn report(&self, cause: &str, fix: impl Into<String>) {
-        self.report_plainly(&format!("`{}` {cause}", printable(self.path.as_bytes())), fix);
+        self.report_without_key(&format!("`{}` {cause}", printable(self.path.as_bytes())), fix);
     }
 
     /// Records a problem at this field's line, without putting the key in front of `cause`.
-    pub fn report_plainly(&self, cause: &str, fix: impl Into<String>) {
+    pub fn report_without_key(&self, cause: &str, fix: impl Into<String>) {
         self.document.report(self.offset, cause, fix);
     }
 
@@ -235,7 +235,7 @@ impl<'a> Field<'a> {
     }
 
     /// Like [`Field::scalar`], but the result reads the files that it refers to again each time it is used.
-    pub fn live_scalar(&self) -> Option<ReloadingSecret> {
+    pub fn reloading_scalar(&self) -> Option<ReloadingSecret> {
         match self.value {
             DeValue::String(_) => self.reloading_text(verbatim),
             _ => self.scalar().map(ReloadingSecret::fixed),
@@ -243,7 +243,7 @@ impl<'a> Field<'a> {
     }
 
     fn untrimmed_text(&self) -> Option<String> {
-        Some(self.reloading_text(verbatim)?.first().to_owned())
+        Some(self.reloading_text(verbatim)?.initial().to_owned())
     }
 
     /// Returns the string without the spaces around it. An empty string is a problem.

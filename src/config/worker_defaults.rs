@@ -6,7 +6,7 @@ use crate::kafka;
 
 /// The settings that a connector inherits from its worker.
 #[derive(Clone, Debug, Default)]
-pub struct Defaults {
+pub struct WorkerDefaults {
     /// The worker's brokers and credentials. A connector uses them if it sets no `brokers`.
     pub cluster: Option<kafka::Settings>,
     /// The topic in which workers share their connectors. No event may be published to it.
@@ -21,7 +21,7 @@ pub struct Defaults {
     pub allowed_folders: Vec<PathBuf>,
     /// Whether `outfall migrate` hands Debezium's slot over, which it does at an exact event.
     /// The connector must then not adopt the slot by itself when it starts.
-    pub is_cut_over: bool,
+    pub slot_is_handed_over: bool,
 }
 
 /// A converter that a Kafka Connect worker can have as its default.

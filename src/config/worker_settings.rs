@@ -8,17 +8,17 @@ use std::path::{Path, PathBuf};
 use outfall_core::capture::check_topic_name;
 use outfall_core::fault::{Code, Fault};
 use outfall_core::secret::Secret;
-use outfall_core::text::{nearest, quoted};
+use outfall_core::text::{closest_match, quoted};
 use toml::de::{DeTable, DeValue};
 use tracing::level_filters::LevelFilter;
 
 use super::defaults::{DEFAULT_LISTEN, DEFAULT_LOG_FORMAT, DEFAULT_LOG_LEVEL, DEFAULT_ROUTE_MAP_LISTEN};
 use super::logins_file;
 use super::section::is_same_key;
-use super::worker_defaults::{Converter, Defaults};
+use super::worker_defaults::{Converter, WorkerDefaults};
 use crate::kafka;
 use crate::support::credentials::ReloadingSecret;
-use crate::support::credentials::tls::about;
+use crate::support::credentials::tls::file_problem;
 use crate::support::files::read_text;
 
 /// The keys of the settings file. The key `log_level` is also `--log-level` and `OUTFALL_LOG_LEVEL`.
@@ -72,7 +72,7 @@ pub struct WorkerSettings {
     /// The URL of the route map whose sandboxes the console shows.
     pub routes_url: Option<String>,
     /// What connectors inherit, except for the cluster, which [`WorkerSettings::defaults`] reads on demand.
-    defaults: Defaults,
+    defaults: WorkerDefaults,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,13 +92,13 @@ impl WorkerSettings {
             values.text("connectors_topic").unwrap_or(kafka::DEFAULT_CONNECTORS_TOPIC.into());
         check_topic_name(connectors_topic.as_bytes())
             .map_err(|_| invalid("connectors_topic", "a topic's name"))?;
-        let defaults = Defaults {
+        let defaults = WorkerDefaults {
             connectors_topic: Some(connectors_topic.clone()),
             key_converter: values.converter("key_converter")?,
             value_converter: values.converter("value_converter")?,
             allowed_variables: values.list("allow_env"),
             allowed_folders: values.list("allow_files").into_iter().map(PathBuf::from).collect(),
-            ..Defaults::default()
+            ..WorkerDefaults::default()
         };
         let default_listen = if flags.is_route_map { DEFAULT_ROUTE_MAP_LISTEN } else { DEFAULT_LISTEN };
         let listen = resolve_listen(&values.lowercase_or("listen", default_listen))?;
@@ -129,7 +129,7 @@ impl WorkerSettings {
     }
 
     /// Returns what connectors inherit from this worker. This reads the logins file, if there is one.
-    pub fn defaults(&self) -> Result<Defaults, Vec<Fault>> {
+    pub fn defaults(&self) -> Result<WorkerDefaults, Vec<Fault>> {
         let mut defaults = self.defaults.clone();
         if self.brokers.is_some() || self.logins.is_some() {
             defaults.cluster =
@@ -219,7 +219,8 @@ fn read_settings_file(path: &Path) -> Result<BTreeMap<&'static str, String>, Fau
     for (typed_key, value) in table.get_ref() {
         let typed_key: &str = typed_key.get_ref();
         let Some(key) = KEYS.into_iter().find(|key| is_same_key(typed_key, key)) else {
-            let fix = nearest(typed_key, KEYS).map_or(general_fix, |key| format!("Did you mean `{key}`?"));
+            let fix =
+                closest_match(typed_key, KEYS).map_or(general_fix, |key| format!("Did you mean `{key}`?"));
             return Err(problem(&format!("has the unknown key {}", quoted(typed_key)), &fix));
         };
         let items: Option<Vec<String>> = match value.get_ref() {
@@ -260,7 +261,7 @@ fn token_from_file(path: PathBuf) -> Result<ReloadingSecret, String> {
     let is_regular_file = path.is_file();
     let read = move || {
         let token = read_text(&path).and_then(|text| parse_token(&text));
-        token.map(Secret::new).map_err(|why| about("token", &path, &why))
+        token.map(Secret::new).map_err(|why| file_problem("token", &path, &why))
     };
     let first = read()?;
     Ok(if is_regular_file {

@@ -6,7 +6,7 @@ use clap::Subcommand;
 use outfall_contract::Level;
 
 #[derive(Subcommand)]
-pub enum Contracts {
+pub enum ContractsCommand {
     /// Check the schemas against the registry, their readers and recent rows, without changing anything
     Check {
         /// A connector file

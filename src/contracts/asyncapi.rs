@@ -6,7 +6,7 @@ use outfall_contract::asyncapi::{self, Application, Channel, Header, Outbox};
 use outfall_core::capture::header;
 use serde_json::Value;
 
-use crate::config::{Connector, STAND_IN};
+use crate::config::{Connector, MISSING_SECRET};
 
 /// The headers that Outfall writes, with their descriptions. The routing key's header is not among them,
 /// because its name is a setting.
@@ -27,13 +27,13 @@ pub fn document(connector: &Connector) -> Value {
     let kafka = &connector.kafka;
     let protocol = kafka.properties.get("security.protocol");
     let protocol_uses_tls =
-        protocol.is_some_and(|protocol| protocol.first().to_ascii_lowercase().contains("ssl"));
+        protocol.is_some_and(|protocol| protocol.initial().to_ascii_lowercase().contains("ssl"));
     let mut registry_urls = connector.registry.iter().flat_map(|registry| &registry.urls);
     asyncapi::document(&Application {
         name: &connector.name,
-        brokers: kafka.brokers.split(',').filter(|broker| !broker.contains(STAND_IN)).collect(),
+        brokers: kafka.brokers.split(',').filter(|broker| !broker.contains(MISSING_SECRET)).collect(),
         is_secure: kafka.signer.is_some() || protocol_uses_tls,
-        registry_url: registry_urls.find(|url| !url.contains(STAND_IN)).map(String::as_str),
+        registry_url: registry_urls.find(|url| !url.contains(MISSING_SECRET)).map(String::as_str),
         channels: channels(connector),
         contracts: &connector.contracts,
     })
@@ -45,8 +45,8 @@ fn channels(connector: &Connector) -> Vec<Channel> {
     for contract in connector.contracts.0.iter() {
         parameters_by_address.insert(contract.topic.clone(), Vec::new());
     }
-    for outbox in connector.sections() {
-        let template = outbox.topics();
+    for outbox in connector.outbox_sections() {
+        let template = outbox.topic_template();
         let parameters = template.columns().iter().map(ToString::to_string).collect();
         parameters_by_address.insert(template.to_string(), parameters);
     }
@@ -65,8 +65,8 @@ fn channel(connector: &Connector, address: String, parameters: Vec<String>) -> C
         .map(|(name, description)| Header { name: name.into(), description: description.into() })
         .collect();
     let mut outboxes = Vec::new();
-    for outbox in connector.sections() {
-        let template = outbox.topics();
+    for outbox in connector.outbox_sections() {
+        let template = outbox.topic_template();
         let publishes_here =
             template.to_string() == address || (parameters.is_empty() && template.matches(&address));
         if !publishes_here {

@@ -8,22 +8,24 @@ use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{counted, printable, quoted};
 use serde_json::{Value, json};
 
-use super::arguments::Contracts;
+use super::arguments::ContractsCommand;
 use super::operations::{self, Report};
 use super::{asyncapi, diff, recent_rows};
 use crate::cli::files::{load_one, read_offline, read_one};
 use crate::cli::output::{CommandError, Exit, print, print_json, print_stderr, problem};
-use crate::config::{Connector, STAND_IN, WorkerSettings};
+use crate::config::{Connector, MISSING_SECRET, WorkerSettings};
 
-pub async fn run(command: Contracts, settings: &WorkerSettings) -> Result<Exit, CommandError> {
+pub async fn run(command: ContractsCommand, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     match command {
-        Contracts::Check { path, rows, json } => check(&path, rows, json, settings).await,
-        Contracts::Register { path, json } => register(&path, json, settings),
-        Contracts::Diff { files, level, message, json } => diff::run(&files, level, message.as_deref(), json),
-        Contracts::Readers { path, field, json } => {
+        ContractsCommand::Check { path, rows, json } => check(&path, rows, json, settings).await,
+        ContractsCommand::Register { path, json } => register(&path, json, settings),
+        ContractsCommand::Diff { files, level, message, json } => {
+            diff::run(&files, level, message.as_deref(), json)
+        }
+        ContractsCommand::Readers { path, field, json } => {
             list_readers(&read_offline(&path, settings)?, field.as_deref(), json)
         }
-        Contracts::Asyncapi { path } => {
+        ContractsCommand::Asyncapi { path } => {
             print_json(&asyncapi::document(&read_offline(&path, settings)?))?;
             Ok(Exit::Done)
         }
@@ -69,8 +71,8 @@ fn register(path: &Path, as_json: bool, settings: &WorkerSettings) -> Result<Exi
 fn load_for_registry(path: &Path, settings: &WorkerSettings) -> Result<Connector, CommandError> {
     let connector = read_offline(path, settings)?;
     let mut subjects = connector.contracts.0.iter().filter_map(|contract| contract.subject.as_ref());
-    let needs_unset_variable = subjects.any(|subject| subject.contains(STAND_IN))
-        || connector.registry.as_ref().is_some_and(|registry| registry.mentions(STAND_IN));
+    let needs_unset_variable = subjects.any(|subject| subject.contains(MISSING_SECRET))
+        || connector.registry.as_ref().is_some_and(|registry| registry.mentions(MISSING_SECRET));
     if needs_unset_variable { read_one(path, settings) } else { Ok(connector) }
 }
 

@@ -15,7 +15,7 @@ use outfall_core::text::quoted;
 use super::declarations::{self, Declaration};
 use super::schema_files;
 use crate::config::section::{Document, Field, Section};
-use crate::config::{STAND_IN, files};
+use crate::config::{MISSING_SECRET, files};
 use crate::registry;
 use crate::support::urls::{is_http_url, split_urls};
 
@@ -65,13 +65,15 @@ pub fn registry(mut section: Section<'_>, document: &Document<'_>) -> registry::
     let headers = section.get("headers").map(|field| field.leaves()).unwrap_or_default();
     let settings = registry::Settings {
         urls: urls.unwrap_or_default(),
-        registers: section.get("register").and_then(|field| field.boolean()).unwrap_or(true),
-        basic: user.and_then(|field| field.text()).zip(password.and_then(|field| field.live_scalar())),
-        token: token.and_then(|field| field.live_scalar()),
+        may_register: section.get("register").and_then(|field| field.boolean()).unwrap_or(true),
+        basic_auth: user
+            .and_then(|field| field.text())
+            .zip(password.and_then(|field| field.reloading_scalar())),
+        token: token.and_then(|field| field.reloading_scalar()),
         headers: headers.into_iter().filter_map(|(name, field)| Some((name, field.text()?))).collect(),
         ca: ca.and_then(path),
-        identity: certificate.and_then(path).zip(key.and_then(path)),
-        key_password: key_password.and_then(|field| field.live_scalar()),
+        client_certificate: certificate.and_then(path).zip(key.and_then(path)),
+        key_password: key_password.and_then(|field| field.reloading_scalar()),
     };
     section.finish();
     settings
@@ -80,7 +82,7 @@ pub fn registry(mut section: Section<'_>, document: &Document<'_>) -> registry::
 fn registry_urls(field: &Field<'_>) -> Option<Vec<String>> {
     let urls = split_urls(&field.list()?.join(","));
     // A URL that needs an unset variable cannot be checked.
-    if urls.iter().all(|url| url.contains(STAND_IN) || is_plain_http_url(url)) {
+    if urls.iter().all(|url| url.contains(MISSING_SECRET) || is_plain_http_url(url)) {
         return Some(urls);
     }
     let fix = "Write it like http://registry:8081. Put credentials in `user` and `password`, or in `token`.";
@@ -191,7 +193,7 @@ impl ContractParser<'_> {
     fn parse_topic(&mut self, field: &Field<'_>, has_event_type: bool) -> Option<String> {
         let topic = field.text()?;
         let mut has_outbox = false;
-        for outbox in self.outboxes.iter_mut().filter(|outbox| outbox.topics().matches(&topic)) {
+        for outbox in self.outboxes.iter_mut().filter(|outbox| outbox.topic_template().matches(&topic)) {
             has_outbox = true;
             if let Some(type_column) = &mut outbox.event_type {
                 type_column.required |= has_event_type;
@@ -213,14 +215,14 @@ impl ContractParser<'_> {
 
     fn load_schema(&self, field: &Field<'_>, message: Option<&str>) -> Option<Schema> {
         let path = self.document.environment.folder.join(field.text()?);
-        match schema_files::schema(&path, message) {
+        match schema_files::load_schema(&path, message) {
             Ok(schema) => Some(schema),
             Err(why) => {
                 let cause = format!(
                     "the schema {} cannot be used: {why}",
                     quoted(path.as_os_str().as_encoded_bytes())
                 );
-                field.report_plainly(
+                field.report_without_key(
                     &cause,
                     "Correct it. A relative path starts at the connector file's folder.",
                 );

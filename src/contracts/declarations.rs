@@ -61,7 +61,7 @@ fn load_file(path: &Path, problems: &mut Vec<Fault>) -> Result<Option<Declaratio
         return Err(fault("contains ${...}, which is not allowed in a declaration"));
     }
     let defaults = Default::default();
-    let environment = Environment::of_api(&defaults);
+    let environment = Environment::for_api(&defaults);
     let document = Document {
         file: &file,
         text: &text,

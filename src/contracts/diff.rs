@@ -59,7 +59,7 @@ fn load_versions(files: &[PathBuf], message: Option<&str>) -> Result<Vec<Schema>
     let mut schemas = Vec::new();
     let mut compared_message = message.map(str::to_owned);
     for path in files {
-        let schema = schema_files::schema(path, message).map_err(|why| {
+        let schema = schema_files::load_schema(path, message).map_err(|why| {
             let cause = format!("the schema {} cannot be used: {why}", quoted(file_name(path)));
             Fault::new(Code::File, cause, "Correct it.")
         })?;

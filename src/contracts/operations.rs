@@ -37,7 +37,7 @@ pub fn review(connector: &Connector, register: bool) -> Result<Vec<Report>, Faul
     }
     let reports = report_on_each(connector, registry.as_ref(), Registry::review)?;
     if register && reports.iter().all(Report::passed) {
-        return report_on_each(connector, registry.as_ref(), Registry::admit);
+        return report_on_each(connector, registry.as_ref(), Registry::review_and_register);
     }
     Ok(reports)
 }
@@ -53,7 +53,7 @@ fn report_on_each(
     for contract in connector.contracts.0.iter() {
         let result = match (registry, &contract.subject) {
             (Some(registry), Some(subject)) => operation(registry, contract, subject),
-            _ => Ok(Review::alone(contract)),
+            _ => Ok(Review::without_registry(contract)),
         };
         let review = match result {
             Ok(review) => review,
@@ -74,8 +74,8 @@ fn report_on_each(
 }
 
 /// Checks the contracts for `outfall check`. Returns the faults that would stop a run, and the warnings.
-pub fn forecast(connector: &Connector) -> Result<(Vec<Fault>, Vec<String>), Fault> {
-    let run_can_register = connector.registry.as_ref().is_none_or(|settings| settings.registers);
+pub fn check_before_run(connector: &Connector) -> Result<(Vec<Fault>, Vec<String>), Fault> {
+    let run_can_register = connector.registry.as_ref().is_none_or(|settings| settings.may_register);
     let mut problems = Vec::new();
     let mut warnings = Vec::new();
     for (contract, report) in connector.contracts.0.iter().zip(review(connector, false)?) {
@@ -83,7 +83,7 @@ pub fn forecast(connector: &Connector) -> Result<(Vec<Fault>, Vec<String>), Faul
             && report.review.id.is_none()
             && !run_can_register
         {
-            problems.push(registry::unregistered(contract, subject));
+            problems.push(registry::unregistered_fault(contract, subject));
         }
         problems.extend(report.review.problems);
         warnings.extend(report.review.warnings);

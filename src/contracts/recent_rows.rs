@@ -5,7 +5,7 @@ use outfall_core::capture::header;
 use outfall_core::event::Event;
 use outfall_core::fault::{Code, Fault};
 use outfall_core::json::Violation;
-use outfall_core::text::{counted, grouped, quoted};
+use outfall_core::text::{counted, quoted, with_commas};
 use serde_json::Value;
 
 use super::operations::Report;
@@ -37,7 +37,7 @@ pub async fn check(connector: &Connector, limit: u64, reports: &mut [Report]) ->
     let snapshot = SnapshotSession::open(Session::connect(&connector.postgres.conninfo).await?, None).await?;
     let mut tallies: Vec<_> = contracts.0.iter().map(|_| Tally::default()).collect();
     for (index, outbox) in connector.outboxes.iter().enumerate() {
-        if !contracts.0.iter().any(|contract| outbox.topics().matches(&contract.topic)) {
+        if !contracts.0.iter().any(|contract| outbox.topic_template().matches(&contract.topic)) {
             continue;
         }
         let table = Table::find(&snapshot.session, &outbox.target.schema, &outbox.target.table).await?;
@@ -92,7 +92,7 @@ impl Tally {
         if let Some(Failure { quoted_event_id, violation }) = self.first_failure {
             let cause = format!(
                 "the contract of {contract} fails {} of {rows}. In the one with the id {quoted_event_id}, {violation}",
-                grouped(self.failures)
+                with_commas(self.failures)
             );
             let fix = "Change the schema or the producer. If the producer has changed since, look at fewer rows with --rows.";
             report.review.problems.push(Fault::new(Code::Contract, cause, fix));

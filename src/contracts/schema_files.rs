@@ -9,7 +9,7 @@ use crate::support::files::read_text;
 /// Loads the schema at `path`, whose extension gives the format. `message` selects a Protobuf message by name.
 ///
 /// The error completes the sentence "the schema cannot be used: ...".
-pub fn schema(path: &Path, message: Option<&str>) -> Result<Schema, String> {
+pub fn load_schema(path: &Path, message: Option<&str>) -> Result<Schema, String> {
     let format = format_of(path).ok_or("its name must end in .avsc, .json or .proto")?;
     let text = read_text(path).map_err(|why| format!("it {why}"))?;
     let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));

@@ -4,7 +4,7 @@ use std::io::Read;
 use std::path::Path;
 
 use outfall_core::fault::{Code, Fault};
-use outfall_core::text::{counted, printable, quoted, size};
+use outfall_core::text::{counted, format_bytes, printable, quoted};
 
 use super::arguments::{DeadLetters, Which};
 use super::correction::Correction;
@@ -70,7 +70,7 @@ fn assignment(pair: &str) -> Result<(String, String), Fault> {
 
 /// Its bytes exactly, since a payload need not be text.
 fn read_payload(path: &Path) -> Result<Vec<u8>, Fault> {
-    let (mut bytes, limit) = (Vec::new(), Connector::MAX_KEPT_ROW_BYTES / 2);
+    let (mut bytes, limit) = (Vec::new(), Connector::MAX_DEAD_LETTER_ROW_BYTES / 2);
     let source: std::io::Result<Box<dyn Read>> = if path == Path::new("-") {
         Ok(Box::new(std::io::stdin()))
     } else {
@@ -79,7 +79,7 @@ fn read_payload(path: &Path) -> Result<Vec<u8>, Fault> {
     let read = tokio::task::block_in_place(|| source?.take(limit as u64 + 1).read_to_end(&mut bytes));
     let why = match read {
         Ok(count) if count <= limit => return Ok(bytes),
-        Ok(_) => format!("is larger than {}", size(limit as u64)),
+        Ok(_) => format!("is larger than {}", format_bytes(limit as u64)),
         Err(error) => format!("cannot be read ({})", error.kind()),
     };
     Err(Fault::new(
@@ -138,6 +138,6 @@ fn describe(StoredLetter { letter, bytes, stage, .. }: &StoredLetter) -> String 
         letter.position,
         show(&letter.id),
         show(&letter.entity.key),
-        size(*bytes)
+        format_bytes(*bytes)
     )
 }

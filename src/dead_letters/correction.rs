@@ -52,16 +52,17 @@ pub async fn apply(
         };
     }
     let original = DeadLetter { cells: original, ..letter.clone() };
-    let is_same_entity = match OutboxEncoder::traced(0, outbox, &connector.routing, &shape, Some(&lineage)) {
-        Ok(binding) => binding.entity(&original.values()) == binding.entity(&letter.values()),
-        Err(missing) => {
-            let name = quoted(&missing[0].column.text);
-            return Err(refusal(
-                format!("the dead letter has no column {name}, which `{}` names", missing[0].setting),
-                "Use a connector file that fits the columns which `outfall dead-letters show` lists.",
-            ));
-        }
-    };
+    let is_same_entity =
+        match OutboxEncoder::with_history(0, outbox, &connector.routing, &shape, Some(&lineage)) {
+            Ok(binding) => binding.entity(&original.values()) == binding.entity(&letter.values()),
+            Err(missing) => {
+                let name = quoted(&missing[0].column.text);
+                return Err(refusal(
+                    format!("the dead letter has no column {name}, which `{}` names", missing[0].setting),
+                    "Use a connector file that fits the columns which `outfall dead-letters show` lists.",
+                ));
+            }
+        };
     roles.check_identity(&shape, &original.cells, &letter.cells, is_same_entity)?;
     Ok(letter)
 }
@@ -78,7 +79,8 @@ async fn find_outbox<'a>(
     let survey = Catalog::take(session, connector).await?;
     let at = survey.tables.iter().position(|table| table.oid == shape.oid || table.name == shape.table);
     let messages = || connector.messages.iter().find(|section| content::shape(section).table == shape.table);
-    let outbox = at.map(|at| (&connector.outboxes[survey.sources[at]], survey.tables[at].lineage.clone()));
+    let outbox =
+        at.map(|at| (&connector.outboxes[survey.sources[at]], survey.tables[at].column_history.clone()));
     outbox.or_else(|| Some((messages()?, ColumnHistory::default()))).ok_or_else(|| {
         Fault::new(
             Code::Table,
@@ -91,7 +93,7 @@ async fn find_outbox<'a>(
 /// A column that has been renamed since goes by either name.
 fn find_column(shape: &TableShape, lineage: &ColumnHistory, name: &Identifier) -> Option<usize> {
     let names = Vec::from_iter(shape.columns.iter().map(|column| &*column.name));
-    name.find(names.iter().copied()).or_else(|| match lineage.trace(name, &names) {
+    name.find(names.iter().copied()).or_else(|| match lineage.find_in_old_row(name, &names) {
         EarlierColumn::Column(at) => Some(at),
         EarlierColumn::NotYetAdded | EarlierColumn::Unknown => None,
     })
@@ -223,7 +225,7 @@ impl Roles {
         let fix = format!(
             "Empty the number, with `--set {}=`, to publish the event without one. Or discard the dead letter, \
              and write a new event. Either way, run `outfall inbox skip` where a consumer waits for the old number.",
-            Identifier::spell(&shape.columns[at].name)
+            Identifier::quote_if_needed(&shape.columns[at].name)
         );
         Err(refusal(cause.into(), fix))
     }

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashMap};
 use outfall_core::capture::{BadRow, OutboxEncoder};
 use outfall_core::event::{Batch, DeadLetter, Entity, Event, Mark, Position, Value};
 use outfall_core::fault::{Code, Fault};
-use outfall_core::text::{grouped, size};
+use outfall_core::text::{format_bytes, with_commas};
 
 use super::held_entities::{HeldEntities, Hold};
 
@@ -50,7 +50,7 @@ impl DeadLetterFilter {
         if self.pass_decided(position, batch) {
             return Ok(());
         }
-        let keeps_bad_rows = self.keeps_bad_rows.get(binding.outbox()) == Some(&true);
+        let keeps_bad_rows = self.keeps_bad_rows.get(binding.source_index()) == Some(&true);
         let refusal = if self.refusals.is_empty() { None } else { self.refusals.remove(&position) };
         // Where a bad row stops the connector, Kafka has the last word.
         let cause = match (
@@ -59,7 +59,7 @@ impl DeadLetterFilter {
                 .and_then(|()| if keeps_bad_rows { self.check_last(batch) } else { Ok(()) }),
             refusal,
         ) {
-            (Err(bad), None) if !keeps_bad_rows => return Err(binding.bad_row(&bad, row, position)),
+            (Err(bad), None) if !keeps_bad_rows => return Err(binding.bad_row_fault(&bad, row, position)),
             (Err(BadRow(why)), _) => Some(why),
             (Ok(()), None)
                 if !self.keeps_every_row
@@ -70,7 +70,7 @@ impl DeadLetterFilter {
                 return Ok(());
             }
             (Ok(()), refusal) => {
-                batch.retract();
+                batch.remove_last();
                 refusal
             }
         };
@@ -90,10 +90,10 @@ impl DeadLetterFilter {
         if self.pass_decided(position, batch) {
             return Ok(());
         }
-        if self.keeps_bad_rows.get(binding.outbox()) != Some(&true)
+        if self.keeps_bad_rows.get(binding.source_index()) != Some(&true)
             && self.refusals.remove(&position).is_none()
         {
-            return Err(binding.fault(&bad, row, position, "Correct the program that wrote it."));
+            return Err(binding.fault_with_fix(&bad, row, position, "Correct the program that wrote it."));
         }
         self.keep(binding.dead_letter(row, position, timestamp_ms, Some(bad.0)), position, batch)
     }
@@ -102,13 +102,13 @@ impl DeadLetterFilter {
     pub fn check_last(&self, batch: &mut Batch) -> Result<(), BadRow> {
         let Some(event) = batch.last_event() else { return Ok(()) };
         let why = if event.size_bytes() > self.max_event_bytes {
-            let size = size(event.size_bytes() as u64);
+            let size = format_bytes(event.size_bytes() as u64);
             Some(format!("at {size} it is larger than \"message.max.bytes\" in [kafka.properties] allows"))
         } else {
             self.topic_refusal.as_ref().and_then(|refusal| refusal(event))
         };
         why.map_or(Ok(()), |why| {
-            batch.retract();
+            batch.remove_last();
             Err(BadRow(why))
         })
     }
@@ -119,7 +119,7 @@ impl DeadLetterFilter {
             let (at, hold) = first.remove_entry();
             hold.inspect(|hold| self.held.add(hold));
             if at == position {
-                batch.mark(Mark::Passed(position));
+                batch.push_mark(Mark::Skipped(position));
                 return true;
             }
         }
@@ -155,13 +155,13 @@ impl DeadLetterFilter {
             self.held.add(&hold);
         }
         self.letters.push(letter);
-        batch.mark(Mark::Passed(position));
+        batch.push_mark(Mark::Skipped(position));
         Ok(())
     }
 
     /// The size of `letters`.
     pub fn letter_bytes(&self) -> usize {
-        self.letters.iter().map(DeadLetter::bytes).sum()
+        self.letters.iter().map(DeadLetter::size_bytes).sum()
     }
 
     fn too_many(&self, position: Position) -> Fault {
@@ -171,10 +171,10 @@ impl DeadLetterFilter {
         );
         Fault::new(
             Code::DeadLetterLimit,
-            format!("{} events wait as dead letters, which is the limit", grouped(self.held.stuck)),
+            format!("{} events wait as dead letters, which is the limit", with_commas(self.held.stuck)),
             fix,
         )
-        .at(position)
+        .at_position(position)
     }
 }
 

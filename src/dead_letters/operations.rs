@@ -1,7 +1,7 @@
 //! `outfall dead-letters`: looking at the events that wait, and sending or discarding them.
 
 use outfall_core::fault::{Code, Fault};
-use outfall_core::text::{counted, grouped};
+use outfall_core::text::{counted, with_commas};
 use serde::Serialize;
 use serde_json::json;
 
@@ -30,7 +30,7 @@ impl Outcome {
             (true, left) => {
                 format!(
                     "Tried {events}. Still waiting: {}. `outfall dead-letters list` says why.",
-                    grouped(left)
+                    with_commas(left)
                 )
             }
         }
@@ -126,7 +126,7 @@ pub async fn propose_discard(connector: &Connector, choice: &Choice) -> Result<(
         "They are never published. Their rows stay in outfall.dead_letters, marked as discarded.".to_owned(),
     ];
     warnings.extend(
-        (held > 0).then(|| format!("{} of them are sound, and only held behind another.", grouped(held))),
+        (held > 0).then(|| format!("{} of them are sound, and only held behind another.", with_commas(held))),
     );
     Ok((
         Proposal {

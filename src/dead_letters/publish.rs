@@ -59,7 +59,7 @@ impl DeadLetterPublisher {
         let mut sieve = self.connector.dead_letter_filter();
         let rules = self.rules.clone();
         sieve.topic_refusal = Some(Box::new(move |event| rules.refusal(event)));
-        sieve.refusals = self.writer.refusals(session, self.checkpoint.boundary()).await?;
+        sieve.refusals = self.writer.refusals(session, self.checkpoint.last_covered_position()).await?;
         let slot = &self.writer.slot;
         let decided = store::beyond(session, slot, &self.checkpoint).await?;
         if !decided.is_empty() && self.checkpoint.letter_writes.is_some() {
@@ -98,13 +98,13 @@ impl DeadLetterPublisher {
         sieve: &mut DeadLetterFilter,
         batch: &mut Batch,
     ) -> Result<(), Fault> {
-        batch.letter_writes = self.earlier_writes.take();
+        batch.dead_letter_writes = self.earlier_writes.take();
         if sieve.letters.is_empty() {
-            session.rest();
+            session.close_if_idle();
             return Ok(());
         }
         let new = std::mem::take(&mut sieve.letters);
-        batch.letter_writes = Some(self.writer.insert(session.get().await?, &new).await?);
+        batch.dead_letter_writes = Some(self.writer.insert(session.get().await?, &new).await?);
         step("after-dead-letters");
         let mut bad = new.iter().filter_map(|letter| Some((letter, letter.cause.as_ref()?)));
         if let Some((letter, cause)) = bad.next() {
@@ -153,7 +153,7 @@ impl DeadLetterPublisher {
                 let (mut batch, outcomes) = publish(decoder, &page, &mut held, &mut next);
                 if !outcomes.is_empty() {
                     let writes = self.writer.mark(session, shelf, &outcomes).await?;
-                    batch.letter_writes = self.checkpoint.letter_writes.map(|_| writes);
+                    batch.dead_letter_writes = self.checkpoint.letter_writes.map(|_| writes);
                     log_replay_failures(&outcomes);
                     step("after-marks");
                 }

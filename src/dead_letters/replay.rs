@@ -88,7 +88,7 @@ pub async fn propose(connector: &Connector, request: &Request) -> Result<Proposa
     }
     let (survey, view) = (
         Catalog::validated(&session, connector).await?,
-        SnapshotSession::open(session.sibling().await?, None).await?,
+        SnapshotSession::open(session.connect_again().await?, None).await?,
     );
     let (mut proposal, mut topics) = (Proposal::default(), Vec::from_iter(request.topic.clone()));
     let to = request
@@ -128,7 +128,7 @@ pub async fn propose(connector: &Connector, request: &Request) -> Result<Proposa
 async fn require_topics(connector: &Connector, topics: &[String]) -> Result<(), Fault> {
     let (settings, consumer) =
         (&connector.kafka, Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?);
-    for topic in topics.iter().filter(|_| !settings.has_topics_made()) {
+    for topic in topics.iter().filter(|_| !settings.creates_missing_topics()) {
         if check_topic_name(topic.as_bytes()).is_ok() && consumer.partition_count(topic).await?.is_none() {
             return Err(kafka::missing_topic(topic));
         }

@@ -7,7 +7,7 @@ use outfall_core::checkpoint::{Checkpoint, TrackedTable};
 use outfall_core::delivery::{self, StartFacts};
 use outfall_core::event::{DeadLetter, Lsn, Position};
 use outfall_core::fault::Fault;
-use outfall_core::text::size;
+use outfall_core::text::format_bytes;
 
 use super::store;
 use crate::backfill::work_table;
@@ -27,15 +27,16 @@ pub async fn check(
     position: Position,
 ) -> Result<(), Fault> {
     let way = Method::DeadLetter(position);
-    if connector.sections().next().is_none() {
+    if connector.outbox_sections().next().is_none() {
         return Err(way.refusal(
             "the changes of a [[table]] are never dead letters",
             "Mend what the connector's message names.",
         ));
     }
     delivery::resume(facts)?;
-    let is_ahead =
-        |stored: &&Checkpoint| position.generation == stored.generation && position > stored.boundary();
+    let is_ahead = |stored: &&Checkpoint| {
+        position.generation == stored.generation && position > stored.last_covered_position()
+    };
     let Some(stored) = facts.checkpoint.as_ref().filter(is_ahead) else {
         return Err(way.refusal(
             "no event at that position is waiting to be published",
@@ -52,7 +53,7 @@ pub async fn check(
     let cause = format!(
         "no event that can be kept waits at that position (a dead letter is no change of a [[table]], has at most {}, \
          and has the columns that the file names)",
-        size(Connector::MAX_KEPT_ROW_BYTES as u64)
+        format_bytes(Connector::MAX_DEAD_LETTER_ROW_BYTES as u64)
     );
     let fix = format!(
         "Mend what the connector's message names. Or correct or delete an outbox's row, and run `outfall recover {} --from-table`.",
@@ -74,7 +75,7 @@ async fn is_in_backfill(
     let source = TrackedTable::find(&facts.tables, part.table_oid, &part.table);
     let bytes = work_table::row_bytes(session, &connector.postgres.slot, part, position.index).await?;
     Ok(source.is_some_and(|source| connector.source(source).outbox().is_some())
-        && bytes.is_some_and(|bytes| bytes <= Connector::MAX_KEPT_ROW_BYTES))
+        && bytes.is_some_and(|bytes| bytes <= Connector::MAX_DEAD_LETTER_ROW_BYTES))
 }
 
 async fn is_in_stream(
@@ -84,7 +85,7 @@ async fn is_in_stream(
     position: Position,
 ) -> Result<bool, Fault> {
     let (wanted, mut is_found) = (position.to_string(), false);
-    let end = Lsn(position.commit_lsn.0.saturating_add(1)).min(Server::mark_now(session).await?);
+    let end = Lsn(position.commit_lsn.0.saturating_add(1)).min(Server::mark_wal_position(session).await?);
     let look = async |row: &DeadLetter, _: &OutboxEncoder| {
         is_found |= row.position == wanted;
         Ok(())

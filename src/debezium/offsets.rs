@@ -122,7 +122,7 @@ pub async fn set(connector: &Arc<Connector>, offset: Option<&Offset>) -> Result<
         let settled = repair.settle(start, Some(offset), Reach::Offset).await?;
         repair.save(settled.checkpoint, "offsets", details).await
     };
-    edit.await.map_err(|failure: Failure| connector.explain(failure))
+    edit.await.map_err(|failure: Failure| connector.fault_for(failure))
 }
 
 #[cfg(test)]

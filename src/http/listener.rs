@@ -59,7 +59,7 @@ fn log_access_notes(guard: &Guard, tls: Option<&Acceptor>) {
         }
         return;
     };
-    if token.first().len() < MIN_SAFE_TOKEN_BYTES {
+    if token.initial().len() < MIN_SAFE_TOKEN_BYTES {
         tracing::warn!(
             "the API token has fewer than {MIN_SAFE_TOKEN_BYTES} characters, so it can be guessed"
         );

@@ -63,7 +63,11 @@ impl Files {
 
     fn load(&self) -> Result<SslAcceptor, String> {
         let unusable = |stack| {
-            tls::about("certificate", &self.certificate, &format!("cannot be used: {}", tls::reason(&stack)))
+            tls::file_problem(
+                "certificate",
+                &self.certificate,
+                &format!("cannot be used: {}", tls::first_reason(&stack)),
+            )
         };
         let mut builder = SslAcceptor::mozilla_intermediate_v5(SslMethod::tls_server()).map_err(unusable)?;
         CertifiedKey::read(&self.certificate, &self.key, None)?.install(&mut builder).map_err(unusable)?;

@@ -38,7 +38,7 @@ pub enum Inbox {
         #[command(flatten)]
         consumer: Consumer,
         /// Longer than the topics' retention, or a repeat could be handled again
-        #[arg(long, value_name = "TIME", value_parser = |text: &str| crate::config::duration(text).ok_or("write it like 14d"))]
+        #[arg(long, value_name = "TIME", value_parser = |text: &str| crate::config::parse_duration(text).ok_or("write it like 14d"))]
         keep: Duration,
     },
     /// Delete all that a released sandbox has left

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use outfall_core::fault::{Code, Fault};
-use outfall_core::text::{nearest, quoted};
+use outfall_core::text::{closest_match, quoted};
 use tokio_postgres::types::{FromSqlOwned, ToSql};
 
 use crate::postgres::error::Error;
@@ -60,7 +60,7 @@ impl InboxAdmin {
         sandbox: Option<&str>,
     ) -> Result<InboxAdmin, Fault> {
         let session = Session::connect(conninfo).await?;
-        if !schema::INBOX_FORMAT.inspect(&session).await? {
+        if !schema::INBOX_WITHOUT_PERMISSIONS.inspect(&session).await? {
             let cause = format!("the database {} has no inbox", quoted(&conninfo.database));
             return Err(Fault::new(Code::NotFound, cause, "Give --database the consumer's own."));
         }
@@ -86,7 +86,7 @@ impl InboxAdmin {
             self.one(sql, &self.version()).await?,
             if self.sandbox.is_empty() { &self.service } else { &self.sandbox },
         );
-        let hint = nearest(name, known.iter().map(|name| &**name))
+        let hint = closest_match(name, known.iter().map(|name| &**name))
             .map(|near| format!(" Did you mean {}?", quoted(near)));
         Ok(Some(format!("this database holds nothing of {}.{}", quoted(name), hint.unwrap_or_default())))
     }

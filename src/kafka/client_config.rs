@@ -51,13 +51,13 @@ pub enum Isolation {
 impl Settings {
     /// A numeric property: the user's value, or else the producer's default, or else zero.
     fn number(&self, name: &str) -> usize {
-        let configured = self.properties.get(name).and_then(|value| value.first().trim().parse().ok());
+        let configured = self.properties.get(name).and_then(|value| value.initial().trim().parse().ok());
         let default = PRODUCER_DEFAULTS.iter().find(|(known, _)| *known == name).map(|(_, value)| *value);
         configured.or_else(|| default?.parse().ok()).unwrap_or_default()
     }
 
     /// Whether a missing event topic gets created, by the connector or by the broker.
-    pub fn has_topics_made(&self) -> bool {
+    pub fn creates_missing_topics(&self) -> bool {
         self.create_topics.is_some() || self.broker_creates_topics()
     }
 
@@ -65,7 +65,7 @@ impl Settings {
     pub fn broker_creates_topics(&self) -> bool {
         self.properties
             .get("allow.auto.create.topics")
-            .is_some_and(|value| matches!(&*value.first().trim().to_ascii_lowercase(), "true" | "t" | "1"))
+            .is_some_and(|value| matches!(&*value.initial().trim().to_ascii_lowercase(), "true" | "t" | "1"))
     }
 
     pub fn max_event_bytes(&self) -> usize {
@@ -95,7 +95,7 @@ impl Settings {
         }
         for (name, value) in &self.properties {
             match name.as_str() {
-                "sasl.mechanism" => config.set(name, value.first().trim().to_ascii_uppercase()),
+                "sasl.mechanism" => config.set(name, value.initial().trim().to_ascii_uppercase()),
                 _ => config.set(name, value.get().expose()),
             };
         }

@@ -131,7 +131,7 @@ impl Context {
     fn login_fault(&self, action: &str, error: LoginError) -> Fault {
         let rejected_signer = if error.is_tls { None } else { self.settings.signer.as_ref() };
         if let Some(signer) = rejected_signer {
-            signer.doubt();
+            signer.invalidate_credentials();
         }
         let secrets_changed = self.secrets_fingerprint != security::fingerprint(&self.settings.properties);
         let token_may_be_stale = rejected_signer.is_some() && self.has_logged_in.load(SeqCst);

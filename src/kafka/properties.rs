@@ -2,7 +2,7 @@
 //!
 //! No message here shows a value, because any value may be a secret.
 
-use outfall_core::text::{nearest, quoted};
+use outfall_core::text::{closest_match, quoted};
 use rdkafka::ClientConfig;
 use rdkafka::error::KafkaError;
 use rdkafka::types::RDKafkaConfRes;
@@ -79,7 +79,7 @@ pub fn check(key: &str, value: &str) -> Result<String, (String, String)> {
         | "log.queue"
         | "test.mock.num.brokers" => reserved(""),
         _ if is_unknown(name) => {
-            let hint = nearest(name, COMMON_SETTINGS.split(' '))
+            let hint = closest_match(name, COMMON_SETTINGS.split(' '))
                 .map_or(String::new(), |near| format!("Did you mean \"{near}\"? "));
             Err((
                 format!("{quoted_key} is not a librdkafka setting"),

@@ -50,7 +50,7 @@ pub fn java_setting_advice(name: &str) -> Option<&'static str> {
 }
 
 fn lowercase_value(properties: &Properties, name: &str) -> Option<String> {
-    properties.get(name).map(|value| value.first().trim().to_ascii_lowercase())
+    properties.get(name).map(|value| value.initial().trim().to_ascii_lowercase())
 }
 
 fn are_local<'a>(mut brokers: impl Iterator<Item = &'a str>) -> bool {
@@ -108,7 +108,7 @@ fn check_password_login(properties: &Properties, mechanism: Option<&str>) -> Res
         return Err((cause, format!("Set it to the broker's. {USE_IAM}")));
     }
     for name in ["sasl.username", "sasl.password"] {
-        if properties.get(name).is_none_or(|value| value.first().is_empty()) {
+        if properties.get(name).is_none_or(|value| value.initial().is_empty()) {
             let fix = "Set it, for instance to \"${file:PATH}\".";
             return Err((format!("{name} is missing or empty"), fix.into()));
         }
@@ -141,7 +141,7 @@ pub fn warnings(settings: &Settings) -> Vec<String> {
     }
     for (name, value) in &settings.properties {
         // The location "probe" makes librdkafka search the system's usual places.
-        if name.ends_with(".location") && value.first() != "probe" && !Path::new(value.first()).exists() {
+        if name.ends_with(".location") && value.initial() != "probe" && !Path::new(value.initial()).exists() {
             warnings.push(format!(
                 "the file of {name} does not exist. A relative path there starts at the working folder."
             ));

@@ -49,7 +49,7 @@ pub struct NewTopics {
 pub struct TopicGroup {
     pub any_of: Vec<Pattern>,
     pub none_of: Vec<Pattern>,
-    pub shape: NewTopics,
+    pub spec: NewTopics,
 }
 
 /// The start of a checkpoint topic's default name.
@@ -74,7 +74,7 @@ impl Settings {
         let matches_any = |patterns: &[Pattern]| patterns.iter().any(|pattern| pattern.matches(topic));
         let group =
             self.topic_groups.iter().find(|group| matches_any(&group.any_of) && !matches_any(&group.none_of));
-        group.map(|group| &group.shape).or(self.create_topics.as_ref())
+        group.map(|group| &group.spec).or(self.create_topics.as_ref())
     }
 
     #[cfg(test)]

@@ -43,7 +43,7 @@ impl SlotBacklog {
             ..connector.postgres.clone()
         };
         let (mut link, _) = Replication::connect(session).await?;
-        let slot_lsn = link.borrow_slot(&connector.postgres.slot, &settings.slot).await?;
+        let slot_lsn = link.copy_slot_temporarily(&connector.postgres.slot, &settings.slot).await?;
         Ok(SlotBacklog { link, settings, slot_lsn })
     }
 
@@ -71,8 +71,11 @@ impl SlotBacklog {
             .create_temporary_slot(&settings, session)
             .await?
             .ok_or_else(|| Fault::internal("the making of a slot"))?;
-        let checkpoint =
-            survey.first_checkpoint(snapshot.lsn, survey.server.source(&settings, &identity), publication);
+        let checkpoint = survey.first_checkpoint(
+            snapshot.lsn,
+            survey.server.slot_identity(&settings, &identity),
+            publication,
+        );
         settings.slot = settings.temporary_slot();
         Ok((SlotBacklog { link, settings, slot_lsn: snapshot.lsn }, checkpoint))
     }
@@ -90,7 +93,7 @@ impl SlotBacklog {
             .start(&self.settings, self.slot_lsn, tables_from)
             .await?
             .ok_or_else(|| Fault::internal("the copy of the slot"))?;
-        stream.limit_rows_to(Connector::MAX_KEPT_ROW_BYTES);
+        stream.limit_rows_to(Connector::MAX_DEAD_LETTER_ROW_BYTES);
         let mut decoder = Decoder::new(
             connector.clone(),
             survey,
@@ -175,14 +178,14 @@ impl SlotBacklog {
         checkpoint: &Checkpoint,
         mut each: impl FnMut(usize, Option<&[u8]>) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
-        let end = Server::mark_now(session).await?;
+        let end = Server::mark_wal_position(session).await?;
         let mut reading =
             self.start(connector, &Catalog::take(session, connector).await?, checkpoint).await?;
         reading.leave_tables_out();
         while reading.reached < end {
             let batch = reading.next(session).await?;
-            for event in batch.events().filter(|event| event.outbox() < connector.outboxes.len()) {
-                each(event.outbox(), event.header(header::ID))?;
+            for event in batch.events().filter(|event| event.source_index() < connector.outboxes.len()) {
+                each(event.source_index(), event.header(header::ID))?;
             }
             for letter in reading.take_bad_rows() {
                 let outbox = reading.decoder.relations.find(letter.shape.oid, &letter.shape.table);
@@ -230,7 +233,7 @@ impl SlotReader {
     }
 
     async fn decode(&mut self, session: &Session, batch: &mut Batch) -> Result<(), Fault> {
-        while let Some(message) = self.stream.buffered()? {
+        while let Some(message) = self.stream.next_buffered()? {
             self.decoder.handle(message, batch)?;
             if let Some(table_oid) = self.decoder.relations.table_to_describe() {
                 self.decoder.relations.describe(&columns::read(session, table_oid).await?);

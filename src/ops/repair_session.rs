@@ -54,7 +54,7 @@ impl Purpose {
     pub fn check(self, facts: &StartFacts) -> Result<(), Fault> {
         match (ownership::check_owner(facts), self) {
             (Err(Fault { code: Code::OtherDatabase, .. }), Purpose::Recover | Purpose::Retire) => Ok(()),
-            (Ok(()), Purpose::Edit | Purpose::Recover) => source_checks::check_file(facts),
+            (Ok(()), Purpose::Edit | Purpose::Recover) => source_checks::check_connector_file(facts),
             (outcome, _) => outcome,
         }
     }

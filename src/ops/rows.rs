@@ -30,11 +30,11 @@ pub async fn visit(
     })?;
     let (binding, mut batch) = (binding.with_contracts(None), Batch::default());
     let mut rows =
-        view.rows(&Selection::unordered(table, condition), 0, Connector::MAX_KEPT_ROW_BYTES).await?;
+        view.rows(&Selection::unordered(table, condition), 0, Connector::MAX_DEAD_LETTER_ROW_BYTES).await?;
     while let Some(row) = rows.next().await? {
         let cells = row.cells()?;
         batch.clear();
-        let is_sound = cells.bytes <= Connector::MAX_KEPT_ROW_BYTES
+        let is_sound = cells.bytes <= Connector::MAX_DEAD_LETTER_ROW_BYTES
             && binding.write(&cells.values, Position::default(), 1, None, &mut batch).is_ok();
         each(Visit {
             binding: &binding,

@@ -24,20 +24,20 @@ pub struct WorkerClient {
 impl WorkerClient {
     /// Returns `None` if the settings turn the listener off. With `--tls-cert`, the client uses HTTPS and
     /// trusts only that certificate.
-    pub fn of(settings: &WorkerSettings) -> Result<Option<WorkerClient>, Fault> {
+    pub fn from_settings(settings: &WorkerSettings) -> Result<Option<WorkerClient>, Fault> {
         let Some(address) = settings.listen else { return Ok(None) };
         let mut options = Options::new(2 * STEP_TIMEOUT, MAX_REPLY_BYTES);
         options.connect_timeout = Some(STEP_TIMEOUT);
         options.reply_timeout = Some(STEP_TIMEOUT);
         if let Some(path) = &settings.tls_cert {
-            let mut chain = tls::certificates("certificate", path).map_err(|cause| {
+            let mut chain = tls::read_certificates("certificate", path).map_err(|cause| {
                 Fault::new(Code::File, cause, "Give --tls-cert the worker's own certificate.")
             })?;
             options.trust = Trust::Pinned(chain.remove(0));
         }
         if let Some(token) = settings.api_token()? {
             // The token is not reloaded, because its file may be a pipe that can be read only once.
-            options.authorization = Some(Authorization::Bearer(ReloadingSecret::fixed(token.first())));
+            options.authorization = Some(Authorization::Bearer(ReloadingSecret::fixed(token.initial())));
         }
         let scheme = if settings.tls_cert.is_some() { "https" } else { "http" };
         Ok(Some(WorkerClient { client: Client::new(options), scheme, address }))
@@ -45,7 +45,7 @@ impl WorkerClient {
 
     /// Fetches the JSON at `path`. Returns `None` if that fails, and also logs a warning unless the reason is
     /// that nothing listens at the address.
-    pub async fn ask<T: DeserializeOwned>(&self, path: &str) -> Option<T> {
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Option<T> {
         let address = self.address;
         let request = Request::new("GET", &format!("{}://{address}{path}", self.scheme));
         let problem = match self.client.send(request).await {

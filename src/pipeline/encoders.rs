@@ -5,7 +5,7 @@ use std::sync::Arc;
 use outfall_core::capture::{BadRow, ChangeEncoder, OutboxEncoder, TableMismatch};
 use outfall_core::event::{Column, ColumnHistory, Position, TableName, TableShape, Value};
 use outfall_core::fault::{Code, Fault};
-use outfall_core::text::{quoted, size};
+use outfall_core::text::{format_bytes, quoted};
 
 use crate::backfill::snapshot::window::ColumnLayout;
 use crate::config::{Connector, Source};
@@ -53,7 +53,7 @@ pub fn outbox_encoder(
     let outbox = connector.sources().nth(source).and_then(Source::outbox);
     let outbox =
         outbox.ok_or_else(|| BadRow("its table is no longer an outbox of the connector file".into()))?;
-    OutboxEncoder::traced(source, outbox, &connector.routing, shape, lineage)
+    OutboxEncoder::with_history(source, outbox, &connector.routing, shape, lineage)
         .map(|binding| binding.with_contracts(connector.contracts.for_encoder()))
         .map_err(|missing| {
             BadRow(format!(
@@ -75,7 +75,7 @@ pub fn unbound(bad: &BadRow, table: &TableName, position: Position) -> Fault {
 }
 
 pub fn too_large(binding: &OutboxEncoder, row: &[Value<'_>], position: Position, bytes: usize) -> Fault {
-    binding.fault(&BadRow(oversize(bytes)), row, position, RAISE_LIMIT)
+    binding.fault_with_fix(&BadRow(oversize(bytes)), row, position, RAISE_LIMIT)
 }
 
 pub fn too_large_a_change(table: &TableName, position: Position, bytes: usize) -> Fault {
@@ -86,5 +86,5 @@ const RAISE_LIMIT: &str =
     "Raise \"message.max.bytes\" in [kafka.properties], and the topic's max.message.bytes.";
 
 fn oversize(bytes: usize) -> String {
-    format!("at {} it is larger than Outfall reads", size(bytes as u64))
+    format!("at {} it is larger than Outfall reads", format_bytes(bytes as u64))
 }

@@ -4,10 +4,10 @@
 use std::time::{Duration, Instant, SystemTime};
 
 use outfall_core::checkpoint::{Checkpoint, TopicPin};
-use outfall_core::delivery::{Action, Committer, IdlePolicy, Input, Limits};
+use outfall_core::delivery::{CommitLimits, Committer, CommitterAction, CommitterInput, IdlePolicy};
 use outfall_core::event::{Batch, BatchEntry, Event, Lsn, Mark, Position};
 use outfall_core::fault::Fault;
-use outfall_core::text::{counted, grouped};
+use outfall_core::text::{counted, with_commas};
 
 use super::checkpoint_store::{CheckpointStore, Durable};
 use super::context::RunContext;
@@ -15,7 +15,7 @@ use super::crash::step;
 use super::queue::{Item, Receiver};
 use super::status::{SharedStatus, State, Status};
 use super::traffic::Traffic;
-use crate::config::CheckpointPlace;
+use crate::config::CheckpointLocation;
 use crate::kafka::{Failure, Producer};
 use crate::postgres::Reporter;
 
@@ -52,15 +52,15 @@ impl<'a> Publisher<'a> {
     ) -> Publisher<'a> {
         let checkpoint = durable.as_ref();
         let split_age = context.connector.kafka.transaction_timeout() / 3;
-        let limits = Limits {
+        let limits = CommitLimits {
             group_bytes: 32 * MIB,
             group_age: split_age.min(Duration::from_millis(500)),
             // It counts the group too, so a transaction of 64 MiB stays whole.
             split_bytes: 96 * MIB,
             split_age,
             idle: match context.connector.checkpoints {
-                CheckpointPlace::Kafka => IdlePolicy::Every(Duration::from_secs(10)),
-                CheckpointPlace::Postgres => IdlePolicy::AfterWalBytes(16 * MIB as u64),
+                CheckpointLocation::Kafka => IdlePolicy::Every(Duration::from_secs(10)),
+                CheckpointLocation::Postgres => IdlePolicy::AfterWalBytes(16 * MIB as u64),
             },
         };
         let barrier = context.barrier.filter(|barrier| !has_passed(checkpoint, *barrier));
@@ -130,13 +130,13 @@ impl<'a> Publisher<'a> {
                 None => Ok(queue.recv().await),
             };
             match item {
-                Err(_) => self.apply(Instant::now(), Input::Tick).await?,
+                Err(_) => self.apply(Instant::now(), CommitterInput::Tick).await?,
                 Ok(Some(Item::Batch(batch, room))) => {
                     self.publish(&batch).await?;
                     let caught_up = batch.caught_up;
                     drop((batch, room));
                     if caught_up && queue.is_empty() {
-                        self.apply(Instant::now(), Input::Dry).await?;
+                        self.apply(Instant::now(), CommitterInput::CaughtUp).await?;
                     }
                     self.report(caught_up);
                     // Lets the watch and a stop have their turn under a backlog.
@@ -144,13 +144,13 @@ impl<'a> Publisher<'a> {
                 }
                 Ok(Some(Item::End)) => {
                     if !self.committer.would_split() {
-                        self.apply(Instant::now(), Input::Flush).await?;
+                        self.apply(Instant::now(), CommitterInput::Flush).await?;
                     }
                     return Ok(End::Stopped);
                 }
                 Ok(Some(Item::Fault(fault))) => {
                     if fault.position.is_some() && !self.committer.would_split() {
-                        self.apply(Instant::now(), Input::Flush).await?;
+                        self.apply(Instant::now(), CommitterInput::Flush).await?;
                     }
                     return Err(fault.into());
                 }
@@ -165,25 +165,27 @@ impl<'a> Publisher<'a> {
         // Reading the clock for each entry would be costly, and only a flush takes long.
         let now = |store: &CheckpointStore| began.max(store.producer.flushed_at());
         self.store.producer.check().await?;
-        self.committer.amend(|checkpoint| batch.notes.iter().for_each(|note| checkpoint.note(note)));
-        if let Some(writes) = batch.letter_writes {
-            self.apply(began, Input::LetterWrites(writes)).await?;
+        self.committer.edit_next_checkpoint(|checkpoint| {
+            batch.observations.iter().for_each(|note| checkpoint.record_observation(note))
+        });
+        if let Some(writes) = batch.dead_letter_writes {
+            self.apply(began, CommitterInput::DeadLetterWrites(writes)).await?;
         }
-        if let Some(progress) = batch.progress.clone() {
+        if let Some(progress) = batch.snapshot_progress.clone() {
             let mut bytes = 0;
             for event in batch.events() {
                 bytes += self.send(event).await?;
             }
-            self.apply(now(&self.store), Input::Rows { progress, bytes }).await?;
+            self.apply(now(&self.store), CommitterInput::SnapshotRows { progress, bytes }).await?;
         }
-        for entry in batch.entries().take_while(|_| batch.progress.is_none()) {
+        for entry in batch.entries().take_while(|_| batch.snapshot_progress.is_none()) {
             if self.barrier.is_some_and(|barrier| is_at(barrier, entry)) {
-                self.apply(now(&self.store), Input::Flush).await?;
+                self.apply(now(&self.store), CommitterInput::Flush).await?;
             }
             let input = match entry {
-                BatchEntry::Mark(mark) => Input::Mark(mark),
+                BatchEntry::Mark(mark) => CommitterInput::Mark(mark),
                 BatchEntry::Event(event) => {
-                    Input::Event { position: event.position(), bytes: self.send(event).await? }
+                    CommitterInput::Event { position: event.position(), bytes: self.send(event).await? }
                 }
             };
             self.apply(now(&self.store), input).await?;
@@ -199,22 +201,22 @@ impl<'a> Publisher<'a> {
         if let Some(pin) =
             send(&mut self.store.producer, event, self.durable.as_ref(), &mut self.traffic).await?
         {
-            self.committer.amend(|checkpoint| checkpoint.pin(pin));
+            self.committer.edit_next_checkpoint(|checkpoint| checkpoint.pin_topic(pin));
         }
         (self.events, self.bytes) = (self.events + 1, self.bytes + event.size_bytes() as u64);
         Ok(event.size_bytes())
     }
 
-    async fn apply(&mut self, now: Instant, input: Input<Durable>) -> Result<(), Failure> {
+    async fn apply(&mut self, now: Instant, input: CommitterInput<Durable>) -> Result<(), Failure> {
         self.committer.handle(now, input);
         while let Some(action) = self.committer.poll() {
             match action {
-                Action::Commit(checkpoint) => {
+                CommitterAction::Commit(checkpoint) => {
                     self.durable = self.store.save(*checkpoint).await?;
-                    self.committer.handle(Instant::now(), Input::Saved(self.durable.clone()));
+                    self.committer.handle(Instant::now(), CommitterInput::Saved(self.durable.clone()));
                     self.count_commit();
                 }
-                Action::Confirm(durable) => {
+                CommitterAction::Confirm(durable) => {
                     self.reporter.confirm(durable.as_ref().lsn);
                     self.confirmed_lsn = Some(durable.as_ref().lsn);
                     step("after-confirm");
@@ -246,7 +248,7 @@ impl<'a> Publisher<'a> {
     }
 
     fn report(&mut self, caught_up: bool) {
-        self.store.session.rest();
+        self.store.session.close_if_idle();
         self.status.with(|status| {
             status.active_at = Instant::now();
             status.is_caught_up = caught_up && self.events == 0;
@@ -292,7 +294,7 @@ fn is_at(barrier: Position, entry: BatchEntry<'_>) -> bool {
 }
 
 fn has_passed(checkpoint: &Checkpoint, barrier: Position) -> bool {
-    checkpoint.boundary() >= barrier
+    checkpoint.last_covered_position() >= barrier
 }
 
 fn enter(status: &mut Status, checkpoint: &Checkpoint) {
@@ -316,10 +318,10 @@ fn log_progress(checkpoint: &Checkpoint) {
         tracing::info!(
             "backfill: {} published, {} to go",
             counted(backfill.done, "row"),
-            grouped(backfill.remaining())
+            with_commas(backfill.remaining())
         );
     } else if let Some(snapshot) = checkpoint.snapshots.first() {
-        let (done, remaining) = (counted(snapshot.rows, "row"), grouped(snapshot.remaining()));
+        let (done, remaining) = (counted(snapshot.rows, "row"), with_commas(snapshot.remaining()));
         tracing::info!("snapshot of {}: {done} read, about {remaining} to go", snapshot.table);
     }
 }

@@ -101,7 +101,7 @@ impl Reader {
             let is_behind = !batch.caught_up;
             self.decoder.messages.report_unsigned(&self.status);
             self.letters.store(&mut self.session, &mut self.decoder.filter, &mut batch).await?;
-            next = batch.successor();
+            next = batch.empty_with_similar_capacity();
             // An empty batch goes too, as a sign of life.
             if !self.queue.send(batch).await {
                 return Ok(());
@@ -130,7 +130,7 @@ impl Reader {
                     self.letters.sweep(&mut self.session, &mut self.decoder, signal, &self.queue).await?,
                     Batch::default(),
                 );
-                end.mark(Mark::Passed(next));
+                end.push_mark(Mark::Skipped(next));
                 self.queue.send(end).await;
             }
             Some(Request::Chunk(signal)) => {
@@ -153,7 +153,7 @@ impl Reader {
 
     /// Returns whether it left messages in the buffer.
     fn decode(&mut self, stream: &mut Stream, batch: &mut Batch, is_stopping: bool) -> Result<bool, Fault> {
-        while let Some(message) = stream.buffered()? {
+        while let Some(message) = stream.next_buffered()? {
             self.decoder.handle(message, batch)?;
             if batch.used_bytes() > BATCH_BYTES
                 || self.decoder.request.is_some()

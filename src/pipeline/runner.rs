@@ -78,7 +78,7 @@ impl Runner {
                     batch_bytes = self.batch_bytes;
                     continue;
                 }
-                Err(failure) => self.context.connector.explain(failure),
+                Err(failure) => self.context.connector.fault_for(failure),
             };
             // Going round again only for an earlier event is what makes this end.
             let is_earlier = fault
@@ -126,8 +126,8 @@ impl Runner {
         let stop = self.context.stop.clone();
         let start = async {
             let resolved = resolve(&self.context.connector).await?;
-            if resolved.passed_over != self.context.connector.passed_over {
-                resolved.omissions().for_each(|omission| tracing::warn!("{omission}"));
+            if resolved.skipped_tables != self.context.connector.skipped_tables {
+                resolved.skipped_table_warnings().for_each(|omission| tracing::warn!("{omission}"));
             }
             self.context.connector = resolved;
             protocol::start(&self.context, batch_bytes).await

@@ -94,7 +94,7 @@ pub struct Status {
     pub skews: Vec<(String, f64)>,
     /// Those that it has published to since the worker last took note.
     pub topics: BTreeSet<String>,
-    pub slot: Option<slot::State>,
+    pub slot: Option<slot::SlotState>,
     /// Of the latest run's producer.
     pub kafka_settings: Option<Arc<EffectiveSettings>>,
     /// When something from Postgres was last dealt with.

@@ -17,7 +17,7 @@ pub async fn event_topics(
     known: &[&String],
 ) -> Result<Vec<(String, i32)>, Fault> {
     let (mut topics, is_rewritten) =
-        (consumer.topics().await?, connector.sections().any(|outbox| outbox.rewrite.is_some()));
+        (consumer.topics().await?, connector.outbox_sections().any(|outbox| outbox.rewrite.is_some()));
     topics.retain(|(topic, _)| {
         let is_internal = topic.starts_with("__") || connector.kafka.is_reserved(topic);
         !is_internal

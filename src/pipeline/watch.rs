@@ -132,7 +132,10 @@ impl Watch {
         }
         if self.connector.has_patterns() {
             let names = |it: &Connector| {
-                (Vec::from_iter(it.sources().map(|feed| feed.target().to_string())), it.passed_over.clone())
+                (
+                    Vec::from_iter(it.sources().map(|feed| feed.target().to_string())),
+                    it.skipped_tables.clone(),
+                )
             };
             if names(&patterns::resolve_in(&self.connector, session).await?) != names(&self.connector) {
                 return Err(Fault::new(
@@ -148,7 +151,7 @@ impl Watch {
             survey.publication.as_ref().map(|state| &state.publication),
             &survey.tracked(),
         )?;
-        source_checks::check_versions(&self.checkpoint, &survey.publication_versions())?;
+        source_checks::check_publication_versions(&self.checkpoint, &survey.publication_versions())?;
         let (durable, is_caught_up) =
             self.status.with(|status| (status.durable.clone(), status.is_caught_up));
         let latest = durable.as_ref().map_or(&self.checkpoint, AsRef::as_ref);
@@ -187,7 +190,7 @@ impl Watch {
                 dead_letters::store::tidy(
                     &self.dialer.connect().await?,
                     &self.connector.postgres.slot,
-                    durable.as_ref().boundary(),
+                    durable.as_ref().last_covered_position(),
                 )
                 .await
             }

@@ -89,7 +89,7 @@ impl Error {
     pub fn from_tls(error: &openssl::ssl::Error) -> Error {
         match error.ssl_error() {
             Some(stack) if !has_tls_reason(error, &[UNEXPECTED_EOF]) => Error::Tls {
-                reason: format!("the TLS handshake failed: {}", tls::reason(stack)),
+                reason: format!("the TLS handshake failed: {}", tls::first_reason(stack)),
                 fix: "Check the client certificate and the TLS versions in `postgres.url`. Postgres's log may say more.",
             },
             _ => Error::Connection("the server closed the connection".into()),
@@ -152,7 +152,7 @@ fn server_fault(doing: &str, sqlstate: &str, message: &str) -> Fault {
         return Fault::missing_permission(Code::PostgresDenied, cause, grant, "--format postgres --operator");
     }
     let (code, fix) = code_and_fix(sqlstate);
-    Fault::new(code, cause, fix).because(Reason::Sqlstate(sqlstate.into()))
+    Fault::new(code, cause, fix).with_reason(Reason::Sqlstate(sqlstate.into()))
 }
 
 /// Chooses the fault for an SQLSTATE. The fault's code decides whether the connector retries or stops.

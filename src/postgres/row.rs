@@ -14,7 +14,7 @@ pub struct Row(pub Vec<Option<String>>);
 
 impl Row {
     /// Returns the first row of a query that must return one.
-    pub fn only(rows: Vec<Row>) -> Result<Row, Fault> {
+    pub fn first_of(rows: Vec<Row>) -> Result<Row, Fault> {
         rows.into_iter().next().ok_or_else(unexpected_shape)
     }
 

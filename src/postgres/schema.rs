@@ -55,7 +55,7 @@ pub const INBOX: WorkTables = WorkTables {
 };
 /// The same tables without permissions. It checks only that they exist in a known format, and leaves it to
 /// Postgres to report a missing permission.
-pub const INBOX_FORMAT: WorkTables = WorkTables {
+pub const INBOX_WITHOUT_PERMISSIONS: WorkTables = WorkTables {
     tables: &[("outfall.inbox", "", ""), ("outfall.entities", "", ""), ("outfall.parked", "", "")],
     ..INBOX
 };
@@ -151,7 +151,7 @@ async fn inspect_table(session: &Session, name: &str, permissions: &str) -> Resu
     let exists = row.flag(0);
     let lacks_usage = row.flag(2);
     let may_create = row.flag(3);
-    let role = Identifier::spell(session.role());
+    let role = Identifier::quote_if_needed(session.role());
     let cause = |verb: &str| format!("the role {role} may not {verb} the working table {name}");
     if !exists && (lacks_usage || !may_create) {
         let apply = "As the database's owner, apply the output of";
@@ -161,7 +161,7 @@ async fn inspect_table(session: &Session, name: &str, permissions: &str) -> Resu
         );
         let grant = format!("{apply} `outfall sql`.").into();
         return Err(Fault::new(Code::PostgresDenied, cause("create"), fix)
-            .because(Reason::MissingPermission { grant }));
+            .with_reason(Reason::MissingPermission { grant }));
     }
     let grant = match row.optional::<String>(4)? {
         _ if lacks_usage => format!("Run GRANT USAGE ON SCHEMA outfall TO {role};"),

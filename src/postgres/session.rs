@@ -73,7 +73,8 @@ impl Session {
                 }
             };
             for address in addresses {
-                let endpoint = Endpoint { conninfo: conninfo.current(), host: host.clone(), address };
+                let endpoint =
+                    Endpoint { conninfo: conninfo.with_current_credentials(), host: host.clone(), address };
                 match Session::open(endpoint, &doing).await {
                     Ok(session) => return Ok(session),
                     Err(fault) => faults.push(fault),
@@ -112,7 +113,7 @@ impl Session {
             }
             Err(error) => return Err(error.fault(doing)),
         };
-        let row = Row::only(rows)?;
+        let row = Row::first_of(rows)?;
         let is_replica = row.flag(1);
         if is_replica {
             return Err(Error::Connection("it is a replica, not the primary".into()).fault(doing));
@@ -128,12 +129,12 @@ impl Session {
     }
 
     /// Opens another session on the same server.
-    pub async fn sibling(&self) -> Result<Session, Fault> {
-        self.dialer().connect().await
+    pub async fn connect_again(&self) -> Result<Session, Fault> {
+        self.factory().connect().await
     }
 
     /// Returns a factory for more sessions on the same server.
-    pub fn dialer(&self) -> SessionFactory {
+    pub fn factory(&self) -> SessionFactory {
         SessionFactory(self.endpoint.clone())
     }
 
@@ -159,7 +160,7 @@ impl Session {
 
     /// Like [`Session::query`], but returns the first row, which must exist.
     pub async fn query_one(&self, doing: &str, sql: &str) -> Result<Row, Fault> {
-        Row::only(self.query(doing, sql).await?)
+        Row::first_of(self.query(doing, sql).await?)
     }
 
     /// Runs a short statement with bound parameters. Use it for values that are binary, or too large for a literal.
@@ -218,7 +219,7 @@ impl Session {
     ///
     /// Outfall's working tables fill quickly, and have no statistics at first. Without this, the planner would
     /// sort all the remaining rows for each page that is read, and again after each restart.
-    pub async fn shun_sorts(&self, doing: &str) -> Result<(), Fault> {
+    pub async fn disable_sorts(&self, doing: &str) -> Result<(), Fault> {
         self.query(doing, "SET enable_sort = off").await?;
         Ok(())
     }
@@ -246,7 +247,7 @@ impl Session {
             );
             while idle_for < QUERY_TIMEOUT {
                 tokio::time::sleep(SUPERVISION_INTERVAL).await;
-                let observer = self.sibling().await?;
+                let observer = self.connect_again().await?;
                 let blocker = observer.describe_blocker(pid).await?;
                 let is_idle = blocker.is_none()
                     && observer.query(doing, &is_idle_sql).await?.first().is_none_or(|row| row.flag(0));
@@ -286,7 +287,7 @@ pub struct SessionFactory(Endpoint);
 
 impl SessionFactory {
     pub async fn connect(&self) -> Result<Session, Fault> {
-        let endpoint = Endpoint { conninfo: self.0.conninfo.current(), ..self.0.clone() };
+        let endpoint = Endpoint { conninfo: self.0.conninfo.with_current_credentials(), ..self.0.clone() };
         Session::open(endpoint, "connect to Postgres").await
     }
 }
@@ -313,7 +314,7 @@ impl LazySession {
     }
 
     /// Closes the connection if it has not been used for [`IDLE_TIMEOUT`].
-    pub fn rest(&mut self) {
+    pub fn close_if_idle(&mut self) {
         if self.session.is_some() && self.used_at.elapsed() >= IDLE_TIMEOUT {
             self.session = None;
         }

@@ -82,13 +82,13 @@ impl Connection {
 fn client_options(settings: &Settings) -> Result<Options, String> {
     let mut options = Options::new(TIMEOUT, MAX_REPLY_BYTES);
     if let Some(path) = &settings.ca {
-        options.trust = Trust::Cas(tls::certificates("CA", path)?);
+        options.trust = Trust::Cas(tls::read_certificates("CA", path)?);
     }
-    if let Some((certificate_file, key_file)) = &settings.identity {
+    if let Some((certificate_file, key_file)) = &settings.client_certificate {
         let password = settings.key_password.as_ref();
         options.client_certificate = Some(read_client_certificate(certificate_file, key_file, password)?);
     }
-    options.authorization = match settings.basic.clone() {
+    options.authorization = match settings.basic_auth.clone() {
         Some((user, password)) => Some(Authorization::Basic { user, password }),
         None => settings.token.clone().map(Authorization::Bearer),
     };
@@ -103,14 +103,14 @@ fn read_client_certificate(
     let password = password.map(ReloadingSecret::get);
     let certified_key = CertifiedKey::read(certificate_file, key_file, password.as_ref())?;
     if let Err(stack) = certified_key.check_usable() {
-        return Err(tls::about(
+        return Err(tls::file_problem(
             "certificate",
             certificate_file,
-            &format!("cannot be used: {}", tls::reason(&stack)),
+            &format!("cannot be used: {}", tls::first_reason(&stack)),
         ));
     }
     ClientCertificate::new(certified_key)
-        .ok_or_else(|| tls::about("key", key_file, "holds a key of an unknown kind"))
+        .ok_or_else(|| tls::file_problem("key", key_file, "holds a key of an unknown kind"))
 }
 
 /// Parses the body of a reply with status 200, and returns a fault for any other status.

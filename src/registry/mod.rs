@@ -18,7 +18,7 @@ mod schema_cache;
 mod settings;
 
 pub use client::Registry;
-pub use register::{register, unregistered};
+pub use register::{assign_schema_ids, unregistered_fault};
 pub use review::Review;
 pub use schema_cache::{Decoded, SchemaCache};
 pub use settings::Settings;

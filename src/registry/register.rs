@@ -12,7 +12,7 @@ use super::settings::Settings;
 impl Registry {
     /// Reviews the contract. If it passes, this sets the subject's compatibility level and registers the
     /// schema, unless the registry has them already. The review then holds the schema's id and version.
-    pub fn admit(&self, contract: &Contract, subject: &str) -> Result<Review, Fault> {
+    pub fn review_and_register(&self, contract: &Contract, subject: &str) -> Result<Review, Fault> {
         let mut review = self.review(contract, subject)?;
         if !review.problems.is_empty() {
             return Ok(review);
@@ -46,15 +46,15 @@ impl Registry {
 
 /// Stores each schema's id in its contract, and first registers the schema if that is needed and allowed. A run
 /// does this at its start, so that publishing an event never depends on the registry.
-pub fn register(settings: &Settings, contracts: &[Contract]) -> Result<(), Fault> {
+pub fn assign_schema_ids(settings: &Settings, contracts: &[Contract]) -> Result<(), Fault> {
     let registry = Registry::new(settings)?;
     registry.check()?;
     for contract in contracts.iter().filter(|contract| contract.id.get().is_none()) {
         let Some(subject) = &contract.subject else { continue };
         let id = match registry.existing_id(contract, subject)? {
             Some(id) => id,
-            None if settings.registers => {
-                let review = registry.admit(contract, subject)?;
+            None if settings.may_register => {
+                let review = registry.review_and_register(contract, subject)?;
                 for warning in &review.warnings {
                     tracing::warn!("{warning}");
                 }
@@ -63,7 +63,7 @@ pub fn register(settings: &Settings, contracts: &[Contract]) -> Result<(), Fault
                 }
                 review.id.unwrap_or_default()
             }
-            None => return Err(unregistered(contract, subject)),
+            None => return Err(unregistered_fault(contract, subject)),
         };
         contract.id.get_or_init(|| id);
     }
@@ -71,7 +71,7 @@ pub fn register(settings: &Settings, contracts: &[Contract]) -> Result<(), Fault
 }
 
 /// The fault for a schema that the registry does not have and that a run may not register.
-pub fn unregistered(contract: &Contract, subject: &str) -> Fault {
+pub fn unregistered_fault(contract: &Contract, subject: &str) -> Fault {
     let cause = format!(
         "the schema for {contract} is not in the subject {}, and `registry.register` is false",
         quoted(subject)

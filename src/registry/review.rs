@@ -151,7 +151,7 @@ fn setup_warnings(contract: &Contract, subject: &str, current_level: Level, vers
 
 impl Review {
     /// Does the one check that needs no registry: that the schema has the fields which its readers read.
-    pub fn alone(contract: &Contract) -> Review {
+    pub fn without_registry(contract: &Contract) -> Review {
         let mut review = Review::default();
         review.check_readers(contract, None);
         review
@@ -165,7 +165,7 @@ impl Review {
     /// Refuses a schema that removes or changes a field which a declared reader reads.
     fn check_readers(&mut self, contract: &Contract, previous: Option<&Schema>) {
         for reader in &contract.readers {
-            for loss in reader.losses(previous, &contract.schema) {
+            for loss in reader.broken_fields(previous, &contract.schema) {
                 let fix = format!(
                     "First add the new field, then have the reader move to it and say so in {}, \
                      and only then remove the old one.",
@@ -201,7 +201,7 @@ impl Review {
     ) {
         let seems_incompatible =
             difference.is_some_and(|difference| difference.verdict(level) == Verdict::Incompatible);
-        let findings = difference.into_iter().flat_map(|difference| difference.against(level));
+        let findings = difference.into_iter().flat_map(|difference| difference.findings_at(level));
         let findings = Vec::from_iter(findings.take(MAX_SHOWN_FINDINGS).map(ToString::to_string)).join("; ");
         let level = level.name();
         match registry_opinion {
@@ -228,7 +228,7 @@ impl Review {
 
     /// A registry does not check a schema that it already has, so a rollback's incompatibilities are warnings.
     fn warn_of_rollback(&mut self, level: Level, newest: &Comparison) {
-        for finding in newest.difference.against(level).take(MAX_SHOWN_FINDINGS) {
+        for finding in newest.difference.findings_at(level).take(MAX_SHOWN_FINDINGS) {
             self.warnings.push(format!(
                 "it is an earlier version, which the registry does not check again. Against version {}, {finding}.",
                 newest.version

@@ -41,13 +41,13 @@ impl SchemaCache {
     /// Returns `None` if the value is not in the wire format, if its schema is unknown, or if it does not match
     /// its schema. This blocks while it fetches a schema that is not yet cached.
     pub fn decode(&mut self, value: &[u8]) -> Result<Option<Decoded>, Fault> {
-        let Some((id, mut body)) = wire::read_id(value) else { return Ok(None) };
+        let Some((id, mut body)) = wire::read_schema_id(value) else { return Ok(None) };
         let key = SchemaKey { id, message_path: Vec::new() };
         let Some(mut schema) = self.get_or_load(key, |registry| fetch(registry, id))? else {
             return Ok(None);
         };
         if schema.format() == Format::Protobuf {
-            let Some(message_path) = wire::read_path(&mut body) else { return Ok(None) };
+            let Some(message_path) = wire::read_message_path(&mut body) else { return Ok(None) };
             let key = SchemaKey { id, message_path: message_path.clone() };
             let message = self.get_or_load(key, |_| Ok(schema.with_message_at(&message_path).ok()))?;
             let Some(message) = message else { return Ok(None) };

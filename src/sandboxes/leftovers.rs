@@ -6,7 +6,7 @@
 use outfall_core::capture::header;
 use outfall_core::fault::Fault;
 use outfall_core::text::printable;
-use outfall_kit::headers::Members;
+use outfall_kit::headers::BaggageMembers;
 use outfall_kit::snapshot::{Claim, Offset, offset_in};
 use serde::{Deserialize, Serialize};
 
@@ -43,8 +43,8 @@ impl Leftovers {
     }
 }
 
-pub fn members(record: &Record) -> Members<'_> {
-    Members::read(record.headers.iter().map(|(name, value)| (&name[..], value.as_deref())))
+pub fn members(record: &Record) -> BaggageMembers<'_> {
+    BaggageMembers::read(record.headers.iter().map(|(name, value)| (&name[..], value.as_deref())))
 }
 
 impl RouteMap {

@@ -1,7 +1,7 @@
 //! The steps of a sandbox's life that somebody asks for. The janitor takes the rest.
 
 use outfall_core::fault::{Code, Fault};
-use outfall_core::text::{nearest, quoted};
+use outfall_core::text::{closest_match, quoted};
 use outfall_kit::snapshot::Offsets;
 use serde::{Deserialize, Serialize};
 
@@ -141,7 +141,7 @@ impl RouteMap {
 
     async fn no_such_topic(&self, topic: &str) -> Fault {
         let all = self.with_metadata_client(async |scout| scout.topics().await).await.unwrap_or_default();
-        let fix = nearest(topic, all.iter().map(|(name, _)| &**name))
+        let fix = closest_match(topic, all.iter().map(|(name, _)| &**name))
             .map_or("Create it first.".into(), |near| format!("Did you mean {}?", quoted(near)));
         Fault::new(Code::NotFound, format!("the topic {} does not exist", quoted(topic)), fix)
     }

@@ -14,15 +14,19 @@ use crate::support::urls::{is_http_url, split_urls};
 const MAX_REPLY_BYTES: u64 = 64 << 20;
 
 #[derive(Clone)]
-pub struct Remote {
+pub struct RouteServerClient {
     client: Client,
     /// The URLs of the server's replicas, in the order in which they are tried.
     urls: Vec<String>,
 }
 
-impl Remote {
+impl RouteServerClient {
     /// `url_list` is one URL, or several separated by commas. `timeout` applies to each replica separately.
-    pub fn new(url_list: &str, token: Option<ReloadingSecret>, timeout: Duration) -> Result<Remote, Fault> {
+    pub fn new(
+        url_list: &str,
+        token: Option<ReloadingSecret>,
+        timeout: Duration,
+    ) -> Result<RouteServerClient, Fault> {
         let urls = split_urls(url_list);
         // Faults quote the URL, so it must have no user info or query that could hold a secret.
         if !urls.iter().all(|url| is_http_url(url) && !url.contains(['@', '?'])) {
@@ -34,7 +38,7 @@ impl Remote {
         }
         let authorization = token.map(Authorization::Bearer);
         let client = Client::new(Options { authorization, ..Options::new(timeout, MAX_REPLY_BYTES) });
-        Ok(Remote { client, urls })
+        Ok(RouteServerClient { client, urls })
     }
 
     /// Sends a GET, or a POST if there is a body. After a fault that is worth retrying, the request goes to the

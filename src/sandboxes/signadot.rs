@@ -13,7 +13,7 @@ use serde::Deserialize;
 
 use super::ledger::{Sandbox, State};
 use super::reaper::Complaints;
-use super::remote::Remote;
+use super::remote::RouteServerClient;
 use super::request::{Creation, Release, require_service};
 use super::route_map::{RouteMap, now};
 
@@ -22,7 +22,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 pub const TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Signadot {
-    pub server: Remote,
+    pub server: RouteServerClient,
     /// Workloads with their services. If there are none, a workload's name is its service's.
     pub services: Vec<(String, String)>,
 }

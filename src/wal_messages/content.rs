@@ -31,7 +31,7 @@ pub fn shape(section: &OutboxConfig) -> TableShape {
         }
     }
     let table = TableName { schema: SCHEMA.into(), name: section.target.table.text.clone() };
-    TableShape { oid: TrackedTable::MESSAGES, table, columns }
+    TableShape { oid: TrackedTable::MESSAGES_OID, table, columns }
 }
 
 /// Reads the value of each of `shape`'s columns from a message's content.

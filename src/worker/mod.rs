@@ -18,7 +18,7 @@ use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use crate::config::{self, Connector, Defaults, Environment, Loaded};
+use crate::config::{self, Connector, Environment, Loaded, WorkerDefaults};
 use crate::debezium;
 use crate::debezium::config::ConnectConfig;
 use crate::pipeline::{End, SharedStatus};
@@ -26,7 +26,7 @@ use crate::pipeline::{End, SharedStatus};
 pub struct Worker {
     /// What other workers call it.
     pub id: String,
-    pub defaults: Defaults,
+    pub defaults: WorkerDefaults,
     /// `None`: it has no brokers of its own, and runs its files alone.
     pub board: Option<ConfigTopic>,
     members: Mutex<Vec<Member>>,
@@ -60,7 +60,7 @@ impl Worker {
     pub fn new(
         id: String,
         connectors: Vec<Connector>,
-        defaults: Defaults,
+        defaults: WorkerDefaults,
         board: Option<ConfigTopic>,
     ) -> Arc<Worker> {
         let members =
@@ -88,16 +88,17 @@ impl Worker {
     /// Reads a config that came through the API. `rivals` are the connectors that it must not clash with.
     pub fn load(&self, name: &str, config: &ConnectConfig, rivals: impl Fn(&Member) -> bool) -> Loaded {
         let source = format!("the config of {}", quoted(name));
-        let mut loaded = debezium::config::load(config, &source, &Environment::of_api(&self.defaults));
+        let mut loaded = debezium::config::load(config, &source, &Environment::for_api(&self.defaults));
         let members = self.members();
         let others = members
             .iter()
             .filter(|member| member.name != name && rivals(member))
             .filter_map(|member| member.connector.as_deref());
-        if let Some(clash) = loaded.connector.as_ref().and_then(|connector| config::clash(connector, others))
+        if let Some(clash) =
+            loaded.connector.as_ref().and_then(|connector| config::find_conflict(connector, others))
         {
             loaded.problems.push(clash);
-            loaded.options.push("slot.name".into());
+            loaded.problem_options.push("slot.name".into());
         }
         loaded
     }

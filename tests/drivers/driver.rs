@@ -7,7 +7,7 @@ use std::io::Write;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use outfall_kit::headers::Members;
+use outfall_kit::headers::BaggageMembers;
 use outfall_kit::{GatedConsumer, StampingProducer, baggage};
 use rdkafka::consumer::{Consumer, StreamConsumer};
 use rdkafka::message::{BorrowedMessage, Headers};
@@ -157,7 +157,7 @@ async fn run_polling_gate(mut config: ClientConfig, service: &str, topic: &str, 
         let Ok(Ok(message)) = tokio::time::timeout(Duration::from_millis(50), consumer.recv()).await else {
             continue;
         };
-        let members = Members::read(
+        let members = BaggageMembers::read(
             message
                 .headers()
                 .into_iter()

@@ -3,10 +3,10 @@
 use opentelemetry::Context;
 use opentelemetry::baggage::{Baggage, BaggageExt};
 
-use crate::headers::{Members, ROUTING_KEY};
+use crate::headers::{BaggageMembers, ROUTING_KEY};
 
 /// Returns a copy of the current context whose baggage is `members`. Attach it while you handle the record.
-pub fn context_of(members: &Members<'_>) -> Context {
+pub fn context_of(members: &BaggageMembers<'_>) -> Context {
     let mut baggage = Baggage::new();
     // OpenTelemetry drops the members that exceed its limits, so the routing key goes in first.
     if let Some(key) = members.routing_key() {
@@ -19,11 +19,11 @@ pub fn context_of(members: &Members<'_>) -> Context {
 }
 
 /// Calls `read` with the members of the current baggage.
-pub(crate) fn with_current<R>(read: impl FnOnce(&Members<'_>) -> R) -> R {
+pub(crate) fn with_current<R>(read: impl FnOnce(&BaggageMembers<'_>) -> R) -> R {
     Context::map_current(|context| {
         let entries = context.baggage().iter();
         let members = entries.map(|(name, (value, _))| (name.as_str(), value.as_str().into())).collect();
-        read(&Members(members))
+        read(&BaggageMembers(members))
     })
 }
 

@@ -9,7 +9,7 @@ use opentelemetry::Context;
 use rdkafka::message::BorrowedMessage;
 
 use crate::baggage::context_of;
-use crate::headers::{BAGGAGE, Members, ROUTING_KEY};
+use crate::headers::{BAGGAGE, BaggageMembers, ROUTING_KEY};
 use crate::raw_headers::raw_headers;
 
 /// The cache is emptied once its keys exceed this size.
@@ -45,7 +45,7 @@ impl BaggageCache {
             self.entries.clear();
             self.key_bytes = 0;
         }
-        let members = Members::read(raw_headers(message));
+        let members = BaggageMembers::read(raw_headers(message));
         let routing_key = members.routing_key().map(str::to_owned);
         self.key_bytes += self.cache_key.len();
         self.indexes.insert(self.cache_key.clone(), self.entries.len());

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::headers::Members;
+use crate::headers::BaggageMembers;
 
 /// A Kafka record, either just consumed or read back from the table `outfall.parked`.
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -28,8 +28,8 @@ impl Event {
     }
 
     /// Parses the event's baggage and routing key from its headers.
-    pub fn members(&self) -> Members<'_> {
-        Members::read(self.headers.iter().map(|(name, value)| (name.as_bytes(), value.as_deref())))
+    pub fn members(&self) -> BaggageMembers<'_> {
+        BaggageMembers::read(self.headers.iter().map(|(name, value)| (name.as_bytes(), value.as_deref())))
     }
 }
 

@@ -26,14 +26,14 @@ const PERCENT_ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').r
 /// The decoded name-value pairs of a record's baggage. The routing key is under [`ROUTING_KEY`], whichever
 /// header it came from.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Members<'a>(pub BTreeMap<&'a str, Cow<'a, str>>);
+pub struct BaggageMembers<'a>(pub BTreeMap<&'a str, Cow<'a, str>>);
 
-impl<'a> Members<'a> {
+impl<'a> BaggageMembers<'a> {
     /// Parses a record's headers, given as names and values.
     ///
     /// Malformed members are ignored, and the last member of each name wins. Nothing is allocated for a
     /// record that has neither a routing key nor baggage.
-    pub fn read(headers: impl IntoIterator<Item = (&'a [u8], Option<&'a [u8]>)>) -> Members<'a> {
+    pub fn read(headers: impl IntoIterator<Item = (&'a [u8], Option<&'a [u8]>)>) -> BaggageMembers<'a> {
         let mut members = BTreeMap::new();
         let mut key_header = None;
         for (name, value) in headers {
@@ -49,7 +49,7 @@ impl<'a> Members<'a> {
         if let Some(key) = fallback_key {
             members.entry(ROUTING_KEY).or_insert(key);
         }
-        Members(members)
+        BaggageMembers(members)
     }
 
     /// Returns the routing key. An empty key counts as none.

@@ -8,7 +8,7 @@ use rdkafka::producer::{FutureProducer, FutureRecord};
 use rdkafka::util::Timeout;
 
 use crate::baggage;
-use crate::headers::{BAGGAGE, Members, ROUTING_KEY};
+use crate::headers::{BAGGAGE, BaggageMembers, ROUTING_KEY};
 
 /// A producer that calls [`stamp`] on the headers of each record.
 #[derive(Clone)]
@@ -44,14 +44,14 @@ pub fn stamp(headers: OwnedHeaders) -> OwnedHeaders {
         return headers;
     };
     let readable = readable_headers(&headers);
-    let own = Members::read(readable.iter().map(|header| (header.key.as_bytes(), header.value)));
+    let own = BaggageMembers::read(readable.iter().map(|header| (header.key.as_bytes(), header.value)));
     if own.routing_key().is_some() {
         return headers;
     }
     let merged_baggage = baggage::with_current(|current| {
         let mut merged = current.0.clone();
         merged.extend(own.0.clone());
-        Members(merged).to_header()
+        BaggageMembers(merged).to_header()
     });
 
     // rdkafka cannot remove a header, so dropping the old baggage means copying all the others. If one of them

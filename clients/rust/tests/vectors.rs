@@ -1,6 +1,6 @@
 //! Runs the shared cases in `clients/vectors/`, which every kit must pass.
 
-use outfall_kit::headers::Members;
+use outfall_kit::headers::BaggageMembers;
 use outfall_kit::snapshot::{Owner, Routes, Snapshot};
 use serde_json::{Value, json};
 
@@ -26,7 +26,7 @@ fn headers_give_the_key_and_the_baggage() {
             .iter()
             .map(|pair| (bytes(&pair[0]).unwrap(), bytes(&pair[1])))
             .collect();
-        let members = Members::read(headers.iter().map(|(name, value)| (&name[..], value.as_deref())));
+        let members = BaggageMembers::read(headers.iter().map(|(name, value)| (&name[..], value.as_deref())));
         assert_eq!(members.routing_key(), case["key"].as_str(), "{}", case["name"]);
         assert!(case.get("baggage").is_none_or(|baggage| *baggage == json!(members.0)), "{}", case["name"]);
     }
@@ -36,7 +36,8 @@ fn headers_give_the_key_and_the_baggage() {
 fn baggage_is_written_with_the_key_first() {
     for case in cases("stamps") {
         let pairs = case["baggage"].as_object().unwrap().iter();
-        let members = Members(pairs.map(|(name, value)| (&**name, value.as_str().unwrap().into())).collect());
+        let members =
+            BaggageMembers(pairs.map(|(name, value)| (&**name, value.as_str().unwrap().into())).collect());
         assert_eq!(members.to_header().as_deref(), case["header"].as_str(), "{}", case["name"]);
     }
 }
@@ -79,7 +80,7 @@ fn a_record_is_stamped_unless_it_has_a_key_of_its_own() {
             .collect::<Vec<_>>()
     };
     assert_eq!(stamp("own=1"), ["baggage: own=1"]);
-    let members = Members::read([(&b"baggage"[..], Some(&b"sd-routing-key=k7"[..]))]);
+    let members = BaggageMembers::read([(&b"baggage"[..], Some(&b"sd-routing-key=k7"[..]))]);
     let _active = outfall_kit::baggage::context_of(&members).attach();
     assert_eq!(stamp("own=1"), ["routing-key: k7", "baggage: routing-key=k7,own=1,sd-routing-key=k7"]);
     assert_eq!(stamp("routing-key=mine"), ["baggage: routing-key=mine"]);

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use outfall_core::json::escape;
+use outfall_core::json::escape_pointer_step;
 use serde_json::Value;
 
 /// An index into [`Model::nodes`].
@@ -139,7 +139,7 @@ impl Field {
 
     /// The JSON pointer to this field from its record, such as `/amount`.
     pub fn pointer(&self) -> String {
-        format!("/{}", escape(&self.name))
+        format!("/{}", escape_pointer_step(&self.name))
     }
 }
 

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
-use outfall_core::json::escape;
-use outfall_core::text::{nearest, quoted};
+use outfall_core::json::escape_pointer_step;
+use outfall_core::text::{closest_match, quoted};
 use serde::Serialize;
 
 use crate::model::{Model, NodeId, Shape};
@@ -61,7 +61,7 @@ pub fn has_field(schema: &Schema, path: &str) -> bool {
 impl Reader {
     /// Describes each field that this reader reads, and that the new schema lacks or changes. `old` is the
     /// previous version, if there is one. Each description completes the sentence "the service reads ...".
-    pub fn losses(&self, old: Option<&Schema>, new: &Schema) -> Vec<String> {
+    pub fn broken_fields(&self, old: Option<&Schema>, new: &Schema) -> Vec<String> {
         self.reads.iter().filter_map(|path| check_path(old, new, path)).collect()
     }
 }
@@ -99,7 +99,7 @@ fn look_up(model: &Model, path: &str) -> Lookup {
         match children.get(segment) {
             Some(child) => element = *child,
             None if model.is_fully_modelled(element.node) => {
-                let similar = nearest(segment, children.keys().map(String::as_str));
+                let similar = closest_match(segment, children.keys().map(String::as_str));
                 return Lookup::Missing { similar: similar.map(str::to_owned) };
             }
             None => return Lookup::Unknown,
@@ -125,7 +125,7 @@ fn children(model: &Model, id: NodeId) -> BTreeMap<String, Element> {
                         number: field.number,
                         is_always_written: field.is_always_written,
                     };
-                    children.insert(escape(&field.name), element);
+                    children.insert(escape_pointer_step(&field.name), element);
                 }
                 // A JSON object whose `additionalProperties` have a type is a map.
                 if let Some(node) = record.additional_fields

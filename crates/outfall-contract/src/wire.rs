@@ -49,13 +49,13 @@ pub fn write_header(schema_id: u32, message_path: &[usize], out: &mut Vec<u8>) {
 }
 
 /// Returns the schema id and the bytes after it, or `None` if the value is not in the wire format.
-pub fn read_id(value: &[u8]) -> Option<(u32, &[u8])> {
+pub fn read_schema_id(value: &[u8]) -> Option<(u32, &[u8])> {
     let (id, rest) = value.strip_prefix(&[MAGIC_BYTE])?.split_first_chunk()?;
     Some((u32::from_be_bytes(*id), rest))
 }
 
 /// Reads a message path and advances `bytes` past it. Returns `None` if it is malformed.
-pub fn read_path(bytes: &mut &[u8]) -> Option<Vec<usize>> {
+pub fn read_message_path(bytes: &mut &[u8]) -> Option<Vec<usize>> {
     match read_long(bytes)? {
         0 => Some(vec![0]),
         count @ 1..=MAX_PATH_LENGTH => (0..count).map(|_| read_long(bytes)?.try_into().ok()).collect(),

@@ -143,10 +143,10 @@ impl Fault {
             "{grant} `outfall policy {} {policy_flags}` prints every permission that is needed.",
             Self::FILE
         );
-        Fault::new(code, cause, fix).because(Reason::MissingPermission { grant: grant.into() })
+        Fault::new(code, cause, fix).with_reason(Reason::MissingPermission { grant: grant.into() })
     }
 
-    pub fn because(self, reason: Reason) -> Fault {
+    pub fn with_reason(self, reason: Reason) -> Fault {
         Fault { reason, ..self }
     }
 
@@ -175,19 +175,19 @@ impl Fault {
     }
 
     /// Records the position of the event that caused the fault.
-    pub fn at(mut self, position: Position) -> Fault {
+    pub fn at_position(mut self, position: Position) -> Fault {
         self.position = Some(position);
         self
     }
 
     /// Records the position of the event that caused the fault, and extends the fix with the command that
     /// turns this event into a dead letter.
-    pub fn or_set_aside(mut self, position: Position) -> Fault {
+    pub fn offer_dead_letter(mut self, position: Position) -> Fault {
         self.fix += &format!(
             " Or make the event a dead letter with `outfall recover {} --dead-letter {position}`.",
             Self::FILE
         );
-        self.at(position)
+        self.at_position(position)
     }
 
     /// Adapts the fix for a command that has no connector file, and so cannot point to `outfall policy`.

@@ -8,7 +8,7 @@ use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
-use crate::text::{nearest, quoted};
+use crate::text::{closest_match, quoted};
 
 /// The deepest nesting of arrays and objects that a payload may have.
 pub const MAX_DEPTH: usize = 64;
@@ -56,13 +56,13 @@ impl Violation {
     /// A member that the schema does not have. This is an error, because ignoring the member would silently
     /// lose data.
     pub fn unknown<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Violation {
-        let hint = nearest(name, known).map(|near| format!(", which has {}", quoted(near)));
+        let hint = closest_match(name, known).map(|near| format!(", which has {}", quoted(near)));
         Violation::new(format!("is not in the schema{}", hint.unwrap_or_default())).within(name)
     }
 
     /// Puts `step`, a member name or an array index, at the front of the path.
     pub fn within(mut self, step: impl fmt::Display) -> Violation {
-        self.path = format!("/{}{}", escape(&step.to_string()), self.path);
+        self.path = format!("/{}{}", escape_pointer_step(&step.to_string()), self.path);
         self
     }
 }
@@ -78,7 +78,7 @@ impl fmt::Display for Violation {
 }
 
 /// Escapes a member name for use as one step of a JSON pointer.
-pub fn escape(name: &str) -> String {
+pub fn escape_pointer_step(name: &str) -> String {
     name.replace('~', "~0").replace('/', "~1")
 }
 

@@ -53,7 +53,7 @@ pub struct Relation {
     pub name: TableName,
     pub columns: Vec<RelationColumn>,
     /// The table has `REPLICA IDENTITY FULL`.
-    pub is_identified_whole: bool,
+    pub has_full_identity: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -63,7 +63,7 @@ pub struct RelationColumn {
     /// The column's `atttypmod`.
     pub modifier: i32,
     /// The column is part of the replica identity.
-    pub identifies: bool,
+    pub is_in_identity: bool,
 }
 
 /// Parses one message.
@@ -71,7 +71,7 @@ pub struct RelationColumn {
 /// `is_truncated` means that the message was too large to keep, and that `bytes` is only its beginning. A row
 /// then ends at its last complete value.
 pub fn read(bytes: &[u8], is_truncated: bool) -> Result<Change<'_>, Malformed> {
-    let mut input = Input(bytes);
+    let mut input = FieldReader(bytes);
     Ok(match input.byte()? {
         b'B' => Change::Begin(Transaction {
             commit_lsn: input.lsn()?,
@@ -108,9 +108,9 @@ pub fn read(bytes: &[u8], is_truncated: bool) -> Result<Change<'_>, Malformed> {
 }
 
 /// The unread part of a replication message. Each method consumes one field from the front.
-pub struct Input<'a>(pub &'a [u8]);
+pub struct FieldReader<'a>(pub &'a [u8]);
 
-impl<'a> Input<'a> {
+impl<'a> FieldReader<'a> {
     fn take<const N: usize>(&mut self) -> Result<[u8; N], Malformed> {
         let (head, rest) = self.0.split_first_chunk().ok_or(TOO_SHORT)?;
         self.0 = rest;
@@ -175,10 +175,10 @@ impl<'a> Input<'a> {
                 name,
                 type_oid,
                 modifier: modifier as i32,
-                identifies: flags & 1 == 1,
+                is_in_identity: flags & 1 == 1,
             });
         }
-        Ok(Relation { oid, name: TableName { schema, name }, columns, is_identified_whole: identity == b'f' })
+        Ok(Relation { oid, name: TableName { schema, name }, columns, has_full_identity: identity == b'f' })
     }
 
     /// Reads the rows of an insert (`I`), update (`U`) or delete (`D`). Each row has a tag: `N` for the new
@@ -283,12 +283,12 @@ mod tests {
                 Change::Relation(Relation {
                     oid: 7,
                     name,
-                    is_identified_whole: false,
+                    has_full_identity: false,
                     columns: vec![RelationColumn {
                         name: "id".into(),
                         type_oid: 17,
                         modifier: -1,
-                        identifies: true,
+                        is_in_identity: true,
                     }],
                 }),
             ),

@@ -36,7 +36,7 @@ pub fn quoted(text: impl AsRef<[u8]>) -> String {
 }
 
 /// Returns the candidate of which `word` is most likely a misspelling, if any is similar enough.
-pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+pub fn closest_match<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.to_lowercase();
     candidates
         .into_iter()
@@ -47,7 +47,7 @@ pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
 }
 
 /// Formats `1234567` as `1,234,567`.
-pub fn grouped(number: u64) -> String {
+pub fn with_commas(number: u64) -> String {
     let digits = number.to_string();
     let mut text = String::new();
     for (i, digit) in digits.chars().enumerate() {
@@ -61,11 +61,11 @@ pub fn grouped(number: u64) -> String {
 
 /// Formats a count with its noun, such as `1 row` or `1,200 rows`.
 pub fn counted(number: u64, noun: &str) -> String {
-    format!("{} {noun}{}", grouped(number), if number == 1 { "" } else { "s" })
+    format!("{} {noun}{}", with_commas(number), if number == 1 { "" } else { "s" })
 }
 
 /// Formats a size, such as `1.5 MiB`.
-pub fn size(bytes: u64) -> String {
+pub fn format_bytes(bytes: u64) -> String {
     let units = [("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)];
     match units.into_iter().find(|(_, bits)| bytes >> bits > 0) {
         Some((unit, bits)) => format!("{:.1} {unit}", bytes as f64 / (1u64 << bits) as f64),
@@ -96,8 +96,11 @@ mod tests {
 
     #[test]
     fn numbers_read_well() {
-        assert_eq!([0, 999, 1000, 1234567].map(grouped), ["0", "999", "1,000", "1,234,567"]);
-        assert_eq!([1, 1023, 1536, 5 << 30].map(size), ["1 byte", "1,023 bytes", "1.5 KiB", "5.0 GiB"]);
+        assert_eq!([0, 999, 1000, 1234567].map(with_commas), ["0", "999", "1,000", "1,234,567"]);
+        assert_eq!(
+            [1, 1023, 1536, 5 << 30].map(format_bytes),
+            ["1 byte", "1,023 bytes", "1.5 KiB", "5.0 GiB"]
+        );
     }
 
     #[test]

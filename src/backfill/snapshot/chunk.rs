@@ -10,7 +10,7 @@ use futures_util::StreamExt;
 use outfall_core::checkpoint::TableSnapshot;
 use outfall_core::event::{Identifier, Value};
 use outfall_core::fault::{Code, Fault};
-use outfall_core::text::size;
+use outfall_core::text::format_bytes;
 
 use super::window::Visibility;
 use crate::pipeline::signal::Signal;
@@ -34,7 +34,7 @@ pub async fn plan(session: &Session, table: &Table) -> Result<Option<TableSnapsh
            AND (oid = {0} OR oid IN (SELECT relid FROM pg_partition_tree({0})))), {1} FROM {2} t ORDER BY t.{3} DESC LIMIT 1",
         table.oid,
         key.join(", "),
-        table.own_rows(),
+        table.sql_from_item(),
         key.join(" DESC, t.")
     );
     let Some(row) = session.long_query(&doing, &sql).await?.pop() else { return Ok(None) };
@@ -157,7 +157,7 @@ impl Chunks {
              SELECT pg_current_snapshot(), (extract(epoch FROM now()) * 1000000)::int8",
             name.sql()
         );
-        let row = Row::only(session.long_query(&doing, &sql).await?)?;
+        let row = Row::first_of(session.long_query(&doing, &sql).await?)?;
         let table =
             Table::find(session, &Identifier::exact(&name.schema), &Identifier::exact(&name.name)).await?;
         let snapshot = follow_key(snapshot, &table)?;
@@ -185,7 +185,7 @@ impl Chunks {
         if chunk.is_empty() && !chunk.is_last {
             let cause = format!(
                 "a row of {name} is larger than the {} that Outfall reads",
-                size(self.max_row_bytes as u64)
+                format_bytes(self.max_row_bytes as u64)
             );
             return Err(Fault::new(
                 Code::BadEvent,
@@ -239,7 +239,7 @@ impl Chunks {
 
 /// A place in one order says nothing of another, so a new key starts the snapshot over.
 fn follow_key(snapshot: TableSnapshot, table: &Table) -> Result<TableSnapshot, Fault> {
-    if !table.has_plain_key {
+    if !table.has_comparable_key {
         let cause = format!("{} has lost the key in whose order its snapshot is read", table.name);
         return Err(Fault::new(Code::Table, cause, "Give it a primary key again."));
     }
@@ -272,7 +272,7 @@ fn copy(table: &Table, snapshot: &TableSnapshot, wanted: &[bool], rows: usize) -
     format!(
         "COPY (SELECT {} FROM {} WHERE {} AND {} ORDER BY {key} LIMIT {rows}) TO STDOUT",
         Vec::from_iter(table.columns.iter().zip(wanted).map(cell)).join(", "),
-        table.own_rows(),
+        table.sql_from_item(),
         bound(">", &snapshot.after),
         bound("<=", &snapshot.until)
     )

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use chunk::{Chunk, Chunks};
 use outfall_core::capture::{ChangeEncoder, ChangeOrigin};
 use outfall_core::checkpoint::{Checkpoint, TableSnapshot};
-use outfall_core::event::{BackfillProgress, Batch, Position};
+use outfall_core::event::{Batch, Position, SnapshotProgress};
 use outfall_core::fault::Fault;
 use outfall_core::text::counted;
 use tokio_util::task::AbortOnDropHandle;
@@ -79,7 +79,13 @@ impl Snapshots {
             if let Source::Table(captured) = connector.source(source) {
                 validate_tables::known_columns(captured, &table.name, table.all_columns())?;
             }
-            pipeline::change_encoder(&connector, source, &table.shape(), table.own_key(), &database)
+            pipeline::change_encoder(
+                &connector,
+                source,
+                &table.shape(),
+                table.default_record_key(),
+                &database,
+            )
         }
     }
 
@@ -90,7 +96,7 @@ impl Snapshots {
             Ok(table
                 .columns
                 .iter()
-                .map(|it| recorder.uses(&it.name) || table.row_key.contains(&it.name))
+                .map(|it| recorder.uses_column(&it.name) || table.row_key.contains(&it.name))
                 .collect())
         };
         let read = async move {
@@ -155,18 +161,22 @@ impl Snapshots {
             row.clear();
             row.extend(chunk.row(index));
             if newer.bring_up_to_date(&mut row) {
-                recorder.read(&row, &ChangeOrigin { position: at(index), ..origin }, &mut batch)?;
+                recorder.write_snapshot_row(
+                    &row,
+                    &ChangeOrigin { position: at(index), ..origin },
+                    &mut batch,
+                )?;
             }
             if batch.used_bytes() > BATCH_BYTES {
-                batch.progress = Some(
-                    BackfillProgress {
+                batch.snapshot_progress = Some(
+                    SnapshotProgress {
                         position: at(index),
                         snapshot: chunk.after(index + 1),
                         is_finished: false,
                     }
                     .into(),
                 );
-                let next = batch.successor();
+                let next = batch.empty_with_similar_capacity();
                 queue.send(std::mem::replace(&mut batch, next)).await;
             }
         }
@@ -178,8 +188,8 @@ impl Snapshots {
                 counted(snapshot.rows, "row")
             );
         }
-        batch.progress =
-            Some(BackfillProgress { position: at(chunk.len()), snapshot, is_finished: chunk.is_last }.into());
+        batch.snapshot_progress =
+            Some(SnapshotProgress { position: at(chunk.len()), snapshot, is_finished: chunk.is_last }.into());
         queue.send(batch).await;
         step("after-chunk");
         if chunk.is_last {

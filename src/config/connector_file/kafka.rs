@@ -4,7 +4,7 @@ use outfall_core::capture::check_topic_name;
 use outfall_core::text::quoted;
 
 use super::new_topics::{read_create_topics, read_topic_group};
-use crate::config::connector::CheckpointPlace;
+use crate::config::connector::CheckpointLocation;
 use crate::config::defaults::{default_checkpoint_topic, default_transactional_id};
 use crate::config::environment::Environment;
 use crate::config::section::{Field, Section};
@@ -15,7 +15,7 @@ use crate::support::credentials::aws::{self, Signer};
 
 pub struct KafkaSection {
     pub settings: Settings,
-    pub checkpoints: CheckpointPlace,
+    pub checkpoints: CheckpointLocation,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -76,7 +76,7 @@ pub fn read_kafka(
         properties,
         signer,
     };
-    Some(KafkaSection { settings, checkpoints: checkpoints.unwrap_or(CheckpointPlace::Kafka) })
+    Some(KafkaSection { settings, checkpoints: checkpoints.unwrap_or(CheckpointLocation::Kafka) })
 }
 
 /// Reads `brokers`, which defaults to the worker's brokers and is required if the worker has none.
@@ -96,10 +96,10 @@ fn read_brokers(section: &mut Section<'_>, worker_cluster: Option<&Settings>) ->
     Some(brokers)
 }
 
-fn read_checkpoint_store(field: &Field<'_>, delivery: Delivery) -> Option<CheckpointPlace> {
+fn read_checkpoint_store(field: &Field<'_>, delivery: Delivery) -> Option<CheckpointLocation> {
     let store =
-        field.choice(&[("kafka", CheckpointPlace::Kafka), ("postgres", CheckpointPlace::Postgres)])?;
-    if store == CheckpointPlace::Postgres && delivery == Delivery::ExactlyOnce {
+        field.choice(&[("kafka", CheckpointLocation::Kafka), ("postgres", CheckpointLocation::Postgres)])?;
+    if store == CheckpointLocation::Postgres && delivery == Delivery::ExactlyOnce {
         field.report(
             "is \"postgres\", but exactly-once needs the checkpoint inside the Kafka transaction",
             "Remove it, or set `delivery = \"at-least-once\"`.",
@@ -133,7 +133,7 @@ fn read_login(
         && let Some(field) = properties_field
         && are_all_properties_valid
     {
-        field.report_plainly(&format!("in [kafka.properties], {cause}"), fix);
+        field.report_without_key(&format!("in [kafka.properties], {cause}"), fix);
     }
     login
 }
@@ -159,9 +159,9 @@ fn inherit_login(login: &mut Login, auth: Option<Auth>, worker_cluster: &Setting
 fn read_properties(entries: &[(String, Field<'_>)]) -> Properties {
     let mut properties = Properties::new();
     for (key, field) in entries {
-        let Some(value) = field.live_scalar() else { continue };
-        match properties::check(key, value.first()) {
-            Err((cause, fix)) => field.report_plainly(&format!("in [kafka.properties], {cause}"), fix),
+        let Some(value) = field.reloading_scalar() else { continue };
+        match properties::check(key, value.initial()) {
+            Err((cause, fix)) => field.report_without_key(&format!("in [kafka.properties], {cause}"), fix),
             Ok(name) if properties.contains_key(&name) => {
                 field.report(&format!("sets {} a second time", quoted(&name)), "Remove one.");
             }
@@ -169,7 +169,7 @@ fn read_properties(entries: &[(String, Field<'_>)]) -> Properties {
                 properties.insert(name, value);
             }
             Ok(name) => {
-                properties.insert(name, ReloadingSecret::fixed(value.first()));
+                properties.insert(name, ReloadingSecret::fixed(value.initial()));
             }
         }
     }

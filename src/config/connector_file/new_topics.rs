@@ -26,7 +26,7 @@ pub fn read_topic_group(field: &Field<'_>, defaults: &NewTopics) -> Option<Topic
         |key| section.get(key).and_then(|field| field.patterns(Pattern::new)).unwrap_or_default();
     let any_of = patterns("topics");
     let none_of = patterns("except");
-    Some(TopicGroup { any_of, none_of, shape: read_topic_settings(section, defaults) })
+    Some(TopicGroup { any_of, none_of, spec: read_topic_settings(section, defaults) })
 }
 
 fn read_topic_settings(mut section: Section<'_>, defaults: &NewTopics) -> NewTopics {

@@ -12,7 +12,7 @@ use super::source_keys::{
     read_topic_template,
 };
 use crate::config::defaults::DEFAULT_MESSAGE_PREFIX;
-use crate::config::duration::duration;
+use crate::config::duration::parse_duration;
 use crate::config::section::{Field, Section};
 use crate::pipeline::signal;
 use crate::wal_messages::content;
@@ -35,7 +35,7 @@ fn read_cleanup(mut section: Section<'_>) -> Option<Duration> {
     let keep = section.require("keep", "cleanup = { keep = \"7d\" }");
     section.finish();
     let keep = keep?;
-    duration(&keep.scalar()?).or_else(|| {
+    parse_duration(&keep.scalar()?).or_else(|| {
         keep.refuse("is not a length of time", "Write it like \"7d\", \"12h\", \"30m\" or \"0s\".")
     })
 }

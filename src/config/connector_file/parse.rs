@@ -15,7 +15,7 @@ use super::postgres::read_postgres;
 use super::record_format::read_types;
 use super::routing::read_routing;
 use super::table::read_table;
-use crate::config::connector::{CheckpointPlace, Connector, ConnectorOrigin};
+use crate::config::connector::{CheckpointLocation, Connector, ConnectorOrigin};
 use crate::config::defaults::{
     DEFAULT_CONNECTOR_NAME, DEFAULT_DEAD_LETTER_LIMIT, default_checkpoint_topic, default_slot,
 };
@@ -35,7 +35,7 @@ pub struct Loaded {
     pub connector: Option<Connector>,
     pub problems: Vec<Fault>,
     /// For a Debezium config, the option that each of `problems` is about, in the same order.
-    pub options: Vec<String>,
+    pub problem_options: Vec<String>,
 }
 
 /// Parses the text of the file at `path`. Without a `name` key, the connector is named after the file.
@@ -75,7 +75,7 @@ fn parse_document(document: &Document<'_>, file_stem: Option<String>) -> Loaded 
         problems.push(fault);
         options.push(document.origin(offset).unwrap_or_default().to_owned());
     }
-    Loaded { file: document.file.to_owned(), connector, problems, options }
+    Loaded { file: document.file.to_owned(), connector, problems, problem_options: options }
 }
 
 fn report_syntax_error(document: &Document<'_>, error: &toml::de::Error) {
@@ -124,9 +124,9 @@ fn read_connector<'a>(
 
     let KafkaSection { settings: mut kafka, checkpoints } = kafka?;
     let mut postgres = postgres?;
-    let outbox_topics = sources.outboxes_and_messages.iter().map(OutboxConfig::topics);
+    let outbox_topics = sources.outboxes_and_messages.iter().map(OutboxConfig::topic_template);
     kafka.event_topics =
-        outbox_topics.chain(sources.tables.iter().map(TableConfig::topics)).cloned().collect();
+        outbox_topics.chain(sources.tables.iter().map(TableConfig::topic_template)).cloned().collect();
     let mut outboxes = sources.outboxes_and_messages;
     let messages = outboxes.split_off(sources.outbox_count);
     postgres.wants_updates = outboxes.iter().any(|outbox| outbox.stops_at_update);
@@ -137,10 +137,10 @@ fn read_connector<'a>(
 
     let has_default_slot = postgres.slot == default_slot(&name);
     let has_default_checkpoint_topic =
-        checkpoints == CheckpointPlace::Kafka && kafka.checkpoint_topic == default_checkpoint_topic(&name);
+        checkpoints == CheckpointLocation::Kafka && kafka.checkpoint_topic == default_checkpoint_topic(&name);
     let origin = ConnectorOrigin {
         is_named_by_file: !has_explicit_name && has_default_slot,
-        names_its_places: !has_default_slot && !has_default_checkpoint_topic,
+        survives_rename: !has_default_slot && !has_default_checkpoint_topic,
         is_from_api: environment.is_from_api,
     };
     Some(Connector {
@@ -154,14 +154,14 @@ fn read_connector<'a>(
         outbox_patterns,
         tables,
         table_patterns,
-        passed_over: Vec::new(),
+        skipped_tables: Vec::new(),
         messages,
         routing,
         registry,
         contracts: contracts.unwrap_or_default(),
         dead_letter_limit: dead_letter_limit.unwrap_or(DEFAULT_DEAD_LETTER_LIMIT) as u64,
         translation_warnings: Vec::new(),
-        shown: Default::default(),
+        masked_options: Default::default(),
     })
 }
 

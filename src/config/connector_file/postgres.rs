@@ -3,7 +3,7 @@
 use crate::config::defaults::{
     MAX_IDENTIFIER_BYTES, default_publication, default_slot, default_table_publication,
 };
-use crate::config::environment::{Environment, STAND_IN};
+use crate::config::environment::{Environment, MISSING_SECRET};
 use crate::config::section::Section;
 use crate::postgres::{Conninfo, Settings};
 use crate::support::credentials::aws::{self, Signer};
@@ -69,7 +69,7 @@ pub fn read_conninfo(
 
     let url_field = url_field?;
     let url = url_field.reloading_text(Conninfo::escape_after)?;
-    let mut conninfo = match parse_url(url.first().trim(), environment) {
+    let mut conninfo = match parse_url(url.initial().trim(), environment) {
         Ok(conninfo) => conninfo,
         Err(why) => {
             let fix =
@@ -100,8 +100,8 @@ fn parse_url(url: &str, environment: &Environment<'_>) -> Result<Conninfo, Strin
     if environment.allows_missing_secrets {
         // The `PG*` variables here belong to whoever grants the permissions, and not to the connector.
         // If the whole URL is a missing secret, it is read as an empty one.
-        let variable = |name: &str| (name == "USER").then(|| STAND_IN.into());
-        Conninfo::parse(url.trim_start_matches(STAND_IN), variable)
+        let variable = |name: &str| (name == "USER").then(|| MISSING_SECRET.into());
+        Conninfo::parse(url.trim_start_matches(MISSING_SECRET), variable)
     } else if environment.is_from_api {
         // A user of the API must not get to use the worker's own `PG*` variables or `~/.pgpass`.
         Conninfo::parse(url, |name| (name == "HOME").then(|| "/nonexistent".into()))

@@ -20,7 +20,7 @@ pub fn read_target(section: &mut Section<'_>, prefix: &str, example: &'static st
         });
     }
     let field = section.require("table", example)?;
-    match Identifier::path(&field.text()?).as_deref() {
+    match Identifier::parse_path(&field.text()?).as_deref() {
         Some([table]) => Some(SourceTarget::named(Identifier::new(DEFAULT_SCHEMA), table.clone())),
         Some([schema, table]) => Some(SourceTarget::named(schema.clone(), table.clone())),
         _ => field.refuse(
@@ -32,7 +32,7 @@ pub fn read_target(section: &mut Section<'_>, prefix: &str, example: &'static st
 
 fn read_selector(section: &mut Section<'_>, tables: &Field<'_>, prefix: &str) -> Option<Selector> {
     let none_of = match section.get("except") {
-        Some(field) => field.patterns(Pattern::in_any_case),
+        Some(field) => field.patterns(Pattern::case_insensitive),
         None => Some(Vec::new()),
     };
     let prefixed_name = section.get("prefixed_name").and_then(|field| field.patterns(Pattern::new)?.pop());
@@ -40,7 +40,7 @@ fn read_selector(section: &mut Section<'_>, tables: &Field<'_>, prefix: &str) ->
         field.report("is set together with `tables`", "Remove one, or give it a section of its own.");
     }
     Some(Selector {
-        any_of: tables.patterns(Pattern::in_any_case)?,
+        any_of: tables.patterns(Pattern::case_insensitive)?,
         none_of: none_of?,
         prefixed: prefixed_name.map(|pattern| (prefix.to_owned(), pattern)),
     })

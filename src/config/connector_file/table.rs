@@ -2,7 +2,7 @@
 
 use outfall_core::capture::typed::Types;
 use outfall_core::capture::{
-    DefaultTimestamp, Deletes, EnvelopeField, FlatRows, Format, KeyRule, Pattern, TableConfig, Template,
+    DefaultTimestamp, EnvelopeField, FlatDeletes, FlatRows, Format, KeyRule, Pattern, TableConfig, Template,
     header,
 };
 use outfall_core::event::{Identifier, Operation};
@@ -106,10 +106,10 @@ fn read_flat_format(section: &mut Section<'_>) -> Option<FlatRows> {
         return None;
     }
     let deletes = [
-        ("tombstone", Deletes::Tombstone),
-        ("null", Deletes::Null),
-        ("mark", Deletes::Marked),
-        ("drop", Deletes::Dropped),
+        ("tombstone", FlatDeletes::Tombstone),
+        ("null", FlatDeletes::Null),
+        ("mark", FlatDeletes::Marked),
+        ("drop", FlatDeletes::Dropped),
     ];
     Some(FlatRows {
         deletes: section.choose("deletes", &deletes),
@@ -159,7 +159,7 @@ fn read_key_rule(item: &Field<'_>) -> Option<KeyRule> {
     let tables = section.require("tables", EXAMPLE);
     let columns = section.require("columns", EXAMPLE);
     section.finish();
-    let tables = tables?.patterns(Pattern::in_any_case)?.pop()?;
+    let tables = tables?.patterns(Pattern::case_insensitive)?.pop()?;
     Some(KeyRule { tables: Some(tables), columns: read_column_names(&columns?)? })
 }
 
@@ -177,7 +177,7 @@ fn read_column_patterns(section: &mut Section<'_>, key: &'static str) -> Option<
     if field.items().filter_map(|item| item.text()).any(is_comma_list) {
         return field.refuse("has several names in one string", "Write it like [\"a\", \"b\"].");
     }
-    field.patterns(Pattern::in_any_case)
+    field.patterns(Pattern::case_insensitive)
 }
 
 fn read_operations(field: &Field<'_>) -> Option<Vec<Operation>> {

@@ -6,15 +6,15 @@ use outfall_core::capture::{ChangeEncoder, ChangeOrigin, Routing, TableConfig};
 use outfall_core::event::{Batch, Column, ColumnType, OldRow, RowChange, TableShape, Value};
 
 use super::parse;
-use crate::config::{Defaults, Environment};
+use crate::config::{Environment, WorkerDefaults};
 
 fn table_config(keys: &str) -> TableConfig {
     let text = format!(
         "[postgres]\nurl = 'postgres://a@b/c'\n[kafka]\nbrokers = 'k:1'\n[[table]]\ntable = 't'\n{keys}"
     );
     let path = "shop.toml".as_ref();
-    let defaults = Defaults::default();
-    let loaded = parse(&text, path, &Environment::of_file(path, &defaults));
+    let defaults = WorkerDefaults::default();
+    let loaded = parse(&text, path, &Environment::for_file(path, &defaults));
     assert_eq!(loaded.problems, []);
     loaded.connector.unwrap().tables.remove(0)
 }
@@ -24,7 +24,7 @@ fn table_config(keys: &str) -> TableConfig {
 /// `published` is how many of the change's records an earlier run has already published.
 fn records(keys: &str, change: &RowChange<'_>, published: u64) -> Vec<String> {
     let column = |(name, base): (&str, &str)| {
-        Column::of(name.into(), ColumnType { base: base.into(), ..ColumnType::default() })
+        Column::with_type(name.into(), ColumnType { base: base.into(), ..ColumnType::default() })
     };
     let shape = TableShape {
         oid: 1,
@@ -34,7 +34,13 @@ fn records(keys: &str, change: &RowChange<'_>, published: u64) -> Vec<String> {
     let config = table_config(keys);
     let encoder = ChangeEncoder::new(0, &config, &Routing::default(), &shape, &["id".into()], "db").unwrap();
     let mut batch = Batch::default();
-    encoder.record(change, &ChangeOrigin { published, ..ChangeOrigin::default() }, &mut batch).unwrap();
+    encoder
+        .write_change(
+            change,
+            &ChangeOrigin { published_positions: published, ..ChangeOrigin::default() },
+            &mut batch,
+        )
+        .unwrap();
     let text = |bytes: Option<&[u8]>| String::from_utf8_lossy(bytes.unwrap_or(b"-")).into_owned();
     batch
         .events()

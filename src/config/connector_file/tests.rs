@@ -6,7 +6,7 @@ use outfall_core::capture::OldRows;
 use proptest::prelude::*;
 
 use super::{Loaded, parse};
-use crate::config::{Defaults, Environment};
+use crate::config::{Environment, WorkerDefaults};
 use crate::kafka::Delivery;
 
 const MINIMAL_FILE: &str = r#"[postgres]
@@ -19,9 +19,9 @@ table = "public.outbox"
 
 fn read(text: &str) -> Loaded {
     let path = Path::new("dir/My Shop.toml");
-    let defaults = Defaults::default();
+    let defaults = WorkerDefaults::default();
     let variable = |name: &str| (name == "DB_PASSWORD").then(|| "hunter2@/:%${x}".to_owned());
-    parse(text, path, &Environment { variable: &variable, ..Environment::of_file(path, &defaults) })
+    parse(text, path, &Environment { variable: &variable, ..Environment::for_file(path, &defaults) })
 }
 
 fn problems(text: &str) -> Vec<String> {
@@ -60,7 +60,7 @@ fn letter_case_spaces_and_either_list_form_read_alike() {
     let connector = read(text).connector.unwrap();
     assert_eq!(connector.kafka.brokers, "a:1,b:2,c:3");
     assert_eq!(connector.kafka.delivery, Delivery::AtLeastOnce);
-    assert_eq!(connector.kafka.properties["linger.ms"].first(), "5");
+    assert_eq!(connector.kafka.properties["linger.ms"].initial(), "5");
     assert_eq!(connector.outboxes[0].old_rows, OldRows::Publish);
     assert_eq!(connector.outboxes[0].metadata_headers, Some(vec!["a".into(), "b".into()]));
 }

@@ -92,7 +92,7 @@ pub async fn page(
             is_corrected: flag(10)?,
         })
     };
-    session.shun_sorts(READING).await?;
+    session.disable_sorts(READING).await?;
     session
         .bound_query(READING, &sql, &[&after])
         .await?
@@ -140,7 +140,7 @@ impl<'a> AdminTransaction<'a> {
         let sql = format!(
             "WITH done AS (UPDATE outfall.dead_letters SET {change} WHERE {condition} AND {WAITING} RETURNING 1) SELECT count(*) FROM done"
         );
-        Row::only(self.session.long_query("change the dead letters", &sql).await?)?.get(0)
+        Row::first_of(self.session.long_query("change the dead letters", &sql).await?)?.get(0)
     }
 
     /// The letter's cells as they were before any correction.
@@ -157,7 +157,7 @@ impl<'a> AdminTransaction<'a> {
             "UPDATE outfall.dead_letters SET original = coalesce(original, cells), cells = $3, bytes = $4 WHERE slot = $1 AND position = $2 AND {WAITING}"
         );
         let values: [&(dyn ToSql + Sync); 4] =
-            [&self.slot, &letter.position, &letter.cells, &(letter.bytes() as i64)];
+            [&self.slot, &letter.position, &letter.cells, &(letter.size_bytes() as i64)];
         self.session.bound_query("correct the dead letter", &sql, &values).await.map(drop)
     }
 
@@ -196,7 +196,8 @@ impl<'a> AdminTransaction<'a> {
             literal(&serde_json::to_string(replay).expect("a replay has only text")),
             selection.sql(after)
         );
-        Row::only(self.session.long_query(&format!("copy the rows of {}", table.name), &sql).await?)?.get(0)
+        Row::first_of(self.session.long_query(&format!("copy the rows of {}", table.name), &sql).await?)?
+            .get(0)
     }
 
     /// Returns a position that the slot passes only once the run has seen the change.

@@ -130,7 +130,7 @@ pub async fn page(
             version: row.try_get(10).ok()?,
         })
     };
-    session.shun_sorts(READING).await?;
+    session.disable_sorts(READING).await?;
     session
         .bound_query(READING, &sql, &[&slot, &after])
         .await?

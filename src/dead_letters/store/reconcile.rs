@@ -30,7 +30,7 @@ pub const BACKFILL_NOTE: &str = "read again by a backfill, with its id in cell "
 
 /// A condition that holds if `checkpoint` does not cover the position in `column`.
 pub fn is_beyond(checkpoint: &Checkpoint, column: &str) -> String {
-    let boundary = checkpoint.boundary();
+    let boundary = checkpoint.last_covered_position();
     match checkpoint.cursor {
         // A backfill's positions sort before the part of a transaction that is already published.
         Some(cursor) if checkpoint.backfill.remaining() > 0 => {
@@ -76,7 +76,7 @@ fn take_back(slot: &str, condition: &str) -> String {
 
 /// Moves noted letters, and refusals, to the positions that their events have under `checkpoint`.
 async fn follow_notes(session: &Session, slot: &str, checkpoint: &Checkpoint) -> Result<String, Fault> {
-    let boundary = checkpoint.boundary().to_string();
+    let boundary = checkpoint.last_covered_position().to_string();
     let generation = &boundary[..4];
     let backfill_prefix = format!("{}-0000000000000000-", &boundary[..21]);
     let done = checkpoint.backfill.done;
@@ -147,7 +147,7 @@ pub async fn close_generation(
          UPDATE outfall.replays SET after_lsn = '0/0' WHERE slot = {name} AND after_lsn > pg_current_wal_insert_lsn()"
     );
     session.long_query(SETTLING, &sql).await?;
-    tidy(session, slot, checkpoint.map(Checkpoint::boundary).unwrap_or_default()).await?;
+    tidy(session, slot, checkpoint.map(Checkpoint::last_covered_position).unwrap_or_default()).await?;
     let note = format!(
         "INSERT INTO outfall.refusals SELECT slot, position, '{NOTE}' FROM outfall.dead_letters WHERE slot = {name} \
            AND left(position, 4) = {generation} AND ({is_backfilled_again} OR ({is_read_again} AND {DECIDED})) ON CONFLICT DO NOTHING"

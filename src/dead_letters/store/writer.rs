@@ -79,7 +79,7 @@ impl DeadLetterWriter {
             let derived: Vec<_> = letters
                 .iter()
                 .map(|letter| {
-                    (letter.shape.table.to_string(), shape_json(&letter.shape), letter.bytes() as i64)
+                    (letter.shape.table.to_string(), shape_json(&letter.shape), letter.size_bytes() as i64)
                 })
                 .collect();
             let (mut values, mut rows) = (Vec::<&(dyn ToSql + Sync)>::new(), Vec::new());

@@ -13,7 +13,7 @@ use super::providers::is_single_reference;
 use super::{older_spellings, options};
 use crate::config::files::has_extension;
 
-pub const CLASS: &str = "io.debezium.connector.postgresql.PostgresConnector";
+pub const CONNECTOR_CLASS: &str = "io.debezium.connector.postgresql.PostgresConnector";
 /// The Debezium release whose options and records Outfall follows.
 pub const VERSION: &str = "3.7.1.Final";
 
@@ -85,8 +85,8 @@ fn check_size(config: ConnectConfig) -> Result<ConnectConfig, String> {
 }
 
 /// Returns whether `name` is Debezium's Postgres connector. Kafka Connect also accepts a class's short names.
-pub fn is_class(name: &str) -> bool {
-    [CLASS, "PostgresConnector", "Postgres"].contains(&name.trim())
+pub fn is_connector_class(name: &str) -> bool {
+    [CONNECTOR_CLASS, "PostgresConnector", "Postgres"].contains(&name.trim())
 }
 
 /// Returns the name under which Kafka Connect stores the connector's offsets.
@@ -103,7 +103,7 @@ pub fn drops_slot(config: &ConnectConfig) -> bool {
 /// Returns an option's value as the API may show it.
 ///
 /// A secret is masked, and so is an unknown option, which could be one. A plain reference is safe to show.
-pub fn shown(key: &str, value: &str) -> String {
+pub fn mask_secret(key: &str, value: &str) -> String {
     let key = key.to_ascii_lowercase();
     let is_secret = SECRET_WORDS.iter().any(|word| key.contains(word));
     let is_known =

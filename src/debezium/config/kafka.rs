@@ -5,7 +5,7 @@ use toml_edit::{Array, InlineTable};
 use super::option_reader::OptionReader;
 use super::producer_overrides::{self, KafkaLogin};
 use super::toml_builder::{SectionBuilder, literal, literals};
-use crate::config::STAND_IN;
+use crate::config::MISSING_SECRET;
 
 pub fn section(reader: &mut OptionReader<'_>) -> SectionBuilder {
     let mut section = SectionBuilder::default();
@@ -46,7 +46,7 @@ fn write_brokers(reader: &mut OptionReader<'_>, section: &mut SectionBuilder) {
     } else if let Some(brokers) = worker_brokers {
         section.set_literal("brokers", brokers, key);
     } else if environment.allows_missing_secrets {
-        section.set_literal("brokers", STAND_IN, key);
+        section.set_literal("brokers", MISSING_SECRET, key);
     } else {
         let fix = "Give --brokers, or set OUTFALL_BROKERS.";
         reader.refuse(key, "is not set, and the worker has no brokers either", fix);

@@ -39,7 +39,8 @@ mod transforms;
 mod translate;
 
 pub use connect_config::{
-    CLASS, ConnectConfig, VERSION, drops_slot, from_json, is_class, parse, server_name, shown,
+    CONNECTOR_CLASS, ConnectConfig, VERSION, drops_slot, from_json, is_connector_class, mask_secret, parse,
+    server_name,
 };
 pub use translate::{Translation, load, translate};
 

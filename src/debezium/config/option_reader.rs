@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use outfall_core::fault::{Code, Fault};
-use outfall_core::text::{nearest, quoted};
+use outfall_core::text::{closest_match, quoted};
 
 use super::connect_config::ConnectConfig;
 use super::options::{self, Treatment};
@@ -271,7 +271,7 @@ impl<'a> OptionReader<'a> {
         let mut warning =
             format!("the key {} is unknown, and is ignored as Kafka Connect ignores it.", quoted(key));
         let known_keys = self.read_keys.iter().map(String::as_str).chain(options::names());
-        if let Some(suggestion) = nearest(key, known_keys)
+        if let Some(suggestion) = closest_match(key, known_keys)
             && strsim::levenshtein(&key.to_lowercase(), suggestion) <= MAX_TYPO_DISTANCE
         {
             warning += &format!(" Did you mean \"{suggestion}\"?");

@@ -22,7 +22,7 @@ pub fn section(reader: &mut OptionReader<'_>) -> SectionBuilder {
     section.set("url", connection_string(reader), "database.hostname");
     section.set_literal("slot", &reader.get_or_default("slot.name"), "slot.name");
     section.set_literal("publication", &reader.get_or_default("publication.name"), "publication.name");
-    if !reader.environment.defaults.is_cut_over {
+    if !reader.environment.defaults.slot_is_handed_over {
         section.set("adopt_slot", true, "slot.name");
     }
     let key = "publication.autocreate.mode";

@@ -128,7 +128,7 @@ fn heartbeat_table_pattern(reader: &mut OptionReader<'_>) -> Option<String> {
 /// Returns one target for each table if the include list has only plain names, or else one target for all.
 fn targets(lists: &TableLists) -> Vec<Target> {
     let exclude: Result<Vec<_>, _> =
-        lists.exclude.iter().map(|pattern| Pattern::in_any_case(pattern)).collect();
+        lists.exclude.iter().map(|pattern| Pattern::case_insensitive(pattern)).collect();
     let names: Option<Vec<_>> = lists.include.iter().map(|pattern| as_plain_name(pattern)).collect();
     let Some(names) = names else { return vec![Target::Patterns { topic_pattern: None }] };
     // An invalid pattern goes into the file as it is, and the file's parser reports it.

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::config::defaults::DEFAULT_UNAVAILABLE_PLACEHOLDER;
-use crate::config::{Connector, Defaults, Environment, Loaded, WorkerFlags, WorkerSettings};
+use crate::config::{Connector, Environment, Loaded, WorkerDefaults, WorkerFlags, WorkerSettings};
 use crate::kafka::Delivery;
 
 const MINIMAL_CONFIG: &str = "connector.class=io.debezium.connector.postgresql.PostgresConnector
@@ -20,7 +20,7 @@ transforms=o
 transforms.o.type=io.debezium.transforms.outbox.EventRouter
 ";
 
-fn defaults() -> Defaults {
+fn defaults() -> WorkerDefaults {
     let flags =
         WorkerFlags { values: vec![("brokers", Some("kafka:9092".into()))], ..WorkerFlags::default() };
     WorkerSettings::load(&flags, |_| None).unwrap().defaults().unwrap()
@@ -32,7 +32,7 @@ fn with<T>(more: &str, work: impl FnOnce(&ConnectConfig, &Environment<'_>) -> T)
     let defaults = defaults();
     let variable = |name: &str| (name == "SECRET").then(|| "hunter2 '\\${x}".to_owned());
     let config = parse(&(MINIMAL_CONFIG.to_owned() + &more.replace('~', "transforms.o.")), path).unwrap();
-    work(&config, &Environment { variable: &variable, ..Environment::of_file(path, &defaults) })
+    work(&config, &Environment { variable: &variable, ..Environment::for_file(path, &defaults) })
 }
 
 fn loaded(more: &str) -> Loaded {
@@ -98,7 +98,7 @@ fn what_would_change_the_records_is_refused_by_name() {
         ("connector.class=io.debezium.connector.mysql.MySqlConnector", "connector.class"),
     ] {
         let loaded = loaded(line);
-        assert_eq!(loaded.options, [option], "{:?}", loaded.problems);
+        assert_eq!(loaded.problem_options, [option], "{:?}", loaded.problems);
         assert!(loaded.problems[0].cause.contains(option), "{}", loaded.problems[0]);
     }
     assert_eq!(
@@ -120,9 +120,9 @@ fn secrets_arrive_whole_and_stay_out_of_a_plan() {
             format!("database.password={written}\n{jaas} username=\"u\" password=\"hunter2 \\\\\" x\";");
         let connector = connector(&more);
         assert_eq!(connector.postgres.conninfo.password.unwrap().expose(), expected);
-        assert_eq!(connector.kafka.properties["sasl.password"].first(), "hunter2 \" x");
+        assert_eq!(connector.kafka.properties["sasl.password"].initial(), "hunter2 \" x");
         let plan = with(&more, |config, environment| translate(config, "", environment, true).text);
-        assert!(!format!("{plan} {:?}", connector.shown).contains("hunter2"), "{plan}");
+        assert!(!format!("{plan} {:?}", connector.masked_options).contains("hunter2"), "{plan}");
     }
 }
 

@@ -2,7 +2,7 @@
 
 use outfall_core::fault::Fault;
 
-use super::connect_config::{CLASS, ConnectConfig, is_class, shown};
+use super::connect_config::{CONNECTOR_CLASS, ConnectConfig, is_connector_class, mask_secret};
 use super::option_reader::{Findings, OptionReader};
 use super::toml_builder::{RenderedFile, SectionBuilder};
 use super::{converters, kafka, postgres, sources};
@@ -31,8 +31,8 @@ pub fn translate(
     hides_secrets: bool,
 ) -> Translation {
     let mut reader = OptionReader::new(config, source, environment, hides_secrets);
-    if reader.require("connector.class").is_some_and(|class| !is_class(&class)) {
-        let fix = format!("Outfall can replace only {CLASS}.");
+    if reader.require("connector.class").is_some_and(|class| !is_connector_class(&class)) {
+        let fix = format!("Outfall can replace only {CONNECTOR_CLASS}.");
         reader.refuse("connector.class", "is not Debezium's connector for Postgres", &fix);
     }
 
@@ -57,12 +57,13 @@ pub fn load(config: &ConnectConfig, source: &str, environment: &Environment<'_>)
     let Translation { text, problems, warnings, origins, .. } = translate(config, source, environment, false);
     if !problems.is_empty() {
         let (options, problems) = problems.into_iter().unzip();
-        return Loaded { file: source.to_owned(), connector: None, problems, options };
+        return Loaded { file: source.to_owned(), connector: None, problems, problem_options: options };
     }
     let mut loaded = connector_file::parse_translated(&text, source, &origins, environment);
     if let Some(connector) = &mut loaded.connector {
         connector.translation_warnings = warnings;
-        connector.shown = config.iter().map(|(key, value)| (key.clone(), shown(key, value))).collect();
+        connector.masked_options =
+            config.iter().map(|(key, value)| (key.clone(), mask_secret(key, value))).collect();
     }
     loaded
 }

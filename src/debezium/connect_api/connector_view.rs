@@ -108,8 +108,8 @@ impl ConnectorView {
 
 /// The config that the API shows for a connector which comes from a file.
 fn config_of_file(name: &str, connector: &Connector) -> ConnectConfig {
-    let mut config = connector.shown.clone();
-    config.entry("connector.class".into()).or_insert(config::CLASS.into());
+    let mut config = connector.masked_options.clone();
+    config.entry("connector.class".into()).or_insert(config::CONNECTOR_CLASS.into());
     config.insert("name".into(), name.into());
     config.insert("outfall.file".into(), connector.file.clone());
     config

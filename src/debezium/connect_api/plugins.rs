@@ -35,11 +35,15 @@ pub struct Problem {
 }
 
 pub async fn list() -> ApiResult {
-    ok(json!([{ "class": config::CLASS, "type": "source", "version": config::VERSION }]))
+    ok(json!([{ "class": config::CONNECTOR_CLASS, "type": "source", "version": config::VERSION }]))
 }
 
 pub async fn definitions(Path(plugin): Path<String>) -> ApiResult {
-    if config::is_class(&plugin) { ok(all_definitions()) } else { Err(not_found("Plugin", &plugin)) }
+    if config::is_connector_class(&plugin) {
+        ok(all_definitions())
+    } else {
+        Err(not_found("Plugin", &plugin))
+    }
 }
 
 /// Replies with the definition, the value and the errors of every option.
@@ -49,11 +53,12 @@ pub async fn validate(
     body: Bytes,
 ) -> ApiResult {
     let config = parse_config(&parse_body(&body)?)?;
-    let has_known_class = config.get("connector.class").is_some_and(|class| config::is_class(class));
-    if !config::is_class(&plugin) || !has_known_class {
+    let has_known_class =
+        config.get("connector.class").is_some_and(|class| config::is_connector_class(class));
+    if !config::is_connector_class(&plugin) || !has_known_class {
         return Err(bad_request(format!(
             "The plug-in and `connector.class` must both be {}.",
-            config::CLASS
+            config::CONNECTOR_CLASS
         )));
     }
     let name = config.get("name").map_or("", |name| name.trim());
@@ -69,7 +74,7 @@ pub async fn validate(
     let configs: Vec<_> =
         definitions.iter().map(|definition| validated_option(definition, &config, &problems)).collect();
     ok(json!({
-        "name": config::CLASS,
+        "name": config::CONNECTOR_CLASS,
         "error_count": problems.len(),
         "groups": [COMMON_GROUP, UNUSED_GROUP],
         "configs": configs,
@@ -80,7 +85,7 @@ pub async fn validate(
 pub async fn validate_config(worker: &Worker, name: &str, config: &ConnectConfig) -> Validation {
     let loaded = worker.load(name, config, |_| true);
     let Some(connector) = loaded.connector.filter(|_| loaded.problems.is_empty()) else {
-        let problems = loaded.options.into_iter().zip(loaded.problems);
+        let problems = loaded.problem_options.into_iter().zip(loaded.problems);
         let problems = problems.map(|(option, fault)| Problem { option, fault }).collect();
         return Validation { problems, warnings: Vec::new() };
     };
@@ -139,7 +144,7 @@ fn validated_option(definition: &Value, config: &ConnectConfig, problems: &[Prob
     let own_problems = problems.iter().filter(|problem| problem.option == name);
     let errors: Vec<_> = own_problems.map(|problem| problem.fault.to_string()).collect();
     let value = match config.get(name) {
-        Some(value) => json!(config::shown(name, value)),
+        Some(value) => json!(config::mask_secret(name, value)),
         None => definition["default_value"].clone(),
     };
     json!({

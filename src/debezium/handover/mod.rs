@@ -11,7 +11,7 @@ mod search;
 use outfall_core::checkpoint::{Checkpoint, Cursor, Stage};
 use outfall_core::event::{BatchEntry, Lsn, Mark};
 use outfall_core::fault::{Code, Fault};
-use outfall_core::text::{grouped, quoted};
+use outfall_core::text::{quoted, with_commas};
 use search::Search;
 
 use super::offsets::Offset;
@@ -95,7 +95,7 @@ impl RepairSession {
         if published.len() > MAX_EVENTS / 10 * 9 {
             let cause = format!(
                 "more than {} events were published after the last stored position",
-                grouped(MAX_EVENTS as u64 / 10 * 9)
+                with_commas(MAX_EVENTS as u64 / 10 * 9)
             );
             return Err(Fault::new(
                 Code::Connect,
@@ -122,7 +122,7 @@ impl RepairSession {
             (Search::new(&self.connector, &self.survey), Vec::new(), None);
         let (pending, end) = (
             SlotBacklog::open(&self.connector, &self.session).await?,
-            Server::mark_now(&self.session).await?,
+            Server::mark_wal_position(&self.session).await?,
         );
         let mut reading = pending.start(&self.connector, &self.survey, start).await?;
         while reading.reached < end && published.len() < MAX_EVENTS {
@@ -180,14 +180,14 @@ impl RepairSession {
                     {
                         (checkpoint.lsn, checkpoint.cursor) = (lsn, None)
                     }
-                    BatchEntry::Mark(Mark::Passed(_)) => settled.bad_rows += 1,
+                    BatchEntry::Mark(Mark::Skipped(_)) => settled.bad_rows += 1,
                     BatchEntry::Mark(_) => {}
                     BatchEntry::Event(event) => {
                         if published.next() != Some(&true) {
                             let pin =
                                 pipeline::send(&mut self.store.producer, event, checkpoint, &mut traffic)
                                     .await?;
-                            pin.into_iter().for_each(|pin| checkpoint.pin(pin));
+                            pin.into_iter().for_each(|pin| checkpoint.pin_topic(pin));
                             settled.sent += 1;
                         }
                         let position = event.position();

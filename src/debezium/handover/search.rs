@@ -48,7 +48,7 @@ impl<'a> Search<'a> {
     }
 
     pub fn add(&mut self, event: Event<'_>, transaction: &Transaction) {
-        if self.connector.source(event.outbox()).outbox().is_none() {
+        if self.connector.source(event.source_index()).outbox().is_none() {
             return self.events.push(None);
         }
         let digest = self.digest(event.topic(), event.header(header::ID), [event.key(), event.value()]);

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use outfall_core::fault::{Code, Fault};
-use outfall_core::text::{counted, grouped, printable, shell_word};
+use outfall_core::text::{counted, printable, shell_word, with_commas};
 use tokio_util::sync::CancellationToken;
 
 use super::arguments::{Live, Migrate};
@@ -137,9 +137,10 @@ fn describe_cutover(outcome: Option<&cutover::Outcome>, file: &str) -> String {
 
 fn report_shadow(report: &shadow::Report, json: bool) -> Result<Exit, CommandError> {
     let describe = |(what, finding): (_, &shadow::Finding)| {
-        format!("{what}: {}, such as the ids {}\n", grouped(finding.count), finding.ids.join(", "))
+        format!("{what}: {}, such as the ids {}\n", with_commas(finding.count), finding.ids.join(", "))
     };
-    let summary = format!("{} of {} are equal.\n", grouped(report.equal), counted(report.compared, "record"));
+    let summary =
+        format!("{} of {} are equal.\n", with_commas(report.equal), counted(report.compared, "record"));
     if json {
         print_json(report)
     } else {

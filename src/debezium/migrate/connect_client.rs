@@ -56,7 +56,7 @@ impl ConnectClient {
 
     /// The path of one of the connector's resources, such as `/connectors/shop-orders/status`. Faults show
     /// this path, so `-` and `_` are left unescaped.
-    pub fn path(&self, resource: &str) -> String {
+    pub fn resource_path(&self, resource: &str) -> String {
         format!("/connectors/{}/{resource}", escape(&self.name)).replace("%2D", "-").replace("%5F", "_")
     }
 
@@ -72,7 +72,10 @@ impl ConnectClient {
             Some((parts.next()?.parse().ok()?, parts.next()?.parse().ok()?))
         };
         let plugins = plugins.as_array().into_iter().flatten();
-        Ok(plugins.filter(|plugin| plugin["class"] == config::CLASS).filter_map(major_and_minor).max())
+        Ok(plugins
+            .filter(|plugin| plugin["class"] == config::CONNECTOR_CLASS)
+            .filter_map(major_and_minor)
+            .max())
     }
 
     /// The topics that the connector has written to. The list is empty if the request fails, as it does when
@@ -92,7 +95,7 @@ impl ConnectClient {
     pub async fn set_stopped(&self, should_be_stopped: bool) -> Result<(), Fault> {
         let action = if should_be_stopped { "stop" } else { "resume" };
         let deadline = Instant::now() + WAIT_TIMEOUT;
-        self.call("PUT", &self.path(action), None).await?;
+        self.call("PUT", &self.resource_path(action), None).await?;
         while self.is_stopped().await? != should_be_stopped {
             if Instant::now() >= deadline {
                 let seconds = WAIT_TIMEOUT.as_secs();
@@ -121,12 +124,12 @@ impl ConnectClient {
     pub async fn set_offset(&self, config: &ConnectConfig, offset: &Offset) -> Result<(), Fault> {
         let partition = json!({ "server": config::server_name(config) });
         let body = json!({ "offsets": [{ "partition": partition, "offset": offset }] });
-        self.call("PATCH", &self.path("offsets"), Some(&body)).await?;
+        self.call("PATCH", &self.resource_path("offsets"), Some(&body)).await?;
         Ok(())
     }
 
     async fn get(&self, resource: &str) -> Result<Value, Fault> {
-        self.call("GET", &self.path(resource), None).await
+        self.call("GET", &self.resource_path(resource), None).await
     }
 
     /// Sends a request, and repeats it while the cluster starts or rebalances. Returns the reply's JSON, or

@@ -16,7 +16,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::Migration;
-use crate::config::{CheckpointPlace, Connector};
+use crate::config::{CheckpointLocation, Connector};
 use crate::debezium::config;
 use crate::debezium::handover::Reach;
 use crate::debezium::offsets::Offset;
@@ -95,7 +95,7 @@ pub async fn propose(migration: &Migration, connector: &Connector) -> Result<Pro
     }
     survey.server.require_free_slots(1)?;
     survey.plan_publications(&session, settings).await?;
-    if facts.checkpoint.is_none() && connector.checkpoints == CheckpointPlace::Kafka {
+    if facts.checkpoint.is_none() && connector.checkpoints == CheckpointLocation::Kafka {
         checkpoint_topic::validate_creation(&connector.kafka).await?;
     }
     let offset = migration.connect.offset(&migration.config).await?;
@@ -142,10 +142,10 @@ pub async fn act(migration: &Migration, connector: &Arc<Connector>) -> Result<Ou
     migration.connect.set_stopped(true).await?;
     step("after-debezium-stop");
     take_over(migration, connector).await.map_err(|failure| {
-        let mut fault = connector.explain(failure);
+        let mut fault = connector.fault_for(failure);
         fault.fix += &format!(
             " Debezium is stopped. Run this again, or give up with PUT {}.",
-            migration.connect.path("resume")
+            migration.connect.resource_path("resume")
         );
         fault
     })

@@ -7,7 +7,7 @@ use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{counted, quoted};
 
 use super::connect_client::ConnectClient;
-use crate::config::{Connector, Defaults};
+use crate::config::{Connector, WorkerDefaults};
 use crate::debezium::config::{ConnectConfig, Converter};
 use crate::kafka::{Consumer, Isolation, Range, Record};
 use crate::pipeline::topics::event_topics;
@@ -21,11 +21,11 @@ pub async fn from_topics(
     connect: &ConnectClient,
     config: &ConnectConfig,
     connector: &Connector,
-    defaults: &mut Defaults,
+    defaults: &mut WorkerDefaults,
 ) -> Result<Vec<String>, Fault> {
     let (records, mut findings) = (sample(connect, connector).await?, Vec::new());
     let is_structured = connector
-        .sections()
+        .outbox_sections()
         .any(|outbox| outbox.layout.expand.is_some() || !outbox.layout.envelope.is_empty())
         || connector.has_tables();
     for (part, known) in [("key", &mut defaults.key_converter), ("value", &mut defaults.value_converter)] {
@@ -35,7 +35,7 @@ pub async fn from_topics(
         let samples = Vec::from_iter(records.iter().filter_map(|record| {
             if part == "key" { record.key.as_deref() } else { record.value.as_deref() }
         }));
-        let converter = *known.insert(converter(&samples, (part == "value" && is_structured) || connector.sections().next().is_none()).ok_or_else(|| {
+        let converter = *known.insert(converter(&samples, (part == "value" && is_structured) || connector.outbox_sections().next().is_none()).ok_or_else(|| {
             let cause = format!("the connector leaves its {part} converter to the worker, and its topics have no records that show which it is");
             Fault::new(Code::File, cause, format!("Give --{part}-converter: string, bytes, json or json-with-schema."))
         })?);
@@ -46,7 +46,7 @@ pub async fn from_topics(
         ));
     }
     let is_ours = |name: &[u8]| {
-        connector.sections().any(|outbox| {
+        connector.outbox_sections().any(|outbox| {
             let names = outbox
                 .headers
                 .iter()

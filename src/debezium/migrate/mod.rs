@@ -16,7 +16,7 @@ use outfall_core::text::quoted;
 use serde::Serialize;
 
 use super::config::{self, ConnectConfig};
-use crate::config::{Connector, Defaults, Environment};
+use crate::config::{Connector, Environment, WorkerDefaults};
 use crate::pipeline;
 
 const IGNORED_SINCE_3_2: [&str; 2] = [".delete.handling.mode", ".drop.tombstones"];
@@ -26,7 +26,7 @@ pub struct Migration {
     pub connect: ConnectClient,
     pub config: ConnectConfig,
     pub connector: Arc<Connector>,
-    defaults: Defaults,
+    defaults: WorkerDefaults,
     /// What was learnt from the topics.
     findings: Vec<String>,
 }
@@ -38,10 +38,10 @@ pub struct Plan {
 }
 
 impl Migration {
-    pub async fn open(connect: ConnectClient, defaults: Defaults) -> Result<Migration, Vec<Fault>> {
+    pub async fn open(connect: ConnectClient, defaults: WorkerDefaults) -> Result<Migration, Vec<Fault>> {
         let one = |fault| vec![fault];
         let (mut config, mut defaults) =
-            (connect.config().await.map_err(one)?, Defaults { is_cut_over: true, ..defaults });
+            (connect.config().await.map_err(one)?, WorkerDefaults { slot_is_handed_over: true, ..defaults });
         match connect.debezium_version().await.map_err(one)? {
             Some(version) if version < (3, 2) => {
                 config.entry("extended.headers.enabled".into()).or_insert("false".into());
@@ -94,14 +94,14 @@ impl Migration {
     }
 }
 
-fn environment(defaults: &Defaults) -> Environment<'_> {
-    Environment::of_file("".as_ref(), defaults)
+fn environment(defaults: &WorkerDefaults) -> Environment<'_> {
+    Environment::for_file("".as_ref(), defaults)
 }
 
 fn load(
     connect: &ConnectClient,
     config: &ConnectConfig,
-    defaults: &Defaults,
+    defaults: &WorkerDefaults,
 ) -> Result<Connector, Vec<Fault>> {
     let loaded =
         config::load(config, &format!("the connector {}", quoted(&connect.name)), &environment(defaults));

@@ -52,7 +52,7 @@ pub async fn propose(migration: &Migration, connector: &Connector) -> Result<Pro
             return Err(Fault::new(
                 Code::Connect,
                 format!("the connector {name} is not stopped"),
-                format!("Stop it with PUT {}.", migration.connect.path("stop")),
+                format!("Stop it with PUT {}.", migration.connect.resource_path("stop")),
             ));
         }
     }
@@ -100,7 +100,7 @@ async fn require_sound(
 }
 
 pub async fn act(migration: &Migration, connector: &Arc<Connector>) -> Result<Outcome, Fault> {
-    let checkpoint = hand_back(connector).await.map_err(|failure| connector.explain(failure))?;
+    let checkpoint = hand_back(connector).await.map_err(|failure| connector.fault_for(failure))?;
     step("after-handing-back");
     let theirs = migration.connect.offset(&migration.config).await?;
     if theirs.is_none_or(|offset| offset.floor() < checkpoint.lsn) {

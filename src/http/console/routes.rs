@@ -19,7 +19,7 @@ use crate::contracts;
 use crate::http::api::{ApiError, ApiResult, ok};
 use crate::ops::status::WorkerReport;
 use crate::sandboxes::ledger::Sandbox;
-use crate::sandboxes::remote::Remote;
+use crate::sandboxes::remote::RouteServerClient;
 use crate::worker::{Member, Wanted, Worker};
 
 const ROUTE_MAP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -29,7 +29,7 @@ const OVERVIEW_SAMPLES: usize = 60;
 struct Console {
     worker: Arc<Worker>,
     /// `None` if the worker has no `--routes-url`. A bad URL does not stop the worker. The page shows its fault.
-    route_map: Option<Result<Remote, Fault>>,
+    route_map: Option<Result<RouteServerClient, Fault>>,
     history: History,
 }
 
@@ -39,7 +39,8 @@ struct ConnectorQuery {
 }
 
 pub fn router(worker: Arc<Worker>, settings: &WorkerSettings) -> Router {
-    let route_map_client = |url: &String| Remote::new(url, settings.api_token()?, ROUTE_MAP_TIMEOUT);
+    let route_map_client =
+        |url: &String| RouteServerClient::new(url, settings.api_token()?, ROUTE_MAP_TIMEOUT);
     let console = Console {
         worker: worker.clone(),
         route_map: settings.routes_url.as_ref().map(route_map_client),

@@ -35,7 +35,7 @@ impl UnacknowledgedEvents {
     pub fn add(&mut self, event: Event<'_>) -> usize {
         self.0.push(SentEvent {
             position: event.position(),
-            outbox: event.outbox(),
+            outbox: event.source_index(),
             timestamp_ms: event.timestamp_ms(),
         });
         self.0.len()
@@ -155,7 +155,7 @@ fn timestamp_rule(topic: &str, event: SentEvent, limits: Option<TopicLimits>) ->
         Some(max_age_ms) => TooOld::Delayed { max_age_ms },
         None => TooOld::Unchecked,
     };
-    Err(too_old.fault(topic, -lead_ms).or_set_aside(event.position))
+    Err(too_old.fault(topic, -lead_ms).offer_dead_letter(event.position))
 }
 
 /// A rule against events that are as large as the refused `content`, or clearly above the topic's `limit`.

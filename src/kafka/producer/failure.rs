@@ -41,7 +41,7 @@ impl From<Fault> for Failure {
 impl Failure {
     pub(super) fn refused(event: Event<'_>, why: String, fix: &'static str) -> Failure {
         let id = event.header(header::ID).map(<[u8]>::to_vec);
-        Failure::Event { outbox: event.outbox(), id, position: event.position(), why, fix, rule: None }
+        Failure::Event { outbox: event.source_index(), id, position: event.position(), why, fix, rule: None }
     }
 
     pub(super) fn breaks_rule(event: Event<'_>, rule: Rule) -> Failure {
@@ -49,7 +49,7 @@ impl Failure {
         let id = event.header(header::ID).map(<[u8]>::to_vec);
         let topic = String::from_utf8_lossy(event.topic()).into_owned();
         let rule = Some(Box::new((topic, rule)));
-        Failure::Event { outbox: event.outbox(), id, position: event.position(), why, fix, rule }
+        Failure::Event { outbox: event.source_index(), id, position: event.position(), why, fix, rule }
     }
 }
 

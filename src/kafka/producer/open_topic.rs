@@ -44,7 +44,7 @@ impl Producer {
         }
         let pinned = pins.get(&topic).copied();
         let partitions = self.open_event_topic(&topic, pinned).await.map_err(|fault| match fault.class {
-            Class::NeedsPerson => fault.or_set_aside(event.position()),
+            Class::NeedsPerson => fault.offer_dead_letter(event.position()),
             Class::Retry => fault,
         })?;
         if pinned.is_some() {

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use outfall_core::event::Event;
-use outfall_core::text::{quoted, size};
+use outfall_core::text::{format_bytes, quoted};
 use rdkafka::error::RDKafkaErrorCode as Kafka;
 
 use super::blame::NOT_AN_EVENT;
@@ -52,7 +52,9 @@ impl Producer {
                 Err(too_large_for_client(event))
             }
             Err(CallError { code: Kafka::TopicAuthorizationFailed, .. }) => {
-                Err(write_denied(&String::from_utf8_lossy(event.topic())).at(event.position()).into())
+                Err(write_denied(&String::from_utf8_lossy(event.topic()))
+                    .at_position(event.position())
+                    .into())
             }
             Err(error) => Err(self.explain(PUBLISHING, error).await),
         }
@@ -111,7 +113,9 @@ impl Producer {
             Some(TooOld::AtCommit { max_age_ms }) => {
                 Err(Failure::breaks_rule(event, Rule::TooOld { max_age_ms }))
             }
-            Some(too_old) => Err(too_old.fault(&topic_name(), age_ms).or_set_aside(event.position()).into()),
+            Some(too_old) => {
+                Err(too_old.fault(&topic_name(), age_ms).offer_dead_letter(event.position()).into())
+            }
         }
     }
 
@@ -175,7 +179,8 @@ fn choose_partition(event: Event<'_>, count: i32) -> Result<i32, Failure> {
 }
 
 fn too_large_for_client(event: Event<'_>) -> Failure {
-    let why = format!("at {} it is larger than the Kafka client accepts", size(event.size_bytes() as u64));
+    let why =
+        format!("at {} it is larger than the Kafka client accepts", format_bytes(event.size_bytes() as u64));
     let fix = "Raise \"message.max.bytes\" (and \"queue.buffering.max.kbytes\", if it is lower) in [kafka.properties], and the topic's max.message.bytes.";
     Failure::refused(event, why, fix)
 }

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use outfall_core::event::{Event, Position};
-use outfall_core::text::{quoted, size};
+use outfall_core::text::{format_bytes, quoted};
 
 use crate::kafka::ffi::Codec;
 use crate::kafka::topic_limits::{format_duration, now_ms};
@@ -75,9 +75,12 @@ impl Rule {
                 "A compacted topic takes no NULL key. Give such events a key, or change the topic's cleanup.policy.",
             ),
             Rule::TooLarge { limit, .. } => {
-                let limit = limit.map_or(String::new(), |limit| format!(" ({})", size(limit as u64)));
+                let limit = limit.map_or(String::new(), |limit| format!(" ({})", format_bytes(limit as u64)));
                 (
-                    format!("at {} it is larger than the topic {topic} accepts{limit}", size(bytes as u64)),
+                    format!(
+                        "at {} it is larger than the topic {topic} accepts{limit}",
+                        format_bytes(bytes as u64)
+                    ),
                     "Raise that topic's max.message.bytes.",
                 )
             }
@@ -169,7 +172,7 @@ mod tests {
     /// One event without a key, for the topic `t`.
     fn keyless(position: Position, value: &[u8], timestamp_ms: i64) -> Batch {
         let mut batch = Batch::default();
-        let mut event = batch.event(0, position, 500);
+        let mut event = batch.start_event(0, position, 500);
         event.timestamp(Some(timestamp_ms).filter(|ms| *ms != 0));
         event.topic(|out| std::io::Write::write_all(out, b"t")).unwrap();
         event.value(|out| std::io::Write::write_all(out, value)).unwrap();

@@ -16,7 +16,7 @@ use topics::Cluster;
 use super::recover::digests;
 use crate::backfill::work_table::SnapshotSession;
 use crate::backfill::{batches, copy};
-use crate::config::{CheckpointPlace, Connector, Loaded};
+use crate::config::{CheckpointLocation, Connector, Loaded};
 use crate::kafka::Delivery;
 use crate::pipeline::{self, Catalog};
 use crate::postgres::catalog::slot;
@@ -50,10 +50,11 @@ pub async fn check(loaded: Loaded) -> Report {
     if let Some(connector) = loaded.connector.map(Arc::new) {
         let connector = &*report.note(pipeline::resolve(&connector).await).unwrap_or(connector);
         report.connector = Some(connector.name.clone());
-        report.warnings.extend(connector.warnings().chain(connector.omissions()));
+        report.warnings.extend(connector.warnings().chain(connector.skipped_table_warnings()));
         let theirs = connector.clone();
         let forecast =
-            tokio::task::spawn_blocking(move || crate::contracts::operations::forecast(&theirs)).await;
+            tokio::task::spawn_blocking(move || crate::contracts::operations::check_before_run(&theirs))
+                .await;
         if let Some((problems, warnings)) =
             report.note(forecast.unwrap_or_else(|_| Err(Fault::internal("the check of the contracts"))))
         {
@@ -89,7 +90,7 @@ async fn check_postgres(
         Ok(outlook) => report.notes.push(outlook.into()),
         Err(outlook) => report.warnings.push(outlook.into()),
     }
-    if connector.checkpoints == CheckpointPlace::Postgres {
+    if connector.checkpoints == CheckpointLocation::Postgres {
         report.note(schema::CHECKPOINTS.inspect(&session).await);
     }
     check_chores(connector, &session, &survey, report).await;
@@ -98,7 +99,7 @@ async fn check_postgres(
         if slot.is_none() { (0..survey.tracked().len()).collect() } else { Vec::new() };
     if survey.server.can_stream()
         && let Some((_, identity)) = report.note(Replication::connect(&session).await)
-        && (shows_checkpoint || connector.checkpoints == CheckpointPlace::Postgres)
+        && (shows_checkpoint || connector.checkpoints == CheckpointLocation::Postgres)
         && let Some((facts, verdict)) =
             report.note(survey.forecast(&session, connector, &identity, slot.as_ref()).await)
     {
@@ -120,7 +121,7 @@ async fn check_postgres(
     if slot.as_ref().is_none_or(|state| state.holder.is_none()) {
         let has_backfill = new_tables
             .iter()
-            .any(|at| connector.source(*at).old_rows().when(slot.is_none()) == OldRows::Publish);
+            .any(|at| connector.source(*at).old_rows().resolve(slot.is_none()) == OldRows::Publish);
         let wanted = if has_backfill { BACKFILL_CONNECTIONS } else { RUN_CONNECTIONS };
         report.note(Server::require_free_connections(&session, wanted).await);
     }
@@ -136,7 +137,7 @@ async fn check_postgres(
     let mut wanted = tables::explain(connector, &session, &survey, report).await;
     for (table, index) in survey.tables.iter().zip(&survey.sources) {
         // A table that cannot be read, or that lacks a column, tells nothing here.
-        let view = SnapshotSession::open(session.sibling().await.ok()?, None).await.ok()?;
+        let view = SnapshotSession::open(session.connect_again().await.ok()?, None).await.ok()?;
         let topics =
             digests::topics(&view, table, &connector.outboxes[*index], "true", Some(SAMPLE_ROWS)).await;
         wanted.extend(topics.unwrap_or_default().into_iter().map(|topic| (*index, topic)));
@@ -169,7 +170,7 @@ async fn check_new_source(
 ) {
     let (Some(&source), Some(table)) = (survey.sources.get(at), survey.all_tables().nth(at)) else { return };
     let feed = connector.source(source);
-    let old_rows = feed.old_rows().when(is_first);
+    let old_rows = feed.old_rows().resolve(is_first);
     report.note(copy::check_old_rows(session, old_rows, table).await);
     if old_rows == OldRows::Publish && !copy::is_read_in_chunks(connector, source, table) {
         report

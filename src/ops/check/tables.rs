@@ -19,8 +19,10 @@ pub async fn explain(
 ) -> Vec<(usize, String)> {
     let mut topics = Vec::new();
     for (table, &source) in survey.captured.iter().zip(&survey.sources[survey.tables.len()..]) {
-        let (name, recorder) =
-            (&table.name, pipeline::change_encoder(connector, source, &table.shape(), table.own_key(), ""));
+        let (name, recorder) = (
+            &table.name,
+            pipeline::change_encoder(connector, source, &table.shape(), table.default_record_key(), ""),
+        );
         let (Some(identity), Ok(recorder)) =
             (report.note(replica_identity::read(session, table).await), recorder)
         else {
@@ -37,9 +39,9 @@ pub async fn explain(
             ));
         }
         let keyed = if key.is_empty() { String::new() } else { format!(" is keyed by {key}. It") };
-        match &identity.lacking {
-            Some(part) => report.warnings.push(replica_identity::lacking(part).to_string()),
-            None if identity.is_whole => report.notes.push(format!(
+        match &identity.table_without_identity {
+            Some(part) => report.warnings.push(replica_identity::missing_fault(part).to_string()),
+            None if identity.is_full => report.notes.push(format!(
                 "{name}{keyed} has REPLICA IDENTITY FULL, so an update or a delete shows the whole old row."
             )),
             None => {
@@ -78,7 +80,7 @@ fn idle_exclusions(connector: &Connector, survey: &Catalog) -> BTreeSet<String> 
     for (table, captured) in sections {
         for pattern in &captured.except_columns {
             *hides.entry(pattern.text()).or_default() |=
-                table.all_columns().any(|column| captured.means(pattern, &table.name, column));
+                table.all_columns().any(|column| captured.matches_column(pattern, &table.name, column));
         }
     }
     let warn = |(text, _)| {

@@ -7,7 +7,7 @@ use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
 
 use super::Report;
-use crate::config::{CheckpointPlace, Connector};
+use crate::config::{CheckpointLocation, Connector};
 use crate::kafka::permission_probe::{self, Access};
 use crate::kafka::permissions::{Names, Operation, Permission, Resource};
 use crate::kafka::{self, Consumer, Isolation};
@@ -32,7 +32,7 @@ impl<'a> Cluster<'a> {
         let visible = report.note(event_topics(connector, &consumer, &[]).await)?;
         let visible = visible.into_iter().map(|(topic, _)| topic).collect();
         let mut cluster = Cluster { connector, consumer, visible, shows_checkpoint: false };
-        if connector.checkpoints == CheckpointPlace::Kafka {
+        if connector.checkpoints == CheckpointLocation::Kafka {
             let outcome = cluster.check_checkpoint_topic(report).await;
             cluster.shows_checkpoint = report.note(outcome)?;
         }
@@ -92,7 +92,7 @@ impl<'a> Cluster<'a> {
             }
         }
         topics.extend(made_up.keys().cloned());
-        let (is_made, mut rehearsals) = (settings.has_topics_made(), 0);
+        let (is_made, mut rehearsals) = (settings.creates_missing_topics(), 0);
         for (topic, access) in self.consumer.access(topics.into_iter().collect()).await? {
             let template = made_up.get(&topic);
             let resource =

@@ -6,7 +6,7 @@ pub mod command;
 use std::sync::Arc;
 
 use outfall_core::fault::{Code, Fault};
-use outfall_core::text::{counted, quoted, size};
+use outfall_core::text::{counted, format_bytes, quoted};
 
 use super::Proposal;
 use super::repair_session::{Purpose, RepairSession};
@@ -20,7 +20,7 @@ use crate::postgres::{Replication, Server, Session, schema};
 use crate::{cleanup, pipeline};
 
 struct Remains {
-    slot: Option<slot::State>,
+    slot: Option<slot::SlotState>,
     own_publications: Vec<String>,
     proposal: Proposal,
 }
@@ -31,7 +31,7 @@ pub async fn propose(connector: &Connector) -> Result<Proposal, Fault> {
 }
 
 pub async fn act(connector: &Arc<Connector>) -> Result<(), Fault> {
-    retire(connector).await.map_err(|failure| connector.explain(failure))
+    retire(connector).await.map_err(|failure| connector.fault_for(failure))
 }
 
 async fn retire(connector: &Arc<Connector>) -> Result<(), Failure> {
@@ -75,7 +75,7 @@ async fn find(connector: &Connector, session: &Session) -> Result<Remains, Fault
     })?;
     let (server, (_, identity)) = (Server::read(session).await?, Replication::connect(session).await?);
     if checkpoint
-        .take_if(|found| !found.source.is_same_database(&server.source(settings, &identity)))
+        .take_if(|found| !found.source.is_same_database(&server.slot_identity(settings, &identity)))
         .is_some()
     {
         proposal.warnings.push("The checkpoint belongs to another database, and stays.".into());
@@ -83,12 +83,12 @@ async fn find(connector: &Connector, session: &Session) -> Result<Remains, Fault
     if let Some(state) = &slot {
         proposal.steps.push(format!(
             "Drop the replication slot {name}, which holds {} of WAL.",
-            size(state.retained_bytes)
+            format_bytes(state.retained_bytes)
         ));
         proposal.warnings.push(match checkpoint {
             Some(_) => format!(
                 "Any events in the {} of WAL that the slot has not read will never be published.",
-                size(state.unconfirmed_bytes)
+                format_bytes(state.unconfirmed_bytes)
             ),
             None => "This connector has no checkpoint for the slot, so it may be another program's.".into(),
         });

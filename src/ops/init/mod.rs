@@ -56,7 +56,7 @@ pub async fn init(request: &Request) -> Result<Output, Fault> {
 }
 
 async fn find_named_table(session: &Session, name: &str) -> Result<Table, Fault> {
-    match Identifier::path(name).as_deref() {
+    match Identifier::parse_path(name).as_deref() {
         Some([table]) => Table::find(session, &Identifier::new(DEFAULT_SCHEMA), table).await,
         Some([schema, table]) => Table::find(session, schema, table).await,
         _ => {

@@ -53,7 +53,9 @@ fn known_principal(connector: &Connector, request: &Request) -> Option<String> {
         Some(given) if given.starts_with("User:") || given.starts_with("Group:") => Some(given.clone()),
         Some(given) => Some(format!("User:{}", given.trim())),
         None if request.role.is_consumer() => None,
-        None => connector.kafka.properties.get("sasl.username").map(|name| format!("User:{}", name.first())),
+        None => {
+            connector.kafka.properties.get("sasl.username").map(|name| format!("User:{}", name.initial()))
+        }
     }
 }
 

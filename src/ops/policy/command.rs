@@ -70,7 +70,7 @@ pub async fn run(arguments: Policy, settings: &WorkerSettings) -> Result<Exit, C
         connector = load_one(path, settings).await?;
     }
     let policy = render(&connector, &request)?;
-    if policy.text.contains(config::STAND_IN) {
+    if policy.text.contains(config::MISSING_SECRET) {
         // The policy needs a value that is unknown. If the cause is an unresolved reference, a normal read
         // of the file reports it. The only other cause is a URL without a user.
         read_one(path, settings)?;

@@ -3,7 +3,7 @@
 use Necessity::{Precaution, Required, Unneeded};
 
 use super::request::{Request, Role};
-use crate::config::{CheckpointPlace, Connector};
+use crate::config::{CheckpointLocation, Connector};
 use crate::kafka::Delivery;
 use crate::kafka::permissions::Operation::{
     self, Create, Describe, DescribeConfigs, IdempotentWrite, Read, Write,
@@ -87,7 +87,7 @@ fn consumer_needs(event_topics: &[Resource], group: &str, dead_letter_topic: Opt
 }
 
 fn connector_needs(connector: &Connector, event_topics: &[Resource], is_operator: bool) -> Vec<Need> {
-    let has_checkpoint_topic = connector.checkpoints == CheckpointPlace::Kafka;
+    let has_checkpoint_topic = connector.checkpoints == CheckpointLocation::Kafka;
     let mut needs = publishing_needs(connector, event_topics);
     if has_checkpoint_topic {
         needs.extend(checkpoint_needs(&connector.kafka.checkpoint_topic));
@@ -127,7 +127,7 @@ fn publishing_needs(connector: &Connector, event_topics: &[Resource]) -> Vec<Nee
         idempotence.only_in_iam(),
         Need::new("PublishEvents", Write, event_topics, "Publish the events."),
     ];
-    if settings.has_topics_made() {
+    if settings.creates_missing_topics() {
         needs.push(Need::new("CreateEventTopics", Create, event_topics, "Create missing event topics."));
     }
     if has_transactions {

@@ -67,7 +67,7 @@ pub async fn diagnose(
     let mut diagnosis = Diagnosis {
         fault: verdict.err(),
         slot_step: slot_step(facts, code),
-        sources: if is_narrow && !with_gap.is_empty() && !facts.has_lost_letters() {
+        sources: if is_narrow && !with_gap.is_empty() && !facts.has_lost_dead_letters() {
             with_gap
         } else {
             all.clone()
@@ -114,12 +114,12 @@ impl Diagnosis {
         start: &Checkpoint,
     ) -> Result<(), Fault> {
         survey.server.require_free_slots(1)?;
-        let end = Server::mark_now(session).await?;
+        let end = Server::mark_wal_position(session).await?;
         let note_bad_row = async |row: &DeadLetter, binding: &OutboxEncoder| {
             if row.cause.is_some()
-                && connector.outboxes.get(binding.outbox()).is_some_and(|it| !it.keeps_bad_rows)
+                && connector.outboxes.get(binding.source_index()).is_some_and(|it| !it.keeps_bad_rows)
             {
-                self.leave_stream.insert(binding.outbox());
+                self.leave_stream.insert(binding.source_index());
             }
             Ok(())
         };
@@ -238,7 +238,7 @@ fn sources_with_gap(
     let replaced = Vec::from_iter(delivery::replaced_topics(stored, &facts.topic_ids));
     for (source, (table, feed)) in facts.tables.iter().zip(connector.sources()).enumerate() {
         let Some(known) = table.find_in(&stored.tables).map(|at| &stored.tables[at]) else { continue };
-        let is_apart = facts.apart.contains(&source);
+        let is_apart = facts.table_publication_sources.contains(&source);
         let publication = if is_apart { facts.table_publication } else { Some(stored.publication.oid) };
         let was_unpublished = known.membership != table.membership
             || (is_apart && stored.table_publication.is_some() && survey.tables_from(stored).is_none())
@@ -267,7 +267,7 @@ fn start_of_waiting_rows(survey: &Catalog, facts: &StartFacts, are_unpublished: 
         (start.lsn, start.cursor, start.last_transaction) = (slot_lsn, None, None);
     }
     // The stretch that is read again may hold rows of a source that was passed over the first time.
-    let next_commit = start.next_commit();
+    let next_commit = start.first_uncovered_commit();
     start.tables.iter_mut().filter(|table| table.left).for_each(|table| table.from = next_commit);
     Some(start)
 }

@@ -64,12 +64,12 @@ pub async fn find<'a>(
         topics: BTreeSet::new(),
     };
     let mut keep = async |row: &DeadLetter, binding: &OutboxEncoder, route: Route| {
-        if !diagnosis.sources.contains(&binding.outbox()) {
+        if !diagnosis.sources.contains(&binding.source_index()) {
             return Ok(());
         }
         comparison.add_waiting(row, binding).await?;
-        let stored = binding.stored(&row.values());
-        missing.waiting.add(binding.outbox(), route, row, stored.each_ref().map(Option::as_deref)).await
+        let stored = binding.raw_values(&row.values());
+        missing.waiting.add(binding.source_index(), route, row, stored.each_ref().map(Option::as_deref)).await
     };
     if let (Some(stored), Method::FromTable(_)) = (stored, way) {
         let keep =
@@ -78,7 +78,7 @@ pub async fn find<'a>(
     }
     if let Some(start) = &diagnosis.waiting_after {
         let keep = async |row: &DeadLetter, binding: &OutboxEncoder| {
-            let route = match (diagnosis.leave_stream.contains(&binding.outbox()), &row.cause) {
+            let route = match (diagnosis.leave_stream.contains(&binding.source_index()), &row.cause) {
                 (false, _) => Route::Stream,
                 (true, None) => Route::Rescue,
                 (true, Some(_)) => Route::TableOrRescue,
@@ -152,7 +152,7 @@ impl Comparison<'_> {
         let written = binding.write(&cells, Position::default(), row.timestamp_ms, None, &mut batch);
         let Some(event) = written.ok().and_then(|()| batch.last_event()) else { return Ok(()) };
         self.topics.insert(String::from_utf8_lossy(event.topic()).into_owned());
-        let (stored, variants) = (binding.stored(&cells), self.encodings.variants(event));
+        let (stored, variants) = (binding.raw_values(&cells), self.encodings.variants(event));
         for value in variants.iter().map(|it| Some(&it[..])).chain([event.value()]) {
             let record = [Some(event.topic()), event.header(header::ID), event.key(), value];
             self.digests.add_variant(stored.each_ref().map(Option::as_deref), record).await?;
@@ -220,7 +220,7 @@ async fn add_variants(
         let is_verbatim = connector.outboxes[outbox.0].is_verbatim();
         let each = async |row: rows::Visit<'_>| {
             let Some(event) = row.event else { return Ok(()) };
-            let (stored, variants) = (row.binding.stored(row.cells), encodings.variants(event));
+            let (stored, variants) = (row.binding.raw_values(row.cells), encodings.variants(event));
             for value in
                 variants.iter().map(|it| Some(&it[..])).chain((!is_verbatim).then_some(event.value()))
             {

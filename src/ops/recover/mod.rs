@@ -82,7 +82,7 @@ pub struct Outcome {
 }
 
 pub async fn act(connector: &Arc<Connector>, way: &Method) -> Result<Outcome, Fault> {
-    repair(connector, way).await.map_err(|failure| connector.explain(failure))
+    repair(connector, way).await.map_err(|failure| connector.fault_for(failure))
 }
 
 async fn repair(connector: &Arc<Connector>, way: &Method) -> Result<Outcome, Failure> {
@@ -108,7 +108,7 @@ async fn repair(connector: &Arc<Connector>, way: &Method) -> Result<Outcome, Fai
     if replaces_slot {
         slot::drop(&repair.session, settings).await?;
         step("after-slot-drop");
-        repair.link.keep_slot(settings).await?;
+        repair.link.persist_slot(settings).await?;
     }
     // A signal may have been in the WAL that was passed over.
     if schema::DEAD_LETTERS.are_usable(&repair.session).await? {
@@ -254,7 +254,7 @@ async fn take_snapshot(
     } else {
         2
     })?;
-    if way.publishes_rows(diagnosis) && connector.sections().next().is_some() {
+    if way.publishes_rows(diagnosis) && connector.outbox_sections().next().is_some() {
         schema::BACKFILL.ensure(session).await?;
     }
     let snapshot = link.create_temporary_slot(settings, session).await?.ok_or_else(|| {
@@ -267,7 +267,7 @@ async fn take_snapshot(
     if !way.publishes_rows(diagnosis) {
         return Ok(());
     }
-    let view = SnapshotSession::open(session.sibling().await?, Some(&snapshot)).await?;
+    let view = SnapshotSession::open(session.connect_again().await?, Some(&snapshot)).await?;
     let has_letters = checkpoint.letter_writes.is_some() && diagnosis.slot_step == SlotStep::Replace;
     if let (Some(stored), Some(chosen)) =
         (facts.checkpoint.as_ref().filter(|_| has_letters), way.chosen_rows())
@@ -276,7 +276,7 @@ async fn take_snapshot(
             dead_letters::store::hand_back(
                 &view.session,
                 &settings.slot,
-                stored.boundary(),
+                stored.last_covered_position(),
                 table,
                 &outbox.id,
                 &chosen,

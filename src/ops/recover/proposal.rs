@@ -6,7 +6,7 @@ use outfall_core::capture::OldRows;
 use outfall_core::checkpoint::{Checkpoint, TrackedTable};
 use outfall_core::delivery::{self, StartFacts};
 use outfall_core::fault::{Code, Fault};
-use outfall_core::text::{counted, quoted, size};
+use outfall_core::text::{counted, format_bytes, quoted};
 
 use super::diagnosis::{Diagnosis, SlotStep, diagnose};
 use super::missing::{self, MissingRows};
@@ -56,7 +56,7 @@ pub async fn propose(connector: &Arc<Connector>, way: &Method) -> Result<Proposa
         (SlotStep::Replace, None) => format!("Make the slot {name} at the present end of the WAL."),
         (SlotStep::Replace, Some(state)) => format!(
             "Replace the slot {name} with one at the present end of the WAL, passing over {} of WAL.",
-            size(state.unconfirmed_bytes)
+            format_bytes(state.unconfirmed_bytes)
         ),
         (SlotStep::GoOnFrom(lsn), _) => format!("Go on from {lsn}, where the slot {name} stands."),
         (SlotStep::Keep, _) => {
@@ -120,8 +120,8 @@ async fn count_rows(
     stored: Option<&Checkpoint>,
     plan: &mut Proposal,
 ) -> Result<(), Fault> {
-    let end = Server::mark_now(session).await?;
-    let view = SnapshotSession::open(session.sibling().await?, None).await?;
+    let end = Server::mark_wal_position(session).await?;
+    let view = SnapshotSession::open(session.connect_again().await?, None).await?;
     let missing = missing::find(connector, (session, survey), (&view, end), (way, diagnosis), stored).await?;
     let tracked = survey.tracked();
     for MissingRows { source, rescue, from_table } in &missing.sources {

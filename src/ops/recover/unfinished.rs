@@ -21,16 +21,17 @@ pub async fn rows(
     if stored.backfill.remaining() == 0 || !schema::BACKFILL.are_usable(session).await? {
         return Ok(());
     }
-    let (session, tracked, mut done) = (session.sibling().await?, survey.tracked(), stored.backfill.done);
+    let (session, tracked, mut done) =
+        (session.connect_again().await?, survey.tracked(), stored.backfill.done);
     for part in &stored.backfill.parts {
         let after = done;
         done = done.max(part.last_number);
         let Some(source) = TrackedTable::find(&tracked, part.table_oid, &part.table) else { continue };
-        let lineage = survey.tables.get(source).map(|table| &table.lineage);
+        let lineage = survey.tables.get(source).map(|table| &table.column_history);
         let Ok(binding) = pipeline::outbox_encoder(connector, source, &part.shape(), lineage) else {
             continue;
         };
-        let max_bytes = Connector::MAX_KEPT_ROW_BYTES;
+        let max_bytes = Connector::MAX_DEAD_LETTER_ROW_BYTES;
         let mut rows = work_table::rows(&session, &connector.postgres.slot, part, after, max_bytes).await?;
         while let Some(row) = rows.next().await? {
             let cells = row.cells()?;

@@ -89,7 +89,7 @@ impl<'a> WaitingRows<'a> {
     /// How many of the source's rows meet `condition`.
     pub async fn count(&self, source: usize, condition: &str) -> Result<u64, Fault> {
         let sql = format!("SELECT count(*) FROM {TABLE} WHERE w_source = {source} AND {condition}");
-        Row::only(self.view.session.long_query(DOING, &sql).await?)?.get(0)
+        Row::first_of(self.view.session.long_query(DOING, &sql).await?)?.get(0)
     }
 
     /// Adds to `backfill` the source's waiting rows that meet `condition`, in their order, and among them the rows
@@ -190,7 +190,7 @@ pub fn needs_rescue() -> String {
 pub fn is_not_replaced(table: &Table, id: &Identifier, chosen: &str) -> String {
     format!(
         "NOT EXISTS (SELECT FROM {} WHERE w_route = '{:?}' AND {chosen} AND {} = w_id)",
-        table.own_rows(),
+        table.sql_from_item(),
         Route::TableOrRescue,
         id_bytes(table, id)
     )

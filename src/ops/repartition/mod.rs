@@ -78,8 +78,9 @@ pub async fn act(connector: &Arc<Connector>, request: &Request) -> Result<Outcom
     wait_for(connector, request, readers(connector, request, &ranges).await?, &ranges, deadline).await?;
     // Finding the groups can be slow, so it is done once more now and not during the pause.
     let groups = readers(connector, request, &ranges).await?;
-    let mut repair =
-        RepairSession::open(connector, Purpose::Edit).await.map_err(|failure| connector.explain(failure))?;
+    let mut repair = RepairSession::open(connector, Purpose::Edit)
+        .await
+        .map_err(|failure| connector.fault_for(failure))?;
     delivery::resume(&repair.facts)?;
     let mut checkpoint = repair.stored().cloned().ok_or_else(|| not_in_use(request))?;
     let outcome = counts(connector, request, Some(&checkpoint)).await?;
@@ -104,7 +105,7 @@ pub async fn act(connector: &Arc<Connector>, request: &Request) -> Result<Outcom
     })??;
     checkpoint.partitions.insert(request.topic.clone(), outcome.new_partitions);
     let saved = repair.save(checkpoint, "repartition", serde_json::json!(outcome)).await;
-    saved.map_err(|failure| connector.explain(failure))?;
+    saved.map_err(|failure| connector.fault_for(failure))?;
     Ok(outcome)
 }
 

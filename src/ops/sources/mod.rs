@@ -65,13 +65,13 @@ pub async fn act(connector: &Arc<Connector>, request: &Request) -> Result<(), Fa
         let command = if request.may_leave { "sources remove" } else { "sources keep" };
         repair.save(checkpoint, command, json!({ "tables": request.tables })).await
     };
-    edit.await.map_err(|failure| connector.explain(failure))
+    edit.await.map_err(|failure| connector.fault_for(failure))
 }
 
 /// Takes a name as a connector file would.
 fn find(checkpoint: &Checkpoint, typed: &str) -> Result<usize, Fault> {
     let names = Vec::from_iter(checkpoint.tables.iter().map(|table| &table.name));
-    let parts = match Identifier::path(typed.trim()).as_deref() {
+    let parts = match Identifier::parse_path(typed.trim()).as_deref() {
         Some([table]) => Some((Identifier::new("public"), table.clone())),
         Some([schema, table]) => Some((schema.clone(), table.clone())),
         _ => None,

@@ -1,7 +1,7 @@
 //! `outfall status`: arguments and output.
 
 use futures_util::{StreamExt, stream};
-use outfall_core::text::{counted, grouped, printable, quoted, size};
+use outfall_core::text::{counted, format_bytes, printable, quoted, with_commas};
 
 use super as status;
 use crate::cli::files::{self, PARALLEL};
@@ -17,15 +17,15 @@ pub async fn status(
 ) -> Result<Exit, CommandError> {
     let (connectors, worker) = (
         Vec::from_iter(files::read(&arguments.paths, settings)?.into_iter().map(std::sync::Arc::new)),
-        WorkerClient::of(settings)?,
+        WorkerClient::from_settings(settings)?,
     );
     let (mut workers, mut configs) = Default::default();
     if let Some(worker) = worker
-        && let Some(answer) = worker.ask::<Vec<_>>("/status").await
+        && let Some(answer) = worker.get::<Vec<_>>("/status").await
     {
         workers = answer;
         if shows_config {
-            configs = worker.ask("/settings").await.unwrap_or_default();
+            configs = worker.get("/settings").await.unwrap_or_default();
         }
     }
     let mut reports: Vec<_> = stream::iter(&connectors)
@@ -53,11 +53,11 @@ fn describe_status(report: &status::Report) -> String {
     if let Some(slot) = &report.slot {
         let holder = slot.holder_pid.map_or("not in use".into(), |pid| format!("held by PID {pid}"));
         line("slot", format!("{} at {}, {holder}", slot.name, slot.confirmed_lsn));
-        line("lag", format!("{} of WAL", size(slot.lag_bytes)));
-        let room = slot
-            .safe_wal_bytes
-            .map_or(String::new(), |bytes| format!(", with room for {} more", size(bytes.max(0) as u64)));
-        line("retained WAL", format!("{}{room}", size(slot.retained_bytes)));
+        line("lag", format!("{} of WAL", format_bytes(slot.lag_bytes)));
+        let room = slot.safe_wal_bytes.map_or(String::new(), |bytes| {
+            format!(", with room for {} more", format_bytes(bytes.max(0) as u64))
+        });
+        line("retained WAL", format!("{}{room}", format_bytes(slot.retained_bytes)));
     }
     if let Some(lsn) = report.checkpoint_lsn {
         line(
@@ -77,20 +77,24 @@ fn describe_status(report: &status::Report) -> String {
             format!(
                 "{} published, {} to go",
                 counted(report.backfill_done, "row"),
-                grouped(report.backfill_remaining)
+                with_commas(report.backfill_remaining)
             ),
         );
     }
     for status::SnapshotReport { table, rows_read, rows_remaining } in &report.snapshots {
         line(
             "snapshot",
-            format!("{table}: {} read, about {} to go", counted(*rows_read, "row"), grouped(*rows_remaining)),
+            format!(
+                "{table}: {} read, about {} to go",
+                counted(*rows_read, "row"),
+                with_commas(*rows_remaining)
+            ),
         );
     }
     if report.dead_letters > 0 {
         line(
             "dead letters",
-            format!("{} wait. See `outfall dead-letters list`.", grouped(report.dead_letters)),
+            format!("{} wait. See `outfall dead-letters list`.", with_commas(report.dead_letters)),
         );
     }
     if let Some(cause) = report.worker.as_ref().and_then(|worker| worker.watch_failure.as_ref()) {

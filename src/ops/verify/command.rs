@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use outfall_core::text::grouped;
+use outfall_core::text::with_commas;
 use serde_json::json;
 
 use super as verify;
@@ -29,12 +29,14 @@ pub async fn verify(arguments: &Verify, settings: &WorkerSettings) -> Result<Exi
         );
         text += &format!(
             "{name}: {}\n{}",
-            grouped(*count),
+            with_commas(*count),
             ids.iter().map(|id| format!("  {id}\n")).collect::<String>()
         );
         if !verdict.passes() && *count > ids.len() as u64 {
-            text +=
-                &format!("  and {} more; raise --max-ids to see them\n", grouped(count - ids.len() as u64));
+            text += &format!(
+                "  and {} more; raise --max-ids to see them\n",
+                with_commas(count - ids.len() as u64)
+            );
         }
     }
     text.extend(report.notes.iter().map(|note| format!("note: {note}\n")));

@@ -82,7 +82,7 @@ impl Evidence {
         self.add(
             event.header(header::ID),
             Fact::Row {
-                outbox: event.outbox() as u64,
+                outbox: event.source_index() as u64,
                 topic: self.hasher.hash_one(event.topic()),
                 content,
                 may_have_expired,

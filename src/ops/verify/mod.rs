@@ -111,7 +111,7 @@ pub async fn verify(
     };
 
     let earlier = work.ranges().await?;
-    let view = SnapshotSession::open(work.session.sibling().await?, None).await?;
+    let view = SnapshotSession::open(work.session.connect_again().await?, None).await?;
     if slot.is_some_and(|state| state.slot.invalidated.is_none())
         && !plan.as_ref().is_err_and(|fault| fault.code == Code::PublicationLost)
     {
@@ -149,7 +149,7 @@ impl Verification<'_> {
         for (topic, _) in
             readable_topics(connector, &consumer, &Vec::from_iter(self.checkpoint.partitions.keys())).await?
         {
-            let is_outboxs = connector.outboxes.iter().any(|outbox| outbox.topics().matches(&topic));
+            let is_outboxs = connector.outboxes.iter().any(|outbox| outbox.topic_template().matches(&topic));
             if !others.contains(&topic)
                 && (is_outboxs || !connector.sources().any(|feed| feed.topics().matches(&topic)))
             {
@@ -190,7 +190,7 @@ impl Verification<'_> {
                 &self.connector.postgres.slot,
                 part,
                 done,
-                Connector::MAX_KEPT_ROW_BYTES,
+                Connector::MAX_DEAD_LETTER_ROW_BYTES,
             )
             .await?;
             let (mut batches, mut sieve) = (

@@ -41,8 +41,8 @@ pub struct Catalog {
     operations: Vec<Operation>,
     /// One publication serves both kinds of table.
     is_shared: bool,
-    pub publication: Option<publication::State>,
-    pub table_publication: Option<publication::State>,
+    pub publication: Option<publication::PublicationState>,
+    pub table_publication: Option<publication::PublicationState>,
     pub problems: Vec<Fault>,
     /// Those of the problems that are about a column which may have been dropped. Rows that wait can still have it.
     misfits: Vec<Fault>,
@@ -130,12 +130,12 @@ impl Catalog {
     }
 
     fn note_outbox(&mut self, connector: &Connector, source: usize, table: &Table) {
-        if table.lineage.has_dropped_columns() {
+        if table.column_history.has_dropped_columns() {
             self.misfits.extend(validate_tables::column_problems(connector, source, table));
         }
         self.optional_columns.push(validate_tables::optional_columns(connector, source, table));
         let selector = connector.outboxes[source].target.selector.as_ref();
-        if selector.is_some_and(|it| it.has_open_table_name())
+        if selector.is_some_and(|it| it.may_match_several_tables())
             && !self.open_schemas.contains(&table.name.schema)
         {
             self.open_schemas.push(table.name.schema.clone());
@@ -156,7 +156,7 @@ impl Catalog {
             let keys = self.message_keys.as_ref().filter(|_| section.trust != Some(Trust::EveryRole));
             self.messages.push(TrackedTable {
                 signing: keys.map(|keys| Signing { from: self.taken_at, key_id: keys.id() }),
-                ..TrackedTable::new(content::shape(section).table, TrackedTable::MESSAGES, 0)
+                ..TrackedTable::new(content::shape(section).table, TrackedTable::MESSAGES_OID, 0)
             });
         }
         Ok(())
@@ -210,7 +210,7 @@ impl Catalog {
         let Some((state, table)) = state.zip(self.tables.iter().find(|table| table.is_partitioned)) else {
             return Ok(None);
         };
-        let fix = published_operations::publish_deletes(state);
+        let fix = published_operations::publish_deletes_sql(state);
         Ok((self.plan_widening(session, settings).await?.as_ref() != Some(&fix)).then(|| format!(
             "an UPDATE that moves a row of {} to another partition would publish it again, since the publication sends no deletes. \
              If the application does that, give every table of the publication a primary key. If Outfall may not alter the publication, also run \
@@ -249,7 +249,7 @@ impl Catalog {
         ]
     }
 
-    fn set_publications(&mut self, states: Vec<Option<publication::State>>) {
+    fn set_publications(&mut self, states: Vec<Option<publication::PublicationState>>) {
         let mut states = states.into_iter();
         (self.publication, self.table_publication) = (states.next().flatten(), states.next().flatten());
     }
@@ -388,7 +388,7 @@ impl Catalog {
         session: &Session,
         connector: &Connector,
         identity: &ServerIdentity,
-        slot: Option<&slot::State>,
+        slot: Option<&slot::SlotState>,
         mut checkpoint: Option<Checkpoint>,
     ) -> Result<StartFacts, Fault> {
         let tables = self.tracked();
@@ -400,25 +400,25 @@ impl Catalog {
             && super::checkpoint_store::peek_erased(connector, session).await?.is_none();
         Ok(StartFacts {
             has_run_before,
-            source: self.server.source(&connector.postgres, identity),
-            history: identity.history.clone(),
+            source: self.server.slot_identity(&connector.postgres, identity),
+            past_timelines: identity.history.clone(),
             wal_end: Server::wal_end(session).await?,
             adopts_slot: connector.postgres.adopts_slot,
             slot: slot.map(|state| state.slot.clone()),
             publication: self.publication.as_ref().map(|state| state.publication.clone()),
             table_publication: self.table_publication_oid(),
             tables,
-            apart: self.apart(),
-            letter_writes: match checkpoint.as_ref().and_then(|checkpoint| checkpoint.letter_writes) {
+            table_publication_sources: self.apart(),
+            dead_letter_writes: match checkpoint.as_ref().and_then(|checkpoint| checkpoint.letter_writes) {
                 Some(_) => dead_letters::store::writes(session, &connector.postgres.slot).await?,
                 None => 0,
             },
             claimant: Claimant {
                 name: connector.name.clone(),
-                may_be_renamed: connector.origin.names_its_places,
-                slot_user: match checkpoint {
+                may_be_renamed: connector.origin.survives_rename,
+                last_slot_user: match checkpoint {
                     Some(_) => None,
-                    None => publication::slot_user(session, &connector.postgres).await?,
+                    None => publication::last_connector(session, &connector.postgres).await?,
                 },
             },
             sources: self.source_facts(session, connector, checkpoint.as_ref()).await?,
@@ -448,7 +448,7 @@ impl Catalog {
         // The run warns of a table that a pattern matches and that Postgres cannot publish. No file left it out.
         let existing = Table::existing(session, &known, &listed).await?.into_iter();
         sources.existing_oids = BTreeSet::from_iter(
-            existing.filter(|(_, name)| !connector.passed_over.contains(name)).map(|(oid, _)| oid),
+            existing.filter(|(_, name)| !connector.skipped_tables.contains(name)).map(|(oid, _)| oid),
         );
         if checkpoint.passed_over.is_none() {
             sources.newest_oid = Some(Table::newest_oid(session).await?);
@@ -461,13 +461,13 @@ impl Catalog {
         &self,
         session: &Session,
         connector: &Connector,
-        slot: &slot::State,
+        slot: &slot::SlotState,
     ) -> Result<(), Fault> {
         let identity = &Replication::connect(session).await?.1;
         let check = |facts: &StartFacts| {
-            ownership::check_holder(facts)?;
+            ownership::check_slot_holder(facts)?;
             ownership::check_owner(facts)?;
-            source_checks::check_file(facts)
+            source_checks::check_connector_file(facts)
         };
         self.check_stored(session, connector, identity, Some(slot), check).await
     }
@@ -478,7 +478,7 @@ impl Catalog {
         session: &Session,
         connector: &Connector,
         identity: &ServerIdentity,
-        slot: Option<&slot::State>,
+        slot: Option<&slot::SlotState>,
     ) -> Result<(StartFacts, Result<StartPlan, Fault>), Fault> {
         let checkpoint =
             peek(connector, session, slot.map(|state| state.slot.confirmed_lsn), ReadMode::Settled).await?;
@@ -497,7 +497,7 @@ impl Catalog {
         session: &Session,
         connector: &Connector,
         identity: &ServerIdentity,
-        slot: Option<&slot::State>,
+        slot: Option<&slot::SlotState>,
     ) -> Result<(), Fault> {
         self.check_stored(session, connector, identity, slot, delivery::check_before_fencing).await
     }
@@ -507,7 +507,7 @@ impl Catalog {
         session: &Session,
         connector: &Connector,
         identity: &ServerIdentity,
-        slot: Option<&slot::State>,
+        slot: Option<&slot::SlotState>,
         check: impl Fn(&StartFacts) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
         let mut outcome = Ok(());

@@ -44,7 +44,7 @@ pub async fn resolve_in(connector: &Connector, session: &Session) -> Result<Conn
         resolved.outboxes.last_mut().iter_mut().for_each(|outbox| outbox.target.narrow_to(table));
     }
     let is_outbox = |table: &TableName| {
-        resolved.outboxes.iter().any(|it| it.target.names(table))
+        resolved.outboxes.iter().any(|it| it.target.is_named(table))
             || patterns.iter().any(|it| it.selects(table))
     };
     let outboxes =
@@ -54,13 +54,13 @@ pub async fn resolve_in(connector: &Connector, session: &Session) -> Result<Conn
     let patterns = Vec::from_iter(connector.table_patterns.iter().map(|captured| &captured.target));
     let found = matches(session, &settings.table_publication, &candidates, &patterns, &named).await?;
     let oids = Vec::from_iter(found.iter().map(|(_, (_, oid, _))| *oid));
-    let unfit = replica_identity::unfit(session, &oids, &settings.table_publication).await?;
-    resolved.passed_over.clear();
+    let unfit = replica_identity::unpublishable(session, &oids, &settings.table_publication).await?;
+    resolved.skipped_tables.clear();
     for (at, (table, oid, _)) in found {
         let mut captured = connector.table_patterns[at].clone();
         captured.target.narrow_to(table);
         if unfit.contains(oid) {
-            resolved.passed_over.push(table.clone())
+            resolved.skipped_tables.push(table.clone())
         } else {
             resolved.tables.push(captured)
         }
@@ -76,7 +76,7 @@ async fn matches<'a>(
     patterns: &[&SourceTarget],
     named: &[SourceTarget],
 ) -> Result<Vec<(usize, &'a Candidate)>, Fault> {
-    let is_named = |table: &TableName| named.iter().any(|target| target.names(table));
+    let is_named = |table: &TableName| named.iter().any(|target| target.is_named(table));
     let pattern = |table: &TableName| patterns.iter().position(|target| target.selects(table));
     let found = Vec::from_iter(
         candidates
@@ -88,7 +88,7 @@ async fn matches<'a>(
         return Err(Fault::new(Code::Table, cause, "Narrow them."));
     }
     // Of a partitioned table and its partitions, the stream names only one.
-    let by_root = publication::names_roots(session, publication).await?;
+    let by_root = publication::is_via_root(session, publication).await?;
     let is_shadowed = |oid: &u32, above: &[u32]| match by_root {
         true => found.iter().any(|(_, other, _)| above.contains(other)),
         false => found.iter().any(|(_, _, others)| others.contains(oid)),

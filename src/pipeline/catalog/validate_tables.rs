@@ -3,7 +3,7 @@
 use outfall_core::capture::{MissingColumn, OutboxEncoder, TableConfig};
 use outfall_core::event::{Operation, TableName};
 use outfall_core::fault::{Code, Fault};
-use outfall_core::text::{nearest, quoted};
+use outfall_core::text::{closest_match, quoted};
 
 use crate::backfill::batches::PHYSICAL;
 use crate::config::{Connector, Source};
@@ -60,17 +60,18 @@ async fn table_problem(
     captured: &TableConfig,
     table: &Table,
 ) -> Result<Option<Fault>, Fault> {
-    let (name, recorder) = match change_encoder(connector, source, &table.shape(), table.own_key(), "") {
-        Ok(recorder) => (&table.name, recorder),
-        Err(fault) => return Ok(Some(fault)),
-    };
+    let (name, recorder) =
+        match change_encoder(connector, source, &table.shape(), table.default_record_key(), "") {
+            Ok(recorder) => (&table.name, recorder),
+            Err(fault) => return Ok(Some(fault)),
+        };
     if let Err(fault) = known_columns(captured, name, table.all_columns()) {
         return Ok(Some(fault));
     }
     let publication = &connector.postgres.table_publication;
     if captured.refuses_partitioned
         && table.is_partitioned
-        && !publication::is_anothers_by_root(session, publication).await?
+        && !publication::is_external_and_via_root(session, publication).await?
     {
         let cause = format!(
             "{name} is partitioned, and would go to one topic where Debezium gives each partition its own"
@@ -92,7 +93,7 @@ async fn table_problem(
     let fix = format!(
         "Run ALTER TABLE {name} REPLICA IDENTITY FULL; for the table and any partitions. Or remove `key`."
     );
-    Ok((!replica_identity::read(session, table).await?.is_whole).then(|| Fault::new(Code::Table, cause, fix)))
+    Ok((!replica_identity::read(session, table).await?.is_full).then(|| Fault::new(Code::Table, cause, fix)))
 }
 
 /// `columns` are those that the catalog has now.
@@ -102,7 +103,7 @@ pub fn known_columns<'a>(
     columns: impl Iterator<Item = &'a str> + Clone,
 ) -> Result<(), Fault> {
     let Some(entry) = captured.unknown_column(table, columns.clone()) else { return Ok(()) };
-    let near = nearest(entry.rsplit('.').next().unwrap_or(entry), columns);
+    let near = closest_match(entry.rsplit('.').next().unwrap_or(entry), columns);
     let hint = near.map_or(String::new(), |near| format!("Did you mean {}? ", quoted(near)));
     let cause = format!("{table} has no column {}, which `columns` or `except_columns` names", quoted(entry));
     Err(Fault::new(Code::Table, cause, format!("{hint}Correct its [[table]] section.")))
@@ -144,7 +145,7 @@ fn no_such_column(table: &Table, MissingColumn { setting, column }: &MissingColu
         );
     }
     let names = || table.columns.iter().map(|column| &*column.name);
-    let hint = match nearest(&column.text, names()) {
+    let hint = match closest_match(&column.text, names()) {
         Some(near) => format!("Did you mean {}?", quoted(near)),
         None => format!("Its columns are {}.", names().take(30).map(quoted).collect::<Vec<_>>().join(", ")),
     };

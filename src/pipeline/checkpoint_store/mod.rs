@@ -13,7 +13,7 @@ use outfall_core::event::Lsn;
 use outfall_core::fault::Fault;
 
 use super::crash::step;
-use crate::config::{CheckpointPlace, Connector};
+use crate::config::{CheckpointLocation, Connector};
 use crate::kafka::checkpoint_topic::{Entries, ReadMode};
 use crate::kafka::{self, Delivery, Failure, Producer};
 use crate::postgres::{self, LazySession, Session};
@@ -55,13 +55,13 @@ pub async fn peek(
 pub async fn peek_erased(connector: &Connector, session: &Session) -> Result<Option<Checkpoint>, Fault> {
     let is_erased = |(key, _): &(String, Vec<u8>)| key == ERASED_KEY;
     let entries = match connector.checkpoints {
-        CheckpointPlace::Kafka => {
+        CheckpointLocation::Kafka => {
             kafka::checkpoint_topic::read(&connector.kafka, ReadMode::Settled, |entries: &Entries| {
                 entries.iter().any(is_erased)
             })
             .await?
         }
-        CheckpointPlace::Postgres => table::load(session, &connector.postgres.slot, ERASED_KEY).await?,
+        CheckpointLocation::Postgres => table::load(session, &connector.postgres.slot, ERASED_KEY).await?,
     };
     entries.into_iter().find(is_erased).map(|(_, value)| Checkpoint::decode(&value)).transpose()
 }
@@ -78,8 +78,10 @@ async fn read(
         entries.iter().any(|(key, value)| key == KEY || (key.starts_with(KEY) && is_current(value)))
     };
     let mut entries = match connector.checkpoints {
-        CheckpointPlace::Kafka => kafka::checkpoint_topic::read(&connector.kafka, reading, is_enough).await?,
-        CheckpointPlace::Postgres => table::load(session, &connector.postgres.slot, KEY).await?,
+        CheckpointLocation::Kafka => {
+            kafka::checkpoint_topic::read(&connector.kafka, reading, is_enough).await?
+        }
+        CheckpointLocation::Postgres => table::load(session, &connector.postgres.slot, KEY).await?,
     };
     // A foreign record stays in, and fails to decode.
     entries.retain(|(key, _)| !key.starts_with(AUDIT_KEY));
@@ -106,7 +108,7 @@ impl CheckpointStore {
         Ok(CheckpointStore {
             producer,
             connector: connector.clone(),
-            session: LazySession::new(session.dialer()),
+            session: LazySession::new(session.factory()),
             key,
             pending: Vec::new(),
         })
@@ -115,10 +117,10 @@ impl CheckpointStore {
     /// Makes the topic or the table if it is absent.
     pub async fn create(&self, session: &Session) -> Result<(), Fault> {
         match self.connector.checkpoints {
-            CheckpointPlace::Kafka => {
+            CheckpointLocation::Kafka => {
                 kafka::checkpoint_topic::create(&self.producer, &self.connector.kafka).await
             }
-            CheckpointPlace::Postgres => postgres::schema::CHECKPOINTS.ensure(session).await,
+            CheckpointLocation::Postgres => postgres::schema::CHECKPOINTS.ensure(session).await,
         }
     }
 
@@ -164,13 +166,13 @@ impl CheckpointStore {
         }
         step("after-events");
         match self.connector.checkpoints {
-            CheckpointPlace::Kafka => {
+            CheckpointLocation::Kafka => {
                 kafka::checkpoint_topic::send(&mut self.producer, &self.connector.kafka, &entries).await?;
                 self.producer.flush().await?;
                 step("before-commit");
                 self.producer.commit().await?;
             }
-            CheckpointPlace::Postgres => {
+            CheckpointLocation::Postgres => {
                 step("before-commit");
                 table::save(self.session.get().await?, &self.connector.postgres.slot, &entries).await?;
             }

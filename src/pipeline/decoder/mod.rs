@@ -142,13 +142,13 @@ impl Decoder {
                 batch.caught_up = true;
                 self.reach(Mark::Idle { lsn, urgent: wants_reply }, lsn, batch)
             }
-            Message::Keepalive { .. } | Message::Held { .. } | Message::Other => Ok(()),
+            Message::Keepalive { .. } | Message::WaitingForReplica { .. } | Message::Other => Ok(()),
         }
     }
 
     fn reach(&self, mark: Mark, lsn: Lsn, batch: &mut Batch) -> Result<(), Fault> {
-        if self.overlap.reach(lsn)? {
-            batch.mark(mark);
+        if self.overlap.is_progress(lsn)? {
+            batch.push_mark(mark);
         }
         Ok(())
     }
@@ -156,7 +156,7 @@ impl Decoder {
     fn change(&mut self, frame: Frame, change: Change<'_>, batch: &mut Batch) -> Result<(), Fault> {
         match change {
             Change::Begin(transaction) => {
-                self.overlap.begin(transaction)?;
+                self.overlap.check_transaction(transaction)?;
                 let (change_lsn, context) = (Lsn::ZERO, Vec::new());
                 self.open = Some(Open {
                     transaction,
@@ -187,7 +187,7 @@ impl Decoder {
                 drop(self.relations.domains.insert(oid, builtin_name.unwrap_or_default()))
             }
             Change::Row { table_oid, change } => {
-                batch.notes.append(&mut self.relations.notes);
+                batch.observations.append(&mut self.relations.notes);
                 let outcome = self.row(frame, table_oid, change, batch);
                 self.tolerate(outcome, |relations| relations.of_table(table_oid))?
             }
@@ -260,7 +260,7 @@ impl Decoder {
             (Encoder::Outbox(binding), RowChange::Insert(row)) if self.overlap.is_new(position)? => {
                 if let Some((_, setting)) = bound.vanished.filter(|(since, _)| position.commit_lsn >= *since)
                 {
-                    return Err(validate_tables::vanished_column(&bound.table, setting).at(position));
+                    return Err(validate_tables::vanished_column(&bound.table, setting).at_position(position));
                 }
                 let binding = (**binding).as_ref().map_err(|bad| unbound(bad, &bound.table, position));
                 let time_ms = open.announce(batch).commit_time_us / 1000;
@@ -275,7 +275,7 @@ impl Decoder {
                 check_update(&self.connector, bound, position)
             }
             (Encoder::Untracked, RowChange::Insert(_)) if !self.checkpoint.covers(position) => {
-                Err(patterns::unknown_table(&bound.table).at(position))
+                Err(patterns::unknown_table(&bound.table).at_position(position))
             }
             (Encoder::Table(recorder, outline), _) if self.heeds_tables => {
                 let Source::Table(captured) = self.connector.source(bound.source) else { return Ok(()) };
@@ -297,24 +297,24 @@ impl Decoder {
                     return Ok(());
                 }
                 open.announce(batch);
-                let recorder = (**recorder).as_ref().map_err(|fault| fault.clone().at(position))?;
+                let recorder = (**recorder).as_ref().map_err(|fault| fault.clone().at_position(position))?;
                 frame
                     .cut_from
                     .map_or(Ok(()), |bytes| Err(too_large_a_change(&bound.table, position, bytes)))?;
-                change.complete();
+                change.fill_unsent_values();
                 if let Some(watched) = self.watched.as_mut().filter(|watched| watched.oid == table_oid) {
                     watched.window.note(transaction.xid, outline, &change);
                 }
                 let Transaction { xid, commit_time_us, .. } = transaction;
                 let origin = ChangeOrigin {
                     position,
-                    published,
+                    published_positions: published,
                     xid,
                     commit_time_us,
                     read_at_us: frame.sent_at_us,
-                    context: &open.context,
+                    baggage: &open.context,
                 };
-                recorder.record(&change, &origin, batch)
+                recorder.write_change(&change, &origin, batch)
             }
             _ => Ok(()),
         }
@@ -393,7 +393,7 @@ impl Open {
     /// It must come before each event.
     fn announce(&mut self, batch: &mut Batch) -> Transaction {
         if !std::mem::replace(&mut self.has_events, true) {
-            batch.mark(Mark::Begin(self.transaction));
+            batch.push_mark(Mark::Begin(self.transaction));
         }
         self.transaction
     }
@@ -424,7 +424,7 @@ fn check_update(connector: &Connector, bound: &KnownTable, position: Position) -
     );
     let fix =
         "An update makes no event. To pass it, run the connector for a while with `on_update = \"ignore\"`.";
-    Err(Fault::new(Code::BadEvent, cause, fix).at(position))
+    Err(Fault::new(Code::BadEvent, cause, fix).at_position(position))
 }
 
 fn out_of_turn() -> Fault {

@@ -85,7 +85,7 @@ impl Relations {
             outboxes: survey
                 .tables
                 .iter()
-                .map(|it| (it.oid, (it.lineage.clone(), it.is_partitioned)))
+                .map(|it| (it.oid, (it.column_history.clone(), it.is_partitioned)))
                 .collect(),
             surveyed_at: survey.taken_at,
             described_at: Lsn::ZERO,
@@ -149,7 +149,7 @@ impl Relations {
             }
             None => {
                 self.bound.remove(&relation.oid);
-                self.notes.push(Observation::PassedOver { table_oid: relation.oid });
+                self.notes.push(Observation::SkippedTable { table_oid: relation.oid });
             }
         }
     }
@@ -174,7 +174,7 @@ impl Relations {
                 self.domains.get(&declared.type_oid).map(|name| &**name),
                 catalog,
             );
-            column.details.is_required |= declared.identifies && !relation.is_identified_whole;
+            column.details.is_required |= declared.is_in_identity && !relation.has_full_identity;
             column
         };
         let columns = Vec::from_iter(relation.columns.iter().map(column));
@@ -225,7 +225,7 @@ impl Relations {
         catalog: &[Attribute],
     ) -> Encoder {
         let (row_key, declared_key) =
-            (columns::row_key_then(relation, catalog), columns::declared_key(catalog));
+            (columns::streamed_row_key(relation, catalog), columns::declared_key(catalog));
         let recorder = match &row_key {
             None if captured.key_of(&shape.table).is_none() => Err(Fault::new(
                 Code::Table,
@@ -233,7 +233,7 @@ impl Relations {
                 "Set `key` in its [[table]] section to the key that it had.",
             )),
             key => {
-                let key = columns::own_key(&declared_key, key.as_deref().unwrap_or_default());
+                let key = columns::default_record_key(&declared_key, key.as_deref().unwrap_or_default());
                 // A table that has been dropped since has no catalog to go by.
                 let now = catalog.iter().map(|it| &*it.column.name);
                 let known = if catalog.is_empty() {

@@ -42,7 +42,7 @@ pub async fn create_slot(
     verdict?;
     survey.check_columns(None)?;
     check_not_renamed(connector, session, &survey).await?;
-    let all = Vec::from_iter(connector.sources().map(|feed| feed.old_rows().when(true)).enumerate());
+    let all = Vec::from_iter(connector.sources().map(|feed| feed.old_rows().resolve(true)).enumerate());
     let is_direct = copy::prepare(connector, session, &survey, &all, true).await?;
     survey.server.require_free_slots(2)?;
     let publication = survey.ensure_publications(session, settings).await?;
@@ -53,16 +53,16 @@ pub async fn create_slot(
     if slot::read(session, settings).await?.is_some() || slot::is_under_repair(session, settings).await? {
         return Ok(());
     }
-    let view = SnapshotSession::open(session.sibling().await?, Some(&snapshot)).await?;
-    link.while_alive(store.create(session)).await?;
+    let view = SnapshotSession::open(session.connect_again().await?, Some(&snapshot)).await?;
+    link.with_heartbeats(store.create(session)).await?;
     let stored =
-        link.while_alive(store.take_over(session, None)).await?.map(|stored| stored.as_ref().clone());
+        link.with_heartbeats(store.take_over(session, None)).await?.map(|stored| stored.as_ref().clone());
     let StartPlan::Fresh { revision } =
         delivery::resume(&survey.facts(session, connector, &identity, None, stored).await?)?
     else {
         return Ok(());
     };
-    let source = survey.server.source(settings, &identity);
+    let source = survey.server.slot_identity(settings, &identity);
     let mut checkpoint =
         Checkpoint { revision, ..survey.first_checkpoint(snapshot.lsn, source, publication) };
     history::follow_dead_letters(connector, session, &mut checkpoint).await?;
@@ -76,11 +76,11 @@ pub async fn create_slot(
         }
         Ok::<_, Failure>(view.commit().await?)
     };
-    link.while_alive(settle_old_rows).await?;
+    link.with_heartbeats(settle_old_rows).await?;
     step("after-backfill-copy");
-    link.while_alive(store.save(checkpoint)).await?;
+    link.with_heartbeats(store.save(checkpoint)).await?;
     step("after-provisional-checkpoint");
-    link.keep_slot(settings).await?;
+    link.persist_slot(settings).await?;
     step("after-slot-copy");
     tracing::info!("made the replication slot {} at {}", quoted(&settings.slot), snapshot.lsn);
     Ok(())
@@ -149,7 +149,7 @@ pub async fn add_sources(
             (_, OldRows::Undecided) if feed.target().selector.is_some() && was_published[source] => {
                 OldRows::Leave
             }
-            (_, choice) => choice.when(false),
+            (_, choice) => choice.resolve(false),
         };
         (source, choice)
     };
@@ -178,7 +178,7 @@ pub async fn add_sources(
         .into());
     };
     let (view, waiting) = (
-        SnapshotSession::open(session.sibling().await?, Some(&snapshot)).await?,
+        SnapshotSession::open(session.connect_again().await?, Some(&snapshot)).await?,
         checkpoint.backfill.remaining(),
     );
     drop(link);
@@ -190,8 +190,11 @@ pub async fn add_sources(
     for ((source, choice), arrival) in added.into_iter().zip(arrivals) {
         let (mut tracked, feed) = (tracked[source].clone(), connector.source(source));
         // A run stops before the first row of a table that a pattern brings, if need be inside a transaction.
-        tracked.from =
-            if feed.target().selector.is_some() { checkpoint.lsn } else { checkpoint.next_commit() };
+        tracked.from = if feed.target().selector.is_some() {
+            checkpoint.lsn
+        } else {
+            checkpoint.first_uncovered_commit()
+        };
         tracked.signing.iter_mut().for_each(|signing| signing.from = Lsn::ZERO);
         if let Some(table) = survey.table(source).filter(|_| arrival != Arrival::Streamed) {
             tracked.has_lost_rows = match arrival {

@@ -44,7 +44,7 @@ pub async fn decide(
         let has_own_rows = !is_published && table_history::has_rows_since(session, table, detached).await?;
         return Ok(if has_own_rows { Arrival::Gap } else { Arrival::Detached });
     }
-    let is_unread = checkpoint.passed_over.as_ref().is_some_and(|passed| passed.has_never_met(table.oid));
+    let is_unread = checkpoint.passed_over.as_ref().is_some_and(|passed| passed.was_never_skipped(table.oid));
     match (is_new, is_published) {
         (true, false) => Ok(Arrival::Copied),
         (true, true) if is_unread => decide_published(session, table, tracked.membership).await,
@@ -57,8 +57,10 @@ async fn decide_published(session: &Session, table: &Table, membership: u32) -> 
     if table.oid > membership {
         return Ok(Arrival::Streamed);
     }
-    let (published, wear) =
-        (table_history::published(session, membership).await?, table_history::wear(session, table).await?);
+    let (published, wear) = (
+        table_history::published(session, membership).await?,
+        table_history::activity(session, table).await?,
+    );
     let was_published_at_once = published == table_history::created(session, table).await?;
     let has_earlier_rows =
         wear.was_written && table_history::has_rows_until(session, table, published).await?;
@@ -72,7 +74,7 @@ async fn decide_published(session: &Session, table: &Table, membership: u32) -> 
 
 /// For an outbox that is [`Arrival::Copied`], once its rows can no longer change unseen.
 pub async fn has_lost_rows(session: &Session, table: &Table) -> Result<bool, Fault> {
-    let wear = table_history::wear(session, table).await?;
+    let wear = table_history::activity(session, table).await?;
     if wear.was_written && !wear.has_deletions {
         tracing::warn!(
             "{} was written to before the publication had it. Its rows are published, and Postgres shows no deletion, \

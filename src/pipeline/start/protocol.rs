@@ -113,7 +113,7 @@ async fn enrol(connector: &Connector) -> Result<(), Fault> {
     contracts
         .0
         .iter()
-        .flat_map(|contract| registry::Review::alone(contract).problems)
+        .flat_map(|contract| registry::Review::without_registry(contract).problems)
         .next()
         .map_or(Ok(()), Err)?;
     let Some(settings) =
@@ -122,7 +122,7 @@ async fn enrol(connector: &Connector) -> Result<(), Fault> {
         return Ok(());
     };
     let span = tracing::Span::current();
-    let enrol = move || span.in_scope(|| registry::register(&settings, &contracts.0));
+    let enrol = move || span.in_scope(|| registry::assign_schema_ids(&settings, &contracts.0));
     tokio::task::spawn_blocking(enrol)
         .await
         .map_err(|_| Fault::internal("the registration of the schemas"))?
@@ -131,12 +131,12 @@ async fn enrol(connector: &Connector) -> Result<(), Fault> {
 async fn is_taken(
     context: &RunContext,
     session: &Session,
-    slot: Option<&slot::State>,
+    slot: Option<&slot::SlotState>,
 ) -> Result<bool, Fault> {
     let settings = &context.connector.postgres;
     let holder = match slot {
         Some(state) => state.holder,
-        None => slot::maker(session, settings).await?,
+        None => slot::creator_pid(session, settings).await?,
     };
     Ok(holder.is_some() || slot::is_under_repair(session, settings).await?)
 }
@@ -181,7 +181,7 @@ async fn take_slot(
     session: &Session,
     mut survey: Catalog,
     mut store: CheckpointStore,
-    seen: &slot::State,
+    seen: &slot::SlotState,
     tables_from: &mut Option<Option<Lsn>>,
 ) -> Result<Option<Started>, Failure> {
     let (connector, settings) = (&*context.connector, &context.connector.postgres);
@@ -203,7 +203,7 @@ async fn take_slot(
     };
     // A walsender that meets a gap dies of it at once. The checkpoint can say more about it.
     let lost = async |stream: Stream| {
-        let fault = stream.last_words().await;
+        let fault = stream.read_final_fault().await;
         let forecast = (fault.code == Code::PublicationLost)
             .then(|| survey.forecast(session, connector, &identity, Some(seen)));
         OptionFuture::from(forecast).await.and_then(|forecast| forecast.ok()?.1.err()).unwrap_or(fault)
@@ -299,7 +299,7 @@ async fn take_slot(
         decoder,
         writer,
         goal: None,
-        dialer: session.dialer(),
+        dialer: session.factory(),
     }))
 }
 
@@ -308,7 +308,7 @@ async fn held_slot(
     context: &RunContext,
     session: &Session,
     walsender: i32,
-) -> Result<Option<slot::State>, Fault> {
+) -> Result<Option<slot::SlotState>, Fault> {
     Ok(slot::read(session, &context.connector.postgres)
         .await?
         .filter(|state| state.holder == Some(walsender)))
@@ -321,6 +321,6 @@ async fn goal(context: &RunContext, session: &Session) -> Result<Option<Goal>, F
     }
     Ok(Some(Goal {
         horizon: crate::cleanup::sql::horizon(session).await?,
-        lsn: crate::postgres::Server::mark_now(session).await?,
+        lsn: crate::postgres::Server::mark_wal_position(session).await?,
     }))
 }

@@ -20,11 +20,11 @@ pub struct Attribute {
     pub column: Column,
     pub is_generated: bool,
     /// The column's position in the primary key, counted from 1.
-    pub place_in_key: Option<u32>,
+    pub primary_key_position: Option<u32>,
     /// The column's position in the index of REPLICA IDENTITY USING INDEX.
-    pub place_in_identity: Option<u32>,
+    pub identity_position: Option<u32>,
     /// The column's position in the first unique index, by name, that has no expression or predicate.
-    place_in_unique: Option<u32>,
+    unique_index_position: Option<u32>,
     /// The declared type, before domains and arrays are resolved.
     type_oid: u32,
     type_modifier: i32,
@@ -69,13 +69,13 @@ fn parse_attribute(row: &Row) -> Result<Attribute, Fault> {
         default: row.optional(6)?,
     };
     Ok(Attribute {
-        column: Column::of(row.get(0)?, details),
+        column: Column::with_type(row.get(0)?, details),
         is_generated: row.flag(7),
-        place_in_key: row.optional(8)?,
+        primary_key_position: row.optional(8)?,
         type_oid: row.get(9)?,
         type_modifier: row.get(10)?,
-        place_in_identity: row.optional(11)?,
-        place_in_unique: row.optional(12)?,
+        identity_position: row.optional(11)?,
+        unique_index_position: row.optional(12)?,
         collation: row.get(13)?,
     })
 }
@@ -91,13 +91,13 @@ fn index_columns(catalog: &[Attribute], position: fn(&Attribute) -> Option<u32>)
 }
 
 pub fn primary_key(catalog: &[Attribute]) -> Vec<String> {
-    index_columns(catalog, |attribute| attribute.place_in_key)
+    index_columns(catalog, |attribute| attribute.primary_key_position)
 }
 
 /// Returns the columns that identify a row, and that every update and delete carries: those of the replica
 /// identity's index, or else the primary key.
 pub fn row_key(catalog: &[Attribute]) -> Vec<String> {
-    let identity = index_columns(catalog, |attribute| attribute.place_in_identity);
+    let identity = index_columns(catalog, |attribute| attribute.identity_position);
     if identity.is_empty() { primary_key(catalog) } else { identity }
 }
 
@@ -119,7 +119,9 @@ pub fn row_key_types(catalog: &[Attribute]) -> String {
 pub fn declared_key(catalog: &[Attribute]) -> Vec<String> {
     let primary = primary_key(catalog);
     if primary.is_empty() {
-        index_columns(catalog, |attribute| attribute.place_in_unique.filter(|_| !attribute.is_generated))
+        index_columns(catalog, |attribute| {
+            attribute.unique_index_position.filter(|_| !attribute.is_generated)
+        })
     } else {
         primary
     }
@@ -127,14 +129,14 @@ pub fn declared_key(catalog: &[Attribute]) -> Vec<String> {
 
 /// Returns the [`row_key`] of the table as the stream describes it in `relation`, which may be older than `catalog`.
 /// Returns `None` if the key cannot be determined, and an empty list if the table had no key.
-pub fn row_key_then(relation: &Relation, catalog: &[Attribute]) -> Option<Vec<String>> {
+pub fn streamed_row_key(relation: &Relation, catalog: &[Attribute]) -> Option<Vec<String>> {
     let current_key = row_key(catalog);
     // The stream marks the key's columns, except under REPLICA IDENTITY FULL. It does not give their order.
-    if !relation.is_identified_whole {
+    if !relation.has_full_identity {
         let mut marked: Vec<String> = relation
             .columns
             .iter()
-            .filter(|column| column.identifies)
+            .filter(|column| column.is_in_identity)
             .map(|column| column.name.clone())
             .collect();
         marked.sort_by_key(|name| current_key.iter().position(|known| known == name).unwrap_or(usize::MAX));
@@ -148,7 +150,7 @@ pub fn row_key_then(relation: &Relation, catalog: &[Attribute]) -> Option<Vec<St
         .map(|name| streamed_column(relation, catalog, name).map(|column| column.name.clone()))
         .collect();
     match streamed_key {
-        None if !relation.is_identified_whole => Some(Vec::new()),
+        None if !relation.has_full_identity => Some(Vec::new()),
         key => key,
     }
 }
@@ -174,7 +176,7 @@ fn streamed_column<'a>(
 
 /// Returns the default Kafka key of an ordinary table. That is its [`declared_key`], unless it has none or deletes
 /// would not carry it. Then it is the [`row_key`].
-pub fn own_key<'a>(declared: &'a [String], row_key: &'a [String]) -> &'a [String] {
+pub fn default_record_key<'a>(declared: &'a [String], row_key: &'a [String]) -> &'a [String] {
     let is_carried = !declared.is_empty() && declared.iter().all(|name| row_key.contains(name));
     if is_carried || row_key.is_empty() { declared } else { row_key }
 }
@@ -203,5 +205,5 @@ pub fn describe(streamed: &RelationColumn, domain: Option<&str>, catalog: &[Attr
         modifier: (streamed.modifier >= 0).then_some(streamed.modifier),
         ..ColumnType::default()
     };
-    Column::of(streamed.name.clone(), details)
+    Column::with_type(streamed.name.clone(), details)
 }

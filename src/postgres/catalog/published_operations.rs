@@ -11,7 +11,7 @@
 use outfall_core::event::{Identifier, Operation};
 use outfall_core::fault::Fault;
 
-use super::publication::{self, State};
+use super::publication::{self, PublicationState};
 use super::replica_identity;
 use super::table::Table;
 use crate::postgres::row::literal;
@@ -25,7 +25,7 @@ const DOING: &str = "read the publication";
 pub async fn plan(
     session: &Session,
     settings: &Settings,
-    state: &State,
+    state: &PublicationState,
     outboxes: &[Table],
     schemas: &[String],
 ) -> Result<Option<String>, Fault> {
@@ -45,7 +45,7 @@ pub async fn plan(
     let sql = format!(
         "SELECT pg_has_role(pubowner, 'USAGE') AND NOT puballtables, current_setting('is_superuser') = 'on', \
            EXISTS (SELECT FROM pg_publication_rel member WHERE prpubid = {oid} AND {}) FROM pg_publication WHERE oid = {oid}",
-        replica_identity::is_lacking("member.prrelid")
+        replica_identity::is_missing_sql("member.prrelid")
     );
     let row = session.query_one(DOING, &sql).await?;
     let may_alter = row.flag(0);
@@ -56,7 +56,7 @@ pub async fn plan(
         return Ok(Some(format!("ALTER PUBLICATION {name} SET (publish = 'insert');")));
     }
     if may_alter && wants_deletes && published_schemas.is_empty() && !has_keyless_table {
-        return Ok(Some(publish_deletes(state)));
+        return Ok(Some(publish_deletes_sql(state)));
     }
     let missing = schemas.iter().filter(|schema| !published_schemas.contains(schema));
     let missing = Vec::from_iter(missing.map(|schema| Identifier::quote(schema))).join(", ");
@@ -80,12 +80,12 @@ pub async fn apply(session: &Session, planned: &str) -> Result<(), Fault> {
 }
 
 /// Returns the statement that adds deletes to the operations that the publication already has.
-pub fn publish_deletes(state: &State) -> String {
+pub fn publish_deletes_sql(state: &PublicationState) -> String {
     let operations =
         publication::operation_list(|operation| operation == Operation::Delete || state.publishes(operation));
     format!(
         "ALTER PUBLICATION {} SET (publish = '{operations}');",
-        Identifier::spell(&state.publication.name)
+        Identifier::quote_if_needed(&state.publication.name)
     )
 }
 
@@ -94,16 +94,19 @@ pub fn publish_deletes(state: &State) -> String {
 ///
 /// The condition holds only if the script's own transaction created or altered the publication. Any other
 /// publication is left alone, because a connector that has used it would notice the change.
-pub fn deletes_step(publication: &str) -> (String, String) {
+pub fn publish_deletes_step(publication: &str) -> (String, String) {
     let name = literal(publication);
     let members = "SELECT FROM pg_publication_rel member JOIN pg_class ON pg_class.oid = prrelid WHERE prpubid = own.oid";
     let condition = format!(
         "EXISTS (SELECT FROM pg_publication own WHERE pubname = {name} AND age(own.xmin) <= 0 AND NOT pubupdate \
          AND EXISTS ({members} AND relkind = 'p') AND NOT EXISTS ({members} AND {}))",
-        replica_identity::is_lacking("member.prrelid")
+        replica_identity::is_missing_sql("member.prrelid")
     );
     (
         condition,
-        format!("ALTER PUBLICATION {} SET (publish = 'insert, delete');", Identifier::spell(publication)),
+        format!(
+            "ALTER PUBLICATION {} SET (publish = 'insert, delete');",
+            Identifier::quote_if_needed(publication)
+        ),
     )
 }

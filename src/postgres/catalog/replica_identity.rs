@@ -26,9 +26,9 @@ const WITHOUT_IDENTITY: &str = "SELECT oid FROM pg_class c WHERE relkind IN ('r'
 #[derive(Clone, Debug)]
 pub struct ReplicaIdentity {
     /// Whether the table and all its partitions have REPLICA IDENTITY FULL.
-    pub is_whole: bool,
+    pub is_full: bool,
     /// The SQL name of the table or of one of its partitions, if that has no replica identity.
-    pub lacking: Option<String>,
+    pub table_without_identity: Option<String>,
     /// Whether the table or a partition has a TOAST table.
     pub has_large_values: bool,
     /// Whether the table has the trigger of `outfall.track_context`, and that trigger is enabled.
@@ -51,10 +51,10 @@ pub async fn read(session: &Session, table: &Table) -> Result<ReplicaIdentity, F
         table.oid
     );
     let row = session.query_one(DOING, &sql).await?;
-    let lacking = row.optional::<String>(1)?.map(|name| printable(name.as_bytes()));
+    let table_without_identity = row.optional::<String>(1)?.map(|name| printable(name.as_bytes()));
     Ok(ReplicaIdentity {
-        is_whole: row.flag(0),
-        lacking,
+        is_full: row.flag(0),
+        table_without_identity,
         has_large_values: row.flag(2),
         tracks_context: row.flag(3),
         has_deferrable_key: row.flag(4),
@@ -63,28 +63,31 @@ pub async fn read(session: &Session, table: &Table) -> Result<ReplicaIdentity, F
 
 /// An SQL condition that is true if the table or one of its partitions has no replica identity.
 /// `oid` is an SQL expression.
-pub fn is_lacking(oid: &str) -> String {
+pub fn is_missing_sql(oid: &str) -> String {
     format!("EXISTS ({WITHOUT_IDENTITY} AND c.oid IN {})", partition_tree(oid))
 }
 
 /// An SQL condition that is true if the table lacks a replica identity, and is not in the publication yet.
 /// Adding such a table would break its updates and deletes. Both arguments are SQL expressions.
-pub fn is_unfit(oid: &str, publication: &str) -> String {
+pub fn is_unpublishable_sql(oid: &str, publication: &str) -> String {
     format!(
         "{} AND {oid} NOT IN (SELECT relid FROM pg_publication, pg_get_publication_tables(pubname::text) WHERE pubname = {publication})",
-        is_lacking(oid)
+        is_missing_sql(oid)
     )
 }
 
 /// Returns those of `oids` that lack a replica identity, and are not in the publication yet.
-pub async fn unfit(session: &Session, oids: &[u32], publication: &str) -> Result<Vec<u32>, Fault> {
-    let sql =
-        format!("SELECT t FROM unnest({}) t WHERE {}", oid_array(oids), is_unfit("t", &literal(publication)));
+pub async fn unpublishable(session: &Session, oids: &[u32], publication: &str) -> Result<Vec<u32>, Fault> {
+    let sql = format!(
+        "SELECT t FROM unnest({}) t WHERE {}",
+        oid_array(oids),
+        is_unpublishable_sql("t", &literal(publication))
+    );
     session.query(DOING, &sql).await?.iter().map(|row| row.get(0)).collect()
 }
 
 /// The fault for a table or partition without a replica identity. `table` is its SQL name.
-pub fn lacking(table: &str) -> Fault {
+pub fn missing_fault(table: &str) -> Fault {
     Fault::new(
         Code::Table,
         format!(

@@ -51,7 +51,7 @@ impl Server {
     }
 
     /// Identifies the connector's slot on this server, in the form that a checkpoint stores.
-    pub fn source(&self, settings: &Settings, identity: &ServerIdentity) -> SlotIdentity {
+    pub fn slot_identity(&self, settings: &Settings, identity: &ServerIdentity) -> SlotIdentity {
         SlotIdentity {
             system_id: identity.system_id.clone(),
             timeline: identity.timeline,
@@ -81,7 +81,7 @@ impl Server {
             ));
         }
         if !self.may_replicate {
-            let role = Identifier::spell(&self.role);
+            let role = Identifier::quote_if_needed(&self.role);
             problems.push(Fault::new(
                 Code::PostgresDenied,
                 format!("the role {role} has no permission to replicate"),
@@ -186,7 +186,7 @@ impl Server {
     ///
     /// The query takes a transaction id, so its own commit follows that position. The stream will therefore reach
     /// the position even if the database is otherwise idle.
-    pub async fn mark_now(session: &Session) -> Result<Lsn, Fault> {
+    pub async fn mark_wal_position(session: &Session) -> Result<Lsn, Fault> {
         session
             .query_one("read the WAL position", "SELECT pg_current_wal_insert_lsn(), pg_current_xact_id()")
             .await?

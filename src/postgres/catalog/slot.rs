@@ -23,7 +23,7 @@ const RELEASE_TIMEOUT: Duration = Duration::from_secs(30);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Debug)]
-pub struct State {
+pub struct SlotState {
     pub slot: Slot,
     /// The PID of the Postgres process that holds the slot.
     pub holder: Option<i32>,
@@ -38,7 +38,7 @@ pub struct State {
 }
 
 /// Returns `None` if the slot does not exist. Fails if it belongs to another database, or uses another plugin.
-pub async fn read(session: &Session, settings: &Settings) -> Result<Option<State>, Fault> {
+pub async fn read(session: &Session, settings: &Settings) -> Result<Option<SlotState>, Fault> {
     let sql = format!(
         "SELECT coalesce(confirmed_flush_lsn, '0/0'), active_pid, \
            coalesce(to_jsonb(s) ->> 'invalidation_reason', CASE WHEN wal_status = 'lost' THEN 'wal_removed' END), \
@@ -65,7 +65,7 @@ pub async fn read(session: &Session, settings: &Settings) -> Result<Option<State
         "idle_timeout" => "it was unused for longer than idle_replication_slot_timeout".to_owned(),
         _ => quoted(reason),
     });
-    Ok(Some(State {
+    Ok(Some(SlotState {
         slot: Slot { confirmed_lsn: row.get(0)?, invalidated },
         holder: row.optional(1)?,
         retained_bytes: row.get(3)?,
@@ -104,7 +104,7 @@ pub async fn two_phase_problem(session: &Session, settings: &Settings) -> Result
 }
 
 /// Returns the PID of the process that is creating the slot, if any. That process holds the temporary slot.
-pub async fn maker(session: &Session, settings: &Settings) -> Result<Option<i32>, Fault> {
+pub async fn creator_pid(session: &Session, settings: &Settings) -> Result<Option<i32>, Fault> {
     let sql = format!(
         "SELECT active_pid FROM pg_replication_slots WHERE slot_name = {}",
         literal(&settings.temporary_slot())
@@ -148,7 +148,7 @@ pub async fn lock_for_repair(session: &Session, settings: &Settings) -> Result<(
     let deadline = Instant::now() + RELEASE_TIMEOUT;
     loop {
         let holder = read(session, settings).await?.and_then(|state| state.holder);
-        let Some(pid) = holder.or(maker(session, settings).await?) else { return Ok(()) };
+        let Some(pid) = holder.or(creator_pid(session, settings).await?) else { return Ok(()) };
         if Instant::now() >= deadline {
             let cause = format!("the Postgres process with PID {pid} does not let go of the slot {name}");
             return Err(Fault::new(

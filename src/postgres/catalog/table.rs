@@ -2,7 +2,7 @@
 
 use outfall_core::event::{Column, ColumnHistory, Identifier, TableName, TableShape};
 use outfall_core::fault::{Code, Fault};
-use outfall_core::text::{nearest, printable};
+use outfall_core::text::{closest_match, printable};
 
 use super::columns::{self, Attribute};
 use crate::postgres::row::{Row, literal, oid_array};
@@ -24,7 +24,7 @@ pub struct Table {
     pub columns: Vec<Column>,
     pub generated_columns: Vec<String>,
     /// The position of each column, including dropped ones. It is used to match up rows from before an ALTER TABLE.
-    pub lineage: ColumnHistory,
+    pub column_history: ColumnHistory,
     pub primary_key: Vec<String>,
     /// See [`columns::row_key`].
     pub row_key: Vec<String>,
@@ -33,7 +33,7 @@ pub struct Table {
     /// See [`columns::declared_key`].
     declared_key: Vec<String>,
     /// Whether the table has a `row_key` that SQL can compare and a checkpoint can store. Chunked snapshots need one.
-    pub has_plain_key: bool,
+    pub has_comparable_key: bool,
     /// Whether the first column of the primary key is a UUID.
     pub has_uuid_key: bool,
     pub is_partitioned: bool,
@@ -81,12 +81,14 @@ impl Table {
             oid: row.get(2)?,
             columns: Vec::new(),
             generated_columns: Vec::new(),
-            lineage: serde_json::from_str(&row.get::<String>(9)?).map(ColumnHistory).unwrap_or_default(),
+            column_history: serde_json::from_str(&row.get::<String>(9)?)
+                .map(ColumnHistory)
+                .unwrap_or_default(),
             primary_key: Vec::new(),
             row_key: Vec::new(),
             row_key_types: String::new(),
             declared_key: Vec::new(),
-            has_plain_key: row.flag(8),
+            has_comparable_key: row.flag(8),
             has_uuid_key: false,
             is_partitioned: kind == 'p',
             is_owned: row.flag(4),
@@ -164,16 +166,16 @@ impl Table {
         self.declared_key = columns::declared_key(&catalog);
         self.row_key_types = columns::row_key_types(&catalog);
         if self.row_key.is_empty() {
-            self.has_plain_key = false;
+            self.has_comparable_key = false;
         }
-        for Attribute { column, is_generated, place_in_key, .. } in catalog {
+        for Attribute { column, is_generated, primary_key_position: place_in_key, .. } in catalog {
             if place_in_key == Some(1) && column.details.base == "uuid" {
                 self.has_uuid_key = true;
             }
             // The session cannot compare values of an extension's type, whose operators are outside its search path.
             let is_extension_type = matches!(column.details.base.as_str(), "" | "hstore" | "ltree");
             if self.row_key.contains(&column.name) && (is_generated || is_extension_type) {
-                self.has_plain_key = false;
+                self.has_comparable_key = false;
             }
             if is_generated {
                 self.generated_columns.push(column.name);
@@ -185,8 +187,8 @@ impl Table {
     }
 
     /// See [`columns::default_record_key`].
-    pub fn own_key(&self) -> &[String] {
-        columns::own_key(&self.declared_key, &self.row_key)
+    pub fn default_record_key(&self) -> &[String] {
+        columns::default_record_key(&self.declared_key, &self.row_key)
     }
 
     /// The names of all columns, including generated ones.
@@ -195,7 +197,7 @@ impl Table {
     }
 
     /// The table as an item of a FROM clause. It includes partitions, but not tables that inherit from this one.
-    pub fn own_rows(&self) -> String {
+    pub fn sql_from_item(&self) -> String {
         format!("{}{}", if self.is_partitioned { "" } else { "ONLY " }, self.name.sql())
     }
 
@@ -270,9 +272,9 @@ impl Table {
             Access::ReadAndDelete => ("published rows cannot be cleaned up", "Or remove `cleanup`."),
         };
         let name = &self.name;
-        let role = Identifier::spell(session.role());
+        let role = Identifier::quote_if_needed(session.role());
         let (cause, fix) = if !self.may_read {
-            let schema = Identifier::spell(&name.schema);
+            let schema = Identifier::quote_if_needed(&name.schema);
             (
                 format!("the role {role} may not read {name}"),
                 format!("GRANT USAGE ON SCHEMA {schema} TO {role}; GRANT SELECT ON {name} TO {role};"),
@@ -305,7 +307,7 @@ impl Table {
             self.name.sql(),
             MAX_COUNTED_ROWS + 1
         );
-        Row::only(session.long_query(&format!("count the rows of {}", self.name), &sql).await?)?.get(0)
+        Row::first_of(session.long_query(&format!("count the rows of {}", self.name), &sql).await?)?.get(0)
     }
 }
 
@@ -329,13 +331,13 @@ fn rows_named(mut rows: Vec<Row>, column: usize, wanted: &Identifier) -> Vec<Row
 async fn no_such_table(session: &Session, wanted: &str) -> Fault {
     let names: Vec<_> =
         Table::list(session).await.unwrap_or_default().iter().map(TableName::to_string).collect();
-    let fix = match nearest(wanted, names.iter().map(|name| &**name)) {
+    let fix = match closest_match(wanted, names.iter().map(|name| &**name)) {
         Some(name) => {
             format!("Did you mean {}? Correct `table` in the connector file.", printable(name.as_bytes()))
         }
         None => "Correct `table` in the connector file, or create an outbox with `outfall sql`.".to_owned(),
     };
     let wanted = printable(wanted.as_bytes());
-    let database = Identifier::spell(&session.endpoint.conninfo.database);
+    let database = Identifier::quote_if_needed(&session.endpoint.conninfo.database);
     Fault::new(Code::Table, format!("the table {wanted} does not exist in the database {database}"), fix)
 }

@@ -24,7 +24,7 @@ pub struct TableActivity {
 pub struct CatalogChange(u32);
 
 /// Finds out whether the table was ever written to, and whether rows were removed from it.
-pub async fn wear(session: &Session, table: &Table) -> Result<TableActivity, Fault> {
+pub async fn activity(session: &Session, table: &Table) -> Result<TableActivity, Fault> {
     let sql = format!(
         "SELECT coalesce(bool_or(pg_relation_size(oid) > 0), false), \
            coalesce(bool_or(pg_stat_get_tuples_deleted(oid) > 0 \
@@ -43,9 +43,9 @@ pub async fn wear(session: &Session, table: &Table) -> Result<TableActivity, Fau
             "SELECT coalesce(sum(rows), 0), coalesce(sum(places), 0) FROM ( \
                SELECT count(*) AS rows, max((ctid::text::point)[1])::int AS places FROM {} \
                GROUP BY tableoid, (ctid::text::point)[0]) pages",
-            table.own_rows()
+            table.sql_from_item()
         );
-        let pages = Row::only(session.long_query(DOING, &sql).await?)?;
+        let pages = Row::first_of(session.long_query(DOING, &sql).await?)?;
         let counted_writes: u64 = row.get(2)?;
         let rows: u64 = pages.get(0)?;
         let item_slots: u64 = pages.get(1)?;
@@ -97,6 +97,6 @@ pub async fn has_rows_since(session: &Session, table: &Table, change: CatalogCha
 
 async fn has_rows(session: &Session, table: &Table, condition: &str) -> Result<bool, Fault> {
     table.require_reading(session)?;
-    let sql = format!("SELECT EXISTS (SELECT FROM {} WHERE {condition})", table.own_rows());
-    Ok(Row::only(session.long_query(DOING, &sql).await?)?.flag(0))
+    let sql = format!("SELECT EXISTS (SELECT FROM {} WHERE {condition})", table.sql_from_item());
+    Ok(Row::first_of(session.long_query(DOING, &sql).await?)?.flag(0))
 }

@@ -146,7 +146,7 @@ impl Endpoint {
 
     /// Adds a specific fix to a refused login, since Postgres's message does not say what to grant.
     fn add_fix(&self, error: Error) -> Error {
-        let role = Identifier::spell(&self.conninfo.user);
+        let role = Identifier::quote_if_needed(&self.conninfo.user);
         let fix = if error.has_sqlstate(INVALID_AUTHORIZATION_SPECIFICATION)
             && error.is_raised_by(ROLE_CHECK_ROUTINE)
         {
@@ -154,12 +154,12 @@ impl Endpoint {
                 "If the role exists, run ALTER ROLE {role} LOGIN; If not, correct the user in `postgres.url`."
             )
         } else if error.has_sqlstate(INSUFFICIENT_PRIVILEGE) && error.is_raised_by(DATABASE_CHECK_ROUTINE) {
-            let database = Identifier::spell(&self.conninfo.database);
+            let database = Identifier::quote_if_needed(&self.conninfo.database);
             format!("Run GRANT CONNECT ON DATABASE {database} TO {role};")
         } else if let Some(signer) = &self.conninfo.signer
             && error.is_refused_login()
         {
-            signer.doubt();
+            signer.invalidate_credentials();
             format!(
                 "The AWS identity needs rds-db:connect on dbuser:RESOURCE-ID/{role}, the role needs GRANT rds_iam TO {role}; \
                  and the parameter group needs rds.iam_auth_for_replication = 1."

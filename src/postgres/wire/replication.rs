@@ -83,12 +83,12 @@ impl Replication {
             socket,
             frames,
             cancel_request,
-            sessions: session.dialer(),
+            sessions: session.factory(),
             sender_timeout: MAX_SENDER_TIMEOUT,
             pid: 0,
         };
         let system = match replication.try_command("IDENTIFY_SYSTEM").await {
-            Ok(rows) => Row::only(rows)?,
+            Ok(rows) => Row::first_of(rows)?,
             // A pooler has dropped the `replication` parameter, so the server reads the command as SQL.
             Err(error) if error.has_sqlstate(SYNTAX_ERROR) => return Err(pooler_fault()),
             Err(error) => return Err(error.fault(CONNECTING)),
@@ -109,9 +109,9 @@ impl Replication {
         );
         // The first row is from `PINNED_SETTINGS`, and the second has the timeout.
         let mut rows = self.command(CONNECTING, &sql).await?;
-        let timeout_row = Row::only(rows.split_off(rows.len().min(1)))?;
+        let timeout_row = Row::first_of(rows.split_off(rows.len().min(1)))?;
         self.sender_timeout = Duration::from_millis(timeout_row.get(0)?);
-        self.pid = Row::only(rows)?.get(0)?;
+        self.pid = Row::first_of(rows)?.get(0)?;
         Ok(())
     }
 
@@ -121,7 +121,7 @@ impl Replication {
             return Ok(Vec::new());
         }
         match self.try_command(&format!("TIMELINE_HISTORY {timeline}")).await {
-            Ok(rows) => Ok(parse_history(&Row::only(rows)?.get::<String>(1)?)),
+            Ok(rows) => Ok(parse_history(&Row::first_of(rows)?.get::<String>(1)?)),
             // A promoted server may lack the history file. Whether that matters depends on the checkpoint.
             Err(error) if error.has_sqlstate(UNDEFINED_FILE) => Ok(Vec::new()),
             Err(error) => Err(error.fault(CONNECTING)),
@@ -140,7 +140,7 @@ impl Replication {
     /// Runs `work` while sending heartbeats. It succeeds only if the connection is still alive after `work`.
     ///
     /// A heartbeat ends the export of a [`Snapshot`], so import the snapshot before calling this.
-    pub async fn while_alive<T, E: From<Fault>>(
+    pub async fn with_heartbeats<T, E: From<Fault>>(
         &mut self,
         work: impl Future<Output = Result<T, E>>,
     ) -> Result<T, E> {
@@ -174,7 +174,7 @@ impl Replication {
         cancel.disarm();
         match answer {
             Ok(rows) => {
-                let row = Row::only(rows)?;
+                let row = Row::first_of(rows)?;
                 Ok(Some(Snapshot { lsn: row.get(1)?, name: row.get(2)? }))
             }
             Err(error) if error.has_sqlstate(DUPLICATE_OBJECT) => Ok(None),
@@ -184,7 +184,7 @@ impl Replication {
 
     /// Copies this connection's temporary slot to a permanent slot with the connector's slot name, and drops the
     /// temporary one.
-    pub async fn keep_slot(mut self, settings: &Settings) -> Result<(), Fault> {
+    pub async fn persist_slot(mut self, settings: &Settings) -> Result<(), Fault> {
         let from = literal(&settings.temporary_slot());
         let to = literal(&settings.slot);
         let sql = format!(
@@ -195,14 +195,14 @@ impl Replication {
     }
 
     /// Copies `slot` to a temporary slot named `copy`, and returns the copy's position.
-    pub async fn borrow_slot(&mut self, slot: &str, copy: &str) -> Result<Lsn, Fault> {
+    pub async fn copy_slot_temporarily(&mut self, slot: &str, copy: &str) -> Result<Lsn, Fault> {
         let sql = format!(
             "SELECT lsn FROM pg_copy_logical_replication_slot({}, {}, true)",
             literal(slot),
             literal(copy)
         );
         let doing = format!("copy the replication slot {}", quoted(slot));
-        Row::only(self.command(&doing, &sql).await?)?.get(0)
+        Row::first_of(self.command(&doing, &sql).await?)?.get(0)
     }
 
     /// Sets the slot's `failover` option. This needs Postgres 17, and a slot that is not in use.

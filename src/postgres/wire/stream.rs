@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use outfall_core::event::Lsn;
 use outfall_core::fault::{Code, Fault, Reason};
-use outfall_core::pgoutput::{self, Change, Input};
+use outfall_core::pgoutput::{self, Change, FieldReader};
 use postgres_protocol::message::backend;
 use tokio::io::ReadHalf;
 
@@ -60,7 +60,7 @@ pub enum Message<'a> {
     /// Every commit below `lsn` has been sent, unless the stream is in the middle of a transaction.
     Keepalive { lsn: Lsn, wants_reply: bool },
     /// The server has more to send, but is waiting for a Postgres replica. `why` is the server's warning.
-    Held { why: String },
+    WaitingForReplica { why: String },
     /// A message that needs no action.
     Other,
 }
@@ -91,7 +91,7 @@ impl Stream {
     }
 
     /// Returns the next message that has already arrived. After `None`, call [`Stream::fill`].
-    pub fn buffered(&mut self) -> Result<Option<Message<'_>>, Fault> {
+    pub fn next_buffered(&mut self) -> Result<Option<Message<'_>>, Fault> {
         let Some(frame) = self.frames.next().map_err(|error| error.fault(DOING))? else { return Ok(None) };
         let message = match decode(&frame) {
             Ok(message) => message,
@@ -117,7 +117,7 @@ impl Stream {
                 self.pacer.record_read(bytes);
                 Ok(())
             }
-            Err(error @ Error::Timeout(_)) => Err(error.fault(DOING).because(Reason::StreamSilent)),
+            Err(error @ Error::Timeout(_)) => Err(error.fault(DOING).with_reason(Reason::StreamSilent)),
             Err(error) => Err(error.fault(DOING)),
         }
     }
@@ -128,10 +128,10 @@ impl Stream {
     }
 
     /// Returns the fault with which the server has ended the stream. The messages before it are skipped.
-    pub async fn last_words(mut self) -> Fault {
+    pub async fn read_final_fault(mut self) -> Fault {
         let deadline = Instant::now() + self.silence_limit;
         while Instant::now() < deadline {
-            let outcome = match self.buffered() {
+            let outcome = match self.next_buffered() {
                 Ok(Some(_)) => Ok(()),
                 Ok(None) => self.fill().await,
                 Err(fault) => Err(fault),
@@ -164,7 +164,7 @@ impl ReplicaWait {
     /// caught up.
     fn filter<'a>(&mut self, message: Message<'a>) -> Message<'a> {
         match &message {
-            Message::Held { why } => {
+            Message::WaitingForReplica { why } => {
                 self.is_waiting = true;
                 if self.warned_at.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL) {
                     self.warned_at = Some(Instant::now());
@@ -223,7 +223,7 @@ pub(super) fn decode<'a>(frame: &Frame<'a>) -> Result<Message<'a>, Error> {
             _ => Err(Error::Connection("the server ended the stream".into())),
         };
     }
-    let mut input = Input(frame.body());
+    let mut input = FieldReader(frame.body());
     match input.byte()? {
         XLOG_DATA => {
             let lsn = input.lsn()?;
@@ -246,7 +246,7 @@ fn decode_notice(body: &backend::NoticeResponseBody) -> Result<Message<'static>,
     // Both known warnings have the SQLSTATE `OBJECT_NOT_IN_PREREQUISITE_STATE`, so only the routine tells them apart.
     match Error::from_fields(body.fields()) {
         Error::Server { routine, message, .. } if routine == REPLICA_WAIT_ROUTINE => {
-            Ok(Message::Held { why: message })
+            Ok(Message::WaitingForReplica { why: message })
         }
         notice if notice.is_raised_by(PUBLICATION_ROUTINE) => Err(notice),
         // An unknown warning with that SQLSTATE may mean skipped rows too.

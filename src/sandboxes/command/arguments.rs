@@ -141,7 +141,7 @@ pub fn trimmed(text: &str) -> Result<String, &'static str> {
 }
 
 fn seconds(text: &str) -> Result<u32, &'static str> {
-    let time = crate::config::duration(text).ok_or("write it like 30s, 10m or 2h")?;
+    let time = crate::config::parse_duration(text).ok_or("write it like 30s, 10m or 2h")?;
     Ok(time.as_secs_f64().ceil() as u32)
 }
 

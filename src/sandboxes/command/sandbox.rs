@@ -15,7 +15,7 @@ use crate::config::WorkerSettings;
 use crate::sandboxes::explain::Explanation;
 use crate::sandboxes::ledger::{Sandbox, State};
 use crate::sandboxes::lifecycle::Standing;
-use crate::sandboxes::remote::Remote;
+use crate::sandboxes::remote::RouteServerClient;
 use crate::sandboxes::request::{Creation, Release};
 use crate::support::urls::escape;
 
@@ -28,7 +28,7 @@ const POLL: Duration = Duration::from_millis(100);
 pub const CLOSING_TIMEOUT: Duration = Duration::from_secs(90);
 
 pub struct Client {
-    remote: Remote,
+    remote: RouteServerClient,
     url: String,
     pub(super) is_json: bool,
 }
@@ -38,8 +38,11 @@ pub async fn run(arguments: arguments::Sandbox, settings: &WorkerSettings) -> Re
     let url = url.ok_or_else(|| {
         Fault::new(Code::File, "no route map is named", "Give --routes, or set OUTFALL_ROUTES_URL.")
     })?;
-    let client =
-        Client { remote: Remote::new(&url, settings.api_token()?, TIMEOUT)?, url, is_json: arguments.json };
+    let client = Client {
+        remote: RouteServerClient::new(&url, settings.api_token()?, TIMEOUT)?,
+        url,
+        is_json: arguments.json,
+    };
     match arguments.action {
         Action::Create(create) => {
             let sandbox = client.create(&create).await?;

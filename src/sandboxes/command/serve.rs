@@ -9,20 +9,23 @@ use crate::cli::output::{CommandError, Exit};
 use crate::cli::signals::Signals;
 use crate::config::{self, WorkerSettings};
 use crate::http;
-use crate::sandboxes::remote::Remote;
+use crate::sandboxes::remote::RouteServerClient;
 use crate::sandboxes::route_map::{self, RouteMap};
 use crate::sandboxes::signadot::{self, Signadot};
 use crate::sandboxes::{api, reaper};
 
 pub async fn serve(arguments: Serve, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     let Serve { database, signadot, signadot_service, .. } = arguments;
-    let (database, kafka) =
-        config::route_map(database.as_deref(), settings.brokers.as_deref(), settings.logins.as_deref())
-            .map_err(CommandError)?;
+    let (database, kafka) = config::route_map_servers(
+        database.as_deref(),
+        settings.brokers.as_deref(),
+        settings.logins.as_deref(),
+    )
+    .map_err(CommandError)?;
     let address = settings.listen.ok_or_else(|| {
         Fault::new(Code::File, "the route map cannot run with `listen` off", "Give --listen an address.")
     })?;
-    let server = signadot.map(|url| Remote::new(&url, None, signadot::TIMEOUT)).transpose()?;
+    let server = signadot.map(|url| RouteServerClient::new(&url, None, signadot::TIMEOUT)).transpose()?;
     let (map, mut signals) = (Arc::new(RouteMap::new(database, kafka)), Signals::catch()?);
     let work = async {
         match map.check().await {

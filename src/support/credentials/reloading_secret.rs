@@ -41,7 +41,7 @@ impl ReloadingSecret {
     }
 
     /// The value that the secret had when the configuration was loaded.
-    pub fn first(&self) -> &str {
+    pub fn initial(&self) -> &str {
         self.initial.expose()
     }
 

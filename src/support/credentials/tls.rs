@@ -40,16 +40,16 @@ pub struct CertifiedKey {
 }
 
 /// Describes a problem with a file, as in `the key file "own.key" does not exist`.
-pub fn about(kind: &str, path: &Path, problem: &str) -> String {
+pub fn file_problem(kind: &str, path: &Path, problem: &str) -> String {
     format!("the {kind} file {} {problem}", quoted(path.as_os_str().as_encoded_bytes()))
 }
 
 /// Reads a PEM file that holds at least one certificate. `kind` names the file in an error.
-pub fn certificates(kind: &str, path: &Path) -> Result<Vec<X509>, String> {
-    let bytes = read_bytes(path).map_err(|problem| about(kind, path, &problem))?;
+pub fn read_certificates(kind: &str, path: &Path) -> Result<Vec<X509>, String> {
+    let bytes = read_bytes(path).map_err(|problem| file_problem(kind, path, &problem))?;
     match X509::stack_from_pem(&bytes) {
         Ok(certificates) if !certificates.is_empty() => Ok(certificates),
-        _ => Err(about(kind, path, "does not hold certificates in PEM form")),
+        _ => Err(file_problem(kind, path, "does not hold certificates in PEM form")),
     }
 }
 
@@ -60,11 +60,11 @@ impl CertifiedKey {
         key_file: &Path,
         password: Option<&Secret>,
     ) -> Result<CertifiedKey, String> {
-        let mut intermediates = certificates("certificate", certificate_file)?;
+        let mut intermediates = read_certificates("certificate", certificate_file)?;
         let certificate = intermediates.remove(0);
-        let key = read_key(key_file, password).map_err(|problem| about("key", key_file, &problem))?;
+        let key = read_key(key_file, password).map_err(|problem| file_problem("key", key_file, &problem))?;
         if !certificate.public_key().is_ok_and(|public_key| public_key.public_eq(&key)) {
-            return Err(about("key", key_file, "does not belong to the certificate"));
+            return Err(file_problem("key", key_file, "does not belong to the certificate"));
         }
         Ok(CertifiedKey { certificate, intermediates, key })
     }
@@ -113,7 +113,7 @@ fn read_key(path: &Path, password: Option<&Secret>) -> Result<PKey<Private>, Str
 
 /// OpenSSL's first reason, without its codes and source lines. This is text for a message. To tell errors
 /// apart, use their codes, as [`is_certificate_error`] does.
-pub fn reason(stack: &ErrorStack) -> String {
+pub fn first_reason(stack: &ErrorStack) -> String {
     stack.errors().iter().find_map(|error| error.reason()).unwrap_or("OpenSSL gives no reason").to_owned()
 }
 

@@ -41,7 +41,7 @@ pub fn compare(old: &Schema, new: &Schema, old_is_latest: bool) -> Difference {
 
 impl Difference {
     /// The findings in the directions that the level requires.
-    pub fn against(&self, level: Level) -> impl Iterator<Item = &Finding> {
+    pub fn findings_at(&self, level: Level) -> impl Iterator<Item = &Finding> {
         let backward = if level.backward { self.backward.as_slice() } else { &[] };
         let forward = if level.forward { self.forward.as_slice() } else { &[] };
         backward.iter().chain(forward)
@@ -49,7 +49,7 @@ impl Difference {
 
     /// The verdict that a registry would give at this level. Silent changes do not affect it.
     pub fn verdict(&self, level: Level) -> Verdict {
-        Verdict::worst(self.against(level))
+        Verdict::worst(self.findings_at(level))
     }
 
     pub fn changes_meaning(&self) -> bool {

@@ -1,7 +1,7 @@
 //! One message type of a compiled `.proto` file, with which payloads are encoded and decoded.
 
 use outfall_core::json::{Json, Violation};
-use outfall_core::text::{nearest, quoted};
+use outfall_core::text::{closest_match, quoted};
 use prost_reflect::prost::Message as _;
 use prost_reflect::{DynamicMessage, FileDescriptor, MessageDescriptor, SerializeOptions};
 
@@ -34,7 +34,7 @@ impl MessageType {
         {
             return Ok(messages.swap_remove(index));
         }
-        let hint = match nearest(name, messages.iter().map(|message| message.descriptor.name())) {
+        let hint = match closest_match(name, messages.iter().map(|message| message.descriptor.name())) {
             Some(similar) => format!(", but one called {}", quoted(similar)),
             None => String::new(),
         };

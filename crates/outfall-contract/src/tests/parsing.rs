@@ -58,7 +58,7 @@ fn a_message_is_found_by_its_index_among_the_declared_messages() {
         let mut out = Vec::new();
         wire::write_header(7, file.with_message_named(name).unwrap().message_path(), &mut out);
         assert_eq!(hex::encode(&out), header);
-        let path = wire::read_path(&mut wire::read_id(&out).unwrap().1).unwrap();
+        let path = wire::read_message_path(&mut wire::read_schema_id(&out).unwrap().1).unwrap();
         assert!(file.with_message_at(&path).unwrap().record_name().unwrap().ends_with(name));
     }
 }

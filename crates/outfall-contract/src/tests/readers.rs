@@ -22,6 +22,6 @@ fn a_reader_is_protected_at_and_below_each_path_that_it_reads() {
     ] {
         let reader =
             Reader { service: "s".into(), owner: None, reads: vec![path.into()], file: String::new() };
-        assert_eq!(reader.losses(Some(&old), &new).concat(), expected);
+        assert_eq!(reader.broken_fields(Some(&old), &new).concat(), expected);
     }
 }

@@ -20,6 +20,6 @@ impl BadRow {
     ) -> Fault {
         let row = id.map_or("a row".to_owned(), |id| format!("the row with id {}", quoted(id)));
         let cause = format!("{row} of {table}, at position {position}, cannot be published: {}", self.0);
-        Fault::new(Code::BadEvent, cause, fix).or_set_aside(position)
+        Fault::new(Code::BadEvent, cause, fix).offer_dead_letter(position)
     }
 }

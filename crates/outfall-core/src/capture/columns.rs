@@ -42,7 +42,7 @@ impl<'a> ColumnResolver<'a> {
         let names = self.columns.iter().map(|column| &*column.name);
         match (name.find(names.clone()), self.history) {
             (Some(index), _) => EarlierColumn::Column(index),
-            (None, Some(history)) => history.trace(name, &Vec::from_iter(names)),
+            (None, Some(history)) => history.find_in_old_row(name, &Vec::from_iter(names)),
             (None, None) => EarlierColumn::Unknown,
         }
     }

@@ -38,7 +38,7 @@ pub use outbox::expand::Expand;
 pub use pattern::{Pattern, Rewrite, Selector, SourceTarget};
 pub use settings::{DefaultTimestamp, OldRows, OptionalColumn};
 pub use table::change::ChangeOrigin;
-pub use table::config::{Deletes, FlatRows, KeyRule, TableConfig};
+pub use table::config::{FlatDeletes, FlatRows, KeyRule, TableConfig};
 pub use table::encoder::{ChangeEncoder, TableMismatch};
 pub use table::envelope_field::EnvelopeField;
 pub use template::{Template, check_topic_name};

@@ -35,7 +35,7 @@ impl Pattern {
     }
 
     /// A pattern that ignores letter case.
-    pub fn in_any_case(text: &str) -> Result<Pattern, String> {
+    pub fn case_insensitive(text: &str) -> Result<Pattern, String> {
         compile(text)?;
         let pattern = Pattern::new(&format!("(?i:{text})"))?;
         Ok(Pattern { text: text.into(), ..pattern })
@@ -64,7 +64,7 @@ pub struct Selector {
 impl Selector {
     /// Whether the patterns could match several tables in one schema. For example, `app\.outbox_.*` could,
     /// and `.*\.outbox` could not.
-    pub fn has_open_table_name(&self) -> bool {
+    pub fn may_match_several_tables(&self) -> bool {
         let has_literal_table_name = |pattern: &Pattern| {
             let table = pattern.text().rsplit_once('.').map_or("", |(_, table)| table);
             !table.is_empty() && table.chars().all(|c| c.is_alphanumeric() || c == '_')
@@ -100,7 +100,7 @@ impl SourceTarget {
     }
 
     /// Whether the target refers to `table` by name.
-    pub fn names(&self, table: &TableName) -> bool {
+    pub fn is_named(&self, table: &TableName) -> bool {
         let refers_to = |identifier: &Identifier, name: &str| identifier.find([name].into_iter()).is_some();
         refers_to(&self.schema, &table.schema) && refers_to(&self.table, &table.name)
     }

@@ -15,7 +15,7 @@ pub enum OldRows {
 
 impl OldRows {
     /// Resolves [`OldRows::PublishAtFirstStart`] to `Publish` or `Leave`.
-    pub fn when(self, is_first_start: bool) -> OldRows {
+    pub fn resolve(self, is_first_start: bool) -> OldRows {
         match self {
             OldRows::PublishAtFirstStart if is_first_start => OldRows::Publish,
             OldRows::PublishAtFirstStart => OldRows::Leave,
@@ -37,7 +37,7 @@ impl DefaultTimestamp {
     pub const NAMES: [(&str, DefaultTimestamp); 2] = [("publish", Self::Publish), ("commit", Self::Commit)];
 
     /// Returns the record's timestamp. `None` stands for the time of publishing.
-    pub fn of(self, commit_time_ms: i64) -> Option<i64> {
+    pub fn timestamp_ms(self, commit_time_ms: i64) -> Option<i64> {
         (self == Self::Commit).then_some(commit_time_ms.max(1))
     }
 }

@@ -17,4 +17,4 @@ mod tables;
 pub use backfill::{Backfill, BackfillPart, TableSnapshot};
 pub use identity::{LatePublication, Publication, SlotIdentity, Transaction};
 pub use stored::{Checkpoint, Cursor, Stage, TopicPin};
-pub use tables::{Observation, PassedOver, Signing, TrackedTable};
+pub use tables::{Observation, Signing, SkippedTables, TrackedTable};

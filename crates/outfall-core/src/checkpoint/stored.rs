@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::backfill::{Backfill, TableSnapshot};
 use super::identity::{LatePublication, Publication, SlotIdentity, Transaction};
-use super::tables::{Observation, PassedOver, TrackedTable};
+use super::tables::{Observation, SkippedTables, TrackedTable};
 use crate::event::{Lsn, Position};
 use crate::fault::{Code, Fault};
 
@@ -56,7 +56,7 @@ pub struct Checkpoint {
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub publication_versions: BTreeMap<u32, u32>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub passed_over: Option<PassedOver>,
+    pub passed_over: Option<SkippedTables>,
 }
 
 impl Checkpoint {
@@ -113,7 +113,7 @@ impl Checkpoint {
     }
 
     /// Records a topic's partition count and id.
-    pub fn pin(&mut self, TopicPin { topic, partitions, id }: TopicPin) {
+    pub fn pin_topic(&mut self, TopicPin { topic, partitions, id }: TopicPin) {
         if let Some(id) = id {
             self.topic_ids.insert(topic.clone(), id);
         }
@@ -121,14 +121,14 @@ impl Checkpoint {
     }
 
     /// Records a fact that a run learned from the stream.
-    pub fn note(&mut self, observation: &Observation) {
+    pub fn record_observation(&mut self, observation: &Observation) {
         match *observation {
             Observation::Column { table_oid, setting, since } => {
                 if let Some(table) = self.tables.iter_mut().find(|table| table.oid == table_oid) {
                     table.columns.entry(setting.into()).or_insert(since);
                 }
             }
-            Observation::PassedOver { table_oid } => {
+            Observation::SkippedTable { table_oid } => {
                 if let Some(skipped) = &mut self.passed_over
                     && table_oid > skipped.known_above_oid
                 {
@@ -144,7 +144,7 @@ impl Checkpoint {
     }
 
     /// The lowest commit LSN of which the checkpoint covers no event.
-    pub fn next_commit(&self) -> Lsn {
+    pub fn first_uncovered_commit(&self) -> Lsn {
         Lsn(self.lsn.0 + u64::from(self.cursor.is_some()))
     }
 
@@ -155,7 +155,7 @@ impl Checkpoint {
     }
 
     /// The highest position that the checkpoint covers.
-    pub fn boundary(&self) -> Position {
+    pub fn last_covered_position(&self) -> Position {
         let (change_lsn, index) = match self.cursor {
             _ if self.backfill.remaining() > 0 => (Lsn::ZERO, self.backfill.done),
             Some(cursor) => (cursor.change_lsn, cursor.index),

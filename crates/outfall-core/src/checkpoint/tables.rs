@@ -43,7 +43,7 @@ pub struct TrackedTable {
 
 impl TrackedTable {
     /// The OID under which a WAL message prefix is tracked, as if it were a table.
-    pub const MESSAGES: u32 = 0;
+    pub const MESSAGES_OID: u32 = 0;
 
     pub fn new(name: TableName, oid: u32, membership: u32) -> TrackedTable {
         TrackedTable {
@@ -63,10 +63,12 @@ impl TrackedTable {
     /// Returns the index of a source in `tables`. The OID is tried first, because it survives a rename, and
     /// then the name. A table never matches a message prefix.
     pub fn find(tables: &[TrackedTable], oid: u32, name: &TableName) -> Option<usize> {
-        let is_table = oid != Self::MESSAGES;
+        let is_table = oid != Self::MESSAGES_OID;
         let by_oid = tables.iter().position(|table| is_table && table.oid == oid);
         by_oid.or_else(|| {
-            tables.iter().position(|table| table.name == *name && is_table == (table.oid != Self::MESSAGES))
+            tables
+                .iter()
+                .position(|table| table.name == *name && is_table == (table.oid != Self::MESSAGES_OID))
         })
     }
 
@@ -90,15 +92,15 @@ pub struct Signing {
 ///
 /// If any other table becomes a source, all of its rows are still ahead in the stream.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct PassedOver {
+pub struct SkippedTables {
     /// Tables up to this OID are older than this list, so their rows may or may not have been skipped.
     pub known_above_oid: u32,
     pub oids: BTreeSet<u32>,
 }
 
-impl PassedOver {
+impl SkippedTables {
     /// Whether it is certain that no row of the table has been skipped.
-    pub fn has_never_met(&self, table_oid: u32) -> bool {
+    pub fn was_never_skipped(&self, table_oid: u32) -> bool {
         table_oid > self.known_above_oid && !self.oids.contains(&table_oid)
     }
 }
@@ -109,5 +111,5 @@ pub enum Observation {
     /// The table has the column for an optional setting. See [`TrackedTable::columns`].
     Column { table_oid: u32, setting: &'static str, since: Lsn },
     /// The stream delivered rows of a table that is not a source. See [`SkippedTables`].
-    PassedOver { table_oid: u32 },
+    SkippedTable { table_oid: u32 },
 }

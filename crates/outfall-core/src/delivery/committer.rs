@@ -26,11 +26,11 @@
 use std::time::{Duration, Instant};
 
 use crate::checkpoint::{Checkpoint, Cursor, Transaction};
-use crate::event::{BackfillProgress, Lsn, Mark, Position};
+use crate::event::{Lsn, Mark, Position, SnapshotProgress};
 
 /// How large and how old a Kafka transaction may grow.
 #[derive(Clone, Copy, Debug)]
-pub struct Limits {
+pub struct CommitLimits {
     /// Once the uncommitted events reach this size, commit at the end of the current Postgres transaction.
     pub group_bytes: usize,
     /// The same as `group_bytes`, for the age of the oldest uncommitted event.
@@ -55,22 +55,22 @@ pub enum IdlePolicy {
 
 /// Something that the committer must be told. `D` is the proof that a checkpoint is saved.
 #[derive(Debug)]
-pub enum Input<D> {
+pub enum CommitterInput<D> {
     /// This event has been handed to the producer.
     Event {
         position: Position,
         bytes: usize,
     },
     /// A batch of rows from a table snapshot has been handed to the producer.
-    Rows {
-        progress: Box<BackfillProgress>,
+    SnapshotRows {
+        progress: Box<SnapshotProgress>,
         bytes: usize,
     },
     Mark(Mark),
     /// The inputs that follow depend on this many writes to the dead-letter tables.
-    LetterWrites(u64),
+    DeadLetterWrites(u64),
     /// The queue is empty, and Postgres has nothing more to send.
-    Dry,
+    CaughtUp,
     /// Commit any unsaved progress, even in the middle of a Postgres transaction.
     Flush,
     /// The time that [`Committer::deadline`] gave has come.
@@ -81,7 +81,7 @@ pub enum Input<D> {
 
 /// Something that the caller must do.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Action<D> {
+pub enum CommitterAction<D> {
     /// Commit the events so far together with this checkpoint, and then send [`CommitterInput::Saved`].
     Commit(Box<Checkpoint>),
     /// Tell Postgres that the slot may advance to this saved checkpoint.
@@ -90,7 +90,7 @@ pub enum Action<D> {
 
 #[derive(Debug)]
 pub struct Committer<D> {
-    limits: Limits,
+    limits: CommitLimits,
     /// Progress that reaches this LSN is saved at once, so that a run with `--until-caught-up` can end.
     goal: Option<Lsn>,
     /// The last checkpoint that was saved.
@@ -119,7 +119,7 @@ struct Uncommitted {
 
 impl<D: AsRef<Checkpoint> + Clone> Committer<D> {
     /// Starts from the saved checkpoint `durable`.
-    pub fn new(durable: D, limits: Limits, goal: Option<Lsn>) -> Self {
+    pub fn new(durable: D, limits: CommitLimits, goal: Option<Lsn>) -> Self {
         Committer {
             limits,
             goal,
@@ -135,39 +135,41 @@ impl<D: AsRef<Checkpoint> + Clone> Committer<D> {
     }
 
     /// Processes one input. After every input, call [`Committer::poll`] until it returns `None`.
-    pub fn handle(&mut self, now: Instant, input: Input<D>) {
+    pub fn handle(&mut self, now: Instant, input: CommitterInput<D>) {
         match input {
-            Input::Event { position, bytes } => {
+            CommitterInput::Event { position, bytes } => {
                 self.uncommitted.get_or_insert(Uncommitted { since: now, bytes: 0 }).bytes += bytes;
                 self.advance_to_event(position);
             }
-            Input::Rows { progress, bytes } => {
-                let BackfillProgress { position, snapshot, is_finished } = *progress;
+            CommitterInput::SnapshotRows { progress, bytes } => {
+                let SnapshotProgress { position, snapshot, is_finished } = *progress;
                 self.next.snapshots.retain(|other| other.oid != snapshot.oid);
                 if !is_finished {
                     self.next.snapshots.insert(0, snapshot);
                 }
                 self.commit_due |= is_finished && self.next.snapshots.is_empty();
-                return self.handle(now, Input::Event { position, bytes });
+                return self.handle(now, CommitterInput::Event { position, bytes });
             }
-            Input::Mark(Mark::Passed(position)) => {
-                return self.handle(now, Input::Event { position, bytes: 0 });
+            CommitterInput::Mark(Mark::Skipped(position)) => {
+                return self.handle(now, CommitterInput::Event { position, bytes: 0 });
             }
-            Input::LetterWrites(writes) => self.next.letter_writes = Some(writes),
-            Input::Mark(Mark::Begin(transaction)) => {
+            CommitterInput::DeadLetterWrites(writes) => self.next.letter_writes = Some(writes),
+            CommitterInput::Mark(Mark::Begin(transaction)) => {
                 self.open_transaction = Some(transaction);
                 self.is_history_verified = true;
             }
-            Input::Mark(Mark::Commit { end_lsn }) => {
+            CommitterInput::Mark(Mark::Commit { end_lsn }) => {
                 self.open_transaction = None;
                 self.advance_to_lsn(now, end_lsn, false);
             }
-            Input::Mark(Mark::Idle { .. }) if self.open_transaction.is_some() => {}
-            Input::Mark(Mark::Idle { lsn, urgent }) => self.advance_to_lsn(now, lsn, urgent),
-            Input::Dry => self.commit_due |= self.uncommitted.is_some() && self.open_transaction.is_none(),
-            Input::Flush => self.commit_due |= self.has_progress(),
-            Input::Tick => {}
-            Input::Saved(durable) => {
+            CommitterInput::Mark(Mark::Idle { .. }) if self.open_transaction.is_some() => {}
+            CommitterInput::Mark(Mark::Idle { lsn, urgent }) => self.advance_to_lsn(now, lsn, urgent),
+            CommitterInput::CaughtUp => {
+                self.commit_due |= self.uncommitted.is_some() && self.open_transaction.is_none()
+            }
+            CommitterInput::Flush => self.commit_due |= self.has_progress(),
+            CommitterInput::Tick => {}
+            CommitterInput::Saved(durable) => {
                 assert!(
                     durable.as_ref().rank() >= self.durable.as_ref().rank(),
                     "a checkpoint never decreases"
@@ -181,19 +183,19 @@ impl<D: AsRef<Checkpoint> + Clone> Committer<D> {
 
     /// Edits the next checkpoint, to record something that belongs to an event, such as the first use of a
     /// topic. The edit does not cause a commit, because that event has not been handed in yet.
-    pub fn amend(&mut self, edit: impl FnOnce(&mut Checkpoint)) {
+    pub fn edit_next_checkpoint(&mut self, edit: impl FnOnce(&mut Checkpoint)) {
         edit(&mut self.next);
     }
 
     /// Returns the next action that is due.
-    pub fn poll(&mut self) -> Option<Action<D>> {
+    pub fn poll(&mut self) -> Option<CommitterAction<D>> {
         if std::mem::take(&mut self.commit_due) {
             self.uncommitted = None;
             self.idle_since = None;
-            return Some(Action::Commit(Box::new(self.next.clone())));
+            return Some(CommitterAction::Commit(Box::new(self.next.clone())));
         }
         if self.is_history_verified && std::mem::take(&mut self.confirm_due) {
-            return Some(Action::Confirm(self.durable.clone()));
+            return Some(CommitterAction::Confirm(self.durable.clone()));
         }
         None
     }
@@ -276,8 +278,13 @@ mod tests {
     /// group limits are 100 bytes and 1 s, and the split limits are 300 bytes and 5 s.
     fn play(idle: IdlePolicy, script: &str) -> String {
         let seconds = Duration::from_secs;
-        let limits =
-            Limits { group_bytes: 100, group_age: seconds(1), split_bytes: 300, split_age: seconds(5), idle };
+        let limits = CommitLimits {
+            group_bytes: 100,
+            group_age: seconds(1),
+            split_bytes: 300,
+            split_age: seconds(5),
+            idle,
+        };
         let mut committer = Committer::new(crate::testing::checkpoint(100), limits, Some(Lsn(9000)));
         let mut now = Instant::now();
         let mut position = Position::default();
@@ -289,7 +296,7 @@ mod tests {
                 "begin" => {
                     position =
                         Position { generation: 1, commit_lsn: Lsn(number), change_lsn: Lsn(1), index: 0 };
-                    Input::Mark(Mark::Begin(Transaction {
+                    CommitterInput::Mark(Mark::Begin(Transaction {
                         commit_lsn: Lsn(number),
                         xid: 1,
                         commit_time_us: 0,
@@ -297,29 +304,29 @@ mod tests {
                 }
                 "event" => {
                     position.index += 1;
-                    Input::Event { position, bytes: number as usize }
+                    CommitterInput::Event { position, bytes: number as usize }
                 }
-                "end" => Input::Mark(Mark::Commit { end_lsn: Lsn(number) }),
+                "end" => CommitterInput::Mark(Mark::Commit { end_lsn: Lsn(number) }),
                 "idle" | "urgent" => {
-                    Input::Mark(Mark::Idle { lsn: Lsn(number), urgent: command == "urgent" })
+                    CommitterInput::Mark(Mark::Idle { lsn: Lsn(number), urgent: command == "urgent" })
                 }
-                "dry" => Input::Dry,
-                "flush" => Input::Flush,
+                "dry" => CommitterInput::CaughtUp,
+                "flush" => CommitterInput::Flush,
                 _ => {
                     now += seconds(number);
-                    Input::Tick
+                    CommitterInput::Tick
                 }
             };
             committer.handle(now, input);
             while let Some(action) = committer.poll() {
                 match action {
-                    Action::Commit(checkpoint) => {
+                    CommitterAction::Commit(checkpoint) => {
                         let cursor =
                             checkpoint.cursor.map_or(String::new(), |cursor| format!("+{}", cursor.index));
                         log.push(format!("commit {}{cursor}", checkpoint.lsn.0));
-                        committer.handle(now, Input::Saved(*checkpoint));
+                        committer.handle(now, CommitterInput::Saved(*checkpoint));
                     }
-                    Action::Confirm(checkpoint) => log.push(format!("confirm {}", checkpoint.lsn.0)),
+                    CommitterAction::Confirm(checkpoint) => log.push(format!("confirm {}", checkpoint.lsn.0)),
                 }
             }
         }

@@ -48,7 +48,7 @@ mod simulation;
 pub mod source_checks;
 mod start_facts;
 
-pub use committer::{Action, Committer, IdlePolicy, Input, Limits};
+pub use committer::{CommitLimits, Committer, CommitterAction, CommitterInput, IdlePolicy};
 pub use overlap::Overlap;
 pub use resume::{StartPlan, check_before_fencing, check_topics, independent_gaps, replaced_topics, resume};
 pub use start_facts::{Slot, StartFacts, Timeline};

@@ -28,7 +28,7 @@ impl Overlap {
 
     /// Checks a transaction that the stream begins. Fails if it takes the place of the checkpoint's last
     /// transaction, or comes after that place.
-    pub fn begin(&mut self, transaction: Transaction) -> Result<(), Fault> {
+    pub fn check_transaction(&mut self, transaction: Transaction) -> Result<(), Fault> {
         match self.expected {
             Some(expected) if expected == transaction => self.expected = None,
             Some(expected) if expected.commit_lsn <= transaction.commit_lsn => {
@@ -54,7 +54,7 @@ impl Overlap {
     /// Call this when the stream has delivered every commit below `lsn`. Returns whether the stream has left
     /// the overlap, so that `lsn` counts as progress. Fails if the checkpoint's last transaction did not
     /// arrive.
-    pub fn reach(&self, lsn: Lsn) -> Result<bool, Fault> {
+    pub fn is_progress(&self, lsn: Lsn) -> Result<bool, Fault> {
         match self.expected {
             Some(expected) if expected.commit_lsn < lsn => Err(self.restored_fault()),
             Some(_) => Ok(false),
@@ -93,19 +93,19 @@ mod tests {
     fn the_same_history_is_skipped_and_then_counts_as_progress() {
         let mut overlap = overlap(50);
         assert_eq!(overlap.is_new(at(60)), Ok(false));
-        assert_eq!(overlap.reach(Lsn(80)), Ok(false));
-        assert_eq!(overlap.begin(LAST), Ok(()));
+        assert_eq!(overlap.is_progress(Lsn(80)), Ok(false));
+        assert_eq!(overlap.check_transaction(LAST), Ok(()));
         assert_eq!(overlap.is_new(at(80)), Ok(false));
-        assert_eq!(overlap.reach(Lsn(99)), Ok(false));
-        assert_eq!(overlap.reach(Lsn(100)), Ok(true));
+        assert_eq!(overlap.is_progress(Lsn(99)), Ok(false));
+        assert_eq!(overlap.is_progress(Lsn(100)), Ok(true));
         assert_eq!(overlap.is_new(at(100)), Ok(true));
     }
 
     #[test]
     fn another_history_is_a_restore() {
-        assert!(overlap(50).begin(Transaction { commit_time_us: 2, ..LAST }).is_err());
-        assert!(overlap(50).begin(Transaction { commit_lsn: Lsn(81), ..LAST }).is_err());
-        assert!(overlap(80).reach(Lsn(81)).is_err());
+        assert!(overlap(50).check_transaction(Transaction { commit_time_us: 2, ..LAST }).is_err());
+        assert!(overlap(50).check_transaction(Transaction { commit_lsn: Lsn(81), ..LAST }).is_err());
+        assert!(overlap(80).is_progress(Lsn(81)).is_err());
         assert!(overlap(85).is_new(at(90)).is_err(), "an event where the first reading saw none");
     }
 }

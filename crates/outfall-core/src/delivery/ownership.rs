@@ -10,7 +10,7 @@ use crate::text::quoted;
 /// Fails if the checkpoint or the slot belongs to another connector, or if the checkpoint belongs to another
 /// database.
 pub fn check_owner(facts: &StartFacts) -> Result<(), Fault> {
-    let Claimant { name, may_be_renamed, slot_user } = &facts.claimant;
+    let Claimant { name, may_be_renamed, last_slot_user: slot_user } = &facts.claimant;
     let owner = match &facts.checkpoint {
         Some(checkpoint) => checkpoint.connector.as_ref(),
         None => slot_user.as_ref().filter(|_| !facts.adopts_slot),
@@ -37,7 +37,7 @@ pub fn check_owner(facts: &StartFacts) -> Result<(), Fault> {
 
 /// Checks a slot that another process holds. If that process were a worker of this connector, it would have
 /// saved a checkpoint. So this fails if there is none.
-pub fn check_holder(facts: &StartFacts) -> Result<(), Fault> {
+pub fn check_slot_holder(facts: &StartFacts) -> Result<(), Fault> {
     if facts.checkpoint.is_some() || facts.slot.is_none() || facts.adopts_slot {
         return Ok(());
     }

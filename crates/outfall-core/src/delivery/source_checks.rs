@@ -8,15 +8,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub use super::start_facts::SourceFacts;
 use super::start_facts::StartFacts;
-use crate::checkpoint::{Checkpoint, PassedOver, Publication, TrackedTable};
+use crate::checkpoint::{Checkpoint, Publication, SkippedTables, TrackedTable};
 use crate::event::TableName;
 use crate::fault::{Code, Fault};
 use crate::text::{quoted, shell_word};
 
 /// Fails if running with this connector file would skip events that nobody has agreed to lose.
-pub fn check_file(facts: &StartFacts) -> Result<(), Fault> {
+pub fn check_connector_file(facts: &StartFacts) -> Result<(), Fault> {
     let Some(checkpoint) = &facts.checkpoint else { return Ok(()) };
-    if let Some(table) = unlisted(facts).find(|table| !table.may_leave && !facts.sources.may_be_removed) {
+    if let Some(table) =
+        missing_from_file(facts).find(|table| !table.may_leave && !facts.sources.may_be_removed)
+    {
         let cause = format!(
             "the connector publishes {}, and this file lacks it, so running with this file would skip its events",
             table.name
@@ -36,7 +38,7 @@ pub fn check_file(facts: &StartFacts) -> Result<(), Fault> {
 /// Fails if a source has published WAL messages from every role, and the file does not set `trust` for it.
 fn check_trust_is_set(checkpoint: &Checkpoint, sources: &SourceFacts) -> Result<(), Fault> {
     let trusted_every_role = |name: &&TableName| {
-        TrackedTable::find(&checkpoint.tables, TrackedTable::MESSAGES, name)
+        TrackedTable::find(&checkpoint.tables, TrackedTable::MESSAGES_OID, name)
             .is_some_and(|index| checkpoint.tables[index].signing.is_none())
     };
     let Some(name) = sources.without_trust.iter().find(trusted_every_role) else { return Ok(()) };
@@ -71,11 +73,11 @@ fn check_message_keys(checkpoint: &Checkpoint, tables: &[TrackedTable]) -> Resul
 
 /// The sources that the connector publishes and that still exist, but that are missing from the connector
 /// file.
-pub fn unlisted(facts: &StartFacts) -> impl Iterator<Item = &TrackedTable> {
+pub fn missing_from_file(facts: &StartFacts) -> impl Iterator<Item = &TrackedTable> {
     let tracked = facts.checkpoint.as_ref().map_or(&[][..], |checkpoint| &checkpoint.tables);
     let listed = BTreeSet::from_iter(facts.tables.iter().filter_map(|table| table.find_in(tracked)));
     let exists = |table: &TrackedTable| {
-        table.oid == TrackedTable::MESSAGES || facts.sources.existing_oids.contains(&table.oid)
+        table.oid == TrackedTable::MESSAGES_OID || facts.sources.existing_oids.contains(&table.oid)
     };
     let unlisted = tracked
         .iter()
@@ -173,7 +175,10 @@ pub fn changed_publications(checkpoint: &Checkpoint, versions: &BTreeMap<u32, u3
 
 /// Fails if a publication was altered. The catalog does not show what the change was, so a person must decide
 /// whether it was harmless.
-pub fn check_versions(checkpoint: &Checkpoint, versions: &BTreeMap<u32, u32>) -> Result<(), Fault> {
+pub fn check_publication_versions(
+    checkpoint: &Checkpoint,
+    versions: &BTreeMap<u32, u32>,
+) -> Result<(), Fault> {
     let Some(oid) = changed_publications(checkpoint, versions).pop() else { return Ok(()) };
     let publication = if oid == checkpoint.publication.oid {
         format!("the publication {}", quoted(&checkpoint.publication.name))
@@ -195,7 +200,7 @@ pub fn check_versions(checkpoint: &Checkpoint, versions: &BTreeMap<u32, u32>) ->
 
 /// Updates the checkpoint's sources from the catalog, and marks those that have left the connector file.
 /// Returns the indexes in `facts.tables` of the new sources, which are not added to the checkpoint here.
-pub fn track(checkpoint: &mut Checkpoint, facts: &StartFacts) -> Vec<usize> {
+pub fn update_tracked_sources(checkpoint: &mut Checkpoint, facts: &StartFacts) -> Vec<usize> {
     let tables = &facts.tables;
     // For each source of the file, the index of its entry in the checkpoint.
     let entries: Vec<_> = tables.iter().map(|table| table.find_in(&checkpoint.tables)).collect();
@@ -214,7 +219,7 @@ pub fn track(checkpoint: &mut Checkpoint, facts: &StartFacts) -> Vec<usize> {
     if let Some(skipped) = &mut checkpoint.passed_over {
         skipped.oids.retain(|oid| facts.sources.existing_oids.contains(oid));
     } else if let Some(known_above_oid) = facts.sources.newest_oid {
-        checkpoint.passed_over = Some(PassedOver { known_above_oid, oids: BTreeSet::new() });
+        checkpoint.passed_over = Some(SkippedTables { known_above_oid, oids: BTreeSet::new() });
     }
     (0..tables.len()).filter(|index| entries[*index].is_none()).collect()
 }

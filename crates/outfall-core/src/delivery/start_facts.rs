@@ -13,7 +13,7 @@ pub struct StartFacts {
     /// The database that the run is connected to, and the slot that the connector file names.
     pub source: SlotIdentity,
     /// The server's earlier timelines.
-    pub history: Vec<Timeline>,
+    pub past_timelines: Vec<Timeline>,
     /// The current end of the WAL. It must be read after the checkpoint, because a stale value would look
     /// like a restore.
     pub wal_end: Lsn,
@@ -28,11 +28,11 @@ pub struct StartFacts {
     /// The sources of the connector file, as the catalog has them now.
     pub tables: Vec<TrackedTable>,
     /// The indexes in `tables` of the sources that only `table_publication` sends.
-    pub apart: Range<usize>,
+    pub table_publication_sources: Range<usize>,
     pub checkpoint: Option<Checkpoint>,
     /// How many writes to the dead-letter tables the database has. It must be read after the checkpoint,
     /// because a stale value would look like lost dead letters.
-    pub letter_writes: u64,
+    pub dead_letter_writes: u64,
     /// There is neither a slot nor a checkpoint, but the publication shows that a slot was once read with it.
     pub has_run_before: bool,
     pub claimant: Claimant,
@@ -43,8 +43,8 @@ pub struct StartFacts {
 
 impl StartFacts {
     /// Whether the checkpoint depends on more dead-letter writes than the database has.
-    pub fn has_lost_letters(&self) -> bool {
-        self.checkpoint.as_ref().is_some_and(|stored| stored.letter_writes > Some(self.letter_writes))
+    pub fn has_lost_dead_letters(&self) -> bool {
+        self.checkpoint.as_ref().is_some_and(|stored| stored.letter_writes > Some(self.dead_letter_writes))
     }
 }
 
@@ -73,7 +73,7 @@ pub struct Claimant {
     pub may_be_renamed: bool,
     /// The name of the connector that last read the slot, as recorded in Postgres. It is looked up only if
     /// there is no checkpoint.
-    pub slot_user: Option<String>,
+    pub last_slot_user: Option<String>,
 }
 
 /// What the catalog and the connector file say about the sources, apart from the list in

@@ -17,17 +17,17 @@ pub struct Batch {
     /// Postgres had nothing more to send when this batch ended.
     pub caught_up: bool,
     /// How many writes to the dead-letter tables this batch depends on.
-    pub letter_writes: Option<u64>,
+    pub dead_letter_writes: Option<u64>,
     /// Facts that must be saved in the checkpoint that covers this batch.
-    pub notes: Vec<Observation>,
+    pub observations: Vec<Observation>,
     /// Set if the batch holds rows of a table snapshot, in which case it has no marks. The rows must be
     /// committed together with this progress.
-    pub progress: Option<Box<BackfillProgress>>,
+    pub snapshot_progress: Option<Box<SnapshotProgress>>,
 }
 
 /// How far a table snapshot has got once a batch of its rows is published.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct BackfillProgress {
+pub struct SnapshotProgress {
     /// A position at or above that of every row in the batch.
     pub position: Position,
     pub snapshot: TableSnapshot,
@@ -43,7 +43,7 @@ pub enum Mark {
     Commit { end_lsn: Lsn },
     /// The change at this position has been handled without an event, for example by storing a dead letter.
     /// The checkpoint must still advance past it.
-    Passed(Position),
+    Skipped(Position),
     /// Every event that commits below `lsn` has already been handed over.
     Idle {
         lsn: Lsn,
@@ -90,7 +90,7 @@ struct EventFields {
 impl Batch {
     /// Returns an empty batch with a little more capacity than this one uses. While the connector works
     /// through a backlog, consecutive batches have similar sizes.
-    pub fn successor(&self) -> Batch {
+    pub fn empty_with_similar_capacity(&self) -> Batch {
         let capacity = |used: usize, limit: usize| (used + used / 8).min(limit);
         Batch {
             bytes: Vec::with_capacity(capacity(self.bytes.len(), 512 * 1024)),
@@ -118,7 +118,7 @@ impl Batch {
     }
 
     /// Appends a mark. An `Idle` mark replaces an `Idle` mark directly before it, unless that one is urgent.
-    pub fn mark(&mut self, mark: Mark) {
+    pub fn push_mark(&mut self, mark: Mark) {
         match (self.entries.last_mut(), mark) {
             (Some(StoredEntry::Mark(last @ Mark::Idle { urgent: false, .. })), Mark::Idle { .. }) => {
                 *last = mark
@@ -128,7 +128,12 @@ impl Batch {
     }
 
     /// Starts a new event. `source_index` says which of the connector's sources it comes from.
-    pub fn event(&mut self, source_index: usize, position: Position, commit_time_ms: i64) -> EventWriter<'_> {
+    pub fn start_event(
+        &mut self,
+        source_index: usize,
+        position: Position,
+        commit_time_ms: i64,
+    ) -> EventWriter<'_> {
         let empty = |at| Span { start: at, end: at };
         let bytes = empty(self.bytes.len());
         let headers = empty(self.headers.len());
@@ -175,7 +180,7 @@ impl Batch {
     }
 
     /// Removes the last entry. Its bytes stay in the buffer, unused.
-    pub fn retract(&mut self) {
+    pub fn remove_last(&mut self) {
         self.entries.pop();
     }
 
@@ -283,7 +288,7 @@ impl<'a> Event<'a> {
     }
 
     /// The index of the event's source among the connector's sources.
-    pub fn outbox(&self) -> usize {
+    pub fn source_index(&self) -> usize {
         self.fields.source_index
     }
 

@@ -30,7 +30,7 @@ impl ColumnHistory {
     }
 
     /// Finds `column` among `old_names`, which are the column names of an older row.
-    pub fn trace(&self, column: &Identifier, old_names: &[&str]) -> EarlierColumn {
+    pub fn find_in_old_row(&self, column: &Identifier, old_names: &[&str]) -> EarlierColumn {
         let current_names = self.0.iter().map(|name| name.as_deref().unwrap_or_default());
         let Some(target) = column.find(current_names) else { return EarlierColumn::Unknown };
         // An old name that the table still has is assumed to mean the same column.
@@ -84,7 +84,11 @@ mod tests {
             let history =
                 ColumnHistory(current.split(' ').map(|name| (name != "-").then(|| name.into())).collect());
             let old = Vec::from_iter(old.split(' '));
-            assert_eq!(history.trace(&Identifier::new(column), &old), expected, "{current} {old:?}");
+            assert_eq!(
+                history.find_in_old_row(&Identifier::new(column), &old),
+                expected,
+                "{current} {old:?}"
+            );
         }
     }
 }

@@ -54,7 +54,7 @@ impl DeadLetter {
     }
 
     /// The total size of the row's values.
-    pub fn bytes(&self) -> usize {
+    pub fn size_bytes(&self) -> usize {
         self.cells.iter().flatten().map(Vec::len).sum()
     }
 }

@@ -20,7 +20,7 @@ impl TableName {
 
 impl fmt::Display for TableName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}", Identifier::spell(&self.schema), Identifier::spell(&self.name))
+        write!(f, "{}.{}", Identifier::quote_if_needed(&self.schema), Identifier::quote_if_needed(&self.name))
     }
 }
 
@@ -58,7 +58,7 @@ impl Identifier {
     }
 
     /// Parses `name`, `schema.name` or a longer path. Returns `None` if the text is malformed.
-    pub fn path(input: &str) -> Option<Vec<Identifier>> {
+    pub fn parse_path(input: &str) -> Option<Vec<Identifier>> {
         let (first, mut rest) = Self::parse_first(input)?;
         let mut path = vec![first];
         while !rest.is_empty() {
@@ -117,7 +117,7 @@ impl Identifier {
     }
 
     /// Returns `name` as a person would write it in SQL: without quotes, unless it needs them.
-    pub fn spell(name: &str) -> String {
+    pub fn quote_if_needed(name: &str) -> String {
         let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_';
         let is_reserved = RESERVED_WORDS.split(' ').any(|word| word == name);
         if name.chars().all(is_plain) && name.starts_with(|c: char| !c.is_ascii_digit()) && !is_reserved {
@@ -151,7 +151,7 @@ mod tests {
             (r#""""#, None),
         ];
         for (input, expected) in cases {
-            let path = Identifier::path(input);
+            let path = Identifier::parse_path(input);
             let texts: Option<Vec<&str>> =
                 path.as_ref().map(|path| path.iter().map(|part| &*part.text).collect());
             assert_eq!(texts.as_deref(), expected, "{input}");

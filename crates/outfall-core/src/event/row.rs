@@ -18,7 +18,7 @@ impl Column {
     }
 
     /// A column whose kind is derived from its type.
-    pub fn of(name: String, details: ColumnType) -> Column {
+    pub fn with_type(name: String, details: ColumnType) -> Column {
         let kind = if details.is_array { ColumnKind::Other } else { ColumnKind::of_builtin(&details.base) };
         Column { name, kind, details }
     }
@@ -139,7 +139,7 @@ impl RowChange<'_> {
     }
 
     /// Fills in the unsent values of an update's new row from its old row, if the old row has them.
-    pub fn complete(&mut self) {
+    pub fn fill_unsent_values(&mut self) {
         if let RowChange::Update(Some(old), new) = self {
             for (value, old_value) in new.iter_mut().zip(&old.values) {
                 if *value == Value::Unsent && matches!(old_value, Value::Text(_)) {

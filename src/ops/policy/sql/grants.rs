@@ -19,8 +19,10 @@ pub enum Object<'a> {
 
 pub fn grant(script: &mut Script, purpose: &str, privileges: &[&str], object: Object<'_>) {
     let (kind, name, target) = match object {
-        Object::Database(name) => ("database", name, format!("DATABASE {}", Identifier::spell(name))),
-        Object::Schema(name) => ("schema", name, format!("SCHEMA {}", Identifier::spell(name))),
+        Object::Database(name) => {
+            ("database", name, format!("DATABASE {}", Identifier::quote_if_needed(name)))
+        }
+        Object::Schema(name) => ("schema", name, format!("SCHEMA {}", Identifier::quote_if_needed(name))),
         Object::Table(name) => ("table", name, name.to_owned()),
     };
     // Given a list of privileges, these functions test for any of them and not for all.

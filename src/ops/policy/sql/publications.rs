@@ -64,7 +64,7 @@ fn open_schemas(connector: &Connector) -> Vec<&str> {
     let mut schemas = Vec::new();
     for outbox in &connector.outboxes {
         let SourceTarget { schema, selector, .. } = &outbox.target;
-        let is_open = selector.as_ref().is_some_and(|selector| selector.has_open_table_name());
+        let is_open = selector.as_ref().is_some_and(|selector| selector.may_match_several_tables());
         if is_open && !schemas.contains(&&*schema.text) {
             schemas.push(&*schema.text);
         }
@@ -88,22 +88,22 @@ impl Publication<'_> {
             }
         }
         if self.has_default_name && self.operations.is_empty() && !self.tables.is_empty() {
-            let (needs_deletes, publish_deletes) = published_operations::deletes_step(self.name);
+            let (needs_deletes, publish_deletes) = published_operations::publish_deletes_step(self.name);
             statements.push(when(&needs_deletes, &publish_deletes));
         }
         block(&statements)
     }
 
     fn require_replica_identity(&self, table: &str) -> String {
-        let lacks_identity = replica_identity::is_unfit(&regclass(table), &literal(self.name));
-        let message = literal(&replica_identity::lacking(table).to_string());
+        let lacks_identity = replica_identity::is_unpublishable_sql(&regclass(table), &literal(self.name));
+        let message = literal(&replica_identity::missing_fault(table).to_string());
         when(&lacks_identity, &format!("RAISE '%', {message};"))
     }
 
     fn create_if_absent(&self) -> String {
-        let name = Identifier::spell(self.name);
+        let name = Identifier::quote_if_needed(self.name);
         let list = Vec::from_iter(self.tables.iter().map(|table| format!("ONLY {table}"))).join(", ");
-        let command = publication::creation(&name, &list, &self.operations);
+        let command = publication::create_sql(&name, &list, &self.operations);
         let may_not_create = format!(
             "NOT has_database_privilege(current_database(), 'CREATE')\n    OR {}",
             any_has_other_owner(&self.tables)
@@ -124,7 +124,8 @@ impl Publication<'_> {
             literal(self.name),
             any_has_other_owner(&[table.to_owned()])
         );
-        let cause = format!("you may not add {table} to the publication {}", Identifier::spell(self.name));
+        let cause =
+            format!("you may not add {table} to the publication {}", Identifier::quote_if_needed(self.name));
         let refusal = stop(&cause, OWNER_OF_BOTH, &self.manual_add_command(table));
         when(&self.lacks(table), &format!("{}\n{}", when(&may_not_add, &refusal), self.add_command(table)))
     }
@@ -133,7 +134,7 @@ impl Publication<'_> {
         let cause = format!(
             "the connector cannot publish {table} yet. The publication {} lacks that table, \
              and was not changed because other programs may use it",
-            Identifier::spell(self.name)
+            Identifier::quote_if_needed(self.name)
         );
         when(&self.lacks(table), &warn(&cause, OWNER_OF_BOTH, &self.manual_add_command(table)))
     }
@@ -141,9 +142,11 @@ impl Publication<'_> {
     /// Publishes a whole schema, so that a new outbox in it is published from its first row. The connector runs
     /// without this, so a lack of permission is only a warning.
     fn add_schema(&self, script: &mut Script, schema: &str) {
-        let schema_name = Identifier::spell(schema);
-        let command =
-            format!("ALTER PUBLICATION {} ADD TABLES IN SCHEMA {schema_name};", Identifier::spell(self.name));
+        let schema_name = Identifier::quote_if_needed(schema);
+        let command = format!(
+            "ALTER PUBLICATION {} ADD TABLES IN SCHEMA {schema_name};",
+            Identifier::quote_if_needed(self.name)
+        );
         // Publishing updates or deletes would make them fail on every table of the schema that has no key.
         let is_missing = format!(
             "EXISTS (SELECT FROM pg_publication p WHERE pubname = {} AND NOT (pubupdate OR pubdelete OR puballtables)\n    \
@@ -175,7 +178,7 @@ impl Publication<'_> {
     }
 
     fn add_command(&self, table: &str) -> String {
-        format!("ALTER PUBLICATION {} ADD TABLE ONLY {table};", Identifier::spell(self.name))
+        format!("ALTER PUBLICATION {} ADD TABLE ONLY {table};", Identifier::quote_if_needed(self.name))
     }
 
     /// The command for a person to run. Its lock does the job that `WAIT_FOR_WRITERS` does in the script.

@@ -28,7 +28,7 @@ impl Script {
              SET LOCAL client_min_messages = warning;\n"
         );
         Script {
-            role: Identifier::spell(role_name),
+            role: Identifier::quote_if_needed(role_name),
             role_literal: literal(role_name),
             transaction,
             checks: Vec::new(),
@@ -83,7 +83,11 @@ impl Script {
 }
 
 pub fn table_name(target: &SourceTarget) -> String {
-    format!("{}.{}", Identifier::spell(&target.schema.text), Identifier::spell(&target.table.text))
+    format!(
+        "{}.{}",
+        Identifier::quote_if_needed(&target.schema.text),
+        Identifier::quote_if_needed(&target.table.text)
+    )
 }
 
 pub fn when(condition: &str, statements: &str) -> String {

@@ -3,7 +3,7 @@
 use outfall_core::capture::{OldRows, Trust};
 
 use super::script::{Script, block_with, when};
-use crate::config::{CheckpointPlace, Connector};
+use crate::config::{CheckpointLocation, Connector};
 use crate::kafka::Delivery;
 use crate::postgres::literal;
 use crate::postgres::schema::{self, WorkTables};
@@ -33,10 +33,10 @@ impl TableNeed {
 pub fn connector_needs(connector: &Connector, is_operator: bool) -> Vec<TableNeed> {
     let has_dead_letters = is_operator || connector.keeps_bad_rows();
     let mut needs = Vec::new();
-    if connector.checkpoints == CheckpointPlace::Postgres {
+    if connector.checkpoints == CheckpointLocation::Postgres {
         needs.push(TableNeed::required(schema::CHECKPOINTS, "Store the checkpoint."));
     }
-    if is_operator || connector.sources().any(|source| source.old_rows().when(true) == OldRows::Publish) {
+    if is_operator || connector.sources().any(|source| source.old_rows().resolve(true) == OldRows::Publish) {
         needs.push(backfill_need(connector, is_operator, has_dead_letters));
     }
     if connector.messages.iter().any(|section| section.trust != Some(Trust::EveryRole)) {
@@ -53,7 +53,7 @@ pub fn connector_needs(connector: &Connector, is_operator: bool) -> Vec<TableNee
 
 fn backfill_need(connector: &Connector, is_operator: bool, has_dead_letters: bool) -> TableNeed {
     let backfills_an_outbox =
-        connector.outboxes.iter().any(|outbox| outbox.old_rows.when(true) == OldRows::Publish);
+        connector.outboxes.iter().any(|outbox| outbox.old_rows.resolve(true) == OldRows::Publish);
     if connector.kafka.delivery == Delivery::AtLeastOnce && !has_dead_letters {
         TableNeed::precaution(
             schema::BACKFILL,

@@ -13,7 +13,7 @@ const DOING: &str = "read the publication";
 
 /// Returns the name of the connector that last streamed from the slot. That is known only if the slot exists and
 /// Outfall created its publication.
-pub async fn slot_user(session: &Session, settings: &Settings) -> Result<Option<String>, Fault> {
+pub async fn last_connector(session: &Session, settings: &Settings) -> Result<Option<String>, Fault> {
     let sql = format!(
         "SELECT description FROM pg_publication p, obj_description(p.oid, 'pg_publication') description, pg_replication_slots \
          WHERE slot_name = {} AND starts_with(description, {}) ORDER BY p.oid DESC LIMIT 1",
@@ -46,13 +46,13 @@ pub async fn other_tables(
 
 /// Whether the publication has `publish_via_partition_root`, which sends a partition's rows under the name of the
 /// partitioned table. This is true for a missing publication, since Outfall would create it with that option.
-pub async fn names_roots(session: &Session, name: &str) -> Result<bool, Fault> {
+pub async fn is_via_root(session: &Session, name: &str) -> Result<bool, Fault> {
     let sql = format!("SELECT pubviaroot FROM pg_publication WHERE pubname = {}", literal(name));
     Ok(session.query(DOING, &sql).await?.first().is_none_or(|row| row.flag(0)))
 }
 
 /// Whether the publication exists, has `publish_via_partition_root`, and was not created by Outfall.
-pub async fn is_anothers_by_root(session: &Session, name: &str) -> Result<bool, Fault> {
+pub async fn is_external_and_via_root(session: &Session, name: &str) -> Result<bool, Fault> {
     let sql = format!(
         "SELECT FROM pg_publication WHERE pubname = {} AND pubviaroot AND NOT starts_with(coalesce(obj_description(oid, 'pg_publication'), ''), '{PREFIX}')",
         literal(name)

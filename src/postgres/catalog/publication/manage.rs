@@ -5,7 +5,7 @@ use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
 
 use super::comment::{self, CONNECTOR_SEPARATOR};
-use super::state::{NOT_LISTED, PublicationSpec, State, membership, needs_identity, read};
+use super::state::{NOT_LISTED, PublicationSpec, PublicationState, membership, needs_identity, read};
 use crate::postgres::catalog::replica_identity;
 use crate::postgres::catalog::table::Table;
 use crate::postgres::row::literal;
@@ -48,7 +48,7 @@ pub async fn ensure(
     session: &Session,
     settings: &Settings,
     spec: &PublicationSpec<'_>,
-) -> Result<State, Fault> {
+) -> Result<PublicationState, Fault> {
     let doing = format!("create the publication {}", quoted(spec.name));
     let before = read(session, settings, spec).await?;
     let sql = plan(session, settings, before.as_ref(), spec).await?;
@@ -74,7 +74,7 @@ pub async fn ensure(
 pub async fn plan(
     session: &Session,
     settings: &Settings,
-    state: Option<&State>,
+    state: Option<&PublicationState>,
     spec: &PublicationSpec<'_>,
 ) -> Result<String, Fault> {
     let mut missing = Vec::new();
@@ -99,7 +99,7 @@ async fn plan_creation(
         require_identities(session, &spec.tables).await?;
     }
     let name = Identifier::quote(spec.name);
-    let mut sql = creation(&name, &table_list(&spec.tables), &spec.operations);
+    let mut sql = create_sql(&name, &table_list(&spec.tables), &spec.operations);
     if settings.manages_publication == Some(false) {
         let cause = format!(
             "the publication {} does not exist, and the connector is set not to create it",
@@ -110,7 +110,7 @@ async fn plan_creation(
     if settings.wants_updates && spec.operations.is_empty() {
         // Postgres refuses to update a table without a key once its updates are published.
         let oids = Vec::from_iter(spec.tables.iter().map(|table| table.oid));
-        if replica_identity::unfit(session, &oids, spec.name).await?.is_empty() {
+        if replica_identity::unpublishable(session, &oids, spec.name).await?.is_empty() {
             sql += &format!(" ALTER PUBLICATION {name} SET (publish = 'insert, update');");
         }
     }
@@ -123,7 +123,7 @@ async fn plan_creation(
 async fn plan_addition(
     session: &Session,
     settings: &Settings,
-    state: &State,
+    state: &PublicationState,
     missing: &[&Table],
 ) -> Result<String, Fault> {
     if state.publishes(Operation::Update) || state.publishes(Operation::Delete) {
@@ -158,8 +158,8 @@ async fn plan_addition(
 
 async fn require_identities(session: &Session, tables: &[&Table]) -> Result<(), Fault> {
     for table in tables {
-        if let Some(name) = replica_identity::read(session, table).await?.lacking {
-            return Err(replica_identity::lacking(&name));
+        if let Some(name) = replica_identity::read(session, table).await?.table_without_identity {
+            return Err(replica_identity::missing_fault(&name));
         }
     }
     Ok(())
@@ -178,7 +178,7 @@ async fn require_permission(
     if is_permitted && tables.iter().all(|table| table.is_owned) {
         return Ok(());
     }
-    let role = Identifier::spell(session.role());
+    let role = Identifier::quote_if_needed(session.role());
     let publication = quoted(publication);
     let cause = match tables.first() {
         None => format!("the role {role} may not create the publication {publication}"),
@@ -197,7 +197,7 @@ fn table_list(tables: &[&Table]) -> String {
 
 /// Writes a CREATE PUBLICATION statement. `name` and `tables` are already quoted for SQL, and `operations` are those
 /// of a [`PublicationSpec`].
-pub fn creation(name: &str, tables: &str, operations: &[Operation]) -> String {
+pub fn create_sql(name: &str, tables: &str, operations: &[Operation]) -> String {
     let tables = if tables.is_empty() { String::new() } else { format!(" FOR TABLE {tables}") };
     let publish = match operations {
         [] => "insert",
@@ -213,7 +213,7 @@ pub fn creation(name: &str, tables: &str, operations: &[Operation]) -> String {
 ///
 /// The comment outlasts the slot and the checkpoint, so losing both does not look like a first start. It also lets a
 /// connector with another name find out whose slot this is.
-pub async fn mark_used(session: &Session, settings: &Settings, state: &State, connector: &str) {
+pub async fn mark_used(session: &Session, settings: &Settings, state: &PublicationState, connector: &str) {
     let in_use = comment::in_use(&settings.slot, state.publication.oid);
     let comment = format!("{in_use}{CONNECTOR_SEPARATOR}{connector}");
     if state.is_ours && state.comment != comment {

@@ -12,7 +12,7 @@ mod lookup;
 mod manage;
 mod state;
 
-pub use lookup::{is_anothers_by_root, name_of, names_roots, other_slots, other_tables, slot_user};
-pub use manage::{WAIT_FOR_WRITERS, creation, drop, ensure, mark_used, plan};
+pub use lookup::{is_external_and_via_root, is_via_root, last_connector, name_of, other_slots, other_tables};
+pub use manage::{WAIT_FOR_WRITERS, create_sql, drop, ensure, mark_used, plan};
 pub(super) use state::operation_list;
-pub use state::{NOT_LISTED, PublicationSpec, State, membership, needs_identity, read};
+pub use state::{NOT_LISTED, PublicationSpec, PublicationState, membership, needs_identity, read};

@@ -26,7 +26,7 @@ pub struct PublicationSpec<'a> {
 
 /// An existing publication, as read for one [`PublicationSpec`].
 #[derive(Clone, Debug)]
-pub struct State {
+pub struct PublicationState {
     pub publication: Publication,
     /// Whether Outfall created the publication for this connector's slot.
     pub is_ours: bool,
@@ -56,7 +56,7 @@ pub async fn read(
     session: &Session,
     settings: &Settings,
     spec: &PublicationSpec<'_>,
-) -> Result<Option<State>, Fault> {
+) -> Result<Option<PublicationState>, Fault> {
     let name = literal(spec.name);
     let sql = format!(
         "SELECT oid, obj_description(oid, 'pg_publication'), pubinsert, pubupdate, pubdelete, pubtruncate, xmin, pubviaroot FROM pg_publication WHERE pubname = {name}"
@@ -68,7 +68,7 @@ pub async fn read(
     for table in &spec.tables {
         members.push(read_member(session, oid, &name, table).await?);
     }
-    Ok(Some(State {
+    Ok(Some(PublicationState {
         publication: Publication { name: spec.name.to_owned(), oid },
         is_ours: comment.split(',').next() == Some(&comment::created(&settings.slot)),
         is_used: comment.starts_with(&comment::in_use(&settings.slot, oid)),
@@ -105,11 +105,11 @@ async fn read_member(session: &Session, oid: u32, name: &str, table: &Table) -> 
 /// Returns the OID of the catalog row that puts the spec's table number `index` into the publication. That row lists
 /// the table, its parent or its schema. The result is zero in a publication FOR ALL TABLES, and [`NOT_LISTED`] if the
 /// table is not published or there is no publication.
-pub fn membership(state: Option<&State>, index: usize) -> u32 {
+pub fn membership(state: Option<&PublicationState>, index: usize) -> u32 {
     state.map_or(NOT_LISTED, |state| state.members[index].membership)
 }
 
-impl State {
+impl PublicationState {
     pub fn publishes(&self, operation: Operation) -> bool {
         self.publishes[operation as usize]
     }
@@ -125,7 +125,7 @@ impl State {
 
     /// Returns a fault for each way in which the publication would leave out changes that the connector needs.
     pub fn problems(&self, spec: &PublicationSpec<'_>) -> Vec<Fault> {
-        let name = Identifier::spell(&self.publication.name);
+        let name = Identifier::quote_if_needed(&self.publication.name);
         let afterwards = format!(
             "If the connector has run like this, then run `outfall recover {} --from-table`.",
             Fault::FILE

@@ -93,7 +93,7 @@ impl Conninfo {
 
     /// Returns a copy with the user and the passwords that `source` has at this moment, so that rotated credentials
     /// need no restart. The hosts and all other parameters stay the same.
-    pub fn current(&self) -> Conninfo {
+    pub fn with_current_credentials(&self) -> Conninfo {
         let mut current = self.clone();
         if let Some(source) = &self.source
             && let Ok(mut parameters) = syntax::parse(source.get().expose().trim())
@@ -126,7 +126,9 @@ impl Conninfo {
         let name = if hosts::SOCKET_FOLDERS.contains(&host.name.as_str()) { "localhost" } else { &host.name };
         Ok(match passfile::find(&self.passfile, [name, &host.port.to_string(), &self.database, &self.user]) {
             Ok(password) => Password::Found(password),
-            Err(why) => Password::Missing { why: credentials::tls::about("password", &self.passfile, &why) },
+            Err(why) => {
+                Password::Missing { why: credentials::tls::file_problem("password", &self.passfile, &why) }
+            }
         })
     }
 

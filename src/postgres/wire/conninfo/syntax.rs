@@ -1,6 +1,6 @@
 //! Splits a URL or a `key=value` list into its parameters.
 
-use outfall_core::text::nearest;
+use outfall_core::text::closest_match;
 use percent_encoding::percent_decode_str;
 
 use super::parameters::{Parameters, is_known, known_keys};
@@ -29,8 +29,8 @@ pub fn parse(text: &str) -> Result<Parameters, String> {
 
 fn validate(key: &str, value: &str) -> Result<(), String> {
     if !is_known(key) {
-        let hint =
-            nearest(key, known_keys()).map_or(String::new(), |near| format!(" (is it meant to be {near}?)"));
+        let hint = closest_match(key, known_keys())
+            .map_or(String::new(), |near| format!(" (is it meant to be {near}?)"));
         return Err(format!("it has a parameter that Outfall does not know{hint}"));
     }
     if value.contains('\0') {

@@ -26,7 +26,7 @@ use tokio_openssl::SslStream;
 use super::conninfo::tls_options::{Preference, SslMode, TlsOptions};
 use super::socket::Socket;
 use crate::postgres::error::Error;
-use crate::support::credentials::tls::{CertifiedKey, about, certificates, reason};
+use crate::support::credentials::tls::{CertifiedKey, file_problem, first_reason, read_certificates};
 
 /// The ALPN protocol name, preceded by its length.
 const ALPN: &[u8] = b"\x0apostgresql";
@@ -127,13 +127,13 @@ fn trusted_roots(options: &TlsOptions) -> Result<Option<X509StoreBuilder>, Error
     if !roots.exists() {
         return match options.mode {
             SslMode::VerifyCa | SslMode::VerifyFull => Err(Error::Tls {
-                reason: about("root certificate", roots, "does not exist"),
+                reason: file_problem("root certificate", roots, "does not exist"),
                 fix: "Set sslrootcert in `postgres.url` to the CA's file, or to system for the machine's own CAs.",
             }),
             _ => Ok(None),
         };
     }
-    for root in certificates("root certificate", roots).map_err(bad_file)? {
+    for root in read_certificates("root certificate", roots).map_err(bad_file)? {
         store.add_cert(root)?;
     }
     // As in libpq, a revocation list that cannot be read is skipped.
@@ -165,7 +165,7 @@ fn require_private(key: &Path) -> Result<(), Error> {
     let forbidden_bits = if file.uid() == 0 { 0o037 } else { 0o077 };
     if file.mode() & forbidden_bits != 0 {
         return Err(Error::Tls {
-            reason: about("key", key, "is open to other users"),
+            reason: file_problem("key", key, "is open to other users"),
             fix: "Run chmod 600 on it, or chmod 640 if root owns it.",
         });
     }
@@ -188,6 +188,6 @@ fn certificate_hash(certificate: &X509Ref) -> Option<Vec<u8>> {
 
 impl From<ErrorStack> for Error {
     fn from(stack: ErrorStack) -> Error {
-        bad_file(format!("OpenSSL refuses the settings: {}", reason(&stack)))
+        bad_file(format!("OpenSSL refuses the settings: {}", first_reason(&stack)))
     }
 }

@@ -62,7 +62,7 @@ impl Signer {
     }
 
     /// Makes the signer fetch new credentials for its next token. Call this when a server has refused a token.
-    pub fn doubt(&self) {
+    pub fn invalidate_credentials(&self) {
         self.0.is_invalidated.store(true, SeqCst);
     }
 

@@ -114,7 +114,7 @@ impl OutboxConfig {
 
     /// The template that describes the outbox's topics. If there is a rewrite, a topic that it does not match
     /// can differ from this template.
-    pub fn topics(&self) -> &Template {
+    pub fn topic_template(&self) -> &Template {
         self.rewrite.as_ref().map_or(&self.topic, |rewrite| &rewrite.to)
     }
 

@@ -50,12 +50,12 @@ impl OutboxEncoder {
         routing: &Routing,
         shape: &TableShape,
     ) -> Result<OutboxEncoder, Vec<MissingColumn>> {
-        Self::traced(source_index, outbox, routing, shape, None)
+        Self::with_history(source_index, outbox, routing, shape, None)
     }
 
     /// Like [`OutboxEncoder::new`], for a `shape` that may be older than the table. With a `history`, the
     /// settings can name columns that were renamed or added since.
-    pub fn traced(
+    pub fn with_history(
         source_index: usize,
         outbox: &OutboxConfig,
         routing: &Routing,
@@ -117,7 +117,7 @@ impl OutboxEncoder {
     }
 
     /// The outbox's index among the connector's sources.
-    pub fn outbox(&self) -> usize {
+    pub fn source_index(&self) -> usize {
         self.source_index
     }
 
@@ -140,7 +140,7 @@ impl OutboxEncoder {
 
     /// The row's topic, id, key and payload, in that order, before any rewrite or format is applied. An SQL
     /// query can compute the same values from the table. A value that is NULL or unreadable is `None`.
-    pub fn stored(&self, row: &[Value<'_>]) -> [Option<Vec<u8>>; 4] {
+    pub fn raw_values(&self, row: &[Value<'_>]) -> [Option<Vec<u8>>; 4] {
         let raw_bytes = |cell: &Cell| {
             let text = cell.text(row).ok().flatten()?;
             written_by(|out| cell.write_raw(text, out))
@@ -188,14 +188,14 @@ impl OutboxEncoder {
     }
 
     /// The fault for a row that [`OutboxEncoder::write`] has rejected.
-    pub fn bad_row(&self, bad: &BadRow, row: &[Value<'_>], position: Position) -> Fault {
+    pub fn bad_row_fault(&self, bad: &BadRow, row: &[Value<'_>], position: Position) -> Fault {
         let fix = "The event comes from the WAL, so updating the row does not help. \
                    Change the [[outbox]] settings or the contract to accept it.";
-        self.fault(bad, row, position, fix)
+        self.fault_with_fix(bad, row, position, fix)
     }
 
     /// The fault for a bad row, with the caller's own fix. The row may be truncated.
-    pub fn fault(&self, bad: &BadRow, row: &[Value<'_>], position: Position, fix: &str) -> Fault {
+    pub fn fault_with_fix(&self, bad: &BadRow, row: &[Value<'_>], position: Position, fix: &str) -> Fault {
         bad.fault(&self.shape.table, self.id(row), position, fix)
     }
 
@@ -208,8 +208,8 @@ impl OutboxEncoder {
         replay: Option<&Replay>,
         batch: &mut Batch,
     ) -> Result<(), BadRow> {
-        let mut event = batch.event(self.source_index, position, commit_time_ms);
-        event.timestamp(self.timestamp_ms(row)?.or(self.default_timestamp.of(commit_time_ms)));
+        let mut event = batch.start_event(self.source_index, position, commit_time_ms);
+        event.timestamp(self.timestamp_ms(row)?.or(self.default_timestamp.timestamp_ms(commit_time_ms)));
 
         let replay_topic = replay.and_then(|replay| replay.topic.as_ref());
         let is_redirected = replay_topic.is_some();

@@ -8,13 +8,13 @@ pub struct ChangeOrigin<'a> {
     /// The first of the change's positions.
     pub position: Position,
     /// How many of the change's positions the checkpoint already covers. Their records are not written again.
-    pub published: u64,
+    pub published_positions: u64,
     pub xid: u32,
     pub commit_time_us: i64,
     /// When Outfall read the change, in microseconds since 1970.
     pub read_at_us: i64,
     /// The W3C baggage that the application attached to the transaction. Empty if there is none.
-    pub context: &'a [u8],
+    pub baggage: &'a [u8],
 }
 
 /// The values of the envelope's `op` field.

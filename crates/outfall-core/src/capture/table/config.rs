@@ -66,14 +66,14 @@ pub struct KeyRule {
 /// The settings for values that are the row alone, without Debezium's envelope.
 #[derive(Clone, Debug)]
 pub struct FlatRows {
-    pub deletes: Deletes,
+    pub deletes: FlatDeletes,
     /// The envelope fields that are added to each row, with their names there.
     pub added_fields: Vec<(String, EnvelopeField)>,
 }
 
 /// What a delete produces if values are flat rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Deletes {
+pub enum FlatDeletes {
     /// A record without a value.
     Tombstone,
     /// A null in the value's format. In JSON, this has bytes and so is not a tombstone.
@@ -87,7 +87,7 @@ pub enum Deletes {
 impl TableConfig {
     /// The template that describes the section's topics. If there is a rewrite, a topic that it does not
     /// match can differ from this template.
-    pub fn topics(&self) -> &Template {
+    pub fn topic_template(&self) -> &Template {
         self.rewrite.as_ref().map_or(&self.topic, |rewrite| &rewrite.to)
     }
 
@@ -131,15 +131,15 @@ impl TableConfig {
     }
 
     /// Whether the value includes this column.
-    pub fn keeps(&self, table: &TableName, column: &str) -> bool {
+    pub fn includes_column(&self, table: &TableName, column: &str) -> bool {
         let matches_any =
-            |patterns: &[Pattern]| patterns.iter().any(|pattern| self.means(pattern, table, column));
+            |patterns: &[Pattern]| patterns.iter().any(|pattern| self.matches_column(pattern, table, column));
         self.columns.as_deref().is_none_or(matches_any) && !matches_any(&self.except_columns)
     }
 
     /// Whether `pattern` matches the column, either as `column` or as `schema.table.column`. If the table was
     /// renamed while it was being published, the name in its section matches too.
-    pub fn means(&self, pattern: &Pattern, table: &TableName, column: &str) -> bool {
+    pub fn matches_column(&self, pattern: &Pattern, table: &TableName, column: &str) -> bool {
         let names = [(&table.schema, &table.name), (&self.target.schema.text, &self.target.table.text)];
         pattern.matches(column)
             || names.iter().any(|(schema, name)| pattern.matches(&format!("{schema}.{name}.{column}")))
@@ -162,7 +162,7 @@ impl TableConfig {
             unescaped.chars().all(|c| c.is_alphanumeric() || "_.".contains(c))
         };
         let matches_no_column =
-            |pattern: &&Pattern| !columns.clone().any(|column| self.means(pattern, table, column));
+            |pattern: &&Pattern| !columns.clone().any(|column| self.matches_column(pattern, table, column));
         let patterns = self.columns.iter().flatten().chain(&self.except_columns);
         patterns.filter(is_plain_name).find(matches_no_column).map(Pattern::text)
     }
@@ -171,7 +171,9 @@ impl TableConfig {
     pub fn publishes(&self, operation: Operation) -> bool {
         self.operations.contains(&operation)
             && match (operation, &self.flat) {
-                (Operation::Delete, Some(flat)) => flat.deletes != Deletes::Dropped || self.has_tombstones,
+                (Operation::Delete, Some(flat)) => {
+                    flat.deletes != FlatDeletes::Dropped || self.has_tombstones
+                }
                 (Operation::Truncate, Some(_)) => false,
                 _ => true,
             }

@@ -5,7 +5,7 @@
 //! starts between two of these records continues with the right one.
 
 use super::change::{Change, ChangeOrigin, Op, RowImage};
-use super::config::{Deletes, TableConfig};
+use super::config::{FlatDeletes, TableConfig};
 use super::envelope_field::{EnvelopeField, SourceNames};
 use super::record_template::{RecordTemplate, StructColumns};
 use super::value_template;
@@ -62,7 +62,7 @@ pub struct ChangeEncoder {
     has_position: bool,
     default_timestamp: DefaultTimestamp,
     /// `None` if the value is an envelope and not a flat row.
-    flat_deletes: Option<Deletes>,
+    flat_deletes: Option<FlatDeletes>,
     /// If inserts are not published, an update of the key produces only its delete.
     publishes_inserts: bool,
     /// If deletes are not published, an update of the key produces only its insert.
@@ -133,7 +133,7 @@ impl ChangeEncoder {
         };
         let flat_deletes = config.flat.as_ref().map(|flat| flat.deletes);
         let null_template = match flat_deletes {
-            Some(Deletes::Null) => value_template::null_row(config.value_format, &row, &names),
+            Some(FlatDeletes::Null) => value_template::null_row(config.value_format, &row, &names),
             _ => None,
         };
 
@@ -181,7 +181,7 @@ impl ChangeEncoder {
     }
 
     /// Whether the column contributes to a record's key, value or headers.
-    pub fn uses(&self, column: &str) -> bool {
+    pub fn uses_column(&self, column: &str) -> bool {
         self.key_columns()
             .chain(self.row.cells().map(|cell| &*cell.name))
             .chain(self.metadata_column())
@@ -189,13 +189,18 @@ impl ChangeEncoder {
     }
 
     /// Appends the record for a row that a snapshot has read.
-    pub fn read(&self, row: &[Value<'_>], origin: &ChangeOrigin<'_>, batch: &mut Batch) -> Result<(), Fault> {
+    pub fn write_snapshot_row(
+        &self,
+        row: &[Value<'_>],
+        origin: &ChangeOrigin<'_>,
+        batch: &mut Batch,
+    ) -> Result<(), Fault> {
         self.write(Record::new(Op::Read, None, Some(row), origin), batch)
             .map_err(|bad| self.bad_row(&bad, origin))
     }
 
     /// Appends the records for a change from the stream.
-    pub fn record(
+    pub fn write_change(
         &self,
         change: &RowChange<'_>,
         origin: &ChangeOrigin<'_>,
@@ -224,7 +229,7 @@ impl ChangeEncoder {
     /// that rebuilds the table from its changes needs every one of them.
     pub fn fault(table: &dyn std::fmt::Display, why: &str, position: Position, fix: &str) -> Fault {
         let cause = format!("a change of {table}, at position {position}, cannot be published: {why}");
-        Fault::new(Code::BadEvent, cause, fix).at(position)
+        Fault::new(Code::BadEvent, cause, fix).at_position(position)
     }
 
     /// A key column whose old value is not in the WAL counts as unchanged.
@@ -266,7 +271,7 @@ impl ChangeEncoder {
         if !self.publishes_deletes {
             return Ok(());
         }
-        if self.flat_deletes != Some(Deletes::Dropped) {
+        if self.flat_deletes != Some(FlatDeletes::Dropped) {
             self.write(delete, batch)?;
         }
         let has_key = self.key.cells().len() > 0;
@@ -280,13 +285,13 @@ impl ChangeEncoder {
     fn write(&self, record: Record<'_>, batch: &mut Batch) -> Result<(), BadRow> {
         let change = record.change;
         let origin = change.origin;
-        if record.offset < origin.published {
+        if record.offset < origin.published_positions {
             return Ok(());
         }
         let position = Position { index: origin.position.index + record.offset, ..origin.position };
         let commit_time_ms = origin.commit_time_us / 1000;
-        let mut event = batch.event(self.source_index, position, commit_time_ms);
-        event.timestamp(self.default_timestamp.of(commit_time_ms));
+        let mut event = batch.start_event(self.source_index, position, commit_time_ms);
+        event.timestamp(self.default_timestamp.timestamp_ms(commit_time_ms));
         event.topic(|out| {
             out.extend_from_slice(self.topic.as_bytes());
             Ok::<_, BadRow>(())
@@ -294,7 +299,7 @@ impl ChangeEncoder {
         self.write_key(change, &mut event)?;
         let template = match self.flat_deletes {
             _ if record.is_tombstone => None,
-            Some(Deletes::Tombstone | Deletes::Null) if change.op == Op::Delete => {
+            Some(FlatDeletes::Tombstone | FlatDeletes::Null) if change.op == Op::Delete => {
                 self.null_template.as_ref()
             }
             _ => Some(&self.value_template),
@@ -359,7 +364,7 @@ impl ChangeEncoder {
     }
 
     fn write_metadata_headers(&self, record: Record<'_>, event: &mut EventWriter<'_>) -> Result<(), BadRow> {
-        let baggage = record.change.origin.context;
+        let baggage = record.change.origin.baggage;
         let mut buffer = Vec::new();
         let mut metadata = match (&self.metadata, record.metadata_row) {
             // If Postgres did not send the value, the update did not set it, so it describes an earlier request.
@@ -384,7 +389,7 @@ struct UsedColumns {
 
 impl UsedColumns {
     fn find(config: &TableConfig, shape: &TableShape, table_key: &[String]) -> Result<Self, TableMismatch> {
-        let is_included = |column: &str| config.keeps(&shape.table, column);
+        let is_included = |column: &str| config.includes_column(&shape.table, column);
         let mut columns = ColumnResolver::new(&shape.columns, None, config.types);
         let key_names = config
             .key_of(&shape.table)

@@ -1,6 +1,6 @@
 //! Builds the templates for the value of a table's records, together with their schemas.
 
-use super::config::{Deletes, FlatRows};
+use super::config::{FlatDeletes, FlatRows};
 use super::envelope_field::{self, SOURCE_FIELDS, SourceNames, TOP_LEVEL_FIELDS};
 use super::record_template::{RecordTemplate, StructColumns};
 use crate::capture::format::Format;
@@ -44,7 +44,7 @@ pub fn flat_row(
     row: &StructColumns,
     names: &SourceNames<'_>,
 ) -> RecordTemplate {
-    let has_deleted_field = flat.deletes == Deletes::Marked;
+    let has_deleted_field = flat.deletes == FlatDeletes::Marked;
     let schema = || {
         let mut schema = row.schema(names.schema_name("Value")).required();
         if has_deleted_field {

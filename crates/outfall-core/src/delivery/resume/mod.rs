@@ -89,8 +89,9 @@ pub fn resume(facts: &StartFacts) -> Result<StartPlan, Fault> {
     if let Some(gap) = independent_gaps(&checkpoint, facts).into_iter().next() {
         return Err(gap);
     }
-    let needs_table_publication = !facts.apart.is_empty() && !has_same_table_publication(&checkpoint, facts);
-    let added = source_checks::track(&mut checkpoint, facts);
+    let needs_table_publication =
+        !facts.table_publication_sources.is_empty() && !has_same_table_publication(&checkpoint, facts);
+    let added = source_checks::update_tracked_sources(&mut checkpoint, facts);
     checkpoint.connector = Some(facts.claimant.name.clone());
     checkpoint.topic_ids.extend(facts.topic_ids.clone());
     checkpoint.source = facts.source.clone();
@@ -116,7 +117,7 @@ fn check_table_publication(checkpoint: &Checkpoint, facts: &StartFacts) -> Resul
     if checkpoint.table_publication.is_none() || has_same_table_publication(checkpoint, facts) {
         return Ok(());
     }
-    let dependents = &facts.tables[facts.apart.clone()];
+    let dependents = &facts.tables[facts.table_publication_sources.clone()];
     let Some(table) = dependents.iter().find(|table| table.find_in(&checkpoint.tables).is_some()) else {
         return Ok(());
     };
@@ -133,8 +134,8 @@ pub fn independent_gaps(checkpoint: &Checkpoint, facts: &StartFacts) -> Vec<Faul
     let lost_dead_letters = "dead letters that the connector had stored are gone (their tables were dropped, or a failover or a restore lost them)";
     let gaps = [
         check_topics(checkpoint, &facts.topic_ids).err(),
-        facts.has_lost_letters().then(|| Fault::gap(Code::DeadLettersLost, lost_dead_letters)),
-        source_checks::check_versions(checkpoint, &facts.sources.publication_versions).err(),
+        facts.has_lost_dead_letters().then(|| Fault::gap(Code::DeadLettersLost, lost_dead_letters)),
+        source_checks::check_publication_versions(checkpoint, &facts.sources.publication_versions).err(),
     ];
     gaps.into_iter().flatten().collect()
 }
@@ -154,7 +155,7 @@ pub fn check_before_fencing(facts: &StartFacts) -> Result<(), Fault> {
     }
     check_owner(facts)?;
     let Some(checkpoint) = &facts.checkpoint else { return Ok(()) };
-    source_checks::check_file(facts)?;
+    source_checks::check_connector_file(facts)?;
     match (&facts.slot, checkpoint.stage) {
         (Some(slot), Stage::Final) => check_slot(checkpoint, slot),
         (None, Stage::Final) => Err(Fault::gap(
@@ -219,7 +220,7 @@ fn follow_timeline(checkpoint: &mut Checkpoint, facts: &StartFacts) -> Result<()
 /// was published.
 fn follow_promotion(checkpoint: &mut Checkpoint, facts: &StartFacts) -> Result<(), Fault> {
     let old = checkpoint.source.timeline;
-    let Some(old_timeline) = facts.history.iter().find(|timeline| timeline.id == old) else {
+    let Some(old_timeline) = facts.past_timelines.iter().find(|timeline| timeline.id == old) else {
         let cause = format!(
             "the checkpoint is on timeline {old}, which is not in the history of this server's timeline {}",
             facts.source.timeline

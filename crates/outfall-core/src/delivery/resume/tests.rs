@@ -18,10 +18,10 @@ fn facts(edit: impl FnOnce(&mut StartFacts)) -> StartFacts {
         topic_ids: BTreeMap::new(),
         adopts_slot: false,
         table_publication: None,
-        apart: 0..0,
-        letter_writes: 0,
+        table_publication_sources: 0..0,
+        dead_letter_writes: 0,
         source: stored.source.clone(),
-        history: Vec::new(),
+        past_timelines: Vec::new(),
         wal_end: Lsn(500),
         slot: Some(Slot { confirmed_lsn: Lsn(90), invalidated: None }),
         publication: Some(stored.publication.clone()),
@@ -42,7 +42,7 @@ fn slot_at(facts: &mut StartFacts, lsn: u64) {
 
 fn promote(facts: &mut StartFacts, fork: u64, slot: u64) {
     facts.source.timeline = 2;
-    facts.history = vec![Timeline { id: 1, end_lsn: Lsn(fork) }];
+    facts.past_timelines = vec![Timeline { id: 1, end_lsn: Lsn(fork) }];
     slot_at(facts, slot);
 }
 
@@ -74,7 +74,7 @@ fn each_state_of_slot_and_checkpoint_has_one_answer() {
         }),
         ("name-clash", |f| f.claimant.name = "other".into()),
         ("stream 100 r1", |f| {
-            f.claimant = Claimant { name: "other".into(), may_be_renamed: true, slot_user: None }
+            f.claimant = Claimant { name: "other".into(), may_be_renamed: true, last_slot_user: None }
         }),
         ("source-missing", |f| {
             f.tables = Vec::new();
@@ -92,7 +92,7 @@ fn each_state_of_slot_and_checkpoint_has_one_answer() {
         ("no-checkpoint", |f| f.checkpoint = None),
         ("name-clash", |f| {
             f.checkpoint = None;
-            f.claimant.slot_user = Some("other".into());
+            f.claimant.last_slot_user = Some("other".into());
         }),
         ("publication-lost", |f| f.sources.publication_name = Some("renamed".into())),
         ("fresh r0", |f| {

@@ -8,7 +8,8 @@ use fastrand::Rng;
 use super::servers::{CommittedTransaction, Insert, Kafka, Postgres, StreamMessage};
 use crate::checkpoint::{BackfillPart, Checkpoint, Stage, Transaction};
 use crate::delivery::{
-    Action, Committer, IdlePolicy, Input, Limits, Overlap, Slot, StartFacts, StartPlan, resume,
+    CommitLimits, Committer, CommitterAction, CommitterInput, IdlePolicy, Overlap, Slot, StartFacts,
+    StartPlan, resume,
 };
 use crate::event::{Lsn, Mark, Position};
 use crate::fault::Fault;
@@ -143,10 +144,10 @@ impl World {
             topic_ids: Default::default(),
             adopts_slot: false,
             table_publication: None,
-            apart: 0..0,
-            letter_writes: 0,
+            table_publication_sources: 0..0,
+            dead_letter_writes: 0,
             source,
-            history: Vec::new(),
+            past_timelines: Vec::new(),
             wal_end,
             slot,
             publication: Some(publication),
@@ -221,7 +222,7 @@ impl World {
         let backfill =
             old_rows.into_iter().zip((1..).map(position)).skip(checkpoint.backfill.done as usize).collect();
         let seconds = Duration::from_secs;
-        let limits = Limits {
+        let limits = CommitLimits {
             group_bytes: self.rng.usize(1..8),
             group_age: seconds(1),
             split_bytes: self.rng.usize(3..12),
@@ -285,30 +286,34 @@ impl World {
             }
         }
         self.now += Duration::from_millis(self.rng.u64(..2000));
-        self.apply(run, if worker.socket.is_empty() { Input::Dry } else { Input::Tick }, connected)
+        self.apply(
+            run,
+            if worker.socket.is_empty() { CommitterInput::CaughtUp } else { CommitterInput::Tick },
+            connected,
+        )
     }
 
     fn read(&mut self, run: &mut Run, message: StreamMessage, connected: bool) -> Result<(), RunEnd> {
         match message {
             StreamMessage::Begin(transaction) => {
-                run.overlap.begin(transaction)?;
+                run.overlap.check_transaction(transaction)?;
                 run.pending_begin = Some(transaction);
             }
             StreamMessage::Row(position, row) if run.overlap.is_new(position)? => {
                 if let Some(transaction) = run.pending_begin.take() {
-                    self.apply(run, Input::Mark(Mark::Begin(transaction)), connected)?;
+                    self.apply(run, CommitterInput::Mark(Mark::Begin(transaction)), connected)?;
                 }
                 run.has_events = true;
                 self.produce(run, row, position, connected)?;
             }
             StreamMessage::Commit(end_lsn) if std::mem::take(&mut run.has_events) => {
-                self.apply(run, Input::Mark(Mark::Commit { end_lsn }), connected)?
+                self.apply(run, CommitterInput::Mark(Mark::Commit { end_lsn }), connected)?
             }
-            StreamMessage::Commit(lsn) if run.overlap.reach(lsn)? => {
-                self.apply(run, Input::Mark(Mark::Idle { lsn, urgent: false }), connected)?
+            StreamMessage::Commit(lsn) if run.overlap.is_progress(lsn)? => {
+                self.apply(run, CommitterInput::Mark(Mark::Idle { lsn, urgent: false }), connected)?
             }
-            StreamMessage::Keepalive { lsn, urgent } if run.overlap.reach(lsn)? => {
-                self.apply(run, Input::Mark(Mark::Idle { lsn, urgent }), connected)?
+            StreamMessage::Keepalive { lsn, urgent } if run.overlap.is_progress(lsn)? => {
+                self.apply(run, CommitterInput::Mark(Mark::Idle { lsn, urgent }), connected)?
             }
             _ => {}
         }
@@ -324,19 +329,24 @@ impl World {
     ) -> Result<(), RunEnd> {
         let log = if self.mode == Mode::AtLeastOnce { &mut self.kafka.visible } else { &mut run.uncommitted };
         log.push((row, position));
-        self.apply(run, Input::Event { position, bytes: 1 }, connected)
+        self.apply(run, CommitterInput::Event { position, bytes: 1 }, connected)
     }
 
     /// Gives the committer an input, and carries out its actions.
-    fn apply(&mut self, run: &mut Run, input: Input<Checkpoint>, connected: bool) -> Result<(), RunEnd> {
+    fn apply(
+        &mut self,
+        run: &mut Run,
+        input: CommitterInput<Checkpoint>,
+        connected: bool,
+    ) -> Result<(), RunEnd> {
         run.committer.handle(self.now, input);
         while let Some(action) = run.committer.poll() {
             match action {
-                Action::Commit(checkpoint) => {
+                CommitterAction::Commit(checkpoint) => {
                     self.save(run.epoch, std::mem::take(&mut run.uncommitted), &checkpoint)?;
-                    run.committer.handle(self.now, Input::Saved(*checkpoint));
+                    run.committer.handle(self.now, CommitterInput::Saved(*checkpoint));
                 }
-                Action::Confirm(checkpoint) if connected => {
+                CommitterAction::Confirm(checkpoint) if connected => {
                     self.postgres.slot = self.postgres.slot.max(Some(checkpoint.lsn));
                     assert!(
                         self.postgres.slot <= self.kafka.checkpoint.as_ref().map(|stored| stored.lsn),
@@ -344,7 +354,7 @@ impl World {
                     );
                     self.may_crash()?;
                 }
-                Action::Confirm(_) => {}
+                CommitterAction::Confirm(_) => {}
             }
         }
         Ok(())
