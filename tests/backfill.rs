@@ -1,7 +1,8 @@
-//! The rows that were there before the slot.
+//! Backfill: publishing the rows that an outbox already had before its slot was created.
 
 use crate::rig::*;
 
+/// Returns a connector with backfill turned on, whose outbox already has `count` rows.
 fn with_old_rows(count: usize) -> Rig {
     let mut rig = Rig::new();
     rig.file.outbox = "backfill = true".into();
@@ -10,19 +11,20 @@ fn with_old_rows(count: usize) -> Rig {
 }
 
 #[test]
-fn old_rows_go_out_once_through_ten_kills_while_writers_insert_and_delete() {
+fn old_rows_are_published_once_through_ten_kills_while_writers_insert_and_delete() {
     let rig = with_old_rows(sized(200_000, 1_000_000));
     rig.put_off_deletes_until_there_is_a_slot();
     let writers = Writers::at_pace(&rig, 5, std::time::Duration::from_millis(50));
     rig.crash_at("after-backfill-copy");
     rig.crash_at("after-slot-copy");
+    let crash_points = ["before-commit", "after-commit", "after-batch:5", "before-commit:2", "after-batch"];
     let mut remaining = Vec::new();
     for kill in 0..10 {
+        // The backfill must publish these rows even though they have left the outbox.
         rig.pg.execute(&format!("DELETE FROM outbox WHERE id % 20 = {kill}"));
-        rig.crash_at(
-            ["before-commit", "after-commit", "after-batch:5", "before-commit:2", "after-batch"][kill % 5],
-        );
-        remaining.push(rig.command("status", &["--json"]).json()[0]["backfill_remaining"].as_u64().unwrap());
+        rig.crash_at(crash_points[kill % crash_points.len()]);
+        let status = rig.command("status", &["--json"]).json();
+        remaining.push(status[0]["backfill_remaining"].as_u64().unwrap());
     }
     assert!(
         remaining[9] > 0 && remaining[9] < remaining[0],
@@ -36,7 +38,8 @@ fn old_rows_go_out_once_through_ten_kills_while_writers_insert_and_delete() {
 
 #[test]
 fn old_rows_come_first_by_sequence_then_by_the_chosen_column_then_by_key() {
-    let order = |columns: &str, setting: &str| {
+    // Returns the payloads in the order of publishing, and whether the run warned about that order.
+    let backfill = |columns: &str, setting: &str| {
         let mut rig = Rig::new();
         rig.file.outbox = format!("backfill = true\n{setting}");
         rig.pg.execute(&format!(
@@ -44,21 +47,22 @@ fn old_rows_come_first_by_sequence_then_by_the_chosen_column_then_by_key() {
              INSERT INTO outbox VALUES (DEFAULT, DEFAULT, 'a', 10, 2, 3), (DEFAULT, DEFAULT, 'b', 9, 3, 1), (DEFAULT, DEFAULT, 'c', 11, 1, 2)"
         ));
         let log = rig.catch_up().stderr;
-        (
-            rig.records().iter().map(Record::text).collect::<String>(),
-            log.contains("may be published out of order"),
-        )
+        let payloads: String = rig.records().iter().map(Record::text).collect();
+        let has_warned = log.contains("may be published out of order");
+        (payloads, has_warned)
     };
     assert_eq!(
-        order("id int PRIMARY KEY, sequence int, at int", "backfill_order = 'at'"),
+        backfill("id int PRIMARY KEY, sequence int, at int", "backfill_order = 'at'"),
         ("cab".into(), false)
     );
     assert_eq!(
-        order("id int PRIMARY KEY, other int, at int", "backfill_order = 'at'"),
+        backfill("id int PRIMARY KEY, other int, at int", "backfill_order = 'at'"),
         ("bca".into(), false)
     );
-    assert_eq!(order("id int PRIMARY KEY, other int, at int", ""), ("bac".into(), false));
-    assert!(order("a int, b int, c int, id uuid PRIMARY KEY DEFAULT gen_random_uuid()", "").1);
+    assert_eq!(backfill("id int PRIMARY KEY, other int, at int", ""), ("bac".into(), false));
+    // A random key says nothing about the order in which the rows were written.
+    let (_, has_warned) = backfill("a int, b int, c int, id uuid PRIMARY KEY DEFAULT gen_random_uuid()", "");
+    assert!(has_warned);
 }
 
 #[test]
@@ -98,6 +102,8 @@ fn a_role_that_cannot_write_backfills_from_the_snapshot_but_only_at_least_once()
         "postgres-denied",
         &["may not create the working table outfall.backfill", "--format postgres"],
     );
+
+    // Without a working table, the backfill starts again after a crash, and so repeats rows.
     rig.file.kafka = AT_LEAST_ONCE.into();
     rig.crash_at("after-batch:2");
     rig.catch_up();
@@ -110,21 +116,21 @@ fn a_role_that_cannot_write_backfills_from_the_snapshot_but_only_at_least_once()
 
 #[test]
 fn a_working_table_that_lost_rows_is_a_gap() {
-    for (way, missing) in [("--from-table", 0), ("--accept-gap", 100)] {
+    for (recovery_flag, missing) in [("--from-table", 0), ("--accept-gap", 100)] {
         let rig = with_old_rows(100);
         rig.crash_at("after-final-checkpoint");
         rig.pg.execute("TRUNCATE outfall.backfill");
         rig.insert(3);
         rig.stops_with("backfill-lost", &["lacks row 1 "]);
         rig.wait_for_free_slot();
-        rig.recover(way);
+        rig.recover(recovery_flag);
         rig.catch_up();
         assert_eq!(rig.findings(), Findings { missing, ..Findings::default() });
     }
 }
 
 #[test]
-fn rows_without_a_number_keep_their_place_among_numbered_ones() {
+fn rows_without_a_sequence_number_keep_their_place_among_numbered_ones() {
     let rig = with_old_rows(0);
     rig.pg.execute("ALTER TABLE outbox ADD sequence int; INSERT INTO outbox (sequence) VALUES (NULL), (1), (NULL), (NULL), (2), (NULL)");
     rig.catch_up();

@@ -1,14 +1,14 @@
-//! Brokers that are slow or forget a producer, and a Kafka client that is short of CPU.
+//! Delivery when a broker is slow or has forgotten the producer, and when the Kafka client is short of CPU.
 
 use std::sync::mpsc;
 use std::time::Duration;
 
 use crate::rig::*;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Inserts events of 1 KB that do not compress.
-fn insert_noise(rig: &Rig, transactions: usize, rows: usize) {
+/// Commits `transactions` transactions of `rows` events each. An event has 1 KB of random data.
+fn insert_random_events(rig: &Rig, transactions: usize, rows: usize) {
     let insert = format!(
         "BEGIN;
          INSERT INTO outbox (aggregateid, payload)
@@ -20,6 +20,7 @@ fn insert_noise(rig: &Rig, transactions: usize, rows: usize) {
     rig.pg.execute(&insert.repeat(transactions));
 }
 
+/// Asserts that the log has no fault. Every fault is logged with its code.
 #[track_caller]
 fn assert_no_failed_run(bridge: &Bridge) {
     let log = bridge.log();
@@ -27,11 +28,11 @@ fn assert_no_failed_run(bridge: &Bridge) {
 }
 
 #[test]
-fn a_produce_quota_slows_commits_and_times_none_out() {
+fn a_produce_quota_slows_commits_but_causes_no_timeout() {
     const ROWS: usize = 5000;
     let kafka = Kafka::cluster(1);
     kafka.set_produce_quota(Some(60_000));
-    // Each case: the mode, the number of Postgres transactions, and whether they predate the slot.
+    // Each case is a delivery mode, a number of Postgres transactions, and whether the rows are backfilled.
     let cases = [("", 500, false), (AT_LEAST_ONCE, 500, false), ("", 1, false), ("", 1, true)];
     let rigs = cases.map(|(mode, transactions, is_backfill)| {
         let mut rig = Rig::on(Postgres::new(&[]), kafka);
@@ -42,7 +43,7 @@ fn a_produce_quota_slows_commits_and_times_none_out() {
         } else {
             rig.catch_up();
         }
-        insert_noise(&rig, transactions, ROWS / transactions);
+        insert_random_events(&rig, transactions, ROWS / transactions);
         rig
     });
     let bridges = rigs.each_ref().map(Rig::spawn);
@@ -64,28 +65,37 @@ fn a_produce_quota_slows_commits_and_times_none_out() {
     kafka.stop(0, libc::SIGKILL);
 }
 
-/// Replaces `from` with `to`, which has the same length. Returns whether the message held it.
-fn replace(message: &mut [u8], from: &str, to: &str) -> bool {
-    let found = memchr::memmem::find(message, from.as_bytes());
-    found.inspect(|at| message[*at..][..to.len()].copy_from_slice(to.as_bytes())).is_some()
+/// Replaces the first `from` in the message with `to`, which must have the same length.
+/// Returns whether the message contained `from`.
+fn replace_in_message(message: &mut [u8], from: &str, to: &str) -> bool {
+    let Some(start) = memchr::memmem::find(message, from.as_bytes()) else {
+        return false;
+    };
+    message[start..start + to.len()].copy_from_slice(to.as_bytes());
+    true
 }
 
-/// Has the broker answer the next request for `topic` as one that has yet to hear of the topic.
+/// Makes the broker answer the next produce request for `topic` with "unknown topic".
+///
+/// The proxy changes the topic's name in the request, and changes it back in the response.
+/// The returned channel receives a message when that response passes.
 fn fail_one_request(proxy: &Proxy, topic: String) -> mpsc::Receiver<()> {
-    let unknown = topic.to_uppercase();
-    let (failed, failure) = mpsc::channel();
-    let mut is_done = false;
-    proxy.hook(move |what, message| {
-        if what == Api::Request(Api::PRODUCE) && !is_done {
-            is_done = replace(message, &topic, &unknown);
-        } else if what == Api::Response(Api::PRODUCE) && replace(message, &unknown, &topic) {
-            failed.send(()).unwrap();
+    let unknown_topic = topic.to_uppercase();
+    let (failure_sender, failure) = mpsc::channel();
+    let mut has_changed_request = false;
+    proxy.hook(move |api, message| {
+        if api == Api::Request(Api::PRODUCE) && !has_changed_request {
+            has_changed_request = replace_in_message(message, &topic, &unknown_topic);
+        } else if api == Api::Response(Api::PRODUCE) && replace_in_message(message, &unknown_topic, &topic) {
+            failure_sender.send(()).unwrap();
         }
         Verdict::Pass
     });
     failure
 }
 
+/// A broker that has forgotten a producer accepts any sequence number from it. So if the first request
+/// fails, a second request that is already in flight could overtake it.
 #[test]
 fn a_broker_that_has_forgotten_the_producer_loses_and_reorders_nothing() {
     let settings = ["producer.id.expiration.ms=2000", "producer.id.expiration.check.interval.ms=100"];
@@ -100,17 +110,17 @@ fn a_broker_that_has_forgotten_the_producer_loses_and_reorders_nothing() {
         let partition = rig.wait_for_records(1)[0].partition;
         wait_for("the broker to forget the producer", || kafka.known_producers(&topic, partition) == 0);
         let failure = fail_one_request(&proxy, topic);
-        // The delay gives a second request the time to leave before the first is answered.
+        // The delay gives the producer time to send a second request before the first is answered.
         proxy.set(Weather::Delay(Duration::from_millis(20)));
         rig.pg.execute("INSERT INTO outbox SELECT FROM generate_series(1, 3)");
-        failure.recv_timeout(PATIENCE).unwrap();
+        failure.recv_timeout(TIMEOUT).unwrap();
         wait_for("the events", || bridge.published() == 4);
         rig.assert_exactly_once();
     }
     kafka.stop(0, libc::SIGKILL);
 }
 
-/// The ids and names of the bridge's threads.
+/// Returns the ids and names of the bridge's threads.
 fn threads(bridge: &Bridge) -> Vec<(i32, String)> {
     let tasks = std::fs::read_dir(format!("/proc/{}/task", bridge.pid())).unwrap();
     let describe = |task: std::fs::DirEntry| {
@@ -120,7 +130,7 @@ fn threads(bridge: &Bridge) -> Vec<(i32, String)> {
     tasks.flatten().filter_map(describe).collect()
 }
 
-/// Puts the bridge on one core, where every other thread goes before `last`.
+/// Pins the bridge to one core, and lets the thread `last` run only when the others are idle.
 fn schedule_last(bridge: &Bridge, last: i32) {
     // SAFETY: an empty set is all zeros, and each pointer is to a live value of the size given.
     unsafe {
@@ -133,7 +143,7 @@ fn schedule_last(bridge: &Bridge, last: i32) {
     }
 }
 
-/// Stops one thread of the bridge, and returns. The thread goes on after `pause`.
+/// Suspends one thread of the bridge for `pause`. Returns as soon as the thread is suspended.
 fn pause_thread(thread: i32, pause: Duration) {
     let (stopped, has_stopped) = mpsc::channel();
     // SAFETY: these requests take no address, and `waitpid` accepts a null status.
@@ -149,12 +159,14 @@ fn pause_thread(thread: i32, pause: Duration) {
 }
 
 #[test]
-fn a_commit_counts_only_once_the_broker_has_answered_however_starved_the_client_is() {
+fn a_commit_counts_only_after_the_broker_answers_even_if_the_client_is_short_of_cpu() {
     let mut rig = Rig::new();
     let proxy = rig.proxy_kafka();
     let bridge = rig.start();
     rig.insert(1);
     wait_for("the first event", || bridge.published() == 1);
+
+    // Each librdkafka client has one thread named `rdk:main`. The producer's is the one to slow down.
     let mut main_threads = Vec::new();
     wait_for("the producer to be the only Kafka client", || {
         main_threads = threads(&bridge).into_iter().filter(|(_, name)| name == "rdk:main").collect();
@@ -163,24 +175,25 @@ fn a_commit_counts_only_once_the_broker_has_answered_however_starved_the_client_
     let main_thread = main_threads[0].0;
     schedule_last(&bridge, main_thread);
 
-    // The thread stops just before each commit of an event. The proxy holds the commit request until it is released.
-    let (arrived, arrivals) = mpsc::channel();
+    // The proxy suspends that thread just before each commit of an event. It then holds the commit
+    // request until the test releases it.
+    let (commit_sender, held_commits) = mpsc::channel();
     let (release, released) = mpsc::channel();
     let topic = rig.topic("account");
-    let mut has_event = false;
-    proxy.hook(move |what, message| {
-        if what == Api::Response(Api::PRODUCE) && memchr::memmem::find(message, topic.as_bytes()).is_some() {
-            has_event = true;
+    let mut has_uncommitted_event = false;
+    proxy.hook(move |api, message| {
+        if api == Api::Response(Api::PRODUCE) && memchr::memmem::find(message, topic.as_bytes()).is_some() {
+            has_uncommitted_event = true;
             pause_thread(main_thread, Duration::from_millis(300));
-        } else if what == Api::Request(Api::END_TXN) && std::mem::take(&mut has_event) {
-            let _ = arrived.send(());
+        } else if api == Api::Request(Api::END_TXN) && std::mem::take(&mut has_uncommitted_event) {
+            let _ = commit_sender.send(());
             let _ = released.recv();
         }
         Verdict::Pass
     });
     for published in 1..6 {
         rig.insert(1);
-        arrivals.recv_timeout(PATIENCE).unwrap();
+        held_commits.recv_timeout(TIMEOUT).unwrap();
         assert_eq!(bridge.published(), published, "a commit was counted before the broker had seen it");
         release.send(()).unwrap();
         wait_for("the commit", || {

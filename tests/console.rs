@@ -1,17 +1,19 @@
-//! The console in real Chromium, against a running worker. The pictures go to `target/screenshots`.
+//! The console in a real Chromium, against a running worker. Screenshots are saved in `target/screenshots`.
 
 use serde_json::json;
 
 use crate::rig::*;
 
+/// HTML that the tests put into events. The console must show it as text.
 const MARKUP: &str = "<img src=x onerror=alert(1)><b id=planted>";
 
-fn console(bridge: &Bridge) -> Browser {
+fn open_console(bridge: &Bridge) -> Browser {
     Browser::open(&format!("http://{}/console", bridge.listen))
 }
 
+/// Asserts that no element of [`MARKUP`] is in the page, and that the browser has reported no problem.
 #[track_caller]
-fn assert_all_is_text(browser: &Browser) {
+fn assert_markup_was_escaped(browser: &Browser) {
     assert_eq!(browser.evaluate("document.querySelectorAll('#planted, img[src=x]').length"), 0);
     browser.assert_clean();
 }
@@ -20,12 +22,13 @@ fn assert_all_is_text(browser: &Browser) {
 fn a_fault_shows_with_its_fix_and_clears_and_the_keyboard_pauses_and_resumes() {
     let rig = Rig::new();
     let (bridge, _) = rig.worker(&[&rig.path()]);
-    let browser = console(&bridge);
+    let browser = open_console(&bridge);
     browser.shows(&["All is well", &rig.name, "Flowing"]);
     browser.tab_to(&rig.name);
     browser.press(Browser::ENTER);
     browser.shows(&["Partition skew"]);
     wait_for("a rate on the chart, and a hot key", || {
+        // Three events in ten have the same key.
         rig.pg.execute(&format!("INSERT INTO outbox (aggregateid) SELECT CASE WHEN n > 3 THEN md5(random()::text) ELSE '{MARKUP}' END FROM generate_series(1, 10) n"));
         let text = browser.text();
         text.contains(MARKUP)
@@ -38,35 +41,44 @@ fn a_fault_shows_with_its_fix_and_clears_and_the_keyboard_pauses_and_resumes() {
     browser.tab_to("Pause");
     browser.press(Browser::ENTER);
     browser.shows(&["Paused", "Postgres keeps its WAL"]);
-    assert_eq!((rig.slot_figure("active"), browser.focus()), ("false".into(), json!("Resume")));
+    assert_eq!(rig.slot_figure("active"), "false");
+    assert_eq!(browser.focus(), json!("Resume"));
+
+    // The connector resumes with a column missing, and fails.
     rig.pg.execute("ALTER TABLE outbox RENAME payload TO body");
     browser.press(Browser::ENTER);
     browser.shows(&["Failed", "has no column \"payload\"", "Fix: ", "Set payload in its [[outbox]] section"]);
     browser.click("Connectors");
     browser.shows(&["1 connector needs attention", "has no column"]);
     browser.shoot("fault");
+
     rig.pg.execute("ALTER TABLE outbox RENAME body TO payload");
     browser.click(&rig.name);
     browser.click("Restart");
     browser.shows(&["Flowing", "Asked it to restart"]);
     browser.loses("has no column");
     rig.wait_for_exactly_once();
-    assert_all_is_text(&browser);
+    assert_markup_was_escaped(&browser);
     drop(bridge);
     browser.shows(&["The worker does not answer"]);
 }
 
 #[test]
-fn a_worker_that_cannot_know_does_not_say_that_all_is_well() {
+fn a_standby_worker_or_one_without_kafka_does_not_say_that_all_is_well() {
     let rig = Rig::new();
-    let (_bridge, standby) = (rig.start(), rig.spawn());
-    let browser = console(&standby);
+    let _bridge = rig.start();
+    let standby_worker = rig.spawn();
+    let browser = open_console(&standby_worker);
     browser.shows(&["Standing by for 1 connector", "Another worker holds the slot"]);
-    let [listen, nobody] = [(); 2].map(|()| format!("127.0.0.1:{}", free_port()));
-    let mut cut_off = Bridge::spawn(outfall().args(["run", "--listen", &listen, "--brokers", &nobody]));
-    cut_off.listen = listen;
-    wait_for("the listener", || cut_off.get("/console").is_some());
-    browser.go(&format!("http://{}/console", cut_off.listen));
+
+    // This worker cannot read the shared connectors, because no broker listens at its address.
+    let listen = format!("127.0.0.1:{}", free_port());
+    let absent_broker = format!("127.0.0.1:{}", free_port());
+    let mut isolated_worker =
+        Bridge::spawn(outfall().args(["run", "--listen", &listen, "--brokers", &absent_broker]));
+    isolated_worker.listen = listen;
+    wait_for("the listener", || isolated_worker.get("/console").is_some());
+    browser.go(&format!("http://{}/console", isolated_worker.listen));
     browser.shows(&["Some connectors may be missing", "Kafka"]);
     browser.loses("No connectors yet");
 }
@@ -74,11 +86,14 @@ fn a_worker_that_cannot_know_does_not_say_that_all_is_well() {
 #[test]
 fn the_tail_shows_markup_as_text_and_follows_its_filter() {
     let rig = Rig::new();
-    let (bridge, emit) = (rig.start(), |key: &str, payload: &str, metadata: &str| {
+    let bridge = rig.start();
+    let emit = |key: &str, payload: &str, metadata: &str| {
         rig.pg.execute(&format!(
             "INSERT INTO outbox (aggregateid, payload, metadata) VALUES ('{key}', '{payload}', '{metadata}')"
         ))
-    });
+    };
+    // The page must shorten a long value, keep every digit of a number, and escape markup and
+    // the character that reverses the direction of text.
     emit("long", &json!("é".repeat(50_000)).to_string(), "{}");
     emit("a&b=c", r#"{"sum": 9007199254740993.10}"#, "{}");
     emit(
@@ -86,7 +101,7 @@ fn the_tail_shows_markup_as_text_and_follows_its_filter() {
         &json!({ "note": format!("{MARKUP}\u{202e}") }).to_string(),
         &json!({ "routing-key": "k7", MARKUP: MARKUP }).to_string(),
     );
-    let browser = console(&bridge);
+    let browser = open_console(&bridge);
     browser.click(&rig.name);
     browser.shows(&["Pausing needs a worker with --brokers"]);
     browser.click("Live tail");
@@ -98,6 +113,7 @@ fn the_tail_shows_markup_as_text_and_follows_its_filter() {
     ]);
     assert_eq!(browser.text().matches(MARKUP).count(), 4);
     browser.shoot("tail");
+
     browser.fill("routing_key", &format!("k7{}", Browser::ENTER));
     browser.shows(&["The newest 1 of 1 record", MARKUP]);
     browser.fill("routing_key", &format!("k8{}", Browser::ENTER));
@@ -108,16 +124,18 @@ fn the_tail_shows_markup_as_text_and_follows_its_filter() {
     emit("other", "\"passed over\"", "{}");
     emit("a&b=c", "\"just now\"", "{}");
     browser.shows(&["The newest 2 of 2 records", "just now"]);
-    assert_all_is_text(&browser);
+    assert_markup_was_escaped(&browser);
     drop(browser);
-    let tail =
+
+    // Each filter starts a tail of its own, and the worker limits their number.
+    let tail_status =
         |key: usize| bridge.get(&format!("/console/api/tail?connector={}&key={key}", rig.name)).unwrap().0;
-    assert!((0..9).map(tail).any(|status| status == 429));
-    wait_for("tails that nobody watches to end", || tail(9) == 200);
+    assert!((0..9).map(tail_status).any(|status| status == 429));
+    wait_for("tails that nobody watches to end", || tail_status(9) == 200);
 }
 
 #[test]
-fn the_tail_says_that_kafka_is_away_and_goes_on_when_it_is_back() {
+fn the_tail_reports_a_kafka_outage_and_continues_after_it() {
     let mut rig = Rig::new();
     let proxy = rig.proxy_kafka();
     let bridge = rig.start();
@@ -139,11 +157,13 @@ fn the_tail_says_that_kafka_is_away_and_goes_on_when_it_is_back() {
 }
 
 #[test]
-fn an_operation_too_many_is_refused_at_once() {
+fn an_operation_beyond_the_concurrency_limit_is_refused_at_once() {
     let mut rig = Rig::new();
     rig.file.outbox = "on_error = 'dead-letter'".into();
-    let (bridge, mut blocker) = (rig.start(), rig.pg.client());
+    let bridge = rig.start();
+    let mut blocker = rig.pg.client();
     let list = || bridge.get(&format!("/console/api/dead-letters?connector={}", rig.name)).unwrap();
+    // The lock keeps 16 requests waiting, so the 17th exceeds the limit.
     blocker.batch_execute("BEGIN; LOCK outfall.dead_letters").unwrap();
     std::thread::scope(|scope| {
         let calls = Vec::from_iter((0..17).map(|_| scope.spawn(list)));
@@ -151,49 +171,58 @@ fn an_operation_too_many_is_refused_at_once() {
         blocker.batch_execute("COMMIT").unwrap();
         let replies = calls.into_iter().map(|call| call.join().unwrap());
         let refused = Vec::from_iter(replies.filter(|(status, _)| *status != 200));
-        assert!(matches!(&refused[..], [(429, why)] if why.contains("16 operations")), "{refused:?}");
+        assert!(matches!(&refused[..], [(429, body)] if body.contains("16 operations")), "{refused:?}");
     });
     assert_eq!(list().0, 200);
 }
 
 #[test]
-fn a_dead_letter_is_corrected_and_retried_or_discarded_once_that_is_confirmed() {
+fn a_dead_letter_is_corrected_and_retried_or_discarded_after_a_confirmation() {
     let mut rig = Rig::new();
     rig.file.outbox = "on_error = 'dead-letter'".into();
     let bridge = rig.start();
+    // Events 1 and 3 are bad, because their metadata is an array. Event 2 is held behind event 1.
     for (key, metadata) in [(MARKUP, "[1]"), (MARKUP, "{}"), ("bob", "[2]")] {
         rig.pg.execute(&format!("INSERT INTO outbox (aggregateid, payload, metadata) VALUES ('{key}', '\"</textarea>{MARKUP}\"', '{metadata}')"));
     }
-    let browser = console(&bridge);
+    let browser = open_console(&bridge);
     browser.shows(&["Waiting as dead letters: 3 events"]);
     browser.click("Look at them");
     browser.shows(&[MARKUP, "holds a JSON array", "behind an earlier event"]);
     browser.shoot("dead-letters");
+
+    // A retry without a correction fails again.
     browser.click("Retry");
     browser.shows(&[&format!("Retry the event 1 of {MARKUP}?"), &format!("Connector {}", rig.name)]);
     browser.click("Retry");
     browser.shows(&["Tried 1 event. Still waiting: 1"]);
+
+    // An invalid correction is refused, and stays in the dialog to be edited.
     browser.click("Inspect");
     browser.fill("metadata", "{broken");
     browser.shoot("dead-letter");
-    assert_all_is_text(&browser);
+    assert_markup_was_escaped(&browser);
     browser.click("Retry");
     browser.shows(&["the new value of \"metadata\" is not JSON"]);
     assert_eq!(browser.evaluate("document.querySelector('dialog[open] [name=metadata]').value"), "{broken");
+
+    // A valid correction publishes event 1, and releases event 2.
     browser.fill("metadata", r#"{"routing-key": "k7"}"#);
     browser.click("Retry");
     browser.shows(&["Published 1 event"]);
     browser.loses(MARKUP);
-    let published = Vec::from_iter(
-        rig.wait_for_records(2).iter().map(|it| (it.header("id").unwrap(), it.header("routing-key"))),
-    );
+    let records = rig.wait_for_records(2);
+    let published: Vec<_> =
+        records.iter().map(|record| (record.header("id").unwrap(), record.header("routing-key"))).collect();
     assert_eq!(published, [("1".into(), Some("k7".into())), ("2".into(), None)]);
 
+    // This correction of event 3 is valid JSON, but still an array.
     browser.click("Inspect");
     browser.fill("metadata", "[3]");
     browser.click("Retry");
     browser.shows(&["Still waiting: 1", "corrected"]);
 
+    // Escape cancels a discard, and a confirmation carries it out.
     let discarded = || rig.pg.number("SELECT count(discarded_at) FROM outfall.dead_letters");
     browser.click("Discard");
     browser.shows(&["Discard the event", "They are never published"]);
@@ -204,16 +233,16 @@ fn a_dead_letter_is_corrected_and_retried_or_discarded_once_that_is_confirmed() 
     browser.shows(&["Discard every dead letter?"]);
     browser.click("Discard");
     browser.shows(&["Discarded 1 event", "No event waits"]);
-    assert_eq!(
-        (discarded(), rig.records().len(), rig.pg.number("SELECT count(*) FROM outfall.audit")),
-        (1, 2, 4)
-    );
-    assert_all_is_text(&browser);
+    assert_eq!(discarded(), 1);
+    assert_eq!(rig.records().len(), 2);
+    assert_eq!(rig.pg.number("SELECT count(*) FROM outfall.audit"), 4);
+    assert_markup_was_escaped(&browser);
 }
 
 #[test]
-fn sandboxes_and_contracts_show_to_whoever_has_the_token() {
-    let (mut rig, samples) = (Rig::new(), concat!(env!("CARGO_MANIFEST_DIR"), "/tests/contracts"));
+fn sandboxes_and_contracts_are_shown_only_with_the_token() {
+    let mut rig = Rig::new();
+    let samples = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/contracts");
     rig.file.tail = format!(
         "[registry]\nurl = '{}'\n[[contract]]\ntopic = '{}'\nschema = '{samples}/withdrawn.avsc'\nreaders = '{samples}/readers'",
         Registry::shared().url(),
@@ -227,6 +256,8 @@ fn sandboxes_and_contracts_show_to_whoever_has_the_token() {
     for path in ["/console", "/console/app.js", "/console/api/overview", "/console/api/sandboxes"] {
         assert_eq!(bridge.get(path).unwrap().0, 401, "{path}");
     }
+
+    // A browser sends the token as the password of basic authentication.
     let browser = Browser::open(&format!("http://me:{MARKER}0123456789@{}/console/", bridge.listen));
     browser.click(&rig.name);
     browser.click("Contracts");

@@ -1,9 +1,14 @@
-//! Every committed row once and in order, through crashes.
+//! Every committed row is published once and in order, even if the process crashes.
 
+use std::collections::HashMap;
 use std::io::Write;
+use std::time::Duration;
+
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 
 use crate::rig::*;
 
+/// The crash points of a first start, in order. Each run gets a little further than the one before it.
 const FIRST_START_STEPS: [&str; 13] = [
     "after-publication",
     "after-temporary-slot",
@@ -19,6 +24,8 @@ const FIRST_START_STEPS: [&str; 13] = [
     "after-final-checkpoint",
     "after-batch",
 ];
+
+/// The crash points of a later start and of streaming. `NAME:2` crashes the second time that NAME is reached.
 const RUNNING_STEPS: [&str; 9] = [
     "after-taking-slot",
     "before-fencing",
@@ -35,13 +42,17 @@ const RUNNING_STEPS: [&str; 9] = [
 fn racing_writers_are_published_once_and_in_commit_order_through_many_kills() {
     let rig = Rig::new();
     rig.catch_up();
-    let (writers, mut random) = (Writers::racing(&rig), fastrand::Rng::with_seed(3));
+    let writers = Writers::racing(&rig);
+    let mut random = fastrand::Rng::with_seed(3);
     for kill in 0..24 {
         let bridge = rig.spawn();
+        // Every sixth run may be killed before it has published anything.
         if kill % 6 != 0 {
             wait_for("some events", || bridge.published() > 0);
         }
         writers.wait_for_more(random.u64(1..400));
+        // Dropping a bridge kills it.
+        drop(bridge);
     }
     drop(writers);
     rig.catch_up();
@@ -68,7 +79,7 @@ fn a_crash_at_each_step_of_the_protocol_loses_and_repeats_nothing() {
 }
 
 #[test]
-fn without_transactions_the_checker_finds_repeats_and_each_has_its_first_position() {
+fn without_transactions_crashes_cause_repeats_that_keep_their_original_position() {
     for mode in [AT_LEAST_ONCE, IN_POSTGRES] {
         let mut rig = Rig::new();
         rig.file.kafka = mode.into();
@@ -91,11 +102,13 @@ fn the_checker_finds_each_kind_of_fault() {
     rig.catch_up();
     rig.insert(21);
     rig.catch_up();
+    // The checker compares the topic with the ledger, so each change to the ledger looks like a fault.
     rig.pg.execute(
         "INSERT INTO ledger VALUES (100, 'account', 'k0', '{}', NULL); DELETE FROM ledger WHERE id = 1;
          UPDATE ledger SET payload = payload || ' ' WHERE id = 2; UPDATE ledger SET routing_key = 'r' WHERE id = 3",
     );
     assert_eq!(rig.findings(), Findings { missing: 1, unknown: 1, altered: 2, ..Findings::default() });
+    // The checker expects the ids of one key to increase.
     rig.pg.execute("INSERT INTO outbox (id) VALUES (300), (200)");
     rig.catch_up();
     assert_eq!(rig.findings().reordered, 1);
@@ -116,20 +129,17 @@ fn a_clean_stop_repeats_nothing_in_any_mode_and_leaves_one_checkpoint() {
         drop(writers);
         rig.catch_up();
         rig.assert_exactly_once();
-        let live: std::collections::HashMap<_, _> = rig
-            .kafka
-            .records(&rig.checkpoint_topic())
-            .into_iter()
-            .map(|record| (record.key, record.value))
-            .collect();
-        assert_eq!(live.values().flatten().count(), usize::from(mode != IN_POSTGRES));
+        // Keep the last value of each key, as compaction would. A tombstone has no value.
+        let records = rig.kafka.records(&rig.checkpoint_topic());
+        let compacted: HashMap<_, _> = records.into_iter().map(|record| (record.key, record.value)).collect();
+        assert_eq!(compacted.values().flatten().count(), usize::from(mode != IN_POSTGRES));
         let tables = rig.pg.number("SELECT count(*) FROM pg_tables WHERE schemaname = 'outfall'");
         assert_eq!(tables, i64::from(mode == IN_POSTGRES), "only that mode writes to Postgres");
     }
 }
 
 #[test]
-fn changing_the_delivery_mode_carries_on_from_the_same_checkpoint() {
+fn a_connector_continues_from_its_checkpoint_after_the_delivery_mode_changes() {
     let mut rig = Rig::new();
     for mode in ["", AT_LEAST_ONCE, AT_LEAST_ONCE, "", AT_LEAST_ONCE] {
         rig.file.kafka = mode.into();
@@ -147,15 +157,18 @@ fn a_copy_too_large_for_one_kafka_transaction_resumes_in_its_middle() {
     let mut client = rig.pg.client();
     let mut copy = client.copy_in("COPY outbox (aggregateid, payload) FROM STDIN").unwrap();
     let filler = "0".repeat(4000);
-    (0..30_000).for_each(|n| writeln!(copy, "k{}\t\"{filler}{n}\"", n % 7).unwrap());
+    for n in 0..30_000 {
+        writeln!(copy, "k{}\t\"{filler}{n}\"", n % 7).unwrap();
+    }
     copy.finish().unwrap();
     let commit_end = rig.pg.text("SELECT pg_current_wal_lsn()");
     rig.crash_at("after-confirm:2");
-    let part = rig.records().len();
-    assert!(part > 0 && part < 30_000, "{part} records");
+    let published = rig.records().len();
+    assert!(published > 0 && published < 30_000, "{published} records");
+    // The slot must not pass the Postgres transaction until all of it is published.
     assert_eq!(rig.slot_figure(&format!("confirmed_flush_lsn < '{commit_end}'")), "true");
     let bridge = rig.start();
-    wait_for("the rest", || bridge.published() as usize >= 30_000 - part);
+    wait_for("the rest", || bridge.published() as usize >= 30_000 - published);
     rig.assert_exactly_once();
 }
 
@@ -165,7 +178,8 @@ fn a_commit_that_starts_where_the_checkpoint_ends_is_not_skipped() {
     rig.catch_up();
     let mut late = rig.pg.client();
     for _ in 0..25 {
-        // Its commit record directly follows the last record that the checkpoint covers.
+        // This transaction's commit record will directly follow the last WAL record that the
+        // checkpoint covers.
         late.batch_execute("BEGIN; INSERT INTO outbox (aggregateid) VALUES ('late')").unwrap();
         rig.insert(1);
         rig.catch_up();
@@ -189,23 +203,24 @@ fn a_transaction_that_began_first_and_commits_last_is_published_last() {
 }
 
 #[test]
-fn savepoints_spills_two_phase_commits_and_wal_messages_give_just_the_committed_rows() {
+fn only_committed_rows_are_published_despite_savepoints_spills_two_phase_commits_and_wal_messages() {
     let rig = Rig::with(&["logical_decoding_work_mem = 64kB", "max_prepared_transactions = 2"]);
     rig.catch_up();
-    let rows = |count| {
+    let insert = |count| {
         format!(
             "INSERT INTO outbox (payload) SELECT to_jsonb(repeat('x', 300)) FROM generate_series(1, {count})"
         )
     };
+    // This transaction exceeds logical_decoding_work_mem, so Postgres spills it to disk.
     rig.pg.execute(&format!(
         "BEGIN; {}; SAVEPOINT s; {}; ROLLBACK TO s; {}; COMMIT",
-        rows(500),
-        rows(500),
-        rows(5)
+        insert(500),
+        insert(500),
+        insert(5)
     ));
-    rig.pg.execute(&format!("BEGIN; {}; SELECT pg_logical_emit_message(n % 2 = 0, 'other', 'x') FROM generate_series(1, 3) n; {}; COMMIT", rows(1), rows(1)));
+    rig.pg.execute(&format!("BEGIN; {}; SELECT pg_logical_emit_message(n % 2 = 0, 'other', 'x') FROM generate_series(1, 3) n; {}; COMMIT", insert(1), insert(1)));
     for name in ["kept", "undone"] {
-        rig.pg.execute(&format!("BEGIN; {}; PREPARE TRANSACTION '{name}'", rows(10)));
+        rig.pg.execute(&format!("BEGIN; {}; PREPARE TRANSACTION '{name}'", insert(10)));
     }
     rig.crash_at("after-commit");
     rig.catch_up();
@@ -224,11 +239,9 @@ fn a_quiet_outbox_holds_back_no_wal_and_restarts_cleanly() {
         rig.file.kafka = mode.into();
         let bridge = rig.start();
         rig.pg.execute("CREATE DATABASE other");
-        let mut other = postgres::Client::connect(
-            &format!("postgres://postgres@127.0.0.1:{}/other", rig.pg.port),
-            postgres::NoTls,
-        )
-        .unwrap();
+        // Write WAL that has no event in it, both in another database and in another table.
+        let other_url = format!("postgres://postgres@127.0.0.1:{}/other", rig.pg.port);
+        let mut other = postgres::Client::connect(&other_url, postgres::NoTls).unwrap();
         other
             .batch_execute("CREATE TABLE noise AS SELECT repeat('x', 1000) FROM generate_series(1, 20000)")
             .unwrap();
@@ -236,9 +249,10 @@ fn a_quiet_outbox_holds_back_no_wal_and_restarts_cleanly() {
             "CREATE TABLE busy AS SELECT n FROM generate_series(1, 200000) n; UPDATE busy SET n = n + 1",
         );
         let end = rig.pg.text("SELECT pg_current_wal_lsn()");
-        let slack = if mode == IN_POSTGRES { 16 << 20 } else { 0 };
+        // Saving a checkpoint in Postgres itself writes WAL, so idle progress is saved only every 16 MiB.
+        let allowed_lag = if mode == IN_POSTGRES { 16 << 20 } else { 0 };
         wait_for("the slot to follow", || {
-            rig.slot_figure(&format!("'{end}' - confirmed_flush_lsn <= {slack}")) == "true"
+            rig.slot_figure(&format!("'{end}' - confirmed_flush_lsn <= {allowed_lag}")) == "true"
         });
         drop(bridge);
         rig.insert(3);
@@ -265,26 +279,29 @@ fn the_checkpoint_topic_is_compacted_and_has_small_segments() {
     let topic = rig.checkpoint_topic();
     let settings = ["cleanup.policy", "segment.bytes", "segment.ms", "delete.retention.ms"]
         .map(|key| rig.kafka.topic_config(&topic, key));
-    assert_eq!(
-        (rig.kafka.partition_count(&topic), settings),
-        (1, ["compact", "16777216", "3600000", "3600000"].map(String::from))
-    );
+    assert_eq!(rig.kafka.partition_count(&topic), 1);
+    assert_eq!(settings, ["compact", "16777216", "3600000", "3600000"]);
 }
 
 #[test]
 fn the_checkpoint_is_found_behind_many_aborted_ones() {
-    use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
     let rig = Rig::new();
     rig.catch_up();
     rig.insert(5);
     rig.catch_up();
-    let (topic, timeout) = (rig.checkpoint_topic(), std::time::Duration::from_secs(30));
+
+    // Leave 2000 copies of an old checkpoint in an open transaction with the connector's transactional id.
+    // The next run aborts that transaction when it fences this producer.
+    let topic = rig.checkpoint_topic();
+    let timeout = Duration::from_secs(30);
     let stale = rig.kafka.records(&topic).remove(0).value.unwrap();
     let producer: BaseProducer =
         rig.kafka.config().set("transactional.id", format!("outfall.{}", rig.name)).create().unwrap();
     producer.init_transactions(timeout).unwrap();
     producer.begin_transaction().unwrap();
-    (0..2000).for_each(|_| producer.send(BaseRecord::to(&topic).key("checkpoint").payload(&stale)).unwrap());
+    for _ in 0..2000 {
+        producer.send(BaseRecord::to(&topic).key("checkpoint").payload(&stale)).unwrap();
+    }
     producer.flush(timeout).unwrap();
     rig.insert(5);
     rig.catch_up();

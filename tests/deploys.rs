@@ -1,9 +1,10 @@
-//! An edited file, a renamed one and a rolling deploy skip no event.
+//! No event is skipped when a connector file is edited or renamed, or during a rolling deploy.
 
 use serde_json::{Value, json};
 
 use crate::rig::*;
 
+/// Creates the table `second`. Returns the rig, and a section that would add that table to its file.
 fn with_second_outbox() -> (Rig, String) {
     let rig = Rig::new();
     rig.pg.execute("CREATE TABLE second (LIKE outbox INCLUDING ALL)");
@@ -11,6 +12,7 @@ fn with_second_outbox() -> (Rig, String) {
     (rig, section)
 }
 
+/// Runs `outfall sources VERB` for the table.
 fn sources(rig: &Rig, verb: &str, table: &str) -> Finished {
     Bridge::spawn(rig.outfall().args(["sources", verb, &rig.path(), "--table", table, "--yes"])).finish()
 }
@@ -24,8 +26,10 @@ fn a_worker_with_an_older_file_leaves_the_slot_to_the_others() {
     let older = rig.spawn();
     older.wait_for_log("source-missing");
     assert_eq!(older.get("/health/ready").unwrap().0, 503);
-    drop((newer, older));
+    drop(newer);
+    drop(older);
 
+    // Only the WAL has this event, so a run with the older file would lose it for good.
     rig.pg.execute("INSERT INTO second DEFAULT VALUES; DELETE FROM second");
     rig.wait_for_free_slot();
     rig.stops_with("source-missing", &["public.second", "outfall sources remove"]);
@@ -37,22 +41,26 @@ fn a_worker_with_an_older_file_leaves_the_slot_to_the_others() {
 }
 
 #[test]
-fn removing_a_source_takes_a_consent_that_an_older_file_cannot_undo() {
+fn removing_a_source_needs_a_confirmation_that_an_older_file_cannot_undo() {
     let (mut rig, second) = with_second_outbox();
     rig.file.tail = second.clone();
     rig.catch_up();
     sources(&rig, "remove", "secnd").exits(1).says(&["public.second"]);
+    // `keep` takes the confirmation back. The table may be spelled in any way that SQL accepts.
     rig.remove_source(" Second");
     sources(&rig, "keep", "public.second").succeeds();
     rig.file.tail.clear();
     rig.stops_with("source-missing", &[]);
 
+    // The confirmation survives a run with the older file.
     rig.remove_source("public.second");
     rig.file.tail = second.clone();
     rig.catch_up();
     rig.file.tail.clear();
     rig.insert(5);
     rig.catch_up();
+
+    // The connector has run without the table, so the older file would have a gap.
     rig.file.tail = second;
     rig.stops_with("publication-lost", &["out of the connector file"]);
     rig.file.tail.clear();
@@ -62,7 +70,7 @@ fn removing_a_source_takes_a_consent_that_an_older_file_cannot_undo() {
 }
 
 #[test]
-fn a_dropped_table_and_an_update_through_the_api_need_no_consent() {
+fn a_dropped_table_and_an_update_through_the_api_need_no_confirmation() {
     let (mut rig, second) = with_second_outbox();
     rig.file.tail = second;
     rig.catch_up();
@@ -83,8 +91,9 @@ fn a_dropped_table_and_an_update_through_the_api_need_no_consent() {
     });
 }
 
-/// Runs the rig's file under another file name.
-fn as_file(rig: &Rig, stem: &str, first_line: &str, words: &[&str]) -> Bridge {
+/// Copies the rig's connector file to `STEM.toml` with `first_line` added, and runs a command on the copy.
+/// `words` are the command and its flags.
+fn spawn_copy(rig: &Rig, stem: &str, first_line: &str, words: &[&str]) -> Bridge {
     let text = format!("{first_line}\n{}", std::fs::read_to_string(rig.path()).unwrap());
     let path = rig.write(&format!("{stem}.toml"), text);
     Bridge::spawn(rig.outfall().arg(words[0]).arg(path).args(&words[1..]))
@@ -98,16 +107,18 @@ fn a_renamed_file_stops_and_names_the_slot_that_it_would_orphan() {
     rig.file.outbox = "backfill = false".into();
     let stem = format!("{}_renamed", rig.name);
     let bridge = rig.start();
-    as_file(&rig, &stem, "", &CATCH_UP).finish().exits(1).says(&["name-clash", &rig.slot()]);
+    spawn_copy(&rig, &stem, "", &CATCH_UP).finish().exits(1).says(&["name-clash", &rig.slot()]);
     drop(bridge);
     rig.wait_for_free_slot();
     rig.insert_and_delete(100);
-    as_file(&rig, &stem, "", &["recover", "--from-table", "--yes"]).finish().exits(1).says(&[&rig.slot()]);
-    as_file(&rig, &stem, "", &["check"]).finish().exits(1).says(&[&rig.slot()]);
-    as_file(&rig, &stem, "", &CATCH_UP).finish().exits(1).says(&[&rig.slot(), "set `name`"]);
-    as_file(&rig, &stem, &format!("name = '{}'", rig.name), &CATCH_UP).finish().succeeds();
+    spawn_copy(&rig, &stem, "", &["recover", "--from-table", "--yes"]).finish().exits(1).says(&[&rig.slot()]);
+    spawn_copy(&rig, &stem, "", &["check"]).finish().exits(1).says(&[&rig.slot()]);
+    spawn_copy(&rig, &stem, "", &CATCH_UP).finish().exits(1).says(&[&rig.slot(), "set `name`"]);
+
+    // With the old name, the file continues the old connector. With an explicit new name, it is a second one.
+    spawn_copy(&rig, &stem, &format!("name = '{}'", rig.name), &CATCH_UP).finish().succeeds();
     rig.assert_exactly_once();
-    as_file(&rig, &stem, &format!("name = '{stem}'"), &CATCH_UP).finish().succeeds();
+    spawn_copy(&rig, &stem, &format!("name = '{stem}'"), &CATCH_UP).finish().succeeds();
     assert_eq!(rig.slot_count(), 2);
 }
 
@@ -115,32 +126,34 @@ fn a_renamed_file_stops_and_names_the_slot_that_it_would_orphan() {
 fn a_second_connector_whose_name_gives_the_same_slot_stops_and_says_so() {
     for (first, second) in [("x-a", "x_a"), ("注文", "在庫")] {
         let rig = Rig::new();
-        let [first, second] = [first, second].map(|name| format!("name = '{}{name}'", rig.name));
-        let holder = as_file(&rig, "first", &first, &["run", "--listen", "off"]);
+        let first = format!("name = '{}{first}'", rig.name);
+        let second = format!("name = '{}{second}'", rig.name);
+        let holder = spawn_copy(&rig, "first", &first, &["run", "--listen", "off"]);
         holder.wait_for_log("streaming from");
-        as_file(&rig, "second", &second, &CATCH_UP).finish().exits(1).says(&["name-clash", "`name`"]);
+        spawn_copy(&rig, "second", &second, &CATCH_UP).finish().exits(1).says(&["name-clash", "`name`"]);
         drop(holder);
         rig.insert(5);
         wait_for("a free slot", || {
             rig.pg.number("SELECT count(*) FROM pg_replication_slots WHERE active") == 0
         });
         for words in [&CATCH_UP[..], &["recover", "--adopt-slot", "--yes"], &["drop", "--yes"]] {
-            as_file(&rig, "second", &second, words).finish().exits(1).says(&["name-clash"]);
+            spawn_copy(&rig, "second", &second, words).finish().exits(1).says(&["name-clash"]);
         }
-        as_file(&rig, "first", &first, &CATCH_UP).finish().succeeds();
+        spawn_copy(&rig, "first", &first, &CATCH_UP).finish().succeeds();
         rig.assert_exactly_once();
     }
 }
 
 #[test]
-fn a_file_that_has_lost_its_slot_or_its_name_is_told_to_take_it_back() {
+fn a_file_whose_name_or_slot_has_changed_is_told_to_change_it_back() {
     let mut rig = Rig::new();
     rig.file.postgres = "slot = 'first'".into();
     rig.catch_up();
     rig.insert_and_delete(5);
-    let (stem, old_name) = (format!("{}_renamed", rig.name), format!("name = \"{}\"", rig.name));
+    let stem = format!("{}_renamed", rig.name);
+    let old_name = format!("name = \"{}\"", rig.name);
     for words in [&CATCH_UP[..], &["recover", "--from-table", "--yes"]] {
-        as_file(&rig, &stem, "", words).finish().exits(1).says(&["name-clash", &old_name]);
+        spawn_copy(&rig, &stem, "", words).finish().exits(1).says(&["name-clash", &old_name]);
     }
     rig.file.postgres = "slot = 'second'".into();
     rig.stops_with("other-database", &["`postgres.slot` back to \"first\""]);
@@ -154,23 +167,24 @@ fn a_file_that_has_lost_its_slot_or_its_name_is_told_to_take_it_back() {
 fn a_repair_remembers_that_a_source_was_removed() {
     let mut rig = Rig::new();
     rig.pg.execute("CREATE TABLE second (LIKE outbox INCLUDING ALL); INSERT INTO second DEFAULT VALUES");
-    let older = format!("[[outbox]]\ntable = 'second'\nbackfill = true\ntopic = '{}'", rig.topic("account"));
-    rig.file.tail = older.clone();
+    let second = format!("[[outbox]]\ntable = 'second'\nbackfill = true\ntopic = '{}'", rig.topic("account"));
+    rig.file.tail = second.clone();
     rig.catch_up();
     rig.remove_source("second");
     rig.file.tail.clear();
     rig.catch_up();
     rig.drop_slot();
     rig.recover("--from-table");
-    rig.file.tail = older.clone();
+    rig.file.tail = second.clone();
     rig.stops_with("publication-lost", &["public.second was out of the connector file"]);
     rig.file.tail.clear();
     rig.catch_up();
     assert_eq!(rig.records().len(), 1);
 
+    // The same holds after the checkpoint itself is lost.
     rig.kafka.delete_topic(&rig.checkpoint_topic());
     rig.recover("--adopt-slot").says(&["also has public.second"]);
-    rig.file.tail = older;
+    rig.file.tail = second;
     rig.stops_with("publication-lost", &["public.second was out of the connector file"]);
     rig.recover("--from-table");
     rig.catch_up();
@@ -193,8 +207,10 @@ fn a_repair_leaves_a_source_that_is_new_in_the_file_to_the_next_start() {
 fn deleting_offsets_leaves_another_databases_checkpoint_alone() {
     let mut elsewhere = Postgres::other_cluster(None);
     elsewhere.start();
-    let (production, mut staging) = (Rig::new(), Rig::on(elsewhere, Kafka::shared()));
+    let production = Rig::new();
+    let mut staging = Rig::on(elsewhere, Kafka::shared());
     let bridge = production.start();
+    // With the same name and the same brokers, the two connectors share one checkpoint topic.
     staging.name = production.name.clone();
     let (_worker, api) = staging.worker(&[]);
     api.must("POST", "/connectors", &json!({ "name": staging.name, "config": staging.debezium(json!({})) }));
@@ -202,6 +218,8 @@ fn deleting_offsets_leaves_another_databases_checkpoint_alone() {
     api.wait_for_state(&staging.name, "STOPPED");
     let (status, body) = api.call("DELETE", &format!("/connectors/{}/offsets", staging.name), &Value::Null);
     assert!(status >= 400 && body.to_string().contains("belongs to database"), "{status} {body}");
+
+    // The production connector was not fenced, and can restart from its checkpoint.
     production.insert(5);
     production.wait_for_exactly_once();
     assert!(!bridge.terminate().output().contains("WARN"));
@@ -209,10 +227,11 @@ fn deleting_offsets_leaves_another_databases_checkpoint_alone() {
 }
 
 #[test]
-fn an_adopted_slot_goes_on_from_the_last_generation_with_its_dead_letters_and_pins() {
+fn an_adopted_slot_keeps_the_generation_the_dead_letters_and_the_pinned_partition_counts() {
     let mut rig = Rig::new();
     rig.file.outbox = "on_error = 'dead-letter'".into();
     rig.catch_up();
+    // The recovery starts a new generation, which is the first part of each position.
     rig.drop_slot();
     rig.recover("--accept-gap");
     rig.pg.execute("INSERT INTO outbox (aggregateid, metadata) VALUES ('bad', '[1]')");
@@ -223,6 +242,7 @@ fn an_adopted_slot_goes_on_from_the_last_generation_with_its_dead_letters_and_pi
     rig.file.postgres = "adopt_slot = true".into();
     rig.insert(50);
     rig.catch_up();
+    // Positions still increase, and keys keep their partitions. The missing row is the dead letter.
     assert_eq!(rig.findings(), Findings { missing: 1, ..Findings::default() });
     assert_eq!(rig.pg.number("SELECT count(*) FROM outfall.dead_letters"), 1);
 }

@@ -1,64 +1,71 @@
-//! Tables that an earlier release has filled. The samples of JSON are read by the tests of their modules.
+//! Outfall reads the tables that an earlier release has filled, from the sample `formats/tables-v1.sql`.
+//!
+//! The JSON samples in that folder are checked by the unit tests of the modules that read them.
 
 use serde_json::{Value, json};
 
 use crate::rig::*;
 
-#[test]
-fn the_tables_of_format_one_take_todays_sql_and_read_whole() {
+/// Returns a rig that has the name, the outbox and the checkpoint store of the sample's connector.
+fn sample_connector() -> Rig {
     let mut rig = Rig::new();
-    (rig.name, rig.file.table, rig.file.kafka) =
-        ("sample".into(), "outfall.outbox".into(), IN_POSTGRES.into());
+    rig.name = "sample".into();
+    rig.file.table = "outfall.outbox".into();
+    rig.file.kafka = IN_POSTGRES.into();
+    rig
+}
+
+/// Turns each entry of a JSON array into an array of its values at these JSON pointers.
+fn pick(list: Value, pointers: &[&str]) -> Value {
+    let row =
+        |entry: &Value| Value::from_iter(pointers.iter().map(|pointer| entry.pointer(pointer).cloned()));
+    list.as_array().unwrap().iter().map(row).collect()
+}
+
+#[test]
+fn tables_of_format_one_survive_the_current_sql_and_stay_readable() {
+    let rig = sample_connector();
     rig.pg.execute(include_str!("formats/tables-v1.sql"));
-    let of_tables = |figure: &str| {
+    // The sample has no `message_key` table, so that one is left out.
+    let for_each_table = |expression: &str| {
         rig.pg.column(&format!(
-            "SELECT {figure} FROM pg_class WHERE relnamespace = 'outfall'::regnamespace AND relkind = 'r' AND relname <> 'message_key' ORDER BY relname"
+            "SELECT {expression} FROM pg_class WHERE relnamespace = 'outfall'::regnamespace AND relkind = 'r' AND relname <> 'message_key' ORDER BY relname"
         ))
     };
-    let rows = || of_tables("query_to_xml('TABLE ' || oid::regclass, true, true, '')");
+    let rows = || for_each_table("query_to_xml('TABLE ' || oid::regclass, true, true, '')");
     let before = rows();
     rig.install_sql();
     assert_eq!(rows(), before);
-    assert!(
-        of_tables("obj_description(oid, 'pg_class')").iter().all(|comment| comment == "Outfall format 1")
-    );
+    let comments = for_each_table("obj_description(oid, 'pg_class')");
+    assert!(comments.iter().all(|comment| comment == "Outfall format 1"));
 
     let json_of =
         |words: &[&str]| Bridge::spawn(rig.outfall().args(words).arg("--json")).finish().succeeds().json();
-    let pick = |list: Value, paths: &[&str]| {
-        let row = |entry: &Value| Value::from_iter(paths.iter().map(|path| entry.pointer(path).cloned()));
-        Value::from_iter(list.as_array().unwrap().iter().map(row))
-    };
+    let dead_letters = json_of(&["dead-letters", "show", &rig.path(), "--all"]);
     assert_eq!(
-        pick(
-            json_of(&["dead-letters", "show", &rig.path(), "--all"]),
-            &["/state", "/key", "/row/sequence", "/row/payload"]
-        ),
+        pick(dead_letters, &["/state", "/key", "/row/sequence", "/row/payload"]),
         json!([["bad", "ann", "1", "{\"cents\": 5}"], ["held", "ann", "2", "{\"cents\": 5}"]])
     );
-    assert_eq!(
-        pick(
-            json_of(&["inbox", "list", "--service", "sample-bank", "--database", &rig.pg.url()]),
-            &["/key", "/id"]
-        ),
-        json!([["cy", "cy-3"]])
-    );
+    let parked = json_of(&["inbox", "list", "--service", "sample-bank", "--database", &rig.pg.url()]);
+    assert_eq!(pick(parked, &["/key", "/id"]), json!([["cy", "cy-3"]]));
+
+    // The inbox still knows a stored id, and an entity's sequence continues from its stored number.
     let accept = r#"SELECT outfall.accept('{"service": "sample-bank", "sandbox": ""}', 'sample.bank', 0, 9, '{id,cy-1}')"#;
     assert_eq!(rig.pg.text(accept), "f");
     rig.pg.execute("SELECT outfall.emit('account', 'ann', 'Moved', '{}')");
     assert_eq!(rig.pg.number("SELECT max(sequence) FROM outfall.outbox"), 3);
+
+    // The stored checkpoint names the cluster that the sample came from.
     rig.command("status", &[]).exits(1).says(&["7723538887478399762"]);
     let map = RouteMap::start(&rig, 1, 1, &[]);
-    assert_eq!(
-        pick(map.sandbox("list --json").succeeds().json(), &["/name", "/keys"]),
-        json!([["pr-2", ["k8"]]])
-    );
+    let sandboxes = map.sandbox("list --json").succeeds().json();
+    assert_eq!(pick(sandboxes, &["/name", "/keys"]), json!([["pr-2", ["k8"]]]));
 }
 
-/// Puts the sample's checkpoint into this cluster, with the slot and the publication that a dump lacks.
-/// Only what names the cluster and its objects changes.
+/// Makes the sample's checkpoint valid in this cluster, and creates the slot and the publication that a
+/// dump lacks. Only the checkpoint's LSN and the ids of the cluster and its objects change.
 fn adopt_sample(rig: &Rig) {
-    // The sample's positions must lie in this cluster's past.
+    // Advance this cluster's WAL beyond every LSN in the sample.
     while rig.pg.text("SELECT pg_current_wal_lsn() < '0/2000000'") == "t" {
         rig.pg.execute("SELECT pg_current_xact_id(); SELECT pg_switch_wal()");
     }
@@ -82,18 +89,18 @@ fn adopt_sample(rig: &Rig) {
 }
 
 #[test]
-fn a_connector_carries_on_from_what_the_first_release_stored() {
-    let mut rig = Rig::new();
-    (rig.name, rig.file.table, rig.file.kafka) =
-        ("sample".into(), "outfall.outbox".into(), IN_POSTGRES.into());
+fn a_connector_continues_from_what_the_first_release_stored() {
+    let mut rig = sample_connector();
     rig.file.outbox =
         "topic = 'events.{aggregatetype}'\non_error = 'dead-letter'\ncleanup = { keep = '100d' }".into();
+    // The sample's pinned partition count is 3.
     rig.kafka.create_topic("events.account", 5, &[]);
     rig.pg.execute(include_str!("formats/tables-v1.sql"));
     adopt_sample(&rig);
     rig.install_sql();
     let emit =
         |key: &str| rig.pg.execute(&format!("SELECT outfall.emit('account', '{key}', 'Moved', '{{}}')"));
+    // Returns the key and the sequence number of each record, with "again" for a replay.
     let published = || {
         let mut records = rig.kafka.records("events.account");
         records.sort_by_key(|record| record.header("position"));
@@ -103,7 +110,7 @@ fn a_connector_carries_on_from_what_the_first_release_stored() {
             let replayed = if record.header("replay-id").is_some() { " again" } else { "" };
             format!("{} {}{replayed}", String::from_utf8(key).unwrap(), record.header("sequence").unwrap())
         };
-        Vec::from_iter(records.iter().map(describe))
+        records.iter().map(describe).collect::<Vec<_>>()
     };
     emit("ann");
     emit("bob");
@@ -111,6 +118,7 @@ fn a_connector_carries_on_from_what_the_first_release_stored() {
     rig.catch_up();
     assert_eq!(published(), ["bob 2", "old 1 again"], "ann is held, and the queued replay goes out");
 
+    // Correcting ann's stored dead letter releases the events that are held behind it.
     let retry = [
         "dead-letters",
         "retry",

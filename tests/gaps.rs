@@ -1,8 +1,11 @@
-//! Wherever history may be missing, the connector stops, and `recover` is the way out.
+//! Whenever events may be missing, the connector stops, and `outfall recover` gets it running again.
+
+use std::collections::HashSet;
 
 use crate::rig::*;
 
-/// Ten rows are published, and five more wait in the slot.
+/// Returns a connector that has published ten rows, and has five more waiting in its slot.
+/// `settings` are lines for `postgresql.conf`.
 fn with_backlog(settings: &[&str]) -> Rig {
     let rig = Rig::with(settings);
     rig.catch_up();
@@ -13,7 +16,8 @@ fn with_backlog(settings: &[&str]) -> Rig {
     rig
 }
 
-/// The stop lasts, every command agrees on it, and `--from-table` then publishes just what is missing.
+/// Asserts that every run stops with this fault, that `status` and `check` report the same cause,
+/// and that `recover --from-table` then publishes exactly the missing rows.
 #[track_caller]
 fn assert_stops_and_recovers(rig: &Rig, code: &str, cause: &str) {
     let published = rig.records().len();
@@ -39,17 +43,13 @@ fn a_dropped_slot_is_not_made_again_unasked() {
     rig.command("recover", &["--adopt-slot", "--yes"]).exits(1).says(&["does not apply"]);
     rig.command("recover", &["--from-table"]).says(&["5 rows at present"]);
     assert_stops_and_recovers(&rig, "slot-lost", "is gone");
-    let audit = rig
-        .kafka
-        .records(&rig.checkpoint_topic())
-        .into_iter()
-        .find(|record| record.key.as_ref().unwrap().starts_with(b"audit"))
-        .unwrap();
+    let records = rig.kafka.records(&rig.checkpoint_topic());
+    let audit = records.iter().find(|record| record.key.as_ref().unwrap().starts_with(b"audit")).unwrap();
     assert!(audit.text().contains("recover --from-table") && audit.text().contains("is gone"));
 }
 
 #[test]
-fn a_slot_that_was_made_again_is_a_gap() {
+fn a_recreated_slot_is_a_gap() {
     let rig = with_backlog(&[]);
     rig.drop_slot();
     rig.pg.execute(&format!("SELECT pg_create_logical_replication_slot('{}', 'pgoutput')", rig.slot()));
@@ -57,7 +57,7 @@ fn a_slot_that_was_made_again_is_a_gap() {
 }
 
 #[test]
-fn accepting_an_advanced_slot_loses_only_the_rows_that_it_passed() {
+fn accepting_an_advanced_slot_loses_only_the_rows_that_it_skipped() {
     let rig = with_backlog(&[]);
     rig.pg.execute(&format!("SELECT pg_replication_slot_advance('{}', pg_current_wal_lsn())", rig.slot()));
     rig.insert(3);
@@ -83,7 +83,7 @@ fn an_invalidated_slot_stops_with_its_reason() {
 }
 
 #[test]
-fn a_publication_that_was_dropped_and_made_again_is_a_gap() {
+fn a_recreated_publication_is_a_gap() {
     let rig = with_backlog(&[]);
     rig.pg.execute(&format!("DROP PUBLICATION {}", rig.slot()));
     rig.stops_with("publication-lost", &["was dropped"]);
@@ -101,7 +101,10 @@ fn changes_to_the_publication_stop_a_running_connector() {
     for change in changes {
         let rig = with_backlog(&[]);
         let bridge = rig.start();
-        change.replace("{}", &rig.slot()).split(';').for_each(|statement| rig.pg.execute(statement));
+        // Each statement runs in a transaction of its own.
+        for statement in change.replace("{}", &rig.slot()).split(';') {
+            rig.pg.execute(statement);
+        }
         bridge.wait_for_log("code=\"publication-lost\"");
         drop(bridge);
         rig.recover("--from-table");
@@ -141,6 +144,8 @@ fn a_deleted_checkpoint_topic_needs_a_decision_and_positions_still_rise() {
     let rig = with_backlog(&[]);
     rig.kafka.delete_topic(&rig.checkpoint_topic());
     assert_stops_and_recovers(&rig, "no-checkpoint", "the checkpoint was deleted");
+
+    // The slot is intact, so adopting it works too.
     rig.kafka.delete_topic(&rig.checkpoint_topic());
     rig.insert(5);
     rig.recover("--adopt-slot");
@@ -167,29 +172,39 @@ fn a_checkpoint_topic_deleted_under_a_running_connector_stops_it() {
 fn a_restored_disk_copy_is_noticed_even_once_its_wal_has_passed_the_checkpoint() {
     let mut rig = with_backlog(&[]);
     let mut copy = rig.pg.disk_copy();
-    (0..100).for_each(|_| rig.insert(1));
+    for _ in 0..100 {
+        rig.insert(1);
+    }
     rig.catch_up();
     copy.start();
     rig.pg = copy;
     rig.file.url = rig.pg.url();
     rig.stops_with("restored", &["WAL ends at"]);
-    // The same ids come again, for other events.
-    (0..300).for_each(|_| rig.insert(1));
+
+    // The restored database gives the same ids to other events, and its WAL grows past the checkpoint.
+    for _ in 0..300 {
+        rig.insert(1);
+    }
     let before = rig.records().len();
     rig.stops_with("restored", &["other transactions than those that were published"]);
     assert_eq!(rig.records().len(), before);
     rig.recover("--from-table").says(&["300 rows at present"]);
     rig.catch_up();
-    let values: std::collections::HashSet<_> =
-        rig.records().iter().map(|record| record.text().to_owned()).collect();
-    assert_eq!((values.len(), rig.records().len()), (415, 415));
+    // Every payload is random.
+    // There are 15 from before the copy, 100 from the original and 300 from the copy.
+    let records = rig.records();
+    let values: HashSet<_> = records.iter().map(|record| record.text().to_owned()).collect();
+    assert_eq!(records.len(), 415);
+    assert_eq!(values.len(), 415);
     assert!(rig.pg.column("SELECT payload FROM outbox").iter().all(|payload| values.contains(payload)));
 }
 
 #[test]
-fn an_interrupted_recovery_is_whole_or_asks_to_be_run_again() {
+fn an_interrupted_recovery_is_atomic_or_asks_to_be_run_again() {
     let rig = with_backlog(&[]);
     let writers = Writers::start(&rig);
+    // A deleted row cannot be recovered from the table.
+    // So block deletes, and do not expect rows that are gone.
     rig.pg.execute("CREATE RULE keep AS ON DELETE TO outbox DO INSTEAD NOTHING; DELETE FROM ledger WHERE id NOT IN (SELECT id FROM outbox)");
     let interrupt_at = |step: &str| {
         Bridge::spawn(
@@ -198,11 +213,13 @@ fn an_interrupted_recovery_is_whole_or_asks_to_be_run_again() {
         .finish()
         .was_killed();
     };
-    // A healthy slot is kept, so the repair is one write.
+    // A recovery keeps a healthy slot, so it is a single write that either happens or does not.
     for step in ["after-fencing", "before-commit", "after-recovery-checkpoint"] {
         interrupt_at(step);
         rig.catch_up();
     }
+
+    // Without a slot, a recovery has several steps, and the connector stops until all of them are done.
     rig.drop_slot();
     for step in ["after-recovery-checkpoint", "after-slot-drop"] {
         interrupt_at(step);
@@ -216,11 +233,13 @@ fn an_interrupted_recovery_is_whole_or_asks_to_be_run_again() {
 }
 
 #[test]
-fn recover_takes_the_slot_from_running_instances_and_gives_it_back() {
+fn recover_takes_the_slot_from_running_workers_and_gives_it_back() {
     let rig = with_backlog(&[]);
     rig.pg.execute("CREATE RULE keep AS ON DELETE TO outbox DO INSTEAD NOTHING");
-    let (_bridge, standby, writers) = (rig.start(), rig.spawn(), Writers::start(&rig));
-    standby.wait_for_state("standby");
+    let _bridge = rig.start();
+    let standby_worker = rig.spawn();
+    let writers = Writers::start(&rig);
+    standby_worker.wait_for_state("standby");
     rig.command("recover", &["--accept-gap", "--yes"]).exits(1).says(&["has no gap"]);
     rig.recover("--from-table").says(&["Take the slot from the running instance"]);
     writers.wait_for_more(200);
@@ -229,7 +248,7 @@ fn recover_takes_the_slot_from_running_instances_and_gives_it_back() {
 }
 
 #[test]
-fn where_keeps_rows_out_of_a_recovery() {
+fn the_where_flag_keeps_rows_out_of_a_recovery() {
     let mut rig = Rig::new();
     rig.insert(100);
     rig.file.outbox = "backfill = false".into();
@@ -239,6 +258,7 @@ fn where_keeps_rows_out_of_a_recovery() {
     rig.command("recover", &["--from-table", "--where", "nonsense", "--yes"])
         .exits(1)
         .says(&["\"nonsense\" does not exist"]);
+    // Neither the OR nor the SQL comment may change the meaning of the query around the condition.
     rig.command("recover", &["--from-table", "--where", "id > 100 OR id < 0 -- new ones", "--yes"])
         .succeeds()
         .says(&["`backfill = false` left out"]);
@@ -246,32 +266,21 @@ fn where_keeps_rows_out_of_a_recovery() {
     assert_eq!(rig.findings(), Findings { missing: 100, ..Findings::default() });
 }
 
-/// `OUTFALL_PG_UPGRADE_TO` names another major version to upgrade to.
+/// Set `OUTFALL_PG_UPGRADE_TO` to upgrade to another major version. By default, the version stays the same.
 #[test]
 fn the_upgrade_runbook_loses_nothing() {
     let mut rig = with_backlog(&[]);
-    let target = std::env::var("OUTFALL_PG_UPGRADE_TO")
-        .ok()
-        .map(|major| String::from_utf8(servers().args(["pg-bin", &major]).output().unwrap().stdout).unwrap());
-    let mut new = Postgres::other_cluster(target.map(|bin| bin.trim().to_owned()));
+    let target_major = std::env::var("OUTFALL_PG_UPGRADE_TO").ok();
+    let target_bin = target_major.map(|major| run(servers().args(["pg-bin", &major])));
+    let mut new = Postgres::other_cluster(target_bin);
     rig.catch_up();
     rig.drop_slot();
     rig.pg.stop();
     let mut upgrade = new.tool("pg_upgrade");
-    upgrade.args([
-        "-U",
-        "postgres",
-        "-b",
-        &rig.pg.bin,
-        "-B",
-        &new.bin,
-        "-p",
-        &rig.pg.port.to_string(),
-        "-P",
-        &new.port.to_string(),
-    ]);
-    let output = upgrade.arg("-d").arg(&rig.pg.folder).arg("-D").arg(&new.folder).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+    upgrade.args(["-U", "postgres", "-b", &rig.pg.bin, "-B", &new.bin]);
+    upgrade.args(["-p", &rig.pg.port.to_string(), "-P", &new.port.to_string()]);
+    upgrade.arg("-d").arg(&rig.pg.folder).arg("-D").arg(&new.folder);
+    run(&mut upgrade);
     new.start();
     rig.pg = new;
     rig.file.url = rig.pg.url();
@@ -283,9 +292,11 @@ fn the_upgrade_runbook_loses_nothing() {
 }
 
 #[test]
-fn a_table_that_left_with_its_schema_or_its_parent_is_a_gap() {
+fn a_table_that_left_the_publication_with_its_schema_or_its_parent_is_a_gap() {
     let mut entries = vec!["TABLE parent"];
-    entries.extend((Rig::new().pg.major_version() >= 15).then_some("TABLES IN SCHEMA public"));
+    if Rig::new().pg.major_version() >= 15 {
+        entries.push("TABLES IN SCHEMA public");
+    }
     for entry in entries {
         let rig = Rig::new();
         let alter = |verb| rig.pg.execute(&format!("ALTER PUBLICATION {} {verb} {entry}", rig.slot()));
@@ -319,6 +330,7 @@ fn a_slot_is_not_adopted_over_an_unfinished_backfill() {
 #[test]
 fn a_gap_that_shows_only_in_the_stream_can_be_accepted() {
     let rig = Rig::new();
+    // The slot has three rows from before the publication existed, and Postgres cannot decode them.
     rig.pg.execute(&format!("SELECT pg_create_logical_replication_slot('{}', 'pgoutput')", rig.slot()));
     rig.insert(3);
     rig.pg.execute(&format!("CREATE PUBLICATION {} FOR TABLE outbox", rig.slot()));

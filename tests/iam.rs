@@ -1,16 +1,19 @@
-//! MSK and RDS tokens, checked by a real broker and a real Postgres that recompute their signatures.
-//! AWS itself is never asked.
+//! Logging in with IAM tokens for Amazon MSK and RDS.
+//!
+//! A real broker and a real Postgres check each token by recomputing its signature. No test contacts AWS.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use crate::kafka_logins::{every_client_works, is_refused};
+use crate::kafka_logins::{assert_every_client_works, assert_refused};
 use crate::rig::aws::{self, Session};
 use crate::rig::*;
 
-/// Its access key is its name. It has no credentials yet.
-fn msk() -> Rig {
-    let (secure, mut rig) = (Secure::shared(), Secure::shared().rig());
+/// Returns a connector that logs in to Kafka with IAM, but has no AWS credentials yet.
+/// The broker expects the rig's name as the access key.
+fn msk_connector() -> Rig {
+    let secure = Secure::shared();
+    let mut rig = secure.rig();
     rig.file.brokers = secure.iam.clone();
     rig.file.kafka = format!(
         "auth = 'msk-iam'\n[kafka.properties]\ndebug = 'all'\nssl.ca.location = '{}'\n[aws]\nregion = 'us-east-1'\n",
@@ -20,87 +23,100 @@ fn msk() -> Rig {
     rig
 }
 
-fn keys(key: &str, secret: &str) -> Vec<(&'static str, String)> {
+fn access_key_variables(key: &str, secret: &str) -> Vec<(&'static str, String)> {
     vec![("AWS_ACCESS_KEY_ID", key.into()), ("AWS_SECRET_ACCESS_KEY", secret.into())]
 }
 
-fn with_variables(rig: &mut Rig, variables: Vec<(&'static str, String)>) {
+/// Replaces the rig's `AWS_*` environment variables.
+fn set_aws_variables(rig: &mut Rig, variables: Vec<(&'static str, String)>) {
     rig.variables.retain(|(name, _)| !name.starts_with("AWS_"));
     rig.variables.extend(variables);
 }
 
 #[test]
-fn every_client_logs_in_with_a_token_and_a_wrong_one_names_the_right_to_connect() {
-    let mut rig = msk();
+fn every_client_logs_in_with_a_token_and_a_refusal_names_the_permission_to_connect() {
+    let mut rig = msk_connector();
     let name = rig.name.clone();
-    with_variables(&mut rig, keys(&name, &password_of(&name)));
-    every_client_works(&rig);
-    with_variables(&mut rig, keys(&name, MARKER));
-    is_refused(&rig, "kafka-denied", &["kafka-cluster:Connect"]);
+    set_aws_variables(&mut rig, access_key_variables(&name, &password_of(&name)));
+    assert_every_client_works(&rig);
+    set_aws_variables(&mut rig, access_key_variables(&name, MARKER));
+    assert_refused(&rig, "kafka-denied", &["kafka-cluster:Connect"]);
 }
 
 #[test]
 fn a_run_outlives_its_tokens_and_an_outage_of_their_source() {
-    let (mut rig, is_down) = (msk(), Arc::new(AtomicBool::new(false)));
-    let (key, is_broken) = (rig.name.clone(), is_down.clone());
-    let source =
-        aws::http(
-            move |_| {
-                if is_broken.load(SeqCst) { (500, MARKER.into()) } else { aws::container_answer(&key, 6) }
-            },
-        );
+    let mut rig = msk_connector();
+    let is_source_down = Arc::new(AtomicBool::new(false));
+    // This stands in for the container credentials endpoint. Its credentials expire after six seconds.
+    let source = aws::http({
+        let key = rig.name.clone();
+        let is_source_down = is_source_down.clone();
+        move |_| {
+            if is_source_down.load(SeqCst) { (500, MARKER.into()) } else { aws::container_answer(&key, 6) }
+        }
+    });
     rig.file.kafka = rig.file.kafka.replace("debug = 'all'", "debug = 'security'");
     rig.variables.push(("AWS_CONTAINER_CREDENTIALS_FULL_URI", source));
-    let expired = || {
+    let expired_tokens = || {
         let now = jiff::Timestamp::now().as_millisecond();
         Secure::shared().token_expiries(&rig.name).range(..now).count()
     };
     let bridge = rig.start();
     wait_for("four tokens to expire under load", || {
         rig.insert(1);
-        expired() >= 4
+        expired_tokens() >= 4
     });
     rig.wait_for_exactly_once();
+    // Tokens also expire while the connector is idle, and that must cause no fault either.
     wait_for("the last token in use to expire", || {
-        expired() == Secure::shared().token_expiries(&rig.name).len() || expired() >= 8
+        expired_tokens() == Secure::shared().token_expiries(&rig.name).len() || expired_tokens() >= 8
     });
     rig.insert(1);
     rig.wait_for_exactly_once();
     assert_eq!(bridge.metric("outfall_faults_total", ""), None, "{:?}", bridge.get("/metrics"));
-    is_down.store(true, SeqCst);
+
+    is_source_down.store(true, SeqCst);
     wait_for("the source to be missed", || {
         rig.insert(1);
         bridge.log().contains("code=\"aws-credentials\"")
     });
-    is_down.store(false, SeqCst);
+    is_source_down.store(false, SeqCst);
     rig.wait_for_exactly_once();
 }
 
 #[test]
-fn credentials_come_from_every_link_of_the_chain() {
-    let mut rig = msk();
-    let (key, Session { secret, token, .. }) = (rig.name.clone(), Session::new(&rig.name, 900));
+fn credentials_come_from_every_provider_of_the_aws_chain() {
+    let mut rig = msk_connector();
+    let key = rig.name.clone();
+    let Session { secret, token, .. } = Session::new(&rig.name, 900);
     let answer = serde_json::json!({ "Version": 1, "AccessKeyId": key, "SecretAccessKey": secret, "SessionToken": token });
     let program = format!("/bin/cat {}", rig.write("answer.json", answer.to_string()));
     let profiles = format!(
         "[default]\naws_access_key_id = {key}\naws_secret_access_key = {secret}\n[profile tool]\ncredential_process = {program}\n"
     );
-    let (profiles, own) = (("AWS_CONFIG_FILE", rig.write("config", profiles)), key.clone());
-    let sts = aws::http(move |request| match request {
-        _ if request.contains("AssumeRoleWithWebIdentity") && request.contains(MARKER) => {
-            aws::sts_answer("AssumeRoleWithWebIdentity", &own)
+    let config_file = ("AWS_CONFIG_FILE", rig.write("config", profiles));
+    let issued_key = key.clone();
+    let sts_url = aws::http(move |request| {
+        if request.contains("AssumeRoleWithWebIdentity") && request.contains(MARKER) {
+            aws::sts_answer("AssumeRoleWithWebIdentity", &issued_key)
+        } else if request.contains("RoleSessionName=outfall") && request.contains("Credential=first/") {
+            aws::sts_answer("AssumeRole", &issued_key)
+        } else {
+            (403, String::new())
         }
-        _ if request.contains("RoleSessionName=outfall") && request.contains("Credential=first/") => {
-            aws::sts_answer("AssumeRole", &own)
-        }
-        _ => (403, String::new()),
     });
-    let (sts, role, section) =
-        (("AWS_ENDPOINT_URL_STS", sts), "arn:aws:iam::123456789012:role/bridge", rig.file.kafka.clone());
-    for (variables, line) in [
-        ([keys(&key, &secret), vec![("AWS_SESSION_TOKEN", token)]].concat(), String::new()),
-        (vec![profiles.clone()], String::new()),
-        (vec![profiles, ("PATH", "/bin".into())], "profile = 'tool'".into()),
+    let sts = ("AWS_ENDPOINT_URL_STS", sts_url);
+    let role = "arn:aws:iam::123456789012:role/bridge";
+    let settings = rig.file.kafka.clone();
+    // Each case is the environment variables, and a further line for the `[aws]` section.
+    for (variables, aws_setting) in [
+        // Temporary credentials in the environment.
+        ([access_key_variables(&key, &secret), vec![("AWS_SESSION_TOKEN", token)]].concat(), String::new()),
+        // The default profile.
+        (vec![config_file.clone()], String::new()),
+        // A profile with a credential process.
+        (vec![config_file, ("PATH", "/bin".into())], "profile = 'tool'".into()),
+        // A web identity token.
         (
             vec![
                 sts.clone(),
@@ -109,23 +125,26 @@ fn credentials_come_from_every_link_of_the_chain() {
             ],
             String::new(),
         ),
-        ([keys("first", MARKER), vec![sts]].concat(), format!("role_arn = '{role}'")),
+        // A role that is assumed with other credentials.
+        ([access_key_variables("first", MARKER), vec![sts]].concat(), format!("role_arn = '{role}'")),
     ] {
-        with_variables(&mut rig, variables);
-        rig.file.kafka = format!("{section}{line}");
+        set_aws_variables(&mut rig, variables);
+        rig.file.kafka = format!("{settings}{aws_setting}");
         rig.command("check", &[]).succeeds();
     }
 }
 
 #[test]
-fn credentials_that_cannot_be_had_are_explained_without_quoting_their_source() {
-    let mut rig = msk();
+fn a_failure_to_get_credentials_is_explained_without_quoting_their_source() {
+    let mut rig = msk_connector();
     let container = |status, body: String| {
         vec![("AWS_CONTAINER_CREDENTIALS_FULL_URI", aws::http(move |_| (status, body.clone())))]
     };
     let profile = |name, text: String| {
         vec![("AWS_CONFIG_FILE", rig.write(name, format!("[default]\n{text}"))), ("PATH", "/bin".into())]
     };
+    // Each case is a broken source of credentials, and any words that the fault must have
+    // beyond the usual ones.
     let cases = [
         (Vec::new(), "have none"),
         (container(200, aws::container_answer("k", -60).1), "have expired"),
@@ -145,41 +164,39 @@ fn credentials_that_cannot_be_had_are_explained_without_quoting_their_source() {
         (profile("c", format!("aws_secret_access_key {MARKER}")), ""),
     ];
     for (variables, words) in cases {
-        with_variables(&mut rig, variables);
+        set_aws_variables(&mut rig, variables);
         rig.command("check", &[])
             .exits(1)
             .says(&["[aws-credentials]: could not get AWS credentials", words])
             .never_says(MARKER);
     }
-    with_variables(&mut rig, keys("k", MARKER));
+    set_aws_variables(&mut rig, access_key_variables("k", MARKER));
     rig.file.kafka = rig.file.kafka.replace("region = 'us-east-1'", "");
     rig.command("check", &[]).exits(1).says(&["the AWS region is not known"]);
 }
 
 #[test]
-fn both_connections_to_postgres_log_in_with_an_rds_token() {
+fn sql_and_replication_connections_log_in_with_an_rds_token() {
     let mut rig = Rig::new();
-    let verifier = aws::rds_verifier(format!("127.0.0.1:{}", rig.pg.port), "bridge");
-    let (certificate, rule) = (
-        Certificate::self_signed("db", &[]),
-        format!("hostssl ldap ldapserver=127.0.0.1 ldapport={verifier} ldapprefix=\"cn=\""),
-    );
+    let verifier_port = aws::rds_verifier(format!("127.0.0.1:{}", rig.pg.port), "bridge");
+    let certificate = Certificate::self_signed("db", &[]);
+    // Postgres hands each password to this LDAP server, which accepts only a valid RDS token.
+    let rule = format!("hostssl ldap ldapserver=127.0.0.1 ldapport={verifier_port} ldapprefix=\"cn=\"");
     rig.pg.execute("CREATE ROLE bridge SUPERUSER LOGIN");
     rig.pg.secure(Some(&certificate), &rule);
-    (rig.file.url, rig.file.postgres) = (
-        rig.file.url.replace("postgres@", "bridge@"),
-        "auth = 'rds-iam'\n[aws]\nregion = 'us-east-1'".into(),
-    );
+    rig.file.url = rig.file.url.replace("postgres@", "bridge@");
+    rig.file.postgres = "auth = 'rds-iam'\n[aws]\nregion = 'us-east-1'".into();
     rig.variables = vec![
         ("OUTFALL_LOG_LEVEL", "trace".into()),
         ("AWS_CONTAINER_CREDENTIALS_FULL_URI", aws::http(|_| aws::container_answer("key", 900))),
     ];
     let bridge = rig.start();
     rig.insert(5);
+    // This restarts Postgres, so the connector has to log in again.
     rig.pg.secure(Some(&certificate), &rule);
     rig.insert(5);
     rig.wait_for_exactly_once();
     bridge.terminate().succeeds();
-    with_variables(&mut rig, keys("key", MARKER));
+    set_aws_variables(&mut rig, access_key_variables("key", MARKER));
     rig.stops_with("postgres-denied", &["rds-db:connect", "GRANT rds_iam TO bridge"]);
 }

@@ -1,26 +1,28 @@
-//! The consumer's SQL and `outfall inbox`, which are the same for every kit.
+//! The SQL of the inbox and the sequence guard, and the `outfall inbox` command. All kits share these.
 
 use serde_json::json;
 
 use crate::rig::*;
 
 #[test]
-fn an_event_that_the_bridge_discards_can_be_skipped_before_its_gap_shows() {
+fn an_event_that_the_connector_discards_can_be_skipped_before_the_consumer_sees_the_gap() {
     let mut rig = Rig::for_consumers();
-    (rig.file.table, rig.file.outbox) = ("outfall.outbox".into(), "on_error = 'dead-letter'".into());
+    rig.file.table = "outfall.outbox".into();
+    rig.file.outbox = "on_error = 'dead-letter'".into();
     let bank = Bank::new(&rig, "account", 1, json!({ "inbox": true, "guard": true }));
     let _bridge = rig.start();
     let emit = |metadata: &str| {
         rig.pg.text(&format!("SELECT outfall.emit('account', 'ann', 'Moved', '{{}}', '{metadata}')"))
     };
+    // `emit` returns the id of the event. The second event is bad, because its metadata is an array.
     let [first, bad, third] = ["{}", "[]", "{}"].map(emit);
     rig.catch_up();
-    let letters = |words: &[&str]| {
+    let dead_letters = |words: &[&str]| {
         Bridge::spawn(rig.outfall().arg("dead-letters").args(words).arg(rig.path())).finish().succeeds()
     };
-    assert_eq!(letters(&["show", "--all", "--json"]).json()[0]["row"]["sequence"], "2");
+    assert_eq!(dead_letters(&["show", "--all", "--json"]).json()[0]["row"]["sequence"], "2");
     bank.inbox(&format!("skip --topic {} --key ann --sequence 2 --yes", bank.topic)).succeeds();
-    letters(&["discard", "--id", &bad, "--yes"]);
+    dead_letters(&["discard", "--id", &bad, "--yes"]);
     let _driver = bank.start(Kit::Rust);
     bank.books("ann", &format!("{first} {third}"));
 }
@@ -29,30 +31,39 @@ fn an_event_that_the_bridge_discards_can_be_skipped_before_its_gap_shows() {
 fn at_the_limit_of_parked_events_the_consumer_stops_and_loses_nothing() {
     let rig = Rig::for_consumers();
     let mut bank = Bank::new(&rig, "account", 1, json!({ "guard": true, "max_parked": 3 }));
-    [2, 3, 4, 1, 9, 8, 7, 6, 5].into_iter().for_each(|sequence| bank.post("ann", sequence, 1));
+    // Three events arrive before number 1, which is within the limit. Four arrive before number 5.
+    for sequence in [2, 3, 4, 1, 9, 8, 7, 6, 5] {
+        bank.post("ann", sequence, 1);
+    }
     bank.start(Kit::Rust).process.finish().exits(1).says(&["3 events are parked", "max_parked"]);
     assert_eq!(bank.journal("ann"), "ann-1 ann-2 ann-3 ann-4");
     bank.setup["options"]["max_parked"] = json!(4);
     let _driver = bank.start(Kit::Rust);
-    bank.books("ann", &Vec::from_iter((1..10).map(|number| format!("ann-{number}"))).join(" "));
+    let all_ids: Vec<_> = (1..10).map(|number| format!("ann-{number}")).collect();
+    bank.books("ann", &all_ids.join(" "));
 }
 
 #[test]
-fn ids_are_scoped_and_only_a_services_old_ones_are_pruned() {
+fn ids_are_scoped_by_service_sandbox_and_topic_and_prune_deletes_only_a_services_old_ones() {
     let rig = Rig::for_consumers();
     let bank = Bank::on(&rig, "billing", "unused", json!({}));
+    // Offers the id 7 to the inbox, and returns whether it was new.
     let accept = |[service, sandbox, topic]: [&str; 3]| {
         let consumer = json!({ "service": service, "sandbox": sandbox });
         rig.pg.text(&format!("SELECT outfall.accept('{consumer}', '{topic}', 0, 0, '{{id,7}}')")) == "t"
     };
     let scopes = [["billing", "", "a"], ["billing", "pr-1", "a"], ["billing", "", "b"], ["mailing", "", "a"]];
-    assert_eq!((scopes.map(accept), scopes.map(accept)), ([true; 4], [false; 4]));
+    assert_eq!(scopes.map(accept), [true; 4]);
+    assert_eq!(scopes.map(accept), [false; 4]);
+
     rig.pg.execute(
         "INSERT INTO outfall.inbox SELECT 'billing', '', 'a', int4send(n), '' FROM generate_series(1, 25000) n;
          UPDATE outfall.inbox SET accepted_at = now() - interval '15 days' WHERE topic = 'a'",
     );
     assert_eq!(bank.inbox("prune --keep 14d --json").succeeds().json(), json!({ "ids": 25_002 }));
     assert_eq!(scopes.map(accept), [true, true, false, false]);
+
+    // The command explains a misspelled service, a retry of nothing, and tables of a later format.
     Bank::on(&rig, "biling", "unused", json!({}))
         .inbox("list")
         .succeeds()
@@ -63,10 +74,11 @@ fn ids_are_scoped_and_only_a_services_old_ones_are_pruned() {
     bank.inbox("list").exits(1).says(&["has format 2"]);
 }
 
-/// Offers the guard of the service `sample-bank` a record, and returns its verdict. `commit_time` is SQL.
+/// Offers a record to the sequence guard of the service `sample-bank`, and returns the verdict.
+/// `commit_time` is an SQL expression. `sql/008_inbox.sql` lists the intents and the verdicts.
 fn admit(rig: &Rig, intent: &str, key: &str, sequence: u32, timestamp_ms: i64, commit_time: &str) -> String {
     let consumer = json!({ "service": "sample-bank", "sandbox": "", "inbox": true, "guard": true, "first": 1, "max_parked": 100 });
-    // The inbox knows no id twice, as if it had been pruned, so the guard decides.
+    // Each record gets a new id, as if the inbox had been pruned, so only the guard can detect a repeat.
     rig.pg.text(&format!(
         "SELECT verdict FROM outfall.admit('{consumer}', '{intent}', 'sample.bank', 0, 0, {timestamp_ms}, '{key}', NULL,
             ARRAY['id', gen_random_uuid()::text::bytea, 'sequence', '{sequence}', 'commit-time', {commit_time}]::bytea[])"
@@ -91,7 +103,7 @@ fn the_guard_tells_a_repeat_from_a_reused_number_by_commit_time() {
             "a reuse of the {key} number"
         );
     }
-    // A handler gets a parked record as Kafka had it.
+    // A parked record keeps both its own timestamp and its commit time, for the handler to read.
     let parked = "SELECT timestamp_ms || ' ' || encode(outfall.header(headers, 'commit-time'), 'escape')
                   FROM outfall.parked WHERE state = 'waiting'";
     assert_eq!(rig.pg.column(parked), ["5000 1000"]);
@@ -122,8 +134,9 @@ fn a_stored_entity_compares_its_timestamp_with_later_commit_times() {
 }
 
 #[test]
-fn the_printed_rights_are_enough_for_dead_letters_and_each_is_needed() {
-    let (secure, mut rig) = (Secure::shared(), Secure::shared().rig());
+fn the_printed_permissions_are_enough_for_dead_letters_and_each_is_needed() {
+    let secure = Secure::shared();
+    let mut rig = secure.rig();
     rig.variables.clear();
     let mut bank = Bank::new(
         &rig,
@@ -131,16 +144,20 @@ fn the_printed_rights_are_enough_for_dead_letters_and_each_is_needed() {
         1,
         json!({ "inbox": true, "guard": true, "attempts": 1, "dead_letter_topic": "" }),
     );
-    let (group, letters) = (bank.service.clone(), bank.dead_letters.clone());
+    let group = bank.service.clone();
+    let dead_letter_topic = bank.dead_letters.clone();
     bank.start(Kit::Rust).process.finish().exits(1).says(&["the database cannot be used", "outfall policy"]);
-    let acls = secure.apply_policy(&rig, &["--consumer", &group, "--dead-letter-topic", &letters]);
+    let acls = secure.apply_policy(&rig, &["--consumer", &group, "--dead-letter-topic", &dead_letter_topic]);
     let sql = rig.command("policy", &["--format", "postgres", "--consumer", &group]).succeeds().stdout;
+    // The handler fails on the event bob-1. The policy's SQL is applied twice, which must be harmless.
     rig.pg.execute(&format!("{BOOKS}; INSERT INTO poisons VALUES ('bob-1'); {sql}; {sql}"));
     bank.log_in(secure);
-    [("ann", 2), ("ann", 1), ("bob", 1), ("bob", 2)]
-        .into_iter()
-        .for_each(|(key, sequence)| bank.post(key, sequence, 1));
-    secure.revoke(&acls[2]);
+    for (key, sequence) in [("ann", 2), ("ann", 1), ("bob", 1), ("bob", 2)] {
+        bank.post(key, sequence, 1);
+    }
+
+    let write_dead_letters = &acls[2];
+    secure.revoke(write_dead_letters);
     for kit in [Kit::Rust, Kit::Python, Kit::Java] {
         bank.start(kit).process.finish().exits(1).says(&[
             "cannot write to the dead-letter topic",
@@ -148,45 +165,47 @@ fn the_printed_rights_are_enough_for_dead_letters_and_each_is_needed() {
             "uthoriz",
         ]);
     }
-    secure.grant(&acls[2]);
-    for right in [
+    secure.grant(write_dead_letters);
+
+    for permission in [
         "INSERT ON outfall.inbox",
         "INSERT ON outfall.entities",
         "UPDATE ON outfall.entities",
         "INSERT ON outfall.parked",
         "SELECT ON outfall.parked",
     ] {
-        rig.pg.execute(&format!("REVOKE {right} FROM \"{group}\""));
-        bank.start(Kit::Rust)
-            .process
-            .finish()
-            .exits(1)
-            .says(&["permission denied", right.rsplit('.').next().unwrap()]);
-        rig.pg.execute(&format!("GRANT {right} TO \"{group}\""));
+        rig.pg.execute(&format!("REVOKE {permission} FROM \"{group}\""));
+        let table = permission.rsplit('.').next().unwrap();
+        bank.start(Kit::Rust).process.finish().exits(1).says(&["permission denied", table]);
+        rig.pg.execute(&format!("GRANT {permission} TO \"{group}\""));
     }
+
     let _driver = bank.start(Kit::Rust);
     bank.catches_up();
-    assert_eq!((bank.journal("ann"), rig.kafka.records(&letters).len()), ("ann-1 ann-2".into(), 1));
+    assert_eq!(bank.journal("ann"), "ann-1 ann-2");
+    assert_eq!(rig.kafka.records(&dead_letter_topic).len(), 1);
+
+    // `outfall inbox` needs the further permissions of an operator.
     bank.inbox("list").exits(1).says(&["permission denied", "--operator"]);
-    rig.pg.execute(
-        &rig.command("policy", &["--format", "postgres", "--consumer", &group, "--operator"])
-            .succeeds()
-            .stdout,
-    );
+    let operator_policy =
+        rig.command("policy", &["--format", "postgres", "--consumer", &group, "--operator"]);
+    rig.pg.execute(&operator_policy.succeeds().stdout);
     bank.inbox("prune --keep 1d").succeeds();
     bank.inbox("discard --all --yes").succeeds();
     bank.books("bob", "bob-2");
 }
 
-/// Deliveries in any order, with repeats, failures and rollbacks, from two sessions.
+/// Two Postgres sessions deliver each event twice, in random order, with random failures and rollbacks.
 #[test]
-fn whatever_the_deliveries_each_number_is_handled_once_and_in_order() {
-    let (rig, mut random) = (Rig::for_consumers(), fastrand::Rng::with_seed(20_261_225));
+fn random_deliveries_are_handled_once_and_in_sequence() {
+    let rig = Rig::for_consumers();
+    let mut random = fastrand::Rng::with_seed(20_261_225);
     let consumer = json!({ "service": "s", "sandbox": "", "inbox": true, "guard": true, "first": 1, "max_parked": 10_000 });
-    // Every fifth number is another version's.
     let mut deliveries: Vec<_> =
         (0..20).flat_map(|key| (1..=20).flat_map(move |number| [(key, number); 2])).collect();
     random.shuffle(&mut deliveries);
+    // The procedure does what a kit does with one record. Every fifth number belongs to another version
+    // of the consumer, so it is never handled.
     rig.pg.execute(&format!(
         "CREATE PROCEDURE deliver(key text, number int) LANGUAGE plpgsql AS $$ DECLARE a record; e record; BEGIN
             LOOP
@@ -207,7 +226,7 @@ fn whatever_the_deliveries_each_number_is_handled_once_and_in_order() {
             client.batch_execute("SELECT setseed(0.5)").unwrap();
             scope.spawn(move || {
                 for (key, number) in half {
-                    // Two sessions that bring one event may deadlock, and a kit then tries again.
+                    // Two sessions that deliver the same event may deadlock. A kit then tries again too.
                     wait_for("a delivery", || {
                         client.batch_execute(&format!("CALL deliver('k{key}-', {number})")).is_ok()
                     });
@@ -215,7 +234,10 @@ fn whatever_the_deliveries_each_number_is_handled_once_and_in_order() {
             });
         }
     });
-    assert!(rig.pg.number("SELECT count(*) FILTER (WHERE outfall.resolve(number, true)) FROM outfall.parked WHERE state = 'dead'") > 0);
+
+    // Retry the events that failed, and then handle everything that is still parked.
+    let retried = rig.pg.number("SELECT count(*) FILTER (WHERE outfall.resolve(number, true)) FROM outfall.parked WHERE state = 'dead'");
+    assert!(retried > 0);
     let drain = "WITH done AS (INSERT INTO journal (account, balance) SELECT encode(t.key, 'escape'), t.sequence FROM outfall.entities e, outfall.take(e.entity) t RETURNING 1) SELECT count(*) FROM done";
     while rig.pg.number(drain) > 0 {}
     let histories =

@@ -1,12 +1,14 @@
-//! TLS, mutual TLS and SASL, on a real broker. librdkafka logs all that it can in each.
+//! Logging in to a real broker with TLS, mutual TLS and SASL.
+//!
+//! The login tests turn on all of librdkafka's debug logs, and the rig checks that no log shows a secret.
 
 use crate::rig::*;
 
 const VERBOSE: &str = "debug = 'all'\n";
 
-/// Between them, these use every kind of client that Outfall has.
+/// Runs commands that together use every kind of Kafka client that Outfall creates.
 #[track_caller]
-pub fn every_client_works(rig: &Rig) {
+pub fn assert_every_client_works(rig: &Rig) {
     rig.command("check", &[]).succeeds();
     rig.catch_up();
     rig.insert(5);
@@ -18,9 +20,9 @@ pub fn every_client_works(rig: &Rig) {
     rig.command("repartition", &["--topic", &rig.topic("account")]).says(&["Plan for"]);
 }
 
-/// Both `check` and a run name the cause, and do not wait for a time-out.
+/// Asserts that both `check` and a run report this fault, instead of timing out as if Kafka were down.
 #[track_caller]
-pub fn is_refused(rig: &Rig, code: &str, words: &[&str]) {
+pub fn assert_refused(rig: &Rig, code: &str, words: &[&str]) {
     rig.command("check", &[])
         .exits(1)
         .says(&[&format!("[{code}]")])
@@ -29,13 +31,15 @@ pub fn is_refused(rig: &Rig, code: &str, words: &[&str]) {
     rig.stops_with(code, words).never_says("kafka-unavailable");
 }
 
-fn mutual(rig: &mut Rig, certificate: &Certificate, password: &str) {
-    let (own, key) =
-        (rig.write("own.pem", &certificate.pem), rig.write("own.key", certificate.key_pem(Some(MARKER))));
+/// Makes the connector log in with this client certificate. The key is encrypted with [`MARKER`],
+/// and the connector tries to decrypt it with `password`.
+fn use_client_certificate(rig: &mut Rig, certificate: &Certificate, password: &str) {
+    let certificate_file = rig.write("own.pem", &certificate.pem);
+    let key_file = rig.write("own.key", certificate.key_pem(Some(MARKER)));
     let secure = Secure::shared();
     rig.file.brokers = secure.mutual.clone();
     rig.file.kafka = format!(
-        "[kafka.properties]\n{VERBOSE}security.protocol = 'SSL'\nssl.ca.location = '{}'\nssl.certificate.location = '{own}'\nssl.key.location = '{key}'\nssl.key.password = '{password}'",
+        "[kafka.properties]\n{VERBOSE}security.protocol = 'SSL'\nssl.ca.location = '{}'\nssl.certificate.location = '{certificate_file}'\nssl.key.location = '{key_file}'\nssl.key.password = '{password}'",
         secure.authority_file
     );
 }
@@ -56,40 +60,45 @@ fn plain_and_scram_log_in_and_a_wrong_password_is_named() {
         }
         rig.file.kafka += VERBOSE;
         secure.apply_policy(&rig, &["--operator"]);
-        every_client_works(&rig);
+        assert_every_client_works(&rig);
         rig.write("password", format!("{MARKER}-wrong"));
-        is_refused(&rig, "kafka-denied", &["Authentication failed", "sasl.password"]);
+        assert_refused(&rig, "kafka-denied", &["Authentication failed", "sasl.password"]);
     }
 }
 
 #[test]
 fn a_client_certificate_logs_in_and_a_bad_one_is_named() {
-    let (secure, mut rig) = (Secure::shared(), Secure::shared().rig());
+    let secure = Secure::shared();
+    let mut rig = secure.rig();
     let certificate = secure.authority.issue(&rig.name, &[]);
-    mutual(&mut rig, &certificate, MARKER);
+    use_client_certificate(&mut rig, &certificate, MARKER);
     secure.apply_policy(&rig, &["--operator", "--principal", &format!("CN={}", rig.name)]);
-    every_client_works(&rig);
-    let name = rig.name.clone();
-    for bad in [Certificate::authority("Other").issue(&name, &[]), secure.authority.issue_expired(&name, &[])]
-    {
-        mutual(&mut rig, &bad, MARKER);
-        is_refused(&rig, "tls", &["ssl.certificate.location"]);
+    assert_every_client_works(&rig);
+
+    let untrusted = Certificate::authority("Other").issue(&rig.name, &[]);
+    let expired = secure.authority.issue_expired(&rig.name, &[]);
+    for bad in [untrusted, expired] {
+        use_client_certificate(&mut rig, &bad, MARKER);
+        assert_refused(&rig, "tls", &["ssl.certificate.location"]);
     }
-    mutual(&mut rig, &certificate, &format!("{MARKER}-wrong"));
-    is_refused(&rig, "tls", &["ssl.key.location"]);
+    use_client_certificate(&mut rig, &certificate, &format!("{MARKER}-wrong"));
+    assert_refused(&rig, "tls", &["ssl.key.location"]);
+
+    // The key itself can be a setting too, and `status` then masks it.
     rig.write("own.key", certificate.key_pem(None));
-    rig.file.kafka = rig.file.kafka.split("ssl.key.location").next().unwrap().to_owned()
-        + "ssl.key.pem = '${file:own.key}'";
+    let (settings_before_key, _) = rig.file.kafka.split_once("ssl.key.location").unwrap();
+    rig.file.kafka = settings_before_key.to_owned() + "ssl.key.pem = '${file:own.key}'";
     rig.catch_up();
     rig.command("status", &["--effective-config"]).succeeds().says(&["ssl.key.pem = ********"]);
 }
 
 #[test]
-fn a_broker_that_is_not_trusted_or_not_of_that_name_is_refused() {
-    let (secure, mut rig) = (Secure::shared(), Secure::shared().rig());
-    let other = rig.write("other.pem", Certificate::authority("Other").pem);
+fn a_broker_whose_certificate_is_untrusted_or_has_another_host_name_is_refused() {
+    let secure = Secure::shared();
+    let mut rig = secure.rig();
+    let other_authority = rig.write("other.pem", Certificate::authority("Other").pem);
     for (brokers, authority) in [
-        (secure.scram.clone(), &other),
+        (secure.scram.clone(), &other_authority),
         (secure.scram.replace("127.0.0.1", "localhost"), &secure.authority_file),
     ] {
         rig.file.brokers = brokers;
@@ -97,13 +106,14 @@ fn a_broker_that_is_not_trusted_or_not_of_that_name_is_refused() {
             "{}{VERBOSE}ssl.ca.location = '{authority}'",
             Secure::login("sasl_ssl", "SCRAM-SHA-512", &rig.name)
         );
-        is_refused(&rig, "tls", &["certificate verify failed", "ssl.ca.location"]);
+        assert_refused(&rig, "tls", &["certificate verify failed", "ssl.ca.location"]);
     }
 }
 
 #[test]
 fn a_new_password_needs_no_restart() {
-    let (secure, rig) = (Secure::shared(), Secure::shared().rig());
+    let secure = Secure::shared();
+    let rig = secure.rig();
     secure.apply_policy(&rig, &[]);
     let bridge = rig.start();
     for round in 1..=2 {
@@ -121,12 +131,14 @@ fn a_new_password_needs_no_restart() {
 }
 
 #[test]
-fn a_connector_that_is_refused_goes_on_once_its_secret_is_mended() {
-    let (secure, rig) = (Secure::shared(), Secure::shared().rig());
+fn a_connector_that_is_refused_continues_once_its_password_is_fixed() {
+    let secure = Secure::shared();
+    let rig = secure.rig();
     secure.apply_policy(&rig, &[]);
     rig.write("password", format!("{MARKER}-wrong"));
     let bridge = rig.spawn();
     bridge.wait_for_state("failed");
+    // `get` fails the test if a reply shows the password.
     for path in ["/status", "/settings", "/metrics", "/health/ready"] {
         assert!(bridge.get(path).is_some(), "{path}");
     }
@@ -135,12 +147,14 @@ fn a_connector_that_is_refused_goes_on_once_its_secret_is_mended() {
 }
 
 #[test]
-fn the_effective_config_is_the_running_clients_with_secrets_masked() {
-    let (secure, mut rig) = (Secure::shared(), Secure::shared().rig());
+fn the_effective_config_shows_the_running_producers_settings_and_masks_secrets() {
+    let secure = Secure::shared();
+    let mut rig = secure.rig();
     secure.apply_policy(&rig, &[]);
     let login = rig.file.kafka.clone();
     rig.file.kafka = format!("{login}linger.ms = 7");
     let bridge = rig.start();
+    // From here on, the file differs from what the worker is running with.
     rig.file.kafka = format!("{login}linger.ms = 9");
     for (listen, source, linger) in
         [(&*bridge.listen, "the worker's producer", "7"), ("off", "a new producer", "9")]
@@ -156,7 +170,7 @@ fn the_effective_config_is_the_running_clients_with_secrets_masked() {
 }
 
 #[test]
-fn a_secret_in_a_file_that_is_wrong_is_not_repeated() {
+fn a_secret_in_an_invalid_connector_file_is_never_shown() {
     let mut rig = Secure::shared().rig();
     let good = rig.file.clone();
     for (url, kafka) in [
@@ -177,17 +191,19 @@ fn a_secret_in_a_file_that_is_wrong_is_not_repeated() {
             format!("[kafka.properties]\nsecurity.protocol = 'ssl'\nssl.key.pem = '{MARKER}'"),
         ),
     ] {
-        (rig.file.url, rig.file.kafka) = (url, kafka);
+        rig.file.url = url;
+        rig.file.kafka = kafka;
         rig.command("check", &["--json"]).says(&["\"cause\""]).never_says(MARKER);
         rig.command("status", &["--effective-config"]).says(&["fix: "]).never_says(MARKER);
         let mut bridge = rig.spawn();
         wait_for("the run to fail", || bridge.has_exited() || bridge.log().contains("code="));
+        // `get` checks any reply for the secret, and dropping the bridge checks its log.
         bridge.get("/status");
     }
 }
 
 #[test]
-fn a_port_that_wants_a_login_or_a_file_that_is_not_there_is_named() {
+fn a_missing_login_or_a_missing_ca_file_is_named() {
     let mut rig = Secure::shared().rig();
     rig.file.kafka.clear();
     rig.command("check", &[]).exits(1).says(&["SASL"]).never_says("TimedOut");

@@ -1,4 +1,6 @@
-//! The listener's users, token, TLS and limits. `guard.rs` has the table of who may ask what.
+//! The HTTP listener's checks of local users and of the token, its TLS, and its limits.
+//!
+//! `src/http/guard.rs` defines who may make which request.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
@@ -17,12 +19,16 @@ fn token(number: u8) -> String {
     format!("{MARKER}-of-the-api-{number}")
 }
 
-fn code(bridge: &Bridge, line: &str, headers: &str) -> u16 {
-    bridge.send(&format!("{line} HTTP/1.0\r\n{headers}\r\n\r\n")).unwrap().0
+/// Sends a request such as `GET /status`, and returns the status code of the reply.
+fn status_of(bridge: &Bridge, request: &str, headers: &str) -> u16 {
+    bridge.send(&format!("{request} HTTP/1.0\r\n{headers}\r\n\r\n")).unwrap().0
 }
 
-fn start(rig: &Rig, host: &str, flags: &[&str]) -> Bridge {
-    let (port, mut command) = (free_port(), rig.outfall());
+/// Starts a worker that listens on a free port of `host`.
+/// It logs everything, so that a leaked token would show.
+fn start_worker(rig: &Rig, host: &str, flags: &[&str]) -> Bridge {
+    let port = free_port();
+    let mut command = rig.outfall();
     command
         .args(["run", &rig.path(), "--log-level", "trace", "--listen", &format!("{host}:{port}")])
         .args(flags);
@@ -34,17 +40,19 @@ fn start(rig: &Rig, host: &str, flags: &[&str]) -> Bridge {
 
 /// Runs a listener as one user, and its clients as another.
 ///
-/// Root takes two numbers that need no account. Any other developer has only one user, so the listener runs
-/// in a user namespace that does not map that user, where the kernel reports each client as a foreign one.
+/// When the tests run as root, these are two uids that need no account. Otherwise only one user is available.
+/// The listener then runs in a user namespace that does not map that user, so the kernel reports every
+/// client as another user.
 struct Users {
     is_root: bool,
-    /// Other users may not be able to reach the binary by its path.
+    /// The open `outfall` binary.
+    /// It is run through its descriptor, because other users may not reach its path.
     binary: std::fs::File,
 }
 
 impl Users {
     const OWNER: u32 = 61_001;
-    const STRANGER: u32 = 61_002;
+    const OTHER_USER: u32 = 61_002;
 
     fn new() -> Users {
         // SAFETY: `geteuid` touches no memory.
@@ -80,19 +88,20 @@ impl Users {
         listener
     }
 
-    fn as_stranger(&self, mut program: Command) -> Command {
+    fn as_other_user(&self, mut program: Command) -> Command {
         if self.is_root {
-            program.uid(Users::STRANGER).gid(Users::STRANGER);
+            program.uid(Users::OTHER_USER).gid(Users::OTHER_USER);
         }
         program
     }
 
-    /// The status and the body of a stranger's request.
-    fn ask(&self, listener: &Bridge, path: &str, flags: &[&str]) -> (u16, String) {
-        fetch(self.as_stranger(command("curl")), listener, path, flags)
+    /// Makes a request as the other user, and returns the status code and the body of the reply.
+    fn request(&self, listener: &Bridge, path: &str, flags: &[&str]) -> (u16, String) {
+        fetch(self.as_other_user(command("curl")), listener, path, flags)
     }
 }
 
+/// Makes a request with `curl`, and returns the status code and the body of the reply.
 fn fetch(mut curl: Command, listener: &Bridge, path: &str, flags: &[&str]) -> (u16, String) {
     curl.args(["-q", "-sSg", "--noproxy", "*", "-w", "%{http_code}", "-H", "content-type: application/json"]);
     let output = run(curl.args(flags).arg(format!("http://{}{path}", listener.listen)));
@@ -112,34 +121,34 @@ fn another_local_user_can_neither_read_nor_forge_an_event_without_the_token() {
 
     let forgery =
         json!({ "connector": rig.name, "columns": { "metadata": "{}", "payload": "666" } }).to_string();
-    let letters = format!("/console/api/dead-letters?connector={}", rig.name);
+    let dead_letters_path = format!("/console/api/dead-letters?connector={}", rig.name);
     for (path, flags) in [
         ("/console/api/dead-letters/retry", &["-d", &forgery][..]),
-        (&letters, &[]),
+        (&dead_letters_path, &[]),
         (&format!("/console/api/tail?connector={}", rig.name), &[]),
         (&format!("/connectors/{}/pause", rig.name), &["-X", "PUT"]),
         ("/settings", &[]),
     ] {
-        let (status, body) = users.ask(&worker, path, flags);
+        let (status, body) = users.request(&worker, path, flags);
         assert!(
             status == 403 && body.contains("sudo") && body.contains("OUTFALL_API_TOKEN"),
             "{path}: {status} {body}"
         );
     }
-    assert_eq!(["/health/ready", "/metrics"].map(|path| users.ask(&worker, path, &[]).0), [200, 200]);
-    Bridge::spawn(users.as_stranger(users.outfall(&rig)).args([
-        "status",
-        &rig.path(),
-        "--listen",
-        &worker.listen,
-    ]))
-    .finish()
-    .says(&["refuses the request", "Use sudo", "this report lacks"]);
+    assert_eq!(["/health/ready", "/metrics"].map(|path| users.request(&worker, path, &[]).0), [200, 200]);
+    let mut status_command = users.as_other_user(users.outfall(&rig));
+    status_command.args(["status", &rig.path(), "--listen", &worker.listen]);
+    Bridge::spawn(&mut status_command).finish().says(&[
+        "refuses the request",
+        "Use sudo",
+        "this report lacks",
+    ]);
 
+    // With the token, the other user is admitted.
     rig.variables.push(("OUTFALL_API_TOKEN", token(1)));
-    let standby = users.listen(&rig, "127.0.0.1", &["run", &rig.path()]);
-    standby.wait_for_state("standby");
-    let (status, body) = users.ask(&standby, &letters, &["--oauth2-bearer", &token(1)]);
+    let standby_worker = users.listen(&rig, "127.0.0.1", &["run", &rig.path()]);
+    standby_worker.wait_for_state("standby");
+    let (status, body) = users.request(&standby_worker, &dead_letters_path, &["--oauth2-bearer", &token(1)]);
     assert!(status == 200 && body.contains("holds a JSON array"), "{status} {body}");
 }
 
@@ -149,9 +158,10 @@ fn users_are_told_apart_in_each_address_family() {
     let rig = Rig::new();
     for host in ["127.0.0.1", "[::1]", "[::ffff:127.0.0.1]"] {
         let worker = users.listen(&rig, host, &["run", &rig.path()]);
-        let (status, body) = users.ask(&worker, "/status", &[]);
+        let (status, body) = users.request(&worker, "/status", &[]);
         assert!(status == 403 && body.contains("came from uid"), "{host}: {status} {body}");
-        // Only root can act as these two. For any other developer, every other test is the worker's own user.
+        // The worker's own user and root are admitted, but only root can act as both of them.
+        // Without root, the other tests cover the worker's own user, since they run as that user.
         let admitted: &[u32] = if users.is_root { &[Users::OWNER, 0] } else { &[] };
         for uid in admitted {
             let mut curl = command("curl");
@@ -164,12 +174,14 @@ fn users_are_told_apart_in_each_address_family() {
 #[test]
 fn a_client_that_closes_its_socket_before_it_is_accepted_is_not_taken_for_root() {
     let rig = Rig::new();
-    let worker = start(&rig, "127.0.0.1", &[]);
+    let worker = start_worker(&rig, "127.0.0.1", &[]);
+    // The worker is frozen, so that it accepts the connection only after the client has closed it.
     worker.signal(libc::SIGSTOP);
     worker.wait_until_frozen();
     let mut client = TcpStream::connect(&worker.listen).unwrap();
     client.write_all(b"GET /status HTTP/1.0\r\n\r\n").unwrap();
-    // Closing only one direction lets the test read the answer. `peer.rs` tests a full close and a reset.
+    // Closing only one direction lets the test read the answer.
+    // The unit tests in `src/http/peer.rs` cover a full close and a reset.
     client.shutdown(Shutdown::Write).unwrap();
     worker.signal(libc::SIGCONT);
     let (status, body) = Bridge::exchange(client, "").unwrap();
@@ -188,11 +200,11 @@ fn another_local_user_can_read_the_route_map_but_not_change_it() {
         &["routes", "serve", "--database", &rig.file.url, "--brokers", &rig.file.brokers],
     );
     let sandbox = |words: &str| {
-        let mut program = users.as_stranger(users.outfall(&rig));
+        let mut program = users.as_other_user(users.outfall(&rig));
         program.env("OUTFALL_ROUTES_URL", format!("http://{}", map.listen)).env("OUTFALL_SERVICE", &rig.name);
         Bridge::spawn(program.arg("sandbox").args(words.split(' '))).finish()
     };
-    assert_eq!(users.ask(&map, &format!("/v1/services/{}/snapshot?topic={topic}", rig.name), &[]).0, 200);
+    assert_eq!(users.request(&map, &format!("/v1/services/{}/snapshot?topic={topic}", rig.name), &[]).0, 200);
     sandbox(&format!("create pr-1 --topic {topic} --key k7"))
         .exits(2)
         .says(&["Use sudo", "OUTFALL_API_TOKEN"]);
@@ -203,9 +215,9 @@ fn another_local_user_can_read_the_route_map_but_not_change_it() {
 #[test]
 fn beyond_loopback_only_health_and_metrics_are_served_without_a_token() {
     let mut rig = Rig::new();
-    let bridge = start(&rig, "0.0.0.0", &[]);
+    let bridge = start_worker(&rig, "0.0.0.0", &[]);
     bridge.wait_for_state("streaming");
-    let paths = [
+    let requests = [
         "GET /health/live",
         "GET /health/ready",
         "GET /metrics",
@@ -213,13 +225,22 @@ fn beyond_loopback_only_health_and_metrics_are_served_without_a_token() {
         "GET /settings",
         "POST /connectors",
     ];
-    assert_eq!(paths.map(|line| code(&bridge, line, "Host: localhost")), [200, 200, 200, 403, 403, 403]);
+    assert_eq!(
+        requests.map(|request| status_of(&bridge, request, "Host: localhost")),
+        [200, 200, 200, 403, 403, 403]
+    );
+
+    // White space around the token is ignored.
     rig.variables.push(("OUTFALL_API_TOKEN", format!(" {}\n", token(1))));
-    let bridge = start(&rig, "0.0.0.0", &[]);
+    let bridge = start_worker(&rig, "0.0.0.0", &[]);
     bridge.wait_for_state("standby");
-    let with =
-        |number| paths.map(|line| code(&bridge, line, &format!("Authorization: Bearer {}", token(number))));
-    assert_eq!((with(1), with(2)), ([200, 200, 200, 200, 200, 400], [200, 200, 200, 401, 401, 401]));
+    let with_token = |number| {
+        requests
+            .map(|request| status_of(&bridge, request, &format!("Authorization: Bearer {}", token(number))))
+    };
+    // The POST is admitted, and then fails because it has no body.
+    assert_eq!(with_token(1), [200, 200, 200, 200, 200, 400]);
+    assert_eq!(with_token(2), [200, 200, 200, 401, 401, 401]);
     rig.command("status", &["--listen", &bridge.listen]).succeeds().says(&["standby"]);
     rig.variables.clear();
     rig.command("status", &["--listen", &bridge.listen])
@@ -232,47 +253,54 @@ fn beyond_loopback_only_health_and_metrics_are_served_without_a_token() {
 #[test]
 fn a_page_on_another_origin_is_refused_on_loopback() {
     let rig = Rig::new();
-    let bridge = start(&rig, "127.0.0.1", &[]);
-    let own = format!("Host: {}", bridge.listen);
-    assert_eq!(code(&bridge, "GET /settings", &own), 200);
-    assert_eq!(code(&bridge, "GET /settings", "Host: rebound.test"), 403);
-    for line in ["GET /settings", "POST /settings", "OPTIONS /settings"] {
-        assert_eq!(code(&bridge, line, &format!("{own}\r\nOrigin: http://other.test")), 403);
+    let bridge = start_worker(&rig, "127.0.0.1", &[]);
+    let own_host = format!("Host: {}", bridge.listen);
+    assert_eq!(status_of(&bridge, "GET /settings", &own_host), 200);
+    // A page that reaches the listener through DNS rebinding sends its own host name.
+    assert_eq!(status_of(&bridge, "GET /settings", "Host: rebound.test"), 403);
+    for request in ["GET /settings", "POST /settings", "OPTIONS /settings"] {
+        assert_eq!(status_of(&bridge, request, &format!("{own_host}\r\nOrigin: http://other.test")), 403);
     }
+}
+
+/// Requests `/status` with the token, over TLS that trusts this certificate. Returns the status code.
+fn status_over_tls(bridge: &Bridge, certificate: &Certificate, token: &str) -> u16 {
+    let mut client = SslConnector::builder(SslMethod::tls_client()).unwrap();
+    client.cert_store_mut().add_cert(X509::from_pem(certificate.pem.as_bytes()).unwrap()).unwrap();
+    let socket = TcpStream::connect(&bridge.listen).unwrap();
+    let stream = client.build().connect("localhost", socket).unwrap();
+    let request = format!("GET /status HTTP/1.0\r\nAuthorization: Bearer {token}\r\n\r\n");
+    Bridge::exchange(stream, &request).unwrap().0
 }
 
 #[test]
 fn a_new_certificate_and_a_new_token_need_no_restart() {
-    let (mut rig, mut bridge) = (Rig::new(), None);
+    let mut rig = Rig::new();
+    let mut bridge = None;
+    // The first round starts the worker. The second only replaces its files.
     for round in 1..=2 {
         let certificate = Certificate::self_signed("worker", &["localhost"]);
-        let (own, key) =
-            (rig.write("Own.pem", &certificate.pem), rig.write("own.key", certificate.key_pem(None)));
-        rig.variables =
-            vec![("OUTFALL_API_TOKEN_FILE", rig.write("token", format!("\u{feff}{}\r\n", token(round))))];
-        let bridge: &Bridge =
-            bridge.get_or_insert_with(|| start(&rig, "127.0.0.1", &["--tls-cert", &own, "--tls-key", &key]));
-        let ask = |number| {
-            let mut client = SslConnector::builder(SslMethod::tls_client()).unwrap();
-            client.cert_store_mut().add_cert(X509::from_pem(certificate.pem.as_bytes()).unwrap()).unwrap();
-            let stream =
-                client.build().connect("localhost", TcpStream::connect(&bridge.listen).unwrap()).unwrap();
-            Bridge::exchange(
-                stream,
-                &format!("GET /status HTTP/1.0\r\nAuthorization: Bearer {}\r\n\r\n", token(number)),
-            )
-            .unwrap()
-            .0
-        };
-        assert_eq!((ask(round), ask(round - 1), bridge.get("/metrics")), (200, 401, None));
+        let certificate_file = rig.write("Own.pem", &certificate.pem);
+        let key_file = rig.write("own.key", certificate.key_pem(None));
+        // The file has a byte order mark and a Windows line ending.
+        let token_file = rig.write("token", format!("\u{feff}{}\r\n", token(round)));
+        rig.variables = vec![("OUTFALL_API_TOKEN_FILE", token_file)];
+        let tls_flags = ["--tls-cert", &certificate_file, "--tls-key", &key_file];
+        let bridge: &Bridge = bridge.get_or_insert_with(|| start_worker(&rig, "127.0.0.1", &tls_flags));
+        assert_eq!(status_over_tls(bridge, &certificate, &token(round)), 200);
+        assert_eq!(status_over_tls(bridge, &certificate, &token(round - 1)), 401);
+        assert_eq!(bridge.get("/metrics"), None, "a request without TLS was answered");
+
         let status = |certificate: &str| {
             rig.command("status", &["--listen", &bridge.listen, "--tls-cert", certificate])
         };
-        status(&own).says(&["0 events published"]);
+        status(&certificate_file).says(&["0 events published"]);
         status(&rig.write("other.pem", Certificate::self_signed("worker", &[]).pem))
             .says(&["does not show the certificate"]);
+
+        // A broken key file does not replace the key that the worker has.
         rig.write("own.key", MARKER);
-        assert_eq!(ask(round), 200);
+        assert_eq!(status_over_tls(bridge, &certificate, &token(round)), 200);
     }
     bridge.unwrap().terminate().succeeds().says(&["continues to use its previous certificate"]);
 }
@@ -280,12 +308,15 @@ fn a_new_certificate_and_a_new_token_need_no_restart() {
 #[test]
 fn settings_that_cannot_secure_the_listener_stop_the_start() {
     let rig = Rig::new();
-    let own = rig.write("own.pem", Certificate::self_signed("worker", &[]).pem);
-    let (key, empty) =
-        (rig.write("other.key", Certificate::authority("other").key_pem(None)), rig.write("empty", "\n"));
+    let certificate = rig.write("own.pem", Certificate::self_signed("worker", &[]).pem);
+    let other_key = rig.write("other.key", Certificate::authority("other").key_pem(None));
+    let empty = rig.write("empty", "\n");
     for (variables, words) in [
-        (vec![("OUTFALL_TLS_CERT", &*own)], "only one of"),
-        (vec![("OUTFALL_TLS_CERT", &own), ("OUTFALL_TLS_KEY", &key)], "does not belong to the certificate"),
+        (vec![("OUTFALL_TLS_CERT", &*certificate)], "only one of"),
+        (
+            vec![("OUTFALL_TLS_CERT", &certificate), ("OUTFALL_TLS_KEY", &other_key)],
+            "does not belong to the certificate",
+        ),
         (vec![("OUTFALL_API_TOKEN_FILE", &empty)], "is empty"),
         (vec![("OUTFALL_API_TOKEN", &format!("{MARKER} x"))], "is not one word"),
         (vec![("OUTFALL_API_TOKEN", MARKER), ("OUTFALL_API_TOKEN_FILE", &empty)], "both"),
@@ -295,15 +326,17 @@ fn settings_that_cannot_secure_the_listener_stop_the_start() {
 }
 
 #[test]
-fn too_much_of_anything_is_refused_and_the_listener_recovers() {
+fn oversized_requests_and_too_many_connections_are_refused_and_the_listener_recovers() {
     let rig = Rig::new();
-    let bridge = start(&rig, "127.0.0.1", &[]);
-    assert_eq!(code(&bridge, "POST /status", "Content-Length: 1048577"), 413);
-    assert_eq!(code(&bridge, "GET /metrics", &format!("X: {}", "x".repeat(17 * 1024))), 431);
-    assert_eq!(code(&bridge, "GET /metrics", &["X: x"; 65].join("\r\n")), 431);
-    assert_eq!(code(&bridge, "\0\0", ""), 400);
+    let bridge = start_worker(&rig, "127.0.0.1", &[]);
+    assert_eq!(status_of(&bridge, "POST /status", "Content-Length: 1048577"), 413);
+    assert_eq!(status_of(&bridge, "GET /metrics", &format!("X: {}", "x".repeat(17 * 1024))), 431);
+    assert_eq!(status_of(&bridge, "GET /metrics", &["X: x"; 65].join("\r\n")), 431);
+    assert_eq!(status_of(&bridge, "\0\0", ""), 400);
+
     let mut idle: Vec<_> = (0..64).map(|_| TcpStream::connect(&bridge.listen).unwrap()).collect();
     assert_eq!(bridge.send("").unwrap(), (503, "Too many connections.\n".into()));
+    // The listener must close each of these connections, including one that has sent half a request.
     let _ = idle[63].write_all(b"GET /metr");
     for socket in &mut idle {
         socket.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
