@@ -1,7 +1,8 @@
-//! A replay or a retry reports what has happened, also when nobody waits for it.
+//! A replay reports what really happened to its rows, even when no command is waiting for the result.
 
 use super::*;
 
+/// Starts a replay of every row, without waiting for the command to exit.
 fn spawn_replay(rig: &Rig) -> Bridge {
     Bridge::spawn(outfall().args(["replay", &rig.path(), "--where", "true", "--yes"]))
 }
@@ -10,7 +11,7 @@ fn spawn_replay(rig: &Rig) -> Bridge {
 fn a_queued_replay_reports_the_rows_that_it_could_not_publish() {
     let mut rig = Rig::new();
     rig.file.outbox = "backfill = false".into();
-    rig.emit(&[("a", "NULL"), ("b", BAD_METADATA), ("c", BAD_METADATA)]);
+    rig.insert_each(&[("a", "NULL"), ("b", BAD_METADATA), ("c", BAD_METADATA)]);
     rig.catch_up();
     rig.wait_for_free_slot();
     let queued = rig.command("replay", &["--where", "true", "--yes", "--json"]).succeeds().json();
@@ -20,6 +21,7 @@ fn a_queued_replay_reports_the_rows_that_it_could_not_publish() {
     rig.command("status", &[]).succeeds().says(&[&format!("{id}: 2 rows could not be published")]);
     assert_eq!(rig.published_ids(), ["1"]);
 
+    // Failures that are eight days old are forgotten at the next replay.
     rig.pg.execute("UPDATE outfall.replays SET timestamp_ms = timestamp_ms - 8 * 24 * 3600 * 1000");
     rig.command("replay", &["--key", "a", "--yes"]).succeeds();
     rig.catch_up();
@@ -27,23 +29,24 @@ fn a_queued_replay_reports_the_rows_that_it_could_not_publish() {
 }
 
 #[test]
-fn a_replay_is_not_called_published_when_the_slot_passes_its_signal_before_its_commit() {
-    let rig = keeping();
+fn a_replay_is_not_reported_as_published_when_the_slot_passes_its_signal_before_its_commit() {
+    let rig = rig_with_dead_letters();
     rig.insert(3);
     rig.catch_up();
-    // This holds the command between writing its signal and committing it.
+    // This trigger blocks the command after it has written its signal, and before it commits.
     rig.pg.execute(
         "CREATE FUNCTION pause() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN PERFORM pg_advisory_xact_lock(7); RETURN NULL; END $$;
          CREATE CONSTRAINT TRIGGER pause AFTER INSERT ON outfall.audit INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION pause()",
     );
-    let mut holder = rig.pg.client();
-    holder.batch_execute("SELECT pg_advisory_lock(7)").unwrap();
+    let mut lock_holder = rig.pg.client();
+    lock_holder.batch_execute("SELECT pg_advisory_lock(7)").unwrap();
     let replay = spawn_replay(&rig);
     wait_for("the command to wait", || rig.pg.number("SELECT count(*) FROM pg_locks WHERE NOT granted") == 1);
+    // Publishing one more row moves the slot past the uncommitted signal.
     rig.insert(1);
     rig.catch_up();
     rig.wait_for_free_slot();
-    drop(holder);
+    drop(lock_holder);
     replay.finish().succeeds().says(&["Queued 3 rows"]);
     assert_eq!(rig.records().len(), 4);
     rig.catch_up();
@@ -51,10 +54,11 @@ fn a_replay_is_not_called_published_when_the_slot_passes_its_signal_before_its_c
 }
 
 #[test]
-fn a_replay_is_not_called_published_when_the_connector_passes_over_its_signal() {
+fn a_replay_is_not_reported_as_published_when_the_connector_skips_its_signal() {
     let mut rig = Rig::new();
     rig.catch_up();
     rig.insert(3);
+    // The worker logs in as a role that cannot use Outfall's tables. The command logs in as a superuser.
     rig.pg.execute("CREATE ROLE app LOGIN REPLICATION; GRANT SELECT ON outbox TO app");
     let operator_url = rig.file.url.clone();
     rig.file.url = operator_url.replace("postgres@", "app@");
@@ -64,16 +68,18 @@ fn a_replay_is_not_called_published_when_the_connector_passes_over_its_signal() 
     bridge.wait_for_log("passing over a signal");
     assert_eq!(rig.records().len(), 3);
 
+    // The first run sends the skipped signal again, and the second is sure to read it.
     drop(bridge);
     rig.catch_up();
     rig.catch_up();
-    assert_eq!(rig.records().len(), 6, "a run that may use the tables takes the replay up");
+    assert_eq!(rig.records().len(), 6, "a run with permission to use the tables must publish the replay");
 }
 
 #[test]
 fn a_replay_counts_its_failures_however_many_causes_they_have() {
     let mut rig = Rig::new();
     rig.file.outbox = "backfill = false".into();
+    // Each row has a different invalid topic name, and so a different cause.
     rig.pg
         .execute("INSERT INTO outbox (aggregatetype) SELECT 'no good ' || n FROM generate_series(1, 150) n");
     let _bridge = rig.start();
@@ -81,19 +87,19 @@ fn a_replay_counts_its_failures_however_many_causes_they_have() {
 }
 
 #[test]
-fn every_replay_that_is_called_published_is_whole_among_kills_retries_and_repartitions() {
-    let rig = keeping();
+fn a_replay_reported_as_published_is_complete_despite_crashes_retries_and_repartitions() {
+    let rig = rig_with_dead_letters();
     rig.insert(200);
     rig.catch_up();
     let topic = rig.topic("account");
-    let count = |id: &str| {
+    let count_replayed = |id: &str| {
         rig.records().iter().filter(|record| record.header("replay-id").as_deref() == Some(id)).count()
     };
     let mut ids = Vec::new();
     for round in 0..sized(6, 75) {
         let step = ["after-marks", "before-commit:2", "after-commit:2", "after-marks:2"][round % 4];
         let bridge = rig.spawn_with(&[("OUTFALL_CRASH_AT", step)]);
-        rig.emit(&[(&format!("bad{round}"), BAD_METADATA)]);
+        rig.insert_each(&[(&format!("bad{round}"), BAD_METADATA)]);
         let retry = Bridge::spawn(outfall().args(["dead-letters", "retry", &rig.path(), "--all"]));
         let replayed = rig.command("replay", &["--where", "id <= 200", "--yes", "--json"]).succeeds().json();
         retry.finish();
@@ -103,14 +109,15 @@ fn every_replay_that_is_called_published_is_whole_among_kills_retries_and_repart
             rig.command("repartition", &["--topic", &topic, "--yes"]).succeeds();
         }
         let id = replayed["outcome"]["replay_id"].as_str().unwrap().to_owned();
+        // No worker is running now, so a replay that was reported as published must already be in Kafka.
         if replayed["outcome"]["is_carried_out"] == true {
-            let is_ours = |record: &&Record| record.header("replay-id").as_ref() == Some(&id);
+            let is_from_this_replay = |record: &&Record| record.header("replay-id").as_ref() == Some(&id);
             wait_for("the replay", || {
-                rig.kafka.visible_records(&topic).iter().filter(is_ours).count() == 200
+                rig.kafka.visible_records(&topic).iter().filter(is_from_this_replay).count() == 200
             });
         }
         ids.push(id);
     }
     rig.catch_up();
-    assert_eq!(Vec::from_iter(ids.iter().map(|id| count(id))), vec![200; ids.len()]);
+    assert_eq!(Vec::from_iter(ids.iter().map(|id| count_replayed(id))), vec![200; ids.len()]);
 }

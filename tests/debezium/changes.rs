@@ -1,16 +1,16 @@
-//! A file without the router and the same changes, given to Debezium and to Outfall, make the same records.
+//! Given the same config and the same changes to ordinary tables, Outfall writes the same records as Debezium.
 
 use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::records::contrast;
+use super::records::show_difference;
 use crate::rig::*;
 
-const TYPES: &str = "CREATE EXTENSION hstore; CREATE TYPE mood AS ENUM ('sad', 'o,k', 'glad'); CREATE DOMAIN price AS numeric(8, 3);
+const CREATE_TYPES: &str = "CREATE EXTENSION hstore; CREATE TYPE mood AS ENUM ('sad', 'o,k', 'glad'); CREATE DOMAIN price AS numeric(8, 3);
     CREATE DOMAIN label AS varchar(20); CREATE DOMAIN stamp AS timestamp(3)";
 
-/// Each type with its values as text, the usual one first.
+/// Each column type, with sample values as text. The first value is an ordinary one, and the rest are edge cases.
 const COLUMNS: &[(&str, &[&str])] = &[
     ("bool", &["true", "false"]),
     ("int2", &["7", "-32768"]),
@@ -88,10 +88,13 @@ const COLUMNS: &[(&str, &[&str])] = &[
     ("bytea[]", &["{\"\\\\x00ff\"}", "{}", "{NULL}"]),
     ("mood[]", &["{glad,sad}", "{}"]),
 ];
+/// One more than the longest list of values in `COLUMNS`, so that every column is NULL in some row.
 const ROWS: usize = 7;
 
-/// Those of `docs/tables.md`, each as a setup, a field and a part of what Debezium gives.
-const KNOWN: &[(&str, &str, &str)] = &[
+/// The differences from Debezium that `docs/tables.md` documents.
+///
+/// Each entry is a part of a setup's name (empty for all setups), a field, and a part of Debezium's value.
+const KNOWN_DIFFERENCES: &[(&str, &str, &str)] = &[
     ("", "c_moods", r#""optional":false,"parameters""#),
     ("rewrite", "headers", r#"],["__op","d"]]"#),
     ("doubles", "blob", "null"),
@@ -99,14 +102,24 @@ const KNOWN: &[(&str, &str, &str)] = &[
     ("iso", "c_time", "00:00:00Z"),
 ];
 
-fn column(kind: &str) -> String {
-    format!("c_{}", kind.replace("[]", "s").replace(['(', ')', ',', ' '], ""))
+/// The name of the column for a type. For example, `numeric(6, 2)[]` gives `c_numeric62s`.
+fn column_name(column_type: &str) -> String {
+    format!("c_{}", column_type.replace("[]", "s").replace(['(', ')', ',', ' '], ""))
 }
 
-/// `types` has every value, and keeps whole old rows. `required` keeps only its key, and has large values.
-fn create(rig: &Rig, schema: &str) {
-    let columns = |more: &str| {
-        String::from_iter(COLUMNS.iter().map(|(kind, _)| format!(", {} {kind} {more}", column(kind))))
+/// Creates the tables of `TABLES` in a new schema.
+///
+/// - `types` has a nullable column of each type, and its changes include the whole old row.
+/// - `required` has a `NOT NULL` column of each type, and its changes include only the old key.
+/// - `large` has values that Postgres stores out of line (TOAST).
+/// - `keyless` has no key, and `coded` has a unique column but no primary key.
+fn create_tables(rig: &Rig, schema: &str) {
+    let columns = |constraint: &str| {
+        String::from_iter(
+            COLUMNS
+                .iter()
+                .map(|(column_type, _)| format!(", {} {column_type} {constraint}", column_name(column_type))),
+        )
     };
     rig.pg.execute(&format!(
         "CREATE SCHEMA {schema}; CREATE TABLE {schema}.types (id int PRIMARY KEY {}); ALTER TABLE {schema}.types REPLICA IDENTITY FULL;
@@ -119,11 +132,17 @@ fn create(rig: &Rig, schema: &str) {
     ));
 }
 
-fn insert(rig: &Rig, schema: &str, first: usize) {
+/// Inserts rows into every table, with ids that start at `first`.
+fn insert_rows(rig: &Rig, schema: &str, first: usize) {
     let values = |row: usize| {
-        String::from_iter(
-            COLUMNS.iter().map(|(_, all)| all.get(row).map_or(", NULL".into(), |text| format!(", '{text}'"))),
-        )
+        let mut sql = String::new();
+        for (_, samples) in COLUMNS {
+            match samples.get(row) {
+                Some(text) => sql += &format!(", '{text}'"),
+                None => sql += ", NULL",
+            }
+        }
+        sql
     };
     let rows = Vec::from_iter((0..ROWS).map(|row| format!("({} {})", first + row, values(row)))).join(",");
     rig.pg.execute(&format!(
@@ -134,6 +153,7 @@ fn insert(rig: &Rig, schema: &str, first: usize) {
     ));
 }
 
+/// The configurations to compare. Each is a name, and the options that it adds to those in `config_for`.
 fn setups() -> Vec<(&'static str, Value)> {
     let unwrap = |more: Value| {
         let mut options =
@@ -183,121 +203,176 @@ fn setups() -> Vec<(&'static str, Value)> {
 
 const TABLES: [&str; 5] = ["types", "required", "large", "keyless", "coded"];
 
-/// Without what tells of the reader, the clock or the place in the WAL.
+/// A record as JSON, without the fields that depend on the program, the clock or the position in the WAL.
 fn comparable(record: &Record) -> Value {
-    let text = |bytes: &[u8]| {
-        serde_json::from_slice(bytes).unwrap_or_else(|_| json!(String::from_utf8_lossy(bytes)))
-    };
-    let mut value = record.value.as_deref().map_or(json!("no value"), text);
-    let payload = if value.get("schema").is_some() { &mut value["payload"] } else { &mut value };
-    let is_read = payload.get("op").is_some_and(|op| op == "r");
-    for (parent, names) in [
-        ("/source", "version sequence snapshot"),
-        ("/source", if is_read { "txId lsn ts_ms ts_us ts_ns" } else { "" }),
-        ("", "ts_ms ts_us ts_ns"),
-    ] {
-        for name in names.split(' ') {
-            payload.pointer_mut(&format!("{parent}/{name}")).map(Value::take);
+    let mut value = match record.value.as_deref() {
+        Some(bytes) => {
+            serde_json::from_slice(bytes).unwrap_or_else(|_| json!(String::from_utf8_lossy(bytes)))
         }
+        None => json!("no value"),
+    };
+    let payload = if value.get("schema").is_some() { &mut value["payload"] } else { &mut value };
+    let is_from_snapshot = payload.get("op").is_some_and(|op| op == "r");
+    set_to_null(payload, "/source", &["version", "sequence", "snapshot"]);
+    if is_from_snapshot {
+        set_to_null(payload, "/source", &["txId", "lsn", "ts_ms", "ts_us", "ts_ns"]);
     }
-    let headers = Vec::from_iter(
-        record
-            .headers
-            .iter()
-            .filter(|(name, _)| !name.ends_with("runId"))
-            .map(|(name, it)| (name, String::from_utf8_lossy(it))),
-    );
+    set_to_null(payload, "", &["ts_ms", "ts_us", "ts_ns"]);
+    let headers: Vec<_> = record
+        .headers
+        .iter()
+        .filter(|(name, _)| !name.ends_with("runId"))
+        .map(|(name, bytes)| (name, String::from_utf8_lossy(bytes)))
+        .collect();
     json!({ "key": record.key.as_deref().map(String::from_utf8_lossy), "value": value, "headers": headers })
 }
 
-/// Each as a path and the two values there.
-fn differences(path: &str, ours: &Value, theirs: &Value, found: &mut BTreeSet<(String, String, String)>) {
-    let name = path.rsplit('/').next().unwrap();
-    match (ours, theirs) {
-        _ if ours == theirs => {}
-        (Value::Object(a), Value::Object(b)) if !name.starts_with("c_") && a.keys().eq(b.keys()) => {
-            a.iter().for_each(|(name, value)| differences(&format!("{path}/{name}"), value, &b[name], found))
+/// Sets those of `fields` that exist to null, in the object at the JSON pointer `parent`.
+fn set_to_null(payload: &mut Value, parent: &str, fields: &[&str]) {
+    for field in fields {
+        if let Some(value) = payload.pointer_mut(&format!("{parent}/{field}")) {
+            *value = Value::Null;
         }
-        (Value::Array(a), Value::Array(b)) if name == "fields" && a.len() == b.len() => a
-            .iter()
-            .zip(b)
-            .for_each(|(a, b)| differences(&format!("{path}/{}", a["field"].as_str().unwrap()), a, b, found)),
-        _ => drop(found.insert((name.into(), ours.to_string(), theirs.to_string()))),
     }
 }
 
-fn compare(setups: &[(&str, Value)]) {
-    let (mut rig, connect, mut unknown) = (Rig::new(), &Connect::shared().api, Vec::new());
+/// A field for which Outfall and Debezium wrote different JSON.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Difference {
+    field: String,
+    ours: String,
+    theirs: String,
+}
+
+impl Difference {
+    fn is_known(&self, setup: &str) -> bool {
+        KNOWN_DIFFERENCES.iter().any(|(known_setup, field, theirs)| {
+            setup.contains(known_setup) && *field == self.field && self.theirs.contains(theirs)
+        })
+    }
+}
+
+/// Adds the innermost fields that differ to `found`. A column's value is compared as a whole.
+fn collect_differences(path: &str, ours: &Value, theirs: &Value, found: &mut BTreeSet<Difference>) {
+    if ours == theirs {
+        return;
+    }
+    let field = path.rsplit('/').next().unwrap();
+    match (ours, theirs) {
+        (Value::Object(ours), Value::Object(theirs))
+            if !field.starts_with("c_") && ours.keys().eq(theirs.keys()) =>
+        {
+            for (name, value) in ours {
+                collect_differences(&format!("{path}/{name}"), value, &theirs[name], found);
+            }
+        }
+        // A schema lists its fields in an array.
+        (Value::Array(ours), Value::Array(theirs)) if field == "fields" && ours.len() == theirs.len() => {
+            for (ours, theirs) in ours.iter().zip(theirs) {
+                let name = ours["field"].as_str().unwrap();
+                collect_differences(&format!("{path}/{name}"), ours, theirs, found);
+            }
+        }
+        _ => {
+            found.insert(Difference {
+                field: field.into(),
+                ours: ours.to_string(),
+                theirs: theirs.to_string(),
+            });
+        }
+    }
+}
+
+/// One config for both programs. `${env:SIDE}` gives each of them its own slot and topics.
+fn config_for(rig: &Rig, name: &str, options: &Value) -> Value {
+    let mut overrides = json!({
+        "name": name, "topic.prefix": name, "slot.name": format!("${{env:SIDE}}_{name}"), "publication.name": name,
+        "table.include.list": null, "schema.include.list": name, "skipped.operations": "none", "topic.creation.default.partitions": 1,
+        "key.converter": JSON_CONVERTER, "key.converter.schemas.enable": false, "value.converter": JSON_CONVERTER, "value.converter.schemas.enable": false,
+        "transforms": "", "~type": null, "~route.topic.replacement": null, "transforms.side.type": "org.apache.kafka.connect.transforms.RegexRouter",
+        "transforms.side.regex": "[^.]*[.](.*)", "transforms.side.replacement": "${env:SIDE}.$1",
+    });
+    overrides.as_object_mut().unwrap().extend(options.as_object().cloned().unwrap());
+    // The transform that renames the topics comes after any transform of the setup.
+    let transforms = format!("{},side", overrides["transforms"].as_str().unwrap());
+    overrides["transforms"] = json!(transforms.trim_start_matches(','));
+    rig.debezium(overrides)
+}
+
+/// Waits until Debezium has published as many records as Outfall for each table, and compares them.
+fn compare_topics(rig: &Rig, connect: &Rest, name: &str) -> BTreeSet<Difference> {
+    let mut found = BTreeSet::new();
+    for table in TABLES {
+        // Only Debezium writes a tombstone without a key, so those are left out.
+        let read = |side| -> Vec<Value> {
+            let records = rig.kafka.visible_records(&format!("{side}.{name}.{table}"));
+            records
+                .iter()
+                .filter(|record| record.key.is_some() || record.value.is_some())
+                .map(comparable)
+                .collect()
+        };
+        let ours = read("ours");
+        assert!(ours.len() >= 4, "{name} {table}");
+        let mut theirs = Vec::new();
+        wait_for(&format!("Debezium's {} records of {name} {table}", ours.len()), || {
+            let status = connect.status(name).to_string();
+            assert!(!status.contains("FAILED"), "{name}: {status}");
+            theirs = read("theirs");
+            theirs.len() >= ours.len()
+        });
+        assert_eq!(ours.len(), theirs.len(), "{name} {table}");
+        for (ours, theirs) in ours.iter().zip(&theirs) {
+            collect_differences("", ours, theirs, &mut found);
+        }
+    }
+    found
+}
+
+/// Runs both programs under each setup, and fails on any difference that is not documented.
+fn assert_same_records(setups: &[(&str, Value)]) {
+    let mut rig = Rig::new();
+    let connect = &Connect::shared().api;
+    let mut unexpected = Vec::new();
     rig.variables.push(("SIDE", "ours".into()));
-    rig.pg.execute(TYPES);
+    rig.pg.execute(CREATE_TYPES);
     for (setup, options) in setups {
         let name = format!("{}_{setup}", rig.name);
-        let mut more = json!({
-            "name": name, "topic.prefix": name, "slot.name": format!("${{env:SIDE}}_{name}"), "publication.name": name,
-            "table.include.list": null, "schema.include.list": name, "skipped.operations": "none", "topic.creation.default.partitions": 1,
-            "key.converter": JSON_CONVERTER, "key.converter.schemas.enable": false, "value.converter": JSON_CONVERTER, "value.converter.schemas.enable": false,
-            "transforms": "", "~type": null, "~route.topic.replacement": null, "transforms.side.type": "org.apache.kafka.connect.transforms.RegexRouter",
-            "transforms.side.regex": "[^.]*[.](.*)", "transforms.side.replacement": "${env:SIDE}.$1",
-        });
-        more.as_object_mut().unwrap().extend(options.as_object().cloned().unwrap());
-        more["transforms"] =
-            json!(format!("{},side", more["transforms"].as_str().unwrap()).trim_start_matches(','));
-        let config = rig.debezium(more);
-        let (path, _hired) =
-            (rig.write(&format!("{name}.json"), config.to_string()), Hired(connect, name.clone()));
-        create(&rig, &name);
-        insert(&rig, &name, 10);
+        let config = config_for(&rig, &name, options);
+        let path = rig.write(&format!("{name}.json"), config.to_string());
+        let _delete_on_drop = Hired(connect, name.clone());
+
+        // Both programs read these rows in their snapshots.
+        create_tables(&rig, &name);
+        insert_rows(&rig, &name, 10);
         connect.add(&name, &config, &rig.pg, &format!("theirs_{name}"));
         rig.with_brokers(&["run", &path, "--until-caught-up"]).succeeds();
-        insert(&rig, &name, 20);
+
+        // Both stream these inserts, updates, key changes, deletes and truncates.
+        insert_rows(&rig, &name, 20);
         for table in TABLES.map(|table| format!("{name}.{table}")) {
             let key = if table.ends_with("keyless") { "n" } else { "id" };
             rig.pg.execute(&format!("UPDATE {table} SET {key} = {key}; UPDATE {table} SET {key} = 1 WHERE {key} = 10; DELETE FROM {table}; TRUNCATE {table}"));
         }
         rig.with_brokers(&["run", &path, "--until-caught-up"]).succeeds();
-        let mut found = BTreeSet::new();
-        for table in TABLES {
-            let read = |side| {
-                Vec::from_iter(
-                    rig.kafka
-                        .visible_records(&format!("{side}.{name}.{table}"))
-                        .iter()
-                        .filter(|record| record.key.is_some() || record.value.is_some())
-                        .map(comparable),
-                )
-            };
-            let (ours, mut theirs) = (read("ours"), Vec::new());
-            assert!(ours.len() >= 4, "{setup} {table}");
-            wait_for(&format!("Debezium's {} records of {setup} {table}", ours.len()), || {
-                assert!(
-                    !connect.status(&name).to_string().contains("FAILED"),
-                    "{setup}: {}",
-                    connect.status(&name)
-                );
-                theirs = read("theirs");
-                theirs.len() >= ours.len()
-            });
-            assert_eq!(ours.len(), theirs.len(), "{setup} {table}");
-            ours.iter().zip(&theirs).for_each(|(ours, theirs)| differences("", ours, theirs, &mut found));
+
+        for difference in compare_topics(&rig, connect, &name) {
+            if !difference.is_known(setup) {
+                let Difference { field, ours, theirs } = difference;
+                unexpected.push(show_difference(&format!("{setup} {field}"), &ours, &theirs));
+            }
         }
-        let is_known = |name: &str, theirs: &str| {
-            KNOWN
-                .iter()
-                .any(|(of, kind, known)| setup.contains(of) && *kind == name && theirs.contains(known))
-        };
-        let found = found.iter().filter(|(name, _, theirs)| !is_known(name, theirs));
-        unknown.extend(found.map(|(name, ours, theirs)| contrast(&format!("{setup} {name}"), ours, theirs)));
     }
-    assert!(unknown.is_empty(), "{}", unknown.join("\n"));
+    assert!(unexpected.is_empty(), "{}", unexpected.join("\n"));
 }
 
 #[test]
-fn every_type_and_kind_of_change_comes_out_as_debeziums() {
-    compare(&setups()[..2]);
+fn every_type_and_kind_of_change_gives_the_same_records_as_debezium() {
+    assert_same_records(&setups()[..2]);
 }
 
 #[test]
 #[ignore = "scripts/debezium runs it"]
-fn so_they_do_in_every_mode() {
-    compare(&setups()[2..]);
+fn the_other_setups_give_the_same_records_as_debezium() {
+    assert_same_records(&setups()[2..]);
 }

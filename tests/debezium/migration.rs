@@ -1,5 +1,6 @@
-//! `outfall migrate`, against a running Debezium.
+//! `outfall migrate` moves a connector from a running Debezium to Outfall, and back.
 
+use std::process::Command;
 use std::time::Duration;
 
 use rdkafka::message::{Header, OwnedHeaders};
@@ -8,38 +9,46 @@ use serde_json::{Value, json};
 
 use crate::rig::*;
 
-struct Live<'a> {
+/// A rig whose outbox is being published by a real Debezium connector.
+struct Migration<'a> {
     rig: Rig,
-    connect: Hired<'a>,
+    connect: &'a Rest,
+    _delete_on_drop: Hired<'a>,
 }
 
-impl<'a> Live<'a> {
-    fn start(connect: &'a Connect, more: Value) -> Live<'a> {
+impl<'a> Migration<'a> {
+    /// Returns once Debezium is streaming. `options` are added to those of `Rig::debezium`.
+    fn start(connect: &'a Connect, options: Value) -> Migration<'a> {
         let rig = Rig::new();
-        ["account", "order"].iter().for_each(|kind| rig.kafka.create_topic(&rig.topic(kind), 3, &[]));
-        let hired = Hired(&connect.api, rig.name.clone());
-        connect.api.add(&rig.name, &rig.debezium(more), &rig.pg, &rig.slot());
-        Live { rig, connect: hired }
+        for kind in ["account", "order"] {
+            rig.kafka.create_topic(&rig.topic(kind), 3, &[]);
+        }
+        let _delete_on_drop = Hired(&connect.api, rig.name.clone());
+        connect.api.add(&rig.name, &rig.debezium(options), &rig.pg, &rig.slot());
+        Migration { rig, connect: &connect.api, _delete_on_drop }
     }
 
-    fn spawn(&self, words: &str, crash_at: &str) -> Bridge {
+    /// Builds the command `outfall migrate WORDS...` for this connector.
+    fn command(&self, words: &str) -> Command {
         let mut command = self.rig.outfall();
         command.current_dir(&self.rig.folder).arg("migrate").args(words.split(' '));
-        command.args([
-            "--connect",
-            &self.connect.0.0,
-            "--connector",
-            &self.rig.name,
-            "--brokers",
-            &self.rig.file.brokers,
-        ]);
-        Bridge::spawn(command.envs((!crash_at.is_empty()).then_some(("OUTFALL_CRASH_AT", crash_at))))
+        command.args(["--connect", &self.connect.0]);
+        command.args(["--connector", &self.rig.name]);
+        command.args(["--brokers", &self.rig.file.brokers]);
+        command
     }
 
     fn migrate(&self, words: &str) -> Finished {
-        self.spawn(words, "").finish()
+        Bridge::spawn(&mut self.command(words)).finish()
     }
 
+    /// Runs `outfall migrate WORDS...` until it kills itself at the crash point `step`.
+    #[track_caller]
+    fn crash_at(&self, words: &str, step: &str) {
+        Bridge::spawn(self.command(words).env("OUTFALL_CRASH_AT", step)).finish().was_killed();
+    }
+
+    /// The path of the connector file that a cutover writes.
     fn file(&self) -> String {
         format!("{}/{}.toml", self.rig.folder.display(), self.rig.name)
     }
@@ -50,123 +59,143 @@ impl<'a> Live<'a> {
         bridge
     }
 
-    /// Debezium writes no routing key.
+    /// Waits until every row is published once. Debezium writes no routing key, so none is expected.
     fn wait_for_exactly_once(&self) {
         self.rig.pg.execute("UPDATE ledger SET routing_key = NULL");
         self.rig.wait_for_exactly_once();
     }
 }
 
-fn there_and_back(live: &Live<'_>, rounds: usize) {
-    let writers = Writers::racing(&live.rig);
+/// Migrates to Outfall and back `rounds` times under concurrent writes. Every second round has crashes.
+fn cut_over_and_roll_back(migration: &Migration<'_>, rounds: usize) {
+    let writers = Writers::racing(&migration.rig);
     for round in 0..rounds {
+        let with_crashes = round % 2 == 1;
         writers.wait_for_more(500);
-        if round % 2 == 1 {
+        if with_crashes {
             for step in ["after-debezium-stop", "after-events", "after-commit"] {
-                live.spawn("cutover --yes", step).finish().was_killed();
+                migration.crash_at("cutover --yes", step);
             }
         }
-        live.migrate("cutover --yes").succeeds();
-        let bridge = live.run_outfall();
-        live.migrate("cutover --yes").succeeds().says(&["Outfall has the slot already"]);
+        migration.migrate("cutover --yes").succeeds();
+        let bridge = migration.run_outfall();
+        migration.migrate("cutover --yes").succeeds().says(&["Outfall has the slot already"]);
         wait_for("Outfall to publish", || bridge.published() > 500);
-        if round % 2 == 1 {
-            // Without transactions, it has published beyond its checkpoint now and then.
+        if with_crashes {
+            // Without Kafka transactions, the killed worker may have published beyond its checkpoint.
             drop(bridge);
             for step in ["after-events", "after-handing-back", "after-debezium-offset"] {
-                live.spawn("rollback --yes", step).finish().was_killed();
+                migration.crash_at("rollback --yes", step);
             }
-            live.migrate("rollback --yes").succeeds();
+            migration.migrate("rollback --yes").succeeds();
         } else {
-            live.migrate("rollback --yes").succeeds();
-            wait_for("Outfall to give way", || bridge.is_in_state("failed") || bridge.is_in_state("standby"));
+            migration.migrate("rollback --yes").succeeds();
+            wait_for("Outfall to release the slot", || {
+                bridge.is_in_state("failed") || bridge.is_in_state("standby")
+            });
         }
-        live.connect.0.wait_for_stream(&live.rig.name, &live.rig.pg, &live.rig.slot());
+        migration.connect.wait_for_stream(&migration.rig.name, &migration.rig.pg, &migration.rig.slot());
     }
     writers.wait_for_more(200);
     drop(writers);
-    live.wait_for_exactly_once();
+    migration.wait_for_exactly_once();
 }
 
 #[test]
 fn cutover_and_rollback_under_writes_and_kills_lose_and_repeat_nothing() {
-    there_and_back(&Live::start(Connect::shared(), json!({})), 2);
+    cut_over_and_roll_back(&Migration::start(Connect::shared(), json!({})), 2);
 }
 
 #[test]
 #[ignore = "scripts/debezium runs it"]
 fn many_cutovers_and_rollbacks_lose_and_repeat_nothing_in_either_mode() {
-    there_and_back(&Live::start(Connect::shared(), json!({ "producer.override.linger.ms": 200 })), 8);
+    cut_over_and_roll_back(
+        &Migration::start(Connect::shared(), json!({ "producer.override.linger.ms": 200 })),
+        8,
+    );
     let connect = Connect::start(Kafka::shared(), JSON_CONVERTER, "exactly.once.source.support=enabled");
-    there_and_back(&Live::start(&connect, json!({ "exactly.once.support": "required" })), 4);
+    cut_over_and_roll_back(&Migration::start(&connect, json!({ "exactly.once.support": "required" })), 4);
 }
 
 #[test]
-fn what_was_published_beyond_the_offset_is_found_and_its_holes_are_filled() {
-    let live = Live::start(Connect::shared(), json!({}));
-    let rig = &live.rig;
+fn records_published_beyond_the_offset_are_not_repeated_and_missing_ones_are_added() {
+    let migration = Migration::start(Connect::shared(), json!({}));
+    let rig = &migration.rig;
     rig.insert(5);
     rig.wait_for_records(5);
-    live.connect.0.order(&rig.name, "stop");
-    live.connect.0.wait_for_state(&rig.name, "STOPPED");
-    // As when a worker dies: one partition has its records, and the others do not.
-    (0..3).for_each(|_| rig.insert(7));
+    migration.connect.order(&rig.name, "stop");
+    migration.connect.wait_for_state(&rig.name, "STOPPED");
+    // Simulate a Debezium worker that died beyond its stored offset. Of rows 6 to 19, partition 1 has its
+    // records, and the other partitions do not.
+    for _ in 0..3 {
+        rig.insert(7);
+    }
     let producer: BaseProducer = rig.kafka.config().create().unwrap();
-    let mut count = 0;
-    for row in rig.pg.client().query("SELECT id::text, aggregateid, payload::text FROM outbox WHERE id BETWEEN 6 AND 19 ORDER BY outbox.id", &[]).unwrap() {
-        let [id, key, payload] = [0, 1, 2].map(|at| row.get::<_, String>(at));
+    let topic = rig.topic("account");
+    let sql = "SELECT id::text, aggregateid, payload::text FROM outbox WHERE id BETWEEN 6 AND 19 ORDER BY outbox.id";
+    let mut already_published = 0;
+    for row in rig.pg.client().query(sql, &[]).unwrap() {
+        let [id, key, payload] = [0, 1, 2].map(|column| row.get::<_, String>(column));
         if java_partition(key.as_bytes(), 3) == 1 {
-            let (topic, headers) = (rig.topic("account"), OwnedHeaders::new().insert(Header { key: "id", value: Some(&id) }));
-            producer.send(BaseRecord::to(&topic).partition(1).key(&key).payload(&payload).headers(headers)).unwrap();
-            count += 1;
+            let headers = OwnedHeaders::new().insert(Header { key: "id", value: Some(&id) });
+            let record = BaseRecord::to(&topic).partition(1).key(&key).payload(&payload).headers(headers);
+            producer.send(record).unwrap();
+            already_published += 1;
         }
     }
     producer.flush(Duration::from_secs(30)).unwrap();
-    live.spawn("cutover --yes", "after-events").finish().was_killed();
-    let holes = rig.records().len() - 5 - count;
-    let outcome = &live.migrate("cutover --yes --json").succeeds().json()["outcome"];
-    assert!(count > 0 && holes > 0 && outcome["published"] == 0, "{count} {holes} {outcome}");
-    rig.with_brokers(&["run", &live.file(), "--until-caught-up"]).succeeds();
+    // This cutover publishes the missing records and is killed, so the next one has nothing left to publish.
+    migration.crash_at("cutover --yes", "after-events");
+    let added_by_cutover = rig.records().len() - 5 - already_published;
+    let outcome = &migration.migrate("cutover --yes --json").succeeds().json()["outcome"];
+    assert!(already_published > 0);
+    assert!(added_by_cutover > 0);
+    assert_eq!(outcome["published"], 0, "{outcome}");
+    rig.with_brokers(&["run", &migration.file(), "--until-caught-up"]).succeeds();
     rig.assert_exactly_once();
-    // Outfall, in its turn, is killed between its events and their checkpoint.
+
+    // The same in the other direction: Outfall is killed after its events and before their checkpoint.
     rig.insert(30);
-    Bridge::spawn(rig.outfall().args(["run", &live.file()]).env("OUTFALL_CRASH_AT", "after-events"))
+    Bridge::spawn(rig.outfall().args(["run", &migration.file()]).env("OUTFALL_CRASH_AT", "after-events"))
         .finish()
         .was_killed();
-    live.migrate("rollback --yes").succeeds();
+    migration.migrate("rollback --yes").succeeds();
     rig.insert(3);
-    live.wait_for_exactly_once();
+    migration.wait_for_exactly_once();
 }
 
 #[test]
-fn plan_and_shadow_show_what_differs_and_a_slot_that_would_be_dropped_is_caught() {
-    let live = Live::start(
+fn plan_and_shadow_report_differences_and_cutover_refuses_if_debezium_would_drop_the_slot() {
+    let migration = Migration::start(
         Connect::shared(),
         json!({
             "key.converter": null, "value.converter": JSON_CONVERTER, "value.converter.schemas.enable": false, "~table.expand.json.payload": true,
             "slot.drop.on.stop": true, "database.password": MARKER,
         }),
     );
-    let rig = &live.rig;
-    live.migrate("plan").exits(2).says(&["Give --key-converter"]);
-    live.migrate("plan --key-converter json").succeeds().says(&["key_format = \"json\""]);
+    let rig = &migration.rig;
+    // The config names no key converter. Until there are records to infer it from, `plan` must be told.
+    migration.migrate("plan").exits(2).says(&["Give --key-converter"]);
+    migration.migrate("plan --key-converter json").succeeds().says(&["key_format = \"json\""]);
     rig.insert(5);
     rig.wait_for_records(5);
-    live.migrate("plan").succeeds().says(&[
+    migration.migrate("plan").succeeds().says(&[
         "key_format = \"json-with-schema\"",
         "${env:DB_PASSWORD}",
         "digits that Debezium rounds",
         "A cutover is refused",
     ]);
 
+    // Runs `sql` while `migrate shadow` waits to compare that many events.
     let shadow = |sql: &str, events: usize| {
-        let shadow = live.spawn(&format!("shadow --json --events {events}"), "");
+        let shadow = Bridge::spawn(&mut migration.command(&format!("shadow --json --events {events}")));
         shadow.wait_for_log("comparing");
         rig.pg.execute(sql);
         shadow.finish()
     };
     let report = shadow("INSERT INTO outbox (aggregatetype, aggregateid, payload) SELECT 'new', n, '{\"sum\": 1.50}' FROM generate_series(1, 50) n", 50).succeeds().json();
     assert_eq!(report, json!({ "compared": 50, "equal": 50, "differences": {} }));
+    // Debezium rounds this number, and Outfall does not.
     let report =
         shadow("INSERT INTO outbox (payload) VALUES ('{\"sum\": 0.1234567890123456789}'), ('{}')", 2)
             .exits(1)
@@ -175,34 +204,39 @@ fn plan_and_shadow_show_what_differs_and_a_slot_that_would_be_dropped_is_caught(
         report,
         json!({ "compared": 2, "equal": 1, "differences": { "value": { "count": 1, "ids": ["56"] } } })
     );
-    wait_for("the shadow's slot to go", || rig.slot_count() == 1);
+    wait_for("the shadow's slot to be dropped", || rig.slot_count() == 1);
 
-    live.migrate("cutover --yes").exits(1).says(&["slot.drop.on.stop=true"]);
-    live.connect.0.wait_for_state(&rig.name, "RUNNING");
-    assert_eq!((rig.records().len(), rig.slot_figure("active")), (7, "true".into()));
+    migration.migrate("cutover --yes").exits(1).says(&["slot.drop.on.stop=true"]);
+    migration.connect.wait_for_state(&rig.name, "RUNNING");
+    assert_eq!(rig.records().len(), 7);
+    assert_eq!(rig.slot_figure("active"), "true");
 }
 
 #[test]
-fn the_changes_of_an_ordinary_table_go_there_and_back_once() {
-    let more = json!({ "transforms": null, "~type": null, "~route.topic.replacement": null, "value.converter": JSON_CONVERTER, "value.converter.schemas.enable": false });
-    let live = Live::start(Connect::shared(), more);
-    let (rig, topic) = (&live.rig, live.rig.topic("public.outbox"));
+fn the_inserts_of_an_ordinary_table_are_published_once_across_cutover_and_rollback() {
+    // Without the event router, the outbox is published as an ordinary table.
+    let options = json!({ "transforms": null, "~type": null, "~route.topic.replacement": null, "value.converter": JSON_CONVERTER, "value.converter.schemas.enable": false });
+    let migration = Migration::start(Connect::shared(), options);
+    let rig = &migration.rig;
+    let topic = rig.topic("public.outbox");
     let writers = Writers::racing(rig);
     writers.wait_for_more(300);
-    live.migrate("cutover --yes").succeeds().says(&["Ordinary tables go on from the offset"]);
-    let bridge = live.run_outfall();
+    migration.migrate("cutover --yes").succeeds().says(&["Ordinary tables go on from the offset"]);
+    let bridge = migration.run_outfall();
     wait_for("Outfall to publish", || bridge.published() > 300);
     bridge.terminate().succeeds();
-    live.migrate("rollback --yes").succeeds();
-    live.connect.0.wait_for_stream(&rig.name, &rig.pg, &rig.slot());
+    migration.migrate("rollback --yes").succeeds();
+    migration.connect.wait_for_stream(&rig.name, &rig.pg, &rig.slot());
     writers.wait_for_more(200);
     drop(writers);
     rig.insert(1);
-    let (expected, mut ids) = (rig.pg.column("SELECT id FROM ledger ORDER BY id"), Vec::new());
+    let expected = rig.pg.column("SELECT id FROM ledger ORDER BY id");
+    let mut ids = Vec::new();
     wait_for("the last insert", || {
         let values = rig.kafka.visible_records(&topic).into_iter().filter_map(|record| record.value);
         let envelopes = values.map(|value| serde_json::from_slice::<Value>(&value).unwrap());
-        ids = envelopes.filter(|it| it["op"] == "c").map(|it| it["after"]["id"].as_i64().unwrap()).collect();
+        let inserts = envelopes.filter(|envelope| envelope["op"] == "c");
+        ids = inserts.map(|envelope| envelope["after"]["id"].as_i64().unwrap()).collect();
         ids.sort();
         ids.len() >= expected.len()
     });

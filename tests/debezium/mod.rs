@@ -1,4 +1,13 @@
-//! Outfall in Debezium's place, and beside the real one.
+//! Outfall as a replacement for Debezium. Many of these tests compare it with a real Debezium.
+//!
+//! - `api`: the Kafka Connect REST API.
+//! - `files`: running Debezium's config files unchanged.
+//! - `records`: an outbox's records, compared with Debezium's.
+//! - `changes`: an ordinary table's records, compared with Debezium's.
+//! - `migration`: `outfall migrate`.
+//!
+//! In the options that these tests give to `Rig::debezium`, `~` is short for `transforms.outbox.`, and null
+//! removes an option. "Ours" means Outfall's, and "theirs" means Debezium's or Kafka Connect's.
 
 mod api;
 mod changes;

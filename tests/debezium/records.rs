@@ -1,13 +1,14 @@
-//! One file and the same rows, given to Debezium and to Outfall, make the same records.
+//! Given the same config and the same outbox rows, Outfall writes the same bytes as Debezium's event router.
 
 use serde_json::{Value, json};
 
 use crate::rig::*;
 
-const TABLE: &str = "(id uuid PRIMARY KEY DEFAULT gen_random_uuid(), aggregatetype varchar(255) NOT NULL, aggregateid varchar(255) NOT NULL, \
+const OUTBOX_COLUMNS: &str = "(id uuid PRIMARY KEY DEFAULT gen_random_uuid(), aggregatetype varchar(255) NOT NULL, aggregateid varchar(255) NOT NULL, \
     type text, payload jsonb, words text, blob bytea, account bigint, serial serial, part int, version int, is_final bool, \
     amount numeric(12, 2), at timestamp, zoned timestamptz, day date, tags text[], traceparent text, headers jsonb)";
 
+/// Mostly edge cases of `table.expand.json.payload`, under which Debezium infers a schema from the JSON.
 const PAYLOADS: [&str; 17] = [
     r#"{"amount": 10.50, "currency": "€", "note": "a \"b\" \\ / \n \u001f 😀", "big": 3000000000, "ok": true}"#,
     r#"{"nested": {"a": {"b": [1, 2]}, "none": null, "empty": [], "blank": {}}, "small": 0.00001, "large": 12345678.5}"#,
@@ -28,19 +29,25 @@ const PAYLOADS: [&str; 17] = [
     "null",
 ];
 
-/// Each is a name and the options that differ from the rig's. `TABLE` stands for the setup's own.
-fn setups() -> Vec<(&'static str, Value)> {
-    let (json, bytes) = (JSON_CONVERTER, "org.apache.kafka.connect.converters.ByteArrayConverter");
-    let plain_json = |more: Value| {
-        let mut options = json!({ "value.converter": json, "value.converter.schemas.enable": false });
-        options.as_object_mut().unwrap().extend(more.as_object().cloned().unwrap());
-        options
-    };
-    let typed = |place: &str| {
-        ["account", "is_final", "amount", "at", "zoned", "day", "tags", "blob", "headers"]
-            .map(|column| format!("{column}:{place}"))
-            .join(",")
-    };
+/// A name, and the options that differ from `Rig::debezium`. `config_text` replaces the placeholders in them.
+type Setup = (&'static str, Value);
+
+/// Adds the options for JSON values without schemas.
+fn plain_json(more: Value) -> Value {
+    let mut options = json!({ "value.converter": JSON_CONVERTER, "value.converter.schemas.enable": false });
+    options.as_object_mut().unwrap().extend(more.as_object().cloned().unwrap());
+    options
+}
+
+/// A value for `table.fields.additional.placement` that puts columns of nine types into `place`.
+fn typed_columns_in(place: &str) -> String {
+    ["account", "is_final", "amount", "at", "zoned", "day", "tags", "blob", "headers"]
+        .map(|column| format!("{column}:{place}"))
+        .join(",")
+}
+
+/// The setups that the ordinary test suite compares.
+fn common_setups() -> Vec<Setup> {
     vec![
         (
             "commonest",
@@ -55,8 +62,16 @@ fn setups() -> Vec<(&'static str, Value)> {
         ),
         (
             "typed_headers",
-            json!({ "~table.fields.additional.placement": typed("header") + ",type:header,id:header,type:header", "~table.field.event.timestamp": "at" }),
+            json!({ "~table.fields.additional.placement": typed_columns_in("header") + ",type:header,id:header,type:header", "~table.field.event.timestamp": "at" }),
         ),
+    ]
+}
+
+/// Setups that mainly vary how keys and values are serialised.
+fn converter_setups() -> Vec<Setup> {
+    let json = JSON_CONVERTER;
+    let bytes = "org.apache.kafka.connect.converters.ByteArrayConverter";
+    vec![
         ("strings", json!({ "extended.headers.enabled": false })),
         (
             "json_keys",
@@ -92,13 +107,13 @@ fn setups() -> Vec<(&'static str, Value)> {
         (
             "envelope",
             plain_json(
-                json!({ "~table.expand.json.payload": true, "~table.fields.additional.placement": typed("envelope") + ",type:envelope:eventType" }),
+                json!({ "~table.expand.json.payload": true, "~table.fields.additional.placement": typed_columns_in("envelope") + ",type:envelope:eventType" }),
             ),
         ),
         (
             "envelope_schema",
             json!({
-                "value.converter": json, "~table.fields.additional.placement": typed("envelope"), "~route.by.field": "type",
+                "value.converter": json, "~table.fields.additional.placement": typed_columns_in("envelope"), "~route.by.field": "type",
                 "~table.field.event.schema.version": "version", "~route.topic.replacement": "${env:SIDE}.TABLE.order",
             }),
         ),
@@ -110,11 +125,17 @@ fn setups() -> Vec<(&'static str, Value)> {
                 "value.converter.delegate.converter.type.schemas.enable": false, "~table.field.event.payload": "blob", "heartbeat.interval.ms": 1000,
             }),
         ),
+    ]
+}
+
+/// Setups that vary type modes, routing, headers and the choice of tables.
+fn option_setups() -> Vec<Setup> {
+    vec![
         (
             "modes",
             plain_json(json!({
                 "time.precision.mode": "connect", "decimal.handling.mode": "string", "binary.handling.mode": "hex",
-                "~table.fields.additional.placement": typed("header") + "," + &typed("envelope"),
+                "~table.fields.additional.placement": typed_columns_in("header") + "," + &typed_columns_in("envelope"),
             })),
         ),
         (
@@ -133,7 +154,7 @@ fn setups() -> Vec<(&'static str, Value)> {
         ),
         (
             "json_headers",
-            json!({ "header.converter": json, "~table.fields.additional.placement": "type:header,account:header,zoned:header" }),
+            json!({ "header.converter": JSON_CONVERTER, "~table.fields.additional.placement": "type:header,account:header,zoned:header" }),
         ),
         (
             "pattern",
@@ -146,6 +167,7 @@ fn setups() -> Vec<(&'static str, Value)> {
     ]
 }
 
+/// Inserts one row for each of `PAYLOADS`, and one row in which most columns are NULL.
 fn write_rows(rig: &Rig, table: &str) {
     let rows = PAYLOADS.iter().enumerate().map(|(n, payload)| {
         format!(
@@ -163,95 +185,109 @@ fn write_rows(rig: &Rig, table: &str) {
     ));
 }
 
-/// Timestamps are the same only where a column gives them, and `runId` never is.
-fn comparable(rig: &Rig, side: &str, name: &str, has_timestamps: bool) -> Vec<String> {
+/// One line of text for each record that `side` has published.
+///
+/// The value of the `runId` header always differs, so it is left out. So is the timestamp, unless the config
+/// takes it from a column (`has_timestamps`).
+fn comparable_records(rig: &Rig, side: &str, name: &str, has_timestamps: bool) -> Vec<String> {
+    let escape = |bytes: &[u8]| bytes.escape_ascii().to_string();
     let mut lines = Vec::new();
     for kind in ["order", "invoice"] {
         for record in rig.kafka.records(&format!("{side}.{name}.{kind}")) {
-            let text = |bytes: &Option<Vec<u8>>| bytes.as_ref().map(|bytes| bytes.escape_ascii().to_string());
-            let headers = record.headers.iter().zip(&record.null_headers).map(|((name, value), is_null)| {
-                (name, text(&Some(value.clone()).filter(|_| !is_null && !name.ends_with("runId"))))
-            });
+            let mut headers = Vec::new();
+            for ((name, value), is_null) in record.headers.iter().zip(&record.null_headers) {
+                let has_comparable_value = !is_null && !name.ends_with("runId");
+                headers.push((name, has_comparable_value.then(|| escape(value))));
+            }
             let timestamp = (has_timestamps && record.value.is_some()).then_some(record.timestamp_ms);
-            lines.push(format!(
-                "{kind} {} {timestamp:?} {:?} {:?} {:?}",
-                record.partition,
-                text(&record.key),
-                text(&record.value),
-                Vec::from_iter(headers)
-            ));
+            let key = record.key.as_deref().map(escape);
+            let value = record.value.as_deref().map(escape);
+            lines.push(format!("{kind} {} {timestamp:?} {key:?} {value:?} {headers:?}", record.partition));
         }
     }
     lines
 }
 
-/// Both texts, from a little before their first difference.
-pub fn contrast(what: &str, ours: &str, theirs: &str) -> String {
-    let same = ours.chars().zip(theirs.chars()).take_while(|(a, b)| a == b).count();
-    let part = |text: &str| String::from_iter(text.chars().skip(same.saturating_sub(80)).take(200));
-    format!("{what}:\n  ours   {}\n  theirs {}", part(ours), part(theirs))
+/// Shows 200 characters of both texts, starting shortly before their first difference.
+pub fn show_difference(title: &str, ours: &str, theirs: &str) -> String {
+    let common_prefix = ours.chars().zip(theirs.chars()).take_while(|(a, b)| a == b).count();
+    let excerpt =
+        |text: &str| String::from_iter(text.chars().skip(common_prefix.saturating_sub(80)).take(200));
+    format!("{title}:\n  ours   {}\n  theirs {}", excerpt(ours), excerpt(theirs))
 }
 
-fn compare(setups: &[(&str, Value)]) {
-    let (mut rig, connect) = (Rig::new(), &Connect::shared().api);
+/// One config file for both programs. `${env:SIDE}` gives each of them its own slot and topics.
+///
+/// `TABLE` becomes `name`, which is also the name of the setup's table. `TAB?LE` becomes the same in upper
+/// case, and `FOLDER` becomes the rig's folder.
+fn config_text(rig: &Rig, name: &str, options: &Value) -> String {
+    let mut config = rig.debezium(json!({
+        "name": name, "topic.prefix": name, "slot.name": "${env:SIDE}_TABLE", "publication.name": name, "table.include.list": "public.TABLE",
+        "~route.topic.replacement": "${env:SIDE}.TABLE.${routedByValue}",
+    }));
+    let overrides = rig.debezium(options.clone());
+    for key in options.as_object().unwrap().keys().map(|key| key.replace('~', "transforms.outbox.")) {
+        config[&key] = overrides[&key].clone();
+    }
+    config.as_object_mut().unwrap().retain(|_, value| !value.is_null());
+    json!({ "name": name, "config": config })
+        .to_string()
+        .replace("TAB?LE", &name.to_uppercase())
+        .replace("TABLE", name)
+        .replace("FOLDER", rig.folder.to_str().unwrap())
+}
+
+/// Runs both programs under each setup, and fails on any difference between their records.
+fn assert_same_records(setups: &[Setup]) {
+    let mut rig = Rig::new();
+    let connect = &Connect::shared().api;
     rig.variables.push(("SIDE", "ours".into()));
     rig.write("login", "user = postgres\n");
     let mut different = Vec::new();
     for (setup, options) in setups {
         let name = format!("{}_{setup}", rig.name);
-        let mut config = rig.debezium(json!({
-            "name": name, "topic.prefix": name, "slot.name": "${env:SIDE}_TABLE", "publication.name": name, "table.include.list": "public.TABLE",
-            "~route.topic.replacement": "${env:SIDE}.TABLE.${routedByValue}",
-        }));
-        let own = rig.debezium(options.clone());
-        for key in options.as_object().unwrap().keys().map(|key| key.replace('~', "transforms.outbox.")) {
-            config[&key] = own[&key].clone();
-        }
-        config.as_object_mut().unwrap().retain(|_, value| !value.is_null());
-        let text = json!({ "name": name, "config": config })
-            .to_string()
-            .replace("TAB?LE", &name.to_uppercase())
-            .replace("TABLE", &name);
-        let text = text.replace("FOLDER", rig.folder.to_str().unwrap());
-        let (path, _hired) = (rig.write(&format!("{name}.json"), &text), Hired(connect, name.clone()));
-        rig.pg.execute(&format!("CREATE TABLE {name} {TABLE}"));
+        let config = config_text(&rig, &name, options);
+        let path = rig.write(&format!("{name}.json"), &config);
+        let _delete_on_drop = Hired(connect, name.clone());
+
+        // Both programs read these rows in their snapshots, unless `snapshot.mode` is `no_data`.
+        rig.pg.execute(&format!("CREATE TABLE {name} {OUTBOX_COLUMNS}"));
         write_rows(&rig, &name);
-        connect.must("POST", "/connectors", &serde_json::from_str(&text).unwrap());
+        connect.must("POST", "/connectors", &serde_json::from_str(&config).unwrap());
         connect.wait_for_stream(&name, &rig.pg, &format!("theirs_{name}"));
         rig.with_brokers(&["run", &path, "--until-caught-up"]).succeeds();
+
+        // Both stream these changes, of which only the inserts become records.
         rig.pg.execute(&format!("UPDATE {name} SET is_final = true; DELETE FROM {name}"));
         write_rows(&rig, &name);
         rig.with_brokers(&["run", &path, "--until-caught-up"]).succeeds();
-        let has_timestamps = text.contains("event.timestamp");
-        let (ours, mut theirs) = (comparable(&rig, "ours", &name, has_timestamps), Vec::new());
-        assert_eq!(
-            ours.len(),
-            (PAYLOADS.len() + 1) * if text.contains("no_data") { 1 } else { 2 },
-            "{setup}"
-        );
+
+        let has_timestamps = config.contains("event.timestamp");
+        let ours = comparable_records(&rig, "ours", &name, has_timestamps);
+        let published_writes = if config.contains("no_data") { 1 } else { 2 };
+        assert_eq!(ours.len(), (PAYLOADS.len() + 1) * published_writes, "{setup}");
+        let mut theirs = Vec::new();
         wait_for(&format!("Debezium's records of {setup}"), || {
-            assert!(!connect.status(&name).to_string().contains("FAILED"), "{}", connect.status(&name));
-            theirs = comparable(&rig, "theirs", &name, has_timestamps);
+            let status = connect.status(&name).to_string();
+            assert!(!status.contains("FAILED"), "{status}");
+            theirs = comparable_records(&rig, "theirs", &name, has_timestamps);
             theirs.len() >= ours.len()
         });
-        different.extend(
-            ours.iter()
-                .zip(&theirs)
-                .filter(|(ours, theirs)| ours != theirs)
-                .take(3)
-                .map(|(ours, theirs)| contrast(setup, ours, theirs)),
-        );
+        let mismatches = ours.iter().zip(&theirs).filter(|(ours, theirs)| ours != theirs);
+        for (ours, theirs) in mismatches.take(3) {
+            different.push(show_difference(setup, ours, theirs));
+        }
     }
     assert!(different.is_empty(), "{}", different.join("\n"));
 }
 
 #[test]
-fn the_commonest_setups_give_debeziums_bytes() {
-    compare(&setups()[..3]);
+fn the_common_setups_give_the_same_bytes_as_debezium() {
+    assert_same_records(&common_setups());
 }
 
 #[test]
 #[ignore = "scripts/debezium runs it"]
-fn the_other_setups_give_debeziums_bytes() {
-    compare(&setups()[3..]);
+fn the_other_setups_give_the_same_bytes_as_debezium() {
+    assert_same_records(&[converter_setups(), option_setups()].concat());
 }

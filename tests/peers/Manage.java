@@ -11,7 +11,11 @@ import org.sourcelab.kafka.connect.apiclient.request.dto.NewConnectorDefinition;
 import org.sourcelab.kafka.connect.apiclient.request.post.PostConnectorRestart;
 import org.sourcelab.kafka.connect.apiclient.rest.exceptions.ResourceNotFoundException;
 
-/** Takes a connector through its life with SourceLab's client. Arguments: the API's URL and a request's file. */
+/**
+ * Creates, changes and deletes a connector with SourceLab's Kafka Connect client, and fails on any wrong reply.
+ *
+ * <p>The arguments are the API's URL, and a file that holds the JSON body of {@code POST /connectors}.
+ */
 public class Manage {
     static void check(boolean holds) {
         if (!holds) throw new AssertionError();

@@ -1,4 +1,5 @@
-// Fails unless @asyncapi/parser accepts the document in the file. Prints the addresses of its channels.
+// Validates an AsyncAPI document with @asyncapi/parser, and prints the addresses of its channels.
+// Usage: node asyncapi.js FILE. It exits with 1 if the parser reports an error.
 const { Parser } = require("@asyncapi/parser");
 
 new Parser().parse(require("node:fs").readFileSync(process.argv[2], "utf8")).then(({ document, diagnostics }) => {

@@ -1,6 +1,9 @@
-"""Prints seeded histories of an Avro schema, one a line, with the verdict of Apache's checker at each level.
+"""Generates random histories of an Avro schema, and checks each with Apache Avro's compatibility checker.
 
-changes.py SEED COUNT
+Usage: changes.py SEED COUNT
+
+Each line of output is one history as JSON. `schemas` has its three versions, oldest first. `verdicts`
+says, for each compatibility level, whether the newest version is compatible with the earlier ones.
 """
 
 import copy
@@ -13,6 +16,7 @@ from avro.compatibility import ReaderWriterCompatibilityChecker, SchemaCompatibi
 from avro.schema import parse
 
 dice, names = random.Random(int(sys.argv[1])), (f"n{number}" for number in itertools.count())
+# Each primitive type, with a default value that is valid for it.
 PRIMITIVES = {
     "null": None,
     "boolean": True,
@@ -47,6 +51,7 @@ def new_type(depth, in_union=False):
 
 
 def new_field(depth):
+    # `has_default` is not part of Avro. `text_of` replaces it with a default that fits the final type.
     return {"name": next(names), "type": new_type(depth), "has_default": dice.random() < 0.6}
 
 
@@ -62,6 +67,7 @@ def default_of(schema):
 
 
 def objects(schema):
+    """Yields every JSON object in the schema: each field, and each type other than a primitive or union."""
     if isinstance(schema, dict):
         yield schema
         schema = [schema.get(key) for key in ("type", "fields", "items", "values")]
@@ -70,6 +76,7 @@ def objects(schema):
 
 
 def change(schema):
+    """Makes one random change to a random part of the schema, in place."""
     it, way = dice.choice(list(objects(schema))), dice.randrange(5)
     if way == 0 and it.get("name", "Root") != "Root":
         it["aliases"] = dice.choice([[], [it["name"]]])
@@ -105,6 +112,7 @@ def text_of(schema):
 
 
 def reads(reader, writer):
+    """Whether a consumer with the schema `reader` can read data that was written with `writer`."""
     verdict = ReaderWriterCompatibilityChecker().get_compatibility(parse(reader), parse(writer))
     return verdict.compatibility is SchemaCompatibilityType.compatible
 

@@ -1,4 +1,9 @@
-"""Takes a connector through its life with kafka-connect-py. Arguments: the API's URL and a request's file."""
+"""Creates, changes and deletes a connector with kafka-connect-py, and fails on any wrong reply.
+
+Usage: manage.py API_URL REQUEST_FILE
+
+REQUEST_FILE holds the JSON body of `POST /connectors`.
+"""
 
 import json
 import sys

@@ -1,8 +1,9 @@
 """Follows a topic with confluent-kafka's deserializers, and prints each value as JSON.
 
-read.py BROKERS REGISTRY TOPIC SCHEMA [FIELD]
+Usage: read.py BROKERS REGISTRY TOPIC SCHEMA [FIELD]
 
-A .proto is compiled with protoc. With FIELD it is a consumer that was built with the Avro SCHEMA, and prints that field.
+The extension of SCHEMA chooses the format. A .proto file is compiled with protoc. With FIELD, the script
+uses the Avro SCHEMA as its reader schema, as an application built with it would, and prints only that field.
 """
 
 import importlib
@@ -28,7 +29,8 @@ def protobuf():
     sys.path.append(folder := tempfile.mkdtemp(dir=Path.cwd()))
     includes = [f"-I{path.parent}", f"-I{files('grpc_tools') / '_proto'}"]
     assert protoc.main(["", *includes, f"--python_out={folder}", *map(str, path.parent.glob("*.proto"))]) == 0
-    # Given Apicurio, it cannot read a schema that was registered as text.
+    # The deserializer gets no registry client, because it cannot read a schema that was registered with
+    # Apicurio as text.
     read = ProtobufDeserializer(importlib.import_module(f"{path.stem}_pb2").Withdrawn)
 
     def plain(value, context):

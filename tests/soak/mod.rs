@@ -1,5 +1,7 @@
-//! Two instances, three brokers, concurrent writers, and faults and an operator's actions drawn from a seed.
-//! `scripts/soak` runs the same at full length, through `SOAK_SEED`, `SOAK_FAULTS`, `SOAK_EVENTS` and `SOAK_ACTIONS`.
+//! The soak test: two workers, three brokers and concurrent writers, under a seeded random schedule of faults.
+//!
+//! This file injects the faults. `operator` performs an operator's actions between them. `scripts/soak` runs
+//! the same test for longer, by setting `SOAK_SEED`, `SOAK_FAULTS`, `SOAK_EVENTS` and `SOAK_ACTIONS`.
 
 mod operator;
 
@@ -13,22 +15,32 @@ use crate::rig::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Fault {
+    /// The active worker gets SIGKILL, and is replaced.
     Kill,
+    /// The active worker gets SIGTERM, and is replaced.
     Terminate,
+    /// The active worker is suspended for a while.
     Freeze,
     BrokerCrash,
     BrokerFreeze,
+    /// A broker shuts down cleanly, which moves the leadership of its partitions.
     LeaderChange,
     PostgresCrash,
+    /// Postgres fails over to a new replica.
     Promotion,
+    /// A proxy closes its open connections.
     Drop,
+    /// A proxy delays all traffic for a while.
     Delay,
+    /// A proxy forwards nothing for a while.
     BlackHole,
+    /// A proxy leaves its open connections half-open.
     HalfOpen,
+    /// Kafka handles a produce or commit request, but the connection is cut before the reply arrives.
     LostReply,
 }
 
-/// Each with its weight. Every kind comes once before any is drawn.
+/// Each fault with its weight in the random draw. Each also happens once regardless of its weight.
 const FAULTS: [(Fault, usize); 13] = [
     (Fault::Kill, 30),
     (Fault::Terminate, 5),
@@ -45,34 +57,47 @@ const FAULTS: [(Fault, usize); 13] = [
     (Fault::LostReply, 8),
 ];
 
+/// Indexes into `Soak::proxies`.
+const POSTGRES_PROXY: usize = 0;
+const KAFKA_PROXY: usize = 1;
+
 struct Soak {
     rig: Rig,
-    /// In front of Postgres, and of Kafka.
     proxies: [Proxy; 2],
     bridges: [Bridge; 2],
     writers: Writers,
     operator: Operator,
     random: Rng,
+    /// The broker that a fault has stopped, until it is restarted.
     stopped_broker: Option<usize>,
     peak_memory_mb: f64,
 }
 
-fn setting(name: &str, default: u64) -> u64 {
+fn env_number(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().expect(name))
+}
+
+/// Returns every fault once, plus weighted random faults until there are `count`, in random order.
+fn draw_faults(random: &mut Rng, count: u64) -> Vec<Fault> {
+    let mut faults: Vec<_> = FAULTS.iter().map(|(fault, _)| *fault).collect();
+    let weighted: Vec<_> = FAULTS.iter().flat_map(|(fault, weight)| vec![*fault; *weight]).collect();
+    faults.resize_with(faults.len().max(count as usize), || weighted[random.usize(..weighted.len())]);
+    random.shuffle(&mut faults);
+    faults
 }
 
 #[test]
 fn no_mix_of_faults_loses_repeats_or_reorders_an_event() {
-    let (seed, faults, events) =
-        (setting("SOAK_SEED", 1), setting("SOAK_FAULTS", 20), setting("SOAK_EVENTS", 20_000));
+    let seed = env_number("SOAK_SEED", 1);
+    let min_faults = env_number("SOAK_FAULTS", 20);
+    let min_events = env_number("SOAK_EVENTS", 20_000);
+    let min_actions = env_number("SOAK_ACTIONS", 0);
     // The writers spread the events over the whole run. An action takes about as long as two faults.
-    let burst = events / (faults + 2 * setting("SOAK_ACTIONS", 0)) / 50;
-    let (mut soak, began) = (Soak::start(seed, burst.clamp(10, 200)), Instant::now());
-    let mut schedule: Vec<_> = FAULTS.iter().map(|(fault, _)| *fault).collect();
-    let urn: Vec<_> = FAULTS.iter().flat_map(|(fault, weight)| vec![*fault; *weight]).collect();
-    schedule.resize_with(schedule.len().max(faults as usize), || urn[soak.random.usize(..urn.len())]);
-    soak.random.shuffle(&mut schedule);
-    let mut actions = operator::draw(&mut soak.random, setting("SOAK_ACTIONS", 0));
+    let burst = min_events / (min_faults + 2 * min_actions) / 50;
+    let mut soak = Soak::start(seed, burst.clamp(10, 200));
+    let began = Instant::now();
+    let schedule = draw_faults(&mut soak.random, min_faults);
+    let mut actions = operator::draw_actions(&mut soak.random, min_actions);
     let action_count = actions.len();
     let mut counts = BTreeMap::new();
     for (number, fault) in schedule.iter().enumerate() {
@@ -81,13 +106,15 @@ fn no_mix_of_faults_loses_repeats_or_reorders_an_event() {
             began.elapsed().as_secs_f64(),
             soak.writers.rows()
         );
-        soak.inflict(*fault);
+        soak.inject(*fault);
         *counts.entry(fault).or_insert(0) += 1;
-        for action in actions.split_off(action_count - action_count * (number + 1) / schedule.len()) {
+        // The actions are spread evenly between the faults.
+        let actions_due = action_count * (number + 1) / schedule.len();
+        for action in actions.split_off(action_count - actions_due) {
             println!("{:6.0} s {action:?}", began.elapsed().as_secs_f64());
             soak.act(action);
         }
-        // Now and then a fault strikes in the middle of the recovery from the last one.
+        // One time in four, the next fault comes while the connector is still recovering from this one.
         if soak.random.u32(..4) > 0 {
             soak.wait_for_progress();
         }
@@ -96,15 +123,17 @@ fn no_mix_of_faults_loses_repeats_or_reorders_an_event() {
         }
     }
     soak.restart_broker();
-    while soak.writers.rows() < events {
+    while soak.writers.rows() < min_events {
         soak.writers.wait_for_more(1000);
     }
+    // The proxies must stay alive, because the connector file still points at them.
     let Soak { rig, operator, writers, bridges, peak_memory_mb, proxies: _proxies, .. } = soak;
     drop(writers);
     rig.catch_up();
     drop(bridges);
     rig.catch_up();
-    let (findings, rows) = (rig.findings(), rig.pg.number("SELECT count(*) FROM ledger"));
+    let findings = rig.findings();
+    let rows = rig.pg.number("SELECT count(*) FROM ledger");
     println!(
         "seed {seed}: {} faults and {action_count} actions over {rows} events in {:.0?}, peak memory {peak_memory_mb:.0} MB\n{counts:?}\n{findings:?}",
         schedule.len(),
@@ -112,7 +141,9 @@ fn no_mix_of_faults_loses_repeats_or_reorders_an_event() {
     );
     assert_eq!(findings, Findings::default());
     operator.check(&rig);
-    (0..3).for_each(|node| rig.kafka.stop(node, libc::SIGKILL));
+    for node in 0..3 {
+        rig.kafka.stop(node, libc::SIGKILL);
+    }
 }
 
 impl Soak {
@@ -125,8 +156,8 @@ impl Soak {
         let operator = Operator::new(&mut rig);
         rig.catch_up();
         let proxies = [rig.proxy_postgres(), rig.proxy_kafka()];
-        let (bridges, writers) =
-            ([rig.spawn(), rig.spawn()], Writers::at_pace(&rig, burst, Duration::from_millis(100)));
+        let bridges = [rig.spawn(), rig.spawn()];
+        let writers = Writers::at_pace(&rig, burst, Duration::from_millis(100));
         Soak {
             rig,
             proxies,
@@ -139,77 +170,99 @@ impl Soak {
         }
     }
 
-    fn inflict(&mut self, fault: Fault) {
+    fn inject(&mut self, fault: Fault) {
         let active = self.bridges.iter().position(|bridge| bridge.is_in_state("streaming")).unwrap_or(0);
-        let (proxy, span) =
-            (&self.proxies[self.random.usize(..2)], Duration::from_millis(self.random.u64(100..5000)));
+        let proxy = &self.proxies[self.random.usize(..2)];
+        let duration = Duration::from_millis(self.random.u64(100..5000));
         for bridge in &self.bridges {
             self.peak_memory_mb = self.peak_memory_mb.max(bridge.peak_memory_mb());
             assert!(
                 !bridge.log().contains("ERROR") && !bridge.log().contains("panicked"),
-                "no fault here needs a person"
+                "the connector must recover from every fault without an operator"
             );
         }
-        // The sleeps below are the faults' own lengths.
+        // Each sleep below is the duration of a fault, and does not wait for anything.
         match fault {
+            // Dropping the old bridge kills it.
             Fault::Kill => self.bridges[active] = self.rig.spawn(),
             Fault::Terminate => {
-                drop(std::mem::replace(&mut self.bridges[active], self.rig.spawn()).terminate())
+                let old = std::mem::replace(&mut self.bridges[active], self.rig.spawn());
+                old.terminate();
             }
             Fault::Freeze => {
                 self.bridges[active].signal(libc::SIGSTOP);
-                std::thread::sleep(span);
+                std::thread::sleep(duration);
                 self.bridges[active].signal(libc::SIGCONT);
             }
             Fault::Drop => proxy.reset(),
             Fault::HalfOpen => proxy.abandon(),
             Fault::Delay | Fault::BlackHole => {
-                proxy.set(if fault == Fault::Delay { Weather::Delay(span / 25) } else { Weather::BlackHole });
-                std::thread::sleep(span);
+                proxy.set(if fault == Fault::Delay {
+                    Weather::Delay(duration / 25)
+                } else {
+                    Weather::BlackHole
+                });
+                std::thread::sleep(duration);
                 proxy.set(Weather::Clear);
             }
             Fault::LostReply => {
-                let mut next =
-                    Some(Api::Response(if self.random.bool() { Api::PRODUCE } else { Api::END_TXN }));
-                self.proxies[1].hook(move |what, _| {
-                    next.take_if(|next| *next == what).map_or(Verdict::Pass, |_| Verdict::Cut)
+                let api = if self.random.bool() { Api::PRODUCE } else { Api::END_TXN };
+                let mut is_pending = true;
+                self.proxies[KAFKA_PROXY].hook(move |message, _| {
+                    if is_pending && message == Api::Response(api) {
+                        is_pending = false;
+                        return Verdict::Cut;
+                    }
+                    Verdict::Pass
                 });
             }
-            Fault::BrokerCrash | Fault::BrokerFreeze | Fault::LeaderChange => self.strike_broker(fault, span),
+            Fault::BrokerCrash | Fault::BrokerFreeze | Fault::LeaderChange => {
+                self.inject_broker_fault(fault, duration)
+            }
             Fault::PostgresCrash => {
                 self.rig.pg.crash();
                 self.rig.pg.start();
             }
             Fault::Promotion => {
-                let standby = self.rig.pg.standby_with_slots();
+                let replica = self.rig.pg.standby_with_slots();
                 self.wait_for_progress();
-                standby.wait_for_replay_of(&self.rig.pg);
-                // A clean shutdown sends the standby everything.
+                replica.wait_for_replay_of(&self.rig.pg);
+                // A clean shutdown sends all remaining WAL to the replica.
                 self.rig.pg.stop();
-                self.proxies[0].retarget(standby.port);
-                standby.promote();
-                self.writers.move_to(standby.port);
-                self.rig.pg = standby;
+                self.proxies[POSTGRES_PROXY].retarget(replica.port);
+                replica.promote();
+                self.writers.move_to(replica.port);
+                self.rig.pg = replica;
             }
         }
     }
 
-    /// One broker at a time, since Kafka itself promises nothing with two of three gone.
-    fn strike_broker(&mut self, fault: Fault, span: Duration) {
-        self.restart_broker();
-        wait_for("every replica to be in sync", || self.rig.kafka.is_in_sync());
+    /// Freezes or stops one broker. The other two must be healthy, because Kafka guarantees nothing when two
+    /// of three are down.
+    fn inject_broker_fault(&mut self, fault: Fault, duration: Duration) {
+        self.restore_kafka();
         let node = self.random.usize(..3);
         if fault == Fault::BrokerFreeze {
             self.rig.kafka.signal(node, libc::SIGSTOP);
-            std::thread::sleep(span);
-            return self.rig.kafka.signal(node, libc::SIGCONT);
+            std::thread::sleep(duration);
+            self.rig.kafka.signal(node, libc::SIGCONT);
+            return;
         }
         self.rig.kafka.stop(node, if fault == Fault::BrokerCrash { libc::SIGKILL } else { libc::SIGTERM });
         self.stopped_broker = Some(node);
     }
 
+    /// Restarts the stopped broker, if there is one.
     fn restart_broker(&mut self) {
-        self.stopped_broker.take().inspect(|node| self.rig.kafka.start(*node));
+        if let Some(node) = self.stopped_broker.take() {
+            self.rig.kafka.start(node);
+        }
+    }
+
+    /// Returns once all three brokers are running and in sync.
+    fn restore_kafka(&mut self) {
+        self.restart_broker();
+        wait_for("every replica to be in sync", || self.rig.kafka.is_in_sync());
     }
 
     fn wait_for_progress(&self) {

@@ -1,7 +1,8 @@
-//! What an operator does to the connector, between the soak's faults.
+//! The actions that an operator performs on the connector between the soak test's faults.
 //!
-//! The writers' outbox must come through untouched. The actions work on two more outboxes, whose every row
-//! has a known fate: `side` comes and goes and gets gaps, and `risky` gets bad rows.
+//! No action may disturb the main outbox, which the writers fill. The actions use two more outboxes, and
+//! record which of their rows must be published. `side` is removed, added again and given gaps. `risky` gets
+//! bad rows, replays and new partitions.
 
 use std::collections::BTreeMap;
 
@@ -12,17 +13,20 @@ use crate::rig::*;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Action {
+    /// Deploys a file that lacks the extra outboxes, which must stop the connector, and then the right file.
     DeployOlderFile,
     AddOrRemoveSource,
     RecoverWithoutGap,
     RecoverFromTable,
     AcceptGap,
     AdoptSlot,
+    /// Turns a bad event that stopped the connector into a dead letter, and then corrects it.
     SetAside,
     Retry,
     Discard,
     Replay,
     Repartition,
+    /// Checks that published rows are still being deleted.
     CleanUp,
 }
 
@@ -41,33 +45,37 @@ const ACTIONS: [Action; 12] = [
     Action::CleanUp,
 ];
 
-/// Every kind comes once before any is drawn.
-pub fn draw(random: &mut Rng, count: u64) -> Vec<Action> {
+/// Returns every action once, plus random actions until there are `count`, in random order.
+pub fn draw_actions(random: &mut Rng, count: u64) -> Vec<Action> {
     let mut actions = ACTIONS.to_vec();
     actions.resize_with(actions.len().max(count as usize), || ACTIONS[random.usize(..ACTIONS.len())]);
     random.shuffle(&mut actions);
     actions
 }
 
+/// What the actions have done so far, and what must therefore be in Kafka at the end.
 pub struct Operator {
+    /// Whether the connector file currently includes the outbox `side`.
     has_side: bool,
-    /// By topic and key, the ids that must be published, in order.
+    /// For each table and key, the ids that must be published, in order.
     expected: BTreeMap<(&'static str, String), Vec<String>>,
-    /// How many records each replay must have.
+    /// For each replay id, how many records it must have.
     replays: BTreeMap<String, u64>,
+    /// The partition count of the topic of `risky`.
     partitions: i32,
 }
 
 impl Operator {
+    /// Creates the two extra outboxes, and adds them to the rig's connector file.
     pub fn new(rig: &mut Rig) -> Operator {
         rig.pg.execute(
             "CREATE TABLE side (id bigserial PRIMARY KEY, aggregateid text, payload text DEFAULT '', metadata jsonb);
-             CREATE TABLE risky (LIKE side INCLUDING ALL); CREATE ROLE keeper SUPERUSER",
+             CREATE TABLE risky (LIKE side INCLUDING ALL); CREATE ROLE other_owner SUPERUSER",
         );
         let operator =
             Operator { has_side: true, expected: BTreeMap::new(), replays: BTreeMap::new(), partitions: 3 };
         rig.file.outbox = "cleanup = { keep = '5s' }".into();
-        rig.file.tail = sections(rig, &["risky", "side"]);
+        rig.file.tail = outbox_sections(rig, &["risky", "side"]);
         operator
     }
 
@@ -75,8 +83,10 @@ impl Operator {
         if self.has_side { &["risky", "side"] } else { &["risky"] }
     }
 
+    /// Asserts that the topics of the extra outboxes have exactly the expected events and replays.
     pub fn check(&self, rig: &Rig) {
-        let (mut found, mut replays) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
+        let mut found = BTreeMap::<_, Vec<_>>::new();
+        let mut replays = BTreeMap::new();
         for table in ["risky", "side"] {
             let mut records = rig.kafka.records(&rig.topic(table));
             records.sort_by_key(|record| record.header("position"));
@@ -88,11 +98,13 @@ impl Operator {
                 }
             }
         }
-        assert_eq!((&found, &replays), (&self.expected, &self.replays));
+        assert_eq!(found, self.expected);
+        assert_eq!(replays, self.replays);
     }
 }
 
-fn sections(rig: &Rig, tables: &[&str]) -> String {
+/// The connector file's `[[outbox]]` sections for these tables.
+fn outbox_sections(rig: &Rig, tables: &[&str]) -> String {
     let section = |table: &&str| {
         let on_error = if *table == "risky" { "dead-letter" } else { "stop" };
         format!("[[outbox]]\ntable = '{table}'\ntopic = '{}'\non_error = '{on_error}'\n", rig.topic(table))
@@ -111,22 +123,24 @@ impl Soak {
             Action::AddOrRemoveSource => self.toggle_side(),
             Action::RecoverWithoutGap => {
                 self.write("risky", &key, "NULL");
-                self.insist(&["recover"], &["--from-table", "--yes"], "");
+                self.run_until_done(&["recover"], &["--from-table", "--yes"], None);
             }
             Action::RecoverFromTable => {
                 self.write("side", &key, "NULL");
+                // The next row is not in the publication, so only the table has it.
                 self.rig.pg.execute(&format!("ALTER PUBLICATION {} DROP TABLE side", self.rig.slot()));
                 self.write("side", &key, "NULL");
-                self.insist(&["recover"], &["--from-table", "--yes"], "");
+                self.run_until_done(&["recover"], &["--from-table", "--yes"], None);
                 self.write("side", &key, "NULL");
                 self.deploy();
             }
             Action::AcceptGap => {
+                // A changed publication counts as a gap, although this change loses no event.
                 self.rig.pg.execute(&format!(
-                    "ALTER PUBLICATION {0} OWNER TO keeper; ALTER PUBLICATION {0} OWNER TO postgres",
+                    "ALTER PUBLICATION {0} OWNER TO other_owner; ALTER PUBLICATION {0} OWNER TO postgres",
                     self.rig.slot()
                 ));
-                self.insist(&["recover"], &["--accept-gap", "--yes"], "has no gap");
+                self.run_until_done(&["recover"], &["--accept-gap", "--yes"], Some("has no gap"));
                 self.deploy();
             }
             Action::AdoptSlot => self.adopt_slot(),
@@ -134,17 +148,16 @@ impl Soak {
             Action::Retry | Action::Discard => {
                 let id = self.write("risky", &key, "'[1]'");
                 self.write("risky", &key, "NULL");
-                self.decide(action, ("risky", &key), &id);
+                self.retry_or_discard(action, "risky", &key, &id);
             }
             Action::Replay => self.replay(&key),
             Action::Repartition => {
                 self.write("risky", &key, "NULL");
                 self.catch_up();
                 self.operator.partitions += 1;
-                self.restart_broker();
-                wait_for("every replica to be in sync", || self.rig.kafka.is_in_sync());
+                self.restore_kafka();
                 self.rig.kafka.grow_topic(&self.rig.topic("risky"), self.operator.partitions);
-                self.insist(&["repartition"], &["--topic", &self.rig.topic("risky"), "--yes"], "");
+                self.run_until_done(&["repartition"], &["--topic", &self.rig.topic("risky"), "--yes"], None);
                 self.write("risky", &key, "NULL");
             }
             Action::CleanUp => {
@@ -156,7 +169,7 @@ impl Soak {
         }
     }
 
-    /// Returns the row's id. `metadata` is SQL.
+    /// Inserts a row, records that it must be published, and returns its id. `metadata` is an SQL expression.
     fn write(&mut self, table: &'static str, key: &str, metadata: &str) -> String {
         let id = self.rig.pg.text(&format!(
             "INSERT INTO {table} (aggregateid, metadata) VALUES ('{key}', {metadata}) RETURNING id"
@@ -165,12 +178,15 @@ impl Soak {
         id
     }
 
-    /// Repeats a command that a fault has cut off, until it succeeds or says that nothing is left to do.
-    fn insist(&self, command: &[&str], flags: &[&str], when_done: &str) -> Finished {
+    /// Runs a command until it succeeds, at most ten times, because a fault can interrupt it.
+    ///
+    /// An interrupted attempt may already have done the work. So a failure also counts as success if its
+    /// output contains `already_done`.
+    fn run_until_done(&self, command: &[&str], flags: &[&str], already_done: Option<&str>) -> Finished {
         for attempt in 1.. {
             let outcome =
                 Bridge::spawn(self.rig.outfall().args(command).arg(self.rig.path()).args(flags)).finish();
-            if outcome.status.success() || (!when_done.is_empty() && outcome.output().contains(when_done)) {
+            if outcome.status.success() || already_done.is_some_and(|text| outcome.output().contains(text)) {
                 return outcome;
             }
             println!("{}", outcome.output());
@@ -180,14 +196,14 @@ impl Soak {
     }
 
     fn catch_up(&self) {
-        self.insist(&["run"], &["--until-caught-up", "--listen", "off"], "");
+        self.run_until_done(&["run"], &["--until-caught-up", "--listen", "off"], None);
     }
 
-    /// Restarts the instances with the present file, one after the other. Those that had stopped for a person start afresh.
+    /// Kills and restarts each worker in turn, with the current file. This also restarts a failed connector.
     fn deploy(&mut self) {
-        self.rig.file.tail = sections(&self.rig, self.operator.tables());
-        for at in 0..2 {
-            self.bridges[at] = self.rig.spawn();
+        self.rig.file.tail = outbox_sections(&self.rig, self.operator.tables());
+        for bridge in &mut self.bridges {
+            *bridge = self.rig.spawn();
         }
     }
 
@@ -196,39 +212,45 @@ impl Soak {
         self.rig.file.tail.clear();
         self.bridges = [self.rig.spawn(), self.rig.spawn()];
         self.write("risky", key, "NULL");
-        self.bridges.iter().for_each(|bridge| bridge.wait_for_log("source-missing"));
+        for bridge in &self.bridges {
+            bridge.wait_for_log("source-missing");
+        }
         self.deploy();
     }
 
-    /// The rows that are written while the source is out are published when it comes back.
+    /// Removes the outbox `side`, or adds it again. A row that was written while it was removed must be published.
     fn toggle_side(&mut self) {
         self.operator.has_side = !self.operator.has_side;
         if self.operator.has_side {
             self.write("side", "absent", "NULL");
-            self.rig.file.tail = sections(&self.rig, self.operator.tables());
-            self.insist(&["recover"], &["--from-table", "--yes"], "");
+            self.rig.file.tail = outbox_sections(&self.rig, self.operator.tables());
+            self.run_until_done(&["recover"], &["--from-table", "--yes"], None);
             self.deploy();
         } else {
             self.catch_up();
-            self.insist(&["sources", "remove"], &["--table", "side", "--yes"], "");
+            self.run_until_done(&["sources", "remove"], &["--table", "side", "--yes"], None);
             self.deploy();
             self.catch_up();
         }
     }
 
-    /// Adopting repeats what the slot was not told of, so the connector first comes to a clean stop.
+    /// Deletes the checkpoint, and continues from the slot's position.
+    ///
+    /// That would repeat any event that was published but not confirmed to the slot. So this first brings
+    /// the slot up to the checkpoint.
     fn adopt_slot(&mut self) {
-        self.restart_broker();
-        wait_for("every replica to be in sync", || self.rig.kafka.is_in_sync());
-        self.bridges.iter().for_each(|bridge| bridge.signal(libc::SIGKILL));
-        wait_for("the slot to stand at the checkpoint", || {
+        self.restore_kafka();
+        for bridge in &self.bridges {
+            bridge.signal(libc::SIGKILL);
+        }
+        wait_for("the slot to reach the checkpoint", || {
             self.catch_up();
             self.rig.wait_for_free_slot();
-            let status = self.insist(&["status"], &["--json"], "").json();
+            let status = self.run_until_done(&["status"], &["--json"], None).json();
             status["checkpoint_lsn"] == status["slot"]["confirmed_lsn"]
         });
         self.rig.kafka.delete_topic(&self.rig.checkpoint_topic());
-        self.insist(&["recover"], &["--adopt-slot", "--yes"], "has a checkpoint");
+        self.run_until_done(&["recover"], &["--adopt-slot", "--yes"], Some("has a checkpoint"));
         self.deploy();
     }
 
@@ -238,37 +260,44 @@ impl Soak {
         let mut position = None;
         wait_for("the connector to stop at the bad row", || {
             let logs = self.bridges.iter().map(Bridge::log).collect::<String>();
+            // The fault suggests a command that names the event by its position, which has 55 characters.
             position =
                 logs.split_once("--dead-letter ").and_then(|(_, rest)| rest.get(..55).map(str::to_owned));
             position.is_some()
         });
-        self.insist(
+        self.run_until_done(
             &["recover"],
             &["--dead-letter", &position.unwrap(), "--yes"],
-            "no event at that position",
+            Some("no event at that position"),
         );
         self.deploy();
-        self.decide(Action::Retry, ("side", key), &id);
+        self.retry_or_discard(Action::Retry, "side", key, &id);
     }
 
-    /// Decides as soon as the dead letter shows, and kills the instance right after.
-    fn decide(&mut self, action: Action, (table, key): (&'static str, &str), id: &str) {
+    /// Retries or discards a dead letter as soon as it is stored, and kills the workers right afterwards.
+    fn retry_or_discard(&mut self, action: Action, table: &'static str, key: &str, id: &str) {
         let sql = format!("SELECT count(*) FROM outfall.dead_letters WHERE id = '{id}'");
         wait_for("the dead letter", || self.rig.pg.number(&sql) > 0);
         if let Action::Discard = action {
-            self.insist(&["dead-letters", "discard"], &["--id", id, "--yes"], "no dead letter");
+            self.run_until_done(&["dead-letters", "discard"], &["--id", id, "--yes"], Some("no dead letter"));
             self.operator.expected.get_mut(&(table, key.into())).unwrap().retain(|known| known != id);
         } else {
-            self.insist(&["dead-letters", "retry"], &["--id", id, "--set", "metadata={}"], "no dead letter");
+            self.run_until_done(
+                &["dead-letters", "retry"],
+                &["--id", id, "--set", "metadata={}"],
+                Some("no dead letter"),
+            );
         }
         self.deploy();
     }
 
     fn replay(&mut self, key: &str) {
-        (0..3).for_each(|_| drop(self.write("risky", key, "NULL")));
+        for _ in 0..3 {
+            self.write("risky", key, "NULL");
+        }
         self.catch_up();
-        // A command that a fault cuts off may still have queued its replay, so the audit says which there are.
-        self.insist(&["replay"], &["--key", key, "--yes"], "");
+        // An interrupted attempt may still have queued a replay, so the ids are read from the audit table.
+        self.run_until_done(&["replay"], &["--key", key, "--yes"], None);
         let sql = format!(
             "SELECT record::json #>> '{{details,replay,id}}' FROM outfall.audit WHERE record::json #>> '{{details,key}}' = '{key}'"
         );
