@@ -1,4 +1,4 @@
-//! Bar charts side by side, as SVG. They are too plain to be worth a plotting library.
+//! Draws bar charts side by side, as SVG. The charts are too simple to need a plotting library.
 
 use crate::report::{Sample, short};
 
@@ -7,9 +7,12 @@ const PANEL_WIDTH: usize = 230;
 const LONGEST_BAR: f64 = 165.0;
 const ROW_HEIGHT: usize = 28;
 
-/// Each panel has a title, and a sample for each name. A bar is the median, and its line the spread.
+/// Draws one chart for each panel. A panel is a title, and one sample for each of `names`.
+///
+/// A bar shows the sample's median. The line on it runs from the lowest result to the highest.
 pub fn bars(names: &[&str], panels: &[(&str, Vec<&Sample>)]) -> String {
-    let (width, height) = (LABEL_WIDTH + PANEL_WIDTH * panels.len(), ROW_HEIGHT * (names.len() + 1) + 14);
+    let width = LABEL_WIDTH + PANEL_WIDTH * panels.len();
+    let height = ROW_HEIGHT * (names.len() + 1) + 14;
     let mut svg = format!(
         "<svg xmlns='http://www.w3.org/2000/svg' width='{width}' height='{height}' font-family='sans-serif' font-size='13'>\n\
          <rect width='100%' height='100%' fill='white'/>\n"
@@ -20,12 +23,12 @@ pub fn bars(names: &[&str], panels: &[(&str, Vec<&Sample>)]) -> String {
     }
     for (column, (title, samples)) in panels.iter().enumerate() {
         let left = (LABEL_WIDTH + PANEL_WIDTH * column) as f64;
-        let scale =
-            LONGEST_BAR / samples.iter().map(|sample| sample.quantile(1.0)).fold(f64::MIN_POSITIVE, f64::max);
+        let largest = samples.iter().map(|sample| sample.quantile(1.0)).fold(f64::MIN_POSITIVE, f64::max);
+        let scale = LONGEST_BAR / largest;
         svg += &format!("<text x='{left}' y='22' font-weight='bold'>{title}</text>\n");
         for (row, (sample, name)) in samples.iter().zip(names).enumerate() {
-            let (y, colour) =
-                (baseline(row), if name.starts_with("Outfall") { "#1f78b4" } else { "#b0b0b0" });
+            let y = baseline(row);
+            let colour = if name.starts_with("Outfall") { "#1f78b4" } else { "#b0b0b0" };
             let [least, most] = [0.0, 1.0].map(|share| left + sample.quantile(share) * scale);
             svg += &format!(
                 "<rect x='{left}' y='{}' width='{:.1}' height='18' fill='{colour}'/><path d='M{least:.1} {}H{most:.1}' stroke='black'/>\

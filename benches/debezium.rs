@@ -1,10 +1,11 @@
-//! Debezium on a Kafka Connect worker, exactly once.
+//! Runs Debezium on a Kafka Connect worker with exactly-once delivery, to compare Outfall with it.
 
 use serde_json::{Value, json};
 
 pub use crate::rig::is_streaming;
 use crate::rig::{Connect, Kafka, Postgres, STRING_CONVERTER, wait_for};
 
+/// Connector options that override Debezium's defaults.
 pub type Tuning = &'static [(&'static str, &'static str)];
 
 pub const FOR_THROUGHPUT: Tuning = &[
@@ -17,7 +18,7 @@ pub const FOR_THROUGHPUT: Tuning = &[
 ];
 pub const FOR_LATENCY: Tuning = &[("poll.interval.ms", "5")];
 
-/// Its slot is `name`, and so is the start of its topics.
+/// A connector's config, with `name` as its slot and topic prefix. `more` is a JSON object of further options.
 pub fn config(name: &str, pg: &Postgres, tuning: Tuning, more: Value) -> Value {
     let mut config = json!({
         "connector.class": "io.debezium.connector.postgresql.PostgresConnector",
@@ -33,11 +34,16 @@ pub fn config(name: &str, pg: &Postgres, tuning: Tuning, more: Value) -> Value {
         "publication.autocreate.mode": "disabled",
         "snapshot.mode": "no_data",
     });
-    tuning.iter().for_each(|(key, value)| config[key] = json!(value));
-    more.as_object().unwrap().iter().for_each(|(key, value)| config[key] = value.clone());
+    for (key, value) in tuning {
+        config[key] = json!(value);
+    }
+    for (key, value) in more.as_object().unwrap() {
+        config[key] = value.clone();
+    }
     config
 }
 
+/// A Kafka Connect worker.
 pub struct Worker(pub Connect);
 
 impl Worker {
@@ -49,7 +55,7 @@ impl Worker {
         self.0.pid()
     }
 
-    /// An outbox connector. Returns once it streams.
+    /// Adds an outbox connector, and waits until it is streaming.
     pub fn add(&self, name: &str, pg: &Postgres, publication: &str, tuning: Tuning) {
         let router = json!({
             "publication.name": publication,
@@ -62,7 +68,7 @@ impl Worker {
         self.0.api.add(name, &config(name, pg, tuning, router), pg, name);
     }
 
-    /// Returns once it has let go of its slot.
+    /// Stops a connector, and waits until it has released its slot.
     pub fn stop(&self, name: &str, pg: &Postgres) {
         self.0.api.order(name, "stop");
         wait_for("Debezium to stop", || !is_streaming(&mut pg.client(), name));

@@ -1,46 +1,65 @@
-//! A consumer of each kit on a backlog, against the same handler on the bare client.
+//! The overhead of the sandbox gate: each kit's consumer, compared with the same handler on a bare Kafka client.
 
 use crate::backlog::{self, Backlog, PARTITIONS, USUAL};
 use crate::report::{Report, Sample, rounds};
-use crate::rig::{Kit, RouteMap};
+use crate::rig::{Kit, Rig, RouteMap};
 
 const ROWS: u64 = USUAL.rows;
+/// The consumer does not time the first fifth of its records.
+const TIMED_SHARE: f64 = 0.8;
 
 pub fn compare(report: &mut Report) {
-    report.row(["Records", "Kit", "Plain, thousands a second", "Gated"]);
+    report.row(["Records", "Kit", "Plain, thousand records a second", "Gated, thousand records a second"]);
     for (name, is_tagged, target) in [("untagged", false, 0.9), ("tagged", true, 0.8)] {
         let rig = backlog::rig();
-        let (map, bridge) = (RouteMap::start(&rig, PARTITIONS, 1, &[]), rig.start());
-        // The baseline owns every record, so that both consumers do the same work.
-        (0..20).for_each(|number| drop(map.create(&format!("pr-{number}"), &format!("other{number}"))));
+        let map = RouteMap::start(&rig, PARTITIONS, 1, &[]);
+        let bridge = rig.start();
+        // No record has the routing key of one of these sandboxes. So the baseline owns every record, and both
+        // consumers do the same work.
+        for number in 0..20 {
+            map.create(&format!("pr-{number}"), &format!("other{number}"));
+        }
         let metadata = "jsonb_build_object('baggage', 'tenant=acme,routing-key=k' || n % 100)";
         Backlog { rows_per_transaction: ROWS, metadata_share: f64::from(is_tagged), metadata, ..USUAL }
             .write(&rig.pg);
         rig.catch_up();
         drop(bridge);
         for (kit, rows) in [(Kit::Rust, ROWS), (Kit::Python, ROWS / 4), (Kit::Java, ROWS)] {
-            let mut rates = [Sample::default(), Sample::default()];
-            for number in 0..2 * rounds(7) {
-                let (is_gated, group, count) =
-                    ((number + number / 2) % 2, format!("{}-{kit:?}-{number}", rig.name), rows.to_string());
-                let variables =
-                    [("DRIVER_COUNT", &*count), ("OUTFALL_SERVICE", &rig.name), ("DRIVER_GATE", "none")];
-                let finished = map
-                    .consume_as(kit, [&group, &map.topic, ""], &variables[..3 - is_gated])
-                    .process
-                    .finish()
-                    .succeeds();
-                rates[is_gated]
-                    .0
-                    .push(0.8 * rows as f64 / finished.stdout.trim().parse::<f64>().unwrap() / 1000.0);
-            }
-            let [plain, gated] = rates;
+            let Rates { plain, gated } = measure(&rig, &map, kit, rows);
             report.row([name, &format!("{kit:?}"), &plain.spread(), &gated.spread()]);
+            let ratios = Sample(gated.0.iter().zip(&plain.0).map(|(gated, plain)| gated / plain).collect());
             report.at_least(
-                &format!("{kit:?}, {name}: gated over plain"),
-                Sample(gated.0.iter().zip(&plain.0).map(|(gated, plain)| gated / plain).collect()).median(),
+                &format!("{kit:?}, {name}, gated throughput relative to plain"),
+                ratios.median(),
                 target,
             );
         }
     }
+}
+
+/// Thousands of records a second, with one reading for each round.
+#[derive(Default)]
+struct Rates {
+    plain: Sample,
+    gated: Sample,
+}
+
+/// Runs a plain and a gated consumer in each round, and alternates which of them goes first.
+fn measure(rig: &Rig, map: &RouteMap<'_>, kit: Kit, rows: u64) -> Rates {
+    let mut rates = Rates::default();
+    let count = rows.to_string();
+    for number in 0..2 * rounds(7) {
+        let round = number / 2;
+        let is_gated = (number + round) % 2 == 1;
+        let group = format!("{}-{kit:?}-{number}", rig.name);
+        let mut variables = vec![("DRIVER_COUNT", &*count), ("OUTFALL_SERVICE", &rig.name)];
+        if !is_gated {
+            variables.push(("DRIVER_GATE", "none"));
+        }
+        let finished = map.consume_as(kit, [&group, &map.topic, ""], &variables).process.finish().succeeds();
+        let seconds: f64 = finished.stdout.trim().parse().unwrap();
+        let sample = if is_gated { &mut rates.gated } else { &mut rates.plain };
+        sample.0.push(TIMED_SHARE * rows as f64 / seconds / 1000.0);
+    }
+    rates
 }

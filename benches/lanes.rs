@@ -1,4 +1,4 @@
-//! Each kit's processor on one partition, with a handler that takes 5 ms.
+//! How each kit's processor scales from 1 to 32 concurrent handlers, on one partition. A handler takes 5 ms.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -12,48 +12,52 @@ const KEYS: usize = 1000;
 const RECORDS_PER_WORKER: usize = 1000;
 
 pub fn compare(report: &mut Report) {
-    report.row(["Kit", "1 worker, records a second", "32 workers"]);
+    report.row(["Kit", "1 worker, records a second", "32 workers, records a second"]);
     let rig = Rig::new();
     for kit in [Kit::Rust, Kit::Python, Kit::Java] {
-        let mut rates = [Sample::default(), Sample::default()];
+        let mut serial = Sample::default();
+        let mut parallel = Sample::default();
         for round in 0..rounds(3) {
-            for (rates, workers) in rates.iter_mut().zip([1, 32]) {
-                rates.0.push(rate(&rig, kit, workers, round));
-            }
+            serial.0.push(records_per_second(&rig, kit, 1, round));
+            parallel.0.push(records_per_second(&rig, kit, 32, round));
         }
-        report.row([format!("{kit:?}"), rates[0].spread(), rates[1].spread()]);
-        report.at_least(
-            &format!("{kit:?}: 32 workers over one"),
-            rates[1].median() / rates[0].median(),
-            15.0,
-        );
+        report.row([format!("{kit:?}"), serial.spread(), parallel.spread()]);
+        let speed_up = parallel.median() / serial.median();
+        report.at_least(&format!("{kit:?}, throughput of 32 workers relative to 1"), speed_up, 15.0);
     }
 }
 
-/// From the first record that is handled to the last.
-fn rate(rig: &Rig, kit: Kit, workers: usize, round: usize) -> f64 {
+/// Times a processor from the first record that it handles to the last, and checks the order of each key.
+fn records_per_second(rig: &Rig, kit: Kit, workers: usize, round: usize) -> f64 {
     let mut bank = Bank::new(rig, &format!("{kit:?}-{workers}-{round}"), 1, json!({ "workers": workers }));
-    (bank.setup["database"], bank.setup["nap_ms"]) = (Value::Null, json!(5));
-    let (count, mut bytes) = (workers * RECORDS_PER_WORKER, 0);
+    bank.setup["database"] = Value::Null;
+    bank.setup["nap_ms"] = json!(5);
+    let count = workers * RECORDS_PER_WORKER;
+    // The handler appends one line to a file for each record, so the file's size shows its progress.
+    let mut final_size = 0;
     for offset in 0..count {
         let key = format!("k{}", fastrand::usize(..KEYS));
         bank.send(Some(&key), "{}", 0, &[]);
-        bytes += format!("0 {offset} {key}\n").len() as u64;
+        final_size += format!("0 {offset} {key}\n").len() as u64;
     }
     bank.flush();
-    let (driver, started) = (bank.start(kit), Instant::now());
-    let [first, last] = [1, bytes].map(|size| {
+    let driver = bank.start(kit);
+    let started = Instant::now();
+    let wait_for_size = |size| {
         while std::fs::metadata(&driver.output).map_or(0, |file| file.len()) < size {
             assert!(started.elapsed() < crate::backlog::TIMEOUT);
             std::thread::sleep(Duration::from_millis(2));
         }
         Instant::now()
-    });
-    let (handled, mut latest) = (Driver::read(&driver.output), HashMap::new());
+    };
+    let first = wait_for_size(1);
+    let last = wait_for_size(final_size);
+    let handled = Driver::read(&driver.output);
     assert_eq!(handled.len(), count);
-    assert!(
-        handled.into_iter().all(|(_, offset, key)| latest.insert(key, offset) < Some(offset)),
-        "order was not kept"
-    );
+    let mut last_offsets = HashMap::new();
+    for (_, offset, key) in handled {
+        let previous = last_offsets.insert(key, offset);
+        assert!(previous < Some(offset), "a key's records were handled out of order");
+    }
     count as f64 / (last - first).as_secs_f64()
 }

@@ -1,4 +1,4 @@
-//! How much of a broker's produce quota becomes committed events. Only payload bytes count.
+//! Measures how much of a broker's produce quota Outfall turns into committed events. Only payload bytes count.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
@@ -20,6 +20,7 @@ enum Load {
     FastAtFirst,
 }
 
+/// Each case's label, its lines for the `[kafka]` section, and its load.
 const CASES: [(&str, &str, Load); 6] = [
     ("Exactly once", "", Load::SmallTransactions),
     ("At least once", AT_LEAST_ONCE, Load::SmallTransactions),
@@ -29,18 +30,21 @@ const CASES: [(&str, &str, Load); 6] = [
     ("Quota begins mid-run, at least once", AT_LEAST_ONCE, Load::FastAtFirst),
 ];
 
-/// Inserts copies of the rows of `noise`. A payload repeats only beyond the reach of compression.
+/// Inserts `transactions` transactions of `rows` rows each, with random payloads from the table `noise`.
+///
+/// A payload repeats only in a later call, which is too far away for compression to benefit.
 fn insert(rig: &Rig, transactions: u64, rows: u64) {
-    let insert = |number| {
+    let transaction = |number| {
         let first = number * rows;
         format!(
             "BEGIN; INSERT INTO outbox (aggregateid, payload)
              SELECT 'k' || n % 7, payload FROM noise WHERE n > {first} AND n <= {first} + {rows}; COMMIT;"
         )
     };
-    rig.pg.execute(&(0..transactions).map(insert).collect::<String>());
+    rig.pg.execute(&(0..transactions).map(transaction).collect::<String>());
 }
 
+/// Creates a case's database, and writes its backlog if it has one.
 fn prepare(kafka: &'static Kafka, mode: &str, load: Load) -> Rig {
     let mut rig = Rig::on(Postgres::new(&[]), kafka);
     // Each client id has a quota of its own.
@@ -63,8 +67,16 @@ fn prepare(kafka: &'static Kafka, mode: &str, load: Load) -> Rig {
     rig
 }
 
-/// The seconds until `EVENTS` more events are committed, and the runs that failed.
-fn measure(rig: &Rig, running: Option<Bridge>) -> (f64, usize) {
+struct Measurement {
+    seconds: f64,
+    /// The number of faults in the worker's log.
+    failed_runs: usize,
+}
+
+/// Times the publishing of `EVENTS` more events.
+///
+/// If a worker is already `running`, this inserts the events. Otherwise it starts a worker on the backlog.
+fn measure(rig: &Rig, running: Option<Bridge>) -> Measurement {
     let began = Instant::now();
     let before = running.as_ref().map_or(0, Bridge::published);
     if running.is_some() {
@@ -72,13 +84,17 @@ fn measure(rig: &Rig, running: Option<Bridge>) -> (f64, usize) {
     }
     let bridge = running.unwrap_or_else(|| rig.spawn());
     wait_within(Duration::from_secs(600), "the events", || bridge.published() >= before + EVENTS);
-    (began.elapsed().as_secs_f64(), bridge.log().matches("code=\"").count())
+    Measurement {
+        seconds: began.elapsed().as_secs_f64(),
+        failed_runs: bridge.log().matches("code=\"").count(),
+    }
 }
 
 pub fn share(report: &mut Report) {
     let kafka = Kafka::cluster(1);
     let rigs = CASES.map(|(_, mode, load)| (prepare(kafka, mode, load), load));
     let running = rigs.each_ref().map(|(rig, load)| (*load == Load::FastAtFirst).then(|| rig.start()));
+    // Keep the running workers busy at full speed until the quota is set.
     let has_quota = AtomicBool::new(false);
     thread::scope(|scope| {
         for (rig, _) in rigs.iter().filter(|(_, load)| *load == Load::FastAtFirst) {
@@ -93,15 +109,17 @@ pub fn share(report: &mut Report) {
         has_quota.store(true, SeqCst);
     });
     report.row(["Case", "Seconds", "Share of the quota", "Failed runs"]);
+    // All cases run at the same time.
     thread::scope(|scope| {
-        let start = |((rig, _), running)| scope.spawn(move || measure(rig, running));
-        let measurements: Vec<_> =
-            rigs.iter().map(|(rig, load)| (rig, load)).zip(running).map(start).collect();
+        let mut measurements = Vec::new();
+        for ((rig, _), running) in rigs.iter().zip(running) {
+            measurements.push(scope.spawn(move || measure(rig, running)));
+        }
         for ((name, ..), measurement) in CASES.iter().zip(measurements) {
-            let (seconds, failed_runs) = measurement.join().unwrap();
+            let Measurement { seconds, failed_runs } = measurement.join().unwrap();
             let share = (EVENTS * PAYLOAD_BYTES) as f64 / seconds / f64::from(QUOTA_BYTES_PER_SECOND);
             report.row([name.to_string(), short(seconds), short(share), failed_runs.to_string()]);
-            report.at_least(name, share, 0.8);
+            report.at_least(&format!("{name}, share of the quota"), share, 0.8);
         }
     });
     kafka.stop(0, libc::SIGKILL);

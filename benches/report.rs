@@ -1,13 +1,22 @@
-//! One benchmark's figures and verdicts, as Markdown.
+//! Collects a benchmark's figures, compares them with their targets, and prints them as Markdown.
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/performance.md");
 
+/// The results of one benchmark.
 #[derive(Default)]
 pub struct Report {
-    /// The first is the heading.
+    /// The rows of the table. The first row is its heading.
     rows: Vec<Vec<String>>,
-    verdicts: Vec<(String, bool)>,
+    verdicts: Vec<Verdict>,
+    /// An SVG image, which [`Report::write`] saves as `docs/performance.svg`.
     pub chart: Option<String>,
+}
+
+/// One figure, compared with its target.
+struct Verdict {
+    /// A Markdown list item.
+    line: String,
+    is_met: bool,
 }
 
 impl Report {
@@ -15,26 +24,28 @@ impl Report {
         self.rows.push(cells.into_iter().map(|cell| cell.to_string()).collect());
     }
 
-    pub fn at_most(&mut self, what: &str, figure: f64, target: f64) {
-        self.judge(what, figure, "most", target, figure <= target);
+    /// Records a figure that must not exceed `target`.
+    pub fn at_most(&mut self, label: &str, figure: f64, target: f64) {
+        self.add_verdict(label, figure, "at most", target, figure <= target);
     }
 
-    pub fn at_least(&mut self, what: &str, figure: f64, target: f64) {
-        self.judge(what, figure, "least", target, figure >= target);
+    /// Records a figure that must reach `target`.
+    pub fn at_least(&mut self, label: &str, figure: f64, target: f64) {
+        self.add_verdict(label, figure, "at least", target, figure >= target);
     }
 
-    fn judge(&mut self, what: &str, figure: f64, bound: &str, target: f64, is_met: bool) {
-        let verdict = if is_met { "met" } else { "**missed**" };
-        self.verdicts.push((
-            format!("- {what}: {}. Target: at {bound} {}, {verdict}.\n", short(figure), short(target)),
-            is_met,
-        ));
+    fn add_verdict(&mut self, label: &str, figure: f64, bound: &str, target: f64, is_met: bool) {
+        let result = if is_met { "met" } else { "**missed**" };
+        let line = format!("- {label}: {}. Target: {bound} {}, {result}.\n", short(figure), short(target));
+        self.verdicts.push(Verdict { line, is_met });
     }
 
+    /// Whether any figure missed its target.
     pub fn has_miss(&self) -> bool {
-        self.verdicts.iter().any(|(_, is_met)| !is_met)
+        self.verdicts.iter().any(|verdict| !verdict.is_met)
     }
 
+    /// The table, if there is one, followed by the list of verdicts.
     pub fn markdown(&self) -> String {
         let mut lines: Vec<_> =
             self.rows.iter().map(|cells| format!("| {} |\n", cells.join(" | "))).collect();
@@ -42,33 +53,38 @@ impl Report {
             lines.insert(1, format!("|{}\n", "---|".repeat(heading.len())));
             lines.push("\n".into());
         }
-        lines.iter().chain(self.verdicts.iter().map(|(line, _)| line)).map(|line| &**line).collect()
+        lines.extend(self.verdicts.iter().map(|verdict| verdict.line.clone()));
+        lines.concat()
     }
 
-    /// Replaces what stands between the page's two marks for this benchmark.
+    /// Replaces the text between `<!-- bench NAME -->` and `<!-- end -->` in `docs/performance.md`.
     pub fn write(&self, name: &str) {
-        let (page, mark) = (std::fs::read_to_string(PAGE).unwrap(), format!("<!-- bench {name} -->\n"));
-        let (before, rest) = page.split_once(&mark).expect("the benchmark's mark in the page");
-        let after = &rest[rest.find("<!-- end -->").expect("the closing mark")..];
-        std::fs::write(PAGE, format!("{before}{mark}\n{}\n{after}", self.markdown())).unwrap();
+        let page = std::fs::read_to_string(PAGE).unwrap();
+        let marker = format!("<!-- bench {name} -->\n");
+        let (before, rest) = page.split_once(&marker).expect("the benchmark's marker in the page");
+        let after = &rest[rest.find("<!-- end -->").expect("the closing marker")..];
+        std::fs::write(PAGE, format!("{before}{marker}\n{}\n{after}", self.markdown())).unwrap();
         if let Some(chart) = &self.chart {
             std::fs::write(PAGE.replace(".md", ".svg"), chart).unwrap();
         }
     }
 }
 
-/// Three digits that count, and no zeros after them.
+/// Formats a figure with three significant digits and no trailing zeros, such as `0.296`, `7.9` or `108`.
+///
+/// All digits before the decimal point are kept, and at most four after it.
 pub fn short(figure: f64) -> String {
     let decimals = (2.0 - figure.abs().log10().floor()).clamp(0.0, 4.0) as usize;
     let text = format!("{figure:.decimals$}");
     if decimals > 0 { text.trim_end_matches('0').trim_end_matches('.').into() } else { text }
 }
 
-/// Several readings of one thing.
+/// Repeated measurements of one quantity.
 #[derive(Clone, Default)]
 pub struct Sample(pub Vec<f64>);
 
 impl Sample {
+    /// The measurement nearest to a quantile. A `share` of 0 gives the lowest, and 1 the highest.
     pub fn quantile(&self, share: f64) -> f64 {
         let mut sorted = self.0.clone();
         sorted.sort_by(f64::total_cmp);
@@ -79,14 +95,14 @@ impl Sample {
         self.quantile(0.5)
     }
 
-    /// The median, with the least and the most.
+    /// Formats the median with the lowest and highest measurements, such as `6.15 (6.08–7.9)`.
     pub fn spread(&self) -> String {
-        let [middle, least, most] = [0.5, 0.0, 1.0].map(|share| short(self.quantile(share)));
-        if least == most { middle } else { format!("{middle} ({least}–{most})") }
+        let [median, lowest, highest] = [0.5, 0.0, 1.0].map(|share| short(self.quantile(share)));
+        if lowest == highest { median } else { format!("{median} ({lowest}–{highest})") }
     }
 }
 
-/// `BENCH_ROUNDS` overrides it, for a quick look.
+/// The number of rounds to run: `usual`, unless the environment variable `BENCH_ROUNDS` is set.
 pub fn rounds(usual: usize) -> usize {
     std::env::var("BENCH_ROUNDS").map_or(usual, |rounds| rounds.parse().expect("BENCH_ROUNDS"))
 }

@@ -1,6 +1,7 @@
-//! An ordinary table's changes and its snapshot, as envelopes in JSON without schemas.
+//! Measures publishing an ordinary table's changes and its snapshot, as change envelopes in JSON without schemas.
 //!
-//! The clock stops at a row of the table `zmark`, which is written last, or read last.
+//! The clock stops at a marker row in the table `zmark`. That row is written after the changes. In a snapshot,
+//! the table is read last.
 
 use std::collections::BTreeMap;
 
@@ -18,11 +19,40 @@ const NAMES: [&str; 2] = ["Outfall", "Debezium, tuned"];
 const TABLES: &str = "
     CREATE TABLE orders (id bigint PRIMARY KEY, customer uuid, state text, items int, total numeric(12, 2), placed timestamptz, note text);
     CREATE TABLE zmark (id serial PRIMARY KEY); CREATE PUBLICATION shared FOR TABLE orders, zmark";
-const MARK: &str = "INSERT INTO zmark DEFAULT VALUES";
+const INSERT_MARKER: &str = "INSERT INTO zmark DEFAULT VALUES";
 
-/// For each `op`, the count of its records and the sum of their ids. `-` is a tombstone.
-type Tally = BTreeMap<char, (u64, u64)>;
+/// The totals for each `op` of the envelope. The key `-` stands for tombstones.
+type Tally = BTreeMap<char, Totals>;
 
+#[derive(Debug, Default, PartialEq)]
+struct Totals {
+    count: u64,
+    id_sum: u64,
+}
+
+impl Totals {
+    fn of(ids: impl Iterator<Item = u64>) -> Totals {
+        let mut totals = Totals::default();
+        for id in ids {
+            totals.add(id);
+        }
+        totals
+    }
+
+    fn add(&mut self, id: u64) {
+        self.count += 1;
+        self.id_sum += id;
+    }
+}
+
+/// What a run publishes.
+#[derive(Clone, Copy, PartialEq)]
+enum Work {
+    Changes,
+    Snapshot,
+}
+
+/// The SQL that inserts the orders with ids from `first` to `last`, which are SQL expressions.
 fn insert(first: &str, last: &str) -> String {
     format!(
         "INSERT INTO orders SELECT n, gen_random_uuid(), 'placed', n % 9, random() * 1000, clock_timestamp(), \
@@ -30,27 +60,28 @@ fn insert(first: &str, last: &str) -> String {
     )
 }
 
-fn tally_of(ids: impl Iterator<Item = u64>) -> (u64, u64) {
-    ids.fold((0, 0), |(count, sum), id| (count + 1, sum + id))
-}
-
-/// Each transaction has 60 inserts, 30 updates and 10 deletes.
+/// Measures a backlog of changes. Each transaction has 60 inserts, 30 updates and 10 deletes.
 pub fn changes(report: &mut Report) {
-    let (mut rig, rounds) = (backlog::rig(), rounds(3));
+    let mut rig = backlog::rig();
+    let rounds = rounds(3);
     let worker = Worker::start(rig.kafka);
     rig.pg.execute(TABLES);
-    let runs = runs(&rig, Some(&worker), rounds);
+    let runs = plan_runs(&rig, Some(&worker), rounds);
+    // Create every run's slot before the backlog is written, so that all runs read the same WAL.
     for run in &runs {
-        run.enter(&mut rig, false);
+        run.configure_rig(&mut rig, Work::Changes);
         run.create_topics(&rig);
         match run.worker {
-            Some(worker) => worker.0.api.add(&run.name, &run.config(&rig, "no_data"), &rig.pg, &run.name),
+            Some(worker) => {
+                worker.0.api.add(&run.name, &run.debezium_config(&rig, "no_data"), &rig.pg, &run.name)
+            }
             None => drop(rig.catch_up()),
         }
     }
-    rig.pg.execute(MARK);
+    // Let each connector publish one event, and then stop it.
+    rig.pg.execute(INSERT_MARKER);
     for run in &runs {
-        run.enter(&mut rig, false);
+        run.configure_rig(&mut rig, Work::Changes);
         match run.worker {
             Some(worker) => {
                 receive(&follower(rig.kafka, &[run.topic("zmark")], 1, false));
@@ -65,23 +96,27 @@ pub fn changes(report: &mut Report) {
         ROWS / 100 - 1,
         insert("t * 60", "t * 60 + 59")
     ));
-    rig.pg.execute(MARK);
+    rig.pg.execute(INSERT_MARKER);
     rig.pg.execute("CHECKPOINT");
-    let first = |count| tally_of((0..ROWS / 100 * 60).filter(|id| id % 60 < count));
+    // Each transaction inserts 60 ids, updates the first 30 of them, and deletes the first 10.
+    let first = |count| Totals::of((0..ROWS / 100 * 60).filter(|id| id % 60 < count));
     let expected = Tally::from([('c', first(60)), ('u', first(30)), ('d', first(10)), ('-', first(10))]);
-    let figures = turns::take(report, NAMES, rounds, |number| runs[number].time(&mut rig, false, &expected));
-    judge(report, &figures);
+    let figures =
+        turns::take(report, NAMES, rounds, |number| runs[number].time(&mut rig, Work::Changes, &expected));
+    compare_times(report, &figures);
 }
 
+/// Measures the snapshot of a table that already has its rows.
 pub fn snapshot(report: &mut Report) {
-    let figures = snapshots(report, NAMES, ROWS);
-    judge(report, &figures);
+    let figures = measure_snapshots(report, NAMES, ROWS);
+    compare_times(report, &figures);
 }
 
+/// Checks that Outfall's memory use does not grow with the size of the table.
 pub fn large_snapshot(report: &mut Report) {
     report.row(["Rows", "Seconds", "CPU seconds", "Peak MB"]);
     let [small, large] = [1, 10].map(|millions| {
-        let [ours] = snapshots(&mut Report::default(), [NAMES[0]], millions * ROWS);
+        let [ours] = measure_snapshots(&mut Report::default(), [NAMES[0]], millions * ROWS);
         report.row([
             format!("{millions}M"),
             ours.seconds.spread(),
@@ -90,36 +125,43 @@ pub fn large_snapshot(report: &mut Report) {
         ]);
         ours.memory_mb.median()
     });
-    report.at_most("Memory at 10M, over that at 1M", large / small, 1.1);
+    report.at_most("Memory at 10M rows relative to 1M rows", large / small, 1.1);
 }
 
-fn judge(report: &mut Report, [ours, tuned]: &[Figures; 2]) {
-    report.at_most("Time, over tuned Debezium's", ours.seconds.median() / tuned.seconds.median(), 0.5);
+fn compare_times(report: &mut Report, [ours, tuned]: &[Figures; 2]) {
+    report.at_most("Time relative to tuned Debezium", ours.seconds.median() / tuned.seconds.median(), 0.5);
 }
 
-fn snapshots<const N: usize>(report: &mut Report, names: [&str; N], rows: u64) -> [Figures; N] {
-    let (mut rig, rounds) = (backlog::rig(), rounds(3));
+/// Measures snapshots of `rows` rows. `names` has Outfall, optionally followed by Debezium.
+fn measure_snapshots<const N: usize>(report: &mut Report, names: [&str; N], rows: u64) -> [Figures; N] {
+    let mut rig = backlog::rig();
+    let rounds = rounds(3);
     let worker = (N > 1).then(|| Worker::start(rig.kafka));
-    for sql in [TABLES, &insert("1", &rows.to_string()), MARK, "VACUUM ANALYZE", "CHECKPOINT"] {
+    for sql in [TABLES, &insert("1", &rows.to_string()), INSERT_MARKER, "VACUUM ANALYZE", "CHECKPOINT"] {
         rig.pg.execute(sql);
     }
-    let (runs, expected) = (runs(&rig, worker.as_ref(), rounds), Tally::from([('r', tally_of(1..=rows))]));
+    let runs = plan_runs(&rig, worker.as_ref(), rounds);
+    let expected = Tally::from([('r', Totals::of(1..=rows))]);
     turns::take(report, names, rounds, |number| {
         runs[number].create_topics(&rig);
-        runs[number].time(&mut rig, true, &expected)
+        runs[number].time(&mut rig, Work::Snapshot, &expected)
     })
 }
 
+/// One reader's turn in one round.
 struct Run<'a> {
-    /// `None`: it is Outfall's.
+    /// The Kafka Connect worker if the reader is Debezium, or `None` if it is Outfall.
     worker: Option<&'a Worker>,
+    /// The name of the run's connector, which is also the prefix of its topics.
     name: String,
 }
 
-fn runs<'a>(rig: &Rig, worker: Option<&'a Worker>, rounds: usize) -> Vec<Run<'a>> {
-    let run =
-        |(number, at)| Run { worker: worker.filter(|_| at == 1), name: format!("{}_{number}", rig.name) };
-    turns::order(1 + usize::from(worker.is_some()), rounds).map(run).collect()
+/// The runs in the order of their turns. Without a `worker`, all of them are Outfall's.
+fn plan_runs<'a>(rig: &Rig, worker: Option<&'a Worker>, rounds: usize) -> Vec<Run<'a>> {
+    let readers = if worker.is_some() { vec![None, worker] } else { vec![None] };
+    turns::order(readers.len(), rounds)
+        .map(|(number, reader)| Run { worker: readers[reader], name: format!("{}_{number}", rig.name) })
+        .collect()
 }
 
 impl Run<'_> {
@@ -132,14 +174,16 @@ impl Run<'_> {
         rig.kafka.create_topics(&[self.topic("zmark")], 1);
     }
 
-    /// Makes the rig's connector file this run's.
-    fn enter(&self, rig: &mut Rig, backfill: bool) {
+    /// Points the rig's connector file at this run.
+    fn configure_rig(&self, rig: &mut Rig, work: Work) {
+        let backfill = work == Work::Snapshot;
         let section = |table| format!("[[table]]\ntable = '{table}'\nbackfill = {backfill}\n");
-        (rig.name, rig.file.table, rig.file.tail) =
-            (self.name.clone(), String::new(), section("orders") + &section("zmark"));
+        rig.name = self.name.clone();
+        rig.file.table = String::new();
+        rig.file.tail = section("orders") + &section("zmark");
     }
 
-    fn config(&self, rig: &Rig, snapshot_mode: &str) -> serde_json::Value {
+    fn debezium_config(&self, rig: &Rig, snapshot_mode: &str) -> serde_json::Value {
         let more = json!({
             "publication.name": "shared", "table.include.list": "public.orders,public.zmark", "snapshot.mode": snapshot_mode,
             "key.converter": JSON_CONVERTER, "key.converter.schemas.enable": "false",
@@ -148,19 +192,23 @@ impl Run<'_> {
         debezium::config(&self.name, &rig.pg, debezium::FOR_THROUGHPUT, more)
     }
 
-    /// Debezium's clock starts only once it streams, or has made its slot.
-    fn time(&self, rig: &mut Rig, is_snapshot: bool, expected: &Tally) -> Reading {
-        self.enter(rig, is_snapshot);
-        let (marks, mut client) = (follower(rig.kafka, &[self.topic("zmark")], 1, false), rig.pg.client());
-        if !is_snapshot {
-            receive(&marks);
+    /// Measures this run, and checks its records.
+    ///
+    /// Debezium's clock starts only once it is streaming, or, for a snapshot, once it has created its slot.
+    fn time(&self, rig: &mut Rig, work: Work, expected: &Tally) -> Reading {
+        self.configure_rig(rig, work);
+        let markers = follower(rig.kafka, &[self.topic("zmark")], 1, false);
+        let mut client = rig.pg.client();
+        if work == Work::Changes {
+            // Skip the marker that was published before the backlog.
+            receive(&markers);
         }
         let reading = if let Some(worker) = self.worker {
-            if is_snapshot {
+            if work == Work::Snapshot {
                 worker.0.api.must(
                     "PUT",
                     &format!("/connectors/{}/config", self.name),
-                    &self.config(rig, "initial"),
+                    &self.debezium_config(rig, "initial"),
                 );
                 let sql = format!("SELECT FROM pg_replication_slots WHERE slot_name = '{}'", self.name);
                 wait_for("Debezium's slot", || client.execute(&sql, &[]).unwrap() == 1);
@@ -168,9 +216,9 @@ impl Run<'_> {
                 worker.resume(&self.name);
                 wait_for("Debezium to stream", || debezium::is_streaming(&mut client, &self.name));
             }
-            turns::time_debezium(worker, &self.name, rig, &marks)
+            turns::time_debezium(worker, &self.name, rig, &markers)
         } else {
-            turns::time_outfall(rig, &marks)
+            turns::time_outfall(rig, &markers)
         };
         assert_eq!(&self.tally(rig), expected, "{}", self.name);
         rig.kafka.delete_topics(&[self.topic("orders")]);
@@ -181,12 +229,11 @@ impl Run<'_> {
         let mut tally = Tally::new();
         rig.kafka.read(&self.topic("orders"), "read_committed", |record| {
             let key: serde_json::Value = serde_json::from_slice(record.key.as_ref().unwrap()).unwrap();
-            let op = record
-                .value
-                .as_ref()
-                .map_or('-', |_| record.text().split_once("\"op\":\"").unwrap().1.chars().next().unwrap());
-            let (count, sum) = tally.entry(op).or_default();
-            (*count, *sum) = (*count + 1, *sum + key["id"].as_u64().unwrap());
+            let op = match record.value {
+                Some(_) => record.text().split_once("\"op\":\"").unwrap().1.chars().next().unwrap(),
+                None => '-',
+            };
+            tally.entry(op).or_default().add(key["id"].as_u64().unwrap());
         });
         tally
     }

@@ -1,5 +1,8 @@
-//! Readers that do the same work in turns. One round more is run first and not counted, to warm the
-//! JVMs and the page cache.
+//! Lets several readers take turns at the same work, and reports their figures. A reader is a program that reads
+//! from Postgres, such as Outfall or Debezium.
+//!
+//! An extra first round warms up the JVMs and the page cache, and is not counted. A run ends when a consumer
+//! receives the marker event, which is written after the backlog and has a topic of its own.
 
 use rdkafka::consumer::BaseConsumer;
 
@@ -9,6 +12,7 @@ use crate::meter::{Meter, Reading};
 use crate::report::{Report, Sample};
 use crate::rig::Rig;
 
+/// One reader's readings from all counted rounds.
 #[derive(Default)]
 pub struct Figures {
     pub seconds: Sample,
@@ -17,56 +21,66 @@ pub struct Figures {
     pub memory_mb: Sample,
 }
 
-/// Each run's number and its reader. Each round starts with another reader.
+/// Yields each run's number and the index of its reader, including the runs of the warm-up round.
+///
+/// Each round starts with the next reader. For three readers, the order is 0 1 2, 1 2 0, 2 0 1, and so on.
 pub fn order(readers: usize, rounds: usize) -> impl Iterator<Item = (usize, usize)> {
     (0..readers * (rounds + 1)).map(move |number| (number, (number + number / readers) % readers))
 }
 
-/// `run` is given each number of [`order`].
+/// Calls `run` with each run number of [`order`], adds a table to the report, and returns each reader's figures.
 pub fn take<const N: usize>(
     report: &mut Report,
     names: [&str; N],
     rounds: usize,
     mut run: impl FnMut(usize) -> Reading,
 ) -> [Figures; N] {
-    let mut all = names.map(|_| Figures::default());
-    for (number, at) in order(N, rounds) {
-        // SAFETY: it touches no memory. The last run's dirty pages must not be written during this one.
+    let mut all_figures = names.map(|_| Figures::default());
+    for (number, reader) in order(N, rounds) {
+        // Flush the previous run's dirty pages now, so that writing them does not slow this run down.
+        // SAFETY: `sync` takes no arguments and accesses no memory of this process.
         unsafe { libc::sync() };
         let Reading { seconds, cpu_seconds, machine_seconds, memory_mb } = run(number);
+        let round = number / N;
         eprintln!(
-            "round {}: {}: {seconds:.2} s, {cpu_seconds:.2} of {machine_seconds:.2} CPU seconds, {memory_mb:.0} MB",
-            number / N,
-            names[at]
+            "round {round}: {}: {seconds:.2} s, {cpu_seconds:.2} of {machine_seconds:.2} CPU seconds, {memory_mb:.0} MB",
+            names[reader]
         );
-        if number >= N {
-            all[at].seconds.0.push(seconds);
-            all[at].cpu_seconds.0.push(cpu_seconds);
-            all[at].machine_seconds.0.push(machine_seconds);
-            all[at].memory_mb.0.push(memory_mb);
+        if round > 0 {
+            let figures = &mut all_figures[reader];
+            figures.seconds.0.push(seconds);
+            figures.cpu_seconds.0.push(cpu_seconds);
+            figures.machine_seconds.0.push(machine_seconds);
+            figures.memory_mb.0.push(memory_mb);
         }
     }
-    report.row(["Reader", "Seconds", "Its CPU seconds", "The machine's", "Peak MB"]);
-    for (name, of) in names.iter().zip(&all) {
-        let figures = [&of.seconds, &of.cpu_seconds, &of.machine_seconds, &of.memory_mb].map(Sample::spread);
-        report.row([name.to_string()].into_iter().chain(figures));
+    report.row(["Reader", "Seconds", "Reader CPU seconds", "Whole-machine CPU seconds", "Peak MB"]);
+    for (name, figures) in names.iter().zip(&all_figures) {
+        report.row([
+            name.to_string(),
+            figures.seconds.spread(),
+            figures.cpu_seconds.spread(),
+            figures.machine_seconds.spread(),
+            figures.memory_mb.spread(),
+        ]);
     }
-    all
+    all_figures
 }
 
-/// From before its process starts, to the next mark.
-pub fn time_outfall(rig: &Rig, marks: &BaseConsumer) -> Reading {
-    let (meter, bridge) = (Meter::start(), rig.spawn());
-    receive(marks);
+/// Measures Outfall from just before its process starts until the next marker event, and then stops it.
+pub fn time_outfall(rig: &Rig, markers: &BaseConsumer) -> Reading {
+    let meter = Meter::start();
+    let bridge = rig.spawn();
+    receive(markers);
     let reading = meter.read(bridge.pid());
     bridge.terminate().succeeds().never_says("WARN");
     reading
 }
 
-/// From now to the next mark. The connector is stopped then.
-pub fn time_debezium(worker: &Worker, connector: &str, rig: &Rig, marks: &BaseConsumer) -> Reading {
+/// Measures a running Debezium connector from now until the next marker event, and then stops it.
+pub fn time_debezium(worker: &Worker, connector: &str, rig: &Rig, markers: &BaseConsumer) -> Reading {
     let meter = Meter::start_on(worker.pid());
-    receive(marks);
+    receive(markers);
     let reading = meter.read(worker.pid());
     worker.stop(connector, &rig.pg);
     reading
