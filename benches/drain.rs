@@ -42,7 +42,7 @@ impl Reader {
         match self {
             Reader::Outfall => "Outfall",
             Reader::Baseline => "Outfall, baseline build",
-            Reader::UnderAvro => "Outfall, under a contract",
+            Reader::UnderAvro => "Outfall, with a contract",
             Reader::Recvlogical => "pg_recvlogical",
             Reader::Tuned => "Debezium, tuned",
             Reader::Untuned => "Debezium, defaults",
@@ -55,10 +55,10 @@ pub fn usual(report: &mut Report) {
     let all = race(report, USUAL, readers, rounds(5));
     let [ours, plain, tuned, _] = &all;
     let ratio = |figure: fn(&Figures) -> &Sample, other| figure(ours).median() / figure(other).median();
-    report.at_most("Time, over pg_recvlogical's", ratio(|of| &of.seconds, plain), 0.85);
-    report.at_most("Time, over tuned Debezium's", ratio(|of| &of.seconds, tuned), 0.5);
-    report.at_most("CPU, over tuned Debezium's", ratio(|of| &of.cpu_seconds, tuned), 1.0 / 6.0);
-    report.at_most("Memory, over tuned Debezium's", ratio(|of| &of.memory_mb, tuned), 1.0 / 25.0);
+    report.at_most("Time relative to pg_recvlogical", ratio(|of| &of.seconds, plain), 0.85);
+    report.at_most("Time relative to tuned Debezium", ratio(|of| &of.seconds, tuned), 0.5);
+    report.at_most("CPU time relative to tuned Debezium", ratio(|of| &of.cpu_seconds, tuned), 1.0 / 6.0);
+    report.at_most("Memory relative to tuned Debezium", ratio(|of| &of.memory_mb, tuned), 1.0 / 25.0);
     let panel = |title, figure: fn(&Figures) -> &Sample| (title, all.iter().map(figure).collect());
     let panels = [
         panel("Seconds for 1M rows", |of| &of.seconds),
@@ -101,13 +101,13 @@ pub fn many_topics(report: &mut Report) {
 fn variant(report: &mut Report, backlog: Backlog) {
     let [ours, _, tuned] =
         race(report, backlog, [Reader::Outfall, Reader::Recvlogical, Reader::Tuned], rounds(3));
-    report.at_most("Time, over tuned Debezium's", ours.seconds.median() / tuned.seconds.median(), 1.0);
+    report.at_most("Time relative to tuned Debezium", ours.seconds.median() / tuned.seconds.median(), 1.0);
 }
 
 pub fn under_avro(report: &mut Report) {
     let [plain, encoded] = race(report, USUAL, [Reader::Outfall, Reader::UnderAvro], rounds(5));
     report.at_most(
-        "Time under the contract, over that without",
+        "Time with a contract relative to no contract",
         encoded.seconds.median() / plain.seconds.median(),
         1.5,
     );
@@ -130,9 +130,13 @@ pub fn ten_million(report: &mut Report) {
         ]);
         ours
     });
-    report.at_most("Time at 10M, over that at 1M", large.seconds.median() / small.seconds.median(), 11.0);
     report.at_most(
-        "Memory at 10M, over that at 1M",
+        "Time at 10M rows relative to 1M rows",
+        large.seconds.median() / small.seconds.median(),
+        11.0,
+    );
+    report.at_most(
+        "Memory at 10M rows relative to 1M rows",
         large.memory_mb.median() / small.memory_mb.median(),
         1.1,
     );
