@@ -1,4 +1,6 @@
-//! Tests of the real binary on real servers. `scripts/test` fetches the servers and runs these.
+//! Tests of the real binary against real servers. `scripts/test` fetches the servers and runs these tests.
+//!
+//! Each module tests one feature. To write a test, start with the example in `rig/mod.rs`.
 
 mod administrators;
 mod backfill;
@@ -36,7 +38,7 @@ mod postgres_logins;
 mod records;
 mod repairs;
 mod repeats;
-#[allow(dead_code, unused_imports, reason = "the benchmarks use the rest")]
+#[allow(dead_code, unused_imports, reason = "only the benchmarks use some parts of the rig")]
 mod rig;
 mod rights;
 mod sandboxes;

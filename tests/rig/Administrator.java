@@ -19,8 +19,10 @@ import org.apache.kafka.common.resource.ResourceType;
 import org.apache.kafka.tools.AclCommand;
 
 /**
- * Saves starting a JVM for each change. A line of words with tabs between them is `scram`, a mechanism,
- * a user and a password, or else arguments for kafka-acls.sh. It is answered once the broker has the change.
+ * Changes a broker's ACLs and SCRAM users, so that tests need not start a JVM for each change.
+ *
+ * <p>Each line of input is one command, with tabs between its words. It is either {@code scram MECHANISM USER PASSWORD}
+ * or the arguments for kafka-acls.sh. The program prints "done" once the broker has applied the change.
  */
 public final class Administrator {
     private Administrator() {}
@@ -28,22 +30,23 @@ public final class Administrator {
     public static void main(String[] arguments) throws Exception {
         BufferedReader input = new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));
         PrintStream answers = System.out;
+        // AclCommand prints to System.out, which must carry only the answers.
         System.setOut(System.err);
         try (Admin admin = Admin.create(Map.<String, Object>of("bootstrap.servers", arguments[0]))) {
             for (String line = input.readLine(); line != null; line = input.readLine()) {
                 String[] words = line.split("\t");
                 if (words[0].equals("scram")) {
-                    ScramCredentialInfo kind = new ScramCredentialInfo(ScramMechanism.fromMechanismName(words[1]), 4096);
-                    admin.alterUserScramCredentials(List.of(new UserScramCredentialUpsertion(words[2], kind, words[3]))).all().get();
+                    ScramCredentialInfo info = new ScramCredentialInfo(ScramMechanism.fromMechanismName(words[1]), 4096);
+                    admin.alterUserScramCredentials(List.of(new UserScramCredentialUpsertion(words[2], info, words[3]))).all().get();
                 } else {
                     AclCommand.main(words);
                 }
-                // A broker applies changes in order, so once it has a later one it has that one.
-                AclBinding later = new AclBinding(
+                // A broker applies changes in order. Once it shows this later ACL, it has applied the command too.
+                AclBinding marker = new AclBinding(
                         new ResourcePattern(ResourceType.GROUP, UUID.randomUUID().toString(), PatternType.LITERAL),
                         new AccessControlEntry("User:nobody", "*", AclOperation.READ, AclPermissionType.ALLOW));
-                admin.createAcls(List.of(later)).all().get();
-                while (admin.describeAcls(later.toFilter()).values().get().isEmpty()) {
+                admin.createAcls(List.of(marker)).all().get();
+                while (admin.describeAcls(marker.toFilter()).values().get().isEmpty()) {
                     Thread.sleep(2);
                 }
                 answers.println("done");

@@ -2,9 +2,9 @@ import java.util.Map;
 import org.apache.kafka.common.errors.PolicyViolationException;
 import org.apache.kafka.server.policy.CreateTopicPolicy;
 
-/** Refuses a topic that sets its own segment size, as hosted services do. */
+/** Refuses to create a topic that sets its own segment size, as hosted Kafka services do. */
 public final class HostedPolicy implements CreateTopicPolicy {
-    /** The broker makes it. */
+    /** The broker creates this class by reflection. */
     public HostedPolicy() {}
 
     @Override

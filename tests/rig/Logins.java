@@ -27,8 +27,10 @@ import org.apache.kafka.common.security.oauthbearer.OAuthBearerValidatorCallback
 import org.apache.kafka.common.security.plain.PlainAuthenticateCallback;
 
 /**
- * A broker's check of PLAIN passwords and of MSK tokens. Each user's password, or each access key's
- * secret, is in a file of that name. A session token starts with the time at which it expires.
+ * Checks SASL PLAIN passwords and MSK IAM tokens inside the test broker.
+ *
+ * <p>The folder in the JAAS option "folder" has one file for each user or access key id, which holds its secret.
+ * The tests' session tokens start with their expiry time, in Unix seconds.
  */
 public final class Logins implements AuthenticateCallbackHandler {
     private Path folder;
@@ -36,7 +38,7 @@ public final class Logins implements AuthenticateCallbackHandler {
     private record Token(String value, Set<String> scope, long lifetimeMs, String principalName, Long startTimeMs)
             implements OAuthBearerToken {}
 
-    /** The broker makes it. */
+    /** The broker creates this class by reflection. */
     public Logins() {}
 
     @Override
@@ -46,12 +48,13 @@ public final class Logins implements AuthenticateCallbackHandler {
 
     @Override
     public void handle(Callback[] callbacks) throws IOException {
-        Path user = null;
+        Path passwordFile = null;
         for (Callback callback : callbacks) {
             if (callback instanceof NameCallback name) {
-                user = folder.resolve(name.getDefaultName());
+                passwordFile = folder.resolve(name.getDefaultName());
             } else if (callback instanceof PlainAuthenticateCallback plain) {
-                plain.authenticated(Files.exists(user) && Files.readString(user).equals(new String(plain.password())));
+                String password = new String(plain.password());
+                plain.authenticated(Files.exists(passwordFile) && Files.readString(passwordFile).equals(password));
             } else if (callback instanceof OAuthBearerValidatorCallback bearer) {
                 try {
                     bearer.token(verify(bearer.tokenValue()));
@@ -62,6 +65,10 @@ public final class Logins implements AuthenticateCallbackHandler {
         }
     }
 
+    /**
+     * Checks an MSK token, which is a base64 URL signed with AWS Signature Version 4, and throws if it is invalid.
+     * Appends the expiry time of a valid token to the file KEY.expiries, for the tests to read.
+     */
     private Token verify(String token) throws GeneralSecurityException, IOException {
         URI url = URI.create(new String(Base64.getUrlDecoder().decode(token), StandardCharsets.UTF_8));
         Map<String, String> query = new TreeMap<>();
@@ -71,14 +78,16 @@ public final class Logins implements AuthenticateCallbackHandler {
         String signature = query.remove("X-Amz-Signature");
         String agent = query.remove("User-Agent");
         String[] credential = URLDecoder.decode(query.get("X-Amz-Credential"), StandardCharsets.UTF_8).split("/", 2);
+        String accessKeyId = credential[0];
+        String scope = credential[1];
         String sorted = query.entrySet().stream().map(Object::toString).collect(Collectors.joining("&"));
         String request = String.join("\n", "GET", "/", sorted, "host:" + url.getHost(), "", "host", sha256(""));
-        byte[] key = ("AWS4" + Files.readString(folder.resolve(credential[0]))).getBytes(StandardCharsets.UTF_8);
-        for (String part : credential[1].split("/")) {
+        byte[] key = ("AWS4" + Files.readString(folder.resolve(accessKeyId))).getBytes(StandardCharsets.UTF_8);
+        for (String part : scope.split("/")) {
             key = hmac(key, part);
         }
         String date = query.get("X-Amz-Date");
-        byte[] expected = hmac(key, String.join("\n", "AWS4-HMAC-SHA256", date, credential[1], sha256(request)));
+        byte[] expected = hmac(key, String.join("\n", "AWS4-HMAC-SHA256", date, scope, sha256(request)));
         long start = Instant.from(DateTimeFormatter.ofPattern("yyyyMMdd'T'HHmmssX").parse(date)).toEpochMilli();
         long end = start + 1000 * Long.parseLong(query.get("X-Amz-Expires"));
         if (query.containsKey("X-Amz-Security-Token")) {
@@ -86,12 +95,12 @@ public final class Logins implements AuthenticateCallbackHandler {
         }
         if (!HexFormat.of().formatHex(expected).equals(signature) || agent == null || token.contains("=")
                 || end <= System.currentTimeMillis() || !"kafka-cluster%3AConnect".equals(query.get("Action"))
-                || !credential[1].endsWith("/us-east-1/kafka-cluster/aws4_request")) {
+                || !scope.endsWith("/us-east-1/kafka-cluster/aws4_request")) {
             throw new GeneralSecurityException();
         }
-        Files.writeString(folder.resolve(credential[0] + ".expiries"), end + "\n",
+        Files.writeString(folder.resolve(accessKeyId + ".expiries"), end + "\n",
                 StandardOpenOption.CREATE, StandardOpenOption.APPEND);
-        return new Token(token, Set.of(), end, credential[0], start);
+        return new Token(token, Set.of(), end, accessKeyId, start);
     }
 
     private static byte[] hmac(byte[] key, String text) throws GeneralSecurityException {

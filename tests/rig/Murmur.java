@@ -5,7 +5,10 @@ import java.nio.charset.StandardCharsets;
 import java.util.HexFormat;
 import org.apache.kafka.common.utils.Utils;
 
-/** Answers each line, a key in hex, with the number that Kafka's own producer takes modulo the partition count. */
+/**
+ * Reads one key in hex from each line, and prints the hash that Kafka's Java producer computes for it. The key's
+ * partition is that hash modulo the partition count.
+ */
 public final class Murmur {
     private Murmur() {}
 

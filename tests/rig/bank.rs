@@ -1,5 +1,7 @@
-//! A consumer's database, and consumers that keep balances in it with each kit's processor.
+//! A small bank for testing the kits' processors: a topic of money movements, and consumers that apply them to
+//! balances in Postgres.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
@@ -11,7 +13,10 @@ use serde_json::{Value, json};
 use super::machine::{new_folder, wait_for};
 use super::{Bridge, Driver, Finished, Kit, Rig, Secure, outfall, password_of};
 
-/// `journal` has each effect in order. A payload fails while `poisons` holds its id.
+/// The consumer's tables, and the function `book()` that a driver calls for each event.
+///
+/// `books` holds the balances, and `journal` gets one row for each event that is applied. `book()` fails for an
+/// event while its id is in `poisons`.
 pub const BOOKS: &str = "
     CREATE TABLE journal (n bigserial, consumer text, account text, id text, balance bigint, routing_key text);
     CREATE TABLE books (consumer text, account text, cents bigint, PRIMARY KEY (consumer, account));
@@ -24,29 +29,39 @@ pub const BOOKS: &str = "
         INSERT INTO journal VALUES (DEFAULT, consumer, account, id, balance, routing_key);
     END $$;";
 
-/// One service on one topic.
+/// The timestamps of records are relative to this recent time, because retention would delete records from 1970.
+static BASE_TIMESTAMP_MS: LazyLock<i64> = LazyLock::new(|| jiff::Timestamp::now().as_millisecond());
+
+/// One consumer service and the topic that it reads. The test produces the records itself, without Outfall.
 pub struct Bank<'a> {
     pub rig: &'a Rig,
+    /// The service's name, which is also its consumer group.
     pub service: String,
     pub topic: String,
+    /// The name of the service's dead-letter topic.
     pub dead_letters: String,
-    /// What tests/drivers/README.md describes.
+    /// The drivers' settings, which they get in `DRIVER_BANK`. `tests/drivers/README.md` lists the fields.
     pub setup: Value,
+    /// The brokers that the drivers connect to.
     pub brokers: String,
     producer: ThreadedProducer<DefaultProducerContext>,
 }
 
 impl Rig {
-    /// With `outfall sql` and the books.
+    /// A rig whose database also has the objects of `outfall sql` and the bank's tables.
     pub fn for_consumers() -> Rig {
         let rig = Rig::new();
-        rig.pg.execute(&(Bridge::spawn(outfall().arg("sql")).finish().succeeds().stdout + BOOKS));
+        let outfall_sql = Bridge::spawn(outfall().arg("sql")).finish().succeeds().stdout;
+        rig.pg.execute(&(outfall_sql + BOOKS));
         rig
     }
 }
 
 impl<'a> Bank<'a> {
-    /// With a new topic. `options` are the kit's, where an empty `dead_letter_topic` stands for the bank's own.
+    /// Creates a bank with a new topic. `options` are those of the kit's processor.
+    ///
+    /// If they include `dead_letter_topic`, with any value, the bank creates its own dead-letter topic and uses
+    /// that.
     pub fn new(rig: &'a Rig, name: &str, partitions: i32, options: Value) -> Bank<'a> {
         let bank = Bank::on(rig, &format!("{}-{name}", rig.name), &rig.topic(name), options);
         rig.kafka.create_topics(std::slice::from_ref(&bank.topic), partitions);
@@ -56,15 +71,23 @@ impl<'a> Bank<'a> {
         bank
     }
 
+    /// Like [`Bank::new`], but creates no topics.
     pub fn on(rig: &'a Rig, service: &str, topic: &str, mut options: Value) -> Bank<'a> {
         let dead_letters = format!("{service}.dead");
         if let Some(topic) = options.get_mut("dead_letter_topic") {
             *topic = json!(dead_letters);
         }
-        // As a static member, a consumer that is killed need not be waited for.
+        // `group.instance.id` makes the consumer a static member, so a restart does not wait for the session of
+        // the killed consumer to time out.
         let setup = json!({
-            "name": service, "options": options, "database": rig.pg.url(), "config": { "group.instance.id": "one" },
-            "is_alone": false, "gap_seconds": 600, "nap_ms": 0, "unblock": rig.folder.join("unblock"),
+            "name": service,
+            "options": options,
+            "database": rig.pg.url(),
+            "config": { "group.instance.id": "one" },
+            "is_alone": false,
+            "gap_seconds": 600,
+            "nap_ms": 0,
+            "unblock": rig.folder.join("unblock"),
         });
         let producer = rig
             .kafka
@@ -73,13 +96,21 @@ impl<'a> Bank<'a> {
             .set("enable.idempotence", "true")
             .create()
             .unwrap();
-        let (service, topic) = (service.to_owned(), topic.to_owned());
-        Bank { rig, service, topic, dead_letters, setup, brokers: rig.kafka.brokers(), producer }
+        Bank {
+            rig,
+            service: service.to_owned(),
+            topic: topic.to_owned(),
+            dead_letters,
+            setup,
+            brokers: rig.kafka.brokers(),
+            producer,
+        }
     }
 
-    /// To both servers, under the service's name.
+    /// Makes the drivers log in to Kafka and Postgres as a user with the service's name.
     pub fn log_in(&mut self, secure: &Secure) {
-        let (name, password) = (&self.service, password_of(&self.service));
+        let name = &self.service;
+        let password = password_of(name);
         secure.set_secret(name, &password);
         self.brokers = secure.plain.clone();
         self.setup["database"] = json!(self.rig.pg.url().replace("postgres@", &format!("{name}@")));
@@ -89,90 +120,106 @@ impl<'a> Bank<'a> {
             ("sasl.username", name),
             ("sasl.password", &password),
         ];
-        login.into_iter().for_each(|(name, value)| self.setup["config"][name] = json!(value));
+        for (property, value) in login {
+            self.setup["config"][property] = json!(value);
+        }
     }
 
+    /// Starts a consumer that uses this kit.
     pub fn start(&self, kit: Kit) -> Driver {
         self.start_with(kit, &[])
     }
 
+    /// Like [`Bank::start`], with extra environment variables.
     pub fn start_with(&self, kit: Kit, variables: &[(&str, &str)]) -> Driver {
-        let (mut command, output) = (kit.command(), new_folder("bank").join("handled"));
+        let mut command = kit.command();
+        let output = new_folder("bank").join("handled");
         command.args([&self.brokers, &self.service, &self.topic]).arg(&output);
         command.env("DRIVER_BANK", self.setup.to_string()).envs(variables.iter().copied());
         Driver { process: Bridge::spawn(&mut command), output }
     }
 
-    /// Only queues it. A header whose value is `-` is left out.
+    /// Queues a record, and returns without waiting for the broker. A header whose value is `-` is omitted.
+    /// `timestamp_ms` is relative to a base time that all tests share.
     pub fn send(&self, key: Option<&str>, value: &str, timestamp_ms: i64, headers: &[(&str, &str)]) {
-        let present = headers.iter().filter(|(_, value)| *value != "-");
-        let headers = present
-            .fold(OwnedHeaders::new(), |all, (key, value)| all.insert(Header { key, value: Some(*value) }));
-        // Retention would take older ones for expired.
-        let record =
-            BaseRecord::to(&self.topic).payload(value).headers(headers).timestamp(*NOW + timestamp_ms);
+        let mut kafka_headers = OwnedHeaders::new();
+        for &(name, text) in headers {
+            if text != "-" {
+                kafka_headers = kafka_headers.insert(Header { key: name, value: Some(text) });
+            }
+        }
+        let record = BaseRecord::to(&self.topic)
+            .payload(value)
+            .headers(kafka_headers)
+            .timestamp(*BASE_TIMESTAMP_MS + timestamp_ms);
         self.producer.send(BaseRecord::<str, _> { key, ..record }).map_err(|(error, _)| error).unwrap();
     }
 
-    /// The event `KEY-SEQUENCE`.
+    /// Queues an event that moves `cents` on the account `key`. Its id is `KEY-SEQUENCE`, such as `ann-2`.
     pub fn post(&self, key: &str, sequence: usize, cents: i64) {
-        let (id, value) = (format!("{key}-{sequence}"), json!({ "cents": cents }).to_string());
+        let id = format!("{key}-{sequence}");
+        let value = json!({ "cents": cents }).to_string();
         self.send(Some(key), &value, 0, &[("id", &id), ("sequence", &sequence.to_string())]);
     }
 
+    /// Waits until every queued record has been sent.
     pub fn flush(&self) {
         wait_for("the records to be sent", || self.producer.in_flight_count() == 0);
     }
 
-    /// Each partition's end, where it has records.
-    fn ends(&self) -> Vec<(i32, i64)> {
+    /// Flushes, and returns the number and end offset of each partition that has records.
+    fn end_offsets(&self) -> Vec<(i32, i64)> {
         self.flush();
-        let (client, count) = (self.producer.client(), self.rig.kafka.partition_count(&self.topic));
-        let end = |partition| {
-            (partition, client.fetch_watermarks(&self.topic, partition, Duration::from_secs(30)).unwrap().1)
-        };
-        (0..count).map(end).filter(|(_, end)| *end > 0).collect()
+        let mut ends = Vec::new();
+        for partition in 0..self.rig.kafka.partition_count(&self.topic) {
+            let watermarks =
+                self.producer.client().fetch_watermarks(&self.topic, partition, Duration::from_secs(30));
+            let (_start, end) = watermarks.unwrap();
+            if end > 0 {
+                ends.push((partition, end));
+            }
+        }
+        ends
     }
 
     pub fn has_committed_all(&self) -> bool {
-        self.ends().into_iter().all(|(partition, end)| {
+        self.end_offsets().into_iter().all(|(partition, end)| {
             self.rig.kafka.committed(&self.service, &self.topic, partition) == Some(end)
         })
     }
 
+    /// Waits until the consumer group has committed the offset of every record sent so far.
     #[track_caller]
     pub fn catches_up(&self) {
         wait_for("the consumer to commit every record", || self.has_committed_all());
     }
 
-    /// Once the group is empty.
+    /// Resets the group's offsets to zero. This succeeds only once the group has no members, and waits for that.
     pub fn rewind(&self) {
         let consumer: BaseConsumer = self.rig.kafka.config().set("group.id", &self.service).create().unwrap();
         let mut starts = TopicPartitionList::new();
-        for (partition, _) in self.ends() {
+        for (partition, _) in self.end_offsets() {
             starts.add_partition_offset(&self.topic, partition, Offset::Offset(0)).unwrap();
         }
         wait_for("the group to be rewound", || consumer.commit(&starts, CommitMode::Sync).is_ok());
     }
 
-    /// The ids of the account's effects, in order.
+    /// The ids of the events that were applied to the account, in order and separated by spaces.
     pub fn journal(&self, account: &str) -> String {
         let name = self.setup["name"].as_str().unwrap();
-        self.rig
-            .pg
-            .column(&format!(
-                "SELECT id FROM journal WHERE consumer = '{name}' AND account = '{account}' ORDER BY n"
-            ))
-            .join(" ")
+        let sql =
+            format!("SELECT id FROM journal WHERE consumer = '{name}' AND account = '{account}' ORDER BY n");
+        self.rig.pg.column(&sql).join(" ")
     }
 
+    /// Waits until the account's journal is as long as `ids`, and asserts that they are equal.
     #[track_caller]
     pub fn books(&self, account: &str, ids: &str) {
         wait_for(&format!("{ids:?} to be booked"), || self.journal(account).len() >= ids.len());
         assert_eq!(self.journal(account), ids);
     }
 
-    /// `outfall inbox` with these words.
+    /// Runs `outfall inbox WORDS` for this service. `words` is split at spaces.
     pub fn inbox(&self, words: &str) -> Finished {
         let mut command = self.rig.outfall();
         command
@@ -183,5 +230,3 @@ impl<'a> Bank<'a> {
         Bridge::spawn(&mut command).finish()
     }
 }
-
-static NOW: std::sync::LazyLock<i64> = std::sync::LazyLock::new(|| jiff::Timestamp::now().as_millisecond());

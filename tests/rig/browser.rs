@@ -1,4 +1,7 @@
-//! Real Chromium, through WebDriver. The few calls that are needed are less code than a runtime for a client library.
+//! Drives a real Chromium through WebDriver.
+//!
+//! The tests need only a few WebDriver calls, so they are written out here. A client library would need an async
+//! runtime and more code.
 
 use std::process::Stdio;
 use std::sync::LazyLock;
@@ -9,12 +12,14 @@ use serde_json::{Value, json};
 use super::Rest;
 use super::machine::{command, free_port, new_folder, run, servers, wait_for};
 
-/// The page whose buttons and text count: an open dialog, or else all of it.
-const FRONT: &str = "(document.querySelector('dialog[open]') ?? document.body)";
+/// JavaScript for the element in which to look for text and controls: the open dialog, or else the whole page.
+const FOREGROUND_JS: &str = "(document.querySelector('dialog[open]') ?? document.body)";
 
-static DRIVER: LazyLock<String> = LazyLock::new(|| {
+/// All tests share one chromedriver, which starts on first use.
+static CHROMEDRIVER_URL: LazyLock<String> = LazyLock::new(|| {
     run(servers().args(["install", "chromium:chromium", "chromedriver:chromium-driver"]));
-    let (port, mut driver) = (free_port(), command("chromedriver"));
+    let port = free_port();
+    let mut driver = command("chromedriver");
     driver.arg(format!("--port={port}")).stdout(Stdio::null()).stderr(Stdio::null());
     std::mem::forget(driver.spawn().unwrap());
     let url = format!("http://127.0.0.1:{port}");
@@ -22,9 +27,11 @@ static DRIVER: LazyLock<String> = LazyLock::new(|| {
     url
 });
 
+/// One headless browser session. It can reach only 127.0.0.1. Dropping it closes the browser.
 pub struct Browser(Rest);
 
 impl Browser {
+    /// WebDriver's codes for keys, for [`Browser::press`].
     pub const TAB: &str = "\u{e004}";
     pub const ENTER: &str = "\u{e007}";
     pub const ESCAPE: &str = "\u{e00c}";
@@ -35,23 +42,28 @@ impl Browser {
         let mut flags = Vec::from_iter(flags.split(' ').map(str::to_owned));
         flags.push("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1".into());
         flags.push(format!("--user-data-dir={}", new_folder("chromium").display()));
-        // SAFETY: it touches no memory.
-        flags.extend((unsafe { libc::geteuid() } == 0).then(|| "--no-sandbox".into()));
-        let wanted =
+        // SAFETY: `geteuid` takes no arguments and accesses no memory of this process.
+        let is_root = unsafe { libc::geteuid() } == 0;
+        if is_root {
+            // Chromium refuses to run as root with its sandbox on.
+            flags.push("--no-sandbox".into());
+        }
+        let capabilities =
             json!({ "goog:chromeOptions": { "args": flags }, "goog:loggingPrefs": { "browser": "ALL" } });
-        let (status, session) = Rest(DRIVER.clone()).call(
+        let (status, session) = Rest(CHROMEDRIVER_URL.clone()).call(
             "POST",
             "/session",
-            &json!({ "capabilities": { "alwaysMatch": wanted } }),
+            &json!({ "capabilities": { "alwaysMatch": capabilities } }),
         );
         assert_eq!(status, 200, "{session}");
-        let browser =
-            Browser(Rest(format!("{}/session/{}", *DRIVER, session["value"]["sessionId"].as_str().unwrap())));
+        let session_id = session["value"]["sessionId"].as_str().unwrap();
+        let browser = Browser(Rest(format!("{}/session/{session_id}", *CHROMEDRIVER_URL)));
         browser.emulate(1200, "light");
         browser.go(url);
         browser
     }
 
+    /// Sends a WebDriver command that must succeed, and returns its value.
     #[track_caller]
     fn post(&self, path: &str, body: Value) -> Value {
         let (status, mut reply) = self.0.call("POST", path, &body);
@@ -59,6 +71,7 @@ impl Browser {
         reply["value"].take()
     }
 
+    /// Sends a command of the Chrome DevTools Protocol.
     fn devtools(&self, command: &str, params: Value) -> Value {
         self.post("/goog/cdp/execute", json!({ "cmd": command, "params": params }))
     }
@@ -67,6 +80,7 @@ impl Browser {
         self.post("/url", json!({ "url": url }));
     }
 
+    /// Sets the width of the window in pixels, and the colour scheme, which is `light` or `dark`.
     pub fn emulate(&self, width: u32, scheme: &str) {
         self.devtools(
             "Emulation.setDeviceMetricsOverride",
@@ -78,15 +92,18 @@ impl Browser {
         );
     }
 
+    /// Evaluates a JavaScript expression in the page.
     #[track_caller]
     pub fn evaluate(&self, expression: &str) -> Value {
         self.post("/execute/sync", json!({ "script": format!("return {expression}"), "args": [] }))
     }
 
+    /// The visible text of the open dialog, or else of the whole page.
     pub fn text(&self) -> String {
-        self.evaluate(&format!("{FRONT}.innerText")).as_str().unwrap().to_owned()
+        self.evaluate(&format!("{FOREGROUND_JS}.innerText")).as_str().unwrap().to_owned()
     }
 
+    /// Waits until the visible text contains all of `words`.
     #[track_caller]
     pub fn shows(&self, words: &[&str]) {
         wait_for(&format!("the page to show {words:?}"), || {
@@ -95,36 +112,41 @@ impl Browser {
         });
     }
 
+    /// Waits until the visible text does not contain `word`.
     #[track_caller]
     pub fn loses(&self, word: &str) {
         wait_for(&format!("{word:?} to leave the page"), || !self.text().contains(word));
     }
 
-    /// The first button or link with that text, or field with that name.
-    fn control(&self, label: &str) -> Option<String> {
-        let all = format!("[...{FRONT}.querySelectorAll('a, button:enabled, input, textarea')]");
-        let found =
-            self.evaluate(&format!("{all}.find(it => (it.name || it.innerText) == {})", json!(label)));
+    /// The WebDriver path of the first button or link with this text, or of the first field with this name.
+    fn find_control(&self, label: &str) -> Option<String> {
+        let all = format!("[...{FOREGROUND_JS}.querySelectorAll('a, button:enabled, input, textarea')]");
+        let found = self.evaluate(&format!(
+            "{all}.find(control => (control.name || control.innerText) == {})",
+            json!(label)
+        ));
         Some(format!("/element/{}", found.as_object()?.values().next()?.as_str()?))
     }
 
+    /// Sends an element command, such as `click`, and retries until the control exists and accepts it.
     #[track_caller]
-    fn work(&self, label: &str, verb: &str, body: Value) {
+    fn act_on(&self, label: &str, verb: &str, body: Value) {
         wait_for(&format!("the control {label:?}"), || {
-            self.control(label)
+            self.find_control(label)
                 .is_some_and(|path| self.0.call("POST", &format!("{path}/{verb}"), &body).0 == 200)
         });
     }
 
     #[track_caller]
     pub fn click(&self, label: &str) {
-        self.work(label, "click", json!({}));
+        self.act_on(label, "click", json!({}));
     }
 
+    /// Replaces the text of the field that has this name.
     #[track_caller]
     pub fn fill(&self, name: &str, text: &str) {
-        self.work(name, "clear", json!({}));
-        self.work(name, "value", json!({ "text": text }));
+        self.act_on(name, "clear", json!({}));
+        self.act_on(name, "value", json!({ "text": text }));
     }
 
     pub fn press(&self, key: &str) {
@@ -132,11 +154,12 @@ impl Browser {
         self.post("/actions", json!({ "actions": [{ "type": "key", "id": "keys", "actions": actions }] }));
     }
 
+    /// The text of the element that has the focus.
     pub fn focus(&self) -> Value {
         self.evaluate("document.activeElement.innerText")
     }
 
-    /// With the keyboard alone.
+    /// Presses Tab until the element with this text has the focus.
     #[track_caller]
     pub fn tab_to(&self, label: &str) {
         wait_for(&format!("the focus to reach {label:?}"), || {
@@ -145,7 +168,8 @@ impl Browser {
         });
     }
 
-    /// Wide and light, and narrow and dark, into `target/screenshots`. Neither may scroll sideways.
+    /// Saves a narrow dark screenshot and a wide light one in `target/screenshots`. Asserts that each has its
+    /// scheme's background and does not scroll horizontally.
     #[track_caller]
     pub fn shoot(&self, name: &str) {
         let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/target/screenshots");
@@ -167,18 +191,19 @@ impl Browser {
         }
     }
 
-    /// No script has failed, nothing has met the page's policy, and all came from the page's own origin.
+    /// Asserts that no script has failed, that nothing has violated the Content Security Policy, and that every
+    /// resource came from the page's own origin.
     #[track_caller]
     pub fn assert_clean(&self) {
         let log = self.post("/se/log", json!({ "type": "browser" }));
-        let complaints = log
+        let errors = log
             .as_array()
             .unwrap()
             .iter()
             .filter(|entry| entry["level"] == "SEVERE" && entry["source"] != "network");
-        assert_eq!(Vec::from_iter(complaints), Vec::<&Value>::new());
+        assert_eq!(Vec::from_iter(errors), Vec::<&Value>::new());
         let origins =
-            "[...new Set(performance.getEntriesByType('resource').map(it => new URL(it.name).origin))]";
+            "[...new Set(performance.getEntriesByType('resource').map(entry => new URL(entry.name).origin))]";
         assert_eq!(self.evaluate(origins), json!([self.evaluate("location.origin")]));
     }
 }

@@ -1,38 +1,45 @@
-//! A real Kafka Connect worker with Debezium, and a client for its API or for Outfall's.
+//! Starts a real Kafka Connect worker with Debezium, and provides a client for the Connect REST API, which Outfall
+//! also serves.
 
 use std::process::Child;
 use std::sync::LazyLock;
 
 use serde_json::{Value, json};
 
-use super::machine::{QUICK_START, free_port, new_folder, servers, wait_for, wait_within};
-use super::{Kafka, Postgres, Rig};
+use super::machine::{QUICK_START, free_port, new_folder, run, servers, wait_for, wait_within};
+use super::{Bridge, Finished, Kafka, Postgres, Rig};
 
 const DEBEZIUM: &str = "io.debezium.connector.postgresql.PostgresConnector";
 pub const STRING_CONVERTER: &str = "org.apache.kafka.connect.storage.StringConverter";
 pub const JSON_CONVERTER: &str = "org.apache.kafka.connect.json.JsonConverter";
 
+/// A Kafka Connect worker that has the Debezium plugin. Dropping it kills the worker.
 pub struct Connect {
     process: Child,
     pub api: Rest,
 }
 
+/// A client for the JSON API at this base URL.
 #[derive(Clone)]
 pub struct Rest(pub String);
 
 impl Connect {
-    /// With the converters of Debezium's own image. `${env:SIDE}` is `theirs` there.
+    /// The worker that tests share. It uses the JSON converters, as Debezium's own image does.
     pub fn shared() -> &'static Connect {
         static SHARED: LazyLock<Connect> =
             LazyLock::new(|| Connect::start(Kafka::shared(), JSON_CONVERTER, ""));
         &SHARED
     }
 
-    pub fn start(kafka: &Kafka, converter: &str, more: &str) -> Connect {
-        let (folder, url) = (new_folder("connect"), format!("http://127.0.0.1:{}", free_port()));
+    /// Starts a worker that uses `converter` for keys and values, and waits until it is healthy.
+    ///
+    /// In this worker, `${env:SIDE}` resolves to `theirs`, so a test can tell which program resolved a placeholder.
+    pub fn start(kafka: &Kafka, converter: &str, extra_properties: &str) -> Connect {
+        let folder = new_folder("connect");
+        let url = format!("http://127.0.0.1:{}", free_port());
         let name = folder.file_name().unwrap().display();
         let mut properties = format!(
-            "bootstrap.servers={}\ngroup.id={name}\nlisteners={url}\nplugin.discovery=service_load\n{more}\n\
+            "bootstrap.servers={}\ngroup.id={name}\nlisteners={url}\nplugin.discovery=service_load\n{extra_properties}\n\
              key.converter={converter}\nvalue.converter={converter}\noffset.storage.partitions=1\nstatus.storage.partitions=1\n\
              config.providers=env,file\n",
             kafka.brokers()
@@ -47,8 +54,9 @@ impl Connect {
                 &format!("{kind}.storage.topic={name}-{kind}\n{kind}.storage.replication.factor=1\n");
         }
         std::fs::write(folder.join("properties"), properties).unwrap();
-        super::machine::run(servers().arg("connect-fetch"));
-        let (log, mut command) = (std::fs::File::create(folder.join("log")).unwrap(), servers());
+        run(servers().arg("connect-fetch"));
+        let log = std::fs::File::create(folder.join("log")).unwrap();
+        let mut command = servers();
         command.arg("connect-run").arg(folder.join("properties")).env("SIDE", "theirs");
         if cfg!(debug_assertions) {
             command.env("OUTFALL_CONNECT_FLAGS", format!("-Xmx768m {QUICK_START}"));
@@ -70,11 +78,14 @@ impl Connect {
 
 impl Drop for Connect {
     fn drop(&mut self) {
-        let _ = (self.process.kill(), self.process.wait());
+        let _ = self.process.kill();
+        let _ = self.process.wait();
     }
 }
 
 impl Rest {
+    /// Sends one request. Returns the status code and the body, or `None` if there is no response. A body that is
+    /// not JSON becomes null.
     pub fn try_call(&self, method: &str, path: &str, body: &Value) -> Option<(u16, Value)> {
         static AGENT: LazyLock<ureq::Agent> = LazyLock::new(|| {
             ureq::Agent::config_builder().proxy(None).http_status_as_error(false).build().new_agent()
@@ -83,31 +94,29 @@ impl Rest {
             .method(method)
             .uri(format!("{}{path}", self.0))
             .header("content-type", "application/json");
-        let answer = match method {
+        let response = match method {
             "GET" | "DELETE" => AGENT.run(request.body(()).unwrap()),
-            _ => AGENT
-                .run(request.body(if body.is_null() { String::new() } else { body.to_string() }).unwrap()),
+            _ => {
+                let text = if body.is_null() { String::new() } else { body.to_string() };
+                AGENT.run(request.body(text).unwrap())
+            }
         };
-        let mut answer = answer.ok()?;
-        Some((
-            answer.status().as_u16(),
-            serde_json::from_str(&answer.body_mut().read_to_string().ok()?).unwrap_or_default(),
-        ))
+        let mut response = response.ok()?;
+        let text = response.body_mut().read_to_string().ok()?;
+        Some((response.status().as_u16(), serde_json::from_str(&text).unwrap_or_default()))
     }
 
-    /// A worker refuses calls while it starts or rebalances, so those are repeated.
+    /// Sends a request, and retries while the worker is unreachable, starting or rebalancing.
     pub fn call(&self, method: &str, path: &str, body: &Value) -> (u16, Value) {
         let mut answer = None;
         wait_for(&format!("an answer to {method} {path}"), || {
             answer = self.try_call(method, path, body);
-            answer.as_ref().is_some_and(|(code, reply)| {
-                *code != 503
-                    && !(matches!(code, 409 | 500) && reply.to_string().to_lowercase().contains("rebalanc"))
-            })
+            answer.as_ref().is_some_and(|(code, reply)| !is_temporary_refusal(*code, reply))
         });
         answer.unwrap()
     }
 
+    /// Like `call`, but asserts that the request succeeds, and returns only the body.
     #[track_caller]
     pub fn must(&self, method: &str, path: &str, body: &Value) -> Value {
         let (code, reply) = self.call(method, path, body);
@@ -119,25 +128,29 @@ impl Rest {
         self.call("GET", &format!("/connectors/{name}/status"), &Value::Null).1
     }
 
-    pub fn order(&self, name: &str, verb: &str) {
-        self.must("PUT", &format!("/connectors/{name}/{verb}"), &Value::Null);
+    /// Applies an action, such as `pause`, `stop` or `resume`, to the connector.
+    pub fn order(&self, name: &str, action: &str) {
+        self.must("PUT", &format!("/connectors/{name}/{action}"), &Value::Null);
     }
 
+    /// Waits until the connector and its task have a Connect state such as `RUNNING`. Panics if either fails
+    /// unexpectedly.
     #[track_caller]
     pub fn wait_for_state(&self, name: &str, state: &str) {
         wait_for(&format!("{name} to be {state}"), || {
             let status = self.status(name);
-            let task = if state == "STOPPED" {
+            let is_task_ready = if state == "STOPPED" {
                 status["tasks"] == json!([])
             } else {
                 status["tasks"][0]["state"] == state
             };
-            assert!(task || !status.to_string().contains("FAILED"), "{status}");
-            task && (state == "FAILED" || status["connector"]["state"] == state)
+            assert!(is_task_ready || !status.to_string().contains("FAILED"), "{status}");
+            // A connector stays RUNNING when its task fails.
+            is_task_ready && (state == "FAILED" || status["connector"]["state"] == state)
         });
     }
 
-    /// Returns once it streams from `slot`.
+    /// Creates or updates a connector, and waits until it streams from `slot`.
     pub fn add(&self, name: &str, config: &Value, pg: &Postgres, slot: &str) {
         self.must("PUT", &format!("/connectors/{name}/config"), config);
         self.wait_for_stream(name, pg, slot);
@@ -152,7 +165,13 @@ impl Rest {
     }
 }
 
-/// Takes a connector off its worker at the end of a test.
+/// Whether the response says that the worker is starting or rebalancing.
+fn is_temporary_refusal(code: u16, reply: &Value) -> bool {
+    let is_rebalancing = matches!(code, 409 | 500) && reply.to_string().to_lowercase().contains("rebalanc");
+    code == 503 || is_rebalancing
+}
+
+/// Deletes the named connector from its worker when it is dropped.
 pub struct Hired<'a>(pub &'a Rest, pub String);
 
 impl Drop for Hired<'_> {
@@ -161,14 +180,18 @@ impl Drop for Hired<'_> {
     }
 }
 
+/// Whether a walsender holds the slot and has finished starting up.
 pub fn is_streaming(client: &mut postgres::Client, slot: &str) -> bool {
     let sql = "SELECT FROM pg_replication_slots JOIN pg_stat_replication ON pid = active_pid WHERE slot_name = $1 AND state <> 'startup'";
     !client.query(sql, &[&slot]).unwrap().is_empty()
 }
 
 impl Rig {
-    /// The rig's outbox and topics in Debezium's form. In `more`, `~` is the router's prefix and null removes a key.
-    pub fn debezium(&self, more: Value) -> Value {
+    /// A Debezium configuration that publishes the rig's outbox to the rig's topics.
+    ///
+    /// `overrides` adds or replaces keys, and a null value removes a key. In a key, `~` stands for
+    /// `transforms.outbox.`.
+    pub fn debezium(&self, overrides: Value) -> Value {
         let mut config = json!({
             "connector.class": DEBEZIUM,
             "database.hostname": "127.0.0.1",
@@ -190,19 +213,18 @@ impl Rig {
             "transforms.outbox.route.topic.replacement": self.topic("${routedByValue}"),
         });
         let options = config.as_object_mut().unwrap();
-        options.extend(
-            more.as_object()
-                .unwrap()
-                .iter()
-                .map(|(key, value)| (key.replace('~', "transforms.outbox."), value.clone())),
-        );
+        for (key, value) in overrides.as_object().unwrap() {
+            options.insert(key.replace('~', "transforms.outbox."), value.clone());
+        }
         options.retain(|_, value| !value.is_null());
         config
     }
 
-    /// A worker with the rig's brokers, and a topic of the rig's own for its connectors.
-    pub fn worker(&self, arguments: &[&str]) -> (super::Bridge, Rest) {
-        let (listen, mut command) = (format!("127.0.0.1:{}", free_port()), self.outfall());
+    /// Starts an Outfall worker that takes its connectors from the REST API, and stores them in a config topic of
+    /// this rig. Returns once the API answers.
+    pub fn worker(&self, arguments: &[&str]) -> (Bridge, Rest) {
+        let listen = format!("127.0.0.1:{}", free_port());
+        let mut command = self.outfall();
         command.args([
             "run",
             "--listen",
@@ -212,16 +234,16 @@ impl Rig {
             "--connectors-topic",
             &format!("shared.{}", self.name),
         ]);
-        let (mut bridge, api) =
-            (super::Bridge::spawn(command.args(arguments)), Rest(format!("http://{listen}")));
+        let mut bridge = Bridge::spawn(command.args(arguments));
+        let api = Rest(format!("http://{listen}"));
         bridge.listen = listen;
         api.must("GET", "/health", &Value::Null);
         (bridge, api)
     }
 
     /// Runs `outfall WORDS...` in the rig's folder, with the rig's brokers.
-    pub fn with_brokers(&self, words: &[&str]) -> super::Finished {
-        super::Bridge::spawn(
+    pub fn with_brokers(&self, words: &[&str]) -> Finished {
+        Bridge::spawn(
             self.outfall().current_dir(&self.folder).env("OUTFALL_BROKERS", &self.file.brokers).args(words),
         )
         .finish()

@@ -1,4 +1,4 @@
-//! Apache Kafka, and clients for it that share no code with Outfall.
+//! Starts Apache Kafka, and administers and reads it with clients that share no code with Outfall.
 
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Write};
@@ -12,18 +12,29 @@ use rdkafka::admin::{
 };
 use rdkafka::client::DefaultClientContext;
 use rdkafka::consumer::{BaseConsumer, Consumer};
-use rdkafka::message::Headers;
+use rdkafka::message::{BorrowedMessage, Headers};
+use rdkafka::producer::{BaseProducer, Producer};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 
 use super::machine::{free_port, new_folder, run, servers, signal, wait_for};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
+/// A Kafka cluster. It runs until the test process ends, unless a test stops its nodes.
 pub struct Kafka {
+    /// Each broker's plaintext port, by node id.
     pub ports: Vec<u16>,
-    nodes: Vec<(PathBuf, Mutex<Option<Child>>)>,
+    nodes: Vec<Node>,
 }
 
+/// One process that is both a broker and a controller.
+struct Node {
+    folder: PathBuf,
+    /// `None` while the node is stopped.
+    process: Mutex<Option<Child>>,
+}
+
+/// A record that was read from a topic.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
     pub partition: i32,
@@ -31,40 +42,61 @@ pub struct Record {
     pub timestamp_ms: i64,
     pub key: Option<Vec<u8>>,
     pub value: Option<Vec<u8>>,
+    /// Names and values, in order. A null value appears here as an empty one.
     pub headers: Vec<(String, Vec<u8>)>,
     /// For each header, whether its value is null and not just empty.
     pub null_headers: Vec<bool>,
 }
 
 impl Record {
+    fn from_message(message: &BorrowedMessage) -> Record {
+        let headers = || message.headers().into_iter().flat_map(|headers| headers.iter());
+        Record {
+            partition: message.partition(),
+            offset: message.offset(),
+            timestamp_ms: message.timestamp().to_millis().unwrap(),
+            key: message.key().map(<[u8]>::to_vec),
+            value: message.payload().map(<[u8]>::to_vec),
+            null_headers: headers().map(|header| header.value.is_none()).collect(),
+            headers: headers()
+                .map(|header| (header.key.to_owned(), header.value.unwrap_or_default().to_vec()))
+                .collect(),
+        }
+    }
+
+    /// The value of the first header that has this name.
     pub fn header(&self, name: &str) -> Option<String> {
         self.headers
             .iter()
-            .find(|(known, _)| known == name)
+            .find(|(key, _)| key == name)
             .map(|(_, value)| String::from_utf8_lossy(value).into_owned())
     }
 
+    /// The record's value, which must be UTF-8 and not null.
     pub fn text(&self) -> &str {
         str::from_utf8(self.value.as_ref().unwrap()).unwrap()
     }
 }
 
 impl Kafka {
+    /// The single broker that most tests share. Do not stop it or change its settings.
     pub fn shared() -> &'static Kafka {
         static SHARED: LazyLock<&Kafka> = LazyLock::new(|| Kafka::cluster(1));
         *SHARED
     }
 
-    /// With several brokers, every topic has a replica on each.
+    /// Starts a new cluster of `size` brokers. By default, each topic has a replica on every broker.
     pub fn cluster(size: usize) -> &'static Kafka {
         Kafka::custom(size, |_, _, _| Vec::new())
     }
 
-    /// `more` is given a node's folder, port and controller port, and returns settings for it.
-    pub fn custom(size: usize, more: impl Fn(&Path, u16, u16) -> Vec<String>) -> &'static Kafka {
-        let (ports, controllers): (Vec<_>, Vec<_>) = (0..size).map(|_| (free_port(), free_port())).unzip();
+    /// Like [`Kafka::cluster`]. `extra_settings` gets a node's folder, broker port and controller port, and returns
+    /// more lines for that node's properties file.
+    pub fn custom(size: usize, extra_settings: impl Fn(&Path, u16, u16) -> Vec<String>) -> &'static Kafka {
+        let ports: Vec<_> = (0..size).map(|_| free_port()).collect();
+        let controller_ports: Vec<_> = (0..size).map(|_| free_port()).collect();
         let voters: Vec<_> =
-            controllers.iter().enumerate().map(|(id, port)| format!("{id}@127.0.0.1:{port}")).collect();
+            controller_ports.iter().enumerate().map(|(id, port)| format!("{id}@127.0.0.1:{port}")).collect();
         let mut settings = vec![format!("controller.quorum.voters={}", voters.join(","))];
         if size > 1 {
             settings.extend(
@@ -83,15 +115,18 @@ impl Kafka {
                 .map(String::from),
             );
         }
-        let format = |id: usize| {
+        let init_node = |id: usize| {
             let folder = new_folder("kafka");
-            let addresses = [ports[id].to_string(), controllers[id].to_string(), format!("node.id={id}")];
-            let own = more(&folder, ports[id], controllers[id]);
-            run(servers().arg("kafka-init").arg(&folder).args(addresses).args(&settings).args(own));
-            (folder, Mutex::new(None))
+            let addresses =
+                [ports[id].to_string(), controller_ports[id].to_string(), format!("node.id={id}")];
+            let node_settings = extra_settings(&folder, ports[id], controller_ports[id]);
+            run(servers().arg("kafka-init").arg(&folder).args(addresses).args(&settings).args(node_settings));
+            Node { folder, process: Mutex::new(None) }
         };
-        let kafka = Box::leak(Box::new(Kafka { nodes: (0..size).map(format).collect(), ports }));
-        (0..size).for_each(|node| kafka.start(node));
+        let kafka = Box::leak(Box::new(Kafka { nodes: (0..size).map(init_node).collect(), ports }));
+        for node in 0..size {
+            kafka.start(node);
+        }
         wait_for("Kafka to start", || {
             let consumer = kafka.consumer("read_committed");
             consumer
@@ -101,8 +136,9 @@ impl Kafka {
         kafka
     }
 
+    /// Starts a stopped node, and returns without waiting for it to be ready.
     pub fn start(&self, node: usize) {
-        let (folder, process) = &self.nodes[node];
+        let Node { folder, process } = &self.nodes[node];
         let log = std::fs::OpenOptions::new().create(true).append(true).open(folder.join("log")).unwrap();
         *process.lock().unwrap() = Some(
             servers()
@@ -115,18 +151,20 @@ impl Kafka {
         );
     }
 
-    /// SIGKILL is a crash. SIGTERM hands the broker's partitions to other leaders first.
-    pub fn stop(&self, node: usize, how: i32) {
-        if let Some(mut process) = self.nodes[node].1.lock().unwrap().take() {
-            signal(process.id(), how);
+    /// Stops a node, and waits for it to exit. SIGKILL simulates a crash. With SIGTERM, the broker first hands its
+    /// partitions to other leaders.
+    pub fn stop(&self, node: usize, stop_signal: i32) {
+        if let Some(mut process) = self.nodes[node].process.lock().unwrap().take() {
+            signal(process.id(), stop_signal);
             process.wait().unwrap();
         }
     }
 
-    pub fn signal(&self, node: usize, which: i32) {
-        signal(self.nodes[node].1.lock().unwrap().as_ref().unwrap().id(), which);
+    pub fn signal(&self, node: usize, number: i32) {
+        signal(self.nodes[node].process.lock().unwrap().as_ref().unwrap().id(), number);
     }
 
+    /// Whether every broker is up, and every replica of every partition is in sync.
     pub fn is_in_sync(&self) -> bool {
         self.consumer("read_committed").fetch_metadata(None, Duration::from_secs(2)).is_ok_and(|metadata| {
             let mut partitions = metadata.topics().iter().flat_map(|topic| topic.partitions());
@@ -135,7 +173,7 @@ impl Kafka {
         })
     }
 
-    /// Those whose names start so.
+    /// The consumer groups whose names start with `prefix`.
     pub fn groups(&self, prefix: &str) -> Vec<String> {
         let list = self.consumer("read_committed").fetch_group_list(None, TIMEOUT).unwrap();
         list.groups()
@@ -145,7 +183,7 @@ impl Kafka {
             .collect()
     }
 
-    /// Those that have been given partitions.
+    /// The number of members in the group, or zero while it is rebalancing.
     pub fn members(&self, group: &str) -> usize {
         let list = self.consumer("read_committed").fetch_group_list(Some(group), TIMEOUT).unwrap();
         list.groups()
@@ -155,16 +193,16 @@ impl Kafka {
             .sum()
     }
 
+    /// The group's committed offset, or `None` if it has none or the request fails.
     pub fn committed(&self, group: &str, topic: &str, partition: i32) -> Option<i64> {
-        let (consumer, mut wanted): (BaseConsumer, _) =
-            (self.config().set("group.id", group).create().unwrap(), TopicPartitionList::new());
-        wanted.add_partition(topic, partition);
-        consumer.committed_offsets(wanted, TIMEOUT).ok()?.elements()[0]
-            .offset()
-            .to_raw()
-            .filter(|offset| *offset >= 0)
+        let consumer: BaseConsumer = self.config().set("group.id", group).create().unwrap();
+        let mut partitions = TopicPartitionList::new();
+        partitions.add_partition(topic, partition);
+        let offsets = consumer.committed_offsets(partitions, TIMEOUT).ok()?;
+        offsets.elements()[0].offset().to_raw().filter(|offset| *offset >= 0)
     }
 
+    /// The value for `bootstrap.servers`.
     pub fn brokers(&self) -> String {
         self.ports.iter().map(|port| format!("127.0.0.1:{port}")).collect::<Vec<_>>().join(",")
     }
@@ -175,18 +213,20 @@ impl Kafka {
         config
     }
 
+    /// A consumer with this `isolation.level` and no partitions, which does not commit automatically.
     pub fn consumer(&self, isolation: &str) -> BaseConsumer {
         let mut config = self.config();
         config.set("group.id", "tests").set("enable.auto.commit", "false").set("isolation.level", isolation);
         config.set("fetch.wait.max.ms", "20").set("fetch.queue.backoff.ms", "10").create().unwrap()
     }
 
+    /// Runs `work` with an admin client, and blocks until it is done.
     fn administer<T>(
         &self,
         work: impl AsyncFnOnce(&AdminClient<DefaultClientContext>, &AdminOptions) -> T,
     ) -> T {
-        let (admin, options) =
-            (self.config().create().unwrap(), AdminOptions::new().operation_timeout(Some(TIMEOUT)));
+        let admin = self.config().create().unwrap();
+        let options = AdminOptions::new().operation_timeout(Some(TIMEOUT));
         tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(work(&admin, &options))
     }
 
@@ -202,19 +242,19 @@ impl Kafka {
         wait_for("the topic to appear", || self.partition_count(name) == partitions);
     }
 
-    /// Returns once every partition takes requests.
+    /// Creates the topics, and waits until every partition answers requests.
     pub fn create_topics(&self, names: &[String], partitions: i32) {
         let topics: Vec<_> =
             names.iter().map(|name| NewTopic::new(name, partitions, TopicReplication::Fixed(-1))).collect();
         let outcomes = self.administer(async |admin, options| admin.create_topics(&topics, options).await);
         assert!(outcomes.unwrap().iter().all(Result::is_ok));
         let consumer = self.consumer("read_committed");
-        for (name, partition) in
-            names.iter().flat_map(|name| (0..partitions).map(move |partition| (name, partition)))
-        {
-            wait_for("a partition to appear", || {
-                consumer.fetch_watermarks(name, partition, Duration::from_secs(1)).is_ok()
-            });
+        for name in names {
+            for partition in 0..partitions {
+                wait_for("a partition to appear", || {
+                    consumer.fetch_watermarks(name, partition, Duration::from_secs(1)).is_ok()
+                });
+            }
         }
     }
 
@@ -222,20 +262,21 @@ impl Kafka {
         let names: Vec<_> = names.iter().map(|name| &**name).collect();
         let outcomes = self.administer(async |admin, options| admin.delete_topics(&names, options).await);
         assert!(outcomes.unwrap().iter().all(Result::is_ok));
-        wait_for("the topics to go", || self.partition_count(names[names.len() - 1]) == 0);
+        wait_for("the topics to be deleted", || self.partition_count(names[names.len() - 1]) == 0);
     }
 
     pub fn delete_topic(&self, name: &str) {
         self.delete_topics(&[name.to_owned()]);
     }
 
-    /// As retention would.
+    /// Deletes the records below the offset `before`, as retention would.
     pub fn delete_records(&self, topic: &str, partition: i32, before: i64) {
         let mut offsets = TopicPartitionList::new();
         offsets.add_partition_offset(topic, partition, Offset::Offset(before)).unwrap();
         self.administer(async |admin, options| admin.delete_records(&offsets, options).await).unwrap();
     }
 
+    /// Adds partitions until the topic has `partitions` of them.
     pub fn grow_topic(&self, name: &str, partitions: i32) {
         let wanted = NewPartitions::new(name, partitions as usize);
         self.administer(async |admin, options| admin.create_partitions([&wanted], options).await)
@@ -254,7 +295,7 @@ impl Kafka {
         wait_for("the setting to apply", || self.topic_config(name, key) == value);
     }
 
-    /// Limits each client id to that many bytes a second. `None` lifts the limit.
+    /// Limits how fast each client id may produce. `None` removes the limit.
     pub fn set_produce_quota(&self, bytes_per_second: Option<u32>) {
         let change = match bytes_per_second {
             Some(rate) => format!("--add-config=producer_byte_rate={rate}"),
@@ -263,7 +304,7 @@ impl Kafka {
         self.run_tool("org.apache.kafka.tools.ConfigCommand", &["--alter", "--client-defaults", &change]);
     }
 
-    /// How many producers the partition's leader remembers.
+    /// The number of producer ids that the partition's leader has state for.
     pub fn known_producers(&self, topic: &str, partition: i32) -> usize {
         let arguments = ["describe-producers", "--topic", topic, "--partition", &partition.to_string()];
         let table = self.run_tool("org.apache.kafka.tools.TransactionsCommand", &arguments);
@@ -271,6 +312,7 @@ impl Kafka {
         table.lines().skip_while(|line| !line.starts_with("ProducerId")).skip(1).count()
     }
 
+    /// Runs one of Kafka's command-line tools against this cluster, and returns its output.
     fn run_tool(&self, class: &str, arguments: &[&str]) -> String {
         run(servers().args(["java", class, "--bootstrap-server", &self.brokers()]).args(arguments))
     }
@@ -282,17 +324,14 @@ impl Kafka {
         described.unwrap().remove(0).unwrap().get(key).unwrap().value.clone().unwrap()
     }
 
-    /// Zero if the topic does not exist.
+    /// Returns zero if the topic does not exist.
     pub fn partition_count(&self, topic: &str) -> i32 {
-        let producer: rdkafka::producer::BaseProducer =
-            self.config().set("allow.auto.create.topics", "false").create().unwrap();
-        rdkafka::producer::Producer::client(&producer).fetch_metadata(Some(topic), TIMEOUT).unwrap().topics()
-            [0]
-        .partitions()
-        .len() as i32
+        let producer: BaseProducer = self.config().set("allow.auto.create.topics", "false").create().unwrap();
+        let metadata = producer.client().fetch_metadata(Some(topic), TIMEOUT).unwrap();
+        metadata.topics()[0].partitions().len() as i32
     }
 
-    /// The committed records up to the topic's very end. It waits for open transactions to be settled.
+    /// All committed records, ordered by partition and then by offset. Waits for open transactions to end.
     pub fn records(&self, topic: &str) -> Vec<Record> {
         let mut records = Vec::new();
         self.read(topic, "read_uncommitted", |record| records.push(record));
@@ -300,21 +339,27 @@ impl Kafka {
         records
     }
 
-    /// What a `read_committed` consumer can see at this moment.
+    /// The records that a `read_committed` consumer can see now. Does not wait for open transactions.
     pub fn visible_records(&self, topic: &str) -> Vec<Record> {
         let mut records = Vec::new();
         self.read(topic, "read_committed", |record| records.push(record));
         records
     }
 
-    /// Reads committed records up to the end as `end_isolation` has it.
-    pub fn read(&self, topic: &str, end_isolation: &str, mut each: impl FnMut(Record)) {
-        let (consumer, measurer) = (self.consumer("read_committed"), self.consumer(end_isolation));
-        let (mut assignment, mut ends) = (TopicPartitionList::new(), HashMap::new());
+    /// Calls `on_record` for each committed record of the topic.
+    ///
+    /// `end_isolation` decides where reading stops. With `read_committed`, it stops at the first open transaction.
+    /// With `read_uncommitted`, it continues to the high watermark, and so waits for open transactions to end.
+    pub fn read(&self, topic: &str, end_isolation: &str, mut on_record: impl FnMut(Record)) {
+        let consumer = self.consumer("read_committed");
+        let end_finder = self.consumer(end_isolation);
+        let mut assignment = TopicPartitionList::new();
+        // The end offset of each partition that has not been read to its end yet.
+        let mut ends = HashMap::new();
         for partition in 0..self.partition_count(topic) {
             let mut offsets = None;
             wait_for("a partition's offsets", || {
-                offsets = measurer.fetch_watermarks(topic, partition, TIMEOUT).ok();
+                offsets = end_finder.fetch_watermarks(topic, partition, TIMEOUT).ok();
                 offsets.is_some()
             });
             if let Some((start, end)) = offsets.filter(|(start, end)| start < end) {
@@ -323,10 +368,11 @@ impl Kafka {
             }
         }
         consumer.assign(&assignment).unwrap();
-        let mut heard_at = Instant::now();
+        let mut last_record_at = Instant::now();
         while !ends.is_empty() {
-            assert!(heard_at.elapsed() < 3 * TIMEOUT, "could not read {topic} to {ends:?}");
+            assert!(last_record_at.elapsed() < 3 * TIMEOUT, "could not read {topic} to {ends:?}");
             let Some(Ok(message)) = consumer.poll(Duration::from_millis(10)) else {
+                // A partition can end in transaction markers or aborted records, which `poll` never returns.
                 let positions = consumer.position().unwrap();
                 ends.retain(|partition, end| {
                     positions.find_partition(topic, *partition).unwrap().offset().to_raw() < Some(*end)
@@ -337,51 +383,39 @@ impl Kafka {
                 ends.remove(&message.partition());
                 continue;
             }
-            heard_at = Instant::now();
-            let headers = || message.headers().into_iter().flat_map(|headers| headers.iter());
-            each(Record {
-                partition: message.partition(),
-                offset: message.offset(),
-                timestamp_ms: message.timestamp().to_millis().unwrap(),
-                key: message.key().map(<[u8]>::to_vec),
-                value: message.payload().map(<[u8]>::to_vec),
-                null_headers: headers().map(|header| header.value.is_none()).collect(),
-                headers: headers()
-                    .map(|header| (header.key.to_owned(), header.value.unwrap_or_default().to_vec()))
-                    .collect(),
-            });
+            last_record_at = Instant::now();
+            on_record(Record::from_message(&message));
         }
-        // Closing a consumer takes a tenth of a second.
-        std::thread::spawn(move || drop((consumer, measurer)));
+        // Closing a consumer takes a tenth of a second, so do it in the background.
+        std::thread::spawn(move || drop((consumer, end_finder)));
     }
 }
 
-/// The partition that Kafka's own Java code gives the key.
+/// The partition that Kafka's Java producer chooses for the key.
 pub fn java_partition(key: &[u8], partitions: i32) -> i32 {
-    type Answers = HashMap<Vec<u8>, i32>;
-    static JAVA: LazyLock<Mutex<(Child, Answers)>> = LazyLock::new(|| {
+    static HASHER: LazyLock<Mutex<JavaHasher>> = LazyLock::new(|| Mutex::new(JavaHasher::start()));
+    HASHER.lock().unwrap().hash(key) % partitions
+}
+
+/// A running `Murmur.java`, and the hashes that it has returned so far.
+struct JavaHasher {
+    process: Child,
+    cache: HashMap<Vec<u8>, i32>,
+}
+
+impl JavaHasher {
+    fn start() -> JavaHasher {
         let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/rig/Murmur.java");
-        Mutex::new((
-            servers()
-                .args(["java", source])
-                .stdin(Stdio::piped())
-                .stdout(Stdio::piped())
-                .stderr(Stdio::null())
-                .spawn()
-                .unwrap(),
-            HashMap::new(),
-        ))
-    });
-    let (java, known) = &mut *JAVA.lock().unwrap();
-    let hash = known.entry(key.to_vec()).or_insert_with(|| {
-        writeln!(java.stdin.as_mut().unwrap(), "{}", hex::encode(key)).unwrap();
-        BufReader::new(java.stdout.as_mut().unwrap())
-            .lines()
-            .next()
-            .expect("Java's answer")
-            .unwrap()
-            .parse()
-            .unwrap()
-    });
-    *hash % partitions
+        let mut java = servers();
+        java.args(["java", source]).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
+        JavaHasher { process: java.spawn().unwrap(), cache: HashMap::new() }
+    }
+
+    fn hash(&mut self, key: &[u8]) -> i32 {
+        *self.cache.entry(key.to_vec()).or_insert_with(|| {
+            writeln!(self.process.stdin.as_mut().unwrap(), "{}", hex::encode(key)).unwrap();
+            let line = BufReader::new(self.process.stdout.as_mut().unwrap()).lines().next();
+            line.expect("Murmur.java has exited").unwrap().parse().unwrap()
+        })
+    }
 }

@@ -1,4 +1,4 @@
-//! Folders, ports, child processes and waiting.
+//! Temporary folders, free ports, child processes, and waiting for a condition.
 
 use std::net::TcpListener;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -9,13 +9,22 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-/// For a JVM that is not measured. `scripts/servers` has the same.
+/// JVM flags that trade peak speed for a fast start, so they do not suit benchmarks. `scripts/servers` uses the
+/// same flags.
 pub const QUICK_START: &str =
     "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote";
 
-/// Every child joins the group of a shell that waits on a pipe from this process. However this
-/// process ends, the shell then ends them and removes their files.
-static REAPER: LazyLock<(PathBuf, Child)> = LazyLock::new(|| {
+/// A shell that cleans up after the test process, even if that process is killed.
+///
+/// The shell blocks on a pipe from the test process. When the pipe closes, the shell kills its own process group,
+/// which every child joins, and removes `root`.
+struct Reaper {
+    /// The parent of every temporary folder.
+    root: PathBuf,
+    shell: Child,
+}
+
+static REAPER: LazyLock<Reaper> = LazyLock::new(|| {
     let root = tempfile::Builder::new().prefix("outfall-rig.").tempdir().unwrap().keep();
     std::fs::set_permissions(&root, PermissionsExt::from_mode(0o755)).unwrap();
     let script = r#"trap '' TERM HUP; read -r _; kill -TERM 0; kill -CONT 0; sleep 2; rm -rf "$0" || rm -rf "$0"; kill -KILL 0"#;
@@ -27,20 +36,22 @@ static REAPER: LazyLock<(PathBuf, Child)> = LazyLock::new(|| {
         .stdin(Stdio::piped())
         .stdout(Stdio::null())
         .stderr(Stdio::null());
-    (root, shell.spawn().unwrap())
+    Reaper { root, shell: shell.spawn().unwrap() }
 });
 
+/// Like `Command::new`, but the child is killed when the test process ends.
 pub fn command(program: &str) -> Command {
     let mut command = Command::new(program);
-    command.process_group(REAPER.1.id() as i32).stdin(Stdio::null());
+    command.process_group(REAPER.shell.id() as i32).stdin(Stdio::null());
     command
 }
 
+/// A command that runs `scripts/servers`, which fetches and starts the servers.
 pub fn servers() -> Command {
     command(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/servers"))
 }
 
-/// Runs a command that must succeed, and returns what it printed.
+/// Runs a command, asserts that it succeeds, and returns its trimmed stdout.
 pub fn run(command: &mut Command) -> String {
     let output = command.output().unwrap();
     let stdout = String::from_utf8_lossy(&output.stdout);
@@ -53,17 +64,20 @@ pub fn signal(pid: u32, signal: i32) {
     unsafe { libc::kill(pid as i32, signal) };
 }
 
+/// Creates a folder with a unique name, such as `pg104`. It is removed when the test process ends.
 pub fn new_folder(kind: &str) -> PathBuf {
     static NEXT: AtomicU32 = AtomicU32::new(100);
-    let folder = REAPER.0.join(format!("{kind}{}", NEXT.fetch_add(1, SeqCst)));
+    let folder = REAPER.root.join(format!("{kind}{}", NEXT.fetch_add(1, SeqCst)));
     std::fs::create_dir(&folder).unwrap();
     std::fs::set_permissions(&folder, PermissionsExt::from_mode(0o755)).unwrap();
     folder
 }
 
-/// Replaces the file in one step. It belongs to the owner of its folder. Returns its path.
+/// Atomically writes a file with mode 0600, and returns its path. The file gets the owner of its folder, because
+/// Postgres runs as another user when the tests run as root.
 pub fn write_private(path: &Path, content: &[u8]) -> String {
-    let (folder, draft) = (path.parent().unwrap(), path.with_extension("draft"));
+    let folder = path.parent().unwrap();
+    let draft = path.with_extension("draft");
     std::fs::write(&draft, content).unwrap();
     std::fs::set_permissions(&draft, PermissionsExt::from_mode(0o600)).unwrap();
     std::os::unix::fs::chown(&draft, Some(folder.metadata().unwrap().uid()), None).unwrap();
@@ -71,33 +85,36 @@ pub fn write_private(path: &Path, content: &[u8]) -> String {
     path.to_str().unwrap().to_owned()
 }
 
-/// Below 32768, where the kernel gives no port to an outgoing connection.
+/// Returns an unused port. It is below 32768, so that the kernel does not give it to an outgoing connection.
 pub fn free_port() -> u16 {
     static NEXT: AtomicU32 = AtomicU32::new(0);
-    let next = || 10_000 + ((std::process::id() % 10 * 2200 + NEXT.fetch_add(1, SeqCst)) % 22_000) as u16;
+    // Test processes that run at the same time usually start in different tenths of the range.
+    let start = std::process::id() % 10 * 2200;
+    let next = || 10_000 + ((start + NEXT.fetch_add(1, SeqCst)) % 22_000) as u16;
     std::iter::repeat_with(next).find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
 }
 
+/// Polls until `condition` is true, and panics after two minutes, or after `RIG_PATIENCE` seconds if that is set.
+///
+/// `what` completes the sentence "waiting for ...", as in "the slot to be free".
 #[track_caller]
 pub fn wait_for(what: &str, condition: impl FnMut() -> bool) {
-    wait_within(
-        Duration::from_secs(std::env::var("RIG_PATIENCE").map_or(120, |seconds| seconds.parse().unwrap())),
-        what,
-        condition,
-    );
+    let seconds = std::env::var("RIG_PATIENCE").map_or(120, |seconds| seconds.parse().unwrap());
+    wait_within(Duration::from_secs(seconds), what, condition);
 }
 
+/// Like [`wait_for`], with the given time limit.
 #[track_caller]
 pub fn wait_within(limit: Duration, what: &str, mut condition: impl FnMut() -> bool) {
-    let began = Instant::now();
+    let started = Instant::now();
     loop {
-        let asked = Instant::now();
+        let check_started = Instant::now();
         if condition() {
             return;
         }
-        assert!(began.elapsed() < limit, "waited {limit:?} in vain for {what}");
-        // A costly condition is asked less often, so that it leaves the cores to what it waits for.
-        let pause = (began.elapsed() / 20).clamp(Duration::from_millis(2), Duration::from_millis(200));
-        std::thread::sleep(pause.max(2 * asked.elapsed()).min(Duration::from_millis(500)));
+        assert!(started.elapsed() < limit, "timed out after {limit:?} waiting for {what}");
+        // Poll less often as time passes, and if the check is slow, to leave the CPU to the processes under test.
+        let pause = (started.elapsed() / 20).clamp(Duration::from_millis(2), Duration::from_millis(200));
+        std::thread::sleep(pause.max(2 * check_started.elapsed()).min(Duration::from_millis(500)));
     }
 }

@@ -1,4 +1,4 @@
-//! One Postgres server. `OUTFALL_PG` picks its major version.
+//! Starts, stops, copies and queries Postgres servers. `OUTFALL_PG` selects the default major version.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -10,30 +10,37 @@ use postgres::{Client, NoTls, SimpleQueryMessage};
 use super::Certificate;
 use super::machine::{command, free_port, new_folder, run, servers, signal, wait_for, write_private};
 
-/// The ends of the supported range. `scripts/servers install` fetches both.
+/// The oldest and newest supported versions. `scripts/servers install` fetches both.
 pub const OLDEST_POSTGRES: &str = "14";
 pub const NEWEST_POSTGRES: &str = "18";
 
-/// Tests kill processes and not the machine, so nothing is lost without fsync.
+/// Turning fsync off loses nothing here, because tests kill processes and not the machine.
 const FAST_SETTINGS: [&str; 2] = ["fsync = off", "shared_buffers = 32MB"];
 
+/// The folder that holds the programs of the default version.
 static BIN: LazyLock<String> = LazyLock::new(|| run(servers().arg("pg-bin")));
+/// An empty data directory. Copying it is faster than running `initdb` for each test.
 static TEMPLATE: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = new_folder("template");
     run(servers().arg("pg-init").arg(&folder));
     folder
 });
 
+/// One Postgres server. Dropping it stops the server and deletes its data.
 pub struct Postgres {
+    /// The data directory.
     pub folder: PathBuf,
     pub port: u16,
+    /// The database that [`Postgres::url`] and the query methods use.
     pub database: String,
-    /// The folder of its programs.
+    /// The folder that holds this version's programs.
     pub bin: String,
+    /// `None` while the server is stopped.
     process: Option<Child>,
 }
 
 impl Postgres {
+    /// Starts a server with these extra lines in `postgresql.conf`.
     pub fn new(settings: &[&str]) -> Postgres {
         let mut pg = Postgres::copy_of(&TEMPLATE);
         pg.configure(&[&FAST_SETTINGS, settings].concat());
@@ -41,7 +48,7 @@ impl Postgres {
         pg
     }
 
-    /// A running server of this version, regardless of `OUTFALL_PG`.
+    /// Starts a server of this version, regardless of `OUTFALL_PG`.
     pub fn of_version(version: &str) -> Postgres {
         let mut pg = Postgres::other_cluster(Some(run(servers().args(["pg-bin", version]))));
         pg.configure(&FAST_SETTINGS);
@@ -49,9 +56,11 @@ impl Postgres {
         pg
     }
 
-    /// An empty cluster with another system identifier, not yet started.
+    /// Creates an empty cluster with a new system identifier, and does not start it. `bin` selects the programs of
+    /// another version.
     pub fn other_cluster(bin: Option<String>) -> Postgres {
-        let (folder, bin) = (new_folder("pg"), bin.unwrap_or_else(|| BIN.clone()));
+        let folder = new_folder("pg");
+        let bin = bin.unwrap_or_else(|| BIN.clone());
         run(servers().env("OUTFALL_PG_BIN", &bin).arg("pg-init").arg(&folder));
         Postgres { folder, port: free_port(), database: "postgres".into(), bin, process: None }
     }
@@ -62,7 +71,8 @@ impl Postgres {
         Postgres { folder, port: free_port(), database: "postgres".into(), bin: BIN.clone(), process: None }
     }
 
-    /// A copy of the disk, slots and all, not yet started. The server is stopped for it.
+    /// Copies the data directory, including the slots, as a disk snapshot would. This server is stopped during the
+    /// copy and then restarted. The copy is not started.
     pub fn disk_copy(&mut self) -> Postgres {
         self.stop();
         let mut copy = Postgres::copy_of(&self.folder);
@@ -71,43 +81,45 @@ impl Postgres {
         copy
     }
 
-    /// A streaming standby that has the slots as they are now, as Patroni would copy them.
+    /// Starts a streaming replica that has a copy of the current slots, as it would under Patroni. This restarts
+    /// the primary.
     pub fn standby_with_slots(&mut self) -> Postgres {
-        let mut standby = self.disk_copy();
-        standby.follow(self, &[]);
-        standby
+        let mut replica = self.disk_copy();
+        replica.follow(self, &[]);
+        replica
     }
 
-    /// A streaming standby from a base backup, which has no slots.
+    /// Starts a streaming replica from a base backup, which includes no slots.
     pub fn standby(&self, settings: &[&str]) -> Postgres {
-        let mut standby = Postgres::copy_of(&TEMPLATE);
-        standby.bin = self.bin.clone();
-        standby
-            .folder
-            .read_dir()
-            .unwrap()
-            .for_each(|entry| drop(run(command("rm").arg("-r").arg(entry.unwrap().path()))));
+        let mut replica = Postgres::copy_of(&TEMPLATE);
+        replica.bin = self.bin.clone();
+        // `pg_basebackup` needs an empty folder. Emptying a copy of the template keeps the right owner and mode.
+        for entry in replica.folder.read_dir().unwrap() {
+            run(command("rm").arg("-r").arg(entry.unwrap().path()));
+        }
         run(self
             .tool("pg_basebackup")
             .args(["-d", &self.url(), "--checkpoint=fast", "--no-sync", "-D"])
-            .arg(&standby.folder));
-        standby.follow(self, settings);
-        standby
+            .arg(&replica.folder));
+        replica.follow(self, settings);
+        replica
     }
 
+    /// Starts this server as a replica of `primary`.
     fn follow(&mut self, primary: &Postgres, settings: &[&str]) {
         std::fs::write(self.folder.join("standby.signal"), "").unwrap();
-        let source = format!(
+        let conninfo = format!(
             "primary_conninfo = 'host=127.0.0.1 port={} user=postgres dbname=postgres'",
             primary.port
         );
-        self.configure(&[&[&*source, "hot_standby_feedback = on"], settings].concat());
+        self.configure(&[&[&*conninfo, "hot_standby_feedback = on"], settings].concat());
         self.start();
     }
 
+    /// Waits until this replica has replayed all the WAL that `primary` has flushed so far.
     pub fn wait_for_replay_of(&self, primary: &Postgres) {
         let lsn = primary.text("SELECT pg_current_wal_flush_lsn()");
-        wait_for("the standby to catch up", || {
+        wait_for("the replica to catch up", || {
             self.text(&format!("SELECT pg_last_wal_replay_lsn() >= '{lsn}'")) == "t"
         });
     }
@@ -116,17 +128,22 @@ impl Postgres {
         assert_eq!(self.text("SELECT pg_promote(true, 300)"), "t");
     }
 
+    /// Appends lines to `postgresql.conf`. They take effect at the next start or reload.
     pub fn configure(&self, settings: &[&str]) {
         let mut file =
             std::fs::OpenOptions::new().append(true).open(self.folder.join("postgresql.conf")).unwrap();
         writeln!(file, "{}", settings.join("\n")).unwrap();
     }
 
-    /// Restarts with this certificate, or without TLS, and with this rule for all but the role `postgres`.
-    /// `rule` is a line of `pg_hba.conf` without its database, user and address.
+    /// Restarts the server with TLS if there is a `certificate`, and without TLS otherwise.
+    ///
+    /// `rule` is a connection type and a method for `pg_hba.conf`, such as `hostssl scram-sha-256`. It applies to
+    /// every role except `postgres`, which stays trusted.
     pub fn secure(&mut self, certificate: Option<&Certificate>, rule: &str) {
-        let (kind, method) = rule.split_once(' ').unwrap();
-        let rules = format!("host all postgres 127.0.0.1/32 trust\n{kind} all all 127.0.0.1/32 {method}\n");
+        let (connection_type, method) = rule.split_once(' ').unwrap();
+        let rules = format!(
+            "host all postgres 127.0.0.1/32 trust\n{connection_type} all all 127.0.0.1/32 {method}\n"
+        );
         self.stop();
         self.write("pg_hba.conf", rules);
         self.configure(&[if certificate.is_some() { "ssl = on" } else { "ssl = off" }]);
@@ -137,17 +154,19 @@ impl Postgres {
         self.start();
     }
 
+    /// Writes a file with mode 0600 into the data directory.
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
         write_private(&self.folder.join(name), content.as_ref());
     }
 
-    /// One of Postgres's programs, run as the owner of its files.
+    /// A command that runs one of Postgres's programs as the owner of the data directory.
     pub fn tool(&self, program: &str) -> Command {
         let mut command = servers();
         command.env("OUTFALL_PG_BIN", &self.bin).args(["pg", program]);
         command
     }
 
+    /// Starts the server, and waits until it accepts connections.
     pub fn start(&mut self) {
         let log = std::fs::OpenOptions::new()
             .create(true)
@@ -168,19 +187,19 @@ impl Postgres {
         });
     }
 
-    /// A fast shutdown, which waits for walsenders.
+    /// Does a fast shutdown, which waits for walsenders to finish.
     pub fn stop(&mut self) {
         self.shut_down(libc::SIGINT);
     }
 
-    /// An immediate shutdown: no checkpoint, and recovery at the next start.
+    /// Does an immediate shutdown. Postgres writes no checkpoint, and runs crash recovery at the next start.
     pub fn crash(&mut self) {
         self.shut_down(libc::SIGQUIT);
     }
 
-    pub fn shut_down(&mut self, how: i32) {
+    pub fn shut_down(&mut self, shutdown_signal: i32) {
         if let Some(process) = &self.process {
-            signal(process.id(), how);
+            signal(process.id(), shutdown_signal);
             wait_for("Postgres to shut down", || self.has_exited());
             self.process = None;
         }
@@ -207,26 +226,29 @@ impl Postgres {
         self.try_client().unwrap()
     }
 
+    /// Runs one or more statements, as the superuser, on a new connection.
     #[track_caller]
     pub fn execute(&self, sql: &str) {
         self.client().batch_execute(sql).unwrap();
     }
 
-    /// The first column of each row, with NULL as the empty text.
+    /// Returns the first column of each row as text. NULL becomes the empty string.
     #[track_caller]
     pub fn column(&self, sql: &str) -> Vec<String> {
-        let first = |message| match message {
+        let first_column = |message| match message {
             SimpleQueryMessage::Row(row) => Some(row.get(0).unwrap_or_default().to_owned()),
             _ => None,
         };
-        self.client().simple_query(sql).unwrap().into_iter().filter_map(first).collect()
+        self.client().simple_query(sql).unwrap().into_iter().filter_map(first_column).collect()
     }
 
+    /// Returns the first column of the last row. Panics if there is no row.
     #[track_caller]
     pub fn text(&self, sql: &str) -> String {
         self.column(sql).pop().expect(sql)
     }
 
+    /// Like [`Postgres::text`], for an integer.
     #[track_caller]
     pub fn number(&self, sql: &str) -> i64 {
         self.text(sql).parse().unwrap()

@@ -1,4 +1,5 @@
-//! Apicurio's schema registry, and the programs of others that judge what Outfall writes.
+//! Starts Apicurio's schema registry, and runs the scripts that check Outfall's output with other projects'
+//! libraries.
 
 use std::process::{Command, Stdio};
 use std::sync::{LazyLock, Once};
@@ -14,6 +15,7 @@ pub struct Registry {
 }
 
 impl Registry {
+    /// The registry that all tests share. It starts on first use.
     pub fn shared() -> &'static Registry {
         static SHARED: LazyLock<Registry> = LazyLock::new(|| {
             let registry = Registry { port: free_port() };
@@ -22,7 +24,8 @@ impl Registry {
             server.args(["registry-run", &registry.port.to_string()]).current_dir(new_folder("registry"));
             std::mem::forget(server.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
             wait_for("the registry to start", || registry.try_get("/subjects").is_some());
-            // Its database makes its counters at the first write, and two first writes collide.
+            // The registry creates its id counters at the first write, and two concurrent first writes conflict.
+            // So register one schema before any test can.
             let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();
             let request =
                 agent.post(registry.url() + "/subjects/first/versions").content_type("application/json");
@@ -34,27 +37,32 @@ impl Registry {
         &SHARED
     }
 
+    /// The URL of the registry's Confluent-compatible API.
     pub fn url(&self) -> String {
         Registry::url_at(self.port)
     }
 
+    /// Like [`Registry::url`], for another port, such as that of a proxy.
     pub fn url_at(port: u16) -> String {
         format!("http://127.0.0.1:{port}/apis/ccompat/v6")
     }
 
+    /// Returns the JSON at `path`, or `None` if the request fails.
     pub fn try_get(&self, path: &str) -> Option<Value> {
         let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();
-        serde_json::from_str(&agent.get(self.url() + path).call().ok()?.body_mut().read_to_string().ok()?)
-            .ok()
+        let mut response = agent.get(self.url() + path).call().ok()?;
+        let body = response.body_mut().read_to_string().ok()?;
+        serde_json::from_str(&body).ok()
     }
 
+    /// The number of versions of the subject, or zero if it does not exist.
     pub fn versions(&self, subject: &str) -> usize {
         self.try_get(&format!("/subjects/{subject}/versions"))
             .map_or(0, |list| list.as_array().unwrap().len())
     }
 }
 
-/// A script of `tests/peers`.
+/// A command that runs a Python or JavaScript script from `tests/peers`, with its libraries installed.
 pub fn peer(script: &str) -> Command {
     static INSTALLED: Once = Once::new();
     let path = format!("{ROOT}/tests/peers/{script}");

@@ -1,105 +1,30 @@
-//! A route map, and consumers that are built on each kit.
+//! Runs the route map, and the sandbox commands and consumers that use it.
 
-use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{Mutex, Once};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{FutureProducer, FutureRecord};
 use serde_json::Value;
 
-use super::machine::{QUICK_START, command, free_port, new_folder, run, wait_for};
-use super::{Bridge, Finished, Rig};
+use super::machine::{free_port, new_folder, wait_for};
+use super::{Bridge, Driver, Finished, Kit, Rig};
 
-const ROOT: &str = env!("CARGO_MANIFEST_DIR");
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kit {
-    Rust,
-    Python,
-    Java,
-    Spring,
-}
-
-/// Replicas for one service, which is named after the rig and reads one topic.
+/// Replicas of `outfall routes serve`, for one service that has the rig's name and reads one topic.
 pub struct RouteMap<'a> {
     pub rig: &'a Rig,
     pub topic: String,
+    /// Each replica's listening address, which stays the same across restarts.
     pub addresses: Vec<String>,
+    /// Extra flags for `outfall routes serve`.
     pub flags: Vec<String>,
     replicas: Mutex<Vec<Bridge>>,
     producer: FutureProducer,
 }
 
-/// Dropping it is `kill -9`.
-pub struct Driver {
-    pub process: Bridge,
-    pub output: PathBuf,
-}
-
-fn build_kits() {
-    static BUILT: Once = Once::new();
-    BUILT.call_once(|| drop(run(command(&format!("{ROOT}/scripts/kits")).arg("build"))));
-}
-
-/// With the Python kit installed.
-pub fn python(script: &str) -> Command {
-    build_kits();
-    let mut python = command(&format!("{ROOT}/target/python/bin/python"));
-    python.env_clear().arg(format!("{ROOT}/tests/drivers/{script}"));
-    python
-}
-
-fn rust(example: &str) -> Command {
-    static BUILT: Once = Once::new();
-    let profile = if cfg!(debug_assertions) { "dev" } else { "release" };
-    BUILT.call_once(|| {
-        drop(run(command(env!("CARGO"))
-            .args(["build", "-q", "--examples", "--profile", profile])
-            .current_dir(ROOT)))
-    });
-    let path = Path::new(env!("CARGO_BIN_EXE_outfall")).with_file_name("examples").join(example);
-    let mut program = command(path.to_str().unwrap());
-    program.env_clear();
-    program
-}
-
-/// A class, or a source file.
-fn java(main: &str) -> Command {
-    build_kits();
-    let (mut java, target) = (command("java"), format!("{ROOT}/tests/drivers/java/target"));
-    java.env_clear().envs(std::env::var("PATH").map(|path| ("PATH", path)));
-    if cfg!(debug_assertions) {
-        java.arg("-Xmx128m").args(QUICK_START.split(' '));
-    }
-    java.args(["-cp", &format!("{target}/classes:{target}/dependency/*"), main]);
-    java
-}
-
-impl Kit {
-    pub const ALL: [Kit; 4] = [Kit::Rust, Kit::Python, Kit::Java, Kit::Spring];
-
-    /// Its driver.
-    pub fn command(self) -> Command {
-        match self {
-            Kit::Rust => rust("driver"),
-            Kit::Python => python("driver.py"),
-            Kit::Java => java("drivers.Plain"),
-            Kit::Spring => java("drivers.Spring"),
-        }
-    }
-
-    pub fn example(self) -> Command {
-        match self {
-            Kit::Rust => rust("balances"),
-            Kit::Python => python("../../clients/python/examples/balances.py"),
-            Kit::Java | Kit::Spring => java(&format!("{ROOT}/clients/java/examples/Balances.java")),
-        }
-    }
-}
-
 impl<'a> RouteMap<'a> {
+    /// Creates the rig's `account` topic, starts the replicas, and waits until they are ready.
     pub fn start(rig: &'a Rig, partitions: i32, replicas: usize, flags: &[&str]) -> RouteMap<'a> {
         let topic = rig.topic("account");
         rig.kafka.create_topic(&topic, partitions, &[]);
@@ -121,14 +46,18 @@ impl<'a> RouteMap<'a> {
         map
     }
 
+    /// Kills every replica with SIGKILL.
     pub fn kill(&self) {
         self.replicas.lock().unwrap().clear();
     }
 
-    pub fn signal(&self, which: i32) {
-        self.replicas.lock().unwrap().iter().for_each(|replica| replica.signal(which));
+    pub fn signal(&self, number: i32) {
+        for replica in self.replicas.lock().unwrap().iter() {
+            replica.signal(number);
+        }
     }
 
+    /// Starts a replica at each address, and waits until all are ready.
     pub fn revive(&self) {
         let start = |address: &String| {
             let mut serve = self.rig.outfall();
@@ -153,25 +82,25 @@ impl<'a> RouteMap<'a> {
         *self.replicas.lock().unwrap() = self.addresses.iter().map(start).collect();
     }
 
+    /// The value for `OUTFALL_ROUTES_URL`, which lists every replica.
     pub fn url(&self) -> String {
         self.addresses.iter().map(|address| format!("http://{address}")).collect::<Vec<_>>().join(",")
     }
 
-    pub fn ask<R>(&self, question: impl FnOnce(&Bridge) -> R) -> R {
-        question(&self.replicas.lock().unwrap()[0])
+    /// Calls `action` with the first replica.
+    pub fn ask<R>(&self, action: impl FnOnce(&Bridge) -> R) -> R {
+        action(&self.replicas.lock().unwrap()[0])
     }
 
+    /// The service's current routes, as a gate would fetch them.
     pub fn snapshot(&self) -> Value {
-        let (status, body) = self
-            .ask(|replica| {
-                replica.get(&format!("/v1/services/{}/snapshot?topic={}", self.rig.name, self.topic))
-            })
-            .unwrap();
+        let path = format!("/v1/services/{}/snapshot?topic={}", self.rig.name, self.topic);
+        let (status, body) = self.ask(|replica| replica.get(&path)).unwrap();
         assert_eq!(status, 200, "{body}");
         serde_json::from_str(&body).unwrap()
     }
 
-    /// `outfall sandbox` with these words, for the rig's service.
+    /// The command `outfall sandbox WORDS` for the rig's service. `words` is split at spaces.
     pub fn command(&self, words: &str) -> Command {
         let mut command = self.rig.outfall();
         command
@@ -182,11 +111,12 @@ impl<'a> RouteMap<'a> {
         command
     }
 
+    /// Runs [`RouteMap::command`], and waits for it to exit.
     pub fn sandbox(&self, words: &str) -> Finished {
         Bridge::spawn(&mut self.command(words)).finish()
     }
 
-    /// Returns its id.
+    /// Creates a sandbox that claims these routing keys, and returns its id.
     #[track_caller]
     pub fn create(&self, name: &str, keys: &str) -> String {
         let created = self
@@ -196,15 +126,17 @@ impl<'a> RouteMap<'a> {
         created["sandbox"].as_str().unwrap().to_owned()
     }
 
+    /// The consumer groups of the service's sandboxes.
     pub fn sandbox_groups(&self) -> Vec<String> {
         self.rig.kafka.groups(&format!("{}.", self.rig.name))
     }
 
-    /// As a service with OpenTelemetry would. Returns the offset.
+    /// Produces a record directly, with the routing key in its `baggage` header, as a service that uses
+    /// OpenTelemetry would. Returns the record's offset.
     pub fn publish(&self, partition: i32, key: Option<&str>) -> i64 {
         let baggage = key.map(|key| format!("tenant=acme,routing-key={key}"));
         let mut offset = None;
-        wait_for("a record to be taken", || {
+        wait_for("the broker to accept a record", || {
             let headers = OwnedHeaders::new()
                 .insert(Header { key: "id", value: Some("direct") })
                 .insert(Header { key: "baggage", value: baggage.as_ref() });
@@ -220,18 +152,20 @@ impl<'a> RouteMap<'a> {
         offset.unwrap()
     }
 
-    /// `sandbox` is empty for the baseline.
+    /// Starts a consumer of the rig's service in the named sandbox, or the baseline if `sandbox` is empty.
     pub fn consume(&self, kit: Kit, sandbox: &str, variables: &[(&str, &str)]) -> Driver {
         self.consume_as(kit, [&self.rig.name, &self.topic, sandbox], variables)
     }
 
+    /// Like [`RouteMap::consume`], for any service and topic.
     pub fn consume_as(
         &self,
         kit: Kit,
         [service, topic, sandbox]: [&str; 3],
         variables: &[(&str, &str)],
     ) -> Driver {
-        let (mut command, output) = (kit.command(), new_folder("driver").join("handled"));
+        let mut command = kit.command();
+        let output = new_folder("driver").join("handled");
         command
             .args([&self.rig.kafka.brokers(), service, topic])
             .arg(&output)
@@ -241,27 +175,5 @@ impl<'a> RouteMap<'a> {
             .env("OUTFALL_SANDBOX", sandbox)
             .envs(variables.iter().copied());
         Driver { process: Bridge::spawn(&mut command), output }
-    }
-}
-
-impl Driver {
-    /// Each record's partition, offset and key, with `-` for none.
-    pub fn read(output: &Path) -> Vec<(i32, i64, String)> {
-        let parse = |line: &str| {
-            let words: Vec<_> = line.strip_suffix('\n')?.split(' ').collect();
-            Some((words[0].parse().unwrap(), words[1].parse().unwrap(), words[2].to_owned()))
-        };
-        std::fs::read_to_string(output).unwrap_or_default().split_inclusive('\n').filter_map(parse).collect()
-    }
-
-    pub fn keys(&self) -> Vec<String> {
-        Driver::read(&self.output).into_iter().map(|(.., key)| key).collect()
-    }
-
-    /// Waits for as many records, and compares their keys.
-    #[track_caller]
-    pub fn handles(&self, keys: &[&str]) {
-        wait_for(&format!("a consumer to handle {keys:?}"), || self.keys().len() >= keys.len());
-        assert_eq!(self.keys(), keys);
     }
 }

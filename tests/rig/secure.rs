@@ -1,5 +1,6 @@
-//! One broker with the authorizer on, and a listener for each way of logging in. The rig's own
-//! clients use a plain listener, on which they may do anything.
+//! A Kafka broker that enforces ACLs, and has one listener for each way of logging in.
+//!
+//! The rig's own clients use another listener, without a login, on which they are superusers.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -12,27 +13,39 @@ use super::{Certificate, Kafka, MARKER, Postgres, Rig};
 
 const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/rig");
 
+/// The secured broker, and the addresses of its listeners.
 pub struct Secure {
     pub kafka: &'static Kafka,
+    /// The authority that signed the broker's certificate. The broker also trusts the client certificates that it
+    /// signs.
     pub authority: Certificate,
+    /// The path of the authority's certificate.
     pub authority_file: String,
-    /// The listeners' addresses. All but the first have TLS.
+    /// SASL PLAIN, without TLS.
     pub plain: String,
+    /// SCRAM-SHA-256 and SCRAM-SHA-512, over TLS.
     pub scram: String,
+    /// TLS with a client certificate.
     pub mutual: String,
+    /// MSK IAM tokens, over TLS.
     pub iam: String,
+    /// Holds the secrets that `Logins.java` checks, one file for each user.
     folder: PathBuf,
+    /// The running `Administrator.java`.
     administrator: Mutex<Child>,
 }
 
-/// One command of a printed policy.
+/// One `kafka-acls.sh` command that `outfall policy` has printed.
 #[derive(Clone, Debug)]
 pub struct Acl {
-    /// From `--allow-principal` on.
+    /// The command's arguments, starting at `--allow-principal`.
     pub words: Vec<String>,
+    /// Whether the policy marks the ACL as a precaution, which the connector can run without.
     pub is_precaution: bool,
 }
 
+/// The password or secret key that tests use for this user. It contains the secret marker, so a leak fails the
+/// test.
 pub fn password_of(user: &str) -> String {
     format!("{MARKER}-of-{user}")
 }
@@ -44,19 +57,20 @@ impl Secure {
     }
 
     fn start() -> Secure {
-        let (folder, authority) = (new_folder("secure"), Certificate::authority("Kafka CA"));
+        let folder = new_folder("secure");
+        let authority = Certificate::authority("Kafka CA");
         let [plain, scram, mutual, iam] = [(); 4].map(|()| format!("127.0.0.1:{}", free_port()));
-        let (own, authority_file) = (
-            authority.issue("broker", &["127.0.0.1"]),
-            write_private(&folder.join("ca.pem"), authority.pem.as_bytes()),
-        );
-        let keystore = write_private(&folder.join("broker.pem"), (own.key_pem(None) + &own.pem).as_bytes());
+        let certificate = authority.issue("broker", &["127.0.0.1"]);
+        let authority_file = write_private(&folder.join("ca.pem"), authority.pem.as_bytes());
+        let key_and_certificate = certificate.key_pem(None) + &certificate.pem;
+        let keystore = write_private(&folder.join("broker.pem"), key_and_certificate.as_bytes());
         let settings = |node: &Path, port, controller| {
             run(servers()
                 .args(["javac", "-proc:none", "-d"])
                 .arg(node.join("classes"))
                 .args(["Logins", "HostedPolicy"].map(|class| format!("{SOURCES}/{class}.java"))));
-            let (modules, folder) = ("org.apache.kafka.common.security", folder.display());
+            let modules = "org.apache.kafka.common.security";
+            let folder = folder.display();
             let text = format!(
                 "listeners=PLAINTEXT://127.0.0.1:{port},CONTROLLER://127.0.0.1:{controller},PW://{plain},SCRAM://{scram},MUTUAL://{mutual},IAM://{iam}
                  listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,PW:SASL_PLAINTEXT,SCRAM:SASL_SSL,MUTUAL:SSL,IAM:SASL_SSL
@@ -87,9 +101,10 @@ impl Secure {
         java.stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(std::fs::File::create(folder.join("administrator.log")).unwrap());
-        let recorder =
+        // This stand-in for Kafka's tool only prints its arguments, separated by tabs. `policy` reads them.
+        let fake_tool =
             write_private(&folder.join("kafka-acls.sh"), b"#!/bin/sh\nprintf '%s\\t' \"$@\"\necho\n");
-        std::fs::set_permissions(recorder, PermissionsExt::from_mode(0o755)).unwrap();
+        std::fs::set_permissions(fake_tool, PermissionsExt::from_mode(0o755)).unwrap();
         Secure {
             kafka,
             authority,
@@ -103,25 +118,26 @@ impl Secure {
         }
     }
 
-    /// A connector that logs in by PLAIN as a user of its own name, has no rights yet, and logs all that it can.
+    /// A rig whose connector logs in with SASL PLAIN, as a user with the rig's name. The user has no ACLs yet. The
+    /// log level is `trace`, so that a leaked secret is as likely as possible to show.
     pub fn rig(&self) -> Rig {
         let mut rig = Rig::on(Postgres::new(&[]), self.kafka);
         self.set_secret(&rig.name, &password_of(&rig.name));
         rig.write("password", password_of(&rig.name) + "\n");
-        (rig.file.brokers, rig.file.kafka) =
-            (self.plain.clone(), Secure::login("sasl_plaintext", "PLAIN", &rig.name));
+        rig.file.brokers = self.plain.clone();
+        rig.file.kafka = Secure::login("sasl_plaintext", "PLAIN", &rig.name);
         rig.variables.push(("OUTFALL_LOG_LEVEL", "trace".into()));
         rig
     }
 
-    /// The password is in the file `password`.
+    /// The `[kafka.properties]` section for a SASL login. It reads the password from the file `password`.
     pub fn login(protocol: &str, mechanism: &str, user: &str) -> String {
         format!(
             "[kafka.properties]\nsecurity.protocol = '{protocol}'\nsasl.mechanism = '{mechanism}'\nsasl.username = '{user}'\nsasl.password = '${{file:password}}'\n"
         )
     }
 
-    /// A user's PLAIN password, or an access key's secret.
+    /// Sets a user's PLAIN password, or the secret key of an AWS access key id.
     pub fn set_secret(&self, user: &str, secret: &str) {
         write_private(&self.folder.join(user), secret.as_bytes());
     }
@@ -130,29 +146,36 @@ impl Secure {
         self.administer(&format!("scram\t{mechanism}\t{user}\t{password}"));
     }
 
-    /// When the tokens of this access key that the broker has accepted expire, each time once.
+    /// The distinct expiry times, in Unix milliseconds, of this access key's tokens that the broker has accepted.
     pub fn token_expiries(&self, key: &str) -> std::collections::BTreeSet<i64> {
         let text = std::fs::read_to_string(self.folder.join(format!("{key}.expiries"))).unwrap_or_default();
         text.lines().map(|line| line.parse().unwrap()).collect()
     }
 
-    /// What a shell makes of `outfall policy --format acl`.
+    /// Returns the ACLs that `outfall policy --format acl` prints, without granting them.
+    ///
+    /// A real shell runs the printed script against a fake `kafka-acls.sh`, which also tests the script's quoting.
     pub fn policy(&self, rig: &Rig, flags: &[&str]) -> Vec<Acl> {
         let script = rig.command("policy", &[&["--format", "acl"], flags].concat()).succeeds().stdout;
-        let acls = |part: &str| {
-            let printed = run(command("/bin/sh").args(["-e", "-c", part]).env("PATH", &self.folder));
-            let acl = |line: &str| {
+        let parse_section = |section: &str| {
+            let printed = run(command("/bin/sh").args(["-e", "-c", section]).env("PATH", &self.folder));
+            let parse_line = |line: &str| {
                 let words: Vec<_> = line.trim().split('\t').map(str::to_owned).collect();
                 assert_eq!(words[..3], ["--bootstrap-server", &rig.file.brokers, "--add"]);
-                Acl { words: words[3..].to_vec(), is_precaution: part.starts_with("# Precaution") }
+                Acl { words: words[3..].to_vec(), is_precaution: section.starts_with("# Precaution") }
             };
-            printed.lines().map(acl).collect::<Vec<_>>()
+            printed.lines().map(parse_line).collect::<Vec<_>>()
         };
-        script.split("\n\n").flat_map(acls).collect()
+        script.split("\n\n").flat_map(parse_section).collect()
     }
 
+    /// Grants and returns every ACL that the policy prints.
     pub fn apply_policy(&self, rig: &Rig, flags: &[&str]) -> Vec<Acl> {
-        self.policy(rig, flags).into_iter().inspect(|acl| self.grant(acl)).collect()
+        let acls = self.policy(rig, flags);
+        for acl in &acls {
+            self.grant(acl);
+        }
+        acls
     }
 
     pub fn grant(&self, acl: &Acl) {
@@ -171,6 +194,7 @@ impl Secure {
         ));
     }
 
+    /// Sends one command to `Administrator.java`, and waits until the broker has applied it.
     fn administer(&self, line: &str) {
         let java = &mut *self.administrator.lock().unwrap();
         writeln!(java.stdin.as_mut().unwrap(), "{line}").unwrap();
@@ -188,7 +212,7 @@ impl Acl {
         &self.words[3]
     }
 
-    /// Its kind, as an ARN spells it, and its name or prefix.
+    /// The resource's type, as an ARN spells it (such as `topic`), and its name or prefix.
     pub fn resource(&self) -> (&str, &str) {
         (&self.words[4][2..], &self.words[5])
     }
