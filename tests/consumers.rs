@@ -1,4 +1,4 @@
-//! Each kit's inbox, guard, lanes and dead letters, on real servers.
+//! Tests each kit's inbox, sequence guard, parallel lanes and dead letters, on real servers.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,12 +10,12 @@ use crate::kits::for_each_kit;
 use crate::rig::*;
 
 for_each_kit!([rust Rust, python Python, java Java]:
-    the_shared_cases_hold,
-    no_order_of_delivery_shows_an_overdraft,
-    a_gap_that_stays_is_waited_for_skipped_or_fatal,
+    the_shared_inbox_cases_pass,
+    no_delivery_order_causes_an_overdraft,
+    an_unfilled_gap_is_waited_for_skipped_or_fatal_as_configured,
     another_versions_records_advance_the_guard_and_a_sandbox_starts_anywhere,
     lanes_keep_order_bound_what_is_in_flight_and_commit_only_what_is_done,
-    an_outage_and_a_rebalance_lose_nothing_and_make_no_dead_letter,
+    an_outage_and_a_rebalance_lose_nothing_and_create_no_dead_letter,
     a_rebalance_waits_for_running_handlers_and_hands_over_the_rest,
     the_example_runs
 );
@@ -23,105 +23,126 @@ for_each_kit!([rust Rust, python Python, java Java]:
 mod with_spring {
     use super::*;
     for_each_kit!(
-        the_inbox_works_alone,
-        a_poison_record_stops_only_its_entity_and_running_it_again_restores_order
+        the_inbox_works_without_a_processor,
+        a_poison_record_blocks_only_its_entity_and_a_retry_restores_order
     );
 }
 
-fn groups() -> Vec<Value> {
+/// The cases that all kits share. The cases of one group use the same processor options.
+fn case_groups() -> Vec<Value> {
     let file: Value = serde_json::from_str(include_str!("../clients/vectors/inbox.json")).unwrap();
     file["groups"].as_array().unwrap().clone()
 }
 
-/// Each case's ids and its key start with its number.
+/// Sends each case's records, and compares which events were handled and parked with what the case expects. With
+/// `is_alone`, the driver uses the inbox in its own poll loop, without a processor.
 fn run_cases(kit: Kit, groups: &[Value], is_alone: bool) {
     let rig = Rig::for_consumers();
-    for (number, group) in groups.iter().enumerate() {
-        let mut bank = Bank::new(&rig, &format!("g{number}"), 2, group["options"].clone());
-        (bank.setup["is_alone"], bank.setup["options"]["workers"]) = (json!(is_alone), json!(3));
+    for (group_number, group) in groups.iter().enumerate() {
+        let mut bank = Bank::new(&rig, &format!("g{group_number}"), 2, group["options"].clone());
+        bank.setup["is_alone"] = json!(is_alone);
+        bank.setup["options"]["workers"] = json!(3);
         let cases = group["cases"].as_array().unwrap();
-        let stem = |at: usize| format!("{number}.{at}:");
-        for (at, case) in cases.iter().enumerate() {
-            // A key too long for an index, in every other case.
-            let key = stem(at)
-                + &String::from_iter(std::iter::repeat_with(fastrand::alphanumeric).take(at % 2 * 4000));
+        // All cases share one database, so a case's key and ids start with a prefix of its own.
+        let prefix_of = |case_number: usize| format!("{group_number}.{case_number}:");
+        for (case_number, case) in cases.iter().enumerate() {
+            let prefix = prefix_of(case_number);
+            // Every second case has a key that is too long for a Postgres index.
+            let key = prefix.clone() + &random_text(case_number % 2 * 4000);
             for record in case["records"].as_array().unwrap() {
-                let words: Vec<_> = record.as_str().unwrap().split(' ').collect();
-                let flag = |name| words.iter().find_map(|word| word.strip_prefix(name));
-                let id = if words[0] == "-" { "-".into() } else { stem(at) + words[0] };
-                flag("fails").inspect(|_| rig.pg.execute(&format!("INSERT INTO poisons VALUES ('{id}')")));
-                let headers = [
-                    ("id", &*id),
-                    ("sequence", words[1]),
-                    ("replay-id", flag("replay=").unwrap_or("-")),
-                    ("commit-time", flag("committed=").unwrap_or("-")),
-                ];
-                let (value, time) = (
-                    flag("swallows").map_or("{}", |_| "swallow"),
-                    flag("at=").map_or(1, |at| at.parse().unwrap()),
-                );
-                bank.send(flag("keyless").is_none().then_some(&key), value, time, &headers);
+                send_case_record(&bank, &prefix, &key, record.as_str().unwrap());
             }
         }
         let _driver = bank.start(kit);
         bank.catches_up();
-        for (at, case) in cases.iter().enumerate() {
-            let stem = stem(at);
+        for (case_number, case) in cases.iter().enumerate() {
+            let prefix = prefix_of(case_number);
             let handled = format!(
-                "SELECT coalesce(split_part(id, ':', 2), '-') FROM journal WHERE coalesce(id, account) ^@ '{stem}' ORDER BY n"
+                "SELECT coalesce(split_part(id, ':', 2), '-') FROM journal WHERE coalesce(id, account) ^@ '{prefix}' ORDER BY n"
             );
             let parked = format!(
-                "SELECT state FROM outfall.parked WHERE encode(id, 'escape') ^@ '{stem}' ORDER BY number"
+                "SELECT state FROM outfall.parked WHERE encode(id, 'escape') ^@ '{prefix}' ORDER BY number"
             );
+            let actual = [handled, parked].map(|sql| rig.pg.column(&sql).join(" "));
             let expected = ["handled", "parked"].map(|part| case[part].as_str().unwrap_or_default());
-            assert_eq!(
-                [handled, parked].map(|sql| rig.pg.column(&sql).join(" ")),
-                expected,
-                "{}",
-                case["name"]
-            );
+            assert_eq!(actual, expected, "{}", case["name"]);
         }
     }
 }
 
-fn the_shared_cases_hold(kit: Kit) {
-    run_cases(kit, &groups(), false);
+/// Sends a record that is written as `ID SEQUENCE FLAGS...`. The field `about` in `inbox.json` explains the flags.
+fn send_case_record(bank: &Bank, id_prefix: &str, key: &str, record: &str) {
+    let words: Vec<_> = record.split(' ').collect();
+    let flag = |name| words.iter().find_map(|word| word.strip_prefix(name));
+    let id = if words[0] == "-" { "-".into() } else { format!("{id_prefix}{}", words[0]) };
+    if flag("fails").is_some() {
+        bank.rig.pg.execute(&format!("INSERT INTO poisons VALUES ('{id}')"));
+    }
+    let headers = [
+        ("id", &*id),
+        ("sequence", words[1]),
+        ("replay-id", flag("replay=").unwrap_or("-")),
+        ("commit-time", flag("committed=").unwrap_or("-")),
+    ];
+    let key = if flag("keyless").is_some() { None } else { Some(key) };
+    let value = if flag("swallows").is_some() { "swallow" } else { "{}" };
+    let timestamp_ms = flag("at=").map_or(1, |text| text.parse().unwrap());
+    bank.send(key, value, timestamp_ms, &headers);
 }
 
-fn the_inbox_works_alone(kit: Kit) {
-    let alone = Vec::from_iter(groups().into_iter().filter(|group| group["also_alone"] == true));
+/// Text that barely compresses.
+fn random_text(length: usize) -> String {
+    std::iter::repeat_with(fastrand::alphanumeric).take(length).collect()
+}
+
+fn the_shared_inbox_cases_pass(kit: Kit) {
+    run_cases(kit, &case_groups(), false);
+}
+
+fn the_inbox_works_without_a_processor(kit: Kit) {
+    let alone = Vec::from_iter(case_groups().into_iter().filter(|group| group["also_alone"] == true));
     assert_eq!(alone.len(), 2);
     run_cases(kit, &alone, true);
 }
 
-/// One account for each way to deliver the three events in five records. The consumer is killed after each round.
-fn no_order_of_delivery_shows_an_overdraft(kit: Kit) {
+/// A deposit and two withdrawals are delivered as five records, in every possible order, each order on its own
+/// account. Each round sends one record to every account, and the consumer is killed after each round.
+fn no_delivery_order_causes_an_overdraft(kit: Kit) {
     let rig = Rig::for_consumers();
     let mut bank = Bank::new(&rig, "account", 3, json!({ "guard": true, "workers": 4 }));
-    let ways = (0..243).map(|way| [1, 3, 9, 27, 81].map(|place| way / place % 3));
-    let ways: Vec<_> = ways.filter(|way| (0..3).all(|event| way.contains(&event))).collect();
-    let count =
+    // A delivery order says which of the three events each of the five records carries. Count through all 3^5
+    // of them in base 3, and keep the 150 that include every event.
+    let orders = (0..243).map(|number| [1, 3, 9, 27, 81].map(|place| number / place % 3));
+    let orders: Vec<_> = orders.filter(|order| (0..3).all(|event| order.contains(&event))).collect();
+    let amounts = [1500, -900, -300];
+    let handled_or_parked =
         || rig.pg.number("SELECT (SELECT count(*) FROM journal) + (SELECT count(*) FROM outfall.parked)");
     for round in 0..5 {
-        for (account, way) in ways.iter().enumerate() {
-            bank.post(&format!("a{account}"), way[round] + 1, [1500, -900, -300][way[round]]);
+        for (account, order) in orders.iter().enumerate() {
+            let event = order[round];
+            bank.post(&format!("a{account}"), event + 1, amounts[event]);
         }
-        // With the inbox and without, since the guard alone must do.
-        bank.setup["options"] =
-            [json!({ "guard": true, "workers": 4 }), json!({ "guard": true, "inbox": true })][round % 2]
-                .clone();
-        let (before, _driver) = (count(), bank.start(kit));
-        wait_for("some of the round", || count() > before + 10);
+        // Only every second round uses the inbox, because the guard must be enough by itself.
+        bank.setup["options"] = if round % 2 == 0 {
+            json!({ "guard": true, "workers": 4 })
+        } else {
+            json!({ "guard": true, "inbox": true })
+        };
+        let before = handled_or_parked();
+        let _driver = bank.start(kit);
+        wait_for("part of the round to be processed", || handled_or_parked() > before + 10);
         if round == 4 {
             bank.catches_up();
-            wait_for("what was parked", || rig.pg.number("SELECT count(*) FROM outfall.parked") == 0);
+            wait_for("the parked events to be handled", || {
+                rig.pg.number("SELECT count(*) FROM outfall.parked") == 0
+            });
         }
     }
     let histories = "SELECT count(*) || ': ' || history FROM (SELECT array_agg(balance ORDER BY n)::text AS history FROM journal GROUP BY account) h GROUP BY history";
     assert_eq!(rig.pg.column(histories), ["150: {1500,600,300}"]);
 }
 
-fn a_poison_record_stops_only_its_entity_and_running_it_again_restores_order(kit: Kit) {
+fn a_poison_record_blocks_only_its_entity_and_a_retry_restores_order(kit: Kit) {
     let rig = Rig::for_consumers();
     let bank = Bank::new(
         &rig,
@@ -137,6 +158,7 @@ fn a_poison_record_stops_only_its_entity_and_running_it_again_restores_order(kit
     bank.post("bob", 1, 1);
     let driver = bank.start(kit);
     bank.catches_up();
+    // After a restart, the dead letter must still block its entity.
     drop(driver);
     let _driver = bank.start(kit);
     bank.post("ann", 4, 1);
@@ -144,8 +166,8 @@ fn a_poison_record_stops_only_its_entity_and_running_it_again_restores_order(kit
     bank.catches_up();
     assert_eq!([bank.journal("ann"), bank.journal("bob")], ["ann-1", "bob-1 bob-2"]);
 
-    let [letter] = &rig.kafka.records(&bank.dead_letters)[..] else { panic!("not one dead letter") };
-    assert_eq!((letter.key.as_deref(), letter.text()), (Some(&b"ann"[..]), &*payload));
+    let [dead_letter] = &rig.kafka.records(&bank.dead_letters)[..] else { panic!("not one dead letter") };
+    assert_eq!((dead_letter.key.as_deref(), dead_letter.text()), (Some(&b"ann"[..]), &*payload));
     let names = [
         "id",
         "routing-key",
@@ -154,9 +176,12 @@ fn a_poison_record_stops_only_its_entity_and_running_it_again_restores_order(kit
         "dead-letter-offset",
         "dead-letter-attempts",
     ];
-    assert_eq!(names.map(|name| letter.header(name).unwrap()), ["ann-2", "k7", &bank.topic, "0", "1", "3"]);
-    assert!(letter.header("dead-letter-error").unwrap().contains("poisoned by"));
-    // Its text has the marker, which no output may show.
+    assert_eq!(
+        names.map(|name| dead_letter.header(name).unwrap()),
+        ["ann-2", "k7", &bank.topic, "0", "1", "3"]
+    );
+    assert!(dead_letter.header("dead-letter-error").unwrap().contains("poisoned by"));
+    // The stored cause quotes the payload, and so the secret marker, which the rig allows in no output.
     rig.pg.execute("UPDATE outfall.parked SET cause = 'poisoned' WHERE state = 'dead'");
     let listed = bank.inbox("list --json").succeeds().json();
     assert_eq!(
@@ -164,16 +189,17 @@ fn a_poison_record_stops_only_its_entity_and_running_it_again_restores_order(kit
         json!(["ann-2", "dead", 2, null])
     );
 
+    // A retry fails again while the event is poisoned, and succeeds once it is not.
     bank.inbox("retry --key ann").succeeds().says(&["1 event"]);
-    wait_for("it to fail again", || rig.kafka.records(&bank.dead_letters).len() == 2);
+    wait_for("the event to fail again", || rig.kafka.records(&bank.dead_letters).len() == 2);
     rig.pg.execute("DELETE FROM poisons WHERE id = 'ann-2'");
-    wait_for("it to be dead again", || bank.inbox("retry --id ann-2").status.success());
+    wait_for("the event to be a dead letter again", || bank.inbox("retry --id ann-2").status.success());
     bank.post("ann", 5, 1);
     bank.books("ann", "ann-1 ann-2 ann-3 ann-4 ann-5");
     assert_eq!(rig.pg.column("SELECT id || routing_key FROM journal WHERE routing_key <> ''"), ["ann-2k7"]);
 
-    let large =
-        json!({ "note": String::from_iter(std::iter::repeat_with(fastrand::alphanumeric).take(50_000)) });
+    // A payload that is too large for the dead-letter topic is left out there, but is kept in Postgres.
+    let large = json!({ "note": random_text(50_000) });
     bank.send(Some("bob"), &large.to_string(), 0, &[("id", "big"), ("sequence", "3")]);
     bank.post("bob", 4, 1);
     bank.catches_up();
@@ -185,55 +211,69 @@ fn a_poison_record_stops_only_its_entity_and_running_it_again_restores_order(kit
     bank.books("bob", "bob-1 bob-2 bob-4");
 }
 
-fn a_gap_that_stays_is_waited_for_skipped_or_fatal(kit: Kit) {
+fn an_unfilled_gap_is_waited_for_skipped_or_fatal_as_configured(kit: Kit) {
     let rig = Rig::for_consumers();
-    let [waiting, skipping, failing] = ["wait", "skip", "fail"].map(|way| {
-        let mut bank = Bank::new(&rig, way, 1, json!({ "guard": true, "on_gap": way }));
+    let [waiting, skipping, failing] = ["wait", "skip", "fail"].map(|on_gap| {
+        let mut bank = Bank::new(&rig, on_gap, 1, json!({ "guard": true, "on_gap": on_gap }));
         bank.setup["gap_seconds"] = json!(1);
-        [1, 4].into_iter().for_each(|sequence| bank.post("ann", sequence, 1));
+        bank.post("ann", 1, 1);
+        bank.post("ann", 4, 1);
         bank
     });
-    let [first, second, third] = [&waiting, &skipping, &failing].map(|bank| bank.start(kit));
-    third.process.finish().exits(1).says(&["numbers 2 to 3", "outfall inbox list"]);
-    wait_for("a warning", || first.process.log().contains("numbers 2 to 3"));
+    let [waiting_driver, skipping_driver, failing_driver] =
+        [&waiting, &skipping, &failing].map(|bank| bank.start(kit));
+    failing_driver.process.finish().exits(1).says(&["numbers 2 to 3", "outfall inbox list"]);
+    wait_for("a warning", || waiting_driver.process.log().contains("numbers 2 to 3"));
     skipping.books("ann", "ann-1 ann-4");
     assert_eq!([waiting.journal("ann"), failing.journal("ann")], ["ann-1", "ann-1"]);
     waiting.inbox("list").succeeds().says(&["key=ann", "numbers 2 to 3"]);
     waiting.inbox("skip --key ann --yes").succeeds();
     waiting.books("ann", "ann-1 ann-4");
 
-    [2, 2, 5].into_iter().for_each(|sequence| skipping.post("ann", sequence, 1));
+    // An event that arrives after its number was skipped is set aside, once, until an operator retries it.
+    for sequence in [2, 2, 5] {
+        skipping.post("ann", sequence, 1);
+    }
     skipping.books("ann", "ann-1 ann-4 ann-5");
     skipping.inbox("list").succeeds().says(&["id=ann-2", "gone past its number"]);
     skipping.inbox("retry --all").succeeds().says(&["1 event"]);
     skipping.books("ann", "ann-1 ann-4 ann-5 ann-2");
-    drop(second);
+    drop(skipping_driver);
 }
 
 fn another_versions_records_advance_the_guard_and_a_sandbox_starts_anywhere(kit: Kit) {
     let rig = Rig::for_consumers();
     let map = RouteMap::start(&rig, 1, 1, &[]);
-    let [baseline, mut tried] =
+    let [baseline, mut sandboxed] =
         [(); 2].map(|()| Bank::on(&rig, &rig.name, &map.topic, json!({ "inbox": true, "guard": true })));
-    (tried.setup["name"], tried.setup["config"]) = (json!("tried"), json!({}));
-    let post = |sequence: &str, key| {
-        baseline.send(Some("ann"), "{}", 0, &[("id", sequence), ("sequence", sequence), ("routing-key", key)])
+    sandboxed.setup["name"] = json!("sandboxed");
+    sandboxed.setup["config"] = json!({});
+    let post = |sequence: &str, routing_key| {
+        baseline.send(
+            Some("ann"),
+            "{}",
+            0,
+            &[("id", sequence), ("sequence", sequence), ("routing-key", routing_key)],
+        )
     };
     post("1", "-");
     post("2", "-");
     baseline.flush();
-    let (id, url) = (map.create("pr-1", "k7"), map.url());
-    for (sequence, key) in [("3", "k7"), ("6", "-"), ("7", "k7"), ("5", "k7"), ("4", "other"), ("3", "-")] {
-        post(sequence, key);
+    let sandbox_id = map.create("pr-1", "k7");
+    let url = map.url();
+    for (sequence, routing_key) in
+        [("3", "k7"), ("6", "-"), ("7", "k7"), ("5", "k7"), ("4", "other"), ("3", "-")]
+    {
+        post(sequence, routing_key);
     }
     let _baseline = baseline.start_with(kit, &[("OUTFALL_ROUTES_URL", &url)]);
-    let sandbox = tried.start_with(kit, &[("OUTFALL_ROUTES_URL", &url), ("OUTFALL_SANDBOX", "pr-1")]);
-    tried.books("ann", "3 5 7");
+    let sandbox = sandboxed.start_with(kit, &[("OUTFALL_ROUTES_URL", &url), ("OUTFALL_SANDBOX", "pr-1")]);
+    sandboxed.books("ann", "3 5 7");
     baseline.catches_up();
     assert_eq!(baseline.journal("ann"), "1 2 4 6");
     map.sandbox("release pr-1").succeeds();
     sandbox.process.finish().succeeds();
-    baseline.inbox(&format!("forget --sandbox {id} --yes")).succeeds();
+    baseline.inbox(&format!("forget --sandbox {sandbox_id} --yes")).succeeds();
     assert_eq!(
         rig.pg.column("SELECT sandbox FROM outfall.inbox UNION SELECT sandbox FROM outfall.entities"),
         [""]
@@ -261,15 +301,25 @@ fn lanes_keep_order_bound_what_is_in_flight_and_commit_only_what_is_done(kit: Ki
     let proxy = Proxy::kafka(&rig.kafka.ports);
     let heartbeats_since_fetch = count_heartbeats_since_fetch(&proxy);
     let mut bank = Bank::new(&rig, "account", 1, json!({ "workers": 8, "max_in_flight": 20, "attempts": 2 }));
-    (bank.setup["database"], bank.setup["nap_ms"]) = (Value::Null, json!(1));
+    bank.setup["database"] = Value::Null;
+    bank.setup["nap_ms"] = json!(1);
     bank.brokers = proxy.addresses();
     let send = |key: &str, value| bank.send(Some(key), value, 0, &[]);
-    (0..3).for_each(|_| send("first", ""));
+    for _ in 0..3 {
+        send("first", "");
+    }
+    // The handler blocks on this record, at offset 3, until the file `unblock` exists.
     send("stuck", "block");
-    (0..200).for_each(|number| send(&format!("k{}", number % 10), ""));
-    // These fill the window, so nothing after them is read.
-    (0..19).for_each(|_| send("stuck", ""));
-    (0..50).for_each(|number| send(&format!("k{}", number % 10), ""));
+    for number in 0..200 {
+        send(&format!("k{}", number % 10), "");
+    }
+    // With the blocked record, these reach `max_in_flight`, so the consumer reads nothing after them.
+    for _ in 0..19 {
+        send("stuck", "");
+    }
+    for number in 0..50 {
+        send(&format!("k{}", number % 10), "");
+    }
     let driver = bank.start(kit);
     let committed = || rig.kafka.committed(&bank.service, &bank.topic, 0);
     wait_for("the other keys", || {
@@ -280,23 +330,25 @@ fn lanes_keep_order_bound_what_is_in_flight_and_commit_only_what_is_done(kit: Ki
     assert_eq!((driver.keys().len(), committed()), (203, Some(3)));
     rig.write("unblock", "");
     bank.catches_up();
-    let mut last = BTreeMap::new();
+    let mut last_offsets = BTreeMap::new();
     for (_, offset, key) in Driver::read(&driver.output) {
-        assert!(last.insert(key, offset) < Some(offset));
+        assert!(last_offsets.insert(key, offset) < Some(offset));
     }
     assert_eq!(driver.keys().len(), 273);
     // No record beyond the full window was handled before the blocked one.
     assert_eq!(Driver::read(&driver.output)[203], (0, 3, "stuck".to_owned()));
+
+    // Without a dead-letter topic, a record that keeps failing stops the consumer, and is not committed.
     send("k1", "fail");
     send("k1", "");
     let output = driver.output.clone();
     let mut process = driver.process;
-    wait_for("it to give up", || process.has_exited());
+    wait_for("the consumer to give up", || process.has_exited());
     assert!(process.log().contains(&format!("given up on {} [0] @273", bank.topic)), "{}", process.log());
     assert_eq!((Driver::read(&output).len(), committed()), (273, Some(273)));
 }
 
-fn an_outage_and_a_rebalance_lose_nothing_and_make_no_dead_letter(kit: Kit) {
+fn an_outage_and_a_rebalance_lose_nothing_and_create_no_dead_letter(kit: Kit) {
     let mut rig = Rig::for_consumers();
     let proxy = rig.proxy_postgres();
     let mut bank = Bank::new(
@@ -305,15 +357,21 @@ fn an_outage_and_a_rebalance_lose_nothing_and_make_no_dead_letter(kit: Kit) {
         4,
         json!({ "inbox": true, "workers": 4, "attempts": 3, "dead_letter_topic": "" }),
     );
-    (bank.setup["database"], bank.setup["config"]) = (json!(rig.file.url), json!({}));
-    let (booked, mut sent) = (|| rig.pg.number("SELECT count(*) FROM journal"), 0);
+    bank.setup["database"] = json!(rig.file.url);
+    // Two consumers run at once, so they cannot share the default static member id.
+    bank.setup["config"] = json!({});
+    let booked = || rig.pg.number("SELECT count(*) FROM journal");
+    let mut sent = 0;
     let mut send = |count| {
-        (sent..sent + count).for_each(|number| bank.post(&format!("k{}", number % 20), number, 1));
+        for number in sent..sent + count {
+            bank.post(&format!("k{}", number % 20), number, 1);
+        }
         sent += count;
     };
     send(300);
     let first = bank.start(kit);
     wait_for("the first effects", || booked() > 0);
+    // The outage: the database turns read-only, as after a failover. This must not use up any attempts.
     rig.pg.execute("ALTER DATABASE postgres SET default_transaction_read_only = on");
     rig.pg.execute("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()");
     send(20);
@@ -330,13 +388,15 @@ fn an_outage_and_a_rebalance_lose_nothing_and_make_no_dead_letter(kit: Kit) {
     send(100);
     bank.catches_up();
     drop((first, second));
-    let disorder = "SELECT count(*) FROM (SELECT split_part(id, '-', 2)::int / 20 + 1 <> balance AS is_wrong FROM journal) j WHERE is_wrong";
-    assert_eq!((booked(), rig.pg.number(disorder)), (sent as i64, 0));
+    // Each event adds one cent to one of 20 accounts, so in order, event N leaves the balance N / 20 + 1.
+    let count_out_of_order = "SELECT count(*) FROM (SELECT split_part(id, '-', 2)::int / 20 + 1 <> balance AS is_wrong FROM journal) j WHERE is_wrong";
+    assert_eq!((booked(), rig.pg.number(count_out_of_order)), (sent as i64, 0));
     assert_eq!(rig.kafka.records(&bank.dead_letters), []);
 }
 
 fn a_rebalance_waits_for_running_handlers_and_hands_over_the_rest(kit: Kit) {
     let rig = Rig::new();
+    // One key for each partition.
     let keys = [0, 1].map(|partition| {
         (0..).map(|n| format!("k{n}")).find(|key| java_partition(key.as_bytes(), 2) == partition).unwrap()
     });
@@ -348,25 +408,32 @@ fn a_rebalance_waits_for_running_handlers_and_hands_over_the_rest(kit: Kit) {
         [("eager", json!({})), ("cooperative", json!({ "partition.assignment.strategy": cooperative }))]
     {
         let mut bank = Bank::new(&rig, name, 2, json!({ "workers": 4 }));
-        (bank.setup["database"], bank.setup["nap_ms"], bank.setup["config"]) =
-            (Value::Null, json!(20), config);
+        bank.setup["database"] = Value::Null;
+        bank.setup["nap_ms"] = json!(20);
+        bank.setup["config"] = config;
         let mut sent = 0;
         let mut send = || {
-            keys.iter().for_each(|key| bank.send(Some(key), "", 0, &[]));
+            for key in &keys {
+                bank.send(Some(key), "", 0, &[]);
+            }
             sent += 2;
         };
-        (0..50).for_each(|_| send());
+        for _ in 0..50 {
+            send();
+        }
         let first = bank.start(kit);
-        wait_for("the first to be at work", || !first.keys().is_empty());
+        wait_for("the first consumer to handle a record", || !first.keys().is_empty());
         let second = bank.start(kit);
-        wait_for("the second to be at work", || {
-            (0..3).for_each(|_| send());
+        wait_for("the second consumer to handle a record", || {
+            for _ in 0..3 {
+                send();
+            }
             !second.keys().is_empty()
         });
         bank.catches_up();
         let handled = [first, second].map(|driver| Driver::read(&driver.output)).concat();
         assert_eq!(std::collections::BTreeSet::from_iter(&handled).len(), sent, "{name}");
-        // Under a cooperative rebalance, Kafka may refuse the last commit.
+        // Under a cooperative rebalance, Kafka may refuse the last commit, so some records may be handled twice.
         assert!(name == "cooperative" || handled.len() == sent, "{} of {sent}", handled.len());
     }
 }
@@ -379,9 +446,10 @@ fn the_example_runs(kit: Kit) {
          CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'overdrawn'; END $$;
          CREATE TRIGGER refuse AFTER INSERT OR UPDATE ON balances FOR EACH ROW WHEN (NEW.cents < 0) EXECUTE FUNCTION refuse()");
     let bank = Bank::new(&rig, "account", 1, json!({}));
-    [(2, -900), (1, 1500), (2, -900), (3, -300)]
-        .into_iter()
-        .for_each(|(sequence, cents)| bank.post("ann", sequence, cents));
+    // The events are out of order and one is repeated, so without the guard the account would be overdrawn.
+    for (sequence, cents) in [(2, -900), (1, 1500), (2, -900), (3, -300)] {
+        bank.post("ann", sequence, cents);
+    }
     let url = match kit {
         Kit::Java => format!("jdbc:postgresql://127.0.0.1:{}/postgres?user=postgres", rig.pg.port),
         _ => rig.pg.url(),

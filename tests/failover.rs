@@ -1,27 +1,31 @@
-//! Crashes of Postgres, and promotions.
+//! Tests that a connector survives a crash of Postgres and the promotion of a replica, or stops if it cannot.
 
 use crate::rig::*;
 
-fn both_hosts(rig: &Rig, standby: &Postgres) -> String {
-    format!("postgres://postgres@127.0.0.1:{},localhost:{}/postgres", standby.port, rig.pg.port)
+/// A URL that lists the replica first, so that Outfall has to skip it to find the primary.
+fn url_with_both_hosts(rig: &Rig, replica: &Postgres) -> String {
+    format!("postgres://postgres@127.0.0.1:{},localhost:{}/postgres", replica.port, rig.pg.port)
 }
 
+/// Postgres does not write every advance of a slot to disk, so after a crash it sends some events again.
 #[test]
-fn a_slot_that_falls_back_in_a_crash_repeats_nothing() {
+fn a_slot_that_moves_back_in_a_crash_causes_no_duplicates() {
     let mut rig = Rig::new();
-    let (bridge, writers) = (rig.start(), Writers::start(&rig));
-    let mut has_fallen_back = false;
+    let bridge = rig.start();
+    let writers = Writers::start(&rig);
+    let mut has_moved_back = false;
     for _ in 0..3 {
         let before = bridge.published();
         wait_for("more events", || bridge.published() > before + 500);
         let confirmed = rig.slot_figure("confirmed_flush_lsn");
+        // Freeze the worker, so that it cannot advance the slot again before the test has looked at it.
         bridge.signal(libc::SIGSTOP);
         rig.pg.crash();
         rig.pg.start();
-        has_fallen_back |= rig.slot_figure(&format!("confirmed_flush_lsn < '{confirmed}'")) == "true";
+        has_moved_back |= rig.slot_figure(&format!("confirmed_flush_lsn < '{confirmed}'")) == "true";
         bridge.signal(libc::SIGCONT);
     }
-    assert!(has_fallen_back, "the test needs a slot that falls back");
+    assert!(has_moved_back, "the test needs a slot that moves back");
     drop(writers);
     rig.wait_for_exactly_once();
 }
@@ -36,10 +40,11 @@ fn a_promotion_with_a_synchronized_slot_is_followed_twice() {
         rig.pg.execute("ALTER SYSTEM SET synchronized_standby_slots = 'standby'");
         rig.pg.execute("SELECT pg_reload_conf()");
         rig.command("check", &[]).says(&["a failover would keep the slot"]);
-        let standby = rig.pg.standby(&["primary_slot_name = standby", "sync_replication_slots = on"]);
-        standby.execute("ALTER SYSTEM RESET synchronized_standby_slots");
-        standby.execute("SELECT pg_reload_conf()");
-        standby
+        let replica = rig.pg.standby(&["primary_slot_name = standby", "sync_replication_slots = on"]);
+        // The replica has copied this setting, and once promoted would wait for a slot that it does not have.
+        replica.execute("ALTER SYSTEM RESET synchronized_standby_slots");
+        replica.execute("SELECT pg_reload_conf()");
+        replica
     });
 }
 
@@ -50,22 +55,24 @@ fn a_promotion_with_a_copied_slot_is_followed_twice() {
     follows_two_promotions(rig, |rig| rig.pg.standby_with_slots());
 }
 
-fn follows_two_promotions(mut rig: Rig, start_standby: fn(&mut Rig) -> Postgres) {
+/// Twice starts a replica and promotes it under load, and checks that the running worker continues on it.
+fn follows_two_promotions(mut rig: Rig, start_replica: fn(&mut Rig) -> Postgres) {
     rig.catch_up();
     for _ in 0..2 {
-        let standby = start_standby(&mut rig);
-        rig.file.url = both_hosts(&rig, &standby);
-        let (bridge, writers) = (rig.start(), Writers::start(&rig));
-        wait_for("the standby to have the slot", || {
+        let replica = start_replica(&mut rig);
+        rig.file.url = url_with_both_hosts(&rig, &replica);
+        let bridge = rig.start();
+        let writers = Writers::start(&rig);
+        wait_for("the replica to have the slot", || {
             rig.pg.execute("CHECKPOINT");
             bridge.published() > 500
-                && standby.number("SELECT count(*) FROM pg_replication_slots WHERE NOT temporary") == 1
+                && replica.number("SELECT count(*) FROM pg_replication_slots WHERE NOT temporary") == 1
         });
         rig.pg.stop();
         bridge.wait_for_state("retrying");
-        standby.promote();
-        writers.move_to(standby.port);
-        rig.pg = standby;
+        replica.promote();
+        writers.move_to(replica.port);
+        rig.pg = replica;
         writers.wait_for_more(500);
         drop(writers);
         rig.wait_for_exactly_once();
@@ -79,15 +86,15 @@ fn a_promotion_without_the_slot_stops_and_is_recovered_from_the_table() {
     rig.catch_up();
     rig.insert(10);
     rig.catch_up();
-    let standby = rig.pg.standby(&[]);
+    let replica = rig.pg.standby(&[]);
     rig.insert(5);
-    rig.file.url = standby.url();
+    rig.file.url = replica.url();
     let bridge = rig.spawn();
     bridge.wait_for_log("it is a replica, not the primary");
     assert!(bridge.is_in_state("retrying"));
-    standby.wait_for_replay_of(&rig.pg);
-    standby.promote();
-    rig.pg = standby;
+    replica.wait_for_replay_of(&rig.pg);
+    replica.promote();
+    rig.pg = replica;
     bridge.wait_for_log("code=\"slot-lost\"");
     rig.recover("--from-table");
     rig.catch_up();
@@ -95,39 +102,43 @@ fn a_promotion_without_the_slot_stops_and_is_recovered_from_the_table() {
 }
 
 #[test]
-fn a_promoted_standby_that_lacks_published_commits_is_a_restore() {
+fn a_promoted_replica_that_lacks_published_commits_is_reported_as_a_restore() {
     let mut rig = Rig::new();
     rig.catch_up();
-    let mut standby = rig.pg.standby_with_slots();
-    standby.stop();
+    let mut replica = rig.pg.standby_with_slots();
+    replica.stop();
+    // These ten rows are published, but never reach the replica.
     rig.insert(10);
     rig.catch_up();
     rig.pg.stop();
-    standby.start();
-    standby.promote();
-    rig.pg = standby;
+    replica.start();
+    replica.promote();
+    rig.pg = replica;
     rig.file.url = rig.pg.url();
+    // Give new rows ids that the lost rows did not have, and move the new timeline's WAL beyond the checkpoint.
     rig.pg.execute("SELECT setval('outbox_id_seq', 1000); SELECT pg_switch_wal()");
     rig.insert(500);
     rig.stops_with("restored", &["left timeline 1", "events that this database never had"]);
     rig.recover("--from-table");
     rig.catch_up();
+    // Kafka still has the ten events that the database has lost.
     assert_eq!(rig.findings(), Findings { unknown: 10, ..Findings::default() });
 }
 
 #[test]
-fn a_promoted_standby_that_lacks_only_idle_wal_is_followed() {
+fn a_promoted_replica_that_lacks_only_wal_without_events_is_followed() {
     let mut rig = Rig::new();
     rig.catch_up();
     rig.insert(10);
-    let mut standby = rig.pg.standby_with_slots();
-    standby.stop();
+    let mut replica = rig.pg.standby_with_slots();
+    replica.stop();
+    // This moves the checkpoint beyond the end of the replica's WAL, without any event in between.
     rig.pg.execute("CREATE TABLE noise AS SELECT generate_series(1, 100000)");
     rig.catch_up();
     rig.pg.stop();
-    standby.start();
-    standby.promote();
-    rig.pg = standby;
+    replica.start();
+    replica.promote();
+    rig.pg = replica;
     rig.file.url = rig.pg.url();
     rig.insert(10);
     rig.catch_up();
@@ -142,11 +153,11 @@ fn the_failover_option_is_refused_where_postgres_lacks_it() {
 }
 
 #[test]
-fn the_failover_option_follows_the_file_where_postgres_has_it() {
+fn the_slots_failover_flag_follows_the_connector_file() {
     let mut rig = Rig::on(Postgres::of_version(NEWEST_POSTGRES), Kafka::shared());
-    for wanted in ["true", "false", "true"] {
-        rig.file.postgres = format!("failover_slot = {wanted}");
+    for setting in ["true", "false", "true"] {
+        rig.file.postgres = format!("failover_slot = {setting}");
         rig.catch_up();
-        assert_eq!(rig.slot_figure("failover"), wanted);
+        assert_eq!(rig.slot_figure("failover"), setting);
     }
 }

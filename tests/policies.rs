@@ -1,4 +1,4 @@
-//! What `outfall policy` prints. `rights.rs` puts it to the test.
+//! Tests what `outfall policy` prints. `rights.rs` tests that the printed permissions work on real servers.
 
 use serde_json::Value;
 
@@ -6,6 +6,8 @@ use crate::rig::*;
 
 const ARN: &str = "arn:aws:kafka:eu-west-1:123456789012:cluster/main/1a2b-3";
 
+/// Runs `outfall policy` on a connector file that has these extra lines in its three sections. The command connects
+/// to neither of the servers that the file names.
 fn policy(postgres: &str, kafka: &str, outbox: &str, flags: &[&str]) -> Finished {
     let path = new_folder("policy").join("shop.toml");
     let url = "postgres://bridge:${env:UNSET}@shop.ab12.eu-west-1.rds.amazonaws.com/shop";
@@ -16,31 +18,31 @@ fn policy(postgres: &str, kafka: &str, outbox: &str, flags: &[&str]) -> Finished
     Bridge::spawn(outfall().arg("policy").arg(path).args(flags)).finish()
 }
 
-/// Each action with its resource, after the ARN's account. A precaution ends in a question mark.
-fn iam(postgres: &str, kafka: &str, flags: &[&str]) -> Vec<String> {
+/// Summarises the IAM policy with one line for each resource of each statement: the actions, and then the ARN
+/// without its account and cluster. The line of a statement that is only a precaution ends in `?`.
+fn iam_permissions(postgres: &str, kafka: &str, flags: &[&str]) -> Vec<String> {
     let flags = [&["--format", "IAM", "--cluster-arn", ARN], flags].concat();
-    let (document, mut rights) = (policy(postgres, kafka, "", &flags).succeeds().json(), Vec::new());
-    let texts = |value: &Value| {
-        value.as_array().unwrap().iter().map(|text| text.as_str().unwrap().to_owned()).collect::<Vec<_>>()
+    let document = policy(postgres, kafka, "", &flags).succeeds().json();
+    let strings = |array: &Value| {
+        array.as_array().unwrap().iter().map(|text| text.as_str().unwrap().to_owned()).collect::<Vec<_>>()
     };
+    let mut permissions = Vec::new();
     for statement in document["Statement"].as_array().unwrap() {
         let mark = if statement["Sid"].as_str().unwrap().starts_with("Precaution") { "?" } else { "" };
-        for resource in texts(&statement["Resource"]) {
-            let resource =
-                resource.split_once(":eu-west-1:123456789012:").unwrap().1.replace("/main/1a2b-3", "");
-            rights.push(format!(
-                "{} {resource}{mark}",
-                texts(&statement["Action"]).join(" ").replace("kafka-cluster:", "")
-            ));
+        let actions = strings(&statement["Action"]).join(" ").replace("kafka-cluster:", "");
+        for arn in strings(&statement["Resource"]) {
+            let (_service, resource) = arn.split_once(":eu-west-1:123456789012:").unwrap();
+            let resource = resource.replace("/main/1a2b-3", "");
+            permissions.push(format!("{actions} {resource}{mark}"));
         }
     }
-    rights
+    permissions
 }
 
 #[test]
 fn an_iam_policy_holds_what_the_mode_uses_and_no_more() {
     assert_eq!(
-        iam("", "auth = 'msk-iam'", &[]),
+        iam_permissions("", "auth = 'msk-iam'", &[]),
         [
             "Connect cluster",
             "WriteDataIdempotently cluster?",
@@ -54,7 +56,7 @@ fn an_iam_policy_holds_what_the_mode_uses_and_no_more() {
         ]
     );
     assert_eq!(
-        iam(
+        iam_permissions(
             "auth = 'rds-iam'",
             &format!("auth = 'msk-iam'\n{IN_POSTGRES}"),
             &["--db-resource-id", "db-ABC", "--topic", "a", "--topic", "b"]
@@ -68,7 +70,7 @@ fn an_iam_policy_holds_what_the_mode_uses_and_no_more() {
         ]
     );
     assert_eq!(
-        iam("auth = 'rds-iam'", "auth = 'msk-iam'", &["--consumer", "billing"]),
+        iam_permissions("auth = 'rds-iam'", "auth = 'msk-iam'", &["--consumer", "billing"]),
         [
             "Connect cluster",
             "ReadData DescribeTopic topic/outbox.event.*",
@@ -76,13 +78,13 @@ fn an_iam_policy_holds_what_the_mode_uses_and_no_more() {
         ]
     );
     assert_eq!(
-        iam("auth = 'rds-iam'", "", &["--db-resource-id", "db-ABC"]),
+        iam_permissions("auth = 'rds-iam'", "", &["--db-resource-id", "db-ABC"]),
         ["rds-db:connect dbuser:db-ABC/bridge"]
     );
 }
 
 #[test]
-fn what_is_not_known_is_a_placeholder_and_never_a_wildcard() {
+fn an_unknown_arn_is_a_placeholder_and_a_topic_wildcard_comes_with_a_warning() {
     let printed =
         policy("auth = 'rds-iam'", "auth = 'msk-iam'", "topic = 'events'", &["--format", "iam"]).succeeds();
     printed
@@ -112,7 +114,7 @@ fn sources_that_share_a_topic_prefix_share_an_acl() {
 }
 
 #[test]
-fn a_request_that_cannot_be_met_is_refused() {
+fn invalid_flags_and_unset_variables_are_refused() {
     for (kafka, flags, words) in [
         ("", "--format iam --cluster-arn arn:aws:kafka:eu-west-1:1:cluster/*/*", "cluster/NAME/UUID"),
         ("", "--format acl --consumer *", "does not name one group"),
@@ -122,29 +124,29 @@ fn a_request_that_cannot_be_met_is_refused() {
         ("", "--format yaml", "postgres, acl, iam"),
         ("transactional_id = '${env:NO_ID}'", "--format acl", "\"NO_ID\", which is not set"),
     ] {
-        assert_eq!(
-            policy("", kafka, "", &flags.split(' ').collect::<Vec<_>>()).exits(2).says(&[words]).stdout,
-            ""
-        );
+        let flags: Vec<_> = flags.split(' ').collect();
+        let refused = policy("", kafka, "", &flags).exits(2).says(&[words]);
+        assert_eq!(refused.stdout, "");
     }
 }
 
 #[test]
-fn awkward_names_stay_names_in_sql_and_a_later_outbox_is_added() {
+fn unusual_names_are_quoted_in_sql_and_a_later_outbox_joins_the_publication() {
     let mut rig = Rig::new();
     rig.pg.execute(r#"CREATE SCHEMA "$$; it's"; CREATE TABLE "$$; it's"."Order""s" (LIKE outbox)"#);
     rig.file.url = rig.file.url.replace("postgres@", "o'%22%24%24%0Ax@");
-    let second = format!("[[outbox]]\ntable = {:?}", r#""$$; it's"."Order""s""#);
+    let second_outbox = format!("[[outbox]]\ntable = {:?}", r#""$$; it's"."Order""s""#);
     let apply =
         |rig: &Rig| rig.pg.execute(&rig.command("policy", &["--format", "postgres"]).succeeds().stdout);
-    for outbox in ["", &second] {
+    for outbox in ["", &second_outbox] {
         rig.file.outbox = outbox.into();
         apply(&rig);
         rig.catch_up();
     }
-    // One that the file names may be shared, so it is made but not changed.
+    // A publication that the file names may be shared with others. The policy creates it, but does not add
+    // the second outbox to it.
     rig.file.postgres = "publication = \"$x$ a'b\"".into();
-    for outbox in ["", &second] {
+    for outbox in ["", &second_outbox] {
         rig.file.outbox = outbox.into();
         apply(&rig);
     }
@@ -155,7 +157,7 @@ fn awkward_names_stay_names_in_sql_and_a_later_outbox_is_added() {
 }
 
 #[test]
-fn the_examples_need_no_database_url_and_no_role_comes_from_this_machine() {
+fn only_the_postgres_format_needs_a_database_url_and_only_the_url_names_the_role() {
     let policy = |format, url: Option<&str>| {
         let mut command = outfall();
         command.args([
