@@ -9,7 +9,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=build /src/target/release/outfall /usr/local/bin/outfall
 USER 65534:65534
-# Only health and metrics are served on this address until OUTFALL_API_TOKEN is set.
+# On this address, Outfall serves only health checks and metrics unless OUTFALL_API_TOKEN is set.
 ENV OUTFALL_LISTEN=0.0.0.0:8083
 EXPOSE 8083
 ENTRYPOINT ["outfall"]

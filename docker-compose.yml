@@ -1,4 +1,5 @@
-# Postgres, Kafka and Outfall for trying things out: `docker compose up --build`. Nothing is kept.
+# Runs Postgres, Kafka and Outfall for a local trial: `docker compose up --build`.
+# There are no named volumes, so after `docker compose down` the next start is empty.
 services:
   postgres:
     image: postgres:18
@@ -11,7 +12,8 @@ services:
     ports:
       - "127.0.0.1:5432:5432"
     healthcheck:
-      # Over TCP, because the server that runs the first SQL listens on its socket alone.
+      # Check over TCP. The temporary server that runs the init scripts listens only on its Unix socket, and
+      # must not count as ready.
       test: ["CMD", "pg_isready", "-h", "127.0.0.1", "-U", "postgres"]
       interval: 2s
       retries: 30

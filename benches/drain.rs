@@ -1,7 +1,8 @@
-//! Backlogs, drained in turns by each reader from a slot of its own on the same WAL.
+//! Measures how fast Outfall, Debezium and `pg_recvlogical` drain a backlog. They take turns, and each run reads
+//! the same WAL through its own slot.
 //!
-//! The last row of a backlog goes to a topic of its own, and the clock stops when a `read_committed`
-//! consumer gets it. Then the other topics are read back and set against the table.
+//! A marker event follows the backlog, and goes to its own topic. The clock stops when a `read_committed` consumer
+//! receives it. The other topics are then read back and compared with the table.
 
 use std::time::Duration;
 
@@ -13,99 +14,120 @@ use crate::report::{Report, Sample, rounds};
 use crate::rig::{Registry, Rig, wait_for};
 use crate::turns::{self, Figures};
 
-const MARK: &str = "INSERT INTO outbox (aggregatetype) VALUES ('mark')";
+const INSERT_MARKER: &str = "INSERT INTO outbox (aggregatetype) VALUES ('mark')";
 const SCHEMA: &str = r#"{"type": "record", "name": "Moved", "fields": [{"name": "note", "type": "string"}, {"name": "proof", "type": "string"},
     {"name": "at", "type": {"type": "bytes", "logicalType": "decimal", "precision": 18, "scale": 6}}]}"#;
-/// Beside its two strings a record has the head, their lengths of two bytes, and a decimal of seven with its length.
+/// SQL for the size of a row's Avro record: the two strings, the registry's 5-byte header, 2 bytes for each
+/// string's length, and 8 bytes for the 7-byte decimal and its length.
 const AVRO_BYTES: &str = "length(payload ->> 'note') + length(payload ->> 'proof') + 5 + 2 + 2 + 8";
 
+/// A program that reads the backlog from Postgres.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Reader {
     Outfall,
     /// The build of Outfall that `BENCH_BASELINE` names.
     Baseline,
-    UnderAvro,
+    /// Outfall with a contract that encodes the payloads as Avro.
+    WithContract,
+    /// Postgres's own client, which discards what it reads.
     Recvlogical,
-    Tuned,
-    Untuned,
+    TunedDebezium,
+    DefaultDebezium,
 }
 
+/// One turn of one reader.
 struct Run<'a> {
     reader: Reader,
+    /// The Kafka Connect worker, if the reader is Debezium.
     worker: Option<&'a Worker>,
-    /// Of its connector, its slot and its topics.
+    /// The run's connector, slot and topics are named after this.
     name: String,
 }
 
 impl Reader {
+    fn is_outfall(self) -> bool {
+        matches!(self, Reader::Outfall | Reader::Baseline | Reader::WithContract)
+    }
+
     fn name(self) -> &'static str {
         match self {
             Reader::Outfall => "Outfall",
             Reader::Baseline => "Outfall, baseline build",
-            Reader::UnderAvro => "Outfall, with a contract",
+            Reader::WithContract => "Outfall, with a contract",
             Reader::Recvlogical => "pg_recvlogical",
-            Reader::Tuned => "Debezium, tuned",
-            Reader::Untuned => "Debezium, defaults",
+            Reader::TunedDebezium => "Debezium, tuned",
+            Reader::DefaultDebezium => "Debezium, defaults",
         }
     }
 }
 
+/// The main benchmark: every reader on the usual backlog. It also draws the chart.
 pub fn usual(report: &mut Report) {
-    let readers = [Reader::Outfall, Reader::Recvlogical, Reader::Tuned, Reader::Untuned];
-    let all = race(report, USUAL, readers, rounds(5));
-    let [ours, plain, tuned, _] = &all;
-    let ratio = |figure: fn(&Figures) -> &Sample, other| figure(ours).median() / figure(other).median();
-    report.at_most("Time relative to pg_recvlogical", ratio(|of| &of.seconds, plain), 0.85);
-    report.at_most("Time relative to tuned Debezium", ratio(|of| &of.seconds, tuned), 0.5);
-    report.at_most("CPU time relative to tuned Debezium", ratio(|of| &of.cpu_seconds, tuned), 1.0 / 6.0);
-    report.at_most("Memory relative to tuned Debezium", ratio(|of| &of.memory_mb, tuned), 1.0 / 25.0);
-    let panel = |title, figure: fn(&Figures) -> &Sample| (title, all.iter().map(figure).collect());
+    let readers = [Reader::Outfall, Reader::Recvlogical, Reader::TunedDebezium, Reader::DefaultDebezium];
+    let all_figures = measure(report, USUAL, readers, rounds(5));
+    let [outfall, recvlogical, tuned, _] = &all_figures;
+    let ratio = |figure: fn(&Figures) -> &Sample, other| figure(outfall).median() / figure(other).median();
+    report.at_most("Time relative to pg_recvlogical", ratio(|figures| &figures.seconds, recvlogical), 0.85);
+    report.at_most("Time relative to tuned Debezium", ratio(|figures| &figures.seconds, tuned), 0.5);
+    report.at_most(
+        "CPU time relative to tuned Debezium",
+        ratio(|figures| &figures.cpu_seconds, tuned),
+        1.0 / 6.0,
+    );
+    report.at_most(
+        "Memory relative to tuned Debezium",
+        ratio(|figures| &figures.memory_mb, tuned),
+        1.0 / 25.0,
+    );
+    let panel = |title, figure: fn(&Figures) -> &Sample| (title, all_figures.iter().map(figure).collect());
     let panels = [
-        panel("Seconds for 1M rows", |of| &of.seconds),
-        panel("CPU seconds", |of| &of.cpu_seconds),
-        panel("Peak memory, MB", |of| &of.memory_mb),
+        panel("Seconds for 1M rows", |figures| &figures.seconds),
+        panel("CPU seconds", |figures| &figures.cpu_seconds),
+        panel("Peak memory, MB", |figures| &figures.memory_mb),
     ];
     report.chart = Some(chart::bars(&readers.map(Reader::name), &panels));
 }
 
-/// Compares this build with another, to show whether a change has cost speed.
+/// Compares this build with another, to show whether a change has made Outfall slower.
 pub fn against_baseline(report: &mut Report) {
-    let [ours, baseline] = race(report, USUAL, [Reader::Outfall, Reader::Baseline], rounds(7));
+    let [outfall, baseline] = measure(report, USUAL, [Reader::Outfall, Reader::Baseline], rounds(7));
     report.at_most(
         "Time, as a share of the baseline's",
-        ours.seconds.median() / baseline.seconds.median(),
+        outfall.seconds.median() / baseline.seconds.median(),
         1.05,
     );
 }
 
 pub fn single_rows(report: &mut Report) {
-    variant(report, Backlog { rows_per_transaction: 1, ..USUAL });
+    measure_variant(report, Backlog { rows_per_transaction: 1, ..USUAL });
 }
 
 pub fn one_transaction(report: &mut Report) {
-    variant(report, Backlog { rows_per_transaction: USUAL.rows, ..USUAL });
+    measure_variant(report, Backlog { rows_per_transaction: USUAL.rows, ..USUAL });
 }
 
 pub fn large_payloads(report: &mut Report) {
-    variant(report, Backlog { rows: 100_000, digests: 306, ..USUAL });
+    measure_variant(report, Backlog { rows: 100_000, digests: 306, ..USUAL });
 }
 
 pub fn all_metadata(report: &mut Report) {
-    variant(report, Backlog { metadata_share: 1.0, ..USUAL });
+    measure_variant(report, Backlog { metadata_share: 1.0, ..USUAL });
 }
 
 pub fn many_topics(report: &mut Report) {
-    variant(report, Backlog { topics: 200, ..USUAL });
+    measure_variant(report, Backlog { topics: 200, ..USUAL });
 }
 
-fn variant(report: &mut Report, backlog: Backlog) {
-    let [ours, _, tuned] =
-        race(report, backlog, [Reader::Outfall, Reader::Recvlogical, Reader::Tuned], rounds(3));
-    report.at_most("Time relative to tuned Debezium", ours.seconds.median() / tuned.seconds.median(), 1.0);
+/// Compares the readers on a backlog of another shape. Outfall must be at least as fast as tuned Debezium.
+fn measure_variant(report: &mut Report, backlog: Backlog) {
+    let [outfall, _, tuned] =
+        measure(report, backlog, [Reader::Outfall, Reader::Recvlogical, Reader::TunedDebezium], rounds(3));
+    report.at_most("Time relative to tuned Debezium", outfall.seconds.median() / tuned.seconds.median(), 1.0);
 }
 
+/// Measures the cost of encoding payloads as Avro.
 pub fn under_avro(report: &mut Report) {
-    let [plain, encoded] = race(report, USUAL, [Reader::Outfall, Reader::UnderAvro], rounds(5));
+    let [plain, encoded] = measure(report, USUAL, [Reader::Outfall, Reader::WithContract], rounds(5));
     report.at_most(
         "Time with a contract relative to no contract",
         encoded.seconds.median() / plain.seconds.median(),
@@ -113,10 +135,11 @@ pub fn under_avro(report: &mut Report) {
     );
 }
 
+/// Checks that time grows linearly with the backlog, and that memory stays flat.
 pub fn ten_million(report: &mut Report) {
     report.row(["Rows", "Seconds", "CPU seconds", "Peak MB"]);
     let [small, large] = [1, 10].map(|millions| {
-        let [ours] = race(
+        let [outfall] = measure(
             &mut Report::default(),
             Backlog { rows: millions * USUAL.rows, ..USUAL },
             [Reader::Outfall],
@@ -124,11 +147,11 @@ pub fn ten_million(report: &mut Report) {
         );
         report.row([
             format!("{millions}M"),
-            ours.seconds.spread(),
-            ours.cpu_seconds.spread(),
-            ours.memory_mb.spread(),
+            outfall.seconds.spread(),
+            outfall.cpu_seconds.spread(),
+            outfall.memory_mb.spread(),
         ]);
-        ours
+        outfall
     });
     report.at_most(
         "Time at 10M rows relative to 1M rows",
@@ -142,7 +165,8 @@ pub fn ten_million(report: &mut Report) {
     );
 }
 
-fn race<const N: usize>(
+/// Writes the backlog once, lets each reader drain it in each round, and returns each reader's figures.
+fn measure<const N: usize>(
     report: &mut Report,
     backlog: Backlog,
     readers: [Reader; N],
@@ -150,102 +174,110 @@ fn race<const N: usize>(
 ) -> [Figures; N] {
     let mut rig = backlog::rig();
     rig.pg.execute("CREATE PUBLICATION shared FOR TABLE outbox");
-    let workers = readers
-        .map(|reader| matches!(reader, Reader::Tuned | Reader::Untuned).then(|| Worker::start(rig.kafka)));
-    let run = |(number, at): (usize, usize)| Run {
-        reader: readers[at],
-        worker: workers[at].as_ref(),
+    let workers = readers.map(|reader| {
+        matches!(reader, Reader::TunedDebezium | Reader::DefaultDebezium).then(|| Worker::start(rig.kafka))
+    });
+    let new_run = |(number, reader_index): (usize, usize)| Run {
+        reader: readers[reader_index],
+        worker: workers[reader_index].as_ref(),
         name: format!("{}_{number}", rig.name),
     };
-    let runs: Vec<_> = turns::order(N, rounds).map(run).collect();
-    runs.iter().for_each(|run| run.prepare(&mut rig));
-    rig.pg.execute(MARK);
-    runs.iter().for_each(|run| run.stop_after_mark(&mut rig));
+    let runs: Vec<_> = turns::order(N, rounds).map(new_run).collect();
+    // Every slot must exist before the backlog is written.
+    for run in &runs {
+        run.prepare(&mut rig);
+    }
+    rig.pg.execute(INSERT_MARKER);
+    for run in &runs {
+        run.publish_marker_and_stop(&mut rig);
+    }
     backlog.write(&rig.pg);
-    rig.pg.execute(MARK);
+    rig.pg.execute(INSERT_MARKER);
     let end = rig.pg.text("SELECT pg_current_wal_lsn()");
     let tally = |bytes| Tally::of_table(&rig.pg, "aggregatetype <> 'mark'", bytes);
-    let (plain, encoded) =
-        (tally(backlog::JSON_BYTES), readers.contains(&Reader::UnderAvro).then(|| tally(AVRO_BYTES)));
+    let json_tally = tally(backlog::JSON_BYTES);
+    let avro_tally = readers.contains(&Reader::WithContract).then(|| tally(AVRO_BYTES));
     rig.pg.execute("CHECKPOINT");
     turns::take(report, readers.map(Reader::name), rounds, |number| {
         let run = &runs[number];
         match run.reader {
             Reader::Recvlogical => run.read_wal(&rig, &end),
-            Reader::UnderAvro => run.publish(&mut rig, &backlog, encoded.as_ref().unwrap()),
-            _ => run.publish(&mut rig, &backlog, &plain),
+            Reader::WithContract => run.publish(&mut rig, &backlog, avro_tally.as_ref().unwrap()),
+            _ => run.publish(&mut rig, &backlog, &json_tally),
         }
     })
 }
 
 impl Run<'_> {
-    fn marks(&self) -> [String; 1] {
+    fn marker_topics(&self) -> [String; 1] {
         [format!("{}.mark", self.name)]
     }
 
-    /// Makes the rig's connector file this run's.
-    fn enter(&self, rig: &mut Rig) {
+    /// Points the rig's name, connector file and binary at this run.
+    fn configure_rig(&self, rig: &mut Rig) {
         rig.name = self.name.clone();
         rig.file.tail.clear();
         rig.binary = (self.reader == Reader::Baseline).then(|| {
             std::env::var("BENCH_BASELINE").expect("BENCH_BASELINE must name a release build of outfall")
         });
-        if self.reader == Reader::UnderAvro {
-            let (url, topic, schema) =
-                (Registry::shared().url(), rig.topic("account"), rig.write("moved.avsc", SCHEMA));
+        if self.reader == Reader::WithContract {
+            let url = Registry::shared().url();
+            let topic = rig.topic("account");
+            let schema = rig.write("moved.avsc", SCHEMA);
             rig.file.tail =
                 format!("[registry]\nurl = '{url}'\n[[contract]]\ntopic = '{topic}'\nschema = '{schema}'");
         }
     }
 
+    /// Creates the run's marker topic and slot.
     fn prepare(&self, rig: &mut Rig) {
-        rig.kafka.create_topics(&self.marks(), 1);
-        self.enter(rig);
-        match (self.reader, self.worker) {
-            (Reader::Outfall | Reader::Baseline | Reader::UnderAvro, _) => drop(rig.catch_up()),
-            (_, None) => rig
-                .pg
-                .execute(&format!("SELECT pg_create_logical_replication_slot('{}', 'pgoutput')", self.name)),
-            (reader, Some(worker)) => worker.add(
-                &self.name,
-                &rig.pg,
-                "shared",
-                if reader == Reader::Tuned { debezium::FOR_THROUGHPUT } else { &[] },
-            ),
+        rig.kafka.create_topics(&self.marker_topics(), 1);
+        self.configure_rig(rig);
+        if self.reader.is_outfall() {
+            rig.catch_up();
+        } else if let Some(worker) = self.worker {
+            let settings = if self.reader == Reader::TunedDebezium { debezium::FOR_THROUGHPUT } else { &[] };
+            worker.add(&self.name, &rig.pg, "shared", settings);
+        } else {
+            rig.pg
+                .execute(&format!("SELECT pg_create_logical_replication_slot('{}', 'pgoutput')", self.name));
         }
     }
 
-    /// Each connector has then published an event, and is stopped as by an outage.
-    fn stop_after_mark(&self, rig: &mut Rig) {
-        self.enter(rig);
-        if matches!(self.reader, Reader::Outfall | Reader::Baseline | Reader::UnderAvro) {
+    /// Lets the connector publish the first marker and stops it, so that its timed run resumes as after an outage.
+    fn publish_marker_and_stop(&self, rig: &mut Rig) {
+        self.configure_rig(rig);
+        if self.reader.is_outfall() {
             rig.catch_up();
         } else if let Some(worker) = self.worker {
-            receive(&follower(rig.kafka, &self.marks(), 1, false));
+            receive(&follower(rig.kafka, &self.marker_topics(), 1, false));
             worker.stop(&self.name, &rig.pg);
         }
     }
 
-    /// Debezium's clock starts only once it streams.
+    /// Times Outfall or Debezium, and checks what it published. Debezium's clock starts only once it is streaming.
     fn publish(&self, rig: &mut Rig, backlog: &Backlog, expected: &Tally) -> Reading {
-        self.enter(rig);
+        self.configure_rig(rig);
         let topics: Vec<_> = backlog.kinds().iter().map(|kind| rig.topic(kind)).collect();
         rig.kafka.create_topics(&topics, PARTITIONS);
-        let (marks, mut client) = (follower(rig.kafka, &self.marks(), 1, false), rig.pg.client());
-        receive(&marks);
+        let markers = follower(rig.kafka, &self.marker_topics(), 1, false);
+        let mut client = rig.pg.client();
+        // Skip the marker that was published before the backlog.
+        receive(&markers);
         let reading = if let Some(worker) = self.worker {
             worker.resume(&self.name);
             wait_for("Debezium to stream", || debezium::is_streaming(&mut client, &self.name));
-            turns::time_debezium(worker, &self.name, rig, &marks)
+            turns::time_debezium(worker, &self.name, rig, &markers)
         } else {
-            turns::time_outfall(rig, &marks)
+            turns::time_outfall(rig, &markers)
         };
         assert_eq!(&Tally::of_topics(rig.kafka, &topics), expected, "{}", self.reader.name());
         rig.kafka.delete_topics(&topics);
         reading
     }
 
-    /// It has read everything if it has confirmed the end.
+    /// Times `pg_recvlogical` up to the LSN `end`. Its slot must confirm `end`, which proves that it read
+    /// everything.
     fn read_wal(&self, rig: &Rig, end: &str) -> Reading {
         let mut command = crate::rig::command(&format!("{}/pg_recvlogical", rig.pg.bin));
         command.args([
@@ -262,11 +294,12 @@ impl Run<'_> {
             "0",
         ]);
         command.args(["-o", "proto_version=1", "-o", "publication_names=shared"]);
-        let (meter, mut process) = (Meter::start(), command.spawn().unwrap());
-        let mut last = meter.read(process.id());
+        let meter = Meter::start();
+        let mut process = command.spawn().unwrap();
+        let mut last_reading = meter.read(process.id());
         while let Some(reading) = meter.try_read(process.id()) {
             assert!(reading.seconds < backlog::TIMEOUT.as_secs_f64(), "pg_recvlogical does not end");
-            last = reading;
+            last_reading = reading;
             std::thread::sleep(Duration::from_millis(10));
         }
         assert!(process.wait().unwrap().success());
@@ -275,6 +308,6 @@ impl Run<'_> {
             self.name
         );
         wait_for("pg_recvlogical's slot to reach the end", || rig.pg.text(&sql) == "t");
-        last
+        last_reading
     }
 }

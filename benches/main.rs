@@ -1,4 +1,7 @@
-//! The speed and memory targets, measured on real servers. `scripts/bench` runs this.
+//! Measures the speed and memory targets on real servers. `scripts/bench` runs this program.
+//!
+//! The arguments name the benchmarks to run, and the default is all but `baseline`. `--write` puts the results into
+//! `docs/performance.md`. The exit status is 1 if a target is missed.
 
 mod backlog;
 mod chart;
@@ -12,7 +15,7 @@ mod meter;
 mod quota;
 mod recovery;
 mod report;
-#[allow(dead_code, unused_imports)]
+#[allow(dead_code, unused_imports, reason = "only the tests use some parts of the rig")]
 #[path = "../tests/rig/mod.rs"]
 mod rig;
 mod tables;
@@ -69,7 +72,9 @@ fn main() -> ExitCode {
         if flags.iter().any(|flag| flag == "--write") && *name != BASELINE {
             report.write(name);
         }
-        missed.extend(report.has_miss().then_some(*name));
+        if report.has_miss() {
+            missed.push(name);
+        }
     }
     if missed.is_empty() {
         return ExitCode::SUCCESS;

@@ -1,7 +1,8 @@
--- The demo's bank. A balance and its event change in one transaction.
+-- The demo's bank. Each change of a balance commits in the same transaction as its event.
 
 CREATE TABLE accounts (name text PRIMARY KEY, balance int NOT NULL DEFAULT 0 CHECK (balance >= 0));
 
+-- Deposits a positive amount or withdraws a negative one, and returns the id of the event.
 CREATE FUNCTION move(account text, amount int) RETURNS uuid LANGUAGE sql AS $$
     INSERT INTO accounts VALUES (account) ON CONFLICT DO NOTHING;
     UPDATE accounts SET balance = balance + amount WHERE name = account;
@@ -9,6 +10,7 @@ CREATE FUNCTION move(account text, amount int) RETURNS uuid LANGUAGE sql AS $$
                         jsonb_build_object('amount', amount));
 $$;
 
+-- Simulates a teller. Each customer makes a deposit and two withdrawals, each in its own transaction.
 CREATE PROCEDURE serve(teller text, customers int) LANGUAGE plpgsql AS $$
 DECLARE
     amount int;
@@ -22,5 +24,5 @@ BEGIN
 END
 $$;
 
--- What a consumer got from Kafka, in the order in which it got it.
+-- The records that a consumer has read from Kafka, in order of arrival.
 CREATE TABLE received (arrival bigserial, record jsonb);

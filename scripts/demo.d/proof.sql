@@ -1,4 +1,5 @@
--- Plays the received records back as a consumer would, and fails on any difference from the outbox.
+-- Replays the received records as a consumer would. Fails if an event of the outbox is missing, repeated or out of
+-- order, or if an account is ever overdrawn.
 
 CREATE TEMPORARY VIEW played AS
 SELECT (record #>> '{headers,id}')::uuid AS id,

@@ -1,4 +1,7 @@
-"""The demo's consumer. It prints the events of one account. The baseline and the sandbox both run this."""
+"""The demo's consumer, which both the baseline and the sandbox run.
+
+It prints the events of the account that its first argument names.
+"""
 
 import os
 import sys
