@@ -1,4 +1,4 @@
-//! Makes batches of the rows that predate the slot, and chooses their order.
+//! Chooses the order of an outbox's old rows, and turns numbered rows into batches of events.
 
 use outfall_core::capture::{ChangeEncoder, ChangeOrigin, OutboxConfig, OutboxEncoder};
 use outfall_core::checkpoint::{BackfillPart, Checkpoint};
@@ -13,37 +13,51 @@ use crate::pipeline;
 use crate::pipeline::queue::BATCH_BYTES;
 use crate::postgres::catalog::table::Table;
 
-/// As `backfill_order`, it takes the rows as they lie in the table.
+/// The value of `backfill_order` that selects the physical order of the rows in the table.
 pub const PHYSICAL: &str = "ctid";
 
-/// The table's rows in the best order that there is, and a warning if that may not be their true order.
+/// Selects the outbox rows that meet `condition`, in the best order that is available. Also returns a warning if that
+/// may not be the order in which they were written.
+///
+/// The sequence number comes first, then `backfill_order`, and then the primary key.
 pub fn selection<'a>(
     outbox: &OutboxConfig,
     table: &'a Table,
     condition: String,
 ) -> (Selection<'a>, Option<String>) {
-    let name = |typed| table.column(typed).map(|column| column.name.clone());
     if outbox.backfill_order.as_ref().is_some_and(|column| column.text == PHYSICAL) {
-        return (
-            Selection { table, sequence: None, order: vec!["tableoid".into(), PHYSICAL.into()], condition },
-            None,
-        );
+        // A `ctid` is unique only within one partition.
+        let order = vec!["tableoid".into(), PHYSICAL.into()];
+        return (Selection { table, sequence: None, order, condition }, None);
     }
-    let (sequence, chosen) = (
-        outbox.sequence.as_ref().and_then(|column| name(&column.name)),
-        outbox.backfill_order.as_ref().and_then(name),
-    );
-    let warning = (chosen.is_none() && (table.has_uuid_key || table.primary_key.is_empty())).then(|| {
-        let rows = if sequence.is_some() { "that have no sequence number " } else { "" };
-        let why = if table.has_uuid_key { "its primary key is a UUID, which as a rule is random" } else { "it has no primary key" };
-        format!(
-            "the old rows of {} {rows}may be published out of order, since {why}. Name a column that holds their order in `backfill_order`.",
-            table.name
-        )
-    });
-    let entity = outbox.topic.columns().iter().chain([&outbox.key]).filter_map(name).collect();
-    let order = chosen.into_iter().chain(table.primary_key.iter().cloned()).collect();
-    (Selection { table, sequence: sequence.map(|sequence| (sequence, entity)), order, condition }, warning)
+    let column_name = |identifier| table.column(identifier).map(|column| column.name.clone());
+    let sequence_column = outbox.sequence.as_ref().and_then(|column| column_name(&column.name));
+    let order_column = outbox.backfill_order.as_ref().and_then(column_name);
+    let warning = match order_column {
+        Some(_) => None,
+        None => order_warning(table, sequence_column.is_some()),
+    };
+    let entity_columns = outbox.topic.columns().iter().chain([&outbox.key]).filter_map(column_name).collect();
+    let sequence = sequence_column.map(|column| (column, entity_columns));
+    let order = order_column.into_iter().chain(table.primary_key.iter().cloned()).collect();
+    (Selection { table, sequence, order, condition }, warning)
+}
+
+/// Returns a warning if the table's primary key says nothing about the order of its rows.
+fn order_warning(table: &Table, has_sequence: bool) -> Option<String> {
+    let reason = if table.has_uuid_key {
+        "its primary key is a UUID, which is usually random"
+    } else if table.primary_key.is_empty() {
+        "it has no primary key"
+    } else {
+        return None;
+    };
+    let which_rows = if has_sequence { "that have no sequence number " } else { "" };
+    Some(format!(
+        "the old rows of {} {which_rows}may be published out of order, since {reason}. \
+         Name a column that holds their order in `backfill_order`.",
+        table.name
+    ))
 }
 
 enum RowEncoder {
@@ -51,102 +65,113 @@ enum RowEncoder {
     Table(Box<ChangeEncoder>),
 }
 
+/// Turns the numbered rows of one part of a backfill into batches.
 pub struct Batches<'a> {
     rows: Rows<'a>,
     part: &'a BackfillPart,
-    maker: RowEncoder,
+    encoder: RowEncoder,
     max_row_bytes: usize,
-    position: Position,
-    /// Raised once the rows before it have been handed over.
-    fault: Option<Fault>,
-    /// The number of the last row read.
+    /// The position of the first row. The positions of the others differ only in `index`, which is the row's number.
+    first_position: Position,
+    /// A fault that is returned only after the batch with the rows before it.
+    deferred_fault: Option<Fault>,
+    /// The number of the last row that was read.
     pub done: u64,
 }
 
 impl<'a> Batches<'a> {
+    /// `rows` must start with the number `done + 1`. `source` is the table's index among the connector's sources. It is
+    /// `None` if the table has been removed from the connector file, which is a fault.
     pub fn new(
         connector: &Connector,
-        outbox: Option<usize>,
-        lineage: Option<&ColumnHistory>,
+        source: Option<usize>,
+        column_history: Option<&ColumnHistory>,
         part: &'a BackfillPart,
         checkpoint: &Checkpoint,
         done: u64,
         rows: Rows<'a>,
     ) -> Result<Batches<'a>, Fault> {
-        let position = Position {
+        let first_position = Position {
             generation: checkpoint.generation,
             commit_lsn: checkpoint.lsn,
             change_lsn: Lsn::ZERO,
             index: done + 1,
         };
-        let outbox = outbox.ok_or_else(|| {
-            Fault::gap(
-                Code::BackfillLost,
-                format!("{} was taken out of the connector file before its backfill had ended", part.table),
-            )
-        })?;
+        let Some(source) = source else {
+            let cause =
+                format!("{} was removed from the connector file before its backfill had ended", part.table);
+            return Err(Fault::gap(Code::BackfillLost, cause));
+        };
         let shape = part.shape();
-        let maker = match connector.source(outbox) {
-            Source::Table(_) => RowEncoder::Table(
-                pipeline::change_encoder(connector, outbox, &shape, &part.key, &checkpoint.source.database)?
-                    .into(),
-            ),
-            _ => RowEncoder::Outbox(
-                pipeline::outbox_encoder(connector, outbox, &shape, lineage)
-                    .map_err(|bad| pipeline::unbound(&bad, &part.table, position))?
-                    .into(),
-            ),
+        let encoder = if let Source::Table(_) = connector.source(source) {
+            let database = &checkpoint.source.database;
+            let encoder = pipeline::change_encoder(connector, source, &shape, &part.key, database)?;
+            RowEncoder::Table(Box::new(encoder))
+        } else {
+            let encoder = pipeline::outbox_encoder(connector, source, &shape, column_history)
+                .map_err(|bad| pipeline::unbound(&bad, &part.table, first_position))?;
+            RowEncoder::Outbox(Box::new(encoder))
         };
         Ok(Batches {
             rows,
             part,
-            maker,
+            encoder,
             max_row_bytes: connector.max_row_bytes(checkpoint),
-            position,
-            fault: None,
+            first_position,
+            deferred_fault: None,
             done,
         })
     }
 
-    pub async fn next(&mut self, sieve: &mut DeadLetterFilter) -> Result<Option<Batch>, Fault> {
+    /// Returns the next batch, or `None` after the last row. If a row fails, the rows before it are returned first, and
+    /// the next call returns the fault.
+    pub async fn next(&mut self, filter: &mut DeadLetterFilter) -> Result<Option<Batch>, Fault> {
         let mut batch = Batch::default();
-        while self.fault.is_none()
+        while self.deferred_fault.is_none()
             && batch.memory_bytes() <= BATCH_BYTES
-            && sieve.letter_bytes() <= BATCH_BYTES
+            && filter.unstored_bytes() <= BATCH_BYTES
         {
-            match self.read_row(sieve, &mut batch).await {
+            match self.read_row(filter, &mut batch).await {
                 Ok(true) => {}
                 Ok(false) => break,
-                Err(fault) => self.fault = Some(fault),
+                Err(fault) => self.deferred_fault = Some(fault),
             }
         }
-        if batch.is_empty() { self.fault.take().map_or(Ok(None), Err) } else { Ok(Some(batch)) }
+        if !batch.is_empty() {
+            return Ok(Some(batch));
+        }
+        match self.deferred_fault.take() {
+            Some(fault) => Err(fault),
+            None => Ok(None),
+        }
     }
 
-    async fn read_row(&mut self, sieve: &mut DeadLetterFilter, batch: &mut Batch) -> Result<bool, Fault> {
+    /// Adds the next row to `batch`. Returns false if there are no more rows.
+    async fn read_row(&mut self, filter: &mut DeadLetterFilter, batch: &mut Batch) -> Result<bool, Fault> {
         let Some(row) = self.rows.next().await? else { return Ok(false) };
         let cells = row.cells()?;
         if cells.number != self.done + 1 {
             return Err(lost(self.part, self.done));
         }
-        let position = Position { index: cells.number, ..self.position };
-        let (time_ms, is_cut) = (self.part.snapshot_time_ms, cells.bytes > self.max_row_bytes);
-        match &self.maker {
-            RowEncoder::Outbox(binding) if is_cut => {
-                return Err(pipeline::too_large(binding, &cells.values, position, cells.bytes));
+        let position = Position { index: cells.number, ..self.first_position };
+        let time_ms = self.part.snapshot_time_ms;
+        let is_too_large = cells.bytes > self.max_row_bytes;
+        match &self.encoder {
+            RowEncoder::Outbox(encoder) if is_too_large => {
+                return Err(pipeline::too_large(encoder, &cells.values, position, cells.bytes));
             }
-            RowEncoder::Outbox(binding) => sieve.admit(binding, &cells.values, position, time_ms, batch)?,
-            RowEncoder::Table(_) if is_cut => {
+            RowEncoder::Outbox(encoder) => filter.admit(encoder, &cells.values, position, time_ms, batch)?,
+            RowEncoder::Table(_) if is_too_large => {
                 return Err(pipeline::too_large_a_change(&self.part.table, position, cells.bytes));
             }
-            RowEncoder::Table(recorder) => {
+            RowEncoder::Table(encoder) => {
                 let origin = ChangeOrigin {
                     position,
                     commit_time_us: time_ms * 1000,
                     read_at_us: time_ms * 1000,
                     ..ChangeOrigin::default()
                 };
-                recorder.write_snapshot_row(&cells.values, &origin, batch)?
+                encoder.write_snapshot_row(&cells.values, &origin, batch)?
             }
         }
         self.done = cells.number;
@@ -154,6 +179,7 @@ impl<'a> Batches<'a> {
     }
 }
 
+/// Returns the fault for a work table that lacks the row after the number `done`.
 pub fn lost(part: &BackfillPart, done: u64) -> Fault {
     let cause = format!(
         "the working table {} lacks row {} of the backfill of {}",

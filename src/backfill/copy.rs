@@ -1,4 +1,4 @@
-//! The rows that a table holds when a connector first meets it: whether they are published, and which way.
+//! Decides whether the old rows of a newly added table are published, and starts their copy or their snapshot.
 
 use outfall_core::capture::OldRows;
 use outfall_core::checkpoint::Checkpoint;
@@ -16,52 +16,63 @@ use crate::pipeline::{self, Catalog, CheckpointStore, RunContext, State, Traffic
 use crate::postgres::catalog::table::{MAX_COUNTED_ROWS, Table};
 use crate::postgres::{Session, schema};
 
-/// An ordinary table with only the columns that reach its records.
-fn narrowed(connector: &Connector, source: usize, table: &Table) -> Option<Table> {
-    let (recorder, mut table) = (
-        change_encoder(connector, source, &table.shape(), table.default_record_key(), "").ok()?,
-        table.clone(),
-    );
-    table.columns.retain(|column| recorder.uses_column(&column.name));
+/// Returns an ordinary table with only the columns that its records use. Returns `None` if the source is not an
+/// ordinary table, or if its section does not match the table.
+fn with_published_columns(connector: &Connector, source: usize, table: &Table) -> Option<Table> {
+    let encoder = change_encoder(connector, source, &table.shape(), table.default_record_key(), "").ok()?;
+    let mut table = table.clone();
+    table.columns.retain(|column| encoder.uses_column(&column.name));
     Some(table)
 }
 
-/// Otherwise its rows are copied to the working table, and go out before the stream. A checkpoint
-/// holds the key that a snapshot has reached, so that key must be one that may leave the process.
+/// Returns whether the table's old rows are published as a chunked snapshot. If not, they are copied to the work table,
+/// and published before the stream.
+///
+/// The checkpoint stores the key that a snapshot has reached, and an excluded column must never appear in a checkpoint.
+/// So every column of the key must be one that is published.
 pub fn is_read_in_chunks(connector: &Connector, source: usize, table: &Table) -> bool {
-    let shows_key =
-        |used: Table| table.row_key.iter().all(|name| used.columns.iter().any(|it| it.name == *name));
-    table.has_comparable_key && narrowed(connector, source, table).is_some_and(shows_key)
+    if !table.has_comparable_key {
+        return false;
+    }
+    let Some(published) = with_published_columns(connector, source, table) else { return false };
+    table.row_key.iter().all(|name| published.columns.iter().any(|column| column.name == *name))
 }
 
-/// Refuses what can be refused before anything is made. Returns whether old rows must go straight
-/// from the snapshot to Kafka, for want of a working table.
+/// Checks the old rows of `sources` before a slot is created for them, and creates the work tables that are needed.
+///
+/// Returns true if the old rows must go straight from the snapshot to Kafka, because the role may not use
+/// `outfall.backfill`. That is allowed only at a first start, under at-least-once delivery, and without dead letters.
 pub async fn prepare(
     connector: &Connector,
     session: &Session,
-    survey: &Catalog,
+    catalog: &Catalog,
     sources: &[(usize, OldRows)],
-    is_first: bool,
+    is_first_start: bool,
 ) -> Result<bool, Fault> {
-    let mut copies = false;
+    let mut needs_work_table = false;
     for &(source, old_rows) in sources {
-        if let Some(table) = survey.table(source) {
+        if let Some(table) = catalog.table(source) {
             check_old_rows(session, old_rows, table).await?;
-            copies |= old_rows == OldRows::Publish && !is_read_in_chunks(connector, source, table);
+            needs_work_table |= old_rows == OldRows::Publish && !is_read_in_chunks(connector, source, table);
         }
     }
     if connector.keeps_bad_rows() {
         schema::DEAD_LETTERS.ensure(session).await?;
     }
-    let may_go_straight =
-        is_first && !connector.keeps_bad_rows() && connector.kafka.delivery == Delivery::AtLeastOnce;
-    match if copies { schema::BACKFILL.ensure(session).await } else { Ok(()) } {
-        Err(fault) if fault.code == Code::PostgresDenied && may_go_straight => Ok(true),
-        outcome => outcome.map(|()| false),
+    if !needs_work_table {
+        return Ok(false);
+    }
+    let may_publish_directly =
+        is_first_start && !connector.keeps_bad_rows() && connector.kafka.delivery == Delivery::AtLeastOnce;
+    match schema::BACKFILL.ensure(session).await {
+        Ok(()) => Ok(false),
+        Err(fault) if fault.code == Code::PostgresDenied && may_publish_directly => Ok(true),
+        Err(fault) => Err(fault),
     }
 }
 
-/// Rows that are already there are neither published nor skipped unless the file says which.
+/// Fails if the table has old rows and the connector file does not say whether to publish them. Also fails if they are
+/// to be published and the role cannot read them.
 pub async fn check_old_rows(session: &Session, old_rows: OldRows, table: &Table) -> Result<(), Fault> {
     let rows = match old_rows {
         OldRows::Publish | OldRows::PublishAtFirstStart => return table.require_reading(session),
@@ -82,78 +93,88 @@ pub async fn check_old_rows(session: &Session, old_rows: OldRows, table: &Table)
     ))
 }
 
-/// Counts the old rows again, since some may have come after the first count. Where they are left
-/// unpublished, returns a transaction id that is above all of theirs.
+/// Repeats [`check_old_rows`] in the slot's snapshot, because rows may have been inserted since the first check.
+///
+/// If the old rows are to stay unpublished, returns a transaction id that is above the ids of all of them. Clean-up
+/// uses that id to keep those rows.
 pub async fn leave(
     session: &Session,
-    view: &SnapshotSession,
+    snapshot: &SnapshotSession,
     old_rows: OldRows,
     table: &Table,
 ) -> Result<Option<u64>, Fault> {
-    check_old_rows(&view.session, old_rows, table).await?;
-    Ok(if old_rows == OldRows::Leave { Some(cleanup::sql::next_transaction(session).await?) } else { None })
+    check_old_rows(&snapshot.session, old_rows, table).await?;
+    if old_rows != OldRows::Leave {
+        return Ok(None);
+    }
+    Ok(Some(cleanup::sql::next_transaction(session).await?))
 }
 
-/// Has `checkpoint` publish the rows that `view` sees, or with `direct`, publishes them now.
+/// Adds the table's old rows to `checkpoint`, as a chunked snapshot or as a copy in the work table, so that a run will
+/// publish them. With `direct`, rows that would be copied are published right away instead.
 pub async fn take(
     connector: &Connector,
-    view: &SnapshotSession,
+    snapshot: &SnapshotSession,
     (source, table): (usize, &Table),
     direct: Option<(&RunContext, &mut CheckpointStore)>,
     checkpoint: &mut Checkpoint,
 ) -> Result<(), Failure> {
     if is_read_in_chunks(connector, source, table) {
-        return Ok(take_again(view, table, checkpoint).await?);
+        return Ok(take_again(snapshot, table, checkpoint).await?);
     }
-    let narrowed = narrowed(connector, source, table);
+    let published = with_published_columns(connector, source, table);
     let (selection, warning) = match connector.source(source) {
         Source::Outbox(outbox) => selection(outbox, table, "true".into()),
-        _ => (Selection::unordered(narrowed.as_ref().unwrap_or(table), "true".into()), None),
+        _ => (Selection::unordered(published.as_ref().unwrap_or(table), "true".into()), None),
     };
-    let before = checkpoint.backfill.last_number();
+    let last_number_before = checkpoint.backfill.last_number();
     match direct {
         Some((context, store)) => {
-            publish_directly(context, view, store, source, &selection, checkpoint).await?
+            publish_directly(context, snapshot, store, source, &selection, checkpoint).await?
         }
         None => {
             tracing::info!("copying the old rows of {}", table.name);
-            view.copy(&connector.postgres.slot, &selection, &mut checkpoint.backfill).await?
+            snapshot.copy(&connector.postgres.slot, &selection, &mut checkpoint.backfill).await?
         }
     }
-    if let Some(warning) = warning.filter(|_| checkpoint.backfill.last_number() > before) {
+    let has_rows = checkpoint.backfill.last_number() > last_number_before;
+    if has_rows && let Some(warning) = warning {
         tracing::warn!("{warning}");
     }
     Ok(())
 }
 
-/// Starts the table's snapshot, from its first row.
+/// Adds a chunked snapshot of the whole table to `checkpoint`. It replaces any unfinished snapshot of that table.
 pub async fn take_again(
-    view: &SnapshotSession,
+    snapshot: &SnapshotSession,
     table: &Table,
     checkpoint: &mut Checkpoint,
 ) -> Result<(), Fault> {
-    table.require_reading(&view.session)?;
-    checkpoint.snapshots.retain(|snapshot| snapshot.oid != table.oid);
-    checkpoint.snapshots.extend(chunk::plan(&view.session, table).await?);
+    table.require_reading(&snapshot.session)?;
+    checkpoint.snapshots.retain(|unfinished| unfinished.oid != table.oid);
+    checkpoint.snapshots.extend(chunk::plan(&snapshot.session, table).await?);
     Ok(())
 }
 
-/// No checkpoint is saved until the last row is out, so a crash starts over with a new snapshot.
+/// Sends the selected rows straight from the snapshot to Kafka. No checkpoint is saved until the last row has been
+/// sent, so after a crash the connector starts over with a new snapshot.
 async fn publish_directly(
     context: &RunContext,
-    view: &SnapshotSession,
+    snapshot: &SnapshotSession,
     store: &mut CheckpointStore,
     source: usize,
     selection: &Selection<'_>,
     checkpoint: &mut Checkpoint,
 ) -> Result<(), Failure> {
-    let (connector, done, table) = (&*context.connector, checkpoint.backfill.done, selection.table);
-    let part = view.part(table, u64::MAX);
+    let connector = &*context.connector;
+    let done = checkpoint.backfill.done;
+    let table = selection.table;
+    let part = snapshot.part(table, u64::MAX);
     tracing::info!(
         "publishing the old rows of {} straight from the snapshot, since this role may not use outfall.backfill",
         table.name
     );
-    let rows = view.rows(selection, done, connector.max_row_bytes(checkpoint)).await?;
+    let rows = snapshot.rows(selection, done, connector.max_row_bytes(checkpoint)).await?;
     let mut traffic = Traffic::default();
     let mut batches = Batches::new(connector, Some(source), None, &part, checkpoint, done, rows)?;
     while let Some(batch) = batches.next(&mut DeadLetterFilter::default()).await? {

@@ -1,8 +1,9 @@
-//! The work table of a backfill: filling it from a snapshot, reading it, and emptying it.
+//! Fills the work table `outfall.backfill` from a snapshot, reads it, and empties it.
 //!
-//! A snapshot does not outlive its process, and a row may be deleted a moment after it. So whole
-//! rows are copied and numbered, and a run resumes from a number. Cells hold the same text that the
-//! stream would carry, so a row makes the same record either way.
+//! A Postgres snapshot ends with its session, and the application may delete a row a moment after the snapshot was
+//! taken. So a backfill cannot go back to the table after a crash. Instead, whole rows are copied and numbered, and a
+//! run resumes from a number. Each cell holds the same text that the stream would carry, so a row gives the same record
+//! whether it is backfilled or streamed.
 
 use std::pin::Pin;
 
@@ -24,14 +25,15 @@ use crate::postgres::{Session, Snapshot, literal};
 
 const READING: &str = "read the rows to backfill";
 
-/// Which of a table's rows to take, and in what order.
+/// Which of a table's rows to read, and in what order.
 pub struct Selection<'a> {
     pub table: &'a Table,
-    /// The column that numbers an entity's events, and the columns that make the entity.
+    /// Sorts each entity's events by their sequence number. The pair is the column that holds the number, and the
+    /// columns that identify an entity: those in the topic name, and the key.
     pub sequence: Option<(String, Vec<String>)>,
-    /// The columns that order whatever the sequence does not.
+    /// The columns to sort by. With a `sequence`, they order the rows that the sequence number does not.
     pub order: Vec<String>,
-    /// SQL, in which the table goes by its own name.
+    /// An SQL condition. It refers to the table by the table's own name, and not by an alias.
     pub condition: String,
 }
 
@@ -40,55 +42,69 @@ impl<'a> Selection<'a> {
         Selection { table, sequence: None, order: Vec::new(), condition }
     }
 
-    /// Yields `number, bytes, cells`.
+    /// Returns a query for the selected rows, with the columns `number, bytes, cells`. The numbers follow the
+    /// selection's order, and start at `after_number + 1`. `cells` has the text of each column, and `bytes` is their
+    /// total size.
     pub fn sql(&self, after_number: u64) -> String {
-        let by = |terms: &[String]| {
-            if terms.is_empty() { String::new() } else { format!("ORDER BY {}", terms.join(", ")) }
-        };
         let cells: Vec<_> = self.table.columns.iter().map(|column| printed(&column.name)).collect();
         let mut order: Vec<_> =
             self.order.iter().map(|name| format!("{} NULLS FIRST", Identifier::quote(name))).collect();
         let mut rows = format!("{} WHERE {}", self.table.sql_from_item(), self.condition);
-        if let Some((sequence, entity)) = &self.sequence {
-            // A row without a number follows the last numbered row of its entity that came before it.
-            let (sequence, entity) = (
-                Identifier::quote(sequence),
-                entity.iter().map(|name| printed(name)).collect::<Vec<_>>().join(", "),
-            );
+        if let Some((column, entity_columns)) = &self.sequence {
+            let sequence = Identifier::quote(column);
+            let entity: Vec<_> = entity_columns.iter().map(|name| printed(name)).collect();
+            // A row without a sequence number borrows the highest number among the earlier rows of its entity, and
+            // sorts right after the row that has that number. So the rows 1, NULL, 2 stay in that order.
             rows = format!(
-                "(SELECT *, coalesce({sequence}, max({sequence}) OVER (PARTITION BY {entity} {})) AS outfall_place FROM {rows}) placed",
-                by(&order)
+                "(SELECT *, \
+                   coalesce({sequence}, max({sequence}) OVER (PARTITION BY {entity} {order_by})) AS outfall_place \
+                 FROM {rows}) placed",
+                entity = entity.join(", "),
+                order_by = order_by(&order)
             );
             order.splice(..0, ["outfall_place NULLS FIRST".to_owned(), format!("{sequence} IS NULL")]);
         }
         format!(
-            "SELECT number, (SELECT coalesce(sum(octet_length(cell)), 0) FROM unnest(cells) cell) AS bytes, cells FROM \
-             (SELECT {after_number} + row_number() OVER ({}) AS number, ARRAY[{}] AS cells FROM {rows}) numbered",
-            by(&order),
-            cells.join(", ")
+            "SELECT number, (SELECT coalesce(sum(octet_length(cell)), 0) FROM unnest(cells) cell) AS bytes, cells \
+             FROM (\
+               SELECT {after_number} + row_number() OVER ({order_by}) AS number, ARRAY[{cells}] AS cells \
+               FROM {rows}) numbered",
+            order_by = order_by(&order),
+            cells = cells.join(", ")
         )
     }
 }
 
-/// A column as its type's output function prints it. A cast to text differs for booleans, `char(n)`
-/// and `inet`, and `IS NULL` is true of a composite whose fields are NULL.
+/// Returns an `ORDER BY` clause, or nothing if there are no terms.
+fn order_by(terms: &[String]) -> String {
+    if terms.is_empty() { String::new() } else { format!("ORDER BY {}", terms.join(", ")) }
+}
+
+/// Returns an SQL expression for a column's text as the stream carries it, which is what its type's output function
+/// prints.
+///
+/// It uses `format`, because a cast to text gives other results for booleans, `char(n)` and `inet`. It uses
+/// `num_nulls`, because `IS NULL` is also true for a composite value whose fields are all NULL.
 pub fn printed(column: &str) -> String {
     format!("CASE WHEN num_nulls({0}) = 0 THEN format('%s', {0}) END", Identifier::quote(column))
 }
 
-/// A transaction that sees the database as a new slot's stream finds it.
+/// A session with an open transaction that sees the database as it was where a new slot's stream begins.
 pub struct SnapshotSession {
     pub session: Session,
+    /// The LSN of the slot's snapshot, or zero without one. It identifies this session's copies in the work table.
     lsn: Lsn,
+    /// When the transaction began. Backfilled events get this as their time.
     time_ms: i64,
 }
 
 impl SnapshotSession {
-    /// Without a snapshot it sees the present, which serves for a preview.
+    /// Begins the transaction. Without a `snapshot` it sees the database as it is now, which is enough for a preview.
     pub async fn open(session: Session, snapshot: Option<&Snapshot>) -> Result<SnapshotSession, Fault> {
-        let import = snapshot.map_or(String::new(), |snapshot| {
-            format!("SET TRANSACTION SNAPSHOT {};", literal(&snapshot.name))
-        });
+        let import = match snapshot {
+            Some(snapshot) => format!("SET TRANSACTION SNAPSHOT {};", literal(&snapshot.name)),
+            None => String::new(),
+        };
         let sql = format!(
             "BEGIN ISOLATION LEVEL REPEATABLE READ; {import} SELECT (extract(epoch FROM now()) * 1000)::bigint"
         );
@@ -96,19 +112,20 @@ impl SnapshotSession {
         Ok(SnapshotSession { session, lsn: snapshot.map_or(Lsn::ZERO, |snapshot| snapshot.lsn), time_ms })
     }
 
-    /// Another session that sees the same rows.
+    /// Opens another session that sees the same snapshot.
     pub async fn twin(&self) -> Result<SnapshotSession, Fault> {
         let name =
             self.session.query_one("share the snapshot", "SELECT pg_export_snapshot()").await?.get(0)?;
-        SnapshotSession::open(self.session.connect_again().await?, Some(&Snapshot { name, lsn: self.lsn }))
-            .await
+        let snapshot = Snapshot { name, lsn: self.lsn };
+        SnapshotSession::open(self.session.connect_again().await?, Some(&snapshot)).await
     }
 
+    /// Describes the part of a backfill that has this snapshot's rows of `table`, and ends at `last_number`.
     pub fn part(&self, table: &Table, last_number: u64) -> BackfillPart {
         BackfillPart { key: table.default_record_key().into(), last_number, ..self.part_of(&table.shape()) }
     }
 
-    /// It has no rows yet.
+    /// Describes a part of a backfill that has no record key, and no rows yet.
     pub fn part_of(&self, shape: &TableShape) -> BackfillPart {
         BackfillPart {
             table_oid: shape.oid,
@@ -121,13 +138,15 @@ impl SnapshotSession {
         }
     }
 
+    /// Counts the rows of `table` that meet the SQL `condition`.
     pub async fn count(&self, table: &Table, condition: &str) -> Result<u64, Fault> {
         let sql = format!("SELECT count(*) FROM {} WHERE {condition}", table.name.sql());
-        Row::first_of(self.session.long_query(&format!("count the rows of {}", table.name), &sql).await?)?
-            .get(0)
+        let doing = format!("count the rows of {}", table.name);
+        Row::first_of(self.session.long_query(&doing, &sql).await?)?.get(0)
     }
 
-    /// Copies the rows into the work table, and adds them to `backfill`. They last once the view is committed.
+    /// Copies the selected rows into the work table, and adds a part for them to `backfill` if there are any. The
+    /// copies are durable only after [`SnapshotSession::commit`].
     pub async fn copy(
         &self,
         slot: &str,
@@ -138,7 +157,8 @@ impl SnapshotSession {
         self.copy_rows(slot, &rows, self.part(selection.table, 0), backfill).await
     }
 
-    /// `rows` is a query that yields `number, bytes, cells`, numbered on from the end of `backfill`.
+    /// Like [`SnapshotSession::copy`], for any query `rows` with the columns `number, bytes, cells`. Its numbers must
+    /// continue from the last number of `backfill`.
     pub async fn copy_rows(
         &self,
         slot: &str,
@@ -146,14 +166,19 @@ impl SnapshotSession {
         part: BackfillPart,
         backfill: &mut Backfill,
     ) -> Result<(), Fault> {
-        let (slot, lsn, after) = (literal(slot), self.lsn, backfill.last_number());
-        let wanted: String =
+        let slot = literal(slot);
+        let lsn = self.lsn;
+        let after = backfill.last_number();
+        let is_in_no_part: String =
             backfill.parts.iter().map(|part| format!(" AND snapshot <> '{}'", part.snapshot_lsn)).collect();
-        // Starts that died before their checkpoint have left rows behind.
+        // A start that died before it saved its checkpoint may have left copies behind. The first statement deletes
+        // the unpublished copies that belong neither to this snapshot nor to a part of `backfill`.
         let sql = format!(
-            "DELETE FROM outfall.backfill WHERE slot = {slot} AND number > {done} AND snapshot <> '{lsn}' {wanted}; \
+            "DELETE FROM outfall.backfill \
+             WHERE slot = {slot} AND number > {done} AND snapshot <> '{lsn}' {is_in_no_part}; \
              INSERT INTO outfall.backfill SELECT {slot}, '{lsn}', * FROM ({rows}) rows; \
-             SELECT greatest(max(number), {after}) FROM outfall.backfill WHERE slot = {slot} AND snapshot = '{lsn}'",
+             SELECT greatest(max(number), {after}) FROM outfall.backfill \
+             WHERE slot = {slot} AND snapshot = '{lsn}'",
             done = backfill.done,
         );
         let doing = format!("copy the rows of {} for the backfill", part.table);
@@ -164,7 +189,7 @@ impl SnapshotSession {
         Ok(())
     }
 
-    /// The rows straight from the table, for a role that cannot write.
+    /// Reads the selected rows straight from the table, without writing to the work table.
     pub async fn rows(
         &self,
         selection: &Selection<'_>,
@@ -175,11 +200,12 @@ impl SnapshotSession {
     }
 
     pub async fn commit(self) -> Result<(), Fault> {
-        self.session.long_query("save the rows to backfill", "COMMIT").await.map(drop)
+        self.session.long_query("save the rows to backfill", "COMMIT").await?;
+        Ok(())
     }
 }
 
-/// The copied rows of `part` after the number `done`.
+/// Reads the copies of `part` that come after the number `done`, in order.
 pub async fn rows<'a>(
     session: &'a Session,
     slot: &str,
@@ -189,7 +215,9 @@ pub async fn rows<'a>(
 ) -> Result<Rows<'a>, Fault> {
     session.disable_sorts(READING).await?;
     let source = format!(
-        "outfall.backfill WHERE slot = {} AND snapshot = '{}' AND number > {done} AND number <= {} ORDER BY number",
+        "outfall.backfill \
+         WHERE slot = {} AND snapshot = '{}' AND number > {done} AND number <= {} \
+         ORDER BY number",
         literal(slot),
         part.snapshot_lsn,
         part.last_number
@@ -197,7 +225,8 @@ pub async fn rows<'a>(
     Rows::open(session, &source, max_bytes).await
 }
 
-/// How many copies there are after the number `done`. A role that cannot use the table has made none.
+/// Counts the copies after the number `done`. The count is 0 if the role cannot use the work table, because such a
+/// role has made no copies.
 pub async fn count(session: &Session, slot: &str, done: u64) -> Result<u64, Fault> {
     if !BACKFILL.are_usable(session).await? {
         return Ok(0);
@@ -207,7 +236,7 @@ pub async fn count(session: &Session, slot: &str, done: u64) -> Result<u64, Faul
     Row::first_of(session.long_query(READING, &sql).await?)?.get(0)
 }
 
-/// The size of the copy with this number, if it is one of `part`.
+/// Returns the size of the copy with this number, or `None` if the snapshot of `part` has no such copy.
 pub async fn row_bytes(
     session: &Session,
     slot: &str,
@@ -222,7 +251,7 @@ pub async fn row_bytes(
     session.query_one(READING, &sql).await?.optional(0)
 }
 
-/// Deletes the copies up to the number `done`.
+/// Deletes the copies up to and including the number `done`.
 pub async fn clear(session: &Session, slot: &str, done: u64) -> Result<(), Fault> {
     if BACKFILL.are_usable(session).await? {
         let sql = format!("DELETE FROM outfall.backfill WHERE slot = {} AND number <= {done}", literal(slot));
@@ -231,18 +260,23 @@ pub async fn clear(session: &Session, slot: &str, done: u64) -> Result<(), Fault
     Ok(())
 }
 
-/// Rows arrive as they are asked for, so memory does not grow with their number.
+/// A stream of numbered rows. They are received on demand, so memory does not grow with their number.
 pub struct Rows<'a> {
     session: &'a Session,
     stream: Pin<Box<Fuse<RowStream>>>,
+    /// Whether the first row has been requested.
     has_begun: bool,
 }
 
 impl<'a> Rows<'a> {
+    /// `source` is the query's text after `FROM`. Of a row that is larger than `max_bytes`, only the start of each cell
+    /// is read, which is enough to name the row in a fault.
     async fn open(session: &'a Session, source: &str, max_bytes: usize) -> Result<Rows<'a>, Fault> {
         let sql = format!(
-            "SELECT number::int8, bytes::int8, CASE WHEN bytes <= {max_bytes} THEN cells \
-             ELSE ARRAY(SELECT left(cell, 200) FROM unnest(cells) cell) END FROM {source}"
+            "SELECT number::int8, bytes::int8, \
+               CASE WHEN bytes <= {max_bytes} THEN cells \
+                 ELSE ARRAY(SELECT left(cell, 200) FROM unnest(cells) cell) END \
+             FROM {source}"
         );
         let opened = session.while_busy(READING, session.query_stream(&sql)).await?;
         let stream = Box::pin(opened.map_err(|error| Error::from(error).fault(READING))?.fuse());
@@ -250,12 +284,16 @@ impl<'a> Rows<'a> {
     }
 
     pub async fn next(&mut self) -> Result<Option<CopiedRow>, Fault> {
-        let row = async { self.stream.next().await.transpose() };
-        let row = match std::mem::replace(&mut self.has_begun, true) {
-            true => within(QUERY_TIMEOUT, row).await,
-            false => self.session.while_busy(READING, row).await?.map_err(Error::from),
+        let next_row = async { self.stream.next().await.transpose() };
+        let row = if self.has_begun {
+            within(QUERY_TIMEOUT, next_row).await
+        } else {
+            // Postgres may have to sort the whole table before it sends the first row, so that wait has no fixed limit.
+            self.has_begun = true;
+            self.session.while_busy(READING, next_row).await?.map_err(Error::from)
         };
-        row.map(|row| row.map(CopiedRow)).map_err(|error| error.fault(READING))
+        let row = row.map_err(|error| error.fault(READING))?;
+        Ok(row.map(CopiedRow))
     }
 }
 
@@ -263,7 +301,7 @@ pub struct CopiedRow(tokio_postgres::Row);
 
 pub struct Cells<'a> {
     pub number: u64,
-    /// The row's size. Above the limit that was asked for, `values` holds only each one's start.
+    /// The size of the whole row. If it is above the reader's `max_bytes`, `values` has only the start of each cell.
     pub bytes: usize,
     pub values: Vec<Value<'a>>,
 }
@@ -271,7 +309,8 @@ pub struct Cells<'a> {
 impl CopiedRow {
     pub fn cells(&self) -> Result<Cells<'_>, Fault> {
         let read = || {
-            let (number, bytes) = (self.0.try_get::<_, i64>(0).ok()?, self.0.try_get::<_, i64>(1).ok()?);
+            let number: i64 = self.0.try_get(0).ok()?;
+            let bytes: i64 = self.0.try_get(1).ok()?;
             let Values(values) = self.0.try_get(2).ok()?;
             Some(Cells { number: number.try_into().ok()?, bytes: bytes.try_into().ok()?, values })
         };
@@ -279,12 +318,13 @@ impl CopiedRow {
     }
 }
 
-/// A `text[]` as bytes, since an `SQL_ASCII` database may hold text that is not UTF-8.
+/// A `text[]` that is read as bytes, because an `SQL_ASCII` database may hold text that is not UTF-8.
 struct Values<'a>(Vec<Value<'a>>);
 
 impl<'a> FromSql<'a> for Values<'a> {
     fn from_sql(_: &Type, raw: &'a [u8]) -> Result<Self, Box<dyn std::error::Error + Sync + Send>> {
-        let (array, mut values) = (postgres_protocol::types::array_from_sql(raw)?, Vec::new());
+        let array = postgres_protocol::types::array_from_sql(raw)?;
+        let mut values = Vec::new();
         let mut cells = array.values();
         while let Some(cell) = cells.next()? {
             values.push(cell.map_or(Value::Null, Value::Text));

@@ -1,4 +1,4 @@
-//! The arguments of `outfall dead-letters`. The comments are the help text.
+//! The arguments of `outfall dead-letters`. The doc comments are the help text.
 
 use std::path::PathBuf;
 
@@ -9,64 +9,64 @@ use crate::cli::shared_arguments::Changing;
 
 #[derive(Subcommand)]
 pub enum DeadLetters {
-    /// List the events that wait, with their causes
+    /// List the waiting dead letters and their causes
     List {
         /// A connector file
         path: PathBuf,
         #[command(flatten)]
-        which: Which,
+        selector: Selector,
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
-    /// Show them with their whole rows
+    /// Show the selected dead letters with their whole rows
     Show {
         /// A connector file
         path: PathBuf,
         #[command(flatten)]
-        which: Which,
+        selector: Selector,
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
-    /// Try them again, and then the events that they hold
+    /// Try again to publish the selected dead letters, and then the events held behind them
     Retry {
         /// A connector file
         path: PathBuf,
         #[command(flatten)]
-        which: Which,
-        /// Publish this file's bytes as the payload; - is standard input
+        selector: Selector,
+        /// Replace the payload with this file's bytes. Use - for standard input
         #[arg(long, value_name = "FILE")]
         payload: Option<PathBuf>,
-        /// Correct another column. May be given more than once
+        /// Replace a column's value. Can be given more than once
         #[arg(long, value_name = "COLUMN=VALUE")]
         set: Vec<String>,
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
-    /// Give them up, and publish the events that they hold
+    /// Discard the selected dead letters, and publish the events held behind them
     Discard {
         #[command(flatten)]
         changing: Changing,
         #[command(flatten)]
-        which: Which,
+        selector: Selector,
     },
 }
 
 #[derive(Args)]
 #[group(multiple = false)]
-pub struct Which {
-    /// The event with this id
+pub struct Selector {
+    /// Select the event with this id
     #[arg(long)]
     pub id: Option<String>,
-    /// The events with this key
+    /// Select the events with this key
     #[arg(long, value_name = "K")]
     pub key: Option<String>,
-    /// The event at this position
+    /// Select the event at this position
     #[arg(long)]
     pub position: Option<Position>,
-    /// All of them
+    /// Select every waiting dead letter
     #[arg(long)]
     pub all: bool,
 }

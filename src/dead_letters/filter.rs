@@ -1,7 +1,7 @@
-//! Decides, for each row, between publishing it and keeping it as a dead letter.
+//! Decides for each outbox row whether it is published or becomes a dead letter.
 //!
-//! One rule keeps order: an event is published only while no earlier event of its entity waits. A
-//! bad row starts the wait, and each later row of that entity joins it.
+//! One rule keeps each entity's events in order: an event is published only if no earlier event of its entity is
+//! waiting. So once a row is bad, each later row of the same entity becomes a dead letter too.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -12,113 +12,152 @@ use outfall_core::text::{format_bytes, with_commas};
 
 use super::held_entities::{HeldEntities, Hold};
 
+/// Returns the reason if an event's topic is already known to reject the event.
 pub type TopicRefusal = Box<dyn Fn(Event<'_>) -> Option<String> + Send + Sync>;
 
-/// By default it keeps nothing, and a bad row is a fault.
+/// The default filter keeps no dead letters, so every bad row is a fault.
 #[derive(Default)]
 pub struct DeadLetterFilter {
-    /// For each outbox, whether its bad rows become dead letters.
+    /// For each source, by its index, whether its bad rows become dead letters.
     pub keeps_bad_rows: Vec<bool>,
     pub max_event_bytes: usize,
+    /// The maximum number of bad events, plus the events held behind them.
     pub limit: u64,
-    /// Rows to keep whatever they look like, each with its cause.
+    /// The events that become dead letters even if they look valid, each with its cause. Kafka rejected them in an
+    /// earlier run, or an operator set them aside.
     pub refusals: HashMap<Position, String>,
-    /// Says why an event's topic is known to refuse it. It saves the restart that a broker's refusal costs.
+    /// Catches an event that a broker would reject. That saves time, because a real rejection ends the run.
     pub topic_refusal: Option<TopicRefusal>,
     pub held: HeldEntities,
-    /// The events still to come that are dead letters already, since an operator has decided on them.
-    /// They are passed over. One that still waits holds its entity from its position on.
+    /// The events that the stream has yet to bring, but that are already stored as dead letters because an operator
+    /// has retried, corrected or discarded them. The filter skips these events. One that is still waiting has a
+    /// [`Hold`], which takes effect only when the stream reaches the event's position.
     pub decided: BTreeMap<Position, Option<Hold>>,
-    /// For a reader that only looks at rows, and has no order to keep.
+    /// If set, a dead letter holds no later events. This is for a command that only inspects rows.
     pub never_holds: bool,
-    /// For a reader that wants rows and no events: a sound row becomes a letter too, without a cause.
+    /// If set, a valid row becomes a dead letter too, without a cause. This is for a command that needs the rows
+    /// rather than their events.
     pub keeps_every_row: bool,
-    /// They must be stored before the batch that passes over them is published.
+    /// The new dead letters. They must be stored before the batch that skips their events is published.
     pub letters: Vec<DeadLetter>,
 }
 
 impl DeadLetterFilter {
-    /// Adds the row's event to `batch`, or else a mark that it was passed over.
+    /// Adds the row's event to `batch`. If the row becomes a dead letter, adds a mark that its position was skipped.
     pub fn admit(
         &mut self,
-        binding: &OutboxEncoder,
+        encoder: &OutboxEncoder,
         row: &[Value<'_>],
         position: Position,
         timestamp_ms: i64,
         batch: &mut Batch,
     ) -> Result<(), Fault> {
-        if self.pass_decided(position, batch) {
+        if self.skip_if_decided(position, batch) {
             return Ok(());
         }
-        let keeps_bad_rows = self.keeps_bad_rows.get(binding.source_index()) == Some(&true);
+        let keeps_bad_rows = self.keeps_bad_rows_of(encoder);
+        // Checking for an empty map first saves hashing the position of every event.
         let refusal = if self.refusals.is_empty() { None } else { self.refusals.remove(&position) };
-        // Where a bad row stops the connector, Kafka has the last word.
-        let cause = match (
-            binding
-                .write(row, position, timestamp_ms, None, batch)
-                .and_then(|()| if keeps_bad_rows { self.check_last(batch) } else { Ok(()) }),
-            refusal,
-        ) {
-            (Err(bad), None) if !keeps_bad_rows => return Err(binding.bad_row_fault(&bad, row, position)),
-            (Err(BadRow(why)), _) => Some(why),
-            (Ok(()), None)
-                if !self.keeps_every_row
-                    && !batch
-                        .last_event()
-                        .is_some_and(|event| self.held.holds_parts(Some(event.topic()), event.key())) =>
-            {
+        let mut written = encoder.write(row, position, timestamp_ms, None, batch);
+        // If a bad row would stop the connector, the filter predicts nothing, and leaves the decision to Kafka.
+        if written.is_ok() && keeps_bad_rows {
+            written = self.check_last_event(batch);
+        }
+        let cause = match written {
+            Err(bad) if refusal.is_none() && !keeps_bad_rows => {
+                return Err(encoder.bad_row_fault(&bad, row, position));
+            }
+            Err(BadRow(cause)) => Some(cause),
+            Ok(()) if refusal.is_none() && !self.keeps_every_row && !self.holds_last_event(batch) => {
                 return Ok(());
             }
-            (Ok(()), refusal) => {
+            Ok(()) => {
                 batch.remove_last();
                 refusal
             }
         };
-        self.keep(binding.dead_letter(row, position, timestamp_ms, cause), position, batch)
+        self.keep(encoder.dead_letter(row, position, timestamp_ms, cause), position, batch)
     }
 
-    /// As [`DeadLetterFilter::admit`], for what is bad before it is a row.
+    /// Like [`DeadLetterFilter::admit`], for an event that is known to be bad before it is encoded, such as a WAL
+    /// message that cannot be parsed.
     pub fn reject(
         &mut self,
-        binding: &OutboxEncoder,
+        encoder: &OutboxEncoder,
         row: &[Value<'_>],
         bad: BadRow,
         position: Position,
         timestamp_ms: i64,
         batch: &mut Batch,
     ) -> Result<(), Fault> {
-        if self.pass_decided(position, batch) {
+        if self.skip_if_decided(position, batch) {
             return Ok(());
         }
-        if self.keeps_bad_rows.get(binding.source_index()) != Some(&true)
-            && self.refusals.remove(&position).is_none()
-        {
-            return Err(binding.fault_with_fix(&bad, row, position, "Correct the program that wrote it."));
+        if !self.keeps_bad_rows_of(encoder) && self.refusals.remove(&position).is_none() {
+            return Err(encoder.fault_with_fix(&bad, row, position, "Correct the program that wrote it."));
         }
-        self.keep(binding.dead_letter(row, position, timestamp_ms, Some(bad.0)), position, batch)
+        self.keep(encoder.dead_letter(row, position, timestamp_ms, Some(bad.0)), position, batch)
     }
 
-    /// Takes the batch's last event back if Kafka would refuse it.
-    pub fn check_last(&self, batch: &mut Batch) -> Result<(), BadRow> {
+    /// If Kafka would reject the batch's last event, removes that event and returns the cause.
+    pub fn check_last_event(&self, batch: &mut Batch) -> Result<(), BadRow> {
         let Some(event) = batch.last_event() else { return Ok(()) };
-        let why = if event.size_bytes() > self.max_event_bytes {
+        let cause = if event.size_bytes() > self.max_event_bytes {
             let size = format_bytes(event.size_bytes() as u64);
             Some(format!("at {size} it is larger than \"message.max.bytes\" in [kafka.properties] allows"))
         } else {
             self.topic_refusal.as_ref().and_then(|refusal| refusal(event))
         };
-        why.map_or(Ok(()), |why| {
-            batch.remove_last();
-            Err(BadRow(why))
-        })
+        let Some(cause) = cause else { return Ok(()) };
+        batch.remove_last();
+        Err(BadRow(cause))
     }
 
-    /// Takes up the decided letters as far as `position`. Returns whether the event there is one of them.
-    fn pass_decided(&mut self, position: Position, batch: &mut Batch) -> bool {
+    /// Registers a waiting dead letter that an earlier run stored. `current_entity` is the entity that its row has
+    /// under the current connector file. Fill `decided` before calling this.
+    pub fn add_stored(&mut self, dead_letter: &DeadLetter, current_entity: &Entity) {
+        let hold = Hold::of(dead_letter, current_entity);
+        let position = dead_letter.position.parse().ok();
+        match position.and_then(|position| self.decided.get_mut(&position)) {
+            Some(decided) => *decided = Some(hold),
+            None => self.held.add(&hold),
+        }
+    }
+
+    /// Returns how many dead letters are waiting.
+    pub fn waiting_count(&self) -> u64 {
+        self.held.count + self.decided.values().flatten().count() as u64
+    }
+
+    /// Continues after a sweep that ended at `position`. `held` replaces all that the filter knew about the dead
+    /// letters before that position.
+    pub fn resume_after_sweep(&mut self, position: Position, held: HeldEntities) {
+        self.decided = self.decided.split_off(&position);
+        self.held = held;
+    }
+
+    /// Returns the size of the dead letters that have yet to be stored.
+    pub fn unstored_bytes(&self) -> usize {
+        self.letters.iter().map(DeadLetter::size_bytes).sum()
+    }
+
+    fn keeps_bad_rows_of(&self, encoder: &OutboxEncoder) -> bool {
+        self.keeps_bad_rows.get(encoder.source_index()) == Some(&true)
+    }
+
+    fn holds_last_event(&self, batch: &Batch) -> bool {
+        batch.last_event().is_some_and(|event| self.held.holds_key(Some(event.topic()), event.key()))
+    }
+
+    /// Applies the holds of the decided dead letters up to and including `position`. If the event at `position` is
+    /// one of them, marks it as skipped and returns true.
+    fn skip_if_decided(&mut self, position: Position, batch: &mut Batch) -> bool {
         while let Some(first) = self.decided.first_entry().filter(|first| *first.key() <= position) {
-            let (at, hold) = first.remove_entry();
-            hold.inspect(|hold| self.held.add(hold));
-            if at == position {
+            let (decided_position, hold) = first.remove_entry();
+            if let Some(hold) = hold {
+                self.held.add(&hold);
+            }
+            if decided_position == position {
                 batch.push_mark(Mark::Skipped(position));
                 return true;
             }
@@ -126,67 +165,47 @@ impl DeadLetterFilter {
         false
     }
 
-    /// Takes in a stored letter that waits. `entity` is the one that its row has now.
-    pub fn add_stored(&mut self, letter: &DeadLetter, entity: &Entity) {
-        let hold = Hold::of(letter, entity);
-        match letter.position.parse().ok().and_then(|position| self.decided.get_mut(&position)) {
-            Some(decided) => *decided = Some(hold),
-            None => self.held.add(&hold),
-        }
-    }
-
-    /// How many dead letters wait.
-    pub fn waiting(&self) -> u64 {
-        self.held.count + self.decided.values().flatten().count() as u64
-    }
-
-    /// Takes `held` as the entities that wait at `position`.
-    pub fn restart_at(&mut self, position: Position, held: HeldEntities) {
-        self.decided = self.decided.split_off(&position);
-        self.held = held;
-    }
-
-    fn keep(&mut self, letter: DeadLetter, position: Position, batch: &mut Batch) -> Result<(), Fault> {
-        let hold = Hold::of(&letter, &letter.entity);
+    /// Keeps a new dead letter and marks its position as skipped. At the limit, it fails and changes nothing.
+    fn keep(&mut self, dead_letter: DeadLetter, position: Position, batch: &mut Batch) -> Result<(), Fault> {
+        let hold = Hold::of(&dead_letter, &dead_letter.entity);
         if self.held.is_stuck(&hold) && self.held.stuck >= self.limit {
-            return Err(self.too_many(position));
+            return Err(self.limit_fault(position));
         }
         if !self.never_holds {
             self.held.add(&hold);
         }
-        self.letters.push(letter);
+        self.letters.push(dead_letter);
         batch.push_mark(Mark::Skipped(position));
         Ok(())
     }
 
-    /// The size of `letters`.
-    pub fn letter_bytes(&self) -> usize {
-        self.letters.iter().map(DeadLetter::size_bytes).sum()
-    }
-
-    fn too_many(&self, position: Position) -> Fault {
+    fn limit_fault(&self, position: Position) -> Fault {
+        let cause =
+            format!("{} events wait as dead letters, which is the limit", with_commas(self.held.stuck));
         let fix = format!(
-            "Look at them with `outfall dead-letters list {}`. Discard some, or raise `limit` under [dead_letters] and then retry them.",
+            "List them with `outfall dead-letters list {}`. \
+             Discard some, or raise `limit` under [dead_letters] and then retry them.",
             Fault::FILE
         );
-        Fault::new(
-            Code::DeadLetterLimit,
-            format!("{} events wait as dead letters, which is the limit", with_commas(self.held.stuck)),
-            fix,
-        )
-        .at_position(position)
+        Fault::new(Code::DeadLetterLimit, cause, fix).at_position(position)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use outfall_core::capture::{OutboxConfig, Routing};
+    use outfall_core::capture::{OutboxConfig, Routing, SourceTarget};
     use outfall_core::event::{Column, ColumnKind, Identifier, TableShape};
     use proptest::prelude::*;
 
     use super::*;
 
-    fn binding() -> OutboxEncoder {
+    /// The test filter accepts an event with a payload of this size.
+    const SMALL: usize = 1;
+    /// A payload of this size makes a bad event.
+    const TOO_LARGE: usize = 600;
+    const ILLEGAL_TOPIC: &str = "no good";
+
+    fn encoder() -> OutboxEncoder {
         let columns = ["id", "aggregatetype", "aggregateid", "payload"]
             .map(|name| Column::new(name, ColumnKind::Other));
         let shape = TableShape {
@@ -194,19 +213,11 @@ mod tests {
             table: outfall_core::testing::table("outbox", 1).name,
             columns: columns.into(),
         };
-        OutboxEncoder::new(
-            0,
-            &OutboxConfig::with_defaults(outfall_core::capture::SourceTarget::named(
-                Identifier::new("public"),
-                Identifier::new("outbox"),
-            )),
-            &Routing::default(),
-            &shape,
-        )
-        .unwrap()
+        let target = SourceTarget::named(Identifier::new("public"), Identifier::new("outbox"));
+        OutboxEncoder::new(0, &OutboxConfig::with_defaults(target), &Routing::default(), &shape).unwrap()
     }
 
-    fn sieve(limit: u64) -> DeadLetterFilter {
+    fn filter_with_limit(limit: u64) -> DeadLetterFilter {
         DeadLetterFilter {
             keeps_bad_rows: vec![true],
             max_event_bytes: 500,
@@ -216,71 +227,94 @@ mod tests {
     }
 
     fn admit(
-        sieve: &mut DeadLetterFilter,
+        filter: &mut DeadLetterFilter,
         batch: &mut Batch,
         index: u64,
-        (topic, key, bytes): (&str, Option<&str>, usize),
+        topic: &str,
+        key: Option<&str>,
+        payload_bytes: usize,
     ) -> Result<(), Fault> {
-        let payload = vec![b'x'; bytes];
+        let payload = vec![b'x'; payload_bytes];
         let row = [
             Value::Text(b"1"),
             Value::Text(topic.as_bytes()),
             key.map_or(Value::Null, |key| Value::Text(key.as_bytes())),
             Value::Text(&payload),
         ];
-        sieve.admit(&binding(), &row, Position { index, ..Position::default() }, 0, batch)
+        filter.admit(&encoder(), &row, Position { index, ..Position::default() }, 0, batch)
+    }
+
+    fn published_indexes(batch: &Batch) -> Vec<u64> {
+        batch.events().map(|event| event.position().index).collect()
     }
 
     #[test]
-    fn past_the_limit_nothing_more_is_kept_or_passed_over() {
-        let (mut sieve, mut batch) = (sieve(2), Batch::default());
-        let outcomes: Vec<_> = [600, 1, 1]
-            .into_iter()
-            .zip(0..)
-            .map(|(bytes, index)| admit(&mut sieve, &mut batch, index, ("a", Some("k"), bytes)))
-            .collect();
-        assert_eq!(
-            outcomes.iter().map(|outcome| outcome.as_ref().err().map(|fault| fault.code)).collect::<Vec<_>>(),
-            [None, None, Some(Code::DeadLetterLimit)]
-        );
-        assert_eq!((sieve.letters.len(), batch.entries().count(), batch.events().count()), (2, 2, 0));
+    fn a_row_over_the_limit_is_neither_kept_nor_skipped() {
+        let mut filter = filter_with_limit(2);
+        let mut batch = Batch::default();
+        let mut fault_codes = Vec::new();
+        for (index, payload_bytes) in [(0, TOO_LARGE), (1, SMALL), (2, SMALL)] {
+            let outcome = admit(&mut filter, &mut batch, index, "a", Some("k"), payload_bytes);
+            fault_codes.push(outcome.err().map(|fault| fault.code));
+        }
+        assert_eq!(fault_codes, [None, None, Some(Code::DeadLetterLimit)]);
+        assert_eq!(filter.letters.len(), 2);
+        assert_eq!(batch.entries().count(), 2);
+        assert_eq!(batch.events().count(), 0);
     }
 
     #[test]
-    fn a_decided_event_is_passed_over_and_holds_its_entity_only_from_its_place_on() {
-        let (mut earlier, mut batch) = (sieve(9), Batch::default());
-        admit(&mut earlier, &mut batch, 0, ("a", Some("k"), 600)).unwrap();
-        let waiting = Some(Hold::of(&earlier.letters[0], &earlier.letters[0].entity));
-        // The decided letter, its place, and which of the events at 1, 3 and 5 are published.
+    fn a_decided_event_is_skipped_and_holds_its_entity_only_from_its_position_on() {
+        let mut earlier_run = filter_with_limit(9);
+        admit(&mut earlier_run, &mut Batch::default(), 0, "a", Some("k"), TOO_LARGE).unwrap();
+        let dead_letter = &earlier_run.letters[0];
+        let waiting = Some(Hold::of(dead_letter, &dead_letter.entity));
+        // Each case has the decided dead letter's hold, its index, and which of the events 1, 3 and 5 are published.
         for (hold, index, expected) in
             [(None, 3, &[1, 5][..]), (waiting, 3, &[1]), (waiting, 4, &[1, 3]), (None, 4, &[1, 3, 5])]
         {
-            let mut sieve = sieve(9);
+            let mut filter = filter_with_limit(9);
             let mut batch = Batch::default();
-            sieve.decided.insert(Position { index, ..Position::default() }, hold);
+            filter.decided.insert(Position { index, ..Position::default() }, hold);
             for index in [1, 3, 5] {
-                admit(&mut sieve, &mut batch, index, ("a", Some("k"), 1)).unwrap();
+                admit(&mut filter, &mut batch, index, "a", Some("k"), SMALL).unwrap();
             }
-            assert_eq!(Vec::from_iter(batch.events().map(|event| event.position().index)), expected);
-            assert_eq!(sieve.letters.len(), usize::from(hold.is_some()));
+            assert_eq!(published_indexes(&batch), expected);
+            assert_eq!(filter.letters.len(), usize::from(hold.is_some()));
         }
+    }
+
+    /// Generates rows as a topic, a key, and whether the payload is too large.
+    fn rows() -> impl Strategy<Value = Vec<(&'static str, Option<String>, bool)>> {
+        let topic = prop::sample::select(vec!["a", "a", "b", "b", ILLEGAL_TOPIC]);
+        let key = prop::option::weighted(0.9, "[k-m]");
+        prop::collection::vec((topic, key, prop::bool::weighted(0.1)), 0..30)
     }
 
     proptest! {
         #![proptest_config(outfall_core::testing::seeded())]
 
         #[test]
-        fn a_row_is_published_exactly_if_it_is_sound_and_nothing_of_its_entity_waits(
-            rows in prop::collection::vec((prop::sample::select(vec!["a", "a", "b", "b", "no good"]), prop::option::weighted(0.9, "[k-m]"), prop::bool::weighted(0.1)), 0..30)
-        ) {
-            let (mut sieve, mut batch, mut waiting, mut expected) = (sieve(100), Batch::default(), Vec::new(), Vec::new());
+        fn a_row_is_published_exactly_if_it_is_valid_and_no_event_of_its_entity_waits(rows in rows()) {
+            let mut filter = filter_with_limit(100);
+            let mut batch = Batch::default();
+            let mut waiting = Vec::new();
+            let mut expected = Vec::new();
             for ((topic, key, is_large), index) in rows.iter().zip(0..) {
-                admit(&mut sieve, &mut batch, index, (topic, key.as_deref(), if *is_large { 600 } else { 1 })).unwrap();
-                let is_held = key.is_some() && waiting.iter().any(|(their_topic, their_key)| *their_key == key && [*topic, "no good"].contains(their_topic));
-                if is_held || *is_large || *topic == "no good" { waiting.push((*topic, key)) } else { expected.push(index) }
+                let payload_bytes = if *is_large { TOO_LARGE } else { SMALL };
+                admit(&mut filter, &mut batch, index, topic, key.as_deref(), payload_bytes).unwrap();
+                let is_held = key.is_some()
+                    && waiting.iter().any(|(waiting_topic, waiting_key)| {
+                        *waiting_key == key && [*topic, ILLEGAL_TOPIC].contains(waiting_topic)
+                    });
+                if is_held || *is_large || *topic == ILLEGAL_TOPIC {
+                    waiting.push((*topic, key));
+                } else {
+                    expected.push(index);
+                }
             }
-            prop_assert_eq!(batch.events().map(|event| event.position().index).collect::<Vec<_>>(), expected);
-            prop_assert_eq!(sieve.letters.len(), waiting.len());
+            prop_assert_eq!(published_indexes(&batch), expected);
+            prop_assert_eq!(filter.letters.len(), waiting.len());
         }
     }
 }

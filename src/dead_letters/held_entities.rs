@@ -1,7 +1,7 @@
 //! The entities that have an event waiting as a dead letter.
 //!
-//! Entities are remembered by hash, so memory does not grow with the keys' size, and a collision only
-//! holds one event too many.
+//! Only a hash of each entity is kept, so memory does not grow with the size of the keys. A hash collision is safe:
+//! it holds back an event that could have been published, and never lets one through too early.
 
 use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
@@ -14,12 +14,12 @@ static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 #[derive(Clone, Copy)]
 struct EntityHash {
     key: u64,
-    /// `None`: the event has no legal topic, so it may be meant for any.
+    /// `None` if the event has no legal topic. Such an event may be meant for any topic, so it matches all of them.
     topic: Option<u64>,
 }
 
 impl EntityHash {
-    /// An event without a key belongs to no entity.
+    /// Returns `None` for an event without a key, which belongs to no entity.
     fn new(topic: Option<&[u8]>, key: Option<&[u8]>) -> Option<EntityHash> {
         Some(EntityHash { key: HASHER.hash_one(key?), topic: topic.map(|topic| HASHER.hash_one(topic)) })
     }
@@ -41,38 +41,47 @@ impl EntitySet {
         self.keys_on_topics.insert((key, topic));
     }
 
+    /// An entity without a topic, on either side of the comparison, matches its key on every topic.
     fn contains(&self, EntityHash { key, topic }: EntityHash) -> bool {
         let is_on = |topic| self.keys_on_topics.contains(&(key, topic));
         self.keys.contains(&key) && (topic.is_none() || is_on(topic) || is_on(None))
     }
 }
 
-/// What one waiting event holds back.
+/// The entities whose later events one waiting event holds back.
 #[derive(Clone, Copy)]
 pub struct Hold {
-    /// The entity that it was stored with, and the one that it has now.
+    /// The entity that the event was stored with, and its current entity. They can differ after a correction, or
+    /// after a change to the connector file.
     entities: [Option<EntityHash>; 2],
     is_bad: bool,
 }
 
 impl Hold {
-    pub fn of(letter: &DeadLetter, entity_now: &Entity) -> Hold {
-        Hold { entities: [&letter.entity, entity_now].map(EntityHash::of), is_bad: letter.cause.is_some() }
+    pub fn of(dead_letter: &DeadLetter, current_entity: &Entity) -> Hold {
+        Hold {
+            entities: [&dead_letter.entity, current_entity].map(EntityHash::of),
+            is_bad: dead_letter.cause.is_some(),
+        }
     }
 }
 
 #[derive(Default)]
 pub struct HeldEntities {
+    /// The entities of all waiting events.
     waiting: EntitySet,
+    /// The entities of the events that `stuck` counts.
     behind_bad_events: EntitySet,
-    /// How many events wait.
+    /// How many events are waiting.
     pub count: u64,
-    /// How many of those are bad, or behind one that is. The others were behind a discarded event,
-    /// and go out when the stream comes to the discard. So only these count towards the limit.
+    /// How many of the waiting events are bad, or are held behind a bad one. Only these count towards the limit on
+    /// dead letters. The others were held behind an event that has been discarded, and are published as soon as
+    /// the stream reaches the discard's signal.
     pub stuck: u64,
 }
 
 impl HeldEntities {
+    /// Adds a waiting event. `entities` has the entity that the event was stored with, and its current entity.
     pub fn add_event(&mut self, entities: [&Entity; 2], is_bad: bool) {
         self.add(&Hold { entities: entities.map(EntityHash::of), is_bad });
     }
@@ -89,16 +98,19 @@ impl HeldEntities {
         }
     }
 
+    /// Returns whether the event is bad, or would be held behind a bad one.
     pub(super) fn is_stuck(&self, hold: &Hold) -> bool {
         hold.is_bad
             || hold.entities.into_iter().flatten().any(|entity| self.behind_bad_events.contains(entity))
     }
 
+    /// Returns whether an event of `entity` is waiting.
     pub fn holds(&self, entity: &Entity) -> bool {
-        self.holds_parts(entity.topic.as_deref().map(str::as_bytes), entity.key.as_deref())
+        self.holds_key(entity.topic.as_deref().map(str::as_bytes), entity.key.as_deref())
     }
 
-    pub fn holds_parts(&self, topic: Option<&[u8]>, key: Option<&[u8]>) -> bool {
+    /// Like [`HeldEntities::holds`], for a borrowed topic and key. It hashes nothing while no event is waiting.
+    pub fn holds_key(&self, topic: Option<&[u8]>, key: Option<&[u8]>) -> bool {
         self.count > 0 && EntityHash::new(topic, key).is_some_and(|entity| self.waiting.contains(entity))
     }
 }

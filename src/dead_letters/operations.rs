@@ -1,4 +1,4 @@
-//! `outfall dead-letters`: looking at the events that wait, and sending or discarding them.
+//! Lists, retries and discards dead letters, for `outfall dead-letters` and for the console.
 
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{counted, with_commas};
@@ -12,150 +12,150 @@ use crate::config::Connector;
 use crate::ops::{Proposal, audit_record, wait_for_signal};
 use crate::postgres::{Session, schema};
 
+/// The result of a retry or a discard. `--json` prints these fields under their own names.
 #[derive(Debug, Serialize)]
 pub struct Outcome {
-    /// How many were chosen.
+    /// How many dead letters were selected.
     pub events: u64,
-    /// False: no instance has got to it yet.
+    /// Whether the connector has acted on the request. If not, the request is stored, and takes effect later.
     pub is_carried_out: bool,
+    /// After a retry, how many of the selected dead letters are still waiting. After a discard, how many of all the
+    /// connector's dead letters are.
     pub still_waiting: u64,
 }
 
 impl Outcome {
     pub fn of_retry(&self) -> String {
         let events = counted(self.events, "event");
-        match (self.is_carried_out, self.still_waiting) {
-            (false, _) => format!("Asked for a retry of {events}. It happens once the connector gets to it."),
-            (true, 0) => format!("Published {events}."),
-            (true, left) => {
-                format!(
-                    "Tried {events}. Still waiting: {}. `outfall dead-letters list` says why.",
-                    with_commas(left)
-                )
-            }
+        if !self.is_carried_out {
+            format!("Asked for a retry of {events}. The connector retries when it reaches the request.")
+        } else if self.still_waiting == 0 {
+            format!("Published {events}.")
+        } else {
+            let still_waiting = with_commas(self.still_waiting);
+            format!("Tried {events}. Still waiting: {still_waiting}. `outfall dead-letters list` says why.")
         }
     }
 
     pub fn of_discard(&self) -> String {
-        let later =
-            if self.is_carried_out { "" } else { " What they held goes out once the connector gets to it." };
-        format!("Discarded {}.{later}", counted(self.events, "event"))
+        let mut text = format!("Discarded {}.", counted(self.events, "event"));
+        if !self.is_carried_out {
+            text += " The connector publishes any held events when it reaches the request.";
+        }
+        text
     }
 }
 
-/// `None`: the connector has never kept a dead letter.
-async fn connect(connector: &Connector, repairs: bool) -> Result<Option<Session>, Fault> {
-    let session = Session::connect(&connector.postgres.conninfo).await?;
-    Ok(schema::DEAD_LETTERS.inspect_for(&session, repairs).await?.then_some(session))
-}
-
-fn none_chosen() -> Fault {
-    Fault::new(
-        Code::BadEvent,
-        "no dead letter that waits matches",
-        format!("`outfall dead-letters list {}` shows them.", Fault::FILE),
-    )
-}
-
-/// Hands over each that waits, in order, until `each` returns false. Returns how many it has.
+/// Calls `visitor` with each selected dead letter, in order, until it returns false. Returns how many dead letters
+/// were read, which includes the rest of the page if the visitor ends the listing early.
 pub async fn visit(
     connector: &Connector,
     choice: &Choice,
     detail: Detail,
-    mut each: impl FnMut(&StoredLetter) -> bool,
+    mut visitor: impl FnMut(&StoredLetter) -> bool,
 ) -> Result<u64, Fault> {
-    let Some(session) = connect(connector, false).await? else { return Ok(0) };
-    let (mut after, mut count) = (String::new(), 0);
+    let session = Session::connect(&connector.postgres.conninfo).await?;
+    if !schema::DEAD_LETTERS.inspect(&session).await? {
+        return Ok(0);
+    }
+    let mut after = String::new();
+    let mut count = 0;
     loop {
         let page = store::admin::page(&session, &connector.postgres.slot, choice, &after, detail).await?;
         count += page.len() as u64;
-        match page.last() {
-            Some(last) if page.iter().all(&mut each) => after = last.letter.position.clone(),
-            _ => return Ok(count),
+        let Some(last) = page.last() else { return Ok(count) };
+        if !page.iter().all(&mut visitor) {
+            return Ok(count);
         }
+        after = last.letter.position.clone();
     }
 }
 
+/// Requests a retry of the selected dead letters, and waits for the result if the connector is running. A failure
+/// before the commit changes nothing.
 pub async fn retry(
     connector: &Connector,
     choice: &Choice,
     correction: &Correction,
 ) -> Result<Outcome, Fault> {
-    let (session, slot) =
-        (connect(connector, true).await?.ok_or_else(none_chosen)?, &connector.postgres.slot);
-    let change = AdminTransaction::begin(&session, slot).await?;
-    let events = change.request(choice).await?;
-    let is_corrected = !correction.is_empty();
+    let session = connect_for_change(connector).await?;
+    let slot = &connector.postgres.slot;
+    let transaction = AdminTransaction::begin(&session, slot).await?;
+    let events = transaction.request_retry(choice).await?;
     if events == 0 {
-        return Err(none_chosen());
+        return Err(no_match());
     }
+    let is_corrected = !correction.is_empty();
     if is_corrected {
-        let entry = store::admin::page(&session, slot, choice, "", Detail::WaitingWhole)
-            .await?
-            .pop()
-            .filter(|_| events == 1)
-            .ok_or_else(|| {
-                Fault::new(
-                    Code::File,
-                    format!("a correction is for one dead letter, and {events} match"),
-                    "Choose it with --id or --position.",
-                )
-            })?;
-        let original = change.original_cells(&entry.letter).await?;
-        let corrected = correction::apply(connector, &session, correction, entry.letter, original).await?;
-        change.correct(&corrected).await?;
+        let mut page = store::admin::page(&session, slot, choice, "", Detail::WaitingWhole).await?;
+        let Some(stored) = page.pop().filter(|_| events == 1) else {
+            return Err(Fault::new(
+                Code::File,
+                format!("a correction is for one dead letter, and {events} match"),
+                "Select one with --id or --position.",
+            ));
+        };
+        let original = transaction.original_cells(&stored.letter).await?;
+        let corrected = correction::apply(connector, &session, correction, stored.letter, original).await?;
+        transaction.save_correction(&corrected).await?;
     }
     let details = json!({ "choice": format!("{choice:?}"), "events": events, "corrected": is_corrected });
-    let signal = change.commit(&audit_record(connector, "dead-letters retry", details)).await?;
-    let is_carried_out = wait_for_signal(connector, &session, signal).await?;
-    Ok(Outcome {
-        events,
-        is_carried_out,
-        still_waiting: store::admin::count(&session, slot, choice).await?.0,
-    })
+    let signal_lsn = transaction.commit(&audit_record(connector, "dead-letters retry", details)).await?;
+    let is_carried_out = wait_for_signal(connector, &session, signal_lsn).await?;
+    let (still_waiting, ..) = store::admin::count(&session, slot, choice).await?;
+    Ok(Outcome { events, is_carried_out, still_waiting })
 }
 
-/// Also returns the position of the last that is meant, so that later ones are spared.
+/// Returns the plan for a discard, and the position of the last dead letter in the plan. Pass that position to
+/// [`discard`], so that it keeps any dead letter that arrives while the operator reads the plan.
 pub async fn propose_discard(connector: &Connector, choice: &Choice) -> Result<(Proposal, String), Fault> {
-    let session = connect(connector, true).await?.ok_or_else(none_chosen)?;
-    let (events, held, last) = store::admin::count(&session, &connector.postgres.slot, choice).await?;
+    let session = connect_for_change(connector).await?;
+    let (events, held, last_position) =
+        store::admin::count(&session, &connector.postgres.slot, choice).await?;
     if events == 0 {
-        return Err(none_chosen());
+        return Err(no_match());
     }
+    let steps = vec![
+        format!("Discard {}.", counted(events, "event")),
+        "Publish the events that were held behind them.".into(),
+    ];
     let mut warnings = vec![
         "They are never published. Their rows stay in outfall.dead_letters, marked as discarded.".to_owned(),
     ];
-    warnings.extend(
-        (held > 0).then(|| format!("{} of them are sound, and only held behind another.", with_commas(held))),
-    );
-    Ok((
-        Proposal {
-            steps: vec![
-                format!("Discard {}.", counted(events, "event")),
-                "Publish the events that were held behind them.".into(),
-            ],
-            warnings,
-        },
-        last,
-    ))
+    if held > 0 {
+        warnings
+            .push(format!("{} of them are valid, and only held behind another event.", with_commas(held)));
+    }
+    Ok((Proposal { steps, warnings }, last_position))
 }
 
-pub async fn discard(connector: &Connector, choice: &Choice, last: &str) -> Result<Outcome, Fault> {
-    let (session, slot) =
-        (connect(connector, true).await?.ok_or_else(none_chosen)?, &connector.postgres.slot);
-    let change = AdminTransaction::begin(&session, slot).await?;
-    let events = change.discard(choice, last).await?;
-    let signal = change
-        .commit(&audit_record(
-            connector,
-            "dead-letters discard",
-            json!({ "choice": format!("{choice:?}"), "events": events }),
-        ))
-        .await?;
-    let is_carried_out = wait_for_signal(connector, &session, signal).await?;
-    Ok(Outcome {
-        events,
-        is_carried_out,
-        still_waiting: store::admin::count(&session, slot, &Choice::All).await?.0,
-    })
+/// Discards the selected dead letters up to and including `last_position`. If the connector is running, waits until
+/// it has published the events that were held behind them.
+pub async fn discard(connector: &Connector, choice: &Choice, last_position: &str) -> Result<Outcome, Fault> {
+    let session = connect_for_change(connector).await?;
+    let slot = &connector.postgres.slot;
+    let transaction = AdminTransaction::begin(&session, slot).await?;
+    let events = transaction.discard(choice, last_position).await?;
+    let details = json!({ "choice": format!("{choice:?}"), "events": events });
+    let signal_lsn = transaction.commit(&audit_record(connector, "dead-letters discard", details)).await?;
+    let is_carried_out = wait_for_signal(connector, &session, signal_lsn).await?;
+    let (still_waiting, ..) = store::admin::count(&session, slot, &Choice::All).await?;
+    Ok(Outcome { events, is_carried_out, still_waiting })
+}
+
+/// Connects, and checks that the role may change dead letters. If the tables do not exist, no dead letter can match.
+async fn connect_for_change(connector: &Connector) -> Result<Session, Fault> {
+    let session = Session::connect(&connector.postgres.conninfo).await?;
+    if !schema::DEAD_LETTERS.inspect_for(&session, true).await? {
+        return Err(no_match());
+    }
+    Ok(session)
+}
+
+fn no_match() -> Fault {
+    Fault::new(
+        Code::BadEvent,
+        "no dead letter that is waiting matches the selection",
+        format!("List the waiting dead letters with `outfall dead-letters list {}`.", Fault::FILE),
+    )
 }

@@ -1,9 +1,12 @@
-//! Dead letters within a run: storing new ones, and publishing those that are due when a signal comes.
+//! The part of dead letters that belongs to a run: storing new ones, and publishing those that are due.
 //!
-//! All of it happens in the reader, which stores a batch's letters and marks before it hands the
-//! batch over. So Postgres has them before Kafka has the checkpoint, and the publisher needs to know
-//! nothing. A sweep goes through the waiting letters in order, and builds the set of held entities
-//! anew from those that stay. It may be cut off and done again at any point.
+//! All of this happens in the reader task. The reader writes a batch's changes to the dead-letter tables before it
+//! queues the batch. So Postgres has those changes before Kafka has the checkpoint, and the publisher thread needs
+//! to know nothing about the tables.
+//!
+//! A signal starts a sweep. The sweep goes through the waiting dead letters in order, publishes those that are due,
+//! and rebuilds the set of held entities from those that remain. It then publishes the rows of any replays. A sweep
+//! can be interrupted at any point, and repeated.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,7 +19,7 @@ use outfall_core::text::{counted, quoted};
 
 use super::filter::DeadLetterFilter;
 use super::held_entities::HeldEntities;
-use super::store::{self, DeadLetterWriter, Outcome, RowTable, Waiting};
+use super::store::{self, DeadLetterWriter, PublishOutcome, RowTable, WaitingRow};
 use crate::config::Connector;
 use crate::kafka::TopicRules;
 use crate::pipeline::decoder::Signalled;
@@ -31,8 +34,10 @@ pub struct DeadLetterPublisher {
     /// The checkpoint that the run started from.
     checkpoint: Checkpoint,
     rules: TopicRules,
+    /// Whether this run has taken over the dead-letter tables.
     is_open: bool,
-    /// The count of writes that stored the sieve's decided letters, until a batch has taken it along.
+    /// The write count at the start of the run, if the filter will skip events that an earlier run stored. The
+    /// checkpoint depends on those writes once it is past these events, so the first batch carries this count.
     earlier_writes: Option<u64>,
 }
 
@@ -53,37 +58,44 @@ impl DeadLetterPublisher {
         }
     }
 
-    /// Takes the tables over, and sets the sieve up from them.
+    /// Takes the dead-letter tables over from earlier runs, and builds the decoder's filter from their contents.
     pub async fn open(&mut self, session: &Session, decoder: &mut Decoder) -> Result<(), Fault> {
         self.writer.take_over(session, &self.checkpoint).await?;
-        let mut sieve = self.connector.dead_letter_filter();
+        let mut filter = self.connector.dead_letter_filter();
         let rules = self.rules.clone();
-        sieve.topic_refusal = Some(Box::new(move |event| rules.refusal(event)));
-        sieve.refusals = self.writer.refusals(session, self.checkpoint.last_covered_position()).await?;
+        filter.topic_refusal = Some(Box::new(move |event| rules.refusal(event)));
+        filter.refusals = self.writer.refusals(session, self.checkpoint.last_covered_position()).await?;
+
+        // After the takeover, a dead letter is beyond the checkpoint only if an operator has decided on it.
         let slot = &self.writer.slot;
-        let decided = store::beyond(session, slot, &self.checkpoint).await?;
+        let decided = store::positions_beyond(session, slot, &self.checkpoint).await?;
         if !decided.is_empty() && self.checkpoint.letter_writes.is_some() {
             self.earlier_writes = Some(store::writes(session, slot).await?);
         }
-        sieve.decided = decided.into_iter().map(|position| (position, None)).collect();
+        filter.decided = decided.into_iter().map(|position| (position, None)).collect();
+
         let mut after = String::new();
         loop {
-            let page = store::page(session, slot, RowTable::DeadLetters, &after, None).await?;
-            let mut bindings = Bindings { decoder, last: None };
-            for Waiting { letter, .. } in &page {
-                let entity = bindings.of(letter).map(|binding| binding.entity(&letter.values()));
-                sieve.add_stored(letter, &entity.unwrap_or_default());
+            let page = store::waiting_page(session, slot, RowTable::DeadLetters, &after, None).await?;
+            let mut encoders = EncoderCache { decoder, last: None };
+            for WaitingRow { letter, .. } in &page {
+                let entity = encoders.get(letter).map(|encoder| encoder.entity(&letter.values()));
+                filter.add_stored(letter, &entity.unwrap_or_default());
             }
             let Some(last) = page.into_iter().next_back() else { break };
             after = last.letter.position;
         }
         self.is_open = true;
-        self.status.with(|status| (status.uses_letters, status.dead_letters) = (true, sieve.waiting()));
-        decoder.filter = sieve;
+        self.status.with(|status| {
+            status.uses_letters = true;
+            status.dead_letters = filter.waiting_count();
+        });
+        decoder.filter = filter;
         Ok(())
     }
 
-    /// An earlier run may have passed over an operator's signal, for example without the right to act on it.
+    /// Sends a new signal if a retry or a replay is still requested. An earlier run may have skipped the operator's
+    /// own signal, for example because its role had no permission to use the tables.
     pub async fn repeat_lost_signal(&self, session: &Session) -> Result<(), Fault> {
         if store::has_requests(session, &self.writer.slot).await? {
             signal::Signal::Sweep.send(session, &self.writer.slot).await?;
@@ -91,88 +103,103 @@ impl DeadLetterPublisher {
         Ok(())
     }
 
-    /// Stores the letters that `batch` passes over.
+    /// Stores the dead letters whose events `batch` skips. The caller must do this before it queues the batch.
     pub async fn store(
         &mut self,
         session: &mut LazySession,
-        sieve: &mut DeadLetterFilter,
+        filter: &mut DeadLetterFilter,
         batch: &mut Batch,
     ) -> Result<(), Fault> {
         batch.dead_letter_writes = self.earlier_writes.take();
-        if sieve.letters.is_empty() {
+        if filter.letters.is_empty() {
             session.close_if_idle();
             return Ok(());
         }
-        let new = std::mem::take(&mut sieve.letters);
-        batch.dead_letter_writes = Some(self.writer.insert(session.get().await?, &new).await?);
+        let dead_letters = std::mem::take(&mut filter.letters);
+        batch.dead_letter_writes = Some(self.writer.insert(session.get().await?, &dead_letters).await?);
         step("after-dead-letters");
-        let mut bad = new.iter().filter_map(|letter| Some((letter, letter.cause.as_ref()?)));
-        if let Some((letter, cause)) = bad.next() {
-            let more = Some(bad.count() as u64).filter(|more| *more > 0).map_or(String::new(), |more| {
-                format!(" So {} {}.", if more == 1 { "is" } else { "are" }, counted(more, "other row"))
-            });
-            let (id, table) = (quoted(letter.id.as_deref().unwrap_or_default()), &letter.shape.table);
-            tracing::warn!("the row with id {id} of {table} is kept as a dead letter: {cause}.{more}");
-        }
-        self.status.with(|status| status.dead_letters = sieve.waiting());
+        log_bad_rows(&dead_letters);
+        self.status.with(|status| status.dead_letters = filter.waiting_count());
         Ok(())
     }
 
-    /// Publishes what is due, in order. Returns the position after the last.
+    /// Acts on a signal: queues the dead letters that are due, in order, and then the rows of replays. Returns the
+    /// position after the last event that it queued.
     pub async fn sweep(
         &mut self,
         session: &mut LazySession,
         decoder: &mut Decoder,
-        Signalled { first: mut next, xid }: Signalled,
+        Signalled { first: mut next_position, xid }: Signalled,
         queue: &Sender,
     ) -> Result<Position, Fault> {
         if !self.is_open {
-            // Any role can send a signal, and that must not stop a connector that has no use for one.
+            // Any role can send a signal, and that must not stop a connector that does not use dead letters.
             if !schema::DEAD_LETTERS.are_usable(session.get().await?).await? {
                 tracing::warn!(
-                    "passing over a signal to retry or replay, since this role cannot use outfall.dead_letters"
+                    "skipping a signal to retry or replay, because this role cannot use outfall.dead_letters"
                 );
-                return Ok(next);
+                return Ok(next_position);
             }
             self.open(session.get().await?, decoder).await?;
         }
         if !signal::wait_until_visible(session.get().await?, xid).await? {
             tracing::warn!(
-                "a request to retry or replay still waits for its commit. It is carried out with the next one."
+                "the commit of a request to retry or replay is not visible to queries yet. \
+                 The connector will carry out that request together with the next one."
             );
         }
-        self.rules.forget_before(next);
+        // The operator may have raised a topic's limit, so the retried events must really be sent to the broker.
+        self.rules.forget_before(next_position);
         let mut held = HeldEntities::default();
-        for shelf in [RowTable::DeadLetters, RowTable::Replays] {
+        for table in [RowTable::DeadLetters, RowTable::Replays] {
             let mut after = String::new();
             loop {
                 let session = session.get().await?;
-                let page = store::page(session, &self.writer.slot, shelf, &after, Some(next)).await?;
+                let page =
+                    store::waiting_page(session, &self.writer.slot, table, &after, Some(next_position))
+                        .await?;
                 let Some(last) = page.last() else { break };
                 after = last.letter.position.clone();
-                let (mut batch, outcomes) = publish(decoder, &page, &mut held, &mut next);
+                let (mut batch, outcomes) = encode_due_rows(decoder, &page, &mut held, &mut next_position);
                 if !outcomes.is_empty() {
-                    let writes = self.writer.mark(session, shelf, &outcomes).await?;
+                    let writes = self.writer.record_outcomes(session, table, &outcomes).await?;
+                    // A connector that only replays has no write count in its checkpoint, and does not start one.
                     batch.dead_letter_writes = self.checkpoint.letter_writes.map(|_| writes);
                     log_replay_failures(&outcomes);
                     step("after-marks");
                 }
                 if !queue.send(batch).await {
-                    return Ok(next);
+                    return Ok(next_position);
                 }
             }
         }
-        decoder.filter.restart_at(next, held);
-        self.status.with(|status| status.dead_letters = decoder.filter.waiting());
-        Ok(next)
+        decoder.filter.resume_after_sweep(next_position, held);
+        self.status.with(|status| status.dead_letters = decoder.filter.waiting_count());
+        Ok(next_position)
     }
 }
 
-fn log_replay_failures(outcomes: &[(&Waiting, Outcome)]) {
+/// Logs one warning, which names the first bad row and counts the others. Held events are not logged.
+fn log_bad_rows(dead_letters: &[DeadLetter]) {
+    let mut bad_rows = dead_letters.iter().filter_map(|letter| Some((letter, letter.cause.as_ref()?)));
+    let Some((first, cause)) = bad_rows.next() else { return };
+    let others = match bad_rows.count() as u64 {
+        0 => String::new(),
+        1 => " So is 1 other row.".to_owned(),
+        count => format!(" So are {}.", counted(count, "other row")),
+    };
+    let id = quoted(first.id.as_deref().unwrap_or_default());
+    let table = &first.shape.table;
+    tracing::warn!("the row with id {id} of {table} is kept as a dead letter: {cause}.{others}");
+}
+
+/// Logs one warning for each replay that has rows which could not be published.
+fn log_replay_failures(outcomes: &[(&WaitingRow, PublishOutcome)]) {
     let mut failures = BTreeMap::new();
-    for (waiting, outcome) in outcomes {
-        if let (Some(replay), Outcome::Bad(cause)) = (&waiting.replay, outcome) {
-            failures.entry(&replay.id).or_insert((0, cause)).0 += 1;
+    for (row, outcome) in outcomes {
+        if let (Some(replay), PublishOutcome::Bad(cause)) = (&row.replay, outcome) {
+            let (rows, _first_cause) = failures.entry(&replay.id).or_insert((0, cause));
+            *rows += 1;
         }
     }
     for (id, (rows, cause)) in failures {
@@ -180,61 +207,66 @@ fn log_replay_failures(outcomes: &[(&Waiting, Outcome)]) {
     }
 }
 
-/// Binds the shapes of stored rows, which mostly have the shape of the row before.
-struct Bindings<'a> {
+/// Builds encoders for stored rows. It keeps the last one, because most rows have the same shape as the row before.
+struct EncoderCache<'a> {
     decoder: &'a Decoder,
     last: Option<OutboxEncoder>,
 }
 
-impl Bindings<'_> {
-    fn of(&mut self, letter: &DeadLetter) -> Result<&OutboxEncoder, BadRow> {
-        let binding = match self.last.take() {
-            Some(last) if *last.shape() == letter.shape => last,
-            _ => self.decoder.relations.bind_shape(&letter.shape)?,
+impl EncoderCache<'_> {
+    fn get(&mut self, dead_letter: &DeadLetter) -> Result<&OutboxEncoder, BadRow> {
+        let encoder = match self.last.take() {
+            Some(last) if *last.shape() == dead_letter.shape => last,
+            _ => self.decoder.relations.bind_shape(&dead_letter.shape)?,
         };
-        Ok(self.last.insert(binding))
+        Ok(self.last.insert(encoder))
     }
 }
 
-/// Makes events of those that can go. Dead letters that stay are added to `held`.
-fn publish<'a>(
+/// Tries to encode each row of `page` that is due and not held. Returns the events, and the outcome of each row that
+/// was tried. The dead letters that keep waiting are added to `held`, so that they hold the rows after them.
+fn encode_due_rows<'a>(
     decoder: &Decoder,
-    page: &'a [Waiting],
+    page: &'a [WaitingRow],
     held: &mut HeldEntities,
-    next: &mut Position,
-) -> (Batch, Vec<(&'a Waiting, Outcome)>) {
+    next_position: &mut Position,
+) -> (Batch, Vec<(&'a WaitingRow, PublishOutcome)>) {
     let mut batch = Batch::default();
     let mut outcomes = Vec::new();
-    let mut bindings = Bindings { decoder, last: None };
-    for waiting in page {
-        let Waiting { letter, is_due, replay, .. } = waiting;
-        let row = letter.values();
-        let binding = bindings.of(letter);
-        // A correction, or a change to the file, may have given it another entity than it was stored with.
-        let entity = match (&binding, replay) {
-            (Ok(binding), None) => binding.entity(&row),
+    let mut encoders = EncoderCache { decoder, last: None };
+    for row in page {
+        let WaitingRow { letter, is_due, replay, .. } = row;
+        let values = letter.values();
+        let encoder = encoders.get(letter);
+        // A correction, or a change to the connector file, may have changed the entity since the row was stored.
+        // A replayed row is given no entity, so it is never held.
+        let current_entity = match (&encoder, replay) {
+            (Ok(encoder), None) => encoder.entity(&values),
             _ => Entity::default(),
         };
         let mut is_bad = letter.cause.is_some();
-        if *is_due && !held.holds(&letter.entity) && !held.holds(&entity) {
+        if *is_due && !held.holds(&letter.entity) && !held.holds(&current_entity) {
             let written = match (replay, &letter.cause) {
+                // A replayed row has a cause only if it has become a dead letter since it was copied.
                 (Some(_), Some(cause)) => Err(BadRow(cause.clone())),
-                _ => binding.and_then(|binding| {
-                    binding.write(&row, *next, letter.timestamp_ms, replay.as_ref(), &mut batch)
+                _ => encoder.and_then(|encoder| {
+                    encoder.write(&values, *next_position, letter.timestamp_ms, replay.as_ref(), &mut batch)
                 }),
             };
-            match written.and_then(|()| decoder.filter.check_last(&mut batch)) {
+            match written.and_then(|()| decoder.filter.check_last_event(&mut batch)) {
                 Ok(()) => {
-                    outcomes.push((waiting, Outcome::Published(*next)));
-                    next.index += 1;
+                    outcomes.push((row, PublishOutcome::Published(*next_position)));
+                    next_position.index += 1;
                     continue;
                 }
-                Err(BadRow(cause)) => outcomes.push((waiting, Outcome::Bad(cause))),
+                Err(BadRow(cause)) => {
+                    outcomes.push((row, PublishOutcome::Bad(cause)));
+                    is_bad = true;
+                }
             }
-            is_bad = true;
         }
         if replay.is_none() {
-            held.add_event([&letter.entity, &entity], is_bad);
+            held.add_event([&letter.entity, &current_entity], is_bad);
         }
     }
     (batch, outcomes)

@@ -1,4 +1,4 @@
-//! `outfall replay`: arguments and output.
+//! The arguments and the output of `outfall replay`. The doc comments of the arguments are the help text.
 
 use clap::Args;
 use outfall_core::text::counted;
@@ -10,52 +10,48 @@ use crate::cli::output::{CommandError, Exit};
 use crate::cli::shared_arguments::Changing;
 use crate::config::WorkerSettings;
 
-pub async fn replay(arguments: Replay, settings: &WorkerSettings) -> Result<Exit, CommandError> {
-    let Replay { changing, key, condition, to_topic, routing_key } = arguments;
-    let (connector, request) = (
-        load_one(&changing.path, settings).await?,
-        replay::Request { key, condition, topic: to_topic, routing_key },
-    );
-    let describe = |outcome: &replay::Outcome| {
-        let (id, failed) = (&outcome.replay_id, outcome.failures.iter().map(|(_, rows)| rows).sum::<u64>());
-        let rows = counted(outcome.rows.saturating_sub(failed), "row");
-        let text = match outcome.is_carried_out {
-            true => format!("Published {rows} with the replay-id {id}."),
-            false => {
-                format!("Queued {rows} with the replay-id {id}. They go out once the connector gets to them.")
-            }
-        };
-        let failures = outcome
-            .failures
-            .iter()
-            .map(|(cause, rows)| format!("\n{} could not be published: {cause}.", counted(*rows, "row")));
-        (text + &failures.collect::<String>(), if failed > 0 { Exit::Failed } else { Exit::Done })
-    };
-    carry_out(
-        &changing,
-        &connector,
-        replay::propose(&connector, &request).await?,
-        replay::act(&connector, &request),
-        describe,
-    )
-    .await
-}
-
 #[derive(Args)]
 #[command(group(clap::ArgGroup::new("rows").required(true)))]
 pub struct Replay {
     #[command(flatten)]
     pub changing: Changing,
-    /// The rows with this key
+    /// Replay the rows with this key
     #[arg(long, value_name = "K", group = "rows")]
     pub key: Option<String>,
-    /// The rows for which this SQL condition holds
+    /// Replay the rows that match this SQL condition
     #[arg(long = "where", value_name = "SQL", group = "rows")]
     pub condition: Option<String>,
-    /// Publish to this topic instead of the rows' own
+    /// Publish to this topic, instead of each row's usual topic
     #[arg(long, value_name = "T")]
     pub to_topic: Option<String>,
-    /// Publish under this routing key instead of the rows' own
+    /// Give every record this routing key, instead of the one in its row
     #[arg(long, value_name = "K", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub routing_key: Option<String>,
+}
+
+pub async fn replay(arguments: Replay, settings: &WorkerSettings) -> Result<Exit, CommandError> {
+    let Replay { changing, key, condition, to_topic, routing_key } = arguments;
+    let connector = load_one(&changing.path, settings).await?;
+    let request = replay::Request { key, condition, topic: to_topic, routing_key };
+    let proposal = replay::propose(&connector, &request).await?;
+    carry_out(&changing, &connector, proposal, replay::act(&connector, &request), describe).await
+}
+
+/// Returns the text to print, and the exit status. The command fails if any row could not be published.
+fn describe(outcome: &replay::Outcome) -> (String, Exit) {
+    let id = &outcome.replay_id;
+    let failed_rows: u64 = outcome.failures.iter().map(|(_, rows)| rows).sum();
+    let rows = counted(outcome.rows.saturating_sub(failed_rows), "row");
+    let mut text = if outcome.is_carried_out {
+        format!("Published {rows} with the replay-id {id}.")
+    } else {
+        format!(
+            "Queued {rows} with the replay-id {id}. The connector publishes them when it reaches the request."
+        )
+    };
+    for (cause, rows) in &outcome.failures {
+        text += &format!("\n{} could not be published: {cause}.", counted(*rows, "row"));
+    }
+    let exit = if failed_rows > 0 { Exit::Failed } else { Exit::Done };
+    (text, exit)
 }

@@ -13,34 +13,38 @@ use std::sync::Arc;
 
 use outfall_core::event::{RowChange, Value};
 
-/// Past this the window keeps only the transactions' ids, and a chunk that did not see them is read again.
+/// Above this size, the window records only the ids of further transactions, and not their rows. A chunk that did not
+/// see one of those transactions is read again.
 const MAX_BYTES: usize = 8 << 20;
 
-/// Which transactions a Postgres snapshot sees, as `pg_current_snapshot()` prints it.
+/// Which committed transactions a Postgres snapshot sees.
 #[derive(Clone, Debug)]
 pub struct Visibility {
+    /// The snapshot sees no transaction with this id or a later one.
     xmax: u32,
+    /// The earlier transactions that were still running when the snapshot was taken.
     running: Vec<u32>,
 }
 
 impl FromStr for Visibility {
     type Err = std::num::ParseIntError;
 
-    /// The stream has ids without their epoch.
+    /// Parses the output of `pg_current_snapshot()`, which is `xmin:xmax:running,running,...`.
     fn from_str(text: &str) -> Result<Visibility, Self::Err> {
-        let (mut parts, xid) =
-            (text.split([':', ',']).skip(1), |text: &str| text.parse::<u64>().map(|xid| xid as u32));
-        let xmax = xid(parts.next().unwrap_or_default())?;
-        Ok(Visibility {
-            xmax,
-            running: parts.filter(|part| !part.is_empty()).map(xid).collect::<Result<_, _>>()?,
-        })
+        // These ids have 64 bits. The stream has only the low 32, without the epoch.
+        let parse_xid = |text: &str| text.parse::<u64>().map(|xid| xid as u32);
+        let mut parts = text.split([':', ',']).skip(1);
+        let xmax = parse_xid(parts.next().unwrap_or_default())?;
+        let running = parts.filter(|part| !part.is_empty()).map(parse_xid).collect::<Result<_, _>>()?;
+        Ok(Visibility { xmax, running })
     }
 }
 
 impl Visibility {
-    fn sees(&self, committed: u32) -> bool {
-        (committed.wrapping_sub(self.xmax) as i32) < 0 && !self.running.contains(&committed)
+    fn sees(&self, committed_xid: u32) -> bool {
+        // Transaction ids wrap around, so they are compared by their signed distance, as Postgres does.
+        let precedes_xmax = (committed_xid.wrapping_sub(self.xmax) as i32) < 0;
+        precedes_xmax && !self.running.contains(&committed_xid)
     }
 }
 
@@ -48,149 +52,183 @@ impl Visibility {
 #[derive(Debug, PartialEq, Eq)]
 pub struct ColumnLayout {
     columns: Vec<String>,
-    /// The places of the columns that tell its rows apart, rising.
-    key: Vec<usize>,
+    /// The indexes of the columns that identify a row, in ascending order.
+    key_indexes: Vec<usize>,
 }
 
 impl ColumnLayout {
     pub fn new(columns: Vec<String>, key: &[String]) -> Arc<ColumnLayout> {
-        Arc::new(ColumnLayout {
-            key: (0..columns.len()).filter(|at| key.contains(&columns[*at])).collect(),
-            columns,
-        })
+        let key_indexes = (0..columns.len()).filter(|index| key.contains(&columns[*index])).collect();
+        Arc::new(ColumnLayout { columns, key_indexes })
     }
 
     fn key_names(&self) -> impl Iterator<Item = &String> {
-        self.key.iter().map(|at| &self.columns[*at])
+        self.key_indexes.iter().map(|index| &self.columns[*index])
     }
 
-    /// No text holds a NUL. `None`: a part of it is not known.
-    fn key(&self, row: &[Value<'_>]) -> Option<Vec<u8>> {
-        let part = |at: &usize| if let Some(Value::Text(text)) = row.get(*at) { Some(*text) } else { None };
-        self.key
-            .iter()
-            .map(part)
-            .collect::<Option<Vec<_>>>()
-            .filter(|parts| !parts.is_empty())
-            .map(|parts| parts.join(&0))
+    /// Returns the row's key values, joined with NUL bytes, which Postgres text never contains. Returns `None` if the
+    /// table has no key, or if the row lacks a value of the key.
+    fn key_of(&self, row: &[Value<'_>]) -> Option<Vec<u8>> {
+        let mut parts = Vec::new();
+        for index in &self.key_indexes {
+            let Some(Value::Text(text)) = row.get(*index) else { return None };
+            parts.push(*text);
+        }
+        if parts.is_empty() { None } else { Some(parts.join(&0)) }
     }
 }
 
+/// A published change of one row.
 #[derive(Debug)]
 struct RecentChange {
     xid: u32,
-    outline: Arc<ColumnLayout>,
+    layout: Arc<ColumnLayout>,
     key: Vec<u8>,
-    /// The values that an update did send, by place, where it left others out. Empty: the consumer has all.
-    partial: Vec<(usize, Option<Vec<u8>>)>,
+    /// Postgres does not send a large (TOASTed) value that an update left unchanged. For such a partial update, this
+    /// has the values that were sent, each with its column's index. For any other change it is empty, because the
+    /// consumer needs nothing from the chunk.
+    partial_values: Vec<(usize, Option<Vec<u8>>)>,
 }
 
 impl RecentChange {
-    fn bytes(&self) -> usize {
-        let values =
-            self.partial.iter().map(|entry| size_of_val(entry) + entry.1.as_ref().map_or(0, Vec::len));
-        size_of::<RecentChange>() + self.key.len() + values.sum::<usize>()
+    fn is_partial(&self) -> bool {
+        !self.partial_values.is_empty()
+    }
+
+    /// Returns whether this change can be applied to a chunk that has `layout`. A partial update needs the same
+    /// columns. Any other change only drops a row from the chunk, so the same key is enough.
+    fn applies_to(&self, layout: &ColumnLayout) -> bool {
+        *self.layout == *layout || (!self.is_partial() && self.layout.key_names().eq(layout.key_names()))
+    }
+
+    fn size_bytes(&self) -> usize {
+        let mut bytes = size_of::<RecentChange>() + self.key.len();
+        for entry @ (_, text) in &self.partial_values {
+            bytes += size_of_val(entry) + text.as_ref().map_or(0, Vec::len);
+        }
+        bytes
     }
 }
 
-/// The published changes of one table that the latest snapshot did not see.
+/// The published changes of one table that the latest Postgres snapshot did not see.
 #[derive(Debug, Default)]
 pub struct Window {
+    /// What the latest snapshot saw. Before the first one, the window keeps every change.
     visibility: Option<Visibility>,
-    notes: Vec<RecentChange>,
-    /// Transactions of which any row may have changed.
-    sweeping: Vec<u32>,
+    changes: Vec<RecentChange>,
+    /// The transactions that may have changed any row. Such a transaction truncated the table, changed a row whose key
+    /// is unknown, or came when the window was full.
+    whole_table_xids: Vec<u32>,
+    /// The size of `changes`.
     bytes: usize,
 }
 
 impl Window {
-    /// A later snapshot sees all that an earlier one did, so what this one sees is done with.
-    pub fn see(&mut self, visibility: Visibility) {
-        self.notes.retain(|note| !visibility.sees(note.xid));
-        self.sweeping.retain(|xid| !visibility.sees(*xid));
-        (self.bytes, self.visibility) = (self.notes.iter().map(RecentChange::bytes).sum(), Some(visibility));
+    /// Moves on to a later snapshot, and forgets the changes that it sees. Every snapshot after it sees them too.
+    pub fn advance_to(&mut self, visibility: Visibility) {
+        self.changes.retain(|change| !visibility.sees(change.xid));
+        self.whole_table_xids.retain(|xid| !visibility.sees(*xid));
+        self.bytes = self.changes.iter().map(RecentChange::size_bytes).sum();
+        self.visibility = Some(visibility);
     }
 
-    fn is_news(&self, xid: u32) -> bool {
-        self.sweeping.last() != Some(&xid) && !self.visibility.as_ref().is_some_and(|it| it.sees(xid))
+    /// Returns false if the transaction is already recorded for the whole table, or if the latest snapshot sees it.
+    /// The stream delivers one transaction at a time, so only the last recorded id can match.
+    fn must_record(&self, xid: u32) -> bool {
+        self.whole_table_xids.last() != Some(&xid)
+            && !self.visibility.as_ref().is_some_and(|visibility| visibility.sees(xid))
     }
 
-    /// The change has been published.
-    pub fn note(&mut self, xid: u32, outline: &Arc<ColumnLayout>, change: &RowChange<'_>) {
-        match change {
-            _ if !self.is_news(xid) => {}
-            RowChange::Insert(row) | RowChange::Update(None, row) => self.touch(xid, outline, row),
-            RowChange::Update(Some(old), new) => {
-                if outline.key(&old.values) != outline.key(new) {
-                    self.touch(xid, outline, &old.values);
-                }
-                self.touch(xid, outline, new);
-            }
-            RowChange::Delete(old) => self.touch(xid, outline, &old.values),
-            RowChange::Truncate => self.touch_all(xid),
-        }
-    }
-
-    fn touch(&mut self, xid: u32, outline: &Arc<ColumnLayout>, row: &[Value<'_>]) {
-        if !self.is_news(xid) {
+    /// Records a change that the stream has published.
+    pub fn note(&mut self, xid: u32, layout: &Arc<ColumnLayout>, change: &RowChange<'_>) {
+        if !self.must_record(xid) {
             return;
         }
-        let Some(key) = outline.key(row).filter(|_| self.bytes < MAX_BYTES) else {
-            return self.touch_all(xid);
-        };
-        let sent = |(at, value): (usize, &Value<'_>)| match value {
-            Value::Text(text) => Some((at, Some(text.to_vec()))),
-            Value::Null => Some((at, None)),
-            Value::Unsent => None,
-        };
-        let partial = if row.contains(&Value::Unsent) {
-            row.iter().enumerate().filter_map(sent).collect()
-        } else {
-            Vec::new()
-        };
-        let note = RecentChange { xid, outline: outline.clone(), key, partial };
-        self.bytes += note.bytes();
-        self.notes.push(note);
-    }
-
-    fn touch_all(&mut self, xid: u32) {
-        if self.is_news(xid) {
-            self.sweeping.push(xid);
+        match change {
+            RowChange::Insert(row) | RowChange::Update(None, row) => self.record_row(xid, layout, row),
+            RowChange::Update(Some(old), new) => {
+                if layout.key_of(&old.values) != layout.key_of(new) {
+                    self.record_row(xid, layout, &old.values);
+                }
+                self.record_row(xid, layout, new);
+            }
+            RowChange::Delete(old) => self.record_row(xid, layout, &old.values),
+            RowChange::Truncate => self.record_whole_table(xid),
         }
     }
 
-    /// For the chunk of the latest snapshot, when its signal has come. `None`: it must be read again.
-    pub fn settle<'a>(&'a self, outline: &'a ColumnLayout) -> Option<Newer<'a>> {
-        let mut notes = HashMap::<_, Vec<_>>::new();
-        for note in &self.notes {
-            let fits = *note.outline == *outline
-                || (note.partial.is_empty() && note.outline.key_names().eq(outline.key_names()));
-            fits.then(|| notes.entry(&note.key[..]).or_default().push(note))?;
+    fn record_row(&mut self, xid: u32, layout: &Arc<ColumnLayout>, row: &[Value<'_>]) {
+        if !self.must_record(xid) {
+            return;
         }
-        self.sweeping.is_empty().then_some(Newer { outline, notes })
+        let key = match layout.key_of(row) {
+            Some(key) if self.bytes < MAX_BYTES => key,
+            _ => return self.record_whole_table(xid),
+        };
+        let mut partial_values = Vec::new();
+        if row.contains(&Value::Unsent) {
+            for (index, value) in row.iter().enumerate() {
+                match value {
+                    Value::Text(text) => partial_values.push((index, Some(text.to_vec()))),
+                    Value::Null => partial_values.push((index, None)),
+                    Value::Unsent => {}
+                }
+            }
+        }
+        let change = RecentChange { xid, layout: layout.clone(), key, partial_values };
+        self.bytes += change.size_bytes();
+        self.changes.push(change);
+    }
+
+    fn record_whole_table(&mut self, xid: u32) {
+        if self.must_record(xid) {
+            self.whole_table_xids.push(xid);
+        }
+    }
+
+    /// Returns the changes that are newer than the latest snapshot's chunk, which has `layout`. Call it when the stream
+    /// reaches that chunk's signal. `None` means that the changes cannot be applied row by row, so the chunk must be
+    /// read again.
+    pub fn newer_changes<'a>(&'a self, layout: &'a ColumnLayout) -> Option<NewerChanges<'a>> {
+        if !self.whole_table_xids.is_empty() {
+            return None;
+        }
+        let mut by_key = HashMap::<_, Vec<_>>::new();
+        for change in &self.changes {
+            if !change.applies_to(layout) {
+                return None;
+            }
+            by_key.entry(&change.key[..]).or_default().push(change);
+        }
+        Some(NewerChanges { layout, by_key })
     }
 }
 
-pub struct Newer<'a> {
-    outline: &'a ColumnLayout,
-    notes: HashMap<&'a [u8], Vec<&'a RecentChange>>,
+/// The published changes that a chunk did not see.
+pub struct NewerChanges<'a> {
+    layout: &'a ColumnLayout,
+    /// The changes of each row, in stream order.
+    by_key: HashMap<&'a [u8], Vec<&'a RecentChange>>,
 }
 
-impl<'a> Newer<'a> {
-    /// Returns whether the row is still to be published. Where the stream has brought only parts of it since,
-    /// it is, with those parts in place of its own.
+impl<'a> NewerChanges<'a> {
+    /// Applies the newer changes to a row of the chunk, and returns whether the row must still be published.
+    ///
+    /// The row is dropped if the stream has published a whole newer version of it, or its deletion. If the stream has
+    /// published only partial updates, the consumer still lacks the large values. The row is then published, with the
+    /// values of those updates in place of its own.
     pub fn bring_up_to_date(&self, row: &mut [Value<'a>]) -> bool {
-        if self.notes.is_empty() {
+        if self.by_key.is_empty() {
             return true;
         }
-        let notes =
-            self.outline.key(row).and_then(|key| self.notes.get(&key[..])).map_or(&[][..], |notes| notes);
-        for (at, text) in notes.iter().flat_map(|note| &note.partial) {
-            if let Some(value) = row.get_mut(*at) {
+        let Some(key) = self.layout.key_of(row) else { return true };
+        let Some(changes) = self.by_key.get(&key[..]) else { return true };
+        for (index, text) in changes.iter().flat_map(|change| &change.partial_values) {
+            if let Some(value) = row.get_mut(*index) {
                 *value = text.as_deref().map_or(Value::Null, Value::Text);
             }
         }
-        notes.iter().all(|note| !note.partial.is_empty())
+        changes.iter().all(|change| change.is_partial())
     }
 }
 
@@ -202,7 +240,7 @@ mod tests {
 
     use super::*;
 
-    fn outline(columns: [&str; 3]) -> Arc<ColumnLayout> {
+    fn layout(columns: [&str; 3]) -> Arc<ColumnLayout> {
         ColumnLayout::new(columns.map(String::from).into(), &["id".into()])
     }
 
@@ -214,62 +252,90 @@ mod tests {
     }
 
     #[test]
-    fn a_chunk_is_read_again_after_what_cannot_be_told_row_by_row() {
-        let (now, large) = (outline(["id", "a", "b"]), vec![b'x'; MAX_BYTES]);
-        let partial = [Value::Text(b"1"), Value::Text(&large), Value::Unsent];
-        let cases: [&dyn Fn(&mut Window); 3] = [
-            &|window| window.touch_all(7),
-            &|window| window.touch(7, &outline(["id", "a", "c"]), &partial),
-            &|window| (0..2).for_each(|_| window.touch(7, &now, &partial)),
-        ];
+    fn a_chunk_is_read_again_if_it_missed_a_change_that_cannot_be_applied_row_by_row() {
+        let chunk_layout = layout(["id", "a", "b"]);
+        let large = vec![b'x'; MAX_BYTES];
+        let partial_update = [Value::Text(b"1"), Value::Text(&large), Value::Unsent];
+        let truncate = |window: &mut Window| window.record_whole_table(7);
+        let update_other_columns =
+            |window: &mut Window| window.record_row(7, &layout(["id", "a", "c"]), &partial_update);
+        let overfill = |window: &mut Window| {
+            window.record_row(7, &chunk_layout, &partial_update);
+            window.record_row(7, &chunk_layout, &partial_update);
+        };
+        let cases: [&dyn Fn(&mut Window); 3] = [&truncate, &update_other_columns, &overfill];
         for case in cases {
             let mut window = Window::default();
             case(&mut window);
-            window.see("7:7:".parse().unwrap());
-            assert!(window.settle(&now).is_none());
-            window.see("8:8:".parse().unwrap());
-            assert!(window.settle(&now).is_some());
+            // The first snapshot does not see transaction 7, and the second does.
+            window.advance_to("7:7:".parse().unwrap());
+            assert!(window.newer_changes(&chunk_layout).is_none());
+            window.advance_to("8:8:".parse().unwrap());
+            assert!(window.newer_changes(&chunk_layout).is_some());
         }
     }
+
+    const DELETE: u8 = 0;
+    const PARTIAL_UPDATE: u8 = 1;
+    const FIRST_XID: u32 = 3;
 
     proptest! {
         #![proptest_config(outfall_core::testing::seeded())]
 
-        /// Each step is a transaction that deletes a row, writes one whole, or updates all but its large column.
+        /// Each step is a transaction that deletes a row, updates all but its large column, or writes the whole row.
+        /// The chunk sees the first `seen_steps` of them, and is published after the last. Each cell is one byte.
         #[test]
-        fn stream_and_chunk_fold_to_the_table(steps in prop::collection::vec((0..4u8, 0..3u8), 0..12), cut in 0..13usize, is_early: bool) {
-            let (outline, mut window) = (outline(["id", "small", "large"]), Window::default());
+        fn a_consumer_of_the_stream_and_the_chunk_rebuilds_the_table(
+            steps in prop::collection::vec((0..4u8, 0..3u8), 0..12),
+            seen_steps in 0..13u32,
+            is_chunk_read_early: bool,
+        ) {
+            let layout = layout(["id", "small", "large"]);
+            let mut window = Window::default();
             let mut table = BTreeMap::from_iter((0..3u8).map(|id| (id, [[id], [99], [99]])));
-            let (mut folded, mut chunk) = (BTreeMap::<u8, [[u8; 1]; 3]>::new(), table.clone());
-            let visibility = || format!("0:{}:", cut + 3).parse().unwrap();
-            if is_early {
-                window.see(visibility());
+            let mut consumer = BTreeMap::<u8, [[u8; 1]; 3]>::new();
+            let mut chunk = table.clone();
+            let visibility = || format!("0:{}:", FIRST_XID + seen_steps).parse().unwrap();
+            if is_chunk_read_early {
+                window.advance_to(visibility());
             }
-            for (&(id, kind), at) in steps.iter().zip(0u8..) {
-                let cells = [[id], [at], [at]];
+            for (&(id, kind), step) in steps.iter().zip(0u8..) {
+                let cells = [[id], [step], [step]];
                 let mut row = cells.each_ref().map(|cell| Value::Text(cell));
                 match (kind, table.get_mut(&id)) {
-                    (0, _) => drop((table.remove(&id), folded.remove(&id))),
-                    (1, Some(stored)) => {
-                        (stored[1], row[2]) = ([at], Value::Unsent);
-                        folded.entry(id).or_insert([[id], [at], [255]])[1] = [at];
+                    (DELETE, _) => {
+                        table.remove(&id);
+                        consumer.remove(&id);
                     }
-                    _ => drop((table.insert(id, cells), folded.insert(id, cells))),
+                    (PARTIAL_UPDATE, Some(stored)) => {
+                        stored[1] = [step];
+                        row[2] = Value::Unsent;
+                        // 255 stands for the large value that the consumer has never received.
+                        consumer.entry(id).or_insert([[id], [step], [255]])[1] = [step];
+                    }
+                    _ => {
+                        table.insert(id, cells);
+                        consumer.insert(id, cells);
+                    }
                 }
-                window.touch(u32::from(at) + 3, &outline, &row);
-                if usize::from(at) < cut {
+                window.record_row(FIRST_XID + u32::from(step), &layout, &row);
+                if u32::from(step) < seen_steps {
                     chunk = table.clone();
                 }
             }
-            window.see(visibility());
-            let newer = window.settle(&outline).unwrap();
+            window.advance_to(visibility());
+            let newer = window.newer_changes(&layout).unwrap();
             for (id, cells) in &chunk {
                 let mut row = cells.each_ref().map(|cell| Value::Text(cell));
                 if newer.bring_up_to_date(&mut row) {
-                    folded.insert(*id, row.map(|value| if let Value::Text(text) = value { [text[0]] } else { [254] }));
+                    let published = row.map(|value| match value {
+                        Value::Text(text) => [text[0]],
+                        Value::Null | Value::Unsent => [254],
+                    });
+                    consumer.insert(*id, published);
                 }
             }
-            prop_assert_eq!(folded, table);
+            prop_assert_eq!(consumer, table);
         }
     }
 }

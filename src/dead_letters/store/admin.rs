@@ -1,17 +1,21 @@
-//! What an operator does with dead letters and replays. Each change commits with a signal and a
-//! record of itself, and leaves the publishing to the connector's run.
+//! An operator's reads and changes of dead letters and replays.
+//!
+//! Each change commits together with an audit record and a signal. The connector's run does the publishing when it
+//! meets that signal.
 
 use outfall_core::event::{DeadLetter, Identifier, Lsn, Position, Replay};
 use outfall_core::fault::Fault;
 use tokio_postgres::types::ToSql;
 
-use super::{PAGE_ROWS, READING, WAITING, malformed, read_letter, shape_json};
+use super::tables::{
+    PAGE_ROWS, READING, WAITING, id_subscript, malformed_row, parse_dead_letter, shape_json,
+};
 use crate::backfill::work_table::Selection;
 use crate::pipeline::signal::Signal;
 use crate::postgres::row::Row;
 use crate::postgres::{Session, literal};
 
-/// Which of a connector's dead letters are meant.
+/// Which of a connector's dead letters an operator has selected. Audit records store the `Debug` form of this type.
 #[derive(Clone, Debug)]
 pub enum Choice {
     All,
@@ -21,46 +25,54 @@ pub enum Choice {
 }
 
 impl Choice {
+    /// Returns an SQL condition for the selected rows of `outfall.dead_letters`.
     fn sql(&self, slot: &str) -> String {
         let bytes = |text: &String| format!("decode('{}', 'hex')", hex::encode(text));
-        let narrowed = match self {
+        let selected = match self {
             Choice::All => "true".to_owned(),
             Choice::Id(id) => format!("id = {}", bytes(id)),
             Choice::Key(key) => format!("key = {}", bytes(key)),
             Choice::Position(position) => format!("position = {}", literal(position)),
         };
-        format!("slot = {} AND {narrowed}", literal(slot))
+        format!("slot = {} AND {selected}", literal(slot))
     }
 }
 
+/// How far a dead letter has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
     Waiting {
+        /// Whether an operator has requested a retry.
         is_requested: bool,
     },
-    /// Marked as published, which the checkpoint may not cover yet.
+    /// A sweep has marked the dead letter as published, but Kafka is not yet known to have committed it.
     Leaving,
     Published,
     Discarded,
 }
 
+/// A row of `outfall.dead_letters`, as an operator sees it.
 pub struct StoredLetter {
     pub letter: DeadLetter,
+    /// The size of the whole dead letter, even if its cells were not read.
     pub bytes: u64,
     pub stage: Stage,
     pub is_corrected: bool,
 }
 
+/// Which dead letters a listing includes, and how much of each it reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Detail {
+    /// The waiting dead letters, without their cells.
     Waiting,
-    /// One at a time, with its cells.
+    /// The waiting dead letters with their cells. Each page has only one, because a row can be very large.
     WaitingWhole,
-    /// Those that are done with too.
+    /// All dead letters, including the published and discarded ones, without their cells.
     History,
 }
 
-/// The next few after the position `after`.
+/// Reads the next selected dead letters after the position `after`, in order. An empty page means that there are no
+/// more.
 pub async fn page(
     session: &Session,
     slot: &str,
@@ -68,50 +80,60 @@ pub async fn page(
     after: &str,
     detail: Detail,
 ) -> Result<Vec<StoredLetter>, Fault> {
-    let (cells, limit) =
-        if detail == Detail::WaitingWhole { ("cells", 1) } else { ("NULL::bytea[]", PAGE_ROWS) };
+    let with_cells = detail == Detail::WaitingWhole;
+    let cells = if with_cells { "cells" } else { "NULL::bytea[]" };
+    let limit = if with_cells { 1 } else { PAGE_ROWS };
+    let is_included = if detail == Detail::History { "true" } else { WAITING };
+    let is_selected = choice.sql(slot);
     let sql = format!(
-        "SELECT position, source, id, topic, key, {cells}, timestamp_ms, cause, bytes, requested, original IS NOT NULL, \
-           discarded_at IS NOT NULL, published_as IS NOT NULL, cells IS NULL \
-         FROM outfall.dead_letters WHERE {} AND position > $1 AND {} ORDER BY position LIMIT {limit}",
-        choice.sql(slot),
-        if detail == Detail::History { "true" } else { WAITING }
+        "SELECT position, source, id, topic, key, {cells}, timestamp_ms, cause, bytes, \
+           requested, original IS NOT NULL, discarded_at IS NOT NULL, published_as IS NOT NULL, cells IS NULL \
+         FROM outfall.dead_letters \
+         WHERE {is_selected} AND position > $1 AND {is_included} \
+         ORDER BY position LIMIT {limit}"
     );
-    let read = |row: &tokio_postgres::Row| {
-        let flag = |at| row.try_get::<_, bool>(at).ok();
-        let stage = match (flag(11)?, flag(12)?, flag(13)?) {
-            (true, ..) => Stage::Discarded,
-            (_, true, true) => Stage::Published,
-            (_, true, false) => Stage::Leaving,
-            _ => Stage::Waiting { is_requested: flag(9)? },
-        };
-        Some(StoredLetter {
-            letter: read_letter(row)?,
-            bytes: row.try_get::<_, i64>(8).ok()? as u64,
-            stage,
-            is_corrected: flag(10)?,
-        })
-    };
     session.disable_sorts(READING).await?;
-    session
-        .bound_query(READING, &sql, &[&after])
-        .await?
-        .iter()
-        .map(|row| read(row).ok_or_else(malformed))
-        .collect()
+    let rows = session.bound_query(READING, &sql, &[&after]).await?;
+    rows.iter().map(|row| parse_row(row).ok_or_else(malformed_row)).collect()
 }
 
-/// How many wait, how many of those are only held, and the position of the last.
+/// Parses a row of the query in [`page`].
+fn parse_row(row: &tokio_postgres::Row) -> Option<StoredLetter> {
+    let flag = |index| row.try_get::<_, bool>(index).ok();
+    let is_requested = flag(9)?;
+    let is_corrected = flag(10)?;
+    let is_discarded = flag(11)?;
+    let is_marked_published = flag(12)?;
+    // The cells are removed only once Kafka has committed the event.
+    let is_committed = flag(13)?;
+    let stage = if is_discarded {
+        Stage::Discarded
+    } else if !is_marked_published {
+        Stage::Waiting { is_requested }
+    } else if is_committed {
+        Stage::Published
+    } else {
+        Stage::Leaving
+    };
+    let bytes = row.try_get::<_, i64>(8).ok()? as u64;
+    Some(StoredLetter { letter: parse_dead_letter(row)?, bytes, stage, is_corrected })
+}
+
+/// Counts the selected dead letters that are waiting. Returns their number, how many of them are held rather than
+/// bad, and the position of the last one. That position is empty if none is waiting.
 pub async fn count(session: &Session, slot: &str, choice: &Choice) -> Result<(u64, u64, String), Fault> {
     let sql = format!(
-        "SELECT count(*), count(*) - count(cause), coalesce(max(position), '') FROM outfall.dead_letters WHERE {} AND {WAITING}",
+        "SELECT count(*), count(*) - count(cause), coalesce(max(position), '') \
+         FROM outfall.dead_letters \
+         WHERE {} AND {WAITING}",
         choice.sql(slot)
     );
     let row = session.query_one(READING, &sql).await?;
     Ok((row.get(0)?, row.get(1)?, row.get(2)?))
 }
 
-/// A change that is under way. Dropping its session takes it back.
+/// An operator's open transaction. Dropping this value does not end the transaction. Postgres rolls it back when the
+/// session is dropped.
 pub struct AdminTransaction<'a> {
     session: &'a Session,
     slot: &'a str,
@@ -119,96 +141,113 @@ pub struct AdminTransaction<'a> {
 
 impl<'a> AdminTransaction<'a> {
     pub async fn begin(session: &'a Session, slot: &'a str) -> Result<AdminTransaction<'a>, Fault> {
-        session.query("begin a transaction", "BEGIN").await.map(|_| AdminTransaction { session, slot })
+        session.query("begin a transaction", "BEGIN").await?;
+        Ok(AdminTransaction { session, slot })
     }
 
-    /// Asks for a retry of the chosen letters, and returns how many they are.
-    pub async fn request(&self, choice: &Choice) -> Result<u64, Fault> {
-        self.update("requested = true", &choice.sql(self.slot)).await
+    /// Requests a retry of the selected dead letters that are waiting, and returns their number.
+    pub async fn request_retry(&self, choice: &Choice) -> Result<u64, Fault> {
+        self.update_waiting("requested = true", &choice.sql(self.slot)).await
     }
 
-    /// Spares those after the position `last`, which came after the plan was made.
-    pub async fn discard(&self, choice: &Choice, last: &str) -> Result<u64, Fault> {
-        self.update(
-            "discarded_at = now()",
-            &format!("{} AND position <= {}", choice.sql(self.slot), literal(last)),
-        )
-        .await
+    /// Discards the selected dead letters that are waiting, and returns their number. It keeps those after
+    /// `last_position`, which arrived after the operator saw the plan.
+    pub async fn discard(&self, choice: &Choice, last_position: &str) -> Result<u64, Fault> {
+        let condition = format!("{} AND position <= {}", choice.sql(self.slot), literal(last_position));
+        self.update_waiting("discarded_at = now()", &condition).await
     }
 
-    async fn update(&self, change: &str, condition: &str) -> Result<u64, Fault> {
+    /// Applies `assignment` to the waiting dead letters that meet `condition`, and returns their number.
+    async fn update_waiting(&self, assignment: &str, condition: &str) -> Result<u64, Fault> {
         let sql = format!(
-            "WITH done AS (UPDATE outfall.dead_letters SET {change} WHERE {condition} AND {WAITING} RETURNING 1) SELECT count(*) FROM done"
+            "WITH done AS (\
+               UPDATE outfall.dead_letters SET {assignment} WHERE {condition} AND {WAITING} RETURNING 1) \
+             SELECT count(*) FROM done"
         );
-        Row::first_of(self.session.long_query("change the dead letters", &sql).await?)?.get(0)
+        let rows = self.session.long_query("change the dead letters", &sql).await?;
+        Row::first_of(rows)?.get(0)
     }
 
-    /// The letter's cells as they were before any correction.
-    pub async fn original_cells(&self, letter: &DeadLetter) -> Result<Vec<Option<Vec<u8>>>, Fault> {
+    /// Returns the dead letter's cells as they were before any correction.
+    pub async fn original_cells(&self, dead_letter: &DeadLetter) -> Result<Vec<Option<Vec<u8>>>, Fault> {
         let sql =
             "SELECT coalesce(original, cells) FROM outfall.dead_letters WHERE slot = $1 AND position = $2";
-        let rows = self.session.bound_query(READING, sql, &[&self.slot, &letter.position]).await?;
-        rows.first().and_then(|row| row.try_get(0).ok()).ok_or_else(malformed)
+        let rows = self.session.bound_query(READING, sql, &[&self.slot, &dead_letter.position]).await?;
+        rows.first().and_then(|row| row.try_get(0).ok()).ok_or_else(malformed_row)
     }
 
-    /// Stores the letter's cells in place of the old ones, which are kept beside them.
-    pub async fn correct(&self, letter: &DeadLetter) -> Result<(), Fault> {
+    /// Replaces the stored cells with those of `corrected`. The first correction saves the old cells in `original`.
+    pub async fn save_correction(&self, corrected: &DeadLetter) -> Result<(), Fault> {
         let sql = format!(
-            "UPDATE outfall.dead_letters SET original = coalesce(original, cells), cells = $3, bytes = $4 WHERE slot = $1 AND position = $2 AND {WAITING}"
+            "UPDATE outfall.dead_letters SET original = coalesce(original, cells), cells = $3, bytes = $4 \
+             WHERE slot = $1 AND position = $2 AND {WAITING}"
         );
-        let values: [&(dyn ToSql + Sync); 4] =
-            [&self.slot, &letter.position, &letter.cells, &(letter.size_bytes() as i64)];
-        self.session.bound_query("correct the dead letter", &sql, &values).await.map(drop)
+        let bytes = corrected.size_bytes() as i64;
+        let parameters: [&(dyn ToSql + Sync); 4] =
+            [&self.slot, &corrected.position, &corrected.cells, &bytes];
+        self.session.bound_query("correct the dead letter", &sql, &parameters).await?;
+        Ok(())
     }
 
-    /// Has the event at `position` kept when the stream brings it.
+    /// Makes the event at `position` a dead letter when a run next reads it.
     pub async fn refuse(&self, position: Position, cause: &str) -> Result<(), Fault> {
         let sql = format!(
             "INSERT INTO outfall.refusals VALUES ({}, '{position}', {}) ON CONFLICT DO NOTHING",
             literal(self.slot),
             literal(cause)
         );
-        self.session.query("set the event aside", &sql).await.map(drop)
+        self.session.query("set the event aside", &sql).await?;
+        Ok(())
     }
 
-    /// Copies the rows for a replay, numbered on from `after`, and returns the last number.
+    /// Copies the selected outbox rows to `outfall.replays`, and numbers them from `after_number + 1`. Returns the
+    /// last number, or `after_number` if no row was selected.
     pub async fn copy(
         &self,
         replay: &Replay,
         selection: &Selection<'_>,
         id: &Identifier,
-        after: u64,
+        after_number: u64,
     ) -> Result<u64, Fault> {
         let table = selection.table;
-        let id_cell = id.find(table.columns.iter().map(|column| &*column.name)).map_or(0, |at| at + 1);
-        // The position is taken after the statement's snapshot, so it is above the commit of every row.
+        // The number in `position` is padded, so that positions sort as text. `after_lsn` is read after the statement
+        // has taken its snapshot, so it is above the commit of every copied row.
         let sql = format!(
-            "WITH done AS (INSERT INTO outfall.replays (slot, position, table_name, table_oid, source, id, cells, bytes, timestamp_ms, requested, replay, after_lsn) \
-               SELECT {}, {} || lpad(number::text, 20, '0'), {}, {}, {}, convert_to(cells[{id_cell}], pg_client_encoding()), \
-                 ARRAY(SELECT convert_to(cell, pg_client_encoding()) FROM unnest(cells) cell), bytes, \
-                 (extract(epoch FROM now()) * 1000)::bigint, true, {}, (SELECT pg_current_wal_insert_lsn()) FROM ({}) rows RETURNING 1) \
-             SELECT {after} + count(*) FROM done",
-            literal(self.slot),
-            literal(&format!("{}/", replay.id)),
-            literal(&table.name.to_string()),
-            table.oid,
-            literal(&shape_json(&table.shape())),
-            literal(&serde_json::to_string(replay).expect("a replay has only text")),
-            selection.sql(after)
+            "WITH done AS (\
+               INSERT INTO outfall.replays (slot, position, table_name, table_oid, source, \
+                 id, cells, bytes, timestamp_ms, requested, replay, after_lsn) \
+               SELECT {slot}, {prefix} || lpad(number::text, 20, '0'), {table_name}, {table_oid}, {source}, \
+                 convert_to(cells[{id_subscript}], pg_client_encoding()), \
+                 ARRAY(SELECT convert_to(cell, pg_client_encoding()) FROM unnest(cells) cell), \
+                 bytes, (extract(epoch FROM now()) * 1000)::bigint, true, {replay_json}, \
+                 (SELECT pg_current_wal_insert_lsn()) \
+               FROM ({selected_rows}) rows \
+               RETURNING 1) \
+             SELECT {after_number} + count(*) FROM done",
+            slot = literal(self.slot),
+            prefix = literal(&format!("{}/", replay.id)),
+            table_name = literal(&table.name.to_string()),
+            table_oid = table.oid,
+            source = literal(&shape_json(&table.shape())),
+            id_subscript = id_subscript(table, id),
+            replay_json = literal(&serde_json::to_string(replay).expect("a replay has only text")),
+            selected_rows = selection.sql(after_number)
         );
-        Row::first_of(self.session.long_query(&format!("copy the rows of {}", table.name), &sql).await?)?
-            .get(0)
+        let doing = format!("copy the rows of {}", table.name);
+        Row::first_of(self.session.long_query(&doing, &sql).await?)?.get(0)
     }
 
-    /// Returns a position that the slot passes only once the run has seen the change.
+    /// Commits the change with its audit record, and signals the connector. Returns an LSN that the slot passes only
+    /// after the run has seen the change.
     ///
-    /// The signal within the transaction survives the command. Its position is of no use, since it lies
-    /// before the commit and the slot can pass it in between. So a second signal follows the commit.
-    pub async fn commit(self, record: &serde_json::Value) -> Result<Lsn, Fault> {
+    /// There are two signals. The first is part of the transaction, so the change takes effect even if the command
+    /// dies right after the commit. But that signal's LSN is before the commit, and the slot can pass it too early. So
+    /// a second signal follows the commit, and its LSN is the one that is returned.
+    pub async fn commit(self, audit_record: &serde_json::Value) -> Result<Lsn, Fault> {
         let sql = format!(
             "INSERT INTO outfall.audit (slot, record) VALUES ({}, {}); {}; COMMIT",
             literal(self.slot),
-            literal(&record.to_string()),
+            literal(&audit_record.to_string()),
             Signal::Sweep.sql(self.slot)
         );
         self.session.query("commit the change", &sql).await?;
@@ -216,14 +255,10 @@ impl<'a> AdminTransaction<'a> {
     }
 }
 
-/// Removes all of a connector's rows but its records.
+/// Deletes all of a connector's rows from the dead-letter tables, except for its audit records.
 pub async fn erase(session: &Session, slot: &str) -> Result<(), Fault> {
     let delete = |table| format!("DELETE FROM outfall.{table} WHERE slot = {};", literal(slot));
-    session
-        .long_query(
-            "delete the dead letters",
-            &["dead_letters", "replays", "refusals", "runs"].map(delete).concat(),
-        )
-        .await
-        .map(drop)
+    let sql = ["dead_letters", "replays", "refusals", "runs"].map(delete).concat();
+    session.long_query("delete the dead letters", &sql).await?;
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! Has Postgres read a corrected value as its column's type, and print it as the stream would.
+//! Asks Postgres to parse a corrected value as its column's type, and to print it as the stream would.
 
 use outfall_core::event::Column;
 use outfall_core::fault::Fault;
@@ -11,15 +11,16 @@ use crate::postgres::{Session, literal};
 const DOING: &str = "check the correction";
 
 pub enum Cast {
+    /// The value is valid. This is the text that the stream would carry for it.
     Printed(Vec<u8>),
-    Refused {
-        type_name: String,
-    },
-    /// The column has been dropped or has changed its kind, or it is a member of a WAL message.
+    /// The value is not valid for the column's type.
+    Refused { type_name: String },
+    /// There is no type to check against. The column has been dropped or has changed its kind, or it is a member of
+    /// a WAL message.
     NoColumn,
 }
 
-/// A refusal aborts the session's transaction.
+/// Casts `value` to the type of `column`. If the value is invalid, Postgres aborts the session's transaction.
 pub async fn to_column(
     session: &Session,
     table_oid: u32,
@@ -27,23 +28,28 @@ pub async fn to_column(
     value: &[u8],
 ) -> Result<Cast, Fault> {
     let catalog = columns::read(session, table_oid).await?;
-    if !catalog.iter().any(|now| now.column.name == column.name && now.column.kind == column.kind) {
+    if !catalog.iter().any(|current| current.column.name == column.name && current.column.kind == column.kind)
+    {
         return Ok(Cast::NoColumn);
     }
     let sql = format!(
-        "SELECT format_type(atttypid, atttypmod) FROM pg_attribute WHERE attrelid = {table_oid} AND attname = {}",
+        "SELECT format_type(atttypid, atttypmod) FROM pg_attribute \
+         WHERE attrelid = {table_oid} AND attname = {}",
         literal(&column.name)
     );
     let type_name: String = session.query_one(DOING, &sql).await?.get(0)?;
-    // An explicit cast would cut a long string short, where an INSERT refuses it.
+    // `json_to_record` rejects a string that is too long for the type, as an INSERT does. An explicit cast would
+    // silently truncate it.
     let sql = format!(
         "SELECT convert_to(format('%s', value), pg_client_encoding()) \
-         FROM json_to_record(json_build_object('value', convert_from($1, pg_client_encoding()))) AS cell(value {type_name})"
+         FROM json_to_record(json_build_object('value', convert_from($1, pg_client_encoding()))) \
+           AS cell(value {type_name})"
     );
     let values: [&(dyn ToSql + Sync); 1] = [&value];
     match session.try_bound_query_one(&sql, &values).await {
         Ok(row) => row.try_get(0).map(Cast::Printed).map_err(|error| Error::from(error).fault(DOING)),
-        // Class 22 is bad data, and class 23 a domain's constraint. Their messages quote the value.
+        // Class 22 is invalid data, and class 23 is a domain's violated constraint. The server's message is dropped,
+        // because it quotes the value.
         Err(Error::Server { sqlstate, .. }) if sqlstate.starts_with("22") || sqlstate.starts_with("23") => {
             Ok(Cast::Refused { type_name })
         }

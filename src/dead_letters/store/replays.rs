@@ -1,5 +1,8 @@
-//! How far each replay has come. A row that could not be published stays for a week, so that
-//! `outfall status` can report it when no command was waiting.
+//! Reports how far each replay has come, and which of its rows failed.
+//!
+//! The `position` of a replay's row is the replay's id, a slash, and the row's number. A row that could not be
+//! published stays for up to a week, so that `outfall status` can report it if no `outfall replay` was waiting for
+//! the result.
 
 use outfall_core::fault::Fault;
 use serde::Serialize;
@@ -7,9 +10,12 @@ use serde::Serialize;
 use crate::postgres::{Session, literal};
 
 const READING: &str = "read the replay's outcome";
+/// An SQL condition for a row that could not be published. A failure clears the row's request.
 const HAS_FAILED: &str = "NOT requested AND published_as IS NULL";
+/// The maximum number of replays, or of causes, that a report lists.
 const MAX_LISTED: usize = 20;
 
+/// A replay that has unpublished rows. `outfall status --json` prints these fields under their own names.
 #[derive(Debug, Serialize)]
 pub struct Unfinished {
     pub replay_id: String,
@@ -17,11 +23,14 @@ pub struct Unfinished {
     pub rows_failed: u64,
 }
 
-/// The newest replays that have rows which are not published.
+/// Returns the newest replays that have unpublished rows. Replay ids sort by time.
 pub async fn unfinished(session: &Session, slot: &str) -> Result<Vec<Unfinished>, Fault> {
     let sql = format!(
-        "SELECT split_part(position, '/', 1), count(*) FILTER (WHERE requested), count(*) FILTER (WHERE NOT requested) \
-         FROM outfall.replays WHERE slot = {} AND published_as IS NULL GROUP BY 1 ORDER BY 1 DESC LIMIT {MAX_LISTED}",
+        "SELECT split_part(position, '/', 1), \
+           count(*) FILTER (WHERE requested), count(*) FILTER (WHERE NOT requested) \
+         FROM outfall.replays \
+         WHERE slot = {} AND published_as IS NULL \
+         GROUP BY 1 ORDER BY 1 DESC LIMIT {MAX_LISTED}",
         literal(slot)
     );
     let rows = session.long_query(READING, &sql).await?;
@@ -32,7 +41,7 @@ pub async fn unfinished(session: &Session, slot: &str) -> Result<Vec<Unfinished>
         .collect()
 }
 
-/// Whether the replay has rows that no run has tried yet.
+/// Returns whether the replay has rows that no run has tried yet.
 pub async fn is_waiting(session: &Session, slot: &str, replay_id: &str) -> Result<bool, Fault> {
     let sql = format!(
         "SELECT EXISTS (SELECT FROM outfall.replays WHERE {} AND requested AND published_as IS NULL)",
@@ -41,8 +50,8 @@ pub async fn is_waiting(session: &Session, slot: &str, replay_id: &str) -> Resul
     Ok(session.query_one(READING, &sql).await?.flag(0))
 }
 
-/// Removes the rows that could not be published, and returns how many had each cause. The rarest
-/// causes are counted together.
+/// Deletes the replay's rows that could not be published. Returns each cause with its number of rows, most common
+/// first. The causes after the first [`MAX_LISTED`] are counted together.
 pub async fn take_failures(
     session: &Session,
     slot: &str,
@@ -58,7 +67,7 @@ pub async fn take_failures(
     session.long_query(READING, &sql).await?.iter().map(|row| Ok((row.get(0)?, row.get(1)?))).collect()
 }
 
-/// A condition that holds for a row that could not be published, once it has been kept for its week.
+/// Returns an SQL condition for a row that could not be published, and whose replay is more than a week old.
 pub fn has_expired() -> String {
     format!("{HAS_FAILED} AND timestamp_ms < extract(epoch FROM now() - interval '7 days') * 1000")
 }

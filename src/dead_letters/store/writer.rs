@@ -1,8 +1,9 @@
-//! A run's writes to the tables of dead letters.
+//! A run's writes to the tables of dead letters and replays.
 //!
-//! Kafka's fencing does not reach Postgres, so each write is one statement that first checks, under
-//! a row lock, that this run is still the one in `outfall.runs`. A run puts itself there only while
-//! its walsender is seen to hold the slot, in the same transaction that settles the tables.
+//! Kafka's fencing does not stop an old run from writing to Postgres, so these tables have a fence of their own.
+//! `outfall.runs` names the only run that may write. Each write is one statement that first locks that row, and
+//! checks that the row still names this run. A run enters itself there only while its walsender holds the slot, in
+//! the transaction that also reconciles the tables with its checkpoint.
 
 use std::collections::HashMap;
 
@@ -11,207 +12,283 @@ use outfall_core::event::{DeadLetter, Position};
 use outfall_core::fault::{Code, Fault};
 use tokio_postgres::types::ToSql;
 
-use super::{PAGE_ROWS, READING, RowTable, Waiting, malformed, reconcile, shape_json};
+use super::reconcile;
+use super::tables::{PAGE_ROWS, READING, RowTable, malformed_row, shape_json};
+use super::waiting::WaitingRow;
 use crate::postgres::{Session, literal};
 
 const WRITING: &str = "save the dead letters";
+/// The first common table expression of every write. It counts the write, and returns no row if another run has taken
+/// over. Each change joins with `fence`, so a fenced run changes nothing. `$1` is the slot, and `$2` is the run's id.
 const FENCE: &str =
     "fence AS (UPDATE outfall.runs SET writes = writes + 1 WHERE slot = $1 AND run = $2 RETURNING writes)";
+/// The number of a write's first parameter after those of [`FENCE`].
+const FIRST_PARAMETER: usize = 3;
+/// The SQL types of the values that [`DeadLetterWriter::insert`] sends for each dead letter.
+const INSERT_TYPES: [&str; 11] =
+    ["text", "text", "oid", "text", "bytea", "text", "bytea", "bytea[]", "int8", "int8", "text"];
+
+type Parameter<'a> = &'a (dyn ToSql + Sync);
 
 #[derive(Clone, Debug)]
 pub struct DeadLetterWriter {
     pub slot: String,
-    run: i64,
-    walsender: i32,
+    /// A random, positive number that identifies this run in `outfall.runs`.
+    run_id: i64,
+    /// The Postgres backend that streams the slot to this run.
+    walsender_pid: i32,
 }
 
-/// What became of a letter that was due.
-pub enum Outcome {
+/// What happened when a sweep tried to publish a row.
+pub enum PublishOutcome {
+    /// The row's event was added to a batch, at this position.
     Published(Position),
+    /// The row cannot be published, for this cause.
     Bad(String),
 }
 
-/// Why Kafka would not take an event.
+/// Why Kafka did not accept an event.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum KafkaRejection {
-    /// With `may_keep`, an event from the stream becomes a dead letter.
+    /// The event itself is bad. If it came from the stream, it becomes a dead letter only with `may_keep`.
     Event { may_keep: bool },
-    /// Its topic cannot be used. That stops the stream, but only sends a retry back and ends a replay.
+    /// The event's topic cannot be used. For an event from the stream, that stops the connector. A retried dead letter
+    /// only goes back to waiting, and a replay ends.
     Topic,
 }
 
+/// The result of a write that passed the fence.
+struct Written {
+    /// The write count in `outfall.runs`, including this write.
+    writes: u64,
+    /// The value of the caller's `count_sql`.
+    count: i64,
+}
+
 impl DeadLetterWriter {
-    pub fn new(slot: &str, walsender: i32) -> DeadLetterWriter {
-        DeadLetterWriter { slot: slot.to_owned(), run: fastrand::i64(1..), walsender }
+    pub fn new(slot: &str, walsender_pid: i32) -> DeadLetterWriter {
+        DeadLetterWriter { slot: slot.to_owned(), run_id: fastrand::i64(1..), walsender_pid }
     }
 
-    /// Shuts earlier runs out, and settles what they wrote beyond the checkpoint.
+    /// Fences earlier runs, and reconciles what they wrote beyond `checkpoint`. If this run has lost the slot, it fails
+    /// and changes nothing.
     pub async fn take_over(&self, session: &Session, checkpoint: &Checkpoint) -> Result<(), Fault> {
-        let DeadLetterWriter { run, walsender, .. } = self;
+        let DeadLetterWriter { run_id, walsender_pid, .. } = self;
         let slot = literal(&self.slot);
+        let reconcile = reconcile::start_sql(session, &self.slot, checkpoint).await?;
+        // These statements run as one transaction. The slot is checked after the row is locked, so a run that has lost
+        // the slot cannot overwrite the entry of its successor.
         let sql = format!(
-            "INSERT INTO outfall.runs VALUES ({slot}, {run}, 0) ON CONFLICT (slot) DO UPDATE SET run = excluded.run; \
-             DO $$BEGIN IF NOT EXISTS (SELECT FROM pg_replication_slots WHERE active_pid = {walsender} AND slot_name = {slot}) \
-               THEN RAISE object_in_use USING MESSAGE = 'this instance has lost the slot'; END IF; END$$; {}",
-            reconcile::for_start(session, &self.slot, checkpoint).await?
+            "INSERT INTO outfall.runs VALUES ({slot}, {run_id}, 0) \
+             ON CONFLICT (slot) DO UPDATE SET run = excluded.run; \
+             DO $$BEGIN \
+               IF NOT EXISTS (\
+                 SELECT FROM pg_replication_slots WHERE active_pid = {walsender_pid} AND slot_name = {slot}) \
+               THEN RAISE object_in_use USING MESSAGE = 'this instance has lost the slot'; \
+               END IF; \
+             END$$; \
+             {reconcile}"
         );
-        session.long_query(reconcile::SETTLING, &sql).await.map(drop)
+        session.long_query(reconcile::RECONCILING, &sql).await?;
+        Ok(())
     }
 
+    /// Returns the positions after `after` whose events must become dead letters, each with its cause. It reads only
+    /// the first 100,000.
     pub async fn refusals(
         &self,
         session: &Session,
         after: Position,
     ) -> Result<HashMap<Position, String>, Fault> {
         let sql = format!(
-            "SELECT position, cause FROM outfall.refusals WHERE slot = {} AND position > '{after}' ORDER BY 1 LIMIT 100000",
+            "SELECT position, cause FROM outfall.refusals \
+             WHERE slot = {} AND position > '{after}' \
+             ORDER BY 1 LIMIT 100000",
             literal(&self.slot)
         );
         session.query(READING, &sql).await?.iter().map(|row| Ok((row.get(0)?, row.get(1)?))).collect()
     }
 
-    /// Returns the count of writes, for the checkpoint.
-    pub async fn insert(&self, session: &Session, letters: &[DeadLetter]) -> Result<u64, Fault> {
-        const TYPES: [&str; 11] =
-            ["text", "text", "oid", "text", "bytea", "text", "bytea", "bytea[]", "int8", "int8", "text"];
+    /// Stores new dead letters. Returns the write count, which the checkpoint must record.
+    pub async fn insert(&self, session: &Session, dead_letters: &[DeadLetter]) -> Result<u64, Fault> {
         let mut writes = 0;
-        for letters in letters.chunks(PAGE_ROWS) {
-            let derived: Vec<_> = letters
-                .iter()
-                .map(|letter| {
-                    (letter.shape.table.to_string(), shape_json(&letter.shape), letter.size_bytes() as i64)
-                })
-                .collect();
-            let (mut values, mut rows) = (Vec::<&(dyn ToSql + Sync)>::new(), Vec::new());
-            for (
-                DeadLetter { position, shape, id, entity, cells, timestamp_ms, cause },
-                (table, source, bytes),
-            ) in letters.iter().zip(&derived)
-            {
-                rows.push(format!(
-                    "({})",
-                    TYPES
-                        .iter()
-                        .zip(values.len() + 3..)
-                        .map(|(kind, n)| format!("${n}::{kind}"))
-                        .collect::<Vec<_>>()
-                        .join(",")
-                ));
-                values.extend::<[&(dyn ToSql + Sync); 11]>([
-                    position,
-                    table,
-                    &shape.oid,
-                    source,
-                    id,
-                    &entity.topic,
-                    &entity.key,
-                    cells,
-                    bytes,
-                    timestamp_ms,
-                    cause,
-                ]);
-            }
-            let statement = format!(
-                "done AS (INSERT INTO outfall.dead_letters (slot, position, table_name, table_oid, source, id, topic, key, cells, bytes, timestamp_ms, cause) \
-                 SELECT $1, v.* FROM fence, (VALUES {}) v ON CONFLICT DO NOTHING)",
-                rows.join(",")
-            );
-            writes = self.write(session, &statement, "0", &values).await?.0;
+        for page in dead_letters.chunks(PAGE_ROWS) {
+            writes = self.insert_page(session, page).await?;
         }
         Ok(writes)
     }
 
-    /// Notes each letter's outcome. It fails if an operator has changed one since it was read.
-    pub async fn mark(
+    async fn insert_page(&self, session: &Session, dead_letters: &[DeadLetter]) -> Result<u64, Fault> {
+        // The parameters borrow these values, so they are computed first.
+        let computed: Vec<_> = dead_letters
+            .iter()
+            .map(|letter| {
+                (letter.shape.table.to_string(), shape_json(&letter.shape), letter.size_bytes() as i64)
+            })
+            .collect();
+        let mut parameters: Vec<Parameter<'_>> = Vec::new();
+        let mut rows = Vec::new();
+        for (dead_letter, (table_name, source, bytes)) in dead_letters.iter().zip(&computed) {
+            let DeadLetter { position, shape, id, entity, cells, timestamp_ms, cause } = dead_letter;
+            rows.push(row_placeholders(FIRST_PARAMETER + parameters.len()));
+            parameters.extend::<[Parameter<'_>; INSERT_TYPES.len()]>([
+                position,
+                table_name,
+                &shape.oid,
+                source,
+                id,
+                &entity.topic,
+                &entity.key,
+                cells,
+                bytes,
+                timestamp_ms,
+                cause,
+            ]);
+        }
+        let changes = format!(
+            "done AS (\
+               INSERT INTO outfall.dead_letters \
+                 (slot, position, table_name, table_oid, source, id, topic, key, cells, bytes, timestamp_ms, cause) \
+               SELECT $1, v.* FROM fence, (VALUES {}) v \
+               ON CONFLICT DO NOTHING)",
+            rows.join(",")
+        );
+        Ok(self.write(session, &changes, "0", &parameters).await?.writes)
+    }
+
+    /// Records what a sweep did with each row, and returns the write count.
+    ///
+    /// It fails if an operator has changed one of the rows since it was read. The other rows are marked even then, and
+    /// the next run undoes the marks of those that were to be published.
+    pub async fn record_outcomes(
         &self,
         session: &Session,
-        shelf: RowTable,
-        outcomes: &[(&Waiting, Outcome)],
+        table: RowTable,
+        outcomes: &[(&WaitingRow, PublishOutcome)],
     ) -> Result<u64, Fault> {
-        let (mut positions, mut published, mut causes) = (Vec::new(), Vec::new(), Vec::new());
+        let mut positions = Vec::new();
         let mut versions = Vec::new();
-        for (waiting, outcome) in outcomes {
-            positions.push(&waiting.letter.position);
-            versions.push(&waiting.version);
-            published.push(if let Outcome::Published(at) = outcome { Some(at.to_string()) } else { None });
-            causes.push(if let Outcome::Bad(cause) = outcome { Some(cause) } else { None });
+        let mut published_as = Vec::new();
+        let mut causes = Vec::new();
+        for (row, outcome) in outcomes {
+            positions.push(&row.letter.position);
+            versions.push(&row.version);
+            match outcome {
+                PublishOutcome::Published(position) => {
+                    published_as.push(Some(position.to_string()));
+                    causes.push(None);
+                }
+                PublishOutcome::Bad(cause) => {
+                    published_as.push(None);
+                    causes.push(Some(cause));
+                }
+            }
         }
-        // These tables fill in a moment, so the planner may take them for empty. It would then compare every row with
-        // every outcome. A range and no join leave it one cheap plan, whatever it believes.
-        let statement = format!(
-            "done AS (UPDATE {} l SET (published_as, cause, requested) = ( \
-               SELECT ($4::text[])[at], coalesce(($5::text[])[at], l.cause), l.requested AND ($5::text[])[at] IS NULL \
-               FROM array_position($3::text[], l.position) at) \
-             FROM fence WHERE l.slot = $1 AND l.position BETWEEN $6 AND $7 AND l.position = ANY ($3) \
-               AND l.xmin::text = ($8::text[])[array_position($3::text[], l.position)] RETURNING 1)",
-            shelf.table()
+        let first = positions.iter().min();
+        let last = positions.iter().max();
+        // Each row finds its outcome by its index in the parallel arrays. A published row gets its new position. A bad
+        // row gets its new cause, and its request is cleared. A row whose `xmin` has changed is left alone.
+        //
+        // These tables fill quickly, so the planner may believe that they are empty. With a join, it would then compare
+        // every row with every outcome. A range without a join leaves it one cheap plan, whatever it believes.
+        let changes = format!(
+            "done AS (\
+               UPDATE {} l SET (published_as, cause, requested) = ( \
+                 SELECT ($4::text[])[at], \
+                   coalesce(($5::text[])[at], l.cause), \
+                   l.requested AND ($5::text[])[at] IS NULL \
+                 FROM array_position($3::text[], l.position) at) \
+               FROM fence \
+               WHERE l.slot = $1 AND l.position BETWEEN $6 AND $7 AND l.position = ANY ($3) \
+                 AND l.xmin::text = ($8::text[])[array_position($3::text[], l.position)] \
+               RETURNING 1)",
+            table.name()
         );
-        let (first, last) = (positions.iter().min(), positions.iter().max());
-        let (writes, marked) = self
-            .write(
-                session,
-                &statement,
-                "(SELECT count(*) FROM done)",
-                &[&positions, &published, &causes, &first, &last, &versions],
-            )
-            .await?;
-        if marked != outcomes.len() as i64 {
+        // These are `$3` to `$8`.
+        let parameters: [Parameter<'_>; 6] = [&positions, &published_as, &causes, &first, &last, &versions];
+        let written = self.write(session, &changes, "(SELECT count(*) FROM done)", &parameters).await?;
+        if written.count != outcomes.len() as i64 {
             return Err(Fault::new(
                 Code::Fenced,
                 "an operator changed a dead letter while it was being published",
                 "The connector starts again, and follows that decision.",
             ));
         }
-        Ok(writes)
+        Ok(written.writes)
     }
 
-    /// Notes that Kafka refused the event at `position`. Returns whether the next run will not send it.
+    /// Records that Kafka rejected the event at `position`. Returns true if anything was recorded, which means that the
+    /// next run will not send the event again.
     pub async fn refuse(
         &self,
         session: &Session,
         position: Position,
         cause: &str,
-        refusal: KafkaRejection,
+        rejection: KafkaRejection,
     ) -> Result<bool, Fault> {
-        let is_it = "published_as = $3 AND cells IS NOT NULL";
-        let statement = format!(
-            "letter AS (UPDATE outfall.dead_letters SET published_as = NULL, requested = false, cause = $4 FROM fence WHERE slot = $1 AND {is_it} RETURNING 1), \
-             replay AS (UPDATE outfall.replays SET published_as = nullif(published_as, $3), requested = false, cause = $4 FROM fence \
-               WHERE slot = $1 AND ({is_it} OR ($6 AND replay IN (SELECT replay FROM outfall.replays WHERE slot = $1 AND {is_it}))) RETURNING 1), \
+        let is_rejected = "published_as = $3 AND cells IS NOT NULL";
+        // The event came from one of three places:
+        // - `letter`: a retried dead letter waits again, with the new cause.
+        // - `replay`: a replayed row has failed. If the topic is at fault, the replay's other rows are cancelled too.
+        // - `new`: any other event came from the stream or a backfill. If it may be kept, it gets a refusal, so that
+        //   the next run stores it as a dead letter.
+        let changes = format!(
+            "letter AS (\
+               UPDATE outfall.dead_letters SET published_as = NULL, requested = false, cause = $4 FROM fence \
+               WHERE slot = $1 AND {is_rejected} \
+               RETURNING 1), \
+             replay AS (\
+               UPDATE outfall.replays SET published_as = nullif(published_as, $3), requested = false, cause = $4 \
+               FROM fence \
+               WHERE slot = $1 AND ({is_rejected} \
+                 OR ($6 AND replay IN (SELECT replay FROM outfall.replays WHERE slot = $1 AND {is_rejected}))) \
+               RETURNING 1), \
              known AS (TABLE letter UNION ALL TABLE replay), \
-             new AS (INSERT INTO outfall.refusals SELECT $1, $3, $4 FROM fence WHERE $5 AND NOT EXISTS (TABLE known) ON CONFLICT DO NOTHING RETURNING 1)"
+             new AS (\
+               INSERT INTO outfall.refusals SELECT $1, $3, $4 FROM fence \
+               WHERE $5 AND NOT EXISTS (TABLE known) \
+               ON CONFLICT DO NOTHING RETURNING 1)"
         );
-        let count = "(SELECT count(*) FROM known) + (SELECT count(*) FROM new)";
-        let (may_keep, is_topic) =
-            (refusal == KafkaRejection::Event { may_keep: true }, refusal == KafkaRejection::Topic);
-        Ok(self
-            .write(session, &statement, count, &[&position.to_string(), &cause, &may_keep, &is_topic])
-            .await?
-            .1
-            > 0)
+        let count_sql = "(SELECT count(*) FROM known) + (SELECT count(*) FROM new)";
+        let position = position.to_string();
+        let may_keep = rejection == KafkaRejection::Event { may_keep: true };
+        let is_topic = rejection == KafkaRejection::Topic;
+        // These are `$3` to `$6`.
+        let parameters: [Parameter<'_>; 4] = [&position, &cause, &may_keep, &is_topic];
+        let written = self.write(session, &changes, count_sql, &parameters).await?;
+        Ok(written.count > 0)
     }
 
-    /// Runs `statements` behind the fence, and returns the count of writes and the value of `figure`.
+    /// Runs one statement behind the fence. `changes` is a list of common table expressions, each of whose writes must
+    /// join with `fence`. `count_sql` is an expression over them. `parameters` start at `$3`.
     async fn write(
         &self,
         session: &Session,
-        statements: &str,
-        figure: &str,
-        values: &[&(dyn ToSql + Sync)],
-    ) -> Result<(u64, i64), Fault> {
-        let sql = format!("WITH {FENCE}, {statements} SELECT writes, ({figure})::int8 FROM fence");
-        let row = session
-            .bound_query(WRITING, &sql, &[&[&self.slot as &(dyn ToSql + Sync), &self.run], values].concat())
-            .await?
-            .pop();
-        let row = row.ok_or_else(|| {
-            Fault::new(
+        changes: &str,
+        count_sql: &str,
+        parameters: &[Parameter<'_>],
+    ) -> Result<Written, Fault> {
+        let sql = format!("WITH {FENCE}, {changes} SELECT writes, ({count_sql})::int8 FROM fence");
+        let fence_parameters: [Parameter<'_>; 2] = [&self.slot, &self.run_id];
+        let parameters = [&fence_parameters[..], parameters].concat();
+        let Some(row) = session.bound_query(WRITING, &sql, &parameters).await?.pop() else {
+            return Err(Fault::new(
                 Code::Fenced,
-                "another instance has taken the dead letters over",
-                "This one starts again.",
-            )
-        })?;
-        let read = |at| row.try_get::<_, i64>(at).map_err(|_| malformed());
-        Ok((read(0)? as u64, read(1)?))
+                "another worker or a repair has taken over the dead letters",
+                "The connector starts again on this worker.",
+            ));
+        };
+        let column = |index| row.try_get::<_, i64>(index).map_err(|_| malformed_row());
+        Ok(Written { writes: column(0)? as u64, count: column(1)? })
     }
+}
+
+/// Returns one row of an insert's `VALUES` list, such as `($3::text,$4::text,$5::oid,...)`.
+fn row_placeholders(first_parameter: usize) -> String {
+    let placeholders: Vec<_> = INSERT_TYPES
+        .iter()
+        .zip(first_parameter..)
+        .map(|(sql_type, number)| format!("${number}::{sql_type}"))
+        .collect();
+    format!("({})", placeholders.join(","))
 }
