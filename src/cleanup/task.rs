@@ -1,17 +1,19 @@
-//! Deletes an outbox's rows a set time after they were published.
+//! Runs the rounds of clean-up while a connector publishes.
 //!
-//! Each round takes a horizon, pings the stream, and waits until the slot has passed the ping. It
-//! then looks once more that nothing could have kept rows from the stream, and only then notes the
-//! horizon in Postgres, where it outlives the process. A failure here never stops the publishing.
+//! Each round reads a horizon, sends a ping through the WAL, and waits until the checkpoint and the slot have
+//! passed the ping. It records that horizon, and then deletes the rows below the horizons that are old enough.
+//! A failure here never stops the publishing.
 
 use std::time::Duration;
 
 use outfall_core::checkpoint::Checkpoint;
 use outfall_core::event::Lsn;
 use outfall_core::fault::Fault;
+use tokio::time::Instant;
 
-use super::migrated_rows;
+use super::delete::delete_published_rows;
 use super::sql::{self, OutboxCleanup};
+use super::{horizons, migrated_rows, spared};
 use crate::config::Connector;
 use crate::dead_letters;
 use crate::pipeline::signal::Signal;
@@ -20,122 +22,138 @@ use crate::pipeline::{Catalog, step};
 use crate::postgres::catalog::slot;
 use crate::postgres::{Session, schema};
 
-const SHORTEST_ROUND: Duration = Duration::from_secs(1);
-const LONGEST_ROUND: Duration = Duration::from_secs(600);
-const SLOT_POLL: Duration = Duration::from_millis(200);
+/// The pause between two rounds is a hundredth of the shortest retention time, within these limits.
+const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(600);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// How long a round waits for the slot to follow the checkpoint. After that, it deletes nothing.
+const SLOT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Every transaction below `horizon` had ended when the WAL stood at `lsn`.
+/// A point for the stream to reach. Every transaction below `horizon` had ended when the WAL was at `lsn`.
 #[derive(Clone, Copy, Debug)]
 pub struct Goal {
     pub horizon: u64,
     pub lsn: Lsn,
 }
 
-/// Never ends.
-pub async fn keep_clean(watch: &Watch) {
-    let Some(keep) = watch.connector.outboxes.iter().filter_map(|outbox| outbox.cleanup_after).min() else {
-        return std::future::pending().await;
-    };
+/// Does one round after another. It returns only if no outbox has clean-up turned on.
+pub async fn run(watch: &Watch) {
+    let retentions = watch.connector.outboxes.iter().filter_map(|outbox| outbox.cleanup_after);
+    let Some(shortest_retention) = retentions.min() else { return };
+    let pause = (shortest_retention / 100).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
     let mut last_cause = None;
     loop {
         let fault = round(watch).await.err();
         watch.status.with(|status| status.is_cleanup_failing = fault.is_some());
-        if let Some(fault) = fault.as_ref().filter(|fault| Some(&fault.cause) != last_cause.as_ref()) {
+        if let Some(fault) = &fault
+            && last_cause.as_ref() != Some(&fault.cause)
+        {
             tracing::warn!("clean-up is held up: {}", fault.clone().for_file(&watch.connector.file));
         }
         last_cause = fault.map(|fault| fault.cause);
-        tokio::time::sleep((keep / 100).clamp(SHORTEST_ROUND, LONGEST_ROUND)).await;
+        tokio::time::sleep(pause).await;
     }
 }
 
 async fn round(watch: &Watch) -> Result<(), Fault> {
-    let goal = {
-        let session = watch.dialer.connect().await?;
-        Goal {
-            horizon: sql::horizon(&session).await?,
-            lsn: Signal::Ping.send(&session, &watch.connector.postgres.slot).await?,
-        }
+    let goal = send_ping(watch).await?;
+    let has_passed_goal = || {
+        watch.status.with(|status| status.durable.as_ref().is_some_and(|saved| saved.as_ref().lsn > goal.lsn))
     };
-    while watch
-        .status
-        .with(|status| status.durable.as_ref().is_none_or(|durable| durable.as_ref().lsn <= goal.lsn))
-    {
-        tokio::time::sleep(SLOT_POLL).await;
+    while !has_passed_goal() {
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
     clean(watch, goal).await
 }
 
-/// The checkpoint must have passed the goal, which also means that no backfill is left.
+/// Reads the horizon, and then sends a ping, so that the connector saves a checkpoint past it even while idle.
+async fn send_ping(watch: &Watch) -> Result<Goal, Fault> {
+    let session = watch.sessions.connect().await?;
+    let horizon = sql::horizon(&session).await?;
+    let lsn = Signal::Ping.send(&session, &watch.connector.postgres.slot).await?;
+    Ok(Goal { horizon, lsn })
+}
+
+/// Records the goal's horizon for each outbox, and deletes the rows that are due. The checkpoint must have passed
+/// the goal, which also means that no backfill is left.
 pub async fn clean(watch: &Watch, goal: Goal) -> Result<(), Fault> {
-    let (connector, checkpoint) = (&*watch.connector, &watch.checkpoint);
+    let connector = &*watch.connector;
     if connector.outboxes.iter().all(|outbox| outbox.cleanup_after.is_none()) {
         return Ok(());
     }
-    let session = watch.dialer.connect().await?;
-    let survey = watch.look(&session).await?;
-    // A checkpoint of another history can lie above any position. The slot moves only once that is ruled out.
-    let deadline = tokio::time::Instant::now() + Duration::from_secs(10);
+    let session = watch.sessions.connect().await?;
+    let catalog = watch.check(&session).await?;
+    // After a restore of the database, the checkpoint can lie above positions that were never published. The slot
+    // advances only once the stream has ruled that out, so the slot must reach the goal too.
+    let deadline = Instant::now() + SLOT_TIMEOUT;
     while slot::read(&session, &connector.postgres)
         .await?
         .is_none_or(|state| state.slot.confirmed_lsn < goal.lsn)
     {
-        if tokio::time::Instant::now() >= deadline {
+        if Instant::now() >= deadline {
             return Ok(());
         }
-        tokio::time::sleep(SLOT_POLL).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
     step("before-clean-up");
     schema::CLEANUP.ensure(&session).await?;
     for index in 0..connector.outboxes.len() {
-        let deleted = clean_outbox(connector, &session, &survey, checkpoint, index, goal.horizon).await?;
+        let deleted =
+            clean_outbox(connector, &session, &catalog, &watch.checkpoint, index, goal.horizon).await?;
         watch.status.with(|status| status.rows_cleaned += deleted);
     }
     Ok(())
 }
 
+/// Cleans up the outbox at `index`, and returns how many rows it deleted. The stream has passed every transaction
+/// below `new_horizon`.
 async fn clean_outbox(
     connector: &Connector,
     session: &Session,
-    survey: &Catalog,
+    catalog: &Catalog,
     checkpoint: &Checkpoint,
     index: usize,
-    published_below: u64,
+    new_horizon: u64,
 ) -> Result<u64, Fault> {
-    let (outbox, table, slot) = (&connector.outboxes[index], &survey.tables[index], &connector.postgres.slot);
-    let tracked = survey.tracked()[index].find_in(&checkpoint.tables).map(|at| &checkpoint.tables[at]);
-    let (Some(keep), Some(tracked), Some(id)) = (outbox.cleanup_after, tracked, table.column(&outbox.id))
-    else {
-        return Ok(0);
-    };
+    let section = &connector.outboxes[index];
+    let table = &catalog.tables[index];
+    let slot = &connector.postgres.slot;
+    let Some(retention) = section.cleanup_after else { return Ok(0) };
+    let Some(tracked_index) = catalog.tracked()[index].find_in(&checkpoint.tables) else { return Ok(0) };
+    let Some(id_column) = table.column(&section.id) else { return Ok(0) };
     table.require_deleting(session)?;
-    let chore = OutboxCleanup {
+    let outbox = OutboxCleanup {
         session,
         slot,
         generation: checkpoint.generation,
         table,
-        id_column: &id.name,
+        id_column: &id_column.name,
         publication_oid: checkpoint.publication.oid,
     };
-    match tracked.unpublished_below {
-        Some(floor) if published_below <= floor => return Ok(0),
-        Some(floor) => chore.spare(floor).await?,
-        None => {}
+
+    let floor = checkpoint.tables[tracked_index].unpublished_below;
+    if let Some(floor) = floor {
+        // A transaction below the floor may still be open, and then its rows cannot be listed yet.
+        if new_horizon <= floor {
+            return Ok(0);
+        }
+        spared::list_rows(&outbox, floor).await?;
     }
-    migrated_rows::review(&chore, tracked.unpublished_below).await?;
-    chore.note(published_below).await?;
-    let Some(horizon) = chore.due(keep).await? else { return Ok(0) };
-    // A dead letter's row stays until `keep` has passed since its retry was committed.
-    let condition = checkpoint.letter_writes.map_or("true".to_owned(), |_| {
-        let is_recent = format!(
+    migrated_rows::list_rows(&outbox, floor).await?;
+    horizons::record(&outbox, new_horizon).await?;
+
+    let Some(due_horizon) = horizons::highest_due(&outbox, retention).await? else { return Ok(0) };
+    let condition = if checkpoint.letter_writes.is_some() {
+        // A dead letter's row stays until the retention time has passed since its retry was committed.
+        let is_waiting_or_recent = format!(
             "l.cells IS NOT NULL OR now() - l.settled_at < make_interval(secs => {})",
-            keep.as_secs()
+            retention.as_secs()
         );
-        format!("NOT {}", dead_letters::store::has_letter(slot, table, &outbox.id, &is_recent))
-    });
-    let mut deleted = 0;
-    for first_page in chore.pages().await? {
-        deleted += chore.delete(first_page, horizon, tracked.unpublished_below, &condition).await?;
-    }
-    chore.forget(horizon).await?;
+        format!("NOT {}", dead_letters::store::has_letter(slot, table, &section.id, &is_waiting_or_recent))
+    } else {
+        "true".to_owned()
+    };
+    let deleted = delete_published_rows(&outbox, due_horizon, floor, &condition).await?;
+    horizons::forget_through(&outbox, due_horizon).await?;
     Ok(deleted)
 }

@@ -12,10 +12,13 @@ use crate::kafka::TopicRules;
 pub struct RunContext {
     pub connector: Arc<Connector>,
     pub status: SharedStatus,
+    /// Is cancelled when the connector is asked to stop.
     pub stop: CancellationToken,
+    /// Whether the run ends once it has published everything that was committed before its start.
     pub until_caught_up: bool,
-    /// The event that the previous run could not get past. This run commits everything before it.
+    /// The position of the event at which the previous run failed. This run commits the earlier transactions
+    /// before it tries that event again, so that they are published even if it fails again.
     pub barrier: Option<Position>,
-    /// The rules that earlier runs have learned from the events that Kafka refused.
+    /// What earlier runs have learned about the topics' limits from the events that Kafka rejected.
     pub rules: TopicRules,
 }

@@ -1,4 +1,5 @@
-//! Builds the encoder for one version of a table, from the connector's settings.
+//! Builds the encoder for one version of a table from the connector's settings, and the faults for rows that
+//! cannot be encoded at all.
 
 use std::sync::Arc;
 
@@ -10,11 +11,16 @@ use outfall_core::text::{format_bytes, quoted};
 use crate::backfill::snapshot::window::ColumnLayout;
 use crate::config::{Connector, Source};
 
+const RAISE_LIMIT: &str =
+    "Raise \"message.max.bytes\" in [kafka.properties], and the topic's max.message.bytes.";
+
+/// Describes a table's columns and its key, for comparing a snapshot's rows with streamed changes.
 pub fn column_layout(columns: &[Column], row_key: &[String]) -> Arc<ColumnLayout> {
     ColumnLayout::new(columns.iter().map(|column| column.name.clone()).collect(), row_key)
 }
 
-/// `key` is the table's own.
+/// Builds the encoder of an ordinary table. `key` names the columns of the record key, unless the table's section
+/// sets its own. `source` is the source's index in the connector.
 pub fn change_encoder(
     connector: &Connector,
     source: usize,
@@ -22,39 +28,54 @@ pub fn change_encoder(
     key: &[String],
     database: &str,
 ) -> Result<ChangeEncoder, Fault> {
-    let (Source::Table(captured), table) = (connector.source(source), &shape.table) else {
+    let table = &shape.table;
+    let Source::Table(table_config) = connector.source(source) else {
         return Err(Fault::new(
             Code::Table,
-            format!("{} is no longer a [[table]]", shape.table),
+            format!("{table} is no longer a [[table]]"),
             "Put its section back.",
         ));
     };
-    ChangeEncoder::new(source, captured, &connector.routing, shape, key, database).map_err(|misfit| match misfit {
-        TableMismatch::Missing(missing) => Fault::new(
-            Code::Table,
-            format!("Postgres streams no column {} of {table}, which `{}` names", quoted(&missing.column.text), missing.setting),
-            "Name a column that the table has, that it had when the change was made, and that is not generated.",
-        ),
+    ChangeEncoder::new(source, table_config, &connector.routing, shape, key, database)
+        .map_err(|mismatch| mismatch_fault(table, mismatch))
+}
+
+fn mismatch_fault(table: &TableName, mismatch: TableMismatch) -> Fault {
+    match mismatch {
+        TableMismatch::Missing(missing) => {
+            let column = quoted(&missing.column.text);
+            Fault::new(
+                Code::Table,
+                format!("Postgres streams no column {column} of {table}, which `{}` names", missing.setting),
+                "Name a column that the table has, that it had when the change was made, and that is not generated.",
+            )
+        }
         TableMismatch::ExcludedKey(column) => Fault::new(
             Code::Table,
             format!("the column {} of {table} is left out, and is part of the records' key", quoted(column)),
-            "Set another `key`, or allow it there with `excluded_key = \"keep\"`.",
+            "Set another `key`, or allow the column in the key with `excluded_key = \"keep\"`.",
         ),
-        TableMismatch::Topic(rule) => Fault::new(Code::Topic, format!("{table} has no legal topic: {rule}"), "Set `topic` in its [[table]] section."),
-    })
+        TableMismatch::Topic(rule) => Fault::new(
+            Code::Topic,
+            format!("{table} has no legal topic: {rule}"),
+            "Set `topic` in its [[table]] section.",
+        ),
+    }
 }
 
+/// Builds the encoder of an outbox. With `history`, the settings may name columns that were renamed or added after
+/// the table had this `shape`.
 pub fn outbox_encoder(
     connector: &Connector,
     source: usize,
     shape: &TableShape,
-    lineage: Option<&ColumnHistory>,
+    history: Option<&ColumnHistory>,
 ) -> Result<OutboxEncoder, BadRow> {
     let outbox = connector.sources().nth(source).and_then(Source::outbox);
     let outbox =
         outbox.ok_or_else(|| BadRow("its table is no longer an outbox of the connector file".into()))?;
-    OutboxEncoder::with_history(source, outbox, &connector.routing, shape, lineage)
-        .map(|binding| binding.with_contracts(connector.contracts.for_encoder()))
+    OutboxEncoder::with_history(source, outbox, &connector.routing, shape, history)
+        .map(|encoder| encoder.with_contracts(connector.contracts.for_encoder()))
         .map_err(|missing| {
             BadRow(format!(
                 "at that time the table had no column {}, which `{}` names",
@@ -64,26 +85,26 @@ pub fn outbox_encoder(
         })
 }
 
-pub fn unbound(bad: &BadRow, table: &TableName, position: Position) -> Fault {
+/// The fault for a row whose version of the outbox has no encoder. `bad_row` is the error from [`outbox_encoder`].
+pub fn unbound(bad_row: &BadRow, table: &TableName, position: Position) -> Fault {
     let fix = format!(
         "Run the connector with settings that fit the table as it was, until it has passed these rows. \
          Or publish them as the table has them now, with `outfall recover {} --from-table`.",
         Fault::FILE
     );
-    // Without its columns it has no entity, so it cannot be set aside.
-    Fault { fix: fix.clone(), ..bad.fault(table, None, position, &fix) }
+    // The row's topic and key are unknown, so it cannot become a dead letter, and the fix must not suggest that.
+    Fault { fix: fix.clone(), ..bad_row.fault(table, None, position, &fix) }
 }
 
-pub fn too_large(binding: &OutboxEncoder, row: &[Value<'_>], position: Position, bytes: usize) -> Fault {
-    binding.fault_with_fix(&BadRow(oversize(bytes)), row, position, RAISE_LIMIT)
+/// The fault for an outbox row of `bytes` bytes, of which only the start was read.
+pub fn too_large(encoder: &OutboxEncoder, row: &[Value<'_>], position: Position, bytes: usize) -> Fault {
+    encoder.fault_with_fix(&BadRow(oversize(bytes)), row, position, RAISE_LIMIT)
 }
 
+/// The fault for a change to an ordinary table of `bytes` bytes, of which only the start was read.
 pub fn too_large_a_change(table: &TableName, position: Position, bytes: usize) -> Fault {
     ChangeEncoder::fault(table, &oversize(bytes), position, RAISE_LIMIT)
 }
-
-const RAISE_LIMIT: &str =
-    "Raise \"message.max.bytes\" in [kafka.properties], and the topic's max.message.bytes.";
 
 fn oversize(bytes: usize) -> String {
     format!("at {} it is larger than Outfall reads", format_bytes(bytes as u64))

@@ -1,45 +1,50 @@
-//! Takes batches from the queue, hands their events to the producer, and does what the
-//! [`Committer`] says. It decides nothing itself.
+//! Takes batches from the queue, and publishes their events to Kafka.
+//!
+//! The publisher hands each event to the producer, and reports every event and mark to the [`Committer`]. The
+//! committer does no I/O. It decides when to commit to Kafka and when to confirm the slot, and the publisher
+//! carries out those decisions in `Publisher::apply`.
 
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use outfall_core::checkpoint::{Checkpoint, TopicPin};
 use outfall_core::delivery::{CommitLimits, Committer, CommitterAction, CommitterInput, IdlePolicy};
 use outfall_core::event::{Batch, BatchEntry, Event, Lsn, Mark, Position};
 use outfall_core::fault::Fault;
-use outfall_core::text::{counted, with_commas};
 
 use super::checkpoint_store::{CheckpointStore, Durable};
 use super::context::RunContext;
 use super::crash::step;
+use super::progress::Progress;
 use super::queue::{Item, Receiver};
-use super::status::{SharedStatus, State, Status};
 use super::traffic::Traffic;
-use crate::config::CheckpointLocation;
+use crate::config::{CheckpointLocation, Connector};
 use crate::kafka::{Failure, Producer};
 use crate::postgres::Reporter;
 
 const MIB: usize = 1024 * 1024;
-const TRAFFIC_INTERVAL: Duration = Duration::from_secs(1);
-const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct Publisher<'a> {
     committer: Committer<Durable>,
     store: CheckpointStore,
     reporter: &'a Reporter,
-    status: SharedStatus,
+    /// The last checkpoint that was saved.
     durable: Durable,
+    /// With `--until-caught-up`, the LSN at which the run ends.
     goal: Option<Lsn>,
+    /// [`RunContext::barrier`], until a saved checkpoint covers it.
     barrier: Option<Position>,
+    /// The last LSN that this run has confirmed to Postgres.
     confirmed_lsn: Option<Lsn>,
-    /// What has been sent since the last commit.
-    events: u64,
-    bytes: u64,
-    /// When the rate was last worked out, and the count of events then.
-    sample: (Instant, u64),
-    traffic: Traffic,
-    /// When its figures were last shown.
-    traffic_shown_at: Option<Instant>,
+    progress: Progress,
+}
+
+/// Why the publisher has ended, if it has not failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PublisherEnd {
+    /// The reader has closed the queue, because the run was asked to stop or the stream must be reopened.
+    QueueClosed,
+    /// Everything that `--until-caught-up` asks for is published.
+    CaughtUp,
 }
 
 impl<'a> Publisher<'a> {
@@ -50,163 +55,137 @@ impl<'a> Publisher<'a> {
         goal: Option<Lsn>,
         reporter: &'a Reporter,
     ) -> Publisher<'a> {
-        let checkpoint = durable.as_ref();
-        let split_age = context.connector.kafka.transaction_timeout() / 3;
-        let limits = CommitLimits {
-            group_bytes: 32 * MIB,
-            group_age: split_age.min(Duration::from_millis(500)),
-            // It counts the group too, so a transaction of 64 MiB stays whole.
-            split_bytes: 96 * MIB,
-            split_age,
-            idle: match context.connector.checkpoints {
-                CheckpointLocation::Kafka => IdlePolicy::Every(Duration::from_secs(10)),
-                CheckpointLocation::Postgres => IdlePolicy::AfterWalBytes(16 * MIB as u64),
-            },
-        };
-        let barrier = context.barrier.filter(|barrier| !has_passed(checkpoint, *barrier));
-        let published = context.status.with(|status| {
-            status.follow_backfill(checkpoint);
-            status.durable = Some(durable.clone());
-            status.published_through.get_or_insert_with(SystemTime::now);
-            // Until it is past the event that stopped the last run, the connector is as failed as it was.
-            if barrier.is_none() || status.fault.is_none() {
-                enter(status, checkpoint);
-            }
-            status.events_published
-        });
-        let (committer, status) = (Committer::new(durable.clone(), limits, goal), context.status.clone());
-        let sample = (Instant::now(), published);
-        Publisher {
-            committer,
-            store,
-            reporter,
-            status,
-            durable,
-            goal,
-            barrier,
-            confirmed_lsn: None,
-            events: 0,
-            bytes: 0,
-            sample,
-            traffic: Traffic::default(),
-            traffic_shown_at: None,
-        }
+        let barrier = context.barrier.filter(|barrier| !has_passed(durable.as_ref(), *barrier));
+        let progress = Progress::start(context.status.clone(), &durable, barrier);
+        let committer = Committer::new(durable.clone(), commit_limits(&context.connector), goal);
+        Publisher { committer, store, reporter, durable, goal, barrier, confirmed_lsn: None, progress }
     }
 
-    /// Whether the stream has been seen to work.
+    /// Whether this run has confirmed any LSN, which shows that the stream works.
     pub fn has_confirmed(&self) -> bool {
         self.confirmed_lsn.is_some()
     }
 
-    /// The barrier, unless it has been passed.
+    /// The barrier for the next run. `None` if there was none, or if this run has got past it.
     pub fn barrier(&self) -> Option<Position> {
         self.barrier
     }
 
-    pub async fn run(&mut self, queue: Receiver) -> Result<End, Failure> {
-        let outcome = self.drain(queue).await;
-        // An earlier event may be bad too, and the broker has yet to say so.
-        if let Err(Failure::Event { position, .. } | Failure::Fault(Fault { position: Some(position), .. })) =
-            &outcome
-        {
-            match self.store.producer.flush().await {
-                Err(earlier @ Failure::Batch { .. }) if matches!(outcome, Err(Failure::Fault(_))) => {
-                    return Err(earlier);
-                }
-                Err(earlier @ Failure::Event { position: at, .. }) if at < *position => return Err(earlier),
-                _ => {}
-            }
+    /// Publishes until the queue closes or the goal is reached. If several events are bad, the failure is
+    /// about the earliest one that is known.
+    pub async fn run(&mut self, queue: Receiver) -> Result<PublisherEnd, Failure> {
+        match self.drain(queue).await {
+            Ok(end) => Ok(end),
+            Err(failure) => Err(self.earliest_failure(failure).await),
         }
-        outcome
     }
 
-    async fn drain(&mut self, mut queue: Receiver) -> Result<End, Failure> {
-        while self.goal.is_none()
-            || self.confirmed_lsn < self.goal
-            || !self.durable.as_ref().snapshots.is_empty()
-        {
-            let item = match self.committer.deadline() {
+    async fn drain(&mut self, mut queue: Receiver) -> Result<PublisherEnd, Failure> {
+        while !self.has_reached_goal() {
+            let received = match self.committer.deadline() {
                 Some(deadline) => tokio::time::timeout_at(deadline.into(), queue.recv()).await,
                 None => Ok(queue.recv().await),
             };
+            let Ok(item) = received else {
+                self.apply(Instant::now(), CommitterInput::Tick).await?;
+                continue;
+            };
             match item {
-                Err(_) => self.apply(Instant::now(), CommitterInput::Tick).await?,
-                Ok(Some(Item::Batch(batch, room))) => {
+                Some(Item::Batch(batch, permit)) => {
                     self.publish(&batch).await?;
                     let caught_up = batch.caught_up;
-                    drop((batch, room));
+                    // The reader can refill the queue during the commit.
+                    drop(batch);
+                    drop(permit);
                     if caught_up && queue.is_empty() {
                         self.apply(Instant::now(), CommitterInput::CaughtUp).await?;
                     }
-                    self.report(caught_up);
-                    // Lets the watch and a stop have their turn under a backlog.
+                    self.store.session.close_if_idle();
+                    self.progress.report_batch(&self.durable, caught_up);
+                    // During a backlog the queue is never empty. Yielding lets the runner see a fault from the
+                    // watch or the reporter all the same.
                     tokio::task::yield_now().await;
                 }
-                Ok(Some(Item::End)) => {
-                    if !self.committer.would_split() {
-                        self.apply(Instant::now(), CommitterInput::Flush).await?;
-                    }
-                    return Ok(End::Stopped);
+                Some(Item::End) => {
+                    self.commit_unless_inside_transaction().await?;
+                    return Ok(PublisherEnd::QueueClosed);
                 }
-                Ok(Some(Item::Fault(fault))) => {
-                    if fault.position.is_some() && !self.committer.would_split() {
-                        self.apply(Instant::now(), CommitterInput::Flush).await?;
+                Some(Item::Fault(fault)) => {
+                    // A fault with a position is about one event, so the events before that one are good.
+                    if fault.position.is_some() {
+                        self.commit_unless_inside_transaction().await?;
                     }
                     return Err(fault.into());
                 }
-                Ok(None) => return Err(Fault::internal("the task that reads from Postgres").into()),
+                None => return Err(Fault::internal("the task that reads from Postgres").into()),
             }
         }
-        Ok(End::CaughtUp)
+        Ok(PublisherEnd::CaughtUp)
     }
 
+    /// The confirmed LSN does not show an unfinished table snapshot, so that is checked separately.
+    fn has_reached_goal(&self) -> bool {
+        self.goal.is_some() && self.confirmed_lsn >= self.goal && self.durable.as_ref().snapshots.is_empty()
+    }
+
+    /// Hands the batch's events to the producer, and commits wherever the committer says.
     async fn publish(&mut self, batch: &Batch) -> Result<(), Failure> {
         let began = Instant::now();
-        // Reading the clock for each entry would be costly, and only a flush takes long.
-        let now = |store: &CheckpointStore| began.max(store.producer.flushed_at());
         self.store.producer.check().await?;
         self.committer.edit_next_checkpoint(|checkpoint| {
-            batch.observations.iter().for_each(|note| checkpoint.record_observation(note))
+            for observation in &batch.observations {
+                checkpoint.record_observation(observation);
+            }
         });
         if let Some(writes) = batch.dead_letter_writes {
             self.apply(began, CommitterInput::DeadLetterWrites(writes)).await?;
         }
         if let Some(progress) = batch.snapshot_progress.clone() {
+            // The rows of a snapshot must be committed with their progress, so they are reported all at once.
             let mut bytes = 0;
             for event in batch.events() {
                 bytes += self.send(event).await?;
             }
-            self.apply(now(&self.store), CommitterInput::SnapshotRows { progress, bytes }).await?;
-        }
-        for entry in batch.entries().take_while(|_| batch.snapshot_progress.is_none()) {
-            if self.barrier.is_some_and(|barrier| is_at(barrier, entry)) {
-                self.apply(now(&self.store), CommitterInput::Flush).await?;
-            }
-            let input = match entry {
-                BatchEntry::Mark(mark) => CommitterInput::Mark(mark),
-                BatchEntry::Event(event) => {
-                    CommitterInput::Event { position: event.position(), bytes: self.send(event).await? }
+            self.apply(self.coarse_now(began), CommitterInput::SnapshotRows { progress, bytes }).await?;
+        } else {
+            for entry in batch.entries() {
+                if self.barrier.is_some_and(|barrier| is_last_boundary_before(barrier, entry)) {
+                    self.apply(self.coarse_now(began), CommitterInput::Flush).await?;
                 }
-            };
-            self.apply(now(&self.store), input).await?;
+                let input = match entry {
+                    BatchEntry::Mark(mark) => CommitterInput::Mark(mark),
+                    BatchEntry::Event(event) => {
+                        let bytes = self.send(event).await?;
+                        CommitterInput::Event { position: event.position(), bytes }
+                    }
+                };
+                self.apply(self.coarse_now(began), input).await?;
+            }
         }
-        if self.events > 0 {
+        if self.progress.has_uncommitted_events() {
             step("after-batch");
         }
         Ok(())
     }
 
-    /// Returns the event's size.
-    async fn send(&mut self, event: Event<'_>) -> Result<usize, Failure> {
-        if let Some(pin) =
-            send(&mut self.store.producer, event, self.durable.as_ref(), &mut self.traffic).await?
-        {
-            self.committer.edit_next_checkpoint(|checkpoint| checkpoint.pin_topic(pin));
-        }
-        (self.events, self.bytes) = (self.events + 1, self.bytes + event.size_bytes() as u64);
-        Ok(event.size_bytes())
+    /// Estimates the time, since reading the clock for every event would be costly. Within a batch only a
+    /// flush takes long, and the producer records when it last flushed.
+    fn coarse_now(&self, batch_began: Instant) -> Instant {
+        batch_began.max(self.store.producer.flushed_at())
     }
 
+    /// Hands one event to the producer, and returns the event's size in bytes.
+    async fn send(&mut self, event: Event<'_>) -> Result<usize, Failure> {
+        let producer = &mut self.store.producer;
+        if let Some(pin) = send(producer, event, self.durable.as_ref(), &mut self.progress.traffic).await? {
+            self.committer.edit_next_checkpoint(|checkpoint| checkpoint.pin_topic(pin));
+        }
+        let bytes = event.size_bytes();
+        self.progress.count_event(bytes);
+        Ok(bytes)
+    }
+
+    /// Passes `input` to the committer, and carries out the commits and confirmations that it asks for.
     async fn apply(&mut self, now: Instant, input: CommitterInput<Durable>) -> Result<(), Failure> {
         self.committer.handle(now, input);
         while let Some(action) = self.committer.poll() {
@@ -214,11 +193,13 @@ impl<'a> Publisher<'a> {
                 CommitterAction::Commit(checkpoint) => {
                     self.durable = self.store.save(*checkpoint).await?;
                     self.committer.handle(Instant::now(), CommitterInput::Saved(self.durable.clone()));
-                    self.count_commit();
+                    self.barrier.take_if(|barrier| has_passed(self.durable.as_ref(), *barrier));
+                    self.progress.report_commit(&self.durable, self.barrier);
                 }
                 CommitterAction::Confirm(durable) => {
-                    self.reporter.confirm(durable.as_ref().lsn);
-                    self.confirmed_lsn = Some(durable.as_ref().lsn);
+                    let lsn = durable.as_ref().lsn;
+                    self.reporter.confirm(lsn);
+                    self.confirmed_lsn = Some(lsn);
                     step("after-confirm");
                 }
             }
@@ -226,52 +207,33 @@ impl<'a> Publisher<'a> {
         Ok(())
     }
 
-    fn count_commit(&mut self) {
-        let (checkpoint, events, bytes) =
-            (self.durable.as_ref(), std::mem::take(&mut self.events), std::mem::take(&mut self.bytes));
-        self.barrier.take_if(|barrier| has_passed(checkpoint, *barrier));
-        self.status.with(|status| {
-            status.events_published += events;
-            status.bytes_published += bytes;
-            status.commits += 1;
-            status.active_at = Instant::now();
-            status.durable = Some(self.durable.clone());
-            status.follow_backfill(checkpoint);
-            if let Some(last) = checkpoint.last_transaction.filter(|_| events > 0) {
-                status.published_through =
-                    Some(SystemTime::UNIX_EPOCH + Duration::from_micros(last.commit_time_us.max(0) as u64));
-            }
-            if self.barrier.is_none() || status.fault.is_none() {
-                enter(status, checkpoint);
-            }
-        });
+    /// Commits what has been sent, unless that would publish only a part of a Postgres transaction.
+    async fn commit_unless_inside_transaction(&mut self) -> Result<(), Failure> {
+        if !self.committer.would_split() {
+            self.apply(Instant::now(), CommitterInput::Flush).await?;
+        }
+        Ok(())
     }
 
-    fn report(&mut self, caught_up: bool) {
-        self.store.session.close_if_idle();
-        self.status.with(|status| {
-            status.active_at = Instant::now();
-            status.is_caught_up = caught_up && self.events == 0;
-            if status.is_caught_up {
-                status.published_through = Some(SystemTime::now());
+    /// If `failure` is about one event, the broker may be about to reject an earlier event too. This waits for
+    /// the broker's outstanding answers, and returns the failure that must be handled first.
+    async fn earliest_failure(&mut self, failure: Failure) -> Failure {
+        let position = match &failure {
+            Failure::Event { position, .. } | Failure::Fault(Fault { position: Some(position), .. }) => {
+                *position
             }
-            if self.traffic_shown_at.is_none_or(|at| at.elapsed() >= TRAFFIC_INTERVAL) {
-                (status.hot_keys, status.skews) = (self.traffic.hot_keys(), self.traffic.skews());
-                status.topics.extend(self.traffic.take_used_topics());
-                self.traffic_shown_at = Some(Instant::now());
-            }
-            let (since, published) = self.sample;
-            if since.elapsed() >= PROGRESS_INTERVAL {
-                status.events_per_second =
-                    (status.events_published - published) as f64 / since.elapsed().as_secs_f64();
-                self.sample = (Instant::now(), status.events_published);
-                log_progress(self.durable.as_ref());
-            }
-        });
+            _ => return failure,
+        };
+        match self.store.producer.flush().await {
+            Err(earlier @ Failure::Batch { .. }) if matches!(failure, Failure::Fault(_)) => earlier,
+            Err(earlier @ Failure::Event { position: rejected, .. }) if rejected < position => earlier,
+            _ => failure,
+        }
     }
 }
 
-/// Sends one event. Returns its topic's pin if `checkpoint` has none yet.
+/// Hands one event to the producer, and counts it in `traffic`. If `checkpoint` has no pinned partition count
+/// for the event's topic yet, this returns one, which the caller must add to its next checkpoint.
 pub async fn send(
     producer: &mut Producer,
     event: Event<'_>,
@@ -279,13 +241,29 @@ pub async fn send(
     traffic: &mut Traffic,
 ) -> Result<Option<TopicPin>, Failure> {
     let pin = producer.open_topic_of(event, &checkpoint.partitions).await?;
-    let (partition, partitions) = producer.send(event).await?;
-    traffic.count(event.topic(), event.key(), partition, partitions);
+    let (partition, partition_count) = producer.send(event).await?;
+    traffic.count(event.topic(), event.key(), partition, partition_count);
     Ok(pin)
 }
 
-/// Whether `entry` is the last point before `barrier` at which no transaction is cut in two.
-fn is_at(barrier: Position, entry: BatchEntry<'_>) -> bool {
+fn commit_limits(connector: &Connector) -> CommitLimits {
+    let split_age = connector.kafka.transaction_timeout() / 3;
+    CommitLimits {
+        group_bytes: 32 * MIB,
+        group_age: split_age.min(Duration::from_millis(500)),
+        // This includes up to `group_bytes` of earlier transactions, so a transaction of 64 MiB stays whole.
+        split_bytes: 96 * MIB,
+        split_age,
+        idle: match connector.checkpoints {
+            CheckpointLocation::Kafka => IdlePolicy::Every(Duration::from_secs(10)),
+            CheckpointLocation::Postgres => IdlePolicy::AfterWalBytes(16 * MIB as u64),
+        },
+    }
+}
+
+/// Whether a commit just before `entry` is the last one that leaves `barrier` out and splits no Postgres
+/// transaction. That is at the start of the barrier's transaction, or for a backfill at the row itself.
+fn is_last_boundary_before(barrier: Position, entry: BatchEntry<'_>) -> bool {
     match entry {
         BatchEntry::Mark(Mark::Begin(transaction)) => transaction.commit_lsn == barrier.commit_lsn,
         BatchEntry::Event(event) => barrier.is_backfill() && event.position() == barrier,
@@ -295,40 +273,4 @@ fn is_at(barrier: Position, entry: BatchEntry<'_>) -> bool {
 
 fn has_passed(checkpoint: &Checkpoint, barrier: Position) -> bool {
     checkpoint.last_covered_position() >= barrier
-}
-
-fn enter(status: &mut Status, checkpoint: &Checkpoint) {
-    match (status.state, checkpoint.old_rows_left()) {
-        (State::Streaming, 0) | (State::Backfilling, 1..) => {}
-        (_, 0) => {
-            tracing::info!("streaming from {}", checkpoint.lsn);
-            status.enter(State::Streaming);
-        }
-        (_, remaining) => {
-            let about = if checkpoint.snapshots.is_empty() { "" } else { "about " };
-            tracing::info!("backfill: {about}{} to publish", counted(remaining, "row"));
-            status.enter(State::Backfilling);
-        }
-    }
-}
-
-fn log_progress(checkpoint: &Checkpoint) {
-    let backfill = &checkpoint.backfill;
-    if backfill.remaining() > 0 {
-        tracing::info!(
-            "backfill: {} published, {} to go",
-            counted(backfill.done, "row"),
-            with_commas(backfill.remaining())
-        );
-    } else if let Some(snapshot) = checkpoint.snapshots.first() {
-        let (done, remaining) = (counted(snapshot.rows, "row"), with_commas(snapshot.remaining()));
-        tracing::info!("snapshot of {}: {done} read, about {remaining} to go", snapshot.table);
-    }
-}
-
-/// How a run ends well.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum End {
-    Stopped,
-    CaughtUp,
 }

@@ -1,5 +1,7 @@
-//! The queue between reader and publisher. When it holds `MAX_BYTES`, the reader waits, the socket
-//! fills, and the backlog stays in Postgres's WAL.
+//! The queue that carries batches from the reader to the publisher.
+//!
+//! The queue is bounded in bytes. When it is full, the reader waits and stops reading its socket, and so Postgres
+//! stops sending. A backlog therefore stays in the WAL, and never builds up in Outfall's memory.
 
 use std::sync::Arc;
 
@@ -7,15 +9,17 @@ use outfall_core::event::Batch;
 use outfall_core::fault::Fault;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
+/// How much memory the queued batches may use together.
 const MAX_BYTES: usize = 8 * 1024 * 1024;
-/// A reader hands a batch over when it has grown to this.
+/// A batch is sent as soon as it has grown beyond this size.
 pub const BATCH_BYTES: usize = 256 * 1024;
 
 pub enum Item {
-    /// Its room in the queue is free once the permit is dropped.
+    /// The batch counts against the queue's limit until the permit is dropped.
     Batch(Batch, OwnedSemaphorePermit),
-    /// The reader was asked to stop, and has.
+    /// The reader has ended without a fault. Nothing follows.
     End,
+    /// The reader has failed. Nothing follows, but the earlier batches are valid.
     Fault(Fault),
 }
 
@@ -23,22 +27,30 @@ pub type Receiver = mpsc::UnboundedReceiver<Item>;
 
 pub struct Sender {
     items: mpsc::UnboundedSender<Item>,
-    room: Arc<Semaphore>,
+    /// Has one permit for each byte that the queue can still take.
+    free_bytes: Arc<Semaphore>,
 }
 
 pub fn channel() -> (Sender, Receiver) {
     let (items, receiver) = mpsc::unbounded_channel();
-    (Sender { items, room: Arc::new(Semaphore::new(MAX_BYTES)) }, receiver)
+    (Sender { items, free_bytes: Arc::new(Semaphore::new(MAX_BYTES)) }, receiver)
 }
 
 impl Sender {
-    /// A batch above the limit waits until it has the queue to itself. False: the publisher is gone.
+    /// Waits until the queue has room for `batch`, and adds it. A batch that is larger than the whole queue
+    /// waits until the queue is empty. Returns `false` if the publisher has ended.
     pub async fn send(&self, batch: Batch) -> bool {
-        let room = self.room.clone().acquire_many_owned(batch.memory_bytes().min(MAX_BYTES) as u32).await;
-        room.is_ok_and(|room| self.items.send(Item::Batch(batch, room)).is_ok())
+        let bytes = batch.memory_bytes().min(MAX_BYTES) as u32;
+        let Ok(permit) = self.free_bytes.clone().acquire_many_owned(bytes).await else { return false };
+        self.items.send(Item::Batch(batch, permit)).is_ok()
     }
 
+    /// Tells the publisher how the reader has ended.
     pub fn close(&self, outcome: Result<(), Fault>) {
-        let _ = self.items.send(outcome.map_or_else(Item::Fault, |()| Item::End));
+        let last_item = match outcome {
+            Ok(()) => Item::End,
+            Err(fault) => Item::Fault(fault),
+        };
+        let _ = self.items.send(last_item);
     }
 }

@@ -1,6 +1,13 @@
-//! The task that fills the queue: first with what is left of a backfill, then from the stream,
-//! with the chunks of any snapshots in between.
+//! The task that reads from Postgres and fills the queue.
+//!
+//! The reader first queues what is left of a backfill, and then follows the replication stream. The decoder does
+//! no I/O, so the reader also does whatever the decoder asks for between two messages, such as publishing a
+//! chunk of a table snapshot.
+//!
+//! A batch's dead letters are stored in Postgres before the batch is queued. So a checkpoint never covers a row
+//! that is neither published nor stored.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -11,70 +18,80 @@ use tokio_util::sync::CancellationToken;
 
 use super::decoder::{Decoder, Request};
 use super::queue::{BATCH_BYTES, Sender};
+use super::status::SharedStatus;
+use crate::backfill::batches::{self, Batches};
 use crate::backfill::snapshot::Snapshots;
-use crate::backfill::{self, batches};
+use crate::backfill::work_table;
 use crate::config::Connector;
 use crate::dead_letters::publish::DeadLetterPublisher;
 use crate::postgres::catalog::columns;
-use crate::postgres::{self, LazySession, Server, SessionFactory, Stream};
+use crate::postgres::{LazySession, Server, SessionFactory, Stream, schema};
 use crate::wal_messages::keys;
 
-/// How long a stop waits for the end of the transaction that is being read.
-const STOP_PATIENCE: Duration = Duration::from_secs(3);
+/// After a request to stop, how long the reader waits for the end of the transaction that it is reading.
+const STOP_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Reader {
     pub connector: Arc<Connector>,
-    pub status: super::status::SharedStatus,
+    pub status: SharedStatus,
+    /// The checkpoint that the run started from.
     pub checkpoint: Checkpoint,
     pub decoder: Decoder,
     /// An SQL connection for the decoder's requests and for dead letters. It closes while it is idle.
     pub session: LazySession,
-    pub letters: DeadLetterPublisher,
+    pub dead_letters: DeadLetterPublisher,
     pub snapshots: Snapshots,
     pub queue: Sender,
     pub stop: CancellationToken,
 }
 
+/// The state of the stream's buffer when a batch ends.
+#[derive(PartialEq, Eq)]
+enum Buffer {
+    /// Every message that has arrived is decoded.
+    Drained,
+    /// The batch ended early, so more messages may be waiting.
+    NotDrained,
+}
+
 impl Reader {
-    /// Ends when Postgres closes the stream, which shows that it has taken our last position.
-    pub async fn run(mut self, mut stream: Stream, dialer: SessionFactory) {
-        let outcome = async {
-            if self.checkpoint.letter_writes.is_some() {
-                self.letters.open(self.session.get().await?, &mut self.decoder).await?;
-            }
-            self.letters.repeat_lost_signal(self.session.get().await?).await?;
-            self.backfill(&dialer).await?;
-            self.snapshots.begin(&mut self.decoder);
-            self.stream(&mut stream).await
-        };
-        let outcome = outcome.await;
+    /// Reads until the run stops or fails, and reports the outcome through the queue. It returns only when
+    /// Postgres closes the stream, which shows that Postgres has received the last confirmed position.
+    pub async fn run(mut self, mut stream: Stream, sessions: SessionFactory) {
+        let outcome = self.read(&mut stream, &sessions).await;
         self.queue.close(outcome);
         stream.discard_rest().await;
     }
 
-    async fn backfill(&mut self, dialer: &SessionFactory) -> Result<(), Fault> {
-        let (checkpoint, mut done) = (&self.checkpoint, self.checkpoint.backfill.done);
-        for part in
-            checkpoint.backfill.parts.iter().filter(|part| part.last_number > checkpoint.backfill.done)
-        {
-            let session = dialer.connect().await?;
-            if !postgres::schema::BACKFILL.inspect(&session).await? {
+    async fn read(&mut self, stream: &mut Stream, sessions: &SessionFactory) -> Result<(), Fault> {
+        if self.checkpoint.letter_writes.is_some() {
+            self.dead_letters.open(self.session.get().await?, &mut self.decoder).await?;
+        }
+        self.dead_letters.repeat_lost_signal(self.session.get().await?).await?;
+        self.read_backfill(sessions).await?;
+        self.snapshots.begin(&mut self.decoder);
+        self.read_stream(stream).await
+    }
+
+    /// Queues the rows of the backfill's work table that are not yet published.
+    async fn read_backfill(&mut self, sessions: &SessionFactory) -> Result<(), Fault> {
+        let checkpoint = &self.checkpoint;
+        let backfill = &checkpoint.backfill;
+        // The number of the last row that has been published or queued.
+        let mut done = backfill.done;
+        for part in backfill.parts.iter().filter(|part| part.last_number > backfill.done) {
+            let session = sessions.connect().await?;
+            if !schema::BACKFILL.inspect(&session).await? {
                 return Err(batches::lost(part, done));
             }
-            let rows = backfill::work_table::rows(
-                &session,
-                &self.connector.postgres.slot,
-                part,
-                done,
-                self.connector.max_row_bytes(checkpoint),
-            )
-            .await?;
-            let outbox = self.decoder.relations.find(part.table_oid, &part.table);
-            let lineage = self.decoder.relations.lineage(part.table_oid);
-            let mut batches =
-                batches::Batches::new(&self.connector, outbox, lineage, part, checkpoint, done, rows)?;
+            let max_row_bytes = self.connector.max_row_bytes(checkpoint);
+            let slot = &self.connector.postgres.slot;
+            let rows = work_table::rows(&session, slot, part, done, max_row_bytes).await?;
+            let source = self.decoder.relations.find(part.table_oid, &part.table);
+            let history = self.decoder.relations.column_history(part.table_oid);
+            let mut batches = Batches::new(&self.connector, source, history, part, checkpoint, done, rows)?;
             while let Some(mut batch) = batches.next(&mut self.decoder.filter).await? {
-                self.letters.store(&mut self.session, &mut self.decoder.filter, &mut batch).await?;
+                self.dead_letters.store(&mut self.session, &mut self.decoder.filter, &mut batch).await?;
                 if !self.queue.send(batch).await || self.stop.is_cancelled() {
                     return Ok(());
                 }
@@ -87,72 +104,55 @@ impl Reader {
         Ok(())
     }
 
-    async fn stream(&mut self, stream: &mut Stream) -> Result<(), Fault> {
-        let (mut stop_by, mut next) = (None, Batch::default());
+    /// Decodes the stream into batches and queues them, until the run stops or the stream must be reopened.
+    async fn read_stream(&mut self, stream: &mut Stream) -> Result<(), Fault> {
+        let mut stop_deadline = None;
+        let mut next_batch = Batch::default();
         loop {
             if self.stop.is_cancelled() {
-                let stop_by = *stop_by.get_or_insert_with(|| Instant::now() + STOP_PATIENCE);
-                if !self.decoder.is_inside_transaction() || Instant::now() >= stop_by {
+                let deadline = *stop_deadline.get_or_insert_with(|| Instant::now() + STOP_TIMEOUT);
+                if !self.decoder.is_inside_transaction() || Instant::now() >= deadline {
                     return Ok(());
                 }
             }
-            let mut batch = next;
-            let outcome = self.decode(stream, &mut batch, stop_by.is_some());
+            let is_stopping = stop_deadline.is_some();
+
+            // A fault from decoding is returned only after the batch is queued, so that the events before
+            // the fault can still be published.
+            let mut batch = next_batch;
+            let decoded = self.decode_buffered(stream, &mut batch, is_stopping);
             let is_behind = !batch.caught_up;
             self.decoder.messages.report_unsigned(&self.status);
-            self.letters.store(&mut self.session, &mut self.decoder.filter, &mut batch).await?;
-            next = batch.empty_with_similar_capacity();
-            // An empty batch goes too, as a sign of life.
+            self.dead_letters.store(&mut self.session, &mut self.decoder.filter, &mut batch).await?;
+            next_batch = batch.empty_with_similar_capacity();
+            // An empty batch is queued too, because it shows the publisher that the stream is alive.
             if !self.queue.send(batch).await {
                 return Ok(());
             }
-            if !self.attend().await? {
-                return outcome.map(drop);
+            if self.serve_decoder().await?.is_break() {
+                return decoded.map(drop);
             }
-            if outcome? {
+            if decoded? == Buffer::NotDrained {
                 continue;
             }
+
             stream.pause(is_behind).await;
             tokio::select! {
-                outcome = stream.fill() => outcome?,
-                outcome = self.snapshots.receive(&mut self.decoder), if self.snapshots.is_reading() => outcome?,
-                () = self.stop.cancelled(), if stop_by.is_none() => {}
+                filled = stream.fill() => filled?,
+                chunk = self.snapshots.receive(&mut self.decoder), if self.snapshots.is_reading() => chunk?,
+                () = self.stop.cancelled(), if !is_stopping => {}
             }
         }
     }
 
-    /// Does what must come before the next message. Returns whether the stream goes on.
-    async fn attend(&mut self) -> Result<bool, Fault> {
-        match self.decoder.request.take() {
-            Some(Request::Sweep(signal)) => {
-                // The closing mark makes even a sweep without events count as progress.
-                let (next, mut end) = (
-                    self.letters.sweep(&mut self.session, &mut self.decoder, signal, &self.queue).await?,
-                    Batch::default(),
-                );
-                end.push_mark(Mark::Skipped(next));
-                self.queue.send(end).await;
-            }
-            Some(Request::Chunk(signal)) => {
-                self.snapshots.publish(&mut self.decoder, signal, &self.queue).await?
-            }
-            Some(Request::UnsignedMessage) => {
-                let session = self.session.get().await?;
-                let wal_end = Server::wal_end(session).await?;
-                self.decoder.messages.confirm_keys(keys::read(session).await?, wal_end)?
-            }
-            Some(Request::End) => return Ok(false),
-            None => {}
-        }
-        if let Some(table_oid) = self.decoder.relations.table_to_describe() {
-            let catalog = columns::read(self.session.get().await?, table_oid).await?;
-            self.decoder.relations.describe(&catalog);
-        }
-        Ok(true)
-    }
-
-    /// Returns whether it left messages in the buffer.
-    fn decode(&mut self, stream: &mut Stream, batch: &mut Batch, is_stopping: bool) -> Result<bool, Fault> {
+    /// Decodes the messages that have already arrived. It returns early if the batch is full, if the decoder
+    /// needs the reader to act, or if the run is stopping and no transaction is open.
+    fn decode_buffered(
+        &mut self,
+        stream: &mut Stream,
+        batch: &mut Batch,
+        is_stopping: bool,
+    ) -> Result<Buffer, Fault> {
         while let Some(message) = stream.next_buffered()? {
             self.decoder.handle(message, batch)?;
             if batch.used_bytes() > BATCH_BYTES
@@ -160,9 +160,41 @@ impl Reader {
                 || self.decoder.relations.table_to_describe().is_some()
                 || (is_stopping && !self.decoder.is_inside_transaction())
             {
-                return Ok(true);
+                return Ok(Buffer::NotDrained);
             }
         }
-        Ok(false)
+        Ok(Buffer::Drained)
+    }
+
+    /// Does the I/O that the decoder needs before its next message. `Break` means that the stream must be
+    /// reopened.
+    async fn serve_decoder(&mut self) -> Result<ControlFlow<()>, Fault> {
+        match self.decoder.request.take() {
+            Some(Request::Sweep(signal)) => {
+                let end_position = self
+                    .dead_letters
+                    .sweep(&mut self.session, &mut self.decoder, signal, &self.queue)
+                    .await?;
+                // This mark moves the checkpoint past the signal, even if the sweep published nothing.
+                let mut closing_batch = Batch::default();
+                closing_batch.push_mark(Mark::Skipped(end_position));
+                self.queue.send(closing_batch).await;
+            }
+            Some(Request::PublishChunk(signal)) => {
+                self.snapshots.publish(&mut self.decoder, signal, &self.queue).await?;
+            }
+            Some(Request::ConfirmMessageKeys) => {
+                let session = self.session.get().await?;
+                let wal_end = Server::wal_end(session).await?;
+                self.decoder.messages.confirm_keys(keys::read(session).await?, wal_end)?;
+            }
+            Some(Request::ReopenStream) => return Ok(ControlFlow::Break(())),
+            None => {}
+        }
+        if let Some(table_oid) = self.decoder.relations.table_to_describe() {
+            let attributes = columns::read(self.session.get().await?, table_oid).await?;
+            self.decoder.relations.describe(&attributes);
+        }
+        Ok(ControlFlow::Continue(()))
     }
 }

@@ -1,4 +1,13 @@
-//! Runs a connector, and starts a new run at once when a failure has an automatic answer.
+//! Puts the parts of a run together, and starts a new run at once if that can get past a failure.
+//!
+//! | How the run ended | What the next run does differently |
+//! |---|---|
+//! | The stream must be reopened | It also asks for the publication of the ordinary tables. |
+//! | Kafka rejected a batch | It sends smaller batches. |
+//! | Kafka rejected an event that may become a dead letter | It stores that event, and does not send it. |
+//! | Any other fault that is about one event | It commits what comes before that event, and then tries it again. |
+//!
+//! Every other fault goes to the worker's supervisor, which waits before it calls [`Runner::run`] again.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,29 +20,49 @@ use tracing::Instrument;
 use super::catalog::patterns::resolve;
 use super::context::RunContext;
 use super::crash::step;
-use super::publisher::{self, End};
-use super::start::protocol;
+use super::publisher::{Publisher, PublisherEnd};
+use super::reader::Reader;
+use super::start::{self, StartOutcome, Started};
 use super::status::SharedStatus;
-use super::{queue, reader, watch};
-use crate::backfill::snapshot;
+use super::watch::Watch;
+use super::{maintenance, queue};
+use crate::backfill::snapshot::Snapshots;
 use crate::config::Connector;
-use crate::dead_letters::publish;
+use crate::dead_letters::publish::DeadLetterPublisher;
 use crate::dead_letters::store::{DeadLetterWriter, KafkaRejection};
 use crate::kafka::{Failure, TopicRules};
 use crate::postgres::{LazySession, SessionFactory};
 
-/// How long a stop waits for Postgres to take the last position.
-const GOODBYE_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a run that ends without a fault waits for Postgres to receive the last confirmed position.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
+const MAX_SILENCE_FACTOR: u32 = 64;
 
-/// A connector's runs, one after another, and what each leaves to the next.
+/// Starts a connector's runs one after another, and keeps what each run has learned for the next.
 pub struct Runner {
     context: RunContext,
-    /// Falls when a topic takes less.
+    /// The size of the producer's batches. It is lowered when Kafka rejects a batch as too large.
     batch_bytes: usize,
-    /// Doubles while Postgres keeps falling silent, since decoding one huge transaction can do that.
-    patience: u32,
-    /// With which the last run wrote its dead letters.
-    writer: Option<(DeadLetterWriter, SessionFactory)>,
+    /// Multiplies the time for which the stream may be silent. It doubles whenever a run times out without any
+    /// progress, because Postgres can be silent for long while it decodes one huge transaction.
+    silence_factor: u32,
+    /// What the previous run used to write its dead letters.
+    dead_letter_writer: Option<(DeadLetterWriter, SessionFactory)>,
+}
+
+/// Why a connector has ended, if it has not failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    /// The connector was asked to stop.
+    Stopped,
+    /// Everything that `--until-caught-up` asks for is published.
+    CaughtUp,
+}
+
+/// What follows a run that has not failed.
+enum AfterRun {
+    End(End),
+    /// The stream has reached the LSN from which it must include another publication. That takes a new run.
+    ReopenStream,
 }
 
 impl Runner {
@@ -52,53 +81,136 @@ impl Runner {
             barrier: None,
             rules: TopicRules::default(),
         };
-        Runner { context, batch_bytes, patience: 1, writer: None }
+        Runner { context, batch_bytes, silence_factor: 1, dead_letter_writer: None }
     }
 
+    /// Runs the connector until it ends, or until it meets a fault that an immediate new run would not help.
     pub async fn run(&mut self) -> Result<End, Fault> {
         let mut batch_bytes = self.batch_bytes;
         loop {
-            let fault = match self.attempt(batch_bytes).await {
-                // It has come to where the stream must be asked for anew.
-                Ok(End::Stopped) if !self.context.stop.is_cancelled() => continue,
-                Ok(end) => return Ok(end),
-                // Single records are for finding the one to blame, and only until it is found.
-                Err(Failure::Batch { retry_bytes: 1 }) => {
-                    batch_bytes = 1;
-                    continue;
-                }
+            match self.run_once(batch_bytes).await {
+                Ok(AfterRun::End(end)) => return Ok(end),
+                Ok(AfterRun::ReopenStream) => {}
+                // Sending each record alone finds the one that Kafka rejects. It is slow, so it lasts only
+                // until that record is found.
+                Err(Failure::Batch { retry_bytes: 1 }) => batch_bytes = 1,
                 Err(Failure::Batch { retry_bytes }) => {
                     tracing::warn!(
-                        "Kafka refused a batch. Going on with batches of at most {retry_bytes} bytes."
+                        "Kafka refused a batch. Continuing with batches of at most {retry_bytes} bytes."
                     );
-                    (self.batch_bytes, batch_bytes) = (retry_bytes, retry_bytes);
-                    continue;
+                    self.batch_bytes = retry_bytes;
+                    batch_bytes = retry_bytes;
                 }
-                Err(failure) if self.set_aside(&failure).await? => {
-                    batch_bytes = self.batch_bytes;
-                    continue;
+                Err(failure) if self.set_aside(&failure).await? => batch_bytes = self.batch_bytes,
+                Err(failure) => {
+                    let fault = self.context.connector.fault_for(failure);
+                    // The barrier only ever moves to an earlier event, so these retries come to an end.
+                    let is_before_barrier = fault.position.is_some_and(|position| {
+                        self.context.barrier.is_none_or(|barrier| position < barrier)
+                    });
+                    if !is_before_barrier {
+                        return Err(fault);
+                    }
+                    self.context.barrier = fault.position;
                 }
-                Err(failure) => self.context.connector.fault_for(failure),
-            };
-            // Going round again only for an earlier event is what makes this end.
-            let is_earlier = fault
-                .position
-                .is_some_and(|position| self.context.barrier.is_none_or(|barrier| position < barrier));
-            if !is_earlier {
-                return Err(fault);
             }
-            self.context.barrier = fault.position;
         }
     }
 
-    /// Has the next run keep an event that Kafka refused, where that is wanted. Returns whether it will.
-    async fn set_aside(&mut self, failure: &Failure) -> Result<bool, Fault> {
-        let Some((writer, dialer)) =
-            self.writer.as_ref().filter(|_| self.context.status.with(|status| status.uses_letters))
-        else {
-            return Ok(false);
+    async fn run_once(&mut self, batch_bytes: usize) -> Result<AfterRun, Failure> {
+        let stop = self.context.stop.clone();
+        let start_outcome = tokio::select! {
+            outcome = self.start(batch_bytes) => outcome?,
+            () = stop.cancelled() => return Ok(AfterRun::End(End::Stopped)),
         };
-        let (position, cause, refusal) = match failure {
+        let started = match start_outcome {
+            StartOutcome::Started(started) => *started,
+            StartOutcome::CaughtUp => return Ok(AfterRun::End(End::CaughtUp)),
+        };
+        Ok(match self.publish(started).await? {
+            PublisherEnd::CaughtUp => AfterRun::End(End::CaughtUp),
+            PublisherEnd::QueueClosed if stop.is_cancelled() => AfterRun::End(End::Stopped),
+            PublisherEnd::QueueClosed => AfterRun::ReopenStream,
+        })
+    }
+
+    /// Finds the tables that match the connector's patterns at present, and follows the start protocol.
+    async fn start(&mut self, batch_bytes: usize) -> Result<StartOutcome, Failure> {
+        let resolved = resolve(&self.context.connector).await?;
+        if resolved.skipped_tables != self.context.connector.skipped_tables {
+            for warning in resolved.skipped_table_warnings() {
+                tracing::warn!("{warning}");
+            }
+        }
+        self.context.connector = resolved;
+        start::start(&self.context, batch_bytes).await
+    }
+
+    /// Runs the reader, the publisher and the watch side by side, until one of them ends the run.
+    async fn publish(&mut self, started: Started) -> Result<PublisherEnd, Failure> {
+        let Started { mut stream, reporter, store, durable, decoder, dead_letter_writer, goal, sessions } =
+            started;
+        let context = &self.context;
+        let checkpoint = durable.as_ref();
+        stream.silence_limit *= self.silence_factor;
+        stream.limit_rows_to(context.connector.max_row_bytes(checkpoint));
+        self.dead_letter_writer = Some((dead_letter_writer.clone(), sessions.clone()));
+        context.status.with(|status| status.uses_letters = false);
+
+        let message_keys = decoder.messages.keys.clone();
+        let watch =
+            Watch::new(context, sessions.clone(), checkpoint, store.producer.topic_ids(), message_keys);
+        let (sender, receiver) = queue::channel();
+        let reader = Reader {
+            connector: context.connector.clone(),
+            status: context.status.clone(),
+            checkpoint: checkpoint.clone(),
+            decoder,
+            session: LazySession::new(sessions.clone()),
+            dead_letters: DeadLetterPublisher::new(context, dead_letter_writer, checkpoint.clone()),
+            snapshots: Snapshots::new(context.connector.clone(), sessions.clone(), checkpoint),
+            queue: sender,
+            stop: context.stop.clone(),
+        };
+        let reader_task =
+            AbortOnDropHandle::new(tokio::spawn(reader.run(stream, sessions).in_current_span()));
+        let mut publisher = Publisher::new(context, store, durable, goal.map(|goal| goal.lsn), &reporter);
+
+        let outcome = tokio::select! {
+            biased;
+            outcome = publisher.run(receiver) => outcome,
+            fault = reporter.failure() => Err(fault.into()),
+            fault = watch.run() => Err(fault.into()),
+            () = maintenance::run(&watch) => unreachable!("maintenance never ends"),
+        };
+
+        let has_confirmed = publisher.has_confirmed();
+        self.context.barrier = publisher.barrier();
+        drop(publisher);
+        if outcome.is_ok() {
+            reporter.close();
+            let _ = tokio::time::timeout(CLOSE_TIMEOUT, reader_task).await;
+        }
+        if let (Ok(PublisherEnd::CaughtUp), Some(goal)) = (&outcome, goal) {
+            watch.check_caught_up().await?;
+            maintenance::run_once(&watch, goal).await;
+        }
+        if has_confirmed {
+            self.silence_factor = 1;
+        } else if let Err(Failure::Fault(Fault { reason: Reason::StreamSilent, .. })) = &outcome {
+            self.silence_factor = (self.silence_factor * 2).min(MAX_SILENCE_FACTOR);
+        }
+        outcome
+    }
+
+    /// Records in Postgres that Kafka has rejected an event, if the connector uses dead letters. Returns `true`
+    /// if the next run will therefore not send that event again.
+    async fn set_aside(&mut self, failure: &Failure) -> Result<bool, Fault> {
+        let Some((writer, sessions)) = &self.dead_letter_writer else { return Ok(false) };
+        if !self.context.status.with(|status| status.uses_letters) {
+            return Ok(false);
+        }
+        let (position, cause, rejection) = match failure {
             Failure::Event { outbox, position, why, rule, .. } => {
                 if let Some((topic, rule)) = rule.as_deref() {
                     self.context.rules.learn(topic, *rule, *position);
@@ -114,78 +226,11 @@ impl Runner {
             }) => (position, cause, KafkaRejection::Topic),
             _ => return Ok(false),
         };
-        if !writer.refuse(&dialer.connect().await?, *position, cause, refusal).await? {
+        if !writer.refuse(&sessions.connect().await?, *position, cause, rejection).await? {
             return Ok(false);
         }
         step("after-refusal");
         self.context.barrier = Some(*position);
         Ok(true)
-    }
-
-    async fn attempt(&mut self, batch_bytes: usize) -> Result<End, Failure> {
-        let stop = self.context.stop.clone();
-        let start = async {
-            let resolved = resolve(&self.context.connector).await?;
-            if resolved.skipped_tables != self.context.connector.skipped_tables {
-                resolved.skipped_table_warnings().for_each(|omission| tracing::warn!("{omission}"));
-            }
-            self.context.connector = resolved;
-            protocol::start(&self.context, batch_bytes).await
-        };
-        let started = tokio::select! {
-            started = start => started?,
-            () = stop.cancelled() => return Ok(End::Stopped),
-        };
-        let Some(protocol::Started { mut stream, reporter, store, durable, decoder, writer, goal, dialer }) =
-            started
-        else {
-            return Ok(End::CaughtUp);
-        };
-        let (connector, checkpoint, (queue, receiver)) =
-            (self.context.connector.clone(), durable.as_ref().clone(), queue::channel());
-        stream.silence_limit *= self.patience;
-        stream.limit_rows_to(connector.max_row_bytes(&checkpoint));
-        self.writer = Some((writer.clone(), dialer.clone()));
-        self.context.status.with(|status| status.uses_letters = false);
-        let (topic_ids, keys) = (store.producer.topic_ids(), decoder.messages.keys.clone());
-        let watch = watch::Watch::new(&self.context, dialer.clone(), &checkpoint, topic_ids, keys);
-        let letters = publish::DeadLetterPublisher::new(&self.context, writer, checkpoint.clone());
-        let snapshots = snapshot::Snapshots::new(connector.clone(), dialer.clone(), &checkpoint);
-        let reader = reader::Reader {
-            status: self.context.status.clone(),
-            connector,
-            checkpoint,
-            decoder,
-            session: LazySession::new(dialer.clone()),
-            letters,
-            snapshots,
-            queue,
-            stop: self.context.stop.clone(),
-        };
-        let reader = AbortOnDropHandle::new(tokio::spawn(reader.run(stream, dialer).in_current_span()));
-        let mut publisher =
-            publisher::Publisher::new(&self.context, store, durable, goal.map(|goal| goal.lsn), &reporter);
-        let outcome = tokio::select! {
-            biased;
-            outcome = publisher.run(receiver) => outcome,
-            fault = reporter.failure() => Err(fault.into()),
-            fault = watch.run() => Err(fault.into()),
-        };
-        let has_confirmed = publisher.has_confirmed();
-        self.context.barrier = publisher.barrier();
-        drop(publisher);
-        if outcome.is_ok() {
-            reporter.close();
-            let _ = tokio::time::timeout(GOODBYE_TIMEOUT, reader).await;
-        }
-        if let (Ok(End::CaughtUp), Some(goal)) = (&outcome, goal) {
-            watch.conclude(goal).await?;
-        }
-        self.patience = match &outcome {
-            _ if has_confirmed => 1,
-            Err(Failure::Fault(Fault { reason: Reason::StreamSilent, .. })) => (self.patience * 2).min(64),
-            _ => self.patience,
-        };
-        outcome
     }
 }

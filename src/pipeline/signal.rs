@@ -1,7 +1,10 @@
-//! Words to a connector's run, sent through the WAL. The run meets each at one place in its stream,
-//! so what it does then is ordered with every event, and is done again if it crashes.
+//! Signals: requests to a connector's run, sent as WAL messages.
 //!
-//! Any role can write such a message, so one carries no data. It only says "look".
+//! A signal has a fixed place in the stream. So whatever the run does for it is ordered with every event, and a run
+//! that crashes receives the signal again.
+//!
+//! Any role can write a WAL message, so a signal carries no data that must be trusted. It only tells the run to
+//! look at something, such as the dead-letter tables.
 
 use std::time::{Duration, Instant};
 
@@ -10,19 +13,20 @@ use outfall_core::fault::Fault;
 
 use crate::postgres::{Session, literal};
 
+/// The prefix of the WAL messages that are signals.
 pub const PREFIX: &str = "outfall.signal";
-/// Of the messages in which `outfall.set_baggage` gives a transaction's context.
+/// The prefix of the WAL messages that `outfall.set_baggage` writes.
 pub const CONTEXT_PREFIX: &str = "outfall.context";
 const VISIBLE_TIMEOUT: Duration = Duration::from_secs(10);
 const VISIBLE_POLL: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Signal {
-    /// Publish what is due among the dead letters and replays.
+    /// Publish the dead letters and replays that are due.
     Sweep,
     /// Save and confirm the position now.
     Ping,
-    /// The chunk of a snapshot that was read under this token goes here.
+    /// Publish the snapshot's chunk that has this token, at this place in the stream.
     Chunk(u64),
 }
 
@@ -35,16 +39,18 @@ impl Signal {
         }
     }
 
-    /// A statement that returns a position between all earlier commits and its own.
+    /// A statement that sends this signal. It returns an LSN that lies after every earlier commit, and before the
+    /// commit of its own transaction.
     pub fn sql(self, slot: &str) -> String {
         format!("SELECT pg_logical_emit_message(true, '{PREFIX}', {}::text)", literal(&self.content(slot)))
     }
 
+    /// Sends this signal to the connector with this slot. See [`Signal::sql`] for the result.
     pub async fn send(self, session: &Session, slot: &str) -> Result<Lsn, Fault> {
         session.query_one("signal the connector", &self.sql(slot)).await?.get(0)
     }
 
-    /// The signal that a WAL message holds for this slot, if any.
+    /// Parses a WAL message. Returns `None` unless it is a signal for this slot.
     pub fn read(prefix: &[u8], content: &[u8], slot: &str) -> Option<Signal> {
         if prefix != PREFIX.as_bytes() {
             return None;
@@ -57,8 +63,10 @@ impl Signal {
     }
 }
 
-/// The stream brings a commit once it is in the WAL, and queries see it a moment later, or once a
-/// synchronous standby has it. Its lock on its own id goes after that. False: the wait was given up.
+/// Waits until queries can see the transaction `xid`. Returns `false` if that takes too long.
+///
+/// The stream delivers a commit as soon as it is in the WAL. Queries see it a moment later, or only once a
+/// synchronous Postgres replica has it. The transaction releases the lock on its own id after that.
 pub async fn wait_until_visible(session: &Session, xid: u32) -> Result<bool, Fault> {
     let sql = format!(
         "SELECT EXISTS (SELECT FROM pg_locks WHERE transactionid = '{xid}' AND mode = 'ExclusiveLock' AND granted)"

@@ -1,4 +1,5 @@
-//! What a connector is doing. A run writes this one value, and health, metrics and `status` read it.
+//! A connector's state and counters. Its runs write them, and the health checks, the metrics and `outfall status`
+//! read them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -13,24 +14,25 @@ use super::traffic::HotKey;
 use crate::kafka::effective_settings::EffectiveSettings;
 use crate::postgres::catalog::slot;
 
-/// Postgres is asked for a sign of life every 2 s.
+/// A connector is not ready once it has been inactive for this long. Postgres is asked for a keepalive every 2 s,
+/// so even an idle connector is active more often.
 const READY_SILENCE: Duration = Duration::from_secs(10);
-/// Longer than any wait that has a time-out.
-const WEDGED_SILENCE: Duration = Duration::from_secs(20 * 60);
+/// A streaming connector counts as stuck once it has been inactive for this long. Every timeout is shorter.
+const STUCK_SILENCE: Duration = Duration::from_secs(20 * 60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
     Starting,
-    /// Another instance holds the slot.
+    /// Another worker holds the slot.
     Standby,
     Backfilling,
     Streaming,
-    /// A fault that should pass ended the last run.
+    /// The last run ended with a fault that should clear by itself.
     Retrying,
-    /// A fault that needs a person did.
+    /// The last run ended with a fault that an operator must fix.
     Failed,
-    /// It was paused or stopped through the API.
+    /// The connector was paused or stopped through the API.
     Paused,
     Stopped,
 }
@@ -68,74 +70,90 @@ impl State {
 #[derive(Clone, Debug)]
 pub struct Status {
     pub state: State,
-    /// It stays until a run gets past it.
+    /// The fault that ended the last run. It stays until a run gets past it.
     pub fault: Option<Fault>,
-    /// By the name of the fault's code.
+    /// How many faults there have been, by the name of their code.
     pub fault_counts: BTreeMap<&'static str, u64>,
     pub events_published: u64,
     pub bytes_published: u64,
     pub commits: u64,
-    /// Over the last few seconds.
+    /// The rate over the last few seconds.
     pub events_per_second: f64,
+    /// How many rows of the backfill's work table are published.
     pub backfill_done: u64,
+    /// How many old rows are left. For table snapshots this is an estimate.
     pub backfill_remaining: u64,
+    /// The last checkpoint that was saved.
     pub durable: Option<Durable>,
-    /// This run has taken the tables of dead letters over.
+    /// Whether the current run has taken over the dead-letter tables.
     pub uses_letters: bool,
-    /// The events that wait there, bad and held.
+    /// How many dead letters are waiting, including the events that are held behind bad ones.
     pub dead_letters: u64,
+    /// How many WAL messages were skipped for lack of a valid signature.
     pub unsigned_messages: u64,
-    /// Why the watch cannot look at Postgres, while it cannot.
+    /// Why the watch's last check could not be done. `None` while the checks work.
     pub watch_failure: Option<String>,
     pub rows_cleaned: u64,
     pub is_cleanup_failing: bool,
     pub hot_keys: Vec<HotKey>,
-    /// By topic.
+    /// Each topic's [`skew`](super::traffic::skew).
     pub skews: Vec<(String, f64)>,
-    /// Those that it has published to since the worker last took note.
+    /// The topics that the connector has published to since the worker last collected them.
     pub topics: BTreeSet<String>,
     pub slot: Option<slot::SlotState>,
-    /// Of the latest run's producer.
+    /// The settings of the latest run's producer.
     pub kafka_settings: Option<Arc<EffectiveSettings>>,
-    /// When something from Postgres was last dealt with.
+    /// When the connector last handled a batch, committed, or entered a state.
     pub active_at: Instant,
-    /// All that was committed before this time is published. `None`: not known.
+    /// Everything that was committed before this time is published. `None` if no such time is known.
     pub published_through: Option<SystemTime>,
+    /// Whether everything that Postgres had to send is committed to Kafka.
     pub is_caught_up: bool,
 }
 
 impl Status {
+    /// Whether the connector is working, standing by, or paused on purpose.
     pub fn is_ready(&self) -> bool {
         let is_active = self.state.is_publishing() || self.state == State::Standby;
         self.state == State::Paused || (is_active && self.active_at.elapsed() < READY_SILENCE)
     }
 
-    /// False only where a restart of the process might help.
+    /// Returns `false` only if a restart of the process might help.
     pub fn is_live(&self) -> bool {
-        self.state != State::Streaming || self.active_at.elapsed() < WEDGED_SILENCE
+        self.state != State::Streaming || self.active_at.elapsed() < STUCK_SILENCE
     }
 
+    /// How far publishing is behind the database. `None` on a standby worker, or if it is unknown.
     pub fn lag(&self) -> Option<Duration> {
-        match self.published_through {
-            _ if self.state == State::Standby => None,
-            _ if self.is_caught_up && self.is_ready() => Some(Duration::ZERO),
-            through => Some(through?.elapsed().unwrap_or_default()),
+        if self.state == State::Standby {
+            return None;
         }
+        if self.is_caught_up && self.is_ready() {
+            return Some(Duration::ZERO);
+        }
+        Some(self.published_through?.elapsed().unwrap_or_default())
     }
 
+    /// Changes the state, and resets the figures that do not apply in the new state.
     pub fn enter(&mut self, state: State) {
         if state.is_publishing() || matches!(state, State::Standby | State::Paused) {
             self.fault = None;
         }
         if matches!(state, State::Standby | State::Paused) {
-            (self.published_through, self.dead_letters, self.is_cleanup_failing) = (None, 0, false);
+            self.published_through = None;
+            self.dead_letters = 0;
+            self.is_cleanup_failing = false;
             self.watch_failure = None;
-            (self.hot_keys, self.skews) = Default::default();
+            self.hot_keys = Vec::new();
+            self.skews = Vec::new();
         }
-        (self.state, self.active_at, self.is_caught_up, self.events_per_second) =
-            (state, Instant::now(), false, 0.0);
+        self.state = state;
+        self.active_at = Instant::now();
+        self.is_caught_up = false;
+        self.events_per_second = 0.0;
     }
 
+    /// Records the fault that has ended a run.
     pub fn fail(&mut self, state: State, fault: Fault) {
         self.enter(state);
         *self.fault_counts.entry(fault.code.name()).or_default() += 1;
@@ -143,11 +161,12 @@ impl Status {
     }
 
     pub fn follow_backfill(&mut self, checkpoint: &Checkpoint) {
-        (self.backfill_done, self.backfill_remaining) =
-            (checkpoint.backfill.done, checkpoint.old_rows_left());
+        self.backfill_done = checkpoint.backfill.done;
+        self.backfill_remaining = checkpoint.old_rows_left();
     }
 }
 
+/// A handle to one connector's [`Status`], for use from any thread.
 #[derive(Clone, Debug)]
 pub struct SharedStatus(Arc<Mutex<Status>>);
 
@@ -183,10 +202,12 @@ impl Default for SharedStatus {
 }
 
 impl SharedStatus {
+    /// Calls `access` with the status locked, so `access` must not block.
     pub fn with<R>(&self, access: impl FnOnce(&mut Status) -> R) -> R {
         access(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
+    /// Returns a copy of the status.
     pub fn get(&self) -> Status {
         self.with(|status| status.clone())
     }

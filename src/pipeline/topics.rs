@@ -10,49 +10,57 @@ use crate::kafka::Consumer;
 use crate::kafka::permission_probe::Access;
 use crate::kafka::permissions::{Names, Operation, Permission, Resource};
 
-/// The topics that exist and that some row of the connector could be sent to, with their partition counts.
+/// Returns the existing topics that the connector could send an event to, each with its partition count.
+///
+/// `known` lists the topics that the connector has published to. They are needed if an outbox rewrites its topic
+/// names, because those names need not match any template.
 pub async fn event_topics(
     connector: &Connector,
     consumer: &Consumer,
     known: &[&String],
 ) -> Result<Vec<(String, i32)>, Fault> {
-    let (mut topics, is_rewritten) =
-        (consumer.topics().await?, connector.outbox_sections().any(|outbox| outbox.rewrite.is_some()));
+    let mut topics = consumer.topics().await?;
+    let is_rewritten = connector.outbox_sections().any(|outbox| outbox.rewrite.is_some());
     topics.retain(|(topic, _)| {
         let is_internal = topic.starts_with("__") || connector.kafka.is_reserved(topic);
-        !is_internal
-            && (connector.kafka.event_topics.iter().any(|template| template.matches(topic))
-                || (is_rewritten && known.contains(&topic)))
+        let matches_template = connector.kafka.event_topics.iter().any(|template| template.matches(topic));
+        !is_internal && (matches_template || (is_rewritten && known.contains(&topic)))
     });
     topics.sort();
     Ok(topics)
 }
 
-/// Fills a template, to ask about the topics of its form where none is known.
+/// Invents a topic name that matches `template`, for checking permissions when no real topic is known.
 pub fn made_up_topic(template: &Template) -> String {
     template.literals().join("outfall-check")
 }
 
-/// As [`event_topics`], for a command that would take a topic that it may not see for an empty one.
-/// `known` are topics that have been published to.
+/// Like [`event_topics`], but fails if Kafka hides a topic for lack of permission. A command that reads the events
+/// would otherwise mistake a hidden topic for an empty one.
 pub async fn readable_topics(
     connector: &Connector,
     consumer: &Consumer,
     known: &[&String],
 ) -> Result<Vec<(String, i32)>, Fault> {
     let visible = event_topics(connector, consumer, known).await?;
-    let unseen = known.iter().filter(|topic| visible.iter().all(|(seen, _)| seen != **topic));
-    let mut doubtful: BTreeMap<_, _> = unseen.map(|topic| (topic.to_string(), Names::one(topic))).collect();
-    for template in &connector.kafka.event_topics {
-        if !visible.iter().any(|(topic, _)| template.matches(topic)) {
-            doubtful.insert(made_up_topic(template), Names::of(template));
+    // The topics that may be hidden, each with the names that a permission would have to cover.
+    let mut maybe_hidden = BTreeMap::new();
+    for topic in known {
+        if !visible.iter().any(|(visible_topic, _)| visible_topic == *topic) {
+            maybe_hidden.insert(topic.to_string(), Names::one(topic));
         }
     }
-    if !doubtful.is_empty() {
-        let found = consumer.access(doubtful.keys().cloned().collect()).await?;
-        if let Some(names) = found
-            .iter()
-            .find_map(|(topic, access)| doubtful.remove(topic).filter(|_| *access == Access::Hidden))
+    for template in &connector.kafka.event_topics {
+        if !visible.iter().any(|(topic, _)| template.matches(topic)) {
+            maybe_hidden.insert(made_up_topic(template), Names::of(template));
+        }
+    }
+    if maybe_hidden.is_empty() {
+        return Ok(visible);
+    }
+    for (topic, access) in consumer.access(maybe_hidden.keys().cloned().collect()).await? {
+        if let Some(names) = maybe_hidden.remove(&topic)
+            && access == Access::Hidden
         {
             return Err(Permission::new(Operation::Read, Resource::Topic(names)).denied("read from Kafka"));
         }

@@ -1,7 +1,8 @@
-//! Which keys and partitions get the events. It only counts, and its size is fixed.
+//! Counts events by key and by partition, in order to report hot keys and uneven partitions. Its memory does not
+//! grow with the number of keys.
 //!
-//! Keys go through Misra and Gries's sketch. A key's count there is never above its true one, and at
-//! most 1/129 of all events below it, so every key with a larger share is among the counters.
+//! Keys are counted with the Misra-Gries algorithm. A key's count is never above its true count, and is below it by
+//! at most 1/129 of all events. So every key with a larger share has one of the 128 counters.
 
 use std::hash::BuildHasher;
 
@@ -13,14 +14,15 @@ use serde::{Deserialize, Serialize};
 const COUNTERS: usize = 128;
 const SHOWN_KEYS: usize = 5;
 const SHOWN_KEY_BYTES: usize = 120;
-/// All counts are halved on reaching this, so the figures follow the last million events or so.
+/// When the number of events reaches this, all counts are halved. So the figures reflect about the last million
+/// events.
 const HALVING_EVENTS: u64 = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct HotKey {
     pub topic: String,
     pub key: String,
-    /// Of all the connector's recent events, at least.
+    /// A lower bound for the key's share of the connector's recent events, between 0 and 1.
     pub share: f64,
 }
 
@@ -28,27 +30,32 @@ pub struct HotKey {
 pub struct Traffic {
     events: u64,
     hasher: RandomState,
-    keys: HashMap<u64, Counter>,
-    /// Each topic also says whether it has been used since it was last asked for.
-    partitions: HashMap<Vec<u8>, (Vec<u64>, bool)>,
+    /// The counters, by the hash of topic and key.
+    keys: HashMap<u64, KeyCounter>,
+    topics: HashMap<Vec<u8>, TopicCounts>,
 }
 
-struct Counter {
+struct KeyCounter {
     count: u64,
-    /// Topic and key. Most keys never come a second time, and are not copied.
+    /// The topic and the key. They are copied only at the second event, because most keys never have one.
     name: Option<(String, String)>,
 }
 
+struct TopicCounts {
+    by_partition: Vec<u64>,
+    /// Whether the topic has had an event since the last call of [`Traffic::take_used_topics`].
+    is_used: bool,
+}
+
 impl Traffic {
-    pub fn count(&mut self, topic: &[u8], key: Option<&[u8]>, partition: i32, partitions: i32) {
-        match self.partitions.get_mut(topic) {
-            Some((counts, is_used)) => {
-                (counts[partition as usize], *is_used) = (counts[partition as usize] + 1, true)
-            }
-            None => drop(self.partitions.insert(
-                topic.into(),
-                ((0..partitions).map(|at| u64::from(at == partition)).collect(), true),
-            )),
+    /// Counts one event. `partition_count` is the topic's pinned partition count.
+    pub fn count(&mut self, topic: &[u8], key: Option<&[u8]>, partition: i32, partition_count: i32) {
+        if let Some(counts) = self.topics.get_mut(topic) {
+            counts.by_partition[partition as usize] += 1;
+            counts.is_used = true;
+        } else {
+            let by_partition = (0..partition_count).map(|index| u64::from(index == partition)).collect();
+            self.topics.insert(topic.into(), TopicCounts { by_partition, is_used: true });
         }
         if let Some(key) = key {
             self.count_key(topic, key);
@@ -56,35 +63,37 @@ impl Traffic {
         self.events += 1;
         if self.events == HALVING_EVENTS {
             self.events /= 2;
-            self.partitions.values_mut().flat_map(|(counts, _)| counts).for_each(|count| *count /= 2);
-            self.lower(|count| count / 2);
+            for count in self.topics.values_mut().flat_map(|counts| &mut counts.by_partition) {
+                *count /= 2;
+            }
+            self.lower_key_counts(|count| count / 2);
         }
     }
 
     fn count_key(&mut self, topic: &[u8], key: &[u8]) {
-        let (hash, has_room) = (self.hasher.hash_one((topic, key)), self.keys.len() < COUNTERS);
-        match self.keys.get_mut(&hash) {
-            Some(counter) => {
-                counter.count += 1;
-                counter.name.get_or_insert_with(|| {
-                    (printable(topic), printable(&key[..key.len().min(SHOWN_KEY_BYTES)]))
-                });
-            }
-            None if has_room => drop(self.keys.insert(hash, Counter { count: 1, name: None })),
-            None => self.lower(|count| count - 1),
+        let hash = self.hasher.hash_one((topic, key));
+        if let Some(counter) = self.keys.get_mut(&hash) {
+            counter.count += 1;
+            let shown_key = &key[..key.len().min(SHOWN_KEY_BYTES)];
+            counter.name.get_or_insert_with(|| (printable(topic), printable(shown_key)));
+        } else if self.keys.len() < COUNTERS {
+            self.keys.insert(hash, KeyCounter { count: 1, name: None });
+        } else {
+            self.lower_key_counts(|count| count - 1);
         }
     }
 
-    fn lower(&mut self, lower: impl Fn(u64) -> u64) {
+    /// Applies `lower` to every key's count, and frees the counters that reach zero.
+    fn lower_key_counts(&mut self, lower: impl Fn(u64) -> u64) {
         self.keys.retain(|_, counter| {
             counter.count = lower(counter.count);
             counter.count > 0
         });
     }
 
-    /// The heaviest keys that have at least one event in a hundred.
+    /// Returns the busiest keys, busiest first. Keys with less than 1% of the events are left out.
     pub fn hot_keys(&self) -> Vec<HotKey> {
-        let hot = |counter: &Counter| {
+        let hot = |counter: &KeyCounter| {
             let (topic, key) = counter.name.clone().filter(|_| counter.count * 100 >= self.events)?;
             Some(HotKey { topic, key, share: counter.count as f64 / self.events as f64 })
         };
@@ -94,21 +103,23 @@ impl Traffic {
         keys
     }
 
+    /// Returns the topics that have had an event since the last call.
     pub fn take_used_topics(&mut self) -> impl Iterator<Item = String> {
-        self.partitions
+        self.topics
             .iter_mut()
-            .filter_map(|(topic, (_, is_used))| std::mem::take(is_used).then(|| printable(topic)))
+            .filter_map(|(topic, counts)| std::mem::take(&mut counts.is_used).then(|| printable(topic)))
     }
 
+    /// Returns the [`skew`] of each topic that has recent events.
     pub fn skews(&self) -> Vec<(String, f64)> {
-        self.partitions
+        self.topics
             .iter()
-            .filter_map(|(topic, (counts, _))| Some((printable(topic), skew(counts)?)))
+            .filter_map(|(topic, counts)| Some((printable(topic), skew(&counts.by_partition)?)))
             .collect()
     }
 }
 
-/// The busiest partition's count over the mean: 1 is even.
+/// Divides the busiest partition's count by the mean count, so 1 means an even spread. `None` if all counts are zero.
 pub fn skew(counts: &[u64]) -> Option<f64> {
     let most = counts.iter().max().filter(|most| **most > 0)?;
     Some(*most as f64 * counts.len() as f64 / counts.iter().sum::<u64>() as f64)
@@ -119,9 +130,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_heavy_key_is_named_among_a_million_and_forgotten_when_it_cools() {
-        let (mut traffic, mut random) = (Traffic::default(), fastrand::Rng::with_seed(1));
-        let mut feed = |traffic: &mut Traffic, hot: &str| {
+    fn a_hot_key_is_found_among_a_million_and_later_replaced_by_another() {
+        let mut traffic = Traffic::default();
+        let mut random = fastrand::Rng::with_seed(1);
+        // The hot key gets 30% of the events.
+        let mut send_events = |traffic: &mut Traffic, hot: &str| {
             for _ in 0..1_500_000 {
                 let key =
                     if random.u32(..10) < 3 { hot.to_owned() } else { random.u32(..1_000_000).to_string() };
@@ -129,11 +142,11 @@ mod tests {
                 assert!(traffic.keys.len() <= COUNTERS);
             }
         };
-        feed(&mut traffic, "whale");
+        send_events(&mut traffic, "whale");
         let hot = traffic.hot_keys();
         assert!(hot.len() == 1 && hot[0].key == "whale" && (0.29..0.305).contains(&hot[0].share), "{hot:?}");
         assert!((3.6..3.8).contains(&traffic.skews()[0].1));
-        feed(&mut traffic, "shark");
+        send_events(&mut traffic, "shark");
         assert_eq!(traffic.hot_keys()[0].key, "shark");
     }
 }

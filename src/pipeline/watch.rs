@@ -1,6 +1,9 @@
-//! Looks at Postgres now and then while a run publishes, for what the stream does not tell: a table
-//! that has left the publication, a repair that wants the slot, a shutdown behind a full socket.
-//! It also keeps the slot's figures fresh, and does the chores: emptying working tables, and clean-up.
+//! Checks regularly, while a run publishes, for changes that the stream does not show.
+//!
+//! For example, a table may have left the publication, a repair may be waiting for the slot, or a topic may have
+//! been recreated. Postgres may also be shutting down while the reader waits for a full queue, and so does not
+//! read its socket. The watch ends the run in each of these cases. It also refreshes the slot's state in the
+//! connector's status.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,38 +14,38 @@ use outfall_core::fault::{Class, Code, Fault};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::catalog::Catalog;
-use super::catalog::patterns::{self};
+use super::catalog::{Catalog, patterns};
 use super::context::RunContext;
 use super::status::SharedStatus;
-use crate::backfill::work_table;
-use crate::cleanup::task;
 use crate::config::Connector;
-use crate::dead_letters;
 use crate::kafka::TopicIds;
 use crate::postgres::catalog::slot;
 use crate::postgres::{Session, SessionFactory};
 use crate::wal_messages::signature::Keys;
 
+/// The usual time between two checks.
 const INTERVAL: Duration = Duration::from_secs(10);
-/// While the publisher is stuck, nothing else would notice a shutdown.
-const STALLED_INTERVAL: Duration = Duration::from_secs(1);
+/// The publisher counts as stalled once it has handled no batch for this long.
 const STALLED_AFTER: Duration = Duration::from_secs(3);
+/// The time between two checks while the publisher is stalled. Only the watch can notice a shutdown then.
+const STALLED_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct Watch {
     pub connector: Arc<Connector>,
     pub status: SharedStatus,
-    pub dialer: SessionFactory,
+    pub sessions: SessionFactory,
+    /// The checkpoint that the run started from.
     pub checkpoint: Checkpoint,
     topic_ids: TopicIds,
+    /// The keys with which the run verifies WAL messages.
     message_keys: Option<Keys>,
 }
 
 impl Watch {
     pub fn new(
         context: &RunContext,
-        dialer: SessionFactory,
+        sessions: SessionFactory,
         checkpoint: &Checkpoint,
         topic_ids: TopicIds,
         message_keys: Option<Keys>,
@@ -50,36 +53,40 @@ impl Watch {
         Watch {
             connector: context.connector.clone(),
             status: context.status.clone(),
-            dialer,
+            sessions,
             checkpoint: checkpoint.clone(),
             topic_ids,
             message_keys,
         }
     }
 
-    /// Goes on until it finds a reason to end the run.
+    /// Checks until it finds a reason to end the run, and returns that reason.
     pub async fn run(&self) -> Fault {
-        let chores = async { tokio::join!(self.tidy(), self.tidy_letters(), task::keep_clean(self)) };
-        // On the thread of its connections, a look wakes no other.
-        let guard = AbortOnDropHandle::new(tokio::spawn(self.clone().guard().in_current_span()));
-        tokio::select! {
-            fault = guard => fault.unwrap_or_else(|_| Fault::internal("the task that watches Postgres")),
-            _ = chores => unreachable!("chores never end"),
-        }
+        // A spawned task runs on the same thread as its connections, so its queries wake no other thread.
+        let task = AbortOnDropHandle::new(tokio::spawn(self.clone().check_until_fault().in_current_span()));
+        task.await.unwrap_or_else(|_| Fault::internal("the task that watches Postgres"))
     }
 
-    async fn guard(self) -> Fault {
-        let mut looked_at = Instant::now();
+    /// Checks once before a run reports that it has caught up. The run may have been too short for any of the
+    /// regular checks.
+    pub async fn check_caught_up(&self) -> Result<(), Fault> {
+        self.status.with(|status| status.is_caught_up = true);
+        self.check(&self.sessions.connect().await?).await?;
+        Ok(())
+    }
+
+    async fn check_until_fault(self) -> Fault {
+        let mut checked_at = Instant::now();
         loop {
             let stalled_at = self.status.with(|status| status.active_at) + STALLED_AFTER;
-            let due = stalled_at.clamp(looked_at + STALLED_INTERVAL, looked_at + INTERVAL);
+            let due = stalled_at.clamp(checked_at + STALLED_INTERVAL, checked_at + INTERVAL);
             if Instant::now() < due {
                 tokio::time::sleep_until(due.into()).await;
                 continue;
             }
-            looked_at = Instant::now();
-            let outcome = match self.dialer.connect().await {
-                Ok(session) => self.look_for_restart(&session).await,
+            checked_at = Instant::now();
+            let outcome = match self.sessions.connect().await {
+                Ok(session) => self.check_for_restart(&session).await,
                 Err(fault) if Session::is_shutdown(&fault) => return fault,
                 // A changed password or a full server does not harm a stream that is already open.
                 Err(fault) => Err(Fault { class: Class::Retry, ..fault }),
@@ -88,38 +95,46 @@ impl Watch {
                 Err(fault) if fault.class == Class::NeedsPerson || fault.code == Code::Fenced => {
                     return fault;
                 }
-                outcome => self.report_look(outcome.err()),
+                outcome => self.report_failure(outcome.err()),
             }
         }
     }
 
-    fn report_look(&self, failure: Option<Fault>) {
+    /// Shows in the status why the last check could not be done, or with `None` that it was done. It logs only
+    /// when the checks begin to fail, and when they work again.
+    fn report_failure(&self, failure: Option<Fault>) {
         let cause = failure.map(|fault| fault.cause);
         let earlier = self.status.with(|status| std::mem::replace(&mut status.watch_failure, cause.clone()));
         match (earlier, cause) {
             (None, Some(cause)) => tracing::warn!(
-                "cannot check the publication and the tables: {cause}. Publishing goes on, and a change is found at the next check that works."
+                "cannot check the publication and the tables: {cause}. Publishing continues, and the next successful check will find any change."
             ),
             (Some(_), None) => tracing::info!("checking the publication and the tables again"),
             _ => {}
         }
     }
 
-    /// Does [`Watch::look`], and also ends the run if the publication needs a change or the message key is new.
-    /// Only a start applies those.
-    async fn look_for_restart(&self, session: &Session) -> Result<(), Fault> {
-        let survey = self.look(session).await?;
-        let cause = if survey.plan_widening(session, &self.connector.postgres).await?.is_some() {
-            "the publication no longer suits the outboxes"
-        } else if survey.message_keys != self.message_keys {
-            "outfall.message_key has a new key"
-        } else {
-            return Ok(());
-        };
-        Err(Fault::new(Code::Fenced, cause, "The connector starts again, and follows the change."))
+    /// Does [`Watch::check`], and also ends the run if the publication must be altered or the message key has
+    /// changed. Only a start can handle those two.
+    async fn check_for_restart(&self, session: &Session) -> Result<(), Fault> {
+        let catalog = self.check(session).await?;
+        if catalog.plan_widening(session, &self.connector.postgres).await?.is_some() {
+            return Err(Fault::new(
+                Code::Fenced,
+                "the publication no longer suits the outboxes",
+                "The connector restarts, and updates the publication.",
+            ));
+        }
+        if catalog.message_keys != self.message_keys {
+            let cause = "outfall.message_key has a new key";
+            return Err(Fault::new(Code::Fenced, cause, "The connector starts again with it."));
+        }
+        Ok(())
     }
 
-    pub async fn look(&self, session: &Session) -> Result<Catalog, Fault> {
+    /// Fails if a repair wants the slot, or if the tables, the publication or the topics have changed so that
+    /// events could be missed. Returns the catalog that it has read.
+    pub async fn check(&self, session: &Session) -> Result<Catalog, Fault> {
         let settings = &self.connector.postgres;
         let slot = slot::read(session, settings).await?;
         self.status.with(|status| status.slot = slot);
@@ -127,94 +142,44 @@ impl Watch {
             return Err(Fault::new(
                 Code::Fenced,
                 "`outfall recover` or `outfall drop` has asked for the slot",
-                "This instance waits until it is done.",
+                "This worker waits until that command has finished.",
             ));
         }
         if self.connector.has_patterns() {
-            let names = |it: &Connector| {
-                (
-                    Vec::from_iter(it.sources().map(|feed| feed.target().to_string())),
-                    it.skipped_tables.clone(),
-                )
-            };
-            if names(&patterns::resolve_in(&self.connector, session).await?) != names(&self.connector) {
-                return Err(Fault::new(
-                    Code::Fenced,
-                    "other tables match the connector's patterns now",
-                    "It starts again with them.",
-                ));
-            }
+            self.check_patterns(session).await?;
         }
-        let survey = Catalog::for_stream(session, &self.connector).await?;
-        source_checks::check_tables(
-            &self.checkpoint,
-            survey.publication.as_ref().map(|state| &state.publication),
-            &survey.tracked(),
-        )?;
-        source_checks::check_publication_versions(&self.checkpoint, &survey.publication_versions())?;
+        let catalog = Catalog::for_stream(session, &self.connector).await?;
+        let publication = catalog.publication.as_ref().map(|state| &state.publication);
+        source_checks::check_tables(&self.checkpoint, publication, &catalog.tracked())?;
+        source_checks::check_publication_versions(&self.checkpoint, &catalog.publication_versions())?;
+
         let (durable, is_caught_up) =
             self.status.with(|status| (status.durable.clone(), status.is_caught_up));
         let latest = durable.as_ref().map_or(&self.checkpoint, AsRef::as_ref);
+        // Rows in a backlog may still have a column that was dropped later, and those are published first.
         if is_caught_up {
-            survey.check_columns(Some(latest))?;
+            catalog.check_columns(Some(latest))?;
         }
-        // Without a topic's id there is nothing to compare. The next start asks for it again.
-        delivery::check_topics(latest, &self.topic_ids.read(latest.topic_ids.keys()).await?)?;
-        Ok(survey)
+        // A topic whose id the checkpoint lacks cannot be compared. The next start asks for that id again.
+        let current_ids = self.topic_ids.read(latest.topic_ids.keys()).await?;
+        delivery::check_topics(latest, &current_ids)?;
+        Ok(catalog)
     }
 
-    async fn tidy(&self) {
-        loop {
-            tokio::time::sleep(STALLED_INTERVAL).await;
-            if self.status.with(|status| status.backfill_remaining) == 0 {
-                match self.clear_backfill().await {
-                    Err(fault) if fault.class == Class::Retry => tokio::time::sleep(INTERVAL).await,
-                    _ => std::future::pending().await,
-                }
-            }
-        }
-    }
-
-    async fn tidy_letters(&self) {
-        loop {
-            if let Err(fault) = self.clear_letters().await {
-                tracing::debug!("{fault}");
-            }
-            tokio::time::sleep(INTERVAL).await;
-        }
-    }
-
-    async fn clear_letters(&self) -> Result<(), Fault> {
-        match self.status.with(|status| status.durable.clone().filter(|_| status.uses_letters)) {
-            Some(durable) => {
-                dead_letters::store::tidy(
-                    &self.dialer.connect().await?,
-                    &self.connector.postgres.slot,
-                    durable.as_ref().last_covered_position(),
-                )
-                .await
-            }
-            None => Ok(()),
-        }
-    }
-
-    async fn clear_backfill(&self) -> Result<(), Fault> {
-        match self.status.with(|status| status.backfill_done) {
-            0 => Ok(()),
-            done => {
-                work_table::clear(&self.dialer.connect().await?, &self.connector.postgres.slot, done).await
-            }
-        }
-    }
-
-    /// A run that is about to report "caught up" may have been too short for any look.
-    pub async fn conclude(&self, goal: task::Goal) -> Result<(), Fault> {
-        self.status.with(|status| status.is_caught_up = true);
-        self.look(&self.dialer.connect().await?).await?;
-        for outcome in
-            [self.clear_backfill().await, self.clear_letters().await, task::clean(self, goal).await]
+    /// Fails if the connector's patterns match other tables than they did when the run started.
+    async fn check_patterns(&self, session: &Session) -> Result<(), Fault> {
+        let source_names = |connector: &Connector| -> Vec<String> {
+            connector.sources().map(|source| source.target().to_string()).collect()
+        };
+        let current = patterns::resolve_in(&self.connector, session).await?;
+        if source_names(&current) != source_names(&self.connector)
+            || current.skipped_tables != self.connector.skipped_tables
         {
-            outcome.unwrap_or_else(|fault| tracing::warn!("{}", fault.for_file(&self.connector.file)));
+            return Err(Fault::new(
+                Code::Fenced,
+                "other tables match the connector's patterns now",
+                "The connector restarts with those tables.",
+            ));
         }
         Ok(())
     }

@@ -1,13 +1,14 @@
-//! Checkpoints in the table `outfall.checkpoints`: values under keys, as in a checkpoint topic.
+//! Stores checkpoints in the table `outfall.checkpoints`, which holds values under keys as a checkpoint topic does.
 
 use outfall_core::fault::Fault;
 
 use crate::postgres::schema::CHECKPOINTS;
 use crate::postgres::{Session, literal};
 
+/// The most entries that one read returns.
 const MAX_KEYS: usize = 4096;
 
-/// The values whose keys start with `prefix`.
+/// Returns the connector's entries whose keys start with `prefix`. There are none if the table does not exist.
 pub async fn load(session: &Session, slot: &str, prefix: &str) -> Result<Vec<(String, Vec<u8>)>, Fault> {
     if !CHECKPOINTS.inspect(session).await? {
         return Ok(Vec::new());
@@ -32,5 +33,7 @@ pub async fn save(session: &Session, slot: &str, entries: &[(String, Option<Vec<
             literal(&String::from_utf8_lossy(value))
         ),
     };
-    session.query("save the checkpoint", &entries.iter().map(statement).collect::<String>()).await.map(drop)
+    let sql: String = entries.iter().map(statement).collect();
+    session.query("save the checkpoint", &sql).await?;
+    Ok(())
 }

@@ -1,4 +1,8 @@
-//! The tables that the stream has described, each with its section's settings resolved against its columns.
+//! Keeps an encoder for each table that the stream has described.
+//!
+//! Postgres sends a `Relation` message before a table's first row, and again after the table has changed. The
+//! message lists the columns that the table had at that point in the WAL, which may differ from those that it has
+//! now. So each such message gets a new encoder.
 
 use std::sync::Arc;
 
@@ -7,7 +11,7 @@ use outfall_core::capture::{BadRow, ChangeEncoder, OutboxEncoder, TableConfig};
 use outfall_core::checkpoint::{Checkpoint, Observation, Signing, TrackedTable};
 use outfall_core::event::{ColumnHistory, Lsn, TableName, TableShape};
 use outfall_core::fault::{Code, Fault};
-use outfall_core::pgoutput::{Relation, RelationColumn};
+use outfall_core::pgoutput::Relation;
 
 use crate::backfill::snapshot::window::ColumnLayout;
 use crate::config::{Connector, Source};
@@ -18,139 +22,160 @@ use crate::wal_messages::content;
 
 pub struct Relations {
     connector: Arc<Connector>,
-    /// One for each of the connector's feeds.
-    tables: Vec<TrackedTable>,
-    /// By OID: each outbox's columns as of `surveyed_at`, and whether it is partitioned.
-    outboxes: HashMap<u32, (ColumnHistory, bool)>,
-    surveyed_at: Lsn,
-    /// The commit of the transaction that has last described a table.
-    described_at: Lsn,
-    /// For the next batch with a row.
-    pub notes: Vec<Observation>,
     database: String,
-    /// Where the checkpoint stood when the run began.
+    /// The LSN of the checkpoint that the run started from.
     start_lsn: Lsn,
-    /// The built-in type below each type that is not built in itself.
-    pub domains: HashMap<u32, String>,
-    /// A table whose types matter has changed. [`Relations::describe`] must come before any later message.
+    /// One entry for each of the connector's sources, in their order.
+    sources: Vec<TrackedTable>,
+    /// What the catalog said about each outbox when the run started, by OID.
+    outboxes: HashMap<u32, CatalogOutbox>,
+    /// The end of the WAL when that catalog was read.
+    catalog_lsn: Lsn,
+    /// The commit LSN of the transaction that held the latest `Relation` message.
+    relation_lsn: Lsn,
+    /// Facts for the checkpoint. The decoder moves them to the next batch that has a row.
+    pub observations: Vec<Observation>,
+    /// For the OID of each type that is not built in, such as a domain, the name of the built-in type below it.
+    pub base_types: HashMap<u32, String>,
+    /// A table whose encoder needs details from the catalog. See [`Relations::table_to_describe`].
     undescribed: Option<Relation>,
-    /// By OID.
-    bound: HashMap<u32, KnownTable>,
-    /// One for each `[[messages]]` section.
+    /// The latest version of each table, by OID.
+    tables: HashMap<u32, KnownTable>,
+    /// The imaginary outbox of each `[[messages]]` section.
     prefixes: Vec<KnownTable>,
 }
 
+struct CatalogOutbox {
+    column_history: ColumnHistory,
+    is_partitioned: bool,
+}
+
+/// One version of a table, or the imaginary outbox of a WAL message prefix.
 pub struct KnownTable {
+    /// The index of the table's source in the connector.
     pub source: usize,
+    /// Rows that were committed below this LSN are not events.
     pub from: Lsn,
-    pub table: TableName,
-    pub maker: Encoder,
+    pub name: TableName,
+    pub encoder: Encoder,
     pub is_partitioned: bool,
-    /// An optional setting whose column this version lacks, and the commit from which on rows must have it.
-    pub vanished: Option<(Lsn, &'static str)>,
+    pub missing_column: Option<MissingColumn>,
+    /// How the signatures of WAL messages are checked. `None` if none are needed.
     pub signing: Option<Signing>,
 }
 
 impl KnownTable {
-    fn new(source: usize, from: Lsn, table: TableName, maker: Encoder) -> KnownTable {
-        KnownTable { source, from, table, maker, is_partitioned: false, vanished: None, signing: None }
+    fn new(source: usize, from: Lsn, name: TableName, encoder: Encoder) -> KnownTable {
+        KnownTable { source, from, name, encoder, is_partitioned: false, missing_column: None, signing: None }
     }
 }
 
-/// A version of a table that does not fit the settings is no fault until it has a row to publish.
+/// An optional column that the outbox is known to have had, and that this version of it lacks.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct MissingColumn {
+    /// Rows must have the column from this commit on. Earlier rows may be older than the column.
+    pub required_from: Lsn,
+    /// The setting that names the column, such as `metadata`.
+    pub setting: &'static str,
+}
+
+/// How a table's rows become events. If a version of the table does not match the connector's settings, the error
+/// is kept in place of the encoder. It becomes a fault only if that version has a row to publish.
 pub enum Encoder {
     Outbox(Box<Result<OutboxEncoder, BadRow>>),
-    Table(Box<Result<ChangeEncoder, Fault>>, Arc<ColumnLayout>),
-    /// An outbox's pattern matches it, and no run has taken it up.
+    Table(Box<TableEncoder>),
+    /// The table matches an outbox pattern, but is not yet a source. Its first insert ends the run, so that the
+    /// next start can add it.
     Untracked,
 }
 
+/// The encoder of an ordinary table, and the layout that a snapshot needs in order to read the table's changes.
+pub struct TableEncoder {
+    pub encoder: Result<ChangeEncoder, Fault>,
+    pub layout: Arc<ColumnLayout>,
+}
+
 impl Relations {
-    pub fn new(connector: Arc<Connector>, survey: &Catalog, checkpoint: &Checkpoint) -> Relations {
-        let known = |table: &TrackedTable| {
-            table.find_in(&checkpoint.tables).map_or(table, |at| &checkpoint.tables[at]).clone()
-        };
-        let tables = Vec::from_iter(survey.tracked().iter().map(known));
-        let prefix = |(source, (feed, table)): (usize, (Source<'_>, &TrackedTable))| {
-            let Source::Messages(section) = feed else { return None };
-            let maker =
-                Encoder::Outbox(outbox_encoder(&connector, source, &content::shape(section), None).into());
-            Some(KnownTable {
-                signing: table.signing.clone(),
-                ..KnownTable::new(source, table.from, table.name.clone(), maker)
-            })
-        };
+    pub fn new(connector: Arc<Connector>, catalog: &Catalog, checkpoint: &Checkpoint) -> Relations {
+        let mut sources = catalog.tracked();
+        for tracked in &mut sources {
+            if let Some(index) = tracked.find_in(&checkpoint.tables) {
+                *tracked = checkpoint.tables[index].clone();
+            }
+        }
+        let mut prefixes = Vec::new();
+        for (index, (source, tracked)) in connector.sources().zip(&sources).enumerate() {
+            let Source::Messages(section) = source else { continue };
+            let encoder = outbox_encoder(&connector, index, &content::shape(section), None);
+            let table =
+                KnownTable::new(index, tracked.from, tracked.name.clone(), Encoder::Outbox(encoder.into()));
+            prefixes.push(KnownTable { signing: tracked.signing.clone(), ..table });
+        }
+        let mut outboxes = HashMap::default();
+        for table in &catalog.tables {
+            let column_history = table.column_history.clone();
+            outboxes
+                .insert(table.oid, CatalogOutbox { column_history, is_partitioned: table.is_partitioned });
+        }
         Relations {
-            prefixes: connector.sources().zip(&tables).enumerate().filter_map(prefix).collect(),
-            outboxes: survey
-                .tables
-                .iter()
-                .map(|it| (it.oid, (it.column_history.clone(), it.is_partitioned)))
-                .collect(),
-            surveyed_at: survey.taken_at,
-            described_at: Lsn::ZERO,
-            notes: Vec::new(),
+            connector,
             database: checkpoint.source.database.clone(),
             start_lsn: checkpoint.lsn,
-            domains: HashMap::default(),
+            sources,
+            outboxes,
+            catalog_lsn: catalog.taken_at,
+            relation_lsn: Lsn::ZERO,
+            observations: Vec::new(),
+            base_types: HashMap::default(),
             undescribed: None,
-            bound: HashMap::default(),
-            connector,
-            tables,
+            tables: HashMap::default(),
+            prefixes,
         }
     }
 
-    /// The number of the table's source.
+    /// Returns the index of the table's source in the connector.
     pub fn find(&self, oid: u32, name: &TableName) -> Option<usize> {
-        TrackedTable::find(&self.tables, oid, name)
+        TrackedTable::find(&self.sources, oid, name)
     }
 
+    /// Returns `None` for a table whose rows the connector skips.
     pub fn of_table(&self, oid: u32) -> Option<&KnownTable> {
-        self.bound.get(&oid)
+        self.tables.get(&oid)
     }
 
     pub fn of_prefix(&self, prefix: &[u8]) -> Option<&KnownTable> {
-        self.prefixes.iter().find(|bound| bound.table.name.as_bytes() == prefix)
+        self.prefixes.iter().find(|table| table.name.name.as_bytes() == prefix)
     }
 
-    /// For rows that were stored with the shape that their table had.
+    /// Builds the encoder for rows that were stored together with their table's shape, as dead letters are.
     pub fn bind_shape(&self, shape: &TableShape) -> Result<OutboxEncoder, BadRow> {
-        let source = self.find(shape.oid, &shape.table);
-        outbox_encoder(&self.connector, source.unwrap_or(usize::MAX), shape, self.lineage(shape.oid))
+        // No source has the index `usize::MAX`, so an unknown table gets the error for a removed outbox.
+        let source = self.find(shape.oid, &shape.table).unwrap_or(usize::MAX);
+        outbox_encoder(&self.connector, source, shape, self.column_history(shape.oid))
     }
 
-    pub fn lineage(&self, oid: u32) -> Option<&ColumnHistory> {
-        self.outboxes.get(&oid).map(|(lineage, _)| lineage)
+    /// Returns `None` if the table is not an outbox.
+    pub fn column_history(&self, oid: u32) -> Option<&ColumnHistory> {
+        self.outboxes.get(&oid).map(|outbox| &outbox.column_history)
     }
 
-    /// An ordinary table has nothing stored but its position, so one that a pattern matches is taken as it comes.
-    fn source_of(&self, relation: &Relation) -> Option<usize> {
-        self.find(relation.oid, &relation.name).or_else(|| {
-            let is_outbox =
-                self.connector.outbox_patterns.iter().any(|outbox| outbox.target.selects(&relation.name));
-            let at = self.connector.table_patterns.iter().position(|it| it.target.selects(&relation.name));
-            at.filter(|_| !is_outbox).map(|at| self.connector.sources().count() + at)
-        })
-    }
-
-    pub fn meet(&mut self, relation: Relation, commit_lsn: Lsn) {
-        self.described_at = commit_lsn;
-        match self.source_of(&relation).map(|source| self.connector.source(source).outbox()) {
-            Some(Some(outbox)) if !outbox.layout.is_typed() => self.bind(relation, &[]),
-            Some(_) => self.undescribed = Some(relation),
-            None if self
-                .connector
-                .outbox_patterns
-                .iter()
-                .any(|outbox| outbox.target.selects(&relation.name)) =>
-            {
-                let bound = KnownTable::new(0, Lsn::ZERO, relation.name, Encoder::Untracked);
-                self.bound.insert(relation.oid, bound);
+    /// Handles a `Relation` message from the transaction that commits at `commit_lsn`.
+    pub fn update(&mut self, relation: Relation, commit_lsn: Lsn) {
+        self.relation_lsn = commit_lsn;
+        if let Some(source) = self.source_of(&relation) {
+            let outbox = self.connector.source(source).outbox();
+            let needs_catalog = outbox.is_none_or(|outbox| outbox.layout.is_typed());
+            if needs_catalog {
+                self.undescribed = Some(relation);
+            } else {
+                self.add_version(relation, &[]);
             }
-            None => {
-                self.bound.remove(&relation.oid);
-                self.notes.push(Observation::SkippedTable { table_oid: relation.oid });
-            }
+        } else if self.matches_outbox_pattern(&relation.name) {
+            let table = KnownTable::new(0, Lsn::ZERO, relation.name, Encoder::Untracked);
+            self.tables.insert(relation.oid, table);
+        } else {
+            self.tables.remove(&relation.oid);
+            self.observations.push(Observation::SkippedTable { table_oid: relation.oid });
         }
     }
 
@@ -160,90 +185,115 @@ impl Relations {
         self.undescribed.as_ref().map(|relation| relation.oid)
     }
 
-    pub fn describe(&mut self, catalog: &[Attribute]) {
+    /// Supplies the catalog's columns for [`Relations::table_to_describe`].
+    pub fn describe(&mut self, attributes: &[Attribute]) {
         if let Some(relation) = self.undescribed.take() {
-            self.bind(relation, catalog);
+            self.add_version(relation, attributes);
         }
     }
 
-    fn bind(&mut self, relation: Relation, catalog: &[Attribute]) {
-        let Some(source) = self.source_of(&relation) else { return };
-        let column = |declared: &RelationColumn| {
-            let mut column = columns::describe(
-                declared,
-                self.domains.get(&declared.type_oid).map(|name| &**name),
-                catalog,
-            );
-            column.details.is_required |= declared.is_in_identity && !relation.has_full_identity;
-            column
-        };
-        let columns = Vec::from_iter(relation.columns.iter().map(column));
-        let shape = TableShape { oid: relation.oid, table: relation.name.clone(), columns };
-        let maker = match self.connector.source(source) {
-            Source::Table(captured) => self.table_maker(source, captured, &relation, &shape, catalog),
-            _ => {
-                let lineage = self.lineage(shape.oid).filter(|_| self.described_at < self.surveyed_at);
-                Encoder::Outbox(outbox_encoder(&self.connector, source, &shape, lineage).into())
-            }
-        };
-        let from = self.tables.get(source).map_or(self.start_lsn, |table| table.from);
-        let is_partitioned = self.outboxes.get(&shape.oid).is_some_and(|(_, is_partitioned)| *is_partitioned);
-        let vanished = self.follow_optional_columns(source, &maker);
-        self.bound.insert(
-            shape.oid,
-            KnownTable { is_partitioned, vanished, ..KnownTable::new(source, from, shape.table, maker) },
-        );
+    /// Returns the index of the table's source, or of the `[[table]]` pattern that matches it.
+    fn source_of(&self, relation: &Relation) -> Option<usize> {
+        if let Some(source) = self.find(relation.oid, &relation.name) {
+            return Some(source);
+        }
+        if self.matches_outbox_pattern(&relation.name) {
+            return None;
+        }
+        // A new ordinary table needs no stored state, so its changes are published without waiting for a start.
+        // The patterns are numbered after the sources.
+        let patterns = &self.connector.table_patterns;
+        let pattern = patterns.iter().position(|pattern| pattern.target.selects(&relation.name))?;
+        Some(self.connector.sources().count() + pattern)
     }
 
-    /// Notes the optional columns that an outbox has gained, and returns one that it may have lost.
-    fn follow_optional_columns(&mut self, source: usize, maker: &Encoder) -> Option<(Lsn, &'static str)> {
-        let Encoder::Outbox(binding) = maker else { return None };
-        let columns = (**binding).as_ref().ok()?.optional_columns(self.connector.outboxes.get(source)?);
-        let table = self.tables.get_mut(source)?;
-        let mut vanished = Vec::new();
-        for (setting, exists) in columns {
-            match (table.columns.get(setting), exists) {
-                (Some(since), false) => vanished.push((*since, setting)),
+    fn matches_outbox_pattern(&self, name: &TableName) -> bool {
+        self.connector.outbox_patterns.iter().any(|outbox| outbox.target.selects(name))
+    }
+
+    /// Builds the encoder for this version of a table, and replaces the previous version.
+    fn add_version(&mut self, relation: Relation, attributes: &[Attribute]) {
+        let Some(source) = self.source_of(&relation) else { return };
+        let shape = self.shape_of(&relation, attributes);
+        let encoder = match self.connector.source(source) {
+            Source::Table(table_config) => {
+                Encoder::Table(self.table_encoder(source, table_config, &relation, &shape, attributes).into())
+            }
+            _ => {
+                // The column history only describes the versions from before the catalog was read.
+                let history = self.column_history(shape.oid).filter(|_| self.relation_lsn < self.catalog_lsn);
+                Encoder::Outbox(outbox_encoder(&self.connector, source, &shape, history).into())
+            }
+        };
+        let from = self.sources.get(source).map_or(self.start_lsn, |tracked| tracked.from);
+        let is_partitioned = self.outboxes.get(&shape.oid).is_some_and(|outbox| outbox.is_partitioned);
+        let missing_column = self.track_optional_columns(source, &encoder);
+        let table = KnownTable::new(source, from, shape.table, encoder);
+        self.tables.insert(shape.oid, KnownTable { is_partitioned, missing_column, ..table });
+    }
+
+    fn shape_of(&self, relation: &Relation, attributes: &[Attribute]) -> TableShape {
+        let mut columns = Vec::with_capacity(relation.columns.len());
+        for streamed in &relation.columns {
+            let base_type = self.base_types.get(&streamed.type_oid).map(String::as_str);
+            let mut column = columns::describe(streamed, base_type, attributes);
+            // The columns of a replica identity are NOT NULL, unless the identity is the whole row.
+            column.details.is_required |= streamed.is_in_identity && !relation.has_full_identity;
+            columns.push(column);
+        }
+        TableShape { oid: relation.oid, table: relation.name.clone(), columns }
+    }
+
+    /// Records the optional columns that an outbox has for the first time. If this version lacks columns that
+    /// were recorded earlier, it returns the one that is required first.
+    fn track_optional_columns(&mut self, source: usize, encoder: &Encoder) -> Option<MissingColumn> {
+        let Encoder::Outbox(encoder) = encoder else { return None };
+        let Ok(encoder) = &**encoder else { return None };
+        let optional_columns = encoder.optional_columns(self.connector.outboxes.get(source)?);
+        let tracked = self.sources.get_mut(source)?;
+        let mut missing = Vec::new();
+        for (setting, exists) in optional_columns {
+            match (tracked.columns.get(setting), exists) {
+                (Some(since), false) => missing.push(MissingColumn { required_from: *since, setting }),
                 (None, true) => {
                     // The same transaction may have written rows before it added the column.
-                    let since = Lsn(self.described_at.0 + 1);
-                    table.columns.insert(setting.into(), since);
-                    self.notes.push(Observation::Column { table_oid: table.oid, setting, since });
+                    let since = Lsn(self.relation_lsn.0 + 1);
+                    tracked.columns.insert(setting.into(), since);
+                    self.observations.push(Observation::Column { table_oid: tracked.oid, setting, since });
                 }
                 _ => {}
             }
         }
-        vanished.into_iter().min()
+        missing.into_iter().min()
     }
 
-    fn table_maker(
+    fn table_encoder(
         &self,
         source: usize,
-        captured: &TableConfig,
+        table_config: &TableConfig,
         relation: &Relation,
         shape: &TableShape,
-        catalog: &[Attribute],
-    ) -> Encoder {
-        let (row_key, declared_key) =
-            (columns::streamed_row_key(relation, catalog), columns::declared_key(catalog));
-        let recorder = match &row_key {
-            None if captured.key_of(&shape.table).is_none() => Err(Fault::new(
-                Code::Table,
-                format!("{} did not yet have the columns of its present key", shape.table),
-                "Set `key` in its [[table]] section to the key that it had.",
-            )),
-            key => {
-                let key = columns::default_record_key(&declared_key, key.as_deref().unwrap_or_default());
-                // A table that has been dropped since has no catalog to go by.
-                let now = catalog.iter().map(|it| &*it.column.name);
-                let known = if catalog.is_empty() {
-                    Ok(())
-                } else {
-                    validate_tables::known_columns(captured, &shape.table, now)
-                };
-                known.and_then(|()| change_encoder(&self.connector, source, shape, key, &self.database))
+        attributes: &[Attribute],
+    ) -> TableEncoder {
+        let row_key = columns::streamed_row_key(relation, attributes);
+        let build_encoder = || {
+            if row_key.is_none() && table_config.key_of(&shape.table).is_none() {
+                return Err(Fault::new(
+                    Code::Table,
+                    format!("{} did not yet have the columns of its present key", shape.table),
+                    "Set `key` in its [[table]] section to the key that it had.",
+                ));
             }
+            // A table that has since been dropped has no attributes to check the settings against.
+            if !attributes.is_empty() {
+                let current_columns = attributes.iter().map(|attribute| &*attribute.column.name);
+                validate_tables::known_columns(table_config, &shape.table, current_columns)?;
+            }
+            let declared_key = columns::declared_key(attributes);
+            let key = columns::default_record_key(&declared_key, row_key.as_deref().unwrap_or_default());
+            change_encoder(&self.connector, source, shape, key, &self.database)
         };
-        Encoder::Table(recorder.into(), column_layout(&shape.columns, &row_key.unwrap_or_default()))
+        let encoder = build_encoder();
+        TableEncoder { encoder, layout: column_layout(&shape.columns, &row_key.unwrap_or_default()) }
     }
 }

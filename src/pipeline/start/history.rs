@@ -1,7 +1,8 @@
-//! Joins a new checkpoint to what the connector has published before.
+//! Makes a new checkpoint continue what the connector has published before.
 //!
-//! Positions must keep rising, keys must stay on their partitions, and dead letters must be kept. All
-//! three depend on the generation and the pins, so no checkpoint in an old slot starts from nothing.
+//! Positions must keep rising, keys must stay on their partitions, and dead letters must be kept. These depend on
+//! the checkpoint's generation and on its pinned partition counts. So a new checkpoint for an existing slot takes
+//! them from whatever is left: the old checkpoint, the topics' newest records, and the dead-letter tables.
 
 use std::collections::BTreeMap;
 
@@ -12,16 +13,28 @@ use outfall_core::fault::{Code, Fault};
 
 use crate::config::Connector;
 use crate::dead_letters;
-use crate::kafka::{self, Consumer, Isolation, Range};
+use crate::kafka::{self, Consumer, Isolation, Range, Record};
 use crate::pipeline::checkpoint_store;
 use crate::pipeline::topics::readable_topics;
 use crate::postgres::{Session, schema};
 
+/// How many offsets are read from the end of each partition, and how many of a topic's records are compared.
 const TAIL_OFFSETS: i64 = 64;
 
-/// Gives `checkpoint` the next generation, and the earlier pins. `stored` is the checkpoint that it replaces.
-/// The stream will bring the commits from `read_again_from` on once more. The caller must hold the slot or
+/// What the newest records of the connector's topics show about a checkpoint that is lost.
+#[derive(Default)]
+struct TopicEvidence {
+    /// The highest generation in any record's position.
+    generation: u16,
+    /// The partition count that was most likely pinned, by topic.
+    partition_counts: BTreeMap<String, i32>,
+}
+
+/// Gives `checkpoint` the next generation and the earlier pinned partition counts. The caller must hold the slot or
 /// the repair lock.
+///
+/// `stored` is the checkpoint that it replaces. The stream will deliver the commits from `read_again_from` on a
+/// second time, and none if that is `None`.
 pub async fn continue_from(
     connector: &Connector,
     session: &Session,
@@ -31,18 +44,21 @@ pub async fn continue_from(
 ) -> Result<(), Fault> {
     let mut generation = 0;
     if let Some(stored) = stored {
-        (generation, checkpoint.partitions) = (stored.generation, stored.partitions.clone());
+        generation = stored.generation;
+        checkpoint.partitions = stored.partitions.clone();
         checkpoint.topic_ids = stored.topic_ids.clone();
     } else {
-        let erased = checkpoint_store::peek_erased(connector, session).await?;
-        if let Some(erased) = erased.filter(|erased| erased.source.is_same_database(&checkpoint.source)) {
-            (generation, checkpoint.partitions) = (erased.generation, erased.partitions);
+        if let Some(erased) = checkpoint_store::peek_erased(connector, session).await?
+            && erased.source.is_same_database(&checkpoint.source)
+        {
+            generation = erased.generation;
+            checkpoint.partitions = erased.partitions;
         }
-        // A role that may not read the events goes without what they tell.
-        let (seen, pins) = read_tails(connector).await.unwrap_or_default();
-        if seen > generation {
-            generation = seen;
-            checkpoint.partitions.extend(pins);
+        // The connector may lack the permission to read its own topics, so a failure here is ignored.
+        let evidence = read_topic_tails(connector).await.unwrap_or_default();
+        if evidence.generation > generation {
+            generation = evidence.generation;
+            checkpoint.partitions.extend(evidence.partition_counts);
         }
     }
     let slot = &connector.postgres.slot;
@@ -50,30 +66,35 @@ pub async fn continue_from(
     if schema::DEAD_LETTERS.are_usable(session).await? {
         dead_letters::store::close_generation(session, slot, stored, read_again_from).await?;
         generation = generation.max(dead_letters::store::generation(session, slot).await?);
-        checkpoint.letter_writes =
-            Some(dead_letters::store::writes(session, slot).await?).filter(|writes| *writes > 0);
+        let writes = dead_letters::store::writes(session, slot).await?;
+        if writes > 0 {
+            checkpoint.letter_writes = Some(writes);
+        }
     }
-    checkpoint.generation = next(generation)?;
+    checkpoint.generation = next_generation(generation)?;
     Ok(())
 }
 
-/// For a new slot. Dead letters that an earlier connector of this name has left stay until somebody decides on them.
-pub async fn follow_dead_letters(
+/// Makes the checkpoint of a new slot continue after the dead letters that an earlier connector with the same slot
+/// name has left. They stay until an operator retries or discards them.
+pub async fn continue_dead_letters(
     connector: &Connector,
     session: &Session,
     checkpoint: &mut Checkpoint,
 ) -> Result<(), Fault> {
+    if !schema::DEAD_LETTERS.are_usable(session).await? {
+        return Ok(());
+    }
     let slot = &connector.postgres.slot;
-    if schema::DEAD_LETTERS.are_usable(session).await?
-        && let generation @ 1.. = dead_letters::store::generation(session, slot).await?
-    {
-        checkpoint.generation = next(generation)?;
+    let generation = dead_letters::store::generation(session, slot).await?;
+    if generation > 0 {
+        checkpoint.generation = next_generation(generation)?;
         checkpoint.letter_writes = Some(dead_letters::store::writes(session, slot).await?);
     }
     Ok(())
 }
 
-fn next(generation: u16) -> Result<u16, Fault> {
+fn next_generation(generation: u16) -> Result<u16, Fault> {
     generation.checked_add(1).ok_or_else(|| {
         Fault::new(
             Code::UnreadableCheckpoint,
@@ -83,38 +104,40 @@ fn next(generation: u16) -> Result<u16, Fault> {
     })
 }
 
-/// What the topics' newest records tell of a lost checkpoint: the generation, so that positions keep
-/// rising, and each topic's pinned partition count, so that keys stay where they are.
-async fn read_tails(connector: &Connector) -> Result<(u16, BTreeMap<String, i32>), Fault> {
-    let (consumer, mut generation, mut pins) =
-        (Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?, 0, BTreeMap::new());
-    for (topic, partitions) in readable_topics(connector, &consumer, &[]).await? {
+async fn read_topic_tails(connector: &Connector) -> Result<TopicEvidence, Fault> {
+    let consumer = Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?;
+    let mut evidence = TopicEvidence::default();
+    for (topic, partition_count) in readable_topics(connector, &consumer, &[]).await? {
         let tail = |range: Range| Range { start: range.start.max(range.end - TAIL_OFFSETS), ..range };
         let tails = consumer.ranges(&topic).await?.into_iter().map(tail).collect();
-        let (mut scan, mut newest) = (
-            Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?.scan(tails).await?,
-            BTreeMap::new(),
-        );
+        let mut scan = Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?.scan(tails).await?;
+        // The key and the partition of the newest records that have a key, by position.
+        let mut newest = BTreeMap::new();
         while let Some(record) = scan.next().await? {
-            let Some(position) = record
-                .header(header::POSITION)
-                .and_then(|text| str::from_utf8(text).ok()?.parse::<Position>().ok())
-            else {
-                continue;
-            };
-            generation = generation.max(position.generation);
-            newest.extend(record.key.map(|key| (position, (key, record.partition))));
+            let Some(position) = position_of(&record) else { continue };
+            evidence.generation = evidence.generation.max(position.generation);
+            if let Some(key) = record.key {
+                newest.insert(position, (key, record.partition));
+            }
             if newest.len() > TAIL_OFFSETS as usize {
                 newest.pop_first();
             }
         }
-        // The count that explains the longest run of the newest records, and of equals the largest.
-        let explained = |count: &i32| {
-            newest.values().rev().take_while(|(key, at)| kafka::partition(key, *count) == *at).count()
+        // Counting back from the newest record, how many are on the partition that `count` gives for their key.
+        let matching_records = |count: &i32| {
+            let newest_first = newest.values().rev();
+            newest_first.take_while(|(key, partition)| kafka::partition(key, *count) == *partition).count()
         };
-        pins.extend(
-            (1..=partitions).max_by_key(explained).filter(|_| !newest.is_empty()).map(|count| (topic, count)),
-        );
+        // If several counts match equally well, `max_by_key` returns the largest.
+        if !newest.is_empty()
+            && let Some(count) = (1..=partition_count).max_by_key(matching_records)
+        {
+            evidence.partition_counts.insert(topic, count);
+        }
     }
-    Ok((generation, pins))
+    Ok(evidence)
+}
+
+fn position_of(record: &Record) -> Option<Position> {
+    str::from_utf8(record.header(header::POSITION)?).ok()?.parse().ok()
 }

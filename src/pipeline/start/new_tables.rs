@@ -1,7 +1,8 @@
-//! Decides how to get the events of a table that has begun to match a pattern.
+//! Decides where to get the events of a table that has begun to match one of the connector's patterns.
 //!
-//! A table that was created after the connector has no old rows: each of its rows is an event. The stream has
-//! those that were written once the publication had the table, and the table has those that were not deleted.
+//! A table that was created after the connector has no old rows: every row is an event. The stream has the rows
+//! that were written after the table joined the publication. The table itself has the rows that were not deleted.
+//! If neither is known to have them all, the connector stops.
 
 use outfall_core::checkpoint::{Checkpoint, TrackedTable};
 use outfall_core::fault::Fault;
@@ -11,76 +12,85 @@ use crate::postgres::Session;
 use crate::postgres::catalog::table::Table;
 use crate::postgres::catalog::table_history;
 
+/// What is known about the rows that were written to a table before it became a source.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Arrival {
-    /// Its section says what becomes of the rows that it holds.
-    WithOldRows,
-    /// The stream has every row.
-    Streamed,
-    /// The table has every row.
-    Copied,
-    /// Its rows were published while it was a partition.
-    Detached,
-    /// Neither is known to have every row, so a person must choose.
-    Gap,
+pub enum ExistingRows {
+    /// They are ordinary old rows, and the table's section says whether to backfill them.
+    Old,
+    /// They are events, and the stream will deliver all of them.
+    InStream,
+    /// They are events, and the table still has all of them, so they are backfilled.
+    InTable,
+    /// They were published while the table was a partition of another.
+    PublishedAsPartition,
+    /// Neither the stream nor the table is known to have all of them, so an operator must decide.
+    MaybeLost,
 }
 
-/// `tracked` is as the catalog has it before Outfall adds the table to the publication.
-pub async fn decide(
+/// `tracked` and `is_published` must describe the table as it is before Outfall adds it to the publication.
+pub async fn locate_rows(
     session: &Session,
-    feed: Source<'_>,
-    (table, tracked): (&Table, &TrackedTable),
+    source: Source<'_>,
+    table: &Table,
+    tracked: &TrackedTable,
     is_published: bool,
     checkpoint: &Checkpoint,
-) -> Result<Arrival, Fault> {
-    if feed.target().selector.is_none() {
-        return Ok(Arrival::WithOldRows);
+) -> Result<ExistingRows, Fault> {
+    if source.target().selector.is_none() {
+        return Ok(ExistingRows::Old);
     }
+    // OIDs are assigned in rising order, so this table was created after the connector's publication.
     let is_new = table.oid > checkpoint.publication.oid;
-    if feed.outbox().is_none() {
-        return Ok(if is_new && !is_published { Arrival::Copied } else { Arrival::WithOldRows });
+    if source.outbox().is_none() {
+        return Ok(if is_new && !is_published { ExistingRows::InTable } else { ExistingRows::Old });
     }
     if let Some(detached) = table_history::detached(session, table).await? {
         let has_own_rows = !is_published && table_history::has_rows_since(session, table, detached).await?;
-        return Ok(if has_own_rows { Arrival::Gap } else { Arrival::Detached });
+        return Ok(if has_own_rows { ExistingRows::MaybeLost } else { ExistingRows::PublishedAsPartition });
     }
-    let is_unread = checkpoint.passed_over.as_ref().is_some_and(|passed| passed.was_never_skipped(table.oid));
+    let was_never_skipped =
+        checkpoint.passed_over.as_ref().is_some_and(|skipped| skipped.was_never_skipped(table.oid));
     match (is_new, is_published) {
-        (true, false) => Ok(Arrival::Copied),
-        (true, true) if is_unread => decide_published(session, table, tracked.membership).await,
-        _ => Ok(Arrival::WithOldRows),
+        (true, false) => Ok(ExistingRows::InTable),
+        (true, true) if was_never_skipped => locate_published_rows(session, table, tracked.membership).await,
+        _ => Ok(ExistingRows::Old),
     }
 }
 
-/// For a new outbox that a migration or its schema has put into the publication.
-async fn decide_published(session: &Session, table: &Table, membership: u32) -> Result<Arrival, Fault> {
+/// Handles a new outbox that is already in the publication, because a migration added it or because the
+/// publication covers its schema. See [`TrackedTable::membership`].
+async fn locate_published_rows(
+    session: &Session,
+    table: &Table,
+    membership: u32,
+) -> Result<ExistingRows, Fault> {
+    // The publication's entry is older than the table, so it has covered the table from the beginning.
     if table.oid > membership {
-        return Ok(Arrival::Streamed);
+        return Ok(ExistingRows::InStream);
     }
-    let (published, wear) = (
-        table_history::published(session, membership).await?,
-        table_history::activity(session, table).await?,
-    );
-    let was_published_at_once = published == table_history::created(session, table).await?;
+    let published = table_history::published(session, membership).await?;
+    let activity = table_history::activity(session, table).await?;
+    let was_published_at_creation = published == table_history::created(session, table).await?;
     let has_earlier_rows =
-        wear.was_written && table_history::has_rows_until(session, table, published).await?;
-    Ok(match (has_earlier_rows, wear.has_deletions) {
-        (false, _) if was_published_at_once => Arrival::Streamed,
-        (false, false) => Arrival::Streamed,
-        (true, false) => Arrival::Copied,
-        (_, true) => Arrival::Gap,
+        activity.was_written && table_history::has_rows_until(session, table, published).await?;
+    Ok(match (has_earlier_rows, activity.has_deletions) {
+        (false, _) if was_published_at_creation => ExistingRows::InStream,
+        (false, false) => ExistingRows::InStream,
+        (true, false) => ExistingRows::InTable,
+        (_, true) => ExistingRows::MaybeLost,
     })
 }
 
-/// For an outbox that is [`Arrival::Copied`], once its rows can no longer change unseen.
+/// Whether rows were deleted from an outbox whose rows are [`ExistingRows::InTable`]. Call this after the backfill's
+/// snapshot is taken, because a row that is deleted later is in the snapshot or in the stream.
 pub async fn has_lost_rows(session: &Session, table: &Table) -> Result<bool, Fault> {
-    let wear = table_history::activity(session, table).await?;
-    if wear.was_written && !wear.has_deletions {
+    let activity = table_history::activity(session, table).await?;
+    if activity.was_written && !activity.has_deletions {
         tracing::warn!(
             "{} was written to before the publication had it. Its rows are published, and Postgres shows no deletion, \
              but a row that was deleted in the last ten seconds would be lost.",
             table.name
         );
     }
-    Ok(wear.has_deletions)
+    Ok(activity.has_deletions)
 }

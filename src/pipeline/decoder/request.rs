@@ -1,0 +1,22 @@
+//! The work that the decoder leaves to the reader, because it needs I/O.
+
+use outfall_core::event::Position;
+
+pub enum Request {
+    /// Publish the dead letters and replays that are due.
+    Sweep(Signalled),
+    /// Publish the chunk of a table snapshot that was waiting for this signal.
+    PublishChunk(Signalled),
+    /// A WAL message was skipped for lack of a valid signature. Check that the keys have not changed.
+    ConfirmMessageKeys,
+    /// End the run, so that the next one opens the stream with the publication of the ordinary tables.
+    ReopenStream,
+}
+
+/// Where a signal stands in the stream.
+pub struct Signalled {
+    /// The position for the first of the events that the signal asks for.
+    pub first: Position,
+    /// The transaction that sent the signal.
+    pub xid: u32,
+}

@@ -1,0 +1,226 @@
+//! The five steps of the start protocol, for a slot that exists and appears to be free.
+
+use outfall_core::checkpoint::Checkpoint;
+use outfall_core::delivery::{self, StartPlan};
+use outfall_core::event::Lsn;
+use outfall_core::fault::{Code, Fault};
+
+use super::add_sources::add_sources;
+use super::first_start::adopt_slot;
+use crate::cleanup::task::Goal;
+use crate::config::Connector;
+use crate::dead_letters::store::DeadLetterWriter;
+use crate::kafka::{Delivery, Failure};
+use crate::pipeline::catalog::{Catalog, read_topic_ids};
+use crate::pipeline::checkpoint_store::{CheckpointStore, Durable};
+use crate::pipeline::context::RunContext;
+use crate::pipeline::crash::step;
+use crate::pipeline::decoder::Decoder;
+use crate::postgres::catalog::publication;
+use crate::postgres::catalog::slot::{self, SlotState};
+use crate::postgres::{Replication, Reporter, ServerIdentity, Session, SessionFactory, Stream, schema};
+
+/// Everything that a run needs in order to publish.
+pub struct Started {
+    pub stream: Stream,
+    pub reporter: Reporter,
+    pub store: CheckpointStore,
+    /// The checkpoint to continue from.
+    pub durable: Durable,
+    pub decoder: Decoder,
+    pub dead_letter_writer: DeadLetterWriter,
+    /// With `--until-caught-up`, the point that the run must reach.
+    pub goal: Option<Goal>,
+    pub sessions: SessionFactory,
+}
+
+/// The LSN from which the stream includes the publication of the ordinary tables.
+///
+/// The checkpoint decides this. But the slot is taken by opening the stream, and the checkpoint can be trusted only
+/// after that. So a start guesses from an unfenced read, and begins again if the guess was wrong.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum TablesFrom {
+    Unknown,
+    /// `None` means that the stream must not include that publication yet.
+    Known(Option<Lsn>),
+}
+
+impl TablesFrom {
+    fn lsn(self) -> Option<Lsn> {
+        match self {
+            TablesFrom::Unknown => None,
+            TablesFrom::Known(lsn) => lsn,
+        }
+    }
+}
+
+/// Takes the slot, fences the previous producer, and loads and checks the checkpoint. `seen_slot` is the slot as it
+/// was before this call.
+///
+/// `None` means that something has changed, and that the start must begin again. The slot is then released.
+pub async fn take_slot(
+    context: &RunContext,
+    session: &Session,
+    mut catalog: Catalog,
+    mut store: CheckpointStore,
+    seen_slot: &SlotState,
+    tables_from: &mut TablesFrom,
+    goal: Option<Goal>,
+) -> Result<Option<Started>, Failure> {
+    let connector = &*context.connector;
+    let settings = &connector.postgres;
+    let (replication, identity) = Replication::connect(session).await?;
+    let claim = SlotClaim { connector, session, identity: &identity, seen_slot, walsender: replication.pid };
+
+    // Step 1: take the slot.
+    let Some(replication) = claim.prepare_slot(&catalog, replication).await? else { return Ok(None) };
+    let guessed_from = tables_from.lsn();
+    let Some((stream, reporter)) = replication.start(settings, Lsn::ZERO, guessed_from).await? else {
+        return Ok(None);
+    };
+    let Some(slot) = claim.held_slot().await? else {
+        return Err(claim.explain_lost_slot(&catalog, stream).await.into());
+    };
+    step("after-taking-slot");
+    if slot::is_under_repair(session, settings).await? {
+        return Ok(None);
+    }
+
+    // Steps 2 to 4: check whose checkpoint it is, fence, and load.
+    catalog.check_before_fencing(session, connector, &identity, Some(&slot)).await?;
+    let slot_lsn = slot.slot.confirmed_lsn;
+    let stored = store.take_over(session, Some(slot_lsn)).await?;
+
+    // Step 5: compare.
+    let stored_checkpoint = stored.as_ref().map(|stored| stored.as_ref().clone());
+    let mut facts = catalog.facts(session, connector, &identity, Some(&slot), stored_checkpoint).await?;
+    read_topic_ids(&mut facts, &store.producer.topic_ids()).await?;
+    // If this process was frozen meanwhile, it may have lost the slot, and then the facts are out of date.
+    if claim.held_slot().await?.is_none() {
+        return Err(claim.explain_lost_slot(&catalog, stream).await.into());
+    }
+    if slot::is_under_repair(session, settings).await? {
+        return Ok(None);
+    }
+    let checkpoint = match delivery::resume(&facts)? {
+        StartPlan::Backfill(checkpoint) | StartPlan::Stream(checkpoint) => checkpoint,
+        StartPlan::Extend { checkpoint, added } => {
+            add_sources(context, session, catalog, store, checkpoint, &added).await?;
+            return Ok(None);
+        }
+        StartPlan::Adopt => {
+            adopt_slot(context, session, catalog, store, facts.source, slot_lsn).await?;
+            return Ok(None);
+        }
+        StartPlan::Fresh { .. } => return Err(unexpected_new_slot().into()),
+    };
+    *tables_from = TablesFrom::Known(catalog.open_from(&checkpoint));
+    if tables_from.lsn() != guessed_from {
+        return Ok(None);
+    }
+
+    let durable = finish_start(connector, session, &mut catalog, &mut store, stored, checkpoint).await?;
+    let stream_start = slot_lsn.max(guessed_from.unwrap_or_default());
+    let mut decoder = Decoder::new(context.connector.clone(), &catalog, durable.as_ref(), stream_start);
+    if guessed_from.is_none() {
+        decoder.until = catalog.tables_from(durable.as_ref());
+    }
+    let dead_letter_writer = DeadLetterWriter::new(&settings.slot, claim.walsender);
+    let sessions = session.factory();
+    Ok(Some(Started { stream, reporter, store, durable, decoder, dead_letter_writer, goal, sessions }))
+}
+
+/// One replication connection's attempt to hold the slot.
+struct SlotClaim<'a> {
+    connector: &'a Connector,
+    session: &'a Session,
+    identity: &'a ServerIdentity,
+    /// The slot as it was before the attempt.
+    seen_slot: &'a SlotState,
+    /// The pid of the Postgres process that serves the replication connection.
+    walsender: i32,
+}
+
+impl SlotClaim<'_> {
+    /// Returns `replication` if the slot can be taken as it is, and fails if the slot is invalidated. If the slot's
+    /// `failover` option must be changed, this uses up the connection to do so, and returns `None`.
+    async fn prepare_slot(
+        &self,
+        catalog: &Catalog,
+        replication: Replication,
+    ) -> Result<Option<Replication>, Fault> {
+        let settings = &self.connector.postgres;
+        let failover = settings.failover_slot.unwrap_or(true);
+        let must_set_failover = catalog.server.has_failover_slots() && self.seen_slot.failover != failover;
+        if self.seen_slot.slot.invalidated.is_none() && !must_set_failover {
+            return Ok(Some(replication));
+        }
+        // The forecast explains an invalidated slot. It also keeps Outfall from altering another program's slot.
+        let (_, plan) =
+            catalog.forecast(self.session, self.connector, self.identity, Some(self.seen_slot)).await?;
+        plan?;
+        replication.set_failover(&settings.slot, failover).await?;
+        Ok(None)
+    }
+
+    /// Reads the slot again. Returns `None` unless this attempt's walsender holds it.
+    async fn held_slot(&self) -> Result<Option<SlotState>, Fault> {
+        let slot = slot::read(self.session, &self.connector.postgres).await?;
+        Ok(slot.filter(|state| state.holder == Some(self.walsender)))
+    }
+
+    /// Finds out why the walsender has ended. A walsender that misses the publication fails at once, and in that
+    /// case a comparison with the checkpoint can give a more precise fault.
+    async fn explain_lost_slot(&self, catalog: &Catalog, stream: Stream) -> Fault {
+        let fault = stream.read_final_fault().await;
+        if fault.code != Code::PublicationLost {
+            return fault;
+        }
+        match catalog.forecast(self.session, self.connector, self.identity, Some(self.seen_slot)).await {
+            Ok((_, Err(more_precise))) => more_precise,
+            _ => fault,
+        }
+    }
+}
+
+/// Brings the publication and the dead-letter tables in line with the connector file, and saves `checkpoint` if it
+/// then differs from `stored`. Returns the checkpoint that the run continues from.
+async fn finish_start(
+    connector: &Connector,
+    session: &Session,
+    catalog: &mut Catalog,
+    store: &mut CheckpointStore,
+    stored: Option<Durable>,
+    mut checkpoint: Checkpoint,
+) -> Result<Durable, Failure> {
+    let settings = &connector.postgres;
+    if catalog.widen_publication(session, settings).await? {
+        checkpoint.publication_versions = catalog.publication_versions();
+        checkpoint.revision += 1;
+    }
+    if let Some(warning) = catalog.moved_rows_warning(session, settings).await? {
+        tracing::warn!("{warning}");
+    }
+    if connector.keeps_bad_rows() {
+        schema::DEAD_LETTERS.ensure(session).await?;
+        checkpoint.letter_writes.get_or_insert(0);
+    }
+    // The run is about to undo the dead-letter writes that lie beyond the checkpoint. Without fencing, an old run
+    // could still save a checkpoint that covers them. The higher revision keeps that checkpoint from counting.
+    if checkpoint.letter_writes.is_some() && connector.kafka.delivery == Delivery::AtLeastOnce {
+        checkpoint.revision += 1;
+    }
+    let durable = match stored {
+        Some(stored) if *stored.as_ref() == checkpoint => stored,
+        _ => store.save(checkpoint).await?,
+    };
+    step("after-final-checkpoint");
+    if let Some(state) = &catalog.publication {
+        publication::mark_used(session, settings, state, &connector.name).await;
+    }
+    Ok(durable)
+}
+
+fn unexpected_new_slot() -> Fault {
+    Fault::new(Code::Internal, "a start planned a new slot while it held one", "Please report this.")
+}
