@@ -75,21 +75,33 @@ fn a_worker_that_wakes_from_a_freeze_does_no_harm() {
     }
 }
 
+/// Has a frozen worker wake up, save a checkpoint that is older than its successor's, and crash.
+/// Returns `None` if the worker noticed that it had lost the slot before it could save.
+fn save_a_late_checkpoint(mode: &str) -> Option<Rig> {
+    let mut rig = Rig::with(&["wal_sender_timeout = 2s"]);
+    rig.file.kafka = mode.into();
+    rig.catch_up();
+    rig.insert(5);
+    let mut frozen =
+        rig.spawn_with(&[("OUTFALL_FREEZE_AT", "after-events"), ("OUTFALL_CRASH_AT", "after-commit")]);
+    frozen.wait_until_frozen();
+    rig.insert(5);
+    rig.catch_up();
+    frozen.signal(libc::SIGCONT);
+    wait_for("the woken worker to crash or to retry", || {
+        frozen.has_exited() || frozen.log().contains("retrying")
+    });
+    if frozen.log().contains("retrying") {
+        return None;
+    }
+    frozen.finish().was_killed();
+    Some(rig)
+}
+
 #[test]
 fn without_transactions_a_late_checkpoint_of_a_frozen_worker_causes_no_gap() {
     for mode in [AT_LEAST_ONCE, IN_POSTGRES] {
-        let mut rig = Rig::with(&["wal_sender_timeout = 2s"]);
-        rig.file.kafka = mode.into();
-        rig.catch_up();
-        rig.insert(5);
-        let frozen =
-            rig.spawn_with(&[("OUTFALL_FREEZE_AT", "after-events"), ("OUTFALL_CRASH_AT", "after-commit")]);
-        frozen.wait_until_frozen();
-        rig.insert(5);
-        rig.catch_up();
-        // The woken worker saves its checkpoint, which is older than the other worker's, and then crashes.
-        frozen.signal(libc::SIGCONT);
-        frozen.finish().was_killed();
+        let rig = (0..5).find_map(|_| save_a_late_checkpoint(mode)).expect("a late checkpoint in five tries");
         rig.catch_up().says(&["after publishing 0 events"]);
         assert_eq!(rig.findings(), Findings { repeated: 5, ..Findings::default() });
     }

@@ -86,7 +86,7 @@ fn advice(code: Kafka) -> (Code, &'static str) {
         }
         _ => (
             Code::KafkaUnavailable,
-            "If this continues, check that the brokers are up, that `kafka.brokers` and their advertised addresses can be reached, and that security.protocol is the port's.",
+            "If this continues, check that the brokers are up, that `kafka.brokers` and their advertised addresses can be reached, and that security.protocol is the protocol that their port expects.",
         ),
     }
 }

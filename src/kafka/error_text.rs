@@ -32,6 +32,12 @@ pub fn is_transient_login_failure(reason: &str) -> bool {
     PHRASES.iter().any(|phrase| reason.contains(phrase))
 }
 
+/// Whether a broker closed the connection just before the client wrote to it. librdkafka has one error code
+/// for this and for a refused connection, and adds the C library's text.
+pub fn is_write_to_closed_socket(reason: &str) -> bool {
+    reason.contains("Broken pipe") || reason.contains("Connection reset")
+}
+
 /// The topic that a transaction was not allowed to write to, if this log line reports one.
 /// The transaction's own error has the code, but not the topic.
 pub fn denied_topic<'a>(facility: &str, line: &'a str) -> Option<&'a str> {

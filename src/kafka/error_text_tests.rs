@@ -105,3 +105,11 @@ fn a_missing_certificate_file_is_a_tls_fault() {
     let fault = producer("", &properties).err().unwrap();
     assert_eq!(fault.code, Code::Tls, "{fault}");
 }
+
+#[test]
+fn a_write_to_a_closed_socket_differs_from_a_refused_connection() {
+    for (errno, expected) in [(libc::EPIPE, true), (libc::ECONNRESET, true), (libc::ECONNREFUSED, false)] {
+        let reason = format!("Send failed: {}", std::io::Error::from_raw_os_error(errno));
+        assert_eq!(super::error_text::is_write_to_closed_socket(&reason), expected, "{reason}");
+    }
+}

@@ -21,6 +21,7 @@ use crate::config::Connector;
 use crate::kafka::TopicIds;
 use crate::postgres::catalog::slot;
 use crate::postgres::{Session, SessionFactory};
+use crate::wal_messages::guard::new_key_fault;
 use crate::wal_messages::signature::Keys;
 
 /// The usual time between two checks.
@@ -126,8 +127,7 @@ impl Watch {
             ));
         }
         if catalog.message_keys != self.message_keys {
-            let cause = "outfall.message_key has a new key";
-            return Err(Fault::new(Code::Fenced, cause, "The connector starts again with it."));
+            return Err(new_key_fault());
         }
         Ok(())
     }

@@ -16,7 +16,7 @@ use crate::support::credentials::tls;
 const MAX_MESSAGE_BYTES: usize = 500;
 
 const UNAVAILABLE_FIX: &str =
-    "If this lasts, check that Postgres is up, and that `postgres.url` leads to the primary.";
+    "If this continues, check that Postgres is up, and that `postgres.url` leads to the primary.";
 const LOGIN_FIX: &str =
     "Check the user and password in `postgres.url`, and that pg_hba.conf lets them in with this sslmode.";
 
@@ -170,7 +170,7 @@ fn code_and_fix(sqlstate: &str) -> (Code, &'static str) {
             (Code::PostgresUnavailable, "End the transaction that holds the lock. pg_stat_activity shows it.")
         }
         sqlstate::TOO_MANY_CONNECTIONS => {
-            (Code::PostgresUnavailable, "If this lasts, raise max_connections or max_wal_senders.")
+            (Code::PostgresUnavailable, "If this continues, raise max_connections or max_wal_senders.")
         }
         _ if class == sqlstate::INVALID_AUTHORIZATION_CLASS => (Code::PostgresDenied, LOGIN_FIX),
         _ if sqlstate::PERMANENT_CLASSES.contains(&class) => {

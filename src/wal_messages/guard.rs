@@ -73,11 +73,7 @@ impl MessageGuard {
         if self.keys == Some(current) {
             return Ok(());
         }
-        Err(Fault::new(
-            Code::Fenced,
-            "outfall.message_key has a new key",
-            "The connector starts again with it.",
-        ))
+        Err(new_key_fault())
     }
 
     /// Adds the skipped messages to the connector's status, and logs a warning at most once in [`LOG_INTERVAL`].
@@ -96,4 +92,9 @@ impl MessageGuard {
             );
         }
     }
+}
+
+/// The fault that ends a run when the database's keys have changed. The next run reads the new keys.
+pub fn new_key_fault() -> Fault {
+    Fault::new(Code::Fenced, "outfall.message_key has a new key", "The connector starts again with it.")
 }

@@ -172,7 +172,7 @@ fn a_corrected_retry_releases_its_entity_in_order_and_no_other() {
         .exits(2)
         .says(&["one dead letter, and 3 match"]);
     rig.dead_letters("retry", &["--id", "2", "--set", "metadata={"]).exits(2).says(&["is not JSON"]);
-    rig.dead_letters("retry", &["--id", "99"]).exits(1).says(&["no dead letter that waits matches"]);
+    rig.dead_letters("retry", &["--id", "99"]).exits(1).says(&["no dead letter that is waiting matches"]);
 
     // Correcting event 2 also releases events 4 and 6 of entity `a`, but not event 5 of entity `c`.
     std::fs::write(rig.folder.join("payload"), "{\"fixed\": true}").unwrap();
@@ -246,7 +246,9 @@ fn a_discard_needs_confirmation_works_without_a_running_worker_and_is_audited() 
     rig.dead_letters("discard", &["--id", "1"]).exits(1).says(&["Discard 1 event", "Nothing was changed"]);
     rig.insert_each(&[("a", "NULL")]);
     rig.wait_for_free_slot();
-    rig.dead_letters("discard", &["--id", "1", "--yes"]).succeeds().says(&["once the connector gets to it"]);
+    rig.dead_letters("discard", &["--id", "1", "--yes"])
+        .succeeds()
+        .says(&["any held events when it reaches the request"]);
     rig.catch_up();
     assert_eq!(rig.published_ids(), ["2", "3"]);
     assert_eq!(rig.waiting_dead_letters(), Vec::<String>::new());

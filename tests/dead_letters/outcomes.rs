@@ -65,7 +65,7 @@ fn a_replay_is_not_reported_as_published_when_the_connector_skips_its_signal() {
     let bridge = rig.start();
     rig.file.url = operator_url;
     spawn_replay(&rig).finish().succeeds().says(&["Queued 3 rows"]);
-    bridge.wait_for_log("passing over a signal");
+    bridge.wait_for_log("skipping a signal");
     assert_eq!(rig.records().len(), 3);
 
     // The first run sends the skipped signal again, and the second is sure to read it.

@@ -87,6 +87,6 @@ fn each_format_separates_its_fields_whatever_they_contain() {
 #[test]
 fn a_value_that_looks_like_the_start_of_a_struct_keeps_the_comma_after_it() {
     let change = RowChange::Insert(vec![Value::Text(b"1"), Value::Text(b"Struct{"), Value::Text(b"x")]);
-    let records = records("format = 'flat'\nvalue_format = 'string'", &change, 0);
+    let records = records("format = 'flat'\npayload_format = 'string'", &change, 0);
     assert_eq!(records, [r#"0 {"id":1} Struct{id=1,a=Struct{,b=x}"#]);
 }

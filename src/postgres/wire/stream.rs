@@ -313,7 +313,7 @@ mod tests {
         );
         assert_eq!(
             outcome(b'N', b"SWARNING\0C55000\0Mpublication_replica\0RStandbySlotsHaveCaughtup\0\0"),
-            Ok("Held { why: \"publication_replica\" }".into())
+            Ok("WaitingForReplica { why: \"publication_replica\" }".into())
         );
         assert_eq!(outcome(b'N', b"SWARNING\0C01000\0Msomething else\0\0"), Ok("Other".into()));
         assert_eq!(

@@ -65,7 +65,7 @@ impl Overlap {
     fn restored_fault(&self) -> Fault {
         let cause = format!(
             "the WAL before the checkpoint at {} holds other transactions than those that were published, \
-             so the database was restored_fault from an older copy",
+             so the database was restored from an older copy",
             self.checkpoint.lsn
         );
         Fault::gap(Code::Restored, cause)
