@@ -1,4 +1,7 @@
-//! The command line. Its comments are the help text.
+//! The list of commands and the global flags. The doc comments on clap's types are the help text.
+//!
+//! Worker settings have no `default_value` here, because clap's default would override an environment
+//! variable or the settings file. Their help text states the default instead.
 
 use std::path::PathBuf;
 
@@ -6,16 +9,18 @@ use clap::{Parser, Subcommand};
 
 use super::shared_arguments::{Changing, Reporting};
 use crate::config::WorkerFlags;
+use crate::config::defaults::{DEFAULT_LISTEN, DEFAULT_LOG_FORMAT, DEFAULT_LOG_LEVEL};
 use crate::dead_letters::arguments::DeadLetters;
 use crate::dead_letters::replay_command::Replay;
 use crate::debezium::migrate;
+use crate::kafka::DEFAULT_CONNECTORS_TOPIC;
 use crate::ops::policy::command::Policy;
 use crate::ops::recover::command::Recover;
 use crate::ops::repartition::command::Repartition;
 use crate::ops::sources::command::{SourceNames, Sources};
 use crate::ops::tail::command::Tail;
 use crate::ops::verify::command::Verify;
-use crate::sandboxes::command;
+use crate::sandboxes::command::arguments::{RoutesCommand, SandboxArguments};
 use crate::{contracts, inbox};
 
 /// Publishes a Postgres outbox to Kafka: exactly once, in order per entity, with routing-key headers.
@@ -23,12 +28,12 @@ use crate::{contracts, inbox};
 #[command(
     name = "outfall",
     version,
-    after_help = "Exit status: 0 done; 1 failed, or found a problem; 2 wrong arguments or files."
+    after_help = "Exit status: 0 on success, 1 if the command failed or found a problem, 2 if an argument or a file is invalid."
 )]
 pub struct Arguments {
     #[command(subcommand)]
     pub command: Command,
-    /// A TOML file of worker settings. Flags and OUTFALL_* variables win over it
+    /// A TOML file of worker settings. Flags and OUTFALL_* variables override it
     #[arg(
         long,
         global = true,
@@ -37,22 +42,22 @@ pub struct Arguments {
         help_heading = "Worker settings"
     )]
     pub settings: Option<PathBuf>,
-    /// text or json [default: text]
     #[arg(long, global = true, value_name = "FORMAT", help_heading = "Worker settings")]
+    #[arg(help = format!("The format of the log: text or json [default: {DEFAULT_LOG_FORMAT}]"))]
     pub log_format: Option<String>,
-    /// error, warn, info or debug [default: info]
     #[arg(long, global = true, value_name = "LEVEL", help_heading = "Worker settings")]
+    #[arg(help = format!("The lowest level to log: error, warn, info or debug [default: {DEFAULT_LOG_LEVEL}]"))]
     pub log_level: Option<String>,
-    /// Kafka's brokers, as host:port,host:port, where a file names none
+    /// Kafka's brokers, as host:port,host:port. A connector file that names its own brokers uses those
     #[arg(long, global = true, value_name = "LIST", help_heading = "Worker settings")]
     pub brokers: Option<String>,
-    /// For TLS, SASL or IAM to those brokers: a file with the [kafka] and [aws] of a connector file
+    /// TLS, SASL or IAM settings for --brokers: a file with the [kafka] and [aws] sections of a connector file. `routes serve` also reads [postgres] from it
     #[arg(long, global = true, value_name = "FILE", help_heading = "Worker settings")]
     pub logins: Option<String>,
-    /// Where a Debezium config names none: string, bytes, json or json-with-schema
+    /// The key converter for a Debezium config that names none: string, bytes, json or json-with-schema
     #[arg(long, global = true, value_name = "NAME", help_heading = "Worker settings")]
     pub key_converter: Option<String>,
-    /// The same, for values
+    /// The value converter for a Debezium config that names none: string, bytes, json or json-with-schema
     #[arg(long, global = true, value_name = "NAME", help_heading = "Worker settings")]
     pub value_converter: Option<String>,
 }
@@ -61,110 +66,121 @@ pub struct Arguments {
 pub enum Command {
     /// Run connectors until SIGTERM or SIGINT
     Run {
-        /// Connector files, or folders of them. A worker with --brokers needs none
+        /// Connector files, or folders of them. Optional with --brokers, which also runs the connectors created through the Kafka Connect API
         #[arg(value_name = "PATH")]
         paths: Vec<PathBuf>,
-        /// Where to serve the console, health, metrics and the Kafka Connect API, or off [default: 127.0.0.1:8083]
         #[arg(long, value_name = "ADDR")]
+        #[arg(help = format!(
+            "The address for the console, health checks, metrics and the Kafka Connect API, or `off` [default: {DEFAULT_LISTEN}]"
+        ))]
         listen: Option<String>,
         /// Serve HTTPS with this PEM certificate
         #[arg(long, value_name = "FILE")]
         tls_cert: Option<String>,
-        /// The certificate's key
+        /// The private key of --tls-cert
         #[arg(long, value_name = "FILE")]
         tls_key: Option<String>,
-        /// Exit once all that was committed before the start is published and confirmed
+        /// Exit once everything that was committed before the start is published, and confirmed to Postgres
         #[arg(long, requires = "paths")]
         until_caught_up: bool,
-        /// The variables that a config from the API may read, as NAME,PREFIX*
+        /// The environment variables that a config sent to the API may read, as NAME,PREFIX*
         #[arg(long, value_name = "LIST")]
         allow_env: Option<String>,
-        /// The folders whose files it may read
+        /// The folders whose files a config sent to the API may read, separated by commas
         #[arg(long, value_name = "LIST")]
         allow_files: Option<String>,
-        /// Where workers share their connectors [default: outfall.connectors]
         #[arg(long, value_name = "TOPIC")]
+        #[arg(help = format!("The topic through which workers share connectors [default: {DEFAULT_CONNECTORS_TOPIC}]"))]
         connectors_topic: Option<String>,
-        /// What the API calls this worker [default: its host and port]
+        /// This worker's name in the API [default: its host and port]
         #[arg(long, value_name = "ID")]
         worker_id: Option<String>,
         /// The route map whose sandboxes the console shows
-        #[arg(long, value_name = "URL", alias = "routes")]
+        #[arg(long, value_name = "URL")]
         routes_url: Option<String>,
     },
-    /// Print a connector file for a database's outbox, or the SQL for a new outbox
+    /// Print a connector file for a database's outbox, or the SQL to create an outbox. Needs --brokers
+    #[command(
+        override_usage = "outfall init --brokers <LIST> [OPTIONS] <URL>",
+        after_help = "The connector file names Kafka's brokers, so give --brokers or set OUTFALL_BROKERS."
+    )]
     Init {
-        /// A libpq URL or key=value string
+        /// The database, as a libpq URL or key=value string
         url: String,
-        /// The connector's name [default: the database's]
+        /// The connector's name [default: the database's name]
         #[arg(long)]
         name: Option<String>,
-        /// The outbox [default: every table with "outbox" in its name]
+        /// The outbox table [default: every table with "outbox" in its name]
         #[arg(long)]
         table: Option<String>,
     },
-    /// Print the SQL for the outbox, outfall.emit(), the consumers' inbox and the working tables
+    /// Print the SQL for the outbox, outfall.emit(), the consumers' inbox and Outfall's own tables
     Sql,
     /// Check files, Postgres and Kafka without changing them, and list every problem with its fix
     Check(Reporting),
-    /// Show state, lag and retained WAL
+    /// Show each connector's state, lag and retained WAL
     Status {
         #[command(flatten)]
         reporting: Reporting,
-        /// The address of a worker to ask for rates, or off [default: 127.0.0.1:8083]
         #[arg(long, value_name = "ADDR")]
+        #[arg(help = format!("The address of a running worker to ask for rates, or `off` [default: {DEFAULT_LISTEN}]"))]
         listen: Option<String>,
-        /// Ask by HTTPS, and trust only this PEM certificate: the worker's own
+        /// The worker's own PEM certificate. Connect to the worker by HTTPS, and trust only this certificate
         #[arg(long, value_name = "FILE")]
         tls_cert: Option<String>,
-        /// Also show the settings that the Kafka client really has, with secrets masked
+        /// Also show the settings that the Kafka client actually uses, with secrets masked
         #[arg(long)]
         effective_config: bool,
     },
-    /// Print the least rights that a connector, or a consumer of its topics, needs
+    /// Print the minimum permissions for a connector, or for a consumer of its topics
     Policy(Policy),
-    /// Hold events to schemas: check and register them, compare two, and see who reads what
+    /// Check, register and compare the schemas of events, and list their readers
     #[command(subcommand)]
     Contracts(contracts::arguments::ContractsCommand),
     /// Show published records with their headers
     Tail(Tail),
     /// Compare the outboxes with the topics, and list the ids that are wrong
     Verify(Verify),
-    /// Publish chosen rows again
+    /// Publish selected rows again
     Replay(Replay),
-    /// Work through the events that could not be published
+    /// List, retry or discard the events that could not be published
     #[command(subcommand)]
     DeadLetters(DeadLetters),
-    /// Move to a topic's new partition count, once its consumers have caught up
+    /// Start using a topic's new partition count, once its consumers have caught up
     Repartition(Repartition),
-    /// Agree to stop publishing a table, or take that back
+    /// Confirm that a connector may stop publishing a table, or undo that confirmation
     #[command(subcommand)]
     Sources(Sources),
-    /// Get a stopped connector going again
+    /// Repair a connector that a fault has stopped
     Recover(Recover),
-    /// Retire a connector: its slot, its publication and its checkpoint
+    /// Retire a connector by removing its slot, its publication and its checkpoint
     Drop(Changing),
-    /// Move from a live Debezium connector to a connector file, and back
+    /// Migrate from a running Debezium connector to Outfall, or back
     #[command(subcommand)]
     Migrate(migrate::arguments::Migrate),
-    /// The route map, which says which version of a consumer owns which records
+    /// Run the route map, which stores which version of a consumer owns which records
     #[command(subcommand)]
-    Routes(command::arguments::Routes),
-    /// Let a test version of a consumer take the records with its routing keys
-    Sandbox(command::arguments::Sandbox),
-    /// Work through what a consumer has parked: its dead letters and gaps
+    Routes(RoutesCommand),
+    /// Manage sandboxes: test versions of a consumer that handle only the records with their routing keys
+    Sandbox(SandboxArguments),
+    /// List and resolve a consumer's dead letters and gaps, and prune its inbox
     #[command(subcommand)]
-    Inbox(inbox::arguments::Inbox),
-    /// Print a shell's completions
+    Inbox(inbox::arguments::InboxCommand),
+    /// Print the completion script for a shell
     Completions {
+        /// The shell
         #[arg(ignore_case = true)]
         shell: clap_complete::Shell,
     },
     /// Write the man pages, one for each command, into a folder
-    Man { folder: PathBuf },
+    Man {
+        /// The folder, which is created if it does not exist
+        folder: PathBuf,
+    },
 }
 
 impl Arguments {
+    /// Collects the flags that are worker settings, each under its key in the settings file.
     pub fn worker_flags(&self) -> WorkerFlags {
         let mut values = vec![
             ("log_format", &self.log_format),
@@ -198,7 +214,7 @@ impl Arguments {
             Command::Status { listen, tls_cert, .. } => {
                 values.extend([("listen", listen), ("tls_cert", tls_cert)])
             }
-            Command::Routes(command::arguments::Routes::Serve(serve)) => values.extend([
+            Command::Routes(RoutesCommand::Serve(serve)) => values.extend([
                 ("listen", &serve.listen),
                 ("tls_cert", &serve.tls_cert),
                 ("tls_key", &serve.tls_key),
@@ -214,7 +230,7 @@ impl Arguments {
 }
 
 impl Command {
-    /// The connector file of a command that takes only one.
+    /// The connector file, if the command takes exactly one. Faults put its path in the commands that they suggest.
     pub fn file(&self) -> Option<&PathBuf> {
         use DeadLetters::{Discard, List, Retry, Show};
 

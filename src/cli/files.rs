@@ -1,4 +1,4 @@
-//! Connector files, as each command needs them.
+//! Reads the connector files that a command names.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,39 +9,44 @@ use super::output::CommandError;
 use crate::config::{self, Connector, WorkerSettings};
 use crate::pipeline;
 
+/// How many connectors a command such as `check` or `status` inspects at the same time.
+pub const PARALLEL: usize = 4;
+
+/// Reads files, and folders of files. If any file has a problem, this fails with the problems of all of them.
 pub fn read(paths: &[PathBuf], settings: &WorkerSettings) -> Result<Vec<Connector>, CommandError> {
-    let loaded = config::load(paths, &settings.defaults().map_err(CommandError)?);
-    let (connectors, problems): (Vec<_>, Vec<_>) =
-        loaded.into_iter().map(|loaded| (loaded.connector, loaded.problems)).unzip();
-    let problems = problems.concat();
-    if problems.is_empty() {
-        Ok(connectors.into_iter().flatten().collect())
-    } else {
-        Err(CommandError(problems))
+    let defaults = settings.defaults().map_err(CommandError)?;
+    let mut connectors = Vec::new();
+    let mut problems = Vec::new();
+    for loaded in config::load(paths, &defaults) {
+        connectors.extend(loaded.connector);
+        problems.extend(loaded.problems);
+    }
+    if problems.is_empty() { Ok(connectors) } else { Err(CommandError(problems)) }
+}
+
+/// Reads a file, or a folder that holds exactly one connector.
+pub fn read_one(path: &Path, settings: &WorkerSettings) -> Result<Connector, CommandError> {
+    let mut connectors = read(&[path.to_owned()], settings)?;
+    if connectors.len() != 1 {
+        let cause = format!("this command takes one connector, and the folder holds {}", connectors.len());
+        return Err(Fault::new(Code::File, cause, "Name one file.").into());
+    }
+    Ok(connectors.remove(0))
+}
+
+/// Reads one connector, and replaces its table patterns with the tables that match them in Postgres.
+pub async fn load_one(path: &Path, settings: &WorkerSettings) -> Result<Arc<Connector>, CommandError> {
+    let connector = Arc::new(read_one(path, settings)?);
+    Ok(pipeline::resolve(&connector).await?)
+}
+
+/// Reads one connector for a user who may not have its secrets. Each secret that cannot be read becomes
+/// [`config::MISSING_SECRET`].
+pub fn read_offline(path: &Path, settings: &WorkerSettings) -> Result<Connector, CommandError> {
+    let defaults = settings.defaults().map_err(CommandError)?;
+    match config::load_without_secrets(path, &defaults) {
+        Some(connector) => Ok(connector),
+        // An ordinary read reports what is wrong with the file.
+        None => read_one(path, settings),
     }
 }
-
-pub fn read_one(path: &Path, settings: &WorkerSettings) -> Result<Connector, CommandError> {
-    let one = <[Connector; 1]>::try_from(read(&[path.to_owned()], settings)?).map(|[connector]| connector);
-    Ok(one.map_err(|all| {
-        Fault::new(
-            Code::File,
-            format!("this command takes one connector, and the folder holds {}", all.len()),
-            "Name one file.",
-        )
-    })?)
-}
-
-/// With the tables that its patterns stand for.
-pub async fn load_one(path: &Path, settings: &WorkerSettings) -> Result<Arc<Connector>, CommandError> {
-    Ok(pipeline::resolve(&Arc::new(read_one(path, settings)?)).await?)
-}
-
-/// For somebody who may lack its secrets, in whose place it then has [`config::MISSING_SECRET`].
-pub fn read_offline(path: &Path, settings: &WorkerSettings) -> Result<Connector, CommandError> {
-    config::load_without_secrets(path, &settings.defaults().map_err(CommandError)?)
-        .map_or_else(|| read_one(path, settings), Ok)
-}
-
-/// How many connectors are looked at at once.
-pub const PARALLEL: usize = 4;

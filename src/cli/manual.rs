@@ -1,4 +1,4 @@
-//! `outfall completions` and `outfall man`, both made from the arguments themselves.
+//! `outfall completions` and `outfall man`, which are both generated from the definitions in `arguments.rs`.
 
 use std::path::Path;
 
@@ -9,13 +9,13 @@ use outfall_core::text::quoted;
 use super::arguments::Arguments;
 use super::output::{CommandError, Exit, print};
 
-pub fn completions(shell: clap_complete::Shell) -> Result<Exit, CommandError> {
+pub fn print_completions(shell: clap_complete::Shell) -> Result<Exit, CommandError> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Arguments::command(), "outfall", &mut script);
     print(&String::from_utf8_lossy(&script)).map(|_| Exit::Done)
 }
 
-pub fn pages(folder: &Path) -> Result<Exit, CommandError> {
+pub fn write_man_pages(folder: &Path) -> Result<Exit, CommandError> {
     let written =
         std::fs::create_dir_all(folder).and_then(|()| clap_mangen::generate_to(Arguments::command(), folder));
     written.map(|()| Exit::Done).map_err(|error| {

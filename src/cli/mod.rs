@@ -1,4 +1,17 @@
-//! Arguments, terminal output and exit status. Results go to stdout, and everything else to stderr.
+//! The command line: a thin shell that parses the arguments, starts the runtime and calls a feature.
+//!
+//! A feature's folder holds the arguments and the output of its own commands, as `inbox/arguments.rs` and
+//! `inbox/command.rs` do. This folder holds what the commands share, and the few that are too small for that.
+//! Results go to stdout, and everything else goes to stderr.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `arguments`, `shared_arguments` | The list of commands, and the flags that several of them take |
+//! | `files` | Reads the connector files that a command names |
+//! | `consent` | Shows a plan, and asks for confirmation |
+//! | `output` | Printing, and the exit status |
+//! | `signals` | SIGTERM and SIGINT |
+//! | `run`, `manual` | `outfall run`, and `outfall man` and `outfall completions` |
 
 mod arguments;
 pub mod consent;
@@ -20,55 +33,66 @@ use crate::dead_letters::{self, replay_command};
 use crate::debezium::migrate;
 use crate::ops::{check, drop, init, policy, recover, repartition, sources, status, tail, verify};
 use crate::postgres::schema;
-use crate::sandboxes::command::arguments::Routes;
+use crate::sandboxes::command::arguments::RoutesCommand;
 use crate::sandboxes::command::{sandbox, serve};
 use crate::worker::log;
 use crate::{contracts, inbox};
 
-/// The run of a connector needs two threads besides its own: one to read, one to keep reporting.
+/// A connector needs two of the runtime's threads besides its own: one to read from Postgres, and one to keep
+/// reporting meanwhile.
 const MIN_THREADS: usize = 2;
+const MAX_THREADS: usize = 8;
 
-/// Returns the exit status.
+/// Runs the command that the process's arguments name, and returns the exit status.
 pub fn main() -> u8 {
     let arguments = Arguments::parse();
-    let file =
-        arguments.command.file().map_or("FILE".into(), |path| printable(path.as_os_str().as_encoded_bytes()));
-    let settings = WorkerSettings::load(&arguments.worker_flags(), |name| std::env::var(name).ok());
-    let is_json = settings.as_ref().is_ok_and(|settings| settings.log_format == LogFormat::Json);
-    let outcome = settings.map_err(CommandError::from).and_then(|settings| {
-        log::start(settings.log_level, settings.log_format);
-        let threads =
-            std::thread::available_parallelism().map_or(MIN_THREADS, usize::from).clamp(MIN_THREADS, 8);
-        let runtime =
-            tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
-        let runtime = runtime.map_err(|error| {
+    let file = match arguments.command.file() {
+        Some(path) => printable(path.as_os_str().as_encoded_bytes()),
+        None => "FILE".into(),
+    };
+    let settings = match WorkerSettings::load(&arguments.worker_flags(), |name| std::env::var(name).ok()) {
+        Ok(settings) => settings,
+        Err(fault) => return report_error(fault.into(), &file, LogFormat::Text).status(),
+    };
+    log::start(settings.log_level, settings.log_format);
+    let exit = match run_on_runtime(arguments.command, &settings) {
+        Ok(exit) => exit,
+        Err(error) => report_error(error, &file, settings.log_format),
+    };
+    exit.status()
+}
+
+fn run_on_runtime(command: Command, settings: &WorkerSettings) -> Result<Exit, CommandError> {
+    let cores = std::thread::available_parallelism().map_or(MIN_THREADS, usize::from);
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(cores.clamp(MIN_THREADS, MAX_THREADS))
+        .enable_all()
+        .build()
+        .map_err(|error| {
             Fault::new(
                 Code::Internal,
                 format!("could not start threads: {error}"),
                 "Raise the process's limits.",
             )
         })?;
-        let outcome = runtime.block_on(dispatch(arguments.command, &settings));
-        runtime.block_on(crate::postgres::wait_for_cancel_requests());
-        runtime.shutdown_background();
-        outcome
-    });
-    let exit = outcome.unwrap_or_else(|CommandError(faults)| {
-        for fault in &faults {
-            let fault = &fault.clone().for_file(&file);
-            match is_json {
-                true => tracing::error!(code = fault.code.name(), "{fault}"),
-                false => print_stderr(&output::problem("error", fault)),
-            }
+    let outcome = runtime.block_on(dispatch(command, settings));
+    runtime.block_on(crate::postgres::wait_for_cancel_requests());
+    // Dropping the runtime would wait for blocking calls to servers that may never answer.
+    runtime.shutdown_background();
+    outcome
+}
+
+/// Prints the faults that ended a command. `file` is the connector file to name in their fixes.
+fn report_error(CommandError(faults): CommandError, file: &str, log_format: LogFormat) -> Exit {
+    let exit = exit_for(&faults);
+    for fault in faults {
+        let fault = fault.for_file(file);
+        match log_format {
+            LogFormat::Json => tracing::error!(code = fault.code.name(), "{fault}"),
+            LogFormat::Text => print_stderr(&output::problem("error", &fault)),
         }
-        exit_for(&faults)
-    });
-    match exit {
-        Exit::Done => 0,
-        Exit::Failed => 1,
-        Exit::WrongInput => 2,
-        Exit::Passed(status) => status,
     }
+    exit
 }
 
 async fn dispatch(command: Command, settings: &WorkerSettings) -> Result<Exit, CommandError> {
@@ -76,24 +100,10 @@ async fn dispatch(command: Command, settings: &WorkerSettings) -> Result<Exit, C
         Command::Run { paths, until_caught_up, .. } => {
             run::run(files::read(&paths, settings)?, settings, until_caught_up).await
         }
-        Command::Init { url, name, table } => {
-            let brokers = settings.brokers.clone().ok_or_else(|| {
-                Fault::new(Code::File, "no brokers are named", "Give --brokers, or set OUTFALL_BROKERS.")
-            })?;
-            match init::init(&init::Request { url, brokers, name, table }).await? {
-                init::Output::ConnectorFile(file) => print(&file),
-                init::Output::Sql(sql) => {
-                    print_stderr(
-                        "This database has no table with \"outbox\" in its name. Apply the SQL printed here and run this again, or name a table with --table.\n",
-                    );
-                    print(&sql)
-                }
-            }?;
-            Ok(Exit::Done)
-        }
+        Command::Init { url, name, table } => run_init(url, name, table, settings).await,
         Command::Sql => print(&schema::all()).map(|_| Exit::Done),
-        Command::Completions { shell } => manual::completions(shell),
-        Command::Man { folder } => manual::pages(&folder),
+        Command::Completions { shell } => manual::print_completions(shell),
+        Command::Man { folder } => manual::write_man_pages(&folder),
         Command::Check(reporting) => check::command::check(&reporting, settings).await,
         Command::Status { reporting, effective_config, .. } => {
             status::command::status(&reporting, settings, effective_config).await
@@ -108,9 +118,36 @@ async fn dispatch(command: Command, settings: &WorkerSettings) -> Result<Exit, C
         Command::Repartition(repartition) => repartition::command::repartition(repartition, settings).await,
         Command::Sources(command) => sources::command::sources(command, settings).await,
         Command::Recover(recover) => recover::command::recover(recover, settings).await,
-        Command::Routes(Routes::Serve(serve)) => serve::serve(serve, settings).await,
+        Command::Routes(RoutesCommand::Serve(serve)) => serve::serve(serve, settings).await,
         Command::Sandbox(sandbox) => sandbox::run(sandbox, settings).await,
         Command::Inbox(command) => inbox::command::run(command).await,
         Command::Drop(changing) => drop::command::drop(&changing, settings).await,
     }
+}
+
+async fn run_init(
+    url: String,
+    name: Option<String>,
+    table: Option<String>,
+    settings: &WorkerSettings,
+) -> Result<Exit, CommandError> {
+    let Some(brokers) = settings.brokers.clone() else {
+        return Err(Fault::new(
+            Code::File,
+            "no brokers are named",
+            "Give --brokers, or set OUTFALL_BROKERS.",
+        )
+        .into());
+    };
+    let text = match init::init(&init::Request { url, brokers, name, table }).await? {
+        init::Output::ConnectorFile(file) => file,
+        init::Output::Sql(sql) => {
+            print_stderr(
+                "This database has no table with \"outbox\" in its name. Apply the SQL printed here and run this again, or name a table with --table.\n",
+            );
+            sql
+        }
+    };
+    print(&text)?;
+    Ok(Exit::Done)
 }

@@ -4,20 +4,36 @@ use std::io::Write;
 
 use outfall_core::fault::{Code, Fault};
 
+/// Formats a fault for a terminal, as `heading [code]: cause`, with the fix on a second line.
 pub fn problem(heading: &str, fault: &Fault) -> String {
     format!("{heading} [{}]: {}\n  fix: {}\n", fault.code.name(), fault.cause, fault.fix)
 }
 
+/// How a command ended. The greater of two values is the more serious.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Exit {
     Done,
+    /// The command failed, or found a problem.
     Failed,
+    /// An argument or a file is invalid.
     WrongInput,
-    /// That of a command that was run.
-    Passed(u8),
+    /// The exit status of the child process that `sandbox exec` ran.
+    Child(u8),
 }
 
-/// Faults that end a command.
+impl Exit {
+    /// The exit status of the process.
+    pub fn status(self) -> u8 {
+        match self {
+            Exit::Done => 0,
+            Exit::Failed => 1,
+            Exit::WrongInput => 2,
+            Exit::Child(status) => status,
+        }
+    }
+}
+
+/// The faults that end a command.
 pub struct CommandError(pub Vec<Fault>);
 
 impl From<Fault> for CommandError {
@@ -26,6 +42,7 @@ impl From<Fault> for CommandError {
     }
 }
 
+/// The exit for the most serious of the faults, or [`Exit::Done`] if there are none.
 pub fn exit_for(faults: &[Fault]) -> Exit {
     faults
         .iter()
@@ -34,7 +51,7 @@ pub fn exit_for(faults: &[Fault]) -> Exit {
         .unwrap_or(Exit::Done)
 }
 
-/// Writes to stdout. False: its reader has gone, as `head` does, which is no error.
+/// Writes to stdout. Returns `false` if the reader has closed the pipe, as `head` does. That is not an error.
 pub fn print(text: &str) -> Result<bool, CommandError> {
     let mut stdout = std::io::stdout().lock();
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
@@ -49,11 +66,12 @@ pub fn print(text: &str) -> Result<bool, CommandError> {
     }
 }
 
+/// Writes indented JSON to stdout. The result is that of [`print`].
 pub fn print_json(value: &impl serde::Serialize) -> Result<bool, CommandError> {
     print(&(serde_json::to_string_pretty(value).expect("reports have only string keys") + "\n"))
 }
 
-/// Writes to stderr.
+/// Writes to stderr. An error is ignored, because there is nowhere left to report it.
 pub fn print_stderr(text: &str) {
     let _ = std::io::stderr().write_all(text.as_bytes());
 }

@@ -5,10 +5,20 @@ use std::time::Duration;
 
 use clap::Args;
 
+/// Parses a flag's value as a length of time.
 pub fn duration(text: &str) -> Result<Duration, &'static str> {
     crate::config::parse_duration(text).ok_or("write it like 90s or 10m")
 }
 
+/// Removes the spaces around a flag's value, and rejects a value that is then empty.
+pub fn trimmed(text: &str) -> Result<String, &'static str> {
+    match text.trim() {
+        "" => Err("it is empty"),
+        trimmed => Ok(trimmed.to_owned()),
+    }
+}
+
+// The arguments of a command that only reports on connectors.
 #[derive(Args)]
 pub struct Reporting {
     /// Connector files, or folders of them
@@ -19,11 +29,12 @@ pub struct Reporting {
     pub json: bool,
 }
 
+// The arguments of a command that changes one connector, and asks for confirmation first.
 #[derive(Args)]
 pub struct Changing {
     /// A connector file
     pub path: PathBuf,
-    /// Act without asking
+    /// Do not ask for confirmation
     #[arg(long)]
     pub yes: bool,
     /// Print JSON

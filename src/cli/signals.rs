@@ -1,12 +1,15 @@
-//! SIGTERM and SIGINT.
+//! Catches SIGTERM and SIGINT, so that a command can stop cleanly.
 
 use outfall_core::fault::{Code, Fault};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-pub struct Signals([Signal; 2]);
+pub struct Signals {
+    terminate: Signal,
+    interrupt: Signal,
+}
 
 impl Signals {
-    /// From here on, neither ends the process by itself.
+    /// Installs the handlers. After this call, neither signal ends the process by itself.
     pub fn catch() -> Result<Signals, Fault> {
         let catch = |kind| {
             signal(kind).map_err(|error| {
@@ -17,11 +20,11 @@ impl Signals {
                 )
             })
         };
-        Ok(Signals([catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?]))
+        Ok(Signals { terminate: catch(SignalKind::terminate())?, interrupt: catch(SignalKind::interrupt())? })
     }
 
+    /// Waits for either signal.
     pub async fn next(&mut self) {
-        let [terminate, interrupt] = &mut self.0;
-        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+        tokio::select! { _ = self.terminate.recv() => {}, _ = self.interrupt.recv() => {} }
     }
 }

@@ -1,88 +1,95 @@
-//! The arguments of `inbox`.
+//! The arguments of `outfall inbox`. The doc comments on clap's types are the help text.
 
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
 
-use crate::sandboxes::command::arguments::Service;
+use crate::cli::shared_arguments::trimmed;
 
 #[derive(Subcommand)]
-pub enum Inbox {
-    /// List dead letters, events that are kept aside, and gaps
-    List(Picked),
-    /// Show parked events whole, with those that wait or were discarded
-    Show(Picked),
-    /// Have the consumer run dead letters and what is aside again, and then the events that they hold
-    Retry(Picked),
-    /// Give them up, so that the events that they hold can run
+pub enum InboxCommand {
+    /// List the parked events: dead letters, events that were set aside, and events behind a gap
+    List(Selection),
+    /// Print parked events in full, including the waiting and the discarded ones
+    Show(Selection),
+    /// Make the consumer retry events that are dead or set aside, and then the events that wait behind them
+    Retry(Selection),
+    /// Give up on events that are dead or set aside, so that the events behind them can run
     Discard {
         #[command(flatten)]
-        picked: Picked,
-        /// Act without asking
+        selection: Selection,
+        /// Do not ask for confirmation
         #[arg(long)]
         yes: bool,
     },
-    /// Stop waiting for the numbers of a gap
+    /// Stop waiting for the missing sequence numbers of a gap
     Skip {
         #[command(flatten)]
-        picked: Picked,
-        /// This number of the entity, whether or not the consumer has come to it
-        #[arg(long, value_name = "N", requires_all = ["topic", "key"], value_parser = clap::value_parser!(i64).range(0..1_000_000_000_000_000_000))]
+        selection: Selection,
+        /// Skip this number, even if the consumer has not reached it yet. Needs --topic and --key
+        #[arg(long, value_name = "N", requires_all = ["topic", "key"])]
+        #[arg(value_parser = clap::value_parser!(i64).range(0..1_000_000_000_000_000_000))]
         sequence: Option<i64>,
-        /// Act without asking
+        /// Do not ask for confirmation
         #[arg(long)]
         yes: bool,
     },
-    /// Forget old ids, of the baseline and its sandboxes
+    /// Delete old ids from the inbox of the baseline and of its sandboxes
     Prune {
         #[command(flatten)]
-        consumer: Consumer,
-        /// Longer than the topics' retention, or a repeat could be handled again
-        #[arg(long, value_name = "TIME", value_parser = |text: &str| crate::config::parse_duration(text).ok_or("write it like 14d"))]
+        consumer: ConsumerArguments,
+        /// How long to keep ids. Keep them longer than the topics keep records, or an event can be processed twice
+        #[arg(long, value_name = "TIME", value_parser = retention)]
         keep: Duration,
     },
-    /// Delete all that a released sandbox has left
+    /// Delete the ids, sequence numbers and parked events of a released sandbox
     Forget {
         #[command(flatten)]
-        consumer: Consumer,
+        consumer: ConsumerArguments,
         /// The sandbox's id
-        #[arg(long, value_name = "ID", value_parser = crate::sandboxes::command::arguments::trimmed)]
+        #[arg(long, value_name = "ID", value_parser = trimmed)]
         sandbox: String,
-        /// Act without asking
+        /// Do not ask for confirmation
         #[arg(long)]
         yes: bool,
     },
 }
 
 #[derive(Args)]
-pub struct Consumer {
-    /// The consumer's database: a libpq URL or key=value string
+pub struct ConsumerArguments {
+    /// The consumer's database, as a libpq URL or key=value string
     #[arg(long, value_name = "URL", env = "OUTFALL_DATABASE", hide_env_values = true)]
     pub database: String,
-    #[command(flatten)]
-    pub service: Service,
+    /// The group.id in the consumer's config, under which the kits store its rows. Pass this flag if
+    /// OUTFALL_SERVICE is set to another name
+    #[arg(long, value_name = "S", env = "OUTFALL_SERVICE", value_parser = trimmed)]
+    pub service: String,
     /// Print JSON
     #[arg(long)]
     pub json: bool,
 }
 
 #[derive(Args)]
-pub struct Picked {
+pub struct Selection {
     #[command(flatten)]
-    pub consumer: Consumer,
-    /// A sandbox's id [default: the baseline]
-    #[arg(long, value_name = "ID", value_parser = crate::sandboxes::command::arguments::trimmed)]
+    pub consumer: ConsumerArguments,
+    /// Select the events of the sandbox with this id [default: those of the baseline]
+    #[arg(long, value_name = "ID", value_parser = trimmed)]
     pub sandbox: Option<String>,
-    /// Only of this topic
-    #[arg(long, value_name = "T", value_parser = crate::sandboxes::command::arguments::trimmed)]
+    /// Select only events on this topic
+    #[arg(long, value_name = "T", value_parser = trimmed)]
     pub topic: Option<String>,
-    /// The events with this key
+    /// Select the events with this Kafka key
     #[arg(long, value_name = "K", group = "which")]
     pub key: Option<String>,
-    /// The event with this id
+    /// Select the event with this id
     #[arg(long, group = "which")]
     pub id: Option<String>,
-    /// All of them
+    /// Select all events
     #[arg(long, group = "which")]
     pub all: bool,
+}
+
+fn retention(text: &str) -> Result<Duration, &'static str> {
+    crate::config::parse_duration(text).ok_or("write it like 14d")
 }

@@ -1,4 +1,4 @@
-//! An operator's view of a consumer's tables. The kits write them, through the functions of `sql/008_inbox.sql`.
+//! The queries of `outfall inbox`. The kits write these tables through the functions in `sql/008_inbox.sql`.
 
 use std::time::Duration;
 
@@ -11,13 +11,17 @@ use crate::postgres::{Conninfo, Session, schema};
 
 type Values<'a> = [&'a (dyn ToSql + Sync)];
 
-const DOING: &str = "use the consumer's tables";
-/// Rows of a list, or whole records.
-const PAGES: (i64, i64) = (1000, 10);
-const CHOSEN: &str = "(e.service, e.sandbox) = ($1, $2) AND e.topic = coalesce($3, e.topic) \
+const ACTION: &str = "use the consumer's tables";
+const SUMMARIES_PER_PAGE: i64 = 1000;
+/// A full event includes its payload, which can be large.
+const FULL_EVENTS_PER_PAGE: i64 = 10;
+/// The most ids that one call of `outfall.prune_inbox` deletes. This is the default of its third argument.
+const PRUNE_BATCH: i64 = 10_000;
+/// Selects a service (`$1`), a sandbox (`$2`), and an [`EventFilter`]'s topic, key and id (`$3` to `$5`).
+const MATCHES_FILTER: &str = "(e.service, e.sandbox) = ($1, $2) AND e.topic = coalesce($3, e.topic) \
     AND e.name = coalesce(outfall.shorten($4), e.name) AND p.id = coalesce(outfall.shorten($5), p.id)";
 
-/// One version of one service.
+/// Access to the rows of one version of a service: its baseline, or one sandbox.
 pub struct InboxAdmin {
     session: Session,
     service: String,
@@ -25,17 +29,40 @@ pub struct InboxAdmin {
     sandbox: String,
 }
 
-/// What is left out matches all.
-#[derive(Default)]
-pub struct Choice {
+/// Selects parked events. A field that is `None` matches every event.
+pub struct EventFilter {
     pub topic: Option<String>,
     pub key: Option<Vec<u8>>,
     pub id: Option<Vec<u8>>,
 }
 
-pub struct Parked {
+/// Which parked events a query returns, and how much of each.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Detail {
+    /// Leaves out values and headers, discarded events, and events that only wait behind another parked event.
+    Summary,
+    Full,
+}
+
+/// What to do with an event that is dead or set aside.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Resolution {
+    Retry,
+    Discard,
+}
+
+/// A range of missing sequence numbers, including both ends.
+#[derive(Clone, Copy)]
+pub struct Gap {
+    pub first: i64,
+    pub last: i64,
+}
+
+pub struct ParkedEvent {
+    /// The row's key in `outfall.parked`, which increases in the order of parking. It is not the sequence number.
     pub number: i64,
-    /// `dead`, `aside`, `discarded` or `waiting`. The first that waits is `ready`, or `early` behind a gap.
+    /// `dead`, `aside`, `discarded` or `waiting`. The first waiting event of an entity is shown as `ready` if it
+    /// can run, or as `early` if it is behind a gap.
     pub state: String,
     pub topic: String,
     pub partition: i32,
@@ -43,13 +70,15 @@ pub struct Parked {
     pub key: Option<Vec<u8>>,
     pub id: Option<Vec<u8>>,
     pub cause: Option<String>,
+    /// When the event was parked.
     pub since: String,
-    /// The first and the last number of the gap before it.
-    pub gap: Option<(i64, i64)>,
-    /// How many other events of its entity wait.
+    /// The gap that an `early` event waits behind.
+    pub gap: Option<Gap>,
+    /// How many other events of the same entity wait behind this one.
     pub waiting: i64,
-    /// These two only where the whole record is asked for. Headers are names and values in turn.
+    /// Read only with [`Detail::Full`].
     pub value: Option<Vec<u8>>,
+    /// Names and values, alternating. Read only with [`Detail::Full`].
     pub headers: Vec<Option<Vec<u8>>>,
 }
 
@@ -62,9 +91,9 @@ impl InboxAdmin {
         let session = Session::connect(conninfo).await?;
         if !schema::INBOX_WITHOUT_PERMISSIONS.inspect(&session).await? {
             let cause = format!("the database {} has no inbox", quoted(&conninfo.database));
-            return Err(Fault::new(Code::NotFound, cause, "Give --database the consumer's own."));
+            return Err(Fault::new(Code::NotFound, cause, "Set --database to the consumer's own database."));
         }
-        session.query(DOING, "SET synchronous_commit = on").await?;
+        session.query(ACTION, "SET synchronous_commit = on").await?;
         Ok(InboxAdmin {
             session,
             service: service.to_owned(),
@@ -72,27 +101,32 @@ impl InboxAdmin {
         })
     }
 
-    /// A mistyped name would otherwise look like a consumer with nothing wrong.
-    pub async fn doubt(&self) -> Result<Option<String>, Fault> {
+    /// Returns a warning if the database has no rows for this version. A mistyped name would otherwise look like
+    /// a consumer without problems.
+    pub async fn unknown_name_warning(&self) -> Result<Option<String>, Fault> {
         let sql = "SELECT EXISTS (SELECT FROM outfall.entities WHERE (service, sandbox) = ($1, $2)) \
                      OR EXISTS (SELECT FROM outfall.inbox WHERE (service, sandbox) = ($1, $2))";
-        if self.one(sql, &self.version()).await? {
+        if self.query_value(sql, &self.version()).await? {
             return Ok(None);
         }
+        // The names that the user may have meant: this service's sandboxes, and other services.
         let sql = "SELECT ARRAY(SELECT DISTINCT CASE WHEN service = $1 THEN sandbox ELSE service END FROM \
                      ((SELECT service, sandbox FROM outfall.entities LIMIT 100000) UNION (SELECT service, sandbox FROM outfall.inbox LIMIT 100000)) known \
                    WHERE (service, sandbox) <> ($1, $2))";
-        let (known, name): (Vec<String>, _) = (
-            self.one(sql, &self.version()).await?,
-            if self.sandbox.is_empty() { &self.service } else { &self.sandbox },
-        );
+        let known: Vec<String> = self.query_value(sql, &self.version()).await?;
+        let name = if self.sandbox.is_empty() { &self.service } else { &self.sandbox };
         let hint = closest_match(name, known.iter().map(|name| &**name))
             .map(|near| format!(" Did you mean {}?", quoted(near)));
-        Ok(Some(format!("this database holds nothing of {}.{}", quoted(name), hint.unwrap_or_default())))
+        Ok(Some(format!("this database has no rows for {}.{}", quoted(name), hint.unwrap_or_default())))
     }
 
-    /// The next few by arrival. Unless they are wanted whole, only those that others wait for or that wait for a person.
-    pub async fn page(&self, choice: &Choice, after: i64, is_whole: bool) -> Result<Vec<Parked>, Fault> {
+    /// The next page of events whose [`ParkedEvent::number`] is above `after`. It is empty at the end.
+    pub async fn page(
+        &self,
+        filter: &EventFilter,
+        after: i64,
+        detail: Detail,
+    ) -> Result<Vec<ParkedEvent>, Fault> {
         let sql = format!(
             "SELECT p.number, shown.state, p.topic, p.partition, p.offset, p.key, outfall.header(p.headers, 'id'), p.cause, \
                to_char(p.parked_at, 'YYYY-MM-DD\"T\"HH24:MI:SS\"Z\"'), lower(e.gap), upper(e.gap) - 1, \
@@ -101,72 +135,44 @@ impl InboxAdmin {
                CASE WHEN $7 THEN p.value END, CASE WHEN $7 THEN p.headers ELSE '{{}}' END \
              FROM outfall.parked p JOIN outfall.entities e USING (entity), LATERAL (SELECT CASE \
                WHEN p.number = e.next THEN 'ready' WHEN p.state = 'waiting' AND p.sequence = upper(e.gap) THEN 'early' ELSE p.state END) shown (state) \
-             WHERE {CHOSEN} AND p.number > $6 AND ($7 OR shown.state NOT IN ('waiting', 'discarded')) ORDER BY p.number LIMIT $8"
+             WHERE {MATCHES_FILTER} AND p.number > $6 AND ($7 OR shown.state NOT IN ('waiting', 'discarded')) ORDER BY p.number LIMIT $8"
         );
-        let size = if is_whole { PAGES.1 } else { PAGES.0 };
+        let is_full = detail == Detail::Full;
+        let limit = if is_full { FULL_EVENTS_PER_PAGE } else { SUMMARIES_PER_PAGE };
+        let EventFilter { topic, key, id } = filter;
         let rows = self
-            .query(
-                &sql,
-                &[
-                    &self.service,
-                    &self.sandbox,
-                    &choice.topic,
-                    &choice.key,
-                    &choice.id,
-                    &after,
-                    &is_whole,
-                    &size,
-                ],
-            )
+            .query(&sql, &[&self.service, &self.sandbox, topic, key, id, &after, &is_full, &limit])
             .await?;
-        let read = |row: &tokio_postgres::Row| {
-            let (state, gap): (String, Option<i64>) = (row.try_get(1)?, row.try_get(9)?);
-            Ok(Parked {
-                number: row.try_get(0)?,
-                gap: gap.zip(row.try_get(10)?).filter(|_| state == "early"),
-                state,
-                topic: row.try_get(2)?,
-                partition: row.try_get(3)?,
-                offset: row.try_get(4)?,
-                key: row.try_get(5)?,
-                id: row.try_get(6)?,
-                cause: row.try_get(7)?,
-                since: row.try_get(8)?,
-                waiting: row.try_get(11)?,
-                value: row.try_get(12)?,
-                headers: row.try_get(13)?,
-            })
-        };
-        rows.iter().map(read).collect::<Result<_, Error>>().map_err(|error| error.fault(DOING))
+        rows.iter().map(|row| read_parked_event(row).map_err(|error| error.fault(ACTION))).collect()
     }
 
-    /// Has an event that is dead or aside run again, or gives it up. False: it no longer is either.
-    pub async fn resolve(&self, number: i64, is_retried: bool) -> Result<bool, Fault> {
-        self.one("SELECT outfall.resolve($1, $2)", &[&number, &is_retried]).await
+    /// Retries or discards an event. Returns `false` if the event is no longer dead or set aside.
+    pub async fn resolve(&self, number: i64, resolution: Resolution) -> Result<bool, Fault> {
+        let is_retry = resolution == Resolution::Retry;
+        self.query_value("SELECT outfall.resolve($1, $2)", &[&number, &is_retry]).await
     }
 
-    /// From the first number to the last.
-    pub async fn skip(&self, topic: &str, key: &[u8], (first, last): (i64, i64)) -> Result<(), Fault> {
-        self.query(
-            "SELECT outfall.skip($1, $2, $3, $4, int8range($5, $6, '[]'))",
-            &[&self.service, &self.sandbox, &topic, &key, &first, &last],
-        )
-        .await
-        .map(drop)
+    /// Makes the entity with this topic and key stop waiting for the numbers in `gap`.
+    pub async fn skip(&self, topic: &str, key: &[u8], gap: Gap) -> Result<(), Fault> {
+        let sql = "SELECT outfall.skip($1, $2, $3, $4, int8range($5, $6, '[]'))";
+        self.query(sql, &[&self.service, &self.sandbox, &topic, &key, &gap.first, &gap.last]).await?;
+        Ok(())
     }
 
-    /// Of the baseline and its sandboxes. Returns how many ids it has forgotten.
+    /// Deletes the ids that are older than `keep`, for the baseline and all its sandboxes. Returns how many.
     pub async fn prune(&self, keep: Duration) -> Result<u64, Fault> {
-        let (sql, mut total) = ("SELECT outfall.prune_inbox($1, make_interval(secs => $2))", 0);
+        let sql = "SELECT outfall.prune_inbox($1, make_interval(secs => $2))";
+        let mut total = 0;
         loop {
-            match self.one::<i64>(sql, &[&self.service, &keep.as_secs_f64()]).await? {
-                count @ ..10_000 => return Ok(total + count as u64),
-                count => total += count as u64,
+            let deleted: i64 = self.query_value(sql, &[&self.service, &keep.as_secs_f64()]).await?;
+            total += deleted as u64;
+            if deleted < PRUNE_BATCH {
+                return Ok(total);
             }
         }
     }
 
-    /// Everything of this version's. Returns how many rows that was.
+    /// Deletes all of this version's rows, in batches. Returns how many.
     pub async fn forget(&self) -> Result<u64, Fault> {
         let mut total = 0;
         for table in ["parked", "entities", "inbox"] {
@@ -174,23 +180,49 @@ impl InboxAdmin {
                 "WITH gone AS (DELETE FROM outfall.{table} WHERE ctid = ANY (ARRAY( \
                    SELECT ctid FROM outfall.{table} WHERE (service, sandbox) = ($1, $2) LIMIT 10000)) RETURNING 1) SELECT count(*) FROM gone"
             );
-            while let count @ 1.. = self.one::<i64>(&sql, &self.version()).await? {
+            while let count @ 1.. = self.query_value::<i64>(&sql, &self.version()).await? {
                 total += count as u64;
             }
         }
         Ok(total)
     }
 
+    /// The values for `(service, sandbox) = ($1, $2)`.
     fn version(&self) -> [&(dyn ToSql + Sync); 2] {
         [&self.service, &self.sandbox]
     }
 
     async fn query(&self, sql: &str, values: &Values<'_>) -> Result<Vec<tokio_postgres::Row>, Fault> {
-        self.session.bound_query(DOING, sql, values).await
+        self.session.bound_query(ACTION, sql, values).await
     }
 
-    async fn one<T: FromSqlOwned>(&self, sql: &str, values: &Values<'_>) -> Result<T, Fault> {
+    /// Runs a query that returns a single value.
+    async fn query_value<T: FromSqlOwned>(&self, sql: &str, values: &Values<'_>) -> Result<T, Fault> {
         let value = self.query(sql, values).await?.first().and_then(|row| row.try_get(0).ok());
-        value.ok_or_else(|| Error::Protocol("an answer of the wrong shape").fault(DOING))
+        value.ok_or_else(|| Error::Protocol("an answer of the wrong shape").fault(ACTION))
     }
+}
+
+/// Reads a row of the query in [`InboxAdmin::page`].
+fn read_parked_event(row: &tokio_postgres::Row) -> Result<ParkedEvent, Error> {
+    let state: String = row.try_get(1)?;
+    let gap = match (row.try_get(9)?, row.try_get(10)?) {
+        (Some(first), Some(last)) if state == "early" => Some(Gap { first, last }),
+        _ => None,
+    };
+    Ok(ParkedEvent {
+        number: row.try_get(0)?,
+        state,
+        topic: row.try_get(2)?,
+        partition: row.try_get(3)?,
+        offset: row.try_get(4)?,
+        key: row.try_get(5)?,
+        id: row.try_get(6)?,
+        cause: row.try_get(7)?,
+        since: row.try_get(8)?,
+        gap,
+        waiting: row.try_get(11)?,
+        value: row.try_get(12)?,
+        headers: row.try_get(13)?,
+    })
 }

@@ -1,7 +1,6 @@
-//! The route map's API. `docs/sandboxes.md` describes it.
+//! The route map's HTTP API. `docs/sandboxes.md` describes each request.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use axum::extract::rejection::{JsonRejection, QueryRejection};
@@ -15,33 +14,36 @@ use outfall_core::text::printable;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::explain::Place;
-use super::request::{Creation, Release, Renewal, require_service, require_topics};
-use super::route_map::RouteMap;
+use super::explain::RecordLocation;
+use super::ledger;
+use super::request::{CreateRequest, ReleaseRequest, RenewRequest, validate_service, validate_topics};
+use super::route_map::{PERMISSIONS, RouteMap};
 use crate::http::metrics::CONTENT_TYPE;
 
 const READY_TIMEOUT: Duration = Duration::from_secs(5);
 
-type Map = State<Arc<RouteMap>>;
-type Body<T> = Result<Json<T>, JsonRejection>;
-type Asked<T> = Result<Query<T>, QueryRejection>;
-/// A service and a sandbox.
-type Both = Path<(String, String)>;
+type MapState = State<Arc<RouteMap>>;
+// Handlers take axum's rejections themselves, so that a bad request gets the same JSON as any other fault.
+type BodyResult<T> = Result<Json<T>, JsonRejection>;
+type QueryResult<T> = Result<Query<T>, QueryRejection>;
+/// A service's name, and a sandbox's name or id.
+type SandboxPath = Path<(String, String)>;
 
 #[derive(Deserialize)]
-struct Filter {
+struct ListQuery {
     service: Option<String>,
+    /// Whether to include released sandboxes.
     #[serde(default)]
     all: bool,
 }
 
 pub fn router(map: Arc<RouteMap>) -> Router {
-    let of_service = Router::new()
+    let service_routes = Router::new()
         .route("/snapshot", get(snapshot))
         .route("/explain", get(explain))
         .route("/reset", post(reset))
         .route("/sandboxes", post(create))
-        .route("/sandboxes/{sandbox}", get(standing))
+        .route("/sandboxes/{sandbox}", get(status))
         .route("/sandboxes/{sandbox}/renew", post(renew))
         .route("/sandboxes/{sandbox}/release", post(release));
     Router::new()
@@ -49,35 +51,39 @@ pub fn router(map: Arc<RouteMap>) -> Router {
         .route("/health/ready", get(ready))
         .route("/metrics", get(metrics))
         .route("/v1/sandboxes", get(list))
-        .nest("/v1/services/{service}", of_service)
+        .nest("/v1/services/{service}", service_routes)
         .with_state(map)
 }
 
-fn wrong(why: String) -> Fault {
+fn bad_request(why: String) -> Fault {
     Fault::new(Code::File, printable(why.as_bytes()), "Correct the request.")
 }
 
-fn body<T>(body: Body<T>) -> Result<T, Fault> {
-    body.map(|Json(body)| body).map_err(|rejection| wrong(rejection.body_text()))
+fn require_body<T>(body: BodyResult<T>) -> Result<T, Fault> {
+    body.map(|Json(body)| body).map_err(|rejection| bad_request(rejection.body_text()))
 }
 
-fn query<T>(query: Asked<T>) -> Result<T, Fault> {
-    query.map(|Query(query)| query).map_err(|rejection| wrong(rejection.body_text()))
+fn require_query<T>(query: QueryResult<T>) -> Result<T, Fault> {
+    query.map(|Query(query)| query).map_err(|rejection| bad_request(rejection.body_text()))
 }
 
-async fn answer<T: Serialize>(
+/// Runs `work` if the service's name is valid, and replies with the outcome.
+async fn handle<T: Serialize>(
     map: &RouteMap,
     service: &str,
     work: impl Future<Output = Result<T, Fault>>,
 ) -> Response {
-    let fault = match async {
-        require_service(service)?;
-        work.await
-    }
-    .await
-    {
+    let outcome = match validate_service(service) {
+        Ok(()) => work.await,
+        Err(fault) => Err(fault),
+    };
+    reply(map, outcome)
+}
+
+fn reply<T: Serialize>(map: &RouteMap, outcome: Result<T, Fault>) -> Response {
+    let fault = match outcome {
         Ok(value) => return Json(value).into_response(),
-        Err(fault) => fault.without_file(crate::sandboxes::route_map::RIGHTS),
+        Err(fault) => fault.without_file(PERMISSIONS),
     };
     let status = match fault.code {
         Code::File => StatusCode::BAD_REQUEST,
@@ -85,102 +91,119 @@ async fn answer<T: Serialize>(
         Code::Claim => StatusCode::CONFLICT,
         _ => StatusCode::SERVICE_UNAVAILABLE,
     };
-    map.counts.failed_requests.fetch_add(status.is_server_error().into(), Relaxed);
-    let mut reply = json!(fault);
-    (reply["error_code"], reply["message"]) = (json!(status.as_u16()), json!(fault.to_string()));
-    (status, Json(reply)).into_response()
+    if status.is_server_error() {
+        map.metrics.failed_requests.inc();
+    }
+    // The body has the fault's own fields, and the two that every error of Outfall's listener has.
+    let mut body = json!(fault);
+    body["error_code"] = json!(status.as_u16());
+    body["message"] = json!(fault.to_string());
+    (status, Json(body)).into_response()
 }
 
 async fn snapshot(
-    State(map): Map,
+    State(map): MapState,
     Path(service): Path<String>,
-    asked: Asked<Vec<(String, String)>>,
+    query: QueryResult<Vec<(String, String)>>,
 ) -> Response {
-    map.counts.snapshots.fetch_add(1, Relaxed);
+    map.metrics.snapshots.inc();
     let work = async {
+        let parameters = require_query(query)?;
         let topics =
-            query(asked)?.into_iter().filter(|(name, _)| name == "topic").map(|(_, topic)| topic).collect();
-        require_topics(&topics)?;
+            parameters.into_iter().filter(|(name, _)| name == "topic").map(|(_, topic)| topic).collect();
+        validate_topics(&topics)?;
         map.snapshot(&service, &topics).await
     };
-    answer(&map, &service, work).await
+    handle(&map, &service, work).await
 }
 
-async fn explain(State(map): Map, Path(service): Path<String>, asked: Asked<Place>) -> Response {
+async fn explain(
+    State(map): MapState,
+    Path(service): Path<String>,
+    query: QueryResult<RecordLocation>,
+) -> Response {
     let work = async {
-        let place = query(asked)?;
-        require_topics(&[place.topic.clone()].into())?;
-        map.explain(&service, place).await
+        let location = require_query(query)?;
+        validate_topics(&[location.topic.clone()].into())?;
+        map.explain(&service, &location).await
     };
-    answer(&map, &service, work).await
+    handle(&map, &service, work).await
 }
 
-/// The body must be JSON, which no form can send.
-async fn reset(State(map): Map, Path(service): Path<String>, sent: Body<serde_json::Value>) -> Response {
-    answer(&map, &service, async {
-        body(sent)?;
+async fn reset(
+    State(map): MapState,
+    Path(service): Path<String>,
+    body: BodyResult<serde_json::Value>,
+) -> Response {
+    let work = async {
+        // The body is not used. Requiring JSON stops a form on another website from sending this request.
+        require_body(body)?;
         map.reset(&service).await
-    })
-    .await
-}
-
-async fn create(State(map): Map, Path(service): Path<String>, sent: Body<Creation>) -> Response {
-    // It goes on if the caller hangs up, so that no sandbox is left half made.
-    let work = async {
-        let (creation, map, service) = (body(sent)?, map.clone(), service.clone());
-        tokio::spawn(async move { map.create(&service, &creation).await })
-            .await
-            .map_err(|_| Fault::internal("a creation"))?
     };
-    answer(&map, &service, work).await
+    handle(&map, &service, work).await
 }
 
-async fn standing(State(map): Map, Path((service, name)): Both) -> Response {
-    answer(&map, &service, map.standing(&service, &name)).await
-}
-
-async fn renew(State(map): Map, Path((service, name)): Both, sent: Body<Renewal>) -> Response {
-    answer(&map, &service, async { map.renew(&service, &name, &body(sent)?).await }).await
-}
-
-async fn release(State(map): Map, Path((service, name)): Both, sent: Body<Release>) -> Response {
-    answer(&map, &service, async { map.release(&service, &name, &body(sent)?).await }).await
-}
-
-async fn list(State(map): Map, asked: Asked<Filter>) -> Response {
+async fn create(
+    State(map): MapState,
+    Path(service): Path<String>,
+    body: BodyResult<CreateRequest>,
+) -> Response {
     let work = async {
-        let filter = query(asked)?;
-        map.list(filter.service.as_deref(), filter.all).await
+        let request = require_body(body)?;
+        let map = map.clone();
+        let service = service.clone();
+        // A task of its own continues if the client disconnects, so that no sandbox is left half created.
+        let creation = tokio::spawn(async move { map.create(&service, &request).await });
+        creation.await.map_err(|_| Fault::internal("the creation of a sandbox"))?
     };
-    answer(&map, "any", work).await
+    handle(&map, &service, work).await
 }
 
-async fn ready(State(map): Map) -> impl IntoResponse {
-    let fault = tokio::time::timeout(READY_TIMEOUT, map.check())
-        .await
-        .map_or(Some(Code::RouteMapUnavailable), |checked| checked.err().map(|fault| fault.code));
-    let status = if fault.is_none() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
-    (status, Json(json!({ "ok": fault.is_none(), "fault": fault })))
+async fn status(State(map): MapState, Path((service, name)): SandboxPath) -> Response {
+    handle(&map, &service, map.status(&service, &name)).await
 }
 
-async fn metrics(State(map): Map) -> impl IntoResponse {
-    let counters = [
-        ("snapshots", "Snapshots that gates have asked for.", &map.counts.snapshots),
-        ("failed_requests", "Requests that Postgres or Kafka failed.", &map.counts.failed_requests),
-        (
-            "failed_chores",
-            "Steps of a release, an expiry or the mirror that failed.",
-            &map.counts.failed_chores,
-        ),
-        (
-            "abandoned_records",
-            "Records that released sandboxes left unhandled.",
-            &map.counts.abandoned_records,
-        ),
-    ];
-    let text = counters.map(|(name, help, count)| {
-        let name = format!("outfall_routes_{name}_total");
-        format!("# HELP {name} {help}\n# TYPE {name} counter\n{name} {}\n", count.load(Relaxed))
-    });
-    ([(header::CONTENT_TYPE, CONTENT_TYPE)], text.concat())
+async fn renew(
+    State(map): MapState,
+    Path((service, name)): SandboxPath,
+    body: BodyResult<RenewRequest>,
+) -> Response {
+    let work = async { map.renew(&service, &name, &require_body(body)?).await };
+    handle(&map, &service, work).await
+}
+
+async fn release(
+    State(map): MapState,
+    Path((service, name)): SandboxPath,
+    body: BodyResult<ReleaseRequest>,
+) -> Response {
+    let work = async { map.release(&service, &name, &require_body(body)?).await };
+    handle(&map, &service, work).await
+}
+
+async fn list(State(map): MapState, query: QueryResult<ListQuery>) -> Response {
+    let work = async {
+        let query = require_query(query)?;
+        let mut sandboxes = map.list(query.service.as_deref()).await?;
+        sandboxes.retain(|sandbox| query.all || sandbox.state != ledger::State::Released);
+        Ok(sandboxes)
+    };
+    reply(&map, work.await)
+}
+
+async fn ready(State(map): MapState) -> impl IntoResponse {
+    let fault_code = match tokio::time::timeout(READY_TIMEOUT, map.check()).await {
+        Ok(Ok(())) => None,
+        Ok(Err(fault)) => Some(fault.code),
+        Err(_elapsed) => Some(Code::RouteMapUnavailable),
+    };
+    let status = if fault_code.is_none() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+    (status, Json(json!({ "ok": fault_code.is_none(), "fault": fault_code })))
+}
+
+async fn metrics(State(map): MapState) -> Response {
+    match map.metrics.render() {
+        Ok(text) => ([(header::CONTENT_TYPE, CONTENT_TYPE)], text).into_response(),
+        Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+    }
 }

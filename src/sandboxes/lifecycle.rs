@@ -1,66 +1,78 @@
-//! The steps of a sandbox's life that somebody asks for. The janitor takes the rest.
+//! The operations on a sandbox that a client asks for. `reaper.rs` has the steps that happen by themselves.
 
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{closest_match, quoted};
 use outfall_kit::snapshot::Offsets;
 use serde::{Deserialize, Serialize};
 
-use super::ledger::{Sandbox, State};
-use super::leftovers::Leftovers;
-use super::request::{Creation, Release, Renewal};
-use super::route_map::{RouteMap, decode, new_store, now};
+use super::abandoned::AbandonedRecords;
+use super::ledger::{Ledger, Sandbox, State};
+use super::request::{CreateRequest, ReleaseRequest, RenewRequest};
+use super::route_map::{RouteMap, from_json, new_store_id, now};
 use crate::kafka::Range;
 use crate::kafka::groups::Group;
 
-/// A sandbox, and from the end of its drain on, what it has left unhandled.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Standing {
+pub struct SandboxStatus {
     #[serde(flatten)]
     pub sandbox: Sandbox,
+    /// Empty until the drain has ended.
     #[serde(flatten)]
-    pub leftovers: Leftovers,
+    pub abandoned: AbandonedRecords,
 }
 
 impl RouteMap {
-    pub async fn create(&self, service: &str, creation: &Creation) -> Result<Sandbox, Fault> {
-        self.establish(&creation.sandbox(service, false, now())?).await
+    /// Creates a sandbox. If an identical one is open, this renews that one instead.
+    pub async fn create(&self, service: &str, request: &CreateRequest) -> Result<Sandbox, Fault> {
+        self.create_sandbox(&request.to_sandbox(service, now())?).await
     }
 
-    /// The group is pinned before any claim begins, and at offsets that are not above the claim's start.
-    /// So it reaches every record that it owns.
-    pub(super) async fn establish(&self, wanted: &Sandbox) -> Result<Sandbox, Fault> {
+    /// Stores the sandbox, creates its group, and then starts its claims.
+    ///
+    /// The group's offsets are sealed before the claims start, so they are not above the claims' start. The group
+    /// therefore reads every record that the sandbox owns.
+    pub(super) async fn create_sandbox(&self, wanted: &Sandbox) -> Result<Sandbox, Fault> {
         let service = &wanted.service;
-        let (earlier, ends) = (self.ledger(service).await?, self.ends(&wanted.topics).await?);
-        if let Some((topic, _)) =
-            ends.iter().find(|(_, partitions)| partitions.is_empty() && !wanted.is_mirrored)
+        // `require_same_history` needs these two to be read in this order.
+        let earlier_ledger = self.ledger(service).await?;
+        let ends = self.end_offsets(&wanted.topics).await?;
+        // A mirrored sandbox covers every topic that the service's gates have asked about, even one that does not exist.
+        if !wanted.is_mirrored
+            && let Some((topic, _)) = ends.iter().find(|(_, partitions)| partitions.is_empty())
         {
             return Err(self.no_such_topic(topic).await);
         }
-        earlier.require_same_history(&ends)?;
-        let begun = self
-            .change(service, |ledger| ledger.seal(&ends).and_then(|()| ledger.begin(wanted, now())))
+        earlier_ledger.require_same_history(&ends)?;
+        let sandbox = self
+            .change(service, |ledger| {
+                ledger.seal(&ends)?;
+                ledger.begin_creation(wanted, now())
+            })
             .await?;
-        let open = async {
-            if begun.state == State::Pinning {
-                Group::open(&self.kafka, begun.group.clone()).await?.start_at_ends(&ranges_to(&ends)).await?;
+
+        let finish = async {
+            if sandbox.state == State::Pinning {
+                let group = Group::open(&self.kafka, sandbox.group.clone()).await?;
+                group.start_at_ends(&ranges_up_to(&ends)).await?;
             }
-            self.reclaim(&begun.id, wanted).await
+            self.set_claims(&sandbox.id, wanted).await
         };
-        let outcome = open.await;
-        if outcome.is_err() && begun.id == wanted.id {
-            let _ = self
-                .change(service, |ledger| {
-                    ledger.release(&begun.id, 0);
-                    Ok(())
-                })
-                .await;
+        let outcome = finish.await;
+        let is_new = sandbox.id == wanted.id;
+        if outcome.is_err() && is_new {
+            // If this fails too, the reaper releases the sandbox when it expires.
+            let release = |ledger: &mut Ledger| {
+                ledger.release(&sandbox.id, 0);
+                Ok(())
+            };
+            let _ = self.change(service, release).await;
         }
         outcome
     }
 
-    /// Gives the sandbox the keys, topics and end of `wanted`, from the topics' present ends on.
-    pub(super) async fn reclaim(&self, id: &str, wanted: &Sandbox) -> Result<Sandbox, Fault> {
-        let ends = self.ends(&wanted.topics).await?;
+    /// Gives the sandbox `id` the keys, topics and expiry of `wanted`, from the topics' current end offsets on.
+    pub(super) async fn set_claims(&self, id: &str, wanted: &Sandbox) -> Result<Sandbox, Fault> {
+        let ends = self.end_offsets(&wanted.topics).await?;
         self.change(&wanted.service, |ledger| {
             ledger.seal(&ends)?;
             ledger.open(id, wanted)?;
@@ -69,95 +81,100 @@ impl RouteMap {
         .await
     }
 
-    pub async fn renew(&self, service: &str, name: &str, renewal: &Renewal) -> Result<Sandbox, Fault> {
-        let until = renewal.until(now())?;
+    /// Sets a new expiry, and fails if the sandbox has been released. A sandbox that is mirrored, or is still being
+    /// created, stays as it is.
+    pub async fn renew(&self, service: &str, name: &str, request: &RenewRequest) -> Result<Sandbox, Fault> {
+        let expires_at = request.expires_at(now())?;
         self.change(service, |ledger| {
-            let old = ledger.find(name)?.clone();
-            if old.state != State::Pinning {
-                ledger.open(&old.id, &Sandbox { until: old.until.map(|_| until), ..old.clone() })?;
+            let mut renewed = ledger.find(name)?.clone();
+            if renewed.state != State::Pinning {
+                if renewed.until.is_some() {
+                    renewed.until = Some(expires_at);
+                }
+                ledger.open(&renewed.id, &renewed)?;
             }
-            ledger.find(&old.id).cloned()
+            ledger.find(&renewed.id).cloned()
         })
         .await
     }
 
-    /// Ends the claims, and leaves the drain to the janitor.
-    pub async fn release(&self, service: &str, name: &str, release: &Release) -> Result<Sandbox, Fault> {
-        let (until, sandbox) = (release.until(now())?, self.ledger(service).await?.find(name)?.clone());
-        let ends = self.ends(&sandbox.topics).await?;
-        let released = self.change(service, |ledger| {
-            ledger.seal(&ends)?;
-            ledger.release(&sandbox.id, until);
-            ledger.find(&sandbox.id).cloned()
-        });
-        released.await.inspect(|_| self.has_work.notify_one())
-    }
-
-    pub async fn standing(&self, service: &str, name: &str) -> Result<Standing, Fault> {
+    /// Ends the claims and returns. The reaper then waits for the drain, and deletes the group.
+    pub async fn release(
+        &self,
+        service: &str,
+        name: &str,
+        request: &ReleaseRequest,
+    ) -> Result<Sandbox, Fault> {
+        let drain_until = request.drain_until(now())?;
         let sandbox = self.ledger(service).await?.find(name)?.clone();
-        let stored = if sandbox.state >= State::Closing {
-            self.store.abandoned(service, &sandbox.id).await?
-        } else {
-            None
-        };
-        Ok(Standing {
-            sandbox,
-            leftovers: stored.map(|text| decode(service, &text)).transpose()?.unwrap_or_default(),
-        })
+        let ends = self.end_offsets(&sandbox.topics).await?;
+        let released = self
+            .change(service, |ledger| {
+                ledger.seal(&ends)?;
+                ledger.release(&sandbox.id, drain_until);
+                ledger.find(&sandbox.id).cloned()
+            })
+            .await?;
+        self.wake_reaper.notify_one();
+        Ok(released)
     }
 
-    /// Of one service, or of all.
-    pub async fn list(&self, service: Option<&str>, with_released: bool) -> Result<Vec<Sandbox>, Fault> {
-        let mut all = Vec::new();
-        for service in self
-            .store
-            .services(None)
-            .await?
-            .iter()
-            .filter(|name| service.is_none_or(|wanted| wanted == *name))
+    pub async fn status(&self, service: &str, name: &str) -> Result<SandboxStatus, Fault> {
+        let sandbox = self.ledger(service).await?.find(name)?.clone();
+        let mut abandoned = AbandonedRecords::default();
+        if sandbox.state >= State::Closing
+            && let Some(json) = self.store.read_abandoned(service, &sandbox.id).await?
         {
-            let book = self.ledger(service).await?.book;
-            all.extend(
-                book.sandboxes
-                    .iter()
-                    .filter(|sandbox| with_released || sandbox.state != State::Released)
-                    .cloned(),
-            );
+            abandoned = from_json(service, &json)?;
         }
-        Ok(all)
+        Ok(SandboxStatus { sandbox, abandoned })
     }
 
+    /// The sandboxes of one service, or of every service, including the released ones.
+    pub async fn list(&self, only_service: Option<&str>) -> Result<Vec<Sandbox>, Fault> {
+        let mut sandboxes = Vec::new();
+        for service in self.store.services().await? {
+            if only_service.is_none_or(|only| only == service) {
+                sandboxes.extend_from_slice(&self.ledger(&service).await?.book.sandboxes);
+            }
+        }
+        Ok(sandboxes)
+    }
+
+    /// Deletes the service's seals, claims and sandboxes. Every sandbox must have been released.
     pub async fn reset(&self, service: &str) -> Result<(), Fault> {
-        let forgotten = self.change(service, |ledger| {
-            let book = ledger.book.clone();
-            ledger.reset(new_store()).map(|()| book)
-        });
-        for sandbox in &forgotten.await?.sandboxes {
-            self.store.forget_abandoned(service, &sandbox.id).await?;
+        let old_book = self
+            .change(service, |ledger| {
+                let old_book = ledger.book.clone();
+                ledger.reset(new_store_id())?;
+                Ok(old_book)
+            })
+            .await?;
+        for sandbox in &old_book.sandboxes {
+            self.store.delete_abandoned(service, &sandbox.id).await?;
         }
         tracing::warn!("the service {} has been reset", quoted(service));
         Ok(())
     }
 
     async fn no_such_topic(&self, topic: &str) -> Fault {
-        let all = self.with_metadata_client(async |scout| scout.topics().await).await.unwrap_or_default();
-        let fix = closest_match(topic, all.iter().map(|(name, _)| &**name))
-            .map_or("Create it first.".into(), |near| format!("Did you mean {}?", quoted(near)));
+        let topics =
+            self.with_metadata_client(async |client| client.topics().await).await.unwrap_or_default();
+        let fix = match closest_match(topic, topics.iter().map(|(name, _)| name.as_str())) {
+            Some(similar) => format!("Did you mean {}?", quoted(similar)),
+            None => "Create it first.".into(),
+        };
         Fault::new(Code::NotFound, format!("the topic {} does not exist", quoted(topic)), fix)
     }
 }
 
-fn ranges_to(ends: &Offsets) -> Vec<Range> {
-    let of_topic =
-        |(topic, ends): (&String, &std::collections::BTreeMap<i32, outfall_kit::snapshot::Offset>)| {
-            ends.iter()
-                .map(|(partition, end)| Range {
-                    topic: topic.clone(),
-                    partition: *partition,
-                    start: 0,
-                    end: end.0,
-                })
-                .collect::<Vec<_>>()
-        };
-    ends.iter().flat_map(of_topic).collect()
+/// For each partition, the range from offset 0 to its end offset.
+fn ranges_up_to(ends: &Offsets) -> Vec<Range> {
+    let mut ranges = Vec::new();
+    for (topic, partitions) in ends {
+        for (&partition, end) in partitions {
+            ranges.push(Range { topic: topic.clone(), partition, start: 0, end: end.0 });
+        }
+    }
+    ranges
 }

@@ -1,11 +1,12 @@
-//! The route map: which version of a service owns which records.
+//! One instance of the route map: its connections, and the one way in which it changes a ledger.
 //!
-//! Each step first reads the topics' ends from Kafka, and then changes the service's [`Ledger`] by one
-//! compare-and-set in Postgres. Nothing is answered that is not committed, so replicas share nothing
-//! else, and any of them can finish what another began.
+//! An operation first reads the topics' end offsets from Kafka, and then changes the service's [`Ledger`] with
+//! one compare-and-set in Postgres. No reply holds anything that is not committed there. Instances therefore
+//! share nothing but the database, and any of them can finish what another began.
+//!
+//! `lifecycle.rs`, `reaper.rs`, `abandoned.rs` and `explain.rs` add the other operations to [`RouteMap`].
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
@@ -17,56 +18,64 @@ use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 
 use super::ledger::Ledger;
-use super::store::{RouteStore, Stored};
+use super::metrics::Metrics;
+use super::store::{RouteStore, ServiceRow};
 use crate::kafka::{self, Consumer, Isolation};
 use crate::postgres::Conninfo;
 
-pub const RIGHTS: &str = "docs/sandboxes.md lists the route map's rights.";
+/// Ends the fix of a fault about a missing permission.
+pub const PERMISSIONS: &str = "docs/sandboxes.md lists the route map's permissions.";
 const MAX_SERVICES: usize = 10_000;
-const MAX_CONFLICTS: usize = 50;
+/// How many times a change is tried while other instances keep changing the same ledger.
+const MAX_CHANGE_ATTEMPTS: usize = 50;
 
 pub struct RouteMap {
     pub(super) store: RouteStore,
     pub(super) kafka: kafka::Settings,
-    /// Dropped at its first fault, so that the next has the secrets as they then are.
-    scout: tokio::sync::Mutex<Option<Arc<Consumer>>>,
-    services: Mutex<HashMap<String, Arc<Service>>>,
-    pub(super) has_work: Notify,
-    pub counts: Counts,
+    /// Looks up topics and offsets. It is dropped after a fault, so that the next client reads its credentials again.
+    metadata_client: tokio::sync::Mutex<Option<Arc<Consumer>>>,
+    caches: Mutex<HashMap<String, Arc<ServiceCache>>>,
+    /// Makes the reaper look for work before its next round is due.
+    pub(super) wake_reaper: Notify,
+    pub(super) metrics: Metrics,
 }
 
-/// What this replica has done.
+/// What this instance remembers about one service.
 #[derive(Default)]
-pub struct Counts {
-    pub snapshots: AtomicU64,
-    pub failed_requests: AtomicU64,
-    pub failed_chores: AtomicU64,
-    pub abandoned_records: AtomicU64,
+struct ServiceCache {
+    /// The ledger as it was last read or written. The lock also makes this instance's changes take turns.
+    ledger: tokio::sync::Mutex<Option<StoredLedger>>,
+    last_refresh: tokio::sync::Mutex<Option<Refresh>>,
 }
 
-#[derive(Default)]
-struct Service {
-    /// As last read or written, with its revision.
-    known: tokio::sync::Mutex<Option<(i64, Ledger)>>,
-    refreshed: tokio::sync::Mutex<Option<Refresh>>,
+struct StoredLedger {
+    revision: i64,
+    ledger: Ledger,
 }
 
-/// When it began, of which topics, and its outcome.
-type Refresh = (Instant, BTreeSet<String>, Result<Snapshot, Fault>);
+/// One attempt to seal some topics and take a snapshot of them.
+struct Refresh {
+    started_at: Instant,
+    topics: BTreeSet<String>,
+    outcome: Result<Snapshot, Fault>,
+}
 
+/// The current time in Unix seconds.
 pub fn now() -> i64 {
     jiff::Timestamp::now().as_second()
 }
 
-pub fn new_store() -> String {
+/// A random id for a new or reset ledger.
+pub fn new_store_id() -> String {
     uuid::Uuid::from_u128(fastrand::u128(..)).simple().to_string()
 }
 
-pub fn encode(value: &impl Serialize) -> String {
-    serde_json::to_string(value).expect("its keys are text or numbers")
+pub fn to_json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).expect("every map has strings or numbers as keys")
 }
 
-pub fn decode<T: DeserializeOwned>(service: &str, text: &str) -> Result<T, Fault> {
+/// Parses JSON from one of the service's rows.
+pub fn from_json<T: DeserializeOwned>(service: &str, text: &str) -> Result<T, Fault> {
     serde_json::from_str(text).map_err(|_| {
         let cause = format!("the route map's row for the service {} cannot be read", quoted(service));
         Fault::new(
@@ -82,122 +91,149 @@ impl RouteMap {
         RouteMap {
             store: RouteStore::new(database),
             kafka,
-            scout: Default::default(),
-            services: Mutex::default(),
-            has_work: Notify::new(),
-            counts: Counts::default(),
+            metadata_client: Default::default(),
+            caches: Mutex::default(),
+            wake_reaper: Notify::new(),
+            metrics: Metrics::new(),
         }
     }
 
-    /// Whether both servers answer. It makes the tables if they are absent.
+    /// Checks that Postgres and Kafka both answer. This creates the tables if they do not exist.
     pub async fn check(&self) -> Result<(), Fault> {
-        self.store.services(Some(0)).await?;
-        self.with_metadata_client(async |scout| scout.topics().await.map(drop)).await
+        self.store.services_due_by(0).await?;
+        self.with_metadata_client(async |client| client.topics().await).await?;
+        Ok(())
     }
 
-    /// Seals the topics at their present ends. Calls that wait for one refresh share the next.
+    /// Seals the topics at their current end offsets, and returns their seals and claims.
+    ///
+    /// A service has one refresh at a time. The calls that queue up during a refresh share the next one, because it
+    /// starts after all of them and so covers every record that they have seen.
     pub async fn snapshot(&self, service: &str, topics: &BTreeSet<String>) -> Result<Snapshot, Fault> {
-        let (asked_at, entry) = (Instant::now(), self.service(service)?);
-        let mut refreshed = entry.refreshed.lock().await;
-        if let Some((_, _, outcome)) =
-            refreshed.as_ref().filter(|(began, of, _)| *began >= asked_at && of == topics)
+        let asked_at = Instant::now();
+        let cache = self.cache_of(service)?;
+        let mut last_refresh = cache.last_refresh.lock().await;
+        if let Some(refresh) = &*last_refresh
+            && refresh.started_at >= asked_at
+            && refresh.topics == *topics
         {
-            return outcome.clone();
+            return refresh.outcome.clone();
         }
-        let began = Instant::now();
-        let refresh = async {
-            let ends = self.ends(topics).await?;
-            self.change(service, |ledger| ledger.seal(&ends).map(|()| ledger.snapshot(service, topics))).await
-        };
-        refreshed.insert((began, topics.clone(), refresh.await)).2.clone()
+        let started_at = Instant::now();
+        let outcome = self.refresh(service, topics).await;
+        *last_refresh = Some(Refresh { started_at, topics: topics.clone(), outcome: outcome.clone() });
+        outcome
     }
 
-    fn service(&self, name: &str) -> Result<Arc<Service>, Fault> {
-        let mut services = self.services.lock().unwrap_or_else(PoisonError::into_inner);
-        if services.len() >= MAX_SERVICES && !services.contains_key(name) {
+    async fn refresh(&self, service: &str, topics: &BTreeSet<String>) -> Result<Snapshot, Fault> {
+        let ends = self.end_offsets(topics).await?;
+        self.change(service, |ledger| {
+            ledger.seal(&ends)?;
+            Ok(ledger.snapshot(service, topics))
+        })
+        .await
+    }
+
+    fn cache_of(&self, service: &str) -> Result<Arc<ServiceCache>, Fault> {
+        let mut caches = self.caches.lock().unwrap_or_else(PoisonError::into_inner);
+        if caches.len() >= MAX_SERVICES && !caches.contains_key(service) {
             let cause = format!("the route map has been asked about {MAX_SERVICES} services");
             return Err(Fault::new(
                 Code::Claim,
                 cause,
-                "Give consumers a fixed OUTFALL_SERVICE, delete the unused rows of outfall.services, and restart it.",
+                "Give consumers a fixed OUTFALL_SERVICE, delete the unused rows of outfall.services, and restart the route map.",
             ));
         }
-        Ok(services.entry(name.to_owned()).or_default().clone())
+        Ok(caches.entry(service.to_owned()).or_default().clone())
     }
 
+    /// Runs `request` on the shared Kafka client, and connects one first if there is none.
     pub(super) async fn with_metadata_client<T>(
         &self,
-        ask: impl AsyncFnOnce(&Consumer) -> Result<T, Fault>,
+        request: impl AsyncFnOnce(&Consumer) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
-        let known = self.scout.lock().await.clone();
-        let scout = match known {
-            Some(scout) => scout,
+        let connected = self.metadata_client.lock().await.clone();
+        let client = match connected {
+            Some(client) => client,
             None => Arc::new(Consumer::connect(&self.kafka, Isolation::Uncommitted).await?),
         };
-        let outcome = ask(&scout).await;
-        *self.scout.lock().await = outcome.is_ok().then_some(scout);
+        let outcome = request(&client).await;
+        *self.metadata_client.lock().await = outcome.is_ok().then_some(client);
         outcome
     }
 
-    /// A topic that does not exist has no partitions.
-    pub(super) async fn ends(&self, topics: &BTreeSet<String>) -> Result<Offsets, Fault> {
-        let mut all = Offsets::new();
+    /// The end offset of each partition. A topic that does not exist is included, without partitions.
+    pub(super) async fn end_offsets(&self, topics: &BTreeSet<String>) -> Result<Offsets, Fault> {
+        let mut offsets = Offsets::new();
         for topic in topics {
-            let ends = self.with_metadata_client(async |scout| scout.ends(topic).await).await?;
-            all.insert(topic.clone(), (0..).zip(ends.into_iter().map(Offset)).collect());
+            let ends = self.with_metadata_client(async |client| client.ends(topic).await).await?;
+            offsets.insert(topic.clone(), (0..).zip(ends.into_iter().map(Offset)).collect());
         }
-        Ok(all)
+        Ok(offsets)
     }
 
+    /// The service's current ledger, which is empty for an unknown service.
     pub(super) async fn ledger(&self, service: &str) -> Result<Ledger, Fault> {
         self.change(service, |ledger| Ok(ledger.clone())).await
     }
 
-    /// `change` may be called more than once. What its last call made of the ledger is committed.
+    /// Applies `change` to the service's current ledger, and commits the result. If `change` fails or changes
+    /// nothing, nothing is written.
+    ///
+    /// If another instance commits first, `change` is called again on the newer ledger.
     pub(super) async fn change<T>(
         &self,
         service: &str,
         change: impl Fn(&mut Ledger) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
-        let entry = self.service(service)?;
-        let mut known = entry.known.lock().await;
-        for _ in 0..MAX_CONFLICTS {
-            *known = match (
-                self.store.read(service, known.as_ref().map_or(0, |(revision, _)| *revision)).await?,
-                known.take(),
-            ) {
-                (Some(Stored { book: None, .. }), same) => same,
-                (Some(Stored { revision, seals, book: Some(book), .. }), _) => Some((
-                    revision,
-                    Ledger { seals: decode(service, &seals)?, book: Arc::new(decode(service, &book)?) },
-                )),
-                (None, _) => None,
+        let cache = self.cache_of(service)?;
+        let mut cached = cache.ledger.lock().await;
+        for _ in 0..MAX_CHANGE_ATTEMPTS {
+            self.reload(service, &mut cached).await?;
+            let old_revision = cached.as_ref().map(|stored| stored.revision);
+            let before = match &*cached {
+                Some(stored) => stored.ledger.clone(),
+                None => Ledger::new(new_store_id()),
             };
-            let (revision, before) = known.clone().map_or_else(
-                || (None, Ledger::new(new_store())),
-                |(revision, ledger)| (Some(revision), ledger),
-            );
             let mut after = before.clone();
             let outcome = change(&mut after)?;
             if after == before {
                 return Ok(outcome);
             }
-            let book = (revision.is_none() || after.book != before.book).then(|| encode(&*after.book));
-            let new = Stored {
+            let must_write_book = old_revision.is_none() || after.book != before.book;
+            let row = ServiceRow {
                 revision: fastrand::i64(1..),
-                seals: encode(&after.seals),
-                book,
+                seals: to_json(&after.seals),
+                book: must_write_book.then(|| to_json(&*after.book)),
                 due_at: after.due_at(),
             };
-            if self.store.replace(service, revision, &new).await? {
-                *known = Some((new.revision, after));
+            if self.store.compare_and_set(service, old_revision, &row).await? {
+                *cached = Some(StoredLedger { revision: row.revision, ledger: after });
                 return Ok(outcome);
             }
         }
         Err(Fault::new(
             Code::RouteMapUnavailable,
-            format!("other replicas keep changing the service {}", quoted(service)),
+            format!("other instances of the route map keep changing the service {}", quoted(service)),
             "Try again.",
         ))
+    }
+
+    /// Brings `cached` up to date with Postgres. It becomes `None` if the service has no row.
+    async fn reload(&self, service: &str, cached: &mut Option<StoredLedger>) -> Result<(), Fault> {
+        // No row has revision 0.
+        let cached_revision = cached.as_ref().map_or(0, |stored| stored.revision);
+        let row = self.store.read(service, cached_revision).await?;
+        let previous = cached.take();
+        *cached = match row {
+            None => None,
+            Some(ServiceRow { book: None, .. }) => previous,
+            Some(ServiceRow { revision, seals, book: Some(book), .. }) => {
+                let ledger =
+                    Ledger { seals: from_json(service, &seals)?, book: Arc::new(from_json(service, &book)?) };
+                Some(StoredLedger { revision, ledger })
+            }
+        };
+        Ok(())
     }
 }

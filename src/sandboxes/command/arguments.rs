@@ -1,45 +1,50 @@
-//! The arguments of `routes` and `sandbox`.
+//! The arguments of `outfall routes` and `outfall sandbox`. The doc comments on clap's types are the help text.
 
 use std::ffi::OsString;
 
 use clap::{Args, Subcommand};
 
+use crate::cli::shared_arguments::trimmed;
+use crate::config::defaults::DEFAULT_ROUTE_MAP_LISTEN;
+use crate::sandboxes::signadot::WorkloadMapping;
+
 const DEFAULT_TTL: &str = "2h";
 const DEFAULT_DRAIN: &str = "30s";
 
 #[derive(Subcommand)]
-pub enum Routes {
-    /// Serve it until SIGTERM or SIGINT. Any number of replicas may share the database
-    Serve(Serve),
+pub enum RoutesCommand {
+    /// Run the route map until SIGTERM or SIGINT. Any number of instances can share one database
+    Serve(ServeArguments),
 }
 
 #[derive(Args)]
-pub struct Serve {
-    /// Where claims are kept: a libpq URL or key=value string
+pub struct ServeArguments {
+    /// The database that stores the claims, as a libpq URL or key=value string
     #[arg(long, value_name = "URL", env = "OUTFALL_DATABASE", hide_env_values = true)]
     pub database: Option<String>,
-    /// Where to serve it [default: 127.0.0.1:8084]
     #[arg(long, value_name = "ADDR")]
+    #[arg(help = format!("The address to listen on [default: {DEFAULT_ROUTE_MAP_LISTEN}]"))]
     pub listen: Option<String>,
     /// Serve HTTPS with this PEM certificate
     #[arg(long, value_name = "FILE")]
     pub tls_cert: Option<String>,
-    /// The certificate's key
+    /// The private key of --tls-cert
     #[arg(long, value_name = "FILE")]
     pub tls_key: Option<String>,
-    /// Mirror the claims of Signadot's route server
+    /// Mirror the routing rules of Signadot's route server at this URL
     #[arg(long, value_name = "URL")]
     pub signadot: Option<String>,
-    /// Mirror only these. May be given more than once [default: each workload that has a service's name]
-    #[arg(long, value_name = "[NAMESPACE/]WORKLOAD=SERVICE", requires = "signadot", value_parser = pair)]
-    pub signadot_service: Vec<(String, String)>,
+    /// Mirror this Signadot workload as this service. Repeat it for each workload to mirror [default: every
+    /// workload, as the service with the same name]
+    #[arg(long, value_name = "[NAMESPACE/]WORKLOAD=SERVICE", requires = "signadot", value_parser = workload_mapping)]
+    pub signadot_service: Vec<WorkloadMapping>,
 }
 
 #[derive(Args)]
-pub struct Sandbox {
+pub struct SandboxArguments {
     #[command(subcommand)]
-    pub action: Action,
-    /// The route map, or a comma list of its replicas
+    pub command: SandboxCommand,
+    /// The route map's URL, or a comma-separated list of its instances
     #[arg(long, global = true, value_name = "URL", env = "OUTFALL_ROUTES_URL", hide_env_values = true)]
     pub routes: Option<String>,
     /// Print JSON
@@ -48,106 +53,106 @@ pub struct Sandbox {
 }
 
 #[derive(Subcommand)]
-pub enum Action {
-    /// Claim keys, and make a consumer group that starts at the topics' present end
-    Create(Create),
-    /// End the claims, wait for the drain, and delete the group. Exits 1 if records were left unhandled
+pub enum SandboxCommand {
+    /// Claim routing keys, and create a consumer group that starts at the current end of the topics
+    Create(CreateArguments),
+    /// End the claims, wait for the drain, and delete the group. Exits with status 1 if records were abandoned
     Release {
         #[command(flatten)]
-        which: Which,
+        sandbox: NameArguments,
         #[command(flatten)]
-        drain: Drain,
+        drain: DrainArgument,
     },
-    /// Create a sandbox, run a command with its variables set, and release it
+    /// Create a sandbox, run a command in it, and release the sandbox when the command ends
     Exec {
         #[command(flatten)]
-        create: Create,
+        create: CreateArguments,
         #[command(flatten)]
-        drain: Drain,
-        /// The consumer, or a test that starts it
+        drain: DrainArgument,
+        /// The consumer, or a test that starts it. It gets OUTFALL_ROUTES_URL, OUTFALL_SERVICE and OUTFALL_SANDBOX
         #[arg(last = true, required = true)]
         command: Vec<OsString>,
     },
-    /// Show what is claimed
+    /// List the sandboxes, with their keys and topics
     List {
-        /// Only this service's
+        /// List only the sandboxes of this service
         #[arg(long, value_name = "S")]
         service: Option<String>,
-        /// Also those released within the last week
+        /// Include the sandboxes that were released in the last week
         #[arg(long)]
         all: bool,
     },
-    /// Say which version owns a record, and why
+    /// Show which version of a service owns a record, and why
     Explain {
         #[command(flatten)]
-        service: Service,
+        service: ServiceArgument,
+        /// The record's topic
         #[arg(long, value_name = "T")]
         topic: String,
+        /// The record's partition
         #[arg(long, value_name = "P")]
         partition: i32,
+        /// The record's offset
         #[arg(long, value_name = "O")]
         offset: i64,
     },
-    /// Forget a service's offsets, after its topics were deleted or moved. Then restart its consumers
+    /// Delete a service's seals and claims, after its topics were deleted or moved. Then restart its consumers
     Reset {
         #[command(flatten)]
-        service: Service,
-        /// Act without asking
+        service: ServiceArgument,
+        /// Do not ask for confirmation
         #[arg(long)]
         yes: bool,
     },
 }
 
 #[derive(Args)]
-pub struct Service {
-    /// The baseline's consumer group
+pub struct ServiceArgument {
+    /// The service's name: the baseline's OUTFALL_SERVICE if it sets one, and otherwise its group.id
     #[arg(long, value_name = "S", env = "OUTFALL_SERVICE", value_parser = trimmed)]
     pub service: String,
 }
 
 #[derive(Args)]
-pub struct Which {
+pub struct NameArguments {
     /// The sandbox's name
     #[arg(value_parser = trimmed)]
     pub name: String,
     #[command(flatten)]
-    pub service: Service,
+    pub of: ServiceArgument,
 }
 
 #[derive(Args)]
-pub struct Create {
+pub struct CreateArguments {
     #[command(flatten)]
-    pub which: Which,
-    /// The topics that it reads
+    pub sandbox: NameArguments,
+    /// The topics that the sandbox reads
     #[arg(long, value_name = "T", required = true, num_args = 1.., value_delimiter = ',', value_parser = trimmed)]
     pub topic: Vec<String>,
-    /// The routing keys that it takes
+    /// The routing keys that the sandbox claims
     #[arg(long, value_name = "K", required = true, num_args = 1.., value_delimiter = ',', value_parser = trimmed)]
     pub key: Vec<String>,
-    /// Release it after this long. exec renews it while it runs
+    /// Release the sandbox after this long, unless it is renewed. `exec` renews it while the command runs
     #[arg(long, value_name = "TIME", default_value = DEFAULT_TTL, value_parser = seconds)]
     pub ttl: u32,
 }
 
 #[derive(Args)]
-pub struct Drain {
-    /// How long its consumers get to finish
-    #[arg(long, value_name = "TIME", default_value = DEFAULT_DRAIN, value_parser = seconds)]
-    pub drain: u32,
+pub struct DrainArgument {
+    /// How long the sandbox's consumers get to commit the records that they still own
+    #[arg(long = "drain", value_name = "TIME", default_value = DEFAULT_DRAIN, value_parser = seconds)]
+    pub seconds: u32,
 }
 
-pub fn trimmed(text: &str) -> Result<String, &'static str> {
-    Some(text.trim().to_owned()).filter(|text| !text.is_empty()).ok_or("it is empty")
-}
-
+/// Parses a length of time, and rounds it up to whole seconds.
 fn seconds(text: &str) -> Result<u32, &'static str> {
-    let time = crate::config::parse_duration(text).ok_or("write it like 30s, 10m or 2h")?;
-    Ok(time.as_secs_f64().ceil() as u32)
+    let duration = crate::config::parse_duration(text).ok_or("write it like 30s, 10m or 2h")?;
+    Ok(duration.as_secs_f64().ceil() as u32)
 }
 
-fn pair(text: &str) -> Result<(String, String), &'static str> {
+fn workload_mapping(text: &str) -> Result<WorkloadMapping, &'static str> {
     let (workload, service) = text.split_once('=').ok_or("write it like shop/billing-api=billing")?;
-    Ok((trimmed(workload)?, trimmed(service)?))
+    Ok(WorkloadMapping { workload: trimmed(workload)?, service: trimmed(service)? })
 }
 
 #[cfg(test)]

@@ -1,6 +1,17 @@
-//! `outfall routes` and `outfall sandbox`.
+//! `outfall routes serve`, which runs the route map, and `outfall sandbox`, which is a client of it.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `arguments` | The subcommands and their flags |
+//! | `serve` | `routes serve` |
+//! | `sandbox` | The subcommands of `sandbox`, except for `exec` |
+//! | `exec` | `sandbox exec` |
+//! | `client` | The requests to the route map |
+//! | `output` | A sandbox, and the result of a release, as text |
 
 pub mod arguments;
+mod client;
 mod exec;
+mod output;
 pub mod sandbox;
 pub mod serve;

@@ -1,23 +1,22 @@
-//! `outfall routes serve`.
+//! `outfall routes serve`, which runs one instance of the route map.
 
 use std::sync::Arc;
 
 use outfall_core::fault::{Class, Code, Fault};
 
-use super::arguments::Serve;
+use super::arguments::ServeArguments;
 use crate::cli::output::{CommandError, Exit};
 use crate::cli::signals::Signals;
 use crate::config::{self, WorkerSettings};
 use crate::http;
 use crate::sandboxes::remote::RouteServerClient;
 use crate::sandboxes::route_map::{self, RouteMap};
-use crate::sandboxes::signadot::{self, Signadot};
+use crate::sandboxes::signadot::{self, SignadotMirror};
 use crate::sandboxes::{api, reaper};
 
-pub async fn serve(arguments: Serve, settings: &WorkerSettings) -> Result<Exit, CommandError> {
-    let Serve { database, signadot, signadot_service, .. } = arguments;
+pub async fn serve(arguments: ServeArguments, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     let (database, kafka) = config::route_map_servers(
-        database.as_deref(),
+        arguments.database.as_deref(),
         settings.brokers.as_deref(),
         settings.logins.as_deref(),
     )
@@ -25,25 +24,33 @@ pub async fn serve(arguments: Serve, settings: &WorkerSettings) -> Result<Exit, 
     let address = settings.listen.ok_or_else(|| {
         Fault::new(Code::File, "the route map cannot run with `listen` off", "Give --listen an address.")
     })?;
-    let server = signadot.map(|url| RouteServerClient::new(&url, None, signadot::TIMEOUT)).transpose()?;
-    let (map, mut signals) = (Arc::new(RouteMap::new(database, kafka)), Signals::catch()?);
+    let mut mirror = None;
+    if let Some(url) = &arguments.signadot {
+        let client = RouteServerClient::new(url, None, signadot::REQUEST_TIMEOUT)?;
+        mirror = Some(SignadotMirror::new(client, arguments.signadot_service));
+    }
+    let map = Arc::new(RouteMap::new(database, kafka));
+    let mut signals = Signals::catch()?;
     let work = async {
         match map.check().await {
             Err(fault) if fault.class == Class::NeedsPerson => {
-                return Err(fault.without_file(route_map::RIGHTS));
+                return Err(fault.without_file(route_map::PERMISSIONS));
             }
             Err(fault) => tracing::warn!(code = fault.code.name(), "not ready yet: {fault}"),
             Ok(()) => {}
         }
-        // Consumers run as other users and need snapshots, which hold no payload.
+        // Any local user may read, because consumers run as other users and need snapshots. No reply holds a payload.
         http::serve_with(address, settings, api::router(map.clone()), http::LocalReads::AnyUser).await?;
-        if let Some(server) = server {
-            tokio::spawn(Signadot { server, services: signadot_service }.mirror(map.clone()));
+        if let Some(mirror) = mirror {
+            tokio::spawn(mirror.run(map.clone()));
         }
-        reaper::keep_tidy(map).await;
+        reaper::run(map).await;
         Ok(())
     };
-    // Every step can be taken up by another replica, so there is nothing to finish.
-    tokio::select! { outcome = work => outcome?, () = signals.next() => tracing::info!("stopping") }
+    // A signal stops the work at once, because another instance, or the next start, can repeat any step.
+    tokio::select! {
+        outcome = work => outcome?,
+        () = signals.next() => tracing::info!("stopping"),
+    }
     Ok(Exit::Done)
 }

@@ -1,72 +1,37 @@
-//! One service's seals, sandboxes and claims. No I/O.
+//! One service's seals, sandboxes and claims, and the rules for changing them. Nothing here does I/O.
 //!
-//! A seal is an end offset that was once seen, and it only rises. A claim begins and ends only at the
-//! seal. So no change here can alter who owns an offset below the seal, which is all that a gate relies
-//! on. End offsets that are stale or partial only make a gate wait longer.
+//! A seal is an end offset that the route map has seen, and it only rises. A claim starts and ends only at the
+//! current seal. So no change here can alter who owns an offset below the seal, which is all that a gate relies
+//! on. End offsets that are stale or incomplete only make a gate wait longer.
+//!
+//! `book.rs` has the stored types. Times are in Unix seconds.
 
+mod book;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+pub use book::{Book, Sandbox, State};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
 use outfall_kit::snapshot::{Claim, Offsets, Snapshot, offset_in};
-use serde::{Deserialize, Serialize};
 
 const MAX_TOPICS: usize = 1000;
 const MAX_CLAIMS: usize = 10_000;
 const MAX_SANDBOXES: usize = 10_000;
-/// A creation that has not finished by then is undone.
-const PINNING_SECONDS: i64 = 60;
-/// For so long a released sandbox can be asked about, and its group is deleted if it comes back.
-const MEMORY_SECONDS: i64 = 7 * 86_400;
+/// A sandbox that is still being created after this long is released.
+const PINNING_TIMEOUT_SECONDS: i64 = 60;
+/// How long a released sandbox is kept. Until then it can be looked up, and its group is deleted if it reappears.
+const KEEP_RELEASED_SECONDS: i64 = 7 * 86_400;
 pub const DEFAULT_DRAIN_SECONDS: i64 = 30;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Ledger {
     pub seals: Offsets,
-    /// Shared, since most changes leave it alone.
+    /// Copied on write. Every change clones the ledger, and most changes only raise the seals.
     pub book: Arc<Book>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Book {
-    pub store: String,
-    /// Oldest first.
-    pub sandboxes: Vec<Sandbox>,
-    pub claims: Vec<Claim>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Sandbox {
-    /// Never used twice.
-    #[serde(rename = "sandbox")]
-    pub id: String,
-    pub name: String,
-    pub service: String,
-    pub group: String,
-    pub state: State,
-    pub topics: BTreeSet<String>,
-    pub keys: BTreeSet<String>,
-    /// In Unix seconds: when it expires, when its drain ends, or when it was released. `None`: it lasts
-    /// for as long as Signadot has it.
-    pub until: Option<i64>,
-    pub is_mirrored: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum State {
-    /// Its group is being made. It is written down first, so that a crash leaves no group behind.
-    Pinning,
-    Open,
-    /// Its claims have ended, and its consumers are finishing.
-    Draining,
-    /// Its consumers are told to leave, so that its group can be deleted.
-    Closing,
-    Released,
 }
 
 fn conflict(cause: String, fix: &str) -> Fault {
@@ -74,16 +39,18 @@ fn conflict(cause: String, fix: &str) -> Fault {
 }
 
 impl Ledger {
-    pub fn new(store: String) -> Ledger {
-        Ledger { seals: Offsets::new(), book: Arc::new(Book { store, ..Book::default() }) }
+    /// An empty ledger. `store_id` becomes [`Book::store`].
+    pub fn new(store_id: String) -> Ledger {
+        Ledger { seals: Offsets::new(), book: Arc::new(Book { store: store_id, ..Book::default() }) }
     }
 
+    /// Raises the seals to `ends`. A seal that is already higher stays as it is.
     pub fn seal(&mut self, ends: &Offsets) -> Result<(), Fault> {
         for (topic, partitions) in ends {
             if self.seals.len() >= MAX_TOPICS && !self.seals.contains_key(topic) {
                 return Err(conflict(
-                    format!("a service reads at most {MAX_TOPICS} topics"),
-                    "Split it, or reset it.",
+                    format!("a service can read at most {MAX_TOPICS} topics"),
+                    "Split the service, or run `outfall sandbox reset` to forget the topics that it no longer reads.",
                 ));
             }
             let seals = self.seals.entry(topic.clone()).or_default();
@@ -95,6 +62,7 @@ impl Ledger {
         Ok(())
     }
 
+    /// The seals of `topics`. A topic that was never sealed is included, without partitions.
     fn seals_of<'a>(&self, topics: impl IntoIterator<Item = &'a String>) -> Offsets {
         topics
             .into_iter()
@@ -102,19 +70,20 @@ impl Ledger {
             .collect()
     }
 
+    /// The seals and claims on `topics`, for a gate that reads those topics.
     pub fn snapshot(&self, service: &str, topics: &BTreeSet<String>) -> Snapshot {
-        let only = |offsets: &Offsets| -> Offsets {
+        let on_topics = |offsets: &Offsets| -> Offsets {
             offsets
                 .iter()
                 .filter(|(topic, _)| topics.contains(*topic))
-                .map(|(topic, at)| (topic.clone(), at.clone()))
+                .map(|(topic, partitions)| (topic.clone(), partitions.clone()))
                 .collect()
         };
         let narrow = |claim: &Claim| Claim {
             key: claim.key.clone(),
             sandbox: claim.sandbox.clone(),
-            start: only(&claim.start),
-            end: claim.end.as_ref().map(only),
+            start: on_topics(&claim.start),
+            end: claim.end.as_ref().map(on_topics),
         };
         let claims = self.book.claims.iter().map(narrow).filter(|claim| !claim.start.is_empty()).collect();
         Snapshot {
@@ -125,82 +94,84 @@ impl Ledger {
         }
     }
 
-    /// By its id, or else the newest of that name.
-    pub fn find(&self, name: &str) -> Result<&Sandbox, Fault> {
-        let newest = || self.book.sandboxes.iter().rev();
-        newest()
-            .find(|sandbox| sandbox.id == name)
-            .or_else(|| newest().find(|sandbox| sandbox.name == name))
-            .ok_or_else(|| {
-                Fault::new(
-                    Code::NotFound,
-                    format!("the service has no sandbox {}", quoted(name)),
-                    "`outfall sandbox list` shows them.",
-                )
-            })
+    /// Finds the sandbox with this id, or else the newest one with this name.
+    pub fn find(&self, id_or_name: &str) -> Result<&Sandbox, Fault> {
+        let sandboxes = &self.book.sandboxes;
+        let by_id = sandboxes.iter().rfind(|sandbox| sandbox.id == id_or_name);
+        by_id.or_else(|| sandboxes.iter().rfind(|sandbox| sandbox.name == id_or_name)).ok_or_else(|| {
+            Fault::new(
+                Code::NotFound,
+                format!("the service has no sandbox {}", quoted(id_or_name)),
+                "`outfall sandbox list` shows the sandboxes.",
+            )
+        })
     }
 
-    fn edit(&mut self, id: &str, edit: impl FnOnce(&mut Sandbox)) {
-        Arc::make_mut(&mut self.book).sandboxes.iter_mut().find(|sandbox| sandbox.id == id).map(edit);
+    fn sandbox_mut(&mut self, id: &str) -> Option<&mut Sandbox> {
+        Arc::make_mut(&mut self.book).sandboxes.iter_mut().find(|sandbox| sandbox.id == id)
     }
 
-    /// Notes a sandbox that is about to be made. Returns the one to go on with, which is an earlier one
-    /// if that is just like it.
-    pub fn begin(&mut self, new: &Sandbox, now: i64) -> Result<Sandbox, Fault> {
-        // Its maker may have crashed. Its group cannot be taken over, since a late pin could move it.
-        let half_made =
+    /// The first step of a creation: adds `new` in the state `Pinning`, without claims.
+    ///
+    /// Returns the sandbox to continue with. That is an existing one if it is open and has the same name, topics
+    /// and keys, so that a creation can be repeated.
+    pub fn begin_creation(&mut self, new: &Sandbox, now: i64) -> Result<Sandbox, Fault> {
+        // An earlier creation of this name may have crashed. Its group cannot be reused, because that creation could
+        // also still be running, and set the group's offsets later.
+        let unfinished =
             self.book.sandboxes.iter().find(|old| old.name == new.name && old.state == State::Pinning);
-        if let Some(id) = half_made.map(|old| old.id.clone()) {
+        if let Some(id) = unfinished.map(|old| old.id.clone()) {
             self.release(&id, 0);
         }
-        if let Some(old) =
-            self.book.sandboxes.iter().find(|old| old.name == new.name && old.state <= State::Open)
-        {
-            return match (&old.topics, &old.keys, old.is_mirrored)
-                == (&new.topics, &new.keys, new.is_mirrored)
-            {
-                true => Ok(old.clone()),
-                false => Err(conflict(
-                    format!("the sandbox {} exists, with other keys or topics", quoted(&new.name)),
-                    "Release it, or choose another name.",
-                )),
-            };
+        let existing =
+            self.book.sandboxes.iter().find(|old| old.name == new.name && old.state <= State::Open);
+        if let Some(old) = existing {
+            if old.topics == new.topics && old.keys == new.keys && old.is_mirrored == new.is_mirrored {
+                return Ok(old.clone());
+            }
+            return Err(conflict(
+                format!("the sandbox {} exists, with other keys or topics", quoted(&new.name)),
+                "Release it, or choose another name.",
+            ));
         }
-        self.require_free(&new.id, &new.keys)?;
+        self.require_claimable(&new.id, &new.keys)?;
         if self.book.sandboxes.len() >= MAX_SANDBOXES {
             return Err(conflict(
                 format!("the service has had {MAX_SANDBOXES} sandboxes within a week"),
-                "Reset it.",
+                "Release the service's sandboxes, run `outfall sandbox reset`, and restart its consumers.",
             ));
         }
-        let new = Sandbox { state: State::Pinning, until: Some(now + PINNING_SECONDS), ..new.clone() };
+        let new =
+            Sandbox { state: State::Pinning, until: Some(now + PINNING_TIMEOUT_SECONDS), ..new.clone() };
         Arc::make_mut(&mut self.book).sandboxes.push(new.clone());
         Ok(new)
     }
 
-    fn require_free(&self, id: &str, keys: &BTreeSet<String>) -> Result<(), Fault> {
-        match self
-            .book
-            .claims
-            .iter()
-            .find(|claim| claim.end.is_none() && claim.sandbox != id && keys.contains(&claim.key))
-        {
-            Some(Claim { key, sandbox, .. }) => Err(conflict(
+    /// Fails if a sandbox other than `id` has an open claim on one of the keys, or if there is no room for them.
+    fn require_claimable(&self, id: &str, keys: &BTreeSet<String>) -> Result<(), Fault> {
+        let conflicts =
+            |claim: &&Claim| claim.end.is_none() && claim.sandbox != id && keys.contains(&claim.key);
+        if let Some(Claim { key, sandbox, .. }) = self.book.claims.iter().find(conflicts) {
+            return Err(conflict(
                 format!("the key {} is claimed by the sandbox {}", quoted(key), quoted(sandbox)),
-                "Release that one, or use another key.",
-            )),
-            None if self.book.claims.len() + keys.len() > MAX_CLAIMS => Err(conflict(
+                "Release that sandbox, or use another key.",
+            ));
+        }
+        if self.book.claims.len() + keys.len() > MAX_CLAIMS {
+            return Err(conflict(
                 format!(
                     "the service would have more than {MAX_CLAIMS} claims, counting ended ones whose records Kafka still holds"
                 ),
                 "Shorten the topics' retention, or reset the service.",
-            )),
-            None => Ok(()),
+            ));
         }
+        Ok(())
     }
 
-    /// Makes the sandbox's claims those that `wanted` lists. Its group must have been pinned at ends
-    /// that are sealed by now.
+    /// Opens the sandbox `id`, and gives it the keys, topics and expiry of `wanted`. Claims that it already has
+    /// continue if they still match. The others end, and the new ones start, at the current seals.
+    ///
+    /// The group's offsets must have been set already, to end offsets that are sealed by now.
     pub fn open(&mut self, id: &str, wanted: &Sandbox) -> Result<(), Fault> {
         if self.find(id)?.state > State::Open {
             return Err(conflict(
@@ -208,13 +179,15 @@ impl Ledger {
                 "Create it again.",
             ));
         }
-        self.require_free(id, &wanted.keys)?;
+        self.require_claimable(id, &wanted.keys)?;
         self.end_claims(id, |claim| {
             !wanted.keys.contains(&claim.key) || !claim.start.keys().eq(&wanted.topics)
         });
-        let (start, claims) = (self.seals_of(&wanted.topics), &mut Arc::make_mut(&mut self.book).claims);
+        let start = self.seals_of(&wanted.topics);
+        let claims = &mut Arc::make_mut(&mut self.book).claims;
         for key in &wanted.keys {
-            if !claims.iter().any(|claim| claim.end.is_none() && claim.key == *key) {
+            let is_claimed = claims.iter().any(|claim| claim.end.is_none() && claim.key == *key);
+            if !is_claimed {
                 claims.push(Claim {
                     key: key.clone(),
                     sandbox: id.to_owned(),
@@ -223,106 +196,109 @@ impl Ledger {
                 });
             }
         }
-        self.edit(id, |sandbox| {
-            (sandbox.state, sandbox.until) = (State::Open, wanted.until);
-            (sandbox.keys, sandbox.topics) = (wanted.keys.clone(), wanted.topics.clone());
-        });
+        if let Some(sandbox) = self.sandbox_mut(id) {
+            sandbox.state = State::Open;
+            sandbox.until = wanted.until;
+            sandbox.keys = wanted.keys.clone();
+            sandbox.topics = wanted.topics.clone();
+        }
         Ok(())
     }
 
-    fn end_claims(&mut self, id: &str, is_over: impl Fn(&Claim) -> bool) {
+    /// Ends, at the current seals, those of the sandbox's open claims that `should_end` selects.
+    fn end_claims(&mut self, id: &str, should_end: impl Fn(&Claim) -> bool) {
         let mut claims = std::mem::take(&mut Arc::make_mut(&mut self.book).claims);
-        for claim in
-            claims.iter_mut().filter(|claim| claim.sandbox == id && claim.end.is_none() && is_over(claim))
-        {
-            claim.end = Some(self.seals_of(claim.start.keys()));
+        for claim in &mut claims {
+            if claim.sandbox == id && claim.end.is_none() && should_end(claim) {
+                claim.end = Some(self.seals_of(claim.start.keys()));
+            }
         }
+        // A claim that ends where it started covers no record.
         claims.retain(|claim| claim.end.as_ref() != Some(&claim.start));
         Arc::make_mut(&mut self.book).claims = claims;
     }
 
-    /// Ends its claims. A second call can only shorten the drain.
+    /// Ends the sandbox's claims, and starts its drain. A second call can only shorten the drain.
     pub fn release(&mut self, id: &str, drain_until: i64) {
         self.end_claims(id, |_| true);
-        self.edit(id, |sandbox| match sandbox.state {
+        let Some(sandbox) = self.sandbox_mut(id) else { return };
+        match sandbox.state {
             State::Pinning | State::Open => {
-                (sandbox.state, sandbox.until) = (State::Draining, Some(drain_until))
+                sandbox.state = State::Draining;
+                sandbox.until = Some(drain_until);
             }
             State::Draining => sandbox.until = sandbox.until.min(Some(drain_until)),
             State::Closing | State::Released => {}
-        });
+        }
     }
 
-    /// To [`State::Closing`] or [`State::Released`], and never back.
+    /// Moves a sandbox whose claims have ended forward to `state`, which is `Closing` or `Released`. This does
+    /// nothing if the sandbox is already there or further.
     pub fn advance(&mut self, id: &str, state: State, now: i64) {
-        self.edit(id, |sandbox| {
-            if (State::Draining..state).contains(&sandbox.state) {
-                (sandbox.state, sandbox.until) = (state, Some(now));
-            }
-        });
+        if let Some(sandbox) = self.sandbox_mut(id)
+            && (State::Draining..state).contains(&sandbox.state)
+        {
+            sandbox.state = state;
+            sandbox.until = Some(now);
+        }
     }
 
+    /// The earliest [`Sandbox::due_at`].
     pub fn due_at(&self) -> Option<i64> {
         self.book.sandboxes.iter().filter_map(Sandbox::due_at).min()
     }
 
-    /// Forgets the ended claims whose records are all below `starts`, and the sandboxes of long ago.
-    /// Returns the ids of those.
+    /// Removes the claims of released sandboxes whose records Kafka has deleted, and the sandboxes that were
+    /// released over a week ago. Returns the ids of those sandboxes.
+    ///
+    /// `starts` has the first offset that Kafka still holds in each partition.
     pub fn prune(&mut self, starts: &Offsets, now: i64) -> Vec<String> {
         let Book { sandboxes, claims, .. } = Arc::make_mut(&mut self.book);
-        let is_gone = |end: &Offsets| {
+        let is_deleted_up_to = |end: &Offsets| {
             end.iter().all(|(topic, ends)| {
                 ends.iter().all(|(partition, end)| offset_in(starts, topic, *partition) >= end.0)
             })
         };
+        // A sandbox that is missing from the list was released long ago.
         let is_released =
             |id: &str| sandboxes.iter().all(|sandbox| sandbox.id != id || sandbox.state == State::Released);
-        claims.retain(|claim| !(claim.end.as_ref().is_some_and(is_gone) && is_released(&claim.sandbox)));
+        claims.retain(|claim| {
+            !(claim.end.as_ref().is_some_and(is_deleted_up_to) && is_released(&claim.sandbox))
+        });
         let is_old = |sandbox: &mut Sandbox| {
-            sandbox.state == State::Released && sandbox.until < Some(now - MEMORY_SECONDS)
+            sandbox.state == State::Released && sandbox.until < Some(now - KEEP_RELEASED_SECONDS)
         };
         sandboxes.extract_if(.., is_old).map(|sandbox| sandbox.id).collect()
     }
 
-    /// `ends` must have been read after this ledger was. Then only a topic that has lost its offsets ends below its seal.
+    /// Fails if a topic ends below its seal, which means that it has lost the offsets that the ledger refers to.
+    ///
+    /// `ends` must have been read after this ledger. Otherwise another request could have raised the seal since.
     pub fn require_same_history(&self, ends: &Offsets) -> Result<(), Fault> {
-        let has_fallen = |topic: &&String| {
-            self.seals
-                .get(*topic)
-                .into_iter()
-                .flatten()
-                .any(|(partition, seal)| offset_in(ends, topic, *partition) < seal.0)
-        };
-        ends.keys().find(has_fallen).map_or(Ok(()), |topic| {
-            Err(conflict(
-                format!(
-                    "the topic {} ends below its seal, so it was deleted or this is another cluster",
-                    quoted(topic)
-                ),
-                "Release the service's sandboxes, run `outfall sandbox reset`, and restart its consumers.",
-            ))
-        })
+        for topic in ends.keys() {
+            let Some(seals) = self.seals.get(topic) else { continue };
+            if seals.iter().any(|(partition, seal)| offset_in(ends, topic, *partition) < seal.0) {
+                return Err(conflict(
+                    format!(
+                        "the topic {} ends below its seal, so it was deleted or this is another cluster",
+                        quoted(topic)
+                    ),
+                    "Release the service's sandboxes, run `outfall sandbox reset`, and restart its consumers.",
+                ));
+            }
+        }
+        Ok(())
     }
 
-    /// Forgets every offset.
-    pub fn reset(&mut self, store: String) -> Result<(), Fault> {
+    /// Empties the ledger. Every sandbox must have been released.
+    pub fn reset(&mut self, store_id: String) -> Result<(), Fault> {
         if let Some(live) = self.book.sandboxes.iter().find(|sandbox| sandbox.state != State::Released) {
             return Err(conflict(
                 format!("the sandbox {} has not been released", quoted(&live.id)),
                 "Release it first.",
             ));
         }
-        *self = Ledger::new(store);
+        *self = Ledger::new(store_id);
         Ok(())
-    }
-}
-
-impl Sandbox {
-    pub fn due_at(&self) -> Option<i64> {
-        match self.state {
-            State::Pinning | State::Open => self.until,
-            State::Draining | State::Closing => Some(0),
-            State::Released => None,
-        }
     }
 }
