@@ -1,7 +1,7 @@
 //! The compacted topic through which workers share their connectors.
 //!
-//! One task follows it and writes to it. A write returns only once it has been read back, so a
-//! worker's answers never lag behind its own changes. The topic is made at the first write.
+//! One background task reads the topic and writes to it. A write returns only after the task has read it back,
+//! so a worker's API always shows the worker's own changes. The first write creates the topic.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,38 +10,46 @@ use outfall_core::fault::{Class, Code, Fault};
 use outfall_core::text::quoted;
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::shared_state::{self, SharedStates, Update};
+use super::shared_state::{self, SharedStates, StoredRecord, Update};
 use crate::kafka::{self, Consumer, Delivery, Failure, Isolation, Producer, Range, Scan, checkpoint_topic};
 
 const MAX_WAITING_REQUESTS: usize = 256;
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
-/// While the topic is absent, or cannot be read.
+/// How often the task tries again while the topic does not exist or cannot be read.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a read that has not reached the end of the topic waits for its next record.
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
 const BATCH_BYTES: usize = 512 * 1024;
+const PERMISSIONS: &str =
+    "A worker that has brokers needs Read, Write and Create on the topic of its connectors.";
 
+/// What the background task last learned from Kafka.
 #[derive(Clone, Default)]
 struct View {
-    /// `None`: not yet read.
-    listings: Option<Arc<SharedStates>>,
+    /// `None` until the topic has been read.
+    states: Option<Arc<SharedStates>>,
     has_topic: bool,
     cluster_id: Option<String>,
     fault: Option<Fault>,
 }
 
 struct Request {
-    records: Vec<(String, Option<Vec<u8>>)>,
-    done: oneshot::Sender<Result<(), Fault>>,
+    /// The records to write. With none, the request only reads the topic to its end.
+    records: Vec<StoredRecord>,
+    reply: oneshot::Sender<Result<(), Fault>>,
 }
 
+/// A handle to the background task, which ends when the handle is dropped.
 pub struct ConfigTopic {
     view: watch::Receiver<View>,
     requests: mpsc::Sender<Request>,
 }
 
+/// A subscription to changes of the config topic.
 pub struct Changes(Option<watch::Receiver<View>>);
 
 impl Changes {
+    /// Waits for the next change. Without a config topic, this waits forever.
     pub async fn next(&mut self) {
         if let Some(view) = &mut self.0
             && view.changed().await.is_ok()
@@ -53,27 +61,32 @@ impl Changes {
 }
 
 impl ConfigTopic {
+    /// Starts the background task, and returns without waiting for Kafka.
     pub fn open(cluster: &kafka::Settings, topic: &str) -> ConfigTopic {
+        // A checkpoint topic is also compacted and has one partition, so its code creates and writes this topic.
         let settings = kafka::Settings {
             delivery: Delivery::AtLeastOnce,
             checkpoint_topic: topic.to_owned(),
             ..cluster.clone()
         };
-        let ((view, viewer), (asker, requests)) =
-            (watch::channel(View::default()), mpsc::channel(MAX_WAITING_REQUESTS));
-        tokio::spawn(ConfigTopicWriter { settings, view, requests, in_hand: None }.work());
-        ConfigTopic { view: viewer, requests: asker }
+        let (view_sender, view_receiver) = watch::channel(View::default());
+        let (request_sender, request_receiver) = mpsc::channel(MAX_WAITING_REQUESTS);
+        let task =
+            TopicTask { settings, view: view_sender, requests: request_receiver, current_request: None };
+        tokio::spawn(task.run());
+        ConfigTopic { view: view_receiver, requests: request_sender }
     }
 
-    pub fn changes(board: Option<&ConfigTopic>) -> Changes {
-        Changes(board.map(|board| board.view.clone()))
+    pub fn changes(config_topic: Option<&ConfigTopic>) -> Changes {
+        Changes(config_topic.map(|config_topic| config_topic.view.clone()))
     }
 
-    /// `None`: they have not been read yet.
+    /// The shared state of each connector, or `None` if the topic has not been read yet.
     pub fn listings(&self) -> Option<Arc<SharedStates>> {
-        self.view.borrow().listings.clone()
+        self.view.borrow().states.clone()
     }
 
+    /// Whether the topic is known to exist.
     pub fn has_topic(&self) -> bool {
         self.view.borrow().has_topic
     }
@@ -82,171 +95,196 @@ impl ConfigTopic {
         self.view.borrow().cluster_id.clone()
     }
 
+    /// Why the topic cannot be used at the moment, if it cannot.
     pub fn fault(&self) -> Option<Fault> {
         self.view.borrow().fault.clone()
     }
 
-    /// With no notes, it only reads what other workers have written by now.
-    pub async fn write(&self, name: &str, notes: &[Update]) -> Result<(), Fault> {
-        let (records, (done, outcome)) =
-            (notes.iter().flat_map(|note| note.records(name)).collect(), oneshot::channel());
-        let busy =
-            |_| Fault::new(Code::KafkaUnavailable, "too many changes are waiting for Kafka", "Try again.");
-        self.requests.try_send(Request { records, done }).map_err(busy)?;
+    /// Writes updates for the connector `name`, and then reads the topic to its end. With no updates, this only
+    /// catches up with what other workers have written.
+    pub async fn write(&self, name: &str, updates: &[Update]) -> Result<(), Fault> {
+        let records = updates.iter().flat_map(|update| update.records(name)).collect();
+        let (reply, outcome) = oneshot::channel();
+        if self.requests.try_send(Request { records, reply }).is_err() {
+            return Err(Fault::new(
+                Code::KafkaUnavailable,
+                "too many changes are waiting for Kafka",
+                "Try again.",
+            ));
+        }
         outcome.await.map_err(|_| Fault::internal("the task that shares the connectors"))?
     }
 }
 
-struct ConfigTopicWriter {
+/// The background task that reads and writes the topic.
+struct TopicTask {
     settings: kafka::Settings,
     view: watch::Sender<View>,
     requests: mpsc::Receiver<Request>,
-    in_hand: Option<Request>,
+    /// The request that has been taken from the queue, and not yet answered.
+    current_request: Option<Request>,
 }
 
-impl ConfigTopicWriter {
-    async fn work(mut self) {
+impl TopicTask {
+    async fn run(mut self) {
         while !self.requests.is_closed() {
             let fault = match self.follow().await {
                 Ok(()) => continue,
-                Err(Failure::Fault(fault)) => fault.without_file(
-                    "A worker that has brokers needs Read, Write and Create on the topic of its connectors.",
-                ),
+                Err(Failure::Fault(fault)) => fault.without_file(PERMISSIONS),
                 Err(_) => Fault::new(
                     Code::KafkaSetup,
                     "Kafka refuses the change",
                     "Give the topic of the connectors the broker's default limits.",
                 ),
             };
-            self.view.send_if_modified(|view| {
-                let is_new = view.fault.as_ref().is_none_or(|known| known.code != fault.code);
-                if is_new {
-                    tracing::warn!(
-                        code = fault.code.name(),
-                        "the topic {} cannot be used: {fault}",
-                        quoted(&self.settings.checkpoint_topic)
-                    );
-                }
-                // A login that may not read the topic has paused nothing there, and its files must run.
-                view.listings =
-                    view.listings.take().or((fault.class == Class::NeedsPerson).then(Arc::default));
-                view.fault = Some(fault.clone());
-                is_new
-            });
-            let until = Instant::now() + RETRY_INTERVAL;
-            while self.take_request(until).await {
+            self.publish_fault(&fault);
+            let retry_at = Instant::now() + RETRY_INTERVAL;
+            while self.take_request(retry_at).await {
                 self.answer(Err(fault.clone()));
             }
         }
     }
 
-    /// Returns whether there is one in hand. One whose asker has given up is not carried out.
-    async fn take_request(&mut self, until: Instant) -> bool {
-        if self.in_hand.is_none() {
-            let request = tokio::time::timeout_at(until.into(), self.requests.recv()).await;
-            self.in_hand = request.ok().flatten().filter(|request| !request.done.is_closed());
-        }
-        self.in_hand.is_some()
-    }
-
-    fn answer(&mut self, outcome: Result<(), Fault>) {
-        self.in_hand.take().map(|request| request.done.send(outcome));
-    }
-
-    fn show(&self, listings: &SharedStates, has_topic: bool) {
-        self.view.send_if_modified(|view| {
-            let is_new = view.listings.as_deref() != Some(listings)
-                || view.has_topic != has_topic
-                || view.fault.is_some();
-            if is_new {
-                *view = View {
-                    listings: Some(Arc::new(listings.clone())),
-                    has_topic,
-                    cluster_id: view.cluster_id.take(),
-                    fault: None,
-                };
-            }
-            is_new
-        });
-    }
-
+    /// Connects, reads the whole topic, and then serves requests and follows the topic until there is a fault or
+    /// the handle is dropped.
     async fn follow(&mut self) -> Result<(), Failure> {
-        let (topic, mut listings) = (self.settings.checkpoint_topic.clone(), SharedStates::new());
-        let measurer = Consumer::connect(&self.settings, Isolation::Uncommitted).await?;
-        let cluster_id = measurer.cluster_id().await?;
+        let topic = self.settings.checkpoint_topic.clone();
+        let metadata_client = Consumer::connect(&self.settings, Isolation::Uncommitted).await?;
+        let cluster_id = metadata_client.cluster_id().await?;
         self.view.send_modify(|view| view.cluster_id = cluster_id);
-        while measurer.partition_count(&topic).await?.is_none() {
-            // A topic that has vanished must not stop the connectors, nor start the paused ones.
-            let known = self.view.borrow().listings.clone().unwrap_or_default();
-            self.show(&known, false);
-            match &self.in_hand {
+        while metadata_client.partition_count(&topic).await?.is_none() {
+            // Keep the last known states. If the topic was deleted, that must neither stop the running connectors
+            // nor start the paused ones.
+            let last_known = self.view.borrow().states.clone().unwrap_or_default();
+            self.publish_states(&last_known, false);
+            match &self.current_request {
                 Some(request) if !request.records.is_empty() => {
-                    checkpoint_topic::create(
-                        &Producer::connect(&self.settings, BATCH_BYTES).await?,
-                        &self.settings,
-                    )
-                    .await?
+                    let producer = Producer::connect(&self.settings, BATCH_BYTES).await?;
+                    checkpoint_topic::create(&producer, &self.settings).await?;
                 }
                 Some(_) => self.answer(Ok(())),
                 None if self.requests.is_closed() => return Ok(()),
-                None => drop(self.take_request(Instant::now() + RETRY_INTERVAL).await),
-            }
-        }
-        if let Some(policy) = checkpoint_topic::expiring_policy(&self.settings).await {
-            let cause = format!(
-                "the topic {} has cleanup.policy {}, so a connector can expire",
-                quoted(&topic),
-                quoted(&policy)
-            );
-            tracing::warn!("{}", Fault::new(Code::KafkaSetup, cause, "Set its cleanup.policy to compact."));
-        }
-        let (whole, mut producer) = (measurer.range(&topic, 0).await?, None);
-        let reader = Consumer::connect(&self.settings, Isolation::Uncommitted).await?;
-        let mut scan = reader.scan(vec![Range { end: i64::MAX, ..whole.clone() }]).await?;
-        read(&mut scan, whole.end, &mut listings).await?;
-        self.show(&listings, true);
-        while !self.requests.is_closed() {
-            let mut end = 0;
-            if self.take_request(Instant::now() + POLL_INTERVAL).await {
-                if let Some(Request { records, .. }) =
-                    self.in_hand.as_ref().filter(|request| !request.records.is_empty())
-                {
-                    let mut writer = match producer.take() {
-                        Some(writer) => writer,
-                        None => Producer::connect(&self.settings, BATCH_BYTES).await?,
-                    };
-                    checkpoint_topic::send(&mut writer, &self.settings, records).await?;
-                    writer.commit().await?;
-                    producer = Some(writer);
+                None => {
+                    self.take_request(Instant::now() + RETRY_INTERVAL).await;
                 }
-                end = measurer.range(&topic, 0).await?.end;
             }
-            if read(&mut scan, end, &mut listings).await? {
-                self.show(&listings, true);
+        }
+        warn_if_records_expire(&self.settings).await;
+
+        let range = metadata_client.range(&topic, 0).await?;
+        let mut idle_producer = None;
+        let reader = Consumer::connect(&self.settings, Isolation::Uncommitted).await?;
+        let mut scan = reader.scan(vec![Range { end: i64::MAX, ..range.clone() }]).await?;
+        let mut states = SharedStates::new();
+        read_records(&mut scan, range.end, &mut states).await?;
+        self.publish_states(&states, true);
+        while !self.requests.is_closed() {
+            let mut required_end = 0;
+            if self.take_request(Instant::now() + POLL_INTERVAL).await {
+                self.write_current_request(&mut idle_producer).await?;
+                required_end = metadata_client.range(&topic, 0).await?.end;
+            }
+            if read_records(&mut scan, required_end, &mut states).await? {
+                self.publish_states(&states, true);
             }
             self.answer(Ok(()));
         }
         Ok(())
     }
+
+    /// Writes the request's records, if it has any. The first write connects the producer, and later ones reuse it.
+    async fn write_current_request(&self, idle_producer: &mut Option<Producer>) -> Result<(), Failure> {
+        let Some(request) = self.current_request.as_ref().filter(|request| !request.records.is_empty())
+        else {
+            return Ok(());
+        };
+        let mut producer = match idle_producer.take() {
+            Some(producer) => producer,
+            None => Producer::connect(&self.settings, BATCH_BYTES).await?,
+        };
+        checkpoint_topic::send(&mut producer, &self.settings, &request.records).await?;
+        producer.commit().await?;
+        *idle_producer = Some(producer);
+        Ok(())
+    }
+
+    /// Waits until `deadline` for a request, unless there is a current one. Returns whether there is one now.
+    /// A request whose caller has stopped waiting is dropped.
+    async fn take_request(&mut self, deadline: Instant) -> bool {
+        if self.current_request.is_none() {
+            let request = tokio::time::timeout_at(deadline.into(), self.requests.recv()).await;
+            self.current_request = request.ok().flatten().filter(|request| !request.reply.is_closed());
+        }
+        self.current_request.is_some()
+    }
+
+    /// Answers the current request, if there is one.
+    fn answer(&mut self, outcome: Result<(), Fault>) {
+        if let Some(request) = self.current_request.take() {
+            let _ = request.reply.send(outcome);
+        }
+    }
+
+    /// Updates the view and clears its fault. Subscribers are woken only if that changes something.
+    fn publish_states(&self, states: &SharedStates, has_topic: bool) {
+        self.view.send_if_modified(|view| {
+            let has_changed =
+                view.states.as_deref() != Some(states) || view.has_topic != has_topic || view.fault.is_some();
+            if has_changed {
+                view.states = Some(Arc::new(states.clone()));
+                view.has_topic = has_topic;
+                view.fault = None;
+            }
+            has_changed
+        });
+    }
+
+    /// Stores a fault in the view. It is logged, and subscribers are woken, only if its code is new.
+    fn publish_fault(&self, fault: &Fault) {
+        self.view.send_if_modified(|view| {
+            let is_new = view.fault.as_ref().is_none_or(|previous| previous.code != fault.code);
+            if is_new {
+                let topic = quoted(&self.settings.checkpoint_topic);
+                tracing::warn!(code = fault.code.name(), "the topic {topic} cannot be used: {fault}");
+            }
+            // A worker that may not read the topic must still run its files, so the topic counts as empty. Its
+            // credentials cannot have been used to pause a connector there.
+            if view.states.is_none() && fault.class == Class::NeedsPerson {
+                view.states = Some(Arc::default());
+            }
+            view.fault = Some(fault.clone());
+            is_new
+        });
+    }
 }
 
-/// Reads what has arrived, and at least up to `end`. Returns whether there was anything.
-async fn read(scan: &mut Scan, end: i64, listings: &mut SharedStates) -> Result<bool, Fault> {
-    let (mut heard_at, mut has_read) = (Instant::now(), false);
+async fn warn_if_records_expire(settings: &kafka::Settings) {
+    if let Some(policy) = checkpoint_topic::expiring_policy(settings).await {
+        let cause = format!(
+            "the topic {} has cleanup.policy {}, so a connector can expire",
+            quoted(&settings.checkpoint_topic),
+            quoted(&policy)
+        );
+        tracing::warn!("{}", Fault::new(Code::KafkaSetup, cause, "Set its cleanup.policy to compact."));
+    }
+}
+
+/// Applies the records that have arrived, and waits for all those before `required_end`. Returns whether there
+/// were any.
+async fn read_records(scan: &mut Scan, required_end: i64, states: &mut SharedStates) -> Result<bool, Fault> {
+    let mut last_record_at = Instant::now();
+    let mut has_read = false;
     loop {
-        let is_behind = scan.remaining().first().is_some_and(|rest| rest.start < end);
+        let is_behind = scan.remaining().first().is_some_and(|remaining| remaining.start < required_end);
         match scan.poll(if is_behind { POLL_INTERVAL } else { Duration::ZERO }).await? {
             Some(record) => {
-                shared_state::apply(
-                    listings,
-                    record.offset,
-                    &record.key.unwrap_or_default(),
-                    record.value.as_deref(),
-                );
-                (heard_at, has_read) = (Instant::now(), true);
+                let key = record.key.unwrap_or_default();
+                shared_state::apply(states, record.offset, &key, record.value.as_deref());
+                last_record_at = Instant::now();
+                has_read = true;
             }
             None if !is_behind => return Ok(has_read),
-            None if heard_at.elapsed() >= READ_TIMEOUT => {
+            None if last_record_at.elapsed() >= READ_TIMEOUT => {
                 return Err(Fault::new(
                     Code::KafkaUnavailable,
                     "could not read the topic of the connectors to its end",

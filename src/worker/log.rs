@@ -15,13 +15,14 @@ use crate::config::LogFormat;
 static FILTER: OnceLock<reload::Handle<Targets, Registry>> = OnceLock::new();
 static CHANGED_AT_MS: AtomicI64 = AtomicI64::new(0);
 
-/// Other crates' logs stay off: they may hold queries and payloads.
-fn only_ours(level: LevelFilter) -> Targets {
+/// Enables only Outfall's own log. The logs of other crates can hold queries and payloads.
+fn outfall_only(level: LevelFilter) -> Targets {
     Targets::new().with_target("outfall", level)
 }
 
+/// Starts logging to stderr. Call this only once.
 pub fn start(level: LevelFilter, format: LogFormat) {
-    let (filter, handle) = reload::Layer::new(only_ours(level));
+    let (filter, handle) = reload::Layer::new(outfall_only(level));
     FILTER.get_or_init(|| handle);
     let registry = tracing_subscriber::registry().with(filter);
     let layer = tracing_subscriber::fmt::layer()
@@ -34,12 +35,14 @@ pub fn start(level: LevelFilter, format: LogFormat) {
     }
 }
 
-/// Also when it was last changed, or zero.
+/// The current level, and the time of its last change in Unix milliseconds. The time is 0 if it never changed.
 pub fn level() -> (LevelFilter, i64) {
     (LevelFilter::current(), CHANGED_AT_MS.load(Relaxed))
 }
 
 pub fn set_level(level: LevelFilter) {
-    FILTER.get().map(|filter| filter.reload(only_ours(level)));
+    if let Some(filter) = FILTER.get() {
+        let _ = filter.reload(outfall_only(level));
+    }
     CHANGED_AT_MS.store(jiff::Timestamp::now().as_millisecond(), Relaxed);
 }

@@ -1,4 +1,4 @@
-//! Brings one connector into the state that is wanted, and starts it anew when that or its config changes.
+//! Keeps one connector in its target state, and restarts it when that state or its config changes.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,140 +7,186 @@ use outfall_core::fault::{Code, Fault};
 use tokio_util::sync::CancellationToken;
 
 use super::config_topic::ConfigTopic;
+use super::members::{Member, Worker};
 use super::shared_state::{SharedState, Update, Wanted};
-use super::supervisor::{self, FAILED_PAUSE};
-use super::{Member, Worker};
+use super::supervisor::{self, FAILED_RETRY_INTERVAL};
 use crate::config::Connector;
 use crate::pipeline::State;
 use crate::postgres::Session;
 use crate::postgres::catalog::slot;
 
-const REPORT_INTERVAL: Duration = Duration::from_millis(500);
-const YIELD_POLL: Duration = Duration::from_millis(100);
-/// Some other program may have the slot, so a pause shows after this many looks in any case.
-const YIELD_POLLS: u32 = 300;
-const PAUSED_POLL: Duration = Duration::from_secs(10);
+const ANNOUNCE_INTERVAL: Duration = Duration::from_millis(500);
+/// How often a connector that is pausing checks whether its slot has been released.
+const PAUSING_POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// After this many checks, the connector shows as paused anyway, because another program may hold the slot.
+const MAX_PAUSING_POLLS: u32 = 300;
+/// How often a paused connector reads the state of its slot.
+const PAUSED_POLL_INTERVAL: Duration = Duration::from_secs(10);
 
-/// Ends when the connector is deleted, or at `stop`.
-pub async fn reconcile(worker: Arc<Worker>, mut member: Member, stop: CancellationToken) {
-    let mut changes = ConfigTopic::changes(worker.board.as_ref());
-    // A standby that started before it knew of a pause would undo it.
-    while let Some(board) = worker.board.as_ref().filter(|board| board.listings().is_none()) {
-        board
-            .fault()
-            .inspect(|fault| member.status.with(|status| status.fail(State::Retrying, fault.clone())));
-        tokio::select! { () = stop.cancelled() => return, () = changes.next() => {} }
-    }
-    while !stop.is_cancelled() {
-        let listing = worker.listing(&member.name);
-        if !member.is_from_file && listing.config.is_none() {
-            return worker.lock().retain(|other| other.name != member.name);
+/// The parts of the shared state in which a change restarts the connector.
+#[derive(PartialEq)]
+struct RestartTriggers {
+    should_run: bool,
+    epoch: i64,
+    has_config: bool,
+    unreadable_parts: usize,
+}
+
+impl RestartTriggers {
+    fn of(state: &SharedState) -> RestartTriggers {
+        RestartTriggers {
+            should_run: state.wanted == Wanted::Running,
+            epoch: state.epoch,
+            has_config: state.config.is_some(),
+            unreadable_parts: state.unreadable.len(),
         }
-        let (loaded, turn) = (load(&worker, &mut member, &listing), stop.child_token());
-        let order = |it: &SharedState| {
-            (it.wanted == Wanted::Running, it.epoch, it.config.is_some(), it.unreadable.len())
-        };
-        let change = async {
-            while order(&worker.listing(&member.name)) == order(&listing) {
-                tokio::select! {
-                    () = changes.next() => {}
-                    () = member.restart.notified() => break,
-                    () = turn.cancelled() => break,
-                }
-            }
-            turn.cancel();
-        };
-        let work = async {
-            match loaded {
-                Ok(connector) if listing.wanted == Wanted::Running => {
-                    run(&worker, &member, connector, &turn).await
-                }
-                Ok(connector) => drop(turn.run_until_cancelled(rest(&member, &connector)).await),
-                Err(fault) => {
-                    tracing::error!(connector = member.name, code = fault.code.name(), "failed: {fault}");
-                    member.status.with(|status| status.fail(State::Failed, fault));
-                    let _ = tokio::time::timeout(FAILED_PAUSE, turn.cancelled()).await;
-                }
-            }
-            turn.cancel();
-        };
-        tokio::join!(change, work);
     }
 }
 
-fn load(worker: &Worker, member: &mut Member, listing: &SharedState) -> Result<Arc<Connector>, Fault> {
-    if !listing.unreadable.is_empty() {
+/// Returns when the connector is deleted, or when `stop` is cancelled.
+pub async fn reconcile(worker: Arc<Worker>, mut member: Member, stop: CancellationToken) {
+    let mut changes = ConfigTopic::changes(worker.board.as_ref());
+    // Nothing starts until the config topic has been read. Otherwise this worker could take the slot of a paused
+    // connector, and publish.
+    while let Some(config_topic) = &worker.board
+        && config_topic.listings().is_none()
+    {
+        if let Some(fault) = config_topic.fault() {
+            member.status.with(|status| status.fail(State::Retrying, fault));
+        }
+        tokio::select! {
+            () = stop.cancelled() => return,
+            () = changes.next() => {}
+        }
+    }
+    while !stop.is_cancelled() {
+        let shared_state = worker.listing(&member.name);
+        let is_deleted = !member.is_from_file && shared_state.config.is_none();
+        if is_deleted {
+            worker.remove_member(&member.name);
+            return;
+        }
+        let loaded = load_connector(&worker, &mut member, &shared_state);
+        let triggers = RestartTriggers::of(&shared_state);
+
+        // Whichever of the two futures ends first cancels the other. They are joined, so that the connector has
+        // stopped before the next round starts it again.
+        let round = stop.child_token();
+        let wait_for_change = async {
+            while RestartTriggers::of(&worker.listing(&member.name)) == triggers {
+                tokio::select! {
+                    () = changes.next() => {}
+                    () = member.restart.notified() => break,
+                    () = round.cancelled() => break,
+                }
+            }
+            round.cancel();
+        };
+        let work = async {
+            match loaded {
+                Ok(connector) if triggers.should_run => run(&worker, &member, connector, &round).await,
+                Ok(connector) => {
+                    round.run_until_cancelled(stay_paused(&member, &connector)).await;
+                }
+                Err(fault) => {
+                    tracing::error!(connector = member.name, code = fault.code.name(), "failed: {fault}");
+                    member.status.with(|status| status.fail(State::Failed, fault));
+                    let _ = tokio::time::timeout(FAILED_RETRY_INTERVAL, round.cancelled()).await;
+                }
+            }
+            round.cancel();
+        };
+        tokio::join!(wait_for_change, work);
+    }
+}
+
+/// Returns the connector to run. A config from the API is loaded again, and stored in the worker's list.
+fn load_connector(
+    worker: &Worker,
+    member: &mut Member,
+    shared_state: &SharedState,
+) -> Result<Arc<Connector>, Fault> {
+    if !shared_state.unreadable.is_empty() {
         return Err(Fault::new(
             Code::File,
             "a later release of Outfall has stored this connector's config or state",
             "Upgrade this worker.",
         ));
     }
-    if let Some(config) = listing.config.as_ref().filter(|_| !member.is_from_file) {
-        let loaded =
-            worker.load(&member.name, config, |other| other.is_from_file || other.name < member.name);
+    if !member.is_from_file
+        && let Some(config) = &shared_state.config
+    {
+        // In a conflict, a file wins, and then the name that sorts first. Every worker thus picks the same winner.
+        let has_priority = |other: &Member| other.is_from_file || other.name < member.name;
+        let loaded = worker.load(&member.name, config, has_priority);
         member.connector = loaded.connector.filter(|_| loaded.problems.is_empty()).map(Arc::new);
-        worker
-            .lock()
-            .iter_mut()
-            .filter(|known| known.name == member.name)
-            .for_each(|known| *known = member.clone());
-        loaded.problems.into_iter().next().map_or(Ok(()), Err)?;
+        worker.replace_member(member);
+        if let Some(problem) = loaded.problems.into_iter().next() {
+            return Err(problem);
+        }
     }
     member.connector.clone().ok_or_else(|| Fault::internal("the reading of a config"))
 }
 
-async fn run(worker: &Worker, member: &Member, connector: Arc<Connector>, turn: &CancellationToken) {
+async fn run(worker: &Worker, member: &Member, connector: Arc<Connector>, stop: &CancellationToken) {
     member.status.with(|status| {
         status.fault = None;
         status.enter(State::Starting)
     });
+    let until_caught_up = false;
     tokio::select! {
-        _ = supervisor::supervise(connector, member.status.clone(), turn.clone(), false) => {}
-        () = report(worker, member) => {}
+        _ = supervisor::supervise(connector, member.status.clone(), stop.clone(), until_caught_up) => {}
+        () = announce(worker, member) => {}
     }
 }
 
-/// Tells the other workers who publishes, and to which topics. It never ends.
-async fn report(worker: &Worker, member: &Member) {
-    let Some(board) = &worker.board else { return std::future::pending().await };
+/// Tells the other workers when this one starts to publish, and which topics it has used. Never returns.
+async fn announce(worker: &Worker, member: &Member) {
+    let Some(config_topic) = &worker.board else { return std::future::pending().await };
     let mut is_announced = false;
     loop {
-        tokio::time::sleep(REPORT_INTERVAL).await;
-        if !board.has_topic() {
+        tokio::time::sleep(ANNOUNCE_INTERVAL).await;
+        // A write would create the topic, and an announcement alone is no reason to create it.
+        if !config_topic.has_topic() {
             continue;
         }
-        let (is_publishing, used) =
+        let (is_publishing, used_topics) =
             member.status.with(|status| (status.state.is_publishing(), std::mem::take(&mut status.topics)));
-        let known = worker.listing(&member.name).topics;
-        let holder = (is_publishing && !is_announced).then(|| Update::Holder(worker.id.clone()));
-        let notes = Vec::from_iter(
-            holder.into_iter().chain((!used.is_subset(&known)).then(|| Update::Topics(&known | &used))),
-        );
-        let is_written = notes.is_empty() || board.write(&member.name, &notes).await.is_ok();
+        let shared_topics = worker.listing(&member.name).topics;
+        let mut updates = Vec::new();
+        if is_publishing && !is_announced {
+            updates.push(Update::Holder(worker.id.clone()));
+        }
+        if !used_topics.is_subset(&shared_topics) {
+            updates.push(Update::Topics(&shared_topics | &used_topics));
+        }
+        let is_written = updates.is_empty() || config_topic.write(&member.name, &updates).await.is_ok();
         is_announced = is_publishing && (is_written || is_announced);
         if !is_written {
-            member.status.with(|status| status.topics.extend(used));
+            // Put the topics back for the next attempt.
+            member.status.with(|status| status.topics.extend(used_topics));
         }
     }
 }
 
-/// Shows as paused once no worker has the slot, and keeps the slot's figures fresh, since it holds WAL.
-async fn rest(member: &Member, connector: &Connector) {
-    for look in 0.. {
-        let read = async {
-            slot::read(&Session::connect(&connector.postgres.conninfo).await?, &connector.postgres).await
+/// Shows the connector as paused once no worker holds its slot. It keeps reading the slot's state, because the
+/// slot of a paused connector retains more and more WAL.
+async fn stay_paused(member: &Member, connector: &Connector) {
+    for polls in 0.. {
+        let read_slot = async {
+            let session = Session::connect(&connector.postgres.conninfo).await?;
+            slot::read(&session, &connector.postgres).await
         };
-        let slot = read.await.ok().flatten();
-        let is_paused = look >= YIELD_POLLS || slot.as_ref().is_none_or(|state| state.holder.is_none());
+        let slot = read_slot.await.ok().flatten();
+        let is_released = slot.as_ref().is_none_or(|state| state.holder.is_none());
         let is_paused = member.status.with(|status| {
-            if is_paused && status.state != State::Paused {
+            if (is_released || polls >= MAX_PAUSING_POLLS) && status.state != State::Paused {
                 tracing::info!(connector = member.name, "paused. Its slot holds WAL until it is resumed.");
                 status.enter(State::Paused);
             }
             status.slot = slot;
             status.state == State::Paused
         });
-        tokio::time::sleep(if is_paused { PAUSED_POLL } else { YIELD_POLL }).await;
+        tokio::time::sleep(if is_paused { PAUSED_POLL_INTERVAL } else { PAUSING_POLL_INTERVAL }).await;
     }
 }

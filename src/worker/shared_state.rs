@@ -1,33 +1,47 @@
-//! What workers share about a connector, and its stored form: one record for each part, under the key
-//! `<part>/<name>`, with a JSON value that has a version. Parts are apart so that no write undoes another's.
+//! What workers share about a connector, and how it is stored in the config topic.
+//!
+//! Each part of the state is a separate record with the key `<part>/<connector>`, so that two workers that write
+//! different parts cannot overwrite each other. The value is JSON with a version. For example, the key
+//! `wanted/shop` can have the value `{"version": 1, "value": "paused"}`.
+//!
+//! This is a stored format. `tests/formats/connectors-v1.json` is a sample.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::debezium::config::ConnectConfig;
 
 const VERSION: u64 = 1;
-/// Beyond it, the topic holds something else.
-const MAX_NAMES: usize = 10_000;
+const PARTS: [&str; 5] = ["config", "wanted", "restart", "holder", "topics"];
+/// Further names are ignored. A topic with more of them is not a config topic, and must not exhaust memory.
+const MAX_CONNECTORS: usize = 10_000;
 
+/// The state of each connector, by name.
 pub type SharedStates = BTreeMap<String, SharedState>;
+
+/// A record's key and value. A value of `None` is a tombstone.
+pub type StoredRecord = (String, Option<Vec<u8>>);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct SharedState {
-    /// `None`: it is from a file, or has been deleted.
+    /// The config that was sent to the API. `None` if the connector is from a file, or has been deleted.
     pub config: Option<ConnectConfig>,
     pub wanted: Wanted,
-    /// The offset of its latest config or request to restart.
+    /// One more than the offset of the latest config or restart request. A change restarts the connector.
     pub epoch: i64,
-    /// The worker that last began to publish.
+    /// The id of the worker that most recently began to publish.
     pub holder: Option<String>,
+    /// The topics to which the connector has published.
     pub topics: BTreeSet<String>,
-    /// A later release has written one of these parts. The connector must not run here.
+    /// Which of the parts `config` and `wanted` this release cannot read, because a later release wrote them.
+    /// If there are any, the connector must not run on this worker.
     pub unreadable: BTreeSet<String>,
 }
 
+/// The state that a user has asked for. Kafka Connect calls this the target state.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Wanted {
@@ -37,91 +51,103 @@ pub enum Wanted {
     Stopped,
 }
 
+/// A change to a connector's [`SharedState`].
 pub enum Update {
     Config(ConnectConfig),
     Wanted(Wanted),
+    /// Restarts the connector on every worker.
     Restart,
     Holder(String),
     Topics(BTreeSet<String>),
+    /// Deletes every part.
     Delete,
 }
 
 impl Update {
-    pub(super) fn records(&self, name: &str) -> Vec<(String, Option<Vec<u8>>)> {
+    /// The records that store this update for the connector `name`.
+    pub(super) fn records(&self, name: &str) -> Vec<StoredRecord> {
+        let key = |part: &str| format!("{part}/{name}");
         let (part, value) = match self {
             Update::Config(config) => ("config", json!(config)),
-            Update::Wanted(wanted) => ("wanted", json!(wanted)),
+            Update::Wanted(target_state) => ("wanted", json!(target_state)),
             Update::Restart => ("restart", Value::Null),
-            Update::Holder(worker) => ("holder", json!(worker)),
+            Update::Holder(worker_id) => ("holder", json!(worker_id)),
             Update::Topics(topics) => ("topics", json!(topics)),
-            Update::Delete => {
-                return ["config", "wanted", "restart", "holder", "topics"]
-                    .map(|part| (format!("{part}/{name}"), None))
-                    .into();
-            }
+            Update::Delete => return PARTS.map(|part| (key(part), None)).into(),
         };
-        vec![(
-            format!("{part}/{name}"),
-            Some(json!({ "version": VERSION, "value": value }).to_string().into()),
-        )]
+        let stored = json!({ "version": VERSION, "value": value });
+        vec![(key(part), Some(stored.to_string().into()))]
     }
 }
 
-pub fn apply(listings: &mut SharedStates, offset: i64, key: &[u8], stored: Option<&[u8]>) {
+/// Applies one record of the config topic. A record with an unknown kind of key is ignored.
+pub fn apply(states: &mut SharedStates, offset: i64, key: &[u8], value: Option<&[u8]>) {
     let Some((part, name)) = str::from_utf8(key).ok().and_then(|key| key.split_once('/')) else { return };
-    if listings.len() >= MAX_NAMES && !listings.contains_key(name) {
+    if states.len() >= MAX_CONNECTORS && !states.contains_key(name) {
         return;
     }
-    let listing = listings.entry(name.to_owned()).or_default();
-    let stored = stored.map(|bytes| serde_json::from_slice::<Value>(bytes).unwrap_or_default());
-    let is_read = match part {
-        "config" => set(&mut listing.config, stored.as_ref()),
-        "wanted" => set(&mut listing.wanted, stored.as_ref()),
-        "holder" => set(&mut listing.holder, stored.as_ref()),
-        "topics" => set(&mut listing.topics, stored.as_ref()),
+    let state = states.entry(name.to_owned()).or_default();
+    let stored = value.map(|bytes| serde_json::from_slice::<Value>(bytes).unwrap_or_default());
+    let is_readable = match part {
+        "config" => set_part(&mut state.config, stored.as_ref()),
+        "wanted" => set_part(&mut state.wanted, stored.as_ref()),
+        "holder" => set_part(&mut state.holder, stored.as_ref()),
+        "topics" => set_part(&mut state.topics, stored.as_ref()),
         _ => true,
     };
     if matches!(part, "config" | "restart") {
-        listing.epoch = if stored.is_some() { offset + 1 } else { 0 };
+        state.epoch = if stored.is_some() { offset + 1 } else { 0 };
     }
-    if is_read || !matches!(part, "config" | "wanted") {
-        listing.unreadable.remove(part);
+    let is_needed_to_run = matches!(part, "config" | "wanted");
+    if is_needed_to_run && !is_readable {
+        state.unreadable.insert(part.to_owned());
+        // An empty config makes the worker list the connector, and report that it cannot read it.
+        if part == "config" && state.config.is_none() {
+            state.config = Some(ConnectConfig::new());
+        }
     } else {
-        listing.unreadable.insert(part.to_owned());
-        listing.config = listing.config.take().or((part == "config").then(ConnectConfig::new));
+        state.unreadable.remove(part);
     }
-    if *listing == SharedState::default() {
-        listings.remove(name);
+    if *state == SharedState::default() {
+        states.remove(name);
     }
 }
 
-/// Returns whether it could be read.
-fn set<T: Default + serde::de::DeserializeOwned>(part: &mut T, stored: Option<&Value>) -> bool {
-    let read =
-        |stored: &Value| T::deserialize(&stored["value"]).ok().filter(|_| stored["version"] == VERSION);
-    stored.map_or(Some(T::default()), read).map(|value| *part = value).is_some()
+/// Sets `part` to the stored value, or to its default for a tombstone. Returns `false`, and changes nothing, if
+/// the value has another version or shape.
+fn set_part<T: Default + DeserializeOwned>(part: &mut T, stored: Option<&Value>) -> bool {
+    let Some(stored) = stored else {
+        *part = T::default();
+        return true;
+    };
+    if stored["version"] != VERSION {
+        return false;
+    }
+    let Ok(value) = T::deserialize(&stored["value"]) else { return false };
+    *part = value;
+    true
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn listings(records: impl IntoIterator<Item = (String, Option<Vec<u8>>)>) -> SharedStates {
-        let mut listings = SharedStates::new();
-        records.into_iter().zip(0..).for_each(|((key, value), offset)| {
-            apply(&mut listings, offset, key.as_bytes(), value.as_deref())
-        });
-        listings
+    fn states_after(records: &[StoredRecord]) -> SharedStates {
+        let mut states = SharedStates::new();
+        for ((key, value), offset) in records.iter().zip(0..) {
+            apply(&mut states, offset, key.as_bytes(), value.as_deref());
+        }
+        states
     }
 
-    fn version_one() -> Vec<(String, Option<Vec<u8>>)> {
+    fn version_one_records() -> Vec<StoredRecord> {
         let sample: BTreeMap<String, Value> =
             serde_json::from_str(include_str!("../../tests/formats/connectors-v1.json")).unwrap();
         sample.into_iter().map(|(key, value)| (key, Some(value.to_string().into()))).collect()
     }
 
     #[test]
-    fn version_one_reads_whole_and_a_delete_leaves_nothing() {
+    fn every_part_of_version_one_is_read_and_a_delete_leaves_nothing() {
         let expected = SharedState {
             config: Some([("name".into(), "a/b".into())].into()),
             wanted: Wanted::Paused,
@@ -130,21 +156,20 @@ mod tests {
             topics: ["orders".into()].into(),
             unreadable: [].into(),
         };
-        assert_eq!(listings(version_one())["a/b"], expected);
-        assert_eq!(listings([version_one(), Update::Delete.records("a/b")].concat()), SharedStates::new());
+        let mut records = version_one_records();
+        assert_eq!(states_after(&records)["a/b"], expected);
+
+        records.extend(Update::Delete.records("a/b"));
+        assert_eq!(states_after(&records), SharedStates::new());
     }
 
     #[test]
-    fn a_later_releases_record_is_not_guessed_at() {
-        let later = vec![("wanted/a/b".to_owned(), Some(br#"{"version": 2, "value": "running"}"#.to_vec()))];
-        assert_eq!(
-            listings([version_one(), later.clone()].concat())["a/b"].unreadable,
-            ["wanted".into()].into()
-        );
-        assert!(
-            listings([version_one(), later, Update::Wanted(Wanted::Running).records("a/b")].concat())["a/b"]
-                .unreadable
-                .is_empty()
-        );
+    fn a_part_from_a_later_release_is_unreadable_until_it_is_overwritten() {
+        let mut records = version_one_records();
+        records.push(("wanted/a/b".to_owned(), Some(br#"{"version": 2, "value": "running"}"#.to_vec())));
+        assert_eq!(states_after(&records)["a/b"].unreadable, ["wanted".into()].into());
+
+        records.extend(Update::Wanted(Wanted::Running).records("a/b"));
+        assert!(states_after(&records)["a/b"].unreadable.is_empty());
     }
 }

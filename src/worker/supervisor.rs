@@ -1,10 +1,14 @@
-//! Keeps one connector running, on a thread of its own and under the one retry policy.
+//! Keeps one connector running on a thread of its own, by starting a new run after each fault.
+//!
+//! This file has the retry policy for all runs. A fault that can clear by itself is retried with exponential
+//! backoff. A fault that needs a person marks the connector as failed, and is retried at a long, fixed interval.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outfall_core::fault::{Class, Fault};
+use outfall_core::text::counted;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
@@ -12,31 +16,35 @@ use tokio_util::sync::CancellationToken;
 use crate::config::Connector;
 use crate::pipeline::{End, Runner, SharedStatus, State};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
-/// A failed connector tries again this often, so that a mended fault clears by itself.
-pub const FAILED_PAUSE: Duration = Duration::from_secs(30);
-/// A fault that lasts is logged again this often.
+const MIN_BACKOFF: Duration = Duration::from_millis(100);
+const MAX_BACKOFF: Duration = Duration::from_secs(5);
+/// A failed connector tries again this often, so that it needs no restart once the cause is fixed.
+pub const FAILED_RETRY_INTERVAL: Duration = Duration::from_secs(30);
+/// A fault that keeps happening is logged again this often.
 const REMINDER_INTERVAL: Duration = Duration::from_secs(60);
 
-/// Runs it to its end. `None`: it has failed, which only `until_caught_up` allows.
+/// Runs the connector until `stop` is cancelled or, with `until_caught_up`, until it has caught up.
+///
+/// Returns `None` if the thread could not run. With `until_caught_up`, a fault that needs a person is not
+/// retried, and also returns `None`.
 pub async fn supervise(
     connector: Arc<Connector>,
     status: SharedStatus,
     stop: CancellationToken,
     until_caught_up: bool,
 ) -> Option<End> {
-    let ((done, outcome), name) = (oneshot::channel(), connector.name.clone());
-    let keeper = Supervisor { connector, status, stop, until_caught_up, runtime: Handle::current() };
+    let name = connector.name.clone();
+    let (end_sender, end_receiver) = oneshot::channel();
+    let supervisor = Supervisor { connector, status, stop, until_caught_up, runtime: Handle::current() };
     // The thread is for speed. The publisher waits in librdkafka at every commit, and on one of the runtime's
     // worker threads each such wait would have to wake another thread to take over the other tasks.
-    if let Err(error) =
-        std::thread::Builder::new().name("connector".into()).spawn(move || done.send(keeper.keep()))
-    {
+    let thread = std::thread::Builder::new().name("connector".into());
+    if let Err(error) = thread.spawn(move || end_sender.send(supervisor.run())) {
         tracing::error!(connector = name, "could not start a thread: {error}");
-        tokio::time::sleep(LONGEST_PAUSE).await;
+        // The reconciler calls again as soon as this returns.
+        tokio::time::sleep(MAX_BACKOFF).await;
     }
-    outcome.await.ok().flatten()
+    end_receiver.await.ok().flatten()
 }
 
 struct Supervisor {
@@ -48,55 +56,63 @@ struct Supervisor {
 }
 
 impl Supervisor {
-    fn keep(self) -> Option<End> {
+    fn run(self) -> Option<End> {
         let _span = tracing::error_span!("run", connector = self.connector.name).entered();
         let mut runner =
             Runner::new(self.connector.clone(), self.status.clone(), self.stop.clone(), self.until_caught_up);
-        let (mut backoff, mut logged_at) = (FIRST_PAUSE, Instant::now());
+        let mut backoff = MIN_BACKOFF;
+        let mut logged_at = Instant::now();
         let end = loop {
-            let (began, published) = (Instant::now(), self.status.get().events_published);
+            let started_at = Instant::now();
+            let published_before = self.status.get().events_published;
             let outcome = catch_unwind(AssertUnwindSafe(|| self.runtime.block_on(runner.run())));
             let fault = match outcome.unwrap_or_else(|_| Err(Fault::internal("the publisher"))) {
                 Ok(end) => break end,
                 Err(fault) => fault.for_file(&self.connector.file),
             };
-            let before = self.status.get();
-            if before.fault.as_ref().is_none_or(|known| known.code != fault.code)
-                || logged_at.elapsed() >= REMINDER_INTERVAL
-            {
-                log(&fault);
+
+            // This status does not include the new fault yet.
+            let status = self.status.get();
+            let is_new_fault = status.fault.as_ref().is_none_or(|previous| previous.code != fault.code);
+            if is_new_fault || logged_at.elapsed() >= REMINDER_INTERVAL {
+                log_fault(&fault);
                 logged_at = Instant::now();
             }
-            let was_well = before.events_published > published
-                || (before.fault.is_none() && began.elapsed() >= LONGEST_PAUSE);
-            backoff = if was_well { FIRST_PAUSE } else { (backoff * 2).min(LONGEST_PAUSE) };
+            let was_healthy = status.events_published > published_before
+                || (status.fault.is_none() && started_at.elapsed() >= MAX_BACKOFF);
+            backoff = if was_healthy { MIN_BACKOFF } else { (backoff * 2).min(MAX_BACKOFF) };
+
             let (state, pause) = match fault.class {
-                Class::Retry => (State::Retrying, backoff.mul_f64(0.5 + fastrand::f64() / 2.0)),
-                Class::NeedsPerson => (State::Failed, FAILED_PAUSE),
+                Class::Retry => (State::Retrying, with_jitter(backoff)),
+                Class::NeedsPerson => (State::Failed, FAILED_RETRY_INTERVAL),
             };
             self.status.with(|status| status.fail(state, fault));
             if state == State::Failed && self.until_caught_up {
                 return None;
             }
-            if self
-                .runtime
-                .block_on(async { tokio::time::timeout(pause, self.stop.cancelled()).await })
-                .is_ok()
-            {
+            if self.is_stopped_within(pause) {
                 break End::Stopped;
             }
         };
         self.status.with(|status| status.enter(State::Stopped));
-        let published = outfall_core::text::counted(self.status.get().events_published, "event");
-        tracing::info!(
-            "{}, after publishing {published}",
-            if end == End::CaughtUp { "caught up" } else { "stopped" }
-        );
+        let how = if end == End::CaughtUp { "caught up" } else { "stopped" };
+        let published = counted(self.status.get().events_published, "event");
+        tracing::info!("{how}, after publishing {published}");
         Some(end)
+    }
+
+    /// Blocks for `pause`, and returns `true` early if the connector is told to stop.
+    fn is_stopped_within(&self, pause: Duration) -> bool {
+        self.runtime.block_on(async { tokio::time::timeout(pause, self.stop.cancelled()).await.is_ok() })
     }
 }
 
-fn log(fault: &Fault) {
+/// A random time between half of `backoff` and all of it, so that connectors do not all retry at once.
+fn with_jitter(backoff: Duration) -> Duration {
+    backoff.mul_f64(0.5 + fastrand::f64() / 2.0)
+}
+
+fn log_fault(fault: &Fault) {
     match fault.class {
         Class::Retry => tracing::warn!(code = fault.code.name(), "retrying: {fault}"),
         Class::NeedsPerson => tracing::error!(code = fault.code.name(), "failed: {fault}"),
