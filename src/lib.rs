@@ -1,26 +1,48 @@
-//! Outfall publishes a Postgres outbox to Kafka. `docs/architecture.md` is the map of these modules.
+//! Outfall publishes a Postgres outbox to Kafka. `docs/architecture.md` explains how.
 //!
-//! The library exists for the `outfall` binary and its tests, and is no stable interface.
+//! | Folder | What it holds |
+//! |---|---|
+//! | `pipeline/` | One run of a connector, from the replication slot to a Kafka commit |
+//! | `backfill/` | Publishing the rows that a table already had |
+//! | `wal_messages/` | Events that are written to the WAL without a table row |
+//! | `contracts/` | Checking payloads against schemas |
+//! | `dead_letters/` | Storing, retrying and replaying events that could not be published |
+//! | `cleanup/` | Deleting outbox rows after they are published |
+//! | `sandboxes/` | The route map, which assigns records to test versions of a consumer |
+//! | `inbox/` | Commands for the tables that the consumer kits write |
+//! | `debezium/` | Debezium's configs, the Kafka Connect API, and migration |
+//! | `ops/` | Commands that inspect or repair a connector |
+//! | `config/` | Connector files and worker settings |
+//! | `worker/` | Keeping connectors running, and sharing them between workers |
+//! | `http/` | The HTTP listener, metrics and the console |
+//! | `cli/` | Parsing the command line, and dispatching to a feature |
+//! | `postgres/`, `kafka/`, `registry/` | Clients for Postgres, Kafka and the schema registry |
+//! | `support/` | Credentials, the HTTP client, files and URLs |
+//!
+//! The logic that needs no I/O is in `crates/`.
+//!
+//! This library exists for the `outfall` binary and its tests, and is not a stable interface. It exports only
+//! what they use, so that the compiler can report dead code.
 
 #![deny(unsafe_code)]
 
 mod backfill;
 mod cleanup;
 pub mod cli;
-pub mod config;
+mod config;
 pub mod contracts;
-pub mod dead_letters;
+mod dead_letters;
 pub mod debezium;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
-pub mod http;
+mod http;
 mod inbox;
 pub mod kafka;
-pub mod ops;
-pub mod pipeline;
-pub mod postgres;
-pub mod registry;
+mod ops;
+mod pipeline;
+mod postgres;
+mod registry;
 mod sandboxes;
 mod support;
 mod wal_messages;
-pub mod worker;
+mod worker;
