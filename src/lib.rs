@@ -28,16 +28,16 @@
 
 mod backfill;
 mod cleanup;
-pub mod cli;
+mod cli;
 mod config;
-pub mod contracts;
+mod contracts;
 mod dead_letters;
-pub mod debezium;
+mod debezium;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod http;
 mod inbox;
-pub mod kafka;
+mod kafka;
 mod ops;
 mod pipeline;
 mod postgres;
@@ -46,3 +46,12 @@ mod sandboxes;
 mod support;
 mod wal_messages;
 mod worker;
+
+pub use cli::main;
+pub use kafka::{exit_immediately, tune_allocator};
+
+/// The internals that the tests in `tests/` call directly.
+pub mod testing {
+    pub use crate::contracts::schema_files::load_schema;
+    pub use crate::debezium::config::options::find as find_debezium_option;
+}

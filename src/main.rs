@@ -1,9 +1,7 @@
 //! The `outfall` binary.
 
-use outfall::{cli, kafka};
-
 fn main() {
-    kafka::tune_allocator();
-    let status = cli::main();
-    kafka::exit_immediately(status)
+    outfall::tune_allocator();
+    let status = outfall::main();
+    outfall::exit_immediately(status)
 }

@@ -224,9 +224,8 @@ fn diff_agrees_with_apaches_checker_on_random_changes() {
             std::fs::write(&path, case["schemas"][version].as_str().unwrap()).unwrap();
             path
         });
-        let [oldest, old, new] = paths
-            .each_ref()
-            .map(|path| outfall::contracts::schema_files::load_schema(path, None).expect(line));
+        let [oldest, old, new] =
+            paths.each_ref().map(|path| outfall::testing::load_schema(path, None).expect(line));
         for (name, expected) in case["verdicts"].as_object().unwrap() {
             let is_compatible = *expected == true;
             let level = outfall_contract::Level::parse(name).unwrap();

@@ -60,9 +60,8 @@ pub struct ConsumerArguments {
     /// The consumer's database, as a libpq URL or key=value string
     #[arg(long, value_name = "URL", env = "OUTFALL_DATABASE", hide_env_values = true)]
     pub database: String,
-    /// The group.id in the consumer's config, under which the kits store its rows. Pass this flag if
-    /// OUTFALL_SERVICE is set to another name
-    #[arg(long, value_name = "S", env = "OUTFALL_SERVICE", value_parser = trimmed)]
+    /// The group.id in the consumer's config, under which the kits store its rows
+    #[arg(long, value_name = "S", value_parser = trimmed)]
     pub service: String,
     /// Print JSON
     #[arg(long)]

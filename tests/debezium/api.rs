@@ -195,8 +195,7 @@ fn the_same_calls_get_the_same_status_codes_and_reply_shapes_as_from_kafka_conne
     // Outfall knows every option that Debezium lists.
     let options = kafka_connect.must("GET", "/connector-plugins/PostgresConnector/config", &Value::Null);
     let names = options.as_array().unwrap().iter().map(|option| option["name"].as_str().unwrap());
-    let unknown =
-        Vec::from_iter(names.filter(|name| outfall::debezium::config::options::find(name).is_none()));
+    let unknown = Vec::from_iter(names.filter(|name| outfall::testing::find_debezium_option(name).is_none()));
     assert_eq!(unknown, [""; 0]);
 }
 

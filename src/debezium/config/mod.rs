@@ -42,6 +42,6 @@ pub use connect_config::{
     CONNECTOR_CLASS, ConnectConfig, VERSION, drops_slot, from_json, is_connector_class, mask_secret, parse,
     server_name,
 };
-pub use translate::{Translation, load, translate};
+pub use translate::{load, translate};
 
 pub use crate::config::Converter;
