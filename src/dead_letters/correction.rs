@@ -18,10 +18,12 @@ use crate::wal_messages::content;
 
 type Cell = Option<Vec<u8>>;
 
-/// New values for one dead letter. Each is text that Postgres can read, but the payload is its bytes.
+/// New values for one dead letter.
 #[derive(Default)]
 pub struct Correction {
+    /// The payload's own bytes, whatever the type of its column.
     pub payload: Option<Vec<u8>>,
+    /// Column names, each with a value as text that Postgres can read.
     pub columns: Vec<(String, String)>,
 }
 
@@ -31,102 +33,104 @@ impl Correction {
     }
 }
 
-/// Returns `letter` with the new values. `original` is its row before any correction.
+/// Returns the dead letter with the new values. `original` is its row before any correction.
 pub async fn apply(
     connector: &Connector,
     session: &Session,
     correction: &Correction,
-    mut letter: DeadLetter,
+    mut dead_letter: DeadLetter,
     original: Vec<Cell>,
 ) -> Result<DeadLetter, Fault> {
-    let shape = letter.shape.clone();
-    let (outbox, lineage) = find_outbox(connector, session, &shape).await?;
-    let roles = Roles::new(outbox, &shape, &lineage);
-    for (at, value) in new_values(correction, outbox, &letter, &lineage)? {
-        let column = &shape.columns[at];
-        letter.cells[at] = if roles.sequence == Some(at) && value.is_empty() {
+    let shape = dead_letter.shape.clone();
+    let (outbox, history) = find_outbox(connector, session, &shape).await?;
+    let identity_columns = IdentityColumns::new(outbox, &shape, &history);
+    for (index, value) in new_values(correction, outbox, &dead_letter, &history)? {
+        let column = &shape.columns[index];
+        dead_letter.cells[index] = if identity_columns.sequence == Some(index) && value.is_empty() {
             None
         } else {
-            roles.check_value(at, column, &value)?;
+            identity_columns.check_value(index, column, &value)?;
             Some(as_stored(session, &shape, column, value).await?)
         };
     }
-    let original = DeadLetter { cells: original, ..letter.clone() };
-    let is_same_entity =
-        match OutboxEncoder::with_history(0, outbox, &connector.routing, &shape, Some(&lineage)) {
-            Ok(binding) => binding.entity(&original.values()) == binding.entity(&letter.values()),
-            Err(missing) => {
-                let name = quoted(&missing[0].column.text);
-                return Err(refusal(
-                    format!("the dead letter has no column {name}, which `{}` names", missing[0].setting),
-                    "Use a connector file that fits the columns which `outfall dead-letters show` lists.",
-                ));
-            }
-        };
-    roles.check_identity(&shape, &original.cells, &letter.cells, is_same_entity)?;
-    Ok(letter)
+    let original = DeadLetter { cells: original, ..dead_letter.clone() };
+    let encoder = OutboxEncoder::with_history(0, outbox, &connector.routing, &shape, Some(&history));
+    let encoder = encoder.map_err(|missing| {
+        let name = quoted(&missing[0].column.text);
+        refusal(
+            format!("the dead letter has no column {name}, which `{}` names", missing[0].setting),
+            "Use a connector file that fits the columns which `outfall dead-letters show` lists.",
+        )
+    })?;
+    let is_same_entity = encoder.entity(&original.values()) == encoder.entity(&dead_letter.values());
+    identity_columns.check_identity(&shape, &original.cells, &dead_letter.cells, is_same_entity)?;
+    Ok(dead_letter)
 }
 
 fn refusal(cause: String, fix: impl Into<String>) -> Fault {
     Fault::new(Code::File, cause, fix.into())
 }
 
+/// Returns the settings of the source that a dead letter came from, and the history of its table's columns.
 async fn find_outbox<'a>(
     connector: &'a Connector,
     session: &Session,
     shape: &TableShape,
 ) -> Result<(&'a OutboxConfig, ColumnHistory), Fault> {
-    let survey = Catalog::take(session, connector).await?;
-    let at = survey.tables.iter().position(|table| table.oid == shape.oid || table.name == shape.table);
-    let messages = || connector.messages.iter().find(|section| content::shape(section).table == shape.table);
-    let outbox =
-        at.map(|at| (&connector.outboxes[survey.sources[at]], survey.tables[at].column_history.clone()));
-    outbox.or_else(|| Some((messages()?, ColumnHistory::default()))).ok_or_else(|| {
-        Fault::new(
-            Code::Table,
-            format!("{} is not in the connector file", shape.table),
-            "Put it back, or discard the dead letter.",
-        )
-    })
+    let catalog = Catalog::take(session, connector).await?;
+    for (table, &source) in catalog.tables.iter().zip(&catalog.sources) {
+        if table.oid == shape.oid || table.name == shape.table {
+            return Ok((&connector.outboxes[source], table.column_history.clone()));
+        }
+    }
+    if let Some(section) =
+        connector.messages.iter().find(|section| content::shape(section).table == shape.table)
+    {
+        return Ok((section, ColumnHistory::default()));
+    }
+    let cause = format!("{} is not in the connector file", shape.table);
+    Err(Fault::new(Code::Table, cause, "Put it back, or discard the dead letter."))
 }
 
-/// A column that has been renamed since goes by either name.
-fn find_column(shape: &TableShape, lineage: &ColumnHistory, name: &Identifier) -> Option<usize> {
+/// Returns the index of a dead letter's column. A column that has been renamed since is found by either name.
+fn find_column(shape: &TableShape, history: &ColumnHistory, name: &Identifier) -> Option<usize> {
     let names = Vec::from_iter(shape.columns.iter().map(|column| &*column.name));
-    name.find(names.iter().copied()).or_else(|| match lineage.find_in_old_row(name, &names) {
-        EarlierColumn::Column(at) => Some(at),
+    name.find(names.iter().copied()).or_else(|| match history.find_in_old_row(name, &names) {
+        EarlierColumn::Column(index) => Some(index),
         EarlierColumn::NotYetAdded | EarlierColumn::Unknown => None,
     })
 }
 
-/// Each new value with the number of its column.
+/// Returns the index of each corrected column with its new value. Fails if a column is given two values.
 fn new_values(
     correction: &Correction,
     outbox: &OutboxConfig,
-    letter: &DeadLetter,
-    lineage: &ColumnHistory,
+    dead_letter: &DeadLetter,
+    history: &ColumnHistory,
 ) -> Result<Vec<(usize, Vec<u8>)>, Fault> {
-    let columns = &letter.shape.columns;
+    let columns = &dead_letter.shape.columns;
     let find = |name: &Identifier| {
-        find_column(&letter.shape, lineage, name).filter(|at| *at < letter.cells.len()).ok_or_else(|| {
-            refusal(
-                format!("the dead letter has no column {}", quoted(&name.text)),
-                "`outfall dead-letters show` lists its columns.",
-            )
-        })
+        find_column(&dead_letter.shape, history, name)
+            .filter(|index| *index < dead_letter.cells.len())
+            .ok_or_else(|| {
+                refusal(
+                    format!("the dead letter has no column {}", quoted(&name.text)),
+                    "`outfall dead-letters show` lists its columns.",
+                )
+            })
     };
     let mut values = Vec::new();
     for (name, value) in &correction.columns {
         values.push((find(&Identifier::new(name))?, value.clone().into_bytes()));
     }
     if let Some(payload) = &correction.payload {
-        let at = find(&outbox.payload)?;
-        values.push(match columns[at].kind {
-            ColumnKind::Bytea => (at, format!("\\x{}", hex::encode(payload)).into_bytes()),
-            _ => (at, payload.clone()),
+        let index = find(&outbox.payload)?;
+        values.push(match columns[index].kind {
+            ColumnKind::Bytea => (index, format!("\\x{}", hex::encode(payload)).into_bytes()),
+            _ => (index, payload.clone()),
         });
     }
-    values.sort_by_key(|(at, _)| *at);
+    values.sort_by_key(|(index, _)| *index);
     match values.windows(2).find(|pair| pair[0].0 == pair[1].0) {
         Some(pair) => Err(refusal(
             format!("the column {} is given two new values", quoted(&columns[pair[0].0].name)),
@@ -136,64 +140,66 @@ fn new_values(
     }
 }
 
-/// The value as the stream would have brought it from `column`. JSON keeps its bytes.
+/// Returns the value as the stream would have sent it if it had been stored in `column`. JSON is only validated,
+/// and keeps its bytes.
 async fn as_stored(
     session: &Session,
     shape: &TableShape,
     column: &Column,
     value: Vec<u8>,
 ) -> Result<Vec<u8>, Fault> {
-    let misfit = |wanted: &str| {
+    let invalid = |wanted: &str| {
         refusal(format!("the new value of {} is not {wanted}", quoted(&column.name)), "Correct it.")
     };
     if column.kind == ColumnKind::Json {
         let is_json = serde_json::from_slice::<serde::de::IgnoredAny>(&value).is_ok();
-        return if is_json && str::from_utf8(&value).is_ok() { Ok(value) } else { Err(misfit("JSON")) };
+        return if is_json && str::from_utf8(&value).is_ok() { Ok(value) } else { Err(invalid("JSON")) };
     }
     match cast::to_column(session, shape.oid, column, &value).await? {
         Cast::Printed(printed) => Ok(printed),
-        Cast::Refused { type_name } => Err(misfit(&format!("a valid {type_name}"))),
+        Cast::Refused { type_name } => Err(invalid(&format!("a valid {type_name}"))),
         Cast::NoColumn => Ok(value),
     }
 }
 
-/// The numbers of the columns that consumers identify and order an event by.
-struct Roles {
+/// The indexes of the columns by which consumers identify and order an event.
+struct IdentityColumns {
     id: Option<usize>,
     sequence: Option<usize>,
     /// The id, the key, the type and the columns of the topic. Consumers compare these byte for byte.
     names: Vec<usize>,
 }
 
-impl Roles {
-    fn new(outbox: &OutboxConfig, shape: &TableShape, lineage: &ColumnHistory) -> Roles {
+impl IdentityColumns {
+    fn new(outbox: &OutboxConfig, shape: &TableShape, history: &ColumnHistory) -> IdentityColumns {
         let event_type = outbox.event_type.as_ref().map(|column| &column.name);
         let names = [&outbox.id, &outbox.key].into_iter().chain(event_type).chain(outbox.topic.columns());
-        Roles {
-            id: find_column(shape, lineage, &outbox.id),
-            sequence: outbox.sequence.as_ref().and_then(|column| find_column(shape, lineage, &column.name)),
-            names: names.filter_map(|name| find_column(shape, lineage, name)).collect(),
+        IdentityColumns {
+            id: find_column(shape, history, &outbox.id),
+            sequence: outbox.sequence.as_ref().and_then(|column| find_column(shape, history, &column.name)),
+            names: names.filter_map(|name| find_column(shape, history, name)).collect(),
         }
     }
 
-    fn check_value(&self, at: usize, column: &Column, value: &[u8]) -> Result<(), Fault> {
+    fn check_value(&self, index: usize, column: &Column, value: &[u8]) -> Result<(), Fault> {
         let name = quoted(&column.name);
-        if self.sequence == Some(at) && !is_sequence_number(value) {
+        if self.sequence == Some(index) && !is_sequence_number(value) {
             return Err(refusal(
                 format!("the new value of {name} is not a sequence number"),
                 "Give a whole number, or an empty value to publish the event without one.",
             ));
         }
-        match name_flaw(value).filter(|_| self.names.contains(&at)) {
-            Some(flaw) => Err(refusal(
+        match name_flaw(value) {
+            Some(flaw) if self.names.contains(&index) => Err(refusal(
                 format!("the new value of {name} {flaw}"),
                 "Correct it. Consumers compare this value byte for byte.",
             )),
-            None => Ok(()),
+            _ => Ok(()),
         }
     }
 
-    /// An event keeps its id. Its sequence number counts only for the entity that it was given for.
+    /// Checks two rules. An event must keep its id. It may keep its sequence number only if it also keeps its
+    /// entity, and it can never get another number.
     fn check_identity(
         &self,
         shape: &TableShape,
@@ -201,7 +207,7 @@ impl Roles {
         corrected: &[Cell],
         is_same_entity: bool,
     ) -> Result<(), Fault> {
-        let cell = |row: &[Cell], at: Option<usize>| row.get(at?)?.clone();
+        let cell = |row: &[Cell], index: Option<usize>| row.get(index?)?.clone();
         let old_id = cell(original, self.id).filter(|id| !id.is_empty());
         if old_id.is_some() && old_id != cell(corrected, self.id) {
             return Err(refusal(
@@ -209,9 +215,12 @@ impl Roles {
                 "Leave the id as it was. Or discard the dead letter, and write a new event.",
             ));
         }
-        let (Some(at), Some(number)) = (self.sequence, cell(corrected, self.sequence)) else { return Ok(()) };
+        let (Some(index), Some(number)) = (self.sequence, cell(corrected, self.sequence)) else {
+            return Ok(());
+        };
         let cause = match cell(original, self.sequence) {
-            // These never had a number: a message that could not be read, and a row with other text there.
+            // Two kinds of event never had a number, and may get one: a WAL message that could not be read,
+            // and a row with other text in that column.
             None if old_id.is_none() => return Ok(()),
             Some(old) if !is_sequence_number(&old) => return Ok(()),
             Some(old) if old == number && is_same_entity => return Ok(()),
@@ -225,7 +234,7 @@ impl Roles {
         let fix = format!(
             "Empty the number, with `--set {}=`, to publish the event without one. Or discard the dead letter, \
              and write a new event. Either way, run `outfall inbox skip` where a consumer waits for the old number.",
-            Identifier::quote_if_needed(&shape.columns[at].name)
+            Identifier::quote_if_needed(&shape.columns[index].name)
         );
         Err(refusal(cause.into(), fix))
     }
@@ -236,7 +245,7 @@ fn is_sequence_number(value: &[u8]) -> bool {
     number.is_some_and(|number| number >= 0 && number.to_string().as_bytes() == value)
 }
 
-/// What makes `value` look like a slip of the hand, where it names something.
+/// Returns what makes `value` look like a typing mistake, for a column that holds a name or an id.
 fn name_flaw(value: &[u8]) -> Option<&'static str> {
     let text = String::from_utf8_lossy(value);
     if text.is_empty() {
@@ -262,7 +271,7 @@ mod tests {
             table: outfall_core::testing::table("outbox", 1).name,
             columns: columns.into(),
         };
-        let roles = Roles { id: Some(0), sequence: Some(1), names: Vec::new() };
+        let identity_columns = IdentityColumns { id: Some(0), sequence: Some(1), names: Vec::new() };
         let row = |cells: [&str; 2]| cells.map(|cell| (cell != "NULL").then(|| cell.as_bytes().to_vec()));
         for (original, corrected, is_same_entity, is_accepted) in [
             (["7", "2"], ["7", "2"], true, true),
@@ -275,7 +284,8 @@ mod tests {
             (["NULL", "NULL"], ["7", "1"], false, true),
             (["NULL", "2"], ["7", "2"], false, false),
         ] {
-            let outcome = roles.check_identity(&shape, &row(original), &row(corrected), is_same_entity);
+            let outcome =
+                identity_columns.check_identity(&shape, &row(original), &row(corrected), is_same_entity);
             assert_eq!(outcome.is_ok(), is_accepted, "{original:?} to {corrected:?}");
         }
     }

@@ -1,6 +1,4 @@
-//! `outfall recover --dead-letter`: has the next run keep one event as a dead letter.
-
-use std::sync::Arc;
+//! `outfall recover --dead-letter`: tells the next run to keep one event as a dead letter, and to continue.
 
 use outfall_core::capture::OutboxEncoder;
 use outfall_core::checkpoint::{Checkpoint, TrackedTable};
@@ -13,24 +11,19 @@ use super::store;
 use crate::backfill::work_table;
 use crate::config::Connector;
 use crate::ops::audit_record;
-use crate::ops::pending::SlotBacklog;
+use crate::ops::inspection::Database;
 use crate::ops::recover::Method;
 use crate::ops::repair_session::RepairSession;
-use crate::pipeline::Catalog;
-use crate::postgres::{Server, Session, schema};
+use crate::ops::slot_backlog::{SlotBacklog, Stretch};
+use crate::postgres::{Server, schema};
 
-/// Fails unless an event that can be kept waits at `position`.
-pub async fn check(
-    connector: &Arc<Connector>,
-    (session, survey): (&Session, &Catalog),
-    facts: &StartFacts,
-    position: Position,
-) -> Result<(), Fault> {
-    let way = Method::DeadLetter(position);
-    if connector.outbox_sections().next().is_none() {
-        return Err(way.refusal(
+/// Fails unless an event that can become a dead letter waits at `position`.
+pub async fn check(database: Database<'_>, facts: &StartFacts, position: Position) -> Result<(), Fault> {
+    let method = Method::DeadLetter(position);
+    if database.connector.outbox_sections().next().is_none() {
+        return Err(method.refusal(
             "the changes of a [[table]] are never dead letters",
-            "Mend what the connector's message names.",
+            "Fix the problem that the connector's fault names.",
         ));
     }
     delivery::resume(facts)?;
@@ -38,37 +31,38 @@ pub async fn check(
         position.generation == stored.generation && position > stored.last_covered_position()
     };
     let Some(stored) = facts.checkpoint.as_ref().filter(is_ahead) else {
-        return Err(way.refusal(
+        return Err(method.refusal(
             "no event at that position is waiting to be published",
             "Take the position from the message of the connector's latest stop.",
         ));
     };
-    let can_be_kept = match position.is_backfill() {
-        true => is_in_backfill(connector, session, facts, stored, position).await?,
-        false => is_in_stream(connector, (session, survey), stored, position).await?,
+    let can_be_kept = if position.is_backfill() {
+        is_in_backfill(database, facts, stored, position).await?
+    } else {
+        is_in_stream(database, stored, position).await?
     };
     if can_be_kept {
         return Ok(());
     }
     let cause = format!(
-        "no event that can be kept waits at that position (a dead letter is no change of a [[table]], has at most {}, \
-         and has the columns that the file names)",
+        "no event that can be kept waits at that position (a dead letter must not be a change of a [[table]], \
+         must have at most {}, and must have the columns that the file names)",
         format_bytes(Connector::MAX_DEAD_LETTER_ROW_BYTES as u64)
     );
     let fix = format!(
-        "Mend what the connector's message names. Or correct or delete an outbox's row, and run `outfall recover {} --from-table`.",
+        "Fix the problem that the connector's fault names. Or correct or delete an outbox's row, and run `outfall recover {} --from-table`.",
         Fault::FILE
     );
-    Err(way.refusal(&cause, &fix))
+    Err(method.refusal(&cause, &fix))
 }
 
 async fn is_in_backfill(
-    connector: &Connector,
-    session: &Session,
+    database: Database<'_>,
     facts: &StartFacts,
     stored: &Checkpoint,
     position: Position,
 ) -> Result<bool, Fault> {
+    let Database { connector, session, .. } = database;
     let Some(part) = stored.backfill.parts.iter().find(|part| position.index <= part.last_number) else {
         return Ok(false);
     };
@@ -79,32 +73,34 @@ async fn is_in_backfill(
 }
 
 async fn is_in_stream(
-    connector: &Arc<Connector>,
-    (session, survey): (&Session, &Catalog),
+    database: Database<'_>,
     stored: &Checkpoint,
     position: Position,
 ) -> Result<bool, Fault> {
-    let (wanted, mut is_found) = (position.to_string(), false);
-    let end = Lsn(position.commit_lsn.0.saturating_add(1)).min(Server::mark_wal_position(session).await?);
-    let look = async |row: &DeadLetter, _: &OutboxEncoder| {
+    let after_its_commit = Lsn(position.commit_lsn.0.saturating_add(1));
+    let end = after_its_commit.min(Server::mark_wal_position(database.session).await?);
+    let wanted = position.to_string();
+    let mut is_found = false;
+    let compare = async |row: &DeadLetter, _: &OutboxEncoder| {
         is_found |= row.position == wanted;
         Ok(())
     };
-    SlotBacklog::rows(connector, (session, survey), stored, end, look).await?;
+    SlotBacklog::rows(database, Stretch { after: stored, end }, compare).await?;
     Ok(is_found)
 }
 
-/// Returns the checkpoint to save.
+/// Records in Postgres that the event must become a dead letter, and returns the checkpoint to save.
 pub async fn act(repair: &RepairSession, position: Position) -> Result<Checkpoint, Fault> {
-    let RepairSession { connector, session, survey, facts, .. } = repair;
-    check(connector, (session, survey), facts, position).await?;
+    let RepairSession { connector, session, facts, .. } = repair;
+    check(repair.database(), facts, position).await?;
     schema::DEAD_LETTERS.ensure(session).await?;
     schema::DEAD_LETTERS.inspect_for(session, true).await?;
-    let change = store::admin::AdminTransaction::begin(session, &connector.postgres.slot).await?;
-    change.refuse(position, "an operator set it aside").await?;
+    let transaction = store::admin::AdminTransaction::begin(session, &connector.postgres.slot).await?;
+    transaction.refuse(position, "an operator set it aside").await?;
     let details = serde_json::json!({ "position": position.to_string() });
-    change.commit(&audit_record(connector, "recover --dead-letter", details)).await?;
+    transaction.commit(&audit_record(connector, "recover --dead-letter", details)).await?;
     let mut checkpoint = repair.stored().cloned().ok_or_else(|| Fault::internal("the repair"))?;
+    // This makes the next run use the dead-letter tables, even if the connector file keeps no bad rows.
     checkpoint.letter_writes.get_or_insert(0);
     Ok(checkpoint)
 }

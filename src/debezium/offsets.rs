@@ -1,24 +1,16 @@
-//! A position as Debezium stores it, and the reading and setting of a checkpoint in that form.
-
-use std::sync::Arc;
+//! A position in the form in which Debezium stores it in Kafka Connect, and its conversion from a checkpoint.
 
 use outfall_core::checkpoint::{Checkpoint, Transaction};
 use outfall_core::event::{Lsn, Position};
-use outfall_core::fault::{Code, Fault};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::handover::Reach;
-use crate::config::Connector;
-use crate::kafka::Failure;
-use crate::kafka::checkpoint_topic::ReadMode;
-use crate::ops::repair_session::{Purpose, RepairSession};
-use crate::pipeline;
-use crate::postgres::Session;
+pub use super::handover::stored_offset::{read, set};
 
+/// The source offset of Debezium's Postgres connector, with Debezium's field names.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Offset {
-    /// Of the last change that was published.
+    /// The LSN of the last change that was published.
     pub lsn: u64,
     pub lsn_proc: Option<u64>,
     /// The end of the last commit before that change.
@@ -39,11 +31,10 @@ pub struct Offset {
 }
 
 impl Offset {
+    /// Returns the offset that Debezium would have stored at the same point as `checkpoint`.
     pub fn of(checkpoint: &Checkpoint) -> Offset {
-        let (lsn, last) = (
-            checkpoint.cursor.map_or(checkpoint.lsn, |cursor| cursor.change_lsn).0,
-            checkpoint.last_transaction,
-        );
+        let lsn = checkpoint.cursor.map_or(checkpoint.lsn, |cursor| cursor.change_lsn).0;
+        let last = checkpoint.last_transaction;
         Offset {
             lsn,
             lsn_proc: Some(lsn),
@@ -56,6 +47,8 @@ impl Offset {
         }
     }
 
+    /// Whether Debezium was in the middle of a snapshot, other than an incremental one. It has written these
+    /// fields both as booleans and as strings.
     pub fn is_inside_snapshot(&self) -> bool {
         let is_true = |flag: &Value| *flag == true || *flag == "true";
         let is_snapshot = !(self.snapshot.is_null()
@@ -70,63 +63,28 @@ impl Offset {
             && self.message_type.as_deref().is_some_and(|kind| !["BEGIN", "COMMIT"].contains(&kind))
     }
 
-    /// Every commit below this was published. A row's own LSN says nothing of other transactions.
+    /// Returns a position below which every commit was published. A row's own LSN will not do, because it says
+    /// nothing about other transactions.
     pub fn floor(&self) -> Lsn {
         Lsn(self.lsn_commit.unwrap_or(if self.xid.is_some() { 0 } else { self.lsn }))
     }
 
-    /// Whether it says that the event at `position`, at or above the floor, was published.
+    /// Whether this offset shows that the event at `position` was published. The event's commit must be at or
+    /// above [`Offset::floor`].
     pub fn covers(&self, transaction: &Transaction, position: Position) -> bool {
-        let is_its = self.is_inside_transaction() && self.xid.map(|xid| xid as u32) == Some(transaction.xid);
-        is_its
-            && (position.change_lsn.0, position.index)
-                < (self.lsn, self.lsn_events_processed.unwrap_or(1).max(1))
+        // The stream gives transaction ids without their epoch.
+        let is_same_transaction = self.xid.map(|xid| xid as u32) == Some(transaction.xid);
+        let first_unpublished = (self.lsn, self.lsn_events_processed.unwrap_or(1).max(1));
+        self.is_inside_transaction()
+            && is_same_transaction
+            && (position.change_lsn.0, position.index) < first_unpublished
     }
-}
-
-pub async fn read(connector: &Connector) -> Result<Option<Offset>, Fault> {
-    let session = Session::connect(&connector.postgres.conninfo).await?;
-    Ok(pipeline::peek(connector, &session, None, ReadMode::Settled).await?.as_ref().map(Offset::of))
-}
-
-/// `None` removes the checkpoint.
-pub async fn set(connector: &Arc<Connector>, offset: Option<&Offset>) -> Result<(), Fault> {
-    let edit = async {
-        let mut repair = RepairSession::open(connector, Purpose::Edit).await?;
-        if repair.stored().is_some_and(|stored| stored.old_rows_left() > 0) {
-            return Err(Fault::new(
-                Code::File,
-                "the connector is in the middle of its snapshot",
-                "Let it finish first.",
-            )
-            .into());
-        }
-        let previous = repair.stored().map(Offset::of);
-        let details = json!({ "previous": previous, "offset": offset });
-        let Some(offset) = offset else { return repair.erase(true, "offsets", details).await };
-        let (slot_lsn, wal_end) =
-            (repair.slot_lsn()?, crate::postgres::Server::wal_end(&repair.session).await?);
-        if offset.floor() < slot_lsn || offset.floor() > wal_end {
-            let cause = format!(
-                "the offset is at {}, and the slot can give only what lies from {slot_lsn} to {wal_end}",
-                offset.floor()
-            );
-            return Err(Fault::new(
-                Code::File,
-                cause,
-                "To publish earlier rows again, use `outfall replay`.",
-            )
-            .into());
-        }
-        let start = repair.start_at(offset.floor()).await?;
-        let settled = repair.settle(start, Some(offset), Reach::Offset).await?;
-        repair.save(settled.checkpoint, "offsets", details).await
-    };
-    edit.await.map_err(|failure: Failure| connector.fault_for(failure))
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]
@@ -146,12 +104,8 @@ mod tests {
             (json!({ "messageType": "COMMIT" }), 9, 40, 0, false),
         ] {
             let position = Position { generation: 1, commit_lsn: Lsn(80), change_lsn: Lsn(change), index };
-            assert_eq!(
-                offset(more.clone())
-                    .covers(&Transaction { commit_lsn: Lsn(80), xid, commit_time_us: 0 }, position),
-                expected,
-                "{more}"
-            );
+            let transaction = Transaction { commit_lsn: Lsn(80), xid, commit_time_us: 0 };
+            assert_eq!(offset(more.clone()).covers(&transaction, position), expected, "{more}");
         }
         assert!(offset(json!({ "snapshot": "INITIAL", "snapshot_completed": false })).is_inside_snapshot());
         assert!(!offset(json!({ "snapshot": true, "last_snapshot_record": true })).is_inside_snapshot());

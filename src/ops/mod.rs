@@ -1,20 +1,37 @@
-//! What an operator can ask for, one file each. They return values and print nothing.
+//! The commands with which an operator inspects and repairs a connector.
+//!
+//! Each command has a folder. Its `command.rs` has the arguments and the output. The other files return values
+//! and print nothing. A command that changes something has two steps: `propose` describes the change, and
+//! `act` makes it after the user has agreed.
+//!
+//! The commands share these files:
+//!
+//! - `inspection`: reads a connector's slot, catalog and checkpoint.
+//! - `repair_session`: changes a slot or a checkpoint, with every worker fenced.
+//! - `slot_backlog`: reads the events that wait in a slot, without consuming them.
+//! - `outbox_rows`: reads an outbox's rows as events.
+//! - `outbox_sql`: SQL for the topic and the key that an outbox's row would get.
+//! - `schema_variants`: makes rows comparable with records that a contract has encoded.
+//! - `record_json`: shows a Kafka record as JSON.
+//! - `worker_client`: asks a running worker for its status.
 
 pub mod check;
 pub mod drop;
-mod encodings;
 pub mod init;
-pub mod pending;
+pub mod inspection;
+pub mod outbox_rows;
+pub mod outbox_sql;
 pub mod policy;
+pub mod record_json;
 pub mod recover;
 pub mod repair_session;
 pub mod repartition;
-pub mod rows;
+mod schema_variants;
+pub mod slot_backlog;
 pub mod sources;
 pub mod status;
 pub mod tail;
 pub mod verify;
-pub mod views;
 mod worker_client;
 
 use std::time::{Duration, Instant};
@@ -23,22 +40,37 @@ use outfall_core::event::Lsn;
 use outfall_core::fault::Fault;
 use serde::Serialize;
 
+pub use self::outbox_rows as rows;
+pub use self::record_json as views;
 use crate::config::Connector;
 use crate::postgres::Session;
 use crate::postgres::catalog::slot;
 
+/// How long a scan of a topic may make no progress. Another producer's open transaction blocks a
+/// `read_committed` consumer until that transaction times out, by default after a minute.
+pub const SCAN_STALL_TIMEOUT: Duration = Duration::from_secs(75);
+/// The most tables or columns that one message names.
+pub const MAX_LISTED_NAMES: usize = 30;
+
 const SIGNAL_TIMEOUT: Duration = Duration::from_secs(120);
-/// A run that starts again lets go of the slot for less than this.
+const SIGNAL_POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// A worker that starts a new run releases the slot for less than this.
 const RESTART_PAUSE: Duration = Duration::from_secs(2);
 
-/// What a command is about to do, for a person to agree to.
+/// What a command is about to do, for the user to agree to. With no steps, there is nothing to do.
 #[derive(Debug, Default, Serialize)]
 pub struct Proposal {
     pub steps: Vec<String>,
     pub warnings: Vec<String>,
 }
 
-/// The lasting record of a repair.
+impl Proposal {
+    pub fn nothing_to_do(reason: impl Into<String>) -> Proposal {
+        Proposal { steps: Vec::new(), warnings: vec![reason.into()] }
+    }
+}
+
+/// Returns the record that is stored to show who ran `command`, and when.
 pub fn audit_record(connector: &Connector, command: &str, details: serde_json::Value) -> serde_json::Value {
     serde_json::json!({
         "version": 1,
@@ -50,23 +82,32 @@ pub fn audit_record(connector: &Connector, command: &str, details: serde_json::V
     })
 }
 
-/// A user's `--where`. The line break ends any comment in it.
+/// Turns the value of `--where` into SQL that can be combined with other conditions.
 pub fn user_condition(condition: Option<&str>) -> String {
-    condition.map_or("true".to_owned(), |condition| format!("({condition}\n)"))
+    match condition {
+        // The line break ends any `--` comment in the condition.
+        Some(condition) => format!("({condition}\n)"),
+        None => "true".to_owned(),
+    }
 }
 
-/// Whether the connector has acted on the signal at `lsn`. It waits only while an instance is running.
+/// Waits for the connector to handle the signal at `lsn`, and returns whether it has.
+/// The wait ends early if no worker holds the slot.
 pub async fn wait_for_signal(connector: &Connector, session: &Session, lsn: Lsn) -> Result<bool, Fault> {
-    let (began, mut held_at) = (Instant::now(), None);
+    let began = Instant::now();
+    let mut last_held_at = None;
     while let Some(state) = slot::read(session, &connector.postgres).await? {
-        held_at = state.holder.map(|_| Instant::now()).or(held_at);
         if state.slot.confirmed_lsn > lsn {
             return Ok(true);
-        } else if began.elapsed() >= SIGNAL_TIMEOUT || held_at.is_none_or(|at| at.elapsed() >= RESTART_PAUSE)
-        {
+        }
+        if state.holder.is_some() {
+            last_held_at = Some(Instant::now());
+        }
+        let is_running = last_held_at.is_some_and(|at| at.elapsed() < RESTART_PAUSE);
+        if !is_running || began.elapsed() >= SIGNAL_TIMEOUT {
             break;
         }
-        tokio::time::sleep(Duration::from_millis(50)).await;
+        tokio::time::sleep(SIGNAL_POLL_INTERVAL).await;
     }
     Ok(false)
 }

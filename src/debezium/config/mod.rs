@@ -22,7 +22,7 @@
 mod connect_config;
 mod converters;
 mod kafka;
-mod older_spellings;
+pub(super) mod older_spellings;
 mod option_reader;
 pub mod options;
 mod ordinary_tables;

@@ -9,7 +9,7 @@ use clap::{Args, Subcommand};
 pub enum Migrate {
     /// Print the equivalent connector file, and every difference
     Plan(Live),
-    /// Make Outfall's records beside Debezium, publish none, and compare the two
+    /// Compare the records that Outfall would publish with Debezium's, and publish nothing
     Shadow {
         #[command(flatten)]
         live: Live,
@@ -19,11 +19,11 @@ pub enum Migrate {
         /// Stop after this many events
         #[arg(long, value_name = "N")]
         events: Option<u64>,
-        /// How long Debezium may take for the last of them
+        /// After stopping, how long to wait for Debezium to publish the last events
         #[arg(long, value_name = "TIME", default_value = "30s", value_parser = crate::cli::shared_arguments::duration)]
         patience: Duration,
     },
-    /// Stop Debezium, take its slot over at the exact event, and write the file to run
+    /// Stop Debezium, take over its slot at the exact event, and write the connector file
     Cutover {
         #[command(flatten)]
         live: Live,
@@ -41,15 +41,16 @@ pub enum Migrate {
     },
 }
 
+// The arguments that every subcommand has.
 #[derive(Args)]
 pub struct Live {
     /// Kafka Connect's REST API, with user:password@ if it needs them
     #[arg(long, value_name = "URL", env = "OUTFALL_CONNECT", hide_env_values = true)]
     pub connect: String,
-    /// The Debezium connector
+    /// The name of the Debezium connector
     #[arg(long, value_name = "NAME")]
     pub connector: String,
-    /// Outfall's connector file. One that exists is used, and never overwritten [default but for plan: NAME.toml]
+    /// Outfall's connector file, which is never overwritten [default: NAME.toml, or none for plan]
     #[arg(long, value_name = "FILE")]
     pub output: Option<PathBuf>,
     /// Print JSON

@@ -1,4 +1,4 @@
-//! `outfall migrate`.
+//! `outfall migrate`: runs a subcommand, and prints its result.
 
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
@@ -11,140 +11,173 @@ use tokio_util::sync::CancellationToken;
 
 use super::arguments::{Live, Migrate};
 use super::connect_client::ConnectClient;
-use super::{Migration, cutover, rollback, shadow};
+use super::migration::Migration;
+use super::{comparison, cutover, rollback, shadow};
 use crate::cli::consent::carry_out;
 use crate::cli::files::{load_one, read_one};
 use crate::cli::output::{CommandError, Exit, print, print_json, print_stderr};
 use crate::cli::shared_arguments::Changing;
 use crate::cli::signals::Signals;
-use crate::config::WorkerSettings;
+use crate::config::{Connector, WorkerSettings};
 use crate::debezium::config::Converter;
+use crate::pipeline;
 
 pub async fn run(command: Migrate, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     let (Migrate::Plan(live)
     | Migrate::Shadow { live, .. }
     | Migrate::Cutover { live, .. }
     | Migrate::Rollback { live, .. }) = &command;
-    let path =
-        live.output.clone().unwrap_or_else(|| format!("{}.toml", live.connector.replace('/', "_")).into());
-    let (is_rollback, mut defaults) =
-        (matches!(command, Migrate::Rollback { .. }), settings.defaults().map_err(CommandError)?);
-    let file = (is_rollback || (path.exists() && !matches!(command, Migrate::Plan(_))))
-        .then(|| read_one(&path, settings))
-        .transpose()?;
-    defaults.cluster = defaults.cluster.or_else(|| Some(file.as_ref()?.kafka.clone()));
-    if is_rollback {
-        // Only the file's own formats matter then.
-        (defaults.key_converter, defaults.value_converter) =
-            (Some(Converter::String), Some(Converter::String));
+    let default_path = || PathBuf::from(format!("{}.toml", live.connector.replace('/', "_")));
+    let path = live.output.clone().unwrap_or_else(default_path);
+    let mut defaults = settings.defaults().map_err(CommandError)?;
+    let reads_file = match command {
+        Migrate::Plan(_) => false,
+        Migrate::Shadow { .. } | Migrate::Cutover { .. } => path.exists(),
+        Migrate::Rollback { .. } => true,
+    };
+    let file = if reads_file { Some(read_one(&path, settings)?) } else { None };
+    if defaults.cluster.is_none() {
+        defaults.cluster = file.as_ref().map(|file| file.kafka.clone());
     }
-    let migration = Migration::open(ConnectClient::new(&live.connect, &live.connector)?, defaults)
-        .await
-        .map_err(CommandError)?;
-    let changing = |yes| Changing { path: path.clone(), yes, json: live.json };
+    if matches!(command, Migrate::Rollback { .. }) {
+        // A rollback publishes in the file's own formats. Setting any converter avoids having to infer one.
+        defaults.key_converter = Some(Converter::String);
+        defaults.value_converter = Some(Converter::String);
+    }
+    let connect = ConnectClient::new(&live.connect, &live.connector)?;
+    let migration = Migration::open(connect, defaults).await.map_err(CommandError)?;
+    let json = live.json;
     match command {
-        Migrate::Plan(ref live) => plan(&migration, live),
-        Migrate::Shadow { duration, events, patience, ref live } => {
-            file.iter().try_for_each(|file| migration.require_same_slot(file))?;
-            let connector =
-                crate::pipeline::resolve(&file.map_or(migration.connector.clone(), Arc::new)).await?;
-            let (stop, mut signals) = (CancellationToken::new(), Signals::catch()?);
-            let interrupt = stop.clone();
-            tokio::spawn(async move { (signals.next().await, interrupt.cancel()) });
-            let limits = shadow::Limits { duration, events: events.unwrap_or(u64::MAX), patience };
-            report_shadow(&shadow::shadow(&migration, &connector, &limits, &stop).await?, live.json)
+        Migrate::Plan(live) => run_plan(&migration, &live),
+        Migrate::Shadow { duration, events, patience, .. } => {
+            let limits =
+                shadow::Limits { duration, events: events.unwrap_or(u64::MAX), final_wait: patience };
+            run_shadow(&migration, file, &limits, json).await
         }
-        Migrate::Cutover { yes, .. } => {
-            let is_new = file.is_none();
-            let connector = cutover::connector(&migration, file).await?;
-            let mut proposal = cutover::propose(&migration, &connector).await?;
-            let (is_made, shown) =
-                (proposal.steps.is_empty(), shell_word(&printable(path.as_os_str().as_encoded_bytes())));
-            if is_new {
-                proposal.steps.insert(0, format!("Write {shown}, which only its owner may read."));
-            }
-            let act = async {
-                if is_new {
-                    write(&path, &migration.plan(false).file)?;
-                }
-                if is_made { Ok(None) } else { cutover::act(&migration, &connector).await.map(Some) }
-            };
-            let describe =
-                |outcome: &Option<cutover::Outcome>| (describe_cutover(outcome.as_ref(), &shown), Exit::Done);
-            carry_out(&changing(yes), &connector, proposal, act, describe).await
-        }
+        Migrate::Cutover { yes, .. } => run_cutover(&migration, file, &Changing { path, yes, json }).await,
         Migrate::Rollback { yes, .. } => {
-            let connector = load_one(&path, settings).await?;
-            let describe = |outcome: &rollback::Outcome| {
-                (format!("Done. Debezium goes on from {}.", outcome.lsn), Exit::Done)
-            };
-            let proposal = rollback::propose(&migration, &connector).await?;
-            carry_out(&changing(yes), &connector, proposal, rollback::act(&migration, &connector), describe)
-                .await
+            run_rollback(&migration, &Changing { path, yes, json }, settings).await
         }
     }
 }
 
-fn plan(migration: &Migration, live: &Live) -> Result<Exit, CommandError> {
+fn run_plan(migration: &Migration, live: &Live) -> Result<Exit, CommandError> {
     let plan = migration.plan(true);
     if let Some(path) = &live.output {
-        write(path, &migration.plan(false).file)?;
-        print_stderr(&format!(
-            "Wrote {}, with the secrets that are hidden here.\n",
-            printable(path.as_os_str().as_encoded_bytes())
-        ));
+        write_new_file(path, &migration.plan(false).file)?;
+        print_stderr(&format!("Wrote {}, with the secrets that are hidden here.\n", printable_path(path)));
     }
-    if live.json { print_json(&plan) } else { print(&plan.file) }.map(|_| Exit::Done)
+    if live.json {
+        print_json(&plan)?;
+    } else {
+        print(&plan.file)?;
+    }
+    Ok(Exit::Done)
 }
 
-/// Whole or not at all, and for its owner alone, since it may hold a password.
-fn write(path: &Path, text: &str) -> Result<(), Fault> {
-    let folder =
-        path.parent().filter(|folder| *folder != Path::new("")).map_or(PathBuf::from("."), Path::to_owned);
-    let attempt = || {
+async fn run_shadow(
+    migration: &Migration,
+    file: Option<Connector>,
+    limits: &shadow::Limits,
+    json: bool,
+) -> Result<Exit, CommandError> {
+    if let Some(file) = &file {
+        migration.require_same_slot(file)?;
+    }
+    let connector = pipeline::resolve(&file.map_or(migration.connector.clone(), Arc::new)).await?;
+    let stop = CancellationToken::new();
+    let mut signals = Signals::catch()?;
+    let stop_on_signal = stop.clone();
+    tokio::spawn(async move {
+        signals.next().await;
+        stop_on_signal.cancel();
+    });
+    let report = shadow::shadow(migration, &connector, limits, &stop).await?;
+    if json {
+        print_json(&report)?;
+    } else {
+        print(&describe_shadow(&report))?;
+    }
+    Ok(if report.differences.is_empty() { Exit::Done } else { Exit::Failed })
+}
+
+async fn run_cutover(
+    migration: &Migration,
+    file: Option<Connector>,
+    changing: &Changing,
+) -> Result<Exit, CommandError> {
+    let writes_file = file.is_none();
+    let connector = cutover::connector(migration, file).await?;
+    let mut proposal = cutover::propose(migration, &connector).await?;
+    let is_already_done = proposal.steps.is_empty();
+    let file_name = shell_word(&printable_path(&changing.path));
+    if writes_file {
+        proposal.steps.insert(0, format!("Write {file_name}, which only its owner may read."));
+    }
+    let act = async {
+        if writes_file {
+            write_new_file(&changing.path, &migration.plan(false).file)?;
+        }
+        if is_already_done { Ok(None) } else { cutover::act(migration, &connector).await.map(Some) }
+    };
+    let describe =
+        |outcome: &Option<cutover::Outcome>| (describe_cutover(outcome.as_ref(), &file_name), Exit::Done);
+    carry_out(changing, &connector, proposal, act, describe).await
+}
+
+async fn run_rollback(
+    migration: &Migration,
+    changing: &Changing,
+    settings: &WorkerSettings,
+) -> Result<Exit, CommandError> {
+    let connector = load_one(&changing.path, settings).await?;
+    let proposal = rollback::propose(migration, &connector).await?;
+    let describe =
+        |outcome: &rollback::Outcome| (format!("Done. Debezium continues from {}.", outcome.lsn), Exit::Done);
+    carry_out(changing, &connector, proposal, rollback::act(migration, &connector), describe).await
+}
+
+/// Creates the file atomically, and fails if it exists. Only its owner may read it, since it may hold a password.
+fn write_new_file(path: &Path, text: &str) -> Result<(), Fault> {
+    let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+    let write = || -> std::io::Result<()> {
         let mut file =
             tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o600)).tempfile_in(folder)?;
-        file.write_all(text.as_bytes()).and_then(|()| file.as_file().sync_all())?;
-        file.persist_noclobber(path).map(drop).map_err(|error| error.error)
+        file.write_all(text.as_bytes())?;
+        file.as_file().sync_all()?;
+        file.persist_noclobber(path).map_err(|error| error.error)?;
+        Ok(())
     };
-    attempt().map_err(|error: std::io::Error| {
-        let cause = format!(
-            "{} cannot be written ({})",
-            printable(path.as_os_str().as_encoded_bytes()),
-            error.kind()
-        );
+    write().map_err(|error| {
+        let cause = format!("{} cannot be written ({})", printable_path(path), error.kind());
         Fault::new(Code::File, cause, "Give --output a new file in a folder that exists.")
     })
 }
 
-fn describe_cutover(outcome: Option<&cutover::Outcome>, file: &str) -> String {
-    let details = outcome.map_or(String::new(), |outcome| {
-        let bad = match outcome.bad_rows {
-            0 => String::new(),
-            rows => format!(
-                " Debezium had gone past {} of which Outfall can make no event.",
-                counted(rows, "row")
-            ),
-        };
-        format!(
-            " The checkpoint is at {}, after {} that Debezium had left out.{bad}",
-            outcome.lsn,
-            counted(outcome.published, "event")
-        )
-    });
-    format!("Done.{details}\nNow start: outfall run {file}")
+fn printable_path(path: &Path) -> String {
+    printable(path.as_os_str().as_encoded_bytes())
 }
 
-fn report_shadow(report: &shadow::Report, json: bool) -> Result<Exit, CommandError> {
-    let describe = |(what, finding): (_, &shadow::Finding)| {
-        format!("{what}: {}, such as the ids {}\n", with_commas(finding.count), finding.ids.join(", "))
-    };
-    let summary =
+/// `outcome` is `None` if the cutover had been made before, and only the file was written.
+fn describe_cutover(outcome: Option<&cutover::Outcome>, file_name: &str) -> String {
+    let mut text = "Done.".to_owned();
+    if let Some(outcome) = outcome {
+        let events = counted(outcome.published, "event");
+        text += &format!(" The checkpoint is at {}, after {events} that Debezium had left out.", outcome.lsn);
+        if outcome.bad_rows > 0 {
+            let rows = counted(outcome.bad_rows, "row");
+            text += &format!(" Debezium had gone past {rows} that Outfall cannot publish.");
+        }
+    }
+    format!("{text}\nNow start: outfall run {file_name}")
+}
+
+fn describe_shadow(report: &comparison::Report) -> String {
+    let mut text =
         format!("{} of {} are equal.\n", with_commas(report.equal), counted(report.compared, "record"));
-    if json {
-        print_json(report)
-    } else {
-        print(&(summary + &String::from_iter(report.differences.iter().map(describe))))
-    }?;
-    Ok(if report.differences.is_empty() { Exit::Done } else { Exit::Failed })
+    for (difference, finding) in &report.differences {
+        let ids = finding.ids.join(", ");
+        text += &format!("{difference}: {}, such as the ids {ids}\n", with_commas(finding.count));
+    }
+    text
 }

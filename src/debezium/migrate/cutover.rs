@@ -1,7 +1,7 @@
 //! Stops Debezium, and gives its slot a checkpoint at the last event that it published.
 //!
-//! Every refusal that can be foreseen comes before the stop. After it, the one step that counts is the
-//! saving of the checkpoint, so a cutover that is cut off is simply run again.
+//! Every refusal that can be foreseen comes before Debezium is stopped. After that, nothing counts until the
+//! checkpoint is saved, so an interrupted cutover can be run again.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,39 +15,36 @@ use outfall_core::text::quoted;
 use serde::Serialize;
 use serde_json::json;
 
-use super::Migration;
+use super::migration::{Migration, slot_would_be_dropped};
 use crate::config::{CheckpointLocation, Connector};
 use crate::debezium::config;
 use crate::debezium::handover::Reach;
 use crate::debezium::offsets::Offset;
 use crate::kafka::{Failure, checkpoint_topic};
 use crate::ops::Proposal;
-use crate::ops::repair_session::{Purpose, RepairSession};
+use crate::ops::inspection::{Forecast, Inspection, Purpose};
+use crate::ops::repair_session::RepairSession;
 use crate::pipeline::{Catalog, step};
+use crate::postgres::Session;
 use crate::postgres::catalog::slot;
-use crate::postgres::{Replication, Session};
 
+/// How long Debezium may take to release the slot after it was told to stop.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(60);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Debug, Serialize)]
 pub struct Outcome {
     pub lsn: Lsn,
-    /// Events that Debezium had published in its last transaction or beyond its offset.
+    /// How many events Debezium had published in its last transaction or beyond its offset.
     pub found: u64,
-    /// Events before the last of those that it had not, and that went out now.
+    /// How many events before the last of those it had left out. The cutover published them.
     pub published: u64,
+    /// How many rows before the checkpoint Outfall cannot turn into events.
     pub bad_rows: u64,
 }
 
-pub fn slot_would_be_dropped() -> Fault {
-    Fault::new(
-        Code::Connect,
-        "the connector has slot.drop.on.stop=true, so stopping it would drop its slot and all that it has not published",
-        "Changing that option stops it once too. So hold the application's writes, let it catch up, set it to false, and write again.",
-    )
-}
-
-/// Debezium's tables and records, with the checkpoint where `file` keeps it.
+/// Returns the connector to cut over with. It has Debezium's sources and record format, so that its events match
+/// Debezium's. If there is a connector file, it stores its checkpoint where that file will look for it.
 pub async fn connector(migration: &Migration, file: Option<Connector>) -> Result<Arc<Connector>, Fault> {
     let live = migration.resolved().await?;
     let Some(file) = file else { return Ok(live) };
@@ -61,81 +58,85 @@ pub async fn connector(migration: &Migration, file: Option<Connector>) -> Result
     }))
 }
 
-/// It has no steps if the cutover has been made.
+/// The proposal has no steps if the cutover has already been made.
 pub async fn propose(migration: &Migration, connector: &Connector) -> Result<Proposal, Fault> {
     if config::drops_slot(&migration.config) {
         return Err(slot_would_be_dropped());
     }
-    let (settings, name) = (&connector.postgres, quoted(&migration.connect.name));
-    let session = Session::connect(&settings.conninfo).await?;
-    let (survey, (_, identity)) =
-        (Catalog::validated(&session, connector).await?, Replication::connect(&session).await?);
-    let slot = slot::read(&session, settings)
-        .await?
-        .filter(|state| state.slot.invalidated.is_none())
-        .ok_or_else(|| {
-            Fault::new(
-                Code::Connect,
-                format!("the connector's slot {} does not exist, or is invalidated", quoted(&settings.slot)),
-                "Get Debezium to stream first.",
-            )
-        })?;
-    let (facts, verdict) = survey.forecast(&session, connector, &identity, Some(&slot)).await?;
-    match verdict {
-        Err(fault) if fault.code == Code::OtherDatabase => return Err(fault),
-        Ok(StartPlan::Stream(_) | StartPlan::Backfill(_) | StartPlan::Extend { .. })
-            if migration.connect.is_stopped().await? =>
-        {
-            return Ok(Proposal {
-                steps: Vec::new(),
-                warnings: vec!["Outfall has the slot already.".into()],
-            });
-        }
-        _ => {}
+    let settings = &connector.postgres;
+    let inspection = Inspection::open(connector).await?;
+    let session = &inspection.session;
+    let catalog = inspection.validated_catalog().await?;
+    let Some(slot) = inspection.slot().await?.filter(|state| state.slot.invalidated.is_none()) else {
+        let cause =
+            format!("the connector's slot {} does not exist, or is invalidated", quoted(&settings.slot));
+        return Err(Fault::new(Code::Connect, cause, "Get Debezium to stream first."));
+    };
+    let Forecast { facts, plan } = inspection.forecast(&catalog, Purpose::Edit).await?;
+    let can_run =
+        matches!(plan, Ok(StartPlan::Stream(_) | StartPlan::Backfill(_) | StartPlan::Extend { .. }));
+    if can_run && migration.connect.is_stopped().await? {
+        return Ok(Proposal::nothing_to_do("Outfall has the slot already."));
     }
-    survey.server.require_free_slots(1)?;
-    survey.plan_publications(&session, settings).await?;
+    catalog.server.require_free_slots(1)?;
+    catalog.plan_publications(session, settings).await?;
     if facts.checkpoint.is_none() && connector.checkpoints == CheckpointLocation::Kafka {
         checkpoint_topic::validate_creation(&connector.kafka).await?;
     }
     let offset = migration.connect.offset(&migration.config).await?;
     if slot.holder.is_none() && !migration.connect.is_stopped().await? {
-        require_snapshot_done(connector, &session, &survey, offset.as_ref()).await?;
+        require_snapshot_done(connector, session, &catalog, offset.as_ref()).await?;
     }
-    let mut warnings = vec!["Nothing is published from then until `outfall run` starts. Do not resume the connector by hand: use `outfall migrate rollback`.".to_owned()];
-    if !connector.outboxes.iter().zip(&survey.tables).all(|(outbox, table)| table.is_keyed_by(&outbox.id)) {
-        warnings.push("The event id is not the primary key. Events with the same id, key and payload cannot be told apart at the cut.".into());
-    }
-    if connector.has_tables() {
-        warnings.push("Ordinary tables go on from the offset that Debezium stores as it stops. If it has failed or does not stop cleanly, their latest changes are published again.".into());
-    }
-    let steps = [
+    let name = quoted(&migration.connect.name);
+    let steps = vec![
         format!("Stop the Debezium connector {name}. It stays in Kafka Connect, for a rollback."),
-        "Find the last event that it published, and publish any before that one that it did not.".into(),
+        "Find the last event that it published, and publish any earlier events that it left out.".into(),
         format!("Save a checkpoint there for the slot {}.", quoted(&settings.slot)),
     ];
-    Ok(Proposal { steps: steps.into(), warnings })
+    Ok(Proposal { steps, warnings: warnings(connector, &catalog) })
 }
 
+fn warnings(connector: &Connector, catalog: &Catalog) -> Vec<String> {
+    let mut warnings = vec![
+        "Nothing is published from then until `outfall run` starts. \
+         Do not resume the connector by hand: use `outfall migrate rollback`.",
+    ];
+    if !connector.outboxes.iter().zip(&catalog.tables).all(|(outbox, table)| table.is_keyed_by(&outbox.id)) {
+        warnings.push(
+            "The event id is not the primary key. \
+             Events with the same id, key and payload cannot be told apart at the cutover.",
+        );
+    }
+    if connector.has_tables() {
+        warnings.push(
+            "Ordinary tables continue from the offset that Debezium stores as it stops. \
+             If it has failed or does not stop cleanly, their latest changes are published again.",
+        );
+    }
+    warnings.into_iter().map(str::to_owned).collect()
+}
+
+/// Fails if Debezium may not have finished its snapshot. Without any offset, that is so if a table that it would
+/// take a snapshot of has rows.
 async fn require_snapshot_done(
     connector: &Connector,
     session: &Session,
-    survey: &Catalog,
+    catalog: &Catalog,
     offset: Option<&Offset>,
 ) -> Result<(), Fault> {
     let mut is_unfinished = offset.is_some_and(Offset::is_inside_snapshot);
-    for (feed, table) in connector.sources().zip(survey.all_tables()) {
+    for (source, table) in connector.sources().zip(catalog.all_tables()) {
         is_unfinished |=
-            offset.is_none() && feed.old_rows() != OldRows::Leave && table.count_rows(session).await? > 0;
+            offset.is_none() && source.old_rows() != OldRows::Leave && table.count_rows(session).await? > 0;
     }
-    match is_unfinished {
-        true => Err(Fault::new(
+    if is_unfinished {
+        return Err(Fault::new(
             Code::Connect,
             "Debezium has not stored that its snapshot is finished",
             "Let it run until it streams and has stored an offset, which takes up to a minute.",
-        )),
-        false => Ok(()),
+        ));
     }
+    Ok(())
 }
 
 pub async fn act(migration: &Migration, connector: &Arc<Connector>) -> Result<Outcome, Fault> {
@@ -155,13 +156,14 @@ async fn take_over(migration: &Migration, connector: &Arc<Connector>) -> Result<
     wait_for_release(connector).await?;
     let mut repair = RepairSession::open(connector, Purpose::Edit).await?;
     let offset = migration.connect.offset(&migration.config).await?;
-    require_snapshot_done(connector, &repair.session, &repair.survey, offset.as_ref()).await?;
-    // After a rollback that was cut off, Outfall's own checkpoint is the later one.
-    let own = repair
+    require_snapshot_done(connector, &repair.session, &repair.catalog, offset.as_ref()).await?;
+    // After an interrupted rollback, Outfall's own checkpoint is further than Debezium's offset.
+    let own_lsn = repair
         .stored()
         .filter(|stored| matches!(stored.stage, Stage::Final | Stage::HandedBack))
         .map(|stored| stored.lsn);
-    let start = repair.start_at(offset.as_ref().map(Offset::floor).max(own).unwrap_or_default()).await?;
+    let debezium_lsn = offset.as_ref().map(Offset::floor);
+    let start = repair.start_at(debezium_lsn.max(own_lsn).unwrap_or_default()).await?;
     let settled = repair.settle(start, offset.as_ref(), Reach::LastFound).await?;
     let outcome = Outcome {
         lsn: settled.checkpoint.lsn,
@@ -175,10 +177,10 @@ async fn take_over(migration: &Migration, connector: &Arc<Connector>) -> Result<
     Ok(outcome)
 }
 
-/// Ending Debezium's connection would only make it connect again.
+/// Waits until Debezium has released the slot. Ending its connection would only make it connect again.
 async fn wait_for_release(connector: &Connector) -> Result<(), Fault> {
-    let (session, deadline) =
-        (Session::connect(&connector.postgres.conninfo).await?, Instant::now() + RELEASE_TIMEOUT);
+    let session = Session::connect(&connector.postgres.conninfo).await?;
+    let deadline = Instant::now() + RELEASE_TIMEOUT;
     while let Some(pid) = slot::read(&session, &connector.postgres).await?.and_then(|state| state.holder) {
         if Instant::now() >= deadline {
             return Err(Fault::new(
@@ -187,7 +189,7 @@ async fn wait_for_release(connector: &Connector) -> Result<(), Fault> {
                 "Stop the program behind it.",
             ));
         }
-        tokio::time::sleep(Duration::from_millis(50)).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
     Ok(())
 }

@@ -1,7 +1,8 @@
 //! Hands the slot back to Debezium, at the end of a Postgres transaction.
 //!
-//! The checkpoint is marked as handed back first, which keeps every instance of Outfall away. Then the
-//! slot and Debezium's offset are moved to it, and only then is Debezium resumed. Each step can be done twice.
+//! First the checkpoint is marked as handed back, which keeps every Outfall worker away from the slot. Then the
+//! slot and Debezium's offset are moved to the checkpoint, and only then is Debezium resumed. Each step is safe
+//! to repeat, so an interrupted rollback can be run again.
 
 use std::sync::Arc;
 
@@ -13,48 +14,38 @@ use outfall_core::text::{counted, quoted};
 use serde::Serialize;
 use serde_json::json;
 
-use super::Migration;
+use super::migration::Migration;
 use crate::config::Connector;
 use crate::dead_letters::store;
 use crate::debezium::handover::Reach;
 use crate::debezium::offsets::Offset;
 use crate::kafka::{Delivery, Failure};
 use crate::ops::Proposal;
-use crate::ops::repair_session::{Purpose, RepairSession};
-use crate::pipeline::{Catalog, step};
+use crate::ops::inspection::{Inspection, Purpose};
+use crate::ops::repair_session::RepairSession;
+use crate::pipeline::step;
 use crate::postgres::catalog::slot;
-use crate::postgres::{Replication, Session, schema};
+use crate::postgres::{Session, schema};
 
 #[derive(Debug, Serialize)]
 pub struct Outcome {
     pub lsn: Lsn,
 }
 
-/// It has no steps if the rollback has been made.
+/// The proposal has no steps if the rollback has already been made.
 pub async fn propose(migration: &Migration, connector: &Connector) -> Result<Proposal, Fault> {
     migration.require_same_slot(connector)?;
-    let session = Session::connect(&connector.postgres.conninfo).await?;
-    let (survey, (_, identity)) =
-        (Catalog::validated(&session, connector).await?, Replication::connect(&session).await?);
-    let slot = slot::read(&session, &connector.postgres).await?;
-    let (facts, _) = survey.forecast(&session, connector, &identity, slot.as_ref()).await?;
-    let (checkpoint, name) =
-        (require_sound(connector, &session, &facts).await?, quoted(&migration.connect.name));
-    match (migration.connect.is_stopped().await?, checkpoint.stage) {
-        (true, _) => {}
-        (false, Stage::HandedBack) => {
-            return Ok(Proposal {
-                steps: Vec::new(),
-                warnings: vec!["Debezium has the slot already.".into()],
-            });
+    let inspection = Inspection::open(connector).await?;
+    let catalog = inspection.validated_catalog().await?;
+    let facts = inspection.forecast(&catalog, Purpose::Edit).await?.facts;
+    let checkpoint = checkpoint_to_hand_back(connector, &inspection.session, &facts).await?;
+    let name = quoted(&migration.connect.name);
+    if !migration.connect.is_stopped().await? {
+        if checkpoint.stage == Stage::HandedBack {
+            return Ok(Proposal::nothing_to_do("Debezium has the slot already."));
         }
-        (false, _) => {
-            return Err(Fault::new(
-                Code::Connect,
-                format!("the connector {name} is not stopped"),
-                format!("Stop it with PUT {}.", migration.connect.resource_path("stop")),
-            ));
-        }
+        let fix = format!("Stop it with PUT {}.", migration.connect.resource_path("stop"));
+        return Err(Fault::new(Code::Connect, format!("the connector {name} is not stopped"), fix));
     }
     let steps = [
         "Take the slot from Outfall, and publish what is left of its last transaction.".to_owned(),
@@ -68,8 +59,9 @@ pub async fn propose(migration: &Migration, connector: &Connector) -> Result<Pro
     })
 }
 
-/// Debezium could not carry on what only Outfall knows of.
-async fn require_sound(
+/// Returns the checkpoint, unless the connector has something that Debezium could not finish: a gap, a backfill
+/// or dead letters.
+async fn checkpoint_to_hand_back(
     connector: &Connector,
     session: &Session,
     facts: &StartFacts,
@@ -87,7 +79,8 @@ async fn require_sound(
     delivery::resume(facts)?;
     if checkpoint.old_rows_left() > 0 {
         return Err(refuse("the connector is in the middle of a backfill", "Let it finish first."));
-    } else if schema::DEAD_LETTERS.are_usable(session).await?
+    }
+    if schema::DEAD_LETTERS.are_usable(session).await?
         && let (waiting @ 1.., ..) =
             store::admin::count(session, &connector.postgres.slot, &store::admin::Choice::All).await?
     {
@@ -102,8 +95,8 @@ async fn require_sound(
 pub async fn act(migration: &Migration, connector: &Arc<Connector>) -> Result<Outcome, Fault> {
     let checkpoint = hand_back(connector).await.map_err(|failure| connector.fault_for(failure))?;
     step("after-handing-back");
-    let theirs = migration.connect.offset(&migration.config).await?;
-    if theirs.is_none_or(|offset| offset.floor() < checkpoint.lsn) {
+    let debezium_offset = migration.connect.offset(&migration.config).await?;
+    if debezium_offset.is_none_or(|offset| offset.floor() < checkpoint.lsn) {
         migration.connect.set_offset(&migration.config, &Offset::of(&checkpoint)).await?;
     }
     step("after-debezium-offset");
@@ -111,24 +104,19 @@ pub async fn act(migration: &Migration, connector: &Arc<Connector>) -> Result<Ou
     Ok(Outcome { lsn: checkpoint.lsn })
 }
 
+/// Finishes the open transaction, marks the checkpoint as handed back, and moves the slot to it.
 async fn hand_back(connector: &Arc<Connector>) -> Result<Checkpoint, Failure> {
     let mut repair = RepairSession::open(connector, Purpose::Edit).await?;
-    let mut checkpoint = require_sound(connector, &repair.session, &repair.facts).await?;
+    let mut checkpoint = checkpoint_to_hand_back(connector, &repair.session, &repair.facts).await?;
     if checkpoint.stage != Stage::HandedBack {
-        let settled = repair
-            .settle(
-                checkpoint,
-                None,
-                Reach::Commit { searches: connector.kafka.delivery == Delivery::AtLeastOnce },
-            )
-            .await?;
+        // Without Kafka transactions, events beyond the checkpoint may have been published.
+        let searches = connector.kafka.delivery == Delivery::AtLeastOnce;
+        let settled = repair.settle(checkpoint, None, Reach::Commit { searches }).await?;
         if settled.bad_rows > 0 {
-            return Err(Fault::new(
-                Code::BadEvent,
-                "Outfall's last transaction has a row that it cannot publish",
-                "Run the connector until it is past that row.",
-            )
-            .into());
+            let cause = "Outfall's last transaction has a row that it cannot publish";
+            return Err(
+                Fault::new(Code::BadEvent, cause, "Run the connector until it is past that row.").into()
+            );
         }
         checkpoint = Checkpoint {
             stage: Stage::HandedBack,

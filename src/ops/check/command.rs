@@ -3,34 +3,31 @@
 use futures_util::{StreamExt, stream};
 use outfall_core::text::counted;
 
-use super as check;
+use super::report::Report;
 use crate::cli::files::PARALLEL;
 use crate::cli::output::{CommandError, Exit, exit_for, print, print_json, problem};
 use crate::cli::shared_arguments::Reporting;
 use crate::config::{self, WorkerSettings};
 
 pub async fn check(arguments: &Reporting, settings: &WorkerSettings) -> Result<Exit, CommandError> {
-    let reports: Vec<_> =
-        stream::iter(config::load(&arguments.paths, &settings.defaults().map_err(CommandError)?))
-            .map(check::check)
-            .buffered(PARALLEL)
-            .collect()
-            .await;
-    let describe = |report: &check::Report| {
-        let verdict = if report.problems.is_empty() {
-            "ok".into()
-        } else {
-            counted(report.problems.len() as u64, "problem")
-        };
-        let problems = report.problems.iter().map(|fault| problem("problem", fault));
-        let warnings = report.warnings.iter().map(|warning| format!("warning: {warning}\n"));
-        let notes = report.notes.iter().map(|note| format!("note: {note}\n"));
-        format!("{}: {verdict}\n{}", report.file, problems.chain(warnings).chain(notes).collect::<String>())
-    };
+    let files = config::load(&arguments.paths, &settings.defaults().map_err(CommandError)?);
+    let reports: Vec<_> = stream::iter(files).map(super::check).buffered(PARALLEL).collect().await;
     if arguments.json {
-        print_json(&reports)
+        print_json(&reports)?;
     } else {
-        print(&reports.iter().map(describe).collect::<Vec<_>>().join("\n"))
-    }?;
+        print(&Vec::from_iter(reports.iter().map(describe)).join("\n"))?;
+    }
     Ok(reports.iter().map(|report| exit_for(&report.problems)).max().unwrap_or(Exit::Done))
+}
+
+fn describe(report: &Report) -> String {
+    let result = match report.problems.len() {
+        0 => "ok".into(),
+        count => counted(count as u64, "problem"),
+    };
+    let mut text = format!("{}: {result}\n", report.file);
+    text.extend(report.problems.iter().map(|fault| problem("problem", fault)));
+    text.extend(report.warnings.iter().map(|warning| format!("warning: {warning}\n")));
+    text.extend(report.notes.iter().map(|note| format!("note: {note}\n")));
+    text
 }

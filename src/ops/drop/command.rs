@@ -1,6 +1,5 @@
 //! `outfall drop`: arguments and output.
 
-use super as drop;
 use crate::cli::consent::carry_out;
 use crate::cli::files::load_one;
 use crate::cli::output::{CommandError, Exit};
@@ -9,8 +8,7 @@ use crate::config::WorkerSettings;
 
 pub async fn drop(arguments: &Changing, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     let connector = load_one(&arguments.path, settings).await?;
-    carry_out(arguments, &connector, drop::propose(&connector).await?, drop::act(&connector), |()| {
-        ("Done.".into(), Exit::Done)
-    })
-    .await
+    let proposal = super::propose(&connector).await?;
+    let describe = |_: &()| ("Done.".into(), Exit::Done);
+    carry_out(arguments, &connector, proposal, super::act(&connector), describe).await
 }

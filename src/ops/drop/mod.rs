@@ -1,33 +1,41 @@
-//! `outfall drop`: retires a connector. The slot goes first, so an interrupted drop leaves a
-//! connector that refuses to start, and never one that starts over unasked.
+//! `outfall drop`: retires a connector. `command` has the arguments and the output.
+//!
+//! The slot is dropped first and the checkpoint last. So an interrupted drop leaves a connector that refuses to
+//! start, and never one that starts again from the beginning.
 
 pub mod command;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{counted, format_bytes, quoted};
 
 use super::Proposal;
-use super::repair_session::{Purpose, RepairSession};
+use super::inspection::{Inspection, Purpose};
+use super::repair_session::{History, RepairSession};
 use crate::backfill::work_table;
 use crate::config::Connector;
 use crate::dead_letters::store;
 use crate::kafka::Failure;
-use crate::kafka::checkpoint_topic::ReadMode;
-use crate::postgres::catalog::{publication, slot};
-use crate::postgres::{Replication, Server, Session, schema};
+use crate::postgres::catalog::publication::{self, PublicationSpec};
+use crate::postgres::catalog::slot;
+use crate::postgres::{Server, Session, Settings, schema};
 use crate::{cleanup, pipeline};
 
-struct Remains {
-    slot: Option<slot::SlotState>,
+/// What a connector has left in Postgres and Kafka.
+#[derive(Default)]
+struct Leftovers {
+    /// How much WAL the slot has not confirmed. `None` if there is no slot.
+    unread_wal_bytes: Option<u64>,
+    /// The publications that Outfall created.
     own_publications: Vec<String>,
     proposal: Proposal,
 }
 
-/// Empty if there is nothing to drop.
+/// The proposal has no steps if there is nothing to drop.
 pub async fn propose(connector: &Connector) -> Result<Proposal, Fault> {
-    Ok(find(connector, &Session::connect(&connector.postgres.conninfo).await?).await?.proposal)
+    Ok(Leftovers::find(connector).await?.proposal)
 }
 
 pub async fn act(connector: &Arc<Connector>) -> Result<(), Fault> {
@@ -36,12 +44,12 @@ pub async fn act(connector: &Arc<Connector>) -> Result<(), Fault> {
 
 async fn retire(connector: &Arc<Connector>) -> Result<(), Failure> {
     let settings = &connector.postgres;
-    let remains = find(connector, &Session::connect(&settings.conninfo).await?).await?;
+    let leftovers = Leftovers::find(connector).await?;
     let mut repair = RepairSession::open(connector, Purpose::Retire).await?;
     let session = &repair.session;
     slot::drop(session, settings).await?;
     pipeline::step("after-slot-drop");
-    for name in &remains.own_publications {
+    for name in &leftovers.own_publications {
         publication::drop(session, name).await?;
     }
     work_table::clear(session, &settings.slot, i64::MAX as u64).await?;
@@ -52,74 +60,92 @@ async fn retire(connector: &Arc<Connector>) -> Result<(), Failure> {
         cleanup::sql::erase(session, &settings.slot).await?;
     }
     let lsn = repair.stored().map(|stored| stored.lsn);
-    let unread = remains.slot.map(|state| state.unconfirmed_bytes);
-    repair.erase(false, "drop", serde_json::json!({ "lsn": lsn, "unread_wal_bytes": unread })).await
+    let details = serde_json::json!({ "lsn": lsn, "unread_wal_bytes": leftovers.unread_wal_bytes });
+    repair.erase(History::Forget, "drop", details).await
 }
 
-async fn find(connector: &Connector, session: &Session) -> Result<Remains, Fault> {
-    let (settings, mut proposal) = (&connector.postgres, Proposal::default());
-    let (slot, name) = (slot::read(session, settings).await?, quoted(&settings.slot));
-    if let Some(pid) = slot.as_ref().and_then(|state| state.holder) {
-        let cause = format!(
-            "the slot {name} is in use by the Postgres process with PID {pid}, and a running connector would make it again"
-        );
-        return Err(Fault::new(
-            Code::PostgresSetup,
-            cause,
-            "Take the file away from every worker first, standbys too.",
-        ));
-    }
-    let mut checkpoint = pipeline::peek(connector, session, None, ReadMode::Settled).await.map_err(|mut fault| {
-        fault.fix += &format!(" If the slot must go at once, run SELECT pg_drop_replication_slot('{}'); and this command later.", settings.slot);
-        fault
-    })?;
-    let (server, (_, identity)) = (Server::read(session).await?, Replication::connect(session).await?);
-    if checkpoint
-        .take_if(|found| !found.source.is_same_database(&server.slot_identity(settings, &identity)))
-        .is_some()
-    {
-        proposal.warnings.push("The checkpoint belongs to another database, and stays.".into());
-    }
-    if let Some(state) = &slot {
-        proposal.steps.push(format!(
-            "Drop the replication slot {name}, which holds {} of WAL.",
-            format_bytes(state.retained_bytes)
-        ));
-        proposal.warnings.push(match checkpoint {
-            Some(_) => format!(
-                "Any events in the {} of WAL that the slot has not read will never be published.",
-                format_bytes(state.unconfirmed_bytes)
-            ),
-            None => "This connector has no checkpoint for the slot, so it may be another program's.".into(),
-        });
-    }
-    let mut own_publications = Vec::new();
-    for name in std::collections::BTreeSet::from([&settings.publication, &settings.table_publication]) {
-        let wish = publication::PublicationSpec { name, tables: Vec::new(), operations: Vec::new() };
-        match publication::read(session, settings, &wish).await? {
-            Some(state) if state.is_ours => {
-                proposal.steps.push(format!("Drop the publication {}.", quoted(name)));
-                own_publications.push(name.clone());
-            }
-            Some(_) => proposal
-                .warnings
-                .push(format!("The publication {} stays, since Outfall did not make it.", quoted(name))),
-            None => {}
+impl Leftovers {
+    /// Fails if the slot is in use.
+    async fn find(connector: &Connector) -> Result<Leftovers, Fault> {
+        let settings = &connector.postgres;
+        let inspection = Inspection::open(connector).await?;
+        let session = &inspection.session;
+        let slot = inspection.slot().await?;
+        let slot_name = quoted(&settings.slot);
+        if let Some(pid) = slot.and_then(|state| state.holder) {
+            let cause = format!(
+                "the slot {slot_name} is in use by the Postgres process with PID {pid}, and a running connector would create it again"
+            );
+            let fix = "First remove the connector file from every worker, including standby workers.";
+            return Err(Fault::new(Code::PostgresSetup, cause, fix));
         }
+        let checkpoint = inspection.checkpoint().await.map_err(|fault| with_manual_drop(fault, settings))?;
+        let source = Server::read(session).await?.slot_identity(settings, inspection.identity().await?);
+        let has_own_checkpoint =
+            checkpoint.as_ref().is_some_and(|found| found.source.is_same_database(&source));
+
+        let mut leftovers = Leftovers::default();
+        let Proposal { steps, warnings } = &mut leftovers.proposal;
+        if checkpoint.is_some() && !has_own_checkpoint {
+            warnings.push("The checkpoint belongs to another database, and stays.".into());
+        }
+        if let Some(state) = slot {
+            leftovers.unread_wal_bytes = Some(state.unconfirmed_bytes);
+            let retained = format_bytes(state.retained_bytes);
+            steps.push(format!("Drop the replication slot {slot_name}, which holds {retained} of WAL."));
+            warnings.push(if has_own_checkpoint {
+                let unread = format_bytes(state.unconfirmed_bytes);
+                format!(
+                    "Any events in the {unread} of WAL that the slot has not read will never be published."
+                )
+            } else {
+                "This connector has no checkpoint for the slot, so it may be another program's.".into()
+            });
+        }
+        for name in BTreeSet::from([&settings.publication, &settings.table_publication]) {
+            let spec = PublicationSpec { name, tables: Vec::new(), operations: Vec::new() };
+            let Some(state) = publication::read(session, settings, &spec).await? else { continue };
+            if state.is_ours {
+                steps.push(format!("Drop the publication {}.", quoted(name)));
+                leftovers.own_publications.push(name.clone());
+            } else {
+                warnings.push(format!(
+                    "The publication {} stays, since Outfall did not create it.",
+                    quoted(name)
+                ));
+            }
+        }
+        let dead_letters = count_dead_letters(session, &settings.slot).await?;
+        if dead_letters > 0 {
+            steps.push(format!("Delete {} that never reached Kafka.", counted(dead_letters, "dead letter")));
+        }
+        if has_own_checkpoint {
+            let step = "Delete the checkpoint, and leave a record of this in its place. Outboxes and event topics stay.";
+            steps.push(step.into());
+            warnings.push("A worker that still has this file would start it as a new connector.".into());
+        }
+        Ok(leftovers)
     }
-    if schema::DEAD_LETTERS.are_usable(session).await?
-        && schema::DEAD_LETTERS.inspect_for(session, true).await?
-        && let (waiting @ 1.., ..) =
-            store::admin::count(session, &settings.slot, &store::admin::Choice::All).await?
-    {
-        proposal.steps.push(format!("Delete {} that never reached Kafka.", counted(waiting, "dead letter")));
-    }
-    if checkpoint.is_some() {
-        proposal.steps.push(
-            "Delete the checkpoint, and leave a record of this in its place. Outboxes and event topics stay."
-                .into(),
+}
+
+/// Adds a way to release the slot's WAL while the checkpoint cannot be read. After a name clash the slot may be
+/// another connector's, so that fault stays as it is.
+fn with_manual_drop(mut fault: Fault, settings: &Settings) -> Fault {
+    if fault.code != Code::NameClash {
+        fault.fix += &format!(
+            " If the slot must go at once, run SELECT pg_drop_replication_slot('{}'); and this command later.",
+            settings.slot
         );
-        proposal.warnings.push("A worker that still has this file would start it as a new connector.".into());
     }
-    Ok(Remains { slot, own_publications, proposal })
+    fault
+}
+
+async fn count_dead_letters(session: &Session, slot: &str) -> Result<u64, Fault> {
+    if !schema::DEAD_LETTERS.are_usable(session).await?
+        || !schema::DEAD_LETTERS.inspect_for(session, true).await?
+    {
+        return Ok(0);
+    }
+    let (waiting, ..) = store::admin::count(session, slot, &store::admin::Choice::All).await?;
+    Ok(waiting)
 }

@@ -1,235 +1,250 @@
-//! Finds the rows that a repair must publish: those of the outboxes that the topics lack, and those that wait
-//! in the slot or in a backfill and that the stream will not bring.
+//! Finds the rows that a repair must publish. There are two kinds: the outboxes' rows that the topics lack, and
+//! the rows that wait in the slot or in a backfill and that the stream will not bring.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use outfall_core::capture::{OutboxEncoder, check_topic_name, header};
 use outfall_core::checkpoint::Checkpoint;
-use outfall_core::event::{Batch, DeadLetter, Identifier, Lsn, Position};
+use outfall_core::event::{Batch, DeadLetter, Event, Lsn, Position};
 use outfall_core::fault::Fault;
-use outfall_core::text::{counted, quoted};
+use outfall_core::text::quoted;
 
 use super::diagnosis::Diagnosis;
-use super::digests::{self, Digests};
-use super::waiting_rows::{self, Route, WaitingRows};
-use super::{Method, unfinished};
+use super::digests::{self, Digests, Fields};
+use super::method::Method;
+use super::unfinished_backfill;
+use super::waiting_rows::{self, MissingRows, Route, TableRows, WaitingRows};
 use crate::backfill::batches;
-use crate::backfill::work_table::{Selection, SnapshotSession};
+use crate::backfill::work_table::SnapshotSession;
 use crate::config::Connector;
 use crate::dead_letters;
 use crate::kafka::{self, Consumer, Isolation};
-use crate::ops::encodings::Encodings;
-use crate::ops::pending::SlotBacklog;
-use crate::ops::rows;
-use crate::pipeline::Catalog;
-use crate::postgres::{Session, schema};
+use crate::ops::inspection::Database;
+use crate::ops::schema_variants::SchemaVariants;
+use crate::ops::slot_backlog::{SlotBacklog, Stretch};
+use crate::ops::{SCAN_STALL_TIMEOUT, outbox_rows, outbox_sql};
+use crate::postgres::schema;
+use crate::support::progress::Progress;
 
-/// Another producer's open transaction holds a reader up until it times out, by default after a minute.
-const PATIENCE: Duration = Duration::from_secs(75);
-const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
+/// Where to look for missing rows, and for which repair.
+#[derive(Clone, Copy)]
+pub struct Search<'a> {
+    pub database: Database<'a>,
+    /// It must see every commit below `end`.
+    pub snapshot: &'a SnapshotSession,
+    /// How far the slot is read.
+    pub end: Lsn,
+    pub method: &'a Method,
+    pub diagnosis: &'a Diagnosis,
+    pub stored: Option<&'a Checkpoint>,
+}
 
-/// Its conditions hold only inside the view.
+/// The result of a search. Its SQL conditions use temporary tables, so they work only in the search's snapshot.
 pub struct Missing<'a> {
     pub waiting: WaitingRows<'a>,
     pub sources: Vec<MissingRows<'a>>,
     pub warnings: Vec<String>,
 }
 
-/// The missing rows of one outbox, or of one prefix of WAL messages.
-pub struct MissingRows<'a> {
-    pub source: usize,
-    /// The condition that chooses among its waiting rows.
-    pub rescue: String,
-    /// The rows of its table that the topics lack, of which some may also wait, and its id column.
-    pub from_table: Option<(Selection<'a>, &'a Identifier)>,
+pub async fn find(search: Search<'_>) -> Result<Missing<'_>, Fault> {
+    let Search { database, snapshot, method, diagnosis, .. } = search;
+    let connector = database.connector;
+    let mut finder = Finder {
+        search,
+        has_dead_letters: schema::DEAD_LETTERS.are_usable(&snapshot.session).await?,
+        waiting: WaitingRows::new(snapshot).await?,
+        digests: Digests::new(snapshot).await?,
+        variants: SchemaVariants::new(connector)?,
+        topics: BTreeSet::new(),
+        warnings: Vec::new(),
+    };
+    finder.read_waiting_rows().await?;
+    let mut sources = Vec::new();
+    for &source in &diagnosis.sources {
+        sources.extend(finder.select_rows(source).await?);
+    }
+    if method.reads_tables() || !diagnosis.waiting_rows_are_unpublished {
+        finder.read_topics(connector).await?;
+    }
+    let is_encoded =
+        finder.variants.has_schemas() || connector.outboxes.iter().any(|outbox| !outbox.is_verbatim());
+    if is_encoded && let Some(condition) = method.row_condition() {
+        finder.add_encoded_rows(&condition).await?;
+    }
+    finder.digests.finish().await?;
+    Ok(Missing { waiting: finder.waiting, sources, warnings: finder.warnings })
 }
 
-/// `view` must see the commits below `end`.
-pub async fn find<'a>(
-    connector: &'a Arc<Connector>,
-    (session, survey): (&Session, &'a Catalog),
-    (view, end): (&'a SnapshotSession, Lsn),
-    (way, diagnosis): (&Method, &Diagnosis),
-    stored: Option<&Checkpoint>,
-) -> Result<Missing<'a>, Fault> {
-    let slot = &connector.postgres.slot;
-    let has_letters = schema::DEAD_LETTERS.are_usable(&view.session).await?;
-    let waiting = WaitingRows::new(view).await?;
-    let mut missing = Missing { waiting, sources: Vec::new(), warnings: Vec::new() };
-    let mut comparison = Comparison {
-        digests: Digests::new(view).await?,
-        encodings: Encodings::new(connector)?,
-        topics: BTreeSet::new(),
-    };
-    let mut keep = async |row: &DeadLetter, binding: &OutboxEncoder, route: Route| {
-        if !diagnosis.sources.contains(&binding.source_index()) {
+/// A search in progress.
+struct Finder<'a> {
+    search: Search<'a>,
+    has_dead_letters: bool,
+    waiting: WaitingRows<'a>,
+    digests: Digests<'a>,
+    variants: SchemaVariants,
+    /// The topics in which the rows so far belong. Only these are read.
+    topics: BTreeSet<String>,
+    warnings: Vec<String>,
+}
+
+impl<'a> Finder<'a> {
+    /// Copies the rows of an unfinished backfill, and then those in the slot, which is the order of their events.
+    async fn read_waiting_rows(&mut self) -> Result<(), Fault> {
+        let Search { database, end, method, diagnosis, stored, .. } = self.search;
+        if method.reads_tables()
+            && let Some(stored) = stored
+        {
+            let add = async |row: &DeadLetter, encoder: &OutboxEncoder| {
+                self.add_waiting_row(row, encoder, Route::TableOrRescue).await
+            };
+            unfinished_backfill::rows(database, stored, add).await?;
+        }
+        if let Some(after) = &diagnosis.waiting_after {
+            let add = async |row: &DeadLetter, encoder: &OutboxEncoder| {
+                let route = if !diagnosis.skipped_in_stream.contains(&encoder.source_index()) {
+                    Route::Stream
+                } else if row.cause.is_none() {
+                    Route::Rescue
+                } else {
+                    Route::TableOrRescue
+                };
+                self.add_waiting_row(row, encoder, route).await
+            };
+            let unread = SlotBacklog::rows(database, Stretch { after, end }, add).await?;
+            if let Some(lsn) = unread.from_lsn {
+                self.warnings.push(format!(
+                    "the slot cannot be read beyond {lsn}, so no later row can be rescued from it."
+                ));
+            }
+        }
+        self.waiting.finish().await
+    }
+
+    async fn add_waiting_row(
+        &mut self,
+        row: &DeadLetter,
+        encoder: &OutboxEncoder,
+        route: Route,
+    ) -> Result<(), Fault> {
+        let source = encoder.source_index();
+        if !self.search.diagnosis.sources.contains(&source) {
             return Ok(());
         }
-        comparison.add_waiting(row, binding).await?;
-        let stored = binding.raw_values(&row.values());
-        missing.waiting.add(binding.source_index(), route, row, stored.each_ref().map(Option::as_deref)).await
-    };
-    if let (Some(stored), Method::FromTable(_)) = (stored, way) {
-        let keep =
-            async |row: &DeadLetter, binding: &OutboxEncoder| keep(row, binding, Route::TableOrRescue).await;
-        unfinished::rows(connector, (session, survey), stored, keep).await?;
-    }
-    if let Some(start) = &diagnosis.waiting_after {
-        let keep = async |row: &DeadLetter, binding: &OutboxEncoder| {
-            let route = match (diagnosis.leave_stream.contains(&binding.source_index()), &row.cause) {
-                (false, _) => Route::Stream,
-                (true, None) => Route::Rescue,
-                (true, Some(_)) => Route::TableOrRescue,
-            };
-            keep(row, binding, route).await
-        };
-        if let Some(lsn) =
-            SlotBacklog::rows(connector, (session, survey), start, end, keep).await?.unread_from
+        let cells = row.values();
+        let raw_values = encoder.raw_values(&cells);
+        let row_fields = raw_values.each_ref().map(Option::as_deref);
+        let mut batch = Batch::default();
+        if encoder.write(&cells, Position::default(), row.timestamp_ms, None, &mut batch).is_ok()
+            && let Some(event) = batch.last_event()
         {
-            missing.warnings.push(format!(
-                "the slot cannot be read beyond {lsn}, so no later row can be rescued from it."
-            ));
+            self.topics.insert(String::from_utf8_lossy(event.topic()).into_owned());
+            self.add_schema_variants(row_fields, event).await?;
+            self.digests.add_variant(row_fields, record_fields(event, event.value())).await?;
         }
-    }
-    missing.waiting.finish().await?;
-
-    let chosen = way.chosen_rows();
-    let tracked = survey.tracked();
-    for &source in &diagnosis.sources {
-        let Some(outbox) = connector.source(source).outbox() else { continue };
-        let table = survey.tables.get(source).zip(chosen.as_ref());
-        let conditions = [
-            Some(waiting_rows::needs_rescue()),
-            table.map(|(table, chosen)| waiting_rows::is_not_replaced(table, &outbox.id, chosen)),
-            has_letters.then(|| waiting_rows::is_no_letter(slot, tracked[source].oid)),
-        ];
-        let rescue = Vec::from_iter(conditions.into_iter().flatten()).join(" AND ");
-        let Some((table, chosen)) = table else {
-            missing.sources.push(MissingRows { source, rescue, from_table: None });
-            continue;
-        };
-        table.require_reading(&view.session)?;
-        let mut condition = chosen.clone();
-        if has_letters {
-            // A row that is a dead letter, or that went out corrected, has been dealt with.
-            let is_dealt_with = "l.published_as IS NULL OR l.original IS NOT NULL";
-            condition += &format!(
-                " AND NOT {}",
-                dead_letters::store::has_letter(slot, table, &outbox.id, is_dealt_with)
-            );
-        }
-        comparison.topics.extend(digests::topics(view, table, outbox, &condition, None).await?);
-        let (selection, warning) =
-            batches::selection(outbox, table, format!("{condition} AND {}", digests::lacking(table, outbox)));
-        missing.sources.push(MissingRows { source, rescue, from_table: Some((selection, &outbox.id)) });
-        missing.warnings.extend(warning);
+        self.waiting.add(source, route, row, row_fields).await
     }
 
-    if chosen.is_some() || !diagnosis.are_unpublished {
-        missing.warnings.extend(comparison.read_topics(connector).await?);
-    }
-    let Comparison { mut digests, mut encodings, .. } = comparison;
-    let is_encoded = !encodings.is_empty() || connector.outboxes.iter().any(|outbox| !outbox.is_verbatim());
-    if let Some(chosen) = chosen.filter(|_| is_encoded) {
-        add_variants(connector, survey, &view.twin().await?, &chosen, &mut encodings, &mut digests).await?;
-    }
-    digests.finish().await?;
-    Ok(missing)
-}
-
-/// Gathers the digests of what the topics hold.
-struct Comparison<'a> {
-    digests: Digests<'a>,
-    encodings: Encodings,
-    topics: BTreeSet<String>,
-}
-
-impl Comparison<'_> {
-    async fn add_waiting(&mut self, row: &DeadLetter, binding: &OutboxEncoder) -> Result<(), Fault> {
-        let (cells, mut batch) = (row.values(), Batch::default());
-        let written = binding.write(&cells, Position::default(), row.timestamp_ms, None, &mut batch);
-        let Some(event) = written.ok().and_then(|()| batch.last_event()) else { return Ok(()) };
-        self.topics.insert(String::from_utf8_lossy(event.topic()).into_owned());
-        let (stored, variants) = (binding.raw_values(&cells), self.encodings.variants(event));
-        for value in variants.iter().map(|it| Some(&it[..])).chain([event.value()]) {
-            let record = [Some(event.topic()), event.header(header::ID), event.key(), value];
-            self.digests.add_variant(stored.each_ref().map(Option::as_deref), record).await?;
+    async fn add_schema_variants(&mut self, row_fields: Fields<'_>, event: Event<'_>) -> Result<(), Fault> {
+        for value in self.variants.of_row(event) {
+            self.digests.add_variant(row_fields, record_fields(event, Some(&value))).await?;
         }
         Ok(())
     }
 
-    /// Returns warnings.
-    async fn read_topics(&mut self, connector: &Connector) -> Result<Vec<String>, Fault> {
-        let Comparison { digests, encodings, topics } = self;
-        let mut warnings = Vec::new();
-        let (measurer, mut ranges) =
-            (Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?, Vec::new());
-        for topic in topics.iter().filter(|topic| check_topic_name(topic.as_bytes()).is_ok()) {
-            let found = measurer.ranges(topic).await?;
-            let policy = kafka::admin::topic_settings(&connector.kafka, topic)
-                .await
-                .remove("cleanup.policy")
-                .unwrap_or_default();
-            if found.iter().any(|range| range.start > 0) || policy.contains("compact") {
-                warnings.push(format!(
-                "retention or compaction may have removed records from the topic {}. Their rows would count as missing, \
-                 and be published again. Leave them out with --where.",
-                quoted(topic)
-            ));
-            }
-            ranges.extend(found);
+    /// Builds the SQL that selects a source's missing rows. Returns `None` for an ordinary table.
+    async fn select_rows(&mut self, source: usize) -> Result<Option<MissingRows<'a>>, Fault> {
+        let Search { database: Database { connector, catalog, .. }, snapshot, method, .. } = self.search;
+        let slot = &connector.postgres.slot;
+        let Some(outbox) = connector.source(source).outbox() else { return Ok(None) };
+        // This is `None` for WAL messages, and for a method that reads no tables.
+        let table_and_condition = catalog.tables.get(source).zip(method.row_condition());
+
+        let mut rescue_conditions = vec![waiting_rows::needs_rescue()];
+        if let Some((table, condition)) = &table_and_condition {
+            rescue_conditions.push(waiting_rows::is_not_replaced(table, &outbox.id, condition));
         }
-        let mut scan = Consumer::connect(&connector.kafka, Isolation::Committed).await?.scan(ranges).await?;
-        scan.stall_timeout = PATIENCE;
-        let (mut count, mut logged_at) = (0, Instant::now());
+        if self.has_dead_letters {
+            rescue_conditions.push(waiting_rows::is_not_dead_letter(slot, catalog.tracked()[source].oid));
+        }
+        let rescue_condition = rescue_conditions.join(" AND ");
+        let Some((table, mut condition)) = table_and_condition else {
+            return Ok(Some(MissingRows { source, rescue_condition, from_table: None }));
+        };
+
+        table.require_reading(&snapshot.session)?;
+        if self.has_dead_letters {
+            // A row is not missing if it is a dead letter, or if it was published with a correction.
+            let is_handled = "l.published_as IS NULL OR l.original IS NOT NULL";
+            let has_dead_letter = dead_letters::store::has_letter(slot, table, &outbox.id, is_handled);
+            condition += &format!(" AND NOT {has_dead_letter}");
+        }
+        self.topics.extend(outbox_sql::topics(snapshot, table, outbox, &condition, None).await?);
+        let is_missing = format!("{condition} AND {}", digests::is_unpublished(table, outbox));
+        let (selection, warning) = batches::selection(outbox, table, is_missing);
+        self.warnings.extend(warning);
+        let from_table = Some(TableRows { selection, id_column: &outbox.id });
+        Ok(Some(MissingRows { source, rescue_condition, from_table }))
+    }
+
+    /// Stores a digest of every committed record in the topics, except replays.
+    async fn read_topics(&mut self, connector: &Connector) -> Result<(), Fault> {
+        let metadata_client = Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?;
+        let mut all_ranges = Vec::new();
+        for topic in self.topics.iter().filter(|topic| check_topic_name(topic.as_bytes()).is_ok()) {
+            let ranges = metadata_client.ranges(topic).await?;
+            let topic_settings = kafka::admin::topic_settings(&connector.kafka, topic).await;
+            let is_compacted =
+                topic_settings.get("cleanup.policy").is_some_and(|policy| policy.contains("compact"));
+            if is_compacted || ranges.iter().any(|range| range.start > 0) {
+                self.warnings.push(format!(
+                    "retention or compaction may have removed records from the topic {}. Their rows would count as \
+                     missing, and be published again. Leave them out with --where.",
+                    quoted(topic)
+                ));
+            }
+            all_ranges.extend(ranges);
+        }
+        let mut scan =
+            Consumer::connect(&connector.kafka, Isolation::Committed).await?.scan(all_ranges).await?;
+        scan.stall_timeout = SCAN_STALL_TIMEOUT;
+        let mut progress = Progress::new("read", "record");
         while let Some(mut record) = scan.next().await? {
             if record.header(header::REPLAY_ID).is_some() {
                 continue;
             }
-            encodings.decode(&mut record)?;
-            digests
-                .add([
-                    Some(record.topic.as_bytes()),
-                    record.header(header::ID),
-                    record.key.as_deref(),
-                    record.value.as_deref(),
-                ])
-                .await?;
-            count += 1;
-            if logged_at.elapsed() >= PROGRESS_INTERVAL {
-                tracing::info!("read {} so far", counted(count, "record"));
-                logged_at = Instant::now();
-            }
+            self.variants.decode(&mut record)?;
+            let topic = Some(record.topic.as_bytes());
+            let fields = [topic, record.header(header::ID), record.key.as_deref(), record.value.as_deref()];
+            self.digests.add(fields).await?;
+            progress.increment();
         }
-        Ok(warnings)
+        Ok(())
+    }
+
+    /// Stores the digests of the records that the outboxes' rows become. Postgres cannot work these out,
+    /// because it cannot encode a row as a contract or a record format does.
+    async fn add_encoded_rows(&mut self, condition: &str) -> Result<(), Fault> {
+        let Database { connector, catalog, .. } = self.search.database;
+        // The rows arrive over a second connection, because the digests are written over the first.
+        let row_reader = self.search.snapshot.twin().await?;
+        for (outbox, table) in catalog.tables.iter().enumerate() {
+            let is_verbatim = connector.outboxes[outbox].is_verbatim();
+            let add = async |row: outbox_rows::Visit<'_>| {
+                let Some(event) = row.event else { return Ok(()) };
+                let raw_values = row.encoder.raw_values(row.cells);
+                let row_fields = raw_values.each_ref().map(Option::as_deref);
+                self.add_schema_variants(row_fields, event).await?;
+                if !is_verbatim {
+                    self.digests.add_variant(row_fields, record_fields(event, event.value())).await?;
+                }
+                Ok(())
+            };
+            outbox_rows::visit(connector, &row_reader, (outbox, table), condition.to_owned(), add).await?;
+        }
+        Ok(())
     }
 }
 
-/// Postgres cannot encode a row as its contract or its format would, so that is done here.
-async fn add_variants(
-    connector: &Connector,
-    survey: &Catalog,
-    view: &SnapshotSession,
-    condition: &str,
-    encodings: &mut Encodings,
-    digests: &mut Digests<'_>,
-) -> Result<(), Fault> {
-    for outbox in survey.tables.iter().enumerate() {
-        let is_verbatim = connector.outboxes[outbox.0].is_verbatim();
-        let each = async |row: rows::Visit<'_>| {
-            let Some(event) = row.event else { return Ok(()) };
-            let (stored, variants) = (row.binding.raw_values(row.cells), encodings.variants(event));
-            for value in
-                variants.iter().map(|it| Some(&it[..])).chain((!is_verbatim).then_some(event.value()))
-            {
-                let record = [Some(event.topic()), event.header(header::ID), event.key(), value];
-                digests.add_variant(stored.each_ref().map(Option::as_deref), record).await?;
-            }
-            Ok(())
-        };
-        rows::visit(connector, view, outbox, condition.to_owned(), each).await?;
-    }
-    Ok(())
+fn record_fields<'a>(event: Event<'a>, value: Option<&'a [u8]>) -> Fields<'a> {
+    [Some(event.topic()), event.header(header::ID), event.key(), value]
 }

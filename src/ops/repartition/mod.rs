@@ -1,8 +1,9 @@
-//! `outfall repartition`: moves a topic's keys to its new partition count without breaking their order.
+//! `outfall repartition`: spreads a topic's keys over its new partition count, without breaking their order.
+//! `command` has the arguments and the output.
 //!
-//! A key's next event may land on another partition, where a consumer could take it before the
-//! earlier ones. So the count changes only at a moment when every group has handled all that was
-//! written. Publishing pauses for that moment, and the long wait comes before the pause.
+//! After the change, a key's next event may go to another partition, where a consumer could read it before the
+//! earlier ones. So the count changes only when every consumer group has committed all that was written.
+//! Publishing must pause for that. To keep the pause short, the groups first catch up while the connector runs.
 
 pub mod command;
 
@@ -16,18 +17,18 @@ use outfall_core::text::quoted;
 use serde::Serialize;
 
 use super::Proposal;
-use super::repair_session::{Purpose, RepairSession};
+use super::inspection::{Inspection, Purpose};
+use super::repair_session::RepairSession;
 use crate::config::Connector;
-use crate::kafka::checkpoint_topic::ReadMode;
-use crate::kafka::{self, Consumer, Isolation, groups};
-use crate::pipeline;
-use crate::postgres::Session;
+use crate::kafka::groups::{self, Group};
+use crate::kafka::{self, Consumer, Isolation, Range};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Request {
     pub topic: String,
+    /// How long to wait for the consumer groups.
     pub timeout: Duration,
     pub ignored_groups: Vec<String>,
 }
@@ -40,138 +41,136 @@ pub struct Outcome {
 }
 
 pub async fn propose(connector: &Connector, request: &Request) -> Result<Proposal, Fault> {
-    let session = Session::connect(&connector.postgres.conninfo).await?;
-    let Outcome { old_partitions, new_partitions, .. } = counts(
-        connector,
-        request,
-        pipeline::peek(connector, &session, None, ReadMode::Settled).await?.as_ref(),
-    )
-    .await?;
+    let checkpoint = Inspection::open(connector).await?.checkpoint().await?;
+    let checkpoint = checkpoint.ok_or_else(|| never_written(request))?;
+    let Outcome { old_partitions, new_partitions, .. } =
+        partition_counts(connector, request, &checkpoint).await?;
     let topic = quoted(&request.topic);
     if new_partitions == old_partitions {
-        return Ok(Proposal {
-            steps: Vec::new(),
-            warnings: vec![format!(
-                "All {old_partitions} partitions of {topic} are in use. Add partitions first."
-            )],
-        });
+        let reason = format!("All {old_partitions} partitions of {topic} are in use. Add partitions first.");
+        return Ok(Proposal::nothing_to_do(reason));
     }
-    let ranges =
-        Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?.ranges(&request.topic).await?;
-    let names: Vec<_> =
-        readers(connector, request, &ranges).await?.iter().map(|group| quoted(&group.name)).collect();
-    let names = if names.is_empty() { "there are none".to_owned() } else { names.join(", ") };
+    let ranges = offset_ranges(connector, request, Isolation::Uncommitted).await?;
+    let groups = consumer_groups(connector, request, &ranges).await?;
+    let names = if groups.is_empty() { "there are none".to_owned() } else { list_names(&groups) };
+    let seconds = LONGEST_PAUSE.as_secs();
+    let warning = "A consumer that commits no offsets is not waited for. \
+                   One with auto.offset.reset=latest must have found the new partitions first.";
     Ok(Proposal {
         steps: vec![
             format!("Wait until the consumer groups of {topic} have nearly caught up: {names}."),
-            format!("Pause the connector, for at most {} s, until they have committed every record.", LONGEST_PAUSE.as_secs()),
+            format!("Pause the connector, for at most {seconds} s, until they have committed every record."),
             format!("Spread the keys over {new_partitions} partitions instead of {old_partitions}."),
         ],
-        warnings: vec!["A consumer that commits no offsets is not waited for. One with auto.offset.reset=latest must have found the new partitions first.".into()],
+        warnings: vec![warning.into()],
     })
 }
 
 pub async fn act(connector: &Arc<Connector>, request: &Request) -> Result<Outcome, Fault> {
     let deadline = Instant::now() + request.timeout;
-    let ranges =
-        Consumer::connect(&connector.kafka, Isolation::Committed).await?.ranges(&request.topic).await?;
-    wait_for(connector, request, readers(connector, request, &ranges).await?, &ranges, deadline).await?;
-    // Finding the groups can be slow, so it is done once more now and not during the pause.
-    let groups = readers(connector, request, &ranges).await?;
-    let mut repair = RepairSession::open(connector, Purpose::Edit)
-        .await
-        .map_err(|failure| connector.fault_for(failure))?;
+    let ranges = offset_ranges(connector, request, Isolation::Committed).await?;
+    let groups = consumer_groups(connector, request, &ranges).await?;
+    wait_for_groups(connector, request, groups, &ranges, deadline).await?;
+    // A group may have appeared meanwhile. Finding the groups can be slow, so this comes before the pause.
+    let groups = consumer_groups(connector, request, &ranges).await?;
+
+    let opened = RepairSession::open(connector, Purpose::Edit).await;
+    let mut repair = opened.map_err(|failure| connector.fault_for(failure))?;
     delivery::resume(&repair.facts)?;
-    let mut checkpoint = repair.stored().cloned().ok_or_else(|| not_in_use(request))?;
-    let outcome = counts(connector, request, Some(&checkpoint)).await?;
+    let mut checkpoint = repair.stored().cloned().ok_or_else(|| never_written(request))?;
+    let outcome = partition_counts(connector, request, &checkpoint).await?;
     let last_wait = async {
-        let ranges =
-            Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?.ranges(&request.topic).await?;
-        wait_for(
-            connector,
-            request,
-            groups,
-            &ranges,
-            Instant::now() + request.timeout.min(LONGEST_PAUSE * 3 / 4),
-        )
-        .await
+        let ranges = offset_ranges(connector, request, Isolation::Uncommitted).await?;
+        // This deadline comes before the end of the pause, so that its fault can name the slow groups.
+        let deadline = Instant::now() + request.timeout.min(LONGEST_PAUSE * 3 / 4);
+        wait_for_groups(connector, request, groups, &ranges, deadline).await
     };
-    tokio::time::timeout(LONGEST_PAUSE, last_wait).await.map_err(|_| {
-        Fault::new(
-            Code::KafkaUnavailable,
-            "Kafka did not tell the groups' offsets in time",
-            "Nothing was changed. Try again.",
-        )
-    })??;
+    let Ok(waited) = tokio::time::timeout(LONGEST_PAUSE, last_wait).await else {
+        let cause = "Kafka did not report the consumer groups' offsets in time";
+        return Err(Fault::new(Code::KafkaUnavailable, cause, "Nothing was changed. Try again."));
+    };
+    waited?;
     checkpoint.partitions.insert(request.topic.clone(), outcome.new_partitions);
     let saved = repair.save(checkpoint, "repartition", serde_json::json!(outcome)).await;
     saved.map_err(|failure| connector.fault_for(failure))?;
     Ok(outcome)
 }
 
-async fn counts(
+/// Returns the topic's pinned partition count, and the count that it has in Kafka.
+async fn partition_counts(
     connector: &Connector,
     request: &Request,
-    checkpoint: Option<&Checkpoint>,
+    checkpoint: &Checkpoint,
 ) -> Result<Outcome, Fault> {
     let topic = request.topic.clone();
-    let old_partitions = *checkpoint
-        .and_then(|checkpoint| checkpoint.partitions.get(&topic))
-        .ok_or_else(|| not_in_use(request))?;
-    let found =
-        Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?.partition_count(&topic).await?;
-    Ok(Outcome { new_partitions: found.ok_or_else(|| kafka::missing_topic(&topic))?, old_partitions, topic })
+    let old_partitions = *checkpoint.partitions.get(&topic).ok_or_else(|| never_written(request))?;
+    let consumer = Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?;
+    let new_partitions =
+        consumer.partition_count(&topic).await?.ok_or_else(|| kafka::missing_topic(&topic))?;
+    Ok(Outcome { topic, old_partitions, new_partitions })
 }
 
-fn not_in_use(request: &Request) -> Fault {
+fn never_written(request: &Request) -> Fault {
     Fault::new(
         Code::Topic,
         format!("the connector has never written to the topic {}", quoted(&request.topic)),
-        "It will use all the partitions that the topic has then.",
+        "Nothing needs to change. Its first event will use all the partitions that the topic has then.",
     )
 }
 
-async fn readers(
+async fn offset_ranges(
     connector: &Connector,
     request: &Request,
-    ranges: &[kafka::Range],
-) -> Result<Vec<groups::Group>, Fault> {
+    isolation: Isolation,
+) -> Result<Vec<Range>, Fault> {
+    Consumer::connect(&connector.kafka, isolation).await?.ranges(&request.topic).await
+}
+
+/// Returns the groups that read the topic, except those that the user has chosen to ignore.
+async fn consumer_groups(
+    connector: &Connector,
+    request: &Request,
+    ranges: &[Range],
+) -> Result<Vec<Group>, Fault> {
     let mut groups = groups::readers(&connector.kafka, ranges).await?;
     groups.retain(|group| !request.ignored_groups.contains(&group.name));
     Ok(groups)
 }
 
+fn list_names(groups: &[Group]) -> String {
+    Vec::from_iter(groups.iter().map(|group| quoted(&group.name))).join(", ")
+}
+
 /// Waits until each of the groups has committed all of `ranges`.
-async fn wait_for(
+async fn wait_for_groups(
     connector: &Connector,
     request: &Request,
-    mut behind: Vec<groups::Group>,
-    ranges: &[kafka::Range],
+    mut behind: Vec<Group>,
+    ranges: &[Range],
     deadline: Instant,
 ) -> Result<(), Fault> {
-    let mut told = String::new();
+    let mut logged_names = String::new();
     loop {
         for group in std::mem::take(&mut behind) {
             if !group.has_read(&connector.kafka, ranges).await? {
                 behind.push(group);
             }
         }
-        let names = behind.iter().map(|group| quoted(&group.name)).collect::<Vec<_>>().join(", ");
         if behind.is_empty() {
             return Ok(());
-        } else if Instant::now() >= deadline {
-            let cause = format!(
-                "these consumer groups have not read the topic {} to its end: {names}",
-                quoted(&request.topic)
-            );
+        }
+        let names = list_names(&behind);
+        if Instant::now() >= deadline {
+            let topic = quoted(&request.topic);
             return Err(Fault::new(
                 Code::ConsumersBehind,
-                cause,
+                format!("these consumer groups have not read the topic {topic} to its end: {names}"),
                 "Nothing was changed. Let them catch up, or pass --ignore-group for one that is out of use.",
             ));
-        } else if names != told {
+        }
+        if names != logged_names {
             tracing::info!("waiting for the consumer groups {names}");
-            told = names;
+            logged_names = names;
         }
         tokio::time::sleep(POLL_INTERVAL).await;
     }

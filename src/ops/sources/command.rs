@@ -2,7 +2,7 @@
 
 use clap::{Args, Subcommand};
 
-use super as sources;
+use super::Request;
 use crate::cli::consent::carry_out;
 use crate::cli::files::load_one;
 use crate::cli::output::{CommandError, Exit};
@@ -14,19 +14,17 @@ pub async fn sources(command: Sources, settings: &WorkerSettings) -> Result<Exit
     let (Sources::Remove(SourceNames { changing, table }) | Sources::Keep(SourceNames { changing, table })) =
         command;
     let connector = load_one(&changing.path, settings).await?;
-    let request = sources::Request { tables: table, may_leave };
-    let proposal = sources::propose(&connector, &request).await?;
-    carry_out(&changing, &connector, proposal, sources::act(&connector, &request), |()| {
-        ("Done.".into(), Exit::Done)
-    })
-    .await
+    let request = Request { tables: table, may_leave };
+    let proposal = super::propose(&connector, &request).await?;
+    let describe = |_: &()| ("Done.".into(), Exit::Done);
+    carry_out(&changing, &connector, proposal, super::act(&connector, &request), describe).await
 }
 
 #[derive(Subcommand)]
 pub enum Sources {
-    /// Allow a connector file without a source that the connector publishes
+    /// Allow a source to be removed from the connector file, which stops its events
     Remove(SourceNames),
-    /// Take back a `remove` that no worker has acted on yet
+    /// Undo a `remove` that no worker has acted on yet
     Keep(SourceNames),
 }
 
@@ -34,7 +32,7 @@ pub enum Sources {
 pub struct SourceNames {
     #[command(flatten)]
     pub changing: Changing,
-    /// The source, as schema.table or messages.PREFIX. It can be given again
+    /// The source, as schema.table or messages.PREFIX. May be given more than once
     #[arg(long, required = true)]
     pub table: Vec<String>,
 }

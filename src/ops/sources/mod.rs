@@ -1,38 +1,38 @@
-//! `outfall sources`: gives or takes back the consent to stop publishing a source.
+//! `outfall sources`: gives or withdraws consent to stop publishing a source. `command` has the arguments and
+//! the output.
 //!
 //! The consent is stored in the checkpoint and changes nothing else. So workers that still have the old
-//! file go on publishing the source, until one with the new file takes over.
+//! connector file continue to publish the source, until a worker with the new file takes over.
 
 pub mod command;
 
 use std::sync::Arc;
 
 use outfall_core::checkpoint::{Checkpoint, TrackedTable};
-use outfall_core::event::Identifier;
+use outfall_core::event::{Identifier, TableName};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
 use serde_json::json;
 
-use super::Proposal;
-use super::repair_session::{Purpose, RepairSession};
+use super::inspection::{Inspection, Purpose};
+use super::repair_session::RepairSession;
+use super::{MAX_LISTED_NAMES, Proposal};
 use crate::config::Connector;
-use crate::kafka::checkpoint_topic::ReadMode;
-use crate::pipeline;
-use crate::postgres::Session;
+use crate::config::defaults::DEFAULT_SCHEMA;
 
 pub struct Request {
-    /// As `schema.table`, or `messages.<prefix>`.
+    /// The sources, each as `schema.table`, or `messages.<prefix>`.
     pub tables: Vec<String>,
+    /// Whether the connector file may leave these sources out.
     pub may_leave: bool,
 }
 
 pub async fn propose(connector: &Connector, request: &Request) -> Result<Proposal, Fault> {
-    let session = Session::connect(&connector.postgres.conninfo).await?;
-    let checkpoint =
-        pipeline::peek(connector, &session, None, ReadMode::Settled).await?.ok_or_else(never_ran)?;
+    let checkpoint = Inspection::open(connector).await?.checkpoint().await?.ok_or_else(never_ran)?;
     let mut proposal = Proposal::default();
-    for typed in &request.tables {
-        let TrackedTable { name, oid, left, may_leave, .. } = &checkpoint.tables[find(&checkpoint, typed)?];
+    for given_name in &request.tables {
+        let TrackedTable { name, oid, left, may_leave, .. } =
+            &checkpoint.tables[find(&checkpoint, given_name)?];
         if *left {
             proposal.warnings.push(format!("The connector has already stopped publishing {name}."));
         } else if *may_leave == request.may_leave {
@@ -42,7 +42,11 @@ pub async fn propose(connector: &Connector, request: &Request) -> Result<Proposa
             proposal.steps.push(format!("Refuse a file that lacks {name}."));
         } else if checkpoint.backfill.parts.iter().any(|part| part.table_oid == *oid) {
             let cause = format!("the backfill of {name} has not ended");
-            return Err(Fault::new(Code::File, cause, "Run the connector with that source until it has."));
+            return Err(Fault::new(
+                Code::File,
+                cause,
+                "Run the connector with that source until the backfill ends.",
+            ));
         } else {
             proposal.steps.push(format!("Allow a file without {name}."));
             proposal.warnings.push(format!(
@@ -58,9 +62,9 @@ pub async fn act(connector: &Arc<Connector>, request: &Request) -> Result<(), Fa
     let edit = async {
         let mut repair = RepairSession::open(connector, Purpose::ChooseSources).await?;
         let mut checkpoint = repair.stored().cloned().ok_or_else(never_ran)?;
-        for typed in &request.tables {
-            let at = find(&checkpoint, typed)?;
-            checkpoint.tables[at].may_leave = request.may_leave;
+        for given_name in &request.tables {
+            let index = find(&checkpoint, given_name)?;
+            checkpoint.tables[index].may_leave = request.may_leave;
         }
         let command = if request.may_leave { "sources remove" } else { "sources keep" };
         repair.save(checkpoint, command, json!({ "tables": request.tables })).await
@@ -68,27 +72,27 @@ pub async fn act(connector: &Arc<Connector>, request: &Request) -> Result<(), Fa
     edit.await.map_err(|failure| connector.fault_for(failure))
 }
 
-/// Takes a name as a connector file would.
-fn find(checkpoint: &Checkpoint, typed: &str) -> Result<usize, Fault> {
+/// Returns the index in the checkpoint of the source that the user has named.
+fn find(checkpoint: &Checkpoint, given_name: &str) -> Result<usize, Fault> {
     let names = Vec::from_iter(checkpoint.tables.iter().map(|table| &table.name));
-    let parts = match Identifier::parse_path(typed.trim()).as_deref() {
-        Some([table]) => Some((Identifier::new("public"), table.clone())),
-        Some([schema, table]) => Some((schema.clone(), table.clone())),
-        _ => None,
-    };
-    let by_parts = || {
-        let (schema, table) = parts?;
-        let schema = &names[schema.find(names.iter().map(|name| &*name.schema))?].schema;
-        table.find(names.iter().map(|name| if name.schema == *schema { &*name.name } else { "" }))
-    };
-    names.iter().position(|name| name.to_string() == typed).or_else(by_parts).ok_or_else(|| {
-        let known = Vec::from_iter(names.iter().take(30).map(ToString::to_string)).join(", ");
-        Fault::new(
-            Code::NotFound,
-            format!("the connector has no source {}", quoted(typed)),
-            format!("Name one of: {known}."),
-        )
+    let exact = names.iter().position(|name| name.to_string() == given_name);
+    exact.or_else(|| find_by_identifiers(&names, given_name)).ok_or_else(|| {
+        let known = Vec::from_iter(names.iter().take(MAX_LISTED_NAMES).map(ToString::to_string)).join(", ");
+        let cause = format!("the connector has no source {}", quoted(given_name));
+        Fault::new(Code::NotFound, cause, format!("Name one of: {known}."))
     })
+}
+
+/// Reads `given_name` as a connector file would, so that quotes work and the schema is optional.
+fn find_by_identifiers(names: &[&TableName], given_name: &str) -> Option<usize> {
+    let (schema, table) = match Identifier::parse_path(given_name.trim()).as_deref()? {
+        [table] => (Identifier::new(DEFAULT_SCHEMA), table.clone()),
+        [schema, table] => (schema.clone(), table.clone()),
+        _ => return None,
+    };
+    let schema = &names[schema.find(names.iter().map(|name| &*name.schema))?].schema;
+    // A table of another schema becomes an empty name, so that the others keep their indexes.
+    table.find(names.iter().map(|name| if name.schema == *schema { &*name.name } else { "" }))
 }
 
 fn never_ran() -> Fault {

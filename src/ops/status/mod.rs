@@ -1,146 +1,59 @@
-//! `outfall status`: a connector's state as its slot and its checkpoint show it. It needs no worker,
-//! and adds what a worker knows where one answers.
+//! `outfall status`: shows a connector's state, as its slot and its checkpoint give it. It needs no worker, but
+//! if one answers, it adds what that worker knows.
+//!
+//! `command` has the arguments and the output, and `report` has the types. This file fills them in.
 
 pub mod command;
+mod report;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use outfall_core::checkpoint::{Checkpoint, TableSnapshot};
+use outfall_core::checkpoint::Checkpoint;
 use outfall_core::delivery::StartPlan;
-use outfall_core::event::Lsn;
 use outfall_core::fault::Fault;
-use serde::{Deserialize, Serialize};
+use report::{EffectiveConfig, Report, SlotReport, SnapshotReport, TopicReport};
+pub use report::{WorkerConfigs, WorkerReport};
 
+use super::inspection::{Forecast, Inspection};
 use crate::config::Connector;
 use crate::dead_letters::store::{self, replays};
-use crate::kafka::effective_settings::{self, EffectiveSettings};
-use crate::kafka::{Consumer, Isolation};
-use crate::pipeline::{Catalog, HotKey, State, Status, skew};
-use crate::postgres::catalog::slot;
-use crate::postgres::{Replication, Session, schema};
+use crate::kafka::{Consumer, Isolation, effective_settings};
+use crate::pipeline::{self, State, skew};
+use crate::postgres::{Session, schema};
 
 const TOPICS_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// By connector, as the listener's `/settings` gives them.
-pub type WorkerConfigs = BTreeMap<String, EffectiveSettings>;
-
-#[derive(Debug, Default, Serialize)]
-pub struct Report {
-    pub connector: String,
-    /// `new`, `stopped`, `paused`, `backfilling`, `streaming`, `failed`, or `unknown` where a server does not answer.
-    pub state: &'static str,
-    pub fault: Option<Fault>,
-    pub slot: Option<SlotReport>,
-    pub checkpoint_lsn: Option<Lsn>,
-    /// The commit time of the last published event.
-    pub last_event_at: Option<String>,
-    pub backfill_done: u64,
-    pub backfill_remaining: u64,
-    pub snapshots: Vec<SnapshotReport>,
-    /// The events that wait in Postgres, bad and held.
-    pub dead_letters: u64,
-    pub replays: Vec<replays::Unfinished>,
-    pub topics: Vec<TopicReport>,
-    pub worker: Option<WorkerReport>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub effective_config: Option<EffectiveConfig>,
-}
-
-#[derive(Debug, Serialize)]
-pub struct SnapshotReport {
-    pub table: String,
-    pub rows_read: u64,
-    /// An estimate.
-    pub rows_remaining: u64,
-}
-
-#[derive(Debug, Serialize)]
-pub struct EffectiveConfig {
-    /// The client that they were read back from.
-    pub source: &'static str,
-    pub settings: EffectiveSettings,
-}
-
-#[derive(Debug, Serialize)]
-pub struct TopicReport {
-    pub topic: String,
-    pub partitions: usize,
-    /// The pinned count, which keys are spread over.
-    pub partitions_in_use: i32,
-    /// The fullest partition in use over their mean, by the offsets that they hold. 1 is even.
-    pub skew: Option<f64>,
-}
-
-#[derive(Debug, Serialize)]
-pub struct SlotReport {
-    pub name: String,
-    pub holder_pid: Option<i32>,
-    pub confirmed_lsn: Lsn,
-    pub lag_bytes: u64,
-    pub retained_bytes: u64,
-    pub safe_wal_bytes: Option<i64>,
-    pub failover: bool,
-}
-
-/// One connector, as the listener's `/status` gives it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct WorkerReport {
-    pub connector: String,
-    pub state: State,
-    pub ready: bool,
-    pub fault: Option<Fault>,
-    pub events_published: u64,
-    pub events_per_second: f64,
-    pub lag_seconds: Option<f64>,
-    pub hot_keys: Vec<HotKey>,
-    /// Why the worker cannot check the publication and the tables, while it cannot.
-    pub watch_failure: Option<String>,
-}
-
-impl WorkerReport {
-    pub fn new(name: &str, status: &Status) -> WorkerReport {
-        WorkerReport {
-            connector: name.to_owned(),
-            state: status.state,
-            ready: status.is_ready(),
-            fault: status.fault.clone(),
-            events_published: status.events_published,
-            events_per_second: status.events_per_second,
-            hot_keys: status.hot_keys.clone(),
-            watch_failure: status.watch_failure.clone(),
-            lag_seconds: status.lag().map(|lag| lag.as_secs_f64()),
+async fn status(connector: &Arc<Connector>, workers: &[WorkerReport]) -> Report {
+    let worker = workers.iter().find(|worker| worker.connector == connector.name);
+    let mut report = Report {
+        connector: connector.name.clone(),
+        state: "unknown",
+        worker: worker.cloned(),
+        ..Report::default()
+    };
+    report.fault = inspect(connector, &mut report).await.err();
+    // Only a worker knows that a connector is paused, or that a bad event has stopped it.
+    if report.state == "stopped"
+        && let Some(worker) = worker
+    {
+        if worker.state == State::Paused {
+            report.state = "paused";
+        } else if worker.state == State::Failed {
+            report.state = "failed";
+            report.fault = worker.fault.clone();
         }
-    }
-}
-
-pub async fn status(connector: &Arc<Connector>, workers: &[WorkerReport]) -> Report {
-    let worker = workers.iter().find(|worker| worker.connector == connector.name).cloned();
-    let mut report =
-        Report { connector: connector.name.clone(), state: "unknown", worker, ..Report::default() };
-    if let Err(fault) = inspect(connector, &mut report).await {
-        report.fault = Some(fault);
-    }
-    if report.state == "stopped" && report.worker.as_ref().is_some_and(|worker| worker.state == State::Paused)
-    {
-        report.state = "paused";
-    }
-    // Only a worker knows of a bad event.
-    if let Some(worker) =
-        report.worker.as_ref().filter(|worker| worker.state == State::Failed && report.state == "stopped")
-    {
-        (report.state, report.fault) = ("failed", worker.fault.clone());
     }
     report.fault = report.fault.map(|fault| fault.for_file(&connector.file));
     report
 }
 
+/// Fills in `report` from Postgres and Kafka. After a fault, the report keeps what was read before it.
 async fn inspect(connector: &Arc<Connector>, report: &mut Report) -> Result<(), Fault> {
-    let connector = &*crate::pipeline::resolve(connector).await?;
-    let session = Session::connect(&connector.postgres.conninfo).await?;
-    let slot = slot::read(&session, &connector.postgres).await?;
-    report.slot = slot.as_ref().map(|state| SlotReport {
+    let connector = &*pipeline::resolve(connector).await?;
+    let inspection = Inspection::open(connector).await?;
+    let slot = inspection.slot().await?;
+    report.slot = slot.map(|state| SlotReport {
         name: connector.postgres.slot.clone(),
         holder_pid: state.holder,
         confirmed_lsn: state.slot.confirmed_lsn,
@@ -149,38 +62,20 @@ async fn inspect(connector: &Arc<Connector>, report: &mut Report) -> Result<(), 
         safe_wal_bytes: state.safe_wal_bytes,
         failover: state.failover,
     });
-    let survey = Catalog::take(&session, connector).await?;
-    if let Some(problem) = survey.problems.first() {
+    let catalog = inspection.catalog().await?;
+    if let Some(problem) = catalog.problems.first() {
         report.state = "failed";
         return Err(problem.clone());
     }
-    let (_, identity) = Replication::connect(&session).await?;
-    let (facts, verdict) = survey.forecast(&session, connector, &identity, slot.as_ref()).await?;
+    let Forecast { facts, plan } = inspection.forecast_for_report(&catalog).await?;
     if let Some(checkpoint) = &facts.checkpoint {
-        let committed = checkpoint
-            .last_transaction
-            .and_then(|last| jiff::Timestamp::from_microsecond(last.commit_time_us).ok());
-        (report.checkpoint_lsn, report.last_event_at) =
-            (Some(checkpoint.lsn), committed.map(|at| at.to_string()));
-        (report.backfill_done, report.backfill_remaining) =
-            (checkpoint.backfill.done, checkpoint.backfill.remaining());
-        let progress = |it: &TableSnapshot| SnapshotReport {
-            table: it.table.to_string(),
-            rows_read: it.rows,
-            rows_remaining: it.remaining(),
-        };
-        report.snapshots = checkpoint.snapshots.iter().map(progress).collect();
-        if schema::DEAD_LETTERS.are_usable(&session).await? {
-            report.replays = replays::unfinished(&session, &connector.postgres.slot).await?;
-            report.dead_letters =
-                store::admin::count(&session, &connector.postgres.slot, &store::admin::Choice::All).await?.0;
-        }
-        let _ =
-            tokio::time::timeout(TOPICS_TIMEOUT, describe_topics(connector, checkpoint, &mut report.topics))
-                .await;
+        add_checkpoint(checkpoint, report);
+        add_dead_letters(&inspection.session, &connector.postgres.slot, report).await?;
+        // The topics are optional. The report has as many as there were time and permission for.
+        let _ = tokio::time::timeout(TOPICS_TIMEOUT, add_topics(connector, checkpoint, report)).await;
     }
-    let verdict = verdict.and_then(|plan| survey.check_columns(facts.checkpoint.as_ref()).map(|()| plan));
-    report.state = match &verdict {
+    let plan = plan.and_then(|plan| catalog.check_columns(facts.checkpoint.as_ref()).map(|()| plan));
+    report.state = match &plan {
         Err(_) => "failed",
         Ok(StartPlan::Fresh { .. } | StartPlan::Adopt) => "new",
         Ok(_) if slot.is_none_or(|state| state.holder.is_none()) => "stopped",
@@ -188,32 +83,59 @@ async fn inspect(connector: &Arc<Connector>, report: &mut Report) -> Result<(), 
         Ok(_) if !report.snapshots.is_empty() => "backfilling",
         Ok(_) => "streaming",
     };
-    verdict.map(drop)
+    plan.map(drop)
 }
 
-/// As many as there is time for, and none where the role may not look at them.
-async fn describe_topics(
+fn add_checkpoint(checkpoint: &Checkpoint, report: &mut Report) {
+    report.checkpoint_lsn = Some(checkpoint.lsn);
+    if let Some(last) = checkpoint.last_transaction
+        && let Ok(time) = jiff::Timestamp::from_microsecond(last.commit_time_us)
+    {
+        report.last_event_at = Some(time.to_string());
+    }
+    report.backfill_done = checkpoint.backfill.done;
+    report.backfill_remaining = checkpoint.backfill.remaining();
+    for snapshot in &checkpoint.snapshots {
+        report.snapshots.push(SnapshotReport {
+            table: snapshot.table.to_string(),
+            rows_read: snapshot.rows,
+            rows_remaining: snapshot.remaining(),
+        });
+    }
+}
+
+async fn add_dead_letters(session: &Session, slot: &str, report: &mut Report) -> Result<(), Fault> {
+    if schema::DEAD_LETTERS.are_usable(session).await? {
+        report.replays = replays::unfinished(session, slot).await?;
+        let (waiting, ..) = store::admin::count(session, slot, &store::admin::Choice::All).await?;
+        report.dead_letters = waiting;
+    }
+    Ok(())
+}
+
+async fn add_topics(
     connector: &Connector,
     checkpoint: &Checkpoint,
-    reports: &mut Vec<TopicReport>,
+    report: &mut Report,
 ) -> Result<(), Fault> {
     let consumer = Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?;
-    for (topic, pinned) in &checkpoint.partitions {
+    for (topic, &pinned_count) in &checkpoint.partitions {
         let ranges = consumer.ranges(topic).await?;
-        let counts: Vec<_> =
-            ranges.iter().take(*pinned as usize).map(|range| (range.end - range.start) as u64).collect();
-        reports.push(TopicReport {
+        let in_use = ranges.iter().take(pinned_count as usize);
+        let sizes = Vec::from_iter(in_use.map(|range| (range.end - range.start) as u64));
+        report.topics.push(TopicReport {
             topic: topic.clone(),
             partitions: ranges.len(),
-            partitions_in_use: *pinned,
-            skew: skew(&counts),
+            partitions_in_use: pinned_count,
+            skew: skew(&sizes),
         });
     }
     Ok(())
 }
 
-/// The worker's own where it has given them, since its file may be older than this one.
-pub fn effective_config(connector: &Connector, workers: &WorkerConfigs) -> Result<EffectiveConfig, Fault> {
+/// Returns the settings of the connector's producer. It prefers those that a worker has reported, because the
+/// worker's connector file may be older than this one.
+fn effective_config(connector: &Connector, workers: &WorkerConfigs) -> Result<EffectiveConfig, Fault> {
     Ok(match workers.get(&connector.name) {
         Some(settings) => EffectiveConfig { source: "the worker's producer", settings: settings.clone() },
         None => EffectiveConfig {

@@ -6,27 +6,34 @@ use clap::Args;
 use outfall_core::fault::Fault;
 use outfall_core::text::printable;
 
-use super as tail;
 use crate::cli::files::load_one;
 use crate::cli::output::{CommandError, Exit, print};
 use crate::config::WorkerSettings;
 use crate::kafka::Record;
-use crate::ops::views;
+use crate::ops::record_json;
 
 pub async fn tail(arguments: Tail, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     let Tail { path, key, routing_key, from_beginning, until_end, json } = arguments;
-    let (connector, mut written) = (load_one(&path, settings).await?, Ok(true));
+    let connector = load_one(&path, settings).await?;
+    // This becomes `Ok(false)` when the reader of stdout has gone, as after `| head`.
+    let mut written = Ok(true);
     let show = |record: &Record, schema_id| {
-        written = print(&if json {
-            format!("{}\n", views::record(record, schema_id, usize::MAX))
+        let text = if json {
+            format!("{}\n", record_json::record(record, schema_id, usize::MAX))
         } else {
             describe_record(record, schema_id)
-        });
+        };
+        written = print(&text);
         matches!(written, Ok(true))
     };
+    let log_fault = |fault: Option<Fault>| {
+        if let Some(fault) = fault {
+            tracing::warn!("{fault}");
+        }
+    };
     let look_back = if from_beginning { i64::MAX } else { 0 };
-    let heed = |fault: Option<Fault>| fault.into_iter().for_each(|fault| tracing::warn!("{fault}"));
-    tail::tail(&connector, &tail::Request { key, routing_key, look_back, until_end }, show, heed).await?;
+    let request = super::Request { key, routing_key, look_back, until_end };
+    super::tail(&connector, &request, show, log_fault).await?;
     written.map(|_| Exit::Done)
 }
 
@@ -38,7 +45,7 @@ fn describe_record(record: &Record, schema_id: Option<u32>) -> String {
         .map(|(name, value)| format!("  {}: {}\n", printable(name), show(value)))
         .collect();
     let Record { topic, partition, offset, key, value, .. } = record;
-    let time = views::time_of(record).unwrap_or_default();
+    let time = record_json::timestamp(record).unwrap_or_default();
     let schema = schema_id.map_or(String::new(), |id| format!("  schema={id}"));
     format!(
         "{} [{partition}] @{offset}  {time}  key={}{schema}\n{headers}  {}\n",
@@ -52,16 +59,16 @@ fn describe_record(record: &Record, schema_id: Option<u32>) -> String {
 pub struct Tail {
     /// A connector file
     pub path: PathBuf,
-    /// Only records with this key
+    /// Show only records with this key
     #[arg(long, value_name = "K")]
     pub key: Option<String>,
-    /// Only records with this routing key
+    /// Show only records with this routing key
     #[arg(long, value_name = "K")]
     pub routing_key: Option<String>,
     /// Start at the oldest record
     #[arg(long)]
     pub from_beginning: bool,
-    /// Exit at the present end instead of waiting for more
+    /// Exit at the current end of the topics instead of waiting for more
     #[arg(long, requires = "from_beginning")]
     pub until_end: bool,
     /// Print one JSON object per record

@@ -1,4 +1,5 @@
-//! `outfall tail`: a connector's committed records, as a consumer sees them.
+//! `outfall tail`: shows a connector's committed records as a consumer sees them. The console uses it too.
+//! `command` has the arguments and the output.
 
 pub mod command;
 
@@ -6,116 +7,155 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use outfall_core::fault::Fault;
+use outfall_core::text::counted;
 
 use crate::config::Connector;
 use crate::kafka::{Consumer, Isolation, Range, Record, Scan};
 use crate::pipeline::topics::readable_topics;
 use crate::registry::{Decoded, SchemaCache};
 
-const POLL: Duration = Duration::from_millis(50);
+const POLL_TIMEOUT: Duration = Duration::from_millis(50);
 /// How soon a new topic or partition is noticed.
 const DISCOVERY_INTERVAL: Duration = Duration::from_secs(2);
+/// How long the registry is left alone after it has failed.
 const REGISTRY_PAUSE: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Default)]
 pub struct Request {
     pub key: Option<String>,
     pub routing_key: Option<String>,
-    /// It starts about this many offsets before the end, over all partitions together.
+    /// Start about this many offsets before the end, summed over all partitions.
     pub look_back: i64,
-    /// Ends at the records that were there at the start.
+    /// Stop after the records that existed at the start.
     pub until_end: bool,
 }
 
-/// Goes on until `show` returns false. An encoded value is shown as JSON, with its schema's id.
-/// While it follows, `heed` hears every few seconds whether Kafka answers.
+impl Request {
+    fn matches(&self, record: &Record, routing_header: &str) -> bool {
+        let matches = |wanted: &Option<String>, found: Option<&[u8]>| {
+            wanted.as_ref().is_none_or(|wanted| found == Some(wanted.as_bytes()))
+        };
+        matches(&self.key, record.key.as_deref()) && matches(&self.routing_key, record.header(routing_header))
+    }
+}
+
+/// Calls `show` with each matching record, until it returns `false`. An encoded value is replaced with its JSON,
+/// and `show` then also gets the schema's id.
+///
+/// While this follows the topics, it calls `report_health` every few seconds: with a fault if Kafka does not
+/// answer, and otherwise with `None`.
 pub async fn tail(
     connector: &Connector,
     request: &Request,
     mut show: impl FnMut(&Record, Option<u32>) -> bool,
-    mut heed: impl FnMut(Option<Fault>),
+    mut report_health: impl FnMut(Option<Fault>),
 ) -> Result<(), Fault> {
-    let matches = |wanted: &Option<String>, found: Option<&[u8]>| {
-        wanted.as_ref().is_none_or(|wanted| found == Some(wanted.as_bytes()))
-    };
-    let (mut catalog, mut failed_at) =
-        (connector.registry.as_ref().map(SchemaCache::new).transpose()?, None::<Instant>);
-    let mut offer = |mut record: Record| {
-        if !(matches(&request.key, record.key.as_deref())
-            && matches(&request.routing_key, record.header(&connector.routing.header)))
-        {
+    let schema_cache = connector.registry.as_ref().map(SchemaCache::new).transpose()?;
+    let mut decoder = ValueDecoder { schema_cache, failed_at: None };
+    // Returns whether to continue.
+    let mut handle = |mut record: Record| {
+        if !request.matches(&record, &connector.routing.header) {
             return true;
         }
-        let catalog = catalog.as_mut().filter(|_| failed_at.is_none_or(|at| at.elapsed() >= REGISTRY_PAUSE));
-        let decoded =
-            catalog.zip(record.value.as_deref()).map_or(Ok(None), |(catalog, value)| catalog.decode(value));
-        match decoded {
-            Ok(Some(Decoded { id, json, .. })) => {
-                record.value = Some(json.into());
-                return show(&record, Some(id));
-            }
-            Ok(None) => {}
-            Err(fault) => {
-                tracing::warn!("showing values as bytes for now: {fault}");
-                failed_at = Some(Instant::now());
+        let schema_id = decoder.decode(&mut record);
+        show(&record, schema_id)
+    };
+    let mut metadata_client = connect(connector).await?;
+    let mut partition_counts = HashMap::new();
+    let mut new_ranges = discover(connector, &metadata_client, &mut partition_counts).await?;
+    let per_partition = (request.look_back as u64).div_ceil(new_ranges.len().max(1) as u64) as i64;
+    for range in &mut new_ranges {
+        range.start = range.start.max(range.end - per_partition);
+    }
+    let mut scan = connect(connector).await?.scan(Vec::new()).await?;
+    if request.until_end {
+        scan.add(new_ranges).await?;
+        while let Some(record) = scan.next().await? {
+            if !handle(record) {
+                break;
             }
         }
-        show(&record, None)
-    };
-    let (mut scout, mut known) =
-        (Consumer::connect(&connector.kafka, Isolation::Committed).await?, HashMap::new());
-    let mut ranges = discover(connector, &scout, &mut known).await?;
-    let each = (request.look_back as u64).div_ceil(ranges.len().max(1) as u64) as i64;
-    ranges.iter_mut().for_each(|range| range.start = range.start.max(range.end - each));
-    let mut scan = Consumer::connect(&connector.kafka, Isolation::Committed).await?.scan(Vec::new()).await?;
-    if request.until_end {
-        scan.add(ranges).await?;
-        while scan.next().await?.is_some_and(&mut offer) {}
         return Ok(());
     }
-    tracing::info!("following {}", outfall_core::text::counted(known.len() as u64, "topic"));
+    tracing::info!("following {}", counted(partition_counts.len() as u64, "topic"));
     loop {
-        scan.add(ranges.into_iter().map(|range| Range { end: i64::MAX, ..range }).collect()).await?;
-        let since = Instant::now();
-        while since.elapsed() < DISCOVERY_INTERVAL {
-            if !scan.poll(POLL).await?.is_none_or(&mut offer) {
+        scan.add(new_ranges.drain(..).map(|range| Range { end: i64::MAX, ..range }).collect()).await?;
+        let discovered_at = Instant::now();
+        while discovered_at.elapsed() < DISCOVERY_INTERVAL {
+            if let Some(record) = scan.poll(POLL_TIMEOUT).await?
+                && !handle(record)
+            {
                 return Ok(());
             }
         }
-        ranges = match discover(connector, &scout, &mut known).await {
+        match discover(connector, &metadata_client, &mut partition_counts).await {
             Ok(ranges) => {
-                heed(None);
-                ranges
+                report_health(None);
+                new_ranges = ranges;
             }
             Err(fault) => {
-                heed(Some(fault.for_file(&connector.file)));
-                // Only a new client has the secrets as they are now.
-                if let Ok(renewed) = renew(connector, &scan).await {
-                    (scout, scan) = renewed;
+                report_health(Some(fault.for_file(&connector.file)));
+                // The credentials may have been rotated, and only a new client reads them again.
+                if let Ok(clients) = reconnect(connector, &scan).await {
+                    (metadata_client, scan) = clients;
                 }
-                Vec::new()
             }
-        };
-    }
-}
-
-async fn renew(connector: &Connector, scan: &Scan) -> Result<(Consumer, Scan), Fault> {
-    let connect = || Consumer::connect(&connector.kafka, Isolation::Committed);
-    Ok((connect().await?, connect().await?.scan(scan.remaining()).await?))
-}
-
-/// The partitions that `known` does not count yet.
-async fn discover(
-    connector: &Connector,
-    scout: &Consumer,
-    known: &mut HashMap<String, i32>,
-) -> Result<Vec<Range>, Fault> {
-    let (topics, mut ranges) = (readable_topics(connector, scout, &[]).await?, Vec::new());
-    for (topic, count) in &topics {
-        for partition in known.get(topic).copied().unwrap_or(0)..*count {
-            ranges.push(scout.range(topic, partition).await?);
         }
     }
-    known.extend(topics);
+}
+
+/// Decodes values with the registry's schemas, for as long as the registry answers.
+struct ValueDecoder {
+    schema_cache: Option<SchemaCache>,
+    failed_at: Option<Instant>,
+}
+
+impl ValueDecoder {
+    /// If the record's value is encoded, replaces it with its JSON and returns the schema's id.
+    fn decode(&mut self, record: &mut Record) -> Option<u32> {
+        if self.failed_at.is_some_and(|at| at.elapsed() < REGISTRY_PAUSE) {
+            return None;
+        }
+        match self.schema_cache.as_mut()?.decode(record.value.as_deref()?) {
+            Ok(decoded) => {
+                let Decoded { id, json, .. } = decoded?;
+                record.value = Some(json.into());
+                Some(id)
+            }
+            Err(fault) => {
+                tracing::warn!("showing values as bytes for now: {fault}");
+                self.failed_at = Some(Instant::now());
+                None
+            }
+        }
+    }
+}
+
+async fn connect(connector: &Connector) -> Result<Consumer, Fault> {
+    Consumer::connect(&connector.kafka, Isolation::Committed).await
+}
+
+/// Returns a new metadata client, and a new scan that continues where `scan` is.
+async fn reconnect(connector: &Connector, scan: &Scan) -> Result<(Consumer, Scan), Fault> {
+    let metadata_client = connect(connector).await?;
+    let scan = connect(connector).await?.scan(scan.remaining()).await?;
+    Ok((metadata_client, scan))
+}
+
+/// Returns the partitions that `partition_counts` does not include yet, and updates the counts.
+async fn discover(
+    connector: &Connector,
+    metadata_client: &Consumer,
+    partition_counts: &mut HashMap<String, i32>,
+) -> Result<Vec<Range>, Fault> {
+    let topics = readable_topics(connector, metadata_client, &[]).await?;
+    let mut ranges = Vec::new();
+    for (topic, count) in &topics {
+        let known = partition_counts.get(topic).copied().unwrap_or(0);
+        for partition in known..*count {
+            ranges.push(metadata_client.range(topic, partition).await?);
+        }
+    }
+    partition_counts.extend(topics);
     Ok(ranges)
 }

@@ -1,7 +1,7 @@
-//! Whether a section's settings fit its table as the catalog has it.
+//! Checks a section's settings against its table, as the catalog has it.
 
 use outfall_core::capture::{MissingColumn, OutboxEncoder, TableConfig};
-use outfall_core::event::{Operation, TableName};
+use outfall_core::event::{Identifier, Operation, TableName};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{closest_match, quoted};
 
@@ -12,35 +12,44 @@ use crate::postgres::Session;
 use crate::postgres::catalog::table::Table;
 use crate::postgres::catalog::{publication, replica_identity};
 
+/// An optional setting of an outbox, such as `sequence`, and whether the table has the column for it.
+pub struct OptionalColumn {
+    pub setting: &'static str,
+    pub exists: bool,
+}
+
+/// Returns everything that keeps the source with this index from publishing `table`.
 pub async fn problems(
     session: &Session,
     connector: &Connector,
     source: usize,
     table: &Table,
 ) -> Result<Vec<Fault>, Fault> {
-    let feed = connector.source(source);
-    let mut problems = table.problems(session, feed.outbox().is_some()).await?;
-    match feed {
-        Source::Table(captured) => {
-            problems.extend(table_problem(session, connector, source, captured, table).await?)
+    let section = connector.source(source);
+    let mut problems = table.problems(session, section.outbox().is_some()).await?;
+    match section {
+        Source::Table(table_config) => {
+            problems.extend(ordinary_table_problem(session, connector, source, table_config, table).await?)
         }
         _ => problems.extend(column_problems(connector, source, table)),
     }
     Ok(problems)
 }
 
+/// Returns a fault for each column that an outbox's section names, and that cannot be read from its table.
 pub fn column_problems(connector: &Connector, source: usize, table: &Table) -> Vec<Fault> {
     missing_columns(connector, source, table).iter().map(|missing| no_such_column(table, missing)).collect()
 }
 
-/// The outbox's optional settings, each with whether the table has its column.
-pub fn optional_columns(connector: &Connector, source: usize, table: &Table) -> Vec<(&'static str, bool)> {
+pub fn optional_columns(connector: &Connector, source: usize, table: &Table) -> Vec<OptionalColumn> {
     let outbox = &connector.outboxes[source];
-    let binding = OutboxEncoder::new(source, outbox, &connector.routing, &table.shape());
-    binding.map(|binding| binding.optional_columns(outbox).collect()).unwrap_or_default()
+    let Ok(encoder) = OutboxEncoder::new(source, outbox, &connector.routing, &table.shape()) else {
+        return Vec::new();
+    };
+    encoder.optional_columns(outbox).map(|(setting, exists)| OptionalColumn { setting, exists }).collect()
 }
 
-/// For a column that the file does not name, and that the table used to have.
+/// Returns the fault for an optional column that the table has lost, and that the connector file does not name.
 pub fn vanished_column(table: &TableName, setting: &str) -> Fault {
     let loss = if setting == "metadata" { "routing keys".to_owned() } else { format!("`{setting}` headers") };
     Fault::new(
@@ -53,23 +62,24 @@ pub fn vanished_column(table: &TableName, setting: &str) -> Fault {
     )
 }
 
-async fn table_problem(
+/// Returns the first problem of an ordinary table.
+async fn ordinary_table_problem(
     session: &Session,
     connector: &Connector,
     source: usize,
-    captured: &TableConfig,
+    table_config: &TableConfig,
     table: &Table,
 ) -> Result<Option<Fault>, Fault> {
-    let (name, recorder) =
-        match change_encoder(connector, source, &table.shape(), table.default_record_key(), "") {
-            Ok(recorder) => (&table.name, recorder),
-            Err(fault) => return Ok(Some(fault)),
-        };
-    if let Err(fault) = known_columns(captured, name, table.all_columns()) {
+    let name = &table.name;
+    let encoder = match change_encoder(connector, source, &table.shape(), table.default_record_key(), "") {
+        Ok(encoder) => encoder,
+        Err(fault) => return Ok(Some(fault)),
+    };
+    if let Err(fault) = known_columns(table_config, name, table.all_columns()) {
         return Ok(Some(fault));
     }
     let publication = &connector.postgres.table_publication;
-    if captured.refuses_partitioned
+    if table_config.refuses_partitioned
         && table.is_partitioned
         && !publication::is_external_and_via_root(session, publication).await?
     {
@@ -79,13 +89,15 @@ async fn table_problem(
         let fix = "For one topic, set publish.via.partition.root=true, or remove `partitioned`. Or capture its partitions alone.";
         return Ok(Some(Fault::new(Code::Table, cause, fix)));
     }
-    let has_old_rows =
-        [Operation::Update, Operation::Delete].iter().any(|it| captured.operations.contains(it));
-    let Some(column) =
-        recorder.key_columns().find(|column| has_old_rows && !table.row_key.iter().any(|it| it == column))
-    else {
+    // An update or a delete needs the old value of each key column. The WAL has only those of the replica identity.
+    let needs_old_key = [Operation::Update, Operation::Delete]
+        .iter()
+        .any(|operation| table_config.operations.contains(operation));
+    let is_in_identity = |column: &str| table.row_key.iter().any(|identity_column| identity_column == column);
+    let Some(column) = encoder.key_columns().find(|column| !is_in_identity(column)) else { return Ok(None) };
+    if !needs_old_key || replica_identity::read(session, table).await?.is_full {
         return Ok(None);
-    };
+    }
     let cause = format!(
         "the key of {name} has the column {}, and the WAL does not keep its old value when a row is updated or deleted",
         quoted(column)
@@ -93,16 +105,16 @@ async fn table_problem(
     let fix = format!(
         "Run ALTER TABLE {name} REPLICA IDENTITY FULL; for the table and any partitions. Or remove `key`."
     );
-    Ok((!replica_identity::read(session, table).await?.is_full).then(|| Fault::new(Code::Table, cause, fix)))
+    Ok(Some(Fault::new(Code::Table, cause, fix)))
 }
 
-/// `columns` are those that the catalog has now.
+/// Fails if a `[[table]]` section includes or excludes a column that is not among the table's current `columns`.
 pub fn known_columns<'a>(
-    captured: &TableConfig,
+    table_config: &TableConfig,
     table: &TableName,
     columns: impl Iterator<Item = &'a str> + Clone,
 ) -> Result<(), Fault> {
-    let Some(entry) = captured.unknown_column(table, columns.clone()) else { return Ok(()) };
+    let Some(entry) = table_config.unknown_column(table, columns.clone()) else { return Ok(()) };
     let near = closest_match(entry.rsplit('.').next().unwrap_or(entry), columns);
     let hint = near.map_or(String::new(), |near| format!("Did you mean {}? ", quoted(near)));
     let cause = format!("{table} has no column {}, which `columns` or `except_columns` names", quoted(entry));
@@ -113,12 +125,9 @@ fn missing_columns(connector: &Connector, index: usize, table: &Table) -> Vec<Mi
     let outbox = &connector.outboxes[index];
     let mut missing =
         OutboxEncoder::new(index, outbox, &connector.routing, &table.shape()).err().unwrap_or_default();
-    let is_generated = |column: &outfall_core::event::Identifier| {
-        column.find(table.generated_columns.iter().map(|name| &**name)).is_some()
-    };
-    // Left alone, a generated metadata column would lose every routing key without a word.
+    // The stream has no generated columns, so a generated metadata column would silently lose every routing key.
     if let Some(column) =
-        outbox.metadata.as_ref().filter(|column| !column.required && is_generated(&column.name))
+        outbox.metadata.as_ref().filter(|column| !column.required && is_generated(table, &column.name))
     {
         missing.push(MissingColumn { setting: "metadata".into(), column: column.name.clone() });
     }
@@ -132,9 +141,14 @@ fn missing_columns(connector: &Connector, index: usize, table: &Table) -> Vec<Mi
     missing
 }
 
+fn is_generated(table: &Table, column: &Identifier) -> bool {
+    column.find(table.generated_columns.iter().map(|name| &**name)).is_some()
+}
+
 fn no_such_column(table: &Table, MissingColumn { setting, column }: &MissingColumn) -> Fault {
-    let (name, shown) = (&table.name, quoted(&column.text));
-    if column.find(table.generated_columns.iter().map(|name| &**name)).is_some() {
+    let name = &table.name;
+    let shown = quoted(&column.text);
+    if is_generated(table, column) {
         let cause = format!(
             "the column {shown} of {name}, which `{setting}` names, is generated, and Postgres does not stream such columns"
         );

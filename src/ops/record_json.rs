@@ -1,16 +1,18 @@
-//! Records and dead letters as JSON, for `--json` and for the console.
+//! Shows a Kafka record as JSON, for `--json` and for the console.
 
 use serde_json::{Map, Value, json};
 
 use crate::dead_letters::store::admin::{Stage, StoredLetter};
 use crate::kafka::Record;
 
-/// Bytes that are not UTF-8 become `{"hex": "..."}`, and more than `limit` of them `{"start": ..., "bytes": N}`.
+/// Shows bytes as a string. Bytes that are not UTF-8 become `{"hex": "..."}`. A value of more than `limit` bytes
+/// is cut, and becomes `{"start": ..., "bytes": N}`.
 pub fn bytes(bytes: Option<&[u8]>, limit: usize) -> Value {
     let Some(all) = bytes else { return Value::Null };
     let start = &all[..all.len().min(limit)];
     let shown = match str::from_utf8(start) {
         Ok(text) => json!(text),
+        // The cut has split a character.
         Err(error) if error.error_len().is_none() && all.len() > limit => {
             json!(String::from_utf8_lossy(&start[..error.valid_up_to()]))
         }
@@ -19,27 +21,31 @@ pub fn bytes(bytes: Option<&[u8]>, limit: usize) -> Value {
     if all.len() > limit { json!({ "start": shown, "bytes": all.len() }) } else { shown }
 }
 
-pub fn time_of(record: &Record) -> Option<String> {
+pub fn timestamp(record: &Record) -> Option<String> {
     Some(jiff::Timestamp::from_millisecond(record.timestamp_ms?).ok()?.to_string())
 }
 
-/// `limit` is on the key, on the value, and on all headers together.
+/// Shows a record as an object. `limit` applies to the key, to the value, and to all header values together.
 pub fn record(record: &Record, schema_id: Option<u32>, limit: usize) -> Value {
     let Record { topic, partition, offset, key, value, headers, .. } = record;
-    let share = limit / headers.len().max(1);
-    let header = |(name, value): &(Vec<u8>, Option<Vec<u8>>)| {
-        (String::from_utf8_lossy(&name[..name.len().min(limit)]).into_owned(), bytes(value.as_deref(), share))
-    };
+    let limit_per_header = limit / headers.len().max(1);
+    let mut shown_headers = Map::new();
+    for (name, value) in headers {
+        let name = String::from_utf8_lossy(&name[..name.len().min(limit)]).into_owned();
+        shown_headers.insert(name, bytes(value.as_deref(), limit_per_header));
+    }
     let mut object = json!({
         "topic": topic,
         "partition": partition,
         "offset": offset,
-        "timestamp": time_of(record),
+        "timestamp": timestamp(record),
         "key": bytes(key.as_deref(), limit),
-        "headers": Map::from_iter(headers.iter().map(header)),
+        "headers": shown_headers,
         "value": bytes(value.as_deref(), limit),
     });
-    schema_id.inspect(|id| object["schema_id"] = json!(id));
+    if let Some(id) = schema_id {
+        object["schema_id"] = json!(id);
+    }
     object
 }
 

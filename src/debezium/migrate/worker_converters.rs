@@ -1,0 +1,162 @@
+//! Infers the converters of a Kafka Connect worker from a connector's newest records. Connect's API does not
+//! show a worker's settings, and a connector inherits its converters from them unless it has its own.
+
+use std::collections::BTreeSet;
+
+use outfall_core::capture::{OutboxConfig, header};
+use outfall_core::fault::{Code, Fault};
+use outfall_core::text::{counted, quoted};
+use serde_json::Value;
+
+use super::connect_client::ConnectClient;
+use crate::config::{Connector, WorkerDefaults};
+use crate::debezium::config::{ConnectConfig, Converter};
+use crate::kafka::{Consumer, Isolation, Range, Record};
+use crate::pipeline::topics::event_topics;
+
+const MAX_TOPICS: usize = 20;
+const OFFSETS_PER_PARTITION: i64 = 20;
+const MAX_RECORDS: usize = 200;
+const MAX_LISTED_HEADERS: usize = 20;
+
+/// Sets the converters that `defaults` lacks and that the connector inherits. Returns what the user should know:
+/// the inferred converters, and any headers in the records that `connector` would not write.
+pub async fn infer(
+    connect: &ConnectClient,
+    config: &ConnectConfig,
+    connector: &Connector,
+    defaults: &mut WorkerDefaults,
+) -> Result<Vec<String>, Fault> {
+    let records = sample(connect, connector).await?;
+    let keys = Vec::from_iter(records.iter().filter_map(|record| record.key.as_deref()));
+    let values = Vec::from_iter(records.iter().filter_map(|record| record.value.as_deref()));
+    let has_structured_keys = connector.outbox_sections().next().is_none();
+    let is_structured =
+        |outbox: &OutboxConfig| outbox.layout.expand.is_some() || !outbox.layout.envelope.is_empty();
+    let has_structured_values =
+        has_structured_keys || connector.has_tables() || connector.outbox_sections().any(is_structured);
+
+    let mut findings = Vec::new();
+    for (part, known, samples, is_structured) in [
+        ("key", &mut defaults.key_converter, keys, has_structured_keys),
+        ("value", &mut defaults.value_converter, values, has_structured_values),
+    ] {
+        if known.is_some() || !Converter::is_inherited(config, part) {
+            continue;
+        }
+        let converter = converter(&samples, is_structured).ok_or_else(|| unknown_converter(part))?;
+        *known = Some(converter);
+        let records = counted(samples.len() as u64, "record");
+        findings.push(format!(
+            "The worker's {part} converter is taken to be {}, from {records}.",
+            converter.name()
+        ));
+    }
+    let header_names = records.iter().flat_map(|record| &record.headers).map(|(name, _)| name);
+    let unknown_headers = BTreeSet::from_iter(header_names.filter(|name| !may_write_header(connector, name)));
+    for name in unknown_headers.into_iter().take(MAX_LISTED_HEADERS) {
+        findings.push(format!(
+            "Recent records have the header {}, which this file does not write. \
+             For trace headers, set `metadata` to the column of the span's context.",
+            quoted(name)
+        ));
+    }
+    Ok(findings)
+}
+
+fn unknown_converter(part: &str) -> Fault {
+    let cause = format!(
+        "the connector leaves its {part} converter to the worker, and its topics have no records that show which it is"
+    );
+    Fault::new(
+        Code::File,
+        cause,
+        format!("Give --{part}-converter: string, bytes, json or json-with-schema."),
+    )
+}
+
+fn may_write_header(connector: &Connector, name: &[u8]) -> bool {
+    let outbox_may_write = |outbox: &OutboxConfig| {
+        let from_columns = outbox.headers.iter().map(|(name, _)| name.as_str());
+        let fixed = outbox.layout.fixed_headers.iter().map(|(name, _)| name.as_str());
+        // A metadata column can give a record any header.
+        outbox.metadata.is_some()
+            || from_columns.chain(fixed).chain([header::ID]).any(|own| own.as_bytes() == name)
+    };
+    connector.outbox_sections().any(outbox_may_write) || (connector.has_tables() && name.starts_with(b"__"))
+}
+
+/// Returns some of the connector's newest records that have an `id` header.
+async fn sample(connect: &ConnectClient, connector: &Connector) -> Result<Vec<Record>, Fault> {
+    let consumer = Consumer::connect(&connector.kafka, Isolation::Committed).await?;
+    let mut topics = connect.topics().await;
+    if topics.is_empty() {
+        topics.extend(event_topics(connector, &consumer, &[]).await?.into_iter().map(|(topic, _)| topic));
+    }
+    let mut ranges = Vec::new();
+    for topic in topics.iter().filter(|topic| !topic.starts_with("__")).take(MAX_TOPICS) {
+        let tail =
+            |range: Range| Range { start: range.start.max(range.end - OFFSETS_PER_PARTITION), ..range };
+        ranges.extend(consumer.ranges(topic).await?.into_iter().map(tail));
+    }
+    let mut scan = consumer.scan(ranges).await?;
+    let mut records = Vec::new();
+    while records.len() < MAX_RECORDS
+        && let Some(record) = scan.next().await?
+    {
+        if record.header(header::ID).is_some() {
+            records.push(record);
+        }
+    }
+    Ok(records)
+}
+
+/// Returns the converter that could have written all of `samples`, or `None` if there are none.
+///
+/// `is_structured` says that Debezium gives the converter a struct. Otherwise it gives it a string, which the JSON
+/// converter would put in quotes. A bare JSON object then shows that the string converter passed a payload through.
+fn converter(samples: &[&[u8]], is_structured: bool) -> Option<Converter> {
+    if samples.is_empty() {
+        return None;
+    }
+    let parsed: Result<Vec<Value>, _> = samples.iter().map(|bytes| serde_json::from_slice(bytes)).collect();
+    let Ok(values) = parsed else { return Some(Converter::String) };
+    let has_schema = |value: &Value| {
+        value.as_object().is_some_and(|object| {
+            object.len() == 2 && object.contains_key("schema") && object.contains_key("payload")
+        })
+    };
+    let fits_json =
+        |value: &Value| value.is_string() || value.is_null() || (is_structured && value.is_object());
+    Some(if values.iter().all(has_schema) {
+        Converter::JsonWithSchema
+    } else if values.iter().all(fits_json) {
+        Converter::Json
+    } else {
+        Converter::String
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_converter_is_inferred_from_what_all_its_records_look_like() {
+        for (samples, is_structured, expected) in [
+            (&[][..], false, None),
+            (&["42", "\"quoted\""], false, Some(Converter::String)),
+            (&["\"42\"", "null"], false, Some(Converter::Json)),
+            (&["{\"a\": 1}"], false, Some(Converter::String)),
+            (&["{\"a\":1}", "\"[1]\""], true, Some(Converter::Json)),
+            (&["Struct{a=1}"], true, Some(Converter::String)),
+            (&["{\"schema\":{},\"payload\":1}"], true, Some(Converter::JsonWithSchema)),
+        ] {
+            assert_eq!(
+                converter(&Vec::from_iter(samples.iter().map(|text: &&str| text.as_bytes())), is_structured),
+                expected,
+                "{samples:?}"
+            );
+        }
+    }
+}

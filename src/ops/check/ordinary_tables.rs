@@ -1,0 +1,102 @@
+//! Explains what consumers will and will not see of each ordinary table. That depends mostly on the table's
+//! replica identity.
+
+use std::collections::BTreeMap;
+
+use outfall_core::event::TableName;
+use outfall_core::text::quoted;
+
+use super::report::{NeededTopic, Report};
+use crate::config::{Connector, Source};
+use crate::pipeline::{self, Catalog};
+use crate::postgres::catalog::replica_identity;
+use crate::postgres::catalog::table::Table;
+use crate::postgres::{Session, literal};
+
+/// Adds notes and warnings for each ordinary table, and returns the tables' topics.
+pub async fn explain(
+    connector: &Connector,
+    session: &Session,
+    catalog: &Catalog,
+    report: &mut Report,
+) -> Vec<NeededTopic> {
+    let mut topics = Vec::new();
+    for (table, source) in with_sources(catalog) {
+        let name = &table.name;
+        let encoder =
+            pipeline::change_encoder(connector, source, &table.shape(), table.default_record_key(), "");
+        let Some(identity) = report.ok(replica_identity::read(session, table).await) else { continue };
+        // The catalog has already reported why there is no encoder.
+        let Ok(encoder) = encoder else { continue };
+        topics.push(NeededTopic { source, topic: encoder.topic().to_owned() });
+        let key = Vec::from_iter(encoder.key_columns().map(quoted)).join(", ");
+        if key.is_empty() {
+            report.warnings.push(format!(
+                "{name} has no key, so its records have none: they keep no order, and a delete has no tombstone. Set `key`."
+            ));
+        }
+        if identity.has_deferrable_key {
+            report.warnings.push(format!(
+                "the primary key of {name} is deferrable. Where rows swap their keys, a key's delete can follow its new row, and a consumer then loses that row."
+            ));
+        }
+        let subject = if key.is_empty() { name.to_string() } else { format!("{name} is keyed by {key}. It") };
+        if let Some(table_or_partition) = &identity.table_without_identity {
+            report.warnings.push(replica_identity::missing_fault(table_or_partition).to_string());
+        } else if identity.is_full {
+            report.notes.push(format!(
+                "{subject} has REPLICA IDENTITY FULL, so an update or a delete shows the whole old row."
+            ));
+        } else {
+            let large_values = if identity.has_large_values {
+                ", and a large value that an update leaves alone shows as a placeholder"
+            } else {
+                ""
+            };
+            report.notes.push(format!(
+                "{subject} has a key as its replica identity, so an update shows no old row, a delete shows only that key{large_values}. \
+                 For whole rows, at the cost of more WAL, run ALTER TABLE {name} REPLICA IDENTITY FULL;"
+            ));
+        }
+        if !identity.tracks_context
+            && let Some(column) = encoder.metadata_column()
+        {
+            report.warnings.push(stale_metadata_warning(name, column));
+        }
+    }
+    for pattern in unmatched_exclusions(connector, catalog) {
+        report.warnings.push(format!(
+            "the exclusion {} matches no column of a captured table, so it excludes nothing.",
+            quoted(pattern)
+        ));
+    }
+    topics
+}
+
+/// Returns each ordinary table with the index of its source.
+fn with_sources(catalog: &Catalog) -> impl Iterator<Item = (&Table, usize)> {
+    catalog.ordinary_tables.iter().zip(catalog.sources[catalog.tables.len()..].iter().copied())
+}
+
+fn stale_metadata_warning(table: &TableName, column: &str) -> String {
+    format!(
+        "the column {} of {table} supplies the headers, and no trigger refreshes it, so an update that does not set it would carry an old routing key. \
+         Run SELECT outfall.track_context({}, {}); Or set `metadata = false`.",
+        quoted(column),
+        literal(&table.to_string()),
+        literal(column)
+    )
+}
+
+/// Returns the `except_columns` patterns that match no column of any table to which they apply.
+fn unmatched_exclusions<'a>(connector: &'a Connector, catalog: &Catalog) -> Vec<&'a str> {
+    let mut has_match = BTreeMap::<&str, bool>::new();
+    for (table, source) in with_sources(catalog) {
+        let Source::Table(table_config) = connector.source(source) else { continue };
+        for pattern in &table_config.except_columns {
+            *has_match.entry(pattern.text()).or_default() |=
+                table.all_columns().any(|column| table_config.matches_column(pattern, &table.name, column));
+        }
+    }
+    has_match.into_iter().filter(|(_, has_match)| !has_match).map(|(pattern, _)| pattern).collect()
+}

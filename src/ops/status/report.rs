@@ -1,0 +1,105 @@
+//! What `outfall status` reports. The field names are those of its JSON output.
+
+use std::collections::BTreeMap;
+
+use outfall_core::event::Lsn;
+use outfall_core::fault::Fault;
+use serde::{Deserialize, Serialize};
+
+use crate::dead_letters::store::replays;
+use crate::kafka::effective_settings::EffectiveSettings;
+use crate::pipeline::{HotKey, State, Status};
+
+/// The producer settings of each connector, as a worker's `/settings` route returns them.
+pub type WorkerConfigs = BTreeMap<String, EffectiveSettings>;
+
+#[derive(Debug, Default, Serialize)]
+pub struct Report {
+    pub connector: String,
+    /// `new`, `stopped`, `paused`, `backfilling`, `streaming`, `failed`, or `unknown` if a server does not answer.
+    pub state: &'static str,
+    pub fault: Option<Fault>,
+    pub slot: Option<SlotReport>,
+    pub checkpoint_lsn: Option<Lsn>,
+    /// The commit time of the last published event.
+    pub last_event_at: Option<String>,
+    pub backfill_done: u64,
+    pub backfill_remaining: u64,
+    pub snapshots: Vec<SnapshotReport>,
+    /// How many dead letters wait in Postgres, including the events that are held behind a bad one.
+    pub dead_letters: u64,
+    pub replays: Vec<replays::Unfinished>,
+    pub topics: Vec<TopicReport>,
+    /// `None` if no worker answered, or if the worker does not have this connector.
+    pub worker: Option<WorkerReport>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub effective_config: Option<EffectiveConfig>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct SnapshotReport {
+    pub table: String,
+    pub rows_read: u64,
+    /// An estimate.
+    pub rows_remaining: u64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct EffectiveConfig {
+    /// The client that the settings were read back from.
+    pub source: &'static str,
+    pub settings: EffectiveSettings,
+}
+
+#[derive(Debug, Serialize)]
+pub struct TopicReport {
+    pub topic: String,
+    pub partitions: usize,
+    /// The pinned partition count, over which the keys are spread.
+    pub partitions_in_use: i32,
+    /// The size of the fullest partition in use, divided by their mean size, in offsets. 1 means an even spread.
+    pub skew: Option<f64>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct SlotReport {
+    pub name: String,
+    pub holder_pid: Option<i32>,
+    pub confirmed_lsn: Lsn,
+    pub lag_bytes: u64,
+    pub retained_bytes: u64,
+    /// How much more WAL can be written before Postgres invalidates the slot. `None` if there is no limit.
+    pub safe_wal_bytes: Option<i64>,
+    pub failover: bool,
+}
+
+/// One connector, as a worker's `/status` route returns it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct WorkerReport {
+    pub connector: String,
+    pub state: State,
+    pub ready: bool,
+    pub fault: Option<Fault>,
+    pub events_published: u64,
+    pub events_per_second: f64,
+    pub lag_seconds: Option<f64>,
+    pub hot_keys: Vec<HotKey>,
+    /// Why the worker cannot check the publication and the tables. `None` while it can.
+    pub watch_failure: Option<String>,
+}
+
+impl WorkerReport {
+    pub fn new(name: &str, status: &Status) -> WorkerReport {
+        WorkerReport {
+            connector: name.to_owned(),
+            state: status.state,
+            ready: status.is_ready(),
+            fault: status.fault.clone(),
+            events_published: status.events_published,
+            events_per_second: status.events_per_second,
+            hot_keys: status.hot_keys.clone(),
+            watch_failure: status.watch_failure.clone(),
+            lag_seconds: status.lag().map(|lag| lag.as_secs_f64()),
+        }
+    }
+}
