@@ -241,7 +241,7 @@ fn recover_takes_the_slot_from_running_workers_and_gives_it_back() {
     let writers = Writers::start(&rig);
     standby_worker.wait_for_state("standby");
     rig.command("recover", &["--accept-gap", "--yes"]).exits(1).says(&["has no gap"]);
-    rig.recover("--from-table").says(&["Take the slot from the running instance"]);
+    rig.recover("--from-table").says(&["Take the slot from the running worker"]);
     writers.wait_for_more(200);
     drop(writers);
     rig.wait_for_exactly_once();

@@ -11,7 +11,7 @@ use serde_json::Value;
 use super::operations::Report;
 use crate::backfill::work_table::SnapshotSession;
 use crate::config::Connector;
-use crate::ops::rows;
+use crate::ops::outbox_rows;
 use crate::postgres::Session;
 use crate::postgres::catalog::table::Table;
 
@@ -46,13 +46,13 @@ pub async fn check(connector: &Connector, limit: u64, reports: &mut [Report]) ->
             "(tableoid, ctid) IN (SELECT tableoid, ctid FROM {} ORDER BY age(xmin), ctid DESC LIMIT {limit})",
             table.name.sql()
         );
-        let check_row = async |row: rows::Visit<'_>| {
+        let check_row = async |row: outbox_rows::Visit<'_>| {
             if let Some(event) = row.event {
                 check_event(contracts, event, &mut tallies);
             }
             Ok(())
         };
-        rows::visit(connector, &snapshot, (index, &table), is_recent, check_row).await?;
+        outbox_rows::visit(connector, &snapshot, (index, &table), is_recent, check_row).await?;
     }
     for ((contract, tally), report) in contracts.0.iter().zip(tallies).zip(reports) {
         tally.add_to_report(contract, report);

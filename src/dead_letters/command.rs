@@ -8,13 +8,13 @@ use outfall_core::text::{counted, format_bytes, printable, quoted};
 
 use super::arguments::{DeadLetters, Selector};
 use super::correction::Correction;
+use super::json;
 use super::operations::{self, Outcome};
 use super::store::admin::{Choice, Detail, Stage, StoredLetter};
 use crate::cli::consent::carry_out;
 use crate::cli::files::load_one;
 use crate::cli::output::{CommandError, Exit, print, print_json, print_stderr};
 use crate::config::{Connector, WorkerSettings};
-use crate::ops::views;
 
 pub async fn run(command: DeadLetters, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     match command {
@@ -111,8 +111,11 @@ async fn list(
     let mut last_print = Ok(true);
     let mut separator = "[\n";
     let print_entry = |entry: &StoredLetter| {
-        let text =
-            if json { format!("{separator}{}", views::letter(entry, usize::MAX)) } else { describe(entry) };
+        let text = if json {
+            format!("{separator}{}", json::dead_letter(entry, usize::MAX))
+        } else {
+            describe(entry)
+        };
         separator = ",\n";
         last_print = print(&text);
         // The listing ends early if printing fails, or if nobody reads the output any more.

@@ -95,10 +95,10 @@ async fn find_outbox<'a>(
 /// Returns the index of a dead letter's column. A column that has been renamed since is found by either name.
 fn find_column(shape: &TableShape, history: &ColumnHistory, name: &Identifier) -> Option<usize> {
     let names = Vec::from_iter(shape.columns.iter().map(|column| &*column.name));
-    name.find(names.iter().copied()).or_else(|| match history.find_in_old_row(name, &names) {
+    match history.locate(name, &names) {
         EarlierColumn::Column(index) => Some(index),
         EarlierColumn::NotYetAdded | EarlierColumn::Unknown => None,
-    })
+    }
 }
 
 /// Returns the index of each corrected column with its new value. Fails if a column is given two values.

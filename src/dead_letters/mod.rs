@@ -41,6 +41,7 @@
 //! For an operator:
 //! - `arguments` and `command` are the arguments and the output of `outfall dead-letters`.
 //! - `operations` lists, retries and discards dead letters, for that command and for the console.
+//! - `json` shows a dead letter as JSON, for `--json` and for the console.
 //! - `correction` checks an operator's new values, and applies them to a dead letter.
 //! - `replay` plans and requests a replay. `replay_command` has the arguments and the output of `outfall replay`.
 //! - `set_aside` is `outfall recover --dead-letter`, which makes the next run keep one event as a dead letter.
@@ -52,6 +53,7 @@ pub mod command;
 pub mod correction;
 pub mod filter;
 mod held_entities;
+pub mod json;
 pub mod operations;
 pub mod publish;
 mod replay;

@@ -9,7 +9,7 @@
 //! - `migrate/` is `outfall migrate`. It talks to a running Kafka Connect to plan a move, compare the records
 //!   of both connectors, cut over, and roll back.
 //! - `handover/` is the core of the cutover. It finds the last event that Debezium published, publishes any
-//!   earlier events that are missing, and saves a checkpoint there.
+//!   earlier events that are missing, and saves a checkpoint there. It also reads and sets offsets for the API.
 //! - `offsets.rs` converts between Outfall's checkpoint and a source offset as Debezium stores it, for the
 //!   API and for the migration.
 //!

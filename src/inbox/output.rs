@@ -35,7 +35,8 @@ pub fn as_text(event: &ParkedEvent, detail: Detail) -> String {
 }
 
 pub fn as_json(event: &ParkedEvent, detail: Detail) -> Value {
-    let bytes_as_json = |bytes: &Option<Vec<u8>>| crate::ops::views::bytes(bytes.as_deref(), usize::MAX);
+    let bytes_as_json =
+        |bytes: &Option<Vec<u8>>| crate::ops::record_json::bytes(bytes.as_deref(), usize::MAX);
     let mut object = json!({
         "state": event.state,
         "topic": event.topic,

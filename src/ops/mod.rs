@@ -40,8 +40,6 @@ use outfall_core::event::Lsn;
 use outfall_core::fault::Fault;
 use serde::Serialize;
 
-pub use self::outbox_rows as rows;
-pub use self::record_json as views;
 use crate::config::Connector;
 use crate::postgres::Session;
 use crate::postgres::catalog::slot;

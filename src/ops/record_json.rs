@@ -2,7 +2,6 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::dead_letters::store::admin::{Stage, StoredLetter};
 use crate::kafka::Record;
 
 /// Shows bytes as a string. Bytes that are not UTF-8 become `{"hex": "..."}`. A value of more than `limit` bytes
@@ -47,29 +46,6 @@ pub fn record(record: &Record, schema_id: Option<u32>, limit: usize) -> Value {
         object["schema_id"] = json!(id);
     }
     object
-}
-
-/// `limit` is on each value.
-pub fn letter(
-    StoredLetter { letter, bytes: size, stage, is_corrected }: &StoredLetter,
-    limit: usize,
-) -> Value {
-    let cells = letter.shape.columns.iter().zip(&letter.cells);
-    let row =
-        Map::from_iter(cells.map(|(column, cell)| (column.name.clone(), bytes(cell.as_deref(), limit))));
-    json!({
-        "position": letter.position,
-        "table": letter.shape.table.to_string(),
-        "id": bytes(letter.id.as_deref(), limit),
-        "topic": letter.entity.topic,
-        "key": bytes(letter.entity.key.as_deref(), limit),
-        "bytes": size,
-        "state": if letter.cause.is_some() { "bad" } else { "held" },
-        "cause": letter.cause,
-        "retry_requested": *stage == (Stage::Waiting { is_requested: true }),
-        "corrected": is_corrected,
-        "row": (!row.is_empty()).then_some(row),
-    })
 }
 
 #[cfg(test)]

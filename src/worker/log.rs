@@ -11,6 +11,7 @@ use tracing_subscriber::prelude::*;
 use tracing_subscriber::{Registry, reload};
 
 use crate::config::LogFormat;
+use crate::support::progress;
 
 static FILTER: OnceLock<reload::Handle<Targets, Registry>> = OnceLock::new();
 static CHANGED_AT_MS: AtomicI64 = AtomicI64::new(0);
@@ -26,9 +27,12 @@ pub fn start(level: LevelFilter, format: LogFormat) {
     FILTER.get_or_init(|| handle);
     let registry = tracing_subscriber::registry().with(filter);
     let layer = tracing_subscriber::fmt::layer()
-        .with_writer(std::io::stderr)
+        .with_writer(|| progress::LogWriter)
         .with_target(false)
         .log_internal_errors(false);
+    if format == LogFormat::Text {
+        progress::enable_spinners();
+    }
     match format {
         LogFormat::Text => registry.with(layer.with_ansi(std::io::stderr().is_terminal())).init(),
         LogFormat::Json => registry.with(layer.json().flatten_event(true).with_span_list(false)).init(),

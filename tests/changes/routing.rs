@@ -15,7 +15,7 @@ fn a_tagged_change_reaches_only_the_sandbox_and_the_next_untagged_one_only_the_b
     let map = RouteMap::start(&rig, 1, 1, &[]);
     rig.command("check", &[])
         .succeeds()
-        .says(&["nothing keeps it fresh", "outfall.track_context('public.orders', 'metadata')"]);
+        .says(&["no trigger refreshes it", "outfall.track_context('public.orders', 'metadata')"]);
     rig.pg.execute("SELECT outfall.track_context('orders')");
     rig.command("check", &[]).succeeds().never_says("track_context");
     let _bridge = rig.start();

@@ -221,7 +221,7 @@ fn the_inserts_of_an_ordinary_table_are_published_once_across_cutover_and_rollba
     let topic = rig.topic("public.outbox");
     let writers = Writers::racing(rig);
     writers.wait_for_more(300);
-    migration.migrate("cutover --yes").succeeds().says(&["Ordinary tables go on from the offset"]);
+    migration.migrate("cutover --yes").succeeds().says(&["Ordinary tables continue from the offset"]);
     let bridge = migration.run_outfall();
     wait_for("Outfall to publish", || bridge.published() > 300);
     bridge.terminate().succeeds();

@@ -12,9 +12,9 @@ use serde_json::json;
 use super::operations::{MAX_SHOWN_BYTES, find_connector, run_operation};
 use crate::dead_letters;
 use crate::dead_letters::correction::Correction;
+use crate::dead_letters::json;
 use crate::dead_letters::store::admin::{Choice, Detail, StoredLetter};
 use crate::http::api::{ApiError, ApiResult, ok};
-use crate::ops::views;
 use crate::worker::Worker;
 
 const MAX_LISTED: usize = 200;
@@ -47,7 +47,7 @@ pub async fn list(State(worker): State<Arc<Worker>>, Query(request): Query<Reque
         // Reading one more than the limit shows whether the list is complete.
         let mut listed = Vec::new();
         let add = |dead_letter: &StoredLetter| {
-            listed.push(views::letter(dead_letter, MAX_SHOWN_BYTES));
+            listed.push(json::dead_letter(dead_letter, MAX_SHOWN_BYTES));
             listed.len() <= MAX_LISTED
         };
         dead_letters::operations::visit(&connector, &request.choice(), detail, add).await?;

@@ -19,7 +19,7 @@ use super::operations::{MAX_SHOWN_BYTES, find_connector, run_operation};
 use crate::config::Connector;
 use crate::http::api::{ApiError, ApiResult, ok};
 use crate::kafka::Record;
-use crate::ops::{tail, views};
+use crate::ops::{record_json, tail};
 use crate::pipeline;
 use crate::worker::Worker;
 
@@ -96,7 +96,7 @@ impl Tails {
             partition: record.partition,
             offset: record.offset,
         };
-        let view = views::record(record, schema_id, MAX_SHOWN_BYTES);
+        let view = record_json::record(record, schema_id, MAX_SHOWN_BYTES);
         self.update(filter, |tail| {
             tail.matched += 1;
             tail.newest.insert(sort_key, view);

@@ -40,10 +40,9 @@ impl<'a> ColumnResolver<'a> {
 
     fn locate(&self, name: &Identifier) -> EarlierColumn {
         let names = self.columns.iter().map(|column| &*column.name);
-        match (name.find(names.clone()), self.history) {
-            (Some(index), _) => EarlierColumn::Column(index),
-            (None, Some(history)) => history.find_in_old_row(name, &Vec::from_iter(names)),
-            (None, None) => EarlierColumn::Unknown,
+        match self.history {
+            Some(history) => history.locate(name, &Vec::from_iter(names)),
+            None => name.find(names).map_or(EarlierColumn::Unknown, EarlierColumn::Column),
         }
     }
 

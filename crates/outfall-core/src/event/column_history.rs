@@ -29,8 +29,16 @@ impl ColumnHistory {
         self.0.contains(&None)
     }
 
+    /// Finds `column` among the column names of a row, under either its current name or the name in that row.
+    pub fn locate(&self, column: &Identifier, names: &[&str]) -> EarlierColumn {
+        match column.find(names.iter().copied()) {
+            Some(index) => EarlierColumn::Column(index),
+            None => self.find_in_old_row(column, names),
+        }
+    }
+
     /// Finds `column` among `old_names`, which are the column names of an older row.
-    pub fn find_in_old_row(&self, column: &Identifier, old_names: &[&str]) -> EarlierColumn {
+    fn find_in_old_row(&self, column: &Identifier, old_names: &[&str]) -> EarlierColumn {
         let current_names = self.0.iter().map(|name| name.as_deref().unwrap_or_default());
         let Some(target) = column.find(current_names) else { return EarlierColumn::Unknown };
         // An old name that the table still has is assumed to mean the same column.
