@@ -70,11 +70,11 @@ impl Worker {
 
     /// Stops a connector, and waits until it has released its slot.
     pub fn stop(&self, name: &str, pg: &Postgres) {
-        self.0.api.order(name, "stop");
+        self.0.api.apply_action(name, "stop");
         wait_for("Debezium to stop", || !is_streaming(&mut pg.client(), name));
     }
 
     pub fn resume(&self, name: &str) {
-        self.0.api.order(name, "resume");
+        self.0.api.apply_action(name, "resume");
     }
 }

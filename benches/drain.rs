@@ -216,15 +216,15 @@ impl Run<'_> {
     /// Points the rig's name, connector file and binary at this run.
     fn configure_rig(&self, rig: &mut Rig) {
         rig.name = self.name.clone();
-        rig.file.tail.clear();
+        rig.file.extra_sections.clear();
         rig.binary = (self.reader == Reader::Baseline).then(|| {
             std::env::var("BENCH_BASELINE").expect("BENCH_BASELINE must name a release build of outfall")
         });
         if self.reader == Reader::WithContract {
             let url = Registry::shared().url();
             let topic = rig.topic("account");
-            let schema = rig.write("moved.avsc", SCHEMA);
-            rig.file.tail =
+            let schema = rig.write_file("moved.avsc", SCHEMA);
+            rig.file.extra_sections =
                 format!("[registry]\nurl = '{url}'\n[[contract]]\ntopic = '{topic}'\nschema = '{schema}'");
         }
     }

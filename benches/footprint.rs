@@ -27,7 +27,7 @@ pub fn idle(report: &mut Report) {
         rig.file.url = format!("{}/{}", server_url.rsplit_once('/').unwrap().0, rig.name);
         clients.push(postgres::Client::connect(&rig.file.url, postgres::NoTls).unwrap());
         // This writes the connector's file into the rig's folder.
-        rig.path();
+        rig.connector_path();
     }
     let listen = format!("127.0.0.1:{}", free_port());
     let mut bridge = Bridge::spawn(outfall().args(["run", "--listen", &listen]).arg(&rig.folder));
@@ -69,9 +69,9 @@ pub fn outage(report: &mut Report) {
     report.at_most("Peak MB of one idle connector", bridge.peak_memory_mb(), 64.0);
     Backlog { rows_per_transaction: ROWS, ..USUAL }.write(&rig.pg);
     wait_for("the first part", || bridge.published() > 0);
-    proxy.set(Weather::BlackHole);
+    proxy.set(NetworkCondition::BlackHole);
     std::thread::sleep(Duration::from_secs(5));
-    proxy.set(Weather::Clear);
+    proxy.set(NetworkCondition::Normal);
     wait_for("the rest", || bridge.published() == ROWS);
     report.at_most("Peak MB for one transaction of 1M rows", bridge.peak_memory_mb(), 64.0);
     backlog::assert_complete(&rig);
@@ -93,7 +93,7 @@ pub fn verify(report: &mut Report) {
         }
         rig.catch_up();
         let began = Instant::now();
-        let mut verify = Bridge::spawn(outfall().args(["verify", &rig.path(), "--json"]));
+        let mut verify = Bridge::spawn(outfall().args(["verify", &rig.connector_path(), "--json"]));
         peak_mb = 0.0;
         while !verify.has_exited() {
             peak_mb = peak_mb.max(verify.peak_memory_mb());

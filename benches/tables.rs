@@ -180,7 +180,7 @@ impl Run<'_> {
         let section = |table| format!("[[table]]\ntable = '{table}'\nbackfill = {backfill}\n");
         rig.name = self.name.clone();
         rig.file.table = String::new();
-        rig.file.tail = section("orders") + &section("zmark");
+        rig.file.extra_sections = section("orders") + &section("zmark");
     }
 
     fn debezium_config(&self, rig: &Rig, snapshot_mode: &str) -> serde_json::Value {
@@ -205,7 +205,7 @@ impl Run<'_> {
         }
         let reading = if let Some(worker) = self.worker {
             if work == Work::Snapshot {
-                worker.0.api.must(
+                worker.0.api.call_ok(
                     "PUT",
                     &format!("/connectors/{}/config", self.name),
                     &self.debezium_config(rig, "initial"),

@@ -57,7 +57,7 @@ fn owned_database(mut pg: Postgres) -> Rig {
 fn apply(rig: &Rig, flags: &[&str]) -> Finished {
     let sql = rig.command("policy", &[&["--format", "postgres"], flags].concat()).succeeds().stdout;
     let mut psql = command(&format!("{}/psql", rig.pg.bin));
-    psql.args(["-X", "-q", "-v", "ON_ERROR_STOP=1", "-f", &rig.write("policy.sql", sql)]);
+    psql.args(["-X", "-q", "-v", "ON_ERROR_STOP=1", "-f", &rig.write_file("policy.sql", sql)]);
     Bridge::spawn(psql.arg(rig.pg.url().replace("postgres@", "owner@"))).finish()
 }
 
@@ -85,8 +85,8 @@ fn run_named_commands(rig: &Rig, outcome: Finished) -> Vec<String> {
 
 fn the_owner_applies_every_policy_and_is_told_to_get_replication(mut rig: Rig) {
     rig.file.outbox = OUTBOX.into();
-    rig.file.kafka = IN_POSTGRES.into();
-    rig.file.tail = OTHER_SOURCES.into();
+    rig.file.kafka = CHECKPOINTS_IN_POSTGRES.into();
+    rig.file.extra_sections = OTHER_SOURCES.into();
     apply(&rig, &[]).exits(SCRIPT_FAILED);
     let commands = run_named_commands(&rig, apply(&rig, &[]).exits(SCRIPT_FAILED));
     assert_eq!(commands, ["ALTER ROLE bridge REPLICATION;"]);
@@ -116,7 +116,7 @@ fn the_owner_is_told_each_command_that_needs_another_role(mut rig: Rig) {
          REVOKE ALL ON SCHEMA public FROM PUBLIC; GRANT USAGE ON SCHEMA public TO owner",
     );
     rig.file.outbox = OUTBOX.into();
-    rig.file.tail = OTHER_SOURCES.into();
+    rig.file.extra_sections = OTHER_SOURCES.into();
     let commands = run_named_commands(&rig, apply(&rig, &[]).exits(SCRIPT_FAILED));
     assert!(commands[0].contains("ALTER TABLE outfall.dead_letters OWNER TO owner;"), "{commands:?}");
     assert_eq!(rig.pg.number("SELECT count(*) FROM pg_publication"), 0);
@@ -126,7 +126,7 @@ fn the_owner_is_told_each_command_that_needs_another_role(mut rig: Rig) {
 
     // Another role owns a new outbox.
     rig.pg.execute("CREATE TABLE second (LIKE outbox INCLUDING ALL)");
-    rig.file.tail += "\n[[outbox]]\ntable = 'second'";
+    rig.file.extra_sections += "\n[[outbox]]\ntable = 'second'";
     let commands = run_named_commands(&rig, apply(&rig, &[]).exits(SCRIPT_FAILED));
     assert!(commands[0].contains("ADD TABLE ONLY public.second;"), "{commands:?}");
     let commands = run_named_commands(&rig, apply(&rig, &[]).exits(SCRIPT_FAILED));
@@ -156,7 +156,8 @@ fn the_owner_is_told_each_command_that_needs_another_role(mut rig: Rig) {
 fn a_pattern_gets_its_schema_published_or_a_warning(mut rig: Rig) {
     rig.pg.execute("CREATE ROLE bridge LOGIN REPLICATION; GRANT CONNECT ON DATABASE shop TO bridge");
     rig.file.table.clear();
-    rig.file.tail = format!("[[outbox]]\ntables = 'public\\.outbox.*'\ntopic = '{}'", rig.topic("account"));
+    rig.file.extra_sections =
+        format!("[[outbox]]\ntables = 'public\\.outbox.*'\ntopic = '{}'", rig.topic("account"));
     let outcome = apply(&rig, &[]).succeeds();
     rig.catch_up();
     if rig.pg.major_version() >= 15 {

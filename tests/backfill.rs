@@ -13,7 +13,7 @@ fn with_old_rows(count: usize) -> Rig {
 #[test]
 fn old_rows_are_published_once_through_ten_kills_while_writers_insert_and_delete() {
     let rig = with_old_rows(sized(200_000, 1_000_000));
-    rig.put_off_deletes_until_there_is_a_slot();
+    rig.ignore_deletes_until_there_is_a_slot();
     let writers = Writers::at_pace(&rig, 5, std::time::Duration::from_millis(50));
     rig.crash_at("after-backfill-copy");
     rig.crash_at("after-slot-copy");

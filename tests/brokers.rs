@@ -83,7 +83,7 @@ fn fail_one_request(proxy: &Proxy, topic: String) -> mpsc::Receiver<()> {
     let unknown_topic = topic.to_uppercase();
     let (failure_sender, failure) = mpsc::channel();
     let mut has_changed_request = false;
-    proxy.hook(move |api, message| {
+    proxy.set_hook(move |api, message| {
         if api == Api::Request(Api::PRODUCE) && !has_changed_request {
             has_changed_request = replace_in_message(message, &topic, &unknown_topic);
         } else if api == Api::Response(Api::PRODUCE) && replace_in_message(message, &unknown_topic, &topic) {
@@ -111,7 +111,7 @@ fn a_broker_that_has_forgotten_the_producer_loses_and_reorders_nothing() {
         wait_for("the broker to forget the producer", || kafka.known_producers(&topic, partition) == 0);
         let failure = fail_one_request(&proxy, topic);
         // The delay gives the producer time to send a second request before the first is answered.
-        proxy.set(Weather::Delay(Duration::from_millis(20)));
+        proxy.set(NetworkCondition::Delay(Duration::from_millis(20)));
         rig.pg.execute("INSERT INTO outbox SELECT FROM generate_series(1, 3)");
         failure.recv_timeout(TIMEOUT).unwrap();
         wait_for("the events", || bridge.published() == 4);
@@ -181,7 +181,7 @@ fn a_commit_counts_only_after_the_broker_answers_even_if_the_client_is_short_of_
     let (release, released) = mpsc::channel();
     let topic = rig.topic("account");
     let mut has_uncommitted_event = false;
-    proxy.hook(move |api, message| {
+    proxy.set_hook(move |api, message| {
         if api == Api::Response(Api::PRODUCE) && memchr::memmem::find(message, topic.as_bytes()).is_some() {
             has_uncommitted_event = true;
             pause_thread(main_thread, Duration::from_millis(300));

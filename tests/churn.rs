@@ -230,7 +230,7 @@ impl Churn<'_> {
                 _ => {
                     self.map.kill();
                     std::thread::sleep(Duration::from_millis(1500));
-                    self.map.revive();
+                    self.map.start_replicas();
                 }
             }
             round += 1;

@@ -60,13 +60,13 @@ fn long_transactions_asynchronous_commits_and_a_stopped_broker_lose_no_row() {
         write_until("rounds to pass the open transaction", &|| commits() > before + 3.0);
 
         // The row commits while Kafka is unreachable, so clean-up must keep it.
-        proxy.set(Weather::BlackHole);
+        proxy.set(NetworkCondition::BlackHole);
         long_writer.batch_execute("COMMIT").unwrap();
         write_until("the outage to end the run", &|| bridge.is_in_state("retrying"));
         assert_eq!(rig.pg.number("SELECT count(*) FROM outbox WHERE aggregateid = 'long'"), 1);
         assert_only_published_rows_are_gone(&rig);
 
-        proxy.set(Weather::Clear);
+        proxy.set(NetworkCondition::Normal);
         wait_for("the long transaction's row to go", || {
             rig.pg.number("SELECT count(*) FROM outbox WHERE aggregateid = 'long'") == 0
         });
@@ -193,7 +193,7 @@ fn a_partitioned_outbox_is_cleaned_and_a_missing_permission_does_not_stop_publis
         rig.slot()
     ));
     rig.file.url = rig.file.url.replace("postgres@", "app@");
-    rig.file.kafka = IN_POSTGRES.into();
+    rig.file.kafka = CHECKPOINTS_IN_POSTGRES.into();
     rig.command("check", &[]).exits(1).says(&["GRANT DELETE ON public.outbox TO app;"]);
     let bridge = rig.start();
     rig.insert(20_000);

@@ -42,7 +42,7 @@ fn init_writes_a_file_that_runs_and_hides_the_password() {
         .finish()
         .succeeds();
     assert_eq!(rig.kafka.records(&format!("outbox.event.{}", rig.name))[0].text(), "hello");
-    assert_eq!(rig.slot_figure("plugin"), "pgoutput");
+    assert_eq!(rig.slot_column("plugin"), "pgoutput");
 }
 
 #[test]
@@ -114,7 +114,7 @@ fn tail_filters_records_escapes_control_characters_and_follows_new_topics() {
     assert_eq!(record["value"], "{}");
 
     // Without --from-beginning, `tail` shows only new records, also those of a topic that is created later.
-    let follower = Bridge::spawn(outfall().args(["tail", &rig.path()]));
+    let follower = Bridge::spawn(outfall().args(["tail", &rig.connector_path()]));
     follower.wait_for_log("following 1 topic");
     rig.pg.execute("INSERT INTO outbox (aggregatetype, type) VALUES ('account', 'Fourth'), ('new', 'Fifth')");
     rig.catch_up();
@@ -128,8 +128,8 @@ fn one_failed_connector_leaves_the_others_running_and_logs_are_json() {
     let mut bad = Rig::new();
     bad.file.table = "absent".into();
     // Put both connector files into one folder. `path` writes the file.
-    std::fs::copy(bad.path(), good.folder.join("bad.toml")).unwrap();
-    good.path();
+    std::fs::copy(bad.connector_path(), good.folder.join("bad.toml")).unwrap();
+    good.connector_path();
     let spawn_worker = |flags: &[&str]| {
         Bridge::spawn(outfall().arg("run").arg(&good.folder).args(flags).env("OUTFALL_LOG_FORMAT", "json"))
     };
@@ -164,9 +164,11 @@ fn drop_asks_first_refuses_a_running_connector_and_leaves_only_an_audit_record()
     assert_eq!(rig.slot_count(), 1);
 
     // An interrupted drop can be run again.
-    Bridge::spawn(outfall().args(["drop", &rig.path(), "--yes"]).env("OUTFALL_CRASH_AT", "after-slot-drop"))
-        .finish()
-        .was_killed();
+    Bridge::spawn(
+        outfall().args(["drop", &rig.connector_path(), "--yes"]).env("OUTFALL_CRASH_AT", "after-slot-drop"),
+    )
+    .finish()
+    .was_killed();
     rig.stops_with("slot-lost", &[]);
     assert_eq!(rig.command("drop", &["--yes", "--json"]).succeeds().json()["done"], true);
     assert_eq!(rig.slot_count(), 0);

@@ -21,12 +21,12 @@ fn assert_markup_was_escaped(browser: &Browser) {
 #[test]
 fn a_fault_shows_with_its_fix_and_clears_and_the_keyboard_pauses_and_resumes() {
     let rig = Rig::new();
-    let (bridge, _) = rig.worker(&[&rig.path()]);
+    let (bridge, _) = rig.start_worker(&[&rig.connector_path()]);
     let browser = open_console(&bridge);
-    browser.shows(&["All is well", &rig.name, "Flowing"]);
+    browser.wait_for_text(&["All is well", &rig.name, "Flowing"]);
     browser.tab_to(&rig.name);
     browser.press(Browser::ENTER);
-    browser.shows(&["Partition skew"]);
+    browser.wait_for_text(&["Partition skew"]);
     wait_for("a rate on the chart, and a hot key", || {
         // Three events in ten have the same key.
         rig.pg.execute(&format!("INSERT INTO outbox (aggregateid) SELECT CASE WHEN n > 3 THEN md5(random()::text) ELSE '{MARKUP}' END FROM generate_series(1, 10) n"));
@@ -35,32 +35,37 @@ fn a_fault_shows_with_its_fix_and_clears_and_the_keyboard_pauses_and_resumes() {
             && text.contains("30%")
             && browser.evaluate("document.querySelector('svg').ariaLabel.endsWith('peak 0')") == false
     });
-    browser.shows(&[&rig.topic("account"), "Retained WAL", "Lag"]);
-    browser.shoot("status");
+    browser.wait_for_text(&[&rig.topic("account"), "Retained WAL", "Lag"]);
+    browser.take_screenshots("status");
 
     browser.tab_to("Pause");
     browser.press(Browser::ENTER);
-    browser.shows(&["Paused", "Postgres keeps its WAL"]);
-    assert_eq!(rig.slot_figure("active"), "false");
-    assert_eq!(browser.focus(), json!("Resume"));
+    browser.wait_for_text(&["Paused", "Postgres keeps its WAL"]);
+    assert_eq!(rig.slot_column("active"), "false");
+    assert_eq!(browser.focused_text(), json!("Resume"));
 
     // The connector resumes with a column missing, and fails.
     rig.pg.execute("ALTER TABLE outbox RENAME payload TO body");
     browser.press(Browser::ENTER);
-    browser.shows(&["Failed", "has no column \"payload\"", "Fix: ", "Set payload in its [[outbox]] section"]);
+    browser.wait_for_text(&[
+        "Failed",
+        "has no column \"payload\"",
+        "Fix: ",
+        "Set payload in its [[outbox]] section",
+    ]);
     browser.click("Connectors");
-    browser.shows(&["1 connector needs attention", "has no column"]);
-    browser.shoot("fault");
+    browser.wait_for_text(&["1 connector needs attention", "has no column"]);
+    browser.take_screenshots("fault");
 
     rig.pg.execute("ALTER TABLE outbox RENAME body TO payload");
     browser.click(&rig.name);
     browser.click("Restart");
-    browser.shows(&["Flowing", "Asked it to restart"]);
-    browser.loses("has no column");
+    browser.wait_for_text(&["Flowing", "Asked it to restart"]);
+    browser.wait_until_text_is_gone("has no column");
     rig.wait_for_exactly_once();
     assert_markup_was_escaped(&browser);
     drop(bridge);
-    browser.shows(&["The worker does not answer"]);
+    browser.wait_for_text(&["The worker does not answer"]);
 }
 
 #[test]
@@ -69,7 +74,7 @@ fn a_standby_worker_or_one_without_kafka_does_not_say_that_all_is_well() {
     let _bridge = rig.start();
     let standby_worker = rig.spawn();
     let browser = open_console(&standby_worker);
-    browser.shows(&["Standing by for 1 connector", "Another worker holds the slot"]);
+    browser.wait_for_text(&["Standing by for 1 connector", "Another worker holds the slot"]);
 
     // This worker cannot read the shared connectors, because no broker listens at its address.
     let listen = format!("127.0.0.1:{}", free_port());
@@ -79,8 +84,8 @@ fn a_standby_worker_or_one_without_kafka_does_not_say_that_all_is_well() {
     isolated_worker.listen = listen;
     wait_for("the listener", || isolated_worker.get("/console").is_some());
     browser.go(&format!("http://{}/console", isolated_worker.listen));
-    browser.shows(&["Some connectors may be missing", "Kafka"]);
-    browser.loses("No connectors yet");
+    browser.wait_for_text(&["Some connectors may be missing", "Kafka"]);
+    browser.wait_until_text_is_gone("No connectors yet");
 }
 
 #[test]
@@ -103,27 +108,27 @@ fn the_tail_shows_markup_as_text_and_follows_its_filter() {
     );
     let browser = open_console(&bridge);
     browser.click(&rig.name);
-    browser.shows(&["Pausing needs a worker with --brokers"]);
+    browser.wait_for_text(&["Pausing needs a worker with --brokers"]);
     browser.click("Live tail");
-    browser.shows(&[
+    browser.wait_for_text(&[
         "9007199254740993.10",
         "é … 97.7 KiB in all",
         "routing-key=k7",
         &format!("{MARKUP}\\u{{202e}}"),
     ]);
     assert_eq!(browser.text().matches(MARKUP).count(), 4);
-    browser.shoot("tail");
+    browser.take_screenshots("tail");
 
     browser.fill("routing_key", &format!("k7{}", Browser::ENTER));
-    browser.shows(&["The newest 1 of 1 record", MARKUP]);
+    browser.wait_for_text(&["The newest 1 of 1 record", MARKUP]);
     browser.fill("routing_key", &format!("k8{}", Browser::ENTER));
-    browser.shows(&["No recent record matches"]);
+    browser.wait_for_text(&["No recent record matches"]);
     browser.fill("routing_key", "");
     browser.fill("key", &format!("a&b=c{}", Browser::ENTER));
-    browser.shows(&["The newest 1 of 1 record", "9007199254740993.10"]);
+    browser.wait_for_text(&["The newest 1 of 1 record", "9007199254740993.10"]);
     emit("other", "\"passed over\"", "{}");
     emit("a&b=c", "\"just now\"", "{}");
-    browser.shows(&["The newest 2 of 2 records", "just now"]);
+    browser.wait_for_text(&["The newest 2 of 2 records", "just now"]);
     assert_markup_was_escaped(&browser);
     drop(browser);
 
@@ -145,11 +150,11 @@ fn the_tail_reports_a_kafka_outage_and_continues_after_it() {
     };
     rig.insert(1);
     wait_for("the first record", || tail()["matched"] == 1);
-    proxy.set(Weather::Refuse);
+    proxy.set(NetworkCondition::Refuse);
     proxy.reset();
     wait_for("the outage to show", || tail()["problem"].to_string().contains("Kafka"));
     rig.insert(1);
-    proxy.set(Weather::Clear);
+    proxy.set(NetworkCondition::Normal);
     wait_for("the second record", || {
         let reply = tail();
         reply["matched"] == 2 && reply["problem"].is_null()
@@ -186,31 +191,31 @@ fn a_dead_letter_is_corrected_and_retried_or_discarded_after_a_confirmation() {
         rig.pg.execute(&format!("INSERT INTO outbox (aggregateid, payload, metadata) VALUES ('{key}', '\"</textarea>{MARKUP}\"', '{metadata}')"));
     }
     let browser = open_console(&bridge);
-    browser.shows(&["Waiting as dead letters: 3 events"]);
+    browser.wait_for_text(&["Waiting as dead letters: 3 events"]);
     browser.click("Look at them");
-    browser.shows(&[MARKUP, "holds a JSON array", "behind an earlier event"]);
-    browser.shoot("dead-letters");
+    browser.wait_for_text(&[MARKUP, "holds a JSON array", "behind an earlier event"]);
+    browser.take_screenshots("dead-letters");
 
     // A retry without a correction fails again.
     browser.click("Retry");
-    browser.shows(&[&format!("Retry the event 1 of {MARKUP}?"), &format!("Connector {}", rig.name)]);
+    browser.wait_for_text(&[&format!("Retry the event 1 of {MARKUP}?"), &format!("Connector {}", rig.name)]);
     browser.click("Retry");
-    browser.shows(&["Tried 1 event. Still waiting: 1"]);
+    browser.wait_for_text(&["Tried 1 event. Still waiting: 1"]);
 
     // An invalid correction is refused, and stays in the dialog to be edited.
     browser.click("Inspect");
     browser.fill("metadata", "{broken");
-    browser.shoot("dead-letter");
+    browser.take_screenshots("dead-letter");
     assert_markup_was_escaped(&browser);
     browser.click("Retry");
-    browser.shows(&["the new value of \"metadata\" is not JSON"]);
+    browser.wait_for_text(&["the new value of \"metadata\" is not JSON"]);
     assert_eq!(browser.evaluate("document.querySelector('dialog[open] [name=metadata]').value"), "{broken");
 
     // A valid correction publishes event 1, and releases event 2.
     browser.fill("metadata", r#"{"routing-key": "k7"}"#);
     browser.click("Retry");
-    browser.shows(&["Published 1 event"]);
-    browser.loses(MARKUP);
+    browser.wait_for_text(&["Published 1 event"]);
+    browser.wait_until_text_is_gone(MARKUP);
     let records = rig.wait_for_records(2);
     let published: Vec<_> =
         records.iter().map(|record| (record.header("id").unwrap(), record.header("routing-key"))).collect();
@@ -220,19 +225,19 @@ fn a_dead_letter_is_corrected_and_retried_or_discarded_after_a_confirmation() {
     browser.click("Inspect");
     browser.fill("metadata", "[3]");
     browser.click("Retry");
-    browser.shows(&["Still waiting: 1", "corrected"]);
+    browser.wait_for_text(&["Still waiting: 1", "corrected"]);
 
     // Escape cancels a discard, and a confirmation carries it out.
     let discarded = || rig.pg.number("SELECT count(discarded_at) FROM outfall.dead_letters");
     browser.click("Discard");
-    browser.shows(&["Discard the event", "They are never published"]);
+    browser.wait_for_text(&["Discard the event", "They are never published"]);
     browser.press(Browser::ESCAPE);
-    browser.shows(&["Discard all"]);
+    browser.wait_for_text(&["Discard all"]);
     assert_eq!(discarded(), 0);
     browser.click("Discard all");
-    browser.shows(&["Discard every dead letter?"]);
+    browser.wait_for_text(&["Discard every dead letter?"]);
     browser.click("Discard");
-    browser.shows(&["Discarded 1 event", "No event waits"]);
+    browser.wait_for_text(&["Discarded 1 event", "No event waits"]);
     assert_eq!(discarded(), 1);
     assert_eq!(rig.records().len(), 2);
     assert_eq!(rig.pg.number("SELECT count(*) FROM outfall.audit"), 4);
@@ -243,12 +248,12 @@ fn a_dead_letter_is_corrected_and_retried_or_discarded_after_a_confirmation() {
 fn sandboxes_and_contracts_are_shown_only_with_the_token() {
     let mut rig = Rig::new();
     let samples = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/contracts");
-    rig.file.tail = format!(
+    rig.file.extra_sections = format!(
         "[registry]\nurl = '{}'\n[[contract]]\ntopic = '{}'\nschema = '{samples}/withdrawn.avsc'\nreaders = '{samples}/readers'",
         Registry::shared().url(),
         rig.topic("account")
     );
-    rig.variables.push(("OUTFALL_API_TOKEN", format!("{MARKER}0123456789")));
+    rig.variables.push(("OUTFALL_API_TOKEN", format!("{SECRET_MARKER}0123456789")));
     let map = RouteMap::start(&rig, 1, 1, &[]);
     map.create("pr-12", "k7,<b>k8");
     let bridge = rig.spawn_with(&[("OUTFALL_ROUTES_URL", &map.url())]);
@@ -258,22 +263,22 @@ fn sandboxes_and_contracts_are_shown_only_with_the_token() {
     }
 
     // A browser sends the token as the password of basic authentication.
-    let browser = Browser::open(&format!("http://me:{MARKER}0123456789@{}/console/", bridge.listen));
+    let browser = Browser::open(&format!("http://me:{SECRET_MARKER}0123456789@{}/console/", bridge.listen));
     browser.click(&rig.name);
     browser.click("Contracts");
-    browser.shows(&[
+    browser.wait_for_text(&[
         &format!("Subject {}-value · version 1", rig.topic("account")),
         "ledger",
         "accounting",
         "/sum/amount",
     ]);
-    browser.shoot("contracts");
+    browser.take_screenshots("contracts");
     browser.click("Sandboxes");
-    browser.shows(&["pr-12", "open", "k7", "<b>k8", &map.topic]);
-    browser.shoot("sandboxes");
+    browser.wait_for_text(&["pr-12", "open", "k7", "<b>k8", &map.topic]);
+    browser.take_screenshots("sandboxes");
     map.sandbox("release pr-12").succeeds();
-    browser.shows(&["No key is claimed"]);
+    browser.wait_for_text(&["No key is claimed"]);
     map.kill();
-    browser.shows(&["does not answer", "Check the URL"]);
+    browser.wait_for_text(&["does not answer", "Check the URL"]);
     browser.assert_clean();
 }

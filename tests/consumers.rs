@@ -54,7 +54,7 @@ fn run_cases(kit: Kit, groups: &[Value], is_alone: bool) {
             }
         }
         let _driver = bank.start(kit);
-        bank.catches_up();
+        bank.wait_until_caught_up();
         for (case_number, case) in cases.iter().enumerate() {
             let prefix = prefix_of(case_number);
             let handled = format!(
@@ -120,7 +120,7 @@ fn no_delivery_order_causes_an_overdraft(kit: Kit) {
     for round in 0..5 {
         for (account, order) in orders.iter().enumerate() {
             let event = order[round];
-            bank.post(&format!("a{account}"), event + 1, amounts[event]);
+            bank.send_event(&format!("a{account}"), event + 1, amounts[event]);
         }
         // Only every second round uses the inbox, because the guard must be enough by itself.
         bank.setup["options"] = if round % 2 == 0 {
@@ -132,7 +132,7 @@ fn no_delivery_order_causes_an_overdraft(kit: Kit) {
         let _driver = bank.start(kit);
         wait_for("part of the round to be processed", || handled_or_parked() > before + 10);
         if round == 4 {
-            bank.catches_up();
+            bank.wait_until_caught_up();
             wait_for("the parked events to be handled", || {
                 rig.pg.number("SELECT count(*) FROM outfall.parked") == 0
             });
@@ -151,22 +151,24 @@ fn a_poison_record_blocks_only_its_entity_and_a_retry_restores_order(kit: Kit) {
         json!({ "inbox": true, "guard": true, "attempts": 3, "dead_letter_topic": "" }),
     );
     rig.pg.execute("INSERT INTO poisons VALUES ('ann-2'), ('big')");
-    let payload = json!({ "cents": 1, "note": MARKER }).to_string();
-    bank.post("ann", 1, 1);
+    let payload = json!({ "cents": 1, "note": SECRET_MARKER }).to_string();
+    bank.send_event("ann", 1, 1);
     bank.send(Some("ann"), &payload, 0, &[("id", "ann-2"), ("sequence", "2"), ("routing-key", "k7")]);
-    bank.post("ann", 3, 1);
-    bank.post("bob", 1, 1);
+    bank.send_event("ann", 3, 1);
+    bank.send_event("bob", 1, 1);
     let driver = bank.start(kit);
-    bank.catches_up();
+    bank.wait_until_caught_up();
     // After a restart, the dead letter must still block its entity.
     drop(driver);
     let _driver = bank.start(kit);
-    bank.post("ann", 4, 1);
-    bank.post("bob", 2, 1);
-    bank.catches_up();
+    bank.send_event("ann", 4, 1);
+    bank.send_event("bob", 2, 1);
+    bank.wait_until_caught_up();
     assert_eq!([bank.journal("ann"), bank.journal("bob")], ["ann-1", "bob-1 bob-2"]);
 
-    let [dead_letter] = &rig.kafka.records(&bank.dead_letters)[..] else { panic!("not one dead letter") };
+    let [dead_letter] = &rig.kafka.records(&bank.dead_letter_topic)[..] else {
+        panic!("not one dead letter")
+    };
     assert_eq!((dead_letter.key.as_deref(), dead_letter.text()), (Some(&b"ann"[..]), &*payload));
     let names = [
         "id",
@@ -191,24 +193,24 @@ fn a_poison_record_blocks_only_its_entity_and_a_retry_restores_order(kit: Kit) {
 
     // A retry fails again while the event is poisoned, and succeeds once it is not.
     bank.inbox("retry --key ann").succeeds().says(&["1 event"]);
-    wait_for("the event to fail again", || rig.kafka.records(&bank.dead_letters).len() == 2);
+    wait_for("the event to fail again", || rig.kafka.records(&bank.dead_letter_topic).len() == 2);
     rig.pg.execute("DELETE FROM poisons WHERE id = 'ann-2'");
     wait_for("the event to be a dead letter again", || bank.inbox("retry --id ann-2").status.success());
-    bank.post("ann", 5, 1);
-    bank.books("ann", "ann-1 ann-2 ann-3 ann-4 ann-5");
+    bank.send_event("ann", 5, 1);
+    bank.wait_for_journal("ann", "ann-1 ann-2 ann-3 ann-4 ann-5");
     assert_eq!(rig.pg.column("SELECT id || routing_key FROM journal WHERE routing_key <> ''"), ["ann-2k7"]);
 
     // A payload that is too large for the dead-letter topic is left out there, but is kept in Postgres.
     let large = json!({ "note": random_text(50_000) });
     bank.send(Some("bob"), &large.to_string(), 0, &[("id", "big"), ("sequence", "3")]);
-    bank.post("bob", 4, 1);
-    bank.catches_up();
-    let last = rig.kafka.records(&bank.dead_letters).pop().unwrap();
+    bank.send_event("bob", 4, 1);
+    bank.wait_until_caught_up();
+    let last = rig.kafka.records(&bank.dead_letter_topic).pop().unwrap();
     assert_eq!((last.header("dead-letter-value-omitted").as_deref(), last.value), (Some("true"), None));
     assert_eq!(bank.inbox("show --id big --json").succeeds().json()[0]["value"], large.to_string());
     bank.inbox("discard --all").exits(1).says(&["1 event", "--yes"]);
     bank.inbox("discard --all --yes").succeeds();
-    bank.books("bob", "bob-1 bob-2 bob-4");
+    bank.wait_for_journal("bob", "bob-1 bob-2 bob-4");
 }
 
 fn an_unfilled_gap_is_waited_for_skipped_or_fatal_as_configured(kit: Kit) {
@@ -216,28 +218,28 @@ fn an_unfilled_gap_is_waited_for_skipped_or_fatal_as_configured(kit: Kit) {
     let [waiting, skipping, failing] = ["wait", "skip", "fail"].map(|on_gap| {
         let mut bank = Bank::new(&rig, on_gap, 1, json!({ "guard": true, "on_gap": on_gap }));
         bank.setup["gap_seconds"] = json!(1);
-        bank.post("ann", 1, 1);
-        bank.post("ann", 4, 1);
+        bank.send_event("ann", 1, 1);
+        bank.send_event("ann", 4, 1);
         bank
     });
     let [waiting_driver, skipping_driver, failing_driver] =
         [&waiting, &skipping, &failing].map(|bank| bank.start(kit));
     failing_driver.process.finish().exits(1).says(&["numbers 2 to 3", "outfall inbox list"]);
     wait_for("a warning", || waiting_driver.process.log().contains("numbers 2 to 3"));
-    skipping.books("ann", "ann-1 ann-4");
+    skipping.wait_for_journal("ann", "ann-1 ann-4");
     assert_eq!([waiting.journal("ann"), failing.journal("ann")], ["ann-1", "ann-1"]);
     waiting.inbox("list").succeeds().says(&["key=ann", "numbers 2 to 3"]);
     waiting.inbox("skip --key ann --yes").succeeds();
-    waiting.books("ann", "ann-1 ann-4");
+    waiting.wait_for_journal("ann", "ann-1 ann-4");
 
     // An event that arrives after its number was skipped is set aside, once, until an operator retries it.
     for sequence in [2, 2, 5] {
-        skipping.post("ann", sequence, 1);
+        skipping.send_event("ann", sequence, 1);
     }
-    skipping.books("ann", "ann-1 ann-4 ann-5");
+    skipping.wait_for_journal("ann", "ann-1 ann-4 ann-5");
     skipping.inbox("list").succeeds().says(&["id=ann-2", "gone past its number"]);
     skipping.inbox("retry --all").succeeds().says(&["1 event"]);
-    skipping.books("ann", "ann-1 ann-4 ann-5 ann-2");
+    skipping.wait_for_journal("ann", "ann-1 ann-4 ann-5 ann-2");
     drop(skipping_driver);
 }
 
@@ -268,8 +270,8 @@ fn another_versions_records_advance_the_guard_and_a_sandbox_starts_anywhere(kit:
     }
     let _baseline = baseline.start_with(kit, &[("OUTFALL_ROUTES_URL", &url)]);
     let sandbox = sandboxed.start_with(kit, &[("OUTFALL_ROUTES_URL", &url), ("OUTFALL_SANDBOX", "pr-1")]);
-    sandboxed.books("ann", "3 5 7");
-    baseline.catches_up();
+    sandboxed.wait_for_journal("ann", "3 5 7");
+    baseline.wait_until_caught_up();
     assert_eq!(baseline.journal("ann"), "1 2 4 6");
     map.sandbox("release pr-1").succeeds();
     sandbox.process.finish().succeeds();
@@ -285,7 +287,7 @@ fn another_versions_records_advance_the_guard_and_a_sandbox_starts_anywhere(kit:
 fn count_heartbeats_since_fetch(proxy: &Proxy) -> Arc<AtomicUsize> {
     let heartbeats = Arc::new(AtomicUsize::new(0));
     let counter = heartbeats.clone();
-    proxy.hook(move |api, _| {
+    proxy.set_hook(move |api, _| {
         if api == Api::Request(Api::FETCH) {
             counter.store(0, SeqCst);
         } else if api == Api::Request(Api::HEARTBEAT) {
@@ -321,15 +323,15 @@ fn lanes_keep_order_bound_what_is_in_flight_and_commit_only_what_is_done(kit: Ki
         send(&format!("k{}", number % 10), "");
     }
     let driver = bank.start(kit);
-    let committed = || rig.kafka.committed(&bank.service, &bank.topic, 0);
+    let committed = || rig.kafka.committed_offset(&bank.service, &bank.topic, 0);
     wait_for("the other keys", || {
         driver.keys().len() >= 203 && committed().is_some_and(|offset| offset >= 3)
     });
     heartbeats_since_fetch.store(0, SeqCst);
     wait_for("the consumer to pause its partition", || heartbeats_since_fetch.load(SeqCst) >= 4);
     assert_eq!((driver.keys().len(), committed()), (203, Some(3)));
-    rig.write("unblock", "");
-    bank.catches_up();
+    rig.write_file("unblock", "");
+    bank.wait_until_caught_up();
     let mut last_offsets = BTreeMap::new();
     for (_, offset, key) in Driver::read(&driver.output) {
         assert!(last_offsets.insert(key, offset) < Some(offset));
@@ -364,7 +366,7 @@ fn an_outage_and_a_rebalance_lose_nothing_and_create_no_dead_letter(kit: Kit) {
     let mut sent = 0;
     let mut send = |count| {
         for number in sent..sent + count {
-            bank.post(&format!("k{}", number % 20), number, 1);
+            bank.send_event(&format!("k{}", number % 20), number, 1);
         }
         sent += count;
     };
@@ -383,15 +385,15 @@ fn an_outage_and_a_rebalance_lose_nothing_and_create_no_dead_letter(kit: Kit) {
     let second = bank.start(kit);
     wait_for("the second instance to have partitions", || {
         send(20);
-        rig.kafka.members(&bank.service) == 2
+        rig.kafka.member_count(&bank.service) == 2
     });
     send(100);
-    bank.catches_up();
+    bank.wait_until_caught_up();
     drop((first, second));
     // Each event adds one cent to one of 20 accounts, so in order, event N leaves the balance N / 20 + 1.
     let count_out_of_order = "SELECT count(*) FROM (SELECT split_part(id, '-', 2)::int / 20 + 1 <> balance AS is_wrong FROM journal) j WHERE is_wrong";
     assert_eq!((booked(), rig.pg.number(count_out_of_order)), (sent as i64, 0));
-    assert_eq!(rig.kafka.records(&bank.dead_letters), []);
+    assert_eq!(rig.kafka.records(&bank.dead_letter_topic), []);
 }
 
 fn a_rebalance_waits_for_running_handlers_and_hands_over_the_rest(kit: Kit) {
@@ -430,7 +432,7 @@ fn a_rebalance_waits_for_running_handlers_and_hands_over_the_rest(kit: Kit) {
             }
             !second.keys().is_empty()
         });
-        bank.catches_up();
+        bank.wait_until_caught_up();
         let handled = [first, second].map(|driver| Driver::read(&driver.output)).concat();
         assert_eq!(std::collections::BTreeSet::from_iter(&handled).len(), sent, "{name}");
         // Under a cooperative rebalance, Kafka may refuse the last commit, so some records may be handled twice.
@@ -448,7 +450,7 @@ fn the_example_runs(kit: Kit) {
     let bank = Bank::new(&rig, "account", 1, json!({}));
     // The events are out of order and one is repeated, so without the guard the account would be overdrawn.
     for (sequence, cents) in [(2, -900), (1, 1500), (2, -900), (3, -300)] {
-        bank.post("ann", sequence, cents);
+        bank.send_event("ann", sequence, cents);
     }
     let url = match kit {
         Kit::Java => format!("jdbc:postgresql://127.0.0.1:{}/postgres?user=postgres", rig.pg.port),

@@ -22,7 +22,7 @@ const PAYLOAD: &str = r#"{"serial": 9007199254740993, "sum": {"amount": "-123456
 fn with_contract(settings: &str) -> Rig {
     let mut rig = Rig::new();
     rig.kafka.create_topic(&rig.topic("account"), 1, &[]);
-    rig.file.tail = format!(
+    rig.file.extra_sections = format!(
         "[registry]\nurl = '{}'\n[[contract]]\ntopic = '{}'\nschema = 'event.avsc'\n{settings}",
         Registry::shared().url(),
         rig.topic("account")
@@ -46,7 +46,7 @@ fn long_field_with_default(name: &str, default: i64) -> Value {
 
 /// Runs `outfall contracts WORDS` on the connector's file.
 fn contracts(rig: &Rig, words: &str) -> Finished {
-    Bridge::spawn(rig.outfall().arg("contracts").args(words.split(' ')).arg(rig.path())).finish()
+    Bridge::spawn(rig.outfall().arg("contracts").args(words.split(' ')).arg(rig.connector_path())).finish()
 }
 
 fn emit(rig: &Rig, kind: &str, payload: &str) {
@@ -56,7 +56,7 @@ fn emit(rig: &Rig, kind: &str, payload: &str) {
 /// Returns a connector with one topic and one contract each for Avro, JSON Schema and Protobuf.
 fn in_three_formats() -> Rig {
     let mut rig = Rig::new();
-    rig.file.tail = format!("[registry]\nurl = '{}'\n", Registry::shared().url());
+    rig.file.extra_sections = format!("[registry]\nurl = '{}'\n", Registry::shared().url());
     for (format, settings) in [
         ("avsc", ""),
         ("json", "type = 'Moved'"),
@@ -64,7 +64,7 @@ fn in_three_formats() -> Rig {
     ] {
         let topic = rig.topic(format);
         rig.kafka.create_topic(&topic, 1, &[]);
-        rig.file.tail += &format!(
+        rig.file.extra_sections += &format!(
             "[[contract]]\ntopic = '{topic}'\nschema = '{SAMPLES}/withdrawn.{format}'\nreaders = '{SAMPLES}/readers'\n{settings}\n"
         );
     }
@@ -129,7 +129,7 @@ fn the_asyncapi_parser_accepts_the_document() {
     rig.file.url = "postgres://u:${env:UNSET}@db/shop".into();
     let printed = contracts(&rig, "asyncapi").succeeds();
     let parse =
-        |text: &str| Bridge::spawn(peer("asyncapi.js").arg(rig.write("asyncapi.json", text))).finish();
+        |text: &str| Bridge::spawn(peer("asyncapi.js").arg(rig.write_file("asyncapi.json", text))).finish();
     let topics = ["avsc", "json", "proto", "{aggregatetype}"].map(|kind| rig.topic(kind));
     parse(&printed.stdout).succeeds().says(&topics.each_ref().map(|topic| &**topic));
     // The parser does reject an invalid document.
@@ -152,7 +152,7 @@ fn the_asyncapi_parser_accepts_the_document() {
 fn each_level_has_a_change_that_the_registry_accepts_and_one_that_it_refuses() {
     let mut rig = with_contract("");
     let registry = Registry::shared();
-    let tail = rig.file.tail.clone();
+    let tail = rig.file.extra_sections.clone();
     // Every schema has the field `a`. Some also have the field `b`, with or without a default.
     let field_a = |kind: &str| json!({ "name": "a", "type": kind });
     let only_long = avro(json!([field_a("long")]));
@@ -173,28 +173,28 @@ fn each_level_has_a_change_that_the_registry_accepts_and_one_that_it_refuses() {
         ("FULL_TRANSITIVE", vec![&only_long, &optional_b], Some(&required_b)),
     ] {
         let subject = format!("{}-{level}", rig.name);
-        rig.file.tail =
+        rig.file.extra_sections =
             format!("{tail}subject_name = '{subject}'\ncompatibility = '{}'", level.to_lowercase());
         for schema in &accepted {
-            rig.write("event.avsc", schema);
+            rig.write_file("event.avsc", schema);
             contracts(&rig, "register").succeeds();
         }
         if let Some(schema) = refused {
-            rig.write("event.avsc", schema);
+            rig.write_file("event.avsc", schema);
             for command in ["check --rows 0", "register"] {
                 contracts(&rig, command).exits(1).says(&[&format!("the registry finds it not {level}")]);
             }
         }
-        assert_eq!(registry.versions(&subject), accepted.len(), "{level}");
+        assert_eq!(registry.version_count(&subject), accepted.len(), "{level}");
     }
 }
 
 #[test]
 fn a_schema_that_the_registry_refuses_only_at_registration_stops_the_connector() {
     let mut rig = with_contract("");
-    rig.file.tail = rig.file.tail.replace("event.avsc", "event.proto");
+    rig.file.extra_sections = rig.file.extra_sections.replace("event.avsc", "event.proto");
     let write_schema = |rig: &Rig, more_fields: &str| {
-        rig.write(
+        rig.write_file(
             "event.proto",
             format!("syntax = 'proto3'; message Event {{ int64 a = 1; {more_fields} }}").replace('\'', "\""),
         )
@@ -204,11 +204,11 @@ fn a_schema_that_the_registry_refuses_only_at_registration_stops_the_connector()
     // The registry cannot test a schema against a level that the subject does not have yet, so only the
     // registration fails. Apicurio treats a new field as incompatible, although Protobuf allows it.
     write_schema(&rig, "int64 b = 2;");
-    rig.file.tail += "compatibility = 'FORWARD'";
+    rig.file.extra_sections += "compatibility = 'FORWARD'";
     emit(&rig, "account", r#"{"a": 1}"#);
     rig.stops_with("contract", &["status 409", "breaks the subject's compatibility level"]);
     assert_eq!(rig.records().len(), 0);
-    assert_eq!(Registry::shared().versions(&format!("{}-value", rig.topic("account"))), 1);
+    assert_eq!(Registry::shared().version_count(&format!("{}-value", rig.topic("account"))), 1);
 }
 
 #[test]
@@ -268,23 +268,26 @@ fn a_rename_takes_three_checked_steps_and_no_consumer_fails() {
     let last = avro(json!([optional("cantidad")]));
     std::fs::create_dir(rig.folder.join("readers")).unwrap();
     let declare_reader = |service: &str, field: &str| {
-        rig.write(&format!("readers/{service}.toml"), format!("service = '{service}'\nreads = ['/{field}']"))
+        rig.write_file(
+            &format!("readers/{service}.toml"),
+            format!("service = '{service}'\nreads = ['/{field}']"),
+        )
     };
     let deploy = |schema: &str, payload: &str| {
-        rig.write("event.avsc", schema);
+        rig.write_file("event.avsc", schema);
         contracts(&rig, "check --rows 1").succeeds();
         rig.catch_up();
         emit(&rig, "account", payload);
         rig.catch_up();
     };
     let assert_refused = |schema: &str, words: &[&str]| {
-        rig.write("event.avsc", schema);
+        rig.write_file("event.avsc", schema);
         for command in ["check", "register"] {
             contracts(&rig, command).exits(1).says(words);
         }
     };
     let consume = |schema: &str, field: &str| {
-        let built_with = rig.write(&format!("{field}.avsc"), schema);
+        let built_with = rig.write_file(&format!("{field}.avsc"), schema);
         spawn_reader(&rig, &rig.topic("account"), &[&built_with, field])
     };
     declare_reader("billing", "importe");
@@ -328,7 +331,7 @@ fn a_rename_takes_three_checked_steps_and_no_consumer_fails() {
     assert_eq!(old_consumer.stdout(), "1\n2\n0\n0\n");
     assert_eq!(new_consumer.stdout(), "0\n2\n3\n4\n");
     assert!(!old_consumer.has_exited() && !new_consumer.has_exited());
-    assert_eq!(registry.versions(&format!("{}-value", rig.topic("account"))), 3);
+    assert_eq!(registry.version_count(&format!("{}-value", rig.topic("account"))), 3);
     assert_eq!(rig.command("verify", &["--json"]).succeeds().json()["counts"]["verified"], 4);
 }
 
@@ -336,17 +339,18 @@ fn a_rename_takes_three_checked_steps_and_no_consumer_fails() {
 fn a_violation_is_a_bad_event_a_registry_outage_is_not_and_two_versions_share_a_topic() {
     let mut rig = with_contract("type = 'Moved'");
     let proxy = Proxy::plain(Registry::shared().port);
-    rig.file.tail = rig.file.tail.replace(&Registry::shared().url(), &Registry::url_at(proxy.port()));
-    rig.file.tail += &format!(
+    rig.file.extra_sections =
+        rig.file.extra_sections.replace(&Registry::shared().url(), &Registry::url_at(proxy.port()));
+    rig.file.extra_sections += &format!(
         "\n[[contract]]\ntopic = '{}'\ntype = 'MovedV2'\nschema = 'second.avsc'",
         rig.topic("account")
     );
-    rig.write("event.avsc", avro(json!([long_field("euros")])));
-    rig.write("second.avsc", avro(json!([long_field("cents")])).replace("Event", "EventV2"));
+    rig.write_file("event.avsc", avro(json!([long_field("euros")])));
+    rig.write_file("second.avsc", avro(json!([long_field("cents")])).replace("Event", "EventV2"));
     rig.catch_up();
     // The rows are: one for each contract, one of a type without a contract, a tombstone, and a violation.
     let rows = format!(
-        r#"('a', 'Moved', '{{"euros": 1}}'), ('a', 'MovedV2', '{{"cents": 2}}'), ('a', 'Other', '3'), ('a', 'Moved', NULL), ('b', 'Moved', '{{"euros": "{MARKER}"}}')"#
+        r#"('a', 'Moved', '{{"euros": 1}}'), ('a', 'MovedV2', '{{"cents": 2}}'), ('a', 'Other', '3'), ('a', 'Moved', NULL), ('b', 'Moved', '{{"euros": "{SECRET_MARKER}"}}')"#
     );
     rig.pg.execute(&format!("INSERT INTO outbox (aggregateid, type, payload) VALUES {rows}"));
     rig.stops_with("bad-event", &["id \"5\"", "\"/euros\" must be a whole number of 64 bits"]);
@@ -380,15 +384,15 @@ fn backfills_retries_replays_and_recoveries_all_follow_the_contract() {
     rig.file.outbox = "backfill = true\non_error = 'dead-letter'".into();
     // The subject is the record's name, which must be unique because the tests share one registry.
     let name = rig.name.clone();
-    let write_schema = |fields| rig.write("event.avsc", avro(fields).replace("Event", &name));
+    let write_schema = |fields| rig.write_file("event.avsc", avro(fields).replace("Event", &name));
     write_schema(json!([long_field("n")]));
     emit(&rig, "account", r#"{"n": 1}"#);
     emit(&rig, "account", r#"{"n": "two"}"#);
     let bridge = rig.start();
     wait_for("a dead letter", || rig.pg.number("SELECT count(*) FROM outfall.dead_letters") == 1);
     let mut retry = rig.outfall();
-    retry.args(["dead-letters", "retry", &rig.path(), "--id", "2"]);
-    retry.args(["--payload", &rig.write("payload", r#"{"n": 2}"#)]);
+    retry.args(["dead-letters", "retry", &rig.connector_path(), "--id", "2"]);
+    retry.args(["--payload", &rig.write_file("payload", r#"{"n": 2}"#)]);
     Bridge::spawn(&mut retry).finish().succeeds();
     emit(&rig, "other", r#"{"n": 3}"#);
     rig.command("replay", &["--where", "id = 3", "--to-topic", &rig.topic("account"), "--yes"]).succeeds();
@@ -403,15 +407,16 @@ fn backfills_retries_replays_and_recoveries_all_follow_the_contract() {
     let bodies: Vec<_> =
         rig.records().into_iter().map(|record| record.value.unwrap()[5..].to_vec()).collect();
     assert_eq!(bodies, [&[2][..], &[4], &[6], &[8, 10]]);
-    assert_eq!(Registry::shared().versions(&name), 2);
+    assert_eq!(Registry::shared().version_count(&name), 2);
 }
 
 #[test]
 fn with_register_off_nothing_is_published_until_the_schema_is_registered() {
     let mut rig = with_contract("");
-    rig.file.tail = rig.file.tail.replace("[[contract]]", "register = false\n[[contract]]");
+    rig.file.extra_sections =
+        rig.file.extra_sections.replace("[[contract]]", "register = false\n[[contract]]");
     // The file has a byte order mark and a Windows line ending.
-    rig.write("event.avsc", format!("\u{feff}{}\r\n", avro(json!([long_field("cents")]))));
+    rig.write_file("event.avsc", format!("\u{feff}{}\r\n", avro(json!([long_field("cents")]))));
     rig.stops_with("contract", &["outfall contracts register"]);
     rig.command("check", &[]).exits(1).says(&["outfall contracts register"]);
     assert_eq!(rig.slot_count(), 0);
@@ -421,14 +426,15 @@ fn with_register_off_nothing_is_published_until_the_schema_is_registered() {
     contracts(&rig, "register").succeeds().says(&["version 1", "enforces no compatibility level"]);
     rig.file.url = url;
     rig.catch_up();
-    rig.file.tail = rig.file.tail.replace("/apis/ccompat/v6", "/elsewhere");
+    rig.file.extra_sections = rig.file.extra_sections.replace("/apis/ccompat/v6", "/elsewhere");
     rig.stops_with("registry", &["no schema registry"]);
 }
 
 #[test]
 fn json_schema_needs_no_registry_and_reads_nothing_outside_its_folder() {
     let mut rig = Rig::new();
-    rig.file.tail = format!("[[contract]]\ntopic = '{}'\nschema = 'event.json'", rig.topic("account"));
+    rig.file.extra_sections =
+        format!("[[contract]]\ntopic = '{}'\nschema = 'event.json'", rig.topic("account"));
     std::os::unix::fs::symlink(format!("{SAMPLES}/money.json"), rig.folder.join("link.json")).unwrap();
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = format!("http://{}/money.json", listener.local_addr().unwrap());
@@ -439,13 +445,13 @@ fn json_schema_needs_no_registry_and_reads_nothing_outside_its_folder() {
         json!({ "$ref": "link.json" }),
         json!({ "$ref": format!("file://{SAMPLES}/money.json") }),
     ] {
-        rig.write("event.json", schema.to_string());
+        rig.write_file("event.json", schema.to_string());
         rig.try_catch_up().exits(2).says(&["event.json\" cannot be used"]);
     }
     listener.set_nonblocking(true).unwrap();
     assert!(listener.accept().is_err(), "a schema was fetched over HTTP");
 
-    rig.write("event.json", r#"{"required": ["n"]}"#);
+    rig.write_file("event.json", r#"{"required": ["n"]}"#);
     rig.catch_up();
     rig.insert(3);
     rig.catch_up();
@@ -459,9 +465,11 @@ fn json_schema_needs_no_registry_and_reads_nothing_outside_its_folder() {
 fn start_login_proxy(rig: &Rig, authority: &Certificate) -> String {
     let server = authority.issue("registry", &["127.0.0.1"]);
     let mut acceptor = SslAcceptor::mozilla_intermediate_v5(SslMethod::tls()).unwrap();
-    acceptor.set_certificate_chain_file(rig.write("server.pem", &server.pem)).unwrap();
-    acceptor.set_private_key_file(rig.write("server.key", server.key_pem(None)), SslFiletype::PEM).unwrap();
-    acceptor.set_ca_file(rig.write("ca.pem", &authority.pem)).unwrap();
+    acceptor.set_certificate_chain_file(rig.write_file("server.pem", &server.pem)).unwrap();
+    acceptor
+        .set_private_key_file(rig.write_file("server.key", server.key_pem(None)), SslFiletype::PEM)
+        .unwrap();
+    acceptor.set_ca_file(rig.write_file("ca.pem", &authority.pem)).unwrap();
     acceptor.set_verify(SslVerifyMode::PEER);
     let acceptor = acceptor.build();
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -484,9 +492,9 @@ fn answer_one_request(mut stream: BufReader<SslStream<TcpStream>>) {
     let mut body = vec![0; content_length.unwrap_or(0)];
     stream.read_exact(&mut body).unwrap();
 
-    let user_and_password = openssl::base64::encode_block(format!("ann:{MARKER}").as_bytes());
+    let user_and_password = openssl::base64::encode_block(format!("ann:{SECRET_MARKER}").as_bytes());
     let has_password = head.contains(&format!("authorization: Basic {user_and_password}"));
-    let has_token = head.contains(&format!("authorization: Bearer {MARKER}"));
+    let has_token = head.contains(&format!("authorization: Bearer {SECRET_MARKER}"));
     let has_certificate = stream.get_ref().ssl().peer_certificate().is_some();
     let reply = if has_certificate || has_password || has_token {
         forward_to_registry(head, body)
@@ -516,11 +524,11 @@ fn outfall_logs_in_to_the_registry_with_a_password_a_token_or_a_certificate() {
     let authority = Certificate::authority("Registry CA");
     let client = authority.issue("outfall", &[]);
     let url = start_login_proxy(&rig, &authority);
-    rig.write("event.avsc", avro(json!([])));
-    rig.write("client.pem", &client.pem);
-    rig.write("client.key", client.key_pem(Some(MARKER)));
-    rig.write("secret", format!("{MARKER}\n"));
-    let tail = rig.file.tail.replace(&Registry::shared().url(), &url);
+    rig.write_file("event.avsc", avro(json!([])));
+    rig.write_file("client.pem", &client.pem);
+    rig.write_file("client.key", client.key_pem(Some(SECRET_MARKER)));
+    rig.write_file("secret", format!("{SECRET_MARKER}\n"));
+    let tail = rig.file.extra_sections.replace(&Registry::shared().url(), &url);
     for (login, refusal) in [
         ("ca = 'ca.pem'\nuser = 'ann'\npassword = '${file:secret}'", None),
         ("ca = 'ca.pem'\ntoken = '${file:secret}'", None),
@@ -531,7 +539,7 @@ fn outfall_logs_in_to_the_registry_with_a_password_a_token_or_a_certificate() {
         ("ca = 'ca.pem'\ntoken = 'x${file:secret}'", Some("denies it with status 401")),
         ("token = '${file:secret}'", Some("set `ca`")),
     ] {
-        rig.file.tail = tail.replace("[[contract]]", &format!("{login}\n[[contract]]"));
+        rig.file.extra_sections = tail.replace("[[contract]]", &format!("{login}\n[[contract]]"));
         let register = contracts(&rig, "register");
         match refusal {
             None => register.succeeds().says(&["version 1"]),
@@ -548,8 +556,9 @@ fn the_kits_examples_ignore_fields_that_they_do_not_know() {
     let registry = Registry::shared();
     let root = env!("CARGO_MANIFEST_DIR");
     // The Rust example's deserializer cannot follow schema references, so it gets a schema without any.
-    rig.write("whole.avsc", avro(json!([long_field("other"), long_field("serial")])));
-    rig.file.tail += &format!("[[contract]]\ntopic = '{}'\nschema = 'whole.avsc'", rig.topic("whole"));
+    rig.write_file("whole.avsc", avro(json!([long_field("other"), long_field("serial")])));
+    rig.file.extra_sections +=
+        &format!("[[contract]]\ntopic = '{}'\nschema = 'whole.avsc'", rig.topic("whole"));
     rig.catch_up();
     emit(&rig, "avsc", PAYLOAD);
     emit(&rig, "whole", r#"{"other": 1, "serial": 9007199254740993}"#);

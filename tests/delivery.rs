@@ -63,7 +63,7 @@ fn racing_writers_are_published_once_and_in_commit_order_through_many_kills() {
 fn a_crash_at_each_step_of_the_protocol_loses_and_repeats_nothing() {
     let mut rig = Rig::new();
     rig.file.outbox = "backfill = true".into();
-    rig.put_off_deletes_until_there_is_a_slot();
+    rig.ignore_deletes_until_there_is_a_slot();
     let writers = Writers::start(&rig);
     writers.wait_for_more(500);
     for step in FIRST_START_STEPS {
@@ -80,7 +80,7 @@ fn a_crash_at_each_step_of_the_protocol_loses_and_repeats_nothing() {
 
 #[test]
 fn without_transactions_crashes_cause_repeats_that_keep_their_original_position() {
-    for mode in [AT_LEAST_ONCE, IN_POSTGRES] {
+    for mode in [AT_LEAST_ONCE, CHECKPOINTS_IN_POSTGRES] {
         let mut rig = Rig::new();
         rig.file.kafka = mode.into();
         rig.catch_up();
@@ -116,7 +116,7 @@ fn the_checker_finds_each_kind_of_fault() {
 
 #[test]
 fn a_clean_stop_repeats_nothing_in_any_mode_and_leaves_one_checkpoint() {
-    for mode in ["", AT_LEAST_ONCE, IN_POSTGRES] {
+    for mode in ["", AT_LEAST_ONCE, CHECKPOINTS_IN_POSTGRES] {
         let mut rig = Rig::new();
         rig.file.kafka = mode.into();
         rig.catch_up();
@@ -132,9 +132,9 @@ fn a_clean_stop_repeats_nothing_in_any_mode_and_leaves_one_checkpoint() {
         // Keep the last value of each key, as compaction would. A tombstone has no value.
         let records = rig.kafka.records(&rig.checkpoint_topic());
         let compacted: HashMap<_, _> = records.into_iter().map(|record| (record.key, record.value)).collect();
-        assert_eq!(compacted.values().flatten().count(), usize::from(mode != IN_POSTGRES));
+        assert_eq!(compacted.values().flatten().count(), usize::from(mode != CHECKPOINTS_IN_POSTGRES));
         let tables = rig.pg.number("SELECT count(*) FROM pg_tables WHERE schemaname = 'outfall'");
-        assert_eq!(tables, i64::from(mode == IN_POSTGRES), "only that mode writes to Postgres");
+        assert_eq!(tables, i64::from(mode == CHECKPOINTS_IN_POSTGRES), "only that mode writes to Postgres");
     }
 }
 
@@ -166,7 +166,7 @@ fn a_copy_too_large_for_one_kafka_transaction_resumes_in_its_middle() {
     let published = rig.records().len();
     assert!(published > 0 && published < 30_000, "{published} records");
     // The slot must not pass the Postgres transaction until all of it is published.
-    assert_eq!(rig.slot_figure(&format!("confirmed_flush_lsn < '{commit_end}'")), "true");
+    assert_eq!(rig.slot_column(&format!("confirmed_flush_lsn < '{commit_end}'")), "true");
     let bridge = rig.start();
     wait_for("the rest", || bridge.published() as usize >= 30_000 - published);
     rig.assert_exactly_once();
@@ -234,7 +234,7 @@ fn only_committed_rows_are_published_despite_savepoints_spills_two_phase_commits
 
 #[test]
 fn a_quiet_outbox_holds_back_no_wal_and_restarts_cleanly() {
-    for mode in ["", IN_POSTGRES] {
+    for mode in ["", CHECKPOINTS_IN_POSTGRES] {
         let mut rig = Rig::new();
         rig.file.kafka = mode.into();
         let bridge = rig.start();
@@ -250,9 +250,9 @@ fn a_quiet_outbox_holds_back_no_wal_and_restarts_cleanly() {
         );
         let end = rig.pg.text("SELECT pg_current_wal_lsn()");
         // Saving a checkpoint in Postgres itself writes WAL, so idle progress is saved only every 16 MiB.
-        let allowed_lag = if mode == IN_POSTGRES { 16 << 20 } else { 0 };
+        let allowed_lag = if mode == CHECKPOINTS_IN_POSTGRES { 16 << 20 } else { 0 };
         wait_for("the slot to follow", || {
-            rig.slot_figure(&format!("'{end}' - confirmed_flush_lsn <= {allowed_lag}")) == "true"
+            rig.slot_column(&format!("'{end}' - confirmed_flush_lsn <= {allowed_lag}")) == "true"
         });
         drop(bridge);
         rig.insert(3);
@@ -268,7 +268,7 @@ fn catching_up_includes_asynchronous_commits_and_confirms_them() {
     rig.pg.execute("SET synchronous_commit = off; INSERT INTO outbox DEFAULT VALUES");
     let end = rig.pg.text("SELECT pg_current_wal_insert_lsn()");
     rig.catch_up();
-    assert_eq!(rig.slot_figure(&format!("confirmed_flush_lsn >= '{end}'")), "true");
+    assert_eq!(rig.slot_column(&format!("confirmed_flush_lsn >= '{end}'")), "true");
     rig.assert_exactly_once();
 }
 

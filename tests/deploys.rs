@@ -14,15 +14,16 @@ fn with_second_outbox() -> (Rig, String) {
 
 /// Runs `outfall sources VERB` for the table.
 fn sources(rig: &Rig, verb: &str, table: &str) -> Finished {
-    Bridge::spawn(rig.outfall().args(["sources", verb, &rig.path(), "--table", table, "--yes"])).finish()
+    Bridge::spawn(rig.outfall().args(["sources", verb, &rig.connector_path(), "--table", table, "--yes"]))
+        .finish()
 }
 
 #[test]
 fn a_worker_with_an_older_file_leaves_the_slot_to_the_others() {
     let (mut rig, second) = with_second_outbox();
-    rig.file.tail = second.clone();
+    rig.file.extra_sections = second.clone();
     let newer = rig.start();
-    rig.file.tail.clear();
+    rig.file.extra_sections.clear();
     let older = rig.spawn();
     older.wait_for_log("source-missing");
     assert_eq!(older.get("/health/ready").unwrap().0, 503);
@@ -35,7 +36,7 @@ fn a_worker_with_an_older_file_leaves_the_slot_to_the_others() {
     rig.stops_with("source-missing", &["public.second", "outfall sources remove"]);
     rig.command("check", &[]).exits(1).says(&["this file lacks it"]);
     rig.command("recover", &["--from-table", "--yes"]).exits(1).says(&["this file lacks it"]);
-    rig.file.tail = second;
+    rig.file.extra_sections = second;
     rig.catch_up();
     assert_eq!(rig.kafka.records(&rig.topic("second")).len(), 1);
 }
@@ -43,27 +44,27 @@ fn a_worker_with_an_older_file_leaves_the_slot_to_the_others() {
 #[test]
 fn removing_a_source_needs_a_confirmation_that_an_older_file_cannot_undo() {
     let (mut rig, second) = with_second_outbox();
-    rig.file.tail = second.clone();
+    rig.file.extra_sections = second.clone();
     rig.catch_up();
     sources(&rig, "remove", "secnd").exits(1).says(&["public.second"]);
     // `keep` takes the confirmation back. The table may be spelled in any way that SQL accepts.
     rig.remove_source(" Second");
     sources(&rig, "keep", "public.second").succeeds();
-    rig.file.tail.clear();
+    rig.file.extra_sections.clear();
     rig.stops_with("source-missing", &[]);
 
     // The confirmation survives a run with the older file.
     rig.remove_source("public.second");
-    rig.file.tail = second.clone();
+    rig.file.extra_sections = second.clone();
     rig.catch_up();
-    rig.file.tail.clear();
+    rig.file.extra_sections.clear();
     rig.insert(5);
     rig.catch_up();
 
     // The connector has run without the table, so the older file would have a gap.
-    rig.file.tail = second;
+    rig.file.extra_sections = second;
     rig.stops_with("publication-lost", &["out of the connector file"]);
-    rig.file.tail.clear();
+    rig.file.extra_sections.clear();
     rig.insert(5);
     rig.catch_up();
     rig.assert_exactly_once();
@@ -72,17 +73,17 @@ fn removing_a_source_needs_a_confirmation_that_an_older_file_cannot_undo() {
 #[test]
 fn a_dropped_table_and_an_update_through_the_api_need_no_confirmation() {
     let (mut rig, second) = with_second_outbox();
-    rig.file.tail = second;
+    rig.file.extra_sections = second;
     rig.catch_up();
     rig.pg.execute("DROP TABLE second");
-    rig.file.tail.clear();
+    rig.file.extra_sections.clear();
     rig.catch_up();
 
     let (rig, _) = with_second_outbox();
-    let (_worker, api) = rig.worker(&[]);
+    let (_worker, api) = rig.start_worker(&[]);
     let path = format!("/connectors/{}/config", rig.name);
     for tables in ["public.outbox,public.second", "public.outbox"] {
-        api.must("PUT", &path, &rig.debezium(json!({ "table.include.list": tables })));
+        api.call_ok("PUT", &path, &rig.debezium_config(json!({ "table.include.list": tables })));
         api.wait_for_stream(&rig.name, &rig.pg, &rig.slot());
     }
     wait_for("the second table to leave", || {
@@ -94,8 +95,8 @@ fn a_dropped_table_and_an_update_through_the_api_need_no_confirmation() {
 /// Copies the rig's connector file to `STEM.toml` with `first_line` added, and runs a command on the copy.
 /// `words` are the command and its flags.
 fn spawn_copy(rig: &Rig, stem: &str, first_line: &str, words: &[&str]) -> Bridge {
-    let text = format!("{first_line}\n{}", std::fs::read_to_string(rig.path()).unwrap());
-    let path = rig.write(&format!("{stem}.toml"), text);
+    let text = format!("{first_line}\n{}", std::fs::read_to_string(rig.connector_path()).unwrap());
+    let path = rig.write_file(&format!("{stem}.toml"), text);
     Bridge::spawn(rig.outfall().arg(words[0]).arg(path).args(&words[1..]))
 }
 
@@ -168,23 +169,23 @@ fn a_repair_remembers_that_a_source_was_removed() {
     let mut rig = Rig::new();
     rig.pg.execute("CREATE TABLE second (LIKE outbox INCLUDING ALL); INSERT INTO second DEFAULT VALUES");
     let second = format!("[[outbox]]\ntable = 'second'\nbackfill = true\ntopic = '{}'", rig.topic("account"));
-    rig.file.tail = second.clone();
+    rig.file.extra_sections = second.clone();
     rig.catch_up();
     rig.remove_source("second");
-    rig.file.tail.clear();
+    rig.file.extra_sections.clear();
     rig.catch_up();
     rig.drop_slot();
     rig.recover("--from-table");
-    rig.file.tail = second.clone();
+    rig.file.extra_sections = second.clone();
     rig.stops_with("publication-lost", &["public.second was out of the connector file"]);
-    rig.file.tail.clear();
+    rig.file.extra_sections.clear();
     rig.catch_up();
     assert_eq!(rig.records().len(), 1);
 
     // The same holds after the checkpoint itself is lost.
     rig.kafka.delete_topic(&rig.checkpoint_topic());
     rig.recover("--adopt-slot").says(&["also has public.second"]);
-    rig.file.tail = second;
+    rig.file.extra_sections = second;
     rig.stops_with("publication-lost", &["public.second was out of the connector file"]);
     rig.recover("--from-table");
     rig.catch_up();
@@ -196,7 +197,7 @@ fn a_repair_leaves_a_source_that_is_new_in_the_file_to_the_next_start() {
     let mut rig = Rig::new();
     rig.catch_up();
     rig.pg.execute("CREATE TABLE second (LIKE outbox INCLUDING ALL); INSERT INTO second DEFAULT VALUES");
-    rig.file.tail =
+    rig.file.extra_sections =
         format!("[[outbox]]\ntable = 'second'\nbackfill = true\ntopic = '{}'", rig.topic("account"));
     rig.recover("--from-table");
     rig.catch_up();
@@ -212,9 +213,13 @@ fn deleting_offsets_leaves_another_databases_checkpoint_alone() {
     let bridge = production.start();
     // With the same name and the same brokers, the two connectors share one checkpoint topic.
     staging.name = production.name.clone();
-    let (_worker, api) = staging.worker(&[]);
-    api.must("POST", "/connectors", &json!({ "name": staging.name, "config": staging.debezium(json!({})) }));
-    api.order(&staging.name, "stop");
+    let (_worker, api) = staging.start_worker(&[]);
+    api.call_ok(
+        "POST",
+        "/connectors",
+        &json!({ "name": staging.name, "config": staging.debezium_config(json!({})) }),
+    );
+    api.apply_action(&staging.name, "stop");
     api.wait_for_state(&staging.name, "STOPPED");
     let (status, body) = api.call("DELETE", &format!("/connectors/{}/offsets", staging.name), &Value::Null);
     assert!(status >= 400 && body.to_string().contains("belongs to database"), "{status} {body}");

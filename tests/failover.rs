@@ -17,12 +17,12 @@ fn a_slot_that_moves_back_in_a_crash_causes_no_duplicates() {
     for _ in 0..3 {
         let before = bridge.published();
         wait_for("more events", || bridge.published() > before + 500);
-        let confirmed = rig.slot_figure("confirmed_flush_lsn");
+        let confirmed = rig.slot_column("confirmed_flush_lsn");
         // Freeze the worker, so that it cannot advance the slot again before the test has looked at it.
         bridge.signal(libc::SIGSTOP);
         rig.pg.crash();
         rig.pg.start();
-        has_moved_back |= rig.slot_figure(&format!("confirmed_flush_lsn < '{confirmed}'")) == "true";
+        has_moved_back |= rig.slot_column(&format!("confirmed_flush_lsn < '{confirmed}'")) == "true";
         bridge.signal(libc::SIGCONT);
     }
     assert!(has_moved_back, "the test needs a slot that moves back");
@@ -35,12 +35,12 @@ fn a_slot_that_moves_back_in_a_crash_causes_no_duplicates() {
 fn a_promotion_with_a_synchronized_slot_is_followed_twice() {
     let rig = Rig::on(Postgres::of_version(NEWEST_POSTGRES), Kafka::shared());
     follows_two_promotions(rig, |rig| {
-        assert_eq!(rig.slot_figure("failover"), "true");
+        assert_eq!(rig.slot_column("failover"), "true");
         rig.pg.execute("SELECT pg_create_physical_replication_slot('standby', true)");
         rig.pg.execute("ALTER SYSTEM SET synchronized_standby_slots = 'standby'");
         rig.pg.execute("SELECT pg_reload_conf()");
         rig.command("check", &[]).says(&["a failover would keep the slot"]);
-        let replica = rig.pg.standby(&["primary_slot_name = standby", "sync_replication_slots = on"]);
+        let replica = rig.pg.start_replica(&["primary_slot_name = standby", "sync_replication_slots = on"]);
         // The replica has copied this setting, and once promoted would wait for a slot that it does not have.
         replica.execute("ALTER SYSTEM RESET synchronized_standby_slots");
         replica.execute("SELECT pg_reload_conf()");
@@ -52,7 +52,7 @@ fn a_promotion_with_a_synchronized_slot_is_followed_twice() {
 #[test]
 fn a_promotion_with_a_copied_slot_is_followed_twice() {
     let rig = Rig::on(Postgres::of_version(OLDEST_POSTGRES), Kafka::shared());
-    follows_two_promotions(rig, |rig| rig.pg.standby_with_slots());
+    follows_two_promotions(rig, |rig| rig.pg.start_replica_with_slots());
 }
 
 /// Twice starts a replica and promotes it under load, and checks that the running worker continues on it.
@@ -86,7 +86,7 @@ fn a_promotion_without_the_slot_stops_and_is_recovered_from_the_table() {
     rig.catch_up();
     rig.insert(10);
     rig.catch_up();
-    let replica = rig.pg.standby(&[]);
+    let replica = rig.pg.start_replica(&[]);
     rig.insert(5);
     rig.file.url = replica.url();
     let bridge = rig.spawn();
@@ -105,7 +105,7 @@ fn a_promotion_without_the_slot_stops_and_is_recovered_from_the_table() {
 fn a_promoted_replica_that_lacks_published_commits_is_reported_as_a_restore() {
     let mut rig = Rig::new();
     rig.catch_up();
-    let mut replica = rig.pg.standby_with_slots();
+    let mut replica = rig.pg.start_replica_with_slots();
     replica.stop();
     // These ten rows are published, but never reach the replica.
     rig.insert(10);
@@ -130,7 +130,7 @@ fn a_promoted_replica_that_lacks_only_wal_without_events_is_followed() {
     let mut rig = Rig::new();
     rig.catch_up();
     rig.insert(10);
-    let mut replica = rig.pg.standby_with_slots();
+    let mut replica = rig.pg.start_replica_with_slots();
     replica.stop();
     // This moves the checkpoint beyond the end of the replica's WAL, without any event in between.
     rig.pg.execute("CREATE TABLE noise AS SELECT generate_series(1, 100000)");
@@ -158,6 +158,6 @@ fn the_slots_failover_flag_follows_the_connector_file() {
     for setting in ["true", "false", "true"] {
         rig.file.postgres = format!("failover_slot = {setting}");
         rig.catch_up();
-        assert_eq!(rig.slot_figure("failover"), setting);
+        assert_eq!(rig.slot_column("failover"), setting);
     }
 }

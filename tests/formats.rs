@@ -11,7 +11,7 @@ fn sample_connector() -> Rig {
     let mut rig = Rig::new();
     rig.name = "sample".into();
     rig.file.table = "outfall.outbox".into();
-    rig.file.kafka = IN_POSTGRES.into();
+    rig.file.kafka = CHECKPOINTS_IN_POSTGRES.into();
     rig
 }
 
@@ -41,7 +41,7 @@ fn tables_of_format_one_survive_the_current_sql_and_stay_readable() {
 
     let json_of =
         |words: &[&str]| Bridge::spawn(rig.outfall().args(words).arg("--json")).finish().succeeds().json();
-    let dead_letters = json_of(&["dead-letters", "show", &rig.path(), "--all"]);
+    let dead_letters = json_of(&["dead-letters", "show", &rig.connector_path(), "--all"]);
     assert_eq!(
         pick(dead_letters, &["/state", "/key", "/row/sequence", "/row/payload"]),
         json!([["bad", "ann", "1", "{\"cents\": 5}"], ["held", "ann", "2", "{\"cents\": 5}"]])
@@ -122,7 +122,7 @@ fn a_connector_continues_from_what_the_first_release_stored() {
     let retry = [
         "dead-letters",
         "retry",
-        &rig.path(),
+        &rig.connector_path(),
         "--id",
         "294b9a7e-ac28-414e-a27a-24dc1ab624c3",
         "--set",

@@ -22,7 +22,7 @@ fn with_backlog(settings: &[&str]) -> Rig {
 fn assert_stops_and_recovers(rig: &Rig, code: &str, cause: &str) {
     let published = rig.records().len();
     for _ in 0..2 {
-        rig.stops_with(code, &[cause, &format!("outfall recover {} --from-table", rig.path())]);
+        rig.stops_with(code, &[cause, &format!("outfall recover {} --from-table", rig.connector_path())]);
     }
     rig.command("status", &[]).exits(1).says(&[": failed", cause]);
     rig.command("check", &[]).exits(1).says(&[cause]);
@@ -73,7 +73,7 @@ fn an_invalidated_slot_stops_with_its_reason() {
     let rig = with_backlog(&["max_slot_wal_keep_size = 16MB"]);
     wait_for("the slot to be invalidated", || {
         rig.pg.execute("SELECT pg_logical_emit_message(false, 'x', 'x'), pg_switch_wal(); CHECKPOINT");
-        rig.slot_figure("wal_status") == "lost"
+        rig.slot_column("wal_status") == "lost"
     });
     let bridge = rig.spawn();
     bridge.wait_for_state("failed");
@@ -208,7 +208,9 @@ fn an_interrupted_recovery_is_atomic_or_asks_to_be_run_again() {
     rig.pg.execute("CREATE RULE keep AS ON DELETE TO outbox DO INSTEAD NOTHING; DELETE FROM ledger WHERE id NOT IN (SELECT id FROM outbox)");
     let interrupt_at = |step: &str| {
         Bridge::spawn(
-            outfall().args(["recover", &rig.path(), "--from-table", "--yes"]).env("OUTFALL_CRASH_AT", step),
+            outfall()
+                .args(["recover", &rig.connector_path(), "--from-table", "--yes"])
+                .env("OUTFALL_CRASH_AT", step),
         )
         .finish()
         .was_killed();

@@ -61,16 +61,16 @@ fn the_pages_commands_publish_the_event_that_it_shows() {
     // The page's prerequisites. Its topics have fixed names, so the test needs a broker of its own.
     let kafka = Kafka::cluster(1);
     let mut pg = Postgres::new(&["wal_level = replica"]);
-    pg.execute(&format!("CREATE ROLE owner LOGIN PASSWORD '{MARKER}'"));
+    pg.execute(&format!("CREATE ROLE owner LOGIN PASSWORD '{SECRET_MARKER}'"));
     pg.execute("CREATE DATABASE shop OWNER owner");
-    pg.secure(None, "host scram-sha-256");
+    pg.restart_with_authentication(None, "host scram-sha-256");
 
     let host = format!("127.0.0.1:{}", pg.port);
     let variables = vec![
         ("DB_HOST", host.clone()),
-        ("DB_PASSWORD", format!("{MARKER} it's/@$")),
+        ("DB_PASSWORD", format!("{SECRET_MARKER} it's/@$")),
         ("SUPERUSER_URL", format!("postgres://postgres@{host}/shop")),
-        ("ADMIN_URL", format!("postgres://owner:{MARKER}@{host}/shop")),
+        ("ADMIN_URL", format!("postgres://owner:{SECRET_MARKER}@{host}/shop")),
         ("KAFKA_BROKERS", kafka.brokers()),
     ];
     let printed_names =

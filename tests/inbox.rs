@@ -18,13 +18,15 @@ fn an_event_that_the_connector_discards_can_be_skipped_before_the_consumer_sees_
     let [first, bad, third] = ["{}", "[]", "{}"].map(emit);
     rig.catch_up();
     let dead_letters = |words: &[&str]| {
-        Bridge::spawn(rig.outfall().arg("dead-letters").args(words).arg(rig.path())).finish().succeeds()
+        Bridge::spawn(rig.outfall().arg("dead-letters").args(words).arg(rig.connector_path()))
+            .finish()
+            .succeeds()
     };
     assert_eq!(dead_letters(&["show", "--all", "--json"]).json()[0]["row"]["sequence"], "2");
     bank.inbox(&format!("skip --topic {} --key ann --sequence 2 --yes", bank.topic)).succeeds();
     dead_letters(&["discard", "--id", &bad, "--yes"]);
     let _driver = bank.start(Kit::Rust);
-    bank.books("ann", &format!("{first} {third}"));
+    bank.wait_for_journal("ann", &format!("{first} {third}"));
 }
 
 #[test]
@@ -33,14 +35,14 @@ fn at_the_limit_of_parked_events_the_consumer_stops_and_loses_nothing() {
     let mut bank = Bank::new(&rig, "account", 1, json!({ "guard": true, "max_parked": 3 }));
     // Three events arrive before number 1, which is within the limit. Four arrive before number 5.
     for sequence in [2, 3, 4, 1, 9, 8, 7, 6, 5] {
-        bank.post("ann", sequence, 1);
+        bank.send_event("ann", sequence, 1);
     }
     bank.start(Kit::Rust).process.finish().exits(1).says(&["3 events are parked", "max_parked"]);
     assert_eq!(bank.journal("ann"), "ann-1 ann-2 ann-3 ann-4");
     bank.setup["options"]["max_parked"] = json!(4);
     let _driver = bank.start(Kit::Rust);
     let all_ids: Vec<_> = (1..10).map(|number| format!("ann-{number}")).collect();
-    bank.books("ann", &all_ids.join(" "));
+    bank.wait_for_journal("ann", &all_ids.join(" "));
 }
 
 #[test]
@@ -135,7 +137,7 @@ fn a_stored_entity_compares_its_timestamp_with_later_commit_times() {
 
 #[test]
 fn the_printed_permissions_are_enough_for_dead_letters_and_each_is_needed() {
-    let secure = Secure::shared();
+    let secure = SecureKafka::shared();
     let mut rig = secure.rig();
     rig.variables.clear();
     let mut bank = Bank::new(
@@ -145,15 +147,15 @@ fn the_printed_permissions_are_enough_for_dead_letters_and_each_is_needed() {
         json!({ "inbox": true, "guard": true, "attempts": 1, "dead_letter_topic": "" }),
     );
     let group = bank.service.clone();
-    let dead_letter_topic = bank.dead_letters.clone();
+    let dead_letter_topic = bank.dead_letter_topic.clone();
     bank.start(Kit::Rust).process.finish().exits(1).says(&["the database cannot be used", "outfall policy"]);
     let acls = secure.apply_policy(&rig, &["--consumer", &group, "--dead-letter-topic", &dead_letter_topic]);
     let sql = rig.command("policy", &["--format", "postgres", "--consumer", &group]).succeeds().stdout;
     // The handler fails on the event bob-1. The policy's SQL is applied twice, which must be harmless.
-    rig.pg.execute(&format!("{BOOKS}; INSERT INTO poisons VALUES ('bob-1'); {sql}; {sql}"));
+    rig.pg.execute(&format!("{BANK_SCHEMA}; INSERT INTO poisons VALUES ('bob-1'); {sql}; {sql}"));
     bank.log_in(secure);
     for (key, sequence) in [("ann", 2), ("ann", 1), ("bob", 1), ("bob", 2)] {
-        bank.post(key, sequence, 1);
+        bank.send_event(key, sequence, 1);
     }
 
     let write_dead_letters = &acls[2];
@@ -181,7 +183,7 @@ fn the_printed_permissions_are_enough_for_dead_letters_and_each_is_needed() {
     }
 
     let _driver = bank.start(Kit::Rust);
-    bank.catches_up();
+    bank.wait_until_caught_up();
     assert_eq!(bank.journal("ann"), "ann-1 ann-2");
     assert_eq!(rig.kafka.records(&dead_letter_topic).len(), 1);
 
@@ -192,7 +194,7 @@ fn the_printed_permissions_are_enough_for_dead_letters_and_each_is_needed() {
     rig.pg.execute(&operator_policy.succeeds().stdout);
     bank.inbox("prune --keep 1d").succeeds();
     bank.inbox("discard --all --yes").succeeds();
-    bank.books("bob", "bob-2");
+    bank.wait_for_journal("bob", "bob-2");
 }
 
 /// Two Postgres sessions deliver each event twice, in random order, with random failures and rollbacks.

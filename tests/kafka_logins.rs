@@ -34,9 +34,9 @@ pub fn assert_refused(rig: &Rig, code: &str, words: &[&str]) {
 /// Makes the connector log in with this client certificate. The key is encrypted with [`MARKER`],
 /// and the connector tries to decrypt it with `password`.
 fn use_client_certificate(rig: &mut Rig, certificate: &Certificate, password: &str) {
-    let certificate_file = rig.write("own.pem", &certificate.pem);
-    let key_file = rig.write("own.key", certificate.key_pem(Some(MARKER)));
-    let secure = Secure::shared();
+    let certificate_file = rig.write_file("own.pem", &certificate.pem);
+    let key_file = rig.write_file("own.key", certificate.key_pem(Some(SECRET_MARKER)));
+    let secure = SecureKafka::shared();
     rig.file.brokers = secure.mutual.clone();
     rig.file.kafka = format!(
         "[kafka.properties]\n{VERBOSE}security.protocol = 'SSL'\nssl.ca.location = '{}'\nssl.certificate.location = '{certificate_file}'\nssl.key.location = '{key_file}'\nssl.key.password = '{password}'",
@@ -46,7 +46,7 @@ fn use_client_certificate(rig: &mut Rig, certificate: &Certificate, password: &s
 
 #[test]
 fn plain_and_scram_log_in_and_a_wrong_password_is_named() {
-    let secure = Secure::shared();
+    let secure = SecureKafka::shared();
     for mechanism in ["PLAIN", "SCRAM-SHA-256", "scram-sha-512"] {
         let mut rig = secure.rig();
         if mechanism != "PLAIN" {
@@ -54,38 +54,38 @@ fn plain_and_scram_log_in_and_a_wrong_password_is_named() {
             rig.file.brokers = secure.scram.clone();
             rig.file.kafka = format!(
                 "{}ssl.ca.location = '{}'\n",
-                Secure::login("SASL_SSL", mechanism, &rig.name),
+                SecureKafka::login("SASL_SSL", mechanism, &rig.name),
                 secure.authority_file
             );
         }
         rig.file.kafka += VERBOSE;
         secure.apply_policy(&rig, &["--operator"]);
         assert_every_client_works(&rig);
-        rig.write("password", format!("{MARKER}-wrong"));
+        rig.write_file("password", format!("{SECRET_MARKER}-wrong"));
         assert_refused(&rig, "kafka-denied", &["Authentication failed", "sasl.password"]);
     }
 }
 
 #[test]
 fn a_client_certificate_logs_in_and_a_bad_one_is_named() {
-    let secure = Secure::shared();
+    let secure = SecureKafka::shared();
     let mut rig = secure.rig();
     let certificate = secure.authority.issue(&rig.name, &[]);
-    use_client_certificate(&mut rig, &certificate, MARKER);
+    use_client_certificate(&mut rig, &certificate, SECRET_MARKER);
     secure.apply_policy(&rig, &["--operator", "--principal", &format!("CN={}", rig.name)]);
     assert_every_client_works(&rig);
 
     let untrusted = Certificate::authority("Other").issue(&rig.name, &[]);
     let expired = secure.authority.issue_expired(&rig.name, &[]);
     for bad in [untrusted, expired] {
-        use_client_certificate(&mut rig, &bad, MARKER);
+        use_client_certificate(&mut rig, &bad, SECRET_MARKER);
         assert_refused(&rig, "tls", &["ssl.certificate.location"]);
     }
-    use_client_certificate(&mut rig, &certificate, &format!("{MARKER}-wrong"));
+    use_client_certificate(&mut rig, &certificate, &format!("{SECRET_MARKER}-wrong"));
     assert_refused(&rig, "tls", &["ssl.key.location"]);
 
     // The key itself can be a setting too, and `status` then masks it.
-    rig.write("own.key", certificate.key_pem(None));
+    rig.write_file("own.key", certificate.key_pem(None));
     let (settings_before_key, _) = rig.file.kafka.split_once("ssl.key.location").unwrap();
     rig.file.kafka = settings_before_key.to_owned() + "ssl.key.pem = '${file:own.key}'";
     rig.catch_up();
@@ -94,9 +94,9 @@ fn a_client_certificate_logs_in_and_a_bad_one_is_named() {
 
 #[test]
 fn a_broker_whose_certificate_is_untrusted_or_has_another_host_name_is_refused() {
-    let secure = Secure::shared();
+    let secure = SecureKafka::shared();
     let mut rig = secure.rig();
-    let other_authority = rig.write("other.pem", Certificate::authority("Other").pem);
+    let other_authority = rig.write_file("other.pem", Certificate::authority("Other").pem);
     for (brokers, authority) in [
         (secure.scram.clone(), &other_authority),
         (secure.scram.replace("127.0.0.1", "localhost"), &secure.authority_file),
@@ -104,7 +104,7 @@ fn a_broker_whose_certificate_is_untrusted_or_has_another_host_name_is_refused()
         rig.file.brokers = brokers;
         rig.file.kafka = format!(
             "{}{VERBOSE}ssl.ca.location = '{authority}'",
-            Secure::login("sasl_ssl", "SCRAM-SHA-512", &rig.name)
+            SecureKafka::login("sasl_ssl", "SCRAM-SHA-512", &rig.name)
         );
         assert_refused(&rig, "tls", &["certificate verify failed", "ssl.ca.location"]);
     }
@@ -112,13 +112,13 @@ fn a_broker_whose_certificate_is_untrusted_or_has_another_host_name_is_refused()
 
 #[test]
 fn a_new_password_needs_no_restart() {
-    let secure = Secure::shared();
+    let secure = SecureKafka::shared();
     let rig = secure.rig();
     secure.apply_policy(&rig, &[]);
     let bridge = rig.start();
     for round in 1..=2 {
-        let password = format!("{MARKER}-{round}");
-        rig.write("password", &password);
+        let password = format!("{SECRET_MARKER}-{round}");
+        rig.write_file("password", &password);
         secure.set_secret(&rig.name, &password);
         // The broker asks for the password again every few seconds.
         wait_for("a new run", || {
@@ -132,23 +132,23 @@ fn a_new_password_needs_no_restart() {
 
 #[test]
 fn a_connector_that_is_refused_continues_once_its_password_is_fixed() {
-    let secure = Secure::shared();
+    let secure = SecureKafka::shared();
     let rig = secure.rig();
     secure.apply_policy(&rig, &[]);
-    rig.write("password", format!("{MARKER}-wrong"));
+    rig.write_file("password", format!("{SECRET_MARKER}-wrong"));
     let bridge = rig.spawn();
     bridge.wait_for_state("failed");
     // `get` fails the test if a reply shows the password.
     for path in ["/status", "/settings", "/metrics", "/health/ready"] {
         assert!(bridge.get(path).is_some(), "{path}");
     }
-    rig.write("password", password_of(&rig.name));
+    rig.write_file("password", password_of(&rig.name));
     bridge.wait_for_state("streaming");
 }
 
 #[test]
 fn the_effective_config_shows_the_running_producers_settings_and_masks_secrets() {
-    let secure = Secure::shared();
+    let secure = SecureKafka::shared();
     let mut rig = secure.rig();
     secure.apply_policy(&rig, &[]);
     let login = rig.file.kafka.clone();
@@ -171,30 +171,30 @@ fn the_effective_config_shows_the_running_producers_settings_and_masks_secrets()
 
 #[test]
 fn a_secret_in_an_invalid_connector_file_is_never_shown() {
-    let mut rig = Secure::shared().rig();
+    let mut rig = SecureKafka::shared().rig();
     let good = rig.file.clone();
     for (url, kafka) in [
-        (format!("postgres://u:{MARKER}@x@[/db"), String::new()),
-        (format!("postgres://u:{MARKER}/x@127.0.0.1:1/db"), String::new()),
-        (format!("host=127.0.0.1 user=u password=a {MARKER}=b"), String::new()),
-        (format!("host=127.0.0.1 user=u password='{MARKER}"), String::new()),
-        (good.url.clone(), format!("[kafka.properties]\nsasl.password = \"{MARKER}")),
-        (good.url.clone(), format!("[kafka.properties]\nsasl.pasword = '{MARKER}'")),
-        (good.url.clone(), format!("[kafka.properties]\nsasl.password = '{MARKER}'")),
-        (good.url.clone(), format!("[kafka.properties]\nsasl.password = '${{{MARKER}}}'")),
+        (format!("postgres://u:{SECRET_MARKER}@x@[/db"), String::new()),
+        (format!("postgres://u:{SECRET_MARKER}/x@127.0.0.1:1/db"), String::new()),
+        (format!("host=127.0.0.1 user=u password=a {SECRET_MARKER}=b"), String::new()),
+        (format!("host=127.0.0.1 user=u password='{SECRET_MARKER}"), String::new()),
+        (good.url.clone(), format!("[kafka.properties]\nsasl.password = \"{SECRET_MARKER}")),
+        (good.url.clone(), format!("[kafka.properties]\nsasl.pasword = '{SECRET_MARKER}'")),
+        (good.url.clone(), format!("[kafka.properties]\nsasl.password = '{SECRET_MARKER}'")),
+        (good.url.clone(), format!("[kafka.properties]\nsasl.password = '${{{SECRET_MARKER}}}'")),
         (
             good.url.clone(),
-            format!("[kafka.properties]\nsasl.jaas.config = 'x required password=\"{MARKER}\";'"),
+            format!("[kafka.properties]\nsasl.jaas.config = 'x required password=\"{SECRET_MARKER}\";'"),
         ),
         (
             good.url.clone(),
-            format!("[kafka.properties]\nsecurity.protocol = 'ssl'\nssl.key.pem = '{MARKER}'"),
+            format!("[kafka.properties]\nsecurity.protocol = 'ssl'\nssl.key.pem = '{SECRET_MARKER}'"),
         ),
     ] {
         rig.file.url = url;
         rig.file.kafka = kafka;
-        rig.command("check", &["--json"]).says(&["\"cause\""]).never_says(MARKER);
-        rig.command("status", &["--effective-config"]).says(&["fix: "]).never_says(MARKER);
+        rig.command("check", &["--json"]).says(&["\"cause\""]).never_says(SECRET_MARKER);
+        rig.command("status", &["--effective-config"]).says(&["fix: "]).never_says(SECRET_MARKER);
         let mut bridge = rig.spawn();
         wait_for("the run to fail", || bridge.has_exited() || bridge.log().contains("code="));
         // `get` checks any reply for the secret, and dropping the bridge checks its log.
@@ -204,7 +204,7 @@ fn a_secret_in_an_invalid_connector_file_is_never_shown() {
 
 #[test]
 fn a_missing_login_or_a_missing_ca_file_is_named() {
-    let mut rig = Secure::shared().rig();
+    let mut rig = SecureKafka::shared().rig();
     rig.file.kafka.clear();
     rig.command("check", &[]).exits(1).says(&["SASL"]).never_says("TimedOut");
     rig.file.kafka = "[kafka.properties]\nsecurity.protocol = 'ssl'\nssl.ca.location = 'absent.pem'".into();

@@ -79,8 +79,8 @@ fn a_header_name_that_is_not_utf8_is_read_or_named() {
     producer.flush(Duration::from_secs(30)).unwrap();
     let [rust, java, python] = [Kit::Rust, Kit::Java, Kit::Python]
         .map(|kit| map.consume_as(kit, [&format!("{}-{kit:?}", rig.name), &map.topic, ""], &[]));
-    rust.handles(&["-"]);
-    java.handles(&["-"]);
+    rust.wait_for_keys(&["-"]);
+    java.wait_for_keys(&["-"]);
     python.process.finish().exits(1).says(&["[0] @0 has a header whose name is not UTF-8"]);
 }
 
@@ -89,7 +89,7 @@ fn a_header_name_that_is_not_utf8_is_read_or_named() {
 /// The mailing service handles the invoice. The request's routing key must reach all of them.
 fn a_key_travels_two_hops_and_untagged_traffic_reaches_only_baselines(kit: Kit) {
     let mut rig = Rig::new();
-    rig.variables.push(("OUTFALL_API_TOKEN", format!("{MARKER}-of-the-map")));
+    rig.variables.push(("OUTFALL_API_TOKEN", format!("{SECRET_MARKER}-of-the-map")));
     rig.pg.execute(&Bridge::spawn(outfall().arg("sql")).finish().stdout);
     rig.file.table = "outfall.outbox".into();
     let [orders, invoices, direct] = ["order", "invoice", "direct"].map(|kind| rig.topic(kind));
@@ -114,10 +114,10 @@ fn a_key_travels_two_hops_and_untagged_traffic_reaches_only_baselines(kit: Kit) 
         let member = if *key == "-" { String::new() } else { format!(",routing-key={key}") };
         write!(socket, "POST / HTTP/1.0\r\nbaggage: tenant=acme{member}\r\n").unwrap();
         assert_eq!(Bridge::exchange(socket, "\r\n").unwrap().0, 201);
-        mailing.handles(&keys[..=number]);
+        mailing.wait_for_keys(&keys[..=number]);
     }
-    billing_sandbox.handles(&["k7", "k7"]);
-    billing_baseline.handles(&["-", "nobodys"]);
+    billing_sandbox.wait_for_keys(&["k7", "k7"]);
+    billing_baseline.wait_for_keys(&["-", "nobodys"]);
     assert_eq!(rig.kafka.records(&invoices)[0].header("baggage").unwrap(), "routing-key=k7,tenant=acme");
     map.sandbox("release pr-1").succeeds();
     assert_eq!(map.sandbox_groups(), [""; 0]);
@@ -148,24 +148,24 @@ fn only_tagged_records_wait_for_the_route_map_and_skipped_ones_are_committed(kit
         for _ in 0..3 {
             map.publish(1, None);
             expected.push("-");
-            baseline.handles(&expected);
+            baseline.wait_for_keys(&expected);
         }
         if is_frozen {
             map.signal(libc::SIGCONT);
         } else {
-            map.revive();
+            map.start_replicas();
         }
         expected.extend(["free", "-"]);
-        baseline.handles(&expected);
+        baseline.wait_for_keys(&expected);
         if !is_frozen {
             map.signal(libc::SIGSTOP);
         }
     }
     let last = map.publish(0, Some("claimed"));
     wait_for("the skipped record to be committed", || {
-        rig.kafka.committed(&rig.name, &map.topic, 0) == Some(last + 1)
+        rig.kafka.committed_offset(&rig.name, &map.topic, 0) == Some(last + 1)
     });
-    baseline.handles(&expected);
+    baseline.wait_for_keys(&expected);
 }
 
 fn without_a_route_map_a_baseline_handles_everything_and_a_sandbox_does_not_start(kit: Kit) {
@@ -184,7 +184,7 @@ fn without_a_route_map_a_baseline_handles_everything_and_a_sandbox_does_not_star
 
     map.publish(0, Some("k7"));
     // A blank URL means that there is no route map, so the baseline handles even a claimed key.
-    map.consume(kit, "", &[("OUTFALL_ROUTES_URL", " ")]).handles(&["k7"]);
+    map.consume(kit, "", &[("OUTFALL_ROUTES_URL", " ")]).wait_for_keys(&["k7"]);
 
     // A sandbox starts neither without a route map, nor after its release.
     map.sandbox("release pr-1 --drain 0s").exits(1);

@@ -16,7 +16,7 @@ use serde_json::json;
 use crate::rig::*;
 
 fn token(number: u8) -> String {
-    format!("{MARKER}-of-the-api-{number}")
+    format!("{SECRET_MARKER}-of-the-api-{number}")
 }
 
 /// Sends a request such as `GET /status`, and returns the status code of the reply.
@@ -30,7 +30,7 @@ fn start_worker(rig: &Rig, host: &str, flags: &[&str]) -> Bridge {
     let port = free_port();
     let mut command = rig.outfall();
     command
-        .args(["run", &rig.path(), "--log-level", "trace", "--listen", &format!("{host}:{port}")])
+        .args(["run", &rig.connector_path(), "--log-level", "trace", "--listen", &format!("{host}:{port}")])
         .args(flags);
     let mut bridge = Bridge::spawn(&mut command);
     bridge.listen = format!("127.0.0.1:{port}");
@@ -114,7 +114,7 @@ fn another_local_user_can_neither_read_nor_forge_an_event_without_the_token() {
     let users = Users::new();
     let mut rig = Rig::new();
     rig.file.outbox = "on_error = 'dead-letter'".into();
-    let worker = users.listen(&rig, "127.0.0.1", &["run", &rig.path()]);
+    let worker = users.listen(&rig, "127.0.0.1", &["run", &rig.connector_path()]);
     worker.wait_for_state("streaming");
     rig.pg.execute("INSERT INTO outbox (metadata) VALUES ('[]')");
     wait_for("a dead letter", || rig.pg.number("SELECT count(*) FROM outfall.dead_letters") == 1);
@@ -137,7 +137,7 @@ fn another_local_user_can_neither_read_nor_forge_an_event_without_the_token() {
     }
     assert_eq!(["/health/ready", "/metrics"].map(|path| users.request(&worker, path, &[]).0), [200, 200]);
     let mut status_command = users.as_other_user(users.outfall(&rig));
-    status_command.args(["status", &rig.path(), "--listen", &worker.listen]);
+    status_command.args(["status", &rig.connector_path(), "--listen", &worker.listen]);
     Bridge::spawn(&mut status_command).finish().says(&[
         "refuses the request",
         "Use sudo",
@@ -146,7 +146,7 @@ fn another_local_user_can_neither_read_nor_forge_an_event_without_the_token() {
 
     // With the token, the other user is admitted.
     rig.variables.push(("OUTFALL_API_TOKEN", token(1)));
-    let standby_worker = users.listen(&rig, "127.0.0.1", &["run", &rig.path()]);
+    let standby_worker = users.listen(&rig, "127.0.0.1", &["run", &rig.connector_path()]);
     standby_worker.wait_for_state("standby");
     let (status, body) = users.request(&standby_worker, &dead_letters_path, &["--oauth2-bearer", &token(1)]);
     assert!(status == 200 && body.contains("holds a JSON array"), "{status} {body}");
@@ -157,7 +157,7 @@ fn users_are_told_apart_in_each_address_family() {
     let users = Users::new();
     let rig = Rig::new();
     for host in ["127.0.0.1", "[::1]", "[::ffff:127.0.0.1]"] {
-        let worker = users.listen(&rig, host, &["run", &rig.path()]);
+        let worker = users.listen(&rig, host, &["run", &rig.connector_path()]);
         let (status, body) = users.request(&worker, "/status", &[]);
         assert!(status == 403 && body.contains("came from uid"), "{host}: {status} {body}");
         // The worker's own user and root are admitted, but only root can act as both of them.
@@ -280,10 +280,10 @@ fn a_new_certificate_and_a_new_token_need_no_restart() {
     // The first round starts the worker. The second only replaces its files.
     for round in 1..=2 {
         let certificate = Certificate::self_signed("worker", &["localhost"]);
-        let certificate_file = rig.write("Own.pem", &certificate.pem);
-        let key_file = rig.write("own.key", certificate.key_pem(None));
+        let certificate_file = rig.write_file("Own.pem", &certificate.pem);
+        let key_file = rig.write_file("own.key", certificate.key_pem(None));
         // The file has a byte order mark and a Windows line ending.
-        let token_file = rig.write("token", format!("\u{feff}{}\r\n", token(round)));
+        let token_file = rig.write_file("token", format!("\u{feff}{}\r\n", token(round)));
         rig.variables = vec![("OUTFALL_API_TOKEN_FILE", token_file)];
         let tls_flags = ["--tls-cert", &certificate_file, "--tls-key", &key_file];
         let bridge: &Bridge = bridge.get_or_insert_with(|| start_worker(&rig, "127.0.0.1", &tls_flags));
@@ -295,11 +295,11 @@ fn a_new_certificate_and_a_new_token_need_no_restart() {
             rig.command("status", &["--listen", &bridge.listen, "--tls-cert", certificate])
         };
         status(&certificate_file).says(&["0 events published"]);
-        status(&rig.write("other.pem", Certificate::self_signed("worker", &[]).pem))
+        status(&rig.write_file("other.pem", Certificate::self_signed("worker", &[]).pem))
             .says(&["does not show the certificate"]);
 
         // A broken key file does not replace the key that the worker has.
-        rig.write("own.key", MARKER);
+        rig.write_file("own.key", SECRET_MARKER);
         assert_eq!(status_over_tls(bridge, &certificate, &token(round)), 200);
     }
     bridge.unwrap().terminate().succeeds().says(&["continues to use its previous certificate"]);
@@ -308,9 +308,9 @@ fn a_new_certificate_and_a_new_token_need_no_restart() {
 #[test]
 fn settings_that_cannot_secure_the_listener_stop_the_start() {
     let rig = Rig::new();
-    let certificate = rig.write("own.pem", Certificate::self_signed("worker", &[]).pem);
-    let other_key = rig.write("other.key", Certificate::authority("other").key_pem(None));
-    let empty = rig.write("empty", "\n");
+    let certificate = rig.write_file("own.pem", Certificate::self_signed("worker", &[]).pem);
+    let other_key = rig.write_file("other.key", Certificate::authority("other").key_pem(None));
+    let empty = rig.write_file("empty", "\n");
     for (variables, words) in [
         (vec![("OUTFALL_TLS_CERT", &*certificate)], "only one of"),
         (
@@ -318,8 +318,8 @@ fn settings_that_cannot_secure_the_listener_stop_the_start() {
             "does not belong to the certificate",
         ),
         (vec![("OUTFALL_API_TOKEN_FILE", &empty)], "is empty"),
-        (vec![("OUTFALL_API_TOKEN", &format!("{MARKER} x"))], "is not one word"),
-        (vec![("OUTFALL_API_TOKEN", MARKER), ("OUTFALL_API_TOKEN_FILE", &empty)], "both"),
+        (vec![("OUTFALL_API_TOKEN", &format!("{SECRET_MARKER} x"))], "is not one word"),
+        (vec![("OUTFALL_API_TOKEN", SECRET_MARKER), ("OUTFALL_API_TOKEN_FILE", &empty)], "both"),
     ] {
         rig.spawn_with(&variables).finish().exits(2).says(&[words]);
     }

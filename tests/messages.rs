@@ -12,7 +12,7 @@ const EMIT: &str = "SELECT outfall.emit_message('account', 'k', 'Moved', '{}')";
 /// Makes WAL messages the connector's only source. `trust` is its `trust` line, or empty for the default.
 fn set_trust(rig: &mut Rig, trust: &str) {
     rig.file.table.clear();
-    rig.file.tail = format!("[[messages]]\ntopic = '{}'\n{trust}", rig.topic("{aggregatetype}"));
+    rig.file.extra_sections = format!("[[messages]]\ntopic = '{}'\n{trust}", rig.topic("{aggregatetype}"));
 }
 
 /// Writes a WAL message directly, as the unprivileged role. `content` is an SQL expression.

@@ -156,7 +156,7 @@ fn an_outbox_that_is_replaced_by_a_new_table_of_the_same_name_can_be_recovered()
     rig.insert(1);
     rig.pg.execute("ALTER TABLE outbox RENAME TO earlier; CREATE TABLE outbox (LIKE earlier INCLUDING ALL)");
     rig.insert(1);
-    rig.file.tail = format!("[[outbox]]\ntable = 'earlier'\ntopic = '{}'", rig.topic("account"));
+    rig.file.extra_sections = format!("[[outbox]]\ntable = 'earlier'\ntopic = '{}'", rig.topic("account"));
     rig.stops_with("publication-lost", &["public.outbox"]);
     rig.recover("--from-table");
     rig.insert(1);
@@ -266,7 +266,7 @@ fn adding_an_outbox_during_an_open_transaction_loses_no_row_on_an_old_minor_rele
         rig.catch_up();
         let mut writer = rig.pg.client();
         writer.batch_execute("BEGIN; INSERT INTO second (aggregateid) VALUES ('open')").unwrap();
-        rig.file.tail =
+        rig.file.extra_sections =
             format!("[[outbox]]\ntable = 'second'\nbackfill = true\ntopic = '{}'", rig.topic("account"));
         let policy = rig.command("policy", &["--format", "postgres"]).succeeds().stdout;
         let mut administrator = rig.pg.client();

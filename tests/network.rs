@@ -32,9 +32,9 @@ fn while_kafka_stalls_nothing_is_confirmed_and_the_stream_stays_open() {
     let bridge = rig.start();
     rig.insert(1);
     wait_for("the first event", || bridge.published() == 1);
-    let walsender = rig.slot_figure("active_pid");
+    let walsender = rig.slot_column("active_pid");
     let lsn_before_stall = rig.pg.text("SELECT pg_current_wal_lsn()");
-    proxy.set(Weather::BlackHole);
+    proxy.set(NetworkCondition::BlackHole);
     insert_backlog(&rig);
     wait_for_back_pressure(&rig);
 
@@ -43,25 +43,25 @@ fn while_kafka_stalls_nothing_is_confirmed_and_the_stream_stays_open() {
     let sql =
         format!("SELECT count(*) FROM pg_stat_replication WHERE reply_time > '{since}'::timestamptz + '6s'");
     wait_for("status updates over three time-outs", || rig.pg.number(&sql) == 1);
-    assert_eq!(rig.slot_figure("active_pid"), walsender);
-    assert_eq!(rig.slot_figure(&format!("confirmed_flush_lsn <= '{lsn_before_stall}'")), "true");
+    assert_eq!(rig.slot_column("active_pid"), walsender);
+    assert_eq!(rig.slot_column(&format!("confirmed_flush_lsn <= '{lsn_before_stall}'")), "true");
 
     drop(bridge);
-    proxy.set(Weather::Clear);
+    proxy.set(NetworkCondition::Normal);
     rig.catch_up();
     rig.assert_exactly_once();
 }
 
 #[test]
 fn a_kafka_outage_longer_than_every_timeout_loses_nothing() {
-    for mode in ["", IN_POSTGRES] {
+    for mode in ["", CHECKPOINTS_IN_POSTGRES] {
         let mut rig = Rig::new();
         rig.file.kafka = format!("{mode}\n{SHORT_TIMEOUT}");
         let proxy = rig.proxy_kafka();
         let bridge = rig.start();
         rig.insert(10);
         wait_for("the first events", || bridge.published() == 10);
-        proxy.set(Weather::Refuse);
+        proxy.set(NetworkCondition::Refuse);
         proxy.reset();
         rig.insert(10);
         wait_for("a second failed run", || {
@@ -70,7 +70,7 @@ fn a_kafka_outage_longer_than_every_timeout_loses_nothing() {
         assert_eq!(bridge.published(), 10);
         assert_eq!(bridge.get("/health/ready").unwrap().0, 503);
         assert_eq!(bridge.get("/health/live").unwrap().0, 200);
-        proxy.set(Weather::Clear);
+        proxy.set(NetworkCondition::Normal);
         rig.wait_for_exactly_once();
     }
 }
@@ -85,7 +85,7 @@ fn lost_replies_repeat_nothing() {
         let mut replies = 0;
         let _bridge = rig.start();
         // The proxy cuts the connection in place of every fifth reply, until `cuts` is dropped.
-        proxy.hook(move |message, _| {
+        proxy.set_hook(move |message, _| {
             let is_reply = message == Api::Response(api);
             replies += usize::from(is_reply);
             if is_reply && replies % 5 == 0 && cut.send(()).is_ok() { Verdict::Cut } else { Verdict::Pass }
@@ -109,7 +109,7 @@ fn a_commit_request_that_arrives_late_cannot_end_the_next_transaction() {
     let (answered, answer) = mpsc::channel();
     let mut held = Some(held);
     // The proxy holds back the first commit request and closes its connection, so librdkafka sends a second copy.
-    proxy.hook(move |message, _| {
+    proxy.set_hook(move |message, _| {
         if message == Api::Response(Api::END_TXN) {
             let _ = answered.send(());
         }
@@ -136,15 +136,16 @@ fn a_commit_request_that_arrives_late_cannot_end_the_next_transaction() {
 #[test]
 fn the_first_request_to_a_partition_is_answered_before_a_second_is_sent() {
     let mut rig = Rig::new();
-    rig.file.kafka = format!("{IN_POSTGRES}\nproperties = {{ 'batch.num.messages' = 10, 'linger.ms' = 0 }}");
+    rig.file.kafka =
+        format!("{CHECKPOINTS_IN_POSTGRES}\nproperties = {{ 'batch.num.messages' = 10, 'linger.ms' = 0 }}");
     let proxy = rig.proxy_kafka();
     let (seen, order) = mpsc::channel();
     rig.catch_up();
-    proxy.hook(move |message, _| {
+    proxy.set_hook(move |message, _| {
         seen.send(message).unwrap();
         Verdict::Pass
     });
-    proxy.set(Weather::Delay(Duration::from_millis(20)));
+    proxy.set(NetworkCondition::Delay(Duration::from_millis(20)));
     rig.pg.execute("INSERT INTO outbox SELECT FROM generate_series(1, 200)");
     rig.catch_up();
     let request_then_reply = [Api::Request(Api::PRODUCE), Api::Response(Api::PRODUCE)];
@@ -160,8 +161,8 @@ fn postgres_can_always_shut_down() {
     // signal for Postgres. SIGINT asks for a fast shutdown, and SIGTERM for a smart one.
     let cases = [
         ("", false, false, libc::SIGINT),
-        (IN_POSTGRES, false, false, libc::SIGINT),
-        (IN_POSTGRES, false, false, libc::SIGTERM),
+        (CHECKPOINTS_IN_POSTGRES, false, false, libc::SIGINT),
+        (CHECKPOINTS_IN_POSTGRES, false, false, libc::SIGTERM),
         ("", true, false, libc::SIGINT),
         ("", true, true, libc::SIGINT),
     ];
@@ -175,7 +176,7 @@ fn postgres_can_always_shut_down() {
         rig.insert(5);
         wait_for("the first events", || bridge.published() == 5);
         if is_cut_off {
-            proxy.set(Weather::BlackHole);
+            proxy.set(NetworkCondition::BlackHole);
         }
         rig.pg.execute("INSERT INTO outbox DEFAULT VALUES; CREATE TABLE noise AS SELECT 1");
         if is_full {
@@ -184,12 +185,12 @@ fn postgres_can_always_shut_down() {
         }
         rig.pg.shut_down(signal);
         assert!(!rig.pg.log().contains("replication timeout"), "Postgres had to give up on the bridge");
-        proxy.set(Weather::Clear);
+        proxy.set(NetworkCondition::Normal);
         rig.pg.start();
         rig.insert(5);
         wait_for("every row", || rig.findings().missing == 0);
         // At-least-once delivery may repeat events.
-        assert!(mode == IN_POSTGRES || rig.findings() == Findings::default());
+        assert!(mode == CHECKPOINTS_IN_POSTGRES || rig.findings() == Findings::default());
     }
 }
 
@@ -200,10 +201,10 @@ fn a_flood_of_keepalives_gets_a_limited_number_of_replies() {
     let postgres = rig.proxy_postgres();
     let (sent, replies) = mpsc::channel();
     let _bridge = rig.start();
-    kafka.set(Weather::BlackHole);
+    kafka.set(NetworkCondition::BlackHole);
     rig.insert(1);
     // Outfall's status updates are CopyData messages, whose tag is `d`.
-    postgres.hook(move |message, bytes| {
+    postgres.set_hook(move |message, bytes| {
         if message == Api::Request(0) && bytes.starts_with(b"d") {
             sent.send(()).unwrap();
         }
@@ -222,7 +223,7 @@ fn a_half_open_stream_fails_the_readiness_check_and_is_replaced() {
     // Let the start finish first. A run that is still opening its connections would fail with another fault.
     rig.insert(1);
     rig.wait_for_exactly_once();
-    proxy.abandon();
+    proxy.leave_half_open();
     rig.insert(5);
     wait_for("health to turn red while the stream seems open", || {
         bridge.get("/health/ready").is_some_and(|(code, body)| code == 503 && body.contains("streaming"))
@@ -240,13 +241,13 @@ fn a_connection_reset_ends_the_run_even_while_the_queue_is_full() {
     let bridge = rig.start();
     rig.insert(1);
     wait_for("the first event", || bridge.published() == 1);
-    kafka.set(Weather::BlackHole);
+    kafka.set(NetworkCondition::BlackHole);
     insert_backlog(&rig);
     wait_for_back_pressure(&rig);
-    postgres.abandon();
+    postgres.leave_half_open();
     postgres.reset();
     bridge.wait_for_log("could not report to Postgres");
-    kafka.set(Weather::Clear);
+    kafka.set(NetworkCondition::Normal);
     rig.pg.execute("SELECT pg_terminate_backend(pid) FROM pg_stat_replication");
     rig.wait_for_exactly_once();
 }
@@ -257,10 +258,10 @@ fn a_stop_during_an_outage_does_not_hang() {
     rig.file.kafka = LONG_TIMEOUTS.into();
     let proxy = rig.proxy_kafka();
     let bridge = rig.start();
-    proxy.set(Weather::BlackHole);
+    proxy.set(NetworkCondition::BlackHole);
     insert_backlog(&rig);
     bridge.terminate().succeeds();
-    proxy.set(Weather::Clear);
+    proxy.set(NetworkCondition::Normal);
     rig.catch_up();
     rig.assert_exactly_once();
 }
@@ -287,7 +288,7 @@ fn a_first_start_behind_an_open_transaction_names_it_and_leaves_nothing_when_sto
 fn a_pooler_that_drops_the_replication_flag_is_named() {
     let mut rig = Rig::new();
     let proxy = rig.proxy_postgres();
-    proxy.hook(|_, bytes| {
+    proxy.set_hook(|_, bytes| {
         if let Some(start) = memchr::memmem::find(bytes, b"replication\0database\0") {
             // Postgres accepts any parameter with a dot in its name, and so opens an ordinary session.
             bytes[start..start + 11].copy_from_slice(b"pooler.flag");
@@ -324,7 +325,7 @@ fn an_unexpected_stream_abort_message_is_skipped() {
     let proxy = rig.proxy_postgres();
     let (sent, injected) = mpsc::channel();
     let bridge = rig.start();
-    proxy.hook(move |message, bytes| {
+    proxy.set_hook(move |message, bytes| {
         // A CopyData message (`d`) holds WAL data (`w`), which holds pgoutput's Begin (`B`) or Stream Abort (`A`).
         let starts_with_begin = bytes.len() > 30 && (bytes[0], bytes[5], bytes[30]) == (b'd', b'w', b'B');
         if message == Api::Response(0) && starts_with_begin {
@@ -345,7 +346,7 @@ fn an_unexpected_stream_abort_message_is_skipped() {
 /// Puts a proxy in front of Postgres that replaces `from` with `to`, of the same length, in what Outfall sends.
 fn rewrite_requests(rig: &mut Rig, from: &'static [u8], to: &'static [u8]) -> Proxy {
     let proxy = rig.proxy_postgres();
-    proxy.hook(move |_, bytes| {
+    proxy.set_hook(move |_, bytes| {
         if let Some(start) = memchr::memmem::find(bytes, from) {
             bytes[start..start + from.len()].copy_from_slice(to);
         }

@@ -43,7 +43,7 @@ fn each_binary_publishes_and_the_wheel_and_the_jar_run_their_examples() {
         };
         rig.pg.execute(&outfall(&["sql"]));
         let init = ["init", &url, "--brokers", &brokers, "--table", "outfall.outbox"];
-        let file = rig.write("shop.toml", outfall(&init));
+        let file = rig.write_file("shop.toml", outfall(&init));
         let run = ["run", &file, "--until-caught-up", "--listen", "off"];
         outfall(&run);
         rig.pg.execute(r#"SELECT outfall.emit('installed', 'ann', 'Paid', '{"cents": 100}')"#);

@@ -108,7 +108,8 @@ fn adding_partitions_with_repartition_keeps_every_entity_in_order() {
         .exits(1)
         .says(&["have not read the topic", &group]);
 
-    let repartition = Bridge::spawn(outfall().args(["repartition", &rig.path(), "--topic", &topic, "--yes"]));
+    let repartition =
+        Bridge::spawn(outfall().args(["repartition", &rig.connector_path(), "--topic", &topic, "--yes"]));
     repartition.wait_for_log(&format!("waiting for the consumer groups {group}"));
     // The command first waits for the groups while the connector runs, then pauses the connector and waits again.
     // Round 4 is published after the first wait began, so only the second wait covers it.

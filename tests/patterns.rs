@@ -6,7 +6,7 @@ use crate::rig::*;
 /// Replaces the rig's outbox with a pattern that matches every table whose name starts with `outbox`.
 fn use_pattern(rig: &mut Rig, settings: &str) {
     rig.file.table.clear();
-    rig.file.tail =
+    rig.file.extra_sections =
         format!("[[outbox]]\ntables = 'public\\.outbox.*'\ntopic = '{}'\n{settings}", rig.topic("account"));
 }
 

@@ -58,7 +58,7 @@ fn an_iam_policy_holds_what_the_mode_uses_and_no_more() {
     assert_eq!(
         iam_permissions(
             "auth = 'rds-iam'",
-            &format!("auth = 'msk-iam'\n{IN_POSTGRES}"),
+            &format!("auth = 'msk-iam'\n{CHECKPOINTS_IN_POSTGRES}"),
             &["--db-resource-id", "db-ABC", "--topic", "a", "--topic", "b"]
         ),
         [

@@ -19,9 +19,9 @@ use Outcome::*;
 fn rig() -> Rig {
     let mut rig = Rig::with(&["log_connections = on"]);
     rig.pg.execute(&format!(
-        "SET password_encryption = 'scram-sha-256'; CREATE ROLE bridge SUPERUSER LOGIN PASSWORD '{MARKER}'"
+        "SET password_encryption = 'scram-sha-256'; CREATE ROLE bridge SUPERUSER LOGIN PASSWORD '{SECRET_MARKER}'"
     ));
-    rig.file.kafka = IN_POSTGRES.into();
+    rig.file.kafka = CHECKPOINTS_IN_POSTGRES.into();
     rig.variables.push(("OUTFALL_LOG_LEVEL", "trace".into()));
     rig
 }
@@ -71,13 +71,13 @@ fn each_sslmode_accepts_and_refuses_the_certificates_that_psql_does() {
     let ca = Certificate::authority("CA");
     let other_ca = Certificate::authority("Other CA");
     let self_signed = Certificate::self_signed("127.0.0.1", LOCAL);
-    let bundle = rig.write(
+    let bundle = rig.write_file(
         "bundle.pem",
         format!("# Two of them.\r\n{}{}", self_signed.pem, ca.pem.replace('\n', "\r\n")),
     );
     let roots = [
         String::new(),
-        format!("sslrootcert={}", rig.write("ca.pem", &ca.pem)),
+        format!("sslrootcert={}", rig.write_file("ca.pem", &ca.pem)),
         format!("sslrootcert={bundle}"),
     ];
     // `expected` says whether `require`, `verify-ca` and `verify-full` accept the certificate when the bundle is
@@ -92,7 +92,7 @@ fn each_sslmode_accepts_and_refuses_the_certificates_that_psql_does() {
         (Some(other_ca.issue("db", LOCAL)), [false; 3]),
         (Some(ca.issue_expired("db", LOCAL)), [false; 3]),
     ] {
-        rig.pg.secure(certificate.as_ref(), "host trust");
+        rig.pg.restart_with_authentication(certificate.as_ref(), "host trust");
         let [without_root, _with_ca, with_bundle] = roots
             .each_ref()
             .map(|root| MODES.map(|mode| compare(&mut rig, &format!("sslmode={mode} {root}")).0));
@@ -107,14 +107,14 @@ fn names_in_certificates_match_as_they_do_for_psql() {
     let mut rig = rig();
     let ca = Certificate::authority("CA");
     let mut accepted = Vec::new();
-    let root = rig.write("ca.pem", &ca.pem);
+    let root = rig.write_file("ca.pem", &ca.pem);
     for (name, alternative_names) in [
         ("db", &["*.shop.test"][..]),
         ("DB.shop.test", &[]),
         ("db.shop.test", &["x.test"]),
         ("db", &["d*.shop.test"]),
     ] {
-        rig.pg.secure(Some(&ca.issue(name, alternative_names)), "host trust");
+        rig.pg.restart_with_authentication(Some(&ca.issue(name, alternative_names)), "host trust");
         for host in ["db.shop.test", "a.db.shop.test", "shop.test"] {
             let parameters = format!("host={host} hostaddr=127.0.0.1 sslmode=verify-full sslrootcert={root}");
             let (outcome, output) = compare(&mut rig, &parameters);
@@ -137,7 +137,7 @@ fn allow_and_prefer_try_the_other_way_when_pg_hba_refuses_the_first() {
         ("hostssl trust", [Refused, Encrypted, Encrypted, Encrypted, Refused, Refused]),
         ("hostnossl trust", [Clear, Clear, Clear, Refused, Refused, Refused]),
     ] {
-        rig.pg.secure(Some(&certificate), rule);
+        rig.pg.restart_with_authentication(Some(&certificate), rule);
         assert_eq!(MODES.map(|mode| compare(&mut rig, &format!("sslmode={mode}")).0), expected);
     }
 }
@@ -148,25 +148,30 @@ fn client_certificates_work_as_they_do_for_psql() {
     let ca = Certificate::authority("CA");
     rig.pg.write("clients.pem", &ca.pem);
     rig.pg.configure(&["ssl_ca_file = 'clients.pem'"]);
-    rig.pg.secure(Some(&ca.issue("db", LOCAL)), "hostssl cert");
+    rig.pg.restart_with_authentication(Some(&ca.issue("db", LOCAL)), "hostssl cert");
     let good = ca.intermediate("Middle").issue("bridge", &[]);
     let untrusted = Certificate::authority("Other").issue("bridge", &[]);
     let other_user = ca.issue("somebody", &[]);
     let expired = ca.issue_expired("bridge", &[]);
     for (certificate, key, parameters, expected_error) in [
         (&good, good.key_pem(None), "", None),
-        (&good, good.key_pem(Some(MARKER)), &*format!("sslpassword={MARKER}"), None),
-        (&good, good.key_pem(Some(MARKER)), &format!("sslpassword={MARKER}2"), Some("its password is wrong")),
+        (&good, good.key_pem(Some(SECRET_MARKER)), &*format!("sslpassword={SECRET_MARKER}"), None),
+        (
+            &good,
+            good.key_pem(Some(SECRET_MARKER)),
+            &format!("sslpassword={SECRET_MARKER}2"),
+            Some("its password is wrong"),
+        ),
         (&good, other_user.key_pem(None), "", Some("does not belong to the certificate")),
-        (&good, MARKER.into(), "", Some("does not hold a private key")),
+        (&good, SECRET_MARKER.into(), "", Some("does not hold a private key")),
         (&other_user, other_user.key_pem(None), "", Some("certificate authentication failed")),
         (&untrusted, untrusted.key_pem(None), "", Some("[tls]")),
         (&expired, expired.key_pem(None), "", Some("[tls]")),
     ] {
         let files = format!(
             "sslcert={} sslkey={}",
-            rig.write("own.pem", &certificate.pem),
-            rig.write("own.key", key)
+            rig.write_file("own.pem", &certificate.pem),
+            rig.write_file("own.key", key)
         );
         let (outcome, output) = compare(&mut rig, &format!("sslmode=require {files} {parameters}"));
         match expected_error {
@@ -178,9 +183,9 @@ fn client_certificates_work_as_they_do_for_psql() {
 
     // Without parameters that name them, the files are read from libpq's default folder.
     std::fs::create_dir(rig.folder.join(".postgresql")).unwrap();
-    rig.write(".postgresql/root.crt", &ca.pem);
-    rig.write(".postgresql/postgresql.crt", &good.pem);
-    let key = rig.write(".postgresql/postgresql.key", good.key_pem(None));
+    rig.write_file(".postgresql/root.crt", &ca.pem);
+    rig.write_file(".postgresql/postgresql.crt", &good.pem);
+    let key = rig.write_file(".postgresql/postgresql.key", good.key_pem(None));
     assert_eq!(compare(&mut rig, "sslmode=verify-full").0, Encrypted);
     std::fs::set_permissions(key, std::os::unix::fs::PermissionsExt::from_mode(0o644)).unwrap();
     assert!(compare(&mut rig, "sslmode=verify-full").1.contains("is open to other users"));
@@ -196,9 +201,9 @@ fn channel_binding_that_is_required_fails_closed() {
         (true, "host password", [Encrypted, Encrypted, Refused]),
         (true, "host trust", [Encrypted, Encrypted, Refused]),
     ] {
-        rig.pg.secure(has_tls.then_some(&certificate), rule);
+        rig.pg.restart_with_authentication(has_tls.then_some(&certificate), rule);
         let outcomes = ["disable", "prefer", "require"]
-            .map(|setting| compare(&mut rig, &format!("password={MARKER} channel_binding={setting}")));
+            .map(|setting| compare(&mut rig, &format!("password={SECRET_MARKER} channel_binding={setting}")));
         assert_eq!(outcomes.each_ref().map(|(outcome, _)| *outcome), expected);
         assert_eq!(outcomes[2].1.contains("channel_binding is require, but"), expected[2] == Refused);
     }
@@ -207,30 +212,33 @@ fn channel_binding_that_is_required_fails_closed() {
 #[test]
 fn the_password_file_is_read_as_psql_reads_it() {
     let mut rig = rig();
-    rig.pg.secure(None, "host scram-sha-256");
+    rig.pg.restart_with_authentication(None, "host scram-sha-256");
     for (text, expected_error) in [
         (
             format!(
-                "# A comment.\r\nother:*:*:*:no\r\n127.0.0.1:{}:postgres:bridge:{MARKER}\r\n",
+                "# A comment.\r\nother:*:*:*:no\r\n127.0.0.1:{}:postgres:bridge:{SECRET_MARKER}\r\n",
                 rig.pg.port
             ),
             None,
         ),
-        (format!("*:*:*:*:{MARKER}x\n*:*:*:*:{MARKER}"), Some("password authentication failed")),
-        (format!("*:1:*:*:{MARKER}"), Some("has no line for this login")),
+        (
+            format!("*:*:*:*:{SECRET_MARKER}x\n*:*:*:*:{SECRET_MARKER}"),
+            Some("password authentication failed"),
+        ),
+        (format!("*:1:*:*:{SECRET_MARKER}"), Some("has no line for this login")),
     ] {
-        rig.write(".pgpass", text);
+        rig.write_file(".pgpass", text);
         let (outcome, output) = compare(&mut rig, "");
         match expected_error {
             Some(error) => assert!(output.contains(error), "{output}"),
             None => assert_eq!(outcome, Clear, "{output}"),
         }
     }
-    let path = rig.write("elsewhere", format!("*:*:*:*:{MARKER}"));
+    let path = rig.write_file("elsewhere", format!("*:*:*:*:{SECRET_MARKER}"));
     rig.variables.push(("PGPASSFILE", path.clone()));
     assert_eq!(compare(&mut rig, "").0, Clear);
     // A password in the connection string takes precedence over the file.
-    assert_eq!(compare(&mut rig, &format!("password={MARKER}x")).0, Refused);
+    assert_eq!(compare(&mut rig, &format!("password={SECRET_MARKER}x")).0, Refused);
     std::fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o640)).unwrap();
     assert!(compare(&mut rig, "").1.contains("chmod 600"));
 }
@@ -242,13 +250,13 @@ fn a_new_password_and_a_new_authority_need_no_restart() {
     rig.file.kafka.clear();
     for round in 0..3 {
         let ca = Certificate::authority("CA");
-        let password = format!("{MARKER} @/%{round}");
-        let root = rig.write("ca.pem", &ca.pem);
-        rig.write("password", format!("{password}\r\n"));
+        let password = format!("{SECRET_MARKER} @/%{round}");
+        let root = rig.write_file("ca.pem", &ca.pem);
+        rig.write_file("password", format!("{password}\r\n"));
         rig.pg.execute(&format!(
             "SET password_encryption = 'scram-sha-256'; ALTER ROLE bridge PASSWORD '{password}'"
         ));
-        rig.pg.secure(Some(&ca.issue("db", LOCAL)), "hostssl scram-sha-256");
+        rig.pg.restart_with_authentication(Some(&ca.issue("db", LOCAL)), "hostssl scram-sha-256");
         rig.file.url = format!(
             "postgres://bridge:${{file:password}}@127.0.0.1:{}/postgres?sslmode=verify-full&sslrootcert={root}&channel_binding=require",
             rig.pg.port
@@ -272,7 +280,7 @@ fn the_more_useful_of_two_refusals_is_reported() {
         ("hostnossl scram-sha-256", "password authentication failed"),
         ("hostssl cert", "requires a valid client certificate"),
     ] {
-        rig.pg.secure(Some(&ca.issue("db", LOCAL)), rule);
+        rig.pg.restart_with_authentication(Some(&ca.issue("db", LOCAL)), rule);
         for mode in ["allow", "prefer"] {
             let (_, said) = compare(&mut rig, &format!("sslmode={mode} password=wrong"));
             assert!(said.contains(cause), "{rule}, {mode}: {said}");
@@ -294,7 +302,7 @@ fn a_role_that_may_not_log_in_or_connect_is_told_what_to_run() {
 #[test]
 fn a_stop_cancels_the_creation_of_a_slot_over_tls() {
     let mut rig = rig();
-    rig.pg.secure(Some(&Certificate::self_signed("db", LOCAL)), "hostssl trust");
+    rig.pg.restart_with_authentication(Some(&Certificate::self_signed("db", LOCAL)), "hostssl trust");
     rig.file.url = format!("postgres://bridge@127.0.0.1:{}/postgres?sslmode=require", rig.pg.port);
     rig.file.kafka.clear();
     let mut blocker = rig.pg.client();

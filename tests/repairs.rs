@@ -13,7 +13,7 @@ const ORDERS: &str = "[[table]]\ntable = 'orders'\nbackfill = true";
 fn with_orders() -> Rig {
     let mut rig = Rig::new();
     rig.pg.execute("CREATE TABLE orders (id int PRIMARY KEY, note text)");
-    rig.file.tail = ORDERS.into();
+    rig.file.extra_sections = ORDERS.into();
     rig.catch_up();
     rig
 }
@@ -21,12 +21,12 @@ fn with_orders() -> Rig {
 #[test]
 fn recovering_a_table_that_was_out_of_the_file_keeps_the_outboxes_waiting_events() {
     let mut rig = with_orders();
-    rig.file.tail.clear();
+    rig.file.extra_sections.clear();
     rig.remove_source("orders");
     rig.pg.execute("INSERT INTO orders VALUES (1)");
     rig.catch_up();
     rig.insert_and_delete(100);
-    rig.file.tail = ORDERS.into();
+    rig.file.extra_sections = ORDERS.into();
     rig.stops_with("publication-lost", &["--from-table"]);
     let plan = rig.recover("--from-table");
     rig.catch_up();

@@ -77,14 +77,14 @@ fn balances_are_exact_through_kills_and_a_rewind_and_without_the_inbox_they_are_
 
 /// Returns a connector that has run once, and whose only permission in Kafka is to write.
 fn write_only_connector() -> Rig {
-    let secure = Secure::shared();
+    let secure = SecureKafka::shared();
     let mut rig = secure.rig();
     rig.variables.clear();
-    rig.file.kafka = format!("{IN_POSTGRES}\n{}", rig.file.kafka);
+    rig.file.kafka = format!("{CHECKPOINTS_IN_POSTGRES}\n{}", rig.file.kafka);
     rig.file.url = rig.file.url.replace("postgres@", "bridge@");
     rig.file.create_topics = false;
     rig.file.outbox = "backfill = false".into();
-    rig.pg.execute(&format!("REVOKE ALL ON DATABASE postgres FROM PUBLIC; {BOOKS}"));
+    rig.pg.execute(&format!("REVOKE ALL ON DATABASE postgres FROM PUBLIC; {BANK_SCHEMA}"));
     rig.pg.execute(&rig.command("policy", &["--format", "postgres"]).succeeds().stdout);
     assert!(secure.apply_policy(&rig, &[]).iter().all(|acl| acl.operation() == "Write"));
     rig.kafka.create_topic(&rig.topic("account"), 3, &[]);
@@ -117,7 +117,7 @@ fn wrong_balances(bank: &Bank<'_>) -> i64 {
 
 /// Returns a consumer with its own logins, and only the permissions that `outfall policy` prints for it.
 fn read_only_consumer(rig: &Rig, kit: Kit, has_inbox: bool) -> Bank<'_> {
-    let secure = Secure::shared();
+    let secure = SecureKafka::shared();
     let group = format!("{}-{kit:?}-{}", rig.name, if has_inbox { "inbox" } else { "plain" });
     let options = if has_inbox { json!({ "inbox": true, "workers": 2 }) } else { json!({ "workers": 2 }) };
     let mut bank = Bank::on(rig, &group, &rig.topic("account"), options);

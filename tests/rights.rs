@@ -64,17 +64,17 @@ fn least_privileged(
     create_topics: bool,
     flags: &[&str],
 ) -> (Rig, Vec<Acl>, Vec<Grant>) {
-    let mut rig = Secure::shared().rig();
+    let mut rig = SecureKafka::shared().rig();
     rig.file.outbox = outbox.into();
     rig.file.create_topics = create_topics;
     rig.file.kafka = format!("{kafka}\n{}", rig.file.kafka);
-    rig.file.url = rig.file.url.replace("postgres@", &format!("bridge:{MARKER}@"));
+    rig.file.url = rig.file.url.replace("postgres@", &format!("bridge:{SECRET_MARKER}@"));
     rig.pg.execute("REVOKE ALL ON DATABASE postgres FROM PUBLIC; REVOKE ALL ON SCHEMA public FROM PUBLIC");
     let sql = rig.command("policy", &[&["--format", "postgres"], flags].concat()).succeeds().stdout;
     // The SQL must be safe to apply twice.
     rig.pg.execute(&sql);
     rig.pg.execute(&sql);
-    let acls = Secure::shared().apply_policy(&rig, flags);
+    let acls = SecureKafka::shared().apply_policy(&rig, flags);
     (rig, acls, parse_grants(&sql))
 }
 
@@ -177,7 +177,7 @@ fn words_for(acl: &Acl) -> Vec<String> {
 /// Asserts that the policy is enough without its precautions, and that revoking any other permission causes a
 /// message that names it. Returns the operation and resource type of each required ACL, such as `Write topic`.
 fn assert_needs_each_permission(kafka: &str, outbox: &str, create_topics: bool) -> Vec<String> {
-    let secure = Secure::shared();
+    let secure = SecureKafka::shared();
     let (rig, mut acls, mut grants) = least_privileged(kafka, outbox, create_topics, &[]);
     assert_works(&rig);
     for acl in acls.extract_if(.., |acl| acl.is_precaution) {
@@ -225,7 +225,10 @@ fn at_least_once_needs_each_permission_of_its_policy_and_no_transactional_id() {
 
 #[test]
 fn a_write_only_publisher_needs_one_permission_in_kafka() {
-    assert_eq!(assert_needs_each_permission(IN_POSTGRES, "backfill = false", false), ["Write topic"]);
+    assert_eq!(
+        assert_needs_each_permission(CHECKPOINTS_IN_POSTGRES, "backfill = false", false),
+        ["Write topic"]
+    );
 }
 
 #[test]
@@ -243,7 +246,7 @@ fn the_operators_policy_serves_every_command_and_the_connectors_does_not() {
     );
     rig.wait_for_records(5);
     wait_for("two dead letters", || rig.pg.number("SELECT count(*) FROM outfall.dead_letters") == 2);
-    let path = rig.path();
+    let path = rig.connector_path();
     let topic = rig.topic("account");
     rig.kafka.grow_topic(&topic, 4);
     let read = format!("--operation Read --topic {topic}");
@@ -268,7 +271,7 @@ fn the_operators_policy_serves_every_command_and_the_connectors_does_not() {
     }
 
     rig.pg.execute(&rig.command("policy", &["--format", "postgres", "--operator"]).succeeds().stdout);
-    Secure::shared().apply_policy(&rig, &["--operator"]);
+    SecureKafka::shared().apply_policy(&rig, &["--operator"]);
     for (words, _) in commands {
         run(words).succeeds();
     }
@@ -290,7 +293,7 @@ fn the_operators_policy_serves_every_command_and_the_connectors_does_not() {
 
 #[test]
 fn a_consumer_can_read_in_its_own_group_and_do_nothing_else() {
-    let secure = Secure::shared();
+    let secure = SecureKafka::shared();
     let (rig, ..) = least_privileged("", "", true, &[]);
     rig.catch_up();
     rig.insert(1);
@@ -340,7 +343,7 @@ fn a_consumer_can_read_in_its_own_group_and_do_nothing_else() {
 #[test]
 fn a_permission_that_is_revoked_from_a_running_connector_is_named_and_nothing_is_lost() {
     for delivery in ["", AT_LEAST_ONCE] {
-        let secure = Secure::shared();
+        let secure = SecureKafka::shared();
         let (rig, acls, _) = least_privileged(delivery, "", true, &[]);
         for acl in acls.iter().filter(|acl| acl.operation() == "Write") {
             let bridge = rig.start();
@@ -379,7 +382,7 @@ fn check_does_not_disturb_a_running_connector() {
 
 #[test]
 fn topics_that_acls_hide_are_not_mistaken_for_empty_ones() {
-    let secure = Secure::shared();
+    let secure = SecureKafka::shared();
     let (rig, acls, _) = least_privileged("", "", true, &["--operator"]);
     rig.catch_up();
     rig.pg.execute("INSERT INTO outbox (aggregatetype) VALUES ('account'), ('card')");

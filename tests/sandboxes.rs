@@ -20,7 +20,7 @@ fn a_sandbox_owns_the_records_after_its_creation_and_release_lists_the_unhandled
     map.publish(0, Some("k7"));
     let id = map.create("pr-1", "k7");
     assert_eq!(map.create("pr-1", "k7"), id, "creating the same sandbox again only renews it");
-    assert_eq!(rig.kafka.committed(&format!("{}.{id}", rig.name), &map.topic, 0), Some(1));
+    assert_eq!(rig.kafka.committed_offset(&format!("{}.{id}", rig.name), &map.topic, 0), Some(1));
     assert_eq!(
         map.snapshot()["claims"],
         json!([{ "key": "k7", "sandbox": id, "start": { &map.topic: { "0": "1" } }, "end": null }])
@@ -55,7 +55,7 @@ fn a_sandbox_owns_the_records_after_its_creation_and_release_lists_the_unhandled
 
     // A released name can be used again. The baseline gets every record except the one that was abandoned.
     assert_ne!(map.create("pr-1", "k7"), id);
-    map.consume(Kit::Rust, "", &[]).handles(&["k7", "-", "k8", "k7"]);
+    map.consume(Kit::Rust, "", &[]).wait_for_keys(&["k7", "-", "k8", "k7"]);
 }
 
 #[test]
@@ -97,7 +97,7 @@ fn a_request_that_cannot_be_met_changes_nothing_and_says_why() {
         ("GET /v1/services/s/snapshot?topic=absent", 200),
         ("POST /v1/services/s/reset", 400),
     ] {
-        let reply = map.ask(|replica| replica.send(&format!("{request} HTTP/1.0\r\n\r\n")));
+        let reply = map.with_first_replica(|replica| replica.send(&format!("{request} HTTP/1.0\r\n\r\n")));
         assert_eq!(reply.unwrap().0, status, "{request}");
     }
 }
@@ -129,16 +129,16 @@ fn a_sandbox_expires_and_its_consumer_leaves_and_a_group_that_comes_back_is_dele
         map.sandbox(&format!("create pr-1 --topic {} --key k7 --ttl 5s --json", map.topic)).succeeds().json();
     let consumer = map.consume(Kit::Rust, "pr-1", &[]);
     map.publish(0, Some("k7"));
-    consumer.handles(&["k7"]);
+    consumer.wait_for_keys(&["k7"]);
     map.kill();
-    map.revive();
+    map.start_replicas();
     consumer.process.finish().succeeds();
     wait_for_no_sandbox(&map);
 
     // A consumer that does not use the route map recreates the deleted group.
     let group = created["group"].as_str().unwrap();
     let straggler = map.consume_as(Kit::Rust, [group, &map.topic, ""], &[("OUTFALL_ROUTES_URL", "")]);
-    straggler.handles(&["k7"]);
+    straggler.wait_for_keys(&["k7"]);
     drop(straggler);
     assert_eq!(map.sandbox_groups(), [group]);
     wait_for("the group to go again", || map.sandbox_groups().is_empty());
@@ -211,14 +211,14 @@ fn a_recreated_topic_is_refused_until_the_service_is_reset() {
 /// Gives the rig's Kafka user a permission such as `--operation Read --group shop.`, with the name as a prefix.
 fn grant_by_prefix(rig: &Rig, permission: &str) {
     let words = format!("--allow-principal User:{} {permission} --resource-pattern-type prefixed", rig.name);
-    Secure::shared()
+    SecureKafka::shared()
         .grant(&Acl { words: words.split(' ').map(str::to_owned).collect(), is_precaution: false });
 }
 
 #[test]
 fn a_refused_sandbox_gets_no_group_when_the_permission_is_granted_later() {
-    let rig = Secure::shared().rig();
-    let map = RouteMap::start(&rig, 1, 1, &["--logins", &rig.path()]);
+    let rig = SecureKafka::shared().rig();
+    let map = RouteMap::start(&rig, 1, 1, &["--logins", &rig.connector_path()]);
     grant_by_prefix(&rig, &format!("--operation Read --topic {}", map.topic));
     let permission = format!("--operation Read --group {}.", rig.name);
     map.sandbox(&format!("create pr-1 --topic {} --key k7", map.topic)).exits(1).says(&[&permission]);
@@ -226,7 +226,7 @@ fn a_refused_sandbox_gets_no_group_when_the_permission_is_granted_later() {
     // The route map may not delete groups, so a group that was created late would stay. Ten more failed deletions
     // take longer than librdkafka waits before it looks for a group's coordinator again.
     let failed_deletions = || {
-        let (_, metrics) = map.ask(|replica| replica.get("/metrics")).unwrap();
+        let (_, metrics) = map.with_first_replica(|replica| replica.get("/metrics")).unwrap();
         let count = metrics.lines().find_map(|line| line.strip_prefix("outfall_routes_failed_chores_total "));
         count.unwrap().parse::<u64>().unwrap()
     };
@@ -237,16 +237,16 @@ fn a_refused_sandbox_gets_no_group_when_the_permission_is_granted_later() {
 
 #[test]
 fn the_route_map_requires_its_token_and_names_each_permission_that_it_lacks() {
-    let mut rig = Secure::shared().rig();
-    rig.variables.push(("OUTFALL_API_TOKEN", format!("{MARKER}-of-the-map")));
+    let mut rig = SecureKafka::shared().rig();
+    rig.variables.push(("OUTFALL_API_TOKEN", format!("{SECRET_MARKER}-of-the-map")));
     rig.pg.execute(&Bridge::spawn(outfall().arg("sql")).finish().stdout);
     rig.pg.execute(
         "CREATE ROLE routes LOGIN; GRANT USAGE ON SCHEMA outfall TO routes; GRANT SELECT, INSERT, UPDATE ON outfall.services TO routes;
          GRANT SELECT, INSERT, UPDATE, DELETE ON outfall.abandoned TO routes",
     );
     rig.file.url = rig.file.url.replace("postgres@", "routes@");
-    let map = RouteMap::start(&rig, 1, 1, &["--logins", &rig.path()]);
-    assert_eq!(map.ask(|replica| replica.get("/v1/sandboxes")).unwrap().0, 401);
+    let map = RouteMap::start(&rig, 1, 1, &["--logins", &rig.connector_path()]);
+    assert_eq!(map.with_first_replica(|replica| replica.get("/v1/sandboxes")).unwrap().0, 401);
     Bridge::spawn(map.command("list").env_remove("OUTFALL_API_TOKEN"))
         .finish()
         .exits(2)
@@ -262,7 +262,7 @@ fn the_route_map_requires_its_token_and_names_each_permission_that_it_lacks() {
     map.publish(0, Some("k7"));
     let release = Bridge::spawn(&mut map.command("release pr-1 --drain 0s"));
     let permission = format!("--operation Delete --group {}.", rig.name);
-    map.ask(|replica| replica.wait_for_log(&permission));
+    map.with_first_replica(|replica| replica.wait_for_log(&permission));
     grant(&permission);
     release.finish().exits(1).says(&["abandoned 1 record,", "its group is deleted"]);
     wait_for_no_sandbox(&map);
@@ -289,7 +289,7 @@ fn signadots_rules_become_claims_and_a_bad_reply_changes_nothing() {
     let rig = Rig::new();
     let reply = Arc::new(Mutex::new(MockReply { status: 200, body: "{}".to_owned(), requests: 0 }));
     let shared = reply.clone();
-    let url = aws::http(move |request| {
+    let url = aws::serve_http(move |request| {
         assert!(request.starts_with("GET /api/v1/workloads/routing-rules "));
         let mut reply = shared.lock().unwrap();
         reply.requests += 1;
@@ -330,8 +330,8 @@ fn signadots_rules_become_claims_and_a_bad_reply_changes_nothing() {
     map.publish(0, Some("k1"));
     set_rules_and_publish(&[("k2", "pr-1")]);
     set_rules_and_publish(&[]);
-    sandbox.handles(&["k1", "k1", "k2"]);
-    baseline.handles(&["k2", "k9", "k1", "k9", "k1", "k2", "k9"]);
+    sandbox.wait_for_keys(&["k1", "k1", "k2"]);
+    baseline.wait_for_keys(&["k2", "k9", "k1", "k9", "k1", "k2", "k9"]);
     sandbox.process.finish().succeeds();
     wait_for_no_sandbox(&map);
 }

@@ -61,26 +61,27 @@ fn each_mistake_in_the_file_gets_one_message_with_its_fix() {
     let mut rig = Rig::new();
     log_in_as(&mut rig, "postgres");
     let good = rig.file.clone();
-    let properties = |line: &str| File { kafka: format!("[kafka.properties]\n{line}"), ..good.clone() };
+    let properties =
+        |line: &str| ConnectorFile { kafka: format!("[kafka.properties]\n{line}"), ..good.clone() };
     // Each case has the file, the exit status, and the words of the cause and of the fix.
     let cases = [
         (
-            File { table: "public.outbx".into(), ..good.clone() },
+            ConnectorFile { table: "public.outbx".into(), ..good.clone() },
             1,
             ["public.outbx does not exist", "Did you mean public.outbox?"],
         ),
         (
-            File { outbox: "key = 'aggregate_id'".into(), ..good.clone() },
+            ConnectorFile { outbox: "key = 'aggregate_id'".into(), ..good.clone() },
             1,
             ["no column \"aggregate_id\"", "Did you mean \"aggregateid\"?"],
         ),
         (
-            File { outbox: "sequence = 'sequence'".into(), ..good.clone() },
+            ConnectorFile { outbox: "sequence = 'sequence'".into(), ..good.clone() },
             1,
             ["no column \"sequence\"", "Set `sequence`"],
         ),
         (
-            File { outbox: "backfil = true".into(), ..good.clone() },
+            ConnectorFile { outbox: "backfil = true".into(), ..good.clone() },
             2,
             ["line 11: the key \"outbox.backfil\" is unknown", "Did you mean `backfill`?"],
         ),
@@ -98,12 +99,12 @@ fn each_mistake_in_the_file_gets_one_message_with_its_fix() {
             ["librdkafka refuses its settings", "[kafka.properties]"],
         ),
         (
-            File { url: good.url.clone() + "x", ..good.clone() },
+            ConnectorFile { url: good.url.clone() + "x", ..good.clone() },
             1,
             ["\"postgresx\" does not exist", "`postgres.url`"],
         ),
         (
-            File { url: good.url.replace("@", "@x@:"), ..good.clone() },
+            ConnectorFile { url: good.url.replace("@", "@x@:"), ..good.clone() },
             2,
             ["`postgres.url` cannot be used", "Write it as"],
         ),

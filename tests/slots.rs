@@ -14,7 +14,7 @@ fn a_wait_for_a_synchronized_replica_shows_as_lag_and_restarts_nothing() {
         wait_for("the new setting", || rig.pg.text("SHOW synchronized_standby_slots") == names);
     };
     let bridge = rig.start();
-    let walsender = rig.slot_figure("active_pid");
+    let walsender = rig.slot_column("active_pid");
     // No replica reads this slot, so Postgres holds back every event.
     rig.pg.execute("SELECT pg_create_physical_replication_slot('stopped_replica', true)");
     set_synchronized_slots("stopped_replica");
@@ -27,7 +27,7 @@ fn a_wait_for_a_synchronized_replica_shows_as_lag_and_restarts_nothing() {
     set_synchronized_slots("");
     rig.wait_for_exactly_once();
     wait_for("the lag to be gone", || bridge.metric("outfall_lag_seconds", "") == Some(0.0));
-    assert_eq!(rig.slot_figure("active_pid"), walsender);
+    assert_eq!(rig.slot_column("active_pid"), walsender);
     assert_eq!(bridge.log().matches("stopped_replica").count(), 1, "{}", bridge.log());
 }
 

@@ -7,7 +7,7 @@ use crate::rig::*;
 fn instances_that_start_together_make_one_slot_and_take_turns() {
     let mut rig = Rig::new();
     rig.file.outbox = "backfill = true".into();
-    rig.put_off_deletes_until_there_is_a_slot();
+    rig.ignore_deletes_until_there_is_a_slot();
     let writers = Writers::start(&rig);
     let mut bridges: Vec<_> = (0..3).map(|_| rig.spawn()).collect();
     while !bridges.is_empty() {
@@ -100,7 +100,7 @@ fn save_a_late_checkpoint(mode: &str) -> Option<Rig> {
 
 #[test]
 fn without_transactions_a_late_checkpoint_of_a_frozen_worker_causes_no_gap() {
-    for mode in [AT_LEAST_ONCE, IN_POSTGRES] {
+    for mode in [AT_LEAST_ONCE, CHECKPOINTS_IN_POSTGRES] {
         let rig = (0..5).find_map(|_| save_a_late_checkpoint(mode)).expect("a late checkpoint in five tries");
         rig.catch_up().says(&["after publishing 0 events"]);
         assert_eq!(rig.findings(), Findings { repeated: 5, ..Findings::default() });
@@ -147,7 +147,7 @@ fn a_worker_that_freezes_during_the_first_start_is_replaced() {
 #[test]
 fn catching_up_ends_beside_an_idle_worker_whose_checkpoints_are_in_postgres() {
     let mut rig = Rig::new();
-    rig.file.kafka = IN_POSTGRES.into();
+    rig.file.kafka = CHECKPOINTS_IN_POSTGRES.into();
     let _bridge = rig.start();
     rig.insert(3);
     rig.catch_up();
@@ -196,7 +196,7 @@ fn a_reload_to_a_wildcard_in_synchronous_standby_names_never_lets_outfall_acknow
         let earlier = commit_and_wait_for_a_replica(&rig, level);
         let end = rig.pg.text("SELECT pg_current_wal_flush_lsn()");
         wait_for("the slot to move", || {
-            rig.slot_figure(&format!("confirmed_flush_lsn >= '{end}'")) == "true"
+            rig.slot_column(&format!("confirmed_flush_lsn >= '{end}'")) == "true"
         });
 
         // `*` matches every replication client, including Outfall.
@@ -238,6 +238,6 @@ fn while_synchronous_standby_names_cannot_be_read_events_flow_and_nothing_is_ack
     let end = rig.pg.text("SELECT pg_current_wal_flush_lsn()");
     rig.pg.execute("ALTER ROLE bridge LOGIN");
     rig.insert(1);
-    wait_for("the slot to move", || rig.slot_figure(&format!("confirmed_flush_lsn >= '{end}'")) == "true");
+    wait_for("the slot to move", || rig.slot_column(&format!("confirmed_flush_lsn >= '{end}'")) == "true");
     rig.wait_for_exactly_once();
 }

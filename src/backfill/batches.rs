@@ -14,7 +14,7 @@ use crate::pipeline::queue::BATCH_BYTES;
 use crate::postgres::catalog::table::Table;
 
 /// The value of `backfill_order` that selects the physical order of the rows in the table.
-pub const PHYSICAL: &str = "ctid";
+pub const PHYSICAL_ORDER: &str = "ctid";
 
 /// Selects the outbox rows that meet `condition`, in the best order that is available. Also returns a warning if that
 /// may not be the order in which they were written.
@@ -25,9 +25,9 @@ pub fn selection<'a>(
     table: &'a Table,
     condition: String,
 ) -> (Selection<'a>, Option<String>) {
-    if outbox.backfill_order.as_ref().is_some_and(|column| column.text == PHYSICAL) {
+    if outbox.backfill_order.as_ref().is_some_and(|column| column.text == PHYSICAL_ORDER) {
         // A `ctid` is unique only within one partition.
-        let order = vec!["tableoid".into(), PHYSICAL.into()];
+        let order = vec!["tableoid".into(), PHYSICAL_ORDER.into()];
         return (Selection { table, sequence: None, order, condition }, None);
     }
     let column_name = |identifier| table.column(identifier).map(|column| column.name.clone());
@@ -109,7 +109,7 @@ impl<'a> Batches<'a> {
             RowEncoder::Table(Box::new(encoder))
         } else {
             let encoder = pipeline::outbox_encoder(connector, source, &shape, column_history)
-                .map_err(|bad| pipeline::unbound(&bad, &part.table, first_position))?;
+                .map_err(|bad| pipeline::no_encoder_fault(&bad, &part.table, first_position))?;
             RowEncoder::Outbox(Box::new(encoder))
         };
         Ok(Batches {
@@ -151,18 +151,18 @@ impl<'a> Batches<'a> {
         let Some(row) = self.rows.next().await? else { return Ok(false) };
         let cells = row.cells()?;
         if cells.number != self.done + 1 {
-            return Err(lost(self.part, self.done));
+            return Err(missing_row_fault(self.part, self.done));
         }
         let position = Position { index: cells.number, ..self.first_position };
         let time_ms = self.part.snapshot_time_ms;
         let is_too_large = cells.bytes > self.max_row_bytes;
         match &self.encoder {
             RowEncoder::Outbox(encoder) if is_too_large => {
-                return Err(pipeline::too_large(encoder, &cells.values, position, cells.bytes));
+                return Err(pipeline::row_too_large(encoder, &cells.values, position, cells.bytes));
             }
             RowEncoder::Outbox(encoder) => filter.admit(encoder, &cells.values, position, time_ms, batch)?,
             RowEncoder::Table(_) if is_too_large => {
-                return Err(pipeline::too_large_a_change(&self.part.table, position, cells.bytes));
+                return Err(pipeline::change_too_large(&self.part.table, position, cells.bytes));
             }
             RowEncoder::Table(encoder) => {
                 let origin = ChangeOrigin {
@@ -180,7 +180,7 @@ impl<'a> Batches<'a> {
 }
 
 /// Returns the fault for a work table that lacks the row after the number `done`.
-pub fn lost(part: &BackfillPart, done: u64) -> Fault {
+pub fn missing_row_fault(part: &BackfillPart, done: u64) -> Fault {
     let cause = format!(
         "the working table {} lacks row {} of the backfill of {}",
         quoted("outfall.backfill"),

@@ -97,7 +97,7 @@ pub async fn check_old_rows(session: &Session, old_rows: OldRows, table: &Table)
 ///
 /// If the old rows are to stay unpublished, returns a transaction id that is above the ids of all of them. Clean-up
 /// uses that id to keep those rows.
-pub async fn leave(
+pub async fn skip_old_rows(
     session: &Session,
     snapshot: &SnapshotSession,
     old_rows: OldRows,
@@ -112,7 +112,7 @@ pub async fn leave(
 
 /// Adds the table's old rows to `checkpoint`, as a chunked snapshot or as a copy in the work table, so that a run will
 /// publish them. With `direct`, rows that would be copied are published right away instead.
-pub async fn take(
+pub async fn start_backfill(
     connector: &Connector,
     snapshot: &SnapshotSession,
     (source, table): (usize, &Table),
@@ -120,7 +120,7 @@ pub async fn take(
     checkpoint: &mut Checkpoint,
 ) -> Result<(), Failure> {
     if is_read_in_chunks(connector, source, table) {
-        return Ok(take_again(snapshot, table, checkpoint).await?);
+        return Ok(start_chunked_snapshot(snapshot, table, checkpoint).await?);
     }
     let published = with_published_columns(connector, source, table);
     let (selection, warning) = match connector.source(source) {
@@ -145,7 +145,7 @@ pub async fn take(
 }
 
 /// Adds a chunked snapshot of the whole table to `checkpoint`. It replaces any unfinished snapshot of that table.
-pub async fn take_again(
+pub async fn start_chunked_snapshot(
     snapshot: &SnapshotSession,
     table: &Table,
     checkpoint: &mut Checkpoint,
@@ -186,7 +186,7 @@ async fn publish_directly(
         checkpoint.backfill.done = batches.done;
         context.status.with(|status| {
             status.enter(State::Backfilling);
-            status.follow_backfill(checkpoint);
+            status.update_backfill_progress(checkpoint);
             status.events_published += batch.events().count() as u64;
         });
         step("after-batch");

@@ -46,13 +46,13 @@ impl<'a> Selection<'a> {
     /// selection's order, and start at `after_number + 1`. `cells` has the text of each column, and `bytes` is their
     /// total size.
     pub fn sql(&self, after_number: u64) -> String {
-        let cells: Vec<_> = self.table.columns.iter().map(|column| printed(&column.name)).collect();
+        let cells: Vec<_> = self.table.columns.iter().map(|column| column_text_sql(&column.name)).collect();
         let mut order: Vec<_> =
             self.order.iter().map(|name| format!("{} NULLS FIRST", Identifier::quote(name))).collect();
         let mut rows = format!("{} WHERE {}", self.table.sql_from_item(), self.condition);
         if let Some((column, entity_columns)) = &self.sequence {
             let sequence = Identifier::quote(column);
-            let entity: Vec<_> = entity_columns.iter().map(|name| printed(name)).collect();
+            let entity: Vec<_> = entity_columns.iter().map(|name| column_text_sql(name)).collect();
             // A row without a sequence number borrows the highest number among the earlier rows of its entity, and
             // sorts right after the row that has that number. So the rows 1, NULL, 2 stay in that order.
             rows = format!(
@@ -85,7 +85,7 @@ fn order_by(terms: &[String]) -> String {
 ///
 /// It uses `format`, because a cast to text gives other results for booleans, `char(n)` and `inet`. It uses
 /// `num_nulls`, because `IS NULL` is also true for a composite value whose fields are all NULL.
-pub fn printed(column: &str) -> String {
+pub fn column_text_sql(column: &str) -> String {
     format!("CASE WHEN num_nulls({0}) = 0 THEN format('%s', {0}) END", Identifier::quote(column))
 }
 
@@ -113,7 +113,7 @@ impl SnapshotSession {
     }
 
     /// Opens another session that sees the same snapshot.
-    pub async fn twin(&self) -> Result<SnapshotSession, Fault> {
+    pub async fn open_another(&self) -> Result<SnapshotSession, Fault> {
         let name =
             self.session.query_one("share the snapshot", "SELECT pg_export_snapshot()").await?.get(0)?;
         let snapshot = Snapshot { name, lsn: self.lsn };
@@ -122,11 +122,15 @@ impl SnapshotSession {
 
     /// Describes the part of a backfill that has this snapshot's rows of `table`, and ends at `last_number`.
     pub fn part(&self, table: &Table, last_number: u64) -> BackfillPart {
-        BackfillPart { key: table.default_record_key().into(), last_number, ..self.part_of(&table.shape()) }
+        BackfillPart {
+            key: table.default_record_key().into(),
+            last_number,
+            ..self.empty_part(&table.shape())
+        }
     }
 
     /// Describes a part of a backfill that has no record key, and no rows yet.
-    pub fn part_of(&self, shape: &TableShape) -> BackfillPart {
+    pub fn empty_part(&self, shape: &TableShape) -> BackfillPart {
         BackfillPart {
             table_oid: shape.oid,
             table: shape.table.clone(),

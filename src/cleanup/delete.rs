@@ -5,7 +5,7 @@ use outfall_core::fault::Fault;
 
 use super::sql::{OutboxCleanup, is_older_than};
 use super::{migrated_rows, spared};
-use crate::backfill::work_table::printed;
+use crate::backfill::work_table::column_text_sql;
 use crate::postgres::row::Row;
 
 /// How many pages one statement covers. With the usual page size, this is 512 KiB.
@@ -18,7 +18,7 @@ pub async fn delete_published_rows(
     floor: Option<u64>,
     condition: &str,
 ) -> Result<u64, Fault> {
-    let id = format!("(SELECT {})", printed(outbox.id_column));
+    let id = format!("(SELECT {})", column_text_sql(outbox.id_column));
     let is_not_spared = match floor {
         Some(floor) => spared::is_not_listed(outbox, floor, &id),
         None => "true".to_owned(),

@@ -12,7 +12,7 @@
 use outfall_core::fault::Fault;
 
 use super::sql::{OutboxCleanup, ROW_BY_ROW, is_older_than};
-use crate::backfill::work_table::printed;
+use crate::backfill::work_table::column_text_sql;
 use crate::postgres::literal;
 
 /// The floor under which the ids of these rows are stored.
@@ -98,7 +98,7 @@ pub async fn list_rows(outbox: &OutboxCleanup<'_>, floor: Option<u64>) -> Result
         format!("EXISTS ({new_partitions} AND is_attached AND pg_stat_get_tuples_deleted(relid) > 0)");
     let slot = literal(outbox.slot);
     let oid = outbox.table.oid;
-    let id = printed(outbox.id_column);
+    let id = column_text_sql(outbox.id_column);
     let table = outbox.table.name.sql();
     // This is a single statement, so the marks and the listed rows come from the same snapshot.
     let sql = format!(

@@ -6,7 +6,7 @@ use outfall_core::fault::Fault;
 
 use super::migrated_rows::{self, MIGRATED_FLOOR};
 use super::sql::{CURRENT_XID, OutboxCleanup, ROW_BY_ROW, is_older_than};
-use crate::backfill::work_table::printed;
+use crate::backfill::work_table::column_text_sql;
 use crate::postgres::literal;
 
 /// Lists the rows from the transactions below `floor`, unless that has been done. All of those transactions must
@@ -29,7 +29,7 @@ pub async fn list_rows(outbox: &OutboxCleanup<'_>, floor: u64) -> Result<(), Fau
          INSERT INTO outfall.spared (slot, table_oid, floor, id) SELECT {slot}, {oid}, {floor}, id FROM ( \
            SELECT {} AS id FROM {} WHERE {} OR xmin::text::bigint < 3 OR {CURRENT_XID} - {floor} >= 4294967296 OR tableoid IN ({}) \
            UNION SELECT id FROM earlier UNION SELECT NULL) ids",
-        printed(outbox.id_column),
+        column_text_sql(outbox.id_column),
         outbox.table.name.sql(),
         is_older_than(floor),
         migrated_rows::partitions_with_unreliable_xmin(outbox)

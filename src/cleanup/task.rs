@@ -116,10 +116,12 @@ async fn clean_outbox(
     new_horizon: u64,
 ) -> Result<u64, Fault> {
     let section = &connector.outboxes[index];
-    let table = &catalog.tables[index];
+    let table = &catalog.outbox_tables[index];
     let slot = &connector.postgres.slot;
     let Some(retention) = section.cleanup_after else { return Ok(0) };
-    let Some(tracked_index) = catalog.tracked()[index].find_in(&checkpoint.tables) else { return Ok(0) };
+    let Some(tracked_index) = catalog.tracked_sources()[index].find_in(&checkpoint.tables) else {
+        return Ok(0);
+    };
     let Some(id_column) = table.column(&section.id) else { return Ok(0) };
     table.require_deleting(session)?;
     let outbox = OutboxCleanup {
@@ -149,7 +151,10 @@ async fn clean_outbox(
             "l.cells IS NOT NULL OR now() - l.settled_at < make_interval(secs => {})",
             retention.as_secs()
         );
-        format!("NOT {}", dead_letters::store::has_letter(slot, table, &section.id, &is_waiting_or_recent))
+        format!(
+            "NOT {}",
+            dead_letters::store::has_dead_letter_sql(slot, table, &section.id, &is_waiting_or_recent)
+        )
     } else {
         "true".to_owned()
     };

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
 
-use super::shared_arguments::{Changing, Reporting};
+use super::shared_arguments::{ChangeArguments, ReportArguments};
 use crate::config::WorkerFlags;
 use crate::config::defaults::{DEFAULT_LISTEN, DEFAULT_LOG_FORMAT, DEFAULT_LOG_LEVEL};
 use crate::dead_letters::arguments::DeadLetters;
@@ -117,11 +117,11 @@ pub enum Command {
     /// Print the SQL for the outbox, outfall.emit(), the consumers' inbox and Outfall's own tables
     Sql,
     /// Check files, Postgres and Kafka without changing them, and list every problem with its fix
-    Check(Reporting),
+    Check(ReportArguments),
     /// Show each connector's state, lag and retained WAL
     Status {
         #[command(flatten)]
-        reporting: Reporting,
+        reporting: ReportArguments,
         #[arg(long, value_name = "ADDR")]
         #[arg(help = format!("The address of a running worker to ask for rates, or `off` [default: {DEFAULT_LISTEN}]"))]
         listen: Option<String>,
@@ -154,7 +154,7 @@ pub enum Command {
     /// Repair a connector that a fault has stopped
     Recover(Recover),
     /// Retire a connector by removing its slot, its publication and its checkpoint
-    Drop(Changing),
+    Drop(ChangeArguments),
     /// Migrate from a running Debezium connector to Outfall, or back
     #[command(subcommand)]
     Migrate(migrate::arguments::Migrate),

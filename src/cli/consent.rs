@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::output::{CommandError, Exit, print, print_json, print_stderr};
-use super::shared_arguments::Changing;
+use super::shared_arguments::ChangeArguments;
 use crate::config::Connector;
 use crate::ops::Proposal;
 
@@ -19,7 +19,7 @@ const MAX_ANSWER_BYTES: u64 = 1024;
 ///
 /// `describe` turns the outcome of `act` into the text to print and the command's exit.
 pub async fn carry_out<T: Serialize>(
-    arguments: &Changing,
+    arguments: &ChangeArguments,
     connector: &Connector,
     proposal: Proposal,
     act: impl Future<Output = Result<T, Fault>>,

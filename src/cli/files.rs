@@ -10,7 +10,7 @@ use crate::config::{self, Connector, WorkerSettings};
 use crate::pipeline;
 
 /// How many connectors a command such as `check` or `status` inspects at the same time.
-pub const PARALLEL: usize = 4;
+pub const MAX_CONCURRENT_CONNECTORS: usize = 4;
 
 /// Reads files, and folders of files. If any file has a problem, this fails with the problems of all of them.
 pub fn read(paths: &[PathBuf], settings: &WorkerSettings) -> Result<Vec<Connector>, CommandError> {
@@ -35,14 +35,17 @@ pub fn read_one(path: &Path, settings: &WorkerSettings) -> Result<Connector, Com
 }
 
 /// Reads one connector, and replaces its table patterns with the tables that match them in Postgres.
-pub async fn load_one(path: &Path, settings: &WorkerSettings) -> Result<Arc<Connector>, CommandError> {
+pub async fn read_and_resolve(
+    path: &Path,
+    settings: &WorkerSettings,
+) -> Result<Arc<Connector>, CommandError> {
     let connector = Arc::new(read_one(path, settings)?);
     Ok(pipeline::resolve(&connector).await?)
 }
 
 /// Reads one connector for a user who may not have its secrets. Each secret that cannot be read becomes
 /// [`config::MISSING_SECRET`].
-pub fn read_offline(path: &Path, settings: &WorkerSettings) -> Result<Connector, CommandError> {
+pub fn read_without_secrets(path: &Path, settings: &WorkerSettings) -> Result<Connector, CommandError> {
     let defaults = settings.defaults().map_err(CommandError)?;
     match config::load_without_secrets(path, &defaults) {
         Some(connector) => Ok(connector),

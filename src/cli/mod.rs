@@ -89,7 +89,7 @@ fn report_error(CommandError(faults): CommandError, file: &str, log_format: LogF
         let fault = fault.for_file(file);
         match log_format {
             LogFormat::Json => tracing::error!(code = fault.code.name(), "{fault}"),
-            LogFormat::Text => print_stderr(&output::problem("error", &fault)),
+            LogFormat::Text => print_stderr(&output::format_fault("error", &fault)),
         }
     }
     exit

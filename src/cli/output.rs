@@ -5,7 +5,7 @@ use std::io::Write;
 use outfall_core::fault::{Code, Fault};
 
 /// Formats a fault for a terminal, as `heading [code]: cause`, with the fix on a second line.
-pub fn problem(heading: &str, fault: &Fault) -> String {
+pub fn format_fault(heading: &str, fault: &Fault) -> String {
     format!("{heading} [{}]: {}\n  fix: {}\n", fault.code.name(), fault.cause, fault.fix)
 }
 

@@ -20,7 +20,7 @@ pub fn trimmed(text: &str) -> Result<String, &'static str> {
 
 // The arguments of a command that only reports on connectors.
 #[derive(Args)]
-pub struct Reporting {
+pub struct ReportArguments {
     /// Connector files, or folders of them
     #[arg(required = true, value_name = "PATH")]
     pub paths: Vec<PathBuf>,
@@ -31,7 +31,7 @@ pub struct Reporting {
 
 // The arguments of a command that changes one connector, and asks for confirmation first.
 #[derive(Args)]
-pub struct Changing {
+pub struct ChangeArguments {
     /// A connector file
     pub path: PathBuf,
     /// Do not ask for confirmation

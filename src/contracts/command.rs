@@ -11,8 +11,8 @@ use serde_json::{Value, json};
 use super::arguments::ContractsCommand;
 use super::operations::{self, Report};
 use super::{asyncapi, diff, recent_rows};
-use crate::cli::files::{load_one, read_offline, read_one};
-use crate::cli::output::{CommandError, Exit, print, print_json, print_stderr, problem};
+use crate::cli::files::{read_and_resolve, read_one, read_without_secrets};
+use crate::cli::output::{CommandError, Exit, format_fault, print, print_json, print_stderr};
 use crate::config::{Connector, MISSING_SECRET, WorkerSettings};
 
 pub async fn run(command: ContractsCommand, settings: &WorkerSettings) -> Result<Exit, CommandError> {
@@ -23,10 +23,10 @@ pub async fn run(command: ContractsCommand, settings: &WorkerSettings) -> Result
             diff::run(&files, level, message.as_deref(), json)
         }
         ContractsCommand::Readers { path, field, json } => {
-            list_readers(&read_offline(&path, settings)?, field.as_deref(), json)
+            list_readers(&read_without_secrets(&path, settings)?, field.as_deref(), json)
         }
         ContractsCommand::Asyncapi { path } => {
-            print_json(&asyncapi::document(&read_offline(&path, settings)?))?;
+            print_json(&asyncapi::document(&read_without_secrets(&path, settings)?))?;
             Ok(Exit::Done)
         }
     }
@@ -38,8 +38,11 @@ async fn check(
     as_json: bool,
     settings: &WorkerSettings,
 ) -> Result<Exit, CommandError> {
-    let connector =
-        if rows > 0 { load_one(path, settings).await? } else { load_for_registry(path, settings)?.into() };
+    let connector = if rows > 0 {
+        read_and_resolve(path, settings).await?
+    } else {
+        load_for_registry(path, settings)?.into()
+    };
     require_contracts(&connector)?;
     let mut reports = operations::review(&connector, false)?;
     if rows > 0 {
@@ -69,7 +72,7 @@ fn register(path: &Path, as_json: bool, settings: &WorkerSettings) -> Result<Exi
 /// unset. But if the registry's settings or a subject need an unset variable, the file is loaded strictly, which
 /// reports that variable.
 fn load_for_registry(path: &Path, settings: &WorkerSettings) -> Result<Connector, CommandError> {
-    let connector = read_offline(path, settings)?;
+    let connector = read_without_secrets(path, settings)?;
     let mut subjects = connector.contracts.0.iter().filter_map(|contract| contract.subject.as_ref());
     let needs_unset_variable = subjects.any(|subject| subject.contains(MISSING_SECRET))
         || connector.registry.as_ref().is_some_and(|registry| registry.mentions(MISSING_SECRET));
@@ -126,7 +129,7 @@ fn format_report(contract: &Contract, report: &Report) -> String {
         text += &format!("  {advice}\n");
     }
     for fault in &review.problems {
-        text += &problem("problem", fault);
+        text += &format_fault("problem", fault);
     }
     for warning in &review.warnings {
         text += &format!("warning: {warning}\n");

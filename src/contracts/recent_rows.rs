@@ -46,7 +46,7 @@ pub async fn check(connector: &Connector, limit: u64, reports: &mut [Report]) ->
             "(tableoid, ctid) IN (SELECT tableoid, ctid FROM {} ORDER BY age(xmin), ctid DESC LIMIT {limit})",
             table.name.sql()
         );
-        let check_row = async |row: outbox_rows::Visit<'_>| {
+        let check_row = async |row: outbox_rows::OutboxRow<'_>| {
             if let Some(event) = row.event {
                 check_event(contracts, event, &mut tallies);
             }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, Subcommand};
 use outfall_core::event::Position;
 
-use crate::cli::shared_arguments::Changing;
+use crate::cli::shared_arguments::ChangeArguments;
 
 #[derive(Subcommand)]
 pub enum DeadLetters {
@@ -48,7 +48,7 @@ pub enum DeadLetters {
     /// Discard the selected dead letters, and publish the events held behind them
     Discard {
         #[command(flatten)]
-        changing: Changing,
+        changing: ChangeArguments,
         #[command(flatten)]
         selector: Selector,
     },

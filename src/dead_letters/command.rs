@@ -10,26 +10,26 @@ use super::arguments::{DeadLetters, Selector};
 use super::correction::Correction;
 use super::json;
 use super::operations::{self, Outcome};
-use super::store::admin::{Choice, Detail, Stage, StoredLetter};
+use super::store::admin::{Choice, Detail, Stage, StoredDeadLetter};
 use crate::cli::consent::carry_out;
-use crate::cli::files::load_one;
+use crate::cli::files::read_and_resolve;
 use crate::cli::output::{CommandError, Exit, print, print_json, print_stderr};
 use crate::config::{Connector, WorkerSettings};
 
 pub async fn run(command: DeadLetters, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     match command {
         DeadLetters::List { path, selector, json } => {
-            let connector = load_one(&path, settings).await?;
+            let connector = read_and_resolve(&path, settings).await?;
             let choice = optional_choice(selector).unwrap_or(Choice::All);
             list(&connector, &choice, Detail::Waiting, json).await
         }
         DeadLetters::Show { path, selector, json } => {
-            let connector = load_one(&path, settings).await?;
+            let connector = read_and_resolve(&path, settings).await?;
             let choice = required_choice(selector)?;
-            list(&connector, &choice, Detail::WaitingWhole, json).await
+            list(&connector, &choice, Detail::WaitingWithCells, json).await
         }
         DeadLetters::Retry { path, selector, payload, set, json } => {
-            let connector = load_one(&path, settings).await?;
+            let connector = read_and_resolve(&path, settings).await?;
             let choice = required_choice(selector)?;
             let correction = Correction {
                 payload: payload.as_deref().map(read_payload).transpose()?,
@@ -39,16 +39,16 @@ pub async fn run(command: DeadLetters, settings: &WorkerSettings) -> Result<Exit
             if json {
                 print_json(&outcome)?;
             } else {
-                print(&(outcome.of_retry() + "\n"))?;
+                print(&(outcome.describe_retry() + "\n"))?;
             }
             Ok(if outcome.is_carried_out && outcome.still_waiting > 0 { Exit::Failed } else { Exit::Done })
         }
         DeadLetters::Discard { changing, selector } => {
-            let connector = load_one(&changing.path, settings).await?;
+            let connector = read_and_resolve(&changing.path, settings).await?;
             let choice = required_choice(selector)?;
             let (proposal, last_position) = operations::propose_discard(&connector, &choice).await?;
             let discard = operations::discard(&connector, &choice, &last_position);
-            let describe = |outcome: &Outcome| (outcome.of_discard(), Exit::Done);
+            let describe = |outcome: &Outcome| (outcome.describe_discard(), Exit::Done);
             carry_out(&changing, &connector, proposal, discard, describe).await
         }
     }
@@ -110,7 +110,7 @@ async fn list(
 ) -> Result<Exit, CommandError> {
     let mut last_print = Ok(true);
     let mut separator = "[\n";
-    let print_entry = |entry: &StoredLetter| {
+    let print_entry = |entry: &StoredDeadLetter| {
         let text = if json {
             format!("{separator}{}", json::dead_letter(entry, usize::MAX))
         } else {
@@ -129,11 +129,11 @@ async fn list(
         print_stderr(&format!("{}\n", counted(count, "dead letter")));
     }
     // Finding nothing is a failure for `show`, but not for `list`.
-    Ok(if count == 0 && detail == Detail::WaitingWhole { Exit::Failed } else { Exit::Done })
+    Ok(if count == 0 && detail == Detail::WaitingWithCells { Exit::Failed } else { Exit::Done })
 }
 
 /// Formats a dead letter for the terminal: a summary, the cause, and a line for each cell that was read.
-fn describe(StoredLetter { letter, bytes, stage, .. }: &StoredLetter) -> String {
+fn describe(StoredDeadLetter { letter, bytes, stage, .. }: &StoredDeadLetter) -> String {
     let show = |bytes: Option<&[u8]>| bytes.map_or("(null)".into(), printable);
     let position = &letter.position;
     let table = printable(letter.shape.table.to_string().as_bytes());

@@ -77,8 +77,8 @@ async fn find_outbox<'a>(
     session: &Session,
     shape: &TableShape,
 ) -> Result<(&'a OutboxConfig, ColumnHistory), Fault> {
-    let catalog = Catalog::take(session, connector).await?;
-    for (table, &source) in catalog.tables.iter().zip(&catalog.sources) {
+    let catalog = Catalog::read(session, connector).await?;
+    for (table, &source) in catalog.outbox_tables.iter().zip(&catalog.source_indexes) {
         if table.oid == shape.oid || table.name == shape.table {
             return Ok((&connector.outboxes[source], table.column_history.clone()));
         }
@@ -157,7 +157,7 @@ async fn as_stored(
     }
     match cast::to_column(session, shape.oid, column, &value).await? {
         Cast::Printed(printed) => Ok(printed),
-        Cast::Refused { type_name } => Err(invalid(&format!("a valid {type_name}"))),
+        Cast::Invalid { type_name } => Err(invalid(&format!("a valid {type_name}"))),
         Cast::NoColumn => Ok(value),
     }
 }

@@ -39,7 +39,7 @@ pub struct DeadLetterFilter {
     /// rather than their events.
     pub keeps_every_row: bool,
     /// The new dead letters. They must be stored before the batch that skips their events is published.
-    pub letters: Vec<DeadLetter>,
+    pub new_dead_letters: Vec<DeadLetter>,
 }
 
 impl DeadLetterFilter {
@@ -138,7 +138,7 @@ impl DeadLetterFilter {
 
     /// Returns the size of the dead letters that have yet to be stored.
     pub fn unstored_bytes(&self) -> usize {
-        self.letters.iter().map(DeadLetter::size_bytes).sum()
+        self.new_dead_letters.iter().map(DeadLetter::size_bytes).sum()
     }
 
     fn keeps_bad_rows_of(&self, encoder: &OutboxEncoder) -> bool {
@@ -174,7 +174,7 @@ impl DeadLetterFilter {
         if !self.never_holds {
             self.held.add(&hold);
         }
-        self.letters.push(dead_letter);
+        self.new_dead_letters.push(dead_letter);
         batch.push_mark(Mark::Skipped(position));
         Ok(())
     }
@@ -258,7 +258,7 @@ mod tests {
             fault_codes.push(outcome.err().map(|fault| fault.code));
         }
         assert_eq!(fault_codes, [None, None, Some(Code::DeadLetterLimit)]);
-        assert_eq!(filter.letters.len(), 2);
+        assert_eq!(filter.new_dead_letters.len(), 2);
         assert_eq!(batch.entries().count(), 2);
         assert_eq!(batch.events().count(), 0);
     }
@@ -267,7 +267,7 @@ mod tests {
     fn a_decided_event_is_skipped_and_holds_its_entity_only_from_its_position_on() {
         let mut earlier_run = filter_with_limit(9);
         admit(&mut earlier_run, &mut Batch::default(), 0, "a", Some("k"), TOO_LARGE).unwrap();
-        let dead_letter = &earlier_run.letters[0];
+        let dead_letter = &earlier_run.new_dead_letters[0];
         let waiting = Some(Hold::of(dead_letter, &dead_letter.entity));
         // Each case has the decided dead letter's hold, its index, and which of the events 1, 3 and 5 are published.
         for (hold, index, expected) in
@@ -280,7 +280,7 @@ mod tests {
                 admit(&mut filter, &mut batch, index, "a", Some("k"), SMALL).unwrap();
             }
             assert_eq!(published_indexes(&batch), expected);
-            assert_eq!(filter.letters.len(), usize::from(hold.is_some()));
+            assert_eq!(filter.new_dead_letters.len(), usize::from(hold.is_some()));
         }
     }
 
@@ -314,7 +314,7 @@ mod tests {
                 }
             }
             prop_assert_eq!(published_indexes(&batch), expected);
-            prop_assert_eq!(filter.letters.len(), waiting.len());
+            prop_assert_eq!(filter.new_dead_letters.len(), waiting.len());
         }
     }
 }

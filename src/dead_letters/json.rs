@@ -2,11 +2,11 @@
 
 use serde_json::{Map, Value, json};
 
-use super::store::admin::{Stage, StoredLetter};
+use super::store::admin::{Stage, StoredDeadLetter};
 use crate::ops::record_json::bytes;
 
 /// Returns the dead letter as an object. Each value in it is cut to `limit` bytes.
-pub fn dead_letter(stored: &StoredLetter, limit: usize) -> Value {
+pub fn dead_letter(stored: &StoredDeadLetter, limit: usize) -> Value {
     let dead_letter = &stored.letter;
     let mut row = Map::new();
     for (column, cell) in dead_letter.shape.columns.iter().zip(&dead_letter.cells) {

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::correction::{self, Correction};
 use super::store;
-use super::store::admin::{AdminTransaction, Choice, Detail, StoredLetter};
+use super::store::admin::{AdminTransaction, Choice, Detail, StoredDeadLetter};
 use crate::config::Connector;
 use crate::ops::{Proposal, audit_record, wait_for_signal};
 use crate::postgres::{Session, schema};
@@ -25,7 +25,7 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    pub fn of_retry(&self) -> String {
+    pub fn describe_retry(&self) -> String {
         let events = counted(self.events, "event");
         if !self.is_carried_out {
             format!("Asked for a retry of {events}. The connector retries when it reaches the request.")
@@ -37,7 +37,7 @@ impl Outcome {
         }
     }
 
-    pub fn of_discard(&self) -> String {
+    pub fn describe_discard(&self) -> String {
         let mut text = format!("Discarded {}.", counted(self.events, "event"));
         if !self.is_carried_out {
             text += " The connector publishes any held events when it reaches the request.";
@@ -52,7 +52,7 @@ pub async fn visit(
     connector: &Connector,
     choice: &Choice,
     detail: Detail,
-    mut visitor: impl FnMut(&StoredLetter) -> bool,
+    mut visitor: impl FnMut(&StoredDeadLetter) -> bool,
 ) -> Result<u64, Fault> {
     let session = Session::connect(&connector.postgres.conninfo).await?;
     if !schema::DEAD_LETTERS.inspect(&session).await? {
@@ -87,7 +87,7 @@ pub async fn retry(
     }
     let is_corrected = !correction.is_empty();
     if is_corrected {
-        let mut page = store::admin::page(&session, slot, choice, "", Detail::WaitingWhole).await?;
+        let mut page = store::admin::page(&session, slot, choice, "", Detail::WaitingWithCells).await?;
         let Some(stored) = page.pop().filter(|_| events == 1) else {
             return Err(Fault::new(
                 Code::File,
@@ -102,7 +102,7 @@ pub async fn retry(
     let details = json!({ "choice": format!("{choice:?}"), "events": events, "corrected": is_corrected });
     let signal_lsn = transaction.commit(&audit_record(connector, "dead-letters retry", details)).await?;
     let is_carried_out = wait_for_signal(connector, &session, signal_lsn).await?;
-    let (still_waiting, ..) = store::admin::count(&session, slot, choice).await?;
+    let (still_waiting, ..) = store::admin::count_waiting(&session, slot, choice).await?;
     Ok(Outcome { events, is_carried_out, still_waiting })
 }
 
@@ -111,7 +111,7 @@ pub async fn retry(
 pub async fn propose_discard(connector: &Connector, choice: &Choice) -> Result<(Proposal, String), Fault> {
     let session = connect_for_change(connector).await?;
     let (events, held, last_position) =
-        store::admin::count(&session, &connector.postgres.slot, choice).await?;
+        store::admin::count_waiting(&session, &connector.postgres.slot, choice).await?;
     if events == 0 {
         return Err(no_match());
     }
@@ -139,7 +139,7 @@ pub async fn discard(connector: &Connector, choice: &Choice, last_position: &str
     let details = json!({ "choice": format!("{choice:?}"), "events": events });
     let signal_lsn = transaction.commit(&audit_record(connector, "dead-letters discard", details)).await?;
     let is_carried_out = wait_for_signal(connector, &session, signal_lsn).await?;
-    let (still_waiting, ..) = store::admin::count(&session, slot, &Choice::All).await?;
+    let (still_waiting, ..) = store::admin::count_waiting(&session, slot, &Choice::All).await?;
     Ok(Outcome { events, is_carried_out, still_waiting })
 }
 

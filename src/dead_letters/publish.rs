@@ -22,7 +22,7 @@ use super::held_entities::HeldEntities;
 use super::store::{self, DeadLetterWriter, PublishOutcome, RowTable, WaitingRow};
 use crate::config::Connector;
 use crate::kafka::TopicRules;
-use crate::pipeline::decoder::Signalled;
+use crate::pipeline::decoder::ReceivedSignal;
 use crate::pipeline::queue::Sender;
 use crate::pipeline::{Decoder, RunContext, SharedStatus, signal, step};
 use crate::postgres::{LazySession, Session, schema};
@@ -70,7 +70,7 @@ impl DeadLetterPublisher {
         let slot = &self.writer.slot;
         let decided = store::positions_beyond(session, slot, &self.checkpoint).await?;
         if !decided.is_empty() && self.checkpoint.letter_writes.is_some() {
-            self.earlier_writes = Some(store::writes(session, slot).await?);
+            self.earlier_writes = Some(store::write_count(session, slot).await?);
         }
         filter.decided = decided.into_iter().map(|position| (position, None)).collect();
 
@@ -87,7 +87,7 @@ impl DeadLetterPublisher {
         }
         self.is_open = true;
         self.status.with(|status| {
-            status.uses_letters = true;
+            status.uses_dead_letters = true;
             status.dead_letters = filter.waiting_count();
         });
         decoder.filter = filter;
@@ -111,11 +111,11 @@ impl DeadLetterPublisher {
         batch: &mut Batch,
     ) -> Result<(), Fault> {
         batch.dead_letter_writes = self.earlier_writes.take();
-        if filter.letters.is_empty() {
+        if filter.new_dead_letters.is_empty() {
             session.close_if_idle();
             return Ok(());
         }
-        let dead_letters = std::mem::take(&mut filter.letters);
+        let dead_letters = std::mem::take(&mut filter.new_dead_letters);
         batch.dead_letter_writes = Some(self.writer.insert(session.get().await?, &dead_letters).await?);
         step("after-dead-letters");
         log_bad_rows(&dead_letters);
@@ -129,7 +129,7 @@ impl DeadLetterPublisher {
         &mut self,
         session: &mut LazySession,
         decoder: &mut Decoder,
-        Signalled { first: mut next_position, xid }: Signalled,
+        ReceivedSignal { first: mut next_position, xid }: ReceivedSignal,
         queue: &Sender,
     ) -> Result<Position, Fault> {
         if !self.is_open {
@@ -217,7 +217,7 @@ impl EncoderCache<'_> {
     fn get(&mut self, dead_letter: &DeadLetter) -> Result<&OutboxEncoder, BadRow> {
         let encoder = match self.last.take() {
             Some(last) if *last.shape() == dead_letter.shape => last,
-            _ => self.decoder.relations.bind_shape(&dead_letter.shape)?,
+            _ => self.decoder.relations.encoder_for_shape(&dead_letter.shape)?,
         };
         Ok(self.last.insert(encoder))
     }

@@ -51,14 +51,15 @@ async fn select<'a>(
     let slot = &connector.postgres.slot;
     let has_dead_letters = schema::DEAD_LETTERS.inspect_for(session, true).await?;
     let mut selections = Vec::new();
-    for (outbox, table) in connector.outboxes.iter().zip(&catalog.tables) {
+    for (outbox, table) in connector.outboxes.iter().zip(&catalog.outbox_tables) {
         table.require_reading(session)?;
         let mut condition = match &request.key {
             Some(key) => outbox_sql::has_key(table, outbox, key),
             None => user_condition(request.condition.as_deref()),
         };
         if has_dead_letters {
-            let is_dead_letter = store::has_letter(slot, table, &outbox.id, "l.published_as IS NULL");
+            let is_dead_letter =
+                store::has_dead_letter_sql(slot, table, &outbox.id, "l.published_as IS NULL");
             condition += &format!(" AND NOT {is_dead_letter}");
         }
         selections.push(batches::selection(outbox, table, condition));
@@ -159,7 +160,7 @@ pub async fn act(connector: &Connector, request: &Request) -> Result<Outcome, Fa
     let selections = select(connector, &session, &catalog, request).await?;
     let mut rows = 0;
     for ((selection, _), outbox) in selections.into_iter().zip(&connector.outboxes) {
-        rows = transaction.copy(&replay, &selection, &outbox.id, rows).await?;
+        rows = transaction.copy_for_replay(&replay, &selection, &outbox.id, rows).await?;
     }
     let details =
         serde_json::json!({ "replay": replay, "key": request.key, "where": request.condition, "rows": rows });

@@ -5,16 +5,16 @@ use outfall_core::text::counted;
 
 use super::replay;
 use crate::cli::consent::carry_out;
-use crate::cli::files::load_one;
+use crate::cli::files::read_and_resolve;
 use crate::cli::output::{CommandError, Exit};
-use crate::cli::shared_arguments::Changing;
+use crate::cli::shared_arguments::ChangeArguments;
 use crate::config::WorkerSettings;
 
 #[derive(Args)]
 #[command(group(clap::ArgGroup::new("rows").required(true)))]
 pub struct Replay {
     #[command(flatten)]
-    pub changing: Changing,
+    pub changing: ChangeArguments,
     /// Replay the rows with this key
     #[arg(long, value_name = "K", group = "rows")]
     pub key: Option<String>,
@@ -31,7 +31,7 @@ pub struct Replay {
 
 pub async fn replay(arguments: Replay, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     let Replay { changing, key, condition, to_topic, routing_key } = arguments;
-    let connector = load_one(&changing.path, settings).await?;
+    let connector = read_and_resolve(&changing.path, settings).await?;
     let request = replay::Request { key, condition, topic: to_topic, routing_key };
     let proposal = replay::propose(&connector, &request).await?;
     carry_out(&changing, &connector, proposal, replay::act(&connector, &request), describe).await

@@ -96,7 +96,7 @@ pub async fn act(repair: &RepairSession, position: Position) -> Result<Checkpoin
     schema::DEAD_LETTERS.ensure(session).await?;
     schema::DEAD_LETTERS.inspect_for(session, true).await?;
     let transaction = store::admin::AdminTransaction::begin(session, &connector.postgres.slot).await?;
-    transaction.refuse(position, "an operator set it aside").await?;
+    transaction.set_aside(position, "an operator set it aside").await?;
     let details = serde_json::json!({ "position": position.to_string() });
     transaction.commit(&audit_record(connector, "recover --dead-letter", details)).await?;
     let mut checkpoint = repair.stored().cloned().ok_or_else(|| Fault::internal("the repair"))?;

@@ -64,7 +64,7 @@ impl Purpose {
     pub async fn read_catalog(self, session: &Session, connector: &Connector) -> Result<Catalog, Fault> {
         match self {
             Purpose::Edit | Purpose::Recover => Catalog::validated(session, connector).await,
-            Purpose::ChooseSources | Purpose::Retire => Catalog::take(session, connector).await,
+            Purpose::ChooseSources | Purpose::Retire => Catalog::read(session, connector).await,
         }
     }
 
@@ -95,7 +95,7 @@ impl<'a> Inspection<'a> {
 
     /// Reads the catalog. Any mismatches with the connector file are in its `problems`.
     pub async fn catalog(&self) -> Result<Catalog, Fault> {
-        Catalog::take(&self.session, self.connector).await
+        Catalog::read(&self.session, self.connector).await
     }
 
     /// Reads the catalog, and fails at the first mismatch with the connector file.
@@ -142,7 +142,8 @@ impl<'a> Inspection<'a> {
     /// This opens no replication connection, so it cannot tell whether the checkpoint is another database's.
     /// To learn that, or to compare the checkpoint with the slot, use [`Inspection::forecast`].
     pub async fn checkpoint(&self) -> Result<Option<Checkpoint>, Fault> {
-        let checkpoint = pipeline::peek(self.connector, &self.session, None, ReadMode::Settled).await?;
+        let checkpoint =
+            pipeline::peek_checkpoint(self.connector, &self.session, None, ReadMode::Settled).await?;
         if let Some(checkpoint) = &checkpoint {
             check_connector_name(self.connector, checkpoint)?;
         }

@@ -10,7 +10,7 @@ use crate::pipeline;
 use crate::postgres::catalog::table::Table;
 
 /// One row of an outbox.
-pub struct Visit<'a> {
+pub struct OutboxRow<'a> {
     pub encoder: &'a OutboxEncoder,
     pub cells: &'a [Value<'a>],
     /// `None` if the row cannot become an event.
@@ -24,7 +24,7 @@ pub async fn visit(
     snapshot: &SnapshotSession,
     (outbox, table): (usize, &Table),
     condition: String,
-    mut each: impl AsyncFnMut(Visit<'_>) -> Result<(), Fault>,
+    mut each: impl AsyncFnMut(OutboxRow<'_>) -> Result<(), Fault>,
 ) -> Result<(), Fault> {
     table.require_reading(&snapshot.session)?;
     let encoder = pipeline::outbox_encoder(connector, outbox, &table.shape(), None)
@@ -39,7 +39,7 @@ pub async fn visit(
         let is_event = cells.bytes <= max_bytes
             && encoder.write(&cells.values, Position::default(), 1, None, &mut batch).is_ok();
         let event = if is_event { batch.last_event() } else { None };
-        each(Visit { encoder: &encoder, cells: &cells.values, event }).await?;
+        each(OutboxRow { encoder: &encoder, cells: &cells.values, event }).await?;
     }
     Ok(())
 }

@@ -4,7 +4,7 @@ use outfall_core::capture::OutboxConfig;
 use outfall_core::event::{ColumnKind, Identifier};
 use outfall_core::fault::{Code, Fault};
 
-use crate::backfill::work_table::{SnapshotSession, printed};
+use crate::backfill::work_table::{SnapshotSession, column_text_sql};
 use crate::postgres::catalog::table::Table;
 use crate::postgres::literal;
 
@@ -12,7 +12,7 @@ const MAX_TOPICS: usize = 4096;
 
 /// Returns an expression for a column's value, as the stream would print it.
 pub fn column_text(table: &Table, name: &Identifier) -> String {
-    printed(table.column(name).map_or(&name.text, |column| &column.name))
+    column_text_sql(table.column(name).map_or(&name.text, |column| &column.name))
 }
 
 /// Returns an expression for a row's topic, before any rewrite.

@@ -50,8 +50,8 @@ impl RepairSession {
         let catalog = purpose.read_catalog(&session, connector).await?;
         let mut store = CheckpointStore::connect(connector, &session, connector.kafka.batch_bytes()).await?;
         let (replication, identity) = Replication::connect(&session).await?;
-        let unfenced = pipeline::peek(connector, &session, None, ReadMode::Settled).await?;
-        let facts = catalog.facts(&session, connector, &identity, None, unfenced).await?;
+        let unfenced = pipeline::peek_checkpoint(connector, &session, None, ReadMode::Settled).await?;
+        let facts = catalog.start_facts(&session, connector, &identity, None, unfenced).await?;
         purpose.check(&facts)?;
         let owns_checkpoint = facts.checkpoint.is_some() && ownership::check_owner(&facts).is_ok();
 
@@ -64,7 +64,7 @@ impl RepairSession {
         // The slot's last holder may have changed the publication before it released the slot.
         let catalog = purpose.read_catalog(&session, connector).await?;
         let slot = slot::read(&session, settings).await?;
-        let mut facts = catalog.facts(&session, connector, &identity, slot.as_ref(), stored).await?;
+        let mut facts = catalog.start_facts(&session, connector, &identity, slot.as_ref(), stored).await?;
         pipeline::read_topic_ids(&mut facts, &store.producer.topic_ids()).await?;
         purpose.check(&facts)?;
         let connector = connector.clone();

@@ -80,14 +80,14 @@ impl SlotBacklog {
         catalog: &Catalog,
         checkpoint: &Checkpoint,
     ) -> Result<SlotReader, Fault> {
-        let tables_from = catalog.open_from(checkpoint);
+        let tables_from = catalog.reached_table_publication_start(checkpoint);
         let started = self.replication.start(&self.settings, self.slot_lsn, tables_from).await?;
         let (mut stream, reporter) = started.ok_or_else(|| Fault::internal("the copy of the slot"))?;
         stream.limit_rows_to(Connector::MAX_DEAD_LETTER_ROW_BYTES);
         let start_lsn = self.slot_lsn.max(tables_from.unwrap_or_default());
         let mut decoder = Decoder::new(connector.clone(), catalog, checkpoint, start_lsn);
         decoder.filter = lenient_filter(connector);
-        decoder.heeds_signals = false;
+        decoder.acts_on_signals = false;
         Ok(SlotReader { stream, reporter, decoder, has_begun: false, reached: Lsn::ZERO })
     }
 
@@ -143,7 +143,7 @@ impl SlotBacklog {
             fault = reader.next(database.session).await.err();
             for row in reader.take_bad_rows() {
                 if encoder.as_ref().is_none_or(|last| *last.shape() != row.shape) {
-                    encoder = reader.decoder.relations.bind_shape(&row.shape).ok();
+                    encoder = reader.decoder.relations.encoder_for_shape(&row.shape).ok();
                 }
                 let is_in_stretch =
                     row.position.parse().is_ok_and(|at: Position| at.commit_lsn < stretch.end);
@@ -176,7 +176,7 @@ impl SlotBacklog {
         mut each: impl FnMut(usize, Option<&[u8]>) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
         let end = Server::mark_wal_position(session).await?;
-        let catalog = Catalog::take(session, connector).await?;
+        let catalog = Catalog::read(session, connector).await?;
         let mut reader = self.start(connector, &catalog, checkpoint).await?;
         reader.skip_ordinary_tables();
         while reader.reached < end {
@@ -185,7 +185,7 @@ impl SlotBacklog {
                 each(event.source_index(), event.header(header::ID))?;
             }
             for row in reader.take_bad_rows() {
-                if let Some(source) = reader.decoder.relations.find(row.shape.oid, &row.shape.table)
+                if let Some(source) = reader.decoder.relations.source_index(row.shape.oid, &row.shape.table)
                     && connector.outboxes.get(source).is_some_and(|outbox| outbox.keeps_bad_rows)
                 {
                     each(source, row.id.as_deref())?;
@@ -255,12 +255,12 @@ impl SlotReader {
     }
 
     pub fn skip_ordinary_tables(&mut self) {
-        self.decoder.heeds_tables = false;
+        self.decoder.publishes_tables = false;
     }
 
     /// Returns the rows since the last call that could not become events. They pile up until this is called.
     pub fn take_bad_rows(&mut self) -> Vec<DeadLetter> {
-        std::mem::take(&mut self.decoder.filter.letters)
+        std::mem::take(&mut self.decoder.filter.new_dead_letters)
     }
 
     /// Lets the temporary slot release the WAL that has been read.

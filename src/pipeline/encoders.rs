@@ -86,7 +86,7 @@ pub fn outbox_encoder(
 }
 
 /// The fault for a row whose version of the outbox has no encoder. `bad_row` is the error from [`outbox_encoder`].
-pub fn unbound(bad_row: &BadRow, table: &TableName, position: Position) -> Fault {
+pub fn no_encoder_fault(bad_row: &BadRow, table: &TableName, position: Position) -> Fault {
     let fix = format!(
         "Run the connector with settings that fit the table as it was, until it has passed these rows. \
          Or publish them as the table has them now, with `outfall recover {} --from-table`.",
@@ -97,12 +97,12 @@ pub fn unbound(bad_row: &BadRow, table: &TableName, position: Position) -> Fault
 }
 
 /// The fault for an outbox row of `bytes` bytes, of which only the start was read.
-pub fn too_large(encoder: &OutboxEncoder, row: &[Value<'_>], position: Position, bytes: usize) -> Fault {
+pub fn row_too_large(encoder: &OutboxEncoder, row: &[Value<'_>], position: Position, bytes: usize) -> Fault {
     encoder.fault_with_fix(&BadRow(oversize(bytes)), row, position, RAISE_LIMIT)
 }
 
 /// The fault for a change to an ordinary table of `bytes` bytes, of which only the start was read.
-pub fn too_large_a_change(table: &TableName, position: Position, bytes: usize) -> Fault {
+pub fn change_too_large(table: &TableName, position: Position, bytes: usize) -> Fault {
     ChangeEncoder::fault(table, &oversize(bytes), position, RAISE_LIMIT)
 }
 

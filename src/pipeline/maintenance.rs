@@ -61,11 +61,12 @@ async fn keep_clearing_dead_letters(watch: &Watch) {
 
 /// Deletes the stored data of the dead letters and replays whose events the saved checkpoint covers.
 async fn clear_dead_letters(watch: &Watch) -> Result<(), Fault> {
-    let Some(durable) = watch.status.with(|status| status.durable.clone().filter(|_| status.uses_letters))
+    let Some(durable) =
+        watch.status.with(|status| status.durable.clone().filter(|_| status.uses_dead_letters))
     else {
         return Ok(());
     };
     let session = watch.sessions.connect().await?;
     let published_through = durable.as_ref().last_covered_position();
-    dead_letters::store::tidy(&session, &watch.connector.postgres.slot, published_through).await
+    dead_letters::store::clean_up_published(&session, &watch.connector.postgres.slot, published_through).await
 }

@@ -60,11 +60,13 @@ pub mod watch;
 
 pub use catalog::patterns::resolve;
 pub use catalog::{Catalog, read_topic_ids};
-pub use checkpoint_store::{CheckpointStore, peek};
+pub use checkpoint_store::{CheckpointStore, peek_checkpoint};
 pub use context::RunContext;
 pub use crash::step;
 pub use decoder::Decoder;
-pub use encoders::{change_encoder, column_layout, outbox_encoder, too_large, too_large_a_change, unbound};
+pub use encoders::{
+    change_encoder, change_too_large, column_layout, no_encoder_fault, outbox_encoder, row_too_large,
+};
 pub use publisher::send;
 pub use runner::{End, Runner};
 pub use start::renamed_file::check_not_renamed;

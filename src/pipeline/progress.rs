@@ -32,7 +32,7 @@ impl Progress {
     pub fn start(status: SharedStatus, durable: &Durable, barrier: Option<Position>) -> Progress {
         let checkpoint = durable.as_ref();
         let events_published = status.with(|status| {
-            status.follow_backfill(checkpoint);
+            status.update_backfill_progress(checkpoint);
             status.durable = Some(durable.clone());
             status.published_through.get_or_insert_with(SystemTime::now);
             update_state(status, checkpoint, barrier);
@@ -70,7 +70,7 @@ impl Progress {
             status.commits += 1;
             status.active_at = Instant::now();
             status.durable = Some(durable.clone());
-            status.follow_backfill(checkpoint);
+            status.update_backfill_progress(checkpoint);
             if events > 0
                 && let Some(last) = checkpoint.last_transaction
             {

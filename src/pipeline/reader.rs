@@ -82,12 +82,12 @@ impl Reader {
         for part in backfill.parts.iter().filter(|part| part.last_number > backfill.done) {
             let session = sessions.connect().await?;
             if !schema::BACKFILL.inspect(&session).await? {
-                return Err(batches::lost(part, done));
+                return Err(batches::missing_row_fault(part, done));
             }
             let max_row_bytes = self.connector.max_row_bytes(checkpoint);
             let slot = &self.connector.postgres.slot;
             let rows = work_table::rows(&session, slot, part, done, max_row_bytes).await?;
-            let source = self.decoder.relations.find(part.table_oid, &part.table);
+            let source = self.decoder.relations.source_index(part.table_oid, &part.table);
             let history = self.decoder.relations.column_history(part.table_oid);
             let mut batches = Batches::new(&self.connector, source, history, part, checkpoint, done, rows)?;
             while let Some(mut batch) = batches.next(&mut self.decoder.filter).await? {
@@ -97,7 +97,7 @@ impl Reader {
                 }
             }
             if batches.done != part.last_number {
-                return Err(batches::lost(part, batches.done));
+                return Err(batches::missing_row_fault(part, batches.done));
             }
             done = part.last_number;
         }

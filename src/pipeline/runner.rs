@@ -155,7 +155,7 @@ impl Runner {
         stream.silence_limit *= self.silence_factor;
         stream.limit_rows_to(context.connector.max_row_bytes(checkpoint));
         self.dead_letter_writer = Some((dead_letter_writer.clone(), sessions.clone()));
-        context.status.with(|status| status.uses_letters = false);
+        context.status.with(|status| status.uses_dead_letters = false);
 
         let message_keys = decoder.messages.keys.clone();
         let watch =
@@ -207,7 +207,7 @@ impl Runner {
     /// if the next run will therefore not send that event again.
     async fn set_aside(&mut self, failure: &Failure) -> Result<bool, Fault> {
         let Some((writer, sessions)) = &self.dead_letter_writer else { return Ok(false) };
-        if !self.context.status.with(|status| status.uses_letters) {
+        if !self.context.status.with(|status| status.uses_dead_letters) {
             return Ok(false);
         }
         let (position, cause, rejection) = match failure {
@@ -226,7 +226,7 @@ impl Runner {
             }) => (position, cause, KafkaRejection::Topic),
             _ => return Ok(false),
         };
-        if !writer.refuse(&sessions.connect().await?, *position, cause, rejection).await? {
+        if !writer.record_rejection(&sessions.connect().await?, *position, cause, rejection).await? {
             return Ok(false);
         }
         step("after-refusal");

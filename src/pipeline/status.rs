@@ -86,7 +86,7 @@ pub struct Status {
     /// The last checkpoint that was saved.
     pub durable: Option<Durable>,
     /// Whether the current run has taken over the dead-letter tables.
-    pub uses_letters: bool,
+    pub uses_dead_letters: bool,
     /// How many dead letters are waiting, including the events that are held behind bad ones.
     pub dead_letters: u64,
     /// How many WAL messages were skipped for lack of a valid signature.
@@ -160,7 +160,7 @@ impl Status {
         self.fault = Some(fault);
     }
 
-    pub fn follow_backfill(&mut self, checkpoint: &Checkpoint) {
+    pub fn update_backfill_progress(&mut self, checkpoint: &Checkpoint) {
         self.backfill_done = checkpoint.backfill.done;
         self.backfill_remaining = checkpoint.old_rows_left();
     }
@@ -183,7 +183,7 @@ impl Default for SharedStatus {
             backfill_done: 0,
             backfill_remaining: 0,
             durable: None,
-            uses_letters: false,
+            uses_dead_letters: false,
             dead_letters: 0,
             unsigned_messages: 0,
             watch_failure: None,

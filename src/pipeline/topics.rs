@@ -31,7 +31,7 @@ pub async fn event_topics(
 }
 
 /// Invents a topic name that matches `template`, for checking permissions when no real topic is known.
-pub fn made_up_topic(template: &Template) -> String {
+pub fn example_topic(template: &Template) -> String {
     template.literals().join("outfall-check")
 }
 
@@ -52,7 +52,7 @@ pub async fn readable_topics(
     }
     for template in &connector.kafka.event_topics {
         if !visible.iter().any(|(topic, _)| template.matches(topic)) {
-            maybe_hidden.insert(made_up_topic(template), Names::of(template));
+            maybe_hidden.insert(example_topic(template), Names::of(template));
         }
     }
     if maybe_hidden.is_empty() {

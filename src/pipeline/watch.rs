@@ -150,7 +150,7 @@ impl Watch {
         }
         let catalog = Catalog::for_stream(session, &self.connector).await?;
         let publication = catalog.publication.as_ref().map(|state| &state.publication);
-        source_checks::check_tables(&self.checkpoint, publication, &catalog.tracked())?;
+        source_checks::check_tables(&self.checkpoint, publication, &catalog.tracked_sources())?;
         source_checks::check_publication_versions(&self.checkpoint, &catalog.publication_versions())?;
 
         let (durable, is_caught_up) =

@@ -82,7 +82,7 @@ impl ConfigTopic {
     }
 
     /// The shared state of each connector, or `None` if the topic has not been read yet.
-    pub fn listings(&self) -> Option<Arc<SharedStates>> {
+    pub fn shared_states(&self) -> Option<Arc<SharedStates>> {
         self.view.borrow().states.clone()
     }
 

@@ -17,7 +17,7 @@ pub struct Worker {
     pub id: String,
     pub defaults: WorkerDefaults,
     /// `None` if the worker shares nothing and runs only its files, as it does without brokers of its own.
-    pub board: Option<ConfigTopic>,
+    pub config_topic: Option<ConfigTopic>,
     members: Mutex<Vec<Member>>,
 }
 
@@ -65,7 +65,7 @@ impl Worker {
         config_topic: Option<ConfigTopic>,
     ) -> Arc<Worker> {
         let members = connectors.into_iter().map(Member::from_file).collect();
-        Arc::new(Worker { id, defaults, board: config_topic, members: Mutex::new(members) })
+        Arc::new(Worker { id, defaults, config_topic, members: Mutex::new(members) })
     }
 
     fn lock_members(&self) -> MutexGuard<'_, Vec<Member>> {
@@ -97,8 +97,8 @@ impl Worker {
 
     /// What the workers share about a connector. This is the default if they share nothing about it, or if the
     /// config topic has not been read yet.
-    pub fn listing(&self, name: &str) -> SharedState {
-        let states = self.board.as_ref().and_then(ConfigTopic::listings);
+    pub fn shared_state(&self, name: &str) -> SharedState {
+        let states = self.config_topic.as_ref().and_then(ConfigTopic::shared_states);
         states.and_then(|states| states.get(name).cloned()).unwrap_or_default()
     }
 
@@ -106,7 +106,12 @@ impl Worker {
     ///
     /// `has_priority` selects the other connectors that this one must not conflict with, for example by using the
     /// same slot.
-    pub fn load(&self, name: &str, config: &ConnectConfig, has_priority: impl Fn(&Member) -> bool) -> Loaded {
+    pub fn load_api_config(
+        &self,
+        name: &str,
+        config: &ConnectConfig,
+        has_priority: impl Fn(&Member) -> bool,
+    ) -> Loaded {
         let source = format!("the config of {}", quoted(name));
         let mut loaded = debezium::config::load(config, &source, &Environment::for_api(&self.defaults));
         let members = self.members();

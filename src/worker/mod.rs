@@ -25,4 +25,4 @@ mod supervisor;
 
 pub use config_topic::ConfigTopic;
 pub use members::{Member, Worker};
-pub use shared_state::{SharedState, Update, Wanted};
+pub use shared_state::{SharedState, TargetState, Update};

@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::config_topic::ConfigTopic;
 use super::members::{Member, Worker};
-use super::shared_state::{SharedState, Update, Wanted};
+use super::shared_state::{SharedState, TargetState, Update};
 use super::supervisor::{self, FAILED_RETRY_INTERVAL};
 use crate::config::Connector;
 use crate::pipeline::State;
@@ -35,7 +35,7 @@ struct RestartTriggers {
 impl RestartTriggers {
     fn of(state: &SharedState) -> RestartTriggers {
         RestartTriggers {
-            should_run: state.wanted == Wanted::Running,
+            should_run: state.target_state == TargetState::Running,
             epoch: state.epoch,
             has_config: state.config.is_some(),
             unreadable_parts: state.unreadable.len(),
@@ -45,11 +45,11 @@ impl RestartTriggers {
 
 /// Returns when the connector is deleted, or when `stop` is cancelled.
 pub async fn reconcile(worker: Arc<Worker>, mut member: Member, stop: CancellationToken) {
-    let mut changes = ConfigTopic::changes(worker.board.as_ref());
+    let mut changes = ConfigTopic::changes(worker.config_topic.as_ref());
     // Nothing starts until the config topic has been read. Otherwise this worker could take the slot of a paused
     // connector, and publish.
-    while let Some(config_topic) = &worker.board
-        && config_topic.listings().is_none()
+    while let Some(config_topic) = &worker.config_topic
+        && config_topic.shared_states().is_none()
     {
         if let Some(fault) = config_topic.fault() {
             member.status.with(|status| status.fail(State::Retrying, fault));
@@ -60,7 +60,7 @@ pub async fn reconcile(worker: Arc<Worker>, mut member: Member, stop: Cancellati
         }
     }
     while !stop.is_cancelled() {
-        let shared_state = worker.listing(&member.name);
+        let shared_state = worker.shared_state(&member.name);
         let is_deleted = !member.is_from_file && shared_state.config.is_none();
         if is_deleted {
             worker.remove_member(&member.name);
@@ -73,7 +73,7 @@ pub async fn reconcile(worker: Arc<Worker>, mut member: Member, stop: Cancellati
         // stopped before the next round starts it again.
         let round = stop.child_token();
         let wait_for_change = async {
-            while RestartTriggers::of(&worker.listing(&member.name)) == triggers {
+            while RestartTriggers::of(&worker.shared_state(&member.name)) == triggers {
                 tokio::select! {
                     () = changes.next() => {}
                     () = member.restart.notified() => break,
@@ -118,7 +118,7 @@ fn load_connector(
     {
         // In a conflict, a file wins, and then the name that sorts first. Every worker thus picks the same winner.
         let has_priority = |other: &Member| other.is_from_file || other.name < member.name;
-        let loaded = worker.load(&member.name, config, has_priority);
+        let loaded = worker.load_api_config(&member.name, config, has_priority);
         member.connector = loaded.connector.filter(|_| loaded.problems.is_empty()).map(Arc::new);
         worker.replace_member(member);
         if let Some(problem) = loaded.problems.into_iter().next() {
@@ -142,7 +142,7 @@ async fn run(worker: &Worker, member: &Member, connector: Arc<Connector>, stop: 
 
 /// Tells the other workers when this one starts to publish, and which topics it has used. Never returns.
 async fn announce(worker: &Worker, member: &Member) {
-    let Some(config_topic) = &worker.board else { return std::future::pending().await };
+    let Some(config_topic) = &worker.config_topic else { return std::future::pending().await };
     let mut is_announced = false;
     loop {
         tokio::time::sleep(ANNOUNCE_INTERVAL).await;
@@ -152,7 +152,7 @@ async fn announce(worker: &Worker, member: &Member) {
         }
         let (is_publishing, used_topics) =
             member.status.with(|status| (status.state.is_publishing(), std::mem::take(&mut status.topics)));
-        let shared_topics = worker.listing(&member.name).topics;
+        let shared_topics = worker.shared_state(&member.name).topics;
         let mut updates = Vec::new();
         if is_publishing && !is_announced {
             updates.push(Update::Holder(worker.id.clone()));

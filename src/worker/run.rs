@@ -18,9 +18,10 @@ impl Worker {
         for member in self.members() {
             reconcilers.spawn(reconciler::reconcile(self.clone(), member, stop.clone()));
         }
-        let mut changes = ConfigTopic::changes(self.board.as_ref());
+        let mut changes = ConfigTopic::changes(self.config_topic.as_ref());
         loop {
-            let shared_states = self.board.as_ref().and_then(ConfigTopic::listings).unwrap_or_default();
+            let shared_states =
+                self.config_topic.as_ref().and_then(ConfigTopic::shared_states).unwrap_or_default();
             for (name, shared_state) in shared_states.iter() {
                 if shared_state.config.is_some() && self.member(name).is_none() {
                     let member = Member::from_api(name.clone());

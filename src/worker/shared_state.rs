@@ -29,7 +29,7 @@ pub type StoredRecord = (String, Option<Vec<u8>>);
 pub struct SharedState {
     /// The config that was sent to the API. `None` if the connector is from a file, or has been deleted.
     pub config: Option<ConnectConfig>,
-    pub wanted: Wanted,
+    pub target_state: TargetState,
     /// One more than the offset of the latest config or restart request. A change restarts the connector.
     pub epoch: i64,
     /// The id of the worker that most recently began to publish.
@@ -44,7 +44,7 @@ pub struct SharedState {
 /// The state that a user has asked for. Kafka Connect calls this the target state.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Wanted {
+pub enum TargetState {
     #[default]
     Running,
     Paused,
@@ -54,7 +54,7 @@ pub enum Wanted {
 /// A change to a connector's [`SharedState`].
 pub enum Update {
     Config(ConnectConfig),
-    Wanted(Wanted),
+    TargetState(TargetState),
     /// Restarts the connector on every worker.
     Restart,
     Holder(String),
@@ -69,7 +69,7 @@ impl Update {
         let key = |part: &str| format!("{part}/{name}");
         let (part, value) = match self {
             Update::Config(config) => ("config", json!(config)),
-            Update::Wanted(target_state) => ("wanted", json!(target_state)),
+            Update::TargetState(target_state) => ("wanted", json!(target_state)),
             Update::Restart => ("restart", Value::Null),
             Update::Holder(worker_id) => ("holder", json!(worker_id)),
             Update::Topics(topics) => ("topics", json!(topics)),
@@ -90,7 +90,7 @@ pub fn apply(states: &mut SharedStates, offset: i64, key: &[u8], value: Option<&
     let stored = value.map(|bytes| serde_json::from_slice::<Value>(bytes).unwrap_or_default());
     let is_readable = match part {
         "config" => set_part(&mut state.config, stored.as_ref()),
-        "wanted" => set_part(&mut state.wanted, stored.as_ref()),
+        "wanted" => set_part(&mut state.target_state, stored.as_ref()),
         "holder" => set_part(&mut state.holder, stored.as_ref()),
         "topics" => set_part(&mut state.topics, stored.as_ref()),
         _ => true,
@@ -150,7 +150,7 @@ mod tests {
     fn every_part_of_version_one_is_read_and_a_delete_leaves_nothing() {
         let expected = SharedState {
             config: Some([("name".into(), "a/b".into())].into()),
-            wanted: Wanted::Paused,
+            target_state: TargetState::Paused,
             epoch: 3,
             holder: Some("host:8083".into()),
             topics: ["orders".into()].into(),
@@ -169,7 +169,7 @@ mod tests {
         records.push(("wanted/a/b".to_owned(), Some(br#"{"version": 2, "value": "running"}"#.to_vec())));
         assert_eq!(states_after(&records)["a/b"].unreadable, ["wanted".into()].into());
 
-        records.extend(Update::Wanted(Wanted::Running).records("a/b"));
+        records.extend(Update::TargetState(TargetState::Running).records("a/b"));
         assert!(states_after(&records)["a/b"].unreadable.is_empty());
     }
 }

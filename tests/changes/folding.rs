@@ -44,7 +44,7 @@ fn folding_the_topics_gives_the_tables_and_no_change_comes_twice() {
     // At scale 1 the rate is low, because a debug build has to keep up with it while other tests run.
     let rate = if scale == 1 { 60 } else { 200 * scale };
     let mut traffic =
-        pgbench(&format!("-n -c4 -T3000 -R{rate} -b tpcb-like@3 -f {}", rig.write("script", SCRIPT)));
+        pgbench(&format!("-n -c4 -T3000 -R{rate} -b tpcb-like@3 -f {}", rig.write_file("script", SCRIPT)));
     rig.crash_at("after-final-checkpoint");
     let mut random = fastrand::Rng::with_seed(12);
     let mut kills_in_snapshot = 0;

@@ -20,7 +20,7 @@ fn a_committed_message_is_published_once_and_looks_like_a_row() {
     rig.pg.execute(&emit("k", "'\"too early\"'"));
     rig.insert(1);
     rig.crash_at("after-commit");
-    rig.file.tail = messages_section(&rig);
+    rig.file.extra_sections = messages_section(&rig);
     rig.catch_up().says(&["messages.outbox is now a source"]);
     let payload = r#"'{"n": 106.000000000000000001, "s": "é \"q\" \\"}'"#;
     // The first transaction has three messages and a row. None of the later messages is an event: one is rolled
@@ -49,7 +49,7 @@ fn a_committed_message_is_published_once_and_looks_like_a_row() {
 #[test]
 fn a_bad_message_stops_the_connector_or_becomes_a_dead_letter_and_commands_that_need_a_table_say_so() {
     let mut rig = capturing("SELECT", "");
-    rig.file.tail = messages_section(&rig) + "\ntrust = 'every-role'";
+    rig.file.extra_sections = messages_section(&rig) + "\ntrust = 'every-role'";
     rig.install_sql();
     rig.catch_up();
     // The first message has no payload, and the second is not JSON. Two good messages follow.
@@ -60,10 +60,10 @@ fn a_bad_message_stops_the_connector_or_becomes_a_dead_letter_and_commands_that_
         emit("b", "'3'")
     ));
     rig.stops_with("bad-event", &["messages.outbox", "has no member \"payload\""]);
-    rig.file.tail += "\non_error = 'dead-letter'";
+    rig.file.extra_sections += "\non_error = 'dead-letter'";
     rig.catch_up().never_says("card 4111");
-    let path = rig.path();
-    let payload = rig.write("payload", "1");
+    let path = rig.connector_path();
+    let payload = rig.write_file("payload", "1");
     let dead_letters = |arguments: &[&str]| {
         Bridge::spawn(rig.outfall().arg("dead-letters").args(arguments)).finish().succeeds()
     };

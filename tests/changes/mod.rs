@@ -30,7 +30,7 @@ fn capturing(sql: &str, sections: &str) -> Rig {
     let mut rig = Rig::new();
     rig.pg.execute(sql);
     rig.file.table.clear();
-    rig.file.tail = sections.into();
+    rig.file.extra_sections = sections.into();
     rig
 }
 

@@ -49,9 +49,9 @@ fn flat_rows_take_toasted_values_from_the_old_row_and_an_excluded_column_never_r
         [[table]]\ntable = 'visits'\nbackfill = true\ncolumns = ['at']\noperations = 'insert'";
     let mut rig = capturing(&sql, sections);
     rig.stops_with("table", &["\"card\" of public.visits is left out, and is part of the records' key"]);
-    rig.file.tail = sections.replace("CARD", "cards") + "\nkey = 'at'";
+    rig.file.extra_sections = sections.replace("CARD", "cards") + "\nkey = 'at'";
     rig.stops_with("table", &["no column \"cards\"", "Did you mean \"card\"?"]);
-    rig.file.tail = format!("{sections}\nkey = 'at'");
+    rig.file.extra_sections = format!("{sections}\nkey = 'at'");
     rig.catch_up();
     rig.pg
         .execute("UPDATE orders SET state = 'paid'; DELETE FROM orders; DELETE FROM visits; TRUNCATE orders");
@@ -110,12 +110,12 @@ fn a_change_that_cannot_be_published_stops_the_connector_and_is_not_lost() {
     rig.pg.execute("INSERT INTO orders VALUES (2, '[4111]', repeat('x', 2000000))");
     rig.stops_with("bad-event", &["a change of public.orders", "holds a JSON array", "`metadata = false`"])
         .never_says("4111]");
-    rig.file.tail = "[[table]]\ntable = 'orders'".into();
+    rig.file.extra_sections = "[[table]]\ntable = 'orders'".into();
     rig.file.kafka = "properties = { 'message.max.bytes' = 100000 }".into();
     rig.stops_with("bad-event", &["a change of public.orders", "message.max.bytes"])
         .never_says("--dead-letter");
     assert_eq!(outline(&rig, "orders"), ["c1"]);
-    rig.file.tail += "\nexcept_columns = 'note'";
+    rig.file.extra_sections += "\nexcept_columns = 'note'";
     rig.catch_up();
     assert_eq!(outline(&rig, "orders"), ["c1", "c2"]);
 }
@@ -126,7 +126,7 @@ fn a_rename_lets_no_excluded_column_through() {
     let mut rig = capturing(&sql, "[[table]]\ntable = 'cards'\nexcept_columns = ['cards.number']");
     rig.stops_with("table", &["no column \"cards.number\"", "Did you mean \"number\"?"]);
     let sections = "[[table]]\ntable = 'cards'\nexcept_columns = ['number']\n[[table]]\ntables = 'public.orders'\nexcept_columns = ['public[.]orders[.]note', '.*_secret']";
-    rig.file.tail = sections.into();
+    rig.file.extra_sections = sections.into();
     rig.command("check", &[])
         .succeeds()
         .says(&["the exclusion \".*_secret\" matches no column"])
@@ -141,7 +141,7 @@ fn a_rename_lets_no_excluded_column_through() {
     bridge.wait_for_log("has no column \"number\"");
     assert_eq!(bridge.published(), 1);
     drop(bridge);
-    rig.file.tail = sections.replace("number", "pan");
+    rig.file.extra_sections = sections.replace("number", "pan");
     rig.catch_up();
     assert_eq!(json(&changes(&rig, "cards")[0].value)["after"], value!({ "id": 1 }));
 }

@@ -10,7 +10,7 @@ fn tagged(key: &str, sql: &str) -> String {
 #[test]
 fn a_tagged_change_reaches_only_the_sandbox_and_the_next_untagged_one_only_the_baseline() {
     let mut rig = capturing("CREATE TABLE orders (id int PRIMARY KEY, n int, metadata jsonb)", "");
-    rig.file.tail = format!("[[table]]\ntable = 'orders'\ntopic = '{}'", rig.topic("account"));
+    rig.file.extra_sections = format!("[[table]]\ntable = 'orders'\ntopic = '{}'", rig.topic("account"));
     rig.install_sql();
     let map = RouteMap::start(&rig, 1, 1, &[]);
     rig.command("check", &[])
@@ -33,8 +33,8 @@ fn a_tagged_change_reaches_only_the_sandbox_and_the_next_untagged_one_only_the_b
     for sql in &statements {
         rig.pg.execute(sql);
     }
-    sandbox.handles(&["k7"; 4]);
-    baseline.handles(&["-"; 4]);
+    sandbox.wait_for_keys(&["k7"; 4]);
+    baseline.wait_for_keys(&["-"; 4]);
     let records = rig.records();
     // Returns one letter for the operation of each record that a consumer handled, with `-` for a tombstone.
     let handled = |driver: &Driver| {

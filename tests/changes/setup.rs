@@ -12,7 +12,7 @@ fn no_publication_is_created_that_would_break_updates_or_deletes() {
     let mut rig = capturing(&sql, "");
     rig.file.table = "outbox".into();
     for (table, part) in [("log", "log"), ("late", "late"), ("parts", "part")] {
-        rig.file.tail = format!("[[table]]\ntable = '{table}'");
+        rig.file.extra_sections = format!("[[table]]\ntable = '{table}'");
         rig.stops_with(
             "table",
             &[&format!("public.{part} has no replica identity"), "REPLICA IDENTITY FULL"],
@@ -24,16 +24,16 @@ fn no_publication_is_created_that_would_break_updates_or_deletes() {
 
     // If the outbox shared a publication with an ordinary table, it too would need a replica identity.
     rig.file.postgres = "publication = 'one'".into();
-    rig.file.tail = "[[table]]\ntable = 'orders'".into();
+    rig.file.extra_sections = "[[table]]\ntable = 'orders'".into();
     rig.command("check", &[]).exits(1).says(&["public.outbox has no replica identity"]);
     rig.file.postgres.clear();
-    rig.file.tail = "[[table]]\ntable = 'orders'\nkey = 'state'".into();
+    rig.file.extra_sections = "[[table]]\ntable = 'orders'\nkey = 'state'".into();
     rig.stops_with("table", &["the WAL does not keep its old value"]);
     assert_eq!(rig.pg.number("SELECT count(*) FROM pg_publication"), 0);
     assert_eq!(rig.slot_count(), 0);
 
     // A pattern skips the tables that have no replica identity, so their updates and deletes still work.
-    rig.file.tail = "[[table]]\ntables = '.*'\nexcept = '.*ledger'".into();
+    rig.file.extra_sections = "[[table]]\ntables = '.*'\nexcept = '.*ledger'".into();
     rig.command("check", &[]).succeeds().says(&[
         "is not captured, since public.log has no",
         "public.orders is keyed by \"id\"",
@@ -53,9 +53,9 @@ fn a_table_joins_a_connector_that_is_behind_and_has_a_transaction_open() {
     rig.insert(20);
     let mut open_transaction = rig.pg.client();
     open_transaction.batch_execute("BEGIN; INSERT INTO outbox DEFAULT VALUES").unwrap();
-    rig.file.tail = "[[table]]\ntable = 'orders'".into();
+    rig.file.extra_sections = "[[table]]\ntable = 'orders'".into();
     rig.stops_with("old-rows", &["public.orders already holds 500 rows"]);
-    rig.file.tail += "\nbackfill = true";
+    rig.file.extra_sections += "\nbackfill = true";
     let first = rig.spawn_with(&[("OUTFALL_CRASH_AT", "after-commit:2")]);
     // The new table's temporary slot cannot be completed until the open transaction ends.
     wait_for("the second slot", || rig.slot_count() == 2);
@@ -69,7 +69,7 @@ fn a_table_joins_a_connector_that_is_behind_and_has_a_transaction_open() {
     rig.pg.execute("UPDATE orders SET state = 'late' WHERE id = 3");
     rig.command("verify", &[]).succeeds().says(&["Only outbox tables are verified"]);
     rig.crash_at("after-commit");
-    rig.file.tail.clear();
+    rig.file.extra_sections.clear();
     rig.remove_source("orders");
     rig.catch_up();
     rig.assert_exactly_once();
@@ -129,7 +129,7 @@ fn inserts_alone_need_no_identity_and_keep_their_routing_keys() {
     let mut rig = capturing(sql, "[[table]]\ntable = 'log'");
     rig.install_sql();
     rig.stops_with("table", &["a new partition does not inherit FULL"]);
-    rig.file.tail += "\noperations = 'insert'";
+    rig.file.extra_sections += "\noperations = 'insert'";
     rig.file.postgres = "table_publication = 'narrow'".into();
     rig.stops_with("publication", &["SET (publish = 'insert, truncate')"]);
     rig.file.postgres.clear();
@@ -140,6 +140,6 @@ fn inserts_alone_need_no_identity_and_keep_their_routing_keys() {
         Vec::from_iter(changes(&rig, "log").iter().map(|record| record.header("routing-key"))),
         [Some("k7".into())]
     );
-    rig.file.tail += "\npartitioned = 'refuse'";
+    rig.file.extra_sections += "\npartitioned = 'refuse'";
     rig.stops_with("table", &["public.log is partitioned", "publish.via.partition.root=true"]);
 }

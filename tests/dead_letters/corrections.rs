@@ -28,7 +28,7 @@ fn a_correction_that_the_table_or_a_consumer_would_misread_is_refused() {
         rig.dead_letters("retry", &flags).exits(2).says(&[reason]);
     }
     // The error must not quote the value. The rig fails the test if any output contains the marker.
-    let secret = format!("amount={MARKER}");
+    let secret = format!("amount={SECRET_MARKER}");
     rig.dead_letters("retry", &["--id", "1", "--set", &secret]).exits(2).says(&["is not a valid"]);
     assert_eq!(
         rig.pg.number("SELECT count(*) FROM outfall.dead_letters WHERE requested OR original IS NOT NULL"),

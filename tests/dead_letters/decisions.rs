@@ -149,7 +149,9 @@ fn a_correction_made_during_an_earlier_retry_is_not_overwritten() {
     let mut lock_holder = rig.pg.client();
     lock_holder.batch_execute("BEGIN; SELECT FROM outfall.runs FOR UPDATE").unwrap();
     let retry = |flags: &[&str]| {
-        Bridge::spawn(outfall().args(["dead-letters", "retry", &rig.path(), "--id", "1"]).args(flags))
+        Bridge::spawn(
+            outfall().args(["dead-letters", "retry", &rig.connector_path(), "--id", "1"]).args(flags),
+        )
     };
     let _first = retry(&[]);
     wait_for("the run to wait", || rig.pg.number("SELECT count(*) FROM pg_locks WHERE NOT granted") == 1);

@@ -29,7 +29,7 @@ fn rig_with_dead_letters() -> Rig {
 impl Rig {
     /// Runs `outfall dead-letters ACTION FILE FLAGS...` until it exits.
     fn dead_letters(&self, action: &str, flags: &[&str]) -> Finished {
-        Bridge::spawn(outfall().args(["dead-letters", action, &self.path()]).args(flags)).finish()
+        Bridge::spawn(outfall().args(["dead-letters", action, &self.connector_path()]).args(flags)).finish()
     }
 
     /// The output of `dead-letters list`, as `id:state` strings such as `2:bad` and `4:held`.
@@ -269,7 +269,7 @@ fn a_row_with_an_invalid_topic_holds_its_key_on_every_topic_and_a_null_key_holds
 
 #[test]
 fn an_event_too_large_for_the_broker_is_kept_and_published_once_the_limit_is_raised() {
-    for mode in ["", AT_LEAST_ONCE, IN_POSTGRES] {
+    for mode in ["", AT_LEAST_ONCE, CHECKPOINTS_IN_POSTGRES] {
         let mut rig = Rig::new();
         rig.file.outbox = format!("{ON_ERROR_DEAD_LETTER}\nbackfill = true");
         rig.file.kafka = mode.into();
@@ -350,10 +350,10 @@ fn an_outage_or_a_missing_topic_creates_no_dead_letter() {
     let proxy = rig.proxy_kafka();
     let bridge = rig.start();
     wait_for("the first events", || bridge.published() == 3);
-    proxy.set(Weather::BlackHole);
+    proxy.set(NetworkCondition::BlackHole);
     rig.insert(3);
     bridge.wait_for_state("retrying");
-    proxy.set(Weather::Clear);
+    proxy.set(NetworkCondition::Normal);
     rig.wait_for_exactly_once();
     assert_eq!(rig.pg.number("SELECT count(*) FROM outfall.dead_letters"), 0);
 }

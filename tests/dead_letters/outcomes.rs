@@ -4,7 +4,7 @@ use super::*;
 
 /// Starts a replay of every row, without waiting for the command to exit.
 fn spawn_replay(rig: &Rig) -> Bridge {
-    Bridge::spawn(outfall().args(["replay", &rig.path(), "--where", "true", "--yes"]))
+    Bridge::spawn(outfall().args(["replay", &rig.connector_path(), "--where", "true", "--yes"]))
 }
 
 #[test]
@@ -100,7 +100,7 @@ fn a_replay_reported_as_published_is_complete_despite_crashes_retries_and_repart
         let step = ["after-marks", "before-commit:2", "after-commit:2", "after-marks:2"][round % 4];
         let bridge = rig.spawn_with(&[("OUTFALL_CRASH_AT", step)]);
         rig.insert_each(&[(&format!("bad{round}"), BAD_METADATA)]);
-        let retry = Bridge::spawn(outfall().args(["dead-letters", "retry", &rig.path(), "--all"]));
+        let retry = Bridge::spawn(outfall().args(["dead-letters", "retry", &rig.connector_path(), "--all"]));
         let replayed = rig.command("replay", &["--where", "id <= 200", "--yes", "--json"]).succeeds().json();
         retry.finish();
         drop(bridge);

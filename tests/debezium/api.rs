@@ -29,7 +29,7 @@ fn shape(value: &Value) -> Value {
 
 /// Makes calls to one server, and records the status code and the shape of each reply.
 struct Transcript<'a> {
-    api: &'a Rest,
+    api: &'a RestClient,
     connector: &'a str,
     lines: Vec<String>,
 }
@@ -55,9 +55,9 @@ impl Transcript<'_> {
 }
 
 /// Takes a connector through its whole life cycle. Returns one line for each recorded call.
-fn run_script(api: &Rest, rig: &Rig) -> Vec<String> {
-    let config = rig.debezium(json!({ "snapshot.mode": "no_data" }));
-    let _delete_on_drop = Hired(api, rig.name.clone());
+fn run_script(api: &RestClient, rig: &Rig) -> Vec<String> {
+    let config = rig.debezium_config(json!({ "snapshot.mode": "no_data" }));
+    let _delete_on_drop = DeleteOnDrop(api, rig.name.clone());
     let mut transcript = Transcript { api, connector: &rig.name, lines: Vec::new() };
     call_before_the_connector_exists(&mut transcript, rig);
     create_and_inspect(&mut transcript, rig, &config);
@@ -67,7 +67,7 @@ fn run_script(api: &Rest, rig: &Rig) -> Vec<String> {
 
 fn call_before_the_connector_exists(transcript: &mut Transcript<'_>, rig: &Rig) {
     let name = &rig.name;
-    let named = rig.debezium(json!({ "name": name }));
+    let named = rig.debezium_config(json!({ "name": name }));
     for request in [
         "GET /",
         "GET /health",
@@ -94,12 +94,12 @@ fn call_before_the_connector_exists(transcript: &mut Transcript<'_>, rig: &Rig) 
     transcript.call_with("PUT /connector-plugins/PostgresConnector/config/validate", named.clone());
     transcript.call_with(
         "PUT /connector-plugins/Postgres/config/validate",
-        rig.debezium(json!({ "name": name, "database.port": 1 })),
+        rig.debezium_config(json!({ "name": name, "database.port": 1 })),
     );
     transcript.call_with("POST /connectors", json!({ "name": name, "config": {} }));
     transcript.call_with(
         "POST /connectors",
-        json!({ "name": name, "config": rig.debezium(json!({ "database.port": 1 })) }),
+        json!({ "name": name, "config": rig.debezium_config(json!({ "database.port": 1 })) }),
     );
     transcript.call_with("POST /connectors", json!({ "name": "other", "config": named }));
     transcript.call_with("PATCH /connectors/NAME/config", json!({}));
@@ -119,7 +119,7 @@ fn create_and_inspect(transcript: &mut Transcript<'_>, rig: &Rig, config: &Value
     rig.insert(1);
     rig.wait_for_records(2);
     wait_for("its topic to be listed", || {
-        api.must("GET", &format!("/connectors/{name}/topics"), &Value::Null)[name]["topics"]
+        api.call_ok("GET", &format!("/connectors/{name}/topics"), &Value::Null)[name]["topics"]
             == json!([rig.topic("account")])
     });
     for request in [
@@ -179,7 +179,7 @@ fn stop_restart_and_delete(transcript: &mut Transcript<'_>, config: &Value) {
 fn the_same_calls_get_the_same_status_codes_and_reply_shapes_as_from_kafka_connect() {
     let kafka_connect = &Connect::shared().api;
     let rig = Rig::new();
-    let (_worker, api) = rig.worker(&[]);
+    let (_worker, api) = rig.start_worker(&[]);
     let their_rig = Rig::new();
     let theirs = run_script(kafka_connect, &their_rig);
     let ours = run_script(&api, &rig);
@@ -193,7 +193,7 @@ fn the_same_calls_get_the_same_status_codes_and_reply_shapes_as_from_kafka_conne
     assert!(different.is_empty() && ours.len() > 55, "{different}");
 
     // Outfall knows every option that Debezium lists.
-    let options = kafka_connect.must("GET", "/connector-plugins/PostgresConnector/config", &Value::Null);
+    let options = kafka_connect.call_ok("GET", "/connector-plugins/PostgresConnector/config", &Value::Null);
     let names = options.as_array().unwrap().iter().map(|option| option["name"].as_str().unwrap());
     let unknown = Vec::from_iter(names.filter(|name| outfall::testing::find_debezium_option(name).is_none()));
     assert_eq!(unknown, [""; 0]);
@@ -202,21 +202,23 @@ fn the_same_calls_get_the_same_status_codes_and_reply_shapes_as_from_kafka_conne
 #[test]
 fn a_name_that_no_url_can_reach_is_refused() {
     let rig = Rig::new();
-    let (_worker, api) = rig.worker(&[]);
+    let (_worker, api) = rig.start_worker(&[]);
     for name in [".", ".."] {
-        let request = json!({ "name": name, "config": rig.debezium(json!({})) });
+        let request = json!({ "name": name, "config": rig.debezium_config(json!({})) });
         let (status, reply) = api.call("POST", "/connectors", &request);
         assert!(status == 400 && reply["message"].to_string().contains("choose another name"), "{reply}");
     }
-    assert_eq!(api.must("GET", "/connectors", &Value::Null), json!([]));
+    assert_eq!(api.call_ok("GET", "/connectors", &Value::Null), json!([]));
 }
 
 #[test]
 fn third_party_clients_can_create_change_and_delete_a_connector() {
     let rig = Rig::new();
-    let (_worker, api) = rig.worker(&[]);
-    let path =
-        rig.write("request.json", json!({ "name": rig.name, "config": rig.debezium(json!({})) }).to_string());
+    let (_worker, api) = rig.start_worker(&[]);
+    let path = rig.write_file(
+        "request.json",
+        json!({ "name": rig.name, "config": rig.debezium_config(json!({})) }).to_string(),
+    );
     rig.insert(5);
     let python = Bridge::spawn(peer("manage.py").args([&api.0, &path])).finish().succeeds();
     rig.insert(5);
@@ -232,11 +234,12 @@ fn third_party_clients_can_create_change_and_delete_a_connector() {
 fn workers_share_a_connector_take_it_over_and_remember_that_it_is_paused() {
     let rig = Rig::new();
     let name = &rig.name;
-    let mut workers = vec![rig.worker(&[]), rig.worker(&[])];
-    let config = rig.debezium(json!({ "exactly.once.support": "required", "snapshot.mode": "no_data" }));
-    workers[0].1.must("POST", "/connectors", &json!({ "name": name, "config": config }));
+    let mut workers = vec![rig.start_worker(&[]), rig.start_worker(&[])];
+    let config =
+        rig.debezium_config(json!({ "exactly.once.support": "required", "snapshot.mode": "no_data" }));
+    workers[0].1.call_ok("POST", "/connectors", &json!({ "name": name, "config": config }));
     wait_for("the second worker to list the connector", || {
-        workers[1].1.must("GET", "/connectors", &Value::Null) == json!([name])
+        workers[1].1.call_ok("GET", "/connectors", &Value::Null) == json!([name])
     });
     wait_for("one to publish and one to stand by", || {
         ["streaming", "standby"]
@@ -255,19 +258,19 @@ fn workers_share_a_connector_take_it_over_and_remember_that_it_is_paused() {
     wait_for("the standby worker to take over", || standby.published() > 100);
 
     // A pause that is sent to a standby worker stops the active one, and survives the death of both.
-    let (third, third_api) = rig.worker(&[]);
+    let (third, third_api) = rig.start_worker(&[]);
     third.wait_for_state("standby");
-    third_api.order(name, "pause");
+    third_api.apply_action(name, "pause");
     third_api.wait_for_state(name, "PAUSED");
     let published = rig.records().len();
     drop((standby, third));
-    let (restarted, api) = rig.worker(&[]);
+    let (restarted, api) = rig.start_worker(&[]);
     api.wait_for_state(name, "PAUSED");
     writers.wait_for_more(200);
     assert_eq!(rig.records().len(), published);
     assert_eq!(restarted.published(), 0);
     assert_eq!(restarted.get("/health/ready").unwrap().0, 200);
-    api.order(name, "resume");
+    api.apply_action(name, "resume");
     drop(writers);
     // A Debezium config publishes no routing key, so the checker must not expect one.
     rig.pg.execute("UPDATE ledger SET routing_key = NULL");
@@ -277,29 +280,29 @@ fn workers_share_a_connector_take_it_over_and_remember_that_it_is_paused() {
 #[test]
 fn a_connector_from_a_file_cannot_be_changed_and_can_be_paused_only_if_the_worker_has_brokers() {
     let mut rig = Rig::new();
-    rig.file.url = rig.file.url.replace("postgres@", &format!("postgres:{MARKER}@"));
+    rig.file.url = rig.file.url.replace("postgres@", &format!("postgres:{SECRET_MARKER}@"));
     // A worker without brokers of its own has nowhere to store a pause, but it can restart a connector.
     let without_brokers = rig.start();
     let path = format!("/connectors/{}", rig.name);
-    let api = Rest(format!("http://{}", without_brokers.listen));
+    let api = RestClient(format!("http://{}", without_brokers.listen));
     api.wait_for_state(&rig.name, "RUNNING");
     let (code, refusal) = api.call("PUT", &format!("{path}/pause"), &Value::Null);
     assert!(code == 400 && refusal.to_string().contains("--brokers"), "{refusal}");
-    api.must("POST", &format!("{path}/restart"), &Value::Null);
+    api.call_ok("POST", &format!("{path}/restart"), &Value::Null);
     without_brokers.wait_for_log("stopped, after");
     without_brokers.terminate().succeeds();
 
-    let (worker, api) = rig.worker(&[&rig.path()]);
+    let (worker, api) = rig.start_worker(&[&rig.connector_path()]);
     assert!(worker.get(&format!("{path}/config")).unwrap().1.contains("outfall.file"));
     for (method, suffix) in [("DELETE", ""), ("PUT", "/config"), ("PATCH", "/config")] {
         let (code, refusal) = api.call(method, &format!("{path}{suffix}"), &json!({}));
         assert!(code == 400 && refusal.to_string().contains("comes from a file"), "{refusal}");
     }
-    let (_, refusal) = api.call("PUT", "/connectors/rival/config", &rig.debezium(json!({})));
+    let (_, refusal) = api.call("PUT", "/connectors/rival/config", &rig.debezium_config(json!({})));
     assert!(refusal.to_string().contains("both have the `postgres.slot`"), "{refusal}");
     rig.insert(3);
     rig.wait_for_records(3);
-    api.order(&rig.name, "stop");
+    api.apply_action(&rig.name, "stop");
     api.wait_for_state(&rig.name, "STOPPED");
 
     // The offset can move forward, which here skips rows 4 to 7. It cannot move to before the slot, or past
@@ -313,7 +316,7 @@ fn a_connector_from_a_file_cannot_be_changed_and_can_be_paused_only_if_the_worke
         code
     };
     assert_eq!([set_offset(1), set_offset(i64::MAX), set_offset(lsn)], [400, 400, 200]);
-    api.order(&rig.name, "resume");
+    api.apply_action(&rig.name, "resume");
     assert_eq!(
         Vec::from_iter(rig.wait_for_records(5).iter().map(|record| record.header("id").unwrap())),
         ["1", "2", "3", "8", "9"]
@@ -323,18 +326,18 @@ fn a_connector_from_a_file_cannot_be_changed_and_can_be_paused_only_if_the_worke
 #[test]
 fn a_config_from_the_api_reads_only_what_the_worker_allows() {
     let mut rig = Rig::new();
-    rig.pg.secure(None, "host scram-sha-256");
-    rig.pg.execute(&format!("CREATE ROLE guarded LOGIN SUPERUSER PASSWORD '{MARKER}'"));
+    rig.pg.restart_with_authentication(None, "host scram-sha-256");
+    rig.pg.execute(&format!("CREATE ROLE guarded LOGIN SUPERUSER PASSWORD '{SECRET_MARKER}'"));
     // The right password is in three variables and three files. The worker allows only one of each.
-    rig.variables.extend(["DB_PASSWORD", "PGPASSWORD", "OTHER"].map(|name| (name, MARKER.to_owned())));
-    rig.write(".pgpass", format!("*:*:*:*:{MARKER}"));
+    rig.variables.extend(["DB_PASSWORD", "PGPASSWORD", "OTHER"].map(|name| (name, SECRET_MARKER.to_owned())));
+    rig.write_file(".pgpass", format!("*:*:*:*:{SECRET_MARKER}"));
     let allowed_folder = rig.folder.join("open");
-    let forbidden_file = rig.write("closed", format!("password={MARKER}"));
+    let forbidden_file = rig.write_file("closed", format!("password={SECRET_MARKER}"));
     std::fs::create_dir(&allowed_folder).unwrap();
-    let allowed_file = rig.write("open/login", format!("password={MARKER}"));
+    let allowed_file = rig.write_file("open/login", format!("password={SECRET_MARKER}"));
     std::os::unix::fs::symlink(&forbidden_file, allowed_folder.join("link")).unwrap();
     let (worker, api) =
-        rig.worker(&["--allow-env", "DB_*", "--allow-files", allowed_folder.to_str().unwrap()]);
+        rig.start_worker(&["--allow-env", "DB_*", "--allow-files", allowed_folder.to_str().unwrap()]);
     let file = |path: &str| format!("${{file:{}:password}}", allowed_folder.join(path).display());
     // An empty `refusal` means that the config must be accepted.
     for (key, value, refusal) in [
@@ -349,14 +352,14 @@ fn a_config_from_the_api_reads_only_what_the_worker_allows() {
         ("database.password", "${env:DB_PASSWORD}".into(), ""),
         ("database.password", file(&allowed_file), ""),
     ] {
-        let config = rig.debezium(json!({ "database.user": "guarded", key: value }));
+        let config = rig.debezium_config(json!({ "database.user": "guarded", key: value }));
         let (code, reply) = api.call("PUT", &format!("/connectors/{}/config", rig.name), &config);
         let reply = reply.to_string();
         assert_eq!(code < 300, refusal.is_empty(), "{value}: {code} {reply}");
         assert!(reply.contains(refusal), "{value}: {code} {reply}");
-        assert!(!reply.contains(MARKER), "{value}: {code} {reply}");
+        assert!(!reply.contains(SECRET_MARKER), "{value}: {code} {reply}");
     }
     worker.wait_for_state("streaming");
-    api.must("PUT", "/admin/loggers/root", &json!({ "level": "DEBUG" }));
-    assert_eq!(api.must("GET", "/admin/loggers/", &Value::Null)["root"]["level"], "DEBUG");
+    api.call_ok("PUT", "/admin/loggers/root", &json!({ "level": "DEBUG" }));
+    assert_eq!(api.call_ok("GET", "/admin/loggers/", &Value::Null)["root"]["level"], "DEBUG");
 }

@@ -296,11 +296,11 @@ fn config_for(rig: &Rig, name: &str, options: &Value) -> Value {
     // The transform that renames the topics comes after any transform of the setup.
     let transforms = format!("{},side", overrides["transforms"].as_str().unwrap());
     overrides["transforms"] = json!(transforms.trim_start_matches(','));
-    rig.debezium(overrides)
+    rig.debezium_config(overrides)
 }
 
 /// Waits until Debezium has published as many records as Outfall for each table, and compares them.
-fn compare_topics(rig: &Rig, connect: &Rest, name: &str) -> BTreeSet<Difference> {
+fn compare_topics(rig: &Rig, connect: &RestClient, name: &str) -> BTreeSet<Difference> {
     let mut found = BTreeSet::new();
     for table in TABLES {
         // Only Debezium writes a tombstone without a key, so those are left out.
@@ -339,14 +339,14 @@ fn assert_same_records(setups: &[(&str, Value)]) {
     for (setup, options) in setups {
         let name = format!("{}_{setup}", rig.name);
         let config = config_for(&rig, &name, options);
-        let path = rig.write(&format!("{name}.json"), config.to_string());
-        let _delete_on_drop = Hired(connect, name.clone());
+        let path = rig.write_file(&format!("{name}.json"), config.to_string());
+        let _delete_on_drop = DeleteOnDrop(connect, name.clone());
 
         // Both programs read these rows in their snapshots.
         create_tables(&rig, &name);
         insert_rows(&rig, &name, 10);
         connect.add(&name, &config, &rig.pg, &format!("theirs_{name}"));
-        rig.with_brokers(&["run", &path, "--until-caught-up"]).succeeds();
+        rig.run_with_brokers(&["run", &path, "--until-caught-up"]).succeeds();
 
         // Both stream these inserts, updates, key changes, deletes and truncates.
         insert_rows(&rig, &name, 20);
@@ -354,7 +354,7 @@ fn assert_same_records(setups: &[(&str, Value)]) {
             let key = if table.ends_with("keyless") { "n" } else { "id" };
             rig.pg.execute(&format!("UPDATE {table} SET {key} = {key}; UPDATE {table} SET {key} = 1 WHERE {key} = 10; DELETE FROM {table}; TRUNCATE {table}"));
         }
-        rig.with_brokers(&["run", &path, "--until-caught-up"]).succeeds();
+        rig.run_with_brokers(&["run", &path, "--until-caught-up"]).succeeds();
 
         for difference in compare_topics(&rig, connect, &name) {
             if !difference.is_known(setup) {

@@ -12,8 +12,8 @@ impl Rig {
 
     /// Writes a Debezium config to a file, and runs `outfall WORDS... FILE`.
     fn command_with_config(&self, config: &Value, words: &[&str]) -> Finished {
-        let path = self.write(&format!("{}.json", self.name), config.to_string());
-        self.with_brokers(&[words, &[&path]].concat())
+        let path = self.write_file(&format!("{}.json", self.name), config.to_string());
+        self.run_with_brokers(&[words, &[&path]].concat())
     }
 
     /// The ids of the events in the topic for one aggregate type, sorted as text.
@@ -32,7 +32,7 @@ fn debeziums_permissions_are_enough_except_for_an_exactly_once_snapshot() {
     rig.pg.execute("CREATE ROLE dbz LOGIN REPLICATION; GRANT SELECT ON outbox TO dbz; CREATE PUBLICATION dbz_publication FOR ALL TABLES");
     rig.insert(20);
     let config = |support| {
-        rig.debezium(json!({ "database.user": "dbz", "publication.autocreate.mode": "disabled", "exactly.once.support": support }))
+        rig.debezium_config(json!({ "database.user": "dbz", "publication.autocreate.mode": "disabled", "exactly.once.support": support }))
     };
     rig.catch_up_with_config(&config("required")).exits(1).says(&["outfall.backfill"]);
     rig.catch_up_with_config(&config("requested")).succeeds();
@@ -49,7 +49,7 @@ fn an_existing_slot_is_adopted_without_a_snapshot() {
     rig.pg.execute("CREATE PUBLICATION dbz_publication FOR TABLE outbox");
     rig.pg.execute(&format!("SELECT pg_create_logical_replication_slot('{}', 'pgoutput')", rig.slot()));
     rig.insert(2);
-    let config = rig.debezium(json!({ "table.field.payload": "x", "heartbeat.interval.ms": 5000 }));
+    let config = rig.debezium_config(json!({ "table.field.payload": "x", "heartbeat.interval.ms": 5000 }));
     rig.command_with_config(&config, &["check"]).succeeds().says(&[
         "takes it over",
         "\"table.field.payload\" is unknown",
@@ -65,15 +65,16 @@ fn a_new_matching_table_is_published_from_its_first_row_and_a_dropped_one_is_rep
     for publication in ["CREATE PUBLICATION dbz_publication FOR ALL TABLES", "SELECT"] {
         let rig = Rig::new();
         rig.pg.execute(publication);
-        let config = rig
-            .debezium(json!({ "table.include.list": "\\w+\\.outbox", "exactly.once.support": "required" }));
+        let config = rig.debezium_config(
+            json!({ "table.include.list": "\\w+\\.outbox", "exactly.once.support": "required" }),
+        );
         rig.catch_up_with_config(&config).succeeds();
         let create_outbox = |schema: &str, id: u32| {
             format!(
                 "CREATE SCHEMA {schema}; CREATE TABLE {schema}.outbox (LIKE outbox INCLUDING ALL); INSERT INTO {schema}.outbox VALUES ({id});"
             )
         };
-        let (bridge, _) = rig.worker(&[rig.folder.to_str().unwrap()]);
+        let (bridge, _) = rig.start_worker(&[rig.folder.to_str().unwrap()]);
         bridge.wait_for_state("streaming");
         rig.pg.execute(&format!(
             "INSERT INTO outbox VALUES (1); {} INSERT INTO outbox VALUES (3)",
@@ -93,7 +94,7 @@ fn a_new_matching_table_is_published_from_its_first_row_and_a_dropped_one_is_rep
 #[test]
 fn verify_and_recover_recognise_records_that_were_converted_and_rerouted() {
     let rig = Rig::new();
-    let config = rig.debezium(json!({
+    let config = rig.debezium_config(json!({
         "key.converter": JSON_CONVERTER, "value.converter": JSON_CONVERTER, "~table.expand.json.payload": true,
         "~route.topic.regex": "acc(.*)", "~route.topic.replacement": rig.topic("$1"),
     }));
@@ -115,7 +116,7 @@ fn a_refused_record_is_found_without_its_position_header_and_an_update_can_be_fa
     let rig = Rig::new();
     // Topics that end in `.small` are created with one partition and a limit of 2,000 bytes.
     let config = |more: Value| {
-        let mut config = rig.debezium(json!({
+        let mut config = rig.debezium_config(json!({
             "topic.creation.groups": "small", "topic.creation.small.include": ".*\\.small", "topic.creation.small.partitions": 1,
             "topic.creation.small.max.message.bytes": 2000, "~table.op.invalid.behavior": "fatal", "exactly.once.support": "required",
         }));
@@ -141,7 +142,7 @@ fn the_broker_may_auto_create_event_topics_but_not_the_checkpoint_topic() {
         Kafka::custom(1, |_, _, _| vec!["auto.create.topics.enable=true".into(), "num.partitions=3".into()]);
     let rig = Rig::on(Postgres::new(&[]), kafka);
     rig.insert(10);
-    rig.catch_up_with_config(&rig.debezium(json!({ "topic.creation.default.partitions": null, "topic.creation.default.replication.factor": null }))).succeeds();
+    rig.catch_up_with_config(&rig.debezium_config(json!({ "topic.creation.default.partitions": null, "topic.creation.default.replication.factor": null }))).succeeds();
     rig.assert_exactly_once();
     assert_eq!(kafka.topic_config(&rig.checkpoint_topic(), "cleanup.policy"), "compact");
     kafka.stop(0, libc::SIGKILL);
@@ -150,11 +151,11 @@ fn the_broker_may_auto_create_event_topics_but_not_the_checkpoint_topic() {
 #[test]
 fn the_schema_of_a_key_changes_when_its_column_is_altered() {
     let rig = Rig::new();
-    let path = rig.write(
+    let path = rig.write_file(
         "shop.json",
-        rig.debezium(json!({ "name": rig.name, "key.converter": JSON_CONVERTER })).to_string(),
+        rig.debezium_config(json!({ "name": rig.name, "key.converter": JSON_CONVERTER })).to_string(),
     );
-    let (bridge, _) = rig.worker(&[&path]);
+    let (bridge, _) = rig.start_worker(&[&path]);
     bridge.wait_for_state("streaming");
     rig.insert(1);
     rig.wait_for_records(1);

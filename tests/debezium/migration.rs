@@ -12,8 +12,8 @@ use crate::rig::*;
 /// A rig whose outbox is being published by a real Debezium connector.
 struct Migration<'a> {
     rig: Rig,
-    connect: &'a Rest,
-    _delete_on_drop: Hired<'a>,
+    connect: &'a RestClient,
+    _delete_on_drop: DeleteOnDrop<'a>,
 }
 
 impl<'a> Migration<'a> {
@@ -23,8 +23,8 @@ impl<'a> Migration<'a> {
         for kind in ["account", "order"] {
             rig.kafka.create_topic(&rig.topic(kind), 3, &[]);
         }
-        let _delete_on_drop = Hired(&connect.api, rig.name.clone());
-        connect.api.add(&rig.name, &rig.debezium(options), &rig.pg, &rig.slot());
+        let _delete_on_drop = DeleteOnDrop(&connect.api, rig.name.clone());
+        connect.api.add(&rig.name, &rig.debezium_config(options), &rig.pg, &rig.slot());
         Migration { rig, connect: &connect.api, _delete_on_drop }
     }
 
@@ -54,7 +54,7 @@ impl<'a> Migration<'a> {
     }
 
     fn run_outfall(&self) -> Bridge {
-        let (bridge, _) = self.rig.worker(&[&self.file()]);
+        let (bridge, _) = self.rig.start_worker(&[&self.file()]);
         bridge.wait_for_state("streaming");
         bridge
     }
@@ -123,7 +123,7 @@ fn records_published_beyond_the_offset_are_not_repeated_and_missing_ones_are_add
     let rig = &migration.rig;
     rig.insert(5);
     rig.wait_for_records(5);
-    migration.connect.order(&rig.name, "stop");
+    migration.connect.apply_action(&rig.name, "stop");
     migration.connect.wait_for_state(&rig.name, "STOPPED");
     // Simulate a Debezium worker that died beyond its stored offset. Of rows 6 to 19, partition 1 has its
     // records, and the other partitions do not.
@@ -151,7 +151,7 @@ fn records_published_beyond_the_offset_are_not_repeated_and_missing_ones_are_add
     assert!(already_published > 0);
     assert!(added_by_cutover > 0);
     assert_eq!(outcome["published"], 0, "{outcome}");
-    rig.with_brokers(&["run", &migration.file(), "--until-caught-up"]).succeeds();
+    rig.run_with_brokers(&["run", &migration.file(), "--until-caught-up"]).succeeds();
     rig.assert_exactly_once();
 
     // The same in the other direction: Outfall is killed after its events and before their checkpoint.
@@ -170,7 +170,7 @@ fn plan_and_shadow_report_differences_and_cutover_refuses_if_debezium_would_drop
         Connect::shared(),
         json!({
             "key.converter": null, "value.converter": JSON_CONVERTER, "value.converter.schemas.enable": false, "~table.expand.json.payload": true,
-            "slot.drop.on.stop": true, "database.password": MARKER,
+            "slot.drop.on.stop": true, "database.password": SECRET_MARKER,
         }),
     );
     let rig = &migration.rig;
@@ -209,7 +209,7 @@ fn plan_and_shadow_report_differences_and_cutover_refuses_if_debezium_would_drop
     migration.migrate("cutover --yes").exits(1).says(&["slot.drop.on.stop=true"]);
     migration.connect.wait_for_state(&rig.name, "RUNNING");
     assert_eq!(rig.records().len(), 7);
-    assert_eq!(rig.slot_figure("active"), "true");
+    assert_eq!(rig.slot_column("active"), "true");
 }
 
 #[test]

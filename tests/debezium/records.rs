@@ -221,11 +221,11 @@ pub fn show_difference(title: &str, ours: &str, theirs: &str) -> String {
 /// `TABLE` becomes `name`, which is also the name of the setup's table. `TAB?LE` becomes the same in upper
 /// case, and `FOLDER` becomes the rig's folder.
 fn config_text(rig: &Rig, name: &str, options: &Value) -> String {
-    let mut config = rig.debezium(json!({
+    let mut config = rig.debezium_config(json!({
         "name": name, "topic.prefix": name, "slot.name": "${env:SIDE}_TABLE", "publication.name": name, "table.include.list": "public.TABLE",
         "~route.topic.replacement": "${env:SIDE}.TABLE.${routedByValue}",
     }));
-    let overrides = rig.debezium(options.clone());
+    let overrides = rig.debezium_config(options.clone());
     for key in options.as_object().unwrap().keys().map(|key| key.replace('~', "transforms.outbox.")) {
         config[&key] = overrides[&key].clone();
     }
@@ -242,25 +242,25 @@ fn assert_same_records(setups: &[Setup]) {
     let mut rig = Rig::new();
     let connect = &Connect::shared().api;
     rig.variables.push(("SIDE", "ours".into()));
-    rig.write("login", "user = postgres\n");
+    rig.write_file("login", "user = postgres\n");
     let mut different = Vec::new();
     for (setup, options) in setups {
         let name = format!("{}_{setup}", rig.name);
         let config = config_text(&rig, &name, options);
-        let path = rig.write(&format!("{name}.json"), &config);
-        let _delete_on_drop = Hired(connect, name.clone());
+        let path = rig.write_file(&format!("{name}.json"), &config);
+        let _delete_on_drop = DeleteOnDrop(connect, name.clone());
 
         // Both programs read these rows in their snapshots, unless `snapshot.mode` is `no_data`.
         rig.pg.execute(&format!("CREATE TABLE {name} {OUTBOX_COLUMNS}"));
         write_rows(&rig, &name);
-        connect.must("POST", "/connectors", &serde_json::from_str(&config).unwrap());
+        connect.call_ok("POST", "/connectors", &serde_json::from_str(&config).unwrap());
         connect.wait_for_stream(&name, &rig.pg, &format!("theirs_{name}"));
-        rig.with_brokers(&["run", &path, "--until-caught-up"]).succeeds();
+        rig.run_with_brokers(&["run", &path, "--until-caught-up"]).succeeds();
 
         // Both stream these changes, of which only the inserts become records.
         rig.pg.execute(&format!("UPDATE {name} SET is_final = true; DELETE FROM {name}"));
         write_rows(&rig, &name);
-        rig.with_brokers(&["run", &path, "--until-caught-up"]).succeeds();
+        rig.run_with_brokers(&["run", &path, "--until-caught-up"]).succeeds();
 
         let has_timestamps = config.contains("event.timestamp");
         let ours = comparable_records(&rig, "ours", &name, has_timestamps);

@@ -9,7 +9,7 @@ use openssl::pkey::PKey;
 use openssl::sha::sha256;
 use openssl::sign::Signer;
 
-use super::{MARKER, password_of};
+use super::{SECRET_MARKER, password_of};
 
 /// Temporary AWS credentials. The token starts with its expiry time, which `Logins.java` reads in the broker.
 pub struct Session {
@@ -24,7 +24,7 @@ impl Session {
         let expiry_seconds = jiff::Timestamp::now().as_second() + seconds;
         Session {
             secret: password_of(key),
-            token: format!("{expiry_seconds}-{MARKER}/+="),
+            token: format!("{expiry_seconds}-{SECRET_MARKER}/+="),
             expiry: jiff::Timestamp::from_second(expiry_seconds).unwrap(),
         }
     }
@@ -43,7 +43,7 @@ fn serve(answer: impl Fn(TcpStream) -> Option<()> + Send + 'static) -> u16 {
 }
 
 /// Starts an HTTP server, and returns its URL. `answer` gets the whole request, and returns a status and a body.
-pub fn http(answer: impl Fn(&str) -> (u16, String) + Send + 'static) -> String {
+pub fn serve_http(answer: impl Fn(&str) -> (u16, String) + Send + 'static) -> String {
     let port = serve(move |socket| {
         let mut reader = BufReader::new(&socket);
         let mut request = String::new();

@@ -11,13 +11,13 @@ use rdkafka::{Offset, TopicPartitionList};
 use serde_json::{Value, json};
 
 use super::machine::{new_folder, wait_for};
-use super::{Bridge, Driver, Finished, Kit, Rig, Secure, outfall, password_of};
+use super::{Bridge, Driver, Finished, Kit, Rig, SecureKafka, outfall, password_of};
 
 /// The consumer's tables, and the function `book()` that a driver calls for each event.
 ///
 /// `books` holds the balances, and `journal` gets one row for each event that is applied. `book()` fails for an
 /// event while its id is in `poisons`.
-pub const BOOKS: &str = "
+pub const BANK_SCHEMA: &str = "
     CREATE TABLE journal (n bigserial, consumer text, account text, id text, balance bigint, routing_key text);
     CREATE TABLE books (consumer text, account text, cents bigint, PRIMARY KEY (consumer, account));
     CREATE TABLE poisons (id text);
@@ -39,7 +39,7 @@ pub struct Bank<'a> {
     pub service: String,
     pub topic: String,
     /// The name of the service's dead-letter topic.
-    pub dead_letters: String,
+    pub dead_letter_topic: String,
     /// The drivers' settings, which they get in `DRIVER_BANK`. `tests/drivers/README.md` lists the fields.
     pub setup: Value,
     /// The brokers that the drivers connect to.
@@ -52,7 +52,7 @@ impl Rig {
     pub fn for_consumers() -> Rig {
         let rig = Rig::new();
         let outfall_sql = Bridge::spawn(outfall().arg("sql")).finish().succeeds().stdout;
-        rig.pg.execute(&(outfall_sql + BOOKS));
+        rig.pg.execute(&(outfall_sql + BANK_SCHEMA));
         rig
     }
 }
@@ -66,7 +66,7 @@ impl<'a> Bank<'a> {
         let bank = Bank::on(rig, &format!("{}-{name}", rig.name), &rig.topic(name), options);
         rig.kafka.create_topics(std::slice::from_ref(&bank.topic), partitions);
         if bank.setup["options"].get("dead_letter_topic").is_some() {
-            rig.kafka.create_topic(&bank.dead_letters, 1, &[("max.message.bytes", "20000")]);
+            rig.kafka.create_topic(&bank.dead_letter_topic, 1, &[("max.message.bytes", "20000")]);
         }
         bank
     }
@@ -100,7 +100,7 @@ impl<'a> Bank<'a> {
             rig,
             service: service.to_owned(),
             topic: topic.to_owned(),
-            dead_letters,
+            dead_letter_topic: dead_letters,
             setup,
             brokers: rig.kafka.brokers(),
             producer,
@@ -108,7 +108,7 @@ impl<'a> Bank<'a> {
     }
 
     /// Makes the drivers log in to Kafka and Postgres as a user with the service's name.
-    pub fn log_in(&mut self, secure: &Secure) {
+    pub fn log_in(&mut self, secure: &SecureKafka) {
         let name = &self.service;
         let password = password_of(name);
         secure.set_secret(name, &password);
@@ -156,7 +156,7 @@ impl<'a> Bank<'a> {
     }
 
     /// Queues an event that moves `cents` on the account `key`. Its id is `KEY-SEQUENCE`, such as `ann-2`.
-    pub fn post(&self, key: &str, sequence: usize, cents: i64) {
+    pub fn send_event(&self, key: &str, sequence: usize, cents: i64) {
         let id = format!("{key}-{sequence}");
         let value = json!({ "cents": cents }).to_string();
         self.send(Some(key), &value, 0, &[("id", &id), ("sequence", &sequence.to_string())]);
@@ -184,13 +184,13 @@ impl<'a> Bank<'a> {
 
     pub fn has_committed_all(&self) -> bool {
         self.end_offsets().into_iter().all(|(partition, end)| {
-            self.rig.kafka.committed(&self.service, &self.topic, partition) == Some(end)
+            self.rig.kafka.committed_offset(&self.service, &self.topic, partition) == Some(end)
         })
     }
 
     /// Waits until the consumer group has committed the offset of every record sent so far.
     #[track_caller]
-    pub fn catches_up(&self) {
+    pub fn wait_until_caught_up(&self) {
         wait_for("the consumer to commit every record", || self.has_committed_all());
     }
 
@@ -214,7 +214,7 @@ impl<'a> Bank<'a> {
 
     /// Waits until the account's journal is as long as `ids`, and asserts that they are equal.
     #[track_caller]
-    pub fn books(&self, account: &str, ids: &str) {
+    pub fn wait_for_journal(&self, account: &str, ids: &str) {
         wait_for(&format!("{ids:?} to be booked"), || self.journal(account).len() >= ids.len());
         assert_eq!(self.journal(account), ids);
     }

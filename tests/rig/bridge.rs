@@ -10,12 +10,12 @@ use super::machine::{command, new_folder, signal, wait_for, wait_within};
 
 /// Every secret that a test creates contains this text. The rig fails a test if the text appears in the output of a
 /// [`Bridge`], or in an HTTP response that a [`Bridge`] method receives.
-pub const MARKER: &str = "s3cr3tMARK";
+pub const SECRET_MARKER: &str = "s3cr3tMARK";
 
 /// Looks for the secret marker, the base64 start of an MSK token, the signature of an RDS token, and a private key.
 #[track_caller]
 fn assert_no_secret(text: &str) {
-    for telltale in [MARKER, "aHR0cHM6Ly9rYWZrYS5", "X-Amz-Signature", "PRIVATE KEY--"] {
+    for telltale in [SECRET_MARKER, "aHR0cHM6Ly9rYWZrYS5", "X-Amz-Signature", "PRIVATE KEY--"] {
         let line = text.lines().find(|line| line.contains(telltale));
         assert!(line.is_none(), "a secret is shown in {line:?}");
     }

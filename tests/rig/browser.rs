@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 use base64::Engine;
 use serde_json::{Value, json};
 
-use super::Rest;
+use super::RestClient;
 use super::machine::{command, free_port, new_folder, run, servers, wait_for};
 
 /// JavaScript for the element in which to look for text and controls: the open dialog, or else the whole page.
@@ -23,12 +23,12 @@ static CHROMEDRIVER_URL: LazyLock<String> = LazyLock::new(|| {
     driver.arg(format!("--port={port}")).stdout(Stdio::null()).stderr(Stdio::null());
     std::mem::forget(driver.spawn().unwrap());
     let url = format!("http://127.0.0.1:{port}");
-    wait_for("chromedriver", || Rest(url.clone()).try_call("GET", "/status", &Value::Null).is_some());
+    wait_for("chromedriver", || RestClient(url.clone()).try_call("GET", "/status", &Value::Null).is_some());
     url
 });
 
 /// One headless browser session. It can reach only 127.0.0.1. Dropping it closes the browser.
-pub struct Browser(Rest);
+pub struct Browser(RestClient);
 
 impl Browser {
     /// WebDriver's codes for keys, for [`Browser::press`].
@@ -50,14 +50,14 @@ impl Browser {
         }
         let capabilities =
             json!({ "goog:chromeOptions": { "args": flags }, "goog:loggingPrefs": { "browser": "ALL" } });
-        let (status, session) = Rest(CHROMEDRIVER_URL.clone()).call(
+        let (status, session) = RestClient(CHROMEDRIVER_URL.clone()).call(
             "POST",
             "/session",
             &json!({ "capabilities": { "alwaysMatch": capabilities } }),
         );
         assert_eq!(status, 200, "{session}");
         let session_id = session["value"]["sessionId"].as_str().unwrap();
-        let browser = Browser(Rest(format!("{}/session/{session_id}", *CHROMEDRIVER_URL)));
+        let browser = Browser(RestClient(format!("{}/session/{session_id}", *CHROMEDRIVER_URL)));
         browser.emulate(1200, "light");
         browser.go(url);
         browser
@@ -105,7 +105,7 @@ impl Browser {
 
     /// Waits until the visible text contains all of `words`.
     #[track_caller]
-    pub fn shows(&self, words: &[&str]) {
+    pub fn wait_for_text(&self, words: &[&str]) {
         wait_for(&format!("the page to show {words:?}"), || {
             let text = self.text();
             words.iter().all(|word| text.contains(word))
@@ -114,7 +114,7 @@ impl Browser {
 
     /// Waits until the visible text does not contain `word`.
     #[track_caller]
-    pub fn loses(&self, word: &str) {
+    pub fn wait_until_text_is_gone(&self, word: &str) {
         wait_for(&format!("{word:?} to leave the page"), || !self.text().contains(word));
     }
 
@@ -155,7 +155,7 @@ impl Browser {
     }
 
     /// The text of the element that has the focus.
-    pub fn focus(&self) -> Value {
+    pub fn focused_text(&self) -> Value {
         self.evaluate("document.activeElement.innerText")
     }
 
@@ -164,14 +164,14 @@ impl Browser {
     pub fn tab_to(&self, label: &str) {
         wait_for(&format!("the focus to reach {label:?}"), || {
             self.press(Browser::TAB);
-            self.focus() == label
+            self.focused_text() == label
         });
     }
 
     /// Saves a narrow dark screenshot and a wide light one in `target/screenshots`. Asserts that each has its
     /// scheme's background and does not scroll horizontally.
     #[track_caller]
-    pub fn shoot(&self, name: &str) {
+    pub fn take_screenshots(&self, name: &str) {
         let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/target/screenshots");
         std::fs::create_dir_all(folder).unwrap();
         for (width, scheme, background) in

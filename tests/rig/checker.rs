@@ -28,9 +28,9 @@ pub struct Findings {
     /// Records that first arrive after a later event of the same key.
     pub reordered: usize,
     /// Records that are not in the partition that Kafka's Java producer would choose out of three.
-    pub misplaced: usize,
+    pub in_wrong_partition: usize,
     /// Records whose position is not greater than that of the previous record in the partition.
-    pub position_fell: usize,
+    pub position_not_increasing: usize,
 }
 
 /// What the checker remembers about one committed row. It keeps only hashes, so that millions of rows fit in memory.
@@ -56,12 +56,12 @@ impl TopicProgress {
         if let Some(position) = record.header("position") {
             let previous = self.position_by_partition.insert(record.partition, position.clone());
             if previous.is_some_and(|previous| previous >= position) {
-                findings.position_fell += 1;
+                findings.position_not_increasing += 1;
             }
         }
         if let Some(key) = record.key {
             if record.partition != java_partition(&key, 3) {
-                findings.misplaced += 1;
+                findings.in_wrong_partition += 1;
             }
             let previous = self.rank_by_key.insert(key, rank);
             if previous.is_some_and(|previous| previous > rank) {

@@ -16,12 +16,12 @@ pub const JSON_CONVERTER: &str = "org.apache.kafka.connect.json.JsonConverter";
 /// A Kafka Connect worker that has the Debezium plugin. Dropping it kills the worker.
 pub struct Connect {
     process: Child,
-    pub api: Rest,
+    pub api: RestClient,
 }
 
 /// A client for the JSON API at this base URL.
 #[derive(Clone)]
-pub struct Rest(pub String);
+pub struct RestClient(pub String);
 
 impl Connect {
     /// The worker that tests share. It uses the JSON converters, as Debezium's own image does.
@@ -63,7 +63,7 @@ impl Connect {
         }
         let connect = Connect {
             process: command.stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap(),
-            api: Rest(url),
+            api: RestClient(url),
         };
         wait_within(std::time::Duration::from_secs(180), "Kafka Connect to start", || {
             connect.api.try_call("GET", "/health", &Value::Null).is_some_and(|(code, _)| code == 200)
@@ -83,7 +83,7 @@ impl Drop for Connect {
     }
 }
 
-impl Rest {
+impl RestClient {
     /// Sends one request. Returns the status code and the body, or `None` if there is no response. A body that is
     /// not JSON becomes null.
     pub fn try_call(&self, method: &str, path: &str, body: &Value) -> Option<(u16, Value)> {
@@ -118,7 +118,7 @@ impl Rest {
 
     /// Like `call`, but asserts that the request succeeds, and returns only the body.
     #[track_caller]
-    pub fn must(&self, method: &str, path: &str, body: &Value) -> Value {
+    pub fn call_ok(&self, method: &str, path: &str, body: &Value) -> Value {
         let (code, reply) = self.call(method, path, body);
         assert!(code < 300, "{method} {path}: {code} {reply}");
         reply
@@ -129,8 +129,8 @@ impl Rest {
     }
 
     /// Applies an action, such as `pause`, `stop` or `resume`, to the connector.
-    pub fn order(&self, name: &str, action: &str) {
-        self.must("PUT", &format!("/connectors/{name}/{action}"), &Value::Null);
+    pub fn apply_action(&self, name: &str, action: &str) {
+        self.call_ok("PUT", &format!("/connectors/{name}/{action}"), &Value::Null);
     }
 
     /// Waits until the connector and its task have a Connect state such as `RUNNING`. Panics if either fails
@@ -152,7 +152,7 @@ impl Rest {
 
     /// Creates or updates a connector, and waits until it streams from `slot`.
     pub fn add(&self, name: &str, config: &Value, pg: &Postgres, slot: &str) {
-        self.must("PUT", &format!("/connectors/{name}/config"), config);
+        self.call_ok("PUT", &format!("/connectors/{name}/config"), config);
         self.wait_for_stream(name, pg, slot);
     }
 
@@ -172,9 +172,9 @@ fn is_temporary_refusal(code: u16, reply: &Value) -> bool {
 }
 
 /// Deletes the named connector from its worker when it is dropped.
-pub struct Hired<'a>(pub &'a Rest, pub String);
+pub struct DeleteOnDrop<'a>(pub &'a RestClient, pub String);
 
-impl Drop for Hired<'_> {
+impl Drop for DeleteOnDrop<'_> {
     fn drop(&mut self) {
         self.0.try_call("DELETE", &format!("/connectors/{}", self.1), &Value::Null);
     }
@@ -191,7 +191,7 @@ impl Rig {
     ///
     /// `overrides` adds or replaces keys, and a null value removes a key. In a key, `~` stands for
     /// `transforms.outbox.`.
-    pub fn debezium(&self, overrides: Value) -> Value {
+    pub fn debezium_config(&self, overrides: Value) -> Value {
         let mut config = json!({
             "connector.class": DEBEZIUM,
             "database.hostname": "127.0.0.1",
@@ -222,7 +222,7 @@ impl Rig {
 
     /// Starts an Outfall worker that takes its connectors from the REST API, and stores them in a config topic of
     /// this rig. Returns once the API answers.
-    pub fn worker(&self, arguments: &[&str]) -> (Bridge, Rest) {
+    pub fn start_worker(&self, arguments: &[&str]) -> (Bridge, RestClient) {
         let listen = format!("127.0.0.1:{}", free_port());
         let mut command = self.outfall();
         command.args([
@@ -235,14 +235,14 @@ impl Rig {
             &format!("shared.{}", self.name),
         ]);
         let mut bridge = Bridge::spawn(command.args(arguments));
-        let api = Rest(format!("http://{listen}"));
+        let api = RestClient(format!("http://{listen}"));
         bridge.listen = listen;
-        api.must("GET", "/health", &Value::Null);
+        api.call_ok("GET", "/health", &Value::Null);
         (bridge, api)
     }
 
     /// Runs `outfall WORDS...` in the rig's folder, with the rig's brokers.
-    pub fn with_brokers(&self, words: &[&str]) -> Finished {
+    pub fn run_with_brokers(&self, words: &[&str]) -> Finished {
         Bridge::spawn(
             self.outfall().current_dir(&self.folder).env("OUTFALL_BROKERS", &self.file.brokers).args(words),
         )

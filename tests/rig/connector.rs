@@ -23,7 +23,7 @@ const TABLES: &str = "
 /// A line for `rig.file.kafka` that turns Kafka transactions off.
 pub const AT_LEAST_ONCE: &str = "delivery = 'at-least-once'";
 /// Lines for `rig.file.kafka` that turn Kafka transactions off and store checkpoints in Postgres.
-pub const IN_POSTGRES: &str = "delivery = 'at-least-once'\ncheckpoints = 'postgres'";
+pub const CHECKPOINTS_IN_POSTGRES: &str = "delivery = 'at-least-once'\ncheckpoints = 'postgres'";
 
 /// One connector with its servers. Dropping it stops its Postgres.
 pub struct Rig {
@@ -33,7 +33,7 @@ pub struct Rig {
     pub folder: PathBuf,
     pub pg: Postgres,
     pub kafka: &'static Kafka,
-    pub file: File,
+    pub file: ConnectorFile,
     /// Environment variables that every command gets.
     pub variables: Vec<(&'static str, String)>,
     /// Another build of Outfall to run, in place of the one under test.
@@ -42,7 +42,7 @@ pub struct Rig {
 
 /// The contents of the connector file. The rig writes them to disk before each command.
 #[derive(Clone, Default)]
-pub struct File {
+pub struct ConnectorFile {
     /// The Postgres URL.
     pub url: String,
     pub brokers: String,
@@ -57,7 +57,7 @@ pub struct File {
     /// Extra lines for `[[outbox]]`. If they start with `topic`, they replace the rig's topic template.
     pub outbox: String,
     /// Whole sections to append to the file.
-    pub tail: String,
+    pub extra_sections: String,
 }
 
 impl Rig {
@@ -76,12 +76,12 @@ impl Rig {
         let folder = new_folder("rig");
         let name = folder.file_name().unwrap().to_str().unwrap().to_owned();
         pg.execute(TABLES);
-        let file = File {
+        let file = ConnectorFile {
             url: pg.url(),
             brokers: kafka.brokers(),
             table: "public.outbox".into(),
             create_topics: true,
-            ..File::default()
+            ..ConnectorFile::default()
         };
         Rig { name, folder, pg, kafka, file, variables: Vec::new(), binary: None }
     }
@@ -105,7 +105,7 @@ impl Rig {
     }
 
     /// Writes the connector file, and returns its path.
-    pub fn path(&self) -> String {
+    pub fn connector_path(&self) -> String {
         let text = self.connector_toml();
         let path = self.folder.join(format!("{}.toml", self.name));
         // A running worker may be reading the file, so write it only if it has changed.
@@ -116,7 +116,8 @@ impl Rig {
     }
 
     fn connector_toml(&self) -> String {
-        let File { url, brokers, table, postgres, kafka, outbox, tail, .. } = &self.file;
+        let ConnectorFile { url, brokers, table, postgres, kafka, outbox, extra_sections: tail, .. } =
+            &self.file;
         let create_topics = if self.file.create_topics { "create_topics = { partitions = 3 }" } else { "" };
         let topic = if outbox.starts_with("topic") {
             String::new()
@@ -158,13 +159,13 @@ impl Rig {
     }
 
     /// Writes a file with mode 0600 into the rig's folder, and returns its path.
-    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> String {
+    pub fn write_file(&self, name: &str, content: impl AsRef<[u8]>) -> String {
         write_private(&self.folder.join(name), content.as_ref())
     }
 
     /// Runs `outfall COMMAND FILE FLAGS...`, and waits for it to exit.
     pub fn command(&self, command: &str, flags: &[&str]) -> Finished {
-        Bridge::spawn(self.outfall().arg(command).arg(self.path()).args(flags)).finish()
+        Bridge::spawn(self.outfall().arg(command).arg(self.connector_path()).args(flags)).finish()
     }
 
     /// Starts `outfall run` with an HTTP listener, and returns without waiting.
@@ -176,7 +177,9 @@ impl Rig {
     pub fn spawn_with(&self, variables: &[(&str, &str)]) -> Bridge {
         let listen = format!("127.0.0.1:{}", free_port());
         let mut bridge = Bridge::spawn(
-            self.outfall().args(["run", &self.path(), "--listen", &listen]).envs(variables.iter().copied()),
+            self.outfall()
+                .args(["run", &self.connector_path(), "--listen", &listen])
+                .envs(variables.iter().copied()),
         );
         bridge.listen = listen;
         bridge
@@ -235,9 +238,16 @@ impl Rig {
     /// Runs `outfall sources remove`, which allows the connector to run without this table.
     #[track_caller]
     pub fn remove_source(&self, table: &str) -> Finished {
-        Bridge::spawn(self.outfall().args(["sources", "remove", &self.path(), "--table", table, "--yes"]))
-            .finish()
-            .succeeds()
+        Bridge::spawn(self.outfall().args([
+            "sources",
+            "remove",
+            &self.connector_path(),
+            "--table",
+            table,
+            "--yes",
+        ]))
+        .finish()
+        .succeeds()
     }
 
     /// The committed records of the `account` topic, ordered by partition and then by offset.
@@ -260,7 +270,7 @@ impl Rig {
     /// Makes Postgres ignore deletes from the outbox until the connector has its slot.
     ///
     /// A row that is deleted before the slot exists can never be published, but the checker would expect it.
-    pub fn put_off_deletes_until_there_is_a_slot(&self) {
+    pub fn ignore_deletes_until_there_is_a_slot(&self) {
         self.pg.execute(
             "CREATE FUNCTION hold() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
                  RETURN CASE WHEN EXISTS (SELECT FROM pg_replication_slots WHERE slot_name !~ '_new$') THEN OLD END;
@@ -275,12 +285,12 @@ impl Rig {
 
     /// Evaluates a column or SQL expression on the connector's row of `pg_replication_slots`. Returns the empty
     /// string if the value is null or there is no slot.
-    pub fn slot_figure(&self, expression: &str) -> String {
+    pub fn slot_column(&self, expression: &str) -> String {
         self.pg.text(&format!("SELECT coalesce((SELECT ({expression})::text FROM pg_replication_slots WHERE slot_name = '{}'), '')", self.slot()))
     }
 
     pub fn wait_for_free_slot(&self) {
-        wait_for("the slot to be free", || self.slot_figure("active") != "true");
+        wait_for("the slot to be free", || self.slot_column("active") != "true");
     }
 
     pub fn drop_slot(&self) {

@@ -109,7 +109,7 @@ impl Driver {
     /// Waits until the driver has handled as many records as there are `keys`, and asserts that they have these
     /// keys.
     #[track_caller]
-    pub fn handles(&self, keys: &[&str]) {
+    pub fn wait_for_keys(&self, keys: &[&str]) {
         wait_for(&format!("a consumer to handle {keys:?}"), || self.keys().len() >= keys.len());
         assert_eq!(self.keys(), keys);
     }

@@ -184,7 +184,7 @@ impl Kafka {
     }
 
     /// The number of members in the group, or zero while it is rebalancing.
-    pub fn members(&self, group: &str) -> usize {
+    pub fn member_count(&self, group: &str) -> usize {
         let list = self.consumer("read_committed").fetch_group_list(Some(group), TIMEOUT).unwrap();
         list.groups()
             .iter()
@@ -194,7 +194,7 @@ impl Kafka {
     }
 
     /// The group's committed offset, or `None` if it has none or the request fails.
-    pub fn committed(&self, group: &str, topic: &str, partition: i32) -> Option<i64> {
+    pub fn committed_offset(&self, group: &str, topic: &str, partition: i32) -> Option<i64> {
         let consumer: BaseConsumer = self.config().set("group.id", group).create().unwrap();
         let mut partitions = TopicPartitionList::new();
         partitions.add_partition(topic, partition);

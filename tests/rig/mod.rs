@@ -70,21 +70,21 @@ mod routes;
 mod secure;
 mod writers;
 
-pub use bank::{BOOKS, Bank};
-pub use bridge::{Bridge, Finished, MARKER, outfall};
+pub use bank::{BANK_SCHEMA, Bank};
+pub use bridge::{Bridge, Finished, SECRET_MARKER, outfall};
 pub use browser::Browser;
 pub use certificates::Certificate;
 pub use checker::Findings;
-pub use connect::{Connect, Hired, JSON_CONVERTER, Rest, STRING_CONVERTER, is_streaming};
-pub use connector::{AT_LEAST_ONCE, File, IN_POSTGRES, Rig};
+pub use connect::{Connect, DeleteOnDrop, JSON_CONVERTER, RestClient, STRING_CONVERTER, is_streaming};
+pub use connector::{AT_LEAST_ONCE, CHECKPOINTS_IN_POSTGRES, ConnectorFile, Rig};
 pub use drivers::{Driver, Kit, python};
 pub use kafka::{Kafka, Record, java_partition};
 pub use machine::{command, free_port, new_folder, run, servers, wait_for, wait_within};
 pub use postgres::{NEWEST_POSTGRES, OLDEST_POSTGRES, Postgres};
-pub use proxy::{Api, Proxy, Verdict, Weather};
+pub use proxy::{Api, NetworkCondition, Proxy, Verdict};
 pub use registry::{Registry, peer};
 pub use routes::RouteMap;
-pub use secure::{Acl, Secure, password_of};
+pub use secure::{Acl, SecureKafka, password_of};
 pub use writers::Writers;
 
 /// Chooses the size of a test's input: `quick` in the normal suite, and `full` under `scripts/soak sizes`.

@@ -83,14 +83,14 @@ impl Postgres {
 
     /// Starts a streaming replica that has a copy of the current slots, as it would under Patroni. This restarts
     /// the primary.
-    pub fn standby_with_slots(&mut self) -> Postgres {
+    pub fn start_replica_with_slots(&mut self) -> Postgres {
         let mut replica = self.disk_copy();
         replica.follow(self, &[]);
         replica
     }
 
     /// Starts a streaming replica from a base backup, which includes no slots.
-    pub fn standby(&self, settings: &[&str]) -> Postgres {
+    pub fn start_replica(&self, settings: &[&str]) -> Postgres {
         let mut replica = Postgres::copy_of(&TEMPLATE);
         replica.bin = self.bin.clone();
         // `pg_basebackup` needs an empty folder. Emptying a copy of the template keeps the right owner and mode.
@@ -139,7 +139,7 @@ impl Postgres {
     ///
     /// `rule` is a connection type and a method for `pg_hba.conf`, such as `hostssl scram-sha-256`. It applies to
     /// every role except `postgres`, which stays trusted.
-    pub fn secure(&mut self, certificate: Option<&Certificate>, rule: &str) {
+    pub fn restart_with_authentication(&mut self, certificate: Option<&Certificate>, rule: &str) {
         let (connection_type, method) = rule.split_once(' ').unwrap();
         let rules = format!(
             "host all postgres 127.0.0.1/32 trust\n{connection_type} all all 127.0.0.1/32 {method}\n"

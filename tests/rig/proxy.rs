@@ -14,8 +14,8 @@ use super::free_port;
 
 /// How the proxy treats all traffic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Weather {
-    Clear,
+pub enum NetworkCondition {
+    Normal,
     /// Each message waits this long.
     Delay(Duration),
     /// Nothing passes, not even a close, until the condition changes.
@@ -59,7 +59,7 @@ pub struct Proxy(Arc<Shared>);
 struct Shared {
     routes: Vec<Route>,
     is_kafka: bool,
-    condition: Mutex<Weather>,
+    condition: Mutex<NetworkCondition>,
     hook: Mutex<Option<Hook>>,
     sockets: Mutex<Vec<TcpStream>>,
     /// Connections that were opened in an earlier generation never pass traffic again.
@@ -104,7 +104,7 @@ impl Proxy {
         let shared = Arc::new(Shared {
             routes,
             is_kafka,
-            condition: Weather::Clear.into(),
+            condition: NetworkCondition::Normal.into(),
             hook: None.into(),
             sockets: Mutex::default(),
             generation: 0.into(),
@@ -139,12 +139,12 @@ impl Proxy {
         self.0.routes[0].target_port.store(port, SeqCst);
     }
 
-    pub fn set(&self, condition: Weather) {
+    pub fn set(&self, condition: NetworkCondition) {
         *self.0.condition.lock().unwrap() = condition;
     }
 
     /// Sets a function that sees each message, may change it, and decides what happens to it.
-    pub fn hook(&self, hook: impl FnMut(Api, &mut Vec<u8>) -> Verdict + Send + 'static) {
+    pub fn set_hook(&self, hook: impl FnMut(Api, &mut Vec<u8>) -> Verdict + Send + 'static) {
         *self.0.hook.lock().unwrap() = Some(Box::new(hook));
     }
 
@@ -157,14 +157,14 @@ impl Proxy {
 
     /// Leaves every open connection half-open: it passes no more traffic, and neither side sees a close. New
     /// connections work.
-    pub fn abandon(&self) {
+    pub fn leave_half_open(&self) {
         self.0.generation.fetch_add(1, SeqCst);
     }
 }
 
 impl Drop for Proxy {
     fn drop(&mut self) {
-        self.set(Weather::Refuse);
+        self.set(NetworkCondition::Refuse);
         self.reset();
     }
 }
@@ -172,7 +172,7 @@ impl Drop for Proxy {
 impl Shared {
     /// Connects a new client to the route's target, and starts a thread for each direction.
     fn connect(shared: &Arc<Shared>, client: TcpStream, route: usize) -> std::io::Result<()> {
-        if *shared.condition.lock().unwrap() == Weather::Refuse {
+        if *shared.condition.lock().unwrap() == NetworkCondition::Refuse {
             return Ok(());
         }
         let server = TcpStream::connect(("127.0.0.1", shared.routes[route].target_port.load(SeqCst)))?;
@@ -208,12 +208,12 @@ impl Shared {
         loop {
             let condition = *self.condition.lock().unwrap();
             match condition {
-                Weather::BlackHole => std::thread::sleep(Duration::from_millis(10)),
-                Weather::Delay(delay) => {
+                NetworkCondition::BlackHole => std::thread::sleep(Duration::from_millis(10)),
+                NetworkCondition::Delay(delay) => {
                     std::thread::sleep(delay);
                     break;
                 }
-                Weather::Clear | Weather::Refuse => break,
+                NetworkCondition::Normal | NetworkCondition::Refuse => break,
             }
         }
         self.generation.load(SeqCst) == generation

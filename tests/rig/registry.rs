@@ -56,7 +56,7 @@ impl Registry {
     }
 
     /// The number of versions of the subject, or zero if it does not exist.
-    pub fn versions(&self, subject: &str) -> usize {
+    pub fn version_count(&self, subject: &str) -> usize {
         self.try_get(&format!("/subjects/{subject}/versions"))
             .map_or(0, |list| list.as_array().unwrap().len())
     }

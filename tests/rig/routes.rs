@@ -42,7 +42,7 @@ impl<'a> RouteMap<'a> {
                 .create()
                 .unwrap(),
         };
-        map.revive();
+        map.start_replicas();
         map
     }
 
@@ -58,7 +58,7 @@ impl<'a> RouteMap<'a> {
     }
 
     /// Starts a replica at each address, and waits until all are ready.
-    pub fn revive(&self) {
+    pub fn start_replicas(&self) {
         let start = |address: &String| {
             let mut serve = self.rig.outfall();
             serve.args([
@@ -88,14 +88,14 @@ impl<'a> RouteMap<'a> {
     }
 
     /// Calls `action` with the first replica.
-    pub fn ask<R>(&self, action: impl FnOnce(&Bridge) -> R) -> R {
+    pub fn with_first_replica<R>(&self, action: impl FnOnce(&Bridge) -> R) -> R {
         action(&self.replicas.lock().unwrap()[0])
     }
 
     /// The service's current routes, as a gate would fetch them.
     pub fn snapshot(&self) -> Value {
         let path = format!("/v1/services/{}/snapshot?topic={}", self.rig.name, self.topic);
-        let (status, body) = self.ask(|replica| replica.get(&path)).unwrap();
+        let (status, body) = self.with_first_replica(|replica| replica.get(&path)).unwrap();
         assert_eq!(status, 200, "{body}");
         serde_json::from_str(&body).unwrap()
     }

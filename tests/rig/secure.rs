@@ -9,12 +9,12 @@ use std::process::{Child, Stdio};
 use std::sync::{LazyLock, Mutex};
 
 use super::machine::{command, free_port, new_folder, run, servers, write_private};
-use super::{Certificate, Kafka, MARKER, Postgres, Rig};
+use super::{Certificate, Kafka, Postgres, Rig, SECRET_MARKER};
 
 const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/rig");
 
 /// The secured broker, and the addresses of its listeners.
-pub struct Secure {
+pub struct SecureKafka {
     pub kafka: &'static Kafka,
     /// The authority that signed the broker's certificate. The broker also trusts the client certificates that it
     /// signs.
@@ -47,16 +47,16 @@ pub struct Acl {
 /// The password or secret key that tests use for this user. It contains the secret marker, so a leak fails the
 /// test.
 pub fn password_of(user: &str) -> String {
-    format!("{MARKER}-of-{user}")
+    format!("{SECRET_MARKER}-of-{user}")
 }
 
-impl Secure {
-    pub fn shared() -> &'static Secure {
-        static SHARED: LazyLock<Secure> = LazyLock::new(Secure::start);
+impl SecureKafka {
+    pub fn shared() -> &'static SecureKafka {
+        static SHARED: LazyLock<SecureKafka> = LazyLock::new(SecureKafka::start);
         &SHARED
     }
 
-    fn start() -> Secure {
+    fn start() -> SecureKafka {
         let folder = new_folder("secure");
         let authority = Certificate::authority("Kafka CA");
         let [plain, scram, mutual, iam] = [(); 4].map(|()| format!("127.0.0.1:{}", free_port()));
@@ -105,7 +105,7 @@ impl Secure {
         let fake_tool =
             write_private(&folder.join("kafka-acls.sh"), b"#!/bin/sh\nprintf '%s\\t' \"$@\"\necho\n");
         std::fs::set_permissions(fake_tool, PermissionsExt::from_mode(0o755)).unwrap();
-        Secure {
+        SecureKafka {
             kafka,
             authority,
             authority_file,
@@ -123,9 +123,9 @@ impl Secure {
     pub fn rig(&self) -> Rig {
         let mut rig = Rig::on(Postgres::new(&[]), self.kafka);
         self.set_secret(&rig.name, &password_of(&rig.name));
-        rig.write("password", password_of(&rig.name) + "\n");
+        rig.write_file("password", password_of(&rig.name) + "\n");
         rig.file.brokers = self.plain.clone();
-        rig.file.kafka = Secure::login("sasl_plaintext", "PLAIN", &rig.name);
+        rig.file.kafka = SecureKafka::login("sasl_plaintext", "PLAIN", &rig.name);
         rig.variables.push(("OUTFALL_LOG_LEVEL", "trace".into()));
         rig
     }

@@ -195,20 +195,20 @@ impl Soak {
                 self.bridges[active].signal(libc::SIGCONT);
             }
             Fault::Drop => proxy.reset(),
-            Fault::HalfOpen => proxy.abandon(),
+            Fault::HalfOpen => proxy.leave_half_open(),
             Fault::Delay | Fault::BlackHole => {
                 proxy.set(if fault == Fault::Delay {
-                    Weather::Delay(duration / 25)
+                    NetworkCondition::Delay(duration / 25)
                 } else {
-                    Weather::BlackHole
+                    NetworkCondition::BlackHole
                 });
                 std::thread::sleep(duration);
-                proxy.set(Weather::Clear);
+                proxy.set(NetworkCondition::Normal);
             }
             Fault::LostReply => {
                 let api = if self.random.bool() { Api::PRODUCE } else { Api::END_TXN };
                 let mut is_pending = true;
-                self.proxies[KAFKA_PROXY].hook(move |message, _| {
+                self.proxies[KAFKA_PROXY].set_hook(move |message, _| {
                     if is_pending && message == Api::Response(api) {
                         is_pending = false;
                         return Verdict::Cut;
@@ -224,7 +224,7 @@ impl Soak {
                 self.rig.pg.start();
             }
             Fault::Promotion => {
-                let replica = self.rig.pg.standby_with_slots();
+                let replica = self.rig.pg.start_replica_with_slots();
                 self.wait_for_progress();
                 replica.wait_for_replay_of(&self.rig.pg);
                 // A clean shutdown sends all remaining WAL to the replica.

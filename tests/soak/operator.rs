@@ -75,7 +75,7 @@ impl Operator {
         let operator =
             Operator { has_side: true, expected: BTreeMap::new(), replays: BTreeMap::new(), partitions: 3 };
         rig.file.outbox = "cleanup = { keep = '5s' }".into();
-        rig.file.tail = outbox_sections(rig, &["risky", "side"]);
+        rig.file.extra_sections = outbox_sections(rig, &["risky", "side"]);
         operator
     }
 
@@ -185,7 +185,8 @@ impl Soak {
     fn run_until_done(&self, command: &[&str], flags: &[&str], already_done: Option<&str>) -> Finished {
         for attempt in 1.. {
             let outcome =
-                Bridge::spawn(self.rig.outfall().args(command).arg(self.rig.path()).args(flags)).finish();
+                Bridge::spawn(self.rig.outfall().args(command).arg(self.rig.connector_path()).args(flags))
+                    .finish();
             if outcome.status.success() || already_done.is_some_and(|text| outcome.output().contains(text)) {
                 return outcome;
             }
@@ -201,7 +202,7 @@ impl Soak {
 
     /// Kills and restarts each worker in turn, with the current file. This also restarts a failed connector.
     fn deploy(&mut self) {
-        self.rig.file.tail = outbox_sections(&self.rig, self.operator.tables());
+        self.rig.file.extra_sections = outbox_sections(&self.rig, self.operator.tables());
         for bridge in &mut self.bridges {
             *bridge = self.rig.spawn();
         }
@@ -209,7 +210,7 @@ impl Soak {
 
     fn deploy_older_file(&mut self, key: &str) {
         self.write("risky", key, "NULL");
-        self.rig.file.tail.clear();
+        self.rig.file.extra_sections.clear();
         self.bridges = [self.rig.spawn(), self.rig.spawn()];
         self.write("risky", key, "NULL");
         for bridge in &self.bridges {
@@ -223,7 +224,7 @@ impl Soak {
         self.operator.has_side = !self.operator.has_side;
         if self.operator.has_side {
             self.write("side", "absent", "NULL");
-            self.rig.file.tail = outbox_sections(&self.rig, self.operator.tables());
+            self.rig.file.extra_sections = outbox_sections(&self.rig, self.operator.tables());
             self.run_until_done(&["recover"], &["--from-table", "--yes"], None);
             self.deploy();
         } else {

@@ -15,7 +15,7 @@ use super::chunk::{Chunk, ChunkRead, ChunkReader};
 use super::window::{NewerChanges, Window};
 use crate::config::{Connector, Source};
 use crate::pipeline::catalog::validate_tables;
-use crate::pipeline::decoder::{Signalled, SnapshotWatch};
+use crate::pipeline::decoder::{ReceivedSignal, SnapshotWatch};
 use crate::pipeline::queue::{BATCH_BYTES, Sender};
 use crate::pipeline::{self, Decoder, step};
 use crate::postgres::SessionFactory;
@@ -55,16 +55,19 @@ impl Snapshots {
 
     /// Starts on the next table, if there is one. The decoder records that table's changes from before the first read.
     pub fn begin(&mut self, decoder: &mut Decoder) {
-        decoder.watched = None;
+        decoder.snapshot_watch = None;
         // This stream does not include the tables' publication yet. The snapshot waits for a stream that does.
-        if decoder.until.is_some() {
+        if decoder.reopen_at.is_some() {
             return;
         }
         let Some(next) = self.unfinished.front() else { return };
-        let Some(source) = decoder.relations.find(next.oid, &next.table) else { return };
+        let Some(source) = decoder.relations.source_index(next.oid, &next.table) else { return };
         self.source = source;
-        let watch =
-            decoder.watched.insert(SnapshotWatch { oid: next.oid, token: 0, window: Window::default() });
+        let watch = decoder.snapshot_watch.insert(SnapshotWatch {
+            oid: next.oid,
+            token: 0,
+            window: Window::default(),
+        });
         let reader =
             ChunkReader::new(self.sessions.clone(), &self.connector.postgres.slot, self.max_row_bytes);
         self.start_reading(reader, &mut watch.token);
@@ -78,7 +81,7 @@ impl Snapshots {
         let database = self.database.clone();
         move |table| {
             if let Source::Table(table_config) = connector.source(source) {
-                validate_tables::known_columns(table_config, &table.name, table.all_columns())?;
+                validate_tables::require_named_columns(table_config, &table.name, table.all_columns())?;
             }
             let key = table.default_record_key();
             pipeline::change_encoder(&connector, source, &table.shape(), key, &database)
@@ -111,7 +114,7 @@ impl Snapshots {
     /// Waits for the read task, if there is one, and takes its result. This method is safe to cancel.
     pub async fn receive(&mut self, decoder: &mut Decoder) -> Result<(), Fault> {
         let Some(task) = &mut self.read_task else { return Ok(()) };
-        let Some(watch) = &mut decoder.watched else { return Ok(()) };
+        let Some(watch) = &mut decoder.snapshot_watch else { return Ok(()) };
         let (reader, outcome) = task.await.map_err(|_| Fault::internal("the task that reads a snapshot"))?;
         self.read_task = None;
         let ChunkRead { visibility, chunk } = outcome?;
@@ -128,13 +131,13 @@ impl Snapshots {
     pub async fn publish(
         &mut self,
         decoder: &mut Decoder,
-        signal: Signalled,
+        signal: ReceivedSignal,
         queue: &Sender,
     ) -> Result<(), Fault> {
         // The signal can arrive before the read task has returned.
         self.receive(decoder).await?;
         let Some((reader, chunk)) = self.pending.take() else { return Ok(()) };
-        let Some(SnapshotWatch { token, window, .. }) = &mut decoder.watched else { return Ok(()) };
+        let Some(SnapshotWatch { token, window, .. }) = &mut decoder.snapshot_watch else { return Ok(()) };
         let layout = pipeline::column_layout(&chunk.table.columns, &chunk.table.row_key);
         let Some(newer) = window.newer_changes(&layout) else {
             self.start_reading(reader, token);
@@ -171,7 +174,7 @@ async fn encode_chunk(
     chunk: &Chunk,
     encoder: &ChangeEncoder,
     newer: &NewerChanges<'_>,
-    signal: &Signalled,
+    signal: &ReceivedSignal,
     queue: &Sender,
 ) -> Result<Batch, Fault> {
     let origin = ChangeOrigin {
@@ -200,6 +203,6 @@ async fn encode_chunk(
     Ok(batch)
 }
 
-fn row_position(signal: &Signalled, index: usize) -> Position {
+fn row_position(signal: &ReceivedSignal, index: usize) -> Position {
     Position { index: index as u64, ..signal.first }
 }

@@ -140,7 +140,7 @@ impl Window {
     }
 
     /// Records a change that the stream has published.
-    pub fn note(&mut self, xid: u32, layout: &Arc<ColumnLayout>, change: &RowChange<'_>) {
+    pub fn record(&mut self, xid: u32, layout: &Arc<ColumnLayout>, change: &RowChange<'_>) {
         if !self.must_record(xid) {
             return;
         }

@@ -46,13 +46,13 @@ pub enum Stage {
         is_requested: bool,
     },
     /// A sweep has marked the dead letter as published, but Kafka is not yet known to have committed it.
-    Leaving,
+    Publishing,
     Published,
     Discarded,
 }
 
 /// A row of `outfall.dead_letters`, as an operator sees it.
-pub struct StoredLetter {
+pub struct StoredDeadLetter {
     pub letter: DeadLetter,
     /// The size of the whole dead letter, even if its cells were not read.
     pub bytes: u64,
@@ -66,7 +66,7 @@ pub enum Detail {
     /// The waiting dead letters, without their cells.
     Waiting,
     /// The waiting dead letters with their cells. Each page has only one, because a row can be very large.
-    WaitingWhole,
+    WaitingWithCells,
     /// All dead letters, including the published and discarded ones, without their cells.
     History,
 }
@@ -79,8 +79,8 @@ pub async fn page(
     choice: &Choice,
     after: &str,
     detail: Detail,
-) -> Result<Vec<StoredLetter>, Fault> {
-    let with_cells = detail == Detail::WaitingWhole;
+) -> Result<Vec<StoredDeadLetter>, Fault> {
+    let with_cells = detail == Detail::WaitingWithCells;
     let cells = if with_cells { "cells" } else { "NULL::bytea[]" };
     let limit = if with_cells { 1 } else { PAGE_ROWS };
     let is_included = if detail == Detail::History { "true" } else { WAITING };
@@ -98,7 +98,7 @@ pub async fn page(
 }
 
 /// Parses a row of the query in [`page`].
-fn parse_row(row: &tokio_postgres::Row) -> Option<StoredLetter> {
+fn parse_row(row: &tokio_postgres::Row) -> Option<StoredDeadLetter> {
     let flag = |index| row.try_get::<_, bool>(index).ok();
     let is_requested = flag(9)?;
     let is_corrected = flag(10)?;
@@ -113,15 +113,19 @@ fn parse_row(row: &tokio_postgres::Row) -> Option<StoredLetter> {
     } else if is_committed {
         Stage::Published
     } else {
-        Stage::Leaving
+        Stage::Publishing
     };
     let bytes = row.try_get::<_, i64>(8).ok()? as u64;
-    Some(StoredLetter { letter: parse_dead_letter(row)?, bytes, stage, is_corrected })
+    Some(StoredDeadLetter { letter: parse_dead_letter(row)?, bytes, stage, is_corrected })
 }
 
 /// Counts the selected dead letters that are waiting. Returns their number, how many of them are held rather than
 /// bad, and the position of the last one. That position is empty if none is waiting.
-pub async fn count(session: &Session, slot: &str, choice: &Choice) -> Result<(u64, u64, String), Fault> {
+pub async fn count_waiting(
+    session: &Session,
+    slot: &str,
+    choice: &Choice,
+) -> Result<(u64, u64, String), Fault> {
     let sql = format!(
         "SELECT count(*), count(*) - count(cause), coalesce(max(position), '') \
          FROM outfall.dead_letters \
@@ -190,7 +194,7 @@ impl<'a> AdminTransaction<'a> {
     }
 
     /// Makes the event at `position` a dead letter when a run next reads it.
-    pub async fn refuse(&self, position: Position, cause: &str) -> Result<(), Fault> {
+    pub async fn set_aside(&self, position: Position, cause: &str) -> Result<(), Fault> {
         let sql = format!(
             "INSERT INTO outfall.refusals VALUES ({}, '{position}', {}) ON CONFLICT DO NOTHING",
             literal(self.slot),
@@ -202,7 +206,7 @@ impl<'a> AdminTransaction<'a> {
 
     /// Copies the selected outbox rows to `outfall.replays`, and numbers them from `after_number + 1`. Returns the
     /// last number, or `after_number` if no row was selected.
-    pub async fn copy(
+    pub async fn copy_for_replay(
         &self,
         replay: &Replay,
         selection: &Selection<'_>,

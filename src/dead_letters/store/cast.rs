@@ -14,7 +14,7 @@ pub enum Cast {
     /// The value is valid. This is the text that the stream would carry for it.
     Printed(Vec<u8>),
     /// The value is not valid for the column's type.
-    Refused { type_name: String },
+    Invalid { type_name: String },
     /// There is no type to check against. The column has been dropped or has changed its kind, or it is a member of
     /// a WAL message.
     NoColumn,
@@ -51,7 +51,7 @@ pub async fn to_column(
         // Class 22 is invalid data, and class 23 is a domain's violated constraint. The server's message is dropped,
         // because it quotes the value.
         Err(Error::Server { sqlstate, .. }) if sqlstate.starts_with("22") || sqlstate.starts_with("23") => {
-            Ok(Cast::Refused { type_name })
+            Ok(Cast::Invalid { type_name })
         }
         Err(error) => Err(error.fault(DOING)),
     }

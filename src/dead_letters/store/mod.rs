@@ -21,8 +21,8 @@ mod tables;
 mod waiting;
 mod writer;
 
-pub use queries::{generation, has_letter, has_requests, positions_beyond, writes};
-pub use reconcile::{close_generation, hand_back, tidy};
+pub use queries::{has_dead_letter_sql, has_requests, newest_generation, positions_beyond, write_count};
+pub use reconcile::{clean_up_published, close_generation, hand_back_to_backfill};
 pub use tables::RowTable;
 pub use waiting::{WaitingRow, waiting_page};
 pub use writer::{DeadLetterWriter, KafkaRejection, PublishOutcome};

@@ -11,7 +11,7 @@ use crate::postgres::schema::DEAD_LETTERS;
 use crate::postgres::{Session, literal};
 
 /// Returns how many times the connector's runs have written to the tables. It is 0 if the tables do not exist.
-pub async fn writes(session: &Session, slot: &str) -> Result<u64, Fault> {
+pub async fn write_count(session: &Session, slot: &str) -> Result<u64, Fault> {
     if !DEAD_LETTERS.inspect(session).await? {
         return Ok(0);
     }
@@ -20,7 +20,7 @@ pub async fn writes(session: &Session, slot: &str) -> Result<u64, Fault> {
 }
 
 /// Returns the generation of the newest dead letter, or 0 if there are no dead letters.
-pub async fn generation(session: &Session, slot: &str) -> Result<u16, Fault> {
+pub async fn newest_generation(session: &Session, slot: &str) -> Result<u16, Fault> {
     let sql = format!("SELECT max(position) FROM outfall.dead_letters WHERE slot = {}", literal(slot));
     let newest = session.query_one(READING, &sql).await?.optional::<Position>(0)?;
     Ok(newest.map_or(0, |position| position.generation))
@@ -53,7 +53,7 @@ pub async fn positions_beyond(
 
 /// Returns an SQL condition for the rows of `table` that have a dead letter which meets `condition`. In `condition`,
 /// the dead letter's alias is `l`. A dead letter that was handed back to a backfill does not count.
-pub fn has_letter(slot: &str, table: &Table, id: &Identifier, condition: &str) -> String {
+pub fn has_dead_letter_sql(slot: &str, table: &Table, id: &Identifier, condition: &str) -> String {
     // `coalesce` makes the result false for a row whose id is NULL, so that callers can negate it.
     format!(
         "coalesce({row_id} IN (\

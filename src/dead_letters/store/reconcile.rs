@@ -179,7 +179,7 @@ async fn new_positions_sql(
 
 /// Frees what is not needed once Kafka has committed everything up to `boundary`. A published dead letter loses its
 /// cells, and its row stays as a record. Published and expired rows of replays are deleted, and so are used refusals.
-pub async fn tidy(session: &Session, slot: &str, boundary: Position) -> Result<(), Fault> {
+pub async fn clean_up_published(session: &Session, slot: &str, boundary: Position) -> Result<(), Fault> {
     let slot = literal(slot);
     let published = format!("slot = {slot} AND published_as <= '{boundary}' AND cells IS NOT NULL");
     let expired = replays::has_expired();
@@ -233,7 +233,8 @@ pub async fn close_generation(
          WHERE slot = {slot_literal} AND after_lsn > pg_current_wal_insert_lsn()"
     );
     session.long_query(RECONCILING, &sql).await?;
-    tidy(session, slot, checkpoint.map(Checkpoint::last_covered_position).unwrap_or_default()).await?;
+    clean_up_published(session, slot, checkpoint.map(Checkpoint::last_covered_position).unwrap_or_default())
+        .await?;
     let write_notes = format!(
         "INSERT INTO outfall.refusals \
          SELECT slot, position, '{NOTE}' FROM outfall.dead_letters \
@@ -252,7 +253,7 @@ pub async fn close_generation(
 /// - A corrected dead letter stays and gets a note, so that it will take the place of its copied row.
 /// - Any other waiting dead letter is deleted, so the backfill is its retry.
 /// - A discarded dead letter is not touched, and keeps its row out of the backfill.
-pub async fn hand_back(
+pub async fn hand_back_to_backfill(
     session: &Session,
     slot: &str,
     boundary: Position,

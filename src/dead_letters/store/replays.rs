@@ -17,14 +17,14 @@ const MAX_LISTED: usize = 20;
 
 /// A replay that has unpublished rows. `outfall status --json` prints these fields under their own names.
 #[derive(Debug, Serialize)]
-pub struct Unfinished {
+pub struct UnfinishedReplay {
     pub replay_id: String,
     pub rows_to_go: u64,
     pub rows_failed: u64,
 }
 
 /// Returns the newest replays that have unpublished rows. Replay ids sort by time.
-pub async fn unfinished(session: &Session, slot: &str) -> Result<Vec<Unfinished>, Fault> {
+pub async fn unfinished(session: &Session, slot: &str) -> Result<Vec<UnfinishedReplay>, Fault> {
     let sql = format!(
         "SELECT split_part(position, '/', 1), \
            count(*) FILTER (WHERE requested), count(*) FILTER (WHERE NOT requested) \
@@ -36,7 +36,7 @@ pub async fn unfinished(session: &Session, slot: &str) -> Result<Vec<Unfinished>
     let rows = session.long_query(READING, &sql).await?;
     rows.iter()
         .map(|row| {
-            Ok(Unfinished { replay_id: row.get(0)?, rows_to_go: row.get(1)?, rows_failed: row.get(2)? })
+            Ok(UnfinishedReplay { replay_id: row.get(0)?, rows_to_go: row.get(1)?, rows_failed: row.get(2)? })
         })
         .collect()
 }

@@ -59,7 +59,7 @@ pub fn shape_json(shape: &TableShape) -> String {
 /// Returns an SQL expression for the id of an outbox row, in the form in which a dead letter stores it.
 pub fn id_bytes_sql(table: &Table, id: &Identifier) -> String {
     let column = table.column(id).map_or(&id.text, |column| &column.name);
-    format!("convert_to({}, pg_client_encoding())", work_table::printed(column))
+    format!("convert_to({}, pg_client_encoding())", work_table::column_text_sql(column))
 }
 
 /// Returns the subscript of the id in an SQL array of the table's cells. Subscripts start at 1. If the table has no

@@ -219,7 +219,7 @@ impl DeadLetterWriter {
 
     /// Records that Kafka rejected the event at `position`. Returns true if anything was recorded, which means that the
     /// next run will not send the event again.
-    pub async fn refuse(
+    pub async fn record_rejection(
         &self,
         session: &Session,
         position: Position,

@@ -17,7 +17,7 @@ use super::request::{Parameters, has_parameter, parse_config, synced_config_topi
 use crate::debezium::config::ConnectConfig;
 use crate::http::api::{ApiError, ApiResult, bad_request, ok, parse_body};
 use crate::support::urls::escape;
-use crate::worker::{Update, Wanted, Worker};
+use crate::worker::{TargetState, Update, Worker};
 
 const MAX_CONNECTORS: usize = 1000;
 const MAX_CONFIG_BYTES: usize = 256 * 1024;
@@ -26,7 +26,7 @@ pub async fn create(State(worker): State<Arc<Worker>>, body: Bytes) -> ApiResult
     let request = parse_body(&body)?;
     let name = request["name"].as_str().unwrap_or_default().trim();
     let initial_state = match request["initial_state"].as_str() {
-        None => Wanted::Running,
+        None => TargetState::Running,
         Some(state) => serde_json::from_value(json!(state.to_ascii_lowercase()))
             .map_err(|_| bad_request("`initial_state` is RUNNING, PAUSED or STOPPED."))?,
     };
@@ -40,7 +40,7 @@ pub async fn replace(State(worker): State<Arc<Worker>>, Path(name): Path<String>
     let config = parse_config(&parse_body(&body)?)?;
     synced_config_topic(&worker).await?;
     let Ok(view) = ConnectorView::find(&worker, &name) else {
-        return store_new(&worker, &name, config, Wanted::Running).await;
+        return store_new(&worker, &name, config, TargetState::Running).await;
     };
     require_not_from_file(&view)?;
     store_existing(&worker, &name, config).await
@@ -58,7 +58,12 @@ pub async fn patch(State(worker): State<Arc<Worker>>, Path(name): Path<String>, 
     store_existing(&worker, &name, config).await
 }
 
-async fn store_new(worker: &Worker, name: &str, config: ConnectConfig, initial_state: Wanted) -> ApiResult {
+async fn store_new(
+    worker: &Worker,
+    name: &str,
+    config: ConnectConfig,
+    initial_state: TargetState,
+) -> ApiResult {
     let config = with_checked_name_and_size(name, config)?;
     if connector_names(worker).len() >= MAX_CONNECTORS {
         return Err(bad_request("There are 1,000 connectors already, which is the limit."));
@@ -67,7 +72,7 @@ async fn store_new(worker: &Worker, name: &str, config: ConnectConfig, initial_s
     // Validation waits for Postgres, and another request may have taken the name in that time.
     let config_topic = synced_config_topic(worker).await?;
     require_unused_name(worker, name)?;
-    config_topic.write(name, &[Update::Wanted(initial_state), Update::Config(config)]).await?;
+    config_topic.write(name, &[Update::TargetState(initial_state), Update::Config(config)]).await?;
 
     let mut info = ConnectorView::find(worker, name)?.info();
     // Kafka Connect lists no tasks for a connector that it has just created.
@@ -155,12 +160,12 @@ pub async fn delete(State(worker): State<Arc<Worker>>, Path(name): Path<String>)
 pub async fn set_wanted_state(
     State(worker): State<Arc<Worker>>,
     Path(name): Path<String>,
-    wanted: Wanted,
+    wanted: TargetState,
 ) -> ApiResult {
     let config_topic = synced_config_topic(&worker).await?;
     ConnectorView::find(&worker, &name)?;
-    config_topic.write(&name, &[Update::Wanted(wanted)]).await?;
-    let status = if wanted == Wanted::Stopped { StatusCode::NO_CONTENT } else { StatusCode::ACCEPTED };
+    config_topic.write(&name, &[Update::TargetState(wanted)]).await?;
+    let status = if wanted == TargetState::Stopped { StatusCode::NO_CONTENT } else { StatusCode::ACCEPTED };
     Ok(status.into_response())
 }
 
@@ -203,7 +208,7 @@ pub async fn restart_task(
 
 /// Restarts the connector on every worker if the config topic exists, and otherwise only on this worker.
 async fn request_restart(worker: &Worker, view: &ConnectorView) -> Result<(), ApiError> {
-    if let Some(config_topic) = &worker.board
+    if let Some(config_topic) = &worker.config_topic
         && config_topic.has_topic()
     {
         config_topic.write(&view.name, &[Update::Restart]).await?;
@@ -218,8 +223,8 @@ pub async fn reset_topics(State(worker): State<Arc<Worker>>, Path(name): Path<St
     if let Some(member) = worker.member(&name) {
         member.status.with(|status| status.topics.clear());
     }
-    if let Some(config_topic) = &worker.board
-        && !worker.listing(&name).topics.is_empty()
+    if let Some(config_topic) = &worker.config_topic
+        && !worker.shared_state(&name).topics.is_empty()
     {
         config_topic.write(&name, &[Update::Topics(Default::default())]).await?;
     }

@@ -12,7 +12,7 @@ use crate::config::Connector;
 use crate::debezium::config::{self, ConnectConfig};
 use crate::http::api::{ApiError, not_found};
 use crate::pipeline::{State, Status};
-use crate::worker::{ConfigTopic, Member, SharedState, Wanted, Worker};
+use crate::worker::{ConfigTopic, Member, SharedState, TargetState, Worker};
 
 pub struct ConnectorView {
     pub name: String,
@@ -27,7 +27,7 @@ impl ConnectorView {
     pub fn find(worker: &Worker, name: &str) -> Result<ConnectorView, ApiError> {
         require_started(worker)?;
         let member = worker.member(name);
-        let shared_state = worker.listing(name);
+        let shared_state = worker.shared_state(name);
         let config = match &member {
             Some(Member { is_from_file: true, connector: Some(connector), .. }) => {
                 config_of_file(name, connector)
@@ -52,7 +52,7 @@ impl ConnectorView {
 
     /// A connector that was asked to stop counts as stopped only once no worker is publishing for it.
     pub fn is_stopped(&self) -> bool {
-        self.shared_state.wanted == Wanted::Stopped
+        self.shared_state.target_state == TargetState::Stopped
             && self.local_status().is_some_and(|status| matches!(status.state, State::Paused | State::Failed))
     }
 
@@ -78,11 +78,11 @@ impl ConnectorView {
     pub fn status(&self) -> Value {
         let local_status = self.local_status();
         let local_state = local_status.as_ref().map_or(State::Starting, |status| status.state);
-        let (connector_state, task_state) = match (local_state, self.shared_state.wanted) {
+        let (connector_state, task_state) = match (local_state, self.shared_state.target_state) {
             _ if self.is_stopped() => ("STOPPED", None),
-            (State::Paused, Wanted::Paused) => ("PAUSED", Some("PAUSED")),
+            (State::Paused, TargetState::Paused) => ("PAUSED", Some("PAUSED")),
             (State::Failed, _) => ("RUNNING", Some("FAILED")),
-            (State::Starting | State::Paused | State::Stopped, Wanted::Running) => {
+            (State::Starting | State::Paused | State::Stopped, TargetState::Running) => {
                 ("RUNNING", Some("UNASSIGNED"))
             }
             _ => ("RUNNING", Some("RUNNING")),
@@ -118,8 +118,8 @@ fn config_of_file(name: &str, connector: &Connector) -> ConnectConfig {
 /// Returns an error until the worker has read the config topic. Before then, it could wrongly report that a
 /// connector does not exist.
 pub fn require_started(worker: &Worker) -> Result<(), ApiError> {
-    let Some(config_topic) = &worker.board else { return Ok(()) };
-    if config_topic.listings().is_some() {
+    let Some(config_topic) = &worker.config_topic else { return Ok(()) };
+    if config_topic.shared_states().is_some() {
         return Ok(());
     }
     Err(match config_topic.fault() {
@@ -130,7 +130,7 @@ pub fn require_started(worker: &Worker) -> Result<(), ApiError> {
 
 /// The names of the connectors in this worker's files and in the config topic.
 pub fn connector_names(worker: &Worker) -> BTreeSet<String> {
-    let shared_states = worker.board.as_ref().and_then(ConfigTopic::listings).unwrap_or_default();
+    let shared_states = worker.config_topic.as_ref().and_then(ConfigTopic::shared_states).unwrap_or_default();
     let from_api =
         shared_states.iter().filter(|(_, state)| state.config.is_some()).map(|(name, _)| name.clone());
     let from_files =

@@ -83,7 +83,7 @@ pub async fn validate(
 
 /// Checks a config. Like Debezium, this also connects to the database and checks its settings.
 pub async fn validate_config(worker: &Worker, name: &str, config: &ConnectConfig) -> Validation {
-    let loaded = worker.load(name, config, |_| true);
+    let loaded = worker.load_api_config(name, config, |_| true);
     let Some(connector) = loaded.connector.filter(|_| loaded.problems.is_empty()) else {
         let problems = loaded.problem_options.into_iter().zip(loaded.problems);
         let problems = problems.map(|(option, fault)| Problem { option, fault }).collect();

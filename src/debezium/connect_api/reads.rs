@@ -66,6 +66,6 @@ pub async fn topics(State(worker): State<Arc<Worker>>, Path(name): Path<String>)
     let member = worker.member(&name);
     let mut topics =
         member.map(|member| member.status.with(|status| status.topics.clone())).unwrap_or_default();
-    topics.extend(worker.listing(&name).topics);
+    topics.extend(worker.shared_state(&name).topics);
     ok(json!({ &name: { "topics": topics } }))
 }

@@ -20,7 +20,7 @@ pub fn parse_config(json: &Value) -> Result<ConnectConfig, ApiError> {
 
 /// Waits until this worker has read everything that other workers have written to the config topic so far.
 pub async fn synced_config_topic(worker: &Worker) -> Result<&ConfigTopic, ApiError> {
-    let Some(config_topic) = &worker.board else {
+    let Some(config_topic) = &worker.config_topic else {
         return Err(bad_request(
             "This worker has no brokers of its own, so it has nowhere to keep a change. Start it with --brokers.",
         ));

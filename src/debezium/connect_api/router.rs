@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::{changes, loggers, offsets, plugins, reads};
 use crate::http::api::{ApiError, ApiResult, ok};
-use crate::worker::{ConfigTopic, Wanted, Worker};
+use crate::worker::{ConfigTopic, TargetState, Worker};
 
 /// The version of Kafka Connect whose API this is. It is reported instead of Outfall's own version, because
 /// clients use it to decide which features they can use.
@@ -25,9 +25,9 @@ pub fn routes() -> Router<Arc<Worker>> {
         ("/connectors/{name}", get(reads::info).delete(changes::delete)),
         ("/connectors/{name}/config", get(reads::config).put(changes::replace).patch(changes::patch)),
         ("/connectors/{name}/status", get(reads::status)),
-        ("/connectors/{name}/pause", set_state(Wanted::Paused)),
-        ("/connectors/{name}/resume", set_state(Wanted::Running)),
-        ("/connectors/{name}/stop", set_state(Wanted::Stopped)),
+        ("/connectors/{name}/pause", set_state(TargetState::Paused)),
+        ("/connectors/{name}/resume", set_state(TargetState::Running)),
+        ("/connectors/{name}/stop", set_state(TargetState::Stopped)),
         ("/connectors/{name}/restart", post(changes::restart)),
         ("/connectors/{name}/tasks", get(reads::tasks)),
         ("/connectors/{name}/tasks/{task}/status", get(reads::task_status)),
@@ -56,7 +56,7 @@ fn status_error(status: StatusCode) -> ApiError {
 }
 
 async fn server_info(State(worker): State<Arc<Worker>>) -> ApiResult {
-    let cluster_id = worker.board.as_ref().and_then(ConfigTopic::cluster_id).unwrap_or_default();
+    let cluster_id = worker.config_topic.as_ref().and_then(ConfigTopic::cluster_id).unwrap_or_default();
     ok(json!({
         "version": CONNECT_VERSION,
         "commit": concat!("outfall-", env!("CARGO_PKG_VERSION")),
@@ -65,7 +65,8 @@ async fn server_info(State(worker): State<Arc<Worker>>) -> ApiResult {
 }
 
 async fn health(State(worker): State<Arc<Worker>>) -> Response {
-    let is_starting = worker.board.as_ref().is_some_and(|config_topic| config_topic.listings().is_none());
+    let is_starting =
+        worker.config_topic.as_ref().is_some_and(|config_topic| config_topic.shared_states().is_none());
     if is_starting {
         let body =
             json!({ "status": "starting", "message": "The worker has yet to read the shared connectors." });

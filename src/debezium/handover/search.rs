@@ -50,7 +50,7 @@ struct PartitionRead {
 
 impl<'a> Search<'a> {
     pub fn new(connector: &'a Connector, catalog: &Catalog) -> Search<'a> {
-        let has_unique_ids = match (&connector.outboxes[..], &catalog.tables[..]) {
+        let has_unique_ids = match (&connector.outboxes[..], &catalog.outbox_tables[..]) {
             ([outbox], [table]) => table.is_keyed_by(&outbox.id),
             _ => false,
         };

@@ -65,7 +65,8 @@ impl RepairSession {
     pub async fn start_at(&mut self, lsn: Lsn) -> Result<Checkpoint, Fault> {
         let lsn = lsn.max(self.slot_lsn()?);
         let RepairSession { connector, session, catalog, facts, .. } = self;
-        let mut checkpoint = catalog.adopted(session, connector, facts.source.clone(), lsn).await?;
+        let mut checkpoint =
+            catalog.checkpoint_in_adopted_slot(session, connector, facts.source.clone(), lsn).await?;
         let stored = facts.checkpoint.as_ref();
         start::history::continue_from(connector, session, stored, Some(lsn), &mut checkpoint).await?;
         if let Some(stored) = stored.filter(|stored| stored.stage == Stage::Final) {

@@ -14,9 +14,9 @@ use super::connect_client::ConnectClient;
 use super::migration::Migration;
 use super::{comparison, cutover, rollback, shadow};
 use crate::cli::consent::carry_out;
-use crate::cli::files::{load_one, read_one};
+use crate::cli::files::{read_and_resolve, read_one};
 use crate::cli::output::{CommandError, Exit, print, print_json, print_stderr};
-use crate::cli::shared_arguments::Changing;
+use crate::cli::shared_arguments::ChangeArguments;
 use crate::cli::signals::Signals;
 use crate::config::{Connector, WorkerSettings};
 use crate::debezium::config::Converter;
@@ -54,9 +54,11 @@ pub async fn run(command: Migrate, settings: &WorkerSettings) -> Result<Exit, Co
                 shadow::Limits { duration, events: events.unwrap_or(u64::MAX), final_wait: patience };
             run_shadow(&migration, file, &limits, json).await
         }
-        Migrate::Cutover { yes, .. } => run_cutover(&migration, file, &Changing { path, yes, json }).await,
+        Migrate::Cutover { yes, .. } => {
+            run_cutover(&migration, file, &ChangeArguments { path, yes, json }).await
+        }
         Migrate::Rollback { yes, .. } => {
-            run_rollback(&migration, &Changing { path, yes, json }, settings).await
+            run_rollback(&migration, &ChangeArguments { path, yes, json }, settings).await
         }
     }
 }
@@ -104,7 +106,7 @@ async fn run_shadow(
 async fn run_cutover(
     migration: &Migration,
     file: Option<Connector>,
-    changing: &Changing,
+    changing: &ChangeArguments,
 ) -> Result<Exit, CommandError> {
     let writes_file = file.is_none();
     let connector = cutover::connector(migration, file).await?;
@@ -127,10 +129,10 @@ async fn run_cutover(
 
 async fn run_rollback(
     migration: &Migration,
-    changing: &Changing,
+    changing: &ChangeArguments,
     settings: &WorkerSettings,
 ) -> Result<Exit, CommandError> {
-    let connector = load_one(&changing.path, settings).await?;
+    let connector = read_and_resolve(&changing.path, settings).await?;
     let proposal = rollback::propose(migration, &connector).await?;
     let describe =
         |outcome: &rollback::Outcome| (format!("Done. Debezium continues from {}.", outcome.lsn), Exit::Done);

@@ -101,7 +101,12 @@ fn warnings(connector: &Connector, catalog: &Catalog) -> Vec<String> {
         "Nothing is published from then until `outfall run` starts. \
          Do not resume the connector by hand: use `outfall migrate rollback`.",
     ];
-    if !connector.outboxes.iter().zip(&catalog.tables).all(|(outbox, table)| table.is_keyed_by(&outbox.id)) {
+    if !connector
+        .outboxes
+        .iter()
+        .zip(&catalog.outbox_tables)
+        .all(|(outbox, table)| table.is_keyed_by(&outbox.id))
+    {
         warnings.push(
             "The event id is not the primary key. \
              Events with the same id, key and payload cannot be told apart at the cutover.",

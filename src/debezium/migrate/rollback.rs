@@ -82,7 +82,7 @@ async fn checkpoint_to_hand_back(
     }
     if schema::DEAD_LETTERS.are_usable(session).await?
         && let (waiting @ 1.., ..) =
-            store::admin::count(session, &connector.postgres.slot, &store::admin::Choice::All).await?
+            store::admin::count_waiting(session, &connector.postgres.slot, &store::admin::Choice::All).await?
     {
         return Err(refuse(
             &format!("Debezium would never publish the {} that wait", counted(waiting, "dead letter")),

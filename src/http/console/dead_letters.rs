@@ -13,7 +13,7 @@ use super::operations::{MAX_SHOWN_BYTES, find_connector, run_operation};
 use crate::dead_letters;
 use crate::dead_letters::correction::Correction;
 use crate::dead_letters::json;
-use crate::dead_letters::store::admin::{Choice, Detail, StoredLetter};
+use crate::dead_letters::store::admin::{Choice, Detail, StoredDeadLetter};
 use crate::http::api::{ApiError, ApiResult, ok};
 use crate::worker::Worker;
 
@@ -42,11 +42,11 @@ impl Request {
 /// Lists the waiting dead letters. When the request names a position, the reply includes that event's row.
 pub async fn list(State(worker): State<Arc<Worker>>, Query(request): Query<Request>) -> ApiResult {
     let connector = find_connector(&worker, &request.connector)?;
-    let detail = if request.position.is_some() { Detail::WaitingWhole } else { Detail::Waiting };
+    let detail = if request.position.is_some() { Detail::WaitingWithCells } else { Detail::Waiting };
     let operation = run_operation(connector, async move |connector| {
         // Reading one more than the limit shows whether the list is complete.
         let mut listed = Vec::new();
-        let add = |dead_letter: &StoredLetter| {
+        let add = |dead_letter: &StoredDeadLetter| {
             listed.push(json::dead_letter(dead_letter, MAX_SHOWN_BYTES));
             listed.len() <= MAX_LISTED
         };
@@ -63,7 +63,7 @@ pub async fn retry(State(worker): State<Arc<Worker>>, Json(request): Json<Reques
     let choice = request.choice();
     let correction = Correction { payload: None, columns: request.columns.into_iter().collect() };
     let operation = run_operation(connector, async move |connector| {
-        Ok(dead_letters::operations::retry(&connector, &choice, &correction).await?.of_retry())
+        Ok(dead_letters::operations::retry(&connector, &choice, &correction).await?.describe_retry())
     });
     reply_with_outcome(operation).await
 }
@@ -82,7 +82,7 @@ pub async fn discard(State(worker): State<Arc<Worker>>, Json(request): Json<Requ
         return ok(json!({ "proposal": proposal, "last": last }));
     };
     let operation = run_operation(connector, async move |connector| {
-        Ok(dead_letters::operations::discard(&connector, &choice, &last).await?.of_discard())
+        Ok(dead_letters::operations::discard(&connector, &choice, &last).await?.describe_discard())
     });
     reply_with_outcome(operation).await
 }

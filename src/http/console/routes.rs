@@ -20,7 +20,7 @@ use crate::http::api::{ApiError, ApiResult, ok};
 use crate::ops::status::WorkerReport;
 use crate::sandboxes::ledger::Sandbox;
 use crate::sandboxes::remote::RouteServerClient;
-use crate::worker::{Member, Wanted, Worker};
+use crate::worker::{Member, TargetState, Worker};
 
 const ROUTE_MAP_TIMEOUT: Duration = Duration::from_secs(5);
 /// The overview's small charts show only this many of the latest samples.
@@ -61,11 +61,11 @@ pub fn router(worker: Arc<Worker>, settings: &WorkerSettings) -> Router {
 impl Console {
     fn describe(&self, member: &Member, sample_count: usize) -> Value {
         let status = member.status.get();
-        let shared_state = self.worker.listing(&member.name);
+        let shared_state = self.worker.shared_state(&member.name);
         json!({
             "report": WorkerReport::new(&member.name, &status),
-            "can_pause": self.worker.board.is_some(),
-            "is_wanted": shared_state.wanted == Wanted::Running,
+            "can_pause": self.worker.config_topic.is_some(),
+            "is_wanted": shared_state.target_state == TargetState::Running,
             "holder": shared_state.holder,
             "retained_bytes": status.slot.as_ref().map(|slot| slot.retained_bytes),
             "safe_wal_bytes": status.slot.as_ref().and_then(|slot| slot.safe_wal_bytes),
@@ -92,10 +92,10 @@ async fn overview(State(console): State<Arc<Console>>) -> ApiResult {
 
 /// Says why the worker's list of connectors may be incomplete.
 fn config_topic_problem(worker: &Worker) -> Option<String> {
-    let config_topic = worker.board.as_ref()?;
+    let config_topic = worker.config_topic.as_ref()?;
     if let Some(fault) = config_topic.fault() {
         Some(ApiError::from(fault).message)
-    } else if config_topic.listings().is_none() {
+    } else if config_topic.shared_states().is_none() {
         Some("The worker is still reading the list from Kafka.".into())
     } else {
         None

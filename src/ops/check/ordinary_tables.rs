@@ -75,7 +75,7 @@ pub async fn explain(
 
 /// Returns each ordinary table with the index of its source.
 fn with_sources(catalog: &Catalog) -> impl Iterator<Item = (&Table, usize)> {
-    catalog.ordinary_tables.iter().zip(catalog.sources[catalog.tables.len()..].iter().copied())
+    catalog.ordinary_tables.iter().zip(catalog.source_indexes[catalog.outbox_tables.len()..].iter().copied())
 }
 
 fn stale_metadata_warning(table: &TableName, column: &str) -> String {

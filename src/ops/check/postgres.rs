@@ -45,7 +45,7 @@ pub async fn check(
     let slot = checker.report.ok(inspection.slot().await)?;
     let is_first_start = slot.is_none();
     let mut new_sources =
-        if is_first_start { Vec::from_iter(0..catalog.tracked().len()) } else { Vec::new() };
+        if is_first_start { Vec::from_iter(0..catalog.tracked_sources().len()) } else { Vec::new() };
     // The replication connection is tried even if the checkpoint cannot be read.
     if catalog.server.can_stream()
         && checker.report.ok(inspection.identity().await).is_some()
@@ -73,7 +73,7 @@ pub async fn check(
     }
 
     let mut topics = ordinary_tables::explain(connector, session, &catalog, report).await;
-    for (table, &source) in catalog.tables.iter().zip(&catalog.sources) {
+    for (table, &source) in catalog.outbox_tables.iter().zip(&catalog.source_indexes) {
         let snapshot = SnapshotSession::open(session.connect_again().await.ok()?, None).await.ok()?;
         let outbox = &connector.outboxes[source];
         // A table that cannot be read, or that lacks a column, adds no topics.
@@ -103,7 +103,7 @@ impl Checker<'_> {
         if connector.keeps_bad_rows() {
             report.ok(schema::DEAD_LETTERS.inspect(session).await);
         }
-        for (table, &source) in catalog.tables.iter().zip(&catalog.sources) {
+        for (table, &source) in catalog.outbox_tables.iter().zip(&catalog.source_indexes) {
             if connector.outboxes[source].cleanup_after.is_some() {
                 report.ok(schema::CLEANUP.inspect(session).await);
                 report.ok(table.require_deleting(session));
@@ -132,7 +132,7 @@ impl Checker<'_> {
     /// Checks what a start needs for the existing rows of a new source. `index` counts the catalog's tables.
     async fn check_new_source(&mut self, index: usize, is_first_start: bool) {
         let Checker { connector, session, catalog, report } = self;
-        let Some(&source_index) = catalog.sources.get(index) else { return };
+        let Some(&source_index) = catalog.source_indexes.get(index) else { return };
         let Some(table) = catalog.all_tables().nth(index) else { return };
         let source = connector.source(source_index);
         let old_rows = source.old_rows().resolve(is_first_start);

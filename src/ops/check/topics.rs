@@ -11,7 +11,7 @@ use crate::config::{CheckpointLocation, Connector};
 use crate::kafka::permission_probe::{self, Access};
 use crate::kafka::permissions::{Names, Operation, Permission, Resource};
 use crate::kafka::{self, Consumer, Isolation};
-use crate::pipeline::topics::{event_topics, made_up_topic};
+use crate::pipeline::topics::{event_topics, example_topic};
 
 /// The most topics whose creation is tried as a dry run. Each dry run opens a connection.
 const MAX_DRY_RUNS: usize = 10;
@@ -87,7 +87,7 @@ impl<'a> Cluster<'a> {
                 }
             }
             if !topics.iter().any(|topic| source.topics().matches(topic)) {
-                templates.insert(made_up_topic(source.topics()), source.topics());
+                templates.insert(example_topic(source.topics()), source.topics());
             }
         }
         topics.extend(templates.keys().cloned());

@@ -146,6 +146,6 @@ async fn count_dead_letters(session: &Session, slot: &str) -> Result<u64, Fault>
     {
         return Ok(0);
     }
-    let (waiting, ..) = store::admin::count(session, slot, &store::admin::Choice::All).await?;
+    let (waiting, ..) = store::admin::count_waiting(session, slot, &store::admin::Choice::All).await?;
     Ok(waiting)
 }

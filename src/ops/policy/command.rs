@@ -10,7 +10,7 @@ use outfall_core::fault::{Code, Fault};
 use super::cluster_arn::ClusterArn;
 use super::render::render;
 use super::request::{Format, Request, Role};
-use crate::cli::files::{load_one, read_offline, read_one};
+use crate::cli::files::{read_and_resolve, read_one, read_without_secrets};
 use crate::cli::output::{CommandError, Exit, print, print_stderr};
 use crate::config::{self, WorkerSettings};
 
@@ -65,9 +65,9 @@ pub async fn run(arguments: Policy, settings: &WorkerSettings) -> Result<Exit, C
     };
 
     // An administrator rarely has the connector's secrets, and most policies do not depend on them.
-    let mut connector = Arc::new(read_offline(path, settings)?);
+    let mut connector = Arc::new(read_without_secrets(path, settings)?);
     if request.format == Format::Postgres && connector.has_patterns() {
-        connector = load_one(path, settings).await?;
+        connector = read_and_resolve(path, settings).await?;
     }
     let policy = render(&connector, &request)?;
     if policy.text.contains(config::MISSING_SECRET) {

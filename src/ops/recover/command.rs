@@ -8,16 +8,16 @@ use super::method::Method;
 use super::proposal;
 use super::repair::{self, Outcome};
 use crate::cli::consent::carry_out;
-use crate::cli::files::load_one;
+use crate::cli::files::read_and_resolve;
 use crate::cli::output::{CommandError, Exit};
-use crate::cli::shared_arguments::Changing;
+use crate::cli::shared_arguments::ChangeArguments;
 use crate::config::WorkerSettings;
 
 #[derive(Args)]
 #[command(group(clap::ArgGroup::new("way").required(true)))]
 pub struct Recover {
     #[command(flatten)]
-    pub changing: Changing,
+    pub changing: ChangeArguments,
     /// Publish the rows that the topics lack. The slot is replaced only if it cannot be used
     #[arg(long, group = "way")]
     pub from_table: bool,
@@ -42,7 +42,7 @@ pub async fn recover(arguments: Recover, settings: &WorkerSettings) -> Result<Ex
         Recover { dead_letter: Some(position), .. } => Method::DeadLetter(position),
         _ => Method::FromTable(arguments.condition.clone()),
     };
-    let connector = load_one(&arguments.changing.path, settings).await?;
+    let connector = read_and_resolve(&arguments.changing.path, settings).await?;
     let proposal = proposal::propose(&connector, &method).await?;
     carry_out(&arguments.changing, &connector, proposal, repair::act(&connector, &method), describe).await
 }

@@ -130,7 +130,7 @@ impl Diagnosis {
     pub fn ordinary_tables<'a>(&self, database: Database<'a>, method: &Method) -> OrdinaryTables<'a> {
         let Database { connector, catalog, .. } = database;
         let mut tables = OrdinaryTables::default();
-        for (source, table) in (catalog.tables.len()..).zip(&catalog.ordinary_tables) {
+        for (source, table) in (catalog.outbox_tables.len()..).zip(&catalog.ordinary_tables) {
             if !self.sources.contains(&source) {
                 continue;
             }
@@ -278,7 +278,7 @@ impl SourceGaps {
         let altered = source_checks::changed_publications(stored, &facts.sources.publication_versions);
         let replaced_topics = Vec::from_iter(delivery::replaced_topics(stored, &facts.topic_ids));
         let has_lost_table_publication =
-            stored.table_publication.is_some() && catalog.tables_from(stored).is_none();
+            stored.table_publication.is_some() && catalog.table_publication_start(stored).is_none();
         for (index, (table, source)) in facts.tables.iter().zip(connector.sources()).enumerate() {
             let Some(known) = table.find_in(&stored.tables).map(|at| &stored.tables[at]) else { continue };
             let uses_table_publication = facts.table_publication_sources.contains(&index);

@@ -157,14 +157,15 @@ impl<'a> Finder<'a> {
         let slot = &connector.postgres.slot;
         let Some(outbox) = connector.source(source).outbox() else { return Ok(None) };
         // This is `None` for WAL messages, and for a method that reads no tables.
-        let table_and_condition = catalog.tables.get(source).zip(method.row_condition());
+        let table_and_condition = catalog.outbox_tables.get(source).zip(method.row_condition());
 
         let mut rescue_conditions = vec![waiting_rows::needs_rescue()];
         if let Some((table, condition)) = &table_and_condition {
             rescue_conditions.push(waiting_rows::is_not_replaced(table, &outbox.id, condition));
         }
         if self.has_dead_letters {
-            rescue_conditions.push(waiting_rows::is_not_dead_letter(slot, catalog.tracked()[source].oid));
+            rescue_conditions
+                .push(waiting_rows::is_not_dead_letter(slot, catalog.tracked_sources()[source].oid));
         }
         let rescue_condition = rescue_conditions.join(" AND ");
         let Some((table, mut condition)) = table_and_condition else {
@@ -175,7 +176,8 @@ impl<'a> Finder<'a> {
         if self.has_dead_letters {
             // A row is not missing if it is a dead letter, or if it was published with a correction.
             let is_handled = "l.published_as IS NULL OR l.original IS NOT NULL";
-            let has_dead_letter = dead_letters::store::has_letter(slot, table, &outbox.id, is_handled);
+            let has_dead_letter =
+                dead_letters::store::has_dead_letter_sql(slot, table, &outbox.id, is_handled);
             condition += &format!(" AND NOT {has_dead_letter}");
         }
         self.topics.extend(outbox_sql::topics(snapshot, table, outbox, &condition, None).await?);
@@ -226,10 +228,10 @@ impl<'a> Finder<'a> {
     async fn add_encoded_rows(&mut self, condition: &str) -> Result<(), Fault> {
         let Database { connector, catalog, .. } = self.search.database;
         // The rows arrive over a second connection, because the digests are written over the first.
-        let row_reader = self.search.snapshot.twin().await?;
-        for (outbox, table) in catalog.tables.iter().enumerate() {
+        let row_reader = self.search.snapshot.open_another().await?;
+        for (outbox, table) in catalog.outbox_tables.iter().enumerate() {
             let is_verbatim = connector.outboxes[outbox].is_verbatim();
-            let add = async |row: outbox_rows::Visit<'_>| {
+            let add = async |row: outbox_rows::OutboxRow<'_>| {
                 let Some(event) = row.event else { return Ok(()) };
                 let raw_values = row.encoder.raw_values(row.cells);
                 let row_fields = raw_values.each_ref().map(Option::as_deref);

@@ -96,11 +96,11 @@ pub fn carry_over(stored: &Checkpoint, checkpoint: &mut Checkpoint) {
 
 /// Updates the checkpoint to accept the publications and the connector file's sources as they are now.
 fn with_current_sources(mut checkpoint: Checkpoint, catalog: &Catalog) -> Checkpoint {
-    if catalog.tables_from(&checkpoint).is_none() {
+    if catalog.table_publication_start(&checkpoint).is_none() {
         checkpoint.table_publication = None;
     }
     checkpoint.publication_versions = catalog.publication_versions();
-    for table in catalog.tracked() {
+    for table in catalog.tracked_sources() {
         if let Some(index) = table.find_in(&checkpoint.tables) {
             let known = &mut checkpoint.tables[index];
             known.may_leave &= !known.left;

@@ -140,7 +140,7 @@ async fn count_rows(
     let snapshot = SnapshotSession::open(database.session.connect_again().await?, None).await?;
     let missing =
         missing::find(Search { database, snapshot: &snapshot, end, method, diagnosis, stored }).await?;
-    let tracked = database.catalog.tracked();
+    let tracked = database.catalog.tracked_sources();
     for MissingRows { source, rescue_condition, from_table } in &missing.sources {
         let name = &tracked[*source].name;
         let rescued = missing.waiting.count(*source, rescue_condition).await?;

@@ -159,7 +159,7 @@ async fn take_snapshot(
         }
     }
     for table in diagnosis.ordinary_tables(search.database, method).with_snapshot {
-        copy::take_again(&snapshot, table, checkpoint).await?;
+        copy::start_chunked_snapshot(&snapshot, table, checkpoint).await?;
     }
     drop(missing);
     snapshot.commit().await
@@ -175,8 +175,9 @@ async fn release_dead_letters(search: Search<'_>) -> Result<(), Fault> {
     let session = &search.snapshot.session;
     let slot = &connector.postgres.slot;
     let boundary = stored.last_covered_position();
-    for (outbox, table) in connector.outboxes.iter().zip(&catalog.tables) {
-        dead_letters::store::hand_back(session, slot, boundary, table, &outbox.id, &condition).await?;
+    for (outbox, table) in connector.outboxes.iter().zip(&catalog.outbox_tables) {
+        dead_letters::store::hand_back_to_backfill(session, slot, boundary, table, &outbox.id, &condition)
+            .await?;
     }
     Ok(())
 }

@@ -23,14 +23,14 @@ pub async fn rows(
         return Ok(());
     }
     let session = session.connect_again().await?;
-    let tracked = catalog.tracked();
+    let tracked = catalog.tracked_sources();
     let max_bytes = Connector::MAX_DEAD_LETTER_ROW_BYTES;
     let mut done = stored.backfill.done;
     for part in &stored.backfill.parts {
         let after = done;
         done = done.max(part.last_number);
         let Some(source) = TrackedTable::find(&tracked, part.table_oid, &part.table) else { continue };
-        let column_history = catalog.tables.get(source).map(|table| &table.column_history);
+        let column_history = catalog.outbox_tables.get(source).map(|table| &table.column_history);
         let Ok(encoder) = pipeline::outbox_encoder(connector, source, &part.shape(), column_history) else {
             continue;
         };

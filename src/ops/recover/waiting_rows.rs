@@ -156,7 +156,7 @@ impl<'a> WaitingRows<'a> {
             let part = BackfillPart {
                 table_oid: tracked.oid,
                 table: tracked.name.clone(),
-                ..self.snapshot.part_of(&self.versions[version].shape)
+                ..self.snapshot.empty_part(&self.versions[version].shape)
             };
             self.snapshot.copy_rows(slot, &rows, part, backfill).await?;
         }

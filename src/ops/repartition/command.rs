@@ -6,14 +6,14 @@ use clap::Args;
 
 use super::{Outcome, Request};
 use crate::cli::consent::carry_out;
-use crate::cli::files::load_one;
+use crate::cli::files::read_and_resolve;
 use crate::cli::output::{CommandError, Exit};
-use crate::cli::shared_arguments::{Changing, duration};
+use crate::cli::shared_arguments::{ChangeArguments, duration};
 use crate::config::WorkerSettings;
 
 pub async fn repartition(arguments: Repartition, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     let Repartition { changing, topic, timeout, ignore_group } = arguments;
-    let connector = load_one(&changing.path, settings).await?;
+    let connector = read_and_resolve(&changing.path, settings).await?;
     let request = Request { topic, timeout, ignored_groups: ignore_group };
     let proposal = super::propose(&connector, &request).await?;
     let describe = |outcome: &Outcome| {
@@ -25,7 +25,7 @@ pub async fn repartition(arguments: Repartition, settings: &WorkerSettings) -> R
 #[derive(Args)]
 pub struct Repartition {
     #[command(flatten)]
-    pub changing: Changing,
+    pub changing: ChangeArguments,
     /// The topic, which must already have its new partitions
     #[arg(long, value_name = "T")]
     pub topic: String,

@@ -8,14 +8,14 @@ use outfall_core::text::{counted, format_bytes, printable, quoted, with_commas};
 use super::report::{
     EffectiveConfig, Report, SlotReport, SnapshotReport, TopicReport, WorkerConfigs, WorkerReport,
 };
-use crate::cli::files::{self, PARALLEL};
-use crate::cli::output::{CommandError, Exit, print, print_json, problem};
-use crate::cli::shared_arguments::Reporting;
+use crate::cli::files::{self, MAX_CONCURRENT_CONNECTORS};
+use crate::cli::output::{CommandError, Exit, format_fault, print, print_json};
+use crate::cli::shared_arguments::ReportArguments;
 use crate::config::WorkerSettings;
 use crate::ops::worker_client::WorkerClient;
 
 pub async fn status(
-    arguments: &Reporting,
+    arguments: &ReportArguments,
     settings: &WorkerSettings,
     shows_config: bool,
 ) -> Result<Exit, CommandError> {
@@ -32,7 +32,7 @@ pub async fn status(
     }
     let mut reports: Vec<_> = stream::iter(&connectors)
         .map(|connector| super::status(connector, &worker_reports))
-        .buffered(PARALLEL)
+        .buffered(MAX_CONCURRENT_CONNECTORS)
         .collect()
         .await;
     if shows_config {
@@ -83,7 +83,7 @@ fn describe(report: &Report) -> String {
             text += &format!("    {name} = {}\n", printable(value.as_bytes()));
         }
     }
-    text.extend(report.fault.as_ref().map(|fault| problem("problem", fault)));
+    text.extend(report.fault.as_ref().map(|fault| format_fault("problem", fault)));
     text
 }
 

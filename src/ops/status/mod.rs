@@ -107,7 +107,7 @@ fn add_checkpoint(checkpoint: &Checkpoint, report: &mut Report) {
 async fn add_dead_letters(session: &Session, slot: &str, report: &mut Report) -> Result<(), Fault> {
     if schema::DEAD_LETTERS.are_usable(session).await? {
         report.replays = replays::unfinished(session, slot).await?;
-        let (waiting, ..) = store::admin::count(session, slot, &store::admin::Choice::All).await?;
+        let (waiting, ..) = store::admin::count_waiting(session, slot, &store::admin::Choice::All).await?;
         report.dead_letters = waiting;
     }
     Ok(())

@@ -28,7 +28,7 @@ pub struct Report {
     pub snapshots: Vec<SnapshotReport>,
     /// How many dead letters wait in Postgres, including the events that are held behind a bad one.
     pub dead_letters: u64,
-    pub replays: Vec<replays::Unfinished>,
+    pub replays: Vec<replays::UnfinishedReplay>,
     pub topics: Vec<TopicReport>,
     /// `None` if no worker answered, or if the worker does not have this connector.
     pub worker: Option<WorkerReport>,

@@ -6,7 +6,7 @@ use clap::Args;
 use outfall_core::fault::Fault;
 use outfall_core::text::printable;
 
-use crate::cli::files::load_one;
+use crate::cli::files::read_and_resolve;
 use crate::cli::output::{CommandError, Exit, print};
 use crate::config::WorkerSettings;
 use crate::kafka::Record;
@@ -14,7 +14,7 @@ use crate::ops::record_json;
 
 pub async fn tail(arguments: Tail, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     let Tail { path, key, routing_key, from_beginning, until_end, json } = arguments;
-    let connector = load_one(&path, settings).await?;
+    let connector = read_and_resolve(&path, settings).await?;
     // This becomes `Ok(false)` when the reader of stdout has gone, as after `| head`.
     let mut written = Ok(true);
     let show = |record: &Record, schema_id| {

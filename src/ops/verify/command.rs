@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::verdict::Verdict;
 use super::verification::{self, Report};
-use crate::cli::files::load_one;
+use crate::cli::files::read_and_resolve;
 use crate::cli::output::{CommandError, Exit, print, print_json};
 use crate::config::WorkerSettings;
 
@@ -28,7 +28,7 @@ pub struct Verify {
 }
 
 pub async fn verify(arguments: &Verify, settings: &WorkerSettings) -> Result<Exit, CommandError> {
-    let connector = load_one(&arguments.path, settings).await?;
+    let connector = read_and_resolve(&arguments.path, settings).await?;
     let report = verification::verify(&connector, arguments.condition.as_deref(), arguments.max_ids).await?;
     if arguments.json {
         print_json(&report)?;

@@ -24,7 +24,7 @@ use crate::backfill::batches::Batches;
 use crate::backfill::work_table::{self, SnapshotSession};
 use crate::config::Connector;
 use crate::dead_letters::store;
-use crate::dead_letters::store::admin::{Choice, Detail, Stage, StoredLetter};
+use crate::dead_letters::store::admin::{Choice, Detail, Stage, StoredDeadLetter};
 use crate::kafka::{self, Consumer, Isolation, Range};
 use crate::ops::inspection::{Database, Forecast, Inspection};
 use crate::ops::schema_variants::SchemaVariants;
@@ -177,7 +177,8 @@ impl Verification<'_> {
         let max_bytes = Connector::MAX_DEAD_LETTER_ROW_BYTES;
         let mut done = backfill.done;
         for part in backfill.parts.iter().filter(|part| part.last_number > backfill.done) {
-            let Some(outbox) = catalog.tables.iter().position(|table| table.oid == part.table_oid) else {
+            let Some(outbox) = catalog.outbox_tables.iter().position(|table| table.oid == part.table_oid)
+            else {
                 continue;
             };
             let rows =
@@ -188,7 +189,7 @@ impl Verification<'_> {
                 for event in batch.events() {
                     self.facts.add_excuse(outbox, event.header(header::ID), Verdict::OnItsWay)?;
                 }
-                for bad_row in filter.letters.drain(..) {
+                for bad_row in filter.new_dead_letters.drain(..) {
                     self.facts.add_excuse(outbox, bad_row.id.as_deref(), Verdict::OnItsWay)?;
                 }
             }
@@ -208,7 +209,7 @@ impl Verification<'_> {
             for stored in &page {
                 let shape = &stored.letter.shape;
                 let is_its_table = |table: &Table| table.oid == shape.oid || table.name == shape.table;
-                let Some(outbox) = catalog.tables.iter().position(is_its_table) else { continue };
+                let Some(outbox) = catalog.outbox_tables.iter().position(is_its_table) else { continue };
                 for verdict in excuses_of(stored) {
                     self.facts.add_excuse(outbox, stored.letter.id.as_deref(), *verdict)?;
                 }
@@ -269,8 +270,8 @@ impl Verification<'_> {
             }
         };
         let mut progress = Progress::new("read", "row");
-        for (outbox, table) in catalog.tables.iter().enumerate() {
-            let add = async |row: outbox_rows::Visit<'_>| {
+        for (outbox, table) in catalog.outbox_tables.iter().enumerate() {
+            let add = async |row: outbox_rows::OutboxRow<'_>| {
                 progress.increment();
                 let Some(event) = row.event else {
                     return self.facts.add_bad_row(outbox, row.encoder.id(row.cells));
@@ -285,12 +286,12 @@ impl Verification<'_> {
 }
 
 /// Returns the reasons why a dead letter's row may have no equal record.
-fn excuses_of(stored: &StoredLetter) -> &'static [Verdict] {
+fn excuses_of(stored: &StoredDeadLetter) -> &'static [Verdict] {
     match (&stored.stage, stored.is_corrected) {
         (Stage::Waiting { .. }, _) => &[Verdict::Held],
         (Stage::Discarded, _) => &[Verdict::Discarded],
-        (Stage::Leaving, true) => &[Verdict::OnItsWay, Verdict::Corrected],
-        (Stage::Leaving, false) => &[Verdict::OnItsWay],
+        (Stage::Publishing, true) => &[Verdict::OnItsWay, Verdict::Corrected],
+        (Stage::Publishing, false) => &[Verdict::OnItsWay],
         (Stage::Published, true) => &[Verdict::Corrected],
         (Stage::Published, false) => &[],
     }

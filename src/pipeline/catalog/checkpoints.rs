@@ -18,7 +18,7 @@ impl Catalog {
             return Err(problem.clone());
         }
         let Some(checkpoint) = checkpoint else { return Ok(()) };
-        for (table, columns) in self.tables.iter().zip(&self.optional_columns) {
+        for (table, columns) in self.outbox_tables.iter().zip(&self.optional_columns) {
             let Some(index) = TrackedTable::find(&checkpoint.tables, table.oid, &table.name) else {
                 continue;
             };
@@ -33,14 +33,14 @@ impl Catalog {
 
     /// Returns the position from which the stream must use the separate publication for ordinary tables.
     /// Returns `None` if the checkpoint does not know the publication that exists now.
-    pub fn tables_from(&self, checkpoint: &Checkpoint) -> Option<Lsn> {
+    pub fn table_publication_start(&self, checkpoint: &Checkpoint) -> Option<Lsn> {
         let recorded = checkpoint.table_publication?;
         if Some(recorded.oid) == self.table_publication_oid() { Some(recorded.from) } else { None }
     }
 
-    /// Like [`Catalog::tables_from`], but also `None` until the checkpoint has reached that position.
-    pub fn open_from(&self, checkpoint: &Checkpoint) -> Option<Lsn> {
-        self.tables_from(checkpoint).filter(|from| *from <= checkpoint.lsn)
+    /// Like [`Catalog::table_publication_start`], but also `None` until the checkpoint has reached that position.
+    pub fn reached_table_publication_start(&self, checkpoint: &Checkpoint) -> Option<Lsn> {
+        self.table_publication_start(checkpoint).filter(|from| *from <= checkpoint.lsn)
     }
 
     /// Returns the first checkpoint for a slot that is younger than the publications.
@@ -51,7 +51,7 @@ impl Catalog {
             table_publication,
             connector: Some(self.connector_name.clone()),
             publication_versions: self.publication_versions(),
-            ..Checkpoint::first(lsn, source, publication, self.tracked())
+            ..Checkpoint::first(lsn, source, publication, self.tracked_sources())
         }
     }
 
@@ -76,7 +76,7 @@ impl Catalog {
     }
 
     /// Returns the checkpoint of a connector that continues at `lsn` in another program's slot.
-    pub async fn adopted(
+    pub async fn checkpoint_in_adopted_slot(
         &mut self,
         session: &Session,
         connector: &Connector,

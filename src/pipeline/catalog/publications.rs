@@ -66,7 +66,7 @@ impl Catalog {
         settings: &Settings,
     ) -> Result<Option<String>, Fault> {
         let Some(state) = &self.publication else { return Ok(None) };
-        published_operations::plan(session, settings, state, &self.tables, &self.pattern_schemas).await
+        published_operations::plan(session, settings, state, &self.outbox_tables, &self.pattern_schemas).await
     }
 
     /// Warns of a partitioned outbox whose publication sends no deletes, unless a start would fix that. Postgres
@@ -80,7 +80,9 @@ impl Catalog {
         else {
             return Ok(None);
         };
-        let Some(table) = self.tables.iter().find(|table| table.is_partitioned) else { return Ok(None) };
+        let Some(table) = self.outbox_tables.iter().find(|table| table.is_partitioned) else {
+            return Ok(None);
+        };
         let fix = published_operations::publish_deletes_sql(state);
         if self.plan_widening(session, settings).await?.as_ref() == Some(&fix) {
             return Ok(None);

@@ -22,11 +22,11 @@ use crate::wal_messages::{self, content};
 pub struct Catalog {
     pub server: Server,
     /// The table of each outbox. A table that does not exist is left out, and is named in `problems`.
-    pub tables: Vec<Table>,
+    pub outbox_tables: Vec<Table>,
     /// The table of each `[[table]]` section, with the same exception.
     pub ordinary_tables: Vec<Table>,
     /// The source index of each table in [`Catalog::all_tables`]. If no table is missing, this is 0, 1, 2...
-    pub sources: Vec<usize>,
+    pub source_indexes: Vec<usize>,
     /// One entry for each `[[messages]]` section.
     messages: Vec<TrackedTable>,
     /// The operations that any `[[table]]` section publishes.
@@ -50,12 +50,12 @@ pub struct Catalog {
     pub message_keys: Option<Keys>,
     pub(super) connector_name: String,
     /// The end of the WAL just after the tables and publications were read.
-    pub taken_at: Lsn,
+    pub read_at_lsn: Lsn,
 }
 
 impl Catalog {
     /// Reads the catalog. A mismatch with the connector file does not fail this, but goes into `problems`.
-    pub async fn take(session: &Session, connector: &Connector) -> Result<Catalog, Fault> {
+    pub async fn read(session: &Session, connector: &Connector) -> Result<Catalog, Fault> {
         let settings = &connector.postgres;
         let server = Server::read(session).await?;
         let is_published =
@@ -64,9 +64,9 @@ impl Catalog {
         let mut catalog = Catalog {
             problems: server.problems(settings),
             server,
-            tables: Vec::new(),
+            outbox_tables: Vec::new(),
             ordinary_tables: Vec::new(),
-            sources: Vec::new(),
+            source_indexes: Vec::new(),
             messages: Vec::new(),
             operations: operations.collect(),
             has_one_publication: settings.publication == settings.table_publication,
@@ -77,19 +77,19 @@ impl Catalog {
             pattern_schemas: Vec::new(),
             message_keys: None,
             connector_name: connector.name.clone(),
-            taken_at: Lsn::ZERO,
+            read_at_lsn: Lsn::ZERO,
         };
         catalog.problems.extend(slot::two_phase_problem(session, settings).await?);
         catalog.read_tables(session, connector).await?;
         catalog.read_publications(session, settings).await?;
-        catalog.taken_at = Server::wal_end(session).await?;
+        catalog.read_at_lsn = Server::wal_end(session).await?;
         catalog.read_message_sources(session, connector).await?;
         Ok(catalog)
     }
 
     /// Reads the catalog, and fails with its first problem.
     pub async fn validated(session: &Session, connector: &Connector) -> Result<Catalog, Fault> {
-        let catalog = Catalog::take(session, connector).await?;
+        let catalog = Catalog::read(session, connector).await?;
         match catalog.problems.first() {
             Some(problem) => Err(problem.clone()),
             None => Ok(catalog),
@@ -99,7 +99,7 @@ impl Catalog {
     /// Like [`Catalog::validated`], but tolerates an outbox's dropped column. A run can then first publish the
     /// rows that still have that column.
     pub async fn for_stream(session: &Session, connector: &Connector) -> Result<Catalog, Fault> {
-        let catalog = Catalog::take(session, connector).await?;
+        let catalog = Catalog::read(session, connector).await?;
         match catalog.problems.iter().find(|problem| !catalog.dropped_column_problems.contains(problem)) {
             Some(problem) => Err(problem.clone()),
             None => Ok(catalog),
@@ -124,7 +124,7 @@ impl Catalog {
                 self.problems.push(Fault::new(Code::Table, cause, "Remove one of them."));
             }
             self.problems.extend(validate_tables::problems(session, connector, index, &table).await?);
-            self.sources.push(index);
+            self.source_indexes.push(index);
             if source.outbox().is_some() {
                 self.add_outbox(connector, index, table);
             } else {
@@ -152,7 +152,7 @@ impl Catalog {
         {
             self.pattern_schemas.push(table.name.schema.clone());
         }
-        self.tables.push(table);
+        self.outbox_tables.push(table);
     }
 
     async fn read_publications(&mut self, session: &Session, settings: &Settings) -> Result<(), Fault> {
@@ -185,7 +185,7 @@ impl Catalog {
         for section in &connector.messages {
             let keys = self.message_keys.as_ref().filter(|_| section.trust != Some(Trust::EveryRole));
             self.messages.push(TrackedTable {
-                signing: keys.map(|keys| Signing { from: self.taken_at, key_id: keys.id() }),
+                signing: keys.map(|keys| Signing { from: self.read_at_lsn, key_id: keys.id() }),
                 ..TrackedTable::new(content::shape(section).table, TrackedTable::MESSAGES_OID, 0)
             });
         }
@@ -194,12 +194,12 @@ impl Catalog {
 
     /// Returns the outboxes' tables, and then the ordinary tables.
     pub fn all_tables(&self) -> impl Iterator<Item = &Table> {
-        self.tables.iter().chain(&self.ordinary_tables)
+        self.outbox_tables.iter().chain(&self.ordinary_tables)
     }
 
     /// Returns a source's table, or `None` for WAL messages. The answer is right only if no table is missing.
     pub fn table(&self, source: usize) -> Option<&Table> {
-        self.tables.get(source).or_else(|| self.ordinary_tables.get(source - self.tables.len()))
+        self.outbox_tables.get(source).or_else(|| self.ordinary_tables.get(source - self.outbox_tables.len()))
     }
 
     /// Returns what the main publication must send, and then the same for the ordinary tables' publication if
@@ -209,27 +209,27 @@ impl Catalog {
         let mut operations = self.operations.clone();
         if self.has_one_publication {
             // An empty list stands for what an outbox needs. Any other list must name the outboxes' inserts.
-            if !operations.is_empty() && !self.tables.is_empty() {
+            if !operations.is_empty() && !self.outbox_tables.is_empty() {
                 operations.push(Operation::Insert);
             }
             return vec![PublicationSpec { name, tables: self.all_tables().collect(), operations }];
         }
         let ordinary_tables = self.ordinary_tables.iter().collect();
         vec![
-            PublicationSpec { name, tables: self.tables.iter().collect(), operations: Vec::new() },
+            PublicationSpec { name, tables: self.outbox_tables.iter().collect(), operations: Vec::new() },
             PublicationSpec { name: &settings.table_publication, tables: ordinary_tables, operations },
         ]
     }
 
     /// Returns the indexes of the sources that only the separate publication for ordinary tables sends.
-    pub fn apart(&self) -> Range<usize> {
+    pub fn table_publication_sources(&self) -> Range<usize> {
         let count = if self.has_one_publication { 0 } else { self.ordinary_tables.len() };
-        self.tables.len()..self.tables.len() + count
+        self.outbox_tables.len()..self.outbox_tables.len() + count
     }
 
     /// Returns every source in the form in which a checkpoint tracks it.
-    pub fn tracked(&self) -> Vec<TrackedTable> {
-        let separate = self.apart();
+    pub fn tracked_sources(&self) -> Vec<TrackedTable> {
+        let separate = self.table_publication_sources();
         let mut tracked = Vec::new();
         for (index, table) in self.all_tables().enumerate() {
             let membership = if separate.contains(&index) {
@@ -240,7 +240,7 @@ impl Catalog {
             let existing =
                 self.optional_columns.get(index).into_iter().flatten().filter(|column| column.exists);
             tracked.push(TrackedTable {
-                columns: existing.map(|column| (column.setting.to_owned(), self.taken_at)).collect(),
+                columns: existing.map(|column| (column.setting.to_owned(), self.read_at_lsn)).collect(),
                 ..TrackedTable::new(table.name.clone(), table.oid, membership)
             });
         }

@@ -13,7 +13,7 @@ use crate::config::Connector;
 use crate::dead_letters;
 use crate::kafka::checkpoint_topic::ReadMode;
 use crate::kafka::{Producer, TopicIds};
-use crate::pipeline::checkpoint_store::{peek, peek_erased};
+use crate::pipeline::checkpoint_store::{peek_checkpoint, peek_erased};
 use crate::postgres::catalog::publication;
 use crate::postgres::catalog::slot::SlotState;
 use crate::postgres::catalog::table::Table;
@@ -23,7 +23,7 @@ use crate::wal_messages::content;
 impl Catalog {
     /// Gathers every fact except the topic ids, which [`read_topic_ids`] adds. The caller must have read `slot`
     /// before `checkpoint`, because a running worker advances both.
-    pub async fn facts(
+    pub async fn start_facts(
         &self,
         session: &Session,
         connector: &Connector,
@@ -31,7 +31,7 @@ impl Catalog {
         slot: Option<&SlotState>,
         mut checkpoint: Option<Checkpoint>,
     ) -> Result<StartFacts, Fault> {
-        let tables = self.tracked();
+        let tables = self.tracked_sources();
         if let Some(checkpoint) = &mut checkpoint {
             checkpoint.follow_rotations(&tables);
         }
@@ -50,9 +50,9 @@ impl Catalog {
             publication: self.publication.as_ref().map(|state| state.publication.clone()),
             table_publication: self.table_publication_oid(),
             tables,
-            table_publication_sources: self.apart(),
+            table_publication_sources: self.table_publication_sources(),
             dead_letter_writes: match checkpoint.as_ref().and_then(|checkpoint| checkpoint.letter_writes) {
-                Some(_) => dead_letters::store::writes(session, &connector.postgres.slot).await?,
+                Some(_) => dead_letters::store::write_count(session, &connector.postgres.slot).await?,
                 None => 0,
             },
             claimant: Claimant {
@@ -100,7 +100,7 @@ impl Catalog {
     }
 
     /// Fails if this worker could not take over from the process that holds the slot.
-    pub async fn check_standby(
+    pub async fn check_standby_worker(
         &self,
         session: &Session,
         connector: &Connector,
@@ -124,9 +124,14 @@ impl Catalog {
         identity: &ServerIdentity,
         slot: Option<&SlotState>,
     ) -> Result<(StartFacts, Result<StartPlan, Fault>), Fault> {
-        let checkpoint =
-            peek(connector, session, slot.map(|state| state.slot.confirmed_lsn), ReadMode::Settled).await?;
-        let mut facts = self.facts(session, connector, identity, slot, checkpoint).await?;
+        let checkpoint = peek_checkpoint(
+            connector,
+            session,
+            slot.map(|state| state.slot.confirmed_lsn),
+            ReadMode::Settled,
+        )
+        .await?;
+        let mut facts = self.start_facts(session, connector, identity, slot, checkpoint).await?;
         if facts.checkpoint.as_ref().is_some_and(|checkpoint| !checkpoint.topic_ids.is_empty()) {
             let producer = Producer::connect(&connector.kafka, connector.kafka.batch_bytes()).await?;
             read_topic_ids(&mut facts, &producer.topic_ids()).await?;
@@ -160,8 +165,8 @@ impl Catalog {
         // slower read confirms it.
         for mode in [ReadMode::Latest, ReadMode::Settled] {
             let checkpoint =
-                peek(connector, session, slot.map(|state| state.slot.confirmed_lsn), mode).await?;
-            outcome = check(&self.facts(session, connector, identity, slot, checkpoint).await?);
+                peek_checkpoint(connector, session, slot.map(|state| state.slot.confirmed_lsn), mode).await?;
+            outcome = check(&self.start_facts(session, connector, identity, slot, checkpoint).await?);
             if outcome.is_ok() {
                 break;
             }

@@ -5,7 +5,7 @@ use outfall_core::event::{Identifier, Operation, TableName};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{closest_match, quoted};
 
-use crate::backfill::batches::PHYSICAL;
+use crate::backfill::batches::PHYSICAL_ORDER;
 use crate::config::{Connector, Source};
 use crate::pipeline::encoders::change_encoder;
 use crate::postgres::Session;
@@ -75,7 +75,7 @@ async fn ordinary_table_problem(
         Ok(encoder) => encoder,
         Err(fault) => return Ok(Some(fault)),
     };
-    if let Err(fault) = known_columns(table_config, name, table.all_columns()) {
+    if let Err(fault) = require_named_columns(table_config, name, table.all_columns()) {
         return Ok(Some(fault));
     }
     let publication = &connector.postgres.table_publication;
@@ -109,7 +109,7 @@ async fn ordinary_table_problem(
 }
 
 /// Fails if a `[[table]]` section includes or excludes a column that is not among the table's current `columns`.
-pub fn known_columns<'a>(
+pub fn require_named_columns<'a>(
     table_config: &TableConfig,
     table: &TableName,
     columns: impl Iterator<Item = &'a str> + Clone,
@@ -134,7 +134,7 @@ fn missing_columns(connector: &Connector, index: usize, table: &Table) -> Vec<Mi
     if let Some(column) = outbox
         .backfill_order
         .as_ref()
-        .filter(|column| table.column(column).is_none() && column.text != PHYSICAL)
+        .filter(|column| table.column(column).is_none() && column.text != PHYSICAL_ORDER)
     {
         missing.push(MissingColumn { setting: "backfill_order".into(), column: column.clone() });
     }

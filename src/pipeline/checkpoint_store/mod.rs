@@ -150,7 +150,7 @@ impl CheckpointStore {
 /// Reads the checkpoint without fencing anybody, so a running connector may already have saved a newer one.
 ///
 /// `slot_lsn` is the slot's confirmed position, if it is known. It only limits how far back the topic is read.
-pub async fn peek(
+pub async fn peek_checkpoint(
     connector: &Connector,
     session: &Session,
     slot_lsn: Option<Lsn>,

@@ -8,7 +8,7 @@ use super::relations::{Encoder, KnownTable};
 use super::request::Request;
 use super::transaction::ChangeContext;
 use crate::dead_letters::filter::DeadLetterFilter;
-use crate::pipeline::encoders::too_large;
+use crate::pipeline::encoders::row_too_large;
 use crate::wal_messages;
 use crate::wal_messages::guard::MessageGuard;
 
@@ -48,7 +48,7 @@ pub fn decode(
 
     open.mark_begin(batch);
     if let Some(full_bytes) = frame.cut_from {
-        return Err(too_large(encoder, &[], position, full_bytes));
+        return Err(row_too_large(encoder, &[], position, full_bytes));
     }
     let (cells, problem) = wal_messages::content::cells(content, encoder.shape(), &section.payload);
     let row: Vec<_> = cells.iter().map(|cell| cell.as_deref().map_or(Value::Null, Value::Text)).collect();

@@ -34,12 +34,12 @@ use outfall_core::fault::{Code, Fault};
 use outfall_core::pgoutput::Change;
 use outfall_core::text::quoted;
 use relations::{Encoder, KnownTable, Relations};
-pub use request::{Request, Signalled};
+pub use request::{ReceivedSignal, Request};
 pub use tables::SnapshotWatch;
 use transaction::{ChangeContext, Frame, OpenTransaction};
 
 use super::catalog::{Catalog, patterns, validate_tables};
-use super::encoders::{too_large, unbound};
+use super::encoders::{no_encoder_fault, row_too_large};
 use super::signal::{CONTEXT_PREFIX, Signal};
 use crate::config::Connector;
 use crate::dead_letters::filter::DeadLetterFilter;
@@ -63,14 +63,14 @@ pub struct Decoder {
     /// source.
     pub unreadable: Option<BTreeMap<usize, u64>>,
     /// Whether signals lead to requests. A command that only inspects the slot turns this off.
-    pub heeds_signals: bool,
+    pub acts_on_signals: bool,
     /// Whether the changes to ordinary tables become events.
-    pub heeds_tables: bool,
+    pub publishes_tables: bool,
     /// From this LSN on, the stream must include the publication of the ordinary tables, which it lacks. The
     /// decoder takes no commit at or after it, and asks for the stream to be reopened.
-    pub until: Option<Lsn>,
+    pub reopen_at: Option<Lsn>,
     /// The table whose snapshot is being read, if there is one.
-    pub watched: Option<SnapshotWatch>,
+    pub snapshot_watch: Option<SnapshotWatch>,
     /// The reader must take this request and carry it out before it passes in another message.
     pub request: Option<Request>,
     has_warned_of_non_transactional: bool,
@@ -93,10 +93,10 @@ impl Decoder {
             overlap: Overlap::new(checkpoint, stream_start),
             open: None,
             filter: DeadLetterFilter::default(),
-            heeds_signals: true,
-            heeds_tables: true,
-            until: None,
-            watched: None,
+            acts_on_signals: true,
+            publishes_tables: true,
+            reopen_at: None,
+            snapshot_watch: None,
             request: None,
             has_warned_of_non_transactional: false,
         }
@@ -109,7 +109,7 @@ impl Decoder {
     /// Adds the events and marks of one message to `batch`. After a fault, the batch still holds what came
     /// before, and can be published.
     pub fn handle(&mut self, message: Message<'_>, batch: &mut Batch) -> Result<(), Fault> {
-        if let Some(reopen_at) = self.until
+        if let Some(reopen_at) = self.reopen_at
             && self.has_reached(reopen_at, &message)
         {
             self.request = Some(Request::ReopenStream);
@@ -225,8 +225,8 @@ impl Decoder {
             (Encoder::Outbox(encoder), _) => {
                 outbox_row(context, table, encoder, &change, &mut self.filter, batch)
             }
-            (Encoder::Table(encoder), _) if self.heeds_tables => {
-                let snapshot = self.watched.as_mut().filter(|snapshot| snapshot.oid == table_oid);
+            (Encoder::Table(encoder), _) if self.publishes_tables => {
+                let snapshot = self.snapshot_watch.as_mut().filter(|snapshot| snapshot.oid == table_oid);
                 tables::decode(context, table, encoder, change, snapshot, batch)
             }
             (Encoder::Untracked, RowChange::Insert(_)) if !self.checkpoint.covers(position) => {
@@ -259,8 +259,8 @@ impl Decoder {
             context.open.baggage = content.into();
         } else if let Some(signal) = Signal::read(prefix, content, &self.connector.postgres.slot) {
             context.open.is_pinged |= signal == Signal::Ping;
-            if self.heeds_signals {
-                let awaited_token = self.watched.as_ref().map(|snapshot| snapshot.token);
+            if self.acts_on_signals {
+                let awaited_token = self.snapshot_watch.as_ref().map(|snapshot| snapshot.token);
                 self.request = signals::decode(context, signal, awaited_token, batch);
             }
         } else if let Some(table) = self.relations.of_prefix(prefix) {
@@ -329,9 +329,9 @@ fn outbox_insert(
         return Err(validate_tables::vanished_column(&table.name, missing.setting).at_position(position));
     }
     context.open.mark_begin(batch);
-    let encoder = encoder.as_ref().map_err(|bad_row| unbound(bad_row, &table.name, position))?;
+    let encoder = encoder.as_ref().map_err(|bad_row| no_encoder_fault(bad_row, &table.name, position))?;
     if let Some(full_bytes) = context.frame.cut_from {
-        return Err(too_large(encoder, row, position, full_bytes));
+        return Err(row_too_large(encoder, row, position, full_bytes));
     }
     filter.admit(encoder, row, position, context.open.commit_time_ms(), batch)
 }

@@ -97,7 +97,7 @@ pub struct TableEncoder {
 
 impl Relations {
     pub fn new(connector: Arc<Connector>, catalog: &Catalog, checkpoint: &Checkpoint) -> Relations {
-        let mut sources = catalog.tracked();
+        let mut sources = catalog.tracked_sources();
         for tracked in &mut sources {
             if let Some(index) = tracked.find_in(&checkpoint.tables) {
                 *tracked = checkpoint.tables[index].clone();
@@ -112,7 +112,7 @@ impl Relations {
             prefixes.push(KnownTable { signing: tracked.signing.clone(), ..table });
         }
         let mut outboxes = HashMap::default();
-        for table in &catalog.tables {
+        for table in &catalog.outbox_tables {
             let column_history = table.column_history.clone();
             outboxes
                 .insert(table.oid, CatalogOutbox { column_history, is_partitioned: table.is_partitioned });
@@ -123,7 +123,7 @@ impl Relations {
             start_lsn: checkpoint.lsn,
             sources,
             outboxes,
-            catalog_lsn: catalog.taken_at,
+            catalog_lsn: catalog.read_at_lsn,
             relation_lsn: Lsn::ZERO,
             observations: Vec::new(),
             base_types: HashMap::default(),
@@ -134,7 +134,7 @@ impl Relations {
     }
 
     /// Returns the index of the table's source in the connector.
-    pub fn find(&self, oid: u32, name: &TableName) -> Option<usize> {
+    pub fn source_index(&self, oid: u32, name: &TableName) -> Option<usize> {
         TrackedTable::find(&self.sources, oid, name)
     }
 
@@ -148,9 +148,9 @@ impl Relations {
     }
 
     /// Builds the encoder for rows that were stored together with their table's shape, as dead letters are.
-    pub fn bind_shape(&self, shape: &TableShape) -> Result<OutboxEncoder, BadRow> {
+    pub fn encoder_for_shape(&self, shape: &TableShape) -> Result<OutboxEncoder, BadRow> {
         // No source has the index `usize::MAX`, so an unknown table gets the error for a removed outbox.
-        let source = self.find(shape.oid, &shape.table).unwrap_or(usize::MAX);
+        let source = self.source_index(shape.oid, &shape.table).unwrap_or(usize::MAX);
         outbox_encoder(&self.connector, source, shape, self.column_history(shape.oid))
     }
 
@@ -194,7 +194,7 @@ impl Relations {
 
     /// Returns the index of the table's source, or of the `[[table]]` pattern that matches it.
     fn source_of(&self, relation: &Relation) -> Option<usize> {
-        if let Some(source) = self.find(relation.oid, &relation.name) {
+        if let Some(source) = self.source_index(relation.oid, &relation.name) {
             return Some(source);
         }
         if self.matches_outbox_pattern(&relation.name) {
@@ -287,7 +287,7 @@ impl Relations {
             // A table that has since been dropped has no attributes to check the settings against.
             if !attributes.is_empty() {
                 let current_columns = attributes.iter().map(|attribute| &*attribute.column.name);
-                validate_tables::known_columns(table_config, &shape.table, current_columns)?;
+                validate_tables::require_named_columns(table_config, &shape.table, current_columns)?;
             }
             let declared_key = columns::declared_key(attributes);
             let key = columns::default_record_key(&declared_key, row_key.as_deref().unwrap_or_default());

@@ -4,9 +4,9 @@ use outfall_core::event::Position;
 
 pub enum Request {
     /// Publish the dead letters and replays that are due.
-    Sweep(Signalled),
+    Sweep(ReceivedSignal),
     /// Publish the chunk of a table snapshot that was waiting for this signal.
-    PublishChunk(Signalled),
+    PublishChunk(ReceivedSignal),
     /// A WAL message was skipped for lack of a valid signature. Check that the keys have not changed.
     ConfirmMessageKeys,
     /// End the run, so that the next one opens the stream with the publication of the ordinary tables.
@@ -14,7 +14,7 @@ pub enum Request {
 }
 
 /// Where a signal stands in the stream.
-pub struct Signalled {
+pub struct ReceivedSignal {
     /// The position for the first of the events that the signal asks for.
     pub first: Position,
     /// The transaction that sent the signal.

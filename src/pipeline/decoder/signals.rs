@@ -5,7 +5,7 @@
 
 use outfall_core::event::{Batch, Lsn, Position};
 
-use super::request::{Request, Signalled};
+use super::request::{ReceivedSignal, Request};
 use super::transaction::ChangeContext;
 use crate::pipeline::signal::Signal;
 
@@ -35,5 +35,5 @@ pub fn decode(
         _ => 0,
     };
     open.mark_begin(batch);
-    Some(request(Signalled { first: position_at(first_index), xid: open.transaction.xid }))
+    Some(request(ReceivedSignal { first: position_at(first_index), xid: open.transaction.xid }))
 }

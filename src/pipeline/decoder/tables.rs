@@ -11,7 +11,7 @@ use super::relations::{KnownTable, TableEncoder};
 use super::transaction::ChangeContext;
 use crate::backfill::snapshot::window::Window;
 use crate::config::Source;
-use crate::pipeline::encoders::too_large_a_change;
+use crate::pipeline::encoders::change_too_large;
 
 /// The table whose snapshot is being read. The decoder records that table's changes in `window`, so that an old
 /// row from the snapshot never overwrites a newer change.
@@ -52,11 +52,11 @@ pub fn decode(
     open.mark_begin(batch);
     let encoder = table_encoder.encoder.as_ref().map_err(|fault| fault.clone().at_position(position))?;
     if let Some(full_bytes) = frame.cut_from {
-        return Err(too_large_a_change(&table.name, position, full_bytes));
+        return Err(change_too_large(&table.name, position, full_bytes));
     }
     change.fill_unsent_values();
     if let Some(snapshot) = snapshot {
-        snapshot.window.note(open.transaction.xid, &table_encoder.layout, &change);
+        snapshot.window.record(open.transaction.xid, &table_encoder.layout, &change);
     }
     let origin = ChangeOrigin {
         position,

@@ -73,11 +73,11 @@ pub async fn add_sources(
 
     let boundary = open_boundary(connector, session).await?;
     let earlier_backfill_rows = checkpoint.backfill.remaining();
-    if catalog.tables_from(&checkpoint).is_none() {
+    if catalog.table_publication_start(&checkpoint).is_none() {
         checkpoint.table_publication =
             catalog.table_publication_oid().map(|oid| LatePublication { oid, from: boundary.lsn });
     }
-    let tracked_sources = catalog.tracked();
+    let tracked_sources = catalog.tracked_sources();
     for new in &new_sources {
         let mut tracked = tracked_sources[new.index].clone();
         // The previous run stopped just before the first row of a table that matches a pattern, even if that was
@@ -115,14 +115,14 @@ async fn plan(
     checkpoint: &Checkpoint,
     added: &[usize],
 ) -> Result<Vec<NewSource>, Fault> {
-    let streams_table_publication = catalog.open_from(checkpoint).is_some();
-    let tracked_sources = catalog.tracked();
+    let streams_table_publication = catalog.reached_table_publication_start(checkpoint).is_some();
+    let tracked_sources = catalog.tracked_sources();
     let mut new_sources = Vec::new();
     for &index in added {
         let source = connector.source(index);
         let tracked = &tracked_sources[index];
         let was_streamed = tracked.membership != publication::NOT_LISTED
-            && (streams_table_publication || !catalog.apart().contains(&index));
+            && (streams_table_publication || !catalog.table_publication_sources().contains(&index));
         let existing_rows = match catalog.table(index) {
             Some(table) => {
                 new_tables::locate_rows(session, source, table, tracked, was_streamed, checkpoint).await?
@@ -180,10 +180,10 @@ async fn handle_old_rows(
             table.name
         );
     }
-    tracked.unpublished_below = copy::leave(session, &boundary.view, new.old_rows, table).await?;
+    tracked.unpublished_below = copy::skip_old_rows(session, &boundary.view, new.old_rows, table).await?;
     warn_if_too_late_for_backfill(source, new, table);
     if new.old_rows == OldRows::Publish {
-        copy::take(connector, &boundary.view, (new.index, table), None, checkpoint).await?;
+        copy::start_backfill(connector, &boundary.view, (new.index, table), None, checkpoint).await?;
         // A copy holds every commit below the boundary, so the stream must skip those. A snapshot in chunks needs
         // no boundary, and the stream may already have published some of the table's changes.
         let keeps_streaming = new.was_streamed && copy::is_read_in_chunks(connector, new.index, table);

@@ -67,7 +67,7 @@ pub async fn create_slot(
     replication.with_heartbeats(store.create(session)).await?;
     let stored = replication.with_heartbeats(store.take_over(session, None)).await?;
     let stored = stored.map(|stored| stored.as_ref().clone());
-    let facts = catalog.facts(session, connector, &identity, None, stored).await?;
+    let facts = catalog.start_facts(session, connector, &identity, None, stored).await?;
     let StartPlan::Fresh { revision } = delivery::resume(&facts)? else { return Ok(()) };
 
     let slot_identity = catalog.server.slot_identity(settings, &identity);
@@ -77,10 +77,10 @@ pub async fn create_slot(
     let handle_old_rows = async {
         for ((source, old_rows), table) in choices.into_iter().zip(catalog.all_tables()) {
             checkpoint.tables[source].unpublished_below =
-                copy::leave(session, &view, old_rows, table).await?;
+                copy::skip_old_rows(session, &view, old_rows, table).await?;
             if old_rows == OldRows::Publish {
                 let direct = publishes_directly.then_some((context, &mut store));
-                copy::take(connector, &view, (source, table), direct, &mut checkpoint).await?;
+                copy::start_backfill(connector, &view, (source, table), direct, &mut checkpoint).await?;
             }
         }
         Ok::<_, Failure>(view.commit().await?)
@@ -112,7 +112,8 @@ pub async fn adopt_slot(
         let cause = "the connector's checkpoint is gone, and its backfill had not ended";
         return Err(Fault::gap(Code::NoCheckpoint, cause).into());
     }
-    let mut checkpoint = catalog.adopted(session, connector, slot_identity, slot_lsn).await?;
+    let mut checkpoint =
+        catalog.checkpoint_in_adopted_slot(session, connector, slot_identity, slot_lsn).await?;
     history::continue_from(connector, session, None, Some(slot_lsn), &mut checkpoint).await?;
     store.create(session).await?;
     store.save(checkpoint).await?;

@@ -65,8 +65,8 @@ pub async fn continue_from(
     checkpoint.letter_writes = None;
     if schema::DEAD_LETTERS.are_usable(session).await? {
         dead_letters::store::close_generation(session, slot, stored, read_again_from).await?;
-        generation = generation.max(dead_letters::store::generation(session, slot).await?);
-        let writes = dead_letters::store::writes(session, slot).await?;
+        generation = generation.max(dead_letters::store::newest_generation(session, slot).await?);
+        let writes = dead_letters::store::write_count(session, slot).await?;
         if writes > 0 {
             checkpoint.letter_writes = Some(writes);
         }
@@ -86,10 +86,10 @@ pub async fn continue_dead_letters(
         return Ok(());
     }
     let slot = &connector.postgres.slot;
-    let generation = dead_letters::store::generation(session, slot).await?;
+    let generation = dead_letters::store::newest_generation(session, slot).await?;
     if generation > 0 {
         checkpoint.generation = next_generation(generation)?;
-        checkpoint.letter_writes = Some(dead_letters::store::writes(session, slot).await?);
+        checkpoint.letter_writes = Some(dead_letters::store::write_count(session, slot).await?);
     }
     Ok(())
 }

@@ -13,7 +13,7 @@ use crate::config::Connector;
 use crate::kafka::Failure;
 use crate::kafka::checkpoint_topic::ReadMode;
 use crate::pipeline::catalog::Catalog;
-use crate::pipeline::checkpoint_store::{CheckpointStore, peek};
+use crate::pipeline::checkpoint_store::{CheckpointStore, peek_checkpoint};
 use crate::pipeline::context::RunContext;
 use crate::postgres::catalog::slot;
 use crate::postgres::{Server, Session};
@@ -57,7 +57,7 @@ pub async fn start(context: &RunContext, batch_bytes: usize) -> Result<StartOutc
         if standby::is_slot_taken(context, &session, slot.as_ref()).await? {
             drop(store);
             if let Some(slot) = slot.as_ref().filter(|slot| slot.holder.is_some()) {
-                catalog.check_standby(&session, connector, slot).await?;
+                catalog.check_standby_worker(&session, connector, slot).await?;
             }
             let wait_end = standby::wait(context, session, goal.map(|goal| goal.lsn)).await?;
             if wait_end == WaitEnd::GoalReached && !may_have_unfinished_snapshot(connector).await? {
@@ -70,8 +70,11 @@ pub async fn start(context: &RunContext, batch_bytes: usize) -> Result<StartOutc
             continue;
         };
         if tables_from == TablesFrom::Unknown && catalog.table_publication.is_some() {
-            let unfenced = peek(connector, &session, Some(slot.slot.confirmed_lsn), ReadMode::Latest).await?;
-            tables_from = TablesFrom::Known(unfenced.and_then(|checkpoint| catalog.open_from(&checkpoint)));
+            let unfenced =
+                peek_checkpoint(connector, &session, Some(slot.slot.confirmed_lsn), ReadMode::Latest).await?;
+            tables_from = TablesFrom::Known(
+                unfenced.and_then(|checkpoint| catalog.reached_table_publication_start(&checkpoint)),
+            );
         }
         if let Some(started) =
             take_slot(context, &session, catalog, store, &slot, &mut tables_from, goal).await?
@@ -118,6 +121,6 @@ async fn may_have_unfinished_snapshot(connector: &Connector) -> Result<bool, Fau
         return Ok(false);
     }
     let session = Session::connect(&connector.postgres.conninfo).await?;
-    let checkpoint = peek(connector, &session, None, ReadMode::Settled).await?;
+    let checkpoint = peek_checkpoint(connector, &session, None, ReadMode::Settled).await?;
     Ok(checkpoint.is_none_or(|checkpoint| !checkpoint.snapshots.is_empty()))
 }

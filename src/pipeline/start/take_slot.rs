@@ -93,7 +93,8 @@ pub async fn take_slot(
 
     // Step 5: compare.
     let stored_checkpoint = stored.as_ref().map(|stored| stored.as_ref().clone());
-    let mut facts = catalog.facts(session, connector, &identity, Some(&slot), stored_checkpoint).await?;
+    let mut facts =
+        catalog.start_facts(session, connector, &identity, Some(&slot), stored_checkpoint).await?;
     read_topic_ids(&mut facts, &store.producer.topic_ids()).await?;
     // If this process was frozen meanwhile, it may have lost the slot, and then the facts are out of date.
     if claim.held_slot().await?.is_none() {
@@ -114,7 +115,7 @@ pub async fn take_slot(
         }
         StartPlan::Fresh { .. } => return Err(unexpected_new_slot().into()),
     };
-    *tables_from = TablesFrom::Known(catalog.open_from(&checkpoint));
+    *tables_from = TablesFrom::Known(catalog.reached_table_publication_start(&checkpoint));
     if tables_from.lsn() != guessed_from {
         return Ok(None);
     }
@@ -123,7 +124,7 @@ pub async fn take_slot(
     let stream_start = slot_lsn.max(guessed_from.unwrap_or_default());
     let mut decoder = Decoder::new(context.connector.clone(), &catalog, durable.as_ref(), stream_start);
     if guessed_from.is_none() {
-        decoder.until = catalog.tables_from(durable.as_ref());
+        decoder.reopen_at = catalog.table_publication_start(durable.as_ref());
     }
     let dead_letter_writer = DeadLetterWriter::new(&settings.slot, claim.walsender);
     let sessions = session.factory();
