@@ -116,7 +116,10 @@ fn tail_filters_records_escapes_control_characters_and_follows_new_topics() {
     // Without --from-beginning, `tail` shows only new records, also those of a topic that is created later.
     let follower = Bridge::spawn(outfall().args(["tail", &rig.connector_path()]));
     follower.wait_for_log("following 1 topic");
-    rig.pg.execute("INSERT INTO outbox (aggregatetype, type) VALUES ('account', 'Fourth'), ('new', 'Fifth')");
+    // "Fourth" has the key of "Third". So if `tail` showed old records, "Third" would come before it.
+    rig.pg.execute(
+        "INSERT INTO outbox (aggregatetype, aggregateid, type) VALUES ('account', 'b', 'Fourth'), ('new', 'b', 'Fifth')",
+    );
     rig.catch_up();
     wait_for("both records", || ["Fourth", "Fifth"].iter().all(|word| follower.stdout().contains(word)));
     assert!(!follower.stdout().contains("Third"));

@@ -37,6 +37,7 @@
 //! - `filter` decides for each row whether it is published or becomes a dead letter. It does no I/O.
 //! - `held_entities` remembers which entities have a waiting event.
 //! - `publish` stores new dead letters, and does the sweep.
+//! - `encoder_cache` builds the encoders for stored rows.
 //!
 //! For an operator:
 //! - `arguments` and `command` are the arguments and the output of `outfall dead-letters`.
@@ -51,6 +52,7 @@
 pub mod arguments;
 pub mod command;
 pub mod correction;
+pub mod encoder_cache;
 pub mod filter;
 mod held_entities;
 pub mod json;

@@ -11,12 +11,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use outfall_core::capture::{BadRow, OutboxEncoder};
+use outfall_core::capture::BadRow;
 use outfall_core::checkpoint::Checkpoint;
 use outfall_core::event::{Batch, DeadLetter, Entity, Position};
 use outfall_core::fault::Fault;
 use outfall_core::text::{counted, quoted};
 
+use super::encoder_cache::EncoderCache;
 use super::filter::DeadLetterFilter;
 use super::held_entities::HeldEntities;
 use super::store::{self, DeadLetterWriter, PublishOutcome, RowTable, WaitingRow};
@@ -77,9 +78,9 @@ impl DeadLetterPublisher {
         let mut after = String::new();
         loop {
             let page = store::waiting_page(session, slot, RowTable::DeadLetters, &after, None).await?;
-            let mut encoders = EncoderCache { decoder, last: None };
+            let mut encoders = EncoderCache::default();
             for WaitingRow { letter, .. } in &page {
-                let entity = encoders.get(letter).map(|encoder| encoder.entity(&letter.values()));
+                let entity = encoders.get(decoder, letter).map(|encoder| encoder.entity(&letter.values()));
                 filter.add_stored(letter, &entity.unwrap_or_default());
             }
             let Some(last) = page.into_iter().next_back() else { break };
@@ -207,22 +208,6 @@ fn log_replay_failures(outcomes: &[(&WaitingRow, PublishOutcome)]) {
     }
 }
 
-/// Builds encoders for stored rows. It keeps the last one, because most rows have the same shape as the row before.
-struct EncoderCache<'a> {
-    decoder: &'a Decoder,
-    last: Option<OutboxEncoder>,
-}
-
-impl EncoderCache<'_> {
-    fn get(&mut self, dead_letter: &DeadLetter) -> Result<&OutboxEncoder, BadRow> {
-        let encoder = match self.last.take() {
-            Some(last) if *last.shape() == dead_letter.shape => last,
-            _ => self.decoder.relations.encoder_for_shape(&dead_letter.shape)?,
-        };
-        Ok(self.last.insert(encoder))
-    }
-}
-
 /// Tries to encode each row of `page` that is due and not held. Returns the events, and the outcome of each row that
 /// was tried. The dead letters that keep waiting are added to `held`, so that they hold the rows after them.
 fn encode_due_rows<'a>(
@@ -233,11 +218,11 @@ fn encode_due_rows<'a>(
 ) -> (Batch, Vec<(&'a WaitingRow, PublishOutcome)>) {
     let mut batch = Batch::default();
     let mut outcomes = Vec::new();
-    let mut encoders = EncoderCache { decoder, last: None };
+    let mut encoders = EncoderCache::default();
     for row in page {
         let WaitingRow { letter, is_due, replay, .. } = row;
         let values = letter.values();
-        let encoder = encoders.get(letter);
+        let encoder = encoders.get(decoder, letter);
         // A correction, or a change to the connector file, may have changed the entity since the row was stored.
         // A replayed row is given no entity, so it is never held.
         let current_entity = match (&encoder, replay) {

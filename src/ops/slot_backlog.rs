@@ -13,6 +13,7 @@ use outfall_core::text::quoted;
 
 use super::inspection::Database;
 use crate::config::Connector;
+use crate::dead_letters::encoder_cache::EncoderCache;
 use crate::dead_letters::filter::DeadLetterFilter;
 use crate::pipeline::{Catalog, Decoder};
 use crate::postgres::catalog::{columns, publication};
@@ -137,17 +138,14 @@ impl SlotBacklog {
         // A dead letter has the row's cells and an event does not, so every row is kept as a dead letter.
         reader.decoder.filter.keeps_every_row = true;
         reader.decoder.unreadable = Some(std::mem::take(&mut unread.rows_by_source));
-        let mut encoder: Option<OutboxEncoder> = None;
+        let mut encoders = EncoderCache::default();
         let mut fault = None;
         while reader.reached < stretch.end && fault.is_none() {
             fault = reader.next(database.session).await.err();
             for row in reader.take_bad_rows() {
-                if encoder.as_ref().is_none_or(|last| *last.shape() != row.shape) {
-                    encoder = reader.decoder.relations.encoder_for_shape(&row.shape).ok();
-                }
                 let is_in_stretch =
                     row.position.parse().is_ok_and(|at: Position| at.commit_lsn < stretch.end);
-                if is_in_stretch && let Some(encoder) = &encoder {
+                if is_in_stretch && let Ok(encoder) = encoders.get(&reader.decoder, &row) {
                     each(&row, encoder).await?;
                 }
             }

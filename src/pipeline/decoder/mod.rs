@@ -255,17 +255,21 @@ impl Decoder {
             frame,
             position,
         };
+        let mut request = None;
         if prefix == CONTEXT_PREFIX.as_bytes() {
             context.open.baggage = content.into();
         } else if let Some(signal) = Signal::read(prefix, content, &self.connector.postgres.slot) {
             context.open.is_pinged |= signal == Signal::Ping;
             if self.acts_on_signals {
                 let awaited_token = self.snapshot_watch.as_ref().map(|snapshot| snapshot.token);
-                self.request = signals::decode(context, signal, awaited_token, batch);
+                request = signals::decode(context, signal, awaited_token, batch);
             }
         } else if let Some(table) = self.relations.of_prefix(prefix) {
             let guard = &mut self.messages;
-            self.request = messages::decode(context, table, prefix, content, guard, &mut self.filter, batch)?;
+            request = messages::decode(context, table, prefix, content, guard, &mut self.filter, batch)?;
+        }
+        if request.is_some() {
+            self.request = request;
         }
         Ok(())
     }
