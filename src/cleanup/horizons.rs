@@ -1,5 +1,5 @@
-//! Records in `outfall.horizons` by when the rows below each horizon had been published. These times are in
-//! Postgres, so a restart does not reset the wait before a row is deleted.
+//! Records each horizon in `outfall.horizons`, with a time by which the rows below it had been published. These times
+//! are in Postgres, so a restart does not reset the wait before a row is deleted.
 
 use std::time::Duration;
 

@@ -1,5 +1,5 @@
-//! Clean-up: deletes an outbox's rows at a fixed time after they were published. It needs no timestamp and no flag
-//! in the outbox, because it goes by `xmin`, the id of the transaction that wrote each row.
+//! Clean-up: deletes an outbox's rows at a fixed time after they were published. It needs no timestamp and no flag in
+//! the outbox, because it uses `xmin`, the id of the transaction that wrote each row.
 //!
 //! # Why an unpublished row is never deleted
 //!

@@ -51,7 +51,8 @@ pub struct Arguments {
     /// Kafka's brokers, as host:port,host:port. A connector file that names its own brokers uses those
     #[arg(long, global = true, value_name = "LIST", help_heading = "Worker settings")]
     pub brokers: Option<String>,
-    /// TLS, SASL or IAM settings for --brokers: a file with the [kafka] and [aws] sections of a connector file. `routes serve` also reads [postgres] from it
+    /// TLS, SASL or IAM settings for --brokers: a file with the [kafka] and [aws] sections of a connector file.
+    /// `routes serve` also reads [postgres] from it
     #[arg(long, global = true, value_name = "FILE", help_heading = "Worker settings")]
     pub logins: Option<String>,
     /// The key converter for a Debezium config that names none: string, bytes, json or json-with-schema
@@ -66,7 +67,8 @@ pub struct Arguments {
 pub enum Command {
     /// Run connectors until SIGTERM or SIGINT
     Run {
-        /// Connector files, or folders of them. Optional with --brokers, which also runs the connectors created through the Kafka Connect API
+        /// Connector files, or folders of them. Optional with --brokers, which also runs the connectors created
+        /// through the Kafka Connect API
         #[arg(value_name = "PATH")]
         paths: Vec<PathBuf>,
         #[arg(long, value_name = "ADDR")]

@@ -1,7 +1,7 @@
 //! The command line: a thin shell that parses the arguments, starts the runtime and calls a feature.
 //!
 //! A feature's folder holds the arguments and the output of its own commands, as `inbox/arguments.rs` and
-//! `inbox/command.rs` do. This folder holds what the commands share, and the few that are too small for that.
+//! `inbox/command.rs` do. This folder holds what the commands share, and a few small commands.
 //! Results go to stdout, and everything else goes to stderr.
 //!
 //! | File | Job |

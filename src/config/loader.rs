@@ -45,8 +45,8 @@ pub fn load(paths: &[PathBuf], defaults: &WorkerDefaults) -> Vec<Loaded> {
 
 /// Loads one connector for a user who has its file but not its secrets.
 ///
-/// Each missing secret is replaced with [`MISSING_SECRET`](super::STAND_IN). Returns `None` if there is any other
-/// problem, or if the path is a folder with several connectors.
+/// Each missing secret is replaced with [`MISSING_SECRET`](super::MISSING_SECRET). Returns `None` if there is any
+/// other problem, or if the path is a folder with several connectors.
 pub fn load_without_secrets(path: &Path, defaults: &WorkerDefaults) -> Option<Connector> {
     let [file] = &config_files(path).ok()?[..] else { return None };
     let environment = Environment { allows_missing_secrets: true, ..Environment::for_file(file, defaults) };

@@ -301,7 +301,7 @@ impl<'a> Field<'a> {
         Some(list)
     }
 
-    /// Compiles one regular expression, or an array of them, with `Pattern::new` or `Pattern::in_any_case`.
+    /// Compiles one regular expression, or an array of them, with `Pattern::new` or `Pattern::case_insensitive`.
     pub fn patterns(&self, compile: fn(&str) -> Result<Pattern, String>) -> Option<Vec<Pattern>> {
         let mut patterns = Vec::new();
         for item in self.items() {

@@ -1,4 +1,6 @@
-//! Decides for each outbox row whether it is published or becomes a dead letter.
+//! Decides for each outbox row whether it is published or becomes a dead letter. Every outbox event comes through
+//! here, even if the connector keeps no dead letters. The filter first encodes the row into the batch, because only
+//! that gives its topic, key and size. It removes the event again if the row becomes a dead letter.
 //!
 //! One rule keeps each entity's events in order: an event is published only if no earlier event of its entity is
 //! waiting. So once a row is bad, each later row of the same entity becomes a dead letter too.

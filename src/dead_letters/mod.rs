@@ -5,6 +5,9 @@
 //! which means that it is valid but must wait for an earlier event. A dead letter *waits* until it is published
 //! or an operator discards it. Its row then stays in the table as a record.
 //!
+//! A bad event becomes a dead letter if its source has `on_error = "dead-letter"`. Otherwise it stops the connector,
+//! until an operator fixes the cause or runs `outfall recover --dead-letter`.
+//!
 //! A *replay* publishes outbox rows a second time. The rows are copied to `outfall.replays`, and the code that
 //! publishes retried dead letters publishes them too.
 //!
@@ -26,15 +29,17 @@
 //!
 //! # How a retry, a discard or a replay takes effect
 //!
-//! A command never writes to Kafka. It changes rows, and emits a WAL message in the same transaction. That message
-//! is the *signal*. When the reader meets the signal in its stream, it does a *sweep*: it goes through the waiting
-//! rows in order, and publishes those that are due, at new positions that it derives from the signal's position.
-//! So there is only ever one publisher, and a crash just means that the next run meets the signal again.
+//! A command never writes to Kafka. It changes rows, and emits a WAL message in the same transaction. That message is
+//! the *signal*. When the reader meets the signal in its stream, it does a *sweep*: it goes through the waiting rows
+//! in order, and publishes those that are due. A row is *due* if an operator has requested it, or if it is only held.
+//! A due row still waits if an earlier event of its entity does. The published rows get new positions, which the
+//! reader derives from the signal's position. So there is only ever one publisher, and a crash just means that the
+//! next run meets the signal again.
 //!
 //! # Files
 //!
 //! In a run:
-//! - `filter` decides for each row whether it is published or becomes a dead letter. It does no I/O.
+//! - `filter` encodes each outbox row, and decides whether it is published or becomes a dead letter. It does no I/O.
 //! - `held_entities` remembers which entities have a waiting event.
 //! - `publish` stores new dead letters, and does the sweep.
 //! - `encoder_cache` builds the encoders for stored rows.
@@ -47,7 +52,10 @@
 //! - `replay` plans and requests a replay. `replay_command` has the arguments and the output of `outfall replay`.
 //! - `set_aside` is `outfall recover --dead-letter`, which makes the next run keep one event as a dead letter.
 //!
-//! `store` has the SQL for both.
+//! `store/` has the SQL for runs and for operators.
+//!
+//! The type `DeadLetter` is in `outfall_core::event`, and the console's handlers are in `src/http/console/`. The events
+//! that a *consumer* fails to process are a separate feature: see `src/inbox/`.
 
 pub mod arguments;
 pub mod command;

@@ -1,4 +1,4 @@
-//! The part of dead letters that belongs to a run: storing new ones, and publishing those that are due.
+//! Stores a run's new dead letters, and publishes the waiting ones that are due.
 //!
 //! All of this happens in the reader task. The reader writes a batch's changes to the dead-letter tables before it
 //! queues the batch. So Postgres has those changes before Kafka has the checkpoint, and the publisher thread needs

@@ -1,7 +1,7 @@
 //! Everything that lets Outfall replace Debezium's Postgres connector and the Kafka Connect workers it runs on.
 //!
 //! A user can keep their config, keep the tools that manage it, and move a live connector without losing or
-//! repeating an event. Each part serves one of those:
+//! repeating an event. These are the parts:
 //!
 //! - `config/` translates a Debezium config into a connector file, and rejects by name each option that would
 //!   change the records.

@@ -71,7 +71,7 @@ impl Context {
         let is_about_login =
             is_tls || matches!(code, Kafka::Authentication | Kafka::SaslAuthenticationFailed);
         match code {
-            // This error follows the errors of the single brokers, which say more.
+            // Each broker's own error comes before this one, and is more specific.
             Kafka::AllBrokersDown => {}
             Kafka::GroupAuthorizationFailed => errors.is_group_denied = true,
             _ if is_about_login && !error_text::is_transient_login_failure(&reason) => {
@@ -98,7 +98,8 @@ impl Context {
         self.errors().login.clone().filter(|error| error.reported_at.elapsed() < LOGIN_ERROR_LIFETIME)
     }
 
-    /// Whether a broker has recently rejected this client's login, or one side the other's certificate.
+    /// Whether a broker has recently rejected this client's login, or either side has rejected the other's
+    /// certificate.
     pub fn is_login_rejected(&self) -> bool {
         self.recent_login_error().is_some()
     }

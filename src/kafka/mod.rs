@@ -17,7 +17,8 @@
 //! `Shared` gives no other access to rdkafka's clients. It does give direct access to the wrappers in
 //! `ffi`, because each of their blocking methods uses `block_in_place` itself.
 //!
-//! The one exception is that the small files of secrets are sometimes read directly.
+//! There is one exception to the rule against blocking: a small file that holds a secret is sometimes read directly on
+//! a worker thread.
 //!
 //! `block_in_place` panics on a single-threaded runtime, so an async test of this module needs
 //! `#[tokio::test(flavor = "multi_thread")]`.
@@ -31,7 +32,7 @@
 //! | Topics and groups | `admin`, `groups`, `topics`, `topic_ids`, `topic_limits` |
 //! | Settings | `settings`, `properties`, `client_config`, `security`, `effective_settings` |
 //! | Clients | `login` connects one, `shared` holds it, and `context` collects its errors |
-//! | Errors | `error` goes by error codes, and `error_text` by text where there is no code |
+//! | Errors | `error` classifies errors by their code, and `error_text` by their text if the code is not enough |
 //! | Permissions | `permissions` names them, and `permission_probe` tests them |
 //! | Unsafe code | `ffi/` |
 

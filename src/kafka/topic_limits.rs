@@ -35,7 +35,8 @@ pub struct TopicLimits {
 /// Why a timestamp is too old for its topic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TooOld {
-    /// The topic would have refused or deleted the record even when the event was committed, so the event itself is bad.
+    /// The topic would have refused or deleted the record even when the event was committed, so the event itself is
+    /// bad.
     AtCommit { max_age_ms: i64 },
     /// The topic would refuse the record only because it is published late.
     Delayed { max_age_ms: i64 },

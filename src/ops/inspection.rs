@@ -161,7 +161,7 @@ fn check_connector_name(connector: &Connector, checkpoint: &Checkpoint) -> Resul
         },
         checkpoint: Some(checkpoint.clone()),
         source: checkpoint.source.clone(),
-        // The check reads none of the following.
+        // The ownership check does not read the remaining fields.
         past_timelines: Vec::new(),
         wal_end: checkpoint.lsn,
         slot: None,

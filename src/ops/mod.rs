@@ -4,6 +4,9 @@
 //! and print nothing. A command that changes something has two steps: `propose` describes the change, and
 //! `act` makes it after the user has agreed.
 //!
+//! The commands are `check`, `drop`, `init`, `policy`, `recover`, `repartition`, `sources`, `status`, `tail` and
+//! `verify`. A command that belongs to one feature, such as `outfall dead-letters`, is in that feature's folder.
+//!
 //! The commands share these files:
 //!
 //! - `inspection`: reads a connector's slot, catalog and checkpoint.

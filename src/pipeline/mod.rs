@@ -6,26 +6,35 @@
 //!    └───── confirms the slot, once the checkpoint is saved
 //! ```
 //!
-//! A run begins with the start protocol, which takes the slot and loads the checkpoint. The reader, the
-//! publisher and the watch then run side by side, and a failure of one ends all three. Nothing is repaired in
-//! place. The next run goes through the start protocol again, so there is only one way to recover, and every
-//! test uses it. [`outfall_core::delivery`] explains why this delivers each event exactly once.
+//! A run begins with the start protocol, which takes the slot and loads the checkpoint. Three parts then work side by
+//! side: the *reader* reads from Postgres, the *publisher* writes to Kafka, and the *watch* checks regularly for
+//! changes that the stream does not show. A failure of one ends all three.
+//!
+//! Nothing is repaired in place. The next run goes through the start protocol again, so there is only one way to
+//! recover, and every test uses it. [`outfall_core::delivery`] explains why this delivers each event exactly once.
 //!
 //! # How an event travels
 //!
-//! 1. `reader` takes the insert from the replication stream, and passes it to the decoder.
-//! 2. `decoder/` gives the row its position, skips it if the checkpoint covers it, and otherwise encodes it
-//!    into a batch.
-//! 3. `queue` carries the batch to the publisher. It is bounded in bytes, so a slow Kafka slows the reader.
-//! 4. `publisher` hands the event to the Kafka producer, and asks the `Committer` whether to commit.
-//! 5. `checkpoint_store/` commits the events together with the checkpoint that covers them.
-//! 6. Only then does `publisher` confirm that checkpoint's LSN to Postgres, which may now discard the WAL.
+//! 1. `reader` takes the insert from the replication stream, and passes it to the decoder. The stream is
+//!    `src/postgres/wire/stream.rs`, which reads the socket and parses each message with [`outfall_core::pgoutput`].
+//! 2. `decoder/` gives the row its position, and skips it if the checkpoint covers that position.
+//! 3. `src/dead_letters/filter.rs` calls the `OutboxEncoder`, which adds the row's event to a batch. If the event is
+//!    bad or must wait for an earlier one, the filter can keep the row as a dead letter instead.
+//! 4. `queue` carries the batch to the publisher. It is bounded in bytes, so a slow Kafka slows the reader.
+//! 5. `publisher` hands the event to the producer (`src/kafka/producer/send.rs`), and asks the `Committer` whether to
+//!    commit.
+//! 6. `checkpoint_store/` commits the events together with the checkpoint that covers them.
+//! 7. Only then does `publisher` confirm that checkpoint's LSN to Postgres, through `src/postgres/wire/reporter.rs`.
+//!    Postgres may now discard the WAL.
+//!
+//! Besides events, a batch holds *marks*. A mark tells the publisher how far the stream has got, for example that a
+//! Postgres transaction has ended.
 //!
 //! # The other files
 //!
 //! | File | Job |
 //! |---|---|
-//! | `runner` | Puts a run together, and starts another at once where that can get past a failure |
+//! | `runner` | Starts a run's parts, and retries at once after the failures that a new run can handle |
 //! | `start/` | The start protocol, the first start, and adding sources |
 //! | `context` | What a run knows about its connector and about earlier runs |
 //! | `catalog/` | Compares the connector file with the database |

@@ -28,7 +28,8 @@ pub struct Progress {
 }
 
 impl Progress {
-    /// Reports that a run begins to publish from `durable`. `barrier` is the publisher's.
+    /// Reports that a run begins to publish from `durable`. `barrier` is the position of the event at which the
+    /// previous run failed, if that event is still unpublished.
     pub fn start(status: SharedStatus, durable: &Durable, barrier: Option<Position>) -> Progress {
         let checkpoint = durable.as_ref();
         let events_published = status.with(|status| {

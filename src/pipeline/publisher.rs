@@ -31,7 +31,8 @@ pub struct Publisher<'a> {
     durable: Durable,
     /// With `--until-caught-up`, the LSN at which the run ends.
     goal: Option<Lsn>,
-    /// [`RunContext::barrier`], until a saved checkpoint covers it.
+    /// The position of the event at which the previous run failed, until a saved checkpoint covers it. See
+    /// [`RunContext::barrier`].
     barrier: Option<Position>,
     /// The last LSN that this run has confirmed to Postgres.
     confirmed_lsn: Option<Lsn>,
@@ -102,8 +103,8 @@ impl<'a> Publisher<'a> {
                     }
                     self.store.session.close_if_idle();
                     self.progress.report_batch(&self.durable, caught_up);
-                    // During a backlog the queue is never empty. Yielding lets the runner see a fault from the
-                    // watch or the reporter all the same.
+                    // During a backlog the queue is never empty. Without this yield, the runner would not see a fault
+                    // from the watch or the reporter.
                     tokio::task::yield_now().await;
                 }
                 Some(Item::End) => {
@@ -251,7 +252,8 @@ fn commit_limits(connector: &Connector) -> CommitLimits {
     CommitLimits {
         group_bytes: 32 * MIB,
         group_age: split_age.min(Duration::from_millis(500)),
-        // This includes up to `group_bytes` of earlier transactions, so a transaction of 64 MiB stays whole.
+        // Up to `group_bytes` of this limit may be used by earlier Postgres transactions. So a transaction of up to 64
+        // MiB is never split by size.
         split_bytes: 96 * MIB,
         split_age,
         idle: match connector.checkpoints {
@@ -261,8 +263,8 @@ fn commit_limits(connector: &Connector) -> CommitLimits {
     }
 }
 
-/// Whether a commit just before `entry` is the last one that leaves `barrier` out and splits no Postgres
-/// transaction. That is at the start of the barrier's transaction, or for a backfill at the row itself.
+/// Whether `entry` is the last chance to commit before the event at `barrier` without splitting a Postgres
+/// transaction. That entry is the `Begin` of the event's transaction, or in a backfill the event itself.
 fn is_last_boundary_before(barrier: Position, entry: BatchEntry<'_>) -> bool {
     match entry {
         BatchEntry::Mark(Mark::Begin(transaction)) => transaction.commit_lsn == barrier.commit_lsn,

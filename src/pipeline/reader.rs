@@ -55,8 +55,8 @@ enum Buffer {
 }
 
 impl Reader {
-    /// Reads until the run stops or fails, and reports the outcome through the queue. It returns only when
-    /// Postgres closes the stream, which shows that Postgres has received the last confirmed position.
+    /// Reads until the run stops or fails, and reports the outcome through the queue. It then waits until Postgres
+    /// closes the stream, which shows that Postgres has received the last confirmed position.
     pub async fn run(mut self, mut stream: Stream, sessions: SessionFactory) {
         let outcome = self.read(&mut stream, &sessions).await;
         self.queue.close(outcome);

@@ -1,4 +1,4 @@
-//! Puts the parts of a run together, and starts a new run at once if that can get past a failure.
+//! Starts the parts of a run. In these cases it starts the next run at once, without waiting:
 //!
 //! | How the run ended | What the next run does differently |
 //! |---|---|
@@ -45,7 +45,7 @@ pub struct Runner {
     /// Multiplies the time for which the stream may be silent. It doubles whenever a run times out without any
     /// progress, because Postgres can be silent for long while it decodes one huge transaction.
     silence_factor: u32,
-    /// What the previous run used to write its dead letters.
+    /// The previous run's dead-letter writer, and the factory for its connections.
     dead_letter_writer: Option<(DeadLetterWriter, SessionFactory)>,
 }
 

@@ -36,7 +36,8 @@ impl RouteMap {
         // `require_same_history` needs these two to be read in this order.
         let earlier_ledger = self.ledger(service).await?;
         let ends = self.end_offsets(&wanted.topics).await?;
-        // A mirrored sandbox covers every topic that the service's gates have asked about, even one that does not exist.
+        // A mirrored sandbox covers every topic that the service's gates have asked about, even one that does not
+        // exist.
         if !wanted.is_mirrored
             && let Some((topic, _)) = ends.iter().find(|(_, partitions)| partitions.is_empty())
         {

@@ -4,8 +4,8 @@
 //! test version with its own consumer group. A test request carries a *routing key*, such as `k7`, into the
 //! headers of its records. A sandbox *claims* routing keys, and the baseline owns all the other records.
 //!
-//! Every version reads every record. The *gate*, a filter in the consumer kits, lets through only the records
-//! that its version owns. Gates learn the claims from the *route map*, the server that this folder implements
+//! Every version reads every record. The *gate*, a filter in the consumer kits (`clients/`), lets through only the
+//! records that its version owns. Gates learn the claims from the *route map*, the server that this folder implements
 //! together with its commands. `docs/sandboxes.md` is the manual.
 //!
 //! # Why each record has exactly one owner

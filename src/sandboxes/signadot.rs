@@ -127,7 +127,8 @@ impl SignadotMirror {
                 continue;
             }
             let created = create_sandbox(map, &name, keys).await;
-            // A conflict over a key is found before the sandbox is stored, so retrying it at once leaves nothing behind.
+            // A conflict over a key is found before the sandbox is stored, so retrying it at once leaves nothing
+            // behind.
             if created.as_ref().is_err_and(|fault| fault.code != Code::Claim) {
                 self.back_off(name);
             }

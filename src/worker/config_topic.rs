@@ -63,7 +63,8 @@ impl Changes {
 impl ConfigTopic {
     /// Starts the background task, and returns without waiting for Kafka.
     pub fn open(cluster: &kafka::Settings, topic: &str) -> ConfigTopic {
-        // A checkpoint topic is also compacted and has one partition, so its code creates and writes this topic.
+        // Like a checkpoint topic, this topic is compacted and has one partition. So the code for checkpoint topics
+        // creates and writes it.
         let settings = kafka::Settings {
             delivery: Delivery::AtLeastOnce,
             checkpoint_topic: topic.to_owned(),

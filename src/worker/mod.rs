@@ -1,5 +1,5 @@
 //! A worker is one `outfall run` process. It keeps connectors running: those in its own files, and those that
-//! were created through the Kafka Connect API, which workers share through a Kafka topic.
+//! were created through the Kafka Connect API. Workers share the latter through a Kafka topic, the *config topic*.
 //!
 //! Every worker runs every connector that is not paused or stopped. Postgres lets only one of them hold the
 //! connector's slot. That worker publishes, and the others wait as standby workers. So there is no leader,

@@ -2,8 +2,9 @@
 //!
 //! Tables are read one at a time, in key order. Each chunk goes through these steps:
 //!
-//! 1. A background task reads the chunk in one short transaction. That transaction ends by writing a signal to the WAL.
-//! 2. Meanwhile the reader keeps publishing live changes, and records those of this table in a window.
+//! 1. A background task reads the chunk in one short transaction. That transaction ends by writing a WAL message, the
+//!    *signal*.
+//! 2. Meanwhile the reader keeps publishing live changes, and records those of this table in a buffer, the *window*.
 //! 3. When the reader meets the signal, it publishes the chunk at positions that it derives from the signal's position.
 //!    It uses the window to drop or update the rows that have changed since the chunk was read.
 //!

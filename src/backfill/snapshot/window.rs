@@ -1,11 +1,10 @@
 //! Reconciles a chunk of a snapshot with the stream, so that an old row never overwrites a newer change.
 //!
-//! A chunk shows the table as one Postgres snapshot saw it, and is published where its signal stands in
-//! the stream. That signal commits after the snapshot was taken, so every change that the snapshot saw
-//! comes before it. Changes that come after it are newer, and rightly overwrite. What is left are the
-//! changes that come before the signal and that the snapshot did not see. The window keeps just those.
-//! It goes by the snapshot's own list of transactions and not by LSN, because a commit can be in the WAL
-//! some time before queries see it.
+//! A chunk shows the table as one Postgres snapshot saw it, and is published where its signal stands in the stream.
+//! That signal commits after the snapshot was taken, so every change that the snapshot saw comes before it. Changes
+//! that come after it are newer, and rightly overwrite. What is left are the changes that come before the signal and
+//! that the snapshot did not see. The window keeps just those. It uses the snapshot's own list of transactions and not
+//! LSNs, because a commit can be in the WAL some time before queries see it.
 
 use std::collections::HashMap;
 use std::str::FromStr;

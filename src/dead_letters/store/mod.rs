@@ -3,6 +3,9 @@
 //! A run writes to these tables before it commits to Kafka. So the tables can be ahead of the checkpoint, but never
 //! behind it.
 //!
+//! A *refusal* is a row of `outfall.refusals`. It tells the next run to keep the event at one position as a dead
+//! letter, because Kafka rejected that event or an operator set it aside.
+//!
 //! - `writer` has a run's writes, and the fence that keeps earlier runs from writing.
 //! - `waiting` reads the waiting rows for a run, a page at a time.
 //! - `reconcile` brings the tables in line with a checkpoint. It decides what happens to the rows that are ahead.

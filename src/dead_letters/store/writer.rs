@@ -1,9 +1,9 @@
 //! A run's writes to the tables of dead letters and replays.
 //!
 //! Kafka's fencing does not stop an old run from writing to Postgres, so these tables have a fence of their own.
-//! `outfall.runs` names the only run that may write. Each write is one statement that first locks that row, and
-//! checks that the row still names this run. A run enters itself there only while its walsender holds the slot, in
-//! the transaction that also reconciles the tables with its checkpoint.
+//! `outfall.runs` names the only run that may write. Each write is one statement that first locks that row, and checks
+//! that the row still names this run. A run writes its id there only while its walsender holds the slot, in the
+//! transaction that also reconciles the tables with its checkpoint.
 
 use std::collections::HashMap;
 

@@ -1,4 +1,5 @@
-//! Finds the point up to which a slot's previous reader has published, and makes it exact.
+//! Finds the last event that a slot's previous reader has published, and publishes any earlier ones that it left out.
+//! That reader is Debezium in a cutover, and Outfall in a rollback.
 //!
 //! A reader without Kafka transactions has published more than its stored offset says. The extra events are not
 //! a prefix of the stream, because each partition ends at a different event. So this module decodes the events

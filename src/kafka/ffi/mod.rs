@@ -1,4 +1,5 @@
-//! The calls into C that the rdkafka crate lacks. All of Outfall's unsafe code is in this folder.
+//! The calls into C that the rdkafka crate lacks. All of Outfall's unsafe code is in this folder, except for one
+//! socket option in `src/postgres/wire/read_pacing.rs`.
 //!
 //! Everything that this module exports is safe to call with any arguments, from any thread. No caller gets
 //! a raw pointer, and whatever is read from librdkafka's memory is copied. Each function that waits does so

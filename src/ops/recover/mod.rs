@@ -1,4 +1,5 @@
-//! `outfall recover`: gets a stopped connector past a gap or a bad event.
+//! `outfall recover`: gets a stopped connector past a gap or a bad event. A *gap* is a range of committed events
+//! that the slot cannot deliver any more, for example because it was dropped, or that Kafka has lost.
 //!
 //! - `command`: the arguments and the output.
 //! - `method`: the four ways to recover, of which the user chooses one.

@@ -18,7 +18,7 @@ pub enum Fact {
     Variant { content: u64, variant: u64 },
     /// A record with this id follows a later event of its key.
     OutOfOrder,
-    /// A reason why this outbox's row may have no equal record.
+    /// An *excuse*: a reason why this outbox's row may have no equal record.
     Excuse { outbox: u64, verdict: Verdict },
 }
 
@@ -79,7 +79,7 @@ struct Record {
 #[derive(Default)]
 struct Unclaimed {
     records: Vec<Record>,
-    /// Each excuse, after the index of its outbox.
+    /// Each pair is the index of an outbox, and an excuse for its row.
     excuses: Vec<(u64, Verdict)>,
     /// The records that have been accounted for. Another one that is equal is a repeat.
     seen: HashSet<Fingerprint>,

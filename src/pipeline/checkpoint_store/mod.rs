@@ -1,4 +1,4 @@
-//! Saves and loads checkpoints, in a Kafka topic or, through `table`, in Postgres.
+//! Saves and loads checkpoints, in a Kafka topic or in a Postgres table. `table.rs` has the SQL for the latter.
 //!
 //! The store owns the Kafka producer, because a checkpoint may only be saved together with the events that it
 //! covers, or after them. Only the store can create a [`Durable`], which is the proof that this has happened.
@@ -8,9 +8,12 @@
 //! | Key | Value |
 //! |---|---|
 //! | `checkpoint` | The checkpoint, with exactly-once delivery. Fencing keeps an old run from overwriting it. |
-//! | `checkpoint-<random>` | One run's checkpoint, with at-least-once delivery. Nothing fences an old run, so each run has its own key, and the highest checkpoint counts. |
+//! | `checkpoint-<random>` | One run's checkpoint, with at-least-once delivery. |
 //! | `audit-<time>` | The record of a repair. |
 //! | `audit-erased` | The checkpoint that the connector had when its offsets were last deleted. |
+//!
+//! With at-least-once delivery nothing fences an old run. So each run has its own key, and the highest checkpoint
+//! counts.
 
 mod table;
 

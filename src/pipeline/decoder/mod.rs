@@ -4,8 +4,9 @@
 //! transactions begin and end. Positions depend only on the WAL, so a change that Postgres sends again gets the
 //! same position. The decoder does no I/O. When it needs some, it leaves a [`Request`] for the reader.
 //!
-//! An insert into an outbox stays in this file. It goes through `Decoder::handle`, `change`, `row`, `outbox_row`
-//! and `outbox_insert`, and from there through the dead-letter filter to the table's [`OutboxEncoder`].
+//! This file handles an insert into an outbox, in the functions `handle`, `change`, `row`, `outbox_row` and
+//! `outbox_insert`. The last of them calls [`DeadLetterFilter::admit`], which encodes the row with the table's
+//! [`OutboxEncoder`].
 //!
 //! - `transaction` keeps the state of the open transaction, and assigns positions.
 //! - `relations` keeps an encoder for each table that the stream has described.
@@ -46,7 +47,8 @@ use crate::dead_letters::filter::DeadLetterFilter;
 use crate::postgres::Message;
 use crate::wal_messages::guard::MessageGuard;
 
-/// If Postgres sends a commit within this many microseconds, there is taken to be no backlog behind it.
+/// If Postgres sends a commit within this many microseconds of its commit time, the decoder assumes that there is no
+/// backlog.
 const CAUGHT_UP_LAG_US: i64 = 50_000;
 
 pub struct Decoder {
@@ -66,8 +68,8 @@ pub struct Decoder {
     pub acts_on_signals: bool,
     /// Whether the changes to ordinary tables become events.
     pub publishes_tables: bool,
-    /// From this LSN on, the stream must include the publication of the ordinary tables, which it lacks. The
-    /// decoder takes no commit at or after it, and asks for the stream to be reopened.
+    /// Set if the stream was opened without the publication of the ordinary tables, and needs it from this LSN on. The
+    /// decoder handles no commit at or after this LSN, and asks for the stream to be reopened.
     pub reopen_at: Option<Lsn>,
     /// The table whose snapshot is being read, if there is one.
     pub snapshot_watch: Option<SnapshotWatch>,
@@ -244,7 +246,8 @@ impl Decoder {
         content: &[u8],
         batch: &mut Batch,
     ) -> Result<(), Fault> {
-        // A signal's events lie one byte before its LSN, and a change LSN of zero would mean a backfill.
+        // The events that a signal asks for get the signal's LSN minus one. That must not be zero, because a change
+        // LSN of zero means a backfilled row.
         let Some(open) = self.open.as_mut().filter(|_| frame.lsn > Lsn(1)) else { return Ok(()) };
         let position = open.take_positions(self.checkpoint.generation, frame.lsn, 1);
         let context = ChangeContext {

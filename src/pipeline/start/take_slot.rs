@@ -156,7 +156,8 @@ impl SlotClaim<'_> {
         if self.seen_slot.slot.invalidated.is_none() && !must_set_failover {
             return Ok(Some(replication));
         }
-        // The forecast explains an invalidated slot. It also keeps Outfall from altering another program's slot.
+        // The forecast of the start gives the fault for an invalidated slot. It also keeps Outfall from altering
+        // another program's slot.
         let (_, plan) =
             catalog.forecast(self.session, self.connector, self.identity, Some(self.seen_slot)).await?;
         plan?;

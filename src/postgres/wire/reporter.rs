@@ -1,5 +1,5 @@
-//! Tells Postgres which position Kafka holds. This runs in a task of its own, so that Postgres does not take a
-//! reader that is waiting for Kafka for a dead client.
+//! Tells Postgres up to which LSN the events are committed to Kafka. The reports come from a separate task, so they
+//! continue while the reader waits for Kafka. Without them, Postgres would close the connection as dead.
 //!
 //! A status report has a write, a flush and an apply position. The flush position moves the slot. It also makes
 //! the client a candidate for `synchronous_standby_names`, which a reload can change at any time. If that setting

@@ -1,4 +1,5 @@
-//! The reading half of a replication connection.
+//! The reading half of a replication connection, where every streamed event enters Outfall. `frames` splits the
+//! socket's bytes into messages, and this file parses each into a [`Message`] for the pipeline's reader.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

@@ -4,7 +4,7 @@
 //! current seal. So no change here can alter who owns an offset below the seal, which is all that a gate relies
 //! on. End offsets that are stale or incomplete only make a gate wait longer.
 //!
-//! `book.rs` has the stored types. Times are in Unix seconds.
+//! `book.rs` has the stored types: the *book* is a ledger without its seals. Times are in Unix seconds.
 
 mod book;
 #[cfg(test)]

@@ -34,8 +34,8 @@ pub struct Publication {
 
 /// A publication that may have been created after the slot.
 ///
-/// Postgres fails if it decodes a change that is older than a publication that the stream asks for. So the
-/// stream asks for this publication only once no older change is left.
+/// Postgres fails if the stream asks for a publication, and a change to be decoded is older than that publication. So
+/// the stream asks for this publication only once no older change is left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LatePublication {
     pub oid: u32,

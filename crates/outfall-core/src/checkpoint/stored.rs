@@ -29,6 +29,7 @@ pub struct Checkpoint {
     /// The last transaction that had events. If the stream delivers this transaction again, the WAL is the
     /// one that was published.
     pub last_transaction: Option<Transaction>,
+    /// The database and the slot that `lsn` refers to. The connector's sources are in `tables`.
     pub source: SlotIdentity,
     pub publication: Publication,
     pub tables: Vec<TrackedTable>,
@@ -55,6 +56,7 @@ pub struct Checkpoint {
     /// was altered, even if the change has been undone.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub publication_versions: BTreeMap<u32, u32>,
+    /// The tables whose rows the connector has skipped, because they are not sources.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub passed_over: Option<SkippedTables>,
 }

@@ -32,8 +32,8 @@
 //!
 //! - `committer` decides when to commit and when to confirm (rules 1 and 2).
 //! - `overlap` skips the events that Postgres sends again, and checks that they are the same (rules 3 and 5).
-//! - `resume` decides from the `start_facts` how a run starts (rule 5). It uses `ownership` to check that the
-//!   checkpoint is this connector's, and `source_checks` to check the sources and the publication.
+//! - `resume` decides how a run starts (rule 5), from the facts that `start_facts` defines. It uses `ownership` to
+//!   check that the checkpoint is this connector's, and `source_checks` to check the sources and the publication.
 //! - `simulation` tests all of these together. Nothing here does I/O or reads a clock, so the simulation can
 //!   inject a crash at every step.
 //!

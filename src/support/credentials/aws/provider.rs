@@ -18,7 +18,7 @@ use super::transport;
 const FETCH_TIMEOUT: Duration = Duration::from_secs(8);
 const MAX_REASON_BYTES: usize = 600;
 const MAX_ERROR_SOURCES: usize = 8;
-/// In an error of the SDK, each of these starts a quotation of a program's output or a server's reply.
+/// The SDK's errors quote a program's output or a server's reply after one of these phrases.
 const QUOTATION_STARTS: [&str; 5] = ["Stderr", "could not parse", "invalid JSON", "Response", "\n"];
 
 /// The `[aws]` section of a connector file.
