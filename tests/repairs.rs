@@ -192,7 +192,7 @@ fn recover_refuses_to_make_a_dead_letter_of_a_table_change() {
     let position = &log.split_once("at position ").unwrap().1[..POSITION_LENGTH];
     rig.command("recover", &["--dead-letter", position, "--yes"])
         .exits(1)
-        .says(&["no event that can be kept"])
+        .says(&["no unpublished event at that position that can become a dead letter"])
         .never_says("Done");
 }
 

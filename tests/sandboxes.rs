@@ -201,7 +201,7 @@ fn a_recreated_topic_is_refused_until_the_service_is_reset() {
     rig.kafka.create_topic(&map.topic, 1, &[]);
     map.sandbox(&format!("create pr-1 --topic {} --key k7", map.topic))
         .exits(1)
-        .says(&["ends below its seal", "outfall sandbox reset"]);
+        .says(&["ends before an offset that the route map has already seen", "outfall sandbox reset"]);
     map.sandbox("reset").exits(1).says(&["Add --yes"]);
     map.sandbox("reset --yes").succeeds();
     map.create("pr-1", "k7");

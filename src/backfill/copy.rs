@@ -12,7 +12,9 @@ use crate::cleanup;
 use crate::config::{Connector, Source};
 use crate::dead_letters::filter::DeadLetterFilter;
 use crate::kafka::{Delivery, Failure};
-use crate::pipeline::{self, Catalog, CheckpointStore, RunContext, State, Traffic, change_encoder, step};
+use crate::pipeline::{
+    self, Catalog, CheckpointStore, RunContext, State, Traffic, change_encoder, crash_point,
+};
 use crate::postgres::catalog::table::{MAX_COUNTED_ROWS, Table};
 use crate::postgres::{Session, schema};
 
@@ -189,7 +191,7 @@ async fn publish_directly(
             status.update_backfill_progress(checkpoint);
             status.events_published += batch.events().count() as u64;
         });
-        step("after-batch");
+        crash_point("after-batch");
     }
     Ok(())
 }

@@ -18,7 +18,7 @@ use crate::config::Connector;
 use crate::dead_letters;
 use crate::pipeline::signal::Signal;
 use crate::pipeline::watch::Watch;
-use crate::pipeline::{Catalog, step};
+use crate::pipeline::{Catalog, crash_point};
 use crate::postgres::catalog::slot;
 use crate::postgres::{Session, schema};
 
@@ -95,7 +95,7 @@ pub async fn clean(watch: &Watch, goal: Goal) -> Result<(), Fault> {
         }
         tokio::time::sleep(POLL_INTERVAL).await;
     }
-    step("before-clean-up");
+    crash_point("before-clean-up");
     schema::CLEANUP.ensure(&session).await?;
     for index in 0..connector.outboxes.len() {
         let deleted =
@@ -145,7 +145,7 @@ async fn clean_outbox(
     horizons::record(&outbox, new_horizon).await?;
 
     let Some(due_horizon) = horizons::highest_due(&outbox, retention).await? else { return Ok(0) };
-    let condition = if checkpoint.letter_writes.is_some() {
+    let condition = if checkpoint.dead_letter_writes.is_some() {
         // A dead letter's row stays until the retention time has passed since its retry was committed.
         let is_waiting_or_recent = format!(
             "l.cells IS NOT NULL OR now() - l.settled_at < make_interval(secs => {})",

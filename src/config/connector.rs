@@ -122,7 +122,7 @@ impl Connector {
     /// large as its event, because Postgres sends bytea as hex, and it has other columns too.
     pub fn max_row_bytes(&self, checkpoint: &Checkpoint) -> usize {
         let largest_publishable_row = 2 * self.kafka.max_event_bytes() + (1 << 20);
-        let stores_dead_letters = checkpoint.letter_writes.is_some();
+        let stores_dead_letters = checkpoint.dead_letter_writes.is_some();
         let limit = if stores_dead_letters { Self::MAX_DEAD_LETTER_ROW_BYTES } else { Self::MAX_ROW_BYTES };
         limit.max(largest_publishable_row)
     }

@@ -227,7 +227,10 @@ fn read_settings_file(path: &Path) -> Result<BTreeMap<&'static str, String>, Fau
             DeValue::Array(items) => items.iter().map(|item| scalar_text(item.get_ref())).collect(),
             single => scalar_text(single).map(|text| vec![text]),
         };
-        values.insert(key, items.ok_or_else(|| invalid(key, "text"))?.join(","));
+        let value = items.ok_or_else(|| invalid(key, "text"))?.join(",");
+        if values.insert(key, value).is_some() {
+            return Err(problem(&format!("sets `{key}` twice"), "Remove one of the two lines."));
+        }
     }
     Ok(values)
 }
@@ -317,6 +320,14 @@ mod tests {
 
         std::fs::write(&file, "lisen = 'off'").unwrap();
         assert_eq!(WorkerSettings::load(&flags, variable).unwrap_err().fix, "Did you mean `listen`?");
+    }
+
+    #[test]
+    fn a_key_that_is_set_in_two_spellings_is_refused() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "log_level = 'debug'\nLOG_LEVEL = 'warn'").unwrap();
+        let fault = read_settings_file(file.path()).unwrap_err();
+        assert!(fault.cause.ends_with("sets `log_level` twice"), "{fault}");
     }
 
     #[test]

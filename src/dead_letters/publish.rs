@@ -25,7 +25,7 @@ use crate::config::Connector;
 use crate::kafka::TopicRules;
 use crate::pipeline::decoder::ReceivedSignal;
 use crate::pipeline::queue::Sender;
-use crate::pipeline::{Decoder, RunContext, SharedStatus, signal, step};
+use crate::pipeline::{Decoder, RunContext, SharedStatus, crash_point, signal};
 use crate::postgres::{LazySession, Session, schema};
 
 pub struct DeadLetterPublisher {
@@ -70,7 +70,7 @@ impl DeadLetterPublisher {
         // After the takeover, a dead letter is beyond the checkpoint only if an operator has decided on it.
         let slot = &self.writer.slot;
         let decided = store::positions_beyond(session, slot, &self.checkpoint).await?;
-        if !decided.is_empty() && self.checkpoint.letter_writes.is_some() {
+        if !decided.is_empty() && self.checkpoint.dead_letter_writes.is_some() {
             self.earlier_writes = Some(store::write_count(session, slot).await?);
         }
         filter.decided = decided.into_iter().map(|position| (position, None)).collect();
@@ -118,7 +118,7 @@ impl DeadLetterPublisher {
         }
         let dead_letters = std::mem::take(&mut filter.new_dead_letters);
         batch.dead_letter_writes = Some(self.writer.insert(session.get().await?, &dead_letters).await?);
-        step("after-dead-letters");
+        crash_point("after-dead-letters");
         log_bad_rows(&dead_letters);
         self.status.with(|status| status.dead_letters = filter.waiting_count());
         Ok(())
@@ -165,9 +165,9 @@ impl DeadLetterPublisher {
                 if !outcomes.is_empty() {
                     let writes = self.writer.record_outcomes(session, table, &outcomes).await?;
                     // A connector that only replays has no write count in its checkpoint, and does not start one.
-                    batch.dead_letter_writes = self.checkpoint.letter_writes.map(|_| writes);
+                    batch.dead_letter_writes = self.checkpoint.dead_letter_writes.map(|_| writes);
                     log_replay_failures(&outcomes);
-                    step("after-marks");
+                    crash_point("after-marks");
                 }
                 if !queue.send(batch).await {
                     return Ok(next_position);

@@ -45,8 +45,8 @@ pub async fn check(database: Database<'_>, facts: &StartFacts, position: Positio
         return Ok(());
     }
     let cause = format!(
-        "no event that can be kept waits at that position (a dead letter must not be a change of a [[table]], \
-         must have at most {}, and must have the columns that the file names)",
+        "there is no unpublished event at that position that can become a dead letter (it must not be a \
+         change of a [[table]], must have at most {}, and must have the columns that the file names)",
         format_bytes(Connector::MAX_DEAD_LETTER_ROW_BYTES as u64)
     );
     let fix = format!(
@@ -101,6 +101,6 @@ pub async fn act(repair: &RepairSession, position: Position) -> Result<Checkpoin
     transaction.commit(&audit_record(connector, "recover --dead-letter", details)).await?;
     let mut checkpoint = repair.stored().cloned().ok_or_else(|| Fault::internal("the repair"))?;
     // This makes the next run use the dead-letter tables, even if the connector file keeps no bad rows.
-    checkpoint.letter_writes.get_or_insert(0);
+    checkpoint.dead_letter_writes.get_or_insert(0);
     Ok(checkpoint)
 }

@@ -65,7 +65,7 @@ impl WorkerClient {
                 }
             },
         };
-        tracing::warn!("the listener at {address} {problem}, so this report lacks what only a worker knows");
+        tracing::warn!("the listener at {address} {problem}, so this report omits the worker's live status");
         None
     }
 }

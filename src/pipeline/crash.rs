@@ -6,10 +6,10 @@
 
 #[cfg(not(feature = "crash-points"))]
 #[inline]
-pub fn step(_: &str) {}
+pub fn crash_point(_: &str) {}
 
 #[cfg(feature = "crash-points")]
-pub fn step(name: &str) {
+pub fn crash_point(name: &str) {
     use std::sync::LazyLock;
     use std::sync::atomic::{AtomicI64, Ordering};
 

@@ -71,7 +71,7 @@ pub use catalog::patterns::resolve;
 pub use catalog::{Catalog, read_topic_ids};
 pub use checkpoint_store::{CheckpointStore, peek_checkpoint};
 pub use context::RunContext;
-pub use crash::step;
+pub use crash::crash_point;
 pub use decoder::Decoder;
 pub use encoders::{
     change_encoder, change_too_large, column_layout, no_encoder_fault, outbox_encoder, row_too_large,

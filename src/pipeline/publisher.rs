@@ -13,7 +13,7 @@ use outfall_core::fault::Fault;
 
 use super::checkpoint_store::{CheckpointStore, Durable};
 use super::context::RunContext;
-use super::crash::step;
+use super::crash::crash_point;
 use super::progress::Progress;
 use super::queue::{Item, Receiver};
 use super::traffic::Traffic;
@@ -164,7 +164,7 @@ impl<'a> Publisher<'a> {
             }
         }
         if self.progress.has_uncommitted_events() {
-            step("after-batch");
+            crash_point("after-batch");
         }
         Ok(())
     }
@@ -201,7 +201,7 @@ impl<'a> Publisher<'a> {
                     let lsn = durable.as_ref().lsn;
                     self.reporter.confirm(lsn);
                     self.confirmed_lsn = Some(lsn);
-                    step("after-confirm");
+                    crash_point("after-confirm");
                 }
             }
         }

@@ -64,7 +64,7 @@ impl Reader {
     }
 
     async fn read(&mut self, stream: &mut Stream, sessions: &SessionFactory) -> Result<(), Fault> {
-        if self.checkpoint.letter_writes.is_some() {
+        if self.checkpoint.dead_letter_writes.is_some() {
             self.dead_letters.open(self.session.get().await?, &mut self.decoder).await?;
         }
         self.dead_letters.repeat_lost_signal(self.session.get().await?).await?;

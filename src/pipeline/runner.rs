@@ -19,7 +19,7 @@ use tracing::Instrument;
 
 use super::catalog::patterns::resolve;
 use super::context::RunContext;
-use super::crash::step;
+use super::crash::crash_point;
 use super::publisher::{Publisher, PublisherEnd};
 use super::reader::Reader;
 use super::start::{self, StartOutcome, Started};
@@ -101,7 +101,7 @@ impl Runner {
                     self.batch_bytes = retry_bytes;
                     batch_bytes = retry_bytes;
                 }
-                Err(failure) if self.set_aside(&failure).await? => batch_bytes = self.batch_bytes,
+                Err(failure) if self.record_rejection(&failure).await? => batch_bytes = self.batch_bytes,
                 Err(failure) => {
                     let fault = self.context.connector.fault_for(failure);
                     // The barrier only ever moves to an earlier event, so these retries come to an end.
@@ -205,7 +205,7 @@ impl Runner {
 
     /// Records in Postgres that Kafka has rejected an event, if the connector uses dead letters. Returns `true`
     /// if the next run will therefore not send that event again.
-    async fn set_aside(&mut self, failure: &Failure) -> Result<bool, Fault> {
+    async fn record_rejection(&mut self, failure: &Failure) -> Result<bool, Fault> {
         let Some((writer, sessions)) = &self.dead_letter_writer else { return Ok(false) };
         if !self.context.status.with(|status| status.uses_dead_letters) {
             return Ok(false);
@@ -229,7 +229,7 @@ impl Runner {
         if !writer.record_rejection(&sessions.connect().await?, *position, cause, rejection).await? {
             return Ok(false);
         }
-        step("after-refusal");
+        crash_point("after-refusal");
         self.context.barrier = Some(*position);
         Ok(true)
     }

@@ -126,7 +126,10 @@ impl Registry {
         version: u32,
         body: &Value,
     ) -> Result<Compatibility, Fault> {
-        let action = format!("try a schema against version {version} of the subject {}", quoted(subject));
+        let action = format!(
+            "check a schema's compatibility with version {version} of the subject {}",
+            quoted(subject)
+        );
         let path = format!("/compatibility/subjects/{}/versions/{version}?verbose=true", escape(subject));
         let reply: Value = self.call(&action, "POST", &path, Some(body))?;
         if reply["is_compatible"] == true {

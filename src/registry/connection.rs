@@ -50,7 +50,7 @@ impl Connection {
         let mut last_fault = Fault::internal("a call without a URL");
         for (attempt, url) in self.urls.iter().cycle().take(node_count.max(MIN_ATTEMPTS)).enumerate() {
             if attempt >= node_count {
-                std::thread::sleep(RETRY_PAUSE);
+                tokio::task::block_in_place(|| std::thread::sleep(RETRY_PAUSE));
             }
             let request = self.request(method, &format!("{url}{path}"), body);
             last_fault = match self.client.send_blocking(request) {

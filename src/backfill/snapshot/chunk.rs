@@ -303,7 +303,7 @@ impl ChunkReader {
 /// order of the old key says nothing about the order of the new one.
 fn restart_if_key_changed(snapshot: TableSnapshot, table: &Table) -> Result<TableSnapshot, Fault> {
     if !table.has_comparable_key {
-        let cause = format!("{} has lost the key in whose order its snapshot is read", table.name);
+        let cause = format!("{} no longer has the key that its snapshot is ordered by", table.name);
         return Err(Fault::new(Code::Table, cause, "Give it a primary key again."));
     }
     if snapshot.key == table.row_key && snapshot.key_types == table.row_key_types {

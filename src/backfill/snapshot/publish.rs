@@ -15,9 +15,9 @@ use super::chunk::{Chunk, ChunkRead, ChunkReader};
 use super::window::{NewerChanges, Window};
 use crate::config::{Connector, Source};
 use crate::pipeline::catalog::validate_tables;
-use crate::pipeline::decoder::{ReceivedSignal, SnapshotWatch};
+use crate::pipeline::decoder::{ActiveSnapshot, ReceivedSignal};
 use crate::pipeline::queue::{BATCH_BYTES, Sender};
-use crate::pipeline::{self, Decoder, step};
+use crate::pipeline::{self, Decoder, crash_point};
 use crate::postgres::SessionFactory;
 use crate::postgres::catalog::table::Table;
 
@@ -55,7 +55,7 @@ impl Snapshots {
 
     /// Starts on the next table, if there is one. The decoder records that table's changes from before the first read.
     pub fn begin(&mut self, decoder: &mut Decoder) {
-        decoder.snapshot_watch = None;
+        decoder.active_snapshot = None;
         // This stream does not include the tables' publication yet. The snapshot waits for a stream that does.
         if decoder.reopen_at.is_some() {
             return;
@@ -63,7 +63,7 @@ impl Snapshots {
         let Some(next) = self.unfinished.front() else { return };
         let Some(source) = decoder.relations.source_index(next.oid, &next.table) else { return };
         self.source = source;
-        let watch = decoder.snapshot_watch.insert(SnapshotWatch {
+        let watch = decoder.active_snapshot.insert(ActiveSnapshot {
             oid: next.oid,
             token: 0,
             window: Window::default(),
@@ -114,7 +114,7 @@ impl Snapshots {
     /// Waits for the read task, if there is one, and takes its result. This method is safe to cancel.
     pub async fn receive(&mut self, decoder: &mut Decoder) -> Result<(), Fault> {
         let Some(task) = &mut self.read_task else { return Ok(()) };
-        let Some(watch) = &mut decoder.snapshot_watch else { return Ok(()) };
+        let Some(watch) = &mut decoder.active_snapshot else { return Ok(()) };
         let (reader, outcome) = task.await.map_err(|_| Fault::internal("the task that reads a snapshot"))?;
         self.read_task = None;
         let ChunkRead { visibility, chunk } = outcome?;
@@ -137,7 +137,7 @@ impl Snapshots {
         // The signal can arrive before the read task has returned.
         self.receive(decoder).await?;
         let Some((reader, chunk)) = self.pending.take() else { return Ok(()) };
-        let Some(SnapshotWatch { token, window, .. }) = &mut decoder.snapshot_watch else { return Ok(()) };
+        let Some(ActiveSnapshot { token, window, .. }) = &mut decoder.active_snapshot else { return Ok(()) };
         let layout = pipeline::column_layout(&chunk.table.columns, &chunk.table.row_key);
         let Some(newer) = window.newer_changes(&layout) else {
             self.start_reading(reader, token);
@@ -159,7 +159,7 @@ impl Snapshots {
         let progress = SnapshotProgress { position, snapshot, is_finished: chunk.is_last };
         last_batch.snapshot_progress = Some(progress.into());
         queue.send(last_batch).await;
-        step("after-chunk");
+        crash_point("after-chunk");
         if chunk.is_last {
             self.unfinished.pop_front();
             self.begin(decoder);

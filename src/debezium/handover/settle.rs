@@ -82,7 +82,7 @@ impl RepairSession {
 
     /// Advances the slot to `start`, and settles the events beyond it. The previous reader must have published
     /// everything that `start` covers.
-    pub async fn settle(
+    pub async fn align_with_topics(
         &mut self,
         start: Checkpoint,
         offset: Option<&Offset>,

@@ -45,6 +45,6 @@ async fn replace_checkpoint(connector: &Arc<Connector>, offset: Option<&Offset>)
         );
     }
     let start = repair.start_at(lsn).await?;
-    let settled = repair.settle(start, Some(offset), Reach::Offset).await?;
+    let settled = repair.align_with_topics(start, Some(offset), Reach::Offset).await?;
     repair.save(settled.checkpoint, "offsets", details).await
 }

@@ -168,7 +168,7 @@ fn describe_cutover(outcome: Option<&cutover::Outcome>, file_name: &str) -> Stri
         text += &format!(" The checkpoint is at {}, after {events} that Debezium had left out.", outcome.lsn);
         if outcome.bad_rows > 0 {
             let rows = counted(outcome.bad_rows, "row");
-            text += &format!(" Debezium had gone past {rows} that Outfall cannot publish.");
+            text += &format!(" Debezium had already processed {rows} that Outfall cannot publish.");
         }
     }
     format!("{text}\nNow start: outfall run {file_name}")

@@ -24,7 +24,7 @@ use crate::kafka::{Failure, checkpoint_topic};
 use crate::ops::Proposal;
 use crate::ops::inspection::{Forecast, Inspection, Purpose};
 use crate::ops::repair_session::RepairSession;
-use crate::pipeline::{Catalog, step};
+use crate::pipeline::{Catalog, crash_point};
 use crate::postgres::Session;
 use crate::postgres::catalog::slot;
 
@@ -146,7 +146,7 @@ async fn require_snapshot_done(
 
 pub async fn act(migration: &Migration, connector: &Arc<Connector>) -> Result<Outcome, Fault> {
     migration.connect.set_stopped(true).await?;
-    step("after-debezium-stop");
+    crash_point("after-debezium-stop");
     take_over(migration, connector).await.map_err(|failure| {
         let mut fault = connector.fault_for(failure);
         fault.fix += &format!(
@@ -169,7 +169,7 @@ async fn take_over(migration: &Migration, connector: &Arc<Connector>) -> Result<
         .map(|stored| stored.lsn);
     let debezium_lsn = offset.as_ref().map(Offset::floor);
     let start = repair.start_at(debezium_lsn.max(own_lsn).unwrap_or_default()).await?;
-    let settled = repair.settle(start, offset.as_ref(), Reach::LastFound).await?;
+    let settled = repair.align_with_topics(start, offset.as_ref(), Reach::LastFound).await?;
     let outcome = Outcome {
         lsn: settled.checkpoint.lsn,
         found: settled.found,

@@ -23,7 +23,7 @@ use crate::kafka::{Delivery, Failure};
 use crate::ops::Proposal;
 use crate::ops::inspection::{Inspection, Purpose};
 use crate::ops::repair_session::RepairSession;
-use crate::pipeline::step;
+use crate::pipeline::crash_point;
 use crate::postgres::catalog::slot;
 use crate::postgres::{Session, schema};
 
@@ -94,12 +94,12 @@ async fn checkpoint_to_hand_back(
 
 pub async fn act(migration: &Migration, connector: &Arc<Connector>) -> Result<Outcome, Fault> {
     let checkpoint = hand_back(connector).await.map_err(|failure| connector.fault_for(failure))?;
-    step("after-handing-back");
+    crash_point("after-handing-back");
     let debezium_offset = migration.connect.offset(&migration.config).await?;
     if debezium_offset.is_none_or(|offset| offset.floor() < checkpoint.lsn) {
         migration.connect.set_offset(&migration.config, &Offset::of(&checkpoint)).await?;
     }
-    step("after-debezium-offset");
+    crash_point("after-debezium-offset");
     migration.connect.set_stopped(false).await?;
     Ok(Outcome { lsn: checkpoint.lsn })
 }
@@ -111,7 +111,7 @@ async fn hand_back(connector: &Arc<Connector>) -> Result<Checkpoint, Failure> {
     if checkpoint.stage != Stage::HandedBack {
         // Without Kafka transactions, events beyond the checkpoint may have been published.
         let searches = connector.kafka.delivery == Delivery::AtLeastOnce;
-        let settled = repair.settle(checkpoint, None, Reach::Commit { searches }).await?;
+        let settled = repair.align_with_topics(checkpoint, None, Reach::Commit { searches }).await?;
         if settled.bad_rows > 0 {
             let cause = "Outfall's last transaction has a row that it cannot publish";
             return Err(

@@ -113,8 +113,9 @@ async fn list_contracts(
     Query(query): Query<ConnectorQuery>,
 ) -> ApiResult {
     let connector = find_connector(&console.worker, &query.connector)?;
-    let review =
-        run_operation(connector.clone(), async |connector| contracts::operations::review(&connector, false));
+    let review = run_operation(connector.clone(), async |connector| {
+        tokio::task::block_in_place(|| contracts::operations::review(&connector, false))
+    });
     let (reports, problem) = match review.await {
         Ok(reports) => (reports, None),
         Err(error) => (Vec::new(), Some(error.message)),

@@ -48,7 +48,7 @@ async fn retire(connector: &Arc<Connector>) -> Result<(), Failure> {
     let mut repair = RepairSession::open(connector, Purpose::Retire).await?;
     let session = &repair.session;
     slot::drop(session, settings).await?;
-    pipeline::step("after-slot-drop");
+    pipeline::crash_point("after-slot-drop");
     for name in &leftovers.own_publications {
         publication::drop(session, name).await?;
     }

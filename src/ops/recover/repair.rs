@@ -24,8 +24,8 @@ use crate::dead_letters::{self, set_aside};
 use crate::kafka::Failure;
 use crate::ops::inspection::{Database, Inspection, Purpose};
 use crate::ops::repair_session::RepairSession;
+use crate::pipeline::crash_point;
 use crate::pipeline::signal::Signal;
-use crate::pipeline::step;
 use crate::postgres::catalog::slot;
 use crate::postgres::schema;
 
@@ -61,10 +61,10 @@ async fn recover(connector: &Arc<Connector>, method: &Method) -> Result<Outcome,
     let previous_lsn = repair.stored().map(|stored| stored.lsn);
     let details = serde_json::json!({ "cause": cause, "previous_lsn": previous_lsn, "outcome": outcome });
     repair.save(checkpoint, method.command(), details).await?;
-    step("after-recovery-checkpoint");
+    crash_point("after-recovery-checkpoint");
     if replaces_slot {
         slot::drop(&repair.session, settings).await?;
-        step("after-slot-drop");
+        crash_point("after-slot-drop");
         repair.replication.persist_slot(settings).await?;
     }
     // The skipped WAL may have held the signal for a retry or a replay, so a new one is sent.
@@ -145,7 +145,7 @@ async fn take_snapshot(
         diagnosis,
         stored: facts.checkpoint.as_ref(),
     };
-    if checkpoint.letter_writes.is_some() && diagnosis.slot_step == SlotStep::Replace {
+    if checkpoint.dead_letter_writes.is_some() && diagnosis.slot_step == SlotStep::Replace {
         release_dead_letters(search).await?;
     }
     let missing = missing::find(search).await?;

@@ -39,7 +39,7 @@ pub async fn propose(connector: &Connector, request: &Request) -> Result<Proposa
             let state = if *may_leave { "may already be" } else { "may not be" };
             proposal.warnings.push(format!("{name} {state} left out of the file."));
         } else if !request.may_leave {
-            proposal.steps.push(format!("Refuse a file that lacks {name}."));
+            proposal.steps.push(format!("Require {name} in the connector file again."));
         } else if checkpoint.backfill.parts.iter().any(|part| part.table_oid == *oid) {
             let cause = format!("the backfill of {name} has not ended");
             return Err(Fault::new(
@@ -51,7 +51,7 @@ pub async fn propose(connector: &Connector, request: &Request) -> Result<Proposa
             proposal.steps.push(format!("Allow a file without {name}."));
             proposal.warnings.push(format!(
                 "Once a worker with such a file has the slot, no event of {name} is published, not even one that waits now. \
-                 From then on, a worker whose file still has it leaves the slot to the others."
+                 From then on, a worker whose file still has it stands by, and lets another worker publish."
             ));
         }
     }

@@ -202,7 +202,8 @@ impl Verification<'_> {
         let Database { connector, session, catalog } = self.database;
         let slot = &connector.postgres.slot;
         let mut after = String::new();
-        while self.checkpoint.letter_writes.is_some() && schema::DEAD_LETTERS.are_usable(session).await? {
+        while self.checkpoint.dead_letter_writes.is_some() && schema::DEAD_LETTERS.are_usable(session).await?
+        {
             let page = store::admin::page(session, slot, &Choice::All, &after, Detail::History).await?;
             let Some(last) = page.last() else { break };
             after = last.letter.position.clone();

@@ -51,7 +51,8 @@ impl Catalog {
             table_publication: self.table_publication_oid(),
             tables,
             table_publication_sources: self.table_publication_sources(),
-            dead_letter_writes: match checkpoint.as_ref().and_then(|checkpoint| checkpoint.letter_writes) {
+            dead_letter_writes: match checkpoint.as_ref().and_then(|checkpoint| checkpoint.dead_letter_writes)
+            {
                 Some(_) => dead_letters::store::write_count(session, &connector.postgres.slot).await?,
                 None => 0,
             },
@@ -85,7 +86,7 @@ impl Catalog {
         let Some(checkpoint) = checkpoint else { return Ok(sources) };
         sources.publication_name = publication::name_of(session, checkpoint.publication.oid).await?;
         let listed = Vec::from_iter(self.all_tables().map(|table| table.oid));
-        let skipped = checkpoint.passed_over.iter().flat_map(|passed| passed.oids.iter().copied());
+        let skipped = checkpoint.skipped_tables.iter().flat_map(|passed| passed.oids.iter().copied());
         let known = Vec::from_iter(checkpoint.tables.iter().map(|table| table.oid).chain(skipped));
         // A table that matches a pattern, but that Postgres cannot publish, was not removed from the file.
         // So it is left out here, and the run warns of it.
@@ -93,7 +94,7 @@ impl Catalog {
         sources.existing_oids = BTreeSet::from_iter(
             existing.filter(|(_, name)| !connector.skipped_tables.contains(name)).map(|(oid, _)| oid),
         );
-        if checkpoint.passed_over.is_none() {
+        if checkpoint.skipped_tables.is_none() {
             sources.newest_oid = Some(Table::newest_oid(session).await?);
         }
         Ok(sources)

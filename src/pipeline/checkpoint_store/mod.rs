@@ -23,7 +23,7 @@ use outfall_core::checkpoint::Checkpoint;
 use outfall_core::event::Lsn;
 use outfall_core::fault::Fault;
 
-use super::crash::step;
+use super::crash::crash_point;
 use crate::config::{CheckpointLocation, Connector};
 use crate::kafka::checkpoint_topic::{self, Entries, ReadMode};
 use crate::kafka::{Delivery, Failure, Producer};
@@ -93,9 +93,9 @@ impl CheckpointStore {
         session: &Session,
         slot_lsn: Option<Lsn>,
     ) -> Result<Option<Durable>, Failure> {
-        step("before-fencing");
+        crash_point("before-fencing");
         self.producer.fence().await?;
-        step("after-fencing");
+        crash_point("after-fencing");
         let entries = read_checkpoints(&self.connector, session, slot_lsn, ReadMode::Complete).await?;
         let checkpoint = highest_checkpoint(&entries)?;
         let other_keys = entries.into_iter().map(|(key, _)| key).filter(|key| *key != self.key);
@@ -132,20 +132,20 @@ impl CheckpointStore {
         if self.connector.kafka.delivery == Delivery::AtLeastOnce {
             self.producer.flush().await?;
         }
-        step("after-events");
+        crash_point("after-events");
         match self.connector.checkpoints {
             CheckpointLocation::Kafka => {
                 checkpoint_topic::send(&mut self.producer, &self.connector.kafka, &entries).await?;
                 self.producer.flush().await?;
-                step("before-commit");
+                crash_point("before-commit");
                 self.producer.commit().await?;
             }
             CheckpointLocation::Postgres => {
-                step("before-commit");
+                crash_point("before-commit");
                 table::save(self.session.get().await?, &self.connector.postgres.slot, &entries).await?;
             }
         }
-        step("after-commit");
+        crash_point("after-commit");
         Ok(())
     }
 }

@@ -33,7 +33,7 @@ pub fn decode(
         return Ok(None);
     }
 
-    let is_cut = frame.cut_from.is_some();
+    let is_cut = frame.untruncated_bytes.is_some();
     if !guard.is_genuine(table.signing.as_ref(), &open.transaction, prefix, content, is_cut) {
         if checkpoint.covers(position) {
             return Ok(None);
@@ -47,7 +47,7 @@ pub fn decode(
     }
 
     open.mark_begin(batch);
-    if let Some(full_bytes) = frame.cut_from {
+    if let Some(full_bytes) = frame.untruncated_bytes {
         return Err(row_too_large(encoder, &[], position, full_bytes));
     }
     let (cells, problem) = wal_messages::content::cells(content, encoder.shape(), &section.payload);

@@ -36,7 +36,7 @@ use outfall_core::pgoutput::Change;
 use outfall_core::text::quoted;
 use relations::{Encoder, KnownTable, Relations};
 pub use request::{ReceivedSignal, Request};
-pub use tables::SnapshotWatch;
+pub use tables::ActiveSnapshot;
 use transaction::{ChangeContext, Frame, OpenTransaction};
 
 use super::catalog::{Catalog, patterns, validate_tables};
@@ -72,7 +72,7 @@ pub struct Decoder {
     /// decoder handles no commit at or after this LSN, and asks for the stream to be reopened.
     pub reopen_at: Option<Lsn>,
     /// The table whose snapshot is being read, if there is one.
-    pub snapshot_watch: Option<SnapshotWatch>,
+    pub active_snapshot: Option<ActiveSnapshot>,
     /// The reader must take this request and carry it out before it passes in another message.
     pub request: Option<Request>,
     has_warned_of_non_transactional: bool,
@@ -98,7 +98,7 @@ impl Decoder {
             acts_on_signals: true,
             publishes_tables: true,
             reopen_at: None,
-            snapshot_watch: None,
+            active_snapshot: None,
             request: None,
             has_warned_of_non_transactional: false,
         }
@@ -118,8 +118,8 @@ impl Decoder {
             return self.mark_progress(Mark::Idle { lsn: reopen_at, urgent: true }, reopen_at, batch);
         }
         match message {
-            Message::Change { lsn, sent_at_us, change, cut_from } => {
-                self.change(Frame { lsn, sent_at_us, cut_from }, change, batch)
+            Message::Change { lsn, sent_at_us, change, untruncated_bytes } => {
+                self.change(Frame { lsn, sent_at_us, untruncated_bytes }, change, batch)
             }
             Message::Keepalive { lsn, wants_reply } if self.open.is_none() => {
                 batch.caught_up = true;
@@ -228,7 +228,7 @@ impl Decoder {
                 outbox_row(context, table, encoder, &change, &mut self.filter, batch)
             }
             (Encoder::Table(encoder), _) if self.publishes_tables => {
-                let snapshot = self.snapshot_watch.as_mut().filter(|snapshot| snapshot.oid == table_oid);
+                let snapshot = self.active_snapshot.as_mut().filter(|snapshot| snapshot.oid == table_oid);
                 tables::decode(context, table, encoder, change, snapshot, batch)
             }
             (Encoder::Untracked, RowChange::Insert(_)) if !self.checkpoint.covers(position) => {
@@ -264,7 +264,7 @@ impl Decoder {
         } else if let Some(signal) = Signal::read(prefix, content, &self.connector.postgres.slot) {
             context.open.is_pinged |= signal == Signal::Ping;
             if self.acts_on_signals {
-                let awaited_token = self.snapshot_watch.as_ref().map(|snapshot| snapshot.token);
+                let awaited_token = self.active_snapshot.as_ref().map(|snapshot| snapshot.token);
                 request = signals::decode(context, signal, awaited_token, batch);
             }
         } else if let Some(table) = self.relations.of_prefix(prefix) {
@@ -337,7 +337,7 @@ fn outbox_insert(
     }
     context.open.mark_begin(batch);
     let encoder = encoder.as_ref().map_err(|bad_row| no_encoder_fault(bad_row, &table.name, position))?;
-    if let Some(full_bytes) = context.frame.cut_from {
+    if let Some(full_bytes) = context.frame.untruncated_bytes {
         return Err(row_too_large(encoder, row, position, full_bytes));
     }
     filter.admit(encoder, row, position, context.open.commit_time_ms(), batch)

@@ -15,7 +15,7 @@ use crate::pipeline::encoders::change_too_large;
 
 /// The table whose snapshot is being read. The decoder records that table's changes in `window`, so that an old
 /// row from the snapshot never overwrites a newer change.
-pub struct SnapshotWatch {
+pub struct ActiveSnapshot {
     pub oid: u32,
     /// Identifies the signal of the chunk that is published next.
     pub token: u64,
@@ -28,7 +28,7 @@ pub fn decode(
     table: &KnownTable,
     table_encoder: &TableEncoder,
     mut change: RowChange<'_>,
-    snapshot: Option<&mut SnapshotWatch>,
+    snapshot: Option<&mut ActiveSnapshot>,
     batch: &mut Batch,
 ) -> Result<(), Fault> {
     let ChangeContext { connector, checkpoint, overlap, open, frame, position } = context;
@@ -51,7 +51,7 @@ pub fn decode(
 
     open.mark_begin(batch);
     let encoder = table_encoder.encoder.as_ref().map_err(|fault| fault.clone().at_position(position))?;
-    if let Some(full_bytes) = frame.cut_from {
+    if let Some(full_bytes) = frame.untruncated_bytes {
         return Err(change_too_large(&table.name, position, full_bytes));
     }
     change.fill_unsent_values();

@@ -71,7 +71,7 @@ pub struct Frame {
     pub lsn: Lsn,
     pub sent_at_us: i64,
     /// The message's full size, if it was too large and only its start was kept.
-    pub cut_from: Option<usize>,
+    pub untruncated_bytes: Option<usize>,
 }
 
 /// Where one change stands in the stream, and what is needed to tell whether it was already published.

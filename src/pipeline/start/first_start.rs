@@ -22,7 +22,7 @@ use crate::kafka::Failure;
 use crate::pipeline::catalog::Catalog;
 use crate::pipeline::checkpoint_store::CheckpointStore;
 use crate::pipeline::context::RunContext;
-use crate::pipeline::crash::step;
+use crate::pipeline::crash::crash_point;
 use crate::postgres::catalog::slot;
 use crate::postgres::{Replication, Session};
 
@@ -54,12 +54,12 @@ pub async fn create_slot(
     // The temporary slot and its permanent copy exist together for a moment.
     catalog.server.require_free_slots(2)?;
     let publication = catalog.ensure_publications(session, settings).await?;
-    step("after-publication");
+    crash_point("after-publication");
 
     // Only one worker can have the temporary slot, so it is the lock until the permanent slot exists.
     replication.expire_when_idle().await?;
     let Some(snapshot) = replication.create_temporary_slot(settings, session).await? else { return Ok(()) };
-    step("after-temporary-slot");
+    crash_point("after-temporary-slot");
     if slot::read(session, settings).await?.is_some() || slot::is_under_repair(session, settings).await? {
         return Ok(());
     }
@@ -86,12 +86,12 @@ pub async fn create_slot(
         Ok::<_, Failure>(view.commit().await?)
     };
     replication.with_heartbeats(handle_old_rows).await?;
-    step("after-backfill-copy");
+    crash_point("after-backfill-copy");
 
     replication.with_heartbeats(store.save(checkpoint)).await?;
-    step("after-provisional-checkpoint");
+    crash_point("after-provisional-checkpoint");
     replication.persist_slot(settings).await?;
-    step("after-slot-copy");
+    crash_point("after-slot-copy");
     tracing::info!("created the replication slot {} at {}", quoted(&settings.slot), snapshot.lsn);
     Ok(())
 }

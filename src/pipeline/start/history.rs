@@ -62,13 +62,13 @@ pub async fn continue_from(
         }
     }
     let slot = &connector.postgres.slot;
-    checkpoint.letter_writes = None;
+    checkpoint.dead_letter_writes = None;
     if schema::DEAD_LETTERS.are_usable(session).await? {
         dead_letters::store::close_generation(session, slot, stored, read_again_from).await?;
         generation = generation.max(dead_letters::store::newest_generation(session, slot).await?);
         let writes = dead_letters::store::write_count(session, slot).await?;
         if writes > 0 {
-            checkpoint.letter_writes = Some(writes);
+            checkpoint.dead_letter_writes = Some(writes);
         }
     }
     checkpoint.generation = next_generation(generation)?;
@@ -89,7 +89,7 @@ pub async fn continue_dead_letters(
     let generation = dead_letters::store::newest_generation(session, slot).await?;
     if generation > 0 {
         checkpoint.generation = next_generation(generation)?;
-        checkpoint.letter_writes = Some(dead_letters::store::write_count(session, slot).await?);
+        checkpoint.dead_letter_writes = Some(dead_letters::store::write_count(session, slot).await?);
     }
     Ok(())
 }

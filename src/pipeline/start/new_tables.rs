@@ -49,7 +49,7 @@ pub async fn locate_rows(
         return Ok(if has_own_rows { ExistingRows::MaybeLost } else { ExistingRows::PublishedAsPartition });
     }
     let was_never_skipped =
-        checkpoint.passed_over.as_ref().is_some_and(|skipped| skipped.was_never_skipped(table.oid));
+        checkpoint.skipped_tables.as_ref().is_some_and(|skipped| skipped.was_never_skipped(table.oid));
     match (is_new, is_published) {
         (true, false) => Ok(ExistingRows::InTable),
         (true, true) if was_never_skipped => locate_published_rows(session, table, tracked.membership).await,

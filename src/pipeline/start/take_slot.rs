@@ -14,7 +14,7 @@ use crate::kafka::{Delivery, Failure};
 use crate::pipeline::catalog::{Catalog, read_topic_ids};
 use crate::pipeline::checkpoint_store::{CheckpointStore, Durable};
 use crate::pipeline::context::RunContext;
-use crate::pipeline::crash::step;
+use crate::pipeline::crash::crash_point;
 use crate::pipeline::decoder::Decoder;
 use crate::postgres::catalog::publication;
 use crate::postgres::catalog::slot::{self, SlotState};
@@ -81,7 +81,7 @@ pub async fn take_slot(
     let Some(slot) = claim.held_slot().await? else {
         return Err(claim.explain_lost_slot(&catalog, stream).await.into());
     };
-    step("after-taking-slot");
+    crash_point("after-taking-slot");
     if slot::is_under_repair(session, settings).await? {
         return Ok(None);
     }
@@ -205,18 +205,18 @@ async fn finish_start(
     }
     if connector.keeps_bad_rows() {
         schema::DEAD_LETTERS.ensure(session).await?;
-        checkpoint.letter_writes.get_or_insert(0);
+        checkpoint.dead_letter_writes.get_or_insert(0);
     }
     // The run is about to undo the dead-letter writes that lie beyond the checkpoint. Without fencing, an old run
     // could still save a checkpoint that covers them. The higher revision keeps that checkpoint from counting.
-    if checkpoint.letter_writes.is_some() && connector.kafka.delivery == Delivery::AtLeastOnce {
+    if checkpoint.dead_letter_writes.is_some() && connector.kafka.delivery == Delivery::AtLeastOnce {
         checkpoint.revision += 1;
     }
     let durable = match stored {
         Some(stored) if *stored.as_ref() == checkpoint => stored,
         _ => store.save(checkpoint).await?,
     };
-    step("after-final-checkpoint");
+    crash_point("after-final-checkpoint");
     if let Some(state) = &catalog.publication {
         publication::mark_used(session, settings, state, &connector.name).await;
     }

@@ -31,7 +31,7 @@ pub struct Frames {
 pub struct Frame<'a> {
     bytes: &'a [u8],
     /// The message's full size, if it was truncated.
-    pub cut_from: Option<usize>,
+    pub untruncated_bytes: Option<usize>,
 }
 
 impl<'a> Frame<'a> {
@@ -45,7 +45,7 @@ impl<'a> Frame<'a> {
 
     /// Copies and parses the message. The stream's data messages are too many to copy, and do not use this.
     pub fn parse(&self) -> Result<backend::Message, Error> {
-        if self.cut_from.is_none()
+        if self.untruncated_bytes.is_none()
             && let Ok(Some(message)) = backend::Message::parse(&mut BytesMut::from(self.bytes))
         {
             return Ok(message);
@@ -70,12 +70,12 @@ impl Frames {
             ..4 => return Err(Error::Protocol("a message of impossible length")),
             length => length as usize + 1,
         };
-        let cut_from = (size > self.limit_bytes).then_some(size);
-        let kept = if cut_from.is_some() { TRUNCATED_BYTES.min(self.limit_bytes) } else { size };
+        let untruncated_bytes = (size > self.limit_bytes).then_some(size);
+        let kept = if untruncated_bytes.is_some() { TRUNCATED_BYTES.min(self.limit_bytes) } else { size };
         let Some(bytes) = rest.get(..kept) else { return Ok(None) };
         self.start += kept;
         self.to_skip = size - kept;
-        Ok(Some(Frame { bytes, cut_from }))
+        Ok(Some(Frame { bytes, untruncated_bytes }))
     }
 
     /// Waits for the next message and parses it. Returns `None` for CopyBothResponse, which starts the replication
@@ -140,7 +140,7 @@ mod tests {
             for mut piece in wire.chunks(step) {
                 frames.fill(&mut piece).now_or_never().unwrap().unwrap();
                 while let Some(frame) = frames.next().unwrap() {
-                    seen.push((frame.body().to_vec(), frame.cut_from));
+                    seen.push((frame.body().to_vec(), frame.untruncated_bytes));
                 }
             }
             let expected: Vec<_> = sizes.iter().map(|&size| (vec![size as u8; size.min(30)], (size > 30).then_some(size + 5))).collect();

@@ -26,9 +26,11 @@ pub fn frames(bytes: &[u8]) {
             let _ = frames.fill(&mut piece).now_or_never();
             loop {
                 match frames.next() {
-                    Ok(Some(frame)) => {
-                        seen.push((frame.body().to_vec(), frame.cut_from, stream::decode(&frame).is_ok()))
-                    }
+                    Ok(Some(frame)) => seen.push((
+                        frame.body().to_vec(),
+                        frame.untruncated_bytes,
+                        stream::decode(&frame).is_ok(),
+                    )),
                     Ok(None) => break,
                     Err(_) => return (seen, false),
                 }

@@ -56,7 +56,7 @@ pub enum Message<'a> {
         sent_at_us: i64,
         change: Change<'a>,
         /// The message's full size, if it was too large and only its start was kept.
-        cut_from: Option<usize>,
+        untruncated_bytes: Option<usize>,
     },
     /// Every commit below `lsn` has been sent, unless the stream is in the middle of a transaction.
     Keepalive { lsn: Lsn, wants_reply: bool },
@@ -230,8 +230,8 @@ pub(super) fn decode<'a>(frame: &Frame<'a>) -> Result<Message<'a>, Error> {
             let lsn = input.lsn()?;
             let _wal_end = input.lsn()?;
             let sent_at_us = input.time()?;
-            let change = pgoutput::read(input.0, frame.cut_from.is_some())?;
-            Ok(Message::Change { lsn, sent_at_us, change, cut_from: frame.cut_from })
+            let change = pgoutput::read(input.0, frame.untruncated_bytes.is_some())?;
+            Ok(Message::Change { lsn, sent_at_us, change, untruncated_bytes: frame.untruncated_bytes })
         }
         KEEPALIVE => {
             let lsn = input.lsn()?;

@@ -271,7 +271,7 @@ impl Ledger {
         sandboxes.extract_if(.., is_old).map(|sandbox| sandbox.id).collect()
     }
 
-    /// Fails if a topic ends below its seal, which means that it has lost the offsets that the ledger refers to.
+    /// Fails if a topic ends before an offset that the route map has already seen, which means that it has lost the offsets that the ledger refers to.
     ///
     /// `ends` must have been read after this ledger. Otherwise another request could have raised the seal since.
     pub fn require_same_history(&self, ends: &Offsets) -> Result<(), Fault> {

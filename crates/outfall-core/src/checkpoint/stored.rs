@@ -39,7 +39,8 @@ pub struct Checkpoint {
     pub partitions: BTreeMap<String, i32>,
     /// How many writes to the dead-letter tables this checkpoint depends on. A database with fewer writes has
     /// lost dead letters. `None` if the connector has never been configured to keep dead letters.
-    pub letter_writes: Option<u64>,
+    #[serde(rename = "letter_writes")]
+    pub dead_letter_writes: Option<u64>,
     /// The second publication, which is for ordinary tables.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub table_publication: Option<LatePublication>,
@@ -57,8 +58,8 @@ pub struct Checkpoint {
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub publication_versions: BTreeMap<u32, u32>,
     /// The tables whose rows the connector has skipped, because they are not sources.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub passed_over: Option<SkippedTables>,
+    #[serde(rename = "passed_over", default, skip_serializing_if = "Option::is_none")]
+    pub skipped_tables: Option<SkippedTables>,
 }
 
 impl Checkpoint {
@@ -84,13 +85,13 @@ impl Checkpoint {
             tables,
             backfill: Backfill::default(),
             partitions: BTreeMap::new(),
-            letter_writes: None,
+            dead_letter_writes: None,
             table_publication: None,
             snapshots: Vec::new(),
             connector: None,
             topic_ids: BTreeMap::new(),
             publication_versions: BTreeMap::new(),
-            passed_over: None,
+            skipped_tables: None,
         }
     }
 
@@ -131,7 +132,7 @@ impl Checkpoint {
                 }
             }
             Observation::SkippedTable { table_oid } => {
-                if let Some(skipped) = &mut self.passed_over
+                if let Some(skipped) = &mut self.skipped_tables
                     && table_oid > skipped.known_above_oid
                 {
                     skipped.oids.insert(table_oid);

@@ -153,7 +153,7 @@ impl<D: AsRef<Checkpoint> + Clone> Committer<D> {
             CommitterInput::Mark(Mark::Skipped(position)) => {
                 return self.handle(now, CommitterInput::Event { position, bytes: 0 });
             }
-            CommitterInput::DeadLetterWrites(writes) => self.next.letter_writes = Some(writes),
+            CommitterInput::DeadLetterWrites(writes) => self.next.dead_letter_writes = Some(writes),
             CommitterInput::Mark(Mark::Begin(transaction)) => {
                 self.open_transaction = Some(transaction);
                 self.is_history_verified = true;

@@ -216,10 +216,10 @@ pub fn update_tracked_sources(checkpoint: &mut Checkpoint, facts: &StartFacts) -
         true
     });
     checkpoint.publication_versions = facts.sources.publication_versions.clone();
-    if let Some(skipped) = &mut checkpoint.passed_over {
+    if let Some(skipped) = &mut checkpoint.skipped_tables {
         skipped.oids.retain(|oid| facts.sources.existing_oids.contains(oid));
     } else if let Some(known_above_oid) = facts.sources.newest_oid {
-        checkpoint.passed_over = Some(SkippedTables { known_above_oid, oids: BTreeSet::new() });
+        checkpoint.skipped_tables = Some(SkippedTables { known_above_oid, oids: BTreeSet::new() });
     }
     (0..tables.len()).filter(|index| entries[*index].is_none()).collect()
 }

@@ -44,7 +44,9 @@ pub struct StartFacts {
 impl StartFacts {
     /// Whether the checkpoint depends on more dead-letter writes than the database has.
     pub fn has_lost_dead_letters(&self) -> bool {
-        self.checkpoint.as_ref().is_some_and(|stored| stored.letter_writes > Some(self.dead_letter_writes))
+        self.checkpoint
+            .as_ref()
+            .is_some_and(|stored| stored.dead_letter_writes > Some(self.dead_letter_writes))
     }
 }
 
@@ -92,6 +94,6 @@ pub struct SourceFacts {
     /// The current name of the checkpoint's publication, if that still exists.
     pub publication_name: Option<String>,
     /// An OID that every table created from now on will exceed. It is looked up only if the checkpoint has no
-    /// [`Checkpoint::passed_over`] yet.
+    /// [`Checkpoint::skipped_tables`] yet.
     pub newest_oid: Option<u32>,
 }
