@@ -230,7 +230,7 @@ fn a_dead_letter_is_corrected_and_retried_or_discarded_after_a_confirmation() {
     // Escape cancels a discard, and a confirmation carries it out.
     let discarded = || rig.pg.number("SELECT count(discarded_at) FROM outfall.dead_letters");
     browser.click("Discard");
-    browser.wait_for_text(&["Discard the event", "They are never published"]);
+    browser.wait_for_text(&["Discard the event", "Discarded events are never published"]);
     browser.press(Browser::ESCAPE);
     browser.wait_for_text(&["Discard all"]);
     assert_eq!(discarded(), 0);

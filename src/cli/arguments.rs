@@ -155,7 +155,7 @@ pub enum Command {
     Sources(Sources),
     /// Repair a connector that a fault has stopped
     Recover(Recover),
-    /// Retire a connector by removing its slot, its publication and its checkpoint
+    /// Retire a connector by removing its slot, its checkpoint, and any publication that Outfall created
     Drop(ChangeArguments),
     /// Migrate from a running Debezium connector to Outfall, or back
     #[command(subcommand)]

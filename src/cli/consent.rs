@@ -77,5 +77,9 @@ pub fn is_confirmed(name: &str) -> bool {
     let mut answer = String::new();
     let read =
         tokio::task::block_in_place(|| std::io::stdin().lock().take(MAX_ANSWER_BYTES).read_line(&mut answer));
-    read.is_ok() && answer.trim() == name
+    let is_confirmed = read.is_ok() && answer.trim() == name;
+    if !is_confirmed {
+        print_stderr(&format!("The answer was not {}.\n", quoted(name)));
+    }
+    is_confirmed
 }

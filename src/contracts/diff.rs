@@ -120,7 +120,11 @@ impl Diff<'_> {
             Verdict::CannotTell => "cannot tell",
             Verdict::Incompatible => "incompatible",
         };
-        let meaning = if self.changes_meaning() { ", and a meaning changes" } else { "" };
+        let meaning = if self.changes_meaning() {
+            ", and a reader would get a wrong value without an error"
+        } else {
+            ""
+        };
         let advice = DeploymentOrder::of(&self.differences).advice();
         format!("{text}{}: {verdict}{meaning}. {advice}\n", self.level.name())
     }

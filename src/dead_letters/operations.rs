@@ -120,7 +120,8 @@ pub async fn propose_discard(connector: &Connector, choice: &Choice) -> Result<(
         "Publish the events that were held behind them.".into(),
     ];
     let mut warnings = vec![
-        "They are never published. Their rows stay in outfall.dead_letters, marked as discarded.".to_owned(),
+        "Discarded events are never published. Their rows stay in outfall.dead_letters, marked as discarded."
+            .to_owned(),
     ];
     if held > 0 {
         warnings

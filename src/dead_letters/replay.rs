@@ -99,9 +99,9 @@ pub async fn propose(connector: &Connector, request: &Request) -> Result<Proposa
     let warning = if proposal.steps.is_empty() {
         "No row matches. Rows that are dead letters are left out."
     } else if request.topic.is_none() && request.routing_key.is_none() {
-        "Every consumer of those topics gets these events again, with their first `id` and a `replay-id` header."
+        "Every consumer of those topics gets these events again, with their original `id` and a `replay-id` header."
     } else {
-        "Each has its first `id`, a new `position` and a `replay-id` header."
+        "Each record has its original `id`, a new `position` and a `replay-id` header."
     };
     proposal.warnings.push(warning.into());
     Ok(proposal)

@@ -26,7 +26,7 @@ pub fn render(name: &str, url: &str, brokers: &str, outboxes: &[Outbox]) -> Stri
     let mut document = DocumentMut::new();
     let slot = default_slot(name);
     comments.add(&format!(
-        "The name gives the slot ({slot}) and the checkpoint theirs, so it must not change later."
+        "The slot ({slot}) and the checkpoint are named after this, so do not change it later."
     ));
     comments.set_literal(&mut document, "name", name);
 
@@ -69,7 +69,9 @@ fn outbox_section(outbox: &Outbox, comments: &mut PendingComments) -> toml_edit:
         Some(_) => format!("already holds more than {}", counted(MAX_COUNTED_ROWS, "row")),
         None => "may already hold rows".into(),
     };
-    comments.add(&format!("The table {existing_rows}. Choose one: publish them first, or leave them."));
+    comments.add(&format!(
+        "The table {existing_rows}. Uncomment true to publish existing rows, or false to skip them."
+    ));
     comments.add("backfill = true");
     comments.add("backfill = false");
     if let Some(column) = guess_backfill_order(table) {
@@ -124,7 +126,7 @@ mod tests {
             outbox("public.outbox", &["EventId", "aggregate_type", "aggregate_id", "body"], None),
             outbox("public.old_outbox", &["id", "topic", "data", "created_at"], Some(1)),
         ];
-        let expected = r#"# The name gives the slot (outfall_shop) and the checkpoint theirs, so it must not change later.
+        let expected = r#"# The slot (outfall_shop) and the checkpoint are named after this, so do not change it later.
 name = "shop"
 
 [postgres]
@@ -142,7 +144,7 @@ topic = "outbox.event.{aggregate_type}"
 id = "EventId"
 key = "aggregate_id"
 payload = "body"
-# The table may already hold rows. Choose one: publish them first, or leave them.
+# The table may already hold rows. Uncomment true to publish existing rows, or false to skip them.
 # backfill = true
 # backfill = false
 
@@ -154,7 +156,7 @@ id = "id"
 # Choose one of: id, topic, data, created_at
 key = "?"
 payload = "data"
-# The table already holds 1 row. Choose one: publish them first, or leave them.
+# The table already holds 1 row. Uncomment true to publish existing rows, or false to skip them.
 # backfill = true
 # backfill = false
 backfill_order = "created_at"

@@ -48,9 +48,9 @@ pub async fn recover(arguments: Recover, settings: &WorkerSettings) -> Result<Ex
 }
 
 fn describe(outcome: &Outcome) -> (String, Exit) {
-    let mut text = format!("Done. The connector continues from {}", outcome.lsn);
+    let mut text = format!("Done. The connector will continue from {}", outcome.lsn);
     if outcome.rows_to_publish > 0 {
-        text += &format!(", after publishing {}", counted(outcome.rows_to_publish, "row"));
+        text += &format!(", and will first publish {}", counted(outcome.rows_to_publish, "row"));
     }
     text += ". Start it, or wait up to 30 s for a running worker to try again.";
     (text, Exit::Done)

@@ -52,13 +52,17 @@ pub async fn propose(connector: &Connector, request: &Request) -> Result<Proposa
     }
     let ranges = offset_ranges(connector, request, Isolation::Uncommitted).await?;
     let groups = consumer_groups(connector, request, &ranges).await?;
-    let names = if groups.is_empty() { "there are none".to_owned() } else { list_names(&groups) };
+    let wait_step = if groups.is_empty() {
+        format!("Wait for the consumer groups of {topic}. It has none at the moment.")
+    } else {
+        format!("Wait until the consumer groups of {topic} have nearly caught up: {}.", list_names(&groups))
+    };
     let seconds = LONGEST_PAUSE.as_secs();
     let warning = "A consumer that commits no offsets is not waited for. \
                    One with auto.offset.reset=latest must have found the new partitions first.";
     Ok(Proposal {
         steps: vec![
-            format!("Wait until the consumer groups of {topic} have nearly caught up: {names}."),
+            wait_step,
             format!("Pause the connector, for at most {seconds} s, until they have committed every record."),
             format!("Spread the keys over {new_partitions} partitions instead of {old_partitions}."),
         ],

@@ -189,7 +189,7 @@ impl OutboxEncoder {
 
     /// The fault for a row that [`OutboxEncoder::write`] has rejected.
     pub fn bad_row_fault(&self, bad: &BadRow, row: &[Value<'_>], position: Position) -> Fault {
-        let fix = "The event comes from the WAL, so updating the row does not help. \
+        let fix = "Outfall reads the event from the WAL or from a backfill's copy, so updating the row does not help. \
                    Change the [[outbox]] settings or the contract to accept it.";
         self.fault_with_fix(bad, row, position, fix)
     }
