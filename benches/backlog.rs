@@ -44,7 +44,7 @@ pub const USUAL: Backlog = Backlog {
 
 /// A rig whose Postgres is sized for benchmarks. It has no trigger that copies rows to the tests' ledger.
 pub fn rig() -> Rig {
-    let rig = Rig::with(&[
+    let mut rig = Rig::with(&[
         "shared_buffers = 256MB",
         "max_wal_size = 16GB",
         "autovacuum = off",
@@ -53,6 +53,8 @@ pub fn rig() -> Rig {
         "max_connections = 200",
     ]);
     rig.pg.execute("DROP TRIGGER note ON outbox");
+    // Each round of a benchmark has a connector of its own on the same outbox.
+    rig.file.has_name = true;
     rig
 }
 

@@ -92,7 +92,7 @@ pub fn usual(report: &mut Report) {
 pub fn against_baseline(report: &mut Report) {
     let [outfall, baseline] = measure(report, USUAL, [Reader::Outfall, Reader::Baseline], rounds(7));
     report.at_most(
-        "Time, as a share of the baseline's",
+        "Time relative to the baseline",
         outfall.seconds.median() / baseline.seconds.median(),
         1.05,
     );

@@ -43,6 +43,8 @@ pub struct Rig {
 /// The contents of the connector file. The rig writes them to disk before each command.
 #[derive(Clone, Default)]
 pub struct ConnectorFile {
+    /// Whether the file sets `name`. A second connector on the same outbox needs that.
+    pub has_name: bool,
     /// The Postgres URL.
     pub url: String,
     pub brokers: String,
@@ -129,8 +131,9 @@ impl Rig {
         } else {
             format!("[[outbox]]\ntable = {table:?}\n{topic}\n{outbox}")
         };
+        let name = if self.file.has_name { format!("name = {:?}\n", self.name) } else { String::new() };
         format!(
-            "[postgres]\nurl = {url:?}\n{postgres}\n[kafka]\nbrokers = {brokers:?}\n{create_topics}\n{kafka}\n{outbox}\n{tail}\n"
+            "{name}[postgres]\nurl = {url:?}\n{postgres}\n[kafka]\nbrokers = {brokers:?}\n{create_topics}\n{kafka}\n{outbox}\n{tail}\n"
         )
     }
 
