@@ -103,9 +103,7 @@ function list(connector, { letters, has_more: hasMore }) {
     h("div", { class: "actions" }, [
       button(
         "Retry all",
-        exclusiveAction(() =>
-          confirmAndRetry({ connector }, `Retry ${total}?`),
-        ),
+        exclusiveAction(() => confirmAndRetry({ connector }, `Retry ${total}?`)),
       ),
       button(
         "Discard all",
