@@ -56,7 +56,9 @@ fn prepare(kafka: &'static Kafka, mode: &str, load: Load) -> Rig {
           FROM generate_series(1, {EVENTS}) n;
           CREATE INDEX ON noise (n)"
     ));
-    if load != Load::Backfill {
+    if load == Load::Backfill {
+        rig.file.outbox = "backfill = true".into();
+    } else {
         rig.catch_up();
     }
     match load {
