@@ -141,7 +141,7 @@ fn another_local_user_can_neither_read_nor_forge_an_event_without_the_token() {
     Bridge::spawn(&mut status_command).finish().says(&[
         "refuses the request",
         "Use sudo",
-        "this report lacks",
+        "this report omits",
     ]);
 
     // With the token, the other user is admitted.

@@ -201,6 +201,9 @@ fn a_flood_of_keepalives_gets_a_limited_number_of_replies() {
     let postgres = rig.proxy_postgres();
     let (sent, replies) = mpsc::channel();
     let _bridge = rig.start();
+    // Let the start finish first. A run that is still opening its connections would end at the shutdown.
+    rig.insert(1);
+    rig.wait_for_exactly_once();
     kafka.set(NetworkCondition::BlackHole);
     rig.insert(1);
     // Outfall's status updates are CopyData messages, whose tag is `d`.
@@ -212,7 +215,8 @@ fn a_flood_of_keepalives_gets_a_limited_number_of_replies() {
     });
     // A walsender that is shutting down asks for a reply again and again, until its last position is confirmed.
     rig.pg.stop();
-    assert!((1..300).contains(&replies.try_iter().count()));
+    let count = replies.try_iter().count();
+    assert!((1..300).contains(&count), "{count} replies");
 }
 
 #[test]

@@ -271,7 +271,7 @@ impl Ledger {
         sandboxes.extract_if(.., is_old).map(|sandbox| sandbox.id).collect()
     }
 
-    /// Fails if a topic ends before an offset that the route map has already seen, which means that it has lost the offsets that the ledger refers to.
+    /// Fails if a topic ends below its seal, which means that it has lost the offsets that the ledger refers to.
     ///
     /// `ends` must have been read after this ledger. Otherwise another request could have raised the seal since.
     pub fn require_same_history(&self, ends: &Offsets) -> Result<(), Fault> {
@@ -280,7 +280,7 @@ impl Ledger {
             if seals.iter().any(|(partition, seal)| offset_in(ends, topic, *partition) < seal.0) {
                 return Err(conflict(
                     format!(
-                        "the topic {} ends below its seal, so it was deleted or this is another cluster",
+                        "the topic {} ends before an offset that the route map has already seen, so it was deleted or this is another cluster",
                         quoted(topic)
                     ),
                     "Release the service's sandboxes, run `outfall sandbox reset`, and restart its consumers.",
