@@ -5,8 +5,6 @@ use outfall_core::event::{Lsn, Position};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use super::handover::stored_offset::{read, set};
-
 /// The source offset of Debezium's Postgres connector, with Debezium's field names.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Offset {

@@ -121,10 +121,10 @@ impl Context {
         if plain_fault.code != Code::KafkaUnavailable {
             return plain_fault;
         }
-        // A write to a closed socket says less about the cause than the caller's own detail does.
-        let is_telling =
+        // "Broken pipe" only says that the broker hung up. The caller's detail may say why, so it is preferred.
+        let is_informative =
             |reason: &String| detail.is_empty() || !error_text::is_write_to_closed_socket(reason);
-        let latest = self.errors().latest.clone().filter(is_telling);
+        let latest = self.errors().latest.clone().filter(is_informative);
         match (self.recent_login_error(), latest) {
             (Some(error), _) => self.login_fault(action, error),
             (None, Some(reason)) => fault(&self.settings, action, code, &reason),

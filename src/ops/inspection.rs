@@ -8,13 +8,10 @@
 //! A checkpoint topic can belong to another connector or another database. So every method that returns the
 //! checkpoint also checks its owner.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use outfall_core::checkpoint::Checkpoint;
-use outfall_core::delivery::ownership::{self, Claimant};
-use outfall_core::delivery::source_checks::{self, SourceFacts};
-use outfall_core::delivery::{StartFacts, StartPlan};
+use outfall_core::delivery::{StartFacts, StartPlan, ownership, source_checks};
 use outfall_core::fault::{Code, Fault};
 use tokio::sync::OnceCell;
 
@@ -145,34 +142,9 @@ impl<'a> Inspection<'a> {
         let checkpoint =
             pipeline::peek_checkpoint(self.connector, &self.session, None, ReadMode::Settled).await?;
         if let Some(checkpoint) = &checkpoint {
-            check_connector_name(self.connector, checkpoint)?;
+            let owner = checkpoint.connector.as_deref();
+            ownership::check_name(owner, &self.connector.name, self.connector.origin.survives_rename)?;
         }
         Ok(checkpoint)
     }
-}
-
-/// Runs the ownership check on the assumption that the checkpoint is for this database.
-fn check_connector_name(connector: &Connector, checkpoint: &Checkpoint) -> Result<(), Fault> {
-    ownership::check_owner(&StartFacts {
-        claimant: Claimant {
-            name: connector.name.clone(),
-            may_be_renamed: connector.origin.survives_rename,
-            last_slot_user: None,
-        },
-        checkpoint: Some(checkpoint.clone()),
-        source: checkpoint.source.clone(),
-        // The ownership check does not read the remaining fields.
-        past_timelines: Vec::new(),
-        wal_end: checkpoint.lsn,
-        slot: None,
-        adopts_slot: false,
-        publication: None,
-        table_publication: None,
-        tables: Vec::new(),
-        table_publication_sources: 0..0,
-        dead_letter_writes: 0,
-        has_run_before: false,
-        sources: SourceFacts::default(),
-        topic_ids: BTreeMap::new(),
-    })
 }

@@ -118,8 +118,7 @@ impl Rig {
     }
 
     fn connector_toml(&self) -> String {
-        let ConnectorFile { url, brokers, table, postgres, kafka, outbox, extra_sections: tail, .. } =
-            &self.file;
+        let ConnectorFile { url, brokers, table, postgres, kafka, outbox, extra_sections, .. } = &self.file;
         let create_topics = if self.file.create_topics { "create_topics = { partitions = 3 }" } else { "" };
         let topic = if outbox.starts_with("topic") {
             String::new()
@@ -133,7 +132,7 @@ impl Rig {
         };
         let name = if self.file.has_name { format!("name = {:?}\n", self.name) } else { String::new() };
         format!(
-            "{name}[postgres]\nurl = {url:?}\n{postgres}\n[kafka]\nbrokers = {brokers:?}\n{create_topics}\n{kafka}\n{outbox}\n{tail}\n"
+            "{name}[postgres]\nurl = {url:?}\n{postgres}\n[kafka]\nbrokers = {brokers:?}\n{create_topics}\n{kafka}\n{outbox}\n{extra_sections}\n"
         )
     }
 

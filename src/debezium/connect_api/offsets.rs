@@ -11,7 +11,8 @@ use super::connector_view::ConnectorView;
 use super::request::synced_config_topic;
 use crate::config::Connector;
 use crate::debezium::config;
-use crate::debezium::offsets::{self, Offset};
+use crate::debezium::handover::stored_offset;
+use crate::debezium::offsets::Offset;
 use crate::http::api::{ApiError, ApiResult, bad_request, ok, parse_body};
 use crate::pipeline;
 use crate::worker::Worker;
@@ -19,7 +20,7 @@ use crate::worker::Worker;
 pub async fn read(State(worker): State<Arc<Worker>>, Path(name): Path<String>) -> ApiResult {
     let view = ConnectorView::find(&worker, &name)?;
     let connector = loaded_connector(&view)?;
-    let offset = offsets::read(&connector).await?;
+    let offset = stored_offset::read(&connector).await?;
     let entry = offset.map(|offset| json!({ "partition": source_partition(&view), "offset": offset }));
     ok(json!({ "offsets": entry.as_slice() }))
 }
@@ -50,7 +51,7 @@ async fn set_offset(view: &ConnectorView, offset: Option<Offset>) -> ApiResult {
         None => "The offsets for this connector have been reset successfully. Its slot stays where it is.",
     };
     // The change runs in a task of its own, so that it finishes even if the client disconnects.
-    let set = async move { offsets::set(&pipeline::resolve(&connector).await?, offset.as_ref()).await };
+    let set = async move { stored_offset::set(&pipeline::resolve(&connector).await?, offset.as_ref()).await };
     tokio::spawn(set).await.map_err(|_| Fault::internal("a request"))??;
     ok(json!({ "message": message }))
 }

@@ -10,29 +10,34 @@ use crate::text::quoted;
 /// Fails if the checkpoint or the slot belongs to another connector, or if the checkpoint belongs to another
 /// database.
 pub fn check_owner(facts: &StartFacts) -> Result<(), Fault> {
-    let Claimant { name, may_be_renamed, last_slot_user: slot_user } = &facts.claimant;
+    let Claimant { name, may_be_renamed, last_slot_user } = &facts.claimant;
     let owner = match &facts.checkpoint {
-        Some(checkpoint) => checkpoint.connector.as_ref(),
-        None => slot_user.as_ref().filter(|_| !facts.adopts_slot),
+        Some(checkpoint) => checkpoint.connector.as_deref(),
+        None => last_slot_user.as_deref().filter(|_| !facts.adopts_slot),
     };
-    if let Some(owner) = owner.filter(|owner| *owner != name && !may_be_renamed) {
-        let cause = format!(
-            "the connectors {} and {} have the same slot or checkpoint topic, and the first one uses it",
-            quoted(owner),
-            quoted(name)
-        );
-        let fix = format!(
-            "Give this connector a `name` that differs in its ASCII letters or digits. If its file sets `postgres.slot`, change that too. If both are the same connector, set `name = {}`.",
-            quoted(owner)
-        );
-        return Err(Fault::new(Code::NameClash, cause, fix));
-    }
+    check_name(owner, name, *may_be_renamed)?;
     match &facts.checkpoint {
         Some(Checkpoint { source, .. }) if !source.is_same_database(&facts.source) => {
             Err(other_database(source, &facts.source))
         }
         _ => Ok(()),
     }
+}
+
+/// Fails if `owner`, the connector that uses a checkpoint or a slot, is not the connector called `name`.
+/// An unknown owner passes. So does any owner if [`Claimant::may_be_renamed`] holds.
+pub fn check_name(owner: Option<&str>, name: &str, may_be_renamed: bool) -> Result<(), Fault> {
+    let Some(owner) = owner.filter(|owner| *owner != name && !may_be_renamed) else { return Ok(()) };
+    let cause = format!(
+        "the connectors {} and {} have the same slot or checkpoint topic, and the first one uses it",
+        quoted(owner),
+        quoted(name)
+    );
+    let fix = format!(
+        "Give this connector a `name` that differs in its ASCII letters or digits. If its file sets `postgres.slot`, change that too. If both are the same connector, set `name = {}`.",
+        quoted(owner)
+    );
+    Err(Fault::new(Code::NameClash, cause, fix))
 }
 
 /// Checks a slot that another process holds. If that process were a worker of this connector, it would have
