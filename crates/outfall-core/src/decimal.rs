@@ -3,12 +3,34 @@
 
 use num_bigint::{BigInt, BigUint, Sign};
 
+/// This many decimal digits always fit into a `u128`.
+const U128_DIGITS: usize = 38;
+/// num-bigint's parser takes quadratic time, so a longer number is split. Its multiplication is faster than that.
+const MAX_DIRECT_DIGITS: usize = 1024;
+
 /// Encodes an integer in as few bytes as possible, and at least one. `digits` are the values 0 to 9, most
 /// significant first.
-pub fn to_bytes(digits: impl Iterator<Item = u8>, is_negative: bool) -> Vec<u8> {
-    let magnitude = digits.fold(BigUint::ZERO, |number, digit| number * 10u8 + digit);
+pub fn to_bytes(mut digits: impl Iterator<Item = u8>, is_negative: bool) -> Vec<u8> {
+    let head = digits.by_ref().take(U128_DIGITS).fold(0, |number, digit| number * 10 + u128::from(digit));
+    let magnitude = append_digits(head.into(), &Vec::from_iter(digits));
     let sign = if is_negative { Sign::Minus } else { Sign::Plus };
     BigInt::from_biguint(sign, magnitude).to_signed_bytes_be()
+}
+
+/// Returns the number whose digits are those of `head`, followed by `digits`.
+fn append_digits(head: BigUint, digits: &[u8]) -> BigUint {
+    if digits.is_empty() {
+        return head;
+    }
+    head * BigUint::from(10u8).pow(digits.len() as u32) + parse_digits(digits)
+}
+
+fn parse_digits(digits: &[u8]) -> BigUint {
+    if digits.len() <= MAX_DIRECT_DIGITS {
+        return BigUint::from_radix_be(digits, 10).expect("each digit is below 10");
+    }
+    let (high, low) = digits.split_at(digits.len() / 2);
+    append_digits(parse_digits(high), low)
 }
 
 /// Prints an unscaled value with `scale` digits after the point. For example, -5 with a scale of 2 is `-0.05`.
@@ -49,5 +71,15 @@ mod tests {
             assert_eq!(to_text(bytes, 2), text);
         }
         assert_eq!(to_text(&[0xfb], 0), "-5");
+    }
+
+    #[test]
+    fn a_long_decimal_keeps_every_digit() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for length in [37, 38, 39, 1062, 1063, 5001] {
+            let digits = Vec::from_iter([9].into_iter().chain((1..length).map(|_| random.u8(..10))));
+            let text = String::from_iter(digits.iter().map(u8::to_string));
+            assert_eq!(to_text(&to_bytes(digits.into_iter(), true), 0), format!("-{text}"));
+        }
     }
 }
