@@ -96,12 +96,12 @@ pub fn no_encoder_fault(bad_row: &BadRow, table: &TableName, position: Position)
     Fault { fix: fix.clone(), ..bad_row.fault(table, None, position, &fix) }
 }
 
-/// The fault for an outbox row of `bytes` bytes, of which only the start was read.
+/// The fault for an outbox row of `bytes` bytes, of which only a part was read.
 pub fn row_too_large(encoder: &OutboxEncoder, row: &[Value<'_>], position: Position, bytes: usize) -> Fault {
     encoder.fault_with_fix(&BadRow(oversize(bytes)), row, position, RAISE_LIMIT)
 }
 
-/// The fault for a change to an ordinary table of `bytes` bytes, of which only the start was read.
+/// The fault for a change to an ordinary table of `bytes` bytes, of which only a part was read.
 pub fn change_too_large(table: &TableName, position: Position, bytes: usize) -> Fault {
     ChangeEncoder::fault(table, &oversize(bytes), position, RAISE_LIMIT)
 }

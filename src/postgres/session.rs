@@ -32,7 +32,8 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// The first statements on every connection. They return one row, which starts with the backend's PID,
-/// whether the server is a replica, and `server_version_num`.
+/// whether the server is a replica, `server_version_num`, and the number of fractional digits of `money`.
+/// That number is read just before `lc_monetary` is replaced.
 ///
 /// - Some of the settings decide how values are printed, on which the stream and a snapshot must agree.
 /// - The others override defaults that a role or a database may have.
@@ -40,11 +41,12 @@ const CLOSE_TIMEOUT: Duration = Duration::from_millis(200);
 /// - Text in a `SQL_ASCII` database cannot be converted, so its bytes are passed through.
 pub const PINNED_SETTINGS: &str = "SET search_path = pg_catalog; SET DateStyle = 'ISO, MDY'; \
     SET IntervalStyle = postgres; SET TimeZone = 'UTC'; SET bytea_output = hex; SET extra_float_digits = 3; \
-    SET lc_monetary = 'C'; SET quote_all_identifiers = off; SET statement_timeout = 0; SET lock_timeout = '5min'; \
+    SET quote_all_identifiers = off; SET statement_timeout = 0; SET lock_timeout = '5min'; \
     SET idle_in_transaction_session_timeout = 0; SET idle_session_timeout = 0; SET client_min_messages = warning; \
     SET row_security = off; SET default_transaction_read_only = off; SET synchronous_commit = local; \
     SET default_transaction_isolation = 'read committed'; SET jit = off; \
     SELECT pg_backend_pid(), pg_is_in_recovery(), current_setting('server_version_num'), \
+    scale(0::money::numeric), set_config('lc_monetary', 'C', false), \
     set_config('client_encoding', CASE getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END, false), \
     CASE WHEN current_setting('transaction_timeout', true) <> '0' THEN set_config('transaction_timeout', '0', false) END";
 
@@ -55,6 +57,8 @@ pub struct Session {
     pid: i32,
     /// The server's major version, such as 15.
     pub major_version: u32,
+    /// The number of fractional digits that the database's own `lc_monetary` gives to `money`.
+    pub money_scale: i32,
     /// Tells the connection's task that the session was dropped.
     _close: DropGuard,
 }
@@ -120,7 +124,7 @@ impl Session {
         }
         let pid = row.get(0)?;
         let major_version = row.get::<u32>(2)? / 10_000;
-        Ok(Session { client, endpoint, pid, major_version, _close: close })
+        Ok(Session { client, endpoint, pid, major_version, money_scale: row.get(3)?, _close: close })
     }
 
     /// Whether a connection failed because the server is shutting down.

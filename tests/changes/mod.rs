@@ -1,6 +1,7 @@
 //! Changes of ordinary tables, and events that are written as WAL messages. This file has the shared helpers.
 //!
 //! - `records`: the record that each kind of change produces.
+//! - `values`: values that Debezium's forms would change, and very large values.
 //! - `setup`: publications, replica identity, and adding or losing a table.
 //! - `snapshots`: publishing a table's existing rows.
 //! - `routing`: routing keys on changes.
@@ -13,6 +14,7 @@ mod records;
 mod routing;
 mod setup;
 mod snapshots;
+mod values;
 
 use std::collections::BTreeMap;
 

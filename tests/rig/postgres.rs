@@ -166,6 +166,17 @@ impl Postgres {
         command
     }
 
+    /// Compiles a locale such as `ja_JP` in UTF-8, for this server alone, and restarts the server.
+    pub fn install_locale(&mut self, name: &str) {
+        let folder = self.folder.join("locales");
+        std::fs::create_dir_all(&folder).unwrap();
+        run(std::process::Command::new("localedef")
+            .args(["-f", "UTF-8", "-i", name])
+            .arg(folder.join(format!("{name}.UTF-8"))));
+        self.stop();
+        self.start();
+    }
+
     /// Starts the server, and waits until it accepts connections.
     pub fn start(&mut self) {
         let log = std::fs::OpenOptions::new()
@@ -174,6 +185,10 @@ impl Postgres {
             .open(self.folder.with_extension("log"))
             .unwrap();
         let mut server = self.tool("postgres");
+        let locales = self.folder.join("locales");
+        if locales.exists() {
+            server.env("LOCPATH", locales);
+        }
         server
             .arg("-D")
             .arg(&self.folder)

@@ -7,6 +7,9 @@ use crate::event::{Lsn, OldRow, RowChange, TableName, Value};
 /// The start of the year 2000, from which Postgres counts time, in microseconds since 1970.
 pub const EPOCH_2000_US: i64 = 946_684_800_000_000;
 
+/// The tag that takes the place of a value which Outfall has left out of a large change. Postgres never sends it.
+pub const OMITTED_VALUE: u8 = b'x';
+
 /// The server sent something that is not pgoutput. The text completes the phrase "the server sent ...".
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Malformed(pub &'static str);
@@ -68,8 +71,8 @@ pub struct RelationColumn {
 
 /// Parses one message.
 ///
-/// `is_truncated` means that the message was too large to keep, and that `bytes` is only its beginning. A row
-/// then ends at its last complete value.
+/// `is_truncated` means that the message was too large to keep. A row may then have [`OMITTED_VALUE`] in the place
+/// of some values. Of any other message, `bytes` is only the beginning.
 pub fn read(bytes: &[u8], is_truncated: bool) -> Result<Change<'_>, Malformed> {
     let mut input = FieldReader(bytes);
     Ok(match input.byte()? {
@@ -190,9 +193,8 @@ impl<'a> FieldReader<'a> {
         Ok(match (kind, tag) {
             (b'I', b'N') => RowChange::Insert(values),
             (b'U', b'N') => RowChange::Update(None, values),
-            (b'U', b'K' | b'O') if is_truncated => RowChange::Update(Some(old(values)), Vec::new()),
             (b'U', b'K' | b'O') if self.byte()? == b'N' => {
-                RowChange::Update(Some(old(values)), self.row(false)?)
+                RowChange::Update(Some(old(values)), self.row(is_truncated)?)
             }
             (b'D', b'K' | b'O') => RowChange::Delete(old(values)),
             _ => return Err(Malformed("a change without the rows that belong to it")),
@@ -203,19 +205,16 @@ impl<'a> FieldReader<'a> {
         let count = u16::from_be_bytes(self.take()?).into();
         let mut row = Vec::with_capacity(count);
         while row.len() < count {
-            match self.value() {
-                Ok(value) => row.push(value),
-                Err(_) if is_truncated => break,
-                Err(error) => return Err(error),
-            }
+            row.push(self.value(is_truncated)?);
         }
         Ok(row)
     }
 
-    fn value(&mut self) -> Result<Value<'a>, Malformed> {
+    fn value(&mut self, is_truncated: bool) -> Result<Value<'a>, Malformed> {
         match self.byte()? {
             b'n' => Ok(Value::Null),
             b'u' => Ok(Value::Unsent),
+            OMITTED_VALUE if is_truncated => Ok(Value::Omitted),
             b't' => {
                 let length = self.u32()? as usize;
                 let (text, rest) = self.0.split_at_checked(length).ok_or(TOO_SHORT)?;
@@ -240,6 +239,7 @@ mod tests {
             match value {
                 Value::Null => bytes.push(b'n'),
                 Value::Unsent => bytes.push(b'u'),
+                Value::Omitted => bytes.push(OMITTED_VALUE),
                 Value::Text(text) => {
                     bytes.extend([&b"t"[..], &(text.len() as u32).to_be_bytes(), text].concat())
                 }
@@ -315,9 +315,7 @@ mod tests {
             prop_assert_eq!(read(&bytes, false).unwrap(), Change::Row { table_oid: 7, change: RowChange::Insert(row.clone()) });
             let head = &bytes[..cut.index(bytes.len())];
             prop_assert!(read(head, false).is_err());
-            if let Ok(Change::Row { change: RowChange::Insert(part), .. }) = read(head, true) {
-                prop_assert!(part.len() < row.len() && row.starts_with(&part));
-            }
+            prop_assert!(read(head, true).is_err());
         }
 
         #[test]

@@ -170,7 +170,7 @@ impl Window {
                 match value {
                     Value::Text(text) => partial_values.push((index, Some(text.to_vec()))),
                     Value::Null => partial_values.push((index, None)),
-                    Value::Unsent => {}
+                    Value::Unsent | Value::Omitted => {}
                 }
             }
         }
@@ -329,7 +329,7 @@ mod tests {
                 if newer.bring_up_to_date(&mut row) {
                     let published = row.map(|value| match value {
                         Value::Text(text) => [text[0]],
-                        Value::Null | Value::Unsent => [254],
+                        Value::Null | Value::Unsent | Value::Omitted => [254],
                     });
                     consumer.insert(*id, published);
                 }

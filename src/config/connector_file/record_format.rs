@@ -46,6 +46,7 @@ pub fn read_types(mut section: Section<'_>) -> Types {
             ],
         ),
         intervals_as_text: section.choose("intervals", &[("numeric", false), ("string", true)]),
+        is_lossy: section.flag("lossy").unwrap_or(false),
     };
     section.finish();
     types

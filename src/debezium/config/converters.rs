@@ -25,13 +25,14 @@ impl Converter {
     }
 }
 
-/// Returns the `[types]` section, or `None` if the config sets none of its options.
-pub fn types_section(reader: &mut OptionReader<'_>) -> Option<SectionBuilder> {
-    let mut section: Option<SectionBuilder> = None;
+/// Returns the `[types]` section. It keeps Debezium's lossy forms, which the config's consumers already read.
+pub fn types_section(reader: &mut OptionReader<'_>) -> SectionBuilder {
+    let mut section = SectionBuilder::default();
+    section.set("lossy", true, "connector.class");
     for (file_key, key, choices) in TYPE_MODES {
         if reader.is_set(key) {
             let mode = reader.choice(key, choices).replace('_', "-");
-            section.get_or_insert_default().set_literal(file_key, &mode, key);
+            section.set_literal(file_key, &mode, key);
         }
     }
     section

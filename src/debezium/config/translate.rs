@@ -42,9 +42,7 @@ pub fn translate(
     }
     file.add_section("postgres", postgres::section(&mut reader));
     file.add_section("kafka", kafka::section(&mut reader));
-    if let Some(types) = converters::types_section(&mut reader) {
-        file.add_section("types", types);
-    }
+    file.add_section("types", converters::types_section(&mut reader));
     sources::add_sections(&mut reader, &mut file);
 
     let RenderedFile { text, origins } = file.render();

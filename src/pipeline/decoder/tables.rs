@@ -51,10 +51,12 @@ pub fn decode(
 
     open.mark_begin(batch);
     let encoder = table_encoder.encoder.as_ref().map_err(|fault| fault.clone().at_position(position))?;
-    if let Some(full_bytes) = frame.untruncated_bytes {
+    change.fill_unsent_values();
+    if let Some(full_bytes) = frame.untruncated_bytes
+        && encoder.needs_omitted_value(&change)
+    {
         return Err(change_too_large(&table.name, position, full_bytes));
     }
-    change.fill_unsent_values();
     if let Some(snapshot) = snapshot {
         snapshot.window.record(open.transaction.xid, &table_encoder.layout, &change);
     }

@@ -70,7 +70,7 @@ impl OpenTransaction {
 pub struct Frame {
     pub lsn: Lsn,
     pub sent_at_us: i64,
-    /// The message's full size, if it was too large and only its start was kept.
+    /// The message's full size, if it was too large and only part of it was kept.
     pub untruncated_bytes: Option<usize>,
 }
 

@@ -3,6 +3,7 @@
 //! The stream gives only each column's name and type OID, as they were when the row was written. Everything else
 //! comes from the catalog, which shows the table as it is today. The two differ if the table was altered in between.
 
+use outfall_core::capture::typed::money_modifier;
 use outfall_core::event::{Column, ColumnType};
 use outfall_core::fault::Fault;
 use outfall_core::pgoutput::{Relation, RelationColumn};
@@ -29,6 +30,8 @@ pub struct Attribute {
     type_oid: u32,
     type_modifier: i32,
     collation: u32,
+    /// The database's [`Session::money_scale`].
+    money_scale: i32,
 }
 
 /// Reads the table's columns, in order. The result is empty if the table does not exist.
@@ -51,18 +54,19 @@ pub async fn read(session: &Session, table_oid: u32) -> Result<Vec<Attribute>, F
              AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL ORDER BY i.relname LIMIT 1), attcollation \
          FROM typed JOIN pg_attribute USING (attnum) JOIN pg_type t ON t.oid = type WHERE attrelid = {table_oid} ORDER BY attnum, depth DESC"
     );
-    session.query(DOING, &sql).await?.iter().map(parse_attribute).collect()
+    session.query(DOING, &sql).await?.iter().map(|row| parse_attribute(row, session.money_scale)).collect()
 }
 
-fn parse_attribute(row: &Row) -> Result<Attribute, Fault> {
+fn parse_attribute(row: &Row, money_scale: i32) -> Result<Attribute, Fault> {
     let labels = match row.optional::<String>(4)? {
         Some(json) => serde_json::from_str(&json)
             .map_err(|_| Error::Protocol("an enum's labels in another form").fault(DOING))?,
         None => Vec::new(),
     };
+    let base: String = row.get(1)?;
     let details = ColumnType {
-        base: row.get(1)?,
-        modifier: row.optional(2)?,
+        modifier: money_modifier(&base, money_scale).or(row.optional(2)?),
+        base,
         is_array: row.flag(3),
         labels,
         is_required: row.flag(5),
@@ -77,6 +81,7 @@ fn parse_attribute(row: &Row) -> Result<Attribute, Fault> {
         identity_position: row.optional(11)?,
         unique_index_position: row.optional(12)?,
         collation: row.get(13)?,
+        money_scale,
     })
 }
 
@@ -199,10 +204,12 @@ pub fn describe(streamed: &RelationColumn, domain: Option<&str>, catalog: &[Attr
     // An array type's name is `_` and the element's name. An array of `box` is not treated as an array, because it is
     // the only one whose elements are not separated by commas.
     let element = type_name.strip_prefix('_').filter(|element| *element != "box");
+    let base = element.unwrap_or(type_name);
+    let currency = catalog.first().and_then(|attribute| money_modifier(base, attribute.money_scale));
     let details = ColumnType {
-        base: element.unwrap_or(type_name).into(),
+        base: base.into(),
         is_array: element.is_some(),
-        modifier: (streamed.modifier >= 0).then_some(streamed.modifier),
+        modifier: currency.or((streamed.modifier >= 0).then_some(streamed.modifier)),
         ..ColumnType::default()
     };
     Column::with_type(streamed.name.clone(), details)

@@ -1,20 +1,21 @@
 //! Splits the server's bytes into protocol messages, without copying them.
 //!
-//! A message's stated length is not trusted. If it is over the limit, only the start of the message is kept, and
-//! the rest is skipped as it arrives.
+//! A message's stated length is not trusted. If it is over the limit, a change to a row loses its largest values as
+//! they arrive. Of any other message only the start is kept, and the rest is skipped.
 
 use bytes::{Buf, BytesMut};
 use futures_util::FutureExt;
 use postgres_protocol::message::backend;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
+use super::large_row::LargeRow;
 use crate::postgres::error::Error;
 
 const COPY_BOTH_RESPONSE: u8 = b'W';
 /// A tag of one byte, and a length of four bytes that includes itself.
 const HEADER_BYTES: usize = 5;
 const READ_BYTES: usize = 256 * 1024;
-/// How much of an oversized message is kept. That is enough to learn the row's table, and usually its id.
+/// How much of an oversized message is kept. That is enough to learn a WAL message's prefix.
 const TRUNCATED_BYTES: usize = 64 * 1024;
 
 pub struct Frames {
@@ -23,6 +24,10 @@ pub struct Frames {
     start: usize,
     /// How many bytes of an oversized message are still to be skipped.
     to_skip: usize,
+    /// The oversized change that is arriving.
+    large_row: Option<LargeRow>,
+    /// What is left of an oversized change, while a frame borrows it.
+    shrunk_row: Vec<u8>,
     /// The size above which a message is truncated.
     pub limit_bytes: usize,
 }
@@ -56,11 +61,22 @@ impl<'a> Frame<'a> {
 
 impl Frames {
     pub fn new() -> Frames {
-        Frames { buffer: BytesMut::new(), start: 0, to_skip: 0, limit_bytes: 1024 * 1024 }
+        Frames {
+            buffer: BytesMut::new(),
+            start: 0,
+            to_skip: 0,
+            large_row: None,
+            shrunk_row: Vec::new(),
+            limit_bytes: 1024 * 1024,
+        }
     }
 
     /// Returns the next message, or `None` if it has not fully arrived.
     pub fn next(&mut self) -> Result<Option<Frame<'_>>, Error> {
+        if self.large_row.is_some() {
+            return self.continue_large_row();
+        }
+        self.shrunk_row = Vec::new();
         let skipped = self.to_skip.min(self.buffer.len() - self.start);
         self.to_skip -= skipped;
         self.start += skipped;
@@ -73,9 +89,25 @@ impl Frames {
         let untruncated_bytes = (size > self.limit_bytes).then_some(size);
         let kept = if untruncated_bytes.is_some() { TRUNCATED_BYTES.min(self.limit_bytes) } else { size };
         let Some(bytes) = rest.get(..kept) else { return Ok(None) };
+        if untruncated_bytes.is_some()
+            && let Some(row) = LargeRow::recognize(bytes, size, self.limit_bytes)
+        {
+            self.large_row = Some(row);
+            return self.continue_large_row();
+        }
         self.start += kept;
         self.to_skip = size - kept;
-        Ok(Some(Frame { bytes, untruncated_bytes }))
+        Ok(Some(Frame { bytes: &self.buffer[self.start - kept..self.start], untruncated_bytes }))
+    }
+
+    fn continue_large_row(&mut self) -> Result<Option<Frame<'_>>, Error> {
+        if let Some(row) = &mut self.large_row {
+            self.start += row.consume(&self.buffer[self.start..])?;
+        }
+        let Some(row) = self.large_row.take_if(|row| row.is_complete()) else { return Ok(None) };
+        let untruncated_bytes = Some(row.size);
+        self.shrunk_row = row.into_message();
+        Ok(Some(Frame { bytes: &self.shrunk_row, untruncated_bytes }))
     }
 
     /// Waits for the next message and parses it. Returns `None` for CopyBothResponse, which starts the replication
@@ -124,9 +156,39 @@ impl Frames {
 
 #[cfg(test)]
 mod tests {
+    use outfall_core::event::{RowChange, Value};
+    use outfall_core::pgoutput::{self, Change};
     use proptest::prelude::*;
 
     use super::*;
+
+    /// An update whose old and new rows have values of these sizes. `None` is NULL.
+    fn update(rows: &[Vec<Option<usize>>; 2]) -> Vec<u8> {
+        let mut body = [&b"w"[..], &[0; 24], b"U\0\0\0\x07"].concat();
+        for (tag, row) in [b'O', b'N'].into_iter().zip(rows) {
+            body.extend([tag, 0, row.len() as u8]);
+            for size in row {
+                match *size {
+                    Some(size) => body
+                        .extend([&b"t"[..], &(size as u32).to_be_bytes(), &vec![size as u8; size]].concat()),
+                    None => body.push(b'n'),
+                }
+            }
+        }
+        [&b"d"[..], &(body.len() as u32 + 4).to_be_bytes(), &body].concat()
+    }
+
+    #[test]
+    fn a_large_change_that_ends_inside_a_row_is_refused() {
+        let whole = update(&[vec![Some(60)], vec![Some(3), None]]);
+        for missing in 1..12 {
+            let mut wire = whole[..whole.len() - missing].to_vec();
+            wire[4] -= missing as u8;
+            let mut frames = Frames { limit_bytes: 40, ..Frames::new() };
+            frames.fill(&mut &wire[..]).now_or_never().unwrap().unwrap();
+            assert!(frames.next().is_err(), "{missing}");
+        }
+    }
 
     proptest! {
         #![proptest_config(outfall_core::testing::seeded())]
@@ -145,6 +207,35 @@ mod tests {
             }
             let expected: Vec<_> = sizes.iter().map(|&size| (vec![size as u8; size.min(30)], (size > 30).then_some(size + 5))).collect();
             prop_assert_eq!(seen, expected);
+        }
+
+        #[test]
+        fn a_large_change_loses_only_its_huge_values_wherever_they_are(
+            rows in prop::array::uniform2(prop::collection::vec(prop::option::of(prop_oneof![0..10usize, 90..250usize]), 0..5)),
+            step in 1..300usize,
+        ) {
+            let mut frames = Frames { limit_bytes: 100, ..Frames::new() };
+            let mut bodies = Vec::new();
+            for mut piece in update(&rows).repeat(2).chunks(step) {
+                frames.fill(&mut piece).now_or_never().unwrap().unwrap();
+                while let Some(frame) = frames.next().unwrap() {
+                    bodies.push(frame.body()[25..].to_vec());
+                }
+            }
+            prop_assert!(bodies.len() == 2 && bodies[0] == bodies[1]);
+            let Ok(Change::Row { change: RowChange::Update(Some(old), new), .. }) = pgoutput::read(&bodies[0], true) else {
+                panic!("the message is no longer an update");
+            };
+            prop_assert_eq!([old.values.len(), new.len()], rows.each_ref().map(Vec::len));
+            let mut kept_bytes = 0;
+            for (value, size) in old.values.iter().chain(&new).zip(rows.concat()) {
+                match (value, size) {
+                    (Value::Null, None) | (Value::Omitted, Some(90..)) => {}
+                    (Value::Text(text), Some(size)) if *text == vec![size as u8; size] => kept_bytes += size,
+                    other => panic!("{other:?}"),
+                }
+            }
+            prop_assert!(kept_bytes <= 100);
         }
     }
 }

@@ -12,6 +12,7 @@
 //!
 //! - `replication` runs the commands that come before streaming, such as creating a slot.
 //! - `stream` reads the stream, at the pace that `read_pacing` sets.
+//! - `large_row` leaves the largest values out of a change that is too large to keep.
 //! - `reporter` tells Postgres which position has been published.
 
 pub(super) mod cancel;
@@ -20,6 +21,7 @@ pub mod conninfo;
 mod frames;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
+mod large_row;
 pub(super) mod logged_in_socket;
 pub(super) mod login;
 mod passfile;

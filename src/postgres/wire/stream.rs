@@ -55,7 +55,7 @@ pub enum Message<'a> {
         /// When the server sent the message, by its own clock, in microseconds since 1970.
         sent_at_us: i64,
         change: Change<'a>,
-        /// The message's full size, if it was too large and only its start was kept.
+        /// The message's full size, if it was too large and only part of it was kept.
         untruncated_bytes: Option<usize>,
     },
     /// Every commit below `lsn` has been sent, unless the stream is in the middle of a transaction.
@@ -86,7 +86,7 @@ impl Stream {
         }
     }
 
-    /// Sets the size above which only the start of a message is kept.
+    /// Sets the size above which only part of a message is kept.
     pub fn limit_rows_to(&mut self, bytes: usize) {
         self.frames.limit_bytes = bytes;
     }

@@ -2,7 +2,7 @@
 
 use super::bad_row::BadRow;
 use super::format::Format;
-use super::typed::{Datum, Field, Types};
+use super::typed::{Datum, Field, Notation, Types, Unfit};
 use crate::event::{Column, ColumnKind, Value};
 use crate::text::quoted;
 
@@ -21,7 +21,7 @@ pub struct Cell {
 
 impl Cell {
     pub fn new(index: usize, column: &Column, format: Format, types: Types) -> Cell {
-        let field = Field::new(&column.details, types);
+        let field = Field::new(&column.details, types, format.has_schema());
         let is_bytes = column.kind == ColumnKind::Bytea && !field.is_text();
         let format = match format {
             Format::Json { passes_bytes: true, .. } if is_bytes => Format::Raw,
@@ -31,29 +31,34 @@ impl Cell {
         Cell { index, name: column.name.clone(), kind: column.kind, field, format, preamble }
     }
 
-    /// Returns the column's text in `row`, or `None` for NULL. Fails if Postgres did not send the value.
+    /// Returns the column's text in `row`, or `None` for NULL. Fails if the row lacks the value.
     pub fn text<'a>(&self, row: &[Value<'a>]) -> Result<Option<&'a [u8]>, BadRow> {
         match row.get(self.index) {
             Some(Value::Text(text)) => Ok(Some(text)),
             Some(Value::Null) => Ok(None),
+            Some(Value::Omitted) => {
+                Err(BadRow(format!("its column {} is larger than Outfall reads", quoted(&self.name))))
+            }
             Some(Value::Unsent) | None => {
                 Err(BadRow(format!("Postgres did not send its column {}", quoted(&self.name))))
             }
         }
     }
 
-    /// Converts the result of [`Cell::text`] to a typed value.
-    pub fn datum<'a>(&self, text: Option<&'a [u8]>) -> Result<Datum<'a>, BadRow> {
-        let malformed = || {
-            BadRow(format!(
+    /// Converts the result of [`Cell::text`] to a typed value, which must then be printed in `notation`.
+    pub fn datum<'a>(&self, text: Option<&'a [u8]>, notation: Notation) -> Result<Datum<'a>, BadRow> {
+        let Some(text) = text else { return Ok(Datum::Null) };
+        self.field.read(text, notation).map_err(|unfit| match unfit {
+            Unfit::Unreadable => BadRow(format!(
                 "its column {} holds a value that does not fit its type, in the mode that [types] sets",
                 quoted(&self.name)
-            ))
-        };
-        match text {
-            Some(text) => self.field.read(text).ok_or_else(malformed),
-            None => Ok(Datum::Null),
-        }
+            )),
+            Unfit::Inexact(kind) => BadRow(format!(
+                "its column {} holds a value that its schema cannot express: {kind}. The format \"json\" has no \
+                 schema, and carries every such value",
+                quoted(&self.name)
+            )),
+        })
     }
 
     /// Reads the column with `parse`, or returns `None` for NULL. If `parse` fails, `expected` completes the
@@ -83,16 +88,18 @@ impl Cell {
     /// Appends the value to `out`, as a key or a record's value.
     pub fn write(&self, text: Option<&[u8]>, out: &mut Vec<u8>) -> Result<(), BadRow> {
         match self.format {
-            Format::Raw => self.write_raw(text.unwrap_or_default(), out),
-            format => self.datum(text).map(|datum| format.write(&datum, || &self.preamble, out)),
+            Format::Raw => self.write_raw(&self.field.corrected_text(text.unwrap_or_default()), out),
+            format => {
+                self.datum(text, format.notation()).map(|datum| format.write(&datum, || &self.preamble, out))
+            }
         }
     }
 
     /// Appends the value to `out`, as a header's value. Here the raw format leaves bytea as hex text.
     pub fn write_header(&self, text: Option<&[u8]>, out: &mut Vec<u8>) -> Result<(), BadRow> {
         match self.format {
-            Format::Raw => out.extend_from_slice(text.unwrap_or_default()),
-            Format::String => self.datum(text)?.write_header(out),
+            Format::Raw => out.extend_from_slice(&self.field.corrected_text(text.unwrap_or_default())),
+            Format::String => self.datum(text, Notation::Header)?.write_header(out),
             Format::Json { .. } => self.write(text, out)?,
         }
         Ok(())

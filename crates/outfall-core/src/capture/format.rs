@@ -1,6 +1,6 @@
 //! The formats in which a key, a value or a header can be written.
 
-use super::typed::{Datum, Schema};
+use super::typed::{Datum, Notation, Schema};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Format {
@@ -31,6 +31,14 @@ impl Format {
 
     pub fn has_schema(self) -> bool {
         matches!(self, Format::Json { has_schema: true, .. })
+    }
+
+    /// The notation in which [`Format::write`] prints a typed value.
+    pub fn notation(self) -> Notation {
+        match self {
+            Format::Raw | Format::String => Notation::String,
+            Format::Json { .. } => Notation::Json,
+        }
     }
 
     /// Encodes the values of headers that are the same on every record.

@@ -31,7 +31,8 @@ pub struct ColumnType {
     /// The type's name after resolving domains and arrays, or `enum` for any enum. Empty if the type is
     /// unknown.
     pub base: String,
-    /// The column's `atttypmod`, which holds a length, or a precision and a scale.
+    /// The column's `atttypmod`, which holds a length, or a precision and a scale. For `money`, it is the
+    /// number of fractional digits of the database's currency, unless that is two.
     pub modifier: Option<i32>,
     pub is_array: bool,
     /// The values of an enum type.
@@ -75,6 +76,8 @@ pub enum Value<'a> {
     /// The column has a value that Postgres did not send, such as a TOASTed value that an update did not
     /// change. It must never be treated as NULL.
     Unsent,
+    /// The column has a value that was too large to read. It must never be treated as NULL, or as unchanged.
+    Omitted,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -142,7 +145,7 @@ impl RowChange<'_> {
     pub fn fill_unsent_values(&mut self) {
         if let RowChange::Update(Some(old), new) = self {
             for (value, old_value) in new.iter_mut().zip(&old.values) {
-                if *value == Value::Unsent && matches!(old_value, Value::Text(_)) {
+                if *value == Value::Unsent && matches!(old_value, Value::Text(_) | Value::Omitted) {
                     *value = *old_value;
                 }
             }

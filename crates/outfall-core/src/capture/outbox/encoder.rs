@@ -174,7 +174,7 @@ impl OutboxEncoder {
     ) -> DeadLetter {
         let copy = |value: &Value<'_>| match value {
             Value::Text(text) => Some(text.to_vec()),
-            Value::Null | Value::Unsent => None,
+            Value::Null | Value::Unsent | Value::Omitted => None,
         };
         DeadLetter {
             position: position.to_string(),

@@ -29,7 +29,7 @@ impl PayloadEncoder {
     pub fn new(outbox: &OutboxConfig, table: &TableName, columns: &mut ColumnResolver<'_>) -> PayloadEncoder {
         let layout = &outbox.layout;
         let cell = columns.require("payload", &outbox.payload, layout.payload);
-        let json = Format::Json { has_schema: false, passes_bytes: false };
+        let json = Format::Json { has_schema: layout.payload.has_schema(), passes_bytes: false };
         let envelope = columns.named("envelope", &layout.envelope, json);
         let version_column = layout
             .envelope_version
@@ -82,11 +82,11 @@ impl PayloadEncoder {
 
         let payload = match expanded {
             Some(payload) => payload,
-            None => self.cell.datum(text)?,
+            None => self.cell.datum(text, self.format.notation())?,
         };
         let mut fields = vec![("payload".into(), payload)];
         for (name, cell) in &self.envelope {
-            fields.push((name.as_str().into(), cell.datum(cell.text(row)?)?));
+            fields.push((name.as_str().into(), cell.datum(cell.text(row)?, self.format.notation())?));
         }
         let preamble = if self.format.has_schema() {
             self.envelope_schema(row, payload_schema())?.preamble()

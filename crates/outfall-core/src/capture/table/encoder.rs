@@ -188,6 +188,22 @@ impl ChangeEncoder {
             .any(|name| name == column)
     }
 
+    /// Whether the records of `change` need a value that was too large to read. Call
+    /// [`RowChange::fill_unsent_values`] first.
+    pub fn needs_omitted_value(&self, change: &RowChange<'_>) -> bool {
+        let (old, new): (&[_], &[_]) = match change {
+            RowChange::Insert(new) | RowChange::Update(None, new) => (&[], new),
+            RowChange::Update(Some(old), new) => (&old.values, new),
+            RowChange::Delete(old) => (&old.values, &[]),
+            RowChange::Truncate => return false,
+        };
+        let lacks = |row: &[Value<'_>], cell: &Cell| row.get(cell.index) == Some(&Value::Omitted);
+        let shows_old_row = matches!(self.flat_deletes, None | Some(FlatDeletes::Marked));
+        self.key.cells().any(|cell| lacks(old, cell) || lacks(new, cell))
+            || self.row.cells().any(|cell| (shows_old_row && lacks(old, cell)) || lacks(new, cell))
+            || self.metadata.as_ref().is_some_and(|column| lacks(new, &column.cell))
+    }
+
     /// Appends the record for a row that a snapshot has read.
     pub fn write_snapshot_row(
         &self,
@@ -327,7 +343,7 @@ impl ChangeEncoder {
         if let Some(template) = &self.key_template {
             event.key(|out| template.write(&self.key, change, out))?;
         } else if let Some(text) = first_cell.text(row.values)? {
-            event.key(|out| first_cell.write_raw(text, out))?;
+            event.key(|out| first_cell.write(Some(text), out))?;
         }
         Ok(())
     }
@@ -394,7 +410,8 @@ impl UsedColumns {
         let key_names = config
             .key_of(&shape.table)
             .unwrap_or_else(|| table_key.iter().map(|name| Identifier::exact(name)).collect());
-        let key = Vec::from_iter(key_names.iter().map(|name| columns.require("key", name, Format::Raw)));
+        let key =
+            Vec::from_iter(key_names.iter().map(|name| columns.require("key", name, config.key_format)));
         // An excluded column is read as metadata only if the connector file names it for that.
         let is_metadata_named = config.metadata.as_ref().is_some_and(|column| column.required);
         let metadata = columns
@@ -409,7 +426,7 @@ impl UsedColumns {
             return Err(TableMismatch::ExcludedKey(cell.name.clone()));
         }
         let included = shape.columns.iter().enumerate().filter(|(_, column)| is_included(&column.name));
-        let row = included.map(|(index, column)| Cell::new(index, column, Format::Raw, config.types));
+        let row = included.map(|(index, column)| Cell::new(index, column, config.value_format, config.types));
         Ok(UsedColumns {
             key: StructColumns::new(key, &config.placeholder),
             row: StructColumns::new(row.collect(), &config.placeholder),

@@ -9,8 +9,9 @@ use super::envelope_field::{EnvelopeField, SourceNames};
 use crate::capture::bad_row::BadRow;
 use crate::capture::cell::Cell;
 use crate::capture::format::Format;
-use crate::capture::typed::{Datum, Schema, write_json_text};
+use crate::capture::typed::{Datum, Notation, Schema, write_json_text};
 use crate::event::Value;
+use crate::text::quoted;
 
 /// The columns of a key or of a row, which are written as the fields of a struct.
 #[derive(Debug)]
@@ -20,8 +21,8 @@ pub struct StructColumns(Vec<StructColumn>);
 struct StructColumn {
     cell: Cell,
     json_label: Vec<u8>,
-    /// What is written for a value that Postgres did not send.
-    unavailable: Datum<'static>,
+    /// What is written for a value that Postgres did not send. `None` if the column's schema allows no placeholder.
+    unavailable: Option<Datum<'static>>,
 }
 
 impl StructColumns {
@@ -52,14 +53,15 @@ impl StructColumns {
         labels: &mut Labels,
         out: &mut Vec<u8>,
     ) -> Result<(), BadRow> {
+        let notation = if is_json { Notation::Json } else { Notation::String };
         for column in &self.0 {
             let cell = &column.cell;
             let parsed;
             let datum = match row.values.get(cell.index) {
-                Some(Value::Unsent) => &column.unavailable,
+                Some(Value::Unsent) => column.unavailable.as_ref().ok_or_else(|| no_placeholder(cell))?,
                 Some(Value::Null) if !row.is_whole => &cell.field.unlogged_value,
                 _ => {
-                    parsed = cell.datum(cell.text(row.values)?)?;
+                    parsed = cell.datum(cell.text(row.values)?, notation)?;
                     &parsed
                 }
             };
@@ -73,6 +75,14 @@ impl StructColumns {
         }
         Ok(())
     }
+}
+
+fn no_placeholder(cell: &Cell) -> BadRow {
+    BadRow(format!(
+        "Postgres did not send its unchanged column {}, and the column's schema cannot express the placeholder. \
+         The format \"json\" has no schema, and can",
+        quoted(&cell.name)
+    ))
 }
 
 /// The text before a field's value in JSON, such as `,"id":`.

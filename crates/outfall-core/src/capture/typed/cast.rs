@@ -31,7 +31,10 @@ pub enum Cast {
     Date(Unit),
     Time(Unit),
     Timestamp(Unit),
+    /// A `timetz` with its own offset.
     ZonedTime,
+    /// A `timetz` that is moved to UTC.
+    UtcTime,
     ZonedTimestamp {
         digits: u8,
     },
@@ -66,7 +69,9 @@ impl Cast {
             Cast::Binary(_) => "\\x",
             Cast::Point => "(0,0)",
             Cast::Date(_) => "1970-01-01",
-            Cast::Time(_) | Cast::ZonedTime | Cast::Interval | Cast::IntervalText => "00:00:00",
+            Cast::Time(_) | Cast::ZonedTime | Cast::UtcTime | Cast::Interval | Cast::IntervalText => {
+                "00:00:00"
+            }
             Cast::Timestamp(_) | Cast::ZonedTimestamp { .. } => "1970-01-01 00:00:00",
             _ => "0",
         }
@@ -131,6 +136,7 @@ impl Cast {
             Cast::Time(unit) => time::time(text, unit)?,
             Cast::Timestamp(unit) => time::timestamp(text, unit)?,
             Cast::ZonedTime => time::zoned_time(text)?,
+            Cast::UtcTime => time::utc_time(text)?,
             Cast::ZonedTimestamp { digits } => time::zoned_timestamp(text, digits)?,
             Cast::Interval => time::interval_micros(text)?,
             Cast::IntervalText => time::interval_text(text)?,

@@ -1,38 +1,63 @@
-//! Parses the text that Postgres prints for arrays and for hstore.
+//! Converts the text that Postgres prints for arrays and for hstore.
+//!
+//! Each element is printed as soon as it is read, so memory does not grow with the number of elements beyond the
+//! size of the output.
 
-use super::datum::Datum;
+use super::datum::{Datum, Notation, write_json_text};
 
 /// The most dimensions that Postgres allows an array to have.
 const MAX_DIMENSIONS: usize = 6;
 
-/// Parses an array such as `{1,NULL,3}`, and converts each element with `read_element`.
-pub fn read_array(text: &[u8], read_element: &impl Fn(&[u8]) -> Option<Datum<'_>>) -> Option<Datum<'static>> {
-    // An array whose bounds do not start at 1 has them in front, as in `[0:1]={a,b}`.
+/// Whether an array's indexes do not start at 1. Its bounds are then in front, as in `[0:1]={a,b}`.
+pub fn has_bounds(array: &[u8]) -> bool {
+    array.starts_with(b"[")
+}
+
+pub fn has_several_dimensions(array: &[u8]) -> bool {
+    array.starts_with(b"{{")
+}
+
+/// Prints an array such as `{1,NULL,3}` in `notation`, without its bounds. `read_element` converts each element.
+pub fn print_array(
+    text: &[u8],
+    notation: Notation,
+    read_element: &mut impl FnMut(&[u8]) -> Option<Datum<'_>>,
+) -> Option<Vec<u8>> {
     let mut rest = &text[memchr::memchr(b'{', text)?..];
-    read_list(&mut rest, read_element, MAX_DIMENSIONS).filter(|_| rest.is_empty())
+    let mut out = Vec::with_capacity(text.len());
+    print_list(&mut rest, notation, read_element, MAX_DIMENSIONS, &mut out)?;
+    rest.is_empty().then_some(out)
 }
 
 /// Consumes one list in braces from the start of `rest`.
-fn read_list(
+fn print_list(
     rest: &mut &[u8],
-    read_element: &impl Fn(&[u8]) -> Option<Datum<'_>>,
+    notation: Notation,
+    read_element: &mut impl FnMut(&[u8]) -> Option<Datum<'_>>,
     depth_left: usize,
-) -> Option<Datum<'static>> {
+    out: &mut Vec<u8>,
+) -> Option<()> {
     *rest = rest.strip_prefix(b"{")?;
-    let mut items = Vec::new();
+    out.push(b'[');
+    let mut separator = "";
     while *rest.first()? != b'}' {
-        items.push(match rest[0] {
-            b'{' => read_list(rest, read_element, depth_left.checked_sub(1)?)?,
-            b'"' => read_element(&read_quoted(rest)?)?.into_owned(),
+        out.extend_from_slice(separator.as_bytes());
+        separator = notation.list_separator();
+        match rest[0] {
+            b'{' => {
+                print_list(rest, notation.of_inner_list(), read_element, depth_left.checked_sub(1)?, out)?
+            }
+            b'"' => read_element(&read_quoted(rest)?)?.write_item(notation, out),
             _ => match rest.split_off(..memchr::memchr2(b',', b'}', rest)?)? {
-                b"NULL" => Datum::Null,
-                word => read_element(word)?.into_owned(),
+                b"NULL" => Datum::Null.write_item(notation, out),
+                word => read_element(word)?.write_item(notation, out),
             },
-        });
+        }
         *rest = rest.strip_prefix(b",").unwrap_or(rest);
     }
     *rest = &rest[1..];
-    Some(Datum::List(items))
+    out.push(b']');
+    Some(())
 }
 
 /// Consumes a string in double quotes from the start of `rest`, and returns it without its escapes.
@@ -50,19 +75,23 @@ fn read_quoted(rest: &mut &[u8]) -> Option<Vec<u8>> {
 
 /// Converts an hstore such as `"a"=>"1", "b"=>NULL` to a string that holds a JSON object.
 pub fn read_hstore(mut rest: &[u8]) -> Option<Datum<'static>> {
-    let mut members = Vec::new();
+    let mut json = vec![b'{'];
     while !rest.is_empty() {
-        let name = String::from_utf8_lossy(&read_quoted(&mut rest)?).into_owned();
+        if json.len() > 1 {
+            json.push(b',');
+        }
+        write_json_text(&read_quoted(&mut rest)?, &mut json);
+        json.push(b':');
         rest = rest.strip_prefix(b"=>")?;
-        let value = match rest.strip_prefix(b"NULL") {
+        match rest.strip_prefix(b"NULL") {
             Some(after) => {
                 rest = after;
-                Datum::Null
+                json.extend_from_slice(b"null");
             }
-            None => Datum::Text(read_quoted(&mut rest)?.into()),
-        };
-        members.push((name.into(), value));
+            None => write_json_text(&read_quoted(&mut rest)?, &mut json),
+        }
         rest = rest.strip_prefix(b", ").unwrap_or(rest);
     }
-    Some(Datum::Text(Datum::Struct(members).to_json().into()))
+    json.push(b'}');
+    Some(Datum::Text(json.into()))
 }

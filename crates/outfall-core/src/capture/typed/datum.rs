@@ -9,11 +9,30 @@ use std::io::Write;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
+/// The three ways in which Kafka Connect prints a value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notation {
+    Json,
+    Header,
+    String,
+}
+
+impl Notation {
+    pub(super) fn list_separator(self) -> &'static str {
+        if self == Notation::String { ", " } else { "," }
+    }
+
+    /// The notation of a list that is an item of another list.
+    pub(super) fn of_inner_list(self) -> Notation {
+        if self == Notation::Header { Notation::Json } else { self }
+    }
+}
+
 /// A value in Kafka Connect's data model.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Datum<'a> {
     Null,
-    /// A number or a boolean, already printed.
+    /// A number, a boolean or a whole array, already printed.
     Literal(Cow<'a, [u8]>),
     Text(Cow<'a, [u8]>),
     Bytes(Vec<u8>),
@@ -79,11 +98,19 @@ impl Datum<'_> {
             Datum::Text(text) => out.extend_from_slice(text),
             Datum::Bytes(bytes) => out.extend_from_slice(STANDARD.encode(bytes).as_bytes()),
             Datum::Logical(_, text) => out.extend_from_slice(text.as_bytes()),
-            Datum::List(items) => join(out, ["[", ",", "]"], items, |item, out| match item {
-                Datum::Logical(..) => item.write_header(out),
-                _ => item.write_json(out),
-            }),
+            Datum::List(items) => {
+                join(out, ["[", ",", "]"], items, |item, out| item.write_item(Notation::Header, out))
+            }
             _ => self.write_json(out),
+        }
+    }
+
+    /// Appends the value as an item of a list.
+    pub(super) fn write_item(&self, notation: Notation, out: &mut Vec<u8>) {
+        match (notation, self) {
+            (Notation::String, _) => self.write_string(out),
+            (Notation::Header, Datum::Logical(..)) => self.write_header(out),
+            (Notation::Header | Notation::Json, _) => self.write_json(out),
         }
     }
 

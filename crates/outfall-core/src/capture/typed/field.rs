@@ -3,11 +3,12 @@
 use std::borrow::Cow;
 
 use super::cast::Cast;
-use super::containers;
-use super::datum::Datum;
+use super::datum::{Datum, Notation};
+use super::exact::{self, Unfit};
 use super::mapping::{map_decimal, map_type};
 use super::schema::Schema;
 use super::settings::{Decimals, Types};
+use super::{containers, money};
 use crate::event::ColumnType;
 
 /// One column's schema, and the conversion from its text to its typed value.
@@ -16,67 +17,151 @@ pub struct Field {
     pub schema: Schema,
     cast: Cast,
     is_array: bool,
+    /// The number of fractional digits of the currency, if the column holds `money`.
+    money_scale: Option<i32>,
+    fidelity: Fidelity,
     /// What is written for this column of an old row if the WAL does not have its value. A required column
     /// cannot be null, so it gets its default or the zero of its type.
     pub unlogged_value: Datum<'static>,
 }
 
+/// What becomes of a value whose usual form would stand for another value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Fidelity {
+    /// It keeps that form, as in Debezium.
+    Lossy,
+    /// It is written as the text that Postgres prints.
+    Exact,
+    /// It is refused, because the record's schema allows no other form.
+    ExactWithSchema,
+}
+
 impl Field {
-    pub fn new(column: &ColumnType, types: Types) -> Field {
-        let (cast, mut schema) = map_type(column, types);
-        if column.is_array {
-            schema = Schema::array(schema);
-        }
-        let default = default_value(column, cast);
-        schema.is_optional = !column.is_required;
-        schema.default = default.as_ref().map(Datum::to_json);
-        let unlogged_value = if column.is_required {
-            default.or_else(|| zero_value(column, cast)).unwrap_or(Datum::Null)
-        } else {
-            Datum::Null
+    /// `has_schema` says whether the value is written together with its schema.
+    pub fn new(column: &ColumnType, types: Types, has_schema: bool) -> Field {
+        let (cast, schema) = map_type(column, types);
+        let mut field = Field {
+            schema: if column.is_array { Schema::array(schema) } else { schema },
+            cast,
+            is_array: column.is_array,
+            money_scale: (column.base == "money").then(|| money::scale(column)),
+            fidelity: match (types.is_lossy, has_schema) {
+                (true, _) => Fidelity::Lossy,
+                (false, false) => Fidelity::Exact,
+                (false, true) => Fidelity::ExactWithSchema,
+            },
+            unlogged_value: Datum::Null,
         };
-        Field { schema, cast, is_array: column.is_array, unlogged_value }
+        // Kafka Connect reads a null as the schema's default, so a column that can be NULL must not show one.
+        let default = field.default_value(column).filter(|_| column.is_required || types.is_lossy);
+        field.schema.is_optional = !column.is_required;
+        field.schema.default = default.as_ref().map(Datum::to_json);
+        if column.is_required {
+            field.unlogged_value = default.or_else(|| zero_value(column, cast, types)).unwrap_or(Datum::Null);
+        }
+        field
     }
 
-    /// Returns `placeholder` as a value that fits the column's type as far as possible. It stands for a value
-    /// that Postgres left out of an update.
-    pub fn unavailable(&self, placeholder: &[u8]) -> Datum<'static> {
+    /// Returns `placeholder` as a value of the column's type. It stands for a value that Postgres left out of an
+    /// update. Returns `None` if the value must fit a schema, and the type cannot hold the placeholder.
+    pub fn unavailable(&self, placeholder: &[u8]) -> Option<Datum<'static>> {
         let schema = self.schema.items.as_deref().unwrap_or(&self.schema);
+        let must_fit = self.fidelity == Fidelity::ExactWithSchema;
         let text = || Datum::Text(placeholder.to_vec().into());
+        let bytes = || Datum::Bytes(placeholder.into());
+        let numbers = || Datum::List(placeholder.iter().map(Datum::number).collect());
         let value = match schema.kind {
-            "int16" | "int32" | "int64" if self.is_array => {
-                return Datum::List(placeholder.iter().map(Datum::number).collect());
-            }
-            "bytes" => Datum::Bytes(placeholder.into()),
+            "int16" | "int32" | "int64" if self.is_array => return Some(numbers()),
+            "bytes" => bytes(),
             _ if self.cast == Cast::Hstore => Datum::Text(
                 Datum::Struct(vec![(String::from_utf8_lossy(placeholder), text())]).to_json().into(),
             ),
-            _ => text(),
+            kind if kind == "string" || !must_fit => text(),
+            "float" | "double" if self.is_array => return Some(numbers()),
+            "boolean" if self.is_array => {
+                let bits = |byte: &u8| [7, 6, 5, 4, 3, 2, 1, 0].map(|shift| byte >> shift & 1 == 1);
+                return Some(Datum::List(placeholder.iter().flat_map(bits).map(Datum::number).collect()));
+            }
+            "struct" => {
+                let field = |(name, field): &(String, Schema)| {
+                    (name.clone().into(), if field.kind == "bytes" { bytes() } else { Datum::number(0) })
+                };
+                Datum::Struct(schema.fields.iter().map(field).collect())
+            }
+            _ => return None,
         };
-        if self.is_array { Datum::List(vec![value]) } else { value }
+        Some(if self.is_array { Datum::List(vec![value]) } else { value })
     }
 
-    /// Converts the column's text. Returns `None` if the text is not what Postgres prints for the type, or if
-    /// the value is out of range.
-    pub fn read<'a>(&self, text: &'a [u8]) -> Option<Datum<'a>> {
-        if self.is_array {
-            containers::read_array(text, &|element| self.cast.read(element))
-        } else {
-            self.cast.read(text)
+    /// Returns the column's text, with the point of any `money` amount where the currency has it.
+    pub fn corrected_text<'a>(&self, text: &'a [u8]) -> Cow<'a, [u8]> {
+        self.money_scale.map_or(text.into(), |scale| money::rescale(text, scale))
+    }
+
+    /// Converts the column's text to a value, which must then be printed in `notation`.
+    pub fn read<'a>(&self, text: &'a [u8], notation: Notation) -> Result<Datum<'a>, Unfit> {
+        match self.corrected_text(text) {
+            Cow::Borrowed(text) => self.read_corrected(text, notation),
+            Cow::Owned(text) => self.read_corrected(&text, notation).map(Datum::into_owned),
         }
+    }
+
+    fn read_corrected<'a>(&self, text: &'a [u8], notation: Notation) -> Result<Datum<'a>, Unfit> {
+        let typed = if self.is_array { self.read_array(text, notation) } else { self.read_scalar(text) };
+        match typed {
+            Err(Unfit::Inexact(_)) if self.fidelity == Fidelity::Exact => {
+                let text = Datum::Text(text.into());
+                // A bare JSON string could be taken for base64, and so for an amount. No type has this object's form.
+                Ok(if notation == Notation::Json { Datum::Struct(vec![("text".into(), text)]) } else { text })
+            }
+            typed => typed,
+        }
+    }
+
+    fn read_scalar<'a>(&self, text: &'a [u8]) -> Result<Datum<'a>, Unfit> {
+        let datum = self.cast.read(text).ok_or(Unfit::Unreadable)?;
+        match self.fidelity {
+            Fidelity::Lossy => Ok(datum),
+            fidelity => exact::check(self.cast, text, datum, fidelity == Fidelity::ExactWithSchema),
+        }
+    }
+
+    fn read_array(&self, text: &[u8], notation: Notation) -> Result<Datum<'static>, Unfit> {
+        if self.fidelity != Fidelity::Lossy && containers::has_bounds(text) {
+            return Err(Unfit::Inexact("an array whose indexes do not start at 1"));
+        }
+        if self.fidelity == Fidelity::ExactWithSchema && containers::has_several_dimensions(text) {
+            return Err(Unfit::Inexact("an array of several dimensions"));
+        }
+        let mut failure = Unfit::Unreadable;
+        let printed = containers::print_array(text, notation, &mut |element| {
+            self.read_scalar(element).inspect_err(|unfit| failure = *unfit).ok()
+        });
+        printed.map(|printed| Datum::Literal(printed.into())).ok_or(failure)
     }
 
     pub fn is_text(&self) -> bool {
         self.schema.kind == "string"
     }
+
+    /// The default that the column's schema shows. It must match Debezium's, because the schema can be part of a
+    /// key's bytes, which determine the partition.
+    fn default_value(&self, column: &ColumnType) -> Option<Datum<'static>> {
+        if column.is_array {
+            return None;
+        }
+        let text = default_text(column.default.as_deref()?, column, self.cast)?;
+        let text = self.corrected_text(text.as_bytes());
+        self.read_scalar(&text).ok().filter(|value| *value != Datum::Null).map(Datum::into_owned)
+    }
 }
 
 /// The zero of the column's type, such as `0`, the empty string or the start of 1970.
-fn zero_value(column: &ColumnType, cast: Cast) -> Option<Datum<'static>> {
+fn zero_value(column: &ColumnType, cast: Cast, types: Types) -> Option<Datum<'static>> {
     if column.is_array {
         return Some(Datum::List(Vec::new()));
     }
-    let (precise_cast, _) = map_decimal(column, Decimals::Precise);
+    let (precise_cast, _) = map_decimal(column, Types { decimals: Decimals::Precise, ..types });
     match (cast, precise_cast) {
         // As text, a decimal zero has as many fractional digits as the column's scale.
         (Cast::DecimalText, Cast::Decimal { scale }) => {
@@ -85,16 +170,6 @@ fn zero_value(column: &ColumnType, cast: Cast) -> Option<Datum<'static>> {
         (Cast::ZonedTimestamp { .. }, _) => Some(Datum::text("1970-01-01T00:00:00Z")),
         _ => cast.read(cast.zero_text().as_bytes()),
     }
-}
-
-/// The default that the column's schema shows. It must match Debezium's, because the schema can be part of a
-/// key's bytes, which determine the partition.
-fn default_value(column: &ColumnType, cast: Cast) -> Option<Datum<'static>> {
-    if column.is_array {
-        return None;
-    }
-    let text = default_text(column.default.as_deref()?, column, cast)?;
-    cast.read(text.as_bytes()).filter(|value| *value != Datum::Null).map(Datum::into_owned)
 }
 
 /// Returns the text of the default expression `sql` if it is a constant. For any other expression, such as

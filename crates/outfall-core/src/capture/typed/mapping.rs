@@ -1,6 +1,7 @@
 //! Chooses the conversion and the Kafka Connect schema for each Postgres type, as Debezium does.
 
 use super::cast::Cast;
+use super::money;
 use super::schema::Schema;
 use super::settings::{Binary, Decimals, Times, Types};
 use super::time::Unit;
@@ -13,6 +14,8 @@ pub fn map_type(column: &ColumnType, types: Types) -> (Cast, Schema) {
     match &*column.base {
         "bool" => (Cast::Boolean, Schema::of("boolean")),
         "bit" if column.modifier.is_none_or(|length| length == 1) => (Cast::Boolean, Schema::of("boolean")),
+        // Bytes do not say how many bits they hold, and only `bit` has that number in its schema.
+        "varbit" if !types.is_lossy => (Cast::Text, Schema::of("string")),
         "bit" | "varbit" => {
             (Cast::Bits, data_schema("bytes", "Bits").with("length", column.modifier.unwrap_or(i32::MAX)))
         }
@@ -21,7 +24,7 @@ pub fn map_type(column: &ColumnType, types: Types) -> (Cast, Schema) {
         "int8" | "oid" => (Cast::Integer, Schema::of("int64")),
         "float4" => (Cast::Float, Schema::of("float")),
         "float8" => (Cast::Double, Schema::of("double")),
-        "numeric" | "money" => map_decimal(column, types.decimals),
+        "numeric" | "money" => map_decimal(column, types),
         "bytea" => (
             Cast::Binary(types.binary),
             Schema::of(if types.binary == Binary::Bytes { "bytes" } else { "string" }),
@@ -35,6 +38,7 @@ pub fn map_type(column: &ColumnType, types: Types) -> (Cast, Schema) {
         "enum" => (Cast::Text, data_schema("string", "Enum").with("allowed", column.labels.join(","))),
         "point" => (Cast::Point, point_schema()),
         "timestamptz" => (Cast::ZonedTimestamp { digits }, time_schema("string", "ZonedTimestamp")),
+        "timetz" if types.is_lossy => (Cast::UtcTime, time_schema("string", "ZonedTime")),
         "timetz" => (Cast::ZonedTime, time_schema("string", "ZonedTime")),
         "interval" if types.intervals_as_text => (Cast::IntervalText, time_schema("string", "Interval")),
         "interval" => (Cast::Interval, time_schema("int64", "MicroDuration")),
@@ -90,17 +94,19 @@ fn map_local_time(base: &str, digits: u8, times: Times) -> (Cast, Schema) {
 }
 
 /// Maps `numeric` or `money`.
-pub fn map_decimal(column: &ColumnType, decimals: Decimals) -> (Cast, Schema) {
+pub fn map_decimal(column: &ColumnType, types: Types) -> (Cast, Schema) {
     let fixed_scale = |scale: i32| {
         let schema = Schema::logical("bytes", "org.apache.kafka.connect.data.Decimal".into());
         (Cast::Decimal { scale }, schema.with("scale", scale))
     };
     // The modifier of `numeric(precision, scale)` is 4 more than a number with the precision in its high 16 bits,
     // and the scale as a signed number in its low 11 bits.
-    match (decimals, column.modifier.map(|modifier| modifier.saturating_sub(4))) {
+    match (types.decimals, column.modifier.map(|modifier| modifier.saturating_sub(4))) {
         (Decimals::Double, _) => (Cast::DecimalDouble, Schema::of("double")),
         (Decimals::String, _) => (Cast::DecimalText, Schema::of("string")),
-        _ if column.base == "money" => fixed_scale(2),
+        // Debezium's schema has two fractional digits for a currency that has fewer.
+        _ if column.base == "money" && types.is_lossy => fixed_scale(money::scale(column).max(2)),
+        _ if column.base == "money" => fixed_scale(money::scale(column)),
         (_, Some(modifier)) => {
             let (cast, schema) = fixed_scale(((modifier & 0x7ff) ^ 0x400) - 0x400);
             (cast, schema.with("connect.decimal.precision", modifier >> 16))

@@ -9,6 +9,8 @@ pub struct Types {
     pub binary: Binary,
     /// An interval is ISO 8601 text, instead of a number of microseconds.
     pub intervals_as_text: bool,
+    /// Every value has Debezium's form, even where that form stands for another value.
+    pub is_lossy: bool,
 }
 
 /// How `numeric` and `money` are written. This is Debezium's `decimal.handling.mode`.

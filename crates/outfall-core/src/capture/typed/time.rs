@@ -142,8 +142,19 @@ pub fn timestamp(text: &str, unit: Unit) -> Option<Datum<'static>> {
     in_unit(micros, unit, |digits| instant_text(micros, digits))
 }
 
-/// Converts a `timetz` to text in UTC. Postgres allows the time `24:00:00`, which is kept.
+/// Converts a `timetz` to ISO 8601 text with its own offset, such as `12:00:00+02:00`.
 pub fn zoned_time(text: &str) -> Option<Datum<'static>> {
+    let (clock, offset) = text.split_at(text.find(['+', '-']).unwrap_or(text.len()));
+    if offset.is_empty() || clock_us(offset)? == 0 {
+        return utc_time(text);
+    }
+    let clock = clock_text(clock_us(clock)?, None);
+    let minutes = if offset.contains(':') { "" } else { ":00" };
+    Some(Datum::text(format!("{}{offset}{minutes}", clock.trim_end_matches('Z'))))
+}
+
+/// Converts a `timetz` to text in UTC. Postgres allows the time `24:00:00`, which is kept.
+pub fn utc_time(text: &str) -> Option<Datum<'static>> {
     let micros = utc_clock_us(text)?;
     let is_end_of_day = micros == DAY_US && text.starts_with("24");
     Some(Datum::text(clock_text(if is_end_of_day { micros } else { micros.rem_euclid(DAY_US) }, None)))
