@@ -1,6 +1,6 @@
 //! Chooses the order of an outbox's old rows, and turns numbered rows into batches of events.
 
-use outfall_core::capture::{ChangeEncoder, ChangeOrigin, OutboxConfig, OutboxEncoder};
+use outfall_core::capture::{ChangeEncoder, ChangeOrigin, OutboxConfig, OutboxEncoder, TableVersion};
 use outfall_core::checkpoint::{BackfillPart, Checkpoint};
 use outfall_core::event::{Batch, ColumnHistory, Lsn, Position};
 use outfall_core::fault::{Code, Fault};
@@ -103,9 +103,14 @@ impl<'a> Batches<'a> {
             return Err(Fault::gap(Code::BackfillLost, cause));
         };
         let shape = part.shape();
-        let encoder = if let Source::Table(_) = connector.source(source) {
+        let encoder = if let Source::Table(section) = connector.source(source) {
             let database = &checkpoint.source.database;
-            let encoder = pipeline::change_encoder(connector, source, &shape, &part.key, database)?;
+            let treatment = |column: &str| section.treatment(std::slice::from_ref(&part.table), column);
+            let mut version = TableVersion::of_shape(shape, &part.key, treatment);
+            let latest =
+                checkpoint.descriptions.get(&part.table_oid).and_then(|description| description.latest());
+            version.context_column = latest.and_then(|latest| latest.context_column.clone());
+            let encoder = pipeline::change_encoder(connector, source, &version, database)?;
             RowEncoder::Table(Box::new(encoder))
         } else {
             let encoder = pipeline::outbox_encoder(connector, source, &shape, column_history)

@@ -2,6 +2,7 @@
 
 use outfall_core::capture::OldRows;
 use outfall_core::checkpoint::Checkpoint;
+use outfall_core::description::TableDescription;
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{counted, with_commas};
 
@@ -13,15 +14,20 @@ use crate::config::{Connector, Source};
 use crate::dead_letters::filter::DeadLetterFilter;
 use crate::kafka::{Delivery, Failure};
 use crate::pipeline::{
-    self, Catalog, CheckpointStore, RunContext, State, Traffic, change_encoder, crash_point,
+    self, Catalog, CheckpointStore, RunContext, State, Traffic, crash_point, present_encoder,
 };
 use crate::postgres::catalog::table::{MAX_COUNTED_ROWS, Table};
 use crate::postgres::{Session, schema};
 
 /// Returns an ordinary table with only the columns that its records use. Returns `None` if the source is not an
 /// ordinary table, or if its section does not match the table.
-fn with_published_columns(connector: &Connector, source: usize, table: &Table) -> Option<Table> {
-    let encoder = change_encoder(connector, source, &table.shape(), table.default_record_key(), "").ok()?;
+fn with_published_columns(
+    connector: &Connector,
+    source: usize,
+    table: &Table,
+    description: Option<&TableDescription>,
+) -> Option<Table> {
+    let encoder = present_encoder(connector, source, &table.definition, description, "").ok()?;
     let mut table = table.clone();
     table.columns.retain(|column| encoder.uses_column(&column.name));
     Some(table)
@@ -36,7 +42,7 @@ pub fn is_read_in_chunks(connector: &Connector, source: usize, table: &Table) ->
     if !table.has_comparable_key {
         return false;
     }
-    let Some(published) = with_published_columns(connector, source, table) else { return false };
+    let Some(published) = with_published_columns(connector, source, table, None) else { return false };
     table.row_key.iter().all(|name| published.columns.iter().any(|column| column.name == *name))
 }
 
@@ -124,7 +130,8 @@ pub async fn start_backfill(
     if is_read_in_chunks(connector, source, table) {
         return Ok(start_chunked_snapshot(snapshot, table, checkpoint).await?);
     }
-    let published = with_published_columns(connector, source, table);
+    let description = checkpoint.descriptions.get(&table.oid).map(|description| &**description);
+    let published = with_published_columns(connector, source, table, description);
     let (selection, warning) = match connector.source(source) {
         Source::Outbox(outbox) => selection(outbox, table, "true".into()),
         _ => (Selection::unordered(published.as_ref().unwrap_or(table), "true".into()), None),

@@ -122,11 +122,7 @@ impl SnapshotSession {
 
     /// Describes the part of a backfill that has this snapshot's rows of `table`, and ends at `last_number`.
     pub fn part(&self, table: &Table, last_number: u64) -> BackfillPart {
-        BackfillPart {
-            key: table.default_record_key().into(),
-            last_number,
-            ..self.empty_part(&table.shape())
-        }
+        BackfillPart { key: table.default_record_key(), last_number, ..self.empty_part(&table.shape()) }
     }
 
     /// Describes a part of a backfill that has no record key, and no rows yet.

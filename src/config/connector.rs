@@ -8,6 +8,7 @@ use outfall_core::capture::{
     Template,
 };
 use outfall_core::checkpoint::Checkpoint;
+use outfall_core::description::Sections;
 use outfall_core::event::TableName;
 use outfall_core::fault::{Code, Fault};
 
@@ -110,6 +111,15 @@ impl<'a> Source<'a> {
     }
 }
 
+impl Sections for Connector {
+    fn section_of(&self, table: &TableName) -> Option<&TableConfig> {
+        match self.source(self.table_source(table)?) {
+            Source::Table(section) => Some(section),
+            _ => None,
+        }
+    }
+}
+
 impl Connector {
     /// The limit on a row's size for a connector that stores dead letters, which hold the whole row.
     pub const MAX_DEAD_LETTER_ROW_BYTES: usize = 256 << 20;
@@ -183,8 +193,27 @@ impl Connector {
 
     /// Returns the source with this number. The numbers after the last source stand for `table_patterns`.
     pub fn source(&self, number: usize) -> Source<'_> {
-        let mut all = self.sources().chain(self.table_patterns.iter().map(Source::Table));
-        all.nth(number).expect("a source's number comes from its connector")
+        let first_message = self.outboxes.len() + self.tables.len();
+        let first_pattern = first_message + self.messages.len();
+        if number < self.outboxes.len() {
+            Source::Outbox(&self.outboxes[number])
+        } else if number < first_message {
+            Source::Table(&self.tables[number - self.outboxes.len()])
+        } else if number < first_pattern {
+            Source::Messages(&self.messages[number - first_message])
+        } else {
+            Source::Table(&self.table_patterns[number - first_pattern])
+        }
+    }
+
+    /// Returns the number of the `[[table]]` section that names `table`, or else of the first pattern that matches it.
+    pub fn table_source(&self, table: &TableName) -> Option<usize> {
+        let mut named = self.tables.iter().take_while(|section| section.target.selector.is_none());
+        if let Some(index) = named.position(|section| section.target.is_named(table)) {
+            return Some(self.outboxes.len() + index);
+        }
+        let pattern = self.table_patterns.iter().position(|section| section.target.selects(table))?;
+        Some(self.outboxes.len() + self.tables.len() + self.messages.len() + pattern)
     }
 
     /// Fails if the connector has no outbox table. `command` is the name of the command that needs one.

@@ -15,8 +15,9 @@ use super::inspection::Database;
 use crate::config::Connector;
 use crate::dead_letters::encoder_cache::EncoderCache;
 use crate::dead_letters::filter::DeadLetterFilter;
+use crate::pipeline::describe;
 use crate::pipeline::{Catalog, Decoder};
-use crate::postgres::catalog::{columns, publication};
+use crate::postgres::catalog::publication;
 use crate::postgres::{Replication, Reporter, Server, Session, Settings, Stream};
 
 /// A temporary slot that has not been read yet. Postgres drops it when its connection closes.
@@ -245,8 +246,8 @@ impl SlotReader {
     async fn decode(&mut self, session: &Session, batch: &mut Batch) -> Result<(), Fault> {
         while let Some(message) = self.stream.next_buffered()? {
             self.decoder.handle(message, batch)?;
-            if let Some(table_oid) = self.decoder.relations.table_to_describe() {
-                self.decoder.relations.describe(&columns::read(session, table_oid).await?);
+            if self.decoder.needs_reading() {
+                describe::serve(&mut self.decoder, session).await?;
             }
         }
         Ok(())

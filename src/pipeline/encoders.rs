@@ -3,7 +3,8 @@
 
 use std::sync::Arc;
 
-use outfall_core::capture::{BadRow, ChangeEncoder, OutboxEncoder, TableMismatch};
+use outfall_core::capture::{BadRow, ChangeEncoder, OutboxEncoder, TableConfig, TableMismatch, TableVersion};
+use outfall_core::description::{self, TableDefinition, TableDescription};
 use outfall_core::event::{Column, ColumnHistory, Position, TableName, TableShape, Value};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{format_bytes, quoted};
@@ -19,25 +20,50 @@ pub fn column_layout(columns: &[Column], row_key: &[String]) -> Arc<ColumnLayout
     ColumnLayout::new(columns.iter().map(|column| column.name.clone()).collect(), row_key)
 }
 
-/// Builds the encoder of an ordinary table. `key` names the columns of the record key, unless the table's section
-/// sets its own. `source` is the source's index in the connector.
+/// Builds the encoder for one version of an ordinary table. `source` is the source's index in the connector.
 pub fn change_encoder(
     connector: &Connector,
     source: usize,
-    shape: &TableShape,
-    key: &[String],
+    version: &TableVersion,
     database: &str,
 ) -> Result<ChangeEncoder, Fault> {
-    let table = &shape.table;
-    let Source::Table(table_config) = connector.source(source) else {
-        return Err(Fault::new(
-            Code::Table,
-            format!("{table} is no longer a [[table]]"),
-            "Put its section back.",
-        ));
-    };
-    ChangeEncoder::new(source, table_config, &connector.routing, shape, key, database)
+    let table = &version.shape.table;
+    ChangeEncoder::new(source, section(connector, source, table)?, &connector.routing, version, database)
         .map_err(|mismatch| mismatch_fault(table, mismatch))
+}
+
+/// Describes the rows of an ordinary table as a query sees them now.
+///
+/// Without the table's `description`, a protected column that has been renamed counts as published. So pass `None` only
+/// if no row will be read.
+pub fn present_version(
+    connector: &Connector,
+    source: usize,
+    definition: &TableDefinition,
+    description: Option<&TableDescription>,
+) -> Result<TableVersion, Fault> {
+    let section = section(connector, source, &definition.name)?;
+    Ok(description::present_version(connector, section, definition, description))
+}
+
+/// Builds the encoder for [`present_version`].
+pub fn present_encoder(
+    connector: &Connector,
+    source: usize,
+    definition: &TableDefinition,
+    description: Option<&TableDescription>,
+    database: &str,
+) -> Result<ChangeEncoder, Fault> {
+    change_encoder(connector, source, &present_version(connector, source, definition, description)?, database)
+}
+
+fn section<'a>(connector: &'a Connector, source: usize, table: &TableName) -> Result<&'a TableConfig, Fault> {
+    match connector.source(source) {
+        Source::Table(section) => Ok(section),
+        _ => {
+            Err(Fault::new(Code::Table, format!("{table} is no longer a [[table]]"), "Put its section back."))
+        }
+    }
 }
 
 fn mismatch_fault(table: &TableName, mismatch: TableMismatch) -> Fault {

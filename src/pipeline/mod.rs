@@ -38,6 +38,7 @@
 //! | `start/` | The start protocol, the first start, and adding sources |
 //! | `context` | What a run knows about its connector and about earlier runs |
 //! | `catalog/` | Compares the connector file with the database |
+//! | `describe` | Reads the catalog for the descriptions of ordinary tables |
 //! | `encoders` | Builds the encoder for one version of a table |
 //! | `signal` | Sends requests to a run through the WAL |
 //! | `watch` | Checks regularly for changes that the stream does not show |
@@ -53,6 +54,7 @@ mod checkpoint_store;
 mod context;
 mod crash;
 pub mod decoder;
+pub mod describe;
 mod encoders;
 mod maintenance;
 mod progress;
@@ -74,7 +76,8 @@ pub use context::RunContext;
 pub use crash::crash_point;
 pub use decoder::Decoder;
 pub use encoders::{
-    change_encoder, change_too_large, column_layout, no_encoder_fault, outbox_encoder, row_too_large,
+    change_encoder, change_too_large, column_layout, no_encoder_fault, outbox_encoder, present_encoder,
+    row_too_large,
 };
 pub use publisher::send;
 pub use runner::{End, Runner};

@@ -138,6 +138,9 @@ impl<'a> Publisher<'a> {
                 checkpoint.record_observation(observation);
             }
         });
+        if !batch.observations.is_empty() {
+            self.apply(began, CommitterInput::Tick).await?;
+        }
         if let Some(writes) = batch.dead_letter_writes {
             self.apply(began, CommitterInput::DeadLetterWrites(writes)).await?;
         }

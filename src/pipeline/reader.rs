@@ -14,9 +14,11 @@ use std::time::{Duration, Instant};
 use outfall_core::checkpoint::Checkpoint;
 use outfall_core::event::{Batch, Mark};
 use outfall_core::fault::Fault;
+use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::decoder::{Decoder, Request};
+use super::describe;
 use super::queue::{BATCH_BYTES, Sender};
 use super::status::SharedStatus;
 use crate::backfill::batches::{self, Batches};
@@ -24,7 +26,6 @@ use crate::backfill::snapshot::Snapshots;
 use crate::backfill::work_table;
 use crate::config::Connector;
 use crate::dead_letters::publish::DeadLetterPublisher;
-use crate::postgres::catalog::columns;
 use crate::postgres::{LazySession, Server, SessionFactory, Stream, schema};
 use crate::wal_messages::keys;
 
@@ -41,6 +42,8 @@ pub struct Reader {
     pub session: LazySession,
     pub dead_letters: DeadLetterPublisher,
     pub snapshots: Snapshots,
+    /// The OIDs of the ordinary tables whose descriptions the watch has found out of date.
+    pub outdated_tables: mpsc::Receiver<Vec<u32>>,
     pub queue: Sender,
     pub stop: CancellationToken,
 }
@@ -69,6 +72,8 @@ impl Reader {
         }
         self.dead_letters.repeat_lost_signal(self.session.get().await?).await?;
         self.read_backfill(sessions).await?;
+        self.decoder.tables.read_all();
+        self.describe_tables().await?;
         self.snapshots.begin(&mut self.decoder);
         self.read_stream(stream).await
     }
@@ -122,6 +127,7 @@ impl Reader {
             let mut batch = next_batch;
             let decoded = self.decode_buffered(stream, &mut batch, is_stopping);
             let is_behind = !batch.caught_up;
+            self.decoder.take_observations(&mut batch);
             self.decoder.messages.report_unsigned(&self.status);
             self.dead_letters.store(&mut self.session, &mut self.decoder.filter, &mut batch).await?;
             next_batch = batch.empty_with_similar_capacity();
@@ -129,8 +135,8 @@ impl Reader {
             if !self.queue.send(batch).await {
                 return Ok(());
             }
-            if self.serve_decoder().await?.is_break() {
-                return decoded.map(drop);
+            if decoded.is_ok() && self.serve_decoder().await?.is_break() {
+                return Ok(());
             }
             if decoded? == Buffer::NotDrained {
                 continue;
@@ -140,6 +146,10 @@ impl Reader {
             tokio::select! {
                 filled = stream.fill() => filled?,
                 chunk = self.snapshots.receive(&mut self.decoder), if self.snapshots.is_reading() => chunk?,
+                Some(oids) = self.outdated_tables.recv() => {
+                    self.decoder.tables.to_read.extend(oids);
+                    self.describe_tables().await?;
+                }
                 () = self.stop.cancelled(), if !is_stopping => {}
             }
         }
@@ -157,7 +167,7 @@ impl Reader {
             self.decoder.handle(message, batch)?;
             if batch.used_bytes() > BATCH_BYTES
                 || self.decoder.request.is_some()
-                || self.decoder.relations.table_to_describe().is_some()
+                || self.decoder.needs_reading()
                 || (is_stopping && !self.decoder.is_inside_transaction())
             {
                 return Ok(Buffer::NotDrained);
@@ -191,10 +201,15 @@ impl Reader {
             Some(Request::ReopenStream) => return Ok(ControlFlow::Break(())),
             None => {}
         }
-        if let Some(table_oid) = self.decoder.relations.table_to_describe() {
-            let attributes = columns::read(self.session.get().await?, table_oid).await?;
-            self.decoder.relations.describe(&attributes);
-        }
+        self.describe_tables().await?;
         Ok(ControlFlow::Continue(()))
+    }
+
+    /// Reads the catalog if the decoder needs that. The next batch takes any new descriptions to the checkpoint.
+    async fn describe_tables(&mut self) -> Result<(), Fault> {
+        if self.decoder.needs_reading() {
+            describe::serve(&mut self.decoder, self.session.get().await?).await?;
+        }
+        Ok(())
     }
 }

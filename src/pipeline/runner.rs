@@ -158,8 +158,10 @@ impl Runner {
         context.status.with(|status| status.uses_dead_letters = false);
 
         let message_keys = decoder.messages.keys.clone();
+        let (outdated_sender, outdated_tables) = tokio::sync::mpsc::channel(1);
+        let topic_ids = store.producer.topic_ids();
         let watch =
-            Watch::new(context, sessions.clone(), checkpoint, store.producer.topic_ids(), message_keys);
+            Watch::new(context, sessions.clone(), checkpoint, topic_ids, message_keys, outdated_sender);
         let (sender, receiver) = queue::channel();
         let reader = Reader {
             connector: context.connector.clone(),
@@ -169,6 +171,7 @@ impl Runner {
             session: LazySession::new(sessions.clone()),
             dead_letters: DeadLetterPublisher::new(context, dead_letter_writer, checkpoint.clone()),
             snapshots: Snapshots::new(context.connector.clone(), sessions.clone(), checkpoint),
+            outdated_tables,
             queue: sender,
             stop: context.stop.clone(),
         };

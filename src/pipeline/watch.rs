@@ -11,11 +11,13 @@ use std::time::{Duration, Instant};
 use outfall_core::checkpoint::Checkpoint;
 use outfall_core::delivery::{self, source_checks};
 use outfall_core::fault::{Class, Code, Fault};
+use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::catalog::{Catalog, patterns};
 use super::context::RunContext;
+use super::describe;
 use super::status::SharedStatus;
 use crate::config::Connector;
 use crate::kafka::TopicIds;
@@ -41,6 +43,8 @@ pub struct Watch {
     topic_ids: TopicIds,
     /// The keys with which the run verifies WAL messages.
     message_keys: Option<Keys>,
+    /// Tells the reader which ordinary tables a migration has changed.
+    outdated_tables: mpsc::Sender<Vec<u32>>,
 }
 
 impl Watch {
@@ -50,6 +54,7 @@ impl Watch {
         checkpoint: &Checkpoint,
         topic_ids: TopicIds,
         message_keys: Option<Keys>,
+        outdated_tables: mpsc::Sender<Vec<u32>>,
     ) -> Watch {
         Watch {
             connector: context.connector.clone(),
@@ -58,6 +63,7 @@ impl Watch {
             checkpoint: checkpoint.clone(),
             topic_ids,
             message_keys,
+            outdated_tables,
         }
     }
 
@@ -156,6 +162,11 @@ impl Watch {
         let (durable, is_caught_up) =
             self.status.with(|status| (status.durable.clone(), status.is_caught_up));
         let latest = durable.as_ref().map_or(&self.checkpoint, AsRef::as_ref);
+        let outdated = describe::outdated_tables(&catalog, latest);
+        if !outdated.is_empty() {
+            // If the reader has not taken the previous list yet, the next check finds these tables again.
+            let _ = self.outdated_tables.try_send(outdated);
+        }
         // Rows in a backlog may still have a column that was dropped later, and those are published first.
         if is_caught_up {
             catalog.check_columns(Some(latest))?;

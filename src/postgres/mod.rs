@@ -17,12 +17,14 @@ mod server_text;
 pub mod session;
 mod settings;
 mod sqlstate;
+mod visibility;
 pub mod wire;
 
 pub use catalog::server::Server;
 pub use row::literal;
 pub use session::{LazySession, Session, SessionFactory};
 pub use settings::Settings;
+pub use visibility::Visibility;
 pub use wire::cancel::wait_for_cancel_requests;
 pub use wire::conninfo::Conninfo;
 pub use wire::replication::{Replication, ServerIdentity, Snapshot};

@@ -6,6 +6,7 @@
 //! | `event` | The basic types: positions, rows, batches of events and dead letters |
 //! | `pgoutput` | Parses the messages of the replication stream |
 //! | `capture` | Encodes rows as Kafka records |
+//! | `description` | What each ordinary table looked like when a change was written |
 //! | `checkpoint` | The record of how far a connector has published |
 //! | `delivery` | Decides where to start, what to skip and when to commit |
 //! | `fault` | The error type that users see |
@@ -19,6 +20,7 @@ pub mod capture;
 pub mod checkpoint;
 pub mod decimal;
 pub mod delivery;
+pub mod description;
 pub mod event;
 pub mod fault;
 pub mod json;

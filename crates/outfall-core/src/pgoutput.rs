@@ -30,8 +30,8 @@ pub enum Change<'a> {
     /// Describes a type that is not built in. Postgres sends this before a relation that uses the type.
     Type {
         oid: u32,
-        /// The name of the built-in base type, if the type is a domain over one.
-        builtin_name: Option<String>,
+        /// The type's name without its schema. For a domain, this is the name of the type below it.
+        name: String,
     },
     Row {
         table_oid: u32,
@@ -89,10 +89,8 @@ pub fn read(bytes: &[u8], is_truncated: bool) -> Result<Change<'_>, Malformed> {
         b'R' => Change::Relation(input.relation()?),
         b'Y' => {
             let oid = input.u32()?;
-            let schema = input.name()?;
-            let name = input.name()?;
-            // Postgres sends an empty name for the schema `pg_catalog`.
-            Change::Type { oid, builtin_name: schema.is_empty().then_some(name) }
+            let _schema = input.name()?;
+            Change::Type { oid, name: input.name()? }
         }
         kind @ (b'I' | b'U' | b'D') => {
             Change::Row { table_oid: input.u32()?, change: input.row_change(kind, is_truncated)? }
@@ -292,8 +290,8 @@ mod tests {
                     }],
                 }),
             ),
-            (b"Y\0\0\x40\0\0bytea\0", Change::Type { oid: 16384, builtin_name: Some("bytea".into()) }),
-            (b"Y\0\0\x40\0mine\0bytea\0", Change::Type { oid: 16384, builtin_name: None }),
+            (b"Y\0\0\x40\0\0bytea\0", Change::Type { oid: 16384, name: "bytea".into() }),
+            (b"Y\0\0\x40\0mine\0bytea\0", Change::Type { oid: 16384, name: "bytea".into() }),
             (b"A\0\0\0\x05\0\0\0\x06", Change::Ignored),
         ];
         for (bytes, expected) in cases {

@@ -12,12 +12,11 @@ use outfall_core::event::{Column, Identifier, Value};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::format_bytes;
 
-use super::window::Visibility;
 use crate::pipeline::signal::Signal;
 use crate::postgres::catalog::table::Table;
 use crate::postgres::error::Error;
 use crate::postgres::row::Row;
-use crate::postgres::{LazySession, Session, SessionFactory, literal};
+use crate::postgres::{LazySession, Session, SessionFactory, Visibility, literal};
 
 /// A chunk ends with the row that takes it to this size.
 const MAX_BYTES: usize = 2 << 20;
@@ -54,7 +53,7 @@ pub async fn plan(session: &Session, table: &Table) -> Result<Option<TableSnapsh
         oid: table.oid,
         table: table.name.clone(),
         key: table.row_key.clone(),
-        key_types: table.row_key_types.clone(),
+        key_types: table.definition.row_key_types(),
         after: Vec::new(),
         until: (1..=key.len()).map(|index| row.get(index)).collect::<Result<_, _>>()?,
         rows: 0,
@@ -306,13 +305,13 @@ fn restart_if_key_changed(snapshot: TableSnapshot, table: &Table) -> Result<Tabl
         let cause = format!("{} no longer has the key that its snapshot is ordered by", table.name);
         return Err(Fault::new(Code::Table, cause, "Give it a primary key again."));
     }
-    if snapshot.key == table.row_key && snapshot.key_types == table.row_key_types {
+    if snapshot.key == table.row_key && snapshot.key_types == table.definition.row_key_types() {
         return Ok(snapshot);
     }
     tracing::warn!("the key of {} or its type has changed, so its snapshot starts over", table.name);
     Ok(TableSnapshot {
         key: table.row_key.clone(),
-        key_types: table.row_key_types.clone(),
+        key_types: table.definition.row_key_types(),
         after: Vec::new(),
         until: Vec::new(),
         rows: 0,

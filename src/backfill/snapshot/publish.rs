@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use outfall_core::capture::{ChangeEncoder, ChangeOrigin};
 use outfall_core::checkpoint::{Checkpoint, TableSnapshot};
+use outfall_core::description::TableDescription;
 use outfall_core::event::{Batch, Position, SnapshotProgress};
 use outfall_core::fault::Fault;
 use outfall_core::text::counted;
@@ -13,8 +14,7 @@ use tracing::Instrument;
 
 use super::chunk::{Chunk, ChunkRead, ChunkReader};
 use super::window::{NewerChanges, Window};
-use crate::config::{Connector, Source};
-use crate::pipeline::catalog::validate_tables;
+use crate::config::Connector;
 use crate::pipeline::decoder::{ActiveSnapshot, ReceivedSignal};
 use crate::pipeline::queue::{BATCH_BYTES, Sender};
 use crate::pipeline::{self, Decoder, crash_point};
@@ -34,6 +34,8 @@ pub struct Snapshots {
     unfinished: VecDeque<TableSnapshot>,
     /// The index of the current table among the connector's sources.
     source: usize,
+    /// The description of the current table, as it was when its latest chunk was published.
+    description: Option<Arc<TableDescription>>,
     read_task: Option<ReadTask>,
     /// A chunk that has been read, and whose signal the stream has not reached yet.
     pending: Option<(ChunkReader, Chunk)>,
@@ -46,6 +48,7 @@ impl Snapshots {
             max_row_bytes: connector.max_row_bytes(checkpoint),
             unfinished: checkpoint.snapshots.iter().cloned().collect(),
             source: 0,
+            description: None,
             read_task: None,
             pending: None,
             connector,
@@ -63,6 +66,7 @@ impl Snapshots {
         let Some(next) = self.unfinished.front() else { return };
         let Some(source) = decoder.relations.source_index(next.oid, &next.table) else { return };
         self.source = source;
+        self.description = decoder.tables.descriptions.get(next.oid).cloned();
         let watch = decoder.active_snapshot.insert(ActiveSnapshot {
             oid: next.oid,
             token: 0,
@@ -79,12 +83,15 @@ impl Snapshots {
         let connector = self.connector.clone();
         let source = self.source;
         let database = self.database.clone();
+        let description = self.description.clone();
         move |table| {
-            if let Source::Table(table_config) = connector.source(source) {
-                validate_tables::require_named_columns(table_config, &table.name, table.all_columns())?;
-            }
-            let key = table.default_record_key();
-            pipeline::change_encoder(&connector, source, &table.shape(), key, &database)
+            pipeline::present_encoder(
+                &connector,
+                source,
+                &table.definition,
+                description.as_deref(),
+                &database,
+            )
         }
     }
 
@@ -137,6 +144,7 @@ impl Snapshots {
         // The signal can arrive before the read task has returned.
         self.receive(decoder).await?;
         let Some((reader, chunk)) = self.pending.take() else { return Ok(()) };
+        self.description = decoder.tables.descriptions.get(chunk.table.oid).cloned();
         let Some(ActiveSnapshot { token, window, .. }) = &mut decoder.active_snapshot else { return Ok(()) };
         let layout = pipeline::column_layout(&chunk.table.columns, &chunk.table.row_key);
         let Some(newer) = window.newer_changes(&layout) else {

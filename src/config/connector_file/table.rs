@@ -2,8 +2,8 @@
 
 use outfall_core::capture::typed::Types;
 use outfall_core::capture::{
-    DefaultTimestamp, EnvelopeField, FlatDeletes, FlatRows, Format, KeyRule, Pattern, TableConfig, Template,
-    header,
+    DefaultTimestamp, EnvelopeField, FlatDeletes, FlatRows, Format, KeyRule, OnMigration, Pattern,
+    RemovedPartitions, TableConfig, Template, header,
 };
 use outfall_core::event::{Identifier, Operation};
 
@@ -44,6 +44,8 @@ pub fn read_table(mut section: Section<'_>, connector_name: &str, types: Types) 
         keys: section.get("key").map(|field| read_key_rules(&field)).unwrap_or_default(),
         columns: read_column_patterns(&mut section, "columns"),
         except_columns: read_column_patterns(&mut section, "except_columns").unwrap_or_default(),
+        masks: Vec::new(),
+        reveal_columns: read_column_patterns(&mut section, "reveal_columns").unwrap_or_default(),
         keeps_excluded_key: section.choose("excluded_key", &[("refuse", false), ("keep", true)]),
         refuses_partitioned: section.choose("partitioned", &[("as-one", false), ("refuse", true)]),
         operations: section
@@ -56,6 +58,9 @@ pub fn read_table(mut section: Section<'_>, connector_name: &str, types: Types) 
         metadata_format: read_metadata_format(&mut section),
         metadata_headers: section.list("metadata_headers"),
         old_rows: read_backfill(&mut section),
+        on_migration: section
+            .choose("on_migration", &[("resync", OnMigration::Resync), ("ignore", OnMigration::Ignore)]),
+        removed_partitions: read_removed_partitions(&mut section),
         key_format: section
             .get("key_format")
             .and_then(|field| field.choice(&Format::NAMES))
@@ -75,6 +80,12 @@ pub fn read_table(mut section: Section<'_>, connector_name: &str, types: Types) 
     };
     section.finish();
     is_usable.then_some(table)
+}
+
+fn read_removed_partitions(section: &mut Section<'_>) -> RemovedPartitions {
+    let choices = [("delete", RemovedPartitions::Delete), ("keep", RemovedPartitions::Keep)];
+    let choice = section.get("removed_partitions").and_then(|field| field.choice(&choices));
+    choice.unwrap_or(RemovedPartitions::Undecided)
 }
 
 fn read_topic(field: &Field<'_>) -> Option<Template> {

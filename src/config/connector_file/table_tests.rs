@@ -2,7 +2,7 @@
 //!
 //! These tests are here and not beside the encoder, because the encoder's crate cannot read a connector file.
 
-use outfall_core::capture::{ChangeEncoder, ChangeOrigin, Routing, TableConfig};
+use outfall_core::capture::{ChangeEncoder, ChangeOrigin, Routing, TableConfig, TableVersion};
 use outfall_core::event::{Batch, Column, ColumnType, OldRow, RowChange, TableShape, Value};
 
 use super::parse;
@@ -32,7 +32,9 @@ fn records(keys: &str, change: &RowChange<'_>, published: u64) -> Vec<String> {
         columns: [("id", "int4"), ("a", "text"), ("b", "text")].map(column).into(),
     };
     let config = table_config(keys);
-    let encoder = ChangeEncoder::new(0, &config, &Routing::default(), &shape, &["id".into()], "db").unwrap();
+    let names = [shape.table.clone()];
+    let version = TableVersion::of_shape(shape, &["id".into()], |column| config.treatment(&names, column));
+    let encoder = ChangeEncoder::new(0, &config, &Routing::default(), &version, "db").unwrap();
     let mut batch = Batch::default();
     encoder
         .write_change(

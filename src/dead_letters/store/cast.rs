@@ -4,7 +4,7 @@ use outfall_core::event::Column;
 use outfall_core::fault::Fault;
 use tokio_postgres::types::ToSql;
 
-use crate::postgres::catalog::columns;
+use crate::postgres::catalog::definitions;
 use crate::postgres::error::Error;
 use crate::postgres::{Session, literal};
 
@@ -27,9 +27,9 @@ pub async fn to_column(
     column: &Column,
     value: &[u8],
 ) -> Result<Cast, Fault> {
-    let catalog = columns::read(session, table_oid).await?;
-    if !catalog.iter().any(|current| current.column.name == column.name && current.column.kind == column.kind)
-    {
+    let definition = definitions::read_one(session, table_oid).await?;
+    let current = definition.as_ref().and_then(|definition| definition.attribute_named(&column.name));
+    if current.is_none_or(|current| current.column.kind != column.kind) {
         return Ok(Cast::NoColumn);
     }
     let sql = format!(

@@ -14,7 +14,7 @@ use super::transforms::Transform;
 /// Each operation's letter in `skipped.operations`, and its name in a connector file.
 const OPERATIONS: [(&str, &str); 4] = [("c", "insert"), ("u", "update"), ("d", "delete"), ("t", "truncate")];
 
-const DIFFERENCES: [&str; 6] = [
+const DIFFERENCES: [&str; 8] = [
     NULL_DIFFERENCE,
     "If a table's replica identity is an index that lacks the primary key, records are keyed by that index, \
      so that deletes have a key. Debezium keys them by the primary key.",
@@ -22,6 +22,9 @@ const DIFFERENCES: [&str; 6] = [
     "In `source`, `version` is Outfall's, `snapshot` is true or false, and `sequence` starts with the \
      change's own commit.",
     "A transaction's changes get routing headers if it has called `outfall.set_baggage`.",
+    "A migration that changes rows without WAL starts no resync, and a removed partition's rows stay in the topic, \
+     as in Debezium. `outfall status` then shows the table as stale, and `outfall resync` repairs its topic.",
+    "An excluded column stays excluded after it is renamed. Debezium would publish it.",
     WAL_MESSAGE_DIFFERENCE,
 ];
 
@@ -52,6 +55,8 @@ pub fn write(
         section.set_literal("partitioned", "refuse", "publish.via.partition.root");
     }
     section.set("metadata", false, "table.include.list");
+    section.set_literal("on_migration", "ignore", "table.include.list");
+    section.set_literal("removed_partitions", "keep", "table.include.list");
     if reader.choice("errors.tolerance", &["none", "all"]) == "all" {
         reader.warn(
             "\"errors.tolerance\" is all. A table's change that cannot be published is not dropped: \

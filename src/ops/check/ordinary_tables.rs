@@ -10,7 +10,6 @@ use super::report::{NeededTopic, Report};
 use crate::config::{Connector, Source};
 use crate::pipeline::{self, Catalog};
 use crate::postgres::catalog::replica_identity;
-use crate::postgres::catalog::table::Table;
 use crate::postgres::{Session, literal};
 
 /// Adds notes and warnings for each ordinary table, and returns the tables' topics.
@@ -21,10 +20,9 @@ pub async fn explain(
     report: &mut Report,
 ) -> Vec<NeededTopic> {
     let mut topics = Vec::new();
-    for (table, source) in with_sources(catalog) {
+    for (source, table) in catalog.ordinary_sources() {
         let name = &table.name;
-        let encoder =
-            pipeline::change_encoder(connector, source, &table.shape(), table.default_record_key(), "");
+        let encoder = pipeline::present_encoder(connector, source, &table.definition, None, "");
         let Some(identity) = report.ok(replica_identity::read(session, table).await) else { continue };
         // The catalog has already reported why there is no encoder.
         let Ok(encoder) = encoder else { continue };
@@ -73,11 +71,6 @@ pub async fn explain(
     topics
 }
 
-/// Returns each ordinary table with the index of its source.
-fn with_sources(catalog: &Catalog) -> impl Iterator<Item = (&Table, usize)> {
-    catalog.ordinary_tables.iter().zip(catalog.source_indexes[catalog.outbox_tables.len()..].iter().copied())
-}
-
 fn stale_metadata_warning(table: &TableName, column: &str) -> String {
     format!(
         "the column {} of {table} supplies the headers, and no trigger refreshes it, so an update that does not set it would carry an old routing key. \
@@ -91,11 +84,12 @@ fn stale_metadata_warning(table: &TableName, column: &str) -> String {
 /// Returns the `except_columns` patterns that match no column of any table to which they apply.
 fn unmatched_exclusions<'a>(connector: &'a Connector, catalog: &Catalog) -> Vec<&'a str> {
     let mut has_match = BTreeMap::<&str, bool>::new();
-    for (table, source) in with_sources(catalog) {
+    for (source, table) in catalog.ordinary_sources() {
         let Source::Table(table_config) = connector.source(source) else { continue };
         for pattern in &table_config.except_columns {
-            *has_match.entry(pattern.text()).or_default() |=
-                table.all_columns().any(|column| table_config.matches_column(pattern, &table.name, column));
+            *has_match.entry(pattern.text()).or_default() |= table
+                .all_columns()
+                .any(|column| pattern.matches_column(std::slice::from_ref(&table.name), column));
         }
     }
     has_match.into_iter().filter(|(_, has_match)| !has_match).map(|(pattern, _)| pattern).collect()

@@ -6,8 +6,10 @@
 use std::sync::Arc;
 
 use outfall_core::capture::SourceTarget;
+use outfall_core::description::TableDefinition;
 use outfall_core::event::TableName;
 use outfall_core::fault::{Code, Fault};
+use outfall_core::pgoutput::Relation;
 
 use crate::config::Connector;
 use crate::postgres::Session;
@@ -119,6 +121,16 @@ async fn find_matches<'a>(
         }
     }
     Ok(matches)
+}
+
+/// Whether the changes of a table are published, if its name matches a pattern and it was not a source when the run
+/// started. `definition` is `None` if the table has been dropped since.
+pub fn admits_streamed_table(
+    _connector: &Connector,
+    _relation: &Relation,
+    definition: Option<&TableDefinition>,
+) -> bool {
+    definition.is_none_or(|definition| !definition.is_from_extension)
 }
 
 /// Returns the fault for rows of a matching table that is not among the run's sources. The user sees it only if

@@ -197,6 +197,11 @@ impl Catalog {
         self.outbox_tables.iter().chain(&self.ordinary_tables)
     }
 
+    /// Returns each ordinary table with the index of its source.
+    pub fn ordinary_sources(&self) -> impl Iterator<Item = (usize, &Table)> {
+        self.source_indexes[self.outbox_tables.len()..].iter().copied().zip(&self.ordinary_tables)
+    }
+
     /// Returns a source's table, or `None` for WAL messages. The answer is right only if no table is missing.
     pub fn table(&self, source: usize) -> Option<&Table> {
         self.outbox_tables.get(source).or_else(|| self.ordinary_tables.get(source - self.outbox_tables.len()))

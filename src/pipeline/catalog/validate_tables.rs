@@ -7,7 +7,7 @@ use outfall_core::text::{closest_match, quoted};
 
 use crate::backfill::batches::PHYSICAL_ORDER;
 use crate::config::{Connector, Source};
-use crate::pipeline::encoders::change_encoder;
+use crate::pipeline::encoders::present_encoder;
 use crate::postgres::Session;
 use crate::postgres::catalog::table::Table;
 use crate::postgres::catalog::{publication, replica_identity};
@@ -71,13 +71,10 @@ async fn ordinary_table_problem(
     table: &Table,
 ) -> Result<Option<Fault>, Fault> {
     let name = &table.name;
-    let encoder = match change_encoder(connector, source, &table.shape(), table.default_record_key(), "") {
+    let encoder = match present_encoder(connector, source, &table.definition, None, "") {
         Ok(encoder) => encoder,
         Err(fault) => return Ok(Some(fault)),
     };
-    if let Err(fault) = require_named_columns(table_config, name, table.all_columns()) {
-        return Ok(Some(fault));
-    }
     let publication = &connector.postgres.table_publication;
     if table_config.refuses_partitioned
         && table.is_partitioned
@@ -106,19 +103,6 @@ async fn ordinary_table_problem(
         "Run ALTER TABLE {name} REPLICA IDENTITY FULL; for the table and any partitions. Or remove `key`."
     );
     Ok(Some(Fault::new(Code::Table, cause, fix)))
-}
-
-/// Fails if a `[[table]]` section includes or excludes a column that is not among the table's current `columns`.
-pub fn require_named_columns<'a>(
-    table_config: &TableConfig,
-    table: &TableName,
-    columns: impl Iterator<Item = &'a str> + Clone,
-) -> Result<(), Fault> {
-    let Some(entry) = table_config.unknown_column(table, columns.clone()) else { return Ok(()) };
-    let near = closest_match(entry.rsplit('.').next().unwrap_or(entry), columns);
-    let hint = near.map_or(String::new(), |near| format!("Did you mean {}? ", quoted(near)));
-    let cause = format!("{table} has no column {}, which `columns` or `except_columns` names", quoted(entry));
-    Err(Fault::new(Code::Table, cause, format!("{hint}Correct its [[table]] section.")))
 }
 
 fn missing_columns(connector: &Connector, index: usize, table: &Table) -> Vec<MissingColumn> {

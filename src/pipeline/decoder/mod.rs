@@ -9,9 +9,9 @@
 //! [`OutboxEncoder`].
 //!
 //! - `transaction` keeps the state of the open transaction, and assigns positions.
-//! - `relations` keeps an encoder for each table that the stream has described.
+//! - `relations` keeps an encoder for each outbox that the stream has described.
 //! - `moves` recognises an outbox row that has only moved to another partition.
-//! - `tables` handles the changes to ordinary tables.
+//! - `table_versions` keeps the current version of each ordinary table, and `tables` handles their changes.
 //! - `messages` handles the WAL messages that are events.
 //! - `signals` handles the WAL messages that are signals to the run.
 //! - `request` has what the decoder can ask of the reader.
@@ -21,6 +21,7 @@ mod moves;
 mod relations;
 mod request;
 mod signals;
+mod table_versions;
 mod tables;
 mod transaction;
 
@@ -28,14 +29,16 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use outfall_core::capture::{BadRow, OutboxEncoder};
-use outfall_core::checkpoint::Checkpoint;
+use outfall_core::checkpoint::{Checkpoint, Observation};
 use outfall_core::delivery::Overlap;
+use outfall_core::description::CatalogReading;
 use outfall_core::event::{Batch, Lsn, Mark, Position, RowChange, Value};
 use outfall_core::fault::{Code, Fault};
-use outfall_core::pgoutput::Change;
+use outfall_core::pgoutput::{Change, Relation};
 use outfall_core::text::quoted;
 use relations::{Encoder, KnownTable, Relations};
 pub use request::{ReceivedSignal, Request};
+use table_versions::TableVersions;
 pub use tables::ActiveSnapshot;
 use transaction::{ChangeContext, Frame, OpenTransaction};
 
@@ -44,7 +47,7 @@ use super::encoders::{no_encoder_fault, row_too_large};
 use super::signal::{CONTEXT_PREFIX, Signal};
 use crate::config::Connector;
 use crate::dead_letters::filter::DeadLetterFilter;
-use crate::postgres::Message;
+use crate::postgres::{Message, Visibility};
 use crate::wal_messages::guard::MessageGuard;
 
 /// If Postgres sends a commit within this many microseconds of its commit time, the decoder assumes that there is no
@@ -56,6 +59,12 @@ pub struct Decoder {
     /// The checkpoint that the run started from.
     checkpoint: Checkpoint,
     pub relations: Relations,
+    pub tables: TableVersions,
+    /// The OIDs of the last two `Relation` messages since the last row. Postgres describes a partitioned table, and then
+    /// the partition that the next row is in.
+    described: [Option<u32>; 2],
+    /// Every commit below this LSN has been handled.
+    handled_below: Lsn,
     overlap: Overlap,
     /// The transaction whose `Begin` has arrived, but not its `Commit`.
     open: Option<OpenTransaction>,
@@ -88,6 +97,9 @@ impl Decoder {
     ) -> Decoder {
         Decoder {
             relations: Relations::new(connector.clone(), catalog, checkpoint),
+            tables: TableVersions::new(connector.clone(), catalog, checkpoint),
+            described: [None; 2],
+            handled_below: checkpoint.lsn,
             messages: MessageGuard::new(catalog.message_keys.clone()),
             unreadable: None,
             connector,
@@ -106,6 +118,43 @@ impl Decoder {
 
     pub fn is_inside_transaction(&self) -> bool {
         self.open.is_some()
+    }
+
+    /// Whether the caller must read the catalog, and call [`Decoder::observe`], before it hands in another message.
+    pub fn needs_reading(&self) -> bool {
+        !self.tables.to_read.is_empty() || self.relations.undescribed.is_some()
+    }
+
+    pub fn tables_to_read(&self) -> Vec<u32> {
+        let outbox = self.relations.undescribed.as_ref().map(|(relation, _)| relation.oid);
+        self.tables.to_read.iter().copied().chain(outbox).collect()
+    }
+
+    /// The `Relation` message that waits for the reading, with the id of its transaction.
+    pub fn waiting_relation(&self) -> Option<(&Relation, u32)> {
+        let (relation, xid) = self.tables.waiting.as_ref().or(self.relations.undescribed.as_ref())?;
+        Some((relation, *xid))
+    }
+
+    /// Takes the reading of [`Decoder::tables_to_read`]. Every batch so far must have been queued.
+    pub fn observe(&mut self, reading: &CatalogReading, visibility: Visibility) -> Result<(), Fault> {
+        self.relations.type_names.money_scale = Some(reading.money_scale);
+        if let Some((relation, _)) = &self.relations.undescribed {
+            self.relations.describe(reading.tables.get(&relation.oid).and_then(Option::as_deref));
+        }
+        if self.tables.to_read.is_empty() {
+            return Ok(());
+        }
+        self.tables.observe(reading, visibility, self.handled_below)
+    }
+
+    /// Adds the descriptions that have changed to `batch`. The checkpoint takes them before it covers the batch's events.
+    pub fn take_observations(&mut self, batch: &mut Batch) {
+        let descriptions = &mut self.tables.descriptions;
+        batch.observations.extend(descriptions.take_observations());
+        for notice in descriptions.notices.drain(..) {
+            tracing::warn!("{notice}");
+        }
     }
 
     /// Adds the events and marks of one message to `batch`. After a fault, the batch still holds what came
@@ -140,8 +189,12 @@ impl Decoder {
 
     /// Adds `mark`, which says that every commit below `lsn` is handled. It adds nothing while the stream is
     /// still repeating what the checkpoint covers.
-    fn mark_progress(&self, mark: Mark, lsn: Lsn, batch: &mut Batch) -> Result<(), Fault> {
+    fn mark_progress(&mut self, mark: Mark, lsn: Lsn, batch: &mut Batch) -> Result<(), Fault> {
         if self.overlap.is_progress(lsn)? {
+            if self.publishes_tables {
+                self.tables.descriptions.check_awaited_truncates(&*self.connector, lsn)?;
+            }
+            self.handled_below = self.handled_below.max(lsn);
             batch.push_mark(mark);
         }
         Ok(())
@@ -159,20 +212,24 @@ impl Decoder {
                 self.mark_progress(open.closing_mark(end_lsn), end_lsn, batch)?;
                 batch.caught_up = frame.sent_at_us.saturating_sub(commit_time_us) < CAUGHT_UP_LAG_US;
             }
-            Change::Relation(relation) => {
-                let commit_lsn = self.open.as_ref().map_or(Lsn::ZERO, |open| open.transaction.commit_lsn);
-                self.relations.update(relation, commit_lsn);
-            }
-            Change::Type { oid, builtin_name } => {
-                self.relations.base_types.insert(oid, builtin_name.unwrap_or_default());
+            Change::Relation(relation) => self.relation(relation)?,
+            Change::Type { oid, name } => {
+                self.relations.type_names.by_oid.insert(oid, name);
             }
             Change::Row { table_oid, change } => {
                 batch.observations.append(&mut self.relations.observations);
+                if let [Some(table), Some(partition)] = std::mem::take(&mut self.described)
+                    && table == table_oid
+                    && partition != table_oid
+                {
+                    self.tables.add_partition(table_oid, partition);
+                }
                 if let Err(fault) = self.row(frame, table_oid, change, batch) {
                     self.count_or_fail(fault, |relations| relations.of_table(table_oid))?;
                 }
             }
             Change::Truncate { table_oids } => {
+                self.described = [None; 2];
                 for table_oid in table_oids {
                     self.row(frame, table_oid, RowChange::Truncate, batch)?;
                 }
@@ -194,6 +251,23 @@ impl Decoder {
         Ok(())
     }
 
+    /// Passes a table's description on according to the kind of the table.
+    fn relation(&mut self, relation: Relation) -> Result<(), Fault> {
+        let transaction = self.open.as_ref().ok_or_else(outside_transaction)?.transaction;
+        let table_oid = relation.oid;
+        self.described = [self.described[1], Some(table_oid)];
+        self.relations.name_builtin_types(&relation);
+        if !self.tables.is_known(table_oid) && self.relations.is_outbox(&relation) {
+            self.relations.update(relation, &transaction);
+            return Ok(());
+        }
+        self.relations.remove(table_oid);
+        if self.publishes_tables && !self.tables.update(relation, &transaction) {
+            self.relations.observations.push(Observation::SkippedTable { table_oid });
+        }
+        Ok(())
+    }
+
     /// Gives a change to a row its position, and passes it on according to the kind of its table.
     fn row(
         &mut self,
@@ -205,10 +279,6 @@ impl Decoder {
         let open = self.open.as_mut().filter(|_| frame.lsn != Lsn::ZERO).ok_or_else(outside_transaction)?;
         // A change that is skipped takes its positions too, so that positions do not depend on the settings.
         let position = open.take_positions(self.checkpoint.generation, frame.lsn, change.max_events());
-        let Some(table) = self.relations.of_table(table_oid) else { return Ok(()) };
-        if position.commit_lsn < table.from {
-            return Ok(());
-        }
         let context = ChangeContext {
             connector: &self.connector,
             checkpoint: &self.checkpoint,
@@ -217,6 +287,14 @@ impl Decoder {
             frame,
             position,
         };
+        let Some(table) = self.relations.of_table(table_oid) else {
+            let snapshot = self.active_snapshot.as_mut().filter(|snapshot| snapshot.oid == table_oid);
+            let table = (&mut self.tables, table_oid);
+            return tables::decode(context, table, &self.relations.type_names, change, snapshot, batch);
+        };
+        if position.commit_lsn < table.from {
+            return Ok(());
+        }
         match (&table.encoder, &change) {
             (Encoder::Outbox(_), RowChange::Update(..)) => {
                 if self.checkpoint.covers(position) || self.unreadable.is_some() {
@@ -226,10 +304,6 @@ impl Decoder {
             }
             (Encoder::Outbox(encoder), _) => {
                 outbox_row(context, table, encoder, &change, &mut self.filter, batch)
-            }
-            (Encoder::Table(encoder), _) if self.publishes_tables => {
-                let snapshot = self.active_snapshot.as_mut().filter(|snapshot| snapshot.oid == table_oid);
-                tables::decode(context, table, encoder, change, snapshot, batch)
             }
             (Encoder::Untracked, RowChange::Insert(_)) if !self.checkpoint.covers(position) => {
                 Err(patterns::unknown_table(&table.name).at_position(position))

@@ -1,4 +1,4 @@
-//! Keeps an encoder for each table that the stream has described.
+//! Keeps an encoder for each outbox that the stream has described.
 //!
 //! Postgres sends a `Relation` message before a table's first row, and again after the table has changed. The
 //! message lists the columns that the table had at that point in the WAL, which may differ from those that it has
@@ -7,24 +7,20 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use outfall_core::capture::{BadRow, ChangeEncoder, OutboxEncoder, TableConfig};
-use outfall_core::checkpoint::{Checkpoint, Observation, Signing, TrackedTable};
+use outfall_core::capture::{BadRow, OutboxEncoder};
+use outfall_core::checkpoint::{Checkpoint, Observation, Signing, TrackedTable, Transaction};
+use outfall_core::description::{TableDefinition, TypeNames, streamed_column};
 use outfall_core::event::{ColumnHistory, Lsn, TableName, TableShape};
-use outfall_core::fault::{Code, Fault};
 use outfall_core::pgoutput::Relation;
+use tokio_postgres::types::Type;
 
-use crate::backfill::snapshot::window::ColumnLayout;
 use crate::config::{Connector, Source};
-use crate::pipeline::catalog::{Catalog, validate_tables};
-use crate::pipeline::encoders::{change_encoder, column_layout, outbox_encoder};
-use crate::postgres::catalog::columns::{self, Attribute};
+use crate::pipeline::catalog::Catalog;
+use crate::pipeline::encoders::outbox_encoder;
 use crate::wal_messages::content;
 
 pub struct Relations {
     connector: Arc<Connector>,
-    database: String,
-    /// The LSN of the checkpoint that the run started from.
-    start_lsn: Lsn,
     /// One entry for each of the connector's sources, in their order.
     sources: Vec<TrackedTable>,
     /// What the catalog said about each outbox when the run started, by OID.
@@ -35,10 +31,11 @@ pub struct Relations {
     relation_lsn: Lsn,
     /// Facts for the checkpoint. The decoder moves them to the next batch that has a row.
     pub observations: Vec<Observation>,
-    /// For the OID of each type that is not built in, such as a domain, the name of the built-in type below it.
-    pub base_types: HashMap<u32, String>,
-    /// A table whose encoder needs details from the catalog. See [`Relations::table_to_describe`].
-    undescribed: Option<Relation>,
+    /// The names of the types that the stream's tables have used.
+    pub type_names: TypeNames,
+    /// An outbox whose encoder needs details from the catalog, with the id of the transaction that described it. The
+    /// caller must pass them to [`Relations::describe`] before it hands the decoder another message.
+    pub undescribed: Option<(Relation, u32)>,
     /// The latest version of each table, by OID.
     tables: HashMap<u32, KnownTable>,
     /// The imaginary outbox of each `[[messages]]` section.
@@ -83,16 +80,9 @@ pub struct MissingColumn {
 /// is kept in place of the encoder. It becomes a fault only if that version has a row to publish.
 pub enum Encoder {
     Outbox(Box<Result<OutboxEncoder, BadRow>>),
-    Table(Box<TableEncoder>),
     /// The table matches an outbox pattern, but is not yet a source. Its first insert ends the run, so that the
     /// next start can add it.
     Untracked,
-}
-
-/// The encoder of an ordinary table, and the layout that a snapshot needs in order to read the table's changes.
-pub struct TableEncoder {
-    pub encoder: Result<ChangeEncoder, Fault>,
-    pub layout: Arc<ColumnLayout>,
 }
 
 impl Relations {
@@ -119,14 +109,12 @@ impl Relations {
         }
         Relations {
             connector,
-            database: checkpoint.source.database.clone(),
-            start_lsn: checkpoint.lsn,
             sources,
             outboxes,
             catalog_lsn: catalog.read_at_lsn,
             relation_lsn: Lsn::ZERO,
             observations: Vec::new(),
-            base_types: HashMap::default(),
+            type_names: TypeNames::default(),
             undescribed: None,
             tables: HashMap::default(),
             prefixes,
@@ -159,84 +147,69 @@ impl Relations {
         self.outboxes.get(&oid).map(|outbox| &outbox.column_history)
     }
 
-    /// Handles a `Relation` message from the transaction that commits at `commit_lsn`.
-    pub fn update(&mut self, relation: Relation, commit_lsn: Lsn) {
-        self.relation_lsn = commit_lsn;
-        if let Some(source) = self.source_of(&relation) {
-            let outbox = self.connector.source(source).outbox();
-            let needs_catalog = outbox.is_none_or(|outbox| outbox.layout.is_typed());
-            if needs_catalog {
-                self.undescribed = Some(relation);
-            } else {
-                self.add_version(relation, &[]);
+    /// Records the names of the built-in types in `relation`. The stream itself names only the other types.
+    pub fn name_builtin_types(&mut self, relation: &Relation) {
+        for builtin in relation.columns.iter().filter_map(|column| Type::from_oid(column.type_oid)) {
+            self.type_names.by_oid.entry(builtin.oid()).or_insert_with(|| builtin.name().to_owned());
+        }
+    }
+
+    /// Whether the table is an outbox, or matches a pattern for outboxes.
+    pub fn is_outbox(&self, relation: &Relation) -> bool {
+        self.outbox_source(relation).is_some()
+            || self.connector.outbox_patterns.iter().any(|outbox| outbox.target.selects(&relation.name))
+    }
+
+    fn outbox_source(&self, relation: &Relation) -> Option<usize> {
+        self.source_index(relation.oid, &relation.name)
+            .filter(|source| *source < self.connector.outboxes.len())
+    }
+
+    /// Handles a `Relation` message of `transaction`, for which [`Relations::is_outbox`] is true.
+    pub fn update(&mut self, relation: Relation, transaction: &Transaction) {
+        self.relation_lsn = transaction.commit_lsn;
+        match self.outbox_source(&relation) {
+            Some(source) if self.connector.outboxes[source].layout.is_typed() => {
+                self.undescribed = Some((relation, transaction.xid));
             }
-        } else if self.matches_outbox_pattern(&relation.name) {
-            let table = KnownTable::new(0, Lsn::ZERO, relation.name, Encoder::Untracked);
-            self.tables.insert(relation.oid, table);
-        } else {
-            self.tables.remove(&relation.oid);
-            self.observations.push(Observation::SkippedTable { table_oid: relation.oid });
-        }
-    }
-
-    /// The OID of a table whose columns the decoder needs from the catalog. The caller must read them, and
-    /// pass them to [`Relations::describe`], before it hands the decoder another message.
-    pub fn table_to_describe(&self) -> Option<u32> {
-        self.undescribed.as_ref().map(|relation| relation.oid)
-    }
-
-    /// Supplies the catalog's columns for [`Relations::table_to_describe`].
-    pub fn describe(&mut self, attributes: &[Attribute]) {
-        if let Some(relation) = self.undescribed.take() {
-            self.add_version(relation, attributes);
-        }
-    }
-
-    /// Returns the index of the table's source, or of the `[[table]]` pattern that matches it.
-    fn source_of(&self, relation: &Relation) -> Option<usize> {
-        if let Some(source) = self.source_index(relation.oid, &relation.name) {
-            return Some(source);
-        }
-        if self.matches_outbox_pattern(&relation.name) {
-            return None;
-        }
-        // A new ordinary table needs no stored state, so its changes are published without waiting for a start.
-        // The patterns are numbered after the sources.
-        let patterns = &self.connector.table_patterns;
-        let pattern = patterns.iter().position(|pattern| pattern.target.selects(&relation.name))?;
-        Some(self.connector.sources().count() + pattern)
-    }
-
-    fn matches_outbox_pattern(&self, name: &TableName) -> bool {
-        self.connector.outbox_patterns.iter().any(|outbox| outbox.target.selects(name))
-    }
-
-    /// Builds the encoder for this version of a table, and replaces the previous version.
-    fn add_version(&mut self, relation: Relation, attributes: &[Attribute]) {
-        let Some(source) = self.source_of(&relation) else { return };
-        let shape = self.shape_of(&relation, attributes);
-        let encoder = match self.connector.source(source) {
-            Source::Table(table_config) => {
-                Encoder::Table(self.table_encoder(source, table_config, &relation, &shape, attributes).into())
+            Some(_) => self.add_version(relation, None),
+            None => {
+                let table = KnownTable::new(0, Lsn::ZERO, relation.name, Encoder::Untracked);
+                self.tables.insert(relation.oid, table);
             }
-            _ => {
-                // The column history only describes the versions from before the catalog was read.
-                let history = self.column_history(shape.oid).filter(|_| self.relation_lsn < self.catalog_lsn);
-                Encoder::Outbox(outbox_encoder(&self.connector, source, &shape, history).into())
-            }
-        };
-        let from = self.sources.get(source).map_or(self.start_lsn, |tracked| tracked.from);
+        }
+    }
+
+    /// Forgets a table that is not an outbox under its latest name.
+    pub fn remove(&mut self, oid: u32) {
+        self.tables.remove(&oid);
+    }
+
+    /// Supplies the definition for [`Relations::undescribed`]. It is `None` if the table has been dropped.
+    pub fn describe(&mut self, definition: Option<&TableDefinition>) {
+        if let Some((relation, _)) = self.undescribed.take() {
+            self.add_version(relation, definition);
+        }
+    }
+
+    /// Builds the encoder for this version of an outbox, and replaces the previous version.
+    fn add_version(&mut self, relation: Relation, definition: Option<&TableDefinition>) {
+        let Some(source) = self.outbox_source(&relation) else { return };
+        let shape = self.shape_of(&relation, definition);
+        // The column history only describes the versions from before the catalog was read.
+        let history = self.column_history(shape.oid).filter(|_| self.relation_lsn < self.catalog_lsn);
+        let encoder = Encoder::Outbox(outbox_encoder(&self.connector, source, &shape, history).into());
+        let from = self.sources[source].from;
         let is_partitioned = self.outboxes.get(&shape.oid).is_some_and(|outbox| outbox.is_partitioned);
         let missing_column = self.track_optional_columns(source, &encoder);
         let table = KnownTable::new(source, from, shape.table, encoder);
         self.tables.insert(shape.oid, KnownTable { is_partitioned, missing_column, ..table });
     }
 
-    fn shape_of(&self, relation: &Relation, attributes: &[Attribute]) -> TableShape {
+    fn shape_of(&self, relation: &Relation, definition: Option<&TableDefinition>) -> TableShape {
         let mut columns = Vec::with_capacity(relation.columns.len());
         for streamed in &relation.columns {
-            let base_type = self.base_types.get(&streamed.type_oid).map(String::as_str);
-            let mut column = columns::describe(streamed, base_type, attributes);
+            let mut column = streamed_column(streamed, &self.type_names, definition);
             // The columns of a replica identity are NOT NULL, unless the identity is the whole row.
             column.details.is_required |= streamed.is_in_identity && !relation.has_full_identity;
             columns.push(column);
@@ -265,35 +238,5 @@ impl Relations {
             }
         }
         missing.into_iter().min()
-    }
-
-    fn table_encoder(
-        &self,
-        source: usize,
-        table_config: &TableConfig,
-        relation: &Relation,
-        shape: &TableShape,
-        attributes: &[Attribute],
-    ) -> TableEncoder {
-        let row_key = columns::streamed_row_key(relation, attributes);
-        let build_encoder = || {
-            if row_key.is_none() && table_config.key_of(&shape.table).is_none() {
-                return Err(Fault::new(
-                    Code::Table,
-                    format!("{} did not yet have the columns of its present key", shape.table),
-                    "Set `key` in its [[table]] section to the key that it had.",
-                ));
-            }
-            // A table that has since been dropped has no attributes to check the settings against.
-            if !attributes.is_empty() {
-                let current_columns = attributes.iter().map(|attribute| &*attribute.column.name);
-                validate_tables::require_named_columns(table_config, &shape.table, current_columns)?;
-            }
-            let declared_key = columns::declared_key(attributes);
-            let key = columns::default_record_key(&declared_key, row_key.as_deref().unwrap_or_default());
-            change_encoder(&self.connector, source, shape, key, &self.database)
-        };
-        let encoder = build_encoder();
-        TableEncoder { encoder, layout: column_layout(&shape.columns, &row_key.unwrap_or_default()) }
     }
 }

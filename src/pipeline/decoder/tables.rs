@@ -4,13 +4,13 @@
 //! them, and then only the later ones are published.
 
 use outfall_core::capture::ChangeOrigin;
+use outfall_core::description::TypeNames;
 use outfall_core::event::{Batch, Position, RowChange};
 use outfall_core::fault::Fault;
 
-use super::relations::{KnownTable, TableEncoder};
+use super::table_versions::{TableVersions, table_section};
 use super::transaction::ChangeContext;
 use crate::backfill::snapshot::window::Window;
-use crate::config::Source;
 use crate::pipeline::encoders::change_too_large;
 
 /// The table whose snapshot is being read. The decoder records that table's changes in `window`, so that an old
@@ -25,40 +25,47 @@ pub struct ActiveSnapshot {
 /// Adds the events of `change` to `batch`. `snapshot` is `Some` if this table's snapshot is being read.
 pub fn decode(
     context: ChangeContext<'_>,
-    table: &KnownTable,
-    table_encoder: &TableEncoder,
+    (tables, table_oid): (&mut TableVersions, u32),
+    type_names: &TypeNames,
     mut change: RowChange<'_>,
     snapshot: Option<&mut ActiveSnapshot>,
     batch: &mut Batch,
 ) -> Result<(), Fault> {
     let ChangeContext { connector, checkpoint, overlap, open, frame, position } = context;
-    let Source::Table(table_config) = connector.source(table.source) else { return Ok(()) };
+    let Some(table) = tables.get(table_oid).filter(|table| position.commit_lsn >= table.from) else {
+        return Ok(());
+    };
+    let table_config = table_section(connector, table.source)?;
     let is_covered =
         |offset: &u64| checkpoint.covers(Position { index: position.index + offset, ..position });
     let published_positions = (0..change.max_events()).take_while(is_covered).count() as u64;
 
-    let operation = change.operation();
-    if !table_config.publishes(operation) {
-        let is_wanted = table_config.operations.contains(&operation);
-        if is_wanted && change == RowChange::Truncate && published_positions == 0 {
-            tracing::warn!("{} was truncated, but the flat format has no record for a truncate", table.name);
-        }
+    if change == RowChange::Truncate && published_positions == 0 {
+        tables.descriptions.record_truncate(table_config, table_oid, position.commit_lsn);
+    }
+    if !table_config.publishes(change.operation()) {
         return Ok(());
     }
     if !overlap.is_new(position)? && published_positions == change.max_events() {
         return Ok(());
     }
 
+    let new_row = match &change {
+        RowChange::Insert(row) | RowChange::Update(_, row) => Some(&row[..]),
+        RowChange::Delete(_) | RowChange::Truncate => None,
+    };
+    let current = tables.current(table_oid, &open.transaction, new_row, type_names)?;
+    let Some(encoder) = &current.encoder else { return Ok(()) };
     open.mark_begin(batch);
-    let encoder = table_encoder.encoder.as_ref().map_err(|fault| fault.clone().at_position(position))?;
+    let encoder = encoder.as_ref().map_err(|fault| fault.clone().at_position(position))?;
     change.fill_unsent_values();
     if let Some(full_bytes) = frame.untruncated_bytes
         && encoder.needs_omitted_value(&change)
     {
-        return Err(change_too_large(&table.name, position, full_bytes));
+        return Err(change_too_large(&current.version.shape.table, position, full_bytes));
     }
     if let Some(snapshot) = snapshot {
-        snapshot.window.record(open.transaction.xid, &table_encoder.layout, &change);
+        snapshot.window.record(open.transaction.xid, &current.layout, &change);
     }
     let origin = ChangeOrigin {
         position,

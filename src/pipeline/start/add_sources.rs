@@ -19,6 +19,7 @@ use crate::kafka::Failure;
 use crate::pipeline::catalog::Catalog;
 use crate::pipeline::checkpoint_store::CheckpointStore;
 use crate::pipeline::context::RunContext;
+use crate::pipeline::describe;
 use crate::postgres::catalog::publication;
 use crate::postgres::catalog::table::Table;
 use crate::postgres::{Replication, Session, schema};
@@ -53,6 +54,7 @@ pub async fn add_sources(
     let connector = &*context.connector;
     let settings = &connector.postgres;
     catalog.check_columns(None)?;
+    let descriptions = describe::describe_sources(session, connector, &catalog, Some(&checkpoint)).await?;
     let new_sources = plan(connector, session, &catalog, &checkpoint, added).await?;
     let choices: Vec<_> = new_sources.iter().map(|new| (new.index, new.old_rows)).collect();
     copy::prepare(connector, session, &catalog, &choices, false).await?;
@@ -72,6 +74,7 @@ pub async fn add_sources(
     }
 
     let boundary = open_boundary(connector, session).await?;
+    describe::record(descriptions, &mut checkpoint);
     let earlier_backfill_rows = checkpoint.backfill.remaining();
     if catalog.table_publication_start(&checkpoint).is_none() {
         checkpoint.table_publication =

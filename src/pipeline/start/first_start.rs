@@ -23,6 +23,7 @@ use crate::pipeline::catalog::Catalog;
 use crate::pipeline::checkpoint_store::CheckpointStore;
 use crate::pipeline::context::RunContext;
 use crate::pipeline::crash::crash_point;
+use crate::pipeline::describe;
 use crate::postgres::catalog::slot;
 use crate::postgres::{Replication, Session};
 
@@ -48,6 +49,7 @@ pub async fn create_slot(
     checked?;
     catalog.check_columns(None)?;
     check_not_renamed(connector, session, &catalog).await?;
+    let descriptions = describe::describe_sources(session, connector, &catalog, None).await?;
     let choices: Vec<_> =
         connector.sources().map(|source| source.old_rows().resolve(true)).enumerate().collect();
     let publishes_directly = copy::prepare(connector, session, &catalog, &choices, true).await?;
@@ -73,6 +75,7 @@ pub async fn create_slot(
     let slot_identity = catalog.server.slot_identity(settings, &identity);
     let mut checkpoint =
         Checkpoint { revision, ..catalog.first_checkpoint(snapshot.lsn, slot_identity, publication) };
+    describe::record(descriptions, &mut checkpoint);
     history::continue_dead_letters(connector, session, &mut checkpoint).await?;
     let handle_old_rows = async {
         for ((source, old_rows), table) in choices.into_iter().zip(catalog.all_tables()) {

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 
 use outfall_core::capture::header;
 use outfall_core::checkpoint::Checkpoint;
+use outfall_core::description::Descriptions;
 use outfall_core::event::{Lsn, Position};
 use outfall_core::fault::{Code, Fault};
 
@@ -47,12 +48,14 @@ pub async fn continue_from(
         generation = stored.generation;
         checkpoint.partitions = stored.partitions.clone();
         checkpoint.topic_ids = stored.topic_ids.clone();
+        checkpoint.descriptions = Descriptions::carried_over(stored, checkpoint);
     } else {
         if let Some(erased) = checkpoint_store::peek_erased(connector, session).await?
             && erased.source.is_same_database(&checkpoint.source)
         {
             generation = erased.generation;
             checkpoint.partitions = erased.partitions;
+            checkpoint.descriptions = erased.descriptions;
         }
         // The connector may lack the permission to read its own topics, so a failure here is ignored.
         let evidence = read_topic_tails(connector).await.unwrap_or_default();

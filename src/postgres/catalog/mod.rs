@@ -2,12 +2,12 @@
 //! change the last two.
 //!
 //! - `server` checks the server's settings and the role's attributes. `synchronous` checks `synchronous_standby_names`.
-//! - `table` describes a table, `columns` its column types and keys, and `replica_identity` its replica identity.
+//! - `table` finds a table, `definitions` reads its columns and keys, and `replica_identity` its replica identity.
 //! - `table_history` finds out what happened to a table before it was published.
 //! - `publication/` reads and creates publications. `published_operations` widens the outboxes' publication.
 //! - `slot` reads, advances and drops the replication slot, and has the lock for repairs.
 
-pub mod columns;
+pub mod definitions;
 pub mod publication;
 pub mod published_operations;
 pub mod replica_identity;

@@ -1,10 +1,13 @@
 //! Finds and describes tables in the catalog, and checks that their rows can be streamed, read and deleted.
 
+use std::sync::Arc;
+
+use outfall_core::description::TableDefinition;
 use outfall_core::event::{Column, ColumnHistory, Identifier, TableName, TableShape};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{closest_match, printable};
 
-use super::columns::{self, Attribute};
+use super::definitions;
 use crate::postgres::row::{Row, literal, oid_array};
 use crate::postgres::session::Session;
 
@@ -20,18 +23,15 @@ const DOING: &str = "read the catalog";
 pub struct Table {
     pub name: TableName,
     pub oid: u32,
+    pub definition: Arc<TableDefinition>,
     /// The columns that the stream carries. Generated columns are not among them.
     pub columns: Vec<Column>,
     pub generated_columns: Vec<String>,
     /// The position of each column, including dropped ones. It is used to match up rows from before an ALTER TABLE.
     pub column_history: ColumnHistory,
     pub primary_key: Vec<String>,
-    /// See [`columns::row_key`].
+    /// See [`TableDefinition::row_key`].
     pub row_key: Vec<String>,
-    /// See [`columns::row_key_types`].
-    pub row_key_types: String,
-    /// See [`columns::declared_key`].
-    declared_key: Vec<String>,
     /// Whether the table has a `row_key` that SQL can compare and a checkpoint can store. Chunked snapshots need one.
     pub has_comparable_key: bool,
     /// Whether the first column of the primary key is a UUID.
@@ -57,9 +57,7 @@ impl Table {
         let sql = format!(
             "SELECT n.nspname, c.relname, c.oid, c.relkind, pg_has_role(c.relowner, 'USAGE'), \
                has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT'), row_security_active(c.oid), \
-               has_table_privilege(c.oid, 'DELETE'), getdatabaseencoding() <> 'SQL_ASCII', \
-               (SELECT coalesce(json_agg(CASE WHEN NOT attisdropped THEN attname END ORDER BY attnum), '[]') FROM pg_attribute \
-                WHERE attrelid = c.oid AND attnum > 0 AND attgenerated = '') \
+               has_table_privilege(c.oid, 'DELETE'), getdatabaseencoding() <> 'SQL_ASCII' \
              FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace \
              WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND {} AND {}",
             resembles("n.nspname", schema),
@@ -76,28 +74,48 @@ impl Table {
             let cause = format!("{name} is a view or a foreign table, and Postgres replicates neither");
             return Err(Fault::new(Code::Table, cause, "Name the table that the rows are inserted into."));
         }
-        let mut table = Table {
-            name,
-            oid: row.get(2)?,
-            columns: Vec::new(),
-            generated_columns: Vec::new(),
-            column_history: serde_json::from_str(&row.get::<String>(9)?)
-                .map(ColumnHistory)
-                .unwrap_or_default(),
-            primary_key: Vec::new(),
-            row_key: Vec::new(),
-            row_key_types: String::new(),
-            declared_key: Vec::new(),
-            has_comparable_key: row.flag(8),
-            has_uuid_key: false,
-            is_partitioned: kind == 'p',
+        match definitions::read_one(session, row.get(2)?).await? {
+            Some(definition) => Ok(Table::new(definition, &row)),
+            None => Err(no_such_table(session, &name.to_string()).await),
+        }
+    }
+
+    /// `row` comes from the query in [`Table::find`].
+    fn new(definition: Arc<TableDefinition>, row: &Row) -> Table {
+        let key_attributes =
+            |key: &[u16]| Vec::from_iter(key.iter().filter_map(|number| definition.attribute(*number)));
+        let row_key = key_attributes(definition.row_key());
+        // The session cannot compare values of an extension's type, whose operators are outside its search path.
+        let is_comparable = row_key.iter().all(|attribute| {
+            !attribute.is_generated && !matches!(&*attribute.column.details.base, "" | "hstore" | "ltree")
+        });
+        let generated = definition.attributes.iter().filter(|attribute| attribute.is_generated);
+        let mut column_history = Vec::new();
+        for number in 1..=definition.last_number() {
+            match definition.attribute(number) {
+                Some(attribute) if attribute.is_generated => {}
+                attribute => column_history.push(attribute.map(|attribute| attribute.column.name.clone())),
+            }
+        }
+        Table {
+            name: definition.name.clone(),
+            oid: definition.oid,
+            columns: definition.shape().columns,
+            generated_columns: generated.map(|attribute| attribute.column.name.clone()).collect(),
+            column_history: ColumnHistory(column_history),
+            primary_key: definition.names_of(&definition.primary_key),
+            row_key: definition.names_of(definition.row_key()),
+            has_comparable_key: row.flag(8) && !row_key.is_empty() && is_comparable,
+            has_uuid_key: key_attributes(&definition.primary_key)
+                .first()
+                .is_some_and(|attribute| attribute.column.details.base == "uuid"),
+            is_partitioned: definition.is_partitioned,
             is_owned: row.flag(4),
             may_delete: row.flag(7),
             may_read: row.flag(5),
             hides_rows: row.flag(6),
-        };
-        table.read_columns(session).await?;
-        Ok(table)
+            definition: definition.clone(),
+        }
     }
 
     /// Lists the tables, except for system tables and partitions. Those with "outbox" in their name come first.
@@ -159,36 +177,9 @@ impl Table {
         session.query_one(DOING, "SELECT max(oid) FROM pg_class").await?.get(0)
     }
 
-    async fn read_columns(&mut self, session: &Session) -> Result<(), Fault> {
-        let catalog = columns::read(session, self.oid).await?;
-        self.primary_key = columns::primary_key(&catalog);
-        self.row_key = columns::row_key(&catalog);
-        self.declared_key = columns::declared_key(&catalog);
-        self.row_key_types = columns::row_key_types(&catalog);
-        if self.row_key.is_empty() {
-            self.has_comparable_key = false;
-        }
-        for Attribute { column, is_generated, primary_key_position: place_in_key, .. } in catalog {
-            if place_in_key == Some(1) && column.details.base == "uuid" {
-                self.has_uuid_key = true;
-            }
-            // The session cannot compare values of an extension's type, whose operators are outside its search path.
-            let is_extension_type = matches!(column.details.base.as_str(), "" | "hstore" | "ltree");
-            if self.row_key.contains(&column.name) && (is_generated || is_extension_type) {
-                self.has_comparable_key = false;
-            }
-            if is_generated {
-                self.generated_columns.push(column.name);
-            } else {
-                self.columns.push(column);
-            }
-        }
-        Ok(())
-    }
-
-    /// See [`columns::default_record_key`].
-    pub fn default_record_key(&self) -> &[String] {
-        columns::default_record_key(&self.declared_key, &self.row_key)
+    /// See [`TableDefinition::default_record_key`].
+    pub fn default_record_key(&self) -> Vec<String> {
+        self.definition.names_of(self.definition.default_record_key())
     }
 
     /// The names of all columns, including generated ones.

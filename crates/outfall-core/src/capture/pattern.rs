@@ -50,6 +50,18 @@ impl Pattern {
     pub fn matches(&self, text: &str) -> bool {
         self.anchored.is_match(text).unwrap_or(true)
     }
+
+    /// Whether the pattern matches a column, either as `column` or as `schema.table.column` for one of `tables`.
+    pub fn matches_column(&self, tables: &[TableName], column: &str) -> bool {
+        let qualified = |table: &TableName| format!("{}.{}.{column}", table.schema, table.name);
+        self.matches(column) || tables.iter().any(|table| self.matches(&qualified(table)))
+    }
+
+    /// Whether the pattern is just a name, which may be qualified.
+    pub fn is_plain_name(&self) -> bool {
+        let unescaped = self.text.replace("[.]", ".").replace("\\.", ".");
+        unescaped.chars().all(|c| c.is_alphanumeric() || "_.".contains(c))
+    }
 }
 
 /// Selects tables by matching patterns against `schema.table`, without quotes.

@@ -1,12 +1,14 @@
 //! The checkpoint itself: which events it covers, how two checkpoints are ordered, and its JSON encoding.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::backfill::{Backfill, TableSnapshot};
 use super::identity::{LatePublication, Publication, SlotIdentity, Transaction};
 use super::tables::{Observation, SkippedTables, TrackedTable};
+use crate::description::TableDescription;
 use crate::event::{Lsn, Position};
 use crate::fault::{Code, Fault};
 
@@ -60,6 +62,9 @@ pub struct Checkpoint {
     /// The tables whose rows the connector has skipped, because they are not sources.
     #[serde(rename = "passed_over", default, skip_serializing_if = "Option::is_none")]
     pub skipped_tables: Option<SkippedTables>,
+    /// The description of each ordinary table, by OID.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub descriptions: BTreeMap<u32, Arc<TableDescription>>,
 }
 
 impl Checkpoint {
@@ -92,6 +97,7 @@ impl Checkpoint {
             topic_ids: BTreeMap::new(),
             publication_versions: BTreeMap::new(),
             skipped_tables: None,
+            descriptions: BTreeMap::new(),
         }
     }
 
@@ -130,6 +136,13 @@ impl Checkpoint {
                 if let Some(table) = self.tables.iter_mut().find(|table| table.oid == table_oid) {
                     table.columns.entry(setting.into()).or_insert(since);
                 }
+            }
+            Observation::Description { table_oid, ref description } => {
+                match description {
+                    Some(description) => self.descriptions.insert(table_oid, description.clone()),
+                    None => self.descriptions.remove(&table_oid),
+                };
+                self.revision += 1;
             }
             Observation::SkippedTable { table_oid } => {
                 if let Some(skipped) = &mut self.skipped_tables

@@ -2,9 +2,11 @@
 //! missed.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::description::TableDescription;
 use crate::event::{Lsn, TableName};
 
 /// One source: an outbox, an ordinary table or a WAL message prefix.
@@ -110,6 +112,8 @@ impl SkippedTables {
 pub enum Observation {
     /// The table has the column for an optional setting. See [`TrackedTable::columns`].
     Column { table_oid: u32, setting: &'static str, since: Lsn },
+    /// An ordinary table has a new description. `None` means that it needs none any more.
+    Description { table_oid: u32, description: Option<Arc<TableDescription>> },
     /// The stream delivered rows of a table that is not a source. See [`SkippedTables`].
     SkippedTable { table_oid: u32 },
 }

@@ -178,11 +178,14 @@ impl<D: AsRef<Checkpoint> + Clone> Committer<D> {
                 self.confirm_due = true;
             }
         }
-        self.commit_due |= self.is_at_limit(now);
+        // A new revision is saved between two Postgres transactions, even if no event follows.
+        let is_revised = self.next.revision > self.durable.as_ref().revision;
+        self.commit_due |= self.is_at_limit(now) || (is_revised && self.open_transaction.is_none());
     }
 
     /// Edits the next checkpoint, to record something that belongs to an event, such as the first use of a
-    /// topic. The edit does not cause a commit, because that event has not been handed in yet.
+    /// topic. The edit does not cause a commit, because that event has not been handed in yet. If it raises the
+    /// revision, the next input does.
     pub fn edit_next_checkpoint(&mut self, edit: impl FnOnce(&mut Checkpoint)) {
         edit(&mut self.next);
     }

@@ -1,6 +1,8 @@
 //! The settings that say how an ordinary table's changes become records.
 
 use super::envelope_field::EnvelopeField;
+use super::mask::Mask;
+use super::version::{TableVersion, Treatment};
 use crate::capture::format::Format;
 use crate::capture::metadata::MetadataFormat;
 use crate::capture::pattern::{Pattern, Rewrite, SourceTarget};
@@ -22,6 +24,10 @@ pub struct TableConfig {
     /// The columns to include in the value. `None` includes all of them.
     pub columns: Option<Vec<Pattern>>,
     pub except_columns: Vec<Pattern>,
+    /// The columns that are published with a mask. If several patterns match a column, the first one counts.
+    pub masks: Vec<(Pattern, Mask)>,
+    /// The columns that are judged by their present name alone, even if they were protected under an earlier one.
+    pub reveal_columns: Vec<Pattern>,
     /// A column that is excluded from the value may still be part of the key.
     pub keeps_excluded_key: bool,
     /// A partitioned table must not be published to a single topic, unless a publication that Outfall did not
@@ -32,11 +38,15 @@ pub struct TableConfig {
     pub flat: Option<FlatRows>,
     /// Each delete is followed by a tombstone.
     pub has_tombstones: bool,
+    /// If the column is not `required`, the file does not name one. Only the column of `outfall.track_context` is then
+    /// read.
     pub metadata: Option<OptionalColumn>,
     pub metadata_format: MetadataFormat,
     /// The metadata members that may become headers. `None` allows all of them.
     pub metadata_headers: Option<Vec<String>>,
     pub old_rows: OldRows,
+    pub on_migration: OnMigration,
+    pub removed_partitions: RemovedPartitions,
     pub key_format: Format,
     pub value_format: Format,
     pub header_format: Format,
@@ -53,6 +63,23 @@ pub struct TableConfig {
     /// Records have the headers `id`, `position` and `commit-time`.
     pub has_position: bool,
     pub default_timestamp: DefaultTimestamp,
+}
+
+/// What happens when a migration changes rows without writing them to the WAL.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnMigration {
+    Resync,
+    /// The table is only shown as stale.
+    Ignore,
+}
+
+/// What becomes of the rows of a partition that is truncated, detached or dropped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RemovedPartitions {
+    /// The user has not chosen. The connector stops at the first removal.
+    Undecided,
+    Delete,
+    Keep,
 }
 
 /// Chooses the key columns for some tables.
@@ -130,41 +157,44 @@ impl TableConfig {
         Some(key)
     }
 
-    /// Whether the value includes this column.
-    pub fn includes_column(&self, table: &TableName, column: &str) -> bool {
-        let matches_any =
-            |patterns: &[Pattern]| patterns.iter().any(|pattern| self.matches_column(pattern, table, column));
-        self.columns.as_deref().is_none_or(matches_any) && !matches_any(&self.except_columns)
-    }
-
-    /// Whether `pattern` matches the column, either as `column` or as `schema.table.column`. If the table was
-    /// renamed while it was being published, the name in its section matches too.
-    pub fn matches_column(&self, pattern: &Pattern, table: &TableName, column: &str) -> bool {
-        let names = [(&table.schema, &table.name), (&self.target.schema.text, &self.target.table.text)];
-        pattern.matches(column)
-            || names.iter().any(|(schema, name)| pattern.matches(&format!("{schema}.{name}.{column}")))
-    }
-
-    /// Finds an entry of the column lists that is a plain column name, but matches none of `columns`. After a
-    /// typo or a rename, such an entry would let Outfall publish the column that it was meant to exclude.
-    ///
-    /// This applies only to a section that names its table, and not to one with table patterns.
-    pub fn unknown_column<'a>(
-        &self,
-        table: &TableName,
-        columns: impl Iterator<Item = &'a str> + Clone,
-    ) -> Option<&str> {
-        if self.target.selector.is_some() {
-            return None;
+    /// Returns the indexes of the record key's columns in `version`, or the name of one that it lacks.
+    pub fn key_indexes(&self, version: &TableVersion) -> Result<Vec<usize>, Identifier> {
+        match self.key_of(&version.shape.table) {
+            Some(key) => key.into_iter().map(|name| version.find(&name).ok_or(name)).collect(),
+            None => {
+                let index_of = |name: &String| version.index_of(name).ok_or_else(|| Identifier::exact(name));
+                version.default_key.iter().map(index_of).collect()
+            }
         }
-        let is_plain_name = |pattern: &&Pattern| {
-            let unescaped = pattern.text().replace("[.]", ".").replace("\\.", ".");
-            unescaped.chars().all(|c| c.is_alphanumeric() || "_.".contains(c))
-        };
-        let matches_no_column =
-            |pattern: &&Pattern| !columns.clone().any(|column| self.matches_column(pattern, table, column));
-        let patterns = self.columns.iter().flatten().chain(&self.except_columns);
-        patterns.filter(is_plain_name).find(matches_no_column).map(Pattern::text)
+    }
+
+    /// What this section does with a column of this name, in a table that has had the names `tables`.
+    pub fn treatment(&self, tables: &[TableName], column: &str) -> Treatment {
+        let matches_any =
+            |patterns: &[Pattern]| patterns.iter().any(|pattern| pattern.matches_column(tables, column));
+        if !self.columns.as_deref().is_none_or(matches_any) || matches_any(&self.except_columns) {
+            return Treatment::Withhold;
+        }
+        match self.masks.iter().find(|(pattern, _)| pattern.matches_column(tables, column)) {
+            Some((_, mask)) => Treatment::Mask(mask.clone()),
+            None => Treatment::Publish,
+        }
+    }
+
+    /// The patterns that name a column in order to withhold or mask it.
+    pub fn denying_patterns(&self) -> impl Iterator<Item = &Pattern> {
+        self.except_columns.iter().chain(self.masks.iter().map(|(pattern, _)| pattern))
+    }
+
+    /// Whether the section's row filter reads this column.
+    pub fn filters_by(&self, _column: &str) -> bool {
+        false
+    }
+
+    /// A text that changes whenever the section's masks or its row filter do, and that reveals no salt. It is empty if
+    /// the section has neither.
+    pub fn content_digest(&self) -> String {
+        String::new()
     }
 
     /// Whether this operation produces any record.

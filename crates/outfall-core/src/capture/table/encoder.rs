@@ -9,16 +9,15 @@ use super::config::{FlatDeletes, TableConfig};
 use super::envelope_field::{EnvelopeField, SourceNames};
 use super::record_template::{RecordTemplate, StructColumns};
 use super::value_template;
+use super::version::{TableVersion, Treatment};
 use crate::capture::bad_row::BadRow;
 use crate::capture::cell::Cell;
-use crate::capture::columns::{ColumnResolver, MissingColumn};
+use crate::capture::columns::MissingColumn;
 use crate::capture::format::Format;
 use crate::capture::headers::{Routing, header};
 use crate::capture::metadata::{Metadata, MetadataColumn, Rules};
 use crate::capture::settings::DefaultTimestamp;
-use crate::event::{
-    Batch, EventWriter, Identifier, Operation, Position, RowChange, TableName, TableShape, Value,
-};
+use crate::event::{Batch, EventWriter, Identifier, Operation, Position, RowChange, TableName, Value};
 use crate::fault::{Code, Fault};
 use crate::text::quoted;
 
@@ -99,18 +98,16 @@ impl<'a> Record<'a> {
 }
 
 impl ChangeEncoder {
-    /// `source_index` is the table's index among the connector's sources. `table_key` names the columns of the
-    /// table's own key, which is used unless the settings give another.
+    /// `source_index` is the table's index among the connector's sources.
     pub fn new(
         source_index: usize,
         config: &TableConfig,
         routing: &Routing,
-        shape: &TableShape,
-        table_key: &[String],
+        version: &TableVersion,
         database: &str,
     ) -> Result<ChangeEncoder, TableMismatch> {
-        let table = &shape.table;
-        let UsedColumns { key, row, metadata } = UsedColumns::find(config, shape, table_key)?;
+        let table = &version.shape.table;
+        let UsedColumns { key, row, metadata } = UsedColumns::find(config, version)?;
         let topic = config.topic_of(table).map_err(TableMismatch::Topic)?;
         let names = SourceNames { prefix: &config.prefix, database, table };
 
@@ -404,33 +401,42 @@ struct UsedColumns {
 }
 
 impl UsedColumns {
-    fn find(config: &TableConfig, shape: &TableShape, table_key: &[String]) -> Result<Self, TableMismatch> {
-        let is_included = |column: &str| config.includes_column(&shape.table, column);
-        let mut columns = ColumnResolver::new(&shape.columns, None, config.types);
-        let key_names = config
-            .key_of(&shape.table)
-            .unwrap_or_else(|| table_key.iter().map(|name| Identifier::exact(name)).collect());
-        let key =
-            Vec::from_iter(key_names.iter().map(|name| columns.require("key", name, config.key_format)));
-        // An excluded column is read as metadata only if the connector file names it for that.
-        let is_metadata_named = config.metadata.as_ref().is_some_and(|column| column.required);
-        let metadata = columns
-            .optional("metadata", config.metadata.as_ref(), Format::Raw)
-            .filter(|cell| is_metadata_named || is_included(&cell.name));
-        if let Some(missing) = columns.missing.into_iter().next() {
-            return Err(TableMismatch::Missing(missing));
-        }
+    fn find(config: &TableConfig, version: &TableVersion) -> Result<Self, TableMismatch> {
+        let cell =
+            |index: usize, format| Cell::new(index, &version.shape.columns[index], format, config.types);
+        let is_included = |index: &usize| version.treatments[*index] == Treatment::Publish;
+        let missing = |setting: &str, column: Identifier| {
+            TableMismatch::Missing(MissingColumn { setting: setting.into(), column })
+        };
+
+        let key = config.key_indexes(version).map_err(|column| missing("key", column))?;
         if !config.keeps_excluded_key
-            && let Some(cell) = key.iter().find(|cell| !is_included(&cell.name))
+            && let Some(index) = key.iter().find(|index| !is_included(index))
         {
-            return Err(TableMismatch::ExcludedKey(cell.name.clone()));
+            return Err(TableMismatch::ExcludedKey(version.shape.columns[*index].name.clone()));
         }
-        let included = shape.columns.iter().enumerate().filter(|(_, column)| is_included(&column.name));
-        let row = included.map(|(index, column)| Cell::new(index, column, config.value_format, config.types));
+        // An excluded column is read as metadata only if the connector file names it for that.
+        let metadata = match &config.metadata {
+            Some(named) if named.required => {
+                Some(version.find(&named.name).ok_or_else(|| missing("metadata", named.name.clone()))?)
+            }
+            Some(_) => {
+                version.context_column.as_ref().and_then(|name| version.index_of(name)).filter(is_included)
+            }
+            None => None,
+        };
+
+        let row = (0..version.shape.columns.len())
+            .filter(is_included)
+            .map(|index| cell(index, config.value_format));
+        let key = key.into_iter().map(|index| cell(index, config.key_format));
         Ok(UsedColumns {
-            key: StructColumns::new(key, &config.placeholder),
+            key: StructColumns::new(key.collect(), &config.placeholder),
             row: StructColumns::new(row.collect(), &config.placeholder),
-            metadata: metadata.map(|cell| MetadataColumn { cell, format: config.metadata_format }),
+            metadata: metadata.map(|index| MetadataColumn {
+                cell: cell(index, Format::Raw),
+                format: config.metadata_format,
+            }),
         })
     }
 }

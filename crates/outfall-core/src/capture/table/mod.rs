@@ -1,6 +1,7 @@
 //! Encodes the inserts, updates, deletes and truncates of an ordinary table as records in Debezium's format.
 //!
 //! - `config` has a table's settings.
+//! - `version` has one version of a table's columns, and says which of them are withheld or masked.
 //! - `encoder` decides which records a change produces, and writes them.
 //! - `change` has the data that varies from record to record.
 //! - `record_template` precomputes everything else about a key, a value or a header.
@@ -11,5 +12,7 @@ pub mod change;
 pub mod config;
 pub mod encoder;
 pub mod envelope_field;
+pub mod mask;
 mod record_template;
 mod value_template;
+pub mod version;

@@ -1,0 +1,122 @@
+//! One version of an ordinary table, with everything that its encoder needs besides the settings.
+
+use super::mask::Mask;
+use crate::event::{Identifier, TableName, TableShape, Value};
+
+/// What becomes of a column's values.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Treatment {
+    Publish,
+    Mask(Mask),
+    /// The value appears in no record, log or checkpoint.
+    Withhold,
+}
+
+impl Treatment {
+    /// Returns the treatment that reveals the least. Of several masks, the first one counts.
+    pub fn strictest(treatments: impl IntoIterator<Item = Treatment>) -> Treatment {
+        let mut strictest = Treatment::Publish;
+        for treatment in treatments {
+            if treatment == Treatment::Withhold {
+                return treatment;
+            }
+            if strictest == Treatment::Publish {
+                strictest = treatment;
+            }
+        }
+        strictest
+    }
+}
+
+/// The columns of some rows of a table, under the names that they had when those rows were written or read.
+#[derive(Clone, Debug)]
+pub struct TableVersion {
+    pub shape: TableShape,
+    /// The treatment of each column of `shape`.
+    pub treatments: Vec<Treatment>,
+    /// The name that each column of `shape` has now. `None` if it has been dropped.
+    pub present_names: Vec<Option<String>>,
+    /// The columns of the record's key, unless the table's section sets its own.
+    pub default_key: Vec<String>,
+    /// The columns that identify a row, and that every update and delete carries.
+    pub row_key: Vec<String>,
+    /// The column that the trigger of `outfall.track_context` maintains.
+    pub context_column: Option<String>,
+    /// Whether two rows may have the same key until their transaction ends.
+    pub has_deferrable_key: bool,
+}
+
+impl TableVersion {
+    pub fn without_columns(oid: u32, table: TableName) -> TableVersion {
+        TableVersion {
+            shape: TableShape { oid, table, columns: Vec::new() },
+            treatments: Vec::new(),
+            present_names: Vec::new(),
+            default_key: Vec::new(),
+            row_key: Vec::new(),
+            context_column: None,
+            has_deferrable_key: false,
+        }
+    }
+
+    /// A version of which only the shape and the key are known. `treatment` judges a column by its name.
+    pub fn of_shape(
+        shape: TableShape,
+        key: &[String],
+        treatment: impl Fn(&str) -> Treatment,
+    ) -> TableVersion {
+        let names = shape.columns.iter().map(|column| &column.name);
+        TableVersion {
+            treatments: names.clone().map(|name| treatment(name)).collect(),
+            present_names: names.map(|name| Some(name.clone())).collect(),
+            default_key: key.to_vec(),
+            row_key: key.to_vec(),
+            context_column: None,
+            has_deferrable_key: false,
+            shape,
+        }
+    }
+
+    /// Returns the index of the column that the connector file calls `name`. The file describes the table as it is now,
+    /// so a column's present name counts before the one that it had in this version.
+    pub fn find(&self, name: &Identifier) -> Option<usize> {
+        let present_names = self.present_names.iter().map(|name| name.as_deref().unwrap_or_default());
+        name.find(present_names).or_else(|| name.find(self.shape.columns.iter().map(|column| &*column.name)))
+    }
+
+    /// Loosens the columns' schemas where `row` does not fit them, and returns whether it had to. The catalog cannot
+    /// always show whether a row is older than a NOT NULL, and Postgres does not announce a new enum label at all.
+    pub fn widen_for(&mut self, row: &[Value<'_>]) -> bool {
+        let mut is_widened = false;
+        for ((column, treatment), value) in self.shape.columns.iter_mut().zip(&self.treatments).zip(row) {
+            let details = &mut column.details;
+            match value {
+                Value::Null => is_widened |= std::mem::take(&mut details.is_required),
+                Value::Text(text) if details.base == "enum" && *treatment == Treatment::Publish => {
+                    let text = String::from_utf8_lossy(text);
+                    for label in enum_labels(&text, details.is_array) {
+                        if !details.labels.iter().any(|known| known == label) {
+                            details.labels.push(label.to_owned());
+                            is_widened = true;
+                        }
+                    }
+                }
+                _ => {}
+            }
+        }
+        is_widened
+    }
+
+    /// Returns the index of the column that has exactly this name in this version.
+    pub fn index_of(&self, name: &str) -> Option<usize> {
+        self.shape.columns.iter().position(|column| column.name == name)
+    }
+}
+
+/// Returns the labels in the text of an enum or of an array of enums. An array that quotes an element gives none,
+/// because such a label may hold a comma. The next reading of the catalog adds it.
+fn enum_labels(text: &str, is_array: bool) -> impl Iterator<Item = &str> {
+    let is_usable = !is_array || (text.starts_with('{') && !text.contains('"'));
+    let parts = text.split(move |c| is_array && matches!(c, '{' | '}' | ','));
+    parts.filter(move |label| is_usable && !(is_array && matches!(*label, "" | "NULL")))
+}

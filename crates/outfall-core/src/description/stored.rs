@@ -1,0 +1,246 @@
+//! The description of one ordinary table, which the checkpoint stores. It holds names, and never a row's values.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::definition::{TableDefinition, is_default};
+use crate::event::{Lsn, TableName};
+
+/// The most readings that are kept during a backlog. Fewer readings only leave more changes in doubt.
+const MAX_READINGS: usize = 8;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TableDescription {
+    /// The table's latest name.
+    pub name: TableName,
+    /// The names that the table has had, and those of the tables that it has been a partition of. What the connector
+    /// file withholds from any of them, it withholds from this table too.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub other_names: Vec<TableName>,
+    /// The readings that changes still to be published may need, oldest first. Empty only if the table was dropped
+    /// before Outfall ever read it.
+    pub readings: Vec<Reading>,
+    /// What the connector file made of the latest reading. `None` while the file has never selected the table.
+    pub settings: Option<AppliedSettings>,
+    /// The columns that are withheld or masked, by number. A dropped column stays here while the file names it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub protected: BTreeMap<u16, Protection>,
+    /// The columns whose protection was lifted. Each stays withheld in the commits below its LSN.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub withheld_until: BTreeMap<u16, Lsn>,
+    /// Fields of dropped columns, which older records still have. If a new column takes such a name, those records
+    /// seem to hold a value for it.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub retired_fields: BTreeSet<String>,
+    /// Whether changes older than the first reading may have been written under a connector file that is unknown.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_unknown_past: bool,
+    /// When Outfall found that the table no longer exists.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dropped_at: Option<Lsn>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub partitions: PartitionHistory,
+    /// Why folding the topic no longer gives the table, until a resync has repaired that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stale: Option<Staleness>,
+}
+
+/// A table's definition, and the end of the WAL when it was first read. Every commit from that LSN on was made with
+/// this definition or a later one.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reading {
+    pub read_at: Lsn,
+    pub definition: Arc<TableDefinition>,
+}
+
+/// The settings that decide what a table's topic holds. They reveal that the connector file was edited.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AppliedSettings {
+    pub topic: String,
+    /// The numbers of the record key's columns.
+    pub key: Vec<u16>,
+    /// The entries of `columns`, if it is set.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub allowed: Option<Vec<String>>,
+    /// The patterns that withhold or mask a column.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub denied: Vec<String>,
+    /// See [`crate::capture::TableConfig::content_digest`].
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub content_digest: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Protection {
+    /// The names under which the connector file has protected the column.
+    pub names: BTreeSet<String>,
+    /// Whether the column is published with a mask, and not withheld.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_masked: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PartitionHistory {
+    /// The OIDs of the latest partitions to be detached or dropped. Such a table inherits this one's protections.
+    pub former: Vec<u32>,
+    /// Whether the topic has rows of a removed partition on purpose. A resync then sends no deletes.
+    pub has_kept_rows: bool,
+    /// The commit of the latest `TRUNCATE` of the whole table that the stream has delivered.
+    pub truncated_at: Lsn,
+    /// Set if a reading found every partition truncated at once. If the stream reaches this LSN without a `TRUNCATE`
+    /// of the whole table, the partitions were truncated by name, which Postgres does not send.
+    pub awaits_truncate_until: Option<Lsn>,
+}
+
+/// How a table's topic differs from the table.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Staleness {
+    /// A resync repairs the topic only if it begins at this LSN or later.
+    pub since: Lsn,
+    /// The latest cause, as a clause such as "its primary key was replaced".
+    pub reason: String,
+    /// The rows that must be published again.
+    pub rows: StaleRows,
+    /// Whether the topic may have keys that the table lacks.
+    pub has_extra_keys: bool,
+    /// Whether the database changed. If only the connector file was edited, a resync never starts by itself.
+    pub is_from_database: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum StaleRows {
+    None,
+    /// The rows of the partitions with these OIDs.
+    Partitions(BTreeSet<u32>),
+    All,
+}
+
+impl Staleness {
+    /// Every row must be published again, because of a change in the database.
+    pub fn of_rows(since: Lsn, reason: impl Into<String>) -> Staleness {
+        let reason = reason.into();
+        Staleness { since, reason, rows: StaleRows::All, has_extra_keys: false, is_from_database: true }
+    }
+
+    /// Like [`Staleness::of_rows`], and the topic may also have keys that the table lacks.
+    pub fn of_rows_and_keys(since: Lsn, reason: impl Into<String>) -> Staleness {
+        Staleness { has_extra_keys: true, ..Staleness::of_rows(since, reason) }
+    }
+
+    /// The table's rows are all in the topic, but so are others.
+    pub fn of_keys(since: Lsn, reason: impl Into<String>) -> Staleness {
+        Staleness { rows: StaleRows::None, ..Staleness::of_rows_and_keys(since, reason) }
+    }
+
+    /// Returns the staleness that covers both this one and `earlier`.
+    fn including(self, earlier: Staleness) -> Staleness {
+        let rows = match (self.rows, earlier.rows) {
+            (StaleRows::None, rows) | (rows, StaleRows::None) => rows,
+            (StaleRows::Partitions(first), StaleRows::Partitions(second)) => {
+                StaleRows::Partitions(&first | &second)
+            }
+            _ => StaleRows::All,
+        };
+        Staleness {
+            // Several signs of one migration have the same LSN, and the first of them explains it best.
+            reason: if self.since > earlier.since { self.reason } else { earlier.reason },
+            since: self.since.max(earlier.since),
+            rows,
+            has_extra_keys: self.has_extra_keys || earlier.has_extra_keys,
+            is_from_database: self.is_from_database || earlier.is_from_database,
+        }
+    }
+}
+
+impl TableDescription {
+    pub(super) fn new(name: TableName) -> TableDescription {
+        TableDescription {
+            name,
+            other_names: Vec::new(),
+            readings: Vec::new(),
+            settings: None,
+            protected: BTreeMap::new(),
+            withheld_until: BTreeMap::new(),
+            retired_fields: BTreeSet::new(),
+            has_unknown_past: false,
+            dropped_at: None,
+            partitions: PartitionHistory::default(),
+            stale: None,
+        }
+    }
+
+    pub fn latest(&self) -> Option<&TableDefinition> {
+        self.readings.last().map(|reading| &*reading.definition)
+    }
+
+    pub fn topic(&self) -> Option<&str> {
+        self.settings.as_ref().map(|settings| &*settings.topic)
+    }
+
+    /// The latest name, and then [`TableDescription::other_names`].
+    pub fn names(&self) -> impl Iterator<Item = &TableName> {
+        std::iter::once(&self.name).chain(&self.other_names)
+    }
+
+    pub(super) fn add_name(&mut self, name: &TableName) {
+        if self.names().all(|known| known != name) {
+            self.other_names.push(name.clone());
+        }
+    }
+
+    pub(super) fn rename(&mut self, name: &TableName) {
+        let former = std::mem::replace(&mut self.name, name.clone());
+        self.other_names.retain(|other| other != name);
+        self.add_name(&former);
+    }
+
+    /// Returns the last reading that is certainly older than the commit at `commit_lsn`.
+    pub(super) fn reading_before(&self, commit_lsn: Lsn) -> Option<&Reading> {
+        self.readings.iter().rfind(|reading| reading.read_at <= commit_lsn)
+    }
+
+    pub(super) fn add_reading(&mut self, reading: Reading) {
+        if self.readings.len() == MAX_READINGS {
+            self.readings.remove(MAX_READINGS / 2);
+        }
+        self.readings.push(reading);
+    }
+
+    /// Whether the description holds anything that only the changes of a backlog need.
+    pub fn has_past(&self) -> bool {
+        self.readings.len() > 1 || !self.withheld_until.is_empty()
+    }
+
+    /// Forgets what only the commits below `lsn` needed.
+    pub(super) fn forget_before(&mut self, lsn: Lsn) {
+        if let Some(current) = self.readings.iter().rposition(|reading| reading.read_at <= lsn) {
+            self.readings.drain(..current);
+        }
+        self.withheld_until.retain(|_, until| *until > lsn);
+    }
+
+    /// Lowers every LSN that lies above `lsn`. After a restore or a failover, such an LSN belongs to a WAL that is gone.
+    pub(super) fn rewind_to(&mut self, lsn: Lsn) {
+        let read_at = self.readings.iter_mut().map(|reading| &mut reading.read_at);
+        let others = self.withheld_until.values_mut().chain([&mut self.partitions.truncated_at]);
+        let optional = [
+            self.dropped_at.as_mut(),
+            self.partitions.awaits_truncate_until.as_mut(),
+            self.stale.as_mut().map(|stale| &mut stale.since),
+        ];
+        for stored in read_at.chain(others).chain(optional.into_iter().flatten()) {
+            *stored = lsn.min(*stored);
+        }
+    }
+
+    pub fn mark_stale(&mut self, staleness: Staleness) {
+        self.stale = Some(match self.stale.take() {
+            Some(earlier) => staleness.including(earlier),
+            None => staleness,
+        });
+    }
+}
