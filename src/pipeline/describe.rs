@@ -1,9 +1,9 @@
 //! Reads the catalog for the descriptions of ordinary tables: when a table is added, and whenever the decoder asks.
 //! [`outfall_core::description`] explains what the readings are for.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use outfall_core::checkpoint::Checkpoint;
+use outfall_core::checkpoint::{Checkpoint, TrackedTable};
 use outfall_core::description::{CatalogReading, Descriptions, StreamedRelation};
 use outfall_core::event::Lsn;
 use outfall_core::fault::{Code, Fault};
@@ -71,11 +71,10 @@ pub async fn describe_sources(
         let Source::Table(section) = connector.source(source) else { continue };
         // A table that a migration has created must not stop a running connector, so only an edit of the file asks.
         let is_added_by_file = checkpoint.is_none_or(|checkpoint| {
-            let is_tracked = checkpoint
-                .tables
-                .iter()
-                .any(|tracked| tracked.name == table.name || tracked.oid == table.oid);
-            section.target.selector.is_none() && !is_tracked
+            let is_tracked = TrackedTable::find(&checkpoint.tables, table.oid, &table.name).is_some();
+            section.target.selector.is_none()
+                && !is_tracked
+                && descriptions.iter().all(|(_, other)| other.name != table.name)
         });
         if is_added_by_file {
             Descriptions::require_partition_choice(section, &table.definition)?;
@@ -98,12 +97,12 @@ pub fn record(mut descriptions: Descriptions, checkpoint: &mut Checkpoint) {
 
 /// Returns the tables whose descriptions in `checkpoint` are out of date, according to `catalog`.
 pub fn outdated_tables(catalog: &Catalog, checkpoint: &Checkpoint) -> Vec<u32> {
-    let current = std::collections::BTreeMap::from_iter(
-        catalog.ordinary_tables.iter().map(|table| (table.oid, &*table.definition)),
-    );
+    let current =
+        BTreeMap::from_iter(catalog.ordinary_tables.iter().map(|table| (table.oid, &table.definition)));
     let existing = checkpoint.descriptions.iter().filter(|(_, description)| description.dropped_at.is_none());
     let outdated = existing.filter(|(oid, description)| {
-        description.has_past() || description.latest() != current.get(oid).copied()
+        description.has_past()
+            || current.get(oid).is_none_or(|definition| !description.is_current(definition))
     });
     outdated.map(|(oid, _)| *oid).collect()
 }

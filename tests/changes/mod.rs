@@ -6,9 +6,15 @@
 //! - `snapshots`: publishing a table's existing rows.
 //! - `routing`: routing keys on changes.
 //! - `messages`: events without a table.
+//! - `exclusions`: protected columns, through renames and edits of the file.
+//! - `backlogs`: changes that are older than a migration.
+//! - `fuzzing`: random migrations, with backlogs and kills.
 //! - `folding`: all changes of busy tables, through kills and schema changes.
 
+mod backlogs;
+mod exclusions;
 mod folding;
+mod fuzzing;
 mod messages;
 mod records;
 mod routing;
@@ -106,4 +112,27 @@ fn assert_folds_to_table(rig: &Rig, table: &str) -> Vec<Value> {
     assert_eq!(first_difference, None, "{table}");
     assert_eq!(folded.len(), stored.len(), "{table}");
     envelopes
+}
+
+/// The text that tests put into protected columns.
+const MARKER: &str = "secret4111";
+
+/// Asserts that [`MARKER`] is in no record of the tables' topics, and in no checkpoint.
+#[track_caller]
+fn assert_nothing_leaked(rig: &Rig, tables: &[&str]) {
+    let topics = tables.iter().map(|table| rig.topic(&format!("public.{table}")));
+    for topic in topics.chain([rig.checkpoint_topic()]) {
+        for record in rig.kafka.records(&topic) {
+            let headers = record.headers.into_iter().map(|(_, value)| value);
+            for bytes in [record.key, record.value].into_iter().flatten().chain(headers) {
+                let text = String::from_utf8_lossy(&bytes);
+                assert!(!text.contains(MARKER), "{topic} has {text}");
+            }
+        }
+    }
+}
+
+/// Returns the `after` field of each of the table's records, as JSON text.
+fn new_rows(rig: &Rig, table: &str) -> Vec<String> {
+    changes(rig, table).iter().map(|record| json(&record.value)["after"].to_string()).collect()
 }

@@ -55,7 +55,7 @@ fn flat_rows_take_toasted_values_from_the_old_row_and_an_excluded_column_never_r
     rig.catch_up();
     rig.pg
         .execute("UPDATE orders SET state = 'paid'; DELETE FROM orders; DELETE FROM visits; TRUNCATE orders");
-    rig.catch_up().says(&["public.orders was truncated"]);
+    rig.catch_up();
     let row = |state, op| value!({ "id": 1, "state": state, "note": "x".repeat(5000), "op": op });
     let records = changes(&rig, "orders");
     assert_eq!(
@@ -78,7 +78,10 @@ fn a_change_keeps_the_columns_and_the_key_that_its_table_had() {
     let sql = r#"CREATE TABLE "Odd one" (a int, b int, c text, PRIMARY KEY (b, a)); CREATE TABLE whole (id int PRIMARY KEY, n int);
         ALTER TABLE whole REPLICA IDENTITY FULL; CREATE TABLE parts (id int, day int, PRIMARY KEY (id, day)) PARTITION BY LIST (day);
         CREATE TABLE parts_1 PARTITION OF parts FOR VALUES IN (1); CREATE TABLE parts_2 PARTITION OF parts FOR VALUES IN (2); INSERT INTO parts VALUES (7, 1)"#;
-    let rig = capturing(sql, "[[table]]\ntables = 'public[.](odd one|whole|parts.*)'\nbackfill = true");
+    let rig = capturing(
+        sql,
+        "[[table]]\ntables = 'public[.](odd one|whole|parts.*)'\nbackfill = true\nremoved_partitions = 'keep'\non_migration = 'ignore'",
+    );
     rig.catch_up();
     rig.pg.execute(
         r#"INSERT INTO "Odd one" VALUES (1, 2, 'x'); INSERT INTO whole VALUES (1, 1); UPDATE parts SET day = 2;
@@ -132,16 +135,13 @@ fn a_rename_lets_no_excluded_column_through() {
         .says(&["the exclusion \".*_secret\" matches no column"])
         .never_says("note\" matches");
     let bridge = rig.start();
-    // An exclusion still applies after its table is renamed.
-    rig.pg.execute("ALTER TABLE orders RENAME TO old; INSERT INTO old VALUES (1, 'new', 'secret4111')");
-    wait_for("the renamed table's row", || bridge.published() == 1);
-    assert_eq!(json(&changes(&rig, "old")[0].value)["after"], value!({ "id": 1, "state": "new" }));
-    // Renaming an excluded column stops the connector, so the column is not published under its new name.
-    rig.pg.execute("ALTER TABLE old RENAME TO orders; ALTER TABLE cards RENAME number TO pan; INSERT INTO cards VALUES (1, 'secret4111')");
-    bridge.wait_for_log("has no column \"number\"");
-    assert_eq!(bridge.published(), 1);
+    rig.pg.execute("ALTER TABLE cards RENAME number TO pan; INSERT INTO cards VALUES (1, 'secret4111')");
+    bridge.wait_for_log("the column \"pan\" of public.cards is protected");
+    wait_for("the row", || bridge.published() == 1);
     drop(bridge);
     rig.file.extra_sections = sections.replace("number", "pan");
+    rig.pg.execute("INSERT INTO cards VALUES (2, 'secret4111')");
     rig.catch_up();
-    assert_eq!(json(&changes(&rig, "cards")[0].value)["after"], value!({ "id": 1 }));
+    let rows = changes(&rig, "cards").into_iter().map(|record| json(&record.value)["after"].clone());
+    assert_eq!(Vec::from_iter(rows), [value!({ "id": 1 }), value!({ "id": 2 })]);
 }

@@ -12,12 +12,15 @@ fn a_tagged_change_reaches_only_the_sandbox_and_the_next_untagged_one_only_the_b
     let mut rig = capturing("CREATE TABLE orders (id int PRIMARY KEY, n int, metadata jsonb)", "");
     rig.file.extra_sections = format!("[[table]]\ntable = 'orders'\ntopic = '{}'", rig.topic("account"));
     rig.install_sql();
-    let map = RouteMap::start(&rig, 1, 1, &[]);
+    let without_metadata = rig.file.extra_sections.clone();
+    rig.file.extra_sections += "\nmetadata = 'metadata'";
     rig.command("check", &[])
         .succeeds()
         .says(&["no trigger refreshes it", "outfall.track_context('public.orders', 'metadata')"]);
+    rig.file.extra_sections = without_metadata;
     rig.pg.execute("SELECT outfall.track_context('orders')");
     rig.command("check", &[]).succeeds().never_says("track_context");
+    let map = RouteMap::start(&rig, 1, 1, &[]);
     let _bridge = rig.start();
     let id = map.create("pr-1", "k7");
     let baseline = map.consume(Kit::Rust, "", &[]);
@@ -102,4 +105,16 @@ fn without_a_column_the_context_tags_its_own_transaction_and_follows_savepoints(
     assert_eq!(keys("notes"), ["k8", ""]);
     let error = rig.pg.client().batch_execute("SELECT outfall.track_context('orders')").unwrap_err();
     assert!(error.as_db_error().unwrap().message().contains("orders has no column metadata"));
+}
+
+#[test]
+fn an_applications_own_metadata_column_is_ordinary_data() {
+    let rig = capturing("CREATE TABLE docs (id int PRIMARY KEY, metadata text)", "[[table]]\ntable = 'docs'");
+    rig.catch_up();
+    rig.pg.execute(r#"INSERT INTO docs VALUES (1, '{"author": "ann"}'), (2, 'draft'), (3, '[]')"#);
+    rig.catch_up();
+    assert_folds_to_table(&rig, "docs");
+    for record in changes(&rig, "docs") {
+        assert_eq!([record.header("author"), record.header("routing-key")], [None, None]);
+    }
 }

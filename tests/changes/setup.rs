@@ -12,7 +12,7 @@ fn no_publication_is_created_that_would_break_updates_or_deletes() {
     let mut rig = capturing(&sql, "");
     rig.file.table = "outbox".into();
     for (table, part) in [("log", "log"), ("late", "late"), ("parts", "part")] {
-        rig.file.extra_sections = format!("[[table]]\ntable = '{table}'");
+        rig.file.extra_sections = format!("[[table]]\ntable = '{table}'\nremoved_partitions = 'keep'");
         rig.stops_with(
             "table",
             &[&format!("public.{part} has no replica identity"), "REPLICA IDENTITY FULL"],
@@ -126,7 +126,7 @@ fn a_lost_publication_is_a_gap_that_a_new_snapshot_repairs_with_the_printed_perm
 #[test]
 fn inserts_alone_need_no_identity_and_keep_their_routing_keys() {
     let sql = "CREATE TABLE log (day int) PARTITION BY LIST (day); ALTER TABLE log REPLICA IDENTITY FULL; CREATE PUBLICATION narrow FOR TABLE log WITH (publish = 'insert', publish_via_partition_root)";
-    let mut rig = capturing(sql, "[[table]]\ntable = 'log'");
+    let mut rig = capturing(sql, "[[table]]\ntable = 'log'\nremoved_partitions = 'keep'");
     rig.install_sql();
     rig.stops_with("table", &["a new partition does not inherit FULL"]);
     rig.file.extra_sections += "\noperations = 'insert'";

@@ -111,10 +111,15 @@ impl TableVersions {
         // After a rename, the file may have only the new name. The table's changes under the old one still count, if it
         // was being published when they were written.
         let had_name = self.descriptions.get(relation.oid).is_some_and(|description| {
-            description.readings.iter().any(|reading| reading.definition.name == relation.name)
-                || description.has_unknown_past
+            let was_read =
+                description.readings.iter().any(|reading| reading.definition.name == relation.name);
+            description.settings.is_some() && (was_read || description.has_unknown_past)
         });
-        let renamed_source = source.filter(|_| had_name).map(|source| source.index);
+        // A table that a section names is followed to any name. One that leaves the patterns is not.
+        let is_followed = |source: &&SourceTable| {
+            had_name || self.connector.source(source.index).target().selector.is_none()
+        };
+        let renamed_source = source.filter(is_followed).map(|source| source.index);
         self.connector.table_source(&relation.name).or(renamed_source)
     }
 

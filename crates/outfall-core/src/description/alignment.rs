@@ -201,3 +201,6 @@ fn solve(columns: &[RelationColumn], slots: &[Slot<'_>]) -> Option<Vec<Vec<u16>>
     }
     Some(numbers)
 }
+
+#[cfg(test)]
+mod tests;

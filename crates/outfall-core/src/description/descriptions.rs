@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use super::definition::TableDefinition;
 use super::protection::{self, Rules, Sections};
-use super::stored::{AppliedSettings, Reading, Staleness, TableDescription};
+use super::stored::{Reading, Staleness, TableDescription};
 use super::streamed::{self, StreamedRelation, StreamedVersion, TypeNames};
-use super::{migration, partitions};
+use super::{inheritance, migration, partitions, settings};
 use crate::capture::{RemovedPartitions, TableConfig};
 use crate::checkpoint::{Checkpoint, Observation, Transaction};
 use crate::event::{Lsn, Operation, TableName};
@@ -196,7 +196,7 @@ impl Descriptions {
         let Some(first) = first else {
             description.dropped_at = Some(Lsn::ZERO);
             description.settings =
-                file.section_of(name).map(|section| settings_without_columns(section, name));
+                file.section_of(name).map(|section| settings::without_columns(section, name));
             self.store(oid, description);
             return Ok(());
         };
@@ -226,14 +226,13 @@ impl Descriptions {
     ) -> Result<(), Fault> {
         let now = reading.read_at;
         let before = description.readings.last().cloned();
-        let after = Reading { read_at: now, definition: definition.clone() };
-        if before.as_ref().is_none_or(|before| before.definition != *definition) {
-            description.add_reading(after.clone());
-        }
+        description.readings.push(Reading { read_at: now, definition: definition.clone() });
         let is_renamed = description.name != definition.name;
         if is_renamed || before.is_none() {
             description.rename(&definition.name);
-            self.inherit(description, definition);
+            for (_, other) in self.iter().filter(|(oid, _)| *oid != definition.oid) {
+                inheritance::inherit(description, definition, other);
+            }
         }
         for parent in &definition.parents {
             description.add_name(&parent.name);
@@ -242,51 +241,26 @@ impl Descriptions {
             // The table has left the connector. Another one may take over its topic.
             self.used_topics.extend(description.settings.take().map(|settings| settings.topic));
             description.stale = None;
+            description.settle_latest_reading();
             return Ok(());
         };
 
         let rules = Rules::new(file, section, description.names());
         let notices = protection::update(description, &rules, now);
-        let settings = applied_settings(&rules, definition);
+        let settings = settings::of_table(&rules, definition);
+        let earlier_settings = description.settings.replace(settings.clone());
+        let after = description.settle_latest_reading();
         if let Some(before) = &before {
-            let step = (&*before.definition, &**definition);
-            compare_settings(description, section, &settings, step, now);
+            let step = (&*before.definition, &*after.definition);
+            settings::compare(description, section, (earlier_settings, &settings), step, now);
             migration::compare(description, section, step, &settings.key, now);
             partitions::compare(description, section, (before, &after), &reading.empty_partitions)?;
         }
-        description.settings = Some(settings);
         protection::check_named_columns(description, &rules)?;
-        self.notices.extend(notices);
-        Ok(())
-    }
-
-    /// Gives a table the protections of each table that it has replaced, or that it may have been a partition of.
-    fn inherit(&self, description: &mut TableDescription, definition: &TableDefinition) {
-        for (_, other) in self.iter().filter(|(oid, _)| *oid != definition.oid) {
-            let was_partition = other.partitions.former.contains(&definition.oid)
-                || other
-                    .readings
-                    .iter()
-                    .any(|reading| may_have_been_partition(definition, &reading.definition));
-            let is_replaced = other.names().any(|name| *name == definition.name);
-            if !was_partition && !is_replaced {
-                continue;
-            }
-            if was_partition {
-                for name in other.names() {
-                    description.add_name(name);
-                }
-            }
-            for attribute in other.readings.iter().flat_map(|reading| &reading.definition.attributes) {
-                if let Some(protection) = other.protected.get(&attribute.number)
-                    && let Some(own) = definition.attribute_named(&attribute.column.name)
-                {
-                    let inherited =
-                        description.protected.entry(own.number).or_insert_with(|| protection.clone());
-                    inherited.names.extend(protection.names.iter().cloned());
-                }
-            }
+        if before.is_none_or(|before| before.definition != after.definition) {
+            self.notices.extend(notices);
         }
+        Ok(())
     }
 
     /// Forgets the dropped tables that the stream has passed, unless a later table of the same name needs them.
@@ -337,6 +311,7 @@ impl Descriptions {
                 streamed::record_partition(&mut description, &rules, *partition_oid, later)?;
             }
         }
+        description.remove_protected_defaults();
         if description.dropped_at.is_some() || description.settings.is_none() {
             description.stale = None;
         }
@@ -394,18 +369,6 @@ impl Descriptions {
     }
 }
 
-/// Whether `table` is a partition in the reading `parent`, or could have been one between two readings. That is so if it
-/// is the younger of the two, and has the same columns.
-fn may_have_been_partition(table: &TableDefinition, parent: &TableDefinition) -> bool {
-    if !parent.is_partitioned {
-        return false;
-    }
-    let has_same_columns = table.attributes.len() == parent.attributes.len()
-        && table.attributes.iter().all(|attribute| parent.attribute_named(&attribute.column.name).is_some());
-    parent.storage.iter().any(|partition| partition.oid == table.oid)
-        || (table.oid > parent.oid && has_same_columns)
-}
-
 /// Whether a column is protected only because of a name that it no longer has.
 fn has_renamed_protection(description: &TableDescription) -> bool {
     let attributes = description.latest().into_iter().flat_map(|latest| &latest.attributes);
@@ -415,67 +378,4 @@ fn has_renamed_protection(description: &TableDescription) -> bool {
             .get(&attribute.number)
             .is_some_and(|p| !p.names.contains(&attribute.column.name))
     })
-}
-
-/// A table without a legal topic gets an empty one here. Its encoder reports the fault.
-fn settings_without_columns(section: &TableConfig, name: &TableName) -> AppliedSettings {
-    AppliedSettings {
-        topic: section.topic_of(name).unwrap_or_default(),
-        key: Vec::new(),
-        allowed: None,
-        denied: Vec::new(),
-        content_digest: section.content_digest(),
-    }
-}
-
-fn applied_settings(rules: &Rules<'_>, definition: &TableDefinition) -> AppliedSettings {
-    let names = definition.attributes.iter().map(|attribute| &*attribute.column.name);
-    let key = match rules.own.key_of(&definition.name) {
-        Some(columns) => {
-            let indexes = columns.iter().filter_map(|column| column.find(names.clone()));
-            indexes.map(|index| definition.attributes[index].number).collect()
-        }
-        None => definition.default_record_key().to_vec(),
-    };
-    let (allowed, denied) = rules.pattern_texts();
-    AppliedSettings { key, allowed, denied, ..settings_without_columns(rules.own, &definition.name) }
-}
-
-/// Marks the description as stale if the table's topic, key or contents differ from what the previous reading gave.
-fn compare_settings(
-    description: &mut TableDescription,
-    section: &TableConfig,
-    settings: &AppliedSettings,
-    (before, after): (&TableDefinition, &TableDefinition),
-    now: Lsn,
-) {
-    let Some(earlier) = description.settings.clone() else {
-        return description.mark_stale(Staleness::of_rows_and_keys(now, "it has been out of the connector"));
-    };
-    let from_file =
-        |reason: &str| Staleness { is_from_database: false, ..Staleness::of_rows_and_keys(now, reason) };
-    if before.name != after.name && (earlier.topic != settings.topic || section.key_format.has_schema()) {
-        description.mark_stale(Staleness::of_rows_and_keys(now, "it was renamed"));
-    } else if earlier.topic != settings.topic {
-        description.mark_stale(from_file("the connector file has given it another topic"));
-    }
-    if earlier.key != settings.key && before == after {
-        description.mark_stale(from_file("the connector file has given it another key"));
-    } else if earlier.key != settings.key {
-        description.mark_stale(Staleness::of_rows_and_keys(now, "its key was changed"));
-    }
-    if earlier.content_digest != settings.content_digest {
-        description.mark_stale(from_file("its masks or its filter have changed in the connector file"));
-    }
-
-    // The earlier file may have protected a column that was added in the backlog, and that no reading has seen.
-    if protection::is_looser(&earlier, settings) {
-        for number in before.last_number() + 1..=after.last_number() {
-            description.withheld_until.insert(number, now);
-            if after.attribute(number).is_some() && !description.protected.contains_key(&number) {
-                let reason = "the connector file has begun to publish more of its columns";
-                description.mark_stale(Staleness { has_extra_keys: false, ..from_file(reason) });
-            }
-        }
-    }
 }

@@ -17,20 +17,21 @@
 //! - `stored` is a table's description: its readings, its protected columns, and whether its topic is stale.
 //! - `descriptions` has the descriptions of one connector, and updates them from new readings.
 //! - `protection` decides which columns are withheld or masked, under every name that they have had.
-//! - `migration` compares two readings, and `partitions` compares their partitions.
+//! - `inheritance` passes protections on to a table that replaces another, or that was a partition of another.
+//! - `migration` compares two readings, `partitions` their partitions, and `settings` the connector file's part.
 //! - `alignment` finds the numbers of the columns in the stream.
 //! - `streamed` uses all of these to describe the rows that the stream sends.
 
 mod alignment;
 mod definition;
 mod descriptions;
+mod inheritance;
 mod migration;
 mod partitions;
 mod protection;
+mod settings;
 mod stored;
 mod streamed;
-#[cfg(test)]
-mod tests;
 
 pub use definition::{Attribute, DroppedColumn, Parent, Storage, TableDefinition};
 pub use descriptions::{CatalogReading, Descriptions};

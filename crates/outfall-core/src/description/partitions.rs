@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use super::definition::{Storage, TableDefinition};
+use super::definition::{Attribute, Storage, TableDefinition};
 use super::stored::{Reading, StaleRows, Staleness, TableDescription};
 use crate::capture::{RemovedPartitions, TableConfig};
 use crate::event::{Lsn, Operation, TableName};
@@ -60,6 +60,11 @@ pub(super) fn compare(
         description.partitions.awaits_truncate_until = Some(now);
     }
 
+    // A rewrite of the whole table erases the signs of an earlier `TRUNCATE`, so the resync for it checks the keys too.
+    if section.removed_partitions == RemovedPartitions::Delete && was_rewritten_by_migration(before, after) {
+        description.mark_stale(Staleness::of_keys(now, "it was rewritten"));
+    }
+
     let attached = attached_since(&before.definition, &after.definition).filter(|oid| !empty.contains(oid));
     let attached = BTreeSet::from_iter(attached);
     if !attached.is_empty() {
@@ -67,6 +72,14 @@ pub(super) fn compare(
         description.mark_stale(Staleness { rows, ..Staleness::of_rows(now, "a partition was attached") });
     }
     Ok(())
+}
+
+fn was_rewritten_by_migration(before: &Reading, after: &Reading) -> bool {
+    let is_altered =
+        |new: &Attribute| before.definition.attribute(new.number).is_none_or(|old| old.xid != new.xid);
+    let has_new_file =
+        |new: &Storage| find_again(&before.definition, new).is_some_and(|old| old.file != new.file);
+    after.definition.attributes.iter().any(is_altered) && after.definition.storage.iter().any(has_new_file)
 }
 
 pub(super) fn remember_former(description: &mut TableDescription, partition_oid: u32) {

@@ -11,7 +11,7 @@
 use std::collections::BTreeSet;
 
 use super::definition::TableDefinition;
-use super::stored::{AppliedSettings, Protection, Staleness, TableDescription};
+use super::stored::{Protection, Staleness, TableDescription};
 use crate::capture::{Pattern, TableConfig, TableVersion, Treatment};
 use crate::event::{Lsn, TableName};
 use crate::fault::{Code, Fault};
@@ -119,8 +119,8 @@ pub fn present_version(
 }
 
 /// Brings `description.protected` in line with its readings and with the connector file. A protection that the file
-/// has lifted stays in force for the commits below `now`. Returns a notice for each protection that has just followed
-/// a rename.
+/// has lifted stays in force for the commits below `now`. Returns a notice for each column that only a former name
+/// protects.
 pub(super) fn update(description: &mut TableDescription, rules: &Rules<'_>, now: Lsn) -> Vec<String> {
     let Some(latest) = description.readings.last().map(|reading| reading.definition.clone()) else {
         return Vec::new();
@@ -162,7 +162,6 @@ pub(super) fn update(description: &mut TableDescription, rules: &Rules<'_>, now:
         }
         if let Some(name) = present_name
             && rules.treatment(name) == Treatment::Publish
-            && description.readings.last().is_some_and(|reading| reading.read_at == now)
         {
             notices.push(followed_rename_notice(&description.name, name, &protection.names));
         }
@@ -175,20 +174,10 @@ pub(super) fn update(description: &mut TableDescription, rules: &Rules<'_>, now:
 fn followed_rename_notice(table: &TableName, name: &str, former_names: &BTreeSet<String>) -> String {
     let former = Vec::from_iter(former_names.iter().map(quoted)).join(" or ");
     format!(
-        "the column {} of {table} stays protected, because it was once called {former}. \
+        "the column {} of {table} is protected, because it is or may be the column that was called {former}. \
         To publish it, add it to `reveal_columns`.",
         quoted(name)
     )
-}
-
-/// Whether `later` may publish a column that `earlier` protected.
-pub(super) fn is_looser(earlier: &AppliedSettings, later: &AppliedSettings) -> bool {
-    let allows_more = match (&earlier.allowed, &later.allowed) {
-        (None, _) => false,
-        (Some(_), None) => true,
-        (Some(before), Some(now)) => now.iter().any(|entry| !before.contains(entry)),
-    };
-    allows_more || earlier.denied.iter().any(|entry| !later.denied.contains(entry))
 }
 
 /// Fails if a section that names its table lists a column that the table is not known to have had. After a typo, such

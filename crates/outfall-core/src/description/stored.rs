@@ -25,6 +25,7 @@ pub struct TableDescription {
     /// What the connector file made of the latest reading. `None` while the file has never selected the table.
     pub settings: Option<AppliedSettings>,
     /// The columns that are withheld or masked, by number. A dropped column stays here while the file names it.
+    /// The number zero has the protected names that only an earlier table of the same name had.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub protected: BTreeMap<u16, Protection>,
     /// The columns whose protection was lifted. Each stays withheld in the commits below its LSN.
@@ -203,11 +204,45 @@ impl TableDescription {
         self.readings.iter().rfind(|reading| reading.read_at <= commit_lsn)
     }
 
-    pub(super) fn add_reading(&mut self, reading: Reading) {
-        if self.readings.len() == MAX_READINGS {
+    /// Finishes a reading that has just been pushed. It is kept only if it differs from the one before it, but is
+    /// returned in any case.
+    pub(super) fn settle_latest_reading(&mut self) -> Reading {
+        self.remove_protected_defaults();
+        let count = self.readings.len();
+        let latest = self.readings[count - 1].clone();
+        if count > 1 && self.readings[count - 2].definition == latest.definition {
+            self.readings.pop();
+        } else if count > MAX_READINGS {
             self.readings.remove(MAX_READINGS / 2);
         }
-        self.readings.push(reading);
+        latest
+    }
+
+    /// A column's default is a value that its rows can have. So a reading keeps none for a protected column, unless that
+    /// is part of the record's key.
+    pub(super) fn remove_protected_defaults(&mut self) {
+        for index in 0..self.readings.len() {
+            self.readings[index].definition =
+                self.without_protected_defaults(&self.readings[index].definition);
+        }
+    }
+
+    fn without_protected_defaults(&self, definition: &Arc<TableDefinition>) -> Arc<TableDefinition> {
+        let key = self.settings.as_ref().map_or(&[][..], |settings| &settings.key);
+        let mut stripped = definition.clone();
+        for (index, attribute) in definition.attributes.iter().enumerate() {
+            let is_hidden =
+                self.protected.contains_key(&attribute.number) && !key.contains(&attribute.number);
+            if is_hidden && attribute.column.details.default.is_some() {
+                Arc::make_mut(&mut stripped).attributes[index].column.details.default = None;
+            }
+        }
+        stripped
+    }
+
+    /// Whether the latest reading has this definition.
+    pub fn is_current(&self, definition: &Arc<TableDefinition>) -> bool {
+        self.latest() == Some(&self.without_protected_defaults(definition))
     }
 
     /// Whether the description holds anything that only the changes of a backlog need.

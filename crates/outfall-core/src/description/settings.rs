@@ -1,0 +1,80 @@
+//! Records which settings a table was last published with, and notices when its topic, its key or its contents change.
+
+use super::definition::TableDefinition;
+use super::protection::Rules;
+use super::stored::{AppliedSettings, Staleness, TableDescription};
+use crate::capture::TableConfig;
+use crate::event::{Lsn, TableName};
+
+/// A table without a legal topic gets an empty one here. Its encoder reports the fault.
+pub(super) fn without_columns(section: &TableConfig, name: &TableName) -> AppliedSettings {
+    AppliedSettings {
+        topic: section.topic_of(name).unwrap_or_default(),
+        key: Vec::new(),
+        allowed: None,
+        denied: Vec::new(),
+        content_digest: section.content_digest(),
+    }
+}
+
+pub(super) fn of_table(rules: &Rules<'_>, definition: &TableDefinition) -> AppliedSettings {
+    let names = definition.attributes.iter().map(|attribute| &*attribute.column.name);
+    let key = match rules.own.key_of(&definition.name) {
+        Some(columns) => {
+            let indexes = columns.iter().filter_map(|column| column.find(names.clone()));
+            indexes.map(|index| definition.attributes[index].number).collect()
+        }
+        None => definition.default_record_key().to_vec(),
+    };
+    let (allowed, denied) = rules.pattern_texts();
+    AppliedSettings { key, allowed, denied, ..without_columns(rules.own, &definition.name) }
+}
+
+/// Marks the description as stale if the table's topic, key or contents differ from what the previous reading gave.
+pub(super) fn compare(
+    description: &mut TableDescription,
+    section: &TableConfig,
+    (earlier, settings): (Option<AppliedSettings>, &AppliedSettings),
+    (before, after): (&TableDefinition, &TableDefinition),
+    now: Lsn,
+) {
+    let Some(earlier) = earlier else {
+        return description.mark_stale(Staleness::of_rows_and_keys(now, "it has been out of the connector"));
+    };
+    let from_file =
+        |reason: &str| Staleness { is_from_database: false, ..Staleness::of_rows_and_keys(now, reason) };
+    if before.name != after.name && (earlier.topic != settings.topic || section.key_format.has_schema()) {
+        description.mark_stale(Staleness::of_rows_and_keys(now, "it was renamed"));
+    } else if earlier.topic != settings.topic {
+        description.mark_stale(from_file("the connector file has given it another topic"));
+    }
+    if earlier.key != settings.key && before == after {
+        description.mark_stale(from_file("the connector file has given it another key"));
+    } else if earlier.key != settings.key {
+        description.mark_stale(Staleness::of_rows_and_keys(now, "its key was changed"));
+    }
+    if earlier.content_digest != settings.content_digest {
+        description.mark_stale(from_file("its masks or its filter have changed in the connector file"));
+    }
+
+    // The earlier file may have protected a column that was added in the backlog, and that no reading has seen.
+    if is_looser(&earlier, settings) {
+        for number in before.last_number() + 1..=after.last_number() {
+            description.withheld_until.insert(number, now);
+            if after.attribute(number).is_some() && !description.protected.contains_key(&number) {
+                let reason = "the connector file has begun to publish more of its columns";
+                description.mark_stale(Staleness { has_extra_keys: false, ..from_file(reason) });
+            }
+        }
+    }
+}
+
+/// Whether `later` may publish a column that `earlier` protected.
+fn is_looser(earlier: &AppliedSettings, later: &AppliedSettings) -> bool {
+    let allows_more = match (&earlier.allowed, &later.allowed) {
+        (None, _) => false,
+        (Some(_), None) => true,
+        (Some(before), Some(now)) => now.iter().any(|entry| !before.contains(entry)),
+    };
+    allows_more || earlier.denied.iter().any(|entry| !later.denied.contains(entry))
+}

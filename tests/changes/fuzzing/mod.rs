@@ -1,0 +1,184 @@
+//! Runs random migrations and writes, with backlogs and kills. After each round, every topic must fold to its table, and
+//! the marker in the protected columns must be in no record, log or stored value.
+//! `scripts/soak migrations` runs this at full size. `table.rs` makes up the statements.
+
+mod table;
+
+use fastrand::Rng;
+use table::{Table, Waits};
+
+use super::*;
+
+/// A connector is replaced after this many migrations, so that its topics stay short enough to read in every round.
+const MIGRATIONS_PER_CONNECTOR: usize = 200;
+const CRASH_POINTS: [&str; 5] =
+    ["after-chunk", "after-batch", "after-events", "after-commit", "after-confirm"];
+
+fn sections() -> String {
+    let common = "backfill = true\nremoved_partitions = 'delete'\nexcept_columns = ['ssn']
+        mask = [{ columns = ['email'], hash = 'pepper' }]";
+    format!(
+        "[[table]]\ntable = 'named'\n{common}\n[[table]]\ntables = 'public[.]flat_.*'\nformat = 'flat'\n{common}
+        [[table]]\ntables = 'public[.]any_.*'\n{common}"
+    )
+}
+
+fn number_from_environment(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|text| text.parse().unwrap())
+}
+
+#[test]
+fn topics_equal_their_tables_and_nothing_leaks_through_random_migrations() {
+    let seed = number_from_environment("SOAK_SEED").unwrap_or(1);
+    let total = number_from_environment("SOAK_MIGRATIONS").unwrap_or(60) as usize;
+    for (index, done) in (0..total).step_by(MIGRATIONS_PER_CONNECTOR).enumerate() {
+        // A failure is repeated by a run with this seed, as far as the timing of the kills allows.
+        let seed = seed + index as u64;
+        println!("Seed {seed}: {done} of {total} migrations are done");
+        Fuzzer::new(seed).run(MIGRATIONS_PER_CONNECTOR.min(total - done));
+    }
+}
+
+struct Fuzzer {
+    rig: Rig,
+    random: Rng,
+    tables: Vec<Table>,
+    /// Every name that a table has had, and so every topic that may exist.
+    names: Vec<String>,
+    bridge: Option<Bridge>,
+    /// The statements since the last check, for the report of a failure.
+    statements: Vec<String>,
+}
+
+impl Fuzzer {
+    fn new(seed: u64) -> Fuzzer {
+        let rig = capturing("SELECT", &sections());
+        let tables = vec![
+            Table::new("named", false),
+            Table::new("flat_0", false),
+            Table::new("any_0", false),
+            Table::new("any_parts", true),
+        ];
+        for table in &tables {
+            rig.pg.execute(&table.create());
+        }
+        let names = tables.iter().map(|table| table.name.clone()).collect();
+        Fuzzer { rig, random: Rng::with_seed(seed), tables, names, bridge: None, statements: Vec::new() }
+    }
+
+    fn run(mut self, migrations: usize) {
+        self.check();
+        for _ in 0..migrations {
+            self.disturb_connector();
+            let index = self.random.usize(..self.tables.len());
+            self.write(index);
+            let (sql, waits) = self.tables[index].migrate(&mut self.random);
+            if waits == Waits::Before {
+                self.catch_up();
+            }
+            self.execute(sql);
+            if !self.names.contains(&self.tables[index].name) {
+                self.names.push(self.tables[index].name.clone());
+            }
+            self.write(index);
+            if self.random.u8(..8) == 0 {
+                self.check();
+            }
+        }
+        self.check();
+    }
+
+    /// Sometimes kills the connector, or starts one that may crash at a random step.
+    fn disturb_connector(&mut self) {
+        match self.random.u8(..8) {
+            0 => self.kill(),
+            1 => {
+                self.kill();
+                self.bridge = Some(self.rig.start());
+            }
+            2 => {
+                self.kill();
+                let step = format!("{}:{}", CRASH_POINTS[self.random.usize(..5)], self.random.u8(1..4));
+                let mut bridge = self.rig.spawn_with(&[("OUTFALL_CRASH_AT", &step)]);
+                wait_for("a crash or a stream", || bridge.has_exited() || bridge.is_in_state("streaming"));
+                self.bridge = Some(bridge);
+            }
+            _ => {}
+        }
+    }
+
+    fn kill(&mut self) {
+        if let Some(bridge) = self.bridge.take() {
+            assert!(!bridge.log().contains(MARKER));
+        }
+    }
+
+    fn write(&mut self, table: usize) {
+        for _ in 0..self.random.u8(..3) {
+            let sql = self.tables[table].write(&mut self.random);
+            self.execute(sql);
+        }
+    }
+
+    fn execute(&mut self, sql: String) {
+        self.statements.push(sql.clone());
+        self.rig.pg.execute(&sql);
+    }
+
+    fn catch_up(&mut self) {
+        self.kill();
+        self.statements.push("-- caught up".into());
+        self.rig.catch_up().never_says(MARKER);
+    }
+
+    fn check(&mut self) {
+        self.catch_up();
+        for table in &mut self.tables {
+            table.is_settled = true;
+            let columns = table.published_columns();
+            let line =
+                |row: &Value| String::from_iter(columns.iter().map(|name| format!("{name}={} ", row[name])));
+            let stored = self.rig.pg.column(&format!("SELECT to_jsonb(t) FROM {} t", table.name));
+            let mut stored =
+                Vec::from_iter(stored.iter().map(|row| line(&serde_json::from_str(row).unwrap())));
+            let mut folded = Vec::from_iter(fold(&self.rig, &table.name).iter().map(line));
+            stored.sort();
+            folded.sort();
+            assert_eq!(folded, stored, "the topic of {}", table.name);
+        }
+        assert_nothing_leaked(&self.rig, &Vec::from_iter(self.names.iter().map(String::as_str)));
+        let own_tables = "SELECT query_to_xml('TABLE ' || oid::regclass, true, true, '') FROM pg_class
+            WHERE relkind = 'r' AND relnamespace::regnamespace::text = 'outfall'";
+        assert!(!self.rig.pg.column(own_tables).concat().contains(MARKER));
+        self.statements.clear();
+    }
+}
+
+impl Drop for Fuzzer {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            println!("--- the statements since the last check\n{}", self.statements.join(";\n"));
+        }
+    }
+}
+
+/// Applies the table's records in order. Each record replaces its row, except for the values that it marks as unchanged.
+fn fold(rig: &Rig, table: &str) -> Vec<Value> {
+    let mut rows = BTreeMap::<Vec<u8>, Value>::new();
+    for record in changes(rig, table) {
+        let value = json(&record.value);
+        let Some(key) = record.key else {
+            assert_eq!(value["op"], "t");
+            rows.clear();
+            continue;
+        };
+        let mut row = if table.starts_with("flat") { value } else { value["after"].clone() };
+        let earlier = rows.remove(&key).unwrap_or_default();
+        let Some(fields) = row.as_object_mut() else { continue };
+        for (name, value) in fields.iter_mut().filter(|(_, value)| *value == UNAVAILABLE) {
+            *value = earlier[name].clone();
+        }
+        rows.insert(key, row);
+    }
+    rows.into_values().collect()
+}
