@@ -131,5 +131,5 @@ fn a_connector_continues_from_what_the_first_release_stored() {
     Bridge::spawn(rig.outfall().args(retry)).finish().succeeds();
     rig.catch_up();
     assert_eq!(published(), ["bob 2", "old 1 again", "ann 1", "ann 2", "ann 3"]);
-    assert_eq!(rig.pg.text("SELECT DISTINCT value::json ->> 'version' FROM outfall.checkpoints"), "2");
+    assert_eq!(rig.pg.text("SELECT DISTINCT value::json ->> 'version' FROM outfall.checkpoints"), "3");
 }

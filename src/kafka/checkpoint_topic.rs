@@ -3,8 +3,7 @@
 //! The topic is read backwards from its end, in growing windows. So a start takes no longer after a million
 //! checkpoints than after one.
 
-use std::collections::BTreeMap;
-
+use outfall_core::checkpoint::storage::{Entries, MAX_STORED_BYTES, Search, is_part_key};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
 
@@ -18,13 +17,11 @@ use super::topics::missing_topic;
 /// The number of offsets that are read first.
 const FIRST_WINDOW: i64 = 64;
 const WINDOW_GROWTH: i64 = 16;
+/// The limit for the keys of heads and of repairs. The parts of checkpoints are limited by their size instead.
 const MAX_KEYS: usize = 4096;
 /// Small segments let compaction start early.
 const OPTIONAL_TOPIC_CONFIG: [(&str, &str); 3] =
     [("segment.bytes", "16777216"), ("segment.ms", "3600000"), ("delete.retention.ms", "3600000")];
-
-/// Keys with their latest values, sorted by key.
-pub type Entries = Vec<(String, Vec<u8>)>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ReadMode {
@@ -37,12 +34,12 @@ pub enum ReadMode {
     Complete,
 }
 
-/// Reads ever larger windows at the end of the topic, until `is_enough` accepts the entries or the whole
+/// Reads ever larger windows at the end of the topic, until `search` accepts the entries or the whole
 /// topic has been read. Returns no entries if the topic does not exist.
 pub async fn read(
     settings: &Settings,
     mode: ReadMode,
-    is_enough: impl Fn(&Entries) -> bool,
+    search: impl Fn(&Entries) -> Search,
 ) -> Result<Entries, Fault> {
     let topic = &settings.checkpoint_topic;
     let isolation = if mode == ReadMode::Latest { Isolation::Uncommitted } else { Isolation::Committed };
@@ -60,33 +57,49 @@ pub async fn read(
     loop {
         let start = whole.start.max(whole.end.saturating_sub(window));
         let entries = read_range(consumer, Range { start, ..whole.clone() }).await?;
-        if start == whole.start || is_enough(&entries) {
+        if start == whole.start {
             return Ok(entries);
         }
+        let Search::Continue { records } = search(&entries) else { return Ok(entries) };
         consumer = Consumer::connect(settings, isolation).await?;
-        window = window.saturating_mul(WINDOW_GROWTH);
+        // Each record may be followed by the marker that ends its transaction.
+        let likely_window = i64::try_from(records).unwrap_or(i64::MAX).saturating_mul(2);
+        window = if likely_window > window {
+            likely_window.saturating_add(FIRST_WINDOW)
+        } else {
+            window.saturating_mul(WINDOW_GROWTH)
+        };
     }
 }
 
 async fn read_range(consumer: Consumer, range: Range) -> Result<Entries, Fault> {
     let topic = quoted(&range.topic);
     let mut scan = consumer.scan(vec![range]).await?;
-    let mut latest = BTreeMap::new();
+    let mut latest = Entries::new();
+    let mut keys = 0;
+    let mut bytes = 0;
     while let Some(record) = scan.next().await? {
         let key = String::from_utf8_lossy(&record.key.unwrap_or_default()).into_owned();
-        match record.value {
-            Some(value) => latest.insert(key, value),
-            None => latest.remove(&key),
-        };
-        if latest.len() > MAX_KEYS {
+        let counted_keys = usize::from(!is_part_key(&key));
+        if let Some(old_value) = latest.remove(&key) {
+            keys -= counted_keys;
+            bytes -= key.len() + old_value.len();
+        }
+        if let Some(value) = record.value {
+            keys += counted_keys;
+            bytes += key.len() + value.len();
+            latest.insert(key, value);
+        }
+        if keys > MAX_KEYS || bytes > MAX_STORED_BYTES {
             let cause = format!(
-                "the checkpoint topic {topic} holds more than {MAX_KEYS} keys, so something else writes to it"
+                "the checkpoint topic {topic} holds more than {MAX_KEYS} keys or {} MiB, so something else writes to it",
+                MAX_STORED_BYTES >> 20
             );
             let fix = "Give the connector a `kafka.checkpoint_topic` of its own.";
             return Err(Fault::new(Code::UnreadableCheckpoint, cause, fix));
         }
     }
-    Ok(latest.into_iter().collect())
+    Ok(latest)
 }
 
 /// Fails if creating the topic would fail, but creates nothing.

@@ -10,8 +10,10 @@
 //! - `backlogs`: changes that are older than a migration.
 //! - `fuzzing`: random migrations, with backlogs and kills.
 //! - `folding`: all changes of busy tables, through kills and schema changes.
+//! - `checkpoints`: how the checkpoint of many tables is stored.
 
 mod backlogs;
+mod checkpoints;
 mod exclusions;
 mod folding;
 mod fuzzing;

@@ -7,31 +7,38 @@
 //!
 //! | Key | Value |
 //! |---|---|
-//! | `checkpoint` | The checkpoint, with exactly-once delivery. Fencing keeps an old run from overwriting it. |
-//! | `checkpoint-<random>` | One run's checkpoint, with at-least-once delivery. |
+//! | `checkpoint` | The head of the checkpoint, with exactly-once delivery. Fencing keeps an old run from overwriting it. |
+//! | `checkpoint-<random>` | The head of one run's checkpoint, with at-least-once delivery. |
+//! | `checkpoint.part-<chain>-<number>` | A part of what the checkpoint holds about tables and topics. |
 //! | `audit-<time>` | The record of a repair. |
-//! | `audit-erased` | The checkpoint that the connector had when its offsets were last deleted. |
+//! | `audit-erased`, `audit-erased.part-…` | The checkpoint that the connector had when its offsets were last deleted. |
 //!
 //! With at-least-once delivery nothing fences an old run. So each run has its own key, and the highest checkpoint
-//! counts.
+//! counts. [`outfall_core::checkpoint::storage`] explains heads and parts.
 
 mod table;
 
 use std::sync::Arc;
 
 use outfall_core::checkpoint::Checkpoint;
+use outfall_core::checkpoint::storage::{
+    CHECKPOINT_KEY, CheckpointWriter, ERASED_KEY, Entries, Save, Search, StoredCheckpoints,
+};
 use outfall_core::event::Lsn;
 use outfall_core::fault::Fault;
 
 use super::crash::crash_point;
 use crate::config::{CheckpointLocation, Connector};
-use crate::kafka::checkpoint_topic::{self, Entries, ReadMode};
+use crate::kafka::checkpoint_topic::{self, ReadMode};
 use crate::kafka::{Delivery, Failure, Producer};
 use crate::postgres::{LazySession, Session, schema};
 
-const CHECKPOINT_KEY: &str = "checkpoint";
 const AUDIT_KEY: &str = "audit";
-const ERASED_KEY: &str = "audit-erased";
+/// How often an unfenced reader reads a topic before it believes that a part is missing.
+const READ_ATTEMPTS: usize = 3;
+
+/// A key with its new value. `None` deletes the key.
+type Write = (String, Option<Vec<u8>>);
 
 /// A checkpoint that is known to be saved, together with every event that it covers.
 #[derive(Clone, Debug)]
@@ -48,10 +55,9 @@ pub struct CheckpointStore {
     connector: Arc<Connector>,
     /// The connection for saving checkpoints in Postgres.
     pub session: LazySession,
-    /// The key under which this run saves its checkpoints.
-    key: String,
-    /// Entries to write with the next checkpoint, such as the record of a repair. `None` deletes the key.
-    pending: Vec<(String, Option<Vec<u8>>)>,
+    writer: CheckpointWriter,
+    /// The records of repairs, which are written with the next checkpoint.
+    audits: Vec<Write>,
 }
 
 impl CheckpointStore {
@@ -70,8 +76,8 @@ impl CheckpointStore {
             producer,
             connector: connector.clone(),
             session: LazySession::new(session.factory()),
-            key,
-            pending: Vec::new(),
+            writer: new_writer(connector, key),
+            audits: Vec::new(),
         })
     }
 
@@ -86,8 +92,8 @@ impl CheckpointStore {
     }
 
     /// Fences the previous run's producer, and then loads the checkpoint. The next save deletes the keys of
-    /// other runs. The caller must hold the slot or the repair lock. `slot_lsn` limits how far back the
-    /// topic is read.
+    /// other runs. The caller must hold the slot or the repair lock, and must check that it still does before that
+    /// save. Otherwise those keys could be a later run's. `slot_lsn` limits how far back the topic is read.
     pub async fn take_over(
         &mut self,
         session: &Session,
@@ -97,57 +103,92 @@ impl CheckpointStore {
         self.producer.fence().await?;
         crash_point("after-fencing");
         let entries = read_checkpoints(&self.connector, session, slot_lsn, ReadMode::Complete).await?;
-        let checkpoint = highest_checkpoint(&entries)?;
-        let other_keys = entries.into_iter().map(|(key, _)| key).filter(|key| *key != self.key);
-        self.pending = other_keys.map(|key| (key, None)).collect();
+        let stored = StoredCheckpoints::current(&entries)?;
+        let checkpoint = stored.highest()?;
+        self.writer.take_over(&stored);
         Ok(checkpoint.map(|checkpoint| Durable(Arc::new(checkpoint))))
     }
 
     /// Adds the permanent record of a repair to the next save.
     pub fn audit(&mut self, record: &serde_json::Value) {
         let key = format!("{AUDIT_KEY}-{}", jiff::Timestamp::now());
-        self.pending.push((key, Some(record.to_string().into_bytes())));
+        self.audits.push((key, Some(record.to_string().into_bytes())));
     }
 
     /// Commits every event that the producer has been given, together with `checkpoint`. After a failure it is
     /// unknown whether the commit happened, so the run must end. The next run's `take_over` finds out.
-    pub async fn save(&mut self, checkpoint: Checkpoint) -> Result<Durable, Failure> {
-        self.write(Some(checkpoint.encode())).await?;
+    pub async fn save(&mut self, mut checkpoint: Checkpoint) -> Result<Durable, Failure> {
+        let save = self.writer.save(&mut checkpoint)?;
+        self.write([save]).await?;
         Ok(Durable(Arc::new(checkpoint)))
     }
 
     /// Deletes the checkpoint. `keep` is stored for [`peek_erased`], so that a connector that later adopts the
     /// slot can continue its generation and its pinned partition counts.
     pub async fn erase(&mut self, keep: Option<&Checkpoint>) -> Result<(), Failure> {
-        self.pending.insert(0, (ERASED_KEY.to_owned(), keep.map(Checkpoint::encode)));
-        self.write(None).await
+        let entries = read_erased(&self.connector, self.session.get().await?).await?;
+        let mut erased_writer = new_writer(&self.connector, ERASED_KEY.to_owned());
+        erased_writer.take_over(&StoredCheckpoints::erased(&entries)?);
+        let erased = match keep {
+            Some(checkpoint) => erased_writer.save(&mut checkpoint.clone())?,
+            None => erased_writer.delete(),
+        };
+        let current = self.writer.delete();
+        self.write([erased, current]).await
     }
 
-    /// Writes this run's key and the pending entries, and commits. `None` deletes this run's key.
-    async fn write(&mut self, checkpoint: Option<Vec<u8>>) -> Result<(), Failure> {
-        // This run's key is written before other runs' keys are deleted, so that there is always a checkpoint.
-        let own_entry = (self.key.clone(), checkpoint);
-        let entries: Vec<_> = std::iter::once(own_entry).chain(self.pending.drain(..)).collect();
-        // Without a transaction, Kafka must have the events before the checkpoint may be written.
-        if self.connector.kafka.delivery == Delivery::AtLeastOnce {
-            self.producer.flush().await?;
-        }
-        crash_point("after-events");
-        match self.connector.checkpoints {
-            CheckpointLocation::Kafka => {
-                checkpoint_topic::send(&mut self.producer, &self.connector.kafka, &entries).await?;
-                self.producer.flush().await?;
-                crash_point("before-commit");
-                self.producer.commit().await?;
+    /// Carries out `saves`, writes the records of repairs, and commits.
+    async fn write(&mut self, saves: impl IntoIterator<Item = Save>) -> Result<(), Failure> {
+        let mut parts = Vec::new();
+        let mut steps = Vec::new();
+        for save in saves {
+            parts.extend(save.parts.into_iter().map(|(key, value)| (key, Some(value))));
+            steps.push(vec![save.head]);
+            for keys in [save.obsolete_heads, save.obsolete_parts] {
+                steps.push(keys.into_iter().map(|key| (key, None)).collect());
             }
+        }
+        steps.push(std::mem::take(&mut self.audits));
+        steps.retain(|step| !step.is_empty());
+        match self.connector.checkpoints {
+            CheckpointLocation::Kafka => self.write_to_topic(&parts, &steps).await?,
             CheckpointLocation::Postgres => {
+                self.producer.flush().await?;
+                crash_point("after-events");
                 crash_point("before-commit");
-                table::save(self.session.get().await?, &self.connector.postgres.slot, &entries).await?;
+                parts.extend(steps.into_iter().flatten());
+                table::save(self.session.get().await?, &self.connector.postgres.slot, &parts).await?;
             }
         }
         crash_point("after-commit");
         Ok(())
     }
+
+    /// Without a transaction, Kafka may store a record although an earlier one has failed. So it must have the events
+    /// and the parts before the first step is sent, and each step before the next.
+    async fn write_to_topic(&mut self, parts: &[Write], steps: &[Vec<Write>]) -> Result<(), Failure> {
+        let settings = &self.connector.kafka;
+        let has_transaction = settings.delivery == Delivery::ExactlyOnce;
+        checkpoint_topic::send(&mut self.producer, settings, parts).await?;
+        if !has_transaction {
+            self.producer.flush().await?;
+        }
+        crash_point("after-events");
+        for (index, step) in steps.iter().enumerate() {
+            if index > 0 && !has_transaction {
+                self.producer.flush().await?;
+                crash_point("before-deleting-keys");
+            }
+            checkpoint_topic::send(&mut self.producer, settings, step).await?;
+        }
+        self.producer.flush().await?;
+        crash_point("before-commit");
+        self.producer.commit().await
+    }
+}
+
+fn new_writer(connector: &Connector, head_key: String) -> CheckpointWriter {
+    CheckpointWriter::new(head_key, connector.kafka.max_event_bytes(), fastrand::u64(..))
 }
 
 /// Reads the checkpoint without fencing anybody, so a running connector may already have saved a newer one.
@@ -157,22 +198,39 @@ pub async fn peek_checkpoint(
     connector: &Connector,
     session: &Session,
     slot_lsn: Option<Lsn>,
-    mode: ReadMode,
+    mut mode: ReadMode,
 ) -> Result<Option<Checkpoint>, Fault> {
-    highest_checkpoint(&read_checkpoints(connector, session, slot_lsn, mode).await?)
+    let mut attempt = 1;
+    loop {
+        let entries = read_checkpoints(connector, session, slot_lsn, mode).await?;
+        let checkpoint = StoredCheckpoints::current(&entries)?.highest();
+        if checkpoint.is_ok() || attempt == READ_ATTEMPTS {
+            return checkpoint;
+        }
+        // Compaction may have removed parts that a running connector replaced during the read. It also removes the
+        // parts of an aborted save before its head, which only `ReadMode::Latest` sees.
+        if mode == ReadMode::Latest {
+            mode = ReadMode::Settled;
+        }
+        attempt += 1;
+    }
 }
 
 /// Reads the checkpoint that [`CheckpointStore::erase`] has kept, if there is one.
 pub async fn peek_erased(connector: &Connector, session: &Session) -> Result<Option<Checkpoint>, Fault> {
-    let is_erased = |(key, _): &(String, Vec<u8>)| key == ERASED_KEY;
-    let entries = match connector.checkpoints {
-        CheckpointLocation::Kafka => {
-            let is_enough = |entries: &Entries| entries.iter().any(is_erased);
-            checkpoint_topic::read(&connector.kafka, ReadMode::Settled, is_enough).await?
-        }
-        CheckpointLocation::Postgres => table::load(session, &connector.postgres.slot, ERASED_KEY).await?,
+    StoredCheckpoints::erased(&read_erased(connector, session).await?)?.highest()
+}
+
+async fn read_erased(connector: &Connector, session: &Session) -> Result<Entries, Fault> {
+    let search = |entries: &Entries| {
+        StoredCheckpoints::erased(entries).map_or(Search::Done, |stored| stored.search(None))
     };
-    entries.into_iter().find(is_erased).map(|(_, value)| Checkpoint::decode(&value)).transpose()
+    match connector.checkpoints {
+        CheckpointLocation::Kafka => {
+            checkpoint_topic::read(&connector.kafka, ReadMode::Settled, search).await
+        }
+        CheckpointLocation::Postgres => table::load(session, &connector.postgres.slot, ERASED_KEY).await,
+    }
 }
 
 /// Reads the entries that should hold checkpoints. A topic is read backwards, and only as far as necessary.
@@ -182,27 +240,12 @@ async fn read_checkpoints(
     slot_lsn: Option<Lsn>,
     mode: ReadMode,
 ) -> Result<Entries, Fault> {
-    // Without fencing, the topic's last record may be a late write from a run that was frozen. So the search
-    // continues until it finds a checkpoint that is at or above the slot.
-    let is_enough = |entries: &Entries| {
-        let is_current = |value| Checkpoint::decode(value).is_ok_and(|found| Some(found.lsn) >= slot_lsn);
-        entries.iter().any(|(key, value)| {
-            key == CHECKPOINT_KEY || (key.starts_with(CHECKPOINT_KEY) && is_current(value))
-        })
+    // An entry that cannot be decoded ends the search, and the caller then reports it.
+    let search = |entries: &Entries| {
+        StoredCheckpoints::current(entries).map_or(Search::Done, |stored| stored.search(slot_lsn))
     };
-    let mut entries = match connector.checkpoints {
-        CheckpointLocation::Kafka => checkpoint_topic::read(&connector.kafka, mode, is_enough).await?,
-        CheckpointLocation::Postgres => {
-            table::load(session, &connector.postgres.slot, CHECKPOINT_KEY).await?
-        }
-    };
-    // A record that another program wrote is kept on purpose. It fails to decode, which stops the connector.
-    entries.retain(|(key, _)| !key.starts_with(AUDIT_KEY));
-    Ok(entries)
-}
-
-/// Fails if any entry is not a readable checkpoint.
-fn highest_checkpoint(entries: &Entries) -> Result<Option<Checkpoint>, Fault> {
-    let checkpoints: Result<Vec<_>, _> = entries.iter().map(|(_, value)| Checkpoint::decode(value)).collect();
-    Ok(checkpoints?.into_iter().max_by_key(Checkpoint::rank))
+    match connector.checkpoints {
+        CheckpointLocation::Kafka => checkpoint_topic::read(&connector.kafka, mode, search).await,
+        CheckpointLocation::Postgres => table::load(session, &connector.postgres.slot, CHECKPOINT_KEY).await,
+    }
 }

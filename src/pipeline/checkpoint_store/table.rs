@@ -1,25 +1,38 @@
 //! Stores checkpoints in the table `outfall.checkpoints`, which holds values under keys as a checkpoint topic does.
 
-use outfall_core::fault::Fault;
+use outfall_core::checkpoint::storage::{Entries, MAX_STORED_BYTES};
+use outfall_core::fault::{Code, Fault};
 
 use crate::postgres::schema::CHECKPOINTS;
 use crate::postgres::{Session, literal};
 
-/// The most entries that one read returns.
-const MAX_KEYS: usize = 4096;
-
 /// Returns the connector's entries whose keys start with `prefix`. There are none if the table does not exist.
-pub async fn load(session: &Session, slot: &str, prefix: &str) -> Result<Vec<(String, Vec<u8>)>, Fault> {
+///
+/// One statement reads them all, so it sees either the whole of a save or none of it.
+pub async fn load(session: &Session, slot: &str, prefix: &str) -> Result<Entries, Fault> {
     if !CHECKPOINTS.inspect(session).await? {
-        return Ok(Vec::new());
+        return Ok(Entries::new());
     }
     let sql = format!(
-        "SELECT key, value FROM outfall.checkpoints WHERE slot = {} AND starts_with(key, {}) LIMIT {MAX_KEYS}",
+        "SELECT key, CASE WHEN sum(octet_length(key) + octet_length(value)) OVER () <= {MAX_STORED_BYTES} THEN value END \
+         FROM outfall.checkpoints WHERE slot = {} AND starts_with(key, {})",
         literal(slot),
         literal(prefix)
     );
-    let rows = session.query("read the checkpoint", &sql).await?;
-    rows.iter().map(|row| Ok((row.get(0)?, row.get::<String>(1)?.into_bytes()))).collect()
+    let mut entries = Entries::new();
+    for row in &session.query("read the checkpoint", &sql).await? {
+        let value = row.optional::<String>(1)?.ok_or_else(too_large)?;
+        entries.insert(row.get(0)?, value.into_bytes());
+    }
+    Ok(entries)
+}
+
+fn too_large() -> Fault {
+    let cause = format!(
+        "the connector's rows in outfall.checkpoints hold more than {} MiB, so something else writes to them",
+        MAX_STORED_BYTES >> 20
+    );
+    Fault::new(Code::UnreadableCheckpoint, cause, "Delete the rows that Outfall did not write.")
 }
 
 /// Writes all of `entries` in one transaction. `None` deletes a key.

@@ -68,7 +68,7 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    pub const VERSION: u32 = 2;
+    pub const VERSION: u32 = 3;
 
     /// A connector's first checkpoint, for a slot that starts at `lsn`.
     pub fn first(
@@ -185,23 +185,31 @@ impl Checkpoint {
         (self.generation, self.revision, self.lsn, self.cursor, self.backfill.done)
     }
 
+    /// Encodes the whole checkpoint as one JSON object.
     pub fn encode(&self) -> Vec<u8> {
         serde_json::to_vec(self).expect("a checkpoint has only string keys")
     }
 
+    /// Decodes a whole checkpoint. Fails on a head whose other fields are stored under keys of their own.
     pub fn decode(bytes: &[u8]) -> Result<Checkpoint, Fault> {
+        #[derive(Deserialize)]
+        struct Chained {
+            chain: Option<serde::de::IgnoredAny>,
+        }
+        let checkpoint = Self::decode_head(bytes)?;
+        match serde_json::from_slice(bytes) {
+            Ok(Chained { chain: None }) => Ok(checkpoint),
+            _ => Err(not_a_checkpoint()),
+        }
+    }
+
+    pub(super) fn decode_head(bytes: &[u8]) -> Result<Checkpoint, Fault> {
         #[derive(Deserialize)]
         struct Versioned {
             version: u32,
         }
         // serde's error is dropped because it can quote the stored text, which may be another program's data.
-        let unreadable = |_| {
-            Fault::new(
-                Code::UnreadableCheckpoint,
-                "the stored checkpoint is not one that Outfall wrote",
-                "Give each connector a `kafka.checkpoint_topic` that nothing else writes to.",
-            )
-        };
+        let unreadable = |_| not_a_checkpoint();
         match serde_json::from_slice::<Versioned>(bytes).map_err(unreadable)?.version {
             1..=Self::VERSION => Ok(Checkpoint {
                 version: Self::VERSION,
@@ -217,6 +225,14 @@ impl Checkpoint {
             )),
         }
     }
+}
+
+pub(super) fn not_a_checkpoint() -> Fault {
+    Fault::new(
+        Code::UnreadableCheckpoint,
+        "the stored checkpoint is not one that Outfall wrote",
+        "Give each connector a `kafka.checkpoint_topic` that nothing else writes to.",
+    )
 }
 
 /// Whether a checkpoint is ready to be streamed from. A checkpoint is saved before its slot is created, so
@@ -272,8 +288,8 @@ mod tests {
 
     #[test]
     fn a_later_version_and_foreign_data_are_refused() {
-        let later = Checkpoint::decode(br#"{"version": 3}"#).unwrap_err();
-        assert!(later.cause.contains("version 3"), "{later}");
+        let later = Checkpoint::decode(br#"{"version": 4}"#).unwrap_err();
+        assert!(later.cause.contains("version 4"), "{later}");
         let foreign = Checkpoint::decode(br#"{"version": "card 4111"}"#).unwrap_err();
         assert_eq!(foreign.code, Code::UnreadableCheckpoint);
         assert!(!foreign.to_string().contains("4111"));
