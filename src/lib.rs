@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `pipeline/` | One run of a connector, from the replication slot to a Kafka commit |
 //! | `backfill/` | Publishing the rows that a table already had |
+//! | `table_topic/` | Folding a table's topic, and comparing it with the table |
 //! | `wal_messages/` | Events that are written to the WAL without a table row |
 //! | `contracts/` | Checking payloads against schemas |
 //! | `dead_letters/` | Storing, retrying and replaying events that could not be published |
@@ -55,6 +56,7 @@ mod postgres;
 mod registry;
 mod sandboxes;
 mod support;
+mod table_topic;
 mod wal_messages;
 mod worker;
 

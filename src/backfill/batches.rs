@@ -104,7 +104,7 @@ impl<'a> Batches<'a> {
         };
         let shape = part.shape();
         let encoder = if let Source::Table(section) = connector.source(source) {
-            let database = &checkpoint.source.database;
+            let database = &checkpoint.source;
             let treatment = |column: &str| section.treatment(std::slice::from_ref(&part.table), column);
             let mut version = TableVersion::of_shape(shape, &part.key, treatment);
             let latest =

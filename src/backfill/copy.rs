@@ -27,7 +27,8 @@ fn with_published_columns(
     table: &Table,
     description: Option<&TableDescription>,
 ) -> Option<Table> {
-    let encoder = present_encoder(connector, source, &table.definition, description, "").ok()?;
+    let encoder =
+        present_encoder(connector, source, &table.definition, description, &Default::default()).ok()?;
     let mut table = table.clone();
     table.columns.retain(|column| encoder.uses_column(&column.name));
     Some(table)

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use outfall_contract::Contracts;
 use outfall_core::capture::{
-    BadRow, ChangeEncoder, DefaultTimestamp, OldRows, OutboxConfig, Routing, SourceTarget, TableConfig,
-    Template,
+    BadRow, ChangeEncoder, ConnectorId, DefaultTimestamp, OldRows, OutboxConfig, Routing, SourceTarget,
+    TableConfig, Template,
 };
-use outfall_core::checkpoint::Checkpoint;
+use outfall_core::checkpoint::{Checkpoint, SlotIdentity};
 use outfall_core::description::Sections;
 use outfall_core::event::TableName;
 use outfall_core::fault::{Code, Fault};
@@ -135,6 +135,15 @@ impl Connector {
         let stores_dead_letters = checkpoint.dead_letter_writes.is_some();
         let limit = if stores_dead_letters { Self::MAX_DEAD_LETTER_ROW_BYTES } else { Self::MAX_ROW_BYTES };
         limit.max(largest_publishable_row)
+    }
+
+    /// Identifies the connector by the place of its checkpoint, which no other connector can share. `database` is the
+    /// checkpoint's source.
+    pub fn id(&self, database: &SlotIdentity) -> ConnectorId {
+        match self.checkpoints {
+            CheckpointLocation::Kafka => ConnectorId::new(&[&self.kafka.checkpoint_topic]),
+            CheckpointLocation::Postgres => ConnectorId::new(&[&database.system_id, &self.postgres.slot]),
+        }
     }
 
     /// Returns the warnings about the connector's settings, such as a login that is not encrypted.

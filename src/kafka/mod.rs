@@ -65,7 +65,7 @@ pub use client_config::Isolation;
 pub use consumer::{Consumer, Range};
 pub use ffi::{exit_immediately, tune_allocator};
 pub use producer::{Failure, Producer, TopicRules, partition};
-pub use scan::{Record, Scan};
+pub use scan::{Record, SCAN_STALL_TIMEOUT, Scan};
 pub use settings::{
     CHECKPOINT_TOPIC_PREFIX, DEFAULT_CONNECTORS_TOPIC, Delivery, NewTopics, Settings, TopicGroup,
 };

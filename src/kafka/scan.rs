@@ -21,6 +21,9 @@ use super::permissions::Operation;
 
 const POLL_TIMEOUT: Duration = Duration::from_millis(5);
 const DEFAULT_STALL_TIMEOUT: Duration = Duration::from_secs(15);
+/// How long a scan of a whole topic may make no progress. Another producer's open transaction blocks a
+/// `read_committed` consumer until that transaction times out, by default after a minute.
+pub const SCAN_STALL_TIMEOUT: Duration = Duration::from_secs(75);
 
 pub struct Record {
     pub topic: String,

@@ -44,12 +44,10 @@ use outfall_core::fault::Fault;
 use serde::Serialize;
 
 use crate::config::Connector;
+pub use crate::kafka::SCAN_STALL_TIMEOUT;
 use crate::postgres::Session;
 use crate::postgres::catalog::slot;
 
-/// How long a scan of a topic may make no progress. Another producer's open transaction blocks a
-/// `read_committed` consumer until that transaction times out, by default after a minute.
-pub const SCAN_STALL_TIMEOUT: Duration = Duration::from_secs(75);
 /// The most tables or columns that one message names.
 pub const MAX_LISTED_NAMES: usize = 30;
 

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use outfall_core::capture::{BadRow, ChangeEncoder, OutboxEncoder, TableConfig, TableMismatch, TableVersion};
+use outfall_core::checkpoint::SlotIdentity;
 use outfall_core::description::{self, TableDefinition, TableDescription};
 use outfall_core::event::{Column, ColumnHistory, Position, TableName, TableShape, Value};
 use outfall_core::fault::{Code, Fault};
@@ -25,10 +26,12 @@ pub fn change_encoder(
     connector: &Connector,
     source: usize,
     version: &TableVersion,
-    database: &str,
+    database: &SlotIdentity,
 ) -> Result<ChangeEncoder, Fault> {
     let table = &version.shape.table;
-    ChangeEncoder::new(source, section(connector, source, table)?, &connector.routing, version, database)
+    let section = section(connector, source, table)?;
+    ChangeEncoder::new(source, section, &connector.routing, version, &database.database)
+        .map(|encoder| encoder.written_by(connector.id(database)))
         .map_err(|mismatch| mismatch_fault(table, mismatch))
 }
 
@@ -52,7 +55,7 @@ pub fn present_encoder(
     source: usize,
     definition: &TableDefinition,
     description: Option<&TableDescription>,
-    database: &str,
+    database: &SlotIdentity,
 ) -> Result<ChangeEncoder, Fault> {
     change_encoder(connector, source, &present_version(connector, source, definition, description)?, database)
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use outfall_core::capture::{ChangeEncoder, ChangeOrigin};
-use outfall_core::checkpoint::{Checkpoint, TableSnapshot};
+use outfall_core::checkpoint::{Checkpoint, SlotIdentity, TableSnapshot};
 use outfall_core::description::TableDescription;
 use outfall_core::event::{Batch, Position, SnapshotProgress};
 use outfall_core::fault::Fault;
@@ -28,7 +28,7 @@ type ReadTask = AbortOnDropHandle<(ChunkReader, Result<ChunkRead, Fault>)>;
 pub struct Snapshots {
     connector: Arc<Connector>,
     sessions: SessionFactory,
-    database: Arc<str>,
+    database: Arc<SlotIdentity>,
     max_row_bytes: usize,
     /// The first of these is the current snapshot.
     unfinished: VecDeque<TableSnapshot>,
@@ -44,7 +44,7 @@ pub struct Snapshots {
 impl Snapshots {
     pub fn new(connector: Arc<Connector>, sessions: SessionFactory, checkpoint: &Checkpoint) -> Snapshots {
         Snapshots {
-            database: checkpoint.source.database.as_str().into(),
+            database: checkpoint.source.clone().into(),
             max_row_bytes: connector.max_row_bytes(checkpoint),
             unfinished: checkpoint.snapshots.iter().cloned().collect(),
             source: 0,

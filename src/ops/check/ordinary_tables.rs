@@ -22,7 +22,8 @@ pub async fn explain(
     let mut topics = Vec::new();
     for (source, table) in catalog.ordinary_sources() {
         let name = &table.name;
-        let encoder = pipeline::present_encoder(connector, source, &table.definition, None, "");
+        let encoder =
+            pipeline::present_encoder(connector, source, &table.definition, None, &Default::default());
         let Some(identity) = report.ok(replica_identity::read(session, table).await) else { continue };
         // The catalog has already reported why there is no encoder.
         let Ok(encoder) = encoder else { continue };

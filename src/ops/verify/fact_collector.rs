@@ -8,11 +8,11 @@ use outfall_core::event::{Event, Identifier, Position};
 use outfall_core::fault::Fault;
 use outfall_core::text::printable;
 
-use super::spill::{Item, Spill};
 use super::verdict::{Fact, Verdict, judge};
 use crate::config::Connector;
 use crate::config::defaults::default_topic_column;
 use crate::kafka::Record;
+use crate::support::spill::{Item, Spill};
 
 /// The topic hash of a row that cannot become an event.
 const NO_TOPIC: u64 = 0;
@@ -43,9 +43,9 @@ pub struct FactCollector {
     has_one_sequence: bool,
     /// Whether there are several outboxes, which may use the same id for different events.
     shares_ids: bool,
-    by_id: Spill,
+    by_id: Spill<3>,
     /// The position, the sequence number and the id of each record, grouped by entity.
-    by_entity: Spill,
+    by_entity: Spill<3>,
 }
 
 pub struct Findings {
@@ -138,7 +138,7 @@ impl FactCollector {
         let entity = self.hasher.hash_one((topic, record.partition, key));
         let numbers = [position.commit_lsn.0, position.change_lsn.0, position.index].map(u64::to_be_bytes);
         let position_and_id = [&position.generation.to_be_bytes(), numbers.as_flattened(), id].concat();
-        self.by_entity.push(entity, 0, [entity, sequence, 0], &position_and_id)
+        self.by_entity.push(entity, 0, [sequence, 0, 0], &position_and_id)
     }
 
     fn hash_content(&self, key: Option<&[u8]>, value: Option<&[u8]>, routing_key: Option<&[u8]>) -> u64 {
@@ -147,33 +147,34 @@ impl FactCollector {
 
     /// Adds a fact for each record that follows a record of its entity with a higher position or sequence number.
     fn find_out_of_order_records(&mut self) -> Result<(), Fault> {
-        let by_entity = std::mem::replace(&mut self.by_entity, Spill::new()?);
-        for group in by_entity.groups() {
-            let mut highest = HashMap::<u64, (SortablePosition, u64)>::new();
-            for item in group? {
-                let Item { numbers: [entity, sequence, _], bytes, .. } = item?;
+        let mut entities = std::mem::replace(&mut self.by_entity, Spill::new()?).into_groups()?;
+        while let Some(records) = entities.next_group() {
+            let mut highest_position = NO_POSITION;
+            let mut highest_sequence = 0;
+            for item in records {
+                let Item { numbers: [sequence, ..], bytes, .. } = item?;
                 let Some((position, id)) = bytes.split_first_chunk() else { continue };
-                let (highest_position, highest_sequence) = highest.entry(entity).or_default();
-                if (*position != NO_POSITION && position < highest_position)
-                    || (sequence != NO_SEQUENCE && sequence < *highest_sequence)
+                if (*position != NO_POSITION && *position < highest_position)
+                    || (sequence != NO_SEQUENCE && sequence < highest_sequence)
                 {
                     self.add(Some(id), Fact::OutOfOrder)?;
                 }
-                *highest_position = *position.max(highest_position);
-                *highest_sequence = sequence.max(*highest_sequence);
+                highest_position = highest_position.max(*position);
+                highest_sequence = sequence.max(highest_sequence);
             }
         }
         Ok(())
     }
 
     /// Judges every id. `is_narrowed` says that `--where` has left rows out. This blocks on the temporary files.
-    pub fn judge(&mut self, is_narrowed: bool, max_ids: usize) -> Result<Findings, Fault> {
+    pub fn judge(mut self, is_narrowed: bool, max_ids: usize) -> Result<Findings, Fault> {
         self.find_out_of_order_records()?;
         let mut counts = BTreeMap::from(Verdict::ALL.map(|verdict| (verdict, 0)));
         let mut ids = BTreeMap::<Verdict, Vec<String>>::new();
-        for group in self.by_id.groups() {
+        let mut groups = self.by_id.into_groups()?;
+        while let Some(group) = groups.next_group() {
             let mut facts_by_id = HashMap::<Vec<u8>, Vec<Fact>>::new();
-            for item in group? {
+            for item in group {
                 let Item { kind, numbers, bytes: id } = item?;
                 facts_by_id.entry(id).or_default().push(decode(kind, numbers));
             }

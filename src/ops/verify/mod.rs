@@ -3,11 +3,9 @@
 //! - `command`: the arguments and the output.
 //! - `verification`: reads the tables, the slot and the topics, in the order that makes the result exact.
 //! - `fact_collector`: gathers what those reads show about each event id.
-//! - `spill`: keeps those facts in temporary files, because they may not fit in memory.
 //! - `verdict`: judges one id from its facts.
 
 pub mod command;
 mod fact_collector;
-mod spill;
 mod verdict;
 mod verification;

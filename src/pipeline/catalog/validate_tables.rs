@@ -71,7 +71,7 @@ async fn ordinary_table_problem(
     table: &Table,
 ) -> Result<Option<Fault>, Fault> {
     let name = &table.name;
-    let encoder = match present_encoder(connector, source, &table.definition, None, "") {
+    let encoder = match present_encoder(connector, source, &table.definition, None, &Default::default()) {
         Ok(encoder) => encoder,
         Err(fault) => return Ok(Some(fault)),
     };

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use outfall_core::capture::{ChangeEncoder, TableConfig, TableVersion};
-use outfall_core::checkpoint::{Checkpoint, Transaction};
+use outfall_core::checkpoint::{Checkpoint, SlotIdentity, Transaction};
 use outfall_core::description::{
     CatalogReading, Descriptions, Reading, StreamedRelation, StreamedVersion, TypeNames,
 };
@@ -25,7 +25,7 @@ use crate::postgres::Visibility;
 
 pub struct TableVersions {
     connector: Arc<Connector>,
-    database: String,
+    database: SlotIdentity,
     pub descriptions: Descriptions,
     /// The tables that were sources when the run started, by OID.
     sources: HashMap<u32, SourceTable>,
@@ -81,7 +81,7 @@ impl TableVersions {
         }
         TableVersions {
             connector,
-            database: checkpoint.source.database.clone(),
+            database: checkpoint.source.clone(),
             descriptions: Descriptions::new(checkpoint),
             sources,
             start_lsn: checkpoint.lsn,

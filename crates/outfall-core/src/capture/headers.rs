@@ -28,6 +28,8 @@ pub mod header {
     pub const BAGGAGE: &str = "baggage";
     /// Metadata can never set this header, so an ordinary row cannot be mistaken for a replay.
     pub const REPLAY_ID: &str = "replay-id";
+    /// Identifies the connector and the table on an ordinary table's record. Metadata can never set this header.
+    pub const WRITER: &str = "outfall-writer";
 
-    pub const ALL: [&str; 7] = [ID, TYPE, SEQUENCE, POSITION, COMMIT_TIME, BAGGAGE, REPLAY_ID];
+    pub const ALL: [&str; 8] = [ID, TYPE, SEQUENCE, POSITION, COMMIT_TIME, BAGGAGE, REPLAY_ID, WRITER];
 }

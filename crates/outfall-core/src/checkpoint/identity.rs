@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::event::Lsn;
 
 /// The cluster, database and slot that a checkpoint's LSNs refer to.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SlotIdentity {
     pub system_id: String,
     pub timeline: u32,

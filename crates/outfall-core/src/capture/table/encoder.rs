@@ -10,6 +10,7 @@ use super::envelope_field::{EnvelopeField, SourceNames};
 use super::record_template::{RecordTemplate, StructColumns};
 use super::value_template;
 use super::version::{TableVersion, Treatment};
+use super::writer::ConnectorId;
 use crate::capture::bad_row::BadRow;
 use crate::capture::cell::Cell;
 use crate::capture::columns::MissingColumn;
@@ -24,7 +25,7 @@ use crate::text::quoted;
 /// When an update changes a row's key, the delete record has the new key in this header.
 const NEW_KEY_HEADER: &str = "__debezium.newkey";
 /// When an update changes a row's key, the insert record has the old key in this header.
-const OLD_KEY_HEADER: &str = "__debezium.oldkey";
+pub const OLD_KEY_HEADER: &str = "__debezium.oldkey";
 
 const TOMBSTONE_OFFSET: u64 = 1;
 const NEW_KEY_INSERT_OFFSET: u64 = 2;
@@ -163,6 +164,19 @@ impl ChangeEncoder {
             metadata,
             metadata_rules: Rules::new(routing, config.metadata_headers.clone(), header_names),
         })
+    }
+
+    /// Adds the header [`header::WRITER`] to every record that has a position.
+    pub fn written_by(mut self, connector: ConnectorId) -> ChangeEncoder {
+        if self.has_position {
+            self.fixed_headers.push((header::WRITER.into(), connector.header(&self.table).into()));
+        }
+        self
+    }
+
+    /// The name of each field of a row, with the JSON that stands for a value that Postgres did not send.
+    pub fn row_fields(&self) -> impl Iterator<Item = (&str, Option<Vec<u8>>)> {
+        self.row.placeholders()
     }
 
     pub fn topic(&self) -> &str {

@@ -7,6 +7,7 @@
 //! - `record_template` precomputes everything else about a key, a value or a header.
 //! - `value_template` builds the template of the value: Debezium's envelope, or the flat row.
 //! - `envelope_field` has the envelope's fields other than the rows, such as `op` and `source.lsn`.
+//! - `writer` has the header that identifies the connector and the table.
 
 pub mod change;
 pub mod config;
@@ -16,3 +17,4 @@ pub mod mask;
 mod record_template;
 mod value_template;
 pub mod version;
+pub mod writer;

@@ -40,6 +40,11 @@ impl StructColumns {
         self.0.iter().map(|column| &column.cell)
     }
 
+    /// The name of each column, with the JSON of its placeholder.
+    pub fn placeholders(&self) -> impl Iterator<Item = (&str, Option<Vec<u8>>)> {
+        self.0.iter().map(|column| (&*column.cell.name, column.unavailable.as_ref().map(Datum::to_json)))
+    }
+
     pub fn schema(&self, name: String) -> Schema {
         let fields = self.cells().map(|cell| (cell.name.clone(), cell.field.schema.clone()));
         Schema::record(Some(name), fields.collect())

@@ -1,0 +1,247 @@
+//! Collects a table's rows and its topic's records, and then returns the outcome for each key.
+//!
+//! Every method may block in place on the temporary file, so it needs the multi-threaded runtime.
+
+use std::collections::{HashMap, VecDeque};
+use std::hash::{BuildHasher, RandomState};
+
+use outfall_core::capture::{ChangeEncoder, OLD_KEY_HEADER, TableConfig, header};
+use outfall_core::event::Position;
+use outfall_core::fault::Fault;
+
+use super::authorship::{Authorship, Claim, Owner};
+use super::entry::{self, Entry, NUMBERS, Stamp};
+use super::fold::{Difference, KeyFold, Truncates};
+use super::value::{Digest, Effect, ValueReader};
+use crate::kafka::{self, Consumer, Isolation, Range, Record, SCAN_STALL_TIMEOUT};
+use crate::support::spill::{Groups, Spill};
+
+/// How many keys are folded before other tasks get a turn.
+const KEYS_PER_TURN: usize = 1024;
+
+/// The kinds of item in the temporary file.
+const ROW: u8 = 0;
+const RECORD: u8 = 1;
+const SUSPECT: u8 = 2;
+
+/// Returns the offsets that the topic has now. The list is empty if the topic does not exist.
+pub async fn topic_ranges(settings: &kafka::Settings, topic: &str) -> Result<Vec<Range>, Fault> {
+    Consumer::connect(settings, Isolation::Uncommitted).await?.ranges(topic).await
+}
+
+pub struct Comparison {
+    values: ValueReader,
+    authorship: Authorship,
+    /// The offset of each partition's first recent record. `None` if no record counts as recent.
+    recent_from: Option<HashMap<i32, i64>>,
+    truncates: Truncates,
+    spill: Spill<NUMBERS>,
+    hasher: RandomState,
+    buffer: Vec<u8>,
+}
+
+impl Comparison {
+    /// Starts a comparison of keys alone. Keys and records may be added in any order.
+    pub fn of_keys(section: &TableConfig, authorship: Authorship) -> Result<Comparison, Fault> {
+        Ok(Comparison {
+            values: ValueReader::new(section),
+            authorship,
+            recent_from: None,
+            truncates: Truncates::default(),
+            spill: Spill::new()?,
+            hasher: RandomState::new(),
+            buffer: Vec::new(),
+        })
+    }
+
+    /// Starts a comparison of the rows that `encoder` writes. `before_read` is what the topic had before the first row
+    /// was read. Every row must be added before the first record.
+    pub fn of_rows(
+        section: &TableConfig,
+        authorship: Authorship,
+        encoder: &ChangeEncoder,
+        before_read: &[Range],
+    ) -> Result<Comparison, Fault> {
+        let mut comparison = Comparison::of_keys(section, authorship)?;
+        comparison.values.compare_fields_of(encoder);
+        comparison.recent_from = Some(before_read.iter().map(|range| (range.partition, range.end)).collect());
+        Ok(comparison)
+    }
+
+    /// Adds a row of the table, as the key and the value of its snapshot record. A comparison of keys needs no value.
+    pub fn add_row(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<(), Fault> {
+        let digests = self.values.read(value).digests;
+        self.push(ROW, [0; NUMBERS], &digests, key)
+    }
+
+    /// Sets [`KeyOutcome::is_suspect`] for this key.
+    pub fn add_suspect(&mut self, key: &[u8]) -> Result<(), Fault> {
+        self.push(SUSPECT, [0; NUMBERS], &[], key)
+    }
+
+    /// Adds the committed records in `ranges`, and calls `on_record` after each.
+    pub async fn read_topic(
+        &mut self,
+        settings: &kafka::Settings,
+        ranges: Vec<Range>,
+        mut on_record: impl FnMut(),
+    ) -> Result<(), Fault> {
+        let mut scan = Consumer::connect(settings, Isolation::Committed).await?.scan(ranges).await?;
+        scan.stall_timeout = SCAN_STALL_TIMEOUT;
+        while let Some(record) = scan.next().await? {
+            self.add_record(&record)?;
+            on_record();
+        }
+        Ok(())
+    }
+
+    pub(super) fn add_record(&mut self, record: &Record) -> Result<(), Fault> {
+        let content = self.values.read(record.value.as_deref());
+        let position =
+            record.header(header::POSITION).and_then(|text| str::from_utf8(text).ok()?.parse().ok());
+        let is_key_change = content.effect == Effect::Update && record.header(OLD_KEY_HEADER).is_some();
+        let first_recent = |starts: &HashMap<i32, i64>| starts.get(&record.partition).copied().unwrap_or(0);
+        let entry = Entry {
+            stamp: Stamp {
+                partition: record.partition,
+                offset: record.offset,
+                position,
+                lsn: content.source.as_ref().and_then(|source| source.lsn),
+                timestamp_ms: record.timestamp_ms.unwrap_or_default(),
+            },
+            effect: if is_key_change { Effect::Insert } else { content.effect },
+            claim: self.authorship.claim(record, position, content.source.as_ref()),
+            is_recent: self.recent_from.as_ref().is_some_and(|starts| record.offset >= first_recent(starts)),
+            digests: content.digests,
+        };
+        match (&record.key, entry.effect) {
+            (_, Effect::Truncate) if entry.claim != Claim::Known(Owner::Foreign) => {
+                self.truncates.add(&entry)
+            }
+            (None, _) | (_, Effect::Truncate) => {}
+            (Some(key), _) => self.push(RECORD, entry.numbers(), &entry.digests, key)?,
+        }
+        Ok(())
+    }
+
+    fn push(
+        &mut self,
+        kind: u8,
+        numbers: [u64; NUMBERS],
+        digests: &[Digest],
+        key: &[u8],
+    ) -> Result<(), Fault> {
+        entry::pack(digests, key, &mut self.buffer);
+        self.spill.push(self.hasher.hash_one(key), kind, numbers, &self.buffer)
+    }
+
+    pub fn finish(self) -> Result<Outcomes, Fault> {
+        Ok(Outcomes {
+            groups: tokio::task::block_in_place(|| self.spill.into_groups())?,
+            authorship: self.authorship,
+            truncates: self.truncates,
+            ready: VecDeque::new(),
+        })
+    }
+}
+
+/// The result for a key that the table or any record has.
+#[derive(Debug)]
+pub struct KeyOutcome {
+    pub key: Vec<u8>,
+    pub is_in_table: bool,
+    pub is_suspect: bool,
+    pub difference: Option<Difference>,
+    /// Who published the key's last record. `None` if the key has no record.
+    pub owner: Option<Owner>,
+    /// The partitions whose own last record leaves the key alive. There are several only after a repartition.
+    pub places: Vec<Place>,
+}
+
+/// A record that leaves its key alive within its partition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub partition: i32,
+    pub position: Option<Position>,
+    pub owner: Owner,
+}
+
+/// A key that the table lacks, and that at least one partition of the topic has.
+#[derive(Debug)]
+pub struct ExtraKey {
+    pub key: Vec<u8>,
+    /// It is never empty. It includes a partition that kept the row while the key's delete went to another.
+    pub places: Vec<Place>,
+    /// This connector provably published the key's last record, and the record in each of `places`.
+    pub is_ours: bool,
+}
+
+/// The outcomes of a comparison, in no particular order.
+pub struct Outcomes {
+    groups: Groups<NUMBERS>,
+    authorship: Authorship,
+    truncates: Truncates,
+    ready: VecDeque<KeyOutcome>,
+}
+
+impl Outcomes {
+    /// Returns the next key's outcome. This method is safe to cancel.
+    pub async fn next(&mut self) -> Result<Option<KeyOutcome>, Fault> {
+        if self.ready.is_empty() {
+            tokio::task::yield_now().await;
+            tokio::task::block_in_place(|| self.fold_some())?;
+        }
+        Ok(self.ready.pop_front())
+    }
+
+    /// Returns the next key that the topic has and the table lacks. This method is safe to cancel.
+    pub async fn next_extra_key(&mut self) -> Result<Option<ExtraKey>, Fault> {
+        while let Some(KeyOutcome { key, is_in_table, owner, places, .. }) = self.next().await? {
+            if !is_in_table && !places.is_empty() {
+                let is_ours =
+                    owner == Some(Owner::Ours) && places.iter().all(|place| place.owner == Owner::Ours);
+                return Ok(Some(ExtraKey { key, places, is_ours }));
+            }
+        }
+        Ok(None)
+    }
+
+    fn fold_some(&mut self) -> Result<(), Fault> {
+        // The keys that share a hash, each with whether it is a suspect. There is nearly always one.
+        let mut keys = Vec::<(Vec<u8>, KeyFold, bool)>::new();
+        while self.ready.len() < KEYS_PER_TURN {
+            let Some(group) = self.groups.next_group() else { break };
+            for item in group {
+                let item = item?;
+                let (digests, key) =
+                    entry::unpack(&item.bytes).ok_or_else(|| Fault::internal("a temporary file"))?;
+                let index = keys.iter().position(|(known, ..)| known == key).unwrap_or_else(|| {
+                    keys.push((key.to_vec(), KeyFold::default(), false));
+                    keys.len() - 1
+                });
+                let (_, fold, is_suspect) = &mut keys[index];
+                match item.kind {
+                    ROW => fold.add_row(digests),
+                    RECORD => fold.add_record(Entry::from_numbers(item.numbers, digests)),
+                    _ => *is_suspect = true,
+                }
+            }
+            for (key, fold, is_suspect) in keys.drain(..) {
+                let place = |entry: &Entry| Place {
+                    partition: entry.stamp.partition,
+                    position: entry.stamp.position,
+                    owner: self.authorship.owner(entry.claim),
+                };
+                self.ready.push_back(KeyOutcome {
+                    key,
+                    is_in_table: fold.is_in_table(),
+                    is_suspect,
+                    difference: fold.difference(&self.truncates),
+                    owner: fold.last_record().map(|last| self.authorship.owner(last.claim)),
+                    places: fold.live_records(&self.truncates).map(place).collect(),
+                });
+            }
+        }
+        Ok(())
+    }
+}

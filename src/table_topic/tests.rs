@@ -1,0 +1,1 @@
+//! Tests of the fold, on records that are built by hand.
