@@ -92,15 +92,9 @@ pub fn verify(report: &mut Report) {
             wait_for("the rows to be published", || bridge.published() == rows);
         }
         rig.catch_up();
-        let began = Instant::now();
-        let mut verify = Bridge::spawn(outfall().args(["verify", &rig.connector_path(), "--json"]));
-        peak_mb = 0.0;
-        while !verify.has_exited() {
-            peak_mb = peak_mb.max(verify.peak_memory_mb());
-            std::thread::sleep(Duration::from_millis(20));
-        }
-        let seconds = began.elapsed().as_secs_f64();
-        assert_eq!(verify.finish().succeeds().json()["counts"]["verified"], rows);
+        let (seconds, peak, result) = measure_verify(&rig);
+        peak_mb = peak;
+        assert_eq!(result["counts"]["verified"], rows);
         report.row([format!("{millions}M"), short(seconds), short(peak_mb)]);
         seconds_per_million.push(seconds / millions as f64);
     }
@@ -110,4 +104,41 @@ pub fn verify(report: &mut Report) {
         seconds_per_million[1] / seconds_per_million[0],
         1.3,
     );
+}
+
+/// Measures `outfall verify` on an ordinary table of 1M rows, and then of 10M.
+pub fn verify_table(report: &mut Report) {
+    let mut rig = backlog::rig();
+    rig.pg.execute("CREATE TABLE accounts (id bigint PRIMARY KEY, balance bigint, note text)");
+    rig.file.table.clear();
+    rig.file.extra_sections = "[[table]]\ntable = 'accounts'".into();
+    rig.file.create_topics = true;
+    let bridge = rig.start();
+    let mut rows = 0;
+    let mut peaks_mb = Vec::new();
+    report.row(["Rows", "Seconds", "Peak MB"]);
+    for millions in [1, 10] {
+        while rows < millions * ROWS {
+            rig.pg.execute(&format!("INSERT INTO accounts SELECT n, n % 1000, md5(n::text) FROM generate_series({rows} + 1, {rows} + {ROWS}) n"));
+            rows += ROWS;
+            wait_for("the rows to be published", || bridge.published() == rows);
+        }
+        let (seconds, peak_mb, result) = measure_verify(&rig);
+        assert_eq!(result["tables"][0]["counts"]["verified"], rows);
+        report.row([format!("{millions}M"), short(seconds), short(peak_mb)]);
+        peaks_mb.push(peak_mb);
+    }
+    report.at_most("Peak memory at 10M rows relative to 1M rows", peaks_mb[1] / peaks_mb[0], 1.1);
+}
+
+/// Runs `outfall verify`, which must pass. Returns its seconds, its peak memory in MB, and its report.
+fn measure_verify(rig: &Rig) -> (f64, f64, serde_json::Value) {
+    let began = Instant::now();
+    let mut verify = Bridge::spawn(outfall().args(["verify", &rig.connector_path(), "--json"]));
+    let mut peak_mb = 0f64;
+    while !verify.has_exited() {
+        peak_mb = peak_mb.max(verify.peak_memory_mb());
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    (began.elapsed().as_secs_f64(), peak_mb, verify.finish().succeeds().json())
 }

@@ -30,7 +30,7 @@ type Benchmark = fn(&mut Report);
 /// This benchmark needs a second build, so it runs only when it is named.
 const BASELINE: &str = "baseline";
 
-const ALL: [(&str, Benchmark); 21] = [
+const ALL: [(&str, Benchmark); 22] = [
     ("drain", drain::usual),
     (BASELINE, drain::against_baseline),
     ("single-rows", drain::single_rows),
@@ -49,6 +49,7 @@ const ALL: [(&str, Benchmark); 21] = [
     ("idle", footprint::idle),
     ("memory", footprint::outage),
     ("verify", footprint::verify),
+    ("verify-table", footprint::verify_table),
     ("restart", recovery::restart),
     ("takeover", recovery::takeover),
     ("quota", quota::share),

@@ -141,3 +141,29 @@ fn a_falling_sequence_is_out_of_order_only_within_one_entity() {
         rig.command("verify", &[]).exits(exit);
     }
 }
+
+#[test]
+fn the_flag_table_chooses_one_outbox_for_verify_and_replay() {
+    let mut rig = Rig::new();
+    rig.pg.execute("CREATE TABLE second (LIKE outbox INCLUDING ALL, region text DEFAULT 'east')");
+    rig.file.extra_sections =
+        format!("[[outbox]]\ntable = 'second'\ntopic = '{}'", rig.topic("{aggregatetype}"));
+    rig.catch_up();
+    rig.insert(3);
+    // Both outboxes have these ids, in one topic.
+    rig.pg.execute("INSERT INTO second OVERRIDING SYSTEM VALUE SELECT * FROM outbox WHERE id <= 2");
+    rig.catch_up();
+    rig.command("verify", &["--table", "second"]).succeeds().says(&["verified: 2"]);
+    rig.command("verify", &["--table", "outbox"]).succeeds().says(&["verified: 3"]);
+
+    let condition = ["--where", "region = 'east'"];
+    rig.command("verify", &condition).exits(1).says(&["public.outbox", "--table"]);
+    rig.command("replay", &[&condition[..], &["--yes"]].concat())
+        .exits(1)
+        .says(&["public.outbox", "--table"]);
+    rig.command("replay", &[&condition[..], &["--yes", "--table", "second"]].concat())
+        .succeeds()
+        .says(&["2 rows"]);
+    rig.catch_up();
+    assert_eq!(rig.records().iter().filter(|record| record.header("replay-id").is_some()).count(), 2);
+}

@@ -225,6 +225,15 @@ pub async fn rows<'a>(
     Rows::open(session, &source, max_bytes).await
 }
 
+/// Reads the selected rows straight from the table, in one statement.
+pub async fn selected_rows<'a>(
+    session: &'a Session,
+    selection: &Selection<'_>,
+    max_bytes: usize,
+) -> Result<Rows<'a>, Fault> {
+    Rows::open(session, &format!("({}) rows", selection.sql(0)), max_bytes).await
+}
+
 /// Counts the copies after the number `done`. The count is 0 if the role cannot use the work table, because such a
 /// role has made no copies.
 pub async fn count(session: &Session, slot: &str, done: u64) -> Result<u64, Fault> {

@@ -141,7 +141,7 @@ pub enum Command {
     Contracts(contracts::arguments::ContractsCommand),
     /// Show published records with their headers
     Tail(Tail),
-    /// Compare the outboxes with the topics, and list the ids that are wrong
+    /// Compare the outboxes and tables with their topics, and list the ids and keys that are wrong
     Verify(Verify),
     /// Publish selected rows again
     Replay(Replay),

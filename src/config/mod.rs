@@ -31,6 +31,8 @@ mod worker_settings;
 
 pub use connector::{CheckpointLocation, Connector, Source};
 pub use connector_file::Loaded;
+#[cfg(test)]
+pub use connector_file::parse;
 pub use defaults::{default_slot, default_table_publication};
 pub use duration::parse_duration;
 pub use environment::{Environment, MISSING_SECRET};

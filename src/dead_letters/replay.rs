@@ -3,7 +3,7 @@
 //! The command only copies the rows and emits a signal. The connector's run publishes them when it meets that
 //! signal in its stream, exactly once like any other event.
 
-use outfall_core::capture::check_topic_name;
+use outfall_core::capture::{OutboxConfig, check_topic_name};
 use outfall_core::event::Replay;
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{counted, quoted};
@@ -15,11 +15,14 @@ use crate::backfill::work_table::{Selection, SnapshotSession};
 use crate::config::Connector;
 use crate::kafka::{self, Consumer, Isolation};
 use crate::ops::inspection::Inspection;
+use crate::ops::table_choice::{TableChoice, resync_command};
 use crate::ops::{Proposal, audit_record, outbox_sql, user_condition, wait_for_signal};
 use crate::pipeline::Catalog;
 use crate::postgres::{Session, schema};
 
 pub struct Request {
+    /// Chooses one outbox. Otherwise the rows of every outbox are candidates.
+    pub table: Option<String>,
     /// Chooses the rows with this key. Either this or `condition` is set.
     pub key: Option<String>,
     /// Chooses the rows that meet this SQL condition.
@@ -40,18 +43,46 @@ pub struct Outcome {
     pub failures: Vec<(String, u64)>,
 }
 
-/// Returns the rows to replay of each outbox, each with any warning about their order. A row that is a dead
-/// letter has not been published a first time, so it is left out.
+/// The rows to replay of one outbox.
+struct Chosen<'a> {
+    outbox: &'a OutboxConfig,
+    selection: Selection<'a>,
+    /// A warning about the rows' order.
+    warning: Option<String>,
+}
+
+/// Returns the indexes of the outboxes that the request covers.
+async fn choose_outboxes(
+    session: &Session,
+    catalog: &Catalog,
+    request: &Request,
+) -> Result<Vec<usize>, Fault> {
+    let mut choice = TableChoice::new(catalog, request.table.as_deref())?;
+    if let (Some(_), [index]) = (&request.table, &choice.ordinary_tables[..]) {
+        let table = &catalog.ordinary_tables[*index];
+        let cause = format!("`outfall replay` needs an outbox table, and {} is a [[table]]", table.name);
+        let fix = format!("To publish its rows again, run `{}`.", resync_command(Fault::FILE, table));
+        return Err(Fault::new(Code::File, cause, fix));
+    }
+    choice.ordinary_tables.clear();
+    choice.check_condition(session, catalog, request.condition.as_deref()).await?;
+    Ok(choice.outboxes)
+}
+
+/// Returns the rows to replay of each chosen outbox. A row that is a dead letter has not been published a first time, so
+/// it is left out.
 async fn select<'a>(
-    connector: &Connector,
+    connector: &'a Connector,
     session: &Session,
     catalog: &'a Catalog,
     request: &Request,
-) -> Result<Vec<(Selection<'a>, Option<String>)>, Fault> {
+) -> Result<Vec<Chosen<'a>>, Fault> {
     let slot = &connector.postgres.slot;
     let has_dead_letters = schema::DEAD_LETTERS.inspect_for(session, true).await?;
     let mut selections = Vec::new();
-    for (outbox, table) in connector.outboxes.iter().zip(&catalog.outbox_tables) {
+    for index in choose_outboxes(session, catalog, request).await? {
+        let outbox = &connector.outboxes[index];
+        let table = &catalog.outbox_tables[index];
         table.require_reading(session)?;
         let mut condition = match &request.key {
             Some(key) => outbox_sql::has_key(table, outbox, key),
@@ -62,7 +93,8 @@ async fn select<'a>(
                 store::has_dead_letter_sql(slot, table, &outbox.id, "l.published_as IS NULL");
             condition += &format!(" AND NOT {is_dead_letter}");
         }
-        selections.push(batches::selection(outbox, table, condition));
+        let (selection, warning) = batches::selection(outbox, table, condition);
+        selections.push(Chosen { outbox, selection, warning });
     }
     Ok(selections)
 }
@@ -71,7 +103,9 @@ pub async fn propose(connector: &Connector, request: &Request) -> Result<Proposa
     if let Some(topic) = &request.topic {
         check_target_topic(connector, topic)?;
     }
-    connector.require_outbox("replay")?;
+    if request.table.is_none() {
+        connector.require_outbox("replay")?;
+    }
     let inspection = Inspection::open(connector).await?;
     if inspection.slot().await?.is_none() {
         let cause = "the connector has no slot, so it would never see the replay";
@@ -83,7 +117,7 @@ pub async fn propose(connector: &Connector, request: &Request) -> Result<Proposa
     let destination = describe_destination(request);
     let mut proposal = Proposal::default();
     let mut topics = Vec::from_iter(request.topic.clone());
-    for ((selection, warning), outbox) in selections.into_iter().zip(&connector.outboxes) {
+    for Chosen { outbox, selection, warning } in selections {
         let Selection { table, condition, .. } = &selection;
         let rows = snapshot.count(table, condition).await?;
         if rows > 0 {
@@ -159,11 +193,10 @@ pub async fn act(connector: &Connector, request: &Request) -> Result<Outcome, Fa
     let transaction = store::admin::AdminTransaction::begin(&session, slot).await?;
     let selections = select(connector, &session, &catalog, request).await?;
     let mut rows = 0;
-    for ((selection, _), outbox) in selections.into_iter().zip(&connector.outboxes) {
+    for Chosen { outbox, selection, .. } in selections {
         rows = transaction.copy_for_replay(&replay, &selection, &outbox.id, rows).await?;
     }
-    let details =
-        serde_json::json!({ "replay": replay, "key": request.key, "where": request.condition, "rows": rows });
+    let details = serde_json::json!({ "replay": replay, "table": request.table, "key": request.key, "where": request.condition, "rows": rows });
     let signal_lsn = transaction.commit(&audit_record(connector, "replay", details)).await?;
     let is_carried_out = wait_for_signal(connector, &session, signal_lsn).await?
         && !replays::is_waiting(&session, slot, &replay.id).await?;

@@ -15,6 +15,9 @@ use crate::config::WorkerSettings;
 pub struct Replay {
     #[command(flatten)]
     pub changing: ChangeArguments,
+    /// Replay the rows of this outbox only
+    #[arg(long, value_name = "T")]
+    pub table: Option<String>,
     /// Replay the rows with this key
     #[arg(long, value_name = "K", group = "rows")]
     pub key: Option<String>,
@@ -30,9 +33,9 @@ pub struct Replay {
 }
 
 pub async fn replay(arguments: Replay, settings: &WorkerSettings) -> Result<Exit, CommandError> {
-    let Replay { changing, key, condition, to_topic, routing_key } = arguments;
+    let Replay { changing, table, key, condition, to_topic, routing_key } = arguments;
     let connector = read_and_resolve(&changing.path, settings).await?;
-    let request = replay::Request { key, condition, topic: to_topic, routing_key };
+    let request = replay::Request { table, key, condition, topic: to_topic, routing_key };
     let proposal = replay::propose(&connector, &request).await?;
     carry_out(&changing, &connector, proposal, replay::act(&connector, &request), describe).await
 }

@@ -12,6 +12,7 @@
 //! - `inspection`: reads a connector's slot, catalog and checkpoint.
 //! - `repair_session`: changes a slot or a checkpoint, with every worker fenced.
 //! - `slot_backlog`: reads the events that wait in a slot, without consuming them.
+//! - `table_choice`: the tables that `--table` and `--where` choose.
 //! - `outbox_rows`: reads an outbox's rows as events.
 //! - `outbox_sql`: SQL for the topic and the key that an outbox's row would get.
 //! - `schema_variants`: makes rows comparable with records that a contract has encoded.
@@ -33,6 +34,7 @@ mod schema_variants;
 pub mod slot_backlog;
 pub mod sources;
 pub mod status;
+pub mod table_choice;
 pub mod tail;
 pub mod verify;
 mod worker_client;

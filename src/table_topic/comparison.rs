@@ -23,6 +23,16 @@ const KEYS_PER_TURN: usize = 1024;
 const ROW: u8 = 0;
 const RECORD: u8 = 1;
 const SUSPECT: u8 = 2;
+const PENDING: u8 = 3;
+
+/// A note on a key, which comes back in its [`KeyOutcome`].
+#[derive(Clone, Copy)]
+pub enum Mark {
+    /// An earlier comparison found a difference for the key.
+    Suspect,
+    /// The key has a change that is not published yet.
+    Pending,
+}
 
 /// Returns the offsets that the topic has now. The list is empty if the topic does not exist.
 pub async fn topic_ranges(settings: &kafka::Settings, topic: &str) -> Result<Vec<Range>, Fault> {
@@ -74,9 +84,12 @@ impl Comparison {
         self.push(ROW, [0; NUMBERS], &digests, key)
     }
 
-    /// Sets [`KeyOutcome::is_suspect`] for this key.
-    pub fn add_suspect(&mut self, key: &[u8]) -> Result<(), Fault> {
-        self.push(SUSPECT, [0; NUMBERS], &[], key)
+    pub fn mark(&mut self, key: &[u8], mark: Mark) -> Result<(), Fault> {
+        let kind = match mark {
+            Mark::Suspect => SUSPECT,
+            Mark::Pending => PENDING,
+        };
+        self.push(kind, [0; NUMBERS], &[], key)
     }
 
     /// Adds the committed records in `ranges`, and calls `on_record` after each.
@@ -151,9 +164,12 @@ pub struct KeyOutcome {
     pub key: Vec<u8>,
     pub is_in_table: bool,
     pub is_suspect: bool,
+    pub is_pending: bool,
     pub difference: Option<Difference>,
     /// Who published the key's last record. `None` if the key has no record.
     pub owner: Option<Owner>,
+    /// The key's last record is a delete. `places` then has the partitions that this delete did not reach.
+    pub is_deleted: bool,
     /// The partitions whose own last record leaves the key alive. There are several only after a repartition.
     pub places: Vec<Place>,
 }
@@ -174,6 +190,15 @@ pub struct ExtraKey {
     pub places: Vec<Place>,
     /// This connector provably published the key's last record, and the record in each of `places`.
     pub is_ours: bool,
+}
+
+/// What the temporary file has about one key.
+#[derive(Default)]
+struct KeyItems {
+    key: Vec<u8>,
+    fold: KeyFold,
+    is_suspect: bool,
+    is_pending: bool,
 }
 
 /// The outcomes of a comparison, in no particular order.
@@ -207,26 +232,27 @@ impl Outcomes {
     }
 
     fn fold_some(&mut self) -> Result<(), Fault> {
-        // The keys that share a hash, each with whether it is a suspect. There is nearly always one.
-        let mut keys = Vec::<(Vec<u8>, KeyFold, bool)>::new();
+        // These keys share a hash, so there is nearly always just one.
+        let mut keys = Vec::<KeyItems>::new();
         while self.ready.len() < KEYS_PER_TURN {
             let Some(group) = self.groups.next_group() else { break };
             for item in group {
                 let item = item?;
                 let (digests, key) =
                     entry::unpack(&item.bytes).ok_or_else(|| Fault::internal("a temporary file"))?;
-                let index = keys.iter().position(|(known, ..)| known == key).unwrap_or_else(|| {
-                    keys.push((key.to_vec(), KeyFold::default(), false));
+                let index = keys.iter().position(|known| known.key == key).unwrap_or_else(|| {
+                    keys.push(KeyItems { key: key.to_vec(), ..KeyItems::default() });
                     keys.len() - 1
                 });
-                let (_, fold, is_suspect) = &mut keys[index];
+                let items = &mut keys[index];
                 match item.kind {
-                    ROW => fold.add_row(digests),
-                    RECORD => fold.add_record(Entry::from_numbers(item.numbers, digests)),
-                    _ => *is_suspect = true,
+                    ROW => items.fold.add_row(digests),
+                    RECORD => items.fold.add_record(Entry::from_numbers(item.numbers, digests)),
+                    SUSPECT => items.is_suspect = true,
+                    _ => items.is_pending = true,
                 }
             }
-            for (key, fold, is_suspect) in keys.drain(..) {
+            for KeyItems { key, fold, is_suspect, is_pending } in keys.drain(..) {
                 let place = |entry: &Entry| Place {
                     partition: entry.stamp.partition,
                     position: entry.stamp.position,
@@ -236,8 +262,10 @@ impl Outcomes {
                     key,
                     is_in_table: fold.is_in_table(),
                     is_suspect,
+                    is_pending,
                     difference: fold.difference(&self.truncates),
                     owner: fold.last_record().map(|last| self.authorship.owner(last.claim)),
+                    is_deleted: fold.last_record().is_some_and(|last| last.effect == Effect::Delete),
                     places: fold.live_records(&self.truncates).map(place).collect(),
                 });
             }

@@ -11,6 +11,7 @@
 //! - `fuzzing`: random migrations, with backlogs and kills.
 //! - `folding`: all changes of busy tables, through kills and schema changes.
 //! - `checkpoints`: how the checkpoint of many tables is stored.
+//! - `verifying`: comparing a table with its topic.
 
 mod backlogs;
 mod checkpoints;
@@ -23,6 +24,7 @@ mod routing;
 mod setup;
 mod snapshots;
 mod values;
+mod verifying;
 
 use std::collections::BTreeMap;
 

@@ -38,7 +38,7 @@ fn every_kind_of_change_makes_its_records_once_through_a_crash_at_each_step() {
     for record in &records[..8] {
         assert_eq!(record.partition, java_partition(record.key.as_ref().unwrap(), 3));
     }
-    rig.command("verify", &[]).exits(2).says(&["`outfall verify` needs an outbox table"]);
+    rig.command("verify", &[]).succeeds().says(&["public.orders: passed"]);
 }
 
 #[test]

@@ -67,7 +67,7 @@ fn a_table_joins_a_connector_that_is_behind_and_has_a_transaction_open() {
     // The snapshot has 499 rows. The deleted row has a delete record and a tombstone.
     assert_eq!(assert_folds_to_table(&rig, "orders").len(), 499 + 2);
     rig.pg.execute("UPDATE orders SET state = 'late' WHERE id = 3");
-    rig.command("verify", &[]).succeeds().says(&["Only outbox tables are verified"]);
+    rig.command("verify", &[]).succeeds().says(&["public.orders: passed", "on its way: 1"]);
     rig.crash_at("after-commit");
     rig.file.extra_sections.clear();
     rig.remove_source("orders");

@@ -8,7 +8,7 @@ use outfall_core::event::{Event, Identifier, Position};
 use outfall_core::fault::Fault;
 use outfall_core::text::printable;
 
-use super::verdict::{Fact, Verdict, judge};
+use super::verdict::{Fact, Verdict, judge, keep_outbox};
 use crate::config::Connector;
 use crate::config::defaults::default_topic_column;
 use crate::kafka::Record;
@@ -166,8 +166,14 @@ impl FactCollector {
         Ok(())
     }
 
-    /// Judges every id. `is_narrowed` says that `--where` has left rows out. This blocks on the temporary files.
-    pub fn judge(mut self, is_narrowed: bool, max_ids: usize) -> Result<Findings, Fault> {
+    /// Judges every id, or those of `only_outbox`. `is_narrowed` says that `--where` has left rows out. This blocks on
+    /// the temporary files.
+    pub fn judge(
+        mut self,
+        only_outbox: Option<usize>,
+        is_narrowed: bool,
+        max_ids: usize,
+    ) -> Result<Findings, Fault> {
         self.find_out_of_order_records()?;
         let mut counts = BTreeMap::from(Verdict::ALL.map(|verdict| (verdict, 0)));
         let mut ids = BTreeMap::<Verdict, Vec<String>>::new();
@@ -178,8 +184,11 @@ impl FactCollector {
                 let Item { kind, numbers, bytes: id } = item?;
                 facts_by_id.entry(id).or_default().push(decode(kind, numbers));
             }
-            for (id, facts) in &facts_by_id {
-                for verdict in judge(facts, is_narrowed, self.shares_ids) {
+            for (id, facts) in &mut facts_by_id {
+                if let Some(outbox) = only_outbox {
+                    keep_outbox(facts, outbox as u64);
+                }
+                for verdict in judge(facts, is_narrowed || only_outbox.is_some(), self.shares_ids) {
                     let count = counts.entry(verdict).or_default();
                     *count += 1;
                     if !verdict.passes() && *count <= max_ids as u64 {

@@ -151,6 +151,24 @@ pub fn judge(facts: &[Fact], is_narrowed: bool, shares_ids: bool) -> Vec<Verdict
     verdicts
 }
 
+/// Removes the rows of every outbox but `chosen`, each with a record that equals it. Such a record would otherwise look
+/// like a second record of the chosen outbox's row.
+pub fn keep_outbox(facts: &mut Vec<Fact>, chosen: u64) {
+    let is_other_row = |fact: &mut Fact| matches!(*fact, Fact::Row { outbox, .. } if outbox != chosen);
+    for row in Vec::from_iter(facts.extract_if(.., is_other_row)) {
+        let is_its_record = |fact: &Fact| match (row, *fact) {
+            (
+                Fact::Row { topic, content, .. },
+                Fact::Record { topic: its_topic, content: its_content, .. },
+            ) => topic == its_topic && content == content_of_row(facts, its_content),
+            _ => false,
+        };
+        if let Some(index) = facts.iter().position(is_its_record) {
+            facts.remove(index);
+        }
+    }
+}
+
 impl Unclaimed {
     fn claim_record(&mut self, index: usize) {
         self.seen.insert(self.records.swap_remove(index).fingerprint);

@@ -1,4 +1,4 @@
-//! Reads everything that `outfall verify` compares. It publishes and stores nothing.
+//! Reads everything that `outfall verify` compares for the outboxes. It publishes and stores nothing.
 //!
 //! The order of the reads makes the result exact under live traffic:
 //!
@@ -10,15 +10,13 @@
 //! 5. The topics, up to their current ends. They hold every other row that had been handled.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::Arc;
 
 use outfall_core::capture::header;
-use outfall_core::checkpoint::{Checkpoint, Publication};
-use outfall_core::delivery::StartPlan;
-use outfall_core::fault::{Code, Fault};
-use serde::Serialize;
+use outfall_core::checkpoint::Checkpoint;
+use outfall_core::fault::Fault;
 
 use super::fact_collector::{FactCollector, Findings};
+use super::scope::Scope;
 use super::verdict::Verdict;
 use crate::backfill::batches::Batches;
 use crate::backfill::work_table::{self, SnapshotSession};
@@ -26,24 +24,14 @@ use crate::config::Connector;
 use crate::dead_letters::store;
 use crate::dead_letters::store::admin::{Choice, Detail, Stage, StoredDeadLetter};
 use crate::kafka::{self, Consumer, Isolation, Range};
-use crate::ops::inspection::{Database, Forecast, Inspection};
+use crate::ops::inspection::Database;
 use crate::ops::schema_variants::SchemaVariants;
-use crate::ops::slot_backlog::{SlotBacklog, lenient_filter, skip_to};
+use crate::ops::slot_backlog::lenient_filter;
 use crate::ops::{SCAN_STALL_TIMEOUT, outbox_rows, user_condition};
 use crate::pipeline::topics::readable_topics;
 use crate::postgres::catalog::table::Table;
 use crate::postgres::schema;
 use crate::support::progress::Progress;
-
-#[derive(Debug, Serialize)]
-pub struct Report {
-    pub connector: String,
-    pub passed: bool,
-    pub counts: BTreeMap<Verdict, u64>,
-    /// For each verdict that does not pass, up to `--max-ids` of its ids.
-    pub ids: BTreeMap<Verdict, Vec<String>>,
-    pub notes: Vec<String>,
-}
 
 /// For each topic, the partitions from which retention or compaction may have removed records.
 type ExpiredPartitions = HashMap<Vec<u8>, BTreeSet<i32>>;
@@ -51,69 +39,37 @@ type ExpiredPartitions = HashMap<Vec<u8>, BTreeSet<i32>>;
 struct Verification<'a> {
     database: Database<'a>,
     checkpoint: &'a Checkpoint,
+    outboxes: &'a [usize],
     facts: FactCollector,
     variants: SchemaVariants,
 }
 
-/// Verifies the rows that meet the SQL `condition`, or all rows.
-pub async fn verify(
-    connector: &Arc<Connector>,
-    condition: Option<&str>,
-    max_ids: usize,
-) -> Result<Report, Fault> {
-    connector.require_outbox("verify")?;
-    let inspection = Inspection::open(connector).await?;
-    let catalog = inspection.validated_catalog().await?;
-    let Forecast { facts, plan } = inspection.forecast_for_report(&catalog).await?;
-    if matches!(plan, Ok(StartPlan::Fresh { .. })) {
-        let cause = "the connector has never run, so there is nothing to verify";
-        return Err(Fault::new(Code::PostgresSetup, cause, "Start it first."));
-    }
-    let is_slot_readable = facts.slot.as_ref().is_some_and(|slot| slot.invalidated.is_none())
-        && !plan.as_ref().is_err_and(|fault| fault.code == Code::PublicationLost);
-    let checkpoint = facts.checkpoint.unwrap_or_else(|| {
-        let no_publication = Publication { name: String::new(), oid: 0 };
-        Checkpoint::first(facts.wal_end, facts.source, no_publication, Vec::new())
-    });
+/// Verifies the outboxes that have these indexes, which are one or all.
+pub async fn verify(scope: &Scope<'_>, outboxes: &[usize]) -> Result<Findings, Fault> {
+    let Scope { database, checkpoint, condition, max_ids, .. } = *scope;
     let mut verification = Verification {
-        database: Database { connector, session: &inspection.session, catalog: &catalog },
-        checkpoint: &checkpoint,
-        facts: FactCollector::new(connector)?,
-        variants: SchemaVariants::new(connector)?,
+        database,
+        checkpoint,
+        outboxes,
+        facts: FactCollector::new(database.connector)?,
+        variants: SchemaVariants::new(database.connector)?,
     };
-
     let ranges_before_snapshot = verification.outbox_ranges().await?;
-    let snapshot = SnapshotSession::open(inspection.session.connect_again().await?, None).await?;
-    if is_slot_readable {
-        verification.read_slot(plan.is_ok()).await?;
-    }
+    let snapshot = SnapshotSession::open(database.session.connect_again().await?, None).await?;
+    verification.read_slot(scope).await?;
     verification.read_backfill(&snapshot).await?;
     verification.read_dead_letters().await?;
     let expired = verification.read_topics(&ranges_before_snapshot).await?;
     verification.read_tables(&snapshot, &user_condition(condition), &expired).await?;
-    let Findings { counts, ids } =
-        tokio::task::block_in_place(|| verification.facts.judge(condition.is_some(), max_ids))?;
-
-    let mut notes = Vec::new();
-    if let Err(fault) = &plan {
-        notes.push(format!("The connector is stopped, because {}.", fault.cause));
-    }
-    notes.extend(explain(connector, &checkpoint, &counts).into_iter().map(str::to_owned));
-    let passed = counts.iter().all(|(verdict, count)| verdict.passes() || *count == 0);
-    Ok(Report { connector: connector.name.clone(), passed, counts, ids, notes })
+    let only_outbox =
+        outboxes.first().copied().filter(|_| outboxes.len() < database.connector.outboxes.len());
+    tokio::task::block_in_place(|| verification.facts.judge(only_outbox, condition.is_some(), max_ids))
 }
 
 /// Returns notes that help to interpret the counts.
-fn explain(
-    connector: &Connector,
-    checkpoint: &Checkpoint,
-    counts: &BTreeMap<Verdict, u64>,
-) -> Vec<&'static str> {
+pub fn explain(checkpoint: &Checkpoint, counts: &BTreeMap<Verdict, u64>) -> Vec<&'static str> {
     let has = |verdict| counts[&verdict] > 0;
     let mut notes = Vec::new();
-    if connector.sources().count() > connector.outboxes.len() {
-        notes.push("Only outbox tables are verified, and no [[table]] or [[messages]] section.");
-    }
     if has(Verdict::Unverifiable) {
         notes.push(
             "An id is unverifiable if its row has been deleted or its record may have expired. \
@@ -157,15 +113,10 @@ impl Verification<'_> {
         Ok(ranges)
     }
 
-    /// Notes the rows that are still in the slot. Unless the checkpoint fits the slot, it reads the whole slot.
-    async fn read_slot(&mut self, checkpoint_fits_slot: bool) -> Result<(), Fault> {
+    /// Notes the rows that are still in the slot.
+    async fn read_slot(&mut self, scope: &Scope<'_>) -> Result<(), Fault> {
         let Database { connector, session, .. } = self.database;
-        let backlog = SlotBacklog::open(connector, session).await?;
-        // The checkpoint was read before the slot was copied, so either may be ahead of the other.
-        let mut start = self.checkpoint.clone();
-        if start.lsn < backlog.slot_lsn || !checkpoint_fits_slot {
-            skip_to(&mut start, backlog.slot_lsn);
-        }
+        let Some((backlog, start)) = scope.copy_slot().await? else { return Ok(()) };
         let excuse = |outbox, id: Option<&[u8]>| self.facts.add_excuse(outbox, id, Verdict::OnItsWay);
         backlog.event_ids(connector, session, &start, excuse).await
     }
@@ -271,7 +222,9 @@ impl Verification<'_> {
             }
         };
         let mut progress = Progress::new("read", "row");
+        // An outbox that was not chosen is read too, because its records can have the same ids.
         for (outbox, table) in catalog.outbox_tables.iter().enumerate() {
+            let condition = if self.outboxes.contains(&outbox) { condition } else { "true" };
             let add = async |row: outbox_rows::OutboxRow<'_>| {
                 progress.increment();
                 let Some(event) = row.event else {

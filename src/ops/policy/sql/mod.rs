@@ -129,7 +129,7 @@ fn reason_to_query(source: Source<'_>, is_operator: bool) -> Option<&'static str
         OldRows::Publish | OldRows::PublishAtFirstStart if !is_outbox => {
             "Read the table, until its snapshot is finished."
         }
-        _ if is_operator && !is_outbox => "Read the table, for `recover`.",
+        _ if is_operator && !is_outbox => "Read the table, for `verify` and `recover`.",
         _ if is_operator => "Read the outbox, for `verify`, `replay` and `recover`.",
         OldRows::Publish | OldRows::PublishAtFirstStart => {
             "Publish the existing rows. Only the first start needs this."
