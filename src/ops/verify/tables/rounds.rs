@@ -12,7 +12,7 @@
 //! range of step 2 to another. So a difference is only a suspect, until the next round finds it for the same key.
 
 use outfall_core::capture::{ChangeEncoder, TableConfig};
-use outfall_core::event::{Identifier, TableName};
+use outfall_core::event::{Event, Identifier, TableName};
 use outfall_core::fault::{Class, Code, Fault};
 use outfall_core::text::{counted, shell_word};
 
@@ -193,7 +193,10 @@ async fn read_slot(scope: &Scope<'_>, topic: &str, comparison: &mut Comparison) 
             Err(fault) => return Ok(Backlog { fault: Some(fault), ..backlog }),
         };
         reader.take_bad_rows();
-        for event in batch.events().filter(|event| event.topic() == topic.as_bytes()) {
+        // A record that is too large for Kafka stops the connector, so it is not on its way.
+        let is_on_its_way = |event: &Event<'_>| event.size_bytes() <= connector.kafka.max_event_bytes();
+        for event in batch.events().filter(|event| event.topic() == topic.as_bytes() && is_on_its_way(event))
+        {
             match event.key() {
                 Some(key) => comparison.mark(key, Mark::Pending)?,
                 None => backlog.has_truncate = true,
