@@ -1,11 +1,12 @@
 //! Chooses the order of an outbox's old rows, and turns numbered rows into batches of events.
 
-use outfall_core::capture::{ChangeEncoder, ChangeOrigin, OutboxConfig, OutboxEncoder, TableVersion};
+use outfall_core::capture::{ChangeEncoder, ChangeOrigin, OutboxConfig, OutboxEncoder};
 use outfall_core::checkpoint::{BackfillPart, Checkpoint};
-use outfall_core::event::{Batch, ColumnHistory, Lsn, Position};
+use outfall_core::event::{Batch, ColumnHistory, Lsn, Mark, Position};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
 
+use super::table_copy;
 use super::work_table::{Rows, Selection};
 use crate::config::{Connector, Source};
 use crate::dead_letters::filter::DeadLetterFilter;
@@ -104,13 +105,7 @@ impl<'a> Batches<'a> {
         };
         let shape = part.shape();
         let encoder = if let Source::Table(section) = connector.source(source) {
-            let database = &checkpoint.source;
-            let treatment = |column: &str| section.treatment(std::slice::from_ref(&part.table), column);
-            let mut version = TableVersion::of_shape(shape, &part.key, treatment);
-            let latest =
-                checkpoint.descriptions.get(&part.table_oid).and_then(|description| description.latest());
-            version.context_column = latest.and_then(|latest| latest.context_column.clone());
-            let encoder = pipeline::change_encoder(connector, source, &version, database)?;
+            let encoder = table_copy::part_encoder(connector, (source, section), part, checkpoint)?;
             RowEncoder::Table(Box::new(encoder))
         } else {
             let encoder = pipeline::outbox_encoder(connector, source, &shape, column_history)
@@ -126,6 +121,11 @@ impl<'a> Batches<'a> {
             deferred_fault: None,
             done,
         })
+    }
+
+    /// Replaces the encoder of an ordinary table, for rows that come straight from the table.
+    pub fn use_encoder(&mut self, encoder: ChangeEncoder) {
+        self.encoder = RowEncoder::Table(Box::new(encoder));
     }
 
     /// Returns the next batch, or `None` after the last row. If a row fails, the rows before it are returned first, and
@@ -166,8 +166,11 @@ impl<'a> Batches<'a> {
                 return Err(pipeline::row_too_large(encoder, &cells.values, position, cells.bytes));
             }
             RowEncoder::Outbox(encoder) => filter.admit(encoder, &cells.values, position, time_ms, batch)?,
-            RowEncoder::Table(_) if is_too_large => {
-                return Err(pipeline::change_too_large(&self.part.table, position, cells.bytes));
+            RowEncoder::Table(encoder) if is_too_large => {
+                return Err(pipeline::change_too_large(encoder, &cells.values, position, cells.bytes));
+            }
+            RowEncoder::Table(encoder) if !encoder.admits(&cells.values, position)? => {
+                batch.push_mark(Mark::Skipped(position))
             }
             RowEncoder::Table(encoder) => {
                 let origin = ChangeOrigin {

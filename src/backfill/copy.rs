@@ -1,13 +1,13 @@
 //! Decides whether the old rows of a newly added table are published, and starts their copy or their snapshot.
 
-use outfall_core::capture::OldRows;
+use outfall_core::capture::{ChangeEncoder, OldRows, TableConfig};
 use outfall_core::checkpoint::Checkpoint;
-use outfall_core::description::TableDescription;
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{counted, with_commas};
 
 use super::batches::{Batches, selection};
 use super::snapshot::chunk;
+use super::table_copy::{TableCopy, reveals_row_key};
 use super::work_table::{Selection, SnapshotSession};
 use crate::cleanup;
 use crate::config::{Connector, Source};
@@ -19,32 +19,14 @@ use crate::pipeline::{
 use crate::postgres::catalog::table::{MAX_COUNTED_ROWS, Table};
 use crate::postgres::{Session, schema};
 
-/// Returns an ordinary table with only the columns that its records use. Returns `None` if the source is not an
-/// ordinary table, or if its section does not match the table.
-fn with_published_columns(
-    connector: &Connector,
-    source: usize,
-    table: &Table,
-    description: Option<&TableDescription>,
-) -> Option<Table> {
-    let encoder =
-        present_encoder(connector, source, &table.definition, description, &Default::default()).ok()?;
-    let mut table = table.clone();
-    table.columns.retain(|column| encoder.uses_column(&column.name));
-    Some(table)
-}
-
 /// Returns whether the table's old rows are published as a chunked snapshot. If not, they are copied to the work table,
 /// and published before the stream.
 ///
-/// The checkpoint stores the key that a snapshot has reached, and an excluded column must never appear in a checkpoint.
-/// So every column of the key must be one that is published.
+/// The checkpoint stores the key that a snapshot has reached, and the value of an excluded or masked column must never
+/// appear in a checkpoint. So every column of the key must be one that is published as it is.
 pub fn is_read_in_chunks(connector: &Connector, source: usize, table: &Table) -> bool {
-    if !table.has_comparable_key {
-        return false;
-    }
-    let Some(published) = with_published_columns(connector, source, table, None) else { return false };
-    table.row_key.iter().all(|name| published.columns.iter().any(|column| column.name == *name))
+    let encoder = present_encoder(connector, source, &table.definition, None, "");
+    table.has_comparable_key && encoder.is_ok_and(|encoder| reveals_row_key(&encoder, table))
 }
 
 /// Checks the old rows of `sources` before a slot is created for them, and creates the work tables that are needed.
@@ -128,19 +110,18 @@ pub async fn start_backfill(
     direct: Option<(&RunContext, &mut CheckpointStore)>,
     checkpoint: &mut Checkpoint,
 ) -> Result<(), Failure> {
-    if is_read_in_chunks(connector, source, table) {
-        return Ok(start_chunked_snapshot(snapshot, table, checkpoint).await?);
-    }
-    let description = checkpoint.descriptions.get(&table.oid).map(|description| &**description);
-    let published = with_published_columns(connector, source, table, description);
-    let (selection, warning) = match connector.source(source) {
-        Source::Outbox(outbox) => selection(outbox, table, "true".into()),
-        _ => (Selection::unordered(published.as_ref().unwrap_or(table), "true".into()), None),
+    let outbox = match connector.source(source) {
+        Source::Table(section) => {
+            return start_table_backfill(connector, snapshot, (source, section, table), direct, checkpoint)
+                .await;
+        }
+        Source::Outbox(outbox) | Source::Messages(outbox) => outbox,
     };
+    let (selection, warning) = selection(outbox, table, "true".into());
     let last_number_before = checkpoint.backfill.last_number();
     match direct {
         Some((context, store)) => {
-            publish_directly(context, snapshot, store, source, &selection, checkpoint).await?
+            publish_directly(context, snapshot, store, (source, None), &selection, checkpoint).await?
         }
         None => {
             tracing::info!("copying the old rows of {}", table.name);
@@ -152,6 +133,26 @@ pub async fn start_backfill(
         tracing::warn!("{warning}");
     }
     Ok(())
+}
+
+async fn start_table_backfill(
+    connector: &Connector,
+    snapshot: &SnapshotSession,
+    (source, section, table): (usize, &TableConfig, &Table),
+    direct: Option<(&RunContext, &mut CheckpointStore)>,
+    checkpoint: &mut Checkpoint,
+) -> Result<(), Failure> {
+    let copy = TableCopy::new(connector, (source, table), checkpoint)?;
+    // Unlike `is_read_in_chunks`, this encoder knows of a protected column that has been renamed.
+    if table.has_comparable_key && reveals_row_key(&copy.encoder, table) {
+        return Ok(start_chunked_snapshot(snapshot, table, checkpoint).await?);
+    }
+    let Some((context, store)) = direct else {
+        tracing::info!("copying the old rows of {}", table.name);
+        return Ok(copy.store(connector, section, snapshot, checkpoint).await?);
+    };
+    let selection = Selection::unordered(&copy.table, "true".into());
+    publish_directly(context, snapshot, store, (source, Some(copy.encoder)), &selection, checkpoint).await
 }
 
 /// Adds a chunked snapshot of the whole table to `checkpoint`. It replaces any unfinished snapshot of that table.
@@ -172,7 +173,7 @@ async fn publish_directly(
     context: &RunContext,
     snapshot: &SnapshotSession,
     store: &mut CheckpointStore,
-    source: usize,
+    (source, table_encoder): (usize, Option<ChangeEncoder>),
     selection: &Selection<'_>,
     checkpoint: &mut Checkpoint,
 ) -> Result<(), Failure> {
@@ -187,6 +188,9 @@ async fn publish_directly(
     let rows = snapshot.rows(selection, done, connector.max_row_bytes(checkpoint)).await?;
     let mut traffic = Traffic::default();
     let mut batches = Batches::new(connector, Some(source), None, &part, checkpoint, done, rows)?;
+    if let Some(encoder) = table_encoder {
+        batches.use_encoder(encoder);
+    }
     while let Some(batch) = batches.next(&mut DeadLetterFilter::default()).await? {
         for event in batch.events() {
             if let Some(pin) = pipeline::send(&mut store.producer, event, checkpoint, &mut traffic).await? {

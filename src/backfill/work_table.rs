@@ -132,6 +132,7 @@ impl SnapshotSession {
             table: shape.table.clone(),
             columns: shape.columns.clone(),
             key: Vec::new(),
+            masking: None,
             snapshot_lsn: self.lsn,
             snapshot_time_ms: self.time_ms,
             last_number: 0,
@@ -166,26 +167,35 @@ impl SnapshotSession {
         part: BackfillPart,
         backfill: &mut Backfill,
     ) -> Result<(), Fault> {
+        self.delete_abandoned_copies(slot, backfill).await?;
         let slot = literal(slot);
         let lsn = self.lsn;
         let after = backfill.last_number();
-        let is_in_no_part: String =
-            backfill.parts.iter().map(|part| format!(" AND snapshot <> '{}'", part.snapshot_lsn)).collect();
-        // A start that died before it saved its checkpoint may have left copies behind. The first statement deletes
-        // the unpublished copies that belong neither to this snapshot nor to a part of `backfill`.
         let sql = format!(
-            "DELETE FROM outfall.backfill \
-             WHERE slot = {slot} AND number > {done} AND snapshot <> '{lsn}' {is_in_no_part}; \
-             INSERT INTO outfall.backfill SELECT {slot}, '{lsn}', * FROM ({rows}) rows; \
+            "INSERT INTO outfall.backfill SELECT {slot}, '{lsn}', * FROM ({rows}) rows; \
              SELECT greatest(max(number), {after}) FROM outfall.backfill \
-             WHERE slot = {slot} AND snapshot = '{lsn}'",
-            done = backfill.done,
+             WHERE slot = {slot} AND snapshot = '{lsn}'"
         );
         let doing = format!("copy the rows of {} for the backfill", part.table);
         let last_number = Row::first_of(self.session.long_query(&doing, &sql).await?)?.get(0)?;
         if last_number > after {
             backfill.parts.push(BackfillPart { last_number, ..part });
         }
+        Ok(())
+    }
+
+    /// A start that died before it saved its checkpoint may have left copies behind. This deletes the unpublished copies
+    /// that belong neither to this snapshot nor to a part of `backfill`.
+    pub async fn delete_abandoned_copies(&self, slot: &str, backfill: &Backfill) -> Result<(), Fault> {
+        let is_in_no_part: String =
+            backfill.parts.iter().map(|part| format!(" AND snapshot <> '{}'", part.snapshot_lsn)).collect();
+        let sql = format!(
+            "DELETE FROM outfall.backfill WHERE slot = {} AND number > {} AND snapshot <> '{}' {is_in_no_part}",
+            literal(slot),
+            backfill.done,
+            self.lsn
+        );
+        self.session.long_query("empty outfall.backfill", &sql).await?;
         Ok(())
     }
 

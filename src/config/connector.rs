@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use outfall_contract::Contracts;
 use outfall_core::capture::{
-    BadRow, ChangeEncoder, ConnectorId, DefaultTimestamp, OldRows, OutboxConfig, Routing, SourceTarget,
-    TableConfig, Template,
+    BadRow, ConnectorId, DefaultTimestamp, OldRows, OutboxConfig, Routing, SourceTarget, TableConfig, Template,
+    refused_record_fault,
 };
 use outfall_core::checkpoint::{Checkpoint, SlotIdentity};
 use outfall_core::description::Sections;
@@ -259,7 +259,7 @@ impl Connector {
             Failure::Fault(fault) => fault,
             Failure::Event { outbox, id, position, why, fix, .. } => match self.source(outbox) {
                 Source::Table(table_config) => {
-                    ChangeEncoder::fault(&table_config.target, &why, position, fix)
+                    refused_record_fault(&table_config.target, id.as_deref(), &why, position, fix)
                 }
                 source => BadRow(why).fault(source.target(), id.as_deref(), position, fix),
             },

@@ -3,7 +3,9 @@
 
 use std::sync::Arc;
 
-use outfall_core::capture::{BadRow, ChangeEncoder, OutboxEncoder, TableConfig, TableMismatch, TableVersion};
+use outfall_core::capture::{
+    BadRow, ChangeEncoder, FilterMismatch, OutboxEncoder, TableConfig, TableMismatch, TableVersion,
+};
 use outfall_core::checkpoint::SlotIdentity;
 use outfall_core::description::{self, TableDefinition, TableDescription};
 use outfall_core::event::{Column, ColumnHistory, Position, TableName, TableShape, Value};
@@ -69,7 +71,7 @@ fn section<'a>(connector: &'a Connector, source: usize, table: &TableName) -> Re
     }
 }
 
-fn mismatch_fault(table: &TableName, mismatch: TableMismatch) -> Fault {
+pub(super) fn mismatch_fault(table: &TableName, mismatch: TableMismatch) -> Fault {
     match mismatch {
         TableMismatch::Missing(missing) => {
             let column = quoted(&missing.column.text);
@@ -83,6 +85,48 @@ fn mismatch_fault(table: &TableName, mismatch: TableMismatch) -> Fault {
             Code::Table,
             format!("the column {} of {table} is left out, and is part of the records' key", quoted(column)),
             "Set another `key`, or allow the column in the key with `excluded_key = \"keep\"`.",
+        ),
+        TableMismatch::ExcludedKeyBesideMasks(column) => Fault::new(
+            Code::Table,
+            format!(
+                "the column {} of {table} is left out, and is part of the records' key, in a section that has masks",
+                quoted(column)
+            ),
+            "Set another `key`. Or mask the column with `hash` in place of leaving it out, and set `excluded_key = \"keep\"`. \
+             If you have just done that, run with the earlier connector file until it has caught up.",
+        ),
+        TableMismatch::HashedKey(column) => Fault::new(
+            Code::Table,
+            format!("the column {} of {table} is masked, and is part of the records' key", quoted(column)),
+            "Set another `key`, or put the column's hash in the key with `excluded_key = \"keep\"`.",
+        ),
+        TableMismatch::CollidingKey(column) => Fault::new(
+            Code::Table,
+            format!(
+                "the column {} of {table} is part of the records' key, and its mask would give different rows the same key",
+                quoted(column)
+            ),
+            "Set another `key`. Or mask the column with `hash`, and set `excluded_key = \"keep\"`.",
+        ),
+        TableMismatch::MaskedMetadata(column) => Fault::new(
+            Code::Table,
+            format!(
+                "the column {} of {table} is masked, and `metadata` would put it in the headers",
+                quoted(column)
+            ),
+            "Remove `metadata`, or the column's mask.",
+        ),
+        TableMismatch::Filter(FilterMismatch::Missing(column)) => Fault::new(
+            Code::Table,
+            format!("Postgres streams no column {} of {table}, which `where` names", quoted(&column.text)),
+            "Name a column that the table has, and that is not generated. If the column was added with a default, \
+             run with the earlier connector file until the changes from before that are published.",
+        ),
+        TableMismatch::Filter(FilterMismatch::Unsupported { column, why }) => Fault::new(
+            Code::Table,
+            format!("`where` cannot be evaluated on {table}: the column {} {why}", quoted(column)),
+            "Correct `where`. If the column's type has changed, run with a filter that fits the earlier type until the \
+             changes from before that are published.",
         ),
         TableMismatch::Topic(rule) => Fault::new(
             Code::Topic,
@@ -131,8 +175,13 @@ pub fn row_too_large(encoder: &OutboxEncoder, row: &[Value<'_>], position: Posit
 }
 
 /// The fault for a change to an ordinary table of `bytes` bytes, of which only a part was read.
-pub fn change_too_large(table: &TableName, position: Position, bytes: usize) -> Fault {
-    ChangeEncoder::fault(table, &oversize(bytes), position, RAISE_LIMIT)
+pub fn change_too_large(
+    encoder: &ChangeEncoder,
+    row: &[Value<'_>],
+    position: Position,
+    bytes: usize,
+) -> Fault {
+    encoder.fault(row, &oversize(bytes), position, RAISE_LIMIT)
 }
 
 fn oversize(bytes: usize) -> String {

@@ -77,7 +77,7 @@ pub use crash::crash_point;
 pub use decoder::Decoder;
 pub use encoders::{
     change_encoder, change_too_large, column_layout, no_encoder_fault, outbox_encoder, present_encoder,
-    row_too_large,
+    present_version, row_too_large,
 };
 pub use publisher::send;
 pub use runner::{End, Runner};

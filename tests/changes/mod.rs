@@ -4,6 +4,8 @@
 //! - `values`: values that Debezium's forms would change, and very large values.
 //! - `setup`: publications, replica identity, and adding or losing a table.
 //! - `snapshots`: publishing a table's existing rows.
+//! - `masks`: hashed, truncated and replaced columns.
+//! - `filters`: row filters, and changes that produce no record.
 //! - `routing`: routing keys on changes.
 //! - `messages`: events without a table.
 //! - `exclusions`: protected columns, through renames and edits of the file.
@@ -16,8 +18,10 @@
 mod backlogs;
 mod checkpoints;
 mod exclusions;
+mod filters;
 mod folding;
 mod fuzzing;
+mod masks;
 mod messages;
 mod records;
 mod routing;

@@ -111,8 +111,11 @@ fn a_change_that_cannot_be_published_stops_the_connector_and_is_not_lost() {
     rig.catch_up();
     rig.pg.execute("INSERT INTO orders VALUES (1, NULL, '')");
     rig.pg.execute("INSERT INTO orders VALUES (2, '[4111]', repeat('x', 2000000))");
-    rig.stops_with("bad-event", &["a change of public.orders", "holds a JSON array", "`metadata = false`"])
-        .never_says("4111]");
+    rig.stops_with(
+        "bad-event",
+        &["in the row with the key (id = \"2\")", "holds a JSON array", "`metadata = false`"],
+    )
+    .never_says("4111]");
     rig.file.extra_sections = "[[table]]\ntable = 'orders'".into();
     rig.file.kafka = "properties = { 'message.max.bytes' = 100000 }".into();
     rig.stops_with("bad-event", &["a change of public.orders", "message.max.bytes"])

@@ -14,6 +14,7 @@ use tracing::Instrument;
 
 use super::chunk::{Chunk, ChunkRead, ChunkReader};
 use super::window::{NewerChanges, Window};
+use crate::backfill::table_copy;
 use crate::config::Connector;
 use crate::pipeline::decoder::{ActiveSnapshot, ReceivedSignal};
 use crate::pipeline::queue::{BATCH_BYTES, Sender};
@@ -103,6 +104,7 @@ impl Snapshots {
         let build_encoder = self.encoder_factory();
         let wanted_columns = move |table: &Table| {
             let encoder = build_encoder(table)?;
+            table_copy::require_storable_key(&encoder, table)?;
             let is_wanted = |name: &String| encoder.uses_column(name) || table.row_key.contains(name);
             Ok(table.columns.iter().map(|column| is_wanted(&column.name)).collect())
         };

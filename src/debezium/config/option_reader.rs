@@ -57,7 +57,9 @@ impl<'a> OptionReader<'a> {
     /// Records a problem, unless the option already has one. `cause` follows the option's name in the message.
     pub fn refuse(&mut self, key: &str, cause: &str, fix: &str) {
         if self.findings.problems.iter().all(|(option, _)| option != key) {
-            let fault = Fault::new(Code::File, format!("{}: {} {cause}", self.source, quoted(key)), fix);
+            // The name of an option that hashes columns ends with its salt.
+            let name = key.split_once(".with.salt.").map_or(key, |(start, _)| start);
+            let fault = Fault::new(Code::File, format!("{}: {} {cause}", self.source, quoted(name)), fix);
             self.findings.problems.push((key.to_owned(), fault));
         }
     }

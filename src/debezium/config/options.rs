@@ -210,7 +210,13 @@ pub const GROUPS: &[Group] = &[
     ),
     group(
         Refused,
-        "column.mask.* column.truncate.* column.propagate.source.type datatype.propagate.source.type \
+        "column.mask.* column.truncate.*",
+        "Use a connector file with `mask` in its [[table]] section, or use `column.exclude.list`. Outfall's masks give \
+        other values than Debezium's, which leave the key and every column that is not text unmasked.",
+    ),
+    group(
+        Refused,
+        "column.propagate.source.type datatype.propagate.source.type \
         include.schema.comments=false field.name.adjustment.mode=none sanitize.field.names=false \
         hstore.handling.mode=json money.fraction.digits=2 converters post.processors \
         provide.transaction.metadata=false \

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use outfall_core::capture::header;
-use outfall_core::event::{Event, Position};
+use outfall_core::event::{Event, Position, RowLabel};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
 use rdkafka::error::RDKafkaErrorCode as Kafka;
@@ -28,6 +28,7 @@ struct SentEvent {
     position: Position,
     outbox: usize,
     timestamp_ms: Option<i64>,
+    row_label: RowLabel,
 }
 
 impl UnacknowledgedEvents {
@@ -37,6 +38,7 @@ impl UnacknowledgedEvents {
             position: event.position(),
             outbox: event.source_index(),
             timestamp_ms: event.timestamp_ms(),
+            row_label: event.row_label(),
         });
         self.0.len()
     }
@@ -131,7 +133,7 @@ pub async fn blame(
         Some(rule) => rule.explain(record.topic.as_bytes(), content.len()),
         None => (format!("the topic {topic} refuses it: {}", record.code), "The broker's log says why."),
     };
-    let id = record.header(header::ID).map(<[u8]>::to_vec);
+    let id = event.row_label.choose(record.header(header::ID), record.key.as_deref());
     let rule = rule.map(|rule| Box::new((record.topic, rule)));
     Failure::Event { outbox: event.outbox, id, position: event.position, why, fix, rule }
 }

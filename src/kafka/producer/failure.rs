@@ -17,7 +17,7 @@ pub enum Failure {
     Event {
         /// The index of the event's source in its connector.
         outbox: usize,
-        /// The event's `id` header.
+        /// What names the event's row. See [`outfall_core::event::RowLabel`].
         id: Option<Vec<u8>>,
         position: Position,
         why: String,
@@ -40,13 +40,13 @@ impl From<Fault> for Failure {
 
 impl Failure {
     pub(super) fn refused(event: Event<'_>, why: String, fix: &'static str) -> Failure {
-        let id = event.header(header::ID).map(<[u8]>::to_vec);
+        let id = event.row_label().choose(event.header(header::ID), event.key());
         Failure::Event { outbox: event.source_index(), id, position: event.position(), why, fix, rule: None }
     }
 
     pub(super) fn breaks_rule(event: Event<'_>, rule: Rule) -> Failure {
         let (why, fix) = rule.explain(event.topic(), event.size_bytes());
-        let id = event.header(header::ID).map(<[u8]>::to_vec);
+        let id = event.row_label().choose(event.header(header::ID), event.key());
         let topic = String::from_utf8_lossy(event.topic()).into_owned();
         let rule = Some(Box::new((topic, rule)));
         Failure::Event { outbox: event.source_index(), id, position: event.position(), why, fix, rule }

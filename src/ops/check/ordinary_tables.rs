@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 
+use outfall_core::capture::{Pattern, TableConfig};
 use outfall_core::event::TableName;
 use outfall_core::text::quoted;
 
@@ -13,8 +14,8 @@ use crate::postgres::catalog::replica_identity;
 use crate::postgres::{Session, literal};
 
 /// Adds notes and warnings for each ordinary table, and returns the tables' topics.
-pub async fn explain(
-    connector: &Connector,
+pub async fn explain<'a>(
+    connector: &'a Connector,
     session: &Session,
     catalog: &Catalog,
     report: &mut Report,
@@ -63,9 +64,16 @@ pub async fn explain(
             report.warnings.push(stale_metadata_warning(name, column));
         }
     }
-    for pattern in unmatched_exclusions(connector, catalog) {
+    for pattern in unmatched(connector, catalog, |section| section.except_columns.iter().collect()) {
         report.warnings.push(format!(
             "the exclusion {} matches no column of a captured table, so it excludes nothing.",
+            quoted(pattern)
+        ));
+    }
+    let masked = |section: &'a TableConfig| section.masks.iter().map(|(pattern, _)| pattern).collect();
+    for pattern in unmatched(connector, catalog, masked) {
+        report.warnings.push(format!(
+            "the mask for {} matches no column of a captured table, so it masks nothing.",
             quoted(pattern)
         ));
     }
@@ -82,12 +90,16 @@ fn stale_metadata_warning(table: &TableName, column: &str) -> String {
     )
 }
 
-/// Returns the `except_columns` patterns that match no column of any table to which they apply.
-fn unmatched_exclusions<'a>(connector: &'a Connector, catalog: &Catalog) -> Vec<&'a str> {
+/// Returns those of the sections' `patterns` that match no column of any table to which they apply.
+fn unmatched<'a>(
+    connector: &'a Connector,
+    catalog: &Catalog,
+    patterns: impl Fn(&'a TableConfig) -> Vec<&'a Pattern>,
+) -> Vec<&'a str> {
     let mut has_match = BTreeMap::<&str, bool>::new();
     for (source, table) in catalog.ordinary_sources() {
         let Source::Table(table_config) = connector.source(source) else { continue };
-        for pattern in &table_config.except_columns {
+        for pattern in patterns(table_config) {
             *has_match.entry(pattern.text()).or_default() |= table
                 .all_columns()
                 .any(|column| pattern.matches_column(std::slice::from_ref(&table.name), column));

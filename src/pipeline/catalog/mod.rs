@@ -13,6 +13,7 @@ pub mod patterns;
 mod publications;
 mod read;
 mod start_facts;
+mod validate_filter;
 pub mod validate_tables;
 
 pub use read::Catalog;

@@ -5,6 +5,7 @@ use outfall_core::event::{Identifier, Operation, TableName};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{closest_match, quoted};
 
+use super::validate_filter;
 use crate::backfill::batches::PHYSICAL_ORDER;
 use crate::config::{Connector, Source};
 use crate::pipeline::encoders::present_encoder;
@@ -75,6 +76,15 @@ async fn ordinary_table_problem(
         Ok(encoder) => encoder,
         Err(fault) => return Ok(Some(fault)),
     };
+    if let Some(fault) = validate_filter::column_problem(table_config, &table.definition) {
+        return Ok(Some(fault));
+    }
+    if let Some(fault) =
+        validate_filter::problem_without_full_identity(table_config, &table.definition, &encoder)
+        && !replica_identity::read(session, table).await?.is_full
+    {
+        return Ok(Some(fault));
+    }
     let publication = &connector.postgres.table_publication;
     if table_config.refuses_partitioned
         && table.is_partitioned

@@ -38,11 +38,13 @@ pub fn decode(
         if checkpoint.covers(position) {
             return Ok(None);
         }
+        // A later run may trust this message.
+        open.mark_silent(batch);
         guard.count_unsigned(prefix, open.transaction.xid);
         let may_have_new_key = position.commit_lsn >= guard.checked_below;
         return Ok(may_have_new_key.then_some(Request::ConfirmMessageKeys));
     }
-    if !overlap.is_new(position)? {
+    if !overlap.is_new_change(position)? {
         return Ok(None);
     }
 

@@ -282,7 +282,7 @@ impl Decoder {
         let context = ChangeContext {
             connector: &self.connector,
             checkpoint: &self.checkpoint,
-            overlap: &self.overlap,
+            overlap: &mut self.overlap,
             open,
             frame,
             position,
@@ -327,7 +327,7 @@ impl Decoder {
         let context = ChangeContext {
             connector: &self.connector,
             checkpoint: &self.checkpoint,
-            overlap: &self.overlap,
+            overlap: &mut self.overlap,
             open,
             frame,
             position,

@@ -1,7 +1,8 @@
 //! Turns a change to an ordinary table into events.
 //!
 //! One change can produce several events, such as a delete and its tombstone. The checkpoint may lie between
-//! them, and then only the later ones are published.
+//! them, and then only the later ones are published. A change can also produce no event, for example if the row filter
+//! drops its row. The checkpoint must learn of that too, as [`outfall_core::delivery::Overlap`] explains.
 
 use outfall_core::capture::ChangeOrigin;
 use outfall_core::description::TypeNames;
@@ -33,6 +34,10 @@ pub fn decode(
 ) -> Result<(), Fault> {
     let ChangeContext { connector, checkpoint, overlap, open, frame, position } = context;
     let Some(table) = tables.get(table_oid).filter(|table| position.commit_lsn >= table.from) else {
+        // A corrected connector file may select the name that the table had for this change.
+        if tables.is_known(table_oid) {
+            open.mark_silent(batch);
+        }
         return Ok(());
     };
     let table_config = table_section(connector, table.source)?;
@@ -44,9 +49,12 @@ pub fn decode(
         tables.descriptions.record_truncate(table_config, table_oid, position.commit_lsn);
     }
     if !table_config.publishes(change.operation()) {
+        if published_positions == 0 {
+            open.mark_silent(batch);
+        }
         return Ok(());
     }
-    if !overlap.is_new(position)? && published_positions == change.max_events() {
+    if !overlap.is_new_change(position)? && published_positions == change.max_events() {
         return Ok(());
     }
 
@@ -55,14 +63,17 @@ pub fn decode(
         RowChange::Delete(_) | RowChange::Truncate => None,
     };
     let current = tables.current(table_oid, &open.transaction, new_row, type_names)?;
-    let Some(encoder) = &current.encoder else { return Ok(()) };
+    let Some(encoder) = &current.encoder else {
+        open.mark_silent(batch);
+        return Ok(());
+    };
     open.mark_begin(batch);
     let encoder = encoder.as_ref().map_err(|fault| fault.clone().at_position(position))?;
     change.fill_unsent_values();
     if let Some(full_bytes) = frame.untruncated_bytes
         && encoder.needs_omitted_value(&change)
     {
-        return Err(change_too_large(&current.version.shape.table, position, full_bytes));
+        return Err(change_too_large(encoder, change.row(), position, full_bytes));
     }
     if let Some(snapshot) = snapshot {
         snapshot.window.record(open.transaction.xid, &current.layout, &change);
@@ -75,5 +86,10 @@ pub fn decode(
         read_at_us: frame.sent_at_us,
         baggage: &open.baggage,
     };
-    encoder.write_change(&change, &origin, batch)
+    encoder.write_change(&change, &origin, batch)?;
+    let has_record = batch.last_event().is_some_and(|event| event.position() >= position);
+    if !has_record {
+        open.mark_silent(batch);
+    }
+    Ok(())
 }

@@ -11,6 +11,8 @@ pub struct OpenTransaction {
     pub transaction: Transaction,
     /// Whether the transaction's `Begin` mark has been added to a batch.
     is_begin_marked: bool,
+    /// The same, for its `Silent` mark.
+    is_silent_marked: bool,
     /// Whether the transaction holds a ping, which asks for its commit to be saved and confirmed at once.
     pub is_pinged: bool,
     /// The LSN of the latest change.
@@ -27,6 +29,7 @@ impl OpenTransaction {
         OpenTransaction {
             transaction,
             is_begin_marked: false,
+            is_silent_marked: false,
             is_pinged: false,
             change_lsn: Lsn::ZERO,
             next_index: 0,
@@ -48,6 +51,15 @@ impl OpenTransaction {
         if !self.is_begin_marked {
             self.is_begin_marked = true;
             batch.push_mark(Mark::Begin(self.transaction));
+        }
+    }
+
+    /// Adds the transaction's `Silent` mark to `batch`, unless that has been done. Call this for each change of an
+    /// ordinary table, and each WAL message, that produces no record.
+    pub fn mark_silent(&mut self, batch: &mut Batch) {
+        if !self.is_silent_marked {
+            self.is_silent_marked = true;
+            batch.push_mark(Mark::Silent(self.transaction));
         }
     }
 
@@ -79,7 +91,7 @@ pub struct ChangeContext<'a> {
     pub connector: &'a Connector,
     /// The checkpoint that the run started from.
     pub checkpoint: &'a Checkpoint,
-    pub overlap: &'a Overlap,
+    pub overlap: &'a mut Overlap,
     pub open: &'a mut OpenTransaction,
     pub frame: Frame,
     /// The first of the positions that are reserved for the change.

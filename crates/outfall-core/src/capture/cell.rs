@@ -33,16 +33,7 @@ impl Cell {
 
     /// Returns the column's text in `row`, or `None` for NULL. Fails if the row lacks the value.
     pub fn text<'a>(&self, row: &[Value<'a>]) -> Result<Option<&'a [u8]>, BadRow> {
-        match row.get(self.index) {
-            Some(Value::Text(text)) => Ok(Some(text)),
-            Some(Value::Null) => Ok(None),
-            Some(Value::Omitted) => {
-                Err(BadRow(format!("its column {} is larger than Outfall reads", quoted(&self.name))))
-            }
-            Some(Value::Unsent) | None => {
-                Err(BadRow(format!("Postgres did not send its column {}", quoted(&self.name))))
-            }
-        }
+        text_of(row.get(self.index).copied().unwrap_or(Value::Unsent), &self.name)
     }
 
     /// Converts the result of [`Cell::text`] to a typed value, which must then be printed in `notation`.
@@ -117,5 +108,15 @@ impl Cell {
         let start = out.len();
         out.resize(start + digits.len() / 2, 0);
         hex::decode_to_slice(digits, &mut out[start..]).map_err(|_| not_hex())
+    }
+}
+
+/// Returns the text of a value of `column`, or `None` for NULL. Fails if the value is not at hand.
+pub fn text_of<'a>(value: Value<'a>, column: &str) -> Result<Option<&'a [u8]>, BadRow> {
+    match value {
+        Value::Text(text) => Ok(Some(text)),
+        Value::Null => Ok(None),
+        Value::Omitted => Err(BadRow(format!("its column {} is larger than Outfall reads", quoted(column)))),
+        Value::Unsent => Err(BadRow(format!("Postgres did not send its column {}", quoted(column)))),
     }
 }

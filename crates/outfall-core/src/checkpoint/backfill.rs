@@ -36,9 +36,21 @@ pub struct BackfillPart {
     /// The table's own key columns, if it is an ordinary table.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub key: Vec<String>,
+    /// Set if the rows were masked and filtered before they were stored.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub masking: Option<AppliedMasking>,
     pub snapshot_lsn: Lsn,
     pub snapshot_time_ms: i64,
     pub last_number: u64,
+}
+
+/// The masks and the row filter that were applied to the rows of a part.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AppliedMasking {
+    /// The columns whose cells hold the result of a mask.
+    pub masked_columns: Vec<String>,
+    /// See [`crate::capture::TableConfig::content_digest`].
+    pub content_digest: String,
 }
 
 impl BackfillPart {

@@ -17,7 +17,7 @@ pub mod storage;
 mod stored;
 mod tables;
 
-pub use backfill::{Backfill, BackfillPart, TableSnapshot};
+pub use backfill::{AppliedMasking, Backfill, BackfillPart, TableSnapshot};
 pub use identity::{LatePublication, Publication, SlotIdentity, Transaction};
 pub use stored::{Checkpoint, Cursor, Stage, TopicPin};
 pub use tables::{Observation, Signing, SkippedTables, TrackedTable};

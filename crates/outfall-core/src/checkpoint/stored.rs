@@ -31,6 +31,10 @@ pub struct Checkpoint {
     /// The last transaction that had events. If the stream delivers this transaction again, the WAL is the
     /// one that was published.
     pub last_transaction: Option<Transaction>,
+    /// The last transaction in which a change of an ordinary table, or a WAL message, produced no record. Up to this
+    /// transaction, such a change is no sign of a restore.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_silent_transaction: Option<Transaction>,
     /// The database and the slot that `lsn` refers to. The connector's sources are in `tables`.
     pub source: SlotIdentity,
     pub publication: Publication,
@@ -85,6 +89,7 @@ impl Checkpoint {
             lsn,
             cursor: None,
             last_transaction: None,
+            last_silent_transaction: None,
             source,
             publication,
             tables,

@@ -99,6 +99,8 @@ pub struct Committer<D> {
     next: Checkpoint,
     /// The Postgres transaction whose `Begin` has arrived, but not its `Commit`.
     open_transaction: Option<Transaction>,
+    /// The transaction of the latest `Silent` mark, until the next checkpoint covers it.
+    silent_transaction: Option<Transaction>,
     /// The events since the last commit. `None` if there are none.
     uncommitted: Option<Uncommitted>,
     /// When a `Commit` or `Idle` mark first advanced the LSN since the last commit.
@@ -126,6 +128,7 @@ impl<D: AsRef<Checkpoint> + Clone> Committer<D> {
             next: durable.as_ref().clone(),
             durable,
             open_transaction: None,
+            silent_transaction: None,
             uncommitted: None,
             idle_since: None,
             is_history_verified: false,
@@ -153,6 +156,7 @@ impl<D: AsRef<Checkpoint> + Clone> Committer<D> {
             CommitterInput::Mark(Mark::Skipped(position)) => {
                 return self.handle(now, CommitterInput::Event { position, bytes: 0 });
             }
+            CommitterInput::Mark(Mark::Silent(transaction)) => self.silent_transaction = Some(transaction),
             CommitterInput::DeadLetterWrites(writes) => self.next.dead_letter_writes = Some(writes),
             CommitterInput::Mark(Mark::Begin(transaction)) => {
                 self.open_transaction = Some(transaction);
@@ -258,6 +262,9 @@ impl<D: AsRef<Checkpoint> + Clone> Committer<D> {
             self.next.lsn = lsn;
             self.next.cursor = None;
             self.idle_since.get_or_insert(now);
+        }
+        if let Some(silent) = self.silent_transaction.take_if(|silent| silent.commit_lsn < lsn) {
+            self.next.last_silent_transaction = Some(silent);
         }
         let unsaved_bytes = self.next.lsn.bytes_since(self.durable.as_ref().lsn);
         let is_far_ahead =

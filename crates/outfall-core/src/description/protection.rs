@@ -115,6 +115,9 @@ pub fn present_version(
         row_key: definition.names_of(definition.row_key()),
         context_column: definition.context_column.clone(),
         has_deferrable_key: definition.has_deferrable_key,
+        is_partitioned: definition.is_partitioned,
+        later_null_columns: Vec::new(),
+        is_already_filtered: false,
     }
 }
 

@@ -100,6 +100,10 @@ pub(super) fn describe(
         ));
     }
     set_keys(&mut version, relation, &candidates, bounds, streamed.xid);
+    if let Some(latest) = &latest {
+        version.is_partitioned = latest.is_partitioned;
+        version.later_null_columns = later_null_columns(latest, &candidates);
+    }
     if let Some(after) = &after {
         record_differences(description, &version, &candidates, &doubtful, after);
     }
@@ -108,6 +112,17 @@ pub(super) fn describe(
     let changes = later_readings.chain(description.withheld_until.values().copied());
     let valid_until = changes.filter(|lsn| *lsn > commit_lsn).min().unwrap_or(Lsn(u64::MAX));
     StreamedVersion { version, valid_until, doubtful }
+}
+
+/// Returns the columns of `latest` that were added after every column of a message, and that are NULL in older rows.
+fn later_null_columns(latest: &TableDefinition, candidates: &[Candidates]) -> Vec<Column> {
+    let last_streamed = candidates.last().and_then(|column| column.likely.iter().max());
+    let is_later_and_null = |attribute: &&Attribute| {
+        let details = &attribute.column.details;
+        let may_have_value = attribute.has_stored_default || details.default.is_some() || details.is_required;
+        last_streamed.is_some_and(|last| attribute.number > *last) && !may_have_value
+    };
+    latest.streamed_attributes().filter(is_later_and_null).map(|attribute| attribute.column.clone()).collect()
 }
 
 /// Decides the treatment of the columns of one message.

@@ -44,6 +44,8 @@ pub enum Mark {
     /// The change at this position has been handled without an event, for example by storing a dead letter.
     /// The checkpoint must still advance past it.
     Skipped(Position),
+    /// A change of an ordinary table or a WAL message in this transaction has produced no record.
+    Silent(Transaction),
     /// Every event that commits below `lsn` has already been handed over.
     Idle {
         lsn: Lsn,
@@ -56,6 +58,26 @@ pub enum Mark {
 pub enum BatchEntry<'a> {
     Event(Event<'a>),
     Mark(Mark),
+}
+
+/// The part of a record by which a message names the record's row.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum RowLabel {
+    #[default]
+    IdHeader,
+    Key,
+    /// The key has a withheld or masked column, which no message may show.
+    Nothing,
+}
+
+impl RowLabel {
+    pub fn choose(self, id_header: Option<&[u8]>, key: Option<&[u8]>) -> Option<Vec<u8>> {
+        match self {
+            RowLabel::IdHeader => id_header.map(<[u8]>::to_vec),
+            RowLabel::Key => key.map(<[u8]>::to_vec),
+            RowLabel::Nothing => None,
+        }
+    }
 }
 
 /// A range of indexes. Unlike `Range`, it is `Copy`.
@@ -79,6 +101,7 @@ struct EventFields {
     timestamp_ms: Option<i64>,
     source_index: usize,
     partition: Option<i32>,
+    row_label: RowLabel,
     /// Everything that was written for this event.
     bytes: Span,
     topic: Span,
@@ -258,6 +281,10 @@ impl EventWriter<'_> {
         self.fields.partition = Some(partition);
     }
 
+    pub fn label_row_by(&mut self, label: RowLabel) {
+        self.fields.row_label = label;
+    }
+
     pub fn finish(mut self) {
         self.fields.bytes.end = self.batch.bytes.len();
         self.fields.headers.end = self.batch.headers.len();
@@ -295,6 +322,10 @@ impl<'a> Event<'a> {
     /// The partition that the row chose. With `None`, the key determines the partition.
     pub fn partition(&self) -> Option<i32> {
         self.fields.partition
+    }
+
+    pub fn row_label(&self) -> RowLabel {
+        self.fields.row_label
     }
 
     /// The topic's name. It is a legal name, and therefore ASCII.

@@ -15,7 +15,7 @@ mod names;
 mod position;
 mod row;
 
-pub use batch::{Batch, BatchEntry, Event, EventWriter, Mark, SnapshotProgress};
+pub use batch::{Batch, BatchEntry, Event, EventWriter, Mark, RowLabel, SnapshotProgress};
 pub use column_history::{ColumnHistory, EarlierColumn};
 pub use dead_letter::{DeadLetter, Entity, Replay, TableShape};
 pub use lsn::Lsn;

@@ -121,7 +121,16 @@ pub enum RowChange<'a> {
     Truncate,
 }
 
-impl RowChange<'_> {
+impl<'a> RowChange<'a> {
+    /// The new row, or the old row of a delete. It is empty for a truncate.
+    pub fn row(&self) -> &[Value<'a>] {
+        match self {
+            RowChange::Insert(row) | RowChange::Update(_, row) => row,
+            RowChange::Delete(old) => &old.values,
+            RowChange::Truncate => &[],
+        }
+    }
+
     pub fn operation(&self) -> Operation {
         match self {
             RowChange::Insert(_) => Operation::Insert,

@@ -1,6 +1,9 @@
 //! The settings that say how an ordinary table's changes become records.
 
+use sha2::{Digest, Sha256};
+
 use super::envelope_field::EnvelopeField;
+use super::filter::RowFilter;
 use super::mask::Mask;
 use super::version::{TableVersion, Treatment};
 use crate::capture::format::Format;
@@ -28,7 +31,9 @@ pub struct TableConfig {
     pub masks: Vec<(Pattern, Mask)>,
     /// The columns that are judged by their present name alone, even if they were protected under an earlier one.
     pub reveal_columns: Vec<Pattern>,
-    /// A column that is excluded from the value may still be part of the key.
+    /// If set, only the rows for which this is true are published.
+    pub filter: Option<RowFilter>,
+    /// A column that is excluded from the value may still be part of the key, and so may the hash of a hashed column.
     pub keeps_excluded_key: bool,
     /// A partitioned table must not be published to a single topic, unless a publication that Outfall did not
     /// create already publishes it through its root.
@@ -187,14 +192,24 @@ impl TableConfig {
     }
 
     /// Whether the section's row filter reads this column.
-    pub fn filters_by(&self, _column: &str) -> bool {
-        false
+    pub fn filters_by(&self, column: &str) -> bool {
+        self.filter.as_ref().is_some_and(|filter| filter.reads(column))
     }
 
     /// A text that changes whenever the section's masks or its row filter do, and that reveals no salt. It is empty if
     /// the section has neither.
     pub fn content_digest(&self) -> String {
-        String::new()
+        if self.masks.is_empty() && self.filter.is_none() {
+            return String::new();
+        }
+        let masks =
+            self.masks.iter().flat_map(|(pattern, mask)| [pattern.text().to_owned(), mask.fingerprint()]);
+        let mut digest = Sha256::new();
+        for part in masks.chain(self.filter.iter().map(RowFilter::fingerprint)) {
+            // A connector file cannot hold a NUL, so that separates the parts.
+            digest.update(part + "\0");
+        }
+        hex::encode(&digest.finalize()[..16])
     }
 
     /// Whether this operation produces any record.

@@ -5,21 +5,22 @@
 //! starts between two of these records continues with the right one.
 
 use super::change::{Change, ChangeOrigin, Op, RowImage};
+use super::columns::{TableMismatch, UsedColumns};
 use super::config::{FlatDeletes, TableConfig};
 use super::envelope_field::{EnvelopeField, SourceNames};
-use super::record_template::{RecordTemplate, StructColumns};
-use super::value_template;
-use super::version::{TableVersion, Treatment};
+use super::filter::BoundFilter;
+use super::mask::Masker;
+use super::record_template::{RecordTemplate, StructColumn, StructColumns};
+use super::version::TableVersion;
 use super::writer::ConnectorId;
+use super::{row_fault, value_template};
 use crate::capture::bad_row::BadRow;
-use crate::capture::cell::Cell;
-use crate::capture::columns::MissingColumn;
 use crate::capture::format::Format;
 use crate::capture::headers::{Routing, header};
 use crate::capture::metadata::{Metadata, MetadataColumn, Rules};
 use crate::capture::settings::DefaultTimestamp;
-use crate::event::{Batch, EventWriter, Identifier, Operation, Position, RowChange, TableName, Value};
-use crate::fault::{Code, Fault};
+use crate::event::{Batch, EventWriter, Operation, Position, RowChange, RowLabel, TableName, Value};
+use crate::fault::Fault;
 use crate::text::quoted;
 
 /// When an update changes a row's key, the delete record has the new key in this header.
@@ -30,15 +31,12 @@ pub const OLD_KEY_HEADER: &str = "__debezium.oldkey";
 const TOMBSTONE_OFFSET: u64 = 1;
 const NEW_KEY_INSERT_OFFSET: u64 = 2;
 
-/// Why the settings cannot be used for a table.
-#[derive(Debug)]
-pub enum TableMismatch {
-    Missing(MissingColumn),
-    /// The settings exclude this column, although it is part of the key.
-    ExcludedKey(String),
-    /// No legal topic name can be built, for this reason.
-    Topic(&'static str),
-}
+const BAD_VALUE_FIX: &str =
+    "Change the [[table]] section or [types] to accept it, or leave the column out with `except_columns`.";
+const BAD_METADATA_FIX: &str = "Set a `metadata_format` that accepts it. Or set `metadata = false`, so that no column is read as metadata.";
+const NO_OLD_VALUE_FIX: &str = "Set REPLICA IDENTITY FULL on the table and on each of its partitions. That does not help \
+    with the changes that are already in the WAL. To pass those, run without `where`, which publishes every row, or with \
+    `operations = [\"insert\"]`, which leaves the topic stale. Then restore the section, and run `outfall resync`.";
 
 /// A table's settings, resolved against one version of its columns.
 #[derive(Debug)]
@@ -49,6 +47,9 @@ pub struct ChangeEncoder {
     key: StructColumns,
     /// The columns that the value includes.
     row: StructColumns,
+    filter: Option<BoundFilter>,
+    /// What names a record's row if Kafka refuses the record.
+    row_label: RowLabel,
     /// `None` if the key is at most one column in the raw format, which is written as Postgres prints it.
     key_template: Option<RecordTemplate>,
     /// For [`NEW_KEY_HEADER`] and [`OLD_KEY_HEADER`].
@@ -70,6 +71,13 @@ pub struct ChangeEncoder {
     has_tombstones: bool,
     metadata: Option<MetadataColumn>,
     metadata_rules: Rules,
+}
+
+/// Which of a change's two rows the row filter admits.
+#[derive(Clone, Copy)]
+struct Admitted {
+    is_old_admitted: bool,
+    is_new_admitted: bool,
 }
 
 /// One of the records that a change produces.
@@ -108,7 +116,7 @@ impl ChangeEncoder {
         database: &str,
     ) -> Result<ChangeEncoder, TableMismatch> {
         let table = &version.shape.table;
-        let UsedColumns { key, row, metadata } = UsedColumns::find(config, version)?;
+        let UsedColumns { key, row, metadata, filter } = UsedColumns::find(config, version)?;
         let topic = config.topic_of(table).map_err(TableMismatch::Topic)?;
         let names = SourceNames { prefix: &config.prefix, database, table };
 
@@ -149,8 +157,14 @@ impl ChangeEncoder {
             topic,
             key_template: is_key_a_struct.then(|| key_template(config.key_format)),
             key_header_template: key_template(key_header_format),
+            row_label: if key.iter().any(|column| column.is_protected) {
+                RowLabel::Nothing
+            } else {
+                RowLabel::Key
+            },
             key,
             row,
+            filter,
             value_template,
             null_template,
             fixed_headers: config.header_format.encode_fixed_headers(&config.fixed_headers),
@@ -191,12 +205,30 @@ impl ChangeEncoder {
         self.metadata.as_ref().map(|column| &*column.cell.name)
     }
 
-    /// Whether the column contributes to a record's key, value or headers.
+    /// Returns a column that the row filter reads, and whose old value only REPLICA IDENTITY FULL keeps.
+    pub fn filter_column_outside_identity(&self) -> Option<&str> {
+        self.filter.as_ref()?.column_outside_identity()
+    }
+
+    /// Whether the encoder reads the column, for a record or for the row filter.
     pub fn uses_column(&self, column: &str) -> bool {
-        self.key_columns()
-            .chain(self.row.cells().map(|cell| &*cell.name))
-            .chain(self.metadata_column())
-            .any(|name| name == column)
+        let mut filter_columns = self.filter.iter().flat_map(BoundFilter::columns);
+        self.publishes_column(column) || filter_columns.any(|(_, name)| name == column)
+    }
+
+    /// Whether the column contributes to a record's key, value or headers, with or without a mask.
+    pub fn publishes_column(&self, column: &str) -> bool {
+        self.metadata_column() == Some(column) || self.struct_columns().any(|used| used.cell.name == column)
+    }
+
+    /// Whether records have the column's value as it is. Only such a value may be stored, in a checkpoint for example.
+    pub fn reveals_column(&self, column: &str) -> bool {
+        let is_masked = self.struct_columns().any(|used| used.cell.name == column && used.masker.is_some());
+        self.publishes_column(column) && !is_masked
+    }
+
+    fn struct_columns(&self) -> impl Iterator<Item = &StructColumn> {
+        self.key.iter().chain(self.row.iter())
     }
 
     /// Whether the records of `change` need a value that was too large to read. Call
@@ -208,22 +240,42 @@ impl ChangeEncoder {
             RowChange::Delete(old) => (&old.values, &[]),
             RowChange::Truncate => return false,
         };
-        let lacks = |row: &[Value<'_>], cell: &Cell| row.get(cell.index) == Some(&Value::Omitted);
+        let lacks = |row: &[Value<'_>], index: usize| row.get(index) == Some(&Value::Omitted);
+        let Ok(Admitted { is_old_admitted, is_new_admitted }) = self.admitted_rows(change) else {
+            let mut filter_columns = self.filter.iter().flat_map(BoundFilter::columns);
+            return filter_columns.any(|(index, _)| lacks(old, index) || lacks(new, index));
+        };
         let shows_old_row = matches!(self.flat_deletes, None | Some(FlatDeletes::Marked));
-        self.key.cells().any(|cell| lacks(old, cell) || lacks(new, cell))
-            || self.row.cells().any(|cell| (shows_old_row && lacks(old, cell)) || lacks(new, cell))
-            || self.metadata.as_ref().is_some_and(|column| lacks(new, &column.cell))
+        let old = if is_old_admitted { old } else { &[] };
+        let new = if is_new_admitted { new } else { &[] };
+        let needed = self.row.iter().filter(|column| column.masker.as_ref().is_none_or(Masker::needs_value));
+        self.key.cells().any(|cell| lacks(old, cell.index) || lacks(new, cell.index))
+            || needed
+                .map(|column| column.cell.index)
+                .any(|i| (shows_old_row && lacks(old, i)) || lacks(new, i))
+            || self.metadata.as_ref().is_some_and(|column| lacks(new, column.cell.index))
     }
 
-    /// Appends the record for a row that a snapshot has read.
+    /// Whether the row filter admits a row that a snapshot has read. `position` is for the fault.
+    pub fn admits(&self, row: &[Value<'_>], position: Position) -> Result<bool, Fault> {
+        let is_admitted = self.filter.as_ref().map_or(Ok(true), |filter| filter.admits(row));
+        is_admitted.map_err(|bad| {
+            self.fault(row, &bad.0, position, "Change `where`, so that it does without the column.")
+        })
+    }
+
+    /// Appends the record for a row that a snapshot has read, unless the row filter drops the row.
     pub fn write_snapshot_row(
         &self,
         row: &[Value<'_>],
         origin: &ChangeOrigin<'_>,
         batch: &mut Batch,
     ) -> Result<(), Fault> {
+        if !self.admits(row, origin.position)? {
+            return Ok(());
+        }
         self.write(Record::new(Op::Read, None, Some(row), origin), batch)
-            .map_err(|bad| self.bad_row(&bad, origin))
+            .map_err(|bad| self.bad_row(&bad, row, origin))
     }
 
     /// Appends the records for a change from the stream.
@@ -233,30 +285,80 @@ impl ChangeEncoder {
         origin: &ChangeOrigin<'_>,
         batch: &mut Batch,
     ) -> Result<(), Fault> {
+        let admitted = self
+            .admitted_rows(change)
+            .map_err(|bad| self.fault(change.row(), &bad.0, origin.position, NO_OLD_VALUE_FIX))?;
         let result = match change {
-            RowChange::Insert(row) => self.write(Record::new(Op::Create, None, Some(row), origin), batch),
-            RowChange::Update(old, new) => match old.as_ref().map(RowImage::old) {
-                Some(old) if self.has_key_changed(old, new) => self.write_key_change(old, new, origin, batch),
-                old => self.write(Record::new(Op::Update, old, Some(new), origin), batch),
-            },
-            RowChange::Delete(old) => {
+            RowChange::Insert(row) if admitted.is_new_admitted => {
+                self.write(Record::new(Op::Create, None, Some(row), origin), batch)
+            }
+            RowChange::Update(old, new) => {
+                self.write_update(old.as_ref().map(RowImage::old), new, admitted, origin, batch)
+            }
+            RowChange::Delete(old) if admitted.is_old_admitted => {
                 self.write_delete(Record::new(Op::Delete, Some(RowImage::old(old)), None, origin), batch)
             }
             RowChange::Truncate => self.write(Record::new(Op::Truncate, None, None, origin), batch),
+            RowChange::Insert(_) | RowChange::Delete(_) => Ok(()),
         };
-        result.map_err(|bad| self.bad_row(&bad, origin))
+        let published_row = match change {
+            RowChange::Update(Some(old), _) if !admitted.is_new_admitted => &old.values,
+            _ => change.row(),
+        };
+        result.map_err(|bad| self.bad_row(&bad, published_row, origin))
     }
 
-    fn bad_row(&self, bad: &BadRow, origin: &ChangeOrigin<'_>) -> Fault {
-        let fix = "Change the [[table]] section to accept it. `metadata = false` stops a column from being read as metadata.";
-        ChangeEncoder::fault(&self.table, &bad.0, origin.position, fix)
+    fn admitted_rows(&self, change: &RowChange<'_>) -> Result<Admitted, BadRow> {
+        let (is_old_admitted, is_new_admitted) = match (&self.filter, change) {
+            (None, _) | (_, RowChange::Truncate) => (true, true),
+            (Some(filter), RowChange::Insert(new)) => (false, filter.admits(new)?),
+            (Some(filter), RowChange::Update(old, new)) => {
+                (filter.admitted(old.as_ref(), new)?, filter.admits(new)?)
+            }
+            (Some(filter), RowChange::Delete(old)) => (filter.admitted(Some(old), &[])?, false),
+        };
+        Ok(Admitted { is_old_admitted, is_new_admitted })
     }
 
-    /// The fault for a change that cannot be published. Its fix does not offer a dead letter, because a consumer
-    /// that rebuilds the table from its changes needs every one of them.
-    pub fn fault(table: &dyn std::fmt::Display, why: &str, position: Position, fix: &str) -> Fault {
-        let cause = format!("a change of {table}, at position {position}, cannot be published: {why}");
-        Fault::new(Code::BadEvent, cause, fix).at_position(position)
+    fn bad_row(&self, bad: &BadRow, row: &[Value<'_>], origin: &ChangeOrigin<'_>) -> Fault {
+        let is_from_metadata = self.metadata.as_ref().is_some_and(|column| {
+            column.read(row, &mut Vec::new(), &self.metadata_rules).is_err_and(|error| error == *bad)
+        });
+        self.fault(
+            row,
+            &bad.0,
+            origin.position,
+            if is_from_metadata { BAD_METADATA_FIX } else { BAD_VALUE_FIX },
+        )
+    }
+
+    /// The fault for a change of `row` that cannot be published. It names the row's key.
+    pub fn fault(&self, row: &[Value<'_>], why: &str, position: Position, fix: &str) -> Fault {
+        row_fault::fault(&self.table, row_fault::describe_key(&self.key, row), why, position, fix)
+    }
+
+    /// A row that leaves the filter is deleted, and one that enters it is inserted. Such a record has nothing of the row
+    /// that is outside the filter.
+    fn write_update(
+        &self,
+        old: Option<RowImage<'_>>,
+        new: &[Value<'_>],
+        admitted: Admitted,
+        origin: &ChangeOrigin<'_>,
+        batch: &mut Batch,
+    ) -> Result<(), BadRow> {
+        match (admitted.is_old_admitted, admitted.is_new_admitted) {
+            (true, true) => match old {
+                Some(old) if self.has_key_changed(old, new) => self.write_key_change(old, new, origin, batch),
+                old => self.write(Record::new(Op::Update, old, Some(new), origin), batch),
+            },
+            (true, false) => self.write_delete(Record::new(Op::Delete, old, None, origin), batch),
+            (false, true) if self.publishes_inserts => {
+                let insert = Record::new(Op::Create, None, Some(new), origin);
+                self.write(Record { offset: NEW_KEY_INSERT_OFFSET, ..insert }, batch)
+            }
+            (false, _) => Ok(()),
+        }
     }
 
     /// A key column whose old value is not in the WAL counts as unchanged.
@@ -323,6 +425,7 @@ impl ChangeEncoder {
             out.extend_from_slice(self.topic.as_bytes());
             Ok::<_, BadRow>(())
         })?;
+        event.label_row_by(self.row_label);
         self.write_key(change, &mut event)?;
         let template = match self.flat_deletes {
             _ if record.is_tombstone => None,
@@ -342,7 +445,7 @@ impl ChangeEncoder {
 
     fn write_key(&self, change: Change<'_>, event: &mut EventWriter<'_>) -> Result<(), BadRow> {
         let Some(row) = change.row() else { return Ok(()) };
-        let Some(first_cell) = self.key.cells().next() else { return Ok(()) };
+        let Some(first_column) = self.key.iter().next() else { return Ok(()) };
         for cell in self.key.cells() {
             if cell.text(row.values)?.is_none() && !row.is_whole {
                 let name = quoted(&cell.name);
@@ -353,8 +456,8 @@ impl ChangeEncoder {
         }
         if let Some(template) = &self.key_template {
             event.key(|out| template.write(&self.key, change, out))?;
-        } else if let Some(text) = first_cell.text(row.values)? {
-            event.key(|out| first_cell.write(Some(text), out))?;
+        } else if let Some(text) = first_column.text(row.values, &mut [0; _])? {
+            event.key(|out| first_column.cell.write(Some(text), out))?;
         }
         Ok(())
     }
@@ -404,54 +507,6 @@ impl ChangeEncoder {
         metadata.fall_back_on(baggage, &self.metadata_rules);
         metadata.write_headers(&self.metadata_rules, |name, value| event.header(name, value));
         Ok(())
-    }
-}
-
-/// The columns that a table's records are built from.
-struct UsedColumns {
-    key: StructColumns,
-    row: StructColumns,
-    metadata: Option<MetadataColumn>,
-}
-
-impl UsedColumns {
-    fn find(config: &TableConfig, version: &TableVersion) -> Result<Self, TableMismatch> {
-        let cell =
-            |index: usize, format| Cell::new(index, &version.shape.columns[index], format, config.types);
-        let is_included = |index: &usize| version.treatments[*index] == Treatment::Publish;
-        let missing = |setting: &str, column: Identifier| {
-            TableMismatch::Missing(MissingColumn { setting: setting.into(), column })
-        };
-
-        let key = config.key_indexes(version).map_err(|column| missing("key", column))?;
-        if !config.keeps_excluded_key
-            && let Some(index) = key.iter().find(|index| !is_included(index))
-        {
-            return Err(TableMismatch::ExcludedKey(version.shape.columns[*index].name.clone()));
-        }
-        // An excluded column is read as metadata only if the connector file names it for that.
-        let metadata = match &config.metadata {
-            Some(named) if named.required => {
-                Some(version.find(&named.name).ok_or_else(|| missing("metadata", named.name.clone()))?)
-            }
-            Some(_) => {
-                version.context_column.as_ref().and_then(|name| version.index_of(name)).filter(is_included)
-            }
-            None => None,
-        };
-
-        let row = (0..version.shape.columns.len())
-            .filter(is_included)
-            .map(|index| cell(index, config.value_format));
-        let key = key.into_iter().map(|index| cell(index, config.key_format));
-        Ok(UsedColumns {
-            key: StructColumns::new(key.collect(), &config.placeholder),
-            row: StructColumns::new(row.collect(), &config.placeholder),
-            metadata: metadata.map(|index| MetadataColumn {
-                cell: cell(index, Format::Raw),
-                format: config.metadata_format,
-            }),
-        })
     }
 }
 

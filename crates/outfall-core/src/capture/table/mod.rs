@@ -2,7 +2,10 @@
 //!
 //! - `config` has a table's settings.
 //! - `version` has one version of a table's columns, and says which of them are withheld or masked.
+//! - `columns` chooses the columns of the key and of the value, and refuses settings that do not fit the table.
+//! - `mask` hashes, truncates or replaces a value, and `filter` decides which rows are published.
 //! - `encoder` decides which records a change produces, and writes them.
+//! - `row_fault` words the fault for a row that cannot be published.
 //! - `change` has the data that varies from record to record.
 //! - `record_template` precomputes everything else about a key, a value or a header.
 //! - `value_template` builds the template of the value: Debezium's envelope, or the flat row.
@@ -10,11 +13,14 @@
 //! - `writer` has the header that identifies the connector and the table.
 
 pub mod change;
+pub mod columns;
 pub mod config;
 pub mod encoder;
 pub mod envelope_field;
+pub mod filter;
 pub mod mask;
 mod record_template;
+pub mod row_fault;
 mod value_template;
 pub mod version;
 pub mod writer;

@@ -6,8 +6,9 @@
 
 use super::change::{Change, Op, RowImage};
 use super::envelope_field::{EnvelopeField, SourceNames};
+use super::mask::{HashText, Masker};
 use crate::capture::bad_row::BadRow;
-use crate::capture::cell::Cell;
+use crate::capture::cell::{Cell, text_of};
 use crate::capture::format::Format;
 use crate::capture::typed::{Datum, Notation, Schema, write_json_text};
 use crate::event::Value;
@@ -18,22 +19,45 @@ use crate::text::quoted;
 pub struct StructColumns(Vec<StructColumn>);
 
 #[derive(Debug)]
-struct StructColumn {
-    cell: Cell,
+pub struct StructColumn {
+    pub cell: Cell,
+    pub masker: Option<Masker>,
+    /// Whether the column is withheld or masked. No message may show its value, even if a key does.
+    pub is_protected: bool,
     json_label: Vec<u8>,
     /// What is written for a value that Postgres did not send. `None` if the column's schema allows no placeholder.
     unavailable: Option<Datum<'static>>,
 }
 
-impl StructColumns {
+impl StructColumn {
     /// `placeholder` is the text that stands for a value that Postgres did not send.
-    pub fn new(cells: Vec<Cell>, placeholder: &[u8]) -> StructColumns {
-        let column = |cell: Cell| StructColumn {
-            json_label: json_label(&cell.name),
-            unavailable: cell.field.unavailable(placeholder),
-            cell,
-        };
-        StructColumns(cells.into_iter().map(column).collect())
+    pub fn new(cell: Cell, masker: Option<Masker>, is_protected: bool, placeholder: &[u8]) -> StructColumn {
+        let unavailable = cell.field.unavailable(placeholder);
+        StructColumn { json_label: json_label(&cell.name), unavailable, cell, masker, is_protected }
+    }
+
+    /// Like [`Cell::text`], but with the column's mask applied.
+    pub fn text<'a>(
+        &'a self,
+        row: &[Value<'a>],
+        buffer: &'a mut HashText,
+    ) -> Result<Option<&'a [u8]>, BadRow> {
+        match (&self.masker, row.get(self.cell.index)) {
+            (Some(masker), Some(value)) => text_of(masker.apply(*value, buffer), &self.cell.name),
+            _ => self.cell.text(row),
+        }
+    }
+}
+
+impl FromIterator<StructColumn> for StructColumns {
+    fn from_iter<I: IntoIterator<Item = StructColumn>>(columns: I) -> StructColumns {
+        StructColumns(columns.into_iter().collect())
+    }
+}
+
+impl StructColumns {
+    pub fn iter(&self) -> impl Iterator<Item = &StructColumn> {
+        self.0.iter()
     }
 
     pub fn cells(&self) -> impl ExactSizeIterator<Item = &Cell> {
@@ -59,6 +83,7 @@ impl StructColumns {
         out: &mut Vec<u8>,
     ) -> Result<(), BadRow> {
         let notation = if is_json { Notation::Json } else { Notation::String };
+        let mut buffer = [0; _];
         for column in &self.0 {
             let cell = &column.cell;
             let parsed;
@@ -66,7 +91,7 @@ impl StructColumns {
                 Some(Value::Unsent) => column.unavailable.as_ref().ok_or_else(|| no_placeholder(cell))?,
                 Some(Value::Null) if !row.is_whole => &cell.field.unlogged_value,
                 _ => {
-                    parsed = cell.datum(cell.text(row.values)?, notation)?;
+                    parsed = cell.datum(column.text(row.values, &mut buffer)?, notation)?;
                     &parsed
                 }
             };

@@ -1,7 +1,7 @@
 //! One version of an ordinary table, with everything that its encoder needs besides the settings.
 
 use super::mask::Mask;
-use crate::event::{Identifier, TableName, TableShape, Value};
+use crate::event::{Column, Identifier, TableName, TableShape, Value};
 
 /// What becomes of a column's values.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,6 +44,11 @@ pub struct TableVersion {
     pub context_column: Option<String>,
     /// Whether two rows may have the same key until their transaction ends.
     pub has_deferrable_key: bool,
+    pub is_partitioned: bool,
+    /// The columns that were added after this version without a default, and so are NULL in its rows.
+    pub later_null_columns: Vec<Column>,
+    /// Whether the rows come from the work table of a backfill, which holds only those that the row filter admits.
+    pub is_already_filtered: bool,
 }
 
 impl TableVersion {
@@ -56,6 +61,9 @@ impl TableVersion {
             row_key: Vec::new(),
             context_column: None,
             has_deferrable_key: false,
+            is_partitioned: false,
+            later_null_columns: Vec::new(),
+            is_already_filtered: false,
         }
     }
 
@@ -73,6 +81,9 @@ impl TableVersion {
             row_key: key.to_vec(),
             context_column: None,
             has_deferrable_key: false,
+            is_partitioned: false,
+            later_null_columns: Vec::new(),
+            is_already_filtered: false,
             shape,
         }
     }
@@ -105,6 +116,17 @@ impl TableVersion {
             }
         }
         is_widened
+    }
+
+    /// Leaves out the columns for whose names `is_kept` is false.
+    pub fn retain_columns(&mut self, is_kept: impl Fn(&str) -> bool) {
+        for index in (0..self.shape.columns.len()).rev() {
+            if !is_kept(&self.shape.columns[index].name) {
+                self.shape.columns.remove(index);
+                self.treatments.remove(index);
+                self.present_names.remove(index);
+            }
+        }
     }
 
     /// Returns the index of the column that has exactly this name in this version.

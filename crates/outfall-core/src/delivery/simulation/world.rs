@@ -195,6 +195,7 @@ impl World {
                 table,
                 columns: Vec::new(),
                 key: Vec::new(),
+                masking: None,
                 snapshot_lsn: lsn,
                 snapshot_time_ms: 0,
                 last_number,

@@ -1,0 +1,115 @@
+//! Chooses the columns that a table's records are built from, and refuses settings that do not fit the table.
+
+use super::config::TableConfig;
+use super::filter::{BoundFilter, FilterMismatch};
+use super::mask::{Masker, masked_column};
+use super::record_template::{StructColumn, StructColumns};
+use super::version::{TableVersion, Treatment};
+use crate::capture::cell::Cell;
+use crate::capture::columns::MissingColumn;
+use crate::capture::format::Format;
+use crate::capture::metadata::MetadataColumn;
+use crate::event::Identifier;
+
+/// Why the settings cannot be used for a table.
+#[derive(Debug)]
+pub enum TableMismatch {
+    Missing(MissingColumn),
+    /// The settings exclude this column, although it is part of the key.
+    ExcludedKey(String),
+    /// The same, in a section that has masks. There, `excluded_key` allows only a hash in the key.
+    ExcludedKeyBesideMasks(String),
+    /// The settings hash this column of the key, and do not allow that.
+    HashedKey(String),
+    /// The settings truncate or replace this column of the key, so different rows could get the same key.
+    CollidingKey(String),
+    /// The settings mask this column, and also name it as the metadata column.
+    MaskedMetadata(String),
+    Filter(FilterMismatch),
+    /// No legal topic name can be built, for this reason.
+    Topic(&'static str),
+}
+
+/// The columns that a table's records are built from.
+pub struct UsedColumns {
+    pub key: StructColumns,
+    pub row: StructColumns,
+    pub metadata: Option<MetadataColumn>,
+    pub filter: Option<BoundFilter>,
+}
+
+impl UsedColumns {
+    pub fn find(config: &TableConfig, version: &TableVersion) -> Result<Self, TableMismatch> {
+        let struct_column = |index: usize, format| {
+            let column = &version.shape.columns[index];
+            let treatment = &version.treatments[index];
+            let (cell, masker) = match treatment {
+                Treatment::Mask(mask) => {
+                    (Cell::new(index, &masked_column(column), format, config.types), Some(Masker::new(mask)))
+                }
+                _ => (Cell::new(index, column, format, config.types), None),
+            };
+            StructColumn::new(cell, masker, *treatment != Treatment::Publish, &config.placeholder)
+        };
+        let key = key_indexes(config, version)?.into_iter();
+        let row = (0..version.shape.columns.len())
+            .filter(|index| version.treatments[*index] != Treatment::Withhold);
+        let metadata = metadata_index(config, version)?.map(|index| MetadataColumn {
+            cell: Cell::new(index, &version.shape.columns[index], Format::Raw, config.types),
+            format: config.metadata_format,
+        });
+        let filter = config.filter.as_ref().filter(|_| !version.is_already_filtered);
+        let filter = filter.map(|filter| BoundFilter::new(filter, version)).transpose();
+        Ok(UsedColumns {
+            key: key.map(|index| struct_column(index, config.key_format)).collect(),
+            row: row.map(|index| struct_column(index, config.value_format)).collect(),
+            metadata,
+            filter: filter.map_err(TableMismatch::Filter)?,
+        })
+    }
+}
+
+fn key_indexes(config: &TableConfig, version: &TableVersion) -> Result<Vec<usize>, TableMismatch> {
+    let key = config.key_indexes(version).map_err(|column| missing("key", column))?;
+    for &index in &key {
+        let mismatch = match &version.treatments[index] {
+            Treatment::Publish => continue,
+            Treatment::Mask(mask) if mask.can_collide() => TableMismatch::CollidingKey,
+            Treatment::Withhold if may_hide_a_mask(config, version, index) => {
+                TableMismatch::ExcludedKeyBesideMasks
+            }
+            _ if config.keeps_excluded_key => continue,
+            Treatment::Mask(_) => TableMismatch::HashedKey,
+            Treatment::Withhold => TableMismatch::ExcludedKey,
+        };
+        return Err(mismatch(version.shape.columns[index].name.clone()));
+    }
+    Ok(key)
+}
+
+/// Whether a withheld column may also be a masked one. An exclusion wins over a mask, so a key that kept such a column
+/// would have its raw value. That would happen if a hashed column were renamed to a name that `columns` lacks.
+fn may_hide_a_mask(config: &TableConfig, version: &TableVersion, index: usize) -> bool {
+    let name = version.present_names[index].as_ref().unwrap_or(&version.shape.columns[index].name);
+    let tables = std::slice::from_ref(&version.shape.table);
+    !config.masks.is_empty() && config.treatment(tables, name) != Treatment::Publish
+}
+
+/// An excluded column is read as metadata only if the connector file names it for that. A masked column never is,
+/// because its headers would have either the raw value or a routing key that nobody has set.
+fn metadata_index(config: &TableConfig, version: &TableVersion) -> Result<Option<usize>, TableMismatch> {
+    let Some(setting) = &config.metadata else { return Ok(None) };
+    if !setting.required {
+        let context = version.context_column.as_ref().and_then(|name| version.index_of(name));
+        return Ok(context.filter(|index| version.treatments[*index] == Treatment::Publish));
+    }
+    let index = version.find(&setting.name).ok_or_else(|| missing("metadata", setting.name.clone()))?;
+    match version.treatments[index] {
+        Treatment::Mask(_) => Err(TableMismatch::MaskedMetadata(version.shape.columns[index].name.clone())),
+        _ => Ok(Some(index)),
+    }
+}
+
+fn missing(setting: &str, column: Identifier) -> TableMismatch {
+    TableMismatch::Missing(MissingColumn { setting: setting.into(), column })
+}

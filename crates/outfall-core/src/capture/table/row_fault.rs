@@ -1,0 +1,66 @@
+//! Words the fault for a change or a snapshot's row that cannot be published. The fault names the row by its key, and
+//! never shows the value of a withheld or masked column.
+
+use std::fmt::Display;
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use super::record_template::{StructColumn, StructColumns};
+use crate::event::{Position, Value};
+use crate::fault::{Code, Fault};
+use crate::text::{printable, quoted};
+
+/// The fault's fix does not offer a dead letter, because a consumer that rebuilds the table from its changes needs every
+/// one of them.
+pub(super) fn fault(
+    table: &dyn Display,
+    key: Option<String>,
+    why: &str,
+    position: Position,
+    fix: &str,
+) -> Fault {
+    let row = key.map_or(String::new(), |key| format!(" in the row with the key {key},"));
+    let cause = format!("a change of {table},{row} at position {position}, cannot be published: {why}");
+    Fault::new(Code::BadEvent, cause, fix).at_position(position)
+}
+
+/// The fault for a table's record that Kafka refuses. `key` is the record's key, if a message may show it.
+pub fn refused_record_fault(
+    table: &dyn Display,
+    key: Option<&[u8]>,
+    why: &str,
+    position: Position,
+    fix: &str,
+) -> Fault {
+    fault(table, key.map(|key| quoted(without_schema(key))), why, position, fix)
+}
+
+/// A key's schema comes first, and would fill the whole message.
+fn without_schema(key: &[u8]) -> &[u8] {
+    #[derive(Deserialize)]
+    struct WithSchema<'a> {
+        #[serde(borrow, rename = "schema")]
+        _schema: &'a RawValue,
+        #[serde(borrow)]
+        payload: &'a RawValue,
+    }
+    let parsed = serde_json::from_slice::<WithSchema<'_>>(key).ok();
+    let has_schema = key.starts_with(br#"{"schema":{"type":"struct""#);
+    parsed.filter(|_| has_schema).map_or(key, |key| key.payload.get().as_bytes())
+}
+
+/// Returns a text such as `(region = "eu", id = "7")`, or `None` if there is no key or no row.
+pub(super) fn describe_key(key: &StructColumns, row: &[Value<'_>]) -> Option<String> {
+    let describe = |column: &StructColumn| {
+        let value = match row.get(column.cell.index)? {
+            _ if column.is_protected => "<hidden>".to_owned(),
+            Value::Text(text) => quoted(text),
+            Value::Null => "NULL".to_owned(),
+            Value::Unsent | Value::Omitted => "<unknown>".to_owned(),
+        };
+        Some(format!("{} = {value}", printable(column.cell.name.as_bytes())))
+    };
+    let columns = key.iter().map(describe).collect::<Option<Vec<_>>>()?;
+    (!columns.is_empty()).then(|| format!("({})", columns.join(", ")))
+}
