@@ -93,6 +93,29 @@ fn the_work_table_holds_only_admitted_rows_with_their_masks_applied() {
 }
 
 #[test]
+fn a_role_without_the_work_table_masks_and_filters_the_rows_that_it_publishes_directly() {
+    let sql = format!(
+        "CREATE TABLE users ({COLUMNS}); ALTER TABLE users REPLICA IDENTITY FULL;
+         INSERT INTO users VALUES ('a@s3cret', '12s3cret', 's3cret'), ('b@s3cret', NULL, NULL)"
+    );
+    let section =
+        format!("[[table]]\ntable = 'users'\nbackfill = true\nwhere = \"name = 's3cret'\"\n{MASKS}");
+    let mut rig = masking(&sql, &section);
+    rig.pg.execute(&format!(
+        "CREATE ROLE app LOGIN REPLICATION; GRANT SELECT ON users TO app;
+         CREATE PUBLICATION {0} FOR TABLE users; CREATE PUBLICATION \"{0}.tables\" FOR TABLE users",
+        rig.slot()
+    ));
+    rig.file.url = rig.file.url.replace("postgres@", "app@");
+    rig.file.kafka = AT_LEAST_ONCE.into();
+    rig.catch_up().says(&["straight from the snapshot"]);
+    let rows =
+        Vec::from_iter(changes(&rig, "users").iter().map(|record| json(&record.value)["after"].clone()));
+    assert_eq!(rows, [serde_json::json!({ "email": hash(&rig, "a@s3cret"), "zip": "12", "name": "***" })]);
+    assert_no_leak(&rig, &["users"]);
+}
+
+#[test]
 fn a_snapshot_stops_before_its_checkpoint_takes_a_key_that_has_become_masked() {
     let sql = format!("CREATE TABLE users ({COLUMNS}, PRIMARY KEY (email)); INSERT INTO users VALUES ('a')");
     let mut rig = masking(&sql, "[[table]]\ntable = 'users'\nbackfill = true");
