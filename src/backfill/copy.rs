@@ -25,7 +25,7 @@ use crate::postgres::{Session, schema};
 /// The checkpoint stores the key that a snapshot has reached, and the value of an excluded or masked column must never
 /// appear in a checkpoint. So every column of the key must be one that is published as it is.
 pub fn is_read_in_chunks(connector: &Connector, source: usize, table: &Table) -> bool {
-    let encoder = present_encoder(connector, source, &table.definition, None, "");
+    let encoder = present_encoder(connector, source, &table.definition, None, &Default::default());
     table.has_comparable_key && encoder.is_ok_and(|encoder| reveals_row_key(&encoder, table))
 }
 

@@ -32,8 +32,7 @@ impl TableCopy {
         checkpoint: &Checkpoint,
     ) -> Result<TableCopy, Fault> {
         let description = checkpoint.descriptions.get(&table.oid).map(|description| &**description);
-        let encoder_of =
-            |version: &_| change_encoder(connector, source, version, &checkpoint.source.database);
+        let encoder_of = |version: &_| change_encoder(connector, source, version, &checkpoint.source);
         let mut version = present_version(connector, source, &table.definition, description)?;
         let whole_encoder = encoder_of(&version)?;
         version.retain_columns(|name| whole_encoder.uses_column(name));
@@ -220,7 +219,7 @@ pub fn part_encoder(
         is_already_filtered: part.masking.is_some(),
         ..TableVersion::of_shape(part.shape(), &part.key, treatment)
     };
-    change_encoder(connector, source, &version, &checkpoint.source.database)
+    change_encoder(connector, source, &version, &checkpoint.source)
 }
 
 /// Fails if a column of the key has become protected since the table's snapshot in chunks was planned.

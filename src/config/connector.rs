@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use outfall_contract::Contracts;
 use outfall_core::capture::{
-    BadRow, ConnectorId, DefaultTimestamp, OldRows, OutboxConfig, Routing, SourceTarget, TableConfig, Template,
-    refused_record_fault,
+    BadRow, ConnectorId, DefaultTimestamp, OldRows, OutboxConfig, Routing, SourceTarget, TableConfig,
+    Template, refused_record_fault,
 };
 use outfall_core::checkpoint::{Checkpoint, SlotIdentity};
 use outfall_core::description::Sections;
