@@ -150,3 +150,21 @@ tests:
         exp_alerts:
           - exp_labels: { connector: shop, severity: warning }
             exp_annotations: { summary: "Connector shop has skipped WAL messages that were not signed." }
+  - name: a stale table fires an alert unless it is being resynced
+    interval: 1m
+    input_series:
+      - series: 'outfall_table_stale{connector="shop",table="public.orders"}'
+        values: "1x20"
+      - series: 'outfall_table_stale{connector="shop",table="public.users"}'
+        values: "1x20"
+      - series: 'outfall_table_resyncing{connector="shop",table="public.users"}'
+        values: "1x20"
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: OutfallTableStale
+        exp_alerts: []
+      - eval_time: 10m
+        alertname: OutfallTableStale
+        exp_alerts:
+          - exp_labels: { connector: shop, table: public.orders, severity: warning }
+            exp_annotations: { summary: "The topic of public.orders in connector shop differs from the table, and no resync is running. Run outfall status to see the command." }

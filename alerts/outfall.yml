@@ -72,3 +72,10 @@ groups:
           severity: warning
         annotations:
           summary: "Connector {{ $labels.connector }} keeps failing to delete published outbox rows."
+      - alert: OutfallTableStale
+        expr: max by (connector, table) (outfall_table_stale) == 1 unless max by (connector, table) (outfall_table_resyncing) == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The topic of {{ $labels.table }} in connector {{ $labels.connector }} differs from the table, and no resync is running. Run outfall status to see the command."

@@ -1,12 +1,15 @@
 //! Decides whether the old rows of a newly added table are published, and starts their copy or their snapshot.
 
+use std::sync::Arc;
+
 use outfall_core::capture::{ChangeEncoder, OldRows, TableConfig};
-use outfall_core::checkpoint::Checkpoint;
+use outfall_core::checkpoint::{Checkpoint, TableSnapshot, repair_rows};
+use outfall_core::description::{StaleRows, TableDescription};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{counted, with_commas};
 
 use super::batches::{Batches, selection};
-use super::snapshot::chunk;
+use super::snapshot::key_order;
 use super::table_copy::{TableCopy, reveals_row_key};
 use super::work_table::{Selection, SnapshotSession};
 use crate::cleanup;
@@ -128,6 +131,7 @@ pub async fn start_backfill(
             snapshot.copy(&connector.postgres.slot, &selection, &mut checkpoint.backfill).await?
         }
     }
+    record_all_rows(snapshot, table, checkpoint);
     let has_rows = checkpoint.backfill.last_number() > last_number_before;
     if has_rows && let Some(warning) = warning {
         tracing::warn!("{warning}");
@@ -163,8 +167,24 @@ pub async fn start_chunked_snapshot(
 ) -> Result<(), Fault> {
     table.require_reading(&snapshot.session)?;
     checkpoint.snapshots.retain(|unfinished| unfinished.oid != table.oid);
-    checkpoint.snapshots.extend(chunk::plan(&snapshot.session, table).await?);
+    let mut planned = TableSnapshot::new(table.oid, table.name.clone(), None);
+    if !key_order::plan(&snapshot.session, &table.definition, snapshot.lsn, &mut planned).await? {
+        record_all_rows(snapshot, table, checkpoint);
+        return Ok(());
+    }
+    let is_protected = |description: &Arc<TableDescription>| {
+        table.definition.snapshot_key().iter().any(|number| description.protected.contains_key(number))
+    };
+    let has_protected_key = checkpoint.descriptions.get(&table.oid).is_some_and(is_protected);
+    checkpoint.snapshots.push(if has_protected_key { planned.without_keys() } else { planned });
     Ok(())
+}
+
+/// Records that `checkpoint` publishes every row that `snapshot` sees in the table, so that none of them is stale.
+fn record_all_rows(snapshot: &SnapshotSession, table: &Table, checkpoint: &mut Checkpoint) {
+    if let Some(description) = checkpoint.descriptions.get_mut(&table.oid).filter(|it| it.stale.is_some()) {
+        repair_rows(Arc::make_mut(description), &StaleRows::All, snapshot.lsn);
+    }
 }
 
 /// Sends the selected rows straight from the snapshot to Kafka. No checkpoint is saved until the last row has been

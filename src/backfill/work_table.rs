@@ -93,7 +93,7 @@ pub fn column_text_sql(column: &str) -> String {
 pub struct SnapshotSession {
     pub session: Session,
     /// The LSN of the slot's snapshot, or zero without one. It identifies this session's copies in the work table.
-    lsn: Lsn,
+    pub lsn: Lsn,
     /// When the transaction began. Backfilled events get this as their time.
     time_ms: i64,
 }

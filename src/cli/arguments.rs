@@ -17,6 +17,7 @@ use crate::kafka::DEFAULT_CONNECTORS_TOPIC;
 use crate::ops::policy::command::Policy;
 use crate::ops::recover::command::Recover;
 use crate::ops::repartition::command::Repartition;
+use crate::ops::resync::command::Resync;
 use crate::ops::sources::command::{SourceNames, Sources};
 use crate::ops::tail::command::Tail;
 use crate::ops::verify::command::Verify;
@@ -145,6 +146,8 @@ pub enum Command {
     Verify(Verify),
     /// Publish selected rows again
     Replay(Replay),
+    /// Publish a table's rows again, and deletes for the keys that only its topic has
+    Resync(Resync),
     /// List, retry or discard the events that could not be published
     #[command(subcommand)]
     DeadLetters(DeadLetters),
@@ -246,6 +249,7 @@ impl Command {
             )
             | Command::DeadLetters(List { path, .. } | Show { path, .. } | Retry { path, .. }) => Some(path),
             Command::Replay(Replay { changing, .. })
+            | Command::Resync(Resync { changing, .. })
             | Command::Repartition(Repartition { changing, .. })
             | Command::Recover(Recover { changing, .. })
             | Command::Sources(

@@ -31,7 +31,7 @@ use output::{CommandError, Exit, exit_for, print, print_stderr};
 use crate::config::{LogFormat, WorkerSettings};
 use crate::dead_letters::{self, replay_command};
 use crate::debezium::migrate;
-use crate::ops::{check, drop, init, policy, recover, repartition, sources, status, tail, verify};
+use crate::ops::{check, drop, init, policy, recover, repartition, resync, sources, status, tail, verify};
 use crate::postgres::schema;
 use crate::sandboxes::command::arguments::RoutesCommand;
 use crate::sandboxes::command::{sandbox, serve};
@@ -114,6 +114,7 @@ async fn dispatch(command: Command, settings: &WorkerSettings) -> Result<Exit, C
         Command::Tail(tail) => tail::command::tail(tail, settings).await,
         Command::Verify(verify) => verify::command::verify(&verify, settings).await,
         Command::Replay(replay) => replay_command::replay(replay, settings).await,
+        Command::Resync(resync) => resync::command::resync(resync, settings).await,
         Command::DeadLetters(command) => dead_letters::command::run(command, settings).await,
         Command::Repartition(repartition) => repartition::command::repartition(repartition, settings).await,
         Command::Sources(command) => sources::command::sources(command, settings).await,

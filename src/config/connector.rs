@@ -232,7 +232,7 @@ impl Connector {
         }
         let fix = if self.has_tables() {
             format!(
-                "To publish the rows of a [[table]] again, run `outfall resync {} --table TABLE`.",
+                "To publish the rows of a [[table]] again, run `outfall resync {} --table T`.",
                 Fault::FILE
             )
         } else {

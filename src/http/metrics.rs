@@ -90,6 +90,24 @@ const METRICS: &[Metric] = &[
         read: |status| single(status.backfill_remaining as f64),
     },
     Metric {
+        name: "outfall_table_stale",
+        help: "1 for each table whose topic differs from it, because of a migration or an edit of the connector file.",
+        read: |status| {
+            let tables =
+                status.own_checkpoint().into_iter().flat_map(|checkpoint| checkpoint.descriptions.values());
+            let stale = tables.filter(|table| table.stale.is_some());
+            stale.map(|table| labelled("table", &table.name.to_string(), 1)).collect()
+        },
+    },
+    Metric {
+        name: "outfall_table_resyncing",
+        help: "1 for each table that has an unfinished snapshot or resync.",
+        read: |status| {
+            let snapshots = status.own_checkpoint().into_iter().flat_map(|checkpoint| &checkpoint.snapshots);
+            snapshots.map(|snapshot| labelled("table", &snapshot.table.to_string(), 1)).collect()
+        },
+    },
+    Metric {
         name: "outfall_dead_letters",
         help: "Dead letters stored in Postgres: bad events, plus the events held behind them.",
         read: |status| single(status.dead_letters as f64),

@@ -7,6 +7,7 @@
 //! - `peer`: finds the local user who opened a loopback connection.
 //! - `api`: the JSON replies and errors that handlers share.
 //! - `worker`: a worker's routes.
+//! - `resyncs`: a worker's routes for resyncs of tables.
 //! - `metrics`: a worker's Prometheus metrics.
 //! - `console`: the web console.
 
@@ -16,6 +17,7 @@ mod guard;
 mod listener;
 pub mod metrics;
 mod peer;
+mod resyncs;
 mod server;
 mod tls;
 pub mod worker;

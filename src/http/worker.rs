@@ -11,7 +11,7 @@ use axum::routing::get;
 use axum::{Json, Router};
 use serde_json::json;
 
-use super::metrics;
+use super::{metrics, resyncs};
 use crate::debezium::connect_api;
 use crate::ops::status::{WorkerConfigs, WorkerReport};
 use crate::pipeline::Status;
@@ -24,6 +24,7 @@ pub fn router(worker: Arc<Worker>) -> Router {
         .route("/metrics", get(scrape))
         .route("/status", get(reports))
         .route("/settings", get(kafka_settings))
+        .route("/connectors/{name}/resyncs", get(resyncs::list).post(resyncs::start))
         .with_state(worker)
 }
 

@@ -4,8 +4,8 @@
 //! and print nothing. A command that changes something has two steps: `propose` describes the change, and
 //! `act` makes it after the user has agreed.
 //!
-//! The commands are `check`, `drop`, `init`, `policy`, `recover`, `repartition`, `sources`, `status`, `tail` and
-//! `verify`. A command that belongs to one feature, such as `outfall dead-letters`, is in that feature's folder.
+//! The commands are `check`, `drop`, `init`, `policy`, `recover`, `repartition`, `resync`, `sources`, `status`, `tail`
+//! and `verify`. A command that belongs to one feature, such as `outfall dead-letters`, is in that feature's folder.
 //!
 //! The commands share these files:
 //!
@@ -30,6 +30,7 @@ pub mod record_json;
 pub mod recover;
 pub mod repair_session;
 pub mod repartition;
+pub mod resync;
 mod schema_variants;
 pub mod slot_backlog;
 pub mod sources;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use outfall_core::event::Position;
 use tokio_util::sync::CancellationToken;
 
+use super::snapshot_barrier::SnapshotBarrier;
 use super::status::SharedStatus;
 use crate::config::Connector;
 use crate::kafka::TopicRules;
@@ -19,6 +20,8 @@ pub struct RunContext {
     /// The position of the event at which the previous run failed. This run commits the earlier transactions
     /// before it tries that event again, so that they are published even if it fails again.
     pub barrier: Option<Position>,
+    /// The same, if that event was from a table snapshot.
+    pub snapshot_barrier: Option<SnapshotBarrier>,
     /// What earlier runs have learned about the topics' limits from the events that Kafka rejected.
     pub rules: TopicRules,
 }

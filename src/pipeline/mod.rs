@@ -35,6 +35,7 @@
 //! | File | Job |
 //! |---|---|
 //! | `runner` | Starts a run's parts, and retries at once after the failures that a new run can handle |
+//! | `snapshot_barrier` | Recognises a repeated failure at a row of a table snapshot |
 //! | `start/` | The start protocol, the first start, and adding sources |
 //! | `context` | What a run knows about its connector and about earlier runs |
 //! | `catalog/` | Compares the connector file with the database |
@@ -63,6 +64,7 @@ pub mod queue;
 mod reader;
 mod runner;
 pub mod signal;
+mod snapshot_barrier;
 pub mod start;
 mod status;
 pub mod topics;

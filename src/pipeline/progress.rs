@@ -3,7 +3,6 @@
 use std::time::{Duration, Instant, SystemTime};
 
 use outfall_core::checkpoint::Checkpoint;
-use outfall_core::event::Position;
 use outfall_core::text::{counted, with_commas};
 
 use super::checkpoint_store::Durable;
@@ -28,15 +27,15 @@ pub struct Progress {
 }
 
 impl Progress {
-    /// Reports that a run begins to publish from `durable`. `barrier` is the position of the event at which the
-    /// previous run failed, if that event is still unpublished.
-    pub fn start(status: SharedStatus, durable: &Durable, barrier: Option<Position>) -> Progress {
+    /// Reports that a run begins to publish from `durable`. `has_barrier` means that the event at which the
+    /// previous run failed is still unpublished.
+    pub fn start(status: SharedStatus, durable: &Durable, has_barrier: bool) -> Progress {
         let checkpoint = durable.as_ref();
         let events_published = status.with(|status| {
             status.update_backfill_progress(checkpoint);
             status.durable = Some(durable.clone());
             status.published_through.get_or_insert_with(SystemTime::now);
-            update_state(status, checkpoint, barrier);
+            update_state(status, checkpoint, has_barrier);
             status.events_published
         });
         Progress {
@@ -61,7 +60,7 @@ impl Progress {
     }
 
     /// Reports that the events counted so far were committed, together with `durable`.
-    pub fn report_commit(&mut self, durable: &Durable, barrier: Option<Position>) {
+    pub fn report_commit(&mut self, durable: &Durable, has_barrier: bool) {
         let checkpoint = durable.as_ref();
         let events = std::mem::take(&mut self.uncommitted_events);
         let bytes = std::mem::take(&mut self.uncommitted_bytes);
@@ -78,7 +77,7 @@ impl Progress {
                 let since_epoch = Duration::from_micros(last.commit_time_us.max(0) as u64);
                 status.published_through = Some(SystemTime::UNIX_EPOCH + since_epoch);
             }
-            update_state(status, checkpoint, barrier);
+            update_state(status, checkpoint, has_barrier);
         });
     }
 
@@ -108,9 +107,9 @@ impl Progress {
 }
 
 /// Sets the state to streaming or backfilling, whichever `checkpoint` shows.
-fn update_state(status: &mut Status, checkpoint: &Checkpoint, barrier: Option<Position>) {
+fn update_state(status: &mut Status, checkpoint: &Checkpoint, has_barrier: bool) {
     // The connector keeps its fault until it gets past the event that stopped the previous run.
-    if barrier.is_some() && status.fault.is_some() {
+    if has_barrier && status.fault.is_some() {
         return;
     }
     match (status.state, checkpoint.old_rows_left()) {
@@ -135,8 +134,6 @@ fn log_backfill(checkpoint: &Checkpoint) {
         let remaining = with_commas(backfill.remaining());
         tracing::info!("backfill: {done} published, {remaining} to go");
     } else if let Some(snapshot) = checkpoint.snapshots.first() {
-        let done = counted(snapshot.rows, "row");
-        let remaining = with_commas(snapshot.remaining());
-        tracing::info!("snapshot of {}: {done} read, about {remaining} to go", snapshot.table);
+        tracing::info!("{snapshot}: {}", snapshot.describe_progress());
     }
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use outfall_core::checkpoint::{Checkpoint, TopicPin};
 use outfall_core::delivery::{CommitLimits, Committer, CommitterAction, CommitterInput, IdlePolicy};
-use outfall_core::event::{Batch, BatchEntry, Event, Lsn, Mark, Position};
+use outfall_core::event::{Batch, BatchEntry, Event, Lsn, Mark, Position, SnapshotProgress};
 use outfall_core::fault::Fault;
 
 use super::checkpoint_store::{CheckpointStore, Durable};
@@ -16,6 +16,7 @@ use super::context::RunContext;
 use super::crash::crash_point;
 use super::progress::Progress;
 use super::queue::{Item, Receiver};
+use super::snapshot_barrier::{RecentBatches, SnapshotBarrier};
 use super::traffic::Traffic;
 use crate::config::{CheckpointLocation, Connector};
 use crate::kafka::{Failure, Producer};
@@ -34,6 +35,9 @@ pub struct Publisher<'a> {
     /// The position of the event at which the previous run failed, until a saved checkpoint covers it. See
     /// [`RunContext::barrier`].
     barrier: Option<Position>,
+    /// See [`RunContext::snapshot_barrier`].
+    pub snapshot_barrier: Option<SnapshotBarrier>,
+    snapshot_batches: RecentBatches,
     /// The last LSN that this run has confirmed to Postgres.
     confirmed_lsn: Option<Lsn>,
     progress: Progress,
@@ -57,9 +61,23 @@ impl<'a> Publisher<'a> {
         reporter: &'a Reporter,
     ) -> Publisher<'a> {
         let barrier = context.barrier.filter(|barrier| !has_passed(durable.as_ref(), *barrier));
-        let progress = Progress::start(context.status.clone(), &durable, barrier);
+        let snapshot_barrier =
+            context.snapshot_barrier.filter(|barrier| !barrier.is_passed(durable.as_ref()));
+        let has_barrier = barrier.is_some() || snapshot_barrier.is_some();
+        let progress = Progress::start(context.status.clone(), &durable, has_barrier);
         let committer = Committer::new(durable.clone(), commit_limits(&context.connector), goal);
-        Publisher { committer, store, reporter, durable, goal, barrier, confirmed_lsn: None, progress }
+        Publisher {
+            committer,
+            store,
+            reporter,
+            durable,
+            goal,
+            barrier,
+            snapshot_barrier,
+            snapshot_batches: RecentBatches::default(),
+            confirmed_lsn: None,
+            progress,
+        }
     }
 
     /// Whether this run has confirmed any LSN, which shows that the stream works.
@@ -70,6 +88,11 @@ impl<'a> Publisher<'a> {
     /// The barrier for the next run. `None` if there was none, or if this run has got past it.
     pub fn barrier(&self) -> Option<Position> {
         self.barrier
+    }
+
+    /// Returns the barrier for `failure`, if it is about an event from a table snapshot.
+    pub fn snapshot_barrier_for(&self, failure: &Failure) -> Option<SnapshotBarrier> {
+        self.snapshot_batches.barrier_for(position_of(failure)?)
     }
 
     /// Publishes until the queue closes or the goal is reached. If several events are bad, the failure is
@@ -133,6 +156,17 @@ impl<'a> Publisher<'a> {
     async fn publish(&mut self, batch: &Batch) -> Result<(), Failure> {
         let began = Instant::now();
         self.store.producer.check().await?;
+        match &batch.snapshot_progress {
+            Some(progress) => self.publish_snapshot_rows(batch, progress, began).await?,
+            None => self.publish_entries(batch, began).await?,
+        }
+        if self.progress.has_uncommitted_events() {
+            crash_point("after-batch");
+        }
+        Ok(())
+    }
+
+    async fn publish_entries(&mut self, batch: &Batch, began: Instant) -> Result<(), Failure> {
         self.committer.edit_next_checkpoint(|checkpoint| {
             for observation in &batch.observations {
                 checkpoint.record_observation(observation);
@@ -144,32 +178,40 @@ impl<'a> Publisher<'a> {
         if let Some(writes) = batch.dead_letter_writes {
             self.apply(began, CommitterInput::DeadLetterWrites(writes)).await?;
         }
-        if let Some(progress) = batch.snapshot_progress.clone() {
-            // The rows of a snapshot must be committed with their progress, so they are reported all at once.
-            let mut bytes = 0;
-            for event in batch.events() {
-                bytes += self.send(event).await?;
+        for entry in batch.entries() {
+            if self.barrier.is_some_and(|barrier| is_last_boundary_before(barrier, entry)) {
+                self.apply(self.coarse_now(began), CommitterInput::Flush).await?;
             }
-            self.apply(self.coarse_now(began), CommitterInput::SnapshotRows { progress, bytes }).await?;
-        } else {
-            for entry in batch.entries() {
-                if self.barrier.is_some_and(|barrier| is_last_boundary_before(barrier, entry)) {
-                    self.apply(self.coarse_now(began), CommitterInput::Flush).await?;
+            let input = match entry {
+                BatchEntry::Mark(mark) => CommitterInput::Mark(mark),
+                BatchEntry::Event(event) => {
+                    let bytes = self.send(event).await?;
+                    CommitterInput::Event { position: event.position(), bytes }
                 }
-                let input = match entry {
-                    BatchEntry::Mark(mark) => CommitterInput::Mark(mark),
-                    BatchEntry::Event(event) => {
-                        let bytes = self.send(event).await?;
-                        CommitterInput::Event { position: event.position(), bytes }
-                    }
-                };
-                self.apply(self.coarse_now(began), input).await?;
-            }
-        }
-        if self.progress.has_uncommitted_events() {
-            crash_point("after-batch");
+            };
+            self.apply(self.coarse_now(began), input).await?;
         }
         Ok(())
+    }
+
+    /// The rows of a snapshot must be committed with their progress, so they are reported all at once.
+    async fn publish_snapshot_rows(
+        &mut self,
+        batch: &Batch,
+        progress: &SnapshotProgress,
+        began: Instant,
+    ) -> Result<(), Failure> {
+        if self.snapshot_barrier.is_some() {
+            self.apply(began, CommitterInput::Flush).await?;
+        }
+        self.snapshot_batches.add(progress);
+        let mut bytes = 0;
+        for event in batch.events() {
+            bytes += self.send(event).await?;
+        }
+        let progress = Box::new(progress.clone());
+        let rows = CommitterInput::SnapshotRows { progress, observations: batch.observations.clone(), bytes };
+        self.apply(self.coarse_now(began), rows).await
     }
 
     /// Estimates the time, since reading the clock for every event would be costly. Within a batch only a
@@ -198,7 +240,10 @@ impl<'a> Publisher<'a> {
                     self.durable = self.store.save(*checkpoint).await?;
                     self.committer.handle(Instant::now(), CommitterInput::Saved(self.durable.clone()));
                     self.barrier.take_if(|barrier| has_passed(self.durable.as_ref(), *barrier));
-                    self.progress.report_commit(&self.durable, self.barrier);
+                    self.snapshot_barrier.take_if(|barrier| barrier.is_passed(self.durable.as_ref()));
+                    self.snapshot_batches.forget_committed();
+                    let has_barrier = self.barrier.is_some() || self.snapshot_barrier.is_some();
+                    self.progress.report_commit(&self.durable, has_barrier);
                 }
                 CommitterAction::Confirm(durable) => {
                     let lsn = durable.as_ref().lsn;
@@ -222,12 +267,7 @@ impl<'a> Publisher<'a> {
     /// If `failure` is about one event, the broker may be about to reject an earlier event too. This waits for
     /// the broker's outstanding answers, and returns the failure that must be handled first.
     async fn earliest_failure(&mut self, failure: Failure) -> Failure {
-        let position = match &failure {
-            Failure::Event { position, .. } | Failure::Fault(Fault { position: Some(position), .. }) => {
-                *position
-            }
-            _ => return failure,
-        };
+        let Some(position) = position_of(&failure) else { return failure };
         match self.store.producer.flush().await {
             Err(earlier @ Failure::Batch { .. }) if matches!(failure, Failure::Fault(_)) => earlier,
             Err(earlier @ Failure::Event { position: rejected, .. }) if rejected < position => earlier,
@@ -273,6 +313,15 @@ fn is_last_boundary_before(barrier: Position, entry: BatchEntry<'_>) -> bool {
         BatchEntry::Mark(Mark::Begin(transaction)) => transaction.commit_lsn == barrier.commit_lsn,
         BatchEntry::Event(event) => barrier.is_backfill() && event.position() == barrier,
         BatchEntry::Mark(_) => false,
+    }
+}
+
+/// The position of the event that `failure` is about, if it is about one.
+fn position_of(failure: &Failure) -> Option<Position> {
+    match failure {
+        Failure::Event { position, .. } => Some(*position),
+        Failure::Fault(fault) => fault.position,
+        Failure::Batch { .. } => None,
     }
 }
 

@@ -17,7 +17,8 @@ use outfall_core::fault::Fault;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::decoder::{Decoder, Request};
+use super::crash::crash_point;
+use super::decoder::{Decoder, ReceivedSignal, Request};
 use super::describe;
 use super::queue::{BATCH_BYTES, Sender};
 use super::status::SharedStatus;
@@ -74,7 +75,6 @@ impl Reader {
         self.read_backfill(sessions).await?;
         self.decoder.tables.read_all();
         self.describe_tables().await?;
-        self.snapshots.begin(&mut self.decoder);
         self.read_stream(stream).await
     }
 
@@ -127,7 +127,7 @@ impl Reader {
             let mut batch = next_batch;
             let decoded = self.decode_buffered(stream, &mut batch, is_stopping);
             let is_behind = !batch.caught_up;
-            self.decoder.take_observations(&mut batch);
+            self.snapshots.complete(&mut self.decoder, &mut batch, &mut self.session).await?;
             self.decoder.messages.report_unsigned(&self.status);
             self.dead_letters.store(&mut self.session, &mut self.decoder.filter, &mut batch).await?;
             next_batch = batch.empty_with_similar_capacity();
@@ -145,7 +145,10 @@ impl Reader {
             stream.pause(is_behind).await;
             tokio::select! {
                 filled = stream.fill() => filled?,
-                chunk = self.snapshots.receive(&mut self.decoder), if self.snapshots.is_reading() => chunk?,
+                received = self.snapshots.receive(&mut self.decoder), if self.snapshots.is_reading() => {
+                    received?;
+                    self.describe_tables().await?;
+                }
                 Some(oids) = self.outdated_tables.recv() => {
                     self.decoder.tables.to_read.extend(oids);
                     self.describe_tables().await?;
@@ -190,8 +193,13 @@ impl Reader {
                 closing_batch.push_mark(Mark::Skipped(end_position));
                 self.queue.send(closing_batch).await;
             }
-            Some(Request::PublishChunk(signal)) => {
-                self.snapshots.publish(&mut self.decoder, signal, &self.queue).await?;
+            Some(Request::PublishChunk(signal)) => self.publish_chunk(&signal).await?,
+            Some(Request::Resync(signal)) => {
+                self.snapshots.take_request(&mut self.decoder, &signal, &mut self.session).await?;
+                let mut batch = Batch::default();
+                batch.push_mark(Mark::Skipped(signal.first));
+                self.snapshots.complete(&mut self.decoder, &mut batch, &mut self.session).await?;
+                self.queue.send(batch).await;
             }
             Some(Request::ConfirmMessageKeys) => {
                 let session = self.session.get().await?;
@@ -203,6 +211,29 @@ impl Reader {
         }
         self.describe_tables().await?;
         Ok(ControlFlow::Continue(()))
+    }
+
+    /// Queues the part of a snapshot that was waiting for `signal`.
+    async fn publish_chunk(&mut self, signal: &ReceivedSignal) -> Result<(), Fault> {
+        // The signal can arrive before the task that sent it has returned.
+        self.snapshots.receive(&mut self.decoder).await?;
+        self.describe_tables().await?;
+        // A new description must be in the checkpoint no later than the first row that was encoded with it.
+        let mut before = Batch::default();
+        self.snapshots.complete(&mut self.decoder, &mut before, &mut self.session).await?;
+        self.queue.send(before).await;
+
+        let mut last = Batch::default();
+        let outcome = self.snapshots.publish(&mut self.decoder, signal, (&self.queue, &mut last)).await;
+        if outcome.is_ok() {
+            self.snapshots.complete(&mut self.decoder, &mut last, &mut self.session).await?;
+        }
+        let has_progress = last.snapshot_progress.is_some();
+        self.queue.send(last).await;
+        if has_progress {
+            crash_point("after-chunk");
+        }
+        outcome
     }
 
     /// Reads the catalog if the decoder needs that. The next batch takes any new descriptions to the checkpoint.

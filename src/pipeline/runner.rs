@@ -6,6 +6,7 @@
 //! | Kafka rejected a batch | It sends smaller batches. |
 //! | Kafka rejected an event that may become a dead letter | It stores that event, and does not send it. |
 //! | Any other fault that is about one event | It commits what comes before that event, and then tries it again. |
+//! | Such a fault is about a row of a table snapshot | The same, for the batch that has the row. |
 //!
 //! Every other fault goes to the worker's supervisor, which waits before it calls [`Runner::run`] again.
 
@@ -22,6 +23,7 @@ use super::context::RunContext;
 use super::crash::crash_point;
 use super::publisher::{Publisher, PublisherEnd};
 use super::reader::Reader;
+use super::snapshot_barrier::SnapshotBarrier;
 use super::start::{self, StartOutcome, Started};
 use super::status::SharedStatus;
 use super::watch::Watch;
@@ -45,6 +47,8 @@ pub struct Runner {
     /// Multiplies the time for which the stream may be silent. It doubles whenever a run times out without any
     /// progress, because Postgres can be silent for long while it decodes one huge transaction.
     silence_factor: u32,
+    /// Set if the run that has just ended failed at an event from a table snapshot.
+    snapshot_failure: Option<SnapshotBarrier>,
     /// The previous run's dead-letter writer, and the factory for its connections.
     dead_letter_writer: Option<(DeadLetterWriter, SessionFactory)>,
 }
@@ -79,9 +83,10 @@ impl Runner {
             stop,
             until_caught_up,
             barrier: None,
+            snapshot_barrier: None,
             rules: TopicRules::default(),
         };
-        Runner { context, batch_bytes, silence_factor: 1, dead_letter_writer: None }
+        Runner { context, batch_bytes, silence_factor: 1, snapshot_failure: None, dead_letter_writer: None }
     }
 
     /// Runs the connector until it ends, or until it meets a fault that an immediate new run would not help.
@@ -101,6 +106,13 @@ impl Runner {
                     self.batch_bytes = retry_bytes;
                     batch_bytes = retry_bytes;
                 }
+                Err(failure) if self.snapshot_failure.is_some() => {
+                    let is_repeated = self.context.snapshot_barrier.is_some();
+                    self.context.snapshot_barrier = self.snapshot_failure;
+                    if is_repeated {
+                        return Err(self.context.connector.fault_for(failure).without_position());
+                    }
+                }
                 Err(failure) if self.record_rejection(&failure).await? => batch_bytes = self.batch_bytes,
                 Err(failure) => {
                     let fault = self.context.connector.fault_for(failure);
@@ -118,6 +130,7 @@ impl Runner {
     }
 
     async fn run_once(&mut self, batch_bytes: usize) -> Result<AfterRun, Failure> {
+        self.snapshot_failure = None;
         let stop = self.context.stop.clone();
         let start_outcome = tokio::select! {
             outcome = self.start(batch_bytes) => outcome?,
@@ -170,7 +183,12 @@ impl Runner {
             decoder,
             session: LazySession::new(sessions.clone()),
             dead_letters: DeadLetterPublisher::new(context, dead_letter_writer, checkpoint.clone()),
-            snapshots: Snapshots::new(context.connector.clone(), sessions.clone(), checkpoint),
+            snapshots: Snapshots::new(
+                context.connector.clone(),
+                context.status.clone(),
+                sessions.clone(),
+                checkpoint,
+            ),
             outdated_tables,
             queue: sender,
             stop: context.stop.clone(),
@@ -189,6 +207,9 @@ impl Runner {
 
         let has_confirmed = publisher.has_confirmed();
         self.context.barrier = publisher.barrier();
+        self.context.snapshot_barrier = publisher.snapshot_barrier;
+        self.snapshot_failure =
+            outcome.as_ref().err().and_then(|failure| publisher.snapshot_barrier_for(failure));
         drop(publisher);
         if outcome.is_ok() {
             reporter.close();

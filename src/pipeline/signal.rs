@@ -28,6 +28,8 @@ pub enum Signal {
     Ping,
     /// Publish the snapshot's chunk that has this token, at this place in the stream.
     Chunk(u64),
+    /// Take the request for a resync that this signal's transaction has stored.
+    Resync,
 }
 
 impl Signal {
@@ -35,6 +37,7 @@ impl Signal {
         match self {
             Signal::Sweep => format!("sweep {slot}"),
             Signal::Ping => format!("ping {slot}"),
+            Signal::Resync => format!("resync {slot}"),
             Signal::Chunk(token) => format!("{token} {slot}"),
         }
     }
@@ -58,6 +61,7 @@ impl Signal {
         match str::from_utf8(content).ok()?.strip_suffix(slot)?.strip_suffix(' ')? {
             "sweep" => Some(Signal::Sweep),
             "ping" => Some(Signal::Ping),
+            "resync" => Some(Signal::Resync),
             token => token.parse().ok().map(Signal::Chunk),
         }
     }

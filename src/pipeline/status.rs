@@ -93,6 +93,8 @@ pub struct Status {
     pub unsigned_messages: u64,
     /// Why the watch's last check could not be done. `None` while the checks work.
     pub watch_failure: Option<String>,
+    /// Why the last resync of a stale table has failed, by the table's name.
+    pub resync_failures: BTreeMap<String, Fault>,
     pub rows_cleaned: u64,
     pub is_cleanup_failing: bool,
     pub hot_keys: Vec<HotKey>,
@@ -134,6 +136,11 @@ impl Status {
         Some(self.published_through?.elapsed().unwrap_or_default())
     }
 
+    /// The last checkpoint that was saved, unless another worker may have saved later ones.
+    pub fn own_checkpoint(&self) -> Option<&Checkpoint> {
+        self.durable.as_ref().filter(|_| self.state != State::Standby).map(AsRef::as_ref)
+    }
+
     /// Changes the state, and resets the figures that do not apply in the new state.
     pub fn enter(&mut self, state: State) {
         if state.is_publishing() || matches!(state, State::Standby | State::Paused) {
@@ -144,6 +151,7 @@ impl Status {
             self.dead_letters = 0;
             self.is_cleanup_failing = false;
             self.watch_failure = None;
+            self.resync_failures.clear();
             self.hot_keys = Vec::new();
             self.skews = Vec::new();
         }
@@ -187,6 +195,7 @@ impl Default for SharedStatus {
             dead_letters: 0,
             unsigned_messages: 0,
             watch_failure: None,
+            resync_failures: BTreeMap::new(),
             rows_cleaned: 0,
             is_cleanup_failing: false,
             hot_keys: Vec::new(),

@@ -16,7 +16,7 @@ pub mod schema;
 mod server_text;
 pub mod session;
 mod settings;
-mod sqlstate;
+pub mod sqlstate;
 mod visibility;
 pub mod wire;
 

@@ -39,6 +39,10 @@ pub const MESSAGES: WorkTables = WorkTables {
     tables: &[("outfall.message_key", "SELECT", "")],
     sql: include_str!("../../sql/010_messages.sql"),
 };
+pub const RESYNCS: WorkTables = WorkTables {
+    tables: &[("outfall.resyncs", "SELECT, UPDATE", "INSERT, DELETE")],
+    sql: include_str!("../../sql/011_resyncs.sql"),
+};
 pub const ROUTES: WorkTables = WorkTables {
     tables: &[("outfall.services", "SELECT, INSERT, UPDATE", ""), ("outfall.abandoned", ALL, "")],
     sql: include_str!("../../sql/007_routes.sql"),
@@ -78,6 +82,7 @@ pub fn all() -> String {
         INBOX.sql,
         CHANGES,
         MESSAGES.sql,
+        RESYNCS.sql,
     ]
     .join("\n")
 }

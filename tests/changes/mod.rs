@@ -6,6 +6,7 @@
 //! - `snapshots`: publishing a table's existing rows.
 //! - `masks`: hashed, truncated and replaced columns.
 //! - `filters`: row filters, and changes that produce no record.
+//! - `resyncs`: repairing a table's topic, on request or after a migration.
 //! - `routing`: routing keys on changes.
 //! - `messages`: events without a table.
 //! - `exclusions`: protected columns, through renames and edits of the file.
@@ -24,6 +25,7 @@ mod fuzzing;
 mod masks;
 mod messages;
 mod records;
+mod resyncs;
 mod routing;
 mod setup;
 mod snapshots;

@@ -183,11 +183,23 @@ impl Fault {
     /// Records the position of the event that caused the fault, and extends the fix with the command that
     /// turns this event into a dead letter.
     pub fn offer_dead_letter(mut self, position: Position) -> Fault {
-        self.fix += &format!(
+        self.fix += &Self::dead_letter_offer(position);
+        self.at_position(position)
+    }
+
+    /// Removes the position and any offer of a dead letter, for an event that gets a new position in each run.
+    pub fn without_position(mut self) -> Fault {
+        if let Some(position) = self.position.take() {
+            self.fix = self.fix.replace(&Self::dead_letter_offer(position), "");
+        }
+        self
+    }
+
+    fn dead_letter_offer(position: Position) -> String {
+        format!(
             " Or make the event a dead letter with `outfall recover {} --dead-letter {position}`.",
             Self::FILE
-        );
-        self.at_position(position)
+        )
     }
 
     /// Adapts the fix for a command that has no connector file, and so cannot point to `outfall policy`.

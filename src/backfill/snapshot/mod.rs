@@ -1,4 +1,5 @@
-//! The chunked snapshot, which publishes the old rows of ordinary tables while the stream keeps flowing.
+//! The chunked snapshot, which publishes the present rows of ordinary tables while the stream keeps flowing. A table's
+//! first snapshot and a *resync* are both of this kind.
 //!
 //! Tables are read one at a time, in key order. Each chunk goes through these steps:
 //!
@@ -9,14 +10,31 @@
 //!    It uses the window to drop or update the rows that have changed since the chunk was read.
 //!
 //! Each batch carries the last key that it covers. That key goes into the checkpoint in the same Kafka transaction, so
-//! the next run resumes exactly there.
+//! the next run resumes exactly there. A protected key is never stored, so such a table starts over in the next run.
 //!
-//! - `chunk` reads the chunks from Postgres.
+//! A resync may read only some rows, and may end with deletes for the keys that the topic has and the table lacks.
+//!
+//! - `schedule` decides which snapshots are due, and `requests` stores those that an operator has asked for.
+//! - `stale` decides what a stale table needs, and explains it to the operator.
+//! - `driver` takes the current snapshot through the steps above, for the reader task.
+//! - `table_session` locks a table and sends the signal, and `writers` waits for transactions that write to it.
+//! - `chunk` reads the chunks, and `key_order` has the SQL that orders them.
 //! - `window` reconciles a chunk with the stream, and explains why the result is correct.
-//! - `publish` drives the steps above for the reader task.
+//! - `deletes` finds the keys to delete, and explains why no good row is lost. `touched` is its record of the stream.
+//! - `publish` turns chunks and keys into batches.
 
-pub mod chunk;
+mod chunk;
+mod deletes;
+mod driver;
+pub mod key_order;
 mod publish;
+pub mod requests;
+mod schedule;
+mod stale;
+mod table_session;
+mod touched;
 pub mod window;
+mod writers;
 
-pub use publish::Snapshots;
+pub use driver::Snapshots;
+pub use stale::StaleTable;

@@ -1,218 +1,165 @@
-//! Drives the snapshots of a run: starts the read of each chunk, and publishes the chunk when its signal arrives.
+//! Turns the rows of a chunk, or the keys that a resync deletes, into batches. Each batch carries the progress that the
+//! checkpoint gets with it.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
-use outfall_core::capture::{ChangeEncoder, ChangeOrigin};
-use outfall_core::checkpoint::{Checkpoint, SlotIdentity, TableSnapshot};
-use outfall_core::description::TableDescription;
+use outfall_core::capture::{ChangeEncoder, ChangeOrigin, EncodedKey, TableConfig, Treatment};
+use outfall_core::checkpoint::{SlotIdentity, TableSnapshot};
+use outfall_core::description::{self, TableDefinition, TableDescription};
 use outfall_core::event::{Batch, Position, SnapshotProgress};
 use outfall_core::fault::Fault;
-use outfall_core::text::counted;
-use tokio_util::task::AbortOnDropHandle;
-use tracing::Instrument;
 
-use super::chunk::{Chunk, ChunkRead, ChunkReader};
-use super::window::{NewerChanges, Window};
-use crate::backfill::table_copy;
-use crate::config::Connector;
-use crate::pipeline::decoder::{ActiveSnapshot, ReceivedSignal};
+use super::chunk::Chunk;
+use super::window::NewerChanges;
+use crate::config::{Connector, Source};
+use crate::pipeline;
+use crate::pipeline::decoder::ReceivedSignal;
 use crate::pipeline::queue::{BATCH_BYTES, Sender};
-use crate::pipeline::{self, Decoder, crash_point};
-use crate::postgres::SessionFactory;
-use crate::postgres::catalog::table::Table;
 
-/// The background task that reads one chunk. It returns the chunk reader too, for the next read.
-type ReadTask = AbortOnDropHandle<(ChunkReader, Result<ChunkRead, Fault>)>;
-
-/// The unfinished snapshots of a run.
-pub struct Snapshots {
-    connector: Arc<Connector>,
-    sessions: SessionFactory,
-    database: Arc<SlotIdentity>,
-    max_row_bytes: usize,
-    /// The first of these is the current snapshot.
-    unfinished: VecDeque<TableSnapshot>,
-    /// The index of the current table among the connector's sources.
-    source: usize,
-    /// The description of the current table, as it was when its latest chunk was published.
-    description: Option<Arc<TableDescription>>,
-    read_task: Option<ReadTask>,
-    /// A chunk that has been read, and whose signal the stream has not reached yet.
-    pending: Option<(ChunkReader, Chunk)>,
+/// Builds a table's encoders under one description. Each chunk gets a new encoder, because the table's columns can change
+/// between chunks. This borrows nothing, so a background task can use it.
+pub struct TableEncoders {
+    pub connector: Arc<Connector>,
+    pub source: usize,
+    pub description: Arc<TableDescription>,
+    pub database: Arc<SlotIdentity>,
 }
 
-impl Snapshots {
-    pub fn new(connector: Arc<Connector>, sessions: SessionFactory, checkpoint: &Checkpoint) -> Snapshots {
-        Snapshots {
-            database: checkpoint.source.clone().into(),
-            max_row_bytes: connector.max_row_bytes(checkpoint),
-            unfinished: checkpoint.snapshots.iter().cloned().collect(),
-            source: 0,
-            description: None,
-            read_task: None,
-            pending: None,
-            connector,
-            sessions,
+impl TableEncoders {
+    pub fn section(&self) -> Result<&TableConfig, Fault> {
+        match self.connector.source(self.source) {
+            Source::Table(section) => Ok(section),
+            _ => Err(Fault::internal("the snapshot of a table")),
         }
     }
 
-    /// Starts on the next table, if there is one. The decoder records that table's changes from before the first read.
-    pub fn begin(&mut self, decoder: &mut Decoder) {
-        decoder.active_snapshot = None;
-        // This stream does not include the tables' publication yet. The snapshot waits for a stream that does.
-        if decoder.reopen_at.is_some() {
-            return;
-        }
-        let Some(next) = self.unfinished.front() else { return };
-        let Some(source) = decoder.relations.source_index(next.oid, &next.table) else { return };
-        self.source = source;
-        self.description = decoder.tables.descriptions.get(next.oid).cloned();
-        let watch = decoder.active_snapshot.insert(ActiveSnapshot {
-            oid: next.oid,
-            token: 0,
-            window: Window::default(),
-        });
-        let reader =
-            ChunkReader::new(self.sessions.clone(), &self.connector.postgres.slot, self.max_row_bytes);
-        self.start_reading(reader, &mut watch.token);
+    pub fn topic(&self) -> &str {
+        self.description.topic().unwrap_or_default()
     }
 
-    /// Returns a function that builds the current table's encoder. Each chunk gets a new encoder, because the table's
-    /// columns can change between chunks. The function borrows nothing, so the read task can use it.
-    fn encoder_factory(&self) -> impl Fn(&Table) -> Result<ChangeEncoder, Fault> + use<> {
-        let connector = self.connector.clone();
-        let source = self.source;
-        let database = self.database.clone();
-        let description = self.description.clone();
-        move |table| {
-            pipeline::present_encoder(
-                &connector,
-                source,
-                &table.definition,
-                description.as_deref(),
-                &database,
-            )
-        }
+    pub fn build(&self, table: &TableDefinition) -> Result<ChangeEncoder, Fault> {
+        pipeline::present_encoder(
+            &self.connector,
+            self.source,
+            table,
+            Some(&self.description),
+            &self.database,
+        )
     }
 
-    /// Spawns the read of the next chunk, and sets `awaited_token` to the random token that its signal will carry. The
-    /// token tells this signal apart from those of earlier reads and earlier runs.
-    fn start_reading(&mut self, mut reader: ChunkReader, awaited_token: &mut u64) {
-        let snapshot = self.unfinished[0].clone();
-        let token = fastrand::u64(..);
-        let build_encoder = self.encoder_factory();
-        let wanted_columns = move |table: &Table| {
-            let encoder = build_encoder(table)?;
-            table_copy::require_storable_key(&encoder, table)?;
-            let is_wanted = |name: &String| encoder.uses_column(name) || table.row_key.contains(name);
-            Ok(table.columns.iter().map(|column| is_wanted(&column.name)).collect())
+    /// Says for each streamed column whether a chunk must have it: for the records, or to tell the rows apart.
+    pub fn record_columns(&self, table: &TableDefinition) -> Result<Vec<bool>, Fault> {
+        let encoder = self.build(table)?;
+        Ok(with_snapshot_key(table, |name| encoder.uses_column(name)))
+    }
+
+    /// Like [`TableEncoders::record_columns`], if only the records' keys are of interest.
+    pub fn key_columns(&self, table: &TableDefinition) -> Result<Vec<bool>, Fault> {
+        let encoder = self.build(table)?;
+        let section = self.section()?;
+        Ok(with_snapshot_key(table, |name| {
+            section.filters_by(name) || encoder.key_columns().any(|key| key == name)
+        }))
+    }
+
+    /// Whether a column of the key that the table is read by is withheld or masked.
+    pub fn has_protected_key(&self, table: &TableDefinition) -> Result<bool, Fault> {
+        let version =
+            description::present_version(&*self.connector, self.section()?, table, Some(&self.description));
+        let mut columns = table.streamed_attributes().zip(&version.treatments);
+        Ok(columns.any(|(attribute, treatment)| {
+            table.snapshot_key().contains(&attribute.number) && *treatment != Treatment::Publish
+        }))
+    }
+}
+
+fn with_snapshot_key(table: &TableDefinition, is_wanted: impl Fn(&str) -> bool) -> Vec<bool> {
+    let attributes = table.streamed_attributes();
+    attributes.map(|it| table.snapshot_key().contains(&it.number) || is_wanted(&it.column.name)).collect()
+}
+
+/// Fills the batches of one signal. It queues each full batch, and leaves the last one for the caller to complete.
+pub struct SignalBatches<'a> {
+    origin: ChangeOrigin<'static>,
+    queue: &'a Sender,
+    has_protected_key: bool,
+    pub batch: Batch,
+}
+
+impl<'a> SignalBatches<'a> {
+    pub fn new(signal: &ReceivedSignal, time_us: i64, has_protected_key: bool, queue: &'a Sender) -> Self {
+        let origin = ChangeOrigin {
+            position: Position { index: 0, ..signal.first },
+            xid: signal.xid,
+            commit_time_us: time_us,
+            read_at_us: time_us,
+            ..ChangeOrigin::default()
         };
-        let read = async move {
-            let outcome = reader.next(snapshot, token, wanted_columns).await;
-            (reader, outcome)
-        };
-        *awaited_token = token;
-        self.read_task = Some(AbortOnDropHandle::new(tokio::spawn(read.in_current_span())));
+        SignalBatches { origin, queue, has_protected_key, batch: Batch::default() }
     }
 
-    pub fn is_reading(&self) -> bool {
-        self.read_task.is_some()
-    }
-
-    /// Waits for the read task, if there is one, and takes its result. This method is safe to cancel.
-    pub async fn receive(&mut self, decoder: &mut Decoder) -> Result<(), Fault> {
-        let Some(task) = &mut self.read_task else { return Ok(()) };
-        let Some(watch) = &mut decoder.active_snapshot else { return Ok(()) };
-        let (reader, outcome) = task.await.map_err(|_| Fault::internal("the task that reads a snapshot"))?;
-        self.read_task = None;
-        let ChunkRead { visibility, chunk } = outcome?;
-        watch.window.advance_to(visibility);
-        match chunk {
-            Some(chunk) => self.pending = Some((reader, chunk)),
-            None => self.start_reading(reader, &mut watch.token),
-        }
-        Ok(())
-    }
-
-    /// Queues the chunk whose signal the stream has reached. If the window cannot bring the chunk up to date, the chunk
-    /// is read again instead.
-    pub async fn publish(
+    /// Adds the rows of `chunk` that the stream has not superseded. Also after a fault, `snapshot` and the last batch
+    /// have the progress up to the last good row.
+    pub async fn add_rows(
         &mut self,
-        decoder: &mut Decoder,
-        signal: ReceivedSignal,
-        queue: &Sender,
+        (chunk, newer): (&Chunk, &NewerChanges<'_>),
+        encoder: &ChangeEncoder,
+        snapshot: &mut TableSnapshot,
     ) -> Result<(), Fault> {
-        // The signal can arrive before the read task has returned.
-        self.receive(decoder).await?;
-        let Some((reader, chunk)) = self.pending.take() else { return Ok(()) };
-        self.description = decoder.tables.descriptions.get(chunk.table.oid).cloned();
-        let Some(ActiveSnapshot { token, window, .. }) = &mut decoder.active_snapshot else { return Ok(()) };
-        let layout = pipeline::column_layout(&chunk.table.columns, &chunk.table.row_key);
-        let Some(newer) = window.newer_changes(&layout) else {
-            self.start_reading(reader, token);
-            return Ok(());
-        };
-        // The next chunk is read while this one is queued. That read affects the window only in a later `receive`.
-        self.unfinished[0] = chunk.progress_after(chunk.len());
-        if !chunk.is_last {
-            self.start_reading(reader, token);
+        let mut row = Vec::new();
+        let mut done = 0;
+        let mut outcome = Ok(());
+        while done < chunk.len() {
+            row.clear();
+            row.extend(chunk.row(done));
+            if newer.bring_up_to_date(&mut row) {
+                outcome = encoder.write_snapshot_row(&row, &self.origin, &mut self.batch);
+            }
+            if outcome.is_err() {
+                break;
+            }
+            done += 1;
+            if self.batch.used_bytes() > BATCH_BYTES {
+                self.queue_batch(&chunk.progress_after(done)).await;
+            }
+            self.origin.position.index += 1;
         }
-        let encoder = self.encoder_factory()(&chunk.table)?;
-        let mut last_batch = encode_chunk(&chunk, &encoder, &newer, &signal, queue).await?;
-        let snapshot = self.unfinished[0].clone();
-        if chunk.is_last {
-            let rows = counted(snapshot.rows, "row");
-            tracing::info!("the snapshot of {} has been read: {rows}", snapshot.table);
+        *snapshot = chunk.progress_after(done);
+        self.set_progress(snapshot);
+        outcome.and_then(|()| chunk.check_size().map_err(|fault| fault.at_position(self.origin.position)))
+    }
+
+    /// Adds a delete for each of `keys`, and counts it in `snapshot`.
+    pub async fn add_deletes(
+        &mut self,
+        keys: &[EncodedKey],
+        encoder: &ChangeEncoder,
+        snapshot: &mut TableSnapshot,
+    ) -> Result<(), Fault> {
+        for key in keys {
+            encoder.write_key_delete(key, &self.origin, &mut self.batch)?;
+            if let Some(resync) = &mut snapshot.resync {
+                resync.deleted_keys += 1;
+            }
+            self.origin.position.index += EncodedKey::POSITIONS - 1;
+            if self.batch.used_bytes() > BATCH_BYTES {
+                self.queue_batch(snapshot).await;
+            }
+            self.origin.position.index += 1;
         }
-        let position = row_position(&signal, chunk.len());
-        let progress = SnapshotProgress { position, snapshot, is_finished: chunk.is_last };
-        last_batch.snapshot_progress = Some(progress.into());
-        queue.send(last_batch).await;
-        crash_point("after-chunk");
-        if chunk.is_last {
-            self.unfinished.pop_front();
-            self.begin(decoder);
-        }
+        self.set_progress(snapshot);
         Ok(())
     }
-}
 
-/// Encodes the rows of `chunk` that the stream has not superseded, and queues each batch that fills up. Returns the
-/// last batch, which may be empty, for the caller to complete and queue.
-async fn encode_chunk(
-    chunk: &Chunk,
-    encoder: &ChangeEncoder,
-    newer: &NewerChanges<'_>,
-    signal: &ReceivedSignal,
-    queue: &Sender,
-) -> Result<Batch, Fault> {
-    let origin = ChangeOrigin {
-        xid: signal.xid,
-        commit_time_us: chunk.time_us,
-        read_at_us: chunk.time_us,
-        ..ChangeOrigin::default()
-    };
-    let mut batch = Batch::default();
-    let mut row = Vec::new();
-    for index in 0..chunk.len() {
-        let position = row_position(signal, index);
-        row.clear();
-        row.extend(chunk.row(index));
-        if newer.bring_up_to_date(&mut row) {
-            encoder.write_snapshot_row(&row, &ChangeOrigin { position, ..origin }, &mut batch)?;
-        }
-        if batch.used_bytes() > BATCH_BYTES {
-            let snapshot = chunk.progress_after(index + 1);
-            batch.snapshot_progress =
-                Some(SnapshotProgress { position, snapshot, is_finished: false }.into());
-            let next = batch.empty_with_similar_capacity();
-            queue.send(std::mem::replace(&mut batch, next)).await;
-        }
+    async fn queue_batch(&mut self, snapshot: &TableSnapshot) {
+        self.set_progress(snapshot);
+        let next = self.batch.empty_with_similar_capacity();
+        self.queue.send(std::mem::replace(&mut self.batch, next)).await;
     }
-    Ok(batch)
-}
 
-fn row_position(signal: &ReceivedSignal, index: usize) -> Position {
-    Position { index: index as u64, ..signal.first }
+    fn set_progress(&mut self, snapshot: &TableSnapshot) {
+        let snapshot = if self.has_protected_key { snapshot.without_keys() } else { snapshot.clone() };
+        self.batch.snapshot_progress =
+            Some(SnapshotProgress { position: self.origin.position, snapshot }.into());
+    }
 }

@@ -90,9 +90,15 @@ pub struct Window {
     whole_table_xids: Vec<u32>,
     /// The size of `changes`.
     bytes: usize,
+    is_closed: bool,
 }
 
 impl Window {
+    /// A window that records nothing, for a resync that has no rows left to publish.
+    pub fn closed() -> Window {
+        Window { is_closed: true, ..Window::default() }
+    }
+
     /// Moves on to a later snapshot, and forgets the changes that it sees. Every snapshot after it sees them too.
     pub fn advance_to(&mut self, visibility: Visibility) {
         self.changes.retain(|change| !visibility.sees(change.xid));
@@ -104,7 +110,8 @@ impl Window {
     /// Returns false if the transaction is already recorded for the whole table, or if the latest snapshot sees it.
     /// The stream delivers one transaction at a time, so only the last recorded id can match.
     fn must_record(&self, xid: u32) -> bool {
-        self.whole_table_xids.last() != Some(&xid)
+        !self.is_closed
+            && self.whole_table_xids.last() != Some(&xid)
             && !self.visibility.as_ref().is_some_and(|visibility| visibility.sees(xid))
     }
 

@@ -11,7 +11,7 @@
 
 mod dead_letters;
 mod history;
-mod operations;
+pub mod operations;
 mod page;
 mod routes;
 mod tails;

@@ -2,6 +2,8 @@
 
 use Necessity::{Precaution, Required, Unneeded};
 
+use outfall_core::event::Operation as Change;
+
 use super::request::{Request, Role};
 use crate::config::{CheckpointLocation, Connector};
 use crate::kafka::Delivery;
@@ -56,7 +58,7 @@ pub fn kafka_needs(connector: &Connector, request: &Request) -> Vec<Need> {
         Role::Consumer { group, dead_letter_topic, .. } => {
             consumer_needs(&event_topics, group, dead_letter_topic.as_deref())
         }
-        role => connector_needs(connector, &event_topics, *role == Role::Operator),
+        _ => connector_needs(connector, request, &event_topics),
     }
 }
 
@@ -86,13 +88,19 @@ fn consumer_needs(event_topics: &[Resource], group: &str, dead_letter_topic: Opt
     needs
 }
 
-fn connector_needs(connector: &Connector, event_topics: &[Resource], is_operator: bool) -> Vec<Need> {
+fn connector_needs(connector: &Connector, request: &Request, event_topics: &[Resource]) -> Vec<Need> {
+    let is_operator = request.role == Role::Operator;
     let has_checkpoint_topic = connector.checkpoints == CheckpointLocation::Kafka;
     let mut needs = publishing_needs(connector, event_topics);
     if has_checkpoint_topic {
         needs.extend(checkpoint_needs(&connector.kafka.checkpoint_topic));
     }
-    if has_checkpoint_topic || is_operator {
+    let resynced_topics = resynced_topics(connector, request);
+    if !is_operator && !resynced_topics.is_empty() {
+        let purpose = "without this, a resync after a migration cannot find the keys to delete, and the table stays stale.";
+        needs.push(Need::new("ReadTableTopics", Read, &resynced_topics, purpose).precaution());
+    }
+    if has_checkpoint_topic || is_operator || !resynced_topics.is_empty() {
         // Outfall's Kafka consumers use the transactional id as their group id.
         let own_group = [Resource::group(&connector.kafka.transactional_id)];
         let purpose = "Outfall joins no group, but its client looks this one up, and brokers log a denial.";
@@ -101,7 +109,7 @@ fn connector_needs(connector: &Connector, event_topics: &[Resource], is_operator
         needs.push(Need::new("UnusedGroup", Read, &own_group, "").precaution().only_in_iam());
     }
     if is_operator {
-        let purpose = "Read the events, for `tail`, `verify` and `recover`.";
+        let purpose = "Read the events, for `tail`, `verify`, `resync` and `recover`.";
         needs.push(Need::new("ReadEvents", Read, event_topics, purpose));
         let purpose = "Read the consumers' offsets, for `repartition`.";
         needs.push(Need::new("SeeConsumerOffsets", Describe, &[Resource::Group(Names::all())], purpose));
@@ -114,6 +122,20 @@ fn connector_needs(connector: &Connector, event_topics: &[Resource], is_operator
         needs.push(Need::new("SeeEventSettings", DescribeConfigs, event_topics, purpose).precaution());
     }
     needs
+}
+
+/// Returns the topics that a resync may have to read without an operator.
+fn resynced_topics(connector: &Connector, request: &Request) -> Vec<Resource> {
+    let sections = connector.tables.iter().chain(&connector.table_patterns);
+    let sections =
+        sections.filter(|section| section.resyncs_by_itself() && section.publishes(Change::Delete));
+    let mut patterns = Vec::new();
+    for template in sections.map(|section| section.topic_template()) {
+        let named = request.topics.iter().filter(|topic| template.matches(topic));
+        patterns.extend(named.map(|topic| Resource::topic(topic)));
+        patterns.push(Resource::Topic(Names::of(template)));
+    }
+    event_topics(connector, request).into_iter().filter(|topic| patterns.contains(topic)).collect()
 }
 
 fn publishing_needs(connector: &Connector, event_topics: &[Resource]) -> Vec<Need> {

@@ -113,11 +113,10 @@ fn describe_progress(report: &Report) -> String {
         text +=
             &line("backfill", &format!("{done} published, {} to go", with_commas(report.backfill_remaining)));
     }
-    for SnapshotReport { table, rows_read, rows_remaining } in &report.snapshots {
-        let read = counted(*rows_read, "row");
-        text +=
-            &line("snapshot", &format!("{table}: {read} read, about {} to go", with_commas(*rows_remaining)));
+    for SnapshotReport { table, is_resync, progress, .. } in &report.snapshots {
+        text += &line(if *is_resync { "resync" } else { "snapshot" }, &format!("{table}: {progress}"));
     }
+    text.extend(report.stale_tables.iter().map(|table| line("stale", &table.explain())));
     text
 }
 

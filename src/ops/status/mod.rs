@@ -12,10 +12,11 @@ use std::time::Duration;
 use outfall_core::checkpoint::Checkpoint;
 use outfall_core::delivery::StartPlan;
 use outfall_core::fault::Fault;
-use report::{EffectiveConfig, Report, SlotReport, SnapshotReport, TopicReport};
-pub use report::{WorkerConfigs, WorkerReport};
+use report::{EffectiveConfig, Report, SlotReport, TopicReport};
+pub use report::{SnapshotReport, WorkerConfigs, WorkerReport};
 
 use super::inspection::{Forecast, Inspection};
+use crate::backfill::snapshot::StaleTable;
 use crate::config::Connector;
 use crate::dead_letters::store::{self, replays};
 use crate::kafka::{Consumer, Isolation, effective_settings};
@@ -69,7 +70,7 @@ async fn inspect(connector: &Arc<Connector>, report: &mut Report) -> Result<(), 
     }
     let Forecast { facts, plan } = inspection.forecast_for_report(&catalog).await?;
     if let Some(checkpoint) = &facts.checkpoint {
-        add_checkpoint(checkpoint, report);
+        add_checkpoint(connector, checkpoint, report);
         add_dead_letters(&inspection.session, &connector.postgres.slot, report).await?;
         // The topics are optional. The report has as many as there were time and permission for.
         let _ = tokio::time::timeout(TOPICS_TIMEOUT, add_topics(connector, checkpoint, report)).await;
@@ -86,7 +87,7 @@ async fn inspect(connector: &Arc<Connector>, report: &mut Report) -> Result<(), 
     plan.map(drop)
 }
 
-fn add_checkpoint(checkpoint: &Checkpoint, report: &mut Report) {
+fn add_checkpoint(connector: &Connector, checkpoint: &Checkpoint, report: &mut Report) {
     report.checkpoint_lsn = Some(checkpoint.lsn);
     if let Some(last) = checkpoint.last_transaction
         && let Ok(time) = jiff::Timestamp::from_microsecond(last.commit_time_us)
@@ -95,13 +96,9 @@ fn add_checkpoint(checkpoint: &Checkpoint, report: &mut Report) {
     }
     report.backfill_done = checkpoint.backfill.done;
     report.backfill_remaining = checkpoint.backfill.remaining();
-    for snapshot in &checkpoint.snapshots {
-        report.snapshots.push(SnapshotReport {
-            table: snapshot.table.to_string(),
-            rows_read: snapshot.rows,
-            rows_remaining: snapshot.remaining(),
-        });
-    }
+    report.snapshots = checkpoint.snapshots.iter().map(SnapshotReport::new).collect();
+    let failures = report.worker.as_ref().map(|worker| worker.resync_failures.clone()).unwrap_or_default();
+    report.stale_tables = StaleTable::list(connector, checkpoint, &failures);
 }
 
 async fn add_dead_letters(session: &Session, slot: &str, report: &mut Report) -> Result<(), Fault> {

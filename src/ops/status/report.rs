@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use outfall_core::checkpoint::TableSnapshot;
 use outfall_core::event::Lsn;
 use outfall_core::fault::Fault;
 use serde::{Deserialize, Serialize};
 
+use crate::backfill::snapshot::StaleTable;
 use crate::dead_letters::store::replays;
 use crate::kafka::effective_settings::EffectiveSettings;
 use crate::pipeline::{HotKey, State, Status};
@@ -26,6 +28,7 @@ pub struct Report {
     pub backfill_done: u64,
     pub backfill_remaining: u64,
     pub snapshots: Vec<SnapshotReport>,
+    pub stale_tables: Vec<StaleTable>,
     /// How many dead letters wait in Postgres, including the events that are held behind a bad one.
     pub dead_letters: u64,
     pub replays: Vec<replays::UnfinishedReplay>,
@@ -42,6 +45,24 @@ pub struct SnapshotReport {
     pub rows_read: u64,
     /// An estimate.
     pub rows_remaining: u64,
+    pub is_resync: bool,
+    pub deleted_keys: u64,
+    /// The progress in words, for the text output.
+    #[serde(skip)]
+    pub progress: String,
+}
+
+impl SnapshotReport {
+    pub fn new(snapshot: &TableSnapshot) -> SnapshotReport {
+        SnapshotReport {
+            table: snapshot.table.to_string(),
+            rows_read: snapshot.rows,
+            rows_remaining: snapshot.remaining(),
+            is_resync: snapshot.resync.is_some(),
+            deleted_keys: snapshot.deleted_keys(),
+            progress: snapshot.describe_progress(),
+        }
+    }
 }
 
 #[derive(Debug, Serialize)]
@@ -86,6 +107,9 @@ pub struct WorkerReport {
     pub hot_keys: Vec<HotKey>,
     /// Why the worker cannot check the publication and the tables. `None` while it can.
     pub watch_failure: Option<String>,
+    /// Why the last resync of a stale table has failed, by the table's name.
+    #[serde(default)]
+    pub resync_failures: BTreeMap<String, Fault>,
 }
 
 impl WorkerReport {
@@ -99,6 +123,7 @@ impl WorkerReport {
             events_per_second: status.events_per_second,
             hot_keys: status.hot_keys.clone(),
             watch_failure: status.watch_failure.clone(),
+            resync_failures: status.resync_failures.clone(),
             lag_seconds: status.lag().map(|lag| lag.as_secs_f64()),
         }
     }

@@ -27,6 +27,7 @@ pub fn decode(
     }
     let request = match signal {
         Signal::Sweep => Request::Sweep,
+        Signal::Resync => Request::Resync,
         Signal::Chunk(token) if awaited_token == Some(token) => Request::PublishChunk,
         Signal::Chunk(_) | Signal::Ping => return None,
     };

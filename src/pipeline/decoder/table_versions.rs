@@ -225,7 +225,8 @@ impl TableVersions {
                     .key_indexes(&version)
                     .is_ok_and(|key| key.iter().any(|index| doubtful.contains(index)));
                 let encoder = (!is_key_doubtful).then(|| build(&version));
-                let layout = column_layout(&version.shape.columns, &version.row_key);
+                let key = if version.row_key.is_empty() { &version.default_key } else { &version.row_key };
+                let layout = column_layout(&version.shape.columns, key);
                 empty.insert(Current { version, valid_until, encoder, layout })
             }
         };

@@ -9,15 +9,19 @@
 //! - `storage` divides a checkpoint between keys, and joins it again.
 //! - `identity` has the values that identify a slot, a publication and a transaction.
 //! - `tables` has what the checkpoint remembers about each source.
-//! - `backfill` has the progress of backfills and table snapshots.
+//! - `backfill` has the progress of backfills and table snapshots, and `resync` has what a resync adds to that.
 
 mod backfill;
 mod identity;
 pub mod storage;
+mod resync;
 mod stored;
 mod tables;
 
 pub use backfill::{AppliedMasking, Backfill, BackfillPart, TableSnapshot};
 pub use identity::{LatePublication, Publication, SlotIdentity, Transaction};
+pub use resync::{
+    DeleteRefusal, Deletes, Resync, automatic_obstacle, repair_keys, repair_rows, resync_obstacle,
+};
 pub use stored::{Checkpoint, Cursor, Stage, TopicPin};
 pub use tables::{Observation, Signing, SkippedTables, TrackedTable};

@@ -149,6 +149,12 @@ impl Checkpoint {
                 };
                 self.revision += 1;
             }
+            Observation::Snapshot { table_oid, ref snapshot } => {
+                let count = self.snapshots.len();
+                self.snapshots.retain(|other| other.oid != table_oid);
+                self.revision += u32::from(snapshot.is_some() || self.snapshots.len() < count);
+                self.snapshots.extend(snapshot.as_deref().cloned());
+            }
             Observation::SkippedTable { table_oid } => {
                 if let Some(skipped) = &mut self.skipped_tables
                     && table_oid > skipped.known_above_oid

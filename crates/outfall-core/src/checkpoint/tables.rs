@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::backfill::TableSnapshot;
 use crate::description::TableDescription;
 use crate::event::{Lsn, TableName};
 
@@ -114,6 +115,8 @@ pub enum Observation {
     Column { table_oid: u32, setting: &'static str, since: Lsn },
     /// An ordinary table has a new description. `None` means that it needs none any more.
     Description { table_oid: u32, description: Option<Arc<TableDescription>> },
+    /// A table's snapshot has started, or starts over. `None` means that it has ended.
+    Snapshot { table_oid: u32, snapshot: Option<Box<TableSnapshot>> },
     /// The stream delivered rows of a table that is not a source. See [`SkippedTables`].
     SkippedTable { table_oid: u32 },
 }

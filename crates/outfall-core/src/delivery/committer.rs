@@ -25,7 +25,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::checkpoint::{Checkpoint, Cursor, Transaction};
+use crate::checkpoint::{Checkpoint, Cursor, Observation, Transaction};
 use crate::event::{Lsn, Mark, Position, SnapshotProgress};
 
 /// How large and how old a Kafka transaction may grow.
@@ -64,6 +64,8 @@ pub enum CommitterInput<D> {
     /// A batch of rows from a table snapshot has been handed to the producer.
     SnapshotRows {
         progress: Box<SnapshotProgress>,
+        /// What holds once these rows are published, such as that the snapshot has ended.
+        observations: Vec<Observation>,
         bytes: usize,
     },
     Mark(Mark),
@@ -144,13 +146,13 @@ impl<D: AsRef<Checkpoint> + Clone> Committer<D> {
                 self.uncommitted.get_or_insert(Uncommitted { since: now, bytes: 0 }).bytes += bytes;
                 self.advance_to_event(position);
             }
-            CommitterInput::SnapshotRows { progress, bytes } => {
-                let SnapshotProgress { position, snapshot, is_finished } = *progress;
+            CommitterInput::SnapshotRows { progress, observations, bytes } => {
+                let SnapshotProgress { position, snapshot } = *progress;
                 self.next.snapshots.retain(|other| other.oid != snapshot.oid);
-                if !is_finished {
-                    self.next.snapshots.insert(0, snapshot);
+                self.next.snapshots.insert(0, snapshot);
+                for observation in &observations {
+                    self.next.record_observation(observation);
                 }
-                self.commit_due |= is_finished && self.next.snapshots.is_empty();
                 return self.handle(now, CommitterInput::Event { position, bytes });
             }
             CommitterInput::Mark(Mark::Skipped(position)) => {

@@ -160,10 +160,18 @@ impl TableDefinition {
         default_record_key(self.declared_key(), self.row_key())
     }
 
-    /// Returns the types and collations of the row key, as text. If the text changes, rows may sort differently.
+    /// The columns in whose order a snapshot reads the table. Empty if the table has no key that the stream carries.
+    pub fn snapshot_key(&self) -> &[u16] {
+        let key = if self.row_key().is_empty() { self.declared_key() } else { self.row_key() };
+        let is_streamed =
+            |number: &u16| self.attribute(*number).is_some_and(|attribute| !attribute.is_generated);
+        if key.iter().all(is_streamed) { key } else { &[] }
+    }
+
+    /// Returns the types and collations of the snapshot key, as text. If the text changes, rows may sort differently.
     /// Checkpoints store this text, so its form must not change.
-    pub fn row_key_types(&self) -> String {
-        let key = self.attributes.iter().filter(|attribute| self.row_key().contains(&attribute.number));
+    pub fn snapshot_key_types(&self) -> String {
+        let key = self.attributes.iter().filter(|attribute| self.snapshot_key().contains(&attribute.number));
         let describe = |key: &Attribute| format!("{}/{}/{}", key.type_oid, key.type_modifier, key.collation);
         Vec::from_iter(key.map(describe)).join(" ")
     }

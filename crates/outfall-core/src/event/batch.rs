@@ -21,7 +21,7 @@ pub struct Batch {
     /// Facts that must be saved in the checkpoint that covers this batch.
     pub observations: Vec<Observation>,
     /// Set if the batch holds rows of a table snapshot, in which case it has no marks. The rows must be
-    /// committed together with this progress.
+    /// committed together with this progress, and with the batch's observations. Those apply after the progress.
     pub snapshot_progress: Option<Box<SnapshotProgress>>,
 }
 
@@ -31,7 +31,6 @@ pub struct SnapshotProgress {
     /// A position at or above that of every row in the batch.
     pub position: Position,
     pub snapshot: TableSnapshot,
-    pub is_finished: bool,
 }
 
 /// An entry of a batch that is not an event, but tells the publisher how far the stream has got.

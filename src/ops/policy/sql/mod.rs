@@ -126,10 +126,13 @@ fn reason_to_query(source: Source<'_>, is_operator: bool) -> Option<&'static str
     let is_outbox = source.outbox().is_some();
     let reason = match source.old_rows() {
         _ if has_cleanup(source) => "Find and delete the rows that have been published.",
+        _ if matches!(source, Source::Table(section) if section.resyncs_by_itself()) => {
+            "Read the table, for its snapshot and for a resync after a migration."
+        }
+        _ if is_operator && !is_outbox => "Read the table, for `verify`, `resync` and `recover`.",
         OldRows::Publish | OldRows::PublishAtFirstStart if !is_outbox => {
             "Read the table, until its snapshot is finished."
         }
-        _ if is_operator && !is_outbox => "Read the table, for `verify` and `recover`.",
         _ if is_operator => "Read the outbox, for `verify`, `replay` and `recover`.",
         OldRows::Publish | OldRows::PublishAtFirstStart => {
             "Publish the existing rows. Only the first start needs this."

@@ -212,6 +212,11 @@ impl TableConfig {
         hex::encode(&digest.finalize()[..16])
     }
 
+    /// Whether a migration that leaves a topic stale starts a resync.
+    pub fn resyncs_by_itself(&self) -> bool {
+        self.old_rows != OldRows::Leave && self.on_migration == OnMigration::Resync
+    }
+
     /// Whether this operation produces any record.
     pub fn publishes(&self, operation: Operation) -> bool {
         self.operations.contains(&operation)

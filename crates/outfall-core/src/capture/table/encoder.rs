@@ -4,6 +4,10 @@
 
 mod changes;
 
+mod key_delete;
+
+pub use key_delete::EncodedKey;
+
 use super::change::{Change, ChangeOrigin, Op, RowImage};
 use super::columns::{TableMismatch, UsedColumns};
 use super::config::{FlatDeletes, TableConfig};

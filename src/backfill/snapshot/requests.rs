@@ -1,0 +1,136 @@
+//! Stores the requests of `outfall resync` in the working table `outfall.resyncs`.
+//!
+//! A request is inserted by the transaction that sends its signal, and has that transaction's id. The run looks a request
+//! up by the id of the signal's transaction. So it takes each request once, and a forged signal finds none.
+
+use outfall_core::checkpoint::TableSnapshot;
+use outfall_core::fault::{Code, Fault};
+use serde::{Deserialize, Serialize};
+
+use crate::pipeline::signal::{self, Signal};
+use crate::postgres::row::Row;
+use crate::postgres::{Session, literal, schema};
+
+const READING: &str = "read the request for a resync";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Action {
+    Resync,
+    /// A resync that also deletes the rows of the removed partitions that the topic has kept.
+    DeleteKeptRows,
+    /// Ends the table's resync, and forgets that the table is stale.
+    Dismiss,
+}
+
+pub struct Request {
+    pub id: u64,
+    pub table_oid: u32,
+    pub action: Action,
+    pub has_condition: bool,
+}
+
+/// How a resync has ended. It is stored, and `outfall resync --json` prints it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Outcome {
+    pub rows: u64,
+    pub deleted_keys: u64,
+    /// What the resync has left undone on purpose, in whole sentences.
+    pub notes: Vec<String>,
+    /// Why the resync could not be finished.
+    pub fault: Option<Fault>,
+}
+
+/// Stores a request and sends its signal. Returns the request's id. It also deletes the requests
+/// that have ended, and that are more than a week old.
+pub async fn submit(
+    session: &Session,
+    slot: &str,
+    table_oid: u32,
+    action: Action,
+    condition: Option<&str>,
+) -> Result<u64, Fault> {
+    let sql = format!(
+        "BEGIN; \
+         DELETE FROM outfall.resyncs \
+         WHERE slot = {slot} AND outcome IS NOT NULL AND requested_at < now() - interval '7 days'; \
+         INSERT INTO outfall.resyncs (slot, table_oid, action, condition) VALUES ({slot}, {table_oid}, '{action}', {condition}); \
+         {signal}, pg_current_xact_id(); \
+         COMMIT",
+        signal = Signal::Resync.sql(slot),
+        slot = literal(slot),
+        action = serde_json::json!(action).as_str().unwrap_or_default(),
+        condition = condition.map_or("NULL".to_owned(), literal),
+    );
+    let row = Row::first_of(session.query("request a resync", &sql).await?)?;
+    row.get(1)
+}
+
+/// Returns the request that the transaction `xid` has made, if it has made one.
+pub async fn find(session: &Session, slot: &str, xid: u32) -> Result<Option<Request>, Fault> {
+    if !schema::RESYNCS.are_usable(session).await? {
+        return Ok(None);
+    }
+    if !signal::wait_until_visible(session, xid).await? {
+        let cause = "a request for a resync is committed, but not yet visible";
+        let fix = "Postgres may be waiting for a synchronous replica. Outfall tries again.";
+        return Err(Fault::new(Code::PostgresUnavailable, cause, fix));
+    }
+    let sql = format!(
+        "SELECT id, table_oid, action, condition IS NOT NULL FROM outfall.resyncs \
+         WHERE slot = {} AND id::xid = '{xid}' ORDER BY id DESC LIMIT 1",
+        literal(slot)
+    );
+    let Some(row) = session.query(READING, &sql).await?.pop() else { return Ok(None) };
+    let Ok(action) = serde_json::from_value(row.get::<String>(2)?.into()) else { return Ok(None) };
+    Ok(Some(Request { id: row.get(0)?, table_oid: row.get(1)?, action, has_condition: row.flag(3) }))
+}
+
+/// Returns the conditions of the snapshot's requests, each in parentheses.
+pub async fn conditions(
+    session: &Session,
+    slot: &str,
+    snapshot: &TableSnapshot,
+) -> Result<Vec<String>, Fault> {
+    let mut conditions = Vec::new();
+    for id in snapshot.resync.iter().flat_map(|resync| &resync.conditions) {
+        let sql = format!("SELECT condition FROM outfall.resyncs WHERE {}", has_id(slot, &[*id]));
+        let exists = schema::RESYNCS.inspect(session).await?;
+        let Some(row) = (if exists { session.query(READING, &sql).await?.pop() } else { None }) else {
+            return Err(condition_fault("has been deleted from outfall.resyncs"));
+        };
+        // The line break ends any `--` comment in the condition.
+        conditions.push(format!("({}\n)", row.get::<String>(0)?));
+    }
+    Ok(conditions)
+}
+
+/// `what` follows "the condition of --where".
+pub fn condition_fault(what: &str) -> Fault {
+    Fault::new(
+        Code::File,
+        format!("the condition of --where {what}"),
+        "Give one SQL condition on the table's columns that changes nothing, and that works for every row.",
+    )
+}
+
+/// Stores how the requests with these ids have ended.
+pub async fn report(session: &Session, slot: &str, ids: &[u64], outcome: &Outcome) -> Result<(), Fault> {
+    let json = literal(&serde_json::json!(outcome).to_string());
+    let sql = format!("UPDATE outfall.resyncs SET outcome = {json} WHERE {}", has_id(slot, ids));
+    session.query("store the outcome of a resync", &sql).await?;
+    Ok(())
+}
+
+/// Deletes a request that the checkpoint no longer needs, and returns its outcome if one was stored.
+pub async fn take_outcome(session: &Session, slot: &str, id: u64) -> Result<Option<Outcome>, Fault> {
+    let sql = format!("DELETE FROM outfall.resyncs WHERE {} RETURNING outcome", has_id(slot, &[id]));
+    let Some(row) = session.query(READING, &sql).await?.pop() else { return Ok(None) };
+    Ok(row.optional::<String>(0)?.and_then(|json| serde_json::from_str(&json).ok()))
+}
+
+fn has_id(slot: &str, ids: &[u64]) -> String {
+    let ids = Vec::from_iter(ids.iter().map(u64::to_string));
+    format!("slot = {} AND id = ANY ('{{{}}}')", literal(slot), ids.join(","))
+}
