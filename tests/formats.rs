@@ -26,10 +26,10 @@ fn pick(list: Value, pointers: &[&str]) -> Value {
 fn tables_of_format_one_survive_the_current_sql_and_stay_readable() {
     let rig = sample_connector();
     rig.pg.execute(include_str!("formats/tables-v1.sql"));
-    // The sample has no `message_key` table, so that one is left out.
+    // The sample has neither `message_key` nor `resyncs`, so those are left out.
     let for_each_table = |expression: &str| {
         rig.pg.column(&format!(
-            "SELECT {expression} FROM pg_class WHERE relnamespace = 'outfall'::regnamespace AND relkind = 'r' AND relname <> 'message_key' ORDER BY relname"
+            "SELECT {expression} FROM pg_class WHERE relnamespace = 'outfall'::regnamespace AND relkind = 'r' AND relname NOT IN ('message_key', 'resyncs') ORDER BY relname"
         ))
     };
     let rows = || for_each_table("query_to_xml('TABLE ' || oid::regclass, true, true, '')");

@@ -6,7 +6,8 @@
 //! | Kafka rejected a batch | It sends smaller batches. |
 //! | Kafka rejected an event that may become a dead letter | It stores that event, and does not send it. |
 //! | Any other fault that is about one event | It commits what comes before that event, and then tries it again. |
-//! | Such a fault is about a row of a table snapshot | The same, for the batch that has the row. |
+//! | Such a fault is about a row of a first snapshot | The same, for the batch that has the row. |
+//! | Kafka rejected a record of a resync | It gives up that resync, and the table stays stale. |
 //!
 //! Every other fault goes to the worker's supervisor, which waits before it calls [`Runner::run`] again.
 
@@ -49,6 +50,8 @@ pub struct Runner {
     silence_factor: u32,
     /// Set if the run that has just ended failed at an event from a table snapshot.
     snapshot_failure: Option<SnapshotBarrier>,
+    /// The table whose resync the next run must give up, and why.
+    failed_resync: Option<(u32, Fault)>,
     /// The previous run's dead-letter writer, and the factory for its connections.
     dead_letter_writer: Option<(DeadLetterWriter, SessionFactory)>,
 }
@@ -86,7 +89,14 @@ impl Runner {
             snapshot_barrier: None,
             rules: TopicRules::default(),
         };
-        Runner { context, batch_bytes, silence_factor: 1, snapshot_failure: None, dead_letter_writer: None }
+        Runner {
+            context,
+            batch_bytes,
+            silence_factor: 1,
+            snapshot_failure: None,
+            failed_resync: None,
+            dead_letter_writer: None,
+        }
     }
 
     /// Runs the connector until it ends, or until it meets a fault that an immediate new run would not help.
@@ -106,13 +116,7 @@ impl Runner {
                     self.batch_bytes = retry_bytes;
                     batch_bytes = retry_bytes;
                 }
-                Err(failure) if self.snapshot_failure.is_some() => {
-                    let is_repeated = self.context.snapshot_barrier.is_some();
-                    self.context.snapshot_barrier = self.snapshot_failure;
-                    if is_repeated {
-                        return Err(self.context.connector.fault_for(failure).without_position());
-                    }
-                }
+                Err(failure) if self.snapshot_failure.is_some() => self.handle_snapshot_failure(failure)?,
                 Err(failure) if self.record_rejection(&failure).await? => batch_bytes = self.batch_bytes,
                 Err(failure) => {
                     let fault = self.context.connector.fault_for(failure);
@@ -127,6 +131,18 @@ impl Runner {
                 }
             }
         }
+    }
+
+    /// Prepares the next run after a failure at an event from a table snapshot. Returns the fault if a first snapshot has
+    /// failed there twice.
+    fn handle_snapshot_failure(&mut self, failure: Failure) -> Result<(), Fault> {
+        let fault = self.context.connector.fault_for(failure).without_position();
+        match self.snapshot_failure.take() {
+            Some(barrier) if barrier.is_resync => self.failed_resync = Some((barrier.oid, fault)),
+            Some(barrier) if self.context.snapshot_barrier.replace(barrier).is_none() => {}
+            _ => return Err(fault),
+        }
+        Ok(())
     }
 
     async fn run_once(&mut self, batch_bytes: usize) -> Result<AfterRun, Failure> {
@@ -188,6 +204,7 @@ impl Runner {
                 context.status.clone(),
                 sessions.clone(),
                 checkpoint,
+                self.failed_resync.take(),
             ),
             outdated_tables,
             queue: sender,

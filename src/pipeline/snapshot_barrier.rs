@@ -9,7 +9,8 @@ use outfall_core::event::{Position, SnapshotProgress};
 /// The end of the batch of a snapshot in which a run has failed.
 #[derive(Clone, Copy, Debug)]
 pub struct SnapshotBarrier {
-    oid: u32,
+    pub oid: u32,
+    pub is_resync: bool,
     /// The snapshot's rows and deleted keys, up to and including that batch.
     count: u64,
 }
@@ -28,7 +29,10 @@ pub struct RecentBatches(Vec<(Position, SnapshotBarrier)>);
 impl RecentBatches {
     pub fn add(&mut self, SnapshotProgress { position, snapshot }: &SnapshotProgress) {
         let count = snapshot.rows + snapshot.deleted_keys();
-        self.0.push((*position, SnapshotBarrier { oid: snapshot.oid, count }));
+        self.0.push((
+            *position,
+            SnapshotBarrier { oid: snapshot.oid, is_resync: snapshot.resync.is_some(), count },
+        ));
     }
 
     pub fn forget_committed(&mut self) {

@@ -11,6 +11,9 @@ const PARTITIONED: &str = "CREATE TABLE orders (id int PRIMARY KEY, state text) 
     CREATE TABLE low PARTITION OF orders FOR VALUES FROM (0) TO (3); \
     CREATE TABLE high PARTITION OF orders FOR VALUES FROM (3) TO (10); \
     INSERT INTO orders SELECT generate_series(1, 5), 'old'";
+/// Creates a function that returns more than Kafka accepts in one record, even compressed.
+const LARGE_TEXT: &str = "CREATE FUNCTION large() RETURNS text \
+    RETURN (SELECT string_agg(md5(n::text), '') FROM generate_series(1, 100000) n)";
 
 /// Returns a rig that has published the first snapshot.
 fn after_snapshot(sql: &str, sections: &str) -> Rig {
@@ -295,15 +298,20 @@ fn a_snapshot_follows_a_renamed_table_and_ends_with_a_dropped_one() {
             "CREATE TABLE {name} (id int PRIMARY KEY); INSERT INTO {name} SELECT generate_series(1, 500);"
         )
     };
-    let sql = ["t_dropped", "t_renamed", "t_plain"].map(create).concat();
-    let rig = capturing(&sql, "[[table]]\ntables = 'public\\.t_.*'\nbackfill = true");
-    let bridge = rig.spawn_with(&[("OUTFALL_FREEZE_AT", "before-snapshot")]);
-    bridge.wait_until_frozen();
-    rig.pg.execute("DROP TABLE t_dropped; ALTER TABLE t_renamed RENAME TO t_new");
-    bridge.signal(libc::SIGCONT);
-    bridge.wait_for_state("streaming");
-    assert_folds_to_table(&rig, "t_new");
-    assert_folds_to_table(&rig, "t_plain");
+    let sql = ["t_a", "t_b", "t_plain"].map(create).concat();
+    // After the first chunk, the snapshot of `t_a` is under way, and that of `t_b` has not begun.
+    for (dropped, renamed) in [("t_a", "t_b"), ("t_b", "t_a")] {
+        let rig = capturing(&sql, "[[table]]\ntables = 'public\\.t_.*'\nbackfill = true");
+        let bridge = rig.spawn_with(&[("OUTFALL_FREEZE_AT", "after-chunk")]);
+        bridge.wait_until_frozen();
+        // The frozen worker may already be reading the next chunk, and its lock would block the migration.
+        rig.pg.execute("SELECT pg_terminate_backend(pid) FROM pg_locks WHERE relation = 't_a'::regclass");
+        rig.pg.execute(&format!("DROP TABLE {dropped}; ALTER TABLE {renamed} RENAME TO t_new"));
+        bridge.signal(libc::SIGCONT);
+        bridge.wait_for_state("streaming");
+        assert_folds_to_table(&rig, "t_new");
+        assert_folds_to_table(&rig, "t_plain");
+    }
 }
 
 #[test]
@@ -323,7 +331,7 @@ fn a_snapshot_whose_topic_is_missing_stops_and_names_it() {
 
 #[test]
 fn a_row_that_cannot_be_published_stops_a_snapshot_and_only_fails_a_resync() {
-    let large = "UPDATE orders SET state = (SELECT string_agg(md5(n::text), '') FROM generate_series(1, 100000) n) WHERE id = 3";
+    let large = format!("{LARGE_TEXT}; UPDATE orders SET state = large() WHERE id = 3");
     capturing(&format!("{FIVE_ORDERS}; {large}"), SECTION)
         .stops_with("bad-event", &["orders", "max.message.bytes"]);
 
@@ -334,4 +342,43 @@ fn a_row_that_cannot_be_published_stops_a_snapshot_and_only_fails_a_resync() {
     let rig = after_snapshot(FIVE_ORDERS, &section);
     assert_eq!(added_by(&rig, &format!("{bad_metadata}; INSERT INTO orders VALUES (6)")), ["c6", "r1", "r2"]);
     assert_eq!(stale_reasons(&rig).len(), 1);
+
+    let rig = after_snapshot(FIVE_ORDERS, SECTION);
+    rig.pg.execute(&format!(
+        "{LARGE_TEXT}; ALTER TABLE orders ALTER state TYPE text USING CASE id WHEN 3 THEN large() END"
+    ));
+    rig.pg.execute("INSERT INTO orders VALUES (6)");
+    rig.catch_up().says(&["the resync of public.orders has failed", "max.message.bytes"]);
+    assert_eq!(outline(&rig, "orders")[5], "c6");
+    assert_eq!(stale_reasons(&rig).len(), 1);
+}
+
+#[test]
+fn the_policy_serves_a_resync_and_without_its_read_permission_only_the_deletes_wait() {
+    let secure = SecureKafka::shared();
+    let mut rig = secure.rig();
+    rig.pg.execute(FIVE_ORDERS);
+    rig.file.table.clear();
+    rig.file.extra_sections = SECTION.into();
+    rig.file.url = rig.file.url.replace("postgres@", "bridge@");
+    rig.pg.execute(&rig.command("policy", &["--format", "postgres"]).succeeds().stdout);
+    let acls = secure.apply_policy(&rig, &[]);
+    let topics = rig.topic("");
+    let read = acls.iter().find(|acl| acl.operation() == "Read" && acl.resource() == ("topic", &topics));
+    let read = read.unwrap();
+    rig.catch_up();
+
+    secure.revoke(read);
+    assert_eq!(
+        added_by(&rig, "ALTER TABLE orders ALTER id TYPE int USING id + 4").join(" "),
+        "r5 r6 r7 r8 r9"
+    );
+    assert_eq!(stale_reasons(&rig).len(), 1);
+    secure.grant(read);
+    assert_eq!(added_by(&rig, "").join(" "), "-1 -2 -3 -4 d1 d2 d3 d4");
+
+    resync(&rig, &[]).exits(1).says(&["outfall.resyncs", "--operator"]);
+    rig.pg.execute(&rig.command("policy", &["--format", "postgres", "--operator"]).succeeds().stdout);
+    let _bridge = rig.start();
+    resync(&rig, &[]).succeeds().says(&["Read 5 rows"]);
 }

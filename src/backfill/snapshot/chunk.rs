@@ -191,7 +191,8 @@ impl ChunkReader {
         let definition = table.definition.clone();
         let session = self.session.get().await?;
         let order = KeyOrder::read(session, &definition).await?;
-        if !is_planned_for(&snapshot, &definition) {
+        // After a restore, the rows so far may come from a history that is gone.
+        if !is_planned_for(&snapshot, &definition) || snapshot.began > table.wal_end {
             key_order::plan(session, &definition, table.wal_end, &mut snapshot).await?;
         }
         snapshot.table = definition.name.clone();

@@ -80,16 +80,18 @@ impl Found {
 }
 
 impl Snapshots {
+    /// `failed_resync` names a table whose resync has ended the previous run, with the fault.
     pub fn new(
         connector: Arc<Connector>,
         status: SharedStatus,
         sessions: SessionFactory,
         checkpoint: &Checkpoint,
+        failed_resync: Option<(u32, Fault)>,
     ) -> Snapshots {
         Snapshots {
             database: Arc::new(checkpoint.source.clone()),
             max_row_bytes: connector.max_row_bytes(checkpoint),
-            schedule: Schedule::new(connector.clone(), &checkpoint.snapshots),
+            schedule: Schedule::new(connector.clone(), &checkpoint.snapshots, failed_resync),
             reconciled_at: None,
             current: None,
             connector,

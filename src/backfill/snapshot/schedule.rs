@@ -56,12 +56,18 @@ pub struct Schedule {
     failures: BTreeMap<u32, Failure>,
     /// For each table, the [`Staleness::since`] that the log has reported.
     reported: BTreeMap<u32, Lsn>,
+    /// A resync whose record Kafka has rejected in the previous run. The first reconciliation gives it up.
+    failed_resync: Option<(u32, Fault)>,
     /// The ids of requests that have ended, with their outcome. The caller stores and removes them.
     pub ended: Vec<(Vec<u64>, Outcome)>,
 }
 
 impl Schedule {
-    pub fn new(connector: Arc<Connector>, unfinished: &[TableSnapshot]) -> Schedule {
+    pub fn new(
+        connector: Arc<Connector>,
+        unfinished: &[TableSnapshot],
+        failed_resync: Option<(u32, Fault)>,
+    ) -> Schedule {
         let mut schedule = Schedule {
             connector,
             entries: VecDeque::new(),
@@ -69,6 +75,7 @@ impl Schedule {
             changed: BTreeSet::new(),
             failures: BTreeMap::new(),
             reported: BTreeMap::new(),
+            failed_resync,
             ended: Vec::new(),
         };
         for snapshot in unfinished {
@@ -171,6 +178,11 @@ impl Schedule {
             if let (None, Some((_, section))) = (self.get(oid), source_of(&connector, &table)) {
                 self.start_if_due(oid, section, &table, descriptions);
             }
+        }
+        if let Some((oid, fault)) = self.failed_resync.take()
+            && self.get(oid).is_some_and(|entry| entry.snapshot.resync.is_some())
+        {
+            self.abandon(oid, fault, None, descriptions);
         }
     }
 
@@ -358,22 +370,26 @@ impl Schedule {
             let staleness = Staleness::of_rows(snapshot.began, "its first snapshot could not be finished");
             descriptions.edit(oid, |table| table.mark_stale(staleness));
         }
-        let fault = fault.without_position().for_file(&self.connector.file);
-        let is_repeat = self.failures.get(&oid).is_some_and(|earlier| earlier.fault == fault);
-        if !is_repeat {
-            let command =
-                descriptions.get(oid).map(|table| StaleTable::new(&self.connector, table, None).command);
-            tracing::warn!(
-                "the {snapshot} has failed, and live changes are still being published: {fault} `{}` starts it again.",
-                command.unwrap_or_default()
-            );
-        }
         let is_harmless = snapshot.rows == 0 || snapshot.is_deleting() || fault.code == Code::PostgresDenied;
-        if let Some(stale) = descriptions.get(oid).and_then(|table| table.stale.as_ref()) {
-            let retry_at = is_harmless.then(|| Instant::now() + RETRY_DELAY);
-            self.failures.insert(oid, Failure { fault: fault.clone(), since: stale.since, retry_at });
+        self.abandon(oid, fault, is_harmless.then(|| Instant::now() + RETRY_DELAY), descriptions);
+        Ok(())
+    }
+
+    /// Ends a snapshot that has failed. If the table is stale, its next resync waits for `retry_at` or for a migration.
+    fn abandon(&mut self, oid: u32, fault: Fault, retry_at: Option<Instant>, descriptions: &Descriptions) {
+        let fault = fault.without_position().for_file(&self.connector.file);
+        if let Some(table) = descriptions.get(oid) {
+            if self.failures.get(&oid).is_none_or(|earlier| earlier.fault != fault) {
+                tracing::warn!(
+                    "the resync of {} has failed, and live changes are still being published: {fault} `{}` starts it again.",
+                    table.name,
+                    StaleTable::new(&self.connector, table, None).command
+                );
+            }
+            if let Some(stale) = &table.stale {
+                self.failures.insert(oid, Failure { fault: fault.clone(), since: stale.since, retry_at });
+            }
         }
         self.end(oid, Vec::new(), Some(fault));
-        Ok(())
     }
 }

@@ -186,6 +186,15 @@ mod tests {
     }
 
     #[test]
+    fn a_stored_resync_reads_and_writes_back_whole() {
+        let sample = include_str!("../../../../tests/formats/resync-v1.json");
+        let sample: serde_json::Value = serde_json::from_str(sample).unwrap();
+        let snapshot: crate::checkpoint::TableSnapshot = serde_json::from_value(sample.clone()).unwrap();
+        assert_eq!(*snapshot.scope(), partitions(&[16401]));
+        assert_eq!(serde_json::json!(snapshot), sample);
+    }
+
+    #[test]
     fn rows_are_repaired_only_by_a_late_enough_read_of_all_of_them() {
         for (stale, published, began, is_repaired) in [
             (StaleRows::All, StaleRows::All, 100, true),
