@@ -133,8 +133,8 @@ impl Runner {
         }
     }
 
-    /// Prepares the next run after a failure at an event from a table snapshot. Returns the fault if a first snapshot has
-    /// failed there twice.
+    /// Prepares the next run after a failure at an event from a table snapshot. Returns the fault if a first snapshot
+    /// has failed there twice.
     fn handle_snapshot_failure(&mut self, failure: Failure) -> Result<(), Fault> {
         let fault = self.context.connector.fault_for(failure).without_position();
         match self.snapshot_failure.take() {

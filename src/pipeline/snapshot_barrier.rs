@@ -1,7 +1,7 @@
 //! Recognises that a run has failed at the same row of a table snapshot as the run before it.
 //!
-//! A snapshot's rows get new positions in each run, because each run sends its own signals. So the barrier for such a row
-//! is the snapshot's own progress.
+//! A snapshot's rows get new positions in each run, because each run sends its own signals. So the barrier for such a
+//! row is the snapshot's own progress.
 
 use outfall_core::checkpoint::Checkpoint;
 use outfall_core::event::{Position, SnapshotProgress};
@@ -22,7 +22,8 @@ impl SnapshotBarrier {
     }
 }
 
-/// The batches of snapshots that a failure can still be about. They are those since the last commit, and the one before.
+/// The batches of snapshots that a failure can still be about. They are those since the last commit, and the one
+/// before.
 #[derive(Default)]
 pub struct RecentBatches(Vec<(Position, SnapshotBarrier)>);
 

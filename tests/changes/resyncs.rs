@@ -76,7 +76,7 @@ fn missing_stale_and_extra_keys_are_repaired_under_load_and_kills() {
                 client.batch_execute(write).unwrap();
             }
         });
-        for step in ["after-chunk:2", "after-commit:2", "after-events:2"] {
+        for step in ["after-chunk:2", "after-commit:2", "after-events:2", "after-comparison"] {
             rig.crash_at(step);
         }
         rig.catch_up();

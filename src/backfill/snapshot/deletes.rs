@@ -7,19 +7,20 @@
 //! 2. The transactions that are writing to the table end, and the checkpoint that covers the anchor is committed. Now
 //!    every change before the anchor is both in the topic and visible to queries.
 //! 3. The topic is folded, and the table's keys are read in chunks.
-//! 4. The keys that only the topic has are published a group at a time, each group at a signal of its own. A key that the
-//!    reader has recorded by then is left out.
+//! 4. The keys that only the topic has are published a group at a time, each group at a signal of its own. A key that
+//!    the reader has recorded by then is left out.
 //!
 //! Suppose that the table has a key at the signal that would delete it. If the key's row has changed since the anchor,
-//! the stream has written the key, and it is left out. If not, the row was there for the whole of step 3, and the key is
-//! not among those to delete. A change that commits after the signal is published after the delete, and restores the key.
+//! the stream has written the key, and it is left out. If not, the row was there for the whole of step 3, and the key
+//! is not among those to delete. A change that commits after the signal is published after the delete, and restores the
+//! key.
 //!
 //! A migration can bring rows back without any change in the stream. So each signal comes with the table's definition,
 //! and the schedule starts the resync over if that shows stale rows. It also ends the resync if deletes are no longer
 //! allowed. A key is deleted only if this connector provably published it for this table.
 //!
-//! Nothing of this is stored but the number of deleted keys. After a crash the steps begin again, and no longer find the
-//! keys whose deletes were committed.
+//! Nothing of this is stored but the number of deleted keys. After a crash the steps begin again, and no longer find
+//! the keys whose deletes were committed.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -51,7 +52,7 @@ pub struct Anchor {
 enum Stage {
     WaitingForCommit,
     /// The topic is folded. The snapshot is the progress through the table's keys.
-    ReadingTable(Box<Comparison>, TableSnapshot),
+    ReadingTable(Box<Comparison>, Box<TableSnapshot>),
     Listing(Box<Outcomes>),
     Listed,
 }
@@ -80,8 +81,8 @@ impl ExtraKeys {
         matches!(self.stage, Stage::Listed)
     }
 
-    /// Does the next part of the work. Returns the table if it has sent a signal with `token`. That signal is the anchor
-    /// if there is none yet, and is otherwise for `group`.
+    /// Does the next part of the work. Returns the table if it has sent a signal with `token`. That signal is the
+    /// anchor if there is none yet, and is otherwise for `group`.
     pub async fn step(
         &mut self,
         reader: &mut ChunkReader,
@@ -130,7 +131,7 @@ impl ExtraKeys {
         let mut comparison = Comparison::of_keys(section, authorship)?;
         comparison.read_topic(&connector.kafka, ranges, || {}).await?;
         let from_start = TableSnapshot::new(snapshot.oid, snapshot.table.clone(), None);
-        self.stage = Stage::ReadingTable(Box::new(comparison), from_start);
+        self.stage = Stage::ReadingTable(Box::new(comparison), Box::new(from_start));
         Ok(())
     }
 
@@ -141,7 +142,7 @@ impl ExtraKeys {
         encoders: &TableEncoders,
     ) -> Result<(), Hindrance> {
         let Stage::ReadingTable(comparison, progress) = &mut self.stage else { return Ok(()) };
-        let chunk = reader.read(progress.clone(), |table| encoders.key_columns(table)).await?;
+        let chunk = reader.read((**progress).clone(), |table| encoders.key_columns(table)).await?;
         reader.session.commit(&chunk.table).await?;
         let encoder = encoders.build(&chunk.table.definition)?;
         let mut batch = Batch::default();
@@ -155,7 +156,7 @@ impl ExtraKeys {
                 comparison.add_row(key, None)?;
             }
         }
-        *progress = chunk.progress_after(chunk.len());
+        **progress = chunk.progress_after(chunk.len());
         chunk.check_size()?;
         if chunk.end == ChunkEnd::NoRow
             && let Stage::ReadingTable(comparison, _) =

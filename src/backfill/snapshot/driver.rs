@@ -1,5 +1,5 @@
-//! Drives the snapshots of a run: starts each step of the current one in the background, and publishes what the step has
-//! found when its signal arrives. The reader never waits for a table here, so live changes keep flowing.
+//! Drives the snapshots of a run: starts each step of the current one in the background, and publishes what the step
+//! has found when its signal arrives. The reader never waits for a table here, so live changes keep flowing.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -33,6 +33,10 @@ const RETRY_DELAY: Duration = Duration::from_secs(2);
 /// The pause before a step that a migration has interrupted is repeated.
 const BUSY_PAUSE: Duration = Duration::from_millis(50);
 
+/// The background task of one step. It finds nothing if it has sent no signal, and it returns the worker for the next
+/// step.
+type StepTask = AbortOnDropHandle<(Worker, Result<Option<Found>, Hindrance>)>;
+
 /// The unfinished snapshots of a run.
 pub struct Snapshots {
     connector: Arc<Connector>,
@@ -50,7 +54,7 @@ struct Current {
     oid: u32,
     /// See [`Entry::edition`](super::schedule::Entry::edition).
     edition: u64,
-    task: Option<AbortOnDropHandle<(Worker, Result<Option<Found>, Hindrance>)>>,
+    task: Option<StepTask>,
     /// What a step has found, while the stream has not reached its signal.
     pending: Option<(Worker, Found)>,
     /// When the last step that was not held up by another transaction ended.
@@ -198,8 +202,8 @@ impl Snapshots {
         })
     }
 
-    /// Spawns the next step. Its signal will carry a random token, which tells it apart from the signals of earlier steps
-    /// and earlier runs.
+    /// Spawns the next step. Its signal will carry a random token, which tells it apart from the signals of earlier
+    /// steps and earlier runs.
     fn start_step(&mut self, mut worker: Worker, decoder: &mut Decoder) {
         let encoders = self.encoders(decoder);
         let Some(current) = &mut self.current else { return };
@@ -234,8 +238,8 @@ impl Snapshots {
         self.current.as_ref().is_some_and(|current| current.task.is_some())
     }
 
-    /// Waits for the step that is running, if there is one, and takes its result. The decoder may then need a reading of
-    /// the catalog. This method is safe to cancel.
+    /// Waits for the step that is running, if there is one, and takes its result. The decoder may then need a reading
+    /// of the catalog. This method is safe to cancel.
     pub async fn receive(&mut self, decoder: &mut Decoder) -> Result<(), Fault> {
         let Some(current) = &mut self.current else { return Ok(()) };
         let Some(task) = &mut current.task else { return Ok(()) };
@@ -285,8 +289,8 @@ impl Snapshots {
         self.drop_current(decoder);
     }
 
-    /// Keeps what a step has found until its signal arrives. If the step has seen a migration that the table's description
-    /// lacks, the description is brought up to date first.
+    /// Keeps what a step has found until its signal arrives. If the step has seen a migration that the table's
+    /// description lacks, the description is brought up to date first.
     fn hold(&mut self, worker: Worker, found: Found, decoder: &mut Decoder) {
         let definition = found.definition();
         let readings =
@@ -303,7 +307,8 @@ impl Snapshots {
     }
 
     /// Queues what was waiting for `signal`, apart from the last batch. The caller must have called
-    /// [`Snapshots::receive`], and have served the decoder. It must then complete and queue that batch, even after a fault.
+    /// [`Snapshots::receive`], and have served the decoder. It must then complete and queue that batch, even after a
+    /// fault.
     pub async fn publish(
         &mut self,
         decoder: &mut Decoder,

@@ -11,9 +11,9 @@ use crate::postgres::{Session, literal};
 /// The schema of Postgres's own operators, which is the only one in a session's search path.
 const BUILT_IN: &str = "pg_catalog";
 
-/// Sets `snapshot` to the start of the table, and to end at the highest key that `session` sees. The stream delivers any
-/// row that is written later. `session` must see the table as it was at `began` or later. Returns false if the table has
-/// no rows.
+/// Sets `snapshot` to the start of the table, and to end at the highest key that `session` sees. The stream delivers
+/// any row that is written later. `session` must see the table as it was at `began` or later. Returns false if the
+/// table has no rows.
 pub async fn plan(
     session: &Session,
     table: &TableDefinition,

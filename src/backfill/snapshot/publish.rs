@@ -16,8 +16,8 @@ use crate::pipeline;
 use crate::pipeline::decoder::ReceivedSignal;
 use crate::pipeline::queue::{BATCH_BYTES, Sender};
 
-/// Builds a table's encoders under one description. Each chunk gets a new encoder, because the table's columns can change
-/// between chunks. This borrows nothing, so a background task can use it.
+/// Builds a table's encoders under one description. Each chunk gets a new encoder, because the table's columns can
+/// change between chunks. This borrows nothing, so a background task can use it.
 pub struct TableEncoders {
     pub connector: Arc<Connector>,
     pub source: usize,

@@ -1,7 +1,7 @@
 //! Stores the requests of `outfall resync` in the working table `outfall.resyncs`.
 //!
-//! A request is inserted by the transaction that sends its signal, and has that transaction's id. The run looks a request
-//! up by the id of the signal's transaction. So it takes each request once, and a forged signal finds none.
+//! A request is inserted by the transaction that sends its signal, and has that transaction's id. The run looks a
+//! request up by the id of the signal's transaction. So it takes each request once, and a forged signal finds none.
 
 use outfall_core::checkpoint::TableSnapshot;
 use outfall_core::fault::{Code, Fault};

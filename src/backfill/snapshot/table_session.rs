@@ -1,7 +1,8 @@
 //! The transaction in which a snapshot reads its table. It locks the table, and ends with the signal.
 //!
-//! A table is known by its OID, but SQL needs its name. So each transaction looks the name up, and sends its signal only
-//! if that name still means the same table. The transaction is read-only, because it may run an operator's condition.
+//! A table is known by its OID, but SQL needs its name. So each transaction looks the name up, and sends its signal
+//! only if that name still means the same table. The transaction is read-only, because it may run an operator's
+//! condition.
 
 use std::sync::Arc;
 

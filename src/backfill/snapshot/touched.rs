@@ -1,7 +1,7 @@
 //! Remembers every key that the stream writes to one topic, in a temporary file.
 //!
-//! A comparison can take hours, so the keys would not fit in memory. The file has a hash of eight bytes for each record.
-//! If two keys have the same hash, a key that could have been deleted stays, which loses nothing.
+//! A comparison can take hours, so the keys would not fit in memory. The file has a hash of eight bytes for each
+//! record. If two keys have the same hash, a key that could have been deleted stays, which loses nothing.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -36,8 +36,8 @@ impl TouchedKeys {
         (&*self.file).write_all(&hashes).map_err(fault)
     }
 
-    /// Removes from `keys` each one that was recorded after the first `start` bytes of the file. Returns the `start` from
-    /// which a later call continues.
+    /// Removes from `keys` each one that was recorded after the first `start` bytes of the file. Returns the `start`
+    /// from which a later call continues.
     pub fn remove_from(&self, keys: &mut Vec<EncodedKey>, mut start: u64) -> Result<u64, Fault> {
         let mut untouched = HashSet::<_>::from_iter(keys.iter().map(|key| hash(&key.bytes)));
         // The reader may be in the middle of an append.

@@ -1,7 +1,7 @@
 //! What a resync publishes, when one is due, and how much of a table's staleness it repairs.
 //!
-//! A resync is a chunked snapshot that may be limited to some rows, and that may end by publishing a delete for each key
-//! that the topic has and the table lacks. Its rows and its deletes each repair their own part of a [`Staleness`].
+//! A resync is a chunked snapshot that may be limited to some rows, and that may end by publishing a delete for each
+//! key that the topic has and the table lacks. Its rows and its deletes each repair their own part of a [`Staleness`].
 
 use std::fmt;
 

@@ -1,7 +1,7 @@
 //! Writes the records that delete a key of which only the encoded bytes are known.
 //!
-//! A resync finds such keys in the topic. The row is gone, and the key may even be in an older encoding, so these are the
-//! records of a streamed delete without anything that comes from the row.
+//! A resync finds such keys in the topic. The row is gone, and the key may even be in an older encoding, so these are
+//! the records of a streamed delete without anything that comes from the row.
 
 use super::super::change::{ChangeOrigin, Op};
 use super::super::config::FlatDeletes;
