@@ -131,7 +131,6 @@ pub async fn start_backfill(
             snapshot.copy(&connector.postgres.slot, &selection, &mut checkpoint.backfill).await?
         }
     }
-    record_all_rows(snapshot, table, checkpoint);
     let has_rows = checkpoint.backfill.last_number() > last_number_before;
     if has_rows && let Some(warning) = warning {
         tracing::warn!("{warning}");
@@ -151,6 +150,7 @@ async fn start_table_backfill(
     if table.has_comparable_key && reveals_row_key(&copy.encoder, table) {
         return Ok(start_chunked_snapshot(snapshot, table, checkpoint).await?);
     }
+    record_all_rows(snapshot, table, checkpoint);
     let Some((context, store)) = direct else {
         tracing::info!("copying the old rows of {}", table.name);
         return Ok(copy.store(connector, section, snapshot, checkpoint).await?);

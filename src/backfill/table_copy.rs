@@ -222,22 +222,6 @@ pub fn part_encoder(
     change_encoder(connector, source, &version, &checkpoint.source)
 }
 
-/// Fails if a column of the key has become protected since the table's snapshot in chunks was planned.
-pub fn require_storable_key(encoder: &ChangeEncoder, table: &Table) -> Result<(), Fault> {
-    if reveals_row_key(encoder, table) {
-        return Ok(());
-    }
-    Err(Fault::new(
-        Code::Table,
-        format!(
-            "the snapshot of {} would store an excluded or masked column of its key in the checkpoint",
-            table.name
-        ),
-        "Let the snapshot end before you protect that column, which publishes its values until then. \
-         Or run `outfall drop`, and start the connector afresh. It then copies the table without those values.",
-    ))
-}
-
 /// Whether each column of the table's own key is published as it is, so that a checkpoint may hold its value.
 pub fn reveals_row_key(encoder: &ChangeEncoder, table: &Table) -> bool {
     table.row_key.iter().all(|name| encoder.reveals_column(name))

@@ -13,8 +13,8 @@
 
 mod backfill;
 mod identity;
-pub mod storage;
 mod resync;
+pub mod storage;
 mod stored;
 mod tables;
 

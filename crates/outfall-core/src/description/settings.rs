@@ -3,7 +3,8 @@
 use super::definition::TableDefinition;
 use super::protection::Rules;
 use super::stored::{AppliedSettings, Staleness, TableDescription};
-use crate::capture::TableConfig;
+use crate::capture::typed::Types;
+use crate::capture::{Format, TableConfig};
 use crate::event::{Lsn, TableName};
 
 /// A table without a legal topic gets an empty one here. Its encoder reports the fault.
@@ -14,7 +15,18 @@ pub(super) fn without_columns(section: &TableConfig, name: &TableName) -> Applie
         allowed: None,
         denied: Vec::new(),
         content_digest: section.content_digest(),
+        encoding: encoding(section),
     }
+}
+
+/// Returns a text that changes if the same row would get other bytes as its key, or another form of its values.
+fn encoding(section: &TableConfig) -> String {
+    let Types { decimals, times, binary, intervals_as_text, is_lossy, .. } = section.types;
+    let modes = [decimals as u8, times as u8, binary as u8, intervals_as_text.into(), is_lossy.into()];
+    let key_format = Format::NAMES.iter().find(|(_, format)| *format == section.key_format);
+    // A key's schema has the prefix in its name.
+    let prefix = if section.key_format.has_schema() { &*section.prefix } else { "" };
+    format!("{} {} {prefix}", hex::encode(modes), key_format.map_or("", |(name, _)| name))
 }
 
 pub(super) fn of_table(rules: &Rules<'_>, definition: &TableDefinition) -> AppliedSettings {
@@ -52,6 +64,10 @@ pub(super) fn compare(
         description.mark_stale(from_file("the connector file has given it another key"));
     } else if earlier.key != settings.key {
         description.mark_stale(Staleness::of_rows_and_keys(now, "its key was changed"));
+    }
+    if earlier.encoding != settings.encoding {
+        description
+            .mark_stale(from_file("the connector file has changed how its keys or values are encoded"));
     }
     if earlier.content_digest != settings.content_digest {
         description.mark_stale(from_file("its masks or its filter have changed in the connector file"));

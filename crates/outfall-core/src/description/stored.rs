@@ -71,6 +71,9 @@ pub struct AppliedSettings {
     /// See [`crate::capture::TableConfig::content_digest`].
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub content_digest: String,
+    /// The formats and the `[types]` modes, which decide the bytes of each key and the form of each value.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub encoding: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

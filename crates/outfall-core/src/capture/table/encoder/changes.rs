@@ -14,7 +14,7 @@ use crate::capture::table::row_fault;
 use crate::event::{Batch, Position, RowChange, Value};
 use crate::fault::Fault;
 
-const TOMBSTONE_OFFSET: u64 = 1;
+pub(super) const TOMBSTONE_OFFSET: u64 = 1;
 const NEW_KEY_INSERT_OFFSET: u64 = 2;
 
 const BAD_VALUE_FIX: &str =

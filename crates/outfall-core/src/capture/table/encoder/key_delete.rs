@@ -6,7 +6,8 @@
 use super::super::change::{ChangeOrigin, Op};
 use super::super::config::FlatDeletes;
 use super::super::record_template::RecordTemplate;
-use super::{ChangeEncoder, Record, TOMBSTONE_OFFSET};
+use super::changes::TOMBSTONE_OFFSET;
+use super::{ChangeEncoder, Record};
 use crate::capture::bad_row::BadRow;
 use crate::event::{Batch, Position};
 use crate::fault::Fault;
