@@ -1,9 +1,10 @@
 //! Decides whether the old rows of a newly added table are published, and starts their copy or their snapshot.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use outfall_core::capture::{ChangeEncoder, OldRows, TableConfig};
-use outfall_core::checkpoint::{Checkpoint, TableSnapshot, repair_rows};
+use outfall_core::checkpoint::{Checkpoint, repair_rows};
 use outfall_core::description::{StaleRows, TableDescription};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{counted, with_commas};
@@ -77,14 +78,19 @@ pub async fn check_old_rows(session: &Session, old_rows: OldRows, table: &Table)
             _ => format!("more than {} rows", with_commas(MAX_COUNTED_ROWS)),
         },
     };
-    Err(Fault::new(
+    Err(undecided_fault(table, &rows))
+}
+
+/// The fault for a table whose section does not set `backfill`. `rows` says how many rows the table has.
+pub fn undecided_fault(table: &Table, rows: &str) -> Fault {
+    Fault::new(
         Code::OldRows,
         format!(
             "{} already holds {rows}, and the connector file does not say what to do with old rows",
             table.name
         ),
         "In its section, set `backfill = true` to publish them first, or `backfill = false` to leave them unpublished.",
-    ))
+    )
 }
 
 /// Repeats [`check_old_rows`] in the slot's snapshot, because rows may have been inserted since the first check.
@@ -148,7 +154,7 @@ async fn start_table_backfill(
     let copy = TableCopy::new(connector, (source, table), checkpoint)?;
     // Unlike `is_read_in_chunks`, this encoder knows of a protected column that has been renamed.
     if table.has_comparable_key && reveals_row_key(&copy.encoder, table) {
-        return Ok(start_chunked_snapshot(snapshot, table, checkpoint).await?);
+        return Ok(start_chunked_snapshots(snapshot, &[table], checkpoint).await?);
     }
     record_all_rows(snapshot, table, checkpoint);
     let Some((context, store)) = direct else {
@@ -159,24 +165,33 @@ async fn start_table_backfill(
     publish_directly(context, snapshot, store, (source, Some(copy.encoder)), &selection, checkpoint).await
 }
 
-/// Adds a chunked snapshot of the whole table to `checkpoint`. It replaces any unfinished snapshot of that table.
-pub async fn start_chunked_snapshot(
+/// Adds a chunked snapshot of each whole table to `checkpoint`. It replaces any unfinished snapshot of that table.
+pub async fn start_chunked_snapshots(
     snapshot: &SnapshotSession,
-    table: &Table,
+    tables: &[&Table],
     checkpoint: &mut Checkpoint,
 ) -> Result<(), Fault> {
-    table.require_reading(&snapshot.session)?;
-    checkpoint.snapshots.retain(|unfinished| unfinished.oid != table.oid);
-    let mut planned = TableSnapshot::new(table.oid, table.name.clone(), None);
-    if !key_order::plan(&snapshot.session, &table.definition, snapshot.lsn, &mut planned).await? {
-        record_all_rows(snapshot, table, checkpoint);
+    if tables.is_empty() {
         return Ok(());
     }
-    let is_protected = |description: &Arc<TableDescription>| {
-        table.definition.snapshot_key().iter().any(|number| description.protected.contains_key(number))
-    };
-    let has_protected_key = checkpoint.descriptions.get(&table.oid).is_some_and(is_protected);
-    checkpoint.snapshots.push(if has_protected_key { planned.without_keys() } else { planned });
+    for table in tables {
+        table.require_reading(&snapshot.session)?;
+    }
+    let definitions = Vec::from_iter(tables.iter().map(|table| &*table.definition));
+    let planned = key_order::plan_all(&snapshot.session, &definitions, snapshot.lsn).await?;
+    let mut planned = BTreeMap::from_iter(planned.into_iter().map(|planned| (planned.oid, planned)));
+    for table in tables {
+        checkpoint.snapshots.retain(|unfinished| unfinished.oid != table.oid);
+        let Some(planned) = planned.remove(&table.oid) else {
+            record_all_rows(snapshot, table, checkpoint);
+            continue;
+        };
+        let is_protected = |description: &Arc<TableDescription>| {
+            table.definition.snapshot_key().iter().any(|number| description.protected.contains_key(number))
+        };
+        let has_protected_key = checkpoint.descriptions.get(&table.oid).is_some_and(is_protected);
+        checkpoint.snapshots.push(if has_protected_key { planned.without_keys() } else { planned });
+    }
     Ok(())
 }
 

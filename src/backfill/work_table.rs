@@ -10,7 +10,7 @@ use std::pin::Pin;
 use fallible_iterator::FallibleIterator;
 use futures_util::StreamExt;
 use futures_util::stream::Fuse;
-use outfall_core::checkpoint::{Backfill, BackfillPart};
+use outfall_core::checkpoint::{Backfill, BackfillPart, CopiedCommits};
 use outfall_core::event::{Identifier, Lsn, TableShape, Value};
 use outfall_core::fault::Fault;
 use tokio_postgres::RowStream;
@@ -110,6 +110,23 @@ impl SnapshotSession {
         );
         let time_ms = session.query_one("open the slot's snapshot", &sql).await?.get(0)?;
         Ok(SnapshotSession { session, lsn: snapshot.map_or(Lsn::ZERO, |snapshot| snapshot.lsn), time_ms })
+    }
+
+    /// Begins a transaction that sees the database as it is now, and returns the commits that it sees. `tables` are locked
+    /// first, because a table that is rewritten after the snapshot was taken would look empty to it.
+    pub async fn open_without_slot(
+        session: Session,
+        tables: &[&Table],
+    ) -> Result<(SnapshotSession, CopiedCommits), Fault> {
+        let lock = |table: &&Table| format!("LOCK {} IN ACCESS SHARE MODE;", table.name.sql());
+        let sql = format!(
+            "BEGIN ISOLATION LEVEL REPEATABLE READ; SET LOCAL lock_timeout = '1s'; {} \
+             SELECT (extract(epoch FROM now()) * 1000)::bigint, pg_current_snapshot(), pg_current_wal_insert_lsn()",
+            String::from_iter(tables.iter().map(lock))
+        );
+        let row = session.query_one("open a snapshot", &sql).await?;
+        let commits = CopiedCommits { snapshot: row.get(1)?, until: row.get(2)? };
+        Ok((SnapshotSession { session, lsn: commits.until, time_ms: row.get(0)? }, commits))
     }
 
     /// Opens another session that sees the same snapshot.

@@ -1,10 +1,11 @@
 //! The settings of one connector, as the rest of Outfall uses them.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use outfall_contract::Contracts;
 use outfall_core::capture::{
-    BadRow, ConnectorId, DefaultTimestamp, OldRows, OutboxConfig, Routing, SourceTarget, TableConfig,
+    BadRow, ConnectorId, DefaultTimestamp, OldRows, OutboxConfig, Pattern, Routing, SourceTarget, TableConfig,
     Template, refused_record_fault,
 };
 use outfall_core::checkpoint::{Checkpoint, SlotIdentity};
@@ -12,10 +13,10 @@ use outfall_core::description::Sections;
 use outfall_core::event::TableName;
 use outfall_core::fault::{Code, Fault};
 
+use super::table_selection::TableSelection;
 use crate::dead_letters::filter::DeadLetterFilter;
 use crate::kafka::{self, Failure};
-use crate::postgres::{self, catalog};
-use crate::registry;
+use crate::{postgres, registry};
 
 /// A connector file that has been read and checked.
 ///
@@ -38,8 +39,11 @@ pub struct Connector {
     pub tables: Vec<TableConfig>,
     /// The `[[table]]` sections that have patterns.
     pub table_patterns: Vec<TableConfig>,
-    /// The tables that match one of `table_patterns`, but are skipped because they have no replica identity.
-    pub skipped_tables: Vec<TableName>,
+    /// The sections that name a table which is not a source at present, because it has been dropped or cannot join yet.
+    /// Only a resolved connector has any, and they are not in its `tables`.
+    pub absent_tables: Vec<TableConfig>,
+    /// Empty unless the connector is resolved.
+    pub selection: Arc<TableSelection>,
     /// The `[[messages]]` sections. The table name in each target is the prefix of its WAL messages.
     pub messages: Vec<OutboxConfig>,
     pub routing: Routing,
@@ -109,14 +113,19 @@ impl<'a> Source<'a> {
             Source::Table(_) => None,
         }
     }
+
+    /// Returns the settings of an ordinary table.
+    pub fn table(self) -> Option<&'a TableConfig> {
+        match self {
+            Source::Table(section) => Some(section),
+            Source::Outbox(_) | Source::Messages(_) => None,
+        }
+    }
 }
 
 impl Sections for Connector {
     fn section_of(&self, table: &TableName) -> Option<&TableConfig> {
-        match self.source(self.table_source(table)?) {
-            Source::Table(section) => Some(section),
-            _ => None,
-        }
+        self.source(self.table_source(table)?).table()
     }
 }
 
@@ -156,12 +165,49 @@ impl Connector {
         warnings.into_iter()
     }
 
-    /// Returns a warning for each skipped table. Only a resolved connector has any.
-    pub fn skipped_table_warnings(&self) -> impl Iterator<Item = String> {
-        self.skipped_tables.iter().map(|table| {
-            let fault = catalog::replica_identity::missing_fault(&table.to_string());
-            format!("a table that matches is not captured, since {fault} Or add it to `except`.")
-        })
+    /// Returns the connector as its file has it, without the tables that a database has added or taken away.
+    pub fn unresolved(&self) -> Connector {
+        let mut connector = self.clone();
+        connector.outboxes.retain(|outbox| outbox.target.selector.is_none());
+        connector.tables.retain(|section| section.target.selector.is_none());
+        connector.tables.append(&mut connector.absent_tables);
+        connector.selection = Arc::default();
+        connector
+    }
+
+    /// Returns a warning for each selected table that is not published. Only a resolved connector has any.
+    pub fn table_warnings(&self) -> impl Iterator<Item = String> {
+        let waiting = self.selection.waiting.iter().filter_map(|(table, _)| {
+            let name = self.selection.tables.get(&table.oid)?;
+            Some(format!(
+                "the table {name} is not captured yet, and the other sources go on: {}",
+                table.cause
+            ))
+        });
+        self.selection
+            .warnings
+            .iter()
+            .cloned()
+            .chain(waiting)
+            .map(|text| text.replace(Fault::FILE, &self.file))
+    }
+
+    /// Returns the `[[table]]` sections as the file has them, so each pattern comes once.
+    pub fn table_sections(&self) -> impl Iterator<Item = &TableConfig> {
+        let named = self.tables.iter().filter(|section| section.target.selector.is_none());
+        named.chain(&self.absent_tables).chain(&self.table_patterns)
+    }
+
+    /// Returns the patterns in `except` of every `[[table]]` section.
+    pub fn except_patterns(&self) -> impl Iterator<Item = &Pattern> {
+        let selectors = self.table_patterns.iter().filter_map(|section| section.target.selector.as_ref());
+        selectors.flat_map(|selector| &selector.none_of)
+    }
+
+    /// Whether `except` leaves out an ordinary table of this name, and no other section selects it.
+    pub fn excludes(&self, table: &TableName) -> bool {
+        self.except_patterns().any(|pattern| pattern.matches_table(table))
+            && self.table_source(table).is_none()
     }
 
     /// Returns whether any section has `on_error = "dead-letter"`.
@@ -180,7 +226,7 @@ impl Connector {
         let outbox_has_own = self.outbox_sections().any(|outbox| {
             outbox.layout.timestamp.is_some() || outbox.layout.default_timestamp == DefaultTimestamp::Commit
         });
-        let mut tables = self.tables.iter().chain(&self.table_patterns);
+        let mut tables = self.table_sections();
         outbox_has_own || tables.any(|table| table.default_timestamp == DefaultTimestamp::Commit)
     }
 
@@ -189,7 +235,7 @@ impl Connector {
     }
 
     pub fn has_tables(&self) -> bool {
-        !self.tables.is_empty() || !self.table_patterns.is_empty()
+        !self.tables.is_empty() || !self.table_patterns.is_empty() || !self.absent_tables.is_empty()
     }
 
     /// Returns the sources that a checkpoint tracks. A source's number is its index in this sequence.
@@ -200,19 +246,28 @@ impl Connector {
         outboxes.chain(tables).chain(messages)
     }
 
-    /// Returns the source with this number. The numbers after the last source stand for `table_patterns`.
+    /// Returns the source with this number. The numbers after the last source stand for `table_patterns`, and then
+    /// for `absent_tables`.
     pub fn source(&self, number: usize) -> Source<'_> {
         let first_message = self.outboxes.len() + self.tables.len();
-        let first_pattern = first_message + self.messages.len();
+        let first_pattern = self.first_table_pattern();
+        let first_absent = first_pattern + self.table_patterns.len();
         if number < self.outboxes.len() {
             Source::Outbox(&self.outboxes[number])
         } else if number < first_message {
             Source::Table(&self.tables[number - self.outboxes.len()])
         } else if number < first_pattern {
             Source::Messages(&self.messages[number - first_message])
-        } else {
+        } else if number < first_absent {
             Source::Table(&self.table_patterns[number - first_pattern])
+        } else {
+            Source::Table(&self.absent_tables[number - first_absent])
         }
+    }
+
+    /// Returns the number that [`Connector::source`] gives to the first of `table_patterns`.
+    pub fn first_table_pattern(&self) -> usize {
+        self.outboxes.len() + self.tables.len() + self.messages.len()
     }
 
     /// Returns the number of the `[[table]]` section that names `table`, or else of the first pattern that matches it.
@@ -221,8 +276,11 @@ impl Connector {
         if let Some(index) = named.position(|section| section.target.is_named(table)) {
             return Some(self.outboxes.len() + index);
         }
+        if let Some(index) = self.absent_tables.iter().position(|section| section.target.is_named(table)) {
+            return Some(self.first_table_pattern() + self.table_patterns.len() + index);
+        }
         let pattern = self.table_patterns.iter().position(|section| section.target.selects(table))?;
-        Some(self.outboxes.len() + self.tables.len() + self.messages.len() + pattern)
+        Some(self.first_table_pattern() + pattern)
     }
 
     /// Fails if the connector has no outbox table. `command` is the name of the command that needs one.

@@ -5,6 +5,7 @@
 //!
 //! What the rest of Outfall works with:
 //! - `connector.rs`: [`Connector`], the checked settings of one connector.
+//! - `table_selection.rs`: [`TableSelection`], the ordinary tables that a connector has found in its database.
 //! - `worker_settings.rs`: [`WorkerSettings`], from flags, variables and the settings file.
 //! - `worker_defaults.rs`: the part of those settings that connectors inherit.
 //! - `defaults.rs`: the default names and limits. `duration.rs`: lengths of time such as `7d`.
@@ -26,6 +27,7 @@ mod loader;
 mod logins_file;
 pub mod references;
 pub mod section;
+mod table_selection;
 mod worker_defaults;
 mod worker_settings;
 
@@ -38,5 +40,6 @@ pub use duration::parse_duration;
 pub use environment::{Environment, MISSING_SECRET};
 pub use loader::{find_conflict, load, load_without_secrets};
 pub use logins_file::route_map_servers;
+pub use table_selection::{TableMemory, TableSelection, WaitingTable};
 pub use worker_defaults::{Converter, WorkerDefaults};
 pub use worker_settings::{LogFormat, WorkerFlags, WorkerSettings};

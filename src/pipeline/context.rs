@@ -1,8 +1,10 @@
 //! What the parts of a run know about the connector, and about the runs before this one.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use outfall_core::event::Position;
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::snapshot_barrier::SnapshotBarrier;
@@ -24,4 +26,15 @@ pub struct RunContext {
     pub snapshot_barrier: Option<SnapshotBarrier>,
     /// What earlier runs have learned about the topics' limits from the events that Kafka rejected.
     pub rules: TopicRules,
+    /// The warnings about tables that the latest start has logged.
+    pub table_warnings: BTreeSet<String>,
+    /// What the connector's first ordinary tables wait for. A start and the background both update it.
+    pub older_writers: watch::Sender<OlderWriters>,
+}
+
+/// The open transactions that may be older than the publication of the ordinary tables.
+#[derive(Default)]
+pub struct OlderWriters {
+    pub publication_oid: Option<u32>,
+    pub xids: Vec<u32>,
 }

@@ -71,7 +71,7 @@ pub mod topics;
 mod traffic;
 pub mod watch;
 
-pub use catalog::patterns::resolve;
+pub use catalog::resolve::resolve;
 pub use catalog::{Catalog, read_topic_ids};
 pub use checkpoint_store::{CheckpointStore, peek_checkpoint};
 pub use context::RunContext;

@@ -93,6 +93,8 @@ impl Reader {
             let slot = &self.connector.postgres.slot;
             let rows = work_table::rows(&session, slot, part, done, max_row_bytes).await?;
             let source = self.decoder.relations.source_index(part.table_oid, &part.table);
+            // An ordinary table may have been dropped since it was copied.
+            let source = source.or_else(|| self.connector.table_source(&part.table));
             let history = self.decoder.relations.column_history(part.table_oid);
             let mut batches = Batches::new(&self.connector, source, history, part, checkpoint, done, rows)?;
             while let Some(mut batch) = batches.next(&mut self.decoder.filter).await? {

@@ -3,6 +3,7 @@
 //! | How the run ended | What the next run does differently |
 //! |---|---|
 //! | The stream must be reopened | It also asks for the publication of the ordinary tables. |
+//! | A table has come or gone, or is ready to join | It has the present tables as its sources. |
 //! | Kafka rejected a batch | It sends smaller batches. |
 //! | Kafka rejected an event that may become a dead letter | It stores that event, and does not send it. |
 //! | Any other fault that is about one event | It commits what comes before that event, and then tries it again. |
@@ -14,18 +15,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use outfall_core::fault::{Code, Fault, Reason};
+use outfall_core::fault::{Class, Code, Fault, Reason};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::catalog::patterns::resolve;
+use super::catalog::resolve::resolve_again;
 use super::context::RunContext;
 use super::crash::crash_point;
 use super::publisher::{Publisher, PublisherEnd};
 use super::reader::Reader;
 use super::snapshot_barrier::SnapshotBarrier;
-use super::start::{self, StartOutcome, Started};
+use super::start::{self, StartOutcome, Started, joins};
 use super::status::SharedStatus;
 use super::watch::Watch;
 use super::{maintenance, queue};
@@ -34,7 +35,7 @@ use crate::config::Connector;
 use crate::dead_letters::publish::DeadLetterPublisher;
 use crate::dead_letters::store::{DeadLetterWriter, KafkaRejection};
 use crate::kafka::{Failure, TopicRules};
-use crate::postgres::{LazySession, SessionFactory};
+use crate::postgres::{LazySession, Session, SessionFactory};
 
 /// How long a run that ends without a fault waits for Postgres to receive the last confirmed position.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -68,7 +69,8 @@ pub enum End {
 /// What follows a run that has not failed.
 enum AfterRun {
     End(End),
-    /// The stream has reached the LSN from which it must include another publication. That takes a new run.
+    /// The stream has reached the LSN from which it must include another publication, or a table is ready to join. Both
+    /// take a new run.
     ReopenStream,
 }
 
@@ -88,6 +90,8 @@ impl Runner {
             barrier: None,
             snapshot_barrier: None,
             rules: TopicRules::default(),
+            table_warnings: Default::default(),
+            older_writers: Default::default(),
         };
         Runner {
             context,
@@ -117,6 +121,9 @@ impl Runner {
                     batch_bytes = retry_bytes;
                 }
                 Err(failure) if self.snapshot_failure.is_some() => self.handle_snapshot_failure(failure)?,
+                Err(Failure::Fault(fault)) if self.have_tables_changed(&fault).await => {
+                    tracing::info!("starting again, because the connector's tables have changed");
+                }
                 Err(failure) if self.record_rejection(&failure).await? => batch_bytes = self.batch_bytes,
                 Err(failure) => {
                     let fault = self.context.connector.fault_for(failure);
@@ -149,7 +156,7 @@ impl Runner {
         self.snapshot_failure = None;
         let stop = self.context.stop.clone();
         let start_outcome = tokio::select! {
-            outcome = self.start(batch_bytes) => outcome?,
+            outcome = start::start(&mut self.context, batch_bytes) => outcome?,
             () = stop.cancelled() => return Ok(AfterRun::End(End::Stopped)),
         };
         let started = match start_outcome {
@@ -163,16 +170,19 @@ impl Runner {
         })
     }
 
-    /// Finds the tables that match the connector's patterns at present, and follows the start protocol.
-    async fn start(&mut self, batch_bytes: usize) -> Result<StartOutcome, Failure> {
-        let resolved = resolve(&self.context.connector).await?;
-        if resolved.skipped_tables != self.context.connector.skipped_tables {
-            for warning in resolved.skipped_table_warnings() {
-                tracing::warn!("{warning}");
-            }
+    /// Whether `fault` may come from a migration that has created, dropped or renamed an ordinary table since the run
+    /// chose its sources. Any query of a start or a run can meet such a migration.
+    async fn have_tables_changed(&mut self, fault: &Fault) -> bool {
+        let connector = &self.context.connector;
+        let may_be_outdated = fault.class == Class::NeedsPerson || fault.code == Code::Fenced;
+        if !may_be_outdated || fault.position.is_some() || !connector.has_tables() {
+            return false;
         }
-        self.context.connector = resolved;
-        start::start(&self.context, batch_bytes).await
+        let Ok(session) = Session::connect(&connector.postgres.conninfo).await else { return false };
+        let Ok(Some(current)) = resolve_again(connector, &session).await else { return false };
+        // The next fault is compared with these tables, so each change causes only one new start.
+        self.context.connector = Arc::new(current);
+        true
     }
 
     /// Runs the reader, the publisher and the watch side by side, until one of them ends the run.
@@ -210,6 +220,10 @@ impl Runner {
             queue: sender,
             stop: context.stop.clone(),
         };
+        let waiting = || context.connector.selection.waiting.iter().map(|(table, _)| &table.cause);
+        // The run has not caught up while a table waits that will join by itself.
+        let goal = goal.filter(|_| waiting().all(|cause| cause.class == Class::NeedsPerson));
+        let refusal = waiting().next().cloned();
         let reader_task =
             AbortOnDropHandle::new(tokio::spawn(reader.run(stream, sessions).in_current_span()));
         let mut publisher = Publisher::new(context, store, durable, goal.map(|goal| goal.lsn), &reporter);
@@ -219,6 +233,7 @@ impl Runner {
             outcome = publisher.run(receiver) => outcome,
             fault = reporter.failure() => Err(fault.into()),
             fault = watch.run() => Err(fault.into()),
+            () = joins::wait_for_any(context, &watch.sessions, &watch.checkpoint) => Ok(PublisherEnd::QueueClosed),
             () = maintenance::run(&watch) => unreachable!("maintenance never ends"),
         };
 
@@ -235,6 +250,7 @@ impl Runner {
         if let (Ok(PublisherEnd::CaughtUp), Some(goal)) = (&outcome, goal) {
             watch.check_caught_up().await?;
             maintenance::run_once(&watch, goal).await;
+            refusal.map_or(Ok(()), Err)?;
         }
         if has_confirmed {
             self.silence_factor = 1;

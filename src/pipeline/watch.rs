@@ -15,7 +15,8 @@ use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::catalog::{Catalog, patterns};
+use super::catalog::Catalog;
+use super::catalog::resolve::resolve_again;
 use super::context::RunContext;
 use super::describe;
 use super::status::SharedStatus;
@@ -151,8 +152,12 @@ impl Watch {
                 "This worker waits until that command has finished.",
             ));
         }
-        if self.connector.has_patterns() {
-            self.check_patterns(session).await?;
+        if resolve_again(&self.connector, session).await?.is_some() {
+            return Err(Fault::new(
+                Code::Fenced,
+                "the connector's sections select other tables now",
+                "The connector restarts with those tables.",
+            ));
         }
         let catalog = Catalog::for_stream(session, &self.connector).await?;
         let publication = catalog.publication.as_ref().map(|state| &state.publication);
@@ -175,23 +180,5 @@ impl Watch {
         let current_ids = self.topic_ids.read(latest.topic_ids.keys()).await?;
         delivery::check_topics(latest, &current_ids)?;
         Ok(catalog)
-    }
-
-    /// Fails if the connector's patterns match other tables than they did when the run started.
-    async fn check_patterns(&self, session: &Session) -> Result<(), Fault> {
-        let source_names = |connector: &Connector| -> Vec<String> {
-            connector.sources().map(|source| source.target().to_string()).collect()
-        };
-        let current = patterns::resolve_in(&self.connector, session).await?;
-        if source_names(&current) != source_names(&self.connector)
-            || current.skipped_tables != self.connector.skipped_tables
-        {
-            return Err(Fault::new(
-                Code::Fenced,
-                "other tables match the connector's patterns now",
-                "The connector restarts with those tables.",
-            ));
-        }
-        Ok(())
     }
 }

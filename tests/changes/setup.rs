@@ -56,16 +56,15 @@ fn a_table_joins_a_connector_that_is_behind_and_has_a_transaction_open() {
     rig.file.extra_sections = "[[table]]\ntable = 'orders'".into();
     rig.stops_with("old-rows", &["public.orders already holds 500 rows"]);
     rig.file.extra_sections += "\nbackfill = true";
-    let first = rig.spawn_with(&[("OUTFALL_CRASH_AT", "after-commit:2")]);
-    // The new table's temporary slot cannot be completed until the open transaction ends.
-    wait_for("the second slot", || rig.slot_count() == 2);
+    let first = rig.spawn_with(&[("OUTFALL_CRASH_AT", "after-chunk")]);
+    first.wait_for_log("waits for an open transaction that is older than its publication");
     open_transaction.batch_execute("UPDATE orders SET state = 'early' WHERE id = 1; COMMIT").unwrap();
     first.finish().was_killed();
     rig.pg.execute("DELETE FROM orders WHERE id = 2");
     rig.insert(5);
     rig.catch_up();
-    // The snapshot has 499 rows. The deleted row has a delete record and a tombstone.
-    assert_eq!(assert_folds_to_table(&rig, "orders").len(), 499 + 2);
+    // No row comes twice. The deleted row may be in the snapshot, and has a delete record and a tombstone.
+    assert!([499 + 2, 500 + 2].contains(&assert_folds_to_table(&rig, "orders").len()));
     rig.pg.execute("UPDATE orders SET state = 'late' WHERE id = 3");
     rig.command("verify", &[]).succeeds().says(&["public.orders: passed", "on its way: 1"]);
     rig.crash_at("after-commit");

@@ -1,11 +1,13 @@
 //! The SQL that reads a table in the order of its key: where a snapshot ends, and which rows a chunk has.
 
+use std::collections::BTreeMap;
+
 use outfall_core::checkpoint::TableSnapshot;
 use outfall_core::description::{StaleRows, TableDefinition};
 use outfall_core::event::{Identifier, Lsn};
 use outfall_core::fault::{Code, Fault};
 
-use crate::postgres::row::oid_array;
+use crate::postgres::row::{Row, oid_array};
 use crate::postgres::{Session, literal};
 
 /// The schema of Postgres's own operators, which is the only one in a session's search path.
@@ -20,31 +22,60 @@ pub async fn plan(
     began: Lsn,
     snapshot: &mut TableSnapshot,
 ) -> Result<bool, Fault> {
+    let doing = format!("find the last row of {}", table.name);
+    let last_row = session.long_query(&doing, &last_row_sql(table, snapshot)).await?.pop();
+    set_bounds(table, began, last_row.as_ref(), snapshot)?;
+    Ok(last_row.is_some())
+}
+
+/// Plans a snapshot of all rows for each table that has any, as [`plan`] does, in one query.
+pub async fn plan_all(session: &Session, tables: &[&TableDefinition], began: Lsn) -> Result<Vec<TableSnapshot>, Fault> {
+    let unplanned = |table: &TableDefinition| TableSnapshot::new(table.oid, table.name.clone(), None);
+    let sql = String::from_iter(tables.iter().map(|table| last_row_sql(table, &unplanned(table))));
+    let by_oid = BTreeMap::from_iter(tables.iter().map(|table| (table.oid, *table)));
+    let mut snapshots = Vec::new();
+    for row in session.long_query("find the tables' last rows", &sql).await? {
+        let Some(table) = by_oid.get(&row.get(0)?) else { continue };
+        let mut snapshot = unplanned(table);
+        set_bounds(table, began, Some(&row), &mut snapshot)?;
+        snapshots.push(snapshot);
+    }
+    Ok(snapshots)
+}
+
+/// Returns a statement whose one row has the table's OID, an estimate of the snapshot's rows from the statistics, and the
+/// highest key. It returns no row for an empty table.
+fn last_row_sql(table: &TableDefinition, snapshot: &TableSnapshot) -> String {
     let key = table.names_of(table.snapshot_key());
-    let columns = Vec::from_iter(key.iter().map(|name| Identifier::quote(name)));
+    let columns = Vec::from_iter(key.iter().map(|name| format!("t.{}", Identifier::quote(name))));
     let storage_oids = match snapshot.scope() {
         StaleRows::Partitions(oids) => Vec::from_iter(oids.iter().copied()),
         _ => table.storage.iter().map(|storage| storage.oid).collect(),
     };
-    // The first column estimates the number of rows from the statistics. The other columns are the highest key.
-    let sql = format!(
-        "SELECT (\
+    format!(
+        "SELECT {oid}, (\
              SELECT sum(greatest(reltuples, pg_stat_get_live_tuples(oid), 0))::int8 FROM pg_class \
              WHERE oid = ANY ({oids})), \
            {key_columns} \
          FROM {from_item} t \
-         ORDER BY t.{descending} DESC LIMIT 1",
+         ORDER BY {descending} DESC LIMIT 1;",
+        oid = table.oid,
         oids = oid_array(&storage_oids),
         key_columns = columns.join(", "),
         from_item = from_item(table),
-        descending = columns.join(" DESC, t.")
-    );
-    let last_row = session.long_query(&format!("find the last row of {}", table.name), &sql).await?.pop();
+        descending = columns.join(" DESC, ")
+    )
+}
+
+/// `last_row` is the result of [`last_row_sql`].
+fn set_bounds(table: &TableDefinition, began: Lsn, last_row: Option<&Row>, snapshot: &mut TableSnapshot) -> Result<(), Fault> {
+    let key = table.names_of(table.snapshot_key());
     *snapshot = TableSnapshot { key, key_types: table.snapshot_key_types(), began, ..snapshot.unplanned() };
-    let Some(row) = last_row else { return Ok(false) };
-    snapshot.expected_rows = row.optional(0)?.unwrap_or_default();
-    snapshot.until = (1..=columns.len()).map(|index| row.get(index)).collect::<Result<_, _>>()?;
-    Ok(true)
+    if let Some(row) = last_row {
+        snapshot.expected_rows = row.optional(1)?.unwrap_or_default();
+        snapshot.until = (0..snapshot.key.len()).map(|index| row.get(2 + index)).collect::<Result<_, _>>()?;
+    }
+    Ok(())
 }
 
 /// The table as an item of a FROM clause. It includes partitions, but not tables that inherit from this one.

@@ -36,7 +36,7 @@ async fn check(loaded: Loaded) -> Report {
 
 async fn check_connector(connector: &Connector, report: &mut Report) {
     report.connector = Some(connector.name.clone());
-    report.warnings.extend(connector.warnings().chain(connector.skipped_table_warnings()));
+    report.warnings.extend(connector.warnings().chain(connector.table_warnings()));
     check_contracts(connector.clone(), report).await;
     let cluster = Cluster::open(connector, report).await;
     let can_read_checkpoint = connector.checkpoints == CheckpointLocation::Postgres

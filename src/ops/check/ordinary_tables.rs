@@ -11,21 +11,15 @@ use super::report::{NeededTopic, Report};
 use crate::config::{Connector, Source};
 use crate::pipeline::{self, Catalog};
 use crate::postgres::catalog::replica_identity;
-use crate::postgres::{Session, literal};
+use crate::postgres::literal;
 
 /// Adds notes and warnings for each ordinary table, and returns the tables' topics.
-pub async fn explain<'a>(
-    connector: &'a Connector,
-    session: &Session,
-    catalog: &Catalog,
-    report: &mut Report,
-) -> Vec<NeededTopic> {
+pub fn explain(connector: &Connector, catalog: &Catalog, report: &mut Report) -> Vec<NeededTopic> {
     let mut topics = Vec::new();
     for (source, table) in catalog.ordinary_sources() {
         let name = &table.name;
-        let encoder =
-            pipeline::present_encoder(connector, source, &table.definition, None, &Default::default());
-        let Some(identity) = report.ok(replica_identity::read(session, table).await) else { continue };
+        let encoder = pipeline::present_encoder(connector, source, &table.definition, None, &Default::default());
+        let identity = &table.identity;
         // The catalog has already reported why there is no encoder.
         let Ok(encoder) = encoder else { continue };
         topics.push(NeededTopic { source, topic: encoder.topic().to_owned() });

@@ -1,6 +1,9 @@
 //! The Postgres half of `check`: the server, the tables, the slot and the checkpoint.
 
+use std::collections::BTreeMap;
+
 use outfall_core::capture::OldRows;
+use outfall_core::checkpoint::Checkpoint;
 use outfall_core::delivery::StartPlan;
 
 use super::ordinary_tables;
@@ -11,7 +14,8 @@ use crate::config::{CheckpointLocation, Connector};
 use crate::kafka::Delivery;
 use crate::ops::inspection::{Forecast, Inspection};
 use crate::ops::outbox_sql;
-use crate::pipeline::{self, Catalog};
+use crate::pipeline::start::old_rows::{self, NewTable};
+use crate::pipeline::{self, Catalog, describe, start};
 use crate::postgres::{Server, Session, schema};
 
 /// How many rows of each outbox are read to learn its topics.
@@ -46,13 +50,21 @@ pub async fn check(
     let is_first_start = slot.is_none();
     let mut new_sources =
         if is_first_start { Vec::from_iter(0..catalog.tracked_sources().len()) } else { Vec::new() };
+    let mut checkpoint = None;
     // The replication connection is tried even if the checkpoint cannot be read.
     if catalog.server.can_stream()
         && checker.report.ok(inspection.identity().await).is_some()
         && can_read_checkpoint
         && let Some(forecast) = checker.report.ok(inspection.forecast_for_report(&catalog).await)
     {
+        checkpoint = forecast.facts.checkpoint.clone().filter(|_| !is_first_start);
         checker.check_start(forecast, &mut new_sources).await;
+    }
+    // Without its checkpoint, a connector that has run would be mistaken for a new one.
+    if is_first_start || checkpoint.is_some() {
+        checker
+            .report
+            .ok(describe::describe_sources(session, connector, &catalog, checkpoint.as_ref()).await);
     }
     // A worker that holds the slot already has its connections.
     if slot.is_none_or(|state| state.holder.is_none()) {
@@ -65,14 +77,10 @@ pub async fn check(
     let moved_rows_warning = checker.report.ok(catalog.moved_rows_warning(session, settings).await);
     checker.report.warnings.extend(moved_rows_warning.flatten());
     if !new_sources.is_empty() {
-        checker.report.ok(catalog.server.require_free_slots(if is_first_start { 2 } else { 1 }));
-        checker.report.ok(catalog.plan_publications(session, settings).await);
-        for index in new_sources {
-            checker.check_new_source(index, is_first_start).await;
-        }
+        checker.check_new_sources(&new_sources, checkpoint.as_ref()).await;
     }
 
-    let mut topics = ordinary_tables::explain(connector, session, &catalog, report).await;
+    let mut topics = ordinary_tables::explain(connector, &catalog, report);
     for (table, &source) in catalog.outbox_tables.iter().zip(&catalog.source_indexes) {
         let snapshot = SnapshotSession::open(session.connect_again().await.ok()?, None).await.ok()?;
         let outbox = &connector.outboxes[source];
@@ -129,23 +137,43 @@ impl Checker<'_> {
         }
     }
 
-    /// Checks what a start needs for the existing rows of a new source. `index` counts the catalog's tables.
-    async fn check_new_source(&mut self, index: usize, is_first_start: bool) {
-        let Checker { connector, session, catalog, report } = self;
-        let Some(&source_index) = catalog.source_indexes.get(index) else { return };
-        let Some(table) = catalog.all_tables().nth(index) else { return };
-        let source = connector.source(source_index);
-        let old_rows = source.old_rows().resolve(is_first_start);
-        report.ok(copy::check_old_rows(session, old_rows, table).await);
-        if old_rows != OldRows::Publish || copy::is_read_in_chunks(connector, source_index, table) {
-            return;
+    /// Checks what a start needs in order to add sources. `indexes` count the catalog's tables. `checkpoint` is `None` at
+    /// a first start.
+    async fn check_new_sources(&mut self, indexes: &[usize], checkpoint: Option<&Checkpoint>) {
+        let Checker { connector, session, catalog, .. } = *self;
+        let is_first_start = checkpoint.is_none();
+        let slots = checkpoint
+            .map_or(2, |stored| start::needs_temporary_slot(connector, catalog, stored, indexes).into());
+        self.report.ok(catalog.server.require_free_slots(slots));
+        self.report.ok(catalog.plan_publications(session, &connector.postgres).await);
+
+        let sources = indexes.iter().filter_map(|index| catalog.source_indexes.get(*index).copied());
+        let configured = |source| (source, connector.source(source).old_rows().resolve(is_first_start));
+        let mut choices = Vec::from_iter(sources.map(configured));
+        // A start may know better where the rows are, but it gets that far only if no table is missing.
+        if let Some(checkpoint) = checkpoint.filter(|_| catalog.problems.is_empty()) {
+            let planned = start::plan_new_sources(connector, session, catalog, checkpoint, indexes).await;
+            choices = self.report.ok(planned).iter().flatten().map(|new| (new.index, new.old_rows)).collect();
         }
-        if let Some(outbox) = source.outbox() {
-            let (_, warning) = batches::selection(outbox, table, String::new());
-            report.warnings.extend(warning);
+        let refusals = old_rows::refusals(session, &NewTable::among(catalog, &choices)).await;
+        let refusals = self.report.ok(refusals).unwrap_or_default();
+        self.report.problems.extend(refusals.into_values());
+
+        let tables = BTreeMap::from_iter(catalog.source_indexes.iter().zip(catalog.all_tables()));
+        let mut needs_work_table = false;
+        for (source, old_rows) in choices {
+            let Some(table) = tables.get(&source) else { continue };
+            needs_work_table |=
+                old_rows == OldRows::Publish && !copy::is_read_in_chunks(connector, source, table);
+            let Some(outbox) = connector.source(source).outbox() else { continue };
+            self.report.ok(copy::check_old_rows(session, old_rows, table).await);
+            if old_rows == OldRows::Publish {
+                let (_, warning) = batches::selection(outbox, table, String::new());
+                self.report.warnings.extend(warning);
+            }
         }
-        if !is_first_start || connector.kafka.delivery == Delivery::ExactlyOnce {
-            report.ok(schema::BACKFILL.inspect(session).await);
+        if needs_work_table && (!is_first_start || connector.kafka.delivery == Delivery::ExactlyOnce) {
+            self.report.ok(schema::BACKFILL.inspect(session).await);
         }
     }
 }

@@ -12,6 +12,7 @@ use outfall_core::text::quoted;
 use crate::config::defaults::DEFAULT_SCHEMA;
 use crate::config::references::escape_references;
 use crate::postgres::catalog::table::Table;
+use crate::postgres::catalog::table_lookup;
 use crate::postgres::{Conninfo, Session, schema};
 
 pub struct Request {
@@ -69,7 +70,7 @@ async fn find_named_table(session: &Session, name: &str) -> Result<Table, Fault>
 async fn find_outboxes(session: &Session) -> Result<Vec<Table>, Fault> {
     let exact = |name: &str| Identifier::new(&Identifier::quote(name));
     let mut tables = Vec::new();
-    for table in Table::list(session).await? {
+    for table in table_lookup::list(session).await? {
         if table.name.to_lowercase().contains("outbox") {
             tables.push(Table::find(session, &exact(&table.schema), &exact(&table.name)).await?);
         }

@@ -159,7 +159,7 @@ async fn take_snapshot(
         }
     }
     for table in diagnosis.ordinary_tables(search.database, method).with_snapshot {
-        copy::start_chunked_snapshot(&snapshot, table, checkpoint).await?;
+        copy::start_chunked_snapshots(&snapshot, &[table], checkpoint).await?;
     }
     drop(missing);
     snapshot.commit().await

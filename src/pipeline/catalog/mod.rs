@@ -3,15 +3,18 @@
 //!
 //! - `read`: the [`Catalog`], and how it is read.
 //! - `validate_tables`: checks each section's settings against its table.
-//! - `patterns`: finds the tables that a section's pattern matches.
+//! - `resolve`: decides which tables are sources. `patterns` finds those that match, and `exclusions` those that
+//!   `except` keeps out.
 //! - `publications`: creates and alters the publications that the sources need.
 //! - `checkpoints`: builds a first checkpoint from the catalog, and compares a stored one with it.
 //! - `start_facts`: gathers what decides how a run starts.
 
 mod checkpoints;
+mod exclusions;
 pub mod patterns;
 mod publications;
 mod read;
+pub mod resolve;
 mod start_facts;
 mod validate_filter;
 pub mod validate_tables;

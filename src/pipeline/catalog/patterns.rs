@@ -1,9 +1,6 @@
-//! Finds the tables that a connector's patterns match.
-//!
-//! Each run does this at its start. A run ends when it meets a matching table that was created since, so the
-//! next run adds that table before its first row.
+//! Finds the tables that a connector's patterns match, and decides about a matching table that the stream shows first.
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
 
 use outfall_core::capture::SourceTarget;
 use outfall_core::description::TableDefinition;
@@ -12,128 +9,127 @@ use outfall_core::fault::{Code, Fault};
 use outfall_core::pgoutput::Relation;
 
 use crate::config::Connector;
-use crate::postgres::Session;
-use crate::postgres::catalog::table::Table;
-use crate::postgres::catalog::{publication, replica_identity};
+use crate::pipeline::encoders::present_encoder;
+use crate::postgres::catalog::publication::needs_identity;
+use crate::postgres::catalog::table_lookup::Candidate;
 
 const MAX_TABLES: usize = 2000;
 
-/// A table that a pattern could match.
-struct Candidate {
-    name: TableName,
-    oid: u32,
-    /// The OIDs of the partitioned tables that this one is a partition of, at any level.
-    ancestors: Vec<u32>,
-}
-
 /// A table, and the index of the first pattern that matches it.
-struct Match<'a> {
-    pattern: usize,
-    table: &'a Candidate,
+pub(super) struct Match<'a> {
+    pub pattern: usize,
+    pub table: &'a Candidate,
 }
 
-/// Returns the connector with one section for each table that its patterns match. It connects to Postgres only
-/// if there are patterns.
-pub async fn resolve(connector: &Arc<Connector>) -> Result<Arc<Connector>, Fault> {
-    if !connector.has_patterns() {
-        return Ok(connector.clone());
-    }
-    resolve_in(connector, &Session::connect(&connector.postgres.conninfo).await?).await.map(Arc::new)
-}
-
-/// Like [`resolve`], over an open session. The tables that a section names come before those that match a
-/// pattern. An outbox never also becomes an ordinary table.
-pub async fn resolve_in(connector: &Connector, session: &Session) -> Result<Connector, Fault> {
-    let settings = &connector.postgres;
-    let mut resolved = connector.clone();
-    resolved.outboxes.retain(|outbox| outbox.target.selector.is_none());
-    resolved.tables.retain(|table_config| table_config.target.selector.is_none());
-    let named_count = resolved.outboxes.len() + resolved.tables.len();
-    let named = Vec::from_iter(resolved.sources().take(named_count).map(|source| source.target().clone()));
-    let tables = Table::candidates(session).await?.into_iter();
-    let mut candidates =
-        Vec::from_iter(tables.map(|(name, oid, ancestors)| Candidate { name, oid, ancestors }));
-
-    let patterns = Vec::from_iter(connector.outbox_patterns.iter().map(|outbox| &outbox.target));
-    for found in find_matches(session, &settings.publication, &candidates, &patterns, &named).await? {
-        let mut outbox = connector.outbox_patterns[found.pattern].clone();
-        outbox.target.narrow_to(&found.table.name);
-        resolved.outboxes.push(outbox);
-    }
-    let is_outbox = |table: &&Candidate| {
-        resolved.outboxes.iter().any(|outbox| outbox.target.is_named(&table.name))
-            || patterns.iter().any(|pattern| pattern.selects(&table.name))
-    };
-    let outbox_oids = Vec::from_iter(candidates.iter().filter(is_outbox).map(|table| table.oid));
-    candidates
-        .retain(|table| !table.ancestors.iter().chain([&table.oid]).any(|oid| outbox_oids.contains(oid)));
-
-    let patterns = Vec::from_iter(connector.table_patterns.iter().map(|table_config| &table_config.target));
-    let matches = find_matches(session, &settings.table_publication, &candidates, &patterns, &named).await?;
-    let oids = Vec::from_iter(matches.iter().map(|found| found.table.oid));
-    let unpublishable = replica_identity::unpublishable(session, &oids, &settings.table_publication).await?;
-    resolved.skipped_tables.clear();
-    for Match { pattern, table } in matches {
-        if unpublishable.contains(&table.oid) {
-            resolved.skipped_tables.push(table.name.clone());
-        } else {
-            let mut table_config = connector.table_patterns[pattern].clone();
-            table_config.target.narrow_to(&table.name);
-            resolved.tables.push(table_config);
-        }
-    }
-    Ok(resolved)
-}
-
-/// Returns the candidates that match one of `patterns`, except those that a section names.
-async fn find_matches<'a>(
-    session: &Session,
-    publication: &str,
-    candidates: &'a [Candidate],
+/// Returns the candidates that match one of `patterns`, except for the `named` ones. `is_via_root` says whether the
+/// publication sends a partition's rows under the name of its partitioned table.
+pub(super) fn find_matches<'a>(
+    candidates: impl Iterator<Item = &'a Candidate>,
     patterns: &[&SourceTarget],
-    named: &[SourceTarget],
+    named: &BTreeSet<u32>,
+    is_via_root: bool,
 ) -> Result<Vec<Match<'a>>, Fault> {
-    let is_named = |table: &Candidate| named.iter().any(|target| target.is_named(&table.name));
-    let first_pattern = |table: &Candidate| patterns.iter().position(|target| target.selects(&table.name));
-    let is_selected =
-        |table: &&Candidate| !patterns.is_empty() && (first_pattern(table).is_some() || is_named(table));
-    let selected = Vec::from_iter(candidates.iter().filter(is_selected));
-    if selected.len() > MAX_TABLES {
-        let cause = format!("the connector's patterns match more than {MAX_TABLES} tables");
-        return Err(Fault::new(Code::Table, cause, "Narrow them."));
+    let mut selected = Vec::new();
+    for table in candidates.filter(|table| table.is_logged) {
+        if named.contains(&table.oid) {
+            selected.push((None, table));
+        } else if let Some(pattern) = patterns.iter().position(|target| target.selects(&table.name)) {
+            selected.push((Some(pattern), table));
+        }
     }
     // The stream names either a partitioned table or its partitions. If both are selected, only one kind counts.
-    let is_via_root = publication::is_via_root(session, publication).await?;
-    let is_covered_by_another = |table: &Candidate| {
-        if is_via_root {
-            selected.iter().any(|other| table.ancestors.contains(&other.oid))
-        } else {
-            selected.iter().any(|other| other.ancestors.contains(&table.oid))
-        }
-    };
+    let oids = BTreeSet::from_iter(selected.iter().map(|(_, table)| table.oid));
+    let parents = BTreeSet::from_iter(selected.iter().flat_map(|(_, table)| &table.ancestors));
     let mut matches = Vec::new();
-    for &table in &selected {
-        if !is_named(table)
-            && !is_covered_by_another(table)
-            && let Some(pattern) = first_pattern(table)
-        {
+    for (pattern, table) in selected {
+        let is_covered_by_another = if is_via_root {
+            table.ancestors.iter().any(|oid| oids.contains(oid))
+        } else {
+            parents.contains(&table.oid)
+        };
+        if !is_covered_by_another && let Some(pattern) = pattern {
             matches.push(Match { pattern, table });
         }
+    }
+    if matches.len() > MAX_TABLES {
+        let cause = format!("the connector's patterns match more than {MAX_TABLES} tables");
+        return Err(Fault::new(Code::Table, cause, "Narrow them."));
     }
     Ok(matches)
 }
 
-/// Whether the changes of a table are published, if its name matches a pattern and it was not a source when the run
-/// started. `definition` is `None` if the table has been dropped since.
-pub fn admits_streamed_table(
-    _connector: &Connector,
-    _relation: &Relation,
-    definition: Option<&TableDefinition>,
-) -> bool {
-    definition.is_none_or(|definition| !definition.is_from_extension)
+/// Whether a table's changes are withheld although the file selects the name that they carry. This holds for every
+/// table, including one that has been a source.
+pub fn withholds_streamed_table(connector: &Connector, relation: &Relation) -> bool {
+    let selection = &connector.selection;
+    match selection.exclusions.tables.get(&relation.oid) {
+        _ if selection.tables.contains_key(&relation.oid) => false,
+        Some(excluded) if excluded.published_as.as_ref() == Some(&relation.name) => false,
+        Some(_) => true,
+        None => selection.passed_over.contains(&relation.oid),
+    }
 }
 
-/// Returns the fault for rows of a matching table that is not among the run's sources. The user sees it only if
+/// Whether the changes of a table are published, if the file selects its name and it was not a source when the run
+/// started. `definition` is `None` if the table has been dropped since. `was_skipped` says whether the stream has passed
+/// over earlier changes of the table.
+///
+/// In doubt the answer is no. If the table joins later, a snapshot then brings its rows.
+pub fn admits_streamed_table(
+    connector: &Connector,
+    relation: &Relation,
+    definition: Option<&TableDefinition>,
+    was_skipped: bool,
+) -> bool {
+    let selection = &connector.selection;
+    let Some(source) = connector.table_source(&relation.name) else { return false };
+    let Some(section) = connector.source(source).table() else { return false };
+    if selection.is_waiting(relation.oid) {
+        return false;
+    }
+    let Ok(topic) = section.topic_of(&relation.name) else { return false };
+    // Only a start compares the topics of all tables. One that a table of the same name has used is safe.
+    let may_collide =
+        section.exact_topic_of(&relation.name) != topic || selection.inexact_topics.contains(&topic);
+    if may_collide && !selection.memory.names().any(|name| *name == relation.name) {
+        return false;
+    }
+    if section.target.selector.is_some() && may_be_excluded(connector, relation, definition) {
+        return false;
+    }
+    let Some(definition) = definition else { return true };
+    let Ok(encoder) = present_encoder(connector, source, definition, None, "") else { return false };
+    let is_in_identity =
+        |name: &str| relation.columns.iter().any(|column| column.is_in_identity && column.name == name);
+    let lacks_old_key = needs_identity(&section.operations) && !encoder.key_columns().all(is_in_identity);
+    // The rows of a table without a key cannot be both streamed and copied, because nothing would merge the two.
+    let must_be_copied = was_skipped && encoder.key_columns().next().is_none();
+    !(lacks_old_key || must_be_copied || (section.refuses_partitioned && definition.is_partitioned))
+}
+
+/// Whether a start might keep the table out, although a pattern matches its name.
+fn may_be_excluded(connector: &Connector, relation: &Relation, definition: Option<&TableDefinition>) -> bool {
+    let selection = &connector.selection;
+    let is_from_extension = match definition {
+        Some(definition) => definition.is_from_extension,
+        None => {
+            let was_published = selection.memory.names().any(|name| name.schema == relation.name.schema);
+            !was_published && !selection.ordinary_schemas.contains(&relation.name.schema)
+        }
+    };
+    let was_excluded =
+        |name: &TableName| selection.lifted_patterns.iter().any(|pattern| pattern.matches_table(name));
+    let parents = definition.map_or(&[][..], |definition| &definition.parents);
+    let has_excluded_parent = parents.iter().any(|parent| {
+        connector.excludes(&parent.name) || selection.exclusions.tables.contains_key(&parent.oid)
+    });
+    let columns = Vec::from_iter(relation.columns.iter().map(|column| column.name.clone()));
+    let may_have_been_partition =
+        selection.exclusions.tables.range(..relation.oid).any(|(_, parent)| parent.resembles(&columns));
+    is_from_extension || was_excluded(&relation.name) || has_excluded_parent || may_have_been_partition
+}
+
+/// Returns the fault for rows of a matching outbox that is not among the run's sources. The user sees it only if
 /// the next start does not find that table either.
 pub fn unknown_table(table: &TableName) -> Fault {
     Fault::new(

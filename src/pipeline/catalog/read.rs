@@ -1,5 +1,6 @@
 //! Reads what Postgres's catalog says about a connector's server, tables and publications.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use outfall_core::capture::Trust;
@@ -8,7 +9,7 @@ use outfall_core::event::{Lsn, Operation};
 use outfall_core::fault::{Class, Code, Fault};
 
 use super::validate_tables::{self, OptionalColumn};
-use crate::config::{Connector, Source};
+use crate::config::Connector;
 use crate::postgres::catalog::publication::{self, PublicationSpec, PublicationState};
 use crate::postgres::catalog::slot;
 use crate::postgres::catalog::table::Table;
@@ -58,8 +59,11 @@ impl Catalog {
     pub async fn read(session: &Session, connector: &Connector) -> Result<Catalog, Fault> {
         let settings = &connector.postgres;
         let server = Server::read(session).await?;
+        // A publication that is created while tables wait to join must suit those too.
+        let waiting = connector.selection.waiting.iter().map(|(_, section)| section);
+        let sections = connector.tables.iter().chain(waiting.filter(|_| !connector.tables.is_empty()));
         let is_published =
-            |operation: &Operation| connector.tables.iter().any(|table| table.operations.contains(operation));
+            |operation: &Operation| sections.clone().any(|table| table.operations.contains(operation));
         let operations = Operation::NAMES.into_iter().map(|(_, operation)| operation).filter(is_published);
         let mut catalog = Catalog {
             problems: server.problems(settings),
@@ -107,23 +111,38 @@ impl Catalog {
     }
 
     async fn read_tables(&mut self, session: &Session, connector: &Connector) -> Result<(), Fault> {
-        for (index, source) in connector.sources().enumerate() {
-            if matches!(source, Source::Messages(_)) {
-                continue;
-            }
-            let table = match Table::find(session, &source.target().schema, &source.target().table).await {
+        let selection = &connector.selection;
+        self.problems.extend(selection.problems.iter().cloned());
+        let sources =
+            Vec::from_iter(connector.sources().take(connector.outboxes.len() + connector.tables.len()));
+        let names =
+            Vec::from_iter(sources.iter().map(|source| (&source.target().schema, &source.target().table)));
+        let tables = Table::find_all(session, &names).await?;
+        let is_root_chosen = validate_tables::is_root_chosen(session, connector).await?;
+        let mut oids = BTreeSet::new();
+        for (index, (source, table)) in sources.into_iter().zip(tables).enumerate() {
+            let table = match table {
                 Ok(table) => table,
-                Err(fault) if fault.code == Code::Table => {
+                Err(fault) => {
                     self.problems.push(fault);
                     continue;
                 }
-                Err(fault) => return Err(fault),
             };
-            if self.all_tables().any(|known| known.oid == table.oid) {
+            // The selection has judged the table that had the name then. Its successor may be an excluded one.
+            let was_judged = selection.tables.is_empty() || selection.tables.contains_key(&table.oid);
+            if source.table().is_some() && !was_judged {
+                let cause = format!("another table has just taken the name {}", table.name);
+                self.problems.push(Fault::new(
+                    Code::Fenced,
+                    cause,
+                    "Try again. A connector does so by itself.",
+                ));
+            }
+            if !oids.insert(table.oid) {
                 let cause = format!("two sections name {}", table.name);
                 self.problems.push(Fault::new(Code::Table, cause, "Remove one of them."));
             }
-            self.problems.extend(validate_tables::problems(session, connector, index, &table).await?);
+            self.problems.extend(validate_tables::problems(connector, index, &table, is_root_chosen));
             self.source_indexes.push(index);
             if source.outbox().is_some() {
                 self.add_outbox(connector, index, table);
@@ -131,7 +150,8 @@ impl Catalog {
                 self.ordinary_tables.push(table);
             }
         }
-        if connector.sources().next().is_none() {
+        // Once a connector has run, its ordinary tables may all be gone for a time.
+        if connector.sources().next().is_none() && !selection.memory.has_checkpoint {
             self.problems.push(Fault::new(
                 Code::Table,
                 "no table matches the connector's patterns",
@@ -172,6 +192,17 @@ impl Catalog {
         self.publication = states.next().flatten();
         self.table_publication = states.next().flatten();
         Ok(())
+    }
+
+    /// Reads the publications again, after Outfall has changed them. It fails if they no longer suit the tables.
+    pub async fn read_publications_again(
+        &mut self,
+        session: &Session,
+        settings: &Settings,
+    ) -> Result<(), Fault> {
+        let known_problems = self.problems.len();
+        self.read_publications(session, settings).await?;
+        self.problems.drain(known_problems..).next().map_or(Ok(()), Err)
     }
 
     async fn read_message_sources(&mut self, session: &Session, connector: &Connector) -> Result<(), Fault> {
@@ -226,6 +257,11 @@ impl Catalog {
         ]
     }
 
+    /// Returns what the publication of the ordinary tables must send, if it were to have just `tables`.
+    pub fn ordinary_spec<'a>(&self, settings: &'a Settings, tables: Vec<&'a Table>) -> PublicationSpec<'a> {
+        PublicationSpec { name: &settings.table_publication, tables, operations: self.operations.clone() }
+    }
+
     /// Returns the indexes of the sources that only the separate publication for ordinary tables sends.
     pub fn table_publication_sources(&self) -> Range<usize> {
         let count = if self.has_one_publication { 0 } else { self.ordinary_tables.len() };
@@ -246,6 +282,7 @@ impl Catalog {
                 self.optional_columns.get(index).into_iter().flatten().filter(|column| column.exists);
             tracked.push(TrackedTable {
                 columns: existing.map(|column| (column.setting.to_owned(), self.read_at_lsn)).collect(),
+                is_ordinary: index >= self.outbox_tables.len(),
                 ..TrackedTable::new(table.name.clone(), table.oid, membership)
             });
         }

@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use outfall_core::checkpoint::Checkpoint;
+use outfall_core::checkpoint::{Checkpoint, TrackedTable};
 use outfall_core::delivery::ownership::{self, Claimant};
 use outfall_core::delivery::source_checks::{self, SourceFacts};
 use outfall_core::delivery::{self, StartFacts, StartPlan};
+use outfall_core::event::TableName;
 use outfall_core::fault::Fault;
 
 use super::read::Catalog;
@@ -14,9 +15,8 @@ use crate::dead_letters;
 use crate::kafka::checkpoint_topic::ReadMode;
 use crate::kafka::{Producer, TopicIds};
 use crate::pipeline::checkpoint_store::{peek_checkpoint, peek_erased};
-use crate::postgres::catalog::publication;
 use crate::postgres::catalog::slot::SlotState;
-use crate::postgres::catalog::table::Table;
+use crate::postgres::catalog::{publication, table_lookup};
 use crate::postgres::{Replication, Server, ServerIdentity, Session};
 use crate::wal_messages::content;
 
@@ -88,14 +88,19 @@ impl Catalog {
         let listed = Vec::from_iter(self.all_tables().map(|table| table.oid));
         let skipped = checkpoint.skipped_tables.iter().flat_map(|passed| passed.oids.iter().copied());
         let known = Vec::from_iter(checkpoint.tables.iter().map(|table| table.oid).chain(skipped));
-        // A table that matches a pattern, but that Postgres cannot publish, was not removed from the file.
-        // So it is left out here, and the run warns of it.
-        let existing = Table::existing(session, &known, &listed).await?.into_iter();
-        sources.existing_oids = BTreeSet::from_iter(
-            existing.filter(|(_, name)| !connector.skipped_tables.contains(name)).map(|(oid, _)| oid),
-        );
+        let existing = table_lookup::existing(session, &known, &listed).await?;
+        let listed = BTreeSet::from_iter(listed);
+        for tracked in checkpoint.tables.iter().filter(|tracked| !listed.contains(&tracked.oid)) {
+            if has_departed(connector, tracked, existing.get(&tracked.oid)) {
+                sources.departed_oids.insert(tracked.oid);
+                if awaits_successor(connector, checkpoint, &tracked.name) {
+                    sources.awaited_oids.insert(tracked.oid);
+                }
+            }
+        }
+        sources.existing_oids = existing.into_keys().collect();
         if checkpoint.skipped_tables.is_none() {
-            sources.newest_oid = Some(Table::newest_oid(session).await?);
+            sources.newest_oid = Some(table_lookup::newest_oid(session).await?);
         }
         Ok(sources)
     }
@@ -174,6 +179,27 @@ impl Catalog {
         }
         outcome
     }
+}
+
+/// Whether a tracked source that the catalog lacks is an ordinary table that has left by itself, and not through an edit
+/// of the connector file. `present_name` is `None` if the table has been dropped, or is now a partition of a source.
+fn has_departed(connector: &Connector, tracked: &TrackedTable, present_name: Option<&TableName>) -> bool {
+    let is_selected = connector.table_source(&tracked.name).is_some();
+    let is_outbox = connector
+        .outbox_sections()
+        .any(|outbox| outbox.target.is_named(&tracked.name) || outbox.target.selects(&tracked.name));
+    // An entry gets its flag at the first start that finds its table.
+    let is_ordinary =
+        tracked.is_ordinary || (is_selected && !is_outbox && tracked.oid != TrackedTable::MESSAGES_OID);
+    let is_passed_over = connector.selection.passed_over.contains(&tracked.oid);
+    is_ordinary && present_name.is_none_or(|name| is_selected && (*name != tracked.name || is_passed_over))
+}
+
+/// Whether a table that is not yet a source has this name, or a section waits for one.
+fn awaits_successor(connector: &Connector, checkpoint: &Checkpoint, name: &TableName) -> bool {
+    let is_tracked = |oid: &u32| checkpoint.tables.iter().any(|tracked| tracked.oid == *oid);
+    connector.absent_tables.iter().any(|section| section.target.is_named(name))
+        || connector.selection.tables.iter().any(|(oid, other)| other == name && !is_tracked(oid))
 }
 
 /// Adds to `facts` the current id of each topic that the checkpoint has pinned.

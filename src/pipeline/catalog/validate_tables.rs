@@ -10,8 +10,8 @@ use crate::backfill::batches::PHYSICAL_ORDER;
 use crate::config::{Connector, Source};
 use crate::pipeline::encoders::present_encoder;
 use crate::postgres::Session;
+use crate::postgres::catalog::publication;
 use crate::postgres::catalog::table::Table;
-use crate::postgres::catalog::{publication, replica_identity};
 
 /// An optional setting of an outbox, such as `sequence`, and whether the table has the column for it.
 pub struct OptionalColumn {
@@ -19,22 +19,27 @@ pub struct OptionalColumn {
     pub exists: bool,
 }
 
-/// Returns everything that keeps the source with this index from publishing `table`.
-pub async fn problems(
-    session: &Session,
-    connector: &Connector,
-    source: usize,
-    table: &Table,
-) -> Result<Vec<Fault>, Fault> {
+/// Returns everything that keeps the source with this index from publishing `table`. `is_root_chosen` is the result of
+/// [`is_root_chosen`].
+pub fn problems(connector: &Connector, source: usize, table: &Table, is_root_chosen: bool) -> Vec<Fault> {
     let section = connector.source(source);
-    let mut problems = table.problems(session, section.outbox().is_some()).await?;
+    let mut problems = table.problems(section.outbox().is_some());
     match section {
         Source::Table(table_config) => {
-            problems.extend(ordinary_table_problem(session, connector, source, table_config, table).await?)
+            problems.extend(ordinary_table_problem(connector, source, table_config, table, is_root_chosen))
         }
         _ => problems.extend(column_problems(connector, source, table)),
     }
-    Ok(problems)
+    problems
+}
+
+/// Whether the user's own publication already sends partitioned tables under their own names. It is looked up only if
+/// a section has `partitioned = "refuse"`.
+pub async fn is_root_chosen(session: &Session, connector: &Connector) -> Result<bool, Fault> {
+    if !connector.table_sections().any(|section| section.refuses_partitioned) {
+        return Ok(false);
+    }
+    publication::is_external_and_via_root(session, &connector.postgres.table_publication).await
 }
 
 /// Returns a fault for each column that an outbox's section names, and that cannot be read from its table.
@@ -64,46 +69,42 @@ pub fn vanished_column(table: &TableName, setting: &str) -> Fault {
 }
 
 /// Returns the first problem of an ordinary table.
-async fn ordinary_table_problem(
-    session: &Session,
+fn ordinary_table_problem(
     connector: &Connector,
     source: usize,
     table_config: &TableConfig,
     table: &Table,
-) -> Result<Option<Fault>, Fault> {
+    is_root_chosen: bool,
+) -> Option<Fault> {
     let name = &table.name;
     let encoder = match present_encoder(connector, source, &table.definition, None, &Default::default()) {
         Ok(encoder) => encoder,
-        Err(fault) => return Ok(Some(fault)),
+        Err(fault) => return Some(fault),
     };
     if let Some(fault) = validate_filter::column_problem(table_config, &table.definition) {
-        return Ok(Some(fault));
+        return Some(fault);
     }
     if let Some(fault) =
         validate_filter::problem_without_full_identity(table_config, &table.definition, &encoder)
-        && !replica_identity::read(session, table).await?.is_full
+        && !table.identity.is_full
     {
-        return Ok(Some(fault));
+        return Some(fault);
     }
-    let publication = &connector.postgres.table_publication;
-    if table_config.refuses_partitioned
-        && table.is_partitioned
-        && !publication::is_external_and_via_root(session, publication).await?
-    {
+    if table_config.refuses_partitioned && table.is_partitioned && !is_root_chosen {
         let cause = format!(
             "{name} is partitioned, and would go to one topic where Debezium gives each partition its own"
         );
         let fix = "For one topic, set publish.via.partition.root=true, or remove `partitioned`. Or capture its partitions alone.";
-        return Ok(Some(Fault::new(Code::Table, cause, fix)));
+        return Some(Fault::new(Code::Table, cause, fix));
     }
     // An update or a delete needs the old value of each key column. The WAL has only those of the replica identity.
     let needs_old_key = [Operation::Update, Operation::Delete]
         .iter()
         .any(|operation| table_config.operations.contains(operation));
     let is_in_identity = |column: &str| table.row_key.iter().any(|identity_column| identity_column == column);
-    let Some(column) = encoder.key_columns().find(|column| !is_in_identity(column)) else { return Ok(None) };
-    if !needs_old_key || replica_identity::read(session, table).await?.is_full {
-        return Ok(None);
+    let column = encoder.key_columns().find(|column| !is_in_identity(column))?;
+    if !needs_old_key || table.identity.is_full {
+        return None;
     }
     let cause = format!(
         "the key of {name} has the column {}, and the WAL does not keep its old value when a row is updated or deleted",
@@ -112,7 +113,7 @@ async fn ordinary_table_problem(
     let fix = format!(
         "Run ALTER TABLE {name} REPLICA IDENTITY FULL; for the table and any partitions. Or remove `key`."
     );
-    Ok(Some(Fault::new(Code::Table, cause, fix)))
+    Some(Fault::new(Code::Table, cause, fix))
 }
 
 fn missing_columns(connector: &Connector, index: usize, table: &Table) -> Vec<MissingColumn> {

@@ -12,10 +12,12 @@
 //! - `relations` keeps an encoder for each outbox that the stream has described.
 //! - `moves` recognises an outbox row that has only moved to another partition.
 //! - `table_versions` keeps the current version of each ordinary table, and `tables` handles their changes.
+//! - `changes_start` says which of a table's first changes are skipped.
 //! - `messages` handles the WAL messages that are events.
 //! - `signals` handles the WAL messages that are signals to the run.
 //! - `request` has what the decoder can ask of the reader.
 
+mod changes_start;
 mod messages;
 mod moves;
 mod relations;
@@ -150,6 +152,8 @@ impl Decoder {
 
     /// Adds the descriptions that have changed to `batch`. The checkpoint takes them before it covers the batch's events.
     pub fn take_observations(&mut self, batch: &mut Batch) {
+        let skipped = self.tables.newly_skipped.drain(..);
+        batch.observations.extend(skipped.map(|table_oid| Observation::SkippedTable { table_oid }));
         let descriptions = &mut self.tables.descriptions;
         batch.observations.extend(descriptions.take_observations());
         for notice in descriptions.notices.drain(..) {

@@ -17,6 +17,7 @@ use outfall_core::event::{Lsn, TableName, Value};
 use outfall_core::fault::Fault;
 use outfall_core::pgoutput::Relation;
 
+use super::changes_start::ChangesStart;
 use crate::backfill::snapshot::window::ColumnLayout;
 use crate::config::{Connector, Source};
 use crate::pipeline::catalog::{Catalog, patterns};
@@ -29,6 +30,12 @@ pub struct TableVersions {
     pub descriptions: Descriptions,
     /// The tables that were sources when the run started, by OID.
     sources: HashMap<u32, SourceTable>,
+    /// Where the published changes of each table in the checkpoint begin, by OID.
+    starts: HashMap<u32, ChangesStart>,
+    /// The tables of which the stream has passed over changes, although they might be sources.
+    skipped: BTreeSet<u32>,
+    /// Those of `skipped` that the checkpoint has not been told of.
+    pub newly_skipped: Vec<u32>,
     /// The LSN of the checkpoint that the run started from.
     start_lsn: Lsn,
     /// The latest reading of each table in this run, with the transactions that it includes.
@@ -43,15 +50,13 @@ pub struct TableVersions {
 struct SourceTable {
     index: usize,
     name: TableName,
-    /// Changes that were committed below this LSN are not published.
-    from: Lsn,
 }
 
 /// A table that the stream has described, and whose changes are published.
 pub struct StreamedTable {
     /// The number of the table's source or pattern in the connector.
     pub source: usize,
-    pub from: Lsn,
+    pub start: ChangesStart,
     streamed: StreamedRelation,
     /// The partitions that the stream has named for this table since its version was built.
     new_partitions: Vec<u32>,
@@ -73,17 +78,18 @@ pub struct Current {
 
 impl TableVersions {
     pub fn new(connector: Arc<Connector>, catalog: &Catalog, checkpoint: &Checkpoint) -> TableVersions {
-        let from_by_oid = HashMap::from_iter(checkpoint.tables.iter().map(|table| (table.oid, table.from)));
         let mut sources = HashMap::default();
         for (index, table) in catalog.ordinary_sources() {
-            let from = from_by_oid.get(&table.oid).copied().unwrap_or_default();
-            sources.insert(table.oid, SourceTable { index, name: table.name.clone(), from });
+            sources.insert(table.oid, SourceTable { index, name: table.name.clone() });
         }
         TableVersions {
             connector,
             database: checkpoint.source.clone(),
             descriptions: Descriptions::new(checkpoint),
             sources,
+            starts: checkpoint.tables.iter().map(|table| (table.oid, ChangesStart::of(table))).collect(),
+            skipped: checkpoint.skipped_tables.iter().flat_map(|skipped| &skipped.oids).copied().collect(),
+            newly_skipped: Vec::new(),
             start_lsn: checkpoint.lsn,
             readings: HashMap::default(),
             streamed: HashMap::default(),
@@ -127,7 +133,10 @@ impl TableVersions {
     pub fn update(&mut self, relation: Relation, transaction: &Transaction) -> bool {
         let xid = transaction.xid;
         self.streamed.remove(&relation.oid);
-        if self.source_of(&relation).is_none() {
+        if self.source_of(&relation).is_none()
+            || patterns::withholds_streamed_table(&self.connector, &relation)
+        {
+            self.skipped.insert(relation.oid);
             self.descriptions.record_skipped_change(relation.oid, transaction.commit_lsn);
             return false;
         }
@@ -184,14 +193,22 @@ impl TableVersions {
         if !self.is_known(oid) {
             self.readings.remove(&oid);
             let definition = later_reading.as_ref().map(|reading| &*reading.definition);
-            if !patterns::admits_streamed_table(&self.connector, &relation, definition) {
+            if !patterns::admits_streamed_table(
+                &self.connector,
+                &relation,
+                definition,
+                self.skipped.contains(&oid),
+            ) {
+                self.newly_skipped.extend(self.skipped.insert(oid).then_some(oid));
                 return;
             }
         }
-        let from = self.sources.get(&oid).map_or(self.start_lsn, |source| source.from);
+        let start = self.starts.get(&oid).cloned().unwrap_or(ChangesStart::at(self.start_lsn));
         let streamed = StreamedRelation { relation, xid, later_reading };
-        self.streamed
-            .insert(oid, StreamedTable { source, from, streamed, new_partitions: Vec::new(), current: None });
+        self.streamed.insert(
+            oid,
+            StreamedTable { source, start, streamed, new_partitions: Vec::new(), current: None },
+        );
     }
 
     /// Returns `None` for a table whose changes are skipped.

@@ -33,7 +33,7 @@ pub fn decode(
     batch: &mut Batch,
 ) -> Result<(), Fault> {
     let ChangeContext { connector, checkpoint, overlap, open, frame, position } = context;
-    let Some(table) = tables.get(table_oid).filter(|table| position.commit_lsn >= table.from) else {
+    let Some(table) = tables.get(table_oid).filter(|table| table.start.includes(&open.transaction)) else {
         // A corrected connector file may select the name that the table had for this change.
         if tables.is_known(table_oid) {
             open.mark_silent(batch);

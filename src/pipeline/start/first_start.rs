@@ -15,6 +15,7 @@ use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
 
 use super::history;
+use super::old_rows::{self, NewTable};
 use super::renamed_file::check_not_renamed;
 use crate::backfill::copy;
 use crate::backfill::work_table::{self, SnapshotSession};
@@ -52,7 +53,7 @@ pub async fn create_slot(
     let descriptions = describe::describe_sources(session, connector, &catalog, None).await?;
     let choices: Vec<_> =
         connector.sources().map(|source| source.old_rows().resolve(true)).enumerate().collect();
-    let publishes_directly = copy::prepare(connector, session, &catalog, &choices, true).await?;
+    let publishes_directly = old_rows::prepare(connector, session, &catalog, &choices, true).await?;
     // The temporary slot and its permanent copy exist together for a moment.
     catalog.server.require_free_slots(2)?;
     let publication = catalog.ensure_publications(session, settings).await?;
@@ -76,15 +77,20 @@ pub async fn create_slot(
     let mut checkpoint =
         Checkpoint { revision, ..catalog.first_checkpoint(snapshot.lsn, slot_identity, publication) };
     describe::record(descriptions, &mut checkpoint);
+    checkpoint.exclusions = connector.selection.exclusions.clone();
     history::continue_dead_letters(connector, session, &mut checkpoint).await?;
     let handle_old_rows = async {
-        for ((source, old_rows), table) in choices.into_iter().zip(catalog.all_tables()) {
+        let mut copied = Vec::new();
+        for (&(source, old_rows), table) in choices.iter().zip(&catalog.outbox_tables) {
             checkpoint.tables[source].unpublished_below =
                 copy::skip_old_rows(session, &view, old_rows, table).await?;
-            if old_rows == OldRows::Publish {
-                let direct = publishes_directly.then_some((context, &mut store));
-                copy::start_backfill(connector, &view, (source, table), direct, &mut checkpoint).await?;
-            }
+            copied.extend((old_rows == OldRows::Publish).then_some((source, table)));
+        }
+        let tables = NewTable::among(&catalog, &choices);
+        let tables = old_rows::plan_snapshots(connector, &view, &tables, &mut checkpoint).await?;
+        for table in copied.into_iter().chain(tables.iter().map(|new| (new.source, new.table))) {
+            let direct = publishes_directly.then_some((context, &mut store));
+            copy::start_backfill(connector, &view, table, direct, &mut checkpoint).await?;
         }
         Ok::<_, Failure>(view.commit().await?)
     };

@@ -47,6 +47,7 @@ pub async fn continue_from(
     if let Some(stored) = stored {
         generation = stored.generation;
         checkpoint.partitions = stored.partitions.clone();
+        checkpoint.exclusions = stored.exclusions.clone();
         checkpoint.topic_ids = stored.topic_ids.clone();
         checkpoint.descriptions = Descriptions::carried_over(stored, checkpoint);
     } else {
@@ -55,6 +56,7 @@ pub async fn continue_from(
         {
             generation = erased.generation;
             checkpoint.partitions = erased.partitions;
+            checkpoint.exclusions = erased.exclusions;
             checkpoint.descriptions = erased.descriptions;
         }
         // The connector may lack the permission to read its own topics, so a failure here is ignored.

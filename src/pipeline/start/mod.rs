@@ -15,16 +15,21 @@
 //! - `first_start` creates the slot, or adopts one that another program created. `renamed_file` first checks
 //!   that the connector is really new.
 //! - `add_sources` adds the sources that the checkpoint lacks. `new_tables` decides where their rows come from.
+//!   `joins` gets ordinary tables ready for that, and `old_rows` plans their snapshots.
 //! - `history` makes a new checkpoint continue what the connector published earlier.
 
 mod add_sources;
 mod first_start;
 pub mod history;
+pub mod joins;
 mod new_tables;
+pub mod old_rows;
 mod protocol;
 pub mod renamed_file;
 mod standby;
 mod take_slot;
 
+pub use add_sources::needs_temporary_slot;
+pub use new_tables::plan as plan_new_sources;
 pub use protocol::{StartOutcome, start};
 pub use take_slot::Started;

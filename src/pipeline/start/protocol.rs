@@ -1,21 +1,25 @@
-//! The loop of the start protocol. Each round reads the slot and the catalog afresh, and then waits for the slot,
+//! The loop of the start protocol. Each round reads the slot, the sources and the catalog afresh, and then waits for the slot,
 //! creates it or takes it.
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use outfall_core::fault::Fault;
 
-use super::first_start;
+use super::old_rows::{self, NewTable};
 use super::standby::{self, WaitEnd};
-use super::take_slot::{Started, TablesFrom, take_slot};
+use super::take_slot::{Assumptions, Started, take_slot};
+use super::{first_start, new_tables};
 use crate::cleanup::task::Goal;
-use crate::config::Connector;
+use crate::config::{Connector, TableMemory};
 use crate::kafka::Failure;
 use crate::kafka::checkpoint_topic::ReadMode;
 use crate::pipeline::catalog::Catalog;
+use crate::pipeline::catalog::resolve::resolve_in;
 use crate::pipeline::checkpoint_store::{CheckpointStore, peek_checkpoint};
 use crate::pipeline::context::RunContext;
-use crate::postgres::catalog::slot;
+use crate::postgres::catalog::slot::{self, SlotState};
 use crate::postgres::{Server, Session};
 use crate::{cleanup, registry};
 
@@ -32,20 +36,22 @@ pub enum StartOutcome {
 }
 
 /// Starts a run. While another worker holds the slot, this waits without a time limit.
-pub async fn start(context: &RunContext, batch_bytes: usize) -> Result<StartOutcome, Failure> {
-    let connector = &context.connector;
-    let settings = &connector.postgres;
-    register_schemas(connector).await?;
+/// It leaves the resolved connector in `context`.
+pub async fn start(context: &mut RunContext, batch_bytes: usize) -> Result<StartOutcome, Failure> {
+    register_schemas(&context.connector).await?;
     let mut rounds = 0;
-    let mut tables_from = TablesFrom::Unknown;
+    let mut assumed = Assumptions::default();
     loop {
         rounds += 1;
         if rounds > ROUNDS_WITHOUT_DELAY {
             tokio::time::sleep(ROUND_DELAY).await;
         }
-        let session = Session::connect(&settings.conninfo).await?;
-        let slot = slot::read(&session, settings).await?;
+        let session = Session::connect(&context.connector.postgres.conninfo).await?;
+        let slot = slot::read(&session, &context.connector.postgres).await?;
         context.status.with(|status| status.slot = slot.clone());
+        resolve_sources(context, &session, slot.as_ref(), &mut assumed).await?;
+        let context = &*context;
+        let connector = &context.connector;
         let catalog = Catalog::for_stream(&session, connector).await?;
         let goal = catch_up_goal(context, &session).await?;
         // Kafka must be reachable before the slot is taken. Otherwise an outage of Kafka could delay a shutdown
@@ -60,28 +66,51 @@ pub async fn start(context: &RunContext, batch_bytes: usize) -> Result<StartOutc
                 catalog.check_standby_worker(&session, connector, slot).await?;
             }
             let wait_end = standby::wait(context, session, goal.map(|goal| goal.lsn)).await?;
-            if wait_end == WaitEnd::GoalReached && !may_have_unfinished_snapshot(connector).await? {
+            if wait_end == WaitEnd::GoalReached && !has_unfinished_tables(connector, &catalog).await? {
                 return Ok(StartOutcome::CaughtUp);
             }
+            assumed = Assumptions::default();
             continue;
         }
         let Some(slot) = slot else {
             first_start::create_slot(context, &session, catalog, store).await?;
+            assumed = Assumptions::default();
             continue;
         };
-        if tables_from == TablesFrom::Unknown && catalog.table_publication.is_some() {
-            let unfenced =
-                peek_checkpoint(connector, &session, Some(slot.slot.confirmed_lsn), ReadMode::Latest).await?;
-            tables_from = TablesFrom::Known(
-                unfenced.and_then(|checkpoint| catalog.reached_table_publication_start(&checkpoint)),
-            );
+        // Only a connector without ordinary tables gets here without the checkpoint.
+        if assumed.checkpoint.is_none() && catalog.table_publication.is_some() {
+            let slot_lsn = Some(slot.slot.confirmed_lsn);
+            assumed.checkpoint =
+                Some(peek_checkpoint(connector, &session, slot_lsn, ReadMode::Latest).await?);
         }
-        if let Some(started) =
-            take_slot(context, &session, catalog, store, &slot, &mut tables_from, goal).await?
+        if let Some(started) = take_slot(context, &session, catalog, store, &slot, &mut assumed, goal).await?
         {
             return Ok(StartOutcome::Started(Box::new(started)));
         }
     }
+}
+
+/// Finds the connector's present sources, and logs the warnings about its tables that are new.
+async fn resolve_sources(
+    context: &mut RunContext,
+    session: &Session,
+    slot: Option<&SlotState>,
+    assumed: &mut Assumptions,
+) -> Result<(), Fault> {
+    let connector = &context.connector;
+    if assumed.checkpoint.is_none() && connector.has_tables() {
+        let slot_lsn = slot.map(|state| state.slot.confirmed_lsn);
+        assumed.checkpoint = Some(peek_checkpoint(connector, session, slot_lsn, ReadMode::Latest).await?);
+    }
+    let resolved =
+        resolve_in(connector, session, TableMemory::of(assumed.checkpoint()), &assumed.waiting).await?;
+    let warnings = BTreeSet::from_iter(resolved.table_warnings());
+    for warning in warnings.difference(&context.table_warnings) {
+        tracing::warn!("{warning}");
+    }
+    context.table_warnings = warnings;
+    context.connector = Arc::new(resolved);
+    Ok(())
 }
 
 /// Checks the connector's contracts, and gets their schema ids from the registry. The ids are kept in the
@@ -115,12 +144,25 @@ async fn catch_up_goal(context: &RunContext, session: &Session) -> Result<Option
     Ok(Some(Goal { horizon, lsn }))
 }
 
-/// Whether a table snapshot may be unfinished. The slot's position does not show this, so it reads the checkpoint.
-async fn may_have_unfinished_snapshot(connector: &Connector) -> Result<bool, Fault> {
+/// Whether a table has still to join, or its snapshot is unfinished. The slot's position shows neither, so this reads the
+/// checkpoint. It fails if a table cannot join until a person has acted.
+async fn has_unfinished_tables(connector: &Connector, catalog: &Catalog) -> Result<bool, Fault> {
     if !connector.has_tables() {
         return Ok(false);
     }
     let session = Session::connect(&connector.postgres.conninfo).await?;
-    let checkpoint = peek_checkpoint(connector, &session, None, ReadMode::Settled).await?;
-    Ok(checkpoint.is_none_or(|checkpoint| !checkpoint.snapshots.is_empty()))
+    let Some(checkpoint) = peek_checkpoint(connector, &session, None, ReadMode::Settled).await? else {
+        return Ok(true);
+    };
+    let tracked = BTreeSet::from_iter(checkpoint.tables.iter().map(|table| table.oid));
+    let untracked = catalog.ordinary_sources().filter(|(_, table)| !tracked.contains(&table.oid));
+    let added = Vec::from_iter(untracked.map(|(source, _)| source));
+    if added.is_empty() {
+        return Ok(!checkpoint.snapshots.is_empty());
+    }
+    catalog.plan_publications(&session, &connector.postgres).await?;
+    let new_sources = new_tables::plan(connector, &session, catalog, &checkpoint, &added).await?;
+    let choices = Vec::from_iter(new_sources.iter().map(|new| (new.index, new.old_rows)));
+    old_rows::check(&session, &NewTable::among(catalog, &choices)).await?;
+    Ok(true)
 }

@@ -8,7 +8,7 @@ use outfall_core::fault::{Code, Fault};
 use super::add_sources::add_sources;
 use super::first_start::adopt_slot;
 use crate::cleanup::task::Goal;
-use crate::config::Connector;
+use crate::config::{Connector, TableMemory, WaitingTable};
 use crate::dead_letters::store::DeadLetterWriter;
 use crate::kafka::{Delivery, Failure};
 use crate::pipeline::catalog::{Catalog, read_topic_ids};
@@ -34,23 +34,23 @@ pub struct Started {
     pub sessions: SessionFactory,
 }
 
-/// The LSN from which the stream includes the publication of the ordinary tables.
+/// What a start needs to know of the checkpoint before it takes the slot.
 ///
-/// The checkpoint decides this. But the slot is taken by opening the stream, and the checkpoint can be trusted only
-/// after that. So a start guesses from an unfenced read, and begins again if the guess was wrong.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum TablesFrom {
-    Unknown,
-    /// `None` means that the stream must not include that publication yet.
-    Known(Option<Lsn>),
+/// The checkpoint decides which tables are sources, and with which publications the stream is opened. But the slot is
+/// taken by opening the stream, and the checkpoint can be trusted only after that. So a start guesses from an unfenced
+/// read, and begins again if the guess was wrong.
+#[derive(Default)]
+pub struct Assumptions {
+    /// `None` until the checkpoint has been read, and again when it may have changed. The inner `None` means that there
+    /// is no checkpoint.
+    pub checkpoint: Option<Option<Checkpoint>>,
+    /// The tables that this start has found unable to join.
+    pub waiting: Vec<WaitingTable>,
 }
 
-impl TablesFrom {
-    fn lsn(self) -> Option<Lsn> {
-        match self {
-            TablesFrom::Unknown => None,
-            TablesFrom::Known(lsn) => lsn,
-        }
+impl Assumptions {
+    pub fn checkpoint(&self) -> Option<&Checkpoint> {
+        self.checkpoint.as_ref()?.as_ref()
     }
 }
 
@@ -64,7 +64,7 @@ pub async fn take_slot(
     mut catalog: Catalog,
     mut store: CheckpointStore,
     seen_slot: &SlotState,
-    tables_from: &mut TablesFrom,
+    assumed: &mut Assumptions,
     goal: Option<Goal>,
 ) -> Result<Option<Started>, Failure> {
     let connector = &*context.connector;
@@ -74,7 +74,8 @@ pub async fn take_slot(
 
     // Step 1: take the slot.
     let Some(replication) = claim.prepare_slot(&catalog, replication).await? else { return Ok(None) };
-    let guessed_from = tables_from.lsn();
+    let guessed_from =
+        assumed.checkpoint().and_then(|checkpoint| catalog.reached_table_publication_start(checkpoint));
     let Some((stream, reporter)) = replication.start(settings, Lsn::ZERO, guessed_from).await? else {
         return Ok(None);
     };
@@ -93,6 +94,12 @@ pub async fn take_slot(
 
     // Step 5: compare.
     let stored_checkpoint = stored.as_ref().map(|stored| stored.as_ref().clone());
+    if connector.has_tables() {
+        assumed.checkpoint = Some(stored_checkpoint.clone());
+        if TableMemory::of(assumed.checkpoint()) != connector.selection.memory {
+            return Ok(None);
+        }
+    }
     let mut facts =
         catalog.start_facts(session, connector, &identity, Some(&slot), stored_checkpoint).await?;
     read_topic_ids(&mut facts, &store.producer.topic_ids()).await?;
@@ -103,23 +110,29 @@ pub async fn take_slot(
     if slot::is_under_repair(session, settings).await? {
         return Ok(None);
     }
-    let checkpoint = match delivery::resume(&facts)? {
+    let mut checkpoint = match delivery::resume(&facts)? {
         StartPlan::Backfill(checkpoint) | StartPlan::Stream(checkpoint) => checkpoint,
-        StartPlan::Extend { checkpoint, added } => {
-            add_sources(context, session, catalog, store, checkpoint, &added).await?;
+        StartPlan::Extend { mut checkpoint, added } => {
+            remember_exclusions(connector, &mut checkpoint);
+            assumed.checkpoint = None;
+            assumed.waiting.extend(add_sources(context, session, catalog, store, checkpoint, &added).await?);
             return Ok(None);
         }
         StartPlan::Adopt => {
+            assumed.checkpoint = None;
             adopt_slot(context, session, catalog, store, facts.source, slot_lsn).await?;
             return Ok(None);
         }
         StartPlan::Fresh { .. } => return Err(unexpected_new_slot().into()),
     };
-    *tables_from = TablesFrom::Known(catalog.reached_table_publication_start(&checkpoint));
-    if tables_from.lsn() != guessed_from {
+    if catalog.reached_table_publication_start(&checkpoint) != guessed_from {
+        // The plan's checkpoint can be lower than the stored one, after a promotion.
+        let stored = facts.checkpoint.map(|stored| Checkpoint { lsn: checkpoint.lsn, ..stored });
+        assumed.checkpoint = Some(stored);
         return Ok(None);
     }
 
+    remember_exclusions(connector, &mut checkpoint);
     let durable = finish_start(connector, session, &mut catalog, &mut store, stored, checkpoint).await?;
     let stream_start = slot_lsn.max(guessed_from.unwrap_or_default());
     let mut decoder = Decoder::new(context.connector.clone(), &catalog, durable.as_ref(), stream_start);
@@ -129,6 +142,20 @@ pub async fn take_slot(
     let dead_letter_writer = DeadLetterWriter::new(&settings.slot, claim.walsender);
     let sessions = session.factory();
     Ok(Some(Started { stream, reporter, store, durable, decoder, dead_letter_writer, goal, sessions }))
+}
+
+/// Stores the exclusions that the connector has found, without those that the checkpoint has passed.
+fn remember_exclusions(connector: &Connector, checkpoint: &mut Checkpoint) {
+    let mut exclusions = if connector.has_tables() {
+        connector.selection.exclusions.clone()
+    } else {
+        checkpoint.exclusions.clone()
+    };
+    exclusions.forget_before(checkpoint.lsn, &checkpoint.tables);
+    if exclusions != checkpoint.exclusions {
+        checkpoint.exclusions = exclusions;
+        checkpoint.revision += 1;
+    }
 }
 
 /// One replication connection's attempt to hold the slot.

@@ -2,12 +2,15 @@
 //! change the last two.
 //!
 //! - `server` checks the server's settings and the role's attributes. `synchronous` checks `synchronous_standby_names`.
-//! - `table` finds a table, `definitions` reads its columns and keys, and `replica_identity` its replica identity.
-//! - `table_history` finds out what happened to a table before it was published.
+//! - `table_lookup` finds tables, and `table` describes them. `definitions` reads their columns and keys, and
+//!   `replica_identity` has the rules for their replica identities.
+//! - `table_history` finds out what happened to a table before it was published, and `open_transactions` who is
+//!   writing to it.
 //! - `publication/` reads and creates publications. `published_operations` widens the outboxes' publication.
 //! - `slot` reads, advances and drops the replication slot, and has the lock for repairs.
 
 pub mod definitions;
+pub mod open_transactions;
 pub mod publication;
 pub mod published_operations;
 pub mod replica_identity;
@@ -16,3 +19,4 @@ pub mod slot;
 pub mod synchronous;
 pub mod table;
 pub mod table_history;
+pub mod table_lookup;

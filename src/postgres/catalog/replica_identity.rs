@@ -4,17 +4,11 @@
 //! them. Outfall therefore checks before it publishes those operations.
 
 use outfall_core::fault::{Code, Fault};
-use outfall_core::text::printable;
 
-use super::table::Table;
-use crate::postgres::row::{literal, oid_array};
-use crate::postgres::session::Session;
-
-const DOING: &str = "read the tables' replica identities";
-
-/// A query for the tables and partitions whose updates and deletes would fail if they were published. It includes
-/// a partitioned table without a primary key, because that table's next partition would have no identity.
-const WITHOUT_IDENTITY: &str = "SELECT oid FROM pg_class c WHERE relkind IN ('r', 'p') AND CASE \
+/// An SQL condition on the `pg_class` row `c`. It is true for a table or partition whose updates and deletes would fail
+/// if they were published. That includes a partitioned table without a primary key, because that table's next partition
+/// would have no identity.
+pub(super) const IS_MISSING: &str = "relkind IN ('r', 'p') AND CASE \
     WHEN relkind = 'p' THEN NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary AND indimmediate) \
     WHEN relreplident = 'f' THEN current_setting('server_version_num')::int >= 180000 \
       AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated <> '' AND NOT attisdropped) \
@@ -36,35 +30,14 @@ pub struct ReplicaIdentity {
     pub has_deferrable_key: bool,
 }
 
-/// A subquery for a table and all its partitions. `oid` is an SQL expression.
-fn partition_tree(oid: &str) -> String {
-    format!("(SELECT {oid}::regclass UNION SELECT relid FROM pg_partition_tree({oid}))")
-}
-
-pub async fn read(session: &Session, table: &Table) -> Result<ReplicaIdentity, Fault> {
-    let sql = format!(
-        "SELECT bool_and(relreplident = 'f'), ({WITHOUT_IDENTITY} AND c.oid IN {0} LIMIT 1)::regclass, bool_or(reltoastrelid <> 0), \
-           EXISTS (SELECT FROM pg_trigger WHERE tgrelid = {1} AND tgname = 'outfall_track_context' AND tgenabled <> 'D'), \
-           EXISTS (SELECT FROM pg_index WHERE indrelid = {1} AND indisprimary AND NOT indimmediate) \
-         FROM pg_class WHERE oid IN {0}",
-        partition_tree(&table.oid.to_string()),
-        table.oid
-    );
-    let row = session.query_one(DOING, &sql).await?;
-    let table_without_identity = row.optional::<String>(1)?.map(|name| printable(name.as_bytes()));
-    Ok(ReplicaIdentity {
-        is_full: row.flag(0),
-        table_without_identity,
-        has_large_values: row.flag(2),
-        tracks_context: row.flag(3),
-        has_deferrable_key: row.flag(4),
-    })
-}
-
 /// An SQL condition that is true if the table or one of its partitions has no replica identity.
 /// `oid` is an SQL expression.
 pub fn is_missing_sql(oid: &str) -> String {
-    format!("EXISTS ({WITHOUT_IDENTITY} AND c.oid IN {})", partition_tree(oid))
+    format!(
+        "EXISTS (WITH RECURSIVE tree(oid) AS (SELECT {oid}::oid UNION SELECT inhrelid FROM tree \
+           JOIN pg_inherits ON inhparent = tree.oid JOIN pg_class part ON part.oid = inhrelid AND part.relispartition) \
+         SELECT FROM tree JOIN pg_class c USING (oid) WHERE {IS_MISSING})"
+    )
 }
 
 /// An SQL condition that is true if the table lacks a replica identity, and is not in the publication yet.
@@ -74,16 +47,6 @@ pub fn is_unpublishable_sql(oid: &str, publication: &str) -> String {
         "{} AND {oid} NOT IN (SELECT relid FROM pg_publication, pg_get_publication_tables(pubname::text) WHERE pubname = {publication})",
         is_missing_sql(oid)
     )
-}
-
-/// Returns those of `oids` that lack a replica identity, and are not in the publication yet.
-pub async fn unpublishable(session: &Session, oids: &[u32], publication: &str) -> Result<Vec<u32>, Fault> {
-    let sql = format!(
-        "SELECT t FROM unnest({}) t WHERE {}",
-        oid_array(oids),
-        is_unpublishable_sql("t", &literal(publication))
-    );
-    session.query(DOING, &sql).await?.iter().map(|row| row.get(0)).collect()
 }
 
 /// The fault for a table or partition without a replica identity. `table` is its SQL name.

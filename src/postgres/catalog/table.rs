@@ -1,22 +1,23 @@
-//! Finds and describes tables in the catalog, and checks that their rows can be streamed, read and deleted.
+//! Describes tables, and checks that their rows can be streamed, read and deleted. Any number of tables takes the
+//! same few queries.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use outfall_core::description::TableDefinition;
 use outfall_core::event::{Column, ColumnHistory, Identifier, TableName, TableShape};
 use outfall_core::fault::{Code, Fault};
-use outfall_core::text::{closest_match, printable};
+use outfall_core::text::printable;
+use serde::Deserialize;
 
-use super::definitions;
-use crate::postgres::row::{Row, literal, oid_array};
+use super::replica_identity::{self, ReplicaIdentity};
+use super::{definitions, table_lookup};
+use crate::postgres::error::Error;
+use crate::postgres::row::{Row, oid_array};
 use crate::postgres::session::Session;
 
 /// [`Table::count_rows`] stops counting after this, so that it is quick on a table of any size.
 pub const MAX_COUNTED_ROWS: u64 = 1_000_000;
-/// The most tables that [`Table::list`] returns.
-const MAX_NAMES: usize = 10_000;
-/// The most tables that patterns are matched against.
-const MAX_CANDIDATES: usize = 200_000;
 const DOING: &str = "read the catalog";
 
 #[derive(Clone, Debug)]
@@ -39,10 +40,24 @@ pub struct Table {
     pub is_partitioned: bool,
     /// Whether the role has the permissions of the table's owner.
     pub is_owned: bool,
+    pub identity: ReplicaIdentity,
+    /// Up to five parts whose rows Postgres would not send as this table's.
+    unsent_parts: Vec<UnsentPart>,
     may_delete: bool,
     may_read: bool,
     /// Whether row-level security applies to the role.
     hides_rows: bool,
+}
+
+/// The table itself, one of its partitions, or a table that inherits from it.
+#[derive(Clone, Debug, Deserialize)]
+struct UnsentPart {
+    /// The name as SQL.
+    name: String,
+    is_foreign: bool,
+    is_unlogged: bool,
+    /// Whether the part inherits from the table, and is not a partition.
+    is_heir: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,36 +67,69 @@ enum Access {
 }
 
 impl Table {
-    /// Finds the table that a connector file names. [`Identifier::find`] decides between names that differ in case.
+    /// Finds the table that a connector file names.
     pub async fn find(session: &Session, schema: &Identifier, table: &Identifier) -> Result<Table, Fault> {
-        let sql = format!(
-            "SELECT n.nspname, c.relname, c.oid, c.relkind, pg_has_role(c.relowner, 'USAGE'), \
-               has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT'), row_security_active(c.oid), \
-               has_table_privilege(c.oid, 'DELETE'), getdatabaseencoding() <> 'SQL_ASCII' \
-             FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace \
-             WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND {} AND {}",
-            resembles("n.nspname", schema),
-            resembles("c.relname", table)
-        );
-        let rows = session.query(DOING, &sql).await?;
-        let in_schema = rows_named(rows, 0, schema);
-        let Some(row) = rows_named(in_schema, 1, table).pop() else {
-            return Err(no_such_table(session, &format!("{schema}.{table}")).await);
-        };
-        let name = TableName { schema: row.get(0)?, name: row.get(1)? };
-        let kind: char = row.get(3)?;
-        if !matches!(kind, 'r' | 'p') {
-            let cause = format!("{name} is a view or a foreign table, and Postgres replicates neither");
-            return Err(Fault::new(Code::Table, cause, "Name the table that the rows are inserted into."));
-        }
-        match definitions::read_one(session, row.get(2)?).await? {
-            Some(definition) => Ok(Table::new(definition, &row)),
-            None => Err(no_such_table(session, &name.to_string()).await),
-        }
+        Table::find_all(session, &[(schema, table)]).await?.swap_remove(0)
     }
 
-    /// `row` comes from the query in [`Table::find`].
-    fn new(definition: Arc<TableDefinition>, row: &Row) -> Table {
+    /// Returns the table for each pair of a schema and a name, or the fault that says why there is none.
+    pub async fn find_all(
+        session: &Session,
+        names: &[(&Identifier, &Identifier)],
+    ) -> Result<Vec<Result<Table, Fault>>, Fault> {
+        let located = table_lookup::locate(session, names).await?;
+        let oids = Vec::from_iter(located.iter().flatten().map(|found| found.oid));
+        let tables = Table::read(session, &oids).await?;
+        let mut known_names = Vec::new();
+        if tables.len() < names.len() {
+            known_names.extend(table_lookup::list(session).await?.iter().map(TableName::to_string));
+        }
+        let mut outcomes = Vec::new();
+        for ((schema, table), located) in names.iter().zip(located) {
+            let missing = || table_lookup::no_such_table(session, &format!("{schema}.{table}"), &known_names);
+            outcomes.push(match located {
+                Some(found) if !found.is_table => Err(Fault::new(
+                    Code::Table,
+                    format!("{} is a view or a foreign table, and Postgres replicates neither", found.name),
+                    "Name the table that the rows are inserted into.",
+                )),
+                located => located.and_then(|found| tables.get(&found.oid).cloned()).ok_or_else(missing),
+            });
+        }
+        Ok(outcomes)
+    }
+
+    /// Returns those of the tables with these OIDs that exist.
+    pub async fn read(session: &Session, oids: &[u32]) -> Result<BTreeMap<u32, Table>, Fault> {
+        let mut tables = BTreeMap::new();
+        if oids.is_empty() {
+            return Ok(tables);
+        }
+        let sql = include_str!("table.sql")
+            .replace("$lacks_identity", replica_identity::IS_MISSING)
+            .replace("$oids", &oid_array(oids));
+        let rows = session.query(DOING, &sql).await?;
+        // The definitions come second, so a table that is dropped during the first query is left out.
+        let (mut reading, _) = definitions::read(session, oids).await?;
+        for row in rows {
+            if let Some(definition) = reading.tables.remove(&row.get(0)?).flatten() {
+                tables.insert(definition.oid, Table::new(definition, &row)?);
+            }
+        }
+        Ok(tables)
+    }
+
+    /// `row` comes from `table.sql`.
+    fn new(definition: Arc<TableDefinition>, row: &Row) -> Result<Table, Fault> {
+        let unsent_parts = serde_json::from_str(&row.get::<String>(11)?)
+            .map_err(|_| Error::Protocol("a table's partitions in another form").fault(DOING))?;
+        let identity = ReplicaIdentity {
+            is_full: row.flag(6),
+            table_without_identity: row.optional::<String>(7)?.map(|name| printable(name.as_bytes())),
+            has_large_values: row.flag(8),
+            tracks_context: row.flag(9),
+            has_deferrable_key: row.flag(10),
+        };
         let key_attributes =
             |key: &[u16]| Vec::from_iter(key.iter().filter_map(|number| definition.attribute(*number)));
         let row_key = key_attributes(definition.row_key());
@@ -97,7 +145,7 @@ impl Table {
                 attribute => column_history.push(attribute.map(|attribute| attribute.column.name.clone())),
             }
         }
-        Table {
+        Ok(Table {
             name: definition.name.clone(),
             oid: definition.oid,
             columns: definition.shape().columns,
@@ -105,76 +153,19 @@ impl Table {
             column_history: ColumnHistory(column_history),
             primary_key: definition.names_of(&definition.primary_key),
             row_key: definition.names_of(definition.row_key()),
-            has_comparable_key: row.flag(8) && !row_key.is_empty() && is_comparable,
+            has_comparable_key: row.flag(5) && !row_key.is_empty() && is_comparable,
             has_uuid_key: key_attributes(&definition.primary_key)
                 .first()
                 .is_some_and(|attribute| attribute.column.details.base == "uuid"),
             is_partitioned: definition.is_partitioned,
-            is_owned: row.flag(4),
-            may_delete: row.flag(7),
-            may_read: row.flag(5),
-            hides_rows: row.flag(6),
+            is_owned: row.flag(1),
+            identity,
+            unsent_parts,
+            may_delete: row.flag(4),
+            may_read: row.flag(2),
+            hides_rows: row.flag(3),
             definition: definition.clone(),
-        }
-    }
-
-    /// Lists the tables, except for system tables and partitions. Those with "outbox" in their name come first.
-    pub async fn list(session: &Session) -> Result<Vec<TableName>, Fault> {
-        let sql = format!(
-            "SELECT n.nspname, c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace \
-             WHERE c.relkind IN ('r', 'p') AND NOT c.relispartition AND n.nspname !~ '^(pg_|information_schema$)' \
-             ORDER BY c.relname ~* 'outbox' DESC, 1, 2 LIMIT {MAX_NAMES}"
-        );
-        let rows = session.query(DOING, &sql).await?;
-        rows.iter().map(|row| Ok(TableName { schema: row.get(0)?, name: row.get(1)? })).collect()
-    }
-
-    /// Lists the tables that a pattern can match. Each comes with its OID, and with the OIDs of the partitioned
-    /// tables that it is a partition of, at any level.
-    pub async fn candidates(session: &Session) -> Result<Vec<(TableName, u32, Vec<u32>)>, Fault> {
-        let sql = format!(
-            "SELECT n.nspname, c.relname, c.oid, (SELECT string_agg(relid::oid::text, ' ') FROM pg_partition_ancestors(c.oid) WHERE relid <> c.oid) \
-             FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace \
-             WHERE c.relkind IN ('r', 'p') AND c.relpersistence = 'p' AND n.nspname !~ '^(pg_|information_schema$)' ORDER BY c.oid LIMIT {}",
-            MAX_CANDIDATES + 1
-        );
-        let rows = session.query(DOING, &sql).await?;
-        if rows.len() > MAX_CANDIDATES {
-            return Err(Fault::new(
-                Code::Table,
-                format!("the database has more than {MAX_CANDIDATES} tables to match patterns against"),
-                "Name each table.",
-            ));
-        }
-        let read = |row: &Row| {
-            let ancestors = row.optional::<String>(3)?.unwrap_or_default();
-            let ancestors = ancestors.split(' ').filter_map(|oid| oid.parse().ok()).collect();
-            Ok((TableName { schema: row.get(0)?, name: row.get(1)? }, row.get(2)?, ancestors))
-        };
-        rows.iter().map(read).collect()
-    }
-
-    /// Returns the OID and name of each table in `oids` that exists, and is not a partition of a table in `roots`.
-    pub async fn existing(
-        session: &Session,
-        oids: &[u32],
-        roots: &[u32],
-    ) -> Result<Vec<(u32, TableName)>, Fault> {
-        let sql = format!(
-            "SELECT c.oid, n.nspname, c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = ANY ({}) \
-               AND NOT EXISTS (SELECT FROM pg_partition_ancestors(c.oid) WHERE relid <> c.oid AND relid = ANY ({}))",
-            oid_array(oids),
-            oid_array(roots)
-        );
-        let rows = session.query(DOING, &sql).await?;
-        rows.iter()
-            .map(|row| Ok((row.get(0)?, TableName { schema: row.get(1)?, name: row.get(2)? })))
-            .collect()
-    }
-
-    /// Returns the highest OID of any relation.
-    pub async fn newest_oid(session: &Session) -> Result<u32, Fault> {
-        session.query_one(DOING, "SELECT max(oid) FROM pg_class").await?.get(0)
+        })
     }
 
     /// See [`TableDefinition::default_record_key`].
@@ -210,20 +201,11 @@ impl Table {
 
     /// Returns a fault for each of up to five parts of the table whose rows Postgres would not send: an unlogged
     /// table or partition, a foreign partition, or a table that inherits from an outbox.
-    pub async fn problems(&self, session: &Session, is_outbox: bool) -> Result<Vec<Fault>, Fault> {
-        let sql = format!(
-            "WITH RECURSIVE tree(oid) AS (SELECT {0}::oid UNION SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = tree.oid AND {1}) \
-             SELECT c.oid::regclass, relkind = 'f', relpersistence <> 'p' FROM tree JOIN pg_class c USING (oid) \
-             WHERE relkind = 'f' OR relpersistence <> 'p' OR (c.oid <> {0} AND NOT relispartition) LIMIT 5",
-            self.oid,
-            is_outbox || self.is_partitioned
-        );
-        let explain = |row: &Row| {
-            let part = printable(row.get::<String>(0)?.as_bytes());
+    pub fn problems(&self, is_outbox: bool) -> Vec<Fault> {
+        let explain = |unsent: &UnsentPart| {
+            let part = printable(unsent.name.as_bytes());
             let name = &self.name;
-            let is_foreign = row.flag(1);
-            let is_unlogged = row.flag(2);
-            let (why, fix) = match (is_foreign, is_unlogged) {
+            let (why, fix) = match (unsent.is_foreign, unsent.is_unlogged) {
                 (true, _) => ("is a foreign table", "Detach it.".to_owned()),
                 (_, true) => ("is unlogged", format!("Run ALTER TABLE {part} SET LOGGED;")),
                 _ => (
@@ -235,13 +217,10 @@ impl Table {
                 "{fix} If it already holds rows, publish them with `outfall recover {} --from-table`.",
                 Fault::FILE
             );
-            Ok(Fault::new(
-                Code::Table,
-                format!("{part} {why}, so its rows would be missing from the events of {name}"),
-                fix,
-            ))
+            let cause = format!("{part} {why}, so its rows would be missing from the events of {name}");
+            Fault::new(Code::Table, cause, fix)
         };
-        session.query(DOING, &sql).await?.iter().map(explain).collect()
+        self.unsent_parts.iter().filter(|part| is_outbox || !part.is_heir).map(explain).collect()
     }
 
     /// Fails unless the role can read every row. Counting and copying existing rows need this, but streaming does not.
@@ -300,35 +279,4 @@ impl Table {
         );
         Row::first_of(session.long_query(&format!("count the rows of {}", self.name), &sql).await?)?.get(0)
     }
-}
-
-/// An SQL condition that is true if `column` equals `wanted` apart from case. [`rows_named`] chooses among the results.
-fn resembles(column: &str, wanted: &Identifier) -> String {
-    let text = literal(&wanted.text);
-    let lower = literal(&wanted.text.to_lowercase());
-    format!("({column}::text = {lower} OR lower({column}) = lower({text} COLLATE \"C\"))")
-}
-
-/// Keeps the rows whose value in `column` is the name that `wanted` refers to.
-fn rows_named(mut rows: Vec<Row>, column: usize, wanted: &Identifier) -> Vec<Row> {
-    let mut names: Vec<String> = rows.iter().filter_map(|row| row.get(column).ok()).collect();
-    names.sort();
-    names.dedup();
-    let Some(found) = wanted.find(names.iter().map(String::as_str)) else { return Vec::new() };
-    rows.retain(|row| row.get::<String>(column).is_ok_and(|name| name == names[found]));
-    rows
-}
-
-async fn no_such_table(session: &Session, wanted: &str) -> Fault {
-    let names: Vec<_> =
-        Table::list(session).await.unwrap_or_default().iter().map(TableName::to_string).collect();
-    let fix = match closest_match(wanted, names.iter().map(|name| &**name)) {
-        Some(name) => {
-            format!("Did you mean {}? Correct `table` in the connector file.", printable(name.as_bytes()))
-        }
-        None => "Correct `table` in the connector file, or create an outbox with `outfall sql`.".to_owned(),
-    };
-    let wanted = printable(wanted.as_bytes());
-    let database = Identifier::quote_if_needed(&session.endpoint.conninfo.database);
-    Fault::new(Code::Table, format!("the table {wanted} does not exist in the database {database}"), fix)
 }

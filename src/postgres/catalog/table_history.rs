@@ -3,10 +3,12 @@
 //! The stream has nothing from that time. The evidence is the `xmin` of catalog rows and of the table's own rows,
 //! the statistics, and the unused slots in the table's pages.
 
+use std::collections::BTreeSet;
+
 use outfall_core::fault::Fault;
 
 use super::table::Table;
-use crate::postgres::row::Row;
+use crate::postgres::row::{Row, oid_array};
 use crate::postgres::session::Session;
 
 const DOING: &str = "look for rows that were written before the publication had their table";
@@ -22,6 +24,18 @@ pub struct TableActivity {
 /// A change to the catalog, identified by the id of its transaction.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct CatalogChange(u32);
+
+/// Returns those of the tables that have certainly had their name and their schema since they were created. A rename also
+/// rewrites the catalog row of the table's row type, which hardly any other change does.
+pub async fn never_renamed(session: &Session, oids: &[u32]) -> Result<BTreeSet<u32>, Fault> {
+    let sql = format!(
+        "SELECT c.oid FROM pg_class c JOIN pg_type t ON t.oid = reltype \
+           JOIN pg_attribute system ON attrelid = c.oid AND attnum = -1 \
+         WHERE c.oid = ANY ({}) AND t.xmin = system.xmin AND t.cmin = system.cmin",
+        oid_array(oids)
+    );
+    session.query(DOING, &sql).await?.iter().map(|row| row.get(0)).collect()
+}
 
 /// Finds out whether the table was ever written to, and whether rows were removed from it.
 pub async fn activity(session: &Session, table: &Table) -> Result<TableActivity, Fault> {

@@ -1,5 +1,7 @@
 //! Regular expressions that select tables and rewrite topics. They follow Java's syntax, as Debezium's do.
 
+use std::sync::Arc;
+
 use fancy_regex::{Regex, RegexBuilder};
 
 use super::template::Template;
@@ -12,7 +14,8 @@ const MAX_BACKTRACKS: usize = 100_000;
 /// A regular expression that must match the whole of a text.
 #[derive(Clone, Debug)]
 pub struct Pattern {
-    anchored: Regex,
+    /// Each table that a section matches gets a copy of the section, and they all share this.
+    anchored: Arc<Regex>,
     /// The pattern as the user wrote it.
     text: String,
 }
@@ -31,7 +34,7 @@ impl Pattern {
     pub fn new(text: &str) -> Result<Pattern, String> {
         // The text must be valid on its own. Otherwise `a)|(b` would escape from the anchors.
         compile(text)?;
-        Ok(Pattern { anchored: compile(&format!("^(?:{text})$"))?, text: text.into() })
+        Ok(Pattern { anchored: Arc::new(compile(&format!("^(?:{text})$"))?), text: text.into() })
     }
 
     /// A pattern that ignores letter case.
@@ -49,6 +52,11 @@ impl Pattern {
     /// a table that is selected by mistake is soon noticed.
     pub fn matches(&self, text: &str) -> bool {
         self.anchored.is_match(text).unwrap_or(true)
+    }
+
+    /// Whether the pattern matches `schema.table`, without quotes.
+    pub fn matches_table(&self, table: &TableName) -> bool {
+        self.matches(&format!("{}.{}", table.schema, table.name))
     }
 
     /// Whether the pattern matches a column, either as `column` or as `schema.table.column` for one of `tables`.
@@ -113,8 +121,12 @@ impl SourceTarget {
 
     /// Whether the target refers to `table` by name.
     pub fn is_named(&self, table: &TableName) -> bool {
-        let refers_to = |identifier: &Identifier, name: &str| identifier.find([name].into_iter()).is_some();
-        refers_to(&self.schema, &table.schema) && refers_to(&self.table, &table.name)
+        let refers_to = |identifier: &Identifier, name: &str| {
+            // Thousands of sections may be compared with thousands of tables, so most pairs must be ruled out cheaply.
+            let may_be_equal = identifier.text.eq_ignore_ascii_case(name) || !name.is_ascii();
+            may_be_equal && identifier.find([name].into_iter()).is_some()
+        };
+        refers_to(&self.table, &table.name) && refers_to(&self.schema, &table.schema)
     }
 
     /// Whether the target's patterns select `table`.

@@ -9,9 +9,11 @@
 //! - `storage` divides a checkpoint between keys, and joins it again.
 //! - `identity` has the values that identify a slot, a publication and a transaction.
 //! - `tables` has what the checkpoint remembers about each source.
+//! - `exclusions` has what it remembers about the tables that the file leaves out.
 //! - `backfill` has the progress of backfills and table snapshots, and `resync` has what a resync adds to that.
 
 mod backfill;
+mod exclusions;
 mod identity;
 mod resync;
 pub mod storage;
@@ -19,9 +21,10 @@ mod stored;
 mod tables;
 
 pub use backfill::{AppliedMasking, Backfill, BackfillPart, TableSnapshot};
+pub use exclusions::{ExcludedTable, Exclusions};
 pub use identity::{LatePublication, Publication, SlotIdentity, Transaction};
 pub use resync::{
     DeleteRefusal, Deletes, Resync, automatic_obstacle, repair_keys, repair_rows, resync_obstacle,
 };
 pub use stored::{Checkpoint, Cursor, Stage, TopicPin};
-pub use tables::{Observation, Signing, SkippedTables, TrackedTable};
+pub use tables::{CopiedCommits, Observation, Signing, SkippedTables, TrackedTable};

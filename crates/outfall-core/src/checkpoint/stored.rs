@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::backfill::{Backfill, TableSnapshot};
+use super::exclusions::Exclusions;
 use super::identity::{LatePublication, Publication, SlotIdentity, Transaction};
 use super::tables::{Observation, SkippedTables, TrackedTable};
 use crate::description::TableDescription;
@@ -66,6 +67,9 @@ pub struct Checkpoint {
     /// The tables whose rows the connector has skipped, because they are not sources.
     #[serde(rename = "passed_over", default, skip_serializing_if = "Option::is_none")]
     pub skipped_tables: Option<SkippedTables>,
+    /// The ordinary tables that the connector file leaves out.
+    #[serde(default, skip_serializing_if = "Exclusions::is_empty")]
+    pub exclusions: Exclusions,
     /// The description of each ordinary table, by OID.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub descriptions: BTreeMap<u32, Arc<TableDescription>>,
@@ -102,6 +106,7 @@ impl Checkpoint {
             topic_ids: BTreeMap::new(),
             publication_versions: BTreeMap::new(),
             skipped_tables: None,
+            exclusions: Exclusions::default(),
             descriptions: BTreeMap::new(),
         }
     }
@@ -109,7 +114,7 @@ impl Checkpoint {
     /// Splits the entry of a rotated source: `outbox` was renamed to `outbox_old`, and a new `outbox` was created.
     /// Otherwise that one entry would match the old table by its OID and the new table by its name.
     pub fn follow_rotations(&mut self, tables: &[TrackedTable]) {
-        for table in tables {
+        for table in tables.iter().filter(|table| !table.is_ordinary) {
             let Some(index) = table.find_in(&self.tables) else { continue };
             let tracked = &mut self.tables[index];
             let renamed = tables.iter().find(|other| other.oid == tracked.oid && other.oid != table.oid);

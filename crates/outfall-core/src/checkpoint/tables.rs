@@ -42,6 +42,12 @@ pub struct TrackedTable {
     /// been published from every role.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub signing: Option<Signing>,
+    /// Whether this is an ordinary table, which is known by its OID alone.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_ordinary: bool,
+    /// Set for an ordinary table that was copied when it joined, until the stream has passed that moment.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub copied: Option<CopiedCommits>,
 }
 
 impl TrackedTable {
@@ -60,6 +66,8 @@ impl TrackedTable {
             has_lost_rows: false,
             columns: BTreeMap::new(),
             signing: None,
+            is_ordinary: false,
+            copied: None,
         }
     }
 
@@ -75,10 +83,23 @@ impl TrackedTable {
         })
     }
 
-    /// Returns the index of this source in `tables`. See [`TrackedTable::find`].
+    /// Returns the index of this source in `tables`. See [`TrackedTable::find`]. An ordinary table that has taken
+    /// another one's name is a new source.
     pub fn find_in(&self, tables: &[TrackedTable]) -> Option<usize> {
+        if self.is_ordinary {
+            return tables.iter().position(|table| table.oid == self.oid);
+        }
         Self::find(tables, self.oid, &self.name)
     }
+}
+
+/// The commits that a copy of a table includes, and that the stream must therefore skip.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CopiedCommits {
+    /// The copy's Postgres snapshot, as `pg_current_snapshot()` prints it.
+    pub snapshot: String,
+    /// The end of the WAL just after that snapshot was taken. The copy includes no commit from here on.
+    pub until: Lsn,
 }
 
 /// How the signatures of a source's WAL messages are checked.

@@ -60,7 +60,9 @@ fn check_message_keys(checkpoint: &Checkpoint, tables: &[TrackedTable]) -> Resul
             table.find_in(&checkpoint.tables).and_then(|index| checkpoint.tables[index].signing.as_ref());
         tracked.zip(table.signing.as_ref()).is_some_and(|(tracked, current)| tracked.key_id != current.key_id)
     };
-    let Some(table) = tables.iter().find(has_other_key) else { return Ok(()) };
+    let Some(table) = tables.iter().filter(|table| table.signing.is_some()).find(has_other_key) else {
+        return Ok(());
+    };
     Err(Fault::new(
         Code::MessageTrust,
         format!(
@@ -77,7 +79,9 @@ pub fn missing_from_file(facts: &StartFacts) -> impl Iterator<Item = &TrackedTab
     let tracked = facts.checkpoint.as_ref().map_or(&[][..], |checkpoint| &checkpoint.tables);
     let listed = BTreeSet::from_iter(facts.tables.iter().filter_map(|table| table.find_in(tracked)));
     let exists = |table: &TrackedTable| {
-        table.oid == TrackedTable::MESSAGES_OID || facts.sources.existing_oids.contains(&table.oid)
+        let SourceFacts { existing_oids, departed_oids, .. } = &facts.sources;
+        table.oid == TrackedTable::MESSAGES_OID
+            || (existing_oids.contains(&table.oid) && !departed_oids.contains(&table.oid))
     };
     let unlisted = tracked
         .iter()
@@ -198,7 +202,8 @@ pub fn check_publication_versions(
     ))
 }
 
-/// Updates the checkpoint's sources from the catalog, and marks those that have left the connector file.
+/// Updates the checkpoint's sources from the catalog, marks those that have left the connector file, and
+/// forgets the ordinary tables that are gone.
 /// Returns the indexes in `facts.tables` of the new sources, which are not added to the checkpoint here.
 pub fn update_tracked_sources(checkpoint: &mut Checkpoint, facts: &StartFacts) -> Vec<usize> {
     let tables = &facts.tables;
@@ -207,9 +212,16 @@ pub fn update_tracked_sources(checkpoint: &mut Checkpoint, facts: &StartFacts) -
     for (entry, tracked) in checkpoint.tables.iter_mut().enumerate() {
         match entries.iter().position(|other| *other == Some(entry)) {
             Some(index) => update_tracked_table(tracked, &tables[index]),
-            None => tracked.left = true,
+            None => tracked.left |= !facts.sources.departed_oids.contains(&tracked.oid),
         }
+        tracked.copied.take_if(|copied| copied.until <= checkpoint.lsn);
     }
+    checkpoint.tables.retain(|tracked| {
+        // An entry also says which of the table's changes in the backlog are skipped.
+        let is_in_use = tracked.from > checkpoint.lsn || tracked.copied.is_some();
+        let is_awaited = facts.sources.awaited_oids.contains(&tracked.oid);
+        is_in_use || is_awaited || !facts.sources.departed_oids.contains(&tracked.oid)
+    });
     checkpoint.snapshots.retain_mut(|snapshot| {
         let Some(table) = tables.iter().find(|table| table.oid == snapshot.oid) else { return false };
         snapshot.table = table.name.clone();
@@ -227,6 +239,7 @@ pub fn update_tracked_sources(checkpoint: &mut Checkpoint, facts: &StartFacts) -
 fn update_tracked_table(tracked: &mut TrackedTable, current: &TrackedTable) {
     tracked.name = current.name.clone();
     tracked.oid = current.oid;
+    tracked.is_ordinary = current.is_ordinary;
     for (setting, since) in &current.columns {
         tracked.columns.entry(setting.clone()).or_insert(*since);
     }

@@ -84,6 +84,11 @@ pub struct Claimant {
 pub struct SourceFacts {
     /// The tables that the checkpoint mentions, and that still exist and could be sources.
     pub existing_oids: BTreeSet<u32>,
+    /// The ordinary tables of the checkpoint that a migration has dropped or renamed away, or that are now excluded
+    /// through another table. They leave without anyone's consent.
+    pub departed_oids: BTreeSet<u32>,
+    /// Those of `departed_oids` whose entries are kept, because a table of the same name is expected to join.
+    pub awaited_oids: BTreeSet<u32>,
     /// A source may be removed without `outfall sources remove`. This is so if the config came through the
     /// Connect API, because every worker then has the same config.
     pub may_be_removed: bool,

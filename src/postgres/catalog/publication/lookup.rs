@@ -5,6 +5,7 @@ use outfall_core::fault::Fault;
 
 use super::comment::{self, CONNECTOR_SEPARATOR, PREFIX};
 use crate::postgres::catalog::table::Table;
+use crate::postgres::catalog::table_lookup;
 use crate::postgres::row::{literal, oid_array};
 use crate::postgres::session::Session;
 use crate::postgres::settings::Settings;
@@ -41,7 +42,7 @@ pub async fn other_tables(
     let rows = session.query(DOING, &sql).await?;
     let mut oids = rows.iter().map(|row| row.get(0)).collect::<Result<Vec<u32>, _>>()?;
     oids.retain(|oid| !known.contains(oid));
-    Table::existing(session, &oids, known).await
+    Ok(table_lookup::existing(session, &oids, known).await?.into_iter().collect())
 }
 
 /// Whether the publication has `publish_via_partition_root`, which sends a partition's rows under the name of the

@@ -1,5 +1,7 @@
 //! Creates a publication, adds tables to it, marks it as used, and drops it.
 
+use std::time::Duration;
+
 use outfall_core::event::{Identifier, Operation};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
@@ -11,6 +13,10 @@ use crate::postgres::catalog::table::Table;
 use crate::postgres::row::literal;
 use crate::postgres::session::Session;
 use crate::postgres::settings::Settings;
+use crate::postgres::sqlstate::{DEADLOCK_DETECTED, LOCK_NOT_AVAILABLE, UNDEFINED_TABLE};
+
+/// The errors of a statement that has met a migration or a writer.
+const LOST_RACES: [&str; 3] = [LOCK_NOT_AVAILABLE, DEADLOCK_DETECTED, UNDEFINED_TABLE];
 
 /// The last step of a transaction that adds tables to a publication. It waits for their open writers.
 ///
@@ -77,17 +83,81 @@ pub async fn plan(
     state: Option<&PublicationState>,
     spec: &PublicationSpec<'_>,
 ) -> Result<String, Fault> {
-    let mut missing = Vec::new();
-    for (index, table) in spec.tables.iter().enumerate() {
-        if membership(state, index) == NOT_LISTED {
-            missing.push(*table);
-        }
-    }
+    let missing = missing_tables(state, spec);
     match state {
         None => plan_creation(session, settings, spec).await,
         Some(_) if missing.is_empty() => Ok(String::new()),
-        Some(state) => plan_addition(session, settings, state, &missing).await,
+        Some(state) => {
+            let option = via_root_sql(state, &missing);
+            Ok(format!(
+                "{option}{} {WAIT_FOR_WRITERS}",
+                plan_addition(session, settings, state, &missing).await?
+            ))
+        }
     }
+}
+
+/// Like [`ensure`], but gives up if the tables cannot be locked within `patience`. Returns whether the publication now
+/// sends them. [`WAIT_FOR_WRITERS`] explains the locks.
+pub async fn try_ensure(
+    session: &Session,
+    settings: &Settings,
+    spec: &PublicationSpec<'_>,
+    patience: Duration,
+) -> Result<bool, Fault> {
+    let state = read(session, settings, spec).await?;
+    let missing = missing_tables(state.as_ref(), spec);
+    let sql = match &state {
+        None => plan_creation(session, settings, spec).await?,
+        Some(_) if missing.is_empty() => return Ok(true),
+        Some(state) => {
+            let addition = plan_addition(session, settings, state, &missing).await?;
+            format!(
+                "{addition} SET LOCAL lock_timeout = '200ms'; LOCK {} IN SHARE MODE;",
+                name_list(&missing)
+            )
+        }
+    };
+    let doing = format!("add tables to the publication {}", quoted(spec.name));
+    match session.try_query(&format!("SET LOCAL lock_timeout = {}; {sql}", patience.as_millis())).await {
+        Ok(_) => Ok(read(session, settings, spec).await?.is_some_and(|after| after.lists_every_table())),
+        Err(error) if LOST_RACES.iter().any(|sqlstate| error.has_sqlstate(sqlstate)) => Ok(false),
+        Err(error) => Err(error.fault(&doing)),
+    }
+}
+
+/// Sets `publish_via_partition_root` if [`try_ensure`] will need it, and if Outfall may add the tables. That changes
+/// the publication's version, so the caller must hold the slot.
+pub async fn prepare_for_partitioned(
+    session: &Session,
+    settings: &Settings,
+    spec: &PublicationSpec<'_>,
+) -> Result<(), Fault> {
+    let Some(state) = read(session, settings, spec).await? else { return Ok(()) };
+    let missing = missing_tables(Some(&state), spec);
+    let sql = via_root_sql(&state, &missing);
+    if !sql.is_empty() && plan_addition(session, settings, &state, &missing).await.is_ok() {
+        session.query("alter the publication", &sql).await?;
+    }
+    Ok(())
+}
+
+fn missing_tables<'a>(state: Option<&PublicationState>, spec: &PublicationSpec<'a>) -> Vec<&'a Table> {
+    let missing = spec.tables.iter().enumerate().filter(|(index, _)| membership(state, *index) == NOT_LISTED);
+    missing.map(|(_, table)| *table).collect()
+}
+
+/// Returns the statement that must come before `missing` are added, or nothing.
+fn via_root_sql(state: &PublicationState, missing: &[&Table]) -> String {
+    if state.is_via_root || !missing.iter().any(|table| table.is_partitioned) {
+        return String::new();
+    }
+    let name = Identifier::quote(&state.publication.name);
+    format!("ALTER PUBLICATION {name} SET (publish_via_partition_root = true); ")
+}
+
+fn name_list(tables: &[&Table]) -> String {
+    Vec::from_iter(tables.iter().map(|table| table.name.sql())).join(", ")
 }
 
 async fn plan_creation(
@@ -96,7 +166,7 @@ async fn plan_creation(
     spec: &PublicationSpec<'_>,
 ) -> Result<String, Fault> {
     if needs_identity(&spec.operations) {
-        require_identities(session, &spec.tables).await?;
+        require_identities(&spec.tables)?;
     }
     let name = Identifier::quote(spec.name);
     let mut sql = create_sql(&name, &table_list(&spec.tables), &spec.operations);
@@ -109,8 +179,7 @@ async fn plan_creation(
     }
     if settings.wants_updates && spec.operations.is_empty() {
         // Postgres refuses to update a table without a key once its updates are published.
-        let oids = Vec::from_iter(spec.tables.iter().map(|table| table.oid));
-        if replica_identity::unpublishable(session, &oids, spec.name).await?.is_empty() {
+        if require_identities(&spec.tables).is_ok() {
             sql += &format!(" ALTER PUBLICATION {name} SET (publish = 'insert, update');");
         }
     }
@@ -119,7 +188,7 @@ async fn plan_creation(
     Ok(format!("{sql} COMMENT ON PUBLICATION {name} IS {};", literal(&comment::created(&settings.slot))))
 }
 
-/// `missing` must not be empty.
+/// Returns the statement that adds `missing`, which must not be empty.
 async fn plan_addition(
     session: &Session,
     settings: &Settings,
@@ -127,17 +196,16 @@ async fn plan_addition(
     missing: &[&Table],
 ) -> Result<String, Fault> {
     if state.publishes(Operation::Update) || state.publishes(Operation::Delete) {
-        require_identities(session, missing).await?;
+        require_identities(missing)?;
     }
     let name = Identifier::quote(&state.publication.name);
-    let mut sql = format!("ALTER PUBLICATION {name} ADD TABLE {};", table_list(missing));
-    if !state.is_via_root && missing.iter().any(|table| table.is_partitioned) {
-        sql = format!("ALTER PUBLICATION {name} SET (publish_via_partition_root = true); {sql}");
-    }
+    let sql = format!("ALTER PUBLICATION {name} ADD TABLE {};", table_list(missing));
     // A person gets this simple lock in place of `WAIT_FOR_WRITERS`.
-    let tables = Vec::from_iter(missing.iter().map(|table| table.name.sql())).join(", ");
-    let manual_sql =
-        format!("BEGIN; SET LOCAL lock_timeout = '1s'; LOCK {tables} IN SHARE MODE; {sql} COMMIT;");
+    let manual_sql = format!(
+        "BEGIN; SET LOCAL lock_timeout = '1s'; LOCK {} IN SHARE MODE; {}{sql} COMMIT;",
+        name_list(missing),
+        via_root_sql(state, missing)
+    );
     if !state.is_managed(settings) {
         let cause = format!(
             "the publication {} does not send the rows of {} under that table's name",
@@ -153,16 +221,14 @@ async fn plan_addition(
         state.publication.oid
     );
     require_permission(session, &may_alter, &state.publication.name, missing, &manual_sql).await?;
-    Ok(format!("{sql} {WAIT_FOR_WRITERS}"))
+    Ok(sql)
 }
 
-async fn require_identities(session: &Session, tables: &[&Table]) -> Result<(), Fault> {
-    for table in tables {
-        if let Some(name) = replica_identity::read(session, table).await?.table_without_identity {
-            return Err(replica_identity::missing_fault(&name));
-        }
+fn require_identities(tables: &[&Table]) -> Result<(), Fault> {
+    match tables.iter().find_map(|table| table.identity.table_without_identity.as_ref()) {
+        Some(name) => Err(replica_identity::missing_fault(name)),
+        None => Ok(()),
     }
-    Ok(())
 }
 
 /// Fails unless `permission_query` returns true and the role owns all of `tables`.

@@ -13,6 +13,8 @@ mod manage;
 mod state;
 
 pub use lookup::{is_external_and_via_root, is_via_root, last_connector, name_of, other_slots, other_tables};
-pub use manage::{WAIT_FOR_WRITERS, create_sql, drop, ensure, mark_used, plan};
+pub use manage::{
+    WAIT_FOR_WRITERS, create_sql, drop, ensure, mark_used, plan, prepare_for_partitioned, try_ensure,
+};
 pub(super) use state::operation_list;
 pub use state::{NOT_LISTED, PublicationSpec, PublicationState, membership, needs_identity, read};

@@ -1,12 +1,14 @@
 //! Reads a publication, and compares it with what a connector needs.
 
+use std::collections::BTreeMap;
+
 use outfall_core::checkpoint::Publication;
 use outfall_core::event::{Identifier, Operation};
 use outfall_core::fault::{Code, Fault};
 
 use super::comment;
 use crate::postgres::catalog::table::Table;
-use crate::postgres::row::literal;
+use crate::postgres::row::{literal, oid_array};
 use crate::postgres::session::Session;
 use crate::postgres::settings::Settings;
 
@@ -64,10 +66,7 @@ pub async fn read(
     let Some(row) = session.query(DOING, &sql).await?.pop() else { return Ok(None) };
     let comment = row.optional::<String>(1)?.unwrap_or_default();
     let oid = row.get(0)?;
-    let mut members = Vec::new();
-    for table in &spec.tables {
-        members.push(read_member(session, oid, &name, table).await?);
-    }
+    let members = read_members(session, oid, &spec.tables).await?;
     Ok(Some(PublicationState {
         publication: Publication { name: spec.name.to_owned(), oid },
         is_ours: comment.split(',').next() == Some(&comment::created(&settings.slot)),
@@ -80,26 +79,41 @@ pub async fn read(
     }))
 }
 
-/// `oid` and `name` are the publication's. `name` is an SQL literal.
-async fn read_member(session: &Session, oid: u32, name: &str, table: &Table) -> Result<Member, Fault> {
-    let tree = format!("(SELECT {0}::regclass UNION SELECT pg_partition_ancestors({0}))", table.oid);
-    let mut entries =
-        format!("SELECT oid FROM pg_publication_rel WHERE prpubid = {oid} AND prrelid IN {tree}");
-    if session.major_version >= 15 {
-        entries += &format!(
-            " UNION SELECT oid FROM pg_publication_namespace WHERE pnpubid = {oid} AND pnnspid IN (SELECT relnamespace FROM pg_class WHERE oid IN {tree})"
-        );
+/// Returns how the publication with this OID sends each of `tables`.
+///
+/// The query follows the rules of `pg_get_publication_tables`, which would itself wait for a lock on each partition. With
+/// `publish_via_partition_root`, rows are sent under the name of the highest table that the publication covers. Without
+/// it, they are sent under the name of the table that holds them.
+async fn read_members(session: &Session, oid: u32, tables: &[&Table]) -> Result<Vec<Member>, Fault> {
+    if tables.is_empty() {
+        return Ok(Vec::new());
     }
+    let schema_entry = match session.major_version {
+        ..15 => "NULL::oid".to_owned(),
+        _ => format!(
+            "(SELECT oid FROM pg_publication_namespace WHERE pnpubid = {oid} AND pnnspid = c.relnamespace)"
+        ),
+    };
     // Postgres 14 lacks the columns `prqual` and `prattrs`. Reading them through JSON gives NULL there.
     let sql = format!(
-        "SELECT EXISTS (SELECT FROM pg_get_publication_tables({name}) WHERE relid = {0}), (SELECT coalesce(min(oid), 0) FROM ({entries}) entries), \
-           coalesce(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') IS NOT NULL \
-         FROM (SELECT) one LEFT JOIN pg_publication_rel r ON prpubid = {oid} AND prrelid = {0}",
-        table.oid
+        "WITH RECURSIVE line(root, oid) AS (SELECT t, t FROM unnest({}) t UNION SELECT root, inhparent FROM line \
+           JOIN pg_class c ON c.oid = line.oid AND relispartition JOIN pg_inherits ON inhrelid = line.oid), \
+         covers AS (SELECT root, c.oid = root AS is_own, relkind, pubviaroot, \
+             least(r.oid, {schema_entry}, CASE WHEN puballtables THEN 0::oid END) AS entry, \
+             coalesce(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') IS NOT NULL AS is_filtered \
+           FROM line JOIN pg_class c USING (oid) JOIN pg_publication p ON p.oid = {oid} \
+             LEFT JOIN pg_publication_rel r ON prpubid = {oid} AND prrelid = c.oid) \
+         SELECT root, min(entry), bool_or(is_own AND is_filtered) FROM covers GROUP BY root, pubviaroot \
+         HAVING count(entry) > 0 AND NOT bool_or(CASE WHEN pubviaroot THEN entry IS NOT NULL AND NOT is_own \
+           ELSE is_own AND relkind = 'p' END)",
+        oid_array(&Vec::from_iter(tables.iter().map(|table| table.oid)))
     );
-    let row = session.query_one(DOING, &sql).await?;
-    let is_listed = row.flag(0);
-    Ok(Member { membership: if is_listed { row.get(1)? } else { NOT_LISTED }, is_filtered: row.flag(2) })
+    let mut listed = BTreeMap::<u32, Member>::new();
+    for row in session.query(DOING, &sql).await? {
+        listed.insert(row.get(0)?, Member { membership: row.get(1)?, is_filtered: row.flag(2) });
+    }
+    let not_listed = Member { membership: NOT_LISTED, is_filtered: false };
+    Ok(tables.iter().map(|table| listed.get(&table.oid).unwrap_or(&not_listed).clone()).collect())
 }
 
 /// Returns the OID of the catalog row that puts the spec's table number `index` into the publication. That row lists

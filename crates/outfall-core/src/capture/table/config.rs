@@ -143,6 +143,20 @@ impl TableConfig {
         Ok(String::from_utf8_lossy(&topic).into_owned())
     }
 
+    /// Returns what the topic would be if every name stayed distinct. It serves only to compare two tables.
+    pub fn exact_topic_of(&self, table: &TableName) -> String {
+        let escape = |c: char| {
+            if c.is_ascii_alphanumeric() || "._-".contains(c) {
+                c.to_string()
+            } else {
+                format!("_{:x}", c as u32)
+            }
+        };
+        let escaped = |name: &str| String::from_iter(name.chars().map(escape));
+        let table = TableName { schema: escaped(&table.schema), name: escaped(&table.name) };
+        self.topic_of(&table).unwrap_or_else(|_| table.to_string())
+    }
+
     /// Returns the key columns that the rules give `table`, or `None` if no rule applies to it.
     pub fn key_of(&self, table: &TableName) -> Option<Vec<Identifier>> {
         let names = [format!("{}.{}", table.schema, table.name), table.name.clone()];

@@ -1,7 +1,7 @@
 //! Tests how a run starts from each state of the slot and the checkpoint.
 
 use super::*;
-use crate::checkpoint::{Cursor, Transaction};
+use crate::checkpoint::{Cursor, TrackedTable, Transaction};
 use crate::delivery::start_facts::{Claimant, SourceFacts, Timeline};
 use crate::testing::{checkpoint, table};
 
@@ -148,4 +148,31 @@ fn an_outbox_that_leaves_the_file_is_remembered() {
         panic!()
     };
     assert_eq!(checkpoint.tables.iter().map(|table| table.left).collect::<Vec<_>>(), [false, true]);
+}
+
+#[test]
+fn an_ordinary_table_that_is_gone_is_forgotten_once_nothing_needs_its_entry() {
+    type Edit = fn(&mut StartFacts);
+    let cases: &[(&[u32], Edit)] = &[
+        (&[20], |_| {}),
+        (&[20], |f| f.sources.existing_oids = [21].into()),
+        (&[20, 21], |f| f.sources.awaited_oids = [21].into()),
+        (&[20, 21], |f| stored(f).tables[1].from = Lsn(101)),
+    ];
+    for (number, (expected, edit)) in cases.iter().enumerate() {
+        let plan = resume(&facts(|f| {
+            stored(f).tables.push(TrackedTable { is_ordinary: true, ..table("orders", 21) });
+            f.tables.push(TrackedTable { is_ordinary: true, ..table("orders", 22) });
+            f.sources.departed_oids = [21].into();
+            edit(f);
+        }));
+        let Ok(StartPlan::Extend { checkpoint, added }) = plan else { panic!("case {number}: {plan:?}") };
+        assert_eq!(added, [1], "case {number}");
+        assert_eq!(
+            Vec::from_iter(checkpoint.tables.iter().map(|table| table.oid)),
+            *expected,
+            "case {number}"
+        );
+        assert!(checkpoint.tables.iter().all(|table| !table.left), "case {number}");
+    }
 }
