@@ -3,6 +3,8 @@
 //! - `records`: the record that each kind of change produces.
 //! - `values`: values that Debezium's forms would change, and very large values.
 //! - `setup`: publications, replica identity, and adding or losing a table.
+//! - `selecting`: which tables a file selects, excludes and passes over.
+//! - `joining`: tables that come and go while the other sources go on.
 //! - `snapshots`: publishing a table's existing rows.
 //! - `masks`: hashed, truncated and replaced columns.
 //! - `filters`: row filters, and changes that produce no record.
@@ -22,11 +24,13 @@ mod exclusions;
 mod filters;
 mod folding;
 mod fuzzing;
+mod joining;
 mod masks;
 mod messages;
 mod records;
 mod resyncs;
 mod routing;
+mod selecting;
 mod setup;
 mod snapshots;
 mod values;
