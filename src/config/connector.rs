@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use outfall_contract::Contracts;
 use outfall_core::capture::{
-    BadRow, ConnectorId, DefaultTimestamp, OldRows, OutboxConfig, Pattern, Routing, SourceTarget, TableConfig,
-    Template, refused_record_fault,
+    BadRow, ConnectorId, DefaultTimestamp, OldRows, OutboxConfig, Pattern, Routing, SourceTarget,
+    TableConfig, Template, refused_record_fault,
 };
 use outfall_core::checkpoint::{Checkpoint, SlotIdentity};
 use outfall_core::description::Sections;

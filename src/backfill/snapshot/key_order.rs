@@ -29,7 +29,11 @@ pub async fn plan(
 }
 
 /// Plans a snapshot of all rows for each table that has any, as [`plan`] does, in one query.
-pub async fn plan_all(session: &Session, tables: &[&TableDefinition], began: Lsn) -> Result<Vec<TableSnapshot>, Fault> {
+pub async fn plan_all(
+    session: &Session,
+    tables: &[&TableDefinition],
+    began: Lsn,
+) -> Result<Vec<TableSnapshot>, Fault> {
     let unplanned = |table: &TableDefinition| TableSnapshot::new(table.oid, table.name.clone(), None);
     let sql = String::from_iter(tables.iter().map(|table| last_row_sql(table, &unplanned(table))));
     let by_oid = BTreeMap::from_iter(tables.iter().map(|table| (table.oid, *table)));
@@ -68,7 +72,12 @@ fn last_row_sql(table: &TableDefinition, snapshot: &TableSnapshot) -> String {
 }
 
 /// `last_row` is the result of [`last_row_sql`].
-fn set_bounds(table: &TableDefinition, began: Lsn, last_row: Option<&Row>, snapshot: &mut TableSnapshot) -> Result<(), Fault> {
+fn set_bounds(
+    table: &TableDefinition,
+    began: Lsn,
+    last_row: Option<&Row>,
+    snapshot: &mut TableSnapshot,
+) -> Result<(), Fault> {
     let key = table.names_of(table.snapshot_key());
     *snapshot = TableSnapshot { key, key_types: table.snapshot_key_types(), began, ..snapshot.unplanned() };
     if let Some(row) = last_row {

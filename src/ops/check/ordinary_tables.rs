@@ -14,11 +14,12 @@ use crate::postgres::catalog::replica_identity;
 use crate::postgres::literal;
 
 /// Adds notes and warnings for each ordinary table, and returns the tables' topics.
-pub fn explain(connector: &Connector, catalog: &Catalog, report: &mut Report) -> Vec<NeededTopic> {
+pub fn explain<'a>(connector: &'a Connector, catalog: &Catalog, report: &mut Report) -> Vec<NeededTopic> {
     let mut topics = Vec::new();
     for (source, table) in catalog.ordinary_sources() {
         let name = &table.name;
-        let encoder = pipeline::present_encoder(connector, source, &table.definition, None, &Default::default());
+        let encoder =
+            pipeline::present_encoder(connector, source, &table.definition, None, &Default::default());
         let identity = &table.identity;
         // The catalog has already reported why there is no encoder.
         let Ok(encoder) = encoder else { continue };

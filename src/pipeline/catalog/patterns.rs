@@ -98,7 +98,9 @@ pub fn admits_streamed_table(
         return false;
     }
     let Some(definition) = definition else { return true };
-    let Ok(encoder) = present_encoder(connector, source, definition, None, "") else { return false };
+    let Ok(encoder) = present_encoder(connector, source, definition, None, &Default::default()) else {
+        return false;
+    };
     let is_in_identity =
         |name: &str| relation.columns.iter().any(|column| column.is_in_identity && column.name == name);
     let lacks_old_key = needs_identity(&section.operations) && !encoder.key_columns().all(is_in_identity);

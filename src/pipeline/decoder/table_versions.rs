@@ -126,7 +126,12 @@ impl TableVersions {
             had_name || self.connector.source(source.index).target().selector.is_none()
         };
         let renamed_source = source.filter(is_followed).map(|source| source.index);
-        self.connector.table_source(&relation.name).or(renamed_source)
+        let is_admitted = |source: &usize| {
+            let section = self.connector.source(*source).table();
+            section
+                .is_some_and(|section| !self.descriptions.is_excluded(relation.oid, &relation.name, section))
+        };
+        self.connector.table_source(&relation.name).filter(is_admitted).or(renamed_source)
     }
 
     /// Handles a `Relation` message of `transaction`. Returns whether the connector file selects the table.

@@ -125,7 +125,7 @@ impl OrdinaryTable<'_> {
         if was_published_at_creation && was_never_skipped && was_always_selected {
             return Ok(ExistingRows::InStream);
         }
-        let encoder = present_encoder(connector, index, &table.definition, None, "")?;
+        let encoder = present_encoder(connector, index, &table.definition, None, &Default::default())?;
         if is_described && encoder.key_columns().next().is_none() {
             // Without a key, a row that was both streamed and copied would count twice.
             let can_tell = was_streamed && was_never_skipped && table.require_reading(session).is_ok();

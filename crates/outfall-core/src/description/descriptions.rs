@@ -32,6 +32,8 @@ pub struct Descriptions {
     tables: BTreeMap<u32, Arc<TableDescription>>,
     /// The tables that the checkpoint already published. One of them that has no description has an unknown past.
     published_oids: BTreeSet<u32>,
+    /// The tables that `except` keeps out whatever their name, each with the name under which it may come back.
+    excluded: BTreeMap<u32, Option<TableName>>,
     /// The topics that the connector is known to have written to.
     used_topics: BTreeSet<String>,
     /// The tables whose description has changed since the last [`Descriptions::take_observations`].
@@ -46,9 +48,11 @@ impl Descriptions {
     pub fn new(checkpoint: &Checkpoint) -> Descriptions {
         let awaited =
             checkpoint.descriptions.values().filter_map(|table| table.partitions.awaits_truncate_until);
+        let excluded = checkpoint.exclusions.tables.iter().filter(|(_, table)| table.ended_at.is_none());
         Descriptions {
             tables: checkpoint.descriptions.clone(),
             published_oids: checkpoint.tables.iter().map(|table| table.oid).collect(),
+            excluded: excluded.map(|(oid, table)| (*oid, table.published_as.clone())).collect(),
             used_topics: checkpoint.partitions.keys().cloned().collect(),
             next_truncate_check: awaited.min(),
             ..Descriptions::of_new_connector()
@@ -60,6 +64,7 @@ impl Descriptions {
         Descriptions {
             tables: BTreeMap::new(),
             published_oids: BTreeSet::new(),
+            excluded: BTreeMap::new(),
             used_topics: BTreeSet::new(),
             changed: BTreeSet::new(),
             next_truncate_check: None,
@@ -87,6 +92,12 @@ impl Descriptions {
 
     pub fn iter(&self) -> impl Iterator<Item = (u32, &Arc<TableDescription>)> {
         self.tables.iter().map(|(oid, description)| (*oid, description))
+    }
+
+    /// Whether a table stays out although the patterns of `section` match its name, because it has had an excluded name.
+    pub fn is_excluded(&self, oid: u32, name: &TableName, section: &TableConfig) -> bool {
+        let is_other_name = |published_as: &Option<TableName>| published_as.as_ref() != Some(name);
+        section.target.selector.is_some() && self.excluded.get(&oid).is_some_and(is_other_name)
     }
 
     /// The OIDs of the described tables that are not known to be dropped.
@@ -237,7 +248,10 @@ impl Descriptions {
         for parent in &definition.parents {
             description.add_name(&parent.name);
         }
-        let Some(section) = file.section_of(&definition.name) else {
+        let section = file.section_of(&definition.name);
+        let Some(section) =
+            section.filter(|section| !self.is_excluded(definition.oid, &definition.name, section))
+        else {
             // The table has left the connector. Another one may take over its topic.
             self.used_topics.extend(description.settings.take().map(|settings| settings.topic));
             description.stale = None;

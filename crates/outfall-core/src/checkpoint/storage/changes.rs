@@ -19,7 +19,7 @@ const CHAINED_FIELDS: &[(&str, &dyn ChainedField)] = &[
     ("backfill_parts", &Field(|checkpoint| &mut checkpoint.backfill.parts)),
     ("partitions", &Field(|checkpoint| &mut checkpoint.partitions)),
     ("topic_ids", &Field(|checkpoint| &mut checkpoint.topic_ids)),
-    ("exclusions", &Field(|checkpoint| &mut checkpoint.exclusions)),
+    ("excluded_tables", &Field(|checkpoint| &mut checkpoint.exclusions.tables)),
     ("passed_over", &Field(|checkpoint| &mut checkpoint.skipped_tables)),
 ];
 
