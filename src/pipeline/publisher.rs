@@ -147,9 +147,14 @@ impl<'a> Publisher<'a> {
         Ok(PublisherEnd::CaughtUp)
     }
 
-    /// The confirmed LSN does not show an unfinished table snapshot, so that is checked separately.
+    /// The confirmed LSN does not show an unfinished table snapshot, or a truncate that may still lead to one. So those are
+    /// checked separately.
     fn has_reached_goal(&self) -> bool {
-        self.goal.is_some() && self.confirmed_lsn >= self.goal && self.durable.as_ref().snapshots.is_empty()
+        let checkpoint = self.durable.as_ref();
+        self.goal.is_some()
+            && self.confirmed_lsn >= self.goal
+            && checkpoint.snapshots.is_empty()
+            && checkpoint.descriptions.values().all(|table| table.partitions.awaits_truncate_until.is_none())
     }
 
     /// Hands the batch's events to the producer, and commits wherever the committer says.

@@ -16,21 +16,23 @@ pub(super) fn inherit(
     definition: &TableDefinition,
     other: &TableDescription,
 ) {
+    if other.protected.is_empty() {
+        return;
+    }
     let was_partition = other.partitions.former.contains(&definition.oid)
         || other.readings.iter().any(|reading| may_have_been_partition(definition, &reading.definition));
-    // A table that only looks like a partition gains the other's protections, so one without any is left alone.
-    let was_partition = was_partition && !other.protected.is_empty();
     // A partition may have been detached under any of the readings.
     let readings = if was_partition {
-        for name in other.names() {
-            description.add_name(name);
-        }
         &other.readings[..]
     } else if other.names().any(|name| *name == definition.name) {
         &other.readings[other.readings.len().saturating_sub(1)..]
     } else {
         return;
     };
+    // The file may name a protected column together with one of these names.
+    for name in other.names() {
+        description.add_name(name);
+    }
 
     let known = readings.iter().flat_map(|reading| &reading.definition.attributes);
     let numbers_named = |is_wanted: &dyn Fn(&str) -> bool| {
