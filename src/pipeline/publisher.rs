@@ -147,20 +147,18 @@ impl<'a> Publisher<'a> {
         Ok(PublisherEnd::CaughtUp)
     }
 
-    /// The confirmed LSN does not show an unfinished table snapshot, or a truncate that may still lead to one. So those are
-    /// checked separately.
+    /// The confirmed LSN does not show the rows that are still to be read from tables, so those are checked separately.
     fn has_reached_goal(&self) -> bool {
-        let checkpoint = self.durable.as_ref();
-        self.goal.is_some()
-            && self.confirmed_lsn >= self.goal
-            && checkpoint.snapshots.is_empty()
-            && checkpoint.descriptions.values().all(|table| table.partitions.awaits_truncate_until.is_none())
+        self.goal.is_some_and(|goal| {
+            self.confirmed_lsn >= self.goal && !self.durable.as_ref().has_rows_to_read(goal)
+        })
     }
 
     /// Hands the batch's events to the producer, and commits wherever the committer says.
     async fn publish(&mut self, batch: &Batch) -> Result<(), Failure> {
         let began = Instant::now();
         self.store.producer.check().await?;
+        self.snapshot_batches.add_reread(batch);
         match &batch.snapshot_progress {
             Some(progress) => self.publish_snapshot_rows(batch, progress, began).await?,
             None => self.publish_entries(batch, began).await?,

@@ -196,6 +196,7 @@ impl Reader {
                 self.queue.send(closing_batch).await;
             }
             Some(Request::PublishChunk(signal)) => self.publish_chunk(&signal).await?,
+            Some(Request::PublishReread(oid, signal)) => self.publish_reread(oid, &signal).await?,
             Some(Request::Resync(signal)) => {
                 self.snapshots.take_request(&mut self.decoder, &signal, &mut self.session).await?;
                 let mut batch = Batch::default();
@@ -236,6 +237,24 @@ impl Reader {
             crash_point("after-chunk");
         }
         outcome
+    }
+
+    /// Queues the rows that were read afresh, and that were waiting for `signal`.
+    async fn publish_reread(&mut self, oid: u32, signal: &ReceivedSignal) -> Result<(), Fault> {
+        self.snapshots.rereader.finish_read(oid, &mut self.decoder).await;
+        self.describe_tables().await?;
+        let mut before = Batch::default();
+        self.snapshots.complete(&mut self.decoder, &mut before, &mut self.session).await?;
+        self.queue.send(before).await;
+
+        let mut rows = self.snapshots.rereader.publish(oid, signal, &mut self.decoder);
+        self.snapshots.complete(&mut self.decoder, &mut rows, &mut self.session).await?;
+        // A batch's observations apply before its events, and the keys must stay wanted until their rows are covered.
+        let mut after = Batch::default();
+        after.observations = std::mem::take(&mut rows.observations);
+        self.queue.send(rows).await;
+        self.queue.send(after).await;
+        Ok(())
     }
 
     /// Reads the catalog if the decoder needs that. The next batch takes any new descriptions to the checkpoint.

@@ -4,7 +4,7 @@
 //! row is the snapshot's own progress.
 
 use outfall_core::checkpoint::Checkpoint;
-use outfall_core::event::{Position, SnapshotProgress};
+use outfall_core::event::{Batch, Position, SnapshotProgress};
 
 /// The end of the batch of a snapshot in which a run has failed.
 #[derive(Clone, Copy, Debug)]
@@ -34,6 +34,15 @@ impl RecentBatches {
             *position,
             SnapshotBarrier { oid: snapshot.oid, is_resync: snapshot.resync.is_some(), count },
         ));
+    }
+
+    /// Adds `batch` if it has rows that were read afresh. Like a resync, a reread is given up if Kafka rejects a row.
+    pub fn add_reread(&mut self, batch: &Batch) {
+        if let Some(oid) = batch.reread_table
+            && let Some(last) = batch.last_event()
+        {
+            self.0.push((last.position(), SnapshotBarrier { oid, is_resync: true, count: 0 }));
+        }
     }
 
     pub fn forget_committed(&mut self) {

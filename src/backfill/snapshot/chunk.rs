@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use futures_util::StreamExt;
 use outfall_core::checkpoint::TableSnapshot;
-use outfall_core::description::TableDefinition;
+use outfall_core::description::{TableDefinition, WantedKey};
 use outfall_core::event::Value;
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::format_bytes;
@@ -51,6 +51,10 @@ pub enum ChunkEnd {
 }
 
 impl Chunk {
+    fn new(table: LockedTable, is_read: Vec<bool>, start: TableSnapshot) -> Chunk {
+        Chunk { table, is_read, start, end: ChunkEnd::NoRow, text: Vec::new(), cells: Vec::new() }
+    }
+
     /// Returns the number of rows.
     pub fn len(&self) -> usize {
         self.cells.len() / self.is_read.len()
@@ -207,14 +211,7 @@ impl ChunkReader {
         let sql = order.copy_sql(&definition, &snapshot, (&is_read, &condition), self.row_limit);
 
         let doing = format!("read the rows of {}", definition.name);
-        let mut chunk = Chunk {
-            table,
-            is_read,
-            start: snapshot,
-            end: ChunkEnd::NoRow,
-            text: Vec::new(),
-            cells: Vec::new(),
-        };
+        let mut chunk = Chunk::new(table, is_read, snapshot);
         let filled = session.while_busy(&doing, chunk.fill(session, &sql, self.max_row_bytes)).await?;
         filled.map_err(|error| {
             if conditions.is_empty() { error } else { without_message(error) }.fault(&doing)
@@ -224,6 +221,31 @@ impl ChunkReader {
         }
         let rows_that_fit = chunk.len() * MAX_BYTES / chunk.text.len().max(1);
         self.row_limit = rows_that_fit.clamp(1, MAX_ROWS.min(self.row_limit * MAX_GROWTH));
+        Ok(chunk)
+    }
+
+    /// Like [`ChunkReader::read`], for the rows that have one of `keys` in `columns`. `snapshot` has no progress.
+    pub async fn read_keys(
+        &mut self,
+        snapshot: TableSnapshot,
+        (columns, keys): (&[u16], &[WantedKey]),
+        wanted_columns: impl Fn(&TableDefinition) -> Result<Vec<bool>, Fault>,
+    ) -> Result<Chunk, Hindrance> {
+        let table = self.session.lock(&snapshot).await?;
+        let definition = table.definition.clone();
+        let session = self.session.get().await?;
+        let doing = format!("read some rows of {}", definition.name);
+        // Otherwise Postgres would walk the whole index for the order, instead of looking up each key.
+        session.query(&doing, "SET LOCAL enable_sort = on; SET LOCAL jit = off").await?;
+        let order = KeyOrder::of_columns(session, &definition, columns).await?;
+        let is_read = wanted_columns(&definition)?;
+        let sql = order.copy_sql(&definition, &snapshot, (&is_read, &order.is_one_of(keys)), MAX_ROWS);
+        let mut chunk = Chunk::new(table, is_read, snapshot);
+        let filled = session.while_busy(&doing, chunk.fill(session, &sql, self.max_row_bytes)).await?;
+        filled.map_err(|error| error.fault(&doing))?;
+        if chunk.end == ChunkEnd::NoRow && chunk.len() == MAX_ROWS {
+            chunk.end = ChunkEnd::MoreRows;
+        }
         Ok(chunk)
     }
 }

@@ -15,6 +15,7 @@ use super::chunk::{Chunk, ChunkEnd, ChunkReader};
 use super::deletes::{Anchor, ExtraKeys};
 use super::publish::{SignalBatches, TableEncoders};
 use super::requests;
+use super::rereads::Rereader;
 use super::schedule::Schedule;
 use super::stale::source_of;
 use super::table_session::{Hindrance, LockedTable, TableSession};
@@ -47,6 +48,7 @@ pub struct Snapshots {
     schedule: Schedule,
     reconciled_at: Option<Instant>,
     current: Option<Current>,
+    pub rereader: Rereader,
 }
 
 /// The work on the snapshot whose turn it is.
@@ -92,9 +94,19 @@ impl Snapshots {
         checkpoint: &Checkpoint,
         failed_resync: Option<(u32, Fault)>,
     ) -> Snapshots {
+        let database = Arc::new(checkpoint.source.clone());
+        let max_row_bytes = connector.max_row_bytes(checkpoint);
+        let rejected_table = failed_resync.as_ref().map(|(oid, _)| *oid);
         Snapshots {
-            database: Arc::new(checkpoint.source.clone()),
-            max_row_bytes: connector.max_row_bytes(checkpoint),
+            rereader: Rereader::new(
+                connector.clone(),
+                sessions.clone(),
+                database.clone(),
+                max_row_bytes,
+                rejected_table,
+            ),
+            database,
+            max_row_bytes,
             schedule: Schedule::new(connector.clone(), &checkpoint.snapshots, failed_resync),
             reconciled_at: None,
             current: None,
@@ -117,10 +129,12 @@ impl Snapshots {
         {
             self.give_up(*oid, fault, decoder)?;
         }
+        self.rereader.receive_ended(decoder);
         let is_due = self.reconciled_at.is_none_or(|at| at.elapsed() >= RECONCILE_INTERVAL);
         if is_due || decoder.tables.descriptions.has_observations() {
             self.reconcile(decoder);
         }
+        self.rereader.begin_due(decoder);
         decoder.take_observations(batch);
         batch.observations.extend(self.schedule.take_observations());
         for (ids, outcome) in std::mem::take(&mut self.schedule.ended) {
@@ -140,6 +154,7 @@ impl Snapshots {
     /// Reconciles the schedule, and drops the current work if its snapshot has ended or starts over.
     fn reconcile(&mut self, decoder: &mut Decoder) {
         self.reconciled_at = Some(Instant::now());
+        self.rereader.reconcile(decoder);
         let descriptions = &mut decoder.tables.descriptions;
         self.schedule.reconcile(descriptions);
         let describe =

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use outfall_core::checkpoint::TableSnapshot;
-use outfall_core::description::{StaleRows, TableDefinition};
+use outfall_core::description::{StaleRows, TableDefinition, WantedKey};
 use outfall_core::event::{Identifier, Lsn};
 use outfall_core::fault::{Code, Fault};
 
@@ -98,8 +98,17 @@ pub struct KeyOrder(Vec<(String, String)>);
 impl KeyOrder {
     /// Fails if the table cannot be read in the order of a key.
     pub async fn read(session: &Session, table: &TableDefinition) -> Result<KeyOrder, Fault> {
+        KeyOrder::of_columns(session, table, table.snapshot_key()).await
+    }
+
+    /// Like [`KeyOrder::read`], for the columns with these numbers.
+    pub async fn of_columns(
+        session: &Session,
+        table: &TableDefinition,
+        numbers: &[u16],
+    ) -> Result<KeyOrder, Fault> {
         let name = &table.name;
-        let key = Vec::from_iter(table.snapshot_key().iter().filter_map(|number| table.attribute(*number)));
+        let key = Vec::from_iter(numbers.iter().filter_map(|number| table.attribute(*number)));
         if key.is_empty() {
             let cause = format!("{name} has no key by which its rows could be read");
             return Err(Fault::new(Code::Table, cause, "Give it a primary key without a generated column."));
@@ -151,6 +160,17 @@ impl KeyOrder {
             upper_bound = self.compare("<=", &snapshot.until),
             key = self.columns(),
         )
+    }
+
+    /// Returns a condition for the rows that have one of `keys`.
+    pub fn is_one_of(&self, keys: &[WantedKey]) -> String {
+        let equals = |((column, schema), value): (&(String, String), &Option<String>)| match value {
+            Some(value) => format!("{column} OPERATOR({schema}.=) {}", literal(value)),
+            None => format!("{column} IS NULL"),
+        };
+        let has_key =
+            |key: &WantedKey| Vec::from_iter(self.0.iter().zip(&key.values).map(equals)).join(" AND ");
+        Vec::from_iter(keys.iter().map(has_key)).join(" OR ")
     }
 
     fn columns(&self) -> String {

@@ -22,6 +22,7 @@
 //! - `window` reconciles a chunk with the stream, and explains why the result is correct.
 //! - `deletes` finds the keys to delete, and explains why no good row is lost. `touched` is its record of the stream.
 //! - `publish` turns chunks and keys into batches.
+//! - `rereads` takes single rows through the same steps, beside any snapshot. `reread_read` reads and encodes them.
 
 mod chunk;
 mod deletes;
@@ -29,6 +30,8 @@ mod driver;
 pub mod key_order;
 mod publish;
 pub mod requests;
+mod reread_read;
+mod rereads;
 mod schedule;
 mod stale;
 mod table_session;

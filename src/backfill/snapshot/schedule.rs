@@ -54,8 +54,8 @@ pub struct Schedule {
     /// The tables whose snapshot the checkpoint must gain, replace or lose.
     changed: BTreeSet<u32>,
     failures: BTreeMap<u32, Failure>,
-    /// For each table, the [`Staleness::since`] that the log has reported.
-    reported: BTreeMap<u32, Lsn>,
+    /// For each table, the [`Staleness::reason`] that the log has reported.
+    reported: BTreeMap<u32, String>,
     /// A resync whose record Kafka has rejected in the previous run. The first reconciliation gives it up.
     failed_resync: Option<(u32, Fault)>,
     /// The ids of requests that have ended, with their outcome. The caller stores and removes them.
@@ -247,7 +247,7 @@ impl Schedule {
         let resync = match automatic_resync(section, (table, stale), all.iter().map(|(_, other)| &**other)) {
             Ok(resync) => resync,
             Err(obstacle) => {
-                if self.reported.insert(oid, stale.since) != Some(stale.since) {
+                if self.reported.insert(oid, stale.reason.clone()).as_ref() != Some(&stale.reason) {
                     tracing::warn!("{}", StaleTable::new(&self.connector, table, Some(obstacle)).explain());
                 }
                 return;

@@ -180,6 +180,51 @@ impl Window {
     }
 }
 
+/// The windows of one round of rereads. One has the changes by the key that identifies a row, and decides which rows
+/// are published. The other has them by the record key, and decides which keys are deleted.
+pub struct RereadWindow {
+    pub oid: u32,
+    /// Identifies the round's signal.
+    pub token: u64,
+    rows: Window,
+    keys: Window,
+}
+
+impl RereadWindow {
+    pub fn new(oid: u32, token: u64) -> RereadWindow {
+        RereadWindow { oid, token, rows: Window::default(), keys: Window::default() }
+    }
+
+    pub fn advance_to(&mut self, visibility: &Visibility) {
+        self.rows.advance_to(visibility.clone());
+        self.keys.advance_to(visibility.clone());
+    }
+
+    pub fn record(
+        &mut self,
+        xid: u32,
+        (row_layout, key_layout): (&Arc<ColumnLayout>, &Arc<ColumnLayout>),
+        change: &RowChange<'_>,
+    ) {
+        self.rows.record(
+            xid,
+            if row_layout.key_indexes.is_empty() { key_layout } else { row_layout },
+            change,
+        );
+        self.keys.record(xid, key_layout, change);
+    }
+
+    /// Does [`Window::newer_changes`] for both windows.
+    pub fn newer_changes<'a>(
+        &'a self,
+        row_layout: &'a ColumnLayout,
+        key_layout: &'a ColumnLayout,
+    ) -> Option<(NewerChanges<'a>, NewerChanges<'a>)> {
+        let row_layout = if row_layout.key_indexes.is_empty() { key_layout } else { row_layout };
+        self.rows.newer_changes(row_layout).zip(self.keys.newer_changes(key_layout))
+    }
+}
+
 /// The published changes that a chunk did not see.
 pub struct NewerChanges<'a> {
     layout: &'a ColumnLayout,
@@ -188,6 +233,11 @@ pub struct NewerChanges<'a> {
 }
 
 impl<'a> NewerChanges<'a> {
+    /// Whether the stream has published a newer change for the key of `row`.
+    pub fn has_changed(&self, row: &[Value<'_>]) -> bool {
+        self.layout.key_of(row).is_some_and(|key| self.by_key.contains_key(&key[..]))
+    }
+
     /// Applies the newer changes to a row of the chunk, and returns whether the row must still be published.
     ///
     /// The row is dropped if the stream has published a whole newer version of it, or its deletion. If the stream has

@@ -47,6 +47,7 @@ use transaction::{ChangeContext, Frame, OpenTransaction};
 use super::catalog::{Catalog, patterns, validate_tables};
 use super::encoders::{no_encoder_fault, row_too_large};
 use super::signal::{CONTEXT_PREFIX, Signal};
+use crate::backfill::snapshot::window::RereadWindow;
 use crate::config::Connector;
 use crate::dead_letters::filter::DeadLetterFilter;
 use crate::postgres::{Message, Visibility};
@@ -84,6 +85,8 @@ pub struct Decoder {
     pub reopen_at: Option<Lsn>,
     /// The table whose snapshot is being read, if there is one.
     pub active_snapshot: Option<ActiveSnapshot>,
+    /// One for each table of which single rows are being read afresh.
+    pub reread_windows: Vec<RereadWindow>,
     /// The reader must take this request and carry it out before it passes in another message.
     pub request: Option<Request>,
     has_warned_of_non_transactional: bool,
@@ -113,6 +116,7 @@ impl Decoder {
             publishes_tables: true,
             reopen_at: None,
             active_snapshot: None,
+            reread_windows: Vec::new(),
             request: None,
             has_warned_of_non_transactional: false,
         }
@@ -293,8 +297,9 @@ impl Decoder {
         };
         let Some(table) = self.relations.of_table(table_oid) else {
             let snapshot = self.active_snapshot.as_mut().filter(|snapshot| snapshot.oid == table_oid);
+            let windows = (snapshot, self.reread_windows.iter_mut().find(|window| window.oid == table_oid));
             let table = (&mut self.tables, table_oid);
-            return tables::decode(context, table, &self.relations.type_names, change, snapshot, batch);
+            return tables::decode(context, table, &self.relations.type_names, change, windows, batch);
         };
         if position.commit_lsn < table.from {
             return Ok(());
@@ -343,7 +348,7 @@ impl Decoder {
             context.open.is_pinged |= signal == Signal::Ping;
             if self.acts_on_signals {
                 let awaited_token = self.active_snapshot.as_ref().map(|snapshot| snapshot.token);
-                request = signals::decode(context, signal, awaited_token, batch);
+                request = signals::decode(context, signal, (awaited_token, &self.reread_windows), batch);
             }
         } else if let Some(table) = self.relations.of_prefix(prefix) {
             let guard = &mut self.messages;

@@ -7,6 +7,8 @@ pub enum Request {
     Sweep(ReceivedSignal),
     /// Publish the chunk of a table snapshot that was waiting for this signal.
     PublishChunk(ReceivedSignal),
+    /// Publish the rows that were read afresh from the table with this OID.
+    PublishReread(u32, ReceivedSignal),
     /// Take the request for a resync that came with this signal.
     Resync(ReceivedSignal),
     /// A WAL message was skipped for lack of a valid signature. Check that the keys have not changed.

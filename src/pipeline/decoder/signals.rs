@@ -7,14 +7,15 @@ use outfall_core::event::{Batch, Lsn, Position};
 
 use super::request::{ReceivedSignal, Request};
 use super::transaction::ChangeContext;
+use crate::backfill::snapshot::window::RereadWindow;
 use crate::pipeline::signal::Signal;
 
 /// Returns `None` if the signal needs no action. `awaited_token` identifies the chunk of a snapshot that this run
-/// is waiting for. A signal for any other chunk is ignored.
+/// is waiting for, and `rereads` have the tokens of other chunks. A signal for any further chunk is ignored.
 pub fn decode(
     context: ChangeContext<'_>,
     signal: Signal,
-    awaited_token: Option<u64>,
+    (awaited_token, rereads): (Option<u64>, &[RereadWindow]),
     batch: &mut Batch,
 ) -> Option<Request> {
     let ChangeContext { checkpoint, open, position, .. } = context;
@@ -25,16 +26,20 @@ pub fn decode(
     if checkpoint.covers(position_at(u64::MAX)) {
         return None;
     }
-    let request = match signal {
-        Signal::Sweep => Request::Sweep,
-        Signal::Resync => Request::Resync,
-        Signal::Chunk(token) if awaited_token == Some(token) => Request::PublishChunk,
-        Signal::Chunk(_) | Signal::Ping => return None,
-    };
     let first_index = match checkpoint.cursor {
         Some(cursor) if checkpoint.covers(position_at(0)) => cursor.index + 1,
         _ => 0,
     };
+    let received = ReceivedSignal { first: position_at(first_index), xid: open.transaction.xid };
+    let request = match signal {
+        Signal::Sweep => Request::Sweep(received),
+        Signal::Resync => Request::Resync(received),
+        Signal::Chunk(token) if awaited_token == Some(token) => Request::PublishChunk(received),
+        Signal::Chunk(token) => {
+            Request::PublishReread(rereads.iter().find(|window| window.token == token)?.oid, received)
+        }
+        Signal::Ping => return None,
+    };
     open.mark_begin(batch);
-    Some(request(ReceivedSignal { first: position_at(first_index), xid: open.transaction.xid }))
+    Some(request)
 }

@@ -74,6 +74,8 @@ pub struct Current {
     pub encoder: Option<Result<ChangeEncoder, Fault>>,
     /// What a snapshot needs in order to read the table's changes.
     pub layout: Arc<ColumnLayout>,
+    /// The same, with the record key in place of the key that identifies a row.
+    pub key_layout: Arc<ColumnLayout>,
 }
 
 impl TableVersions {
@@ -249,7 +251,10 @@ impl TableVersions {
                 let encoder = (!is_key_doubtful).then(|| build(&version));
                 let key = if version.row_key.is_empty() { &version.default_key } else { &version.row_key };
                 let layout = column_layout(&version.shape.columns, key);
-                empty.insert(Current { version, valid_until, encoder, layout })
+                let record_key = section.key_indexes(&version).unwrap_or_default().into_iter();
+                let record_key = Vec::from_iter(record_key.map(|it| version.shape.columns[it].name.clone()));
+                let key_layout = column_layout(&version.shape.columns, &record_key);
+                empty.insert(Current { version, valid_until, encoder, layout, key_layout })
             }
         };
         if section.value_format.has_schema()

@@ -11,7 +11,7 @@ use outfall_core::fault::Fault;
 
 use super::table_versions::{TableVersions, table_section};
 use super::transaction::ChangeContext;
-use crate::backfill::snapshot::window::Window;
+use crate::backfill::snapshot::window::{RereadWindow, Window};
 use crate::pipeline::encoders::change_too_large;
 
 /// The table whose snapshot is being read. The decoder records that table's changes in `window`, so that an old
@@ -23,13 +23,14 @@ pub struct ActiveSnapshot {
     pub window: Window,
 }
 
-/// Adds the events of `change` to `batch`. `snapshot` is `Some` if this table's snapshot is being read.
+/// Adds the events of `change` to `batch`. `snapshot` is `Some` if this table's snapshot is being read, and
+/// `reread` if single rows of it are.
 pub fn decode(
     context: ChangeContext<'_>,
     (tables, table_oid): (&mut TableVersions, u32),
     type_names: &TypeNames,
     mut change: RowChange<'_>,
-    snapshot: Option<&mut ActiveSnapshot>,
+    (snapshot, reread): (Option<&mut ActiveSnapshot>, Option<&mut RereadWindow>),
     batch: &mut Batch,
 ) -> Result<(), Fault> {
     let ChangeContext { connector, checkpoint, overlap, open, frame, position } = context;
@@ -77,6 +78,9 @@ pub fn decode(
     }
     if let Some(snapshot) = snapshot {
         snapshot.window.record(open.transaction.xid, &current.layout, &change);
+    }
+    if let Some(reread) = reread {
+        reread.record(open.transaction.xid, (&current.layout, &current.key_layout), &change);
     }
     let origin = ChangeOrigin {
         position,

@@ -158,7 +158,7 @@ async fn has_unfinished_tables(connector: &Connector, catalog: &Catalog) -> Resu
     let untracked = catalog.ordinary_sources().filter(|(_, table)| !tracked.contains(&table.oid));
     let added = Vec::from_iter(untracked.map(|(source, _)| source));
     if added.is_empty() {
-        return Ok(!checkpoint.snapshots.is_empty());
+        return Ok(checkpoint.has_rows_to_read(checkpoint.lsn));
     }
     catalog.plan_publications(&session, &connector.postgres).await?;
     let new_sources = new_tables::plan(connector, &session, catalog, &checkpoint, &added).await?;

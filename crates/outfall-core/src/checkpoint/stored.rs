@@ -186,6 +186,11 @@ impl Checkpoint {
         position.commit_lsn < self.lsn || (position.commit_lsn == self.lsn && Some(cursor) <= self.cursor)
     }
 
+    /// Whether a snapshot is unfinished, or a commit at or below `lsn` has asked for a reread that is.
+    pub fn has_rows_to_read(&self, lsn: Lsn) -> bool {
+        !self.snapshots.is_empty() || self.descriptions.values().any(|table| table.awaits_reread(lsn))
+    }
+
     /// The highest position that the checkpoint covers.
     pub fn last_covered_position(&self) -> Position {
         let (change_lsn, index) = match self.cursor {

@@ -135,6 +135,17 @@ impl Descriptions {
         }
     }
 
+    /// Returns a description to change in place, if it meets `condition`. It then counts as changed.
+    pub(super) fn get_mut_if(
+        &mut self,
+        oid: u32,
+        condition: impl FnOnce(&TableDescription) -> bool,
+    ) -> Option<&mut TableDescription> {
+        let description = self.tables.get_mut(&oid).filter(|description| condition(description))?;
+        self.changed.insert(oid);
+        Some(Arc::make_mut(description))
+    }
+
     fn copy_of(&self, oid: u32) -> Option<TableDescription> {
         self.get(oid).map(|description| (**description).clone())
     }

@@ -19,6 +19,7 @@
 //! - `protection` decides which columns are withheld or masked, under every name that they have had.
 //! - `inheritance` passes protections on to a table that replaces another, or that was a partition of another.
 //! - `migration` compares two readings, `partitions` their partitions, and `settings` the connector file's part.
+//! - `rereads` has the keys whose rows must be read afresh, and `reread_requests` adds and removes them.
 //! - `alignment` finds the numbers of the columns in the stream.
 //! - `streamed` uses all of these to describe the rows that the stream sends.
 
@@ -29,6 +30,8 @@ mod inheritance;
 mod migration;
 mod partitions;
 mod protection;
+mod reread_requests;
+mod rereads;
 mod settings;
 mod stored;
 mod streamed;
@@ -36,5 +39,7 @@ mod streamed;
 pub use definition::{Attribute, DroppedColumn, Parent, Storage, TableDefinition};
 pub use descriptions::{CatalogReading, Descriptions};
 pub use protection::{Rules, Sections, present_version};
+pub use reread_requests::{RereadCause, RowKey};
+pub use rereads::{Rereads, WantedKey};
 pub use stored::{Reading, StaleRows, Staleness, TableDescription};
 pub use streamed::{StreamedRelation, StreamedVersion, TypeNames, streamed_column};

@@ -1,4 +1,5 @@
-//! The description of one ordinary table, which the checkpoint stores. It holds names, and never a row's values.
+//! The description of one ordinary table, which the checkpoint stores. It holds names. Its only values from rows
+//! are the unprotected keys in [`TableDescription::rereads`].
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -6,6 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::definition::{TableDefinition, is_default};
+use super::rereads::Rereads;
 use crate::event::{Lsn, TableName};
 
 /// The most readings that are kept during a backlog. Fewer readings only leave more changes in doubt.
@@ -46,6 +48,12 @@ pub struct TableDescription {
     /// Why folding the topic no longer gives the table, until a resync has repaired that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stale: Option<Staleness>,
+    /// The single rows that must be read afresh.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rereads: Option<Rereads>,
+    /// Whether a staleness of rows was dismissed, so that the topic may have rows only under outdated keys.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_dismissed_rows: bool,
 }
 
 /// A table's definition, and the end of the WAL when it was first read. Every commit from that LSN on was made with
@@ -174,6 +182,8 @@ impl TableDescription {
             dropped_at: None,
             partitions: PartitionHistory::default(),
             stale: None,
+            rereads: None,
+            has_dismissed_rows: false,
         }
     }
 
@@ -270,7 +280,8 @@ impl TableDescription {
             self.partitions.awaits_truncate_until.as_mut(),
             self.stale.as_mut().map(|stale| &mut stale.since),
         ];
-        for stored in read_at.chain(others).chain(optional.into_iter().flatten()) {
+        let wanted = self.rereads.iter_mut().flat_map(|it| &mut it.keys).map(|key| &mut key.since);
+        for stored in read_at.chain(others).chain(wanted).chain(optional.into_iter().flatten()) {
             *stored = lsn.min(*stored);
         }
     }

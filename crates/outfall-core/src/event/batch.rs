@@ -23,6 +23,8 @@ pub struct Batch {
     /// Set if the batch holds rows of a table snapshot, in which case it has no marks. The rows must be
     /// committed together with this progress, and with the batch's observations. Those apply after the progress.
     pub snapshot_progress: Option<Box<SnapshotProgress>>,
+    /// The OID of a table, if the batch holds rows of it that were read afresh by their keys.
+    pub reread_table: Option<u32>,
 }
 
 /// How far a table snapshot has got once a batch of its rows is published.

@@ -79,6 +79,19 @@ impl ChangeEncoder {
             .map_err(|bad| self.bad_row(&bad, row, origin))
     }
 
+    /// Appends the delete of a key that has no row. `row` has that key, and NULL in every other column.
+    pub fn write_missing_row(
+        &self,
+        row: &[Value<'_>],
+        origin: &ChangeOrigin<'_>,
+        batch: &mut Batch,
+    ) -> Result<(), Fault> {
+        let has_null_in_key = self.key.cells().any(|cell| row.get(cell.index) == Some(&Value::Null));
+        let old = RowImage { values: row, is_whole: has_null_in_key };
+        self.write_delete(Record::new(Op::Delete, Some(old), None, origin), batch)
+            .map_err(|bad| self.bad_row(&bad, row, origin))
+    }
+
     /// Appends the records for a change from the stream.
     pub fn write_change(
         &self,
