@@ -6,6 +6,7 @@
 //! - `selecting`: which tables a file selects, excludes and passes over.
 //! - `joining`: tables that come and go while the other sources go on.
 //! - `snapshots`: publishing a table's existing rows.
+//! - `keys`: rows that change their keys, and deferrable keys.
 //! - `masks`: hashed, truncated and replaced columns.
 //! - `filters`: row filters, and changes that produce no record.
 //! - `resyncs`: repairing a table's topic, on request or after a migration.
@@ -25,6 +26,7 @@ mod filters;
 mod folding;
 mod fuzzing;
 mod joining;
+mod keys;
 mod masks;
 mod messages;
 mod records;

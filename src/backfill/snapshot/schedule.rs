@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 
 use outfall_core::capture::{RemovedPartitions, TableConfig};
 use outfall_core::checkpoint::{
-    DeleteRefusal, Deletes, Observation, Resync, TableSnapshot, automatic_obstacle, repair_keys, repair_rows,
-    resync_obstacle,
+    DeleteRefusal, Deletes, Observation, Resync, TableSnapshot, automatic_obstacle, dismiss_staleness,
+    repair_keys, repair_rows, resync_for, resync_obstacle,
 };
 use outfall_core::description::{Descriptions, StaleRows, Staleness, TableDescription};
 use outfall_core::event::{Lsn, Operation};
@@ -206,8 +206,7 @@ impl Schedule {
         }
         let stale = table.stale.as_ref().filter(|stale| stale.rows != StaleRows::None);
         let restart_for = |stale: &Staleness| {
-            let extend =
-                |resync: Resync| resync.including(Resync::new(stale.rows.clone(), stale.has_extra_keys));
+            let extend = |resync: Resync| resync.including(resync_for(table, stale, stale.has_extra_keys));
             TableSnapshot { resync: snapshot.resync.clone().map(extend), ..snapshot.unplanned() }
         };
         if snapshot.is_deleting() {
@@ -299,7 +298,7 @@ impl Schedule {
                     oid,
                     Fault::new(Code::Table, "an operator has dismissed it", "Nothing is left to do."),
                 );
-                descriptions.edit(oid, |table| table.stale = None);
+                descriptions.edit(oid, dismiss_staleness);
                 self.ended.push((vec![request.id], Outcome::default()));
                 return Ok(());
             }

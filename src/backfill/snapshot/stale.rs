@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use outfall_core::capture::TableConfig;
-use outfall_core::checkpoint::{Checkpoint, DeleteRefusal, Resync, automatic_obstacle, resync_obstacle};
+use outfall_core::checkpoint::{
+    Checkpoint, DeleteRefusal, Resync, automatic_obstacle, resync_for, resync_obstacle,
+};
 use outfall_core::description::{StaleRows, Staleness, TableDescription};
 use outfall_core::fault::Fault;
 use outfall_core::text::shell_word;
@@ -42,7 +44,7 @@ pub fn automatic_resync<'a>(
     }
     match automatic_obstacle(section, table) {
         Some(why) => Err(Obstacle { why: why.into(), is_repairable: true }),
-        None => Ok(Resync::new(stale.rows.clone(), stale.has_extra_keys && refusal.is_none())),
+        None => Ok(resync_for(table, stale, stale.has_extra_keys && refusal.is_none())),
     }
 }
 

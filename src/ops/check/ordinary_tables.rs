@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use outfall_core::capture::{Pattern, TableConfig};
+use outfall_core::capture::{OnMigration, Pattern, TableConfig};
 use outfall_core::event::TableName;
 use outfall_core::text::quoted;
 
@@ -30,9 +30,11 @@ pub fn explain<'a>(connector: &'a Connector, catalog: &Catalog, report: &mut Rep
                 "{name} has no key, so its records have none: they keep no order, and a delete has no tombstone. Set `key`."
             ));
         }
-        if identity.has_deferrable_key {
+        let ignores_repairs =
+            matches!(connector.source(source), Source::Table(it) if it.on_migration == OnMigration::Ignore);
+        if identity.has_deferrable_key && ignores_repairs {
             report.warnings.push(format!(
-                "the primary key of {name} is deferrable. Where rows swap their keys, a key's delete can follow its new row, and a consumer then loses that row."
+                "the primary key of {name} is deferrable. Where rows swap their keys, a key's delete can follow its new row, and a consumer then loses that row. Remove `on_migration = \"ignore\"` to prevent that."
             ));
         }
         let subject = if key.is_empty() { name.to_string() } else { format!("{name} is keyed by {key}. It") };

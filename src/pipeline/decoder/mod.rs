@@ -13,11 +13,14 @@
 //! - `moves` recognises an outbox row that has only moved to another partition.
 //! - `table_versions` keeps the current version of each ordinary table, and `tables` handles their changes.
 //! - `changes_start` says which of a table's first changes are skipped.
+//! - `key_repairs` finds the changes that would leave a key wrong, and `duplicates` follows shared keys for it.
 //! - `messages` handles the WAL messages that are events.
 //! - `signals` handles the WAL messages that are signals to the run.
 //! - `request` has what the decoder can ask of the reader.
 
 mod changes_start;
+mod duplicates;
+mod key_repairs;
 mod messages;
 mod moves;
 mod relations;
@@ -261,8 +264,10 @@ impl Decoder {
 
     /// Passes a table's description on according to the kind of the table.
     fn relation(&mut self, relation: Relation) -> Result<(), Fault> {
-        let transaction = self.open.as_ref().ok_or_else(outside_transaction)?.transaction;
+        let open = self.open.as_mut().ok_or_else(outside_transaction)?;
+        let transaction = open.transaction;
         let table_oid = relation.oid;
+        open.duplicates.redescribe(table_oid);
         self.described = [self.described[1], Some(table_oid)];
         self.relations.name_builtin_types(&relation);
         if !self.tables.is_known(table_oid) && self.relations.is_outbox(&relation) {

@@ -18,6 +18,7 @@ use outfall_core::fault::Fault;
 use outfall_core::pgoutput::Relation;
 
 use super::changes_start::ChangesStart;
+use super::key_repairs::Uniqueness;
 use crate::backfill::snapshot::window::ColumnLayout;
 use crate::config::{Connector, Source};
 use crate::pipeline::catalog::{Catalog, patterns};
@@ -76,6 +77,7 @@ pub struct Current {
     pub layout: Arc<ColumnLayout>,
     /// The same, with the record key in place of the key that identifies a row.
     pub key_layout: Arc<ColumnLayout>,
+    pub uniqueness: Uniqueness,
 }
 
 impl TableVersions {
@@ -254,7 +256,9 @@ impl TableVersions {
                 let record_key = section.key_indexes(&version).unwrap_or_default().into_iter();
                 let record_key = Vec::from_iter(record_key.map(|it| version.shape.columns[it].name.clone()));
                 let key_layout = column_layout(&version.shape.columns, &record_key);
-                empty.insert(Current { version, valid_until, encoder, layout, key_layout })
+                let uniqueness =
+                    Uniqueness::of(section, &version, self.descriptions.get(oid).map(|it| &**it));
+                empty.insert(Current { version, valid_until, encoder, layout, key_layout, uniqueness })
             }
         };
         if section.value_format.has_schema()

@@ -9,7 +9,8 @@ use outfall_core::description::TypeNames;
 use outfall_core::event::{Batch, Position, RowChange};
 use outfall_core::fault::Fault;
 
-use super::table_versions::{TableVersions, table_section};
+use super::key_repairs::KeyRepairs;
+use super::table_versions::{Current, TableVersions, table_section};
 use super::transaction::ChangeContext;
 use crate::backfill::snapshot::window::{RereadWindow, Window};
 use crate::pipeline::encoders::change_too_large;
@@ -56,6 +57,14 @@ pub fn decode(
         return Ok(());
     }
     if !overlap.is_new_change(position)? && published_positions == change.max_events() {
+        // The rest of this transaction depends on which keys its published part has written.
+        if position.commit_lsn == checkpoint.lsn
+            && let Ok(Current { version, encoder: Some(Ok(encoder)), uniqueness, .. }) =
+                tables.current(table_oid, &open.transaction, None, type_names)
+        {
+            change.fill_unsent_values();
+            KeyRepairs::find(table_config, (version, encoder, *uniqueness), &change, &mut open.duplicates);
+        }
         return Ok(());
     }
 
@@ -82,7 +91,9 @@ pub fn decode(
     if let Some(reread) = reread {
         reread.record(open.transaction.xid, (&current.layout, &current.key_layout), &change);
     }
-    let origin = ChangeOrigin {
+    let table = (&current.version, encoder, current.uniqueness);
+    let repairs = KeyRepairs::find(table_config, table, &change, &mut open.duplicates);
+    let mut origin = ChangeOrigin {
         position,
         published_positions,
         xid: open.transaction.xid,
@@ -90,7 +101,11 @@ pub fn decode(
         read_at_us: frame.sent_at_us,
         baggage: &open.baggage,
     };
+    if repairs.skips_delete {
+        origin.skip_delete();
+    }
     encoder.write_change(&change, &origin, batch)?;
+    repairs.request(&mut tables.descriptions, table_config, table_oid, position.commit_lsn);
     let has_record = batch.last_event().is_some_and(|event| event.position() >= position);
     if !has_record {
         open.mark_silent(batch);

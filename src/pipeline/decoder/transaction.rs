@@ -4,6 +4,7 @@ use outfall_core::checkpoint::{Checkpoint, Transaction};
 use outfall_core::delivery::Overlap;
 use outfall_core::event::{Batch, Lsn, Mark, Position};
 
+use super::duplicates::Duplicates;
 use super::moves::Moves;
 use crate::config::Connector;
 
@@ -22,6 +23,7 @@ pub struct OpenTransaction {
     /// What the transaction last passed to `outfall.set_baggage`.
     pub baggage: Vec<u8>,
     pub moves: Moves,
+    pub duplicates: Duplicates,
 }
 
 impl OpenTransaction {
@@ -35,6 +37,7 @@ impl OpenTransaction {
             next_index: 0,
             baggage: Vec::new(),
             moves: Moves::default(),
+            duplicates: Duplicates::default(),
         }
     }
 

@@ -86,6 +86,10 @@ indexes AS MATERIALIZED (
 declared_keys AS (
     SELECT DISTINCT ON (root) * FROM indexes WHERE indisprimary OR is_always_sent ORDER BY root, indisprimary DESC, relname
 ),
+other_keys AS (
+    SELECT root, json_agg(json_build_object('columns', key, 'is_strict', indimmediate) ORDER BY key::text, indimmediate) AS keys
+    FROM indexes WHERE NOT indisprimary GROUP BY root
+),
 tables AS (
     SELECT json_build_object(
         'oid', wanted.oid::int8,
@@ -97,6 +101,7 @@ tables AS (
         'identity_index', coalesce(identity.key, '[]'),
         'key_xid', coalesce(declared.xid, 0),
         'has_deferrable_key', coalesce(NOT declared.indimmediate, false),
+        'other_keys', coalesce(other_keys.keys, '[]'),
         'is_partitioned', relkind = 'p',
         'parents', CASE WHEN relispartition THEN (
             SELECT coalesce(json_agg(json_build_object(
@@ -115,6 +120,7 @@ tables AS (
     FROM wanted JOIN pg_namespace ON pg_namespace.oid = relnamespace
         LEFT JOIN attributes ON attributes.root = wanted.oid
         LEFT JOIN storage ON storage.root = wanted.oid
+        LEFT JOIN other_keys ON other_keys.root = wanted.oid
         LEFT JOIN declared_keys declared ON declared.root = wanted.oid
         LEFT JOIN indexes identity ON identity.root = wanted.oid AND identity.indisreplident
 )

@@ -73,6 +73,8 @@ fn union(first: StaleRows, second: StaleRows) -> StaleRows {
 
 /// Records that `rows` have been published, as they were at `began` or later.
 pub fn repair_rows(description: &mut TableDescription, rows: &StaleRows, began: Lsn) {
+    // A dismissal ends any resync, so this one began after it.
+    description.has_dismissed_rows &= *rows != StaleRows::All;
     if let Some(stale) = &mut description.stale
         && began >= stale.since
         && union(rows.clone(), stale.rows.clone()) == *rows
@@ -80,6 +82,20 @@ pub fn repair_rows(description: &mut TableDescription, rows: &StaleRows, began: 
         stale.rows = StaleRows::None;
     }
     description.stale.take_if(is_repaired);
+}
+
+/// Accepts the topic as it is.
+pub fn dismiss_staleness(description: &mut TableDescription) {
+    let stale = description.stale.take();
+    description.has_dismissed_rows |=
+        stale.is_some_and(|stale| stale.rows == StaleRows::All && stale.has_extra_keys);
+}
+
+/// Returns the resync that repairs `stale`. After a dismissal, the topic may have a row only under a key that a comparison
+/// finds extra. So every row is then published before any delete.
+pub fn resync_for(table: &TableDescription, stale: &Staleness, wants_deletes: bool) -> Resync {
+    let rows = if wants_deletes && table.has_dismissed_rows { StaleRows::All } else { stale.rows.clone() };
+    Resync::new(rows, wants_deletes)
 }
 
 /// Records that the topic has lost the keys that the table lacked at `began` or later.

@@ -186,9 +186,13 @@ impl Checkpoint {
         position.commit_lsn < self.lsn || (position.commit_lsn == self.lsn && Some(cursor) <= self.cursor)
     }
 
-    /// Whether a snapshot is unfinished, or a commit at or below `lsn` has asked for a reread that is.
+    /// Whether a snapshot is unfinished, a commit at or below `lsn` has asked for a reread that is, or truncated partitions
+    /// may still lead to a resync.
     pub fn has_rows_to_read(&self, lsn: Lsn) -> bool {
-        !self.snapshots.is_empty() || self.descriptions.values().any(|table| table.awaits_reread(lsn))
+        let is_waiting = |table: &Arc<TableDescription>| {
+            table.awaits_reread(lsn) || table.partitions.awaits_truncate_until.is_some()
+        };
+        !self.snapshots.is_empty() || self.descriptions.values().any(is_waiting)
     }
 
     /// The highest position that the checkpoint covers.

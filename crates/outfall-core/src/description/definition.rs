@@ -28,6 +28,9 @@ pub struct TableDefinition {
     /// Whether two rows may have the same declared key until their transaction ends.
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_deferrable_key: bool,
+    /// The unique indexes besides the primary key that have no expression and no predicate.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub other_keys: Vec<UniqueKey>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_partitioned: bool,
     /// The partitioned tables that this one is a partition of, at any level.
@@ -41,6 +44,13 @@ pub struct TableDefinition {
     /// Whether the table, or its schema, belongs to an extension.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_from_extension: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct UniqueKey {
+    pub columns: Vec<u16>,
+    /// Whether two rows can never have the same values, because the index is not deferrable.
+    pub is_strict: bool,
 }
 
 /// A column that exists.

@@ -36,7 +36,7 @@ mod settings;
 mod stored;
 mod streamed;
 
-pub use definition::{Attribute, DroppedColumn, Parent, Storage, TableDefinition};
+pub use definition::{Attribute, DroppedColumn, Parent, Storage, TableDefinition, UniqueKey};
 pub use descriptions::{CatalogReading, Descriptions};
 pub use protection::{Rules, Sections, present_version};
 pub use reread_requests::{RereadCause, RowKey};

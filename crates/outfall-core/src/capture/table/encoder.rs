@@ -5,6 +5,7 @@
 mod changes;
 
 mod key_delete;
+mod key_effect;
 
 pub use key_delete::EncodedKey;
 

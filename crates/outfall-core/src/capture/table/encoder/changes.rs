@@ -15,7 +15,7 @@ use crate::event::{Batch, Position, RowChange, Value};
 use crate::fault::Fault;
 
 pub(super) const TOMBSTONE_OFFSET: u64 = 1;
-const NEW_KEY_INSERT_OFFSET: u64 = 2;
+pub(super) const NEW_KEY_INSERT_OFFSET: u64 = 2;
 
 const BAD_VALUE_FIX: &str =
     "Change the [[table]] section or [types] to accept it, or leave the column out with `except_columns`.";
@@ -26,9 +26,9 @@ const NO_OLD_VALUE_FIX: &str = "Set REPLICA IDENTITY FULL on the table and on ea
 
 /// Which of a change's two rows the row filter admits.
 #[derive(Clone, Copy)]
-struct Admitted {
-    is_old_admitted: bool,
-    is_new_admitted: bool,
+pub(super) struct Admitted {
+    pub is_old_admitted: bool,
+    pub is_new_admitted: bool,
 }
 
 impl ChangeEncoder {
@@ -122,7 +122,7 @@ impl ChangeEncoder {
         result.map_err(|bad| self.bad_row(&bad, published_row, origin))
     }
 
-    fn admitted_rows(&self, change: &RowChange<'_>) -> Result<Admitted, BadRow> {
+    pub(super) fn admitted_rows(&self, change: &RowChange<'_>) -> Result<Admitted, BadRow> {
         let (is_old_admitted, is_new_admitted) = match (&self.filter, change) {
             (None, _) | (_, RowChange::Truncate) => (true, true),
             (Some(filter), RowChange::Insert(new)) => (false, filter.admits(new)?),
@@ -176,7 +176,7 @@ impl ChangeEncoder {
     }
 
     /// A key column whose old value is not in the WAL counts as unchanged.
-    fn has_key_changed(&self, old: RowImage<'_>, new: &[Value<'_>]) -> bool {
+    pub(super) fn has_key_changed(&self, old: RowImage<'_>, new: &[Value<'_>]) -> bool {
         self.key.cells().any(|cell| {
             let old_value = old.values.get(cell.index);
             let is_known = old.is_whole || old_value != Some(&Value::Null);
