@@ -70,6 +70,15 @@ fn a_row_that_must_not_be_reread_leaves_its_table_stale() {
 }
 
 #[test]
+fn a_row_that_the_role_may_not_read_leaves_its_table_stale() {
+    let mut rig = after_rows(ORDERS, SECTION, LARGE_ORDER);
+    rig.pg.execute("CREATE ROLE bridge LOGIN REPLICATION PASSWORD 'secret'; UPDATE orders SET id = 2");
+    rig.file.url = format!("postgres://bridge:secret@{}", rig.file.url.split_once('@').unwrap().1);
+    rig.catch_up().says(&["could not be published afresh", "permission denied"]);
+    assert!(stale_reasons(&rig).contains("a row got a new key"));
+}
+
+#[test]
 fn a_protected_key_is_not_stored_for_a_reread() {
     let table = format!("{ORDERS}; ALTER TABLE orders ALTER id TYPE text");
     let section = format!("{SECTION}\nexcept_columns = ['id']\nexcluded_key = 'keep'");
@@ -143,6 +152,38 @@ fn a_sections_own_key_keeps_its_deletes_unless_a_constraint_makes_it_unique() {
         assert_eq!(added_by(&rig, "UPDATE orders SET place = place + 1"), expected);
         assert_folds_to_table(&rig, "orders");
     }
+}
+
+#[test]
+fn rows_that_share_a_key_for_good_are_not_published_again() {
+    let table = "CREATE TABLE orders (id int PRIMARY KEY, shop int); ALTER TABLE orders REPLICA IDENTITY FULL; \
+        INSERT INTO orders SELECT n, least(n / 10, 1) FROM generate_series(1, 9000) n";
+    let rig = capturing(table, &format!("{SECTION}\nkey = 'shop'"));
+    rig.catch_up();
+    let sql = "INSERT INTO orders VALUES (-1, 0), (-2, 1); DELETE FROM orders WHERE id IN (1, 10)";
+    assert_eq!(added_by(&rig, sql), ["c0", "c1", "d0", "-0", "d1", "-1"]);
+    assert_eq!(stale_reasons(&rig), "");
+}
+
+#[test]
+fn a_reread_never_overwrites_a_newer_change() {
+    let rows = "INSERT INTO orders SELECT n, 'new', repeat(n::text, 4000) FROM generate_series(1, 5) n";
+    let rig = after_rows(ORDERS, SECTION, rows);
+    let bridge = rig.start();
+    let mut client = rig.pg.client();
+    for step in 0..600 {
+        let sql = match step % 4 {
+            0 => format!("UPDATE orders SET id = id + 5 WHERE id % 5 = {}", step % 5),
+            _ => format!("UPDATE orders SET state = '{step}'; SELECT pg_sleep(0.002)"),
+        };
+        client.batch_execute(&sql).unwrap();
+    }
+    bridge.terminate();
+    rig.catch_up();
+    let envelopes = assert_folds_to_table(&rig, "orders");
+    let states =
+        Vec::from_iter(envelopes.iter().filter_map(|it| it["after"]["state"].as_str()?.parse::<u32>().ok()));
+    assert!(states.is_sorted());
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Reads the rows that have some given keys, as one chunk, and turns that chunk into records.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use outfall_core::capture::{ChangeOrigin, EncodedKey};
@@ -71,31 +71,37 @@ impl KeyGroup {
             ..ChangeOrigin::default()
         };
         let mut rows = Vec::new();
-        let mut present_keys = HashSet::new();
+        let mut row_counts = HashMap::<_, usize>::new();
         for index in 0..chunk.len() {
             let mut row = Vec::from_iter(chunk.row(index));
+            let key = Vec::from_iter(indexes.iter().map(|index| text_of(row[*index])));
             if encoder.admits(&row, origin.position)? {
-                present_keys.insert(Vec::from_iter(indexes.iter().map(|index| text_of(row[*index]))));
+                *row_counts.entry(key.clone()).or_default() += 1;
             }
             if newer_rows.bring_up_to_date(&mut row) {
-                rows.push(row);
+                rows.push((key, row));
             }
         }
+        let unique_keys =
+            HashSet::<_>::from_iter(self.keys.iter().filter(|key| key.must_be_unique).map(texts_of));
+        rows.retain(|(key, _)| {
+            !unique_keys.contains(key) || row_counts.get(key).is_none_or(|count| *count == 1)
+        });
 
         // The deletes come first, because a key that Postgres now prints differently may still have the same encoding.
         let mut batch = Batch::default();
         for key in self.keys.iter().filter(|key| key.may_be_extra) {
-            let texts = Vec::from_iter(key.values.iter().map(|value| value.as_deref().map(str::as_bytes)));
+            let texts = texts_of(key);
             let mut row = vec![Value::Null; chunk.is_read.len()];
             for (index, text) in indexes.iter().zip(&texts) {
                 row[*index] = text.map_or(Value::Null, Value::Text);
             }
-            if !present_keys.contains(&texts) && !newer_keys.has_changed(&row) {
+            if !row_counts.contains_key(&texts) && !newer_keys.has_changed(&row) {
                 encoder.write_missing_row(&row, &origin, &mut batch)?;
                 origin.position.index += EncodedKey::POSITIONS;
             }
         }
-        for row in rows {
+        for (_, row) in rows {
             encoder.write_snapshot_row(&row, &origin, &mut batch)?;
             origin.position.index += 1;
         }
@@ -108,4 +114,8 @@ fn text_of(value: Value<'_>) -> Option<&[u8]> {
         Value::Text(text) => Some(text),
         _ => None,
     }
+}
+
+fn texts_of(key: &WantedKey) -> Vec<Option<&[u8]>> {
+    key.values.iter().map(|value| value.as_deref().map(str::as_bytes)).collect()
 }

@@ -178,7 +178,12 @@ impl Rereader {
                 for window in decoder.reread_windows.iter_mut().filter(|window| window.oid == oid) {
                     window.advance_to(&chunk.table.visibility);
                 }
+                turn.key_limit = MAX_KEYS.min(turn.key_limit + turn.key_limit / 8 + 1);
                 round.stage = Stage::AwaitingSignal(Box::new(chunk));
+            }
+            Ok(_) if matches!(&round.group.keys[..], [key] if key.must_be_unique) => {
+                decoder.tables.descriptions.edit(oid, |table| table.finish_rereads(&round.group.keys));
+                self.end_round(oid, Duration::ZERO, decoder);
             }
             Ok(_) if round.group.keys.len() == 1 => {
                 self.give_up(oid, "too many rows have the same key", decoder)

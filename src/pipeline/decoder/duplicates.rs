@@ -118,6 +118,10 @@ impl Duplicates {
             }
             return if self.has_overflowed { Remainder::Unknown } else { Remainder::NoRow };
         };
+        // Only a key that is not unique at all gets here, and its earlier delete has left the topic without a row.
+        if holders.at_most == 0 && !self.has_overflowed {
+            return Remainder::NoRow;
+        }
         let is_other_row = holders.published.zip(row.print).is_some_and(|(published, leaving)| {
             published.edition == leaving.edition && published.hash != leaving.hash
         });

@@ -2,7 +2,7 @@
 
 use outfall_core::capture::{ChangeEncoder, OnMigration, TableConfig, TableVersion};
 use outfall_core::description::{Descriptions, RereadCause, RowKey, TableDescription};
-use outfall_core::event::{Lsn, Operation, RowChange};
+use outfall_core::event::{Lsn, Operation, RowChange, Value};
 
 use super::duplicates::{Duplicates, Remainder};
 
@@ -54,8 +54,13 @@ impl Uniqueness {
 pub struct KeyRepairs {
     /// Whether the change's delete must be left out, because another row has its key.
     pub skips_delete: bool,
-    /// The rows to read afresh, each with the reason.
-    rereads: Vec<(Option<RowKey>, &'static str)>,
+    rereads: Vec<(Option<RowKey>, Doubt)>,
+}
+
+/// Why a key is read afresh.
+enum Doubt {
+    UnsentValue,
+    SharedKey,
 }
 
 impl KeyRepairs {
@@ -73,7 +78,7 @@ impl KeyRepairs {
         }
         let effect = encoder.key_effect(change);
         if let Some(row) = effect.arriving.filter(|_| has_placeholder) {
-            repairs.rereads.push((RowKey::of(section, version, row), UNSENT_VALUE));
+            repairs.rereads.push((RowKey::of(section, version, row), Doubt::UnsentValue));
         }
         if uniqueness == Uniqueness::Always {
             return repairs;
@@ -82,11 +87,15 @@ impl KeyRepairs {
         if let Some(old) = effect.leaving {
             let whole_row = old.is_whole.then_some(&old.values[..]);
             let row = duplicates.identify(oid, encoder.key_values(&old.values), whole_row);
-            let may_skip = uniqueness == Uniqueness::AtCommit && section.on_migration != OnMigration::Ignore;
+            // A unique constraint lets any number of rows have NULL.
+            let has_null = encoder.key_values(&old.values).any(|value| value == Value::Null);
+            let may_skip = uniqueness == Uniqueness::AtCommit
+                && !has_null
+                && section.on_migration != OnMigration::Ignore;
             match duplicates.leave(row) {
                 Remainder::NoRow => {}
                 Remainder::PublishedRow if may_skip => repairs.skips_delete = true,
-                _ => repairs.rereads.push((RowKey::of(section, version, &old.values), SHARED_KEY)),
+                _ => repairs.rereads.push((RowKey::of(section, version, &old.values), Doubt::SharedKey)),
             }
         }
         if let Some(row) = effect.arriving {
@@ -100,13 +109,14 @@ impl KeyRepairs {
 
     /// The stream publishes a delete whenever the topic's row leaves its key, so these rereads need no deletes.
     pub fn request(self, descriptions: &mut Descriptions, section: &TableConfig, oid: u32, commit_lsn: Lsn) {
-        for (key, reason) in self.rereads {
-            descriptions.request_reread(
-                section,
-                oid,
-                key,
-                RereadCause { commit_lsn, reason, may_be_extra: false },
-            );
+        let cause = |reason| RereadCause { commit_lsn, reason, may_be_extra: false };
+        for (key, doubt) in self.rereads {
+            match doubt {
+                Doubt::UnsentValue => descriptions.request_reread(section, oid, key, cause(UNSENT_VALUE)),
+                Doubt::SharedKey => {
+                    descriptions.request_reread_if_unique(section, oid, key, cause(SHARED_KEY))
+                }
+            }
         }
     }
 }

@@ -57,6 +57,27 @@ impl Descriptions {
         key: Option<RowKey>,
         cause: RereadCause<'_>,
     ) {
+        self.request(section, (oid, key), cause, false);
+    }
+
+    /// Like [`Descriptions::request_reread`], but nothing is published if several rows turn out to have `key`.
+    pub fn request_reread_if_unique(
+        &mut self,
+        section: &TableConfig,
+        oid: u32,
+        key: Option<RowKey>,
+        cause: RereadCause<'_>,
+    ) {
+        self.request(section, (oid, key), cause, true);
+    }
+
+    fn request(
+        &mut self,
+        section: &TableConfig,
+        (oid, key): (u32, Option<RowKey>),
+        cause: RereadCause<'_>,
+        must_be_unique: bool,
+    ) {
         let RereadCause { commit_lsn: since, reason, may_be_extra } = cause;
         let is_covered = |stale: &Staleness| {
             stale.rows == StaleRows::All
@@ -78,7 +99,7 @@ impl Descriptions {
             (Some(key), Some(columns)) if Some(&key.columns) == names.as_ref() => {
                 let rereads = table.rereads.get_or_insert_with(|| Rereads::new(columns));
                 reason.clone_into(&mut rereads.reason);
-                rereads.add(WantedKey { values: key.values, since, may_be_extra });
+                rereads.add(WantedKey { values: key.values, since, may_be_extra, must_be_unique });
                 if rereads.is_over_limit() {
                     table.give_up_rereads();
                 }

@@ -30,6 +30,9 @@ pub struct WantedKey {
     /// Whether the topic may have the key although the table lacks it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub may_be_extra: bool,
+    /// Whether nothing is published if several rows have the key. No record could make such a key right.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub must_be_unique: bool,
 }
 
 impl WantedKey {
@@ -49,6 +52,7 @@ impl Rereads {
                 let known = &mut self.keys[index];
                 known.since = known.since.max(key.since);
                 known.may_be_extra |= key.may_be_extra;
+                known.must_be_unique &= key.must_be_unique;
             }
             Err(index) => {
                 self.bytes += key.bytes();

@@ -44,7 +44,9 @@ impl ChangeEncoder {
     pub fn inserts_placeholder(&self, row: &[Value<'_>]) -> bool {
         let mut needed =
             self.row.iter().filter(|column| column.masker.as_ref().is_none_or(|it| it.needs_value()));
-        self.publishes_inserts && needed.any(|column| row.get(column.cell.index) == Some(&Value::Unsent))
+        self.publishes_inserts
+            && row.contains(&Value::Unsent)
+            && needed.any(|column| row.get(column.cell.index) == Some(&Value::Unsent))
     }
 
     /// Returns the values of the record key's columns in `row`.
