@@ -22,7 +22,7 @@ fn every_kind_of_change_makes_its_records_once_through_a_crash_at_each_step() {
         rig.crash_at(step);
         rig.catch_up();
     }
-    assert_eq!(outline(&rig, "orders"), ["r1", "c2", "u2", "d2", "-2", "c3", "d1", "-1", "t"]);
+    assert_eq!(outline(&rig, "orders"), ["r1", "c2", "u2", "d2", "-2", "c3", "d1", "-1", "r3", "t"]);
     let records = changes(&rig, "orders");
     let before_and_after =
         |index: usize| ["before", "after"].map(|name| json(&records[index].value)[name].clone());
@@ -35,7 +35,7 @@ fn every_kind_of_change_makes_its_records_once_through_a_crash_at_each_step() {
         r#"{"id":3}{"id":2}"#
     );
     // The last record is the truncate, which has no key.
-    for record in &records[..8] {
+    for record in &records[..9] {
         assert_eq!(record.partition, java_partition(record.key.as_ref().unwrap(), 3));
     }
     rig.command("verify", &[]).succeeds().says(&["public.orders: passed"]);
