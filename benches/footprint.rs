@@ -1,4 +1,4 @@
-//! Outfall's own memory and CPU use: when idle, during a Kafka outage, and in `outfall verify`.
+//! Outfall's own memory and CPU use: when idle, during a Kafka outage, in `outfall verify`, and in a resync.
 
 use std::time::{Duration, Instant};
 
@@ -8,6 +8,7 @@ use crate::report::{Report, short};
 use crate::rig::*;
 
 const ROWS: u64 = USUAL.rows;
+const RESYNC_TIMEOUT: Duration = Duration::from_secs(3600);
 const CONNECTORS: usize = 50;
 const IDLE_TIME: Duration = Duration::from_secs(60);
 
@@ -106,29 +107,51 @@ pub fn verify(report: &mut Report) {
     );
 }
 
-/// Measures `outfall verify` on an ordinary table of 1M rows, and then of 10M.
+/// Measures `outfall verify` and a resync on an ordinary table of 1M rows, and then of 10M.
 pub fn verify_table(report: &mut Report) {
     let mut rig = backlog::rig();
     rig.pg.execute("CREATE TABLE accounts (id bigint PRIMARY KEY, balance bigint, note text)");
     rig.file.table.clear();
     rig.file.extra_sections = "[[table]]\ntable = 'accounts'".into();
     rig.file.create_topics = true;
-    let bridge = rig.start();
     let mut rows = 0;
-    let mut peaks_mb = Vec::new();
-    report.row(["Rows", "Seconds", "Peak MB"]);
-    for millions in [1, 10] {
+    report.row(["Rows", "Verify seconds", "Verify peak MB", "Resync seconds", "Resync peak MB"]);
+    let [small, large] = [1, 10].map(|millions| {
+        let bridge = rig.start();
+        let earlier_rows = rows;
         while rows < millions * ROWS {
             rig.pg.execute(&format!("INSERT INTO accounts SELECT n, n % 1000, md5(n::text) FROM generate_series({rows} + 1, {rows} + {ROWS}) n"));
             rows += ROWS;
-            wait_for("the rows to be published", || bridge.published() == rows);
+            wait_for("the rows to be published", || bridge.published() == rows - earlier_rows);
         }
+        bridge.terminate();
+        let (resync_seconds, resync_mb) = measure_resync(&mut rig);
+        // This also proves that the resync has deleted the keys.
         let (seconds, peak_mb, result) = measure_verify(&rig);
-        assert_eq!(result["tables"][0]["counts"]["verified"], rows);
-        report.row([format!("{millions}M"), short(seconds), short(peak_mb)]);
-        peaks_mb.push(peak_mb);
-    }
-    report.at_most("Peak memory at 10M rows relative to 1M rows", peaks_mb[1] / peaks_mb[0], 1.1);
+        assert_eq!(result["tables"][0]["counts"]["verified"], rows / 10 * 9);
+        report.row([format!("{millions}M"), short(seconds), short(peak_mb), short(resync_seconds), short(resync_mb)]);
+        (peak_mb, resync_mb)
+    });
+    report.at_most("Peak memory of verify at 10M rows relative to 1M rows", large.0 / small.0, 1.1);
+    report.at_most("Peak memory of a resync at 10M rows relative to 1M rows", large.1 / small.1, 1.1);
+}
+
+/// Deletes a tenth of the accounts without publishing that, and lets a new worker repair the topic. Returns the resync's
+/// seconds, and the worker's peak memory in MB.
+fn measure_resync(rig: &mut Rig) -> (f64, f64) {
+    let section = rig.file.extra_sections.clone();
+    rig.file.extra_sections += "\noperations = ['insert']";
+    rig.pg.execute("DELETE FROM accounts WHERE id % 10 = 0");
+    rig.catch_up();
+    rig.file.extra_sections = section;
+    let bridge = rig.start();
+    let began = Instant::now();
+    rig.command("resync", &["--table", "accounts", "--no-wait", "--yes"]).succeeds();
+    wait_within(RESYNC_TIMEOUT, "the resync", || bridge.log().contains("has deleted"));
+    let figures = (began.elapsed().as_secs_f64(), bridge.peak_memory_mb());
+    bridge.terminate();
+    rig.catch_up();
+    figures
 }
 
 /// Runs `outfall verify`, which must pass. Returns its seconds, its peak memory in MB, and its report.

@@ -36,6 +36,7 @@
 //! |---|---|
 //! | `runner` | Starts a run's parts, and retries at once after the failures that a new run can handle |
 //! | `snapshot_barrier` | Recognises a repeated failure at a row of a table snapshot |
+//! | `repair_pause` | Tells a command's pause of the connector from an outage |
 //! | `start/` | The start protocol, the first start, and adding sources |
 //! | `context` | What a run knows about its connector and about earlier runs |
 //! | `catalog/` | Compares the connector file with the database |
@@ -62,6 +63,7 @@ mod progress;
 mod publisher;
 pub mod queue;
 mod reader;
+mod repair_pause;
 mod runner;
 pub mod signal;
 mod snapshot_barrier;

@@ -29,7 +29,7 @@ use super::snapshot_barrier::SnapshotBarrier;
 use super::start::{self, StartOutcome, Started, joins};
 use super::status::SharedStatus;
 use super::watch::Watch;
-use super::{maintenance, queue};
+use super::{maintenance, queue, repair_pause};
 use crate::backfill::snapshot::Snapshots;
 use crate::config::Connector;
 use crate::dead_letters::publish::DeadLetterPublisher;
@@ -163,7 +163,13 @@ impl Runner {
             StartOutcome::Started(started) => *started,
             StartOutcome::CaughtUp => return Ok(AfterRun::End(End::CaughtUp)),
         };
-        Ok(match self.publish(started).await? {
+        let end = match self.publish(started).await {
+            Err(Failure::Fault(fault)) if repair_pause::explains(&self.context.connector, &fault).await => {
+                return Ok(AfterRun::ReopenStream);
+            }
+            outcome => outcome?,
+        };
+        Ok(match end {
             PublisherEnd::CaughtUp => AfterRun::End(End::CaughtUp),
             PublisherEnd::QueueClosed if stop.is_cancelled() => AfterRun::End(End::Stopped),
             PublisherEnd::QueueClosed => AfterRun::ReopenStream,

@@ -168,10 +168,17 @@ pub struct KeyOutcome {
     pub difference: Option<Difference>,
     /// Who published the key's last record. `None` if the key has no record.
     pub owner: Option<Owner>,
-    /// The key's last record is a delete. `places` then has the partitions that this delete did not reach.
-    pub is_deleted: bool,
+    /// The partition of the key's last record, if that is a delete. `places` then has the partitions that it did not reach.
+    pub deleted_in: Option<i32>,
     /// The partitions whose own last record leaves the key alive. There are several only after a repartition.
     pub places: Vec<Place>,
+}
+
+impl KeyOutcome {
+    /// Whether this connector provably published the key's last record, and the record in each of `places`.
+    pub fn is_ours(&self) -> bool {
+        self.owner == Some(Owner::Ours) && self.places.iter().all(|place| place.owner == Owner::Ours)
+    }
 }
 
 /// A record that leaves its key alive within its partition.
@@ -180,16 +187,6 @@ pub struct Place {
     pub partition: i32,
     pub position: Option<Position>,
     pub owner: Owner,
-}
-
-/// A key that the table lacks, and that at least one partition of the topic has.
-#[derive(Debug)]
-pub struct ExtraKey {
-    pub key: Vec<u8>,
-    /// It is never empty. It includes a partition that kept the row while the key's delete went to another.
-    pub places: Vec<Place>,
-    /// This connector provably published the key's last record, and the record in each of `places`.
-    pub is_ours: bool,
 }
 
 /// What the temporary file has about one key.
@@ -219,18 +216,6 @@ impl Outcomes {
         Ok(self.ready.pop_front())
     }
 
-    /// Returns the next key that the topic has and the table lacks. This method is safe to cancel.
-    pub async fn next_extra_key(&mut self) -> Result<Option<ExtraKey>, Fault> {
-        while let Some(KeyOutcome { key, is_in_table, owner, places, .. }) = self.next().await? {
-            if !is_in_table && !places.is_empty() {
-                let is_ours =
-                    owner == Some(Owner::Ours) && places.iter().all(|place| place.owner == Owner::Ours);
-                return Ok(Some(ExtraKey { key, places, is_ours }));
-            }
-        }
-        Ok(None)
-    }
-
     fn fold_some(&mut self) -> Result<(), Fault> {
         // These keys share a hash, so there is nearly always just one.
         let mut keys = Vec::<KeyItems>::new();
@@ -258,6 +243,7 @@ impl Outcomes {
                     position: entry.stamp.position,
                     owner: self.authorship.owner(entry.claim),
                 };
+                let last_delete = fold.last_record().filter(|last| last.effect == Effect::Delete);
                 self.ready.push_back(KeyOutcome {
                     key,
                     is_in_table: fold.is_in_table(),
@@ -265,7 +251,7 @@ impl Outcomes {
                     is_pending,
                     difference: fold.difference(&self.truncates),
                     owner: fold.last_record().map(|last| self.authorship.owner(last.claim)),
-                    is_deleted: fold.last_record().is_some_and(|last| last.effect == Effect::Delete),
+                    deleted_in: last_delete.map(|last| last.stamp.partition),
                     places: fold.live_records(&self.truncates).map(place).collect(),
                 });
             }

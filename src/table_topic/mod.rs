@@ -19,5 +19,5 @@ mod tests;
 mod value;
 
 pub use authorship::{Authorship, Owner};
-pub use comparison::{Comparison, ExtraKey, KeyOutcome, Mark, Outcomes, topic_ranges};
+pub use comparison::{Comparison, KeyOutcome, Mark, Outcomes, topic_ranges};
 pub use fold::Difference;

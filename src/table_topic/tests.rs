@@ -162,9 +162,10 @@ impl Topic {
     async fn deletable(&self) -> String {
         let mut outcomes = self.compare("");
         let mut found = Vec::new();
-        while let Some(ExtraKey { key, places, is_ours }) = outcomes.next_extra_key().await.unwrap() {
-            let partitions = Vec::from_iter(places.iter().map(|place| place.partition));
-            found.extend(is_ours.then(|| format!("{}{partitions:?}", id_of(&key))));
+        while let Some(outcome) = outcomes.next().await.unwrap() {
+            let partitions = Vec::from_iter(outcome.places.iter().map(|place| place.partition));
+            let is_deletable = outcome.is_ours() && !partitions.is_empty();
+            found.extend(is_deletable.then(|| format!("{}{partitions:?}", id_of(&outcome.key))));
         }
         found.sort();
         found.join(" ")

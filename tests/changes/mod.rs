@@ -10,6 +10,7 @@
 //! - `masks`: hashed, truncated and replaced columns.
 //! - `filters`: row filters, and changes that produce no record.
 //! - `resyncs`: repairing a table's topic, on request or after a migration.
+//! - `repartitioning`: moving a table's keys to their new partitions.
 //! - `routing`: routing keys on changes.
 //! - `messages`: events without a table.
 //! - `exclusions`: protected columns, through renames and edits of the file.
@@ -30,6 +31,7 @@ mod keys;
 mod masks;
 mod messages;
 mod records;
+mod repartitioning;
 mod resyncs;
 mod routing;
 mod selecting;

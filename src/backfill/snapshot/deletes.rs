@@ -19,6 +19,9 @@
 //! and the schedule starts the resync over if that shows stale rows. It also ends the resync if deletes are no longer
 //! allowed. A key is deleted only if this connector provably published it for this table.
 //!
+//! The comparison also finds the keys that a repartition has left in their old partitions. If the table lacks such a
+//! key, it gets a tombstone there. The others are for `moves`.
+//!
 //! Nothing of this is stored but the number of deleted keys. After a crash the steps begin again, and no longer find
 //! the keys whose deletes were committed.
 
@@ -29,13 +32,16 @@ use outfall_core::capture::{ChangeOrigin, EncodedKey};
 use outfall_core::checkpoint::{Checkpoint, TableSnapshot};
 use outfall_core::event::{Batch, Position};
 use outfall_core::fault::Fault;
+use outfall_core::text::counted;
 
 use super::chunk::{ChunkEnd, ChunkReader};
 use super::publish::TableEncoders;
+use super::strays::Strays;
 use super::table_session::{Hindrance, LockedTable};
 use super::touched::TouchedKeys;
+use crate::kafka::partition;
 use crate::pipeline::{SharedStatus, crash_point};
-use crate::table_topic::{Authorship, Comparison, ExtraKey, Outcomes, topic_ranges};
+use crate::table_topic::{Authorship, Comparison, KeyOutcome, Outcomes, topic_ranges};
 
 /// A group ends with the key that takes it to one of these limits.
 const MAX_KEYS: usize = 32 * 1024;
@@ -67,13 +73,53 @@ pub struct ExtraKeys {
     /// How much of the record of touched keys has been checked against `group`.
     pub checked: u64,
     /// The number of extra keys that are not provably ours.
-    pub left_keys: u64,
+    left_keys: u64,
+    /// The number of keys that the table has, and that cannot be removed from an old partition.
+    left_strays: u64,
+    may_send_tombstones: bool,
+    /// Whether this run has made a pass of moves for this resync. That pass has completed any interrupted move.
+    follows_moves: bool,
+    /// The number of records in the topic. Each accounts for at most one entry of `strays`.
+    records: u64,
+    strays: Option<Arc<Strays>>,
 }
 
 impl ExtraKeys {
-    pub fn new(status: SharedStatus) -> ExtraKeys {
-        let stage = Stage::WaitingForCommit;
-        ExtraKeys { status, stage, partition_count: 0, group: Vec::new(), checked: 0, left_keys: 0 }
+    pub fn new(status: SharedStatus, follows_moves: bool) -> ExtraKeys {
+        ExtraKeys {
+            status,
+            stage: Stage::WaitingForCommit,
+            partition_count: 0,
+            group: Vec::new(),
+            checked: 0,
+            left_keys: 0,
+            left_strays: 0,
+            may_send_tombstones: false,
+            follows_moves,
+            records: 0,
+            strays: None,
+        }
+    }
+
+    /// Returns the strays once every key is listed, if there are any.
+    pub fn take_strays(&mut self) -> Option<Arc<Strays>> {
+        if self.is_listed() { self.strays.take() } else { None }
+    }
+
+    /// Says in whole sentences which keys were left as they are.
+    pub fn notes(&self) -> Vec<String> {
+        let unproven = "nothing proves that this connector published them for this table";
+        let mut notes = Vec::new();
+        if self.left_keys > 0 {
+            let keys = counted(self.left_keys, "key");
+            notes.push(format!("It has left {keys} that the table lacks, because {unproven}."));
+        }
+        if self.left_strays > 0 {
+            let keys = counted(self.left_strays, "key");
+            let why = if self.may_send_tombstones { unproven } else { "the section publishes no tombstones" };
+            notes.push(format!("It has left {keys} in their old partitions, because {why}."));
+        }
+        notes
     }
 
     /// Whether no key follows those in `group`.
@@ -129,7 +175,8 @@ impl ExtraKeys {
         self.partition_count = checkpoint.partitions.get(encoders.topic()).copied().unwrap_or(0);
         let authorship = Authorship::new(&connector, section, checkpoint, snapshot.oid, &snapshot.table);
         let mut comparison = Comparison::of_keys(section, authorship)?;
-        comparison.read_topic(&connector.kafka, ranges, || {}).await?;
+        self.may_send_tombstones = section.may_send_tombstones();
+        comparison.read_topic(&connector.kafka, ranges, || self.records += 1).await?;
         let from_start = TableSnapshot::new(snapshot.oid, snapshot.table.clone(), None);
         self.stage = Stage::ReadingTable(Box::new(comparison), Box::new(from_start));
         Ok(())
@@ -173,19 +220,57 @@ impl ExtraKeys {
             && bytes < MAX_BYTES
             && let Stage::Listing(outcomes) = &mut self.stage
         {
-            let Some(ExtraKey { key, places, is_ours }) = outcomes.next_extra_key().await? else {
+            let Some(outcome) = outcomes.next().await? else {
                 self.stage = Stage::Listed;
                 break;
             };
-            if !is_ours || places.iter().any(|place| place.partition >= self.partition_count) {
-                self.left_keys += 1;
-                continue;
-            }
-            for place in places {
-                bytes += key.len();
-                self.group.push(EncodedKey { partition: place.partition, bytes: key.clone() });
-            }
+            let earlier = self.group.len();
+            self.sort_key(&outcome)?;
+            bytes += (self.group.len() - earlier) * outcome.key.len();
         }
         Ok(())
+    }
+
+    /// Adds the key to the group, to the strays or to a count of left keys, as far as it needs any of that.
+    fn sort_key(&mut self, outcome: &KeyOutcome) -> Result<(), Fault> {
+        let KeyOutcome { key, places, is_in_table, .. } = outcome;
+        let home = partition(key, self.partition_count);
+        let old_partitions = Vec::from_iter(places.iter().map(|it| it.partition).filter(|it| *it != home));
+        let is_writable = outcome.is_ours() && places.iter().all(|it| it.partition < self.partition_count);
+        let is_movable = is_writable && self.may_send_tombstones;
+        let encoded = |partition, is_stray| EncodedKey { partition, bytes: key.clone(), is_stray };
+        match (is_in_table, is_writable, is_movable) {
+            (true, _, false) => self.left_strays += u64::from(!old_partitions.is_empty()),
+            (true, _, true) => {
+                // Without transactions, a crash can come between a move's tombstone and its row.
+                let interrupted = outcome.deleted_in.filter(|it| *it != home && *it < self.partition_count);
+                if let Some(partition) = interrupted.filter(|_| !self.follows_moves) {
+                    self.add_stray(key, partition)?;
+                }
+            }
+            (false, false, _) => self.left_keys += u64::from(!places.is_empty()),
+            (false, true, false) => self.group.extend(places.iter().map(|it| encoded(it.partition, false))),
+            (false, true, true) => {
+                // The delete goes where the key's next insert would go, so that no consumer can swap the two.
+                let is_at_home = old_partitions.len() < places.len();
+                if is_at_home || (!places.is_empty() && outcome.deleted_in != Some(home)) {
+                    self.group.push(encoded(home, false));
+                }
+                self.group.extend(old_partitions.iter().map(|partition| encoded(*partition, true)));
+            }
+        }
+        // Even a key that the table lacks counts, because it may come back before its tombstone is published.
+        for partition in old_partitions.into_iter().filter(|_| is_movable) {
+            self.add_stray(key, partition)?;
+        }
+        Ok(())
+    }
+
+    fn add_stray(&mut self, key: &[u8], partition: i32) -> Result<(), Fault> {
+        let strays = match self.strays.take() {
+            Some(strays) => strays,
+            None => Arc::new(Strays::new(self.records)?),
+        };
+        self.strays.insert(strays).insert(key, partition)
     }
 }

@@ -8,6 +8,7 @@ use outfall_core::checkpoint::{Checkpoint, SlotIdentity};
 use outfall_core::description::TableDefinition;
 use outfall_core::event::{Batch, Mark};
 use outfall_core::fault::{Class, Fault};
+use outfall_core::text::counted;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
@@ -188,7 +189,12 @@ impl Snapshots {
         let Some(entry) = self.schedule.next() else { return };
         let oid = entry.snapshot.oid;
         crash_point("before-snapshot");
-        let window = if entry.snapshot.is_deleting() { Window::closed() } else { Window::default() };
+        let window = match entry.moves.pass {
+            Some(_) => Window::keeping_rows(),
+            None if entry.snapshot.is_deleting() => Window::closed(),
+            None => Window::default(),
+        };
+        let extra_keys = ExtraKeys::new(self.status.clone(), entry.moves.has_begun());
         decoder.active_snapshot = Some(ActiveSnapshot { oid, token: 0, window });
         let advanced_at = Instant::now();
         self.current = Some(Current {
@@ -202,7 +208,7 @@ impl Snapshots {
         let slot = &self.connector.postgres.slot;
         let reader =
             ChunkReader::new(TableSession::new(self.sessions.clone(), slot), slot, self.max_row_bytes);
-        self.start_step(Worker { reader, extra_keys: ExtraKeys::new(self.status.clone()) }, decoder);
+        self.start_step(Worker { reader, extra_keys }, decoder);
     }
 
     /// Returns the current table's encoders, under the description that it has now.
@@ -227,7 +233,7 @@ impl Snapshots {
         else {
             return self.drop_current(decoder);
         };
-        let snapshot = entry.snapshot.clone();
+        let snapshot = entry.moves.pass.as_ref().map_or(&entry.snapshot, |pass| &pass.progress).clone();
         let anchor = current.anchor.clone();
         let token = fastrand::u64(..);
         active.token = token;
@@ -375,6 +381,18 @@ impl Snapshots {
             self.start_step(worker, decoder);
             return Ok(());
         }
+        if let (Some(pass), Some(newer)) = (&mut entry.moves.pass, active.window.newer_changes(&layout)) {
+            pass.add_moves((chunk, &newer), &encoder, (&mut batches, &entry.snapshot)).await?;
+            *last_batch = batches.batch;
+            if chunk.end == ChunkEnd::MoreRows {
+                self.start_step(worker, decoder);
+            } else {
+                tracing::info!("the {} has moved {}", entry.snapshot, counted(pass.moved_keys, "key"));
+                entry.moves.pass = None;
+                self.drop_current(decoder);
+            }
+            return Ok(());
+        }
         // The next chunk is read while this one is queued. That read affects the window only in a later `receive`.
         entry.snapshot = chunk.progress_after(chunk.len());
         if chunk.end == ChunkEnd::MoreRows {
@@ -417,13 +435,18 @@ impl Snapshots {
                 let mut batches = SignalBatches::new(signal, table.time_us, false, queue);
                 batches.add_deletes(&keys, &encoders.build(&table.definition)?, &mut entry.snapshot).await?;
                 *last_batch = batches.batch;
+                if let Some(strays) = extra_keys.take_strays() {
+                    entry.moves.begin_pass(strays, &entry.snapshot)?;
+                    self.drop_current(decoder);
+                    return Ok(());
+                }
                 if extra_keys.is_listed() {
                     let snapshot = entry.snapshot.clone();
                     let descriptions = &mut decoder.tables.descriptions;
                     self.schedule.finish_deletes(
                         &snapshot,
                         anchor.position.commit_lsn,
-                        extra_keys.left_keys,
+                        extra_keys.notes(),
                         descriptions,
                     );
                     self.drop_current(decoder);

@@ -21,6 +21,7 @@
 //! - `chunk` reads the chunks, and `key_order` has the SQL that orders them.
 //! - `window` reconciles a chunk with the stream, and explains why the result is correct.
 //! - `deletes` finds the keys to delete, and explains why no good row is lost. `touched` is its record of the stream.
+//! - `moves` takes keys to their new partitions after a repartition. `strays` is its record of those keys.
 //! - `publish` turns chunks and keys into batches.
 //! - `rereads` takes single rows through the same steps, beside any snapshot. `reread_read` reads and encodes them.
 
@@ -28,16 +29,18 @@ mod chunk;
 mod deletes;
 mod driver;
 pub mod key_order;
+mod moves;
 mod publish;
 pub mod requests;
 mod reread_read;
 mod rereads;
 mod schedule;
 mod stale;
+mod strays;
 mod table_session;
 mod touched;
 pub mod window;
 mod writers;
 
 pub use driver::Snapshots;
-pub use stale::StaleTable;
+pub use stale::{StaleTable, source_of};

@@ -80,7 +80,7 @@ fn with_snapshot_key(table: &TableDefinition, is_wanted: impl Fn(&str) -> bool) 
 
 /// Fills the batches of one signal. It queues each full batch, and leaves the last one for the caller to complete.
 pub struct SignalBatches<'a> {
-    origin: ChangeOrigin<'static>,
+    pub origin: ChangeOrigin<'static>,
     queue: &'a Sender,
     has_protected_key: bool,
     pub batch: Batch,
@@ -138,7 +138,7 @@ impl<'a> SignalBatches<'a> {
     ) -> Result<(), Fault> {
         for key in keys {
             encoder.write_key_delete(key, &self.origin, &mut self.batch)?;
-            if let Some(resync) = &mut snapshot.resync {
+            if let Some(resync) = snapshot.resync.as_mut().filter(|_| !key.is_stray) {
                 resync.deleted_keys += 1;
             }
             self.origin.position.index += EncodedKey::POSITIONS - 1;
@@ -151,13 +151,13 @@ impl<'a> SignalBatches<'a> {
         Ok(())
     }
 
-    async fn queue_batch(&mut self, snapshot: &TableSnapshot) {
+    pub async fn queue_batch(&mut self, snapshot: &TableSnapshot) {
         self.set_progress(snapshot);
         let next = self.batch.empty_with_similar_capacity();
         self.queue.send(std::mem::replace(&mut self.batch, next)).await;
     }
 
-    fn set_progress(&mut self, snapshot: &TableSnapshot) {
+    pub fn set_progress(&mut self, snapshot: &TableSnapshot) {
         let snapshot = if self.has_protected_key { snapshot.without_keys() } else { snapshot.clone() };
         self.batch.snapshot_progress =
             Some(SnapshotProgress { position: self.origin.position, snapshot }.into());

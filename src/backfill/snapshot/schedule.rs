@@ -18,6 +18,7 @@ use outfall_core::event::{Lsn, Operation};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::counted;
 
+use super::moves::Moves;
 use super::requests::{Action, Outcome, Request};
 use super::stale::{StaleTable, automatic_resync, source_of};
 use crate::config::Connector;
@@ -34,6 +35,7 @@ pub struct Entry {
     pub edition: u64,
     /// This doubles with each turn that is given up, so that long transactions cannot starve the table.
     pub patience: Duration,
+    pub moves: Moves,
     not_before: Instant,
     was_restarted: bool,
 }
@@ -115,6 +117,7 @@ impl Schedule {
         if let Some(entry) = self.get(snapshot.oid) {
             entry.snapshot = snapshot;
             entry.edition = edition;
+            entry.moves = Moves::default();
             return;
         }
         let not_before = Instant::now();
@@ -122,6 +125,7 @@ impl Schedule {
             snapshot,
             edition,
             patience: FIRST_PATIENCE,
+            moves: Moves::default(),
             not_before,
             was_restarted: false,
         });
@@ -339,23 +343,19 @@ impl Schedule {
         }
     }
 
-    /// Like [`Schedule::finish_rows`], for the last delete. The comparison began at `began`, and has found `left_keys`
-    /// keys that may belong to someone else.
+    /// Like [`Schedule::finish_rows`], for the last delete. The comparison began at `began`, and `notes` say
+    /// which keys it has left.
     pub fn finish_deletes(
         &mut self,
         snapshot: &TableSnapshot,
         began: Lsn,
-        left_keys: u64,
+        notes: Vec<String>,
         all: &mut Descriptions,
     ) {
         tracing::info!("the {snapshot} has deleted {}", counted(snapshot.deleted_keys(), "key"));
         all.edit(snapshot.oid, |table| repair_keys(table, began));
         self.failures.remove(&snapshot.oid);
-        let note = format!(
-            "It has left {} that the table lacks, because nothing proves that this connector published them for this table.",
-            counted(left_keys, "key")
-        );
-        self.end(snapshot.oid, Vec::from_iter((left_keys > 0).then_some(note)), None);
+        self.end(snapshot.oid, notes, None);
     }
 
     /// Gives up a snapshot that needs a person. A first snapshot that cannot be published stops the connector, and this

@@ -62,7 +62,7 @@ fn hash(key: &[u8]) -> [u8; HASH_BYTES] {
     hasher.finish().to_le_bytes()
 }
 
-fn fault(error: io::Error) -> Fault {
+pub fn fault(error: io::Error) -> Fault {
     let cause = format!("could not use a temporary file for a resync: {error}");
     Fault::new(Code::File, cause, "Set TMPDIR to a writable folder with free space.")
 }
@@ -84,7 +84,7 @@ mod tests {
 
     #[test]
     fn a_key_is_removed_if_its_topic_got_it_before_either_check() {
-        let key = |text: &str| EncodedKey { partition: 0, bytes: text.into() };
+        let key = |text: &str| EncodedKey { partition: 0, bytes: text.into(), is_stray: false };
         let mut keys = vec![key("early"), key("late"), key("elsewhere")];
         let touched = TouchedKeys::new("ours").unwrap();
         record(&touched, "ours", "early");

@@ -91,12 +91,18 @@ pub struct Window {
     /// The size of `changes`.
     bytes: usize,
     is_closed: bool,
+    keeps_rows: bool,
 }
 
 impl Window {
     /// A window that records nothing, for a resync that has no rows left to publish.
     pub fn closed() -> Window {
         Window { is_closed: true, ..Window::default() }
+    }
+
+    /// A window that treats every insert and update as a partial update, so that only a delete drops a chunk's row.
+    pub fn keeping_rows() -> Window {
+        Window { keeps_rows: true, ..Window::default() }
     }
 
     /// Moves on to a later snapshot, and forgets the changes that it sees. Every snapshot after it sees them too.
@@ -121,12 +127,14 @@ impl Window {
             return;
         }
         match change {
-            RowChange::Insert(row) | RowChange::Update(None, row) => self.record_row(xid, layout, row),
+            RowChange::Insert(row) | RowChange::Update(None, row) => {
+                self.record_values(xid, layout, row, self.keeps_rows)
+            }
             RowChange::Update(Some(old), new) => {
                 if layout.key_of(&old.values) != layout.key_of(new) {
                     self.record_row(xid, layout, &old.values);
                 }
-                self.record_row(xid, layout, new);
+                self.record_values(xid, layout, new, self.keeps_rows);
             }
             RowChange::Delete(old) => self.record_row(xid, layout, &old.values),
             RowChange::Truncate => self.record_whole_table(xid),
@@ -134,6 +142,10 @@ impl Window {
     }
 
     fn record_row(&mut self, xid: u32, layout: &Arc<ColumnLayout>, row: &[Value<'_>]) {
+        self.record_values(xid, layout, row, false);
+    }
+
+    fn record_values(&mut self, xid: u32, layout: &Arc<ColumnLayout>, row: &[Value<'_>], is_kept: bool) {
         if !self.must_record(xid) {
             return;
         }
@@ -142,7 +154,7 @@ impl Window {
             _ => return self.record_whole_table(xid),
         };
         let mut partial_values = Vec::new();
-        if row.contains(&Value::Unsent) {
+        if is_kept || row.contains(&Value::Unsent) {
             for (index, value) in row.iter().enumerate() {
                 match value {
                     Value::Text(text) => partial_values.push((index, Some(text.to_vec()))),

@@ -12,14 +12,19 @@ use crate::cli::shared_arguments::{ChangeArguments, duration};
 use crate::config::WorkerSettings;
 
 pub async fn repartition(arguments: Repartition, settings: &WorkerSettings) -> Result<Exit, CommandError> {
-    let Repartition { changing, topic, timeout, ignore_group } = arguments;
+    let Repartition { changing, topic, timeout, ignore_group, leave_keys } = arguments;
     let connector = read_and_resolve(&changing.path, settings).await?;
-    let request = Request { topic, timeout, ignored_groups: ignore_group };
-    let proposal = super::propose(&connector, &request).await?;
+    let request = Request { topic, timeout, ignored_groups: ignore_group, may_leave_keys: leave_keys };
+    let (proposal, keys) = super::propose(&connector, &request).await?;
     let describe = |outcome: &Outcome| {
-        (format!("Done. Keys are now spread over {} partitions.", outcome.new_partitions), Exit::Done)
+        let mut text = format!("Done. Keys are now spread over {} partitions.", outcome.new_partitions);
+        if let Some(table) = &outcome.moving_table {
+            text +=
+                &format!(" `outfall status` shows {table} as stale until the connector has moved its keys.");
+        }
+        (text, Exit::Done)
     };
-    carry_out(&changing, &connector, proposal, super::act(&connector, &request), describe).await
+    carry_out(&changing, &connector, proposal, super::act(&connector, &request, keys), describe).await
 }
 
 #[derive(Args)]
@@ -35,4 +40,7 @@ pub struct Repartition {
     /// Do not wait for this consumer group. May be given more than once
     #[arg(long, value_name = "GROUP")]
     pub ignore_group: Vec<String>,
+    /// Go ahead even if keys of an ordinary table cannot be moved out of their old partitions
+    #[arg(long)]
+    pub leave_keys: bool,
 }

@@ -4,8 +4,11 @@
 //! After the change, a key's next event may go to another partition, where a consumer could read it before the
 //! earlier ones. So the count changes only when every consumer group has committed all that was written.
 //! Publishing must pause for that. To keep the pause short, the groups first catch up while the connector runs.
+//!
+//! An ordinary table's keys must also leave their old partitions. `tables` arranges that.
 
 pub mod command;
+mod tables;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,6 +19,7 @@ use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
 use serde::Serialize;
 
+use self::tables::KeyPlan;
 use super::Proposal;
 use super::inspection::{Inspection, Purpose};
 use super::repair_session::RepairSession;
@@ -31,6 +35,8 @@ pub struct Request {
     /// How long to wait for the consumer groups.
     pub timeout: Duration,
     pub ignored_groups: Vec<String>,
+    /// The user accepts that keys of an ordinary table stay in their old partitions, where they cannot be moved.
+    pub may_leave_keys: bool,
 }
 
 #[derive(Debug, Serialize)]
@@ -38,17 +44,19 @@ pub struct Outcome {
     pub topic: String,
     pub old_partitions: i32,
     pub new_partitions: i32,
+    /// The ordinary table whose keys the connector moves next.
+    pub moving_table: Option<String>,
 }
 
-pub async fn propose(connector: &Connector, request: &Request) -> Result<Proposal, Fault> {
-    let checkpoint = Inspection::open(connector).await?.checkpoint().await?;
-    let checkpoint = checkpoint.ok_or_else(|| never_written(request))?;
+pub async fn propose(connector: &Connector, request: &Request) -> Result<(Proposal, Option<KeyPlan>), Fault> {
+    let inspection = Inspection::open(connector).await?;
+    let checkpoint = inspection.checkpoint().await?.ok_or_else(|| never_written(request))?;
     let Outcome { old_partitions, new_partitions, .. } =
         partition_counts(connector, request, &checkpoint).await?;
     let topic = quoted(&request.topic);
     if new_partitions == old_partitions {
         let reason = format!("All {old_partitions} partitions of {topic} are in use. Add partitions first.");
-        return Ok(Proposal::nothing_to_do(reason));
+        return Ok((Proposal::nothing_to_do(reason), None));
     }
     let ranges = offset_ranges(connector, request, Isolation::Uncommitted).await?;
     let groups = consumer_groups(connector, request, &ranges).await?;
@@ -60,17 +68,27 @@ pub async fn propose(connector: &Connector, request: &Request) -> Result<Proposa
     let seconds = LONGEST_PAUSE.as_secs();
     let warning = "A consumer that commits no offsets is not waited for. \
                    One with auto.offset.reset=latest must have found the new partitions first.";
-    Ok(Proposal {
+    let mut proposal = Proposal {
         steps: vec![
             wait_step,
             format!("Pause the connector, for at most {seconds} s, until they have committed every record."),
             format!("Spread the keys over {new_partitions} partitions instead of {old_partitions}."),
         ],
         warnings: vec![warning.into()],
-    })
+    };
+    let keys =
+        KeyPlan::find(connector, &inspection.session, &checkpoint, (&request.topic, new_partitions)).await?;
+    if let Some(keys) = &keys {
+        keys.describe(request.may_leave_keys, &mut proposal)?;
+    }
+    Ok((proposal, keys))
 }
 
-pub async fn act(connector: &Arc<Connector>, request: &Request) -> Result<Outcome, Fault> {
+pub async fn act(
+    connector: &Arc<Connector>,
+    request: &Request,
+    keys: Option<KeyPlan>,
+) -> Result<Outcome, Fault> {
     let deadline = Instant::now() + request.timeout;
     let ranges = offset_ranges(connector, request, Isolation::Committed).await?;
     let groups = consumer_groups(connector, request, &ranges).await?;
@@ -82,7 +100,7 @@ pub async fn act(connector: &Arc<Connector>, request: &Request) -> Result<Outcom
     let mut repair = opened.map_err(|failure| connector.fault_for(failure))?;
     delivery::resume(&repair.facts)?;
     let mut checkpoint = repair.stored().cloned().ok_or_else(|| never_written(request))?;
-    let outcome = partition_counts(connector, request, &checkpoint).await?;
+    let mut outcome = partition_counts(connector, request, &checkpoint).await?;
     let last_wait = async {
         let ranges = offset_ranges(connector, request, Isolation::Uncommitted).await?;
         // This deadline comes before the end of the pause, so that its fault can name the slow groups.
@@ -95,6 +113,10 @@ pub async fn act(connector: &Arc<Connector>, request: &Request) -> Result<Outcom
     };
     waited?;
     checkpoint.partitions.insert(request.topic.clone(), outcome.new_partitions);
+    if let Some(keys) = keys.filter(KeyPlan::moves_keys) {
+        keys.request_moves(&mut checkpoint);
+        outcome.moving_table = Some(keys.table.to_string());
+    }
     let saved = repair.save(checkpoint, "repartition", serde_json::json!(outcome)).await;
     saved.map_err(|failure| connector.fault_for(failure))?;
     Ok(outcome)
@@ -111,7 +133,7 @@ async fn partition_counts(
     let consumer = Consumer::connect(&connector.kafka, Isolation::Uncommitted).await?;
     let new_partitions =
         consumer.partition_count(&topic).await?.ok_or_else(|| kafka::missing_topic(&topic))?;
-    Ok(Outcome { topic, old_partitions, new_partitions })
+    Ok(Outcome { topic, old_partitions, new_partitions, moving_table: None })
 }
 
 fn never_written(request: &Request) -> Fault {

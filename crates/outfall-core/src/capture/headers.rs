@@ -30,6 +30,8 @@ pub mod header {
     pub const REPLAY_ID: &str = "replay-id";
     /// Identifies the connector and the table on an ordinary table's record. Metadata can never set this header.
     pub const WRITER: &str = "outfall-writer";
+    /// Marks the tombstone that removes a key from its old partition after a repartition.
+    pub const MOVED: &str = "outfall-moved";
 
-    pub const ALL: [&str; 8] = [ID, TYPE, SEQUENCE, POSITION, COMMIT_TIME, BAGGAGE, REPLAY_ID, WRITER];
+    pub const ALL: [&str; 9] = [ID, TYPE, SEQUENCE, POSITION, COMMIT_TIME, BAGGAGE, REPLAY_ID, WRITER, MOVED];
 }

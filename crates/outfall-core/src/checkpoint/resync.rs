@@ -175,7 +175,9 @@ pub fn resync_obstacle(table: &TableDescription) -> Option<&'static str> {
 /// Returns why no resync starts by itself for a stale table, as a clause that can follow "because". This does not cover
 /// missing permissions, which only an attempt shows.
 pub fn automatic_obstacle(section: &TableConfig, table: &TableDescription) -> Option<&'static str> {
-    if table.stale.as_ref().is_some_and(|stale| !stale.is_from_database) {
+    if table.stale.as_ref().is_some_and(|stale| stale.is_requested) {
+        resync_obstacle(table)
+    } else if table.stale.as_ref().is_some_and(|stale| !stale.is_from_database) {
         Some("only the connector file has changed")
     } else if section.old_rows == OldRows::Leave {
         Some("its section has `backfill = false`")

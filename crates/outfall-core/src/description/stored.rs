@@ -120,6 +120,9 @@ pub struct Staleness {
     pub has_extra_keys: bool,
     /// Whether the database changed. If only the connector file was edited, a resync never starts by itself.
     pub is_from_database: bool,
+    /// Whether an operator's command has asked for all of the repair. A resync then starts whatever the section says.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_requested: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -135,7 +138,14 @@ impl Staleness {
     /// Every row must be published again, because of a change in the database.
     pub fn of_rows(since: Lsn, reason: impl Into<String>) -> Staleness {
         let reason = reason.into();
-        Staleness { since, reason, rows: StaleRows::All, has_extra_keys: false, is_from_database: true }
+        Staleness {
+            since,
+            reason,
+            rows: StaleRows::All,
+            has_extra_keys: false,
+            is_from_database: true,
+            is_requested: false,
+        }
     }
 
     /// Like [`Staleness::of_rows`], and the topic may also have keys that the table lacks.
@@ -164,6 +174,7 @@ impl Staleness {
             rows,
             has_extra_keys: self.has_extra_keys || earlier.has_extra_keys,
             is_from_database: self.is_from_database || earlier.is_from_database,
+            is_requested: self.is_requested && earlier.is_requested,
         }
     }
 }

@@ -222,7 +222,7 @@ async fn judge(
     let mut left_behind = 0;
     while let Some(outcome) = outcomes.next().await? {
         progress.increment();
-        left_behind += u64::from(outcome.is_deleted && !outcome.places.is_empty());
+        left_behind += u64::from(outcome.deleted_in.is_some() && !outcome.places.is_empty());
         let Some(mut verdict) = verdict_of(scope, subject, &outcome) else { continue };
         let is_excused = outcome.is_pending || (backlog.has_truncate && verdict == KeyVerdict::Extra);
         if !verdict.passes() && (is_excused || (round == Round::Last && !outcome.is_suspect)) {
@@ -240,7 +240,7 @@ async fn judge(
     if left_behind > 0 {
         let keys = counted(left_behind, "deleted key");
         report.notes.push(format!(
-            "For {keys}, the delete is in another partition than the row. Compaction will keep such a row."
+            "For {keys}, the delete is in another partition than the row. Compaction will keep such a row, until `outfall resync` removes it."
         ));
     }
     if unproven > 0 {

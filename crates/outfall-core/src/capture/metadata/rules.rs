@@ -31,8 +31,15 @@ impl Rules {
         let key_names = [&*routing.baggage_member, &routing.header].into_iter().chain(KEY_SPELLINGS);
         let mut reserved_headers: Vec<String> = configured_headers.map(str::to_owned).collect();
         reserved_headers.extend(
-            [header::POSITION, header::COMMIT_TIME, header::REPLAY_ID, header::WRITER, &routing.header]
-                .map(str::to_owned),
+            [
+                header::POSITION,
+                header::COMMIT_TIME,
+                header::REPLAY_ID,
+                header::WRITER,
+                header::MOVED,
+                &routing.header,
+            ]
+            .map(str::to_owned),
         );
         Rules {
             routing: routing.clone(),

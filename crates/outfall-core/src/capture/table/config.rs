@@ -123,6 +123,12 @@ impl TableConfig {
         self.rewrite.as_ref().map_or(&self.topic, |rewrite| &rewrite.to)
     }
 
+    /// Whether the topic's consumers must expect tombstones. A resync sends one in place of a marked flat row.
+    pub fn may_send_tombstones(&self) -> bool {
+        let deletes = self.flat.as_ref().map(|flat| flat.deletes);
+        self.has_tombstones || matches!(deletes, Some(FlatDeletes::Tombstone | FlatDeletes::Marked))
+    }
+
     /// Returns the topic for `table`. As in Debezium, an underscore replaces each character of the schema's
     /// or the table's name that is illegal in a topic.
     pub fn topic_of(&self, table: &TableName) -> Result<String, &'static str> {

@@ -9,6 +9,7 @@ use super::super::record_template::RecordTemplate;
 use super::changes::TOMBSTONE_OFFSET;
 use super::{ChangeEncoder, Record};
 use crate::capture::bad_row::BadRow;
+use crate::capture::header;
 use crate::event::{Batch, Position};
 use crate::fault::Fault;
 
@@ -17,6 +18,8 @@ use crate::fault::Fault;
 pub struct EncodedKey {
     pub partition: i32,
     pub bytes: Vec<u8>,
+    /// The key no longer hashes to `partition`, and is only removed from there.
+    pub is_stray: bool,
 }
 
 impl EncodedKey {
@@ -33,6 +36,9 @@ impl ChangeEncoder {
         origin: &ChangeOrigin<'_>,
         batch: &mut Batch,
     ) -> Result<(), Fault> {
+        if key.is_stray {
+            return self.write_move_tombstone(&key.bytes, key.partition, origin, batch);
+        }
         let mut write = |offset, value| {
             let record = Record { offset, ..Record::new(Op::Delete, None, None, origin) };
             self.write_with_key(key, record, value, batch).map_err(|_| Fault::internal("the delete of a key"))
@@ -46,6 +52,20 @@ impl ChangeEncoder {
             write(TOMBSTONE_OFFSET, None)?;
         }
         Ok(())
+    }
+
+    /// Appends the tombstone that removes `key` from a partition which it no longer hashes to. No delete event comes
+    /// with it, because the row may still exist.
+    pub fn write_move_tombstone(
+        &self,
+        key: &[u8],
+        partition: i32,
+        origin: &ChangeOrigin<'_>,
+        batch: &mut Batch,
+    ) -> Result<(), Fault> {
+        let key = EncodedKey { partition, bytes: key.to_vec(), is_stray: true };
+        let record = Record::new(Op::Delete, None, None, origin);
+        self.write_with_key(&key, record, None, batch).map_err(|_| Fault::internal("the move of a key"))
     }
 
     fn write_with_key(
@@ -71,6 +91,9 @@ impl ChangeEncoder {
             event.value(|out| template.write(&self.row, record.change, out))?;
         }
         self.write_headers(record, position, &mut event)?;
+        if key.is_stray {
+            event.header(header::MOVED, b"true");
+        }
         event.finish();
         Ok(())
     }
