@@ -1,7 +1,10 @@
 //! Moving a table's keys to their new partitions, after `outfall repartition`.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 
 use super::*;
 
@@ -23,6 +26,10 @@ fn grown(rows: u32, sections: &str) -> Rig {
 
 fn repartition(rig: &Rig, flags: &[&str]) -> Finished {
     rig.command("repartition", &[&["--topic", &rig.topic("public.orders"), "--yes"], flags].concat())
+}
+
+fn is_outside_home(record: &Record) -> bool {
+    java_partition(record.key.as_ref().unwrap(), PARTITIONS) != record.partition
 }
 
 /// Asserts that compaction would leave one record for each row, in the partition that its key hashes to.
@@ -61,10 +68,12 @@ fn only_the_keys_that_change_their_partition_are_moved_and_no_delete_is_invented
     assert_folds_to_table(&rig, "orders");
 
     let records = changes(&rig, "orders");
-    let moves =
-        |record: &&Record| java_partition(record.key.as_ref().unwrap(), PARTITIONS) != record.partition;
     let mut expected = Vec::new();
-    for id in records[..40].iter().filter(moves).map(|record| json(&record.key)["id"].as_i64().unwrap()) {
+    for id in records[..40]
+        .iter()
+        .filter(|record| is_outside_home(record))
+        .map(|record| json(&record.key)["id"].as_i64().unwrap())
+    {
         expected.push(format!("-{id}"));
         expected.extend((id > 10).then(|| format!("r{id}")));
     }
@@ -106,6 +115,25 @@ fn keys_are_moved_whole_under_load_and_kills() {
     rig.catch_up();
     assert_keys_are_at_home(&rig);
     assert_folds_to_table(&rig, "orders");
+    rig.command("verify", &[]).succeeds();
+}
+
+/// Without Kafka transactions, a crash can leave a move's tombstone without its row.
+#[test]
+fn a_move_that_was_interrupted_after_its_tombstone_is_completed() {
+    let rig = grown(40, SECTION);
+    repartition(&rig, &[]).succeeds();
+    let topic = rig.topic("public.orders");
+    let row = changes(&rig, "orders").into_iter().find(is_outside_home).unwrap();
+    let headers = row.headers.iter().fold(OwnedHeaders::new(), |headers, (key, value)| {
+        headers.insert(Header { key, value: Some(value) })
+    });
+    let tombstone = BaseRecord::<_, ()>::to(&topic).key(row.key.as_ref().unwrap()).partition(row.partition);
+    let producer: BaseProducer = rig.kafka.config().create().unwrap();
+    producer.send(tombstone.headers(headers)).unwrap();
+    producer.flush(Duration::from_secs(60)).unwrap();
+    rig.command("verify", &[]).exits(1).says(&["missing"]);
+    rig.catch_up();
     rig.command("verify", &[]).succeeds();
 }
 
