@@ -20,6 +20,7 @@ use crate::kafka::{Delivery, Failure};
 use crate::pipeline::{
     self, Catalog, CheckpointStore, RunContext, State, Traffic, crash_point, present_encoder,
 };
+use crate::postgres::catalog::publication;
 use crate::postgres::catalog::table::{MAX_COUNTED_ROWS, Table};
 use crate::postgres::{Session, schema};
 
@@ -161,7 +162,8 @@ async fn start_table_backfill(
         tracing::info!("copying the old rows of {}", table.name);
         return Ok(copy.store(connector, section, snapshot, checkpoint).await?);
     };
-    let selection = Selection::unordered(&copy.table, "true".into());
+    let row_filter = publication::row_filter(&snapshot.session, &connector.postgres, table.oid).await?;
+    let selection = Selection::unordered(&copy.table, row_filter);
     publish_directly(context, snapshot, store, (source, Some(copy.encoder)), &selection, checkpoint).await
 }
 

@@ -12,6 +12,7 @@ use outfall_core::fault::{Code, Fault};
 use super::work_table::{Selection, SnapshotSession};
 use crate::config::Connector;
 use crate::pipeline::{self, change_encoder, present_version};
+use crate::postgres::catalog::publication;
 use crate::postgres::catalog::table::Table;
 use crate::postgres::{Session, literal};
 
@@ -50,7 +51,9 @@ impl TableCopy {
         checkpoint: &mut Checkpoint,
     ) -> Result<(), Fault> {
         let slot = &connector.postgres.slot;
-        let selection = Selection::unordered(&self.table, "true".into());
+        let row_filter =
+            publication::row_filter(&snapshot.session, &connector.postgres, self.table.oid).await?;
+        let selection = Selection::unordered(&self.table, row_filter);
         let has_mask =
             self.version.treatments.iter().any(|treatment| matches!(treatment, Treatment::Mask(_)));
         if !has_mask && section.filter.is_none() {

@@ -208,3 +208,35 @@ fn a_crash_after_a_change_without_a_record_is_not_taken_for_a_restore() {
         assert_eq!(outline(&rig, "orders"), ["u1"]);
     }
 }
+
+#[test]
+fn a_users_filtered_publication_is_accepted_on_request_and_snapshots_follow_it() {
+    let mut rig = Rig::on(Postgres::of_version(NEWEST_POSTGRES), Kafka::shared());
+    rig.pg.execute(
+        "CREATE TABLE people (id int PRIMARY KEY, ssn text DEFAULT 'secret4111', name text);
+        INSERT INTO people (id, name) VALUES (1, 'secret4111'), (11, 'ann');
+        CREATE PUBLICATION own FOR TABLE people (id, name) WHERE (id > 10)",
+    );
+    rig.file.table.clear();
+    rig.file.postgres = "table_publication = 'own'".into();
+    rig.file.extra_sections = "[[table]]\ntable = 'people'\nbackfill = true".into();
+    rig.stops_with(
+        "publication",
+        &["has a row filter or a column list", "filtered_publication = \"accept\""],
+    );
+    rig.file.extra_sections += "\nfiltered_publication = 'accept'";
+    rig.stops_with("publication", &["does not send the column \"ssn\" of public.people"]);
+    rig.file.extra_sections += "\ncolumns = ['id', 'name']";
+    rig.catch_up();
+    rig.pg.execute("INSERT INTO people (id, name) VALUES (2, 'secret4111'), (12, 'bob'); UPDATE people SET id = 3 WHERE id = 11");
+    rig.catch_up();
+    assert_eq!(outline(&rig, "people"), ["r11", "c12", "d11", "-11"]);
+    assert_eq!(new_rows(&rig, "people")[1], r#"{"id":12,"name":"bob"}"#);
+
+    rig.pg.execute("ALTER TABLE people ADD note text DEFAULT 'secret4111'");
+    rig.command("resync", &["--table", "people", "--no-wait", "--yes"]).succeeds();
+    rig.catch_up();
+    assert_eq!(new_rows(&rig, "people")[4..], [r#"{"id":12,"name":"bob"}"#]);
+    assert_nothing_leaked(&rig, &["people"]);
+    rig.command("verify", &[]).succeeds();
+}

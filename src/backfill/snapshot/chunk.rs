@@ -4,6 +4,7 @@
 //! signal, which gives the chunk its place in the stream.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use futures_util::StreamExt;
 use outfall_core::checkpoint::TableSnapshot;
@@ -15,7 +16,9 @@ use outfall_core::text::format_bytes;
 use super::key_order::{self, KeyOrder};
 use super::requests;
 use super::table_session::{Hindrance, LockedTable, TableSession};
+use crate::config::Connector;
 use crate::postgres::Session;
+use crate::postgres::catalog::publication;
 use crate::postgres::error::Error;
 
 /// A chunk ends with the row that takes it to this size.
@@ -151,7 +154,7 @@ fn unescape(escaped: u8) -> u8 {
 /// Reads the chunks of one table.
 pub struct ChunkReader {
     pub session: TableSession,
-    slot: String,
+    connector: Arc<Connector>,
     max_row_bytes: usize,
     /// How many rows the next read asks for. It is adjusted so that a chunk has about [`MAX_BYTES`].
     row_limit: usize,
@@ -160,14 +163,8 @@ pub struct ChunkReader {
 }
 
 impl ChunkReader {
-    pub fn new(session: TableSession, slot: &str, max_row_bytes: usize) -> ChunkReader {
-        ChunkReader {
-            session,
-            slot: slot.into(),
-            max_row_bytes,
-            row_limit: FIRST_ROW_LIMIT,
-            conditions: None,
-        }
+    pub fn new(session: TableSession, connector: Arc<Connector>, max_row_bytes: usize) -> ChunkReader {
+        ChunkReader { session, connector, max_row_bytes, row_limit: FIRST_ROW_LIMIT, conditions: None }
     }
 
     /// Does [`ChunkReader::read`] once the earlier writers have ended, and then sends a signal with `token`.
@@ -203,10 +200,14 @@ impl ChunkReader {
 
         let conditions = match &self.conditions {
             Some(conditions) => conditions,
-            None => self.conditions.insert(requests::conditions(session, &self.slot, &snapshot).await?),
+            None => self
+                .conditions
+                .insert(requests::conditions(session, &self.connector.postgres.slot, &snapshot).await?),
         };
         let scope = key_order::scope_condition(session, &definition, snapshot.scope()).await?;
         let condition = [&[scope], &conditions[..]].concat().join(" OR ");
+        let row_filter = publication::row_filter(session, &self.connector.postgres, definition.oid).await?;
+        let condition = format!("({condition}) AND {row_filter}");
         let is_read = wanted_columns(&definition)?;
         let sql = order.copy_sql(&definition, &snapshot, (&is_read, &condition), self.row_limit);
 
@@ -239,7 +240,9 @@ impl ChunkReader {
         session.query(&doing, "SET LOCAL enable_sort = on; SET LOCAL jit = off").await?;
         let order = KeyOrder::of_columns(session, &definition, columns).await?;
         let is_read = wanted_columns(&definition)?;
-        let sql = order.copy_sql(&definition, &snapshot, (&is_read, &order.is_one_of(keys)), MAX_ROWS);
+        let row_filter = publication::row_filter(session, &self.connector.postgres, definition.oid).await?;
+        let condition = format!("({}) AND {row_filter}", order.is_one_of(keys));
+        let sql = order.copy_sql(&definition, &snapshot, (&is_read, &condition), MAX_ROWS);
         let mut chunk = Chunk::new(table, is_read, snapshot);
         let filled = session.while_busy(&doing, chunk.fill(session, &sql, self.max_row_bytes)).await?;
         filled.map_err(|error| error.fault(&doing))?;

@@ -206,8 +206,11 @@ impl Snapshots {
             anchor: None,
         });
         let slot = &self.connector.postgres.slot;
-        let reader =
-            ChunkReader::new(TableSession::new(self.sessions.clone(), slot), slot, self.max_row_bytes);
+        let reader = ChunkReader::new(
+            TableSession::new(self.sessions.clone(), slot),
+            self.connector.clone(),
+            self.max_row_bytes,
+        );
         self.start_step(Worker { reader, extra_keys }, decoder);
     }
 

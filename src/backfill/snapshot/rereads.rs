@@ -143,8 +143,11 @@ impl Rereader {
         let token = fastrand::u64(..);
         decoder.reread_windows.push(RereadWindow::new(oid, token));
         let slot = &self.connector.postgres.slot;
-        let mut reader =
-            ChunkReader::new(TableSession::new(self.sessions.clone(), slot), slot, self.max_row_bytes);
+        let mut reader = ChunkReader::new(
+            TableSession::new(self.sessions.clone(), slot),
+            self.connector.clone(),
+            self.max_row_bytes,
+        );
         let patience = turn.patience;
         let read_group = group.clone();
         let read = async move { read_group.read(&mut reader, (oid, &encoders), token, patience).await };

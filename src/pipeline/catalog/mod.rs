@@ -6,12 +6,14 @@
 //! - `resolve`: decides which tables are sources. `patterns` finds those that match, and `exclusions` those that
 //!   `except` keeps out.
 //! - `publications`: creates and alters the publications that the sources need.
+//! - `publication_filters`: checks a user's own publication that sends only a part of a table.
 //! - `checkpoints`: builds a first checkpoint from the catalog, and compares a stored one with it.
 //! - `start_facts`: gathers what decides how a run starts.
 
 mod checkpoints;
 mod exclusions;
 pub mod patterns;
+mod publication_filters;
 mod publications;
 mod read;
 pub mod resolve;

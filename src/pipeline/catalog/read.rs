@@ -86,6 +86,7 @@ impl Catalog {
         catalog.problems.extend(slot::two_phase_problem(session, settings).await?);
         catalog.read_tables(session, connector).await?;
         catalog.read_publications(session, settings).await?;
+        catalog.problems.extend(catalog.publication_filter_problems(connector));
         catalog.read_at_lsn = Server::wal_end(session).await?;
         catalog.read_message_sources(session, connector).await?;
         Ok(catalog)

@@ -25,6 +25,7 @@ use crate::ops::user_condition;
 use crate::ops::verify::scope::Scope;
 use crate::pipeline::present_encoder;
 use crate::postgres::Server;
+use crate::postgres::catalog::publication;
 use crate::postgres::catalog::table::Table;
 use crate::support::progress::Progress;
 use crate::table_topic::{
@@ -124,7 +125,8 @@ async fn run_rounds(
 ) -> Result<TableReport, Fault> {
     let Database { connector, session, .. } = scope.database;
     let Subject { table, encoder, .. } = subject;
-    let condition = user_condition(scope.condition);
+    let row_filter = publication::row_filter(session, &connector.postgres, table.oid).await?;
+    let condition = format!("{} AND {row_filter}", user_condition(scope.condition));
     let mut report = TableReport::new(&table.name, encoder.topic());
     let mut next = start_comparison(scope, subject, &topic_ranges(&connector.kafka, encoder.topic()).await?)?;
     for &round in rounds {

@@ -45,6 +45,19 @@ pub async fn other_tables(
     Ok(table_lookup::existing(session, &oids, known).await?.into_iter().collect())
 }
 
+/// Returns an SQL condition for the rows of an ordinary table that the connector's publication sends.
+pub async fn row_filter(session: &Session, settings: &Settings, table_oid: u32) -> Result<String, Fault> {
+    if session.major_version < 15 {
+        return Ok("true".into());
+    }
+    let sql = format!(
+        "SELECT coalesce(min(pg_get_expr(prqual, prrelid)), 'true') FROM pg_publication_rel \
+         JOIN pg_publication p ON p.oid = prpubid WHERE pubname = {} AND prrelid = {table_oid}",
+        literal(&settings.table_publication)
+    );
+    session.query_one(DOING, &sql).await?.get(0)
+}
+
 /// Whether the publication has `publish_via_partition_root`, which sends a partition's rows under the name of the
 /// partitioned table. This is true for a missing publication, since Outfall would create it with that option.
 pub async fn is_via_root(session: &Session, name: &str) -> Result<bool, Fault> {

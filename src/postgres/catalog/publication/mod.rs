@@ -12,7 +12,9 @@ mod lookup;
 mod manage;
 mod state;
 
-pub use lookup::{is_external_and_via_root, is_via_root, last_connector, name_of, other_slots, other_tables};
+pub use lookup::{
+    is_external_and_via_root, is_via_root, last_connector, name_of, other_slots, other_tables, row_filter,
+};
 pub use manage::{
     WAIT_FOR_WRITERS, create_sql, drop, ensure, mark_used, plan, prepare_for_partitioned, try_ensure,
 };

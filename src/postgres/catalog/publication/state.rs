@@ -51,6 +51,8 @@ struct Member {
     membership: u32,
     /// Whether the publication has a row filter or a column list for the table.
     is_filtered: bool,
+    /// The numbers of the columns in that list.
+    listed_columns: Option<Vec<u16>>,
 }
 
 /// Returns `None` if the publication does not exist.
@@ -100,19 +102,26 @@ async fn read_members(session: &Session, oid: u32, tables: &[&Table]) -> Result<
            JOIN pg_class c ON c.oid = line.oid AND relispartition JOIN pg_inherits ON inhrelid = line.oid), \
          covers AS (SELECT root, c.oid = root AS is_own, relkind, pubviaroot, \
              least(r.oid, {schema_entry}, CASE WHEN puballtables THEN 0::oid END) AS entry, \
-             coalesce(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') IS NOT NULL AS is_filtered \
+             coalesce(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') IS NOT NULL AS is_filtered, \
+             translate(to_jsonb(r) ->> 'prattrs', '[]\",', '') AS listed_columns \
            FROM line JOIN pg_class c USING (oid) JOIN pg_publication p ON p.oid = {oid} \
              LEFT JOIN pg_publication_rel r ON prpubid = {oid} AND prrelid = c.oid) \
-         SELECT root, min(entry), bool_or(is_own AND is_filtered) FROM covers GROUP BY root, pubviaroot \
+         SELECT root, min(entry), bool_or(is_own AND is_filtered), min(listed_columns) FILTER (WHERE is_own) \
+         FROM covers GROUP BY root, pubviaroot \
          HAVING count(entry) > 0 AND NOT bool_or(CASE WHEN pubviaroot THEN entry IS NOT NULL AND NOT is_own \
            ELSE is_own AND relkind = 'p' END)",
         oid_array(&Vec::from_iter(tables.iter().map(|table| table.oid)))
     );
     let mut listed = BTreeMap::<u32, Member>::new();
     for row in session.query(DOING, &sql).await? {
-        listed.insert(row.get(0)?, Member { membership: row.get(1)?, is_filtered: row.flag(2) });
+        let numbers = |text: String| text.split(' ').filter_map(|number| number.parse().ok()).collect();
+        let listed_columns = row.optional(3)?.map(numbers);
+        listed.insert(
+            row.get(0)?,
+            Member { membership: row.get(1)?, is_filtered: row.flag(2), listed_columns },
+        );
     }
-    let not_listed = Member { membership: NOT_LISTED, is_filtered: false };
+    let not_listed = Member { membership: NOT_LISTED, is_filtered: false, listed_columns: None };
     Ok(tables.iter().map(|table| listed.get(&table.oid).unwrap_or(&not_listed).clone()).collect())
 }
 
@@ -160,15 +169,16 @@ impl PublicationState {
             let cause = format!("the publication {name} does not publish {missing}s");
             problems.push(Fault::new(Code::Publication, cause, fix));
         }
-        for (table, _) in spec.tables.iter().zip(&self.members).filter(|(_, member)| member.is_filtered) {
-            let table = &table.name;
-            problems.push(Fault::new(
-                Code::Publication,
-                format!("the publication {name} has a row filter or a column list for {table}, so events could be missing or incomplete"),
-                format!("Run ALTER PUBLICATION {name} DROP TABLE {table}; ALTER PUBLICATION {name} ADD TABLE {table}; {afterwards}"),
-            ));
-        }
         problems
+    }
+
+    /// Returns the spec's tables that have a row filter or a column list, each with the numbers of the columns in its list.
+    pub fn filtered_tables<'a>(
+        &'a self,
+        spec: &'a PublicationSpec<'_>,
+    ) -> impl Iterator<Item = (&'a Table, Option<&'a [u16]>)> {
+        let filtered = spec.tables.iter().zip(&self.members).filter(|(_, member)| member.is_filtered);
+        filtered.map(|(table, member)| (*table, member.listed_columns.as_deref()))
     }
 
     /// Whether the publication must have `operation` in order to serve `spec`.

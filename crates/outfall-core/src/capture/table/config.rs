@@ -38,6 +38,8 @@ pub struct TableConfig {
     /// A partitioned table must not be published to a single topic, unless a publication that Outfall did not
     /// create already publishes it through its root.
     pub refuses_partitioned: bool,
+    /// The publication may have a row filter or a column list for the table.
+    pub accepts_publication_filter: bool,
     pub operations: Vec<Operation>,
     /// If set, the value is the row alone. Otherwise it is Debezium's envelope.
     pub flat: Option<FlatRows>,
