@@ -6,7 +6,7 @@ use std::sync::Arc;
 use outfall_contract::Contracts;
 use outfall_core::capture::{
     BadRow, ConnectorId, DefaultTimestamp, OldRows, OutboxConfig, Pattern, Routing, SourceTarget,
-    TableConfig, Template, refused_record_fault,
+    TableConfig, Template, refused_record_fault, row_fault,
 };
 use outfall_core::checkpoint::{Checkpoint, SlotIdentity};
 use outfall_core::description::Sections;
@@ -95,6 +95,14 @@ impl<'a> Source<'a> {
         match self {
             Source::Outbox(outbox) | Source::Messages(outbox) => outbox.topic_template(),
             Source::Table(table_config) => table_config.topic_template(),
+        }
+    }
+
+    /// Whether the section has `on_error = "dead-letter"`.
+    pub fn keeps_bad_rows(self) -> bool {
+        match self {
+            Source::Outbox(outbox) | Source::Messages(outbox) => outbox.keeps_bad_rows,
+            Source::Table(table_config) => table_config.keeps_bad_rows,
         }
     }
 
@@ -212,7 +220,8 @@ impl Connector {
 
     /// Returns whether any section has `on_error = "dead-letter"`.
     pub fn keeps_bad_rows(&self) -> bool {
-        self.outbox_sections().any(|outbox| outbox.keeps_bad_rows)
+        let mut tables = self.tables.iter().chain(&self.table_patterns);
+        self.outbox_sections().any(|outbox| outbox.keeps_bad_rows) || tables.any(|table| table.keeps_bad_rows)
     }
 
     /// Returns the `[[outbox]]` and `[[messages]]` sections as the file has them, so each pattern comes once.
@@ -302,9 +311,8 @@ impl Connector {
     }
 
     pub fn dead_letter_filter(&self) -> DeadLetterFilter {
-        let keeps_bad_rows = |source: Source<'_>| source.outbox().is_some_and(|outbox| outbox.keeps_bad_rows);
         DeadLetterFilter {
-            keeps_bad_rows: self.sources().map(keeps_bad_rows).collect(),
+            keeps_bad_rows: self.sources().map(Source::keeps_bad_rows).collect(),
             max_event_bytes: self.kafka.max_event_bytes(),
             limit: self.dead_letter_limit,
             ..DeadLetterFilter::default()
@@ -317,7 +325,11 @@ impl Connector {
             Failure::Fault(fault) => fault,
             Failure::Event { outbox, id, position, why, fix, .. } => match self.source(outbox) {
                 Source::Table(table_config) => {
-                    refused_record_fault(&table_config.target, id.as_deref(), &why, position, fix)
+                    let fault =
+                        refused_record_fault(&table_config.target, id.as_deref(), &why, position, fix);
+                    let may_keep =
+                        id.is_some() && table_config.keys.is_empty() && !table_config.keeps_bad_rows;
+                    if may_keep { row_fault::offering_dead_letter(fault) } else { fault }
                 }
                 source => BadRow(why).fault(source.target(), id.as_deref(), position, fix),
             },

@@ -57,7 +57,7 @@ pub enum DeadLetters {
 #[derive(Args)]
 #[group(multiple = false)]
 pub struct Selector {
-    /// Select the event with this id
+    /// Select the event with this id, or the table's row with this key
     #[arg(long)]
     pub id: Option<String>,
     /// Select the events with this key

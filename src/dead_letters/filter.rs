@@ -13,9 +13,14 @@ use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{format_bytes, with_commas};
 
 use super::held_entities::{HeldEntities, Hold};
+use super::held_rows::HeldRows;
 
 /// Returns the reason if an event's topic is already known to reject the event.
 pub type TopicRefusal = Box<dyn Fn(Event<'_>) -> Option<String> + Send + Sync>;
+
+/// Why Kafka has refused rows that a query had read, by the table's OID and the record's key. Such a row gets a new
+/// position in each run, so a position cannot name it.
+pub type RefusedKeys = BTreeMap<(u32, Vec<u8>), String>;
 
 /// The default filter keeps no dead letters, so every bad row is a fault.
 #[derive(Default)]
@@ -31,6 +36,10 @@ pub struct DeadLetterFilter {
     /// Catches an event that a broker would reject. That saves time, because a real rejection ends the run.
     pub topic_refusal: Option<TopicRefusal>,
     pub held: HeldEntities,
+    /// The held keys of ordinary tables. `table_filter` has the methods for their rows.
+    pub rows: HeldRows,
+    /// The rows that become dead letters when a snapshot next reads them.
+    pub refused_keys: RefusedKeys,
     /// The events that the stream has yet to bring, but that are already stored as dead letters because an operator
     /// has retried, corrected or discarded them. The filter skips these events. One that is still waiting has a
     /// [`Hold`], which takes effect only when the stream reaches the event's position.
@@ -103,16 +112,21 @@ impl DeadLetterFilter {
 
     /// If Kafka would reject the batch's last event, removes that event and returns the cause.
     pub fn check_last_event(&self, batch: &mut Batch) -> Result<(), BadRow> {
-        let Some(event) = batch.last_event() else { return Ok(()) };
-        let cause = if event.size_bytes() > self.max_event_bytes {
-            let size = format_bytes(event.size_bytes() as u64);
-            Some(format!("at {size} it is larger than \"message.max.bytes\" in [kafka.properties] allows"))
-        } else {
-            self.topic_refusal.as_ref().and_then(|refusal| refusal(event))
-        };
+        let cause = batch.last_event().and_then(|event| self.predicted_refusal(event));
         let Some(cause) = cause else { return Ok(()) };
         batch.remove_last();
         Err(BadRow(cause))
+    }
+
+    /// Returns the cause if Kafka would reject `event`.
+    pub(super) fn predicted_refusal(&self, event: Event<'_>) -> Option<String> {
+        if event.size_bytes() > self.max_event_bytes {
+            let size = format_bytes(event.size_bytes() as u64);
+            return Some(format!(
+                "at {size} it is larger than \"message.max.bytes\" in [kafka.properties] allows"
+            ));
+        }
+        self.topic_refusal.as_ref().and_then(|refusal| refusal(event))
     }
 
     /// Registers a waiting dead letter that an earlier run stored. `current_entity` is the entity that its row has
@@ -128,7 +142,17 @@ impl DeadLetterFilter {
 
     /// Returns how many dead letters are waiting.
     pub fn waiting_count(&self) -> u64 {
-        self.held.count + self.decided.values().flatten().count() as u64
+        self.held.count + self.decided.values().flatten().count() as u64 + self.rows.count()
+    }
+
+    /// Returns how many dead letters count towards the limit.
+    pub(super) fn stuck_count(&self) -> u64 {
+        self.held.stuck + self.rows.count()
+    }
+
+    /// Whether anything must be stored before the current batch is queued.
+    pub fn has_unstored(&self) -> bool {
+        !self.new_dead_letters.is_empty() || !self.rows.outcomes.is_empty()
     }
 
     /// Continues after a sweep that ended at `position`. `held` replaces all that the filter knew about the dead
@@ -170,7 +194,7 @@ impl DeadLetterFilter {
     /// Keeps a new dead letter and marks its position as skipped. At the limit, it fails and changes nothing.
     fn keep(&mut self, dead_letter: DeadLetter, position: Position, batch: &mut Batch) -> Result<(), Fault> {
         let hold = Hold::of(&dead_letter, &dead_letter.entity);
-        if self.held.is_stuck(&hold) && self.held.stuck >= self.limit {
+        if self.held.is_stuck(&hold) && self.stuck_count() >= self.limit {
             return Err(self.limit_fault(position));
         }
         if !self.never_holds {
@@ -181,9 +205,9 @@ impl DeadLetterFilter {
         Ok(())
     }
 
-    fn limit_fault(&self, position: Position) -> Fault {
+    pub(super) fn limit_fault(&self, position: Position) -> Fault {
         let cause =
-            format!("{} events wait as dead letters, which is the limit", with_commas(self.held.stuck));
+            format!("{} events wait as dead letters, which is the limit", with_commas(self.stuck_count()));
         let fix = format!(
             "List them with `outfall dead-letters list {}`. \
              Discard some, or raise `limit` under [dead_letters] and then retry them.",

@@ -1,5 +1,6 @@
 //! Shows a dead letter as JSON, for `--json` and for the console.
 
+use outfall_core::event::LetterKind;
 use serde_json::{Map, Value, json};
 
 use super::store::admin::{Stage, StoredDeadLetter};
@@ -17,6 +18,7 @@ pub fn dead_letter(stored: &StoredDeadLetter, limit: usize) -> Value {
     let is_corrected = stored.is_corrected;
     json!({
         "position": dead_letter.position,
+        "kind": if dead_letter.kind == LetterKind::Row { "row" } else { "event" },
         "table": dead_letter.shape.table.to_string(),
         "id": bytes(dead_letter.id.as_deref(), limit),
         "topic": dead_letter.entity.topic,

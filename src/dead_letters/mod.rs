@@ -17,6 +17,11 @@
 //! For example, if event 7 for `alice` is too large, events 8 and 9 for `alice` are held, while events for `bob`
 //! are published as usual.
 //!
+//! # Ordinary tables
+//!
+//! The dead letter of a `[[table]]` has only the row's key and the cause. It holds that key: the row's later changes are
+//! dropped, and not stored. A retry reads the row again, and the record that publishes it also releases the key.
+//!
 //! # The order of writes
 //!
 //! 1. **Postgres.** The reader stores a batch's dead letters before it queues the batch.
@@ -41,6 +46,7 @@
 //! In a run:
 //! - `filter` encodes each outbox row, and decides whether it is published or becomes a dead letter. It does no I/O.
 //! - `held_entities` remembers which entities have a waiting event.
+//! - `table_filter` and `held_rows` do the same for ordinary tables.
 //! - `publish` stores new dead letters, and does the sweep.
 //! - `encoder_cache` builds the encoders for stored rows.
 //!
@@ -63,6 +69,7 @@ pub mod correction;
 pub mod encoder_cache;
 pub mod filter;
 mod held_entities;
+mod held_rows;
 pub mod json;
 pub mod operations;
 pub mod publish;
@@ -70,3 +77,4 @@ mod replay;
 pub mod replay_command;
 pub mod set_aside;
 pub mod store;
+mod table_filter;

@@ -1,5 +1,8 @@
 //! Lists, retries and discards dead letters, for `outfall dead-letters` and for the console.
 
+use std::time::{Duration, Instant};
+
+use outfall_core::event::LetterKind;
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{counted, with_commas};
 use serde::Serialize;
@@ -9,8 +12,15 @@ use super::correction::{self, Correction};
 use super::store;
 use super::store::admin::{AdminTransaction, Choice, Detail, StoredDeadLetter};
 use crate::config::Connector;
-use crate::ops::{Proposal, audit_record, wait_for_signal};
+use crate::ops::{Proposal, RESTART_PAUSE, audit_record, wait_for_signal};
+use crate::pipeline::signal::Signal;
 use crate::postgres::{Session, schema};
+
+/// How long a retry waits for the connector to read the rows of ordinary tables.
+const READ_TIMEOUT: Duration = Duration::from_secs(120);
+const READ_POLL_INTERVAL: Duration = Duration::from_millis(100);
+const DISCARDED_ROWS: &str = "The topic then differs from the table for each discarded row, until the row is published \
+    whole again. `outfall resync` does that.";
 
 /// The result of a retry or a discard. `--json` prints these fields under their own names.
 #[derive(Debug, Serialize)]
@@ -22,6 +32,8 @@ pub struct Outcome {
     /// After a retry, how many of the selected dead letters are still waiting. After a discard, how many of all the
     /// connector's dead letters are.
     pub still_waiting: u64,
+    /// How many of the selected dead letters are rows of ordinary tables.
+    pub rows: u64,
 }
 
 impl Outcome {
@@ -39,6 +51,9 @@ impl Outcome {
 
     pub fn describe_discard(&self) -> String {
         let mut text = format!("Discarded {}.", counted(self.events, "event"));
+        if self.rows > 0 {
+            text = format!("{text} {DISCARDED_ROWS}");
+        }
         if !self.is_carried_out {
             text += " The connector publishes any held events when it reaches the request.";
         }
@@ -85,6 +100,7 @@ pub async fn retry(
     if events == 0 {
         return Err(no_match());
     }
+    let rows = store::admin::count_rows(&session, slot, choice).await?;
     let is_corrected = !correction.is_empty();
     if is_corrected {
         let mut page = store::admin::page(&session, slot, choice, "", Detail::WaitingWithCells).await?;
@@ -95,15 +111,47 @@ pub async fn retry(
                 "Select one with --id or --position.",
             ));
         };
+        if stored.letter.kind == LetterKind::Row {
+            return Err(Fault::new(
+                Code::File,
+                format!(
+                    "the dead letter is a row of {}, and has nothing to correct",
+                    stored.letter.shape.table
+                ),
+                "Correct the row in the table, and retry without --payload and --set.",
+            ));
+        }
         let original = transaction.original_cells(&stored.letter).await?;
         let corrected = correction::apply(connector, &session, correction, stored.letter, original).await?;
         transaction.save_correction(&corrected).await?;
     }
     let details = json!({ "choice": format!("{choice:?}"), "events": events, "corrected": is_corrected });
     let signal_lsn = transaction.commit(&audit_record(connector, "dead-letters retry", details)).await?;
-    let is_carried_out = wait_for_signal(connector, &session, signal_lsn).await?;
+    let is_carried_out = wait_for_signal(connector, &session, signal_lsn).await?
+        && (rows == 0 || wait_for_rows(connector, &session, choice).await?);
     let (still_waiting, ..) = store::admin::count_waiting(&session, slot, choice).await?;
-    Ok(Outcome { events, is_carried_out, still_waiting })
+    Ok(Outcome { events, is_carried_out, still_waiting, rows })
+}
+
+/// Waits until the connector has read the selected rows of ordinary tables, which it does after the signal, and until
+/// Kafka has committed or refused their records. Returns false if the connector stops or takes too long.
+async fn wait_for_rows(connector: &Connector, session: &Session, choice: &Choice) -> Result<bool, Fault> {
+    let slot = &connector.postgres.slot;
+    let began = Instant::now();
+    let mut answered_at = began;
+    while began.elapsed() < READ_TIMEOUT {
+        let ping_lsn = Signal::Ping.send(session, slot).await?;
+        if wait_for_signal(connector, session, ping_lsn).await? {
+            answered_at = Instant::now();
+            if !store::admin::has_unfinished_row_retry(session, slot, choice, ping_lsn).await? {
+                return Ok(true);
+            }
+        } else if answered_at.elapsed() >= RESTART_PAUSE {
+            break;
+        }
+        tokio::time::sleep(READ_POLL_INTERVAL).await;
+    }
+    Ok(false)
 }
 
 /// Returns the plan for a discard, and the position of the last dead letter in the plan. Pass that position to
@@ -123,6 +171,9 @@ pub async fn propose_discard(connector: &Connector, choice: &Choice) -> Result<(
         "Discarded events are never published. Their rows stay in outfall.dead_letters, marked as discarded."
             .to_owned(),
     ];
+    if store::admin::count_rows(&session, &connector.postgres.slot, choice).await? > 0 {
+        warnings.push(DISCARDED_ROWS.to_owned());
+    }
     if held > 0 {
         warnings
             .push(format!("{} of them are valid, and only held behind another event.", with_commas(held)));
@@ -136,12 +187,13 @@ pub async fn discard(connector: &Connector, choice: &Choice, last_position: &str
     let session = connect_for_change(connector).await?;
     let slot = &connector.postgres.slot;
     let transaction = AdminTransaction::begin(&session, slot).await?;
+    let rows = store::admin::count_rows(&session, slot, choice).await?;
     let events = transaction.discard(choice, last_position).await?;
     let details = json!({ "choice": format!("{choice:?}"), "events": events });
     let signal_lsn = transaction.commit(&audit_record(connector, "dead-letters discard", details)).await?;
     let is_carried_out = wait_for_signal(connector, &session, signal_lsn).await?;
     let (still_waiting, ..) = store::admin::count_waiting(&session, slot, &Choice::All).await?;
-    Ok(Outcome { events, is_carried_out, still_waiting })
+    Ok(Outcome { events, is_carried_out, still_waiting, rows })
 }
 
 /// Connects, and checks that the role may change dead letters. If the tables do not exist, no dead letter can match.

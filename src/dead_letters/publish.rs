@@ -13,13 +13,14 @@ use std::sync::Arc;
 
 use outfall_core::capture::BadRow;
 use outfall_core::checkpoint::Checkpoint;
-use outfall_core::event::{Batch, DeadLetter, Entity, Position};
+use outfall_core::event::{Batch, DeadLetter, Entity, LetterKind, Position};
 use outfall_core::fault::Fault;
 use outfall_core::text::{counted, quoted};
 
 use super::encoder_cache::EncoderCache;
-use super::filter::DeadLetterFilter;
+use super::filter::{DeadLetterFilter, RefusedKeys};
 use super::held_entities::HeldEntities;
+use super::held_rows::HeldRows;
 use super::store::{self, DeadLetterWriter, PublishOutcome, RowTable, WaitingRow};
 use crate::config::Connector;
 use crate::kafka::TopicRules;
@@ -35,6 +36,7 @@ pub struct DeadLetterPublisher {
     /// The checkpoint that the run started from.
     checkpoint: Checkpoint,
     rules: TopicRules,
+    refused_keys: RefusedKeys,
     /// Whether this run has taken over the dead-letter tables.
     is_open: bool,
     /// The write count at the start of the run, if the filter will skip events that an earlier run stored. The
@@ -52,6 +54,7 @@ impl DeadLetterPublisher {
             connector: context.connector.clone(),
             status: context.status.clone(),
             rules: context.rules.clone(),
+            refused_keys: context.refused_keys.clone(),
             writer,
             checkpoint,
             is_open: false,
@@ -73,6 +76,8 @@ impl DeadLetterPublisher {
         if !decided.is_empty() && self.checkpoint.dead_letter_writes.is_some() {
             self.earlier_writes = Some(store::write_count(session, slot).await?);
         }
+        filter.rows = HeldRows::with_decided(&decided);
+        filter.refused_keys = self.refused_keys.clone();
         filter.decided = decided.into_iter().map(|position| (position, None)).collect();
 
         let mut after = String::new();
@@ -80,6 +85,10 @@ impl DeadLetterPublisher {
             let page = store::waiting_page(session, slot, RowTable::DeadLetters, &after, None).await?;
             let mut encoders = EncoderCache::default();
             for WaitingRow { letter, .. } in &page {
+                if letter.kind == LetterKind::Row {
+                    filter.rows.add(letter);
+                    continue;
+                }
                 let entity = encoders.get(decoder, letter).map(|encoder| encoder.entity(&letter.values()));
                 filter.add_stored(letter, &entity.unwrap_or_default());
             }
@@ -112,14 +121,22 @@ impl DeadLetterPublisher {
         batch: &mut Batch,
     ) -> Result<(), Fault> {
         batch.dead_letter_writes = self.earlier_writes.take();
-        if filter.new_dead_letters.is_empty() {
+        if !filter.has_unstored() {
             session.close_if_idle();
             return Ok(());
         }
         let dead_letters = std::mem::take(&mut filter.new_dead_letters);
-        batch.dead_letter_writes = Some(self.writer.insert(session.get().await?, &dead_letters).await?);
-        crash_point("after-dead-letters");
-        log_bad_rows(&dead_letters);
+        if !dead_letters.is_empty() {
+            batch.dead_letter_writes = Some(self.writer.insert(session.get().await?, &dead_letters).await?);
+            crash_point("after-dead-letters");
+            log_bad_rows(&dead_letters);
+        }
+        let outcomes = std::mem::take(&mut filter.rows.outcomes);
+        if !outcomes.is_empty() {
+            batch.dead_letter_writes =
+                Some(self.writer.record_row_outcomes(session.get().await?, &outcomes).await?);
+            crash_point("after-marks");
+        }
         self.status.with(|status| status.dead_letters = filter.waiting_count());
         Ok(())
     }
@@ -152,6 +169,7 @@ impl DeadLetterPublisher {
         // The operator may have raised a topic's limit, so the retried events must really be sent to the broker.
         self.rules.forget_before(next_position);
         let mut held = HeldEntities::default();
+        decoder.filter.rows.forget_before(next_position);
         for table in [RowTable::DeadLetters, RowTable::Replays] {
             let mut after = String::new();
             loop {
@@ -161,6 +179,14 @@ impl DeadLetterPublisher {
                         .await?;
                 let Some(last) = page.last() else { break };
                 after = last.letter.position.clone();
+                let (rows, page): (Vec<_>, Vec<_>) =
+                    page.into_iter().partition(|row| row.letter.kind == LetterKind::Row);
+                for WaitingRow { letter, is_due, .. } in rows {
+                    decoder.filter.rows.add(&letter);
+                    if is_due {
+                        decoder.filter.rows.retry(letter, next_position.commit_lsn);
+                    }
+                }
                 let (mut batch, outcomes) = encode_due_rows(decoder, &page, &mut held, &mut next_position);
                 if !outcomes.is_empty() {
                     let writes = self.writer.record_outcomes(session, table, &outcomes).await?;

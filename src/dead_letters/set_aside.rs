@@ -22,8 +22,8 @@ pub async fn check(database: Database<'_>, facts: &StartFacts, position: Positio
     let method = Method::DeadLetter(position);
     if database.connector.outbox_sections().next().is_none() {
         return Err(method.refusal(
-            "the changes of a [[table]] are never dead letters",
-            "Fix the problem that the connector's fault names.",
+            "a single change of a [[table]] cannot be set aside",
+            "Set `on_error = \"dead-letter\"` in its section, or fix the problem that the connector's fault names.",
         ));
     }
     delivery::resume(facts)?;

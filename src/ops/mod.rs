@@ -57,7 +57,7 @@ pub const MAX_LISTED_NAMES: usize = 30;
 const SIGNAL_TIMEOUT: Duration = Duration::from_secs(120);
 const SIGNAL_POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// A worker that starts a new run releases the slot for less than this.
-const RESTART_PAUSE: Duration = Duration::from_secs(2);
+pub const RESTART_PAUSE: Duration = Duration::from_secs(2);
 
 /// What a command is about to do, for the user to agree to. With no steps, there is nothing to do.
 #[derive(Debug, Default, Serialize)]

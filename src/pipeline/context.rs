@@ -10,6 +10,7 @@ use tokio_util::sync::CancellationToken;
 use super::snapshot_barrier::SnapshotBarrier;
 use super::status::SharedStatus;
 use crate::config::Connector;
+use crate::dead_letters::filter::RefusedKeys;
 use crate::kafka::TopicRules;
 
 pub struct RunContext {
@@ -26,6 +27,8 @@ pub struct RunContext {
     pub snapshot_barrier: Option<SnapshotBarrier>,
     /// What earlier runs have learned about the topics' limits from the events that Kafka rejected.
     pub rules: TopicRules,
+    /// The rows that Kafka has rejected, of the tables whose rows are still being read.
+    pub refused_keys: RefusedKeys,
     /// The warnings about tables that the latest start has logged.
     pub table_warnings: BTreeSet<String>,
     /// What the connector's first ordinary tables wait for. A start and the background both update it.

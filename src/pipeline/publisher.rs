@@ -208,6 +208,9 @@ impl<'a> Publisher<'a> {
             self.apply(began, CommitterInput::Flush).await?;
         }
         self.snapshot_batches.add(progress);
+        if let Some(writes) = batch.dead_letter_writes {
+            self.apply(began, CommitterInput::DeadLetterWrites(writes)).await?;
+        }
         let mut bytes = 0;
         for event in batch.events() {
             bytes += self.send(event).await?;

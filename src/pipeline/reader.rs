@@ -193,6 +193,10 @@ impl Reader {
                 // This mark moves the checkpoint past the signal, even if the sweep published nothing.
                 let mut closing_batch = Batch::default();
                 closing_batch.push_mark(Mark::Skipped(end_position));
+                self.snapshots.complete(&mut self.decoder, &mut closing_batch, &mut self.session).await?;
+                self.dead_letters
+                    .store(&mut self.session, &mut self.decoder.filter, &mut closing_batch)
+                    .await?;
                 self.queue.send(closing_batch).await;
             }
             Some(Request::PublishChunk(signal)) => self.publish_chunk(&signal).await?,
@@ -231,6 +235,7 @@ impl Reader {
         if outcome.is_ok() {
             self.snapshots.complete(&mut self.decoder, &mut last, &mut self.session).await?;
         }
+        self.dead_letters.store(&mut self.session, &mut self.decoder.filter, &mut last).await?;
         let has_progress = last.snapshot_progress.is_some();
         self.queue.send(last).await;
         if has_progress {
@@ -249,6 +254,7 @@ impl Reader {
 
         let mut rows = self.snapshots.rereader.publish(oid, signal, &mut self.decoder);
         self.snapshots.complete(&mut self.decoder, &mut rows, &mut self.session).await?;
+        self.dead_letters.store(&mut self.session, &mut self.decoder.filter, &mut rows).await?;
         // A batch's observations apply before its events, and the keys must stay wanted until their rows are covered.
         let mut after = Batch::default();
         after.observations = std::mem::take(&mut rows.observations);

@@ -8,7 +8,8 @@
 //! | Kafka rejected an event that may become a dead letter | It stores that event, and does not send it. |
 //! | Any other fault that is about one event | It commits what comes before that event, and then tries it again. |
 //! | Such a fault is about a row of a first snapshot | The same, for the batch that has the row. |
-//! | Kafka rejected a record of a resync | It gives up that resync, and the table stays stale. |
+//! | Kafka rejected a row that a query had read, and that may become a dead letter | It stores that row's key. |
+//! | Kafka rejected any other record of a resync | It gives up that resync, and the table stays stale. |
 //!
 //! Every other fault goes to the worker's supervisor, which waits before it calls [`Runner::run`] again.
 
@@ -92,6 +93,7 @@ impl Runner {
             rules: TopicRules::default(),
             table_warnings: Default::default(),
             older_writers: Default::default(),
+            refused_keys: Default::default(),
         };
         Runner {
             context,
@@ -120,6 +122,7 @@ impl Runner {
                     self.batch_bytes = retry_bytes;
                     batch_bytes = retry_bytes;
                 }
+                Err(failure) if self.record_refused_key(&failure).await? => batch_bytes = self.batch_bytes,
                 Err(failure) if self.snapshot_failure.is_some() => self.handle_snapshot_failure(failure)?,
                 Err(Failure::Fault(fault)) if self.have_tables_changed(&fault).await => {
                     tracing::info!("starting again, because the connector's tables have changed");
@@ -195,8 +198,12 @@ impl Runner {
     async fn publish(&mut self, started: Started) -> Result<PublisherEnd, Failure> {
         let Started { mut stream, reporter, store, durable, decoder, dead_letter_writer, goal, sessions } =
             started;
-        let context = &self.context;
         let checkpoint = durable.as_ref();
+        self.context.refused_keys.retain(|(oid, _), _| {
+            checkpoint.snapshots.iter().any(|snapshot| snapshot.oid == *oid)
+                || checkpoint.descriptions.get(oid).is_some_and(|table| table.rereads.is_some())
+        });
+        let context = &self.context;
         stream.silence_limit *= self.silence_factor;
         stream.limit_rows_to(context.connector.max_row_bytes(checkpoint));
         self.dead_letter_writer = Some((dead_letter_writer.clone(), sessions.clone()));
@@ -266,6 +273,32 @@ impl Runner {
         outcome
     }
 
+    /// Makes the next run keep a row as a dead letter, if a query has read it, Kafka has rejected it and its section
+    /// allows that. Returns `true` if the next run will therefore not send that row again.
+    async fn record_refused_key(&mut self, failure: &Failure) -> Result<bool, Fault> {
+        let Failure::Event { outbox: source, id: Some(key), position, why, rule, .. } = failure else {
+            return Ok(false);
+        };
+        let (Some(barrier), Some((writer, sessions))) = (self.snapshot_failure, &self.dead_letter_writer)
+        else {
+            return Ok(false);
+        };
+        if !self.context.connector.source(*source).keeps_bad_rows() {
+            return Ok(false);
+        }
+        if let Some((topic, rule)) = rule.as_deref() {
+            self.context.rules.learn(topic, *rule, *position);
+        }
+        let rejection = KafkaRejection::Event { may_keep: false };
+        let was_held = writer.record_rejection(&sessions.connect().await?, *position, why, rejection).await?;
+        crash_point("after-refusal");
+        let is_new = self.context.refused_keys.insert((barrier.oid, key.clone()), why.clone()).is_none();
+        if was_held || is_new {
+            self.context.snapshot_barrier = Some(barrier);
+        }
+        Ok(was_held || is_new)
+    }
+
     /// Records in Postgres that Kafka has rejected an event, if the connector uses dead letters. Returns `true`
     /// if the next run will therefore not send that event again.
     async fn record_rejection(&mut self, failure: &Failure) -> Result<bool, Fault> {
@@ -278,8 +311,8 @@ impl Runner {
                 if let Some((topic, rule)) = rule.as_deref() {
                     self.context.rules.learn(topic, *rule, *position);
                 }
-                let Some(outbox) = self.context.connector.source(*outbox).outbox() else { return Ok(false) };
-                (position, why, KafkaRejection::Event { may_keep: outbox.keeps_bad_rows })
+                let may_keep = self.context.connector.source(*outbox).keeps_bad_rows();
+                (position, why, KafkaRejection::Event { may_keep })
             }
             Failure::Fault(Fault {
                 code: Code::Topic | Code::KafkaDenied,

@@ -11,6 +11,7 @@
 //! - `filters`: row filters, and changes that produce no record.
 //! - `resyncs`: repairing a table's topic, on request or after a migration.
 //! - `repartitioning`: moving a table's keys to their new partitions.
+//! - `dead_letters`: rows that cannot be published, and their held keys.
 //! - `routing`: routing keys on changes.
 //! - `messages`: events without a table.
 //! - `exclusions`: protected columns, through renames and edits of the file.
@@ -22,6 +23,7 @@
 
 mod backlogs;
 mod checkpoints;
+mod dead_letters;
 mod exclusions;
 mod filters;
 mod folding;

@@ -131,6 +131,7 @@ impl Snapshots {
             self.give_up(*oid, fault, decoder)?;
         }
         self.rereader.receive_ended(decoder);
+        decoder.filter.rows.request_reads(&mut decoder.tables.descriptions);
         let is_due = self.reconciled_at.is_none_or(|at| at.elapsed() >= RECONCILE_INTERVAL);
         if is_due || decoder.tables.descriptions.has_observations() {
             self.reconcile(decoder);
@@ -403,7 +404,8 @@ impl Snapshots {
         }
         let newer = decoder.active_snapshot.as_ref().and_then(|active| active.window.newer_changes(&layout));
         let (Some(newer), Some(entry)) = (newer, self.schedule.get(table.oid)) else { return Ok(()) };
-        let outcome = batches.add_rows((chunk, &newer), &encoder, &mut entry.snapshot).await;
+        let outcome =
+            batches.add_rows((chunk, &newer), (&encoder, &mut decoder.filter), &mut entry.snapshot).await;
         *last_batch = batches.batch;
         if outcome.is_ok() && chunk.end == ChunkEnd::NoRow {
             let snapshot = entry.snapshot.clone();

@@ -12,6 +12,7 @@ use outfall_core::fault::Fault;
 use super::chunk::Chunk;
 use super::window::NewerChanges;
 use crate::config::{Connector, Source};
+use crate::dead_letters::filter::DeadLetterFilter;
 use crate::pipeline;
 use crate::pipeline::decoder::ReceivedSignal;
 use crate::pipeline::queue::{BATCH_BYTES, Sender};
@@ -103,7 +104,7 @@ impl<'a> SignalBatches<'a> {
     pub async fn add_rows(
         &mut self,
         (chunk, newer): (&Chunk, &NewerChanges<'_>),
-        encoder: &ChangeEncoder,
+        (encoder, filter): (&ChangeEncoder, &mut DeadLetterFilter),
         snapshot: &mut TableSnapshot,
     ) -> Result<(), Fault> {
         let mut row = Vec::new();
@@ -113,13 +114,14 @@ impl<'a> SignalBatches<'a> {
             row.clear();
             row.extend(chunk.row(done));
             if newer.bring_up_to_date(&mut row) {
-                outcome = encoder.write_snapshot_row(&row, &self.origin, &mut self.batch);
+                outcome = filter.admit_read_row(encoder, &row, &self.origin, &mut self.batch);
             }
             if outcome.is_err() {
                 break;
             }
             done += 1;
-            if self.batch.used_bytes() > BATCH_BYTES {
+            // The caller stores dead letters, so the rest of a chunk that has one goes into the last batch.
+            if self.batch.used_bytes() > BATCH_BYTES && !filter.has_unstored() {
                 self.queue_batch(&chunk.progress_after(done)).await;
             }
             self.origin.position.index += 1;

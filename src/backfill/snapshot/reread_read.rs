@@ -13,6 +13,7 @@ use super::chunk::{Chunk, ChunkReader};
 use super::publish::TableEncoders;
 use super::table_session::Hindrance;
 use super::window::NewerChanges;
+use crate::dead_letters::filter::DeadLetterFilter;
 use crate::pipeline::decoder::ReceivedSignal;
 
 /// The keys that one read asks for.
@@ -46,7 +47,7 @@ impl KeyGroup {
         Ok(chunk)
     }
 
-    /// Returns the records for a chunk that has every row of these keys. The newer changes are given once by the key
+    /// Appends the records for a chunk that has every row of these keys. The newer changes are given once by the key
     /// that identifies a row, and once by the record key.
     pub fn records(
         &self,
@@ -54,7 +55,8 @@ impl KeyGroup {
         (newer_rows, newer_keys): (&NewerChanges<'_>, &NewerChanges<'_>),
         encoders: &TableEncoders,
         signal: &ReceivedSignal,
-    ) -> Result<Batch, Fault> {
+        (filter, batch): (&mut DeadLetterFilter, &mut Batch),
+    ) -> Result<(), Fault> {
         let table = &*chunk.table.definition;
         let encoder = encoders.build(table)?;
         let index_of = |number: &u16| table.streamed_attributes().position(|it| it.number == *number);
@@ -75,7 +77,8 @@ impl KeyGroup {
         for index in 0..chunk.len() {
             let mut row = Vec::from_iter(chunk.row(index));
             let key = Vec::from_iter(indexes.iter().map(|index| text_of(row[*index])));
-            if encoder.admits(&row, origin.position)? {
+            // A row that the row filter cannot judge fails when it is written.
+            if encoder.admits(&row, origin.position).unwrap_or(true) {
                 *row_counts.entry(key.clone()).or_default() += 1;
             }
             if newer_rows.bring_up_to_date(&mut row) {
@@ -89,7 +92,6 @@ impl KeyGroup {
         });
 
         // The deletes come first, because a key that Postgres now prints differently may still have the same encoding.
-        let mut batch = Batch::default();
         for key in self.keys.iter().filter(|key| key.may_be_extra) {
             let texts = texts_of(key);
             let mut row = vec![Value::Null; chunk.is_read.len()];
@@ -97,15 +99,15 @@ impl KeyGroup {
                 row[*index] = text.map_or(Value::Null, Value::Text);
             }
             if !row_counts.contains_key(&texts) && !newer_keys.has_changed(&row) {
-                encoder.write_missing_row(&row, &origin, &mut batch)?;
+                filter.admit_missing_row(&encoder, &row, &origin, batch)?;
                 origin.position.index += EncodedKey::POSITIONS;
             }
         }
         for (_, row) in rows {
-            encoder.write_snapshot_row(&row, &origin, &mut batch)?;
+            filter.admit_read_row(&encoder, &row, &origin, batch)?;
             origin.position.index += 1;
         }
-        Ok(batch)
+        Ok(())
     }
 }
 

@@ -231,32 +231,34 @@ impl Rereader {
         let Some(round) = self.tables.get_mut(&oid).and_then(|turn| turn.round.take()) else {
             return Batch::default();
         };
-        match self.records(oid, &round, signal, decoder) {
-            Ok(Some(mut batch)) => {
+        // The records before a fault are published too, because they may have released the keys of dead letters.
+        let mut batch = Batch::default();
+        batch.reread_table = Some(oid);
+        match self.add_records(oid, &round, signal, decoder, &mut batch) {
+            Ok(true) => {
                 decoder.tables.descriptions.edit(oid, |table| table.finish_rereads(&round.group.keys));
                 self.end_round(oid, Duration::ZERO, decoder);
-                batch.reread_table = Some(oid);
-                return batch;
             }
-            Ok(None) => self.end_round(oid, Duration::ZERO, decoder),
+            Ok(false) => self.end_round(oid, Duration::ZERO, decoder),
             Err(fault) => self.give_up(oid, &fault.cause, decoder),
         }
-        Batch::default()
+        batch
     }
 
-    /// Returns `None` if the rows must be read again, because the table has changed too much since.
-    fn records(
+    /// Returns false if the rows must be read again, because the table has changed too much since.
+    fn add_records(
         &self,
         oid: u32,
         Round { group, stage }: &Round,
         signal: &ReceivedSignal,
-        decoder: &Decoder,
-    ) -> Result<Option<Batch>, Fault> {
+        decoder: &mut Decoder,
+        batch: &mut Batch,
+    ) -> Result<bool, Fault> {
         let window = decoder.reread_windows.iter().find(|window| window.oid == oid);
         let (Stage::AwaitingSignal(chunk), Some(window), Some(encoders)) =
             (stage, window, self.encoders(oid, decoder))
         else {
-            return Ok(None);
+            return Ok(false);
         };
         let table = &*chunk.table.definition;
         let wanted = encoders.description.rereads.as_ref();
@@ -266,12 +268,13 @@ impl Rereader {
             || !encoders.description.is_current(&chunk.table.definition)
             || wanted.is_none_or(|wanted| wanted.columns != group.columns)
         {
-            return Ok(None);
+            return Ok(false);
         }
         let columns = table.shape().columns;
         let row_layout = pipeline::column_layout(&columns, &table.names_of(table.snapshot_key()));
         let key_layout = pipeline::column_layout(&columns, &table.names_of(&group.columns));
-        let Some((rows, keys)) = window.newer_changes(&row_layout, &key_layout) else { return Ok(None) };
-        group.records(chunk, (&rows, &keys), &encoders, signal).map(Some)
+        let Some((rows, keys)) = window.newer_changes(&row_layout, &key_layout) else { return Ok(false) };
+        group.records(chunk, (&rows, &keys), &encoders, signal, (&mut decoder.filter, batch))?;
+        Ok(true)
     }
 }

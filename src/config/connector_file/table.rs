@@ -68,6 +68,7 @@ pub fn read_table(mut section: Section<'_>, connector_name: &str, types: Types) 
         metadata_format: read_metadata_format(&mut section),
         metadata_headers: section.list("metadata_headers"),
         old_rows: read_backfill(&mut section),
+        keeps_bad_rows: section.choose("on_error", &[("stop", false), ("dead-letter", true)]),
         on_migration: section
             .choose("on_migration", &[("resync", OnMigration::Resync), ("ignore", OnMigration::Ignore)]),
         removed_partitions: read_removed_partitions(&mut section),

@@ -8,7 +8,7 @@ use outfall_core::fault::Fault;
 use tokio_postgres::types::ToSql;
 
 use super::tables::{
-    PAGE_ROWS, READING, WAITING, id_subscript, malformed_row, parse_dead_letter, shape_json,
+    PAGE_ROWS, READING, WAITING, id_subscript, is_row_sql, malformed_row, parse_dead_letter, shape_json,
 };
 use crate::backfill::work_table::Selection;
 use crate::pipeline::signal::Signal;
@@ -134,6 +134,36 @@ pub async fn count_waiting(
     );
     let row = session.query_one(READING, &sql).await?;
     Ok((row.get(0)?, row.get(1)?, row.get(2)?))
+}
+
+/// Counts the selected dead letters of ordinary tables that are waiting.
+pub async fn count_rows(session: &Session, slot: &str, choice: &Choice) -> Result<u64, Fault> {
+    let sql = format!(
+        "SELECT count(*) FROM outfall.dead_letters WHERE {} AND {WAITING} AND {}",
+        choice.sql(slot),
+        is_row_sql()
+    );
+    session.query_one(READING, &sql).await?.get(0)
+}
+
+/// Returns whether a retry of a selected row of an ordinary table has no result yet. The slot must have passed
+/// `confirmed`, so that Kafka has committed every row that is marked as published before it.
+pub async fn has_unfinished_row_retry(
+    session: &Session,
+    slot: &str,
+    choice: &Choice,
+    confirmed: Lsn,
+) -> Result<bool, Fault> {
+    let sql = format!(
+        "SELECT EXISTS (\
+           SELECT FROM outfall.dead_letters \
+           WHERE {} AND {} AND requested AND discarded_at IS NULL AND cells IS NOT NULL \
+             AND (published_as IS NULL OR substr(published_as, 6, 16) >= '{:016X}'))",
+        choice.sql(slot),
+        is_row_sql(),
+        confirmed.0
+    );
+    Ok(session.query_one(READING, &sql).await?.flag(0))
 }
 
 /// An operator's open transaction. Dropping this value does not end the transaction. Postgres rolls it back when the

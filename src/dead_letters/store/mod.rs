@@ -24,7 +24,9 @@ mod tables;
 mod waiting;
 mod writer;
 
-pub use queries::{has_dead_letter_sql, has_requests, newest_generation, positions_beyond, write_count};
+pub use queries::{
+    has_dead_letter_sql, has_requests, held_record_keys, newest_generation, positions_beyond, write_count,
+};
 pub use reconcile::{clean_up_published, close_generation, hand_back_to_backfill};
 pub use tables::RowTable;
 pub use waiting::{WaitingRow, waiting_page};

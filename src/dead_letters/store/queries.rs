@@ -1,11 +1,13 @@
 //! Small questions about the dead-letter tables, which starts, repairs and clean-up ask. Nothing here writes.
 
+use std::collections::HashSet;
+
 use outfall_core::checkpoint::Checkpoint;
 use outfall_core::event::{Identifier, Position};
 use outfall_core::fault::Fault;
 
 use super::reconcile::{BACKFILL_NOTE, is_beyond};
-use super::tables::{READING, WAITING, id_bytes_sql};
+use super::tables::{READING, WAITING, id_bytes_sql, is_row_sql};
 use crate::postgres::catalog::table::Table;
 use crate::postgres::schema::DEAD_LETTERS;
 use crate::postgres::{Session, literal};
@@ -49,6 +51,23 @@ pub async fn positions_beyond(
         is_beyond(checkpoint, "position")
     );
     session.long_query(READING, &sql).await?.iter().map(|row| row.get(0)).collect()
+}
+
+/// Returns the record keys of an ordinary table's waiting dead letters. There are none if the role cannot use the tables.
+pub async fn held_record_keys(
+    session: &Session,
+    slot: &str,
+    table_oid: u32,
+) -> Result<HashSet<Vec<u8>>, Fault> {
+    if !DEAD_LETTERS.are_usable(session).await? {
+        return Ok(HashSet::new());
+    }
+    let sql = format!(
+        "SELECT key FROM outfall.dead_letters WHERE slot = $1 AND table_oid = $2 AND {WAITING} AND {}",
+        is_row_sql()
+    );
+    let rows = session.bound_query(READING, &sql, &[&slot, &table_oid]).await?;
+    Ok(rows.iter().filter_map(|row| row.try_get(0).ok()).collect())
 }
 
 /// Returns an SQL condition for the rows of `table` that have a dead letter which meets `condition`. In `condition`,

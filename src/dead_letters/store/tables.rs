@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use outfall_core::event::{DeadLetter, Entity, Identifier, TableShape};
+use outfall_core::event::{DeadLetter, Entity, Identifier, LetterKind, TableShape};
 use outfall_core::fault::Fault;
 use tokio_postgres::Row;
 
@@ -16,6 +16,13 @@ pub const READING: &str = "read the dead letters";
 pub const PAGE_ROWS: usize = 500;
 /// An SQL condition for a row that has been neither published nor discarded.
 pub const WAITING: &str = "published_as IS NULL AND discarded_at IS NULL";
+/// How `source` starts in the dead letter of an ordinary table. The text is a stored format.
+const ROW_SOURCE_START: &str = r#"{"kind":"row","#;
+
+/// Returns an SQL condition for the dead letter of an ordinary table.
+pub fn is_row_sql() -> String {
+    format!("starts_with(source, '{ROW_SOURCE_START}')")
+}
 
 /// One of the two tables whose rows a sweep publishes. `outfall.replays` has every column of `outfall.dead_letters`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,9 +43,11 @@ impl RowTable {
 /// Parses a row that starts with the columns `position, source, id, topic, key, cells, timestamp_ms, cause`.
 /// Returns `None` if the row is malformed.
 pub fn parse_dead_letter(row: &Row) -> Option<DeadLetter> {
+    let source: &str = row.try_get(1).ok()?;
     Some(DeadLetter {
+        kind: if source.starts_with(ROW_SOURCE_START) { LetterKind::Row } else { LetterKind::Event },
         position: row.try_get(0).ok()?,
-        shape: Arc::new(serde_json::from_str(row.try_get(1).ok()?).ok()?),
+        shape: Arc::new(serde_json::from_str(source).ok()?),
         id: row.try_get(2).ok()?,
         entity: Entity { topic: row.try_get(3).ok()?, key: row.try_get(4).ok()? },
         cells: row.try_get::<_, Option<_>>(5).ok()?.unwrap_or_default(),
@@ -52,6 +61,15 @@ pub fn malformed_row() -> Fault {
 }
 
 /// Returns the value of the `source` column.
+pub fn source_json(letter: &DeadLetter) -> String {
+    let shape = shape_json(&letter.shape);
+    match letter.kind {
+        LetterKind::Event => shape,
+        LetterKind::Row => shape.replacen('{', ROW_SOURCE_START, 1),
+    }
+}
+
+/// Returns the value of the `source` column for an event.
 pub fn shape_json(shape: &TableShape) -> String {
     serde_json::to_string(shape).expect("a shape has only string keys")
 }

@@ -4,7 +4,7 @@ use outfall_core::event::{DeadLetter, Position, Replay};
 use outfall_core::fault::Fault;
 use tokio_postgres::Row;
 
-use super::tables::{PAGE_ROWS, READING, RowTable, WAITING, malformed_row, parse_dead_letter};
+use super::tables::{PAGE_ROWS, READING, RowTable, WAITING, is_row_sql, malformed_row, parse_dead_letter};
 use crate::postgres::Session;
 
 /// A page ends with the row that takes it to this size.
@@ -15,7 +15,7 @@ const SHORT_CELL_BYTES: usize = 1024;
 
 /// A waiting row of `outfall.dead_letters` or `outfall.replays`.
 pub struct WaitingRow {
-    /// If the row is not due, its long cells are NULL here.
+    /// If the row is an event that is not due, its long cells are NULL here.
     pub letter: DeadLetter,
     /// Whether the sweep should publish the row, provided that no earlier event of its entity is still waiting.
     pub is_due: bool,
@@ -73,7 +73,7 @@ fn page_sql(table: RowTable, signal: Option<Position>) -> String {
     // first row always fits, however large it is.
     format!(
         "SELECT position, source, id, topic, key, \
-           CASE WHEN due THEN cells ELSE ARRAY(\
+           CASE WHEN due OR {is_row} THEN cells ELSE ARRAY(\
              SELECT CASE WHEN octet_length(cell) <= {SHORT_CELL_BYTES} THEN cell END FROM unnest(cells) cell) END, \
            timestamp_ms, {cause}, due, {replay}::text, version \
          FROM ( \
@@ -88,6 +88,7 @@ fn page_sql(table: RowTable, signal: Option<Position>) -> String {
              ORDER BY position LIMIT {PAGE_ROWS}) rows) weighed \
          WHERE before < {PAGE_BYTES} \
          ORDER BY position",
+        is_row = is_row_sql(),
         table = table.name()
     )
 }

@@ -5,7 +5,7 @@
 //! that the row still names this run. A run writes its id there only while its walsender holds the slot, in the
 //! transaction that also reconciles the tables with its checkpoint.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use outfall_core::checkpoint::Checkpoint;
 use outfall_core::event::{DeadLetter, Position};
@@ -13,7 +13,7 @@ use outfall_core::fault::{Code, Fault};
 use tokio_postgres::types::ToSql;
 
 use super::reconcile;
-use super::tables::{PAGE_ROWS, READING, RowTable, malformed_row, shape_json};
+use super::tables::{PAGE_ROWS, READING, RowTable, WAITING, is_row_sql, malformed_row, source_json};
 use super::waiting::WaitingRow;
 use crate::postgres::{Session, literal};
 
@@ -27,6 +27,17 @@ const FIRST_PARAMETER: usize = 3;
 /// The SQL types of the values that [`DeadLetterWriter::insert`] sends for each dead letter.
 const INSERT_TYPES: [&str; 11] =
     ["text", "text", "oid", "text", "bytea", "text", "bytea", "bytea[]", "int8", "int8", "text"];
+/// Updates each row `l` whose position is in the array `$3`, and between `$6` and `$7`. The row finds its outcome by its
+/// index in the parallel arrays `$4` and `$5`. A published row gets its new position. A bad row gets its new cause, and
+/// its request is cleared.
+///
+/// These tables fill quickly, so the planner may believe that they are empty. With a join, it would then compare every
+/// row with every outcome. A range without a join leaves it one cheap plan, whatever it believes.
+const SET_OUTCOMES: &str = "SET (published_as, cause, requested) = ( \
+       SELECT ($4::text[])[at], coalesce(($5::text[])[at], l.cause), l.requested AND ($5::text[])[at] IS NULL \
+       FROM array_position($3::text[], l.position) at) \
+     FROM fence \
+     WHERE l.slot = $1 AND l.position BETWEEN $6 AND $7 AND l.position = ANY ($3)";
 
 type Parameter<'a> = &'a (dyn ToSql + Sync);
 
@@ -45,6 +56,16 @@ pub enum PublishOutcome {
     Published(Position),
     /// The row cannot be published, for this cause.
     Bad(String),
+}
+
+impl PublishOutcome {
+    /// Returns the new values of `published_as` and `cause`.
+    fn columns(&self) -> (Option<String>, Option<&String>) {
+        match self {
+            PublishOutcome::Published(position) => (Some(position.to_string()), None),
+            PublishOutcome::Bad(cause) => (None, Some(cause)),
+        }
+    }
 }
 
 /// Why Kafka did not accept an event.
@@ -122,14 +143,12 @@ impl DeadLetterWriter {
         // The parameters borrow these values, so they are computed first.
         let computed: Vec<_> = dead_letters
             .iter()
-            .map(|letter| {
-                (letter.shape.table.to_string(), shape_json(&letter.shape), letter.size_bytes() as i64)
-            })
+            .map(|letter| (letter.shape.table.to_string(), source_json(letter), letter.size_bytes() as i64))
             .collect();
         let mut parameters: Vec<Parameter<'_>> = Vec::new();
         let mut rows = Vec::new();
         for (dead_letter, (table_name, source, bytes)) in dead_letters.iter().zip(&computed) {
-            let DeadLetter { position, shape, id, entity, cells, timestamp_ms, cause } = dead_letter;
+            let DeadLetter { position, shape, id, entity, cells, timestamp_ms, cause, .. } = dead_letter;
             rows.push(row_placeholders(FIRST_PARAMETER + parameters.len()));
             parameters.extend::<[Parameter<'_>; INSERT_TYPES.len()]>([
                 position,
@@ -173,33 +192,16 @@ impl DeadLetterWriter {
         for (row, outcome) in outcomes {
             positions.push(&row.letter.position);
             versions.push(&row.version);
-            match outcome {
-                PublishOutcome::Published(position) => {
-                    published_as.push(Some(position.to_string()));
-                    causes.push(None);
-                }
-                PublishOutcome::Bad(cause) => {
-                    published_as.push(None);
-                    causes.push(Some(cause));
-                }
-            }
+            let (position, cause) = outcome.columns();
+            published_as.push(position);
+            causes.push(cause);
         }
         let first = positions.iter().min();
         let last = positions.iter().max();
-        // Each row finds its outcome by its index in the parallel arrays. A published row gets its new position. A bad
-        // row gets its new cause, and its request is cleared. A row whose `xmin` has changed is left alone.
-        //
-        // These tables fill quickly, so the planner may believe that they are empty. With a join, it would then compare
-        // every row with every outcome. A range without a join leaves it one cheap plan, whatever it believes.
+        // A row whose `xmin` has changed is left alone.
         let changes = format!(
             "done AS (\
-               UPDATE {} l SET (published_as, cause, requested) = ( \
-                 SELECT ($4::text[])[at], \
-                   coalesce(($5::text[])[at], l.cause), \
-                   l.requested AND ($5::text[])[at] IS NULL \
-                 FROM array_position($3::text[], l.position) at) \
-               FROM fence \
-               WHERE l.slot = $1 AND l.position BETWEEN $6 AND $7 AND l.position = ANY ($3) \
+               UPDATE {} l {SET_OUTCOMES} \
                  AND l.xmin::text = ($8::text[])[array_position($3::text[], l.position)] \
                RETURNING 1)",
             table.name()
@@ -217,6 +219,29 @@ impl DeadLetterWriter {
         Ok(written.writes)
     }
 
+    /// Records what has become of the dead letters of ordinary tables, and returns the write count. One that an operator
+    /// has discarded meanwhile stays discarded.
+    pub async fn record_row_outcomes(
+        &self,
+        session: &Session,
+        outcomes: &BTreeMap<String, PublishOutcome>,
+    ) -> Result<u64, Fault> {
+        let changes = format!(
+            "done AS (\
+               UPDATE outfall.dead_letters l {SET_OUTCOMES} AND {WAITING})"
+        );
+        let mut writes = 0;
+        for page in Vec::from_iter(outcomes).chunks(PAGE_ROWS) {
+            let positions = Vec::from_iter(page.iter().map(|(position, _)| *position));
+            let (published_as, causes): (Vec<_>, Vec<_>) =
+                page.iter().map(|(_, outcome)| outcome.columns()).unzip();
+            let parameters: [Parameter<'_>; 5] =
+                [&positions, &published_as, &causes, &positions.first(), &positions.last()];
+            writes = self.write(session, &changes, "0", &parameters).await?.writes;
+        }
+        Ok(writes)
+    }
+
     /// Records that Kafka rejected the event at `position`. Returns true if anything was recorded, which means that the
     /// next run will not send the event again.
     pub async fn record_rejection(
@@ -231,22 +256,23 @@ impl DeadLetterWriter {
         // - `letter`: a retried dead letter waits again, with the new cause.
         // - `replay`: a replayed row has failed. If the topic is at fault, the replay's other rows are cancelled too.
         // - `new`: any other event came from the stream or a backfill. If it may be kept, it gets a refusal, so that
-        //   the next run stores it as a dead letter.
+        //   the next run stores it as a dead letter. A change that released a table's key comes again, so it gets one too.
+        let is_row = is_row_sql();
         let changes = format!(
             "letter AS (\
                UPDATE outfall.dead_letters SET published_as = NULL, requested = false, cause = $4 FROM fence \
                WHERE slot = $1 AND {is_rejected} \
-               RETURNING 1), \
+               RETURNING {is_row} AS is_row), \
              replay AS (\
                UPDATE outfall.replays SET published_as = nullif(published_as, $3), requested = false, cause = $4 \
                FROM fence \
                WHERE slot = $1 AND ({is_rejected} \
                  OR ($6 AND replay IN (SELECT replay FROM outfall.replays WHERE slot = $1 AND {is_rejected}))) \
-               RETURNING 1), \
+               RETURNING false), \
              known AS (TABLE letter UNION ALL TABLE replay), \
              new AS (\
                INSERT INTO outfall.refusals SELECT $1, $3, $4 FROM fence \
-               WHERE $5 AND NOT EXISTS (TABLE known) \
+               WHERE coalesce((SELECT bool_or(is_row) AND NOT $6 FROM known), $5) \
                ON CONFLICT DO NOTHING RETURNING 1)"
         );
         let count_sql = "(SELECT count(*) FROM known) + (SELECT count(*) FROM new)";

@@ -81,6 +81,14 @@ fn ordinary_table_problem(
         Ok(encoder) => encoder,
         Err(fault) => return Some(fault),
     };
+    // A pattern may match any table, so such a table stops the connector only at a bad row.
+    if let Some(obstacle) = encoder.dead_letter_obstacle()
+        && table_config.keeps_bad_rows
+        && table_config.target.selector.is_none()
+    {
+        let cause = format!("{name} cannot have `on_error = \"dead-letter\"`, because {obstacle}");
+        return Some(Fault::new(Code::Table, cause, "Remove `on_error` from its [[table]] section."));
+    }
     if let Some(fault) = validate_filter::column_problem(table_config, &table.definition) {
         return Some(fault);
     }

@@ -304,7 +304,14 @@ impl Decoder {
             let snapshot = self.active_snapshot.as_mut().filter(|snapshot| snapshot.oid == table_oid);
             let windows = (snapshot, self.reread_windows.iter_mut().find(|window| window.oid == table_oid));
             let table = (&mut self.tables, table_oid);
-            return tables::decode(context, table, &self.relations.type_names, change, windows, batch);
+            return tables::decode(
+                context,
+                table,
+                &self.relations.type_names,
+                change,
+                windows,
+                (&mut self.filter, batch),
+            );
         };
         if position.commit_lsn < table.from {
             return Ok(());

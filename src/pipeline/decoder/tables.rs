@@ -13,6 +13,7 @@ use super::key_repairs::KeyRepairs;
 use super::table_versions::{Current, TableVersions, table_section};
 use super::transaction::ChangeContext;
 use crate::backfill::snapshot::window::{RereadWindow, Window};
+use crate::dead_letters::filter::DeadLetterFilter;
 use crate::pipeline::encoders::change_too_large;
 
 /// The table whose snapshot is being read. The decoder records that table's changes in `window`, so that an old
@@ -32,7 +33,7 @@ pub fn decode(
     type_names: &TypeNames,
     mut change: RowChange<'_>,
     (snapshot, reread): (Option<&mut ActiveSnapshot>, Option<&mut RereadWindow>),
-    batch: &mut Batch,
+    (filter, batch): (&mut DeadLetterFilter, &mut Batch),
 ) -> Result<(), Fault> {
     let ChangeContext { connector, checkpoint, overlap, open, frame, position } = context;
     let Some(table) = tables.get(table_oid).filter(|table| table.start.includes(&open.transaction)) else {
@@ -80,11 +81,6 @@ pub fn decode(
     open.mark_begin(batch);
     let encoder = encoder.as_ref().map_err(|fault| fault.clone().at_position(position))?;
     change.fill_unsent_values();
-    if let Some(full_bytes) = frame.untruncated_bytes
-        && encoder.needs_omitted_value(&change)
-    {
-        return Err(change_too_large(encoder, change.row(), position, full_bytes));
-    }
     if let Some(snapshot) = snapshot {
         snapshot.window.record(open.transaction.xid, &current.layout, &change);
     }
@@ -104,7 +100,16 @@ pub fn decode(
     if repairs.skips_delete {
         origin.skip_delete();
     }
-    encoder.write_change(&change, &origin, batch)?;
+    filter.admit_change(encoder, &change, &origin, batch, |change, origin, batch| {
+        match frame.untruncated_bytes {
+            // The filter may ask for one half of a key change.
+            _ if !table_config.publishes(change.operation()) => Ok(()),
+            Some(bytes) if encoder.needs_omitted_value(change) => {
+                Err(change_too_large(encoder, change.row(), origin.position, bytes))
+            }
+            _ => encoder.write_change(change, origin, batch),
+        }
+    })?;
     repairs.request(&mut tables.descriptions, table_config, table_oid, position.commit_lsn);
     let has_record = batch.last_event().is_some_and(|event| event.position() >= position);
     if !has_record {

@@ -44,7 +44,7 @@ pub use table::encoder::{ChangeEncoder, EncodedKey, OLD_KEY_HEADER};
 pub use table::envelope_field::EnvelopeField;
 pub use table::filter::{BoundFilter, FilterMismatch, RowFilter};
 pub use table::mask::{Mask, Masker};
-pub use table::row_fault::refused_record_fault;
+pub use table::row_fault::{self, refused_record_fault};
 pub use table::version::{TableVersion, Treatment};
 pub use table::writer::ConnectorId;
 pub use template::{Template, check_topic_name};

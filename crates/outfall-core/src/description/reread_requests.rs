@@ -108,6 +108,34 @@ impl Descriptions {
                 .mark_stale(Staleness { has_extra_keys: may_be_extra, ..Staleness::of_rows(since, reason) }),
         }
     }
+
+    /// Asks for the row of a dead letter, or for its delete. `key` has the values in the order of the table's columns. The
+    /// caller keeps the keys within the limit. The error says why the row cannot be read.
+    pub fn request_retry(
+        &mut self,
+        oid: u32,
+        key: &[Option<Vec<u8>>],
+        since: Lsn,
+    ) -> Result<(), &'static str> {
+        let is_published = |table: &TableDescription| table.dropped_at.is_none() && table.settings.is_some();
+        let table = self.get_mut_if(oid, is_published);
+        let table =
+            table.ok_or("its table was dropped, or has left the connector. Discard this dead letter")?;
+        let columns = table.storable_key().filter(|columns| columns.len() == key.len()).map(<[u16]>::to_vec);
+        let columns = columns.ok_or(
+            "its table's key has changed, or has become protected. Resync the table. Discard this dead letter if it \
+             still waits then",
+        )?;
+        let value_of = |number: &u16| {
+            let rank = columns.iter().filter(|other| *other < number).count();
+            key[rank].clone().map(String::from_utf8).transpose().map_err(|_| "its key is not valid UTF-8")
+        };
+        let values = columns.iter().map(value_of).collect::<Result<_, _>>()?;
+        let rereads = table.rereads.get_or_insert_with(|| Rereads::new(columns));
+        "the rows of its dead letters could not be read".clone_into(&mut rereads.reason);
+        rereads.add(WantedKey { values, since, may_be_extra: true, must_be_unique: false });
+        Ok(())
+    }
 }
 
 impl TableDescription {

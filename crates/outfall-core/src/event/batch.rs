@@ -188,6 +188,24 @@ impl Batch {
         })
     }
 
+    /// The number of events and marks.
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// The events after the first `count` entries.
+    pub fn events_from(&self, count: usize) -> impl Iterator<Item = Event<'_>> {
+        self.entries[count..].iter().filter_map(|stored| match stored {
+            StoredEntry::Event(fields) => Some(Event { batch: self, fields }),
+            StoredEntry::Mark(_) => None,
+        })
+    }
+
+    /// Keeps only the first `count` entries. The bytes of the others stay in the buffer, unused.
+    pub fn truncate(&mut self, count: usize) {
+        self.entries.truncate(count);
+    }
+
     /// The last entry, if it is an event.
     pub fn last_event(&self) -> Option<Event<'_>> {
         match self.entries.last()? {

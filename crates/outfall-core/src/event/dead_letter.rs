@@ -32,13 +32,22 @@ pub struct Replay {
     pub routing_key: Option<String>,
 }
 
-/// A complete outbox row that was not published, with everything that is needed to publish it later.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LetterKind {
+    /// An outbox row or a WAL message. The dead letter has all of its columns.
+    Event,
+    /// A row of an ordinary table. The dead letter has only the columns of its key, because a retry reads the row again.
+    Row,
+}
+
+/// A row that was not published, with everything that is needed to publish it later.
 #[derive(Clone, PartialEq, Eq)]
 pub struct DeadLetter {
+    pub kind: LetterKind,
     /// The event's position as text. It identifies the dead letter, and orders it among the others.
     pub position: String,
     pub shape: std::sync::Arc<TableShape>,
-    /// The value of the row's id column.
+    /// The value of the row's id column. For an ordinary table, the values of the key, joined with commas.
     pub id: Option<Vec<u8>>,
     pub entity: Entity,
     /// The text of each column in `shape`. `None` is NULL.

@@ -17,7 +17,7 @@ mod row;
 
 pub use batch::{Batch, BatchEntry, Event, EventWriter, Mark, RowLabel, SnapshotProgress};
 pub use column_history::{ColumnHistory, EarlierColumn};
-pub use dead_letter::{DeadLetter, Entity, Replay, TableShape};
+pub use dead_letter::{DeadLetter, Entity, LetterKind, Replay, TableShape};
 pub use lsn::Lsn;
 pub use names::{Identifier, TableName};
 pub use position::Position;

@@ -35,9 +35,11 @@ async function discard(selection, title) {
 async function inspect(selection) {
   const [letter] = (await get("dead-letters", selection)).letters;
   if (!letter) return "That event no longer waits.";
+  const isRow = letter.kind === "row";
   const boxes = [];
   function cell([name, value]) {
-    if (value !== null && typeof value !== "string") return h("p", {}, h("b", {}, text(name)), " ", data(value));
+    const isEditable = !isRow && (value === null || typeof value === "string");
+    if (!isEditable) return h("p", {}, h("b", {}, text(name)), " ", data(value));
     const rows = Math.min(8, 1 + Math.floor((value?.length ?? 0) / 70));
     const box = h("textarea", { name, rows, placeholder: value === null && "null", spellcheck: "false" }, value);
     boxes.push([box, box.value]);
@@ -46,10 +48,15 @@ async function inspect(selection) {
   const body = [
     h("p", {}, reasonForWaiting(letter)),
     Object.entries(letter.row ?? {}).map(cell),
-    quiet("An edit changes the event, and not its row in the outbox."),
+    quiet(
+      isRow
+        ? "Only the row's key is stored. A retry publishes the row as the table has it now."
+        : "An edit changes the event, and not its row in the outbox.",
+    ),
   ];
+  const title = [isRow ? "Row " : "Event ", data(letter.id)];
   for (let refusal = null; ; ) {
-    if (!(await confirm(selection, ["Event ", data(letter.id)], [refusal, body], "Retry", "primary"))) return null;
+    if (!(await confirm(selection, title, [refusal, body], "Retry", "primary"))) return null;
     const edited = boxes.filter(([box, before]) => box.value !== before);
     const address = location.hash;
     try {

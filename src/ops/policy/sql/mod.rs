@@ -129,6 +129,9 @@ fn reason_to_query(source: Source<'_>, is_operator: bool) -> Option<&'static str
         _ if matches!(source, Source::Table(section) if section.resyncs_by_itself()) => {
             "Read the table, for its snapshot and for a resync after a migration."
         }
+        _ if !is_outbox && source.keeps_bad_rows() => {
+            "Read the table, for its snapshot and to retry a dead letter."
+        }
         _ if is_operator && !is_outbox => "Read the table, for `verify`, `resync` and `recover`.",
         OldRows::Publish | OldRows::PublishAtFirstStart if !is_outbox => {
             "Read the table, until its snapshot is finished."

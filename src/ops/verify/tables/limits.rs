@@ -97,6 +97,7 @@ pub fn explain(
             has(KeyVerdict::Repeated),
             "Several rows have the same key, and folding keeps only one. Choose a `key` that is unique.",
         ),
+        (has(KeyVerdict::Held), "A held key waits as a dead letter. `outfall dead-letters list` says why."),
         (
             has(KeyVerdict::Unpublishable),
             "An unpublishable row cannot be encoded with these settings, or its key is NULL.",

@@ -19,6 +19,8 @@ pub enum KeyVerdict {
     /// The topic has only the placeholder for one of the row's values.
     UnknownValue,
     Unpublishable,
+    /// The key has a waiting dead letter.
+    Held,
     Repeated,
     Extra,
     Stale,
@@ -26,13 +28,14 @@ pub enum KeyVerdict {
 }
 
 impl KeyVerdict {
-    const ALL: [KeyVerdict; 10] = [
+    const ALL: [KeyVerdict; 11] = [
         Self::Verified,
         Self::OnItsWay,
         Self::LeftOut,
         Self::OtherWriter,
         Self::UnknownValue,
         Self::Unpublishable,
+        Self::Held,
         Self::Repeated,
         Self::Extra,
         Self::Stale,

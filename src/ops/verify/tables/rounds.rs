@@ -11,6 +11,8 @@
 //! A row can still look different for a moment: its commit was published before queries saw it, or it moved from one
 //! range of step 2 to another. So a difference is only a suspect, until the next round finds it for the same key.
 
+use std::collections::HashSet;
+
 use outfall_core::capture::{ChangeEncoder, TableConfig};
 use outfall_core::event::{Event, Identifier, TableName};
 use outfall_core::fault::{Class, Code, Fault};
@@ -18,6 +20,7 @@ use outfall_core::text::{counted, shell_word};
 
 use super::report::{KeyVerdict, TableReport};
 use super::{limits, rows};
+use crate::dead_letters::store;
 use crate::kafka::Range;
 use crate::ops::inspection::Database;
 use crate::ops::table_choice::resync_command;
@@ -49,6 +52,8 @@ struct Subject<'a> {
     table: Table,
     encoder: ChangeEncoder,
     intended: Vec<(KeyVerdict, &'static str)>,
+    /// The record keys of the table's waiting dead letters.
+    held_keys: HashSet<Vec<u8>>,
 }
 
 /// What the slot holds for a table, apart from the keys that it changes.
@@ -86,7 +91,11 @@ async fn verify_table(scope: &Scope<'_>, index: usize, rounds: &[Round]) -> Resu
     }
     table.require_reading(session)?;
     let intended = limits::intended(section, checkpoint, table.oid);
-    let subject = Subject { section, table, encoder, intended };
+    let held_keys = match checkpoint.dead_letter_writes {
+        Some(_) => store::held_record_keys(session, &connector.postgres.slot, table.oid).await?,
+        None => HashSet::new(),
+    };
+    let subject = Subject { section, table, encoder, intended, held_keys };
 
     let outcome = run_rounds(scope, &subject, rounds).await;
     // Rows that were read with an outdated definition prove nothing, and their keys must not be shown.
@@ -229,6 +238,9 @@ async fn judge(
         let is_excused = outcome.is_pending || (backlog.has_truncate && verdict == KeyVerdict::Extra);
         if !verdict.passes() && (is_excused || (round == Round::Last && !outcome.is_suspect)) {
             verdict = KeyVerdict::OnItsWay;
+        }
+        if verdict != KeyVerdict::Verified && subject.held_keys.contains(&outcome.key) {
+            verdict = KeyVerdict::Held;
         }
         if !verdict.passes() && round != Round::Last {
             next.mark(&outcome.key, Mark::Suspect)?;

@@ -20,7 +20,8 @@ use crate::capture::metadata::{Metadata, MetadataColumn, Rules};
 use crate::capture::settings::DefaultTimestamp;
 use crate::capture::typed;
 use crate::event::{
-    Batch, ColumnHistory, ColumnKind, DeadLetter, Entity, EventWriter, Position, Replay, TableShape, Value,
+    Batch, ColumnHistory, ColumnKind, DeadLetter, Entity, EventWriter, LetterKind, Position, Replay,
+    TableShape, Value,
 };
 use crate::fault::Fault;
 
@@ -177,6 +178,7 @@ impl OutboxEncoder {
             Value::Null | Value::Unsent | Value::Omitted => None,
         };
         DeadLetter {
+            kind: LetterKind::Event,
             position: position.to_string(),
             shape: self.shape.clone(),
             id: self.id(row).map(<[u8]>::to_vec),

@@ -52,6 +52,8 @@ pub struct TableConfig {
     /// The metadata members that may become headers. `None` allows all of them.
     pub metadata_headers: Option<Vec<String>>,
     pub old_rows: OldRows,
+    /// A row that cannot be published becomes a dead letter, and does not stop the connector.
+    pub keeps_bad_rows: bool,
     pub on_migration: OnMigration,
     pub removed_partitions: RemovedPartitions,
     pub key_format: Format,

@@ -7,6 +7,8 @@ mod changes;
 mod key_delete;
 mod key_effect;
 
+mod dead_letter;
+
 pub use key_delete::EncodedKey;
 
 use super::change::{Change, ChangeOrigin, Op, RowImage};
@@ -14,6 +16,7 @@ use super::columns::{TableMismatch, UsedColumns};
 use super::config::{FlatDeletes, TableConfig};
 use super::envelope_field::{EnvelopeField, SourceNames};
 use super::filter::BoundFilter;
+use super::letter_key::LetterKey;
 use super::record_template::{RecordTemplate, StructColumn, StructColumns};
 use super::value_template;
 use super::version::TableVersion;
@@ -64,6 +67,8 @@ pub struct ChangeEncoder {
     has_tombstones: bool,
     metadata: Option<MetadataColumn>,
     metadata_rules: Rules,
+    letter_key: LetterKey,
+    keeps_bad_rows: bool,
 }
 
 /// One of the records that a change produces.
@@ -141,6 +146,8 @@ impl ChangeEncoder {
             source_index,
             table: table.clone(),
             topic,
+            letter_key: LetterKey::new(version, &key),
+            keeps_bad_rows: config.keeps_bad_rows,
             key_template: is_key_a_struct.then(|| key_template(config.key_format)),
             key_header_template: key_template(key_header_format),
             row_label: if key.iter().any(|column| column.is_protected) {

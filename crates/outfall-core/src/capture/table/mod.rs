@@ -5,7 +5,7 @@
 //! - `columns` chooses the columns of the key and of the value, and refuses settings that do not fit the table.
 //! - `mask` hashes, truncates or replaces a value, and `filter` decides which rows are published.
 //! - `encoder` decides which records a change produces, and writes them.
-//! - `row_fault` words the fault for a row that cannot be published.
+//! - `row_fault` words the fault for a row that cannot be published, and `letter_key` has the key of its dead letter.
 //! - `change` has the data that varies from record to record.
 //! - `record_template` precomputes everything else about a key, a value or a header.
 //! - `value_template` builds the template of the value: Debezium's envelope, or the flat row.
@@ -18,6 +18,7 @@ pub mod config;
 pub mod encoder;
 pub mod envelope_field;
 pub mod filter;
+mod letter_key;
 pub mod mask;
 mod record_template;
 pub mod row_fault;

@@ -11,8 +11,6 @@ use crate::event::{Position, Value};
 use crate::fault::{Code, Fault};
 use crate::text::{printable, quoted};
 
-/// The fault's fix does not offer a dead letter, because a consumer that rebuilds the table from its changes needs every
-/// one of them.
 pub(super) fn fault(
     table: &dyn Display,
     key: Option<String>,
@@ -21,8 +19,27 @@ pub(super) fn fault(
     fix: &str,
 ) -> Fault {
     let row = key.map_or(String::new(), |key| format!(" in the row with the key {key},"));
-    let cause = format!("a change of {table},{row} at position {position}, cannot be published: {why}");
+    let cause = format!("a change of {table},{row}{}{why}", before_reason(position));
     Fault::new(Code::BadEvent, cause, fix).at_position(position)
+}
+
+fn before_reason(position: Position) -> String {
+    format!(" at position {position}, cannot be published: ")
+}
+
+/// Returns why the row of `fault` cannot be published, without the words that name the row.
+pub fn reason(fault: &Fault) -> &str {
+    let parts = fault.position.and_then(|position| fault.cause.split_once(&before_reason(position)));
+    parts.map_or(&fault.cause, |(_, why)| why)
+}
+
+/// Adds the setting that would let the connector continue to the fault's fix.
+pub fn offering_dead_letter(fault: Fault) -> Fault {
+    let fix = format!(
+        "{} Or set `on_error = \"dead-letter\"` in the [[table]] section, which holds back only this row.",
+        fault.fix
+    );
+    Fault { fix, ..fault }
 }
 
 /// The fault for a table's record that Kafka refuses. `key` is the record's key, if a message may show it.
