@@ -91,7 +91,7 @@ const COLUMNS: &[(&str, &[&str])] = &[
 /// One more than the longest list of values in `COLUMNS`, so that every column is NULL in some row.
 const ROWS: usize = 7;
 
-/// The differences from Debezium that `docs/tables.md` documents.
+/// The differences from Debezium that `docs/migration.md` documents.
 ///
 /// Each entry is a part of a setup's name (empty for all setups), a field, and a part of Debezium's value.
 const KNOWN_DIFFERENCES: &[(&str, &str, &str)] = &[
