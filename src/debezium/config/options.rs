@@ -206,7 +206,7 @@ pub const GROUPS: &[Group] = &[
         snapshot.select.statement.overrides.* snapshot.query.mode=select_all \
         snapshot.query.mode.custom.name",
         "Remove it. To publish only some of the existing rows, set `snapshot.mode=no_data` and use `outfall \
-        replay --where`.",
+        replay --where` for an outbox, or `outfall resync --where` for an ordinary table.",
     ),
     group(
         Refused,
