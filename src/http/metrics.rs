@@ -91,12 +91,17 @@ const METRICS: &[Metric] = &[
     },
     Metric {
         name: "outfall_table_stale",
-        help: "1 for each table whose topic differs from it, because of a migration or an edit of the connector file.",
+        help: "1 for each table whose topic differs from it, because of a migration or an edit of the connector file, or because it has yet to join.",
         read: |status| {
             let tables =
                 status.own_checkpoint().into_iter().flat_map(|checkpoint| checkpoint.descriptions.values());
             let stale = tables.filter(|table| table.stale.is_some());
-            stale.map(|table| labelled("table", &table.name.to_string(), 1)).collect()
+            let names =
+                stale.map(|table| table.name.to_string()).chain(status.waiting_tables.iter().cloned());
+            std::collections::BTreeSet::from_iter(names)
+                .iter()
+                .map(|name| labelled("table", name, 1))
+                .collect()
         },
     },
     Metric {

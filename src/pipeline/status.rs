@@ -93,6 +93,8 @@ pub struct Status {
     pub unsigned_messages: u64,
     /// Why the watch's last check could not be done. `None` while the checks work.
     pub watch_failure: Option<String>,
+    /// The ordinary tables that the file selects, and that the current run goes without.
+    pub waiting_tables: Vec<String>,
     /// Why the last resync of a stale table has failed, by the table's name.
     pub resync_failures: BTreeMap<String, Fault>,
     pub rows_cleaned: u64,
@@ -195,6 +197,7 @@ impl Default for SharedStatus {
             dead_letters: 0,
             unsigned_messages: 0,
             watch_failure: None,
+            waiting_tables: Vec::new(),
             resync_failures: BTreeMap::new(),
             rows_cleaned: 0,
             is_cleanup_failing: false,

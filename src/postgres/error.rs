@@ -116,7 +116,7 @@ impl Error {
             Fault::new(code, format!("could not {doing}: {reason}"), fix)
         };
         match self {
-            Error::Server { sqlstate, message, .. } => server_fault(doing, sqlstate, message),
+            Error::Server { sqlstate, routine, message } => server_fault(doing, sqlstate, routine, message),
             Error::Timeout(waited) => fault(
                 Code::PostgresUnavailable,
                 &format!("no answer in {} s", waited.as_secs()),
@@ -145,9 +145,16 @@ impl Error {
     }
 }
 
-fn server_fault(doing: &str, sqlstate: &str, message: &str) -> Fault {
+/// The function in Postgres that refuses a query which row-level security would limit.
+const ROW_SECURITY_ROUTINE: &str = "check_enable_rls";
+
+fn server_fault(doing: &str, sqlstate: &str, routine: &str, message: &str) -> Fault {
     let cause = format!("could not {doing}: {message} (SQLSTATE {sqlstate})");
     if sqlstate == sqlstate::INSUFFICIENT_PRIVILEGE {
+        if routine == ROW_SECURITY_ROUTINE {
+            let fix = "Row-level security may hide rows from the role. Run ALTER ROLE with BYPASSRLS for it.";
+            return Fault::new(Code::PostgresDenied, cause, fix);
+        }
         let grant = "Grant the role that permission.";
         return Fault::missing_permission(Code::PostgresDenied, cause, grant, "--format postgres --operator");
     }

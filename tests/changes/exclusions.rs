@@ -124,3 +124,91 @@ fn a_listed_column_can_be_renamed_but_no_other_column_can_take_its_name() {
     rig.catch_up();
     assert_eq!(new_rows(&rig, "people"), [r#"{"id":1,"name":"ann"}"#, r#"{"id":2}"#]);
 }
+
+/// Replaces `people` with a copy.
+const SWAP: &str = "CREATE TABLE copy (LIKE people INCLUDING ALL); INSERT INTO copy SELECT * FROM people;
+    DROP TABLE people; ALTER TABLE copy RENAME TO people";
+
+#[test]
+fn no_swap_lets_a_renamed_column_through() {
+    let rename = "ALTER TABLE people RENAME ssn TO tax_id";
+    let insert = "INSERT INTO people VALUES (1, 'ann')";
+    // What the connector sees, what happens while it is down, and the exclusion that it then starts with.
+    for (seen, unseen, excluded) in [
+        ("SELECT", format!("{insert}; {rename}; {SWAP}"), "tax_id"),
+        ("SELECT", format!("{insert}; {rename}; ALTER TABLE people ADD ssn text; {SWAP}"), "ssn"),
+        (rename, format!("{SWAP}; {insert}; {SWAP}"), "ssn"),
+    ] {
+        let mut rig = capturing(&format!("{PEOPLE}; CREATE PUBLICATION everything FOR ALL TABLES"), NAMED);
+        rig.file.postgres = "table_publication = 'everything'".into();
+        rig.catch_up();
+        rig.pg.execute(seen);
+        rig.catch_up();
+        rig.pg.execute(&unseen);
+        rig.file.extra_sections = NAMED.replace("ssn", excluded);
+        rig.catch_up();
+        assert_eq!(new_rows(&rig, "people").pop().unwrap(), r#"{"id":1,"name":"ann"}"#, "{unseen}");
+        assert_nothing_leaked(&rig, &["people"]);
+        assert_eq!(changes(&rig, "copy").len(), 0, "{unseen}");
+    }
+}
+
+#[test]
+fn protections_pass_between_the_levels_of_a_partitioned_table() {
+    let sql = format!(
+        "{PEOPLE} PARTITION BY LIST (id); CREATE TABLE middle PARTITION OF people FOR VALUES IN (1) PARTITION BY LIST (id);
+        CREATE TABLE leaf PARTITION OF middle DEFAULT; INSERT INTO people VALUES (1, 'ann');
+        CREATE TABLE history (id int PRIMARY KEY, name text, ssn text) PARTITION BY LIST (id);
+        CREATE TABLE single (LIKE people INCLUDING ALL); INSERT INTO single VALUES (2, 'bob');
+        CREATE TABLE hidden (LIKE people INCLUDING ALL); INSERT INTO hidden VALUES (3, 'secret4111')"
+    );
+    let sections =
+        "[[table]]\ntables = 'public[.](people|middle|history|single|hidden)'\nexcept = 'public[.]hidden'
+        except_columns = ['public[.](people|single)[.]ssn']\nbackfill = true\nremoved_partitions = 'keep'";
+    let rig = capturing(&sql, sections);
+    rig.catch_up();
+    rig.pg.execute("ALTER TABLE people DETACH PARTITION middle; ALTER TABLE history ATTACH PARTITION single FOR VALUES IN (2)");
+    rig.catch_up();
+    assert_eq!(new_rows(&rig, "middle"), [r#"{"id":1,"name":"ann"}"#]);
+    assert_eq!(new_rows(&rig, "history"), [r#"{"id":2,"name":"bob"}"#]);
+    rig.pg.execute("ALTER TABLE history ATTACH PARTITION hidden FOR VALUES IN (3)");
+    rig.stops_with("table", &["a table that `except` keeps out", "has been attached to public.history"]);
+    assert_nothing_leaked(&rig, &["people", "middle", "history", "single"]);
+}
+
+#[test]
+fn a_renamed_column_keeps_the_stricter_of_two_masks() {
+    let masks = "mask = [{ columns = ['ssn'], replace = '*' }, { columns = ['.*_old'], truncate = 20 }]";
+    let rig = capturing(PEOPLE, &format!("[[table]]\ntable = 'people'\n{masks}"));
+    rig.catch_up();
+    rig.pg.execute("ALTER TABLE people RENAME ssn TO ssn_old; INSERT INTO people VALUES (1, 'ann')");
+    rig.catch_up();
+    assert_eq!(new_rows(&rig, "people").pop().unwrap(), r#"{"id":1,"name":"ann","ssn_old":"*"}"#);
+    assert_nothing_leaked(&rig, &["people"]);
+}
+
+#[test]
+fn a_listed_or_filtering_column_can_be_replaced_by_expanding_and_contracting() {
+    let sql = format!(
+        "{PEOPLE}; ALTER TABLE people ADD hidden bool, REPLICA IDENTITY FULL;
+        INSERT INTO people VALUES (1, 'ann', '', false), (2, '{MARKER}', '', true)"
+    );
+    let section = "[[table]]\ntable = 'people'\nbackfill = true\ncolumns = ['id', 'name']\nwhere = 'hidden IS NOT TRUE'";
+    let rig = capturing(&sql, section);
+    rig.catch_up();
+    rig.pg.execute(
+        "ALTER TABLE people ADD id2 bigint, ADD name2 text; UPDATE people SET id2 = id, name2 = name || '!'",
+    );
+    rig.catch_up();
+    rig.pg.execute(
+        "ALTER TABLE people ADD hidden2 bool; UPDATE people SET hidden2 = hidden;
+        ALTER TABLE people DROP id, DROP name, DROP hidden, ADD PRIMARY KEY (id2); ALTER TABLE people RENAME id2 TO id;
+        ALTER TABLE people RENAME name2 TO name; ALTER TABLE people RENAME hidden2 TO hidden;
+        INSERT INTO people (id, name) VALUES (3, 'cy')",
+    );
+    rig.catch_up();
+    let mut rows = new_rows(&rig, "people");
+    rows.retain(|row| row != "null");
+    assert_eq!(rows[rows.len() - 2..], [r#"{"id":1,"name":"ann!"}"#, r#"{"id":3,"name":"cy"}"#]);
+    assert_nothing_leaked(&rig, &["people"]);
+}

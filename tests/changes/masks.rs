@@ -116,13 +116,11 @@ fn a_role_without_the_work_table_masks_and_filters_the_rows_that_it_publishes_di
 }
 
 #[test]
-fn a_snapshot_stops_before_its_checkpoint_takes_a_key_that_has_become_masked() {
+fn a_snapshot_continues_with_the_hash_of_a_key_that_has_become_masked() {
     let sql = format!("CREATE TABLE users ({COLUMNS}, PRIMARY KEY (email)); INSERT INTO users VALUES ('a')");
     let mut rig = masking(&sql, "[[table]]\ntable = 'users'\nbackfill = true");
     rig.crash_at("after-final-checkpoint");
     rig.file.extra_sections += &format!("\nexcluded_key = 'keep'\n{MASKS}");
-    rig.stops_with("table", &["the snapshot of public.users would store", "outfall drop"]);
-    rig.command("drop", &["--yes"]).succeeds();
     rig.catch_up();
     assert_eq!(outline(&rig, "users"), [format!("r\"{}\"", hash(&rig, "a"))]);
 }

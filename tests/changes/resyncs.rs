@@ -382,3 +382,37 @@ fn the_policy_serves_a_resync_and_without_its_read_permission_only_the_deletes_w
     let _bridge = rig.start();
     resync(&rig, &[]).succeeds().says(&["Read 5 rows"]);
 }
+
+#[test]
+fn kept_rows_survive_a_swap_and_a_truncate_that_a_rewrite_has_hidden() {
+    let create = |name: &str| {
+        format!(
+            "CREATE TABLE {name} (id int PRIMARY KEY) PARTITION BY LIST (id);
+            CREATE TABLE {name}_1 PARTITION OF {name} FOR VALUES IN (1); CREATE TABLE {name}_2 PARTITION OF {name} FOR VALUES IN (2)"
+        )
+    };
+    let section = "[[table]]\ntable = 't'\nbackfill = true\nremoved_partitions = 'keep'";
+    let rig = capturing(&format!("{}; INSERT INTO t VALUES (1), (2)", create("t")), section);
+    rig.catch_up();
+    rig.pg.execute("TRUNCATE t_1");
+    rig.pg.execute("VACUUM FULL t");
+    rig.catch_up();
+    rig.pg
+        .execute(&format!("{}; INSERT INTO n TABLE t; DROP TABLE t; ALTER TABLE n RENAME TO t", create("n")));
+    rig.catch_up().says(&["keeps the rows of a removed partition"]);
+    assert_eq!(outline(&rig, "t"), ["r1", "r2", "r2"]);
+}
+
+#[test]
+fn a_shadow_table_that_shared_the_topic_leaves_none_of_the_old_keys_after_it_takes_over() {
+    let sql = "CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1), (2);
+        CREATE TABLE t_new (id int PRIMARY KEY); INSERT INTO t_new VALUES (2)";
+    let mut rig = capturing(sql, "");
+    let topic = rig.topic("public.t");
+    rig.file.extra_sections =
+        format!("[[table]]\ntables = 'public[.]t.*'\nbackfill = true\ntopic = '{topic}'");
+    rig.catch_up();
+    rig.pg.execute("DROP TABLE t; ALTER TABLE t_new RENAME TO t");
+    rig.catch_up();
+    assert_folds_to_table(&rig, "t");
+}

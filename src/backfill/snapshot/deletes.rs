@@ -122,6 +122,11 @@ impl ExtraKeys {
         notes
     }
 
+    /// Whether the topic still has keys that the table lacks.
+    pub fn has_left_keys(&self) -> bool {
+        self.left_keys > 0
+    }
+
     /// Whether no key follows those in `group`.
     pub fn is_listed(&self) -> bool {
         matches!(self.stage, Stage::Listed)

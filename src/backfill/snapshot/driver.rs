@@ -451,7 +451,7 @@ impl Snapshots {
                     self.schedule.finish_deletes(
                         &snapshot,
                         anchor.position.commit_lsn,
-                        extra_keys.notes(),
+                        (extra_keys.notes(), extra_keys.has_left_keys()),
                         descriptions,
                     );
                     self.drop_current(decoder);

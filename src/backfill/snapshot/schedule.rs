@@ -349,11 +349,17 @@ impl Schedule {
         &mut self,
         snapshot: &TableSnapshot,
         began: Lsn,
-        notes: Vec<String>,
+        (notes, has_left_keys): (Vec<String>, bool),
         all: &mut Descriptions,
     ) {
         tracing::info!("the {snapshot} has deleted {}", counted(snapshot.deleted_keys(), "key"));
-        all.edit(snapshot.oid, |table| repair_keys(table, began));
+        all.edit(snapshot.oid, |table| {
+            let was_stale = table.stale.is_some();
+            repair_keys(table, began);
+            if has_left_keys && was_stale && table.stale.is_none() {
+                table.stale = Some(Staleness::of_unproven_keys(began));
+            }
+        });
         self.failures.remove(&snapshot.oid);
         self.end(snapshot.oid, notes, None);
     }

@@ -36,6 +36,10 @@ pub fn automatic_resync<'a>(
     if let Some(why) = resync_obstacle(table) {
         return Err(Obstacle { why: why.into(), is_repairable: false });
     }
+    if stale.has_only_unproven_keys() {
+        let why = "nothing proves that this connector published those keys for this table".into();
+        return Err(Obstacle { why, is_repairable: false });
+    }
     if let Some(refusal) = refusal.as_ref().filter(|_| stale.rows == StaleRows::None) {
         return Err(Obstacle {
             why: format!("it may get no deletes, since {refusal}"),

@@ -190,7 +190,9 @@ fn describe_limits(database: Database<'_>, method: &Method, diagnosis: &Diagnosi
         warn("Where later events of a key are published already, its recovered rows follow them.");
     }
     if !tables.with_snapshot.is_empty() {
-        warn("A snapshot has no deletes, so consumers keep any row that was deleted in the gap.");
+        warn(
+            "A snapshot has no deletes, so consumers keep any row that was deleted in the gap. `outfall resync` publishes those deletes afterwards.",
+        );
     }
     if has_outboxes {
         warn(

@@ -117,6 +117,11 @@ fn describe_progress(report: &Report) -> String {
         text += &line(if *is_resync { "resync" } else { "snapshot" }, &format!("{table}: {progress}"));
     }
     text.extend(report.stale_tables.iter().map(|table| line("stale", &table.explain())));
+    for table in &report.waiting_tables {
+        let table = printable(table.as_bytes());
+        text +=
+            &line("waiting", &format!("{table} is not published yet. `outfall check` says if it needs you."));
+    }
     text
 }
 

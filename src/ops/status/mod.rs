@@ -21,6 +21,7 @@ use crate::config::Connector;
 use crate::dead_letters::store::{self, replays};
 use crate::kafka::{Consumer, Isolation, effective_settings};
 use crate::pipeline::{self, State, skew};
+use crate::postgres::catalog::table::Table;
 use crate::postgres::{Session, schema};
 
 const TOPICS_TIMEOUT: Duration = Duration::from_secs(5);
@@ -71,6 +72,9 @@ async fn inspect(connector: &Arc<Connector>, report: &mut Report) -> Result<(), 
     let Forecast { facts, plan } = inspection.forecast_for_report(&catalog).await?;
     if let Some(checkpoint) = &facts.checkpoint {
         add_checkpoint(connector, checkpoint, report);
+        let has_joined = |table: &&Table| checkpoint.tables.iter().any(|tracked| tracked.oid == table.oid);
+        let waiting = catalog.ordinary_tables.iter().filter(|table| !has_joined(table));
+        report.waiting_tables = waiting.map(|table| table.name.to_string()).collect();
         add_dead_letters(&inspection.session, &connector.postgres.slot, report).await?;
         // The topics are optional. The report has as many as there were time and permission for.
         let _ = tokio::time::timeout(TOPICS_TIMEOUT, add_topics(connector, checkpoint, report)).await;

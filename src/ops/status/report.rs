@@ -29,6 +29,8 @@ pub struct Report {
     pub backfill_remaining: u64,
     pub snapshots: Vec<SnapshotReport>,
     pub stale_tables: Vec<StaleTable>,
+    /// The ordinary tables that the file selects, and that have not joined the connector yet.
+    pub waiting_tables: Vec<String>,
     /// How many dead letters wait in Postgres, including the events that are held behind a bad one.
     pub dead_letters: u64,
     pub replays: Vec<replays::UnfinishedReplay>,

@@ -46,6 +46,8 @@ pub struct TableVersions {
     pub to_read: BTreeSet<u32>,
     /// A `Relation` message that waits for that reading, with the id of its transaction.
     pub waiting: Option<(Relation, u32)>,
+    /// The commit LSN of the transaction that held the latest `Relation` message.
+    relation_lsn: Lsn,
 }
 
 struct SourceTable {
@@ -99,6 +101,7 @@ impl TableVersions {
             streamed: HashMap::default(),
             to_read: BTreeSet::new(),
             waiting: None,
+            relation_lsn: Lsn::ZERO,
         }
     }
 
@@ -125,9 +128,12 @@ impl TableVersions {
                 description.readings.iter().any(|reading| reading.definition.name == relation.name);
             description.settings.is_some() && (was_read || description.has_unknown_past)
         });
-        // A table that a section names is followed to any name. One that leaves the patterns is not.
+        // A table that a section names is followed to any later name. One that leaves the patterns is not.
+        let was_described = self.descriptions.get(relation.oid).is_some_and(|description| {
+            description.readings.first().is_some_and(|first| first.read_at <= self.relation_lsn)
+        });
         let is_followed = |source: &&SourceTable| {
-            had_name || self.connector.source(source.index).target().selector.is_none()
+            had_name || (was_described && self.connector.source(source.index).target().selector.is_none())
         };
         let renamed_source = source.filter(is_followed).map(|source| source.index);
         let is_admitted = |source: &usize| {
@@ -141,6 +147,7 @@ impl TableVersions {
     /// Handles a `Relation` message of `transaction`. Returns whether the connector file selects the table.
     pub fn update(&mut self, relation: Relation, transaction: &Transaction) -> bool {
         let xid = transaction.xid;
+        self.relation_lsn = transaction.commit_lsn;
         self.streamed.remove(&relation.oid);
         if self.source_of(&relation).is_none()
             || patterns::withholds_streamed_table(&self.connector, &relation)

@@ -109,6 +109,10 @@ async fn resolve_sources(
         tracing::warn!("{warning}");
     }
     context.table_warnings = warnings;
+    let selection = &resolved.selection;
+    let waiting = selection.waiting.iter().filter_map(|(table, _)| selection.tables.get(&table.oid));
+    let waiting = waiting.map(ToString::to_string).collect();
+    context.status.with(|status| status.waiting_tables = waiting);
     context.connector = Arc::new(resolved);
     Ok(())
 }

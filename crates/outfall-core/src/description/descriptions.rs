@@ -13,7 +13,9 @@ use super::{inheritance, migration, partitions, settings};
 use crate::capture::{RemovedPartitions, TableConfig};
 use crate::checkpoint::{Checkpoint, Observation, Transaction};
 use crate::event::{Lsn, Operation, TableName};
-use crate::fault::Fault;
+use crate::fault::{Code, Fault};
+
+const REPLACED: &str = "it has replaced another table";
 
 /// What one query found in the catalog.
 #[derive(Clone, Debug, Default)]
@@ -216,6 +218,16 @@ impl Descriptions {
         let mut description = TableDescription::new(name.clone());
         description.has_unknown_past = self.published_oids.contains(&oid);
         let Some(first) = first else {
+            // The table was probably a copy of another one with its name, so that one's columns stand in for its own.
+            let mut namesakes =
+                self.tables.values().filter(|other| other.name == *name && !other.protected.is_empty());
+            if let Some(namesake) = namesakes.next_back() {
+                description.readings.extend(
+                    namesake.readings.last().map(|last| Reading { read_at: Lsn::ZERO, ..last.clone() }),
+                );
+                description.protected = namesake.protected.clone();
+                description.other_names = namesake.other_names.clone();
+            }
             description.dropped_at = Some(Lsn::ZERO);
             description.settings =
                 file.section_of(name).map(|section| settings::without_columns(section, name));
@@ -225,11 +237,18 @@ impl Descriptions {
         let reading = CatalogReading { read_at: first.read_at, ..CatalogReading::default() };
         self.add_reading(file, &mut description, &first.definition, &reading)?;
         if !description.has_unknown_past && description.topic().is_some_and(|topic| self.has_orphans(topic)) {
-            description
-                .mark_stale(Staleness::of_rows_and_keys(first.read_at, "it has replaced another table"));
+            description.mark_stale(Staleness::of_rows_and_keys(first.read_at, REPLACED));
         }
         self.store(oid, description);
         Ok(())
+    }
+
+    /// Whether another table of this database has been published under the name that `table` has now.
+    fn has_predecessor(&self, table: &TableDefinition) -> bool {
+        self.iter().any(|(oid, other)| {
+            let is_from_other_database = other.dropped_at == Some(Lsn::ZERO);
+            oid != table.oid && !is_from_other_database && other.names().any(|name| *name == table.name)
+        })
     }
 
     /// Whether `topic` has records, and no table that exists is published to it.
@@ -249,12 +268,18 @@ impl Descriptions {
         let now = reading.read_at;
         let before = description.readings.last().cloned();
         description.readings.push(Reading { read_at: now, definition: definition.clone() });
-        let is_renamed = description.name != definition.name;
-        if is_renamed || before.is_none() {
+        if before.is_none() {
+            description.last_original_column = definition.last_number();
+        }
+        let has_new_name = description.name != definition.name || before.is_none();
+        if has_new_name {
             description.rename(&definition.name);
             for (_, other) in self.iter().filter(|(oid, _)| *oid != definition.oid) {
                 inheritance::inherit(description, definition, other);
             }
+        }
+        if let Some(before) = &before {
+            self.take_over_attached(description, &before.definition, definition, reading)?;
         }
         for parent in &definition.parents {
             description.add_name(&parent.name);
@@ -270,6 +295,14 @@ impl Descriptions {
             return Ok(());
         };
 
+        if has_new_name && self.has_predecessor(definition) {
+            description.mark_stale(Staleness::of_rows_and_keys(now, REPLACED));
+        }
+        // Nothing shows which partitions were removed before the table had a description.
+        if before.is_none() && description.has_unknown_past && definition.is_partitioned {
+            description.partitions.has_kept_rows |= section.removed_partitions != RemovedPartitions::Delete;
+        }
+
         let rules = Rules::new(file, section, description.names());
         let notices = protection::update(description, &rules, now);
         let settings = settings::of_table(&rules, definition);
@@ -277,13 +310,39 @@ impl Descriptions {
         let after = description.settle_latest_reading();
         if let Some(before) = &before {
             let step = (&*before.definition, &*after.definition);
-            settings::compare(description, section, (earlier_settings, &settings), step, now);
+            settings::compare(description, &rules, (earlier_settings, &settings), step, now);
             migration::compare(description, section, step, &settings.key, now);
             partitions::compare(description, section, (before, &after), &reading.empty_partitions)?;
         }
         protection::check_named_columns(description, &rules)?;
         if before.is_none_or(|before| before.definition != after.definition) {
             self.notices.extend(notices);
+        }
+        Ok(())
+    }
+
+    /// Gives a partitioned table the protections of each table that has been attached to it since `before`. Fails if that
+    /// is a table that `except` keeps out, because Postgres sends its rows under the name of the partitioned table.
+    fn take_over_attached(
+        &self,
+        description: &mut TableDescription,
+        before: &TableDefinition,
+        after: &TableDefinition,
+        reading: &CatalogReading,
+    ) -> Result<(), Fault> {
+        for oid in partitions::attached_since(before, after) {
+            if let Some(attached) = self.get(oid) {
+                inheritance::take_over(description, after, attached, &attached.readings);
+            }
+            if self.excluded.contains_key(&oid) && !reading.empty_partitions.contains(&oid) {
+                let cause = format!(
+                    "a table that `except` keeps out (OID {oid}) has been attached to {}, whose topic would get its rows",
+                    after.name
+                );
+                let fix = "Detach it again, or add the partitioned table to `except` too. To publish its rows, change \
+                    `except` so that it no longer matches that table.";
+                return Err(Fault::new(Code::Table, cause, fix));
+            }
         }
         Ok(())
     }
@@ -300,9 +359,11 @@ impl Descriptions {
                     && (other.dropped_at, other_oid) != (dropped.dropped_at, oid)
                     && other.dropped_at.is_none_or(|at| Some(at) >= dropped.dropped_at)
             });
-            let is_needed = file
-                .section_of(&dropped.name)
-                .is_some_and(|section| section.target.selector.is_none() || has_renamed_protection(dropped));
+            let is_needed = file.section_of(&dropped.name).is_some_and(|section| {
+                section.target.selector.is_none()
+                    || has_renamed_protection(dropped)
+                    || dropped.partitions.has_kept_rows
+            });
             if has_successor || !is_needed {
                 self.used_topics.extend(dropped.topic().map(str::to_owned));
                 self.tables.remove(&oid);

@@ -60,6 +60,13 @@ pub(super) fn compare(
         description.partitions.awaits_truncate_until = Some(now);
     }
 
+    // Any rewrite of a partition may hide that it was truncated, and a resync must not delete rows that were to be kept.
+    if section.removed_partitions == RemovedPartitions::Keep
+        && has_new_file(before, after)
+        && truncate_xids.is_empty()
+    {
+        description.partitions.has_kept_rows = true;
+    }
     // A rewrite of the whole table erases the signs of an earlier `TRUNCATE`, so the resync for it checks the keys too.
     if section.removed_partitions == RemovedPartitions::Delete && was_rewritten_by_migration(before, after) {
         description.mark_stale(Staleness::of_keys(now, "it was rewritten"));
@@ -77,9 +84,12 @@ pub(super) fn compare(
 fn was_rewritten_by_migration(before: &Reading, after: &Reading) -> bool {
     let is_altered =
         |new: &Attribute| before.definition.attribute(new.number).is_none_or(|old| old.xid != new.xid);
-    let has_new_file =
-        |new: &Storage| find_again(&before.definition, new).is_some_and(|old| old.file != new.file);
-    after.definition.attributes.iter().any(is_altered) && after.definition.storage.iter().any(has_new_file)
+    after.definition.attributes.iter().any(is_altered) && has_new_file(before, after)
+}
+
+fn has_new_file(before: &Reading, after: &Reading) -> bool {
+    let is_new = |new: &Storage| find_again(&before.definition, new).is_some_and(|old| old.file != new.file);
+    after.definition.storage.iter().any(is_new)
 }
 
 pub(super) fn remember_former(description: &mut TableDescription, partition_oid: u32) {

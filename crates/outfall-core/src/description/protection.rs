@@ -11,7 +11,7 @@
 use std::collections::BTreeSet;
 
 use super::definition::TableDefinition;
-use super::stored::{Protection, Staleness, TableDescription};
+use super::stored::{AppliedSettings, Protection, Staleness, TableDescription};
 use crate::capture::{Pattern, TableConfig, TableVersion, Treatment};
 use crate::event::{Lsn, TableName};
 use crate::fault::{Code, Fault};
@@ -81,6 +81,22 @@ impl<'a> Rules<'a> {
         self.own.reveal_columns.iter().any(|pattern| pattern.matches_column(&self.names[..1], column))
     }
 
+    /// Whether a column's name must be remembered, so that the column stays protected under another.
+    pub(super) fn protects_for_good(&self, description: &TableDescription, number: u16, name: &str) -> bool {
+        number <= description.last_original_column || self.denies(name)
+    }
+
+    /// Whether these rules may publish a column that the `earlier` settings protected.
+    pub(super) fn is_looser_than(&self, earlier: &AppliedSettings) -> bool {
+        let (allowed, denied) = self.pattern_texts();
+        let allows_more = match (&earlier.allowed, &allowed) {
+            (None, _) => false,
+            (Some(_), None) => true,
+            (Some(before), Some(now)) => now.iter().any(|entry| !before.contains(entry)),
+        };
+        allows_more || earlier.denied.iter().any(|entry| !denied.contains(entry))
+    }
+
     /// Returns the entries of `columns`, and the patterns that withhold or mask a column.
     pub(super) fn pattern_texts(&self) -> (Option<Vec<String>>, Vec<String>) {
         let text = |pattern: &Pattern| pattern.text().to_owned();
@@ -139,9 +155,12 @@ pub(super) fn update(description: &mut TableDescription, rules: &Rules<'_>, now:
     for attribute in &latest.attributes {
         let name = &attribute.column.name;
         if rules.treatment(name) != Treatment::Publish {
-            description.protected.entry(attribute.number).or_default().names.insert(name.clone());
+            let lasting_name =
+                rules.protects_for_good(description, attribute.number, name).then(|| name.clone());
+            description.protected.entry(attribute.number).or_default().names.extend(lasting_name);
         }
     }
+    let is_looser = description.settings.as_ref().is_some_and(|earlier| rules.is_looser_than(earlier));
 
     let mut notices = Vec::new();
     for (number, mut protection) in std::mem::take(&mut description.protected) {
@@ -149,6 +168,8 @@ pub(super) fn update(description: &mut TableDescription, rules: &Rules<'_>, now:
         let treatment = rules.treatment_of(present_name, Some(&protection));
         let is_lifted = match (&treatment, before.get(&number)) {
             (Treatment::Withhold, _) | (_, None) => false,
+            // The file is as strict as before, so a migration has given the column a listed name.
+            _ if protection.names.is_empty() && !is_looser => false,
             (Treatment::Mask(_), Some(earlier)) => !earlier.is_masked,
             (Treatment::Publish, Some(_)) => true,
         };

@@ -45,7 +45,7 @@ pub(super) fn of_table(rules: &Rules<'_>, definition: &TableDefinition) -> Appli
 /// Marks the description as stale if the table's topic, key or contents differ from what the previous reading gave.
 pub(super) fn compare(
     description: &mut TableDescription,
-    section: &TableConfig,
+    rules: &Rules<'_>,
     (earlier, settings): (Option<AppliedSettings>, &AppliedSettings),
     (before, after): (&TableDefinition, &TableDefinition),
     now: Lsn,
@@ -55,7 +55,7 @@ pub(super) fn compare(
     };
     let from_file =
         |reason: &str| Staleness { is_from_database: false, ..Staleness::of_rows_and_keys(now, reason) };
-    if before.name != after.name && (earlier.topic != settings.topic || section.key_format.has_schema()) {
+    if before.name != after.name && (earlier.topic != settings.topic || rules.own.key_format.has_schema()) {
         description.mark_stale(Staleness::of_rows_and_keys(now, "it was renamed"));
     } else if earlier.topic != settings.topic {
         description.mark_stale(from_file("the connector file has given it another topic"));
@@ -74,7 +74,7 @@ pub(super) fn compare(
     }
 
     // The earlier file may have protected a column that was added in the backlog, and that no reading has seen.
-    if is_looser(&earlier, settings) {
+    if rules.is_looser_than(&earlier) {
         for number in before.last_number() + 1..=after.last_number() {
             description.withheld_until.insert(number, now);
             if after.attribute(number).is_some() && !description.protected.contains_key(&number) {
@@ -83,14 +83,4 @@ pub(super) fn compare(
             }
         }
     }
-}
-
-/// Whether `later` may publish a column that `earlier` protected.
-fn is_looser(earlier: &AppliedSettings, later: &AppliedSettings) -> bool {
-    let allows_more = match (&earlier.allowed, &later.allowed) {
-        (None, _) => false,
-        (Some(_), None) => true,
-        (Some(before), Some(now)) => now.iter().any(|entry| !before.contains(entry)),
-    };
-    allows_more || earlier.denied.iter().any(|entry| !later.denied.contains(entry))
 }

@@ -12,6 +12,8 @@ use crate::event::{Lsn, TableName};
 
 /// The most readings that are kept during a backlog. Fewer readings only leave more changes in doubt.
 const MAX_READINGS: usize = 8;
+/// The reason of [`Staleness::of_unproven_keys`]. Checkpoints store this text.
+const UNPROVEN_KEYS: &str = "its topic has keys that the table lacks";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TableDescription {
@@ -30,6 +32,10 @@ pub struct TableDescription {
     /// The number zero has the protected names that only an earlier table of the same name had.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub protected: BTreeMap<u16, Protection>,
+    /// The highest column number in the table's first reading. If `columns` does not list a column up to this number, the
+    /// user has left it out on purpose. A later column is withheld only until it has a listed name.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub last_original_column: u16,
     /// The columns whose protection was lifted. Each stays withheld in the commits below its LSN.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub withheld_until: BTreeMap<u16, Lsn>,
@@ -98,7 +104,7 @@ pub struct Protection {
 pub struct PartitionHistory {
     /// The OIDs of the latest partitions to be detached or dropped. Such a table inherits this one's protections.
     pub former: Vec<u32>,
-    /// Whether the topic has rows of a removed partition on purpose. A resync then sends no deletes.
+    /// Whether the topic has, or may have, rows of a removed partition on purpose. A resync then sends no deletes.
     pub has_kept_rows: bool,
     /// The commit of the latest `TRUNCATE` of the whole table that the stream has delivered.
     pub truncated_at: Lsn,
@@ -158,6 +164,16 @@ impl Staleness {
         Staleness { rows: StaleRows::None, ..Staleness::of_rows_and_keys(since, reason) }
     }
 
+    /// A resync has left extra keys in the topic, because nothing proves who published them.
+    pub fn of_unproven_keys(since: Lsn) -> Staleness {
+        Staleness { is_from_database: false, ..Staleness::of_keys(since, UNPROVEN_KEYS) }
+    }
+
+    /// Whether another resync would leave the same keys.
+    pub fn has_only_unproven_keys(&self) -> bool {
+        self.reason == UNPROVEN_KEYS && !self.is_from_database && self.rows == StaleRows::None
+    }
+
     /// Returns the staleness that covers both this one and `earlier`.
     fn including(self, earlier: Staleness) -> Staleness {
         let rows = match (self.rows, earlier.rows) {
@@ -187,6 +203,7 @@ impl TableDescription {
             readings: Vec::new(),
             settings: None,
             protected: BTreeMap::new(),
+            last_original_column: 0,
             withheld_until: BTreeMap::new(),
             retired_fields: BTreeSet::new(),
             has_unknown_past: false,
@@ -243,7 +260,7 @@ impl TableDescription {
     }
 
     /// A column's default is a value that its rows can have. So a reading keeps none for a protected column, unless that
-    /// is part of the record's key.
+    /// is part of the record's key. It keeps none at all for a table that has left the connector.
     pub(super) fn remove_protected_defaults(&mut self) {
         for index in 0..self.readings.len() {
             self.readings[index].definition =
@@ -255,8 +272,8 @@ impl TableDescription {
         let key = self.settings.as_ref().map_or(&[][..], |settings| &settings.key);
         let mut stripped = definition.clone();
         for (index, attribute) in definition.attributes.iter().enumerate() {
-            let is_hidden =
-                self.protected.contains_key(&attribute.number) && !key.contains(&attribute.number);
+            let is_hidden = (self.settings.is_none() || self.protected.contains_key(&attribute.number))
+                && !key.contains(&attribute.number);
             if is_hidden && attribute.column.details.default.is_some() {
                 Arc::make_mut(&mut stripped).attributes[index].column.details.default = None;
             }

@@ -161,6 +161,9 @@ impl Judge<'_> {
             return;
         }
         for number in &candidates.likely {
+            if !self.rules.protects_for_good(description, *number, &column.name) {
+                continue;
+            }
             let is_new = !description.protected.contains_key(number);
             let protection = description.protected.entry(*number).or_default();
             protection.names.insert(column.name.clone());
@@ -199,7 +202,17 @@ impl Judge<'_> {
         if is_unknown && after.is_some_and(|after| after.dropped_columns.iter().any(|c| c.number == number)) {
             return Treatment::Withhold;
         }
-        self.rules.treatment_of(present_name, description.protected.get(&number))
+        // The description of a table that is dropped, or that has left, does not follow edits of the file. So whatever an
+        // earlier file protected, or may have protected, stays withheld.
+        let protection = description.protected.get(&number);
+        let is_unread = self.latest.is_none_or(|latest| number > latest.last_number());
+        let was_file_stricter = description.settings.as_ref().is_some_and(|it| self.rules.is_looser_than(it));
+        match (self.rules.treatment_of(present_name, protection), protection) {
+            _ if is_unread && was_file_stricter => Treatment::Withhold,
+            (Treatment::Publish, Some(_)) => Treatment::Withhold,
+            (Treatment::Mask(_), Some(protection)) if !protection.is_masked => Treatment::Withhold,
+            (treatment, _) => treatment,
+        }
     }
 }
 
@@ -277,7 +290,7 @@ fn set_keys(
     let marked = Vec::from_iter((0..relation.columns.len()).filter(is_marked));
 
     let mut sides = [bounds.after, bounds.before];
-    if bounds.after.is_some_and(|after| precedes(xid, after.key_xid)) {
+    if bounds.after.is_some_and(|after| !precedes(after.key_xid, xid)) {
         sides.reverse();
     }
     let fitting = sides.into_iter().flatten().find_map(|definition| {
@@ -329,6 +342,10 @@ fn record_differences(
                 }
                 format!("it was unclear whether its column {name} is a protected one, so that was withheld")
             }
+            // The column was withheld under a name that `columns` does not list.
+            Some(present) if present.column.name != column.name && is_published(description, present) => {
+                format!("its column {name} was renamed")
+            }
             _ if version.treatments[index] == Treatment::Withhold => continue,
             Some(present) if present.column.name != column.name => format!("its column {name} was renamed"),
             Some(present) if !has_same_form(&column.details, &present.column.details) => {
@@ -354,6 +371,10 @@ fn record_differences(
             format!("its column {} was added with a value in each row", quoted(&attribute.column.name));
         description.mark_stale(Staleness::of_rows(since, reason));
     }
+}
+
+fn is_published(description: &TableDescription, attribute: &Attribute) -> bool {
+    !attribute.is_generated && !description.protected.contains_key(&attribute.number)
 }
 
 /// Handles a partition whose rows the stream sends under the name of the partitioned table. It may have been created and

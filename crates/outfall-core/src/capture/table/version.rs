@@ -13,18 +13,20 @@ pub enum Treatment {
 }
 
 impl Treatment {
-    /// Returns the treatment that reveals the least. Of several masks, the first one counts.
+    /// Returns the treatment that reveals the least. Of several that reveal as much, the first one counts.
     pub fn strictest(treatments: impl IntoIterator<Item = Treatment>) -> Treatment {
-        let mut strictest = Treatment::Publish;
-        for treatment in treatments {
-            if treatment == Treatment::Withhold {
-                return treatment;
-            }
-            if strictest == Treatment::Publish {
-                strictest = treatment;
-            }
+        treatments.into_iter().min_by_key(Treatment::openness).unwrap_or(Treatment::Publish)
+    }
+
+    /// A sort key for how much of a value the treatment reveals.
+    fn openness(&self) -> (u8, usize) {
+        match self {
+            Treatment::Withhold => (0, 0),
+            Treatment::Mask(Mask::Replace(_) | Mask::AlreadyApplied) => (1, 0),
+            Treatment::Mask(Mask::Hash(_)) => (2, 0),
+            Treatment::Mask(Mask::Truncate(length)) => (3, *length),
+            Treatment::Publish => (4, 0),
         }
-        strictest
     }
 }
 
@@ -88,11 +90,11 @@ impl TableVersion {
         }
     }
 
-    /// Returns the index of the column that the connector file calls `name`. The file describes the table as it is now,
-    /// so a column's present name counts before the one that it had in this version.
+    /// Returns the index of the column that the connector file calls `name`. That is the column that had this name in
+    /// this version. If none had, the file has followed a rename, and it is the column that has the name now.
     pub fn find(&self, name: &Identifier) -> Option<usize> {
         let present_names = self.present_names.iter().map(|name| name.as_deref().unwrap_or_default());
-        name.find(present_names).or_else(|| name.find(self.shape.columns.iter().map(|column| &*column.name)))
+        name.find(self.shape.columns.iter().map(|column| &*column.name)).or_else(|| name.find(present_names))
     }
 
     /// Loosens the columns' schemas where `row` does not fit them, and returns whether it had to. The catalog cannot
