@@ -285,7 +285,7 @@ impl Snapshots {
                 }
                 let waited = current.advanced_at.elapsed();
                 if self.schedule.has_several()
-                    && self.schedule.get(oid).is_some_and(|entry| waited >= entry.patience)
+                    && self.schedule.get(oid).is_some_and(|entry| waited >= entry.wait_limit)
                 {
                     self.rest(oid, Duration::ZERO, decoder);
                 } else {

@@ -24,19 +24,19 @@ pub struct KeyGroup {
 }
 
 impl KeyGroup {
-    /// Reads the rows, and sends a signal with `token`. It first waits for the table's writers, for up to `patience`.
+    /// Reads the rows, and sends a signal with `token`. It first waits for the table's writers, for up to `wait_limit`.
     pub async fn read(
         &self,
         reader: &mut ChunkReader,
         (oid, encoders): (u32, &TableEncoders),
         token: u64,
-        patience: Duration,
+        wait_limit: Duration,
     ) -> Result<Chunk, Hindrance> {
         let snapshot = TableSnapshot::new(oid, encoders.description.name.clone(), None);
         let began = Instant::now();
         loop {
             match reader.session.pass_earlier_writers(&snapshot).await {
-                Err(Hindrance::Busy(Some(_))) if began.elapsed() < patience => {}
+                Err(Hindrance::Busy(Some(_))) if began.elapsed() < wait_limit => {}
                 outcome => break outcome?,
             }
         }

@@ -33,8 +33,8 @@ const MAX_ROUNDS: usize = 4;
 /// The most keys of one round.
 const MAX_KEYS: usize = 1024;
 /// How long a round waits for the table's writers. This doubles with each round that fails, up to the maximum.
-const FIRST_PATIENCE: Duration = Duration::from_secs(10);
-const MAX_PATIENCE: Duration = Duration::from_secs(600);
+const FIRST_WAIT_LIMIT: Duration = Duration::from_secs(10);
+const MAX_WAIT_LIMIT: Duration = Duration::from_secs(600);
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 
 pub struct Rereader {
@@ -50,7 +50,7 @@ pub struct Rereader {
 
 struct Turn {
     not_before: Instant,
-    patience: Duration,
+    wait_limit: Duration,
     /// This shrinks if the rows of so many keys do not fit in one chunk.
     key_limit: usize,
     round: Option<Round>,
@@ -90,7 +90,7 @@ impl Rereader {
             });
             self.tables.entry(oid).or_insert_with(|| Turn {
                 not_before: Instant::now(),
-                patience: FIRST_PATIENCE,
+                wait_limit: FIRST_WAIT_LIMIT,
                 key_limit: MAX_KEYS,
                 round: None,
             });
@@ -148,9 +148,9 @@ impl Rereader {
             self.connector.clone(),
             self.max_row_bytes,
         );
-        let patience = turn.patience;
+        let wait_limit = turn.wait_limit;
         let read_group = group.clone();
-        let read = async move { read_group.read(&mut reader, (oid, &encoders), token, patience).await };
+        let read = async move { read_group.read(&mut reader, (oid, &encoders), token, wait_limit).await };
         let task = AbortOnDropHandle::new(tokio::spawn(read.in_current_span()));
         turn.round = Some(Round { group, stage: Stage::Reading(task) });
     }
@@ -202,7 +202,7 @@ impl Rereader {
                 if matches!(hindrance, Hindrance::Dropped) {
                     decoder.tables.to_read.insert(oid);
                 }
-                turn.patience = MAX_PATIENCE.min(turn.patience * 2);
+                turn.wait_limit = MAX_WAIT_LIMIT.min(turn.wait_limit * 2);
                 self.end_round(oid, RETRY_DELAY, decoder);
             }
         }

@@ -26,7 +26,7 @@ use crate::config::Connector;
 /// How long a resync that lacks a permission waits before it tries again.
 const RETRY_DELAY: Duration = Duration::from_secs(15);
 /// How long a snapshot is held up by other transactions before it first lets the next table have a turn.
-const FIRST_PATIENCE: Duration = Duration::from_secs(2);
+const FIRST_WAIT_LIMIT: Duration = Duration::from_secs(2);
 
 pub struct Entry {
     /// The progress so far. It may have the values of a protected key, which the checkpoint must not get.
@@ -34,7 +34,7 @@ pub struct Entry {
     /// Changes whenever the work on this snapshot must begin anew.
     pub edition: u64,
     /// This doubles with each turn that is given up, so that long transactions cannot starve the table.
-    pub patience: Duration,
+    pub wait_limit: Duration,
     pub moves: Moves,
     not_before: Instant,
     was_restarted: bool,
@@ -104,8 +104,8 @@ impl Schedule {
     pub fn postpone(&mut self, oid: u32, delay: Duration) {
         let Some(index) = self.entries.iter().position(|entry| entry.snapshot.oid == oid) else { return };
         if let Some(entry) = self.entries.remove(index) {
-            let patience = entry.patience.saturating_mul(2);
-            self.entries.push_back(Entry { not_before: Instant::now() + delay, patience, ..entry });
+            let wait_limit = entry.wait_limit.saturating_mul(2);
+            self.entries.push_back(Entry { not_before: Instant::now() + delay, wait_limit, ..entry });
         }
     }
 
@@ -124,7 +124,7 @@ impl Schedule {
         self.entries.push_back(Entry {
             snapshot,
             edition,
-            patience: FIRST_PATIENCE,
+            wait_limit: FIRST_WAIT_LIMIT,
             moves: Moves::default(),
             not_before,
             was_restarted: false,

@@ -210,14 +210,16 @@ impl Attempt<'_> {
         if spec.tables.is_empty() {
             return Ok(BTreeSet::new());
         }
-        let patience = if self.place == Place::Start { BRIEF_WAIT } else { BACKGROUND_LOCK_WAIT };
-        if publication::try_ensure(self.session, settings, &spec, patience).await? {
+        let wait_limit = if self.place == Place::Start { BRIEF_WAIT } else { BACKGROUND_LOCK_WAIT };
+        if publication::try_ensure(self.session, settings, &spec, wait_limit).await? {
             return Ok(BTreeSet::new());
         }
         let mut locked = BTreeSet::from_iter(spec.tables.iter().map(|table| table.oid));
         if self.place == Place::Background && spec.tables.len() > 1 {
             for table in fastrand::choose_multiple(spec.tables.iter().copied(), MAX_SINGLE_ATTEMPTS) {
-                if publication::try_ensure(self.session, settings, &self.spec(vec![table]), patience).await? {
+                if publication::try_ensure(self.session, settings, &self.spec(vec![table]), wait_limit)
+                    .await?
+                {
                     locked.remove(&table.oid);
                 }
             }

@@ -155,9 +155,9 @@ pub(super) fn update(description: &mut TableDescription, rules: &Rules<'_>, now:
     for attribute in &latest.attributes {
         let name = &attribute.column.name;
         if rules.treatment(name) != Treatment::Publish {
-            let lasting_name =
+            let remembered =
                 rules.protects_for_good(description, attribute.number, name).then(|| name.clone());
-            description.protected.entry(attribute.number).or_default().names.extend(lasting_name);
+            description.protected.entry(attribute.number).or_default().names.extend(remembered);
         }
     }
     let is_looser = description.settings.as_ref().is_some_and(|earlier| rules.is_looser_than(earlier));

@@ -1,6 +1,6 @@
 //! What cannot be verified about a table, and which differences its settings ask for.
 
-use outfall_core::capture::{ChangeEncoder, Format, TableConfig};
+use outfall_core::capture::{ChangeEncoder, Format, OldRows, TableConfig};
 use outfall_core::checkpoint::Checkpoint;
 use outfall_core::event::Operation;
 
@@ -73,8 +73,8 @@ pub fn explain(
     oid: u32,
 ) -> Vec<String> {
     let has = |verdict| report.count(verdict) > 0;
-    let has_skipped_rows =
-        checkpoint.tables.iter().any(|table| table.oid == oid && table.unpublished_below.is_some());
+    let has_skipped_rows = section.old_rows == OldRows::Leave
+        || checkpoint.tables.iter().any(|table| table.oid == oid && table.unpublished_below.is_some());
     let cases = [
         (
             section.value_format == Format::String,

@@ -97,13 +97,13 @@ pub async fn plan(
     }
 }
 
-/// Like [`ensure`], but gives up if the tables cannot be locked within `patience`. Returns whether the publication now
+/// Like [`ensure`], but gives up if the tables cannot be locked within `wait_limit`. Returns whether the publication now
 /// sends them. [`WAIT_FOR_WRITERS`] explains the locks.
 pub async fn try_ensure(
     session: &Session,
     settings: &Settings,
     spec: &PublicationSpec<'_>,
-    patience: Duration,
+    wait_limit: Duration,
 ) -> Result<bool, Fault> {
     let state = read(session, settings, spec).await?;
     let missing = missing_tables(state.as_ref(), spec);
@@ -119,7 +119,7 @@ pub async fn try_ensure(
         }
     };
     let doing = format!("add tables to the publication {}", quoted(spec.name));
-    match session.try_query(&format!("SET LOCAL lock_timeout = {}; {sql}", patience.as_millis())).await {
+    match session.try_query(&format!("SET LOCAL lock_timeout = {}; {sql}", wait_limit.as_millis())).await {
         Ok(_) => Ok(read(session, settings, spec).await?.is_some_and(|after| after.lists_every_table())),
         Err(error) if LOST_RACES.iter().any(|sqlstate| error.has_sqlstate(sqlstate)) => Ok(false),
         Err(error) => Err(error.fault(&doing)),
