@@ -110,7 +110,7 @@ tables AS (
             WHERE ancestors.root = wanted.oid AND depth > 0) ELSE '[]' END,
         'storage', coalesce(files, '[]'),
         'context_column', (
-            SELECT convert_from(rtrim(tgargs, '\x00'::bytea), getdatabaseencoding()) FROM pg_trigger
+            SELECT convert_from(rtrim(tgargs, decode('00', 'hex')), getdatabaseencoding()) FROM pg_trigger
             WHERE tgrelid = wanted.oid AND tgname = 'outfall_track_context' AND tgnargs = 1 AND tgenabled <> 'D'),
         'is_from_extension', EXISTS (
             SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = wanted.oid AND deptype = 'e'
