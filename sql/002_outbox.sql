@@ -21,41 +21,18 @@ CREATE TABLE IF NOT EXISTS outfall.sequences (
 );
 COMMENT ON TABLE outfall.sequences IS 'Outfall format 1';
 
--- Sets the W3C baggage for the later events of this transaction, such as 'routing-key=k7,tenant=acme'.
--- The baggage ends with the transaction, so a pooled connection cannot carry it into another request.
-CREATE OR REPLACE FUNCTION outfall.set_baggage(baggage text) RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-    context text := coalesce(baggage, '');
-BEGIN
-    -- A WAL message carries the baggage to the changes of ordinary tables. It is not written if every
-    -- publication has only inserts, because then only outboxes are published.
-    IF context <> coalesce(pg_catalog.current_setting('outfall.baggage', true), '')
-        AND NOT pg_catalog.current_setting('transaction_read_only')::boolean
-        AND EXISTS (SELECT FROM pg_catalog.pg_publication WHERE pubupdate OR pubdelete OR pubtruncate)
-    THEN
-        -- A message's LSN is that of its end, so the next row can have the same LSN. If that row is in another
-        -- subtransaction, it might be decoded before the message. A second, empty message keeps the two apart.
-        PERFORM pg_catalog.pg_logical_emit_message(true, 'outfall.context',
-            pg_catalog.convert_to(pg_catalog.left(context, 1000000), CASE pg_catalog.getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END));
-        PERFORM pg_catalog.pg_logical_emit_message(true, 'outfall.signal', ''::text);
-    END IF;
-    PERFORM pg_catalog.set_config('outfall.baggage', context, true);
-END
-$$;
-
--- Copies the baggage into an event that has no metadata. A column default would not do, because ORMs send an
+-- Adds the transaction's context to an event's metadata. A column default would not do, because ORMs send an
 -- explicit NULL.
 CREATE OR REPLACE FUNCTION outfall.fill_metadata() RETURNS trigger
 LANGUAGE plpgsql AS $$
 BEGIN
-    NEW.metadata := pg_catalog.jsonb_build_object('baggage', pg_catalog.current_setting('outfall.baggage'));
+    NEW.metadata := outfall.with_context(NEW.metadata);
     RETURN NEW;
 END
 $$;
 
 CREATE OR REPLACE TRIGGER fill_metadata BEFORE INSERT ON outfall.outbox FOR EACH ROW
-    WHEN (coalesce(NEW.metadata, 'null') = 'null' AND pg_catalog.current_setting('outfall.baggage', true) <> '')
+    WHEN (pg_catalog.current_setting('outfall.baggage', true) <> '' OR pg_catalog.current_setting('outfall.traceparent', true) <> '')
     EXECUTE FUNCTION outfall.fill_metadata();
 
 -- Inserts an event and returns its id. The entity's row in outfall.sequences stays locked until the

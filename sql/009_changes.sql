@@ -1,10 +1,9 @@
--- A trigger that stores the transaction's baggage, and so its routing key, in a column of an ordinary table.
+-- A trigger that stores the transaction's context, and so its routing key, in a column of an ordinary table.
 
 CREATE OR REPLACE FUNCTION outfall.write_context() RETURNS trigger
 LANGUAGE plpgsql AS $$
 DECLARE
-    baggage text := pg_catalog.current_setting('outfall.baggage', true);
-    context jsonb := CASE WHEN baggage <> '' THEN pg_catalog.jsonb_build_object('baggage', baggage) END;
+    context jsonb := outfall.with_context(NULL);
 BEGIN
     -- jsonb_populate_record can set any column, but it makes Postgres store the row's TOAST values again.
     -- So the usual column is assigned directly.
@@ -17,7 +16,7 @@ BEGIN
 END
 $$;
 
--- Installs the trigger. Each later insert and update sets the column to its transaction's baggage, or to NULL.
+-- Installs the trigger. Each later insert and update sets the column to its transaction's context, or to NULL.
 -- Any value from the application is overwritten, because an ORM writes back the old value that it has read.
 CREATE OR REPLACE FUNCTION outfall.track_context(target regclass, "column" name DEFAULT 'metadata') RETURNS void
 LANGUAGE plpgsql AS $$

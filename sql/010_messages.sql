@@ -49,7 +49,6 @@ CREATE OR REPLACE FUNCTION outfall.emit_message(
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     event_id uuid := gen_random_uuid();
-    baggage  text := current_setting('outfall.baggage', true);
     rest     bytea;
     digest   text;
     signed   bytea;
@@ -58,9 +57,7 @@ BEGIN
     IF aggregatetype IS NULL OR prefix IS NULL THEN
         RAISE null_value_not_allowed USING MESSAGE = 'outfall.emit_message needs an aggregatetype and a prefix';
     END IF;
-    IF coalesce(metadata, 'null') = 'null' AND baggage <> '' THEN
-        metadata := jsonb_build_object('baggage', baggage);
-    END IF;
+    metadata := outfall.with_context(metadata);
     -- The content is one JSON object whose first member is the signature. `rest` is everything after its digits.
     rest := convert_to('", ' || substr(json_build_object(
         'id', event_id, 'aggregatetype', aggregatetype, 'aggregateid', aggregateid, 'type', type,

@@ -9,6 +9,8 @@ use super::session::Session;
 pub const SCHEMA: &str = include_str!("../../sql/001_schema.sql");
 const OUTBOX: &str = include_str!("../../sql/002_outbox.sql");
 const CHANGES: &str = include_str!("../../sql/009_changes.sql");
+const MESSAGE_FUNCTIONS: &str = include_str!("../../sql/010_messages.sql");
+const CONTEXT: &str = include_str!("../../sql/012_context.sql");
 
 const ALL: &str = "SELECT, INSERT, UPDATE, DELETE";
 const NO_UPDATE: &str = "SELECT, INSERT, DELETE";
@@ -37,7 +39,8 @@ pub const CLEANUP: WorkTables = WorkTables {
 };
 pub const MESSAGES: WorkTables = WorkTables {
     tables: &[("outfall.message_key", "SELECT", "")],
-    sql: include_str!("../../sql/010_messages.sql"),
+    // `outfall.emit_message` calls the functions of the context.
+    sql: concat!(include_str!("../../sql/010_messages.sql"), "\n", include_str!("../../sql/012_context.sql")),
 };
 pub const RESYNCS: WorkTables = WorkTables {
     tables: &[("outfall.resyncs", "SELECT, UPDATE", "INSERT, DELETE")],
@@ -81,8 +84,9 @@ pub fn all() -> String {
         ROUTES.sql,
         INBOX.sql,
         CHANGES,
-        MESSAGES.sql,
+        MESSAGE_FUNCTIONS,
         RESYNCS.sql,
+        CONTEXT,
     ]
     .join("\n")
 }
