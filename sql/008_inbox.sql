@@ -8,6 +8,13 @@
 -- * While an entity has an event that is waiting or dead, its new events are parked too, and only outfall.take
 --   hands them out. So no event overtakes another.
 --
+-- A record with a routing key is *tagged*. It comes from a test, and its number may be the entity's own (the sandbox
+-- shares the producer's database) or belong to another series (the sandbox has its own). So:
+-- * A tagged record only *borrows* its number. It fills a gap, but an untagged record with that number is still handled.
+-- * A tagged record whose number is already done is handled at once. Its id shows whether it is a duplicate.
+-- * A tagged record that comes early waits for its turn, but no untagged record waits for it.
+-- * If the handler gives up on a tagged record, that record blocks its entity only if it came in its turn.
+--
 -- The argument `consumer` is a JSON object with the members "service", "sandbox", "inbox", "replays", "guard",
 -- "first", "on_gap", "gap_timeout_ms" and "max_parked". The baseline's sandbox is ''.
 -- The argument `headers` alternates between names and values.
@@ -35,7 +42,7 @@ CREATE TABLE IF NOT EXISTS outfall.entities (
     partition integer,                       -- the partition of the last parked event
     done      int8multirange NOT NULL DEFAULT '{}',  -- the sequence numbers that no event has to wait for
     skipped   int8multirange NOT NULL DEFAULT '{}',  -- the numbers in `done` that have never arrived
-    newest_ms bigint,                        -- the latest commit time of any event with a sequence number
+    newest_ms bigint,                        -- the latest commit time of any untagged event with a sequence number
     state     text NOT NULL DEFAULT 'clear' CHECK (state IN ('clear', 'ready', 'gap', 'dead')),
     next      bigint,                        -- in the state 'ready', the parked event to handle next
     gap       int8range,
@@ -43,6 +50,15 @@ CREATE TABLE IF NOT EXISTS outfall.entities (
     reported  bigint,                        -- the first number of the last gap that was reported
     UNIQUE (service, sandbox, topic, name)
 );
+-- `borrowed` has the numbers in `done` that only tagged records have had.
+-- ADD COLUMN IF NOT EXISTS would lock the table against running consumers each time that this file is applied.
+DO $$
+BEGIN
+    IF NOT EXISTS (SELECT FROM pg_catalog.pg_attribute WHERE attrelid = 'outfall.entities'::regclass AND attname = 'borrowed') THEN
+        ALTER TABLE outfall.entities ADD COLUMN borrowed int8multirange NOT NULL DEFAULT '{}';
+    END IF;
+END
+$$;
 CREATE INDEX IF NOT EXISTS entities_due ON outfall.entities (service, sandbox, state, gap_since)
     WHERE state IN ('ready', 'gap');
 COMMENT ON TABLE outfall.entities IS 'Outfall format 1';
@@ -50,7 +66,7 @@ COMMENT ON TABLE outfall.entities IS 'Outfall format 1';
 -- Copies of the Kafka records that cannot be handled yet. `state` is one of:
 --   waiting    the event is handled when its turn comes
 --   dead       its handler failed, or it reuses a sequence number; it blocks its entity
---   aside      it can never be handled in order; it blocks nothing
+--   aside      it can never be handled in order, or it is tagged and failed out of turn; it blocks nothing
 --   discarded  a person gave it up
 CREATE TABLE IF NOT EXISTS outfall.parked (
     number       bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
@@ -95,6 +111,29 @@ BEGIN
     RETURN NULL;
 END
 $$;
+
+-- Returns whether a record has a routing key, by the rules of the kits' gates.
+CREATE OR REPLACE FUNCTION outfall.is_tagged(headers bytea[]) RETURNS boolean
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    name text;
+BEGIN
+    FOR at IN 1 .. pg_catalog.cardinality(headers) - 1 BY 2 LOOP
+        CONTINUE WHEN pg_catalog.length(headers[at]) NOT IN (7, 11);
+        name := pg_catalog.lower(pg_catalog.encode(headers[at], 'escape') COLLATE "C");
+        IF name = 'routing-key' AND headers[at + 1] <> '' THEN
+            RETURN true;
+        ELSIF name = 'baggage' AND pg_catalog.encode(headers[at + 1], 'escape') COLLATE "C"
+            ~ E'(^|,)[ \t]*(sd-)?routing-key[ \t]*=[ \t]*([]!#$&-+./0-:<-[^-~-]|%[0-9A-Fa-f]{2})+[ \t]*([,;]|$)'
+        THEN
+            RETURN true;
+        END IF;
+    END LOOP;
+    RETURN false;
+END
+$$;
+-- It touches no table, so every role may run it, even where ALTER DEFAULT PRIVILEGES says otherwise.
+GRANT EXECUTE ON FUNCTION outfall.is_tagged TO PUBLIC;
 
 -- Returns a record's id. A record without an id header is identified by its partition and offset.
 CREATE OR REPLACE FUNCTION outfall.id_of(partition integer, "offset" bigint, headers bytea[]) RETURNS bytea
@@ -144,6 +183,24 @@ LANGUAGE sql IMMUTABLE AS $$
     SELECT CASE WHEN number IS NULL THEN '{}' ELSE pg_catalog.int8multirange(pg_catalog.int8range(number, number + 1)) END
 $$;
 
+-- Returns the entity with this number done. A tagged record only borrows the number, and an untagged one uses it up.
+CREATE OR REPLACE FUNCTION outfall.mark_done(e outfall.entities, number bigint, is_tagged boolean) RETURNS outfall.entities
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    just_this int8multirange := outfall.numbers(number);
+BEGIN
+    IF NOT is_tagged THEN
+        e.borrowed := e.borrowed - just_this;
+    ELSIF number <@ e.skipped OR NOT number <@ e.done THEN
+        e.borrowed := e.borrowed + just_this;
+    END IF;
+    e.done := e.done + just_this;
+    e.skipped := e.skipped - just_this;
+    RETURN e;
+END
+$$;
+GRANT EXECUTE ON FUNCTION outfall.mark_done TO PUBLIC;
+
 -- Works out what an entity is waiting for, saves the entity, and returns its state. The caller must hold its lock.
 -- This and the functions below set enable_seqscan = off. Otherwise a plan that was cached while the tables were
 -- empty would keep scanning them after they have grown.
@@ -168,6 +225,15 @@ BEGIN
                 e.state := 'ready'; e.next := lowest.number;
             ELSE
                 e.state := 'gap'; e.gap := int8range(outfall.turn(e.done), lowest.sequence); e.gap_since := oldest.parked_at;
+                -- No untagged record waits for a tagged one, and its gap is timed from its own arrival.
+                SELECT p.number, p.sequence, p.parked_at INTO oldest FROM outfall.parked p
+                WHERE p.entity = e.entity AND p.state = 'waiting' AND NOT outfall.is_tagged(p.headers)
+                ORDER BY p.entity, p.number LIMIT 1;
+                IF FOUND AND oldest.sequence IS NULL THEN
+                    e.state := 'ready'; e.next := oldest.number; e.gap := NULL; e.gap_since := NULL;
+                ELSIF FOUND THEN
+                    e.gap_since := oldest.parked_at;
+                END IF;
             END IF;
         END IF;
     END IF;
@@ -175,8 +241,8 @@ BEGIN
         DELETE FROM outfall.entities t WHERE t.entity = e.entity;
     ELSE
         UPDATE outfall.entities t
-        SET (partition, done, skipped, newest_ms, state, next, gap, gap_since)
-          = (e.partition, e.done, e.skipped, e.newest_ms, e.state, e.next, e.gap, e.gap_since)
+        SET (partition, done, skipped, borrowed, newest_ms, state, next, gap, gap_since)
+          = (e.partition, e.done, e.skipped, e.borrowed, e.newest_ms, e.state, e.next, e.gap, e.gap_since)
         WHERE t.entity = e.entity;
     END IF;
     RETURN e.state;
@@ -210,6 +276,29 @@ BEGIN
 END
 $$;
 
+-- Returns the entity with its first number settled, given the number of a record that has just arrived.
+-- A baseline without the option `first` starts at the first number that it sees. If that record was tagged, it may
+-- belong to another series, so the first untagged record settles the start again.
+CREATE OR REPLACE FUNCTION outfall.settle_start(e outfall.entities, consumer jsonb, sequence bigint, is_tagged boolean)
+RETURNS outfall.entities
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    is_baseline      boolean := consumer ->> 'sandbox' = '';
+    first            bigint := CASE WHEN is_baseline THEN (consumer ->> 'first')::bigint END;
+    before_start     int8multirange := int8multirange(int8range(NULL, coalesce(first, sequence)));
+    before_old_start int8multirange;
+BEGIN
+    IF lower_inf(e.done) AND NOT (is_baseline AND first IS NULL AND NOT is_tagged AND e.newest_ms IS NULL) THEN
+        RETURN e;
+    END IF;
+    before_old_start := coalesce((SELECT int8multirange(part) FROM unnest(e.skipped) part WHERE lower_inf(part)), '{}');
+    e.done := e.done - before_old_start + before_start;
+    e.skipped := e.done - e.borrowed;
+    RETURN e;
+END
+$$;
+GRANT EXECUTE ON FUNCTION outfall.settle_start TO PUBLIC;
+
 -- Decides what to do with a record from Kafka. `intent` is one of:
 --   handle  the record belongs to this version of the consumer
 --   pass    the record belongs to another version, so only its sequence number is recorded
@@ -234,6 +323,7 @@ DECLARE
     replay   bytea := outfall.header(headers, 'replay-id');
     name     bytea := outfall.shorten(coalesce(key, '\xff'::bytea || id));
     is_new   boolean;
+    is_tagged boolean := false;
     state    text := 'waiting';
     numeral  text;
     sequence bigint;
@@ -249,6 +339,9 @@ BEGIN
         numeral := encode(outfall.header(headers, 'sequence'), 'escape');
         IF numeral ~ '^[0-9]{1,18}$' THEN
             sequence := numeral;
+            is_tagged := outfall.is_tagged(headers);
+            -- A tagged record's number does not show whether it is a duplicate, so it always needs the inbox.
+            is_noted := is_noted OR (is_tagged AND intent <> 'pass');
         ELSIF numeral IS NOT NULL THEN
             cause := 'its sequence header is not a whole number';
         END IF;
@@ -289,30 +382,56 @@ BEGIN
     END IF;
     entity := e.entity;
 
-    IF sequence IS NOT NULL AND NOT lower_inf(e.done) THEN
-        e.done := e.done + int8multirange(int8range(NULL, coalesce(CASE WHEN sandbox = '' THEN (consumer ->> 'first')::bigint END, sequence)));
-        e.skipped := e.done;
+    IF sequence IS NOT NULL THEN
+        e := outfall.settle_start(e, consumer, sequence, is_tagged);
     END IF;
     IF intent = 'pass' THEN
-        e.done := e.done + outfall.numbers(sequence);
-        e.skipped := e.skipped - outfall.numbers(sequence);
-        e.newest_ms := greatest(e.newest_ms, commit_ms);
+        -- A parked tagged record must not borrow its number through a duplicate, or it would no longer be in its turn.
+        IF NOT (is_tagged AND EXISTS (SELECT FROM outfall.parked p WHERE p.entity = entity AND p.id = id)) THEN
+            e := outfall.mark_done(e, sequence, is_tagged);
+        END IF;
+        IF NOT is_tagged THEN
+            e.newest_ms := greatest(e.newest_ms, commit_ms);
+        END IF;
         IF outfall.review(e) = 'ready' THEN
             verdict := 'ready';
         END IF;
         RETURN;
     END IF;
 
-    IF sequence <@ e.skipped THEN
+    IF is_tagged AND sequence <@ e.done THEN
+        -- Without an id, nothing shows that this is not a duplicate.
+        IF outfall.header(headers, 'id') IS NULL AND NOT sequence <@ e.skipped THEN
+            RETURN;
+        END IF;
+        e := outfall.mark_done(e, sequence, is_tagged);
+        IF intent = 'handle' THEN
+            PERFORM outfall.review(e);
+            verdict := 'handle';
+            RETURN;
+        END IF;
+        state := 'aside';
+    ELSIF is_tagged THEN
+        -- The record is in its turn if its number is next, or if it follows a parked event that is in its turn.
+        -- An early one borrows its number at once, which is how outfall.bury knows that it must block nothing.
+        IF sequence > outfall.turn(e.done) AND (e.state = 'gap' OR sequence - 1 <@ e.borrowed OR NOT EXISTS (
+            SELECT FROM outfall.parked p WHERE p.entity = entity AND p.sequence = sequence - 1
+        )) THEN
+            e := outfall.mark_done(e, sequence, is_tagged);
+        END IF;
+    ELSIF sequence <@ e.borrowed THEN
+        e.borrowed := e.borrowed - outfall.numbers(sequence);
+        e.done := e.done - outfall.numbers(sequence);
+    ELSIF sequence <@ e.skipped THEN
         e.skipped := e.skipped - outfall.numbers(sequence);
         -- The number was skipped. The event can still be handled in order, unless a later one has been handed out.
-        IF (lower((e.done - e.skipped) * int8multirange(int8range(sequence + 1, NULL))) < outfall.turn(e.done)) IS NOT TRUE THEN
+        IF (lower((e.done - e.skipped - e.borrowed) * int8multirange(int8range(sequence + 1, NULL))) < outfall.turn(e.done)) IS NOT TRUE THEN
             e.done := e.done - outfall.numbers(sequence);
         ELSE
             cause := 'it came after the guard had gone past its number';
         END IF;
     ELSIF sequence <@ e.done OR (e.state <> 'clear' AND sequence IS NOT NULL AND EXISTS (
-        SELECT FROM outfall.parked p WHERE p.entity = entity AND p.sequence = sequence
+        SELECT FROM outfall.parked p WHERE p.entity = entity AND p.sequence = sequence AND NOT outfall.is_tagged(p.headers)
     )) THEN
         -- The number has been seen before, so this is normally a duplicate. But if the inbox does not know the event,
         -- and it was committed after all the others, then it is a new event that reuses the number.
@@ -335,11 +454,12 @@ BEGIN
     ELSIF cause IS NOT NULL THEN
         sequence := NULL;
         state := 'aside';
-    ELSIF sequence IS NOT NULL THEN
+    ELSIF sequence IS NOT NULL AND NOT is_tagged THEN
         e.newest_ms := greatest(e.newest_ms, commit_ms);
     END IF;
     IF cause IS NULL AND intent = 'handle' AND e.state = 'clear' AND coalesce(sequence = outfall.turn(e.done), true) THEN
-        UPDATE outfall.entities t SET (done, skipped, newest_ms) = (e.done + outfall.numbers(sequence), e.skipped, e.newest_ms)
+        e := outfall.mark_done(e, sequence, is_tagged);
+        UPDATE outfall.entities t SET (done, skipped, borrowed, newest_ms) = (e.done, e.skipped, e.borrowed, e.newest_ms)
         WHERE t.entity = entity AND sequence IS NOT NULL;
         verdict := 'handle';
         RETURN;
@@ -372,9 +492,7 @@ BEGIN
     SELECT * INTO e FROM outfall.entities t WHERE t.entity = take.entity FOR UPDATE;
     IF e.state = 'ready' THEN
         DELETE FROM outfall.parked p WHERE p.number = e.next RETURNING * INTO event;
-        e.done := e.done + outfall.numbers(event.sequence);
-        e.skipped := e.skipped - outfall.numbers(event.sequence);
-        PERFORM outfall.review(e);
+        PERFORM outfall.review(outfall.mark_done(e, event.sequence, outfall.is_tagged(event.headers)));
         IF event.number IS NOT NULL THEN
             RETURN NEXT event;
         END IF;
@@ -382,16 +500,28 @@ BEGIN
 END
 $$;
 
--- Turns the parked event whose turn it is into a dead letter. Returns false if another instance has already
--- dealt with the event.
+-- Turns a parked event on which the handler has given up into a dead letter. Returns false if another instance has
+-- already dealt with the event.
 CREATE OR REPLACE FUNCTION outfall.bury(entity bigint, number bigint, cause text) RETURNS boolean
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    e     outfall.entities;
+    event outfall.parked;
 BEGIN
-    UPDATE outfall.entities t SET state = 'dead', next = NULL WHERE t.entity = bury.entity AND t.next = bury.number;
-    IF FOUND THEN
+    SELECT * INTO e FROM outfall.entities t WHERE t.entity = bury.entity FOR UPDATE;
+    -- The event is the one whose turn it is, or a tagged one that outfall.admit has just put aside.
+    SELECT * INTO event FROM outfall.parked p
+    WHERE p.number = bury.number AND (p.number = e.next OR (p.state = 'aside' AND p.cause IS NULL));
+    IF NOT FOUND THEN
+        RETURN false;
+    ELSIF event.sequence <@ e.done AND outfall.is_tagged(event.headers) THEN
+        UPDATE outfall.parked p SET state = 'aside', cause = bury.cause WHERE p.number = bury.number;
+    ELSE
         UPDATE outfall.parked p SET state = 'dead', cause = bury.cause WHERE p.number = bury.number;
+        e.state := 'dead';
     END IF;
-    RETURN FOUND;
+    PERFORM outfall.review(e);
+    RETURN true;
 END
 $$;
 
@@ -425,6 +555,10 @@ BEGIN
           AND t.gap_since <= now() - (consumer ->> 'gap_timeout_ms')::bigint * interval '1 ms'
           AND t.topic || '/' || t.partition = ANY (settled)
           AND (on_gap <> 'wait' OR t.reported IS DISTINCT FROM lower(t.gap))
+          -- A gap that only tagged records wait behind must not stop the baseline.
+          AND (on_gap <> 'fail' OR t.sandbox <> '' OR EXISTS (
+              SELECT FROM outfall.parked p WHERE p.entity = t.entity AND p.state = 'waiting' AND NOT outfall.is_tagged(p.headers)
+          ))
         LIMIT 1000 FOR UPDATE SKIP LOCKED
     LOOP
         IF on_gap = 'skip' THEN
@@ -462,7 +596,7 @@ BEGIN
         UPDATE outfall.parked p SET state = 'waiting', cause = NULL WHERE p.number = event.number;
     ELSE
         UPDATE outfall.parked p SET state = 'discarded', discarded_at = now() WHERE p.number = event.number;
-        e.done := e.done + outfall.numbers(event.sequence);
+        e := outfall.mark_done(e, event.sequence, outfall.is_tagged(event.headers));
     END IF;
     IF NOT EXISTS (SELECT FROM outfall.parked p WHERE p.entity = e.entity AND p.state = 'dead') THEN
         e.state := 'ready';

@@ -9,23 +9,29 @@ use serde_json::{Value, json};
 use crate::kits::for_each_kit;
 use crate::rig::*;
 
-for_each_kit!([rust Rust, python Python, java Java]:
+for_each_kit!([rust Rust, python Python, python_async PythonAsync, java Java]:
     the_shared_inbox_cases_pass,
     no_delivery_order_causes_an_overdraft,
     an_unfilled_gap_is_waited_for_skipped_or_fatal_as_configured,
     another_versions_records_advance_the_guard_and_a_sandbox_starts_anywhere,
     lanes_keep_order_bound_what_is_in_flight_and_commit_only_what_is_done,
     an_outage_and_a_rebalance_lose_nothing_and_create_no_dead_letter,
-    a_rebalance_waits_for_running_handlers_and_hands_over_the_rest,
-    the_example_runs
+    a_rebalance_waits_for_running_handlers_and_hands_over_the_rest
 );
+
+for_each_kit!([rust_example Rust, python_example Python, java_example Java]: the_example_runs);
 
 mod with_spring {
     use super::*;
-    for_each_kit!(
-        the_inbox_works_without_a_processor,
+    for_each_kit!([rust Rust, python Python, python_async PythonAsync, java Java, spring Spring]:
         a_poison_record_blocks_only_its_entity_and_a_retry_restores_order
     );
+}
+
+mod without_a_processor {
+    use super::*;
+    for_each_kit!(the_inbox_works_without_a_processor);
+    for_each_kit!([go_example Go, typescript_example TypeScript]: the_inbox_example_drops_duplicates);
 }
 
 /// The cases that all kits share. The cases of one group use the same processor options.
@@ -83,6 +89,7 @@ fn send_case_record(bank: &Bank, id_prefix: &str, key: &str, record: &str) {
         ("sequence", words[1]),
         ("replay-id", flag("replay=").unwrap_or("-")),
         ("commit-time", flag("committed=").unwrap_or("-")),
+        ("routing-key", flag("tagged=").unwrap_or("-")),
     ];
     let key = if flag("keyless").is_some() { None } else { Some(key) };
     let value = if flag("swallows").is_some() { "swallow" } else { "{}" };
@@ -272,7 +279,8 @@ fn another_versions_records_advance_the_guard_and_a_sandbox_starts_anywhere(kit:
     let sandbox = sandboxed.start_with(kit, &[("OUTFALL_ROUTES_URL", &url), ("OUTFALL_SANDBOX", "pr-1")]);
     sandboxed.wait_for_journal("ann", "3 5 7");
     baseline.wait_until_caught_up();
-    assert_eq!(baseline.journal("ann"), "1 2 4 6");
+    // The sandbox's record only borrowed the number 3, so the real event with that number is handled too.
+    assert_eq!(baseline.journal("ann"), "1 2 4 6 3");
     map.sandbox("release pr-1").succeeds();
     sandbox.process.finish().succeeds();
     baseline.inbox(&format!("forget --sandbox {sandbox_id} --yes")).succeeds();
@@ -438,6 +446,17 @@ fn a_rebalance_waits_for_running_handlers_and_hands_over_the_rest(kit: Kit) {
         // Under a cooperative rebalance, Kafka may refuse the last commit, so some records may be handled twice.
         assert!(name == "cooperative" || handled.len() == sent, "{} of {sent}", handled.len());
     }
+}
+
+fn the_inbox_example_drops_duplicates(kit: Kit) {
+    let rig = Rig::for_consumers();
+    rig.pg.execute("CREATE TABLE balances (account text PRIMARY KEY, cents bigint)");
+    let bank = Bank::new(&rig, "account", 1, json!({}));
+    for (sequence, cents) in [(1, 1500), (2, -900), (2, -900), (3, -299)] {
+        bank.send_event("ann", sequence, cents);
+    }
+    let _example = Bridge::spawn(kit.example().args([&bank.brokers, &bank.service, &bank.topic, &rig.pg.url()]));
+    wait_for("the balance", || rig.pg.column("SELECT cents FROM balances") == ["301"]);
 }
 
 fn the_example_runs(kit: Kit) {

@@ -32,7 +32,12 @@ fn tables_of_format_one_survive_the_current_sql_and_stay_readable() {
             "SELECT {expression} FROM pg_class WHERE relnamespace = 'outfall'::regnamespace AND relkind = 'r' AND relname NOT IN ('message_key', 'resyncs') ORDER BY relname"
         ))
     };
-    let rows = || for_each_table("query_to_xml('TABLE ' || oid::regclass, true, true, '')");
+    // The current SQL adds the column `borrowed`, which must be empty.
+    let added_column = "  <borrowed>{}</borrowed>\n";
+    let rows = || {
+        let tables = for_each_table("query_to_xml('TABLE ' || oid::regclass, true, true, '')");
+        Vec::from_iter(tables.iter().map(|table| table.replace(added_column, "")))
+    };
     let before = rows();
     rig.install_sql();
     assert_eq!(rows(), before);

@@ -127,6 +127,7 @@ fn the_timestamp_stands_in_for_a_commit_time_that_is_missing_or_malformed() {
 fn a_stored_entity_compares_its_timestamp_with_later_commit_times() {
     let rig = Rig::new();
     rig.pg.execute(include_str!("formats/tables-v1.sql"));
+    rig.pg.execute(include_str!("formats/functions-v1.sql"));
     rig.install_sql();
     let stored_ms = rig.pg.number("SELECT newest_ms FROM outfall.entities WHERE name = 'cy'");
     let offer =

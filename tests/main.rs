@@ -48,6 +48,7 @@ mod soak;
 mod sql;
 mod standbys;
 mod tables;
+mod tagged_records;
 mod topics;
 mod verify;
 mod watching;

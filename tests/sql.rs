@@ -72,6 +72,54 @@ fn baggage_reaches_every_event_of_its_transaction_and_no_later_one() {
     );
 }
 
+/// Each case has an event's own metadata, and the routing key, baggage and trace that its record must have.
+const MERGES: [(&str, &str); 12] = [
+    ("null", "k7 routing-key=k7,tenant=acme tx state"),
+    ("{}", "k7 routing-key=k7,tenant=acme tx state"),
+    (r#"{"traceparent": "own"}"#, "k7 routing-key=k7,tenant=acme own -"),
+    (r#"{"routing-key": "own"}"#, "own routing-key=own,tenant=acme tx state"),
+    (r#"{"routing-key": null, "baggage": "", "traceparent": null}"#, "k7 routing-key=k7,tenant=acme tx state"),
+    (r#"{"baggage": "tenant=own,user=1"}"#, "k7 routing-key=k7,tenant=own,user=1 tx state"),
+    (r#"{"Baggage": "routing_key=own"}"#, "own routing-key=own,tenant=acme tx state"),
+    ("\"\"", "k7 routing-key=k7,tenant=acme tx state"),
+    (r#""own""#, "own routing-key=own,tenant=acme tx state"),
+    (r#""user=1""#, "k7 routing-key=k7,user=1,tenant=acme tx state"),
+    (r#""traceparent=own\nuser=1""#, "k7 routing-key=k7,tenant=acme own -"),
+    (r#""{\"traceparent\": \"own\"}""#, "k7 routing-key=k7,tenant=acme own -"),
+];
+
+/// The SQL is installed over that of the first release, as in an upgrade.
+#[test]
+fn the_transactions_context_is_merged_into_an_events_own_metadata() {
+    let mut rig = Rig::new();
+    rig.pg.execute(include_str!("formats/functions-v1.sql"));
+    rig.install_sql();
+    rig.file.table = "outfall.outbox".into();
+    rig.file.extra_sections = format!("[[messages]]\ntopic = '{}'", rig.topic("account"));
+    rig.catch_up();
+    let writers = [
+        "SELECT outfall.emit('account', 'a', 'Moved', '{}', METADATA)",
+        "SELECT outfall.emit_message('account', 'a', 'Moved', '{}', METADATA)",
+        "INSERT INTO outfall.outbox (aggregatetype, aggregateid, metadata) VALUES ('account', 'a', METADATA)",
+    ];
+    let mut expected = Vec::new();
+    for (metadata, context) in MERGES {
+        for writer in writers {
+            let write = writer.replace("METADATA", &format!("'{metadata}'"));
+            rig.pg.execute(&format!(
+                "SELECT outfall.set_baggage('routing-key=k7,tenant=acme'), outfall.set_trace('tx', 'state'); {write}"
+            ));
+            expected.push(context);
+        }
+    }
+    rig.catch_up();
+    let context_of = |record: &Record| {
+        let names = ["routing-key", "baggage", "traceparent", "tracestate"];
+        names.map(|name| record.header(name).unwrap_or("-".into())).join(" ")
+    };
+    assert_eq!(Vec::from_iter(rig.wait_for_records(expected.len()).iter().map(context_of)), expected);
+}
+
 #[test]
 fn a_working_table_of_a_newer_format_stops_the_connector() {
     let rig = with_schema();

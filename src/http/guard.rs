@@ -47,16 +47,12 @@ pub struct Guard {
     pub is_on_loopback: bool,
     /// `None` if this process's user cannot be told apart from other users.
     pub own_uid: Option<u32>,
-    pub local_reads: LocalReads,
+    pub is_open_to_local_users: RequestFilter,
 }
 
-/// Who may send GET and HEAD requests to a listener on loopback that has no token.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum LocalReads {
-    /// Only root and the listener's own user, as for any other request.
-    OwnerOnly,
-    AnyUser,
-}
+/// Selects, by method and path, the requests that any local user may send to a listener on loopback that has no
+/// token. Only root and the listener's own user may send the others.
+pub type RequestFilter = fn(&Method, &str) -> bool;
 
 /// The local user who opened a connection.
 #[derive(Clone)]
@@ -140,7 +136,7 @@ impl Guard {
                 "Ask for localhost or an IP address, or start the worker with OUTFALL_API_TOKEN.",
             ));
         }
-        if is_read && self.local_reads == LocalReads::AnyUser {
+        if (self.is_open_to_local_users)(method, path) {
             return Ok(());
         }
         if headers.contains_key("forwarded") || headers.contains_key("x-forwarded-for") {
@@ -248,7 +244,12 @@ mod tests {
     const OWNER: u32 = 1000;
 
     fn local_guard() -> Guard {
-        Guard { token: None, is_on_loopback: true, own_uid: Some(OWNER), local_reads: LocalReads::OwnerOnly }
+        Guard {
+            token: None,
+            is_on_loopback: true,
+            own_uid: Some(OWNER),
+            is_open_to_local_users: |_, _| false,
+        }
     }
 
     /// The status with which the guard refuses a request, or 200 if it allows the request. `request` is a method
@@ -306,13 +307,16 @@ mod tests {
     #[test]
     fn without_a_token_other_users_get_only_health_metrics_and_the_route_maps_reads() {
         let worker = local_guard();
-        let route_map = Guard { local_reads: LocalReads::AnyUser, ..local_guard() };
-        let exposed_route_map =
-            Guard { is_on_loopback: false, local_reads: LocalReads::AnyUser, ..local_guard() };
+        let route_map = Guard { is_open_to_local_users: |method, _| method == Method::GET, ..local_guard() };
+        let exposed_route_map = Guard {
+            is_on_loopback: false,
+            is_open_to_local_users: |method, _| method == Method::GET,
+            ..local_guard()
+        };
         let unmapped = Guard { own_uid: None, ..local_guard() };
         let with_token = Guard {
             token: Some(ReloadingSecret::fixed("s3cret")),
-            local_reads: LocalReads::AnyUser,
+            is_open_to_local_users: |method, _| method == Method::GET,
             ..local_guard()
         };
         let callers = [

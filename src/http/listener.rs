@@ -8,7 +8,7 @@ use axum::{Router, middleware};
 use outfall_core::fault::{Code, Fault};
 use tokio::net::TcpListener;
 
-use super::guard::{self, Guard, LocalReads};
+use super::guard::{self, Guard, RequestFilter};
 use super::tls::Acceptor;
 use super::{peer, server};
 use crate::config::WorkerSettings;
@@ -18,21 +18,21 @@ const MIN_SAFE_TOKEN_BYTES: usize = 16;
 
 /// Binds the address, and serves `router` in the background until the process ends.
 pub async fn serve(address: SocketAddr, settings: &WorkerSettings, router: Router) -> Result<(), Fault> {
-    serve_with(address, settings, router, LocalReads::OwnerOnly).await
+    serve_with(address, settings, router, |_, _| false).await
 }
 
-/// Like [`serve`], but with a choice of which local users may read without a token.
+/// Like [`serve`], but with a choice of what any local user may request without a token.
 pub async fn serve_with(
     address: SocketAddr,
     settings: &WorkerSettings,
     router: Router,
-    local_reads: LocalReads,
+    is_open_to_local_users: RequestFilter,
 ) -> Result<(), Fault> {
     let guard = Arc::new(Guard {
         token: settings.api_token()?,
         is_on_loopback: address.ip().to_canonical().is_loopback(),
         own_uid: peer::own_uid(),
-        local_reads,
+        is_open_to_local_users,
     });
     let tls = Acceptor::from_settings(settings)?;
     let listener = TcpListener::bind(address).await.map_err(|error| {

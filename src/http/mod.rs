@@ -22,5 +22,4 @@ mod server;
 mod tls;
 pub mod worker;
 
-pub use guard::LocalReads;
 pub use listener::{serve, serve_with};

@@ -46,8 +46,8 @@ pub enum InboxCommand {
     Forget {
         #[command(flatten)]
         consumer: ConsumerArguments,
-        /// The sandbox's id
-        #[arg(long, value_name = "ID", value_parser = trimmed)]
+        /// The sandbox's id, or its name for the latest sandbox with that name
+        #[arg(long, value_name = "NAME", value_parser = trimmed)]
         sandbox: String,
         /// Do not ask for confirmation
         #[arg(long)]
@@ -72,8 +72,8 @@ pub struct ConsumerArguments {
 pub struct Selection {
     #[command(flatten)]
     pub consumer: ConsumerArguments,
-    /// Select the events of the sandbox with this id [default: those of the baseline]
-    #[arg(long, value_name = "ID", value_parser = trimmed)]
+    /// Select the events of the sandbox with this id, or of the latest one with this name [default: those of the baseline]
+    #[arg(long, value_name = "NAME", value_parser = trimmed)]
     pub sandbox: Option<String>,
     /// Select only events on this topic
     #[arg(long, value_name = "T", value_parser = trimmed)]

@@ -169,7 +169,7 @@ async fn forget(consumer: &ConsumerArguments, sandbox: &str, yes: bool) -> Resul
     let inbox = open(consumer, Some(sandbox)).await?;
     let plan = format!(
         "This deletes the ids, sequence numbers and parked events of the sandbox {}.",
-        quoted(sandbox)
+        quoted(inbox.sandbox_id())
     );
     if !confirm(consumer, &plan, yes) {
         return Ok(Exit::Failed);
@@ -189,6 +189,13 @@ async fn open(consumer: &ConsumerArguments, sandbox: Option<&str>) -> Result<Inb
             )
         })?;
     let inbox = InboxAdmin::open(&conninfo, &consumer.service, sandbox).await?;
+    if let Some(name) = sandbox.filter(|name| *name != inbox.sandbox_id()) {
+        print_stderr(&format!(
+            "note: the latest sandbox named {} with rows here is {}\n",
+            quoted(name),
+            quoted(inbox.sandbox_id())
+        ));
+    }
     if let Some(warning) = inbox.unknown_name_warning().await? {
         print_stderr(&format!("note: {warning}\n"));
     }

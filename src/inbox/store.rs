@@ -94,11 +94,28 @@ impl InboxAdmin {
             return Err(Fault::new(Code::NotFound, cause, "Set --database to the consumer's own database."));
         }
         session.query(ACTION, "SET synchronous_commit = on").await?;
-        Ok(InboxAdmin {
-            session,
-            service: service.to_owned(),
-            sandbox: sandbox.unwrap_or_default().to_owned(),
-        })
+        let mut inbox = InboxAdmin { session, service: service.to_owned(), sandbox: String::new() };
+        if let Some(id_or_name) = sandbox {
+            inbox.sandbox = inbox.find_sandbox(id_or_name).await?;
+        }
+        Ok(inbox)
+    }
+
+    /// Empty for the baseline.
+    pub fn sandbox_id(&self) -> &str {
+        &self.sandbox
+    }
+
+    /// Returns `id_or_name` if it is an id or is unknown. For a name, returns the id of the sandbox with that name
+    /// that was active last. An id is a name, a dash and twelve hex digits.
+    async fn find_sandbox(&self, id_or_name: &str) -> Result<String, Fault> {
+        let sql = "SELECT coalesce((SELECT sandbox FROM ( \
+                       SELECT service, sandbox, parked_at FROM outfall.parked \
+                       UNION ALL SELECT service, sandbox, accepted_at FROM outfall.inbox \
+                       UNION ALL SELECT service, sandbox, NULL FROM outfall.entities) activity (service, sandbox, at) \
+                     WHERE service = $1 AND sandbox > '' AND $2 IN (sandbox, substring(sandbox, '^(.*)-[0-9a-f]{12}$')) \
+                     ORDER BY sandbox = $2 DESC, at DESC NULLS LAST LIMIT 1), $2)";
+        self.query_value(sql, &[&self.service, &id_or_name]).await
     }
 
     /// Returns a warning if the database has no rows for this version. A mistyped name would otherwise look like
@@ -109,15 +126,24 @@ impl InboxAdmin {
         if self.query_value(sql, &self.version()).await? {
             return Ok(None);
         }
-        // The names that the user may have meant: this service's sandboxes, and other services.
-        let sql = "SELECT ARRAY(SELECT DISTINCT CASE WHEN service = $1 THEN sandbox ELSE service END FROM \
-                     ((SELECT service, sandbox FROM outfall.entities LIMIT 100000) UNION (SELECT service, sandbox FROM outfall.inbox LIMIT 100000)) known \
-                   WHERE (service, sandbox) <> ($1, $2))";
-        let known: Vec<String> = self.query_value(sql, &self.version()).await?;
-        let name = if self.sandbox.is_empty() { &self.service } else { &self.sandbox };
-        let hint = closest_match(name, known.iter().map(|name| &**name))
+        // A sandbox gets no suggestion. `pr-12` and `pr-13` have similar names, and nothing else in common.
+        if !self.sandbox.is_empty() {
+            let service = quoted(&self.service);
+            return Ok(Some(format!(
+                "this database has no rows for the sandbox {} of {service}.",
+                quoted(&self.sandbox)
+            )));
+        }
+        let sql = "SELECT ARRAY((SELECT service FROM outfall.entities WHERE service <> $1 LIMIT 100000) \
+                     UNION (SELECT service FROM outfall.inbox WHERE service <> $1 LIMIT 100000))";
+        let services: Vec<String> = self.query_value(sql, &[&self.service]).await?;
+        let hint = closest_match(&self.service, services.iter().map(String::as_str))
             .map(|near| format!(" Did you mean {}?", quoted(near)));
-        Ok(Some(format!("this database has no rows for {}.{}", quoted(name), hint.unwrap_or_default())))
+        Ok(Some(format!(
+            "this database has no rows for {}.{}",
+            quoted(&self.service),
+            hint.unwrap_or_default()
+        )))
     }
 
     /// The next page of events whose [`ParkedEvent::number`] is above `after`. It is empty at the end.

@@ -13,6 +13,7 @@ use rdkafka::{Offset, TopicPartitionList};
 use super::client_config::Isolation;
 use super::context::Context;
 use super::error::code_of;
+use super::ffi::{GroupMember, KafkaClient};
 use super::login;
 use super::permission_probe::{self, Access};
 use super::permissions::{Operation, Permission, Resource};
@@ -66,6 +67,21 @@ impl Consumer {
     pub async fn access(&self, topics: Vec<String>) -> Result<Vec<(String, Access)>, Fault> {
         let access = permission_probe::topic_access(&self.client, topics).await?;
         access.map_err(|code| self.fault("ask Kafka about its topics", code))
+    }
+
+    /// The current members of a consumer group.
+    pub async fn group_members(&self, group: &str) -> Result<Vec<GroupMember>, Fault> {
+        let name = group.to_owned();
+        let describe = move |consumer: &BaseConsumer<Context>| {
+            consumer.client_ref().group_members(&name, METADATA_TIMEOUT)
+        };
+        let action = format!("list the members of the group {}", quoted(group));
+        self.client.call(describe).await?.map_err(|code| match code {
+            Kafka::GroupAuthorizationFailed => {
+                Permission::new(Operation::Describe, Resource::group(group)).denied(&action)
+            }
+            _ => self.fault(&action, code),
+        })
     }
 
     /// Returns `None` if the topic does not exist.

@@ -63,7 +63,7 @@ mod topics;
 
 pub use client_config::Isolation;
 pub use consumer::{Consumer, Range};
-pub use ffi::{exit_immediately, tune_allocator};
+pub use ffi::{GroupMember, exit_immediately, tune_allocator};
 pub use producer::{Failure, Producer, TopicRules, partition};
 pub use scan::{Record, SCAN_STALL_TIMEOUT, Scan};
 pub use settings::{

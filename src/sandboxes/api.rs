@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::extract::rejection::{JsonRejection, QueryRejection};
 use axum::extract::{Path, Query, State};
-use axum::http::{StatusCode, header};
+use axum::http::{Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::explain::RecordLocation;
-use super::ledger;
+use super::ledger::{self, ParkedReport};
 use super::request::{CreateRequest, ReleaseRequest, RenewRequest, validate_service, validate_topics};
 use super::route_map::{PERMISSIONS, RouteMap};
 use crate::http::metrics::CONTENT_TYPE;
@@ -37,6 +37,20 @@ struct ListQuery {
     all: bool,
 }
 
+#[derive(Deserialize)]
+struct StatusQuery {
+    /// A sandbox's gate passes this when it starts.
+    baseline_group: Option<String>,
+}
+
+/// Whether a request is one that consumers send. Consumers often run as another user than the route map, so
+/// any local user may send these. No reply holds a payload.
+pub fn is_consumer_request(method: &Method, path: &str) -> bool {
+    let segments: Vec<&str> = path.split('/').collect();
+    let is_parked_report = matches!(segments[..], ["", "v1", "services", _, "sandboxes", _, "parked"]);
+    [Method::GET, Method::HEAD].contains(method) || is_parked_report
+}
+
 pub fn router(map: Arc<RouteMap>) -> Router {
     let service_routes = Router::new()
         .route("/snapshot", get(snapshot))
@@ -44,6 +58,8 @@ pub fn router(map: Arc<RouteMap>) -> Router {
         .route("/reset", post(reset))
         .route("/sandboxes", post(create))
         .route("/sandboxes/{sandbox}", get(status))
+        .route("/sandboxes/{sandbox}/readers", get(readers))
+        .route("/sandboxes/{sandbox}/parked", post(parked))
         .route("/sandboxes/{sandbox}/renew", post(renew))
         .route("/sandboxes/{sandbox}/release", post(release));
     Router::new()
@@ -159,8 +175,31 @@ async fn create(
     handle(&map, &service, work).await
 }
 
-async fn status(State(map): MapState, Path((service, name)): SandboxPath) -> Response {
-    handle(&map, &service, map.status(&service, &name)).await
+async fn status(
+    State(map): MapState,
+    Path((service, name)): SandboxPath,
+    query: QueryResult<StatusQuery>,
+) -> Response {
+    let work = async {
+        if let Some(group) = require_query(query)?.baseline_group {
+            map.adopt_baseline_group(&service, &name, &group).await?;
+        }
+        map.status(&service, &name).await
+    };
+    handle(&map, &service, work).await
+}
+
+async fn readers(State(map): MapState, Path((service, name)): SandboxPath) -> Response {
+    handle(&map, &service, map.readers(&service, &name)).await
+}
+
+async fn parked(
+    State(map): MapState,
+    Path((service, name)): SandboxPath,
+    body: BodyResult<ParkedReport>,
+) -> Response {
+    let work = async { map.report_parked(&service, &name, require_body(body)?).await };
+    handle(&map, &service, work).await
 }
 
 async fn renew(

@@ -6,7 +6,7 @@ use outfall_kit::snapshot::Offsets;
 use serde::{Deserialize, Serialize};
 
 use super::abandoned::AbandonedRecords;
-use super::ledger::{Ledger, Sandbox, State};
+use super::ledger::{Ledger, ParkedReport, Sandbox, State};
 use super::request::{CreateRequest, ReleaseRequest, RenewRequest};
 use super::route_map::{RouteMap, from_json, new_store_id, now};
 use crate::kafka::Range;
@@ -44,6 +44,7 @@ impl RouteMap {
             return Err(self.no_such_topic(topic).await);
         }
         earlier_ledger.require_same_history(&ends)?;
+        self.require_gates(service, wanted.baseline_group()).await?;
         let sandbox = self
             .change(service, |ledger| {
                 ledger.seal(&ends)?;
@@ -86,6 +87,7 @@ impl RouteMap {
     /// created, stays as it is.
     pub async fn renew(&self, service: &str, name: &str, request: &RenewRequest) -> Result<Sandbox, Fault> {
         let expires_at = request.expires_at(now())?;
+        self.note_ungated_members(self.ledger(service).await?.find(name)?).await;
         self.change(service, |ledger| {
             let mut renewed = ledger.find(name)?.clone();
             if renewed.state != State::Pinning {
@@ -108,6 +110,7 @@ impl RouteMap {
     ) -> Result<Sandbox, Fault> {
         let drain_until = request.drain_until(now())?;
         let sandbox = self.ledger(service).await?.find(name)?.clone();
+        self.note_ungated_members(&sandbox).await;
         let ends = self.end_offsets(&sandbox.topics).await?;
         let released = self
             .change(service, |ledger| {
@@ -118,6 +121,23 @@ impl RouteMap {
             .await?;
         self.wake_reaper.notify_one();
         Ok(released)
+    }
+
+    /// Stores a processor's count of the sandbox's parked events, unless a later count is already stored.
+    pub async fn report_parked(
+        &self,
+        service: &str,
+        name: &str,
+        report: ParkedReport,
+    ) -> Result<Sandbox, Fault> {
+        self.change(service, |ledger| {
+            let parked = &mut ledger.findings_mut(name)?.parked;
+            if parked.is_none_or(|stored| stored.as_of <= report.as_of) {
+                *parked = Some(report);
+            }
+            ledger.find(name).cloned()
+        })
+        .await
     }
 
     pub async fn status(&self, service: &str, name: &str) -> Result<SandboxStatus, Fault> {

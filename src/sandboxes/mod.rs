@@ -38,6 +38,7 @@
 //! | `route_map` | Reads end offsets from Kafka, and commits changes of a ledger |
 //! | `store` | The route map's tables in Postgres |
 //! | `lifecycle` | Creates, renews and releases a sandbox on request |
+//! | `members` | Checks that the baseline's consumers have gates, and that a sandbox's consumers are reading |
 //! | `reaper` | Background tasks: expiry, the drain, and deleting groups and old claims |
 //! | `abandoned` | Finds the records that a sandbox owns and has not committed |
 //! | `explain` | Says who owns one record, and why |
@@ -54,6 +55,7 @@ mod explain;
 mod fault_log;
 pub mod ledger;
 mod lifecycle;
+mod members;
 mod metrics;
 mod reaper;
 pub mod remote;

@@ -7,7 +7,7 @@ use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
 use serde::{Deserialize, Serialize};
 
-use super::ledger::{DEFAULT_DRAIN_SECONDS, Sandbox, State};
+use super::ledger::{DEFAULT_DRAIN_SECONDS, Findings, Sandbox, State};
 
 const MAX_TOPICS: usize = 100;
 const MAX_KEYS: usize = 100;
@@ -129,6 +129,7 @@ impl CreateRequest {
             keys,
             until: Some(expires_at),
             is_mirrored: false,
+            findings: Findings::default(),
         })
     }
 }

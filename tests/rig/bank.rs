@@ -85,6 +85,7 @@ impl<'a> Bank<'a> {
             "database": rig.pg.url(),
             "config": { "group.instance.id": "one" },
             "is_alone": false,
+            "emits": false,
             "gap_seconds": 600,
             "nap_ms": 0,
             "unblock": rig.folder.join("unblock"),
@@ -135,7 +136,11 @@ impl<'a> Bank<'a> {
         let mut command = kit.command();
         let output = new_folder("bank").join("handled");
         command.args([&self.brokers, &self.service, &self.topic]).arg(&output);
-        command.env("DRIVER_BANK", self.setup.to_string()).envs(variables.iter().copied());
+        let mut setup = self.setup.clone();
+        if kit == Kit::PythonAsync {
+            setup["library"] = json!("asyncpg");
+        }
+        command.env("DRIVER_BANK", setup.to_string()).envs(variables.iter().copied());
         Driver { process: Bridge::spawn(&mut command), output }
     }
 

@@ -10,13 +10,17 @@ use super::machine::{QUICK_START, command, run, wait_for};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
-/// A consumer library to test. `Spring` is the Java kit under Spring Boot.
+/// A consumer library to test. `Spring` is the Java kit under Spring Boot, and `PythonAsync` is the Python kit's
+/// processor for asyncio. The kits for Go and TypeScript have no processor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kit {
     Rust,
     Python,
+    PythonAsync,
     Java,
     Spring,
+    Go,
+    TypeScript,
 }
 
 /// A running driver. Dropping it kills the process with SIGKILL.
@@ -67,16 +71,36 @@ fn java(main: &str) -> Command {
     java
 }
 
+/// A command that runs a program that was built with the Go kit.
+fn go(program: &str) -> Command {
+    build_kits();
+    let mut go = command(&format!("{ROOT}/target/go/{program}"));
+    go.env_clear();
+    go
+}
+
+/// A command that runs a script that was built with the TypeScript kit.
+fn node(script: &str) -> Command {
+    build_kits();
+    let mut node = command("node");
+    node.env_clear().envs(std::env::var("PATH").map(|path| ("PATH", path)));
+    node.arg(format!("{ROOT}/target/typescript/{script}"));
+    node
+}
+
 impl Kit {
-    pub const ALL: [Kit; 4] = [Kit::Rust, Kit::Python, Kit::Java, Kit::Spring];
+    /// Each kit that has a gate of its own.
+    pub const ALL: [Kit; 6] = [Kit::Rust, Kit::Python, Kit::Java, Kit::Spring, Kit::Go, Kit::TypeScript];
 
     /// The command that starts this kit's driver.
     pub fn command(self) -> Command {
         match self {
             Kit::Rust => rust("driver"),
-            Kit::Python => python("driver.py"),
+            Kit::Python | Kit::PythonAsync => python("driver.py"),
             Kit::Java => java("drivers.Plain"),
             Kit::Spring => java("drivers.Spring"),
+            Kit::Go => go("driver"),
+            Kit::TypeScript => node("driver.js"),
         }
     }
 
@@ -84,8 +108,10 @@ impl Kit {
     pub fn example(self) -> Command {
         match self {
             Kit::Rust => rust("balances"),
-            Kit::Python => python("../../clients/python/examples/balances.py"),
+            Kit::Python | Kit::PythonAsync => python("../../clients/python/examples/balances.py"),
             Kit::Java | Kit::Spring => java(&format!("{ROOT}/clients/java/examples/Balances.java")),
+            Kit::Go => go("balances"),
+            Kit::TypeScript => node("balances.js"),
         }
     }
 }

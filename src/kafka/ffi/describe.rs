@@ -103,7 +103,7 @@ impl ClientRef<'_> {
 
     /// Makes one admin request, and waits for its result on a queue of its own.
     /// The pointers that `send` and `read` receive are live only during those calls.
-    fn admin_request<T>(
+    pub(super) fn admin_request<T>(
         self,
         kind: RDKafkaAdminOp,
         timeout: Duration,

@@ -8,7 +8,8 @@
 //! One assumption is shared with rdkafka itself: its bindings declare error codes as a Rust enum, so
 //! a broker must send only codes that the linked librdkafka knows.
 //!
-//! - `client`: the calls that work on any kind of client. `describe` adds those that ask about topics.
+//! - `client`: the calls that work on any kind of client. `describe` and `group_members` add those that ask about
+//!   topics and groups.
 //! - `producer`: the producer, and `interceptor`, which watches its requests.
 //! - `events`: reads errors, log lines and delivery reports from a client's queue.
 //! - `convert`: copies strings and headers from C, and converts timeouts.
@@ -22,6 +23,7 @@ mod compression;
 mod convert;
 mod describe;
 mod events;
+mod group_members;
 mod interceptor;
 mod process;
 mod producer;
@@ -30,5 +32,6 @@ pub use client::{ClientRef, KafkaClient};
 pub use compression::Codec;
 pub use convert::{Headers, headers};
 pub use events::Undelivered;
+pub use group_members::GroupMember;
 pub use process::{exit_immediately, tune_allocator};
 pub use producer::{CallError, Outgoing, RawProducer, Topic};

@@ -56,7 +56,7 @@ pub struct SandboxArguments {
 pub enum SandboxCommand {
     /// Claim routing keys, and create a consumer group that starts at the current end of the topics
     Create(CreateArguments),
-    /// End the claims, wait for the drain, and delete the group. Exits with status 1 if records were abandoned
+    /// End the claims, wait for the drain, and delete the group. Exits with status 1 if a record was not handled
     Release {
         #[command(flatten)]
         sandbox: NameArguments,
@@ -73,6 +73,8 @@ pub enum SandboxCommand {
         #[arg(last = true, required = true)]
         command: Vec<OsString>,
     },
+    /// Create a sandbox, wait until it is reading, run a test, and release the sandbox. This is the command for CI
+    Test(TestArguments),
     /// List the sandboxes, with their keys and topics
     List {
         /// List only the sandboxes of this service
@@ -135,6 +137,27 @@ pub struct CreateArguments {
     /// Release the sandbox after this long, unless it is renewed. `exec` renews it while the command runs
     #[arg(long, value_name = "TIME", default_value = DEFAULT_TTL, value_parser = seconds)]
     pub ttl: u32,
+}
+
+#[derive(Args)]
+pub struct TestArguments {
+    #[command(flatten)]
+    pub create: CreateArguments,
+    /// A shell command that runs the sandbox's consumer. Leave it out if the consumer is deployed elsewhere, with
+    /// OUTFALL_SANDBOX set to the sandbox's name
+    #[arg(long, value_name = "COMMAND")]
+    pub consumer: Option<OsString>,
+    /// How long to wait for the consumer to start reading
+    #[arg(long, value_name = "TIME", default_value = "2m", value_parser = seconds)]
+    pub start_timeout: u32,
+    /// How long the claims stay open after the test, for events that are still on their way to Kafka
+    #[arg(long, value_name = "TIME", default_value = "3s", value_parser = seconds)]
+    pub linger: u32,
+    #[command(flatten)]
+    pub drain: DrainArgument,
+    /// The test. It gets OUTFALL_ROUTES_URL, and the first --key as OUTFALL_ROUTING_KEY
+    #[arg(last = true, required = true)]
+    pub command: Vec<OsString>,
 }
 
 #[derive(Args)]

@@ -11,6 +11,7 @@ use crate::config::WorkerSettings;
 use crate::sandboxes::explain::{Explanation, RecordLocation};
 use crate::sandboxes::ledger::{Sandbox, State};
 use crate::sandboxes::lifecycle::SandboxStatus;
+use crate::sandboxes::members::Readers;
 use crate::sandboxes::remote::RouteServerClient;
 use crate::sandboxes::request::{CreateRequest, ReleaseRequest, RenewRequest};
 use crate::support::urls::escape;
@@ -37,6 +38,10 @@ impl RouteMapClient {
         Ok(RouteMapClient { remote, url_list })
     }
 
+    pub fn url_list(&self) -> &str {
+        &self.url_list
+    }
+
     /// The environment variables that make a consumer run as this sandbox.
     pub fn consumer_variables<'a>(&'a self, sandbox: &'a Sandbox) -> [(&'static str, &'a str); 3] {
         [
@@ -60,6 +65,10 @@ impl RouteMapClient {
     pub async fn renew(&self, sandbox: &Sandbox, ttl_seconds: u32) -> Result<Sandbox, Fault> {
         let path = format!("{}/renew", sandbox_path(&sandbox.service, &sandbox.id));
         self.call(path, Some(json!(RenewRequest { ttl_seconds: Some(ttl_seconds) }))).await
+    }
+
+    pub async fn readers(&self, sandbox: &Sandbox) -> Result<Readers, Fault> {
+        self.call(format!("{}/readers", sandbox_path(&sandbox.service, &sandbox.id)), None).await
     }
 
     /// Ends the sandbox's claims, and returns without waiting for the drain.

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use outfall_core::text::{counted, printable, quoted};
+use outfall_core::text::{counted, printable, quoted, shell_word};
 use serde_json::json;
 
 use crate::cli::output::Exit;
 use crate::sandboxes::abandoned::AbandonedRecord;
 use crate::sandboxes::ledger::{Sandbox, State};
 use crate::sandboxes::lifecycle::SandboxStatus;
+use crate::sandboxes::members::HOW_TO_ADD_GATES;
 
 pub fn describe_sandbox(sandbox: &Sandbox) -> String {
     let join = |names: &BTreeSet<String>| Vec::from_iter(names.iter().map(String::as_str)).join(", ");
@@ -29,9 +30,11 @@ pub fn describe_sandbox(sandbox: &Sandbox) -> String {
     lines.map(|line| printable_line(&line)).concat()
 }
 
-/// A release has succeeded if the group is deleted and nothing was abandoned.
+/// A release has succeeded if the group is deleted, and the sandbox alone has handled all of its records.
 pub fn exit_of_release(SandboxStatus { sandbox, abandoned }: &SandboxStatus) -> Exit {
-    if sandbox.state == State::Released && abandoned.total() == 0 { Exit::Done } else { Exit::Failed }
+    let has_handled_all = abandoned.total() == 0 && sandbox.parked_count() == 0;
+    let was_alone = sandbox.findings.ungated_members.is_empty();
+    if sandbox.state == State::Released && has_handled_all && was_alone { Exit::Done } else { Exit::Failed }
 }
 
 pub fn describe_release(SandboxStatus { sandbox, abandoned }: &SandboxStatus) -> String {
@@ -66,6 +69,28 @@ pub fn describe_release(SandboxStatus { sandbox, abandoned }: &SandboxStatus) ->
             "Kafka deleted {} before the sandbox had read them. The sandbox may have owned any of those records.\n",
             counted(abandoned.expired_offsets, "offset")
         );
+    }
+    text + &describe_findings(sandbox)
+}
+
+fn describe_findings(sandbox: &Sandbox) -> String {
+    let mut text = String::new();
+    if sandbox.parked_count() > 0 {
+        text += &printable_line(&format!(
+            "The sandbox left {} unhandled in its database, as a dead letter or waiting. To see why, run: \
+             outfall inbox list --service {} --sandbox {}",
+            counted(sandbox.parked_count(), "event"),
+            shell_word(sandbox.baseline_group()),
+            shell_word(&sandbox.id)
+        ));
+    }
+    if !sandbox.findings.ungated_members.is_empty() {
+        text += &printable_line(&format!(
+            "The baseline may have handled the sandbox's records too, because the group {} had members without a gate: {}. {}",
+            quoted(sandbox.baseline_group()),
+            sandbox.findings.ungated_members.join(", "),
+            HOW_TO_ADD_GATES
+        ));
     }
     text
 }

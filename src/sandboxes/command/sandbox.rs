@@ -7,8 +7,8 @@ use serde_json::json;
 
 use super::arguments::{NameArguments, SandboxArguments, SandboxCommand, ServiceArgument};
 use super::client::RouteMapClient;
-use super::exec;
 use super::output::{describe_release, describe_sandbox, exit_of_release, printable_line};
+use super::{exec, test};
 use crate::cli::consent;
 use crate::cli::output::{CommandError, Exit, print, print_json, print_stderr};
 use crate::config::WorkerSettings;
@@ -45,6 +45,7 @@ pub async fn run(arguments: SandboxArguments, settings: &WorkerSettings) -> Resu
         SandboxCommand::Exec { create, drain, command } => {
             exec::run(&client, &create, drain.seconds, &command, is_json).await
         }
+        SandboxCommand::Test(arguments) => test::run(&client, &arguments, is_json).await,
         SandboxCommand::List { service, all } => {
             let sandboxes = client.list(service.as_deref().map(str::trim), all).await?;
             let text: String = if sandboxes.is_empty() {

@@ -39,8 +39,7 @@ pub async fn serve(arguments: ServeArguments, settings: &WorkerSettings) -> Resu
             Err(fault) => tracing::warn!(code = fault.code.name(), "not ready yet: {fault}"),
             Ok(()) => {}
         }
-        // Any local user may read, because consumers run as other users and need snapshots. No reply holds a payload.
-        http::serve_with(address, settings, api::router(map.clone()), http::LocalReads::AnyUser).await?;
+        http::serve_with(address, settings, api::router(map.clone()), api::is_consumer_request).await?;
         if let Some(mirror) = mirror {
             tokio::spawn(mirror.run(map.clone()));
         }

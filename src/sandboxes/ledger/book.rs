@@ -39,6 +39,31 @@ pub struct Sandbox {
     pub until: Option<i64>,
     /// Whether the sandbox mirrors one of Signadot's.
     pub is_mirrored: bool,
+    #[serde(flatten)]
+    pub findings: Findings,
+}
+
+/// What the route map has learned about a sandbox since its creation. The JSON leaves out whatever is empty.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Findings {
+    /// The baseline's consumer group, if the sandbox's gate has named one that differs from the service's name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub baseline_group: Option<String>,
+    /// Some members of the baseline's group that had no gate while the claims were open.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ungated_members: Vec<String>,
+    /// The latest report from the sandbox's processors.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parked: Option<ParkedReport>,
+}
+
+/// How many of a sandbox's events are parked in its database. Their offsets are committed, so Kafka does not show
+/// that they are unhandled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ParkedReport {
+    pub count: u64,
+    /// When the events were counted, in microseconds by that database's clock. Reports can arrive out of order.
+    pub as_of: u64,
 }
 
 /// The states of a sandbox, in order. A sandbox never returns to an earlier one.
@@ -59,6 +84,14 @@ pub enum State {
 }
 
 impl Sandbox {
+    pub fn baseline_group(&self) -> &str {
+        self.findings.baseline_group.as_deref().unwrap_or(&self.service)
+    }
+
+    pub fn parked_count(&self) -> u64 {
+        self.findings.parked.map_or(0, |report| report.count)
+    }
+
     /// When the reaper next has work to do for this sandbox, in Unix seconds. 0 means at once, and `None` never.
     pub fn due_at(&self) -> Option<i64> {
         match self.state {

@@ -13,7 +13,7 @@ mod tests;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-pub use book::{Book, Sandbox, State};
+pub use book::{Book, Findings, ParkedReport, Sandbox, State};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
 use outfall_kit::snapshot::{Claim, Offsets, Snapshot, offset_in};
@@ -109,6 +109,13 @@ impl Ledger {
 
     fn sandbox_mut(&mut self, id: &str) -> Option<&mut Sandbox> {
         Arc::make_mut(&mut self.book).sandboxes.iter_mut().find(|sandbox| sandbox.id == id)
+    }
+
+    /// The findings of the sandbox that [`Ledger::find`] finds.
+    pub fn findings_mut(&mut self, id_or_name: &str) -> Result<&mut Findings, Fault> {
+        let id = self.find(id_or_name)?.id.clone();
+        let sandbox = self.sandbox_mut(&id).ok_or_else(|| Fault::internal("the lookup of a sandbox"))?;
+        Ok(&mut sandbox.findings)
     }
 
     /// The first step of a creation: adds `new` in the state `Pinning`, without claims.

@@ -18,6 +18,7 @@ fn sandbox(id: &str, keys: &[&str]) -> Sandbox {
         keys: keys.iter().map(|key| key.to_string()).collect(),
         until: Some(100),
         is_mirrored: false,
+        findings: Findings::default(),
     }
 }
 

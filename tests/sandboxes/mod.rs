@@ -1,5 +1,7 @@
 //! Sandboxes from creation to release, and the route map's API.
 
+mod ci;
+
 use std::sync::{Arc, Mutex};
 
 use serde_json::{Value, json};
@@ -220,6 +222,7 @@ fn a_refused_sandbox_gets_no_group_when_the_permission_is_granted_later() {
     let rig = SecureKafka::shared().rig();
     let map = RouteMap::start(&rig, 1, 1, &["--logins", &rig.connector_path()]);
     grant_by_prefix(&rig, &format!("--operation Read --topic {}", map.topic));
+    grant_by_prefix(&rig, &format!("--operation Describe --group {}", rig.name));
     let permission = format!("--operation Read --group {}.", rig.name);
     map.sandbox(&format!("create pr-1 --topic {} --key k7", map.topic)).exits(1).says(&[&permission]);
     grant_by_prefix(&rig, &permission);
@@ -253,7 +256,7 @@ fn the_route_map_requires_its_token_and_names_each_permission_that_it_lacks() {
         .says(&["OUTFALL_API_TOKEN"]);
     let grant = |permission: &str| grant_by_prefix(&rig, permission);
     for permission in
-        [format!("--operation Read --topic {}", map.topic), format!("--operation Read --group {}.", rig.name)]
+        [format!("--operation Read --topic {}", map.topic), format!("--operation Describe --group {}", rig.name), format!("--operation Read --group {}.", rig.name)]
     {
         map.sandbox(&format!("create pr-1 --topic {} --key k7", map.topic)).exits(1).says(&[&permission]);
         grant(&permission);

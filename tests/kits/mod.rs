@@ -2,6 +2,9 @@
 //!
 //! In these tests, `-` stands for a record without a routing key.
 
+mod context;
+mod own_tests;
+
 use std::io::Write;
 use std::net::TcpStream;
 use std::time::Duration;
@@ -12,11 +15,10 @@ use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use crate::rig::*;
 
 /// Turns functions that take a [`Kit`] into tests, with one module for each kit.
-/// For example, `for_each_kit!(works)` defines `rust::works`, `python::works`, `java::works`
-/// and `spring::works`.
+/// For example, `for_each_kit!(works)` defines `rust::works`, `python::works` and so on.
 macro_rules! for_each_kit {
     ($($test:ident),*) => {
-        for_each_kit!([rust Rust, python Python, java Java, spring Spring]: $($test),*);
+        for_each_kit!([rust Rust, python Python, java Java, spring Spring, go Go, typescript TypeScript]: $($test),*);
     };
     ([$module:ident $kit:ident $(, $modules:ident $kits:ident)*]: $($test:ident),*) => {
         mod $module {

@@ -2,6 +2,8 @@
 //!
 //! `scripts/soak sandboxes` runs these tests with more sandboxes, by setting `CHURN_SANDBOXES`.
 
+mod own_database;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Mutex;
@@ -10,6 +12,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
+use self::own_database::OwnDatabase;
 use crate::rig::*;
 
 /// A lane is a thread that runs one sandbox after another. Each lane claims two routing keys of its own.
@@ -34,6 +37,7 @@ struct Ownership {
 /// The state that the threads of one test share.
 struct Churn<'a> {
     map: RouteMap<'a>,
+    own_database: OwnDatabase<'a>,
     /// The consumers use these kits in turn.
     kits: &'a [Kit],
     /// Environment variables for every consumer.
@@ -77,13 +81,16 @@ fn a_gate_that_polls_the_current_claims_fails_the_same_test() {
 
 /// Creates and releases `total` sandboxes under load and faults, and then counts each record's owners.
 fn run_churn(kits: &[Kit], variables: &[(&str, &str)], total: usize) -> Ownership {
-    let rig = Rig::new();
+    let mut rig = Rig::for_consumers();
+    rig.file.extra_sections = format!("[[outbox]]\ntable = 'outfall.outbox'\ntopic = '{}'", rig.topic("account"));
     // Asking for a kit's command builds the kit, which must not happen in the middle of the test.
     for kit in kits {
         kit.command();
     }
+    let map = RouteMap::start(&rig, 3, 2, &[]);
     let churn = Churn {
-        map: RouteMap::start(&rig, 3, 2, &[]),
+        own_database: OwnDatabase::start(&map),
+        map,
         kits,
         variables,
         total_sandboxes: total,
@@ -105,6 +112,7 @@ fn run_churn(kits: &[Kit], variables: &[(&str, &str)], total: usize) -> Ownershi
 
     // One last record without a routing key marks the end of each partition.
     rig.catch_up();
+    churn.own_database.wait_until_published();
     let end_markers: Vec<RecordId> = (0..churn.partitions.load(SeqCst))
         .map(|partition| (partition, churn.map.publish(partition, None)))
         .collect();
@@ -113,6 +121,7 @@ fn run_churn(kits: &[Kit], variables: &[(&str, &str)], total: usize) -> Ownershi
         end_markers.iter().all(|marker| handled.contains_key(marker))
     });
     drop(baselines);
+    churn.own_database.assert_no_real_event_is_held();
     assert_eq!(churn.map.sandbox_groups(), [""; 0]);
     let ownership = churn.count_owners();
     println!("{total} sandboxes of {kits:?}: {ownership:?}");
@@ -165,6 +174,10 @@ impl Churn<'_> {
     /// Creates a sandbox, uses it and releases it. `number` decides what happens to its consumer.
     fn run_sandbox(&self, lane: usize, number: usize) {
         let id = self.map.create(&format!("lane{lane}"), &format!("k{},k{}", 2 * lane, 2 * lane + 1));
+        // The sandbox's numbers start at 1, or else near the real ones, which grow by two for each sandbox.
+        let first_number = if number.is_multiple_of(2) { 1 } else { 2 * number };
+        self.own_database.emit_test_events(&format!("k{}", 2 * lane), first_number, 4);
+        self.own_database.emit_real_events(2);
         let start_and_wait = || {
             let driver = self.start_consumer(number, &id);
             wait_for("a sandbox to handle records", || driver.keys().len() >= 3);
