@@ -13,13 +13,12 @@ from outfall_kit import (
     Processor,
     Settings,
     SetupError,
-    baggage,
-    headers,
     stamp,
 )
-from outfall_kit.dead_letters import dead_letter_headers, sanitize_cause
-from outfall_kit.snapshot import EMPTY, Snapshot
-from outfall_kit.window import Window
+from outfall_kit.context import baggage, headers
+from outfall_kit.processing.dead_letters import dead_letter_headers, sanitize_cause
+from outfall_kit.processing.window import Window
+from outfall_kit.sandboxes.snapshot import EMPTY, Snapshot
 
 
 def vectors(name):

@@ -5,14 +5,14 @@ and `Gate` add the same features to your own poll loop. `set_baggage` and `stamp
 on.
 """
 
-from .baggage import baggage_header, routing_key, set_baggage
 from .consumer import GatedConsumer
+from .context.baggage import baggage_header, routing_key, set_baggage
 from .event import Event, ProcessingError
-from .gate import Decision, Gate
-from .inbox_store import Inbox
-from .options import Options
-from .processor import Processor
+from .processing.inbox_store import Inbox
+from .processing.options import Options
+from .processing.processor import Processor
 from .producer import StampingProducer, stamp
+from .sandboxes.gate import Decision, Gate
 from .settings import Settings, SetupError
 
 __all__ = [

@@ -14,10 +14,11 @@ from typing import Any
 from confluent_kafka import Consumer, KafkaException, Message, TopicPartition
 from opentelemetry.context import Context, attach, detach, get_current
 
-from . import baggage
+from .context import baggage
+from .context.headers import ROUTING_KEY, read
 from .event import headers_of
-from .gate import Decision, Gate
-from .headers import ROUTING_KEY, read
+from .processing.window import PartitionId
+from .sandboxes.gate import Decision, Gate
 from .settings import Settings
 from .subscription import (
     open_gate,
@@ -27,7 +28,6 @@ from .subscription import (
     rewind_to,
     subscribe,
 )
-from .window import PartitionId
 
 _MAX_BATCH_SIZE = 500
 # A slow handler gets smaller batches, so that offsets are stored and Kafka is polled about this often.

@@ -6,7 +6,7 @@ from typing import Any
 
 from confluent_kafka import Message
 
-from .headers import Header
+from .context.headers import Header
 
 
 class ProcessingError(Exception):

@@ -5,8 +5,8 @@ from typing import Any
 
 from confluent_kafka import Producer
 
-from . import baggage
-from .headers import BAGGAGE, ROUTING_KEY, Header, read, routing_key_of, write
+from .context import baggage
+from .context.headers import BAGGAGE, ROUTING_KEY, Header, read, routing_key_of, write
 
 AnyHeaders = Mapping[str, str | bytes | None] | Iterable[tuple[str, str | bytes | None]] | None
 

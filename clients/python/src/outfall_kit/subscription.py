@@ -7,7 +7,7 @@ from typing import Any
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
-from .gate import Gate
+from .sandboxes.gate import Gate
 from .settings import Settings, SetupError
 
 # The consumer must stop at these errors. librdkafka recovers from the others by itself.

@@ -14,14 +14,14 @@ from typing import Any
 
 from opentelemetry.context import attach, detach
 
-from . import baggage
+from ..context import baggage
+from ..context.headers import read
+from ..event import Event, ProcessingError
+from ..sandboxes.gate import Gate
+from ..subscription import reject_awaitable
 from .dead_letters import DeadLetterProducer, dead_letter_headers, sanitize_cause
-from .event import Event, ProcessingError
-from .gate import Gate
-from .headers import read
 from .inbox_store import InboxStore
 from .options import Options
-from .subscription import reject_awaitable
 from .work_queue import Task, WorkQueue
 
 # The SQLSTATE classes that a retry cannot fix, such as 28 (login refused) and 42 (missing object or

@@ -10,9 +10,9 @@ from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Producer
 
-from .event import Event, ProcessingError
-from .headers import Header
-from .settings import SetupError
+from ..context.headers import Header
+from ..event import Event, ProcessingError
+from ..settings import SetupError
 
 _TIMEOUT = 30
 _MAX_CAUSE_CHARS = 1000

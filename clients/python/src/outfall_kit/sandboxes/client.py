@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from urllib.parse import quote, urlsplit
 
-from .settings import Settings, SetupError
+from ..settings import Settings, SetupError
 from .snapshot import Snapshot
 
 _TIMEOUT = 5.0

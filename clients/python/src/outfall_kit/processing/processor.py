@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 from confluent_kafka import Consumer
 
+from ..event import Event
+from ..settings import Settings, SetupError
+from ..subscription import open_gate, reject_async_handler
 from .dead_letters import DeadLetterProducer
 from .dispatcher import Dispatcher
-from .event import Event
 from .inbox_store import InboxStore
 from .options import Options
-from .settings import Settings, SetupError
-from .subscription import open_gate, reject_async_handler
 from .window import Window
 from .work_queue import WorkQueue
 from .worker import Worker, WorkerContext, describe_database_error

@@ -12,8 +12,8 @@ import time
 from collections.abc import Container
 from contextlib import suppress
 
+from ..settings import Settings, SetupError
 from .client import RouteMapClient, RouteMapError
-from .settings import Settings, SetupError
 from .snapshot import BASELINE, EMPTY, Snapshot
 
 # How often a sandbox asks whether it has been released.

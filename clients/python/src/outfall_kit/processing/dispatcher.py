@@ -9,11 +9,11 @@ from contextlib import suppress
 
 from confluent_kafka import Consumer, KafkaException, TopicPartition
 
-from .event import Event
-from .gate import Decision, Gate
-from .headers import ROUTING_KEY, read
+from ..context.headers import ROUTING_KEY, read
+from ..event import Event
+from ..sandboxes.gate import Decision, Gate
+from ..subscription import raise_or_log, rewind_to, subscribe
 from .options import Options
-from .subscription import raise_or_log, rewind_to, subscribe
 from .window import PartitionId
 from .work_queue import Task, WorkQueue
 

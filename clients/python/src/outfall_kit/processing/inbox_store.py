@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from confluent_kafka import Message
 
-from .event import Event
+from ..event import Event
+from ..settings import SetupError
 from .options import Options
-from .settings import SetupError
 from .window import PartitionId
 
 if TYPE_CHECKING:

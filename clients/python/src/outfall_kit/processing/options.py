@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from .settings import SetupError
+from ..settings import SetupError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from .event import Event
+from ..event import Event
 from .window import PartitionId, Window
 
 # How long a rebalance or a stop waits for the handlers that are running.

@@ -1,0 +1,1 @@
+"""The gate, and its client for the route map."""
