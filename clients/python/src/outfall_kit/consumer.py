@@ -15,8 +15,9 @@ from confluent_kafka import Consumer, KafkaException, Message, TopicPartition
 from opentelemetry.context import Context, attach, detach, get_current
 
 from .context import baggage
-from .context.headers import ROUTING_KEY, read
-from .event import headers_of
+from .context.headers import ROUTING_KEY, scan
+from .context.spans import has_sdk, process_span
+from .event import Event, headers_of
 from .processing.window import PartitionId
 from .sandboxes.gate import Decision, Gate
 from .settings import Settings
@@ -73,8 +74,7 @@ class GatedConsumer:
         self._outer_context: Context | None = None
 
     def run(self, handler: Handler) -> None:
-        """Calls `handler` for each record that this version owns, with the record's baggage as the current
-        one.
+        """Calls `handler` for each record that this version owns, in the record's baggage and trace.
 
         Returns after `stop()`, or when this sandbox has been released. An exception from the handler
         propagates.
@@ -119,6 +119,7 @@ class GatedConsumer:
         The loop is written inline, because each function call in it measurably lowers the throughput.
         """
         is_baseline = self.gate.sandbox is None
+        needs_spans = has_sdk()
         now = time.monotonic
         deadline = now() + 4 * _BATCH_SECONDS
         outer_context = get_current()
@@ -147,7 +148,7 @@ class GatedConsumer:
                 if message.error() is not None:
                     raise_or_log(message.error())
                 elif not waiting or partition_id not in waiting:
-                    members = read(headers_of(message))
+                    members, has_trace = scan(headers_of(message))
                     context = outer_context
                     is_owned = is_baseline
                     if members:
@@ -167,8 +168,10 @@ class GatedConsumer:
                         if context is not attached_context:
                             attached_context = context
                             attach(context)
-                        result = handler(message)
-                        if result is not None:
+                        if needs_spans or has_trace:
+                            with process_span(Event.of(message), self.gate.group):
+                                reject_awaitable(handler(message))
+                        elif (result := handler(message)) is not None:
                             reject_awaitable(result)
                     next_offsets[partition_id] = offset + 1
                 consumed += 1

@@ -1,5 +1,6 @@
 """The form of a Kafka record that a processor's handler receives."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,6 +8,9 @@ from typing import Any
 from confluent_kafka import Message
 
 from .context.headers import Header
+
+# The guard accepts the same numbers.
+_SEQUENCE = re.compile(r"[0-9]{1,18}")
 
 
 class ProcessingError(Exception):
@@ -48,10 +52,35 @@ class Event:
             headers_of(untyped),
         )
 
+    @property
+    def id(self) -> str | None:
+        """The event's id, which its duplicates share. None if the `id` header is missing or malformed."""
+        return self._text_header("id")
+
+    @property
+    def type(self) -> str | None:
+        """The event's type, such as `MoneyDeposited`. None if the `type` header is missing or malformed."""
+        return self._text_header("type")
+
+    @property
+    def sequence(self) -> int | None:
+        """The event's number within its entity. None if the `sequence` header is missing or malformed."""
+        text = self._text_header("sequence")
+        return int(text) if text and _SEQUENCE.fullmatch(text) else None
+
     def header(self, name: str) -> str | None:
         """Returns the value of the last header with this name as text, or None if there is no such value."""
-        value = next((value for header_name, value in reversed(self.headers) if header_name == name), None)
+        value = self._last_header(name)
         return None if value is None else value.decode(errors="replace")
+
+    def _text_header(self, name: str) -> str | None:
+        try:
+            return (self._last_header(name) or b"").decode() or None
+        except UnicodeDecodeError:
+            return None
+
+    def _last_header(self, name: str) -> bytes | None:
+        return next((value for header_name, value in reversed(self.headers) if header_name == name), None)
 
     def __str__(self) -> str:
         return f"{self.topic} [{self.partition}] @{self.offset}"

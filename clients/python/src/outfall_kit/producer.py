@@ -1,4 +1,4 @@
-"""Passes the routing key on to records that a service sends to Kafka itself."""
+"""Passes the routing key and the trace on to records that a service sends to Kafka itself."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -6,7 +6,17 @@ from typing import Any
 from confluent_kafka import Producer
 
 from .context import baggage
-from .context.headers import BAGGAGE, ROUTING_KEY, Header, read, routing_key_of, write
+from .context.headers import (
+    BAGGAGE,
+    ROUTING_KEY,
+    TRACEPARENT,
+    TRACESTATE,
+    Header,
+    read,
+    routing_key_of,
+    write,
+)
+from .context.trace import current_trace_headers
 
 AnyHeaders = Mapping[str, str | bytes | None] | Iterable[tuple[str, str | bytes | None]] | None
 
@@ -15,13 +25,27 @@ _HEADERS_INDEX = 7
 
 
 def stamp(headers: AnyHeaders = None) -> list[Header]:
-    """Returns a record's headers with the current routing key and baggage added.
+    """Returns a record's headers with the current routing key, baggage and trace added.
 
-    Nothing is added if there is no current routing key, or if the headers already have one. Otherwise they
-    gain a `routing-key` header, and one `baggage` header that merges the current baggage with their own.
+    If there is a current routing key and the headers have none, they gain a `routing-key` header, and one
+    `baggage` header that merges the current baggage with their own. If they have no `traceparent`, they gain
+    the current trace.
     """
     pairs = headers.items() if isinstance(headers, Mapping) else headers or ()
     given = [(name, value.encode() if isinstance(value, str) else value) for name, value in pairs]
+    return _add_trace(_add_routing_key(given))
+
+
+def _add_trace(given: list[Header]) -> list[Header]:
+    current = current_trace_headers()
+    if not current or any(value and name.lower() == TRACEPARENT for name, value in given):
+        return given
+    # A tracestate without its traceparent belongs to no trace.
+    kept = [(name, value) for name, value in given if name.lower() not in (TRACEPARENT, TRACESTATE)]
+    return kept + [(name, value.encode()) for name, value in current.items()]
+
+
+def _add_routing_key(given: list[Header]) -> list[Header]:
     own = read(given)
     current = baggage.current_members()
     key = routing_key_of(current)

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 
 
 class SetupError(Exception):
-    """The reason why a consumer cannot start. The message gives the cause and the fix."""
+    """The reason why a consumer cannot start, or why the kit cannot use a connection.
+
+    The message gives the cause and the fix.
+    """
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The Kafka consumer setup and the checks that `GatedConsumer` and `Processor` share."""
+"""The Kafka consumer setup and the checks that `GatedConsumer` and the processors share."""
 
 import inspect
 import logging
@@ -38,6 +38,8 @@ def open_gate(config: Mapping[str, Any], settings: Settings | None) -> tuple[Gat
         "enable.auto.commit": True,
         "enable.auto.offset.store": False,
     }
+    if settings.routes_url is not None:
+        overrides["client.id"] = gate.client_id(config.get("client.id"))
     if gate.sandbox:
         # The route map has set the group's offsets, so the reset applies only to new partitions. Commits are
         # frequent because a release waits for them.
@@ -71,7 +73,9 @@ def raise_or_log(error: KafkaError) -> None:
 
 def reject_async_handler(handler: Callable[..., object]) -> None:
     if inspect.iscoroutinefunction(handler):
-        raise SetupError("the handler is async, and nothing would await it. Use a synchronous function.")
+        raise SetupError(
+            "the handler is async, and nothing would await it. Use a synchronous function, or AsyncProcessor."
+        )
 
 
 def reject_awaitable(result: object) -> None:

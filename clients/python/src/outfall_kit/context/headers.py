@@ -15,6 +15,8 @@ from urllib.parse import quote, unquote
 
 ROUTING_KEY = "routing-key"
 BAGGAGE = "baggage"
+TRACEPARENT = "traceparent"
+TRACESTATE = "tracestate"
 _SIGNADOT_KEY = "sd-routing-key"
 # The W3C standard's limits for one baggage header.
 _MAX_MEMBERS = 64
@@ -33,19 +35,27 @@ def read(headers: Iterable[Header] | None) -> Mapping[str, str]:
 
     Malformed members are ignored, and the last member of each name wins.
     """
+    return scan(headers)[0]
+
+
+def scan(headers: Iterable[Header] | None) -> tuple[Mapping[str, str], bool]:
+    """Returns what `read` returns, and whether the record has a traceparent, in one pass over the headers."""
     baggage = key_header = b""
+    has_trace = False
     for name, value in headers or ():
-        # 7 and 11 are the lengths of the two names. This test rejects most other headers cheaply.
+        # 7 and 11 are the lengths of the three names. This test rejects most other headers cheaply.
         if len(name) in (7, 11) and value:
             if name == BAGGAGE or (name != ROUTING_KEY and name.isascii() and name.lower() == BAGGAGE):
                 baggage = baggage + b"," + value if baggage else value
             elif name == ROUTING_KEY or (name.isascii() and name.lower() == ROUTING_KEY):
                 key_header = value
+            elif name.lower() == TRACEPARENT:
+                has_trace = True
     if not (baggage or key_header):
-        return _NO_MEMBERS
+        return _NO_MEMBERS, has_trace
     if len(baggage) + len(key_header) <= _MAX_BYTES:
-        return _parse_cached(baggage, key_header)
-    return _parse(baggage, key_header)
+        return _parse_cached(baggage, key_header), has_trace
+    return _parse(baggage, key_header), has_trace
 
 
 def _parse(baggage: bytes, key_header: bytes) -> Mapping[str, str]:
@@ -80,6 +90,13 @@ def write(members: Mapping[str, str]) -> str | None:
             written.append(member)
             size += len(member) + 1
     return ",".join(written) or None
+
+
+def flatten(headers: Iterable[Header]) -> list[bytes | None]:
+    """Returns the headers as `[name, value, name, value, ...]`, which is the form that the SQL functions
+    take.
+    """
+    return [part for name, value in headers for part in (name.encode(), value)]
 
 
 def _format_member(name: str, value: str) -> str:

@@ -8,7 +8,7 @@ from ..settings import SetupError
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The features and limits of a `Processor`. Times are in seconds. An invalid value raises SetupError."""
+    """The features and limits of a processor. Times are in seconds. An invalid value raises SetupError."""
 
     inbox: bool = False
     """Drops an event whose `id` header was already processed."""
@@ -25,7 +25,9 @@ class Options:
     gap_timeout: float = 60.0
     """How long the guard waits for a missing sequence number before `on_gap` applies."""
     workers: int = 1
-    """How many events are processed in parallel. Each worker is a thread with its own database connection."""
+    """How many events are processed in parallel. Each worker is a thread or an asyncio task, and uses its own
+    database connection.
+    """
     attempts: int = 5
     """How many times the handler is tried for one event."""
     backoff: float = 0.1

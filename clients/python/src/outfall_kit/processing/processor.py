@@ -1,30 +1,19 @@
-"""The processor, which handles each event once and in order, with retries and dead letters.
-
-`dispatcher` polls Kafka and fills the `work_queue`, whose `window` decides which record may run next. Each
-`worker` calls the handler in a transaction, and uses `inbox_store` and `dead_letters`. This module starts
-them.
-"""
+"""The processor whose workers are threads."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing
-from typing import TYPE_CHECKING, Any
+from contextlib import closing
+from typing import Any, TypeVar
 
-from confluent_kafka import Consumer
-
+from ..coroutines import run_blocking
 from ..event import Event
-from ..settings import Settings, SetupError
-from ..subscription import open_gate, reject_async_handler
-from .dead_letters import DeadLetterProducer
-from .dispatcher import Dispatcher
-from .inbox_store import InboxStore
+from ..settings import Settings
+from ..subscription import reject_async_handler
 from .options import Options
-from .window import Window
-from .work_queue import WorkQueue
-from .worker import Worker, WorkerContext, describe_database_error
+from .pipeline import Pipeline
+from .worker import Application, Worker
 
-if TYPE_CHECKING:
-    from psycopg import Connection
+_Connection = TypeVar("_Connection")
 
 
 class Processor:
@@ -42,13 +31,7 @@ class Processor:
         options: Options | None = None,
         settings: Settings | None = None,
     ) -> None:
-        self._config = config
-        self._options = options or Options()
-        self._settings = settings
-        self._topics = [topics] if isinstance(topics, str) else list(topics)
-        if self._options.dead_letter_topic in self._topics:
-            raise SetupError("the consumer reads its own dead-letter topic. Use a separate topic.")
-        self._work_queue = WorkQueue(Window(self._options.max_in_flight, self._options.max_in_flight_bytes))
+        self._pipeline = Pipeline(config, topics, options, settings)
 
     def run(self, handler: Callable[[Event], object]) -> None:
         """Calls `handler` for each event, without a database. The inbox, the guard and dead letters must be
@@ -57,52 +40,55 @@ class Processor:
         Returns after `stop()`, or when this sandbox has ended. Raises ProcessingError if the handler fails on
         its last attempt.
         """
-        if self._options.needs_database:
-            raise SetupError("the inbox, the guard and dead letters need a database. Use run_in.")
+        self._pipeline.reject_database_options()
         reject_async_handler(handler)
-        self._run(None, lambda event, _: handler(event))
+        self._run(Application(lambda event, _: handler(event), None, is_async=False))
 
     def run_in(
-        self, connect: Callable[[], "Connection[Any]"], handler: Callable[[Event, "Connection[Any]"], object]
+        self, connect: Callable[[], _Connection], handler: Callable[[Event, _Connection], object]
     ) -> None:
-        """Like `run`, but handles each event in a database transaction.
+        """Like `run`, but handles each event in a database transaction, which has the event's baggage and
+        trace.
 
         The processor commits if the handler returns, and rolls back if it raises. The handler must do
-        neither. Each worker calls `connect` for its own connection, and closes that connection when it ends.
+        neither.
+
+        `connect` is SQLAlchemy's `sessionmaker`, or a function that opens a psycopg connection. With a
+        sessionmaker, each attempt gets a new session. With a function, each worker calls it for its own
+        connection, and closes that connection when it ends.
         """
         reject_async_handler(handler)
-        self._run(connect, handler)
+        self._run(Application(handler, connect, is_async=False))
 
     def stop(self) -> None:
         """Asks the processor to stop. Safe to call from a signal handler or any thread.
 
         The processor waits up to 30 s for running handlers, commits its offsets and leaves the group.
         """
-        self._work_queue.is_stopping = True
+        self._pipeline.work_queue.is_stopping = True
 
-    def _run(self, connect: Callable[[], Any] | None, handler: Callable[[Event, Any], object]) -> None:
-        options = self._options
-        work_queue = self._work_queue
-        gate, config = open_gate(self._config, self._settings)
-        with ExitStack() as stack:
-            stack.callback(gate.close)
-            store = None
-            if options.needs_database:
-                store = InboxStore(gate.baseline_group, gate.sandbox, options)
-            dead_letters = None
-            if options.dead_letter_topic is not None:
-                dead_letters = DeadLetterProducer(config, options.dead_letter_topic)
-            context = WorkerContext(options, gate, work_queue, handler, connect, store, dead_letters)
+    def _run(self, application: Application) -> None:
+        with closing(self._pipeline) as pipeline:
+            context = pipeline.open()
+            run_blocking(Worker(context, application).check_database())
+            for number in range(pipeline.options.workers):
+                worker = Worker(context, application)
+                threading.Thread(
+                    target=self._work, args=(worker,), name=f"outfall-{number}", daemon=True
+                ).start()
+            pipeline.dispatch(context)
+        pipeline.raise_failure()
+
+    def _work(self, worker: Worker) -> None:
+        work_queue = self._pipeline.work_queue
+        while not work_queue.is_stopping:
+            job = work_queue.take_or_wait()
+            if job is None:
+                continue
             try:
-                with closing(Worker(context)) as worker:
-                    worker.check_database()
-            except Exception as error:
-                raise SetupError(describe_database_error(error)) from None
-            consumer = stack.enter_context(closing(Consumer(config)))
-            dispatcher = Dispatcher(consumer, gate, work_queue, options)
-            stack.callback(dispatcher.close)
-            for number in range(options.workers):
-                threading.Thread(target=Worker(context).work, name=f"outfall-{number}", daemon=True).start()
-            dispatcher.run(self._topics)
-        if work_queue.failure is not None:
-            raise work_queue.failure
+                pause = run_blocking(worker.run_step(job.task))
+            except BaseException as failure:
+                work_queue.abandon(job, failure)
+            else:
+                work_queue.complete_step(job, pause)
+        run_blocking(worker.close())

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..event import Event
-from .window import PartitionId, Window
+from .window import Job, PartitionId, Window
 
 # How long a rebalance or a stop waits for the handlers that are running.
-_HANDLER_GRACE_PERIOD = 30.0
+HANDLER_GRACE_PERIOD = 30.0
 # How often an idle worker checks whether it must stop.
 _MAX_IDLE_WAIT = 0.2
 
@@ -31,7 +31,7 @@ class Task:
     event: Event | None = None
     """The record from Kafka. In a `take` task, the parked event that was taken last."""
     entity: int | None = None
-    """The id of the entity's row in `outfall.entities`."""
+    """The id of the entity's row in `outfall.entities`. After a step, None means that no step follows."""
     parked_number: int | None = None
     """The number in `outfall.parked` of the event that was taken last."""
     failures: int = 0
@@ -40,6 +40,8 @@ class Task:
     """How many times the step has failed outside the handler. These failures use up no attempts."""
     cause: str = ""
     """The text of the handler's last error."""
+    owes_report: bool = False
+    """Whether a step has committed, but the sandbox's parked events have not been reported since."""
 
 
 class WorkQueue:
@@ -55,6 +57,10 @@ class WorkQueue:
         self.is_stopping = False
         self.failure: BaseException | None = None
         """The first failure that stopped the processor."""
+        self.on_work: Callable[[], None] = lambda: None
+        """Called when a job may have become ready. It wakes a worker that cannot wait for a lock's
+        condition.
+        """
 
     def add(self, partition_id: PartitionId, lane: Hashable | None, event: Event, task: Task) -> None:
         """Queues a record from Kafka in its entity's lane."""
@@ -62,14 +68,14 @@ class WorkQueue:
         size += sum(len(name) + len(value or b"") for name, value in event.headers)
         with self._has_work:
             self._window.add(partition_id, event.offset, lane, size, task)
-            self._has_work.notify()
+            self._wake_worker()
 
     def add_if_lane_idle(self, partition_id: PartitionId, lane: Hashable, task: Task) -> None:
         """Queues a task that has no Kafka record, unless its lane already has a job."""
         with self._has_work:
             if not self._window.has_lane(lane):
                 self._window.add(partition_id, None, lane, 0, task)
-                self._has_work.notify()
+                self._wake_worker()
 
     def skip(self, partition_id: PartitionId, offset: int) -> None:
         with self._has_work:
@@ -92,38 +98,50 @@ class WorkQueue:
         with self._has_finished:
             self._window.revoke(partition_ids)
             self._has_work.notify_all()
-            self._has_finished.wait_for(
-                lambda: not self._window.is_revoked_job_running, _HANDLER_GRACE_PERIOD
-            )
+            self.on_work()
+            self._has_finished.wait_for(lambda: not self._window.is_revoked_job_running, HANDLER_GRACE_PERIOD)
             offsets = self._window.offsets()
             self._window.forget_revoked()
             return offsets
 
-    def work(self, step: Callable[[Task], float | None]) -> None:
-        """Runs tasks on the calling thread until the queue is stopped.
+    def take(self) -> Job[Task] | None:
+        """Takes a job that may run now, without waiting. Return it with `complete_step` or `abandon`."""
+        with self._has_work:
+            return self._window.take(time.monotonic())
 
-        `step` returns the seconds until the task's next step, or None if the task is finished. If it raises,
-        the processor stops.
-        """
-        while not self.is_stopping:
-            with self._has_work:
-                now = time.monotonic()
-                job = self._window.take(now)
-                if job is None:
-                    due_at = self._window.next_due_at
-                    self._has_work.wait(min(due_at - now, _MAX_IDLE_WAIT) if due_at else _MAX_IDLE_WAIT)
-                    continue
-            try:
-                pause = step(job.task)
-            except BaseException as failure:
-                self.failure = self.failure or failure
-                self.is_stopping = True
-                # The task stays unfinished, so that its offset is not committed.
-                pause = _HANDLER_GRACE_PERIOD
-            with self._has_finished:
-                if pause is None:
-                    self._window.finish(job)
-                else:
-                    self._window.delay(job, time.monotonic() + pause)
-                    self._has_work.notify()
-                self._has_finished.notify()
+    def take_or_wait(self) -> Job[Task] | None:
+        """Like `take`, but if there is no job, blocks until there may be one before it returns None."""
+        with self._has_work:
+            job = self._window.take(time.monotonic())
+            if job is None:
+                self._has_work.wait(self._idle_seconds())
+            return job
+
+    def idle_seconds(self) -> float:
+        """Returns how long a worker without a job may wait, unless it is woken."""
+        with self._has_work:
+            return self._idle_seconds()
+
+    def complete_step(self, job: Job[Task], pause: float | None) -> None:
+        """Schedules the job's next step in `pause` seconds. With None, the job is finished."""
+        with self._has_finished:
+            if pause is None:
+                self._window.finish(job)
+            else:
+                self._window.delay(job, time.monotonic() + pause)
+                self._wake_worker()
+            self._has_finished.notify()
+
+    def abandon(self, job: Job[Task], failure: BaseException | None) -> None:
+        """Stops the processor. The job stays unfinished, so that its offset is not committed."""
+        self.failure = self.failure or failure
+        self.is_stopping = True
+        self.complete_step(job, HANDLER_GRACE_PERIOD)
+
+    def _idle_seconds(self) -> float:
+        due_at = self._window.next_due_at
+        return _MAX_IDLE_WAIT if due_at is None else min(due_at - time.monotonic(), _MAX_IDLE_WAIT)
+
+    def _wake_worker(self) -> None:
+        self._has_work.notify()
+        self.on_work()

@@ -3,30 +3,33 @@
 A task runs in steps. Each step is one transaction, and the task advances only after that transaction commits.
 A failure uses up one of an event's attempts only if the handler was called. A database outage therefore
 creates no dead letters.
+
+Both processors run this code. `coroutines` explains how a thread runs it without an event loop.
 """
 
+import asyncio
+import inspect
 import logging
+import shlex
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from opentelemetry.context import attach, detach
-
-from ..context import baggage
-from ..context.headers import read
+from ..context.spans import process_span
+from ..database import errors
+from ..database.adapter import Adapter, Transaction, TransactionSource
+from ..database.libraries import open_source
+from ..database.transaction_context import set_context_if_any
 from ..event import Event, ProcessingError
 from ..sandboxes.gate import Gate
+from ..settings import SetupError
 from ..subscription import reject_awaitable
 from .dead_letters import DeadLetterProducer, dead_letter_headers, sanitize_cause
 from .inbox_store import InboxStore
 from .options import Options
 from .work_queue import Task, WorkQueue
-
-# The SQLSTATE classes that a retry cannot fix, such as 28 (login refused) and 42 (missing object or
-# permission).
-_PERMANENT_SQLSTATE_CLASSES = ("0A", "22", "23", "28", "3D", "3F", "42", "54", "P0")
 
 _log = logging.getLogger("outfall_kit")
 
@@ -38,62 +41,95 @@ class WorkerContext:
     options: Options
     gate: Gate
     work_queue: WorkQueue
-    handler: Callable[[Event, Any], object]
-    connect: Callable[[], Any] | None
     store: InboxStore | None
     dead_letters: DeadLetterProducer | None
 
 
-class Worker:
-    """One worker thread's state, including its database connection."""
+@dataclass(frozen=True)
+class Application:
+    """What the application passed to `run` or `run_in`."""
 
-    def __init__(self, context: WorkerContext) -> None:
+    handler: Callable[[Event, Any], object]
+    connect: Callable[[], object] | None
+    is_async: bool
+
+
+@dataclass(frozen=True, slots=True)
+class _Outcome:
+    """What a step did."""
+
+    next_entity: int | None = None
+    """The id of the step's entity, if that may have parked events that can run."""
+    may_change_parked: bool = False
+    """Whether the step, or an earlier delivery of its record, may have changed the number of parked
+    events.
+    """
+
+
+class Worker:
+    """One worker's state, including its database connection."""
+
+    def __init__(self, context: WorkerContext, application: Application) -> None:
         self._context = context
-        self._connection: Any = None
+        self._application = application
+        self._source: TransactionSource | None = None
         self._has_reached_handler = False
 
-    def work(self) -> None:
+    async def close(self) -> None:
+        if self._source is not None:
+            # No transaction is open, so a connection that fails to close loses nothing.
+            with suppress(Exception):
+                await self._source.close()
+
+    async def check_database(self) -> None:
+        """Tests the connection, and the kit's SQL functions with a sweep of no partitions. Then closes it."""
         try:
-            self._context.work_queue.work(self._run_step)
+            async with await self._begin() as transaction:
+                if transaction is not None and self._context.store is not None:
+                    await self._context.store.sweep(transaction.adapter, [], [])
+        except SetupError:
+            raise
+        except Exception as error:
+            raise SetupError(errors.describe_database_error(error)) from None
         finally:
-            self.close()
+            await self.close()
 
-    def close(self) -> None:
-        if self._connection is not None:
-            self._connection.close()
-
-    def check_database(self) -> None:
-        """Checks the connection, and tests the kit's SQL functions with a sweep of no partitions."""
-        with self._transaction() as connection:
-            if self._context.store is not None:
-                self._context.store.sweep(connection, [], [])
-
-    def _run_step(self, task: Task) -> float | None:
+    async def run_step(self, task: Task) -> float | None:
         """Runs the task's next step. Returns the seconds until the one after it, or None if the task is
-        finished.
+        finished. If this raises, the processor must stop.
         """
         self._has_reached_handler = False
         try:
-            with self._transaction() as connection:
-                next_entity = self._step(connection, task)
+            # If only the report has failed, the step has committed and must not run again.
+            if not task.owes_report:
+                async with await self._begin() as transaction:
+                    outcome = await self._step(transaction, task)
+                self._has_reached_handler = False
+                self._advance(task, outcome)
+            if task.owes_report:
+                await self._report_parked()
+                task.owes_report = False
         except Exception as error:
             if self._has_reached_handler:
                 return self._on_handler_failure(task, error)
             return self._on_outage(task, error)
-        if next_entity is None:
-            return None
+        return None if task.entity is None else 0.0
+
+    def _advance(self, task: Task, outcome: _Outcome) -> None:
+        """Prepares the task for what follows a step that has committed."""
         task.kind = "take"
-        task.entity = next_entity
+        task.entity = outcome.next_entity
         task.failures = 0
         task.outages = 0
-        return 0.0
+        task.owes_report = outcome.may_change_parked and self._context.gate.sandbox is not None
 
     def _on_handler_failure(self, task: Task, error: Exception) -> float:
         """Counts a failed attempt. Returns the pause before the next step, or raises to stop."""
         options = self._context.options
+        errors.hide_parameters(error)
         kind = type(error).__name__
         task.failures += 1
-        task.cause = sanitize_cause(f"{kind}: {error}")
+        task.cause = sanitize_cause(f"{kind}: {errors.unwrap(error)}")
         _log.warning(
             "attempt %d of %d at %s failed with %s", task.failures, options.attempts, task.event, kind
         )
@@ -110,87 +146,100 @@ class Worker:
         """Returns the pause after a failure outside the handler, or raises to stop the processor."""
         if isinstance(error, ProcessingError):
             raise error
-        if _sqlstate(error).startswith(_PERMANENT_SQLSTATE_CLASSES):
-            raise ProcessingError(describe_database_error(error)) from None
+        if errors.is_permanent(error):
+            raise ProcessingError(errors.describe_database_error(error)) from None
         task.outages += 1
         self._context.work_queue.interrupted_at = time.monotonic()
-        _log.warning("retrying after %s", _summary(error))
+        _log.warning("retrying after %s", errors.summarize(error))
         return min(0.1 * (1 << min(task.outages - 1, 10)), 5.0)
 
-    @contextmanager
-    def _transaction(self) -> Iterator[Any]:
-        if self._context.connect is None:
-            yield None
-            return
-        if self._connection is None or self._connection.closed:
-            self._connection = self._context.connect()
-            # If `connect` left a transaction open, each of ours would only be a savepoint inside it.
-            self._connection.commit()
-        with self._connection.transaction():
-            yield self._connection
-            return
-        # psycopg swallows its Rollback exception, so a handler that raises it ends up here.
-        raise RuntimeError("the handler rolled the transaction back")
+    async def _begin(self) -> AbstractAsyncContextManager[Transaction | None]:
+        """Connects if necessary, and returns the next transaction. Without a database, the transaction is
+        None.
+        """
+        connect = self._application.connect
+        if connect is None:
+            return nullcontext()
+        if self._source is None or self._source.is_closed:
+            self._source = await open_source(connect, self._application.is_async)
+        return self._source.begin()
 
-    def _step(self, connection: Any, task: Task) -> int | None:
-        """Does a step's work. Returns the id of its entity if that may have parked events that can run."""
+    async def _step(self, transaction: Transaction | None, task: Task) -> _Outcome:
         store = self._context.store
         event = task.event
-        if store is None:
-            self._call_handler(connection, task)
-        elif task.kind == "sweep":
-            self._sweep(connection, store)
-        elif event is not None and task.failures >= self._context.options.attempts:
-            self._store_dead_letter(connection, store, task, event)
-        elif event is not None and task.kind != "take":
-            admission = store.admit(connection, task.kind, event)
-            if admission.verdict == "handle":
-                self._call_handler(connection, task)
-            elif admission.verdict == "aside":
-                _log.warning(
-                    "%s was set aside, because its sequence number is late or invalid. "
-                    "See `outfall inbox list`.",
-                    event,
-                )
-            return admission.entity if admission.verdict == "ready" else None
-        elif taken := store.take(connection, task.entity):
-            # A different event gets a full set of attempts.
-            if task.parked_number != taken.parked_number:
-                task.failures = 0
-            task.parked_number = taken.parked_number
-            task.event = taken.event
-            self._call_handler(connection, task)
-            return task.entity
-        return None
+        if store is None or transaction is None:
+            assert event is not None
+            await self._call_handler(transaction, event)
+            return _Outcome()
+        if task.kind == "sweep":
+            await self._sweep(transaction.adapter, store)
+            return _Outcome()
+        if event is not None and task.failures >= self._context.options.attempts:
+            await self._store_dead_letter(transaction.adapter, store, task, event)
+            return _Outcome(may_change_parked=True)
+        if event is not None and task.kind != "take":
+            return await self._admit(transaction, store, task, event)
+        return await self._take(transaction, store, task)
 
-    def _call_handler(self, connection: Any, task: Task) -> None:
-        self._has_reached_handler = True
-        assert task.event is not None
-        members = read(task.event.headers)
-        token = attach(baggage.context_of(members)) if members else None
-        try:
-            reject_awaitable(self._context.handler(task.event, connection))
-        finally:
-            if token is not None:
-                detach(token)
-        # If the handler ignored an SQL error, Postgres would answer COMMIT with a silent rollback.
-        if connection is not None and connection.info.transaction_status.name != "INTRANS":
-            raise RuntimeError("the handler returned from a transaction that had failed or ended")
+    async def _admit(self, transaction: Transaction, store: InboxStore, task: Task, event: Event) -> _Outcome:
+        """Passes a record from Kafka through the inbox and the guard, and handles it if they let it
+        through.
+        """
+        admission = await store.admit(transaction.adapter, task.kind, event)
+        if admission.verdict == "handle":
+            await self._call_handler(transaction, event)
+            return _Outcome()
+        if admission.verdict == "aside":
+            _log.warning(
+                "%s was set aside, because its sequence number is late or invalid. See `%s`.",
+                event,
+                self._list_command(),
+            )
+        next_entity = admission.entity if admission.verdict == "ready" else None
+        return _Outcome(next_entity, may_change_parked=task.kind != "pass")
 
-    def _store_dead_letter(self, connection: Any, store: InboxStore, task: Task, event: Event) -> None:
+    async def _take(self, transaction: Transaction, store: InboxStore, task: Task) -> _Outcome:
+        """Handles the entity's next parked event, if one can run."""
+        taken = await store.take(transaction.adapter, task.entity)
+        if taken is None:
+            return _Outcome(may_change_parked=True)
+        # A different event gets a full set of attempts.
+        if task.parked_number != taken.parked_number:
+            task.failures = 0
+        task.parked_number = taken.parked_number
+        task.event = taken.event
+        await self._call_handler(transaction, taken.event)
+        return _Outcome(task.entity, may_change_parked=True)
+
+    async def _call_handler(self, transaction: Transaction | None, event: Event) -> None:
+        with process_span(event, self._context.gate.group):
+            if transaction is not None:
+                await set_context_if_any(transaction.adapter)
+            self._has_reached_handler = True
+            result = self._application.handler(event, None if transaction is None else transaction.connection)
+            if not self._application.is_async:
+                reject_awaitable(result)
+            elif inspect.isawaitable(result):
+                await result
+            else:
+                raise TypeError("the handler is not async, so it blocks the event loop. Use `async def`.")
+            if transaction is not None:
+                await transaction.confirm()
+
+    async def _store_dead_letter(self, adapter: Adapter, store: InboxStore, task: Task, event: Event) -> None:
         """Parks the event as a dead letter, and sends it to the dead-letter topic before the commit."""
         gate = self._context.gate
         dead_letters = self._context.dead_letters
         entity = task.entity
         parked_number = task.parked_number
         if task.kind == "handle":
-            _, entity, parked_number = store.admit(connection, "park", event)
-        if dead_letters is not None and store.bury(connection, entity, parked_number, task.cause):
+            _, entity, parked_number = await store.admit(adapter, "park", event)
+        if dead_letters is not None and await store.bury(adapter, entity, parked_number, task.cause):
             headers = dead_letter_headers(event, gate.baseline_group, gate.sandbox, task.failures, task.cause)
-            dead_letters.send(event, headers)
-            _log.error("%s is a dead letter, and blocks its entity. See `outfall inbox list`.", event)
+            await self._call_blocking(lambda: dead_letters.send(event, headers))
+            _log.error("%s is a dead letter. See `%s`.", event, self._list_command())
 
-    def _sweep(self, connection: Any, store: InboxStore) -> None:
+    async def _sweep(self, adapter: Adapter, store: InboxStore) -> None:
         """Queues a task for each entity that is ready to run, and reports the gaps that have timed out."""
         work_queue = self._context.work_queue
         options = self._context.options
@@ -201,7 +250,7 @@ class Worker:
             for partition_id, assigned_at in assigned.items()
             if max(assigned_at, work_queue.interrupted_at) <= cutoff
         ]
-        for due in store.sweep(connection, list(assigned), settled):
+        for due in await store.sweep(adapter, list(assigned), settled):
             if due.gap_message is None:
                 lane = (due.topic, due.name)
                 work_queue.add_if_lane_idle((due.topic, due.partition), lane, Task("take", entity=due.entity))
@@ -210,24 +259,21 @@ class Worker:
             else:
                 _log.warning("%s", due.gap_message)
 
+    async def _report_parked(self) -> None:
+        """Tells the route map how many events this sandbox has parked, so that `sandbox exec` can fail."""
+        store = self._context.store
+        async with await self._begin() as transaction:
+            assert store is not None and transaction is not None
+            parked = await store.count_parked(transaction.adapter)
+        await self._call_blocking(lambda: self._context.gate.report_parked(parked.events, parked.as_of_us))
 
-def describe_database_error(error: Exception) -> str:
-    """Describes a permanent database failure, with a fix if an object or a permission is missing."""
-    is_missing = _sqlstate(error).startswith(("3F", "42"))
-    fix = " Apply what `outfall policy --consumer GROUP --format postgres` prints." if is_missing else ""
-    return f"the database cannot be used: {_summary(error).rstrip('.')}.{fix}"
+    async def _call_blocking(self, call: Callable[[], None]) -> None:
+        if self._application.is_async:
+            await asyncio.to_thread(call)
+        else:
+            call()
 
-
-def _sqlstate(error: Exception) -> str:
-    """Returns the error's SQLSTATE, or "" if the error did not come from the server."""
-    return getattr(error, "sqlstate", None) or ""
-
-
-def _summary(error: Exception) -> str:
-    """Returns the error's type and first line. Later lines hold Postgres's detail, which can quote a row."""
-    kind = type(error).__name__
-    # psycopg's error for a malformed URL quotes the URL, with its password.
-    if kind == "ProgrammingError" and not _sqlstate(error):
-        return f"{kind}: its URL cannot be read"
-    first_line = str(error).partition("\n")[0]
-    return f"{kind}: {first_line}"
+    def _list_command(self) -> str:
+        gate = self._context.gate
+        sandbox = ["--sandbox", gate.sandbox] if gate.sandbox else []
+        return shlex.join(["outfall", "inbox", "list", "--service", gate.baseline_group, *sandbox])

@@ -23,6 +23,8 @@ _MAX_BACKOFF = 1.0
 # How long a record waits for a snapshot before its partition is paused. A healthy route map answers well
 # within this time, and waiting is cheaper than pausing.
 _SNAPSHOT_WAIT = 0.1
+# This is librdkafka's default.
+_DEFAULT_CLIENT_ID = "rdkafka"
 
 _log = logging.getLogger("outfall_kit")
 
@@ -48,9 +50,9 @@ _SKIP = Decision.SKIP
 class Gate:
     """Tells a poll loop which records belong to this version of the consumer.
 
-    Create the consumer with `group` as its `group.id` and with `isolation.level=read_committed`. Call
-    `decide` for each record, and leave the group once `has_ended` is true. `GatedConsumer` and `Processor` do
-    all of this for you.
+    Create the consumer with `group` as its `group.id`, with `client_id()` as its `client.id`, and with
+    `isolation.level=read_committed`. Call `decide` for each record, and leave the group once `has_ended` is
+    true. `GatedConsumer` and the processors do all of this for you.
     """
 
     baseline_group: str
@@ -80,21 +82,15 @@ class Gate:
         self._is_slow = False
         self._is_closed = False
         self._has_route_map = settings.routes_url is not None
+        self._client: RouteMapClient | None = None
         if settings.routes_url is not None:
-            client = RouteMapClient(settings, settings.routes_url, group)
+            client = self._client = RouteMapClient(settings, settings.routes_url, group)
             if settings.sandbox:
-                found = client.resolve(settings.sandbox, settings.start_timeout)
+                found = client.resolve(settings.sandbox, group, settings.start_timeout)
                 if found.group == group:
                     raise SetupError("group.id is the sandbox's own group. Set it to the baseline's group.")
                 self.group = found.group
                 self.sandbox = found.id
-                if settings.service not in (None, group):
-                    _log.warning(
-                        "the service %r is not the group %r. Unless the baseline has the same "
-                        "OUTFALL_SERVICE, it handles this sandbox's records too.",
-                        settings.service,
-                        group,
-                    )
             threading.Thread(
                 target=self._refresh_loop, args=(client,), name="outfall-gate", daemon=True
             ).start()
@@ -103,6 +99,19 @@ class Gate:
                 "a sandbox is named, but OUTFALL_ROUTES_URL is not set. Set it, or unset OUTFALL_SANDBOX."
             )
         self._own_name = self.sandbox or BASELINE
+
+    def client_id(self, own: str | None = None) -> str:
+        """Returns the `client.id` for the consumer. `own` is the one that you would use without a gate.
+
+        With a route map, the id ends in `-outfall-gate[SERVICE]`. The route map refuses a claim while a
+        member of the baseline's group lacks that mark, because such a member would handle the sandbox's
+        records too.
+        """
+        own = own or _DEFAULT_CLIENT_ID
+        if self._client is None:
+            return own
+        mark = f"-outfall-gate[{self._client.service}]"
+        return own.removesuffix(mark) + mark
 
     def decide(self, topic: str, partition: int, offset: int, key: str | None) -> Decision:
         """Decides what to do with a record. `key` is its routing key, and not its Kafka key.
@@ -166,6 +175,15 @@ class Gate:
         with self._changed:
             self._topics_to_fetch.add(topic)
             self._changed.notify_all()
+
+    def report_parked(self, count: int, as_of_us: int) -> None:
+        """Tells the route map how many events this sandbox has parked. A baseline reports nothing.
+
+        `as_of_us` is the database's time of the count, in microseconds since the Unix epoch. This blocks, and
+        raises RouteMapError if the report did not arrive.
+        """
+        if self._client is not None and self.sandbox is not None:
+            self._client.report_parked(self.sandbox, count, as_of_us)
 
     def close(self) -> None:
         """Ends the gate's background thread."""
