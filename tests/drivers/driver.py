@@ -6,7 +6,7 @@ import sys
 import time
 
 from confluent_kafka import Consumer
-from outfall_kit import GatedConsumer, StampingProducer, routing_key, set_baggage
+from outfall_kit import GatedConsumer, StampingProducer, emit, routing_key
 
 brokers, group, topic, output = sys.argv[1:]
 config = {
@@ -18,6 +18,10 @@ config = {
     "topic.metadata.refresh.interval.ms": 1000,
     "fetch.queue.backoff.ms": 10,
 }
+if "DRIVER_SPANS" in os.environ:
+    import spans
+
+    spans.install(os.environ["DRIVER_SPANS"])
 if "DRIVER_BANK" in os.environ:
     import bank
 
@@ -47,8 +51,7 @@ def handle(message):
         import psycopg
 
         with psycopg.connect(database) as connection:
-            set_baggage(connection)
-            connection.execute("SELECT outfall.emit('invoice', 'i', 'Made', '{}')")
+            emit(connection, "invoice", "i", "Made", {})
     with open(output, "a") as file:
         file.write(f"{message.partition()} {message.offset()} {routing_key() or '-'}\n")
     if producer is not None:
