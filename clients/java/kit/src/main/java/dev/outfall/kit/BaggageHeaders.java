@@ -19,7 +19,7 @@ import org.apache.kafka.common.header.Header;
 final class BaggageHeaders {
     static final String ROUTING_KEY = "routing-key";
     static final String BAGGAGE = "baggage";
-    private static final String SIGNADOT_KEY = "sd-routing-key";
+    static final String SIGNADOT_KEY = "sd-routing-key";
     // The W3C standard's limits for one baggage header.
     private static final int MAX_MEMBERS = 64;
     private static final int MAX_BYTES = 8192;

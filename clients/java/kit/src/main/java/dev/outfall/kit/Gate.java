@@ -1,6 +1,7 @@
 package dev.outfall.kit;
 
 import java.io.IOException;
+import java.util.HashMap;
 import java.util.HashSet;
 import java.util.List;
 import java.util.Map;
@@ -8,6 +9,7 @@ import java.util.Objects;
 import java.util.Optional;
 import java.util.Set;
 import java.util.concurrent.ConcurrentHashMap;
+import java.util.concurrent.atomic.AtomicInteger;
 import org.apache.kafka.common.errors.InterruptException;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
@@ -33,6 +35,8 @@ public final class Gate implements AutoCloseable {
      * this time, and waiting is cheaper than pausing.
      */
     private static final long SNAPSHOT_WAIT_MS = 100;
+    /** Numbers the default client ids, because Kafka warns if two consumers in one JVM have the same id. */
+    private static final AtomicInteger CLIENT_NUMBERS = new AtomicInteger();
 
     private final Map<String, Snapshot> snapshots = new ConcurrentHashMap<>();
     /** The topics that need a new snapshot. This is also the monitor that all threads wait on. */
@@ -41,6 +45,7 @@ public final class Gate implements AutoCloseable {
     private final String group;
     private final String sandbox;
     /** Null if no route map is configured, in which case every record passes. */
+    private final RouteMapClient client;
     private final Thread refreshThread;
     /** Whether the last fetch failed or took longer than {@link #SNAPSHOT_WAIT_MS}. */
     private volatile boolean isSlow;
@@ -64,7 +69,8 @@ public final class Gate implements AutoCloseable {
      * sandbox, for up to {@link Settings#startTimeout}.
      *
      * @param baselineGroup the baseline's consumer group, or null to use {@link Settings#service}
-     * @throws SetupException if the settings are invalid, or the route map does not confirm the sandbox
+     * @throws SetupException if the settings are invalid, the route map does not confirm the sandbox, or the baseline's
+     * group has members without a gate
      */
     public Gate(Settings settings, String baselineGroup) {
         if (settings.routesUrl() == null && settings.sandbox() != null) {
@@ -75,23 +81,17 @@ public final class Gate implements AutoCloseable {
         if (resolvedGroup == null) {
             throw new SetupException("neither group.id nor OUTFALL_SERVICE is set. Set one.");
         }
-        RouteMapClient client = settings.routesUrl() == null ? null : new RouteMapClient(settings, resolvedGroup);
+        client = settings.routesUrl() == null ? null : new RouteMapClient(settings, resolvedGroup);
         RouteMapClient.Sandbox found = settings.sandbox() == null
                 ? null
-                : client.resolve(settings.sandbox(), settings.startTimeout());
+                : client.resolve(settings.sandbox(), resolvedGroup, settings.startTimeout());
         if (found != null && found.group().equals(resolvedGroup)) {
             throw new SetupException("group.id is the sandbox's own group. Set it to the baseline's group.");
         }
         this.baselineGroup = resolvedGroup;
-        String service = Objects.requireNonNullElse(settings.service(), resolvedGroup);
-        if (found != null && !service.equals(resolvedGroup)) {
-            LOG.warn("the service \"{}\" is not the group \"{}\". "
-                    + "Unless the baseline has the same OUTFALL_SERVICE, it handles this sandbox's records too.",
-                    service, resolvedGroup);
-        }
         group = found == null ? resolvedGroup : found.group();
         sandbox = found == null ? null : found.id();
-        refreshThread = client == null ? null : new Thread(() -> refreshLoop(client), "outfall-gate");
+        refreshThread = client == null ? null : new Thread(this::refreshLoop, "outfall-gate");
         if (refreshThread != null) {
             refreshThread.setDaemon(true);
             refreshThread.start();
@@ -103,23 +103,58 @@ public final class Gate implements AutoCloseable {
         return baselineGroup;
     }
 
+    /** Returns the consumer group that this version reads with. A sandbox has its own. */
+    public String group() {
+        return group;
+    }
+
     /** Returns the sandbox's id, or empty for the baseline. */
     public Optional<String> sandbox() {
         return Optional.ofNullable(sandbox);
     }
 
-    /** Returns the Kafka settings that this version's consumer must have, including its {@code group.id}. */
+    /** Like {@link #overrides(String)}, for a consumer that has no client id of its own. */
     public Map<String, String> overrides() {
-        if (sandbox == null) {
-            return Map.of("group.id", group, "isolation.level", "read_committed");
+        return overrides(null);
+    }
+
+    /**
+     * Returns the Kafka settings that this version's consumer must have, including its {@code group.id}. If a route map
+     * is configured, they include the {@code client.id} from {@link #clientId}. Call this once for each consumer.
+     *
+     * @param ownClientId the client id that the consumer would have without a gate, or null
+     */
+    public Map<String, String> overrides(String ownClientId) {
+        Map<String, String> overrides = new HashMap<>();
+        overrides.put("group.id", group);
+        overrides.put("isolation.level", "read_committed");
+        if (!passesAll()) {
+            overrides.put("client.id", clientId(ownClientId));
         }
-        // The route map has set the group's offsets, so the reset applies only to new partitions. Commits are
-        // frequent because a release waits for them.
-        return Map.of(
-                "group.id", group,
-                "isolation.level", "read_committed",
-                "auto.offset.reset", "earliest",
-                "auto.commit.interval.ms", "200");
+        if (sandbox != null) {
+            // The route map has set the group's offsets, so the reset applies only to new partitions. Commits are
+            // frequent because a release waits for them.
+            overrides.put("auto.offset.reset", "earliest");
+            overrides.put("auto.commit.interval.ms", "200");
+        }
+        return Map.copyOf(overrides);
+    }
+
+    /**
+     * Returns the client id that announces this gate, such as {@code app-outfall-gate[billing]}. The route map refuses
+     * a claim while a member of the baseline's group lacks that suffix. Without a route map, the id is unchanged.
+     *
+     * @param own the client id that the consumer would have without a gate, or null for one like Kafka's default
+     */
+    public String clientId(String own) {
+        if (passesAll()) {
+            return own;
+        }
+        String suffix = "-outfall-gate[" + client.service() + "]";
+        if (own == null || own.isBlank()) {
+            return "consumer-" + group + "-" + CLIENT_NUMBERS.incrementAndGet() + suffix;
+        }
+        return own.endsWith(suffix) ? own : own + suffix;
     }
 
     /** Whether this is a sandbox that has been released and drained. Its consumer must then leave its group. */
@@ -203,21 +238,25 @@ public final class Gate implements AutoCloseable {
     }
 
     boolean passesAll() {
-        return refreshThread == null;
+        return client == null;
     }
 
-    private void refreshLoop(RouteMapClient client) {
+    /** Tells the route map how many events this sandbox has parked. Only a sandbox's gate may call this. */
+    void reportParked(InboxStore.ParkedCount parked) throws IOException {
+        client.reportParked(sandbox, parked.count(), parked.asOfMicros());
+    }
+
+    private void refreshLoop() {
         long backoffMs = 0;
         long checkedAt = Time.nowMs();
         try {
             while (true) {
                 List<String> topics = takeTopicsToFetch();
                 if (sandbox != null && Time.nowMs() - checkedAt >= CHECK_INTERVAL_MS) {
-                    checkForEnd(client);
+                    checkForEnd();
                     checkedAt = Time.nowMs();
                 }
-                List<String> failures =
-                        topics.stream().map(topic -> refresh(client, topic)).filter(Objects::nonNull).toList();
+                List<String> failures = topics.stream().map(this::refresh).filter(Objects::nonNull).toList();
                 if (!failures.isEmpty() && backoffMs == 0) {
                     LOG.warn("records with a routing key must wait, because the route map returned no snapshot: {}",
                             failures.get(0));
@@ -243,7 +282,7 @@ public final class Gate implements AutoCloseable {
         }
     }
 
-    private void checkForEnd(RouteMapClient client) {
+    private void checkForEnd() {
         try {
             if (!hasEnded && client.sandbox(sandbox).hasEnded()) {
                 LOG.warn("the sandbox \"{}\" has ended, so this consumer reads no more. Restart it to join a new one.",
@@ -256,7 +295,7 @@ public final class Gate implements AutoCloseable {
     }
 
     /** Fetches one topic's snapshot, and returns null. After a failure, requests it again and returns the reason. */
-    private String refresh(RouteMapClient client, String topic) {
+    private String refresh(String topic) {
         long startedAt = Time.nowMs();
         String reason = null;
         try {

@@ -1,6 +1,5 @@
 package dev.outfall.kit;
 
-import io.opentelemetry.context.Scope;
 import java.time.Duration;
 import java.util.Collection;
 import java.util.HashMap;
@@ -14,8 +13,8 @@ import org.apache.kafka.clients.consumer.KafkaConsumer;
 import org.apache.kafka.common.TopicPartition;
 
 /**
- * A Kafka consumer that handles only the records that this version owns, at least once each. The handler runs with the
- * record's baggage as the current baggage. This class does not drop duplicates. Use {@link Processor} for that.
+ * A Kafka consumer that handles only the records that this version owns, at least once each. The handler runs in a
+ * {@link ConsumerSpan}. This class does not drop duplicates. Use {@link Processor} for that.
  *
  * <p>Kafka commits the consumer's position automatically, but only during a poll or at the close. By then every earlier
  * record has been handled or skipped, because this class seeks back to the first unhandled record when a handler fails.
@@ -47,7 +46,7 @@ public final class GatedConsumer<K, V> implements AutoCloseable {
     public GatedConsumer(Map<?, ?> config, Collection<String> topics, Settings settings) {
         Map<String, Object> copy = validatedCopy(config);
         gate = new Gate(settings, Objects.toString(copy.get("group.id"), null));
-        copy.putAll(gate.overrides());
+        copy.putAll(gate.overrides(Objects.toString(copy.get("client.id"), null)));
         copy.put("enable.auto.commit", "true");
         try {
             inner = new KafkaConsumer<>(copy);
@@ -74,9 +73,9 @@ public final class GatedConsumer<K, V> implements AutoCloseable {
     /**
      * Adds a gate to a consumer that your own loop or a framework polls.
      *
-     * <p>Create the consumer with the settings from {@link Gate#overrides}. The wrapper's polls return only this
-     * version's records, and it commits the offsets of the records that it skips. Open {@link Routing#scope} around
-     * each record.
+     * <p>Create the consumer with the settings from {@link Gate#overrides(String)}. The wrapper's polls return only
+     * this version's records, and it commits the offsets of the records that it skips. Handle each record in
+     * {@link ConsumerSpan#run}.
      */
     @SuppressWarnings("unchecked")
     public static <K, V> Consumer<K, V> wrap(Consumer<K, V> consumer, Gate gate) {
@@ -141,10 +140,7 @@ public final class GatedConsumer<K, V> implements AutoCloseable {
                     filter.deferFrom(partition, record.offset());
                     return;
                 } else if (decision == Gate.Decision.PROCESS) {
-                    Scope scope = baggage.scope();
-                    try (scope) {
-                        handler.handle(record);
-                    }
+                    ConsumerSpan.run(record, gate.group(), handler);
                 }
             }
         } finally {

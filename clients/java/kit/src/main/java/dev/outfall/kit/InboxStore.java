@@ -22,12 +22,15 @@ import org.apache.kafka.common.record.TimestampType;
 /**
  * Calls the SQL functions of {@code sql/008_inbox.sql}.
  *
- * <p>Those functions make every decision of the inbox and the sequence guard, so that the three kits cannot disagree.
- * Each method has the name of the function that it calls.
+ * <p>Those functions make every decision of the inbox and the sequence guard, so that the kits cannot disagree.
+ * A method that calls a function has that function's name.
  */
 final class InboxStore {
     /** The service, sandbox and options as JSON, which the SQL functions take as their first argument. */
     private final String consumer;
+    private final String service;
+    /** The sandbox's id, or an empty string for the baseline. */
+    private final String sandbox;
 
     /**
      * What {@code outfall.admit} decided.
@@ -48,14 +51,19 @@ final class InboxStore {
      */
     record DueEntity(long entity, TopicPartition partition, byte[] name, String gapMessage) {}
 
+    /** How many events were parked and not discarded, and when that was by the database's clock. */
+    record ParkedCount(long count, long asOfMicros) {}
+
     private interface RowReader<T> {
         T read(ResultSet row) throws SQLException;
     }
 
     InboxStore(String service, String sandbox, Options options) {
+        this.service = Objects.requireNonNull(service);
+        this.sandbox = Objects.requireNonNullElse(sandbox, "");
         JsonObject json = new JsonObject();
-        json.addProperty("service", Objects.requireNonNull(service));
-        json.addProperty("sandbox", Objects.requireNonNullElse(sandbox, ""));
+        json.addProperty("service", this.service);
+        json.addProperty("sandbox", this.sandbox);
         json.addProperty("inbox", options.inbox);
         json.addProperty("replays", options.replays);
         json.addProperty("guard", options.guard);
@@ -108,6 +116,12 @@ final class InboxStore {
                 row.getLong(1), new TopicPartition(row.getString(2), row.getInt(3)), row.getBytes(4), row.getString(5));
         return query(connection, sql, reader,
                 consumer, formatPartitions(connection, assigned), formatPartitions(connection, settled));
+    }
+
+    ParkedCount countParked(Connection connection) throws SQLException {
+        String sql = "SELECT count(*), (extract(epoch FROM statement_timestamp()) * 1000000)::bigint"
+                + " FROM outfall.parked WHERE service = ? AND sandbox = ? AND state <> 'discarded'";
+        return query(connection, sql, row -> new ParkedCount(row.getLong(1), row.getLong(2)), service, sandbox).get(0);
     }
 
     /**

@@ -68,7 +68,10 @@ public final class Processor<K, V> {
         process(null, (record, noConnection) -> handler.handle(record));
     }
 
-    /** Like {@link #run}, but handles each event in a transaction, which commits if the handler returns. */
+    /**
+     * Like {@link #run}, but handles each event in a transaction, which commits if the handler returns. The outbox
+     * events that the handler writes in that transaction get the event's routing key and trace.
+     */
     public void runIn(Database database, TransactionalHandler<K, V> handler) {
         process(Objects.requireNonNull(database), handler);
     }
@@ -90,7 +93,7 @@ public final class Processor<K, V> {
                     : null;
             Worker.Context context = new Worker.Context(options, gate, workQueue, database, store, deadLetters);
             context.checkDatabase();
-            config.putAll(gate.overrides());
+            config.putAll(gate.overrides(Objects.toString(config.get("client.id"), null)));
             config.put("enable.auto.commit", "false");
             try (Consumer<byte[], byte[]> consumer =
                     new KafkaConsumer<>(config, new ByteArrayDeserializer(), new ByteArrayDeserializer())) {

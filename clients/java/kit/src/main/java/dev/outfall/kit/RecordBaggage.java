@@ -2,7 +2,7 @@ package dev.outfall.kit;
 
 import io.opentelemetry.api.baggage.Baggage;
 import io.opentelemetry.api.baggage.BaggageBuilder;
-import io.opentelemetry.context.Scope;
+import io.opentelemetry.context.Context;
 import java.util.Arrays;
 import java.util.Map;
 import org.apache.kafka.common.header.Header;
@@ -49,9 +49,21 @@ record RecordBaggage(byte[] baggageHeader, byte[] keyHeader, String key, Baggage
         return cached;
     }
 
-    /** Makes this baggage the current one, until the scope is closed. */
-    Scope scope() {
-        return baggage == null ? Scope.noop() : baggage.makeCurrent();
+    /**
+     * Returns the context with this baggage added. The context's own members stay, because a tracing library may have
+     * read them from other headers. Its routing key does not stay, because only the record says who owns it.
+     */
+    Context addTo(Context context) {
+        Baggage surrounding = Baggage.fromContext(context);
+        if (surrounding.isEmpty()) {
+            return baggage == null ? context : context.with(baggage);
+        }
+        BaggageBuilder merged =
+                surrounding.toBuilder().remove(BaggageHeaders.ROUTING_KEY).remove(BaggageHeaders.SIGNADOT_KEY);
+        if (baggage != null) {
+            baggage.forEach((name, entry) -> merged.put(name, entry.getValue()));
+        }
+        return context.with(merged.build());
     }
 
     private static boolean isTooLargeToCache(byte[] value) {

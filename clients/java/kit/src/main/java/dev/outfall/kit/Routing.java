@@ -1,14 +1,15 @@
 package dev.outfall.kit;
 
 import io.opentelemetry.api.baggage.Baggage;
+import io.opentelemetry.context.Context;
 import io.opentelemetry.context.Scope;
 import java.nio.charset.StandardCharsets;
 import java.sql.Connection;
-import java.sql.PreparedStatement;
 import java.sql.SQLException;
 import java.util.HashMap;
 import java.util.Map;
 import java.util.Optional;
+import javax.sql.DataSource;
 import org.apache.kafka.clients.consumer.ConsumerRecord;
 import org.apache.kafka.clients.producer.Producer;
 import org.apache.kafka.clients.producer.ProducerRecord;
@@ -17,15 +18,18 @@ import org.apache.kafka.common.header.Headers;
 import org.apache.kafka.common.header.internals.RecordHeaders;
 
 /**
- * Passes a routing key on: from a consumed record into the current OpenTelemetry baggage, and from there into an outbox
- * or another Kafka record.
+ * Passes a routing key and a trace on: from a consumed record into the current OpenTelemetry context, and from there
+ * into a transaction or another Kafka record.
  */
 public final class Routing {
     private Routing() {}
 
-    /** Makes the record's baggage the current baggage, until the scope is closed. */
+    /**
+     * Makes the record's baggage and trace context current, until the scope is closed. {@link ConsumerSpan#run} does
+     * the same, and also records a span.
+     */
     public static Scope scope(ConsumerRecord<?, ?> record) {
-        return RecordBaggage.of(record.headers()).scope();
+        return contextOf(record).makeCurrent();
     }
 
     /** Returns the routing key in the current baggage. In a handler, that is the record's routing key. */
@@ -42,44 +46,36 @@ public final class Routing {
     }
 
     /**
-     * Attaches the current baggage to the outbox events that this transaction writes from here on.
+     * Attaches the current baggage and trace context to the outbox events that this transaction writes from here on.
      *
      * @throws SQLException if the query fails, or the connection is in auto-commit mode
      */
     public static void setBaggage(Connection connection) throws SQLException {
-        if (connection.getAutoCommit()) {
-            throw new SQLException("the baggage would be gone before the next statement. Open a transaction first.");
-        }
-        try (PreparedStatement statement = connection.prepareStatement("SELECT outfall.set_baggage(?)")) {
-            statement.setString(1, baggageHeader().orElse(null));
-            statement.execute();
-        }
+        TransactionContext.current().replace(connection);
     }
 
     /**
-     * Returns a copy of the record with the current routing key and baggage added.
+     * Wraps a data source, so that each read-write transaction gets the context that is current at its first statement.
+     * Give the result to an ORM, and the outbox rows that it inserts carry the routing key and the trace. A Spring Boot
+     * application with the starter does not need this.
+     */
+    public static DataSource tagging(DataSource source) {
+        return Proxies.proxy(DataSource.class, (self, method, arguments) -> {
+            Object result = Proxies.forward(source, method, arguments);
+            return result instanceof Connection connection ? TaggingConnection.wrap(connection) : result;
+        });
+    }
+
+    /**
+     * Returns a copy of the record with the current routing key and trace context added, or the record itself if there
+     * is nothing to add.
      *
-     * <p>The record itself is returned if there is no current routing key, or if it already has one. Otherwise the copy
-     * gains a {@code routing-key} header, and one {@code baggage} header that merges the current baggage with its own.
+     * <p>If there is a current routing key and the record has none, the copy gains a {@code routing-key} header, and
+     * one {@code baggage} header that merges the current baggage with its own. If there is a current span and the
+     * record has no {@code traceparent}, the copy gains that span's {@code traceparent} and {@code tracestate}.
      */
     public static <K, V> ProducerRecord<K, V> stamp(ProducerRecord<K, V> record) {
-        Map<String, String> members = currentMembers();
-        Map<String, String> own = BaggageHeaders.read(record.headers());
-        String key = BaggageHeaders.routingKeyOf(members);
-        if (key == null || BaggageHeaders.routingKeyOf(own) != null) {
-            return record;
-        }
-        members.putAll(own);
-        Headers headers = new RecordHeaders();
-        for (Header header : record.headers()) {
-            if (!BaggageHeaders.hasName(header, BaggageHeaders.BAGGAGE)) {
-                headers.add(header);
-            }
-        }
-        headers.add(BaggageHeaders.ROUTING_KEY, key.getBytes(StandardCharsets.UTF_8));
-        headers.add(BaggageHeaders.BAGGAGE, BaggageHeaders.write(members).getBytes(StandardCharsets.UTF_8));
-        return new ProducerRecord<>(
-                record.topic(), record.partition(), record.timestamp(), record.key(), record.value(), headers);
+        return stampTrace(stampRoutingKey(record));
     }
 
     /** Wraps a producer, so that it calls {@link #stamp} on each record that it sends. */
@@ -91,6 +87,48 @@ public final class Routing {
             }
             return Proxies.forward(producer, method, arguments);
         });
+    }
+
+    /** Returns the current context with the record's baggage and trace context added. */
+    static Context contextOf(ConsumerRecord<?, ?> record) {
+        Context withBaggage = RecordBaggage.of(record.headers()).addTo(Context.current());
+        return TraceHeaders.read(withBaggage, record.headers());
+    }
+
+    private static <K, V> ProducerRecord<K, V> stampRoutingKey(ProducerRecord<K, V> record) {
+        Map<String, String> members = currentMembers();
+        Map<String, String> own = BaggageHeaders.read(record.headers());
+        String key = BaggageHeaders.routingKeyOf(members);
+        if (key == null || BaggageHeaders.routingKeyOf(own) != null) {
+            return record;
+        }
+        members.putAll(own);
+        ProducerRecord<K, V> copy = copyWithout(record, BaggageHeaders.BAGGAGE);
+        copy.headers().add(BaggageHeaders.ROUTING_KEY, key.getBytes(StandardCharsets.UTF_8));
+        copy.headers().add(BaggageHeaders.BAGGAGE, BaggageHeaders.write(members).getBytes(StandardCharsets.UTF_8));
+        return copy;
+    }
+
+    private static <K, V> ProducerRecord<K, V> stampTrace(ProducerRecord<K, V> record) {
+        Map<String, String> trace = TraceHeaders.current();
+        if (trace.isEmpty() || TraceHeaders.hasTraceparent(record.headers())) {
+            return record;
+        }
+        // A tracestate that the record already has belongs to another trace.
+        ProducerRecord<K, V> copy = copyWithout(record, TraceHeaders.TRACESTATE);
+        trace.forEach((name, value) -> copy.headers().add(name, value.getBytes(StandardCharsets.UTF_8)));
+        return copy;
+    }
+
+    private static <K, V> ProducerRecord<K, V> copyWithout(ProducerRecord<K, V> record, String headerName) {
+        Headers headers = new RecordHeaders();
+        for (Header header : record.headers()) {
+            if (!BaggageHeaders.hasName(header, headerName)) {
+                headers.add(header);
+            }
+        }
+        return new ProducerRecord<>(
+                record.topic(), record.partition(), record.timestamp(), record.key(), record.value(), headers);
     }
 
     private static Map<String, String> currentMembers() {

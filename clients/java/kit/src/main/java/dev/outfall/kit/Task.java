@@ -20,6 +20,8 @@ final class Task {
     int outages;
     /** The text of the handler's last error. */
     String cause;
+    /** Whether a step has committed, and the route map has yet to hear how many events are parked now. */
+    boolean isReportDue;
 
     enum Kind {
         /** Handle a record that this version owns. */

@@ -1,6 +1,5 @@
 package dev.outfall.kit;
 
-import io.opentelemetry.context.Scope;
 import java.sql.Connection;
 import java.sql.SQLException;
 import java.util.List;
@@ -18,6 +17,9 @@ import org.slf4j.LoggerFactory;
  * <p>A task runs in steps. Each step is one transaction, and the task advances only after that transaction commits. A
  * failure uses up one of an event's attempts only if the handler was called. A database outage therefore creates no
  * dead letters.
+ *
+ * <p>In a sandbox, a step that may have changed the parked events is followed by a report to the route map. The task
+ * does not finish until that report succeeds, so a release that sees the committed offset also sees the report.
  */
 final class Worker {
     private static final Logger LOG = LoggerFactory.getLogger(Worker.class);
@@ -27,6 +29,7 @@ final class Worker {
     private final Context context;
     private final Processor.TransactionalHandler<byte[], byte[]> handler;
     private boolean hasReachedHandler;
+    private boolean mayHaveChangedParked;
 
     /** The state that all workers share. The database, the store and the dead-letter producer are null if unused. */
     record Context(Options options, Gate gate, WorkQueue workQueue, Database database, InboxStore store,
@@ -53,16 +56,35 @@ final class Worker {
     Long runStep(Task task) {
         hasReachedHandler = false;
         try {
-            task.entity = context.database == null
-                    ? step(null, task)
-                    : context.database.transact(connection -> step(connection, task));
+            if (!task.isReportDue) {
+                commitStep(task);
+            }
+            if (task.isReportDue) {
+                reportParked(task);
+            }
         } catch (Exception | StackOverflowError | AssertionError error) {
             return hasReachedHandler ? onHandlerFailure(task, error) : onOutage(task, error);
         }
-        task.kind = Task.Kind.TAKE;
-        task.failures = 0;
         task.outages = 0;
         return task.entity == null ? null : 0L;
+    }
+
+    /** Runs a step in its transaction, and advances the task if that commits. */
+    private void commitStep(Task task) throws Exception {
+        mayHaveChangedParked = false;
+        task.entity = context.database == null
+                ? step(null, task)
+                : context.database.transact(connection -> step(connection, task));
+        task.kind = Task.Kind.TAKE;
+        task.failures = 0;
+        task.isReportDue = mayHaveChangedParked && context.gate.sandbox().isPresent();
+    }
+
+    private void reportParked(Task task) throws Exception {
+        // The handler's work has committed, so a failure from here on is an outage.
+        hasReachedHandler = false;
+        context.gate.reportParked(context.database.transact(context.store::countParked));
+        task.isReportDue = false;
     }
 
     /** Counts a failed attempt. Returns the pause before the next step, or throws to stop the processor. */
@@ -104,8 +126,10 @@ final class Worker {
         } else if (task.kind == Task.Kind.SWEEP) {
             sweep(connection);
         } else if (task.failures >= context.options.attempts) {
+            mayHaveChangedParked = true;
             storeDeadLetter(connection, task);
         } else if (task.kind == Task.Kind.TAKE) {
+            mayHaveChangedParked = true;
             return handleNextParked(connection, task);
         } else {
             return admit(connection, task);
@@ -117,11 +141,12 @@ final class Worker {
     private Long admit(Connection connection, Task task) throws Exception {
         String intent = task.kind == Task.Kind.PASS ? "pass" : "handle";
         InboxStore.Admission admission = context.store.admit(connection, intent, task.record);
+        mayHaveChangedParked = task.kind == Task.Kind.HANDLE && !admission.verdict().equals("handle");
         if (admission.verdict().equals("handle")) {
             callHandler(connection, task);
         } else if (admission.verdict().equals("aside")) {
-            LOG.warn("{} was set aside, because its sequence number is late or invalid. See `outfall inbox list`.",
-                    task);
+            LOG.warn("{} was set aside, because its sequence number is late or invalid. See `{}`.",
+                    task, listCommand());
         }
         return admission.verdict().equals("ready") ? admission.entity() : null;
     }
@@ -142,14 +167,17 @@ final class Worker {
     }
 
     private void callHandler(Connection connection, Task task) throws Exception {
-        hasReachedHandler = true;
-        Scope scope = Routing.scope(task.record);
-        try (scope) {
-            handler.handle(task.record, connection == null ? null : guardTransaction(connection));
-        }
-        if (connection != null) {
-            InboxStore.requireUsableTransaction(connection);
-        }
+        ConsumerSpan.run(task.record, context.gate.group(), record -> {
+            if (connection == null) {
+                hasReachedHandler = true;
+                handler.handle(record, null);
+            } else {
+                TransactionContext.current().applyIfSupported(connection);
+                hasReachedHandler = true;
+                handler.handle(record, guardTransaction(connection));
+                InboxStore.requireUsableTransaction(connection);
+            }
+        });
     }
 
     /**
@@ -190,8 +218,14 @@ final class Worker {
             Headers headers =
                     DeadLetterProducer.deadLetterHeaders(task.record, service, sandbox, task.failures, task.cause);
             context.deadLetters.send(task.record, headers);
-            LOG.error("{} is a dead letter, and blocks its entity. See `outfall inbox list`.", task);
+            LOG.error("{} is a dead letter. See `{}`.", task, listCommand());
         }
+    }
+
+    /** Returns the command that lists this consumer's parked events. */
+    private String listCommand() {
+        String sandboxFlag = context.gate.sandbox().map(id -> " --sandbox " + id).orElse("");
+        return "outfall inbox list --service " + context.gate.baselineGroup() + sandboxFlag;
     }
 
     /** Queues a task for each entity that is ready to run, and reports the gaps that have timed out. */
