@@ -7,7 +7,7 @@
     <version>0.1.0</version>
   </parent>
   <artifactId>outfall-spring-boot-starter</artifactId>
-  <description>Gates every @KafkaListener, stamps every KafkaTemplate, and gives @Transactional listeners an inbox</description>
+  <description>Gates every @KafkaListener, stamps every KafkaTemplate, and gives transactions an inbox and an outbox</description>
   <dependencies>
     <dependency>
       <groupId>dev.outfall</groupId>

@@ -6,7 +6,6 @@ import dev.outfall.kit.GatedConsumer;
 import dev.outfall.kit.Routing;
 import dev.outfall.kit.Settings;
 import dev.outfall.kit.SetupException;
-import io.opentelemetry.context.Scope;
 import java.util.Collection;
 import java.util.Map;
 import java.util.Objects;
@@ -14,18 +13,18 @@ import java.util.Properties;
 import java.util.concurrent.ConcurrentHashMap;
 import java.util.stream.Stream;
 import org.aopalliance.aop.Advice;
-import org.aopalliance.intercept.MethodInterceptor;
 import org.apache.kafka.clients.consumer.Consumer;
-import org.apache.kafka.clients.consumer.ConsumerRecord;
 import org.springframework.beans.factory.DisposableBean;
 import org.springframework.beans.factory.config.BeanPostProcessor;
 import org.springframework.kafka.config.AbstractKafkaListenerContainerFactory;
 import org.springframework.kafka.core.ConsumerFactory;
 import org.springframework.kafka.core.ProducerFactory;
 import org.springframework.kafka.listener.ContainerProperties;
+import org.springframework.kafka.support.KafkaUtils;
+import org.springframework.util.StringUtils;
 
 /**
- * Adds a gate to the consumers of each listener container factory, and stamping to each producer factory.
+ * Adds a gate and a span to the listeners of each container factory, and stamping to each producer factory.
  *
  * <p>The gate wraps the consumer itself, because Spring's other hooks cannot do the job. A record filter can neither
  * choose the consumer group nor make a record wait. Kafka swallows an interceptor's exceptions, so a failing
@@ -33,13 +32,15 @@ import org.springframework.kafka.listener.ContainerProperties;
  */
 final class KafkaFactoryPostProcessor implements BeanPostProcessor, DisposableBean {
     private final Settings settings;
+    private final Advice spanAdvice;
     /** The gate for each baseline consumer group. */
     private final Map<String, Gate> gates = new ConcurrentHashMap<>();
     /** The baseline group that reads each topic. It is filled only in a sandbox that has OUTFALL_SERVICE set. */
     private final Map<Object, String> groupByTopic = new ConcurrentHashMap<>();
 
-    KafkaFactoryPostProcessor(Settings settings) {
+    KafkaFactoryPostProcessor(Settings settings, Runnable tagOpenTransaction) {
         this.settings = settings;
+        spanAdvice = new ListenerSpanAdvice(this::currentGroup, tagOpenTransaction);
     }
 
     @Override
@@ -67,17 +68,8 @@ final class KafkaFactoryPostProcessor implements BeanPostProcessor, DisposableBe
             Properties overrides = given.length > 3 ? (Properties) given[3] : null;
             return createGatedConsumer(original, group, prefix, suffix, overrides);
         }));
-        MethodInterceptor activateBaggage = call -> {
-            Object[] arguments = call.getArguments();
-            Scope scope = arguments.length > 0 && arguments[0] instanceof ConsumerRecord<?, ?> record
-                    ? Routing.scope(record)
-                    : Scope.noop();
-            try (scope) {
-                return call.proceed();
-            }
-        };
         ContainerProperties properties = factory.getContainerProperties();
-        Stream<Advice> advice = Stream.concat(Stream.of(activateBaggage), Stream.of(properties.getAdviceChain()));
+        Stream<Advice> advice = Stream.concat(Stream.of(spanAdvice), Stream.of(properties.getAdviceChain()));
         properties.setAdviceChain(advice.toArray(Advice[]::new));
     }
 
@@ -94,8 +86,12 @@ final class KafkaFactoryPostProcessor implements BeanPostProcessor, DisposableBe
                 ? requestedGroup
                 : Objects.toString(factory.getConfigurationProperties().get("group.id"), "");
         Gate gate = gates.computeIfAbsent(group, key -> new Gate(settings, key));
-        overrides.putAll(gate.overrides());
-        Consumer<?, ?> ungated = factory.createConsumer(overrides.getProperty("group.id"), prefix, suffix, overrides);
+        Map<String, String> required = gate.overrides(ownClientId(factory, prefix, suffix));
+        overrides.putAll(required);
+        // Spring's factory ignores a client.id among the overrides, and builds the id from the prefix and the suffix.
+        Consumer<?, ?> ungated = required.containsKey("client.id")
+                ? factory.createConsumer(gate.group(), required.get("client.id"), null, overrides)
+                : factory.createConsumer(gate.group(), prefix, suffix, overrides);
         Consumer<?, ?> consumer = GatedConsumer.wrap(ungated, gate);
         if (gate.sandbox().isEmpty() || settings.service() == null) {
             return consumer;
@@ -106,6 +102,18 @@ final class KafkaFactoryPostProcessor implements BeanPostProcessor, DisposableBe
             }
             return Proxies.forward(consumer, method, arguments);
         });
+    }
+
+    /** Returns the client id that Spring would give the consumer, or null if it would leave that to Kafka. */
+    private static String ownClientId(ConsumerFactory<?, ?> factory, String prefix, String suffix) {
+        Object start = StringUtils.hasText(prefix) ? prefix : factory.getConfigurationProperties().get("client.id");
+        return start == null ? null : start + Objects.requireNonNullElse(suffix, "");
+    }
+
+    /** Returns the group that the calling listener thread reads with, which in a sandbox Spring does not know. */
+    private String currentGroup() {
+        Gate gate = gates.get(Objects.requireNonNullElse(KafkaUtils.getConsumerGroupId(), ""));
+        return gate == null ? null : gate.group();
     }
 
     /** Returns the gate for a listener container's group. Spring knows only the baseline's group, even in a sandbox. */

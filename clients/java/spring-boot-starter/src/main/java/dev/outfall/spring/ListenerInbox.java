@@ -4,6 +4,7 @@ import dev.outfall.kit.Inbox;
 import java.sql.SQLException;
 import javax.sql.DataSource;
 import org.apache.kafka.clients.consumer.ConsumerRecord;
+import org.slf4j.LoggerFactory;
 import org.springframework.jdbc.UncategorizedSQLException;
 import org.springframework.jdbc.datasource.DataSourceUtils;
 import org.springframework.kafka.support.KafkaUtils;
@@ -14,6 +15,9 @@ import org.springframework.transaction.support.TransactionSynchronizationManager
  * Drops duplicate events in a {@code @KafkaListener} method, which must also be annotated {@code
  * @Transactional(rollbackFor = Exception.class)}. The bean exists if the application has one DataSource, or a primary
  * one.
+ *
+ * <p>Once an application has asked for this bean, none of its listeners skips a record that fails, unless the
+ * application has an error handler of its own.
  */
 public final class ListenerInbox {
     private final KafkaFactoryPostProcessor gates;
@@ -36,10 +40,10 @@ public final class ListenerInbox {
     public boolean accept(ConsumerRecord<?, ?> record, boolean replays) {
         if (!TransactionSynchronizationManager.isActualTransactionActive()
                 || !CurrentTransaction.rollsBackOnAnyException()) {
-            throw new IllegalStateException("the inbox could commit without the work. "
+            throw misuse("the inbox could commit without the work. "
                     + "Make the listener @Transactional(rollbackFor = Exception.class).");
         } else if (!TransactionSynchronizationManager.hasResource(source)) {
-            throw new IllegalStateException("the listener's transaction is not the DataSource's. "
+            throw misuse("the listener's transaction is not the DataSource's. "
                     + "Name the DataSource's transaction manager in @Transactional.");
         }
         Inbox inbox = new Inbox(gates.gateOf(KafkaUtils.getConsumerGroupId()), replays);
@@ -49,6 +53,12 @@ public final class ListenerInbox {
         } catch (SQLException error) {
             throw new UncategorizedSQLException("the inbox", null, error);
         }
+    }
+
+    /** Logs the message too, because the starter's error handler logs no exception's text. */
+    private static IllegalStateException misuse(String message) {
+        LoggerFactory.getLogger(ListenerInbox.class).error(message);
+        return new IllegalStateException(message);
     }
 
     /**
