@@ -12,6 +12,7 @@
     <boot.version>3.5.16</boot.version>
     <boot.kafka.group>org.springframework.kafka</boot.kafka.group>
     <boot.kafka.artifact>spring-kafka</boot.kafka.artifact>
+    <boot.tracing.artifact>spring-boot-starter-actuator</boot.tracing.artifact>
   </properties>
   <profiles>
     <profile>
@@ -20,6 +21,7 @@
         <boot.version>4.2.0</boot.version>
         <boot.kafka.group>org.springframework.boot</boot.kafka.group>
         <boot.kafka.artifact>spring-boot-starter-kafka</boot.kafka.artifact>
+        <boot.tracing.artifact>spring-boot-micrometer-tracing-opentelemetry</boot.tracing.artifact>
       </properties>
     </profile>
   </profiles>
@@ -52,9 +54,60 @@
       <groupId>org.postgresql</groupId>
       <artifactId>postgresql</artifactId>
     </dependency>
+    <dependency>
+      <groupId>io.opentelemetry</groupId>
+      <artifactId>opentelemetry-sdk</artifactId>
+    </dependency>
+    <dependency>
+      <groupId>org.springframework.boot</groupId>
+      <artifactId>spring-boot-starter-data-jpa</artifactId>
+      <scope>test</scope>
+    </dependency>
+    <dependency>
+      <groupId>org.springframework.boot</groupId>
+      <artifactId>${boot.tracing.artifact}</artifactId>
+      <scope>test</scope>
+    </dependency>
+    <dependency>
+      <groupId>io.micrometer</groupId>
+      <artifactId>micrometer-tracing-bridge-otel</artifactId>
+      <scope>test</scope>
+    </dependency>
+    <dependency>
+      <groupId>io.opentelemetry</groupId>
+      <artifactId>opentelemetry-sdk-testing</artifactId>
+      <scope>test</scope>
+    </dependency>
+    <dependency>
+      <groupId>com.h2database</groupId>
+      <artifactId>h2</artifactId>
+      <scope>test</scope>
+    </dependency>
+    <dependency>
+      <groupId>org.awaitility</groupId>
+      <artifactId>awaitility</artifactId>
+      <scope>test</scope>
+    </dependency>
+    <dependency>
+      <groupId>org.junit.jupiter</groupId>
+      <artifactId>junit-jupiter</artifactId>
+      <scope>test</scope>
+    </dependency>
+    <dependency>
+      <groupId>org.junit.platform</groupId>
+      <artifactId>junit-platform-console</artifactId>
+      <scope>test</scope>
+    </dependency>
   </dependencies>
   <build>
     <plugins>
+      <plugin>
+        <!-- These tests need servers. `scripts/kits servers java` runs them, with the class path written below. -->
+        <artifactId>maven-surefire-plugin</artifactId>
+        <configuration>
+          <skipTests>true</skipTests>
+        </configuration>
+      </plugin>
       <plugin>
         <artifactId>maven-dependency-plugin</artifactId>
         <executions>
@@ -63,6 +116,20 @@
             <goals>
               <goal>copy-dependencies</goal>
             </goals>
+            <configuration>
+              <includeScope>runtime</includeScope>
+            </configuration>
+          </execution>
+          <execution>
+            <id>test-class-path</id>
+            <phase>package</phase>
+            <goals>
+              <goal>build-classpath</goal>
+            </goals>
+            <configuration>
+              <excludeGroupIds>dev.outfall</excludeGroupIds>
+              <outputFile>${project.build.directory}/test-class-path</outputFile>
+            </configuration>
           </execution>
         </executions>
       </plugin>

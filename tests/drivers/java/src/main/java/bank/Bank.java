@@ -8,6 +8,7 @@ import dev.outfall.kit.Database;
 import dev.outfall.kit.GatedConsumer;
 import dev.outfall.kit.Inbox;
 import dev.outfall.kit.Options;
+import dev.outfall.kit.Outbox;
 import dev.outfall.kit.Processor;
 import dev.outfall.kit.Routing;
 import java.io.FileOutputStream;
@@ -30,6 +31,7 @@ import org.apache.kafka.common.header.Header;
 public final class Bank {
     static final JsonObject BANK = JsonParser.parseString(System.getenv("DRIVER_BANK")).getAsJsonObject();
     static final boolean REPLAYS = BANK.getAsJsonObject("options").has("replays");
+    private static final boolean EMITS = BANK.has("emits") && BANK.get("emits").getAsBoolean();
 
     private Bank() {}
 
@@ -45,8 +47,12 @@ public final class Bank {
             try (GatedConsumer<String, String> consumer = new GatedConsumer<>(config, List.of(topic))) {
                 Database database = Database.of(pool());
                 Inbox inbox = new Inbox(consumer.gate(), REPLAYS);
-                consumer.run(record ->
-                        database.transact(connection -> inbox.accept(connection, record) && book(record, connection)));
+                consumer.run(record -> database.transact(connection -> {
+                    if (inbox.accept(connection, record) && book(record, connection) && EMITS) {
+                        Outbox.emit(connection, "invoice", record.key(), "Booked", "{}");
+                    }
+                    return null;
+                }));
             }
         } else if (BANK.get("database").isJsonNull()) {
             try (OutputStream file = new FileOutputStream(output, true)) {
@@ -54,7 +60,8 @@ public final class Bank {
                         String>(config, List.of(topic), options()).run(record -> appendLine(record, file));
             }
         } else {
-            new Processor<String, String>(config, List.of(topic), options()).runIn(Database.of(pool()), Bank::book);
+            new Processor<String, String>(config, List.of(topic), options())
+                    .runIn(Database.of(pool()), Bank::bookAndEmit);
         }
     }
 
@@ -90,6 +97,19 @@ public final class Bank {
             }
         }
         return options;
+    }
+
+    /** Books the record. With the field {@code emits}, it then writes an event in plain SQL, without the kit. */
+    static boolean bookAndEmit(ConsumerRecord<String, String> record, Connection connection) throws SQLException {
+        boolean isBooked = book(record, connection);
+        if (isBooked && EMITS) {
+            String sql = "SELECT outfall.emit('invoice', ?, 'Booked', '{}')";
+            try (PreparedStatement statement = connection.prepareStatement(sql)) {
+                statement.setString(1, record.key());
+                statement.execute();
+            }
+        }
+        return isBooked;
     }
 
     /**

@@ -8,7 +8,6 @@ import java.sql.Connection;
 import java.util.List;
 import javax.sql.DataSource;
 import org.apache.kafka.clients.consumer.ConsumerRecord;
-import org.springframework.boot.SpringApplication;
 import org.springframework.boot.autoconfigure.SpringBootApplication;
 import org.springframework.context.ApplicationContext;
 import org.springframework.context.annotation.Bean;
@@ -29,7 +28,7 @@ public class SpringBank {
         Bank.BANK.getAsJsonObject("config").asMap()
                 .forEach((name, value) ->
                         System.setProperty("spring.kafka.consumer.properties." + name, value.getAsString()));
-        ApplicationContext context = SpringApplication.run(SpringBank.class, properties);
+        ApplicationContext context = drivers.Spring.start(SpringBank.class, properties);
         if (!isAlone) {
             ConsumerFactory<?, ?> factory = context.getBean(ConsumerFactory.class);
             SpringDatabase database = new SpringDatabase(
@@ -70,7 +69,7 @@ public class SpringBank {
 
         @Transactional
         public void book(ConsumerRecord<String, String> record) {
-            jdbc.execute((Connection connection) -> Bank.book(record, connection));
+            jdbc.execute((Connection connection) -> Bank.bookAndEmit(record, connection));
         }
     }
 }

@@ -2,7 +2,9 @@ package drivers;
 
 import com.google.gson.JsonParser;
 import dev.outfall.kit.GatedConsumer;
+import dev.outfall.kit.Outbox;
 import dev.outfall.kit.Routing;
+import io.opentelemetry.api.GlobalOpenTelemetry;
 import java.io.IOException;
 import java.nio.file.Files;
 import java.nio.file.Path;
@@ -34,6 +36,7 @@ public final class Plain {
     private Plain() {}
 
     public static void main(String[] arguments) throws Exception {
+        SpanFile.sdkFromEnv().ifPresent(GlobalOpenTelemetry::set);
         String deserializer = System.getenv().getOrDefault("DRIVER_DESERIALIZER", StringDeserializer.class.getName());
         Map<String, Object> config = new HashMap<>(Map.of(
                 "bootstrap.servers", arguments[0],
@@ -88,8 +91,7 @@ public final class Plain {
             String url = System.getenv("DRIVER_DATABASE").replace("postgres://postgres@", "jdbc:postgresql://");
             try (Connection connection = DriverManager.getConnection(url, "postgres", "")) {
                 connection.setAutoCommit(false);
-                Routing.setBaggage(connection);
-                connection.createStatement().execute("SELECT outfall.emit('invoice', 'i', 'Made', '{}')");
+                Outbox.emit(connection, "invoice", "i", "Made", "{}");
                 connection.commit();
             }
         }

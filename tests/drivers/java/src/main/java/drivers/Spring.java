@@ -3,6 +3,7 @@ package drivers;
 import org.apache.kafka.clients.consumer.ConsumerRecord;
 import org.springframework.boot.SpringApplication;
 import org.springframework.boot.autoconfigure.SpringBootApplication;
+import org.springframework.context.ApplicationContext;
 import org.springframework.kafka.annotation.KafkaListener;
 import org.springframework.kafka.core.KafkaTemplate;
 
@@ -31,10 +32,18 @@ public class Spring {
             "--spring.kafka.consumer.properties.metadata.max.age.ms=1000"
         };
         if (System.getenv("DRIVER_BANK") == null) {
-            SpringApplication.run(Spring.class, properties);
+            start(Spring.class, properties);
         } else {
             bank.SpringBank.run(arguments[2], properties);
         }
+    }
+
+    /** Starts an application. With DRIVER_SPANS, OpenTelemetry is a bean and not global, as in Spring Boot's setup. */
+    public static ApplicationContext start(Class<?> configuration, String[] properties) {
+        SpringApplication application = new SpringApplication(configuration);
+        SpanFile.sdkFromEnv().ifPresent(sdk ->
+                application.addInitializers(context -> context.getBeanFactory().registerSingleton("telemetry", sdk)));
+        return application.run(properties);
     }
 
     @KafkaListener(topics = "${topic}")
