@@ -41,6 +41,7 @@ mod repeats;
 #[allow(dead_code, unused_imports, reason = "only the benchmarks use some parts of the rig")]
 mod rig;
 mod rights;
+mod rust_kit;
 mod sandboxes;
 mod setup;
 mod slots;

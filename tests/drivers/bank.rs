@@ -3,9 +3,9 @@
 use std::io::Write;
 use std::time::Duration;
 
-use outfall_kit::{BoxError, Event, GatedConsumer, Inbox, Options, Processor, baggage};
+use outfall_kit::{BoxError, Event, GatedConsumer, Inbox, Options, OutboxEvent, Processor, baggage};
 use rdkafka::ClientConfig;
-use serde_json::{Value, from_value};
+use serde_json::{Value, from_value, json};
 use tokio_postgres::types::Type;
 use tokio_postgres::{Client, NoTls, Transaction};
 
@@ -46,10 +46,21 @@ async fn book(name: &str, event: &Event, transaction: &Transaction<'_>) -> Resul
         return Ok(());
     }
     let routing_key = baggage::routing_key();
-    let texts = [Some(name), key, event.header("id"), value, routing_key.as_deref()];
+    let texts = [Some(name), key, event.id(), value, routing_key.as_deref()];
     transaction
         .query_typed("SELECT book($1, $2, $3, $4, $5)", &texts.each_ref().map(|text| (text as _, Type::TEXT)))
         .await?;
+    Ok(())
+}
+
+fn key_of(event: &Event) -> Result<&str, BoxError> {
+    Ok(str::from_utf8(event.key.as_deref().ok_or("the event has no key")?)?)
+}
+
+/// Emits without a call to the kit, so the event has only the context that the processor gave the transaction.
+async fn emit_with_sql(event: &Event, transaction: &Transaction<'_>) -> Result<(), BoxError> {
+    let sql = "SELECT outfall.emit('invoice', $1, 'Booked', '{}')";
+    transaction.query_typed(sql, &[(&key_of(event)?, Type::TEXT)]).await?;
     Ok(())
 }
 
@@ -60,6 +71,7 @@ pub async fn main(bank: Value, mut config: ClientConfig, topic: &str, output: &s
     }
     let name = bank["name"].as_str().unwrap().to_owned();
     let options = options(&bank)?;
+    let emits = bank["emits"] == true;
     let Some(url) = bank["database"].as_str().map(str::to_owned) else {
         let file = std::fs::OpenOptions::new().create(true).append(true).open(output)?;
         let append_line = async |event: &Event| {
@@ -70,7 +82,7 @@ pub async fn main(bank: Value, mut config: ClientConfig, topic: &str, output: &s
                 tokio::time::sleep(Duration::from_millis(10)).await;
             }
             assert_ne!(event.value.as_deref(), Some(&b"fail"[..]));
-            let key = str::from_utf8(event.key.as_deref().unwrap())?;
+            let key = key_of(event)?;
             Ok((&file).write_all(format!("{} {} {key}\n", event.partition, event.offset).as_bytes())?)
         };
         return Ok(Processor::new(&config, &[topic], options).run(append_line).await?);
@@ -87,6 +99,10 @@ pub async fn main(bank: Value, mut config: ClientConfig, topic: &str, output: &s
             let event = Event::from(message);
             if inbox.accept(&transaction, &event).await? {
                 book(&name, &event, &transaction).await?;
+                if emits {
+                    let invoice = OutboxEvent::new("invoice", key_of(&event)?, "Booked", json!({}));
+                    outfall_kit::emit(&transaction, invoice).await?;
+                }
             }
             Ok::<_, BoxError>(transaction.commit().await?)
         };
@@ -94,7 +110,10 @@ pub async fn main(bank: Value, mut config: ClientConfig, topic: &str, output: &s
     }
     let run = Processor::new(&config, &[topic], options).run_in(
         async move || connect(&url).await,
-        async move |event, transaction| book(&name, event, transaction).await,
+        async move |event, transaction| {
+            book(&name, event, transaction).await?;
+            if emits { emit_with_sql(event, transaction).await } else { Ok(()) }
+        },
     );
     // Spawning proves that the processor's future is `Send`, which applications need.
     Ok(tokio::spawn(run).await??)

@@ -1,6 +1,7 @@
 //! The driver for the Rust kit. It also has a naive gate without seals, for comparison. See README.md.
 
 mod bank;
+mod spans;
 
 use std::error::Error;
 use std::io::Write;
@@ -8,12 +9,12 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use outfall_kit::headers::BaggageMembers;
-use outfall_kit::{GatedConsumer, StampingProducer, baggage};
+use outfall_kit::{GatedConsumer, OutboxEvent, StampingProducer, baggage};
 use rdkafka::consumer::{Consumer, StreamConsumer};
 use rdkafka::message::{BorrowedMessage, Headers};
 use rdkafka::producer::FutureRecord;
 use rdkafka::{ClientConfig, Message};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 type Outcome = Result<(), Box<dyn Error>>;
 
@@ -39,6 +40,9 @@ async fn main() -> Outcome {
         .set("topic.metadata.refresh.interval.ms", "1000")
         .set("fetch.queue.backoff.ms", "10");
     tracing_subscriber::fmt().with_max_level(tracing::Level::WARN).with_writer(std::io::stderr).init();
+    if let Some(path) = variable("DRIVER_SPANS") {
+        spans::install_sdk(&path)?;
+    }
     if let Some(setup) = variable("DRIVER_BANK") {
         return bank::main(serde_json::from_str(&setup)?, config, topic, output)
             .await
@@ -58,8 +62,7 @@ async fn main() -> Outcome {
             let (mut client, connection) = tokio_postgres::connect(&url, tokio_postgres::NoTls).await?;
             tokio::spawn(connection);
             let transaction = client.transaction().await?;
-            outfall_kit::set_baggage(&transaction).await?;
-            transaction.batch_execute("SELECT outfall.emit('invoice', 'i', 'Made', '{}')").await?;
+            outfall_kit::emit(&transaction, OutboxEvent::new("invoice", "i", "Made", json!({}))).await?;
             transaction.commit().await?;
         }
         append_line(output, message, baggage::routing_key().as_deref())?;

@@ -4,6 +4,8 @@ use opentelemetry::Context;
 use opentelemetry::baggage::{Baggage, BaggageExt};
 
 use crate::headers::{BaggageMembers, ROUTING_KEY};
+#[cfg(feature = "postgres")]
+pub use crate::transaction::set_baggage;
 
 /// Returns a copy of the current context whose baggage is `members`. Attach it while you handle the record.
 pub fn context_of(members: &BaggageMembers<'_>) -> Context {
@@ -36,13 +38,4 @@ pub fn routing_key() -> Option<String> {
 /// `outfall.set_baggage()` takes the same format.
 pub fn header() -> Option<String> {
     with_current(|members| members.to_header())
-}
-
-/// Attaches the current baggage to the outbox events that this transaction writes from here on.
-#[cfg(feature = "postgres")]
-pub async fn set_baggage(transaction: &tokio_postgres::Transaction<'_>) -> Result<(), tokio_postgres::Error> {
-    let baggage = header();
-    let arguments = [(&baggage as _, tokio_postgres::types::Type::TEXT)];
-    transaction.query_typed("SELECT outfall.set_baggage($1)", &arguments).await?;
-    Ok(())
 }

@@ -9,6 +9,7 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 use futures_util::{FutureExt as _, StreamExt as _};
+use opentelemetry::Context;
 use opentelemetry::context::FutureExt as _;
 use rdkafka::consumer::{Consumer, StreamConsumer};
 use rdkafka::error::KafkaError;
@@ -17,6 +18,8 @@ use rdkafka::{ClientConfig, Message, Offset};
 
 use crate::baggage_cache::BaggageCache;
 use crate::gate::{Decision, Gate, Settings, SetupError};
+use crate::raw_headers::raw_headers;
+use crate::span::{ConsumerTracer, TracedRecord};
 use crate::subscription::{SEEK_TIMEOUT, is_fatal, open_gate, single_partition, watch_topics};
 
 /// How often the consumer checks its paused partitions, and whether its sandbox has ended.
@@ -75,8 +78,8 @@ impl GatedConsumer {
         &self.inner
     }
 
-    /// Calls `handler` for each record that this version owns, with the record's baggage as the current
-    /// baggage.
+    /// Calls `handler` for each record that this version owns. The handler runs in a consumer span of the
+    /// record's trace, with the record's baggage as the current baggage.
     ///
     /// Returns when the handler fails, or when this sandbox has been released. Drop the consumer to commit
     /// and leave the group. If you cancel this future, drop the consumer too, because it may hold an
@@ -86,6 +89,7 @@ impl GatedConsumer {
         mut handler: impl AsyncFnMut(&BorrowedMessage<'_>) -> Result<(), E>,
     ) -> Result<(), Error<E>> {
         let mut baggage_cache = BaggageCache::default();
+        let tracer = ConsumerTracer::new(self.gate.group());
         // `recv` would create a stream for each record, and take two locks to do so.
         let mut stream = self.inner.stream();
         while !self.gate.has_ended() {
@@ -122,13 +126,15 @@ impl GatedConsumer {
                 None if self.gate.sandbox().is_none() => Decision::Process,
                 None => Decision::Skip,
             };
-            let outcome = match (decision, baggage) {
-                (Decision::Skip, _) => Ok(()),
-                (Decision::Process, None) => handler(&message).await,
-                (Decision::Process, Some(baggage)) => {
-                    handler(&message).with_context(baggage.context.clone()).await
+            let outcome = match decision {
+                Decision::Skip => Ok(()),
+                Decision::Process => {
+                    let base = baggage.map_or_else(Context::current, |baggage| baggage.context.clone());
+                    let span = tracer.start(&traced_record(&message), base);
+                    let outcome = async { handler(&message).await }.with_context(span.context()).await;
+                    outcome.inspect_err(|_| span.fail(std::any::type_name::<E>()))
                 }
-                (Decision::Wait, _) => {
+                Decision::Wait => {
                     self.inner.pause(&single_partition(message.topic(), message.partition()))?;
                     self.rewind_to(&message)?;
                     self.paused.insert((message.topic().to_owned(), message.partition()), message.offset());
@@ -150,6 +156,10 @@ impl GatedConsumer {
     fn rewind_to(&self, message: &BorrowedMessage<'_>) -> Result<(), KafkaError> {
         self.inner.seek(message.topic(), message.partition(), Offset::Offset(message.offset()), SEEK_TIMEOUT)
     }
+}
+
+fn traced_record<'a>(message: &'a BorrowedMessage<'_>) -> TracedRecord<'a> {
+    TracedRecord::new(message.topic(), message.partition(), message.offset(), raw_headers(message))
 }
 
 impl<E> From<KafkaError> for Error<E> {

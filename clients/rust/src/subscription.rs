@@ -8,6 +8,8 @@ use rdkafka::{ClientConfig, TopicPartitionList};
 use crate::gate::{Gate, Settings, SetupError};
 
 pub const SEEK_TIMEOUT: Duration = Duration::from_secs(10);
+/// librdkafka's default for `client.id`.
+const DEFAULT_CLIENT_ID: &str = "rdkafka";
 
 /// Opens the gate, and derives this version's consumer config from the baseline's.
 ///
@@ -30,7 +32,9 @@ pub async fn open_gate(
     let (sender, opened) = tokio::sync::oneshot::channel();
     std::thread::spawn(move || sender.send(Gate::open(&settings, &group)).is_ok());
     let gate = opened.await.map_err(|_| setup_error("the gate could not be opened"))??;
+    let client_id = gate.client_id(config.get("client.id").unwrap_or(DEFAULT_CLIENT_ID));
     let mut config = config.clone();
+    config.set("client.id", client_id);
     config.set("group.id", gate.group()).set("isolation.level", "read_committed");
     config.set("enable.auto.commit", "true").set("enable.auto.offset.store", "false");
     if gate.sandbox().is_some() {

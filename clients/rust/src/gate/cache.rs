@@ -152,9 +152,9 @@ impl Shared {
                 state.routes.insert(topic, routes);
                 Ok(())
             }
-            Err(reason) => {
+            Err(error) => {
                 state.topics_to_fetch.insert(topic);
-                Err(reason)
+                Err(error.to_string())
             }
         };
         self.fetch_finished.notify_waiters();

@@ -19,13 +19,15 @@ pub enum Decision {
 
 /// Tells a poll loop which records belong to this version of the consumer.
 ///
-/// Create the consumer with [`Gate::group`] as its `group.id` and with `isolation.level=read_committed`. Call
-/// [`Gate::decide`] for each record, and leave the group once [`Gate::has_ended`] is true. `GatedConsumer` and
-/// `Processor` do all of this for you.
+/// Create the consumer with [`Gate::group`] as its `group.id`, with [`Gate::client_id`] as its `client.id`, and with
+/// `isolation.level=read_committed`. Call [`Gate::decide`] for each record, and leave the group once
+/// [`Gate::has_ended`] is true. `GatedConsumer` and `Processor` do all of this for you.
 pub struct Gate {
     baseline_group: String,
     group: String,
     sandbox: Option<String>,
+    /// What the gate adds to the consumer's client id. It is empty if no route map is configured.
+    client_id_suffix: String,
     /// `None` if no route map is configured, in which case every record passes.
     snapshots: Option<SnapshotCache>,
 }
@@ -34,29 +36,25 @@ impl Gate {
     /// Opens the gate for the version that `settings` names. `group` is the baseline's consumer group.
     ///
     /// In a sandbox, this blocks until the route map confirms the sandbox, for up to [`Settings::start_timeout`].
+    /// It fails at once if the baseline's group has a member without a gate.
     pub fn open(settings: &Settings, group: &str) -> Result<Gate, SetupError> {
         let mut gate = Gate {
             baseline_group: group.to_owned(),
             group: group.to_owned(),
             sandbox: None,
+            client_id_suffix: String::new(),
             snapshots: None,
         };
         let Some(mut client) = RouteMapClient::new(settings, group)? else {
             return Ok(gate);
         };
+        gate.client_id_suffix = format!("-outfall-gate[{}]", client.service());
         if let Some(name) = &settings.sandbox {
-            let sandbox = client.resolve(name, settings.start_timeout)?;
+            let sandbox = client.resolve(name, group, settings.start_timeout)?;
             if sandbox.group == group {
                 return Err(SetupError(
                     "group.id is the sandbox's own group. Set it to the baseline's group.".into(),
                 ));
-            }
-            let service = settings.service.as_deref().unwrap_or(group);
-            if service != group {
-                tracing::warn!(
-                    "the service {service:?} is not the group {group:?}. \
-                     Unless the baseline has the same OUTFALL_SERVICE, it handles this sandbox's records too."
-                );
             }
             gate.group = sandbox.group;
             gate.sandbox = Some(sandbox.id);
@@ -73,6 +71,15 @@ impl Gate {
     /// The consumer group that this version must use.
     pub fn group(&self) -> &str {
         &self.group
+    }
+
+    /// Returns the `client.id` that the consumer must use, given the one that it would use without a gate.
+    ///
+    /// With a route map, `rdkafka` becomes `rdkafka-outfall-gate[SERVICE]`. The route map refuses a claim while
+    /// any member of the baseline's group lacks that suffix. Without a route map, the id stays as it is.
+    pub fn client_id(&self, own: &str) -> String {
+        let suffix = &self.client_id_suffix;
+        if own.ends_with(suffix) { own.to_owned() } else { format!("{own}{suffix}") }
     }
 
     /// The sandbox's id, or `None` for the baseline.

@@ -11,5 +11,7 @@ mod decide;
 mod http;
 mod settings;
 
+#[cfg(all(feature = "kafka", feature = "postgres"))]
+pub(crate) use client::RouteMapClient;
 pub use decide::{Decision, Gate};
 pub use settings::{Settings, SetupError};

@@ -40,8 +40,10 @@ impl Settings {
     /// Reads `OUTFALL_SERVICE`, `OUTFALL_SANDBOX`, `OUTFALL_ROUTES_URL` and `OUTFALL_API_TOKEN`. An empty
     /// variable counts as unset. `SIGNADOT_SANDBOX_NAME` is used if `OUTFALL_SANDBOX` is unset.
     pub fn from_env() -> Settings {
+        // A value that is not UTF-8 must not count as unset, or a sandbox could start as the baseline.
         let read = |name| {
-            std::env::var(name).ok().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
+            let text = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
+            if text.is_empty() { None } else { Some(text) }
         };
         Settings {
             service: read("OUTFALL_SERVICE"),

@@ -1,6 +1,6 @@
 //! Calls the SQL functions of `sql/008_inbox.sql`.
 //!
-//! Those functions make every decision of the inbox and the sequence guard, so that the three kits cannot
+//! Those functions make every decision of the inbox and the sequence guard, so that the kits cannot
 //! disagree. Each method has the name of the function that it calls.
 
 use serde_json::json;

@@ -8,6 +8,7 @@
 //! - `worker` calls the handler in a transaction, and decides what follows a failure.
 //! - `inbox_store` calls the SQL functions that implement the inbox and the sequence guard.
 //! - `dead_letters` writes to the dead-letter topic.
+//! - `parked_report` tells the route map how many events a sandbox has parked.
 //!
 //! `processor` starts all of these. `options` and `error` hold the other public types.
 
@@ -16,6 +17,7 @@ mod dispatcher;
 mod error;
 mod inbox_store;
 mod options;
+mod parked_report;
 mod processor;
 #[cfg(test)]
 mod tests;

@@ -12,10 +12,12 @@ use super::dispatcher::Dispatcher;
 use super::error::{BoxError, Stopped};
 use super::inbox_store::InboxStore;
 use super::options::Options;
+use super::parked_report::ParkedReporter;
 use super::work_queue::WorkQueue;
 use super::worker::WorkerContext;
 use crate::event::Event;
 use crate::gate::{Gate, Settings};
+use crate::span::ConsumerTracer;
 use crate::subscription::open_gate;
 
 /// A consumer that handles each entity's events in order, and retries those that fail. An entity is one Kafka
@@ -79,6 +81,10 @@ impl Processor {
     ///
     /// The processor commits the transaction if the handler returns `Ok`, and rolls it back otherwise. Each
     /// worker calls `connect` for its own connection, and again if that connection closes.
+    ///
+    /// The transaction already has the event's baggage and trace, so every outbox event that the handler writes
+    /// carries them. Setting them is a query, so the handler cannot use `SET TRANSACTION ISOLATION LEVEL`. Set
+    /// `default_transaction_isolation` in `connect` instead.
     pub async fn run_in(
         self,
         connect: impl AsyncFn() -> Result<Client, BoxError>,
@@ -94,7 +100,8 @@ impl Processor {
         let (gate, config) = open_gate(&self.config, self.settings.clone()).await.map_err(Stopped::new)?;
         let dead_letters = match self.options.dead_letter_topic.clone() {
             Some(topic) => {
-                let config = config.clone();
+                // The producer has no gate, so it keeps the application's own client id.
+                let config = self.config.clone();
                 let opening = tokio::task::spawn_blocking(move || DeadLetterProducer::open(&config, &topic));
                 Some(opening.await.map_err(Stopped::new)??)
             }
@@ -108,6 +115,8 @@ impl Processor {
             work_queue: self.work_queue.clone(),
             store: self.options.needs_database().then(new_store),
             dead_letters,
+            reporter: ParkedReporter::new(&gate, &self.settings)?,
+            tracer: ConsumerTracer::new(gate.group()),
         };
         Ok((context, gate, config))
     }

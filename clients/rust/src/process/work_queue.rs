@@ -44,6 +44,17 @@ pub struct Task {
     pub outages: u32,
     /// The text of the handler's last error.
     pub cause: String,
+    /// A step that has committed, but whose report to the route map has not succeeded yet.
+    pub unreported: Option<CommittedStep>,
+}
+
+/// What follows from a step whose transaction has committed.
+#[derive(Clone, Copy)]
+pub struct CommittedStep {
+    /// The entity whose parked events the task continues with.
+    pub next_entity: Option<i64>,
+    /// Whether the step may have changed the number of parked events.
+    pub affects_parked: bool,
 }
 
 /// What happens to a task after a step.
@@ -73,7 +84,15 @@ struct State {
 
 impl Task {
     pub fn new(kind: TaskKind, event: Event) -> Task {
-        Task { kind, event, parked_number: None, failures: 0, outages: 0, cause: String::new() }
+        Task {
+            kind,
+            event,
+            parked_number: None,
+            failures: 0,
+            outages: 0,
+            cause: String::new(),
+            unreported: None,
+        }
     }
 }
 

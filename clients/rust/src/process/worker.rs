@@ -3,6 +3,9 @@
 //! A task runs in steps. Each step is one transaction, and the task advances only after that transaction
 //! commits. A failure uses up one of an event's attempts only if the handler was called. A database outage
 //! therefore creates no dead letters.
+//!
+//! In a sandbox, a step that affects the parked events must also be reported before the task advances. If the report
+//! fails, only the report is tried again.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -16,13 +19,17 @@ use super::dead_letters::{DeadLetterProducer, dead_letter_headers, sanitize_caus
 use super::error::{BoxError, Stopped};
 use super::inbox_store::{InboxStore, Intent, Verdict};
 use super::options::{OnGap, Options};
-use super::work_queue::{HANDLER_GRACE_PERIOD, NextStep, Task, TaskKind, WorkQueue};
-use crate::baggage;
+use super::parked_report::ParkedReporter;
+use super::work_queue::{CommittedStep, HANDLER_GRACE_PERIOD, NextStep, Task, TaskKind, WorkQueue};
 use crate::event::Event;
+use crate::span::{ConsumerTracer, PANIC};
+use crate::transaction::set_context_for_handler;
 
 /// The SQLSTATE classes that a retry cannot fix, such as 28 (login refused) and 42 (missing object or
 /// permission).
 const PERMANENT_SQLSTATE_CLASSES: [&str; 9] = ["0A", "22", "23", "28", "3D", "3F", "42", "54", "P0"];
+/// OpenTelemetry's `error.type` for an error whose type is not known, such as a boxed one.
+const OTHER_ERROR: &str = "_OTHER";
 
 /// The state that all workers of a processor share.
 pub struct WorkerContext {
@@ -33,6 +40,9 @@ pub struct WorkerContext {
     /// `None` if the inbox, the guard and dead letters are all off.
     pub store: Option<InboxStore>,
     pub dead_letters: Option<DeadLetterProducer>,
+    /// `None` for a baseline.
+    pub reporter: Option<ParkedReporter>,
+    pub tracer: ConsumerTracer,
 }
 
 /// A successful step returns the id of its entity if that may have parked events that can run.
@@ -62,7 +72,9 @@ impl WorkerContext {
     /// Runs one worker without a database, until the queue is stopped.
     pub async fn work(&self, handler: &impl AsyncFn(&Event) -> Result<(), BoxError>) {
         while let Some(mut job) = self.work_queue.take().await {
-            let outcome = call_handler(&job.task.event, handler(&job.task.event)).await.map(|()| None);
+            let event = &job.task.event;
+            let attempt = async { handler(event).await.map_err(Failure::Handler) };
+            let outcome = self.in_span(event, attempt).await.map(|()| None);
             let next = self.next_step(&mut job.task, outcome);
             self.work_queue.give_back(job, next);
         }
@@ -159,31 +171,67 @@ impl WorkerContext {
         Ok(Duration::from_millis((50 << task.outages.min(10)).min(5000)))
     }
 
-    /// Runs the task's next step in one transaction.
+    /// Runs the task's next step, or only its report if the step has already committed.
     async fn step(
         &self,
         client: &mut Client,
         task: &mut Task,
         handler: &impl AsyncFn(&Event, &Transaction<'_>) -> Result<(), BoxError>,
     ) -> StepResult {
+        let committed = match task.unreported.take() {
+            Some(committed) => committed,
+            None => self.run_transaction(client, task, handler).await?,
+        };
+        if committed.affects_parked
+            && let Some(reporter) = &self.reporter
+            && let Err(error) = reporter.report(client).await
+        {
+            task.unreported = Some(committed);
+            return Err(Failure::Other(error));
+        }
+        Ok(committed.next_entity)
+    }
+
+    /// Runs and commits the transaction of the task's next step.
+    async fn run_transaction(
+        &self,
+        client: &mut Client,
+        task: &mut Task,
+        handler: &impl AsyncFn(&Event, &Transaction<'_>) -> Result<(), BoxError>,
+    ) -> Result<CommittedStep, Failure> {
         let transaction = client.transaction().await?;
         let plan = match &self.store {
             Some(store) => self.plan(store, &transaction, task).await?,
             None => Plan { calls_handler: true, next_entity: None },
         };
-        if !plan.calls_handler {
+        if plan.calls_handler {
+            self.in_span(&task.event, handle_and_commit(&task.event, transaction, handler)).await?;
+        } else {
             transaction.commit().await?;
-            return Ok(plan.next_entity);
         }
-        call_handler(&task.event, handler(&task.event, &transaction)).await?;
-        let commit = async {
-            // If the handler ignored an SQL error, Postgres would answer COMMIT with a silent rollback. Any
-            // other statement fails in such a transaction.
-            transaction.batch_execute("SELECT").await?;
-            transaction.commit().await
+        let affects_parked = match task.kind {
+            TaskKind::Sweep | TaskKind::Pass => false,
+            TaskKind::Handle => !plan.calls_handler,
+            TaskKind::Take(_) => true,
         };
-        commit.await.map_err(|error| Failure::Handler(error.into()))?;
-        Ok(plan.next_entity)
+        Ok(CommittedStep { next_entity: plan.next_entity, affects_parked })
+    }
+
+    /// Awaits one attempt at an event, in a consumer span and with the event's baggage. A panic counts as a failure
+    /// of the handler.
+    async fn in_span(
+        &self,
+        event: &Event,
+        attempt: impl Future<Output = Result<(), Failure>>,
+    ) -> Result<(), Failure> {
+        let span = self.tracer.start_for(event);
+        match AssertUnwindSafe(attempt.with_context(span.context())).catch_unwind().await {
+            Ok(outcome) => outcome.inspect_err(|_| span.fail(OTHER_ERROR)),
+            Err(panic) => {
+                span.fail(PANIC);
+                Err(Failure::Handler(panic_to_error(&*panic)))
+            }
+        }
     }
 
     /// Runs the kit's own SQL for a step, and returns what remains to be done.
@@ -240,12 +288,18 @@ impl WorkerContext {
                 &task.cause,
             );
             dead_letters.send(&task.event, headers).await.map_err(Failure::Other)?;
-            tracing::error!(
-                "{:?} is a dead letter, and blocks its entity. See `outfall inbox list`.",
-                task.event
-            );
+            tracing::error!("{:?} is a dead letter. See `{}`.", task.event, self.list_command());
         }
         Ok(())
+    }
+
+    /// Returns the command that lists this version's parked events.
+    fn list_command(&self) -> String {
+        let command = format!("outfall inbox list --service {}", self.service);
+        match &self.sandbox {
+            Some(sandbox) => format!("{command} --sandbox {sandbox}"),
+            None => command,
+        }
     }
 
     /// Queues a task for each entity that is ready to run, and reports the gaps that have timed out.
@@ -286,21 +340,26 @@ async fn admit(
     Ok(Plan { calls_handler: admission.verdict == Verdict::Handle, next_entity })
 }
 
-/// Awaits the handler with the event's baggage as the current baggage. A panic counts as a failed attempt.
-async fn call_handler(
+/// Gives the transaction the current context, calls the handler, and commits its work.
+async fn handle_and_commit(
     event: &Event,
-    work: impl Future<Output = Result<(), BoxError>>,
+    transaction: Transaction<'_>,
+    handler: &impl AsyncFn(&Event, &Transaction<'_>) -> Result<(), BoxError>,
 ) -> Result<(), Failure> {
-    let members = event.members();
-    let context =
-        if members.0.is_empty() { opentelemetry::Context::current() } else { baggage::context_of(&members) };
-    let outcome = AssertUnwindSafe(work.with_context(context)).catch_unwind().await;
-    let panic_to_error = |panic: Box<dyn std::any::Any + Send>| {
-        let text =
-            panic.downcast_ref::<String>().map(|text| &**text).or(panic.downcast_ref::<&str>().copied());
-        Err(format!("the handler panicked: {}", text.unwrap_or_default()).into())
+    set_context_for_handler(&transaction).await?;
+    handler(event, &transaction).await.map_err(Failure::Handler)?;
+    let commit = async {
+        // If the handler ignored an SQL error, Postgres would answer COMMIT with a silent rollback. Any
+        // other statement fails in such a transaction.
+        transaction.batch_execute("SELECT").await?;
+        transaction.commit().await
     };
-    outcome.unwrap_or_else(panic_to_error).map_err(Failure::Handler)
+    commit.await.map_err(|error| Failure::Handler(error.into()))
+}
+
+fn panic_to_error(panic: &(dyn std::any::Any + Send)) -> BoxError {
+    let text = panic.downcast_ref::<String>().map(|text| &**text).or(panic.downcast_ref::<&str>().copied());
+    format!("the handler panicked: {}", text.unwrap_or_default()).into()
 }
 
 /// Joins the messages of the error and its first few sources.
