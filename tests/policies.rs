@@ -84,6 +84,40 @@ fn an_iam_policy_holds_what_the_mode_uses_and_no_more() {
 }
 
 #[test]
+fn sandboxes_and_the_route_map_get_a_services_prefix_and_cannot_join_the_baselines_group() {
+    let permissions = |flags: &str| {
+        let flags: Vec<&str> = flags.split(' ').collect();
+        iam_permissions("auth = 'rds-iam'", "auth = 'msk-iam'", &flags)
+    };
+    for flags in ["--consumer billing --sandboxes --emits", "--consumer other --sandboxes --service billing"]
+    {
+        assert_eq!(
+            permissions(flags),
+            [
+                "Connect cluster",
+                "ReadData DescribeTopic topic/outbox.event.*",
+                "AlterGroup DescribeGroup group/billing.*"
+            ]
+        );
+    }
+    assert_eq!(
+        permissions("--route-map billing mail --baseline-group mail-v2"),
+        [
+            "Connect cluster",
+            "ReadData DescribeTopic topic/outbox.event.*",
+            "AlterGroup DescribeGroup group/billing.*",
+            "AlterGroup DescribeGroup group/mail.*",
+            "DeleteGroup DescribeGroup group/billing.*",
+            "DeleteGroup DescribeGroup group/mail.*",
+            "DescribeGroup group/billing",
+            "DescribeGroup group/mail",
+            "DescribeGroup group/mail-v2",
+            "AlterGroup DescribeGroup group/outfall.routes?",
+        ]
+    );
+}
+
+#[test]
 fn an_unknown_arn_is_a_placeholder_and_a_topic_wildcard_comes_with_a_warning() {
     let printed =
         policy("auth = 'rds-iam'", "auth = 'msk-iam'", "topic = 'events'", &["--format", "iam"]).succeeds();
@@ -121,6 +155,11 @@ fn invalid_flags_and_unset_variables_are_refused() {
         ("", "--format acl --principal User:*", "does not name one group"),
         ("", "--format acl --topic a*", "is not a valid topic name"),
         ("", "--format acl --consumer billing --dead-letter-topic a*", "is not a valid topic name"),
+        ("", "--format acl --route-map *", "Give one service's full name"),
+        ("", "--format acl --route-map billing --baseline-group *", "does not name one group"),
+        ("", "--format acl --route-map billing --emits", "cannot be used with"),
+        ("", "--format acl --consumer billing --sandboxes --service {x}", "Give one service's full name"),
+        ("", "--format acl --sandboxes", "--consumer"),
         ("", "--format yaml", "postgres, acl, iam"),
         ("transactional_id = '${env:NO_ID}'", "--format acl", "\"NO_ID\", which is not set"),
     ] {

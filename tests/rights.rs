@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::producer::{BaseProducer, Producer};
+use serde_json::json;
 
 use crate::rig::*;
 
@@ -37,8 +38,10 @@ fn parse_grants(sql: &str) -> Vec<Grant> {
                     format!("ALTER ROLE bridge NO{attribute}"),
                     ["ALTER ROLE bridge", attribute],
                 );
-            } else if let Some(grant) =
-                line.trim().strip_prefix("GRANT ").filter(|grant| grant.contains(" ON "))
+            } else if let Some(grant) = line
+                .trim()
+                .strip_prefix("GRANT ")
+                .filter(|grant| grant.contains(" ON ") && !grant.ends_with(" TO PUBLIC;"))
             {
                 let (privileges, object) =
                     grant.strip_suffix(" TO bridge;").unwrap().split_once(" ON ").unwrap();
@@ -338,6 +341,102 @@ fn a_consumer_can_read_in_its_own_group_and_do_nothing_else() {
     producer.send(rdkafka::producer::BaseRecord::<str, str>::to(&topic).payload("x")).unwrap();
     producer.flush(Duration::from_secs(30)).unwrap();
     assert_eq!(rig.records().len(), 1);
+}
+
+/// Applies a policy twice as the database's owner, who is not a superuser, and returns the policy.
+fn apply_as_owner(rig: &Rig, flags: &[&str]) -> String {
+    let sql = rig.command("policy", &[&["--format", "postgres"], flags].concat()).succeeds().stdout;
+    let mut owner = connect_as(rig, "owner");
+    owner.batch_execute(&sql).unwrap();
+    owner.batch_execute(&sql).unwrap();
+    sql
+}
+
+fn connect_as(rig: &Rig, role: &str) -> postgres::Client {
+    postgres::Client::connect(&rig.pg.url().replace("postgres@", &format!("{role}@")), postgres::NoTls)
+        .unwrap()
+}
+
+/// Gives the rig's database to the role `owner`, and takes away what Postgres gives to `PUBLIC`.
+fn close_database(rig: &Rig) {
+    rig.pg.execute(
+        "CREATE ROLE owner LOGIN CREATEROLE; ALTER DATABASE postgres OWNER TO owner;
+         REVOKE ALL ON DATABASE postgres FROM PUBLIC",
+    );
+}
+
+#[test]
+fn a_sandbox_is_created_reads_emits_and_is_released_with_only_the_printed_permissions() {
+    let secure = SecureKafka::shared();
+    // The rig's own login is the route map's, and the service and the topics are named after the rig.
+    let mut rig = secure.rig();
+    let service = rig.name.clone();
+    let ci_user = format!("{service}-ci");
+    close_database(&rig);
+    rig.pg.execute(BANK_SCHEMA);
+    let route_map_flags = ["--route-map", &service, "--principal", &service];
+    let sandbox_flags = ["--consumer", &service, "--sandboxes", "--emits", "--principal", &ci_user];
+    apply_as_owner(&rig, &route_map_flags);
+    apply_as_owner(&rig, &sandbox_flags);
+    let mut route_map_acls = secure.policy(&rig, &route_map_flags);
+    route_map_acls.retain(|acl| !acl.is_precaution);
+    for acl in &route_map_acls {
+        secure.grant(acl);
+    }
+    let sandbox_acls = secure.apply_policy(&rig, &sandbox_flags);
+    let summarise = |acls: &[Acl]| -> Vec<String> {
+        let to_line = |acl: &Acl| format!("{} {} {}", acl.operation(), acl.resource().0, acl.resource().1);
+        acls.iter().map(|acl| to_line(acl).replace(&service, "S")).collect()
+    };
+    assert_eq!(
+        summarise(&route_map_acls),
+        ["Read topic S.", "Read group S.", "Delete group S.", "Describe group S"]
+    );
+    assert_eq!(summarise(&sandbox_acls), ["Read topic S.", "Read group S."]);
+
+    let logins = rig.write_file("logins.toml", &rig.file.kafka);
+    rig.file.url = rig.file.url.replace("postgres@", &format!("{service}@"));
+    let map = RouteMap::start(&rig, 1, 1, &["--logins", &logins]);
+    map.create("pr-1", "k7");
+    let mut bank = Bank::on(&rig, &ci_user, &map.topic, json!({ "guard": true }));
+    bank.log_in(secure);
+    bank.service = service.clone();
+    bank.setup["emits"] = json!(true);
+    bank.setup["config"].as_object_mut().unwrap().remove("group.instance.id");
+    let routes_url = map.url();
+    let sandbox =
+        bank.start_with(Kit::Rust, &[("OUTFALL_ROUTES_URL", &routes_url), ("OUTFALL_SANDBOX", "pr-1")]);
+    bank.send(Some("ann"), "{}", 0, &[("id", "tagged"), ("sequence", "1"), ("routing-key", "k7")]);
+    bank.wait_for_journal("ann", "tagged");
+    assert_eq!(rig.pg.column("SELECT metadata ->> 'baggage' FROM outfall.outbox"), ["routing-key=k7"]);
+    map.sandbox("release pr-1").succeeds();
+    sandbox.process.finish().succeeds();
+    assert_eq!(map.sandbox_groups(), [""; 0]);
+
+    // The same login cannot run as the baseline.
+    bank.start(Kit::Rust).process.finish().exits(1).says(&["GroupAuthorizationFailed"]);
+}
+
+#[test]
+fn a_consumer_that_emits_needs_each_permission_on_its_outbox() {
+    let rig = Rig::new();
+    close_database(&rig);
+    let without_outbox = apply_as_owner(&rig, &["--consumer", "bridge"]);
+    assert!(without_outbox.contains("GRANT INSERT ON outfall.inbox TO bridge;"));
+    let mut grants = parse_grants(&apply_as_owner(&rig, &["--consumer", "bridge", "--emits"]));
+    grants.retain(|grant| !without_outbox.contains(grant.words[1].rsplit(' ').next().unwrap()));
+    assert_eq!(grants.len(), 4, "{grants:?}");
+    let mut consumer = connect_as(&rig, "bridge");
+    let emit = "SELECT outfall.set_baggage('routing-key=k7'), outfall.emit('invoice', 'i', 'Made', '{}')";
+    for grant in &grants {
+        rig.pg.execute(&grant.revoke_sql);
+        let error = consumer.batch_execute(emit).unwrap_err();
+        assert_eq!(error.code(), Some(&postgres::error::SqlState::INSUFFICIENT_PRIVILEGE), "{grant:?}");
+        rig.pg.execute(&grant.grant_sql);
+    }
+    consumer.batch_execute(emit).unwrap();
+    assert_eq!(rig.pg.column("SELECT metadata ->> 'baggage' FROM outfall.outbox"), ["routing-key=k7"]);
+    assert!(consumer.batch_execute("DELETE FROM outfall.outbox").is_err());
 }
 
 #[test]

@@ -7,7 +7,7 @@ use super::row::literal;
 use super::session::Session;
 
 pub const SCHEMA: &str = include_str!("../../sql/001_schema.sql");
-const OUTBOX: &str = include_str!("../../sql/002_outbox.sql");
+const OUTBOX_TABLES: &str = include_str!("../../sql/002_outbox.sql");
 const CHANGES: &str = include_str!("../../sql/009_changes.sql");
 const MESSAGE_FUNCTIONS: &str = include_str!("../../sql/010_messages.sql");
 const CONTEXT: &str = include_str!("../../sql/012_context.sql");
@@ -51,6 +51,13 @@ pub const ROUTES: WorkTables = WorkTables {
     sql: include_str!("../../sql/007_routes.sql"),
 };
 
+/// The outbox of an application. Here the permissions for a run are those that `outfall.emit` needs.
+pub const OUTBOX: WorkTables = WorkTables {
+    tables: &[("outfall.outbox", "INSERT", ""), ("outfall.sequences", "SELECT, INSERT, UPDATE", "")],
+    // The outbox's trigger and the kits call the functions of the context.
+    sql: concat!(include_str!("../../sql/002_outbox.sql"), "\n", include_str!("../../sql/012_context.sql")),
+};
+
 /// The tables in a consumer's database. Here the permissions for a run are those that the kit needs.
 pub const INBOX: WorkTables = WorkTables {
     tables: &[
@@ -76,7 +83,7 @@ const CREATION_LOCK: &str = "SELECT pg_advisory_xact_lock(1869968486, -1)";
 pub fn all() -> String {
     [
         SCHEMA,
-        OUTBOX,
+        OUTBOX_TABLES,
         CHECKPOINTS.sql,
         BACKFILL.sql,
         DEAD_LETTERS.sql,

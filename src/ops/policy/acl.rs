@@ -3,7 +3,7 @@
 use outfall_core::text::shell_word;
 
 use super::needs::{Necessity, Need, kafka_needs};
-use super::request::{Policy, Request, Role};
+use super::request::{Policy, Request};
 use crate::config::Connector;
 use crate::kafka::Delivery;
 
@@ -15,10 +15,7 @@ pub fn render(connector: &Connector, request: &Request) -> Policy {
              For a client certificate, the principal is User: followed by the certificate's subject."
                 .into(),
         );
-        match &request.role {
-            Role::Consumer { group, .. } => format!("User:{group}"),
-            _ => "User:outfall".into(),
-        }
+        format!("User:{}", request.role.own_user().unwrap_or("outfall"))
     });
     let command = format!(
         "kafka-acls.sh --bootstrap-server {} --add --allow-principal {}",
@@ -41,7 +38,7 @@ pub fn render(connector: &Connector, request: &Request) -> Policy {
             text += &format!("{command} {acl} \"$@\"\n");
         }
     }
-    if connector.kafka.delivery == Delivery::AtLeastOnce && !request.role.is_consumer() {
+    if connector.kafka.delivery == Delivery::AtLeastOnce && request.role.uses_connector_logins() {
         text += "\n# Brokers older than Kafka 2.8 also need: --operation IdempotentWrite --cluster\n";
     }
     Policy { text, notes }
@@ -52,7 +49,7 @@ fn known_principal(connector: &Connector, request: &Request) -> Option<String> {
     match &request.principal {
         Some(given) if given.starts_with("User:") || given.starts_with("Group:") => Some(given.clone()),
         Some(given) => Some(format!("User:{}", given.trim())),
-        None if request.role.is_consumer() => None,
+        None if !request.role.uses_connector_logins() => None,
         None => {
             connector.kafka.properties.get("sasl.username").map(|name| format!("User:{}", name.initial()))
         }

@@ -34,10 +34,10 @@ impl Statement {
 }
 
 pub fn render(connector: &Connector, request: &Request) -> Policy {
-    let is_consumer = request.role.is_consumer();
+    let is_connector = request.role.uses_connector_logins();
     let msk_signer = connector.kafka.signer.as_ref();
-    // A consumer does not log in to the connector's database.
-    let rds_signer = if is_consumer { None } else { connector.postgres.conninfo.signer.as_ref() };
+    // A consumer or a route map does not log in to the connector's database.
+    let rds_signer = if is_connector { connector.postgres.conninfo.signer.as_ref() } else { None };
     let signer = msk_signer.or(rds_signer);
     let cluster = request.cluster.clone().unwrap_or_else(|| ClusterArn::placeholder(signer));
     let is_rds_only = msk_signer.is_none() && rds_signer.is_some();
@@ -46,7 +46,7 @@ pub fn render(connector: &Connector, request: &Request) -> Policy {
     let mut notes = Vec::new();
     if !is_rds_only {
         statements = msk_statements(connector, request, &cluster);
-        if msk_signer.is_none() && !is_consumer {
+        if msk_signer.is_none() && is_connector {
             notes.push("this file does not log in with IAM. Set `auth = \"msk-iam\"` under [kafka].".into());
         }
     }
@@ -59,7 +59,7 @@ pub fn render(connector: &Connector, request: &Request) -> Policy {
             );
         }
     }
-    if !is_consumer && let Some(role_arn) = signer.and_then(Signer::role_arn) {
+    if is_connector && let Some(role_arn) = signer.and_then(Signer::role_arn) {
         notes.push(format!(
             "attach this policy to {}. The process's own identity needs sts:AssumeRole on that role.",
             quoted(role_arn)

@@ -1,16 +1,21 @@
 //! The Kafka permissions that each role needs, and the reason for each.
 
+use std::slice;
+
 use Necessity::{Precaution, Required, Unneeded};
 
 use outfall_core::event::Operation as Change;
 
-use super::request::{Request, Role};
+use super::request::{Consumer, Request, Role, RouteMap};
 use crate::config::{CheckpointLocation, Connector};
 use crate::kafka::Delivery;
 use crate::kafka::permissions::Operation::{
-    self, Create, Describe, DescribeConfigs, IdempotentWrite, Read, Write,
+    self, Create, Delete, Describe, DescribeConfigs, IdempotentWrite, Read, Write,
 };
 use crate::kafka::permissions::{Names, Permission, Resource};
+
+/// The group id of the route map's own Kafka clients, which is their default transactional id.
+const ROUTE_MAP_GROUP: &str = "outfall.routes";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Necessity {
@@ -55,10 +60,9 @@ impl Need {
 pub fn kafka_needs(connector: &Connector, request: &Request) -> Vec<Need> {
     let event_topics = event_topics(connector, request);
     match &request.role {
-        Role::Consumer { group, dead_letter_topic, .. } => {
-            consumer_needs(&event_topics, group, dead_letter_topic.as_deref())
-        }
-        _ => connector_needs(connector, request, &event_topics),
+        Role::Consumer(consumer) => consumer_needs(consumer, &event_topics),
+        Role::RouteMap(route_map) => route_map_needs(route_map, &event_topics),
+        Role::Connector | Role::Operator => connector_needs(connector, request, &event_topics),
     }
 }
 
@@ -77,15 +81,53 @@ fn event_topics(connector: &Connector, request: &Request) -> Vec<Resource> {
     topics
 }
 
-fn consumer_needs(event_topics: &[Resource], group: &str, dead_letter_topic: Option<&str>) -> Vec<Need> {
-    let mut needs = vec![
-        Need::new("ReadEvents", Read, event_topics, "Read the events."),
-        Need::new("JoinOwnGroup", Read, &[Resource::group(group)], "Join the group and commit its offsets."),
-    ];
-    if let Some(topic) = dead_letter_topic {
+fn consumer_needs(consumer: &Consumer, event_topics: &[Resource]) -> Vec<Need> {
+    let join = match &consumer.sandboxes_of {
+        Some(service) => {
+            let groups = slice::from_ref(&service.sandbox_groups);
+            Need::new("JoinSandboxGroups", Read, groups, "Join a sandbox's group and commit its offsets.")
+        }
+        None => {
+            let group = [Resource::group(&consumer.group)];
+            Need::new("JoinOwnGroup", Read, &group, "Join the group and commit its offsets.")
+        }
+    };
+    let mut needs = vec![Need::new("ReadEvents", Read, event_topics, "Read the events."), join];
+    if let Some(topic) = &consumer.dead_letter_topic {
         needs.push(Need::new("WriteDeadLetters", Write, &[Resource::topic(topic)], "Write dead letters."));
     }
     needs
+}
+
+fn route_map_needs(route_map: &RouteMap, event_topics: &[Resource]) -> Vec<Need> {
+    let services = &route_map.services;
+    let sandbox_groups: Vec<Resource> =
+        services.iter().map(|service| service.sandbox_groups.clone()).collect();
+    let baseline_names = services.iter().map(|service| &service.name).chain(&route_map.other_baseline_groups);
+    let baseline_groups: Vec<Resource> = baseline_names.map(|name| Resource::group(name)).collect();
+    let to_read = "Read the end offsets, and find the records that a sandbox has abandoned.";
+    let to_create = "Create a sandbox's group, and see its members and offsets.";
+    let to_delete = "Delete a released sandbox's group.";
+    let to_describe = "Check that every member of a baseline's group has a gate.";
+    let mut needs = vec![
+        Need::new("ReadEvents", Read, event_topics, to_read),
+        Need::new("CreateSandboxGroups", Read, &sandbox_groups, to_create),
+        Need::new("DeleteSandboxGroups", Delete, &sandbox_groups, to_delete),
+        Need::new("SeeBaselineMembers", Describe, &baseline_groups, to_describe),
+    ];
+    needs.extend(unused_group_needs(ROUTE_MAP_GROUP));
+    needs
+}
+
+/// The precautions for a client that reads topics under a group id, but never joins that group.
+fn unused_group_needs(group: &str) -> [Need; 2] {
+    let group = [Resource::group(group)];
+    let purpose = "Outfall joins no group, but its client looks this one up, and brokers log a denial.";
+    [
+        Need::new("", Describe, &group, purpose).precaution().only_in_acl(),
+        // AWS documents the group actions as prerequisites of ReadData.
+        Need::new("UnusedGroup", Read, &group, "").precaution().only_in_iam(),
+    ]
 }
 
 fn connector_needs(connector: &Connector, request: &Request, event_topics: &[Resource]) -> Vec<Need> {
@@ -102,11 +144,7 @@ fn connector_needs(connector: &Connector, request: &Request, event_topics: &[Res
     }
     if has_checkpoint_topic || is_operator || !resynced_topics.is_empty() {
         // Outfall's Kafka consumers use the transactional id as their group id.
-        let own_group = [Resource::group(&connector.kafka.transactional_id)];
-        let purpose = "Outfall joins no group, but its client looks this one up, and brokers log a denial.";
-        needs.push(Need::new("", Describe, &own_group, purpose).precaution().only_in_acl());
-        // AWS documents the group actions as prerequisites of ReadData.
-        needs.push(Need::new("UnusedGroup", Read, &own_group, "").precaution().only_in_iam());
+        needs.extend(unused_group_needs(&connector.kafka.transactional_id));
     }
     if is_operator {
         let purpose = "Read the events, for `tail`, `verify`, `resync` and `recover`.";

@@ -4,7 +4,7 @@ use outfall_core::capture::check_topic_name;
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
 
-use super::request::{Format, Policy, Request, Role};
+use super::request::{Consumer, Format, Policy, Request, Role};
 use super::{acl, iam, sql};
 use crate::config::Connector;
 
@@ -16,22 +16,32 @@ pub fn render(connector: &Connector, request: &Request) -> Result<Policy, Fault>
         Format::Iam => iam::render(connector, request),
     };
     policy.notes.extend(topic_notes(connector, request));
+    if let Role::Consumer(Consumer { sandboxes_of: Some(_), .. }) = request.role {
+        let note = "these permissions do not cover the baseline's group. For that, leave out --sandboxes.";
+        policy.notes.push(note.into());
+    }
     Ok(policy)
 }
 
 /// Rejects any name that an ACL or an IAM policy would read as a wildcard, or as several names.
 fn validate_names(connector: &Connector, request: &Request) -> Result<(), Fault> {
-    let (group, dead_letter_topic) = match &request.role {
-        Role::Consumer { group, dead_letter_topic, .. } => (Some(group), dead_letter_topic.as_ref()),
-        _ => (None, None),
-    };
-    for topic in request.topics.iter().chain(dead_letter_topic) {
+    let mut topics: Vec<&String> = request.topics.iter().collect();
+    let mut groups: Vec<&String> = Vec::new();
+    match &request.role {
+        Role::Consumer(consumer) => {
+            topics.extend(&consumer.dead_letter_topic);
+            groups.push(&consumer.group);
+        }
+        Role::RouteMap(route_map) => groups.extend(&route_map.other_baseline_groups),
+        Role::Connector | Role::Operator => {}
+    }
+    for topic in topics {
         if check_topic_name(topic.as_bytes()).is_err() {
             let cause = format!("{} is not a valid topic name", quoted(topic));
             return Err(Fault::new(Code::File, cause, "Give one full topic name, without wildcards."));
         }
     }
-    for name in group.into_iter().chain(&request.principal).chain([&connector.kafka.transactional_id]) {
+    for name in groups.into_iter().chain(&request.principal).chain([&connector.kafka.transactional_id]) {
         // A principal starts with its type, as in `User:*`.
         let bare_name = name.rsplit(':').next().unwrap_or(name).trim();
         if bare_name.is_empty() || bare_name == "*" || name.contains(char::is_control) {

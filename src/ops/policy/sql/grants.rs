@@ -39,7 +39,7 @@ pub fn grant(script: &mut Script, purpose: &str, privileges: &[&str], object: Ob
     script.require(&is_missing, &format!("the {kind}'s owner or a superuser"), &command);
 }
 
-/// For a consumer, whose database is not named in the connector file.
+/// For a consumer or a route map, whose database is not named in the connector file.
 pub fn connect_to_current_database(script: &mut Script) {
     let role = &script.role_literal;
     let is_missing = format!("NOT has_database_privilege({role}, current_database(), 'CONNECT')");

@@ -25,33 +25,51 @@ use outfall_core::text::quoted;
 
 use self::grants::{Object, grant};
 use self::script::{Script, table_name};
-use super::request::{Policy, Request, Role};
+use super::request::{Consumer, Policy, Request, Role};
 use crate::config::{Connector, Source};
 use crate::postgres::catalog::publication::WAIT_FOR_WRITERS;
-use crate::postgres::schema;
+use crate::postgres::schema::{self, WorkTables};
 
 pub fn render(connector: &Connector, request: &Request) -> Policy {
     let subject = request.role.describe(connector);
+    let principal = request.principal.as_ref().map(|principal| principal.trim().trim_start_matches("User:"));
+    let role_name = principal.or(request.role.own_user()).unwrap_or_default();
     match &request.role {
-        Role::Consumer { group, repairs, .. } => {
-            let role_name = match &request.principal {
-                Some(principal) => principal.trim().trim_start_matches("User:"),
-                None => group,
-            };
-            consumer_policy(&subject, role_name, *repairs)
-        }
-        role => connector_policy(&subject, connector, *role == Role::Operator),
+        Role::Consumer(consumer) => consumer_policy(&subject, role_name, consumer),
+        Role::RouteMap(_) => route_map_policy(&subject, role_name),
+        Role::Connector => connector_policy(&subject, connector, false),
+        Role::Operator => connector_policy(&subject, connector, true),
     }
 }
 
-fn consumer_policy(subject: &str, role_name: &str, repairs: bool) -> Policy {
-    let mut script = Script::new(subject, "the consumer's own database", role_name);
+/// Starts the script of a role that has a database of its own, and creates `tables` in that database.
+fn own_database_script(subject: &str, database: &str, role_name: &str, tables: &[&WorkTables]) -> Script {
+    let mut script = Script::new(subject, database, role_name);
     role::create(&mut script, " LOGIN");
     grants::connect_to_current_database(&mut script);
-    work_tables::create(&mut script, &[&schema::INBOX]);
+    work_tables::create(&mut script, tables);
     grant(&mut script, "Use the working tables.", &["USAGE"], Object::Schema("outfall"));
+    script
+}
+
+fn route_map_policy(subject: &str, role_name: &str) -> Policy {
+    let mut script =
+        own_database_script(subject, "the route map's own database", role_name, &[&schema::ROUTES]);
+    let purpose = "Store the sandboxes, their claims and their abandoned records.";
+    work_tables::grant(&mut script, purpose, &schema::ROUTES, false);
+    let note = format!("the role is {}. To use another role, give --principal.", script.role);
+    Policy { text: script.finish(), notes: vec![note] }
+}
+
+fn consumer_policy(subject: &str, role_name: &str, consumer: &Consumer) -> Policy {
+    let tables: &[&WorkTables] =
+        if consumer.emits { &[&schema::INBOX, &schema::OUTBOX] } else { &[&schema::INBOX] };
+    let mut script = own_database_script(subject, "the consumer's own database", role_name, tables);
     let purpose = "Store the inbox, the sequence numbers and the parked events.";
-    work_tables::grant(&mut script, purpose, &schema::INBOX, repairs);
+    work_tables::grant(&mut script, purpose, &schema::INBOX, consumer.repairs);
+    if consumer.emits {
+        work_tables::grant(&mut script, "Emit events, and number them.", &schema::OUTBOX, false);
+    }
 
     let note = format!(
         "the role is {}. Also grant it access to the consumer's own tables. To use another role, give --principal.",
