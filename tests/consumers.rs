@@ -455,7 +455,8 @@ fn the_inbox_example_drops_duplicates(kit: Kit) {
     for (sequence, cents) in [(1, 1500), (2, -900), (2, -900), (3, -299)] {
         bank.send_event("ann", sequence, cents);
     }
-    let _example = Bridge::spawn(kit.example().args([&bank.brokers, &bank.service, &bank.topic, &rig.pg.url()]));
+    let _example =
+        Bridge::spawn(kit.example().args([&bank.brokers, &bank.service, &bank.topic, &rig.pg.url()]));
     wait_for("the balance", || rig.pg.column("SELECT cents FROM balances") == ["301"]);
 }
 

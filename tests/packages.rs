@@ -24,7 +24,7 @@ fn the_man_pages_and_the_completions_know_the_commands() {
 
 #[test]
 #[ignore = "scripts/package --try runs it"]
-fn each_binary_publishes_and_the_wheel_and_the_jar_run_their_examples() {
+fn each_binary_publishes_and_each_kits_package_runs_its_example() {
     let folder = std::env::var("RIG_INSTALLED").unwrap();
     let rig = Rig::new();
     let start = |program: &str, arguments: &[&str]| {
@@ -59,4 +59,8 @@ fn each_binary_publishes_and_the_wheel_and_the_jar_run_their_examples() {
     let jdbc = format!("jdbc:postgresql://127.0.0.1:{}/postgres?user=postgres", rig.pg.port);
     let _java = start("java", &["-cp", "lib/*", "Balances.java", &brokers, "jar", topic, &jdbc]);
     wait_for("the jar's example", || rig.pg.column("SELECT cents FROM balances") == ["600"]);
+    let _go = start(&format!("{folder}/balances-go"), &[&brokers, "go", topic, &url]);
+    wait_for("the Go module's example", || rig.pg.column("SELECT cents FROM balances") == ["900"]);
+    let _node = start("node", &["typescript/balances.js", &brokers, "npm", topic, &url]);
+    wait_for("the npm package's example", || rig.pg.column("SELECT cents FROM balances") == ["1200"]);
 }

@@ -78,7 +78,10 @@ const MERGES: [(&str, &str); 12] = [
     ("{}", "k7 routing-key=k7,tenant=acme tx state"),
     (r#"{"traceparent": "own"}"#, "k7 routing-key=k7,tenant=acme own -"),
     (r#"{"routing-key": "own"}"#, "own routing-key=own,tenant=acme tx state"),
-    (r#"{"routing-key": null, "baggage": "", "traceparent": null}"#, "k7 routing-key=k7,tenant=acme tx state"),
+    (
+        r#"{"routing-key": null, "baggage": "", "traceparent": null}"#,
+        "k7 routing-key=k7,tenant=acme tx state",
+    ),
     (r#"{"baggage": "tenant=own,user=1"}"#, "k7 routing-key=k7,tenant=own,user=1 tx state"),
     (r#"{"Baggage": "routing_key=own"}"#, "own routing-key=own,tenant=acme tx state"),
     ("\"\"", "k7 routing-key=k7,tenant=acme tx state"),

@@ -47,7 +47,10 @@ fn the_guard_finds_a_routing_key_exactly_where_the_gates_do() {
     };
     for case in vectors["cases"].as_array().unwrap() {
         let headers = case["headers"].as_array().unwrap().iter().flat_map(|pair| pair.as_array().unwrap());
-        let sql = format!("SELECT outfall.is_tagged(ARRAY[{}]::bytea[])", Vec::from_iter(headers.map(literal)).join(", "));
+        let sql = format!(
+            "SELECT outfall.is_tagged(ARRAY[{}]::bytea[])",
+            Vec::from_iter(headers.map(literal)).join(", ")
+        );
         assert_eq!(rig.pg.text(&sql) == "t", !case["key"].is_null(), "{}", case["name"]);
     }
 }
@@ -58,7 +61,9 @@ fn the_guard_finds_a_routing_key_exactly_where_the_gates_do() {
 fn no_tagged_record_out_of_turn_holds_back_or_replaces_a_real_event() {
     let rig = Rig::for_consumers();
     let mut random = fastrand::Rng::with_seed(23);
-    for (round, (has_inbox, first)) in [(true, Some(1)), (false, Some(1)), (true, None), (false, None)].into_iter().enumerate() {
+    for (round, (has_inbox, first)) in
+        [(true, Some(1)), (false, Some(1)), (true, None), (false, None)].into_iter().enumerate()
+    {
         install_deliver(&rig, &consumer(&format!("s{round}"), has_inbox, first, "wait"));
         for entity in 0..15 {
             let key = format!("{round}.{entity}");
@@ -70,13 +75,21 @@ fn no_tagged_record_out_of_turn_holds_back_or_replaces_a_real_event() {
                     let id = format!("test-{}", random.u64(..));
                     let number = random.i64(1..16);
                     let fails = number < real && real > start && random.bool();
-                    sql += &format!("SELECT deliver('{key}', '{id}', {number}, 'k7', {fails});").repeat(random.usize(1..3));
+                    sql += &format!("SELECT deliver('{key}', '{id}', {number}, 'k7', {fails});")
+                        .repeat(random.usize(1..3));
                 }
-                sql += &format!("SELECT deliver('{key}', '{key}:{real}', {real}, NULL, false);").repeat(random.usize(1..3));
+                sql += &format!("SELECT deliver('{key}', '{key}:{real}', {real}, NULL, false);")
+                    .repeat(random.usize(1..3));
             }
             rig.pg.execute(&sql);
-            let handled = rig.pg.column(&format!("SELECT id FROM journal WHERE account = '{key}' AND routing_key IS NULL ORDER BY n"));
-            assert_eq!(handled, Vec::from_iter((start..start + 8).map(|real| format!("{key}:{real}"))), "{sql}");
+            let handled = rig.pg.column(&format!(
+                "SELECT id FROM journal WHERE account = '{key}' AND routing_key IS NULL ORDER BY n"
+            ));
+            assert_eq!(
+                handled,
+                Vec::from_iter((start..start + 8).map(|real| format!("{key}:{real}"))),
+                "{sql}"
+            );
         }
     }
     assert_eq!(rig.pg.number("SELECT count(*) - count(DISTINCT id) FROM journal"), 0);
@@ -90,10 +103,14 @@ fn a_gap_before_a_tagged_record_neither_stops_the_baseline_nor_skips_real_events
         let consumer = consumer(on_gap, true, Some(1), on_gap);
         install_deliver(&rig, &consumer);
         rig.pg.execute(&format!("SELECT deliver('{on_gap}', 'test', 4, 'k7', false)"));
-        let complaints = format!("SELECT count(complaint) FROM outfall.sweep('{consumer}', '{{t/0}}', '{{t/0}}')");
+        let complaints =
+            format!("SELECT count(complaint) FROM outfall.sweep('{consumer}', '{{t/0}}', '{{t/0}}')");
         assert_eq!(rig.pg.number(&complaints), i64::from(on_gap == "skip"));
-        rig.pg.execute(&format!("SELECT deliver('{on_gap}', n::text, n, NULL, false) FROM generate_series(1, 5) n"));
-        let real = format!("SELECT id FROM journal WHERE account = '{on_gap}' AND routing_key IS NULL ORDER BY n");
+        rig.pg.execute(&format!(
+            "SELECT deliver('{on_gap}', n::text, n, NULL, false) FROM generate_series(1, 5) n"
+        ));
+        let real =
+            format!("SELECT id FROM journal WHERE account = '{on_gap}' AND routing_key IS NULL ORDER BY n");
         assert_eq!(rig.pg.column(&real), ["1", "2", "3", "4", "5"], "{on_gap}");
     }
 }

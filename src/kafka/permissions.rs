@@ -43,6 +43,10 @@ impl Names {
         Names(vec![name.to_owned()])
     }
 
+    pub fn starting_with(prefix: &str) -> Names {
+        Names(vec![prefix.to_owned(), String::new()])
+    }
+
     pub fn all() -> Names {
         Names(vec![String::new(); 2])
     }

@@ -82,7 +82,8 @@ fn a_gate_that_polls_the_current_claims_fails_the_same_test() {
 /// Creates and releases `total` sandboxes under load and faults, and then counts each record's owners.
 fn run_churn(kits: &[Kit], variables: &[(&str, &str)], total: usize) -> Ownership {
     let mut rig = Rig::for_consumers();
-    rig.file.extra_sections = format!("[[outbox]]\ntable = 'outfall.outbox'\ntopic = '{}'", rig.topic("account"));
+    rig.file.extra_sections =
+        format!("[[outbox]]\ntable = 'outfall.outbox'\ntopic = '{}'", rig.topic("account"));
     // Asking for a kit's command builds the kit, which must not happen in the middle of the test.
     for kit in kits {
         kit.command();

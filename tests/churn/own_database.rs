@@ -26,7 +26,8 @@ impl<'a> OwnDatabase<'a> {
         sandboxed.file.table = "outfall.outbox".into();
         sandboxed.file.outbox = format!("topic = '{}'", map.topic);
         let service = format!("{}-downstream", map.rig.name);
-        let downstream = Bank::on(map.rig, &service, &map.topic, json!({ "inbox": true, "guard": true, "workers": 2 }));
+        let downstream =
+            Bank::on(map.rig, &service, &map.topic, json!({ "inbox": true, "guard": true, "workers": 2 }));
         OwnDatabase {
             real: map.rig,
             bridge: sandboxed.start(),
@@ -60,7 +61,8 @@ impl<'a> OwnDatabase<'a> {
     pub fn assert_no_real_event_is_held(&self) {
         self.downstream.wait_until_caught_up();
         let emitted = "SELECT id::text FROM outfall.outbox ORDER BY aggregateid, sequence";
-        let applied = "SELECT id FROM journal WHERE account ^@ 'account-' AND routing_key IS NULL ORDER BY account, n";
+        let applied =
+            "SELECT id FROM journal WHERE account ^@ 'account-' AND routing_key IS NULL ORDER BY account, n";
         assert_eq!(self.real.pg.column(applied), self.real.pg.column(emitted));
         let tagged = "SELECT count(*) FROM journal WHERE account ^@ 'account-' AND routing_key IS NOT NULL";
         assert!(self.real.pg.number(tagged) > 0);

@@ -106,7 +106,10 @@ fn the_key_and_the_trace_travel_two_hops(kit: Kit) {
         })
     );
     for topic in [&invoices, &direct] {
-        assert_eq!(context_of_first_record(&rig, topic), context_with_parent(first["span_id"].as_str().unwrap()));
+        assert_eq!(
+            context_of_first_record(&rig, topic),
+            context_with_parent(first["span_id"].as_str().unwrap())
+        );
     }
 }
 
@@ -149,8 +152,12 @@ fn plain_sql_in_a_handler_is_tagged_even_for_an_event_that_was_parked(kit: Kit) 
     let mut bank = Bank::new(&rig, "account", 1, json!({ "inbox": true, "guard": true }));
     bank.setup["emits"] = json!(true);
     // Number 2 comes first, so it is parked until the untagged and untraced number 1 has been handled.
-    let early =
-        [("id", "b"), ("sequence", "2"), ("routing-key", "k7"), ("traceparent", &traceparent(REQUEST_SPAN_ID))];
+    let early = [
+        ("id", "b"),
+        ("sequence", "2"),
+        ("routing-key", "k7"),
+        ("traceparent", &traceparent(REQUEST_SPAN_ID)),
+    ];
     bank.send(Some("ann"), "{}", 0, &early);
     bank.send(Some("ann"), "{}", 0, &[("id", "a"), ("sequence", "1")]);
     let file = rig.folder.join("spans");
@@ -163,5 +170,8 @@ fn plain_sql_in_a_handler_is_tagged_even_for_an_event_that_was_parked(kit: Kit) 
     let contexts = emitted_contexts(&rig);
     let [trace_id, span_id] = ["trace_id", "span_id"].map(|part| spans[0][part].as_str().unwrap());
     assert!(contexts[0].starts_with(&format!("ann 00-{trace_id}-{span_id}-")), "{contexts:?}");
-    assert_eq!(contexts[1], format!("ann routing-key=k7 {}", traceparent(spans[1]["span_id"].as_str().unwrap())));
+    assert_eq!(
+        contexts[1],
+        format!("ann routing-key=k7 {}", traceparent(spans[1]["span_id"].as_str().unwrap()))
+    );
 }

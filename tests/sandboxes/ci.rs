@@ -56,13 +56,20 @@ fn a_member_without_a_gate_that_joins_later_fails_the_release() {
         member.poll(std::time::Duration::ZERO);
         member.assignment().unwrap().count() > 0
     });
-    map.sandbox("release pr-1").exits(1).says(&["may have handled the sandbox's records too", "\"old-deploy\""]);
+    map.sandbox("release pr-1")
+        .exits(1)
+        .says(&["may have handled the sandbox's records too", "\"old-deploy\""]);
 }
 
 fn a_dead_letter_fails_the_release_until_it_is_retried(kit: Kit) {
     let rig = Rig::for_consumers();
     let map = RouteMap::start(&rig, 1, 1, &[]);
-    let mut bank = Bank::on(&rig, &rig.name, &map.topic, json!({ "inbox": true, "attempts": 1, "dead_letter_topic": "" }));
+    let mut bank = Bank::on(
+        &rig,
+        &rig.name,
+        &map.topic,
+        json!({ "inbox": true, "attempts": 1, "dead_letter_topic": "" }),
+    );
     bank.setup["config"] = json!({});
     rig.kafka.create_topic(&bank.dead_letter_topic, 1, &[]);
     let url = map.url();
@@ -72,7 +79,9 @@ fn a_dead_letter_fails_the_release_until_it_is_retried(kit: Kit) {
         rig.pg.execute(&format!("INSERT INTO poisons VALUES ('{id}')"));
         bank.send(Some("ann"), "{}", 0, &[("id", id), ("routing-key", "k7")]);
         let driver = bank.start_with(kit, &[("OUTFALL_ROUTES_URL", &url), ("OUTFALL_SANDBOX", name)]);
-        wait_for("the dead letter", || rig.pg.number(&format!("SELECT count(*) FROM outfall.parked WHERE id = '{id}'")) == 1);
+        wait_for("the dead letter", || {
+            rig.pg.number(&format!("SELECT count(*) FROM outfall.parked WHERE id = '{id}'")) == 1
+        });
         driver
     };
 
@@ -107,7 +116,8 @@ fn exec_fails_if_its_consumer_dead_lettered_a_record() {
     rig.pg.execute("INSERT INTO poisons VALUES ('a')");
     let mut setup = bank.setup.clone();
     setup["config"] = json!({});
-    let mut exec = map.command(&format!("exec pr-1 --topic {} --key k7 -- {}", map.topic, driver_script(&map)));
+    let mut exec =
+        map.command(&format!("exec pr-1 --topic {} --key k7 -- {}", map.topic, driver_script(&map)));
     let running = Bridge::spawn(exec.env("DRIVER_BANK", setup.to_string()));
     running.wait_for_log("open until");
     bank.send(Some("ann"), "{}", 0, &[("id", "a"), ("routing-key", "k7")]);
@@ -145,8 +155,16 @@ fn a_test_that_fails_or_has_no_reading_sandbox_fails_and_leaves_no_sandbox() {
     };
     let driver = driver_script(&map);
     start(&["--consumer", &driver], "exit 7").finish().exits(7);
-    start(&["--consumer", "exit 0"], "echo ran").finish().exits(1).says(&["consumer exited"]).never_says("ran\n");
-    start(&["--start-timeout", "1s"], "echo ran").finish().exits(1).says(&["No consumer has joined"]).never_says("ran\n");
+    start(&["--consumer", "exit 0"], "echo ran")
+        .finish()
+        .exits(1)
+        .says(&["consumer exited"])
+        .never_says("ran\n");
+    start(&["--start-timeout", "1s"], "echo ran")
+        .finish()
+        .exits(1)
+        .says(&["No consumer has joined"])
+        .never_says("ran\n");
 
     // A cancelled job is not a passed test.
     let cancelled = start(&["--consumer", &driver], "exec /bin/sleep 600");

@@ -255,9 +255,11 @@ fn the_route_map_requires_its_token_and_names_each_permission_that_it_lacks() {
         .exits(2)
         .says(&["OUTFALL_API_TOKEN"]);
     let grant = |permission: &str| grant_by_prefix(&rig, permission);
-    for permission in
-        [format!("--operation Read --topic {}", map.topic), format!("--operation Describe --group {}", rig.name), format!("--operation Read --group {}.", rig.name)]
-    {
+    for permission in [
+        format!("--operation Read --topic {}", map.topic),
+        format!("--operation Describe --group {}", rig.name),
+        format!("--operation Read --group {}.", rig.name),
+    ] {
         map.sandbox(&format!("create pr-1 --topic {} --key k7", map.topic)).exits(1).says(&[&permission]);
         grant(&permission);
     }

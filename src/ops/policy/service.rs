@@ -1,6 +1,5 @@
 //! A service that has sandboxes, and the names of their consumer groups.
 
-use outfall_core::capture::{Template, check_topic_name};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
 
@@ -15,13 +14,11 @@ pub struct Service {
 
 impl Service {
     pub fn new(name: &str) -> Result<Service, Fault> {
-        let invalid = || {
+        if name.is_empty() || name.contains('*') || name.contains(char::is_control) {
             let cause = format!("{} cannot be the prefix of a policy's groups", quoted(name));
-            let fix = "Give one service's full name. It can have ASCII letters, digits, '.', '_' and '-'.";
-            Fault::new(Code::File, cause, fix)
-        };
-        check_topic_name(name.as_bytes()).map_err(|_| invalid())?;
-        let groups = Template::parse(&format!("{name}.{{id}}")).map_err(|_| invalid())?;
-        Ok(Service { name: name.to_owned(), sandbox_groups: Resource::Group(Names::of(&groups)) })
+            return Err(Fault::new(Code::File, cause, "Give one service's full name, without a wildcard."));
+        }
+        let sandbox_groups = Resource::Group(Names::starting_with(&format!("{name}.")));
+        Ok(Service { name: name.to_owned(), sandbox_groups })
     }
 }
