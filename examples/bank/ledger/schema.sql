@@ -1,0 +1,4 @@
+CREATE TABLE balances (
+    account text PRIMARY KEY,
+    cents   bigint NOT NULL
+);

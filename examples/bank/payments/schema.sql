@@ -1,0 +1,5 @@
+CREATE TABLE payments (
+    id      bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    account text NOT NULL,
+    cents   bigint NOT NULL
+);
