@@ -5,6 +5,7 @@
 mod administrators;
 mod backfill;
 mod bad_events;
+mod bank_example;
 mod brokers;
 mod changes;
 mod churn;
