@@ -6,7 +6,7 @@
 --   happen or neither does.
 -- * Each step on an entity first locks the entity's row, so two instances of a consumer take turns.
 -- * While an entity has an event that is waiting or dead, its new events are parked too, and only outfall.take
---   hands them out. So no event overtakes another.
+--   hands them out. So no event overtakes another, except as follows.
 --
 -- A record with a routing key is *tagged*. It comes from a test, and its number may be the entity's own (the sandbox
 -- shares the producer's database) or belong to another series (the sandbox has its own). So:
@@ -132,14 +132,24 @@ BEGIN
     RETURN false;
 END
 $$;
--- It touches no table, so every role may run it, even where ALTER DEFAULT PRIVILEGES says otherwise.
+-- A consumer's role must be able to run the helper functions that an upgrade adds, even where ALTER DEFAULT PRIVILEGES
+-- says otherwise. They run with the caller's own permissions.
 GRANT EXECUTE ON FUNCTION outfall.is_tagged TO PUBLIC;
 
 -- Returns a record's id. A record without an id header is identified by its partition and offset.
+-- A sandbox's own database may give a tagged record the same id as a real event, unless ids are UUIDs. So any other
+-- id of a tagged record gets a suffix.
 CREATE OR REPLACE FUNCTION outfall.id_of(partition integer, "offset" bigint, headers bytea[]) RETURNS bytea
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    id bytea := outfall.header(headers, 'id');
 BEGIN
-    RETURN outfall.shorten(coalesce(outfall.header(headers, 'id'), pg_catalog.format('@%s/%s', partition, "offset")::bytea));
+    IF id IS NULL THEN
+        RETURN pg_catalog.format('@%s/%s', partition, "offset")::bytea;
+    ELSIF outfall.is_tagged(headers) AND pg_catalog.encode(id, 'escape') !~* '^"?[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}"?$' THEN
+        id := id || '\x00'::bytea || 'tagged'::bytea;
+    END IF;
+    RETURN outfall.shorten(id);
 END
 $$;
 
@@ -219,8 +229,12 @@ BEGIN
         ELSIF oldest.sequence IS NULL THEN
             e.state := 'ready'; e.next := oldest.number;
         ELSE
+            -- Of two records with one number, the untagged one goes first, so the tagged one cannot block it.
             SELECT p.number, p.sequence INTO lowest FROM outfall.parked p
-            WHERE p.entity = e.entity AND p.state = 'waiting' ORDER BY p.entity, p.sequence LIMIT 1;
+            WHERE p.entity = e.entity AND p.state = 'waiting' AND p.sequence = (
+                SELECT o.sequence FROM outfall.parked o
+                WHERE o.entity = e.entity AND o.state = 'waiting' ORDER BY o.entity, o.sequence LIMIT 1
+            ) ORDER BY outfall.is_tagged(p.headers), p.number LIMIT 1;
             IF lowest.sequence <= outfall.turn(e.done) THEN
                 e.state := 'ready'; e.next := lowest.number;
             ELSE
@@ -354,10 +368,10 @@ BEGIN
 
     IF is_noted THEN
         -- A replay that fills a gap takes the place of the missing original. So it is accepted even if the
-        -- consumer does not accept replays.
-        IF replay IS NOT NULL AND NOT sequence <@ e.done AND EXISTS (
+        -- consumer does not accept replays. A borrowed number is a gap for an untagged record.
+        IF replay IS NOT NULL AND ((NOT is_tagged AND sequence <@ e.borrowed) OR (NOT sequence <@ e.done AND EXISTS (
             SELECT FROM outfall.parked p WHERE p.entity = e.entity AND p.sequence > sequence AND p.state = 'waiting'
-        ) THEN
+        ))) THEN
             PERFORM outfall.note(consumer, topic, id, replay);
             is_new := outfall.note(consumer, topic, id, '');
         ELSE
@@ -514,7 +528,9 @@ BEGIN
     WHERE p.number = bury.number AND (p.number = e.next OR (p.state = 'aside' AND p.cause IS NULL));
     IF NOT FOUND THEN
         RETURN false;
-    ELSIF event.sequence <@ e.done AND outfall.is_tagged(event.headers) THEN
+    ELSIF outfall.is_tagged(event.headers)
+        AND coalesce(event.sequence <@ e.done, outfall.header(event.headers, 'replay-id') IS NOT NULL)
+    THEN
         UPDATE outfall.parked p SET state = 'aside', cause = bury.cause WHERE p.number = bury.number;
     ELSE
         UPDATE outfall.parked p SET state = 'dead', cause = bury.cause WHERE p.number = bury.number;
@@ -538,6 +554,15 @@ BEGIN
 END
 $$;
 
+-- Returns whether the entity is the baseline's, and none of its waiting records is untagged.
+CREATE OR REPLACE FUNCTION outfall.has_only_tagged_waiting(e outfall.entities) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+    SELECT e.sandbox = '' AND NOT EXISTS (
+        SELECT FROM outfall.parked p WHERE p.entity = e.entity AND p.state = 'waiting' AND NOT outfall.is_tagged(p.headers)
+    )
+$$;
+GRANT EXECUTE ON FUNCTION outfall.has_only_tagged_waiting TO PUBLIC;
+
 -- Finds the work that is due without a new record: gaps that have timed out, and entities that are ready.
 -- `places` are the caller's partitions, each as 'TOPIC/PARTITION'. `settled` are those that it has been reading for
 -- a whole gap timeout. Only their gaps can time out, so time in which nobody was reading does not count.
@@ -556,12 +581,16 @@ BEGIN
           AND t.topic || '/' || t.partition = ANY (settled)
           AND (on_gap <> 'wait' OR t.reported IS DISTINCT FROM lower(t.gap))
           -- A gap that only tagged records wait behind must not stop the baseline.
-          AND (on_gap <> 'fail' OR t.sandbox <> '' OR EXISTS (
-              SELECT FROM outfall.parked p WHERE p.entity = t.entity AND p.state = 'waiting' AND NOT outfall.is_tagged(p.headers)
-          ))
+          AND (on_gap <> 'fail' OR NOT outfall.has_only_tagged_waiting(t))
         LIMIT 1000 FOR UPDATE SKIP LOCKED
     LOOP
-        IF on_gap = 'skip' THEN
+        IF on_gap = 'skip' AND outfall.has_only_tagged_waiting(e) THEN
+            -- Real events may still come with the missing numbers, so those are not skipped. Instead, the tagged
+            -- records get numbers below zero, in the same order. Such numbers are always done.
+            UPDATE outfall.parked p SET sequence = p.sequence - 1000000000000000000
+            WHERE p.entity = e.entity AND p.state = 'waiting' AND p.sequence >= 0;
+            PERFORM outfall.review(e);
+        ELSIF on_gap = 'skip' THEN
             PERFORM outfall.skip(e.service, e.sandbox, e.topic, e.name, e.gap);
         ELSE
             UPDATE outfall.entities t SET reported = lower(e.gap) WHERE t.entity = e.entity;

@@ -73,7 +73,7 @@ fn baggage_reaches_every_event_of_its_transaction_and_no_later_one() {
 }
 
 /// Each case has an event's own metadata, and the routing key, baggage and trace that its record must have.
-const MERGES: [(&str, &str); 12] = [
+const MERGES: [(&str, &str); 14] = [
     ("null", "k7 routing-key=k7,tenant=acme tx state"),
     ("{}", "k7 routing-key=k7,tenant=acme tx state"),
     (r#"{"traceparent": "own"}"#, "k7 routing-key=k7,tenant=acme own -"),
@@ -86,6 +86,8 @@ const MERGES: [(&str, &str); 12] = [
     (r#"{"Baggage": "routing_key=own"}"#, "own routing-key=own,tenant=acme tx state"),
     ("\"\"", "k7 routing-key=k7,tenant=acme tx state"),
     (r#""own""#, "own routing-key=own,tenant=acme tx state"),
+    ("\"#a comment\"", "k7 routing-key=k7,tenant=acme tx state"),
+    (r#""baggage=routing_key=own""#, "own routing-key=own,tenant=acme tx state"),
     (r#""user=1""#, "k7 routing-key=k7,user=1,tenant=acme tx state"),
     (r#""traceparent=own\nuser=1""#, "k7 routing-key=k7,tenant=acme own -"),
     (r#""{\"traceparent\": \"own\"}""#, "k7 routing-key=k7,tenant=acme own -"),
@@ -121,6 +123,22 @@ fn the_transactions_context_is_merged_into_an_events_own_metadata() {
         names.map(|name| record.header(name).unwrap_or("-".into())).join(" ")
     };
     assert_eq!(Vec::from_iter(rig.wait_for_records(expected.len()).iter().map(context_of)), expected);
+}
+
+#[test]
+fn an_application_can_emit_after_each_statement_of_an_upgrade() {
+    let rig = Rig::new();
+    rig.pg.execute(include_str!("formats/functions-v1.sql"));
+    let upgrade = Bridge::spawn(outfall().arg("sql")).finish().succeeds().stdout;
+    // Each part ends with the definition of a function.
+    for part in upgrade.split_inclusive("\n$$;\n") {
+        rig.pg.execute(part);
+        rig.pg.execute("SELECT outfall.set_baggage('routing-key=k7'); SELECT outfall.emit('account', 'a', 'Moved', '{}')");
+    }
+    assert_eq!(
+        rig.pg.column("SELECT DISTINCT metadata ->> 'baggage' FROM outfall.outbox"),
+        ["routing-key=k7"]
+    );
 }
 
 #[test]

@@ -17,11 +17,11 @@ fn install_deliver(rig: &Rig, consumer: &Value) {
             LOOP
                 SELECT p.* INTO due FROM outfall.entities t JOIN outfall.parked p ON p.number = t.next WHERE t.entity = a.entity;
                 EXIT WHEN NOT FOUND;
-                IF encode(due.id, 'escape') IN (TABLE poisons) THEN
+                IF encode(outfall.header(due.headers, 'id'), 'escape') IN (TABLE poisons) THEN
                     PERFORM outfall.bury(a.entity, due.number, 'failed');
                 ELSE
                     INSERT INTO journal (account, id, routing_key)
-                    SELECT deliver.key, encode(t.id, 'escape'), encode(outfall.header(t.headers, 'routing-key'), 'escape')
+                    SELECT deliver.key, encode(outfall.header(t.headers, 'id'), 'escape'), encode(outfall.header(t.headers, 'routing-key'), 'escape')
                     FROM outfall.take(a.entity) t;
                 END IF;
             END LOOP;
@@ -107,11 +107,35 @@ fn a_gap_before_a_tagged_record_neither_stops_the_baseline_nor_skips_real_events
             format!("SELECT count(complaint) FROM outfall.sweep('{consumer}', '{{t/0}}', '{{t/0}}')");
         assert_eq!(rig.pg.number(&complaints), i64::from(on_gap == "skip"));
         rig.pg.execute(&format!(
-            "SELECT deliver('{on_gap}', n::text, n, NULL, false) FROM generate_series(1, 5) n"
+            "SELECT deliver('{on_gap}', n::text, n, NULL, false) FROM unnest(ARRAY[1, 3, 2, 4, 5]) n"
         ));
+        let tagged = format!("SELECT count(*) FROM journal WHERE account = '{on_gap}' AND id = 'test'");
+        assert_eq!(rig.pg.number(&tagged), 1);
         let real =
             format!("SELECT id FROM journal WHERE account = '{on_gap}' AND routing_key IS NULL ORDER BY n");
         assert_eq!(rig.pg.column(&real), ["1", "2", "3", "4", "5"], "{on_gap}");
+    }
+}
+
+#[test]
+fn a_tagged_record_blocks_nothing_once_a_real_event_has_its_number() {
+    let rig = Rig::for_consumers();
+    install_deliver(&rig, &consumer("s", true, Some(1), "wait"));
+    for test_number in [2, 3] {
+        let key = format!("k{test_number}");
+        // The real number 2 fails until it is retried, and the tagged record always fails.
+        rig.pg.execute(&format!(
+            "SELECT deliver('{key}', '{key}-1', 1, NULL, false); SELECT deliver('{key}', '{key}-2', 2, NULL, true);
+             SELECT deliver('{key}', '{key}-test', {test_number}, 'k7', true); SELECT deliver('{key}', '{key}-3', 3, NULL, false);
+             DELETE FROM poisons WHERE id = '{key}-2';
+             SELECT outfall.resolve(number, true) FROM outfall.parked WHERE state = 'dead';
+             SELECT deliver('{key}', '{key}-4', 4, NULL, false)"
+        ));
+        assert_eq!(
+            rig.pg.number(&format!("SELECT count(*) FROM journal WHERE account = '{key}'")),
+            4,
+            "{key}"
+        );
     }
 }
 

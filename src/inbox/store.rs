@@ -19,7 +19,8 @@ const FULL_EVENTS_PER_PAGE: i64 = 10;
 const PRUNE_BATCH: i64 = 10_000;
 /// Selects a service (`$1`), a sandbox (`$2`), and an [`EventFilter`]'s topic, key and id (`$3` to `$5`).
 const MATCHES_FILTER: &str = "(e.service, e.sandbox) = ($1, $2) AND e.topic = coalesce($3, e.topic) \
-    AND e.name = coalesce(outfall.shorten($4), e.name) AND p.id = coalesce(outfall.shorten($5), p.id)";
+    AND e.name = coalesce(outfall.shorten($4), e.name) \
+    AND ($5::bytea IS NULL OR p.id = outfall.shorten($5) OR outfall.header(p.headers, 'id') = $5)";
 
 /// Access to the rows of one version of a service: its baseline, or one sandbox.
 pub struct InboxAdmin {

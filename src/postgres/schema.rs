@@ -10,7 +10,7 @@ pub const SCHEMA: &str = include_str!("../../sql/001_schema.sql");
 const OUTBOX_TABLES: &str = include_str!("../../sql/002_outbox.sql");
 const CHANGES: &str = include_str!("../../sql/009_changes.sql");
 const MESSAGE_FUNCTIONS: &str = include_str!("../../sql/010_messages.sql");
-const CONTEXT: &str = include_str!("../../sql/012_context.sql");
+const CONTEXT: &str = include_str!("../../sql/002_context.sql");
 
 const ALL: &str = "SELECT, INSERT, UPDATE, DELETE";
 const NO_UPDATE: &str = "SELECT, INSERT, DELETE";
@@ -40,7 +40,7 @@ pub const CLEANUP: WorkTables = WorkTables {
 pub const MESSAGES: WorkTables = WorkTables {
     tables: &[("outfall.message_key", "SELECT", "")],
     // `outfall.emit_message` calls the functions of the context.
-    sql: concat!(include_str!("../../sql/010_messages.sql"), "\n", include_str!("../../sql/012_context.sql")),
+    sql: concat!(include_str!("../../sql/002_context.sql"), "\n", include_str!("../../sql/010_messages.sql")),
 };
 pub const RESYNCS: WorkTables = WorkTables {
     tables: &[("outfall.resyncs", "SELECT, UPDATE", "INSERT, DELETE")],
@@ -55,7 +55,7 @@ pub const ROUTES: WorkTables = WorkTables {
 pub const OUTBOX: WorkTables = WorkTables {
     tables: &[("outfall.outbox", "INSERT", ""), ("outfall.sequences", "SELECT, INSERT, UPDATE", "")],
     // The outbox's trigger and the kits call the functions of the context.
-    sql: concat!(include_str!("../../sql/002_outbox.sql"), "\n", include_str!("../../sql/012_context.sql")),
+    sql: concat!(include_str!("../../sql/002_context.sql"), "\n", include_str!("../../sql/002_outbox.sql")),
 };
 
 /// The tables in a consumer's database. Here the permissions for a run are those that the kit needs.
@@ -83,6 +83,7 @@ const CREATION_LOCK: &str = "SELECT pg_advisory_xact_lock(1869968486, -1)";
 pub fn all() -> String {
     [
         SCHEMA,
+        CONTEXT,
         OUTBOX_TABLES,
         CHECKPOINTS.sql,
         BACKFILL.sql,
@@ -93,7 +94,6 @@ pub fn all() -> String {
         CHANGES,
         MESSAGE_FUNCTIONS,
         RESYNCS.sql,
-        CONTEXT,
     ]
     .join("\n")
 }

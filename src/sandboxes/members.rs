@@ -24,6 +24,8 @@ const MAX_CLIENT_ID_BYTES: usize = 200;
 #[derive(Serialize, Deserialize)]
 pub struct Readers {
     pub members: usize,
+    /// The members whose kit does not announce a gate. Such a kit does not report its dead letters either.
+    pub ungated_members: Vec<String>,
     /// The sandbox's topics that have a partition which is assigned to no member.
     pub unread_topics: BTreeSet<String>,
 }
@@ -115,7 +117,11 @@ impl RouteMap {
                 unread_topics.insert(topic);
             }
         }
-        Ok(Readers { members: members.len(), unread_topics })
+        Ok(Readers {
+            members: members.len(),
+            ungated_members: describe_ungated(&members, service),
+            unread_topics,
+        })
     }
 }
 

@@ -80,7 +80,9 @@ fn a_dead_letter_fails_the_release_until_it_is_retried(kit: Kit) {
         bank.send(Some("ann"), "{}", 0, &[("id", id), ("routing-key", "k7")]);
         let driver = bank.start_with(kit, &[("OUTFALL_ROUTES_URL", &url), ("OUTFALL_SANDBOX", name)]);
         wait_for("the dead letter", || {
-            rig.pg.number(&format!("SELECT count(*) FROM outfall.parked WHERE id = '{id}'")) == 1
+            rig.pg.number(&format!(
+                "SELECT count(*) FROM outfall.parked WHERE outfall.header(headers, 'id') = '{id}'"
+            )) == 1
         });
         driver
     };
@@ -170,6 +172,23 @@ fn a_test_that_fails_or_has_no_reading_sandbox_fails_and_leaves_no_sandbox() {
     let cancelled = start(&["--consumer", &driver], "exec /bin/sleep 600");
     cancelled.wait_for_log("The sandbox is reading");
     cancelled.terminate().exits(1).says(&["interrupted"]);
+
+    // The sandbox of a job that was killed is replaced, so that its consumer cannot answer for the new one.
+    map.create("pr-1", "k7");
+    let orphan = map.consume(Kit::Rust, "pr-1", &[]);
+    wait_for_members(&map, &map.sandbox_groups()[0], 1);
+    start(&["--consumer", "/bin/sleep 3; exit 1"], "echo ran").finish().exits(1).never_says("ran\n");
+    orphan.process.finish().succeeds();
+
+    // A consumer without a gate could not report its dead letters.
+    let ungated = format!(
+        "OUTFALL_SANDBOX= OUTFALL_ROUTES_URL= {}",
+        driver.replace(&format!(" {} ", rig.name), " $OUTFALL_SERVICE.$ID ")
+    );
+    start(&["--consumer", &format!("ID=$OUTFALL_SANDBOX; {ungated}")], "echo ran")
+        .finish()
+        .exits(1)
+        .says(&["does not announce a gate"]);
 
     // A consumer that is deployed elsewhere finds the sandbox by its name.
     let _deployed = map.consume(Kit::Rust, "pr-1", &[]);

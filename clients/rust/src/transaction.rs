@@ -1,6 +1,6 @@
 //! Sets a transaction's context, which the database adds to the events that the transaction writes.
 //!
-//! The context is the current baggage and trace. `sql/012_context.sql` describes how the database keeps it.
+//! The context is the current baggage and trace. `sql/002_context.sql` describes how the database keeps it.
 
 use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Error, Transaction};

@@ -9,6 +9,8 @@ use crate::config::defaults::DEFAULT_ROUTE_MAP_LISTEN;
 use crate::sandboxes::signadot::WorkloadMapping;
 
 const DEFAULT_TTL: &str = "2h";
+/// A CI job is often killed, and its sandbox should not outlive it for long.
+const TEST_TTL: &str = "2m";
 const DEFAULT_DRAIN: &str = "30s";
 
 #[derive(Subcommand)]
@@ -74,6 +76,7 @@ pub enum SandboxCommand {
         command: Vec<OsString>,
     },
     /// Create a sandbox, wait until it is reading, run a test, and release the sandbox. This is the command for CI
+    #[command(mut_arg("ttl", |ttl| ttl.default_value(TEST_TTL)))]
     Test(TestArguments),
     /// List the sandboxes, with their keys and topics
     List {
@@ -134,7 +137,7 @@ pub struct CreateArguments {
     /// The routing keys that the sandbox claims
     #[arg(long, value_name = "K", required = true, num_args = 1.., value_delimiter = ',', value_parser = trimmed)]
     pub key: Vec<String>,
-    /// Release the sandbox after this long, unless it is renewed. `exec` renews it while the command runs
+    /// Release the sandbox after this long, unless it is renewed. `exec` and `test` renew it while they run
     #[arg(long, value_name = "TIME", default_value = DEFAULT_TTL, value_parser = seconds)]
     pub ttl: u32,
 }

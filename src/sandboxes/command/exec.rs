@@ -35,7 +35,7 @@ pub async fn run(
         Err(Interruption::SandboxEnded) => process.status(),
         Err(Interruption::Signal) => None,
     };
-    process.stop().await;
+    process.stop_consumer().await;
     drain?;
     let release_exit = lease.finish(is_json).await?;
     Ok(match command_status {

@@ -11,6 +11,7 @@ use tokio::process::{Child, Command};
 
 /// How long a command gets between SIGTERM and SIGKILL.
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+const OWN_EXIT_TIMEOUT: Duration = Duration::from_secs(3);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct Process {
@@ -53,6 +54,13 @@ impl Process {
     /// The command's status, if it has exited.
     pub fn status(&mut self) -> Option<u8> {
         self.child.try_wait().ok().flatten().map(shell_status)
+    }
+
+    /// Stops a consumer whose sandbox has ended. A kit notices that by itself and leaves its group, so it gets a moment
+    /// to do so. A consumer that a signal kills stays in the group until its session times out.
+    pub async fn stop_consumer(&mut self) {
+        let _ = tokio::time::timeout(OWN_EXIT_TIMEOUT, self.wait()).await;
+        self.stop().await;
     }
 
     /// Stops the command, if it is still running.

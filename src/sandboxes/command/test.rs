@@ -3,15 +3,15 @@
 use std::time::{Duration, Instant};
 
 use outfall_core::fault::{Code, Fault};
-use outfall_core::text::quoted;
+use outfall_core::text::{printable, quoted};
 use tokio::process::Command;
 
-use super::arguments::TestArguments;
+use super::arguments::{NameArguments, TestArguments};
 use super::client::RouteMapClient;
 use super::lease::{Interruption, Lease};
 use super::process::Process;
 use crate::cli::output::{CommandError, Exit, print_stderr};
-use crate::sandboxes::ledger::Sandbox;
+use crate::sandboxes::ledger::{Sandbox, State};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -28,6 +28,9 @@ pub async fn run(
     arguments: &TestArguments,
     is_json: bool,
 ) -> Result<Exit, CommandError> {
+    if arguments.consumer.is_some() {
+        release_leftover(client, &arguments.create.sandbox).await?;
+    }
     let mut lease = Lease::create(client, &arguments.create).await?;
     let sandbox = lease.sandbox.clone();
     let mut processes = Processes::default();
@@ -36,11 +39,11 @@ pub async fn run(
         test.stop().await;
     }
 
-    // A consumer that never started, or has exited, cannot use a drain.
-    let has_consumer = !matches!(ending, Ok(Err(_)));
-    let drain = lease.drain(if has_consumer { arguments.drain.seconds } else { 0 }).await;
+    // Only a test that has run to its end is worth waiting for.
+    let has_finished = matches!(ending, Ok(Ok(_)));
+    let drain = lease.drain(if has_finished { arguments.drain.seconds } else { 0 }).await;
     if let Some(consumer) = &mut processes.consumer {
-        consumer.stop().await;
+        consumer.stop_consumer().await;
     }
     drain?;
     let release_exit = lease.finish(is_json).await?;
@@ -58,6 +61,18 @@ pub async fn run(
             Ok(Exit::Failed)
         }
     }
+}
+
+/// Releases an open sandbox with this name. It is left from an earlier job, whose consumer may still be reading, and
+/// would then pass the test in place of the new code.
+async fn release_leftover(client: &RouteMapClient, wanted: &NameArguments) -> Result<(), Fault> {
+    for old in client.list(Some(&wanted.of.service), false).await? {
+        if old.name == wanted.name && old.state <= State::Open {
+            print_stderr(&format!("Releasing the earlier sandbox {}.\n", quoted(&old.id)));
+            client.release(&old.service, &old.id, 0).await?;
+        }
+    }
+    Ok(())
 }
 
 /// Starts the consumer and runs the test. Returns the test's status, or fails if the consumer exits first.
@@ -80,7 +95,7 @@ async fn run_test(
         command
             .env("OUTFALL_ROUTES_URL", client.url_list())
             .env("OUTFALL_ROUTING_KEY", &arguments.create.key[0]);
-        let status = processes.test.insert(Process::start(&mut command)?).wait().await;
+        let status = processes.test.insert(Process::start_as_group(&mut command)?).wait().await;
         // A tagged row that reaches Kafka after the claims have ended would go to the baseline.
         tokio::time::sleep(Duration::from_secs(arguments.linger.into())).await;
         Ok(status)
@@ -99,6 +114,15 @@ async fn wait_until_reading(
     let started_at = Instant::now();
     loop {
         let readers = client.readers(sandbox).await?;
+        if let Some(member) = readers.ungated_members.first() {
+            let cause =
+                format!("the sandbox's consumer {} does not announce a gate", printable(member.as_bytes()));
+            return Err(Fault::new(
+                Code::Claim,
+                cause,
+                "Upgrade its kit. An earlier kit does not report its dead letters.",
+            ));
+        }
         let Some(topic) = readers.unread_topics.first() else { return Ok(()) };
         if started_at.elapsed().as_secs() >= timeout_seconds.into() {
             let cause =

@@ -7,7 +7,7 @@ import java.sql.SQLException;
 import java.util.Map;
 
 /**
- * The baggage and the trace context that a Postgres transaction adds to its events, as in {@code sql/012_context.sql}.
+ * The baggage and the trace context that a Postgres transaction adds to its events, as in {@code sql/002_context.sql}.
  * A part that is missing is an empty string. This class is public only for the Spring Boot starter.
  */
 public final class TransactionContext {

@@ -4,6 +4,8 @@
 -- transaction, so a pooled connection cannot carry them into another request. The kits set the last two directly,
 -- because a kit must also work in a database that does not have these functions.
 
+-- Apply this file before the others. Their triggers call its functions as soon as they are replaced.
+
 -- Sets the baggage for the later events of this transaction, such as 'routing-key=k7,tenant=acme'.
 CREATE OR REPLACE FUNCTION outfall.set_baggage(baggage text) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -80,10 +82,15 @@ BEGIN
             EXCEPTION WHEN data_exception THEN
                 RETURN metadata;
             END;
-        ELSIF content ~* E'[\r\n]|^(baggage|traceparent|tracestate) *=' THEN
+        ELSIF content ~* E'[\r\n]|^(baggage|traceparent|tracestate) *=|^#[^=]* [^=]*$' THEN
             -- In Java's Properties, the last line with a name wins.
             IF content ~* E'(^|[\r\n]) *traceparent' THEN
                 context := context - 'traceparent' - 'tracestate';
+            END IF;
+            -- Its baggage lines are joined, so the context's routing key must go if the event has one.
+            IF content ~* 'routing[-_]?key *=' THEN
+                context := context || jsonb_build_object('baggage',
+                    regexp_replace(coalesce(baggage, ''), '(^|,) *(sd-)?routing[-_]?key *=[^,]*', '', 'gi'));
             END IF;
             RETURN to_jsonb(concat((SELECT string_agg(key || '=' || value || E'\n', '') FROM jsonb_each_text(context)), content));
         ELSIF strpos(content, '=') > 0 AND NOT (content ~ '^[-+/_0-9A-Za-z]{14,}==?$' AND length(content) % 4 = 0) THEN
