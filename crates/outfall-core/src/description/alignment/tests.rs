@@ -1,3 +1,5 @@
+//! Tests how a change's columns are matched with the columns of a table's description.
+
 use super::*;
 use crate::description::DroppedColumn;
 use crate::event::{Column, ColumnKind};
