@@ -111,6 +111,26 @@ fn a_detached_partition_keeps_the_exclusions_of_its_parent() {
 }
 
 #[test]
+fn a_table_that_gets_its_old_name_back_does_not_replace_a_table_that_resembles_its_partitions() {
+    let sql = "CREATE TABLE any_a (id int PRIMARY KEY, name text, ssn text) PARTITION BY LIST (id);
+        CREATE TABLE part PARTITION OF any_a DEFAULT";
+    let section = "[[table]]\ntables = 'public[.]any_.*'\nexcept_columns = ['ssn']
+        backfill = true\nremoved_partitions = 'delete'";
+    let rig = capturing(sql, section);
+    rig.catch_up();
+    for migration in [
+        "CREATE TABLE any_twin (id int PRIMARY KEY, name text, ssn text)",
+        "ALTER TABLE any_a RENAME TO any_b",
+        "ALTER TABLE any_b RENAME TO any_a; ALTER TABLE any_a RENAME name TO title",
+        "INSERT INTO any_a VALUES (1, 'ann')",
+    ] {
+        rig.pg.execute(migration);
+        rig.catch_up();
+    }
+    assert_eq!(new_rows(&rig, "any_a").pop().unwrap(), r#"{"id":1,"title":"ann"}"#);
+}
+
+#[test]
 fn a_listed_column_can_be_renamed_but_no_other_column_can_take_its_name() {
     let mut rig =
         capturing(PEOPLE, "[[table]]\ntable = 'people'\ncolumns = ['id', 'name']\non_migration = 'ignore'");

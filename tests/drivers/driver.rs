@@ -148,6 +148,7 @@ async fn run_polling_gate(mut config: ClientConfig, service: &str, topic: &str, 
     };
     config
         .set("auto.commit.interval.ms", "200")
+        .set("client.id", format!("polling-outfall-gate[{service}]"))
         .set("group.id", own_sandbox.as_ref().map_or(service.into(), |id| format!("{service}.{id}")));
     let consumer: StreamConsumer = config.set("enable.auto.offset.store", "false").create()?;
     consumer.subscribe(&[topic])?;

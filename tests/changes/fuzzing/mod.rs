@@ -144,7 +144,7 @@ impl Fuzzer {
             let mut folded = Vec::from_iter(fold(&self.rig, &table.name).iter().map(line));
             stored.sort();
             folded.sort();
-            assert_eq!(folded, stored, "the topic of {}", table.name);
+            assert_eq!(folded, stored, "the topic of {}\n{}", table.name, explain(&self.rig, &table.name));
         }
         assert_nothing_leaked(&self.rig, &Vec::from_iter(self.names.iter().map(String::as_str)));
         let own_tables = "SELECT query_to_xml('TABLE ' || oid::regclass, true, true, '') FROM pg_class
@@ -160,6 +160,13 @@ impl Drop for Fuzzer {
             println!("--- the statements since the last check\n{}", self.statements.join(";\n"));
         }
     }
+}
+
+/// The connector's status and the table's records, for the report of a failure.
+fn explain(rig: &Rig, table: &str) -> String {
+    let shorten = |record: &Record| String::from_iter(json(&record.value).to_string().chars().take(300));
+    let records = Vec::from_iter(changes(rig, table).iter().map(shorten));
+    format!("{}{}", rig.command("status", &[]).output(), records.join("\n"))
 }
 
 /// Applies the table's records in order. Each record replaces its row, except for the values that it marks as unchanged.

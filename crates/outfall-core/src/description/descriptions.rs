@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::definition::TableDefinition;
+use super::inheritance::Relationship;
 use super::protection::{self, Rules, Sections};
 use super::stored::{Reading, Staleness, TableDescription};
 use super::streamed::{self, StreamedRelation, StreamedVersion, TypeNames};
@@ -227,6 +228,7 @@ impl Descriptions {
                 );
                 description.protected = namesake.protected.clone();
                 description.other_names = namesake.other_names.clone();
+                description.assumed_names = namesake.assumed_names.clone();
             }
             description.dropped_at = Some(Lsn::ZERO);
             description.settings =
@@ -247,7 +249,7 @@ impl Descriptions {
     fn has_predecessor(&self, table: &TableDefinition) -> bool {
         self.iter().any(|(oid, other)| {
             let is_from_other_database = other.dropped_at == Some(Lsn::ZERO);
-            oid != table.oid && !is_from_other_database && other.names().any(|name| *name == table.name)
+            oid != table.oid && !is_from_other_database && other.has_had_name(&table.name)
         })
     }
 
@@ -332,7 +334,13 @@ impl Descriptions {
     ) -> Result<(), Fault> {
         for oid in partitions::attached_since(before, after) {
             if let Some(attached) = self.get(oid) {
-                inheritance::take_over(description, after, attached, &attached.readings);
+                inheritance::take_over(
+                    description,
+                    after,
+                    attached,
+                    &attached.readings,
+                    Relationship::Certain,
+                );
             }
             if self.excluded.contains_key(&oid) && !reading.empty_partitions.contains(&oid) {
                 let cause = format!(

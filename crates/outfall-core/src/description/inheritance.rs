@@ -9,6 +9,15 @@ use super::stored::{Protection, Reading, TableDescription};
 /// The number for protected names that no column of the table has had.
 const NO_COLUMN: u16 = 0;
 
+/// How sure it is that a table holds another table's data.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Relationship {
+    /// The table has taken the other's name, or the other has been attached to it.
+    Certain,
+    /// The table may have been a partition of the other.
+    Assumed,
+}
+
 /// Adds the protections of `other` to `description`, if the table `definition` has replaced `other` or may have been
 /// one of its partitions.
 pub(super) fn inherit(
@@ -18,15 +27,16 @@ pub(super) fn inherit(
 ) {
     let was_partition = other.partitions.former.iter().any(|oid| stores_rows_in(definition, *oid))
         || other.readings.iter().any(|reading| may_have_been_partition(definition, &reading.definition));
-    if other.names().any(|name| *name == definition.name) {
-        take_over(description, definition, other, &other.readings[other.readings.len().saturating_sub(1)..]);
+    if other.has_had_name(&definition.name) {
+        let latest = &other.readings[other.readings.len().saturating_sub(1)..];
+        take_over(description, definition, other, latest, Relationship::Certain);
         description.partitions.has_kept_rows |= other.partitions.has_kept_rows;
         // `columns` may still list these.
         let is_absent = |name: &&String| definition.attribute_named(name).is_none();
         description.retired_fields.extend(other.retired_fields.iter().filter(is_absent).cloned());
     } else if was_partition {
         // The partition may have been detached under any of the readings.
-        take_over(description, definition, other, &other.readings);
+        take_over(description, definition, other, &other.readings, Relationship::Assumed);
     }
 }
 
@@ -37,13 +47,18 @@ pub(super) fn take_over(
     definition: &TableDefinition,
     other: &TableDescription,
     readings: &[Reading],
+    relationship: Relationship,
 ) {
     if other.protected.is_empty() {
         return;
     }
     // The file may name a protected column together with one of these names.
     for name in other.names() {
-        description.add_name(name);
+        if relationship == Relationship::Certain && other.has_had_name(name) {
+            description.add_name(name);
+        } else {
+            description.assume_name(name);
+        }
     }
     let known = readings.iter().flat_map(|reading| &reading.definition.attributes);
     // With `columns` alone, a column with a new name is withheld anyway, unless the user has listed it.

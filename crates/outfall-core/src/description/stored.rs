@@ -23,6 +23,10 @@ pub struct TableDescription {
     /// file withholds from any of them, it withholds from this table too.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub other_names: Vec<TableName>,
+    /// Those of `other_names` that the table has only because it may have been a partition of a table with that name.
+    /// A table that takes such a name has not replaced this one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub assumed_names: Vec<TableName>,
     /// The readings that changes still to be published may need, oldest first. Empty only if the table was dropped
     /// before Outfall ever read it.
     pub readings: Vec<Reading>,
@@ -200,6 +204,7 @@ impl TableDescription {
         TableDescription {
             name,
             other_names: Vec::new(),
+            assumed_names: Vec::new(),
             readings: Vec::new(),
             settings: None,
             protected: BTreeMap::new(),
@@ -228,7 +233,20 @@ impl TableDescription {
         std::iter::once(&self.name).chain(&self.other_names)
     }
 
+    /// Whether a table that takes this name replaces this table.
+    pub(super) fn has_had_name(&self, name: &TableName) -> bool {
+        self.names().any(|known| known == name) && !self.assumed_names.contains(name)
+    }
+
+    pub(super) fn assume_name(&mut self, name: &TableName) {
+        if self.names().all(|known| known != name) {
+            self.other_names.push(name.clone());
+            self.assumed_names.push(name.clone());
+        }
+    }
+
     pub(super) fn add_name(&mut self, name: &TableName) {
+        self.assumed_names.retain(|assumed| assumed != name);
         if self.names().all(|known| known != name) {
             self.other_names.push(name.clone());
         }
@@ -237,6 +255,7 @@ impl TableDescription {
     pub(super) fn rename(&mut self, name: &TableName) {
         let former = std::mem::replace(&mut self.name, name.clone());
         self.other_names.retain(|other| other != name);
+        self.assumed_names.retain(|assumed| assumed != name);
         self.add_name(&former);
     }
 
