@@ -144,11 +144,18 @@ impl Settings {
             .set("enable.auto.commit", "false")
             .set("auto.offset.reset", "error")
             .set("allow.auto.create.topics", "false")
+            // The limit in bytes counts only values, so small records need a limit on their number too.
             .set("queued.max.messages.kbytes", "8192")
+            .set("queued.min.messages", "10000")
             .set("fetch.queue.backoff.ms", "10")
             .set("fetch.error.backoff.ms", "50")
             .set("isolation.level", isolation_level)
             .set("fetch.wait.max.ms", "100");
+        // A whole fetch is decompressed into the queue, whatever its limits, and a table's records shrink about tenfold.
+        // The broker still sends a batch that is larger than this.
+        if config.get("fetch.message.max.bytes").is_none() {
+            config.set("fetch.message.max.bytes", "131072");
+        }
         config
     }
 }
