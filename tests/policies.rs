@@ -158,7 +158,7 @@ fn invalid_flags_and_unset_variables_are_refused() {
         ("", "--format acl --route-map *", "Give one service's full name"),
         ("", "--format acl --route-map billing --baseline-group *", "does not name one group"),
         ("", "--format acl --route-map billing --emits", "cannot be used with"),
-        ("", "--format acl --consumer billing --sandboxes --service {x}", "Give one service's full name"),
+        ("", "--format acl --consumer billing --sandboxes --service a*", "Give one service's full name"),
         ("", "--format acl --sandboxes", "--consumer"),
         ("", "--format yaml", "postgres, acl, iam"),
         ("transactional_id = '${env:NO_ID}'", "--format acl", "\"NO_ID\", which is not set"),
