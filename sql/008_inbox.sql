@@ -119,10 +119,12 @@ DECLARE
     name text;
 BEGIN
     FOR at IN 1 .. pg_catalog.cardinality(headers) - 1 BY 2 LOOP
+        -- 7 and 11 are the lengths of the two names below. This test rejects most other headers cheaply.
         CONTINUE WHEN pg_catalog.length(headers[at]) NOT IN (7, 11);
         name := pg_catalog.lower(pg_catalog.encode(headers[at], 'escape') COLLATE "C");
         IF name = 'routing-key' AND headers[at + 1] <> '' THEN
             RETURN true;
+        -- The pattern matches a well-formed member such as `routing-key=k7`. Its class lists the characters of a value.
         ELSIF name = 'baggage' AND pg_catalog.encode(headers[at + 1], 'escape') COLLATE "C"
             ~ E'(^|,)[ \t]*(sd-)?routing-key[ \t]*=[ \t]*([]!#$&-+./0-:<-[^-~-]|%[0-9A-Fa-f]{2})+[ \t]*([,;]|$)'
         THEN
@@ -142,11 +144,12 @@ GRANT EXECUTE ON FUNCTION outfall.is_tagged TO PUBLIC;
 CREATE OR REPLACE FUNCTION outfall.id_of(partition integer, "offset" bigint, headers bytea[]) RETURNS bytea
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    id bytea := outfall.header(headers, 'id');
+    id           bytea := outfall.header(headers, 'id');
+    uuid_pattern text := '^"?[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}"?$';
 BEGIN
     IF id IS NULL THEN
         RETURN pg_catalog.format('@%s/%s', partition, "offset")::bytea;
-    ELSIF outfall.is_tagged(headers) AND pg_catalog.encode(id, 'escape') !~* '^"?[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}"?$' THEN
+    ELSIF pg_catalog.encode(id, 'escape') !~* uuid_pattern AND outfall.is_tagged(headers) THEN
         id := id || '\x00'::bytea || 'tagged'::bytea;
     END IF;
     RETURN outfall.shorten(id);
@@ -300,9 +303,12 @@ DECLARE
     is_baseline      boolean := consumer ->> 'sandbox' = '';
     first            bigint := CASE WHEN is_baseline THEN (consumer ->> 'first')::bigint END;
     before_start     int8multirange := int8multirange(int8range(NULL, coalesce(first, sequence)));
+    has_start        boolean := lower_inf(e.done);
+    -- newest_ms is NULL until the entity has had an untagged record with a number.
+    must_settle_again boolean := is_baseline AND first IS NULL AND NOT is_tagged AND e.newest_ms IS NULL;
     before_old_start int8multirange;
 BEGIN
-    IF lower_inf(e.done) AND NOT (is_baseline AND first IS NULL AND NOT is_tagged AND e.newest_ms IS NULL) THEN
+    IF has_start AND NOT must_settle_again THEN
         RETURN e;
     END IF;
     before_old_start := coalesce((SELECT int8multirange(part) FROM unnest(e.skipped) part WHERE lower_inf(part)), '{}');
@@ -528,6 +534,7 @@ BEGIN
     WHERE p.number = bury.number AND (p.number = e.next OR (p.state = 'aside' AND p.cause IS NULL));
     IF NOT FOUND THEN
         RETURN false;
+    -- A tagged record is out of turn if its number is already done. A replay of such a number is parked without it.
     ELSIF outfall.is_tagged(event.headers)
         AND coalesce(event.sequence <@ e.done, outfall.header(event.headers, 'replay-id') IS NOT NULL)
     THEN

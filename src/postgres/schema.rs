@@ -7,9 +7,9 @@ use super::row::literal;
 use super::session::Session;
 
 pub const SCHEMA: &str = include_str!("../../sql/001_schema.sql");
-const OUTBOX_TABLES: &str = include_str!("../../sql/002_outbox.sql");
+const OUTBOX_SQL: &str = include_str!("../../sql/002_outbox.sql");
 const CHANGES: &str = include_str!("../../sql/009_changes.sql");
-const MESSAGE_FUNCTIONS: &str = include_str!("../../sql/010_messages.sql");
+const MESSAGES_SQL: &str = include_str!("../../sql/010_messages.sql");
 const CONTEXT: &str = include_str!("../../sql/002_context.sql");
 
 const ALL: &str = "SELECT, INSERT, UPDATE, DELETE";
@@ -84,7 +84,7 @@ pub fn all() -> String {
     [
         SCHEMA,
         CONTEXT,
-        OUTBOX_TABLES,
+        OUTBOX_SQL,
         CHECKPOINTS.sql,
         BACKFILL.sql,
         DEAD_LETTERS.sql,
@@ -92,7 +92,7 @@ pub fn all() -> String {
         ROUTES.sql,
         INBOX.sql,
         CHANGES,
-        MESSAGE_FUNCTIONS,
+        MESSAGES_SQL,
         RESYNCS.sql,
     ]
     .join("\n")

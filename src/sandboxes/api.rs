@@ -246,3 +246,23 @@ async fn metrics(State(map): MapState) -> Response {
         Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_local_user_may_read_and_report_parked_events_but_change_no_claim() {
+        for (method, path, is_open) in [
+            (Method::GET, "/v1/services/billing/snapshot", true),
+            (Method::HEAD, "/v1/sandboxes", true),
+            (Method::POST, "/v1/services/billing/sandboxes/pr-1/parked", true),
+            (Method::POST, "/v1/services/billing/sandboxes", false),
+            (Method::POST, "/v1/services/billing/sandboxes/parked/release", false),
+            (Method::POST, "/v1/services/billing/sandboxes/pr-1/renew", false),
+            (Method::POST, "/v1/services/parked/reset", false),
+        ] {
+            assert_eq!(is_consumer_request(&method, path), is_open, "{method} {path}");
+        }
+    }
+}

@@ -1,6 +1,6 @@
 //! A sandbox that lasts for as long as `sandbox exec` or `sandbox test` runs.
 //!
-//! At the end, the claims end first. The consumer is stopped only after the drain, so that it can finish its records.
+//! A release first ends the claims. The consumer is stopped only after the drain, so that it can finish its records.
 //! A further signal cuts the current wait short. If this process is killed, nothing renews the sandbox, and it expires.
 //!
 //! Everything here is printed to stderr, because stdout belongs to the user's commands.

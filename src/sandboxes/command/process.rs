@@ -11,6 +11,7 @@ use tokio::process::{Child, Command};
 
 /// How long a command gets between SIGTERM and SIGKILL.
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a consumer gets to exit by itself, before SIGTERM.
 const OWN_EXIT_TIMEOUT: Duration = Duration::from_secs(3);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 

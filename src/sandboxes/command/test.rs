@@ -39,7 +39,7 @@ pub async fn run(
         test.stop().await;
     }
 
-    // Only a test that has run to its end is worth waiting for.
+    // If the test did not finish, the job has failed anyway, so the consumer gets no time to drain.
     let has_finished = matches!(ending, Ok(Ok(_)));
     let drain = lease.drain(if has_finished { arguments.drain.seconds } else { 0 }).await;
     if let Some(consumer) = &mut processes.consumer {
