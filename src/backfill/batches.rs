@@ -106,6 +106,7 @@ impl<'a> Batches<'a> {
         let shape = part.shape();
         let encoder = if let Source::Table(section) = connector.source(source) {
             let encoder = table_copy::part_encoder(connector, (source, section), part, checkpoint)?;
+            connector.give_schema_ids(&encoder)?;
             RowEncoder::Table(Box::new(encoder))
         } else {
             let encoder = pipeline::outbox_encoder(connector, source, &shape, column_history)

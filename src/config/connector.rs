@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use outfall_contract::Contracts;
 use outfall_core::capture::{
-    BadRow, ConnectorId, DefaultTimestamp, OldRows, OutboxConfig, Pattern, Routing, SourceTarget,
-    TableConfig, Template, refused_record_fault, row_fault,
+    BadRow, ChangeEncoder, ConnectorId, DefaultTimestamp, OldRows, OutboxConfig, Pattern, Routing,
+    SourceTarget, TableConfig, Template, refused_record_fault, row_fault,
 };
 use outfall_core::checkpoint::{Checkpoint, SlotIdentity};
 use outfall_core::description::Sections;
@@ -49,6 +49,8 @@ pub struct Connector {
     pub routing: Routing,
     pub registry: Option<registry::Settings>,
     pub contracts: Contracts,
+    /// `None` unless a source has a format whose schemas the registry keeps.
+    pub derived_schemas: Option<registry::DerivedSchemas>,
     /// The maximum number of events that may wait as dead letters.
     pub dead_letter_limit: u64,
     /// The warnings from translating a Debezium config. They are shown at each start and by `outfall check`.
@@ -138,6 +140,11 @@ impl Sections for Connector {
 }
 
 impl Connector {
+    /// Gives `encoder` the ids of its schemas, without which it cannot write a record. This may wait for the registry.
+    pub fn give_schema_ids(&self, encoder: &ChangeEncoder) -> Result<(), Fault> {
+        self.derived_schemas.as_ref().map_or(Ok(()), |schemas| encoder.get_schema_ids(schemas))
+    }
+
     /// The limit on a row's size for a connector that stores dead letters, which hold the whole row.
     pub const MAX_DEAD_LETTER_ROW_BYTES: usize = 256 << 20;
     /// The limit on a row's size for any other connector.

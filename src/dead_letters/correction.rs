@@ -3,7 +3,7 @@
 //! A corrected row never passes through the outbox table or `outfall.emit`. So this module makes the
 //! checks that they would have made.
 
-use outfall_core::capture::{OutboxConfig, OutboxEncoder};
+use outfall_core::capture::{Format, OutboxConfig, OutboxEncoder};
 use outfall_core::event::{
     Column, ColumnHistory, ColumnKind, DeadLetter, EarlierColumn, Identifier, TableShape,
 };
@@ -54,7 +54,12 @@ pub async fn apply(
         };
     }
     let original = DeadLetter { cells: original, ..dead_letter.clone() };
-    let encoder = OutboxEncoder::with_history(0, outbox, &connector.routing, &shape, Some(&history));
+    // Equal values give equal keys in any format, so the comparison can do without the registry.
+    let mut outbox = outbox.clone();
+    if outbox.layout.key.language().is_some() {
+        outbox.layout.key = Format::Raw;
+    }
+    let encoder = OutboxEncoder::with_history(0, &outbox, &connector.routing, &shape, Some(&history));
     let encoder = encoder.map_err(|missing| {
         let name = quoted(&missing[0].column.text);
         refusal(

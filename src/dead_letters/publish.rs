@@ -68,7 +68,7 @@ impl DeadLetterPublisher {
         let mut filter = self.connector.dead_letter_filter();
         let rules = self.rules.clone();
         filter.topic_refusal = Some(Box::new(move |event| rules.refusal(event)));
-        filter.refusals = self.writer.refusals(session, self.checkpoint.last_covered_position()).await?;
+        filter.refusals = self.writer.refusals(session, self.checkpoint.last_settled_position()).await?;
 
         // After the takeover, a dead letter is beyond the checkpoint only if an operator has decided on it.
         let slot = &self.writer.slot;
@@ -187,7 +187,7 @@ impl DeadLetterPublisher {
                         decoder.filter.rows.retry(letter, next_position.commit_lsn);
                     }
                 }
-                let (mut batch, outcomes) = encode_due_rows(decoder, &page, &mut held, &mut next_position);
+                let (mut batch, outcomes) = encode_due_rows(decoder, &page, &mut held, &mut next_position)?;
                 if !outcomes.is_empty() {
                     let writes = self.writer.record_outcomes(session, table, &outcomes).await?;
                     // A connector that only replays has no write count in its checkpoint, and does not start one.
@@ -241,7 +241,7 @@ fn encode_due_rows<'a>(
     page: &'a [WaitingRow],
     held: &mut HeldEntities,
     next_position: &mut Position,
-) -> (Batch, Vec<(&'a WaitingRow, PublishOutcome)>) {
+) -> Result<(Batch, Vec<(&'a WaitingRow, PublishOutcome)>), Fault> {
     let mut batch = Batch::default();
     let mut outcomes = Vec::new();
     let mut encoders = EncoderCache::default();
@@ -257,12 +257,17 @@ fn encode_due_rows<'a>(
         };
         let mut is_bad = letter.cause.is_some();
         if *is_due && !held.holds(&letter.entity) && !held.holds(&current_entity) {
-            let written = match (replay, &letter.cause) {
+            let written = match (encoder, replay, &letter.cause) {
                 // A replayed row has a cause only if it has become a dead letter since it was copied.
-                (Some(_), Some(cause)) => Err(BadRow(cause.clone())),
-                _ => encoder.and_then(|encoder| {
-                    encoder.write(&values, *next_position, letter.timestamp_ms, replay.as_ref(), &mut batch)
-                }),
+                (_, Some(_), Some(cause)) => Err(BadRow(cause.clone())),
+                (Ok(encoder), ..) => encoder.write(
+                    &values,
+                    *next_position,
+                    letter.timestamp_ms,
+                    replay.as_ref(),
+                    &mut batch,
+                )?,
+                (Err(bad), ..) => Err(bad),
             };
             match written.and_then(|()| decoder.filter.check_last_event(&mut batch)) {
                 Ok(()) => {
@@ -280,5 +285,5 @@ fn encode_due_rows<'a>(
             held.add_event([&letter.entity, &current_entity], is_bad);
         }
     }
-    (batch, outcomes)
+    Ok((batch, outcomes))
 }

@@ -105,6 +105,14 @@ const METRICS: &[Metric] = &[
         },
     },
     Metric {
+        name: "outfall_table_blocked",
+        help: "1 for each table whose changes wait in the WAL, because the registry has given its schema no id.",
+        read: |status| {
+            let tables = status.own_checkpoint().into_iter().flat_map(crate::pipeline::blocked_tables::names);
+            tables.map(|(_, name)| labelled("table", &name, 1)).collect()
+        },
+    },
+    Metric {
         name: "outfall_table_resyncing",
         help: "1 for each table that has an unfinished snapshot or resync.",
         read: |status| {

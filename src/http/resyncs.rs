@@ -33,7 +33,7 @@ pub async fn start(State(worker): State<Arc<Worker>>, Path(name): Path<String>, 
     let connector = find_connector(&worker, &name)?;
     let Ok(Body { table, action }) = serde_json::from_value(parse_body(&body)?) else {
         return Err(bad_request(
-            "The body must have \"table\", and may have an \"action\": \"resync\", \"delete-kept-rows\" or \"dismiss\". \
+            "The body must have \"table\", and may have an \"action\": \"resync\", \"delete-kept-rows\", \"skip-blocked\" or \"dismiss\". \
              For a condition, use `outfall resync --where`.",
         ));
     };

@@ -37,7 +37,7 @@ pub async fn visit(
         let cells = row.cells()?;
         batch.clear();
         let is_event = cells.bytes <= max_bytes
-            && encoder.write(&cells.values, Position::default(), 1, None, &mut batch).is_ok();
+            && encoder.write(&cells.values, Position::default(), 1, None, &mut batch)?.is_ok();
         let event = if is_event { batch.last_event() } else { None };
         each(OutboxRow { encoder: &encoder, cells: &cells.values, event }).await?;
     }

@@ -204,6 +204,7 @@ pub fn skip_to(checkpoint: &mut Checkpoint, lsn: Lsn) {
     checkpoint.lsn = lsn;
     checkpoint.cursor = None;
     checkpoint.last_transaction = None;
+    checkpoint.blocked_tables.retain(|_, from| from.commit_lsn >= lsn);
 }
 
 /// Decodes the stream of a temporary slot.

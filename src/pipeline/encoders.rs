@@ -128,6 +128,11 @@ pub(super) fn mismatch_fault(table: &TableName, mismatch: TableMismatch) -> Faul
             "Correct `where`. If the column's type has changed, run with a filter that fits the earlier type until the \
              changes from before that are published.",
         ),
+        TableMismatch::Schema(why) => Fault::new(
+            Code::Table,
+            format!("{table} has no usable schema, because {why}"),
+            "Leave one of them out with `except_columns`, or set `field_names = \"avro-unicode\"`, which keeps names apart.",
+        ),
         TableMismatch::Topic(rule) => Fault::new(
             Code::Topic,
             format!("{table} has no legal topic: {rule}"),
@@ -149,6 +154,10 @@ pub fn outbox_encoder(
         outbox.ok_or_else(|| BadRow("its table is no longer an outbox of the connector file".into()))?;
     OutboxEncoder::with_history(source, outbox, &connector.routing, shape, history)
         .map(|encoder| encoder.with_contracts(connector.contracts.for_encoder()))
+        .map(|encoder| match &connector.derived_schemas {
+            Some(schemas) => encoder.with_schema_ids(Arc::new(schemas.clone())),
+            None => encoder,
+        })
         .map_err(|missing| {
             BadRow(format!(
                 "at that time the table had no column {}, which `{}` names",

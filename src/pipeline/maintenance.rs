@@ -67,6 +67,6 @@ async fn clear_dead_letters(watch: &Watch) -> Result<(), Fault> {
         return Ok(());
     };
     let session = watch.sessions.connect().await?;
-    let published_through = durable.as_ref().last_covered_position();
+    let published_through = durable.as_ref().last_settled_position();
     dead_letters::store::clean_up_published(&session, &watch.connector.postgres.slot, published_through).await
 }

@@ -51,6 +51,7 @@
 //! | `topics` | Finds the topics that hold a connector's events |
 //! | `crash` | The crash points, at which tests kill or freeze the process |
 
+pub mod blocked_tables;
 pub mod catalog;
 mod checkpoint_store;
 mod context;

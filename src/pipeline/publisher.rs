@@ -32,6 +32,8 @@ pub struct Publisher<'a> {
     durable: Durable,
     /// With `--until-caught-up`, the LSN at which the run ends.
     goal: Option<Lsn>,
+    /// The last position that the checkpoint covered when the run started.
+    started_at: Position,
     /// The position of the event at which the previous run failed, until a saved checkpoint covers it. See
     /// [`RunContext::barrier`].
     barrier: Option<Position>,
@@ -60,7 +62,8 @@ impl<'a> Publisher<'a> {
         goal: Option<Lsn>,
         reporter: &'a Reporter,
     ) -> Publisher<'a> {
-        let barrier = context.barrier.filter(|barrier| !has_passed(durable.as_ref(), *barrier));
+        let started_at = durable.as_ref().last_covered_position();
+        let barrier = context.barrier.filter(|barrier| !has_passed(durable.as_ref(), *barrier, started_at));
         let snapshot_barrier =
             context.snapshot_barrier.filter(|barrier| !barrier.is_passed(durable.as_ref()));
         let has_barrier = barrier.is_some() || snapshot_barrier.is_some();
@@ -72,6 +75,7 @@ impl<'a> Publisher<'a> {
             reporter,
             durable,
             goal,
+            started_at,
             barrier,
             snapshot_barrier,
             snapshot_batches: RecentBatches::default(),
@@ -245,7 +249,8 @@ impl<'a> Publisher<'a> {
                 CommitterAction::Commit(checkpoint) => {
                     self.durable = self.store.save(*checkpoint).await?;
                     self.committer.handle(Instant::now(), CommitterInput::Saved(self.durable.clone()));
-                    self.barrier.take_if(|barrier| has_passed(self.durable.as_ref(), *barrier));
+                    self.barrier
+                        .take_if(|barrier| has_passed(self.durable.as_ref(), *barrier, self.started_at));
                     self.snapshot_barrier.take_if(|barrier| barrier.is_passed(self.durable.as_ref()));
                     self.snapshot_batches.forget_committed();
                     let has_barrier = self.barrier.is_some() || self.snapshot_barrier.is_some();
@@ -253,7 +258,7 @@ impl<'a> Publisher<'a> {
                 }
                 CommitterAction::Confirm(durable) => {
                     let lsn = durable.as_ref().lsn;
-                    self.reporter.confirm(lsn);
+                    self.reporter.confirm_keeping(lsn, durable.as_ref().oldest_needed_lsn());
                     self.confirmed_lsn = Some(lsn);
                     crash_point("after-confirm");
                 }
@@ -331,6 +336,8 @@ fn position_of(failure: &Failure) -> Option<Position> {
     }
 }
 
-fn has_passed(checkpoint: &Checkpoint, barrier: Position) -> bool {
-    checkpoint.last_covered_position() >= barrier
+/// The event at `barrier` may belong to a blocked table. Such a table has been tried again once the run is past its start.
+fn has_passed(checkpoint: &Checkpoint, barrier: Position, started_at: Position) -> bool {
+    let covered = checkpoint.last_covered_position();
+    (if covered > started_at { covered } else { checkpoint.last_settled_position() }) >= barrier
 }

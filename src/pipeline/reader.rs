@@ -19,9 +19,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::crash::crash_point;
 use super::decoder::{Decoder, ReceivedSignal, Request};
-use super::describe;
 use super::queue::{BATCH_BYTES, Sender};
 use super::status::SharedStatus;
+use super::{blocked_tables, describe};
 use crate::backfill::batches::{self, Batches};
 use crate::backfill::snapshot::Snapshots;
 use crate::backfill::work_table;
@@ -131,6 +131,9 @@ impl Reader {
             let is_behind = !batch.caught_up;
             self.snapshots.complete(&mut self.decoder, &mut batch, &mut self.session).await?;
             self.decoder.messages.report_unsigned(&self.status);
+            for blockage in self.decoder.blocks.new.drain(..) {
+                blocked_tables::report(&self.connector, &self.status, blockage);
+            }
             self.dead_letters.store(&mut self.session, &mut self.decoder.filter, &mut batch).await?;
             next_batch = batch.empty_with_similar_capacity();
             // An empty batch is queued too, because it shows the publisher that the stream is alive.
@@ -202,8 +205,10 @@ impl Reader {
             Some(Request::PublishChunk(signal)) => self.publish_chunk(&signal).await?,
             Some(Request::PublishReread(oid, signal)) => self.publish_reread(oid, &signal).await?,
             Some(Request::Resync(signal)) => {
-                self.snapshots.take_request(&mut self.decoder, &signal, &mut self.session).await?;
                 let mut batch = Batch::default();
+                self.snapshots
+                    .take_request(&mut self.decoder, &signal, &mut self.session, &mut batch)
+                    .await?;
                 batch.push_mark(Mark::Skipped(signal.first));
                 self.snapshots.complete(&mut self.decoder, &mut batch, &mut self.session).await?;
                 self.queue.send(batch).await;

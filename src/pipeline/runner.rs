@@ -4,6 +4,7 @@
 //! |---|---|
 //! | The stream must be reopened | It also asks for the publication of the ordinary tables. |
 //! | A table has come or gone, or is ready to join | It has the present tables as its sources. |
+//! | The registry has the schema of a blocked table | It publishes the changes that have waited. |
 //! | Kafka rejected a batch | It sends smaller batches. |
 //! | Kafka rejected an event that may become a dead letter | It stores that event, and does not send it. |
 //! | Any other fault that is about one event | It commits what comes before that event, and then tries it again. |
@@ -30,7 +31,7 @@ use super::snapshot_barrier::SnapshotBarrier;
 use super::start::{self, StartOutcome, Started, joins};
 use super::status::SharedStatus;
 use super::watch::Watch;
-use super::{maintenance, queue, repair_pause};
+use super::{blocked_tables, maintenance, queue, repair_pause};
 use crate::backfill::snapshot::Snapshots;
 use crate::config::Connector;
 use crate::dead_letters::publish::DeadLetterPublisher;
@@ -70,8 +71,8 @@ pub enum End {
 /// What follows a run that has not failed.
 enum AfterRun {
     End(End),
-    /// The stream has reached the LSN from which it must include another publication, or a table is ready to join. Both
-    /// take a new run.
+    /// The stream has reached the LSN from which it must include another publication, or a table is ready to join or to
+    /// catch up. Each takes a new run.
     ReopenStream,
 }
 
@@ -207,7 +208,10 @@ impl Runner {
         stream.silence_limit *= self.silence_factor;
         stream.limit_rows_to(context.connector.max_row_bytes(checkpoint));
         self.dead_letter_writer = Some((dead_letter_writer.clone(), sessions.clone()));
-        context.status.with(|status| status.uses_dead_letters = false);
+        context.status.with(|status| {
+            status.uses_dead_letters = false;
+            status.blockages.clear();
+        });
 
         let message_keys = decoder.messages.keys.clone();
         let (outdated_sender, outdated_tables) = tokio::sync::mpsc::channel(1);
@@ -247,6 +251,7 @@ impl Runner {
             fault = reporter.failure() => Err(fault.into()),
             fault = watch.run() => Err(fault.into()),
             () = joins::wait_for_any(context, &watch.sessions, &watch.checkpoint) => Ok(PublisherEnd::QueueClosed),
+            () = blocked_tables::wait_for_any(&context.connector, &context.status) => Ok(PublisherEnd::QueueClosed),
             () = maintenance::run(&watch) => unreachable!("maintenance never ends"),
         };
 
@@ -263,7 +268,8 @@ impl Runner {
         if let (Ok(PublisherEnd::CaughtUp), Some(goal)) = (&outcome, goal) {
             watch.check_caught_up().await?;
             maintenance::run_once(&watch, goal).await;
-            refusal.map_or(Ok(()), Err)?;
+            let blockage = self.context.status.with(|status| status.blockages.values().next().cloned());
+            refusal.or(blockage.map(|blockage| blockage.fault)).map_or(Ok(()), Err)?;
         }
         if has_confirmed {
             self.silence_factor = 1;

@@ -10,6 +10,7 @@ use outfall_core::fault::Fault;
 use serde::{Deserialize, Serialize};
 
 use super::checkpoint_store::Durable;
+use super::decoder::Blockage;
 use super::traffic::HotKey;
 use crate::kafka::effective_settings::EffectiveSettings;
 use crate::postgres::catalog::slot;
@@ -97,6 +98,8 @@ pub struct Status {
     pub waiting_tables: Vec<String>,
     /// Why the last resync of a stale table has failed, by the table's name.
     pub resync_failures: BTreeMap<String, Fault>,
+    /// The tables that the current run has found blocked, by OID.
+    pub blockages: BTreeMap<u32, Blockage>,
     pub rows_cleaned: u64,
     pub is_cleanup_failing: bool,
     pub hot_keys: Vec<HotKey>,
@@ -154,6 +157,7 @@ impl Status {
             self.is_cleanup_failing = false;
             self.watch_failure = None;
             self.resync_failures.clear();
+            self.blockages.clear();
             self.hot_keys = Vec::new();
             self.skews = Vec::new();
         }
@@ -199,6 +203,7 @@ impl Default for SharedStatus {
             watch_failure: None,
             waiting_tables: Vec::new(),
             resync_failures: BTreeMap::new(),
+            blockages: BTreeMap::new(),
             rows_cleaned: 0,
             is_cleanup_failing: false,
             hot_keys: Vec::new(),

@@ -7,10 +7,12 @@
 //! - `references`: converts schemas that span several files to and from the registry's form.
 //! - `review`: checks a contract's schema against the earlier versions of its subject.
 //! - `register`: registers the schemas that pass the review.
+//! - `derived`: gets ids for the schemas that are derived from tables' columns.
 //! - `schema_cache`: fetches schemas by id, to decode records that are read back from Kafka.
 
 mod client;
 mod connection;
+mod derived;
 mod references;
 mod register;
 mod review;
@@ -18,6 +20,7 @@ mod schema_cache;
 mod settings;
 
 pub use client::Registry;
+pub use derived::{DerivedSchemas, Standing, parse_derived};
 pub use register::{assign_schema_ids, unregistered_fault};
 pub use review::Review;
 pub use schema_cache::{Decoded, SchemaCache};

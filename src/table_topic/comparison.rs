@@ -1,6 +1,6 @@
 //! Collects a table's rows and its topic's records, and then returns the outcome for each key.
 //!
-//! Every method may block in place on the temporary file, so it needs the multi-threaded runtime.
+//! Adding a row or a record may block in place on the temporary file, so it needs the multi-threaded runtime.
 
 use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
@@ -8,15 +8,19 @@ use std::hash::{BuildHasher, RandomState};
 use outfall_core::capture::{ChangeEncoder, OLD_KEY_HEADER, TableConfig, header};
 use outfall_core::event::Position;
 use outfall_core::fault::Fault;
+use tokio::sync::mpsc;
+use tokio::task::JoinHandle;
 
 use super::authorship::{Authorship, Claim, Owner};
+use super::decoding::Decoding;
 use super::entry::{self, Entry, NUMBERS, Stamp};
 use super::fold::{Difference, KeyFold, Truncates};
 use super::value::{Digest, Effect, ValueReader};
+use crate::config::Connector;
 use crate::kafka::{self, Consumer, Isolation, Range, Record, SCAN_STALL_TIMEOUT};
 use crate::support::spill::{Groups, Spill};
 
-/// How many keys are folded before other tasks get a turn.
+/// How many keys are folded and handed over together.
 const KEYS_PER_TURN: usize = 1024;
 
 /// The kinds of item in the temporary file.
@@ -40,6 +44,7 @@ pub async fn topic_ranges(settings: &kafka::Settings, topic: &str) -> Result<Vec
 }
 
 pub struct Comparison {
+    decoding: Decoding,
     values: ValueReader,
     authorship: Authorship,
     /// The offset of each partition's first recent record. `None` if no record counts as recent.
@@ -52,8 +57,13 @@ pub struct Comparison {
 
 impl Comparison {
     /// Starts a comparison of keys alone. Keys and records may be added in any order.
-    pub fn of_keys(section: &TableConfig, authorship: Authorship) -> Result<Comparison, Fault> {
+    pub fn of_keys(
+        connector: &Connector,
+        section: &TableConfig,
+        authorship: Authorship,
+    ) -> Result<Comparison, Fault> {
         Ok(Comparison {
+            decoding: Decoding::new(connector)?,
             values: ValueReader::new(section),
             authorship,
             recent_from: None,
@@ -67,20 +77,25 @@ impl Comparison {
     /// Starts a comparison of the rows that `encoder` writes. `before_read` is what the topic had before the first row
     /// was read. Every row must be added before the first record.
     pub fn of_rows(
+        connector: &Connector,
         section: &TableConfig,
         authorship: Authorship,
         encoder: &ChangeEncoder,
         before_read: &[Range],
     ) -> Result<Comparison, Fault> {
-        let mut comparison = Comparison::of_keys(section, authorship)?;
-        comparison.values.compare_fields_of(encoder);
+        let mut comparison = Comparison::of_keys(connector, section, authorship)?;
+        comparison.decoding.expect_rows_of(encoder)?;
+        let placeholders = encoder.value_of_placeholders();
+        let placeholders = placeholders.as_deref().map(|value| comparison.decoding.of_row(value));
+        comparison.values.compare_fields_of(encoder, placeholders.as_deref());
         comparison.recent_from = Some(before_read.iter().map(|range| (range.partition, range.end)).collect());
         Ok(comparison)
     }
 
     /// Adds a row of the table, as the key and the value of its snapshot record. A comparison of keys needs no value.
     pub fn add_row(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<(), Fault> {
-        let digests = self.values.read(value).digests;
+        let value = value.map(|value| self.decoding.of_row(value));
+        let digests = self.values.read(value.as_deref()).digests;
         self.push(ROW, [0; NUMBERS], &digests, key)
     }
 
@@ -109,7 +124,8 @@ impl Comparison {
     }
 
     pub(super) fn add_record(&mut self, record: &Record) -> Result<(), Fault> {
-        let content = self.values.read(record.value.as_deref());
+        let value = self.decoding.of_record(record)?;
+        let content = self.values.read(value.as_deref());
         let position =
             record.header(header::POSITION).and_then(|text| str::from_utf8(text).ok()?.parse().ok());
         let is_key_change = content.effect == Effect::Update && record.header(OLD_KEY_HEADER).is_some();
@@ -148,13 +164,21 @@ impl Comparison {
         self.spill.push(self.hasher.hash_one(key), kind, numbers, &self.buffer)
     }
 
-    pub fn finish(self) -> Result<Outcomes, Fault> {
-        Ok(Outcomes {
-            groups: tokio::task::block_in_place(|| self.spill.into_groups())?,
-            authorship: self.authorship,
-            truncates: self.truncates,
-            ready: VecDeque::new(),
-        })
+    /// Begins to fold the keys, on a thread of its own. Blocking in place for each group of keys would keep moving the
+    /// runtime's tasks to new threads, and the allocator keeps several megabytes for each thread.
+    pub fn finish(self) -> Outcomes {
+        let Comparison { spill, authorship, truncates, .. } = self;
+        let (sender, groups) = mpsc::channel(1);
+        let fold = move || {
+            let mut folder = Folder { groups: spill.into_groups()?, authorship, truncates };
+            loop {
+                let outcomes = folder.fold_some()?;
+                if outcomes.is_empty() || sender.blocking_send(outcomes).is_err() {
+                    return Ok(());
+                }
+            }
+        };
+        Outcomes { groups, ready: VecDeque::new(), task: Some(tokio::task::spawn_blocking(fold)) }
     }
 }
 
@@ -200,26 +224,40 @@ struct KeyItems {
 
 /// The outcomes of a comparison, in no particular order.
 pub struct Outcomes {
-    groups: Groups<NUMBERS>,
-    authorship: Authorship,
-    truncates: Truncates,
+    groups: mpsc::Receiver<VecDeque<KeyOutcome>>,
     ready: VecDeque<KeyOutcome>,
+    /// `None` once it has ended.
+    task: Option<JoinHandle<Result<(), Fault>>>,
 }
 
 impl Outcomes {
     /// Returns the next key's outcome. This method is safe to cancel.
     pub async fn next(&mut self) -> Result<Option<KeyOutcome>, Fault> {
         if self.ready.is_empty() {
-            tokio::task::yield_now().await;
-            tokio::task::block_in_place(|| self.fold_some())?;
+            self.ready = self.groups.recv().await.unwrap_or_default();
+        }
+        if let Some(task) = self.task.as_mut().filter(|_| self.ready.is_empty()) {
+            let outcome = task.await;
+            self.task = None;
+            outcome.map_err(|_| Fault::internal("the task that folds a topic"))??;
         }
         Ok(self.ready.pop_front())
     }
+}
 
-    fn fold_some(&mut self) -> Result<(), Fault> {
+struct Folder {
+    groups: Groups<NUMBERS>,
+    authorship: Authorship,
+    truncates: Truncates,
+}
+
+impl Folder {
+    /// Returns no outcome only at the end.
+    fn fold_some(&mut self) -> Result<VecDeque<KeyOutcome>, Fault> {
+        let mut ready = VecDeque::with_capacity(KEYS_PER_TURN);
         // These keys share a hash, so there is nearly always just one.
         let mut keys = Vec::<KeyItems>::new();
-        while self.ready.len() < KEYS_PER_TURN {
+        while ready.len() < KEYS_PER_TURN {
             let Some(group) = self.groups.next_group() else { break };
             for item in group {
                 let item = item?;
@@ -244,7 +282,7 @@ impl Outcomes {
                     owner: self.authorship.owner(entry.claim),
                 };
                 let last_delete = fold.last_record().filter(|last| last.effect == Effect::Delete);
-                self.ready.push_back(KeyOutcome {
+                ready.push_back(KeyOutcome {
                     key,
                     is_in_table: fold.is_in_table(),
                     is_suspect,
@@ -256,6 +294,6 @@ impl Outcomes {
                 });
             }
         }
-        Ok(())
+        Ok(ready)
     }
 }

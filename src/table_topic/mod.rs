@@ -5,6 +5,7 @@
 //! Everything is spilled to a temporary file, so memory does not grow with the table.
 //!
 //! - `comparison` collects the table's rows and the topic's records, and then returns the outcome for each key.
+//! - `decoding` turns a value whose schema a registry keeps into JSON.
 //! - `value` reads a record's value, in any format, and reduces its row to a digest of each field.
 //! - `authorship` decides whether this connector published a record for this table.
 //! - `entry` is what is kept of one record.
@@ -12,6 +13,7 @@
 
 mod authorship;
 mod comparison;
+mod decoding;
 mod entry;
 mod fold;
 #[cfg(test)]

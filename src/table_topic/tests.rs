@@ -131,7 +131,8 @@ impl Topic {
             start: 0,
             end: self.recent_from,
         });
-        let mut comparison = Comparison::of_rows(section, authorship, &self.encoder, &before).unwrap();
+        let mut comparison =
+            Comparison::of_rows(&self.connector, section, authorship, &self.encoder, &before).unwrap();
         for text in rows.split_whitespace() {
             let mut batch = Batch::default();
             self.encoder.write_snapshot_row(&row(text), &ChangeOrigin::default(), &mut batch).unwrap();
@@ -144,7 +145,7 @@ impl Topic {
                 comparison.add_record(record).unwrap();
             }
         }
-        comparison.finish().unwrap()
+        comparison.finish()
     }
 
     /// Returns each difference from the table that has these `rows`, as in `1:Missing`.

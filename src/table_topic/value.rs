@@ -100,16 +100,19 @@ impl ValueReader {
         }
     }
 
-    /// Compares the fields that `encoder` writes. The fields of the string format cannot be told apart, so none of
-    /// them is compared.
-    pub fn compare_fields_of(&mut self, encoder: &ChangeEncoder) {
+    /// Compares the fields that `encoder` writes. `placeholders` is its [`ChangeEncoder::value_of_placeholders`], as JSON. The
+    /// fields of the string format cannot be told apart, so none of them is compared.
+    pub fn compare_fields_of(&mut self, encoder: &ChangeEncoder, placeholders: Option<&[u8]>) {
         if self.format == Format::String {
             return;
         }
-        let field = |(name, placeholder): (&str, Option<Vec<u8>>)| {
-            (name.to_owned(), placeholder.map(|json| self.hash(&json)))
-        };
-        self.fields = encoder.row_fields().map(field).collect();
+        self.fields = encoder.row_fields().map(|(name, _)| (name.to_owned(), None)).collect();
+        let digests = self.read(placeholders).digests;
+        for (((_, placeholder), (_, has_placeholder)), digest) in
+            self.fields.iter_mut().zip(encoder.row_fields()).zip(digests)
+        {
+            *placeholder = has_placeholder.then_some(digest);
+        }
     }
 
     /// Reads a record's value. `None` is a tombstone.
@@ -126,7 +129,7 @@ impl ValueReader {
     fn without_schema<'a>(&self, text: &'a str) -> &'a str {
         if text.starts_with("{\"schema\":")
             && let Ok(WithSchema { schema, payload }) = serde_json::from_str(text)
-            && (self.format.has_schema() || schema.get().starts_with("{\"type\":\"struct\""))
+            && (self.format.has_preamble() || schema.get().starts_with("{\"type\":\"struct\""))
         {
             return payload.get();
         }

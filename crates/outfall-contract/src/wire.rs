@@ -10,19 +10,12 @@
 //! A message path selects one message of a `.proto` file. For example, `[1, 0]` is the first message that is
 //! nested in the file's second message. Confluent calls these the message indexes.
 
+use outfall_core::capture::derived::write_schema_id;
+pub use outfall_core::capture::typed::avro::write_long;
+
 const MAGIC_BYTE: u8 = 0;
 const MAX_PATH_LENGTH: i64 = 64;
 const MAX_VARINT_BYTES: usize = 10;
-
-/// Appends a zigzag varint. Avro and the message path both write their integers in this way.
-pub fn write_long(number: i64, out: &mut Vec<u8>) {
-    let mut zigzag = ((number << 1) ^ (number >> 63)) as u64;
-    while zigzag >= 0x80 {
-        out.push(zigzag as u8 | 0x80);
-        zigzag >>= 7;
-    }
-    out.push(zigzag as u8);
-}
 
 /// Reads a zigzag varint and advances `bytes` past it. Returns `None` if it is truncated or too long.
 pub fn read_long(bytes: &mut &[u8]) -> Option<i64> {
@@ -34,8 +27,7 @@ pub fn read_long(bytes: &mut &[u8]) -> Option<i64> {
 
 /// Appends everything that comes before the body. `message_path` is empty for Avro and JSON Schema.
 pub fn write_header(schema_id: u32, message_path: &[usize], out: &mut Vec<u8>) {
-    out.push(MAGIC_BYTE);
-    out.extend(schema_id.to_be_bytes());
+    write_schema_id(schema_id, out);
     match message_path {
         [] => {}
         [0] => out.push(0),

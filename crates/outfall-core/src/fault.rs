@@ -90,6 +90,7 @@ codes! {
     Topic "topic" NeedsPerson,
     Registry "registry" NeedsPerson,
     Contract "contract" NeedsPerson,
+    SchemaRefused "schema-refused" NeedsPerson,
     BadEvent "bad-event" NeedsPerson,
     DeadLetterLimit "dead-letter-limit" NeedsPerson,
     DeadLettersLost "dead-letters-lost" NeedsPerson,

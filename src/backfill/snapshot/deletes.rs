@@ -157,8 +157,12 @@ impl ExtraKeys {
             (Stage::ReadingTable(..), _) => return self.read_keys(reader, encoders).await.map(|()| None),
             (Stage::Listing(_) | Stage::Listed, Some(anchor)) => {
                 self.fill_group().await?;
-                self.checked =
-                    tokio::task::block_in_place(|| anchor.touched.remove_from(&mut self.group, 0))?;
+                let touched = anchor.touched.clone();
+                let mut group = std::mem::take(&mut self.group);
+                let remove = move || touched.remove_from(&mut group, 0).map(|checked| (group, checked));
+                let removed = tokio::task::spawn_blocking(remove).await;
+                (self.group, self.checked) =
+                    removed.map_err(|_| Fault::internal("the check of a resync's keys"))??;
                 crash_point("after-comparison");
             }
         }
@@ -179,7 +183,7 @@ impl ExtraKeys {
         // The connector has written nothing to a topic that has no pinned partition count.
         self.partition_count = checkpoint.partitions.get(encoders.topic()).copied().unwrap_or(0);
         let authorship = Authorship::new(&connector, section, checkpoint, snapshot.oid, &snapshot.table);
-        let mut comparison = Comparison::of_keys(section, authorship)?;
+        let mut comparison = Comparison::of_keys(&connector, section, authorship)?;
         self.may_send_tombstones = section.may_send_tombstones();
         comparison.read_topic(&connector.kafka, ranges, || self.records += 1).await?;
         let from_start = TableSnapshot::new(snapshot.oid, snapshot.table.clone(), None);
@@ -196,7 +200,7 @@ impl ExtraKeys {
         let Stage::ReadingTable(comparison, progress) = &mut self.stage else { return Ok(()) };
         let chunk = reader.read((**progress).clone(), |table| encoders.key_columns(table)).await?;
         reader.session.commit(&chunk.table).await?;
-        let encoder = encoders.build(&chunk.table.definition)?;
+        let encoder = encoders.build_writer(&chunk.table.definition)?;
         let mut batch = Batch::default();
         let mut row = Vec::new();
         for index in 0..chunk.len() {
@@ -214,7 +218,7 @@ impl ExtraKeys {
             && let Stage::ReadingTable(comparison, _) =
                 std::mem::replace(&mut self.stage, Stage::WaitingForCommit)
         {
-            self.stage = Stage::Listing(Box::new(comparison.finish()?));
+            self.stage = Stage::Listing(Box::new(comparison.finish()));
         }
         Ok(())
     }

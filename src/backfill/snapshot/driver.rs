@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outfall_core::checkpoint::{Checkpoint, SlotIdentity};
-use outfall_core::description::TableDefinition;
+use outfall_core::description::{Staleness, TableDefinition};
 use outfall_core::event::{Batch, Mark};
 use outfall_core::fault::{Class, Fault};
 use outfall_core::text::counted;
@@ -15,7 +15,7 @@ use tracing::Instrument;
 use super::chunk::{Chunk, ChunkEnd, ChunkReader};
 use super::deletes::{Anchor, ExtraKeys};
 use super::publish::{SignalBatches, TableEncoders};
-use super::requests;
+use super::requests::{self, Action};
 use super::rereads::Rereader;
 use super::schedule::Schedule;
 use super::stale::source_of;
@@ -164,7 +164,8 @@ impl Snapshots {
         let failures = self.schedule.failures().filter_map(describe).collect();
         self.status.with(|status| status.resync_failures = failures);
         if let Some(current) = &self.current
-            && self.schedule.get(current.oid).is_none_or(|entry| entry.edition != current.edition)
+            && (decoder.blocks.is_behind(current.oid)
+                || self.schedule.get(current.oid).is_none_or(|entry| entry.edition != current.edition))
         {
             self.drop_current(decoder);
         }
@@ -187,7 +188,7 @@ impl Snapshots {
         if decoder.reopen_at.is_some() {
             return;
         }
-        let Some(entry) = self.schedule.next() else { return };
+        let Some(entry) = self.schedule.next(|oid| decoder.blocks.is_behind(oid)) else { return };
         let oid = entry.snapshot.oid;
         crash_point("before-snapshot");
         let window = match entry.moves.pass {
@@ -351,6 +352,13 @@ impl Snapshots {
             self.start_step(worker, decoder);
             return Ok(());
         }
+        // If the encoder cannot be built, publishing meets the same fault.
+        if let Ok(encoder) = encoders.build(found.definition())
+            && !decoder.blocks.admit(&self.connector, &encoder, signal.first, last_batch)?
+        {
+            self.drop_current(decoder);
+            return Ok(());
+        }
         let outcome = match found {
             Found::Rows(chunk) => {
                 self.publish_rows(decoder, (worker, &chunk), &encoders, signal, (queue, last_batch)).await
@@ -372,7 +380,7 @@ impl Snapshots {
         (queue, last_batch): (&Sender, &mut Batch),
     ) -> Result<(), Fault> {
         let table = &*chunk.table.definition;
-        let encoder = encoders.build(table)?;
+        let encoder = encoders.build_writer(table)?;
         let lacks_column =
             encoders.record_columns(table)?.iter().zip(&chunk.is_read).any(|(wanted, read)| *wanted && !read);
         let mut batches =
@@ -438,7 +446,9 @@ impl Snapshots {
                 let mut keys = std::mem::take(&mut extra_keys.group);
                 anchor.touched.remove_from(&mut keys, extra_keys.checked)?;
                 let mut batches = SignalBatches::new(signal, table.time_us, false, queue);
-                batches.add_deletes(&keys, &encoders.build(&table.definition)?, &mut entry.snapshot).await?;
+                batches
+                    .add_deletes(&keys, &encoders.build_writer(&table.definition)?, &mut entry.snapshot)
+                    .await?;
                 *last_batch = batches.batch;
                 if let Some(strays) = extra_keys.take_strays() {
                     entry.moves.begin_pass(strays, &entry.snapshot)?;
@@ -469,6 +479,7 @@ impl Snapshots {
         decoder: &mut Decoder,
         signal: &ReceivedSignal,
         session: &mut LazySession,
+        batch: &mut Batch,
     ) -> Result<(), Fault> {
         let session = session.get().await?;
         let Some(request) = requests::find(session, &self.connector.postgres.slot, signal.xid).await? else {
@@ -477,6 +488,13 @@ impl Snapshots {
         // The operator may be reacting to a migration that the watch has not found yet.
         decoder.tables.to_read.insert(request.table_oid);
         pipeline::describe::serve(decoder, session).await?;
+        let oid = request.table_oid;
+        if request.action == Action::SkipBlocked && decoder.blocks.skip(oid, batch) {
+            self.status.with(|status| status.blockages.remove(&oid));
+            let reason = "an operator has given up the changes that it had while it was blocked";
+            let staleness = Staleness::of_rows_and_keys(signal.first.commit_lsn, reason);
+            decoder.tables.descriptions.edit(oid, |table| table.mark_stale(staleness));
+        }
         self.schedule.take_request(&request, &mut decoder.tables.descriptions);
         self.reconciled_at = None;
         Ok(())

@@ -48,6 +48,13 @@ impl TableEncoders {
         )
     }
 
+    /// Like [`TableEncoders::build`], for an encoder that is to write records.
+    pub fn build_writer(&self, table: &TableDefinition) -> Result<ChangeEncoder, Fault> {
+        let encoder = self.build(table)?;
+        self.connector.give_schema_ids(&encoder)?;
+        Ok(encoder)
+    }
+
     /// Says for each streamed column whether a chunk must have it: for the records, or to tell the rows apart.
     pub fn record_columns(&self, table: &TableDefinition) -> Result<Vec<bool>, Fault> {
         let encoder = self.build(table)?;

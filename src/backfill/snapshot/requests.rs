@@ -19,6 +19,8 @@ pub enum Action {
     Resync,
     /// A resync that also deletes the rows of the removed partitions that the topic has kept.
     DeleteKeptRows,
+    /// Gives up the changes of a blocked table, and then resyncs it.
+    SkipBlocked,
     /// Ends the table's resync, and forgets that the table is stale.
     Dismiss,
 }

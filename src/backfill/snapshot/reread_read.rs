@@ -58,7 +58,7 @@ impl KeyGroup {
         (filter, batch): (&mut DeadLetterFilter, &mut Batch),
     ) -> Result<(), Fault> {
         let table = &*chunk.table.definition;
-        let encoder = encoders.build(table)?;
+        let encoder = encoders.build_writer(table)?;
         let index_of = |number: &u16| table.streamed_attributes().position(|it| it.number == *number);
         let Some(indexes) = self.columns.iter().map(index_of).collect::<Option<Vec<_>>>() else {
             let cause = format!("{} has lost a column of its key", table.name);

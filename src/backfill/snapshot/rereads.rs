@@ -134,7 +134,9 @@ impl Rereader {
     }
 
     fn begin(&mut self, oid: u32, decoder: &mut Decoder) {
-        let Some(encoders) = self.encoders(oid, decoder) else { return };
+        let Some(encoders) = self.encoders(oid, decoder).filter(|_| !decoder.blocks.is_behind(oid)) else {
+            return;
+        };
         let (Some(turn), Some(wanted)) = (self.tables.get_mut(&oid), &encoders.description.rereads) else {
             return;
         };
@@ -254,10 +256,9 @@ impl Rereader {
         decoder: &mut Decoder,
         batch: &mut Batch,
     ) -> Result<bool, Fault> {
+        let encoders = self.encoders(oid, decoder);
         let window = decoder.reread_windows.iter().find(|window| window.oid == oid);
-        let (Stage::AwaitingSignal(chunk), Some(window), Some(encoders)) =
-            (stage, window, self.encoders(oid, decoder))
-        else {
+        let (Stage::AwaitingSignal(chunk), Some(window), Some(encoders)) = (stage, window, encoders) else {
             return Ok(false);
         };
         let table = &*chunk.table.definition;
@@ -267,6 +268,11 @@ impl Rereader {
         if lacks_column
             || !encoders.description.is_current(&chunk.table.definition)
             || wanted.is_none_or(|wanted| wanted.columns != group.columns)
+        {
+            return Ok(false);
+        }
+        if decoder.blocks.is_behind(oid)
+            || !decoder.blocks.admit(&self.connector, &encoders.build(table)?, signal.first, batch)?
         {
             return Ok(false);
         }

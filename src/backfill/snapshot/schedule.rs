@@ -91,9 +91,9 @@ impl Schedule {
         self.entries.iter_mut().find(|entry| entry.snapshot.oid == oid)
     }
 
-    /// Returns the snapshot whose turn it is.
-    pub fn next(&self) -> Option<&Entry> {
-        self.entries.iter().find(|entry| entry.not_before <= Instant::now())
+    /// Returns the snapshot whose turn it is. `must_wait` is asked about each table's OID.
+    pub fn next(&self, must_wait: impl Fn(u32) -> bool) -> Option<&Entry> {
+        self.entries.iter().find(|entry| entry.not_before <= Instant::now() && !must_wait(entry.snapshot.oid))
     }
 
     pub fn has_several(&self) -> bool {
@@ -292,6 +292,16 @@ impl Schedule {
         let connector = self.connector.clone();
         let table = descriptions.get(oid).cloned().ok_or("the connector does not publish it")?;
         let (_, section) = source_of(&connector, &table).ok_or("the connector no longer publishes it")?;
+        if request.action == Action::SkipBlocked {
+            let is_first_snapshot = self.get(oid).is_some_and(|entry| entry.snapshot.resync.is_none());
+            if is_first_snapshot || resync_obstacle(&table).is_some() {
+                let notes = vec![
+                    "The waiting changes are given up. The table is stale, and no resync has started.".into(),
+                ];
+                self.ended.push((vec![request.id], Outcome { notes, ..Outcome::default() }));
+                return Ok(());
+            }
+        }
         let earlier = match self.get(oid) {
             Some(entry) => Some(entry.snapshot.resync.clone().ok_or("its first snapshot is unfinished")?),
             None => None,
@@ -313,7 +323,7 @@ impl Schedule {
             (Action::DeleteKeptRows, None) => {
                 descriptions.edit(oid, |table| table.partitions.has_kept_rows = false)
             }
-            (Action::Resync, None) => {}
+            (Action::Resync | Action::SkipBlocked, None) => {}
         }
         let resync = if request.has_condition {
             Resync { conditions: vec![request.id], ..Resync::new(StaleRows::None, false) }

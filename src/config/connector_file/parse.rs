@@ -22,6 +22,7 @@ use crate::config::defaults::{
 use crate::config::environment::Environment;
 use crate::config::section::{Document, Field, Section};
 use crate::contracts;
+use crate::registry::DerivedSchemas;
 use crate::support::credentials::aws;
 
 const MAX_DEAD_LETTER_LIMIT: i32 = 10_000_000;
@@ -121,6 +122,13 @@ fn read_connector<'a>(
     });
     let dead_letter_limit = root.subsection("dead_letters").and_then(read_dead_letter_limit);
     root.finish();
+    let needs_registry = sources.tables.iter().any(TableConfig::needs_registry)
+        || sources.outboxes_and_messages.iter().any(|outbox| outbox.layout.needs_registry());
+    if needs_registry && registry.is_none() {
+        let cause = "a `key_format` or a `payload_format` needs a schema registry, and the file names none";
+        document.report(0, cause, "Add a [registry] section with its `url`.");
+    }
+    let derived_schemas = registry.as_ref().filter(|_| needs_registry).map(DerivedSchemas::new);
 
     let KafkaSection { settings: mut kafka, checkpoints } = kafka?;
     let mut postgres = postgres?;
@@ -159,6 +167,7 @@ fn read_connector<'a>(
         messages,
         routing,
         registry,
+        derived_schemas,
         contracts: contracts.unwrap_or_default(),
         dead_letter_limit: dead_letter_limit.unwrap_or(DEFAULT_DEAD_LETTER_LIMIT) as u64,
         translation_warnings: Vec::new(),

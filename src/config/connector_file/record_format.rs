@@ -3,6 +3,7 @@
 
 use std::sync::LazyLock;
 
+use outfall_core::capture::derived::{NameAdjustment, SchemaSettings, SubjectStrategy};
 use outfall_core::capture::typed::{Binary, Decimals, Times, Types};
 use outfall_core::capture::{DefaultTimestamp, Expand, Format, OptionalColumn, RecordLayout, header};
 use outfall_core::event::Identifier;
@@ -68,10 +69,13 @@ pub fn read_layout(
             .refuse("is \"raw\", which cannot be used with `expand` or `envelope`", "Set it to \"json\"."),
         format => Some(format),
     });
+    let key = section.choose("key_format", &Format::NAMES);
+    let payload = payload.unwrap_or(if is_structured { PLAIN_JSON } else { Format::Raw });
     RecordLayout {
-        key: section.choose("key_format", &Format::NAMES),
-        payload: payload.unwrap_or(if is_structured { PLAIN_JSON } else { Format::Raw }),
-        headers: section.choose("header_format", &Format::NAMES),
+        key,
+        payload,
+        headers: read_header_format(section),
+        schemas: read_schema_settings(section, key, payload),
         envelope_name: section.column("envelope_name"),
         envelope_version: section.column("envelope_version"),
         tombstone_on_empty: section.flag("tombstone_on_empty").unwrap_or(false),
@@ -84,6 +88,30 @@ pub fn read_layout(
         prefix: schema_prefix,
         expand,
         envelope,
+    }
+}
+
+pub fn read_header_format(section: &mut Section<'_>) -> Format {
+    let choices = Vec::from_iter(Format::NAMES.into_iter().filter(|(_, format)| format.language().is_none()));
+    section.choose("header_format", &choices)
+}
+
+/// Reads the keys that name a source's schemas and their subjects.
+pub fn read_schema_settings(section: &mut Section<'_>, key: Format, value: Format) -> SchemaSettings {
+    let mut read_subject = |name, format: Format, format_key: &str| {
+        let field = section.get(name)?;
+        if format.language().is_none() {
+            let cause =
+                format!("has no effect, because no registry keeps the schemas of this `{format_key}`");
+            return field.refuse(&cause, &format!("Remove it, or set `{format_key} = \"avro\"`."));
+        }
+        field.choice(&SubjectStrategy::NAMES)
+    };
+    SchemaSettings {
+        key_subject: read_subject("key_subject", key, "key_format").unwrap_or_default(),
+        value_subject: read_subject("subject", value, "payload_format").unwrap_or_default(),
+        schema_names: section.choose("schema_names", &NameAdjustment::NAMES),
+        field_names: NameAdjustment::None,
     }
 }
 

@@ -1,5 +1,6 @@
 //! Reads a `[[table]]` section, which publishes the changes of ordinary tables.
 
+use outfall_core::capture::derived::{NameAdjustment, SchemaSettings};
 use outfall_core::capture::typed::Types;
 use outfall_core::capture::{
     DefaultTimestamp, EnvelopeField, FlatDeletes, FlatRows, Format, KeyRule, Mask, OnMigration, Pattern,
@@ -8,7 +9,7 @@ use outfall_core::capture::{
 use outfall_core::event::{Identifier, Operation};
 use outfall_core::secret::Secret;
 
-use super::record_format::{PLAIN_JSON, read_fixed_headers};
+use super::record_format::{PLAIN_JSON, read_fixed_headers, read_header_format, read_schema_settings};
 use super::source_keys::{
     read_backfill, read_metadata_format, read_optional_column, read_target, read_topic_rewrite,
     read_topic_template,
@@ -36,6 +37,9 @@ pub fn read_table(mut section: Section<'_>, connector_name: &str, types: Types) 
             Format::Raw => field.refuse("is \"raw\", but a row has several columns", "Set it to \"json\"."),
             format => Some(format),
         });
+    let value_format = value_format.unwrap_or(PLAIN_JSON);
+    let key_format =
+        section.get("key_format").and_then(|field| field.choice(&Format::NAMES)).unwrap_or(PLAIN_JSON);
     // The other keys are read even if these two are bad, so that all problems are reported together.
     let is_usable = target.is_some() && topic.is_some();
     let table = TableConfig {
@@ -72,12 +76,13 @@ pub fn read_table(mut section: Section<'_>, connector_name: &str, types: Types) 
         on_migration: section
             .choose("on_migration", &[("resync", OnMigration::Resync), ("ignore", OnMigration::Ignore)]),
         removed_partitions: read_removed_partitions(&mut section),
-        key_format: section
-            .get("key_format")
-            .and_then(|field| field.choice(&Format::NAMES))
-            .unwrap_or(PLAIN_JSON),
-        value_format: value_format.unwrap_or(PLAIN_JSON),
-        header_format: section.choose("header_format", &Format::NAMES),
+        key_format,
+        value_format,
+        header_format: read_header_format(&mut section),
+        schemas: SchemaSettings {
+            field_names: section.choose("field_names", &NameAdjustment::NAMES),
+            ..read_schema_settings(&mut section, key_format, value_format)
+        },
         placeholder: section
             .get("unavailable")
             .and_then(|field| read_placeholder(&field))

@@ -6,7 +6,7 @@ use outfall_core::checkpoint::Checkpoint;
 use outfall_core::event::{Identifier, Position};
 use outfall_core::fault::Fault;
 
-use super::reconcile::{BACKFILL_NOTE, is_beyond};
+use super::reconcile::{BACKFILL_NOTE, is_read_again};
 use super::tables::{READING, WAITING, id_bytes_sql, is_row_sql};
 use crate::postgres::catalog::table::Table;
 use crate::postgres::schema::DEAD_LETTERS;
@@ -48,7 +48,7 @@ pub async fn positions_beyond(
     let sql = format!(
         "SELECT position FROM outfall.dead_letters WHERE slot = {} AND {}",
         literal(slot),
-        is_beyond(checkpoint, "position")
+        is_read_again(checkpoint, "position")
     );
     session.long_query(READING, &sql).await?.iter().map(|row| row.get(0)).collect()
 }

@@ -44,7 +44,7 @@ const NOTE: &str = "read again";
 pub const BACKFILL_NOTE: &str = "read again by a backfill, with its id in cell ";
 
 /// Returns an SQL condition that is true if `checkpoint` does not cover the position in `column`.
-pub fn is_beyond(checkpoint: &Checkpoint, column: &str) -> String {
+fn is_beyond(checkpoint: &Checkpoint, column: &str) -> String {
     let boundary = checkpoint.last_covered_position();
     match checkpoint.cursor {
         // The checkpoint has both an unfinished backfill and a partly published transaction. The backfill's positions
@@ -61,6 +61,14 @@ pub fn is_beyond(checkpoint: &Checkpoint, column: &str) -> String {
     }
 }
 
+/// Like [`is_beyond`], for a row of `outfall.dead_letters`. It is also true where the row's table has yet to catch up.
+pub fn is_read_again(checkpoint: &Checkpoint, column: &str) -> String {
+    let blocked = checkpoint.blocked_tables.iter().map(|(oid, from)| {
+        format!(" OR (table_oid = {oid} AND {column} >= '{}')", from.position(checkpoint.generation))
+    });
+    format!("({}{})", is_beyond(checkpoint, column), String::from_iter(blocked))
+}
+
 /// Returns an SQL condition for the position of a streamed event that committed at or after `lsn`.
 fn commits_at_or_after(lsn: Lsn) -> String {
     format!("(NOT {IS_BACKFILL} AND substr(position, 6, 16) >= '{:016X}')", lsn.0)
@@ -71,7 +79,7 @@ pub async fn start_sql(session: &Session, slot: &str, checkpoint: &Checkpoint) -
     let slot_literal = literal(slot);
     let mut sql = apply_notes_sql(session, &slot_literal, checkpoint).await?;
     sql += &unmark_published_sql(&slot_literal, &is_beyond(checkpoint, "published_as"));
-    sql += &delete_undecided_sql(&slot_literal, &is_beyond(checkpoint, "position"));
+    sql += &delete_undecided_sql(&slot_literal, &is_read_again(checkpoint, "position"));
     Ok(sql)
 }
 

@@ -80,6 +80,10 @@ async fn checkpoint_to_hand_back(
     if checkpoint.old_rows_left() > 0 {
         return Err(refuse("the connector is in the middle of a backfill", "Let it finish first."));
     }
+    if let Some((_, table)) = crate::pipeline::blocked_tables::names(&checkpoint).next() {
+        let cause = format!("{table} is blocked, and Debezium would never publish its waiting changes");
+        return Err(refuse(&cause, "Let it catch up first. `outfall status` says how."));
+    }
     if schema::DEAD_LETTERS.are_usable(session).await?
         && let (waiting @ 1.., ..) =
             store::admin::count_waiting(session, &connector.postgres.slot, &store::admin::Choice::All).await?

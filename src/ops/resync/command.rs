@@ -30,6 +30,9 @@ pub struct Resync {
     /// Also delete the rows that the topic has kept from removed partitions
     #[arg(long, group = "kind")]
     delete_kept_rows: bool,
+    /// First give up the changes that wait because the table is blocked
+    #[arg(long, group = "kind")]
+    skip_blocked: bool,
     /// Publish nothing. End the table's resync, and stop showing the table as stale
     #[arg(long, group = "kind")]
     dismiss: bool,
@@ -39,12 +42,13 @@ pub struct Resync {
 }
 
 pub async fn resync(arguments: Resync, settings: &WorkerSettings) -> Result<Exit, CommandError> {
-    let Resync { changing, table, condition, delete_kept_rows, dismiss, no_wait } = arguments;
-    let action = match (dismiss, delete_kept_rows) {
-        (true, _) => Action::Dismiss,
-        (_, true) => Action::DeleteKeptRows,
-        _ => Action::Resync,
-    };
+    let Resync { changing, table, condition, delete_kept_rows, skip_blocked, dismiss, no_wait } = arguments;
+    let flags = [
+        (dismiss, Action::Dismiss),
+        (delete_kept_rows, Action::DeleteKeptRows),
+        (skip_blocked, Action::SkipBlocked),
+    ];
+    let action = flags.into_iter().find(|(is_set, _)| *is_set).map_or(Action::Resync, |(_, action)| action);
     let connector = read_and_resolve(&changing.path, settings).await?;
     let request = Request { table, action, condition };
     let (proposal, table_oid) = super::propose(&connector, &request).await?;

@@ -57,6 +57,29 @@ pub async fn propose(connector: &Connector, request: &Request) -> Result<(Propos
         let cause = "the connector has no slot or no checkpoint, so it would never see the request";
         return Err(Fault::new(Code::File, cause, "Start it first."));
     };
+    match (checkpoint.blocked_tables.contains_key(&table.oid), request.action) {
+        (true, Action::SkipBlocked) => {
+            schema::RESYNCS.inspect_for(&inspection.session, true).await?;
+            let steps = vec![
+                format!("Give up the changes of {name} that wait in the WAL."),
+                "Resync the table, if it has a key and its first snapshot has finished.".to_owned(),
+            ];
+            let warning = "Consumers get the table's present rows, and never see those changes.".to_owned();
+            return Ok((Proposal { steps, warnings: vec![warning] }, table.oid));
+        }
+        (true, Action::Resync | Action::DeleteKeptRows) => {
+            let fix = "Let it catch up first, as `outfall status` explains. To give up its waiting changes, add --skip-blocked.";
+            return Err(Fault::new(Code::File, format!("{name} is blocked"), fix));
+        }
+        (false, Action::SkipBlocked) => {
+            return Err(Fault::new(
+                Code::File,
+                format!("{name} is not blocked"),
+                "Leave out --skip-blocked.",
+            ));
+        }
+        _ => {}
+    }
     if checkpoint.snapshots.iter().any(|snapshot| snapshot.oid == table.oid && snapshot.resync.is_none()) {
         let cause = format!("the first snapshot of {name} is unfinished");
         return Err(Fault::new(
@@ -181,7 +204,8 @@ pub async fn submit(connector: &Connector, request: &Request, table_oid: u32) ->
     Ok(Submitted { request_id, result: None, lsn: Signal::Ping.send(&session, slot).await? })
 }
 
-/// Waits for the end of the resync, and fills in its result. The wait ends early if no worker holds the slot.
+/// Waits for the end of the resync, and fills in its result. The wait ends early if no worker holds the slot, or if
+/// the table is blocked.
 pub async fn wait(
     connector: &Connector,
     submitted: &mut Submitted,
@@ -202,6 +226,9 @@ pub async fn wait(
                 snapshot.resync.iter().any(|resync| resync.requests.contains(&id))
             };
             let Some(snapshot) = checkpoint.snapshots.iter().find(is_ours) else { break };
+            if checkpoint.blocked_tables.contains_key(&snapshot.oid) {
+                return Ok(());
+            }
             show_progress(snapshot);
         }
         if last_held_at.is_none_or(|at| at.elapsed() >= RESTART_PAUSE) {

@@ -117,6 +117,13 @@ fn describe_progress(report: &Report) -> String {
         text += &line(if *is_resync { "resync" } else { "snapshot" }, &format!("{table}: {progress}"));
     }
     text.extend(report.stale_tables.iter().map(|table| line("stale", &table.explain())));
+    for blocked in &report.blocked_tables {
+        let table = printable(blocked.table.as_bytes());
+        let unexplained = || {
+            format!("the changes of {table} wait in the WAL for a schema's id. The worker's log says why.")
+        };
+        text += &line("blocked", &blocked.fault.as_ref().map_or_else(unexplained, ToString::to_string));
+    }
     for table in &report.waiting_tables {
         let table = printable(table.as_bytes());
         text +=

@@ -12,7 +12,7 @@ use std::time::Duration;
 use outfall_core::checkpoint::Checkpoint;
 use outfall_core::delivery::StartPlan;
 use outfall_core::fault::Fault;
-use report::{EffectiveConfig, Report, SlotReport, TopicReport};
+use report::{BlockedTable, EffectiveConfig, Report, SlotReport, TopicReport};
 pub use report::{SnapshotReport, WorkerConfigs, WorkerReport};
 
 use super::inspection::{Forecast, Inspection};
@@ -103,6 +103,10 @@ fn add_checkpoint(connector: &Connector, checkpoint: &Checkpoint, report: &mut R
     report.snapshots = checkpoint.snapshots.iter().map(SnapshotReport::new).collect();
     let failures = report.worker.as_ref().map(|worker| worker.resync_failures.clone()).unwrap_or_default();
     report.stale_tables = StaleTable::list(connector, checkpoint, &failures);
+    for (oid, table) in pipeline::blocked_tables::names(checkpoint) {
+        let fault = report.worker.as_ref().and_then(|worker| worker.blockages.get(&oid)).cloned();
+        report.blocked_tables.push(BlockedTable { table, fault });
+    }
 }
 
 async fn add_dead_letters(session: &Session, slot: &str, report: &mut Report) -> Result<(), Fault> {

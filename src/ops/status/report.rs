@@ -29,6 +29,7 @@ pub struct Report {
     pub backfill_remaining: u64,
     pub snapshots: Vec<SnapshotReport>,
     pub stale_tables: Vec<StaleTable>,
+    pub blocked_tables: Vec<BlockedTable>,
     /// The ordinary tables that the file selects, and that have not joined the connector yet.
     pub waiting_tables: Vec<String>,
     /// How many dead letters wait in Postgres, including the events that are held behind a bad one.
@@ -39,6 +40,14 @@ pub struct Report {
     pub worker: Option<WorkerReport>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub effective_config: Option<EffectiveConfig>,
+}
+
+/// A table whose changes wait in the WAL.
+#[derive(Debug, Serialize)]
+pub struct BlockedTable {
+    pub table: String,
+    /// Why the table is blocked, if a worker has reported that.
+    pub fault: Option<Fault>,
 }
 
 #[derive(Debug, Serialize)]
@@ -112,6 +121,9 @@ pub struct WorkerReport {
     /// Why the last resync of a stale table has failed, by the table's name.
     #[serde(default)]
     pub resync_failures: BTreeMap<String, Fault>,
+    /// Why each blocked table is blocked, by its OID.
+    #[serde(default)]
+    pub blockages: BTreeMap<u32, Fault>,
 }
 
 impl WorkerReport {
@@ -126,6 +138,11 @@ impl WorkerReport {
             hot_keys: status.hot_keys.clone(),
             watch_failure: status.watch_failure.clone(),
             resync_failures: status.resync_failures.clone(),
+            blockages: status
+                .blockages
+                .iter()
+                .map(|(oid, blockage)| (*oid, blockage.fault.clone()))
+                .collect(),
             lag_seconds: status.lag().map(|lag| lag.as_secs_f64()),
         }
     }

@@ -72,6 +72,10 @@ impl CheckpointStore {
             Delivery::AtLeastOnce => format!("{CHECKPOINT_KEY}-{:016x}", fastrand::u64(..)),
         };
         let producer = Producer::connect(&connector.kafka, batch_bytes).await?;
+        // Whoever publishes a record has a store, so no record can go out with the id of an unregistered schema.
+        if let Some(schemas) = &connector.derived_schemas {
+            schemas.begin_publishing();
+        }
         Ok(CheckpointStore {
             producer,
             connector: connector.clone(),

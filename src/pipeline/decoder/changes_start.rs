@@ -26,6 +26,10 @@ impl ChangesStart {
         ChangesStart { from: table.from, copied }
     }
 
+    pub fn lower_to(&mut self, lsn: Lsn) {
+        self.from = self.from.min(lsn);
+    }
+
     /// Whether the changes of `transaction` are published.
     pub fn includes(&self, transaction: &Transaction) -> bool {
         let is_copied = |(until, visibility): &(Lsn, Arc<Visibility>)| {

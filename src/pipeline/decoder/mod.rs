@@ -2,7 +2,8 @@
 //!
 //! The decoder gives each change its position, skips the changes that the checkpoint covers, and marks where
 //! transactions begin and end. Positions depend only on the WAL, so a change that Postgres sends again gets the
-//! same position. The decoder does no I/O. When it needs some, it leaves a [`Request`] for the reader.
+//! same position. When the decoder needs I/O, it leaves a [`Request`] for the reader. The one exception is the id of a
+//! new schema, for which it waits briefly.
 //!
 //! This file handles an insert into an outbox, in the functions `handle`, `change`, `row`, `outbox_row` and
 //! `outbox_insert`. The last of them calls [`DeadLetterFilter::admit`], which encodes the row with the table's
@@ -12,12 +13,14 @@
 //! - `relations` keeps an encoder for each outbox that the stream has described.
 //! - `moves` recognises an outbox row that has only moved to another partition.
 //! - `table_versions` keeps the current version of each ordinary table, and `tables` handles their changes.
+//! - `blocks` knows the tables whose changes wait in the WAL for a schema's id.
 //! - `changes_start` says which of a table's first changes are skipped.
 //! - `key_repairs` finds the changes that would leave a key wrong, and `duplicates` follows shared keys for it.
 //! - `messages` handles the WAL messages that are events.
 //! - `signals` handles the WAL messages that are signals to the run.
 //! - `request` has what the decoder can ask of the reader.
 
+mod blocks;
 mod changes_start;
 mod duplicates;
 mod key_repairs;
@@ -33,6 +36,7 @@ mod transaction;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+pub use blocks::{Blockage, Blocks};
 use outfall_core::capture::{BadRow, OutboxEncoder};
 use outfall_core::checkpoint::{Checkpoint, Observation};
 use outfall_core::delivery::Overlap;
@@ -66,6 +70,7 @@ pub struct Decoder {
     checkpoint: Checkpoint,
     pub relations: Relations,
     pub tables: TableVersions,
+    pub blocks: Blocks,
     /// The OIDs of the last two `Relation` messages since the last row. Postgres describes a partitioned table, and then
     /// the partition that the next row is in.
     described: [Option<u32>; 2],
@@ -106,6 +111,7 @@ impl Decoder {
         Decoder {
             relations: Relations::new(connector.clone(), catalog, checkpoint),
             tables: TableVersions::new(connector.clone(), catalog, checkpoint),
+            blocks: Blocks::default(),
             described: [None; 2],
             handled_below: checkpoint.lsn,
             messages: MessageGuard::new(catalog.message_keys.clone()),
@@ -154,7 +160,7 @@ impl Decoder {
         if self.tables.to_read.is_empty() {
             return Ok(());
         }
-        self.tables.observe(reading, visibility, self.handled_below)
+        self.tables.observe(reading, visibility, self.blocks.oldest_needed(self.handled_below))
     }
 
     /// Adds the descriptions that have changed to `batch`. The checkpoint takes them before it covers the batch's events.
@@ -205,7 +211,13 @@ impl Decoder {
             if self.publishes_tables {
                 self.tables.descriptions.check_awaited_truncates(&*self.connector, lsn)?;
             }
+            if lsn >= self.checkpoint.first_uncovered_commit() {
+                self.blocks.end_catch_up();
+            }
             self.handled_below = self.handled_below.max(lsn);
+            batch.push_mark(mark);
+        } else if matches!(mark, Mark::Commit { .. }) && !self.checkpoint.blocked_tables.is_empty() {
+            // A table that is catching up has had events in this transaction.
             batch.push_mark(mark);
         }
         Ok(())
@@ -303,7 +315,7 @@ impl Decoder {
         let Some(table) = self.relations.of_table(table_oid) else {
             let snapshot = self.active_snapshot.as_mut().filter(|snapshot| snapshot.oid == table_oid);
             let windows = (snapshot, self.reread_windows.iter_mut().find(|window| window.oid == table_oid));
-            let table = (&mut self.tables, table_oid);
+            let table = (&mut self.tables, &mut self.blocks, table_oid);
             return tables::decode(
                 context,
                 table,

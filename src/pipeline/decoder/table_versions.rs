@@ -88,12 +88,18 @@ impl TableVersions {
         for (index, table) in catalog.ordinary_sources() {
             sources.insert(table.oid, SourceTable { index, name: table.name.clone() });
         }
+        let mut starts =
+            HashMap::from_iter(checkpoint.tables.iter().map(|table| (table.oid, ChangesStart::of(table))));
+        // A new table can become blocked before it has joined, and so before its entry says where its changes begin.
+        for (oid, blocked) in &checkpoint.blocked_tables {
+            starts.entry(*oid).or_insert(ChangesStart::at(checkpoint.lsn)).lower_to(blocked.commit_lsn);
+        }
         TableVersions {
             connector,
             database: checkpoint.source.clone(),
             descriptions: Descriptions::new(checkpoint),
             sources,
-            starts: checkpoint.tables.iter().map(|table| (table.oid, ChangesStart::of(table))).collect(),
+            starts,
             skipped: checkpoint.skipped_tables.iter().flat_map(|skipped| &skipped.oids).copied().collect(),
             newly_skipped: Vec::new(),
             start_lsn: checkpoint.lsn,
@@ -232,13 +238,13 @@ impl TableVersions {
         self.streamed.get(&oid)
     }
 
-    /// Returns the table's version for `row`, which `transaction` has written. The table must be one that
+    /// Returns the table's version for `rows`, which are the old and the new row of a change in `transaction`. The table must be one that
     /// [`TableVersions::get`] finds.
     pub fn current(
         &mut self,
         oid: u32,
         transaction: &Transaction,
-        row: Option<&[Value<'_>]>,
+        rows: [Option<&[Value<'_>]>; 2],
         type_names: &TypeNames,
     ) -> Result<&Current, Fault> {
         let table = self.streamed.get_mut(&oid).ok_or_else(|| Fault::internal("the decoding of a table"))?;
@@ -268,12 +274,12 @@ impl TableVersions {
                 empty.insert(Current { version, valid_until, encoder, layout, key_layout, uniqueness })
             }
         };
-        if section.value_format.has_schema()
-            && let Some(row) = row
-            && current.encoder.is_some()
-            && current.version.widen_for(row)
-        {
-            current.encoder = Some(build(&current.version));
+        if (section.value_format.has_schema() || section.needs_registry()) && current.encoder.is_some() {
+            for row in rows.into_iter().flatten() {
+                if current.version.widen_for(row) {
+                    current.encoder = Some(build(&current.version));
+                }
+            }
         }
         Ok(current)
     }

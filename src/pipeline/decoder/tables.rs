@@ -6,9 +6,10 @@
 
 use outfall_core::capture::ChangeOrigin;
 use outfall_core::description::TypeNames;
-use outfall_core::event::{Batch, Position, RowChange};
+use outfall_core::event::{Batch, Lsn, Position, RowChange};
 use outfall_core::fault::Fault;
 
+use super::blocks::Blocks;
 use super::key_repairs::KeyRepairs;
 use super::table_versions::{Current, TableVersions, table_section};
 use super::transaction::ChangeContext;
@@ -29,7 +30,7 @@ pub struct ActiveSnapshot {
 /// `reread` if single rows of it are.
 pub fn decode(
     context: ChangeContext<'_>,
-    (tables, table_oid): (&mut TableVersions, u32),
+    (tables, blocks, table_oid): (&mut TableVersions, &mut Blocks, u32),
     type_names: &TypeNames,
     mut change: RowChange<'_>,
     (snapshot, reread): (Option<&mut ActiveSnapshot>, Option<&mut RereadWindow>),
@@ -44,9 +45,11 @@ pub fn decode(
         return Ok(());
     };
     let table_config = table_section(connector, table.source)?;
-    let is_covered =
-        |offset: &u64| checkpoint.covers(Position { index: position.index + offset, ..position });
-    let published_positions = (0..change.max_events()).take_while(is_covered).count() as u64;
+    let position_at = |offset: u64| Position { index: position.index + offset, ..position };
+    let is_published = |offset: &u64| {
+        checkpoint.covers(position_at(*offset)) && !blocks.has_held_back(table_oid, position_at(*offset))
+    };
+    let published_positions = (0..change.max_events()).take_while(is_published).count() as u64;
 
     if change == RowChange::Truncate && published_positions == 0 {
         tables.descriptions.record_truncate(table_config, table_oid, position.commit_lsn);
@@ -59,9 +62,10 @@ pub fn decode(
     }
     if !overlap.is_new_change(position)? && published_positions == change.max_events() {
         // The rest of this transaction depends on which keys its published part has written.
-        if position.commit_lsn == checkpoint.lsn
+        let end_of_transaction = Position { change_lsn: Lsn(u64::MAX), ..position };
+        if (position.commit_lsn == checkpoint.lsn || blocks.has_held_back(table_oid, end_of_transaction))
             && let Ok(Current { version, encoder: Some(Ok(encoder)), uniqueness, .. }) =
-                tables.current(table_oid, &open.transaction, None, type_names)
+                tables.current(table_oid, &open.transaction, [None; 2], type_names)
         {
             change.fill_unsent_values();
             KeyRepairs::find(table_config, (version, encoder, *uniqueness), &change, &mut open.duplicates);
@@ -69,15 +73,23 @@ pub fn decode(
         return Ok(());
     }
 
-    let new_row = match &change {
-        RowChange::Insert(row) | RowChange::Update(_, row) => Some(&row[..]),
-        RowChange::Delete(_) | RowChange::Truncate => None,
+    let whole_rows = match &change {
+        RowChange::Insert(new) | RowChange::Update(None, new) => [None, Some(&new[..])],
+        RowChange::Update(Some(old), new) => [old.is_whole.then_some(&old.values[..]), Some(&new[..])],
+        RowChange::Delete(old) => [old.is_whole.then_some(&old.values[..]), None],
+        RowChange::Truncate => [None; 2],
     };
-    let current = tables.current(table_oid, &open.transaction, new_row, type_names)?;
-    let Some(encoder) = &current.encoder else {
+    let current = tables.current(table_oid, &open.transaction, whole_rows, type_names)?;
+    let Some(encoder) = current.encoder.as_ref().filter(|_| !blocks.is_blocked(table_oid)) else {
         open.mark_silent(batch);
         return Ok(());
     };
+    if let Ok(encoder) = encoder
+        && !blocks.admit(connector, encoder, position_at(published_positions), batch)?
+    {
+        open.mark_silent(batch);
+        return Ok(());
+    }
     open.mark_begin(batch);
     let encoder = encoder.as_ref().map_err(|fault| fault.clone().at_position(position))?;
     change.fill_unsent_values();

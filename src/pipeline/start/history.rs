@@ -50,6 +50,11 @@ pub async fn continue_from(
         checkpoint.exclusions = stored.exclusions.clone();
         checkpoint.topic_ids = stored.topic_ids.clone();
         checkpoint.descriptions = Descriptions::carried_over(stored, checkpoint);
+        for oid in stored.blocked_tables.keys() {
+            if !checkpoint.blocked_tables.contains_key(oid) {
+                checkpoint.record_lost_blocked_changes(*oid);
+            }
+        }
     } else {
         if let Some(erased) = checkpoint_store::peek_erased(connector, session).await?
             && erased.source.is_same_database(&checkpoint.source)

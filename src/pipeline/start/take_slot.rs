@@ -15,6 +15,7 @@ use crate::pipeline::catalog::{Catalog, read_topic_ids};
 use crate::pipeline::checkpoint_store::{CheckpointStore, Durable};
 use crate::pipeline::context::RunContext;
 use crate::pipeline::crash::crash_point;
+use crate::pipeline::decoder::Blocks;
 use crate::pipeline::decoder::Decoder;
 use crate::postgres::catalog::publication;
 use crate::postgres::catalog::slot::{self, SlotState};
@@ -136,6 +137,7 @@ pub async fn take_slot(
     let durable = finish_start(connector, session, &mut catalog, &mut store, stored, checkpoint).await?;
     let stream_start = slot_lsn.max(guessed_from.unwrap_or_default());
     let mut decoder = Decoder::new(context.connector.clone(), &catalog, durable.as_ref(), stream_start);
+    decoder.blocks = Blocks::of_run(durable.as_ref());
     if guessed_from.is_none() {
         decoder.reopen_at = catalog.table_publication_start(durable.as_ref());
     }
@@ -151,7 +153,7 @@ fn remember_exclusions(connector: &Connector, checkpoint: &mut Checkpoint) {
     } else {
         checkpoint.exclusions.clone()
     };
-    exclusions.forget_before(checkpoint.lsn, &checkpoint.tables);
+    exclusions.forget_before(checkpoint.oldest_needed_lsn(), &checkpoint.tables);
     if exclusions != checkpoint.exclusions {
         checkpoint.exclusions = exclusions;
         checkpoint.revision += 1;

@@ -47,6 +47,8 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 /// The state that the reporter's task shares with the publisher and the stream.
 #[derive(Default)]
 pub struct Progress {
+    /// The LSN up to which every commit has been handled. It is above `confirmed` while a table is blocked.
+    handled: AtomicU64,
     /// The LSN up to which Kafka holds every commit.
     confirmed: AtomicU64,
     /// The highest value of `confirmed` that has passed the check, and so may be reported as flushed.
@@ -102,7 +104,13 @@ impl Reporter {
 
     /// Lets Postgres forget every commit below `lsn`.
     pub fn confirm(&self, lsn: Lsn) {
-        self.progress.confirmed.fetch_max(lsn.0, SeqCst);
+        self.confirm_keeping(lsn, lsn);
+    }
+
+    /// Reports that every commit below `lsn` is handled, but lets Postgres forget only those below `keep_from`.
+    pub fn confirm_keeping(&self, lsn: Lsn, keep_from: Lsn) {
+        self.progress.handled.fetch_max(lsn.0, SeqCst);
+        self.progress.confirmed.fetch_max(keep_from.0, SeqCst);
         self.progress.report_due.notify_one();
         self.progress.check_due.notify_one();
     }
@@ -199,7 +207,7 @@ async fn send_reports(
     let mut next_ping = next_tick(interval);
     loop {
         tokio::select! { () = progress.report_due.notified() => {}, () = sleep_until(next_ping) => {} }
-        let has_news = progress.confirmed.load(SeqCst) > written || progress.flushable.load(SeqCst) > flushed;
+        let has_news = progress.handled.load(SeqCst) > written || progress.flushable.load(SeqCst) > flushed;
         if !has_news && !progress.is_finished.load(SeqCst) {
             sleep_until(sent_at + MIN_INTERVAL).await;
         }
@@ -215,7 +223,7 @@ async fn send_reports(
         if is_ping {
             next_ping = next_tick(interval);
         }
-        written = progress.confirmed.load(SeqCst);
+        written = progress.handled.load(SeqCst);
         // This also resets the flush position of the report above.
         write_status(&mut out, written, Lsn::ZERO.0, is_ping)?;
         if is_last {

@@ -9,6 +9,20 @@ use crate::text::quoted;
 #[derive(Debug, PartialEq, Eq)]
 pub struct BadRow(pub String);
 
+/// Why an outbox row has no record.
+#[derive(Debug)]
+pub enum WriteError {
+    Bad(BadRow),
+    /// The registry could not be asked for the id of the row's schema. That says nothing about the row.
+    Registry(Fault),
+}
+
+impl From<BadRow> for WriteError {
+    fn from(bad: BadRow) -> WriteError {
+        WriteError::Bad(bad)
+    }
+}
+
 impl BadRow {
     /// Builds the fault for this row. The fault's fix also offers to make the event a dead letter.
     pub fn fault(

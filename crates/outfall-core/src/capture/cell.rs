@@ -23,11 +23,8 @@ impl Cell {
     pub fn new(index: usize, column: &Column, format: Format, types: Types) -> Cell {
         let field = Field::new(&column.details, types, format.has_schema());
         let is_bytes = column.kind == ColumnKind::Bytea && !field.is_text();
-        let format = match format {
-            Format::Json { passes_bytes: true, .. } if is_bytes => Format::Raw,
-            format => format,
-        };
-        let preamble = if format.has_schema() { field.schema.preamble() } else { Vec::new() };
+        let format = if format.passes_bytes() && is_bytes { Format::Raw } else { format };
+        let preamble = if format.has_preamble() { field.schema.preamble() } else { Vec::new() };
         Cell { index, name: column.name.clone(), kind: column.kind, field, format, preamble }
     }
 
@@ -39,7 +36,12 @@ impl Cell {
     /// Converts the result of [`Cell::text`] to a typed value, which must then be printed in `notation`.
     pub fn datum<'a>(&self, text: Option<&'a [u8]>, notation: Notation) -> Result<Datum<'a>, BadRow> {
         let Some(text) = text else { return Ok(Datum::Null) };
-        self.field.read(text, notation).map_err(|unfit| match unfit {
+        self.field.read(text, notation).map_err(|unfit| self.bad_row(unfit))
+    }
+
+    /// The error for a value of this column that has no typed form.
+    pub fn bad_row(&self, unfit: Unfit) -> BadRow {
+        match unfit {
             Unfit::Unreadable => BadRow(format!(
                 "its column {} holds a value that does not fit its type, in the mode that [types] sets",
                 quoted(&self.name)
@@ -49,7 +51,7 @@ impl Cell {
                  schema, and carries every such value",
                 quoted(&self.name)
             )),
-        })
+        }
     }
 
     /// Reads the column with `parse`, or returns `None` for NULL. If `parse` fails, `expected` completes the
@@ -65,6 +67,11 @@ impl Cell {
             Some(value) => Ok(Some(value)),
             None => Err(BadRow(format!("its column {} is not {expected}", quoted(&self.name)))),
         }
+    }
+
+    /// The format in which this column is written. It is raw for bytes that the source's format passes through.
+    pub fn format(&self) -> Format {
+        self.format
     }
 
     pub fn is_raw(&self) -> bool {
@@ -91,7 +98,7 @@ impl Cell {
         match self.format {
             Format::Raw => out.extend_from_slice(&self.field.corrected_text(text.unwrap_or_default())),
             Format::String => self.datum(text, Notation::Header)?.write_header(out),
-            Format::Json { .. } => self.write(text, out)?,
+            Format::Json { .. } | Format::Registered { .. } => self.write(text, out)?,
         }
         Ok(())
     }

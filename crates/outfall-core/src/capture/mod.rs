@@ -6,6 +6,7 @@
 //!
 //! - `columns` finds the columns that the settings name, and `cell` reads one such column from a row.
 //! - `format` has the output formats, and `typed` maps Postgres types to Kafka Connect's types.
+//! - `derived` turns those types into the schemas that a registry keeps.
 //! - `metadata` turns a metadata column into headers, and `headers` has the names of Outfall's own headers.
 //! - `template` and `pattern` build topic names and select tables.
 //! - `settings` has the settings that both kinds of source have.
@@ -14,6 +15,7 @@
 mod bad_row;
 mod cell;
 mod columns;
+pub mod derived;
 mod format;
 mod headers;
 pub mod metadata;

@@ -13,6 +13,7 @@
 //! - `backfill` has the progress of backfills and table snapshots, and `resync` has what a resync adds to that.
 
 mod backfill;
+mod blocked;
 mod exclusions;
 mod identity;
 mod resync;
@@ -21,6 +22,7 @@ mod stored;
 mod tables;
 
 pub use backfill::{AppliedMasking, Backfill, BackfillPart, TableSnapshot};
+pub use blocked::BlockedFrom;
 pub use exclusions::{ExcludedTable, Exclusions};
 pub use identity::{LatePublication, Publication, SlotIdentity, Transaction};
 pub use resync::{

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::backfill::{Backfill, TableSnapshot};
+use super::blocked::BlockedFrom;
 use super::exclusions::Exclusions;
 use super::identity::{LatePublication, Publication, SlotIdentity, Transaction};
 use super::tables::{Observation, SkippedTables, TrackedTable};
@@ -73,6 +74,9 @@ pub struct Checkpoint {
     /// The description of each ordinary table, by OID.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub descriptions: BTreeMap<u32, Arc<TableDescription>>,
+    /// The tables whose changes from some position on are not published, although `lsn` covers them. The key is the OID.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub blocked_tables: BTreeMap<u32, BlockedFrom>,
 }
 
 impl Checkpoint {
@@ -108,6 +112,7 @@ impl Checkpoint {
             skipped_tables: None,
             exclusions: Exclusions::default(),
             descriptions: BTreeMap::new(),
+            blocked_tables: BTreeMap::new(),
         }
     }
 
@@ -187,12 +192,14 @@ impl Checkpoint {
     }
 
     /// Whether a snapshot is unfinished, a commit at or below `lsn` has asked for a reread that is, or truncated partitions
-    /// may still lead to a resync.
+    /// may still lead to a resync. A blocked table does not count.
     pub fn has_rows_to_read(&self, lsn: Lsn) -> bool {
-        let is_waiting = |table: &Arc<TableDescription>| {
-            table.awaits_reread(lsn) || table.partitions.awaits_truncate_until.is_some()
+        let can_be_read = |oid: &u32| !self.blocked_tables.contains_key(oid);
+        let is_waiting = |(oid, table): (&u32, &Arc<TableDescription>)| {
+            can_be_read(oid) && (table.awaits_reread(lsn) || table.partitions.awaits_truncate_until.is_some())
         };
-        !self.snapshots.is_empty() || self.descriptions.values().any(is_waiting)
+        self.snapshots.iter().any(|snapshot| can_be_read(&snapshot.oid))
+            || self.descriptions.iter().any(is_waiting)
     }
 
     /// The highest position that the checkpoint covers.

@@ -19,13 +19,17 @@
 //!   cannot create a `D`, so it cannot confirm an LSN that the store does not hold. This applies to progress
 //!   without events too, which is why a slot above the checkpoint always means a gap.
 //!
+//! A blocked table is the exception to the first rule. The checkpoint covers its changes, and records that they are still
+//! to be published. So while such a table catches up, its events advance that record, and not the checkpoint's LSN.
+//!
 //! In normal running, a commit does not wait for a timer. It happens as soon as the stream has nothing more to
 //! deliver. So a single event is committed at once, and the events that arrive during one commit form the
 //! next. The [`CommitLimits`] bound a Kafka transaction when the stream does not pause.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use crate::checkpoint::{Checkpoint, Cursor, Observation, Transaction};
+use crate::checkpoint::{BlockedFrom, Checkpoint, Cursor, Observation, Transaction};
 use crate::event::{Lsn, Mark, Position, SnapshotProgress};
 
 /// How large and how old a Kafka transaction may grow.
@@ -103,6 +107,10 @@ pub struct Committer<D> {
     open_transaction: Option<Transaction>,
     /// The transaction of the latest `Silent` mark, until the next checkpoint covers it.
     silent_transaction: Option<Transaction>,
+    /// The blocked tables whose changes this run is publishing, until the stream reaches the checkpoint.
+    catching_up: BTreeSet<u32>,
+    /// The position of their latest event.
+    caught_up_to: Option<Position>,
     /// The events since the last commit. `None` if there are none.
     uncommitted: Option<Uncommitted>,
     /// When a `Commit` or `Idle` mark first advanced the LSN since the last commit.
@@ -128,6 +136,8 @@ impl<D: AsRef<Checkpoint> + Clone> Committer<D> {
             limits,
             goal,
             next: durable.as_ref().clone(),
+            catching_up: durable.as_ref().blocked_tables.keys().copied().collect(),
+            caught_up_to: None,
             durable,
             open_transaction: None,
             silent_transaction: None,
@@ -158,7 +168,23 @@ impl<D: AsRef<Checkpoint> + Clone> Committer<D> {
             CommitterInput::Mark(Mark::Skipped(position)) => {
                 return self.handle(now, CommitterInput::Event { position, bytes: 0 });
             }
-            CommitterInput::Mark(Mark::Silent(transaction)) => self.silent_transaction = Some(transaction),
+            CommitterInput::Mark(Mark::Silent(transaction)) => {
+                // The stream may repeat a transaction that is older than the one which the checkpoint has.
+                let last = self.next.last_silent_transaction;
+                let is_repeated = transaction.commit_lsn < self.next.lsn
+                    && last.is_some_and(|last| transaction.commit_lsn < last.commit_lsn);
+                if !is_repeated {
+                    self.silent_transaction = Some(transaction);
+                }
+            }
+            CommitterInput::Mark(Mark::Blocked { table_oid, from }) => {
+                self.catching_up.remove(&table_oid);
+                self.next.revision +=
+                    u32::from(self.next.blocked_tables.insert(table_oid, from) != Some(from));
+            }
+            CommitterInput::Mark(Mark::Unblocked { table_oid }) => {
+                self.next.revision += u32::from(self.next.blocked_tables.remove(&table_oid).is_some());
+            }
             CommitterInput::DeadLetterWrites(writes) => self.next.dead_letter_writes = Some(writes),
             CommitterInput::Mark(Mark::Begin(transaction)) => {
                 self.open_transaction = Some(transaction);
@@ -199,6 +225,7 @@ impl<D: AsRef<Checkpoint> + Clone> Committer<D> {
     /// Returns the next action that is due.
     pub fn poll(&mut self) -> Option<CommitterAction<D>> {
         if std::mem::take(&mut self.commit_due) {
+            self.record_catch_up();
             self.uncommitted = None;
             self.idle_since = None;
             return Some(CommitterAction::Commit(Box::new(self.next.clone())));
@@ -223,9 +250,11 @@ impl<D: AsRef<Checkpoint> + Clone> Committer<D> {
 
     /// Whether a commit now would make part of a Postgres transaction visible.
     pub fn would_split(&self) -> bool {
-        self.uncommitted.is_some()
-            && self.next.cursor.is_some()
-            && self.open_transaction.is_some_and(|transaction| transaction.commit_lsn == self.next.lsn)
+        let is_last_published = |transaction: Transaction| {
+            (self.next.cursor.is_some() && transaction.commit_lsn == self.next.lsn)
+                || self.caught_up_to.is_some_and(|position| position.commit_lsn == transaction.commit_lsn)
+        };
+        self.uncommitted.is_some() && self.open_transaction.is_some_and(is_last_published)
     }
 
     fn is_at_limit(&self, now: Instant) -> bool {
@@ -236,7 +265,25 @@ impl<D: AsRef<Checkpoint> + Clone> Committer<D> {
     }
 
     fn has_progress(&self) -> bool {
-        self.next.rank() > self.durable.as_ref().rank()
+        self.uncommitted.is_some() || self.next.rank() > self.durable.as_ref().rank()
+    }
+
+    /// Moves the tables that are catching up past the events that have been handed in.
+    fn record_catch_up(&mut self) {
+        let Some(reached) = self.caught_up_to.map(BlockedFrom::after) else { return };
+        let tables = self.next.blocked_tables.iter_mut();
+        for (_, from) in tables.filter(|(oid, from)| self.catching_up.contains(oid) && **from < reached) {
+            *from = reached;
+            self.next.revision += 1;
+        }
+    }
+
+    /// Call this when the stream has reached the checkpoint. A table that has not been blocked again has caught up.
+    fn end_catch_up(&mut self) {
+        while let Some(oid) = self.catching_up.pop_first() {
+            self.next.blocked_tables.remove(&oid);
+            self.next.revision += 1;
+        }
     }
 
     /// Makes the next checkpoint cover the event at `position`.
@@ -249,8 +296,12 @@ impl<D: AsRef<Checkpoint> + Clone> Committer<D> {
                 backfill.parts.clear();
                 self.commit_due = true;
             }
+        } else if self.next.covers(position) {
+            let is_catching_up = !self.catching_up.is_empty() && Some(position) > self.caught_up_to;
+            assert!(is_catching_up, "events come once and in order");
+            self.caught_up_to = Some(position);
         } else {
-            assert!(!self.next.covers(position), "events come once and in order");
+            self.end_catch_up();
             self.next.lsn = position.commit_lsn;
             self.next.cursor = Some(Cursor { change_lsn: position.change_lsn, index: position.index });
             self.next.last_transaction = self.open_transaction;
@@ -260,6 +311,9 @@ impl<D: AsRef<Checkpoint> + Clone> Committer<D> {
     /// Makes the next checkpoint cover every commit below `lsn`.
     fn advance_to_lsn(&mut self, now: Instant, lsn: Lsn, urgent: bool) {
         self.is_history_verified = true;
+        if lsn >= self.next.first_uncovered_commit() {
+            self.end_catch_up();
+        }
         if lsn > self.next.lsn {
             self.next.lsn = lsn;
             self.next.cursor = None;
@@ -374,6 +428,40 @@ mod tests {
                 "{script}"
             );
         }
+    }
+
+    #[test]
+    fn a_blocked_table_keeps_the_slot_back_until_it_has_caught_up() {
+        let at =
+            |commit, index| Position { generation: 1, commit_lsn: Lsn(commit), change_lsn: Lsn(1), index };
+        let blocked = |table_oid, commit| Mark::Blocked { table_oid, from: BlockedFrom::at(at(commit, 0)) };
+        let event = |commit| CommitterInput::Event { position: at(commit, 0), bytes: 1 };
+        let idle = |lsn| CommitterInput::Mark(Mark::Idle { lsn: Lsn(lsn), urgent: false });
+        let run = |start: Checkpoint, inputs: Vec<CommitterInput<Checkpoint>>| {
+            let hour = Duration::from_secs(3600);
+            let idle = IdlePolicy::Every(hour);
+            let limits =
+                CommitLimits { group_bytes: 99, group_age: hour, split_bytes: 99, split_age: hour, idle };
+            let mut committer = Committer::new(start.clone(), limits, None);
+            for input in inputs.into_iter().chain([CommitterInput::Flush]) {
+                committer.handle(Instant::now(), input);
+            }
+            let Some(CommitterAction::Commit(next)) = committer.poll() else { panic!("no commit") };
+            assert!(next.rank() > start.rank());
+            *next
+        };
+        let marks = [blocked(7, 110), blocked(8, 130)].map(CommitterInput::Mark);
+        let both =
+            run(crate::testing::checkpoint(100), marks.into_iter().chain([event(150), idle(200)]).collect());
+        assert_eq!([both.oldest_needed_lsn(), both.lsn], [Lsn(110), Lsn(200)]);
+
+        let partly = run(both.clone(), vec![event(110), event(120)]);
+        let expected = [(7, BlockedFrom::at(at(120, 1))), (8, BlockedFrom::at(at(130, 0)))];
+        assert_eq!(partly.blocked_tables, expected.into());
+
+        let one = run(partly, vec![CommitterInput::Mark(blocked(8, 130)), event(140), idle(200)]);
+        assert_eq!(one.blocked_tables, [(8, BlockedFrom::at(at(130, 0)))].into());
+        assert_eq!(run(both, vec![event(110), event(130), event(210)]).oldest_needed_lsn(), Lsn(210));
     }
 
     #[test]

@@ -207,6 +207,7 @@ pub fn check_publication_versions(
 /// Returns the indexes in `facts.tables` of the new sources, which are not added to the checkpoint here.
 pub fn update_tracked_sources(checkpoint: &mut Checkpoint, facts: &StartFacts) -> Vec<usize> {
     let tables = &facts.tables;
+    let needed_from = checkpoint.oldest_needed_lsn();
     // For each source of the file, the index of its entry in the checkpoint.
     let entries: Vec<_> = tables.iter().map(|table| table.find_in(&checkpoint.tables)).collect();
     for (entry, tracked) in checkpoint.tables.iter_mut().enumerate() {
@@ -214,11 +215,11 @@ pub fn update_tracked_sources(checkpoint: &mut Checkpoint, facts: &StartFacts) -
             Some(index) => update_tracked_table(tracked, &tables[index]),
             None => tracked.left |= !facts.sources.departed_oids.contains(&tracked.oid),
         }
-        tracked.copied.take_if(|copied| copied.until <= checkpoint.lsn);
+        tracked.copied.take_if(|copied| copied.until <= needed_from);
     }
     checkpoint.tables.retain(|tracked| {
         // An entry also says which of the table's changes in the backlog are skipped.
-        let is_in_use = tracked.from > checkpoint.lsn || tracked.copied.is_some();
+        let is_in_use = tracked.from > needed_from || tracked.copied.is_some();
         let is_awaited = facts.sources.awaited_oids.contains(&tracked.oid);
         is_in_use || is_awaited || !facts.sources.departed_oids.contains(&tracked.oid)
     });

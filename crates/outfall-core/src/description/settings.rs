@@ -3,6 +3,7 @@
 use super::definition::TableDefinition;
 use super::protection::Rules;
 use super::stored::{AppliedSettings, Staleness, TableDescription};
+use crate::capture::derived::NameAdjustment;
 use crate::capture::typed::Types;
 use crate::capture::{Format, TableConfig};
 use crate::event::{Lsn, TableName};
@@ -26,7 +27,12 @@ fn encoding(section: &TableConfig) -> String {
     let key_format = Format::NAMES.iter().find(|(_, format)| *format == section.key_format);
     // A key's schema has the prefix in its name.
     let prefix = if section.key_format.has_schema() { &*section.prefix } else { "" };
-    format!("{} {} {prefix}", hex::encode(modes), key_format.map_or("", |(name, _)| name))
+    let mut text = format!("{} {} {prefix}", hex::encode(modes), key_format.map_or("", |(name, _)| name));
+    let adjustments = [section.schemas.schema_names, section.schemas.field_names];
+    if adjustments != [NameAdjustment::None; 2] {
+        text += &format!(" {}", hex::encode(adjustments.map(|adjustment| adjustment as u8)));
+    }
+    text
 }
 
 pub(super) fn of_table(rules: &Rules<'_>, definition: &TableDefinition) -> AppliedSettings {

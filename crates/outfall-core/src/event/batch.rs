@@ -5,7 +5,7 @@
 
 use super::lsn::Lsn;
 use super::position::Position;
-use crate::checkpoint::{Observation, TableSnapshot, Transaction};
+use crate::checkpoint::{BlockedFrom, Observation, TableSnapshot, Transaction};
 
 /// A sequence of events and marks, in stream order.
 #[derive(Debug, Default)]
@@ -47,6 +47,10 @@ pub enum Mark {
     Skipped(Position),
     /// A change of an ordinary table or a WAL message in this transaction has produced no record.
     Silent(Transaction),
+    /// The table's changes are passed over from this position on, and must stay in the WAL.
+    Blocked { table_oid: u32, from: BlockedFrom },
+    /// An operator has given up the changes of this blocked table.
+    Unblocked { table_oid: u32 },
     /// Every event that commits below `lsn` has already been handed over.
     Idle {
         lsn: Lsn,

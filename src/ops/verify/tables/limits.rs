@@ -28,6 +28,9 @@ pub fn obstacle(
     if !checkpoint.tables.iter().any(|tracked| tracked.oid == table.oid && !tracked.left) {
         return Some("the connector has not begun to publish it".into());
     }
+    if checkpoint.blocked_tables.contains_key(&table.oid) {
+        return Some("it is blocked. `outfall status` says why".into());
+    }
     let backfill = &checkpoint.backfill;
     let is_in_backfill =
         backfill.parts.iter().any(|part| part.table_oid == table.oid && part.last_number > backfill.done);

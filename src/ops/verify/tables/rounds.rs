@@ -90,6 +90,7 @@ async fn verify_table(scope: &Scope<'_>, index: usize, rounds: &[Round]) -> Resu
         return Ok(TableReport::not_verified(name, encoder.topic(), reason));
     }
     table.require_reading(session)?;
+    connector.give_schema_ids(&encoder)?;
     let intended = limits::intended(section, checkpoint, table.oid);
     let held_keys = match checkpoint.dead_letter_writes {
         Some(_) => store::held_record_keys(session, &connector.postgres.slot, table.oid).await?,
@@ -152,7 +153,7 @@ async fn run_rounds(
         comparison.read_topic(&connector.kafka, ranges, || progress.increment()).await?;
         drop(progress);
 
-        report = judge(scope, subject, round, &backlog, comparison.finish()?, &mut next).await?;
+        report = judge(scope, subject, round, &backlog, comparison.finish(), &mut next).await?;
         let has_suspects = !report.passed;
         report.add_count(KeyVerdict::Unpublishable, unpublishable);
         if has_lost_records && report.count(KeyVerdict::Missing) > 0 {
@@ -181,7 +182,7 @@ fn start_comparison(
     let Subject { section, table, encoder, .. } = subject;
     let authorship =
         Authorship::new(scope.database.connector, section, scope.checkpoint, table.oid, &table.name);
-    Comparison::of_rows(section, authorship, encoder, before_read)
+    Comparison::of_rows(scope.database.connector, section, authorship, encoder, before_read)
 }
 
 /// Marks the keys of `topic` that have a change in the slot.

@@ -1,6 +1,7 @@
 //! The settings that say how an outbox's rows become records.
 
 use super::expand::Expand;
+use crate::capture::derived::SchemaSettings;
 use crate::capture::format::Format;
 use crate::capture::metadata::MetadataFormat;
 use crate::capture::pattern::{Rewrite, SourceTarget};
@@ -54,6 +55,7 @@ pub struct RecordLayout {
     pub key: Format,
     pub payload: Format,
     pub headers: Format,
+    pub schemas: SchemaSettings,
     pub types: Types,
     /// The start of the envelope's schema name.
     pub prefix: String,
@@ -82,6 +84,11 @@ impl RecordLayout {
     /// Whether any part of the record has a format other than raw.
     pub fn is_typed(&self) -> bool {
         [self.key, self.payload, self.headers] != [Format::Raw; 3]
+    }
+
+    /// Whether a registry keeps the schema of the keys or of the values.
+    pub fn needs_registry(&self) -> bool {
+        self.key.language().or(self.payload.language()).is_some()
     }
 }
 

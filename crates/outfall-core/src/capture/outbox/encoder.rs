@@ -10,10 +10,12 @@ use super::config::OutboxConfig;
 use super::contract::{ContractLookup, PayloadContract};
 use super::headers::HeaderEncoder;
 use super::payload::PayloadEncoder;
+use super::registered::RegisteredWriter;
 use super::topic::TopicEncoder;
-use crate::capture::bad_row::BadRow;
+use crate::capture::bad_row::{BadRow, WriteError};
 use crate::capture::cell::Cell;
 use crate::capture::columns::{ColumnResolver, MissingColumn};
+use crate::capture::derived::{Part, SchemaIds};
 use crate::capture::format::Format;
 use crate::capture::headers::{Routing, header};
 use crate::capture::metadata::{Metadata, MetadataColumn, Rules};
@@ -32,6 +34,8 @@ pub struct OutboxEncoder {
     shape: Arc<TableShape>,
     topic: TopicEncoder,
     key: Cell,
+    /// Set if a registry keeps the key's schema.
+    registered_key: Option<RegisteredWriter>,
     payload: PayloadEncoder,
     partition: Option<Cell>,
     timestamp: Option<Cell>,
@@ -86,6 +90,7 @@ impl OutboxEncoder {
             source_index,
             shape: Arc::new(shape.clone()),
             topic,
+            registered_key: RegisteredWriter::new(key.format(), Part::Key, layout),
             key,
             payload,
             partition,
@@ -100,6 +105,13 @@ impl OutboxEncoder {
 
     pub fn with_contracts(self, contracts: Option<Arc<dyn ContractLookup>>) -> OutboxEncoder {
         OutboxEncoder { contracts, ..self }
+    }
+
+    pub fn with_schema_ids(mut self, ids: Arc<dyn SchemaIds>) -> OutboxEncoder {
+        for writer in self.registered_key.iter_mut().chain(&mut self.payload.registered) {
+            writer.ids = Some(ids.clone());
+        }
+        self
     }
 
     /// Lists the optional settings that `outbox` enables. Each comes with whether this version of the table
@@ -128,11 +140,20 @@ impl OutboxEncoder {
 
     /// The row's topic and key. This works for a bad row too: a part that cannot be encoded is `None`.
     pub fn entity(&self, row: &[Value<'_>]) -> Entity {
-        let key = match self.key.text(row) {
-            Ok(Some(text)) => written_by(|out| self.key.write(Some(text), out)),
-            Ok(None) | Err(_) => None,
+        let topic = self.topic_name(row);
+        let key = match (self.key.text(row), topic.as_deref()) {
+            (_, None) if self.registered_key.is_some() => None,
+            (Ok(Some(text)), topic) => {
+                written_by(|out| self.write_key(Some(text), topic.unwrap_or_default().as_bytes(), out))
+            }
+            (Ok(None) | Err(_), _) => None,
         };
-        Entity { topic: self.topic_name(row), key }
+        Entity { topic, key }
+    }
+
+    fn write_key(&self, text: Option<&[u8]>, topic: &[u8], out: &mut Vec<u8>) -> Result<(), WriteError> {
+        let Some(writer) = &self.registered_key else { return Ok(self.key.write(text, out)?) };
+        writer.write(&self.key.field.schema, &self.key.datum(text, self.key.format().notation())?, topic, out)
     }
 
     fn topic_name(&self, row: &[Value<'_>]) -> Option<String> {
@@ -201,7 +222,8 @@ impl OutboxEncoder {
         bad.fault(&self.shape.table, self.id(row), position, fix)
     }
 
-    /// Appends the row's event to `batch`. After an error, the batch has no entry for the row.
+    /// Appends the row's event to `batch`. After an error, the batch has no entry for the row. The outer error means that
+    /// the registry could not be asked for a schema's id, which says nothing about the row.
     pub fn write(
         &self,
         row: &[Value<'_>],
@@ -209,7 +231,22 @@ impl OutboxEncoder {
         commit_time_ms: i64,
         replay: Option<&Replay>,
         batch: &mut Batch,
-    ) -> Result<(), BadRow> {
+    ) -> Result<Result<(), BadRow>, Fault> {
+        match self.write_event(row, position, commit_time_ms, replay, batch) {
+            Ok(()) => Ok(Ok(())),
+            Err(WriteError::Bad(bad)) => Ok(Err(bad)),
+            Err(WriteError::Registry(fault)) => Err(fault),
+        }
+    }
+
+    fn write_event(
+        &self,
+        row: &[Value<'_>],
+        position: Position,
+        commit_time_ms: i64,
+        replay: Option<&Replay>,
+        batch: &mut Batch,
+    ) -> Result<(), WriteError> {
         let mut event = batch.start_event(self.source_index, position, commit_time_ms);
         event.timestamp(self.timestamp_ms(row)?.or(self.default_timestamp.timestamp_ms(commit_time_ms)));
 
@@ -231,8 +268,10 @@ impl OutboxEncoder {
 
         let key = self.key.text(row)?;
         let payload = self.payload.cell.text(row)?;
+        let has_subjects = self.registered_key.is_some() || self.payload.registered.is_some();
+        let topic = if has_subjects { event.written_topic().to_vec() } else { Vec::new() };
         if self.key.has_bytes(key) {
-            event.key(|out| self.key.write(key, out))?;
+            event.key(|out| self.write_key(key, &topic, out))?;
         }
         if self.payload.has_bytes(payload) {
             let contract = self.contract(row, event.written_topic(), is_redirected)?;
@@ -240,7 +279,7 @@ impl OutboxEncoder {
                 (Some(contract), Some(text)) => {
                     event.value(|out| self.write_with_contract(contract, text, out))?
                 }
-                _ => event.value(|out| self.payload.write(row, payload, out))?,
+                _ => event.value(|out| self.payload.write(row, payload, &topic, out))?,
             }
         }
 
@@ -328,7 +367,7 @@ impl OutboxEncoder {
 }
 
 /// Returns the bytes that `write` produces, or `None` if it fails.
-fn written_by(write: impl FnOnce(&mut Vec<u8>) -> Result<(), BadRow>) -> Option<Vec<u8>> {
+fn written_by<E>(write: impl FnOnce(&mut Vec<u8>) -> Result<(), E>) -> Option<Vec<u8>> {
     let mut out = Vec::new();
     write(&mut out).ok()?;
     Some(out)

@@ -11,6 +11,7 @@ pub mod encoder;
 pub mod expand;
 mod headers;
 mod payload;
+mod registered;
 #[cfg(test)]
 mod tests;
 mod topic;

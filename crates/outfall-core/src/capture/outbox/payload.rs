@@ -2,9 +2,11 @@
 
 use super::config::OutboxConfig;
 use super::expand::Expand;
-use crate::capture::bad_row::BadRow;
+use super::registered::RegisteredWriter;
+use crate::capture::bad_row::{BadRow, WriteError};
 use crate::capture::cell::Cell;
 use crate::capture::columns::ColumnResolver;
+use crate::capture::derived::{NameAdjustment, Part};
 use crate::capture::format::Format;
 use crate::capture::typed::{Datum, Schema};
 use crate::event::{TableName, Value};
@@ -14,6 +16,8 @@ pub struct PayloadEncoder {
     /// The payload column.
     pub cell: Cell,
     format: Format,
+    /// Set if a registry keeps the value's schema.
+    pub registered: Option<RegisteredWriter>,
     expand: Option<Expand>,
     tombstone_on_empty: bool,
     /// The name and column of each field beside the payload. If this is empty, there is no envelope.
@@ -23,6 +27,7 @@ pub struct PayloadEncoder {
     /// The envelope's schema is named `<schema_prefix>.<value of name_column>.Value`.
     schema_prefix: String,
     name_column: Option<Cell>,
+    name_adjustment: NameAdjustment,
 }
 
 impl PayloadEncoder {
@@ -38,6 +43,8 @@ impl PayloadEncoder {
         let name_column = layout.envelope_name.as_ref().or(outbox.topic.columns().first());
         PayloadEncoder {
             format: layout.payload,
+            registered: RegisteredWriter::new(layout.payload, Part::Value, layout),
+            name_adjustment: layout.schemas.schema_names,
             expand: layout.expand.filter(|_| cell.field.is_text()),
             tombstone_on_empty: layout.tombstone_on_empty,
             envelope,
@@ -62,7 +69,13 @@ impl PayloadEncoder {
     }
 
     /// Appends the record's value to `out`. `text` is the value of the payload column.
-    pub fn write(&self, row: &[Value<'_>], text: Option<&[u8]>, out: &mut Vec<u8>) -> Result<(), BadRow> {
+    pub fn write(
+        &self,
+        row: &[Value<'_>],
+        text: Option<&[u8]>,
+        topic: &[u8],
+        out: &mut Vec<u8>,
+    ) -> Result<(), WriteError> {
         let expansion = match (self.expand, text) {
             (Some(expand), Some(text)) => {
                 expand.apply(text).map_err(|why| BadRow(format!("its payload {why}")))?
@@ -74,26 +87,31 @@ impl PayloadEncoder {
             Some(inferred_type) => inferred_type.schema(&self.cell.name),
             None => self.cell.field.schema.clone(),
         };
-        if self.envelope.is_empty() {
-            let Some(payload) = expanded else { return self.cell.write(text, out) };
-            self.format.write(&payload, || payload_schema().preamble(), out);
-            return Ok(());
+        let is_whole_column = self.envelope.is_empty() && expanded.is_none();
+        if is_whole_column && self.cell.format().language().is_none() {
+            return Ok(self.cell.write(text, out)?);
         }
 
-        let payload = match expanded {
+        let notation = self.format.notation();
+        let mut value = match expanded {
             Some(payload) => payload,
-            None => self.cell.datum(text, self.format.notation())?,
+            None => self.cell.datum(text, notation)?,
         };
-        let mut fields = vec![("payload".into(), payload)];
-        for (name, cell) in &self.envelope {
-            fields.push((name.as_str().into(), cell.datum(cell.text(row)?, self.format.notation())?));
+        let mut schema = if self.format.has_schema() { payload_schema() } else { Schema::default() };
+        if !self.envelope.is_empty() {
+            let mut fields = vec![("payload".into(), value)];
+            for (name, cell) in &self.envelope {
+                fields.push((name.as_str().into(), cell.datum(cell.text(row)?, notation)?));
+            }
+            value = Datum::Struct(fields);
+            if self.format.has_schema() {
+                schema = self.envelope_schema(row, schema)?;
+            }
         }
-        let preamble = if self.format.has_schema() {
-            self.envelope_schema(row, payload_schema())?.preamble()
-        } else {
-            Vec::new()
-        };
-        self.format.write(&Datum::Struct(fields), || preamble, out);
+        match &self.registered {
+            Some(writer) => writer.write(&schema, &value, topic, out)?,
+            None => self.format.write(&value, || schema.preamble(), out),
+        }
         Ok(())
     }
 
@@ -111,6 +129,9 @@ impl PayloadEncoder {
         let name = format!("{}.{}.Value", self.schema_prefix, String::from_utf8_lossy(name_part));
         let others = self.envelope.iter().map(|(name, cell)| (name.clone(), cell.field.schema.clone()));
         let fields = [("payload".to_owned(), payload)].into_iter().chain(others).collect();
-        Ok(Schema { version, ..Schema::record(Some(name), fields).required() })
+        Ok(Schema {
+            version,
+            ..Schema::record(Some(self.name_adjustment.schema_name(&name)), fields).required()
+        })
     }
 }

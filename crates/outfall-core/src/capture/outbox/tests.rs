@@ -30,7 +30,7 @@ fn new_encoder(
 
 fn write(encoder: &OutboxEncoder, row: &[Value<'_>], batch: &mut Batch) -> Result<(), Fault> {
     let position = Position::default();
-    encoder.write(row, position, 5, None, batch).map_err(|bad| encoder.bad_row_fault(&bad, row, position))
+    encoder.write(row, position, 5, None, batch)?.map_err(|bad| encoder.bad_row_fault(&bad, row, position))
 }
 
 fn encode(encoder: &OutboxEncoder, row: [Option<&str>; 6]) -> (Batch, Result<(), Fault>) {

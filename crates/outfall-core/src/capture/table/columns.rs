@@ -1,15 +1,18 @@
 //! Chooses the columns that a table's records are built from, and refuses settings that do not fit the table.
 
+use std::collections::HashMap;
+
 use super::config::TableConfig;
 use super::filter::{BoundFilter, FilterMismatch};
 use super::mask::{Masker, masked_column};
-use super::record_template::{StructColumn, StructColumns};
+use super::struct_columns::{StructColumn, StructColumns};
 use super::version::{TableVersion, Treatment};
 use crate::capture::cell::Cell;
 use crate::capture::columns::MissingColumn;
 use crate::capture::format::Format;
 use crate::capture::metadata::MetadataColumn;
 use crate::event::Identifier;
+use crate::text::quoted;
 
 /// Why the settings cannot be used for a table.
 #[derive(Debug)]
@@ -28,6 +31,8 @@ pub enum TableMismatch {
     Filter(FilterMismatch),
     /// No legal topic name can be built, for this reason.
     Topic(&'static str),
+    /// No schema can be derived, for this reason.
+    Schema(String),
 }
 
 /// The columns that a table's records are built from.
@@ -40,7 +45,7 @@ pub struct UsedColumns {
 
 impl UsedColumns {
     pub fn find(config: &TableConfig, version: &TableVersion) -> Result<Self, TableMismatch> {
-        let struct_column = |index: usize, format| {
+        let struct_column = |index: usize, format: Format| {
             let column = &version.shape.columns[index];
             let treatment = &version.treatments[index];
             let (cell, masker) = match treatment {
@@ -49,7 +54,7 @@ impl UsedColumns {
                 }
                 _ => (Cell::new(index, column, format, config.types), None),
             };
-            StructColumn::new(cell, masker, *treatment != Treatment::Publish, &config.placeholder)
+            StructColumn::new(cell, masker, *treatment != Treatment::Publish, config, format.notation())
         };
         let key = key_indexes(config, version)?.into_iter();
         let row = (0..version.shape.columns.len())
@@ -60,13 +65,26 @@ impl UsedColumns {
         });
         let filter = config.filter.as_ref().filter(|_| !version.is_already_filtered);
         let filter = filter.map(|filter| BoundFilter::new(filter, version)).transpose();
-        Ok(UsedColumns {
-            key: key.map(|index| struct_column(index, config.key_format)).collect(),
-            row: row.map(|index| struct_column(index, config.value_format)).collect(),
-            metadata,
-            filter: filter.map_err(TableMismatch::Filter)?,
-        })
+        let key = key.map(|index| struct_column(index, config.key_format)).collect();
+        let row = row.map(|index| struct_column(index, config.value_format)).collect();
+        check_field_names(&key)?;
+        check_field_names(&row)?;
+        Ok(UsedColumns { key, row, metadata, filter: filter.map_err(TableMismatch::Filter)? })
     }
+}
+
+/// Fails if adjusting the names has given two columns the same one.
+fn check_field_names(columns: &StructColumns) -> Result<(), TableMismatch> {
+    let mut by_field_name = HashMap::new();
+    for column in columns.iter() {
+        if let Some(other) = by_field_name.insert(&column.field_name, &column.cell.name) {
+            let [first, second, field] = [other, &column.cell.name, &column.field_name].map(quoted);
+            return Err(TableMismatch::Schema(format!(
+                "its columns {first} and {second} would both be the field {field}"
+            )));
+        }
+    }
+    Ok(())
 }
 
 fn key_indexes(config: &TableConfig, version: &TableVersion) -> Result<Vec<usize>, TableMismatch> {

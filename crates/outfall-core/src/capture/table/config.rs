@@ -6,6 +6,7 @@ use super::envelope_field::EnvelopeField;
 use super::filter::RowFilter;
 use super::mask::Mask;
 use super::version::{TableVersion, Treatment};
+use crate::capture::derived::SchemaSettings;
 use crate::capture::format::Format;
 use crate::capture::metadata::MetadataFormat;
 use crate::capture::pattern::{Pattern, Rewrite, SourceTarget};
@@ -59,6 +60,7 @@ pub struct TableConfig {
     pub key_format: Format,
     pub value_format: Format,
     pub header_format: Format,
+    pub schemas: SchemaSettings,
     pub types: Types,
     /// The text that stands for a TOASTed value that an update did not change, and that Postgres did not
     /// send.
@@ -130,7 +132,15 @@ impl TableConfig {
     /// Whether the topic's consumers must expect tombstones. A resync sends one in place of a marked flat row.
     pub fn may_send_tombstones(&self) -> bool {
         let deletes = self.flat.as_ref().map(|flat| flat.deletes);
-        self.has_tombstones || matches!(deletes, Some(FlatDeletes::Tombstone | FlatDeletes::Marked))
+        let is_null_a_tombstone = !matches!(self.value_format, Format::Json { .. });
+        self.has_tombstones
+            || matches!(deletes, Some(FlatDeletes::Tombstone | FlatDeletes::Marked))
+            || (deletes == Some(FlatDeletes::Null) && is_null_a_tombstone)
+    }
+
+    /// Whether a registry keeps the schema of the keys or of the values.
+    pub fn needs_registry(&self) -> bool {
+        self.key_format.language().or(self.value_format.language()).is_some()
     }
 
     /// Returns the topic for `table`. As in Debezium, an underscore replaces each character of the schema's

@@ -3,11 +3,10 @@
 //! `changes` decides which records a change produces.
 
 mod changes;
-
+mod dead_letter;
 mod key_delete;
 mod key_effect;
-
-mod dead_letter;
+mod schemas;
 
 pub use key_delete::EncodedKey;
 
@@ -17,11 +16,13 @@ use super::config::{FlatDeletes, TableConfig};
 use super::envelope_field::{EnvelopeField, SourceNames};
 use super::filter::BoundFilter;
 use super::letter_key::LetterKey;
-use super::record_template::{RecordTemplate, StructColumn, StructColumns};
+use super::record_template::RecordTemplate;
+use super::struct_columns::{StructColumn, StructColumns};
 use super::value_template;
 use super::version::TableVersion;
 use super::writer::ConnectorId;
 use crate::capture::bad_row::BadRow;
+use crate::capture::derived::{DerivedSchema, Part};
 use crate::capture::format::Format;
 use crate::capture::headers::{Routing, header};
 use crate::capture::metadata::{Metadata, MetadataColumn, Rules};
@@ -53,6 +54,9 @@ pub struct ChangeEncoder {
     value_template: RecordTemplate,
     /// The value of a delete under [`FlatDeletes::Null`], if the format has bytes for a null.
     null_template: Option<RecordTemplate>,
+    /// The schemas of the key and of the value, if a registry keeps them.
+    key_schema: Option<DerivedSchema>,
+    value_schema: Option<DerivedSchema>,
     fixed_headers: Vec<(String, Vec<u8>)>,
     /// The headers that hold envelope fields. A header without a template has a null value.
     added_headers: Vec<(String, Option<RecordTemplate>)>,
@@ -109,7 +113,8 @@ impl ChangeEncoder {
         let table = &version.shape.table;
         let UsedColumns { key, row, metadata, filter } = UsedColumns::find(config, version)?;
         let topic = config.topic_of(table).map_err(TableMismatch::Topic)?;
-        let names = SourceNames { prefix: &config.prefix, database, table };
+        let names =
+            SourceNames { prefix: &config.prefix, database, table, adjustment: config.schemas.schema_names };
 
         let key_template = |format| {
             let schema = || key.schema(names.schema_name("Key")).required();
@@ -118,6 +123,8 @@ impl ChangeEncoder {
             })
         };
         let is_key_a_struct = config.key_format != Format::Raw || key.cells().len() > 1;
+        let record_key_template =
+            (is_key_a_struct && key.cells().len() > 0).then(|| key_template(config.key_format));
         // A key in a header is always JSON, which is what a template produces for the raw format.
         let key_header_format = match config.header_format {
             Format::String => Format::Raw,
@@ -145,10 +152,12 @@ impl ChangeEncoder {
         Ok(ChangeEncoder {
             source_index,
             table: table.clone(),
+            key_schema: schemas::derive(config, Part::Key, record_key_template.as_ref(), &topic)?,
+            value_schema: schemas::derive(config, Part::Value, Some(&value_template), &topic)?,
             topic,
             letter_key: LetterKey::new(version, &key),
             keeps_bad_rows: config.keeps_bad_rows,
-            key_template: is_key_a_struct.then(|| key_template(config.key_format)),
+            key_template: record_key_template,
             key_header_template: key_template(key_header_format),
             row_label: if key.iter().any(|column| column.is_protected) {
                 RowLabel::Nothing
@@ -181,9 +190,26 @@ impl ChangeEncoder {
         self
     }
 
-    /// The name of each field of a row, with the JSON that stands for a value that Postgres did not send.
-    pub fn row_fields(&self) -> impl Iterator<Item = (&str, Option<Vec<u8>>)> {
-        self.row.placeholders()
+    /// The name of each field of a row, and whether it can hold the placeholder for a value that Postgres did not send.
+    pub fn row_fields(&self) -> impl Iterator<Item = (&str, bool)> {
+        self.row.iter().map(|column| (&*column.field_name, column.has_placeholder()))
+    }
+
+    /// Returns the value of a record whose row has the placeholder in every field that can hold it.
+    pub fn value_of_placeholders(&self) -> Option<Vec<u8>> {
+        let mut values = vec![Value::Null; self.row.cells().map(|cell| cell.index + 1).max()?];
+        for column in self.row.iter().filter(|column| column.has_placeholder()) {
+            values[column.cell.index] = Value::Unsent;
+        }
+        let after = Some(RowImage { values: &values, is_whole: false });
+        let change = Change { op: Op::Read, before: None, after, origin: &ChangeOrigin::default() };
+        let mut value = Vec::new();
+        self.value_template.write(&self.row, change, &mut value).ok()?;
+        Some(value)
+    }
+
+    pub fn table(&self) -> &TableName {
+        &self.table
     }
 
     pub fn topic(&self) -> &str {

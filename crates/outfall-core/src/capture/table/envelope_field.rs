@@ -1,9 +1,10 @@
 //! The fields of Debezium's envelope other than the rows: `op`, the times, and the fields of `source`.
 
-use std::io::Write;
+use std::io::{Cursor, Write};
 
 use super::change::{ChangeOrigin, Op};
-use crate::capture::typed::{Datum, Schema};
+use crate::capture::derived::NameAdjustment;
+use crate::capture::typed::{Datum, Notation, Schema, avro};
 use crate::event::{Position, TableName};
 
 /// One field of the envelope. A flat row or a header can include it too.
@@ -93,12 +94,14 @@ pub struct SourceNames<'a> {
     pub prefix: &'a str,
     pub database: &'a str,
     pub table: &'a TableName,
+    pub adjustment: NameAdjustment,
 }
 
 impl SourceNames<'_> {
     /// The name of one of the table's schemas, such as `shop.public.orders.Key` for the suffix `Key`.
     pub fn schema_name(&self, suffix: &str) -> String {
-        format!("{}.{}.{}.{suffix}", self.prefix, self.table.schema, self.table.name)
+        self.adjustment
+            .schema_name(&format!("{}.{}.{}.{suffix}", self.prefix, self.table.schema, self.table.name))
     }
 }
 
@@ -114,6 +117,11 @@ impl EnvelopeField {
             Some(name) => find(&SOURCE_FIELDS, name),
             None => find(&TOP_LEVEL_FIELDS, path).or_else(|| find(&SOURCE_FIELDS, path)),
         }
+    }
+
+    /// The field as a flat row has it.
+    pub(super) fn optional(self) -> EnvelopeField {
+        EnvelopeField { is_required: false, ..self }
     }
 
     pub(super) fn is_always_null(self) -> bool {
@@ -151,37 +159,47 @@ impl EnvelopeField {
     }
 
     /// Appends the value of a field that depends on the change. For a constant field, this writes nothing.
-    pub(super) fn write(self, origin: &ChangeOrigin<'_>, op: Op, is_json: bool, out: &mut Vec<u8>) {
-        let quote = if is_json { "\"" } else { "" };
-        let mut write_string = |text: &[u8]| {
-            out.extend_from_slice(quote.as_bytes());
-            out.extend_from_slice(text);
-            out.extend_from_slice(quote.as_bytes());
-        };
+    pub(super) fn write(self, origin: &ChangeOrigin<'_>, op: Op, notation: Notation, out: &mut Vec<u8>) {
         let Position { commit_lsn, change_lsn, .. } = origin.position;
         match self.kind {
-            Kind::Snapshot => write_string(if op == Op::Read { b"true" } else { b"false" }),
-            Kind::Op => write_string(op.code()),
-            // The value is a string that itself holds a JSON array of two strings.
-            Kind::Sequence => {
-                let inner = if is_json { "\\\"" } else { "\"" };
-                let _ = write!(
-                    out,
-                    "{quote}[{inner}{}{inner},{inner}{}{inner}]{quote}",
-                    commit_lsn.0, change_lsn.0
-                );
-            }
-            Kind::Xid => write_integer(origin.xid, out),
-            Kind::Lsn => write_integer(change_lsn.0, out),
-            Kind::CommitTime(unit) => write_integer(unit.convert(origin.commit_time_us), out),
-            Kind::ReadTime(unit) => write_integer(unit.convert(origin.read_at_us), out),
+            Kind::Snapshot => write_word(if op == Op::Read { b"true" } else { b"false" }, notation, out),
+            Kind::Op => write_word(op.code(), notation, out),
+            Kind::Sequence => write_sequence([commit_lsn.0, change_lsn.0], notation, out),
+            Kind::Xid => write_integer(origin.xid.into(), notation, out),
+            Kind::Lsn => write_integer(change_lsn.0 as i64, notation, out),
+            Kind::CommitTime(unit) => write_integer(unit.convert(origin.commit_time_us), notation, out),
+            Kind::ReadTime(unit) => write_integer(unit.convert(origin.read_at_us), notation, out),
             _ => {}
         }
     }
 }
 
-fn write_integer(number: impl itoa::Integer, out: &mut Vec<u8>) {
-    out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
+/// Appends a string that needs no escapes.
+pub(super) fn write_word(word: &[u8], notation: Notation, out: &mut Vec<u8>) {
+    match notation {
+        Notation::Avro => avro::write_bytes(word, out),
+        Notation::Json => {
+            out.push(b'"');
+            out.extend_from_slice(word);
+            out.push(b'"');
+        }
+        Notation::Header | Notation::String => out.extend_from_slice(word),
+    }
+}
+
+/// The value of `sequence` is a string that itself holds a JSON array of two strings.
+fn write_sequence([first, second]: [u64; 2], notation: Notation, out: &mut Vec<u8>) {
+    let quote = if notation == Notation::Json { "\\\"" } else { "\"" };
+    let mut buffer = Cursor::new([0; 64]);
+    let _ = write!(buffer, "[{quote}{first}{quote},{quote}{second}{quote}]");
+    write_word(&buffer.get_ref()[..buffer.position() as usize], notation, out);
+}
+
+fn write_integer(number: i64, notation: Notation, out: &mut Vec<u8>) {
+    match notation {
+        Notation::Avro => avro::write_long(number, out),
+        _ => out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes()),
+    }
 }
 
 pub fn source_schema() -> Schema {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::record_template::StructColumns;
+use super::struct_columns::StructColumns;
 use super::version::TableVersion;
 use crate::event::TableShape;
 

@@ -8,6 +8,7 @@
 //! - `row_fault` words the fault for a row that cannot be published, and `letter_key` has the key of its dead letter.
 //! - `change` has the data that varies from record to record.
 //! - `record_template` precomputes everything else about a key, a value or a header.
+//! - `struct_columns` writes the columns of a key or of a row.
 //! - `value_template` builds the template of the value: Debezium's envelope, or the flat row.
 //! - `envelope_field` has the envelope's fields other than the rows, such as `op` and `source.lsn`.
 //! - `writer` has the header that identifies the connector and the table.
@@ -22,6 +23,7 @@ mod letter_key;
 pub mod mask;
 mod record_template;
 pub mod row_fault;
+mod struct_columns;
 mod value_template;
 pub mod version;
 pub mod writer;

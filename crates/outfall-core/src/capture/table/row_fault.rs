@@ -6,7 +6,7 @@ use std::fmt::Display;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::record_template::{StructColumn, StructColumns};
+use super::struct_columns::{StructColumn, StructColumns};
 use crate::event::{Position, Value};
 use crate::fault::{Code, Fault};
 use crate::text::{printable, quoted};

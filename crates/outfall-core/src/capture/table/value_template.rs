@@ -2,7 +2,8 @@
 
 use super::config::{FlatDeletes, FlatRows};
 use super::envelope_field::{self, SOURCE_FIELDS, SourceNames, TOP_LEVEL_FIELDS};
-use super::record_template::{RecordTemplate, StructColumns};
+use super::record_template::RecordTemplate;
+use super::struct_columns::StructColumns;
 use crate::capture::format::Format;
 use crate::capture::typed::Schema;
 
@@ -51,7 +52,7 @@ pub fn flat_row(
             schema.fields.push((DELETED_FIELD.to_owned(), Schema::of("string")));
         }
         for (name, field) in &flat.added_fields {
-            schema.fields.push((name.clone(), Schema { is_optional: true, ..field.schema() }));
+            schema.fields.push((name.clone(), field.optional().schema()));
         }
         schema
     };
@@ -62,15 +63,15 @@ pub fn flat_row(
             template.add_deleted_flag();
         }
         for (name, field) in &flat.added_fields {
-            template.add_field(name, *field, names);
+            template.add_field(name, field.optional(), names);
         }
     };
     RecordTemplate::new(format, schema, |template| template.add_struct(add_fields))
 }
 
-/// A null in place of a flat row. Returns `None` for the string format, in which a null has no bytes.
+/// A null in place of a flat row. Returns `None` for a format in which a null has no bytes.
 pub fn null_row(format: Format, row: &StructColumns, names: &SourceNames<'_>) -> Option<RecordTemplate> {
-    if format == Format::String {
+    if !matches!(format, Format::Json { .. }) {
         return None;
     }
     let schema = || row.schema(names.schema_name("Value"));

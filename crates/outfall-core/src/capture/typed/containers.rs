@@ -3,6 +3,8 @@
 //! Each element is printed as soon as it is read, so memory does not grow with the number of elements beyond the
 //! size of the output.
 
+use std::borrow::Cow;
+
 use super::datum::{Datum, Notation, write_json_text};
 
 /// The most dimensions that Postgres allows an array to have.
@@ -14,7 +16,7 @@ pub fn has_bounds(array: &[u8]) -> bool {
 }
 
 pub fn has_several_dimensions(array: &[u8]) -> bool {
-    array.starts_with(b"{{")
+    memchr::memchr(b'{', array).is_some_and(|start| array[start..].starts_with(b"{{"))
 }
 
 /// Prints an array such as `{1,NULL,3}` in `notation`, without its bounds. `read_element` converts each element.
@@ -47,10 +49,9 @@ fn print_list(
             b'{' => {
                 print_list(rest, notation.of_inner_list(), read_element, depth_left.checked_sub(1)?, out)?
             }
-            b'"' => read_element(&read_quoted(rest)?)?.write_item(notation, out),
-            _ => match rest.split_off(..memchr::memchr2(b',', b'}', rest)?)? {
-                b"NULL" => Datum::Null.write_item(notation, out),
-                word => read_element(word)?.write_item(notation, out),
+            _ => match take_element(rest)? {
+                Some(element) => read_element(&element)?.write_item(notation, out),
+                None => Datum::Null.write_item(notation, out),
             },
         }
         *rest = rest.strip_prefix(b",").unwrap_or(rest);
@@ -58,6 +59,29 @@ fn print_list(
     *rest = &rest[1..];
     out.push(b']');
     Some(())
+}
+
+/// Calls `visit` with each element of an array of one dimension. A NULL element is `None`.
+pub fn visit_elements(text: &[u8], mut visit: impl FnMut(Option<&[u8]>) -> Option<()>) -> Option<()> {
+    let mut rest = &text[memchr::memchr(b'{', text)? + 1..];
+    while rest != b"}" {
+        visit(take_element(&mut rest)?.as_deref())?;
+        rest = match rest {
+            [b',', after @ ..] => after,
+            b"}" => rest,
+            _ => return None,
+        };
+    }
+    Some(())
+}
+
+/// Consumes one element of an array from the start of `rest`. The inner `None` is a NULL.
+fn take_element<'a>(rest: &mut &'a [u8]) -> Option<Option<Cow<'a, [u8]>>> {
+    if rest.starts_with(b"\"") {
+        return Some(Some(read_quoted(rest)?.into()));
+    }
+    let word = rest.split_off(..memchr::memchr2(b',', b'}', rest)?)?;
+    Some((word != b"NULL").then_some(word.into()))
 }
 
 /// Consumes a string in double quotes from the start of `rest`, and returns it without its escapes.

@@ -9,12 +9,14 @@ use std::io::Write;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
-/// The three ways in which Kafka Connect prints a value.
+/// The three ways in which Kafka Connect prints a value, and Avro's binary encoding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Notation {
     Json,
     Header,
     String,
+    /// [`super::avro`] writes this, because it needs the value's schema.
+    Avro,
 }
 
 impl Notation {
@@ -110,7 +112,7 @@ impl Datum<'_> {
         match (notation, self) {
             (Notation::String, _) => self.write_string(out),
             (Notation::Header, Datum::Logical(..)) => self.write_header(out),
-            (Notation::Header | Notation::Json, _) => self.write_json(out),
+            _ => self.write_json(out),
         }
     }
 

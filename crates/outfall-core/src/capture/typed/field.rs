@@ -8,7 +8,7 @@ use super::exact::{self, Unfit};
 use super::mapping::{map_decimal, map_type};
 use super::schema::Schema;
 use super::settings::{Decimals, Types};
-use super::{containers, money};
+use super::{avro, containers, money};
 use crate::event::ColumnType;
 
 /// One column's schema, and the conversion from its text to its typed value.
@@ -64,9 +64,9 @@ impl Field {
 
     /// Returns `placeholder` as a value of the column's type. It stands for a value that Postgres left out of an
     /// update. Returns `None` if the value must fit a schema, and the type cannot hold the placeholder.
-    pub fn unavailable(&self, placeholder: &[u8]) -> Option<Datum<'static>> {
+    pub fn unavailable(&self, placeholder: &[u8], notation: Notation) -> Option<Datum<'static>> {
         let schema = self.schema.items.as_deref().unwrap_or(&self.schema);
-        let must_fit = self.fidelity == Fidelity::ExactWithSchema;
+        let must_fit = self.fidelity == Fidelity::ExactWithSchema || notation == Notation::Avro;
         let text = || Datum::Text(placeholder.to_vec().into());
         let bytes = || Datum::Bytes(placeholder.into());
         let numbers = || Datum::List(placeholder.iter().map(Datum::number).collect());
@@ -107,7 +107,8 @@ impl Field {
     }
 
     fn read_corrected<'a>(&self, text: &'a [u8], notation: Notation) -> Result<Datum<'a>, Unfit> {
-        let typed = if self.is_array { self.read_array(text, notation) } else { self.read_scalar(text) };
+        let typed =
+            if self.is_array { self.read_array(text, notation) } else { self.read_scalar(text, notation) };
         match typed {
             Err(Unfit::Inexact(_)) if self.fidelity == Fidelity::Exact => {
                 let text = Datum::Text(text.into());
@@ -118,11 +119,18 @@ impl Field {
         }
     }
 
-    fn read_scalar<'a>(&self, text: &'a [u8]) -> Result<Datum<'a>, Unfit> {
+    fn read_scalar<'a>(&self, text: &'a [u8], notation: Notation) -> Result<Datum<'a>, Unfit> {
+        // Avro has every floating-point value, so the text needs neither Java's form nor a check.
+        let is_avro = notation == Notation::Avro;
+        if is_avro && matches!(self.cast, Cast::Float | Cast::Double) {
+            return Ok(Datum::Literal(text.into()));
+        }
         let datum = self.cast.read(text).ok_or(Unfit::Unreadable)?;
         match self.fidelity {
             Fidelity::Lossy => Ok(datum),
-            fidelity => exact::check(self.cast, text, datum, fidelity == Fidelity::ExactWithSchema),
+            fidelity => {
+                exact::check(self.cast, text, datum, fidelity == Fidelity::ExactWithSchema && !is_avro)
+            }
         }
     }
 
@@ -130,14 +138,35 @@ impl Field {
         if self.fidelity != Fidelity::Lossy && containers::has_bounds(text) {
             return Err(Unfit::Inexact("an array whose indexes do not start at 1"));
         }
-        if self.fidelity == Fidelity::ExactWithSchema && containers::has_several_dimensions(text) {
+        let must_fit = self.fidelity == Fidelity::ExactWithSchema || notation == Notation::Avro;
+        if must_fit && containers::has_several_dimensions(text) {
             return Err(Unfit::Inexact("an array of several dimensions"));
+        }
+        if notation == Notation::Avro {
+            return self.encode_avro_array(text);
         }
         let mut failure = Unfit::Unreadable;
         let printed = containers::print_array(text, notation, &mut |element| {
-            self.read_scalar(element).inspect_err(|unfit| failure = *unfit).ok()
+            self.read_scalar(element, notation).inspect_err(|unfit| failure = *unfit).ok()
         });
         printed.map(|printed| Datum::Literal(printed.into())).ok_or(failure)
+    }
+
+    fn encode_avro_array(&self, text: &[u8]) -> Result<Datum<'static>, Unfit> {
+        let item_schema = self.schema.items.as_deref().ok_or(Unfit::Unreadable)?;
+        let mut items = Vec::new();
+        let mut count = 0;
+        let mut failure = Unfit::Unreadable;
+        let visited = containers::visit_elements(text, |element| {
+            count += 1;
+            let datum = element.map_or(Ok(Datum::Null), |text| self.read_scalar(text, Notation::Avro));
+            let written = datum.and_then(|datum| avro::write(item_schema, &datum, &mut items));
+            written.inspect_err(|unfit| failure = *unfit).ok()
+        });
+        visited.ok_or(failure)?;
+        let mut array = Vec::new();
+        avro::write_array(count, &items, &mut array);
+        Ok(Datum::Literal(array.into()))
     }
 
     pub fn is_text(&self) -> bool {
@@ -152,7 +181,8 @@ impl Field {
         }
         let text = default_text(column.default.as_deref()?, column, self.cast)?;
         let text = self.corrected_text(text.as_bytes());
-        self.read_scalar(&text).ok().filter(|value| *value != Datum::Null).map(Datum::into_owned)
+        let value = self.read_scalar(&text, Notation::Json).ok();
+        value.filter(|value| *value != Datum::Null).map(Datum::into_owned)
     }
 }
 

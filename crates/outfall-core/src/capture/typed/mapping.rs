@@ -2,7 +2,7 @@
 
 use super::cast::Cast;
 use super::money;
-use super::schema::Schema;
+use super::schema::{CONNECT_TYPES, DECIMAL, Schema};
 use super::settings::{Binary, Decimals, Times, Types};
 use super::time::Unit;
 use crate::event::ColumnType;
@@ -88,7 +88,7 @@ fn map_local_time(base: &str, digits: u8, times: Times) -> (Cast, Schema) {
         Unit::Micro => time_schema("int64", &format!("Micro{name}")),
         Unit::Nano => time_schema("int64", &format!("Nano{name}")),
         Unit::Iso => time_schema("string", &format!("Iso{name}")),
-        Unit::Connect => Schema::logical(integer_kind, format!("org.apache.kafka.connect.data.{name}")),
+        Unit::Connect => Schema::logical(integer_kind, format!("{CONNECT_TYPES}{name}")),
     };
     (cast, schema)
 }
@@ -96,7 +96,7 @@ fn map_local_time(base: &str, digits: u8, times: Times) -> (Cast, Schema) {
 /// Maps `numeric` or `money`.
 pub fn map_decimal(column: &ColumnType, types: Types) -> (Cast, Schema) {
     let fixed_scale = |scale: i32| {
-        let schema = Schema::logical("bytes", "org.apache.kafka.connect.data.Decimal".into());
+        let schema = Schema::logical("bytes", DECIMAL.into());
         (Cast::Decimal { scale }, schema.with("scale", scale))
     };
     // The modifier of `numeric(precision, scale)` is 4 more than a number with the precision in its high 16 bits,

@@ -9,7 +9,9 @@
 //! - `cast` performs the conversions, with `time` for dates and times, and `containers` for arrays and hstore.
 //! - `money` finds the amount of a `money` value, and `exact` finds the values that a conversion would change.
 //! - `datum` and `schema` are the values and their schemas, and write themselves as Kafka Connect does.
+//! - `avro` writes a value in Avro's binary encoding.
 
+pub mod avro;
 mod cast;
 mod containers;
 mod datum;
@@ -27,6 +29,6 @@ pub use datum::{Datum, Notation, java_double, write_json_text};
 pub use exact::Unfit;
 pub use field::Field;
 pub use money::money_modifier;
-pub use schema::Schema;
+pub use schema::{CONNECT_TYPES, DECIMAL, Schema};
 pub use settings::{Binary, Decimals, Times, Types};
 pub use time::instant_us;

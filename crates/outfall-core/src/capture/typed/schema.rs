@@ -2,7 +2,11 @@
 
 use super::datum::write_json_text;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+/// The start of the names of Kafka Connect's own logical types.
+pub const CONNECT_TYPES: &str = "org.apache.kafka.connect.data.";
+pub const DECIMAL: &str = "org.apache.kafka.connect.data.Decimal";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Schema {
     /// The name of the type in JSON, such as `int32`, `array` or `struct`.
     pub kind: &'static str,
@@ -47,6 +51,10 @@ impl Schema {
     pub fn with(mut self, parameter: &'static str, value: impl ToString) -> Schema {
         self.parameters.push((parameter, value.to_string()));
         self
+    }
+
+    pub fn parameter(&self, name: &str) -> Option<&str> {
+        self.parameters.iter().find(|(other, _)| *other == name).map(|(_, value)| &**value)
     }
 
     pub fn with_fields(self, fields: impl IntoIterator<Item = (&'static str, Schema)>) -> Schema {

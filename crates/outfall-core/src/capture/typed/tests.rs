@@ -146,7 +146,10 @@ fn money_has_the_scale_of_its_currency() {
 #[test]
 fn the_placeholder_has_the_type_of_its_schema() {
     let placeholder = |base, types, has_schema| {
-        Field::new(&column(base, None), types, has_schema).unavailable(b"A").as_ref().map(json_of)
+        Field::new(&column(base, None), types, has_schema)
+            .unavailable(b"A", Notation::Json)
+            .as_ref()
+            .map(json_of)
     };
     for (base, expected) in [
         ("float8[]", "[65]"),

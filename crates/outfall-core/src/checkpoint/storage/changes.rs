@@ -15,6 +15,7 @@ use crate::checkpoint::stored::Checkpoint;
 const CHAINED_FIELDS: &[(&str, &dyn ChainedField)] = &[
     ("tables", &Field(|checkpoint| &mut checkpoint.tables)),
     ("descriptions", &Field(|checkpoint| &mut checkpoint.descriptions)),
+    ("blocked_tables", &Field(|checkpoint| &mut checkpoint.blocked_tables)),
     ("snapshots", &Field(|checkpoint| &mut checkpoint.snapshots)),
     ("backfill_parts", &Field(|checkpoint| &mut checkpoint.backfill.parts)),
     ("partitions", &Field(|checkpoint| &mut checkpoint.partitions)),

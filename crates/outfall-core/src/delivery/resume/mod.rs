@@ -83,6 +83,7 @@ pub fn resume(facts: &StartFacts) -> Result<StartPlan, Fault> {
     }
     follow_timeline(&mut checkpoint, facts)?;
     check_slot(&checkpoint, slot)?;
+    checkpoint.lose_blocked_changes_before(slot.confirmed_lsn);
     source_checks::check_publication_name(&checkpoint, facts)?;
     source_checks::check_tables(&checkpoint, facts.publication.as_ref(), &facts.tables)?;
     check_table_publication(&checkpoint, facts)?;
@@ -246,6 +247,7 @@ fn follow_promotion(checkpoint: &mut Checkpoint, facts: &StartFacts) -> Result<(
     // Only progress without events lies past the fork, so nothing was lost. But those LSNs belong to other
     // commits on the new timeline, so the checkpoint must stop covering them.
     checkpoint.lsn = fork;
+    checkpoint.blocked_tables.retain(|_, from| from.commit_lsn < fork);
     Ok(())
 }
 

@@ -1,0 +1,88 @@
+//! Schemas that are derived from a table's columns, and that are kept in a schema registry.
+//!
+//! A record in such a format starts with the id of its schema. Each schema is the one that Confluent's converter makes
+//! of Debezium's record, so the subjects and the readers of a company that runs Debezium keep working.
+//!
+//! - `avro_schema` and `json_schema` write a Kafka Connect schema in the registry's two languages.
+//! - `names` adjusts the names that Avro does not allow.
+//! - `subject` names the subject that a schema belongs to.
+
+mod avro_schema;
+mod json_schema;
+mod names;
+mod subject;
+#[cfg(test)]
+mod tests;
+
+use std::fmt::Debug;
+
+pub use names::NameAdjustment;
+pub(super) use names::legal_avro_name;
+pub use subject::{Part, SubjectStrategy};
+
+use super::typed::Schema;
+use crate::fault::Fault;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Language {
+    Avro,
+    JsonSchema,
+}
+
+/// A source's settings for the names of its schemas and their subjects.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SchemaSettings {
+    pub key_subject: SubjectStrategy,
+    pub value_subject: SubjectStrategy,
+    pub schema_names: NameAdjustment,
+    pub field_names: NameAdjustment,
+}
+
+/// A schema as a registry stores it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct DerivedSchema {
+    pub subject: String,
+    pub language: Language,
+    pub text: String,
+}
+
+/// Gives each schema its id. The first call for a schema may wait for the registry.
+pub trait SchemaIds: Debug + Send + Sync {
+    fn id(&self, schema: &DerivedSchema) -> Result<u32, Fault>;
+}
+
+/// Everything besides its schema that decides how one part of a source's records is registered.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Derivation {
+    language: Language,
+    part: Part,
+    strategy: SubjectStrategy,
+    /// The schema is Confluent's even where readers would reject it, or where it contradicts the values.
+    is_lossy: bool,
+}
+
+impl Derivation {
+    pub fn new(language: Language, part: Part, settings: SchemaSettings, is_lossy: bool) -> Derivation {
+        let strategy = if part == Part::Key { settings.key_subject } else { settings.value_subject };
+        Derivation { language, part, strategy, is_lossy }
+    }
+
+    /// An error is a clause about the source, such as "its key is not a record".
+    pub fn derive(self, schema: &Schema, topic: &str) -> Result<DerivedSchema, String> {
+        let (text, record_name) = match self.language {
+            Language::Avro => (avro_schema::text(schema, self.is_lossy)?, avro_schema::record_name(schema)),
+            Language::JsonSchema => (
+                json_schema::text(schema, self.is_lossy),
+                schema.name.clone().filter(|_| !schema.is_optional),
+            ),
+        };
+        let subject = self.strategy.subject(topic, self.part, record_name.as_deref())?;
+        Ok(DerivedSchema { subject, language: self.language, text })
+    }
+}
+
+/// Appends the start of Confluent's wire format: a zero, and the schema's id.
+pub fn write_schema_id(id: u32, out: &mut Vec<u8>) {
+    out.push(0);
+    out.extend_from_slice(&id.to_be_bytes());
+}

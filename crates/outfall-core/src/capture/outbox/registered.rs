@@ -1,0 +1,94 @@
+//! Writes an outbox record's key or value in a format whose schema a registry keeps.
+//!
+//! Unlike a table, an outbox has no one schema. Its topic comes from the row, and an expanded payload has the schema of
+//! its own members. So each record's schema is looked up when the record is written.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use foldhash::HashMap;
+
+use super::config::RecordLayout;
+use crate::capture::bad_row::{BadRow, WriteError};
+use crate::capture::derived::{Derivation, Part, SchemaIds, write_schema_id};
+use crate::capture::format::Format;
+use crate::capture::typed::{Datum, Notation, Schema, avro};
+use crate::fault::{Code, Fault};
+
+/// When a writer has met this many pairs of a schema and a topic, it forgets their ids.
+const MAX_KNOWN_IDS: usize = 1000;
+
+#[derive(Debug)]
+pub struct RegisteredWriter {
+    derivation: Derivation,
+    part: Part,
+    notation: Notation,
+    /// Nothing can be written until this is set.
+    pub ids: Option<Arc<dyn SchemaIds>>,
+    known: Mutex<KnownIds>,
+}
+
+#[derive(Debug, Default)]
+struct KnownIds {
+    by_schema_and_topic: HashMap<Schema, HashMap<Vec<u8>, u32>>,
+    count: usize,
+}
+
+impl RegisteredWriter {
+    /// Returns `None` unless `format` is a registered one.
+    pub fn new(format: Format, part: Part, layout: &RecordLayout) -> Option<RegisteredWriter> {
+        let derivation = Derivation::new(format.language()?, part, layout.schemas, layout.types.is_lossy);
+        Some(RegisteredWriter {
+            derivation,
+            part,
+            notation: format.notation(),
+            ids: None,
+            known: Mutex::default(),
+        })
+    }
+
+    pub fn write(
+        &self,
+        schema: &Schema,
+        datum: &Datum<'_>,
+        topic: &[u8],
+        out: &mut Vec<u8>,
+    ) -> Result<(), WriteError> {
+        write_schema_id(self.id(schema, topic)?, out);
+        match (self.notation, datum) {
+            (Notation::Avro, Datum::Logical(inner, _)) => self.write_avro(schema, inner, out)?,
+            (Notation::Avro, _) => self.write_avro(schema, datum, out)?,
+            _ => datum.write_json(out),
+        }
+        Ok(())
+    }
+
+    fn write_avro(&self, schema: &Schema, datum: &Datum<'_>, out: &mut Vec<u8>) -> Result<(), BadRow> {
+        match datum {
+            // Confluent writes no length if the whole schema is `bytes`.
+            Datum::Bytes(bytes) if !schema.is_optional => out.extend_from_slice(bytes),
+            _ => avro::write(schema, datum, out)
+                .map_err(|_| BadRow(format!("its {} does not fit its Avro schema", self.part.name())))?,
+        }
+        Ok(())
+    }
+
+    fn id(&self, schema: &Schema, topic: &[u8]) -> Result<u32, WriteError> {
+        let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(id) = known.by_schema_and_topic.get(schema).and_then(|ids| ids.get(topic)) {
+            return Ok(*id);
+        }
+        let derived = self.derivation.derive(schema, &String::from_utf8_lossy(topic)).map_err(BadRow)?;
+        let ids =
+            self.ids.as_ref().ok_or_else(|| WriteError::Registry(Fault::internal("a lookup of a schema")))?;
+        let id = ids.id(&derived).map_err(|fault| match fault.code {
+            Code::SchemaRefused => WriteError::Bad(BadRow(fault.cause)),
+            _ => WriteError::Registry(fault),
+        })?;
+        if known.count >= MAX_KNOWN_IDS {
+            *known = KnownIds::default();
+        }
+        known.count += 1;
+        known.by_schema_and_topic.entry(schema.clone()).or_default().insert(topic.to_vec(), id);
+        Ok(id)
+    }
+}

@@ -1,0 +1,51 @@
+//! Derives the schemas of a table's records, and gives the encoder their ids.
+
+use super::super::columns::TableMismatch;
+use super::super::config::TableConfig;
+use super::super::record_template::RecordTemplate;
+use super::ChangeEncoder;
+use crate::capture::derived::{Derivation, DerivedSchema, Part, SchemaIds};
+use crate::fault::Fault;
+
+/// Returns `None` unless a registry keeps the template's schema.
+pub(super) fn derive(
+    config: &TableConfig,
+    part: Part,
+    template: Option<&RecordTemplate>,
+    topic: &str,
+) -> Result<Option<DerivedSchema>, TableMismatch> {
+    let format = if part == Part::Key { config.key_format } else { config.value_format };
+    let schema = template.and_then(|template| template.registered_schema.as_ref());
+    let (Some(language), Some(schema)) = (format.language(), schema) else { return Ok(None) };
+    let derivation = Derivation::new(language, part, config.schemas, config.types.is_lossy);
+    derivation.derive(schema, topic).map(Some).map_err(TableMismatch::Schema)
+}
+
+impl ChangeEncoder {
+    /// Returns `None` unless a registry keeps that part's schema.
+    pub fn schema(&self, part: Part) -> Option<&DerivedSchema> {
+        if part == Part::Key { self.key_schema.as_ref() } else { self.value_schema.as_ref() }
+    }
+
+    /// The schemas that must have ids before a record can be written.
+    pub fn schemas(&self) -> impl Iterator<Item = &DerivedSchema> {
+        self.key_schema.iter().chain(&self.value_schema)
+    }
+
+    /// Gets the ids of [`ChangeEncoder::schemas`]. This costs nothing once it has succeeded.
+    pub fn get_schema_ids(&self, ids: &dyn SchemaIds) -> Result<(), Fault> {
+        let parts = [
+            (&self.key_schema, self.key_template.as_ref()),
+            (&self.value_schema, Some(&self.value_template)),
+        ];
+        for part in parts {
+            if let (Some(schema), Some(template)) = part
+                && template.schema_id.get().is_none()
+            {
+                let id = ids.id(schema)?;
+                template.schema_id.get_or_init(|| id);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,162 @@
+//! The columns of a key or of a row, and how they are written as the fields of a struct.
+
+use super::change::RowImage;
+use super::config::TableConfig;
+use super::mask::{HashText, Masker};
+use crate::capture::bad_row::BadRow;
+use crate::capture::cell::{Cell, text_of};
+use crate::capture::derived::legal_avro_name;
+use crate::capture::typed::{Datum, Notation, Schema, avro, write_json_text};
+use crate::event::Value;
+use crate::text::quoted;
+
+#[derive(Debug)]
+pub struct StructColumns(Vec<StructColumn>);
+
+#[derive(Debug)]
+pub struct StructColumn {
+    pub cell: Cell,
+    pub masker: Option<Masker>,
+    /// Whether the column is withheld or masked. No message may show its value, even if a key does.
+    pub is_protected: bool,
+    /// The column's name in records.
+    pub field_name: String,
+    json_label: Vec<u8>,
+    /// What is written for a value that Postgres did not send. `None` if the column's schema allows no placeholder.
+    unavailable: Option<Datum<'static>>,
+}
+
+impl StructColumn {
+    pub fn new(
+        cell: Cell,
+        masker: Option<Masker>,
+        is_protected: bool,
+        config: &TableConfig,
+        notation: Notation,
+    ) -> StructColumn {
+        let mut field_name = config.schemas.field_names.field_name(&cell.name);
+        if notation == Notation::Avro {
+            field_name = legal_avro_name(&field_name);
+        }
+        let unavailable = cell.field.unavailable(&config.placeholder, notation);
+        StructColumn {
+            json_label: json_label(&field_name),
+            field_name,
+            unavailable,
+            cell,
+            masker,
+            is_protected,
+        }
+    }
+
+    /// Whether the column can hold the placeholder for a value that Postgres did not send.
+    pub fn has_placeholder(&self) -> bool {
+        self.unavailable.is_some()
+    }
+
+    /// Like [`Cell::text`], but with the column's mask applied.
+    pub fn text<'a>(
+        &'a self,
+        row: &[Value<'a>],
+        buffer: &'a mut HashText,
+    ) -> Result<Option<&'a [u8]>, BadRow> {
+        match (&self.masker, row.get(self.cell.index)) {
+            (Some(masker), Some(value)) => text_of(masker.apply(*value, buffer), &self.cell.name),
+            _ => self.cell.text(row),
+        }
+    }
+}
+
+impl FromIterator<StructColumn> for StructColumns {
+    fn from_iter<I: IntoIterator<Item = StructColumn>>(columns: I) -> StructColumns {
+        StructColumns(columns.into_iter().collect())
+    }
+}
+
+impl StructColumns {
+    pub fn iter(&self) -> impl Iterator<Item = &StructColumn> {
+        self.0.iter()
+    }
+
+    pub fn cells(&self) -> impl ExactSizeIterator<Item = &Cell> {
+        self.0.iter().map(|column| &column.cell)
+    }
+
+    pub fn schema(&self, name: String) -> Schema {
+        let fields = self.iter().map(|column| (column.field_name.clone(), column.cell.field.schema.clone()));
+        Schema::record(Some(name), fields.collect())
+    }
+
+    /// Writes the fields, without the braces around them.
+    pub fn write(
+        &self,
+        row: RowImage<'_>,
+        notation: Notation,
+        labels: &mut Labels,
+        out: &mut Vec<u8>,
+    ) -> Result<(), BadRow> {
+        let mut buffer = [0; _];
+        for column in &self.0 {
+            let cell = &column.cell;
+            let parsed;
+            let datum = match row.values.get(cell.index) {
+                Some(Value::Unsent) => column.unavailable.as_ref().ok_or_else(|| no_placeholder(cell))?,
+                Some(Value::Null) if !row.is_whole => &cell.field.unlogged_value,
+                _ => {
+                    parsed = cell.datum(column.text(row.values, &mut buffer)?, notation)?;
+                    &parsed
+                }
+            };
+            if notation == Notation::Avro {
+                avro::write(&cell.field.schema, datum, out).map_err(|unfit| cell.bad_row(unfit))?;
+            } else if notation == Notation::Json {
+                labels.write(&column.json_label, out);
+                datum.write_json(out);
+            } else if *datum != Datum::Null {
+                labels.write(&string_label(&column.field_name), out);
+                datum.write_string(out);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn no_placeholder(cell: &Cell) -> BadRow {
+    BadRow(format!(
+        "Postgres did not send its unchanged column {}, and the column's schema cannot express the placeholder. \
+         The format \"json\" has no schema, and can",
+        quoted(&cell.name)
+    ))
+}
+
+/// The text before a field's value in JSON, such as `,"id":`.
+pub fn json_label(name: &str) -> Vec<u8> {
+    let mut label = vec![b','];
+    write_json_text(name.as_bytes(), &mut label);
+    label.push(b':');
+    label
+}
+
+/// The text before a field's value in Java's text for a struct, such as `,id=`.
+pub fn string_label(name: &str) -> Vec<u8> {
+    [b",", name.as_bytes(), b"="].concat()
+}
+
+/// Writes the labels of fields. The first label of a struct has no comma. Which label is the first can depend on
+/// the row, because Java's text omits null fields.
+#[derive(Default)]
+pub struct Labels {
+    pub is_at_first_field: bool,
+}
+
+impl Labels {
+    pub fn open_struct(&mut self, is_json: bool, out: &mut Vec<u8>) {
+        out.extend_from_slice(if is_json { b"{" } else { b"Struct{" });
+        self.is_at_first_field = true;
+    }
+
+    pub fn write(&mut self, label: &[u8], out: &mut Vec<u8>) {
+        out.extend_from_slice(if self.is_at_first_field { &label[1..] } else { label });
+        self.is_at_first_field = false;
+    }
+}

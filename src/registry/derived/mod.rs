@@ -1,0 +1,137 @@
+//! Gets the ids of the schemas that Outfall derives from tables' columns, and registers the new ones.
+//!
+//! An encoder asks for an id when it writes a schema's first record, and so holds up the stream. That wait is short: a
+//! registry that does not answer in time counts as down, and is then not asked again until the next run or retry.
+//!
+//! - `subject` finds a schema among the versions of its subject, and explains why a new one is refused.
+//! - `units` finds the changes of scale or time unit that a registry does not notice.
+
+mod subject;
+mod units;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::time::{Duration, Instant};
+
+use outfall_core::capture::derived::{DerivedSchema, SchemaIds};
+use outfall_core::fault::{Class, Code, Fault};
+use outfall_core::text::quoted;
+pub use subject::{Standing, parse_derived};
+
+use super::client::Registry;
+use super::connection::unavailable;
+use super::settings::Settings;
+
+/// How long the stream waits for the id of one schema.
+const STREAM_WAIT: Duration = Duration::from_secs(5);
+/// How long a refusal is repeated without asking the registry again.
+const REFUSAL_LIFETIME: Duration = Duration::from_secs(2);
+/// When this many answers are remembered, they are all forgotten.
+const MAX_ANSWERS: usize = 100_000;
+/// No registry gives out this id, so a record that has it equals no published record.
+const UNREGISTERED_ID: u32 = 0;
+
+/// The derived schemas of one connector. Clones share what they have learned, and that outlasts a run.
+#[derive(Clone)]
+pub struct DerivedSchemas {
+    settings: Arc<Settings>,
+    state: Arc<Mutex<State>>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Until this is set, the caller only compares records with the topics. It then changes nothing in the registry, and
+    /// gets [`UNREGISTERED_ID`] for a new schema.
+    is_publishing: bool,
+    /// The id or the refusal of each schema, by a digest of its subject and its text.
+    answers: HashMap<[u8; 32], Answer>,
+    outage: Option<Fault>,
+}
+
+enum Answer {
+    Id(u32),
+    Refusal(Fault, Instant),
+}
+
+impl DerivedSchemas {
+    pub fn new(settings: &Settings) -> DerivedSchemas {
+        DerivedSchemas { settings: Arc::new(settings.clone()), state: Arc::default() }
+    }
+
+    /// Call this before any record is published. It also forgets that the registry was down.
+    pub fn begin_publishing(&self) {
+        self.with_state(|state| {
+            state.is_publishing = true;
+            state.outage = None;
+        });
+    }
+
+    /// Asks the registry for the schema's id, whatever it has answered before. This blocks until it has answered.
+    pub fn ask(&self, schema: &DerivedSchema) -> Result<u32, Fault> {
+        let is_publishing = self.with_state(|state| state.is_publishing);
+        let outcome = Registry::new(&self.settings).and_then(|registry| match is_publishing {
+            true => registry.derived_id(schema, self.settings.may_register).map(Some),
+            false => registry.find_derived(schema),
+        });
+        self.with_state(|state| {
+            state.outage = outcome.as_ref().err().filter(|fault| fault.class == Class::Retry).cloned();
+            if state.answers.len() >= MAX_ANSWERS {
+                state.answers.clear();
+            }
+            let answer = match &outcome {
+                Ok(Some(id)) => Answer::Id(*id),
+                Err(fault) if fault.code == Code::SchemaRefused => {
+                    Answer::Refusal(fault.clone(), Instant::now())
+                }
+                _ => return,
+            };
+            state.answers.insert(digest(schema), answer);
+        });
+        outcome.map(|id| id.unwrap_or(UNREGISTERED_ID))
+    }
+
+    fn ask_briefly(&self, schema: &DerivedSchema) -> Result<u32, Fault> {
+        let (sender, receiver) = mpsc::channel();
+        let schemas = self.clone();
+        let wanted = schema.clone();
+        let span = tracing::Span::current();
+        tokio::task::spawn_blocking(move || sender.send(span.in_scope(|| schemas.ask(&wanted))));
+        tokio::task::block_in_place(|| receiver.recv_timeout(STREAM_WAIT)).unwrap_or_else(|_| {
+            let action = format!("get the id of a schema in the subject {}", quoted(&schema.subject));
+            let fault =
+                unavailable(&action, &format!("the registry has not answered within {STREAM_WAIT:?}"));
+            self.with_state(|state| state.outage = Some(fault.clone()));
+            Err(fault)
+        })
+    }
+
+    fn with_state<R>(&self, access: impl FnOnce(&mut State) -> R) -> R {
+        access(&mut self.state.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+impl SchemaIds for DerivedSchemas {
+    fn id(&self, schema: &DerivedSchema) -> Result<u32, Fault> {
+        let known = self.with_state(|state| match state.answers.get(&digest(schema)) {
+            Some(Answer::Id(id)) => Some(Ok(*id)),
+            Some(Answer::Refusal(fault, at)) if at.elapsed() < REFUSAL_LIFETIME => Some(Err(fault.clone())),
+            _ => state.outage.clone().map(Err),
+        });
+        match known {
+            Some(outcome) => outcome,
+            None if self.with_state(|state| state.is_publishing) => self.ask_briefly(schema),
+            None => self.ask(schema),
+        }
+    }
+}
+
+impl fmt::Debug for DerivedSchemas {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("DerivedSchemas")
+    }
+}
+
+fn digest(schema: &DerivedSchema) -> [u8; 32] {
+    openssl::sha::sha256([&schema.subject, "\0", &schema.text].concat().as_bytes())
+}
