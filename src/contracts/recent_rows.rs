@@ -41,11 +41,7 @@ pub async fn check(connector: &Connector, limit: u64, reports: &mut [Report]) ->
             continue;
         }
         let table = Table::find(&snapshot.session, &outbox.target.schema, &outbox.target.table).await?;
-        // An outbox need not have a timestamp, so the newest rows are those of the youngest transactions.
-        let is_recent = format!(
-            "(tableoid, ctid) IN (SELECT tableoid, ctid FROM {} ORDER BY age(xmin), ctid DESC LIMIT {limit})",
-            table.name.sql()
-        );
+        let is_recent = outbox_rows::is_recent(&table, limit);
         let check_row = async |row: outbox_rows::OutboxRow<'_>| {
             if let Some(event) = row.event {
                 check_event(contracts, event, &mut tallies);

@@ -20,6 +20,7 @@
 //! - `worker_client`: asks a running worker for its status.
 
 pub mod check;
+pub mod derived_schemas;
 pub mod drop;
 pub mod init;
 pub mod inspection;

@@ -43,3 +43,12 @@ pub async fn visit(
     }
     Ok(())
 }
+
+/// Returns an SQL condition for the newest `limit` rows. An outbox need not have a timestamp, so those are the rows of the
+/// youngest transactions.
+pub fn is_recent(table: &Table, limit: u64) -> String {
+    format!(
+        "(tableoid, ctid) IN (SELECT tableoid, ctid FROM {} ORDER BY age(xmin), ctid DESC LIMIT {limit})",
+        table.name.sql()
+    )
+}

@@ -22,4 +22,5 @@ mod value;
 
 pub use authorship::{Authorship, Owner};
 pub use comparison::{Comparison, KeyOutcome, Mark, Outcomes, topic_ranges};
+pub use decoding::Decoding;
 pub use fold::Difference;

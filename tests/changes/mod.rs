@@ -2,6 +2,8 @@
 //!
 //! - `records`: the record that each kind of change produces.
 //! - `values`: values that Debezium's forms would change, and very large values.
+//! - `avro`: records whose schemas a registry keeps.
+//! - `blocking`: tables that wait for the registry while the other sources go on.
 //! - `setup`: publications, replica identity, and adding or losing a table.
 //! - `selecting`: which tables a file selects, excludes and passes over.
 //! - `joining`: tables that come and go while the other sources go on.
@@ -21,7 +23,9 @@
 //! - `checkpoints`: how the checkpoint of many tables is stored.
 //! - `verifying`: comparing a table with its topic.
 
+mod avro;
 mod backlogs;
+mod blocking;
 mod checkpoints;
 mod dead_letters;
 mod exclusions;
@@ -62,9 +66,21 @@ fn capturing(sql: &str, sections: &str) -> Rig {
     rig
 }
 
-/// Parses a record's key or value. A missing one becomes `null`.
+/// Parses a record's key or value, which may be in the registry's wire format. A missing one becomes `null`.
 fn json(bytes: &Option<Vec<u8>>) -> Value {
-    bytes.as_ref().map_or(Value::Null, |bytes| serde_json::from_slice(bytes).unwrap())
+    match bytes.as_deref() {
+        None => Value::Null,
+        Some(encoded @ [0, ..]) => Registry::shared().decode(encoded),
+        Some(text) => serde_json::from_slice(text).unwrap(),
+    }
+}
+
+/// The keys that make a section's records Avro.
+const AVRO: &str = "key_format = 'avro'\npayload_format = 'avro'";
+
+/// The `[registry]` section for the shared registry, or for a proxy of it, at `port`.
+fn registry_at(port: u16) -> String {
+    format!("[registry]\nurl = '{}'", Registry::url_at(port))
 }
 
 /// Returns the table's records in the order of their positions. Asserts that each partition has them in that order.

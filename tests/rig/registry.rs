@@ -1,9 +1,11 @@
 //! Starts Apicurio's schema registry, and runs the scripts that check Outfall's output with other projects'
 //! libraries.
 
+use std::collections::BTreeMap;
 use std::process::{Command, Stdio};
-use std::sync::{LazyLock, Once};
+use std::sync::{Arc, LazyLock, Mutex, Once};
 
+use outfall_contract::{Format, Schema, wire};
 use serde_json::Value;
 
 use super::machine::{command, free_port, new_folder, run, servers, wait_for};
@@ -53,6 +55,28 @@ impl Registry {
         let mut response = agent.get(self.url() + path).call().ok()?;
         let body = response.body_mut().read_to_string().ok()?;
         serde_json::from_str(&body).ok()
+    }
+
+    pub fn set_level(&self, subject: &str, level: &str) {
+        let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();
+        let request = agent.put(format!("{}/config/{subject}", self.url())).content_type("application/json");
+        request.send(format!(r#"{{"compatibility": "{level}"}}"#)).unwrap();
+    }
+
+    /// Decodes a key or a value that starts with the id of an Avro schema or of a JSON Schema.
+    pub fn decode(&self, encoded: &[u8]) -> Value {
+        static SCHEMAS: Mutex<BTreeMap<u32, Arc<Schema>>> = Mutex::new(BTreeMap::new());
+        let (id, body) = wire::read_schema_id(encoded).unwrap();
+        let known = SCHEMAS.lock().unwrap().get(&id).cloned();
+        let schema = known.unwrap_or_else(|| {
+            let reply = self.try_get(&format!("/schemas/ids/{id}")).unwrap();
+            let parse = |format| {
+                Schema::parse(format, "schema", reply["schema"].as_str().unwrap(), &|_| Err(String::new()))
+            };
+            Arc::new(parse(Format::Avro).or_else(|_| parse(Format::Json)).unwrap())
+        });
+        SCHEMAS.lock().unwrap().insert(id, schema.clone());
+        serde_json::from_str(&schema.decode(body).unwrap()).unwrap()
     }
 
     /// The number of versions of the subject, or zero if it does not exist.

@@ -4,12 +4,14 @@
 //! - `report`: the problems, warnings and notes for one connector file.
 //! - `postgres`: checks the server, the tables, the slot and the checkpoint.
 //! - `ordinary_tables`: explains what the records of each ordinary table will contain.
+//! - `schemas`: asks the registry about the schemas that are derived from the tables.
 //! - `topics`: checks the Kafka credentials, the topics and the permissions on them.
 
 pub mod command;
 mod ordinary_tables;
 mod postgres;
 mod report;
+mod schemas;
 mod topics;
 
 use std::collections::BTreeSet;

@@ -6,8 +6,8 @@ use outfall_core::capture::OldRows;
 use outfall_core::checkpoint::Checkpoint;
 use outfall_core::delivery::StartPlan;
 
-use super::ordinary_tables;
 use super::report::{NeededTopic, Report};
+use super::{ordinary_tables, schemas};
 use crate::backfill::work_table::SnapshotSession;
 use crate::backfill::{batches, copy};
 use crate::config::{CheckpointLocation, Connector};
@@ -65,6 +65,8 @@ pub async fn check(
         checker
             .report
             .ok(describe::describe_sources(session, connector, &catalog, checkpoint.as_ref()).await);
+        let outcome = schemas::check(connector, session, &catalog, checkpoint.as_ref(), checker.report).await;
+        checker.report.ok(outcome);
     }
     // A worker that holds the slot already has its connections.
     if slot.is_none_or(|state| state.holder.is_none()) {

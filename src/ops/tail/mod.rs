@@ -54,6 +54,9 @@ pub async fn tail(
     let mut decoder = ValueDecoder { schema_cache, failed_at: None };
     // Returns whether to continue.
     let mut handle = |mut record: Record| {
+        if connector.derived_schemas.is_some() {
+            decoder.decode_key(&mut record);
+        }
         if !request.matches(&record, &connector.routing.header) {
             return true;
         }
@@ -113,21 +116,27 @@ struct ValueDecoder {
 impl ValueDecoder {
     /// If the record's value is encoded, replaces it with its JSON and returns the schema's id.
     fn decode(&mut self, record: &mut Record) -> Option<u32> {
+        let Decoded { id, json, .. } = self.try_decode(record.value.as_deref()?)?;
+        record.value = Some(json.into());
+        Some(id)
+    }
+
+    /// If the record's key is encoded, replaces it with its JSON. A string loses its quotes, so that `--key` finds it.
+    fn decode_key(&mut self, record: &mut Record) {
+        if let Some(Decoded { json, .. }) = record.key.as_deref().and_then(|key| self.try_decode(key)) {
+            record.key = Some(serde_json::from_str::<String>(&json).unwrap_or(json).into());
+        }
+    }
+
+    fn try_decode(&mut self, bytes: &[u8]) -> Option<Decoded> {
         if self.failed_at.is_some_and(|at| at.elapsed() < REGISTRY_PAUSE) {
             return None;
         }
-        match self.schema_cache.as_mut()?.decode(record.value.as_deref()?) {
-            Ok(decoded) => {
-                let Decoded { id, json, .. } = decoded?;
-                record.value = Some(json.into());
-                Some(id)
-            }
-            Err(fault) => {
-                tracing::warn!("showing values as bytes for now: {fault}");
-                self.failed_at = Some(Instant::now());
-                None
-            }
-        }
+        self.schema_cache.as_mut()?.decode(bytes).unwrap_or_else(|fault| {
+            tracing::warn!("showing values as bytes for now: {fault}");
+            self.failed_at = Some(Instant::now());
+            None
+        })
     }
 }
 

@@ -14,12 +14,15 @@ const MIGRATIONS_PER_CONNECTOR: usize = 200;
 const CRASH_POINTS: [&str; 5] =
     ["after-chunk", "after-batch", "after-events", "after-commit", "after-confirm"];
 
-fn sections() -> String {
+/// With a `registry`, the tables that match a pattern are Avro.
+fn sections(registry: Option<&Proxy>) -> String {
+    let format = if registry.is_some() { AVRO } else { "" };
+    let registry = registry.map_or(String::new(), |proxy| registry_at(proxy.port()));
     let common = "backfill = true\nremoved_partitions = 'delete'\nexcept_columns = ['ssn']
         mask = [{ columns = ['email'], hash = 'pepper' }]";
     format!(
-        "[[table]]\ntable = 'named'\n{common}\n[[table]]\ntables = 'public[.]flat_.*'\nformat = 'flat'\n{common}
-        [[table]]\ntables = 'public[.]any_.*'\n{common}"
+        "[[table]]\ntable = 'named'\n{common}\n[[table]]\ntables = 'public[.]flat_.*'\nformat = 'flat'\n{common}\n{format}
+        [[table]]\ntables = 'public[.]any_.*'\n{common}\n{format}\n{registry}"
     )
 }
 
@@ -29,18 +32,29 @@ fn number_from_environment(name: &str) -> Option<u64> {
 
 #[test]
 fn topics_equal_their_tables_and_nothing_leaks_through_random_migrations() {
+    fuzz(|| None);
+}
+
+/// The registry is often down, so the Avro tables are blocked and catch up across migrations.
+#[test]
+fn avro_topics_equal_their_tables_through_random_migrations_and_outages() {
+    fuzz(|| Some(Proxy::plain(Registry::shared().port)));
+}
+
+fn fuzz(registry: impl Fn() -> Option<Proxy>) {
     let seed = number_from_environment("SOAK_SEED").unwrap_or(1);
     let total = number_from_environment("SOAK_MIGRATIONS").unwrap_or(60) as usize;
     for (index, done) in (0..total).step_by(MIGRATIONS_PER_CONNECTOR).enumerate() {
         // A failure is repeated by a run with this seed, as far as the timing of the kills allows.
         let seed = seed + index as u64;
         println!("Seed {seed}: {done} of {total} migrations are done");
-        Fuzzer::new(seed).run(MIGRATIONS_PER_CONNECTOR.min(total - done));
+        Fuzzer::new(seed, registry()).run(MIGRATIONS_PER_CONNECTOR.min(total - done));
     }
 }
 
 struct Fuzzer {
     rig: Rig,
+    registry: Option<Proxy>,
     random: Rng,
     tables: Vec<Table>,
     /// Every name that a table has had, and so every topic that may exist.
@@ -51,8 +65,8 @@ struct Fuzzer {
 }
 
 impl Fuzzer {
-    fn new(seed: u64) -> Fuzzer {
-        let rig = capturing("SELECT", &sections());
+    fn new(seed: u64, registry: Option<Proxy>) -> Fuzzer {
+        let rig = capturing("SELECT", &sections(registry.as_ref()));
         let tables = vec![
             Table::new("named", false),
             Table::new("flat_0", false),
@@ -63,7 +77,15 @@ impl Fuzzer {
             rig.pg.execute(&table.create());
         }
         let names = tables.iter().map(|table| table.name.clone()).collect();
-        Fuzzer { rig, random: Rng::with_seed(seed), tables, names, bridge: None, statements: Vec::new() }
+        Fuzzer {
+            rig,
+            registry,
+            random: Rng::with_seed(seed),
+            tables,
+            names,
+            bridge: None,
+            statements: Vec::new(),
+        }
     }
 
     fn run(mut self, migrations: usize) {
@@ -90,6 +112,10 @@ impl Fuzzer {
 
     /// Sometimes kills the connector, or starts one that may crash at a random step.
     fn disturb_connector(&mut self) {
+        if self.registry.is_some() && self.random.u8(..3) == 0 {
+            let is_up = self.random.bool();
+            self.set_registry(is_up);
+        }
         match self.random.u8(..8) {
             0 => self.kill(),
             1 => {
@@ -104,6 +130,13 @@ impl Fuzzer {
                 self.bridge = Some(bridge);
             }
             _ => {}
+        }
+    }
+
+    fn set_registry(&mut self, is_up: bool) {
+        if let Some(proxy) = &self.registry {
+            self.statements.push(format!("-- the registry is {}", if is_up { "up" } else { "down" }));
+            proxy.set(if is_up { NetworkCondition::Normal } else { NetworkCondition::Refuse });
         }
     }
 
@@ -127,6 +160,7 @@ impl Fuzzer {
 
     fn catch_up(&mut self) {
         self.kill();
+        self.set_registry(true);
         self.statements.push("-- caught up".into());
         self.rig.catch_up().never_says(MARKER);
     }

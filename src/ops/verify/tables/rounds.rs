@@ -11,6 +11,7 @@
 //! A row can still look different for a moment: its commit was published before queries saw it, or it moved from one
 //! range of step 2 to another. So a difference is only a suspect, until the next round finds it for the same key.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 
 use outfall_core::capture::{ChangeEncoder, TableConfig};
@@ -32,7 +33,7 @@ use crate::postgres::catalog::publication;
 use crate::postgres::catalog::table::Table;
 use crate::support::progress::Progress;
 use crate::table_topic::{
-    Authorship, Comparison, Difference, KeyOutcome, Mark, Outcomes, Owner, topic_ranges,
+    Authorship, Comparison, Decoding, Difference, KeyOutcome, Mark, Outcomes, Owner, topic_ranges,
 };
 
 /// Each copy of the slot decodes the whole backlog. So with more tables than this, each table first gets a round without
@@ -230,6 +231,7 @@ async fn judge(
     let columns = Vec::from_iter(subject.encoder.row_fields().map(|(name, _)| name));
     let mut report = TableReport::new(&subject.table.name, subject.encoder.topic());
     let mut progress = Progress::new("compared", "key");
+    let mut decoding = Decoding::new(scope.database.connector)?;
     let mut unproven = 0;
     let mut left_behind = 0;
     while let Some(outcome) = outcomes.next().await? {
@@ -250,7 +252,9 @@ async fn judge(
             report.stale_columns.extend(columns.get(field).map(|name| name.to_string()));
         }
         unproven += u64::from(verdict == KeyVerdict::Extra && outcome.owner != Some(Owner::Ours));
-        report.add_key(verdict, &outcome.key, scope.max_ids);
+        let shown_key =
+            if verdict.passes() { Cow::from(&outcome.key) } else { decoding.of_key(&outcome.key)? };
+        report.add_key(verdict, &shown_key, scope.max_ids);
     }
     if left_behind > 0 {
         let keys = counted(left_behind, "deleted key");
