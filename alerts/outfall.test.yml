@@ -150,6 +150,20 @@ tests:
         exp_alerts:
           - exp_labels: { connector: shop, severity: warning }
             exp_annotations: { summary: "Connector shop has skipped WAL messages that were not signed." }
+  - name: a blocked table fires an alert
+    interval: 1m
+    input_series:
+      - series: 'outfall_table_blocked{connector="shop",table="public.orders"}'
+        values: "1x20"
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: OutfallTableBlocked
+        exp_alerts: []
+      - eval_time: 5m
+        alertname: OutfallTableBlocked
+        exp_alerts:
+          - exp_labels: { connector: shop, table: public.orders, severity: critical }
+            exp_annotations: { summary: "The changes of public.orders in connector shop wait in the WAL, because the registry has given their schema no id. Run outfall status to see why." }
   - name: a stale table fires an alert unless it is being resynced
     interval: 1m
     input_series:

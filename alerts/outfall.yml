@@ -72,6 +72,13 @@ groups:
           severity: warning
         annotations:
           summary: "Connector {{ $labels.connector }} keeps failing to delete published outbox rows."
+      - alert: OutfallTableBlocked
+        expr: max by (connector, table) (outfall_table_blocked) == 1
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The changes of {{ $labels.table }} in connector {{ $labels.connector }} wait in the WAL, because the registry has given their schema no id. Run outfall status to see why."
       - alert: OutfallTableStale
         expr: max by (connector, table) (outfall_table_stale) == 1 unless max by (connector, table) (outfall_table_resyncing) == 1
         for: 5m

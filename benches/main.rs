@@ -30,7 +30,7 @@ type Benchmark = fn(&mut Report);
 /// This benchmark needs a second build, so it runs only when it is named.
 const BASELINE: &str = "baseline";
 
-const ALL: [(&str, Benchmark); 22] = [
+const ALL: [(&str, Benchmark); 23] = [
     ("drain", drain::usual),
     (BASELINE, drain::against_baseline),
     ("single-rows", drain::single_rows),
@@ -41,6 +41,7 @@ const ALL: [(&str, Benchmark); 22] = [
     ("avro", drain::under_avro),
     ("ten-million", drain::ten_million),
     ("changes", tables::changes),
+    ("avro-changes", tables::avro_changes),
     ("snapshot", tables::snapshot),
     ("large-snapshot", tables::large_snapshot),
     ("latency", latency::compare),

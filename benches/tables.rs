@@ -1,4 +1,4 @@
-//! Measures publishing an ordinary table's changes and its snapshot, as change envelopes in JSON without schemas.
+//! Measures publishing an ordinary table's changes and its snapshot, as change envelopes in JSON without schemas or in Avro.
 //!
 //! The clock stops at a marker row in the table `zmark`. That row is written after the changes. In a snapshot,
 //! the table is read last.
@@ -11,7 +11,7 @@ use crate::backlog::{self, PARTITIONS, follower, receive};
 use crate::debezium::{self, Worker};
 use crate::meter::Reading;
 use crate::report::{Report, rounds};
-use crate::rig::{JSON_CONVERTER, Rig, wait_for};
+use crate::rig::{JSON_CONVERTER, Registry, Rig, wait_for};
 use crate::turns::{self, Figures};
 
 const ROWS: u64 = 1_000_000;
@@ -60,34 +60,52 @@ fn insert(first: &str, last: &str) -> String {
     )
 }
 
-/// Measures a backlog of changes. Each transaction has 60 inserts, 30 updates and 10 deletes.
+/// Measures a backlog of changes.
 pub fn changes(report: &mut Report) {
     let mut rig = backlog::rig();
-    let rounds = rounds(3);
     let worker = Worker::start(rig.kafka);
+    let figures = measure_changes(report, &mut rig, NAMES, [Reader::Json, Reader::Debezium(&worker)]);
+    compare_times(report, &figures);
+}
+
+/// Measures the same backlog with Avro keys and values.
+pub fn avro_changes(report: &mut Report) {
+    let [avro, json] =
+        measure_changes(report, &mut backlog::rig(), ["Avro", "JSON"], [Reader::Avro, Reader::Json]);
+    report.at_most("Time relative to JSON", avro.seconds.median() / json.seconds.median(), 1.0);
+}
+
+/// Each transaction of the backlog has 60 inserts, 30 updates and 10 deletes.
+fn measure_changes(
+    report: &mut Report,
+    rig: &mut Rig,
+    names: [&str; 2],
+    readers: [Reader<'_>; 2],
+) -> [Figures; 2] {
+    let rounds = rounds(3);
     rig.pg.execute(TABLES);
-    let runs = plan_runs(&rig, Some(&worker), rounds);
+    let runs = plan_runs(rig, &readers, rounds);
     // Create every run's slot before the backlog is written, so that all runs read the same WAL.
     for run in &runs {
-        run.configure_rig(&mut rig, Work::Changes);
-        run.create_topics(&rig);
-        match run.worker {
-            Some(worker) => {
-                worker.0.api.add(&run.name, &run.debezium_config(&rig, "no_data"), &rig.pg, &run.name)
+        run.configure_rig(rig, Work::Changes);
+        run.create_topics(rig);
+        match run.reader {
+            Reader::Debezium(worker) => {
+                worker.0.api.add(&run.name, &run.debezium_config(rig, "no_data"), &rig.pg, &run.name)
             }
-            None => drop(rig.catch_up()),
+            Reader::Json | Reader::Avro => drop(rig.catch_up()),
         }
     }
     // Let each connector publish one event, and then stop it.
     rig.pg.execute(INSERT_MARKER);
     for run in &runs {
-        run.configure_rig(&mut rig, Work::Changes);
-        match run.worker {
-            Some(worker) => {
+        run.configure_rig(rig, Work::Changes);
+        match run.reader {
+            Reader::Debezium(worker) => {
                 receive(&follower(rig.kafka, &[run.topic("zmark")], 1, false));
                 worker.stop(&run.name, &rig.pg)
             }
-            None => drop(rig.catch_up()),
+            Reader::Json | Reader::Avro => drop(rig.catch_up()),
         }
     }
     rig.pg.execute(&format!(
@@ -101,9 +119,7 @@ pub fn changes(report: &mut Report) {
     // Each transaction inserts 60 ids, updates the first 30 of them, and deletes the first 10.
     let first = |count| Totals::of((0..ROWS / 100 * 60).filter(|id| id % 60 < count));
     let expected = Tally::from([('c', first(60)), ('u', first(30)), ('d', first(10)), ('-', first(10))]);
-    let figures =
-        turns::take(report, NAMES, rounds, |number| runs[number].time(&mut rig, Work::Changes, &expected));
-    compare_times(report, &figures);
+    turns::take(report, names, rounds, |number| runs[number].time(rig, Work::Changes, &expected))
 }
 
 /// Measures the snapshot of a table that already has its rows.
@@ -140,7 +156,8 @@ fn measure_snapshots<const N: usize>(report: &mut Report, names: [&str; N], rows
     for sql in [TABLES, &insert("1", &rows.to_string()), INSERT_MARKER, "VACUUM ANALYZE", "CHECKPOINT"] {
         rig.pg.execute(sql);
     }
-    let runs = plan_runs(&rig, worker.as_ref(), rounds);
+    let readers = Vec::from_iter([Reader::Json].into_iter().chain(worker.as_ref().map(Reader::Debezium)));
+    let runs = plan_runs(&rig, &readers, rounds);
     let expected = Tally::from([('r', Totals::of(1..=rows))]);
     turns::take(report, names, rounds, |number| {
         runs[number].create_topics(&rig);
@@ -148,19 +165,25 @@ fn measure_snapshots<const N: usize>(report: &mut Report, names: [&str; N], rows
     })
 }
 
+/// Outfall with one of two formats, or Debezium in a Kafka Connect worker.
+#[derive(Clone, Copy)]
+enum Reader<'a> {
+    Json,
+    Avro,
+    Debezium(&'a Worker),
+}
+
 /// One reader's turn in one round.
 struct Run<'a> {
-    /// The Kafka Connect worker if the reader is Debezium, or `None` if it is Outfall.
-    worker: Option<&'a Worker>,
+    reader: Reader<'a>,
     /// The name of the run's connector, which is also the prefix of its topics.
     name: String,
 }
 
-/// The runs in the order of their turns. Without a `worker`, all of them are Outfall's.
-fn plan_runs<'a>(rig: &Rig, worker: Option<&'a Worker>, rounds: usize) -> Vec<Run<'a>> {
-    let readers = if worker.is_some() { vec![None, worker] } else { vec![None] };
+/// The runs in the order of their turns.
+fn plan_runs<'a>(rig: &Rig, readers: &[Reader<'a>], rounds: usize) -> Vec<Run<'a>> {
     turns::order(readers.len(), rounds)
-        .map(|(number, reader)| Run { worker: readers[reader], name: format!("{}_{number}", rig.name) })
+        .map(|(number, reader)| Run { reader: readers[reader], name: format!("{}_{number}", rig.name) })
         .collect()
 }
 
@@ -177,10 +200,18 @@ impl Run<'_> {
     /// Points the rig's connector file at this run.
     fn configure_rig(&self, rig: &mut Rig, work: Work) {
         let backfill = work == Work::Snapshot;
-        let section = |table| format!("[[table]]\ntable = '{table}'\nbackfill = {backfill}\n");
+        let format = if matches!(self.reader, Reader::Avro) { "avro" } else { "json" };
+        let section = |table| {
+            format!(
+                "[[table]]\ntable = '{table}'\nbackfill = {backfill}\nkey_format = '{format}'\npayload_format = '{format}'\n"
+            )
+        };
         rig.name = self.name.clone();
         rig.file.table = String::new();
         rig.file.extra_sections = section("orders") + &section("zmark");
+        if matches!(self.reader, Reader::Avro) {
+            rig.file.extra_sections += &format!("[registry]\nurl = '{}'", Registry::shared().url());
+        }
     }
 
     fn debezium_config(&self, rig: &Rig, snapshot_mode: &str) -> serde_json::Value {
@@ -203,7 +234,7 @@ impl Run<'_> {
             // Skip the marker that was published before the backlog.
             receive(&markers);
         }
-        let reading = if let Some(worker) = self.worker {
+        let reading = if let Reader::Debezium(worker) = self.reader {
             if work == Work::Snapshot {
                 worker.0.api.call_ok(
                     "PUT",
@@ -228,9 +259,13 @@ impl Run<'_> {
     fn tally(&self, rig: &Rig) -> Tally {
         let mut tally = Tally::new();
         rig.kafka.read(&self.topic("orders"), "read_committed", |record| {
-            let key: serde_json::Value = serde_json::from_slice(record.key.as_ref().unwrap()).unwrap();
-            let op = match record.value {
-                Some(_) => record.text().split_once("\"op\":\"").unwrap().1.chars().next().unwrap(),
+            let parse = |bytes: &[u8]| match self.reader {
+                Reader::Avro => Registry::shared().decode(bytes),
+                _ => serde_json::from_slice(bytes).unwrap(),
+            };
+            let key = parse(record.key.as_ref().unwrap());
+            let op = match &record.value {
+                Some(value) => parse(value)["op"].as_str().unwrap().chars().next().unwrap(),
                 None => '-',
             };
             tally.entry(op).or_default().add(key["id"].as_u64().unwrap());

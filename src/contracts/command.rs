@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::arguments::ContractsCommand;
 use super::operations::{self, Report};
-use super::{asyncapi, diff, recent_rows};
+use super::{asyncapi, derived, diff, recent_rows};
 use crate::cli::files::{read_and_resolve, read_one, read_without_secrets};
 use crate::cli::output::{CommandError, Exit, format_fault, print, print_json, print_stderr};
 use crate::config::{Connector, MISSING_SECRET, WorkerSettings};
@@ -18,7 +18,7 @@ use crate::config::{Connector, MISSING_SECRET, WorkerSettings};
 pub async fn run(command: ContractsCommand, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     match command {
         ContractsCommand::Check { path, rows, json } => check(&path, rows, json, settings).await,
-        ContractsCommand::Register { path, json } => register(&path, json, settings),
+        ContractsCommand::Register { path, json } => register(&path, json, settings).await,
         ContractsCommand::Diff { files, level, message, json } => {
             diff::run(&files, level, message.as_deref(), json)
         }
@@ -43,27 +43,38 @@ async fn check(
     } else {
         load_for_registry(path, settings)?.into()
     };
-    require_contracts(&connector)?;
+    if rows == 0 || connector.derived_schemas.is_none() {
+        require_contracts(&connector)?;
+    }
     let mut reports = operations::review(&connector, false)?;
+    let mut derived_reports = Vec::new();
     if rows > 0 {
         let add_hint = |fault: Fault| Fault {
             fix: format!("{} With --rows 0 no database is needed.", fault.fix),
             ..fault
         };
         recent_rows::check(&connector, rows, &mut reports).await.map_err(add_hint)?;
+        derived_reports = derived::review(&connector, false).await?;
     }
-    print_reports(&connector, reports, as_json)
+    print_reports(&connector, reports, &derived_reports, as_json)
 }
 
-fn register(path: &Path, as_json: bool, settings: &WorkerSettings) -> Result<Exit, CommandError> {
+async fn register(path: &Path, as_json: bool, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     let connector = load_for_registry(path, settings)?;
     if connector.registry.is_none() {
         let cause = format!("{} names no registry", connector.file);
         return Err(Fault::new(Code::File, cause, "Add [registry] with its `url`.").into());
     }
-    require_contracts(&connector)?;
+    if connector.derived_schemas.is_none() {
+        require_contracts(&connector)?;
+    }
     let reports = operations::review(&connector, true)?;
-    print_reports(&connector, reports, as_json)
+    let mut derived_reports = Vec::new();
+    if connector.derived_schemas.is_some() {
+        let resolved = read_and_resolve(path, settings).await?;
+        derived_reports = derived::review(&resolved, reports.iter().all(Report::passed)).await?;
+    }
+    print_reports(&connector, reports, &derived_reports, as_json)
 }
 
 /// Loads a connector file for a command that only talks to the registry.
@@ -91,20 +102,27 @@ fn require_contracts(connector: &Connector) -> Result<(), Fault> {
 fn print_reports(
     connector: &Connector,
     mut reports: Vec<Report>,
+    derived_reports: &[derived::Report],
     as_json: bool,
 ) -> Result<Exit, CommandError> {
     for fault in reports.iter_mut().flat_map(|report| &mut report.review.problems) {
         *fault = fault.clone().for_file(&connector.file);
     }
     if as_json {
-        print_json(&reports)?;
+        let all = reports
+            .iter()
+            .map(|report| json!(report))
+            .chain(derived_reports.iter().map(|report| json!(report)));
+        print_json(&Vec::from_iter(all))?;
     } else {
         let contracts = connector.contracts.0.iter();
         let text: String =
             contracts.zip(&reports).map(|(contract, report)| format_report(contract, report)).collect();
-        print(&text)?;
+        print(&(text + &String::from_iter(derived_reports.iter().map(derived::Report::describe))))?;
     }
-    Ok(if reports.iter().all(Report::passed) { Exit::Done } else { Exit::Failed })
+    let has_passed =
+        reports.iter().all(Report::passed) && derived_reports.iter().all(|report| report.problems.is_empty());
+    Ok(if has_passed { Exit::Done } else { Exit::Failed })
 }
 
 fn format_report(contract: &Contract, report: &Report) -> String {

@@ -20,6 +20,7 @@
 //! | `declarations` | Loads the files in which consumers declare the fields that they read. |
 //! | `operations` | Reviews or registers all of a connector's contracts. |
 //! | `recent_rows` | Tests the contracts on the newest outbox rows. |
+//! | `derived` | Checks and registers the schemas that are derived from tables. |
 //! | `asyncapi` | Gathers what the AsyncAPI document needs from a connector. |
 //! | `arguments`, `command` | The arguments and the output of `outfall contracts`. |
 //! | `diff` | `outfall contracts diff`, which needs no connector file. |
@@ -29,6 +30,7 @@ mod asyncapi;
 pub mod command;
 pub mod config;
 mod declarations;
+mod derived;
 mod diff;
 pub mod operations;
 mod recent_rows;

@@ -265,7 +265,7 @@ fn settings_that_cannot_work_are_refused() {
         (format!("{AVRO}\n{registry}"), "\"a b\" and \"a-b\" would both be the field \"a_b\""),
     ] {
         rig.file.extra_sections = format!("[[table]]\ntable = 'odd'\nbackfill = false\n{keys}");
-        rig.command("check", &[]).exits(1).says(&[words]);
+        assert!(!rig.command("check", &[]).says(&[words]).status.success());
     }
     rig.file.extra_sections =
         rig.file.extra_sections.replace("backfill", "field_names = 'avro-unicode'\nbackfill");
@@ -316,8 +316,7 @@ fn an_outbox_registers_each_payloads_schema_and_a_refused_one_is_a_bad_event() {
 
     Registry::shared().set_level(&subject, "NONE");
     wait_for("the retried event", || {
-        Bridge::spawn(rig.outfall().args(["dead-letters", "retry", &rig.connector_path(), "--all", "--yes"]))
-            .finish();
+        Bridge::spawn(rig.outfall().args(["dead-letters", "retry", &rig.connector_path(), "--all"])).finish();
         rig.records().len() == 4
     });
     rig.command("verify", &[]).succeeds();

@@ -47,12 +47,10 @@ fn a_refused_schema_blocks_only_its_table_until_the_registry_accepts_it() {
     rig.wait_for_records(1);
     assert_eq!([outline(&rig, "orders"), outline(&rig, "notes")], [["c1", "c2"], ["c1", "c2"]]);
     let words = ["public.orders", "not BACKWARD with version 1", "the field \"paid\""];
-    rig.command("status", &["--worker", &format!("http://{}", bridge.listen)])
-        .says(&words)
-        .says(&["--skip-blocked"]);
+    rig.command("status", &["--listen", &bridge.listen]).says(&words).says(&["--skip-blocked"]);
     rig.command("check", &[]).exits(1).says(&words);
     rig.command("verify", &["--table", "orders"]).says(&["it is blocked"]);
-    rig.command("resync", &["--table", "orders", "--yes"]).exits(1).says(&["is blocked"]);
+    rig.command("resync", &["--table", "orders", "--yes"]).exits(2).says(&["is blocked"]);
 
     // The slot stays behind, but that does not hold up a shutdown of Postgres.
     rig.pg.stop();
@@ -70,7 +68,7 @@ fn a_refused_schema_blocks_only_its_table_until_the_registry_accepts_it() {
     assert_eq!(rig.records().len(), 1);
     let end = rig.pg.text("SELECT pg_current_wal_lsn()");
     rig.insert(1);
-    wait_for("the slot to move on", || rig.slot_column(&format!("confirmed_flush_lsn >= '{end}'")) == "t");
+    wait_for("the slot to move on", || rig.slot_column(&format!("confirmed_flush_lsn >= '{end}'")) == "true");
 }
 
 #[test]
@@ -89,7 +87,7 @@ fn an_operator_can_undo_the_migration_and_give_up_the_waiting_changes() {
     let (rig, _proxy) = with_first_order("backfill = false");
     let bridge = rig.start();
     rig.command("resync", &["--table", "orders", "--skip-blocked", "--yes"])
-        .exits(1)
+        .exits(2)
         .says(&["is not blocked"]);
     rig.pg.execute(&format!(
         "{REFUSED_MIGRATION}; INSERT INTO orders VALUES (2, 2, true); DELETE FROM orders WHERE id = 1"
@@ -135,7 +133,7 @@ fn known_schemas_keep_flowing_while_the_registry_is_silent() {
     proxy.reset();
     wait_for("the tables to catch up", || bridge.metric(BLOCKED, "").is_none());
     assert_eq!(outline(&rig, "orders"), ["c1", "c2", "c3"]);
-    assert_eq!(outline(&rig, "new_one"), ["c1"]);
+    wait_for("the new table's snapshot", || outline(&rig, "new_one") == ["r1"]);
 }
 
 #[test]
@@ -200,7 +198,7 @@ fn a_table_becomes_stale_if_the_slot_has_lost_its_waiting_changes() {
     let (rig, _proxy) = with_first_order("backfill = false");
     rig.pg.execute("ALTER TABLE orders ALTER total SET NOT NULL; INSERT INTO orders VALUES (2, 2)");
     rig.stops_with("schema-refused", &[]);
-    let checkpoint = rig.command("status", &["--json"]).json()["checkpoint_lsn"].clone();
+    let checkpoint = rig.command("status", &["--json"]).json()[0]["checkpoint_lsn"].clone();
     rig.wait_for_free_slot();
     rig.pg.execute(&format!(
         "SELECT pg_replication_slot_advance('{}', '{}')",

@@ -50,7 +50,8 @@ pub async fn status(
     } else {
         print(&Vec::from_iter(reports.iter().map(describe)).join("\n"))?;
     }
-    Ok(if reports.iter().any(|report| report.fault.is_some()) { Exit::Failed } else { Exit::Done })
+    let needs_attention = |report: &Report| report.fault.is_some() || !report.blocked_tables.is_empty();
+    Ok(if reports.iter().any(needs_attention) { Exit::Failed } else { Exit::Done })
 }
 
 fn line(label: &str, value: &str) -> String {

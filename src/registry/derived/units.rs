@@ -1,7 +1,8 @@
 //! Finds a field whose numbers mean something else in a new Avro schema.
 //!
 //! A registry accepts `numeric(12, 4)` after `numeric(12, 2)`, because both are bytes. A consumer that reads with its own
-//! schema then takes 1.50 for 150.00. The same holds for a timestamp whose unit changes from milliseconds to microseconds.
+//! schema then takes 1.50 for 150.00. The same holds for a timestamp whose unit changes from milliseconds to microseconds,
+//! and for a decimal that becomes text, since Avro reads bytes as a string.
 
 use std::collections::BTreeMap;
 
@@ -10,40 +11,38 @@ use serde_json::Value;
 
 /// Returns a clause about the first such field.
 pub fn find_change(old_text: &str, new_text: &str) -> Option<String> {
-    let old = units(old_text);
-    units(new_text).into_iter().find_map(|(path, new_unit)| {
-        let old_unit = old.get(&path).filter(|old_unit| **old_unit != new_unit)?;
+    let new = units(new_text);
+    units(old_text).into_iter().find_map(|(path, old_unit)| {
+        let old_unit = old_unit?;
+        let new_unit = new.get(&path)?.as_deref().unwrap_or("a value without a unit");
         // An envelope defines its row under `before`, and `after` only refers to that.
-        let field = quoted(path.strip_prefix("/before/").unwrap_or(&path[1.min(path.len())..]));
-        Some(format!(
-            "the field {field} changes from {} to {}",
-            printable(old_unit.as_bytes()),
-            printable(new_unit.as_bytes())
-        ))
+        let field = quoted(path.trim_start_matches("/before/").trim_start_matches('/'));
+        let change = format!("{old_unit} to {new_unit}");
+        (old_unit != new_unit).then(|| format!("the field {field} changes from {}", printable(change.as_bytes())))
     })
 }
 
-/// Returns the unit of each number that has one, by the path of its field.
-fn units(text: &str) -> BTreeMap<String, String> {
+/// Returns the path of each field, with its unit if it has one.
+fn units(text: &str) -> BTreeMap<String, Option<String>> {
     let mut units = BTreeMap::new();
     collect(&serde_json::from_str(text).unwrap_or_default(), "", &mut units);
     units
 }
 
-fn collect(schema: &Value, path: &str, units: &mut BTreeMap<String, String>) {
+fn collect(schema: &Value, path: &str, units: &mut BTreeMap<String, Option<String>>) {
+    let unit = units.entry(path.to_owned()).or_default();
+    let name = schema["connect.name"].as_str().and_then(|name| name.rsplit('.').next());
+    match (schema["type"].as_str(), &schema["scale"], name) {
+        (Some("bytes"), Value::Number(scale), _) => *unit = Some(format!("the scale {scale}")),
+        (Some("int" | "long"), _, Some(name)) => *unit = Some(name.to_owned()),
+        _ => {}
+    }
     for branch in schema.as_array().into_iter().flatten().chain(schema.get("items")) {
         collect(branch, path, units);
     }
     for field in schema["fields"].as_array().into_iter().flatten() {
         collect(&field["type"], &format!("{path}/{}", field["name"].as_str().unwrap_or_default()), units);
     }
-    let name = schema["connect.name"].as_str().and_then(|name| name.rsplit('.').next());
-    let unit = match (schema["type"].as_str(), &schema["scale"], name) {
-        (Some("bytes"), Value::Number(scale), _) => format!("the scale {scale}"),
-        (Some("int" | "long"), _, Some(name)) => name.to_owned(),
-        _ => return,
-    };
-    units.insert(path.to_owned(), unit);
 }
 
 #[cfg(test)]
@@ -61,6 +60,7 @@ mod tests {
         let array = |items| json!({ "type": "array", "items": items });
         for (old, new, expected) in [
             (decimal(9, 2), decimal(12, 2), None),
+            (decimal(9, 2), json!("string"), Some("the scale 2 to a value without a unit")),
             (json!("int"), json!("long"), None),
             (decimal(9, 2), decimal(9, 4), Some("the scale 2 to the scale 4")),
             (array(time("Timestamp")), array(time("MicroTimestamp")), Some("Timestamp to MicroTimestamp")),

@@ -120,13 +120,15 @@ impl Fuzzer {
             0 => self.kill(),
             1 => {
                 self.kill();
-                self.bridge = Some(self.rig.start());
+                let bridge = self.rig.spawn();
+                wait_for("a stream", || is_publishing(&bridge));
+                self.bridge = Some(bridge);
             }
             2 => {
                 self.kill();
                 let step = format!("{}:{}", CRASH_POINTS[self.random.usize(..5)], self.random.u8(1..4));
                 let mut bridge = self.rig.spawn_with(&[("OUTFALL_CRASH_AT", &step)]);
-                wait_for("a crash or a stream", || bridge.has_exited() || bridge.is_in_state("streaming"));
+                wait_for("a crash or a stream", || bridge.has_exited() || is_publishing(&bridge));
                 self.bridge = Some(bridge);
             }
             _ => {}
@@ -161,8 +163,8 @@ impl Fuzzer {
     fn catch_up(&mut self) {
         self.kill();
         self.set_registry(true);
-        self.statements.push("-- caught up".into());
-        self.rig.catch_up().never_says(MARKER);
+        let log = self.rig.catch_up().never_says(MARKER).output();
+        self.statements.push(format!("/* caught up\n{log}*/"));
     }
 
     fn check(&mut self) {
@@ -194,6 +196,11 @@ impl Drop for Fuzzer {
             println!("--- the statements since the last check\n{}", self.statements.join(";\n"));
         }
     }
+}
+
+/// A connector keeps backfilling for as long as a table with an unfinished snapshot is blocked.
+fn is_publishing(bridge: &Bridge) -> bool {
+    bridge.is_in_state("streaming") || bridge.log().contains("is blocked")
 }
 
 /// The connector's status and the table's records, for the report of a failure.
