@@ -14,14 +14,16 @@ const MAX_REFERENCE_DEPTH: usize = 16;
 /// The error completes the sentence "it refers to NAME, which ...".
 pub type ReferenceResolver<'a> = &'a dyn Fn(&str) -> Result<String, String>;
 
+/// References to documents. Each is a name, and the index of an earlier document in the schema's list.
+pub type References = Vec<(String, usize)>;
+
 /// One file of a schema.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Document {
     pub name: String,
     pub text: String,
-    /// The documents that this one refers to. Each is the name as this document spells it, and the index of an
-    /// earlier document in the schema's list.
-    pub references: Vec<(String, usize)>,
+    /// The documents that this one refers to, by the names that it uses for them.
+    pub references: References,
 }
 
 impl Document {
@@ -50,6 +52,11 @@ impl<'a> DocumentCollector<'a> {
 
     pub fn is_parsed(&self, name: &str) -> bool {
         self.closed.iter().any(|document| document.name == name)
+    }
+
+    /// Whether the schema has a file with this name.
+    pub fn has_file(&self, name: &str) -> bool {
+        self.is_parsed(name) || (self.resolver)(name).is_ok()
     }
 
     /// Records that the current document refers to the document `name`, by the given spelling. It does nothing

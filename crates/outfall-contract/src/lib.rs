@@ -31,5 +31,6 @@ pub mod wire;
 
 pub use compare::Level;
 pub use contract::{Contract, Contracts};
-pub use documents::Document;
+pub use documents::{Document, References};
+pub use json_schema::resolve_address;
 pub use schema::{Format, Schema};

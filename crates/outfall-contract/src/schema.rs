@@ -7,10 +7,11 @@ use outfall_core::json::Violation;
 use serde_json::Value;
 
 use crate::avro::{self, AvroSchema};
-use crate::documents::{Document, DocumentCollector, ReferenceResolver};
+use crate::documents::{Document, DocumentCollector, ReferenceResolver, References};
 use crate::json_schema::{self, Validator};
 use crate::model::Model;
 use crate::protobuf::{self, MessageType};
+use crate::wire;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -122,6 +123,16 @@ impl Schema {
         self.documents.last().expect("a schema has its own document")
     }
 
+    /// The references with which each of the documents is registered.
+    ///
+    /// The error completes the sentence "the schema cannot be registered: ...".
+    pub fn references_for_registry(&self) -> Result<Vec<References>, String> {
+        match self.codec {
+            Codec::Json(_) => json_schema::name_references(&self.documents),
+            _ => Ok(self.documents.iter().map(|document| document.references.clone()).collect()),
+        }
+    }
+
     /// The full name of the Avro type or the Protobuf message, or the `title` of the JSON Schema.
     pub fn record_name(&self) -> Option<&str> {
         match &self.codec {
@@ -152,6 +163,12 @@ impl Schema {
     /// Encodes a JSON payload and appends it to `out`. After an error, `out` may hold part of the body.
     pub fn encode(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<(), Violation> {
         match &self.codec {
+            Codec::Avro(schema) if schema.is_bytes() => {
+                let mut datum = Vec::new();
+                avro::encode(schema, payload, &mut datum)?;
+                out.extend_from_slice(wire::without_length(&datum));
+                Ok(())
+            }
             Codec::Avro(schema) => avro::encode(schema, payload, out),
             Codec::Json(validator) => {
                 validator.validate(payload)?;
@@ -168,6 +185,9 @@ impl Schema {
     /// entries in a random order.
     pub fn decode<'a>(&self, body: &'a [u8]) -> Option<Cow<'a, str>> {
         match &self.codec {
+            Codec::Avro(schema) if schema.is_bytes() => {
+                avro::decode(schema, &wire::with_length(body)).map(Cow::from)
+            }
             Codec::Avro(schema) => avro::decode(schema, body).map(Cow::from),
             Codec::Json(_) => str::from_utf8(body).ok().map(Cow::from),
             Codec::Protobuf(message) => message.decode(body).map(Cow::from),

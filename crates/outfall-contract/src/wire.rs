@@ -9,6 +9,8 @@
 //!
 //! A message path selects one message of a `.proto` file. For example, `[1, 0]` is the first message that is
 //! nested in the file's second message. Confluent calls these the message indexes.
+//!
+//! If a whole Avro schema is the type `bytes`, the body is those bytes, without the length that Avro puts first.
 
 use outfall_core::capture::derived::write_schema_id;
 pub use outfall_core::capture::typed::avro::write_long;
@@ -23,6 +25,20 @@ pub fn read_long(bytes: &mut &[u8]) -> Option<i64> {
     let varint = bytes.split_off(..length)?;
     let zigzag = varint.iter().rev().fold(0, |sum, byte| sum << 7 | u64::from(byte & 0x7f));
     Some((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
+}
+
+/// Turns an Avro datum of the type `bytes` into a body.
+pub(crate) fn without_length(mut datum: &[u8]) -> &[u8] {
+    read_long(&mut datum);
+    datum
+}
+
+/// Turns a body into an Avro datum of the type `bytes`.
+pub(crate) fn with_length(body: &[u8]) -> Vec<u8> {
+    let mut datum = Vec::new();
+    write_long(body.len() as i64, &mut datum);
+    datum.extend_from_slice(body);
+    datum
 }
 
 /// Appends everything that comes before the body. `message_path` is empty for Avro and JSON Schema.

@@ -15,6 +15,16 @@ pub struct AvroSchema {
     pub bundled: Value,
 }
 
+impl AvroSchema {
+    /// Whether the whole schema is the type `bytes`, with or without a logical type.
+    pub fn is_bytes(&self) -> bool {
+        matches!(
+            self.types[self.root],
+            Type::Bytes { fixed_size: None } | Type::Decimal(Decimal { fixed_size: None, .. })
+        )
+    }
+}
+
 #[derive(Clone)]
 pub enum Type {
     Null,

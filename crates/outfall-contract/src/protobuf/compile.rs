@@ -5,16 +5,21 @@ use outfall_core::text::printable;
 use prost_reflect::FileDescriptor;
 use protox::file::{ChainFileResolver, File, FileResolver, GoogleFileResolver};
 
+use super::known_types::known_file;
 use crate::documents::DocumentCollector;
 
-/// The schema's own files, from which the compiler resolves imports.
+/// The schema's own files, from which the compiler resolves imports. The known files fill in for missing ones.
 #[derive(Default)]
 struct ParsedFiles(Vec<File>);
 
 impl FileResolver for ParsedFiles {
     fn open_file(&self, name: &str) -> Result<File, protox::Error> {
-        let file = self.0.iter().find(|file| file.name() == name);
-        file.cloned().ok_or_else(|| protox::Error::file_not_found(name))
+        match self.0.iter().find(|file| file.name() == name) {
+            Some(file) => Ok(file.clone()),
+            None => {
+                File::from_source(name, &known_file(name).ok_or_else(|| protox::Error::file_not_found(name))?)
+            }
+        }
     }
 }
 
@@ -45,7 +50,9 @@ fn parse_with_imports(
     let file = File::from_source(documents.current_name(), text).map_err(describe_error)?;
     for import in &file.file_descriptor_proto().dependency {
         let is_built_in = GoogleFileResolver::new().open_file(import).is_ok();
-        if is_built_in {
+        // A schema's own copy of a known file may differ, so it is used and registered like any other import.
+        let is_left_to_registry = known_file(import).is_some() && !documents.has_file(import);
+        if is_built_in || is_left_to_registry {
             continue;
         }
         if !documents.is_parsed(import) {

@@ -3,8 +3,8 @@
 use proptest::prelude::*;
 use serde_json::json;
 
-use super::schemas::{avro_record, decimal, json_schema, logical, proto_message};
-use crate::Schema;
+use super::schemas::{avro_record, decimal, json_schema, logical, parse, proto_message};
+use crate::{Format, Schema};
 
 /// Encodes a payload and decodes it again. If it is refused, returns the violation's text instead.
 fn round_trip(schema: &Schema, payload: &str) -> String {
@@ -170,6 +170,24 @@ fn a_json_schema_error_does_not_show_a_maps_key() {
         json!({ "properties": { "sums": { "items": { "additionalProperties": { "type": "number" } } } } }),
     );
     assert!(round_trip(&map, r#"{"sums": [{"ES91": "x"}]}"#).starts_with("\"/sums/0/*\" breaks"));
+}
+
+#[test]
+fn only_an_avro_schema_that_is_wholly_bytes_has_no_length() {
+    for (schema, payload, expected) in [
+        (json!("bytes"), "\"AP8=\"", "00ff"),
+        (json!({ "type": "bytes" }), "\"\"", ""),
+        (decimal(5, 2), "1.28", "0080"),
+        (json!({ "type": "fixed", "name": "F", "size": 2 }), "\"AP8=\"", "00ff"),
+        (json!(["null", "bytes"]), "\"AP8=\"", "020400ff"),
+        (json!("string"), "\"a\"", "0261"),
+    ] {
+        let schema = parse(Format::Avro, &schema.to_string(), &[]).unwrap();
+        let mut body = Vec::new();
+        schema.encode(payload.as_bytes(), &mut body).unwrap();
+        assert_eq!(hex::encode(&body), expected);
+        assert_eq!(schema.decode(&body).unwrap(), payload);
+    }
 }
 
 #[test]

@@ -4,4 +4,5 @@ mod comparison;
 mod encoding;
 mod parsing;
 mod readers;
+mod references;
 mod schemas;
