@@ -7,27 +7,28 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use outfall_contract::Schema;
+use outfall_contract::{Contracts, Schema};
 use outfall_core::capture::header;
 use outfall_core::event::Event;
 use outfall_core::fault::Fault;
 
 use crate::config::Connector;
 use crate::kafka::Record;
-use crate::registry::{Decoded, SchemaCache};
+use crate::registry::{Decoded, SchemaCache, value_subject};
 
 type TopicAndType = (Vec<u8>, Option<Vec<u8>>);
 
 pub struct SchemaVariants {
     /// `None` if the connector has no registry.
     schema_cache: Option<SchemaCache>,
+    contracts: Contracts,
     seen: HashMap<TopicAndType, Vec<Arc<Schema>>>,
 }
 
 impl SchemaVariants {
     pub fn new(connector: &Connector) -> Result<SchemaVariants, Fault> {
         let schema_cache = connector.registry.as_ref().map(SchemaCache::new).transpose()?;
-        Ok(SchemaVariants { schema_cache, seen: HashMap::new() })
+        Ok(SchemaVariants { schema_cache, contracts: connector.contracts.clone(), seen: HashMap::new() })
     }
 
     /// If the record's value is encoded, replaces it with its decoded form and remembers its schema.
@@ -36,7 +37,8 @@ impl SchemaVariants {
         let (Some(schema_cache), Some(value)) = (&mut self.schema_cache, &record.value) else {
             return Ok(());
         };
-        let Some(Decoded { schema, json, .. }) = schema_cache.decode(value)? else { return Ok(()) };
+        let subject = value_subject(&self.contracts, record.topic.as_bytes(), record.header(header::TYPE));
+        let Some(Decoded { schema, json, .. }) = schema_cache.decode(&subject, value)? else { return Ok(()) };
         let topic_and_type = (record.topic.clone().into(), record.header(header::TYPE).map(Vec::from));
         let schemas = self.seen.entry(topic_and_type).or_default();
         if !schemas.iter().any(|known| Arc::ptr_eq(known, &schema)) {
@@ -54,9 +56,10 @@ impl SchemaVariants {
     /// Returns the decoded value that the row's record would have, for each remembered schema that the row fits.
     pub fn of_row(&mut self, row: Event<'_>) -> Vec<Vec<u8>> {
         let Some(payload) = row.value().filter(|_| self.has_schemas()) else { return Vec::new() };
+        let subject = value_subject(&self.contracts, row.topic(), row.header(header::TYPE));
         // The application may have encoded the payload itself.
         if let Some(schema_cache) = &mut self.schema_cache
-            && let Ok(Some(Decoded { json, .. })) = schema_cache.decode(payload)
+            && let Ok(Some(Decoded { json, .. })) = schema_cache.decode(&subject, payload)
         {
             return vec![mark_as_decoded(&json)];
         }

@@ -1,18 +1,22 @@
 //! The registry's routes, with one method for each.
 
-use outfall_contract::Level;
+use outfall_contract::{Format, Level};
 use outfall_core::fault::{Class, Code, Fault};
 use outfall_core::text::quoted;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::connection::{Connection, excerpt, parse_reply, unavailable};
+use super::connection::{Connection, excerpt, parse_reply, refuses_references, unavailable};
 use super::settings::Settings;
-use crate::support::urls::escape;
+use super::subjects::{escape_subject, in_context_of, split_context};
 
 /// Only this many of a subject's newest versions are looked at.
 const MAX_VERSIONS: usize = 1000;
+/// The highest version number that a registry accepts, which no subject has.
+const UNUSED_VERSION: u32 = i32::MAX as u32;
+/// If the URL names a context that has no settings of its own, `/config` alone answers 404.
+const GLOBAL_CONFIG: &str = "/config?defaultToGlobal=true";
 
 pub struct Registry {
     connection: Connection,
@@ -22,6 +26,9 @@ pub struct Registry {
 #[derive(Clone, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct SubjectVersion {
+    /// The subject as the registry names it, which may be with a context that the request did not have.
+    #[serde(default)]
+    pub subject: String,
     #[serde(default)]
     pub id: u32,
     #[serde(default)]
@@ -46,6 +53,11 @@ pub enum Compatibility {
     Incompatible { reasons: String },
 }
 
+/// The body of a request to look up, test or register one file.
+pub(super) fn body_of(format: Format, text: &str, references: &[Reference]) -> Value {
+    json!({ "schema": text, "schemaType": format.name(), "references": references })
+}
+
 impl Registry {
     /// Reads the certificate files, but does not connect until the first request.
     pub fn new(settings: &Settings) -> Result<Registry, Fault> {
@@ -55,7 +67,7 @@ impl Registry {
     /// Checks that the server is a schema registry. Any other web server answers 404 for every subject, and
     /// so would look like an empty registry.
     pub fn check(&self) -> Result<(), Fault> {
-        match self.connection.call("read the registry's settings", "GET", "/config", None) {
+        match self.connection.call("read the registry's settings", "GET", GLOBAL_CONFIG, None) {
             Ok(reply) if reply.status == 404 => Err(Fault::new(
                 Code::Registry,
                 "`registry.url` leads to a server that has no /config, so it is no schema registry",
@@ -70,10 +82,10 @@ impl Registry {
     /// The subject's compatibility level, or the registry's global level if the subject has none.
     pub fn level(&self, subject: &str) -> Result<Level, Fault> {
         let action = format!("read the level of the subject {}", quoted(subject));
-        let path = format!("/config/{}?defaultToGlobal=true", escape(subject));
+        let path = format!("/config/{}?defaultToGlobal=true", escape_subject(subject));
         let mut config: Option<Value> = self.find(&action, "GET", &path, None)?;
         if config.is_none() {
-            config = self.find(&action, "GET", "/config", None)?;
+            config = self.find(&action, "GET", GLOBAL_CONFIG, None)?;
         }
         let level = config.and_then(|config| Level::parse(config["compatibilityLevel"].as_str()?));
         Ok(level.unwrap_or(Level::NONE))
@@ -82,38 +94,107 @@ impl Registry {
     pub(super) fn set_level(&self, subject: &str, level: Level) -> Result<(), Fault> {
         let action = format!("set the subject {} to {}", quoted(subject), level.name());
         let body = json!({ "compatibility": level.name() });
-        self.call::<Value>(&action, "PUT", &format!("/config/{}", escape(subject)), Some(&body))?;
+        self.call::<Value>(&action, "PUT", &format!("/config/{}", escape_subject(subject)), Some(&body))?;
         Ok(())
     }
 
     /// The subject's version numbers, oldest first.
     pub(super) fn versions(&self, subject: &str) -> Result<Vec<u32>, Fault> {
-        let action = format!("list the versions of the subject {}", quoted(subject));
-        let path = format!("/subjects/{}/versions", escape(subject));
-        let mut versions: Vec<u32> = self.find(&action, "GET", &path, None)?.unwrap_or_default();
+        let mut versions = self.all_versions(subject)?;
         versions.sort();
         Ok(versions.split_off(versions.len().saturating_sub(MAX_VERSIONS)))
     }
 
-    pub(super) fn version(&self, subject: &str, version: u32) -> Result<SubjectVersion, Fault> {
-        let action = format!("read version {version} of the subject {}", quoted(subject));
-        self.call(&action, "GET", &format!("/subjects/{}/versions/{version}", escape(subject)), None)
+    fn all_versions(&self, subject: &str) -> Result<Vec<u32>, Fault> {
+        let action = format!("list the versions of the subject {}", quoted(subject));
+        let path = format!("/subjects/{}/versions", escape_subject(subject));
+        Ok(self.find(&action, "GET", &path, None)?.unwrap_or_default())
     }
 
-    pub(super) fn find_by_id(&self, id: u32) -> Result<Option<SubjectVersion>, Fault> {
-        self.find(&format!("read the schema with the id {id}"), "GET", &format!("/schemas/ids/{id}"), None)
+    pub(super) fn version(&self, subject: &str, version: u32) -> Result<SubjectVersion, Fault> {
+        let action = format!("read version {version} of the subject {}", quoted(subject));
+        self.call(&action, "GET", &format!("/subjects/{}/versions/{version}", escape_subject(subject)), None)
+    }
+
+    /// Reads the version that a schema of the subject `parent` refers to. It may have been soft-deleted since,
+    /// while records still need it.
+    pub(super) fn imported_version(
+        &self,
+        parent: &str,
+        reference: &Reference,
+    ) -> Result<SubjectVersion, Fault> {
+        let Reference { name, subject, version } = reference;
+        let action = format!("read version {version} of the subject {}", quoted(subject));
+        let find_in = |subject: &str| {
+            let path = format!("/subjects/{}/versions/{version}?deleted=true", escape_subject(subject));
+            self.find(&action, "GET", &path, None)
+        };
+        // Confluent puts a reference into its parent's context, but other registries take it as it is written.
+        let qualified = in_context_of(parent, subject);
+        let found = match find_in(&qualified)? {
+            None if qualified != *subject => find_in(subject)?,
+            found => found,
+        };
+        found.ok_or_else(|| {
+            Fault::new(
+                Code::Registry,
+                format!("could not {action}: it is gone, but a schema still imports it as {}", quoted(name)),
+                "Restore that version in the registry. Without it, no consumer can read that schema's records.",
+            )
+        })
+    }
+
+    /// Finds a schema by its id. Each context has its own ids, so this needs the subject of the record.
+    pub(super) fn find_by_id(&self, subject: &str, id: u32) -> Result<Option<SubjectVersion>, Fault> {
+        let action = format!("read the schema with the id {id}");
+        let find_in = |scope: &str| {
+            let path = format!("/schemas/ids/{id}?subject={}", escape_subject(scope));
+            self.find::<SubjectVersion>(&action, "GET", &path, None)
+        };
+        // The record may have been written under another subject of the same context.
+        let found = match find_in(subject)? {
+            Some(found) => Some(found),
+            None => find_in(split_context(subject).0)?,
+        };
+        // Not every registry replies with the subject, whose context is needed to find the schema's imports.
+        Ok(found.map(|found| SubjectVersion { subject: in_context_of(subject, &found.subject), ..found }))
     }
 
     /// Finds the version of the subject that has the schema in `body`.
     pub(super) fn look_up(&self, subject: &str, body: &Value) -> Result<Option<SubjectVersion>, Fault> {
         let action = format!("look a schema up in the subject {}", quoted(subject));
-        self.find(&action, "POST", &format!("/subjects/{}", escape(subject)), Some(body))
+        let path = format!("/subjects/{}", escape_subject(subject));
+        let reply = self.connection.call(&action, "POST", &path, Some(body))?;
+        // Confluent answers 422 if it cannot resolve the references. Some versions do so even if they fail only in
+        // another context, to which the search went on. Either way, the subject does not have the schema.
+        let has_references = body["references"].get(0).is_some();
+        if reply.status == 404 || (reply.status == 422 && has_references) {
+            return Ok(None);
+        }
+        let found = parse_reply(&action, &reply)?;
+        Ok(self.is_version_of(subject, &found)?.then_some(found))
+    }
+
+    /// If a subject lacks a schema, Confluent's lookup answers with a subject of the same name in another context,
+    /// whose ids mean other schemas here. But the reply also names another subject if ours is an alias, or if the
+    /// URL has a context. The list of versions tells these cases apart, because it never comes from elsewhere.
+    fn is_version_of(&self, subject: &str, found: &SubjectVersion) -> Result<bool, Fault> {
+        if found.subject == subject || found.subject.is_empty() {
+            return Ok(true);
+        }
+        Ok(self.all_versions(subject)?.contains(&found.version)
+            && self.version(subject, found.version)?.subject == found.subject)
     }
 
     /// Registers the schema in `body` as a version of the subject.
     pub(super) fn add_version(&self, subject: &str, body: &Value) -> Result<SubjectVersion, Fault> {
         let action = format!("register a schema in the subject {}", quoted(subject));
-        self.call::<Value>(&action, "POST", &format!("/subjects/{}/versions", escape(subject)), Some(body))?;
+        self.call::<Value>(
+            &action,
+            "POST",
+            &format!("/subjects/{}/versions", escape_subject(subject)),
+            Some(body),
+        )?;
         // Not every registry replies with the version number. The lookup may reach a node that lags behind.
         self.look_up(subject, body)?
             .ok_or_else(|| unavailable(&action, "the registry accepted the schema, but does not list it yet"))
@@ -130,7 +211,8 @@ impl Registry {
             "check a schema's compatibility with version {version} of the subject {}",
             quoted(subject)
         );
-        let path = format!("/compatibility/subjects/{}/versions/{version}?verbose=true", escape(subject));
+        let path =
+            format!("/compatibility/subjects/{}/versions/{version}?verbose=true", escape_subject(subject));
         let reply: Value = self.call(&action, "POST", &path, Some(body))?;
         if reply["is_compatible"] == true {
             return Ok(Compatibility::Compatible);
@@ -138,6 +220,27 @@ impl Registry {
         let messages: Vec<_> =
             reply["messages"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
         Ok(Compatibility::Incompatible { reasons: excerpt(&messages.join(" ")) })
+    }
+
+    /// Fails if the registry says that it supports no references in this format. This registers nothing.
+    ///
+    /// It asks for a comparison with a version that does not exist. Karapace refuses references before it looks
+    /// for the version. Any other answer says nothing about references, so it is ignored, even if it is an error.
+    pub(super) fn check_references_are_supported(
+        &self,
+        subject: &str,
+        format: Format,
+        import: &str,
+    ) -> Result<(), Fault> {
+        let action =
+            format!("use a schema that refers to {} in the subject {}", quoted(import), quoted(subject));
+        let path = format!("/compatibility/subjects/{}/versions/{UNUSED_VERSION}", escape_subject(subject));
+        let reference =
+            Reference { name: import.into(), subject: in_context_of(subject, import), version: 1 };
+        match self.connection.call(&action, "POST", &path, Some(&body_of(format, "{}", &[reference]))) {
+            Ok(reply) if refuses_references(&reply) => parse_reply(&action, &reply),
+            _ => Ok(()),
+        }
     }
 
     fn call<T: DeserializeOwned>(

@@ -1,6 +1,8 @@
 //! Sends requests to the nodes of a registry, retries them, and turns failures into faults.
 //!
-//! Registries differ in their error codes and messages, so only the HTTP status decides what a failure means.
+//! Registries differ in their error codes and messages, so the HTTP status decides what a failure means. The one
+//! exception is the code with which Karapace refuses references.
+//!
 //! A parameter named `action` says what a request is for, and completes the sentence "could not ...".
 
 use std::path::Path;
@@ -25,6 +27,8 @@ const MIN_ATTEMPTS: usize = 3;
 const RETRY_PAUSE: Duration = Duration::from_millis(300);
 const MAX_REPLY_BYTES: u64 = 8 << 20;
 const MAX_MESSAGE_CHARS: usize = 500;
+/// Karapace's error code for a format in which it does not support references.
+const REFERENCES_NOT_SUPPORTED: u64 = 44302;
 const MEDIA_TYPE: &str = "application/vnd.schemaregistry.v1+json";
 
 pub struct Connection {
@@ -127,11 +131,22 @@ pub fn parse_reply<T: DeserializeOwned>(action: &str, reply: &Reply) -> Result<T
             );
             Err(refused(Code::Contract, &fix))
         }
+        422 if refuses_references(reply) => Err(refused(
+            Code::Contract,
+            "This registry cannot store a schema of this format that refers to other files. Put it all in one file: \
+             in JSON Schema under `definitions`, and in Avro where each type is first used.",
+        )),
         422 => {
             Err(refused(Code::Contract, "Correct the schema, or check that the registry is not read-only."))
         }
         _ => Err(refused(Code::Registry, "Check that `registry.url` leads straight to the registry's API.")),
     }
+}
+
+/// Whether the registry says that it supports no references in the schema's format.
+pub fn refuses_references(reply: &Reply) -> bool {
+    serde_json::from_slice::<Value>(&reply.body)
+        .is_ok_and(|body| body["error_code"] == REFERENCES_NOT_SUPPORTED)
 }
 
 fn describe_failure(reply: &Reply) -> String {

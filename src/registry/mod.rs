@@ -4,6 +4,7 @@
 //! - `settings`: the `[registry]` section of a connector file.
 //! - `connection`: sends a request, retries it, and turns a failure into a fault.
 //! - `client`: one method for each route.
+//! - `subjects`: the names of subjects, and their contexts.
 //! - `references`: converts schemas that span several files to and from the registry's form.
 //! - `review`: checks a contract's schema against the earlier versions of its subject.
 //! - `register`: registers the schemas that pass the review.
@@ -18,6 +19,7 @@ mod register;
 mod review;
 mod schema_cache;
 mod settings;
+mod subjects;
 
 pub use client::Registry;
 pub use derived::{DerivedSchemas, Standing, parse_derived};
@@ -25,3 +27,4 @@ pub use register::{assign_schema_ids, unregistered_fault};
 pub use review::Review;
 pub use schema_cache::{Decoded, SchemaCache};
 pub use settings::Settings;
+pub use subjects::value_subject;

@@ -24,7 +24,7 @@ impl Registry {
         }
         if review.id.is_none() {
             let body = self
-                .request_body(&contract.schema, MissingImports::Register)?
+                .request_body(subject, &contract.schema, MissingImports::Register)?
                 .ok_or_else(|| Fault::internal("the registration of a schema's imports"))?;
             let SubjectVersion { id, version, .. } = self.add_version(subject, &body)?;
             review.id = Some(id);
@@ -39,7 +39,9 @@ impl Registry {
 
     /// The id of the contract's schema, if the subject already has that schema.
     fn existing_id(&self, contract: &Contract, subject: &str) -> Result<Option<u32>, Fault> {
-        let Some(body) = self.request_body(&contract.schema, MissingImports::Leave)? else { return Ok(None) };
+        let Some(body) = self.request_body(subject, &contract.schema, MissingImports::Leave)? else {
+            return Ok(None);
+        };
         Ok(self.look_up(subject, &body)?.map(|registered| registered.id))
     }
 }

@@ -44,7 +44,7 @@ struct Comparison {
 impl Registry {
     pub fn review(&self, contract: &Contract, subject: &str) -> Result<Review, Fault> {
         let current_level = self.level(subject)?;
-        let body = self.request_body(&contract.schema, MissingImports::Leave)?;
+        let body = self.request_body(subject, &contract.schema, MissingImports::Leave)?;
         let registered = match &body {
             Some(body) => self.look_up(subject, body)?,
             None => None,

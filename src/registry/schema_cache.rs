@@ -10,7 +10,7 @@ use super::client::Registry;
 use super::settings::Settings;
 
 /// Once the cache holds this many schemas, values with any other schema are not decoded.
-const MAX_SCHEMAS: usize = 1000;
+const MAX_SCHEMAS: usize = 10_000;
 
 pub struct SchemaCache {
     registry: Registry,
@@ -20,6 +20,8 @@ pub struct SchemaCache {
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct SchemaKey {
+    /// An id can mean different schemas under subjects of different contexts.
+    subject: String,
     id: u32,
     /// The indexes that select one message of a Protobuf file. This is empty for the whole schema.
     message_path: Vec<usize>,
@@ -40,15 +42,17 @@ impl SchemaCache {
 
     /// Returns `None` if the value is not in the wire format, if its schema is unknown, or if it does not match
     /// its schema. This blocks while it fetches a schema that is not yet cached.
-    pub fn decode(&mut self, value: &[u8]) -> Result<Option<Decoded>, Fault> {
+    ///
+    /// `subject` is the one under which such a value is published. It decides the context in which the id is read.
+    pub fn decode(&mut self, subject: &str, value: &[u8]) -> Result<Option<Decoded>, Fault> {
         let Some((id, mut body)) = wire::read_schema_id(value) else { return Ok(None) };
-        let key = SchemaKey { id, message_path: Vec::new() };
-        let Some(mut schema) = self.get_or_load(key, |registry| fetch(registry, id))? else {
+        let key = SchemaKey { subject: subject.into(), id, message_path: Vec::new() };
+        let Some(mut schema) = self.get_or_load(key, |registry| fetch(registry, subject, id))? else {
             return Ok(None);
         };
         if schema.format() == Format::Protobuf {
             let Some(message_path) = wire::read_message_path(&mut body) else { return Ok(None) };
-            let key = SchemaKey { id, message_path: message_path.clone() };
+            let key = SchemaKey { subject: subject.into(), id, message_path: message_path.clone() };
             let message = self.get_or_load(key, |_| Ok(schema.with_message_at(&message_path).ok()))?;
             let Some(message) = message else { return Ok(None) };
             schema = message;
@@ -71,7 +75,7 @@ impl SchemaCache {
 }
 
 /// Returns `None` if the registry does not have the schema, or if Outfall cannot parse it.
-fn fetch(registry: &Registry, id: u32) -> Result<Option<Schema>, Fault> {
-    let Some(registered) = registry.find_by_id(id)? else { return Ok(None) };
+fn fetch(registry: &Registry, subject: &str, id: u32) -> Result<Option<Schema>, Fault> {
+    let Some(registered) = registry.find_by_id(subject, id)? else { return Ok(None) };
     Ok(registry.load_schema(&registered)?.ok())
 }

@@ -40,16 +40,17 @@ impl Decoding {
     /// The same, for a record of the topic. This waits for the registry if the record's schema is new.
     pub fn of_record<'a>(&mut self, record: &'a Record) -> Result<Option<Cow<'a, [u8]>>, Fault> {
         let Some(value) = record.value.as_deref() else { return Ok(None) };
-        self.decode(value).map(Some)
+        self.decode(&format!("{}-value", record.topic), value).map(Some)
     }
 
     /// The same, for a key of the topic.
-    pub fn of_key<'a>(&mut self, key: &'a [u8]) -> Result<Cow<'a, [u8]>, Fault> {
-        self.decode(key)
+    pub fn of_key<'a>(&mut self, topic: &str, key: &'a [u8]) -> Result<Cow<'a, [u8]>, Fault> {
+        self.decode(&format!("{topic}-key"), key)
     }
 
-    fn decode<'a>(&mut self, value: &'a [u8]) -> Result<Cow<'a, [u8]>, Fault> {
+    /// The subject only selects the registry's context, so the default one serves for every strategy.
+    fn decode<'a>(&mut self, subject: &str, value: &'a [u8]) -> Result<Cow<'a, [u8]>, Fault> {
         let Some(schema_cache) = &mut self.schema_cache else { return Ok(value.into()) };
-        Ok(schema_cache.decode(value)?.map_or(value.into(), |decoded| decoded.json.into_bytes().into()))
+        Ok(schema_cache.decode(subject, value)?.map_or(value.into(), |decoded| decoded.json.into_bytes().into()))
     }
 }

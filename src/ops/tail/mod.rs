@@ -6,13 +6,15 @@ pub mod command;
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use outfall_contract::Contracts;
+use outfall_core::capture::header;
 use outfall_core::fault::Fault;
 use outfall_core::text::counted;
 
 use crate::config::Connector;
 use crate::kafka::{Consumer, Isolation, Range, Record, Scan};
 use crate::pipeline::topics::readable_topics;
-use crate::registry::{Decoded, SchemaCache};
+use crate::registry::{Decoded, SchemaCache, value_subject};
 
 const POLL_TIMEOUT: Duration = Duration::from_millis(50);
 /// How soon a new topic or partition is noticed.
@@ -51,7 +53,7 @@ pub async fn tail(
     mut report_health: impl FnMut(Option<Fault>),
 ) -> Result<(), Fault> {
     let schema_cache = connector.registry.as_ref().map(SchemaCache::new).transpose()?;
-    let mut decoder = ValueDecoder { schema_cache, failed_at: None };
+    let mut decoder = ValueDecoder { schema_cache, contracts: connector.contracts.clone(), failed_at: None };
     // Returns whether to continue.
     let mut handle = |mut record: Record| {
         if connector.derived_schemas.is_some() {
@@ -110,29 +112,32 @@ pub async fn tail(
 /// Decodes values with the registry's schemas, for as long as the registry answers.
 struct ValueDecoder {
     schema_cache: Option<SchemaCache>,
+    contracts: Contracts,
     failed_at: Option<Instant>,
 }
 
 impl ValueDecoder {
     /// If the record's value is encoded, replaces it with its JSON and returns the schema's id.
     fn decode(&mut self, record: &mut Record) -> Option<u32> {
-        let Decoded { id, json, .. } = self.try_decode(record.value.as_deref()?)?;
+        let subject = value_subject(&self.contracts, record.topic.as_bytes(), record.header(header::TYPE));
+        let Decoded { id, json, .. } = self.try_decode(&subject, record.value.as_deref()?)?;
         record.value = Some(json.into());
         Some(id)
     }
 
     /// If the record's key is encoded, replaces it with its JSON. A string loses its quotes, so that `--key` finds it.
     fn decode_key(&mut self, record: &mut Record) {
-        if let Some(Decoded { json, .. }) = record.key.as_deref().and_then(|key| self.try_decode(key)) {
+        let subject = format!("{}-key", record.topic);
+        if let Some(Decoded { json, .. }) = record.key.as_deref().and_then(|key| self.try_decode(&subject, key)) {
             record.key = Some(serde_json::from_str::<String>(&json).unwrap_or(json).into());
         }
     }
 
-    fn try_decode(&mut self, bytes: &[u8]) -> Option<Decoded> {
+    fn try_decode(&mut self, subject: &str, bytes: &[u8]) -> Option<Decoded> {
         if self.failed_at.is_some_and(|at| at.elapsed() < REGISTRY_PAUSE) {
             return None;
         }
-        self.schema_cache.as_mut()?.decode(bytes).unwrap_or_else(|fault| {
+        self.schema_cache.as_mut()?.decode(subject, bytes).unwrap_or_else(|fault| {
             tracing::warn!("showing values as bytes for now: {fault}");
             self.failed_at = Some(Instant::now());
             None
