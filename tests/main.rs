@@ -37,6 +37,7 @@ mod patterns;
 mod policies;
 mod postgres_logins;
 mod records;
+mod registries;
 mod repairs;
 mod repeats;
 #[allow(dead_code, unused_imports, reason = "only the benchmarks use some parts of the rig")]

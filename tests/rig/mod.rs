@@ -45,6 +45,7 @@
 //! | `checker` | The comparison of the committed rows with the topics. |
 //! | `writers` | Threads that keep writing to the outbox. |
 //! | `postgres`, `kafka`, `registry` | The servers, and clients for them. |
+//! | `registry_stand_in` | Stands in for Confluent's registry and for Karapace. |
 //! | `proxy` | Network faults. |
 //! | `secure`, `certificates`, `aws` | A broker with logins and ACLs, TLS certificates, and mocks of AWS. |
 //! | `connect` | Kafka Connect with Debezium, and a client for the Connect API. |
@@ -66,6 +67,7 @@ mod machine;
 mod postgres;
 mod proxy;
 mod registry;
+mod registry_stand_in;
 mod routes;
 mod secure;
 mod writers;
@@ -83,6 +85,7 @@ pub use machine::{command, free_port, new_folder, run, servers, wait_for, wait_w
 pub use postgres::{NEWEST_POSTGRES, OLDEST_POSTGRES, Postgres};
 pub use proxy::{Api, NetworkCondition, Proxy, Verdict};
 pub use registry::{Registry, peer};
+pub use registry_stand_in::{Product, RegistryStandIn};
 pub use routes::RouteMap;
 pub use secure::{Acl, SecureKafka, password_of};
 pub use writers::Writers;

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, LazyLock, Mutex, Once};
 
 use outfall_contract::{Format, Schema, wire};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::machine::{command, free_port, new_folder, run, servers, wait_for};
 
@@ -28,12 +28,8 @@ impl Registry {
             wait_for("the registry to start", || registry.try_get("/subjects").is_some());
             // The registry creates its id counters at the first write, and two concurrent first writes conflict.
             // So register one schema before any test can.
-            let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();
-            let request =
-                agent.post(registry.url() + "/subjects/first/versions").content_type("application/json");
-            request
-                .send(r#"{"schema": "{\"type\": \"record\", \"name\": \"First\", \"fields\": []}"}"#)
-                .unwrap();
+            let first = json!({ "type": "record", "name": "First", "fields": [] });
+            registry.register("first", &json!({ "schema": first.to_string() }));
             registry
         });
         &SHARED
@@ -77,6 +73,13 @@ impl Registry {
         });
         SCHEMAS.lock().unwrap().insert(id, schema.clone());
         serde_json::from_str(&schema.decode(body).unwrap()).unwrap()
+    }
+
+    /// Registers a request body as another client would.
+    pub fn register(&self, subject: &str, body: &Value) {
+        let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();
+        let request = agent.post(format!("{}/subjects/{subject}/versions", self.url()));
+        request.content_type("application/json").send(body.to_string()).unwrap();
     }
 
     /// The number of versions of the subject, or zero if it does not exist.
