@@ -122,6 +122,20 @@ tests:
         exp_alerts:
           - exp_labels: { connector: shop, severity: warning }
             exp_annotations: { summary: "Connector shop keeps failing to delete published outbox rows." }
+  - name: a changed contract that is not in force for ten minutes fires an alert
+    interval: 1m
+    input_series:
+      - series: 'outfall_contract_outdated{connector="shop"}'
+        values: "0 1x20"
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: OutfallContractOutdated
+        exp_alerts: []
+      - eval_time: 12m
+        alertname: OutfallContractOutdated
+        exp_alerts:
+          - exp_labels: { connector: shop, severity: warning }
+            exp_annotations: { summary: "Connector shop cannot take up a changed contract. Run outfall status to see why." }
   - name: a periodic check that fails for five minutes fires an alert
     interval: 1m
     input_series:

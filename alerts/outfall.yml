@@ -65,6 +65,13 @@ groups:
           severity: warning
         annotations:
           summary: "Connector {{ $labels.connector }} has skipped WAL messages that were not signed."
+      - alert: OutfallContractOutdated
+        expr: max by (connector) (outfall_contract_outdated) == 1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Connector {{ $labels.connector }} cannot take up a changed contract. Run outfall status to see why."
       - alert: OutfallCleanupFailing
         expr: max by (connector) (outfall_cleanup_failing) == 1
         for: 30m

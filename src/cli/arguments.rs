@@ -239,13 +239,20 @@ impl Command {
     pub fn file(&self) -> Option<&PathBuf> {
         use DeadLetters::{Discard, List, Retry, Show};
 
-        use crate::contracts::arguments::ContractsCommand::{Asyncapi, Check, Diff, Readers, Register};
+        use crate::contracts::arguments::ContractsCommand::{
+            Asyncapi, Check, Diff, Readers, Register, Rename, Validate,
+        };
         match self {
             Command::Policy(Policy { path, .. })
             | Command::Tail(Tail { path, .. })
             | Command::Verify(Verify { path, .. })
             | Command::Contracts(
-                Check { path, .. } | Register { path, .. } | Readers { path, .. } | Asyncapi { path },
+                Check { path, .. }
+                | Register { path, .. }
+                | Readers { path, .. }
+                | Asyncapi { path }
+                | Rename(contracts::arguments::Rename { path, .. })
+                | Validate(contracts::arguments::Validate { path, .. }),
             )
             | Command::DeadLetters(List { path, .. } | Show { path, .. } | Retry { path, .. }) => Some(path),
             Command::Replay(Replay { changing, .. })

@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use outfall_core::fault::{Code, Fault};
+use outfall_core::fault::{Code, Fault, Reason};
 
 use super::output::CommandError;
-use crate::config::{self, Connector, WorkerSettings};
+use crate::config::{self, Connector, Loaded, WorkerSettings};
 use crate::pipeline;
 
 /// How many connectors a command such as `check` or `status` inspects at the same time.
@@ -22,6 +22,24 @@ pub fn read(paths: &[PathBuf], settings: &WorkerSettings) -> Result<Vec<Connecto
         problems.extend(loaded.problems);
     }
     if problems.is_empty() { Ok(connectors) } else { Err(CommandError(problems)) }
+}
+
+/// A connector, and the first problem of its contracts.
+type WithContractProblem = (Arc<Connector>, Option<Fault>);
+
+/// Like [`read`], for a command that must work while a running connector goes on without a broken contract.
+pub fn read_despite_contracts(
+    paths: &[PathBuf],
+    settings: &WorkerSettings,
+) -> Result<Vec<WithContractProblem>, CommandError> {
+    let all = config::load(paths, &settings.defaults().map_err(CommandError)?);
+    if all.iter().flat_map(|loaded| &loaded.problems).any(|problem| problem.reason != Reason::InvalidContract)
+    {
+        return Err(CommandError(all.into_iter().flat_map(|loaded| loaded.problems).collect()));
+    }
+    let with_problem =
+        |loaded: Loaded| Some((Arc::new(loaded.connector?), loaded.problems.into_iter().next()));
+    Ok(all.into_iter().filter_map(with_problem).collect())
 }
 
 /// Reads a file, or a folder that holds exactly one connector.

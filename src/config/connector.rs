@@ -14,6 +14,7 @@ use outfall_core::event::TableName;
 use outfall_core::fault::{Code, Fault};
 
 use super::table_selection::TableSelection;
+use crate::contracts::live::LiveContracts;
 use crate::dead_letters::filter::DeadLetterFilter;
 use crate::kafka::{self, Failure};
 use crate::{postgres, registry};
@@ -48,9 +49,12 @@ pub struct Connector {
     pub messages: Vec<OutboxConfig>,
     pub routing: Routing,
     pub registry: Option<registry::Settings>,
+    /// The contracts as they were when the file was loaded.
     pub contracts: Contracts,
     /// `None` unless a source has a format whose schemas the registry keeps.
     pub derived_schemas: Option<registry::DerivedSchemas>,
+    /// The contracts with which events are encoded. A run keeps them up to date with their files.
+    pub live_contracts: Arc<LiveContracts>,
     /// The maximum number of events that may wait as dead letters.
     pub dead_letter_limit: u64,
     /// The warnings from translating a Debezium config. They are shown at each start and by `outfall check`.

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use clap::Subcommand;
+use clap::{Args, Subcommand};
 use outfall_contract::Level;
 
 #[derive(Subcommand)]
@@ -41,6 +41,10 @@ pub enum ContractsCommand {
         #[arg(long)]
         json: bool,
     },
+    /// Check sample payloads against their contract, as the connector would. No server is needed
+    Validate(Validate),
+    /// Take the next step in renaming a field, or say what blocks that step
+    Rename(Rename),
     /// List the services that read each contract, and the fields that they read
     Readers {
         /// A connector file
@@ -57,6 +61,51 @@ pub enum ContractsCommand {
         /// A connector file
         path: PathBuf,
     },
+}
+
+#[derive(Args)]
+pub struct Validate {
+    /// A connector file
+    pub path: PathBuf,
+    /// Files that each hold one or more JSON payloads [default: standard input]
+    #[arg(value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+    #[command(flatten)]
+    pub selection: ContractSelection,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Rename {
+    /// A connector file
+    pub path: PathBuf,
+    /// The field's path, such as importe or /lines/*/importe
+    pub old: String,
+    /// The field's new name
+    pub new: String,
+    #[command(flatten)]
+    pub selection: ContractSelection,
+    /// How many of each outbox's newest rows must be free of the old name. With 0, no database is needed
+    #[arg(long, value_name = "N", default_value_t = 1000, value_parser = clap::value_parser!(u64).range(..=1_000_000))]
+    pub rows: u64,
+    /// Write no file
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct ContractSelection {
+    /// The events' topic, if several contracts could be meant
+    #[arg(long)]
+    pub topic: Option<String>,
+    /// The events' type, if several contracts could be meant
+    #[arg(long = "type", value_name = "TYPE")]
+    pub event_type: Option<String>,
 }
 
 fn parse_level(text: &str) -> Result<Level, String> {

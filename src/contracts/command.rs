@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::arguments::ContractsCommand;
 use super::operations::{self, Report};
-use super::{asyncapi, derived, diff, recent_rows};
+use super::{asyncapi, derived, diff, recent_rows, rename, validate};
 use crate::cli::files::{read_and_resolve, read_one, read_without_secrets};
 use crate::cli::output::{CommandError, Exit, format_fault, print, print_json, print_stderr};
 use crate::config::{Connector, MISSING_SECRET, WorkerSettings};
@@ -21,6 +21,16 @@ pub async fn run(command: ContractsCommand, settings: &WorkerSettings) -> Result
         ContractsCommand::Register { path, json } => register(&path, json, settings).await,
         ContractsCommand::Diff { files, level, message, json } => {
             diff::run(&files, level, message.as_deref(), json)
+        }
+        ContractsCommand::Validate(arguments) => {
+            let connector = read_without_secrets(&arguments.path, settings)?;
+            require_contracts(&connector)?;
+            validate::run(&connector.contracts, &arguments)
+        }
+        ContractsCommand::Rename(arguments) => {
+            let connector = load_for_registry(&arguments.path, settings)?;
+            require_contracts(&connector)?;
+            rename::command::run(&connector, &arguments, settings).await
         }
         ContractsCommand::Readers { path, field, json } => {
             list_readers(&read_without_secrets(&path, settings)?, field.as_deref(), json)
@@ -145,6 +155,7 @@ fn format_report(contract: &Contract, report: &Report) -> String {
         && let Some(advice) = review.deployment
     {
         text += &format!("  {advice}\n");
+        text += "  The connector must have this schema's file before a producer relies on the change.\n";
     }
     for fault in &review.problems {
         text += &format_fault("problem", fault);
@@ -161,7 +172,7 @@ fn list_readers(connector: &Connector, field: Option<&str>, as_json: bool) -> Re
     let mut found = Vec::new();
     for contract in contracts.iter() {
         for reader in &contract.readers {
-            if field.is_none() || reader.reads.iter().any(|path| readers::overlap(path, &wanted)) {
+            if field.is_none() || reader.reads_within(&wanted) {
                 found.push((contract, reader));
             }
         }
@@ -177,7 +188,11 @@ fn list_readers(connector: &Connector, field: Option<&str>, as_json: bool) -> Re
         return Ok(Exit::Done);
     }
     for (contract, reader) in &found {
-        let paths = Vec::from_iter(reader.reads.iter().map(|path| if path.is_empty() { "/" } else { path }));
+        let describe = |path: &String| {
+            let note = if reader.optional.contains(path) { " (optional)" } else { "" };
+            format!("{}{note}", if path.is_empty() { "/" } else { path })
+        };
+        let paths = Vec::from_iter(reader.reads.iter().map(describe));
         print(&format!("{contract}: {reader} reads {}\n", printable(paths.join(", ").as_bytes())))?;
     }
     print_stderr(&format!("{}\n", counted(found.len() as u64, "reader")));

@@ -3,13 +3,14 @@
 //! As elsewhere in a connector file, parsing continues after a problem, so that all problems are shown together.
 //! A function that returns `None` has normally reported one.
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 
 use outfall_contract::readers::Reader;
 use outfall_contract::{Contract, Contracts, Format, Level, Schema};
 use outfall_core::capture::{self, OutboxConfig};
+use outfall_core::fault::Reason;
 use outfall_core::text::quoted;
 
 use super::declarations::{self, Declaration};
@@ -105,6 +106,16 @@ fn require_together(first: (&str, &Option<Field<'_>>), second: (&str, &Option<Fi
     }
 }
 
+/// The result of parsing every `[[contract]]`.
+#[derive(Default)]
+pub struct ParsedContracts {
+    pub contracts: Contracts,
+    /// Each schema file and each folder of declarations that was asked for, whether it exists or not.
+    pub paths: BTreeSet<PathBuf>,
+    /// How many of the problems are schemas that cannot be used. Each affects only its own contract.
+    pub unusable_schemas: usize,
+}
+
 /// Parses every `[[contract]]`. If a contract has an event type, this makes the type column of its outboxes
 /// required.
 pub fn contracts<'a>(
@@ -112,13 +123,16 @@ pub fn contracts<'a>(
     document: &'a Document<'a>,
     outboxes: &'a mut [OutboxConfig],
     has_registry: bool,
-) -> Contracts {
+) -> ParsedContracts {
+    let earlier_problems = document.problems.borrow().len();
     let mut parser = ContractParser {
         document,
         outboxes,
         has_registry,
         declarations: BTreeMap::new(),
         contracts: Vec::new(),
+        paths: RefCell::default(),
+        unusable_schemas: 0,
     };
     for item in field.items() {
         let Some(contract) = item.section().and_then(|section| parser.parse_contract(section)) else {
@@ -130,7 +144,14 @@ pub fn contracts<'a>(
         }
     }
     parser.report_unused_declaration(field);
-    Contracts(parser.contracts.into())
+    for (_, problem) in &mut document.problems.borrow_mut()[earlier_problems..] {
+        problem.reason = Reason::InvalidContract;
+    }
+    ParsedContracts {
+        contracts: Contracts(parser.contracts.into()),
+        paths: parser.paths.take(),
+        unusable_schemas: parser.unusable_schemas,
+    }
 }
 
 struct ContractParser<'a> {
@@ -142,6 +163,8 @@ struct ContractParser<'a> {
     declarations: BTreeMap<PathBuf, Vec<Declaration>>,
     /// The contracts that have been accepted so far.
     contracts: Vec<Contract>,
+    paths: RefCell<BTreeSet<PathBuf>>,
+    unusable_schemas: usize,
 }
 
 /// Why a contract cannot be used together with an earlier one.
@@ -160,11 +183,13 @@ impl ContractParser<'_> {
         let strategy = section.get("subject").and_then(|field| field.choice(&SUBJECT_STRATEGIES));
         let level = section.get("compatibility").and_then(|field| parse_level(&field));
         let readers_folder = section.get("readers").and_then(|field| self.load_declarations(&field));
+        let unchecked_types = section.list("unchecked_types").unwrap_or_default();
         section.finish();
 
         let topic = topic_field.and_then(|field| self.parse_topic(&field, event_type.is_some()));
         let schema_field = schema_field?;
-        let schema = self.load_schema(&schema_field, message.as_deref())?;
+        let schema_file = self.document.environment.folder.join(schema_field.text()?);
+        let schema = self.load_schema(&schema_field, &schema_file, message.as_deref())?;
         // A bad topic only ends the parsing here, so that a problem with the schema is reported too.
         let topic = topic?;
 
@@ -186,7 +211,17 @@ impl ContractParser<'_> {
             Some(folder) => readers_of(&self.declarations[&folder], &topic, event_type.as_deref()),
             None => Vec::new(),
         };
-        Some(Contract { topic, event_type, schema, subject, level, readers, id: OnceLock::new() })
+        Some(Contract {
+            topic,
+            event_type,
+            schema: schema.into(),
+            schema_file,
+            subject,
+            level,
+            readers,
+            unchecked_types,
+            registration: None,
+        })
     }
 
     /// Parses a contract's `topic`. An outbox must be able to publish to it, or the contract would check nothing.
@@ -213,11 +248,15 @@ impl ContractParser<'_> {
         Some(topic)
     }
 
-    fn load_schema(&self, field: &Field<'_>, message: Option<&str>) -> Option<Schema> {
-        let path = self.document.environment.folder.join(field.text()?);
-        match schema_files::load_schema(&path, message) {
+    fn load_schema(&mut self, field: &Field<'_>, path: &Path, message: Option<&str>) -> Option<Schema> {
+        let record_path = |path: &Path, text| {
+            self.paths.borrow_mut().insert(path.to_owned());
+            text
+        };
+        match schema_files::load_schema_with(path, message, &record_path) {
             Ok(schema) => Some(schema),
             Err(why) => {
+                self.unusable_schemas += 1;
                 let cause = format!(
                     "the schema {} cannot be used: {why}",
                     quoted(path.as_os_str().as_encoded_bytes())
@@ -234,6 +273,7 @@ impl ContractParser<'_> {
     /// Loads the folder that `readers` names, unless it is loaded already. Returns the folder's path.
     fn load_declarations(&mut self, field: &Field<'_>) -> Option<PathBuf> {
         let folder = self.document.environment.folder.join(field.text()?);
+        self.paths.get_mut().insert(folder.clone());
         if !self.declarations.contains_key(&folder) {
             let files = match files::toml_files(&folder) {
                 Ok(files) => files,
@@ -249,7 +289,7 @@ impl ContractParser<'_> {
 
     fn find_conflict(&self, new: &Contract) -> Option<Conflict> {
         for earlier in &self.contracts {
-            if earlier.topic == new.topic && earlier.event_type == new.event_type {
+            if earlier.covers_same_events(new) {
                 return Some(Conflict { cause: format!("is the second for {new}"), fix: "Remove one." });
             }
             if let Some(subject) = &new.subject

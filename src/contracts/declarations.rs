@@ -76,12 +76,19 @@ fn load_file(path: &Path, problems: &mut Vec<Fault>) -> Result<Option<Declaratio
 
 fn parse(mut section: Section<'_>, file: &str) -> Option<Declaration> {
     let service = section.require("service", "service = \"billing\"").and_then(|field| field.text());
-    let reads = section.require("reads", "reads = [\"/amount\"]").and_then(|field| field.list());
+    let optional = section.list("optional");
+    let reads = match optional {
+        Some(_) => Some(section.list("reads").unwrap_or_default()),
+        None => section.require("reads", "reads = [\"/amount\"]").and_then(|field| field.list()),
+    };
     let owner = section.get("owner").and_then(|field| field.text());
     let topic = section.get("topic").and_then(|field| field.text());
     let event_type = section.get("type").and_then(|field| field.text());
     section.finish();
-    let reads = reads?.iter().map(|path| pointer(path)).collect();
-    let reader = Reader { service: service?, owner, reads, file: file.to_owned() };
+    let optional = Vec::from_iter(optional.iter().flatten().map(|path| pointer(path)));
+    let mut reads = Vec::from_iter(reads?.iter().map(|path| pointer(path)));
+    reads.retain(|path| !optional.contains(path));
+    reads.extend(optional.iter().cloned());
+    let reader = Reader { service: service?, owner, reads, optional, file: file.to_owned() };
     Some(Declaration { reader, topic, event_type })
 }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use outfall_contract::compare::{DeploymentOrder, Difference, Verdict, compare};
+use outfall_contract::compare::{DeploymentOrder, Difference, Verdict, compare, strictest_level};
 use outfall_contract::{Level, Schema};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{printable, quoted};
@@ -17,6 +17,8 @@ struct Diff<'a> {
     /// The files of the earlier versions, in the same order as `differences`.
     old_files: &'a [PathBuf],
     differences: Vec<Difference>,
+    /// The strictest level that the change passes, apart from `NONE`.
+    passing_level: Option<Level>,
 }
 
 /// `files` has the oldest version first, and the new schema last.
@@ -30,17 +32,18 @@ pub fn run(
     let Some((new, old_schemas)) = schemas.split_last() else { return Ok(Exit::WrongInput) };
     let mut differences = Vec::new();
     for (index, old) in old_schemas.iter().enumerate() {
-        let is_latest = index + 1 == old_schemas.len();
-        let mut difference = compare(old, new, is_latest);
-        // A level that is not transitive only covers the latest version. Silent changes count for every version,
-        // because old events stay in the topic.
-        if !level.transitive && !is_latest {
+        differences.push(compare(old, new, index + 1 == old_schemas.len()));
+    }
+    let passing_level = strictest_level(differences.iter().rev());
+    // A level that is not transitive only covers the latest version. Silent changes count for every version,
+    // because old events stay in the topic.
+    if !level.transitive {
+        for difference in differences.iter_mut().rev().skip(1) {
             difference.backward.clear();
             difference.forward.clear();
         }
-        differences.push(difference);
     }
-    let diff = Diff { level, old_files: &files[..old_schemas.len()], differences };
+    let diff = Diff { level, old_files: &files[..old_schemas.len()], differences, passing_level };
     if as_json {
         print_json(&diff.to_json())?;
     } else {
@@ -93,6 +96,7 @@ impl Diff<'_> {
         json!({
             "level": self.level.name(),
             "verdict": self.verdict(),
+            "passes": self.passing_level.unwrap_or(Level::NONE).name(),
             "changes_meaning": self.changes_meaning(),
             "deployment": DeploymentOrder::of(&self.differences).name(),
             "against": against,
@@ -126,6 +130,13 @@ impl Diff<'_> {
             ""
         };
         let advice = DeploymentOrder::of(&self.differences).advice();
-        format!("{text}{}: {verdict}{meaning}. {advice}\n", self.level.name())
+        text += &format!("{}: {verdict}{meaning}. {advice}\n", self.level.name());
+        if let Some(level) = self.passing_level
+            && self.verdict() != Verdict::Compatible
+            && !self.changes_meaning()
+        {
+            text += &format!("The strictest level that the change passes is {}.\n", level.name());
+        }
+        text
     }
 }

@@ -53,7 +53,7 @@ fn report_on_each(
     for contract in connector.contracts.0.iter() {
         let result = match (registry, &contract.subject) {
             (Some(registry), Some(subject)) => operation(registry, contract, subject),
-            _ => Ok(Review::without_registry(contract)),
+            _ => Ok(Review::without_registry(contract, None)),
         };
         let review = match result {
             Ok(review) => review,

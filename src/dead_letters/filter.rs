@@ -69,8 +69,7 @@ impl DeadLetterFilter {
         let keeps_bad_rows = self.keeps_bad_rows_of(encoder);
         // Checking for an empty map first saves hashing the position of every event.
         let refusal = if self.refusals.is_empty() { None } else { self.refusals.remove(&position) };
-        let written = encoder.write(row, position, timestamp_ms, None, batch);
-        let mut written = written.map_err(|fault| fault.at_position(position))?;
+        let mut written = encoder.write(row, position, timestamp_ms, None, batch)?;
         // If a bad row would stop the connector, the filter predicts nothing, and leaves the decision to Kafka.
         if written.is_ok() && keeps_bad_rows {
             written = self.check_last_event(batch);

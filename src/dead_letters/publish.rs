@@ -234,6 +234,8 @@ fn log_replay_failures(outcomes: &[(&WaitingRow, PublishOutcome)]) {
     }
 }
 
+type Outcomes<'a> = Vec<(&'a WaitingRow, PublishOutcome)>;
+
 /// Tries to encode each row of `page` that is due and not held. Returns the events, and the outcome of each row that
 /// was tried. The dead letters that keep waiting are added to `held`, so that they hold the rows after them.
 fn encode_due_rows<'a>(
@@ -241,7 +243,7 @@ fn encode_due_rows<'a>(
     page: &'a [WaitingRow],
     held: &mut HeldEntities,
     next_position: &mut Position,
-) -> Result<(Batch, Vec<(&'a WaitingRow, PublishOutcome)>), Fault> {
+) -> Result<(Batch, Outcomes<'a>), Fault> {
     let mut batch = Batch::default();
     let mut outcomes = Vec::new();
     let mut encoders = EncoderCache::default();
@@ -260,13 +262,9 @@ fn encode_due_rows<'a>(
             let written = match (encoder, replay, &letter.cause) {
                 // A replayed row has a cause only if it has become a dead letter since it was copied.
                 (_, Some(_), Some(cause)) => Err(BadRow(cause.clone())),
-                (Ok(encoder), ..) => encoder.write(
-                    &values,
-                    *next_position,
-                    letter.timestamp_ms,
-                    replay.as_ref(),
-                    &mut batch,
-                )?,
+                (Ok(encoder), ..) => encoder
+                    .write(&values, *next_position, letter.timestamp_ms, replay.as_ref(), &mut batch)
+                    .map_err(Fault::without_position)?,
                 (Err(bad), ..) => Err(bad),
             };
             match written.and_then(|()| decoder.filter.check_last_event(&mut batch)) {

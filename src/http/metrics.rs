@@ -58,6 +58,11 @@ const METRICS: &[Metric] = &[
         read: |status| single(status.watch_failure.is_some()),
     },
     Metric {
+        name: "outfall_contract_outdated",
+        help: "1 while a change to a contract's files is not in force.",
+        read: |status| single(!status.contract_problems.is_empty()),
+    },
+    Metric {
         name: "outfall_faults_total",
         help: "Runs that ended with a fault.",
         read: |status| {

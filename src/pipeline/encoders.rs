@@ -153,7 +153,7 @@ pub fn outbox_encoder(
     let outbox =
         outbox.ok_or_else(|| BadRow("its table is no longer an outbox of the connector file".into()))?;
     OutboxEncoder::with_history(source, outbox, &connector.routing, shape, history)
-        .map(|encoder| encoder.with_contracts(connector.contracts.for_encoder()))
+        .map(|encoder| encoder.with_contracts(connector.live_contracts.for_encoder()))
         .map(|encoder| match &connector.derived_schemas {
             Some(schemas) => encoder.with_schema_ids(Arc::new(schemas.clone())),
             None => encoder,

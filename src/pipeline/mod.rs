@@ -44,6 +44,7 @@
 //! | `encoders` | Builds the encoder for one version of a table |
 //! | `signal` | Sends requests to a run through the WAL |
 //! | `watch` | Checks regularly for changes that the stream does not show |
+//! | `contracts` | Puts the contracts in force, and takes up changes to their files |
 //! | `maintenance` | Deletes rows that are no longer needed, in the background |
 //! | `status` | The connector's state and counters, for health checks, metrics and `outfall status` |
 //! | `progress` | Updates that status as the publisher works |
@@ -55,6 +56,7 @@ pub mod blocked_tables;
 pub mod catalog;
 mod checkpoint_store;
 mod context;
+mod contracts;
 mod crash;
 pub mod decoder;
 pub mod describe;

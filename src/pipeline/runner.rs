@@ -5,6 +5,7 @@
 //! | The stream must be reopened | It also asks for the publication of the ordinary tables. |
 //! | A table has come or gone, or is ready to join | It has the present tables as its sources. |
 //! | The registry has the schema of a blocked table | It publishes the changes that have waited. |
+//! | An event breaks a contract whose files have just changed | It has the changed contract. |
 //! | Kafka rejected a batch | It sends smaller batches. |
 //! | Kafka rejected an event that may become a dead letter | It stores that event, and does not send it. |
 //! | Any other fault that is about one event | It commits what comes before that event, and then tries it again. |
@@ -31,7 +32,7 @@ use super::snapshot_barrier::SnapshotBarrier;
 use super::start::{self, StartOutcome, Started, joins};
 use super::status::SharedStatus;
 use super::watch::Watch;
-use super::{blocked_tables, maintenance, queue, repair_pause};
+use super::{blocked_tables, contracts, maintenance, queue, repair_pause};
 use crate::backfill::snapshot::Snapshots;
 use crate::config::Connector;
 use crate::dead_letters::publish::DeadLetterPublisher;
@@ -109,6 +110,7 @@ impl Runner {
     /// Runs the connector until it ends, or until it meets a fault that an immediate new run would not help.
     pub async fn run(&mut self) -> Result<End, Fault> {
         let mut batch_bytes = self.batch_bytes;
+        let _follower = contracts::follow(&self.context.connector, &self.context.status);
         loop {
             match self.run_once(batch_bytes).await {
                 Ok(AfterRun::End(end)) => return Ok(end),
@@ -122,6 +124,13 @@ impl Runner {
                     );
                     self.batch_bytes = retry_bytes;
                     batch_bytes = retry_bytes;
+                }
+                Err(Failure::Fault(Fault { reason: Reason::ContractsChanged, .. })) => {
+                    let RunContext { connector, status, stop, .. } = &self.context;
+                    match stop.run_until_cancelled(contracts::refresh(connector, status)).await {
+                        Some(outcome) => outcome?,
+                        None => return Ok(End::Stopped),
+                    }
                 }
                 Err(failure) if self.record_refused_key(&failure).await? => batch_bytes = self.batch_bytes,
                 Err(failure) if self.snapshot_failure.is_some() => self.handle_snapshot_failure(failure)?,

@@ -94,6 +94,8 @@ pub struct Status {
     pub unsigned_messages: u64,
     /// Why the watch's last check could not be done. `None` while the checks work.
     pub watch_failure: Option<String>,
+    /// Why a change to a contract's files is not in force.
+    pub contract_problems: Vec<Fault>,
     /// The ordinary tables that the file selects, and that the current run goes without.
     pub waiting_tables: Vec<String>,
     /// Why the last resync of a stale table has failed, by the table's name.
@@ -201,6 +203,7 @@ impl Default for SharedStatus {
             dead_letters: 0,
             unsigned_messages: 0,
             watch_failure: None,
+            contract_problems: Vec::new(),
             waiting_tables: Vec::new(),
             resync_failures: BTreeMap::new(),
             blockages: BTreeMap::new(),

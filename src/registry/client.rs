@@ -71,7 +71,7 @@ impl Registry {
             Ok(reply) if reply.status == 404 => Err(Fault::new(
                 Code::Registry,
                 "`registry.url` leads to a server that has no /config, so it is no schema registry",
-                "Correct the URL. For Apicurio, it ends in /apis/ccompat/v7, or v6.",
+                url_fix(self.connection.first_url()),
             )),
             Err(fault) if fault.class == Class::Retry => Err(fault),
             // Denied access is fine here, because the credentials may be valid only for their own subjects.
@@ -263,5 +263,20 @@ impl Registry {
     ) -> Result<Option<T>, Fault> {
         let reply = self.connection.call(action, method, path, body)?;
         if reply.status == 404 { Ok(None) } else { parse_reply(action, &reply).map(Some) }
+    }
+}
+
+/// Says what else to try, if `url` does not lead to a registry's API.
+fn url_fix(url: &str) -> &'static str {
+    match url.trim_end_matches('/').rsplit_once("/apis/ccompat/") {
+        Some((_, "v6")) => {
+            "Change v6 to v7 at the end of the URL, because Apicurio 3 has no v6. Also check the host and the port."
+        }
+        Some((_, "v7")) => {
+            "Change v7 to v6 at the end of the URL, because Apicurio 2.3 has no v7. Also check the host and the port."
+        }
+        _ => {
+            "Correct the URL. For Apicurio, it ends in /apis/ccompat/v7, or in /apis/ccompat/v6 for version 2.3."
+        }
     }
 }

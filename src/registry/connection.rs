@@ -48,6 +48,10 @@ impl Connection {
         })
     }
 
+    pub fn first_url(&self) -> &str {
+        self.urls.first().map_or("", String::as_str)
+    }
+
     /// Returns a fault if the registry is unavailable or denies access. Any other status is left to the caller.
     pub fn call(&self, action: &str, method: &str, path: &str, body: Option<&Value>) -> Result<Reply, Fault> {
         let node_count = self.urls.len();

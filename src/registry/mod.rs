@@ -23,7 +23,7 @@ mod subjects;
 
 pub use client::Registry;
 pub use derived::{DerivedSchemas, Standing, parse_derived};
-pub use register::{assign_schema_ids, unregistered_fault};
+pub use register::unregistered_fault;
 pub use review::Review;
 pub use schema_cache::{Decoded, SchemaCache};
 pub use settings::Settings;

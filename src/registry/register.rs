@@ -7,7 +7,6 @@ use outfall_core::text::quoted;
 use super::client::{Registry, SubjectVersion};
 use super::references::MissingImports;
 use super::review::Review;
-use super::settings::Settings;
 
 impl Registry {
     /// Reviews the contract. If it passes, this sets the subject's compatibility level and registers the
@@ -37,6 +36,39 @@ impl Registry {
         Ok(review)
     }
 
+    /// Finds the id of the contract's schema. If the subject lacks the schema, this reviews it, and then registers it
+    /// if `may_register` is true. A schema that does not pass is a fault.
+    ///
+    /// Returns `None` for a schema that passes but is not registered.
+    pub fn find_or_register(
+        &self,
+        contract: &Contract,
+        subject: &str,
+        may_register: bool,
+    ) -> Result<Option<u32>, Fault> {
+        if let Some(id) = self.existing_id(contract, subject)? {
+            return Ok(Some(id));
+        }
+        let review = if may_register {
+            self.review_and_register(contract, subject)?
+        } else {
+            match self.review(contract, subject) {
+                // Credentials that are meant only for lookups may not be allowed to test a schema.
+                Err(fault) if fault.code == Code::Registry => return Ok(None),
+                outcome => outcome?,
+            }
+        };
+        if let Some(problem) = review.problems.into_iter().next() {
+            return Err(problem);
+        }
+        if review.id.is_some() {
+            for warning in &review.warnings {
+                tracing::warn!("{warning}");
+            }
+        }
+        Ok(review.id)
+    }
+
     /// The id of the contract's schema, if the subject already has that schema.
     fn existing_id(&self, contract: &Contract, subject: &str) -> Result<Option<u32>, Fault> {
         let Some(body) = self.request_body(subject, &contract.schema, MissingImports::Leave)? else {
@@ -44,32 +76,6 @@ impl Registry {
         };
         Ok(self.look_up(subject, &body)?.map(|registered| registered.id))
     }
-}
-
-/// Stores each schema's id in its contract, and first registers the schema if that is needed and allowed. A run
-/// does this at its start, so that publishing an event never depends on the registry.
-pub fn assign_schema_ids(settings: &Settings, contracts: &[Contract]) -> Result<(), Fault> {
-    let registry = Registry::new(settings)?;
-    registry.check()?;
-    for contract in contracts.iter().filter(|contract| contract.id.get().is_none()) {
-        let Some(subject) = &contract.subject else { continue };
-        let id = match registry.existing_id(contract, subject)? {
-            Some(id) => id,
-            None if settings.may_register => {
-                let review = registry.review_and_register(contract, subject)?;
-                for warning in &review.warnings {
-                    tracing::warn!("{warning}");
-                }
-                if let Some(problem) = review.problems.into_iter().next() {
-                    return Err(problem);
-                }
-                review.id.unwrap_or_default()
-            }
-            None => return Err(unregistered_fault(contract, subject)),
-        };
-        contract.id.get_or_init(|| id);
-    }
-    Ok(())
 }
 
 /// The fault for a schema that the registry does not have and that a run may not register.

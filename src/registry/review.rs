@@ -7,7 +7,7 @@
 use std::collections::HashSet;
 
 use outfall_contract::compare::{self, Difference, Verdict};
-use outfall_contract::{Contract, Format, Level, Schema};
+use outfall_contract::{Contract, Format, Level, Schema, Version};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
 use serde::Serialize;
@@ -16,8 +16,8 @@ use super::client::{Compatibility, Registry};
 use super::references::MissingImports;
 
 const MAX_SHOWN_FINDINGS: usize = 5;
-const ADD_A_NEW_FIELD: &str =
-    "Add a new field beside the old one, or publish a new version of the event under a `type` of its own.";
+const ADD_A_NEW_FIELD: &str = "Add a new field beside the old one, or publish a new version of the event under a `type` of its own. \
+     To rename a field, use `outfall contracts rename`.";
 
 #[derive(Debug, Default, Serialize)]
 pub struct Review {
@@ -72,6 +72,7 @@ impl Registry {
         if registered.is_none() && level != Level::NONE {
             // The registry tests a schema only against the level that the subject has now.
             let testable_body = body.filter(|_| current_level == level);
+            let fix = level_fix(contract, level, &comparisons);
             let version_count = if level.transitive { versions.len() } else { 1 };
             for &version in versions.iter().rev().take(version_count) {
                 let registry_opinion = match &testable_body {
@@ -80,7 +81,7 @@ impl Registry {
                 };
                 let comparison = comparisons.iter().find(|comparison| comparison.version == version);
                 let difference = comparison.map(|comparison| &comparison.difference);
-                review.check_level(contract, level, version, difference, registry_opinion);
+                review.check_level(contract, level, version, difference, registry_opinion, &fix);
             }
         }
         if let Some(newest) = newest {
@@ -91,6 +92,29 @@ impl Registry {
             review.deployment = Some(advice);
         }
         Ok(review)
+    }
+
+    /// The subject's versions that Outfall can parse, with the newest first. It leaves out the version `except_id`.
+    pub fn history(
+        &self,
+        contract: &Contract,
+        subject: &str,
+        except_id: Option<u32>,
+    ) -> Result<Vec<Version>, Fault> {
+        let mut history = Vec::new();
+        for number in self.versions(subject)?.into_iter().rev() {
+            let registered = self.version(subject, number)?;
+            if Some(registered.id) != except_id
+                && let Ok(file) = self.load_schema(&registered)?
+            {
+                history.push(Version {
+                    number,
+                    id: registered.id,
+                    schema: file.with_message_of(&contract.schema),
+                });
+            }
+        }
+        Ok(history)
     }
 
     /// Compares the contract's schema with each of `versions`, and returns the newest first. Every version
@@ -107,10 +131,7 @@ impl Registry {
         for &version in versions.iter().rev() {
             match self.load_schema(&self.version(subject, version)?)? {
                 Ok(file) => {
-                    // A Protobuf file can have several messages. The contract's is the one to compare.
-                    let message =
-                        contract.schema.record_name().and_then(|name| file.with_message_named(name).ok());
-                    let schema = message.unwrap_or(file);
+                    let schema = file.with_message_of(&contract.schema);
                     let is_latest = versions.last() == Some(&version);
                     let difference = compare::compare(&schema, &contract.schema, is_latest);
                     comparisons.push(Comparison { version, schema, difference });
@@ -122,6 +143,33 @@ impl Registry {
         }
         Ok(comparisons)
     }
+}
+
+/// The fix for a schema that does not pass `level`. It names the strictest level that the schema would pass.
+fn level_fix(contract: &Contract, level: Level, comparisons: &[Comparison]) -> String {
+    let differences = comparisons.iter().map(|comparison| &comparison.difference);
+    let mut compared = differences.clone().take(if level.transitive { usize::MAX } else { 1 });
+    if !comparisons.is_empty() && compared.all(|difference| difference.verdict(level) == Verdict::Compatible)
+    {
+        return format!(
+            "Outfall's own comparison finds the change {}, so this registry has further rules. To make the change \
+             anyway, set `compatibility = \"NONE\"` for this one version. Outfall still checks it for silent changes.",
+            level.name()
+        );
+    }
+    let passing = compare::strictest_level(differences).filter(|_| !comparisons.is_empty());
+    let Some(passing) = passing else { return ADD_A_NEW_FIELD.into() };
+    let risk = passing.risk().unwrap_or_default();
+    let has_new_avro_field = contract.schema.format() == Format::Avro && !passing.backward;
+    let alternative = if has_new_avro_field {
+        " If a new field is the cause, a default for it is the safer fix."
+    } else {
+        ""
+    };
+    format!(
+        "The change passes with `compatibility = \"{}\"` in the [[contract]]. {risk}{alternative}",
+        passing.name()
+    )
 }
 
 /// Warns of settings under which a harmful change could go unnoticed.
@@ -150,10 +198,11 @@ fn setup_warnings(contract: &Contract, subject: &str, current_level: Level, vers
 }
 
 impl Review {
-    /// Does the one check that needs no registry: that the schema has the fields which its readers read.
-    pub fn without_registry(contract: &Contract) -> Review {
+    /// Does the one check that needs no registry: that the schema has the fields which its readers read, and that
+    /// it keeps their types from the `previous` schema.
+    pub fn without_registry(contract: &Contract, previous: Option<&Schema>) -> Review {
         let mut review = Review::default();
-        review.check_readers(contract, None);
+        review.check_readers(contract, previous);
         review
     }
 
@@ -167,8 +216,8 @@ impl Review {
         for reader in &contract.readers {
             for loss in reader.broken_fields(previous, &contract.schema) {
                 let fix = format!(
-                    "First add the new field, then have the reader move to it and say so in {}, \
-                     and only then remove the old one.",
+                    "Change the reader first, and then its declaration in {}. \
+                     To rename a field, use `outfall contracts rename`.",
                     reader.file
                 );
                 self.refuse(contract, format!("{reader} reads {loss}"), fix);
@@ -198,6 +247,7 @@ impl Review {
         version: u32,
         difference: Option<&Difference>,
         registry_opinion: Option<Compatibility>,
+        fix: &str,
     ) {
         let seems_incompatible =
             difference.is_some_and(|difference| difference.verdict(level) == Verdict::Incompatible);
@@ -208,7 +258,7 @@ impl Review {
             Some(Compatibility::Incompatible { reasons }) => {
                 let details = after_colon(if seems_incompatible { &findings } else { &reasons });
                 let reason = format!("the registry finds it not {level} with version {version}{details}");
-                self.refuse(contract, reason, ADD_A_NEW_FIELD);
+                self.refuse(contract, reason, fix);
             }
             Some(Compatibility::Compatible) if findings.is_empty() => {}
             Some(Compatibility::Compatible) => {
@@ -217,7 +267,7 @@ impl Review {
             }
             None if seems_incompatible => {
                 let reason = format!("it is not {level} with version {version}{}", after_colon(&findings));
-                self.refuse(contract, reason, ADD_A_NEW_FIELD);
+                self.refuse(contract, reason, fix);
             }
             None => self.warnings.push(format!(
                 "the registry can judge it against version {version} only when it is registered{}.",

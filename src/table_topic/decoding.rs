@@ -51,6 +51,8 @@ impl Decoding {
     /// The subject only selects the registry's context, so the default one serves for every strategy.
     fn decode<'a>(&mut self, subject: &str, value: &'a [u8]) -> Result<Cow<'a, [u8]>, Fault> {
         let Some(schema_cache) = &mut self.schema_cache else { return Ok(value.into()) };
-        Ok(schema_cache.decode(subject, value)?.map_or(value.into(), |decoded| decoded.json.into_bytes().into()))
+        Ok(schema_cache
+            .decode(subject, value)?
+            .map_or(value.into(), |decoded| decoded.json.into_bytes().into()))
     }
 }

@@ -1,9 +1,8 @@
 """Follows a topic with confluent-kafka's deserializers, and prints each value as JSON.
 
-Usage: read.py BROKERS REGISTRY TOPIC SCHEMA [FIELD]
+Usage: read.py BROKERS REGISTRY TOPIC SCHEMA
 
-The extension of SCHEMA chooses the format. A .proto file is compiled with protoc. With FIELD, the script
-uses the Avro SCHEMA as its reader schema, as an application built with it would, and prints only that field.
+The extension of SCHEMA chooses the format. A .proto file is compiled with protoc.
 """
 
 import importlib
@@ -21,7 +20,7 @@ from confluent_kafka.schema_registry.protobuf import ProtobufDeserializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 from grpc_tools import protoc
 
-brokers, url, topic, schema, *field = sys.argv[1:]
+brokers, url, topic, schema = sys.argv[1:]
 registry, path = SchemaRegistryClient({"url": url}), Path(schema)
 
 
@@ -43,7 +42,7 @@ def protobuf():
 
 
 read = {
-    ".avsc": lambda: AvroDeserializer(registry, path.read_text() if field else None),
+    ".avsc": lambda: AvroDeserializer(registry),
     ".json": lambda: JSONDeserializer(None, schema_registry_client=registry),
     ".proto": protobuf,
 }[path.suffix]()
@@ -52,7 +51,6 @@ consumer.assign([TopicPartition(topic, 0, 0)])
 while True:
     if (message := consumer.poll(1)) is not None and message.error() is None:
         value = read(message.value(), SerializationContext(topic, MessageField.VALUE))
-        shown = value[field[0]] if field else value
         print(
-            json.dumps(shown, default=lambda it: it.hex() if isinstance(it, bytes) else str(it)), flush=True
+            json.dumps(value, default=lambda it: it.hex() if isinstance(it, bytes) else str(it)), flush=True
         )

@@ -102,6 +102,8 @@ pub struct Field {
     /// Whether reading fails if the field is absent.
     pub is_required: bool,
     pub is_always_written: bool,
+    /// Whether an absent field reads as a value other than null, so that a reader cannot tell that it was absent.
+    pub has_default_value: bool,
     /// The `x-unit` that is written on the field. It takes precedence over one on the field's type.
     pub unit: Option<String>,
 }
@@ -177,6 +179,12 @@ impl Model {
     pub fn describe(&self, id: NodeId) -> String {
         let names = BTreeSet::from_iter(self.branches(id).into_iter().map(|id| self.nodes[id].describe()));
         if names.is_empty() { "nothing".into() } else { Vec::from_iter(names).join(" or ") }
+    }
+
+    /// Like [`Model::describe`], but leaves out null.
+    pub fn describe_without_null(&self, id: NodeId) -> String {
+        let names = self.branches(id).into_iter().map(|id| self.nodes[id].describe());
+        Vec::from_iter(BTreeSet::from_iter(names.filter(|name| name != "null"))).join(" or ")
     }
 
     /// The first `x-unit` on the node or on any of its branches.

@@ -11,12 +11,15 @@ use crate::model::{Model, NodeId, Shape};
 use crate::schema::Schema;
 
 /// A consuming service, as its declaration describes it.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Reader {
     pub service: String,
     pub owner: Option<String>,
     /// JSON pointers, with `*` for the items of an array or a map. Each also covers everything below it.
     pub reads: Vec<String>,
+    /// The entries of `reads` that the service can do without. A schema may make those optional.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub optional: Vec<String>,
     /// The file that holds the declaration.
     pub file: String,
 }
@@ -53,6 +56,24 @@ pub fn overlap(first: &str, second: &str) -> bool {
     first.split('/').zip(second.split('/')).all(|(first, second)| first == second)
 }
 
+/// Whether the JSON pointer `inner` is equal to `outer`, or lies within it.
+pub fn contains(outer: &str, inner: &str) -> bool {
+    outer.len() <= inner.len() && overlap(outer, inner)
+}
+
+/// The type that a JSON pointer leads to.
+pub(crate) fn node_at(model: &Model, path: &str) -> Option<NodeId> {
+    match look_up(model, path) {
+        Lookup::Found(element) => Some(element.node),
+        Lookup::Missing { .. } | Lookup::Unknown => None,
+    }
+}
+
+/// The types directly below a type, by their segments in a JSON pointer.
+pub(crate) fn child_nodes(model: &Model, id: NodeId) -> impl Iterator<Item = (String, NodeId)> {
+    children(model, id).into_iter().map(|(segment, element)| (segment, element.node))
+}
+
 /// Whether the schema has this field. It is also true if the model cannot tell.
 pub fn has_field(schema: &Schema, path: &str) -> bool {
     !matches!(look_up(&schema.model, path), Lookup::Missing { .. })
@@ -62,7 +83,22 @@ impl Reader {
     /// Describes each field that this reader reads, and that the new schema lacks or changes. `old` is the
     /// previous version, if there is one. Each description completes the sentence "the service reads ...".
     pub fn broken_fields(&self, old: Option<&Schema>, new: &Schema) -> Vec<String> {
-        self.reads.iter().filter_map(|path| check_path(old, new, path)).collect()
+        self.reads.iter().filter_map(|path| check_path(self, old, new, path)).collect()
+    }
+
+    /// Whether the reader reads this field, a field within it, or a field that contains it.
+    pub fn reads_within(&self, path: &str) -> bool {
+        self.reads.iter().any(|read| overlap(read, path))
+    }
+
+    /// Whether the reader reads any part of this field that it has not declared as optional.
+    pub fn needs(&self, path: &str) -> bool {
+        let mut overlapping = self.reads.iter().filter(|read| overlap(read, path));
+        overlapping.any(|read| !self.is_optional(if contains(path, read) { read } else { path }))
+    }
+
+    pub fn is_optional(&self, path: &str) -> bool {
+        self.optional.iter().any(|optional| contains(optional, path))
     }
 }
 
@@ -77,7 +113,7 @@ impl fmt::Display for Reader {
 }
 
 /// Describes what a reader of `path` loses with the new schema, if anything.
-fn check_path(old: Option<&Schema>, new: &Schema, path: &str) -> Option<String> {
+fn check_path(reader: &Reader, old: Option<&Schema>, new: &Schema, path: &str) -> Option<String> {
     let lookup = look_up(&new.model, path);
     if let Some(old) = old
         && let Lookup::Found(before) = look_up(&old.model, path)
@@ -85,7 +121,7 @@ fn check_path(old: Option<&Schema>, new: &Schema, path: &str) -> Option<String> 
         let Lookup::Found(after) = lookup else {
             return Some(format!("{}, which this schema removes", quoted(path)));
         };
-        return first_change(&old.model, before, &new.model, after, path);
+        return first_change(reader, &old.model, before, &new.model, after, path);
     }
     let Lookup::Missing { similar } = lookup else { return None };
     let hint = similar.map(|name| format!(", though it has {}", quoted(name))).unwrap_or_default();
@@ -141,8 +177,15 @@ fn children(model: &Model, id: NodeId) -> BTreeMap<String, Element> {
 }
 
 /// Describes the first element at or below `path` that the new schema removes, renumbers, makes optional, or
-/// gives another type.
-fn first_change(old: &Model, before: Element, new: &Model, after: Element, path: &str) -> Option<String> {
+/// gives another type. An element that the reader has declared as optional may become optional.
+fn first_change(
+    reader: &Reader,
+    old: &Model,
+    before: Element,
+    new: &Model,
+    after: Element,
+    path: &str,
+) -> Option<String> {
     let mut pending = vec![(before, Some(after), path.to_owned())];
     let mut seen = HashSet::new();
     while let Some((before, after, path)) = pending.pop() {
@@ -150,13 +193,16 @@ fn first_change(old: &Model, before: Element, new: &Model, after: Element, path:
         let Some(after) = after else { return Some(format!("{field}, which this schema removes")) };
         let old_type = old.describe(before.node);
         let new_type = new.describe(after.node);
-        if old_type != new_type {
+        let is_optional = reader.is_optional(&path);
+        let differs_only_in_null =
+            old.describe_without_null(before.node) == new.describe_without_null(after.node);
+        if old_type != new_type && !(is_optional && differs_only_in_null) {
             return Some(format!("{field}, which this schema changes from {old_type} to {new_type}"));
         }
         if before.number != after.number {
             return Some(format!("{field}, to which this schema gives another number"));
         }
-        if before.is_always_written && !after.is_always_written {
+        if before.is_always_written && !after.is_always_written && !is_optional {
             return Some(format!("{field}, which this schema no longer requires"));
         }
         if seen.insert((before.node, after.node)) {

@@ -99,6 +99,11 @@ impl Schema {
         Ok(self.with_message_type(self.message_type()?.find_by_path(path)?))
     }
 
+    /// Selects the Protobuf message that `other` has selected, if this file has one of that name.
+    pub fn with_message_of(self, other: &Schema) -> Schema {
+        other.record_name().and_then(|name| self.with_message_named(name).ok()).unwrap_or(self)
+    }
+
     fn message_type(&self) -> Result<&MessageType, String> {
         match &self.codec {
             Codec::Protobuf(message) => Ok(message),

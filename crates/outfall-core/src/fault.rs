@@ -33,6 +33,10 @@ pub enum Reason {
     Sqlstate(Box<str>),
     /// The replication stream sent nothing for longer than its limit.
     StreamSilent,
+    /// An event breaks its contract, but the contracts' files have changed since they were last read.
+    ContractsChanged,
+    /// A `[[contract]]`, or a file that it names, is invalid. The rest of the connector file can still be used.
+    InvalidContract,
     /// A role lacks a permission. The fault's fix points to `outfall policy`, which needs a connector file.
     /// `grant` is the fix without that pointer.
     MissingPermission { grant: Box<str> },

@@ -22,6 +22,8 @@ use crate::config::defaults::{
 use crate::config::environment::Environment;
 use crate::config::section::{Document, Field, Section};
 use crate::contracts;
+use crate::contracts::live::LiveContracts;
+use crate::contracts::reread::ContractSource;
 use crate::registry::DerivedSchemas;
 use crate::support::credentials::aws;
 
@@ -44,7 +46,7 @@ pub fn parse(text: &str, path: &Path, environment: &Environment<'_>) -> Loaded {
     let file = printable(path.as_os_str().as_encoded_bytes());
     let file_stem = path.file_stem().map(|stem| stem.to_string_lossy().into_owned());
     let document = Document { file: &file, text, origins: &[], environment, problems: Default::default() };
-    parse_document(&document, file_stem)
+    parse_document(&document, path, file_stem)
 }
 
 /// Parses a text that was translated from a Debezium config. See [`Document::origins`].
@@ -54,11 +56,16 @@ pub fn parse_translated(
     origins: &[(usize, String)],
     environment: &Environment<'_>,
 ) -> Loaded {
-    parse_document(&Document { file, text, origins, environment, problems: Default::default() }, None)
+    parse_document(
+        &Document { file, text, origins, environment, problems: Default::default() },
+        Path::new(""),
+        None,
+    )
 }
 
-fn parse_document(document: &Document<'_>, file_stem: Option<String>) -> Loaded {
-    let connector = match DeTable::parse(document.text) {
+/// `path` is empty for a text that has no file of its own.
+fn parse_document(document: &Document<'_>, path: &Path, file_stem: Option<String>) -> Loaded {
+    let mut connector = match DeTable::parse(document.text) {
         Ok(table) => {
             let root = Section::new(document, String::new(), 0, table.get_ref());
             read_connector(document, root, file_stem)
@@ -68,6 +75,14 @@ fn parse_document(document: &Document<'_>, file_stem: Option<String>) -> Loaded 
             None
         }
     };
+    if let Some(connector) = &mut connector {
+        let source = ContractSource {
+            file: path.to_owned(),
+            outboxes: connector.outbox_sections().cloned().collect(),
+            registry: connector.registry.clone(),
+        };
+        connector.live_contracts = LiveContracts::new(connector.contracts.clone(), source).into();
+    }
     let mut found = document.problems.take();
     found.sort_by_key(|(offset, _)| *offset);
     let mut problems = Vec::new();
@@ -119,6 +134,7 @@ fn read_connector<'a>(
     let registry = root.subsection("registry").map(|section| contracts::config::registry(section, document));
     let contracts = root.get("contract").map(|field| {
         contracts::config::contracts(&field, document, &mut sources.outboxes_and_messages, registry.is_some())
+            .contracts
     });
     let dead_letter_limit = root.subsection("dead_letters").and_then(read_dead_letter_limit);
     root.finish();
@@ -169,6 +185,7 @@ fn read_connector<'a>(
         registry,
         derived_schemas,
         contracts: contracts.unwrap_or_default(),
+        live_contracts: Default::default(),
         dead_letter_limit: dead_letter_limit.unwrap_or(DEFAULT_DEAD_LETTER_LIMIT) as u64,
         translation_warnings: Vec::new(),
         masked_options: Default::default(),

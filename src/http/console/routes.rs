@@ -14,6 +14,7 @@ use super::history::History;
 use super::operations::{find_connector, find_member, run_operation};
 use super::tails::{self, Tails};
 use super::{dead_letters, page};
+use crate::config::Connector;
 use crate::config::WorkerSettings;
 use crate::contracts;
 use crate::http::api::{ApiError, ApiResult, ok};
@@ -113,6 +114,8 @@ async fn list_contracts(
     Query(query): Query<ConnectorQuery>,
 ) -> ApiResult {
     let connector = find_connector(&console.worker, &query.connector)?;
+    let connector =
+        Arc::new(Connector { contracts: connector.live_contracts.in_force(), ..(*connector).clone() });
     let review = run_operation(connector.clone(), async |connector| {
         tokio::task::block_in_place(|| contracts::operations::review(&connector, false))
     });

@@ -134,7 +134,7 @@ impl<'a> Finder<'a> {
         let raw_values = encoder.raw_values(&cells);
         let row_fields = raw_values.each_ref().map(Option::as_deref);
         let mut batch = Batch::default();
-        if encoder.write(&cells, Position::default(), row.timestamp_ms, None, &mut batch)?.is_ok()
+        if let Ok(Ok(())) = encoder.write(&cells, Position::default(), row.timestamp_ms, None, &mut batch)
             && let Some(event) = batch.last_event()
         {
             self.topics.insert(String::from_utf8_lossy(event.topic()).into_owned());

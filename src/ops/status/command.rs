@@ -1,7 +1,5 @@
 //! `outfall status`: arguments and output.
 
-use std::sync::Arc;
-
 use futures_util::{StreamExt, stream};
 use outfall_core::text::{counted, format_bytes, printable, quoted, with_commas};
 
@@ -19,7 +17,8 @@ pub async fn status(
     settings: &WorkerSettings,
     shows_config: bool,
 ) -> Result<Exit, CommandError> {
-    let connectors = Vec::from_iter(files::read(&arguments.paths, settings)?.into_iter().map(Arc::new));
+    let (connectors, contract_problems): (Vec<_>, Vec<_>) =
+        files::read_despite_contracts(&arguments.paths, settings)?.into_iter().unzip();
     let mut worker_reports = Vec::new();
     let mut worker_configs = WorkerConfigs::new();
     if let Some(worker) = WorkerClient::from_settings(settings)?
@@ -35,6 +34,9 @@ pub async fn status(
         .buffered(MAX_CONCURRENT_CONNECTORS)
         .collect()
         .await;
+    for (report, problem) in reports.iter_mut().zip(contract_problems) {
+        report.fault = report.fault.take().or(problem);
+    }
     if shows_config {
         for (report, connector) in reports.iter_mut().zip(&connectors) {
             match super::effective_config(connector, &worker_configs) {
@@ -68,6 +70,9 @@ fn describe(report: &Report) -> String {
     }
     if let Some(cause) = report.worker.as_ref().and_then(|worker| worker.watch_failure.as_ref()) {
         text += &line("warning", &format!("the worker cannot check the publication: {cause}"));
+    }
+    for problem in report.worker.iter().flat_map(|worker| &worker.contract_problems) {
+        text += &line("warning", &format!("a changed contract is not in force: {problem}"));
     }
     for replay in &report.replays {
         for (rows, state) in [(replay.rows_to_go, "to go"), (replay.rows_failed, "could not be published")] {

@@ -118,6 +118,9 @@ pub struct WorkerReport {
     pub hot_keys: Vec<HotKey>,
     /// Why the worker cannot check the publication and the tables. `None` while it can.
     pub watch_failure: Option<String>,
+    /// Why a change to a contract's files is not in force.
+    #[serde(default)]
+    pub contract_problems: Vec<Fault>,
     /// Why the last resync of a stale table has failed, by the table's name.
     #[serde(default)]
     pub resync_failures: BTreeMap<String, Fault>,
@@ -137,6 +140,7 @@ impl WorkerReport {
             events_per_second: status.events_per_second,
             hot_keys: status.hot_keys.clone(),
             watch_failure: status.watch_failure.clone(),
+            contract_problems: status.contract_problems.clone(),
             resync_failures: status.resync_failures.clone(),
             blockages: status
                 .blockages

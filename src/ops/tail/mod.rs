@@ -128,7 +128,9 @@ impl ValueDecoder {
     /// If the record's key is encoded, replaces it with its JSON. A string loses its quotes, so that `--key` finds it.
     fn decode_key(&mut self, record: &mut Record) {
         let subject = format!("{}-key", record.topic);
-        if let Some(Decoded { json, .. }) = record.key.as_deref().and_then(|key| self.try_decode(&subject, key)) {
+        if let Some(Decoded { json, .. }) =
+            record.key.as_deref().and_then(|key| self.try_decode(&subject, key))
+        {
             record.key = Some(serde_json::from_str::<String>(&json).unwrap_or(json).into());
         }
     }

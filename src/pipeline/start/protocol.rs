@@ -11,6 +11,7 @@ use super::old_rows::{self, NewTable};
 use super::standby::{self, WaitEnd};
 use super::take_slot::{Assumptions, Started, take_slot};
 use super::{first_start, new_tables};
+use crate::cleanup;
 use crate::cleanup::task::Goal;
 use crate::config::{Connector, TableMemory};
 use crate::kafka::Failure;
@@ -19,9 +20,9 @@ use crate::pipeline::catalog::Catalog;
 use crate::pipeline::catalog::resolve::resolve_in;
 use crate::pipeline::checkpoint_store::{CheckpointStore, peek_checkpoint};
 use crate::pipeline::context::RunContext;
+use crate::pipeline::contracts;
 use crate::postgres::catalog::slot::{self, SlotState};
 use crate::postgres::{Server, Session};
-use crate::{cleanup, registry};
 
 /// An ordinary start needs at most this many rounds. After that, something keeps changing, and each further
 /// round waits for [`ROUND_DELAY`] first.
@@ -38,7 +39,7 @@ pub enum StartOutcome {
 /// Starts a run. While another worker holds the slot, this waits without a time limit.
 /// It leaves the resolved connector in `context`.
 pub async fn start(context: &mut RunContext, batch_bytes: usize) -> Result<StartOutcome, Failure> {
-    register_schemas(&context.connector).await?;
+    contracts::start(&context.connector, &context.status).await?;
     let mut rounds = 0;
     let mut assumed = Assumptions::default();
     loop {
@@ -115,27 +116,6 @@ async fn resolve_sources(
     context.status.with(|status| status.waiting_tables = waiting);
     context.connector = Arc::new(resolved);
     Ok(())
-}
-
-/// Checks the connector's contracts, and gets their schema ids from the registry. The ids are kept in the
-/// connector, so later runs of this process do not need the registry.
-async fn register_schemas(connector: &Connector) -> Result<(), Fault> {
-    let contracts = connector.contracts.clone();
-    // The fields that readers need are checked even if the schema is already registered, as after a rollback.
-    for contract in contracts.0.iter() {
-        if let Some(problem) = registry::Review::without_registry(contract).problems.into_iter().next() {
-            return Err(problem);
-        }
-    }
-    let Some(settings) = connector.registry.clone() else { return Ok(()) };
-    if contracts.0.iter().all(|contract| contract.id.get().is_some()) {
-        return Ok(());
-    }
-    let span = tracing::Span::current();
-    let register = move || span.in_scope(|| registry::assign_schema_ids(&settings, &contracts.0));
-    tokio::task::spawn_blocking(register)
-        .await
-        .map_err(|_| Fault::internal("the registration of the schemas"))?
 }
 
 /// With `--until-caught-up`, returns the point that the run must reach.

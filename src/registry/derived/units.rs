@@ -18,7 +18,8 @@ pub fn find_change(old_text: &str, new_text: &str) -> Option<String> {
         // An envelope defines its row under `before`, and `after` only refers to that.
         let field = quoted(path.trim_start_matches("/before/").trim_start_matches('/'));
         let change = format!("{old_unit} to {new_unit}");
-        (old_unit != new_unit).then(|| format!("the field {field} changes from {}", printable(change.as_bytes())))
+        (old_unit != new_unit)
+            .then(|| format!("the field {field} changes from {}", printable(change.as_bytes())))
     })
 }
 

@@ -241,6 +241,7 @@ impl Parser<'_, '_> {
                 node: type_id,
                 is_required: default.is_none(),
                 is_always_written: true,
+                has_default_value: field.get("default").is_some_and(|default| !default.is_null()),
                 unit: unit_attribute(field),
                 ..Field::default()
             });

@@ -39,6 +39,17 @@ pub fn compare(old: &Schema, new: &Schema, old_is_latest: bool) -> Difference {
     }
 }
 
+/// The strictest level, other than `NONE`, at which a new schema surely passes. `differences` has one entry for each
+/// earlier version, with the latest version first.
+pub fn strictest_level<'a>(differences: impl Iterator<Item = &'a Difference> + Clone) -> Option<Level> {
+    let strictest_first =
+        ["FULL_TRANSITIVE", "BACKWARD_TRANSITIVE", "FORWARD_TRANSITIVE", "FULL", "BACKWARD", "FORWARD"];
+    strictest_first.into_iter().filter_map(Level::parse).find(|level| {
+        let mut compared = differences.clone().take(if level.transitive { usize::MAX } else { 1 });
+        compared.all(|difference| difference.verdict(*level) == Verdict::Compatible)
+    })
+}
+
 impl Difference {
     /// The findings in the directions that the level requires.
     pub fn findings_at(&self, level: Level) -> impl Iterator<Item = &Finding> {

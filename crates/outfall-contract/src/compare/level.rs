@@ -37,6 +37,23 @@ impl Level {
         })
     }
 
+    /// What a subject at this level cannot promise, as a sentence. It is `None` for `FULL_TRANSITIVE`.
+    pub fn risk(self) -> Option<&'static str> {
+        Some(match (self.backward, self.forward, self.transitive) {
+            (true, true, true) => return None,
+            (true, true, false) => "Only neighbouring versions are then sure to read each other's events.",
+            (true, false, true) => "A consumer of an earlier version may then fail on new events.",
+            (true, false, false) => {
+                "A consumer of an earlier version may then fail on new events, and only the latest version is compared."
+            }
+            (false, true, true) => "A consumer of the new version may then fail on earlier events.",
+            (false, true, false) => {
+                "A consumer of the new version may then fail on earlier events, and only the latest version is compared."
+            }
+            (false, false, _) => "The registry then checks nothing.",
+        })
+    }
+
     pub fn name(self) -> &'static str {
         match (self.backward, self.forward, self.transitive) {
             (false, false, _) => "NONE",

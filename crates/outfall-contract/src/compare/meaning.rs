@@ -3,7 +3,7 @@
 //! Examples are a timestamp that changes from milliseconds to microseconds, an `x-unit` that changes from euros
 //! to cents, and a renamed field whose readers get its default.
 
-use std::collections::{BTreeSet, HashSet, VecDeque};
+use std::collections::{HashSet, VecDeque};
 
 use outfall_core::text::quoted;
 use serde_json::json;
@@ -197,13 +197,9 @@ impl Comparison<'_> {
         if removed.is_required && added.is_required {
             return false;
         }
-        added.name == removed.name || non_null_types(self.old, removed) == non_null_types(self.new, added)
+        added.name == removed.name
+            || self.old.describe_without_null(removed.node) == self.new.describe_without_null(added.node)
     }
-}
-
-fn non_null_types(model: &Model, field: &Field) -> BTreeSet<String> {
-    let types = model.branches(field.node).into_iter().map(|id| model.describe(id));
-    types.filter(|name| name != "null").collect()
 }
 
 /// Returns the JSON text of a type's opaque keywords, wherever those mention an `x-unit`.

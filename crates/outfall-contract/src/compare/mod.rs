@@ -16,6 +16,6 @@ mod level;
 mod meaning;
 
 pub use deployment_order::DeploymentOrder;
-pub use difference::{Difference, compare};
+pub use difference::{Difference, compare, strictest_level};
 pub use finding::{Finding, Verdict};
 pub use level::Level;

@@ -58,6 +58,7 @@ impl Builder {
             node,
             is_required,
             is_always_written: is_required,
+            has_default_value: !field.supports_presence() && !field.is_list() && !field.is_map(),
             unit: unit_from_option(field).or_else(|| unit_from_comment(field)),
         }
     }

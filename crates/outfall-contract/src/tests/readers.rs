@@ -20,8 +20,13 @@ fn a_reader_is_protected_at_and_below_each_path_that_it_reads() {
         ("", "\"/lines/*/sku\", which this schema removes"),
         ("/line", "\"/line\", which is not in this schema, though it has \"lines\""),
     ] {
-        let reader =
-            Reader { service: "s".into(), owner: None, reads: vec![path.into()], file: String::new() };
+        let reader = Reader {
+            service: "s".into(),
+            owner: None,
+            reads: vec![path.into()],
+            optional: Vec::new(),
+            file: String::new(),
+        };
         assert_eq!(reader.broken_fields(Some(&old), &new).concat(), expected);
     }
 }

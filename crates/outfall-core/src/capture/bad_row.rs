@@ -5,23 +5,9 @@ use crate::fault::{Code, Fault};
 use crate::text::quoted;
 
 /// Why a row cannot be published, as a clause such as "its payload is too large". It includes no value
-/// from the row, except for the topic.
+/// from the row, except for the topic and the event's type.
 #[derive(Debug, PartialEq, Eq)]
 pub struct BadRow(pub String);
-
-/// Why an outbox row has no record.
-#[derive(Debug)]
-pub enum WriteError {
-    Bad(BadRow),
-    /// The registry could not be asked for the id of the row's schema. That says nothing about the row.
-    Registry(Fault),
-}
-
-impl From<BadRow> for WriteError {
-    fn from(bad: BadRow) -> WriteError {
-        WriteError::Bad(bad)
-    }
-}
 
 impl BadRow {
     /// Builds the fault for this row. The fault's fix also offers to make the event a dead letter.

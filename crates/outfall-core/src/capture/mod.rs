@@ -34,7 +34,7 @@ pub use metadata::MetadataFormat;
 pub use metadata::json::members as read_json;
 pub use metadata::properties::members as read_properties;
 pub use outbox::config::{OutboxConfig, RecordLayout, Trust};
-pub use outbox::contract::{ContractLookup, PayloadContract};
+pub use outbox::contract::{ContractEvent, ContractUse, PayloadContracts, Unwritten};
 pub use outbox::encoder::OutboxEncoder;
 pub use outbox::expand::Expand;
 pub use pattern::{Pattern, Rewrite, Selector, SourceTarget};

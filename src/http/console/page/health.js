@@ -51,6 +51,9 @@ export function concerns(connector) {
   return [
     report.fault && faultBox(tone, report.fault, h("p", { class: "quiet" }, again)),
     advice && note(tone, advice),
+    ...report.contract_problems.map((fault) =>
+      faultBox("warn", fault, h("p", {}, "The earlier contract is in force.")),
+    ),
     safe !== null &&
       safe < Math.min(LOW_SAFE_WAL_BYTES, retained) &&
       note(

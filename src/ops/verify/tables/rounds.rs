@@ -252,8 +252,11 @@ async fn judge(
             report.stale_columns.extend(columns.get(field).map(|name| name.to_string()));
         }
         unproven += u64::from(verdict == KeyVerdict::Extra && outcome.owner != Some(Owner::Ours));
-        let shown_key =
-            if verdict.passes() { Cow::from(&outcome.key) } else { decoding.of_key(subject.encoder.topic(), &outcome.key)? };
+        let shown_key = if verdict.passes() {
+            Cow::from(&outcome.key)
+        } else {
+            decoding.of_key(subject.encoder.topic(), &outcome.key)?
+        };
         report.add_key(verdict, &shown_key, scope.max_ids);
     }
     if left_behind > 0 {

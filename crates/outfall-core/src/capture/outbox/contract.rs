@@ -1,18 +1,50 @@
-//! What the outbox encoder needs from schema contracts. The crate `outfall-contract` implements these traits.
+//! What the outbox encoder needs from a connector's contracts.
 
-use std::fmt::{Debug, Display};
+use std::fmt::Debug;
 
-use crate::json::Violation;
+use crate::capture::bad_row::BadRow;
+use crate::fault::Fault;
 
 /// The contracts of one connector.
-pub trait ContractLookup: Debug + Send + Sync {
-    /// The contract that applies to events of this type on this topic, if there is one.
-    fn lookup(&self, topic: &[u8], event_type: Option<&[u8]>) -> Option<&dyn PayloadContract>;
+pub trait PayloadContracts: Debug + Send + Sync {
+    /// Returns the topic's name if the topic has any contract.
+    fn covered_topic(&self, topic: &[u8]) -> Option<&str>;
+
+    /// Checks the event against its contract, and appends the record's value to `out`. It leaves `out` as it was,
+    /// unless the result is [`ContractUse::Applied`].
+    fn write(&self, event: &ContractEvent<'_>, out: &mut Vec<u8>) -> Result<ContractUse, Unwritten>;
 }
 
-/// One contract. Its `Display` form completes the phrase "the contract of ...".
-pub trait PayloadContract: Display {
-    /// Checks `payload` against the schema, and appends the record's value to `out`.
-    /// After an error, `out` may hold a part of the value.
-    fn write(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<(), Violation>;
+/// An event of a topic that has contracts.
+pub struct ContractEvent<'a> {
+    /// The topic that the event goes to, if that topic has contracts.
+    pub topic: Option<&'a str>,
+    /// If a replay has redirected the event, the row's own topic, if that topic has contracts.
+    pub original_topic: Option<&'a str>,
+    pub event_type: Option<&'a [u8]>,
+    pub payload: &'a [u8],
+    /// When the row was committed. It is `None` for an old row that a backfill or a replay has copied.
+    pub commit_time_ms: Option<i64>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum ContractUse {
+    Applied,
+    /// No contract applies to the event, and it may be published without one.
+    NotNeeded,
+}
+
+/// Why a row has not become an event.
+#[derive(Debug)]
+pub enum Unwritten {
+    Bad(BadRow),
+    /// The row may be valid under a schema that is not in force yet. The run must end with this fault, so that a
+    /// later run can try the row again.
+    Waiting(Fault),
+}
+
+impl From<BadRow> for Unwritten {
+    fn from(bad: BadRow) -> Unwritten {
+        Unwritten::Bad(bad)
+    }
 }

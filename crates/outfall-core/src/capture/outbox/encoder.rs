@@ -7,12 +7,12 @@
 use std::sync::Arc;
 
 use super::config::OutboxConfig;
-use super::contract::{ContractLookup, PayloadContract};
+use super::contract::{ContractEvent, ContractUse, PayloadContracts, Unwritten};
 use super::headers::HeaderEncoder;
 use super::payload::PayloadEncoder;
 use super::registered::RegisteredWriter;
 use super::topic::TopicEncoder;
-use crate::capture::bad_row::{BadRow, WriteError};
+use crate::capture::bad_row::BadRow;
 use crate::capture::cell::Cell;
 use crate::capture::columns::{ColumnResolver, MissingColumn};
 use crate::capture::derived::{Part, SchemaIds};
@@ -43,7 +43,7 @@ pub struct OutboxEncoder {
     headers: HeaderEncoder,
     metadata: Option<MetadataColumn>,
     metadata_rules: Rules,
-    contracts: Option<Arc<dyn ContractLookup>>,
+    contracts: Option<Arc<dyn PayloadContracts>>,
 }
 
 impl OutboxEncoder {
@@ -103,7 +103,7 @@ impl OutboxEncoder {
         })
     }
 
-    pub fn with_contracts(self, contracts: Option<Arc<dyn ContractLookup>>) -> OutboxEncoder {
+    pub fn with_contracts(self, contracts: Option<Arc<dyn PayloadContracts>>) -> OutboxEncoder {
         OutboxEncoder { contracts, ..self }
     }
 
@@ -151,7 +151,7 @@ impl OutboxEncoder {
         Entity { topic, key }
     }
 
-    fn write_key(&self, text: Option<&[u8]>, topic: &[u8], out: &mut Vec<u8>) -> Result<(), WriteError> {
+    fn write_key(&self, text: Option<&[u8]>, topic: &[u8], out: &mut Vec<u8>) -> Result<(), Unwritten> {
         let Some(writer) = &self.registered_key else { return Ok(self.key.write(text, out)?) };
         writer.write(&self.key.field.schema, &self.key.datum(text, self.key.format().notation())?, topic, out)
     }
@@ -223,7 +223,7 @@ impl OutboxEncoder {
     }
 
     /// Appends the row's event to `batch`. After an error, the batch has no entry for the row. The outer error means that
-    /// the registry could not be asked for a schema's id, which says nothing about the row.
+    /// the row waits for its schema, which does not make it a bad one.
     pub fn write(
         &self,
         row: &[Value<'_>],
@@ -234,8 +234,8 @@ impl OutboxEncoder {
     ) -> Result<Result<(), BadRow>, Fault> {
         match self.write_event(row, position, commit_time_ms, replay, batch) {
             Ok(()) => Ok(Ok(())),
-            Err(WriteError::Bad(bad)) => Ok(Err(bad)),
-            Err(WriteError::Registry(fault)) => Err(fault),
+            Err(Unwritten::Bad(bad)) => Ok(Err(bad)),
+            Err(Unwritten::Waiting(fault)) => Err(fault.at_position(position)),
         }
     }
 
@@ -246,7 +246,7 @@ impl OutboxEncoder {
         commit_time_ms: i64,
         replay: Option<&Replay>,
         batch: &mut Batch,
-    ) -> Result<(), WriteError> {
+    ) -> Result<(), Unwritten> {
         let mut event = batch.start_event(self.source_index, position, commit_time_ms);
         event.timestamp(self.timestamp_ms(row)?.or(self.default_timestamp.timestamp_ms(commit_time_ms)));
 
@@ -269,17 +269,29 @@ impl OutboxEncoder {
         let key = self.key.text(row)?;
         let payload = self.payload.cell.text(row)?;
         let has_subjects = self.registered_key.is_some() || self.payload.registered.is_some();
-        let topic = if has_subjects { event.written_topic().to_vec() } else { Vec::new() };
+        let subject_topic = if has_subjects { event.written_topic().to_vec() } else { Vec::new() };
         if self.key.has_bytes(key) {
-            event.key(|out| self.write_key(key, &topic, out))?;
+            event.key(|out| self.write_key(key, &subject_topic, out))?;
         }
         if self.payload.has_bytes(payload) {
-            let contract = self.contract(row, event.written_topic(), is_redirected)?;
-            match (contract, payload) {
-                (Some(contract), Some(text)) => {
-                    event.value(|out| self.write_with_contract(contract, text, out))?
+            let (topic, original_topic) = self.covered_topics(row, event.written_topic(), is_redirected);
+            match (&self.contracts, payload) {
+                (Some(contracts), Some(text)) if topic.or(original_topic).is_some() => {
+                    let mut decoded = Vec::new();
+                    let is_copy = replay.is_some() || position.is_backfill();
+                    let contract_event = ContractEvent {
+                        topic,
+                        original_topic,
+                        event_type: self.event_type(row)?,
+                        payload: self.payload_bytes(text, &mut decoded)?,
+                        commit_time_ms: (!is_copy).then_some(commit_time_ms),
+                    };
+                    event.value(|out| match contracts.write(&contract_event, out)? {
+                        ContractUse::Applied => Ok(()),
+                        ContractUse::NotNeeded => self.payload.write(row, payload, &subject_topic, out),
+                    })?;
                 }
-                _ => event.value(|out| self.payload.write(row, payload, &topic, out))?,
+                _ => event.value(|out| self.payload.write(row, payload, &subject_topic, out))?,
             }
         }
 
@@ -307,45 +319,32 @@ impl OutboxEncoder {
         Ok(())
     }
 
-    /// Finds the contract for a row that is published to `topic`. If a replay has redirected the row to a
-    /// topic without such a contract, the contract of the row's own topic applies.
-    fn contract(
+    /// Returns [`ContractEvent::topic`] and [`ContractEvent::original_topic`] for a row that is published to `topic`.
+    fn covered_topics(
         &self,
         row: &[Value<'_>],
         topic: &[u8],
         is_redirected: bool,
-    ) -> Result<Option<&dyn PayloadContract>, BadRow> {
-        let Some(contracts) = &self.contracts else { return Ok(None) };
-        let event_type = match &self.headers.event_type {
-            Some(cell) => cell.text(row)?,
-            None => None,
-        };
-        let contract = contracts.lookup(topic, event_type);
-        if contract.is_none() && is_redirected {
-            let own_topic = self.topic_name(row);
-            return Ok(own_topic.and_then(|topic| contracts.lookup(topic.as_bytes(), event_type)));
-        }
-        Ok(contract)
+    ) -> (Option<&str>, Option<&str>) {
+        let Some(contracts) = &self.contracts else { return (None, None) };
+        let own_topic = if is_redirected { self.topic_name(row) } else { None };
+        (
+            contracts.covered_topic(topic),
+            own_topic.and_then(|topic| contracts.covered_topic(topic.as_bytes())),
+        )
     }
 
-    fn write_with_contract(
-        &self,
-        contract: &dyn PayloadContract,
-        text: &[u8],
-        out: &mut Vec<u8>,
-    ) -> Result<(), BadRow> {
-        let mut decoded = Vec::new();
-        let payload = if self.payload.cell.kind == ColumnKind::Bytea {
-            self.payload.cell.write_raw(text, &mut decoded)?;
-            &decoded
-        } else {
-            text
-        };
-        let start = out.len();
-        contract.write(payload, out).map_err(|violation| {
-            out.truncate(start);
-            BadRow(format!("it breaks the contract of {contract}: {violation}"))
-        })
+    fn event_type<'a>(&self, row: &[Value<'a>]) -> Result<Option<&'a [u8]>, BadRow> {
+        self.headers.event_type.as_ref().map_or(Ok(None), |cell| cell.text(row))
+    }
+
+    /// The payload's own bytes. Those of a `bytea` column are decoded into `buffer`.
+    fn payload_bytes<'a>(&self, text: &'a [u8], buffer: &'a mut Vec<u8>) -> Result<&'a [u8], BadRow> {
+        if self.payload.cell.kind != ColumnKind::Bytea {
+            return Ok(text);
+        }
+        self.payload.cell.write_raw(text, buffer)?;
+        Ok(buffer)
     }
 
     fn partition(&self, row: &[Value<'_>]) -> Result<Option<i32>, BadRow> {

@@ -3,7 +3,7 @@
 //! - `config` has an outbox's settings.
 //! - `encoder` builds the record, with the help of `topic`, `payload` and `headers` for those parts.
 //! - `expand` turns a JSON payload into a typed value, as Debezium does.
-//! - `contract` has the traits through which a payload is checked against a schema.
+//! - `contract` has the trait through which a payload is checked against a schema.
 
 pub mod config;
 pub mod contract;

@@ -1,9 +1,10 @@
 //! Writes the value of an outbox record. This is the payload, alone or in an envelope with other columns.
 
 use super::config::OutboxConfig;
+use super::contract::Unwritten;
 use super::expand::Expand;
 use super::registered::RegisteredWriter;
-use crate::capture::bad_row::{BadRow, WriteError};
+use crate::capture::bad_row::BadRow;
 use crate::capture::cell::Cell;
 use crate::capture::columns::ColumnResolver;
 use crate::capture::derived::{NameAdjustment, Part};
@@ -75,7 +76,7 @@ impl PayloadEncoder {
         text: Option<&[u8]>,
         topic: &[u8],
         out: &mut Vec<u8>,
-    ) -> Result<(), WriteError> {
+    ) -> Result<(), Unwritten> {
         let expansion = match (self.expand, text) {
             (Some(expand), Some(text)) => {
                 expand.apply(text).map_err(|why| BadRow(format!("its payload {why}")))?

@@ -8,7 +8,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use foldhash::HashMap;
 
 use super::config::RecordLayout;
-use crate::capture::bad_row::{BadRow, WriteError};
+use super::contract::Unwritten;
+use crate::capture::bad_row::BadRow;
 use crate::capture::derived::{Derivation, Part, SchemaIds, write_schema_id};
 use crate::capture::format::Format;
 use crate::capture::typed::{Datum, Notation, Schema, avro};
@@ -52,7 +53,7 @@ impl RegisteredWriter {
         datum: &Datum<'_>,
         topic: &[u8],
         out: &mut Vec<u8>,
-    ) -> Result<(), WriteError> {
+    ) -> Result<(), Unwritten> {
         write_schema_id(self.id(schema, topic)?, out);
         match (self.notation, datum) {
             (Notation::Avro, Datum::Logical(inner, _)) => self.write_avro(schema, inner, out)?,
@@ -72,17 +73,17 @@ impl RegisteredWriter {
         Ok(())
     }
 
-    fn id(&self, schema: &Schema, topic: &[u8]) -> Result<u32, WriteError> {
+    fn id(&self, schema: &Schema, topic: &[u8]) -> Result<u32, Unwritten> {
         let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(id) = known.by_schema_and_topic.get(schema).and_then(|ids| ids.get(topic)) {
             return Ok(*id);
         }
         let derived = self.derivation.derive(schema, &String::from_utf8_lossy(topic)).map_err(BadRow)?;
         let ids =
-            self.ids.as_ref().ok_or_else(|| WriteError::Registry(Fault::internal("a lookup of a schema")))?;
+            self.ids.as_ref().ok_or_else(|| Unwritten::Waiting(Fault::internal("a lookup of a schema")))?;
         let id = ids.id(&derived).map_err(|fault| match fault.code {
-            Code::SchemaRefused => WriteError::Bad(BadRow(fault.cause)),
-            _ => WriteError::Registry(fault),
+            Code::SchemaRefused => Unwritten::Bad(BadRow(fault.cause)),
+            _ => Unwritten::Waiting(fault),
         })?;
         if known.count >= MAX_KNOWN_IDS {
             *known = KnownIds::default();

@@ -3,6 +3,11 @@
 //! Third-party programs in `tests/peers` check what Outfall writes: Confluent's deserializers, Apache's
 //! compatibility checker for Avro, and the AsyncAPI parser.
 
+mod changed_files;
+mod manual_rename;
+mod payloads;
+mod rename;
+
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -49,6 +54,12 @@ fn contracts(rig: &Rig, words: &str) -> Finished {
     Bridge::spawn(rig.outfall().arg("contracts").args(words.split(' ')).arg(rig.connector_path())).finish()
 }
 
+/// Writes a declaration into the folder `readers`.
+fn declare_reader(rig: &Rig, service: &str, keys: &str) {
+    std::fs::create_dir_all(rig.folder.join("readers")).unwrap();
+    rig.write_file(&format!("readers/{service}.toml"), format!("service = '{service}'\n{keys}"));
+}
+
 fn emit(rig: &Rig, kind: &str, payload: &str) {
     rig.pg.execute(&format!("INSERT INTO outbox (aggregatetype, payload) VALUES ('{kind}', '{payload}')"));
 }
@@ -72,10 +83,10 @@ fn in_three_formats() -> Rig {
 }
 
 /// Starts a consumer that prints each value of the topic, as Confluent's deserializers read it.
-/// `arguments` are the path of a schema, and optionally the only field to print.
-fn spawn_reader(rig: &Rig, topic: &str, arguments: &[&str]) -> Bridge {
+/// `schema` is the path of the contract's schema.
+fn spawn_reader(rig: &Rig, topic: &str, schema: &str) -> Bridge {
     let mut reader = peer("read.py");
-    reader.args([&rig.kafka.brokers(), &Registry::shared().url(), topic]).args(arguments);
+    reader.args([&rig.kafka.brokers(), &Registry::shared().url(), topic, schema]);
     Bridge::spawn(&mut reader)
 }
 
@@ -105,7 +116,7 @@ fn confluents_deserializers_read_equal_values_in_all_three_formats() {
         if format == "avsc" {
             expected["fee"] = Value::Null;
         }
-        let mut reader = spawn_reader(&rig, &topic, &[&format!("{SAMPLES}/withdrawn.{format}")]);
+        let mut reader = spawn_reader(&rig, &topic, &format!("{SAMPLES}/withdrawn.{format}"));
         wait_for("a value", || reader.stdout().ends_with('\n') || reader.has_exited());
         assert_eq!(serde_json::from_str::<Value>(&reader.stdout()).ok(), Some(expected), "{format}");
     }
@@ -257,48 +268,28 @@ fn diff_agrees_with_apaches_checker_on_random_changes() {
     assert!(accepted.iter().all(|(name, count)| name == "NONE" || (200..1800).contains(count)));
 }
 
-/// Renames the field `importe` to `cantidad`: add the new field, move its readers, and remove the old field.
 #[test]
-fn a_rename_takes_three_checked_steps_and_no_consumer_fails() {
+fn a_change_that_would_break_or_mislead_a_declared_reader_is_refused() {
     let rig = with_contract("compatibility = 'FULL_TRANSITIVE'\nreaders = 'readers'");
-    let registry = Registry::shared();
-    let optional = |name: &str| json!({ "name": name, "type": "long", "default": 0, "x-unit": "cents" });
-    let first = avro(json!([optional("importe")]));
-    let both = avro(json!([optional("importe"), optional("cantidad")]));
-    let last = avro(json!([optional("cantidad")]));
-    std::fs::create_dir(rig.folder.join("readers")).unwrap();
-    let declare_reader = |service: &str, field: &str| {
-        rig.write_file(
-            &format!("readers/{service}.toml"),
-            format!("service = '{service}'\nreads = ['/{field}']"),
-        )
-    };
-    let deploy = |schema: &str, payload: &str| {
-        rig.write_file("event.avsc", schema);
-        contracts(&rig, "check --rows 1").succeeds();
-        rig.catch_up();
-        emit(&rig, "account", payload);
-        rig.catch_up();
-    };
+    let with_unit = |name: &str| json!({ "name": name, "type": "long", "default": 0, "x-unit": "cents" });
+    let first = avro(json!([with_unit("importe")]));
     let assert_refused = |schema: &str, words: &[&str]| {
         rig.write_file("event.avsc", schema);
         for command in ["check", "register"] {
             contracts(&rig, command).exits(1).says(words);
         }
     };
-    let consume = |schema: &str, field: &str| {
-        let built_with = rig.write_file(&format!("{field}.avsc"), schema);
-        spawn_reader(&rig, &rig.topic("account"), &[&built_with, field])
-    };
-    declare_reader("billing", "importe");
-    deploy(&first, r#"{"importe": 1}"#);
-    let mut old_consumer = consume(&first, "importe");
-    let mut new_consumer = consume(&last, "cantidad");
+    declare_reader(&rig, "billing", "reads = ['/importe']");
+    rig.write_file("event.avsc", &first);
+    rig.catch_up();
 
-    // A rename in one step is refused, as is any other change that would break a declared reader.
     assert_refused(
-        &last,
-        &["\"billing\" reads \"/importe\", which this schema removes", "looks like a rename"],
+        &avro(json!([with_unit("cantidad")])),
+        &[
+            "\"billing\" reads \"/importe\", which this schema removes",
+            "looks like a rename",
+            "contracts rename",
+        ],
     );
     rig.stops_with("contract", &["\"billing\" reads \"/importe\""]);
     contracts(&rig, "readers --field imprte").exits(1).says(&["has the field \"/imprte\""]);
@@ -310,34 +301,40 @@ fn a_rename_takes_three_checked_steps_and_no_consumer_fails() {
         &first.replace("cents", "euros"),
         &["x-unit from \"cents\" to \"euros\"", "Add a new field"],
     );
-    declare_reader("reports", "cantidad");
+    declare_reader(&rig, "reports", "reads = ['/cantidad']");
     assert_refused(&first, &["\"reports\" reads \"/cantidad\", which is not in this schema"]);
+    assert_eq!(Registry::shared().version_count(&format!("{}-value", rig.topic("account"))), 1);
+}
 
-    // The old field can be removed only when no reader declares it, and recent rows do not have it.
-    deploy(&both, r#"{"importe": 2, "cantidad": 2}"#);
-    assert_refused(&last, &["\"billing\" reads \"/importe\", which this schema removes"]);
-    declare_reader("billing", "cantidad");
-    contracts(&rig, "check")
+#[test]
+fn a_refusal_names_the_level_that_the_change_would_pass() {
+    let mut rig = with_contract("compatibility = 'FULL_TRANSITIVE'");
+    rig.file.extra_sections = rig.file.extra_sections.replace("event.avsc", "event.json");
+    let schema = |properties: Value| {
+        let draft = "http://json-schema.org/draft-07/schema#";
+        json!({ "$schema": draft, "type": "object", "properties": properties }).to_string()
+    };
+    let first = schema(json!({ "a": { "type": "integer" } }));
+    let old = rig.write_file("old.json", &first);
+    rig.write_file("event.json", &first);
+    contracts(&rig, "register").succeeds();
+    let new = rig
+        .write_file("event.json", schema(json!({ "a": { "type": "integer" }, "b": { "type": "string" } })));
+    contracts(&rig, "register")
         .exits(1)
-        .says(&["fails 2 of 2 recent rows", "\"/importe\" is not in the schema"]);
-    deploy(&both, r#"{"cantidad": 3}"#);
-    deploy(&last, r#"{"cantidad": 4}"#);
-
-    wait_for("both consumers to read all", || {
-        [&mut old_consumer, &mut new_consumer]
-            .into_iter()
-            .all(|consumer| consumer.stdout().lines().count() == 4 || consumer.has_exited())
-    });
-    assert_eq!(old_consumer.stdout(), "1\n2\n0\n0\n");
-    assert_eq!(new_consumer.stdout(), "0\n2\n3\n4\n");
-    assert!(!old_consumer.has_exited() && !new_consumer.has_exited());
-    assert_eq!(registry.version_count(&format!("{}-value", rig.topic("account"))), 3);
-    assert_eq!(rig.command("verify", &["--json"]).succeeds().json()["counts"]["verified"], 4);
+        .says(&["`compatibility = \"FORWARD_TRANSITIVE\"`"])
+        .never_says("Add a new field");
+    Bridge::spawn(outfall().args(["contracts", "diff", &old, &new]))
+        .finish()
+        .exits(1)
+        .says(&["passes is FORWARD_TRANSITIVE"]);
+    rig.file.extra_sections = rig.file.extra_sections.replace("FULL_", "FORWARD_");
+    contracts(&rig, "register").succeeds().says(&["version 2"]);
 }
 
 #[test]
 fn a_violation_is_a_bad_event_a_registry_outage_is_not_and_two_versions_share_a_topic() {
-    let mut rig = with_contract("type = 'Moved'");
+    let mut rig = with_contract("type = 'Moved'\nunchecked_types = ['Other']");
     let proxy = Proxy::plain(Registry::shared().port);
     rig.file.extra_sections =
         rig.file.extra_sections.replace(&Registry::shared().url(), &Registry::url_at(proxy.port()));
@@ -427,7 +424,9 @@ fn with_register_off_nothing_is_published_until_the_schema_is_registered() {
     rig.file.url = url;
     rig.catch_up();
     rig.file.extra_sections = rig.file.extra_sections.replace("/apis/ccompat/v6", "/elsewhere");
-    rig.stops_with("registry", &["no schema registry"]);
+    rig.stops_with("registry", &["no schema registry", "ends in /apis/ccompat/v7"]);
+    rig.file.extra_sections = rig.file.extra_sections.replace("/elsewhere", "/apis/ccompat/v7");
+    contracts(&rig, "register").exits(1).says(&["Change v7 to v6"]);
 }
 
 #[test]

@@ -1,0 +1,18 @@
+//! The changes that can be made to a field, and the one operation on text that they come down to.
+
+use std::ops::Range;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Edit<'a> {
+    /// Adds a field of this name after the field. It has the same type, is optional, and has no default value.
+    AddCopy(&'a str),
+    /// Lets a payload leave the field out.
+    MakeOptional,
+    /// Removes the field, after a copy of this name has taken its place.
+    RemoveFor(&'a str),
+}
+
+/// Returns `text` with the bytes in `range` replaced.
+pub fn replaced(text: &str, range: Range<usize>, replacement: &str) -> String {
+    [&text[..range.start], replacement, &text[range.end..]].concat()
+}
