@@ -192,7 +192,7 @@ fn every_kind_of_change_has_the_same_content_in_each_format() {
 
 #[test]
 fn verify_resync_and_tail_read_avro_records() {
-    let sql = "CREATE TABLE prices (id int PRIMARY KEY, \"unit price\" numeric(9, 2));
+    let sql = "CREATE TABLE prices (id int PRIMARY KEY, \"unit price\" numeric(9, 2) NOT NULL);
         INSERT INTO prices SELECT n, n FROM generate_series(1, 5) n";
     let mut rig = publishing(sql, "prices", AVRO);
     rig.catch_up();

@@ -28,7 +28,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use outfall_core::capture::{ChangeOrigin, EncodedKey};
+use outfall_core::capture::EncodedKey;
 use outfall_core::checkpoint::{Checkpoint, TableSnapshot};
 use outfall_core::event::{Batch, Position};
 use outfall_core::fault::Fault;
@@ -206,10 +206,8 @@ impl ExtraKeys {
         for index in 0..chunk.len() {
             row.clear();
             row.extend(chunk.row(index));
-            batch.clear();
-            encoder.write_snapshot_row(&row, &ChangeOrigin::default(), &mut batch)?;
-            if let Some(key) = batch.last_event().and_then(|event| event.key()) {
-                comparison.add_row(key, None)?;
+            if let Some(key) = encoder.snapshot_key(&row, &mut batch)? {
+                comparison.add_row(&key, None)?;
             }
         }
         **progress = chunk.progress_after(chunk.len());

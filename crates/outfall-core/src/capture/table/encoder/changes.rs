@@ -79,6 +79,15 @@ impl ChangeEncoder {
             .map_err(|bad| self.bad_row(&bad, row, origin))
     }
 
+    /// Returns the key of that record. `row` needs only the columns of the key and of the row filter.
+    pub fn snapshot_key(&self, row: &[Value<'_>], scratch: &mut Batch) -> Result<Option<Vec<u8>>, Fault> {
+        let origin = ChangeOrigin::default();
+        if !self.admits(row, origin.position)? {
+            return Ok(None);
+        }
+        self.encode_key(row, scratch).map_err(|bad| self.bad_row(&bad, row, &origin))
+    }
+
     /// Appends the delete of a key that has no row. `row` has that key, and NULL in every other column.
     pub fn write_missing_row(
         &self,

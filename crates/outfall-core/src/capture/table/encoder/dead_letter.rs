@@ -3,6 +3,7 @@
 use super::super::change::{ChangeOrigin, Op};
 use super::super::row_fault;
 use super::{ChangeEncoder, Record};
+use crate::capture::bad_row::BadRow;
 use crate::event::{Batch, DeadLetter, Entity, LetterKind, Position, Value};
 use crate::fault::Fault;
 
@@ -63,11 +64,19 @@ impl ChangeEncoder {
 
     /// Returns the key of the row's records, or `None` if it has none or it cannot be encoded.
     pub fn record_key(&self, row: &[Value<'_>]) -> Option<Vec<u8>> {
+        self.encode_key(row, &mut Batch::default()).ok()?
+    }
+
+    pub(super) fn encode_key(
+        &self,
+        row: &[Value<'_>],
+        scratch: &mut Batch,
+    ) -> Result<Option<Vec<u8>>, BadRow> {
         let origin = ChangeOrigin::default();
-        let mut batch = Batch::default();
-        let mut event = batch.start_event(self.source_index, origin.position, 0);
-        self.write_key(Record::new(Op::Read, None, Some(row), &origin).change, &mut event).ok()?;
+        scratch.clear();
+        let mut event = scratch.start_event(self.source_index, origin.position, 0);
+        self.write_key(Record::new(Op::Read, None, Some(row), &origin).change, &mut event)?;
         event.finish();
-        batch.last_event()?.key().map(<[u8]>::to_vec)
+        Ok(scratch.last_event().and_then(|event| event.key()).map(<[u8]>::to_vec))
     }
 }
