@@ -85,10 +85,16 @@ pub async fn clean(watch: &Watch, goal: Goal) -> Result<(), Fault> {
     let catalog = watch.check(&session).await?;
     // After a restore of the database, the checkpoint can lie above positions that were never published. The slot
     // advances only once the stream has ruled that out, so the slot must reach the goal too.
+    // A blocked table holds the slot back. Progress beyond this run's first checkpoint then proves the same.
+    let has_passed_beside_block = watch.status.with(|status| {
+        let saved = status.own_checkpoint();
+        saved.is_some_and(|saved| !saved.blocked_tables.is_empty() && saved.lsn > watch.checkpoint.lsn)
+    });
     let deadline = Instant::now() + SLOT_TIMEOUT;
-    while slot::read(&session, &connector.postgres)
-        .await?
-        .is_none_or(|state| state.slot.confirmed_lsn < goal.lsn)
+    while !has_passed_beside_block
+        && slot::read(&session, &connector.postgres)
+            .await?
+            .is_none_or(|state| state.slot.confirmed_lsn < goal.lsn)
     {
         if Instant::now() >= deadline {
             return Ok(());

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use outfall_core::checkpoint::Checkpoint;
-use outfall_core::fault::{Code, Fault};
+use outfall_core::fault::{Code, Fault, Reason};
 use outfall_core::text::shell_word;
 
 use super::decoder::Blockage;
@@ -17,7 +17,7 @@ pub fn report(connector: &Connector, status: &SharedStatus, mut blockage: Blocka
     let table = blockage.table.to_string();
     let Fault { code, cause, fix, .. } = &mut blockage.fault;
     *cause = format!("{table} is blocked, and its changes wait in the WAL: {cause}");
-    if *code == Code::SchemaRefused {
+    if *code == Code::SchemaRefused && blockage.predecessor.is_none() {
         *fix += &format!(
             " Or undo the migration, and give up the waiting changes with `outfall resync {} --table {} --skip-blocked`.",
             Fault::FILE,
@@ -39,6 +39,10 @@ pub async fn wait_for_any(connector: &Connector, status: &SharedStatus) {
         tokio::time::sleep(RETRY_INTERVAL).await;
         let mut is_any_ready = false;
         for blockage in status.with(|status| Vec::from_iter(status.blockages.values().cloned())) {
+            if let Some(predecessor) = blockage.predecessor {
+                is_any_ready |= status.with(|status| !status.blockages.contains_key(&predecessor));
+                continue;
+            }
             let schemas = schemas.clone();
             let wanted = blockage.schemas.clone();
             let span = tracing::Span::current();
@@ -49,6 +53,8 @@ pub async fn wait_for_any(connector: &Connector, status: &SharedStatus) {
                     tracing::info!("{} is no longer blocked, and now catches up", blockage.table);
                     is_any_ready = true;
                 }
+                // The next run stops with this fault.
+                Ok(Err(fault)) if fault.reason == Reason::RegistryReplaced => is_any_ready = true,
                 // The operator may have given up the table's changes meanwhile.
                 Ok(Err(fault)) if status.with(|status| status.blockages.contains_key(&blockage.oid)) => {
                     report(connector, status, Blockage { fault, ..blockage });
@@ -58,6 +64,18 @@ pub async fn wait_for_any(connector: &Connector, status: &SharedStatus) {
         }
         if is_any_ready {
             return;
+        }
+    }
+}
+
+/// Warns of the blocked tables that the connector file no longer selects. This run gives up their changes.
+pub fn warn_of_departed(connector: &Connector, checkpoint: &Checkpoint) {
+    for table in checkpoint.blocked_tables.keys().filter_map(|oid| checkpoint.descriptions.get(oid)) {
+        if table.names().all(|name| connector.table_source(name).is_none()) {
+            tracing::warn!(
+                "{} has left the connector, so the changes that waited while it was blocked are given up",
+                table.name
+            );
         }
     }
 }

@@ -83,12 +83,15 @@ impl Registry {
     pub fn level(&self, subject: &str) -> Result<Level, Fault> {
         let action = format!("read the level of the subject {}", quoted(subject));
         let path = format!("/config/{}?defaultToGlobal=true", escape_subject(subject));
-        let mut config: Option<Value> = self.find(&action, "GET", &path, None)?;
-        if config.is_none() {
-            config = self.find(&action, "GET", GLOBAL_CONFIG, None)?;
+        match self.find(&action, "GET", &path, None)? {
+            Some(config) => Ok(level_in(&config)),
+            None => self.global_level(),
         }
-        let level = config.and_then(|config| Level::parse(config["compatibilityLevel"].as_str()?));
-        Ok(level.unwrap_or(Level::NONE))
+    }
+
+    pub(super) fn global_level(&self) -> Result<Level, Fault> {
+        let config = self.find("read the registry's level", "GET", GLOBAL_CONFIG, None)?;
+        Ok(config.as_ref().map_or(Level::NONE, level_in))
     }
 
     pub(super) fn set_level(&self, subject: &str, level: Level) -> Result<(), Fault> {
@@ -279,4 +282,8 @@ fn url_fix(url: &str) -> &'static str {
             "Correct the URL. For Apicurio, it ends in /apis/ccompat/v7, or in /apis/ccompat/v6 for version 2.3."
         }
     }
+}
+
+fn level_in(config: &Value) -> Level {
+    config["compatibilityLevel"].as_str().and_then(Level::parse).unwrap_or(Level::NONE)
 }

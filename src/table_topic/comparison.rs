@@ -59,11 +59,11 @@ impl Comparison {
     /// Starts a comparison of keys alone. Keys and records may be added in any order.
     pub fn of_keys(
         connector: &Connector,
-        section: &TableConfig,
+        (section, topic): (&TableConfig, &str),
         authorship: Authorship,
     ) -> Result<Comparison, Fault> {
         Ok(Comparison {
-            decoding: Decoding::new(connector)?,
+            decoding: Decoding::new(connector, topic)?,
             values: ValueReader::new(section),
             authorship,
             recent_from: None,
@@ -83,7 +83,7 @@ impl Comparison {
         encoder: &ChangeEncoder,
         before_read: &[Range],
     ) -> Result<Comparison, Fault> {
-        let mut comparison = Comparison::of_keys(connector, section, authorship)?;
+        let mut comparison = Comparison::of_keys(connector, (section, encoder.topic()), authorship)?;
         comparison.decoding.expect_rows_of(encoder)?;
         let placeholders = encoder.value_of_placeholders();
         let placeholders = placeholders.as_deref().map(|value| comparison.decoding.of_row(value));
@@ -124,7 +124,7 @@ impl Comparison {
     }
 
     pub(super) fn add_record(&mut self, record: &Record) -> Result<(), Fault> {
-        let value = self.decoding.of_record(record)?;
+        let value = record.value.as_deref().map(|value| self.decoding.of_value(value)).transpose()?;
         let content = self.values.read(value.as_deref());
         let position =
             record.header(header::POSITION).and_then(|text| str::from_utf8(text).ok()?.parse().ok());
@@ -161,7 +161,12 @@ impl Comparison {
         key: &[u8],
     ) -> Result<(), Fault> {
         entry::pack(digests, key, &mut self.buffer);
-        self.spill.push(self.hasher.hash_one(key), kind, numbers, &self.buffer)
+        // Keys that differ only in their schema get the same hash, so that they meet. The first byte tells the formats apart.
+        let hash = match self.decoding.of_key(key)? {
+            Some(decoded) => self.hasher.hash_one((key.first(), decoded)),
+            None => self.hasher.hash_one(key),
+        };
+        self.spill.push(hash, kind, numbers, &self.buffer)
     }
 
     /// Begins to fold the keys, on a thread of its own. Blocking in place for each group of keys would keep moving the
@@ -187,6 +192,8 @@ impl Comparison {
 pub struct KeyOutcome {
     pub key: Vec<u8>,
     pub is_in_table: bool,
+    /// The table lacks these bytes, but one of its rows has the same key under another schema.
+    pub is_reencoded: bool,
     pub is_suspect: bool,
     pub is_pending: bool,
     pub difference: Option<Difference>,
@@ -275,6 +282,7 @@ impl Folder {
                     _ => items.is_pending = true,
                 }
             }
+            let is_any_in_table = keys.iter().any(|items| items.fold.is_in_table());
             for KeyItems { key, fold, is_suspect, is_pending } in keys.drain(..) {
                 let place = |entry: &Entry| Place {
                     partition: entry.stamp.partition,
@@ -285,6 +293,7 @@ impl Folder {
                 ready.push_back(KeyOutcome {
                     key,
                     is_in_table: fold.is_in_table(),
+                    is_reencoded: is_any_in_table && !fold.is_in_table(),
                     is_suspect,
                     is_pending,
                     difference: fold.difference(&self.truncates),

@@ -1,27 +1,31 @@
-//! Turns a value whose schema a registry keeps into JSON, so that it is compared like a value in any other format.
+//! Turns the keys and the values of a table's topic into JSON, where a registry keeps their schemas.
 
 use std::borrow::Cow;
 
 use outfall_contract::{Schema, wire};
-use outfall_core::capture::ChangeEncoder;
 use outfall_core::capture::derived::Part;
+use outfall_core::capture::{ChangeEncoder, row_fault};
 use outfall_core::fault::Fault;
 
 use crate::config::Connector;
-use crate::kafka::Record;
 use crate::registry::{self, SchemaCache};
 
 pub struct Decoding {
     /// `None` if the connector has no registry.
     schema_cache: Option<SchemaCache>,
+    /// A subject only selects the registry's context, so the default ones serve for every strategy.
+    key_subject: String,
+    value_subject: String,
     /// The schema of the table's present rows. The registry lacks it if the table has had no change since a migration.
     row_schema: Option<Schema>,
 }
 
 impl Decoding {
-    pub fn new(connector: &Connector) -> Result<Decoding, Fault> {
+    pub fn new(connector: &Connector, topic: &str) -> Result<Decoding, Fault> {
         Ok(Decoding {
             schema_cache: connector.registry.as_ref().map(SchemaCache::new).transpose()?,
+            key_subject: format!("{topic}-key"),
+            value_subject: format!("{topic}-value"),
             row_schema: None,
         })
     }
@@ -37,22 +41,23 @@ impl Decoding {
         json.map_or(value.into(), |json| json.into_owned().into_bytes().into())
     }
 
-    /// The same, for a record of the topic. This waits for the registry if the record's schema is new.
-    pub fn of_record<'a>(&mut self, record: &'a Record) -> Result<Option<Cow<'a, [u8]>>, Fault> {
-        let Some(value) = record.value.as_deref() else { return Ok(None) };
-        self.decode(&format!("{}-value", record.topic), value).map(Some)
+    /// The same, for a value in the topic. This waits for the registry if the value's schema is new.
+    pub fn of_value<'a>(&mut self, value: &'a [u8]) -> Result<Cow<'a, [u8]>, Fault> {
+        Ok(decode(&mut self.schema_cache, &self.value_subject, value)?.map_or(value.into(), Cow::from))
     }
 
-    /// The same, for a key of the topic.
-    pub fn of_key<'a>(&mut self, topic: &str, key: &'a [u8]) -> Result<Cow<'a, [u8]>, Fault> {
-        self.decode(&format!("{topic}-key"), key)
+    /// Returns the key without its schema or its schema's id. `None` if it has neither.
+    pub fn of_key<'a>(&mut self, key: &'a [u8]) -> Result<Option<Cow<'a, [u8]>>, Fault> {
+        let decoded = decode(&mut self.schema_cache, &self.key_subject, key)?;
+        Ok(decoded.map(Cow::from).or_else(|| row_fault::key_payload(key).map(Cow::from)))
     }
+}
 
-    /// The subject only selects the registry's context, so the default one serves for every strategy.
-    fn decode<'a>(&mut self, subject: &str, value: &'a [u8]) -> Result<Cow<'a, [u8]>, Fault> {
-        let Some(schema_cache) = &mut self.schema_cache else { return Ok(value.into()) };
-        Ok(schema_cache
-            .decode(subject, value)?
-            .map_or(value.into(), |decoded| decoded.json.into_bytes().into()))
-    }
+fn decode(
+    schema_cache: &mut Option<SchemaCache>,
+    subject: &str,
+    bytes: &[u8],
+) -> Result<Option<Vec<u8>>, Fault> {
+    let Some(schema_cache) = schema_cache else { return Ok(None) };
+    Ok(schema_cache.decode(subject, bytes)?.map(|decoded| decoded.json.into_bytes()))
 }

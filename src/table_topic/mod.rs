@@ -2,6 +2,7 @@
 //!
 //! To *fold* a topic is to keep each key's last record, and to drop the keys that a delete or a truncate removed.
 //! Keys are compared as the bytes that Kafka has, so two keys are equal exactly if compaction treats them as one.
+//! A key that decodes to a present row's key, but has another schema, is marked as such.
 //! Everything is spilled to a temporary file, so memory does not grow with the table.
 //!
 //! - `comparison` collects the table's rows and the topic's records, and then returns the outcome for each key.

@@ -29,6 +29,8 @@ const COLUMNS: &[(&str, &str, &str)] = &[
     ("bytea", "'\\x00ff'", "encode($, 'hex')"),
     ("uuid", "gen_random_uuid()", "$"),
     ("json", "'{\"a\":  1}'", "$::text"),
+    ("jsonb NOT NULL DEFAULT '{}'", "'{}'", "$::text"),
+    ("float8 NOT NULL DEFAULT '-Infinity'", "2.5", "$"),
     ("jsonb", "'[1, null]'", "$::text"),
     ("xml", "'<a/>'", "$::text"),
     ("hstore", "'a=>1'", "replace(hstore_to_json($)::text, ' ', '')"),
@@ -214,6 +216,35 @@ fn verify_resync_and_tail_read_avro_records() {
     rig.command("verify", &[]).succeeds();
     let tail = rig.command("tail", &["--from-beginning", "--until-end", "--key", r#"{"id":2}"#]).succeeds();
     tail.says(&[r#""unit_price":2.00"#, r#""unit_price":0.50"#]).never_says(r#""id":3"#);
+}
+
+#[test]
+fn a_key_with_an_earlier_schema_is_deleted_only_if_its_row_is_gone_or_the_file_says_so() {
+    for format in ["avro", "json-with-schema"] {
+        let sql = "CREATE TABLE orders (id int PRIMARY KEY); INSERT INTO orders VALUES (1), (2)";
+        let mut rig = publishing(sql, "orders", &format!("key_format = '{format}'"));
+        rig.catch_up();
+        rig.pg.execute("ALTER TABLE orders ALTER id TYPE bigint USING CASE id WHEN 2 THEN 3 ELSE id END");
+        let tombstones = |rig: &Rig| {
+            let keys = changes(rig, "orders")
+                .into_iter()
+                .filter(|record| record.value.is_none())
+                .map(|record| json(&record.key));
+            Vec::from_iter(keys.map(|key| key.get("payload").unwrap_or(&key)["id"].clone()))
+        };
+        rig.catch_up().says(&["left 1 key", "reencoded_keys"]);
+        assert_eq!(tombstones(&rig), [2]);
+        rig.command("status", &[]).says(&["earlier schema of their key", "reencoded_keys", "--dismiss"]);
+        rig.command("verify", &[]).succeeds().says(&["1 row under an earlier schema"]);
+
+        rig.file.extra_sections =
+            rig.file.extra_sections.replace("backfill", "reencoded_keys = 'delete'\nbackfill");
+        rig.command("verify", &[]).exits(1);
+        rig.command("resync", &["--table", "orders", "--yes"]).succeeds();
+        rig.catch_up();
+        assert_eq!(tombstones(&rig), [2, 1]);
+        rig.command("status", &[]).never_says("stale");
+    }
 }
 
 #[test]

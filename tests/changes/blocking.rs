@@ -93,6 +93,9 @@ fn an_operator_can_undo_the_migration_and_give_up_the_waiting_changes() {
         "{REFUSED_MIGRATION}; INSERT INTO orders VALUES (2, 2, true); DELETE FROM orders WHERE id = 1"
     ));
     wait_until_blocked(&bridge, "public.orders");
+    rig.command("resync", &["--table", "orders", "--skip-blocked", "--yes"])
+        .exits(1)
+        .says(&["Undo the migration first"]);
     rig.pg.execute("ALTER TABLE orders DROP paid");
     rig.command("resync", &["--table", "orders", "--skip-blocked", "--yes"])
         .succeeds()
@@ -207,4 +210,62 @@ fn a_table_becomes_stale_if_the_slot_has_lost_its_waiting_changes() {
     ));
     rig.catch_up();
     rig.command("status", &[]).says(&["public.orders is stale", "while it was blocked"]);
+}
+
+#[test]
+fn a_table_that_replaces_a_blocked_one_waits_behind_it() {
+    for is_skipped in [false, true] {
+        let (rig, _proxy) = with_first_order("backfill = true\nexcept_columns = ['public.orders.total']");
+        let bridge = rig.start();
+        rig.pg.execute("ALTER TABLE orders ALTER id TYPE text; INSERT INTO orders VALUES ('2'), ('7')");
+        wait_until_blocked(&bridge, "public.orders");
+        rig.pg.execute(
+            "DROP TABLE orders; CREATE TABLE orders (id int PRIMARY KEY, total numeric(9, 2)); INSERT INTO orders VALUES (2)",
+        );
+        bridge.wait_for_log("it has taken the name of a blocked table");
+        assert_eq!(outline(&rig, "orders"), ["c1"]);
+        if is_skipped {
+            rig.command("resync", &["--table", "orders", "--skip-blocked", "--yes"]).succeeds();
+        } else {
+            set_level(&rig, "NONE");
+        }
+        wait_for("both tables to catch up", || bridge.metric(BLOCKED, "").is_none());
+        bridge.terminate();
+        rig.catch_up();
+        assert_eq!(outline(&rig, "orders").contains(&r#"c"7""#.into()), !is_skipped);
+        rig.command("verify", &[]).succeeds();
+    }
+}
+
+#[test]
+fn an_outbox_is_cleaned_up_while_a_table_is_blocked() {
+    let (mut rig, _proxy) = with_first_order("backfill = false");
+    rig.file.outbox = "cleanup = { keep = '0s' }".into();
+    rig.pg.execute(&format!("{REFUSED_MIGRATION}; INSERT INTO orders VALUES (2, 2, true)"));
+    rig.insert(3);
+    let _bridge = rig.start();
+    wait_for("the rows to be deleted", || rig.pg.number("SELECT count(*) FROM outbox") == 0);
+    assert_eq!(rig.records().len(), 3);
+}
+
+/// This test has registries of its own, because it changes the global level and then loses every schema.
+#[test]
+fn the_global_level_counts_and_a_registry_that_has_lost_its_ids_stops_the_connector() {
+    let first = Registry::start();
+    first.set_level("", "BACKWARD");
+    let proxy = Proxy::plain(first.port);
+    let section = format!("[[table]]\ntables = 'public[.](orders|notes)'\nbackfill = false\n{AVRO}");
+    let rig = capturing(TABLES, &format!("{section}\n{}", registry_at(proxy.port())));
+    let bridge = rig.start();
+    rig.pg.execute("INSERT INTO orders VALUES (1, 1); INSERT INTO notes DEFAULT VALUES");
+    wait_for("both rows", || bridge.published() == 2);
+    rig.pg.execute("ALTER TABLE orders ALTER total TYPE numeric(11, 4); INSERT INTO orders VALUES (2, 2)");
+    bridge.wait_for_log("changes from the scale 2 to the scale 4");
+
+    proxy.retarget(Registry::start().port);
+    proxy.reset();
+    bridge.wait_for_log("has lost its data or is another registry");
+    rig.pg.execute("INSERT INTO notes DEFAULT VALUES");
+    bridge.wait_for_state("failed");
+    assert_eq!(bridge.published(), 2);
 }

@@ -19,20 +19,23 @@ pub struct Registry {
 impl Registry {
     /// The registry that all tests share. It starts on first use.
     pub fn shared() -> &'static Registry {
-        static SHARED: LazyLock<Registry> = LazyLock::new(|| {
-            let registry = Registry { port: free_port() };
-            run(servers().arg("registry-fetch"));
-            let mut server = servers();
-            server.args(["registry-run", &registry.port.to_string()]).current_dir(new_folder("registry"));
-            std::mem::forget(server.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
-            wait_for("the registry to start", || registry.try_get("/subjects").is_some());
-            // The registry creates its id counters at the first write, and two concurrent first writes conflict.
-            // So register one schema before any test can.
-            let first = json!({ "type": "record", "name": "First", "fields": [] });
-            registry.register("first", &json!({ "schema": first.to_string() }));
-            registry
-        });
+        static SHARED: LazyLock<Registry> = LazyLock::new(Registry::start);
         &SHARED
+    }
+
+    /// Starts an empty registry, which runs until the test process ends.
+    pub fn start() -> Registry {
+        let registry = Registry { port: free_port() };
+        run(servers().arg("registry-fetch"));
+        let mut server = servers();
+        server.args(["registry-run", &registry.port.to_string()]).current_dir(new_folder("registry"));
+        std::mem::forget(server.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
+        wait_for("the registry to start", || registry.try_get("/subjects").is_some());
+        // The registry creates its id counters at the first write, and two concurrent first writes conflict.
+        // So register one schema before any test can.
+        let first = json!({ "type": "record", "name": "First", "fields": [] });
+        registry.register("first", &json!({ "schema": first.to_string() }));
+        registry
     }
 
     /// The URL of the registry's Confluent-compatible API.
@@ -53,9 +56,12 @@ impl Registry {
         serde_json::from_str(&body).ok()
     }
 
+    /// The empty subject stands for the global level.
     pub fn set_level(&self, subject: &str, level: &str) {
         let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();
-        let request = agent.put(format!("{}/config/{subject}", self.url())).content_type("application/json");
+        let request = agent
+            .put(format!("{}/config/{subject}", self.url()).trim_end_matches('/'))
+            .content_type("application/json");
         request.send(format!(r#"{{"compatibility": "{level}"}}"#)).unwrap();
     }
 

@@ -19,6 +19,9 @@
 //! and the schedule starts the resync over if that shows stale rows. It also ends the resync if deletes are no longer
 //! allowed. A key is deleted only if this connector provably published it for this table.
 //!
+//! A key that includes its schema, or its schema's id, gets other bytes when that schema changes. The old bytes are then an
+//! extra key, but they decode to the key of a present row. They are deleted only if the section asks for that.
+//!
 //! The comparison also finds the keys that a repartition has left in their old partitions. If the table lacks such a
 //! key, it gets a tombstone there. The others are for `moves`.
 //!
@@ -30,12 +33,14 @@ use std::time::Duration;
 
 use outfall_core::capture::EncodedKey;
 use outfall_core::checkpoint::{Checkpoint, TableSnapshot};
-use outfall_core::event::{Batch, Position};
+use outfall_core::description::Staleness;
+use outfall_core::event::{Batch, Lsn, Position};
 use outfall_core::fault::Fault;
 use outfall_core::text::counted;
 
 use super::chunk::{ChunkEnd, ChunkReader};
 use super::publish::TableEncoders;
+use super::stale::{DELETE_REENCODED_KEYS, REENCODED_KEYS_HARM};
 use super::strays::Strays;
 use super::table_session::{Hindrance, LockedTable};
 use super::touched::TouchedKeys;
@@ -74,6 +79,9 @@ pub struct ExtraKeys {
     pub checked: u64,
     /// The number of extra keys that are not provably ours.
     left_keys: u64,
+    /// The number of extra keys that stay because a row has the same key under another schema.
+    left_reencoded_keys: u64,
+    deletes_reencoded_keys: bool,
     /// The number of keys that the table has, and that cannot be removed from an old partition.
     left_strays: u64,
     may_send_tombstones: bool,
@@ -93,6 +101,8 @@ impl ExtraKeys {
             group: Vec::new(),
             checked: 0,
             left_keys: 0,
+            left_reencoded_keys: 0,
+            deletes_reencoded_keys: false,
             left_strays: 0,
             may_send_tombstones: false,
             follows_moves,
@@ -114,6 +124,13 @@ impl ExtraKeys {
             let keys = counted(self.left_keys, "key");
             notes.push(format!("It has left {keys} that the table lacks, because {unproven}."));
         }
+        if self.left_reencoded_keys > 0 {
+            let keys = counted(self.left_reencoded_keys, "key");
+            notes.push(format!(
+                "It has left {keys} that have an earlier schema, because {REENCODED_KEYS_HARM}. If no consumer does, set \
+                 {DELETE_REENCODED_KEYS}, and resync again."
+            ));
+        }
         if self.left_strays > 0 {
             let keys = counted(self.left_strays, "key");
             let why = if self.may_send_tombstones { unproven } else { "the section publishes no tombstones" };
@@ -122,9 +139,12 @@ impl ExtraKeys {
         notes
     }
 
-    /// Whether the topic still has keys that the table lacks.
-    pub fn has_left_keys(&self) -> bool {
-        self.left_keys > 0
+    /// Returns what remains stale if the topic still has keys that the table lacks. The comparison began at `began`.
+    pub fn remaining_staleness(&self, began: Lsn) -> Option<Staleness> {
+        if self.left_reencoded_keys > 0 {
+            return Some(Staleness::of_reencoded_keys(began));
+        }
+        (self.left_keys > 0).then(|| Staleness::of_unproven_keys(began))
     }
 
     /// Whether no key follows those in `group`.
@@ -183,7 +203,8 @@ impl ExtraKeys {
         // The connector has written nothing to a topic that has no pinned partition count.
         self.partition_count = checkpoint.partitions.get(encoders.topic()).copied().unwrap_or(0);
         let authorship = Authorship::new(&connector, section, checkpoint, snapshot.oid, &snapshot.table);
-        let mut comparison = Comparison::of_keys(&connector, section, authorship)?;
+        let mut comparison = Comparison::of_keys(&connector, (section, encoders.topic()), authorship)?;
+        self.deletes_reencoded_keys = section.deletes_reencoded_keys;
         self.may_send_tombstones = section.may_send_tombstones();
         comparison.read_topic(&connector.kafka, ranges, || self.records += 1).await?;
         let from_start = TableSnapshot::new(snapshot.oid, snapshot.table.clone(), None);
@@ -241,6 +262,10 @@ impl ExtraKeys {
     /// Adds the key to the group, to the strays or to a count of left keys, as far as it needs any of that.
     fn sort_key(&mut self, outcome: &KeyOutcome) -> Result<(), Fault> {
         let KeyOutcome { key, places, is_in_table, .. } = outcome;
+        if outcome.is_reencoded && !self.deletes_reencoded_keys {
+            self.left_reencoded_keys += u64::from(!places.is_empty());
+            return Ok(());
+        }
         let home = partition(key, self.partition_count);
         let old_partitions = Vec::from_iter(places.iter().map(|it| it.partition).filter(|it| *it != home));
         let is_writable = outcome.is_ours() && places.iter().all(|it| it.partition < self.partition_count);

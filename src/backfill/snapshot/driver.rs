@@ -461,7 +461,7 @@ impl Snapshots {
                     self.schedule.finish_deletes(
                         &snapshot,
                         anchor.position.commit_lsn,
-                        (extra_keys.notes(), extra_keys.has_left_keys()),
+                        (extra_keys.notes(), extra_keys.remaining_staleness(anchor.position.commit_lsn)),
                         descriptions,
                     );
                     self.drop_current(decoder);

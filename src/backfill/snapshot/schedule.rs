@@ -291,17 +291,16 @@ impl Schedule {
         let oid = request.table_oid;
         let connector = self.connector.clone();
         let table = descriptions.get(oid).cloned().ok_or("the connector does not publish it")?;
-        let (_, section) = source_of(&connector, &table).ok_or("the connector no longer publishes it")?;
-        if request.action == Action::SkipBlocked {
-            let is_first_snapshot = self.get(oid).is_some_and(|entry| entry.snapshot.resync.is_none());
-            if is_first_snapshot || resync_obstacle(&table).is_some() {
-                let notes = vec![
-                    "The waiting changes are given up. The table is stale, and no resync has started.".into(),
-                ];
-                self.ended.push((vec![request.id], Outcome { notes, ..Outcome::default() }));
-                return Ok(());
-            }
+        let is_first_snapshot = self.get(oid).is_some_and(|entry| entry.snapshot.resync.is_none());
+        let can_resync = !is_first_snapshot
+            && source_of(&connector, &table).is_some()
+            && resync_obstacle(&table).is_none();
+        if request.action == Action::SkipBlocked && !can_resync {
+            let notes = vec!["The waiting changes are given up. No resync has started.".into()];
+            self.ended.push((vec![request.id], Outcome { notes, ..Outcome::default() }));
+            return Ok(());
         }
+        let (_, section) = source_of(&connector, &table).ok_or("the connector no longer publishes it")?;
         let earlier = match self.get(oid) {
             Some(entry) => Some(entry.snapshot.resync.clone().ok_or("its first snapshot is unfinished")?),
             None => None,
@@ -359,15 +358,15 @@ impl Schedule {
         &mut self,
         snapshot: &TableSnapshot,
         began: Lsn,
-        (notes, has_left_keys): (Vec<String>, bool),
+        (notes, remaining): (Vec<String>, Option<Staleness>),
         all: &mut Descriptions,
     ) {
         tracing::info!("the {snapshot} has deleted {}", counted(snapshot.deleted_keys(), "key"));
         all.edit(snapshot.oid, |table| {
             let was_stale = table.stale.is_some();
             repair_keys(table, began);
-            if has_left_keys && was_stale && table.stale.is_none() {
-                table.stale = Some(Staleness::of_unproven_keys(began));
+            if was_stale && table.stale.is_none() {
+                table.stale = remaining;
             }
         });
         self.failures.remove(&snapshot.oid);

@@ -13,6 +13,10 @@ use serde::Serialize;
 
 use crate::config::{Connector, Source};
 
+pub const REENCODED_KEYS_HARM: &str =
+    "a consumer that decodes keys would take a delete of such a key for a delete of the row";
+pub const DELETE_REENCODED_KEYS: &str = "`reencoded_keys = \"delete\"`";
+
 /// Returns the number and the section under which the table is published. `None` if it is dropped, or if the connector
 /// file no longer selects it.
 pub fn source_of<'a>(connector: &'a Connector, table: &TableDescription) -> Option<(usize, &'a TableConfig)> {
@@ -39,6 +43,12 @@ pub fn automatic_resync<'a>(
     if stale.has_only_unproven_keys() {
         let why = "nothing proves that this connector published those keys for this table".into();
         return Err(Obstacle { why, is_repairable: false });
+    }
+    if stale.has_only_reencoded_keys() && !section.deletes_reencoded_keys {
+        return Err(Obstacle {
+            why: format!("{REENCODED_KEYS_HARM} ({DELETE_REENCODED_KEYS} allows such deletes)"),
+            is_repairable: false,
+        });
     }
     if let Some(refusal) = refusal.as_ref().filter(|_| stale.rows == StaleRows::None) {
         return Err(Obstacle {

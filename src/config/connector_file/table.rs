@@ -76,6 +76,7 @@ pub fn read_table(mut section: Section<'_>, connector_name: &str, types: Types) 
         on_migration: section
             .choose("on_migration", &[("resync", OnMigration::Resync), ("ignore", OnMigration::Ignore)]),
         removed_partitions: read_removed_partitions(&mut section),
+        deletes_reencoded_keys: section.choose("reencoded_keys", &[("keep", false), ("delete", true)]),
         key_format,
         value_format,
         header_format: read_header_format(&mut section),

@@ -155,7 +155,7 @@ impl Subject<'_> {
         tracing::info!("reading the topic of {}, to find the keys that move", self.description.name);
         let authorship =
             Authorship::new(connector, self.section, checkpoint, self.oid, &self.description.name);
-        let mut comparison = Comparison::of_keys(connector, self.section, authorship)?;
+        let mut comparison = Comparison::of_keys(connector, (self.section, topic), authorship)?;
         comparison.read_topic(&connector.kafka, topic_ranges(&connector.kafka, topic).await?, || {}).await?;
         let mut outcomes = comparison.finish();
         let (mut ours, mut others) = (0, 0);

@@ -1,9 +1,10 @@
 //! `outfall resync`: publishes a table's present rows again, and deletes the keys that only its topic has.
 //!
 //! The command only stores a request and sends a signal. The connector's run does the work beside its stream, as
-//! [`crate::backfill::snapshot`] explains. `command` has the arguments and the output.
+//! [`crate::backfill::snapshot`] explains. `command` has the arguments and the output, and `skip_blocked` checks that flag.
 
 pub mod command;
+mod skip_blocked;
 
 use std::time::{Duration, Instant};
 
@@ -51,34 +52,28 @@ pub struct Submitted {
 pub async fn propose(connector: &Connector, request: &Request) -> Result<(Proposal, u32), Fault> {
     let inspection = Inspection::open(connector).await?;
     let catalog = inspection.catalog().await?;
-    let (section, table) = find_table(connector, &catalog, &request.table)?;
-    let name = &table.name;
+    let found = find_table(connector, &catalog, &request.table);
     let (Some(_), Some(checkpoint)) = (inspection.slot().await?, inspection.checkpoint().await?) else {
         let cause = "the connector has no slot or no checkpoint, so it would never see the request";
-        return Err(Fault::new(Code::File, cause, "Start it first."));
+        return Err(found.err().unwrap_or(Fault::new(Code::File, cause, "Start it first.")));
     };
-    match (checkpoint.blocked_tables.contains_key(&table.oid), request.action) {
-        (true, Action::SkipBlocked) => {
-            schema::RESYNCS.inspect_for(&inspection.session, true).await?;
-            let steps = vec![
-                format!("Give up the changes of {name} that wait in the WAL."),
-                "Resync the table, if it has a key and its first snapshot has finished.".to_owned(),
-            ];
-            let warning = "Consumers get the table's present rows, and never see those changes.".to_owned();
-            return Ok((Proposal { steps, warnings: vec![warning] }, table.oid));
-        }
-        (true, Action::Resync | Action::DeleteKeptRows) => {
-            let fix = "Let it catch up first, as `outfall status` explains. To give up its waiting changes, add --skip-blocked.";
-            return Err(Fault::new(Code::File, format!("{name} is blocked"), fix));
-        }
-        (false, Action::SkipBlocked) => {
-            return Err(Fault::new(
-                Code::File,
-                format!("{name} is not blocked"),
-                "Leave out --skip-blocked.",
-            ));
-        }
-        _ => {}
+    if request.action == Action::SkipBlocked {
+        schema::RESYNCS.inspect_for(&inspection.session, true).await?;
+        let present = found.ok().map(|(_, table)| table);
+        return skip_blocked::propose(
+            connector,
+            (&inspection.session, &catalog),
+            &checkpoint,
+            &request.table,
+            present,
+        )
+        .await;
+    }
+    let (section, table) = found?;
+    let name = &table.name;
+    if checkpoint.blocked_tables.contains_key(&table.oid) && request.action != Action::Dismiss {
+        let fix = "Let it catch up first, as `outfall status` explains. To give up its waiting changes, add --skip-blocked.";
+        return Err(Fault::new(Code::File, format!("{name} is blocked"), fix));
     }
     if checkpoint.snapshots.iter().any(|snapshot| snapshot.oid == table.oid && snapshot.resync.is_none()) {
         let cause = format!("the first snapshot of {name} is unfinished");

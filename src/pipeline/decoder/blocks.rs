@@ -6,13 +6,16 @@ use outfall_core::capture::ChangeEncoder;
 use outfall_core::capture::derived::DerivedSchema;
 use outfall_core::checkpoint::{BlockedFrom, Checkpoint};
 use outfall_core::event::{Batch, Lsn, Mark, Position, TableName};
-use outfall_core::fault::Fault;
+use outfall_core::fault::{Code, Fault, Reason};
 
 use crate::config::Connector;
 
 #[derive(Default)]
 pub struct Blocks {
     tables: HashMap<u32, Block>,
+    /// The names under which the waiting changes were written, each with the OID of its table. Another table that takes
+    /// such a name has the same topic, and must wait too.
+    names: HashMap<TableName, u32>,
     /// If this is not set, a schema without an id is a fault. Only a run can block a table.
     is_enabled: bool,
     /// The tables that have become blocked. The reader reports and removes them.
@@ -30,6 +33,8 @@ pub struct Blockage {
     pub oid: u32,
     pub table: TableName,
     pub schemas: Vec<DerivedSchema>,
+    /// The OID of a blocked table that had this one's name.
+    pub predecessor: Option<u32>,
     pub fault: Fault,
 }
 
@@ -40,14 +45,19 @@ impl Blocks {
             |(oid, from): (&u32, &BlockedFrom)| (*oid, Block { from: *from, is_catching_up: true });
         Blocks {
             tables: checkpoint.blocked_tables.iter().map(catching_up).collect(),
+            names: HashMap::default(),
             is_enabled: true,
             new: Vec::new(),
         }
     }
 
-    /// Whether the table's changes are being passed over.
-    pub fn is_blocked(&self, oid: u32) -> bool {
-        self.tables.get(&oid).is_some_and(|block| !block.is_catching_up)
+    /// Returns whether the table is blocked, so that this change is passed over. `name` is its name in the change.
+    pub fn passes_over(&mut self, oid: u32, name: &TableName) -> bool {
+        let is_blocked = self.tables.get(&oid).is_some_and(|block| !block.is_catching_up);
+        if is_blocked && self.names.get(name) != Some(&oid) {
+            self.names.insert(name.clone(), oid);
+        }
+        is_blocked
     }
 
     /// Whether the table is blocked or catching up. None of its rows may then be read and published, because an older
@@ -75,16 +85,29 @@ impl Blocks {
         position: Position,
         batch: &mut Batch,
     ) -> Result<bool, Fault> {
-        let Err(fault) = connector.give_schema_ids(encoder) else { return Ok(true) };
-        if !self.is_enabled {
-            return Err(fault);
-        }
         let oid = encoder.table_oid();
+        let table = encoder.table();
+        let predecessor = if self.names.is_empty() { None } else { self.names.get(table).copied() };
+        let fault = match predecessor {
+            Some(_) => Fault::new(
+                Code::SchemaRefused,
+                "it has taken the name of a blocked table, whose changes must come first",
+                "Let that table catch up.",
+            ),
+            None => match connector.give_schema_ids(encoder) {
+                Ok(()) => return Ok(true),
+                Err(fault) if !self.is_enabled || fault.reason == Reason::RegistryReplaced => {
+                    return Err(fault);
+                }
+                Err(fault) => fault,
+            },
+        };
+        self.names.insert(table.clone(), oid);
         let from = BlockedFrom::at(position);
         self.tables.insert(oid, Block { from, is_catching_up: false });
         batch.push_mark(Mark::Blocked { table_oid: oid, from });
         let schemas = encoder.schemas().cloned().collect();
-        self.new.push(Blockage { oid, table: encoder.table().clone(), schemas, fault });
+        self.new.push(Blockage { oid, table: table.clone(), schemas, predecessor, fault });
         Ok(false)
     }
 
@@ -99,6 +122,7 @@ impl Blocks {
     pub fn skip(&mut self, oid: u32, batch: &mut Batch) -> bool {
         let was_blocked = self.tables.remove(&oid).is_some();
         if was_blocked {
+            self.names.retain(|_, owner| *owner != oid);
             batch.push_mark(Mark::Unblocked { table_oid: oid });
         }
         was_blocked

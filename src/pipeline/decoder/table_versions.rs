@@ -263,6 +263,15 @@ impl TableVersions {
                 let is_key_doubtful = section
                     .key_indexes(&version)
                     .is_ok_and(|key| key.iter().any(|index| doubtful.contains(index)));
+                if is_key_doubtful
+                    && self.descriptions.get(oid).is_some_and(|table| table.dropped_at.is_some())
+                {
+                    self.descriptions.notices.push(format!(
+                        "some changes of {} are not published. It was altered and then dropped before Outfall could read its \
+                         columns, so it is unclear whether its key is a protected column.",
+                        version.shape.table
+                    ));
+                }
                 let encoder = (!is_key_doubtful).then(|| build(&version));
                 let key = if version.row_key.is_empty() { &version.default_key } else { &version.row_key };
                 let layout = column_layout(&version.shape.columns, key);

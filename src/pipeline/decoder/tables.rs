@@ -80,7 +80,9 @@ pub fn decode(
         RowChange::Truncate => [None; 2],
     };
     let current = tables.current(table_oid, &open.transaction, whole_rows, type_names)?;
-    let Some(encoder) = current.encoder.as_ref().filter(|_| !blocks.is_blocked(table_oid)) else {
+    let Some(encoder) =
+        current.encoder.as_ref().filter(|_| !blocks.passes_over(table_oid, &current.version.shape.table))
+    else {
         open.mark_silent(batch);
         return Ok(());
     };

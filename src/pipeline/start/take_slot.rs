@@ -11,6 +11,7 @@ use crate::cleanup::task::Goal;
 use crate::config::{Connector, TableMemory, WaitingTable};
 use crate::dead_letters::store::DeadLetterWriter;
 use crate::kafka::{Delivery, Failure};
+use crate::pipeline::blocked_tables;
 use crate::pipeline::catalog::{Catalog, read_topic_ids};
 use crate::pipeline::checkpoint_store::{CheckpointStore, Durable};
 use crate::pipeline::context::RunContext;
@@ -137,6 +138,7 @@ pub async fn take_slot(
     let durable = finish_start(connector, session, &mut catalog, &mut store, stored, checkpoint).await?;
     let stream_start = slot_lsn.max(guessed_from.unwrap_or_default());
     let mut decoder = Decoder::new(context.connector.clone(), &catalog, durable.as_ref(), stream_start);
+    blocked_tables::warn_of_departed(connector, durable.as_ref());
     decoder.blocks = Blocks::of_run(durable.as_ref());
     if guessed_from.is_none() {
         decoder.reopen_at = catalog.table_publication_start(durable.as_ref());

@@ -15,7 +15,7 @@ use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
 use outfall_core::capture::derived::{DerivedSchema, SchemaIds};
-use outfall_core::fault::{Class, Code, Fault};
+use outfall_core::fault::{Class, Code, Fault, Reason};
 use outfall_core::text::quoted;
 pub use subject::{Standing, parse_derived};
 
@@ -47,6 +47,29 @@ struct State {
     /// The id or the refusal of each schema, by a digest of its subject and its text.
     answers: HashMap<[u8; 32], Answer>,
     outage: Option<Fault>,
+    /// A digest of the schema that each id stands for.
+    texts: HashMap<u32, [u8; 32]>,
+    /// Set for good once the registry has contradicted `texts`.
+    contradiction: Option<Fault>,
+}
+
+impl State {
+    /// Fails if `id` has stood for another schema. The ids that the encoders have are then wrong too.
+    fn check_id(&mut self, id: u32, schema: &DerivedSchema) -> Result<(), Fault> {
+        let digest = openssl::sha::sha256(schema.text.as_bytes());
+        if *self.texts.entry(id).or_insert(digest) != digest {
+            let fault = Fault::new(
+                Code::Registry,
+                format!(
+                    "the registry has given the id {id} to a second schema, so it has lost its data or is another registry"
+                ),
+                "Restore the registry, and restart the worker. If it cannot be restored, the topics' records are unreadable: \
+                 restart the worker, and resync each table.",
+            );
+            self.contradiction = Some(fault.with_reason(Reason::RegistryReplaced));
+        }
+        self.contradiction.clone().map_or(Ok(()), Err)
+    }
 }
 
 enum Answer {
@@ -74,10 +97,14 @@ impl DerivedSchemas {
             true => registry.derived_id(schema, self.settings.may_register).map(Some),
             false => registry.find_derived(schema),
         });
+        let outcome = outcome.and_then(|id| {
+            id.map_or(Ok(()), |id| self.with_state(|state| state.check_id(id, schema))).map(|()| id)
+        });
         self.with_state(|state| {
             state.outage = outcome.as_ref().err().filter(|fault| fault.class == Class::Retry).cloned();
             if state.answers.len() >= MAX_ANSWERS {
                 state.answers.clear();
+                state.texts.clear();
             }
             let answer = match &outcome {
                 Ok(Some(id)) => Answer::Id(*id),
@@ -114,6 +141,7 @@ impl DerivedSchemas {
 impl SchemaIds for DerivedSchemas {
     fn id(&self, schema: &DerivedSchema) -> Result<u32, Fault> {
         let known = self.with_state(|state| match state.answers.get(&digest(schema)) {
+            _ if state.contradiction.is_some() => state.contradiction.clone().map(Err),
             Some(Answer::Id(id)) => Some(Ok(*id)),
             Some(Answer::Refusal(fault, at)) if at.elapsed() < REFUSAL_LIFETIME => Some(Err(fault.clone())),
             _ => state.outage.clone().map(Err),

@@ -47,7 +47,7 @@ impl Registry {
             Search::Missing(_) if !may_register => return Ok(Standing::Refused(unregistered(schema))),
             Search::Missing(versions) => versions,
         };
-        let level = self.level(&schema.subject)?;
+        let level = self.enforced_level(schema, &versions)?;
         if let Some(fault) = changed_unit(schema, level, &versions) {
             return Ok(Standing::Refused(fault));
         }
@@ -76,7 +76,7 @@ impl Registry {
             Search::Missing(versions) => versions,
         };
         // A role may be allowed to register without being allowed to read the level. The default is then assumed.
-        let level = match self.level(&schema.subject) {
+        let level = match self.enforced_level(schema, &versions) {
             Err(fault) if fault.code == Code::Registry => Level { backward: true, ..Level::NONE },
             level => level?,
         };
@@ -94,6 +94,27 @@ impl Registry {
             }
             Err(fault) => Err(fault),
         }
+    }
+
+    /// Apicurio reports `NONE` for a subject without a rule of its own, and still enforces the global rule there. Only a
+    /// test with a schema that fits no level tells that apart from a real `NONE`.
+    fn enforced_level(&self, schema: &DerivedSchema, versions: &[SubjectVersion]) -> Result<Level, Fault> {
+        let level = self.level(&schema.subject)?;
+        let Some(latest) = versions.first().filter(|_| level == Level::NONE) else { return Ok(level) };
+        let global = self.global_level()?;
+        let text = match schema.language {
+            Language::Avro => r#"{"type":"enum","name":"Unrelated","symbols":["none"]}"#,
+            Language::JsonSchema => {
+                r#"{"$schema":"http://json-schema.org/draft-07/schema#","type":"boolean"}"#
+            }
+        };
+        let unrelated = request_body(&DerivedSchema { text: text.into(), ..schema.clone() });
+        let is_enforced = global != Level::NONE
+            && matches!(
+                self.test_compatibility(&schema.subject, latest.version, &unrelated)?,
+                Compatibility::Incompatible { .. }
+            );
+        Ok(if is_enforced { global } else { level })
     }
 
     /// A registry may recognise a schema only by its exact text. Another program can have registered the same schema with
@@ -142,7 +163,14 @@ impl Registry {
                 return Ok(refused(schema, &reason));
             }
         }
-        Ok(refused(schema, registry_reason))
+        let fault = refused(schema, registry_reason);
+        if versions_at(level, versions).next().is_some() {
+            return Ok(fault);
+        }
+        Ok(Fault {
+            fix: "No compatibility level applies, so check that the registry is not read-only.".into(),
+            ..fault
+        })
     }
 }
 
@@ -209,5 +237,10 @@ fn format_of(schema: &DerivedSchema) -> Format {
 }
 
 fn request_body(schema: &DerivedSchema) -> Value {
-    json!({ "schema": schema.text, "schemaType": format_of(schema).name() })
+    // Apicurio 2.3 cannot parse an Avro schema that has `{}` anywhere, and a `jsonb` column often has that default.
+    let text = match schema.language {
+        Language::Avro => schema.text.replace("{}", "\\u007b}"),
+        Language::JsonSchema => schema.text.clone(),
+    };
+    json!({ "schema": text, "schemaType": format_of(schema).name() })
 }

@@ -14,6 +14,8 @@ use crate::event::{Lsn, TableName};
 const MAX_READINGS: usize = 8;
 /// The reason of [`Staleness::of_unproven_keys`]. Checkpoints store this text.
 const UNPROVEN_KEYS: &str = "its topic has keys that the table lacks";
+/// The reason of [`Staleness::of_reencoded_keys`]. Checkpoints store this text.
+const REENCODED_KEYS: &str = "its topic also has some rows under an earlier schema of their key";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TableDescription {
@@ -171,6 +173,15 @@ impl Staleness {
     /// A resync has left extra keys in the topic, because nothing proves who published them.
     pub fn of_unproven_keys(since: Lsn) -> Staleness {
         Staleness { is_from_database: false, ..Staleness::of_keys(since, UNPROVEN_KEYS) }
+    }
+
+    /// A resync has left keys in the topic that decode to the keys of present rows.
+    pub fn of_reencoded_keys(since: Lsn) -> Staleness {
+        Staleness { is_from_database: false, ..Staleness::of_keys(since, REENCODED_KEYS) }
+    }
+
+    pub fn has_only_reencoded_keys(&self) -> bool {
+        self.reason == REENCODED_KEYS && !self.is_from_database && self.rows == StaleRows::None
     }
 
     /// Whether another resync would leave the same keys.

@@ -65,7 +65,15 @@ pub(super) fn describe(
     // If the stream has passed the later reading without a new message, that reading describes the rows exactly.
     let after = match (&before, &streamed.later_reading) {
         (Some(before), Some(later)) if before.read_at >= later.read_at => Some(before.clone()),
-        (_, later) => later.clone(),
+        (_, Some(later)) => Some(later.clone()),
+        // The table has been dropped, but it may have been read as the message has it.
+        (_, None) => {
+            let fits = |reading: &&Reading| {
+                reading.read_at > commit_lsn
+                    && StreamedRelation::is_exactly(&streamed.relation, &reading.definition)
+            };
+            description.readings.iter().find(fits).cloned()
+        }
     };
     let bounds = Bounds {
         before: before.as_ref().map(|reading| &*reading.definition),

@@ -93,7 +93,7 @@ impl TableReport {
     pub fn add_key(&mut self, verdict: KeyVerdict, key: &[u8], max_keys: usize) {
         self.add_count(verdict, 1);
         if !verdict.passes() && self.count(verdict) <= max_keys as u64 {
-            self.keys.entry(verdict).or_default().push(printable(without_schema(key)));
+            self.keys.entry(verdict).or_default().push(printable(key));
         }
     }
 
@@ -102,15 +102,5 @@ impl TableReport {
         for keys in self.keys.values_mut() {
             keys.sort_by(|a, b| (a.len(), a).cmp(&(b.len(), b)));
         }
-    }
-}
-
-/// Returns the payload of a key that has a schema, and any other key as it is.
-fn without_schema(key: &[u8]) -> &[u8] {
-    let members =
-        serde_json::from_slice::<BTreeMap<&str, &serde_json::value::RawValue>>(key).unwrap_or_default();
-    match (members.get("schema"), members.get("payload")) {
-        (Some(schema), Some(payload)) if schema.get().starts_with('{') => payload.get().as_bytes(),
-        _ => key,
     }
 }

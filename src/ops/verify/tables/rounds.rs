@@ -11,7 +11,6 @@
 //! A row can still look different for a moment: its commit was published before queries saw it, or it moved from one
 //! range of step 2 to another. So a difference is only a suspect, until the next round finds it for the same key.
 
-use std::borrow::Cow;
 use std::collections::HashSet;
 
 use outfall_core::capture::{ChangeEncoder, TableConfig};
@@ -231,11 +230,13 @@ async fn judge(
     let columns = Vec::from_iter(subject.encoder.row_fields().map(|(name, _)| name));
     let mut report = TableReport::new(&subject.table.name, subject.encoder.topic());
     let mut progress = Progress::new("compared", "key");
-    let mut decoding = Decoding::new(scope.database.connector)?;
+    let mut decoding = Decoding::new(scope.database.connector, subject.encoder.topic())?;
     let mut unproven = 0;
     let mut left_behind = 0;
+    let mut reencoded = 0;
     while let Some(outcome) = outcomes.next().await? {
         progress.increment();
+        reencoded += u64::from(outcome.is_reencoded && outcome.difference == Some(Difference::Extra));
         left_behind += u64::from(outcome.deleted_in.is_some() && !outcome.places.is_empty());
         let Some(mut verdict) = verdict_of(scope, subject, &outcome) else { continue };
         let is_excused = outcome.is_pending || (backlog.has_truncate && verdict == KeyVerdict::Extra);
@@ -252,12 +253,12 @@ async fn judge(
             report.stale_columns.extend(columns.get(field).map(|name| name.to_string()));
         }
         unproven += u64::from(verdict == KeyVerdict::Extra && outcome.owner != Some(Owner::Ours));
-        let shown_key = if verdict.passes() {
-            Cow::from(&outcome.key)
-        } else {
-            decoding.of_key(subject.encoder.topic(), &outcome.key)?
-        };
-        report.add_key(verdict, &shown_key, scope.max_ids);
+        let decoded = if verdict.passes() { None } else { decoding.of_key(&outcome.key)? };
+        report.add_key(verdict, decoded.as_deref().unwrap_or(&outcome.key), scope.max_ids);
+    }
+    if reencoded > 0 {
+        let rows = counted(reencoded, "row");
+        report.notes.push(format!("The topic also has {rows} under an earlier schema of the key. `reencoded_keys` decides about those."));
     }
     if left_behind > 0 {
         let keys = counted(left_behind, "deleted key");
@@ -277,6 +278,9 @@ fn verdict_of(scope: &Scope<'_>, subject: &Subject<'_>, outcome: &KeyOutcome) ->
     let verdict = match outcome.difference {
         None => return outcome.is_in_table.then_some(KeyVerdict::Verified),
         Some(Difference::Extra) if scope.condition.is_some() => return None,
+        Some(Difference::Extra) if outcome.is_reencoded && !subject.section.deletes_reencoded_keys => {
+            KeyVerdict::LeftOut
+        }
         Some(Difference::Extra) if outcome.owner == Some(Owner::Foreign) => KeyVerdict::OtherWriter,
         Some(Difference::Extra) => KeyVerdict::Extra,
         Some(Difference::Missing) => KeyVerdict::Missing,

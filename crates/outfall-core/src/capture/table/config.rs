@@ -57,6 +57,8 @@ pub struct TableConfig {
     pub keeps_bad_rows: bool,
     pub on_migration: OnMigration,
     pub removed_partitions: RemovedPartitions,
+    /// A resync deletes a key that a row of the table now has under another schema.
+    pub deletes_reencoded_keys: bool,
     pub key_format: Format,
     pub value_format: Format,
     pub header_format: Format,

@@ -50,11 +50,11 @@ pub fn refused_record_fault(
     position: Position,
     fix: &str,
 ) -> Fault {
-    fault(table, key.map(|key| quoted(without_schema(key))), why, position, fix)
+    fault(table, key.map(|key| quoted(key_payload(key).unwrap_or(key))), why, position, fix)
 }
 
-/// A key's schema comes first, and would fill the whole message.
-fn without_schema(key: &[u8]) -> &[u8] {
+/// Returns the payload of a JSON key that includes its schema.
+pub fn key_payload(key: &[u8]) -> Option<&[u8]> {
     #[derive(Deserialize)]
     struct WithSchema<'a> {
         #[serde(borrow, rename = "schema")]
@@ -62,9 +62,10 @@ fn without_schema(key: &[u8]) -> &[u8] {
         #[serde(borrow)]
         payload: &'a RawValue,
     }
-    let parsed = serde_json::from_slice::<WithSchema<'_>>(key).ok();
-    let has_schema = key.starts_with(br#"{"schema":{"type":"struct""#);
-    parsed.filter(|_| has_schema).map_or(key, |key| key.payload.get().as_bytes())
+    if !key.starts_with(br#"{"schema":{"type":"struct""#) {
+        return None;
+    }
+    Some(serde_json::from_slice::<WithSchema<'_>>(key).ok()?.payload.get().as_bytes())
 }
 
 /// Returns a text such as `(region = "eu", id = "7")`, or `None` if there is no key or no row.
