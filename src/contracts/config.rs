@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use outfall_contract::readers::Reader;
 use outfall_contract::{Contract, Contracts, Format, Level, Schema};
+use outfall_core::capture::derived::{IdForm, IdKind, IdPlace};
 use outfall_core::capture::{self, OutboxConfig};
 use outfall_core::fault::Reason;
 use outfall_core::text::quoted;
@@ -64,9 +65,11 @@ pub fn registry(mut section: Section<'_>, document: &Document<'_>) -> registry::
 
     let path = |field: Field<'_>| Some(document.environment.folder.join(field.text()?));
     let headers = section.get("headers").map(|field| field.leaves()).unwrap_or_default();
+    let id_form = read_id_form(&mut section, urls.as_deref().unwrap_or_default());
     let settings = registry::Settings {
         urls: urls.unwrap_or_default(),
         may_register: section.get("register").and_then(|field| field.boolean()).unwrap_or(true),
+        id_form,
         basic_auth: user
             .and_then(|field| field.text())
             .zip(password.and_then(|field| field.reloading_scalar())),
@@ -78,6 +81,29 @@ pub fn registry(mut section: Section<'_>, document: &Document<'_>) -> registry::
     };
     section.finish();
     settings
+}
+
+/// Reads `ids` and `id_place`.
+fn read_id_form(section: &mut Section<'_>, urls: &[String]) -> IdForm {
+    let mut form = IdForm::default();
+    if let Some(field) = section.get("ids") {
+        form.kind = field.choice(&IdKind::NAMES).unwrap_or_default();
+        let is_apicurio =
+            |url: &String| url.contains(registry::APICURIO_PATH) || url.contains(MISSING_SECRET);
+        if form.kind != IdKind::Confluent && !urls.iter().all(is_apicurio) {
+            let fix = "Write that URL like http://registry:8080/apis/ccompat.";
+            field.report("names Apicurio's ids, but `registry.url` is not Apicurio's", fix);
+        }
+    }
+    if let Some(field) = section.get("id_place") {
+        form.place = field.choice(&IdPlace::NAMES).unwrap_or_default();
+        if form.place != IdPlace::Prefix && form.kind == IdKind::Confluent {
+            let fix =
+                "Set `ids` to \"apicurio-global\" or \"apicurio-content\", whichever the consumers expect.";
+            field.report("is a place that only Apicurio's ids can have", fix);
+        }
+    }
+    form
 }
 
 fn registry_urls(field: &Field<'_>) -> Option<Vec<String>> {

@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use outfall_contract::{Contracts, Schema};
+use outfall_core::capture::derived::Part;
 use outfall_core::capture::header;
 use outfall_core::event::Event;
 use outfall_core::fault::Fault;
@@ -38,7 +39,11 @@ impl SchemaVariants {
             return Ok(());
         };
         let subject = value_subject(&self.contracts, record.topic.as_bytes(), record.header(header::TYPE));
-        let Some(Decoded { schema, json, .. }) = schema_cache.decode(&subject, value)? else { return Ok(()) };
+        let Some(Decoded { schema, json, .. }) =
+            schema_cache.decode_part(&subject, Part::Value, value, |name| record.header(name))?
+        else {
+            return Ok(());
+        };
         let topic_and_type = (record.topic.clone().into(), record.header(header::TYPE).map(Vec::from));
         let schemas = self.seen.entry(topic_and_type).or_default();
         if !schemas.iter().any(|known| Arc::ptr_eq(known, &schema)) {
@@ -59,7 +64,8 @@ impl SchemaVariants {
         let subject = value_subject(&self.contracts, row.topic(), row.header(header::TYPE));
         // The application may have encoded the payload itself.
         if let Some(schema_cache) = &mut self.schema_cache
-            && let Ok(Some(Decoded { json, .. })) = schema_cache.decode(&subject, payload)
+            && let Ok(Some(Decoded { json, .. })) =
+                schema_cache.decode_part(&subject, Part::Value, payload, |name| row.header(name))
         {
             return vec![mark_as_decoded(&json)];
         }

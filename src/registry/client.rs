@@ -1,6 +1,7 @@
 //! The registry's routes, with one method for each.
 
 use outfall_contract::{Format, Level};
+use outfall_core::capture::derived::IdKind;
 use outfall_core::fault::{Class, Code, Fault};
 use outfall_core::text::quoted;
 use serde::de::DeserializeOwned;
@@ -19,11 +20,12 @@ const UNUSED_VERSION: u32 = i32::MAX as u32;
 const GLOBAL_CONFIG: &str = "/config?defaultToGlobal=true";
 
 pub struct Registry {
-    connection: Connection,
+    pub(super) connection: Connection,
+    pub(super) id_kind: IdKind,
 }
 
 /// One version of a subject. When a schema is fetched by its id, the registry may omit `id` and `version`.
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct SubjectVersion {
     /// The subject as the registry names it, which may be with a context that the request did not have.
@@ -61,7 +63,7 @@ pub(super) fn body_of(format: Format, text: &str, references: &[Reference]) -> V
 impl Registry {
     /// Reads the certificate files, but does not connect until the first request.
     pub fn new(settings: &Settings) -> Result<Registry, Fault> {
-        Ok(Registry { connection: Connection::new(settings)? })
+        Ok(Registry { connection: Connection::new(settings)?, id_kind: settings.id_form.kind })
     }
 
     /// Checks that the server is a schema registry. Any other web server answers 404 for every subject, and
@@ -115,6 +117,9 @@ impl Registry {
     }
 
     pub(super) fn version(&self, subject: &str, version: u32) -> Result<SubjectVersion, Fault> {
+        if self.id_kind != IdKind::Confluent {
+            return self.apicurio_version(subject, version);
+        }
         let action = format!("read version {version} of the subject {}", quoted(subject));
         self.call(&action, "GET", &format!("/subjects/{}/versions/{version}", escape_subject(subject)), None)
     }
@@ -127,6 +132,9 @@ impl Registry {
         reference: &Reference,
     ) -> Result<SubjectVersion, Fault> {
         let Reference { name, subject, version } = reference;
+        if self.id_kind != IdKind::Confluent {
+            return self.apicurio_version(subject, *version);
+        }
         let action = format!("read version {version} of the subject {}", quoted(subject));
         let find_in = |subject: &str| {
             let path = format!("/subjects/{}/versions/{version}?deleted=true", escape_subject(subject));
@@ -149,6 +157,9 @@ impl Registry {
 
     /// Finds a schema by its id. Each context has its own ids, so this needs the subject of the record.
     pub(super) fn find_by_id(&self, subject: &str, id: u32) -> Result<Option<SubjectVersion>, Fault> {
+        if self.id_kind != IdKind::Confluent {
+            return self.find_by_apicurio_id(id);
+        }
         let action = format!("read the schema with the id {id}");
         let find_in = |scope: &str| {
             let path = format!("/schemas/ids/{id}?subject={}", escape_subject(scope));

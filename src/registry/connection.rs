@@ -6,6 +6,7 @@
 //! A parameter named `action` says what a request is for, and completes the sentence "could not ...".
 
 use std::path::Path;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use outfall_core::fault::{Code, Fault};
@@ -31,10 +32,22 @@ const MAX_MESSAGE_CHARS: usize = 500;
 const REFERENCES_NOT_SUPPORTED: u64 = 44302;
 const MEDIA_TYPE: &str = "application/vnd.schemaregistry.v1+json";
 
+/// A URL that ends in this leaves it to Outfall to find the version of the API.
+pub const APICURIO_PATH: &str = "/apis/ccompat";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Api {
+    Confluent,
+    /// Version 2 of Apicurio's own API, which Apicurio 3 has too.
+    Apicurio,
+}
+
 pub struct Connection {
     client: Client,
     urls: Vec<String>,
     headers: Vec<(String, String)>,
+    /// The version that follows [`APICURIO_PATH`], once it is known.
+    found_version: OnceLock<&'static str>,
 }
 
 impl Connection {
@@ -45,6 +58,7 @@ impl Connection {
             client: Client::new(options),
             urls: settings.urls.clone(),
             headers: settings.headers.clone(),
+            found_version: OnceLock::new(),
         })
     }
 
@@ -54,14 +68,24 @@ impl Connection {
 
     /// Returns a fault if the registry is unavailable or denies access. Any other status is left to the caller.
     pub fn call(&self, action: &str, method: &str, path: &str, body: Option<&Value>) -> Result<Reply, Fault> {
+        self.call_api(Api::Confluent, action, method, path, body)
+    }
+
+    pub fn call_api(
+        &self,
+        api: Api,
+        action: &str,
+        method: &str,
+        path: &str,
+        body: Option<&Value>,
+    ) -> Result<Reply, Fault> {
         let node_count = self.urls.len();
         let mut last_fault = Fault::internal("a call without a URL");
         for (attempt, url) in self.urls.iter().cycle().take(node_count.max(MIN_ATTEMPTS)).enumerate() {
             if attempt >= node_count {
                 tokio::task::block_in_place(|| std::thread::sleep(RETRY_PAUSE));
             }
-            let request = self.request(method, &format!("{url}{path}"), body);
-            last_fault = match self.client.send_blocking(request) {
+            last_fault = match self.send(api, url, method, path, body) {
                 Ok(reply) => match reply.status {
                     401 | 403 => return Err(access_denied(action, reply.status)),
                     408 | 429 | 500.. => unavailable(action, &describe_failure(&reply)),
@@ -71,6 +95,33 @@ impl Connection {
             };
         }
         Err(last_fault)
+    }
+
+    fn send(
+        &self,
+        api: Api,
+        url: &str,
+        method: &str,
+        path: &str,
+        body: Option<&Value>,
+    ) -> Result<Reply, http_client::Error> {
+        let root = match (api, url.rsplit_once(APICURIO_PATH)) {
+            (Api::Apicurio, Some((server, _))) => format!("{server}/apis/registry/v2"),
+            (Api::Confluent, Some((_, ""))) => {
+                if self.found_version.get().is_none() {
+                    // Apicurio has v7 since its release 2.4, and has had no v6 since 3.0.
+                    let reply =
+                        self.client.send_blocking(self.request("GET", &format!("{url}/v7/config"), None))?;
+                    if matches!(reply.status, 408 | 429 | 500..) {
+                        return Ok(reply);
+                    }
+                    self.found_version.get_or_init(|| if reply.status == 404 { "v6" } else { "v7" });
+                }
+                format!("{url}/{}", self.found_version.wait())
+            }
+            _ => url.to_owned(),
+        };
+        self.client.send_blocking(self.request(method, &format!("{root}{path}"), body))
     }
 
     fn request(&self, method: &str, url: &str, body: Option<&Value>) -> Request {

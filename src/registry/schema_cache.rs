@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use outfall_contract::{Format, Schema, wire};
+use outfall_core::capture::derived::{IdForm, Part};
 use outfall_core::fault::Fault;
 
 use super::client::Registry;
@@ -14,6 +15,7 @@ const MAX_SCHEMAS: usize = 10_000;
 
 pub struct SchemaCache {
     registry: Registry,
+    id_form: IdForm,
     /// A value of `None` records that the registry does not have the schema, or that Outfall cannot parse it.
     schemas: HashMap<SchemaKey, Option<Arc<Schema>>>,
 }
@@ -37,7 +39,25 @@ pub struct Decoded {
 
 impl SchemaCache {
     pub fn new(settings: &Settings) -> Result<SchemaCache, Fault> {
-        Ok(SchemaCache { registry: Registry::new(settings)?, schemas: HashMap::new() })
+        Ok(SchemaCache {
+            registry: Registry::new(settings)?,
+            id_form: settings.id_form,
+            schemas: HashMap::new(),
+        })
+    }
+
+    /// Like [`SchemaCache::decode`], for a key or a value that names its schema in the way that the connector does.
+    /// `header` looks up a header of the same record.
+    pub fn decode_part<'h>(
+        &mut self,
+        subject: &str,
+        part: Part,
+        bytes: &[u8],
+        header: impl FnOnce(&str) -> Option<&'h [u8]>,
+    ) -> Result<Option<Decoded>, Fault> {
+        self.id_form
+            .to_wire_format(part, bytes, header)
+            .map_or(Ok(None), |value| self.decode(subject, &value))
     }
 
     /// Returns `None` if the value is not in the wire format, if its schema is unknown, or if it does not match

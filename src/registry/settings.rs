@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use outfall_core::capture::derived::IdForm;
+
 use crate::support::credentials::ReloadingSecret;
 use crate::support::urls::crosses_network_unencrypted;
 
@@ -11,6 +13,8 @@ pub struct Settings {
     pub urls: Vec<String>,
     /// Whether a run may register new schemas. If not, it only looks up existing ones.
     pub may_register: bool,
+    /// How records name their derived schemas.
+    pub id_form: IdForm,
     /// The user and password for HTTP basic authentication. They take precedence over `token`.
     pub basic_auth: Option<(String, ReloadingSecret)>,
     pub token: Option<ReloadingSecret>,

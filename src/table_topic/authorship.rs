@@ -6,6 +6,7 @@
 
 use std::collections::HashMap;
 
+use outfall_core::capture::derived::{Part, SchemaId};
 use outfall_core::capture::{TableConfig, header};
 use outfall_core::checkpoint::Checkpoint;
 use outfall_core::event::{Lsn, Position, TableName};
@@ -44,6 +45,9 @@ pub struct Authorship {
     /// as a record has ours.
     last_positions: HashMap<i32, Position>,
     has_other_writer: bool,
+    /// If this is set, a key with another schema is never ours. Its bytes do not name that schema, so a delete of it
+    /// would go out with this id in its header, and consumers would misread it.
+    pub key_id_in_header: Option<SchemaId>,
 }
 
 /// A connector that writes the header never stops doing so. So any position is too low after this one.
@@ -76,11 +80,32 @@ impl Authorship {
             database: checkpoint.source.database.clone(),
             last_positions: HashMap::new(),
             has_other_writer: false,
+            key_id_in_header: None,
         }
     }
 
     /// Judges a record. The records of each partition must come in order.
     pub(super) fn claim(
+        &mut self,
+        record: &Record,
+        position: Option<Position>,
+        source: Option<&SourceBlock<'_>>,
+    ) -> Claim {
+        let claim = self.claim_by_writer(record, position, source);
+        let has_other_key_schema =
+            self.key_id_in_header.zip(record.key.as_deref()).is_some_and(|(ours, key)| {
+                ours.form
+                    .read(Part::Key, key, |name| record.header(name))
+                    .is_none_or(|(id, _)| id != ours.number)
+            });
+        if has_other_key_schema && claim != Claim::Known(Owner::Foreign) {
+            Claim::Known(Owner::Unproven)
+        } else {
+            claim
+        }
+    }
+
+    fn claim_by_writer(
         &mut self,
         record: &Record,
         position: Option<Position>,

@@ -124,7 +124,7 @@ impl Comparison {
     }
 
     pub(super) fn add_record(&mut self, record: &Record) -> Result<(), Fault> {
-        let value = record.value.as_deref().map(|value| self.decoding.of_value(value)).transpose()?;
+        let value = self.decoding.of_record(record)?;
         let content = self.values.read(value.as_deref());
         let position =
             record.header(header::POSITION).and_then(|text| str::from_utf8(text).ok()?.parse().ok());

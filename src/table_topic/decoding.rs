@@ -2,9 +2,9 @@
 
 use std::borrow::Cow;
 
-use outfall_contract::{Schema, wire};
-use outfall_core::capture::derived::Part;
+use outfall_contract::Schema;
 use outfall_core::capture::{ChangeEncoder, row_fault};
+use outfall_core::capture::derived::{IdForm, Part};
 use outfall_core::fault::Fault;
 
 use crate::config::Connector;
@@ -18,6 +18,7 @@ pub struct Decoding {
     value_subject: String,
     /// The schema of the table's present rows. The registry lacks it if the table has had no change since a migration.
     row_schema: Option<Schema>,
+    id_form: IdForm,
 }
 
 impl Decoding {
@@ -27,6 +28,7 @@ impl Decoding {
             key_subject: format!("{topic}-key"),
             value_subject: format!("{topic}-value"),
             row_schema: None,
+            id_form: connector.registry.as_ref().map(|registry| registry.id_form).unwrap_or_default(),
         })
     }
 
@@ -37,27 +39,31 @@ impl Decoding {
 
     /// Decodes a value that the encoder has just written. A value in another format is returned as it is.
     pub fn of_row<'a>(&self, value: &'a [u8]) -> Cow<'a, [u8]> {
-        let json = self.row_schema.as_ref().and_then(|schema| schema.decode(wire::read_schema_id(value)?.1));
+        let json =
+            self.row_schema.as_ref().and_then(|schema| schema.decode(self.id_form.without_prefix(value)?));
         json.map_or(value.into(), |json| json.into_owned().into_bytes().into())
     }
 
-    /// The same, for a value in the topic. This waits for the registry if the value's schema is new.
-    pub fn of_value<'a>(&mut self, value: &'a [u8]) -> Result<Cow<'a, [u8]>, Fault> {
-        Ok(decode(&mut self.schema_cache, &self.value_subject, value)?.map_or(value.into(), Cow::from))
+    /// The same, for a record of the topic. This waits for the registry if the record's schema is new.
+    pub fn of_record<'a>(&mut self, record: &'a Record) -> Result<Option<Cow<'a, [u8]>>, Fault> {
+        let Some(value) = record.value.as_deref() else { return Ok(None) };
+        Ok(Some(self.decode(Part::Value, value, |name| record.header(name))?.unwrap_or(value.into())))
     }
 
     /// Returns the key without its schema or its schema's id. `None` if it has neither.
     pub fn of_key<'a>(&mut self, key: &'a [u8]) -> Result<Option<Cow<'a, [u8]>>, Fault> {
-        let decoded = decode(&mut self.schema_cache, &self.key_subject, key)?;
-        Ok(decoded.map(Cow::from).or_else(|| row_fault::key_payload(key).map(Cow::from)))
+        Ok(self.decode(Part::Key, key, |_| None)?.or_else(|| row_fault::key_payload(key).map(Cow::from)))
     }
-}
 
-fn decode(
-    schema_cache: &mut Option<SchemaCache>,
-    subject: &str,
-    bytes: &[u8],
-) -> Result<Option<Vec<u8>>, Fault> {
-    let Some(schema_cache) = schema_cache else { return Ok(None) };
-    Ok(schema_cache.decode(subject, bytes)?.map(|decoded| decoded.json.into_bytes()))
+    fn decode<'a>(
+        &mut self,
+        part: Part,
+        bytes: &'a [u8],
+        header: impl FnOnce(&str) -> Option<&'a [u8]>,
+    ) -> Result<Option<Cow<'a, [u8]>>, Fault> {
+        let Some(schema_cache) = &mut self.schema_cache else { return Ok(None) };
+        let subject = if part == Part::Key { &self.key_subject } else { &self.value_subject };
+        let decoded = schema_cache.decode_part(subject, part, bytes, header)?;
+        Ok(decoded.map(|decoded| decoded.json.into_bytes().into()))
+    }
 }

@@ -4,8 +4,10 @@ use serde_json::json as value;
 
 use super::*;
 
-/// For each type: its name, a value, and an SQL expression for what a reader should get. In the expression, `$` is the column.
-const COLUMNS: &[(&str, &str, &str)] = &[
+/// A type's name, a value, and an SQL expression for what a reader should get. In the expression, `$` is the column.
+type Column = (&'static str, &'static str, &'static str);
+
+const COLUMNS: &[Column] = &[
     ("boolean", "true", "$"),
     ("bit", "B'1'", "$::int = 1"),
     ("bit(12)", "B'101000000001'", "'010a'::text"),
@@ -62,7 +64,7 @@ const COLUMNS: &[(&str, &str, &str)] = &[
     ("mood[]", "'{sad}'", "$"),
 ];
 /// `times = "connect"` would round these.
-const MICROSECOND_COLUMNS: &[(&str, &str, &str)] = &[
+const MICROSECOND_COLUMNS: &[Column] = &[
     ("time", "'00:00:00.000001'", "(extract(epoch FROM $) * 1000000)::bigint"),
     ("timestamp", "'1900-01-01 00:00:00.000001'", "(extract(epoch FROM $) * 1000000)::bigint"),
 ];
@@ -94,7 +96,7 @@ fn read_by_peers(rig: &Rig, records: &[Record], reader_schema: Option<u32>) -> [
 fn python_and_java_read_every_type_through_added_and_dropped_columns() {
     for (times, more_columns) in [("adaptive", MICROSECOND_COLUMNS), ("connect", &[])] {
         let columns = [COLUMNS, more_columns].concat();
-        let list = |part: &dyn Fn(usize, &(&str, &str, &str)) -> String| {
+        let list = |part: &dyn Fn(usize, &Column) -> String| {
             Vec::from_iter(columns.iter().enumerate().map(|(index, column)| part(index, column))).join(", ")
         };
         let definitions = list(&|index, (kind, ..)| format!("c{index} {kind}"));
@@ -245,6 +247,29 @@ fn a_key_with_an_earlier_schema_is_deleted_only_if_its_row_is_gone_or_the_file_s
         assert_eq!(tombstones(&rig), [2, 1]);
         rig.command("status", &[]).never_says("stale");
     }
+}
+
+#[test]
+fn with_ids_in_headers_a_resync_deletes_no_key_of_an_earlier_schema() {
+    let sql = "CREATE TABLE prices (id int PRIMARY KEY, region int NOT NULL DEFAULT 1); INSERT INTO prices VALUES (1), (2)";
+    let mut rig = publishing(sql, "prices", &format!("{AVRO}\non_migration = 'ignore'"));
+    let in_headers = "[registry]\nids = 'apicurio-global'\nid_place = 'header'";
+    rig.file.extra_sections = rig.file.extra_sections.replace("[registry]", in_headers).replace("/v6", "");
+    rig.catch_up();
+    rig.pg.execute("ALTER TABLE prices DROP CONSTRAINT prices_pkey, ADD PRIMARY KEY (id, region)");
+    rig.catch_up();
+    let sections = rig.file.extra_sections.clone();
+    rig.file.extra_sections = sections.replace("backfill", "operations = ['insert']\nbackfill");
+    rig.pg.execute("INSERT INTO prices VALUES (3); DELETE FROM prices WHERE id = 3");
+    rig.catch_up();
+    rig.file.extra_sections = sections;
+
+    let _bridge = rig.start();
+    rig.command("resync", &["--table", "prices", "--yes"]).succeeds().says(&["deleted 1 key", "left 2 keys"]);
+    let tail = rig
+        .command("tail", &["--from-beginning", "--until-end", "--key", r#"{"id":3,"region":1}"#])
+        .succeeds();
+    tail.says(&[r#""op":"c""#, r#""op":"d""#]);
 }
 
 #[test]

@@ -32,6 +32,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use outfall_core::capture::EncodedKey;
+use outfall_core::capture::derived::IdPlace;
 use outfall_core::checkpoint::{Checkpoint, TableSnapshot};
 use outfall_core::description::Staleness;
 use outfall_core::event::{Batch, Lsn, Position};
@@ -202,7 +203,12 @@ impl ExtraKeys {
         let ranges = topic_ranges(&connector.kafka, encoders.topic()).await?;
         // The connector has written nothing to a topic that has no pinned partition count.
         self.partition_count = checkpoint.partitions.get(encoders.topic()).copied().unwrap_or(0);
-        let authorship = Authorship::new(&connector, section, checkpoint, snapshot.oid, &snapshot.table);
+        let mut authorship = Authorship::new(&connector, section, checkpoint, snapshot.oid, &snapshot.table);
+        if connector.registry.as_ref().is_some_and(|registry| registry.id_form.place == IdPlace::Header)
+            && let Some(table) = encoders.description.latest()
+        {
+            authorship.key_id_in_header = encoders.build_writer(table)?.key_schema_id();
+        }
         let mut comparison = Comparison::of_keys(&connector, (section, encoders.topic()), authorship)?;
         self.deletes_reencoded_keys = section.deletes_reencoded_keys;
         self.may_send_tombstones = section.may_send_tombstones();

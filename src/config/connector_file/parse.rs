@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use outfall_core::capture::derived::IdForm;
 use outfall_core::capture::typed::Types;
 use outfall_core::capture::{OutboxConfig, Routing, TableConfig};
 use outfall_core::fault::Fault;
@@ -143,6 +144,16 @@ fn read_connector<'a>(
     if needs_registry && registry.is_none() {
         let cause = "a `key_format` or a `payload_format` needs a schema registry, and the file names none";
         document.report(0, cause, "Add a [registry] section with its `url`.");
+    }
+    if contracts.is_some() && registry.as_ref().is_some_and(|registry| registry.id_form != IdForm::default())
+    {
+        let cause =
+            "a [[contract]] is always in Confluent's wire format, so `registry.ids` must be \"confluent\"";
+        document.report(
+            0,
+            cause,
+            "Remove `ids` and `id_place`, or give the contracts a connector of their own.",
+        );
     }
     let derived_schemas = registry.as_ref().filter(|_| needs_registry).map(DerivedSchemas::new);
 

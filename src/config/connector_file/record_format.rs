@@ -3,7 +3,7 @@
 
 use std::sync::LazyLock;
 
-use outfall_core::capture::derived::{NameAdjustment, SchemaSettings, SubjectStrategy};
+use outfall_core::capture::derived::{Language, NameAdjustment, SchemaSettings, SubjectStrategy};
 use outfall_core::capture::typed::{Binary, Decimals, Times, Types};
 use outfall_core::capture::{DefaultTimestamp, Expand, Format, OptionalColumn, RecordLayout, header};
 use outfall_core::event::Identifier;
@@ -98,6 +98,15 @@ pub fn read_header_format(section: &mut Section<'_>) -> Format {
 
 /// Reads the keys that name a source's schemas and their subjects.
 pub fn read_schema_settings(section: &mut Section<'_>, key: Format, value: Format) -> SchemaSettings {
+    let mut read_is_plain = |name, format: Format| {
+        let field = section.get(name)?;
+        if format.language() != Some(Language::Avro) {
+            return field.refuse("has no effect on a format other than Avro", "Remove it.");
+        }
+        Some(!field.boolean()?)
+    };
+    let has_plain_key_schema = read_is_plain("key_connect_properties", key).unwrap_or(false);
+    let has_plain_value_schema = read_is_plain("connect_properties", value).unwrap_or(false);
     let mut read_subject = |name, format: Format, format_key: &str| {
         let field = section.get(name)?;
         if format.language().is_none() {
@@ -112,6 +121,8 @@ pub fn read_schema_settings(section: &mut Section<'_>, key: Format, value: Forma
         value_subject: read_subject("subject", value, "payload_format").unwrap_or_default(),
         schema_names: section.choose("schema_names", &NameAdjustment::NAMES),
         field_names: NameAdjustment::None,
+        has_plain_key_schema,
+        has_plain_value_schema,
     }
 }
 

@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use outfall_contract::Contracts;
+use outfall_core::capture::derived::Part;
 use outfall_core::capture::header;
 use outfall_core::fault::Fault;
 use outfall_core::text::counted;
@@ -120,7 +121,7 @@ impl ValueDecoder {
     /// If the record's value is encoded, replaces it with its JSON and returns the schema's id.
     fn decode(&mut self, record: &mut Record) -> Option<u32> {
         let subject = value_subject(&self.contracts, record.topic.as_bytes(), record.header(header::TYPE));
-        let Decoded { id, json, .. } = self.try_decode(&subject, record.value.as_deref()?)?;
+        let Decoded { id, json, .. } = self.try_decode(&subject, record, Part::Value)?;
         record.value = Some(json.into());
         Some(id)
     }
@@ -128,22 +129,24 @@ impl ValueDecoder {
     /// If the record's key is encoded, replaces it with its JSON. A string loses its quotes, so that `--key` finds it.
     fn decode_key(&mut self, record: &mut Record) {
         let subject = format!("{}-key", record.topic);
-        if let Some(Decoded { json, .. }) =
-            record.key.as_deref().and_then(|key| self.try_decode(&subject, key))
-        {
+        if let Some(Decoded { json, .. }) = self.try_decode(&subject, record, Part::Key) {
             record.key = Some(serde_json::from_str::<String>(&json).unwrap_or(json).into());
         }
     }
 
-    fn try_decode(&mut self, subject: &str, bytes: &[u8]) -> Option<Decoded> {
+    fn try_decode(&mut self, subject: &str, record: &Record, part: Part) -> Option<Decoded> {
+        let bytes = if part == Part::Key { &record.key } else { &record.value };
         if self.failed_at.is_some_and(|at| at.elapsed() < REGISTRY_PAUSE) {
             return None;
         }
-        self.schema_cache.as_mut()?.decode(subject, bytes).unwrap_or_else(|fault| {
-            tracing::warn!("showing values as bytes for now: {fault}");
-            self.failed_at = Some(Instant::now());
-            None
-        })
+        self.schema_cache
+            .as_mut()?
+            .decode_part(subject, part, bytes.as_deref()?, |name| record.header(name))
+            .unwrap_or_else(|fault| {
+                tracing::warn!("showing values as bytes for now: {fault}");
+                self.failed_at = Some(Instant::now());
+                None
+            })
     }
 }
 

@@ -4,8 +4,12 @@
 //! registry that does not answer in time counts as down, and is then not asked again until the next run or retry.
 //!
 //! - `subject` finds a schema among the versions of its subject, and explains why a new one is refused.
+//! - `equivalence` recognises a schema that another program has registered in another spelling.
+//! - `shadowing` waits for another producer to register a schema, for `outfall migrate shadow`.
 //! - `units` finds the changes of scale or time unit that a registry does not notice.
 
+mod equivalence;
+mod shadowing;
 mod subject;
 mod units;
 
@@ -14,7 +18,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
-use outfall_core::capture::derived::{DerivedSchema, SchemaIds};
+use outfall_core::capture::derived::{DerivedSchema, IdForm, SchemaIds};
 use outfall_core::fault::{Class, Code, Fault, Reason};
 use outfall_core::text::quoted;
 pub use subject::{Standing, parse_derived};
@@ -51,6 +55,7 @@ struct State {
     texts: HashMap<u32, [u8; 32]>,
     /// Set for good once the registry has contradicted `texts`.
     contradiction: Option<Fault>,
+    shadowing: Option<shadowing::Shadowing>,
 }
 
 impl State {
@@ -149,8 +154,12 @@ impl SchemaIds for DerivedSchemas {
         match known {
             Some(outcome) => outcome,
             None if self.with_state(|state| state.is_publishing) => self.ask_briefly(schema),
-            None => self.ask(schema),
+            None => self.look_up(schema),
         }
+    }
+
+    fn form(&self) -> IdForm {
+        self.settings.id_form
     }
 }
 

@@ -8,6 +8,7 @@ use outfall_core::text::quoted;
 use serde_json::{Value, json};
 
 use super::super::client::{Compatibility, Registry, SubjectVersion};
+use super::equivalence::Canonical;
 use super::units;
 
 /// How many of a subject's newest versions a schema is compared with.
@@ -52,7 +53,8 @@ impl Registry {
             return Ok(Standing::Refused(fault));
         }
         for tested in versions_at(level, &versions) {
-            let opinion = self.test_compatibility(&schema.subject, tested.version, &request_body(schema))?;
+            let opinion =
+                self.test_compatibility(&schema.subject, tested.version, &new_version_body(schema))?;
             if let Compatibility::Incompatible { reasons } = opinion {
                 return Ok(Standing::Refused(self.refusal(schema, level, &versions, &reasons)?));
             }
@@ -61,9 +63,9 @@ impl Registry {
     }
 
     /// Returns the schema's id, if its subject has it.
-    pub(super) fn find_derived(&self, schema: &DerivedSchema) -> Result<Option<u32>, Fault> {
+    pub fn find_derived(&self, schema: &DerivedSchema) -> Result<Option<u32>, Fault> {
         Ok(match self.search(schema)? {
-            Search::Found(registered) => Some(registered.id),
+            Search::Found(registered) => Some(self.record_id(&schema.subject, &registered)?),
             Search::Missing(_) => None,
         })
     }
@@ -71,7 +73,7 @@ impl Registry {
     /// Returns the schema's id, and first registers the schema if that is needed and allowed.
     pub fn derived_id(&self, schema: &DerivedSchema, may_register: bool) -> Result<u32, Fault> {
         let versions = match self.search(schema)? {
-            Search::Found(registered) => return Ok(registered.id),
+            Search::Found(registered) => return self.record_id(&schema.subject, &registered),
             Search::Missing(_) if !may_register => return Err(unregistered(schema)),
             Search::Missing(versions) => versions,
         };
@@ -83,8 +85,10 @@ impl Registry {
         if let Some(fault) = changed_unit(schema, level, &versions) {
             return Err(fault);
         }
-        match self.add_version(&schema.subject, &request_body(schema)) {
-            Ok(SubjectVersion { id, version, .. }) => {
+        match self.add_version(&schema.subject, &new_version_body(schema)) {
+            Ok(added) => {
+                let id = self.record_id(&schema.subject, &added)?;
+                let version = added.version;
                 let subject = quoted(&schema.subject);
                 tracing::info!("registered version {version} of the subject {subject}, with the id {id}");
                 Ok(id)
@@ -117,18 +121,19 @@ impl Registry {
         Ok(if is_enforced { global } else { level })
     }
 
-    /// A registry may recognise a schema only by its exact text. Another program can have registered the same schema with
-    /// its members in another order, and a key must keep that id to stay on its partition. So the JSON is compared too.
+    /// A registry may recognise a schema only by its exact text. Another program can have registered the same schema in
+    /// another spelling, and a key must keep that id to stay on its partition. So the newest versions are compared too.
     fn search(&self, schema: &DerivedSchema) -> Result<Search, Fault> {
         if let Some(registered) = self.look_up(&schema.subject, &request_body(schema))? {
             return Ok(Search::Found(registered));
         }
-        let parse = |text: &str| serde_json::from_str::<Value>(text).ok();
-        let wanted = parse(&schema.text);
+        let wanted = Canonical::parse(&schema.text);
         let mut versions = Vec::new();
         for number in self.versions(&schema.subject)?.into_iter().rev().take(MAX_COMPARED_VERSIONS) {
             let version = self.version(&schema.subject, number)?;
-            if wanted.is_some() && parse(&version.schema) == wanted {
+            if let Some(wanted) = &wanted
+                && self.is_same_schema(&version, wanted)?
+            {
                 return Ok(Search::Found(version));
             }
             versions.push(version);
@@ -236,11 +241,15 @@ fn format_of(schema: &DerivedSchema) -> Format {
     }
 }
 
+/// Apicurio 2.3 cannot parse an Avro schema that has `{}` anywhere, and a `jsonb` column often has that default. With an
+/// escape in it, the string is the same to every parser.
+fn new_version_body(schema: &DerivedSchema) -> Value {
+    match schema.language {
+        Language::Avro => request_body(&DerivedSchema { text: schema.text.replace("{}", "\\u007b}"), ..schema.clone() }),
+        Language::JsonSchema => request_body(schema),
+    }
+}
+
 fn request_body(schema: &DerivedSchema) -> Value {
-    // Apicurio 2.3 cannot parse an Avro schema that has `{}` anywhere, and a `jsonb` column often has that default.
-    let text = match schema.language {
-        Language::Avro => schema.text.replace("{}", "\\u007b}"),
-        Language::JsonSchema => schema.text.clone(),
-    };
-    json!({ "schema": text, "schemaType": format_of(schema).name() })
+    json!({ "schema": schema.text, "schemaType": format_of(schema).name() })
 }

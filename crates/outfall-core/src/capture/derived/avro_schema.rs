@@ -19,8 +19,15 @@ const UNNAMED_RECORD: &str = "io.confluent.connect.avro.ConnectDefault";
 /// The members of a JSON object, in order. Each value is JSON text.
 type Members = Vec<(&'static str, String)>;
 
-pub fn text(schema: &Schema, is_lossy: bool) -> Result<String, String> {
-    Writer { is_lossy, records: HashMap::new() }.write(schema, "")
+#[derive(Clone, Copy, Default)]
+pub struct Style {
+    pub is_lossy: bool,
+    /// The schema has no `connect.*` properties, as with `connect.meta.data=false`.
+    pub is_plain: bool,
+}
+
+pub fn text(schema: &Schema, style: Style) -> Result<String, String> {
+    Writer { style, records: HashMap::new(), unnamed_records: 0 }.write(schema, "")
 }
 
 /// The full name of the schema, if it is a record. An optional record is a union, which has no name.
@@ -34,7 +41,8 @@ fn full_name(record: &Schema) -> String {
 }
 
 struct Writer<'a> {
-    is_lossy: bool,
+    style: Style,
+    unnamed_records: usize,
     /// The records that have been written, by full name. Avro defines each once, and then refers to it by name.
     records: HashMap<String, &'a Schema>,
 }
@@ -64,7 +72,14 @@ impl<'a> Writer<'a> {
             members.push(("items", self.write(items, namespace)?));
         }
         if kind == "record" {
-            let full_name = full_name(schema);
+            let mut full_name = full_name(schema);
+            // From the second one on, records without a name are numbered.
+            if schema.name.is_none() {
+                self.unnamed_records += 1;
+                if self.unnamed_records > 1 {
+                    full_name += &self.unnamed_records.to_string();
+                }
+            }
             let (own_namespace, name) = full_name.rsplit_once('.').unwrap_or(("", &full_name));
             match self.records.insert(full_name.clone(), schema) {
                 Some(earlier) if earlier.fields != schema.fields => {
@@ -117,7 +132,7 @@ impl<'a> Writer<'a> {
             let precision = number("connect.decimal.precision").unwrap_or(DEFAULT_PRECISION);
             members.extend([("scale", scale.to_string()), ("precision", precision.to_string())]);
             // Postgres allows `numeric(3, 5)` and `numeric(3, -2)`, but some Avro readers reject such a decimal.
-            logical_type = (self.is_lossy || (0..=precision).contains(&scale)).then_some("decimal");
+            logical_type = (self.style.is_lossy || (0..=precision).contains(&scale)).then_some("decimal");
         }
         let parameters = Vec::from_iter(schema.parameters.iter().map(|(name, text)| (*name, string(text))));
         let properties = [
@@ -127,9 +142,11 @@ impl<'a> Writer<'a> {
             ("connect.default", default_value(schema)),
             ("connect.name", schema.name.as_deref().map(string)),
             ("connect.type", (schema.kind == "int16").then(|| string("int16"))),
-            ("logicalType", logical_type.map(string)),
         ];
-        members.extend(properties.into_iter().filter_map(|(name, value)| Some((name, value?))));
+        if !self.style.is_plain {
+            members.extend(properties.into_iter().filter_map(|(name, value)| Some((name, value?))));
+        }
+        members.extend(logical_type.map(|name| ("logicalType", string(name))));
     }
 }
 

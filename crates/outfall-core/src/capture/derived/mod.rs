@@ -4,10 +4,12 @@
 //! of Debezium's record, so the subjects and the readers of a company that runs Debezium keep working.
 //!
 //! - `avro_schema` and `json_schema` write a Kafka Connect schema in the registry's two languages.
+//! - `id_form` writes and reads the id, in Confluent's way or in one of Apicurio's.
 //! - `names` adjusts the names that Avro does not allow.
 //! - `subject` names the subject that a schema belongs to.
 
 mod avro_schema;
+mod id_form;
 mod json_schema;
 mod names;
 mod subject;
@@ -16,6 +18,7 @@ mod tests;
 
 use std::fmt::Debug;
 
+pub use id_form::{IdForm, IdKind, IdPlace, SchemaId, write_schema_id};
 pub use names::NameAdjustment;
 pub(super) use names::legal_avro_name;
 pub use subject::{Part, SubjectStrategy};
@@ -36,11 +39,16 @@ pub struct SchemaSettings {
     pub value_subject: SubjectStrategy,
     pub schema_names: NameAdjustment,
     pub field_names: NameAdjustment,
+    /// The key's Avro schema has no `connect.*` properties.
+    pub has_plain_key_schema: bool,
+    pub has_plain_value_schema: bool,
 }
 
 /// A schema as a registry stores it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct DerivedSchema {
+    pub topic: String,
+    pub part: Part,
     pub subject: String,
     pub language: Language,
     pub text: String,
@@ -49,6 +57,11 @@ pub struct DerivedSchema {
 /// Gives each schema its id. The first call for a schema may wait for the registry.
 pub trait SchemaIds: Debug + Send + Sync {
     fn id(&self, schema: &DerivedSchema) -> Result<u32, Fault>;
+
+    /// How records carry the ids.
+    fn form(&self) -> IdForm {
+        IdForm::default()
+    }
 }
 
 /// Everything besides its schema that decides how one part of a source's records is registered.
@@ -57,32 +70,33 @@ pub(super) struct Derivation {
     language: Language,
     part: Part,
     strategy: SubjectStrategy,
+    is_plain: bool,
     /// The schema is Confluent's even where readers would reject it, or where it contradicts the values.
     is_lossy: bool,
 }
 
 impl Derivation {
     pub fn new(language: Language, part: Part, settings: SchemaSettings, is_lossy: bool) -> Derivation {
-        let strategy = if part == Part::Key { settings.key_subject } else { settings.value_subject };
-        Derivation { language, part, strategy, is_lossy }
+        let (strategy, is_plain) = match part {
+            Part::Key => (settings.key_subject, settings.has_plain_key_schema),
+            Part::Value => (settings.value_subject, settings.has_plain_value_schema),
+        };
+        Derivation { language, part, strategy, is_plain, is_lossy }
     }
 
     /// An error is a clause about the source, such as "its key is not a record".
     pub fn derive(self, schema: &Schema, topic: &str) -> Result<DerivedSchema, String> {
         let (text, record_name) = match self.language {
-            Language::Avro => (avro_schema::text(schema, self.is_lossy)?, avro_schema::record_name(schema)),
+            Language::Avro => {
+                let style = avro_schema::Style { is_lossy: self.is_lossy, is_plain: self.is_plain };
+                (avro_schema::text(schema, style)?, avro_schema::record_name(schema))
+            }
             Language::JsonSchema => (
                 json_schema::text(schema, self.is_lossy),
                 schema.name.clone().filter(|_| !schema.is_optional),
             ),
         };
         let subject = self.strategy.subject(topic, self.part, record_name.as_deref())?;
-        Ok(DerivedSchema { subject, language: self.language, text })
+        Ok(DerivedSchema { topic: topic.to_owned(), part: self.part, subject, language: self.language, text })
     }
-}
-
-/// Appends the start of Confluent's wire format: a zero, and the schema's id.
-pub fn write_schema_id(id: u32, out: &mut Vec<u8>) {
-    out.push(0);
-    out.extend_from_slice(&id.to_be_bytes());
 }

@@ -1,6 +1,6 @@
 //! Confluent's three ways to name the subject of a key's or a value's schema.
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Part {
     Key,
     Value,

@@ -1,5 +1,6 @@
 use serde_json::{Value, json};
 
+use super::avro_schema::Style;
 use super::*;
 use crate::capture::typed::{Field, Notation, Times, Types, avro};
 use crate::event::ColumnType;
@@ -64,7 +65,7 @@ fn a_column_has_the_avro_field_that_confluents_converter_gives_it() {
     ] {
         let schema = record("Row", &[("c", Field::new(&column, types, true).schema)]);
         let expected = format!(r#"{{"type":"record","name":"Row","fields":[{{"name":"c","type":{expected}}}],"connect.name":"Row"}}"#);
-        assert_eq!(avro_schema::text(&schema, types.is_lossy), Ok(expected));
+        assert_eq!(avro_schema::text(&schema, Style { is_lossy: types.is_lossy, ..Style::default() }), Ok(expected));
     }
 }
 
@@ -75,13 +76,14 @@ fn a_record_is_defined_once_and_under_a_legal_name() {
         ..record("my-shop.2024.Value", &[("unit price", Schema::of("int32").required())])
     };
     let envelope = record("my-shop.2024.Envelope", &[("before", row.clone()), ("after", row)]);
-    let written: Value = serde_json::from_str(&avro_schema::text(&envelope, false).unwrap()).unwrap();
+    let written: Value =
+        serde_json::from_str(&avro_schema::text(&envelope, Style::default()).unwrap()).unwrap();
     assert_eq!(written["namespace"], "my_shop._2024");
     assert_eq!(written["fields"][0]["type"][1]["fields"], json!([{ "name": "unit_price", "type": "int" }]));
     assert_eq!(written["fields"][1]["type"], json!(["null", "Value"]));
 
     let clash = record("Row", &[("a b", Schema::of("int32")), ("a-b", Schema::of("int32"))]);
-    assert!(avro_schema::text(&clash, false).unwrap_err().contains("\"a_b\""));
+    assert!(avro_schema::text(&clash, Style::default()).unwrap_err().contains("\"a_b\""));
 }
 
 #[test]
@@ -143,5 +145,22 @@ fn a_value_is_encoded_in_avro_or_refused() {
             .read(text.as_bytes(), Notation::Avro)
             .and_then(|datum| avro::write(&field.schema, &datum, &mut out));
         assert_eq!(written.ok().map(|()| hex::encode(out)).as_deref(), expected, "{text}");
+    }
+}
+
+#[test]
+fn an_id_is_read_only_from_its_own_place() {
+    let header = |name: &str| (name == "apicurio.key.globalId").then_some(&[0, 0, 0, 0, 0, 0, 1, 2][..]);
+    for (place, part, bytes, expected) in [
+        (IdPlace::Prefix, Part::Key, "0000000007ff", Some("0000000007ff")),
+        (IdPlace::Prefix, Part::Key, "000007", None),
+        (IdPlace::LongPrefix, Part::Key, "000000000000000007ff", Some("0000000007ff")),
+        (IdPlace::LongPrefix, Part::Key, "0000000007ffffffffff", None),
+        (IdPlace::Header, Part::Key, "ff", Some("0000000102ff")),
+        (IdPlace::Header, Part::Value, "0000000007ff", None),
+    ] {
+        let form = IdForm { kind: IdKind::ApicurioGlobal, place };
+        let converted = form.to_wire_format(part, &hex::decode(bytes).unwrap(), header).map(hex::encode);
+        assert_eq!(converted.as_deref(), expected, "{place:?} {bytes}");
     }
 }

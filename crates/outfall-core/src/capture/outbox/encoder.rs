@@ -15,7 +15,7 @@ use super::topic::TopicEncoder;
 use crate::capture::bad_row::BadRow;
 use crate::capture::cell::Cell;
 use crate::capture::columns::{ColumnResolver, MissingColumn};
-use crate::capture::derived::{Part, SchemaIds};
+use crate::capture::derived::{Part, SchemaId, SchemaIds};
 use crate::capture::format::Format;
 use crate::capture::headers::{Routing, header};
 use crate::capture::metadata::{Metadata, MetadataColumn, Rules};
@@ -143,17 +143,27 @@ impl OutboxEncoder {
         let topic = self.topic_name(row);
         let key = match (self.key.text(row), topic.as_deref()) {
             (_, None) if self.registered_key.is_some() => None,
-            (Ok(Some(text)), topic) => {
-                written_by(|out| self.write_key(Some(text), topic.unwrap_or_default().as_bytes(), out))
-            }
+            (Ok(Some(text)), topic) => written_by(|out| {
+                self.write_key(Some(text), topic.unwrap_or_default().as_bytes(), out).map(drop)
+            }),
             (Ok(None) | Err(_), _) => None,
         };
         Entity { topic, key }
     }
 
-    fn write_key(&self, text: Option<&[u8]>, topic: &[u8], out: &mut Vec<u8>) -> Result<(), Unwritten> {
-        let Some(writer) = &self.registered_key else { return Ok(self.key.write(text, out)?) };
-        writer.write(&self.key.field.schema, &self.key.datum(text, self.key.format().notation())?, topic, out)
+    /// Returns the id of the key's schema, if a registry keeps it.
+    fn write_key(
+        &self,
+        text: Option<&[u8]>,
+        topic: &[u8],
+        out: &mut Vec<u8>,
+    ) -> Result<Option<SchemaId>, Unwritten> {
+        let Some(writer) = &self.registered_key else {
+            self.key.write(text, out)?;
+            return Ok(None);
+        };
+        let datum = self.key.datum(text, self.key.format().notation())?;
+        writer.write(&self.key.field.schema, &datum, topic, out).map(Some)
     }
 
     fn topic_name(&self, row: &[Value<'_>]) -> Option<String> {
@@ -270,8 +280,10 @@ impl OutboxEncoder {
         let payload = self.payload.cell.text(row)?;
         let has_subjects = self.registered_key.is_some() || self.payload.registered.is_some();
         let subject_topic = if has_subjects { event.written_topic().to_vec() } else { Vec::new() };
+        let mut key_id = None;
+        let mut value_id = None;
         if self.key.has_bytes(key) {
-            event.key(|out| self.write_key(key, &subject_topic, out))?;
+            event.key(|out| self.write_key(key, &subject_topic, out).map(|id| key_id = id))?;
         }
         if self.payload.has_bytes(payload) {
             let (topic, original_topic) = self.covered_topics(row, event.written_topic(), is_redirected);
@@ -288,15 +300,24 @@ impl OutboxEncoder {
                     };
                     event.value(|out| match contracts.write(&contract_event, out)? {
                         ContractUse::Applied => Ok(()),
-                        ContractUse::NotNeeded => self.payload.write(row, payload, &subject_topic, out),
+                        ContractUse::NotNeeded => {
+                            self.payload.write(row, payload, &subject_topic, out).map(|id| value_id = id)
+                        }
                     })?;
                 }
-                _ => event.value(|out| self.payload.write(row, payload, &subject_topic, out))?,
+                _ => event.value(|out| {
+                    self.payload.write(row, payload, &subject_topic, out).map(|id| value_id = id)
+                })?,
             }
         }
 
         self.headers.write(row, position, replay, &mut event)?;
         self.write_metadata_headers(row, replay, &mut event)?;
+        for (part, id) in [(Part::Key, key_id), (Part::Value, value_id)] {
+            if let Some(id) = id {
+                id.write_headers(part, &mut event);
+            }
+        }
         event.finish();
         Ok(())
     }

@@ -7,7 +7,7 @@ use super::registered::RegisteredWriter;
 use crate::capture::bad_row::BadRow;
 use crate::capture::cell::Cell;
 use crate::capture::columns::ColumnResolver;
-use crate::capture::derived::{NameAdjustment, Part};
+use crate::capture::derived::{NameAdjustment, Part, SchemaId};
 use crate::capture::format::Format;
 use crate::capture::typed::{Datum, Schema};
 use crate::event::{TableName, Value};
@@ -69,14 +69,15 @@ impl PayloadEncoder {
         text.is_none_or(|text| self.cell.field.is_text() && text.iter().all(|byte| *byte <= b' '))
     }
 
-    /// Appends the record's value to `out`. `text` is the value of the payload column.
+    /// Appends the record's value to `out`. `text` is the value of the payload column. Returns the id of the value's
+    /// schema, if a registry keeps it.
     pub fn write(
         &self,
         row: &[Value<'_>],
         text: Option<&[u8]>,
         topic: &[u8],
         out: &mut Vec<u8>,
-    ) -> Result<(), Unwritten> {
+    ) -> Result<Option<SchemaId>, Unwritten> {
         let expansion = match (self.expand, text) {
             (Some(expand), Some(text)) => {
                 expand.apply(text).map_err(|why| BadRow(format!("its payload {why}")))?
@@ -90,7 +91,8 @@ impl PayloadEncoder {
         };
         let is_whole_column = self.envelope.is_empty() && expanded.is_none();
         if is_whole_column && self.cell.format().language().is_none() {
-            return Ok(self.cell.write(text, out)?);
+            self.cell.write(text, out)?;
+            return Ok(None);
         }
 
         let notation = self.format.notation();
@@ -109,11 +111,11 @@ impl PayloadEncoder {
                 schema = self.envelope_schema(row, schema)?;
             }
         }
-        match &self.registered {
-            Some(writer) => writer.write(&schema, &value, topic, out)?,
-            None => self.format.write(&value, || schema.preamble(), out),
+        if let Some(writer) = &self.registered {
+            return writer.write(&schema, &value, topic, out).map(Some);
         }
-        Ok(())
+        self.format.write(&value, || schema.preamble(), out);
+        Ok(None)
     }
 
     fn envelope_schema(&self, row: &[Value<'_>], payload: Schema) -> Result<Schema, BadRow> {

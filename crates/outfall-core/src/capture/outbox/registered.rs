@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use super::config::RecordLayout;
 use super::contract::Unwritten;
 use crate::capture::bad_row::BadRow;
-use crate::capture::derived::{Derivation, Part, SchemaIds, write_schema_id};
+use crate::capture::derived::{Derivation, IdKind, Part, SchemaId, SchemaIds};
 use crate::capture::format::Format;
 use crate::capture::typed::{Datum, Notation, Schema, avro};
 use crate::fault::{Code, Fault};
@@ -30,7 +30,7 @@ pub struct RegisteredWriter {
 
 #[derive(Debug, Default)]
 struct KnownIds {
-    by_schema_and_topic: HashMap<Schema, HashMap<Vec<u8>, u32>>,
+    by_schema_and_topic: HashMap<Schema, HashMap<Vec<u8>, SchemaId>>,
     count: usize,
 }
 
@@ -47,33 +47,47 @@ impl RegisteredWriter {
         })
     }
 
+    /// Returns the id of the schema, which the record's headers may need.
     pub fn write(
         &self,
         schema: &Schema,
         datum: &Datum<'_>,
         topic: &[u8],
         out: &mut Vec<u8>,
-    ) -> Result<(), Unwritten> {
-        write_schema_id(self.id(schema, topic)?, out);
+    ) -> Result<SchemaId, Unwritten> {
+        // Apicurio takes a record's schema from the record itself, so it never sees that the record was optional.
+        let is_apicurio = self.ids.as_ref().is_some_and(|ids| ids.form().kind != IdKind::Confluent);
+        let required = (is_apicurio && schema.kind == "struct").then(|| schema.clone().required());
+        let schema = required.as_ref().unwrap_or(schema);
+        let id = self.id(schema, topic)?;
+        id.write_prefix(out);
         match (self.notation, datum) {
-            (Notation::Avro, Datum::Logical(inner, _)) => self.write_avro(schema, inner, out)?,
-            (Notation::Avro, _) => self.write_avro(schema, datum, out)?,
+            (Notation::Avro, Datum::Logical(inner, _)) => self.write_avro(schema, inner, id, out)?,
+            (Notation::Avro, _) => self.write_avro(schema, datum, id, out)?,
             _ => datum.write_json(out),
         }
-        Ok(())
+        Ok(id)
     }
 
-    fn write_avro(&self, schema: &Schema, datum: &Datum<'_>, out: &mut Vec<u8>) -> Result<(), BadRow> {
+    fn write_avro(
+        &self,
+        schema: &Schema,
+        datum: &Datum<'_>,
+        id: SchemaId,
+        out: &mut Vec<u8>,
+    ) -> Result<(), BadRow> {
         match datum {
-            // Confluent writes no length if the whole schema is `bytes`.
-            Datum::Bytes(bytes) if !schema.is_optional => out.extend_from_slice(bytes),
+            // Confluent writes no length if the whole schema is `bytes`, but Apicurio does.
+            Datum::Bytes(bytes) if !schema.is_optional && id.form.kind == IdKind::Confluent => {
+                out.extend_from_slice(bytes)
+            }
             _ => avro::write(schema, datum, out)
                 .map_err(|_| BadRow(format!("its {} does not fit its Avro schema", self.part.name())))?,
         }
         Ok(())
     }
 
-    fn id(&self, schema: &Schema, topic: &[u8]) -> Result<u32, Unwritten> {
+    fn id(&self, schema: &Schema, topic: &[u8]) -> Result<SchemaId, Unwritten> {
         let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(id) = known.by_schema_and_topic.get(schema).and_then(|ids| ids.get(topic)) {
             return Ok(*id);
@@ -81,10 +95,11 @@ impl RegisteredWriter {
         let derived = self.derivation.derive(schema, &String::from_utf8_lossy(topic)).map_err(BadRow)?;
         let ids =
             self.ids.as_ref().ok_or_else(|| Unwritten::Waiting(Fault::internal("a lookup of a schema")))?;
-        let id = ids.id(&derived).map_err(|fault| match fault.code {
+        let number = ids.id(&derived).map_err(|fault| match fault.code {
             Code::SchemaRefused => Unwritten::Bad(BadRow(fault.cause)),
             _ => Unwritten::Waiting(fault),
         })?;
+        let id = SchemaId { number, form: ids.form() };
         if known.count >= MAX_KNOWN_IDS {
             *known = KnownIds::default();
         }

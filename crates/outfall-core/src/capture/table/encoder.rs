@@ -279,6 +279,8 @@ impl ChangeEncoder {
         }
         self.write_headers(record, position, &mut event)?;
         self.write_metadata_headers(record, &mut event)?;
+        let has_key = change.row().is_some() && self.key.iter().next().is_some();
+        self.write_schema_headers(has_key, template, &mut event);
         event.finish();
         Ok(())
     }

@@ -128,6 +128,11 @@ impl EnvelopeField {
         matches!(self.kind, Kind::Absent(_))
     }
 
+    /// Whether Debezium and Outfall give this field different values for the same change.
+    pub fn depends_on_writer(self) -> bool {
+        matches!(self.kind, Kind::Version | Kind::Snapshot | Kind::Sequence | Kind::ReadTime(_))
+    }
+
     pub fn schema(self) -> Schema {
         let schema = match self.kind {
             Kind::Snapshot => Schema {

@@ -10,7 +10,7 @@ use super::change::{Change, Op, RowImage};
 use super::envelope_field::{EnvelopeField, SourceNames, write_word};
 use super::struct_columns::{Labels, StructColumns, json_label, string_label};
 use crate::capture::bad_row::BadRow;
-use crate::capture::derived::write_schema_id;
+use crate::capture::derived::SchemaId;
 use crate::capture::format::Format;
 use crate::capture::typed::{Datum, Notation, Schema, avro};
 
@@ -46,7 +46,7 @@ pub struct RecordTemplate {
     /// The records' schema, if a registry keeps it.
     pub registered_schema: Option<Schema>,
     /// The id of that schema. Nothing can be written until it is set.
-    pub schema_id: OnceLock<u32>,
+    pub schema_id: OnceLock<SchemaId>,
 }
 
 impl RecordTemplate {
@@ -178,7 +178,7 @@ impl RecordTemplate {
                 }
                 Piece::SchemaId => {
                     let id = self.schema_id.get().ok_or_else(|| BadRow("its schema has no id yet".into()))?;
-                    write_schema_id(*id, out);
+                    id.write_prefix(out);
                 }
                 Piece::Opening => labels.open_struct(is_json, out),
                 Piece::Label(label) => labels.write(label, out),

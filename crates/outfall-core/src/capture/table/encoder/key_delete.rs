@@ -94,6 +94,7 @@ impl ChangeEncoder {
         if key.is_stray {
             event.header(header::MOVED, b"true");
         }
+        self.write_schema_headers(true, value, &mut event);
         event.finish();
         Ok(())
     }

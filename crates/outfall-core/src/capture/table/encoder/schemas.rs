@@ -4,7 +4,8 @@ use super::super::columns::TableMismatch;
 use super::super::config::TableConfig;
 use super::super::record_template::RecordTemplate;
 use super::ChangeEncoder;
-use crate::capture::derived::{Derivation, DerivedSchema, Part, SchemaIds};
+use crate::capture::derived::{Derivation, DerivedSchema, Part, SchemaId, SchemaIds};
+use crate::event::EventWriter;
 use crate::fault::Fault;
 
 /// Returns `None` unless a registry keeps the template's schema.
@@ -42,10 +43,31 @@ impl ChangeEncoder {
             if let (Some(schema), Some(template)) = part
                 && template.schema_id.get().is_none()
             {
-                let id = ids.id(schema)?;
+                let id = SchemaId { number: ids.id(schema)?, form: ids.form() };
                 template.schema_id.get_or_init(|| id);
             }
         }
         Ok(())
+    }
+
+    /// Returns the id of the key's schema, once [`ChangeEncoder::get_schema_ids`] has got it.
+    pub fn key_schema_id(&self) -> Option<SchemaId> {
+        self.key_template.as_ref()?.schema_id.get().copied()
+    }
+
+    /// Adds the headers that name the record's schemas, if that is where their ids go. `value` has written its value.
+    pub(super) fn write_schema_headers(
+        &self,
+        has_key: bool,
+        value: Option<&RecordTemplate>,
+        event: &mut EventWriter<'_>,
+    ) {
+        for (part, template) in
+            [(Part::Key, self.key_template.as_ref().filter(|_| has_key)), (Part::Value, value)]
+        {
+            if let Some(id) = template.and_then(|template| template.schema_id.get()) {
+                id.write_headers(part, event);
+            }
+        }
     }
 }
