@@ -62,6 +62,9 @@ pub struct Arguments {
     /// The value converter for a Debezium config that names none: string, bytes, json or json-with-schema
     #[arg(long, global = true, value_name = "NAME", help_heading = "Worker settings")]
     pub value_converter: Option<String>,
+    /// A Kafka Connect worker's properties file. A Debezium config that names no converter inherits the worker's
+    #[arg(long, global = true, value_name = "FILE", help_heading = "Worker settings")]
+    pub connect_properties: Option<String>,
 }
 
 #[derive(Subcommand)]
@@ -194,6 +197,7 @@ impl Arguments {
             ("logins", &self.logins),
             ("key_converter", &self.key_converter),
             ("value_converter", &self.value_converter),
+            ("connect_properties", &self.connect_properties),
         ];
         match &self.command {
             Command::Run {

@@ -1,6 +1,9 @@
 //! The settings that a connector inherits from the worker that runs it.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
+
+use outfall_core::secret::Secret;
 
 use crate::kafka;
 
@@ -15,6 +18,8 @@ pub struct WorkerDefaults {
     pub key_converter: Option<Converter>,
     /// The converter for a Debezium config that has no `value.converter`.
     pub value_converter: Option<Converter>,
+    /// The converters in a Kafka Connect worker's properties, with their options. The two fields above win over them.
+    pub converter_options: BTreeMap<String, Secret>,
     /// The environment variables that a config from the API may read. A name that ends in `*` is a prefix.
     pub allowed_variables: Vec<String>,
     /// The folders whose files a config from the API may read.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 
-use outfall_core::capture::check_topic_name;
+use outfall_core::capture::{check_topic_name, read_properties};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::secret::Secret;
 use outfall_core::text::{closest_match, quoted};
@@ -22,7 +22,7 @@ use crate::support::credentials::tls::file_problem;
 use crate::support::files::read_text;
 
 /// The keys of the settings file. The key `log_level` is also `--log-level` and `OUTFALL_LOG_LEVEL`.
-const KEYS: [&str; 15] = [
+const KEYS: [&str; 16] = [
     "listen",
     "log_format",
     "log_level",
@@ -33,6 +33,7 @@ const KEYS: [&str; 15] = [
     "logins",
     "key_converter",
     "value_converter",
+    "connect_properties",
     "connectors_topic",
     "worker_id",
     "allow_env",
@@ -65,6 +66,8 @@ pub struct WorkerSettings {
     pub brokers: Option<String>,
     /// A file with the `[kafka]` and `[aws]` sections that the worker uses to log in to its brokers.
     pub logins: Option<PathBuf>,
+    /// The properties file of a Kafka Connect worker, whose converters Debezium configs inherit.
+    connect_properties: Option<PathBuf>,
     /// The topic in which workers share their connectors.
     pub connectors_topic: String,
     /// The name by which other workers know this one.
@@ -121,6 +124,7 @@ impl WorkerSettings {
             api_token_file: values.path("api_token_file"),
             brokers: values.text("brokers"),
             logins: values.path("logins"),
+            connect_properties: values.path("connect_properties"),
             connectors_topic,
             worker_id: values.text("worker_id"),
             routes_url: values.text("routes_url"),
@@ -128,12 +132,15 @@ impl WorkerSettings {
         })
     }
 
-    /// Returns what connectors inherit from this worker. This reads the logins file, if there is one.
+    /// Returns what connectors inherit from this worker. This reads the files that the settings name.
     pub fn defaults(&self) -> Result<WorkerDefaults, Vec<Fault>> {
         let mut defaults = self.defaults.clone();
         if self.brokers.is_some() || self.logins.is_some() {
             defaults.cluster =
                 Some(logins_file::worker_cluster(self.brokers.as_deref(), self.logins.as_deref())?);
+        }
+        if let Some(path) = &self.connect_properties {
+            defaults.converter_options = read_converter_options(path).map_err(|fault| vec![fault])?;
         }
         Ok(defaults)
     }
@@ -199,7 +206,12 @@ impl MergedValues {
         let Some(name) = self.text(key) else { return Ok(None) };
         match Converter::parse(&name) {
             Some(converter) => Ok(Some(converter)),
-            None => Err(invalid(key, "string, bytes, json or json-with-schema")),
+            None => {
+                let mut fault = invalid(key, "string, bytes, json or json-with-schema");
+                fault.fix +=
+                    " For a converter that needs a schema registry, give --connect-properties instead.";
+                Err(fault)
+            }
         }
     }
 }
@@ -233,6 +245,29 @@ fn read_settings_file(path: &Path) -> Result<BTreeMap<&'static str, String>, Fau
         }
     }
     Ok(values)
+}
+
+/// Returns the converters in a Kafka Connect worker's properties file, and their options.
+fn read_converter_options(path: &Path) -> Result<BTreeMap<String, Secret>, Fault> {
+    let problem = |why: &str| {
+        let cause = format!("the properties file {} {why}", quoted(path.as_os_str().as_encoded_bytes()));
+        let fix = "Give --connect-properties a file with the Connect worker's `key.converter` and `value.converter` lines.";
+        Fault::new(Code::File, cause, fix)
+    };
+    let text = read_text(path).map_err(|why| problem(&why))?;
+    let mut options = BTreeMap::new();
+    for (key, value) in read_properties(text.as_bytes()) {
+        let key = String::from_utf8_lossy(&key);
+        if ["key.converter", "value.converter", "header.converter"].iter().any(|start| key.starts_with(start))
+        {
+            let value = String::from_utf8_lossy(&value.unwrap_or_default()).into_owned();
+            options.insert(key.into_owned(), Secret::new(value));
+        }
+    }
+    if !options.contains_key("key.converter") && !options.contains_key("value.converter") {
+        return Err(problem("names no converter"));
+    }
+    Ok(options)
 }
 
 fn scalar_text(value: &DeValue<'_>) -> Option<String> {

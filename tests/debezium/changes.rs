@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
+use super::apicurio::{AS_CONFLUENT, avro};
 use super::records::show_difference;
 use crate::rig::*;
 
@@ -201,11 +202,55 @@ fn setups() -> Vec<(&'static str, Value)> {
     ]
 }
 
+/// The setups that write Avro. The items of an enum array differ, and would give the whole schema another id.
+fn avro_setups() -> Vec<(&'static str, Value)> {
+    let with = |options: &[(&str, &str)], mut more: Value| {
+        more["column.exclude.list"] = json!(".*c_moods");
+        avro(&[&AS_CONFLUENT, options].concat(), more)
+    };
+    let flat = |mut more: Value| {
+        more["transforms"] = json!("outbox");
+        more["~type"] = json!("io.debezium.transforms.ExtractNewRecordState");
+        more
+    };
+    let by_record = (
+        "apicurio.registry.artifact-resolver-strategy",
+        "io.apicurio.registry.serde.avro.strategy.QualifiedRecordIdStrategy",
+    );
+    vec![
+        ("avro_envelope", with(&[], json!({}))),
+        (
+            "avro_flat",
+            with(
+                &[],
+                flat(json!({
+                    "~delete.tombstone.handling.mode": "rewrite", "~add.fields": "op,table,source.db:database",
+                    "time.precision.mode": "connect", "schema.name.adjustment.mode": "avro", "field.name.adjustment.mode": "avro",
+                })),
+            ),
+        ),
+        (
+            "avro_plain",
+            with(&[("connect.meta.data", "false"), by_record], json!({ "decimal.handling.mode": "double" })),
+        ),
+        (
+            "avro_unicode",
+            with(
+                &[],
+                flat(
+                    json!({ "schema.name.adjustment.mode": "avro_unicode", "field.name.adjustment.mode": "avro_unicode" }),
+                ),
+            ),
+        ),
+    ]
+}
+
 const TABLES: [&str; 5] = ["types", "required", "large", "keyless", "coded"];
 
 /// A record as JSON, without the fields that depend on the program, the clock or the position in the WAL.
 fn comparable(record: &Record) -> Value {
     let mut value = match record.value.as_deref() {
+        Some(bytes @ [0, ..]) => decoded(bytes),
         Some(bytes) => {
             serde_json::from_slice(bytes).unwrap_or_else(|_| json!(String::from_utf8_lossy(bytes)))
         }
@@ -224,7 +269,19 @@ fn comparable(record: &Record) -> Value {
         .filter(|(name, _)| !name.ends_with("runId"))
         .map(|(name, bytes)| (name, String::from_utf8_lossy(bytes)))
         .collect();
-    json!({ "key": record.key.as_deref().map(String::from_utf8_lossy), "value": value, "headers": headers })
+    let key = record.key.as_deref().map(|key| key.escape_ascii().to_string());
+    json!({ "key": key, "value": value, "headers": headers })
+}
+
+/// An Avro value, with its schema and that schema's id. Only an envelope's bytes depend on the clock.
+fn decoded(bytes: &[u8]) -> Value {
+    let registry = Registry::shared();
+    let id = u32::from_be_bytes(bytes[1..5].try_into().unwrap());
+    let registered = registry.try_get(&format!("/schemas/ids/{id}")).unwrap();
+    let schema: Value = serde_json::from_str(registered["schema"].as_str().unwrap()).unwrap();
+    let payload = registry.decode(bytes);
+    let bytes = payload.get("source").is_none().then(|| bytes[5..].escape_ascii().to_string());
+    json!({ "schema_id": id, "schema": schema, "payload": payload, "bytes": bytes })
 }
 
 /// Sets those of `fields` that exist to null, in the object at the JSON pointer `parent`.
@@ -269,9 +326,13 @@ fn collect_differences(path: &str, ours: &Value, theirs: &Value, found: &mut BTr
         // A schema lists its fields in an array.
         (Value::Array(ours), Value::Array(theirs)) if field == "fields" && ours.len() == theirs.len() => {
             for (ours, theirs) in ours.iter().zip(theirs) {
-                let name = ours["field"].as_str().unwrap();
+                let name = ours["field"].as_str().or(ours["name"].as_str()).unwrap();
                 collect_differences(&format!("{path}/{name}"), ours, theirs, found);
             }
+        }
+        // In Avro, an optional record is the second branch of a union.
+        (Value::Array(ours), Value::Array(theirs)) if field == "type" && ours[0] == theirs[0] => {
+            collect_differences(path, &ours[1], &theirs[1], found);
         }
         _ => {
             found.insert(Difference {
@@ -322,6 +383,10 @@ fn compare_topics(rig: &Rig, connect: &RestClient, name: &str) -> BTreeSet<Diffe
             theirs.len() >= ours.len()
         });
         assert_eq!(ours.len(), theirs.len(), "{name} {table}");
+        for part in ["key", "value"].into_iter().filter(|_| name.contains("avro")) {
+            let versions = |side| Registry::shared().version_count(&format!("{side}.{name}.{table}-{part}"));
+            assert_eq!(versions("ours"), versions("theirs"), "the subject of the {part} of {name} {table}");
+        }
         for (ours, theirs) in ours.iter().zip(&theirs) {
             collect_differences("", ours, theirs, &mut found);
         }
@@ -375,4 +440,15 @@ fn every_type_and_kind_of_change_gives_the_same_records_as_debezium() {
 #[ignore = "scripts/debezium runs it"]
 fn the_other_setups_give_the_same_records_as_debezium() {
     assert_same_records(&setups()[2..]);
+}
+
+#[test]
+fn every_type_gives_the_same_avro_as_debezium() {
+    assert_same_records(&avro_setups()[..2]);
+}
+
+#[test]
+#[ignore = "scripts/debezium runs it"]
+fn the_other_avro_setups_give_the_same_records_as_debezium() {
+    assert_same_records(&avro_setups()[2..]);
 }

@@ -173,3 +173,33 @@ fn the_schema_of_a_key_changes_when_its_column_is_altered() {
         ]
     );
 }
+
+#[test]
+fn a_config_with_one_of_confluents_converters_registers_its_schemas() {
+    for class in ["avro.AvroConverter", "json.JsonSchemaConverter"] {
+        let rig = Rig::new();
+        let registry = Registry::shared();
+        let mut options = json!({ "transforms": null, "~type": null, "~route.topic.replacement": null });
+        for part in ["key", "value"] {
+            options[format!("{part}.converter")] = json!(format!("io.confluent.connect.{class}"));
+            options[format!("{part}.converter.schema.registry.url")] = json!(registry.url());
+        }
+        options["key.converter.key.subject.name.strategy"] =
+            json!("io.confluent.kafka.serializers.subject.RecordNameStrategy");
+        let config = rig.debezium_config(options);
+        // The second run finds the schemas of the first. The table's `jsonb` column has the default '{}'.
+        for _ in 0..2 {
+            rig.insert(1);
+            rig.catch_up_with_config(&config).succeeds();
+        }
+        let records = rig.kafka.visible_records(&rig.topic("public.outbox"));
+        assert_eq!(records.len(), 2);
+        for record in records {
+            let key = registry.decode(&record.key.unwrap());
+            assert_eq!(registry.decode(&record.value.unwrap())["after"]["id"], key["id"].as_i64().unwrap());
+        }
+        for subject in ["public.outbox.Key", "public.outbox-value"] {
+            assert_eq!(registry.version_count(&rig.topic(subject)), 1, "{class} {subject}");
+        }
+    }
+}

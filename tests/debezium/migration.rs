@@ -7,6 +7,7 @@ use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use serde_json::{Value, json};
 
+use super::apicurio::{AS_CONFLUENT, avro};
 use crate::rig::*;
 
 /// A rig whose outbox is being published by a real Debezium connector.
@@ -46,6 +47,15 @@ impl<'a> Migration<'a> {
     #[track_caller]
     fn crash_at(&self, words: &str, step: &str) {
         Bridge::spawn(self.command(words).env("OUTFALL_CRASH_AT", step)).finish().was_killed();
+    }
+
+    /// Runs `sql` while `migrate shadow` waits to compare that many events.
+    fn shadow(&self, words: &str, sql: &str, events: usize) -> Finished {
+        let shadow =
+            Bridge::spawn(&mut self.command(format!("shadow --json --events {events} {words}").trim()));
+        shadow.wait_for_log("comparing");
+        self.rig.pg.execute(sql);
+        shadow.finish()
     }
 
     /// The path of the connector file that a cutover writes.
@@ -186,13 +196,7 @@ fn plan_and_shadow_report_differences_and_cutover_refuses_if_debezium_would_drop
         "A cutover is refused",
     ]);
 
-    // Runs `sql` while `migrate shadow` waits to compare that many events.
-    let shadow = |sql: &str, events: usize| {
-        let shadow = Bridge::spawn(&mut migration.command(&format!("shadow --json --events {events}")));
-        shadow.wait_for_log("comparing");
-        rig.pg.execute(sql);
-        shadow.finish()
-    };
+    let shadow = |sql: &str, events: usize| migration.shadow("", sql, events);
     let report = shadow("INSERT INTO outbox (aggregatetype, aggregateid, payload) SELECT 'new', n, '{\"sum\": 1.50}' FROM generate_series(1, 50) n", 50).succeeds().json();
     assert_eq!(report, json!({ "compared": 50, "equal": 50, "differences": {} }));
     // Debezium rounds this number, and Outfall does not.
@@ -241,4 +245,173 @@ fn the_inserts_of_an_ordinary_table_are_published_once_across_cutover_and_rollba
         ids.len() >= expected.len()
     });
     assert_eq!(Vec::from_iter(ids.iter().map(i64::to_string)), expected);
+}
+
+/// The options that publish the outbox as an ordinary table.
+fn as_table() -> Value {
+    json!({ "transforms": null, "~type": null, "~route.topic.replacement": null })
+}
+
+/// Five rows, of which one is updated and one deleted. With its tombstone, that makes eight records. Without the
+/// whole old row, Debezium would fill the delete with the columns' defaults.
+const EIGHT_CHANGES: &str = "ALTER TABLE outbox REPLICA IDENTITY FULL; INSERT INTO outbox (id) SELECT generate_series(101, 105); \
+    DELETE FROM outbox WHERE id = 102; UPDATE outbox SET type = 'Moved' WHERE id = 101";
+
+#[test]
+fn a_shadow_compares_a_tables_envelopes_without_the_fields_that_always_differ() {
+    let mut options = as_table();
+    options["key.converter"] = json!(JSON_CONVERTER);
+    options["value.converter"] = json!(JSON_CONVERTER);
+    let migration = Migration::start(Connect::shared(), options);
+    // Debezium puts the column's default in place of this NULL.
+    let sql = format!("INSERT INTO outbox (id, type) VALUES (1, NULL); {EIGHT_CHANGES}");
+    let report = migration.shadow("", &sql, 9).exits(1).json();
+    assert_eq!(
+        [&report["compared"], &report["equal"], &report["differences"]["value"]["count"]],
+        [9, 8, 1],
+        "{report}"
+    );
+}
+
+#[test]
+fn a_table_keeps_apicurios_default_format_and_its_ids_through_a_whole_migration() {
+    // The global id is in a header. As in Apicurio 3, each nested record is registered apart.
+    let options = avro(&[("apicurio.registry.dereference-schema", "false")], as_table());
+    let migration = Migration::start(Connect::shared(), options);
+    let rig = &migration.rig;
+    let topic = rig.topic("public.outbox");
+    let wait_for_records = |count| {
+        wait_for("the records", || rig.kafka.visible_records(&topic).len() >= count);
+        let records = rig.kafka.visible_records(&topic);
+        let keys = Vec::from_iter(records.iter().map(|record| (&record.key, record.value.is_some())));
+        assert_eq!(records.len(), count, "{keys:?}");
+    };
+    migration.migrate("plan").succeeds().says(&["will be the first version", "id_place = \"header\""]);
+
+    // The shadow meets both schemas before Debezium has registered them.
+    let report = migration.shadow("", EIGHT_CHANGES, 8).succeeds().json();
+    assert_eq!(report, json!({ "compared": 8, "equal": 8, "differences": {} }));
+    let plan = migration.migrate("plan --json").succeeds().json();
+    assert_eq!(plan["unchanged_schemas"].as_array().unwrap().len(), 2, "{plan}");
+
+    migration.migrate("cutover --yes").succeeds();
+    rig.pg.execute("UPDATE outbox SET type = 'Ours' WHERE id = 101");
+    rig.run_with_brokers(&["run", &migration.file(), "--until-caught-up"]).succeeds();
+    wait_for_records(9);
+    rig.run_with_brokers(&["verify", &migration.file()]).succeeds();
+    migration.migrate("rollback --yes").succeeds();
+    rig.pg.execute("UPDATE outbox SET type = 'Theirs' WHERE id = 101");
+    wait_for_records(10);
+
+    // Avro writes the id 101 as these two bytes.
+    let mut records = rig.kafka.visible_records(&topic);
+    records.retain(|record| record.key.as_deref() == Some(&[0xca, 0x01]));
+    let form = |record: &Record| {
+        let headers = record.headers.iter().filter(|(name, _)| name.starts_with("apicurio."));
+        (record.partition, Vec::from_iter(headers.cloned()))
+    };
+    assert_eq!(form(&records[0]).1.len(), 4);
+    assert_eq!(Vec::from_iter(records.iter().map(form)), vec![form(&records[0]); 4]);
+    assert_eq!(Registry::shared().version_count(&format!("{topic}-value")), 1);
+}
+
+#[test]
+fn a_key_schema_that_would_move_keys_is_reported_and_refuses_the_cutover() {
+    let mut options = avro(&AS_CONFLUENT, as_table());
+    options["transforms"] = json!("outbox");
+    options["~type"] = json!("io.debezium.transforms.ExtractNewRecordState");
+    options["~add.fields"] = json!("op,ts_ms");
+    let migration = Migration::start(Connect::shared(), options);
+    let rig = &migration.rig;
+    let subject = rig.topic("public.outbox-key");
+    // A flat delete is one record.
+    let report = migration.shadow("", EIGHT_CHANGES, 7).succeeds().json();
+    assert_eq!(report, json!({ "compared": 7, "equal": 7, "differences": {} }));
+
+    // This file gives the same keys another schema. The shadow tells that from other data, and registers nothing.
+    let plan = migration.migrate("plan --json").succeeds().json();
+    let edited =
+        plan["file"].as_str().unwrap().replace("key_format", "key_connect_properties = false\nkey_format");
+    rig.write_file("edited.toml", edited);
+    let report = migration
+        .shadow("--output edited.toml --patience 3s", "UPDATE outbox SET type = 'x'", 4)
+        .exits(1)
+        .json();
+    assert_eq!(report["differences"]["key schema"]["count"], 4, "{report}");
+    assert!(
+        report["differences"].get("key").is_none() && report["differences"].get("value").is_none(),
+        "{report}"
+    );
+    assert_eq!(Registry::shared().version_count(&subject), 1);
+
+    // Debezium has published nothing since this migration, so its keys have the old id.
+    rig.pg.execute("ALTER TABLE outbox ALTER id TYPE int");
+    let warning = "will move to other partitions";
+    migration.migrate("plan").succeeds().says(&["A cutover is refused", warning, "differs from version 1"]);
+    migration.migrate("cutover --yes").exits(1).says(&[warning, "outfall contracts register"]);
+    migration.connect.wait_for_state(&rig.name, "RUNNING");
+    assert_eq!(Registry::shared().version_count(&subject), 1);
+}
+
+#[test]
+fn an_outbox_whose_avro_converter_is_the_workers_is_cut_over_and_rolled_back_under_writes() {
+    // Eight bytes of an id precede each key and value. Both topics have the same schemas, which Debezium registers only
+    // for the first.
+    let options = avro(
+        &[("apicurio.registry.headers.enabled", "false"), ("apicurio.registry.use-id", "contentId")],
+        json!({}),
+    );
+    let lines = options
+        .as_object()
+        .unwrap()
+        .iter()
+        .map(|(key, value)| format!("{key}={}\n", value.as_str().unwrap()));
+    let properties = String::from_iter(lines);
+    let connect = Connect::start(Kafka::shared(), options["key.converter"].as_str().unwrap(), &properties);
+    let migration = Migration::start(&connect, json!({ "key.converter": null, "value.converter": null }));
+    let rig = &migration.rig;
+    rig.insert(5);
+    rig.wait_for_records(5);
+    migration.migrate("plan").exits(2).says(&["--connect-properties"]);
+
+    // Properties that are not the worker's do not fit the records.
+    rig.write_file("other.properties", properties.replace("headers.enabled=false", "headers.enabled=true"));
+    migration
+        .migrate("cutover --yes --connect-properties other.properties")
+        .exits(1)
+        .says(&["does not name its schema"]);
+
+    rig.write_file(
+        "worker.properties",
+        format!("\u{feff}group.id = connect\n{properties}").replace('\n', " \r\n"),
+    );
+    let writers = Writers::racing(rig);
+    let report = migration
+        .shadow("--patience 5s --connect-properties worker.properties", "SELECT", 100)
+        .succeeds()
+        .json();
+    assert_eq!(report["compared"], report["equal"]);
+    migration.migrate("cutover --yes --connect-properties worker.properties").succeeds();
+    let bridge = migration.run_outfall();
+    wait_for("Outfall to publish", || bridge.published() > 200);
+    drop(bridge);
+    migration.migrate("rollback --yes").succeeds();
+    migration.connect.wait_for_stream(&rig.name, &rig.pg, &rig.slot());
+    writers.wait_for_more(100);
+    drop(writers);
+
+    let expected = rig.pg.column("SELECT id::text FROM ledger ORDER BY id::text COLLATE \"C\"");
+    let mut records = Vec::new();
+    wait_for("every row to be published", || {
+        records = Vec::from_iter(
+            ["account", "order"].iter().flat_map(|kind| rig.kafka.visible_records(&rig.topic(kind))),
+        );
+        records.len() >= expected.len()
+    });
+    let mut ids = Vec::from_iter(records.iter().map(|record| record.header("id").unwrap()));
+    ids.sort();
+    assert_eq!(ids, expected);
+    let mut prefixes = Vec::from_iter(records.iter().map(|record| &record.key.as_ref().unwrap()[..9]));
+    prefixes.dedup();
+    assert_eq!(prefixes.len(), 1);
 }

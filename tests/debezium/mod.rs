@@ -4,12 +4,14 @@
 //! - `files`: running Debezium's config files unchanged.
 //! - `records`: an outbox's records, compared with Debezium's.
 //! - `changes`: an ordinary table's records, compared with Debezium's.
+//! - `apicurio`: the options of Apicurio's Avro converter, which the other comparisons use.
 //! - `migration`: `outfall migrate`.
 //!
 //! In the options that these tests give to `Rig::debezium`, `~` is short for `transforms.outbox.`, and null
 //! removes an option. "Ours" means Outfall's, and "theirs" means Debezium's or Kafka Connect's.
 
 mod api;
+mod apicurio;
 mod changes;
 mod files;
 mod migration;

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::apicurio::{AS_CONFLUENT, avro, avro_under};
 use crate::rig::*;
 
 const OUTBOX_COLUMNS: &str = "(id uuid PRIMARY KEY DEFAULT gen_random_uuid(), aggregatetype varchar(255) NOT NULL, aggregateid varchar(255) NOT NULL, \
@@ -167,9 +168,58 @@ fn option_setups() -> Vec<Setup> {
     ]
 }
 
+/// Setups that write Avro. The two programs have different subjects, so they can agree only on content ids.
+fn avro_setups() -> Vec<Setup> {
+    let content_id = ("apicurio.registry.use-id", "contentId");
+    let delegates = ["key.converter.delegate.converter.type", "value.converter.delegate.converter.type"];
+    let binary_data = "io.debezium.converters.BinaryDataConverter";
+    vec![
+        ("avro_headers", avro(&[content_id], json!({}))),
+        (
+            "avro_expanded",
+            avro(
+                &AS_CONFLUENT,
+                json!({ "~table.expand.json.payload": true, "~table.field.event.key": "id" }),
+            ),
+        ),
+        (
+            "avro_envelope",
+            avro(
+                &[content_id, ("apicurio.registry.headers.enabled", "false")],
+                json!({
+                    "~table.expand.json.payload": true, "~table.fields.additional.placement": typed_columns_in("envelope"),
+                    "~route.by.field": "type", "~route.topic.replacement": "${env:SIDE}.TABLE.order", "~table.field.event.key": "serial",
+                }),
+            ),
+        ),
+        (
+            "avro_delegate",
+            avro_under(
+                &delegates,
+                &[content_id],
+                json!({
+                    "key.converter": binary_data, "value.converter": binary_data, "~table.field.event.payload": "blob",
+                }),
+            ),
+        ),
+        (
+            "avro_bytes",
+            avro(
+                &AS_CONFLUENT,
+                json!({ "~table.field.event.payload": "blob", "~table.field.event.key": "account" }),
+            ),
+        ),
+    ]
+}
+
+/// Avro has no field with an empty name, so Debezium's task would fail on that payload.
+fn payloads_for(table: &str) -> impl Iterator<Item = &'static str> {
+    PAYLOADS.into_iter().filter(move |payload| !(table.contains("avro") && payload.starts_with("{\"\"")))
+}
+
 /// Inserts one row for each of `PAYLOADS`, and one row in which most columns are NULL.
 fn write_rows(rig: &Rig, table: &str) {
-    let rows = PAYLOADS.iter().enumerate().map(|(n, payload)| {
+    let rows = payloads_for(table).enumerate().map(|(n, payload)| {
         format!(
             "('{}', 'k{n}é', 'Moved', '{payload}', '{}', '\\x00ff{n:02x}', {n} * 1000000007::bigint, {}, 1, {n} > 3, {n} - 2.5, now() - interval '{n} s', \
               '2026-01-31 12:00:00.{n}+02', '2026-01-31', ARRAY['a b', NULL], '00-{n}-01', '{{\"tenant\": {n}}}')",
@@ -265,7 +315,7 @@ fn assert_same_records(setups: &[Setup]) {
         let has_timestamps = config.contains("event.timestamp");
         let ours = comparable_records(&rig, "ours", &name, has_timestamps);
         let published_writes = if config.contains("no_data") { 1 } else { 2 };
-        assert_eq!(ours.len(), (PAYLOADS.len() + 1) * published_writes, "{setup}");
+        assert_eq!(ours.len(), (payloads_for(&name).count() + 1) * published_writes, "{setup}");
         let mut theirs = Vec::new();
         wait_for(&format!("Debezium's records of {setup}"), || {
             let status = connect.status(&name).to_string();
@@ -284,6 +334,17 @@ fn assert_same_records(setups: &[Setup]) {
 #[test]
 fn the_common_setups_give_the_same_bytes_as_debezium() {
     assert_same_records(&common_setups());
+}
+
+#[test]
+fn an_outbox_gives_the_same_avro_as_debezium() {
+    assert_same_records(&avro_setups()[..2]);
+}
+
+#[test]
+#[ignore = "scripts/debezium runs it"]
+fn the_other_avro_setups_give_the_same_bytes_as_debezium() {
+    assert_same_records(&avro_setups()[2..]);
 }
 
 #[test]

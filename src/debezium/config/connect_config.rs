@@ -19,8 +19,8 @@ pub const VERSION: &str = "3.7.1.Final";
 
 const MAX_OPTIONS: usize = 2000;
 /// An option counts as a secret if its name contains one of these.
-const SECRET_WORDS: [&str; 8] =
-    ["pass", "secret", "jaas", "keystore.key", "user.info", "token", "credential", "salt"];
+const SECRET_WORDS: [&str; 9] =
+    ["pass", "secret", "jaas", "keystore.key", "user.info", "token", "credential", "salt", "request.header"];
 
 pub type ConnectConfig = BTreeMap<String, String>;
 
@@ -105,7 +105,8 @@ pub fn drops_slot(config: &ConnectConfig) -> bool {
 /// A secret is masked, and so is an unknown option, which could be one. A plain reference is safe to show.
 pub fn mask_secret(key: &str, value: &str) -> String {
     let key = key.to_ascii_lowercase();
-    let is_secret = SECRET_WORDS.iter().any(|word| key.contains(word));
+    let has_login = key.contains("url") && value.contains('@');
+    let is_secret = has_login || SECRET_WORDS.iter().any(|word| key.contains(word));
     let is_known =
         options::find(&key).is_some() || key.starts_with("transforms.") || key.starts_with("predicates.");
     if (is_secret || !is_known) && !is_single_reference(value) { "********".into() } else { value.to_owned() }

@@ -1,10 +1,14 @@
 //! Translates Kafka Connect's converters into formats, and Debezium's type modes into the `[types]` section.
 
+use outfall_core::capture::derived::Language;
+
 use super::connect_config::ConnectConfig;
+use super::name_adjustment::{self, SectionKind};
 use super::older_spellings;
 use super::option_reader::OptionReader;
+use super::registry::{ConverterOptions, RegistryConverter, apicurio, confluent};
 use super::toml_builder::SectionBuilder;
-use crate::config::Converter;
+use crate::config::{Converter, WorkerDefaults};
 
 /// Each key of `[types]`, its option, and the values of that option that Outfall supports.
 const TYPE_MODES: [(&str, &str, &[&str]); 4] = [
@@ -18,11 +22,44 @@ const TYPE_MODES: [(&str, &str, &[&str]); 4] = [
     ("intervals", "interval.handling.mode", &["numeric", "string"]),
 ];
 
+/// The parts of a record that have a converter.
+const PARTS: [&str; 3] = ["key", "value", "header"];
+
 impl Converter {
-    /// Returns whether a config leaves a converter to the worker. `part` is `key` or `value`.
+    /// Returns whether a config leaves a converter to the worker. `part` is `key`, `value` or `header`.
     pub fn is_inherited(config: &ConnectConfig, part: &str) -> bool {
         config.get(&format!("{part}.converter")).is_none_or(|class| class.trim().is_empty())
     }
+}
+
+/// Returns the config with the converters that it inherits from the worker's properties, and any warnings.
+///
+/// A converter's options all come from one of the two, so a config cannot send the worker's password elsewhere.
+pub fn inherit(config: &ConnectConfig, defaults: &WorkerDefaults) -> (ConnectConfig, Vec<String>) {
+    let mut merged = config.clone();
+    let mut warnings = Vec::new();
+    for (part, flag) in PARTS.into_iter().zip([defaults.key_converter, defaults.value_converter, None]) {
+        let key = format!("{part}.converter");
+        if flag.is_some()
+            || !Converter::is_inherited(config, part)
+            || !defaults.converter_options.contains_key(&key)
+        {
+            continue;
+        }
+        if config.keys().any(|name| name.starts_with(&format!("{key}."))) {
+            warnings.push(ignored_options_warning(&key));
+        }
+        merged.retain(|name, _| !name.starts_with(&key));
+        let inherited = defaults.converter_options.iter().filter(|(name, _)| name.starts_with(&key));
+        merged.extend(inherited.map(|(name, value)| (name.clone(), value.expose().to_owned())));
+    }
+    (merged, warnings)
+}
+
+fn ignored_options_warning(key: &str) -> String {
+    format!(
+        "the options under \"{key}\" have no effect, because \"{key}\" is not set. Kafka Connect ignores them too."
+    )
 }
 
 /// Returns the `[types]` section. It keeps Debezium's lossy forms, which the config's consumers already read.
@@ -38,23 +75,70 @@ pub fn types_section(reader: &mut OptionReader<'_>) -> SectionBuilder {
     section
 }
 
-/// Writes `key_format`, `payload_format` and `header_format`.
-pub fn write_formats(reader: &mut OptionReader<'_>, section: &mut SectionBuilder) {
-    let defaults = reader.environment.defaults;
-    for (file_key, part, worker_converter) in [
-        ("key_format", "key", defaults.key_converter),
-        ("payload_format", "value", defaults.value_converter),
-        ("header_format", "header", Some(Converter::String)),
-    ] {
-        let key = format!("{part}.converter");
-        let format = match read_format(reader, &key, Role::Outer) {
-            Some(format) => format,
-            None => inherited_converter(reader, part, worker_converter).name().to_owned(),
+/// The converter of one part of a record.
+struct Chosen {
+    /// The name of its format in a connector file.
+    format: String,
+    /// Set if a registry keeps its schemas.
+    registered: Option<RegistryConverter>,
+}
+
+impl From<Converter> for Chosen {
+    fn from(converter: Converter) -> Chosen {
+        Chosen { format: converter.name().to_owned(), registered: None }
+    }
+}
+
+pub struct Converters {
+    key: Chosen,
+    value: Chosen,
+    header: Chosen,
+}
+
+impl Converters {
+    pub fn read(reader: &mut OptionReader<'_>) -> Converters {
+        let defaults = reader.environment.defaults;
+        let mut read = |part, worker_converter| {
+            read_converter(reader, &format!("{part}.converter"), part, Role::Outer)
+                .unwrap_or_else(|| inherited_converter(reader, part, worker_converter).into())
         };
-        if format.ends_with("schema") {
-            reader.allow_only("schema.name.adjustment.mode", &["none"]);
+        Converters {
+            key: read("key", defaults.key_converter),
+            value: read("value", defaults.value_converter),
+            header: read("header", Some(Converter::String)),
         }
-        section.set_literal(file_key, &format, &key);
+    }
+
+    fn registered(&self) -> impl Iterator<Item = &RegistryConverter> {
+        self.key.registered.iter().chain(&self.value.registered)
+    }
+
+    /// Returns the `[registry]` section, if a converter needs one.
+    pub fn registry_section(&self, reader: &mut OptionReader<'_>) -> Option<SectionBuilder> {
+        if let (Some(key), Some(value)) = (&self.key.registered, &self.value.registered) {
+            key.registry.require_same(&value.registry, reader);
+        }
+        Some(self.registered().next()?.registry.section())
+    }
+
+    /// Writes a source's formats, and the keys that shape and name its schemas.
+    pub fn write_formats(
+        &self,
+        reader: &mut OptionReader<'_>,
+        section: &mut SectionBuilder,
+        kind: SectionKind,
+    ) {
+        section.set_literal("key_format", &self.key.format, "key.converter");
+        section.set_literal("payload_format", &self.value.format, "value.converter");
+        section.set_literal("header_format", &self.header.format, "header.converter");
+        for (prefix, chosen) in [("key_", &self.key), ("", &self.value)] {
+            if let Some(converter) = &chosen.registered {
+                converter.write_schema_keys(section, prefix);
+            }
+        }
+        let has_avro = [&self.key, &self.value].iter().any(|chosen| chosen.format.ends_with("avro"));
+        let scrubbing = self.registered().find_map(|converter| converter.scrubbing_option.as_deref());
+        name_adjustment::write(reader, section, kind, has_avro, scrubbing);
     }
 }
 
@@ -67,14 +151,12 @@ fn inherited_converter(
     let key = format!("{part}.converter");
     for name in reader.names_under(&format!("{key}.")) {
         reader.get(&format!("{key}.{name}"));
-        reader.warn(&format!(
-            "the options under \"{key}\" have no effect, because \"{key}\" is not set. Kafka Connect ignores them too."
-        ));
+        reader.warn(&ignored_options_warning(&key));
     }
     worker_converter.unwrap_or_else(|| {
         reader.warn(&format!(
             "\"{key}\" is not set, so Outfall uses JSON with schemas. \
-             If the Connect workers use another converter, give --{part}-converter."
+             If the Connect workers use another converter, give --{part}-converter or --connect-properties."
         ));
         Converter::JsonWithSchema
     })
@@ -88,8 +170,8 @@ enum Role {
     Delegate,
 }
 
-/// Returns the format of the converter class that the option `key` names, or `None` if it is not set.
-fn read_format(reader: &mut OptionReader<'_>, key: &str, role: Role) -> Option<String> {
+/// Returns the converter that the option `key` names, or `None` if it is not set.
+fn read_converter(reader: &mut OptionReader<'_>, key: &str, part: &str, role: Role) -> Option<Chosen> {
     let class = reader.get(key)?;
     let (package, name) = class.rsplit_once('.').unwrap_or(("", &class));
     let name = name.trim_end_matches("Converter");
@@ -106,19 +188,43 @@ fn read_format(reader: &mut OptionReader<'_>, key: &str, role: Role) -> Option<S
         "SimpleHeader" | "ByteArray" if is_from_kafka => Converter::String,
         "Json" if is_from_kafka => read_json_converter(reader, key),
         _ if is_binary_data && role == Role::Outer => {
-            match read_format(reader, &format!("{key}.delegate.converter.type"), Role::Delegate) {
-                Some(json) if json != Converter::String.name() => return Some(format!("bytes-or-{json}")),
+            match read_converter(reader, &format!("{key}.delegate.converter.type"), part, Role::Delegate) {
+                Some(delegate) if delegate.format != Converter::String.name() => {
+                    return Some(Chosen { format: format!("bytes-or-{}", delegate.format), ..delegate });
+                }
                 _ => Converter::String,
             }
         }
-        _ => {
-            let fix = "Outfall has the String, JSON and byte-array converters. \
-                       For Avro, Protobuf or JSON Schema, use a [[contract]] in a connector file.";
+        _ if part == "header" => {
+            let fix = "For headers, Outfall has the String, JSON, byte-array and simple header converters.";
             reader.refuse(key, "names a converter that Outfall does not have", fix);
             Converter::String
         }
+        _ => {
+            let options = &mut ConverterOptions::new(reader, key);
+            let (format, converter) = match (package, name) {
+                ("io.confluent.connect.avro", "Avro") => {
+                    ("avro", confluent::read(options, part, Language::Avro))
+                }
+                ("io.confluent.connect.json", "JsonSchema") => {
+                    ("json-schema", confluent::read(options, part, Language::JsonSchema))
+                }
+                ("io.apicurio.registry.utils.converter", "Avro") => {
+                    ("avro", apicurio::read(options, role == Role::Delegate))
+                }
+                _ => {
+                    let fix = "Outfall has the String, JSON and byte-array converters, and by their full class names \
+                               Confluent's for Avro and JSON Schema and Apicurio's for Avro. \
+                               For Protobuf, use a [[contract]] in a connector file.";
+                    reader.refuse(key, "names a converter that Outfall does not have", fix);
+                    return Some(Converter::String.into());
+                }
+            };
+            options.warn_of_unknown();
+            return Some(Chosen { format: format.to_owned(), registered: Some(converter) });
+        }
     };
-    Some(converter.name().to_owned())
+    Some(converter.into())
 }
 
 fn read_json_converter(reader: &mut OptionReader<'_>, key: &str) -> Converter {

@@ -14,7 +14,8 @@
 //! The output, which `translate.rs` assembles with `toml_builder.rs`:
 //! - `postgres.rs` writes `[postgres]`.
 //! - `kafka.rs` writes `[kafka]`, and `producer_overrides.rs` writes `[kafka.properties]`.
-//! - `converters.rs` writes `[types]` and each section's formats.
+//! - `converters.rs` writes `[types]` and each section's formats. `registry/` reads the converters that need a
+//!   schema registry, and `name_adjustment.rs` the options that rename schemas and fields.
 //! - `sources.rs` decides which `[[outbox]]` and `[[table]]` sections there are, from the table lists and from
 //!   the chain that `transforms.rs` reads. `outbox_router.rs` and `ordinary_tables.rs` fill them in, and both use
 //!   `topic_replacement.rs`.
@@ -22,6 +23,7 @@
 mod connect_config;
 mod converters;
 mod kafka;
+mod name_adjustment;
 pub(super) mod older_spellings;
 mod option_reader;
 pub mod options;
@@ -30,6 +32,7 @@ mod outbox_router;
 mod postgres;
 mod producer_overrides;
 mod providers;
+mod registry;
 mod sources;
 #[cfg(test)]
 mod tests;

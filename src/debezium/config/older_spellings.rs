@@ -35,6 +35,8 @@ pub const ERROR_ON_MISSING: &str = "table.fields.additional.error.on.missing";
 pub const DELETE_HANDLING_MODE: &str = "delete.handling.mode";
 /// The other of those two options.
 pub const DROP_TOMBSTONES: &str = "drop.tombstones";
+/// The boolean that `field.name.adjustment.mode` replaced in Debezium 2.2.
+pub const SANITIZE_FIELD_NAMES: &str = "sanitize.field.names";
 
 /// Returns an option's current name, followed by its older name if it has one.
 pub fn all_names(current: &str) -> impl Iterator<Item = &str> {

@@ -64,6 +64,10 @@ impl<'a> OptionReader<'a> {
         }
     }
 
+    pub fn has_problems(&self) -> bool {
+        !self.findings.problems.is_empty()
+    }
+
     /// Records a difference from Debezium that is also worth a warning at each start.
     pub fn warn(&mut self, text: &str) {
         push_once(&mut self.findings.warnings, text);
@@ -89,6 +93,10 @@ impl<'a> OptionReader<'a> {
     /// Such a config lacks `topic.prefix`, which every later release requires.
     pub fn is_for_debezium_1_9(&self) -> bool {
         !self.is_set("topic.prefix")
+    }
+
+    pub fn was_read(&self, key: &str) -> bool {
+        self.read_keys.contains(key)
     }
 
     /// Accepts an option that has no effect, so that it is not reported as unknown.

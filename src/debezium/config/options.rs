@@ -111,8 +111,8 @@ pub const GROUPS: &[Group] = &[
         Different,
         "key.converter value.converter header.converter key.converter.* value.converter.* \
         header.converter.*",
-        "Outfall supports only the String, JSON and byte-array converters. `decimal.format=NUMERIC` is \
-        refused.",
+        "Outfall supports the String, JSON and byte-array converters, Confluent's for Avro and JSON Schema, \
+        and Apicurio's for Avro. An option that would give other bytes, such as `decimal.format=NUMERIC`, is refused.",
     ),
     group(
         Different,
@@ -128,8 +128,9 @@ pub const GROUPS: &[Group] = &[
     ),
     group(
         Different,
-        "schema.name.adjustment.mode=none",
-        "If a converter writes schemas, any value other than `none` is refused.",
+        "schema.name.adjustment.mode=none field.name.adjustment.mode=none sanitize.field.names=false",
+        "With `none`, a name that Avro does not allow is still repaired in an Avro schema. `sanitize.field.names` \
+        applies as it did in Debezium up to 2.1.",
     ),
     group(
         Different,
@@ -217,7 +218,7 @@ pub const GROUPS: &[Group] = &[
     group(
         Refused,
         "column.propagate.source.type datatype.propagate.source.type \
-        include.schema.comments=false field.name.adjustment.mode=none sanitize.field.names=false \
+        include.schema.comments=false \
         hstore.handling.mode=json money.fraction.digits=2 converters post.processors \
         provide.transaction.metadata=false \
         transaction.metadata.factory=io.debezium.pipeline.txmetadata.DefaultTransactionMetadataFactory \

@@ -9,10 +9,12 @@ use std::collections::BTreeSet;
 use outfall_core::capture::Pattern;
 use toml_edit::InlineTable;
 
+use super::converters::Converters;
+use super::name_adjustment::SectionKind;
 use super::option_reader::OptionReader;
 use super::toml_builder::{SectionBuilder, literal, literals};
 use super::transforms::{self, Transform};
-use super::{converters, ordinary_tables, outbox_router};
+use super::{ordinary_tables, outbox_router};
 use crate::config::connector_file::RUN_ID_PLACEHOLDER;
 
 /// The include and exclude lists for tables and schemas, as patterns over `schema.table`.
@@ -37,13 +39,7 @@ struct TopicPrefix {
     value: String,
 }
 
-#[derive(Clone, Copy)]
-enum SectionKind {
-    Outbox,
-    Table,
-}
-
-pub fn add_sections(reader: &mut OptionReader<'_>, file: &mut SectionBuilder) {
+pub fn add_sections(reader: &mut OptionReader<'_>, converters: &Converters, file: &mut SectionBuilder) {
     let key = reader.key_in_use("", "topic.prefix");
     let prefix = TopicPrefix { value: reader.require(&key).unwrap_or_default(), key };
     let mut lists = read_table_lists(reader);
@@ -67,7 +63,7 @@ pub fn add_sections(reader: &mut OptionReader<'_>, file: &mut SectionBuilder) {
         for target in outboxes {
             let mut section = start_section(&target, &lists, &prefix);
             outbox_router::write(reader, &mut section, &router.prefix);
-            write_common_keys(reader, &mut section, &prefix, SectionKind::Outbox);
+            write_common_keys(reader, &mut section, converters, &prefix, SectionKind::Outbox);
             outbox_sections.push(section);
         }
     }
@@ -78,7 +74,7 @@ pub fn add_sections(reader: &mut OptionReader<'_>, file: &mut SectionBuilder) {
         for target in targets {
             let mut section = start_section(&target, &lists, &prefix);
             ordinary_tables::write(reader, &mut section, unwrap, chain.regex_router.as_ref());
-            write_common_keys(reader, &mut section, &prefix, SectionKind::Table);
+            write_common_keys(reader, &mut section, converters, &prefix, SectionKind::Table);
             table_sections.push(section);
         }
     }
@@ -200,10 +196,11 @@ fn start_section(target: &Target, lists: &TableLists, prefix: &TopicPrefix) -> S
 fn write_common_keys(
     reader: &mut OptionReader<'_>,
     section: &mut SectionBuilder,
+    converters: &Converters,
     prefix: &TopicPrefix,
     kind: SectionKind,
 ) {
-    converters::write_formats(reader, section);
+    converters.write_formats(reader, section, kind);
     write_context_headers(reader, section, &prefix.value);
     write_backfill(reader, section, kind);
 }

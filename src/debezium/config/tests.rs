@@ -27,7 +27,7 @@ fn defaults() -> WorkerDefaults {
 }
 
 /// Calls `work` with the minimal config and the lines in `more`, in which `~` stands for the router's prefix.
-fn with<T>(more: &str, work: impl FnOnce(&ConnectConfig, &Environment<'_>) -> T) -> T {
+pub fn with<T>(more: &str, work: impl FnOnce(&ConnectConfig, &Environment<'_>) -> T) -> T {
     let path = "shop.properties".as_ref();
     let defaults = defaults();
     let variable = |name: &str| (name == "SECRET").then(|| "hunter2 '\\${x}".to_owned());
@@ -35,11 +35,11 @@ fn with<T>(more: &str, work: impl FnOnce(&ConnectConfig, &Environment<'_>) -> T)
     work(&config, &Environment { variable: &variable, ..Environment::for_file(path, &defaults) })
 }
 
-fn loaded(more: &str) -> Loaded {
+pub fn loaded(more: &str) -> Loaded {
     with(more, |config, environment| load(config, "shop", environment))
 }
 
-fn connector(more: &str) -> Connector {
+pub fn connector(more: &str) -> Connector {
     let loaded = loaded(more);
     assert_eq!(loaded.problems, [], "{more}");
     loaded.connector.unwrap()
@@ -76,7 +76,7 @@ fn the_spellings_of_older_releases_mean_the_same() {
 #[test]
 fn what_would_change_the_records_is_refused_by_name() {
     for (line, option) in [
-        ("value.converter=io.confluent.connect.avro.AvroConverter", "value.converter"),
+        ("value.converter=io.confluent.connect.protobuf.ProtobufConverter", "value.converter"),
         ("value.converter=org.example.JsonConverter", "value.converter"),
         (
             "value.converter=JsonConverter\nvalue.converter.decimal.format=NUMERIC",

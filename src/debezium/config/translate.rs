@@ -3,6 +3,7 @@
 use outfall_core::fault::Fault;
 
 use super::connect_config::{CONNECTOR_CLASS, ConnectConfig, is_connector_class, mask_secret};
+use super::converters::Converters;
 use super::option_reader::{Findings, OptionReader};
 use super::toml_builder::{RenderedFile, SectionBuilder};
 use super::{converters, kafka, postgres, sources};
@@ -30,7 +31,11 @@ pub fn translate(
     environment: &Environment<'_>,
     hides_secrets: bool,
 ) -> Translation {
-    let mut reader = OptionReader::new(config, source, environment, hides_secrets);
+    let (config, warnings) = converters::inherit(config, environment.defaults);
+    let mut reader = OptionReader::new(&config, source, environment, hides_secrets);
+    for warning in warnings {
+        reader.warn(&warning);
+    }
     if reader.require("connector.class").is_some_and(|class| !is_connector_class(&class)) {
         let fix = format!("Outfall can replace only {CONNECTOR_CLASS}.");
         reader.refuse("connector.class", "is not Debezium's connector for Postgres", &fix);
@@ -43,7 +48,11 @@ pub fn translate(
     file.add_section("postgres", postgres::section(&mut reader));
     file.add_section("kafka", kafka::section(&mut reader));
     file.add_section("types", converters::types_section(&mut reader));
-    sources::add_sections(&mut reader, &mut file);
+    let converters = Converters::read(&mut reader);
+    if let Some(registry) = converters.registry_section(&mut reader) {
+        file.add_section("registry", registry);
+    }
+    sources::add_sections(&mut reader, &converters, &mut file);
 
     let RenderedFile { text, origins } = file.render();
     let Findings { problems, warnings, differences } = reader.finish();

@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 use super::arguments::{Live, Migrate};
 use super::connect_client::ConnectClient;
 use super::migration::Migration;
+use super::schemas::Review;
 use super::{comparison, cutover, rollback, shadow};
 use crate::cli::consent::carry_out;
 use crate::cli::files::{read_and_resolve, read_one};
@@ -48,7 +49,7 @@ pub async fn run(command: Migrate, settings: &WorkerSettings) -> Result<Exit, Co
     let migration = Migration::open(connect, defaults).await.map_err(CommandError)?;
     let json = live.json;
     match command {
-        Migrate::Plan(live) => run_plan(&migration, &live),
+        Migrate::Plan(live) => run_plan(&migration, &live).await,
         Migrate::Shadow { duration, events, patience, .. } => {
             let limits =
                 shadow::Limits { duration, events: events.unwrap_or(u64::MAX), final_wait: patience };
@@ -63,10 +64,11 @@ pub async fn run(command: Migrate, settings: &WorkerSettings) -> Result<Exit, Co
     }
 }
 
-fn run_plan(migration: &Migration, live: &Live) -> Result<Exit, CommandError> {
-    let plan = migration.plan(true);
+async fn run_plan(migration: &Migration, live: &Live) -> Result<Exit, CommandError> {
+    let review = migration.review_schemas().await;
+    let plan = migration.plan(true, &review);
     if let Some(path) = &live.output {
-        write_new_file(path, &migration.plan(false).file)?;
+        write_new_file(path, &migration.plan(false, &review).file)?;
         print_stderr(&format!("Wrote {}, with the secrets that are hidden here.\n", printable_path(path)));
     }
     if live.json {
@@ -118,7 +120,7 @@ async fn run_cutover(
     }
     let act = async {
         if writes_file {
-            write_new_file(&changing.path, &migration.plan(false).file)?;
+            write_new_file(&changing.path, &migration.plan(false, &Review::default()).file)?;
         }
         if is_already_done { Ok(None) } else { cutover::act(migration, &connector).await.map(Some) }
     };

@@ -1,12 +1,11 @@
 //! Pairs Outfall's events with Debezium's records by their ids, and counts how they differ. This does no I/O.
 //!
-//! Either side may arrive first, and then waits for the other.
+//! Either side may arrive first, and then waits for the other. Several changes of a table can share an id, and Debezium may
+//! still be publishing earlier ones. So such a change waits for an equal record, and takes another one only at the end.
 
-use std::collections::{BTreeMap, HashMap};
-use std::hash::{BuildHasher, RandomState};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ops::Range;
 
-use outfall_core::capture::header;
 use outfall_core::event::Event;
 use outfall_core::text::printable;
 use serde::Serialize;
@@ -14,8 +13,6 @@ use serde::Serialize;
 use crate::kafka::{self, Record};
 
 const MAX_LISTED_IDS: usize = 20;
-/// Debezium gives this header a new value at each start, so its value is not compared.
-const RUN_HEADER: &[u8] = b"__debezium.context.runId";
 
 #[derive(Debug, Default, Serialize)]
 pub struct Report {
@@ -32,17 +29,32 @@ pub struct Finding {
     pub ids: Vec<String>,
 }
 
-/// A hash of each part of a record.
+/// What is compared of an event or a record.
+pub struct Fingerprint {
+    /// A hash that an event shares with its record.
+    pub id: u64,
+    /// Whether other events are unlikely to have the same id.
+    pub is_unique: bool,
+    /// What the report calls it.
+    pub label: String,
+    pub hashes: Hashes,
+    /// The key starts with an id that the registry has yet to give out, so its partition is unknown.
+    pub has_unknown_partition: bool,
+}
+
+/// A hash of each part of a record, and of their schemas.
 #[derive(PartialEq, Eq)]
-struct Hashes {
-    topic: u64,
-    key: u64,
-    value: u64,
-    headers: u64,
+pub struct Hashes {
+    pub topic: u64,
+    pub key: u64,
+    pub key_schema: Option<u64>,
+    pub value: u64,
+    pub value_schema: Option<u64>,
+    pub headers: u64,
 }
 
 struct OutfallEvent {
-    hashes: Hashes,
+    fingerprint: Fingerprint,
     partition: Partitioning,
 }
 
@@ -51,26 +63,28 @@ enum Partitioning {
     /// The row names its partition.
     Fixed(i32),
     ByKey(Vec<u8>),
-    /// The event has no key, so any partition is right.
+    /// The event has no key whose bytes are known, so any partition is right.
     Any,
 }
 
 struct DebeziumRecord {
-    hashes: Hashes,
+    fingerprint: Fingerprint,
     topic: String,
     partition: i32,
     offset: i64,
 }
 
-/// What waits for its counterpart, by event id.
-type Unmatched<T> = HashMap<Vec<u8>, Vec<T>>;
+/// What waits for its counterpart.
+struct Unmatched<T> {
+    by_id: HashMap<u64, VecDeque<T>>,
+    count: usize,
+}
 
 #[derive(Default)]
 pub struct Comparison {
-    hasher: RandomState,
     events: Unmatched<OutfallEvent>,
     records: Unmatched<DebeziumRecord>,
-    /// For each topic and partition, the offsets from the first record that had an event to the last.
+    /// For each topic and partition, the offsets from the first record that surely had an event to the last.
     matched_offsets: HashMap<(String, i32), Range<i64>>,
     /// The partition count of each topic that is being read.
     pub partition_counts: HashMap<String, i32>,
@@ -82,97 +96,76 @@ impl Comparison {
         self.report.compared
     }
 
-    /// Returns for how many ids an event waits for Debezium's record.
+    /// Returns how many events wait for Debezium's record.
     pub fn unmatched_events(&self) -> usize {
-        self.events.len()
+        self.events.count
     }
 
-    /// Returns for how many ids a record waits for Outfall's event.
+    /// Returns how many records wait for Outfall's event.
     pub fn unmatched_records(&self) -> usize {
-        self.records.len()
+        self.records.count
     }
 
-    pub fn add_event(&mut self, event: Event<'_>) {
-        let id = event.header(header::ID).unwrap_or_default();
+    pub fn add_event(&mut self, event: Event<'_>, fingerprint: Fingerprint) {
         let partition = match (event.partition(), event.key()) {
             (Some(partition), _) => Partitioning::Fixed(partition),
-            (None, Some(key)) => Partitioning::ByKey(key.into()),
-            (None, None) => Partitioning::Any,
+            (None, Some(key)) if !fingerprint.has_unknown_partition => Partitioning::ByKey(key.into()),
+            (None, _) => Partitioning::Any,
         };
-        let hashes = self.hash(event.topic(), event.key(), event.value(), event.headers());
-        let event = OutfallEvent { hashes, partition };
-        match take(&mut self.records, id, |record| record.hashes == event.hashes) {
-            Some(record) => self.compare(id, &event, record),
-            None => self.events.entry(id.into()).or_default().push(event),
+        let counterpart = self.records.take(&fingerprint, |record| &record.fingerprint);
+        let event = OutfallEvent { fingerprint, partition };
+        match counterpart {
+            Some(record) => self.compare(&event, record),
+            None => self.events.add(event.fingerprint.id, event),
         }
     }
 
     pub fn add_bad_row(&mut self, id: &[u8]) {
-        self.add_difference("outfall cannot publish it", id);
+        self.add_difference("outfall cannot publish it", &printable(id));
     }
 
-    /// Adds one of Debezium's records. If its event has not arrived, it is kept only if `expects_more_events`.
-    pub fn add_record(&mut self, record: &Record, expects_more_events: bool) {
-        let Some(id) = record.header(header::ID) else { return };
-        let headers = record.headers.iter().map(|(name, value)| (&name[..], value.as_deref()));
+    /// Adds one of Debezium's records. It is dropped if no event can be its counterpart any more.
+    pub fn add_record(&mut self, record: &Record, fingerprint: Fingerprint, expects_more_events: bool) {
+        let id = fingerprint.id;
+        let counterpart = self.events.take(&fingerprint, |event| &event.fingerprint);
         let record = DebeziumRecord {
-            hashes: self.hash(
-                record.topic.as_bytes(),
-                record.key.as_deref(),
-                record.value.as_deref(),
-                headers,
-            ),
+            fingerprint,
             topic: record.topic.clone(),
             partition: record.partition,
             offset: record.offset,
         };
-        match take(&mut self.events, id, |event| event.hashes == record.hashes) {
-            Some(event) => self.compare(id, &event, record),
-            None if expects_more_events => self.records.entry(id.into()).or_default().push(record),
+        match counterpart {
+            Some(event) => self.compare(&event, record),
+            None if expects_more_events || self.events.by_id.contains_key(&id) => {
+                self.records.add(id, record)
+            }
             None => {}
         }
     }
 
-    /// Stops waiting for the events of the unmatched records. A record that lies between two matched ones counts
-    /// as a difference. Any other may be from before or after the compared commits.
+    /// Stops waiting for the events of the unmatched records. Each takes an event with its id, if one is left. Otherwise a
+    /// record that lies between two matched ones counts as a difference. Any other may be from before or after the
+    /// compared commits.
     pub fn drop_unmatched_records(&mut self) {
-        for (id, records) in std::mem::take(&mut self.records) {
-            let is_between_matches = |record: &DebeziumRecord| {
-                let matched = self.matched_offsets.get(&(record.topic.clone(), record.partition));
-                matched.is_some_and(|offsets| offsets.contains(&record.offset))
-            };
-            if records.iter().any(is_between_matches) {
-                self.add_difference("outfall would not publish it", &id);
+        for record in std::mem::take(&mut self.records).by_id.into_values().flatten() {
+            let matched = self.matched_offsets.get(&(record.topic.clone(), record.partition));
+            if let Some(event) = self.events.remove(record.fingerprint.id, 0) {
+                self.compare(&event, record);
+            } else if matched.is_some_and(|offsets| offsets.contains(&record.offset)) {
+                self.add_difference("outfall would not publish it", &record.fingerprint.label);
             }
         }
     }
 
     pub fn finish(mut self) -> Report {
-        for id in std::mem::take(&mut self.events).into_keys() {
-            self.add_difference("debezium has not published it", &id);
-        }
         self.drop_unmatched_records();
+        for event in std::mem::take(&mut self.events).by_id.into_values().flatten() {
+            self.add_difference("debezium has not published it", &event.fingerprint.label);
+        }
         self.report
     }
 
-    fn hash<'a>(
-        &self,
-        topic: &[u8],
-        key: Option<&[u8]>,
-        value: Option<&[u8]>,
-        headers: impl Iterator<Item = (&'a [u8], Option<&'a [u8]>)>,
-    ) -> Hashes {
-        let headers =
-            Vec::from_iter(headers.map(|(name, value)| (name, value.filter(|_| name != RUN_HEADER))));
-        Hashes {
-            topic: self.hasher.hash_one(topic),
-            key: self.hasher.hash_one(key),
-            value: self.hasher.hash_one(value),
-            headers: self.hasher.hash_one(headers),
-        }
-    }
-
-    fn compare(&mut self, id: &[u8], event: &OutfallEvent, record: DebeziumRecord) {
+    fn compare(&mut self, event: &OutfallEvent, record: DebeziumRecord) {
         let partition = match &event.partition {
             Partitioning::Fixed(partition) => *partition,
             Partitioning::ByKey(key) => {
@@ -180,42 +173,69 @@ impl Comparison {
             }
             Partitioning::Any => record.partition,
         };
+        let ours = &event.fingerprint.hashes;
+        let theirs = &record.fingerprint.hashes;
         let mut is_equal = true;
         for (part, differs) in [
-            ("topic", event.hashes.topic != record.hashes.topic),
-            ("key", event.hashes.key != record.hashes.key),
+            ("topic", ours.topic != theirs.topic),
+            ("key", ours.key != theirs.key),
+            ("key schema", ours.key_schema != theirs.key_schema),
             ("partition", partition != record.partition),
-            ("value", event.hashes.value != record.hashes.value),
-            ("headers", event.hashes.headers != record.hashes.headers),
+            ("value", ours.value != theirs.value),
+            ("value schema", ours.value_schema != theirs.value_schema),
+            ("headers", ours.headers != theirs.headers),
         ] {
             if differs {
-                self.add_difference(part, id);
+                self.add_difference(part, &record.fingerprint.label);
                 is_equal = false;
             }
         }
         self.report.compared += 1;
         self.report.equal += u64::from(is_equal);
-        let offset = record.offset;
-        let matched = self.matched_offsets.entry((record.topic, record.partition)).or_insert(offset..offset);
-        matched.start = matched.start.min(offset);
-        matched.end = matched.end.max(offset);
+        if record.fingerprint.is_unique {
+            let offset = record.offset;
+            let matched =
+                self.matched_offsets.entry((record.topic, record.partition)).or_insert(offset..offset);
+            matched.start = matched.start.min(offset);
+            matched.end = matched.end.max(offset);
+        }
     }
 
-    fn add_difference(&mut self, difference: &'static str, id: &[u8]) {
+    fn add_difference(&mut self, difference: &'static str, label: &str) {
         let finding = self.report.differences.entry(difference).or_default();
         finding.count += 1;
         if finding.ids.len() < MAX_LISTED_IDS {
-            finding.ids.push(printable(id));
+            finding.ids.push(label.to_owned());
         }
     }
 }
 
-/// Removes and returns one entry with this id. It prefers one that `is_equal`, and otherwise takes the oldest.
-fn take<T>(unmatched: &mut Unmatched<T>, id: &[u8], is_equal: impl Fn(&T) -> bool) -> Option<T> {
-    let entries = unmatched.get_mut(id)?;
-    let entry = entries.remove(entries.iter().position(is_equal).unwrap_or(0));
-    if entries.is_empty() {
-        unmatched.remove(id);
+impl<T> Default for Unmatched<T> {
+    fn default() -> Self {
+        Unmatched { by_id: HashMap::new(), count: 0 }
     }
-    Some(entry)
+}
+
+impl<T> Unmatched<T> {
+    fn add(&mut self, id: u64, entry: T) {
+        self.by_id.entry(id).or_default().push_back(entry);
+        self.count += 1;
+    }
+
+    /// Removes and returns the counterpart of `wanted`. It prefers an equal one. For a unique id, the oldest will do.
+    fn take(&mut self, wanted: &Fingerprint, fingerprint: impl Fn(&T) -> &Fingerprint) -> Option<T> {
+        let entries = self.by_id.get(&wanted.id)?;
+        let equal = entries.iter().position(|entry| fingerprint(entry).hashes == wanted.hashes);
+        self.remove(wanted.id, equal.or(wanted.is_unique.then_some(0))?)
+    }
+
+    fn remove(&mut self, id: u64, index: usize) -> Option<T> {
+        let entries = self.by_id.get_mut(&id)?;
+        let entry = entries.remove(index)?;
+        if entries.is_empty() {
+            self.by_id.remove(&id);
+        }
+        self.count -= 1;
+        Some(entry)
+    }
 }

@@ -16,6 +16,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::migration::{Migration, slot_would_be_dropped};
+use super::schemas;
 use crate::config::{CheckpointLocation, Connector};
 use crate::debezium::config;
 use crate::debezium::handover::Reach;
@@ -87,13 +88,17 @@ pub async fn propose(migration: &Migration, connector: &Connector) -> Result<Pro
     if slot.holder.is_none() && !migration.connect.is_stopped().await? {
         require_snapshot_done(connector, session, &catalog, offset.as_ref()).await?;
     }
+    let review = schemas::review(&migration.connect, connector).await?;
+    if let Some(obstacle) = review.obstacles.into_iter().next() {
+        return Err(obstacle);
+    }
     let name = quoted(&migration.connect.name);
     let steps = vec![
         format!("Stop the Debezium connector {name}. It stays in Kafka Connect, for a rollback."),
         "Find the last event that it published, and publish any earlier events that it left out.".into(),
         format!("Save a checkpoint there for the slot {}.", quoted(&settings.slot)),
     ];
-    Ok(Proposal { steps, warnings: warnings(connector, &catalog) })
+    Ok(Proposal { steps, warnings: [warnings(connector, &catalog), review.differences].concat() })
 }
 
 fn warnings(connector: &Connector, catalog: &Catalog) -> Vec<String> {

@@ -8,9 +8,10 @@ use outfall_core::text::quoted;
 use serde::Serialize;
 
 use super::connect_client::ConnectClient;
+use super::schemas::{self, Review};
 use super::worker_converters;
 use crate::config::{Connector, Environment, WorkerDefaults};
-use crate::debezium::config::older_spellings::{DELETE_HANDLING_MODE, DROP_TOMBSTONES};
+use crate::debezium::config::older_spellings::{DELETE_HANDLING_MODE, DROP_TOMBSTONES, SANITIZE_FIELD_NAMES};
 use crate::debezium::config::{self, ConnectConfig};
 use crate::pipeline;
 
@@ -32,6 +33,9 @@ pub struct Plan {
     /// The text of the equivalent connector file.
     pub file: String,
     pub differences: Vec<String>,
+    /// The derived schemas that are the latest versions of their subjects.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unchanged_schemas: Vec<String>,
 }
 
 impl Migration {
@@ -40,7 +44,11 @@ impl Migration {
         let mut config = connect.config().await.map_err(as_list)?;
         let mut defaults = WorkerDefaults { slot_is_handed_over: true, ..defaults };
         // The translation must give the records of the release that is running.
-        match connect.debezium_version().await.map_err(as_list)? {
+        let version = connect.debezium_version().await.map_err(as_list)?;
+        if version.is_some_and(|version| version >= (2, 2)) {
+            config.remove(SANITIZE_FIELD_NAMES);
+        }
+        match version {
             Some(version) if version < (3, 2) => {
                 config.entry("extended.headers.enabled".into()).or_insert("false".into());
             }
@@ -55,23 +63,42 @@ impl Migration {
         Ok(Migration { connect, config, connector, defaults, findings })
     }
 
+    /// Compares the derived schemas with their subjects. A plan is still useful without the database or the registry, so
+    /// a fault becomes part of the result.
+    pub async fn review_schemas(&self) -> Review {
+        if self.connector.derived_schemas.is_none() {
+            return Review::default();
+        }
+        let review = async { schemas::review(&self.connect, &*self.resolved().await?).await };
+        review.await.unwrap_or_else(|fault| {
+            let cause = format!("the schemas could not be compared with their subjects: {}", fault.cause);
+            Review { obstacles: vec![Fault { cause, ..fault }], ..Review::default() }
+        })
+    }
+
     /// Returns the connector file and the differences. With `hides_secrets`, the file has variables in place of
     /// the secrets that the config contains.
-    pub fn plan(&self, hides_secrets: bool) -> Plan {
+    pub fn plan(&self, hides_secrets: bool, review: &Review) -> Plan {
         let translation = config::translate(&self.config, "", &environment(&self.defaults), hides_secrets);
-        let mut differences = [self.findings.clone(), translation.warnings, translation.differences].concat();
-        if config::drops_slot(&self.config) {
-            differences.insert(0, format!("A cutover is refused: {}", slot_would_be_dropped()));
-        }
+        let dropped_slot = config::drops_slot(&self.config).then(slot_would_be_dropped);
+        let obstacles = dropped_slot.iter().chain(&review.obstacles);
+        let refusals =
+            obstacles.map(|fault| format!("A cutover is refused: {fault}").replace(Fault::FILE, "FILE"));
+        let mut differences = Vec::from_iter(refusals);
+        differences.extend([&review.differences, &self.findings].into_iter().flatten().cloned());
+        differences.extend([translation.warnings, translation.differences].concat());
         let mut seen = BTreeSet::new();
         differences.retain(|text| seen.insert(text.clone()));
-        let comments = String::from_iter(differences.iter().map(|text| format!("# - {text}\n")));
+        let mut comments = as_comments(&differences);
+        if !review.matches.is_empty() {
+            comments += &format!("# What stays the same:\n{}", as_comments(&review.matches));
+        }
         let file = format!(
             "# From the Debezium connector {}. What differs:\n{comments}\n{}",
             quoted(&self.connect.name),
             translation.text
         );
-        Plan { file, differences }
+        Plan { file, differences, unchanged_schemas: review.matches.clone() }
     }
 
     /// Returns the translated connector, with its patterns resolved to tables.
@@ -106,6 +133,10 @@ pub fn slot_would_be_dropped() -> Fault {
         "Changing that option also restarts the connector, which drops the slot. So pause the application's writes, \
          let the connector catch up, set the option to false, and resume the writes.",
     )
+}
+
+fn as_comments(texts: &[String]) -> String {
+    String::from_iter(texts.iter().map(|text| format!("# - {}\n", text.replace(char::is_control, " "))))
 }
 
 fn is_ignored_since_3_2(key: &str) -> bool {

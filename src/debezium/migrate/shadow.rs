@@ -1,4 +1,4 @@
-//! Builds Outfall's records beside a running Debezium, and compares the two. It publishes nothing.
+//! Builds Outfall's records beside a running Debezium, and compares the two. It publishes and registers nothing.
 //!
 //! The end offsets of the topics are read before the temporary slot is created, so Debezium publishes every event
 //! of that slot after them. Records of earlier commits may arrive too, and are ignored.
@@ -10,6 +10,7 @@ use outfall_core::fault::{Code, Fault};
 use tokio_util::sync::CancellationToken;
 
 use super::comparison::{Comparison, Report};
+use super::fingerprint::Fingerprinter;
 use super::migration::Migration;
 use crate::config::Connector;
 use crate::kafka::{Consumer, Isolation, Range, Scan};
@@ -18,7 +19,7 @@ use crate::ops::slot_backlog::SlotBacklog;
 use crate::pipeline::topics::event_topics;
 use crate::support::progress::Progress;
 
-/// The most ids of one side that may wait for the other side. At this limit, the faster side is not read.
+/// The most entries of one side that may wait for the other side. At this limit, the faster side is not read.
 const MAX_UNMATCHED: usize = 200_000;
 const DISCOVERY_INTERVAL: Duration = Duration::from_secs(1);
 const POLL_TIMEOUT: Duration = Duration::from_millis(20);
@@ -51,10 +52,13 @@ pub async fn shadow(
     limits: &Limits,
     stop: &CancellationToken,
 ) -> Result<Report, Fault> {
-    connector.require_outbox("migrate shadow").map_err(|fault| Fault {
-        fix: "It matches records by their event ids, which a table's changes lack.".into(),
-        ..fault
-    })?;
+    if !connector.has_tables() {
+        connector.require_outbox("migrate shadow")?;
+    }
+    if let Some(schemas) = &connector.derived_schemas {
+        schemas.begin_shadowing(limits.final_wait);
+    }
+    let mut fingerprinter = Fingerprinter::new(connector)?;
     let inspection = Inspection::open(connector).await?;
     let session = &inspection.session;
     let catalog = inspection.validated_catalog().await?;
@@ -64,7 +68,6 @@ pub async fn shadow(
     let (backlog, checkpoint) =
         SlotBacklog::from_now(Database { connector, session, catalog: &catalog }).await?;
     let mut reader = backlog.start(connector, &catalog, &checkpoint).await?;
-    reader.skip_ordinary_tables();
     tracing::info!("comparing the events that are committed from now on");
 
     let began = Instant::now();
@@ -79,7 +82,7 @@ pub async fn shadow(
             let batch = reader.next_within(session, POLL_TIMEOUT).await?;
             is_busy = !batch.is_empty();
             for event in batch.events() {
-                comparison.add_event(event);
+                comparison.add_event(event, fingerprinter.of_event(event)?);
                 events += 1;
             }
             for row in reader.take_bad_rows() {
@@ -92,7 +95,9 @@ pub async fn shadow(
                 topics.scan.poll(if is_busy { Duration::ZERO } else { POLL_TIMEOUT }).await?
         {
             is_busy = true;
-            comparison.add_record(&record, reads_slot);
+            if let Some(fingerprint) = fingerprinter.of_record(&record)? {
+                comparison.add_record(&record, fingerprint, reads_slot);
+            }
         }
         if comparison.unmatched_records() >= MAX_UNMATCHED && !is_busy {
             comparison.drop_unmatched_records();

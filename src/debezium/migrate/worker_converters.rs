@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 
+use outfall_core::capture::derived::IdPlace;
 use outfall_core::capture::{OutboxConfig, header};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{counted, quoted};
@@ -41,8 +42,15 @@ pub async fn infer(
         ("key", &mut defaults.key_converter, keys, has_structured_keys),
         ("value", &mut defaults.value_converter, values, has_structured_values),
     ] {
-        if known.is_some() || !Converter::is_inherited(config, part) {
+        let is_in_properties = defaults.converter_options.contains_key(&format!("{part}.converter"));
+        if known.is_some() || is_in_properties || !Converter::is_inherited(config, part) {
             continue;
+        }
+        let apicurio_header = format!("apicurio.{part}.encoding");
+        if samples.iter().any(|bytes| bytes.starts_with(&[0]))
+            || records.iter().any(|it| it.header(&apicurio_header).is_some())
+        {
+            return Err(converter_with_registry(part));
         }
         let converter = converter(&samples, is_structured).ok_or_else(|| unknown_converter(part))?;
         *known = Some(converter);
@@ -71,7 +79,23 @@ fn unknown_converter(part: &str) -> Fault {
     Fault::new(
         Code::File,
         cause,
-        format!("Give --{part}-converter: string, bytes, json or json-with-schema."),
+        format!(
+            "Give --{part}-converter: string, bytes, json or json-with-schema. Or give the worker's file as --connect-properties."
+        ),
+    )
+}
+
+/// The records do not show the registry's URL, or whether the application has encoded them itself.
+fn converter_with_registry(part: &str) -> Fault {
+    Fault::new(
+        Code::File,
+        format!(
+            "the connector leaves its {part} converter to the worker, and its records name schemas in a registry"
+        ),
+        format!(
+            "Give the worker's properties file as --connect-properties. \
+             If the application encodes them, and the converter only passes them on, give --{part}-converter bytes."
+        ),
     )
 }
 
@@ -83,7 +107,11 @@ fn may_write_header(connector: &Connector, name: &[u8]) -> bool {
         outbox.metadata.is_some()
             || from_columns.chain(fixed).chain([header::ID]).any(|own| own.as_bytes() == name)
     };
-    connector.outbox_sections().any(outbox_may_write) || (connector.has_tables() && name.starts_with(b"__"))
+    let has_id_headers =
+        connector.registry.as_ref().is_some_and(|registry| registry.id_form.place == IdPlace::Header);
+    connector.outbox_sections().any(outbox_may_write)
+        || (has_id_headers && name.starts_with(b"apicurio."))
+        || (connector.has_tables() && name.starts_with(b"__"))
 }
 
 /// Returns some of the connector's newest records that have an `id` header.
