@@ -21,6 +21,7 @@ use std::time::{Duration, Instant};
 use outfall_core::capture::derived::{DerivedSchema, IdForm, SchemaIds};
 use outfall_core::fault::{Class, Code, Fault, Reason};
 use outfall_core::text::quoted;
+use shadowing::Shadowing;
 pub use subject::{Standing, parse_derived};
 
 use super::client::Registry;
@@ -55,7 +56,7 @@ struct State {
     texts: HashMap<u32, [u8; 32]>,
     /// Set for good once the registry has contradicted `texts`.
     contradiction: Option<Fault>,
-    shadowing: Option<shadowing::Shadowing>,
+    shadowing: Option<Shadowing>,
 }
 
 impl State {
@@ -121,6 +122,33 @@ impl DerivedSchemas {
             state.answers.insert(digest(schema), answer);
         });
         outcome.map(|id| id.unwrap_or(UNREGISTERED_ID))
+    }
+
+    /// From now on, a new schema is waited for, because the other producer may not have reached its first record yet.
+    pub fn begin_shadowing(&self, patience: Duration) {
+        self.with_state(|state| state.shadowing = Some(Shadowing::new(patience)));
+    }
+
+    /// Returns the schema that has got this id because the registry lacks it.
+    pub fn missing_schema(&self, id: u32) -> Option<DerivedSchema> {
+        self.with_state(|state| state.shadowing.as_ref()?.missing_schema(id).cloned())
+    }
+
+    /// Returns the schema's id without registering it. This blocks.
+    fn look_up(&self, schema: &DerivedSchema) -> Result<u32, Fault> {
+        let began = Instant::now();
+        let patience = self.with_state(|state| Some(state.shadowing.as_ref()?.patience)).unwrap_or_default();
+        loop {
+            match self.ask(schema)? {
+                UNREGISTERED_ID if began.elapsed() < patience => {
+                    tokio::task::block_in_place(|| std::thread::sleep(shadowing::POLL_INTERVAL));
+                }
+                UNREGISTERED_ID => break,
+                id => return Ok(id),
+            }
+        }
+        let id = self.with_state(|state| state.shadowing.as_mut()?.add_missing(schema));
+        Ok(id.unwrap_or(UNREGISTERED_ID))
     }
 
     fn ask_briefly(&self, schema: &DerivedSchema) -> Result<u32, Fault> {
