@@ -3,11 +3,12 @@
 use std::borrow::Cow;
 
 use outfall_contract::Schema;
-use outfall_core::capture::{ChangeEncoder, row_fault};
 use outfall_core::capture::derived::{IdForm, Part};
+use outfall_core::capture::{ChangeEncoder, row_fault};
 use outfall_core::fault::Fault;
 
 use crate::config::Connector;
+use crate::kafka::Record;
 use crate::registry::{self, SchemaCache};
 
 pub struct Decoding {

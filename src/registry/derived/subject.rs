@@ -245,7 +245,9 @@ fn format_of(schema: &DerivedSchema) -> Format {
 /// escape in it, the string is the same to every parser.
 fn new_version_body(schema: &DerivedSchema) -> Value {
     match schema.language {
-        Language::Avro => request_body(&DerivedSchema { text: schema.text.replace("{}", "\\u007b}"), ..schema.clone() }),
+        Language::Avro => {
+            request_body(&DerivedSchema { text: schema.text.replace("{}", "\\u007b}"), ..schema.clone() })
+        }
         Language::JsonSchema => request_body(schema),
     }
 }

@@ -4,19 +4,9 @@
 //! those changes begin, and the slot stays there. Each run therefore receives them again, and tries again to publish them.
 //! The table then *catches up*: its events have positions that the checkpoint already covers.
 
-use serde::{Deserialize, Serialize};
-
-use super::stored::{Checkpoint, Cursor};
+use super::stored::{BlockedFrom, Checkpoint, Cursor};
 use crate::description::Staleness;
 use crate::event::{Lsn, Position};
-
-/// The position of a blocked table's first unpublished record, without the generation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct BlockedFrom {
-    pub commit_lsn: Lsn,
-    #[serde(flatten)]
-    pub cursor: Cursor,
-}
 
 impl BlockedFrom {
     pub fn at(Position { commit_lsn, change_lsn, index, .. }: Position) -> BlockedFrom {

@@ -22,12 +22,11 @@ mod stored;
 mod tables;
 
 pub use backfill::{AppliedMasking, Backfill, BackfillPart, TableSnapshot};
-pub use blocked::BlockedFrom;
 pub use exclusions::{ExcludedTable, Exclusions};
 pub use identity::{LatePublication, Publication, SlotIdentity, Transaction};
 pub use resync::{
     DeleteRefusal, Deletes, Resync, automatic_obstacle, dismiss_staleness, repair_keys, repair_rows,
     resync_for, resync_obstacle,
 };
-pub use stored::{Checkpoint, Cursor, Stage, TopicPin};
+pub use stored::{BlockedFrom, Checkpoint, Cursor, Stage, TopicPin};
 pub use tables::{CopiedCommits, Observation, Signing, SkippedTables, TrackedTable};

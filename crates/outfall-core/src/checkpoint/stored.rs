@@ -6,7 +6,6 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::backfill::{Backfill, TableSnapshot};
-use super::blocked::BlockedFrom;
 use super::exclusions::Exclusions;
 use super::identity::{LatePublication, Publication, SlotIdentity, Transaction};
 use super::tables::{Observation, SkippedTables, TrackedTable};
@@ -289,6 +288,14 @@ pub enum Stage {
 pub struct Cursor {
     pub change_lsn: Lsn,
     pub index: u64,
+}
+
+/// The position of a blocked table's first unpublished record, without the generation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct BlockedFrom {
+    pub commit_lsn: Lsn,
+    #[serde(flatten)]
+    pub cursor: Cursor,
 }
 
 /// What a checkpoint records about a topic when the connector first writes to it.

@@ -110,7 +110,8 @@ impl<'a> Writer<'a> {
                 return Err(format!("two of its fields would have the name {} in Avro", quoted(&name)));
             }
             let mut members = vec![("name", string(&name)), ("type", self.write(schema, namespace)?)];
-            let default = default_value(schema).or(schema.is_optional.then(|| "null".into()));
+            let starts_with_null = schema.is_optional && schema.default.is_none();
+            let default = default_value(schema).or(starts_with_null.then(|| "null".into()));
             members.extend(default.map(|default| ("default", default)));
             fields.push(object(&members));
         }
@@ -158,8 +159,10 @@ fn default_value(schema: &Schema) -> Option<String> {
             let bytes = STANDARD.decode(json.trim_matches('"')).ok()?;
             string(&String::from_iter(bytes.into_iter().map(char::from)))
         }
-        "1.0E999" => string("Infinity"),
-        "-1.0E999" => string("-Infinity"),
+        // JSON has no number for NaN or an infinity, and some Avro readers reject a string in its place.
+        _ if matches!(schema.kind, "float" | "double") && !json.parse().is_ok_and(f64::is_finite) => {
+            return None;
+        }
         _ => json.to_owned(),
     })
 }

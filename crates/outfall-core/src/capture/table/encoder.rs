@@ -22,7 +22,7 @@ use super::value_template;
 use super::version::TableVersion;
 use super::writer::ConnectorId;
 use crate::capture::bad_row::BadRow;
-use crate::capture::derived::{DerivedSchema, Part};
+use crate::capture::derived::{Derivation, DerivedSchema, Part};
 use crate::capture::format::Format;
 use crate::capture::headers::{Routing, header};
 use crate::capture::metadata::{Metadata, MetadataColumn, Rules};
@@ -152,8 +152,8 @@ impl ChangeEncoder {
         Ok(ChangeEncoder {
             source_index,
             table: table.clone(),
-            key_schema: schemas::derive(config, Part::Key, record_key_template.as_ref(), &topic)?,
-            value_schema: schemas::derive(config, Part::Value, Some(&value_template), &topic)?,
+            key_schema: derive_schema(config, Part::Key, record_key_template.as_ref(), &topic)?,
+            value_schema: derive_schema(config, Part::Value, Some(&value_template), &topic)?,
             topic,
             letter_key: LetterKey::new(version, &key),
             keeps_bad_rows: config.keeps_bad_rows,
@@ -359,4 +359,18 @@ fn header_template(field: EnvelopeField, format: Format, names: &SourceNames<'_>
         return None;
     }
     Some(RecordTemplate::new(format, || field.schema(), |template| template.add_field_value(field, names)))
+}
+
+/// Returns `None` unless a registry keeps the template's schema.
+fn derive_schema(
+    config: &TableConfig,
+    part: Part,
+    template: Option<&RecordTemplate>,
+    topic: &str,
+) -> Result<Option<DerivedSchema>, TableMismatch> {
+    let format = if part == Part::Key { config.key_format } else { config.value_format };
+    let schema = template.and_then(|template| template.registered_schema.as_ref());
+    let (Some(language), Some(schema)) = (format.language(), schema) else { return Ok(None) };
+    let derivation = Derivation::new(language, part, config.schemas, config.types.is_lossy);
+    derivation.derive(schema, topic).map(Some).map_err(TableMismatch::Schema)
 }

@@ -1,26 +1,10 @@
-//! Derives the schemas of a table's records, and gives the encoder their ids.
+//! Gives the encoder the ids of its records' schemas.
 
-use super::super::columns::TableMismatch;
-use super::super::config::TableConfig;
 use super::super::record_template::RecordTemplate;
 use super::ChangeEncoder;
-use crate::capture::derived::{Derivation, DerivedSchema, Part, SchemaId, SchemaIds};
+use crate::capture::derived::{DerivedSchema, Part, SchemaId, SchemaIds};
 use crate::event::EventWriter;
 use crate::fault::Fault;
-
-/// Returns `None` unless a registry keeps the template's schema.
-pub(super) fn derive(
-    config: &TableConfig,
-    part: Part,
-    template: Option<&RecordTemplate>,
-    topic: &str,
-) -> Result<Option<DerivedSchema>, TableMismatch> {
-    let format = if part == Part::Key { config.key_format } else { config.value_format };
-    let schema = template.and_then(|template| template.registered_schema.as_ref());
-    let (Some(language), Some(schema)) = (format.language(), schema) else { return Ok(None) };
-    let derivation = Derivation::new(language, part, config.schemas, config.types.is_lossy);
-    derivation.derive(schema, topic).map(Some).map_err(TableMismatch::Schema)
-}
 
 impl ChangeEncoder {
     /// Returns `None` unless a registry keeps that part's schema.
