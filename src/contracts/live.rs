@@ -17,9 +17,10 @@
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, TryLockError};
 use std::time::{Duration, Instant};
 
-use outfall_contract::{Contract, Contracts, History, Registration};
+use outfall_contract::{Contract, Contracts, Format, History, Registration};
 use outfall_core::capture::{BadRow, ContractEvent, ContractUse, PayloadContracts, Unwritten};
 use outfall_core::fault::{Class, Code, Fault, Reason};
+use outfall_core::text::quoted;
 
 use super::reread::{ContractSource, Fingerprint};
 use crate::registry::{self, Registry, Review};
@@ -76,6 +77,11 @@ impl LiveContracts {
     /// Whether every contract has passed its checks, and has its schema's id.
     pub fn is_started(&self) -> bool {
         self.is_empty() || self.state().refreshed_at.is_some()
+    }
+
+    /// Whether the files differ from the ones that the last refresh has judged. This blocks.
+    pub fn have_files_changed(&self) -> bool {
+        self.state().have_files_changed()
     }
 
     pub fn in_force(&self) -> Contracts {
@@ -157,9 +163,13 @@ impl State {
         self.refusals.iter().chain(self.waiting.iter().map(|(_, fault)| fault))
     }
 
+    fn have_files_changed(&self) -> bool {
+        self.refreshed_at.is_some() && self.files.has_changed()
+    }
+
     /// Decides what becomes of an event that the contracts in force reject.
     fn reconsider(&self, event: &ContractEvent<'_>, BadRow(cause): BadRow) -> Unwritten {
-        if self.refreshed_at.is_some() && self.files.has_changed() {
+        if self.have_files_changed() {
             let fault =
                 Fault::new(Code::Contract, cause, "The connector tries again with its changed contracts.");
             return Unwritten::Waiting(Fault {
@@ -199,7 +209,8 @@ impl PayloadContracts for LiveContracts {
 /// Lists the contracts that should be in force: those of the file, and the earlier ones that the file lacks.
 ///
 /// Consumers would fail if plain payloads suddenly became encoded, or encoded ones plain. So a contract that is
-/// removed, or that is added for events which are published without one, needs a restart.
+/// removed, or that is added for events which are published without one, needs a restart. So does a change that
+/// puts events in another format, subject or message, which no earlier version is compared with.
 fn candidates(in_force: &Contracts, in_file: &Contracts, refusals: &mut Vec<Fault>) -> Vec<Contract> {
     let needs_restart = |cause: String| {
         Fault::new(
@@ -216,10 +227,21 @@ fn candidates(in_force: &Contracts, in_file: &Contracts, refusals: &mut Vec<Faul
         if changed.is_none() && is_file_complete {
             refusals.push(needs_restart(format!("the contract of {earlier} was removed from the file")));
         }
-        candidates.push(changed.unwrap_or(earlier).clone());
+        match changed.and_then(|changed| uncompared_change(earlier, changed)) {
+            Some(what) => {
+                refusals.push(needs_restart(format!("the contract of {earlier} changes its {what}")));
+                candidates.push(earlier.clone());
+            }
+            None => candidates.push(changed.unwrap_or(earlier).clone()),
+        }
     }
     for added in in_file.0.iter().filter(|added| !in_force.0.iter().any(|it| it.covers_same_events(added))) {
-        if has_plain_events(in_force, added) {
+        let covering = in_force.find(added.topic.as_bytes(), added.event_type.as_deref().map(str::as_bytes));
+        if let Some(what) = covering.and_then(|covering| uncompared_change(covering, added)) {
+            refusals.push(needs_restart(format!(
+                "the contract of {added} is new, and changes its events' {what}"
+            )));
+        } else if has_plain_events(in_force, added) {
             refusals.push(needs_restart(format!(
                 "the contract of {added} is new, and covers events that had none"
             )));
@@ -228,6 +250,19 @@ fn candidates(in_force: &Contracts, in_file: &Contracts, refusals: &mut Vec<Faul
         }
     }
     candidates
+}
+
+/// Names the format, the subject or the Protobuf message, if `changed` has another one than `earlier`.
+fn uncompared_change(earlier: &Contract, changed: &Contract) -> Option<String> {
+    let parts = |contract: &Contract| {
+        let format = contract.schema.format();
+        let message = contract.schema.record_name().filter(|_| format == Format::Protobuf);
+        [("format", Some(format.name())), ("message", message), ("subject", contract.subject.as_deref())]
+            .map(|(part, name)| (part, quoted(name.unwrap_or_default())))
+    };
+    let mut pairs = parts(earlier).into_iter().zip(parts(changed));
+    let ((part, from), (_, to)) = pairs.find(|(before, after)| before != after)?;
+    Some(format!("{part} from {from} to {to}"))
 }
 
 /// Whether some of the events that `added` covers are now published without a contract.

@@ -20,6 +20,8 @@ const MIN_BACKOFF: Duration = Duration::from_millis(100);
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
 /// A failed connector tries again this often, so that it needs no restart once the cause is fixed.
 pub const FAILED_RETRY_INTERVAL: Duration = Duration::from_secs(30);
+/// While it waits for that, it looks this often whether its contracts have been corrected.
+const CONTRACT_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// A fault that keeps happening is logged again this often.
 const REMINDER_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -101,9 +103,22 @@ impl Supervisor {
         Some(end)
     }
 
-    /// Blocks for `pause`, and returns `true` early if the connector is told to stop.
+    /// Blocks for `pause`, and returns `true` early if the connector is told to stop. A change to the files of its
+    /// contracts ends the pause too.
     fn is_stopped_within(&self, pause: Duration) -> bool {
-        self.runtime.block_on(async { tokio::time::timeout(pause, self.stop.cancelled()).await.is_ok() })
+        let end = Instant::now() + pause;
+        loop {
+            let wait = end.saturating_duration_since(Instant::now()).min(CONTRACT_CHECK_INTERVAL);
+            if self
+                .runtime
+                .block_on(async { tokio::time::timeout(wait, self.stop.cancelled()).await.is_ok() })
+            {
+                return true;
+            }
+            if Instant::now() >= end || self.connector.live_contracts.have_files_changed() {
+                return false;
+            }
+        }
     }
 }
 
