@@ -2,7 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use outfall_contract::compare::{DeploymentOrder, Difference, Verdict, compare, strictest_level};
+use outfall_contract::compare::{
+    DeploymentOrder, Difference, Verdict, compare, report_changed_defaults, strictest_level,
+};
 use outfall_contract::{Level, Schema};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{printable, quoted};
@@ -34,6 +36,7 @@ pub fn run(
     for (index, old) in old_schemas.iter().enumerate() {
         differences.push(compare(old, new, index + 1 == old_schemas.len()));
     }
+    report_changed_defaults(differences.iter_mut().rev());
     let passing_level = strictest_level(differences.iter().rev());
     // A level that is not transitive only covers the latest version. Silent changes count for every version,
     // because old events stay in the topic.
@@ -89,7 +92,9 @@ impl Diff<'_> {
 
     fn to_json(&self) -> Value {
         let mut against = Vec::new();
-        for (path, Difference { backward, forward, silent }) in self.old_files.iter().zip(&self.differences) {
+        for (path, Difference { backward, forward, silent, .. }) in
+            self.old_files.iter().zip(&self.differences)
+        {
             let file = file_name(path);
             against.push(json!({ "file": file, "backward": backward, "forward": forward, "silent": silent }));
         }

@@ -4,7 +4,7 @@
 //! one. A row counts as a failure if it fits no version at all, or if it fits the latest version and the schema
 //! that is about to replace that version breaks it.
 
-use outfall_contract::{Contract, Contracts, Version};
+use outfall_contract::{Contract, Contracts, History};
 use outfall_core::capture::{BadRow, header};
 use outfall_core::event::Event;
 use outfall_core::fault::{Code, Fault};
@@ -22,13 +22,15 @@ use crate::registry::Registry;
 /// What the recent rows have shown about one contract.
 #[derive(Default)]
 struct Tally {
-    /// The subject's other versions, with the newest first.
-    history: Vec<Version>,
+    /// The subject's other versions.
+    history: History,
     /// Whether the contract's schema is still to be registered.
     is_new_schema: bool,
     rows: u64,
     /// How many rows fit only versions that the subject has left behind.
     earlier_rows: u64,
+    /// How many more rows fit such a version, but would be bad events if the connector met them now.
+    stranded_rows: u64,
     violations: Failures,
     /// The rows that no contract covers. They are counted for the first contract of their topic.
     without_contract: Failures,
@@ -62,6 +64,7 @@ pub async fn check(connector: &Connector, limit: u64, reports: &mut [Report]) ->
             (Some(registry), Some(subject)) => registry.history(contract, subject, report.review.id)?,
             _ => Vec::new(),
         };
+        let history = History::new(&contract.schema, history);
         tallies.push(Tally { history, is_new_schema: report.review.id.is_none(), ..Tally::default() });
     }
     visit(connector, limit, |event| check_event(contracts, event, &mut tallies)).await?;
@@ -108,9 +111,11 @@ fn check_event(contracts: &Contracts, event: Event<'_>, tallies: &mut [Tally]) {
     let Some((_, tally)) = tallies.find(|(other, _)| other.covers_same_events(contract)) else { return };
     tally.rows += 1;
     if let Err(violation) = contract.schema.encode(payload, &mut Vec::new()) {
-        match tally.history.iter().position(|version| version.fits(payload)) {
+        let newest_fitting = tally.history.versions().position(|version| version.fits(payload));
+        match newest_fitting {
             Some(0) if tally.is_new_schema => tally.violations.add(event, violation),
-            Some(_) => tally.earlier_rows += 1,
+            Some(_) if tally.history.version_for(payload).is_some() => tally.earlier_rows += 1,
+            Some(_) => tally.stranded_rows += 1,
             None => tally.violations.add(event, violation),
         }
     }
@@ -144,6 +149,13 @@ impl Tally {
             report.review.warnings.push(format!(
                 "an earlier version was needed for {} of {rows}. A producer that still writes such payloads will cause bad events.",
                 with_commas(self.earlier_rows)
+            ));
+        }
+        if self.stranded_rows > 0 {
+            report.review.warnings.push(format!(
+                "the connector would refuse {} of {rows}, because a reader of this schema would misread their version, \
+                 as after a rename. If any is not published yet, let the connector catch up under the earlier schema first.",
+                with_commas(self.stranded_rows)
             ));
         }
         if let Some(example) = self.violations.example {

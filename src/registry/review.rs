@@ -141,6 +141,7 @@ impl Registry {
                     .push(format!("cannot tell what has changed since version {version}, since {reason}.")),
             }
         }
+        compare::report_changed_defaults(comparisons.iter_mut().map(|comparison| &mut comparison.difference));
         Ok(comparisons)
     }
 }

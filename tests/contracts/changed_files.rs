@@ -1,6 +1,7 @@
 //! A running connector takes up changed schemas and declarations, and rows from before a change are still published.
 
 use std::os::unix::fs::symlink;
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 
@@ -190,7 +191,9 @@ fn a_row_from_before_a_change_keeps_its_version_unless_a_reader_would_miss_its_v
     rig.write_file("event.avsc", schema_with(&["new"]));
     contracts(&rig, "check").exits(1).says(&["fails 2 of 2 recent rows"]);
     contracts(&rig, "register").succeeds();
-    contracts(&rig, "check").succeeds().says(&["an earlier version was needed for 2 of 2 recent rows"]);
+    contracts(&rig, "check")
+        .succeeds()
+        .says(&["an earlier version was needed for 1 of 2 recent rows", "would refuse 1 of 2"]);
     // Those rows do not count against the next change either.
     rig.write_file(
         "event.avsc",
@@ -206,4 +209,82 @@ fn a_row_from_before_a_change_keeps_its_version_unless_a_reader_would_miss_its_v
     emit(&rig, "account", r#"{"n": 5, "old": 6, "new": 6}"#);
     let dead_letters = "SELECT encode(id, 'escape') FROM outfall.dead_letters ORDER BY 1";
     wait_for("two dead letters", || rig.pg.column(dead_letters) == ["1", "3"]);
+}
+
+#[test]
+fn a_backlog_is_published_after_one_field_is_removed_and_another_added() {
+    let rig = with_dead_letters("compatibility = 'FULL_TRANSITIVE'");
+    rig.write_file("event.avsc", schema_with(&["note"]));
+    rig.catch_up();
+    emit(&rig, "account", r#"{"n": 1, "note": 2}"#);
+    rig.write_file("event.avsc", schema_with(&[]));
+    contracts(&rig, "register").succeeds();
+    rig.write_file("event.avsc", schema_with(&["coupon"]));
+    contracts(&rig, "check").succeeds().says(&["an earlier version was needed"]).never_says("would refuse");
+    rig.catch_up();
+    assert_eq!(dead_letter_count(&rig), 0);
+    assert_eq!(numbers(&rig, 1), [[1, 2]]);
+}
+
+#[test]
+fn a_changed_default_is_refused_before_it_reaches_a_committed_row() {
+    let rig = with_dead_letters("");
+    let with_default = |default| avro(json!([long_field_with_default("a", default)]));
+    rig.write_file("event.avsc", with_default(1));
+    rig.catch_up();
+    emit(&rig, "account", "{}");
+    rig.write_file("old.avsc", with_default(1));
+    rig.write_file("event.avsc", with_default(2));
+    let files = ["old.avsc", "event.avsc"].map(|name| rig.folder.join(name));
+    let diff = Bridge::spawn(rig.outfall().args(["contracts", "diff"]).args(files)).finish();
+    diff.exits(1).says(&["changes its default"]);
+    contracts(&rig, "check").exits(1).says(&["changes its default"]).never_says("any order");
+    rig.command("run", &["--until-caught-up"]).exits(1).says(&["changes its default"]);
+    rig.write_file("event.avsc", with_default(1));
+    rig.catch_up();
+    assert_eq!(numbers(&rig, 1), [[1]]);
+}
+
+#[test]
+fn another_format_subject_or_message_needs_a_restart() {
+    let mut rig = with_dead_letters("");
+    let proto = "syntax = \"proto3\"; message A { int64 n = 1; } message B { int64 fee = 1; }";
+    rig.write_file("event.proto", proto);
+    let first_sections = rig.file.extra_sections.replace("event.avsc", "event.proto");
+    rig.file.extra_sections = first_sections.clone();
+    let bridge = rig.start();
+    emit(&rig, "account", r#"{"n": 1}"#);
+    let first_value = rig.wait_for_records(1).remove(0).value;
+    let for_one_type =
+        format!("[[contract]]\ntopic = '{}'\ntype = 'Paid'\nschema = 'event.avsc'", rig.topic("account"));
+    let cases = [
+        (first_sections.replace("event.proto", "event.avsc"), "changes its format"),
+        (format!("{first_sections}subject = 'topic-record'"), "changes its subject"),
+        (format!("{first_sections}message = 'B'"), "changes its message"),
+        (format!("{first_sections}{for_one_type}"), "changes its events' format"),
+    ];
+    for (index, (sections, reason)) in cases.into_iter().enumerate() {
+        rig.file.extra_sections = sections;
+        rig.connector_path();
+        bridge.wait_for_log(reason);
+        rig.pg.execute(
+            r#"INSERT INTO outbox (aggregatetype, type, payload) VALUES ('account', 'Paid', '{"n": 1}')"#,
+        );
+        assert_eq!(rig.wait_for_records(index + 2)[index + 1].value, first_value, "{reason}");
+    }
+}
+
+#[test]
+fn a_connector_that_a_half_saved_schema_has_stopped_resumes_when_the_file_is_whole() {
+    let rig = with_contract("");
+    rig.write_file("event.avsc", schema_with(&[]));
+    let bridge = rig.start();
+    rig.write_file("event.avsc", &schema_with(&["a"])[..20]);
+    emit(&rig, "account", r#"{"n": 1, "a": 2}"#);
+    bridge.wait_for_log("failed: ");
+    let corrected_at = Instant::now();
+    rig.write_file("event.avsc", schema_with(&["a"]));
+    assert_eq!(numbers(&rig, 1), [[1, 2]]);
+    // The regular retry comes after 30 seconds.
+    assert!(corrected_at.elapsed() < Duration::from_secs(20));
 }

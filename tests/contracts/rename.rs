@@ -65,7 +65,7 @@ fn a_field_of_a_shared_type_is_renamed_for_every_contract_and_place() {
 fn a_rename_does_not_go_on_while_a_reader_could_get_a_default() {
     let rig = with_contract("readers = 'readers'");
     std::fs::create_dir(rig.folder.join("readers")).unwrap();
-    let old = long_field_with_default("importe", 0);
+    let old = json!({ "name": "importe", "type": ["null", "long"], "default": null });
     rig.write_file("event.avsc", avro(json!([old, long_field_with_default("cantidad", 0)])));
     rename(&rig, "importe cantidad").exits(1).says(&["step 1 of 6", "has a default value"]);
 
@@ -99,4 +99,31 @@ fn a_rename_does_not_go_on_while_a_reader_could_get_a_default() {
     rename(&rig, "importe cantidad --rows 1").succeeds().says(&["step 6 of 6"]);
     rig.catch_up();
     contracts(&rig, "check").succeeds();
+}
+
+#[test]
+fn a_field_with_a_default_keeps_both_null_and_its_default_through_a_rename() {
+    let rig = with_contract("compatibility = 'FULL_TRANSITIVE'\nreaders = 'readers'");
+    rig.write_file(
+        "event.avsc",
+        avro(json!([{ "name": "moneda", "type": ["string", "null"], "default": "EUR" }])),
+    );
+    declare_reader(&rig, "billing", "reads = ['/moneda']");
+    rig.catch_up();
+    rename(&rig, "moneda cur").succeeds().says(&["step 1 of 6"]);
+    rig.catch_up();
+    declare_reader(&rig, "billing", "optional = ['/moneda', '/cur']");
+    rename(&rig, "moneda cur").succeeds().says(&["step 3 of 6"]);
+    emit(&rig, "account", r#"{"cur": null}"#);
+    emit(&rig, "account", "{}");
+    rig.catch_up();
+    rename(&rig, "moneda cur").exits(1).says(&["step 5 of 6", "no record needs"]);
+    declare_reader(&rig, "billing", "reads = ['/cur']");
+    rename(&rig, "moneda cur").succeeds().says(&["step 6 of 6"]);
+    emit(&rig, "account", r#"{"cur": null}"#);
+    emit(&rig, "account", "{}");
+    rig.catch_up();
+    // Null is the first branch of both unions until step 6, and then the second branch of the one that is left.
+    let bodies = rig.wait_for_records(4).into_iter().map(|record| record.value.unwrap()[5..].to_vec());
+    assert_eq!(Vec::from_iter(bodies), [&b"\0\0"[..], b"\0\x02\x06EUR", b"\x02", b"\0\x06EUR"]);
 }

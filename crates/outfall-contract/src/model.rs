@@ -8,6 +8,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use outfall_core::json::escape_pointer_step;
 use serde_json::Value;
 
+/// The attribute with which a renamed Avro field hands its default to the new name, until it is removed.
+pub const MOVED_DEFAULT: &str = "x-moved-default";
+
 /// An index into [`Model::nodes`].
 pub type NodeId = usize;
 
@@ -104,6 +107,10 @@ pub struct Field {
     pub is_always_written: bool,
     /// Whether an absent field reads as a value other than null, so that a reader cannot tell that it was absent.
     pub has_default_value: bool,
+    /// The value of an event that leaves the field out, if the schema gives one. Protobuf's zero is null here.
+    pub default: Option<Value>,
+    /// During the rename of an Avro field, the old field from which this one has taken over its default.
+    pub default_from: Option<String>,
     /// The `x-unit` that is written on the field. It takes precedence over one on the field's type.
     pub unit: Option<String>,
 }

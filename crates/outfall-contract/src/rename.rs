@@ -1,7 +1,8 @@
 //! What a schema, a reader or an event shows about a field that is being renamed.
 //!
-//! During a rename the schema has both names. Neither has a default value, so a reader can see which of them an
-//! event has, and falls back from the new name to the old one.
+//! During a rename the schema has both names. A reader can see which of them an event has, and falls back from the
+//! new name to the old one. The old field's default is only for an event that has neither name, and ends up as the
+//! default of the new field.
 
 use std::collections::HashSet;
 
@@ -64,8 +65,11 @@ impl Rename {
         self.field(schema, &self.new).is_some()
     }
 
-    pub fn is_old_required(&self, schema: &Schema) -> bool {
-        self.field(schema, &self.old).is_some_and(|field| field.is_required)
+    /// Whether an event cannot go without a value under the old name. That is so if the field is required, and also
+    /// if it has an Avro default, which is written into the record.
+    pub fn is_old_always_filled(&self, schema: &Schema) -> bool {
+        let old = self.field(schema, &self.old);
+        old.is_some_and(|old| old.is_required || (old.is_always_written && old.has_default_value))
     }
 
     /// Whether the old field is a member of a Protobuf oneof, which can have no optional copy.
@@ -87,6 +91,11 @@ impl Rename {
         } else if new.has_default_value {
             Some(
                 "has a default value, which a reader would get in place of the value under the old name"
+                    .into(),
+            )
+        } else if schema.format() == Format::Protobuf && new.default != old.default {
+            Some(
+                "has another `default` option, so an event that has neither name would change its value"
                     .into(),
             )
         } else {
@@ -114,7 +123,10 @@ impl Rename {
     }
 
     /// Adds what `event` has at this place to `used`. The event is a payload, or a record that was decoded to JSON.
-    pub fn add_names_used(&self, format: Format, event: &Value, used: &mut NamesUsed) {
+    pub fn add_names_used(&self, schema: &Schema, event: &Value, used: &mut NamesUsed) {
+        let format = schema.format();
+        let default = self.field(schema, &self.old).and_then(|old| old.default.as_ref());
+        let has_default = default.is_some_and(|default| !default.is_null());
         let mut parents = vec![event];
         for step in self.parent.split('/').skip(1) {
             let name = step.replace("~1", "/").replace("~0", "~");
@@ -129,8 +141,15 @@ impl Rename {
         for parent in parents {
             let old = value_of(format, parent, &self.old);
             let new = value_of(format, parent, &self.new);
-            // A decoded Protobuf message shows an absent field as zero, which is also what a reader gets for it.
-            let old = old.filter(|value| format != Format::Protobuf || !is_zero(value));
+            let old = if format == Format::Protobuf {
+                // Zero is what a reader gets for an absent field, unless the field has another default.
+                old.filter(|value| has_default || !is_zero(value))
+            } else if has_default && parent.get(&self.new).is_none() {
+                // Null is a value too, because a reader of the new name would get the default in its place.
+                parent.get(&self.old)
+            } else {
+                old
+            };
             used.has_old |= old.is_some();
             used.has_new |= new.is_some();
             used.has_only_old |=

@@ -90,8 +90,7 @@ pub async fn count_records(
             }
             if (used.has_old || used.has_new) && record.timestamp_ms >= newest_ms {
                 newest_ms = record.timestamp_ms;
-                // If the two values differ, the old one is the default that an Avro record got in place of none.
-                counts.newest_has_old = used.has_old && !used.disagrees;
+                counts.newest_has_old = used.has_old;
             }
         }
         counts.retention_ms = retention_ms(&connector.kafka, topic).await;
@@ -132,7 +131,7 @@ fn use_of<'a>(
 fn names_used(field_use: &FieldUse<'_>, event: &Value) -> NamesUsed {
     let mut used = NamesUsed::default();
     for place in &field_use.places {
-        place.add_names_used(field_use.contract.schema.format(), event, &mut used);
+        place.add_names_used(&field_use.contract.schema, event, &mut used);
     }
     used
 }

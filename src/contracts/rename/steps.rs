@@ -103,7 +103,8 @@ impl Planner<'_> {
         }
         if let Some(flaw) = place.flaw_of_new(schema) {
             let cause = format!("the schema already has {}, and that field {flaw}", quoted(new_name));
-            let fix = "Choose another name. Or give the field the old one's type, make it optional, and let it default to null.";
+            let fix = "Choose another name. Or give the field the old one's type, make it optional, and let it default to null. \
+                       In Protobuf, give it the old one's `default` option, if there is one.";
             return blocked(
                 Step::AddNew,
                 vec![Blocker { kind: BlockerKind::Schema, cause, fix: fix.into() }],
@@ -115,17 +116,17 @@ impl Planner<'_> {
         let mut needing_old = self.undeclared_reader_blockers();
         needing_old.extend(self.reader_blockers(ReaderStage::NeedsOld));
         let mut needing_new = self.reader_blockers(ReaderStage::NeedsNew);
-        let is_required = place.is_old_required(schema);
-        if !needing_old.is_empty() || (is_required && !needing_new.is_empty()) {
+        let is_always_filled = place.is_old_always_filled(schema);
+        if !needing_old.is_empty() || (is_always_filled && !needing_new.is_empty()) {
             unregistered.append(&mut needing_old);
             unregistered.append(&mut needing_new);
             return blocked(Step::MoveReaders, unregistered);
         }
         if !unregistered.is_empty() {
-            return blocked(if is_required { Step::RelaxOld } else { Step::MoveProducer }, unregistered);
+            return blocked(if is_always_filled { Step::RelaxOld } else { Step::MoveProducer }, unregistered);
         }
-        if is_required {
-            return Ok(self.change_schema(registry, Step::RelaxOld, Edit::MakeOptional)?);
+        if is_always_filled {
+            return Ok(self.change_schema(registry, Step::RelaxOld, Edit::MakeOptionalFor(new_name))?);
         }
 
         let mut blockers = self.row_blockers().await?;
@@ -160,6 +161,14 @@ impl Planner<'_> {
         let mut blockers = Vec::new();
         for contract in &edited.contracts {
             blockers.extend(refusals(review(registry, contract)?));
+        }
+        let (_, place) = self.field.first_place();
+        if let Some(flaw) = edited.contracts.first().and_then(|contract| place.flaw_of_new(&contract.schema))
+        {
+            let cause = format!("a copy of {} {flaw}", quoted(&place.old));
+            let fix = "If the default is in a schema that the field refers to, write it in the field itself."
+                .into();
+            blockers.push(Blocker { kind: BlockerKind::Schema, cause, fix });
         }
         let text = blockers.is_empty().then_some(edited.text);
         Ok(NextStep { step, blockers, text })

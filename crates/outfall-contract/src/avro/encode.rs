@@ -47,11 +47,20 @@ pub fn check_defaults(schema: &AvroSchema) -> Result<(), String> {
     for avro_type in &schema.types {
         let Type::Record(fields) = avro_type else { continue };
         for field in fields {
-            let Some(default) = &field.default else { continue };
-            let result =
-                Encoder::new(schema, default.len(), &mut Vec::new()).write_default(field.type_id, default, 0);
-            if let Err(violation) = result {
-                return Err(format!("the default of the field {} {}", quoted(&field.name), violation.rule));
+            let moved = field.moved_default.as_ref().map(|moved| &moved.value);
+            for default in field.default.iter().chain(moved) {
+                let result = Encoder::new(schema, default.len(), &mut Vec::new()).write_default(
+                    field.type_id,
+                    default,
+                    0,
+                );
+                if let Err(violation) = result {
+                    return Err(format!(
+                        "the default of the field {} {}",
+                        quoted(&field.name),
+                        violation.rule
+                    ));
+                }
             }
         }
     }
@@ -194,8 +203,9 @@ impl<'a> Encoder<'a> {
                 return Err(Violation::new("is there twice").within(name));
             }
         }
-        for (RecordField { name, type_id, default }, value) in fields.iter().zip(values) {
-            match (value, default) {
+        for (RecordField { name, type_id, default, moved_default }, value) in fields.iter().zip(&values) {
+            let moved = moved_default.as_ref().filter(|moved| values[moved.from].is_none());
+            match (*value, moved.map(|moved| &moved.value).or(default.as_ref())) {
                 (Some(value), _) => {
                     self.write(*type_id, value, depth).map_err(|violation| violation.within(name))?;
                 }

@@ -10,9 +10,9 @@ use serde_json::Value;
 
 use super::encode::check_defaults;
 use super::logical_type;
-use super::types::{AvroSchema, Branch, RecordField, Type, Union};
+use super::types::{AvroSchema, Branch, MovedDefault, RecordField, Type, Union};
 use crate::documents::{DocumentCollector, parse_json};
-use crate::model::{Field, Model, NodeId, Record, Scalar, Shape, TypeName, unit_attribute};
+use crate::model::{Field, MOVED_DEFAULT, Model, NodeId, Record, Scalar, Shape, TypeName, unit_attribute};
 
 /// Each primitive's name, the other types that Avro promotes to it, and its encoding.
 const PRIMITIVES: [(&str, &[&str], Type); 8] = [
@@ -222,6 +222,7 @@ impl Parser<'_, '_> {
 
         let mut fields = Vec::new();
         let mut seen = HashSet::new();
+        let mut moved_defaults = Vec::new();
         for field in field_schemas {
             let name = field["name"].as_str().unwrap_or_default().to_owned();
             if !is_valid_name(&name) || !seen.insert(name.clone()) {
@@ -235,6 +236,9 @@ impl Parser<'_, '_> {
             }
             let type_id = self.parse_type(&mut field["type"], namespace)?;
             let default = field.get("default").map(Value::to_string);
+            let is_null = |branch: &usize| matches!(&self.model.nodes[*branch].shape, Shape::Scalar(scalar) if scalar.name == "null");
+            let implied_default = self.model.branches(type_id).iter().any(is_null).then_some(Value::Null);
+            moved_defaults.extend(field.get(MOVED_DEFAULT).map(|moved| (fields.len(), moved.clone())));
             record.fields.push(Field {
                 name: name.clone(),
                 aliases: strings(&field["aliases"]),
@@ -242,10 +246,25 @@ impl Parser<'_, '_> {
                 is_required: default.is_none(),
                 is_always_written: true,
                 has_default_value: field.get("default").is_some_and(|default| !default.is_null()),
+                default: field.get("default").cloned().or(implied_default),
                 unit: unit_attribute(field),
                 ..Field::default()
             });
-            fields.push(RecordField { name, type_id, default });
+            fields.push(RecordField { name, type_id, default, moved_default: None });
+        }
+        for (from, moved) in moved_defaults {
+            let old_name = fields[from].name.clone();
+            let to = fields.iter().position(|field| moved["to"] == field.name).filter(|to| *to != from);
+            let (Some(to), Some(value)) = (to, moved.get("value")) else {
+                return Err(format!(
+                    "the \"{MOVED_DEFAULT}\" of the field {} needs a \"value\", and another field's name in \"to\"",
+                    quoted(&old_name)
+                ));
+            };
+            fields[to].moved_default = Some(MovedDefault { from, value: value.to_string() });
+            record.fields[from].default = Some(value.clone());
+            record.fields[to].default = Some(value.clone());
+            record.fields[to].default_from = Some(old_name);
         }
         Ok((Type::Record(fields), Shape::Record(record)))
     }

@@ -63,6 +63,17 @@ pub struct RecordField {
     pub type_id: NodeId,
     /// The default value, as JSON text.
     pub default: Option<String>,
+    pub moved_default: Option<MovedDefault>,
+}
+
+/// The default that a renamed field has handed to its new name. It is only for a payload that has neither name.
+/// Avro's own `default` cannot say that, and would hide the value that a payload has under the other name.
+#[derive(Clone)]
+pub struct MovedDefault {
+    /// The index of the field with the old name.
+    pub from: usize,
+    /// The value, as JSON text.
+    pub value: String,
 }
 
 #[derive(Clone)]

@@ -6,10 +6,11 @@
 use std::collections::{HashSet, VecDeque};
 
 use outfall_core::text::quoted;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::finding::Finding;
 use crate::model::{Field, Model, NodeId, Record, Shape};
+use crate::readers::node_at;
 
 const MAX_PAIRS: usize = 200_000;
 const MAX_FINDINGS: usize = 50;
@@ -19,6 +20,10 @@ struct Comparison<'a> {
     old: &'a Model,
     new: &'a Model,
     detects_renames: bool,
+    /// The versions between the two, if they are known.
+    between: &'a [&'a Model],
+    defaults: Vec<ComparedDefault>,
+    renamed_without_default: Vec<String>,
     pending: VecDeque<Pair>,
     findings: Vec<Finding>,
 }
@@ -30,10 +35,34 @@ struct Pair {
     path: String,
 }
 
-/// `detects_renames` says whether to report a field or a symbol that is removed while another is added.
-pub fn changes(old: &Model, new: &Model, detects_renames: bool) -> Vec<Finding> {
-    let mut comparison =
-        Comparison { old, new, detects_renames, pending: VecDeque::new(), findings: Vec::new() };
+/// A field that has a default in both versions.
+#[derive(Debug)]
+pub struct ComparedDefault {
+    pub path: String,
+    /// This is `None` if the default has stayed the same.
+    pub change: Option<Finding>,
+}
+
+pub struct Changes {
+    pub findings: Vec<Finding>,
+    pub defaults: Vec<ComparedDefault>,
+    /// The old name from each finding about a renamed field, if the field is null under both names when absent.
+    pub renamed_without_default: Vec<String>,
+}
+
+/// A field or a symbol that is removed while another is added counts as renamed, unless one of the versions
+/// `between` has neither of them. If those versions are not known, nothing counts as renamed.
+pub fn changes(old: &Model, new: &Model, between: Option<&[&Model]>) -> Changes {
+    let mut comparison = Comparison {
+        old,
+        new,
+        detects_renames: between.is_some(),
+        between: between.unwrap_or_default(),
+        defaults: Vec::new(),
+        renamed_without_default: Vec::new(),
+        pending: VecDeque::new(),
+        findings: Vec::new(),
+    };
     comparison.visit(old.root, new.root, "");
     let mut seen = HashSet::new();
     while comparison.findings.len() < MAX_FINDINGS
@@ -47,7 +76,12 @@ pub fn changes(old: &Model, new: &Model, detects_renames: bool) -> Vec<Finding> 
             comparison.compare_pair(pair.old, pair.new, &pair.path);
         }
     }
-    comparison.findings
+    let Comparison { findings, defaults, mut renamed_without_default, pending, .. } = comparison;
+    // A comparison that was cut short may have missed changes, so its renames do not explain its findings.
+    if !pending.is_empty() {
+        renamed_without_default.clear();
+    }
+    Changes { findings, defaults, renamed_without_default }
 }
 
 impl Comparison<'_> {
@@ -142,9 +176,15 @@ impl Comparison<'_> {
     }
 
     fn detect_renamed_symbol(&mut self, old_symbols: &[String], new_symbols: &[String], path: &str) {
-        if let Some(removed) = old_symbols.iter().find(|symbol| !new_symbols.contains(symbol))
-            && let Some(added) = new_symbols.iter().find(|symbol| !old_symbols.contains(symbol))
-        {
+        let added = Vec::from_iter(new_symbols.iter().filter(|symbol| !old_symbols.contains(symbol)));
+        let removed = old_symbols.iter().filter(|symbol| !new_symbols.contains(symbol));
+        let mut pairs = removed.flat_map(|removed| added.iter().map(move |added| (removed, *added)));
+        let has_no_gap = |(removed, added): &(&String, &String)| {
+            self.between
+                .iter()
+                .all(|model| has_symbol(model, path, removed) || has_symbol(model, path, added))
+        };
+        if let Some((removed, added)) = pairs.find(has_no_gap) {
             let why = format!(
                 "loses {} as it gains {}, and a reader will get the default for either",
                 quoted(removed),
@@ -172,14 +212,28 @@ impl Comparison<'_> {
                     format!("is renamed to {new_name}, and old readers will get its default with no error");
                 self.report(&field_path, why);
             }
+            if !has_taken_over_default(new, old, old_fields) && !has_taken_over_default(old, new, new_fields)
+            {
+                self.compare_defaults(old, new, &field_path);
+            } else {
+                self.defaults.push(ComparedDefault { path: field_path.clone(), change: None });
+            }
             self.visit_field(old, new, &field_path);
         }
         if !self.detects_renames {
             return;
         }
         for removed in old_fields.iter().filter(|old| !kept.contains(&old.name)) {
-            let mut added_fields = new_fields.iter().filter(|new| new.find_in(old_fields).is_none());
-            if let Some(added) = added_fields.find(|added| self.is_silent_rename(removed, added)) {
+            let added_fields = new_fields.iter().filter(|new| new.find_in(old_fields).is_none());
+            let successors =
+                Vec::from_iter(added_fields.filter(|added| self.is_silent_rename(removed, added, path)));
+            if let Some(added) = successors.first() {
+                let is_null_if_absent = |field: &Field| {
+                    field.number.is_none() && field.default.as_ref().is_none_or(Value::is_null)
+                };
+                if is_null_if_absent(removed) && successors.iter().all(|field| is_null_if_absent(field)) {
+                    self.renamed_without_default.push(removed.name.clone());
+                }
                 let why = format!(
                     "is removed while {} is added, which looks like a rename: a reader will get a default \
                      in place of the value, with no error",
@@ -190,15 +244,55 @@ impl Comparison<'_> {
         }
     }
 
+    fn compare_defaults(&mut self, old: &Field, new: &Field, path: &str) {
+        let (Some(before), Some(after)) = (&old.default, &new.default) else { return };
+        let is_record = |branch: &NodeId| matches!(self.new.nodes[*branch].shape, Shape::Record(_));
+        let is_same = is_same_default(before, after, self.new.branches(new.node).iter().any(is_record));
+        let change = (!is_same).then(|| {
+            let why = "changes its default, so the earlier events that leave it out would get another value";
+            Finding::incompatible(why).within(path)
+        });
+        self.defaults.push(ComparedDefault { path: path.to_owned(), change });
+    }
+
     /// Whether an added field seems to replace a removed one. It does if it has the same type, or if it is a
     /// Protobuf field with the same name and a new number.
-    fn is_silent_rename(&self, removed: &Field, added: &Field) -> bool {
+    fn is_silent_rename(&self, removed: &Field, added: &Field, path: &str) -> bool {
         // If both are required, readers fail in both directions, and the compatibility check reports that.
         if removed.is_required && added.is_required {
             return false;
         }
-        added.name == removed.name
-            || self.old.describe_without_null(removed.node) == self.new.describe_without_null(added.node)
+        let has =
+            |model: &Model, field: &Field| node_at(model, &format!("{path}{}", field.pointer())).is_some();
+        let is_alike = added.name == removed.name
+            || self.old.describe_without_null(removed.node) == self.new.describe_without_null(added.node);
+        is_alike && self.between.iter().all(|model| has(model, removed) || has(model, added))
+    }
+}
+
+fn has_symbol(model: &Model, path: &str, symbol: &String) -> bool {
+    let mut branches = node_at(model, path).into_iter().flat_map(|node| model.branches(node));
+    branches
+        .any(|id| matches!(&model.nodes[id].shape, Shape::Enum { symbols, .. } if symbols.contains(symbol)))
+}
+
+/// Whether `field` differs from its `other` version only in that a rename has handed it the default of one of
+/// `other_fields`. An event that has neither name keeps its value then.
+fn has_taken_over_default(field: &Field, other: &Field, other_fields: &[Field]) -> bool {
+    let source = other_fields.iter().find(|source| field.default_from.as_ref() == Some(&source.name));
+    other.default == Some(Value::Null) && source.is_some_and(|source| source.default == field.default)
+}
+
+/// A number may become a floating-point one, and a record's default gains and loses members with the record.
+fn is_same_default(old: &Value, new: &Value, is_record: bool) -> bool {
+    match (old, new) {
+        (Value::Number(old), Value::Number(new)) if old.is_f64() || new.is_f64() => {
+            old.as_f64() == new.as_f64()
+        }
+        (Value::Object(old), Value::Object(new)) if is_record => {
+            old.iter().all(|(name, old)| new.get(name).is_none_or(|new| is_same_default(old, new, false)))
+        }
+        _ => old == new,
     }
 }
 

@@ -16,6 +16,7 @@ mod level;
 mod meaning;
 
 pub use deployment_order::DeploymentOrder;
-pub use difference::{Difference, compare, strictest_level};
+pub(crate) use difference::compare_across;
+pub use difference::{Difference, compare, report_changed_defaults, strictest_level};
 pub use finding::{Finding, Verdict};
 pub use level::Level;

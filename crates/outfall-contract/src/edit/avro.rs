@@ -4,6 +4,7 @@ use outfall_core::json::Json;
 
 use super::change::{Edit, replaced};
 use super::json_text::{Item, is_string, member, range_of, string};
+use crate::model::MOVED_DEFAULT;
 
 /// Returns `None` unless `record` is a record that has the field.
 pub fn edit(text: &str, record: Json<'_>, name: &str, edit: Edit<'_>) -> Option<String> {
@@ -17,32 +18,48 @@ pub fn edit(text: &str, record: Json<'_>, name: &str, edit: Edit<'_>) -> Option<
     Some(match edit {
         Edit::AddCopy(new_name) => {
             // An alias would make a reader of the copy look for its value under another name.
-            let copy = optional_field(field, new_name, &nullable(field_type, by_reference), &["aliases"]);
+            let copy =
+                write_field(field, new_name, &nullable(field_type, by_reference), "null", &["aliases"]);
             Item::of(text, fields, field).followed_by(text, &copy)
         }
-        Edit::MakeOptional => {
-            let optional = optional_field(field, name, &nullable(field_type, as_written), &[]);
+        Edit::MakeOptionalFor(new_name) => {
+            let mut default = "null".to_owned();
+            if let Some(value) = member(field, "default").filter(|value| !value.is_null()) {
+                default += &format!(
+                    r#", "{MOVED_DEFAULT}": {{"to": {}, "value": {}}}"#,
+                    string(new_name),
+                    value.raw()
+                );
+            }
+            let optional = write_field(field, name, &nullable(field_type, as_written), &default, &[]);
             replaced(text, range_of(text, field), &optional)
         }
         Edit::RemoveFor(new_name) => {
-            let without_field = Item::of(text, fields, field).removed(text);
-            let copy_type = find(new_name).and_then(|copy| member(copy, "type")).map(|it| range_of(text, it));
-            match copy_type.filter(|range| range.start > range_of(text, field).end) {
-                // The copy refers to the types that the field defines, so their definitions move to the copy.
-                Some(range) if defines_type(field_type) => {
-                    let shift = text.len() - without_field.len();
-                    let range = range.start - shift..range.end - shift;
-                    replaced(&without_field, range, &nullable(field_type, as_written))
+            let copy = find(new_name)?;
+            let copy_type = member(copy, "type")?;
+            // A later copy refers to the types that the field defines, so their definitions move to the copy.
+            let takes_definitions =
+                defines_type(field_type) && range_of(text, copy).start > range_of(text, field).start;
+            let change = match member(field, MOVED_DEFAULT).and_then(|moved| member(moved, "value")) {
+                Some(default) => {
+                    // A default must be of the union's first branch, so null comes last.
+                    let branches =
+                        other_branches(if takes_definitions { field_type } else { copy_type }, as_written);
+                    Some((
+                        copy,
+                        write_field(copy, new_name, &format!(r#"[{branches}, "null"]"#), default.raw(), &[]),
+                    ))
                 }
-                _ => without_field,
-            }
+                None => takes_definitions.then(|| (copy_type, nullable(field_type, as_written))),
+            };
+            Item::of(text, fields, field).removed_with_change(text, change)
         }
     })
 }
 
-/// Writes a field whose default is null. It has the other attributes of `original`, except for `left_out`.
-fn optional_field(original: Json<'_>, name: &str, field_type: &str, left_out: &[&str]) -> String {
-    let mut text = format!(r#"{{"name": {}, "type": {field_type}, "default": null"#, string(name));
+/// Writes a field that has the other attributes of `original`, except for `left_out`.
+fn write_field(original: Json<'_>, name: &str, field_type: &str, default: &str, left_out: &[&str]) -> String {
+    let mut text = format!(r#"{{"name": {}, "type": {field_type}, "default": {default}"#, string(name));
     for (key, value) in original.members().unwrap_or_default() {
         if !["name", "type", "default"].contains(&&*key) && !left_out.contains(&&*key) {
             text += &format!(", {}: {}", string(&key), value.raw());
@@ -53,9 +70,17 @@ fn optional_field(original: Json<'_>, name: &str, field_type: &str, left_out: &[
 
 /// Writes a union of null and the type's other branches. Null comes first, as a default of null requires.
 fn nullable(field_type: Json<'_>, write_branch: fn(Json<'_>) -> String) -> String {
+    match other_branches(field_type, write_branch).as_str() {
+        "" => r#"["null"]"#.into(),
+        branches => format!(r#"["null", {branches}]"#),
+    }
+}
+
+/// Writes the type's branches other than null, with commas between them.
+fn other_branches(field_type: Json<'_>, write_branch: fn(Json<'_>) -> String) -> String {
     let branches = field_type.items().unwrap_or_else(|_| vec![field_type]);
-    let others = branches.into_iter().filter(|branch| !is_string(*branch, "null")).map(write_branch);
-    format!("[{}]", Vec::from_iter(std::iter::once(string("null")).chain(others)).join(", "))
+    let others = branches.into_iter().filter(|branch| !is_string(*branch, "null"));
+    Vec::from_iter(others.map(write_branch)).join(", ")
 }
 
 fn as_written(avro_type: Json<'_>) -> String {

@@ -6,9 +6,10 @@ use std::ops::Range;
 pub enum Edit<'a> {
     /// Adds a field of this name after the field. It has the same type, is optional, and has no default value.
     AddCopy(&'a str),
-    /// Lets a payload leave the field out.
-    MakeOptional,
-    /// Removes the field, after a copy of this name has taken its place.
+    /// Lets a payload leave the field out in favour of the copy of this name. An Avro field is then null, so its
+    /// default moves to the copy, for the payloads that have neither name.
+    MakeOptionalFor(&'a str),
+    /// Removes the field, after a copy of this name has taken its place. The copy gets its default.
     RemoveFor(&'a str),
 }
 

@@ -14,8 +14,28 @@ pub fn edit(text: &str, schema: Json<'_>, name: &str, edit: Edit<'_>) -> Option<
             let copy = format!("{}: {}", string(new_name), without_default(property));
             Item::of(text, properties, property).followed_by(text, &copy)
         }
-        Edit::MakeOptional => without_requirement(text, schema, name).unwrap_or_else(|| text.to_owned()),
-        Edit::RemoveFor(_) => Item::of(text, properties, property).removed(text),
+        Edit::MakeOptionalFor(_) => {
+            without_requirement(text, schema, name).unwrap_or_else(|| text.to_owned())
+        }
+        Edit::RemoveFor(new_name) => {
+            let copy = member(properties, new_name);
+            let new_copy =
+                copy.zip(member(property, "default")).and_then(|(copy, it)| with_default(copy, it));
+            Item::of(text, properties, property).removed_with_change(text, copy.zip(new_copy))
+        }
+    })
+}
+
+/// Returns `None` if the property has a default already, or is not an object.
+fn with_default(property: Json<'_>, default: Json<'_>) -> Option<String> {
+    if member(property, "default").is_some() {
+        return None;
+    }
+    let text = property.raw();
+    let new_member = format!("\"default\": {}", default.raw());
+    Some(match property.members().ok()?.last() {
+        Some((_, last)) => Item::of(text, property, *last).followed_by(text, &new_member),
+        None => format!("{{{new_member}}}"),
     })
 }
 

@@ -80,11 +80,26 @@ impl Item {
 
     /// Returns the text without this item and its comma.
     pub fn removed(&self, text: &str) -> String {
-        let range = match (self.previous_end, self.next_start) {
+        replaced(text, self.range_with_comma(), "")
+    }
+
+    /// Like [`Item::removed`], but can also give another value of the same text a new text.
+    pub fn removed_with_change(&self, text: &str, change: Option<(Json<'_>, String)>) -> String {
+        let Some((value, replacement)) = change else { return self.removed(text) };
+        let changed = range_of(text, value);
+        // The later edit comes first, so that the place of the earlier one stays the same.
+        if changed.start < self.range.start {
+            replaced(&self.removed(text), changed, &replacement)
+        } else {
+            self.removed(&replaced(text, changed, &replacement))
+        }
+    }
+
+    fn range_with_comma(&self) -> Range<usize> {
+        match (self.previous_end, self.next_start) {
             (_, Some(next_start)) => self.range.start..next_start,
             (Some(previous_end), None) => previous_end..self.range.end,
             (None, None) => self.range.clone(),
-        };
-        replaced(text, range, "")
+        }
     }
 }

@@ -63,10 +63,10 @@ impl Definition<'_> {
                 let end = whole.end + comment.len();
                 replaced(self.text, end..end, &format!("\n{indentation}{}{comment}", self.copy_named(name)?))
             }
-            Edit::MakeOptional if self.field.label() == Label::Required => {
+            Edit::MakeOptionalFor(_) if self.field.label() == Label::Required => {
                 replaced(self.text, self.range_of(&[FIELD_LABEL])?, "optional")
             }
-            Edit::MakeOptional => self.text.to_owned(),
+            Edit::MakeOptionalFor(_) => self.text.to_owned(),
             Edit::RemoveFor(_) => {
                 let end = whole.end + self.trailing_comment(whole.end).len();
                 let reserved =

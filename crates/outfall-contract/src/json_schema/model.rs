@@ -155,8 +155,7 @@ impl<'a> Builder<'a> {
     /// anything else, including a `$ref` that is not a JSON pointer into the bundle.
     fn combined_branches(&mut self, keywords: &'a Keywords) -> Option<Vec<NodeId>> {
         if let Some(reference) = keywords.get("$ref") {
-            let fragment = reference.as_str()?.strip_prefix('#')?;
-            let target = self.bundled.pointer(&percent_decode_str(fragment).decode_utf8_lossy())?;
+            let target = self.target_of(reference)?;
             return Some(vec![self.node(target)]);
         }
         let keyword = COMBINING_KEYWORDS.into_iter().find(|keyword| keywords.contains_key(*keyword))?;
@@ -205,6 +204,20 @@ impl<'a> Builder<'a> {
         }
     }
 
+    /// The schema that a `$ref` points to.
+    fn target_of(&self, reference: &Value) -> Option<&'a Value> {
+        let fragment = reference.as_str()?.strip_prefix('#')?;
+        self.bundled.pointer(&percent_decode_str(fragment).decode_utf8_lossy())
+    }
+
+    /// The `default` of a property, or of the schema that it refers to.
+    fn default_of(&self, property: &'a Value) -> Option<&'a Value> {
+        const MAX_REFERENCES: usize = 16;
+        let target = |schema: &&'a Value| self.target_of(schema.get("$ref")?);
+        let chain = std::iter::successors(Some(property), target);
+        chain.take(MAX_REFERENCES).find_map(|schema| schema.get("default"))
+    }
+
     /// Lists an object's fields in order of name. A name that is only in `required` is a field too, and its type
     /// is that of `additionalProperties`.
     fn fields(&mut self, keywords: &'a Keywords) -> Vec<Field> {
@@ -218,11 +231,14 @@ impl<'a> Builder<'a> {
         for name in names {
             let declared = properties.and_then(|properties| properties.get(name));
             let is_required = required.contains(name);
+            let default = declared.and_then(|declared| self.default_of(declared));
             fields.push(Field {
                 name: name.into(),
                 node: self.node_or_any(declared.or(keywords.get("additionalProperties"))),
                 is_required,
                 is_always_written: is_required,
+                has_default_value: default.is_some_and(|default| !default.is_null()),
+                default: default.cloned(),
                 ..Field::default()
             });
         }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use prost_reflect::{Cardinality, FieldDescriptor, Kind, MessageDescriptor};
+use prost_reflect::{Cardinality, FieldDescriptor, Kind, MessageDescriptor, Value};
 
 use crate::model::{Field, Model, NodeId, Record, Scalar, Shape, TypeName};
 
@@ -59,6 +59,8 @@ impl Builder {
             is_required,
             is_always_written: is_required,
             has_default_value: !field.supports_presence() && !field.is_list() && !field.is_map(),
+            default: Some(default_of(field)),
+            default_from: None,
             unit: unit_from_option(field).or_else(|| unit_from_comment(field)),
         }
     }
@@ -99,6 +101,12 @@ impl Builder {
         }
         id
     }
+}
+
+/// The text of a proto2 field's `default` option, or null if the field reads as zero when it is absent.
+fn default_of(field: &FieldDescriptor) -> serde_json::Value {
+    let is_zero = || Value::default_value_for_field(field) == Value::default_value(&field.kind());
+    field.field_descriptor_proto().default_value.clone().filter(|_| !is_zero()).into()
 }
 
 /// Reads a field's unit from a custom option that is called `unit` or `x_unit`.

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::schemas::{avro_record, decimal, json_schema, logical, proto_message};
-use crate::compare::{Verdict, compare};
+use super::schemas::{avro_record, decimal, json_schema, logical, proto_message, proto2_message};
+use crate::compare::{Verdict, compare, report_changed_defaults};
 use crate::{Level, Schema};
 
 /// Summarizes a change as its backward and its forward compatibility, each as `yes`, `no` or `?`. It adds
@@ -174,4 +174,35 @@ fn every_level_keeps_its_name() {
         Level::NAMES.map(|name| Level::parse(&name.to_lowercase().replace('_', "-")).unwrap().name()),
         Level::NAMES
     );
+}
+
+#[test]
+fn a_default_must_agree_with_the_newest_version_that_has_one() {
+    let avro =
+        |kind: Value, default: Value| avro_record(json!([{ "name": "a", "type": kind, "default": default }]));
+    let text = |default: &str| avro(json!("string"), json!(default));
+    let without_default = |kind: Value| avro_record(json!([{ "name": "a", "type": kind }]));
+    let json = |default: i32| json_schema(json!({ "properties": { "a": { "default": default } } }));
+    let proto = |option: &str| proto2_message(&format!("optional int32 a = 1 {option};"));
+    // Each case has the versions with the new one last, and whether that one is a silent change.
+    for (versions, is_silent) in [
+        (vec![text("EUR"), text("USD")], true),
+        (vec![text("EUR"), without_default(json!("string")), text("USD")], true),
+        (vec![text("EUR"), avro_record(json!([])), text("USD")], true),
+        (vec![text("EUR"), without_default(json!(["string", "null"]))], true),
+        (vec![without_default(json!(["string", "null"])), text("EUR")], true),
+        (vec![text("EUR"), text("USD"), text("USD")], false),
+        (vec![without_default(json!("string")), text("EUR")], false),
+        (vec![avro(json!("int"), json!(1)), avro(json!("double"), json!(1.0))], false),
+        (vec![json(1), json(2)], true),
+        (vec![proto("[default = 1]"), proto("[default = 2]")], true),
+        (vec![proto("[default = 1]"), proto("")], true),
+        (vec![proto(""), proto("[default = 0]")], false),
+    ] {
+        let (new, earlier) = versions.split_last().unwrap();
+        let mut differences = Vec::from_iter(earlier.iter().rev().map(|old| compare(old, new, false)));
+        report_changed_defaults(&mut differences);
+        let texts = Vec::from_iter(versions.iter().map(|version| &version.document().text));
+        assert_eq!(differences.iter().any(|it| it.changes_meaning()), is_silent, "{texts:?}");
+    }
 }

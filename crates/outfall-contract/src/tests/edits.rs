@@ -10,7 +10,7 @@ use crate::edit::{Edit, apply_to_each};
 fn assert_rename(format: Format, frame: &str, [first, later @ ..]: [&str; 4]) {
     let mut text = frame.replace('@', first);
     for (edit, expected) in
-        [Edit::AddCopy("b"), Edit::MakeOptional, Edit::RemoveFor("b")].into_iter().zip(later)
+        [Edit::AddCopy("b"), Edit::MakeOptionalFor("b"), Edit::RemoveFor("b")].into_iter().zip(later)
     {
         let expected = frame.replace('@', expected);
         assert_eq!(apply_to_each(format, &text, "a", edit), [&*expected], "{edit:?}");
@@ -50,12 +50,12 @@ fn an_avro_copy_keeps_the_attributes_and_takes_over_the_definitions() {
 }
 
 #[test]
-fn a_json_schema_copy_is_not_required_and_has_no_default() {
+fn a_json_schema_copy_is_not_required_and_gets_the_default_last() {
     let texts = [
         r#""a": {"type": "integer", "default": 1}}, "required": ["a"]"#,
         r#""a": {"type": "integer", "default": 1}, "b": {"type": "integer"}}, "required": ["a"]"#,
         r#""a": {"type": "integer", "default": 1}, "b": {"type": "integer"}}"#,
-        r#""b": {"type": "integer"}}"#,
+        r#""b": {"type": "integer", "default": 1}}"#,
     ];
     assert_rename(Format::Json, r#"{"properties": {"c": true, @}"#, texts);
     let texts = [
@@ -94,4 +94,8 @@ fn a_protobuf_copy_has_presence_and_a_number_that_is_free() {
         "reserved 1; reserved \"a\";\noptional int32 b = 2;",
     ];
     assert_rename(Format::Protobuf, "syntax = \"proto2\"; /* é */ message M { @ }", texts);
+    let both = "optional int32 a = 1 [default = 5];\noptional int32 b = 2 [default = 5];";
+    let last = "reserved 1; reserved \"a\";\noptional int32 b = 2 [default = 5];";
+    let texts = ["optional int32 a = 1 [default = 5];", both, both, last];
+    assert_rename(Format::Protobuf, "syntax = \"proto2\"; message M { @ }", texts);
 }

@@ -30,6 +30,11 @@ pub fn proto_message(body: &str) -> Schema {
     parse(Format::Protobuf, &text, &[]).unwrap()
 }
 
+/// A proto2 message called `M`.
+pub fn proto2_message(body: &str) -> Schema {
+    parse(Format::Protobuf, &format!("syntax = \"proto2\"; message M {{ {body} }}"), &[]).unwrap()
+}
+
 pub fn logical(base: &str, name: &str) -> Value {
     json!({ "type": base, "logicalType": name })
 }
