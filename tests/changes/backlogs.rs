@@ -103,6 +103,7 @@ fn a_removed_partition_needs_a_choice_and_other_maintenance_does_not() {
     for removal in [
         "TRUNCATE p3",
         "TRUNCATE p1, p2, p3",
+        "BEGIN; TRUNCATE t; INSERT INTO t VALUES (1); COMMIT; TRUNCATE p1, p2, p3",
         "ALTER TABLE t DETACH PARTITION p1",
         "DROP TABLE p2",
         "CREATE TABLE p4 PARTITION OF t FOR VALUES IN (4); INSERT INTO t VALUES (4); DROP TABLE p4",

@@ -52,7 +52,12 @@ pub fn decode(
     let published_positions = (0..change.max_events()).take_while(is_published).count() as u64;
 
     if change == RowChange::Truncate && published_positions == 0 {
-        tables.descriptions.record_truncate(table_config, table_oid, position.commit_lsn);
+        tables.descriptions.record_truncate(
+            table_config,
+            table_oid,
+            open.transaction.xid,
+            position.commit_lsn,
+        );
     }
     if !table_config.publishes(change.operation()) {
         if published_positions == 0 {

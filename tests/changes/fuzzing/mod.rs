@@ -60,7 +60,7 @@ struct Fuzzer {
     /// Every name that a table has had, and so every topic that may exist.
     names: Vec<String>,
     bridge: Option<Bridge>,
-    /// The statements since the last check, for the report of a failure.
+    /// Every statement so far, for the report of a failure.
     statements: Vec<String>,
 }
 
@@ -186,14 +186,13 @@ impl Fuzzer {
         let own_tables = "SELECT query_to_xml('TABLE ' || oid::regclass, true, true, '') FROM pg_class
             WHERE relkind = 'r' AND relnamespace::regnamespace::text = 'outfall'";
         assert!(!self.rig.pg.column(own_tables).concat().contains(MARKER));
-        self.statements.clear();
     }
 }
 
 impl Drop for Fuzzer {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            println!("--- the statements since the last check\n{}", self.statements.join(";\n"));
+            println!("--- the statements\n{}", self.statements.join(";\n"));
         }
     }
 }

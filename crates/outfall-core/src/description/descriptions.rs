@@ -425,11 +425,14 @@ impl Descriptions {
     }
 
     /// Records that the stream has delivered a `TRUNCATE` of the whole table.
-    pub fn record_truncate(&mut self, section: &TableConfig, oid: u32, commit_lsn: Lsn) {
+    pub fn record_truncate(&mut self, section: &TableConfig, oid: u32, xid: u32, commit_lsn: Lsn) {
         self.edit(oid, |description| {
             if description.latest().is_some_and(|latest| latest.is_partitioned) {
-                description.partitions.truncated_at = commit_lsn;
-                description.partitions.awaits_truncate_until = None;
+                let history = &mut description.partitions;
+                history.streamed_truncate_xid = Some(xid);
+                if history.awaited_truncate_xid.take_if(|awaited| *awaited == xid).is_some() {
+                    history.awaits_truncate_until = None;
+                }
             }
             // The flat format has no record for a truncate, so the rows need deletes.
             let is_wanted = section.operations.contains(&Operation::Truncate);

@@ -56,7 +56,10 @@ pub(super) fn compare(
         truncate_xids.len() == remaining && truncate_xids.iter().all(|xid| *xid == truncate_xids[0]);
     if is_any_removed || (!truncate_xids.is_empty() && !may_be_whole_table) {
         record_removal(description, section, now)?;
-    } else if !truncate_xids.is_empty() && description.partitions.truncated_at < before.read_at {
+    } else if let Some(&xid) = truncate_xids.first()
+        && description.partitions.streamed_truncate_xid != Some(xid)
+    {
+        description.partitions.awaited_truncate_xid = Some(xid);
         description.partitions.awaits_truncate_until = Some(now);
     }
 

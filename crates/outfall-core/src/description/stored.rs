@@ -112,11 +112,13 @@ pub struct PartitionHistory {
     pub former: Vec<u32>,
     /// Whether the topic has, or may have, rows of a removed partition on purpose. A resync then sends no deletes.
     pub has_kept_rows: bool,
-    /// The commit of the latest `TRUNCATE` of the whole table that the stream has delivered.
-    pub truncated_at: Lsn,
-    /// Set if a reading found every partition truncated at once. If the stream reaches this LSN without a `TRUNCATE`
-    /// of the whole table, the partitions were truncated by name, which Postgres does not send.
+    /// The transaction of the latest `TRUNCATE` of the whole table that the stream has delivered.
+    pub streamed_truncate_xid: Option<u32>,
+    /// Set if a reading found every partition truncated at once. If the stream reaches this LSN without that `TRUNCATE`,
+    /// the partitions were truncated by name, which Postgres does not send.
     pub awaits_truncate_until: Option<Lsn>,
+    /// The transaction that the reading found. An earlier `TRUNCATE` does not count, because rows may have followed it.
+    pub awaited_truncate_xid: Option<u32>,
 }
 
 /// How a table's topic differs from the table.
@@ -332,7 +334,7 @@ impl TableDescription {
     /// Lowers every LSN that lies above `lsn`. After a restore or a failover, such an LSN belongs to a WAL that is gone.
     pub(super) fn rewind_to(&mut self, lsn: Lsn) {
         let read_at = self.readings.iter_mut().map(|reading| &mut reading.read_at);
-        let others = self.withheld_until.values_mut().chain([&mut self.partitions.truncated_at]);
+        let others = self.withheld_until.values_mut();
         let optional = [
             self.dropped_at.as_mut(),
             self.partitions.awaits_truncate_until.as_mut(),
