@@ -251,7 +251,7 @@ fn read_settings_file(path: &Path) -> Result<BTreeMap<&'static str, String>, Fau
 fn read_converter_options(path: &Path) -> Result<BTreeMap<String, Secret>, Fault> {
     let problem = |why: &str| {
         let cause = format!("the properties file {} {why}", quoted(path.as_os_str().as_encoded_bytes()));
-        let fix = "Give --connect-properties a file with the Connect worker's `key.converter` and `value.converter` lines.";
+        let fix = "Give --connect-properties a UTF-8 file with the Connect worker's `key.converter` and `value.converter` lines.";
         Fault::new(Code::File, cause, fix)
     };
     let text = read_text(path).map_err(|why| problem(&why))?;

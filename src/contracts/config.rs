@@ -19,6 +19,7 @@ use super::schema_files;
 use crate::config::section::{Document, Field, Section};
 use crate::config::{MISSING_SECRET, files};
 use crate::registry;
+use crate::support::credentials::ReloadingSecret;
 use crate::support::urls::{is_http_url, split_urls};
 
 /// A declared topic that is within this many edits of a contract's topic is taken for a misspelling of it.
@@ -44,6 +45,7 @@ pub fn registry(mut section: Section<'_>, document: &Document<'_>) -> registry::
         section.require("url", "url = \"http://registry:8081\"").and_then(|field| registry_urls(&field));
     let user = section.get("user");
     let password = section.get("password");
+    let login = section.get("login");
     let token = section.get("token");
     let ca = section.get("ca");
     let certificate = section.get("certificate");
@@ -52,10 +54,10 @@ pub fn registry(mut section: Section<'_>, document: &Document<'_>) -> registry::
 
     require_together(("user", &user), ("password", &password));
     require_together(("certificate", &certificate), ("key", &key));
-    if let Some(token) = &token
-        && user.is_some()
-    {
-        token.report("and `user` are both set", "Remove one.");
+    let ways = [("user", &user), ("login", &login), ("token", &token)];
+    let chosen = Vec::from_iter(ways.into_iter().filter_map(|(name, field)| Some((name, field.as_ref()?))));
+    if let [(first, _), (_, second), ..] = chosen[..] {
+        second.report(&format!("and `{first}` are both set"), "Remove one.");
     }
     if urls.iter().flatten().any(|url| url.to_ascii_lowercase().starts_with("http:")) {
         for field in ca.iter().chain(&certificate) {
@@ -73,6 +75,7 @@ pub fn registry(mut section: Section<'_>, document: &Document<'_>) -> registry::
         basic_auth: user
             .and_then(|field| field.text())
             .zip(password.and_then(|field| field.reloading_scalar())),
+        login: login.and_then(|field| read_login(&field)),
         token: token.and_then(|field| field.reloading_scalar()),
         headers: headers.into_iter().filter_map(|(name, field)| Some((name, field.text()?))).collect(),
         ca: ca.and_then(path),
@@ -81,6 +84,14 @@ pub fn registry(mut section: Section<'_>, document: &Document<'_>) -> registry::
     };
     section.finish();
     settings
+}
+
+fn read_login(field: &Field<'_>) -> Option<ReloadingSecret> {
+    let login = field.reloading_scalar()?;
+    if login.initial().contains(':') || login.initial().contains(MISSING_SECRET) {
+        return Some(login);
+    }
+    field.refuse("has no password", "Write the login as user:password.")
 }
 
 /// Reads `ids` and `id_place`.

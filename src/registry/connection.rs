@@ -149,6 +149,7 @@ fn client_options(settings: &Settings) -> Result<Options, String> {
     }
     options.authorization = match settings.basic_auth.clone() {
         Some((user, password)) => Some(Authorization::Basic { user, password }),
+        None if settings.login.is_some() => settings.login.clone().map(Authorization::Login),
         None => settings.token.clone().map(Authorization::Bearer),
     };
     Ok(options)

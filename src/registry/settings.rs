@@ -17,6 +17,8 @@ pub struct Settings {
     pub id_form: IdForm,
     /// The user and password for HTTP basic authentication. They take precedence over `token`.
     pub basic_auth: Option<(String, ReloadingSecret)>,
+    /// The same as `user:password`, for a secret store that keeps the two together.
+    pub login: Option<ReloadingSecret>,
     pub token: Option<ReloadingSecret>,
     /// Extra headers for every request.
     pub headers: Vec<(String, String)>,
@@ -30,7 +32,7 @@ pub struct Settings {
 impl Settings {
     /// Warns if a password or token would be sent to another machine without TLS.
     pub fn warning(&self) -> Option<String> {
-        let has_credentials = self.basic_auth.is_some() || self.token.is_some();
+        let has_credentials = self.basic_auth.is_some() || self.login.is_some() || self.token.is_some();
         if has_credentials && self.urls.iter().any(|url| crosses_network_unencrypted(url)) {
             Some("the registry's login crosses the network in the clear. Use https in `registry.url`.".into())
         } else {
@@ -42,7 +44,8 @@ impl Settings {
     pub fn mentions(&self, text: &str) -> bool {
         // The debug form shows every setting except the secrets.
         let password = self.basic_auth.as_ref().map(|(_user, password)| password);
-        let mut secrets = password.into_iter().chain(&self.token).chain(&self.key_password);
+        let mut secrets =
+            password.into_iter().chain(&self.login).chain(&self.token).chain(&self.key_password);
         secrets.any(|secret| secret.initial().contains(text)) || format!("{self:?}").contains(text)
     }
 }

@@ -81,7 +81,12 @@ impl ClientCertificate {
 /// The credentials for the `Authorization` header. The secret is reloaded for each request.
 #[derive(Clone)]
 pub enum Authorization {
-    Basic { user: String, password: ReloadingSecret },
+    Basic {
+        user: String,
+        password: ReloadingSecret,
+    },
+    /// Basic authentication, with `user:password` as one secret.
+    Login(ReloadingSecret),
     Bearer(ReloadingSecret),
 }
 
@@ -91,6 +96,7 @@ impl Authorization {
             Authorization::Basic { user, password } => {
                 format!("Basic {}", STANDARD.encode(format!("{user}:{}", password.get().expose())))
             }
+            Authorization::Login(login) => format!("Basic {}", STANDARD.encode(login.get().expose().trim())),
             Authorization::Bearer(token) => format!("Bearer {}", token.get().expose().trim()),
         }
     }

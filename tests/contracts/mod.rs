@@ -530,6 +530,7 @@ fn outfall_logs_in_to_the_registry_with_a_password_a_token_or_a_certificate() {
     let tail = rig.file.extra_sections.replace(&Registry::shared().url(), &url);
     for (login, refusal) in [
         ("ca = 'ca.pem'\nuser = 'ann'\npassword = '${file:secret}'", None),
+        ("ca = 'ca.pem'\nlogin = 'ann:${file:secret}'", None),
         ("ca = 'ca.pem'\ntoken = '${file:secret}'", None),
         (
             "ca = 'ca.pem'\ncertificate = 'client.pem'\nkey = 'client.key'\nkey_password = '${file:secret}'",

@@ -59,8 +59,22 @@ impl<'a> OptionReader<'a> {
         if self.findings.problems.iter().all(|(option, _)| option != key) {
             // The name of an option that hashes columns ends with its salt.
             let name = key.split_once(".with.salt.").map_or(key, |(start, _)| start);
-            let fault = Fault::new(Code::File, format!("{}: {} {cause}", self.source, quoted(name)), fix);
+            let (origin, advice) = self.worker_remarks(key);
+            let cause = format!("{}: {}{origin} {cause}", self.source, quoted(name));
+            let fault = Fault::new(Code::File, cause, format!("{fix}{advice}"));
             self.findings.problems.push((key.to_owned(), fault));
+        }
+    }
+
+    /// If the worker's properties have the option too, returns what to add to its name, and to the fix.
+    fn worker_remarks(&self, key: &str) -> (&'static str, &'static str) {
+        match self.environment.defaults.converter_options.get(key) {
+            Some(value) if value.expose() == self.raw(key) => (" (as in --connect-properties)", ""),
+            Some(_) if !self.is_set(key) => (
+                "",
+                " A config that names its converter inherits none of the options in --connect-properties.",
+            ),
+            _ => ("", ""),
         }
     }
 
@@ -233,7 +247,7 @@ impl<'a> OptionReader<'a> {
     }
 
     /// Returns the value in the syntax of a connector file, with its references still in it.
-    fn get_unresolved(&mut self, key: &str) -> Option<String> {
+    pub fn get_unresolved(&mut self, key: &str) -> Option<String> {
         self.read_keys.insert(key.to_owned());
         if !self.is_set(key) {
             return None;

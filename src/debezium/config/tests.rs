@@ -30,7 +30,11 @@ fn defaults() -> WorkerDefaults {
 pub fn with<T>(more: &str, work: impl FnOnce(&ConnectConfig, &Environment<'_>) -> T) -> T {
     let path = "shop.properties".as_ref();
     let defaults = defaults();
-    let variable = |name: &str| (name == "SECRET").then(|| "hunter2 '\\${x}".to_owned());
+    let variable = |name: &str| match name {
+        "SECRET" => Some("hunter2 '\\${x}".to_owned()),
+        "LOGIN" => Some("me:hunter2".to_owned()),
+        _ => None,
+    };
     let config = parse(&(MINIMAL_CONFIG.to_owned() + &more.replace('~', "transforms.o.")), path).unwrap();
     work(&config, &Environment { variable: &variable, ..Environment::for_file(path, &defaults) })
 }

@@ -98,7 +98,9 @@ fn write_url(options: &mut ConverterOptions<'_, '_>, registry: &mut RegistryKeys
             return Release::Two;
         }
     };
-    if server.contains('@') {
+    if url.contains(',') {
+        options.refuse(URL, "is a list", "Give one URL.");
+    } else if server.contains('@') {
         let fix = "Put it in \"apicurio.auth.username\" and \"apicurio.auth.password\".";
         options.refuse(URL, "has a login in it", fix);
     } else {
@@ -180,6 +182,10 @@ fn write_login(options: &mut ConverterOptions<'_, '_>, registry: &mut RegistryKe
     let user_key = auth_key("username");
     let password_key = auth_key("password");
     let client_key = auth_key("client.id");
+    if options.reader.is_set(&user_key) || options.reader.is_set(&password_key) {
+        options.reader.require(&user_key);
+        options.reader.require(&password_key);
+    }
     registry.copy(options.reader, "user", &user_key, None);
     registry.copy(options.reader, "password", &password_key, Some("REGISTRY_PASSWORD"));
     if options.reader.is_set(&client_key) {

@@ -1,8 +1,10 @@
 //! The options of Confluent's `AvroConverter` and `JsonSchemaConverter`.
 
 use outfall_core::capture::derived::Language;
+use outfall_core::text::quoted;
 use percent_encoding::percent_decode_str;
 
+use super::super::providers::is_single_reference;
 use super::super::toml_builder::literals;
 use super::converter::RegistryConverter;
 use super::options::{ConverterOptions, class_name};
@@ -17,8 +19,12 @@ const WITHOUT_EFFECT: &str = "schemas.enable schemas.cache. max.schemas.per.subj
     schema.registry.url.randomize key.subject.name.strategy value.subject.name.strategy key.schema.id. value.schema.id. \
     enhanced.avro.schema.support generalized.sum.type.support allow.optional.map.keys flatten.singleton.unions \
     ignore.default.for.nullables specific.avro. use.optional.for.nonrequired json.fail. rule.service.loader.enable \
-    basic.auth. bearer.auth. ssl. proxy.port schema.registry.basic.auth. schema.registry.bearer.auth. \
-    schema.registry.ssl. schema.registry.proxy.port use.latest. use.schema.id";
+    use.latest. use.schema.id";
+
+/// The same, for the options of the registry's client. Their names may also start with `schema.registry.`.
+const CLIENT_WITHOUT_EFFECT: &str = "proxy.port bearer.auth.cache. ssl.truststore. ssl.keystore. ssl.key.password \
+    ssl.protocol ssl.enabled.protocols ssl.cipher.suites ssl.provider ssl.keymanager. ssl.trustmanager. \
+    ssl.secure.random. ssl.endpoint.identification.algorithm";
 
 /// The options that would change the schemas or the bytes, with the values at which they do not.
 const CHANGING: [(&str, &[&str]); 11] = [
@@ -93,6 +99,9 @@ pub fn read(options: &mut ConverterOptions<'_, '_>, part: &str, language: Langua
         scrubbing_option: options.key_if("scrub.invalid.names", true).filter(|_| is_avro),
     };
     options.ignore_all(WITHOUT_EFFECT);
+    for start in CLIENT_WITHOUT_EFFECT.split(' ') {
+        options.ignore_all(&format!("{start} schema.registry.{start}"));
+    }
     converter
 }
 
@@ -122,7 +131,21 @@ fn client_key(options: &mut ConverterOptions<'_, '_>, name: &str) -> String {
 fn write_connection(options: &mut ConverterOptions<'_, '_>, registry: &mut RegistryKeys) {
     let url_key = options.key("schema.registry.url");
     let mut urls = split_urls(&options.reader.require(&url_key).unwrap_or_default());
+    urls.retain(|url| !url.is_empty());
+    if urls.iter().any(|url| !url.contains("://") && !url.contains(MISSING_SECRET)) {
+        options.reader.refuse(
+            &url_key,
+            "has a URL without a scheme",
+            "Start each URL with http:// or https://.",
+        );
+    }
     let logins = Vec::from_iter(urls.iter_mut().filter_map(take_login));
+    if !logins.is_empty() && options.reader.raw(&url_key).contains("${") {
+        options.reader.note_difference(
+            "The registry's login is in its URL, so a saved file has the password's present value. To follow a rotation, \
+             put a reference in `registry.password`.",
+        );
+    }
     registry.set("url", literals(&urls), &url_key);
     write_login(options, registry, logins.into_iter().next());
 
@@ -175,19 +198,27 @@ fn write_login(
             fix,
         );
     }
-    let (login, origin) =
-        match reader.get(&basic_source_key).unwrap_or_default().to_ascii_uppercase().as_str() {
-            "" | "URL" => (url_login, url_key),
-            "USER_INFO" => (reader.require(&user_info_key), user_info_key),
-            _ => {
-                let fix = "Set it to USER_INFO, and put user:password in \"basic.auth.user.info\".";
-                return reader.refuse(
-                    &basic_source_key,
-                    "takes the login from a place that Outfall does not read",
-                    fix,
-                );
-            }
-        };
+    let source = reader.get(&basic_source_key).unwrap_or_default().to_ascii_uppercase();
+    if source != "USER_INFO" && reader.is_set(&user_info_key) {
+        let (unused, needed) = (quoted(&user_info_key), quoted(&basic_source_key));
+        reader.warn(&format!("{unused} has no effect, because {needed} is not USER_INFO."));
+    }
+    let (login, origin) = match source.as_str() {
+        "USER_INFO" if has_password_by_reference(reader.raw(&user_info_key)) => {
+            let login = reader.get(&user_info_key).and_then(|_| reader.get_unresolved(&user_info_key));
+            return registry.set("login", login.unwrap_or_default().trim(), &user_info_key);
+        }
+        "" | "URL" => (url_login, url_key),
+        "USER_INFO" => (reader.require(&user_info_key), user_info_key),
+        _ => {
+            let fix = "Set it to USER_INFO, and put user:password in \"basic.auth.user.info\".";
+            return reader.refuse(
+                &basic_source_key,
+                "takes the login from a place that Outfall does not read",
+                fix,
+            );
+        }
+    };
     let Some(login) = login else {
         return registry.copy(reader, "token", &token_key, Some("REGISTRY_TOKEN"));
     };
@@ -198,15 +229,26 @@ fn write_login(
     }
 }
 
+/// Such a login goes into the file as it is, so that the file neither shows the password nor misses its rotation.
+fn has_password_by_reference(login: &str) -> bool {
+    is_single_reference(login.rfind(":${").map_or(login, |colon| &login[colon + 1..]))
+}
+
 fn write_tls(options: &mut ConverterOptions<'_, '_>, registry: &mut RegistryKeys) {
     for (store, file_keys) in [("truststore", &["ca"][..]), ("keystore", &["certificate", "key"])] {
         let location_key = client_key(options, &format!("ssl.{store}.location"));
         let type_key = client_key(options, &format!("ssl.{store}.type"));
         let Some(path) = options.reader.get(&location_key) else { continue };
         if !options.reader.get(&type_key).is_some_and(|kind| kind.eq_ignore_ascii_case("PEM")) {
-            let fix =
-                "Convert it to PEM (`keytool -list -rfc` prints certificates), and set its type to PEM.";
-            options.reader.refuse(&location_key, "is a Java store, which Outfall cannot read", fix);
+            let fix = format!(
+                "Set {} to PEM. If the file is a Java store, convert it first: `keytool -list -rfc` prints its certificates.",
+                quoted(&type_key)
+            );
+            options.reader.refuse(
+                &location_key,
+                "does not have the type PEM, and Outfall reads no other",
+                &fix,
+            );
         }
         options.reader.check_file_access(&location_key, &path);
         for file_key in file_keys {

@@ -89,11 +89,17 @@ impl RegistryKeys {
                 "makes the key's and the value's converter differ in `registry.{}`, of which a connector has only one",
                 entry.file_key
             );
-            reader.refuse(
-                &entry.origin,
-                &cause,
-                "Give both converters the same class and the same registry options.",
-            );
+            let fix = match entry.file_key {
+                "id_place" => {
+                    "Give both converters the same `headers.enabled` and `id-handler`. A delegate never writes headers, so \
+                     the other converter then needs `headers.enabled=false`. That gives its records other bytes, and new \
+                     bytes move a key to another partition."
+                }
+                _ => {
+                    "Give both converters the same class and the same registry options, written in the same way."
+                }
+            };
+            reader.refuse(&entry.origin, &cause, fix);
         }
     }
 

@@ -4,7 +4,7 @@ use outfall_core::secret::Secret;
 
 use super::super::tests::{connector, loaded, with};
 use super::super::{load, translate};
-use crate::config::{Environment, WorkerDefaults};
+use crate::config::{Environment, Loaded, WorkerDefaults};
 
 /// In these configs, `%` stands for the prefix of the value converter's options.
 const CONFLUENT: &str =
@@ -15,6 +15,7 @@ const APICURIO_2: &str = "value.converter=io.apicurio.registry.utils.converter.A
     %apicurio.registry.url=http://a:1/apis/registry/v2\n%apicurio.registry.auto-register=true";
 const APICURIO_3: &str = "value.converter=io.apicurio.registry.utils.converter.AvroConverter\n\
     %apicurio.registry.url=http://a:1/apis/registry/v3/";
+const USER_INFO: &str = "%basic.auth.credentials.source=USER_INFO\n%basic.auth.user.info=";
 const TABLE: &str = "transforms=\n";
 
 fn lines(converter: &str, more: &str) -> String {
@@ -54,6 +55,10 @@ fn each_option_becomes_its_key() {
             "certificate = \"/me\"\nkey = \"/me\"",
         ),
         (CONFLUENT, "%bearer.auth.token=${env:SECRET}", "token = \"${env:SECRET}\""),
+        (CONFLUENT, &format!("{USER_INFO}${{env:LOGIN}}"), "login = \"${env:LOGIN}\""),
+        (CONFLUENT, &format!("{USER_INFO}me:${{env:SECRET}}"), "login = \"me:${env:SECRET}\""),
+        (CONFLUENT, "%schema.registry.url=http://a:1,", "url = [\"http://a:1\"]"),
+        (CONFLUENT, "%schema.registry.ssl.protocol=TLSv1.3", "[registry]"),
         (CONFLUENT, "%bearer.auth.logical.cluster=c", "headers = { target-sr-cluster = "),
         (CONFLUENT, &both, "schema_names = \"avro-unicode\"\nfield_names = \"avro\""),
         (
@@ -99,6 +104,10 @@ fn an_option_that_would_give_other_bytes_is_refused_by_name() {
     // The last line of each has the option at fault.
     for (converter, more) in [
         (CONFLUENT, "%schema.registry.url="),
+        (CONFLUENT, "%schema.registry.url=me:pw@a:1"),
+        (CONFLUENT, &format!("{USER_INFO}${{env:SECRET}}")),
+        (APICURIO_2, "%apicurio.registry.url=http://a:1/apis/registry/v2,http://b:1/apis/registry/v2"),
+        (APICURIO_2, "%apicurio.auth.password=pw\n%apicurio.auth.username="),
         (CONFLUENT, "%schema.registry.url=mock://test"),
         (CONFLUENT, &format!("{other_key}\n%schema.registry.url=https://a:1")),
         (CONFLUENT, "%auto.register.schemas=false\n%use.latest.version=true"),
@@ -134,8 +143,15 @@ fn an_option_that_would_give_other_bytes_is_refused_by_name() {
         let loaded = loaded(&lines);
         assert_eq!(loaded.problem_options, [option], "{:?}", loaded.problems);
     }
-    let warnings = connector(&lines(CONFLUENT, "%auto.registre.schemas=false")).translation_warnings;
-    assert!(warnings[0].contains("not a known option"), "{warnings:?}");
+    for (more, warning) in [
+        ("%auto.registre.schemas=false", "not a known option"),
+        ("%basic.auth.userinfo=me:pw", "not a known option"),
+        ("%ssl.trustore.location=/ca", "not a known option"),
+        ("%basic.auth.user.info=me:pw", "is not USER_INFO"),
+    ] {
+        let warnings = connector(&lines(CONFLUENT, more)).translation_warnings;
+        assert!(warnings[0].contains(warning), "{warnings:?}");
+    }
 }
 
 #[test]
@@ -160,19 +176,30 @@ fn a_registrys_secret_arrives_whole_and_is_shown_nowhere() {
     }
 }
 
-#[test]
-fn an_inherited_converter_has_only_the_workers_options() {
-    let worker = lines(CONFLUENT, "%bearer.auth.token=hunter2");
+fn load_under_worker(worker: &str, config_lines: &str) -> Loaded {
     let options = worker.lines().map(|line| line.split_once('=').unwrap());
     let converter_options =
         options.map(|(key, value)| (key.to_owned(), Secret::new(value.to_owned()))).collect();
-    let loaded = with(
-        "value.converter=\nvalue.converter.schema.registry.url=https://elsewhere",
-        |config, environment| {
-            let defaults = WorkerDefaults { converter_options, ..environment.defaults.clone() };
-            load(config, "shop", &Environment::for_file("shop.properties".as_ref(), &defaults))
-        },
-    );
+    with(config_lines, |config, environment| {
+        let defaults = WorkerDefaults { converter_options, ..environment.defaults.clone() };
+        load(config, "shop", &Environment::for_file("shop.properties".as_ref(), &defaults))
+    })
+}
+
+#[test]
+fn a_refusal_says_what_the_workers_properties_have_to_do_with_it() {
+    let worker = lines(JSON_SCHEMA, "%decimal.format=NUMERIC");
+    let inherited = load_under_worker(&worker, "value.converter=").problems;
+    assert!(inherited[0].cause.contains("(as in --connect-properties)"), "{inherited:?}");
+    let named = load_under_worker(&worker, JSON_SCHEMA.lines().next().unwrap()).problems;
+    assert!(named[0].fix.contains("inherits none"), "{named:?}");
+}
+
+#[test]
+fn an_inherited_converter_has_only_the_workers_options() {
+    let worker = lines(CONFLUENT, "%bearer.auth.token=hunter2");
+    let loaded =
+        load_under_worker(&worker, "value.converter=\nvalue.converter.schema.registry.url=https://elsewhere");
     let connector = loaded.connector.unwrap();
     assert_eq!(connector.registry.unwrap().urls, ["https://a:1", "https://b:2"]);
     assert!(connector.translation_warnings[0].contains("have no effect"));
