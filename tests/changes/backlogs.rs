@@ -78,6 +78,36 @@ fn a_new_enum_label_is_in_the_schema_of_the_first_record_that_has_it() {
 }
 
 #[test]
+fn an_enum_label_that_is_renamed_before_any_reading_has_seen_it_starts_a_resync() {
+    let sql = "CREATE TYPE mood AS ENUM ('ok'); CREATE TABLE t (id int PRIMARY KEY)";
+    let rig = capturing(sql, "[[table]]\ntable = 't'\nformat = 'flat'");
+    let last_row = || json(&changes(&rig, "t").last().unwrap().value);
+    let rename =
+        |old: &str, new: &str| rig.pg.execute(&format!("ALTER TYPE mood RENAME VALUE '{old}' TO '{new}'"));
+    rig.catch_up();
+    rig.pg.execute("ALTER TABLE t ADD v mood; INSERT INTO t VALUES (1, 'ok')");
+    rename("ok", "fine");
+    rig.catch_up().says(&["an enum label that was renamed"]);
+    assert_eq!(last_row()["v"], "fine");
+
+    rig.pg.execute("ALTER TYPE mood ADD VALUE 'sad' BEFORE 'fine'");
+    rig.pg.execute("UPDATE t SET v = 'sad'");
+    rig.catch_up().never_says("resync");
+
+    // Here the row is published before the rename, and the connector stops before it reads the catalog again.
+    let bridge = rig.start();
+    rig.pg.execute("UPDATE t SET v = 'fine'");
+    wait_for("the first update", || bridge.published() == 1);
+    rig.pg.execute("ALTER TYPE mood ADD VALUE 'glad'");
+    rig.pg.execute("UPDATE t SET v = 'glad'");
+    wait_for("the second update", || bridge.published() == 2);
+    drop(bridge);
+    rename("glad", "happy");
+    rig.catch_up();
+    assert_eq!(last_row()["v"], "happy");
+}
+
+#[test]
 fn a_removed_partition_needs_a_choice_and_other_maintenance_does_not() {
     let sql = "CREATE TABLE t (id int PRIMARY KEY) PARTITION BY LIST (id); CREATE TABLE p1 PARTITION OF t FOR VALUES IN (1);
         CREATE TABLE p2 PARTITION OF t FOR VALUES IN (2)";

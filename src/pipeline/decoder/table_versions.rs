@@ -11,7 +11,7 @@ use foldhash::HashMap;
 use outfall_core::capture::{ChangeEncoder, TableConfig, TableVersion};
 use outfall_core::checkpoint::{Checkpoint, SlotIdentity, Transaction};
 use outfall_core::description::{
-    CatalogReading, Descriptions, Reading, StreamedRelation, StreamedVersion, TypeNames,
+    CatalogReading, Descriptions, EnumColumns, Reading, StreamedRelation, StreamedVersion, TypeNames,
 };
 use outfall_core::event::{Lsn, TableName, Value};
 use outfall_core::fault::Fault;
@@ -80,6 +80,7 @@ pub struct Current {
     /// The same, with the record key in place of the key that identifies a row.
     pub key_layout: Arc<ColumnLayout>,
     pub uniqueness: Uniqueness,
+    enum_columns: EnumColumns,
 }
 
 impl TableVersions {
@@ -278,11 +279,23 @@ impl TableVersions {
                 let record_key = section.key_indexes(&version).unwrap_or_default().into_iter();
                 let record_key = Vec::from_iter(record_key.map(|it| version.shape.columns[it].name.clone()));
                 let key_layout = column_layout(&version.shape.columns, &record_key);
-                let uniqueness =
-                    Uniqueness::of(section, &version, self.descriptions.get(oid).map(|it| &**it));
-                empty.insert(Current { version, valid_until, encoder, layout, key_layout, uniqueness })
+                let description = self.descriptions.get(oid).map(|it| &**it);
+                let uniqueness = Uniqueness::of(section, &version, description);
+                let enum_columns = EnumColumns::of(&version, description);
+                empty.insert(Current {
+                    version,
+                    valid_until,
+                    encoder,
+                    layout,
+                    key_layout,
+                    uniqueness,
+                    enum_columns,
+                })
             }
         };
+        if let [_, Some(new_row)] = rows {
+            current.enum_columns.watch(new_row, &mut self.descriptions, oid, transaction.commit_lsn);
+        }
         if (section.value_format.has_schema() || section.needs_registry()) && current.encoder.is_some() {
             for row in rows.into_iter().flatten() {
                 if current.version.widen_for(row) {

@@ -62,9 +62,11 @@ impl Table {
 
     pub fn create(&self) -> String {
         let name = &self.name;
+        // A table that happened to have exactly a partitioned table's columns would inherit its protections.
+        let own_column = if self.partitions.is_empty() { "" } else { ", region int" };
         let mut sql = format!(
             "CREATE TYPE {name}_mood AS ENUM ('first');
-            CREATE TABLE {name} (id int PRIMARY KEY, code int NOT NULL, a text, email text, b int, ssn text)"
+            CREATE TABLE {name} (id int PRIMARY KEY, code int NOT NULL, a text, email text, b int, ssn text{own_column})"
         );
         if !self.partitions.is_empty() {
             sql += " PARTITION BY RANGE (id)";

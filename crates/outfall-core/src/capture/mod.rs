@@ -47,6 +47,7 @@ pub use table::envelope_field::EnvelopeField;
 pub use table::filter::{BoundFilter, FilterMismatch, RowFilter};
 pub use table::mask::{Mask, Masker};
 pub use table::row_fault::{self, refused_record_fault};
+pub(crate) use table::version::enum_labels;
 pub use table::version::{TableVersion, Treatment};
 pub use table::writer::ConnectorId;
 pub use template::{Template, check_topic_name};

@@ -9,6 +9,8 @@ use crate::capture::TableConfig;
 use crate::event::{ColumnType, Lsn};
 use crate::text::quoted;
 
+const RENAMED_LABEL: &str = "has an enum label that was renamed";
+
 /// Marks the description as stale if the step from `before` to `after` changed what the table's records would be.
 /// `key` has the numbers of the record key's columns in `after`.
 pub(super) fn compare(
@@ -26,6 +28,8 @@ pub(super) fn compare(
             description.retired_fields.insert(old.column.name.clone());
         }
     }
+
+    confirm_labels(description, after, now);
 
     let was_rewritten = after.storage.iter().any(|storage| {
         before.storage.iter().any(|earlier| earlier.oid == storage.oid && earlier.file != storage.file)
@@ -54,6 +58,19 @@ pub(super) fn compare(
     }
 }
 
+/// Marks the description as stale if the stream has shown an enum label that the reading `later` lacks.
+pub(super) fn confirm_labels(description: &mut TableDescription, later: &TableDefinition, read_at: Lsn) {
+    for (number, label) in std::mem::take(&mut description.unconfirmed_labels) {
+        if let Some(attribute) =
+            later.attribute(number).filter(|it| !it.column.details.labels.contains(&label))
+        {
+            let reason = format!("its column {} {RENAMED_LABEL}", quoted(&attribute.column.name));
+            let has_extra_keys = description.settings.as_ref().is_some_and(|it| it.key.contains(&number));
+            description.mark_stale(Staleness { has_extra_keys, ..Staleness::of_rows(read_at, reason) });
+        }
+    }
+}
+
 /// Says how a column's records have changed, or returns `None` if they have not.
 fn altered_column(old: &Attribute, new: &Attribute, was_rewritten: bool) -> Option<&'static str> {
     if old.column.name != new.column.name {
@@ -63,7 +80,7 @@ fn altered_column(old: &Attribute, new: &Attribute, was_rewritten: bool) -> Opti
     } else if !has_same_form(&old.column.details, &new.column.details) || old.type_fields != new.type_fields {
         Some("has another type")
     } else if !keeps_labels(&old.column.details, &new.column.details) {
-        Some("has an enum label that was renamed")
+        Some(RENAMED_LABEL)
     } else if was_rewritten && old.xid != new.xid && !has_only_lost_stored_default(old, new) {
         Some("was rewritten")
     } else {

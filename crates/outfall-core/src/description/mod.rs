@@ -19,6 +19,7 @@
 //! - `protection` decides which columns are withheld or masked, under every name that they have had.
 //! - `inheritance` passes protections on to a table that replaces another, or that was a partition of another.
 //! - `migration` compares two readings, `partitions` their partitions, and `settings` the connector file's part.
+//! - `enum_labels` finds a renamed label that only the stream has shown.
 //! - `rereads` has the keys whose rows must be read afresh, and `reread_requests` adds and removes them.
 //! - `alignment` finds the numbers of the columns in the stream.
 //! - `streamed` uses all of these to describe the rows that the stream sends.
@@ -26,6 +27,7 @@
 mod alignment;
 mod definition;
 mod descriptions;
+mod enum_labels;
 mod inheritance;
 mod migration;
 mod partitions;
@@ -38,6 +40,7 @@ mod streamed;
 
 pub use definition::{Attribute, DroppedColumn, Parent, Storage, TableDefinition, UniqueKey};
 pub use descriptions::{CatalogReading, Descriptions};
+pub use enum_labels::EnumColumns;
 pub use protection::{Rules, Sections, present_version};
 pub use reread_requests::{RereadCause, RowKey};
 pub use rereads::{Rereads, WantedKey};

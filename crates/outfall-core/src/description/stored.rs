@@ -49,6 +49,9 @@ pub struct TableDescription {
     /// seem to hold a value for it.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub retired_fields: BTreeSet<String>,
+    /// Enum labels that the stream has shown and the latest reading lacks, each with its column's number.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub unconfirmed_labels: BTreeSet<(u16, String)>,
     /// Whether changes older than the first reading may have been written under a connector file that is unknown.
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_unknown_past: bool,
@@ -224,6 +227,7 @@ impl TableDescription {
             last_original_column: 0,
             withheld_until: BTreeMap::new(),
             retired_fields: BTreeSet::new(),
+            unconfirmed_labels: BTreeSet::new(),
             has_unknown_past: false,
             dropped_at: None,
             partitions: PartitionHistory::default(),

@@ -139,7 +139,7 @@ impl TableVersion {
 
 /// Returns the labels in the text of an enum or of an array of enums. An array that quotes an element gives none,
 /// because such a label may hold a comma. The next reading of the catalog adds it.
-fn enum_labels(text: &str, is_array: bool) -> impl Iterator<Item = &str> {
+pub(crate) fn enum_labels(text: &str, is_array: bool) -> impl Iterator<Item = &str> {
     let is_usable = !is_array || (text.starts_with('{') && !text.contains('"'));
     let parts = text.split(move |c| is_array && matches!(c, '{' | '}' | ','));
     parts.filter(move |label| is_usable && !(is_array && matches!(*label, "" | "NULL")))
