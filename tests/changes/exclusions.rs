@@ -232,3 +232,21 @@ fn a_listed_or_filtering_column_can_be_replaced_by_expanding_and_contracting() {
     assert_eq!(rows[rows.len() - 2..], [r#"{"id":1,"name":"ann!"}"#, r#"{"id":3,"name":"cy"}"#]);
     assert_nothing_leaked(&rig, &["people"]);
 }
+
+#[test]
+fn a_published_column_stays_published_when_a_copy_returns_to_its_originals_first_name() {
+    let section = "[[table]]\ntables = 'public[.]t_.*'\nformat = 'flat'\nexcept_columns = ['ssn']";
+    let rig = capturing("CREATE TABLE t_a (id int PRIMARY KEY, n int, ssn text)", section);
+    for sql in [
+        "SELECT",
+        "ALTER TABLE t_a RENAME TO t_b",
+        "CREATE TABLE copy (LIKE t_b INCLUDING ALL); DROP TABLE t_b; ALTER TABLE copy RENAME TO t_b",
+        &format!(
+            "ALTER TABLE t_b RENAME n TO m; ALTER TABLE t_b RENAME TO t_a; INSERT INTO t_a VALUES (1, 2, '{MARKER}')"
+        ),
+    ] {
+        rig.pg.execute(sql);
+        rig.catch_up();
+    }
+    assert_eq!(json(&changes(&rig, "t_a").last().unwrap().value), serde_json::json!({"id": 1, "m": 2}));
+}

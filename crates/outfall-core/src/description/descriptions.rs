@@ -276,7 +276,16 @@ impl Descriptions {
         let has_new_name = description.name != definition.name || before.is_none();
         if has_new_name {
             description.rename(&definition.name);
-            for (_, other) in self.iter().filter(|(oid, _)| *oid != definition.oid) {
+            // Inheriting again from the same table would cast doubt on the columns that have been renamed since.
+            let is_already_replaced = |other: &TableDescription| {
+                before.as_ref().is_some_and(|before| {
+                    other.has_had_name(&before.definition.name)
+                        && other.dropped_at.is_some_and(|at| at <= before.read_at)
+                })
+            };
+            for (_, other) in
+                self.iter().filter(|(oid, other)| *oid != definition.oid && !is_already_replaced(other))
+            {
                 inheritance::inherit(description, definition, other);
             }
         }
