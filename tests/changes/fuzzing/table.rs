@@ -23,6 +23,9 @@ enum Kind {
 struct Column {
     name: String,
     kind: Kind,
+    /// The column got its name in a copy that Outfall may not have read yet. It could then be a protected column of the
+    /// original, so Outfall may withhold it.
+    is_doubtful: bool,
 }
 
 /// Whether the connector must catch up before a migration. Outfall cannot follow a column into a copy of its table if the
@@ -44,6 +47,8 @@ pub struct Table {
     counter: u32,
     /// Whether the connector has caught up since the last migration.
     pub is_settled: bool,
+    /// Whether the table has been replaced by a copy since it was last settled.
+    is_unread_copy: bool,
 }
 
 impl Table {
@@ -53,10 +58,13 @@ impl Table {
         Table {
             name: name.into(),
             family: name.into(),
-            columns: columns.map(|(name, kind)| Column { name: name.into(), kind }).into(),
+            columns: columns
+                .map(|(name, kind)| Column { name: name.into(), kind, is_doubtful: false })
+                .into(),
             partitions: if is_partitioned { vec![0, 1] } else { Vec::new() },
             counter: 1,
             is_settled: true,
+            is_unread_copy: false,
         }
     }
 
@@ -84,7 +92,8 @@ impl Table {
     }
 
     pub fn published_columns(&self) -> Vec<String> {
-        let published = self.columns.iter().filter(|column| column.kind != Kind::Protected);
+        let published =
+            self.columns.iter().filter(|column| column.kind != Kind::Protected && !column.is_doubtful);
         ["id", "code"]
             .map(String::from)
             .into_iter()
@@ -157,6 +166,7 @@ impl Table {
 
     pub fn migrate(&mut self, random: &mut Rng) -> (String, Waits) {
         let was_settled = std::mem::replace(&mut self.is_settled, false);
+        self.is_unread_copy &= !was_settled;
         loop {
             let sql = match random.u8(..20) {
                 0..=10 => self.alter_column(random),
@@ -189,12 +199,16 @@ impl Table {
                     (Kind::Number, "int".to_owned(), "DEFAULT (random() * 100)::int"),
                     (Kind::Enum, format!("{}_mood", self.family), ""),
                 ])?;
-                self.columns.push(Column { name: free_name?.into(), kind });
+                self.columns.push(Column { name: free_name?.into(), kind, is_doubtful: self.is_unread_copy });
                 format!("{alter} ADD {} {type_name} {default}", free_name?)
             }
             // A row is written under the protected name. Otherwise nothing might ever show that the column had it.
             2 => {
-                self.columns.push(Column { name: protected_name?.into(), kind: Kind::Protected });
+                self.columns.push(Column {
+                    name: protected_name?.into(),
+                    kind: Kind::Protected,
+                    is_doubtful: false,
+                });
                 let id = self.new_id(random);
                 let insert = self.insert(&self.name.clone(), id, random);
                 format!(
@@ -205,6 +219,7 @@ impl Table {
             3 | 4 => {
                 let old_name = column?.name;
                 self.columns[index].name = free_name?.into();
+                self.columns[index].is_doubtful |= self.is_unread_copy;
                 format!("{alter} RENAME {old_name} TO {}", free_name?)
             }
             5 => {
@@ -213,7 +228,7 @@ impl Table {
                 format!("{alter} DROP {name}")
             }
             6 | 7 => {
-                let Column { name, kind } = column?;
+                let Column { name, kind, .. } = column?;
                 match kind {
                     Kind::Number => {
                         let type_name = random.choice(["int", "bigint"])?;
@@ -263,6 +278,7 @@ impl Table {
     /// Replaces the table with a copy that lacks some of its rows.
     fn swap(&mut self) -> String {
         let name = self.name.clone();
+        self.is_unread_copy = true;
         let copy = format!("copy_{}_{}", self.family.clone(), self.next_number());
         format!(
             "CREATE TABLE {copy} (LIKE {name} INCLUDING ALL); INSERT INTO {copy} SELECT * FROM {name} WHERE id % 3 <> 0;
