@@ -113,11 +113,8 @@ impl Stream {
 
     /// Waits for more bytes, for at most `silence_limit`.
     pub async fn fill(&mut self) -> Result<(), Fault> {
-        match within(self.silence_limit, self.frames.fill(&mut self.socket)).await {
-            Ok(bytes) => {
-                self.pacer.record_read(bytes);
-                Ok(())
-            }
+        match within(self.silence_limit, self.pacer.watch(self.frames.fill(&mut self.socket))).await {
+            Ok(_) => Ok(()),
             Err(error @ Error::Timeout(_)) => Err(error.fault(DOING).with_reason(Reason::StreamSilent)),
             Err(error) => Err(error.fault(DOING)),
         }
