@@ -12,16 +12,23 @@ const MAX_DIRECT_DIGITS: usize = 1024;
 /// significant first.
 pub fn to_bytes(mut digits: impl Iterator<Item = u8>, is_negative: bool) -> Vec<u8> {
     let head = digits.by_ref().take(U128_DIGITS).fold(0, |number, digit| number * 10 + u128::from(digit));
-    let magnitude = append_digits(head.into(), &Vec::from_iter(digits));
+    let tail = Vec::from_iter(digits);
+    if tail.is_empty() {
+        // A number of 38 digits is below 2^127, so it also fits with a sign.
+        return shortest_bytes(if is_negative { -(head as i128) } else { head as i128 });
+    }
+    let magnitude = append_digits(head.into(), &tail);
     let sign = if is_negative { Sign::Minus } else { Sign::Plus };
     BigInt::from_biguint(sign, magnitude).to_signed_bytes_be()
 }
 
+fn shortest_bytes(number: i128) -> Vec<u8> {
+    let sign_bits = if number < 0 { number.leading_ones() } else { number.leading_zeros() };
+    number.to_be_bytes()[(sign_bits as usize - 1) / 8..].to_vec()
+}
+
 /// Returns the number whose digits are those of `head`, followed by `digits`.
 fn append_digits(head: BigUint, digits: &[u8]) -> BigUint {
-    if digits.is_empty() {
-        return head;
-    }
     head * BigUint::from(10u8).pow(digits.len() as u32) + parse_digits(digits)
 }
 

@@ -120,10 +120,17 @@ impl Chunk {
     /// next byte.
     fn push_row(&mut self, line: &[u8]) -> Result<(), Error> {
         let cells_before = self.cells.len();
-        for mut cell in line.strip_suffix(b"\n").unwrap_or(line).split(|byte| *byte == b'\t') {
+        let line = line.strip_suffix(b"\n").unwrap_or(line);
+        let has_escapes = memchr::memchr(b'\\', line).is_some();
+        let mut cell_start = 0;
+        for cell_end in memchr::memchr_iter(b'\t', line).chain([line.len()]) {
+            let mut cell = &line[cell_start..cell_end];
+            cell_start = cell_end + 1;
             let start = self.text.len() as u32;
             let is_null = cell == b"\\N";
-            while let Some(backslash) = memchr::memchr(b'\\', cell).filter(|index| index + 1 < cell.len()) {
+            while has_escapes
+                && let Some(backslash) = memchr::memchr(b'\\', cell).filter(|index| index + 1 < cell.len())
+            {
                 self.text.extend_from_slice(&cell[..backslash]);
                 self.text.push(unescape(cell[backslash + 1]));
                 cell = &cell[backslash + 2..];

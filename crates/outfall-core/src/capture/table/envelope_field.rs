@@ -1,7 +1,5 @@
 //! The fields of Debezium's envelope other than the rows: `op`, the times, and the fields of `source`.
 
-use std::io::{Cursor, Write};
-
 use super::change::{ChangeOrigin, Op};
 use crate::capture::derived::NameAdjustment;
 use crate::capture::typed::{Datum, Notation, Schema, avro};
@@ -181,23 +179,33 @@ impl EnvelopeField {
 
 /// Appends a string that needs no escapes.
 pub(super) fn write_word(word: &[u8], notation: Notation, out: &mut Vec<u8>) {
+    write_joined_word([word], notation, out);
+}
+
+/// Like [`write_word`], for a string that consists of these parts.
+fn write_joined_word<const N: usize>(parts: [&[u8]; N], notation: Notation, out: &mut Vec<u8>) {
     match notation {
-        Notation::Avro => avro::write_bytes(word, out),
-        Notation::Json => {
-            out.push(b'"');
-            out.extend_from_slice(word);
-            out.push(b'"');
-        }
-        Notation::Header | Notation::String => out.extend_from_slice(word),
+        Notation::Avro => avro::write_long(parts.iter().map(|part| part.len() as i64).sum(), out),
+        Notation::Json => out.push(b'"'),
+        Notation::Header | Notation::String => {}
+    }
+    for part in parts {
+        out.extend_from_slice(part);
+    }
+    if notation == Notation::Json {
+        out.push(b'"');
     }
 }
 
 /// The value of `sequence` is a string that itself holds a JSON array of two strings.
 fn write_sequence([first, second]: [u64; 2], notation: Notation, out: &mut Vec<u8>) {
     let quote = if notation == Notation::Json { "\\\"" } else { "\"" };
-    let mut buffer = Cursor::new([0; 64]);
-    let _ = write!(buffer, "[{quote}{first}{quote},{quote}{second}{quote}]");
-    write_word(&buffer.get_ref()[..buffer.position() as usize], notation, out);
+    let mut first_digits = itoa::Buffer::new();
+    let mut second_digits = itoa::Buffer::new();
+    let first = first_digits.format(first);
+    let second = second_digits.format(second);
+    let parts = ["[", quote, first, quote, ",", quote, second, quote, "]"];
+    write_joined_word(parts.map(str::as_bytes), notation, out);
 }
 
 fn write_integer(number: i64, notation: Notation, out: &mut Vec<u8>) {

@@ -1,5 +1,7 @@
 //! Converts the text that Postgres prints for a value to a typed value.
 
+use std::borrow::Cow;
+
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE};
 
@@ -78,9 +80,7 @@ impl Cast {
     }
 
     /// Converts the types whose text is always ASCII.
-    fn read_ascii(self, text: &str) -> Option<Datum<'static>> {
-        // Postgres prints money with a currency sign and thousands separators.
-        let without_currency = || text.replace(['$', ','], "");
+    fn read_ascii(self, text: &str) -> Option<Datum<'_>> {
         let is_special = matches!(text, "NaN" | "Infinity" | "-Infinity");
         Some(match self {
             Cast::Float | Cast::Double | Cast::DecimalDouble if is_special => Datum::text(text),
@@ -89,17 +89,18 @@ impl Cast {
                 Datum::number(java_double(&format!("{number:e}")))
             }
             Cast::Double => double(text.parse().ok()?),
-            Cast::DecimalDouble => double(without_currency().parse().ok()?),
+            Cast::DecimalDouble => double(without_currency(text).parse().ok()?),
             Cast::DecimalText => Datum::text(match text {
                 "NaN" => "NAN".into(),
                 "Infinity" => "POSITIVE_INFINITY".into(),
                 "-Infinity" => "NEGATIVE_INFINITY".into(),
-                _ => without_currency(),
+                _ => without_currency(text),
             }),
             // An unscaled integer cannot represent NaN or an infinity.
             Cast::Decimal { .. } | Cast::VariableDecimal if is_special => Datum::Null,
             Cast::Decimal { scale } => {
-                Datum::Logical(Box::new(unscaled(&without_currency(), scale)?), without_currency())
+                let text = without_currency(text);
+                Datum::Logical(Box::new(unscaled(&text, scale)?), text)
             }
             Cast::VariableDecimal => {
                 let text = if text.contains('.') { text.trim_end_matches('0') } else { text };
@@ -142,6 +143,15 @@ impl Cast {
             Cast::IntervalText => time::interval_text(text)?,
             Cast::Text | Cast::Integer | Cast::Boolean | Cast::Hstore => return None,
         })
+    }
+}
+
+/// Postgres prints money with a currency sign, and then also with thousands separators.
+fn without_currency(text: &str) -> Cow<'_, str> {
+    if text.bytes().any(|byte| matches!(byte, b'$' | b',')) {
+        text.replace(['$', ','], "").into()
+    } else {
+        text.into()
     }
 }
 

@@ -40,7 +40,7 @@ pub enum Datum<'a> {
     Bytes(Vec<u8>),
     /// A value of one of Kafka Connect's logical types, such as a date. JSON shows the inner value, such as
     /// `19000`. Headers and strings show the text, such as `2022-01-08`.
-    Logical(Box<Datum<'a>>, String),
+    Logical(Box<Datum<'a>>, Cow<'a, str>),
     List(Vec<Datum<'a>>),
     Struct(Vec<(Cow<'a, str>, Datum<'a>)>),
 }
@@ -60,7 +60,9 @@ impl Datum<'_> {
             Datum::Literal(text) => Datum::Literal(text.into_owned().into()),
             Datum::Text(text) => Datum::Text(text.into_owned().into()),
             Datum::Bytes(bytes) => Datum::Bytes(bytes),
-            Datum::Logical(inner, text) => Datum::Logical(Box::new(inner.into_owned()), text),
+            Datum::Logical(inner, text) => {
+                Datum::Logical(Box::new(inner.into_owned()), text.into_owned().into())
+            }
             Datum::List(items) => Datum::List(items.into_iter().map(Datum::into_owned).collect()),
             Datum::Struct(fields) => Datum::Struct(
                 fields
@@ -83,7 +85,11 @@ impl Datum<'_> {
             Datum::Null => out.extend_from_slice(b"null"),
             Datum::Literal(text) => out.extend_from_slice(text),
             Datum::Text(text) => write_json_text(text, out),
-            Datum::Bytes(bytes) => write_json_text(STANDARD.encode(bytes).as_bytes(), out),
+            Datum::Bytes(bytes) => {
+                out.push(b'"');
+                write_base64(bytes, out);
+                out.push(b'"');
+            }
             Datum::Logical(inner, _) => inner.write_json(out),
             Datum::List(items) => join(out, ["[", ",", "]"], items, Datum::write_json),
             Datum::Struct(fields) => join(out, ["{", ",", "}"], fields, |(name, value), out| {
@@ -98,7 +104,7 @@ impl Datum<'_> {
     pub fn write_header(&self, out: &mut Vec<u8>) {
         match self {
             Datum::Text(text) => out.extend_from_slice(text),
-            Datum::Bytes(bytes) => out.extend_from_slice(STANDARD.encode(bytes).as_bytes()),
+            Datum::Bytes(bytes) => write_base64(bytes, out),
             Datum::Logical(_, text) => out.extend_from_slice(text.as_bytes()),
             Datum::List(items) => {
                 join(out, ["[", ",", "]"], items, |item, out| item.write_item(Notation::Header, out))
@@ -150,11 +156,28 @@ fn join<T>(
     out.extend_from_slice(close.as_bytes());
 }
 
+fn write_base64(bytes: &[u8], out: &mut Vec<u8>) {
+    let start = out.len();
+    out.resize(start + bytes.len().div_ceil(3) * 4, 0);
+    STANDARD.encode_slice(bytes, &mut out[start..]).expect("there is room for the text");
+}
+
+/// Returns the index of the first byte that a JSON string may have to escape.
+fn find_special_byte(text: &[u8]) -> Option<usize> {
+    const BLOCK_BYTES: usize = 16;
+    let is_special = |byte: &u8| (*byte < 0x20) | (*byte == b'"') | (*byte == b'\\') | (*byte >= 0xf0);
+    // This test has no branches, so the compiler checks a whole block with a few instructions.
+    let is_plain =
+        |block: &&[u8; BLOCK_BYTES]| !block.iter().fold(false, |found, byte| found | is_special(byte));
+    let skipped = text.as_chunks().0.iter().take_while(is_plain).count() * BLOCK_BYTES;
+    Some(skipped + text[skipped..].iter().position(is_special)?)
+}
+
 /// Appends `text` as a JSON string. Invalid UTF-8, which only an `SQL_ASCII` database can hold, is copied
 /// unchanged.
 pub fn write_json_text(mut text: &[u8], out: &mut Vec<u8>) {
     out.push(b'"');
-    while let Some(index) = text.iter().position(|byte| matches!(byte, ..0x20 | b'"' | b'\\' | 0xf0..)) {
+    while let Some(index) = find_special_byte(text) {
         out.extend_from_slice(&text[..index]);
         text = &text[index..];
         // Jackson writes a character of four bytes as an escaped surrogate pair.

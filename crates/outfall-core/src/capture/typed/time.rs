@@ -107,7 +107,7 @@ fn in_unit(micros: i128, unit: Unit, text: impl Fn(Option<u8>) -> Option<String>
         Unit::Micro => number(micros)?,
         Unit::Nano => number(micros * 1000)?,
         Unit::Iso => Datum::text(text(None)?),
-        Unit::Connect => Datum::Logical(Box::new(number(micros.div_euclid(1000))?), text(Some(3))?),
+        Unit::Connect => Datum::Logical(Box::new(number(micros.div_euclid(1000))?), text(Some(3))?.into()),
     })
 }
 
@@ -120,7 +120,7 @@ pub fn date(text: &str, unit: Unit) -> Option<Datum<'static>> {
     };
     Some(match unit {
         Unit::Iso => Datum::text(date_text(days * DAY_US)? + "Z"),
-        Unit::Connect => Datum::Logical(Box::new(Datum::number(days)), date_text(days * DAY_US)?),
+        Unit::Connect => Datum::Logical(Box::new(Datum::number(days)), date_text(days * DAY_US)?.into()),
         _ => Datum::number(days),
     })
 }
@@ -165,7 +165,29 @@ pub fn zoned_timestamp(text: &str, digits: u8) -> Option<Datum<'static>> {
     if text.ends_with("infinity") {
         return Some(Datum::text(text));
     }
-    instant_text(instant_us(text)?, Some(digits)).map(Datum::text)
+    rewrite_utc_timestamp(text, digits)
+        .or_else(|| instant_text(instant_us(text)?, Some(digits)))
+        .map(Datum::text)
+}
+
+/// Converts the usual `timestamptz` without any arithmetic, which is several times faster. For example,
+/// `2024-05-01 12:00:00.5+00` becomes `2024-05-01T12:00:00.500Z` with three digits. Returns `None` for any other form.
+fn rewrite_utc_timestamp(text: &str, digits: u8) -> Option<String> {
+    const FORM: &[u8] = b"0000-00-00 00:00:00.000000";
+    let text = text.strip_suffix("+00").filter(|text| text.len() <= FORM.len())?;
+    let fits = |(byte, form): (u8, &u8)| if *form == b'0' { byte.is_ascii_digit() } else { byte == *form };
+    if !text.bytes().zip(FORM).all(fits) {
+        return None;
+    }
+    let mut iso = String::with_capacity(FORM.len() + 1);
+    iso.extend([text.get(..10)?, "T", text.get(11..19)?]);
+    if digits > 0 {
+        iso.push('.');
+        let fraction = text.get(20..).unwrap_or_default();
+        iso.extend(fraction.chars().chain(std::iter::repeat('0')).take(digits.into()));
+    }
+    iso.push('Z');
+    Some(iso)
 }
 
 /// The parts of an interval. Each has its own sign.
@@ -219,4 +241,24 @@ pub fn interval_text(text: &str) -> Option<Datum<'static>> {
     let seconds = micros_in_minute.abs() / 1_000_000;
     let fraction = fraction_text(micros_in_minute, None);
     Some(Datum::text(format!("P{years}Y{months}M{days}DT{hours}H{minutes}M{sign}{seconds}{fraction}S")))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn rewriting_a_utc_timestamp_gives_the_same_text_as_converting_it(
+            text in r"[0-9]{3}[1-9]-(0[1-9]|1[0-2])-[01][1-9] [01][0-9]:[0-5][0-9]:[0-5][0-9](\.[0-9]{1,6})?\+00",
+            digits in 0..=6u8,
+        ) {
+            let converted = instant_text(instant_us(&text).unwrap(), Some(digits)).unwrap();
+            prop_assert_eq!(rewrite_utc_timestamp(&text, digits), Some(converted));
+        }
+    }
 }
