@@ -7,8 +7,9 @@ use rdkafka::config::RDKafkaLogLevel;
 
 use super::settings::{Delivery, Settings};
 
-/// How long librdkafka waits for a batch to fill. A commit cuts the wait short, so it adds no latency.
-const LINGER_MS: usize = 500;
+/// How long librdkafka waits for a batch to fill. A commit cuts the wait short, so it adds no latency. With many
+/// partitions, a shorter wait would send a backlog in many more requests.
+const LINGER_MS: usize = 3000;
 
 /// The user's properties override all of these defaults.
 const CLIENT_DEFAULTS: [(&str, &str); 8] = [

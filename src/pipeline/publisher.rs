@@ -4,6 +4,7 @@
 //! committer does no I/O. It decides when to commit to Kafka and when to confirm the slot, and the publisher
 //! carries out those decisions in `Publisher::apply`.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outfall_core::checkpoint::{Checkpoint, TopicPin};
@@ -23,8 +24,11 @@ use crate::kafka::{Failure, Producer};
 use crate::postgres::Reporter;
 
 const MIB: usize = 1024 * 1024;
+/// A Postgres transaction of up to this size is never split by size.
+const WHOLE_TRANSACTION_BYTES: usize = 64 * MIB;
 
 pub struct Publisher<'a> {
+    connector: Arc<Connector>,
     committer: Committer<Durable>,
     store: CheckpointStore,
     reporter: &'a Reporter,
@@ -68,8 +72,9 @@ impl<'a> Publisher<'a> {
             context.snapshot_barrier.filter(|barrier| !barrier.is_passed(durable.as_ref()));
         let has_barrier = barrier.is_some() || snapshot_barrier.is_some();
         let progress = Progress::start(context.status.clone(), &durable, has_barrier);
-        let committer = Committer::new(durable.clone(), commit_limits(&context.connector), goal);
+        let committer = Committer::new(durable.clone(), commit_limits(&context.connector, 0), goal);
         Publisher {
+            connector: context.connector.clone(),
             committer,
             store,
             reporter,
@@ -248,6 +253,8 @@ impl<'a> Publisher<'a> {
             match action {
                 CommitterAction::Commit(checkpoint) => {
                     self.durable = self.store.save(*checkpoint).await?;
+                    self.committer.limits =
+                        commit_limits(&self.connector, self.store.producer.used_partitions());
                     self.committer.handle(Instant::now(), CommitterInput::Saved(self.durable.clone()));
                     self.barrier
                         .take_if(|barrier| has_passed(self.durable.as_ref(), *barrier, self.started_at));
@@ -301,14 +308,17 @@ pub async fn send(
     Ok(pin)
 }
 
-fn commit_limits(connector: &Connector) -> CommitLimits {
+/// A commit costs the brokers a write to each partition. So with hundreds of partitions in use, a backlog is committed in
+/// up to four times larger steps.
+fn commit_limits(connector: &Connector, used_partitions: usize) -> CommitLimits {
+    let scale = (used_partitions / 256).clamp(1, 4);
+    let group_bytes = scale * 32 * MIB;
     let split_age = connector.kafka.transaction_timeout() / 3;
     CommitLimits {
-        group_bytes: 32 * MIB,
-        group_age: split_age.min(Duration::from_millis(500)),
-        // Up to `group_bytes` of this limit may be used by earlier Postgres transactions. So a transaction of up to 64
-        // MiB is never split by size.
-        split_bytes: 96 * MIB,
+        group_bytes,
+        group_age: split_age.min(Duration::from_millis(500 * scale as u64)),
+        // Up to `group_bytes` of this limit may be used by earlier Postgres transactions.
+        split_bytes: group_bytes + WHOLE_TRANSACTION_BYTES,
         split_age,
         idle: match connector.checkpoints {
             CheckpointLocation::Kafka => IdlePolicy::Every(Duration::from_secs(10)),

@@ -1,12 +1,13 @@
 //! How many bytes the producer may queue before it waits for the brokers to acknowledge them.
 //!
 //! A transaction cannot commit until every queued record has been delivered. So the queue must hold no more
-//! than the brokers can accept in a small part of the transaction's timeout. The window therefore grows by a
-//! quarter of each acknowledged byte, and decays over time. It settles at the amount that the brokers accept in
-//! a twelfth of the timeout.
+//! than the brokers can accept in a small part of the transaction's timeout. The window therefore grows by
+//! half of each acknowledged byte, and decays over time. It settles at the amount that the brokers accept in
+//! about a ninth of the timeout.
 //!
 //! The window grows slowly because of how Kafka enforces a quota: a client may send ten seconds' worth at full
-//! speed before it is first throttled. A window that doubled would overshoot the timeout.
+//! speed before it is first throttled. A window that doubled would overshoot the timeout. A slower growth would
+//! cost more flushes at the start of a backlog, and each flush is one request for each partition.
 
 use std::time::{Duration, Instant};
 
@@ -15,7 +16,7 @@ use std::time::{Duration, Instant};
 const FIRST_BYTES: f64 = 16.0 * 1024.0;
 /// Idleness shrinks the window no further than this, so that a small burst needs only one round trip.
 const IDLE_BYTES: f64 = 128.0 * 1024.0;
-const GROWTH_PER_BYTE: f64 = 0.25;
+const GROWTH_PER_BYTE: f64 = 0.5;
 /// The window's ceiling limits librdkafka's memory. It rises with the number of partitions, because a flush
 /// costs one request for each partition.
 const CEILING_BYTES_PER_PARTITION: usize = 32 * 1024;
@@ -37,7 +38,7 @@ impl SendWindow {
         SendWindow {
             size_bytes: FIRST_BYTES,
             queued_bytes: 0,
-            decay_time: (transaction_timeout / 3).max(Duration::from_millis(1)),
+            decay_time: (transaction_timeout / 6).max(Duration::from_millis(1)),
             decayed_at: now,
             partitions: 0,
         }
@@ -51,6 +52,10 @@ impl SendWindow {
     /// Call this when a partition gets its first record.
     pub fn add_partition(&mut self) {
         self.partitions += 1;
+    }
+
+    pub fn partitions(&self) -> usize {
+        self.partitions
     }
 
     /// Counts a record as queued. The first record after a flush also applies the decay of the idle time.
@@ -106,7 +111,7 @@ mod tests {
             let mut seconds = || flush(&mut window, &mut now, bytes_per_second) as f64 / bytes_per_second;
             let flushes: Vec<_> = (0..60).map(|_| seconds()).collect();
             assert!(flushes.iter().all(|seconds| *seconds < 10.0), "{bytes_per_second}: {flushes:?}");
-            assert!((2.0..3.5).contains(&flushes[59]), "{bytes_per_second}: {flushes:?}");
+            assert!((3.0..4.0).contains(&flushes[59]), "{bytes_per_second}: {flushes:?}");
         }
     }
 
@@ -118,8 +123,8 @@ mod tests {
             for _ in 0..partitions {
                 window.add_partition();
             }
-            let flushes: Vec<_> = (0..40).map(|_| flush(&mut window, &mut now, 200e6)).collect();
-            assert_eq!(flushes[39] >> 20, ceiling_mib);
+            let flushes: Vec<_> = (0..22).map(|_| flush(&mut window, &mut now, 200e6)).collect();
+            assert_eq!(flushes[21] >> 20, ceiling_mib);
             now += Duration::from_secs(3600);
             assert_eq!(flush(&mut window, &mut now, 200e6) >> 10, 128);
         }

@@ -76,6 +76,11 @@ impl Producer {
         self.flushed_at
     }
 
+    /// The number of partitions that have had a record from this producer.
+    pub fn used_partitions(&self) -> usize {
+        self.window.partitions()
+    }
+
     pub fn effective_settings(&self) -> EffectiveSettings {
         effective_settings::read(&self.client, &self.settings)
     }

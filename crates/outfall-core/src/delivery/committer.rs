@@ -96,7 +96,8 @@ pub enum CommitterAction<D> {
 
 #[derive(Debug)]
 pub struct Committer<D> {
-    limits: CommitLimits,
+    /// The caller may change these at any time.
+    pub limits: CommitLimits,
     /// Progress that reaches this LSN is saved at once, so that a run with `--until-caught-up` can end.
     goal: Option<Lsn>,
     /// The last checkpoint that was saved.
