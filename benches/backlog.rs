@@ -7,6 +7,7 @@ use rdkafka::error::KafkaError;
 use rdkafka::message::Headers;
 use rdkafka::{Message, Offset, TopicPartitionList};
 
+use crate::network;
 use crate::rig::{Kafka, Postgres, Rig};
 
 /// The partition count of the topics that are measured.
@@ -44,7 +45,19 @@ pub const USUAL: Backlog = Backlog {
 
 /// A rig whose Postgres is sized for benchmarks. It has no trigger that copies rows to the tests' ledger.
 pub fn rig() -> Rig {
-    let mut rig = Rig::with(&[
+    rig_on(Kafka::shared())
+}
+
+/// Like [`rig`], but Postgres is on another host, and the connector uses TLS.
+pub fn two_host_rig(kafka: &'static Kafka) -> Rig {
+    let mut rig = rig_on(kafka);
+    network::move_to_test_host(&mut rig.pg);
+    rig.file.url = network::tls_url(&rig.pg, &rig.pg.address);
+    rig
+}
+
+fn rig_on(kafka: &'static Kafka) -> Rig {
+    let pg = Postgres::new(&[
         "shared_buffers = 256MB",
         "max_wal_size = 16GB",
         "autovacuum = off",
@@ -52,6 +65,7 @@ pub fn rig() -> Rig {
         "max_wal_senders = 100",
         "max_connections = 200",
     ]);
+    let mut rig = Rig::on(pg, kafka);
     rig.pg.execute("DROP TRIGGER note ON outbox");
     // Each round of a benchmark has a connector of its own on the same outbox.
     rig.file.has_name = true;

@@ -9,6 +9,7 @@ use crate::rig::{Connect, Kafka, Postgres, STRING_CONVERTER, wait_for};
 pub type Tuning = &'static [(&'static str, &'static str)];
 
 pub const FOR_THROUGHPUT: Tuning = &[
+    ("snapshot.max.threads", "2"),
     ("max.batch.size", "8192"),
     ("max.queue.size", "32768"),
     ("poll.interval.ms", "5"),
@@ -18,12 +19,21 @@ pub const FOR_THROUGHPUT: Tuning = &[
 ];
 pub const FOR_LATENCY: Tuning = &[("poll.interval.ms", "5")];
 
+/// The heap limit in MB that Kafka Connect has by default.
+pub const DEFAULT_HEAP_MB: u32 = 2048;
+/// The smallest heap with which Debezium keeps its speed on the usual backlog. The `debezium-heap` benchmark finds it.
+pub const SMALLEST_HEAP_MB: u32 = 512;
+/// The flags of Kafka's `connect-distributed.sh`, apart from the heap's size.
+const JVM_FLAGS: &str = "-server -XX:+UseG1GC -XX:MaxGCPauseMillis=20 -XX:InitiatingHeapOccupancyPercent=35 \
+    -XX:+ExplicitGCInvokesConcurrent -XX:MaxInlineLevel=15";
+
 /// A connector's config, with `name` as its slot and topic prefix. `more` is a JSON object of further options.
 pub fn config(name: &str, pg: &Postgres, tuning: Tuning, more: Value) -> Value {
     let mut config = json!({
         "connector.class": "io.debezium.connector.postgresql.PostgresConnector",
         "exactly.once.support": "required",
-        "database.hostname": "127.0.0.1",
+        "database.hostname": pg.address,
+        "database.sslmode": "require",
         "database.port": pg.port.to_string(),
         "database.user": "postgres",
         "database.password": "none",
@@ -47,8 +57,14 @@ pub fn config(name: &str, pg: &Postgres, tuning: Tuning, more: Value) -> Value {
 pub struct Worker(pub Connect);
 
 impl Worker {
-    pub fn start(kafka: &Kafka) -> Worker {
-        Worker(Connect::start(kafka, STRING_CONVERTER, "exactly.once.source.support=enabled"))
+    pub fn start(kafka: &Kafka, heap_mb: u32) -> Worker {
+        let flags = format!("-Xms{}M -Xmx{heap_mb}M {JVM_FLAGS}", heap_mb.min(256));
+        Worker(Connect::start_with_flags(
+            kafka,
+            STRING_CONVERTER,
+            "exactly.once.source.support=enabled",
+            &flags,
+        ))
     }
 
     pub fn pid(&self) -> u32 {

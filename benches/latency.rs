@@ -6,18 +6,13 @@ use rdkafka::Message;
 use rdkafka::consumer::BaseConsumer;
 
 use crate::backlog::{self, Backlog, PARTITIONS, TIMEOUT, USUAL, follower};
-use crate::debezium::{self, Tuning, Worker};
+use crate::debezium::{self, DEFAULT_HEAP_MB, Worker};
 use crate::report::{Report, Sample, rounds, short};
-use crate::rig::Rig;
+use crate::rig::{Kafka, Rig};
 use crate::turns;
 
-/// Each reader's name, and its tuning if it is Debezium.
-const READERS: [(&str, Option<Tuning>); 3] =
-    [("Outfall", None), ("Debezium, tuned", Some(debezium::FOR_LATENCY)), ("Debezium, defaults", Some(&[]))];
-/// Indexes into `READERS`.
-const OUTFALL: usize = 0;
-const TUNED_DEBEZIUM: usize = 1;
-const DEFAULT_DEBEZIUM: usize = 2;
+/// Every topic has a replica on each broker, and a write needs two of them.
+const BROKERS: usize = 3;
 
 #[derive(Clone, Copy)]
 struct Load {
@@ -30,50 +25,78 @@ const LOADS: [Load; 2] =
     [Load { events_per_second: 10, seconds: 20 }, Load { events_per_second: 500, seconds: 10 }];
 /// The only load of the first round, which is not counted.
 const WARM_UP: Load = Load { events_per_second: 1000, seconds: 30 };
-/// Debezium with its defaults runs in the same JVM as tuned Debezium, which has already warmed it up.
-const SHORT_WARM_UP: Load = Load { events_per_second: 500, seconds: 1 };
 /// Each new connector gets this load first, which is not counted.
 const LEAD_IN: Load = Load { events_per_second: 500, seconds: 2 };
 
-/// The latencies of each round, indexed by reader and then by load.
-type Latencies = [[Vec<Sample>; LOADS.len()]; READERS.len()];
+/// A program that publishes the events.
+#[derive(Clone, Copy)]
+enum Reader<'a> {
+    Outfall,
+    /// The build of Outfall that `BENCH_BASELINE` names.
+    Baseline,
+    Debezium(&'a Worker),
+}
+
+/// One reader's latencies in each round, for each load.
+type Latencies = [Vec<Sample>; LOADS.len()];
 
 pub fn compare(report: &mut Report) {
-    let mut rig = backlog::rig();
+    let mut rig = backlog::two_host_rig(Kafka::cluster(BROKERS));
     rig.pg.execute("CREATE PUBLICATION shared FOR TABLE outbox");
-    let worker = Worker::start(rig.kafka);
+    let worker = Worker::start(rig.kafka, DEFAULT_HEAP_MB);
+    compare_with(report, &mut rig, ("tuned Debezium", Reader::Debezium(&worker)), 0.5);
+    drop(worker);
+    stop_brokers(rig.kafka);
+}
+
+/// Compares this build with another, to show what a change does to the latency.
+pub fn against_baseline(report: &mut Report) {
+    let mut rig = backlog::two_host_rig(Kafka::cluster(BROKERS));
+    compare_with(report, &mut rig, ("the baseline", Reader::Baseline), 1.2);
+    stop_brokers(rig.kafka);
+}
+
+/// Idle brokers would take CPU time from the next benchmark.
+fn stop_brokers(kafka: &Kafka) {
+    for node in 0..BROKERS {
+        kafka.stop(node, libc::SIGKILL);
+    }
+}
+
+/// Lets Outfall and the `other` reader take turns. `target` is for the ratios of their latencies.
+fn compare_with(report: &mut Report, rig: &mut Rig, other: (&str, Reader<'_>), target: f64) {
+    let readers = [("Outfall", Reader::Outfall), other];
     let base_name = rig.name.clone();
-    let mut latencies = Latencies::default();
-    for (number, reader) in turns::order(READERS.len(), rounds(3)) {
-        let round = number / READERS.len();
-        let (name, tuning) = READERS[reader];
-        rig.name = format!("{base_name}_{number}");
-        if round == 0 {
-            let warm_up = if reader == DEFAULT_DEBEZIUM { SHORT_WARM_UP } else { WARM_UP };
-            measure(&rig, &worker, tuning, &[warm_up]);
+    let mut latencies = [Latencies::default(), Latencies::default()];
+    for turn in turns::order(readers.len(), rounds(3)) {
+        let (name, reader) = readers[turn.reader];
+        rig.name = format!("{base_name}_{}", turn.number);
+        if turn.round == 0 {
+            measure(rig, reader, &[WARM_UP]);
             continue;
         }
-        let samples = measure(&rig, &worker, tuning, &[&[LEAD_IN], &LOADS[..]].concat());
+        let samples = measure(rig, reader, &[&[LEAD_IN], &LOADS[..]].concat());
         for (load, sample) in samples.into_iter().skip(1).enumerate() {
             eprintln!(
-                "round {round}: {name} at {}/s: p50 {:.1} ms, p99 {:.1} ms",
+                "round {}: {name} at {}/s: p50 {:.1} ms, p99 {:.1} ms",
+                turn.round,
                 LOADS[load].events_per_second,
                 sample.median(),
                 sample.quantile(0.99)
             );
-            latencies[reader][load].push(sample);
+            latencies[turn.reader][load].push(sample);
         }
     }
-    add_to_report(report, &latencies);
+    add_to_report(report, readers.map(|(name, _)| name), &latencies, target);
 }
 
-fn add_to_report(report: &mut Report, latencies: &Latencies) {
+fn add_to_report(report: &mut Report, names: [&str; 2], latencies: &[Latencies; 2], target: f64) {
     report.row(["Events a second", "Reader", "p50, ms", "p99, ms", "Slowest, ms"]);
     for (load, Load { events_per_second, .. }) in LOADS.iter().enumerate() {
         let quantile_by_round = |reader: usize, share| {
             Sample(latencies[reader][load].iter().map(|round| round.quantile(share)).collect())
         };
-        for (reader, (name, _)) in READERS.iter().enumerate() {
+        for (reader, name) in names.iter().enumerate() {
             report.row([
                 &events_per_second.to_string(),
                 *name,
@@ -82,10 +105,11 @@ fn add_to_report(report: &mut Report, latencies: &Latencies) {
                 &short(quantile_by_round(reader, 1.0).quantile(1.0)),
             ]);
         }
-        for (name, share, target) in [("p50", 0.5, 0.5), ("p99", 0.99, 1.0)] {
-            let ours = quantile_by_round(OUTFALL, share).median();
-            let theirs = quantile_by_round(TUNED_DEBEZIUM, share).median();
-            let label = format!("{name} at {events_per_second} events a second relative to tuned Debezium");
+        // The light load has too few events for its p99 to have a target.
+        let quantiles = [("p50", 0.5), ("p99", 0.99)];
+        for (name, share) in &quantiles[..if load == 0 { 1 } else { 2 }] {
+            let [ours, theirs] = [0, 1].map(|reader| quantile_by_round(reader, *share).median());
+            let label = format!("{name} at {events_per_second} events a second relative to {}", names[1]);
             report.at_most(&label, ours / theirs, target);
         }
     }
@@ -93,15 +117,16 @@ fn add_to_report(report: &mut Report, latencies: &Latencies) {
 
 /// Starts a new connector, applies each load in turn, and stops the connector. No other connector is running.
 ///
-/// The connector is Outfall's if `tuning` is `None`. Returns the latencies under each load.
-fn measure(rig: &Rig, worker: &Worker, tuning: Option<Tuning>, loads: &[Load]) -> Vec<Sample> {
+/// Returns the latencies under each load.
+fn measure(rig: &mut Rig, reader: Reader<'_>, loads: &[Load]) -> Vec<Sample> {
     let topics = [rig.topic("account")];
     rig.kafka.create_topics(&topics, PARTITIONS);
     rig.pg.execute("TRUNCATE outbox");
-    let bridge = match tuning {
-        None => Some(rig.start()),
-        Some(tuning) => {
-            worker.add(&rig.name, &rig.pg, "shared", tuning);
+    rig.binary = matches!(reader, Reader::Baseline).then(turns::baseline_binary);
+    let bridge = match reader {
+        Reader::Outfall | Reader::Baseline => Some(rig.start()),
+        Reader::Debezium(worker) => {
+            worker.add(&rig.name, &rig.pg, "shared", debezium::FOR_LATENCY);
             None
         }
     };
@@ -109,7 +134,7 @@ fn measure(rig: &Rig, worker: &Worker, tuning: Option<Tuning>, loads: &[Load]) -
     let samples = loads.iter().map(|load| latencies_under(rig, &consumer, *load)).collect();
     if let Some(bridge) = bridge {
         bridge.terminate().succeeds();
-    } else {
+    } else if let Reader::Debezium(worker) = reader {
         worker.stop(&rig.name, &rig.pg);
     }
     backlog::assert_complete(rig);

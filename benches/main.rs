@@ -1,7 +1,7 @@
 //! Measures the speed and memory targets on real servers. `scripts/bench` runs this program.
 //!
-//! The arguments name the benchmarks to run, and the default is all but `baseline`. `--write` puts the results into
-//! `docs/performance.md`. The exit status is 1 if a target is missed.
+//! The arguments name the benchmarks to run, and the default is the headline ones. `--write` puts the results into
+//! the docs. The exit status is 1 if a target is missed.
 
 mod backlog;
 mod chart;
@@ -12,6 +12,7 @@ mod gates;
 mod lanes;
 mod latency;
 mod meter;
+mod network;
 mod quota;
 mod recovery;
 mod report;
@@ -27,24 +28,24 @@ use report::Report;
 
 type Benchmark = fn(&mut Report);
 
-/// This benchmark needs a second build, so it runs only when it is named.
-const BASELINE: &str = "baseline";
-
-const ALL: [(&str, Benchmark); 23] = [
+/// The benchmarks that run by default.
+const HEADLINE: [(&str, Benchmark); 4] = [
     ("drain", drain::usual),
-    (BASELINE, drain::against_baseline),
-    ("single-rows", drain::single_rows),
-    ("one-transaction", drain::one_transaction),
-    ("large-payloads", drain::large_payloads),
-    ("all-metadata", drain::all_metadata),
+    ("changes", tables::changes),
+    ("snapshot", tables::snapshot),
+    ("latency", latency::compare),
+];
+
+/// The further benchmarks that `all` runs.
+const FURTHER: [(&str, Benchmark); 17] = [
+    ("debezium-heap", drain::debezium_heap),
+    ("delay", drain::with_delay),
+    ("shapes", drain::other_shapes),
     ("many-topics", drain::many_topics),
     ("avro", drain::under_avro),
     ("ten-million", drain::ten_million),
-    ("changes", tables::changes),
     ("avro-changes", tables::avro_changes),
-    ("snapshot", tables::snapshot),
     ("large-snapshot", tables::large_snapshot),
-    ("latency", latency::compare),
     ("gates", gates::compare),
     ("lanes", lanes::compare),
     ("idle", footprint::idle),
@@ -56,22 +57,28 @@ const ALL: [(&str, Benchmark); 23] = [
     ("quota", quota::share),
 ];
 
+/// These need a second build. They run only when they are named, and the docs do not show them.
+const AGAINST_BASELINE: [(&str, Benchmark); 2] =
+    [("baseline", drain::against_baseline), ("latency-baseline", latency::against_baseline)];
+
 fn main() -> ExitCode {
-    let (flags, wanted): (Vec<_>, Vec<_>) =
+    let (flags, names): (Vec<_>, Vec<_>) =
         std::env::args().skip(1).partition(|argument| argument.starts_with('-'));
-    if let Some(unknown) = wanted.iter().find(|name| ALL.iter().all(|(known, _)| known != name)) {
-        eprintln!("There is no benchmark {unknown:?}. Choose from {:?}.", ALL.map(|(name, _)| name));
-        return ExitCode::from(2);
-    }
-    let mut missed = Vec::<&str>::new();
-    let is_wanted = |name: &str| {
-        if wanted.is_empty() { name != BASELINE } else { wanted.iter().any(|wanted| wanted == name) }
+    let benchmarks = match choose(&names) {
+        Ok(benchmarks) => benchmarks,
+        Err(message) => {
+            eprintln!("{message}");
+            return ExitCode::from(2);
+        }
     };
-    for (name, benchmark) in ALL.iter().filter(|(name, _)| is_wanted(name)) {
+    let mut missed = Vec::new();
+    for (name, benchmark) in benchmarks {
         let mut report = Report::default();
         benchmark(&mut report);
+        report.notice = network::take_notice();
         println!("\n## {name}\n\n{}", report.markdown());
-        if flags.iter().any(|flag| flag == "--write") && *name != BASELINE {
+        let is_on_page = AGAINST_BASELINE.iter().all(|(other, _)| *other != name);
+        if is_on_page && flags.iter().any(|flag| flag == "--write") {
             report.write(name);
         }
         if report.has_miss() {
@@ -83,4 +90,24 @@ fn main() -> ExitCode {
     }
     eprintln!("Targets were missed in {missed:?}.");
     ExitCode::FAILURE
+}
+
+fn choose(names: &[String]) -> Result<Vec<(&'static str, Benchmark)>, String> {
+    if names.is_empty() {
+        return Ok(HEADLINE.into());
+    }
+    if names == ["all"] {
+        return Ok([&HEADLINE[..], &FURTHER].concat());
+    }
+    let known = [&HEADLINE[..], &FURTHER, &AGAINST_BASELINE].concat();
+    let find = |name: &String| {
+        known.iter().find(|(known_name, _)| known_name == name).copied().ok_or_else(|| {
+            let choices: Vec<_> = known.iter().map(|(known_name, _)| *known_name).collect();
+            format!(
+                "There is no benchmark {name:?}. Give `all` alone, or choose from {}.",
+                choices.join(", ")
+            )
+        })
+    };
+    names.iter().map(find).collect()
 }

@@ -1,6 +1,9 @@
 //! Collects a benchmark's figures, compares them with their targets, and prints them as Markdown.
 
-const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/performance.md");
+use std::path::Path;
+
+const DOCS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs");
+const PAGES: [&str; 2] = ["performance.md", "benchmarks.md"];
 
 /// The results of one benchmark.
 #[derive(Default)]
@@ -8,6 +11,8 @@ pub struct Report {
     /// The rows of the table. The first row is its heading.
     rows: Vec<Vec<String>>,
     verdicts: Vec<Verdict>,
+    /// A sentence about a condition that makes these figures differ from the usual ones.
+    pub notice: Option<&'static str>,
     /// An SVG image, which [`Report::write`] saves as `docs/performance.svg`.
     pub chart: Option<String>,
 }
@@ -54,18 +59,22 @@ impl Report {
             lines.push("\n".into());
         }
         lines.extend(self.verdicts.iter().map(|verdict| verdict.line.clone()));
+        lines.extend(self.notice.map(|notice| format!("\n{notice}\n")));
         lines.concat()
     }
 
-    /// Replaces the text between `<!-- bench NAME -->` and `<!-- end -->` in `docs/performance.md`.
+    /// Replaces the text between `<!-- bench NAME -->` and `<!-- end -->` on the page that has them.
     pub fn write(&self, name: &str) {
-        let page = std::fs::read_to_string(PAGE).unwrap();
         let marker = format!("<!-- bench {name} -->\n");
-        let (before, rest) = page.split_once(&marker).expect("the benchmark's marker in the page");
+        let pages = PAGES.map(|name| Path::new(DOCS).join(name));
+        let read = |path| std::fs::read_to_string(path).unwrap();
+        let path = pages.iter().find(|path| read(*path).contains(&marker)).expect("a page with the marker");
+        let page = read(path);
+        let (before, rest) = page.split_once(&marker).unwrap();
         let after = &rest[rest.find("<!-- end -->").expect("the closing marker")..];
-        std::fs::write(PAGE, format!("{before}{marker}\n{}\n{after}", self.markdown())).unwrap();
+        std::fs::write(path, format!("{before}{marker}\n{}\n{after}", self.markdown())).unwrap();
         if let Some(chart) = &self.chart {
-            std::fs::write(PAGE.replace(".md", ".svg"), chart).unwrap();
+            std::fs::write(Path::new(DOCS).join("performance.svg"), chart).unwrap();
         }
     }
 }

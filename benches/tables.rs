@@ -8,10 +8,10 @@ use std::collections::BTreeMap;
 use serde_json::json;
 
 use crate::backlog::{self, PARTITIONS, follower, receive};
-use crate::debezium::{self, Worker};
+use crate::debezium::{self, DEFAULT_HEAP_MB, Worker};
 use crate::meter::Reading;
 use crate::report::{Report, rounds};
-use crate::rig::{JSON_CONVERTER, Registry, Rig, wait_for};
+use crate::rig::{JSON_CONVERTER, Kafka, Registry, Rig, wait_for};
 use crate::turns::{self, Figures};
 
 const ROWS: u64 = 1_000_000;
@@ -62,17 +62,17 @@ fn insert(first: &str, last: &str) -> String {
 
 /// Measures a backlog of changes.
 pub fn changes(report: &mut Report) {
-    let mut rig = backlog::rig();
-    let worker = Worker::start(rig.kafka);
+    let mut rig = backlog::two_host_rig(Kafka::shared());
+    let worker = Worker::start(rig.kafka, DEFAULT_HEAP_MB);
     let figures = measure_changes(report, &mut rig, NAMES, [Reader::Json, Reader::Debezium(&worker)]);
     compare_times(report, &figures);
 }
 
 /// Measures the same backlog with Avro keys and values.
 pub fn avro_changes(report: &mut Report) {
-    let [avro, json] =
-        measure_changes(report, &mut backlog::rig(), ["Avro", "JSON"], [Reader::Avro, Reader::Json]);
-    report.at_most("Time relative to JSON", avro.seconds.median() / json.seconds.median(), 1.0);
+    let mut rig = backlog::two_host_rig(Kafka::shared());
+    let [avro, json] = measure_changes(report, &mut rig, ["Avro", "JSON"], [Reader::Avro, Reader::Json]);
+    report.at_most("Time relative to JSON", avro.time_relative_to(&json), 1.0);
 }
 
 /// Each transaction of the backlog has 60 inserts, 30 updates and 10 deletes.
@@ -119,7 +119,7 @@ fn measure_changes(
     // Each transaction inserts 60 ids, updates the first 30 of them, and deletes the first 10.
     let first = |count| Totals::of((0..ROWS / 100 * 60).filter(|id| id % 60 < count));
     let expected = Tally::from([('c', first(60)), ('u', first(30)), ('d', first(10)), ('-', first(10))]);
-    turns::take(report, names, rounds, |number| runs[number].time(rig, Work::Changes, &expected))
+    turns::take(report, names, rounds, |turn| runs[turn.number].time(rig, Work::Changes, &expected))
 }
 
 /// Measures the snapshot of a table that already has its rows.
@@ -145,23 +145,23 @@ pub fn large_snapshot(report: &mut Report) {
 }
 
 fn compare_times(report: &mut Report, [ours, tuned]: &[Figures; 2]) {
-    report.at_most("Time relative to tuned Debezium", ours.seconds.median() / tuned.seconds.median(), 0.5);
+    report.at_most("Time relative to tuned Debezium", ours.time_relative_to(tuned), 0.25);
 }
 
 /// Measures snapshots of `rows` rows. `names` has Outfall, optionally followed by Debezium.
 fn measure_snapshots<const N: usize>(report: &mut Report, names: [&str; N], rows: u64) -> [Figures; N] {
-    let mut rig = backlog::rig();
+    let mut rig = backlog::two_host_rig(Kafka::shared());
     let rounds = rounds(3);
-    let worker = (N > 1).then(|| Worker::start(rig.kafka));
+    let worker = (N > 1).then(|| Worker::start(rig.kafka, DEFAULT_HEAP_MB));
     for sql in [TABLES, &insert("1", &rows.to_string()), INSERT_MARKER, "VACUUM ANALYZE", "CHECKPOINT"] {
         rig.pg.execute(sql);
     }
     let readers = Vec::from_iter([Reader::Json].into_iter().chain(worker.as_ref().map(Reader::Debezium)));
     let runs = plan_runs(&rig, &readers, rounds);
     let expected = Tally::from([('r', Totals::of(1..=rows))]);
-    turns::take(report, names, rounds, |number| {
-        runs[number].create_topics(&rig);
-        runs[number].time(&mut rig, Work::Snapshot, &expected)
+    turns::take(report, names, rounds, |turn| {
+        runs[turn.number].create_topics(&rig);
+        runs[turn.number].time(&mut rig, Work::Snapshot, &expected)
     })
 }
 
@@ -183,7 +183,7 @@ struct Run<'a> {
 /// The runs in the order of their turns.
 fn plan_runs<'a>(rig: &Rig, readers: &[Reader<'a>], rounds: usize) -> Vec<Run<'a>> {
     turns::order(readers.len(), rounds)
-        .map(|(number, reader)| Run { reader: readers[reader], name: format!("{}_{number}", rig.name) })
+        .map(|turn| Run { reader: readers[turn.reader], name: format!("{}_{}", rig.name, turn.number) })
         .collect()
 }
 

@@ -21,27 +21,46 @@ pub struct Figures {
     pub memory_mb: Sample,
 }
 
-/// Yields each run's number and the index of its reader, including the runs of the warm-up round.
-///
-/// Each round starts with the next reader. For three readers, the order is 0 1 2, 1 2 0, 2 0 1, and so on.
-pub fn order(readers: usize, rounds: usize) -> impl Iterator<Item = (usize, usize)> {
-    (0..readers * (rounds + 1)).map(move |number| (number, (number + number / readers) % readers))
+impl Figures {
+    pub fn time_relative_to(&self, other: &Figures) -> f64 {
+        self.seconds.median() / other.seconds.median()
+    }
 }
 
-/// Calls `run` with each run number of [`order`], adds a table to the report, and returns each reader's figures.
+/// One run of one reader.
+#[derive(Clone, Copy)]
+pub struct Turn {
+    /// How many turns come before this one.
+    pub number: usize,
+    /// Round zero is the warm-up.
+    pub round: usize,
+    /// The reader's index.
+    pub reader: usize,
+}
+
+/// Yields every turn, including those of the warm-up round.
+///
+/// Each round starts with the next reader. For three readers, the order is 0 1 2, 1 2 0, 2 0 1, and so on.
+pub fn order(readers: usize, rounds: usize) -> impl Iterator<Item = Turn> {
+    (0..readers * (rounds + 1)).map(move |number| {
+        let round = number / readers;
+        Turn { number, round, reader: (number + round) % readers }
+    })
+}
+
+/// Calls `run` with each turn of [`order`], adds a table to the report, and returns each reader's figures.
 pub fn take<const N: usize>(
     report: &mut Report,
     names: [&str; N],
     rounds: usize,
-    mut run: impl FnMut(usize) -> Reading,
+    mut run: impl FnMut(Turn) -> Reading,
 ) -> [Figures; N] {
     let mut all_figures = names.map(|_| Figures::default());
-    for (number, reader) in order(N, rounds) {
+    for turn @ Turn { round, reader, .. } in order(N, rounds) {
         // Flush the previous run's dirty pages now, so that writing them does not slow this run down.
         // SAFETY: `sync` takes no arguments and accesses no memory of this process.
         unsafe { libc::sync() };
-        let Reading { seconds, cpu_seconds, machine_seconds, memory_mb } = run(number);
-        let round = number / N;
+        let Reading { seconds, cpu_seconds, machine_seconds, memory_mb } = run(turn);
         eprintln!(
             "round {round}: {}: {seconds:.2} s, {cpu_seconds:.2} of {machine_seconds:.2} CPU seconds, {memory_mb:.0} MB",
             names[reader]
@@ -54,7 +73,7 @@ pub fn take<const N: usize>(
             figures.memory_mb.0.push(memory_mb);
         }
     }
-    report.row(["Reader", "Seconds", "Reader CPU seconds", "Whole-machine CPU seconds", "Peak MB"]);
+    report.row(["", "Seconds", "CPU seconds", "Whole-machine CPU seconds", "Peak MB"]);
     for (name, figures) in names.iter().zip(&all_figures) {
         report.row([
             name.to_string(),
@@ -65,6 +84,11 @@ pub fn take<const N: usize>(
         ]);
     }
     all_figures
+}
+
+/// The path of the build that the benchmarks with `baseline` in their name compare this one with.
+pub fn baseline_binary() -> String {
+    std::env::var("BENCH_BASELINE").expect("BENCH_BASELINE must name a release build of outfall")
 }
 
 /// Measures Outfall from just before its process starts until the next marker event, and then stops it.

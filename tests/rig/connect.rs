@@ -35,6 +35,11 @@ impl Connect {
     ///
     /// In this worker, `${env:SIDE}` resolves to `theirs`, so a test can tell which program resolved a placeholder.
     pub fn start(kafka: &Kafka, converter: &str, extra_properties: &str) -> Connect {
+        Connect::start_with_flags(kafka, converter, extra_properties, &format!("-Xmx768m {QUICK_START}"))
+    }
+
+    /// Like [`Connect::start`], with these flags for the JVM.
+    pub fn start_with_flags(kafka: &Kafka, converter: &str, extra_properties: &str, flags: &str) -> Connect {
         let folder = new_folder("connect");
         let url = format!("http://127.0.0.1:{}", free_port());
         let name = folder.file_name().unwrap().display();
@@ -51,16 +56,14 @@ impl Connect {
         }
         for kind in ["config", "offset", "status"] {
             properties +=
-                &format!("{kind}.storage.topic={name}-{kind}\n{kind}.storage.replication.factor=1\n");
+                &format!("{kind}.storage.topic={name}-{kind}\n{kind}.storage.replication.factor=-1\n");
         }
         std::fs::write(folder.join("properties"), properties).unwrap();
         run(servers().arg("connect-fetch"));
         let log = std::fs::File::create(folder.join("log")).unwrap();
         let mut command = servers();
         command.arg("connect-run").arg(folder.join("properties")).env("SIDE", "theirs");
-        if cfg!(debug_assertions) {
-            command.env("OUTFALL_CONNECT_FLAGS", format!("-Xmx768m {QUICK_START}"));
-        }
+        command.env("OUTFALL_JAVA_FLAGS", flags);
         let connect = Connect {
             process: command.stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap(),
             api: RestClient(url),

@@ -140,8 +140,13 @@ impl Kafka {
     pub fn start(&self, node: usize) {
         let Node { folder, process } = &self.nodes[node];
         let log = std::fs::OpenOptions::new().create(true).append(true).open(folder.join("log")).unwrap();
+        let mut command = servers();
+        if self.nodes.len() > 1 {
+            // With a benchmark's flags, several brokers would keep a small machine busy for minutes compiling their code.
+            command.env_remove("OUTFALL_JAVA_FLAGS");
+        }
         *process.lock().unwrap() = Some(
-            servers()
+            command
                 .arg("kafka-run")
                 .arg(folder)
                 .stdout(log.try_clone().unwrap())

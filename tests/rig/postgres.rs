@@ -30,7 +30,11 @@ static TEMPLATE: LazyLock<PathBuf> = LazyLock::new(|| {
 pub struct Postgres {
     /// The data directory.
     pub folder: PathBuf,
+    /// The IP address at which clients reach the server.
+    pub address: String,
     pub port: u16,
+    /// A program and its arguments through which the server is started, such as `nsenter`. This is usually empty.
+    pub launcher: Vec<String>,
     /// The database that [`Postgres::url`] and the query methods use.
     pub database: String,
     /// The folder that holds this version's programs.
@@ -62,13 +66,25 @@ impl Postgres {
         let folder = new_folder("pg");
         let bin = bin.unwrap_or_else(|| BIN.clone());
         run(servers().env("OUTFALL_PG_BIN", &bin).arg("pg-init").arg(&folder));
-        Postgres { folder, port: free_port(), database: "postgres".into(), bin, process: None }
+        Postgres::stopped(folder, bin)
     }
 
     fn copy_of(source: &Path) -> Postgres {
         let folder = new_folder("pg").join("data");
         run(command("cp").arg("-a").arg(source).arg(&folder));
-        Postgres { folder, port: free_port(), database: "postgres".into(), bin: BIN.clone(), process: None }
+        Postgres::stopped(folder, BIN.clone())
+    }
+
+    fn stopped(folder: PathBuf, bin: String) -> Postgres {
+        Postgres {
+            folder,
+            address: "127.0.0.1".into(),
+            port: free_port(),
+            launcher: Vec::new(),
+            database: "postgres".into(),
+            bin,
+            process: None,
+        }
     }
 
     /// Copies the data directory, including the slots, as a disk snapshot would. This server is stopped during the
@@ -161,8 +177,9 @@ impl Postgres {
 
     /// A command that runs one of Postgres's programs as the owner of the data directory.
     pub fn tool(&self, program: &str) -> Command {
-        let mut command = servers();
-        command.env("OUTFALL_PG_BIN", &self.bin).args(["pg", program]);
+        let mut command = command("env");
+        command.args(&self.launcher).arg(servers().get_program()).args(["pg", program]);
+        command.env("OUTFALL_PG_BIN", &self.bin);
         command
     }
 
@@ -230,7 +247,7 @@ impl Postgres {
     }
 
     pub fn url(&self) -> String {
-        format!("postgres://postgres@127.0.0.1:{}/{}", self.port, self.database)
+        format!("postgres://postgres@{}:{}/{}", self.address, self.port, self.database)
     }
 
     fn try_client(&self) -> Result<Client, postgres::Error> {
