@@ -106,12 +106,12 @@ impl Settings {
     pub(super) fn producer_config(&self, batch_bytes: usize) -> ClientConfig {
         let mut config = self.client_config();
         let transaction_timeout_ms = self.number("transaction.timeout.ms");
-        // librdkafka requires linger.ms to be below message.timeout.ms, where zero means no timeout.
+        // A record's time of lingering counts towards message.timeout.ms, where zero means no timeout.
         let message_timeout_ms = match self.number("message.timeout.ms") {
             0 => transaction_timeout_ms,
             configured => configured,
         };
-        let linger_ms = LINGER_MS.min(message_timeout_ms / 2).to_string();
+        let linger_ms = LINGER_MS.min(message_timeout_ms / 10).to_string();
         let timeout_ms = transaction_timeout_ms.to_string();
         let derived_defaults = [("message.timeout.ms", &*timeout_ms), ("linger.ms", &*linger_ms)];
         for (name, value) in PRODUCER_DEFAULTS.into_iter().chain(derived_defaults) {

@@ -38,6 +38,7 @@
 //! | `snapshot_barrier` | Recognises a repeated failure at a row of a table snapshot |
 //! | `repair_pause` | Tells a command's pause of the connector from an outage |
 //! | `start/` | The start protocol, the first start, and adding sources |
+//! | `commit_limits` | How large and how old a Kafka transaction may grow |
 //! | `context` | What a run knows about its connector and about earlier runs |
 //! | `catalog/` | Compares the connector file with the database |
 //! | `describe` | Reads the catalog for the descriptions of ordinary tables |
@@ -55,6 +56,7 @@
 pub mod blocked_tables;
 pub mod catalog;
 mod checkpoint_store;
+mod commit_limits;
 mod context;
 mod contracts;
 mod crash;

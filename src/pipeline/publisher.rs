@@ -8,24 +8,21 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outfall_core::checkpoint::{Checkpoint, TopicPin};
-use outfall_core::delivery::{CommitLimits, Committer, CommitterAction, CommitterInput, IdlePolicy};
+use outfall_core::delivery::{Committer, CommitterAction, CommitterInput};
 use outfall_core::event::{Batch, BatchEntry, Event, Lsn, Mark, Position, SnapshotProgress};
 use outfall_core::fault::Fault;
 
 use super::checkpoint_store::{CheckpointStore, Durable};
+use super::commit_limits::commit_limits;
 use super::context::RunContext;
 use super::crash::crash_point;
 use super::progress::Progress;
 use super::queue::{Item, Receiver};
 use super::snapshot_barrier::{RecentBatches, SnapshotBarrier};
 use super::traffic::Traffic;
-use crate::config::{CheckpointLocation, Connector};
+use crate::config::Connector;
 use crate::kafka::{Failure, Producer};
 use crate::postgres::Reporter;
-
-const MIB: usize = 1024 * 1024;
-/// A Postgres transaction of up to this size is never split by size.
-const WHOLE_TRANSACTION_BYTES: usize = 64 * MIB;
 
 pub struct Publisher<'a> {
     connector: Arc<Connector>,
@@ -306,25 +303,6 @@ pub async fn send(
     let (partition, partition_count) = producer.send(event).await?;
     traffic.count(event.topic(), event.key(), partition, partition_count);
     Ok(pin)
-}
-
-/// A commit costs the brokers a write to each partition. So with hundreds of partitions in use, a backlog is committed in
-/// up to four times larger steps.
-fn commit_limits(connector: &Connector, used_partitions: usize) -> CommitLimits {
-    let scale = (used_partitions / 256).clamp(1, 4);
-    let group_bytes = scale * 32 * MIB;
-    let split_age = connector.kafka.transaction_timeout() / 3;
-    CommitLimits {
-        group_bytes,
-        group_age: split_age.min(Duration::from_millis(500 * scale as u64)),
-        // Up to `group_bytes` of this limit may be used by earlier Postgres transactions.
-        split_bytes: group_bytes + WHOLE_TRANSACTION_BYTES,
-        split_age,
-        idle: match connector.checkpoints {
-            CheckpointLocation::Kafka => IdlePolicy::Every(Duration::from_secs(10)),
-            CheckpointLocation::Postgres => IdlePolicy::AfterWalBytes(16 * MIB as u64),
-        },
-    }
 }
 
 /// Whether `entry` is the last chance to commit before the event at `barrier` without splitting a Postgres

@@ -1,5 +1,5 @@
-//! The calls into C that the rdkafka crate lacks. All of Outfall's unsafe code is in this folder, except for one
-//! socket option in `src/postgres/wire/read_pacing.rs`.
+//! The calls into C that the rdkafka crate lacks. All of Outfall's unsafe code is in this folder, except for the
+//! socket options in `src/postgres/wire/read_pacing/tcp.rs`.
 //!
 //! Everything that this module exports is safe to call with any arguments, from any thread. No caller gets
 //! a raw pointer, and whatever is read from librdkafka's memory is copied. Each function that waits does so

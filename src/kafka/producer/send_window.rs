@@ -1,13 +1,13 @@
 //! How many bytes the producer may queue before it waits for the brokers to acknowledge them.
 //!
 //! A transaction cannot commit until every queued record has been delivered. So the queue must hold no more
-//! than the brokers can accept in a small part of the transaction's timeout. The window therefore grows by
-//! half of each acknowledged byte, and decays over time. It settles at the amount that the brokers accept in
-//! about a ninth of the timeout.
+//! than the brokers can accept in a small part of the transaction's timeout. The window therefore grows by a
+//! share of each acknowledged byte, and decays over time. It settles at the amount that the brokers accept in
+//! about a tenth of the timeout.
 //!
 //! The window grows slowly because of how Kafka enforces a quota: a client may send ten seconds' worth at full
-//! speed before it is first throttled. A window that doubled would overshoot the timeout. A slower growth would
-//! cost more flushes at the start of a backlog, and each flush is one request for each partition.
+//! speed before it is first throttled. A window that doubled would overshoot the timeout. But a slow growth costs
+//! more flushes at the start of a backlog, so the share is higher if the timeout is long enough for that.
 
 use std::time::{Duration, Instant};
 
@@ -16,7 +16,6 @@ use std::time::{Duration, Instant};
 const FIRST_BYTES: f64 = 16.0 * 1024.0;
 /// Idleness shrinks the window no further than this, so that a small burst needs only one round trip.
 const IDLE_BYTES: f64 = 128.0 * 1024.0;
-const GROWTH_PER_BYTE: f64 = 0.5;
 /// The window's ceiling limits librdkafka's memory. It rises with the number of partitions, because a flush
 /// costs one request for each partition.
 const CEILING_BYTES_PER_PARTITION: usize = 32 * 1024;
@@ -26,6 +25,7 @@ const HIGHEST_CEILING_BYTES: usize = 32 << 20;
 pub struct SendWindow {
     size_bytes: f64,
     queued_bytes: usize,
+    growth_per_byte: f64,
     /// In this time the window decays to 1/e of its size.
     decay_time: Duration,
     decayed_at: Instant,
@@ -35,10 +35,12 @@ pub struct SendWindow {
 
 impl SendWindow {
     pub fn new(now: Instant, transaction_timeout: Duration) -> SendWindow {
+        let growth_per_byte = (transaction_timeout.as_secs_f64() / 60.0).clamp(0.25, 0.5);
         SendWindow {
+            growth_per_byte,
             size_bytes: FIRST_BYTES,
             queued_bytes: 0,
-            decay_time: (transaction_timeout / 6).max(Duration::from_millis(1)),
+            decay_time: transaction_timeout.div_f64(12.0 * growth_per_byte).max(Duration::from_millis(1)),
             decayed_at: now,
             partitions: 0,
         }
@@ -74,7 +76,7 @@ impl SendWindow {
             return;
         }
         self.decay(now);
-        let growth = std::mem::take(&mut self.queued_bytes) as f64 * GROWTH_PER_BYTE;
+        let growth = std::mem::take(&mut self.queued_bytes) as f64 * self.growth_per_byte;
         let ceiling = (self.partitions * CEILING_BYTES_PER_PARTITION)
             .clamp(LOWEST_CEILING_BYTES, HIGHEST_CEILING_BYTES);
         self.size_bytes = (self.size_bytes + growth).min(ceiling as f64);
@@ -112,6 +114,24 @@ mod tests {
             let flushes: Vec<_> = (0..60).map(|_| seconds()).collect();
             assert!(flushes.iter().all(|seconds| *seconds < 10.0), "{bytes_per_second}: {flushes:?}");
             assert!((3.0..4.0).contains(&flushes[59]), "{bytes_per_second}: {flushes:?}");
+        }
+    }
+
+    #[test]
+    fn the_first_throttle_of_a_quota_is_well_within_the_timeout() {
+        const QUOTA: f64 = 200e3;
+        for timeout_seconds in [10, 15, 20, 30, 120] {
+            let timeout = Duration::from_secs(timeout_seconds);
+            let mut now = Instant::now();
+            let mut window = SendWindow::new(now, timeout);
+            let mut sent_bytes = 0;
+            while (sent_bytes as f64) < 10.0 * QUOTA {
+                sent_bytes += flush(&mut window, &mut now, 200e6);
+            }
+            // The broker delays its next answer until the quota covers all that was sent.
+            sent_bytes += flush(&mut window, &mut now, 200e6);
+            let throttle_seconds = sent_bytes as f64 / QUOTA - 10.0;
+            assert!(throttle_seconds < 0.6 * timeout.as_secs_f64(), "{timeout:?}: {throttle_seconds}");
         }
     }
 

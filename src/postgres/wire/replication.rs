@@ -234,13 +234,13 @@ impl Replication {
             "START_REPLICATION SLOT {} LOGICAL {lsn} (proto_version '1', publication_names '{names}', messages 'true')",
             Identifier::quote(&settings.slot)
         );
+        let pacer = ReadPacer::new(&self.socket);
         if let Err(error) = self.try_command(&command).await {
             if error.has_sqlstate(OBJECT_IN_USE) || error.has_sqlstate(UNDEFINED_OBJECT) {
                 return Ok(None);
             }
             return Err(error.fault(&format!("read the replication slot {}", quoted(&settings.slot))));
         }
-        let pacer = ReadPacer::new(&self.socket);
         let (input, output) = tokio::io::split(self.socket);
         let reporter = Reporter::spawn(output, self.sessions, self.sender_timeout);
         let stream = Stream::new(input, pacer, self.frames, reporter.progress(), self.sender_timeout);

@@ -18,8 +18,10 @@ pub struct Tcp(OwnedFd);
 pub struct Statistics {
     /// The shortest round trip of the last few minutes.
     pub round_trip: Duration,
-    /// The most data that one packet can carry.
+    /// The most data that one packet can carry, as far as this host knows.
     pub max_packet_bytes: u32,
+    /// The size of the full packets that the peer really sends. It is lower if only the peer knows the path's limit.
+    pub full_packet_bytes: u32,
     /// The number of packets with data that have arrived. It wraps around.
     pub packets: u32,
     pub bytes: u64,
@@ -42,6 +44,7 @@ impl Tcp {
         Statistics {
             round_trip: Duration::from_micros(info.tcpi_min_rtt.into()),
             max_packet_bytes: info.tcpi_snd_mss,
+            full_packet_bytes: info.tcpi_rcv_mss,
             packets: info.tcpi_data_segs_in,
             bytes: info.tcpi_bytes_received,
         }
@@ -55,7 +58,12 @@ impl Tcp {
     /// Fixes the size of the receive buffer, and so of the window. Returns `false`, and changes nothing, if the kernel
     /// could not undo that. Linux can since version 5.14.
     pub fn narrow_window(&self, bytes: c_int) -> bool {
-        self.unlock_buffer_sizes() && self.set_option(libc::SOL_SOCKET, libc::SO_RCVBUF, bytes)
+        if !self.unlock_buffer_sizes() {
+            return false;
+        }
+        // Most kernels would keep the window's first limit of 64 KiB, even with a larger buffer.
+        self.set_option(libc::IPPROTO_TCP, libc::TCP_WINDOW_CLAMP, bytes.saturating_mul(2));
+        self.set_option(libc::SOL_SOCKET, libc::SO_RCVBUF, bytes)
     }
 
     /// Lets the kernel size the receive buffer again.
