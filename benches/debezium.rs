@@ -21,8 +21,6 @@ pub const FOR_LATENCY: Tuning = &[("poll.interval.ms", "5")];
 
 /// The heap limit in MB that Kafka Connect has by default.
 pub const DEFAULT_HEAP_MB: u32 = 2048;
-/// The smallest heap with which Debezium keeps its speed on the usual backlog. The `debezium-heap` benchmark finds it.
-pub const SMALLEST_HEAP_MB: u32 = 512;
 /// The flags of Kafka's `connect-distributed.sh`, apart from the heap's size.
 const JVM_FLAGS: &str = "-server -XX:+UseG1GC -XX:MaxGCPauseMillis=20 -XX:InitiatingHeapOccupancyPercent=35 \
     -XX:+ExplicitGCInvokesConcurrent -XX:MaxInlineLevel=15";

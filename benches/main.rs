@@ -58,8 +58,11 @@ const FURTHER: [(&str, Benchmark); 17] = [
 ];
 
 /// These need a second build. They run only when they are named, and the docs do not show them.
-const AGAINST_BASELINE: [(&str, Benchmark); 2] =
-    [("baseline", drain::against_baseline), ("latency-baseline", latency::against_baseline)];
+const AGAINST_BASELINE: [(&str, Benchmark); 3] = [
+    ("baseline", drain::against_baseline),
+    ("tables-baseline", tables::against_baseline),
+    ("latency-baseline", latency::against_baseline),
+];
 
 fn main() -> ExitCode {
     let (flags, names): (Vec<_>, Vec<_>) =

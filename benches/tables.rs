@@ -93,7 +93,7 @@ fn measure_changes(
             Reader::Debezium(worker) => {
                 worker.0.api.add(&run.name, &run.debezium_config(rig, "no_data"), &rig.pg, &run.name)
             }
-            Reader::Json | Reader::Avro => drop(rig.catch_up()),
+            Reader::Json | Reader::Avro | Reader::Baseline => drop(rig.catch_up()),
         }
     }
     // Let each connector publish one event, and then stop it.
@@ -105,7 +105,7 @@ fn measure_changes(
                 receive(&follower(rig.kafka, &[run.topic("zmark")], 1, false));
                 worker.stop(&run.name, &rig.pg)
             }
-            Reader::Json | Reader::Avro => drop(rig.catch_up()),
+            Reader::Json | Reader::Avro | Reader::Baseline => drop(rig.catch_up()),
         }
     }
     rig.pg.execute(&format!(
@@ -124,7 +124,8 @@ fn measure_changes(
 
 /// Measures the snapshot of a table that already has its rows.
 pub fn snapshot(report: &mut Report) {
-    let figures = measure_snapshots(report, NAMES, ROWS);
+    let worker = Worker::start(Kafka::shared(), DEFAULT_HEAP_MB);
+    let figures = measure_snapshots(report, NAMES, [Reader::Json, Reader::Debezium(&worker)], ROWS);
     compare_times(report, &figures);
 }
 
@@ -132,7 +133,7 @@ pub fn snapshot(report: &mut Report) {
 pub fn large_snapshot(report: &mut Report) {
     report.row(["Rows", "Seconds", "CPU seconds", "Peak MB"]);
     let [small, large] = [1, 10].map(|millions| {
-        let [ours] = measure_snapshots(&mut Report::default(), [NAMES[0]], millions * ROWS);
+        let [ours] = measure_snapshots(&mut Report::default(), [NAMES[0]], [Reader::Json], millions * ROWS);
         report.row([
             format!("{millions}M"),
             ours.seconds.spread(),
@@ -144,19 +145,34 @@ pub fn large_snapshot(report: &mut Report) {
     report.at_most("Memory at 10M rows relative to 1M rows", large / small, 1.1);
 }
 
+/// Compares this build with another, on the changes and on a snapshot.
+pub fn against_baseline(report: &mut Report) {
+    let readers = [Reader::Json, Reader::Baseline];
+    let mut rig = backlog::two_host_rig(Kafka::shared());
+    let changes = measure_changes(report, &mut rig, ["Changes", "Changes, baseline build"], readers);
+    let snapshots = measure_snapshots(report, ["Snapshot", "Snapshot, baseline build"], readers, ROWS);
+    for (work, [ours, baseline]) in [("Changes", changes), ("Snapshot", snapshots)] {
+        let ratio = ours.cpu_seconds.median() / baseline.cpu_seconds.median();
+        report.at_most(&format!("{work}, CPU time relative to the baseline"), ratio, 1.05);
+    }
+}
+
 fn compare_times(report: &mut Report, [ours, tuned]: &[Figures; 2]) {
     report.at_most("Time relative to tuned Debezium", ours.time_relative_to(tuned), 0.25);
 }
 
-/// Measures snapshots of `rows` rows. `names` has Outfall, optionally followed by Debezium.
-fn measure_snapshots<const N: usize>(report: &mut Report, names: [&str; N], rows: u64) -> [Figures; N] {
+/// Measures snapshots of `rows` rows.
+fn measure_snapshots<const N: usize>(
+    report: &mut Report,
+    names: [&str; N],
+    readers: [Reader<'_>; N],
+    rows: u64,
+) -> [Figures; N] {
     let mut rig = backlog::two_host_rig(Kafka::shared());
     let rounds = rounds(3);
-    let worker = (N > 1).then(|| Worker::start(rig.kafka, DEFAULT_HEAP_MB));
     for sql in [TABLES, &insert("1", &rows.to_string()), INSERT_MARKER, "VACUUM ANALYZE", "CHECKPOINT"] {
         rig.pg.execute(sql);
     }
-    let readers = Vec::from_iter([Reader::Json].into_iter().chain(worker.as_ref().map(Reader::Debezium)));
     let runs = plan_runs(&rig, &readers, rounds);
     let expected = Tally::from([('r', Totals::of(1..=rows))]);
     turns::take(report, names, rounds, |turn| {
@@ -170,6 +186,8 @@ fn measure_snapshots<const N: usize>(report: &mut Report, names: [&str; N], rows
 enum Reader<'a> {
     Json,
     Avro,
+    /// The build that `BENCH_BASELINE` names, with JSON.
+    Baseline,
     Debezium(&'a Worker),
 }
 
@@ -207,6 +225,7 @@ impl Run<'_> {
             )
         };
         rig.name = self.name.clone();
+        rig.binary = matches!(self.reader, Reader::Baseline).then(turns::baseline_binary);
         rig.file.table = String::new();
         rig.file.extra_sections = section("orders") + &section("zmark");
         if matches!(self.reader, Reader::Avro) {

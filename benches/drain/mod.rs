@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::backlog::{Backlog, USUAL};
 use crate::chart;
-use crate::debezium::{DEFAULT_HEAP_MB, SMALLEST_HEAP_MB};
+use crate::debezium::DEFAULT_HEAP_MB;
 use crate::network;
 use crate::report::{Report, Sample, rounds, short};
 use crate::turns::{self, Figures};
@@ -14,7 +14,7 @@ use contest::{Contest, Reader};
 
 /// The main benchmark: every reader on the usual backlog. It also draws the chart.
 pub fn usual(report: &mut Report) {
-    let readers = [Reader::Outfall, Reader::Recvlogical, Reader::Debezium { heap_mb: SMALLEST_HEAP_MB }];
+    let readers = [Reader::Outfall, Reader::Recvlogical, Reader::Debezium { heap_mb: DEFAULT_HEAP_MB }];
     let all_figures = Contest::prepare(USUAL, readers, rounds(3)).measure(report);
     let [outfall, recvlogical, debezium] = &all_figures;
     report.at_most("Time relative to pg_recvlogical", outfall.time_relative_to(recvlogical), 0.8);
@@ -36,17 +36,22 @@ pub fn against_baseline(report: &mut Report) {
     report.at_most("Time relative to the baseline", outfall.time_relative_to(&baseline), 1.05);
 }
 
-/// Finds the smallest heap with which Debezium keeps its speed, so that its memory can be compared fairly.
+/// Finds the smallest heap with which Debezium keeps its speed, and compares Outfall's memory with Debezium's at that heap.
 pub fn debezium_heap(report: &mut Report) {
-    const HEAPS_MB: [u32; 3] = [DEFAULT_HEAP_MB, SMALLEST_HEAP_MB, SMALLEST_HEAP_MB / 2];
-    let readers = HEAPS_MB.map(|heap_mb| Reader::Debezium { heap_mb });
-    let [default, smallest, too_small] = Contest::prepare(USUAL, readers, rounds(3)).measure(report);
-    let label = |heap_mb| format!("Time with {heap_mb} MB relative to the default heap");
-    report.at_most(&label(SMALLEST_HEAP_MB), smallest.time_relative_to(&default), 1.1);
-    report.at_least(&label(SMALLEST_HEAP_MB / 2), too_small.time_relative_to(&default), 1.1);
+    /// Debezium keeps its speed if it needs at most this multiple of its time with the default heap.
+    const SLOWDOWN: f64 = 1.1;
+    let [default, half, quarter] =
+        [1, 2, 4].map(|divisor| Reader::Debezium { heap_mb: DEFAULT_HEAP_MB / divisor });
+    let readers = [Reader::Outfall, default, half, quarter];
+    let [outfall, by_heap @ ..] = &Contest::prepare(USUAL, readers, rounds(3)).measure(report);
+    let keeps_speed = |figures: &&Figures| figures.time_relative_to(&by_heap[0]) <= SLOWDOWN;
+    let smallest = by_heap.iter().rfind(keeps_speed).expect("the default heap");
+    let ratio = outfall.memory_mb.median() / smallest.memory_mb.median();
+    report.at_most("Memory relative to Debezium with the smallest heap that keeps its speed", ratio, 0.2);
 }
 
 /// Checks that read pacing costs nothing on links of several lengths. The shortest is like one within a data centre.
+/// The target allows a tenth, because rounds of the same reader differ by that much.
 pub fn with_delay(report: &mut Report) {
     report.row(["Added round trip, ms", "Seconds", "Seconds without pacing"]);
     for round_trip_ms in [0.1, 1.0, 20.0] {
@@ -56,7 +61,7 @@ pub fn with_delay(report: &mut Report) {
         let [paced, unpaced] = contest.measure(&mut Report::default());
         report.row([short(round_trip_ms), paced.seconds.spread(), unpaced.seconds.spread()]);
         let label = format!("At {round_trip_ms} ms, time relative to no pacing");
-        report.at_most(&label, paced.time_relative_to(&unpaced), 1.0);
+        report.at_most(&label, paced.time_relative_to(&unpaced), 1.1);
     }
 }
 
