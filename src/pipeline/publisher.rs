@@ -5,7 +5,7 @@
 //! carries out those decisions in `Publisher::apply`.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use outfall_core::checkpoint::{Checkpoint, TopicPin};
 use outfall_core::delivery::{Committer, CommitterAction, CommitterInput};
