@@ -152,7 +152,7 @@ impl Schedule {
 
 /// Whether packets have arrived between the two statistics, and were on average less than three quarters full.
 fn has_small_packets(earlier: Statistics, later: Statistics) -> bool {
-    let room = u64::from(later.packets.wrapping_sub(earlier.packets)) * u64::from(later.full_packet_bytes);
+    let room = u64::from(later.packets.wrapping_sub(earlier.packets)) * u64::from(later.max_packet_bytes);
     later.bytes.saturating_sub(earlier.bytes) < room / 4 * 3
 }
 

@@ -18,10 +18,9 @@ pub struct Tcp(OwnedFd);
 pub struct Statistics {
     /// The shortest round trip of the last few minutes.
     pub round_trip: Duration,
-    /// The most data that one packet can carry, as far as this host knows.
+    /// The most data that one packet can carry, as far as this host knows. The kernel's estimate of the peer's limit is
+    /// no better, because it falls to the size of a row whenever two equal rows arrive.
     pub max_packet_bytes: u32,
-    /// The size of the full packets that the peer really sends. It is lower if only the peer knows the path's limit.
-    pub full_packet_bytes: u32,
     /// The number of packets with data that have arrived. It wraps around.
     pub packets: u32,
     pub bytes: u64,
@@ -44,7 +43,6 @@ impl Tcp {
         Statistics {
             round_trip: Duration::from_micros(info.tcpi_min_rtt.into()),
             max_packet_bytes: info.tcpi_snd_mss,
-            full_packet_bytes: info.tcpi_rcv_mss,
             packets: info.tcpi_data_segs_in,
             bytes: info.tcpi_bytes_received,
         }

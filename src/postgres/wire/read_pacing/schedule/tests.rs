@@ -19,12 +19,7 @@ impl Model {
         Model {
             schedule: Schedule::new(is_window_narrow),
             now: Instant::now(),
-            // This host has jumbo frames, but the path does not.
-            statistics: Statistics {
-                max_packet_bytes: 8949,
-                full_packet_bytes: PACKET_BYTES as u32,
-                ..Statistics::default()
-            },
+            statistics: Statistics { max_packet_bytes: PACKET_BYTES as u32, ..Statistics::default() },
             paused: Duration::ZERO,
         }
     }
