@@ -27,6 +27,8 @@ const LOADS: [Load; 2] =
 const WARM_UP: Load = Load { events_per_second: 1000, seconds: 30 };
 /// Each new connector gets this load first, which is not counted.
 const LEAD_IN: Load = Load { events_per_second: 500, seconds: 2 };
+/// A quantile has a target only if this many events of a round lie above it. With fewer, it is mostly chance.
+const MIN_SLOWER_EVENTS: f64 = 10.0;
 
 /// A program that publishes the events.
 #[derive(Clone, Copy)]
@@ -92,7 +94,7 @@ fn compare_with(report: &mut Report, rig: &mut Rig, other: (&str, Reader<'_>), t
 
 fn add_to_report(report: &mut Report, names: [&str; 2], latencies: &[Latencies; 2], target: f64) {
     report.row(["Events a second", "Reader", "p50, ms", "p99, ms", "Slowest, ms"]);
-    for (load, Load { events_per_second, .. }) in LOADS.iter().enumerate() {
+    for (load, Load { events_per_second, seconds }) in LOADS.iter().enumerate() {
         let quantile_by_round = |reader: usize, share| {
             Sample(latencies[reader][load].iter().map(|round| round.quantile(share)).collect())
         };
@@ -105,10 +107,12 @@ fn add_to_report(report: &mut Report, names: [&str; 2], latencies: &[Latencies; 
                 &short(quantile_by_round(reader, 1.0).quantile(1.0)),
             ]);
         }
-        // The light load has too few events for its p99 to have a target.
-        let quantiles = [("p50", 0.5), ("p99", 0.99)];
-        for (name, share) in &quantiles[..if load == 0 { 1 } else { 2 }] {
-            let [ours, theirs] = [0, 1].map(|reader| quantile_by_round(reader, *share).median());
+        for (name, share) in [("p50", 0.5), ("p99", 0.99)] {
+            let slower_events = f64::from(events_per_second * seconds) * (1.0 - share);
+            if slower_events < MIN_SLOWER_EVENTS {
+                continue;
+            }
+            let [ours, theirs] = [0, 1].map(|reader| quantile_by_round(reader, share).median());
             let label = format!("{name} at {events_per_second} events a second relative to {}", names[1]);
             report.at_most(&label, ours / theirs, target);
         }

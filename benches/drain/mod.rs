@@ -19,6 +19,8 @@ pub fn usual(report: &mut Report) {
     let [outfall, recvlogical, debezium] = &all_figures;
     report.at_most("Time relative to pg_recvlogical", outfall.time_relative_to(recvlogical), 0.8);
     report.at_most("Time relative to tuned Debezium", outfall.time_relative_to(debezium), 0.35);
+    let cpu_ratio = outfall.cpu_seconds.median() / debezium.cpu_seconds.median();
+    report.at_most("CPU time relative to tuned Debezium", cpu_ratio, 1.0 / 6.0);
     report.at_most("Peak MB", outfall.memory_mb.median(), 64.0);
     let panel = |title, figure: fn(&Figures) -> &Sample| (title, all_figures.iter().map(figure).collect());
     let panels = [
@@ -71,6 +73,7 @@ pub fn other_shapes(report: &mut Report) {
     for (name, backlog, target) in [
         ("One row in each transaction", Backlog { rows_per_transaction: 1, ..USUAL }, 1.0),
         ("All rows in one transaction", Backlog { rows_per_transaction: USUAL.rows, ..USUAL }, 1.0),
+        ("Metadata in every row", Backlog { metadata_share: 1.0, ..USUAL }, 1.0),
         ("100,000 rows of 10 kB", Backlog { rows: 100_000, digests: 306, ..USUAL }, 1.5),
     ] {
         let contest = Contest::prepare(backlog, [Reader::Outfall, Reader::Recvlogical], rounds(3));
@@ -103,8 +106,10 @@ pub fn many_topics(report: &mut Report) {
 /// Checks that memory does not grow with the backlog.
 pub fn ten_million(report: &mut Report) {
     let large = Backlog { rows: 10 * USUAL.rows, ..USUAL };
-    let [_, large] = compare_backlogs(report, [("1M rows", USUAL), ("10M rows", large)]);
+    let [small, large] = compare_backlogs(report, [("1M rows", USUAL), ("10M rows", large)]);
     report.at_most("Peak MB at 10M rows", large.memory_mb.median(), 64.0);
+    let growth = large.memory_mb.median() / small.memory_mb.median();
+    report.at_most("Memory at 10M rows relative to 1M rows", growth, 1.1);
 }
 
 /// Lets Outfall drain two backlogs in turns. Each backlog has its own Postgres.
