@@ -21,6 +21,11 @@ const IDLE_BYTES: f64 = 128.0 * 1024.0;
 const CEILING_BYTES_PER_PARTITION: usize = 32 * 1024;
 const LOWEST_CEILING_BYTES: usize = 4 << 20;
 const HIGHEST_CEILING_BYTES: usize = 32 << 20;
+/// The window grows by this share of each acknowledged byte. With a short timeout, it grows by as little as half of that.
+const FASTEST_GROWTH_PER_BYTE: f64 = 0.5;
+const TIMEOUT_FOR_FASTEST_GROWTH: Duration = Duration::from_secs(30);
+/// A window that has settled can be flushed about this many times within the transaction's timeout.
+const FLUSHES_PER_TIMEOUT: f64 = 12.0;
 
 pub struct SendWindow {
     size_bytes: f64,
@@ -35,12 +40,15 @@ pub struct SendWindow {
 
 impl SendWindow {
     pub fn new(now: Instant, transaction_timeout: Duration) -> SendWindow {
-        let growth_per_byte = (transaction_timeout.as_secs_f64() / 60.0).clamp(0.25, 0.5);
+        let timeout_share = transaction_timeout.div_duration_f64(TIMEOUT_FOR_FASTEST_GROWTH);
+        let growth_per_byte = FASTEST_GROWTH_PER_BYTE * timeout_share.clamp(0.5, 1.0);
+        // Growth and decay cancel out when a flush takes about `growth_per_byte * decay_time`.
+        let decay_time = transaction_timeout.div_f64(FLUSHES_PER_TIMEOUT * growth_per_byte);
         SendWindow {
             growth_per_byte,
             size_bytes: FIRST_BYTES,
             queued_bytes: 0,
-            decay_time: transaction_timeout.div_f64(12.0 * growth_per_byte).max(Duration::from_millis(1)),
+            decay_time: decay_time.max(Duration::from_millis(1)),
             decayed_at: now,
             partitions: 0,
         }

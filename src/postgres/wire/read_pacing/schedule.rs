@@ -33,6 +33,8 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Pauses start after this many bytes without catching up. Less is an ordinary transaction, which must not wait.
 const BACKLOG_BYTES: usize = 256 * 1024;
+/// Probes start after this many bytes. A probe would delay a smaller backlog by more than pacing can gain.
+const PROBED_BACKLOG_BYTES: usize = 4 * 1024 * 1024;
 /// A read of this size may have left more bytes in the socket.
 const LARGE_READ_BYTES: usize = 32 * 1024;
 const MAX_BURST_BYTES: usize = 1024 * 1024;
@@ -131,8 +133,7 @@ impl Schedule {
 
     fn choose_pause(&mut self, now: Instant) -> Duration {
         self.pause = self.pause.max(SHORTEST_PAUSE);
-        // A probe would delay a transaction of a few megabytes by more than pacing can gain.
-        if !self.is_window_narrow || self.backlog_bytes < 4 * MAX_BURST_BYTES {
+        if !self.is_window_narrow || self.backlog_bytes < PROBED_BACKLOG_BYTES {
             return SHORTEST_PAUSE;
         }
         let Some(probe) = self.probe.as_mut().filter(|probe| now - probe.at < PROBE_INTERVAL) else {
