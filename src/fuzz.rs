@@ -11,17 +11,20 @@ use outfall_core::capture::{self, MetadataFormat as Format, Routing, header};
 
 use crate::config::{Environment, WorkerDefaults, WorkerFlags, WorkerSettings};
 use crate::debezium;
+use crate::debezium::config::Form;
 use crate::postgres::wire;
 
 pub type FuzzTarget = fn(&[u8]);
 
-pub const TARGETS: [(&str, FuzzTarget); 6] = [
+pub const TARGETS: [(&str, FuzzTarget); 8] = [
     ("pgoutput", wire::fuzz::pgoutput),
     ("frames", wire::fuzz::frames),
     ("metadata", any_metadata),
     ("baggage", baggage),
     ("properties", properties),
-    ("debezium", debezium_config),
+    ("debezium", debezium_json_or_properties),
+    ("debezium-server", |bytes| debezium_config(bytes, Form::Properties)),
+    ("debezium-yaml", |bytes| debezium_config(bytes, Form::Yaml)),
 ];
 
 type Headers = Vec<(String, Vec<u8>)>;
@@ -94,24 +97,27 @@ fn rewrite_with_escapes(properties: &[u8]) -> String {
     written
 }
 
-/// Asserts that a Debezium config translates into valid TOML, and gives either a connector or a problem.
+fn debezium_json_or_properties(bytes: &[u8]) {
+    debezium_config(bytes, if bytes.starts_with(b"{") { Form::Json } else { Form::Properties });
+}
+
+/// Asserts that each Debezium config in a file translates into valid TOML, and gives either a connector or a problem.
 ///
 /// The config is treated as one from the API, so that no input can read a file or a variable.
-fn debezium_config(bytes: &[u8]) {
+fn debezium_config(bytes: &[u8], form: Form) {
     static DEFAULTS: LazyLock<WorkerDefaults> = LazyLock::new(|| {
         let flags =
             WorkerFlags { values: vec![("brokers", Some("127.0.0.1:9".into()))], ..WorkerFlags::default() };
         WorkerSettings::load(&flags, |_| None).expect("settings").defaults().expect("defaults")
     });
     let Ok(text) = str::from_utf8(bytes) else { return };
-    let path = Path::new(if text.starts_with('{') { "fuzz.json" } else { "fuzz.properties" });
-    let Ok(config) = debezium::config::parse(text, path) else { return };
     let environment = Environment::for_api(&DEFAULTS);
-    let translation = debezium::config::translate(&config, "fuzz", &environment, true);
-    if translation.problems.is_empty() {
+    for config in form.parse(text, Path::new("fuzz"), &|_| None).unwrap_or_default() {
+        let translation = debezium::config::translate(&config, "fuzz", &environment, true);
+        // A plan shows the text even if options are refused.
         assert_eq!(toml::de::DeTable::parse(&translation.text).err(), None, "{}", translation.text);
-        let loaded = debezium::config::load(&config, "fuzz", &environment);
-        assert!(loaded.connector.is_some() || !loaded.problems.is_empty());
+        let examination = debezium::config::waivers::examine(&config, "fuzz", &environment);
+        assert!(examination.connector.is_some() || !examination.refusals.is_empty());
     }
 }
 

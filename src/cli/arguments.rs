@@ -9,7 +9,9 @@ use clap::{Parser, Subcommand};
 
 use super::shared_arguments::{ChangeArguments, ReportArguments};
 use crate::config::WorkerFlags;
-use crate::config::defaults::{DEFAULT_LISTEN, DEFAULT_LOG_FORMAT, DEFAULT_LOG_LEVEL};
+use crate::config::defaults::{
+    DEFAULT_LISTEN, DEFAULT_LOG_FORMAT, DEFAULT_LOG_LEVEL, DEFAULT_SECRETS_FOLDER,
+};
 use crate::dead_letters::arguments::DeadLetters;
 use crate::dead_letters::replay_command::Replay;
 use crate::debezium::migrate;
@@ -65,6 +67,12 @@ pub struct Arguments {
     /// A Kafka Connect worker's properties file. A Debezium config that names no converter inherits the worker's
     #[arg(long, global = true, value_name = "FILE", help_heading = "Worker settings")]
     pub connect_properties: Option<String>,
+    /// The release of Debezium whose defaults apply to a Debezium config, such as 2.7
+    #[arg(long, global = true, value_name = "VERSION", help_heading = "Worker settings")]
+    pub debezium_version: Option<String>,
+    #[arg(long, global = true, value_name = "FOLDER", help_heading = "Worker settings")]
+    #[arg(help = format!("Where the Kubernetes Secrets of a Strimzi config are mounted [default: {DEFAULT_SECRETS_FOLDER}]"))]
+    pub secrets_folder: Option<String>,
 }
 
 #[derive(Subcommand)]
@@ -198,6 +206,8 @@ impl Arguments {
             ("key_converter", &self.key_converter),
             ("value_converter", &self.value_converter),
             ("connect_properties", &self.connect_properties),
+            ("debezium_version", &self.debezium_version),
+            ("secrets_folder", &self.secrets_folder),
         ];
         match &self.command {
             Command::Run {

@@ -46,8 +46,8 @@ pub fn read_despite_contracts(
 pub fn read_one(path: &Path, settings: &WorkerSettings) -> Result<Connector, CommandError> {
     let mut connectors = read(&[path.to_owned()], settings)?;
     if connectors.len() != 1 {
-        let cause = format!("this command takes one connector, and the folder holds {}", connectors.len());
-        return Err(Fault::new(Code::File, cause, "Name one file.").into());
+        let cause = format!("this command takes one connector, and was given {}", connectors.len());
+        return Err(Fault::new(Code::File, cause, "Name a file that has only one.").into());
     }
     Ok(connectors.remove(0))
 }

@@ -12,6 +12,7 @@ use crate::{kafka, postgres};
 pub const DEFAULT_LISTEN: &str = "127.0.0.1:8083";
 /// The address of the route map. It has its own port, so that it can run beside a worker.
 pub const DEFAULT_ROUTE_MAP_LISTEN: &str = "127.0.0.1:8084";
+pub const DEFAULT_SECRETS_FOLDER: &str = "/etc/outfall/secrets";
 pub const DEFAULT_LOG_FORMAT: &str = "text";
 pub const DEFAULT_LOG_LEVEL: &str = "info";
 

@@ -11,6 +11,7 @@ use super::environment::Environment;
 use super::files::{self, has_extension};
 use super::worker_defaults::WorkerDefaults;
 use crate::debezium;
+use crate::debezium::config::{ConnectConfig, Form};
 use crate::kafka::Delivery;
 use crate::support::files::read_text;
 
@@ -22,7 +23,7 @@ pub fn load(paths: &[PathBuf], defaults: &WorkerDefaults) -> Vec<Loaded> {
         let files = match config_files(path) {
             Ok(files) => files,
             Err(why) => {
-                all.push(unreadable(path, &why));
+                all.push(failed(path, unreadable(path, &why)));
                 continue;
             }
         };
@@ -32,12 +33,13 @@ pub fn load(paths: &[PathBuf], defaults: &WorkerDefaults) -> Vec<Loaded> {
                 continue;
             }
             seen_paths.push(real_path);
-            let mut loaded = load_file(&file, &Environment::for_file(&file, defaults));
-            if let Some(connector) = &loaded.connector {
-                let earlier = all.iter().filter_map(|earlier| earlier.connector.as_ref());
-                loaded.problems.extend(find_conflict(connector, earlier));
+            for mut loaded in load_file(&file, &Environment::for_file(&file, defaults)) {
+                if let Some(connector) = &loaded.connector {
+                    let earlier = all.iter().filter_map(|earlier| earlier.connector.as_ref());
+                    loaded.problems.extend(find_conflict(connector, earlier));
+                }
+                all.push(loaded);
             }
-            all.push(loaded);
         }
     }
     all
@@ -46,11 +48,11 @@ pub fn load(paths: &[PathBuf], defaults: &WorkerDefaults) -> Vec<Loaded> {
 /// Loads one connector for a user who has its file but not its secrets.
 ///
 /// Each missing secret is replaced with [`MISSING_SECRET`](super::MISSING_SECRET). Returns `None` if there is any
-/// other problem, or if the path is a folder with several connectors.
+/// other problem, or if the path has several connectors.
 pub fn load_without_secrets(path: &Path, defaults: &WorkerDefaults) -> Option<Connector> {
     let [file] = &config_files(path).ok()?[..] else { return None };
     let environment = Environment { allows_missing_secrets: true, ..Environment::for_file(file, defaults) };
-    let loaded = load_file(file, &environment);
+    let [loaded] = <[Loaded; 1]>::try_from(load_file(file, &environment)).ok()?;
     if loaded.problems.is_empty() { loaded.connector } else { None }
 }
 
@@ -62,40 +64,55 @@ fn config_files(path: &Path) -> Result<Vec<PathBuf>, String> {
     Ok(files)
 }
 
-fn has_debezium_extension(path: &Path) -> bool {
-    has_extension(path, "json") || has_extension(path, "properties")
-}
-
-/// Tells a Debezium config from a schema or a secret in the same folder, which may have the same extension.
-/// A file that cannot be read counts as a config, so that the user is told about it.
 fn is_debezium_config(path: &Path) -> bool {
-    has_debezium_extension(path) && read_text(path).ok().is_none_or(|text| text.contains("connector.class"))
+    Form::of(path).is_some_and(|form| form.is_config(read_text(path).ok().as_deref()))
 }
 
-fn load_file(path: &Path, environment: &Environment<'_>) -> Loaded {
-    let text = match read_text(path) {
-        Ok(text) => text,
-        Err(why) => return unreadable(path, &why),
+/// Returns an entry for each connector in the file, or one for the file's problem.
+fn load_file(path: &Path, environment: &Environment<'_>) -> Vec<Loaded> {
+    if Form::of(path).is_none() {
+        return vec![match read_text(path) {
+            Ok(text) => connector_file::parse(&text, path, environment),
+            Err(why) => failed(path, unreadable(path, &why)),
+        }];
+    }
+    let configs = match read_debezium_configs(path, environment) {
+        Ok(configs) => configs,
+        Err(problem) => return vec![failed(path, problem)],
     };
-    if !has_debezium_extension(path) {
-        return connector_file::parse(&text, path, environment);
-    }
-    match debezium::config::parse(&text, path) {
-        Ok(config) => {
-            debezium::config::load(&config, &printable(path.as_os_str().as_encoded_bytes()), environment)
-        }
-        Err(why) => unreadable(path, &why),
-    }
+    let file = printable(path.as_os_str().as_encoded_bytes());
+    let load = |config: &ConnectConfig| {
+        let source =
+            if configs.len() > 1 { format!("{file} ({})", quoted(&config["name"])) } else { file.clone() };
+        debezium::config::load(config, &source, environment)
+    };
+    configs.iter().map(load).collect()
 }
 
-fn unreadable(path: &Path, why: &str) -> Loaded {
-    let fix = if path.is_file() && has_debezium_extension(path) {
-        "Correct the file. It must contain one connector's config, in a form that Kafka Connect accepts."
+/// Returns the Debezium configs in a file. There is at least one, and each has a name.
+pub fn read_debezium_configs(
+    path: &Path,
+    environment: &Environment<'_>,
+) -> Result<Vec<ConnectConfig>, Fault> {
+    let text = read_text(path).map_err(|why| unreadable(path, &why))?;
+    let form = Form::of(path).ok_or_else(|| {
+        let cause = format!("{} is not a Debezium config", printable(path.as_os_str().as_encoded_bytes()));
+        Fault::new(Code::File, cause, "Name a file that ends in .json, .yaml or .properties.")
+    })?;
+    form.parse(&text, path, environment.variable)
+}
+
+fn unreadable(path: &Path, why: &str) -> Fault {
+    let fix = if path.is_file() && Form::of(path).is_some() {
+        "Give Outfall a readable text file of at most 1 MiB."
     } else {
         "Name a connector file or a folder of them. `outfall init` writes one."
     };
+    Fault::new(Code::File, format!("{} {why}", printable(path.as_os_str().as_encoded_bytes())), fix)
+}
+
+fn failed(path: &Path, problem: Fault) -> Loaded {
     let file = printable(path.as_os_str().as_encoded_bytes());
-    let problem = Fault::new(Code::File, format!("{file} {why}"), fix);
     Loaded { file, connector: None, problems: vec![problem], problem_options: Vec::new() }
 }
 

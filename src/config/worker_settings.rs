@@ -15,14 +15,14 @@ use tracing::level_filters::LevelFilter;
 use super::defaults::{DEFAULT_LISTEN, DEFAULT_LOG_FORMAT, DEFAULT_LOG_LEVEL, DEFAULT_ROUTE_MAP_LISTEN};
 use super::logins_file;
 use super::section::is_same_key;
-use super::worker_defaults::{Converter, WorkerDefaults};
+use super::worker_defaults::{Converter, DebeziumRelease, WorkerDefaults};
 use crate::kafka;
 use crate::support::credentials::ReloadingSecret;
 use crate::support::credentials::tls::file_problem;
 use crate::support::files::read_text;
 
 /// The keys of the settings file. The key `log_level` is also `--log-level` and `OUTFALL_LOG_LEVEL`.
-const KEYS: [&str; 16] = [
+const KEYS: [&str; 18] = [
     "listen",
     "log_format",
     "log_level",
@@ -34,6 +34,8 @@ const KEYS: [&str; 16] = [
     "key_converter",
     "value_converter",
     "connect_properties",
+    "debezium_version",
+    "secrets_folder",
     "connectors_topic",
     "worker_id",
     "allow_env",
@@ -99,6 +101,11 @@ impl WorkerSettings {
             connectors_topic: Some(connectors_topic.clone()),
             key_converter: values.converter("key_converter")?,
             value_converter: values.converter("value_converter")?,
+            debezium_release: values.debezium_release()?,
+            // A config's references are relative to its own folder, and this setting is not.
+            chosen_secrets_folder: values
+                .path("secrets_folder")
+                .and_then(|path| std::path::absolute(path).ok()),
             allowed_variables: values.list("allow_env"),
             allowed_folders: values.list("allow_files").into_iter().map(PathBuf::from).collect(),
             ..WorkerDefaults::default()
@@ -140,7 +147,7 @@ impl WorkerSettings {
                 Some(logins_file::worker_cluster(self.brokers.as_deref(), self.logins.as_deref())?);
         }
         if let Some(path) = &self.connect_properties {
-            defaults.converter_options = read_converter_options(path).map_err(|fault| vec![fault])?;
+            read_connect_properties(path, &mut defaults).map_err(|fault| vec![fault])?;
         }
         Ok(defaults)
     }
@@ -202,6 +209,15 @@ impl MergedValues {
         text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(str::to_owned).collect()
     }
 
+    fn debezium_release(&self) -> Result<Option<DebeziumRelease>, Fault> {
+        let key = "debezium_version";
+        let parse = |version: String| {
+            DebeziumRelease::parse(&version)
+                .ok_or_else(|| invalid(key, "a version in quotes, such as \"2.7\""))
+        };
+        self.text(key).map(parse).transpose()
+    }
+
     fn converter(&self, key: &str) -> Result<Option<Converter>, Fault> {
         let Some(name) = self.text(key) else { return Ok(None) };
         match Converter::parse(&name) {
@@ -247,27 +263,29 @@ fn read_settings_file(path: &Path) -> Result<BTreeMap<&'static str, String>, Fau
     Ok(values)
 }
 
-/// Returns the converters in a Kafka Connect worker's properties file, and their options.
-fn read_converter_options(path: &Path) -> Result<BTreeMap<String, Secret>, Fault> {
+/// Adds the converters and the compression in a Kafka Connect worker's properties file to `defaults`.
+fn read_connect_properties(path: &Path, defaults: &mut WorkerDefaults) -> Result<(), Fault> {
     let problem = |why: &str| {
         let cause = format!("the properties file {} {why}", quoted(path.as_os_str().as_encoded_bytes()));
         let fix = "Give --connect-properties a UTF-8 file with the Connect worker's `key.converter` and `value.converter` lines.";
         Fault::new(Code::File, cause, fix)
     };
     let text = read_text(path).map_err(|why| problem(&why))?;
-    let mut options = BTreeMap::new();
+    let options = &mut defaults.converter_options;
     for (key, value) in read_properties(text.as_bytes()) {
         let key = String::from_utf8_lossy(&key);
+        let value = String::from_utf8_lossy(&value.unwrap_or_default()).into_owned();
         if ["key.converter", "value.converter", "header.converter"].iter().any(|start| key.starts_with(start))
         {
-            let value = String::from_utf8_lossy(&value.unwrap_or_default()).into_owned();
             options.insert(key.into_owned(), Secret::new(value));
+        } else if key == "producer.compression.type" && !value.trim().is_empty() {
+            defaults.connect_compression = Some(value.trim().to_owned());
         }
     }
     if !options.contains_key("key.converter") && !options.contains_key("value.converter") {
         return Err(problem("names no converter"));
     }
-    Ok(options)
+    Ok(())
 }
 
 fn scalar_text(value: &DeValue<'_>) -> Option<String> {

@@ -15,6 +15,7 @@ use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::ConsumerContext;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Kafka};
 
+use super::codecs::{self, Codecs};
 use super::error::{code_of, fault};
 use super::settings::Settings;
 use super::{error_text, security};
@@ -28,6 +29,7 @@ pub struct Context {
     secrets_fingerprint: [u8; 32],
     has_logged_in: AtomicBool,
     errors: Mutex<Errors>,
+    codecs: Mutex<Codecs>,
 }
 
 #[derive(Default)]
@@ -56,11 +58,16 @@ impl Context {
             secrets_fingerprint: security::fingerprint(&settings.properties),
             has_logged_in: AtomicBool::new(false),
             errors: Mutex::default(),
+            codecs: Mutex::default(),
         }
     }
 
     fn errors(&self) -> MutexGuard<'_, Errors> {
         self.errors.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn codecs(&self) -> MutexGuard<'_, Codecs> {
+        self.codecs.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn record_error(&self, code: Kafka, reason: &str) {
@@ -82,6 +89,7 @@ impl Context {
     }
 
     pub fn record_log(&self, facility: &str, line: &str) {
+        self.codecs().extend(codecs::in_log_line(line));
         let line = printable(line.as_bytes());
         tracing::debug!("librdkafka: {line}");
         if let Some(topic) = error_text::denied_topic(facility, &line) {

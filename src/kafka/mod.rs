@@ -28,7 +28,7 @@
 //! | Job | Files |
 //! |---|---|
 //! | Writing | `producer/`, and `checkpoint_topic`, which also reads the checkpoint back |
-//! | Reading | `consumer` looks up topics and offsets, and `scan` reads records |
+//! | Reading | `consumer` looks up topics and offsets, `scan` reads records, and `codecs` tells their compression |
 //! | Topics and groups | `admin`, `groups`, `topics`, `topic_ids`, `topic_limits` |
 //! | Settings | `settings`, `properties`, `client_config`, `security`, `effective_settings` |
 //! | Clients | `login` connects one, `shared` holds it, and `context` collects its errors |
@@ -39,6 +39,7 @@
 pub mod admin;
 pub mod checkpoint_topic;
 mod client_config;
+mod codecs;
 mod consumer;
 mod context;
 pub mod effective_settings;

@@ -43,7 +43,7 @@ impl Record {
 }
 
 pub struct Scan {
-    consumer: Consumer,
+    pub(super) consumer: Consumer,
     /// What is left to read. The `start` of a range advances as the range is read.
     remaining: Vec<Range>,
     /// [`Scan::next`] fails if it makes no progress for this long.

@@ -400,6 +400,7 @@ fn assert_same_records(setups: &[(&str, Value)]) {
     let connect = &Connect::shared().api;
     let mut unexpected = Vec::new();
     rig.variables.push(("SIDE", "ours".into()));
+    rig.variables.push(("OUTFALL_DEBEZIUM_VERSION", "3.7".into()));
     rig.pg.execute(CREATE_TYPES);
     for (setup, options) in setups {
         let name = format!("{}_{setup}", rig.name);

@@ -274,6 +274,46 @@ fn a_shadow_compares_a_tables_envelopes_without_the_fields_that_always_differ() 
 }
 
 #[test]
+fn a_plan_follows_the_converters_and_the_compression_of_a_tables_records() {
+    let mut options = as_table();
+    options["key.converter"] = Value::Null;
+    options["value.converter"] = Value::Null;
+    let migration = Migration::start(Connect::shared(), options.clone());
+    let rig = &migration.rig;
+    let topic = rig.topic("public.outbox");
+    for (round, codec) in ["none", "gzip", "snappy", "zstd"].into_iter().enumerate() {
+        // The records are compressed as a worker's own setting would compress them, which its API does not show.
+        let mut compressing = options.clone();
+        compressing["producer.override.compression.type"] = json!(codec);
+        migration.connect.apply_action(&rig.name, "stop");
+        migration.connect.wait_for_state(&rig.name, "STOPPED");
+        let path = format!("/connectors/{}/config", rig.name);
+        migration.connect.call_ok("PUT", &path, &rig.debezium_config(compressing));
+        migration.connect.apply_action(&rig.name, "resume");
+        rig.insert(200);
+        wait_for("the records", || rig.kafka.visible_records(&topic).len() >= 200 * (round + 1));
+        migration.connect.call_ok("PUT", &path, &rig.debezium_config(options.clone()));
+        let line = format!("\"compression.type\" = \"{codec}\"");
+        migration.migrate("plan").succeeds().says(&[&line, "payload_format = \"json-with-schema\""]);
+    }
+}
+
+#[test]
+fn a_refused_option_is_waived_without_reconfiguring_debezium_and_does_not_block_the_rollback() {
+    let migration = Migration::start(Connect::shared(), json!({ "money.fraction.digits": 3 }));
+    let waiver = "--waive money.fraction.digits";
+    migration.migrate("plan").exits(2).says(&[waiver, "refused = [\"money.fraction.digits\"]", "[[outbox]]"]);
+    migration.migrate("cutover --yes").exits(2).says(&[waiver]);
+    migration.shadow(waiver, "INSERT INTO outbox DEFAULT VALUES", 1).succeeds();
+    migration.migrate(&format!("cutover --yes {waiver}")).succeeds();
+    migration.rig.insert(3);
+    migration.rig.run_with_brokers(&["run", &migration.file(), "--until-caught-up"]).succeeds();
+    migration.migrate("rollback --yes").succeeds();
+    migration.rig.insert(3);
+    migration.wait_for_exactly_once();
+}
+
+#[test]
 fn a_table_keeps_apicurios_default_format_and_its_ids_through_a_whole_migration() {
     // The global id is in a header. As in Apicurio 3, each nested record is registered apart.
     let options = avro(&[("apicurio.registry.dereference-schema", "false")], as_table());

@@ -2,6 +2,7 @@
 //!
 //! - `api`: the Kafka Connect REST API.
 //! - `files`: running Debezium's config files unchanged.
+//! - `forms`: the files of Strimzi and of Debezium Server, and the plan of a file.
 //! - `records`: an outbox's records, compared with Debezium's.
 //! - `changes`: an ordinary table's records, compared with Debezium's.
 //! - `apicurio`: the options of Apicurio's Avro converter, which the other comparisons use.
@@ -14,5 +15,6 @@ mod api;
 mod apicurio;
 mod changes;
 mod files;
+mod forms;
 mod migration;
 mod records;

@@ -124,6 +124,13 @@ fn read_connector<'a>(
     let has_explicit_name = name_field.is_some() || is_translated || environment.is_from_api;
     let name = read_name(document, name_field, file_stem);
 
+    if let Some(field) = root.get("refused") {
+        field.report(
+            "lists options of the Debezium config that this file has no equivalent for",
+            "The comments above it say what to do about each. Then remove the key.",
+        );
+    }
+
     let aws = root.subsection("aws").map(read_aws).unwrap_or_default();
     let postgres = root
         .require("postgres", "[postgres] url = \"postgres://user@host/database\"")

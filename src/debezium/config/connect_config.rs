@@ -1,17 +1,13 @@
 //! A connector's config as Kafka Connect has it, which is a flat map of strings.
-//!
-//! A config file is Java Properties or JSON. The JSON is the map itself, or `{"name": ..., "config": ...}`.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
-use outfall_core::capture::read_properties;
 use outfall_core::text::quoted;
 use serde_json::Value;
 
+use super::forms::server;
 use super::providers::is_single_reference;
 use super::{older_spellings, options};
-use crate::config::files::has_extension;
 
 pub const CONNECTOR_CLASS: &str = "io.debezium.connector.postgresql.PostgresConnector";
 /// The Debezium release whose options and records Outfall follows.
@@ -23,40 +19,6 @@ const SECRET_WORDS: [&str; 9] =
     ["pass", "secret", "jaas", "keystore.key", "user.info", "token", "credential", "salt", "request.header"];
 
 pub type ConnectConfig = BTreeMap<String, String>;
-
-/// Parses the text of the file at `path`. A config without a name is named after the file.
-///
-/// The error completes a sentence that starts with the file's name.
-pub fn parse(text: &str, path: &Path) -> Result<ConnectConfig, String> {
-    let mut config = if has_extension(path, "json") { parse_json(text)? } else { parse_properties(text)? };
-    let file_stem = path.file_stem().unwrap_or_default().to_string_lossy();
-    config.entry("name".into()).or_insert_with(|| file_stem.into_owned());
-    Ok(config)
-}
-
-fn parse_json(text: &str) -> Result<ConnectConfig, String> {
-    // serde's own message could quote a password.
-    let document: Value = serde_json::from_str(text)
-        .map_err(|error| format!("is not JSON, from line {}, column {}", error.line(), error.column()))?;
-    let options = document.get("config").filter(|config| config.is_object()).unwrap_or(&document);
-    let mut config = from_json(options)?;
-    if let Some(outer_name) = document["name"].as_str() {
-        let inner_name = config.entry("name".into()).or_insert_with(|| outer_name.to_owned());
-        if inner_name.trim() != outer_name.trim() {
-            return Err("has two names that differ".into());
-        }
-    }
-    Ok(config)
-}
-
-fn parse_properties(text: &str) -> Result<ConnectConfig, String> {
-    let to_text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-    let mut config = ConnectConfig::new();
-    for (key, value) in read_properties(text.as_bytes()) {
-        config.insert(to_text(&key), to_text(&value.unwrap_or_default()));
-    }
-    check_size(config)
-}
 
 /// Converts a JSON object of options. Numbers and booleans become text, and nulls are left out.
 ///
@@ -80,8 +42,18 @@ pub fn from_json(options: &Value) -> Result<ConnectConfig, String> {
     check_size(config)
 }
 
-fn check_size(config: ConnectConfig) -> Result<ConnectConfig, String> {
+pub(super) fn check_size(config: ConnectConfig) -> Result<ConnectConfig, String> {
     if config.len() > MAX_OPTIONS { Err(format!("has more than {MAX_OPTIONS} options")) } else { Ok(config) }
+}
+
+/// Returns what the user's file calls an option. The name of an option that hashes columns is given without its salt.
+pub fn name_in_file(config: &ConnectConfig, key: &str) -> String {
+    let key = key.split_once(".with.salt.").map_or(key, |(start, _)| start);
+    if server::is_from_server(config) && !key.is_empty() {
+        server::property_name(key)
+    } else {
+        key.to_owned()
+    }
 }
 
 /// Returns whether `name` is Debezium's Postgres connector. Kafka Connect also accepts a class's short names.

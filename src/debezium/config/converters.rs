@@ -23,7 +23,7 @@ const TYPE_MODES: [(&str, &str, &[&str]); 4] = [
 ];
 
 /// The parts of a record that have a converter.
-const PARTS: [&str; 3] = ["key", "value", "header"];
+pub const PARTS: [&str; 3] = ["key", "value", "header"];
 
 impl Converter {
     /// Returns whether a config leaves a converter to the worker. `part` is `key`, `value` or `header`.
@@ -39,21 +39,33 @@ pub fn inherit(config: &ConnectConfig, defaults: &WorkerDefaults) -> (ConnectCon
     let mut merged = config.clone();
     let mut warnings = Vec::new();
     for (part, flag) in PARTS.into_iter().zip([defaults.key_converter, defaults.value_converter, None]) {
-        let key = format!("{part}.converter");
-        if flag.is_some()
-            || !Converter::is_inherited(config, part)
-            || !defaults.converter_options.contains_key(&key)
-        {
-            continue;
+        if flag.is_none() {
+            let options =
+                defaults.converter_options.iter().map(|(name, value)| (name.as_str(), value.expose()));
+            warnings.extend(inherit_part(&mut merged, part, options));
         }
-        if config.keys().any(|name| name.starts_with(&format!("{key}."))) {
-            warnings.push(ignored_options_warning(&key));
-        }
-        merged.retain(|name, _| !name.starts_with(&key));
-        let inherited = defaults.converter_options.iter().filter(|(name, _)| name.starts_with(&key));
-        merged.extend(inherited.map(|(name, value)| (name.clone(), value.expose().to_owned())));
     }
     (merged, warnings)
+}
+
+/// Gives the config the worker's converter for one part of the records, unless it has its own. Returns a warning if
+/// that replaces options of the config.
+pub fn inherit_part<'a>(
+    config: &mut ConnectConfig,
+    part: &str,
+    worker_options: impl Iterator<Item = (&'a str, &'a str)>,
+) -> Option<String> {
+    let key = format!("{part}.converter");
+    let inherited = worker_options.filter(|(name, _)| name.starts_with(&key));
+    let inherited =
+        ConnectConfig::from_iter(inherited.map(|(name, value)| (name.to_owned(), value.to_owned())));
+    if !Converter::is_inherited(config, part) || !inherited.contains_key(&key) {
+        return None;
+    }
+    let had_options = config.keys().any(|name| name.starts_with(&format!("{key}.")));
+    config.retain(|name, _| !name.starts_with(&key));
+    config.extend(inherited);
+    had_options.then(|| ignored_options_warning(&key))
 }
 
 fn ignored_options_warning(key: &str) -> String {

@@ -4,8 +4,12 @@ use toml_edit::{Array, InlineTable};
 
 use super::option_reader::OptionReader;
 use super::producer_overrides::{self, KafkaLogin};
+use super::providers::is_single_reference;
 use super::toml_builder::{SectionBuilder, literal, literals};
 use crate::config::MISSING_SECRET;
+
+pub const BROKERS: &str = "producer.override.bootstrap.servers";
+pub const COMPRESSION: &str = "producer.override.compression.type";
 
 pub fn section(reader: &mut OptionReader<'_>) -> SectionBuilder {
     let mut section = SectionBuilder::default();
@@ -20,6 +24,8 @@ pub fn section(reader: &mut OptionReader<'_>) -> SectionBuilder {
         write_topic_creation(reader, &mut section);
     }
 
+    write_inherited_compression(reader, &mut properties);
+
     let key = "producer.override.sasl.mechanism";
     let uses_iam = reader.get(key).is_some_and(|mechanism| mechanism.eq_ignore_ascii_case("AWS_MSK_IAM"));
     if uses_iam {
@@ -32,7 +38,7 @@ pub fn section(reader: &mut OptionReader<'_>) -> SectionBuilder {
 }
 
 fn write_brokers(reader: &mut OptionReader<'_>, section: &mut SectionBuilder) {
-    let key = "producer.override.bootstrap.servers";
+    let key = BROKERS;
     let environment = reader.environment;
     let worker_brokers = environment.defaults.cluster.as_ref().map(|cluster| cluster.brokers.as_str());
     if reader.is_set(key) {
@@ -40,6 +46,8 @@ fn write_brokers(reader: &mut OptionReader<'_>, section: &mut SectionBuilder) {
         if environment.is_from_api && Some(brokers.as_str()) != worker_brokers {
             let fix = "Remove it, or run the connector from a file.";
             reader.refuse(key, "names another cluster than the worker's", fix);
+        } else if is_single_reference(reader.raw(key)) && environment.allows_missing_secrets {
+            section.set("brokers", reader.get_unresolved(key).unwrap_or_default().trim(), key);
         } else {
             section.set_literal("brokers", &brokers, key);
         }
@@ -50,6 +58,14 @@ fn write_brokers(reader: &mut OptionReader<'_>, section: &mut SectionBuilder) {
     } else {
         let fix = "Give --brokers, or set OUTFALL_BROKERS.";
         reader.refuse(key, "is not set, and the worker has no brokers either", fix);
+    }
+}
+
+/// Outfall's own default would be lz4, which some consumers and brokers cannot read. Kafka Connect's is no compression.
+fn write_inherited_compression(reader: &OptionReader<'_>, properties: &mut SectionBuilder) {
+    if !reader.is_set(COMPRESSION) {
+        let codec = reader.environment.defaults.stated_compression().unwrap_or("none");
+        properties.set_literal("compression.type", codec, COMPRESSION);
     }
 }
 

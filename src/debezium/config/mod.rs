@@ -5,7 +5,8 @@
 //! unknown option causes only a warning, because Kafka Connect ignores it too.
 //!
 //! The input:
-//! - `connect_config.rs` parses a config from JSON or Java Properties.
+//! - `connect_config.rs` has the config as a flat map, and `forms/` reads that map from JSON, YAML or Java Properties.
+//! - `release.rs` decides which release's defaults apply.
 //! - `options.rs` lists every option, its default and how Outfall treats it.
 //! - `older_spellings.rs` lists the names that earlier Debezium releases used.
 //! - `option_reader.rs` reads single options, and collects problems, warnings and differences.
@@ -19,12 +20,15 @@
 //! - `sources.rs` decides which `[[outbox]]` and `[[table]]` sections there are, from the table lists and from
 //!   the chain that `transforms.rs` reads. `outbox_router.rs` and `ordinary_tables.rs` fill them in, and both use
 //!   `topic_replacement.rs`.
+//!
+//! For a migration, `waivers.rs` lists all refused options, and takes out those that the user waives.
 
 mod connect_config;
 mod converters;
+mod forms;
 mod kafka;
 mod name_adjustment;
-pub(super) mod older_spellings;
+mod older_spellings;
 mod option_reader;
 pub mod options;
 mod ordinary_tables;
@@ -33,6 +37,7 @@ mod postgres;
 mod producer_overrides;
 mod providers;
 mod registry;
+mod release;
 mod sources;
 #[cfg(test)]
 mod tests;
@@ -40,11 +45,14 @@ mod toml_builder;
 mod topic_replacement;
 mod transforms;
 mod translate;
+pub mod waivers;
 
 pub use connect_config::{
-    CONNECTOR_CLASS, ConnectConfig, VERSION, drops_slot, from_json, is_connector_class, mask_secret, parse,
-    server_name,
+    CONNECTOR_CLASS, ConnectConfig, VERSION, drops_slot, from_json, is_connector_class, mask_secret,
+    name_in_file, server_name,
 };
+pub use forms::Form;
+pub use kafka::{BROKERS, COMPRESSION};
 pub use translate::{load, translate};
 
 pub use crate::config::Converter;

@@ -4,6 +4,7 @@ use outfall_core::capture::derived::NameAdjustment;
 
 use super::older_spellings::SANITIZE_FIELD_NAMES;
 use super::option_reader::OptionReader;
+use super::release::{self, V2_0, V2_2};
 use super::toml_builder::SectionBuilder;
 
 const SCHEMA_MODE: &str = "schema.name.adjustment.mode";
@@ -24,16 +25,16 @@ pub fn write(
     has_avro: bool,
     scrubbing_option: Option<&str>,
 ) {
-    let adjusts_by_default = has_avro && reader.is_for_debezium_1_9();
-    let schema_mode = read_mode(reader, SCHEMA_MODE, adjusts_by_default);
-    let is_sanitized = reader.flag_or_default(SANITIZE_FIELD_NAMES) && !reader.is_set(FIELD_MODE);
-    if is_sanitized && !reader.is_for_debezium_1_9() {
-        reader.warn(&format!(
-            "\"{SANITIZE_FIELD_NAMES}\" applies as it did in Debezium up to 2.1. Later releases ignore it. \
-             To match those releases, remove it."
-        ));
+    let schema_mode = read_mode(reader, SCHEMA_MODE, has_avro && reader.is_before(V2_0));
+    let sanitizes = reader.flag(SANITIZE_FIELD_NAMES);
+    if sanitizes == Some(true) && !reader.is_set(FIELD_MODE) && reader.release.is_none() {
+        release::require(
+            reader,
+            SANITIZE_FIELD_NAMES,
+            "renames fields up to Debezium 2.1, and is ignored by later releases",
+        );
     }
-    let field_mode = read_mode(reader, FIELD_MODE, adjusts_by_default || is_sanitized);
+    let field_mode = read_mode(reader, FIELD_MODE, sanitizes.unwrap_or(has_avro && reader.is_before(V2_2)));
 
     if schema_mode != "none" {
         section.set_literal("schema_names", &schema_mode.replace('_', "-"), SCHEMA_MODE);

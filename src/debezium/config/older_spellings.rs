@@ -44,6 +44,11 @@ pub fn all_names(current: &str) -> impl Iterator<Item = &str> {
     std::iter::once(current).chain(older)
 }
 
+/// Returns the current and the older name of each list of tables, schemas or columns.
+pub fn renamed_lists() -> impl Iterator<Item = (&'static str, &'static str)> {
+    RENAMED_OPTIONS.into_iter().filter(|(current, _)| current.ends_with(".list"))
+}
+
 /// Returns the current spelling of an option's value, which is `value` itself unless it was renamed.
 pub fn current_value<'a>(option: &str, value: &'a str) -> &'a str {
     let renamed =

@@ -8,11 +8,12 @@ use std::collections::BTreeSet;
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{closest_match, quoted};
 
-use super::connect_config::ConnectConfig;
+use super::connect_config::{ConnectConfig, name_in_file};
+use super::forms::server;
 use super::options::{self, Treatment};
-use super::{older_spellings, providers};
-use crate::config::Environment;
+use super::{older_spellings, providers, release};
 use crate::config::references::{Interpolation, escape_references, verbatim};
+use crate::config::{DebeziumRelease, Environment};
 
 /// An unknown option gets a suggestion if a known one is at most this many edits away.
 const MAX_TYPO_DISTANCE: usize = 3;
@@ -22,6 +23,8 @@ pub struct OptionReader<'a> {
     /// What messages call the config.
     source: &'a str,
     pub environment: &'a Environment<'a>,
+    /// The release of Debezium that the config is for, if that is known.
+    pub release: Option<DebeziumRelease>,
     /// Whether a secret that the config spells out is replaced with a reference to a variable.
     hides_secrets: bool,
     read_keys: BTreeSet<String>,
@@ -48,6 +51,7 @@ impl<'a> OptionReader<'a> {
             config,
             source,
             environment,
+            release: release::of(config, environment.defaults),
             hides_secrets,
             read_keys: BTreeSet::new(),
             findings: Findings::default(),
@@ -57,8 +61,7 @@ impl<'a> OptionReader<'a> {
     /// Records a problem, unless the option already has one. `cause` follows the option's name in the message.
     pub fn refuse(&mut self, key: &str, cause: &str, fix: &str) {
         if self.findings.problems.iter().all(|(option, _)| option != key) {
-            // The name of an option that hashes columns ends with its salt.
-            let name = key.split_once(".with.salt.").map_or(key, |(start, _)| start);
+            let name = self.name_in_file(key);
             let (origin, advice) = self.worker_remarks(key);
             let cause = format!("{}: {}{origin} {cause}", self.source, quoted(name));
             let fault = Fault::new(Code::File, cause, format!("{fix}{advice}"));
@@ -103,10 +106,17 @@ impl<'a> OptionReader<'a> {
         !self.raw(key).trim().is_empty()
     }
 
-    /// Returns whether the config is written for Debezium 1.9, whose defaults then apply.
-    /// Such a config lacks `topic.prefix`, which every later release requires.
-    pub fn is_for_debezium_1_9(&self) -> bool {
-        !self.is_set("topic.prefix")
+    /// Returns whether the config is known to be for a release before `release`, whose defaults then apply.
+    pub fn is_before(&self, release: DebeziumRelease) -> bool {
+        self.release.is_some_and(|own| own < release)
+    }
+
+    pub fn is_from_debezium_server(&self) -> bool {
+        server::is_from_server(self.config)
+    }
+
+    pub fn name_in_file(&self, key: &str) -> String {
+        name_in_file(self.config, key)
     }
 
     pub fn was_read(&self, key: &str) -> bool {
@@ -235,12 +245,13 @@ impl<'a> OptionReader<'a> {
 
     /// Rewrites `text`, which is all or part of the value of `key`, in the syntax of a connector file.
     pub fn rewrite_references(&mut self, key: &str, text: &str) -> Option<String> {
-        let rewritten = providers::to_file_syntax(text);
+        let rewritten = providers::to_file_syntax(text, self.environment.defaults.secrets_folder());
         if rewritten.is_none() {
             self.refuse(
                 key,
                 "refers to a config provider that Outfall does not have",
-                "Use ${env:NAME}, ${file:PATH:KEY} or ${directory:FOLDER:FILE}.",
+                "Have your platform put that secret into a variable or a file, as the External Secrets Operator or the \
+                 Secrets Store CSI driver does. Then write ${env:NAME} or ${directory:FOLDER:FILE} in its place.",
             );
         }
         rewritten
@@ -258,6 +269,13 @@ impl<'a> OptionReader<'a> {
     fn resolve(&mut self, key: &str, unresolved: &str) -> Option<String> {
         match Interpolation::parse(unresolved, self.environment).map(|parsed| parsed.render(verbatim)) {
             Ok(Ok(text)) => return Some(text.replace(providers::DOLLAR_BEFORE_REFERENCE, "$")),
+            Ok(Err(cause)) if providers::has_kubernetes_reference(self.raw(key)) => {
+                self.refuse(
+                    key,
+                    &cause,
+                    "Mount the Secret or the ConfigMap there, or give --secrets-folder.",
+                );
+            }
             Ok(Err(cause)) => self.refuse(key, &cause, "Correct the reference."),
             Err(error) => self.refuse(key, &error.cause, error.fix),
         }
@@ -292,8 +310,10 @@ impl<'a> OptionReader<'a> {
 
     /// An unknown key is a warning but not a difference, because Kafka Connect ignores it too.
     fn warn_of_unknown_key(&mut self, key: &str) {
-        let mut warning =
-            format!("the key {} is unknown, and is ignored as Kafka Connect ignores it.", quoted(key));
+        let mut warning = format!(
+            "the key {} is unknown, and is ignored as Kafka Connect ignores it.",
+            quoted(self.name_in_file(key))
+        );
         let known_keys = self.read_keys.iter().map(String::as_str).chain(options::names());
         if let Some(suggestion) = closest_match(key, known_keys)
             && strsim::levenshtein(&key.to_lowercase(), suggestion) <= MAX_TYPO_DISTANCE

@@ -68,6 +68,11 @@ pub const GROUPS: &[Group] = &[
     ),
     group(
         Different,
+        "connector.plugin.version",
+        "It chooses the release of Debezium whose defaults apply. A range of versions has no effect.",
+    ),
+    group(
+        Different,
         "slot.failover=false",
         "If this is not set, Outfall creates a failover slot on Postgres 17 and later.",
     ),
@@ -144,7 +149,7 @@ pub const GROUPS: &[Group] = &[
     ),
     group(
         Ignored,
-        "tasks.max=1 tasks.max.enforce connector.plugin.version config.action.reload offsets.storage.topic \
+        "tasks.max=1 tasks.max.enforce config.action.reload offsets.storage.topic \
         transaction.boundary transaction.boundary.interval.ms errors.retry.* errors.log.* \
         errors.max.retries retriable.restart.connector.wait.ms max.queue.size max.queue.size.in.bytes \
         max.batch.size poll.interval.ms status.update.interval.ms slot.max.retries slot.retry.delay.ms \
@@ -189,7 +194,8 @@ pub const GROUPS: &[Group] = &[
         IgnoredWithWarning,
         "signal.data.collection signal.enabled.channels=source signal.kafka.* signal.consumer.* \
         notification.* openlineage.*",
-        "Outfall does not support Debezium's signals, notifications or lineage events.",
+        "Outfall does not support Debezium's signals, notifications or lineage events. It does not capture the \
+        signal table.",
     ),
     group(
         IgnoredWithWarning,

@@ -1,12 +1,12 @@
 //! Translates the options for ordinary tables, and those of the transforms `ExtractNewRecordState` and
 //! `RegexRouter`, into the keys of a `[[table]]` section.
 
-use outfall_core::text::quoted;
 use toml_edit::{Array, InlineTable};
 
 use super::older_spellings::{DELETE_HANDLING_MODE, DROP_TOMBSTONES};
 use super::option_reader::OptionReader;
 use super::options::{self, NULL_DIFFERENCE, WAL_MESSAGE_DIFFERENCE};
+use super::release::{self, V3_2};
 use super::toml_builder::{SectionBuilder, column, literal, literals};
 use super::topic_replacement::Replacement;
 use super::transforms::Transform;
@@ -162,17 +162,14 @@ fn read_delete_handling(reader: &mut OptionReader<'_>, prefix: &str) -> DeleteHa
         keeps_tombstones: reader.flag(&older_tombstones_key) == Some(false),
     };
     if !reader.is_set(&key) {
-        if reader.is_set(&older_mode_key) || reader.is_set(&older_tombstones_key) {
-            reader.warn(&format!(
-                "{} and {} apply as they did in Debezium up to 3.1. Later releases ignore them. \
-                 To match those releases, remove them.",
-                quoted(&older_mode_key),
-                quoted(&older_tombstones_key)
-            ));
-            return by_older_options;
+        let is_like_newer_default = by_older_options.deletes == "null" && !by_older_options.keeps_tombstones;
+        if reader.release.is_none() && !is_like_newer_default {
+            let difference =
+                "is not set, and what becomes of a delete then differs between Debezium 3.1 and 3.2";
+            release::require(reader, &key, difference);
         }
-        // Debezium 1.9 has only the older options, so their defaults apply.
-        if reader.is_for_debezium_1_9() {
+        let has_older_options = reader.is_set(&older_mode_key) || reader.is_set(&older_tombstones_key);
+        if has_older_options || reader.is_before(V3_2) {
             return by_older_options;
         }
     }

@@ -19,7 +19,9 @@ pub fn write(reader: &mut OptionReader<'_>, section: &mut SectionBuilder, prefix
     write_topic(reader, section, prefix);
     for file_key in ["id", "key", "payload", "timestamp"] {
         let key = reader.key_in_use(prefix, &format!("table.field.event.{file_key}"));
-        if let Some(name) = reader.get(&key) {
+        // Debezium Server's sink drops the timestamp and the partition that the router has chosen.
+        let is_dropped = file_key == "timestamp" && reader.is_from_debezium_server();
+        if let Some(name) = reader.get(&key).filter(|_| !is_dropped) {
             section.set(file_key, column(&name), &key);
         }
     }
@@ -124,7 +126,7 @@ fn write_placements(reader: &mut OptionReader<'_>, section: &mut SectionBuilder,
             ),
         }
     }
-    if let Some(partition) = partition {
+    if let Some(partition) = partition.filter(|_| !reader.is_from_debezium_server()) {
         section.set("partition", partition, &key);
     }
     if !headers.is_empty() {

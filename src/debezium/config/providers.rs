@@ -5,8 +5,11 @@
 //! | `${env:NAME}` | `${env:NAME}` |
 //! | `${file:PATH:KEY}` | `${properties:PATH:KEY}` |
 //! | `${directory:FOLDER:FILE}` | `${file:FOLDER/FILE}` |
+//! | `${secrets:NAMESPACE/NAME:KEY}`, `${configmaps:...}` | `${file:SECRETS_FOLDER/NAMESPACE/NAME/KEY}` |
 //!
 //! Each Connect worker chooses its own aliases for the providers, so an alias is recognised by how it starts.
+
+use std::path::Path;
 
 use crate::config::references::escape_references;
 
@@ -23,7 +26,7 @@ struct Reference<'a> {
 }
 
 /// Rewrites each reference in `text`, and escapes the rest. Returns `None` if a provider is not supported.
-pub fn to_file_syntax(text: &str) -> Option<String> {
+pub fn to_file_syntax(text: &str, secrets_folder: &Path) -> Option<String> {
     let mut rewritten = String::new();
     let mut rest = text;
     while let Some(Reference { before, provider, path, after }) = find_reference(rest) {
@@ -33,6 +36,9 @@ pub fn to_file_syntax(text: &str) -> Option<String> {
             Some(_) if provider.starts_with("file") => format!("properties:{path}"),
             None if provider == "file" => format!("file:{path}"),
             Some((folder, file)) if provider.starts_with("dir") => format!("file:{folder}/{file}"),
+            Some((name, key)) if is_for_kubernetes(&provider) => {
+                format!("file:{}/{name}/{key}", secrets_folder.display())
+            }
             _ => return None,
         };
         match before.strip_suffix('$') {
@@ -43,6 +49,18 @@ pub fn to_file_syntax(text: &str) -> Option<String> {
         rest = after;
     }
     Some(rewritten + &escape_references(rest))
+}
+
+/// These aliases must match exactly, because AWS's provider is often called `secretsmanager`.
+fn is_for_kubernetes(provider: &str) -> bool {
+    ["secrets", "secret", "configmaps", "configmap"].iter().any(|alias| alias.eq_ignore_ascii_case(provider))
+}
+
+/// Returns whether `text` refers to one of Strimzi's providers.
+pub fn has_kubernetes_reference(text: &str) -> bool {
+    let mut references =
+        std::iter::successors(find_reference(text), |previous| find_reference(previous.after));
+    references.any(|reference| is_for_kubernetes(reference.provider))
 }
 
 /// Returns whether `text` is one reference and nothing else.

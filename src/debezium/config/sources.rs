@@ -12,6 +12,7 @@ use toml_edit::InlineTable;
 use super::converters::Converters;
 use super::name_adjustment::SectionKind;
 use super::option_reader::OptionReader;
+use super::release::{V3_2, V3_4};
 use super::toml_builder::{SectionBuilder, literal, literals};
 use super::transforms::{self, Transform};
 use super::{ordinary_tables, outbox_router};
@@ -43,6 +44,7 @@ pub fn add_sections(reader: &mut OptionReader<'_>, converters: &Converters, file
     let key = reader.key_in_use("", "topic.prefix");
     let prefix = TopicPrefix { value: reader.require(&key).unwrap_or_default(), key };
     let mut lists = read_table_lists(reader);
+    lists.exclude.extend(signal_table_patterns(reader));
     let chain = transforms::read(reader);
     if chain.outbox_router.is_some() {
         lists.exclude.extend(heartbeat_table_pattern(reader));
@@ -101,6 +103,16 @@ fn read_table_lists(reader: &mut OptionReader<'_>) -> TableLists {
         include.push(".*".to_owned());
     }
     TableLists { key, include, exclude }
+}
+
+/// Returns a pattern for each table in which users leave signals for Debezium. Its rows are commands, and not data.
+fn signal_table_patterns(reader: &mut OptionReader<'_>) -> Vec<String> {
+    let names = reader.list("signal.data.collection");
+    if !names.is_empty() {
+        reader
+            .warn("the table in \"signal.data.collection\" is not captured, and its signals have no effect.");
+    }
+    names.iter().map(|name| fancy_regex::escape(&name.replace('"', "")).into_owned()).collect()
 }
 
 /// Returns a pattern for the table that exists only for `heartbeat.action.query` to write to.
@@ -208,19 +220,25 @@ fn write_common_keys(
 /// Adds Debezium's `__debezium.context.*` headers, and turns off the position headers that it does not write.
 fn write_context_headers(reader: &mut OptionReader<'_>, section: &mut SectionBuilder, topic_prefix: &str) {
     let key = "extended.headers.enabled";
-    // Debezium 1.9 does not have these headers.
-    if reader.flag(key).unwrap_or(!reader.is_for_debezium_1_9()) {
-        let headers = [
+    if reader.flag(key).unwrap_or(!reader.is_before(V3_2)) {
+        let mut headers = InlineTable::from_iter([
             ("__debezium.context.connectorLogicalName", literal(topic_prefix)),
             ("__debezium.context.taskId", literal("0")),
             ("__debezium.context.connectorName", literal("postgresql")),
-            ("__debezium.context.runId", literal(RUN_ID_PLACEHOLDER)),
-        ];
-        section.set("fixed_headers", InlineTable::from_iter(headers), key);
-        reader.note_difference(
-            "The header __debezium.context.runId is new for each process, and not for each start of a task. \
-             Debezium before 3.2 has no such headers. To match it, remove `fixed_headers`.",
-        );
+        ]);
+        if reader.release.is_none_or(|release| release >= V3_4 || release < V3_2) {
+            headers.insert("__debezium.context.runId", literal(RUN_ID_PLACEHOLDER));
+            reader.note_difference(
+                "The header __debezium.context.runId is new for each process, and not for each start of a task.",
+            );
+        }
+        section.set("fixed_headers", headers, key);
+        if reader.release.is_none() {
+            reader.note_difference(
+                "Records have the headers __debezium.context.*, which Debezium adds since 3.2. \
+                 To match an earlier release, give --debezium-version.",
+            );
+        }
     }
     section.set("position", false, key);
 }

@@ -1,5 +1,6 @@
 //! Tests that Debezium configs translate into the right connectors, or are refused with the right option.
 
+use outfall_core::capture::FlatDeletes;
 use proptest::prelude::*;
 
 use super::*;
@@ -20,7 +21,7 @@ transforms=o
 transforms.o.type=io.debezium.transforms.outbox.EventRouter
 ";
 
-fn defaults() -> WorkerDefaults {
+pub fn defaults() -> WorkerDefaults {
     let flags =
         WorkerFlags { values: vec![("brokers", Some("kafka:9092".into()))], ..WorkerFlags::default() };
     WorkerSettings::load(&flags, |_| None).unwrap().defaults().unwrap()
@@ -35,8 +36,9 @@ pub fn with<T>(more: &str, work: impl FnOnce(&ConnectConfig, &Environment<'_>) -
         "LOGIN" => Some("me:hunter2".to_owned()),
         _ => None,
     };
-    let config = parse(&(MINIMAL_CONFIG.to_owned() + &more.replace('~', "transforms.o.")), path).unwrap();
-    work(&config, &Environment { variable: &variable, ..Environment::for_file(path, &defaults) })
+    let text = MINIMAL_CONFIG.to_owned() + &more.replace('~', "transforms.o.");
+    let configs = Form::Properties.parse(&text, path, &variable).unwrap();
+    work(&configs[0], &Environment { variable: &variable, ..Environment::for_file(path, &defaults) })
 }
 
 pub fn loaded(more: &str) -> Loaded {
@@ -87,7 +89,10 @@ fn what_would_change_the_records_is_refused_by_name() {
             "value.converter.decimal.format",
         ),
         ("transforms=o,f\ntransforms.f.type=io.debezium.transforms.Filter", "transforms.f.type"),
-        ("~type=ExtractNewRecordState\n~add.fields=op:a,table:a", "transforms.o.add.fields"),
+        (
+            "connector.plugin.version=3.7\n~type=ExtractNewRecordState\n~add.fields=op:a,table:a",
+            "transforms.o.add.fields",
+        ),
         ("snapshot.mode=always", "snapshot.mode"),
         ("column.mask.with.4.chars=public.outbox.payload", "column.mask.with.4.chars"),
         ("provide.transaction.metadata=true", "provide.transaction.metadata"),
@@ -97,7 +102,14 @@ fn what_would_change_the_records_is_refused_by_name() {
         ("~route.topic.replacement=a b", "transforms.o.route.topic.replacement"),
         ("~table.fields.additional.placement=a:b:c:d", "transforms.o.table.fields.additional.placement"),
         ("table.include.list=public.(", "table.include.list"),
-        ("database.password=${secrets:a/b:c}", "database.password"),
+        ("database.password=${secretsmanager:a/b:c}", "database.password"),
+        ("~type=ExtractNewRecordState", "transforms.o.delete.tombstone.handling.mode"),
+        (
+            "~type=ExtractNewRecordState\n~drop.tombstones=false",
+            "transforms.o.delete.tombstone.handling.mode",
+        ),
+        ("sanitize.field.names=true", "sanitize.field.names"),
+        ("connector.plugin.version=2.0.1.Final\ncolumn.blacklist=a.b.c", "column.blacklist"),
         ("database.password=${env:UNSET}", "database.password"),
         ("connector.class=io.debezium.connector.mysql.MySqlConnector", "connector.class"),
     ] {
@@ -110,6 +122,88 @@ fn what_would_change_the_records_is_refused_by_name() {
         [""; 0]
     );
     assert!(connector("slot.nmae=x").translation_warnings[0].contains("Did you mean \"slot.name\""));
+}
+
+#[test]
+fn each_release_has_its_own_defaults_and_ignores_the_options_that_it_lacks() {
+    let rewrite = "~delete.handling.mode=rewrite";
+    let drop = "~delete.tombstone.handling.mode=drop";
+    for (version, option, deletes, context_headers) in [
+        ("1.9.7.Final", "", FlatDeletes::Dropped, 0),
+        ("2.7.3.Final", "", FlatDeletes::Dropped, 0),
+        ("3.1", "extended.headers.enabled=true", FlatDeletes::Dropped, 0),
+        ("3.2", "", FlatDeletes::Null, 3),
+        ("3.10", "", FlatDeletes::Null, 4),
+        ("3.1", rewrite, FlatDeletes::Marked, 0),
+        ("3.2", rewrite, FlatDeletes::Null, 3),
+        ("2.4", &format!("{rewrite}\n{drop}"), FlatDeletes::Marked, 0),
+        ("2.5", &format!("{rewrite}\n{drop}"), FlatDeletes::Dropped, 0),
+        ("", drop, FlatDeletes::Dropped, 4),
+        ("", "~delete.handling.mode=none", FlatDeletes::Null, 4),
+    ] {
+        let connector =
+            connector(&format!("connector.plugin.version={version}\n~type=ExtractNewRecordState\n{option}"));
+        let table = &connector.tables[0];
+        let found = (table.flat.as_ref().unwrap().deletes, table.fixed_headers.len());
+        assert_eq!(found, (deletes, context_headers), "{version} {option}");
+    }
+}
+
+#[test]
+fn a_stored_config_from_the_api_still_loads_without_a_release() {
+    let loaded = with("~type=ExtractNewRecordState", |config, environment| {
+        load(config, "shop", &Environment::for_api(environment.defaults))
+    });
+    assert_eq!(loaded.problems, []);
+    assert!(loaded.connector.unwrap().translation_warnings[0].contains("--debezium-version"));
+}
+
+#[test]
+fn the_compression_is_the_configs_or_else_the_workers_or_else_none() {
+    for (line, of_worker, expected) in [
+        ("", None, "none"),
+        ("", Some("gzip"), "gzip"),
+        ("producer.override.compression.type=zstd", Some("gzip"), "zstd"),
+    ] {
+        let defaults = WorkerDefaults { connect_compression: of_worker.map(String::from), ..defaults() };
+        let loaded =
+            with(line, |config, _| load(config, "shop", &Environment::for_file("".as_ref(), &defaults)));
+        assert_eq!(loaded.connector.unwrap().kafka.properties["compression.type"].initial(), expected);
+    }
+}
+
+#[test]
+fn the_signal_table_is_not_captured() {
+    let connector =
+        connector("table.include.list=public.outbox,dbz.signal\nsignal.data.collection=dbz.signal");
+    assert_eq!(connector.outboxes.len(), 1);
+}
+
+#[test]
+fn a_waiver_takes_out_one_refused_option_but_never_one_that_hides_data() {
+    let more = "transforms=own,o\ntransforms.own.type=a.Own\ntransforms.own.x=1\nconverters=c\n\
+        column.mask.hash.SHA-256.with.salt.hunter2=a.b.c\nproducer.override.acks=1";
+    with(more, |config, environment| {
+        let refusals = waivers::examine(config, "shop", environment).refusals;
+        let found = Vec::from_iter(refusals.iter().map(|refusal| (&*refusal.name, refusal.can_be_waived)));
+        let mask = "column.mask.hash.SHA-256";
+        assert_eq!(
+            found,
+            [
+                ("transforms.own.type", true),
+                (mask, false),
+                ("converters", true),
+                ("producer.override.acks", true)
+            ]
+        );
+        let mut config = config.clone();
+        for (name, why) in [(mask, "cannot safely"), ("slot.name", "not a refused option")] {
+            assert!(waivers::waive(&mut config, &[name.into()], &refusals).unwrap_err().cause.contains(why));
+        }
+        waivers::waive(&mut config, &["transforms.own.type".into()], &refusals).unwrap();
+        assert_eq!(config["transforms"], "o");
+        assert_eq!(waivers::examine(&config, "shop", environment).refusals.len(), 3);
+    });
 }
 
 #[test]

@@ -2,11 +2,12 @@
 
 use outfall_core::fault::Fault;
 
-use super::connect_config::{CONNECTOR_CLASS, ConnectConfig, is_connector_class, mask_secret};
+use super::connect_config::{CONNECTOR_CLASS, ConnectConfig, is_connector_class, mask_secret, name_in_file};
 use super::converters::Converters;
+use super::forms::{server, strimzi};
 use super::option_reader::{Findings, OptionReader};
 use super::toml_builder::{RenderedFile, SectionBuilder};
-use super::{converters, kafka, postgres, sources};
+use super::{converters, kafka, postgres, release, sources};
 use crate::config::{Environment, Loaded, connector_file};
 
 pub struct Translation {
@@ -22,6 +23,14 @@ pub struct Translation {
     origins: Vec<(usize, String)>,
 }
 
+impl Translation {
+    /// Returns the options behind the keys whose line in the file contains `text`.
+    pub fn options_that_wrote<'a>(&'a self, text: &'a str) -> impl Iterator<Item = &'a str> {
+        let origin = |offset: usize| self.origins.iter().rfind(|(start, _)| *start <= offset);
+        self.text.match_indices(text).filter_map(move |(offset, _)| Some(origin(offset)?.1.as_str()))
+    }
+}
+
 /// Translates a config. `source` is what messages call it.
 ///
 /// With `hides_secrets`, each secret that the config spells out is replaced with a reference to a variable.
@@ -31,7 +40,8 @@ pub fn translate(
     environment: &Environment<'_>,
     hides_secrets: bool,
 ) -> Translation {
-    let (config, warnings) = converters::inherit(config, environment.defaults);
+    let (mut config, mut warnings) = converters::inherit(config, environment.defaults);
+    warnings.extend(release::remove_ignored_options(&mut config, environment.defaults));
     let mut reader = OptionReader::new(&config, source, environment, hides_secrets);
     for warning in warnings {
         reader.warn(&warning);
@@ -40,6 +50,9 @@ pub fn translate(
         let fix = format!("Outfall can replace only {CONNECTOR_CLASS}.");
         reader.refuse("connector.class", "is not Debezium's connector for Postgres", &fix);
     }
+    strimzi::check_state(&mut reader);
+    server::check_sink(&mut reader);
+    release::check_list_names(&mut reader);
 
     let mut file = SectionBuilder::default();
     if let Some(name) = reader.require("name") {
@@ -66,7 +79,13 @@ pub fn load(config: &ConnectConfig, source: &str, environment: &Environment<'_>)
         let (options, problems) = problems.into_iter().unzip();
         return Loaded { file: source.to_owned(), connector: None, problems, problem_options: options };
     }
-    let mut loaded = connector_file::parse_translated(&text, source, &origins, environment);
+    let named = Vec::from_iter(origins.iter().map(|(offset, key)| (*offset, name_in_file(config, key))));
+    let mut loaded = connector_file::parse_translated(&text, source, &named, environment);
+    for option in &mut loaded.problem_options {
+        if let Some(index) = named.iter().position(|(_, name)| name == option) {
+            option.clone_from(&origins[index].1);
+        }
+    }
     if let Some(connector) = &mut loaded.connector {
         connector.translation_warnings = warnings;
         connector.masked_options =

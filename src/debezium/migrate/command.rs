@@ -9,9 +9,10 @@ use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{counted, printable, shell_word, with_commas};
 use tokio_util::sync::CancellationToken;
 
-use super::arguments::{Live, Migrate};
+use super::arguments::{Live, Migrate, Plan, Waivers};
 use super::connect_client::ConnectClient;
-use super::migration::Migration;
+use super::draft::Draft;
+use super::migration::{self, Migration};
 use super::schemas::Review;
 use super::{comparison, cutover, rollback, shadow};
 use crate::cli::consent::carry_out;
@@ -19,64 +20,92 @@ use crate::cli::files::{read_and_resolve, read_one};
 use crate::cli::output::{CommandError, Exit, print, print_json, print_stderr};
 use crate::cli::shared_arguments::ChangeArguments;
 use crate::cli::signals::Signals;
-use crate::config::{Connector, WorkerSettings};
-use crate::debezium::config::Converter;
+use crate::config::{Connector, WorkerDefaults, WorkerSettings};
 use crate::pipeline;
 
 pub async fn run(command: Migrate, settings: &WorkerSettings) -> Result<Exit, CommandError> {
-    let (Migrate::Plan(live)
-    | Migrate::Shadow { live, .. }
-    | Migrate::Cutover { live, .. }
-    | Migrate::Rollback { live, .. }) = &command;
-    let default_path = || PathBuf::from(format!("{}.toml", live.connector.replace('/', "_")));
-    let path = live.output.clone().unwrap_or_else(default_path);
-    let mut defaults = settings.defaults().map_err(CommandError)?;
-    let reads_file = match command {
-        Migrate::Plan(_) => false,
-        Migrate::Shadow { .. } | Migrate::Cutover { .. } => path.exists(),
-        Migrate::Rollback { .. } => true,
-    };
-    let file = if reads_file { Some(read_one(&path, settings)?) } else { None };
-    if defaults.cluster.is_none() {
-        defaults.cluster = file.as_ref().map(|file| file.kafka.clone());
-    }
-    if matches!(command, Migrate::Rollback { .. }) {
-        // A rollback publishes in the file's own formats. Setting any converter avoids having to infer one.
-        defaults.key_converter = Some(Converter::String);
-        defaults.value_converter = Some(Converter::String);
-    }
-    let connect = ConnectClient::new(&live.connect, &live.connector)?;
-    let migration = Migration::open(connect, defaults).await.map_err(CommandError)?;
-    let json = live.json;
     match command {
-        Migrate::Plan(live) => run_plan(&migration, &live).await,
-        Migrate::Shadow { duration, events, patience, .. } => {
+        Migrate::Plan(plan) => run_plan(&plan, settings).await,
+        Migrate::Shadow { live, waivers, duration, events, patience } => {
+            let (migration, file) = open(&live, &waivers, settings).await?;
             let limits =
                 shadow::Limits { duration, events: events.unwrap_or(u64::MAX), final_wait: patience };
-            run_shadow(&migration, file, &limits, json).await
+            run_shadow(&migration, file, &limits, live.json).await
         }
-        Migrate::Cutover { yes, .. } => {
-            run_cutover(&migration, file, &ChangeArguments { path, yes, json }).await
+        Migrate::Cutover { live, waivers, yes } => {
+            let (migration, file) = open(&live, &waivers, settings).await?;
+            run_cutover(&migration, file, &ChangeArguments { path: file_path(&live), yes, json: live.json })
+                .await
         }
-        Migrate::Rollback { yes, .. } => {
-            run_rollback(&migration, &ChangeArguments { path, yes, json }, settings).await
+        Migrate::Rollback { live, yes } => {
+            let path = file_path(&live);
+            let defaults = defaults_with(Some(&read_one(&path, settings)?), settings)?;
+            let connect = ConnectClient::new(&live.connect, &live.connector)?;
+            let migration = Migration::for_rollback(&connect, defaults).await.map_err(CommandError)?;
+            run_rollback(&migration, &ChangeArguments { path, yes, json: live.json }, settings).await
         }
     }
 }
 
-async fn run_plan(migration: &Migration, live: &Live) -> Result<Exit, CommandError> {
-    let review = migration.review_schemas().await;
-    let plan = migration.plan(true, &review);
-    if let Some(path) = &live.output {
-        write_new_file(path, &migration.plan(false, &review).file)?;
+fn file_path(live: &Live) -> PathBuf {
+    live.output.clone().unwrap_or_else(|| format!("{}.toml", live.connector.replace('/', "_")).into())
+}
+
+/// Returns the worker's defaults. If they have no brokers, they get those of the connector file.
+fn defaults_with(
+    file: Option<&Connector>,
+    settings: &WorkerSettings,
+) -> Result<WorkerDefaults, CommandError> {
+    let defaults = settings.defaults().map_err(CommandError)?;
+    let cluster = defaults.cluster.or_else(|| Some(file?.kafka.clone()));
+    Ok(WorkerDefaults { cluster, ..defaults })
+}
+
+/// Returns the live connector, and its connector file if that exists.
+async fn open(
+    live: &Live,
+    waivers: &Waivers,
+    settings: &WorkerSettings,
+) -> Result<(Migration, Option<Connector>), CommandError> {
+    let path = file_path(live);
+    let file = if path.exists() { Some(read_one(&path, settings)?) } else { None };
+    let connect = ConnectClient::new(&live.connect, &live.connector)?;
+    let draft = migration::draft(&connect, defaults_with(file.as_ref(), settings)?, &waivers.options).await?;
+    Ok((Migration::new(&connect, draft).map_err(CommandError)?, file))
+}
+
+/// Prints the plan even if options are refused, and then fails with those.
+async fn run_plan(arguments: &Plan, settings: &WorkerSettings) -> Result<Exit, CommandError> {
+    let defaults = settings.defaults().map_err(CommandError)?;
+    let name = arguments.connector.as_deref();
+    let waived = &arguments.waivers.options;
+    let mut review = Review::default();
+    let draft = if let Some(path) = &arguments.file {
+        let mut draft = Draft::of_file(path, name, defaults)?;
+        draft.waive(waived)?;
+        draft
+    } else {
+        // Without a file, the parser of the arguments requires these two.
+        let connect =
+            ConnectClient::new(arguments.connect.as_deref().unwrap_or_default(), name.unwrap_or_default())?;
+        let draft = migration::draft(&connect, defaults, waived).await?;
+        let examination = draft.examine();
+        if let Some(connector) = examination.connector.filter(|_| examination.refusals.is_empty()) {
+            review = migration::review_schemas(&connect, connector).await;
+        }
+        draft
+    };
+    if let Some(path) = &arguments.output {
+        write_new_file(path, &draft.plan(false, &review).file)?;
         print_stderr(&format!("Wrote {}, with the secrets that are hidden here.\n", printable_path(path)));
     }
-    if live.json {
+    let plan = draft.plan(true, &review);
+    if arguments.json {
         print_json(&plan)?;
     } else {
         print(&plan.file)?;
     }
-    Ok(Exit::Done)
+    if plan.refused.is_empty() { Ok(Exit::Done) } else { Err(CommandError(draft.examine().faults())) }
 }
 
 async fn run_shadow(
@@ -120,7 +149,7 @@ async fn run_cutover(
     }
     let act = async {
         if writes_file {
-            write_new_file(&changing.path, &migration.plan(false, &Review::default()).file)?;
+            write_new_file(&changing.path, &migration.draft.plan(false, &Review::default()).file)?;
         }
         if is_already_done { Ok(None) } else { cutover::act(migration, &connector).await.map(Some) }
     };

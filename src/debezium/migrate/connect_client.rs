@@ -10,6 +10,7 @@ use outfall_core::text::quoted;
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
+use crate::config::DebeziumRelease;
 use crate::debezium::config::{self, ConnectConfig};
 use crate::debezium::offsets::Offset;
 use crate::support::http_client::{Client, ErrorKind, Options, Reply, Request};
@@ -64,17 +65,13 @@ impl ConnectClient {
         config::from_json(&self.get("config").await?).map_err(|_| self.malformed("a config"))
     }
 
-    /// The major and minor version of the cluster's newest Debezium Postgres plug-in, if it has one.
-    pub async fn debezium_version(&self) -> Result<Option<(u32, u32)>, Fault> {
+    /// The release of the cluster's newest Debezium Postgres plug-in, if it has one.
+    pub async fn debezium_release(&self) -> Result<Option<DebeziumRelease>, Fault> {
         let plugins = self.call("GET", "/connector-plugins", None).await?;
-        let major_and_minor = |plugin: &Value| {
-            let mut parts = plugin["version"].as_str()?.split('.');
-            Some((parts.next()?.parse().ok()?, parts.next()?.parse().ok()?))
-        };
         let plugins = plugins.as_array().into_iter().flatten();
         Ok(plugins
             .filter(|plugin| plugin["class"] == config::CONNECTOR_CLASS)
-            .filter_map(major_and_minor)
+            .filter_map(|plugin| DebeziumRelease::parse(plugin["version"].as_str()?))
             .max())
     }
 

@@ -15,7 +15,8 @@ use outfall_core::text::quoted;
 use serde::Serialize;
 use serde_json::json;
 
-use super::migration::{Migration, slot_would_be_dropped};
+use super::draft::slot_would_be_dropped;
+use super::migration::Migration;
 use super::schemas;
 use crate::config::{CheckpointLocation, Connector};
 use crate::debezium::config;
@@ -61,7 +62,7 @@ pub async fn connector(migration: &Migration, file: Option<Connector>) -> Result
 
 /// The proposal has no steps if the cutover has already been made.
 pub async fn propose(migration: &Migration, connector: &Connector) -> Result<Proposal, Fault> {
-    if config::drops_slot(&migration.config) {
+    if config::drops_slot(&migration.draft.config) {
         return Err(slot_would_be_dropped());
     }
     let settings = &connector.postgres;
@@ -84,7 +85,7 @@ pub async fn propose(migration: &Migration, connector: &Connector) -> Result<Pro
     if facts.checkpoint.is_none() && connector.checkpoints == CheckpointLocation::Kafka {
         checkpoint_topic::validate_creation(&connector.kafka).await?;
     }
-    let offset = migration.connect.offset(&migration.config).await?;
+    let offset = migration.connect.offset(&migration.draft.config).await?;
     if slot.holder.is_none() && !migration.connect.is_stopped().await? {
         require_snapshot_done(connector, session, &catalog, offset.as_ref()).await?;
     }
@@ -165,7 +166,7 @@ pub async fn act(migration: &Migration, connector: &Arc<Connector>) -> Result<Ou
 async fn take_over(migration: &Migration, connector: &Arc<Connector>) -> Result<Outcome, Failure> {
     wait_for_release(connector).await?;
     let mut repair = RepairSession::open(connector, Purpose::Edit).await?;
-    let offset = migration.connect.offset(&migration.config).await?;
+    let offset = migration.connect.offset(&migration.draft.config).await?;
     require_snapshot_done(connector, &repair.session, &repair.catalog, offset.as_ref()).await?;
     // After an interrupted rollback, Outfall's own checkpoint is further than Debezium's offset.
     let own_lsn = repair

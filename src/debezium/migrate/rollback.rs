@@ -99,9 +99,9 @@ async fn checkpoint_to_hand_back(
 pub async fn act(migration: &Migration, connector: &Arc<Connector>) -> Result<Outcome, Fault> {
     let checkpoint = hand_back(connector).await.map_err(|failure| connector.fault_for(failure))?;
     crash_point("after-handing-back");
-    let debezium_offset = migration.connect.offset(&migration.config).await?;
+    let debezium_offset = migration.connect.offset(&migration.draft.config).await?;
     if debezium_offset.is_none_or(|offset| offset.floor() < checkpoint.lsn) {
-        migration.connect.set_offset(&migration.config, &Offset::of(&checkpoint)).await?;
+        migration.connect.set_offset(&migration.draft.config, &Offset::of(&checkpoint)).await?;
     }
     crash_point("after-debezium-offset");
     migration.connect.set_stopped(false).await?;

@@ -1,0 +1,94 @@
+//! Reads the configs in a YAML file, which may hold other documents too.
+
+use serde_json::Value;
+
+use super::{Unusable, json, strimzi};
+use crate::debezium::config::connect_config::{ConnectConfig, is_connector_class};
+
+const MAX_DEPTH: usize = 64;
+/// These two limits also count what aliases repeat.
+const MAX_NODES: usize = 200_000;
+const MAX_TEXT_BYTES: usize = 8 << 20;
+const MAX_DOCUMENTS: usize = 1000;
+
+/// Whether the text has a connector for Postgres of its own. A Compose file or a Job that only posts one does not.
+pub(super) fn looks_like_config(text: &str) -> bool {
+    let names_the_class = |line: &str| {
+        let key = line.trim_start().trim_start_matches(['"', '\'']);
+        let is_in_script = line.trim_end().ends_with(',');
+        (key.starts_with("class") || key.starts_with("connector.class"))
+            && key.contains("PostgresConnector")
+            && !is_in_script
+    };
+    text.lines().any(names_the_class)
+}
+
+/// Returns the connectors for Postgres. If there are only others, it returns the first, which is then refused by name.
+pub(super) fn parse(text: &str) -> Result<Vec<ConnectConfig>, Unusable> {
+    let mut configs = documents(text).and_then(configs_of).map_err(|unusable| {
+        if !text.contains("{{") {
+            return unusable;
+        }
+        let fix = "If it is a Helm template, give Outfall the output of `helm template`. Otherwise correct the file.";
+        Unusable { fix, ..unusable }
+    })?;
+    let is_for_postgres =
+        |config: &ConnectConfig| config.get("connector.class").is_some_and(|class| is_connector_class(class));
+    if configs.iter().any(is_for_postgres) {
+        configs.retain(is_for_postgres);
+    } else {
+        configs.truncate(1);
+    }
+    Ok(configs)
+}
+
+fn documents(text: &str) -> Result<Vec<Value>, Unusable> {
+    let options = serde_saphyr::options! {
+        budget: serde_saphyr::budget! {
+            max_depth: MAX_DEPTH,
+            max_nodes: MAX_NODES,
+            max_total_scalar_bytes: MAX_TEXT_BYTES,
+            max_documents: MAX_DOCUMENTS,
+        },
+        // Kafka Connect's options are text, so a password such as 0123, 1_000 or no must stay as it is.
+        leading_zero_numbers_as_strings: true,
+        allow_numeric_underscores: false,
+        strict_booleans: true,
+        with_snippet: false,
+    };
+    // The library's own messages could quote a password.
+    serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
+        let line = error.location().map_or(String::new(), |place| format!(", at line {}", place.line()));
+        Unusable {
+            cause: format!("cannot be read as YAML{line}"),
+            fix: "Correct its syntax, and set no key twice. A file can have 1,000 documents and 64 levels, and with its aliases \
+                  expanded 200,000 values and 8 MiB of text.",
+        }
+    })
+}
+
+fn configs_of(documents: Vec<Value>) -> Result<Vec<ConnectConfig>, Unusable> {
+    // `kubectl get -o yaml` puts the resources into a list.
+    let resources =
+        Vec::from_iter(documents.iter().flat_map(|document| match document["items"].as_array() {
+            Some(items) => items.as_slice(),
+            None => std::slice::from_ref(document),
+        }));
+    let mut configs = Vec::new();
+    for resource in &resources {
+        if resource["kind"] == strimzi::CONNECTOR_KIND {
+            configs.push(strimzi::config_of(resource, &resources)?);
+        } else if [*resource, &resource["config"]].iter().any(|map| map.get("connector.class").is_some()) {
+            configs.push(json::config_of(resource)?);
+        }
+    }
+    if !configs.is_empty() {
+        return Ok(configs);
+    }
+    let fix = if resources.iter().any(|resource| resource["kind"] == "Template") {
+        "For an OpenShift template, give Outfall the output of `oc process -o yaml`."
+    } else {
+        "Give Outfall the file that has the connector's config."
+    };
+    Err(Unusable { cause: "has no KafkaConnector, and no map with \"connector.class\"".into(), fix })
+}

@@ -1,0 +1,127 @@
+//! Finds every option of a config that Outfall refuses, and takes out those whose difference the user accepts.
+//!
+//! To waive an option is to translate the config as if it did not have that option.
+
+use outfall_core::fault::{Code, Fault};
+use outfall_core::text::quoted;
+
+use super::connect_config::{ConnectConfig, name_in_file};
+use super::translate::load;
+use crate::config::{Connector, Environment};
+
+/// Without an option that starts like this, Outfall would publish data that the config hides, or connect less safely.
+const PROTECTIVE: [&str; 15] = [
+    "column.mask.",
+    "column.truncate.",
+    "column.include.list",
+    "column.exclude.list",
+    "column.whitelist",
+    "column.blacklist",
+    "table.",
+    "schema.include.list",
+    "schema.exclude.list",
+    "database.",
+    "driver.",
+    "producer.override.ssl.",
+    "producer.override.security.",
+    "connector.class",
+    "debezium.sink.type",
+];
+
+pub struct Refusal {
+    /// The option's key in the config.
+    pub key: String,
+    /// What the user calls the option.
+    pub name: String,
+    pub fault: Fault,
+    pub can_be_waived: bool,
+}
+
+pub struct Examination {
+    pub refusals: Vec<Refusal>,
+    /// The connector without the refused options, if those were all that kept it from loading. If there are refusals, it
+    /// says where the connector reads and writes, and must not publish anything.
+    pub connector: Option<Connector>,
+}
+
+impl Examination {
+    pub fn faults(self) -> Vec<Fault> {
+        self.refusals.into_iter().map(|refusal| refusal.fault).collect()
+    }
+}
+
+/// Loads a config again and again without the options that were refused, because one problem can hide another.
+pub fn examine(config: &ConnectConfig, source: &str, environment: &Environment<'_>) -> Examination {
+    let mut remaining = config.clone();
+    let mut refusals = Vec::<Refusal>::new();
+    loop {
+        let loaded = load(&remaining, source, environment);
+        if loaded.problems.is_empty() {
+            return Examination { refusals, connector: loaded.connector };
+        }
+        let size_before = remaining.len();
+        for (key, fault) in loaded.problem_options.into_iter().zip(loaded.problems) {
+            let was_set = remove(&mut remaining, &key);
+            if refusals.iter().all(|refusal| refusal.key != key) {
+                let can_be_waived = was_set && !PROTECTIVE.iter().any(|start| key.starts_with(start));
+                refusals.push(Refusal { name: name_in_file(config, &key), key, fault, can_be_waived });
+            }
+        }
+        if remaining.len() == size_before {
+            return Examination { refusals, connector: None };
+        }
+    }
+}
+
+/// Takes the options with these names out of `config`, and returns a sentence about each for the plan.
+pub fn waive(
+    config: &mut ConnectConfig,
+    names: &[String],
+    refusals: &[Refusal],
+) -> Result<Vec<String>, Fault> {
+    let mut sentences = Vec::new();
+    for name in names.iter().map(|name| name.trim()) {
+        let cannot = |why: &str, fix: &str| {
+            Fault::new(Code::File, format!("--waive names {}, {why}", quoted(name)), fix)
+        };
+        let Some(refusal) = refusals.iter().find(|refusal| refusal.name == name) else {
+            return Err(cannot(
+                "which is not a refused option",
+                "Name an option that `outfall migrate plan` lists as refused.",
+            ));
+        };
+        if !refusal.can_be_waived {
+            return Err(cannot("which Outfall cannot safely do without", &refusal.fault.fix));
+        }
+        remove(config, &refusal.key);
+        sentences.push(match transform_alias(&refusal.key) {
+            Some(alias) => format!(
+                "The transform {} is waived. Records are published without it, with anything that it would drop or hide.",
+                quoted(alias)
+            ),
+            None => format!("{} is waived. Outfall runs as if it were not set.", quoted(name)),
+        });
+    }
+    Ok(sentences)
+}
+
+/// Returns `x` for `transforms.x.type`.
+fn transform_alias(key: &str) -> Option<&str> {
+    key.strip_prefix("transforms.")?.strip_suffix(".type")
+}
+
+/// Removes an option and those below it. A transform's type stands for the whole transform. Returns whether it was set.
+fn remove(config: &mut ConnectConfig, key: &str) -> bool {
+    if config.remove(key).is_none() {
+        return false;
+    }
+    let mut start = format!("{key}.");
+    if let Some(alias) = transform_alias(key) {
+        start = format!("transforms.{alias}.");
+        if let Some(chain) = config.get_mut("transforms") {
+            *chain = Vec::from_iter(chain.split(',').filter(|item| item.trim() != alias)).join(",");
+        }
+    }
+    config.retain(|name, _| !name.starts_with(&start));
+    true
+}
