@@ -112,7 +112,7 @@ fn debezium_config(bytes: &[u8], form: Form) {
     });
     let Ok(text) = str::from_utf8(bytes) else { return };
     let environment = Environment::for_api(&DEFAULTS);
-    for config in form.parse(text, Path::new("fuzz"), &|_| None).unwrap_or_default() {
+    for config in form.parse(text, Path::new("fuzz"), &Default::default()).unwrap_or_default() {
         let translation = debezium::config::translate(&config, "fuzz", &environment, true);
         // A plan shows the text even if options are refused.
         assert_eq!(toml::de::DeTable::parse(&translation.text).err(), None, "{}", translation.text);

@@ -2,6 +2,8 @@
 //!
 //! The work table must not hold what the records would not show. So the rows of a table with a mask or a row filter pass
 //! through Outfall, which stores only the admitted rows, with their masks applied. Postgres never sees a salt.
+//!
+//! Debezium's masks are the exception. The record's key may need the unmasked value, so they apply only when a copy is published.
 
 use outfall_core::capture::{ChangeEncoder, Mask, Masker, TableConfig, TableVersion, Treatment};
 use outfall_core::checkpoint::{AppliedMasking, Backfill, BackfillPart, Checkpoint};
@@ -97,8 +99,7 @@ impl TableCopy {
             self.table.columns.iter().zip(&self.version.treatments).enumerate()
         {
             if self.encoder.publishes_column(&column.name) {
-                let masker =
-                    if let Treatment::Mask(mask) = treatment { Some(Masker::new(mask)) } else { None };
+                let masker = if let Treatment::Mask(mask) = treatment { Masker::new(mask) } else { None };
                 stored.push(StoredColumn { index, masker });
             }
         }

@@ -1,5 +1,6 @@
 //! Loads connector files and Debezium configs from disk, and checks the connectors against each other.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use outfall_core::fault::{Code, Fault};
@@ -76,7 +77,7 @@ fn load_file(path: &Path, environment: &Environment<'_>) -> Vec<Loaded> {
             Err(why) => failed(path, unreadable(path, &why)),
         }];
     }
-    let configs = match read_debezium_configs(path, environment) {
+    let configs = match read_debezium_configs(path) {
         Ok(configs) => configs,
         Err(problem) => return vec![failed(path, problem)],
     };
@@ -90,16 +91,15 @@ fn load_file(path: &Path, environment: &Environment<'_>) -> Vec<Loaded> {
 }
 
 /// Returns the Debezium configs in a file. There is at least one, and each has a name.
-pub fn read_debezium_configs(
-    path: &Path,
-    environment: &Environment<'_>,
-) -> Result<Vec<ConnectConfig>, Fault> {
+pub fn read_debezium_configs(path: &Path) -> Result<Vec<ConnectConfig>, Fault> {
     let text = read_text(path).map_err(|why| unreadable(path, &why))?;
     let form = Form::of(path).ok_or_else(|| {
         let cause = format!("{} is not a Debezium config", printable(path.as_os_str().as_encoded_bytes()));
         Fault::new(Code::File, cause, "Name a file that ends in .json, .yaml or .properties.")
     })?;
-    form.parse(&text, path, environment.variable)
+    let as_text =
+        |(name, value): (OsString, OsString)| Some((name.into_string().ok()?, value.into_string().ok()?));
+    form.parse(&text, path, &std::env::vars_os().filter_map(as_text).collect())
 }
 
 fn unreadable(path: &Path, why: &str) -> Fault {

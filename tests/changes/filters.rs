@@ -240,3 +240,23 @@ fn a_users_filtered_publication_is_accepted_on_request_and_snapshots_follow_it()
     assert_nothing_leaked(&rig, &["people"]);
     rig.command("verify", &[]).succeeds();
 }
+
+#[test]
+fn skipping_unchanged_updates_loses_no_row_of_a_snapshot() {
+    let sql = "CREATE TABLE users (id int PRIMARY KEY, name text, seen int); ALTER TABLE users REPLICA IDENTITY FULL;
+               INSERT INTO users SELECT n, 'a', 0 FROM generate_series(1, 30000) n";
+    let section =
+        "[[table]]\ntable = 'users'\nbackfill = true\nexcept_columns = 'seen'\nunchanged_updates = 'skip'";
+    let rig = capturing(sql, section);
+    let bridge = rig.start();
+    wait_for("the snapshot's rows", || {
+        rig.pg.execute("UPDATE users SET seen = seen + 1 WHERE id % 50 = 0");
+        bridge.published() >= 30000
+    });
+    bridge.terminate().succeeds();
+    rig.pg.execute("UPDATE users SET name = 'b' WHERE id = 1");
+    rig.catch_up();
+    let records = changes(&rig, "users");
+    assert_eq!(records.iter().filter(|record| json(&record.value)["op"] == "u").count(), 1);
+    assert_eq!(records.len(), 30001);
+}

@@ -138,3 +138,33 @@ fn a_record_that_kafka_refuses_is_named_by_its_key_unless_that_is_protected() {
     rig.file.extra_sections += "\nexcept_columns = 'email'\nexcluded_key = 'keep'";
     rig.stops_with("bad-event", &["a change of public.users, at position"]).never_says(MARKER);
 }
+
+#[test]
+fn verify_notices_a_new_debezium_mask_and_a_rename_keeps_the_stricter_one() {
+    let sql = "CREATE TABLE users (id int PRIMARY KEY, ssn text); INSERT INTO users VALUES (1, 'clear')";
+    let section = "[[table]]\ntables = 'public.users'\nbackfill = true\non_migration = 'ignore'";
+    let mut rig = capturing(sql, section);
+    rig.catch_up();
+    rig.file.extra_sections +=
+        "\ndebezium_mask = [{ columns = ['note'], truncate = 200 }, { columns = ['ssn'], asterisks = 2 }]";
+    rig.catch_up();
+    rig.command("verify", &[]).exits(1);
+    rig.pg.execute("ALTER TABLE users RENAME ssn TO note; INSERT INTO users VALUES (2, 's3cret')");
+    rig.catch_up();
+    assert_eq!(json(&changes(&rig, "users").last().unwrap().value)["after"]["note"], "**");
+    assert_no_leak(&rig, &["users"]);
+}
+
+#[test]
+fn a_backfills_copy_gets_debeziums_masks_once_and_keeps_its_key() {
+    let sql = "CREATE TABLE users (id text PRIMARY KEY, email text); ALTER TABLE users REPLICA IDENTITY FULL;
+               INSERT INTO users VALUES ('s3cret', 'e')";
+    let section = "[[table]]\ntable = 'users'\nbackfill = true\nkey = 'email'\n\
+        debezium_mask = [{ columns = ['id', 'email'], hash_v2 = 'MD5', salt = '${env:SALT}' }]";
+    let rig = masking(sql, section);
+    rig.catch_up();
+    let record = &changes(&rig, "users")[0];
+    assert_eq!(json(&record.key)["email"], "e");
+    assert_eq!(json(&record.value)["after"]["email"], rig.pg.text(&format!("SELECT md5('{SALT}e')")));
+    assert_no_leak(&rig, &["users"]);
+}

@@ -174,6 +174,21 @@ fn setups() -> Vec<(&'static str, Value)> {
                 "column.exclude.list": ".*\\.c_text,.*\\.region,c_bool",
             })),
         ),
+        (
+            "masks",
+            json!({
+                "key.converter.schemas.enable": true, "value.converter.schemas.enable": true, "skip.messages.without.change": true,
+                "column.mask.with.3.chars": ".*\\.types\\.c_.*,.*\\.region", "column.truncate.to.2.chars": ".*\\.required\\.c_(uuid|jsonb|bytea|timestamptz)",
+                "column.mask.hash.SHA-256.with.salt.a.b": ".*\\.required\\.c_(text|char5|int4)", "column.mask.hash.v2.MD5.with.salt.c": ".*\\.required\\.c_(varchar9|mood|label)",
+            }),
+        ),
+        (
+            "truncated",
+            json!({
+                "column.truncate.to.12.chars": ".*\\.types\\.c_.*", "column.mask.hash.v2.SHA-1.with.salt.d": ".*\\.required\\.c_.*",
+                "column.mask.with.0.chars": ".*\\.words", "decimal.handling.mode": "string",
+            }),
+        ),
         ("unwrap", unwrap(json!({}))),
         ("unwrap_schemas", unwrap(schemas())),
         ("drop", mode("drop")),
@@ -225,6 +240,7 @@ fn avro_setups() -> Vec<(&'static str, Value)> {
                 &[],
                 flat(json!({
                     "~delete.tombstone.handling.mode": "rewrite", "~add.fields": "op,table,source.db:database",
+                    "column.mask.with.3.chars": ".*c_text,.*c_int4", "column.truncate.to.2.chars": ".*c_varchar9",
                     "time.precision.mode": "connect", "schema.name.adjustment.mode": "avro", "field.name.adjustment.mode": "avro",
                 })),
             ),
@@ -434,13 +450,13 @@ fn assert_same_records(setups: &[(&str, Value)]) {
 
 #[test]
 fn every_type_and_kind_of_change_gives_the_same_records_as_debezium() {
-    assert_same_records(&setups()[..2]);
+    assert_same_records(&setups()[..3]);
 }
 
 #[test]
 #[ignore = "scripts/debezium runs it"]
 fn the_other_setups_give_the_same_records_as_debezium() {
-    assert_same_records(&setups()[2..]);
+    assert_same_records(&setups()[3..]);
 }
 
 #[test]

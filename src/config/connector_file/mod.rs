@@ -3,7 +3,7 @@
 //! `parse.rs` reads the top of the file and assembles the connector. The other files each read one part:
 //! - `postgres.rs`, `kafka.rs`, `aws.rs` and `routing.rs`: the sections of those names.
 //! - `new_topics.rs`: `create_topics` and `topic_groups` in `[kafka]`.
-//! - `outbox.rs`: `[[outbox]]` and `[[messages]]`. `table.rs`: `[[table]]`.
+//! - `outbox.rs`: `[[outbox]]` and `[[messages]]`. `table.rs`: `[[table]]`, with `masks.rs`.
 //! - `source_keys.rs`: the keys that those three sections have in common.
 //! - `record_format.rs`: `[types]`, and the keys that set a record's format.
 //!
@@ -11,6 +11,7 @@
 
 mod aws;
 mod kafka;
+mod masks;
 mod new_topics;
 mod outbox;
 mod parse;

@@ -127,7 +127,7 @@ fn read_connector<'a>(
     if let Some(field) = root.get("refused") {
         field.report(
             "lists options of the Debezium config that this file has no equivalent for",
-            "The comments above it say what to do about each. Then remove the key.",
+            "Delete this file, and plan again as the comments above the key say. Remove the key only if you have added the equivalents.",
         );
     }
 

@@ -3,12 +3,12 @@
 use outfall_core::capture::derived::{NameAdjustment, SchemaSettings};
 use outfall_core::capture::typed::Types;
 use outfall_core::capture::{
-    DefaultTimestamp, EnvelopeField, FlatDeletes, FlatRows, Format, KeyRule, Mask, OnMigration, Pattern,
+    DefaultTimestamp, EnvelopeField, FlatDeletes, FlatRows, Format, KeyRule, OnMigration, Pattern,
     RemovedPartitions, RowFilter, TableConfig, Template, header,
 };
 use outfall_core::event::{Identifier, Operation};
-use outfall_core::secret::Secret;
 
+use super::masks::read_masks;
 use super::record_format::{PLAIN_JSON, read_fixed_headers, read_header_format, read_schema_settings};
 use super::source_keys::{
     read_backfill, read_metadata_format, read_optional_column, read_target, read_topic_rewrite,
@@ -49,13 +49,7 @@ pub fn read_table(mut section: Section<'_>, connector_name: &str, types: Types) 
         keys: section.get("key").map(|field| read_key_rules(&field)).unwrap_or_default(),
         columns: read_column_patterns(&mut section, "columns"),
         except_columns: read_column_patterns(&mut section, "except_columns").unwrap_or_default(),
-        masks: section
-            .get("mask")
-            .iter()
-            .flat_map(Field::items)
-            .filter_map(|item| read_mask(&item))
-            .flatten()
-            .collect(),
+        masks: read_masks(&mut section),
         filter: section.get("where").and_then(|field| read_filter(&field)),
         reveal_columns: read_column_patterns(&mut section, "reveal_columns").unwrap_or_default(),
         keeps_excluded_key: section.choose("excluded_key", &[("refuse", false), ("keep", true)]),
@@ -68,6 +62,7 @@ pub fn read_table(mut section: Section<'_>, connector_name: &str, types: Types) 
             .unwrap_or(Operation::NAMES.map(|(_, operation)| operation).into()),
         has_tombstones: section.flag("tombstones").unwrap_or(flat.is_none()),
         flat,
+        skips_unchanged: section.choose("unchanged_updates", &[("publish", false), ("skip", true)]),
         metadata: read_optional_column(&mut section, "metadata", default_outbox().metadata),
         metadata_format: read_metadata_format(&mut section),
         metadata_headers: section.list("metadata_headers"),
@@ -195,26 +190,6 @@ fn read_column_names(field: &Field<'_>) -> Option<Vec<Identifier>> {
     Some(field.list()?.iter().map(|name| Identifier::new(name)).collect())
 }
 
-/// Reads one entry of `mask`, and returns its mask for each of its patterns.
-fn read_mask(item: &Field<'_>) -> Option<Vec<(Pattern, Mask)>> {
-    let mut section = item.section()?;
-    let columns = section.require("columns", "mask = [{ columns = ['zip'], truncate = 3 }]");
-    let methods = ["hash", "truncate", "replace"].map(|key| section.get(key));
-    section.finish();
-    let mask = match methods {
-        [Some(salt), None, None] => Mask::Hash(Secret::new(salt.text()?)),
-        [None, Some(length), None] => Mask::Truncate(length.count(i32::MAX)? as usize),
-        [None, None, Some(text)] => Mask::Replace(text.scalar()?),
-        _ => return item.refuse("must have exactly one of `hash`, `truncate` and `replace`", "Choose one."),
-    };
-    let columns = columns?;
-    let patterns = column_patterns(&columns)?;
-    if patterns.is_empty() {
-        return columns.refuse("is empty", "List the columns to mask.");
-    }
-    Some(patterns.into_iter().map(|pattern| (pattern, mask.clone())).collect())
-}
-
 fn read_filter(field: &Field<'_>) -> Option<RowFilter> {
     let fix = "Write it like \"status <> 'draft' AND region IN ('eu', 'uk')\". A filter can compare a column with a \
                literal, and can use IN, IS NULL, AND, OR, NOT and parentheses.";
@@ -229,7 +204,7 @@ fn read_column_patterns(section: &mut Section<'_>, key: &'static str) -> Option<
 ///
 /// Other lists may be written as `"a, b"`. Here that would be one pattern that matches no column, and
 /// `except_columns` would then hide nothing. So a comma is accepted only where it may be part of a pattern.
-fn column_patterns(field: &Field<'_>) -> Option<Vec<Pattern>> {
+pub(super) fn column_patterns(field: &Field<'_>) -> Option<Vec<Pattern>> {
     let is_comma_list = |text: String| text.contains(',') && !text.contains(['{', '[']);
     if field.items().filter_map(|item| item.text()).any(is_comma_list) {
         return field.refuse("has several names in one string", "Write it like [\"a\", \"b\"].");

@@ -33,7 +33,7 @@ pub fn from_json(options: &Value) -> Result<ConnectConfig, String> {
             Value::Array(_) | Value::Object(_) => {
                 return Err(format!(
                     "has a list or an object for {}, where one value is needed",
-                    quoted(key)
+                    quoted(without_salt(key))
                 ));
             }
         };
@@ -46,9 +46,14 @@ pub(super) fn check_size(config: ConnectConfig) -> Result<ConnectConfig, String>
     if config.len() > MAX_OPTIONS { Err(format!("has more than {MAX_OPTIONS} options")) } else { Ok(config) }
 }
 
-/// Returns what the user's file calls an option. The name of an option that hashes columns is given without its salt.
+/// The name of an option that hashes columns ends with its salt, which is a secret.
+pub(super) fn without_salt(key: &str) -> &str {
+    key.split_once(".with.salt.").map_or(key, |(start, _)| start)
+}
+
+/// Returns what the user's file calls an option, without any salt.
 pub fn name_in_file(config: &ConnectConfig, key: &str) -> String {
-    let key = key.split_once(".with.salt.").map_or(key, |(start, _)| start);
+    let key = without_salt(key);
     if server::is_from_server(config) && !key.is_empty() {
         server::property_name(key)
     } else {

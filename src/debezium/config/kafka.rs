@@ -47,7 +47,7 @@ fn write_brokers(reader: &mut OptionReader<'_>, section: &mut SectionBuilder) {
             let fix = "Remove it, or run the connector from a file.";
             reader.refuse(key, "names another cluster than the worker's", fix);
         } else if is_single_reference(reader.raw(key)) && environment.allows_missing_secrets {
-            section.set("brokers", reader.get_unresolved(key).unwrap_or_default().trim(), key);
+            section.set("brokers", reader.get_for_file(key, None, str::to_owned).unwrap_or_default(), key);
         } else {
             section.set_literal("brokers", &brokers, key);
         }

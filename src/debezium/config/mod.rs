@@ -19,7 +19,7 @@
 //!   schema registry, and `name_adjustment.rs` the options that rename schemas and fields.
 //! - `sources.rs` decides which `[[outbox]]` and `[[table]]` sections there are, from the table lists and from
 //!   the chain that `transforms.rs` reads. `outbox_router.rs` and `ordinary_tables.rs` fill them in, and both use
-//!   `topic_replacement.rs`.
+//!   `topic_replacement.rs`. `masks.rs` adds the masks of ordinary tables.
 //!
 //! For a migration, `waivers.rs` lists all refused options, and takes out those that the user waives.
 
@@ -27,6 +27,7 @@ mod connect_config;
 mod converters;
 mod forms;
 mod kafka;
+mod masks;
 mod name_adjustment;
 mod older_spellings;
 mod option_reader;
@@ -49,7 +50,7 @@ pub mod waivers;
 
 pub use connect_config::{
     CONNECTOR_CLASS, ConnectConfig, VERSION, drops_slot, from_json, is_connector_class, mask_secret,
-    name_in_file, server_name,
+    server_name,
 };
 pub use forms::Form;
 pub use kafka::{BROKERS, COMPRESSION};

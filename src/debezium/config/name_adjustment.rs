@@ -34,7 +34,8 @@ pub fn write(
             "renames fields up to Debezium 2.1, and is ignored by later releases",
         );
     }
-    let field_mode = read_mode(reader, FIELD_MODE, sanitizes.unwrap_or(has_avro && reader.is_before(V2_2)));
+    let field_mode =
+        read_mode(reader, FIELD_MODE, sanitizes == Some(true) || (has_avro && reader.is_before(V2_2)));
 
     if schema_mode != "none" {
         section.set_literal("schema_names", &schema_mode.replace('_', "-"), SCHEMA_MODE);

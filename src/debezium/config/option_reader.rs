@@ -13,7 +13,7 @@ use super::forms::server;
 use super::options::{self, Treatment};
 use super::{older_spellings, providers, release};
 use crate::config::references::{Interpolation, escape_references, verbatim};
-use crate::config::{DebeziumRelease, Environment};
+use crate::config::{DebeziumRelease, Environment, MISSING_SECRET};
 
 /// An unknown option gets a suggestion if a known one is at most this many edits away.
 const MAX_TYPO_DISTANCE: usize = 3;
@@ -28,6 +28,8 @@ pub struct OptionReader<'a> {
     /// Whether a secret that the config spells out is replaced with a reference to a variable.
     hides_secrets: bool,
     read_keys: BTreeSet<String>,
+    /// The options that the file refers to a variable or a file for, in place of having their values.
+    referring_keys: BTreeSet<String>,
     findings: Findings,
 }
 
@@ -38,6 +40,8 @@ pub struct Findings {
     pub problems: Vec<(String, Fault)>,
     pub warnings: Vec<String>,
     pub differences: Vec<String>,
+    /// The options that were translated with a stand-in for a missing variable or file.
+    pub incomplete_options: BTreeSet<String>,
 }
 
 impl<'a> OptionReader<'a> {
@@ -54,6 +58,7 @@ impl<'a> OptionReader<'a> {
             release: release::of(config, environment.defaults),
             hides_secrets,
             read_keys: BTreeSet::new(),
+            referring_keys: BTreeSet::new(),
             findings: Findings::default(),
         }
     }
@@ -230,6 +235,10 @@ impl<'a> OptionReader<'a> {
         let unresolved = self.get_unresolved(key)?;
         let text = self.resolve(key, &unresolved)?;
         if providers::is_single_reference(self.raw(key)) {
+            // The file's parser would reject a stand-in for the port.
+            if !key.ends_with(".port") {
+                self.referring_keys.insert(key.to_owned());
+            }
             return Some(unresolved.trim().to_owned());
         }
         Some(match secret_variable {
@@ -268,7 +277,12 @@ impl<'a> OptionReader<'a> {
 
     fn resolve(&mut self, key: &str, unresolved: &str) -> Option<String> {
         match Interpolation::parse(unresolved, self.environment).map(|parsed| parsed.render(verbatim)) {
-            Ok(Ok(text)) => return Some(text.replace(providers::DOLLAR_BEFORE_REFERENCE, "$")),
+            Ok(Ok(text)) => {
+                if text.contains(MISSING_SECRET) {
+                    self.findings.incomplete_options.insert(key.to_owned());
+                }
+                return Some(text.replace(providers::DOLLAR_BEFORE_REFERENCE, "$"));
+            }
             Ok(Err(cause)) if providers::has_kubernetes_reference(self.raw(key)) => {
                 self.refuse(
                     key,
@@ -305,6 +319,7 @@ impl<'a> OptionReader<'a> {
                 Treatment::Same | Treatment::Different | Treatment::Ignored => {}
             }
         }
+        self.findings.incomplete_options.retain(|key| !self.referring_keys.contains(key));
         self.findings
     }
 

@@ -52,6 +52,7 @@ pub const GROUPS: &[Group] = &[
         schema.exclude.list decimal.handling.mode=precise binary.handling.mode=bytes \
         interval.handling.mode=numeric topic.creation.groups topic.creation.* skipped.operations=t \
         tombstones.on.delete=true column.include.list column.exclude.list message.key.columns \
+        skip.messages.without.change=false snapshot.include.collection.list \
         unavailable.value.placeholder=__debezium_unavailable_value",
         "",
     ),
@@ -93,6 +94,11 @@ pub const GROUPS: &[Group] = &[
         "publish.via.partition.root=false",
         "If this is false, Outfall refuses an ordinary table that is partitioned, unless you or Debezium \
         created the publication.",
+    ),
+    group(
+        Different,
+        "column.mask.* column.truncate.*",
+        "They apply to ordinary tables, and are refused for an outbox. A hash must be MD5, SHA-1 or one of SHA-2.",
     ),
     group(Different, "time.precision.mode=adaptive", "The value `structured` is refused."),
     group(
@@ -209,17 +215,11 @@ pub const GROUPS: &[Group] = &[
     ),
     group(
         Refused,
-        "snapshot.include.collection.list snapshot.select.statement.overrides \
+        "snapshot.select.statement.overrides \
         snapshot.select.statement.overrides.* snapshot.query.mode=select_all \
         snapshot.query.mode.custom.name",
         "Remove it. To publish only some of the existing rows, set `snapshot.mode=no_data` and use `outfall \
         replay --where` for an outbox, or `outfall resync --where` for an ordinary table.",
-    ),
-    group(
-        Refused,
-        "column.mask.* column.truncate.*",
-        "Use a connector file with `mask` in its [[table]] section, or use `column.exclude.list`. Outfall's masks give \
-        other values than Debezium's, which leave the key and every column that is not text unmasked.",
     ),
     group(
         Refused,
@@ -230,7 +230,7 @@ pub const GROUPS: &[Group] = &[
         transaction.metadata.factory=io.debezium.pipeline.txmetadata.DefaultTransactionMetadataFactory \
         sourceinfo.struct.maker=io.debezium.connector.postgresql.PostgresSourceInfoStructMaker \
         source.struct.version=v2 topic.naming.strategy=io.debezium.schema.SchemaTopicNamingStrategy \
-        topic.delimiter=. skip.messages.without.change=false xmin.fetch.interval.ms=0 slot.stream.params",
+        topic.delimiter=. xmin.fetch.interval.ms=0 slot.stream.params",
         REMOVE_IF_UNNEEDED,
     ),
 ];

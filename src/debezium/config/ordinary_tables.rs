@@ -1,8 +1,9 @@
 //! Translates the options for ordinary tables, and those of the transforms `ExtractNewRecordState` and
 //! `RegexRouter`, into the keys of a `[[table]]` section.
 
-use toml_edit::{Array, InlineTable};
+use toml_edit::{Array, InlineTable, Value};
 
+use super::masks;
 use super::older_spellings::{DELETE_HANDLING_MODE, DROP_TOMBSTONES};
 use super::option_reader::OptionReader;
 use super::options::{self, NULL_DIFFERENCE, WAL_MESSAGE_DIFFERENCE};
@@ -39,7 +40,12 @@ pub fn write(
     }
     write_operations(reader, section);
     write_column_lists(reader, section);
+    masks::write(reader, section);
     write_key_columns(reader, section);
+    let key = "skip.messages.without.change";
+    if reader.flag_or_default(key) {
+        section.set_literal("unchanged_updates", "skip", key);
+    }
     let key = "unavailable.value.placeholder";
     if let Some(placeholder) = reader.get(key) {
         section.set_literal("unavailable", &placeholder, key);
@@ -104,15 +110,18 @@ fn write_column_lists(reader: &mut OptionReader<'_>, section: &mut SectionBuilde
         if patterns.is_empty() {
             continue;
         }
-        // Outfall tries a pattern on `schema.table.column` and on the bare column, and Debezium only on the
-        // first. The lookahead for a dot rules out the bare column.
-        let qualified = patterns.iter().map(|pattern| format!("(?=.*[.])(?:{pattern})"));
-        section.set(file_key, literals(qualified), &key);
+        section.set(file_key, qualified_columns(&patterns), &key);
         has_list = true;
     }
     if has_list {
         section.set_literal("excluded_key", "keep", "column.exclude.list");
     }
+}
+
+/// Outfall tries a pattern on `schema.table.column` and on the bare column, and Debezium only on the first. The
+/// lookahead for a dot rules out the bare column.
+pub fn qualified_columns(patterns: &[String]) -> Value {
+    literals(patterns.iter().map(|pattern| format!("(?=.*[.])(?:{pattern})")))
 }
 
 /// Translates `message.key.columns`, which is written like `public.orders:region,number;public.users:email`.

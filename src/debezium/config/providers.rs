@@ -63,6 +63,10 @@ pub fn has_kubernetes_reference(text: &str) -> bool {
     references.any(|reference| is_for_kubernetes(reference.provider))
 }
 
+pub fn has_reference(text: &str) -> bool {
+    find_reference(text).is_some()
+}
+
 /// Returns whether `text` is one reference and nothing else.
 pub fn is_single_reference(text: &str) -> bool {
     matches!(find_reference(text.trim()), Some(Reference { before: "", after: "", .. }))

@@ -21,8 +21,9 @@ pub const V3_2: DebeziumRelease = DebeziumRelease::new(3, 2);
 pub const V3_4: DebeziumRelease = DebeziumRelease::new(3, 4);
 
 /// Options that change the records, each with the first release that has it. A transform's options lack their prefix.
-const ADDED: [(&str, DebeziumRelease); 4] = [
+const ADDED: [(&str, DebeziumRelease); 5] = [
     ("field.name.adjustment.mode", V2_2),
+    ("skip.messages.without.change", DebeziumRelease::new(2, 3)),
     ("delete.tombstone.handling.mode", DebeziumRelease::new(2, 5)),
     ("extended.headers.enabled", V3_2),
     ("table.json.payload.empty.array.behavior", DebeziumRelease::new(3, 7)),

@@ -15,7 +15,7 @@ use super::option_reader::OptionReader;
 use super::release::{V3_2, V3_4};
 use super::toml_builder::{SectionBuilder, literal, literals};
 use super::transforms::{self, Transform};
-use super::{ordinary_tables, outbox_router};
+use super::{masks, ordinary_tables, outbox_router};
 use crate::config::connector_file::RUN_ID_PLACEHOLDER;
 
 /// The include and exclude lists for tables and schemas, as patterns over `schema.table`.
@@ -27,12 +27,23 @@ struct TableLists {
 }
 
 /// The tables of one section.
+#[derive(Clone)]
 enum Target {
     /// One table, as `schema.table`.
     Named(String),
     /// Every table that the lists select, and whose Debezium topic matches `topic_pattern` if there is one.
     Patterns { topic_pattern: Option<String> },
 }
+
+/// Which of a target's tables a section has, and whether the first snapshot reads them.
+enum Snapshot {
+    OfAll,
+    /// The section has only the tables that match this pattern. A later section has the others.
+    OfThose(String),
+    OfNone,
+}
+
+const SNAPSHOT_LIST: &str = "snapshot.include.collection.list";
 
 /// `topic.prefix`, and the key under which the config has it.
 struct TopicPrefix {
@@ -62,10 +73,17 @@ pub fn add_sections(reader: &mut OptionReader<'_>, converters: &Converters, file
 
     let mut outbox_sections = Vec::new();
     if let Some(router) = &chain.outbox_router {
-        for target in outboxes {
-            let mut section = start_section(&target, &lists, &prefix);
+        for target in &outboxes {
+            masks::refuse_for_outbox(
+                reader,
+                if let Target::Named(name) = target { Some(name) } else { None },
+            );
+        }
+        for (target, snapshot) in split_by_snapshot(reader, outboxes) {
+            let mut section = start_section(&target, &snapshot, &lists, &prefix);
             outbox_router::write(reader, &mut section, &router.prefix);
             write_common_keys(reader, &mut section, converters, &prefix, SectionKind::Outbox);
+            write_backfill(reader, &mut section, &snapshot, SectionKind::Outbox);
             outbox_sections.push(section);
         }
     }
@@ -73,10 +91,11 @@ pub fn add_sections(reader: &mut OptionReader<'_>, converters: &Converters, file
 
     let mut table_sections = Vec::new();
     for (targets, unwrap) in [(unwrapped, chain.unwrap.as_ref()), (remaining, None)] {
-        for target in targets {
-            let mut section = start_section(&target, &lists, &prefix);
+        for (target, snapshot) in split_by_snapshot(reader, targets) {
+            let mut section = start_section(&target, &snapshot, &lists, &prefix);
             ordinary_tables::write(reader, &mut section, unwrap, chain.regex_router.as_ref());
             write_common_keys(reader, &mut section, converters, &prefix, SectionKind::Table);
+            write_backfill(reader, &mut section, &snapshot, SectionKind::Table);
             table_sections.push(section);
         }
     }
@@ -179,6 +198,35 @@ fn take_matching(remaining: &mut Vec<Target>, transform: Option<&Transform>, pre
     }
 }
 
+/// Applies `snapshot.include.collection.list`. A target with patterns becomes two sections.
+fn split_by_snapshot(reader: &mut OptionReader<'_>, targets: Vec<Target>) -> Vec<(Target, Snapshot)> {
+    let listed = reader.list(SNAPSHOT_LIST);
+    let any_listed = listed.join("|");
+    let Ok(pattern) = Pattern::case_insensitive(&any_listed) else {
+        reader.refuse(
+            SNAPSHOT_LIST,
+            "is not a list of regular expressions",
+            "Write each like public[.]orders.",
+        );
+        return targets.into_iter().map(|target| (target, Snapshot::OfNone)).collect();
+    };
+    let mut sections = Vec::new();
+    for target in targets {
+        match &target {
+            _ if listed.is_empty() => sections.push((target, Snapshot::OfAll)),
+            Target::Named(name) if pattern.matches(name) => sections.push((target, Snapshot::OfAll)),
+            Target::Named(_) => sections.push((target, Snapshot::OfNone)),
+            Target::Patterns { .. } => {
+                sections.extend([
+                    (target.clone(), Snapshot::OfThose(any_listed.clone())),
+                    (target, Snapshot::OfNone),
+                ]);
+            }
+        }
+    }
+    sections
+}
+
 fn refuse_skipped_inserts(reader: &mut OptionReader<'_>) {
     let key = "skipped.operations";
     if reader.list(key).iter().any(|letter| letter.eq_ignore_ascii_case("c")) {
@@ -187,12 +235,21 @@ fn refuse_skipped_inserts(reader: &mut OptionReader<'_>) {
 }
 
 /// Returns a section with the keys that say which tables it is about.
-fn start_section(target: &Target, lists: &TableLists, prefix: &TopicPrefix) -> SectionBuilder {
+fn start_section(
+    target: &Target,
+    snapshot: &Snapshot,
+    lists: &TableLists,
+    prefix: &TopicPrefix,
+) -> SectionBuilder {
     let mut section = SectionBuilder::default();
     match target {
         Target::Named(name) => section.set_literal("table", name, &lists.key),
         Target::Patterns { topic_pattern } => {
-            section.set("tables", literals(&lists.include), &lists.key);
+            let narrowed = |pattern: &String| match snapshot {
+                Snapshot::OfThose(listed) => format!("(?=(?:{listed})$)(?:{pattern})"),
+                Snapshot::OfAll | Snapshot::OfNone => pattern.clone(),
+            };
+            section.set("tables", literals(lists.include.iter().map(narrowed)), &lists.key);
             if !lists.exclude.is_empty() {
                 section.set("except", literals(&lists.exclude), &lists.key);
             }
@@ -214,7 +271,6 @@ fn write_common_keys(
 ) {
     converters.write_formats(reader, section, kind);
     write_context_headers(reader, section, &prefix.value);
-    write_backfill(reader, section, kind);
 }
 
 /// Adds Debezium's `__debezium.context.*` headers, and turns off the position headers that it does not write.
@@ -243,10 +299,15 @@ fn write_context_headers(reader: &mut OptionReader<'_>, section: &mut SectionBui
     section.set("position", false, key);
 }
 
-fn write_backfill(reader: &mut OptionReader<'_>, section: &mut SectionBuilder, kind: SectionKind) {
+fn write_backfill(
+    reader: &mut OptionReader<'_>,
+    section: &mut SectionBuilder,
+    snapshot: &Snapshot,
+    kind: SectionKind,
+) {
     let key = "snapshot.mode";
     let mode = reader.choice(key, &["initial", "no_data", "when_needed"]);
-    if mode == "no_data" {
+    if mode == "no_data" || matches!(snapshot, Snapshot::OfNone) {
         return section.set("backfill", false, key);
     }
     section.set_literal("backfill", "first-start", key);

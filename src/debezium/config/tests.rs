@@ -1,6 +1,7 @@
 //! Tests that Debezium configs translate into the right connectors, or are refused with the right option.
 
-use outfall_core::capture::FlatDeletes;
+use outfall_core::capture::{FlatDeletes, OldRows};
+use outfall_core::event::TableName;
 use proptest::prelude::*;
 
 use super::*;
@@ -37,7 +38,7 @@ pub fn with<T>(more: &str, work: impl FnOnce(&ConnectConfig, &Environment<'_>) -
         _ => None,
     };
     let text = MINIMAL_CONFIG.to_owned() + &more.replace('~', "transforms.o.");
-    let configs = Form::Properties.parse(&text, path, &variable).unwrap();
+    let configs = Form::Properties.parse(&text, path, &Default::default()).unwrap();
     work(&configs[0], &Environment { variable: &variable, ..Environment::for_file(path, &defaults) })
 }
 
@@ -95,6 +96,8 @@ fn what_would_change_the_records_is_refused_by_name() {
         ),
         ("snapshot.mode=always", "snapshot.mode"),
         ("column.mask.with.4.chars=public.outbox.payload", "column.mask.with.4.chars"),
+        ("column.truncate.to.4.chars=public.out.*", "column.truncate.to.4.chars"),
+        ("transforms=\ncolumn.mask.whith.4.chars=a.b.c", "column.mask.whith.4.chars"),
         ("provide.transaction.metadata=true", "provide.transaction.metadata"),
         ("producer.override.partitioner.class=a.B", "producer.override.partitioner.class"),
         ("producer.override.acks=1", "producer.override.acks"),
@@ -173,6 +176,30 @@ fn the_compression_is_the_configs_or_else_the_workers_or_else_none() {
 }
 
 #[test]
+fn a_masks_salt_stays_out_of_a_plan_and_of_the_api() {
+    let more = "transforms=\ncolumn.mask.hash.v2.sha256.with.salt.hunter2=public.outbox.payload";
+    let plan = with(more, |config, environment| translate(config, "", environment, true).text);
+    assert!(plan.contains(r#"hash_v2 = "sha-256", salt = "${env:MASK_SALT_1}""#), "{plan}");
+    let connector = connector(more);
+    assert!(!format!("{plan} {:?} {:?}", connector.masked_options, connector.tables).contains("hunter2"));
+}
+
+#[test]
+fn only_the_listed_tables_get_a_snapshot() {
+    for tables in ["a.listed,a.other", "a[.].*"] {
+        let more = format!(
+            "transforms=\ntable.include.list={tables}\nsnapshot.include.collection.list=b.c,a.LIST.*"
+        );
+        let connector = connector(&more);
+        for (name, expected) in [("listed", OldRows::PublishAtFirstStart), ("other", OldRows::Leave)] {
+            let source =
+                connector.table_source(&TableName { schema: "a".into(), name: name.into() }).unwrap();
+            assert_eq!(connector.source(source).old_rows(), expected, "{tables} {name}");
+        }
+    }
+}
+
+#[test]
 fn the_signal_table_is_not_captured() {
     let connector =
         connector("table.include.list=public.outbox,dbz.signal\nsignal.data.collection=dbz.signal");
@@ -182,7 +209,7 @@ fn the_signal_table_is_not_captured() {
 #[test]
 fn a_waiver_takes_out_one_refused_option_but_never_one_that_hides_data() {
     let more = "transforms=own,o\ntransforms.own.type=a.Own\ntransforms.own.x=1\nconverters=c\n\
-        column.mask.hash.SHA-256.with.salt.hunter2=a.b.c\nproducer.override.acks=1";
+        column.mask.hash.SHA-256.with.salt.hunter2=.*\nproducer.override.acks=1";
     with(more, |config, environment| {
         let refusals = waivers::examine(config, "shop", environment).refusals;
         let found = Vec::from_iter(refusals.iter().map(|refusal| (&*refusal.name, refusal.can_be_waived)));
@@ -204,6 +231,25 @@ fn a_waiver_takes_out_one_refused_option_but_never_one_that_hides_data() {
         assert_eq!(config["transforms"], "o");
         assert_eq!(waivers::examine(&config, "shop", environment).refusals.len(), 3);
     });
+}
+
+#[test]
+fn a_missing_variable_refuses_a_plan_unless_the_file_keeps_the_reference() {
+    for (key, value, is_refused) in [
+        ("database.password", "${env:UNSET}", false),
+        ("database.password", "a${env:UNSET}", true),
+        ("database.port", "${env:UNSET}", true),
+        ("table.exclude.list", "${env:UNSET}", true),
+        ("snapshot.include.collection.list", "${env:UNSET}", true),
+    ] {
+        let refusals = with(&format!("{key}={value}"), |config, environment| {
+            let environment =
+                Environment { allows_missing_secrets: true, folder: Default::default(), ..*environment };
+            waivers::examine(config, "shop", &environment).refusals
+        });
+        let found = Vec::from_iter(refusals.iter().map(|refusal| (&*refusal.key, refusal.can_be_waived)));
+        assert_eq!(found, Vec::from_iter(is_refused.then_some((key, false))), "{key}={value}");
+    }
 }
 
 #[test]

@@ -1,8 +1,12 @@
 //! Translates a whole Debezium config into a connector file, and loads the result.
 
+use std::collections::BTreeSet;
+
 use outfall_core::fault::Fault;
 
-use super::connect_config::{CONNECTOR_CLASS, ConnectConfig, is_connector_class, mask_secret, name_in_file};
+use super::connect_config::{
+    CONNECTOR_CLASS, ConnectConfig, is_connector_class, mask_secret, name_in_file, without_salt,
+};
 use super::converters::Converters;
 use super::forms::{server, strimzi};
 use super::option_reader::{Findings, OptionReader};
@@ -19,16 +23,10 @@ pub struct Translation {
     pub warnings: Vec<String>,
     /// Every difference from Debezium that a consumer or an operator could notice.
     pub differences: Vec<String>,
+    /// The options that were translated with a stand-in for a missing variable or file.
+    pub incomplete_options: BTreeSet<String>,
     /// The offset of each key in `text`, and the option that the key came from.
     origins: Vec<(usize, String)>,
-}
-
-impl Translation {
-    /// Returns the options behind the keys whose line in the file contains `text`.
-    pub fn options_that_wrote<'a>(&'a self, text: &'a str) -> impl Iterator<Item = &'a str> {
-        let origin = |offset: usize| self.origins.iter().rfind(|(start, _)| *start <= offset);
-        self.text.match_indices(text).filter_map(move |(offset, _)| Some(origin(offset)?.1.as_str()))
-    }
 }
 
 /// Translates a config. `source` is what messages call it.
@@ -68,8 +66,8 @@ pub fn translate(
     sources::add_sections(&mut reader, &converters, &mut file);
 
     let RenderedFile { text, origins } = file.render();
-    let Findings { problems, warnings, differences } = reader.finish();
-    Translation { text, problems, warnings, differences, origins }
+    let Findings { problems, warnings, differences, incomplete_options } = reader.finish();
+    Translation { text, problems, warnings, differences, incomplete_options, origins }
 }
 
 /// Translates a config and parses the result. `source` is what messages call the config.
@@ -88,8 +86,10 @@ pub fn load(config: &ConnectConfig, source: &str, environment: &Environment<'_>)
     }
     if let Some(connector) = &mut loaded.connector {
         connector.translation_warnings = warnings;
-        connector.masked_options =
-            config.iter().map(|(key, value)| (key.clone(), mask_secret(key, value))).collect();
+        connector.masked_options = config
+            .iter()
+            .map(|(key, value)| (without_salt(key).to_owned(), mask_secret(key, value)))
+            .collect();
     }
     loaded
 }

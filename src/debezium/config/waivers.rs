@@ -6,11 +6,17 @@ use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
 
 use super::connect_config::{ConnectConfig, name_in_file};
-use super::translate::load;
+use super::providers;
+use super::translate::{load, translate};
 use crate::config::{Connector, Environment};
 
-/// Without an option that starts like this, Outfall would publish data that the config hides, or connect less safely.
-const PROTECTIVE: [&str; 15] = [
+/// Without an option that starts like this, Outfall would publish data that the config hides, connect less safely, or read
+/// another slot. Without a part of a predicate, it would refuse the rest.
+const INDISPENSABLE: [&str; 19] = [
+    "slot.name",
+    "publication.name",
+    "predicates.",
+    "producer.override.sasl.",
     "column.mask.",
     "column.truncate.",
     "column.include.list",
@@ -27,6 +33,9 @@ const PROTECTIVE: [&str; 15] = [
     "connector.class",
     "debezium.sink.type",
 ];
+
+/// The stock transforms whose purpose is to hide fields.
+const HIDING_TRANSFORMS: [&str; 2] = ["MaskField", "ReplaceField"];
 
 pub struct Refusal {
     /// The option's key in the config.
@@ -54,6 +63,13 @@ impl Examination {
 pub fn examine(config: &ConnectConfig, source: &str, environment: &Environment<'_>) -> Examination {
     let mut remaining = config.clone();
     let mut refusals = Vec::<Refusal>::new();
+    for key in translate(config, source, environment, true).incomplete_options {
+        let name = name_in_file(config, &key);
+        let cause = format!("{source}: {} needs a variable or a file that is missing here", quoted(&name));
+        let fault = Fault::new(Code::File, cause, "Set the variable or provide the file, and plan again.");
+        remaining.remove(&key);
+        refusals.push(Refusal { key, name, fault, can_be_waived: false });
+    }
     loop {
         let loaded = load(&remaining, source, environment);
         if loaded.problems.is_empty() {
@@ -61,9 +77,9 @@ pub fn examine(config: &ConnectConfig, source: &str, environment: &Environment<'
         }
         let size_before = remaining.len();
         for (key, fault) in loaded.problem_options.into_iter().zip(loaded.problems) {
-            let was_set = remove(&mut remaining, &key);
+            let can_be_waived = remaining.get(&key).is_some_and(|value| is_dispensable(&key, value));
+            remove(&mut remaining, &key);
             if refusals.iter().all(|refusal| refusal.key != key) {
-                let can_be_waived = was_set && !PROTECTIVE.iter().any(|start| key.starts_with(start));
                 refusals.push(Refusal { name: name_in_file(config, &key), key, fault, can_be_waived });
             }
         }
@@ -71,6 +87,15 @@ pub fn examine(config: &ConnectConfig, source: &str, environment: &Environment<'
             return Examination { refusals, connector: None };
         }
     }
+}
+
+/// An option with a reference may be refused only because that cannot be read here.
+fn is_dispensable(key: &str, value: &str) -> bool {
+    let hides_fields =
+        transform_alias(key).is_some() && HIDING_TRANSFORMS.iter().any(|class| value.contains(class));
+    !hides_fields
+        && !providers::has_reference(value)
+        && !INDISPENSABLE.iter().any(|start| key.starts_with(start))
 }
 
 /// Takes the options with these names out of `config`, and returns a sentence about each for the plan.
@@ -110,10 +135,10 @@ fn transform_alias(key: &str) -> Option<&str> {
     key.strip_prefix("transforms.")?.strip_suffix(".type")
 }
 
-/// Removes an option and those below it. A transform's type stands for the whole transform. Returns whether it was set.
-fn remove(config: &mut ConnectConfig, key: &str) -> bool {
+/// Removes an option and those below it. A transform's type stands for the whole transform.
+fn remove(config: &mut ConnectConfig, key: &str) {
     if config.remove(key).is_none() {
-        return false;
+        return;
     }
     let mut start = format!("{key}.");
     if let Some(alias) = transform_alias(key) {
@@ -123,5 +148,4 @@ fn remove(config: &mut ConnectConfig, key: &str) -> bool {
         }
     }
     config.retain(|name, _| !name.starts_with(&start));
-    true
 }

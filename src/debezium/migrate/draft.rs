@@ -8,8 +8,8 @@ use outfall_core::text::{printable, quoted, shell_word};
 use serde::Serialize;
 
 use super::schemas::Review;
-use crate::config::{Environment, MISSING_SECRET, WorkerDefaults, read_debezium_configs};
-use crate::debezium::config::waivers::{self, Examination, Refusal};
+use crate::config::{Environment, WorkerDefaults, read_debezium_configs};
+use crate::debezium::config::waivers::{self, Examination};
 use crate::debezium::config::{self, BROKERS, ConnectConfig};
 
 pub struct Draft {
@@ -44,7 +44,7 @@ impl Draft {
 
     /// `name` chooses among the connectors of a file that has several.
     pub fn of_file(path: &Path, name: Option<&str>, defaults: WorkerDefaults) -> Result<Draft, Fault> {
-        let mut configs = read_debezium_configs(path, &Environment::for_file(path, &defaults))?;
+        let mut configs = read_debezium_configs(path)?;
         let names = Vec::from_iter(configs.iter().map(|config| quoted(&config["name"]))).join(", ");
         configs.retain(|config| name.is_none_or(|name| config["name"].trim() == name));
         let Ok([mut config]) = <[ConnectConfig; 1]>::try_from(configs) else {
@@ -75,19 +75,10 @@ impl Draft {
         let source = format!("the connector {}", quoted(&self.name));
         let mut examination = waivers::examine(&self.config, &source, &self.environment());
         for refusal in examination.refusals.iter_mut().filter(|refusal| refusal.can_be_waived) {
-            refusal.fault.fix +=
-                &format!(" To go on without it, give --waive {}.", shell_word(&refusal.name));
-        }
-        let translation = config::translate(&self.config, &source, &self.environment(), true);
-        for key in translation.options_that_wrote(MISSING_SECRET) {
-            if examination.refusals.iter().all(|refusal| refusal.key != key) {
-                let name = config::name_in_file(&self.config, key);
-                let cause =
-                    format!("{source}: {} needs a variable or a file that is missing here", quoted(&name));
-                let fault =
-                    Fault::new(Code::File, cause, "Set the variable or provide the file, and plan again.");
-                examination.refusals.push(Refusal { key: key.to_owned(), name, fault, can_be_waived: false });
-            }
+            refusal.fault.fix += &format!(
+                " To go on without it, even if it drops or hides data, give --waive {}.",
+                shell_word(&refusal.name)
+            );
         }
         examination
     }

@@ -36,10 +36,14 @@ pub async fn draft(
     let mut draft = read(connect, defaults).await?;
     draft.waive(waived)?;
     // This first translation only finds the topics.
-    if let Some(connector) = draft.examine().connector {
-        let findings =
-            worker_settings::infer(connect, &draft.config, &connector, &mut draft.defaults).await?;
-        draft.findings.extend(findings);
+    let examination = draft.examine();
+    if let Some(connector) = &examination.connector {
+        match worker_settings::infer(connect, &draft.config, connector, &mut draft.defaults).await {
+            Ok(findings) => draft.findings.extend(findings),
+            Err(fault) if examination.refusals.is_empty() => return Err(fault),
+            // A refused login may be the cause, so the refusals must be shown.
+            Err(fault) => draft.findings.push(format!("The worker's settings are not known: {fault}")),
+        }
     }
     Ok(draft)
 }

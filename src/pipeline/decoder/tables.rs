@@ -10,7 +10,7 @@ use outfall_core::event::{Batch, Lsn, Position, RowChange};
 use outfall_core::fault::Fault;
 
 use super::blocks::Blocks;
-use super::key_repairs::KeyRepairs;
+use super::key_repairs::{KeyRepairs, Uniqueness};
 use super::table_versions::{Current, TableVersions, table_section};
 use super::transaction::ChangeContext;
 use crate::backfill::snapshot::window::{RereadWindow, Window};
@@ -100,6 +100,12 @@ pub fn decode(
     open.mark_begin(batch);
     let encoder = encoder.as_ref().map_err(|fault| fault.clone().at_position(position))?;
     change.fill_unsent_values();
+    // A snapshot must not learn of a skipped update. It would leave the row to that update's record.
+    // And while two rows may share a key, each record decides which of them the topic has.
+    if !matches!(current.uniqueness, Uniqueness::AtCommit) && encoder.skips(&change) {
+        open.mark_silent(batch);
+        return Ok(());
+    }
     if let Some(snapshot) = snapshot {
         snapshot.window.record(open.transaction.xid, &current.layout, &change);
     }

@@ -42,6 +42,7 @@ pub use settings::{DefaultTimestamp, OldRows, OptionalColumn};
 pub use table::change::ChangeOrigin;
 pub use table::columns::TableMismatch;
 pub use table::config::{FlatDeletes, FlatRows, KeyRule, OnMigration, RemovedPartitions, TableConfig};
+pub use table::debezium_mask::{DebeziumMask, HashAlgorithm, SaltedHash};
 pub use table::encoder::{ChangeEncoder, EncodedKey, OLD_KEY_HEADER};
 pub use table::envelope_field::EnvelopeField;
 pub use table::filter::{BoundFilter, FilterMismatch, RowFilter};

@@ -1,7 +1,7 @@
 //! Expands the expressions in Debezium Server's properties: `${NAME}` and `${NAME:default}`.
 //!
 //! A name is that of an environment variable or of another property. A variable becomes the reference `${env:NAME}`, so that
-//! a secret is not copied. `$${` and `\${` stand for a plain `${`.
+//! a secret is not copied. `$$` and `\$` stand for a plain `$`.
 
 use super::Variables;
 use crate::debezium::config::connect_config::ConnectConfig;
@@ -12,12 +12,12 @@ const MAX_READ_BYTES: usize = 4 << 20;
 
 pub(super) struct Expander<'a> {
     properties: &'a ConnectConfig,
-    variables: Variables<'a>,
+    variables: &'a Variables,
     read_bytes: usize,
 }
 
 impl<'a> Expander<'a> {
-    pub fn new(properties: &'a ConnectConfig, variables: Variables<'a>) -> Expander<'a> {
+    pub fn new(properties: &'a ConnectConfig, variables: &'a Variables) -> Expander<'a> {
         Expander { properties, variables, read_bytes: 0 }
     }
 
@@ -28,11 +28,9 @@ impl<'a> Expander<'a> {
         self.look_up(name, 0)
     }
 
-    /// A variable wins over the file. For `a.b` it is `a.b`, `a_b` or `A_B`.
+    /// A variable wins over the file.
     fn look_up(&mut self, name: &str, depth: usize) -> Result<Option<String>, &'static str> {
-        let with_underscores = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
-        let candidates = [name, &with_underscores, &with_underscores.to_ascii_uppercase()];
-        if let Some(variable) = candidates.iter().find(|variable| (self.variables)(variable).is_some()) {
+        if let Some(variable) = variable_for(name, self.variables) {
             return Ok(Some(format!("${{env:{variable}}}")));
         }
         self.properties.get(name).map(|text| self.expand(text, depth)).transpose()
@@ -45,17 +43,21 @@ impl<'a> Expander<'a> {
         }
         let mut expanded = String::new();
         let mut rest = text;
-        while let Some((before, after)) = rest.split_once("${") {
-            if let Some(unescaped) = before.strip_suffix(['$', '\\']) {
-                expanded += unescaped;
-                expanded += "${";
-                rest = after;
-                continue;
-            }
-            let (expression, after) = split_at_closing_brace(after).ok_or("has a ${ without a }")?;
-            expanded += before;
-            expanded += &self.evaluate(expression, depth + 1)?;
+        while let Some((before, after)) = rest.split_once('$') {
             rest = after;
+            if let Some(unescaped) = before.strip_suffix('\\') {
+                expanded += unescaped;
+                expanded.push('$');
+            } else if let Some(inside) = after.strip_prefix('{') {
+                let expression;
+                (expression, rest) = split_at_closing_brace(inside).ok_or("has a ${ without a }")?;
+                expanded += before;
+                expanded += &self.evaluate(expression, depth + 1)?;
+            } else {
+                expanded += before;
+                expanded.push('$');
+                rest = after.strip_prefix('$').unwrap_or(after);
+            }
         }
         Ok(expanded + rest)
     }
@@ -76,6 +78,15 @@ impl<'a> Expander<'a> {
             (None, None) => Ok(format!("${{env:{name}}}")),
         }
     }
+}
+
+/// Returns the variable that sets a property. For `a.b` it is `a.b`, `a_b` or `A_B`.
+pub(super) fn variable_for(name: &str, variables: &Variables) -> Option<String> {
+    let with_underscores = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+    let upper_case = with_underscores.to_ascii_uppercase();
+    [name.to_owned(), with_underscores, upper_case]
+        .into_iter()
+        .find(|variable| variables.contains_key(variable))
 }
 
 /// Splits the text that follows a `${` at the `}` that closes it.

@@ -16,6 +16,7 @@ pub(super) mod strimzi;
 mod tests;
 mod yaml;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use outfall_core::fault::{Code, Fault};
@@ -24,8 +25,8 @@ use outfall_core::text::printable;
 use super::connect_config::ConnectConfig;
 use crate::config::files::has_extension;
 
-/// Looks up an environment variable.
-type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
+/// The environment variables, by name.
+pub type Variables = BTreeMap<String, String>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
@@ -78,12 +79,7 @@ impl Form {
 
     /// Returns the configs in the file at `path`, of which there is at least one. A config without a name is named after
     /// the file.
-    pub fn parse(
-        self,
-        text: &str,
-        path: &Path,
-        variables: Variables<'_>,
-    ) -> Result<Vec<ConnectConfig>, Fault> {
+    pub fn parse(self, text: &str, path: &Path, variables: &Variables) -> Result<Vec<ConnectConfig>, Fault> {
         let parsed = match self {
             Form::Json => json::parse(text).map(|config| vec![config]),
             Form::Yaml => yaml::parse(text),

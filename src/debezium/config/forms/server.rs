@@ -11,12 +11,11 @@ use std::collections::BTreeSet;
 
 use outfall_core::text::quoted;
 
-use super::expressions::Expander;
+use super::expressions::{Expander, variable_for};
 use super::{Unusable, Variables};
-use crate::debezium::config::connect_config::{ConnectConfig, server_name};
+use crate::debezium::config::connect_config::{ConnectConfig, server_name, without_salt};
 use crate::debezium::config::converters::PARTS;
 use crate::debezium::config::option_reader::OptionReader;
-use crate::debezium::config::options;
 
 /// Every config from Debezium Server has this key, and no other config does.
 const SINK_TYPE: &str = "debezium.sink.type";
@@ -42,7 +41,7 @@ pub(super) fn is_for_server(properties: &ConnectConfig) -> bool {
 
 pub(super) fn config_of(
     mut properties: ConnectConfig,
-    variables: Variables<'_>,
+    variables: &Variables,
 ) -> Result<ConnectConfig, Unusable> {
     let for_production = properties
         .iter()
@@ -74,14 +73,18 @@ pub(super) fn config_of(
 }
 
 /// Returns Debezium's own properties, with their expressions expanded. A variable can also set one that the file lacks.
-fn expand_all(properties: &ConnectConfig, variables: Variables<'_>) -> Result<ConnectConfig, Unusable> {
-    let mut names = BTreeSet::from_iter(options::names().map(property_name));
-    names.insert(SINK_TYPE.into());
-    names.extend(properties.keys().filter(|key| key.starts_with("debezium.")).cloned());
+fn expand_all(properties: &ConnectConfig, variables: &Variables) -> Result<ConnectConfig, Unusable> {
+    let mut names = BTreeSet::from_iter(properties.keys().cloned());
+    let overriding = BTreeSet::from_iter(names.iter().filter_map(|name| variable_for(name, variables)));
+    let adding = variables.keys().filter(|variable| !overriding.contains(*variable));
+    names.extend(adding.map(|variable| variable.replace('_', ".").to_ascii_lowercase()));
+    names.retain(|name| name.starts_with("debezium."));
     let mut expander = Expander::new(properties, variables);
     let mut expanded = ConnectConfig::new();
     for name in names {
-        let value = expander.value(&name).map_err(|why| format!("sets {}, which {why}", quoted(&name)))?;
+        let value = expander
+            .value(&name)
+            .map_err(|why| format!("sets {}, which {why}", quoted(without_salt(&name))))?;
         expanded.extend(value.map(|value| (name, value)));
     }
     Ok(expanded)
@@ -93,12 +96,7 @@ fn under<'a>(properties: &'a ConnectConfig, start: &'a str) -> impl Iterator<Ite
 }
 
 /// Sets the converter of one part of the records, and its options.
-fn add_converter(
-    config: &mut ConnectConfig,
-    properties: &ConnectConfig,
-    part: &str,
-    variables: Variables<'_>,
-) {
+fn add_converter(config: &mut ConnectConfig, properties: &ConnectConfig, part: &str, variables: &Variables) {
     let key = format!("{part}.converter");
     let is_for_all_parts =
         |(name, _): &(&str, String)| !PARTS.contains(&name.split('.').next().unwrap_or(name));
@@ -113,7 +111,7 @@ fn add_converter(
 
     let format = properties.get(&format!("{FORMAT}{part}")).map_or("json", |format| format.trim());
     let variable = format.strip_prefix("${env:").and_then(|rest| rest.strip_suffix('}'));
-    let format = variable.and_then(variables).unwrap_or_else(|| format.to_owned());
+    let format = variable.and_then(|name| variables.get(name)).map_or(format, String::as_str);
     let uses_apicurio = part != "header" && config.contains_key(&format!("{key}.apicurio.registry.url"));
     let class = match (&*format.to_ascii_lowercase(), uses_apicurio) {
         ("json" | "jsonbytearray", false) => "org.apache.kafka.connect.json.JsonConverter",

@@ -8,7 +8,7 @@ use crate::debezium::config::kafka::COMPRESSION;
 use crate::debezium::config::option_reader::OptionReader;
 use crate::debezium::config::release::PLUGIN_VERSION;
 
-pub(super) const CONNECTOR_KIND: &str = "KafkaConnector";
+const DEFAULT_CONVERTER: &str = "org.apache.kafka.connect.json.JsonConverter";
 const CLUSTER_LABEL: &str = "strimzi.io/cluster";
 /// The two fields that can keep a connector from running, each with the value that lets it run.
 const STATE_FIELDS: [(&str, &str); 2] = [("spec.state", "running"), ("spec.pause", "false")];
@@ -29,7 +29,7 @@ pub(super) fn config_of(connector: &Value, resources: &[&Value]) -> Result<Conne
         resource["kind"] == "KafkaConnect" && resource["metadata"]["name"] == *cluster_name
     };
     if let Some(cluster) = resources.iter().find(is_its_cluster) {
-        inherit(&mut config, &options_of(&cluster["spec"])?);
+        inherit(&mut config, options_of(&cluster["spec"])?);
     }
     Ok(config)
 }
@@ -42,7 +42,10 @@ fn options_of(spec: &Value) -> Result<ConnectConfig, String> {
 }
 
 /// Adds the settings of the Connect workers that decide what a record looks like.
-fn inherit(config: &mut ConnectConfig, worker: &ConnectConfig) {
+fn inherit(config: &mut ConnectConfig, mut worker: ConnectConfig) {
+    for key in ["key.converter", "value.converter"] {
+        worker.entry(key.into()).or_insert(DEFAULT_CONVERTER.into());
+    }
     for part in PARTS {
         let options = worker.iter().map(|(name, value)| (name.as_str(), value.as_str()));
         converters::inherit_part(config, part, options);

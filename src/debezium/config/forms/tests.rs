@@ -18,16 +18,21 @@ topic.prefix=shop
 tombstones.on.delete=false
 ";
 
+fn variables() -> Variables {
+    let variables = [
+        ("DB_PASS", "hunter2"),
+        ("DEBEZIUM_SOURCE_COLUMN_MASK_WITH_4_CHARS", ".*[.]card"),
+        ("DEBEZIUM_SOURCE_DATABASE_DBNAME", "shop"),
+    ];
+    variables.into_iter().map(|(name, value)| (name.into(), value.into())).collect()
+}
+
 fn variable(name: &str) -> Option<String> {
-    match name {
-        "DB_PASS" => Some("hunter2".into()),
-        "DEBEZIUM_SOURCE_COLUMN_EXCLUDE_LIST" => Some(".*[.]card".into()),
-        _ => None,
-    }
+    variables().remove(name)
 }
 
 fn parse(name: &str, text: &str) -> Result<Vec<ConnectConfig>, Fault> {
-    Form::of(name.as_ref()).unwrap().parse(text, name.as_ref(), &variable)
+    Form::of(name.as_ref()).unwrap().parse(text, name.as_ref(), &variables())
 }
 
 fn parse_one(name: &str, text: &str) -> ConnectConfig {
@@ -74,7 +79,10 @@ fn yaml_gives_the_same_options_as_properties() {
         format!("connector.class: {CLASS}\n{}", yaml_options("")),
         format!("name: shop\nconfig:\n  connector.class: {CLASS}\n{}", yaml_options("  ")),
         format!("base: &base\n{}config:\n  <<: *base\n  connector.class: {CLASS}\n", yaml_options("  ")),
-        format!("---\n# nothing\n---\nkind: Secret\n---\n{connector}---\n{}", strimzi("sink", "a.Sink", "")),
+        format!(
+            "---\n# nothing\n---\nkind: Secret\n---\n{connector}---\n{}",
+            strimzi("sink", "a.Sink", "") + "    topics: [a]"
+        ),
         format!("kind: List\nitems:\n- {indented}"),
     ] {
         assert_eq!(parse_one("shop.YML", &text), expected, "{text}");
@@ -84,6 +92,7 @@ fn yaml_gives_the_same_options_as_properties() {
     assert_eq!(parse("a.yaml", &two).unwrap()[1]["name"], "bank");
     let compose = format!("command: |\n  curl -d '{{\n  \"connector.class\": \"{CLASS}\",\n");
     assert!(!Form::Yaml.is_config(Some(&compose)));
+    assert!(!Form::Yaml.is_config(Some(&format!("connectors:\n- name: a\n  class: {CLASS}"))));
 }
 
 #[test]
@@ -91,7 +100,7 @@ fn a_strimzi_connector_inherits_from_its_own_cluster_and_must_be_running() {
     let cluster = |name: &str, codec: &str| {
         format!(
             "kind: KafkaConnect\nmetadata: {{name: {name}}}\nspec:\n  config:\n    group.id: g\n    \
-             value.converter: JsonConverter\n    value.converter.schemas.enable: false\n    \
+             value.converter.schemas.enable: false\n    \
              producer.compression.type: {codec}\n---\n"
         )
     };
@@ -125,7 +134,11 @@ fn a_file_without_a_usable_config_says_what_to_do_and_quotes_no_secret() {
         ("a.yaml", "{{- if .Values.on }}\nkind: KafkaConnector\n{{- end }}", "helm template"),
         ("a.yaml", "kind: Template\nobjects: []", "oc process"),
         ("a.yaml", "", "has no KafkaConnector"),
-        ("a.yaml", "kind: KafkaConnector\nspec: {config: {a: [hunter2]}}", "a list or an object for \"a\""),
+        (
+            "a.yaml",
+            "kind: KafkaConnector\nspec: {config: {a.with.salt.hunter2: [hunter2]}}",
+            "a list or an object for \"a\"",
+        ),
         ("main.tf", "", "/connectors/NAME/config"),
         ("a.properties", "debezium.source.a=${debezium.source.a}", "refers to itself"),
         ("a.properties", "debezium.source.a=${hunter2", "without a }"),
@@ -146,7 +159,9 @@ fn the_servers_expressions_profiles_and_variables_apply() {
         ("debezium.source.a=${file::/run/secret}", "a", "${file:/run/secret}"),
         ("debezium.transforms.o.to=$${routedByValue}.\\\\${x}", "transforms.o.to", "${routedByValue}.${x}"),
         ("%prod.debezium.source.a=p\ndebezium.source.a=x\n%dev.debezium.source.a=d", "a", "p"),
-        ("", "column.exclude.list", "${env:DEBEZIUM_SOURCE_COLUMN_EXCLUDE_LIST}"),
+        ("", "column.mask.with.4.chars", "${env:DEBEZIUM_SOURCE_COLUMN_MASK_WITH_4_CHARS}"),
+        ("", "database.dbname", "${env:DEBEZIUM_SOURCE_DATABASE_DBNAME}"),
+        ("debezium.source.a=$$1.$2$", "a", "$1.$2$"),
         ("", "name", "shop"),
         ("debezium.format.schemas.enable=false", "header.converter.schemas.enable", "false"),
         ("debezium.format.x=all\ndebezium.format.key.x=key", "key.converter.x", "key"),

@@ -11,35 +11,24 @@ const MAX_NODES: usize = 200_000;
 const MAX_TEXT_BYTES: usize = 8 << 20;
 const MAX_DOCUMENTS: usize = 1000;
 
-/// Whether the text has a connector for Postgres of its own. A Compose file or a Job that only posts one does not.
+/// Whether the text has a connector for Postgres, or seems meant to. A Compose file or a Job that only posts one does not.
 pub(super) fn looks_like_config(text: &str) -> bool {
-    let names_the_class = |line: &str| {
-        let key = line.trim_start().trim_start_matches(['"', '\'']);
-        let is_in_script = line.trim_end().ends_with(',');
-        (key.starts_with("class") || key.starts_with("connector.class"))
-            && key.contains("PostgresConnector")
-            && !is_in_script
-    };
-    text.lines().any(names_the_class)
+    match parse(text) {
+        Ok(configs) => configs
+            .iter()
+            .any(|config| config.get("connector.class").is_some_and(|it| is_connector_class(it))),
+        Err(_) => text.contains("kind: KafkaConnector") && text.contains("PostgresConnector"),
+    }
 }
 
-/// Returns the connectors for Postgres. If there are only others, it returns the first, which is then refused by name.
 pub(super) fn parse(text: &str) -> Result<Vec<ConnectConfig>, Unusable> {
-    let mut configs = documents(text).and_then(configs_of).map_err(|unusable| {
+    documents(text).and_then(configs_of).map_err(|unusable| {
         if !text.contains("{{") {
             return unusable;
         }
         let fix = "If it is a Helm template, give Outfall the output of `helm template`. Otherwise correct the file.";
         Unusable { fix, ..unusable }
-    })?;
-    let is_for_postgres =
-        |config: &ConnectConfig| config.get("connector.class").is_some_and(|class| is_connector_class(class));
-    if configs.iter().any(is_for_postgres) {
-        configs.retain(is_for_postgres);
-    } else {
-        configs.truncate(1);
-    }
-    Ok(configs)
+    })
 }
 
 fn documents(text: &str) -> Result<Vec<Value>, Unusable> {
@@ -67,6 +56,19 @@ fn documents(text: &str) -> Result<Vec<Value>, Unusable> {
     })
 }
 
+fn is_strimzis(resource: &Value) -> bool {
+    resource["kind"] == "KafkaConnector"
+}
+
+/// Returns `None` if the resource is not a connector.
+fn class_of(resource: &Value) -> Option<&str> {
+    if is_strimzis(resource) {
+        return Some(resource["spec"]["class"].as_str().unwrap_or_default());
+    }
+    resource["config"]["connector.class"].as_str().or(resource["connector.class"].as_str())
+}
+
+/// Returns the connectors for Postgres. If there are only others, it returns the first, which is then refused by name.
 fn configs_of(documents: Vec<Value>) -> Result<Vec<ConnectConfig>, Unusable> {
     // `kubectl get -o yaml` puts the resources into a list.
     let resources =
@@ -74,16 +76,23 @@ fn configs_of(documents: Vec<Value>) -> Result<Vec<ConnectConfig>, Unusable> {
             Some(items) => items.as_slice(),
             None => std::slice::from_ref(document),
         }));
-    let mut configs = Vec::new();
-    for resource in &resources {
-        if resource["kind"] == strimzi::CONNECTOR_KIND {
-            configs.push(strimzi::config_of(resource, &resources)?);
-        } else if [*resource, &resource["config"]].iter().any(|map| map.get("connector.class").is_some()) {
-            configs.push(json::config_of(resource)?);
-        }
+    let mut connectors =
+        Vec::from_iter(resources.iter().filter_map(|resource| Some((*resource, class_of(resource)?))));
+    let is_for_postgres = |(_, class): &(&Value, &str)| is_connector_class(class);
+    if connectors.iter().any(is_for_postgres) {
+        connectors.retain(is_for_postgres);
+    } else {
+        connectors.truncate(1);
     }
-    if !configs.is_empty() {
-        return Ok(configs);
+    let config_of = |(connector, _): (&Value, &str)| {
+        if is_strimzis(connector) {
+            strimzi::config_of(connector, &resources)
+        } else {
+            json::config_of(connector)
+        }
+    };
+    if !connectors.is_empty() {
+        return Ok(connectors.into_iter().map(config_of).collect::<Result<_, _>>()?);
     }
     let fix = if resources.iter().any(|resource| resource["kind"] == "Template") {
         "For an OpenShift template, give Outfall the output of `oc process -o yaml`."

@@ -66,7 +66,11 @@ fn each_option_becomes_its_key() {
             "transforms=\ntopic.prefix=\ndatabase.server.name=a-b",
             "schema_names = \"avro\"\nfield_names = \"avro\"",
         ),
-        ("", "transforms=\nconnector.plugin.version=2.1", "field_names = \"avro\""),
+        (
+            "",
+            "transforms=\nconnector.plugin.version=2.1\nsanitize.field.names=true",
+            "field_names = \"avro\"",
+        ),
         (
             APICURIO_2,
             "",

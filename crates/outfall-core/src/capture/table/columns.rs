@@ -4,11 +4,12 @@ use std::collections::HashMap;
 
 use super::config::TableConfig;
 use super::filter::{BoundFilter, FilterMismatch};
-use super::mask::{Masker, masked_column};
+use super::mask::{Mask, Masker, masked_column};
 use super::struct_columns::{StructColumn, StructColumns};
 use super::version::{TableVersion, Treatment};
 use crate::capture::cell::Cell;
 use crate::capture::columns::MissingColumn;
+use crate::capture::derived::Part;
 use crate::capture::format::Format;
 use crate::capture::metadata::MetadataColumn;
 use crate::event::Identifier;
@@ -45,16 +46,26 @@ pub struct UsedColumns {
 
 impl UsedColumns {
     pub fn find(config: &TableConfig, version: &TableVersion) -> Result<Self, TableMismatch> {
-        let struct_column = |index: usize, format: Format| {
+        let struct_column = |index: usize, part: Part| {
             let column = &version.shape.columns[index];
             let treatment = &version.treatments[index];
-            let (cell, masker) = match treatment {
-                Treatment::Mask(mask) => {
-                    (Cell::new(index, &masked_column(column), format, config.types), Some(Masker::new(mask)))
+            let format = if part == Part::Key { config.key_format } else { config.value_format };
+            let mut cell = Cell::new(index, column, format, config.types);
+            let mut masker = None;
+            let mut debezium_mask = None;
+            match treatment {
+                Treatment::Mask(Mask::Debezium(_)) if part == Part::Key => {}
+                Treatment::Mask(Mask::Debezium(mask)) => {
+                    debezium_mask = mask.bind(&column.details, &mut cell.field.schema);
                 }
-                _ => (Cell::new(index, column, format, config.types), None),
-            };
+                Treatment::Mask(mask) => {
+                    cell = Cell::new(index, &masked_column(column), format, config.types);
+                    masker = Masker::new(mask);
+                }
+                Treatment::Publish | Treatment::Withhold => {}
+            }
             StructColumn::new(cell, masker, *treatment != Treatment::Publish, config, format.notation())
+                .with_debezium_mask(debezium_mask)
         };
         let key = key_indexes(config, version)?.into_iter();
         let row = (0..version.shape.columns.len())
@@ -65,8 +76,8 @@ impl UsedColumns {
         });
         let filter = config.filter.as_ref().filter(|_| !version.is_already_filtered);
         let filter = filter.map(|filter| BoundFilter::new(filter, version)).transpose();
-        let key = key.map(|index| struct_column(index, config.key_format)).collect();
-        let row = row.map(|index| struct_column(index, config.value_format)).collect();
+        let key = key.map(|index| struct_column(index, Part::Key)).collect();
+        let row = row.map(|index| struct_column(index, Part::Value)).collect();
         check_field_names(&key)?;
         check_field_names(&row)?;
         Ok(UsedColumns { key, row, metadata, filter: filter.map_err(TableMismatch::Filter)? })
@@ -91,7 +102,7 @@ fn key_indexes(config: &TableConfig, version: &TableVersion) -> Result<Vec<usize
     let key = config.key_indexes(version).map_err(|column| missing("key", column))?;
     for &index in &key {
         let mismatch = match &version.treatments[index] {
-            Treatment::Publish => continue,
+            Treatment::Publish | Treatment::Mask(Mask::Debezium(_)) => continue,
             Treatment::Mask(mask) if mask.can_collide() => TableMismatch::CollidingKey,
             Treatment::Withhold if may_hide_a_mask(config, version, index) => {
                 TableMismatch::ExcludedKeyBesideMasks
@@ -110,7 +121,8 @@ fn key_indexes(config: &TableConfig, version: &TableVersion) -> Result<Vec<usize
 fn may_hide_a_mask(config: &TableConfig, version: &TableVersion, index: usize) -> bool {
     let name = version.present_names[index].as_ref().unwrap_or(&version.shape.columns[index].name);
     let tables = std::slice::from_ref(&version.shape.table);
-    !config.masks.is_empty() && config.treatment(tables, name) != Treatment::Publish
+    let has_own_masks = config.masks.iter().any(|(_, mask)| !matches!(mask, Mask::Debezium(_)));
+    has_own_masks && config.treatment(tables, name) != Treatment::Publish
 }
 
 /// An excluded column is read as metadata only if the connector file names it for that. A masked column never is,

@@ -46,6 +46,8 @@ pub struct TableConfig {
     pub flat: Option<FlatRows>,
     /// Each delete is followed by a tombstone.
     pub has_tombstones: bool,
+    /// An update has no record if the row's published values are all as before.
+    pub skips_unchanged: bool,
     /// If the column is not `required`, the file does not name one. Only the column of `outfall.track_context` is then
     /// read.
     pub metadata: Option<OptionalColumn>,

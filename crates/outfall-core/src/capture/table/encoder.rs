@@ -69,6 +69,7 @@ pub struct ChangeEncoder {
     /// If deletes are not published, an update of the key produces only its insert.
     publishes_deletes: bool,
     has_tombstones: bool,
+    skips_unchanged: bool,
     metadata: Option<MetadataColumn>,
     metadata_rules: Rules,
     letter_key: LetterKey,
@@ -177,6 +178,7 @@ impl ChangeEncoder {
             publishes_inserts: config.operations.contains(&Operation::Insert),
             publishes_deletes: config.operations.contains(&Operation::Delete),
             has_tombstones: config.has_tombstones,
+            skips_unchanged: config.skips_unchanged,
             metadata,
             metadata_rules: Rules::new(routing, config.metadata_headers.clone(), header_names),
         })
@@ -242,8 +244,8 @@ impl ChangeEncoder {
 
     /// Whether records have the column's value as it is. Only such a value may be stored, in a checkpoint for example.
     pub fn reveals_column(&self, column: &str) -> bool {
-        let is_masked = self.struct_columns().any(|used| used.cell.name == column && used.masker.is_some());
-        self.publishes_column(column) && !is_masked
+        self.metadata_column() == Some(column)
+            || self.struct_columns().any(|used| used.cell.name == column && !used.is_masked())
     }
 
     fn struct_columns(&self) -> impl Iterator<Item = &StructColumn> {

@@ -5,6 +5,7 @@
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
+use super::debezium_mask::DebeziumMask;
 use crate::event::{Column, ColumnType, Value};
 use crate::secret::Secret;
 
@@ -19,6 +20,8 @@ pub enum Mask {
     Replace(String),
     /// The value comes from the work table of a backfill, and was masked before it was stored there.
     AlreadyApplied,
+    /// This kind has rules of its own, and no [`Masker`].
+    Debezium(DebeziumMask),
 }
 
 impl Mask {
@@ -37,6 +40,7 @@ impl Mask {
             Mask::Truncate(length) => format!("truncate {length}"),
             Mask::Replace(text) => format!("replace {text}"),
             Mask::AlreadyApplied => String::new(),
+            Mask::Debezium(mask) => mask.fingerprint(),
         }
     }
 }
@@ -68,13 +72,15 @@ enum Method {
 }
 
 impl Masker {
-    pub fn new(mask: &Mask) -> Masker {
-        Masker(match mask {
+    /// Returns `None` for a mask that does not work on the column's text.
+    pub fn new(mask: &Mask) -> Option<Masker> {
+        Some(Masker(match mask {
             Mask::Hash(salt) => Method::Hash(Box::new(keyed(salt))),
             Mask::Truncate(length) => Method::Truncate(*length),
             Mask::Replace(text) => Method::Replace(text.clone()),
             Mask::AlreadyApplied => Method::Keep,
-        })
+            Mask::Debezium(_) => return None,
+        }))
     }
 
     /// Whether the result depends on the value, apart from whether it is NULL.
@@ -136,7 +142,7 @@ mod tests {
             (&replace, Value::Null, Value::Null),
             (&replace, Value::Unsent, Value::Unsent),
         ] {
-            assert_eq!(Masker::new(mask).apply(value, &mut [0; 64]), expected, "{mask:?} {value:?}");
+            assert_eq!(Masker::new(mask).unwrap().apply(value, &mut [0; 64]), expected, "{mask:?} {value:?}");
         }
     }
 }

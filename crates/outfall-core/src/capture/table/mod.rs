@@ -4,6 +4,7 @@
 //! - `version` has one version of a table's columns, and says which of them are withheld or masked.
 //! - `columns` chooses the columns of the key and of the value, and refuses settings that do not fit the table.
 //! - `mask` hashes, truncates or replaces a value, and `filter` decides which rows are published.
+//! - `debezium_mask` has the masks that give the same values as Debezium's.
 //! - `encoder` decides which records a change produces, and writes them.
 //! - `row_fault` words the fault for a row that cannot be published, and `letter_key` has the key of its dead letter.
 //! - `change` has the data that varies from record to record.
@@ -16,6 +17,7 @@
 pub mod change;
 pub mod columns;
 pub mod config;
+pub mod debezium_mask;
 pub mod encoder;
 pub mod envelope_field;
 pub mod filter;

@@ -2,6 +2,7 @@
 
 use super::change::RowImage;
 use super::config::TableConfig;
+use super::debezium_mask::BoundDebeziumMask;
 use super::mask::{HashText, Masker};
 use crate::capture::bad_row::BadRow;
 use crate::capture::cell::{Cell, text_of};
@@ -17,6 +18,7 @@ pub struct StructColumns(Vec<StructColumn>);
 pub struct StructColumn {
     pub cell: Cell,
     pub masker: Option<Masker>,
+    debezium_mask: Option<BoundDebeziumMask>,
     /// Whether the column is withheld or masked. No message may show its value, even if a key does.
     pub is_protected: bool,
     /// The column's name in records.
@@ -45,13 +47,31 @@ impl StructColumn {
             unavailable,
             cell,
             masker,
+            debezium_mask: None,
             is_protected,
         }
     }
 
+    pub fn with_debezium_mask(self, debezium_mask: Option<BoundDebeziumMask>) -> StructColumn {
+        StructColumn { debezium_mask, ..self }
+    }
+
+    pub fn is_masked(&self) -> bool {
+        self.masker.is_some() || self.debezium_mask.is_some()
+    }
+
     /// Whether the column can hold the placeholder for a value that Postgres did not send.
     pub fn has_placeholder(&self) -> bool {
-        self.unavailable.is_some()
+        self.unavailable.is_some() && !self.has_constant_mask()
+    }
+
+    fn has_constant_mask(&self) -> bool {
+        self.debezium_mask.as_ref().is_some_and(BoundDebeziumMask::is_constant)
+    }
+
+    /// Whether what is published depends on the value, apart from whether it is NULL.
+    pub fn needs_value(&self) -> bool {
+        self.masker.as_ref().is_none_or(Masker::needs_value) && !self.has_constant_mask()
     }
 
     /// Like [`Cell::text`], but with the column's mask applied.
@@ -99,7 +119,9 @@ impl StructColumns {
         for column in &self.0 {
             let cell = &column.cell;
             let parsed;
-            let datum = match row.values.get(cell.index) {
+            let value = row.values.get(cell.index);
+            let datum = match value {
+                _ if column.has_constant_mask() => &Datum::Null,
                 Some(Value::Unsent) => column.unavailable.as_ref().ok_or_else(|| no_placeholder(cell))?,
                 Some(Value::Null) if !row.is_whole => &cell.field.unlogged_value,
                 _ => {
@@ -107,6 +129,11 @@ impl StructColumns {
                     &parsed
                 }
             };
+            // A consumer must be able to recognise the placeholder.
+            let mask =
+                column.debezium_mask.as_ref().filter(|it| it.is_constant() || value != Some(&Value::Unsent));
+            let masked = mask.and_then(|mask| mask.apply(datum));
+            let datum = masked.as_ref().unwrap_or(datum);
             if notation == Notation::Avro {
                 avro::write(&cell.field.schema, datum, out).map_err(|unfit| cell.bad_row(unfit))?;
             } else if notation == Notation::Json {

@@ -1,5 +1,6 @@
 //! One version of an ordinary table, with everything that its encoder needs besides the settings.
 
+use super::debezium_mask::DebeziumMask;
 use super::mask::Mask;
 use crate::event::{Column, Identifier, TableName, TableShape, Value};
 
@@ -25,7 +26,10 @@ impl Treatment {
             Treatment::Mask(Mask::Replace(_) | Mask::AlreadyApplied) => (1, 0),
             Treatment::Mask(Mask::Hash(_)) => (2, 0),
             Treatment::Mask(Mask::Truncate(length)) => (3, *length),
-            Treatment::Publish => (4, 0),
+            Treatment::Mask(Mask::Debezium(DebeziumMask::Asterisks(_))) => (4, 0),
+            Treatment::Mask(Mask::Debezium(DebeziumMask::Hash(_))) => (5, 0),
+            Treatment::Mask(Mask::Debezium(DebeziumMask::Truncate(length))) => (6, *length),
+            Treatment::Publish => (7, 0),
         }
     }
 }

@@ -9,7 +9,6 @@ use crate::capture::bad_row::BadRow;
 use crate::capture::table::change::{ChangeOrigin, Op, RowImage};
 use crate::capture::table::config::FlatDeletes;
 use crate::capture::table::filter::BoundFilter;
-use crate::capture::table::mask::Masker;
 use crate::capture::table::row_fault;
 use crate::event::{Batch, Position, RowChange, Value};
 use crate::fault::Fault;
@@ -49,7 +48,7 @@ impl ChangeEncoder {
         let shows_old_row = matches!(self.flat_deletes, None | Some(FlatDeletes::Marked));
         let old = if is_old_admitted { old } else { &[] };
         let new = if is_new_admitted { new } else { &[] };
-        let needed = self.row.iter().filter(|column| column.masker.as_ref().is_none_or(Masker::needs_value));
+        let needed = self.row.iter().filter(|column| column.needs_value());
         self.key.cells().any(|cell| lacks(old, cell.index) || lacks(new, cell.index))
             || needed
                 .map(|column| column.cell.index)

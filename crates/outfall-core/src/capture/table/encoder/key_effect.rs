@@ -3,6 +3,8 @@
 use super::ChangeEncoder;
 use super::changes::NEW_KEY_INSERT_OFFSET;
 use crate::capture::table::change::{ChangeOrigin, RowImage};
+use crate::capture::table::struct_columns::Labels;
+use crate::capture::typed::Notation;
 use crate::event::{OldRow, RowChange, Value};
 
 /// What one change does to the keys. A row outside the row filter has no key.
@@ -40,10 +42,24 @@ impl ChangeEncoder {
         }
     }
 
+    /// Whether `change` is an update that the section skips, because consumers would see the same row as before. Only a
+    /// whole old row can show that.
+    pub fn skips(&self, change: &RowChange<'_>) -> bool {
+        let RowChange::Update(Some(old), new) = change else { return false };
+        if !self.skips_unchanged || !old.is_whole || self.key_effect(change).staying.is_none() {
+            return false;
+        }
+        let published = |values: &[Value<'_>]| {
+            let mut out = Vec::new();
+            self.row.write(RowImage::whole(values), Notation::Json, &mut Labels::default(), &mut out).ok()?;
+            Some(out)
+        };
+        published(new).is_some_and(|row| Some(row) == published(&old.values))
+    }
+
     /// Whether the insert of `row` is published with a placeholder in place of a value.
     pub fn inserts_placeholder(&self, row: &[Value<'_>]) -> bool {
-        let mut needed =
-            self.row.iter().filter(|column| column.masker.as_ref().is_none_or(|it| it.needs_value()));
+        let mut needed = self.row.iter().filter(|column| column.needs_value());
         self.publishes_inserts
             && row.contains(&Value::Unsent)
             && needed.any(|column| row.get(column.cell.index) == Some(&Value::Unsent))
