@@ -203,3 +203,85 @@ fn a_config_with_one_of_confluents_converters_registers_its_schemas() {
         }
     }
 }
+
+impl Rig {
+    /// A config for ordinary tables, whose values are plain JSON.
+    fn config_for_tables(&self, tables: &str, snapshot_mode: &str) -> Value {
+        self.debezium_config(json!({
+            "transforms": null, "~type": null, "~route.topic.replacement": null, "table.include.list": tables,
+            "value.converter": JSON_CONVERTER, "value.converter.schemas.enable": false, "snapshot.mode": snapshot_mode,
+        }))
+    }
+
+    /// The ids of the rows that the records of a table in the schema `public` give, in order.
+    fn ids_in_envelopes(&self, table: &str) -> Vec<i64> {
+        let records = self.kafka.visible_records(&self.topic(&format!("public.{table}")));
+        let envelopes =
+            records.iter().filter_map(|record| serde_json::from_slice::<Value>(record.value.as_ref()?).ok());
+        let mut ids = Vec::from_iter(envelopes.filter_map(|envelope| envelope["after"]["id"].as_i64()));
+        ids.sort();
+        ids
+    }
+}
+
+#[test]
+fn a_listed_table_that_does_not_exist_yet_is_published_from_its_first_row() {
+    for publication in ["CREATE PUBLICATION dbz_publication FOR ALL TABLES", "SELECT"] {
+        let rig = Rig::new();
+        rig.pg.execute(publication);
+        let config = rig.config_for_tables("public.first,public.second", "no_data");
+        let create =
+            |table| format!("CREATE TABLE {table} (id int PRIMARY KEY); INSERT INTO {table} VALUES (1)");
+        rig.catch_up_with_config(&config).succeeds().says(&["public.first does not exist"]);
+
+        // One table appears while no worker runs, and the other under a running one.
+        rig.pg.execute(&create("first"));
+        let (bridge, _) = rig.start_worker(&[rig.folder.to_str().unwrap()]);
+        wait_for("the first table", || rig.ids_in_envelopes("first") == [1]);
+        rig.pg.execute(&create("second"));
+        wait_for("the second table", || rig.ids_in_envelopes("second") == [1]);
+        bridge.terminate().succeeds();
+        rig.pg.execute("UPDATE first SET id = 2; UPDATE second SET id = 2");
+        rig.catch_up_with_config(&config).succeeds();
+        assert_eq!(
+            [rig.ids_in_envelopes("first"), rig.ids_in_envelopes("second")],
+            [[1, 2], [1, 2]],
+            "{publication}"
+        );
+    }
+}
+
+#[test]
+fn a_table_without_a_key_stops_neither_the_other_tables_nor_its_own_updates() {
+    let rig = Rig::new();
+    rig.pg.execute(
+        "CREATE TABLE keyed (id int PRIMARY KEY); CREATE TABLE keyless (id int);
+         INSERT INTO keyed VALUES (1); INSERT INTO keyless VALUES (1)",
+    );
+    let config = rig.config_for_tables("public.keyed,public.keyless", "initial");
+    rig.catch_up_with_config(&config)
+        .succeeds()
+        .says(&["public.keyless is not captured", "REPLICA IDENTITY FULL"]);
+    assert_eq!(rig.ids_in_envelopes("keyed"), [1]);
+    rig.pg.execute("UPDATE keyless SET id = 2; ALTER TABLE keyless REPLICA IDENTITY FULL");
+    rig.catch_up_with_config(&config).succeeds();
+    assert_eq!(rig.ids_in_envelopes("keyless"), [2]);
+}
+
+#[test]
+fn each_listed_partition_has_its_own_topic_and_a_parent_alone_stops_nothing() {
+    let rig = Rig::new();
+    rig.pg.execute(
+        "CREATE TABLE log (id int PRIMARY KEY) PARTITION BY LIST (id); CREATE TABLE log_1 PARTITION OF log FOR VALUES IN (1);
+         CREATE TABLE parent (id int PRIMARY KEY) PARTITION BY LIST (id); INSERT INTO log VALUES (1)",
+    );
+    let config = rig.config_for_tables("public.log.*,public.parent", "initial");
+    rig.catch_up_with_config(&config)
+        .succeeds()
+        .says(&["public.parent is not captured", "publish.via.partition.root"]);
+    rig.pg.execute("CREATE TABLE log_2 PARTITION OF log FOR VALUES IN (2, 3); INSERT INTO log VALUES (2)");
+    rig.catch_up_with_config(&config).succeeds();
+    rig.pg.execute("INSERT INTO log VALUES (3)");
+    rig.catch_up_with_config(&config).succeeds();
+    assert_eq!([rig.ids_in_envelopes("log_1"), rig.ids_in_envelopes("log_2")], [vec![1], vec![2, 3]]);
+}

@@ -54,6 +54,7 @@ pub fn read_table(mut section: Section<'_>, connector_name: &str, types: Types) 
         reveal_columns: read_column_patterns(&mut section, "reveal_columns").unwrap_or_default(),
         keeps_excluded_key: section.choose("excluded_key", &[("refuse", false), ("keep", true)]),
         refuses_partitioned: section.choose("partitioned", &[("as-one", false), ("refuse", true)]),
+        waits_until_ready: section.choose("if_not_ready", &[("stop", false), ("wait", true)]),
         accepts_publication_filter: section
             .choose("filtered_publication", &[("refuse", false), ("accept", true)]),
         operations: section

@@ -92,8 +92,8 @@ pub const GROUPS: &[Group] = &[
     group(
         Different,
         "publish.via.partition.root=false",
-        "If this is false, Outfall refuses an ordinary table that is partitioned, unless you or Debezium \
-        created the publication.",
+        "If this is false, each partition that the table list matches has its own topic. A partitioned table that is \
+        listed alone gets a warning, and no snapshot. Debezium streams none of its changes either.",
     ),
     group(
         Different,

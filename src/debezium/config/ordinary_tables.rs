@@ -15,10 +15,12 @@ use super::transforms::Transform;
 /// Each operation's letter in `skipped.operations`, and its name in a connector file.
 const OPERATIONS: [(&str, &str); 4] = [("c", "insert"), ("u", "update"), ("d", "delete"), ("t", "truncate")];
 
-const DIFFERENCES: [&str; 8] = [
+const DIFFERENCES: [&str; 9] = [
     NULL_DIFFERENCE,
     "If a table's replica identity is an index that lacks the primary key, records are keyed by that index, \
      so that deletes have a key. Debezium keys them by the primary key.",
+    "A table without a replica identity is not added to the publication, because its updates and deletes would then fail. \
+     Outfall warns, and publishes it once it has one.",
     "A generated column is left out of a snapshot's rows, as it is left out of changes.",
     "In `source`, `version` is Outfall's, `snapshot` is true or false, and `sequence` starts with the \
      change's own commit.",
@@ -60,6 +62,7 @@ pub fn write(
     if !reader.flag_or_default("publish.via.partition.root") {
         section.set_literal("partitioned", "refuse", "publish.via.partition.root");
     }
+    section.set_literal("if_not_ready", "wait", "table.include.list");
     section.set("metadata", false, "table.include.list");
     section.set_literal("on_migration", "ignore", "table.include.list");
     section.set_literal("removed_partitions", "keep", "table.include.list");

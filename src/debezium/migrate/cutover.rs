@@ -124,7 +124,7 @@ fn warnings(connector: &Connector, catalog: &Catalog) -> Vec<String> {
              If it has failed or does not stop cleanly, their latest changes are published again.",
         );
     }
-    warnings.into_iter().map(str::to_owned).collect()
+    warnings.into_iter().map(str::to_owned).chain(connector.table_warnings()).collect()
 }
 
 /// Fails if Debezium may not have finished its snapshot. Without any offset, that is so if a table that it would

@@ -168,7 +168,7 @@ impl Search<'_> {
         }
         let mut lifted_patterns = stored.lifted_patterns.clone();
         lifted_patterns.extend(lifted.into_iter().map(|text| (text.clone(), self.now)));
-        Exclusions { patterns, lifted_patterns, tables }
+        Exclusions { patterns, lifted_patterns, tables, ..Exclusions::default() }
     }
 }
 

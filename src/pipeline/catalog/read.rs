@@ -61,9 +61,12 @@ impl Catalog {
         let server = Server::read(session).await?;
         // A publication that is created while tables wait to join must suit those too.
         let waiting = connector.selection.waiting.iter().map(|(_, section)| section);
-        let sections = connector.tables.iter().chain(waiting.filter(|_| !connector.tables.is_empty()));
+        let not_ready = connector.table_sections().filter(|section| section.waits_until_ready);
+        let sections = Vec::from_iter(
+            connector.tables.iter().chain(waiting.filter(|_| !connector.tables.is_empty())).chain(not_ready),
+        );
         let is_published =
-            |operation: &Operation| sections.clone().any(|table| table.operations.contains(operation));
+            |operation: &Operation| sections.iter().any(|table| table.operations.contains(operation));
         let operations = Operation::NAMES.into_iter().map(|(_, operation)| operation).filter(is_published);
         let mut catalog = Catalog {
             problems: server.problems(settings),
@@ -152,7 +155,9 @@ impl Catalog {
             }
         }
         // Once a connector has run, its ordinary tables may all be gone for a time.
-        if connector.sources().next().is_none() && !selection.memory.has_checkpoint {
+        let may_wait =
+            selection.memory.has_checkpoint || connector.table_sections().any(|it| it.waits_until_ready);
+        if connector.sources().next().is_none() && !may_wait {
             self.problems.push(Fault::new(
                 Code::Table,
                 "no table matches the connector's patterns",

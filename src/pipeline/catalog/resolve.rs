@@ -91,6 +91,7 @@ pub async fn resolve_in(
     selector.choose_matches(listing, &named).await?;
     selector.pass_over_unpublishable().await?;
     selector.separate_topics();
+    selector.remember_awaited();
 
     let TableSelector { mut selection, chosen, mut absent, .. } = selector;
     resolved.tables.clear();
@@ -157,7 +158,7 @@ struct TableSelector<'a> {
 }
 
 impl TableSelector<'_> {
-    /// Chooses the sections that name a table, unless the connector has published that table and it is now dropped.
+    /// Chooses the sections that name a table, unless that table is missing and is to be waited for.
     async fn choose_named(&mut self, tables: Vec<Option<Located>>) -> Result<(), Fault> {
         let memory = &self.selection.memory;
         let mut present_names = BTreeMap::new();
@@ -167,13 +168,17 @@ impl TableSelector<'_> {
         }
         for (index, (section, table)) in self.file.tables.iter().cloned().zip(tables).enumerate() {
             let target = &section.target;
-            if table.is_some() || !memory.names().any(|name| target.is_named(name)) {
+            let was_published = memory.names().any(|name| target.is_named(name));
+            if table.is_some() || !(was_published || section.waits_until_ready) {
                 self.chosen.push(Chosen { section, number: self.file.outboxes.len() + index, table });
                 continue;
             }
             let mut published = memory.sources.iter().filter(|(_, name)| target.is_named(name));
             match published.find_map(|(oid, name)| Some((name, present_names.get(oid)?))) {
                 Some((name, present_name)) => self.selection.problems.push(renamed_fault(name, present_name)),
+                None if !was_published => self.selection.warnings.push(format!(
+                    "the table {target} does not exist. The connector publishes it once it is created."
+                )),
                 None => self.selection.warnings.push(format!(
                     "the table {target} has been dropped. The connector publishes it again when a table of that name is \
                      created. If it is gone for good, remove its section."
@@ -217,28 +222,38 @@ impl TableSelector<'_> {
                 }
             }
         }
-        let is_via_root = publication::is_via_root(session, &file.postgres.table_publication).await?;
+        // A section that refuses a partitioned table takes its partitions instead, unless the user's publication hides them.
+        let is_via_root = if file.table_patterns.iter().all(|section| section.refuses_partitioned) {
+            validate_tables::is_root_chosen(session, file).await?
+        } else {
+            publication::is_via_root(session, &file.postgres.table_publication).await?
+        };
         for Match { pattern, table } in find_matches(eligible.into_iter(), &patterns, named, is_via_root)? {
             let mut section = file.table_patterns[pattern].clone();
             section.target.narrow_to(&table.name);
             let table = Some(Located { oid: table.oid, name: table.name.clone(), is_table: true });
             chosen.push(Chosen { section, number: file.first_table_pattern() + pattern, table });
         }
+        if chosen.is_empty() && file.table_patterns.iter().any(|section| section.waits_until_ready) {
+            selection.warnings.push("no table matches the patterns for ordinary tables yet.".into());
+        }
         selection.warnings.extend(exclusions::limit(&mut selection.exclusions));
         selection.ordinary_schemas = listing.ordinary_schemas;
         Ok(())
     }
 
-    /// Returns the OID of the section's table, if that is new to the connector and no edit of the file has asked for it.
+    /// Returns the OID of the section's table, if that is new to the connector and the connector may run without it.
     fn optional_table(&self, chosen: &Chosen) -> Option<u32> {
-        let memory = &self.selection.memory;
-        let table = chosen
-            .table
-            .as_ref()
-            .filter(|table| table.is_table && !memory.sources.contains_key(&table.oid))?;
-        let is_asked_for =
-            chosen.section.target.selector.is_none() && !memory.names().any(|name| *name == table.name);
-        (!is_asked_for).then_some(table.oid)
+        let sources = &self.selection.memory.sources;
+        let table =
+            chosen.table.as_ref().filter(|table| table.is_table && !sources.contains_key(&table.oid))?;
+        (chosen.section.waits_until_ready || !self.is_asked_for(chosen)).then_some(table.oid)
+    }
+
+    /// Whether the file names the section's table, and the connector has never published a table of that name.
+    fn is_asked_for(&self, chosen: &Chosen) -> bool {
+        let target = &chosen.section.target;
+        target.selector.is_none() && !self.selection.memory.names().any(|name| target.is_named(name))
     }
 
     /// Passes over the new tables that cannot be published.
@@ -253,9 +268,7 @@ impl TableSelector<'_> {
         let spec = PublicationSpec { name, tables: tables.values().collect(), operations: Vec::new() };
         let state = publication::read(session, &file.postgres, &spec).await?;
         let indexes = BTreeMap::from_iter(tables.keys().zip(0..));
-        // At a first start, a partitioned table that the file refuses is an error, as the user can still choose.
-        let allows_partitioned =
-            !self.selection.memory.has_checkpoint || validate_tables::is_root_chosen(session, file).await?;
+        let is_root_chosen = validate_tables::is_root_chosen(session, file).await?;
 
         let mut causes = BTreeMap::new();
         for chosen in &self.chosen {
@@ -268,6 +281,15 @@ impl TableSelector<'_> {
             let needs_identity =
                 !is_listed && (is_match || publication::needs_identity(&chosen.section.operations));
             let without_identity = table.identity.table_without_identity.as_ref().filter(|_| needs_identity);
+            // At a first start, a partitioned table that the file refuses is an error, as the user can still choose.
+            let allows_partitioned =
+                is_root_chosen || !(self.selection.memory.has_checkpoint || chosen.section.waits_until_ready);
+            // Settings that do not fit a named table are a mistake in the file, which waiting would not correct.
+            let is_refused_parent =
+                table.is_partitioned && chosen.section.refuses_partitioned && !allows_partitioned;
+            if self.is_asked_for(chosen) && without_identity.is_none() && !is_refused_parent {
+                continue;
+            }
             let cause = without_identity.map(|name| replica_identity::missing_fault(name)).or_else(|| {
                 validate_tables::problems(file, chosen.number, table, allows_partitioned).into_iter().next()
             });
@@ -299,13 +321,26 @@ impl TableSelector<'_> {
             let fault = shared_topic_fault(&table.name, owner, &topic);
             if sources.contains_key(&table.oid) {
                 self.selection.warnings.push(fault.to_string());
-            } else if self.optional_table(chosen).is_some() {
+            } else if self.optional_table(chosen).is_some() && !self.is_asked_for(chosen) {
                 causes.insert(table.oid, fault);
             } else {
                 self.selection.problems.push(fault);
             }
         }
         self.pass_over(&causes);
+    }
+
+    /// Remembers each named table that the connector runs without, until that table has become a source.
+    fn remember_awaited(&mut self) {
+        let memory = &self.selection.memory;
+        let was_awaited =
+            |section: &&TableConfig| memory.exclusions.awaited.contains(&section.target.to_string());
+        let is_no_source =
+            |section: &&TableConfig| !memory.sources.values().any(|name| section.target.is_named(name));
+        let is_new = |section: &&TableConfig| !memory.names().any(|name| section.target.is_named(name));
+        let joining = self.file.tables.iter().filter(was_awaited).filter(is_no_source);
+        let sections = joining.chain(self.absent.iter().filter(is_new));
+        self.selection.exclusions.awaited = sections.map(|section| section.target.to_string()).collect();
     }
 
     /// Leaves out the tables that have one of `causes`, which are by OID.

@@ -127,7 +127,9 @@ impl Attempt<'_> {
     }
 
     fn is_asked_for(&self, new: &NewTable<'_>) -> bool {
-        self.connector.source(new.source).target().selector.is_none()
+        let target = self.connector.source(new.source).target();
+        target.selector.is_none()
+            && !self.checkpoint.exclusions.awaited.contains(&target.to_string())
             && !self.connector.selection.memory.names().any(|name| *name == new.table.name)
     }
 

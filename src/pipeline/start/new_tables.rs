@@ -112,7 +112,9 @@ impl OrdinaryTable<'_> {
         let is_described = checkpoint.descriptions.contains_key(&table.oid);
         let is_successor = connector.selection.memory.names().any(|name| *name == table.name);
         let was_excluded = checkpoint.exclusions.tables.contains_key(&table.oid);
-        let is_brought_by_file = was_excluded || source.target().selector.is_none();
+        let is_named = source.target().selector.is_none();
+        let was_awaited = is_named && checkpoint.exclusions.awaited.contains(&source.target().to_string());
+        let is_brought_by_file = was_excluded || (is_named && !was_awaited);
         if is_brought_by_file && !is_successor && !is_described {
             return Ok(ExistingRows::Old);
         }
@@ -136,7 +138,8 @@ impl OrdinaryTable<'_> {
         // A matching table that is younger than the connector has no old rows, so `backfill` does not apply to it.
         let is_new = table.oid > checkpoint.publication.oid && !is_brought_by_file;
         // With `backfill = false`, the topic of a successor is only marked as stale.
-        let continues_topic = (is_successor || is_described) && source.old_rows() != OldRows::Leave;
+        let continues_topic =
+            (is_successor || is_described || was_awaited) && source.old_rows() != OldRows::Leave;
         Ok(if is_new || continues_topic { ExistingRows::InTable } else { ExistingRows::Old })
     }
 }

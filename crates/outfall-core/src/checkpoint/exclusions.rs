@@ -1,7 +1,7 @@
 //! What a checkpoint remembers about the tables that `except` leaves out. A name alone would not keep a table out,
 //! because a migration can rename the table, or detach it from its parent.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +17,10 @@ pub struct Exclusions {
     pub lifted_patterns: BTreeMap<String, Lsn>,
     /// By OID.
     pub tables: BTreeMap<u32, ExcludedTable>,
+    /// The tables that the connector has had to run without, by the names that their sections give them. When one of them
+    /// joins, its rows are due. A table that an edit of the file adds may have old rows that are not.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub awaited: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -39,6 +39,8 @@ pub struct TableConfig {
     /// A partitioned table must not be published to a single topic, unless a publication that Outfall did not
     /// create already publishes it through its root.
     pub refuses_partitioned: bool,
+    /// A table that does not exist yet, or cannot be published yet, does not stop the connector.
+    pub waits_until_ready: bool,
     /// The publication may have a row filter or a column list for the table.
     pub accepts_publication_filter: bool,
     pub operations: Vec<Operation>,
