@@ -20,6 +20,7 @@ mod delivery;
 mod deploys;
 mod failover;
 mod formats;
+mod frameworks;
 mod gaps;
 mod getting_started;
 mod iam;

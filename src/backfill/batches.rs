@@ -10,6 +10,7 @@ use super::table_copy;
 use super::work_table::{Rows, Selection};
 use crate::config::{Connector, Source};
 use crate::dead_letters::filter::DeadLetterFilter;
+use crate::ops::outbox_sql;
 use crate::pipeline;
 use crate::pipeline::queue::BATCH_BYTES;
 use crate::postgres::catalog::table::Table;
@@ -17,8 +18,8 @@ use crate::postgres::catalog::table::Table;
 /// The value of `backfill_order` that selects the physical order of the rows in the table.
 pub const PHYSICAL_ORDER: &str = "ctid";
 
-/// Selects the outbox rows that meet `condition`, in the best order that is available. Also returns a warning if that
-/// may not be the order in which they were written.
+/// Selects the outbox rows that meet `condition` and `where`, in the best order that is available. Also returns a warning
+/// if that may not be the order in which they were written.
 ///
 /// The sequence number comes first, then `backfill_order`, and then the primary key.
 pub fn selection<'a>(
@@ -26,6 +27,7 @@ pub fn selection<'a>(
     table: &'a Table,
     condition: String,
 ) -> (Selection<'a>, Option<String>) {
+    let condition = outbox_sql::admitted_rows(table, outbox, condition);
     if outbox.backfill_order.as_ref().is_some_and(|column| column.text == PHYSICAL_ORDER) {
         // A `ctid` is unique only within one partition.
         let order = vec!["tableoid".into(), PHYSICAL_ORDER.into()];
@@ -38,8 +40,7 @@ pub fn selection<'a>(
         Some(_) => None,
         None => order_warning(table, sequence_column.is_some()),
     };
-    let entity_columns = outbox.topic.columns().iter().chain([&outbox.key]).filter_map(column_name).collect();
-    let sequence = sequence_column.map(|column| (column, entity_columns));
+    let sequence = sequence_column.map(|column| (column, outbox.entity_paths()));
     let order = order_column.into_iter().chain(table.primary_key.iter().cloned()).collect();
     (Selection { table, sequence, order, condition }, warning)
 }

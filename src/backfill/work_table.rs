@@ -10,8 +10,9 @@ use std::pin::Pin;
 use fallible_iterator::FallibleIterator;
 use futures_util::StreamExt;
 use futures_util::stream::Fuse;
+use outfall_core::capture::ColumnPath;
 use outfall_core::checkpoint::{Backfill, BackfillPart, CopiedCommits};
-use outfall_core::event::{Identifier, Lsn, TableShape, Value};
+use outfall_core::event::{ColumnKind, Identifier, Lsn, TableShape, Value};
 use outfall_core::fault::Fault;
 use tokio_postgres::RowStream;
 use tokio_postgres::types::{FromSql, Type};
@@ -29,8 +30,8 @@ const READING: &str = "read the rows to backfill";
 pub struct Selection<'a> {
     pub table: &'a Table,
     /// Sorts each entity's events by their sequence number. The pair is the column that holds the number, and the
-    /// columns that identify an entity: those in the topic name, and the key.
-    pub sequence: Option<(String, Vec<String>)>,
+    /// values that identify an entity: those in the topic name, and the key.
+    pub sequence: Option<(String, Vec<ColumnPath>)>,
     /// The columns to sort by. With a `sequence`, they order the rows that the sequence number does not.
     pub order: Vec<String>,
     /// An SQL condition. It refers to the table by the table's own name, and not by an alias.
@@ -50,16 +51,15 @@ impl<'a> Selection<'a> {
         let mut order: Vec<_> =
             self.order.iter().map(|name| format!("{} NULLS FIRST", Identifier::quote(name))).collect();
         let mut rows = format!("{} WHERE {}", self.table.sql_from_item(), self.condition);
-        if let Some((column, entity_columns)) = &self.sequence {
+        if let Some((column, _)) = &self.sequence {
             let sequence = Identifier::quote(column);
-            let entity: Vec<_> = entity_columns.iter().map(|name| column_text_sql(name)).collect();
             // A row without a sequence number borrows the highest number among the earlier rows of its entity, and
             // sorts right after the row that has that number. So the rows 1, NULL, 2 stay in that order.
             rows = format!(
                 "(SELECT *, \
                    coalesce({sequence}, max({sequence}) OVER (PARTITION BY {entity} {order_by})) AS outfall_place \
                  FROM {rows}) placed",
-                entity = entity.join(", "),
+                entity = self.entity_sql(|index| cells[index].clone()),
                 order_by = order_by(&order)
             );
             order.splice(..0, ["outfall_place NULLS FIRST".to_owned(), format!("{sequence} IS NULL")]);
@@ -73,6 +73,35 @@ impl<'a> Selection<'a> {
             cells = cells.join(", ")
         )
     }
+
+    /// Returns the terms of a `PARTITION BY` that groups the rows by entity, if they have a sequence number. `text_sql`
+    /// returns the text of the column with an index.
+    pub fn entity_sql(&self, text_sql: impl Fn(usize) -> String) -> String {
+        let columns = &self.table.columns;
+        let mut terms = vec!["NULL::text".to_owned()];
+        for path in self.sequence.iter().flat_map(|(_, paths)| paths) {
+            if let Some(index) = path.column.find(columns.iter().map(|column| &*column.name)) {
+                terms.push(member_group_sql(text_sql(index), columns[index].kind, &path.members));
+            }
+        }
+        terms.join(", ")
+    }
+}
+
+/// Returns an expression that groups rows by a member of the JSON in `text`. Its value is not the member's own.
+///
+/// One bad row must not fail the query. Postgres's JSON operators fail on some `\u` escapes, so those are defused. A
+/// cast fails on text that is not JSON, so a column of another type is searched for the first member with that name.
+fn member_group_sql(text: String, kind: ColumnKind, members: &[String]) -> String {
+    let Some(innermost) = members.last() else { return text };
+    if kind == ColumnKind::Json {
+        let names = Vec::from_iter(members.iter().map(|name| literal(name))).join(", ");
+        return format!(r"replace(replace({text}, E'\\\\', '/'), E'\\u', 'u')::json #>> ARRAY[{names}]");
+    }
+    let escape = |c: char| if c.is_ascii_punctuation() { format!(r"\{c}") } else { c.to_string() };
+    let name = String::from_iter(innermost.chars().map(escape));
+    let pattern = format!(r#""{name}"\s*:\s*("(?:[^"\\]|\\.)*"|[^\s,}}]*)"#);
+    format!("substring({text} COLLATE \"C\", {})", literal(&pattern))
 }
 
 /// Returns an `ORDER BY` clause, or nothing if there are no terms.

@@ -16,6 +16,7 @@ use super::sql::{self, OutboxCleanup};
 use super::{horizons, migrated_rows, spared};
 use crate::config::Connector;
 use crate::dead_letters;
+use crate::ops::outbox_sql;
 use crate::pipeline::signal::Signal;
 use crate::pipeline::watch::Watch;
 use crate::pipeline::{Catalog, crash_point};
@@ -164,6 +165,8 @@ async fn clean_outbox(
     } else {
         "true".to_owned()
     };
+    // A row that `where` leaves out was never published.
+    let condition = outbox_sql::admitted_rows(table, section, condition);
     let deleted = delete_published_rows(&outbox, due_horizon, floor, &condition).await?;
     horizons::forget_through(&outbox, due_horizon).await?;
     Ok(deleted)

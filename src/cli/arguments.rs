@@ -124,7 +124,7 @@ pub enum Command {
         /// The connector's name [default: the database's name]
         #[arg(long)]
         name: Option<String>,
-        /// The outbox table [default: every table with "outbox" in its name]
+        /// The outbox table [default: every table with "outbox" in its name, or of a known framework]
         #[arg(long)]
         table: Option<String>,
     },

@@ -144,7 +144,7 @@ async fn run_init(
         init::Output::ConnectorFile(file) => file,
         init::Output::Sql(sql) => {
             print_stderr(
-                "This database has no table with \"outbox\" in its name. Apply the SQL printed here and run this again, or name a table with --table.\n",
+                "This database has no table with \"outbox\" in its name, and none of a framework that Outfall knows. Apply the SQL printed here and run this again, or name a table with --table.\n",
             );
             sql
         }

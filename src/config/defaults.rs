@@ -90,7 +90,7 @@ pub fn default_outbox_topic(column: &str) -> String {
     default_outbox().topic.to_string().replace(&default_topic_column(), column)
 }
 
-fn legal_in_topic(name: &str) -> String {
+pub fn legal_in_topic(name: &str) -> String {
     replace_illegal(name, "._-")
 }
 

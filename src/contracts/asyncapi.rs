@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use outfall_contract::asyncapi::{self, Application, Channel, Header, Outbox};
-use outfall_core::capture::header;
+use outfall_core::capture::{ColumnPath, Template, header};
 use serde_json::Value;
 
 use crate::config::{Connector, MISSING_SECRET};
@@ -47,13 +47,25 @@ fn channels(connector: &Connector) -> Vec<Channel> {
     }
     for outbox in connector.outbox_sections() {
         let template = outbox.topic_template();
-        let parameters = template.columns().iter().map(ToString::to_string).collect();
-        parameters_by_address.insert(template.to_string(), parameters);
+        parameters_by_address
+            .insert(address_of(template), template.paths().iter().map(parameter_name).collect());
     }
     parameters_by_address
         .into_iter()
         .map(|(address, parameters)| channel(connector, address, parameters))
         .collect()
+}
+
+fn address_of(template: &Template) -> String {
+    let rename = |address: String, path: &ColumnPath| {
+        address.replace(&format!("{{{path}}}"), &format!("{{{}}}", parameter_name(path)))
+    };
+    template.paths().iter().fold(template.to_string(), rename)
+}
+
+/// A parameter's name cannot have the operators of a path, so its parts are joined with underscores.
+fn parameter_name(path: &ColumnPath) -> String {
+    path.members.iter().fold(path.column.to_string(), |name, member| format!("{name}_{member}"))
 }
 
 fn channel(connector: &Connector, address: String, parameters: Vec<String>) -> Channel {
@@ -68,11 +80,14 @@ fn channel(connector: &Connector, address: String, parameters: Vec<String>) -> C
     for outbox in connector.outbox_sections() {
         let template = outbox.topic_template();
         let publishes_here =
-            template.to_string() == address || (parameters.is_empty() && template.matches(&address));
+            address_of(template) == address || (parameters.is_empty() && template.matches(&address));
         if !publishes_here {
             continue;
         }
-        outboxes.push(Outbox { table: outbox.target.to_string(), key_column: outbox.key.to_string() });
+        outboxes.push(Outbox {
+            table: outbox.target.to_string(),
+            key_column: outbox.key.as_ref().map(ToString::to_string),
+        });
         for (name, column) in &outbox.headers {
             headers.push(Header { name: name.clone(), description: format!("The column {}.", column.name) });
         }

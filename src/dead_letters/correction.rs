@@ -3,7 +3,7 @@
 //! A corrected row never passes through the outbox table or `outfall.emit`. So this module makes the
 //! checks that they would have made.
 
-use outfall_core::capture::{Format, OutboxConfig, OutboxEncoder};
+use outfall_core::capture::{ColumnPath, Format, Found, OptionalColumn, OutboxConfig, OutboxEncoder};
 use outfall_core::event::{
     Column, ColumnHistory, ColumnKind, DeadLetter, EarlierColumn, Identifier, TableShape,
 };
@@ -53,6 +53,7 @@ pub async fn apply(
             Some(as_stored(session, &shape, column, value).await?)
         };
     }
+    check_members(outbox, &history, &original, &dead_letter)?;
     let original = DeadLetter { cells: original, ..dead_letter.clone() };
     // Equal values give equal keys in any format, so the comparison can do without the registry.
     let mut outbox = outbox.clone();
@@ -129,7 +130,16 @@ fn new_values(
         values.push((find(&Identifier::new(name))?, value.clone().into_bytes()));
     }
     if let Some(payload) = &correction.payload {
-        let index = find(&outbox.payload)?;
+        if !outbox.payload.is_whole_column() {
+            return Err(refusal(
+                format!(
+                    "the payload is {}, and a correction replaces whole columns",
+                    quoted(outbox.payload.to_string())
+                ),
+                format!("Give the column's new value, with `--set {}=VALUE`.", outbox.payload.column),
+            ));
+        }
+        let index = find(&outbox.payload.column)?;
         values.push(match columns[index].kind {
             ColumnKind::Bytea => (index, format!("\\x{}", hex::encode(payload)).into_bytes()),
             _ => (index, payload.clone()),
@@ -167,6 +177,43 @@ async fn as_stored(
     }
 }
 
+/// Returns the key, the type and the values in the topic.
+fn name_paths(outbox: &OutboxConfig) -> Vec<ColumnPath> {
+    outbox.entity_paths().into_iter().chain(outbox.event_type.as_ref().map(OptionalColumn::path)).collect()
+}
+
+/// Checks the members among [`name_paths`] that a correction changes, as [`IdentityColumns`] checks whole columns.
+fn check_members(
+    outbox: &OutboxConfig,
+    history: &ColumnHistory,
+    original: &[Cell],
+    corrected: &DeadLetter,
+) -> Result<(), Fault> {
+    for path in name_paths(outbox).iter().filter(|path| !path.is_whole_column()) {
+        let Some(index) = find_column(&corrected.shape, history, &path.column) else { continue };
+        let column = &corrected.shape.columns[index];
+        let read = |cells: &[Cell]| match cells.get(index) {
+            Some(Some(text)) => path.read(text, column.kind).map(Found::into_value),
+            _ => Ok(None),
+        };
+        let old = read(original);
+        let new = read(&corrected.cells);
+        let flaw = match &new {
+            _ if new == old => None,
+            Err(why) => Some(format!("cannot be read, because the column {why}")),
+            Ok(None) if old.is_ok() => Some("is missing".to_owned()),
+            Ok(value) => value.as_deref().and_then(name_flaw).map(str::to_owned),
+        };
+        if let Some(flaw) = flaw {
+            return Err(refusal(
+                format!("the new value of {} {flaw}", quoted(path.to_string())),
+                "Correct it. Consumers compare this value byte for byte.",
+            ));
+        }
+    }
+    Ok(())
+}
+
 /// The indexes of the columns by which consumers identify and order an event.
 struct IdentityColumns {
     id: Option<usize>,
@@ -177,8 +224,9 @@ struct IdentityColumns {
 
 impl IdentityColumns {
     fn new(outbox: &OutboxConfig, shape: &TableShape, history: &ColumnHistory) -> IdentityColumns {
-        let event_type = outbox.event_type.as_ref().map(|column| &column.name);
-        let names = [&outbox.id, &outbox.key].into_iter().chain(event_type).chain(outbox.topic.columns());
+        let paths = name_paths(outbox);
+        let names =
+            paths.iter().filter(|path| path.is_whole_column()).map(|path| &path.column).chain([&outbox.id]);
         IdentityColumns {
             id: find_column(shape, history, &outbox.id),
             sequence: outbox.sequence.as_ref().and_then(|column| find_column(shape, history, &column.name)),

@@ -54,7 +54,8 @@ pub struct DeadLetterFilter {
 }
 
 impl DeadLetterFilter {
-    /// Adds the row's event to `batch`. If the row becomes a dead letter, adds a mark that its position was skipped.
+    /// Adds the row's event to `batch`. If the row becomes a dead letter, or `where` leaves it out, adds a mark that its
+    /// position was skipped.
     pub fn admit(
         &mut self,
         encoder: &OutboxEncoder,
@@ -69,7 +70,14 @@ impl DeadLetterFilter {
         let keeps_bad_rows = self.keeps_bad_rows_of(encoder);
         // Checking for an empty map first saves hashing the position of every event.
         let refusal = if self.refusals.is_empty() { None } else { self.refusals.remove(&position) };
-        let mut written = encoder.write(row, position, timestamp_ms, None, batch)?;
+        let mut written = match encoder.admits(row) {
+            Ok(true) => encoder.write(row, position, timestamp_ms, None, batch)?,
+            Ok(false) => {
+                batch.push_mark(Mark::Skipped(position));
+                return Ok(());
+            }
+            Err(bad) => Err(bad),
+        };
         // If a bad row would stop the connector, the filter predicts nothing, and leaves the decision to Kafka.
         if written.is_ok() && keeps_bad_rows {
             written = self.check_last_event(batch);

@@ -85,7 +85,7 @@ async fn select<'a>(
         let table = &catalog.outbox_tables[index];
         table.require_reading(session)?;
         let mut condition = match &request.key {
-            Some(key) => outbox_sql::has_key(table, outbox, key),
+            Some(key) => outbox_sql::has_key(session, table, outbox, key).await?,
             None => user_condition(request.condition.as_deref()),
         };
         if has_dead_letters {

@@ -88,7 +88,9 @@ async fn of_recent_rows(
     let collector = Arc::new(Collector::default());
     let encoder = encoder.with_schema_ids(collector.clone());
     let snapshot = SnapshotSession::open(session.connect_again().await?, None).await?;
-    let selection = Selection::unordered(table, outbox_rows::is_recent(table, SAMPLE_ROWS));
+    let is_recent = outbox_rows::is_recent(table, SAMPLE_ROWS);
+    let condition = super::outbox_sql::admitted_rows(table, &connector.outboxes[source], is_recent);
+    let selection = Selection::unordered(table, condition);
     let mut rows = snapshot.rows(&selection, 0, Connector::MAX_DEAD_LETTER_ROW_BYTES).await?;
     while let Some(row) = rows.next().await? {
         // A bad row has no schema.

@@ -13,6 +13,7 @@
 //! - `repair_session`: changes a slot or a checkpoint, with every worker fenced.
 //! - `slot_backlog`: reads the events that wait in a slot, without consuming them.
 //! - `table_choice`: the tables that `--table` and `--where` choose.
+//! - `outbox_members`: reads members of the JSON in an outbox's rows.
 //! - `outbox_rows`: reads an outbox's rows as events.
 //! - `outbox_sql`: SQL for the topic and the key that an outbox's row would get.
 //! - `schema_variants`: makes rows comparable with records that a contract has encoded.
@@ -24,6 +25,7 @@ pub mod derived_schemas;
 pub mod drop;
 pub mod init;
 pub mod inspection;
+mod outbox_members;
 pub mod outbox_rows;
 pub mod outbox_sql;
 pub mod policy;

@@ -4,6 +4,7 @@ use outfall_core::capture::OutboxEncoder;
 use outfall_core::event::{Batch, Event, Position, Value};
 use outfall_core::fault::Fault;
 
+use super::outbox_sql;
 use crate::backfill::work_table::{Selection, SnapshotSession};
 use crate::config::Connector;
 use crate::pipeline;
@@ -17,8 +18,8 @@ pub struct OutboxRow<'a> {
     pub event: Option<Event<'a>>,
 }
 
-/// Calls `each` with every row of `table` that meets the SQL `condition`. `outbox` is the table's index among
-/// the connector's outboxes. `snapshot` is busy with the rows meanwhile, so `each` must not use it.
+/// Calls `each` with every row of `table` that meets the SQL `condition` and `where`. `outbox` is the table's
+/// index among the connector's outboxes. `snapshot` is busy with the rows meanwhile, so `each` must not use it.
 pub async fn visit(
     connector: &Connector,
     snapshot: &SnapshotSession,
@@ -30,6 +31,7 @@ pub async fn visit(
     let encoder = pipeline::outbox_encoder(connector, outbox, &table.shape(), None)
         .map_err(|bad| bad.fault(&table.name, None, Position::default(), "Correct the [[outbox]] section."))?
         .with_contracts(None);
+    let condition = outbox_sql::admitted_rows(table, &connector.outboxes[outbox], condition);
     let max_bytes = Connector::MAX_DEAD_LETTER_ROW_BYTES;
     let mut batch = Batch::default();
     let mut rows = snapshot.rows(&Selection::unordered(table, condition), 0, max_bytes).await?;

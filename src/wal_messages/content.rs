@@ -1,7 +1,7 @@
 //! Turns a WAL message into an outbox row. The message's content is a JSON object, whose members are the columns.
 
 use outfall_core::capture::metadata::Bytes;
-use outfall_core::capture::{self, BadRow, OutboxConfig};
+use outfall_core::capture::{self, BadRow, ColumnPath, OutboxConfig};
 use outfall_core::checkpoint::TrackedTable;
 use outfall_core::event::{Column, ColumnKind, Identifier, TableName, TableShape};
 use outfall_core::text::quoted;
@@ -15,7 +15,8 @@ pub type Cells<'a> = (Vec<Option<Bytes<'a>>>, Option<BadRow>);
 /// Describes the imaginary table of a `[[messages]]` section. It has one column for each name that the section uses.
 pub fn shape(section: &OutboxConfig) -> TableShape {
     let layout = &section.layout;
-    let mut names = vec![&section.id, &section.key, &section.payload];
+    let mut names = vec![&section.id];
+    names.extend(section.key.iter().chain([&section.payload]).map(|path| &path.column));
     names.extend(section.topic.columns());
     let optional_columns = [&section.event_type, &section.sequence, &section.metadata];
     names.extend(optional_columns.into_iter().flatten().map(|column| &column.name));
@@ -26,6 +27,7 @@ pub fn shape(section: &OutboxConfig) -> TableShape {
 
     let mut columns = Vec::<Column>::new();
     for name in names {
+        let name = ColumnPath::new(name).column;
         if columns.iter().all(|column| column.name != name.text) {
             columns.push(Column::new(&name.text, ColumnKind::Other));
         }

@@ -34,7 +34,8 @@ pub struct Channel {
 
 pub struct Outbox {
     pub table: String,
-    pub key_column: String,
+    /// `None` if the records have no key.
+    pub key_column: Option<String>,
 }
 
 pub struct Header {
@@ -124,10 +125,13 @@ fn base_message(channel: &Channel) -> Value {
     let string = |description: &str| json!({ "type": "string", "description": description });
     let headers: Map<_, _> =
         channel.headers.iter().map(|header| (header.name.clone(), string(&header.description))).collect();
-    let key_columns: Vec<_> =
-        channel.outboxes.iter().map(|outbox| format!("{}.{}", outbox.table, outbox.key_column)).collect();
-    let key =
-        string(&format!("The entity, from {}. Events with one key are in order.", key_columns.join(" or ")));
+    let key_column = |outbox: &Outbox| Some(format!("{}.{}", outbox.table, outbox.key_column.as_ref()?));
+    let key_columns: Vec<_> = channel.outboxes.iter().filter_map(key_column).collect();
+    let key = if key_columns.is_empty() && !channel.outboxes.is_empty() {
+        json!({ "type": "null", "description": "The events have no key, and no order." })
+    } else {
+        string(&format!("The entity, from {}. Events with one key are in order.", key_columns.join(" or ")))
+    };
     json!({
         "headers": { "type": "object", "properties": headers, "required": ["position"] },
         "bindings": { "kafka": { "key": key, "bindingVersion": BINDING_VERSION } },

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use outfall_core::capture::typed::Types;
-use outfall_core::capture::{OptionalColumn, OutboxConfig, Routing, SourceTarget, Trust, header};
+use outfall_core::capture::{ColumnPath, OptionalColumn, OutboxConfig, Routing, SourceTarget, Trust, header};
 use outfall_core::event::Identifier;
 
 use super::record_format::read_layout;
 use super::source_keys::{
-    read_backfill, read_metadata_format, read_optional_column, read_target, read_topic_rewrite,
+    read_backfill, read_filter, read_metadata_format, read_optional_column, read_target, read_topic_rewrite,
     read_topic_template,
 };
 use crate::config::defaults::DEFAULT_MESSAGE_PREFIX;
@@ -21,6 +21,8 @@ pub fn read_outbox(mut section: Section<'_>, routing: &Routing, types: Types) ->
     let prefix = section.text("prefix").unwrap_or_default();
     let target = read_target(&mut section, &prefix, "table = \"public.outbox\"");
     let mut outbox = read_record_keys(&mut section, prefix, routing, types);
+    outbox.filter = section.get("where").and_then(|field| read_filter(&field));
+    outbox.reject_if_set = read_optional_column(&mut section, "reject_if_set", None);
     outbox.backfill_order = section.column("backfill_order");
     outbox.old_rows = read_backfill(&mut section);
     outbox.stops_at_update = section.choose("on_update", &[("ignore", false), ("stop", true)]);
@@ -82,8 +84,10 @@ fn read_record_keys(
     let mut outbox = OutboxConfig::with_defaults(SourceTarget::default());
     outbox.topic = section.get("topic").and_then(|field| read_topic_template(&field)).unwrap_or(outbox.topic);
     outbox.rewrite = read_topic_rewrite(section);
-    outbox.key = section.column("key").unwrap_or(outbox.key);
-    outbox.payload = section.column("payload").unwrap_or(outbox.payload);
+    if let Some(field) = section.get("key") {
+        outbox.key = if field.is_false() { None } else { read_path(&field) };
+    }
+    outbox.payload = section.get("payload").and_then(|field| read_path(&field)).unwrap_or(outbox.payload);
     outbox.id = section.column("id").unwrap_or(outbox.id);
     outbox.event_type = read_optional_column(section, "type", outbox.event_type);
     outbox.sequence = read_optional_column(section, "sequence", outbox.sequence);
@@ -97,6 +101,10 @@ fn read_record_keys(
     }
     outbox.keeps_bad_rows = section.choose("on_error", &[("stop", false), ("dead-letter", true)]);
     outbox
+}
+
+fn read_path(field: &Field<'_>) -> Option<ColumnPath> {
+    Some(ColumnPath::new(&Identifier::new(&field.text()?)))
 }
 
 /// Reads `headers`, and returns each header's name and column.

@@ -1,7 +1,7 @@
 //! Reads the keys that `[[outbox]]`, `[[messages]]` and `[[table]]` sections have in common.
 
 use outfall_core::capture::{
-    MetadataFormat, OldRows, OptionalColumn, Pattern, Rewrite, Selector, SourceTarget, Template,
+    MetadataFormat, OldRows, OptionalColumn, Pattern, Rewrite, RowFilter, Selector, SourceTarget, Template,
 };
 use outfall_core::event::Identifier;
 
@@ -66,6 +66,12 @@ pub fn read_backfill(section: &mut Section<'_>) -> OldRows {
         ("first-start", OldRows::PublishAtFirstStart),
     ];
     section.get("backfill").and_then(|field| field.choice(&choices)).unwrap_or(OldRows::Undecided)
+}
+
+pub fn read_filter(field: &Field<'_>) -> Option<RowFilter> {
+    let fix = "Write it like \"status <> 'draft' AND region IN ('eu', 'uk')\". A filter can compare a column with a \
+               literal, and can use IN, IS NULL, AND, OR, NOT and parentheses.";
+    RowFilter::parse(&field.text()?).map_or_else(|why| field.refuse(&why, fix), Some)
 }
 
 pub fn read_metadata_format(section: &mut Section<'_>) -> MetadataFormat {

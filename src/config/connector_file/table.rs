@@ -4,14 +4,14 @@ use outfall_core::capture::derived::{NameAdjustment, SchemaSettings};
 use outfall_core::capture::typed::Types;
 use outfall_core::capture::{
     DefaultTimestamp, EnvelopeField, FlatDeletes, FlatRows, Format, KeyRule, OnMigration, Pattern,
-    RemovedPartitions, RowFilter, TableConfig, Template, header,
+    RemovedPartitions, TableConfig, Template, header,
 };
 use outfall_core::event::{Identifier, Operation};
 
 use super::masks::read_masks;
 use super::record_format::{PLAIN_JSON, read_fixed_headers, read_header_format, read_schema_settings};
 use super::source_keys::{
-    read_backfill, read_metadata_format, read_optional_column, read_target, read_topic_rewrite,
+    read_backfill, read_filter, read_metadata_format, read_optional_column, read_target, read_topic_rewrite,
     read_topic_template,
 };
 use crate::config::defaults::{
@@ -189,12 +189,6 @@ fn read_key_rule(item: &Field<'_>) -> Option<KeyRule> {
 
 fn read_column_names(field: &Field<'_>) -> Option<Vec<Identifier>> {
     Some(field.list()?.iter().map(|name| Identifier::new(name)).collect())
-}
-
-fn read_filter(field: &Field<'_>) -> Option<RowFilter> {
-    let fix = "Write it like \"status <> 'draft' AND region IN ('eu', 'uk')\". A filter can compare a column with a \
-               literal, and can use IN, IS NULL, AND, OR, NOT and parentheses.";
-    RowFilter::parse(&field.text()?).map_or_else(|why| field.refuse(&why, fix), Some)
 }
 
 fn read_column_patterns(section: &mut Section<'_>, key: &'static str) -> Option<Vec<Pattern>> {

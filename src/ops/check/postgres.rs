@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use outfall_core::capture::OldRows;
+use outfall_core::capture::{OldRows, OutboxConfig};
 use outfall_core::checkpoint::Checkpoint;
 use outfall_core::delivery::StartPlan;
+use outfall_core::text::{counted, quoted};
 
 use super::report::{NeededTopic, Report};
 use super::{ordinary_tables, schemas};
@@ -13,13 +14,16 @@ use crate::backfill::{batches, copy};
 use crate::config::{CheckpointLocation, Connector};
 use crate::kafka::Delivery;
 use crate::ops::inspection::{Forecast, Inspection};
-use crate::ops::outbox_sql;
+use crate::ops::{outbox_members, outbox_sql};
 use crate::pipeline::start::old_rows::{self, NewTable};
 use crate::pipeline::{self, Catalog, describe, start};
+use crate::postgres::catalog::table::Table;
 use crate::postgres::{Server, Session, schema};
 
 /// How many rows of each outbox are read to learn its topics.
 const SAMPLE_ROWS: u64 = 100_000;
+/// How many rows of an outbox are read to see whether they have the member that `key` names.
+const KEY_SAMPLE_ROWS: u64 = 1000;
 /// A run has one SQL connection for its reader, and one for watching the catalog.
 const RUN_CONNECTIONS: i64 = 2;
 /// A backfill reads its rows over one more connection.
@@ -89,8 +93,33 @@ pub async fn check(
         // A table that cannot be read, or that lacks a column, adds no topics.
         let sampled = outbox_sql::topics(&snapshot, table, outbox, "true", Some(SAMPLE_ROWS)).await;
         topics.extend(sampled.unwrap_or_default().into_iter().map(|topic| NeededTopic { source, topic }));
+        report.warnings.extend(missing_key_warning(&snapshot.session, table, outbox).await);
     }
     Some(topics)
+}
+
+/// Returns a warning if `key` names a member that no row of a sample has. The name may be misspelt.
+async fn missing_key_warning(session: &Session, table: &Table, outbox: &OutboxConfig) -> Option<String> {
+    let key = outbox.key.as_ref().filter(|key| !key.is_whole_column())?;
+    let mut rows = 0;
+    let mut has_key = false;
+    let count = |members: &[outbox_members::Member<'_>]| {
+        rows += 1;
+        has_key |= members.iter().any(|member| member.value.is_some());
+        Ok(())
+    };
+    let condition = outbox_sql::admitted_rows(table, outbox, "true".to_owned());
+    let paths = std::slice::from_ref(key);
+    outbox_members::visit(session, table, paths, &condition, Some(KEY_SAMPLE_ROWS), count).await.ok()?;
+    (rows > 0 && !has_key).then(|| {
+        format!(
+            "`key` names {}, which is in none of a sample of {} of {}. Such rows get no key, and so have no order. \
+             Check the member's name, including its letter case.",
+            quoted(key.to_string()),
+            counted(rows, "row"),
+            table.name
+        )
+    })
 }
 
 impl Checker<'_> {

@@ -1,9 +1,11 @@
 //! Writes the connector file that `outfall init` prints, with comments on the choices that the user must make.
 
 use outfall_core::text::{counted, printable};
-use toml_edit::{ArrayOfTables, DocumentMut};
 
-use super::columns::{Guess, OutboxTable, guess_backfill_order, guess_columns, guess_topic};
+use super::columns::{
+    Guess, OutboxTable, SequenceGuess, guess_backfill_order, guess_columns, guess_sequence, guess_topic,
+};
+use super::frameworks;
 use crate::config::default_slot;
 use crate::config::references::escape_references;
 use crate::postgres::catalog::table::MAX_COUNTED_ROWS;
@@ -22,109 +24,132 @@ pub struct Outbox {
 
 /// Returns the text of the file. `url` is already in the file's syntax, and may refer to variables.
 pub fn render(name: &str, url: &str, brokers: &str, outboxes: &[Outbox]) -> String {
-    let mut comments = PendingComments::default();
-    let mut document = DocumentMut::new();
     let slot = default_slot(name);
-    comments.add(&format!(
-        "The slot ({slot}) and the checkpoint are named after this, so do not change it later."
-    ));
-    comments.set_literal(&mut document, "name", name);
-
-    let mut postgres = comments.start_section();
-    postgres.insert("url", toml_edit::value(url));
-    document.insert("postgres", postgres.into());
-
-    let mut kafka = comments.start_section();
-    comments.set_literal(&mut kafka, "brokers", brokers);
-    comments.add("Without this, the topics must exist.");
-    comments.add("create_topics = { partitions = 6 }");
-    document.insert("kafka", kafka.into());
-
-    let sections: ArrayOfTables =
-        outboxes.iter().map(|outbox| outbox_section(outbox, &mut comments)).collect();
-    document.insert("outbox", sections.into());
-    document.set_trailing(format!("{}\n{CONSUMER_TRAPS}", comments.take()));
-    document.to_string()
+    let mut lines = vec![
+        format!("# The slot ({slot}) and the checkpoint are named after this, so do not change it later."),
+        setting("name", name),
+        "\n[postgres]".into(),
+        format!("url = {}", toml_edit::Value::from(url)),
+        "\n[kafka]".into(),
+        setting("brokers", brokers),
+        "# Without this, the topics must exist.".into(),
+        "# create_topics = { partitions = 6 }".into(),
+    ];
+    for outbox in outboxes {
+        lines.extend(outbox_section(outbox));
+    }
+    format!("{}\n\n{CONSUMER_TRAPS}", lines.join("\n"))
 }
 
-fn outbox_section(outbox: &Outbox, comments: &mut PendingComments) -> toml_edit::Table {
+/// Returns a line that sets a key to a string in which nothing counts as a reference.
+fn setting(key: &str, text: &str) -> String {
+    format!("{key} = {}", toml_edit::Value::from(escape_references(text)))
+}
+
+fn outbox_section(outbox: &Outbox) -> Vec<String> {
     let table = &outbox.table;
-    let mut section = comments.start_section();
-    comments.set_literal(&mut section, "table", &table.name);
-    comments.add("{column} stands for that column's value.");
-    comments.set_literal(&mut section, "topic", &guess_topic(table));
-    for Guess { key, column, is_required } in guess_columns(table) {
-        if let Some(column) = column {
-            comments.set_literal(&mut section, key, column);
-        } else if is_required {
-            let names: Vec<_> = table.columns.iter().map(|column| printable(column.as_bytes())).collect();
-            comments.add(&format!("Choose one of: {}", names.join(", ")));
-            comments.set_literal(&mut section, key, "?");
-        }
-    }
+    let framework = frameworks::recognise(table);
+    let mut lines = vec!["\n[[outbox]]".to_owned()];
+    lines.extend(framework.map(|framework| format!("# This is the outbox of {}.", framework.name)));
+    lines.push(setting("table", &table.name.to_string()));
+    lines.extend(framework.map_or_else(|| guessed_settings(table), |framework| framework.settings(table)));
 
     let existing_rows = match outbox.row_count {
-        Some(0) => return section,
+        Some(0) => return lines,
         Some(rows @ ..=MAX_COUNTED_ROWS) => format!("already holds {}", counted(rows, "row")),
         Some(_) => format!("already holds more than {}", counted(MAX_COUNTED_ROWS, "row")),
         None => "may already hold rows".into(),
     };
-    comments.add(&format!(
-        "The table {existing_rows}. Uncomment true to publish existing rows, or false to skip them."
+    lines.push(format!(
+        "# The table {existing_rows}. Uncomment true to publish existing rows, or false to skip them."
     ));
-    comments.add("backfill = true");
-    comments.add("backfill = false");
-    if let Some(column) = guess_backfill_order(table) {
-        comments.set_literal(&mut section, "backfill_order", column);
+    if framework.is_some() {
+        lines.push("# With true, this includes the rows that the framework has already sent.".into());
     }
-    section
+    lines.push("# backfill = true".into());
+    lines.push("# backfill = false".into());
+    if framework.is_none() {
+        lines.extend(guess_backfill_order(table).map(|column| setting("backfill_order", column)));
+    }
+    lines
 }
 
-/// The comment lines that wait for the next key or section.
-///
-/// `toml_edit` attaches a comment to whatever follows it. So a comment at the end of one section has to wait
-/// for the next section, or for the end of the file.
-#[derive(Default)]
-struct PendingComments(String);
-
-impl PendingComments {
-    fn add(&mut self, line: &str) {
-        self.0 += &format!("# {line}\n");
+fn guessed_settings(table: &OutboxTable) -> Vec<String> {
+    let mut lines =
+        vec!["# {column} stands for that column's value.".to_owned(), setting("topic", &guess_topic(table))];
+    for Guess { key, column, is_required } in guess_columns(table) {
+        if let Some(column) = column {
+            lines.push(setting(key, column));
+        } else if is_required {
+            let names: Vec<_> =
+                table.columns.iter().map(|column| printable(column.name.as_bytes())).collect();
+            lines.push(format!("# Choose one of: {}", names.join(", ")));
+            if key == "key" {
+                lines.push("# Or a member of a JSON column, as in \"column->>member\". Or false, for no key and no order.".into());
+            }
+            lines.push(setting(key, "?"));
+        }
     }
-
-    fn take(&mut self) -> String {
-        std::mem::take(&mut self.0)
+    match guess_sequence(table) {
+        SequenceGuess::Column(column) => lines.push(setting("sequence", column)),
+        SequenceGuess::Off => {
+            lines
+                .push("# The column of this name is not an integer that counts each entity's events.".into());
+            lines.push("sequence = false".into());
+        }
+        SequenceGuess::Unset => {}
     }
-
-    /// Returns an empty section that follows the pending comments and a blank line.
-    fn start_section(&mut self) -> toml_edit::Table {
-        let mut section = toml_edit::Table::new();
-        section.decor_mut().set_prefix(self.take() + "\n");
-        section
-    }
-
-    /// Sets a key, below the pending comments, to a string in which nothing counts as a reference.
-    fn set_literal(&mut self, section: &mut toml_edit::Table, key: &str, text: &str) {
-        let mut key = toml_edit::Key::new(key);
-        key.leaf_decor_mut().set_prefix(self.take());
-        section.insert_formatted(&key, toml_edit::value(escape_references(text)));
-    }
+    lines
 }
 
 #[cfg(test)]
 mod tests {
+    use outfall_core::event::{Column, ColumnType, TableName};
+
     use super::*;
 
+    /// Each column is written as `name`, `name type` or `name type default`. The first one is the primary key.
     fn outbox(name: &str, columns: &[&str], row_count: Option<u64>) -> Outbox {
-        let columns = columns.iter().map(|column| column.to_string()).collect();
-        Outbox { table: OutboxTable { name: name.into(), columns, has_uuid_key: true }, row_count }
+        let column = |text: &&str| {
+            let mut words = text.split(' ').map(str::to_owned);
+            let name = words.next().unwrap();
+            let base = words.next().unwrap_or_default();
+            Column::with_type(name, ColumnType { base, default: words.next(), ..ColumnType::default() })
+        };
+        let columns = Vec::from_iter(columns.iter().map(column));
+        let table = OutboxTable {
+            name: TableName { schema: "public".into(), name: name.into() },
+            primary_key: vec![columns[0].name.clone()],
+            columns,
+            has_uuid_key: true,
+            has_forwarder_envelope: None,
+        };
+        Outbox { table, row_count }
+    }
+
+    #[test]
+    fn only_an_integer_that_can_count_an_entitys_events_becomes_the_sequence() {
+        let cases: [(&[&str], Option<&str>); 7] = [
+            (&["id", "Version int4"], Some(r#"sequence = "Version""#)),
+            (&["id", "Version varchar"], None),
+            (&["id", "sequence text", "version int8"], Some(r#"sequence = "version""#)),
+            (&["id", "sequence text"], Some("sequence = false")),
+            (&["id", "sequence int8 nextval('s')"], Some("sequence = false")),
+            (&["sequence_number int8"], None),
+            (&["id", "sequence int2"], Some(r#"sequence = "sequence""#)),
+        ];
+        for (columns, expected) in cases {
+            let lines = outbox_section(&outbox("outbox", columns, Some(0)));
+            let line = lines.iter().find(|line| line.starts_with("sequence"));
+            assert_eq!(line.map(String::as_str), expected, "{columns:?}");
+        }
     }
 
     #[test]
     fn each_comment_stays_beside_the_key_that_it_explains() {
         let outboxes = [
-            outbox("public.outbox", &["EventId", "aggregate_type", "aggregate_id", "body"], None),
-            outbox("public.old_outbox", &["id", "topic", "data", "created_at"], Some(1)),
+            outbox("outbox", &["EventId", "aggregate_type", "aggregate_id", "body"], None),
+            outbox("old_outbox", &["id", "topic", "data", "created_at"], Some(1)),
         ];
         let expected = r#"# The slot (outfall_shop) and the checkpoint are named after this, so do not change it later.
 name = "shop"
@@ -154,6 +179,7 @@ table = "public.old_outbox"
 topic = "{topic}"
 id = "id"
 # Choose one of: id, topic, data, created_at
+# Or a member of a JSON column, as in "column->>member". Or false, for no key and no order.
 key = "?"
 payload = "data"
 # The table already holds 1 row. Uncomment true to publish existing rows, or false to skip them.

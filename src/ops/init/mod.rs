@@ -1,14 +1,19 @@
 //! `outfall init`, which writes a connector file for the outbox tables that a database already has.
 //!
-//! This file finds the tables. `columns.rs` guesses which column is which, and `file.rs` writes the TOML.
+//! This file finds the tables. `frameworks/` has the settings for the tables that it recognises, `columns.rs` guesses them
+//! for any other, and `file.rs` writes the TOML.
 
 mod columns;
 mod file;
+mod frameworks;
 
-use outfall_core::event::Identifier;
+use outfall_core::capture::ColumnPath;
+use outfall_core::event::{Identifier, TableName};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
 
+use self::columns::OutboxTable;
+use super::outbox_members;
 use crate::config::defaults::DEFAULT_SCHEMA;
 use crate::config::references::escape_references;
 use crate::postgres::catalog::table::Table;
@@ -20,7 +25,7 @@ pub struct Request {
     pub brokers: String,
     /// The connector's name. The default is the database's name.
     pub name: Option<String>,
-    /// The outbox table. The default is every table with "outbox" in its name.
+    /// The outbox table. The default is every table with "outbox" in its name, and those of the known frameworks.
     pub table: Option<String>,
 }
 
@@ -50,7 +55,9 @@ pub async fn init(request: &Request) -> Result<Output, Fault> {
     let mut outboxes = Vec::new();
     for table in tables {
         let row_count = table.count_rows(&session).await.ok();
-        outboxes.push(file::Outbox { table: (&table).into(), row_count });
+        let has_forwarder_envelope = has_forwarder_envelope(&session, &table).await;
+        let table = OutboxTable { has_forwarder_envelope, ..OutboxTable::from(&table) };
+        outboxes.push(file::Outbox { table, row_count });
     }
     let name = request.name.as_deref().unwrap_or(&conninfo.database);
     Ok(Output::ConnectorFile(file::render(name, &url_without_passwords, &request.brokers, &outboxes)))
@@ -68,16 +75,40 @@ async fn find_named_table(session: &Session, name: &str) -> Result<Table, Fault>
 }
 
 async fn find_outboxes(session: &Session) -> Result<Vec<Table>, Fault> {
-    let exact = |name: &str| Identifier::new(&Identifier::quote(name));
-    let mut tables = Vec::new();
-    for table in table_lookup::list(session).await? {
-        if table.name.to_lowercase().contains("outbox") {
-            tables.push(Table::find(session, &exact(&table.schema), &exact(&table.name)).await?);
-        }
-    }
+    let is_named_outbox = |name: &TableName| name.name.to_lowercase().contains("outbox");
+    let mut names = table_lookup::list(session).await?;
+    names.retain(is_named_outbox);
+    let markers = Vec::from_iter(frameworks::marker_columns().map(columns::normalize));
+    let with_markers = table_lookup::with_any_column(session, &markers).await?;
+    names.extend(with_markers.into_iter().filter(|name| !is_named_outbox(name)));
+
+    let names = Vec::from_iter(
+        names.iter().map(|name| [Identifier::exact(&name.schema), Identifier::exact(&name.name)]),
+    );
+    let names = Vec::from_iter(names.iter().map(|[schema, table]| (schema, table)));
+    let mut tables: Vec<Table> =
+        Table::find_all(session, &names).await?.into_iter().collect::<Result<_, _>>()?;
+    let has_framework = |table: &Table| frameworks::recognise(&table.into()).is_some();
+    tables.retain(|table| is_named_outbox(&table.name) || has_framework(table));
     // If some of these have a payload, the others are helper tables such as `outbox_lock`.
-    if tables.iter().any(columns::has_payload) {
-        tables.retain(columns::has_payload);
+    let has_payload = |table: &Table| has_framework(table) || columns::has_payload(&table.into());
+    if tables.iter().any(has_payload) {
+        tables.retain(has_payload);
     }
     Ok(tables)
+}
+
+/// Looks at one row of a Watermill table. Returns `None` for another table, or if no row can be read.
+async fn has_forwarder_envelope(session: &Session, table: &Table) -> Option<bool> {
+    let outbox = OutboxTable::from(table);
+    let payload = outbox.find(&["payload"]).filter(|_| frameworks::has_watermill_columns(&outbox))?;
+    let path = format!("{}->>{}", Identifier::quote(payload), frameworks::FORWARDER_MEMBER);
+    let paths = [ColumnPath::new(&Identifier::new(&path))];
+    let mut answer = None;
+    let look = |members: &[outbox_members::Member<'_>]| {
+        answer = members.first().map(|member| member.value.is_some());
+        Ok(())
+    };
+    outbox_members::visit(session, table, &paths, "true", Some(1), look).await.ok()?;
+    answer
 }

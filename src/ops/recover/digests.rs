@@ -95,11 +95,11 @@ pub fn is_unpublished(table: &Table, outbox: &OutboxConfig) -> String {
     let fields = [
         encoded(topic(table, outbox)),
         encoded(column_text(table, &outbox.id)),
-        bytes(&outbox.key),
+        outbox.key.as_ref().map_or("NULL::bytea".to_owned(), |key| bytes(&key.column)),
         format!(
             "CASE WHEN {} COLLATE \"C\" ~ '{UUID_PATTERN}' THEN NULL ELSE {} END",
             column_text(table, &outbox.id),
-            bytes(&outbox.payload)
+            bytes(&outbox.payload.column)
         ),
     ];
     let fields =

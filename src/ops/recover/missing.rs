@@ -158,6 +158,8 @@ impl<'a> Finder<'a> {
         let Some(outbox) = connector.source(source).outbox() else { return Ok(None) };
         // This is `None` for WAL messages, and for a method that reads no tables.
         let table_and_condition = catalog.outbox_tables.get(source).zip(method.row_condition());
+        let table_and_condition = table_and_condition
+            .map(|(table, condition)| (table, outbox_sql::admitted_rows(table, outbox, condition)));
 
         let mut rescue_conditions = vec![waiting_rows::needs_rescue()];
         if let Some((table, condition)) = &table_and_condition {
@@ -224,7 +226,7 @@ impl<'a> Finder<'a> {
     }
 
     /// Stores the digests of the records that the outboxes' rows become. Postgres cannot work these out,
-    /// because it cannot encode a row as a contract or a record format does.
+    /// because it cannot encode a row as a contract or a record format does, and it fails on text that is not JSON.
     async fn add_encoded_rows(&mut self, condition: &str) -> Result<(), Fault> {
         let Database { connector, catalog, .. } = self.search.database;
         // The rows arrive over a second connection, because the digests are written over the first.

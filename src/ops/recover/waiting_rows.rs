@@ -188,15 +188,13 @@ fn are_alike(old: &[Column], new: &[Column]) -> bool {
 fn placed_rows(source: usize, selection: &Selection<'_>, id: &Identifier) -> String {
     let names = || selection.table.columns.iter().map(|column| &*column.name);
     let cell = |at: Option<usize>| at.map_or("NULL::text".to_owned(), |at| format!("cells[{}]", at + 1));
-    let entity = selection.sequence.iter().flat_map(|(_, entity)| entity);
-    let entity = entity.map(|column| cell(names().position(|name| name == column)));
     format!(
         "SELECT coalesce(own_place, next_place) AS place, own_place IS NOT NULL AS waits, number, bytes, cells FROM ( \
            SELECT *, min(own_place) OVER (PARTITION BY {} ORDER BY number DESC) AS next_place FROM ({}) chosen \
            LEFT JOIN (SELECT w_id, min(w_place) AS own_place, bool_and(w_route = '{:?}') AS yields FROM {TABLE} \
              WHERE w_source = {source} GROUP BY w_id) waiting ON w_id = {}) placed \
          WHERE yields IS NOT FALSE",
-        Vec::from_iter(entity.chain([cell(None)])).join(", "),
+        selection.entity_sql(|index| cell(Some(index))),
         selection.sql(0),
         Route::TableOrRescue,
         as_bytes(&cell(id.find(names())))

@@ -1,6 +1,6 @@
 //! Checks a table's row filter for the problems that its encoder cannot see.
 
-use outfall_core::capture::{ChangeEncoder, FilterMismatch, TableConfig, TableMismatch};
+use outfall_core::capture::{ChangeEncoder, FilterMismatch, RowFilter, TableConfig, TableMismatch};
 use outfall_core::description::TableDefinition;
 use outfall_core::event::Operation;
 use outfall_core::fault::{Code, Fault};
@@ -9,8 +9,8 @@ use outfall_core::text::quoted;
 use crate::pipeline::encoders::mismatch_fault;
 
 /// Returns a fault if the filter reads a column whose collation or type gives it another meaning in Postgres.
-pub fn column_problem(section: &TableConfig, table: &TableDefinition) -> Option<Fault> {
-    let filter = section.filter.as_ref()?;
+pub fn column_problem(filter: Option<&RowFilter>, table: &TableDefinition) -> Option<Fault> {
+    let filter = filter?;
     let names = table.streamed_attributes().map(|attribute| &*attribute.column.name);
     table.streamed_attributes().enumerate().find_map(|(index, attribute)| {
         let is_composite = !attribute.type_fields.is_empty() && !attribute.column.details.is_array;

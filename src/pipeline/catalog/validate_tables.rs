@@ -1,6 +1,6 @@
 //! Checks a section's settings against its table, as the catalog has it.
 
-use outfall_core::capture::{MissingColumn, OutboxEncoder, TableConfig};
+use outfall_core::capture::{MissingColumn, OutboxEncoder, TableConfig, TableMismatch};
 use outfall_core::event::{Identifier, Operation, TableName};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{closest_match, quoted};
@@ -8,7 +8,7 @@ use outfall_core::text::{closest_match, quoted};
 use super::validate_filter;
 use crate::backfill::batches::PHYSICAL_ORDER;
 use crate::config::{Connector, Source};
-use crate::pipeline::encoders::present_encoder;
+use crate::pipeline::encoders::{mismatch_fault, present_encoder};
 use crate::postgres::Session;
 use crate::postgres::catalog::publication;
 use crate::postgres::catalog::table::Table;
@@ -44,7 +44,19 @@ pub async fn is_root_chosen(session: &Session, connector: &Connector) -> Result<
 
 /// Returns a fault for each column that an outbox's section names, and that cannot be read from its table.
 pub fn column_problems(connector: &Connector, source: usize, table: &Table) -> Vec<Fault> {
-    missing_columns(connector, source, table).iter().map(|missing| no_such_column(table, missing)).collect()
+    let missing = missing_columns(connector, source, table);
+    let faults = missing.iter().map(|missing| no_such_column(table, missing));
+    faults.chain(outbox_filter_problem(connector, source, table)).collect()
+}
+
+fn outbox_filter_problem(connector: &Connector, source: usize, table: &Table) -> Option<Fault> {
+    let outbox = &connector.outboxes[source];
+    let filter = outbox.filter.as_ref()?;
+    let encoder = OutboxEncoder::new(source, outbox, &connector.routing, &table.shape()).ok()?;
+    match encoder.into_filter_mismatch() {
+        Some(mismatch) => Some(mismatch_fault(&table.name, TableMismatch::Filter(mismatch))),
+        None => validate_filter::column_problem(Some(filter), &table.definition),
+    }
 }
 
 pub fn optional_columns(connector: &Connector, source: usize, table: &Table) -> Vec<OptionalColumn> {
@@ -89,7 +101,7 @@ fn ordinary_table_problem(
         let cause = format!("{name} cannot have `on_error = \"dead-letter\"`, because {obstacle}");
         return Some(Fault::new(Code::Table, cause, "Remove `on_error` from its [[table]] section."));
     }
-    if let Some(fault) = validate_filter::column_problem(table_config, &table.definition) {
+    if let Some(fault) = validate_filter::column_problem(table_config.filter.as_ref(), &table.definition) {
         return Some(fault);
     }
     if let Some(fault) =

@@ -52,7 +52,7 @@ pub fn decode(
     if let Some(full_bytes) = frame.untruncated_bytes {
         return Err(row_too_large(encoder, &[], position, full_bytes));
     }
-    let (cells, problem) = wal_messages::content::cells(content, encoder.shape(), &section.payload);
+    let (cells, problem) = wal_messages::content::cells(content, encoder.shape(), &section.payload.column);
     let row: Vec<_> = cells.iter().map(|cell| cell.as_deref().map_or(Value::Null, Value::Text)).collect();
     match problem {
         Some(bad_row) => filter.reject(encoder, &row, bad_row, position, open.commit_time_ms(), batch)?,

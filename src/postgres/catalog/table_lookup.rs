@@ -111,6 +111,18 @@ pub async fn list(session: &Session) -> Result<Vec<TableName>, Fault> {
     session.query(DOING, &sql).await?.iter().map(name_in).collect()
 }
 
+/// Like [`list`], for the tables that have one of these columns. The names must be in lower case, without underscores.
+pub async fn with_any_column(session: &Session, columns: &[String]) -> Result<Vec<TableName>, Fault> {
+    let sql = format!(
+        "SELECT n.nspname, c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace \
+         WHERE c.relkind IN ('r', 'p') AND NOT c.relispartition AND n.nspname !~ '^(pg_|information_schema$)' \
+           AND c.oid IN (SELECT attrelid FROM pg_attribute WHERE lower(replace(attname, '_', '')) IN ({})) \
+         ORDER BY 1, 2 LIMIT {MAX_NAMES}",
+        Vec::from_iter(columns.iter().map(|column| literal(column))).join(", ")
+    );
+    session.query(DOING, &sql).await?.iter().map(name_in).collect()
+}
+
 /// Lists what patterns can match.
 pub async fn candidates(session: &Session) -> Result<Listing, Fault> {
     let of_extensions = |catalog: &str| {

@@ -14,6 +14,8 @@ pub struct Cell {
     pub name: String,
     pub kind: ColumnKind,
     pub field: Field,
+    /// The text is JSON that a record without a schema includes as it is, and not as a string.
+    pub is_embedded_json: bool,
     format: Format,
     /// The column's [`Schema::preamble`](super::typed::Schema::preamble). Empty if the format has no schema.
     preamble: Vec<u8>,
@@ -25,7 +27,15 @@ impl Cell {
         let is_bytes = column.kind == ColumnKind::Bytea && !field.is_text();
         let format = if format.passes_bytes() && is_bytes { Format::Raw } else { format };
         let preamble = if format.has_preamble() { field.schema.preamble() } else { Vec::new() };
-        Cell { index, name: column.name.clone(), kind: column.kind, field, format, preamble }
+        Cell {
+            index,
+            name: column.name.clone(),
+            kind: column.kind,
+            field,
+            is_embedded_json: false,
+            format,
+            preamble,
+        }
     }
 
     /// Returns the column's text in `row`, or `None` for NULL. Fails if the row lacks the value.
@@ -36,6 +46,9 @@ impl Cell {
     /// Converts the result of [`Cell::text`] to a typed value, which must then be printed in `notation`.
     pub fn datum<'a>(&self, text: Option<&'a [u8]>, notation: Notation) -> Result<Datum<'a>, BadRow> {
         let Some(text) = text else { return Ok(Datum::Null) };
+        if self.is_embedded_json && notation == Notation::Json {
+            return Ok(Datum::Literal(text.into()));
+        }
         self.field.read(text, notation).map_err(|unfit| self.bad_row(unfit))
     }
 

@@ -1,10 +1,12 @@
 //! Finds the columns that a source's settings name, and collects those that are missing.
 
 use super::cell::Cell;
+use super::column_path::ColumnPath;
 use super::format::Format;
+use super::path_columns::PathColumns;
 use super::settings::OptionalColumn;
 use super::typed::Types;
-use crate::event::{Column, ColumnHistory, ColumnKind, EarlierColumn, Identifier};
+use crate::event::{Column, ColumnHistory, ColumnKind, ColumnType, EarlierColumn, Identifier};
 
 /// A column that a setting names, and that the table lacks.
 #[derive(Debug, PartialEq, Eq)]
@@ -20,6 +22,8 @@ pub struct ColumnResolver<'a> {
     history: Option<&'a ColumnHistory>,
     types: Types,
     pub missing: Vec<MissingColumn>,
+    /// The paths that have been looked up. Their cells can be read only from a row that this has extended.
+    pub paths: PathColumns,
 }
 
 impl<'a> ColumnResolver<'a> {
@@ -29,7 +33,13 @@ impl<'a> ColumnResolver<'a> {
         history: Option<&'a ColumnHistory>,
         types: Types,
     ) -> ColumnResolver<'a> {
-        ColumnResolver { columns, history, types, missing: Vec::new() }
+        ColumnResolver {
+            columns,
+            history,
+            types,
+            missing: Vec::new(),
+            paths: PathColumns::new(columns.len()),
+        }
     }
 
     /// Looks up a column, without recording it as missing if it is not found.
@@ -64,6 +74,43 @@ impl<'a> ColumnResolver<'a> {
         Some(self.require(setting, name, format))
     }
 
+    /// Like [`ColumnResolver::find`], for a setting that may name a member.
+    pub fn find_path(&mut self, path: &ColumnPath, format: Format) -> Option<Cell> {
+        let column = self.find(&path.column, format)?;
+        Some(self.follow(path, column, format))
+    }
+
+    /// Like [`ColumnResolver::require`], for a setting that may name a member.
+    pub fn require_path(&mut self, setting: &str, path: &ColumnPath, format: Format) -> Cell {
+        let column = self.require(setting, &path.column, format);
+        self.follow(path, column, format)
+    }
+
+    /// Like [`ColumnResolver::optional`], for a setting that may name a member.
+    pub fn optional_path(
+        &mut self,
+        setting: &str,
+        column: Option<&OptionalColumn>,
+        format: Format,
+    ) -> Option<Cell> {
+        let path = column?.path();
+        let start = OptionalColumn { name: path.column.clone(), required: column?.required };
+        let column = self.optional(setting, Some(&start), format)?;
+        Some(self.follow(&path, column, format))
+    }
+
+    /// Returns the cell for the value of `path`, which starts at `column`.
+    fn follow(&mut self, path: &ColumnPath, column: Cell, format: Format) -> Cell {
+        if path.is_whole_column() {
+            return column;
+        }
+        let details = ColumnType { base: path.type_name().into(), ..ColumnType::default() };
+        let index = self.paths.add(path, column);
+        let mut cell = Cell::new(index, &Column::with_type(path.to_string(), details), format, self.types);
+        cell.is_embedded_json = cell.kind == ColumnKind::Json && !format.has_schema();
+        cell
+    }
+
     /// Looks up the column of an optional setting. `column` is `None` if the setting is turned off.
     pub fn optional(
         &mut self,
@@ -84,7 +131,7 @@ impl<'a> ColumnResolver<'a> {
     ) -> Vec<(String, Cell)> {
         let mut cells = Vec::new();
         for (name, column) in columns {
-            if let Some(cell) = self.optional(&format!("{setting}.{name}"), Some(column), format) {
+            if let Some(cell) = self.optional_path(&format!("{setting}.{name}"), Some(column), format) {
                 cells.push((name.clone(), cell));
             }
         }

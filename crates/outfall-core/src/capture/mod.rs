@@ -5,6 +5,7 @@
 //! changes of an ordinary table into records in Debezium's format. They share the other modules:
 //!
 //! - `columns` finds the columns that the settings name, and `cell` reads one such column from a row.
+//! - `column_path` names a member of the JSON in a column, and `path_columns` makes such a member look like a column.
 //! - `format` has the output formats, and `typed` maps Postgres types to Kafka Connect's types.
 //! - `derived` turns those types into the schemas that a registry keeps.
 //! - `metadata` turns a metadata column into headers, and `headers` has the names of Outfall's own headers.
@@ -14,12 +15,14 @@
 
 mod bad_row;
 mod cell;
+mod column_path;
 mod columns;
 pub mod derived;
 mod format;
 mod headers;
 pub mod metadata;
 mod outbox;
+mod path_columns;
 mod pattern;
 mod settings;
 mod table;
@@ -27,6 +30,7 @@ mod template;
 pub mod typed;
 
 pub use bad_row::BadRow;
+pub use column_path::{ColumnPath, Found};
 pub use columns::MissingColumn;
 pub use format::Format;
 pub use headers::{Routing, header};

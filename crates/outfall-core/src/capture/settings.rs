@@ -1,5 +1,6 @@
 //! The settings that outboxes and ordinary tables have in common.
 
+use super::column_path::ColumnPath;
 use crate::event::Identifier;
 
 /// What to do with the rows that a table already has when it is added to a connector.
@@ -48,4 +49,11 @@ pub struct OptionalColumn {
     pub name: Identifier,
     /// The connector file names the column explicitly, so the table must have it.
     pub required: bool,
+}
+
+impl OptionalColumn {
+    /// Reads the name as a path, for a setting of an outbox that may name a member.
+    pub fn path(&self) -> ColumnPath {
+        ColumnPath::new(&self.name)
+    }
 }

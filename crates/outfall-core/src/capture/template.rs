@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::column_path::ColumnPath;
 use crate::event::Identifier;
 
 const MAX_TOPIC_BYTES: usize = 249;
@@ -40,6 +41,11 @@ impl Template {
 
     pub fn columns(&self) -> &[Identifier] {
         &self.columns
+    }
+
+    /// Reads each placeholder as a path, which it is in the topic of an outbox.
+    pub fn paths(&self) -> Vec<ColumnPath> {
+        self.columns.iter().map(ColumnPath::new).collect()
     }
 
     /// The topic, if it does not depend on the row.

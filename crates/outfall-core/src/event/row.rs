@@ -59,7 +59,7 @@ pub enum ColumnKind {
 }
 
 impl ColumnKind {
-    fn of_builtin(type_name: &str) -> ColumnKind {
+    pub(crate) fn of_builtin(type_name: &str) -> ColumnKind {
         match type_name {
             "bytea" => ColumnKind::Bytea,
             "json" | "jsonb" => ColumnKind::Json,

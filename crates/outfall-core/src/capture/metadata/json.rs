@@ -74,15 +74,26 @@ fn value_text(value: &RawValue) -> Option<Bytes<'_>> {
     (text != b"null").then(|| string(text).unwrap_or(text.into()))
 }
 
-/// Returns the members of the object in `text`. An error completes the sentence "its metadata column ...".
-pub fn members(text: &[u8]) -> Result<Vec<Member<'_>>, String> {
-    let Object(members) = serde_json::from_slice(text).map_err(|error| match text.first() {
+fn object(text: &[u8]) -> Result<Object<'_>, String> {
+    serde_json::from_slice(text).map_err(|error| match text.first() {
         _ if !error.is_data() => {
             format!("is not valid JSON (line {}, column {})", error.line(), error.column())
         }
         Some(b'[') => "holds a JSON array, where an object is needed".to_owned(),
         _ => "holds JSON that is not an object".to_owned(),
-    })?;
+    })
+}
+
+/// Returns the JSON text of the last member with this name. Errors are as in [`members`].
+pub fn member<'a>(text: &'a [u8], wanted: &str) -> Result<Option<&'a [u8]>, String> {
+    let Object(members) = object(text)?;
+    let found = members.into_iter().rfind(|(Text(name), _)| **name == *wanted.as_bytes());
+    Ok(found.map(|(_, value)| value.get().as_bytes()))
+}
+
+/// Returns the members of the object in `text`. An error completes the sentence "its metadata column ...".
+pub fn members(text: &[u8]) -> Result<Vec<Member<'_>>, String> {
+    let Object(members) = object(text)?;
     let member = |(Text(name), value)| {
         let value = if is_named(&name, header::BAGGAGE) { baggage_text(value) } else { value_text(value) };
         (name, value)

@@ -1,11 +1,13 @@
 //! The settings that say how an outbox's rows become records.
 
 use super::expand::Expand;
+use crate::capture::column_path::ColumnPath;
 use crate::capture::derived::SchemaSettings;
 use crate::capture::format::Format;
 use crate::capture::metadata::MetadataFormat;
 use crate::capture::pattern::{Rewrite, SourceTarget};
 use crate::capture::settings::{DefaultTimestamp, OldRows, OptionalColumn};
+use crate::capture::table::filter::RowFilter;
 use crate::capture::template::Template;
 use crate::capture::typed::Types;
 use crate::event::Identifier;
@@ -16,8 +18,9 @@ pub struct OutboxConfig {
     pub target: SourceTarget,
     pub topic: Template,
     pub rewrite: Option<Rewrite>,
-    pub key: Identifier,
-    pub payload: Identifier,
+    /// `None` gives records without a key.
+    pub key: Option<ColumnPath>,
+    pub payload: ColumnPath,
     pub id: Identifier,
     pub event_type: Option<OptionalColumn>,
     pub sequence: Option<OptionalColumn>,
@@ -28,6 +31,10 @@ pub struct OutboxConfig {
     /// The name and the column of each additional header.
     pub headers: Vec<(String, OptionalColumn)>,
     pub layout: RecordLayout,
+    /// Only the rows that this admits are events.
+    pub filter: Option<RowFilter>,
+    /// A row is a bad one if it has a value here.
+    pub reject_if_set: Option<OptionalColumn>,
     pub old_rows: OldRows,
     /// The column by which old rows are ordered.
     pub backfill_order: Option<Identifier>,
@@ -103,8 +110,8 @@ impl OutboxConfig {
             stops_at_update: false,
             trust: None,
             topic: Template::parse("outbox.event.{aggregatetype}").expect("the default topic is legal"),
-            key: Identifier::new("aggregateid"),
-            payload: Identifier::new("payload"),
+            key: Some(ColumnPath::new(&Identifier::new("aggregateid"))),
+            payload: ColumnPath::new(&Identifier::new("payload")),
             id: Identifier::new("id"),
             event_type: optional("type"),
             sequence: optional("sequence"),
@@ -112,6 +119,8 @@ impl OutboxConfig {
             metadata_format: MetadataFormat::Auto,
             metadata_headers: None,
             headers: Vec::new(),
+            filter: None,
+            reject_if_set: None,
             old_rows: OldRows::Undecided,
             backfill_order: None,
             keeps_bad_rows: false,
@@ -125,8 +134,18 @@ impl OutboxConfig {
         self.rewrite.as_ref().map_or(&self.topic, |rewrite| &rewrite.to)
     }
 
-    /// Whether a record's topic, id, key and value are exactly what the row holds.
+    /// The values that identify an entity: those in the topic, and the key.
+    pub fn entity_paths(&self) -> Vec<ColumnPath> {
+        self.topic.paths().into_iter().chain(self.key.clone()).collect()
+    }
+
+    /// Whether a record's topic, id, key and value are exactly what the row's columns hold.
     pub fn is_verbatim(&self) -> bool {
-        self.rewrite.is_none() && !self.layout.is_typed() && !self.layout.tombstone_on_empty
+        let has_whole_columns =
+            self.entity_paths().iter().chain([&self.payload]).all(ColumnPath::is_whole_column);
+        has_whole_columns
+            && self.rewrite.is_none()
+            && !self.layout.is_typed()
+            && !self.layout.tombstone_on_empty
     }
 }

@@ -19,21 +19,29 @@ use crate::capture::derived::{Part, SchemaId, SchemaIds};
 use crate::capture::format::Format;
 use crate::capture::headers::{Routing, header};
 use crate::capture::metadata::{Metadata, MetadataColumn, Rules};
+use crate::capture::path_columns::PathColumns;
 use crate::capture::settings::DefaultTimestamp;
+use crate::capture::table::filter::{BoundFilter, FilterMismatch};
 use crate::capture::typed;
 use crate::event::{
     Batch, ColumnHistory, ColumnKind, DeadLetter, Entity, EventWriter, LetterKind, Position, Replay,
     TableShape, Value,
 };
 use crate::fault::Fault;
+use crate::text::quoted;
 
 /// An outbox's settings, resolved against one version of its table's columns.
 #[derive(Debug)]
 pub struct OutboxEncoder {
     source_index: usize,
     shape: Arc<TableShape>,
+    /// Extends a row with the members that the settings name. The private methods take such an extended row.
+    paths: PathColumns,
+    /// An error if the types of this version's columns do not suit the filter.
+    filter: Option<Result<BoundFilter, FilterMismatch>>,
+    reject_if_set: Option<Cell>,
     topic: TopicEncoder,
-    key: Cell,
+    key: Option<Cell>,
     /// Set if a registry keeps the key's schema.
     registered_key: Option<RegisteredWriter>,
     payload: PayloadEncoder,
@@ -71,7 +79,7 @@ impl OutboxEncoder {
         let mut columns = ColumnResolver::new(&shape.columns, history, layout.types);
         let headers = HeaderEncoder::new(outbox, &mut columns);
         let topic = TopicEncoder::new(outbox, &mut columns);
-        let key = columns.require("key", &outbox.key, layout.key);
+        let key = outbox.key.as_ref().map(|key| columns.require_path("key", key, layout.key));
         let payload = PayloadEncoder::new(outbox, &shape.table, &mut columns);
         let partition = layout
             .partition
@@ -81,7 +89,15 @@ impl OutboxEncoder {
             .timestamp
             .as_ref()
             .and_then(|name| columns.require_once_added("timestamp", name, Format::Raw));
-        let metadata = columns.optional("metadata", outbox.metadata.as_ref(), Format::Raw);
+        let metadata = columns.optional_path("metadata", outbox.metadata.as_ref(), Format::Raw);
+        let reject_if_set =
+            columns.optional_path("reject_if_set", outbox.reject_if_set.as_ref(), Format::Raw);
+        let filter = outbox.filter.as_ref().map(|filter| {
+            BoundFilter::for_inserts(filter, |name| {
+                let index = columns.require("where", name, Format::Raw).index;
+                Some((index, shape.columns.get(index)?))
+            })
+        });
         if !columns.missing.is_empty() {
             return Err(columns.missing);
         }
@@ -89,8 +105,13 @@ impl OutboxEncoder {
         Ok(OutboxEncoder {
             source_index,
             shape: Arc::new(shape.clone()),
+            paths: columns.paths,
+            filter,
+            reject_if_set,
             topic,
-            registered_key: RegisteredWriter::new(key.format(), Part::Key, layout),
+            registered_key: key
+                .as_ref()
+                .and_then(|key| RegisteredWriter::new(key.format(), Part::Key, layout)),
             key,
             payload,
             partition,
@@ -140,45 +161,73 @@ impl OutboxEncoder {
 
     /// The row's topic and key. This works for a bad row too: a part that cannot be encoded is `None`.
     pub fn entity(&self, row: &[Value<'_>]) -> Entity {
-        let topic = self.topic_name(row);
-        let key = match (self.key.text(row), topic.as_deref()) {
-            (_, None) if self.registered_key.is_some() => None,
-            (Ok(Some(text)), topic) => written_by(|out| {
-                self.write_key(Some(text), topic.unwrap_or_default().as_bytes(), out).map(drop)
-            }),
-            (Ok(None) | Err(_), _) => None,
-        };
-        Entity { topic, key }
+        self.paths.with_extended(row, |row, _| {
+            let topic = self.topic_name(row);
+            Entity { key: self.entity_key(row, topic.as_deref()), topic }
+        })
+    }
+
+    fn entity_key(&self, row: &[Value<'_>], topic: Option<&str>) -> Option<Vec<u8>> {
+        if topic.is_none() && self.registered_key.is_some() {
+            return None;
+        }
+        let cell = self.key.as_ref()?;
+        let text = cell.text(row).ok().flatten()?;
+        written_by(|out| {
+            self.write_key(cell, Some(text), topic.unwrap_or_default().as_bytes(), out).map(drop)
+        })
+    }
+
+    /// Whether the row is an event, or is left out by `where`.
+    pub fn admits(&self, row: &[Value<'_>]) -> Result<bool, BadRow> {
+        match &self.filter {
+            None => Ok(true),
+            Some(Ok(filter)) => filter.admits(row),
+            Some(Err(_)) => Err(BadRow("`where` does not suit the types that its columns had".into())),
+        }
+    }
+
+    /// Why `where` cannot be evaluated on this version of the table.
+    pub fn into_filter_mismatch(self) -> Option<FilterMismatch> {
+        self.filter?.err()
     }
 
     /// Returns the id of the key's schema, if a registry keeps it.
     fn write_key(
         &self,
+        cell: &Cell,
         text: Option<&[u8]>,
         topic: &[u8],
         out: &mut Vec<u8>,
     ) -> Result<Option<SchemaId>, Unwritten> {
         let Some(writer) = &self.registered_key else {
-            self.key.write(text, out)?;
+            cell.write(text, out)?;
             return Ok(None);
         };
-        let datum = self.key.datum(text, self.key.format().notation())?;
-        writer.write(&self.key.field.schema, &datum, topic, out).map(Some)
+        let datum = cell.datum(text, cell.format().notation())?;
+        writer.write(&cell.field.schema, &datum, topic, out).map(Some)
     }
 
     fn topic_name(&self, row: &[Value<'_>]) -> Option<String> {
         written_by(|out| self.topic.write(row, out)).map(|topic| String::from_utf8_lossy(&topic).into_owned())
     }
 
-    /// The row's topic, id, key and payload, in that order, before any rewrite or format is applied. An SQL
-    /// query can compute the same values from the table. A value that is NULL or unreadable is `None`.
+    /// The row's topic, id, key and payload, in that order, before any rewrite or format is applied, and with a whole
+    /// column in place of each member. An SQL query can compute the same values from the table. A value that is NULL or
+    /// unreadable is `None`.
     pub fn raw_values(&self, row: &[Value<'_>]) -> [Option<Vec<u8>>; 4] {
         let raw_bytes = |cell: &Cell| {
+            let cell = self.paths.column_of(cell);
             let text = cell.text(row).ok().flatten()?;
             written_by(|out| cell.write_raw(text, out))
         };
-        let topic = written_by(|out| self.topic.render_template(row, out));
-        [topic, self.id(row).map(Vec::from), raw_bytes(&self.key), raw_bytes(&self.payload.cell)]
+        let topic = self.topic.with_whole_columns(row, &self.paths);
+        [
+            topic,
+            self.id(row).map(Vec::from),
+            self.key.as_ref().and_then(raw_bytes),
+            raw_bytes(&self.payload.cell),
+        ]
     }
 
     /// The index of the id column in a row.
@@ -188,7 +237,7 @@ impl OutboxEncoder {
 
     /// The index of the payload column in a row.
     pub fn payload_column(&self) -> usize {
-        self.payload.cell.index
+        self.paths.column_of(&self.payload.cell).index
     }
 
     /// The text of the row's id. `None` if it is NULL or was not sent.
@@ -242,7 +291,11 @@ impl OutboxEncoder {
         replay: Option<&Replay>,
         batch: &mut Batch,
     ) -> Result<Result<(), BadRow>, Fault> {
-        match self.write_event(row, position, commit_time_ms, replay, batch) {
+        let written = self.paths.with_extended(row, |row, failure| match failure {
+            Some(BadRow(why)) => Err(Unwritten::Bad(BadRow(why.clone()))),
+            None => self.write_event(row, position, commit_time_ms, replay, batch),
+        });
+        match written {
             Ok(()) => Ok(Ok(())),
             Err(Unwritten::Bad(bad)) => Ok(Err(bad)),
             Err(Unwritten::Waiting(fault)) => Err(fault.at_position(position)),
@@ -257,6 +310,12 @@ impl OutboxEncoder {
         replay: Option<&Replay>,
         batch: &mut Batch,
     ) -> Result<(), Unwritten> {
+        if let Some(cell) = &self.reject_if_set
+            && cell.text(row)?.is_some()
+        {
+            let why = format!("it has a value for {}, which `reject_if_set` names", quoted(&cell.name));
+            return Err(BadRow(why).into());
+        }
         let mut event = batch.start_event(self.source_index, position, commit_time_ms);
         event.timestamp(self.timestamp_ms(row)?.or(self.default_timestamp.timestamp_ms(commit_time_ms)));
 
@@ -276,14 +335,16 @@ impl OutboxEncoder {
             event.partition(partition);
         }
 
-        let key = self.key.text(row)?;
         let payload = self.payload.cell.text(row)?;
         let has_subjects = self.registered_key.is_some() || self.payload.registered.is_some();
         let subject_topic = if has_subjects { event.written_topic().to_vec() } else { Vec::new() };
         let mut key_id = None;
         let mut value_id = None;
-        if self.key.has_bytes(key) {
-            event.key(|out| self.write_key(key, &subject_topic, out).map(|id| key_id = id))?;
+        if let Some(cell) = &self.key {
+            let key = cell.text(row)?;
+            if cell.has_bytes(key) {
+                event.key(|out| self.write_key(cell, key, &subject_topic, out).map(|id| key_id = id))?;
+            }
         }
         if self.payload.has_bytes(payload) {
             let (topic, original_topic) = self.covered_topics(row, event.written_topic(), is_redirected);

@@ -26,7 +26,7 @@ impl HeaderEncoder {
         let mut headers = HeaderEncoder {
             fixed: layout.headers.encode_fixed_headers(&layout.fixed_headers),
             id: columns.require("id", &outbox.id, layout.headers),
-            event_type: columns.optional(header::TYPE, outbox.event_type.as_ref(), layout.headers),
+            event_type: columns.optional_path(header::TYPE, outbox.event_type.as_ref(), layout.headers),
             sequence: columns.optional(header::SEQUENCE, outbox.sequence.as_ref(), layout.headers),
             has_position: !layout.omits_position,
             has_commit_time: !layout.omits_position,

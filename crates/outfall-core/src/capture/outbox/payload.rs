@@ -6,6 +6,7 @@ use super::expand::Expand;
 use super::registered::RegisteredWriter;
 use crate::capture::bad_row::BadRow;
 use crate::capture::cell::Cell;
+use crate::capture::column_path::ColumnPath;
 use crate::capture::columns::ColumnResolver;
 use crate::capture::derived::{NameAdjustment, Part, SchemaId};
 use crate::capture::format::Format;
@@ -34,7 +35,9 @@ pub struct PayloadEncoder {
 impl PayloadEncoder {
     pub fn new(outbox: &OutboxConfig, table: &TableName, columns: &mut ColumnResolver<'_>) -> PayloadEncoder {
         let layout = &outbox.layout;
-        let cell = columns.require("payload", &outbox.payload, layout.payload);
+        let cell = columns.require_path("payload", &outbox.payload, layout.payload);
+        // A misspelt member must not turn every event into a tombstone.
+        columns.paths.require_member(&cell);
         let json = Format::Json { has_schema: layout.payload.has_schema(), passes_bytes: false };
         let envelope = columns.named("envelope", &layout.envelope, json);
         let version_column = layout
@@ -51,7 +54,7 @@ impl PayloadEncoder {
             envelope,
             version_column,
             schema_prefix: format!("{}.{}.{}", layout.prefix, table.schema, table.name),
-            name_column: name_column.and_then(|name| columns.find(name, Format::Raw)),
+            name_column: name_column.and_then(|name| columns.find_path(&ColumnPath::new(name), Format::Raw)),
             cell,
         }
     }

@@ -5,6 +5,7 @@ use crate::capture::bad_row::BadRow;
 use crate::capture::cell::Cell;
 use crate::capture::columns::ColumnResolver;
 use crate::capture::format::Format;
+use crate::capture::path_columns::PathColumns;
 use crate::capture::pattern::Rewrite;
 use crate::capture::template::{Template, check_topic_name};
 use crate::event::Value;
@@ -20,10 +21,10 @@ pub struct TopicEncoder {
 
 impl TopicEncoder {
     pub fn new(outbox: &OutboxConfig, columns: &mut ColumnResolver<'_>) -> TopicEncoder {
-        let placeholders = outbox.topic.columns().iter();
+        let paths = outbox.topic.paths();
         TopicEncoder {
             template: outbox.topic.clone(),
-            cells: placeholders.map(|column| columns.require("topic", column, Format::Raw)).collect(),
+            cells: paths.iter().map(|path| columns.require_path("topic", path, Format::Raw)).collect(),
             rewrite: outbox.rewrite.clone(),
         }
     }
@@ -42,8 +43,16 @@ impl TopicEncoder {
             .map_err(|rule| BadRow(format!("its topic would be {}, but {rule}", quoted(topic))))
     }
 
+    /// Returns the template with whole columns filled in, even where it names a member. `None` if one has no text.
+    pub fn with_whole_columns(&self, row: &[Value<'_>], paths: &PathColumns) -> Option<Vec<u8>> {
+        let mut out = Vec::new();
+        let text = |placeholder: usize| paths.column_of(&self.cells[placeholder]).text(row).ok().flatten();
+        self.template.render(&mut out, |placeholder| text(placeholder).ok_or(())).ok()?;
+        Some(out)
+    }
+
     /// Appends the template with the row's values filled in, without rewriting or checking the result.
-    pub fn render_template(&self, row: &[Value<'_>], out: &mut Vec<u8>) -> Result<(), BadRow> {
+    fn render_template(&self, row: &[Value<'_>], out: &mut Vec<u8>) -> Result<(), BadRow> {
         self.template.render(out, |placeholder| {
             let cell = &self.cells[placeholder];
             cell.text(row)?.ok_or_else(|| {

@@ -5,7 +5,7 @@ use super::syntax::{Condition, Literal, RowFilter, Test};
 use crate::capture::bad_row::BadRow;
 use crate::capture::cell::text_of;
 use crate::capture::table::version::TableVersion;
-use crate::event::{ColumnType, Identifier, OldRow, Value};
+use crate::event::{Column, ColumnType, Identifier, OldRow, Value};
 use crate::text::quoted;
 
 /// Objects that a user has created have an OID from this one on.
@@ -76,16 +76,32 @@ impl BoundFilter {
                         [later().ok_or_else(|| FilterMismatch::Missing(name.clone()))?]
                 }
             };
-            let name = column.name.clone();
-            match bind(test, &column.details) {
-                Ok(test) => Ok(BoundTest { index, name, test }),
-                Err(why) => Err(FilterMismatch::Unsupported { column: name, why }),
-            }
+            BoundTest::new(index, column, test)
         })?;
+        let identity = version.row_key.iter().filter_map(|name| version.index_of(name)).collect();
+        Ok(BoundFilter::from_condition(condition, identity, version.is_partitioned))
+    }
+
+    /// Resolves a filter that sees only inserted rows. `find` returns the column for a name, with its index.
+    pub fn for_inserts<'a>(
+        filter: &RowFilter,
+        mut find: impl FnMut(&Identifier) -> Option<(usize, &'a Column)>,
+    ) -> Result<BoundFilter, FilterMismatch> {
+        let condition = filter.condition.try_map(&mut |(name, test)| {
+            let (index, column) = find(name).ok_or_else(|| FilterMismatch::Missing(name.clone()))?;
+            BoundTest::new(Some(index), column, test)
+        })?;
+        Ok(BoundFilter::from_condition(condition, Vec::new(), false))
+    }
+
+    fn from_condition(
+        condition: Condition<BoundTest>,
+        identity: Vec<usize>,
+        is_partitioned: bool,
+    ) -> BoundFilter {
         let tests = condition.tests().into_iter();
         let columns = tests.filter_map(|test| Some((test.index?, test.name.clone()))).collect();
-        let identity = version.row_key.iter().filter_map(|name| version.index_of(name)).collect();
-        Ok(BoundFilter { condition, columns, identity, is_partitioned: version.is_partitioned })
+        BoundFilter { condition, columns, identity, is_partitioned }
     }
 
     /// The index and the name of each column that the filter reads. A column may come more than once.
@@ -157,6 +173,14 @@ fn evaluate(condition: &Condition<BoundTest>, row: &[Value<'_>]) -> Result<Optio
 }
 
 impl BoundTest {
+    fn new(index: Option<usize>, column: &Column, test: &Test<Literal>) -> Result<BoundTest, FilterMismatch> {
+        let name = column.name.clone();
+        match bind(test, &column.details) {
+            Ok(test) => Ok(BoundTest { index, name, test }),
+            Err(why) => Err(FilterMismatch::Unsupported { column: name, why }),
+        }
+    }
+
     fn evaluate(&self, row: &[Value<'_>]) -> Result<Option<bool>, BadRow> {
         let value = self.index.map_or(Value::Null, |index| row.get(index).copied().unwrap_or(Value::Unsent));
         let compare = |operand: &Operand| {
