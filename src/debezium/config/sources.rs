@@ -37,10 +37,10 @@ enum Target {
 
 /// Which of a target's tables a section has, and whether the first snapshot reads them.
 enum Snapshot {
-    OfAll,
+    All,
     /// The section has only the tables that match this pattern. A later section has the others.
-    OfThose(String),
-    OfNone,
+    Matching(String),
+    Nothing,
 }
 
 const SNAPSHOT_LIST: &str = "snapshot.include.collection.list";
@@ -208,18 +208,18 @@ fn split_by_snapshot(reader: &mut OptionReader<'_>, targets: Vec<Target>) -> Vec
             "is not a list of regular expressions",
             "Write each like public[.]orders.",
         );
-        return targets.into_iter().map(|target| (target, Snapshot::OfNone)).collect();
+        return targets.into_iter().map(|target| (target, Snapshot::Nothing)).collect();
     };
     let mut sections = Vec::new();
     for target in targets {
         match &target {
-            _ if listed.is_empty() => sections.push((target, Snapshot::OfAll)),
-            Target::Named(name) if pattern.matches(name) => sections.push((target, Snapshot::OfAll)),
-            Target::Named(_) => sections.push((target, Snapshot::OfNone)),
+            _ if listed.is_empty() => sections.push((target, Snapshot::All)),
+            Target::Named(name) if pattern.matches(name) => sections.push((target, Snapshot::All)),
+            Target::Named(_) => sections.push((target, Snapshot::Nothing)),
             Target::Patterns { .. } => {
                 sections.extend([
-                    (target.clone(), Snapshot::OfThose(any_listed.clone())),
-                    (target, Snapshot::OfNone),
+                    (target.clone(), Snapshot::Matching(any_listed.clone())),
+                    (target, Snapshot::Nothing),
                 ]);
             }
         }
@@ -246,8 +246,8 @@ fn start_section(
         Target::Named(name) => section.set_literal("table", name, &lists.key),
         Target::Patterns { topic_pattern } => {
             let narrowed = |pattern: &String| match snapshot {
-                Snapshot::OfThose(listed) => format!("(?=(?:{listed})$)(?:{pattern})"),
-                Snapshot::OfAll | Snapshot::OfNone => pattern.clone(),
+                Snapshot::Matching(listed) => format!("(?=(?:{listed})$)(?:{pattern})"),
+                Snapshot::All | Snapshot::Nothing => pattern.clone(),
             };
             section.set("tables", literals(lists.include.iter().map(narrowed)), &lists.key);
             if !lists.exclude.is_empty() {
@@ -307,7 +307,7 @@ fn write_backfill(
 ) {
     let key = "snapshot.mode";
     let mode = reader.choice(key, &["initial", "no_data", "when_needed"]);
-    if mode == "no_data" || matches!(snapshot, Snapshot::OfNone) {
+    if mode == "no_data" || matches!(snapshot, Snapshot::Nothing) {
         return section.set("backfill", false, key);
     }
     section.set_literal("backfill", "first-start", key);
