@@ -93,6 +93,54 @@ fn a_client_certificate_logs_in_and_a_bad_one_is_named() {
 }
 
 #[test]
+fn stores_that_keytool_made_log_in_whatever_type_the_file_names_and_a_wrong_password_is_named() {
+    let secure = SecureKafka::shared();
+    let mut rig = secure.rig();
+    rig.file.brokers = secure.mutual.clone();
+    rig.file.kafka.clear();
+    secure.apply_policy(&rig, &["--operator", "--principal", &format!("CN={}", rig.name)]);
+    // The broker knows only the root, so it needs the whole chain from the store.
+    let certificate = secure.authority.intermediate("Team").issue(&rig.name, &[]);
+    let other_authority = Certificate::authority("Other");
+    let own_key_password = format!("{SECRET_MARKER}-key");
+    for (kind, key_password) in [
+        (StoreType::Jks, &*own_key_password),
+        (StoreType::Pkcs12, SECRET_MARKER),
+        (StoreType::LegacyPkcs12, SECRET_MARKER),
+    ] {
+        let trust_store = kind.trust_store(&[&other_authority, &secure.authority]);
+        let key_store = kind.key_store(&certificate, key_password);
+        let settings = format!(
+            "[kafka.properties]\n{VERBOSE}security.protocol = 'SSL'\nssl.truststore.type = 'JKS'\nssl.keystore.type = 'JKS'\n\
+             ssl.truststore.location = '{trust_store}'\nssl.truststore.password = '{SECRET_MARKER}'\n\
+             ssl.keystore.location = '{key_store}'\nssl.keystore.password = '{SECRET_MARKER}'\nssl.key.password = '{key_password}'"
+        );
+        rig.file.kafka = settings.clone();
+        rig.catch_up();
+        rig.insert(3);
+        rig.catch_up();
+        rig.assert_exactly_once();
+        rig.command("status", &["--effective-config"]).succeeds().says(&[&trust_store]);
+        for setting in ["ssl.truststore.password", "ssl.keystore.password"] {
+            rig.file.kafka = settings.replace(&format!("{setting} = '"), &format!("{setting} = 'wrong"));
+            assert_refused(&rig, "tls", &["needs a password", setting]);
+        }
+    }
+
+    let pem_store = rig.write_file("own.pem", certificate.key_pem(Some(SECRET_MARKER)) + &certificate.pem);
+    let with_trust_store = |path: &str| {
+        format!(
+            "[kafka.properties]\nsecurity.protocol = 'SSL'\nssl.truststore.location = '{path}'\n\
+             ssl.keystore.location = '{pem_store}'\nssl.key.password = '{SECRET_MARKER}'"
+        )
+    };
+    rig.file.kafka = with_trust_store(&StoreType::Jks.trust_store(&[&other_authority]));
+    assert_refused(&rig, "tls", &["certificate verify failed", "ssl.truststore.location"]);
+    rig.file.kafka = with_trust_store(&secure.authority_file);
+    assert_every_client_works(&rig);
+}
+
+#[test]
 fn a_broker_whose_certificate_is_untrusted_or_has_another_host_name_is_refused() {
     let secure = SecureKafka::shared();
     let mut rig = secure.rig();

@@ -32,6 +32,7 @@ mod listener;
 mod messages;
 mod migrations;
 mod network;
+mod oauth;
 mod packages;
 mod partitions;
 mod patterns;

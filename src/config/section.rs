@@ -197,6 +197,11 @@ impl<'a> Field<'a> {
         self.document.report(self.offset, cause, fix);
     }
 
+    /// Returns the Debezium option that this field was translated from, if it was.
+    pub fn origin(&self) -> Option<&'a str> {
+        self.document.origin(self.offset).filter(|option| !option.is_empty())
+    }
+
     /// Like [`Field::report`], but returns `None` for the caller to return in place of the value.
     pub fn refuse<T>(&self, cause: &str, fix: &str) -> Option<T> {
         self.report(cause, fix);

@@ -32,7 +32,7 @@ pub fn document(connector: &Connector) -> Value {
     asyncapi::document(&Application {
         name: &connector.name,
         brokers: kafka.brokers.split(',').filter(|broker| !broker.contains(MISSING_SECRET)).collect(),
-        is_secure: kafka.signer.is_some() || protocol_uses_tls,
+        is_secure: kafka.signer().is_some() || protocol_uses_tls,
         registry_url: registry_urls.find(|url| !url.contains(MISSING_SECRET)).map(String::as_str),
         channels: channels(connector),
         contracts: &connector.contracts,

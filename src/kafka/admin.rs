@@ -27,7 +27,7 @@ enum Creation {
 }
 
 async fn connect(settings: &Settings) -> Result<Shared<AdminClient<Context>>, Fault> {
-    login::connect(settings, |context| settings.client_config().create_with_context(context)).await
+    login::connect(settings, || settings.client_config()).await
 }
 
 fn options() -> AdminOptions {

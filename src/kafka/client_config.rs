@@ -5,6 +5,7 @@ use std::time::Duration;
 use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
 
+use super::security;
 use super::settings::{Delivery, Settings};
 
 /// How long librdkafka waits for a batch to fill. A commit cuts the wait short, so it adds no latency. With many
@@ -83,13 +84,14 @@ impl Settings {
     }
 
     /// The configuration that all clients share. Secrets that come from files are read again here.
+    /// `Shared::create` adds the contents of the Java stores.
     pub(super) fn client_config(&self) -> ClientConfig {
         let mut config = ClientConfig::new();
         config.set("bootstrap.servers", &self.brokers).set_log_level(RDKafkaLogLevel::Debug);
         for (name, value) in CLIENT_DEFAULTS {
             config.set(name, value);
         }
-        if self.signer.is_some() {
+        if self.signer().is_some() {
             for (name, value) in IAM_DEFAULTS {
                 config.set(name, value);
             }
@@ -97,6 +99,7 @@ impl Settings {
         for (name, value) in &self.properties {
             match name.as_str() {
                 "sasl.mechanism" => config.set(name, value.initial().trim().to_ascii_uppercase()),
+                _ if security::is_applied_by_outfall(name) => continue,
                 _ => config.set(name, value.get().expose()),
             };
         }

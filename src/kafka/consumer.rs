@@ -41,8 +41,7 @@ pub struct Range {
 
 impl Consumer {
     pub async fn connect(settings: &Settings, isolation: Isolation) -> Result<Consumer, Fault> {
-        let create = |context| settings.consumer_config(isolation).create_with_context(context);
-        let client = login::connect(settings, create).await?;
+        let client = login::connect(settings, || settings.consumer_config(isolation)).await?;
         Ok(Consumer { client, brokers: settings.brokers.clone() })
     }
 

@@ -141,26 +141,22 @@ impl Context {
     }
 
     fn login_fault(&self, action: &str, error: LoginError) -> Fault {
-        let rejected_signer = if error.is_tls { None } else { self.settings.signer.as_ref() };
-        if let Some(signer) = rejected_signer {
-            signer.invalidate_credentials();
+        let rejected_tokens = if error.is_tls { None } else { self.settings.tokens.as_ref() };
+        if let Some(source) = rejected_tokens {
+            source.invalidate();
         }
         let secrets_changed = self.secrets_fingerprint != security::fingerprint(&self.settings.properties);
-        let token_may_be_stale = rejected_signer.is_some() && self.has_logged_in.load(SeqCst);
+        let token_may_be_stale = rejected_tokens.is_some() && self.has_logged_in.load(SeqCst);
         let (code, fix) = if secrets_changed || token_may_be_stale {
             (Code::KafkaUnavailable, "Outfall connects again, with the secrets as they are now.")
         } else if error.is_tls {
             (
                 Code::Tls,
-                "In [kafka.properties], ssl.ca.location must hold the CA of the brokers, whose certificates must name their advertised hosts. \
-                 Brokers that ask for a certificate need ssl.certificate.location and ssl.key.location.",
+                "In [kafka.properties], ssl.ca.location or ssl.truststore.location must hold the root CA of the brokers, whose certificates must name their advertised hosts. \
+                 Brokers that ask for a certificate need ssl.certificate.location and ssl.key.location, or ssl.keystore.location.",
             )
-        } else if rejected_signer.is_some() {
-            (
-                Code::KafkaDenied,
-                "Grant the AWS identity kafka-cluster:Connect on cluster/NAME/UUID. \
-                 Check too that the brokers' port is the one for IAM (9098 or 9198), and that the region and this machine's clock are right.",
-            )
+        } else if let Some(source) = rejected_tokens {
+            (Code::KafkaDenied, source.fix_for_refusal())
         } else {
             (
                 Code::KafkaDenied,

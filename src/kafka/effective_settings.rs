@@ -26,17 +26,23 @@ pub type EffectiveSettings = BTreeMap<String, String>;
 pub(super) fn read(producer: &RawProducer, settings: &Settings) -> EffectiveSettings {
     let config = settings.producer_config(settings.batch_bytes());
     let entry = |name: &str| {
-        let value =
-            if security::is_secret(name) { MASK.to_owned() } else { producer.client_ref().setting(name)? };
+        let value = if security::is_secret(name) {
+            MASK.to_owned()
+        } else if security::is_applied_by_outfall(name) {
+            settings.properties.get(name)?.initial().to_owned()
+        } else {
+            producer.client_ref().setting(name)?
+        };
         let value = if name == "acks" && value == "-1" { "all".to_owned() } else { value };
         Some((name.to_owned(), value))
     };
-    config.config_map().into_keys().chain(ALWAYS_SHOWN).filter_map(entry).collect()
+    let configured = settings.properties.keys().map(String::as_str);
+    config.config_map().into_keys().chain(configured).chain(ALWAYS_SHOWN).filter_map(entry).collect()
 }
 
 /// Reads the settings from a temporary producer, which needs no broker and fences no other producer.
 pub fn of_new_producer(settings: &Settings) -> Result<EffectiveSettings, Fault> {
-    let create = |context| RawProducer::new(&settings.producer_config(settings.batch_bytes()), context);
-    let producer = Shared::create(settings, create)?;
+    let producer: Shared<RawProducer> =
+        Shared::create(settings, || settings.producer_config(settings.batch_bytes()))?;
     Ok(read(&producer, settings))
 }

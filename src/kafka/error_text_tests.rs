@@ -19,7 +19,7 @@ const TLS: [(&str, &str); 1] = [("security.protocol", "ssl")];
 
 fn producer(brokers: &str, properties: &[(&str, &str)]) -> Result<Shared<RawProducer>, Fault> {
     let settings = Settings::for_test(brokers, properties);
-    Shared::create(&settings, |context| RawProducer::new(&settings.producer_config(1024), context))
+    Shared::create(&settings, || settings.producer_config(1024))
 }
 
 /// Starts a server that answers the first bytes of each connection with `reply`, and then hangs up.

@@ -58,14 +58,14 @@ pub async fn readers(settings: &Settings, ranges: &[Range]) -> Result<Vec<Group>
 
 impl Group {
     pub async fn open(settings: &Settings, name: String) -> Result<Group, Fault> {
-        let create = |context| {
+        let configure = || {
             let mut config = settings.consumer_config(Isolation::Committed);
             config.set("group.id", &name).set("group.protocol", "classic");
             // This client never joins the group, so the setting only limits how long a commit is queued.
             config.set("session.timeout.ms", QUEUED_COMMIT_TIMEOUT.as_millis().to_string());
-            config.create_with_context(context)
+            config
         };
-        let client = login::connect(settings, create).await?;
+        let client = login::connect(settings, configure).await?;
         Ok(Group { name, client })
     }
 

@@ -7,15 +7,17 @@ use std::time::{Duration, Instant, SystemTime};
 
 use outfall_core::fault::Fault;
 use outfall_core::text::quoted;
-use rdkafka::error::{KafkaResult, RDKafkaErrorCode as Kafka};
+use rdkafka::ClientConfig;
+use rdkafka::config::FromClientConfigAndContext;
+use rdkafka::error::RDKafkaErrorCode as Kafka;
 use tracing::Instrument;
 
 use super::context::Context;
 use super::ffi::KafkaClient;
 use super::settings::Settings;
 use super::shared::{Shared, Weak};
+use super::token_source::TokenSource;
 use super::topics::METADATA_TIMEOUT;
-use crate::support::credentials::aws::Signer;
 
 const ERROR_POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// After one broker has rejected a client, the other brokers have this long to answer.
@@ -27,15 +29,15 @@ const FAILED_RENEWAL_PAUSE: Duration = Duration::from_secs(2);
 
 /// Creates a client as [`Shared::create`] does, and waits until a broker has accepted its login.
 /// This writes nothing, and needs no other permission.
-pub async fn connect<T: KafkaClient>(
+pub async fn connect<T: KafkaClient + FromClientConfigAndContext<Context>>(
     settings: &Settings,
-    create: impl FnOnce(Context) -> KafkaResult<T>,
+    configure: impl FnOnce() -> ClientConfig,
 ) -> Result<Shared<T>, Fault> {
-    let client = Shared::create(settings, create)?;
-    if let Some(signer) = &settings.signer {
-        let token = signer.msk_token().await?;
-        client.client_ref().set_token(&token);
-        let renewal = renew_tokens(signer.clone(), client.downgrade(), pause_until(token.renew_at));
+    let client = Shared::<T>::create(settings, configure)?;
+    if let Some(source) = &settings.tokens {
+        let token = source.token().await?;
+        client.client_ref().set_token(&token, source.extensions());
+        let renewal = renew_tokens(source.clone(), client.downgrade(), pause_until(token.renew_at));
         tokio::spawn(renewal.in_current_span());
     }
     let started_at = Instant::now();
@@ -89,15 +91,17 @@ fn pause_until(renew_at: SystemTime) -> Duration {
 ///
 /// A failed renewal is retried but not reported. If the token expires, a broker rejects the client and the
 /// run ends. The next run then reports why it cannot get a token.
-async fn renew_tokens<T: KafkaClient>(signer: Signer, client: Weak<T>, mut pause: Duration) {
+async fn renew_tokens<T: KafkaClient>(source: TokenSource, client: Weak<T>, mut pause: Duration) {
     loop {
         tokio::time::sleep(pause).await;
         if client.upgrade().is_none() {
             return;
         }
-        let token = signer.msk_token().await;
+        let token = source.token().await;
         pause = match (token, client.upgrade()) {
-            (Ok(token), Some(client)) if client.client_ref().set_token(&token) => pause_until(token.renew_at),
+            (Ok(token), Some(client)) if client.client_ref().set_token(&token, source.extensions()) => {
+                pause_until(token.renew_at)
+            }
             _ => FAILED_RENEWAL_PAUSE,
         };
     }

@@ -30,7 +30,8 @@
 //! | Writing | `producer/`, and `checkpoint_topic`, which also reads the checkpoint back |
 //! | Reading | `consumer` looks up topics and offsets, `scan` reads records, and `codecs` tells their compression |
 //! | Topics and groups | `admin`, `groups`, `topics`, `topic_ids`, `topic_limits` |
-//! | Settings | `settings`, `properties`, `client_config`, `security`, `effective_settings` |
+//! | Settings | `settings`, `properties`, `client_config`, `effective_settings` |
+//! | TLS and logins | `security` describes their settings, and `security_check` checks them together. Outfall itself applies those of `java_stores` and `oauth_settings`. `token_source` supplies tokens. |
 //! | Clients | `login` connects one, `shared` holds it, and `context` collects its errors |
 //! | Errors | `error` classifies errors by their code, and `error_text` by their text if the code is not enough |
 //! | Permissions | `permissions` names them, and `permission_probe` tests them |
@@ -49,15 +50,19 @@ mod error_text;
 mod error_text_tests;
 mod ffi;
 pub mod groups;
+mod java_stores;
 mod login;
+pub mod oauth_settings;
 pub mod permission_probe;
 pub mod permissions;
 mod producer;
 pub mod properties;
 mod scan;
 pub mod security;
+pub mod security_check;
 mod settings;
 mod shared;
+mod token_source;
 mod topic_ids;
 mod topic_limits;
 mod topics;
@@ -70,5 +75,6 @@ pub use scan::{Record, SCAN_STALL_TIMEOUT, Scan};
 pub use settings::{
     CHECKPOINT_TOPIC_PREFIX, DEFAULT_CONNECTORS_TOPIC, Delivery, NewTopics, Settings, TopicGroup,
 };
+pub use token_source::TokenSource;
 pub use topic_ids::TopicIds;
 pub use topics::missing_topic;

@@ -61,16 +61,16 @@ pub(super) async fn topic_access<T: KafkaClient>(
 ///
 /// The probe has a producer of its own, because a producer opens no more connections after such an answer.
 pub async fn producer_id(settings: &Settings) -> Result<(), Fault> {
-    let create = |context| {
+    let configure = || {
         let mut config = settings.producer_config(settings.batch_bytes());
         // A broker checks the permission for the transactional id first, then the timeout, and only then
         // fences. So with a timeout that no broker accepts, the probe cannot fence a running connector.
         if settings.delivery == Delivery::ExactlyOnce {
             config.set("transaction.timeout.ms", i32::MAX.to_string());
         }
-        RawProducer::new(&config, context)
+        config
     };
-    let producer = login::connect(settings, create).await?;
+    let producer: Shared<RawProducer> = login::connect(settings, configure).await?;
     let deadline = Instant::now() + PRODUCER_ID_TIMEOUT;
     let outcome = match settings.delivery {
         Delivery::ExactlyOnce => {

@@ -2,16 +2,16 @@
 //!
 //! No message here shows a value, because any value may be a secret.
 
-use outfall_core::text::{closest_match, quoted};
+use outfall_core::text::closest_match;
 use rdkafka::ClientConfig;
 use rdkafka::error::KafkaError;
 use rdkafka::types::RDKafkaConfRes;
 
-use super::security;
 pub use super::settings::Properties;
+use super::{java_stores, oauth_settings, security};
 
 /// Each pair is an alias, and the canonical name that Outfall uses for the same setting.
-const ALIASES: [(&str, &str); 9] = [
+const ALIASES: [(&str, &str); 11] = [
     ("request.required.acks", "acks"),
     ("max.in.flight.requests.per.connection", "max.in.flight"),
     ("queue.buffering.max.ms", "linger.ms"),
@@ -21,6 +21,8 @@ const ALIASES: [(&str, &str); 9] = [
     ("metadata.broker.list", "bootstrap.servers"),
     ("sasl.mechanisms", "sasl.mechanism"),
     ("max.partition.fetch.bytes", "fetch.message.max.bytes"),
+    ("sasl.oauthbearer.client.credentials.client.id", oauth_settings::CLIENT_ID),
+    ("sasl.oauthbearer.client.credentials.client.secret", oauth_settings::CLIENT_SECRET),
 ];
 
 /// The settings that are suggested when a name is misspelled.
@@ -30,22 +32,29 @@ const COMMON_SETTINGS: &str = "client.id compression.type compression.level ling
     acks max.in.flight enable.idempotence retries retry.backoff.ms allow.auto.create.topics";
 
 /// Returns the setting's canonical name. If the setting is refused, the error is the cause and the fix.
-pub fn check(key: &str, value: &str) -> Result<String, (String, String)> {
+///
+/// `label` is what messages call the setting.
+pub fn check(key: &str, label: &str, value: &str) -> Result<String, (String, String)> {
     let lowercase_key = key.trim().to_ascii_lowercase();
     let name = canonical_name(&lowercase_key);
-    let quoted_key = quoted(key);
     let lowercase_value = value.trim().to_ascii_lowercase();
     let weakens = |harm: &str, needed: &str| {
-        Err((format!("{quoted_key} is set so that {harm}"), format!("Remove it. Outfall needs {needed}.")))
+        Err((format!("{label} is set so that {harm}"), format!("Remove it. Outfall needs {needed}.")))
     };
     let reserved = |advice: &str| {
-        Err((format!("{quoted_key} is a setting that Outfall manages itself"), format!("Remove it{advice}.")))
+        Err((format!("{label} is a setting that Outfall manages itself"), format!("Remove it{advice}.")))
     };
     if let Some(fix) = security::java_setting_advice(name) {
         return Err((
-            format!("{quoted_key} is a setting of Kafka's Java client, and not of librdkafka"),
+            format!("{label} is a setting of Kafka's Java client, and not of librdkafka"),
             fix.into(),
         ));
+    }
+    if security::is_applied_by_outfall(name) {
+        oauth_settings::check_value(name, value)
+            .and(java_stores::check_value(name, value))
+            .map_err(|(cause, fix)| (format!("{label} {cause}"), fix.to_owned()))?;
+        return Ok(name.to_owned());
     }
     match name {
         "acks" if !matches!(&*lowercase_value, "all" | "-1") => {
@@ -60,10 +69,9 @@ pub fn check(key: &str, value: &str) -> Result<String, (String, String)> {
         "retries" if !matches!(lowercase_value.parse::<u32>(), Ok(1..)) => {
             weakens("idempotence would be off", "retries")
         }
-        "sasl.mechanism" if lowercase_value == "aws_msk_iam" => Err((
-            format!("{quoted_key} names the mechanism of Amazon's Java library"),
-            security::USE_IAM.into(),
-        )),
+        "sasl.mechanism" if lowercase_value == "aws_msk_iam" => {
+            Err((format!("{label} names the mechanism of Amazon's Java library"), security::USE_IAM.into()))
+        }
         "bootstrap.servers" => reserved(", and set `kafka.brokers`"),
         "transactional.id" => reserved(", and set `kafka.transactional_id`"),
         "partitioner" => reserved(". Outfall always chooses the partition that a Java producer would"),
@@ -76,18 +84,24 @@ pub fn check(key: &str, value: &str) -> Result<String, (String, String)> {
         | "auto.offset.reset"
         | "enable.partition.eof"
         | "enabled_events"
+        | "enable.sasl.oauthbearer.unsecure.jwt"
         | "log.queue"
         | "test.mock.num.brokers" => reserved(""),
         _ if is_unknown(name) => {
-            let hint = closest_match(name, COMMON_SETTINGS.split(' '))
-                .map_or(String::new(), |near| format!("Did you mean \"{near}\"? "));
+            let known = COMMON_SETTINGS.split(' ').chain(oauth_settings::NAMES).chain(java_stores::NAMES);
+            let hint =
+                closest_match(name, known).map_or(String::new(), |near| format!("Did you mean \"{near}\"? "));
             Err((
-                format!("{quoted_key} is not a librdkafka setting"),
+                format!("{label} is not a librdkafka setting"),
                 format!("{hint}librdkafka's CONFIGURATION.md lists them all."),
             ))
         }
+        _ if name.starts_with("sasl.oauthbearer.") => Err((
+            format!("{label} is not supported"),
+            format!("Remove it. {}", oauth_settings::ONLY_CLIENT_CREDENTIALS),
+        )),
         _ if ClientConfig::new().set(name, value).create_native_config().is_err() => Err((
-            format!("librdkafka does not accept the value of {quoted_key}"),
+            format!("librdkafka does not accept the value of {label}"),
             "librdkafka's CONFIGURATION.md gives its range.".into(),
         )),
         _ => Ok(name.to_owned()),
@@ -109,7 +123,9 @@ fn is_unknown(name: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    fn check(key: &str, value: &str) -> Result<String, (String, String)> {
+        super::check(key, key, value)
+    }
 
     #[test]
     fn settings_that_weaken_delivery_are_refused_under_every_alias() {
@@ -138,11 +154,35 @@ mod tests {
         let passed = [
             ("request.required.acks", "-1", "acks"),
             ("max.in.flight.requests.per.connection", "1", "max.in.flight"),
+            ("sasl.oauthbearer.client.credentials.client.id", "me", "sasl.oauthbearer.client.id"),
+            ("ssl.truststore.type", "jks", "ssl.truststore.type"),
             ("compression.codec", "zstd", "compression.type"),
             ("topic.metadata.refresh.interval.ms", "1000", "topic.metadata.refresh.interval.ms"),
         ];
         for (key, value, name) in passed {
             assert_eq!(check(key, value).as_deref(), Ok(name));
+        }
+    }
+
+    #[test]
+    fn a_login_that_outfall_cannot_make_is_refused_by_name() {
+        for (key, value, words) in [
+            ("sasl.oauthbearer.token.endpoint.url", "file:///hunter2", "not an HTTP or HTTPS URL"),
+            ("sasl.oauthbearer.token.endpoint.url", "https://me:hunter2@issuer/token", "has a login"),
+            ("sasl.oauthbearer.extensions", "hunter2", "not a list"),
+            ("sasl.oauthbearer.extensions", "auth=hunter2", "not a list"),
+            ("sasl.oauthbearer.extensions", "a=hunter2\u{1}b=c", "not a list"),
+            ("sasl.oauthbearer.method", "default", "id and secret"),
+            ("sasl.oauthbearer.assertion.file", "hunter2", "id and secret"),
+            ("sasl.oauthbearer.client.secert", "hunter2", "sasl.oauthbearer.client.secret"),
+            ("ssl.keystore.type", "JCEKS", "keytool"),
+        ] {
+            let (cause, fix) = check(key, value).unwrap_err();
+            let message = format!("{cause}. {fix}");
+            assert!(
+                cause.contains(key) && message.contains(words) && !message.contains("hunter2"),
+                "{message}"
+            );
         }
     }
 

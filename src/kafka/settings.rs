@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use outfall_core::capture::{Pattern, Template};
 
+use super::token_source::TokenSource;
 use crate::support::credentials::ReloadingSecret;
 use crate::support::credentials::aws::Signer;
 
@@ -26,8 +27,8 @@ pub struct Settings {
     /// The templates of all topics that an event can go to.
     pub event_topics: Vec<Template>,
     pub properties: Properties,
-    /// Signs the login tokens, if the connector logs in to Amazon MSK with IAM.
-    pub signer: Option<Signer>,
+    /// Supplies the tokens, if the connector logs in with OAuth or with Amazon MSK's IAM.
+    pub tokens: Option<TokenSource>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,6 +61,14 @@ const INTERNAL_TOPICS: [&str; 4] =
     ["__consumer_offsets", "__transaction_state", "__share_group_state", "_schemas"];
 
 impl Settings {
+    /// Signs the tokens, if the connector logs in to Amazon MSK with IAM.
+    pub fn signer(&self) -> Option<&Signer> {
+        match &self.tokens {
+            Some(TokenSource::MskIam(signer)) => Some(signer),
+            _ => None,
+        }
+    }
+
     /// Whether the topic holds the state of Outfall or of Kafka, which an event would corrupt.
     pub fn is_reserved(&self, topic: &str) -> bool {
         topic == self.checkpoint_topic
@@ -90,7 +99,7 @@ impl Settings {
             topic_groups: Vec::new(),
             event_topics: Vec::new(),
             properties: properties.iter().map(property).collect(),
-            signer: None,
+            tokens: None,
         }
     }
 }

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use outfall_core::fault::Fault;
+use rdkafka::ClientConfig;
+use rdkafka::config::FromClientConfigAndContext;
 use rdkafka::consumer::BaseConsumer;
 use rdkafka::error::KafkaResult;
 use rdkafka::message::BorrowedMessage;
@@ -13,6 +15,7 @@ use tokio::task::{block_in_place, spawn_blocking};
 use super::context::Context;
 use super::error::cannot_create;
 use super::ffi::{ClientRef, KafkaClient, RawProducer};
+use super::java_stores;
 use super::settings::Settings;
 
 /// A reference-counted client.
@@ -27,13 +30,17 @@ struct CloseInBackground<T: KafkaClient>(Option<T>);
 impl<T: KafkaClient> Shared<T> {
     /// Creates a client, which reads its secrets and starts its threads. It does not wait for a broker.
     ///
-    /// `create` must build the client's configuration itself, so that the secrets are read after the
-    /// [`Context`] has taken their fingerprint.
-    pub fn create(
-        settings: &Settings,
-        create: impl FnOnce(Context) -> KafkaResult<T>,
-    ) -> Result<Shared<T>, Fault> {
-        let client = block_in_place(|| create(Context::new(settings))).map_err(cannot_create)?;
+    /// `configure` is a function so that it reads the secrets after the [`Context`] has taken their fingerprint.
+    pub fn create(settings: &Settings, configure: impl FnOnce() -> ClientConfig) -> Result<Shared<T>, Fault>
+    where
+        T: FromClientConfigAndContext<Context>,
+    {
+        let client = block_in_place(|| {
+            let context = Context::new(settings);
+            let mut config = configure();
+            java_stores::add_to(&mut config, &settings.properties)?;
+            T::from_config_and_context(&config, context).map_err(cannot_create)
+        })?;
         Ok(Shared(Arc::new(CloseInBackground(Some(client)))))
     }
 
@@ -113,8 +120,6 @@ impl<T: KafkaClient> Drop for CloseInBackground<T> {
 
 #[cfg(test)]
 mod tests {
-    use rdkafka::ClientConfig;
-
     use super::*;
 
     /// The runtime has one worker thread, so the second task can run only if the first gives that thread up.
@@ -122,8 +127,7 @@ mod tests {
     async fn other_tasks_run_while_a_flush_waits() {
         // Without brokers, a record stays queued until it is purged.
         let settings = Settings::for_test("", &[]);
-        let producer =
-            Shared::create(&settings, |context| RawProducer::new(&ClientConfig::new(), context)).unwrap();
+        let producer = Shared::<RawProducer>::create(&settings, ClientConfig::new).unwrap();
         let topic = producer.open_topic("events").unwrap();
         let record = crate::kafka::ffi::Outgoing {
             topic,

@@ -1,5 +1,5 @@
 //! The client for every HTTP request that Outfall sends: to a schema registry, a route map, Signadot,
-//! Kafka Connect, AWS or a worker.
+//! Kafka Connect, AWS, an OAuth issuer or a worker.
 //!
 //! Every request has a timeout and a limit on the size of its reply. The client never follows a redirect,
 //! so credentials go only to the URL that the caller named. Any HTTP status counts as a reply, because each

@@ -1,6 +1,6 @@
 //! General-purpose code that any part of Outfall may use.
 //!
-//! - `credentials`: secrets, certificates and AWS tokens.
+//! - `credentials`: secrets, certificates and tokens.
 //! - `files`: reads small files, such as connector files and keys.
 //! - `http_client`: the client for every HTTP request that Outfall sends.
 //! - `pinned_tls`: the HTTP client's connection to a server whose certificate is known in advance.

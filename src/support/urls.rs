@@ -20,9 +20,18 @@ pub fn is_http_url(url: &str) -> bool {
     url.parse::<Uri>().is_ok_and(|uri| matches!(uri.scheme_str(), Some("http" | "https")))
 }
 
+pub fn is_https(url: &str) -> bool {
+    url.parse::<Uri>().is_ok_and(|uri| uri.scheme_str() == Some("https"))
+}
+
+/// The host that `url` names, if it is a valid URL.
+pub fn host(url: &str) -> Option<String> {
+    url.parse::<Uri>().ok()?.host().filter(|host| !host.is_empty()).map(str::to_owned)
+}
+
 /// Whether `url` is a valid URL that names a host.
 pub fn has_host(url: &str) -> bool {
-    url.parse::<Uri>().is_ok_and(|uri| uri.host().is_some_and(|host| !host.is_empty()))
+    host(url).is_some()
 }
 
 /// Whether a request to `url` would leave this machine without TLS.

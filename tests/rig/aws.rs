@@ -31,7 +31,7 @@ impl Session {
 }
 
 /// Handles connections one at a time on a new port, and returns the port.
-fn serve(answer: impl Fn(TcpStream) -> Option<()> + Send + 'static) -> u16 {
+pub(super) fn serve(answer: impl Fn(TcpStream) -> Option<()> + Send + 'static) -> u16 {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = listener.local_addr().unwrap().port();
     std::thread::spawn(move || {
@@ -44,24 +44,25 @@ fn serve(answer: impl Fn(TcpStream) -> Option<()> + Send + 'static) -> u16 {
 
 /// Starts an HTTP server, and returns its URL. `answer` gets the whole request, and returns a status and a body.
 pub fn serve_http(answer: impl Fn(&str) -> (u16, String) + Send + 'static) -> String {
-    let port = serve(move |socket| {
-        let mut reader = BufReader::new(&socket);
-        let mut request = String::new();
-        // The headers end at a line that has only "\r\n".
-        while reader.read_line(&mut request).ok()? > 2 {}
-        let length = request
-            .lines()
-            .find_map(|line| line.to_lowercase().strip_prefix("content-length: ")?.parse().ok());
-        reader.take(length.unwrap_or(0)).read_to_string(&mut request).ok()?;
-        let (status, body) = answer(&request);
-        write!(
-            &socket,
-            "HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}",
-            body.len()
-        )
-        .ok()
-    });
+    let port = serve(move |socket| answer_http(socket, &answer));
     format!("http://127.0.0.1:{port}/")
+}
+
+/// Reads one HTTP request from a connection, and writes the status and the body that `answer` returns for it.
+pub(super) fn answer_http(
+    mut stream: impl Read + Write,
+    answer: impl Fn(&str) -> (u16, String),
+) -> Option<()> {
+    let mut reader = BufReader::new(&mut stream);
+    let mut request = String::new();
+    // The headers end at a line that has only "\r\n".
+    while reader.read_line(&mut request).ok()? > 2 {}
+    let length =
+        request.lines().find_map(|line| line.to_lowercase().strip_prefix("content-length: ")?.parse().ok());
+    reader.take(length.unwrap_or(0)).read_to_string(&mut request).ok()?;
+    let (status, body) = answer(&request);
+    write!(stream, "HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}", body.len())
+        .ok()
 }
 
 /// The response of the credentials endpoint of ECS or EKS Pod Identity.

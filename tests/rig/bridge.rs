@@ -12,10 +12,11 @@ use super::machine::{command, new_folder, signal, wait_for, wait_within};
 /// [`Bridge`], or in an HTTP response that a [`Bridge`] method receives.
 pub const SECRET_MARKER: &str = "s3cr3tMARK";
 
-/// Looks for the secret marker, the base64 start of an MSK token, the signature of an RDS token, and a private key.
+/// Looks for the secret marker, the base64 starts of an MSK token and of a JWT, the signature of an RDS token, and a
+/// private key.
 #[track_caller]
 fn assert_no_secret(text: &str) {
-    for telltale in [SECRET_MARKER, "aHR0cHM6Ly9rYWZrYS5", "X-Amz-Signature", "PRIVATE KEY--"] {
+    for telltale in [SECRET_MARKER, "aHR0cHM6Ly9rYWZrYS5", "eyJhbGciOi", "X-Amz-Signature", "PRIVATE KEY--"] {
         let line = text.lines().find(|line| line.contains(telltale));
         assert!(line.is_none(), "a secret is shown in {line:?}");
     }

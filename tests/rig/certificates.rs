@@ -5,7 +5,10 @@ use openssl::bn::BigNum;
 use openssl::ec::{EcGroup, EcKey};
 use openssl::hash::MessageDigest;
 use openssl::nid::Nid;
+use openssl::pkcs12::Pkcs12;
 use openssl::pkey::{PKey, Private};
+use openssl::ssl::{SslAcceptor, SslMethod};
+use openssl::stack::Stack;
 use openssl::symm::Cipher;
 use openssl::x509::extension::{BasicConstraints, SubjectAlternativeName};
 use openssl::x509::{X509, X509Name};
@@ -53,6 +56,25 @@ impl Certificate {
             None => self.key.private_key_to_pem_pkcs8(),
         };
         String::from_utf8(pem.unwrap()).unwrap()
+    }
+
+    /// The certificate with its intermediates and its key, in PKCS#12 format.
+    pub fn pkcs12(&self, alias: &str, password: &str) -> Vec<u8> {
+        let mut intermediates = Stack::new().unwrap();
+        for intermediate in X509::stack_from_pem(self.pem.as_bytes()).unwrap().into_iter().skip(1) {
+            intermediates.push(intermediate).unwrap();
+        }
+        let mut archive = Pkcs12::builder();
+        archive.name(alias).pkey(&self.key).cert(&self.x509).ca(intermediates);
+        archive.build2(password).unwrap().to_der().unwrap()
+    }
+
+    /// The server side of TLS connections with this certificate.
+    pub fn acceptor(&self) -> SslAcceptor {
+        let mut acceptor = SslAcceptor::mozilla_intermediate_v5(SslMethod::tls_server()).unwrap();
+        acceptor.set_certificate(&self.x509).unwrap();
+        acceptor.set_private_key(&self.key).unwrap();
+        acceptor.build()
     }
 
     /// Creates an authority if `alt_names` is `None`. The certificate is self-signed if there is no `issuer`, and

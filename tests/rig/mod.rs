@@ -48,6 +48,7 @@
 //! | `registry_stand_in` | Stands in for Confluent's registry and for Karapace. |
 //! | `proxy` | Network faults. |
 //! | `secure`, `certificates`, `aws` | A broker with logins and ACLs, TLS certificates, and mocks of AWS. |
+//! | `issuer`, `java_stores` | An OAuth issuer for that broker, and stores that `keytool` makes. |
 //! | `connect` | Kafka Connect with Debezium, and a client for the Connect API. |
 //! | `drivers`, `routes`, `bank` | Consumers that use the kits, the route map, and a consumer's database. |
 //! | `browser` | Chromium, for the console. |
@@ -62,6 +63,8 @@ mod checker;
 mod connect;
 mod connector;
 mod drivers;
+mod issuer;
+mod java_stores;
 mod kafka;
 mod machine;
 mod postgres;
@@ -80,6 +83,8 @@ pub use checker::Findings;
 pub use connect::{Connect, DeleteOnDrop, JSON_CONVERTER, RestClient, STRING_CONVERTER, is_streaming};
 pub use connector::{AT_LEAST_ONCE, CHECKPOINTS_IN_POSTGRES, ConnectorFile, Rig};
 pub use drivers::{Driver, Kit, python};
+pub use issuer::{Issuer, new_signing_key};
+pub use java_stores::StoreType;
 pub use kafka::{Kafka, Record, java_partition};
 pub use machine::{command, free_port, new_folder, run, servers, wait_for, wait_within};
 pub use postgres::{NEWEST_POSTGRES, OLDEST_POSTGRES, Postgres};

@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 use std::sync::{LazyLock, Mutex};
 
+use super::issuer::{self, AUDIENCE, ISSUER_NAME, Issuer};
 use super::machine::{command, free_port, new_folder, run, servers, write_private};
-use super::{Certificate, Kafka, Postgres, Rig, SECRET_MARKER};
+use super::{Certificate, Kafka, Postgres, Rig, SECRET_MARKER, aws};
 
 const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/rig");
 
@@ -29,6 +30,8 @@ pub struct SecureKafka {
     pub mutual: String,
     /// MSK IAM tokens, over TLS.
     pub iam: String,
+    /// The tokens of an [`Issuer`], over TLS.
+    pub oauth: String,
     /// Holds the secrets that `Logins.java` checks, one file for each user.
     folder: PathBuf,
     /// The running `Administrator.java`.
@@ -59,21 +62,25 @@ impl SecureKafka {
     fn start() -> SecureKafka {
         let folder = new_folder("secure");
         let authority = Certificate::authority("Kafka CA");
-        let [plain, scram, mutual, iam] = [(); 4].map(|()| format!("127.0.0.1:{}", free_port()));
+        let [plain, scram, mutual, iam, oauth] = [(); 5].map(|()| format!("127.0.0.1:{}", free_port()));
         let certificate = authority.issue("broker", &["127.0.0.1"]);
         let authority_file = write_private(&folder.join("ca.pem"), authority.pem.as_bytes());
         let key_and_certificate = certificate.key_pem(None) + &certificate.pem;
         let keystore = write_private(&folder.join("broker.pem"), key_and_certificate.as_bytes());
+        let key_set_url = aws::serve_http(|_| (200, issuer::key_set()));
         let settings = |node: &Path, port, controller| {
+            // Kafka fetches a key set only from a URL that this system property lists.
+            let option = format!("-Dorg.apache.kafka.sasl.oauthbearer.allowed.urls={key_set_url}");
+            std::fs::write(node.join("java-options"), option).unwrap();
             run(servers()
                 .args(["javac", "-proc:none", "-d"])
                 .arg(node.join("classes"))
-                .args(["Logins", "HostedPolicy"].map(|class| format!("{SOURCES}/{class}.java"))));
+                .args(["Logins", "Tokens", "HostedPolicy"].map(|class| format!("{SOURCES}/{class}.java"))));
             let modules = "org.apache.kafka.common.security";
             let folder = folder.display();
             let text = format!(
-                "listeners=PLAINTEXT://127.0.0.1:{port},CONTROLLER://127.0.0.1:{controller},PW://{plain},SCRAM://{scram},MUTUAL://{mutual},IAM://{iam}
-                 listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,PW:SASL_PLAINTEXT,SCRAM:SASL_SSL,MUTUAL:SSL,IAM:SASL_SSL
+                "listeners=PLAINTEXT://127.0.0.1:{port},CONTROLLER://127.0.0.1:{controller},PW://{plain},SCRAM://{scram},MUTUAL://{mutual},IAM://{iam},OAUTH://{oauth}
+                 listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,PW:SASL_PLAINTEXT,SCRAM:SASL_SSL,MUTUAL:SSL,IAM:SASL_SSL,OAUTH:SASL_SSL
                  authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer
                  create.topic.policy.class.name=HostedPolicy
                  super.users=User:ANONYMOUS
@@ -91,7 +98,14 @@ impl SecureKafka {
                  listener.name.scram.scram-sha-512.sasl.jaas.config={modules}.scram.ScramLoginModule required;
                  listener.name.iam.sasl.enabled.mechanisms=OAUTHBEARER
                  listener.name.iam.oauthbearer.sasl.jaas.config={modules}.oauthbearer.OAuthBearerLoginModule required folder=\"{folder}\" unsecuredLoginStringClaim_sub=\"broker\";
-                 listener.name.iam.oauthbearer.sasl.server.callback.handler.class=Logins"
+                 listener.name.iam.oauthbearer.sasl.server.callback.handler.class=Logins
+                 listener.name.oauth.sasl.enabled.mechanisms=OAUTHBEARER
+                 listener.name.oauth.oauthbearer.sasl.jaas.config={modules}.oauthbearer.OAuthBearerLoginModule required folder=\"{folder}\" unsecuredLoginStringClaim_sub=\"broker\";
+                 listener.name.oauth.oauthbearer.sasl.server.callback.handler.class=Tokens
+                 sasl.oauthbearer.jwks.endpoint.url={key_set_url}
+                 sasl.oauthbearer.expected.issuer={ISSUER_NAME}
+                 sasl.oauthbearer.expected.audience={AUDIENCE}
+                 sasl.oauthbearer.clock.skew.seconds=0"
             );
             text.lines().map(|line| line.trim().to_owned()).collect()
         };
@@ -113,6 +127,7 @@ impl SecureKafka {
             scram,
             mutual,
             iam,
+            oauth,
             folder,
             administrator: Mutex::new(java.spawn().unwrap()),
         }
@@ -137,6 +152,17 @@ impl SecureKafka {
         )
     }
 
+    /// The `[kafka.properties]` section for the listener `oauth`. It reads the client's secret from the file
+    /// `password`.
+    pub fn oauth_login(&self, client: &str, issuer: &Issuer) -> String {
+        format!(
+            "[kafka.properties]\nsecurity.protocol = 'sasl_ssl'\nssl.ca.location = '{}'\nsasl.mechanism = 'OAUTHBEARER'\n\
+             sasl.oauthbearer.token.endpoint.url = '{}'\nsasl.oauthbearer.client.id = '{client}'\n\
+             sasl.oauthbearer.client.secret = '${{file:password}}'\n",
+            self.authority_file, issuer.token_url
+        )
+    }
+
     /// Sets a user's PLAIN password, or the secret key of an AWS access key id.
     pub fn set_secret(&self, user: &str, secret: &str) {
         write_private(&self.folder.join(user), secret.as_bytes());
@@ -146,10 +172,18 @@ impl SecureKafka {
         self.administer(&format!("scram\t{mechanism}\t{user}\t{password}"));
     }
 
-    /// The distinct expiry times, in Unix milliseconds, of this access key's tokens that the broker has accepted.
+    /// The distinct expiry times, in Unix milliseconds, of the tokens that the broker has accepted for this access
+    /// key or OAuth client.
     pub fn token_expiries(&self, key: &str) -> std::collections::BTreeSet<i64> {
         let text = std::fs::read_to_string(self.folder.join(format!("{key}.expiries"))).unwrap_or_default();
         text.lines().map(|line| line.parse().unwrap()).collect()
+    }
+
+    /// The distinct sets of extensions that came with this OAuth client's tokens, each as Java prints a sorted map.
+    pub fn token_extensions(&self, client: &str) -> Vec<String> {
+        let text = std::fs::read_to_string(self.folder.join(format!("{client}.extensions"))).unwrap();
+        let distinct: std::collections::BTreeSet<_> = text.lines().map(str::to_owned).collect();
+        distinct.into_iter().collect()
     }
 
     /// Returns the ACLs that `outfall policy --format acl` prints, without granting them.

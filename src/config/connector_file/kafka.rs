@@ -1,32 +1,19 @@
-//! Reads the `[kafka]` and `[kafka.properties]` sections: the brokers, the delivery mode and the login.
+//! Reads the `[kafka]` section: the brokers, the delivery mode and the topics.
 
 use outfall_core::capture::check_topic_name;
-use outfall_core::text::quoted;
 
+use super::kafka_login::{Login, read_login};
 use super::new_topics::{read_create_topics, read_topic_group};
 use crate::config::connector::CheckpointLocation;
 use crate::config::defaults::{default_checkpoint_topic, default_transactional_id};
 use crate::config::environment::Environment;
 use crate::config::section::{Field, Section};
-use crate::kafka::properties::{self, Properties};
-use crate::kafka::{Delivery, Settings, security};
-use crate::support::credentials::ReloadingSecret;
-use crate::support::credentials::aws::{self, Signer};
+use crate::kafka::{Delivery, Settings};
+use crate::support::credentials::aws;
 
 pub struct KafkaSection {
     pub settings: Settings,
     pub checkpoints: CheckpointLocation,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Auth {
-    Properties,
-    MskIam,
-}
-
-struct Login {
-    properties: Properties,
-    signer: Option<Signer>,
 }
 
 pub fn read_kafka(
@@ -57,7 +44,7 @@ pub fn read_kafka(
     // The worker's credentials are sent only to the worker's own brokers.
     let broker_list = brokers.join(",");
     let inherited_login = worker_cluster.filter(|cluster| cluster.brokers == broker_list);
-    let Login { properties, signer } = read_login(&mut section, &brokers, inherited_login, aws);
+    let Login { properties, tokens } = read_login(&mut section, &brokers, inherited_login, aws);
     section.finish();
 
     if broker_list.is_empty() {
@@ -74,7 +61,7 @@ pub fn read_kafka(
         // The caller sets this when it has read the sources.
         event_topics: Vec::new(),
         properties,
-        signer,
+        tokens,
     };
     Some(KafkaSection { settings, checkpoints: checkpoints.unwrap_or(CheckpointLocation::Kafka) })
 }
@@ -106,72 +93,4 @@ fn read_checkpoint_store(field: &Field<'_>, delivery: Delivery) -> Option<Checkp
         );
     }
     Some(store)
-}
-
-/// Reads `auth` and `properties`, and adds what the connector inherits from `worker_cluster`.
-fn read_login(
-    section: &mut Section<'_>,
-    brokers: &[String],
-    worker_cluster: Option<&Settings>,
-    aws: &aws::Settings,
-) -> Login {
-    let auth_choices = [("msk-iam", Auth::MskIam), ("properties", Auth::Properties)];
-    let auth = section.get("auth").and_then(|field| field.choice(&auth_choices));
-    let properties_field = section.get("properties");
-    let entries = properties_field.as_ref().map(Field::leaves).unwrap_or_default();
-    let mut login = Login { properties: read_properties(&entries), signer: None };
-    let are_all_properties_valid = login.properties.len() == entries.len();
-
-    if auth == Some(Auth::MskIam) {
-        login.signer = Some(Signer::new(aws, brokers.first().map_or("", |broker| broker)));
-    }
-    if let Some(worker_cluster) = worker_cluster {
-        inherit_login(&mut login, auth, worker_cluster);
-    }
-    // A rejected property has been reported already, and its absence could cause a second message here.
-    if let Err((cause, fix)) = security::check(&login.properties, brokers, login.signer.is_some())
-        && let Some(field) = properties_field
-        && are_all_properties_valid
-    {
-        field.report_without_key(&format!("in [kafka.properties], {cause}"), fix);
-    }
-    login
-}
-
-/// Adds the worker's properties that the file does not set.
-///
-/// A file with its own login inherits no `sasl.*` property, so that two logins are never mixed.
-fn inherit_login(login: &mut Login, auth: Option<Auth>, worker_cluster: &Settings) {
-    let is_sasl = |name: &String| name.starts_with("sasl.");
-    let has_own_login = auth.is_some() || login.properties.keys().any(is_sasl);
-    for (name, value) in &worker_cluster.properties {
-        if !(has_own_login && is_sasl(name)) {
-            login.properties.entry(name.clone()).or_insert_with(|| value.clone());
-        }
-    }
-    let may_use_workers_signer = !has_own_login || auth == Some(Auth::MskIam);
-    if may_use_workers_signer && worker_cluster.signer.is_some() {
-        login.signer = worker_cluster.signer.clone();
-    }
-}
-
-/// Returns the valid entries of `[kafka.properties]` under their canonical names, and reports the others.
-fn read_properties(entries: &[(String, Field<'_>)]) -> Properties {
-    let mut properties = Properties::new();
-    for (key, field) in entries {
-        let Some(value) = field.reloading_scalar() else { continue };
-        match properties::check(key, value.initial()) {
-            Err((cause, fix)) => field.report_without_key(&format!("in [kafka.properties], {cause}"), fix),
-            Ok(name) if properties.contains_key(&name) => {
-                field.report(&format!("sets {} a second time", quoted(&name)), "Remove one.");
-            }
-            Ok(name) if security::may_rotate(&name) => {
-                properties.insert(name, value);
-            }
-            Ok(name) => {
-                properties.insert(name, ReloadingSecret::fixed(value.initial()));
-            }
-        }
-    }
-    properties
 }

@@ -2,6 +2,7 @@
 //!
 //! `parse.rs` reads the top of the file and assembles the connector. The other files each read one part:
 //! - `postgres.rs`, `kafka.rs`, `aws.rs` and `routing.rs`: the sections of those names.
+//! - `kafka_login.rs`: `auth` and `[kafka.properties]`. `inherited_login.rs`: what those inherit from the worker.
 //! - `new_topics.rs`: `create_topics` and `topic_groups` in `[kafka]`.
 //! - `outbox.rs`: `[[outbox]]` and `[[messages]]`. `table.rs`: `[[table]]`, with `masks.rs`.
 //! - `source_keys.rs`: the keys that those three sections have in common.
@@ -10,7 +11,9 @@
 //! `[registry]` and `[[contract]]` are read in `src/contracts/`.
 
 mod aws;
+mod inherited_login;
 mod kafka;
+mod kafka_login;
 mod masks;
 mod new_topics;
 mod outbox;

@@ -103,6 +103,10 @@ fn each_mistake_gets_one_message_with_its_line_and_fix() {
             "line 5: in [kafka.properties], \"request.required.acks\" is set so",
         ),
         (kafka("properties = { 'linger.ms' = 1, 'queue.buffering.max.ms' = 2 }"), "a second time"),
+        (
+            kafka("[kafka.properties]\nlinger.ms = 1\nssl.truststore.location = 'a'"),
+            "line 7: in [kafka.properties], ssl.truststore.location is set, but",
+        ),
         (kafka("properties.'compression.type' = 'hunter2'"), "does not accept the value"),
     ];
     for (text, expected) in cases {

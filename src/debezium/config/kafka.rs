@@ -3,9 +3,9 @@
 use toml_edit::{Array, InlineTable};
 
 use super::option_reader::OptionReader;
-use super::producer_overrides::{self, KafkaLogin};
 use super::providers::is_single_reference;
 use super::toml_builder::{SectionBuilder, literal, literals};
+use super::{producer_login, producer_overrides};
 use crate::config::MISSING_SECRET;
 
 pub const BROKERS: &str = "producer.override.bootstrap.servers";
@@ -25,14 +25,8 @@ pub fn section(reader: &mut OptionReader<'_>) -> SectionBuilder {
     }
 
     write_inherited_compression(reader, &mut properties);
-
-    let key = "producer.override.sasl.mechanism";
-    let uses_iam = reader.get(key).is_some_and(|mechanism| mechanism.eq_ignore_ascii_case("AWS_MSK_IAM"));
-    if uses_iam {
-        section.set_literal("auth", "msk-iam", key);
-    }
-    let login = if uses_iam { KafkaLogin::MskIam } else { KafkaLogin::Properties };
-    producer_overrides::write(reader, &mut properties, login);
+    producer_login::write(reader, &mut section, &mut properties);
+    producer_overrides::write(reader, &mut properties);
     section.add_section("properties", properties);
     section
 }

@@ -15,6 +15,7 @@
 //! The output, which `translate.rs` assembles with `toml_builder.rs`:
 //! - `postgres.rs` writes `[postgres]`.
 //! - `kafka.rs` writes `[kafka]`, and `producer_overrides.rs` writes `[kafka.properties]`.
+//!   `producer_login.rs` writes the login in both, and `jaas.rs` parses its JAAS entry.
 //! - `converters.rs` writes `[types]` and each section's formats. `registry/` reads the converters that need a
 //!   schema registry, and `name_adjustment.rs` the options that rename schemas and fields.
 //! - `sources.rs` decides which `[[outbox]]` and `[[table]]` sections there are, from the table lists and from
@@ -26,6 +27,7 @@
 mod connect_config;
 mod converters;
 mod forms;
+mod jaas;
 mod kafka;
 mod masks;
 mod name_adjustment;
@@ -35,6 +37,9 @@ pub mod options;
 mod ordinary_tables;
 mod outbox_router;
 mod postgres;
+mod producer_login;
+#[cfg(test)]
+mod producer_login_tests;
 mod producer_overrides;
 mod providers;
 mod registry;

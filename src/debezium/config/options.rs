@@ -135,7 +135,7 @@ pub const GROUPS: &[Group] = &[
         Different,
         "producer.override.*",
         "Outfall translates the settings for tuning and for logging in. It refuses partitioners, \
-        interceptors, Java key stores, and settings that weaken the delivery guarantees.",
+        interceptors, Kerberos, and settings that weaken the delivery guarantees.",
     ),
     group(
         Different,

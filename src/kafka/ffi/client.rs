@@ -14,7 +14,7 @@ use tokio::task::block_in_place;
 use super::convert::{NO_ERROR, milliseconds};
 use super::events::drain_queue;
 use crate::kafka::context::Context;
-use crate::support::credentials::aws::Token;
+use crate::support::credentials::Token;
 
 const MAX_SETTING_BYTES: usize = 4096;
 
@@ -73,22 +73,27 @@ impl<'a> ClientRef<'a> {
         }
     }
 
-    /// Sets the token for future OAUTHBEARER logins. Returns whether librdkafka accepted it, which it does
-    /// not if the token has expired.
-    pub fn set_token(self, token: &Token) -> bool {
+    /// Sets the token and the extensions for future OAUTHBEARER logins. Returns whether librdkafka accepted
+    /// them, which it does not if the token has expired.
+    pub fn set_token(self, token: &Token, extensions: &[(String, String)]) -> bool {
         let Ok(value) = CString::new(token.text.expose()) else { return false };
+        let names_and_values = extensions.iter().flat_map(|(name, value)| [name.as_str(), value.as_str()]);
+        let Ok(strings) = names_and_values.map(CString::new).collect::<Result<Vec<_>, _>>() else {
+            return false;
+        };
+        let mut pointers: Vec<_> = strings.iter().map(|string| string.as_ptr()).collect();
         let expiry = token.expires_at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         let mut error_text = [0; 256];
-        // SAFETY: the client and the strings are live, and librdkafka copies the strings. The buffer is
-        // passed with its size.
+        // SAFETY: the client and the strings are live, and librdkafka copies the strings. The array and the
+        // buffer are passed with their sizes.
         let outcome = unsafe {
             sys::rd_kafka_oauthbearer_set_token(
                 self.0.native_ptr(),
                 value.as_ptr(),
                 expiry.as_millis() as i64,
                 c"outfall".as_ptr(),
-                ptr::null_mut(),
-                0,
+                pointers.as_mut_ptr(),
+                pointers.len(),
                 error_text.as_mut_ptr(),
                 error_text.len(),
             )

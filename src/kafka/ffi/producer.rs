@@ -14,6 +14,7 @@ use std::time::Duration;
 use rdkafka::ClientConfig;
 use rdkafka::bindings::{self as sys, rd_kafka_vtype_t as Field};
 use rdkafka::client::Client;
+use rdkafka::config::FromClientConfigAndContext;
 use rdkafka::error::{KafkaResult, RDKafkaErrorCode as Kafka};
 use rdkafka::types::RDKafkaType;
 use tokio::task::block_in_place;
@@ -79,8 +80,8 @@ pub struct CallError {
     pub is_retriable: bool,
 }
 
-impl RawProducer {
-    pub fn new(config: &ClientConfig, context: Context) -> KafkaResult<RawProducer> {
+impl FromClientConfigAndContext<Context> for RawProducer {
+    fn from_config_and_context(config: &ClientConfig, context: Context) -> KafkaResult<RawProducer> {
         let native_config = config.create_native_config()?;
         let requests = Arc::<RequestWatch>::default();
         let events = sys::RD_KAFKA_EVENT_DR | sys::RD_KAFKA_EVENT_ERROR | sys::RD_KAFKA_EVENT_LOG;
@@ -100,7 +101,9 @@ impl RawProducer {
             requests,
         })
     }
+}
 
+impl RawProducer {
     pub fn requests(&self) -> &RequestWatch {
         &self.requests
     }
@@ -283,7 +286,7 @@ mod tests {
 
     /// The producer has no brokers, so it connects to nothing.
     fn producer() -> RawProducer {
-        RawProducer::new(&ClientConfig::new(), Context::new(&Settings::for_test("", &[]))).unwrap()
+        ClientConfig::new().create_with_context(Context::new(&Settings::for_test("", &[]))).unwrap()
     }
 
     #[test]

@@ -53,8 +53,8 @@ pub(super) struct CachedLimits {
 impl Producer {
     /// Connects without writing anything, and without fencing another producer.
     pub async fn connect(settings: &Settings, batch_bytes: usize) -> Result<Producer, Fault> {
-        let create = |context| RawProducer::new(&settings.producer_config(batch_bytes), context);
-        let client = login::connect(settings, create).await?;
+        let client: Shared<RawProducer> =
+            login::connect(settings, || settings.producer_config(batch_bytes)).await?;
         let now = Instant::now();
         Ok(Producer {
             request_limits: request_limits(&client, batch_bytes),

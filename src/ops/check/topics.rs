@@ -131,7 +131,7 @@ impl<'a> Cluster<'a> {
     /// to have any, so it gets no note.
     fn note_unprobed(&self, topic: &str, report: &mut Report) {
         let settings = &self.connector.kafka;
-        if settings.signer.is_some() || settings.properties.contains_key("security.protocol") {
+        if settings.tokens.is_some() || settings.properties.contains_key("security.protocol") {
             report
                 .notes
                 .push(format!("the permissions on {} cannot be probed until it exists.", quoted(topic)));

@@ -12,7 +12,8 @@ pub fn render(connector: &Connector, request: &Request) -> Policy {
     let principal = known_principal(connector, request).unwrap_or_else(|| {
         notes.push(
             "the principal is a guess. Give the real one with --principal. \
-             For a client certificate, the principal is User: followed by the certificate's subject."
+             For a client certificate, the principal is User: followed by the certificate's subject. \
+             For OAuth, it is usually User: followed by the token's subject."
                 .into(),
         );
         format!("User:{}", request.role.own_user().unwrap_or("outfall"))

@@ -35,7 +35,7 @@ impl Statement {
 
 pub fn render(connector: &Connector, request: &Request) -> Policy {
     let is_connector = request.role.uses_connector_logins();
-    let msk_signer = connector.kafka.signer.as_ref();
+    let msk_signer = connector.kafka.signer();
     // A consumer or a route map does not log in to the connector's database.
     let rds_signer = if is_connector { connector.postgres.conninfo.signer.as_ref() } else { None };
     let signer = msk_signer.or(rds_signer);

@@ -6,7 +6,7 @@ use std::path::Path;
 use openssl::error::ErrorStack;
 use openssl::pkey::{PKey, Private};
 use openssl::ssl::{SslContext, SslContextBuilder, SslMethod};
-use openssl::x509::X509;
+use openssl::x509::{X509, X509VerifyResult};
 use outfall_core::secret::Secret;
 use outfall_core::text::quoted;
 
@@ -67,6 +67,26 @@ impl CertifiedKey {
             return Err(file_problem("key", key_file, "does not belong to the certificate"));
         }
         Ok(CertifiedKey { certificate, intermediates, key })
+    }
+
+    /// Picks the key's certificate and its chain of issuers out of `certificates`, which may be in any order.
+    /// Returns `None` if no certificate belongs to the key.
+    pub fn assemble(key: PKey<Private>, mut certificates: Vec<X509>) -> Option<CertifiedKey> {
+        let belongs_to_key = |certificate: &X509| certificate.public_key().is_ok_and(|it| it.public_eq(&key));
+        let certificate = certificates.iter().find(|certificate| belongs_to_key(certificate))?.clone();
+        let mut intermediates = Vec::new();
+        let mut subject = certificate.clone();
+        loop {
+            certificates.retain(|other| *other != subject);
+            match certificates.iter().find(|other| other.issued(&subject) == X509VerifyResult::OK) {
+                Some(issuer) => subject = issuer.clone(),
+                None => break,
+            }
+            intermediates.push(subject.clone());
+        }
+        // Comparing keys of different kinds leaves errors in this thread's queue, where a later call would find them.
+        drop(ErrorStack::get());
+        Some(CertifiedKey { certificate, intermediates, key })
     }
 
     /// The certificate, followed by its intermediates.

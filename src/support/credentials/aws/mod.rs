@@ -15,4 +15,4 @@ mod transport;
 
 pub use provider::Settings;
 pub use region::is_region;
-pub use signer::{Signer, Token};
+pub use signer::Signer;

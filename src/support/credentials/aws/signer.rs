@@ -15,6 +15,7 @@ use tokio::sync::Mutex;
 use super::provider::{self, Identity, Settings};
 use super::region::region_of;
 use super::sign;
+use crate::support::credentials::token::Token;
 
 /// How long to cache credentials that have no expiry. Someone may replace those at any time.
 const CACHE_TIME_WITHOUT_EXPIRY: Duration = Duration::from_secs(300);
@@ -34,13 +35,6 @@ struct Shared {
 struct Cached {
     identity: Identity,
     renew_at: SystemTime,
-}
-
-pub struct Token {
-    pub text: Secret,
-    pub expires_at: SystemTime,
-    /// When the caller should ask for the next token.
-    pub renew_at: SystemTime,
 }
 
 impl Signer {
