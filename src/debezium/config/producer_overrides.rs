@@ -1,6 +1,8 @@
 //! Translates `producer.override.*`, which are settings of Kafka's Java producer, into librdkafka's settings
 //! in `[kafka.properties]`. `producer_login.rs` translates those under `sasl.`.
 
+use outfall_core::text::quoted;
+
 use super::option_reader::OptionReader;
 use super::toml_builder::SectionBuilder;
 
@@ -38,6 +40,11 @@ const IGNORED: &[&str] = &[
     "ssl.enabled.protocols",
     "ssl.protocol",
 ];
+
+/// A setting that starts like this can change the records or the connection's security. Any other only tunes Java's
+/// producer, or is unknown to it.
+const SIGNIFICANT: &[&str] =
+    &["partitioner.", "interceptor.", "key.", "value.", "transaction", "security.", "ssl."];
 
 pub fn write(reader: &mut OptionReader<'_>, properties: &mut SectionBuilder) {
     for name in reader.names_under(PREFIX) {
@@ -77,7 +84,10 @@ fn write_override(reader: &mut OptionReader<'_>, properties: &mut SectionBuilder
         "ssl.truststore.certificates" => "ssl.ca.pem",
         "ssl.keystore.certificate.chain" => "ssl.certificate.pem",
         "ssl.keystore.key" => "ssl.key.pem",
-        _ => return reader.refuse(&key, "is a producer setting that Outfall does not support", "Remove it."),
+        _ if SIGNIFICANT.iter().any(|start| name.starts_with(start)) => {
+            return reader.refuse(&key, "is a producer setting that Outfall does not support", "Remove it.");
+        }
+        _ => return reader.warn(&format!("{} has no effect.", quoted(reader.name_in_file(&key)))),
     };
     // Kafka removes the spaces around every value, and so around a password too.
     if let Some(text) = reader.get_for_file(&key, secret_variable(name), |text| text.trim().to_owned()) {

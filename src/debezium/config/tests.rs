@@ -124,6 +124,8 @@ fn what_would_change_the_records_is_refused_by_name() {
         connector("provide.transaction.metadata=FALSE\nmax.batch.size=1").translation_warnings,
         [""; 0]
     );
+    let unknown_to_java = connector("producer.override.auto.create.topics.enable=true");
+    assert!(unknown_to_java.translation_warnings[0].contains("has no effect"));
     assert!(connector("slot.nmae=x").translation_warnings[0].contains("Did you mean \"slot.name\""));
 }
 
