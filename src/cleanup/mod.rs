@@ -19,12 +19,16 @@
 //! - `task` runs the rounds (rules 1, 2 and 5).
 //! - `horizons` records in Postgres when each horizon was published.
 //! - `spared` lists the rows below the floor (rule 3), and `migrated_rows` those of rule 4.
+//! - `filter_change` raises the floor when `where` changes.
 //! - `delete` deletes the rows, a few pages at a time.
 //! - `sql` has what these share, including the comparison of transaction ids.
 
 mod delete;
+mod filter_change;
 mod horizons;
 mod migrated_rows;
 mod spared;
 pub mod sql;
 pub mod task;
+
+pub use filter_change::spare_filtered_rows;

@@ -262,6 +262,10 @@ fn encode_due_rows<'a>(
             let written = match (encoder, replay, &letter.cause) {
                 // A replayed row has a cause only if it has become a dead letter since it was copied.
                 (_, Some(_), Some(cause)) => Err(BadRow(cause.clone())),
+                (Ok(encoder), None, _) if encoder.admits(&values) != Ok(true) => Err(BadRow(
+                    "`where` leaves it out, or cannot be evaluated on it. Discard it, or change `where`"
+                        .into(),
+                )),
                 (Ok(encoder), ..) => encoder
                     .write(&values, *next_position, letter.timestamp_ms, replay.as_ref(), &mut batch)
                     .map_err(Fault::without_position)?,

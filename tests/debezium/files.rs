@@ -285,3 +285,17 @@ fn each_listed_partition_has_its_own_topic_and_a_parent_alone_stops_nothing() {
     rig.catch_up_with_config(&config).succeeds();
     assert_eq!([rig.ids_in_envelopes("log_1"), rig.ids_in_envelopes("log_2")], [vec![1], vec![2, 3]]);
 }
+
+#[test]
+fn a_table_that_is_missing_when_a_slot_is_taken_over_is_published_with_its_first_rows() {
+    let rig = Rig::new();
+    rig.pg.execute(
+        "CREATE TABLE first (id int PRIMARY KEY); CREATE PUBLICATION dbz_publication FOR TABLE first",
+    );
+    rig.pg.execute(&format!("SELECT pg_create_logical_replication_slot('{}', 'pgoutput')", rig.slot()));
+    let config = rig.config_for_tables("public.first,public.second", "initial");
+    rig.catch_up_with_config(&config).succeeds().says(&["over at", "public.second does not exist"]);
+    rig.pg.execute("CREATE TABLE second (id int PRIMARY KEY); INSERT INTO second VALUES (1)");
+    rig.catch_up_with_config(&config).succeeds();
+    assert_eq!(rig.ids_in_envelopes("second"), [1]);
+}

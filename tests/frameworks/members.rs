@@ -192,4 +192,14 @@ fn rows_that_where_leaves_out_are_not_recovered_replayed_or_cleaned_up() {
         rig.pg.number("SELECT count(*) FROM outbox WHERE type = 'Moved'") == 0
     });
     assert_eq!(rig.pg.column("SELECT id FROM outbox ORDER BY id"), ["1", "3", "4", "6"]);
+
+    // Without `where`, those rows must not be taken for published ones.
+    rig.file.outbox = "key = false\ncleanup = { keep = '0s' }".into();
+    rig.catch_up();
+    rig.pg.execute("INSERT INTO outbox (type) VALUES ('Later')");
+    wait_for("the later row to be deleted", || {
+        rig.catch_up();
+        rig.pg.number("SELECT count(*) FROM outbox WHERE type = 'Later'") == 0
+    });
+    assert_eq!(rig.pg.column("SELECT id FROM outbox ORDER BY id"), ["1", "3", "4", "6"]);
 }

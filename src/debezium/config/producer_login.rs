@@ -180,9 +180,8 @@ impl LoginWriter<'_, '_> {
         self.assume_options(entry, &["username", "password"]);
         self.write_jaas_option("username", "sasl.username");
         self.write_jaas_option("password", "sasl.password");
-        if !entry.is_empty()
-            && !(self.written.contains(&"sasl.username") && self.written.contains(&"sasl.password"))
-        {
+        let has_both = self.written.contains(&"sasl.username") && self.written.contains(&"sasl.password");
+        if !entry.is_empty() && !has_both {
             let fix = "Outfall logs in with PLAIN, SCRAM, OAuth or MSK's IAM.";
             self.reader.refuse(JAAS, "has no username and password", fix);
         }

@@ -9,6 +9,8 @@
 //! Order is kept, because each partition held a prefix of its own events. The caller saves the checkpoint only
 //! afterwards, so an interrupted handover can be run again.
 
+use std::collections::HashSet;
+
 use outfall_core::checkpoint::{Checkpoint, Cursor, Stage};
 use outfall_core::event::{BatchEntry, Lsn, Mark};
 use outfall_core::fault::{Code, Fault};
@@ -168,7 +170,11 @@ impl RepairSession {
         let mut reader = backlog.start(&self.connector, &self.catalog, checkpoint).await?;
         let mut traffic = Traffic::default();
         loop {
-            for entry in reader.next(&self.session).await?.entries() {
+            let batch = reader.next(&self.session).await?;
+            // The other skipped rows are those that `where` leaves out.
+            let bad_positions =
+                HashSet::<_>::from_iter(reader.take_bad_rows().into_iter().map(|row| row.position));
+            for entry in batch.entries() {
                 match entry {
                     BatchEntry::Mark(Mark::Begin(transaction)) => {
                         checkpoint.last_transaction = Some(transaction);
@@ -179,7 +185,11 @@ impl RepairSession {
                         checkpoint.lsn = lsn;
                         checkpoint.cursor = None;
                     }
-                    BatchEntry::Mark(Mark::Skipped(_)) => settled.bad_rows += 1,
+                    BatchEntry::Mark(Mark::Skipped(position))
+                        if bad_positions.contains(&position.to_string()) =>
+                    {
+                        settled.bad_rows += 1;
+                    }
                     BatchEntry::Mark(_) => {}
                     BatchEntry::Event(event) => {
                         if published.next() != Some(&true) {

@@ -223,11 +223,15 @@ impl TableSelector<'_> {
             }
         }
         // A section that refuses a partitioned table takes its partitions instead, unless the user's publication hides them.
-        let is_via_root = if file.table_patterns.iter().all(|section| section.refuses_partitioned) {
-            validate_tables::is_root_chosen(session, file).await?
-        } else {
-            publication::is_via_root(session, &file.postgres.table_publication).await?
-        };
+        // The connector's own publication hides them too, once it has a partitioned table.
+        let is_published = |oid| named.contains(oid) || selection.memory.sources.contains_key(oid);
+        let has_parent = listing.tables.iter().any(|table| table.is_partitioned && is_published(&table.oid));
+        let is_via_root =
+            if !has_parent && file.table_patterns.iter().all(|section| section.refuses_partitioned) {
+                validate_tables::is_root_chosen(session, file).await?
+            } else {
+                publication::is_via_root(session, &file.postgres.table_publication).await?
+            };
         for Match { pattern, table } in find_matches(eligible.into_iter(), &patterns, named, is_via_root)? {
             let mut section = file.table_patterns[pattern].clone();
             section.target.narrow_to(&table.name);

@@ -444,7 +444,9 @@ fn outbox_insert(
     }
     context.open.mark_begin(batch);
     let encoder = encoder.as_ref().map_err(|bad_row| no_encoder_fault(bad_row, &table.name, position))?;
-    if let Some(full_bytes) = context.frame.untruncated_bytes {
+    if let Some(full_bytes) = context.frame.untruncated_bytes
+        && encoder.admits(row) != Ok(false)
+    {
         return Err(row_too_large(encoder, row, position, full_bytes));
     }
     filter.admit(encoder, row, position, context.open.commit_time_ms(), batch)

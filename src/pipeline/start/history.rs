@@ -71,6 +71,7 @@ pub async fn continue_from(
             checkpoint.partitions.extend(evidence.partition_counts);
         }
     }
+    checkpoint.exclusions.awaited.extend(connector.selection.exclusions.awaited.iter().cloned());
     let slot = &connector.postgres.slot;
     checkpoint.dead_letter_writes = None;
     if schema::DEAD_LETTERS.are_usable(session).await? {

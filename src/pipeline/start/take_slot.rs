@@ -7,6 +7,7 @@ use outfall_core::fault::{Code, Fault};
 
 use super::add_sources::add_sources;
 use super::first_start::adopt_slot;
+use crate::cleanup;
 use crate::cleanup::task::Goal;
 use crate::config::{Connector, TableMemory, WaitingTable};
 use crate::dead_letters::store::DeadLetterWriter;
@@ -234,6 +235,7 @@ async fn finish_start(
     if let Some(warning) = catalog.moved_rows_warning(session, settings).await? {
         tracing::warn!("{warning}");
     }
+    cleanup::spare_filtered_rows(connector, session, catalog, &mut checkpoint).await?;
     if connector.keeps_bad_rows() {
         schema::DEAD_LETTERS.ensure(session).await?;
         checkpoint.dead_letter_writes.get_or_insert(0);

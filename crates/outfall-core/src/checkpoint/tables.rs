@@ -27,6 +27,9 @@ pub struct TrackedTable {
     /// Rows from transactions with a lower id may never have been published, so clean-up does not delete
     /// them.
     pub unpublished_below: Option<u64>,
+    /// The fingerprint of the `where` with which an outbox was last published.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub filter: Option<String>,
     /// `outfall sources remove` has allowed a connector file without this source.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub may_leave: bool,
@@ -62,6 +65,7 @@ impl TrackedTable {
             from: Lsn::ZERO,
             left: false,
             unpublished_below: None,
+            filter: None,
             may_leave: false,
             has_lost_rows: false,
             columns: BTreeMap::new(),
