@@ -171,9 +171,6 @@ impl<'a> Batches<'a> {
             RowEncoder::Table(encoder) if is_too_large => {
                 return Err(pipeline::change_too_large(encoder, &cells.values, position, cells.bytes));
             }
-            RowEncoder::Table(encoder) if !encoder.admits(&cells.values, position)? => {
-                batch.push_mark(Mark::Skipped(position))
-            }
             RowEncoder::Table(encoder) => {
                 let origin = ChangeOrigin {
                     position,
@@ -181,7 +178,11 @@ impl<'a> Batches<'a> {
                     read_at_us: time_ms * 1000,
                     ..ChangeOrigin::default()
                 };
-                encoder.write_snapshot_row(&cells.values, &origin, batch)?
+                let entries_before = batch.len();
+                encoder.write_snapshot_row(&cells.values, &origin, batch)?;
+                if batch.len() == entries_before {
+                    batch.push_mark(Mark::Skipped(position));
+                }
             }
         }
         self.done = cells.number;

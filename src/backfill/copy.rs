@@ -10,6 +10,7 @@ use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{counted, with_commas};
 
 use super::batches::{Batches, selection};
+use super::conditions;
 use super::snapshot::key_order;
 use super::table_copy::{TableCopy, reveals_row_key};
 use super::work_table::{Selection, SnapshotSession};
@@ -20,7 +21,6 @@ use crate::kafka::{Delivery, Failure};
 use crate::pipeline::{
     self, Catalog, CheckpointStore, RunContext, State, Traffic, crash_point, present_encoder,
 };
-use crate::postgres::catalog::publication;
 use crate::postgres::catalog::table::{MAX_COUNTED_ROWS, Table};
 use crate::postgres::{Session, schema};
 
@@ -49,6 +49,7 @@ pub async fn prepare(
     for &(source, old_rows) in sources {
         if let Some(table) = catalog.table(source) {
             check_old_rows(session, old_rows, table).await?;
+            check_backfill_where(session, connector.source(source), table).await?;
             needs_work_table |= old_rows == OldRows::Publish && !is_read_in_chunks(connector, source, table);
         }
     }
@@ -67,17 +68,24 @@ pub async fn prepare(
     }
 }
 
+pub async fn check_backfill_where(session: &Session, source: Source<'_>, table: &Table) -> Result<(), Fault> {
+    match source.backfill_where() {
+        Some(condition) => conditions::check(session, &table.name, Some(condition), "`backfill_where`").await,
+        None => Ok(()),
+    }
+}
+
 /// Fails if the table has old rows and the connector file does not say whether to publish them. Also fails if they are
 /// to be published and the role cannot read them.
 pub async fn check_old_rows(session: &Session, old_rows: OldRows, table: &Table) -> Result<(), Fault> {
     let rows = match old_rows {
-        OldRows::Publish | OldRows::PublishAtFirstStart => return table.require_reading(session),
         OldRows::Leave => return Ok(()),
         OldRows::Undecided => match table.count_rows(session).await? {
             0 => return Ok(()),
             count @ ..=MAX_COUNTED_ROWS => counted(count, "row"),
             _ => format!("more than {} rows", with_commas(MAX_COUNTED_ROWS)),
         },
+        _ => return table.require_reading(session),
     };
     Err(undecided_fault(table, &rows))
 }
@@ -127,7 +135,8 @@ pub async fn start_backfill(
         }
         Source::Outbox(outbox) | Source::Messages(outbox) => outbox,
     };
-    let (selection, warning) = selection(outbox, table, "true".into());
+    let (selection, warning) =
+        selection(outbox, table, conditions::or_true(outbox.backfill_where.as_deref()));
     let last_number_before = checkpoint.backfill.last_number();
     match direct {
         Some((context, store)) => {
@@ -155,16 +164,36 @@ async fn start_table_backfill(
     let copy = TableCopy::new(connector, (source, table), checkpoint)?;
     // Unlike `is_read_in_chunks`, this encoder knows of a protected column that has been renamed.
     if table.has_comparable_key && reveals_row_key(&copy.encoder, table) {
-        return Ok(start_chunked_snapshots(snapshot, &[table], checkpoint).await?);
+        return Ok(start_chunked_backfills(connector, snapshot, &[(source, table)], checkpoint).await?);
     }
     record_all_rows(snapshot, table, checkpoint);
     let Some((context, store)) = direct else {
         tracing::info!("copying the old rows of {}", table.name);
         return Ok(copy.store(connector, section, snapshot, checkpoint).await?);
     };
-    let row_filter = publication::row_filter(&snapshot.session, &connector.postgres, table.oid).await?;
-    let selection = Selection::unordered(&copy.table, row_filter);
-    publish_directly(context, snapshot, store, (source, Some(copy.encoder)), &selection, checkpoint).await
+    let selection = copy.selection(connector, section, snapshot).await?;
+    let encoder = TableCopy::new(connector, (source, table), checkpoint)?.encoder;
+    connector.give_schema_ids(&encoder)?;
+    publish_directly(context, snapshot, store, (source, Some(encoder)), &selection, checkpoint).await
+}
+
+/// Does [`start_chunked_snapshots`] for the old rows of these sources, to which `backfill_where` applies.
+pub async fn start_chunked_backfills(
+    connector: &Connector,
+    snapshot: &SnapshotSession,
+    sources: &[(usize, &Table)],
+    checkpoint: &mut Checkpoint,
+) -> Result<(), Fault> {
+    start_chunked_snapshots(snapshot, &Vec::from_iter(sources.iter().map(|(_, table)| *table)), checkpoint)
+        .await?;
+    for (_, table) in
+        sources.iter().filter(|(source, _)| connector.source(*source).backfill_where().is_some())
+    {
+        for planned in checkpoint.snapshots.iter_mut().filter(|planned| planned.oid == table.oid) {
+            planned.has_backfill_where = true;
+        }
+    }
+    Ok(())
 }
 
 /// Adds a chunked snapshot of each whole table to `checkpoint`. It replaces any unfinished snapshot of that table.

@@ -21,12 +21,14 @@
 //! # Files
 //!
 //! - `copy` decides whether a table's old rows are published, and starts the copy or the snapshot.
+//! - `conditions` checks the SQL conditions that choose rows.
 //! - `work_table` has the SQL that fills, reads and empties the work table.
 //! - `table_copy` copies an ordinary table's rows, with its masks and its row filter applied.
 //! - `batches` chooses the order of an outbox's rows, and turns numbered rows into batches of events.
 //! - `snapshot` is the chunked snapshot. A resync is one too.
 
 pub mod batches;
+pub mod conditions;
 pub mod copy;
 pub mod snapshot;
 mod table_copy;

@@ -11,6 +11,7 @@ use outfall_core::description::TableDescription;
 use outfall_core::event::{Position, Value};
 use outfall_core::fault::{Code, Fault};
 
+use super::conditions;
 use super::work_table::{Selection, SnapshotSession};
 use crate::config::Connector;
 use crate::pipeline::{self, change_encoder, present_version};
@@ -44,6 +45,19 @@ impl TableCopy {
         Ok(TableCopy { table, encoder: encoder_of(&version)?, version })
     }
 
+    /// Selects the rows that the publication and `backfill_where` admit.
+    pub async fn selection(
+        &self,
+        connector: &Connector,
+        section: &TableConfig,
+        snapshot: &SnapshotSession,
+    ) -> Result<Selection<'_>, Fault> {
+        let row_filter =
+            publication::row_filter(&snapshot.session, &connector.postgres, self.table.oid).await?;
+        let condition = conditions::or_true(section.backfill_where.as_deref());
+        Ok(Selection::unordered(&self.table, format!("{row_filter} AND {condition}")))
+    }
+
     /// Copies the rows into the work table, and adds a part for them to `backfill` if there are any.
     pub async fn store(
         &self,
@@ -53,9 +67,7 @@ impl TableCopy {
         checkpoint: &mut Checkpoint,
     ) -> Result<(), Fault> {
         let slot = &connector.postgres.slot;
-        let row_filter =
-            publication::row_filter(&snapshot.session, &connector.postgres, self.table.oid).await?;
-        let selection = Selection::unordered(&self.table, row_filter);
+        let selection = self.selection(connector, section, snapshot).await?;
         let has_mask =
             self.version.treatments.iter().any(|treatment| matches!(treatment, Treatment::Mask(_)));
         if !has_mask && section.filter.is_none() {
@@ -195,10 +207,10 @@ pub fn part_encoder(
         return Err(Fault::new(
             Code::Table,
             format!(
-                "`mask` or `where` has changed since the old rows of {} were copied with them",
+                "`mask`, `where` or `transforms` has changed since the old rows of {} were copied with them",
                 part.table
             ),
-            "Put back the earlier `mask` and `where` until the backfill has ended. `except_columns` takes effect at once.",
+            "Put back the earlier `mask`, `where` and `transforms` until the backfill has ended. `except_columns` takes effect at once.",
         ));
     }
     let description = checkpoint.descriptions.get(&part.table_oid).map(|description| &**description);

@@ -2,8 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use outfall_contract::Contracts;
+use outfall_core::capture::derived::SchemaIds;
+use outfall_core::capture::side_topic::SideTopic;
 use outfall_core::capture::{
     BadRow, ChangeEncoder, ConnectorId, DefaultTimestamp, OldRows, OutboxConfig, Pattern, Routing,
     SourceTarget, TableConfig, Template, refused_record_fault, row_fault,
@@ -18,6 +21,8 @@ use crate::contracts::live::LiveContracts;
 use crate::dead_letters::filter::DeadLetterFilter;
 use crate::kafka::{self, Failure};
 use crate::{postgres, registry};
+
+const NEEDS_FILE: &str = " Keys in backticks and sections belong to a connector file, which `outfall migrate plan` writes from this config.";
 
 /// A connector file that has been read and checked.
 ///
@@ -47,6 +52,9 @@ pub struct Connector {
     pub selection: Arc<TableSelection>,
     /// The `[[messages]]` sections. The table name in each target is the prefix of its WAL messages.
     pub messages: Vec<OutboxConfig>,
+    pub heartbeat: Option<Heartbeat>,
+    /// The topic that marks where each transaction begins and ends.
+    pub transactions: Option<SideTopic>,
     pub routing: Routing,
     pub registry: Option<registry::Settings>,
     /// The contracts as they were when the file was loaded.
@@ -59,8 +67,16 @@ pub struct Connector {
     pub dead_letter_limit: u64,
     /// The warnings from translating a Debezium config. They are shown at each start and by `outfall check`.
     pub translation_warnings: Vec<String>,
+    /// For a Debezium config, the option that each key of a connector file stands for. Empty for a TOML file.
+    pub option_names: BTreeMap<String, String>,
     /// The options of a Debezium config with their secrets masked, for the API. Empty for a TOML file.
     pub masked_options: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Heartbeat {
+    pub interval: Duration,
+    pub topic: SideTopic,
 }
 
 /// Where a connector's identity comes from. This decides which edits can change the identity by accident.
@@ -120,6 +136,14 @@ impl<'a> Source<'a> {
         }
     }
 
+    /// Returns the SQL condition of `backfill_where`.
+    pub fn backfill_where(self) -> Option<&'a str> {
+        match self {
+            Source::Outbox(outbox) | Source::Messages(outbox) => outbox.backfill_where.as_deref(),
+            Source::Table(table_config) => table_config.backfill_where.as_deref(),
+        }
+    }
+
     /// Returns the settings of an outbox or of WAL messages, or `None` for an ordinary table.
     pub fn outbox(self) -> Option<&'a OutboxConfig> {
         match self {
@@ -147,6 +171,34 @@ impl Connector {
     /// Gives `encoder` the ids of its schemas, without which it cannot write a record. This may wait for the registry.
     pub fn give_schema_ids(&self, encoder: &ChangeEncoder) -> Result<(), Fault> {
         self.derived_schemas.as_ref().map_or(Ok(()), |schemas| encoder.get_schema_ids(schemas))
+    }
+
+    /// Lets an encoder ask the registry for the id of each schema that it meets.
+    pub fn schema_ids(&self) -> Option<Arc<dyn SchemaIds>> {
+        Some(Arc::new(self.derived_schemas.clone()?))
+    }
+
+    /// Returns the topics of `[heartbeat]` and `[transactions]`.
+    pub fn side_topics(&self) -> impl Iterator<Item = Template> {
+        let heartbeat = self.heartbeat.iter().map(|heartbeat| &heartbeat.topic);
+        heartbeat.chain(&self.transactions).flat_map(SideTopic::final_topic)
+    }
+
+    /// Words `fault` for the user, who knows the connector's file, or else only the options of a Debezium config.
+    pub fn explain(&self, fault: Fault) -> Fault {
+        let mut fault = fault.for_file(&self.file);
+        for (key, option) in &self.option_names {
+            for text in [&mut fault.cause, &mut fault.fix] {
+                *text = text.replace(&format!("`{key}`"), &format!("\"{option}\""));
+            }
+        }
+        let is_key =
+            |text: &str| text.contains(" = ") || text.chars().all(|c| c.is_ascii_lowercase() || c == '_');
+        let names_key = fault.fix.contains("[[") || fault.fix.split('`').skip(1).step_by(2).any(is_key);
+        if names_key && !self.option_names.is_empty() && !fault.fix.contains(NEEDS_FILE) {
+            fault.fix += NEEDS_FILE;
+        }
+        fault
     }
 
     /// The limit on a row's size for a connector that stores dead letters, which hold the whole row.
@@ -334,6 +386,11 @@ impl Connector {
     pub fn fault_for(&self, failure: Failure) -> Fault {
         match failure {
             Failure::Fault(fault) => fault,
+            Failure::Event { position, why, fix, .. } if position.is_boundary() => Fault::new(
+                Code::BadEvent,
+                format!("a record of [transactions] cannot be published: {why}"),
+                fix,
+            ),
             Failure::Event { outbox, id, position, why, fix, .. } => match self.source(outbox) {
                 Source::Table(table_config) => {
                     let fault =

@@ -154,6 +154,11 @@ impl<'a> Section<'a> {
         if is_legal(&name) { Some(name) } else { field.refuse("is not a legal name", rule) }
     }
 
+    /// Records a problem with the section as a whole. `cause` completes a sentence that starts with its name.
+    pub fn report(&self, cause: &str, fix: &str) {
+        self.document.report(self.offset, &format!("`{}` {cause}", self.prefix.trim_end_matches('.')), fix);
+    }
+
     /// Reports the keys that nobody took, and the required keys that are missing.
     ///
     /// A misspelt required key is reported once, as unknown, and not also as missing.

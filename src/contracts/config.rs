@@ -271,9 +271,10 @@ impl ContractParser<'_> {
                 type_column.required |= has_event_type;
             }
             let lacks_type_column = has_event_type && outbox.event_type.is_none();
-            if outbox.layout.payload != capture::Format::Raw || lacks_type_column {
+            let is_changed = outbox.transforms.changes_records() || outbox.messages.copy.is_some();
+            if outbox.layout.payload != capture::Format::Raw || is_changed || lacks_type_column {
                 return field.refuse(
-                    "is a topic of an outbox that has a `payload_format`, or `type = false`",
+                    "is a topic of an outbox that has a `payload_format`, `transforms` or `type = false`",
                     "A contract needs the payload and the type as they are stored. Remove those keys.",
                 );
             }

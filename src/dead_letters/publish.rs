@@ -263,7 +263,7 @@ fn encode_due_rows<'a>(
                 // A replayed row has a cause only if it has become a dead letter since it was copied.
                 (_, Some(_), Some(cause)) => Err(BadRow(cause.clone())),
                 (Ok(encoder), None, _) if encoder.admits(&values) != Ok(true) => Err(BadRow(
-                    "`where` leaves it out, or cannot be evaluated on it. Discard it, or change `where`"
+                    "`where` or a Filter leaves it out, or `where` cannot be evaluated on it. Discard it, or change that key"
                         .into(),
                 )),
                 (Ok(encoder), ..) => encoder

@@ -15,7 +15,7 @@ use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::ConsumerContext;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Kafka};
 
-use super::codecs::{self, Codecs};
+use super::codec_log::{self, Codecs};
 use super::error::{code_of, fault};
 use super::settings::Settings;
 use super::{error_text, security};
@@ -89,7 +89,7 @@ impl Context {
     }
 
     pub fn record_log(&self, facility: &str, line: &str) {
-        self.codecs().extend(codecs::in_log_line(line));
+        self.codecs().extend(codec_log::in_log_line(line));
         let line = printable(line.as_bytes());
         tracing::debug!("librdkafka: {line}");
         if let Some(topic) = error_text::denied_topic(facility, &line) {

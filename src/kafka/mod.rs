@@ -28,7 +28,7 @@
 //! | Job | Files |
 //! |---|---|
 //! | Writing | `producer/`, and `checkpoint_topic`, which also reads the checkpoint back |
-//! | Reading | `consumer` looks up topics and offsets, `scan` reads records, and `codecs` tells their compression |
+//! | Reading | `consumer` looks up topics and offsets, `scan` reads records, and `codecs` and `codec_log` tell their compression |
 //! | Topics and groups | `admin`, `groups`, `topics`, `topic_ids`, `topic_limits` |
 //! | Settings | `settings`, `properties`, `client_config`, `effective_settings` |
 //! | TLS and logins | `security` describes their settings, and `security_check` checks them together. Outfall itself applies those of `java_stores` and `oauth_settings`. `token_source` supplies tokens. |
@@ -40,6 +40,7 @@
 pub mod admin;
 pub mod checkpoint_topic;
 mod client_config;
+mod codec_log;
 mod codecs;
 mod consumer;
 mod context;

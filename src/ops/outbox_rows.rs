@@ -18,7 +18,7 @@ pub struct OutboxRow<'a> {
     pub event: Option<Event<'a>>,
 }
 
-/// Calls `each` with every row of `table` that meets the SQL `condition` and `where`. `outbox` is the table's
+/// Calls `each` with every row of `table` that meets the SQL `condition`, `where` and any `Filter`. `outbox` is the table's
 /// index among the connector's outboxes. `snapshot` is busy with the rows meanwhile, so `each` must not use it.
 pub async fn visit(
     connector: &Connector,
@@ -37,6 +37,9 @@ pub async fn visit(
     let mut rows = snapshot.rows(&Selection::unordered(table, condition), 0, max_bytes).await?;
     while let Some(row) = rows.next().await? {
         let cells = row.cells()?;
+        if cells.bytes <= max_bytes && encoder.admits(&cells.values) == Ok(false) {
+            continue;
+        }
         batch.clear();
         let is_event = cells.bytes <= max_bytes
             && encoder.write(&cells.values, Position::default(), 1, None, &mut batch)?.is_ok();

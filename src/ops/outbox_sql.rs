@@ -122,8 +122,8 @@ pub async fn topics(
         outbox_members::visit(session, table, &paths, &condition, max_rows, add_topic).await?;
     }
     let rewrite = |topic: Vec<u8>| {
-        let rewritten = outbox.rewrite.as_ref().and_then(|rewrite| rewrite.apply(&topic).ok()?);
-        String::from_utf8_lossy(&rewritten.unwrap_or(topic)).into_owned()
+        let topic = String::from_utf8_lossy(&topic);
+        outbox.transforms.topic_of(&topic).unwrap_or_else(|_| topic.into_owned())
     };
     Ok(topics.into_iter().map(rewrite).collect())
 }

@@ -254,6 +254,11 @@ impl SlotReader {
         Ok(())
     }
 
+    /// See [`Decoder::publish_boundaries`].
+    pub fn publish_boundaries(&mut self) {
+        self.decoder.publish_boundaries();
+    }
+
     pub fn skip_ordinary_tables(&mut self) {
         self.decoder.publishes_tables = false;
     }

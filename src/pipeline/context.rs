@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use outfall_core::event::Position;
 use tokio::sync::watch;
@@ -20,6 +21,8 @@ pub struct RunContext {
     pub stop: CancellationToken,
     /// Whether the run ends once it has published everything that was committed before its start.
     pub until_caught_up: bool,
+    /// Whether this worker has created the slot, or has begun a run, since it started the connector.
+    pub has_started: AtomicBool,
     /// The position of the event at which the previous run failed. This run commits the earlier transactions
     /// before it tries that event again, so that they are published even if it fails again.
     pub barrier: Option<Position>,

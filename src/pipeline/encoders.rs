@@ -133,6 +133,12 @@ pub(super) fn mismatch_fault(table: &TableName, mismatch: TableMismatch) -> Faul
             format!("{table} has no usable schema, because {why}"),
             "Leave one of them out with `except_columns`, or set `field_names = \"avro-unicode\"`, which keeps names apart.",
         ),
+        TableMismatch::Transform(why) => Fault::new(
+            Code::Table,
+            format!("no row of {table} can be published: {why}"),
+            "Correct that step in `transforms`, or give it a condition that leaves this table out. If a column was renamed or \
+             added, run with the earlier step until the changes from before that are published.",
+        ),
         TableMismatch::Topic(rule) => Fault::new(
             Code::Topic,
             format!("{table} has no legal topic: {rule}"),
@@ -154,8 +160,8 @@ pub fn outbox_encoder(
         outbox.ok_or_else(|| BadRow("its table is no longer an outbox of the connector file".into()))?;
     OutboxEncoder::with_history(source, outbox, &connector.routing, shape, history)
         .map(|encoder| encoder.with_contracts(connector.live_contracts.for_encoder()))
-        .map(|encoder| match &connector.derived_schemas {
-            Some(schemas) => encoder.with_schema_ids(Arc::new(schemas.clone())),
+        .map(|encoder| match connector.schema_ids() {
+            Some(ids) => encoder.with_schema_ids(ids),
             None => encoder,
         })
         .map_err(|missing| {

@@ -46,6 +46,7 @@
 //! | `signal` | Sends requests to a run through the WAL |
 //! | `watch` | Checks regularly for changes that the stream does not show |
 //! | `contracts` | Puts the contracts in force, and takes up changes to their files |
+//! | `heartbeat` | Writes the records of `[heartbeat]` while the run is healthy |
 //! | `maintenance` | Deletes rows that are no longer needed, in the background |
 //! | `status` | The connector's state and counters, for health checks, metrics and `outfall status` |
 //! | `progress` | Updates that status as the publisher works |
@@ -63,6 +64,7 @@ mod crash;
 pub mod decoder;
 pub mod describe;
 mod encoders;
+mod heartbeat;
 mod maintenance;
 mod progress;
 mod publisher;

@@ -213,6 +213,13 @@ impl Reader {
                 self.snapshots.complete(&mut self.decoder, &mut batch, &mut self.session).await?;
                 self.queue.send(batch).await;
             }
+            Some(Request::TableSignal(position, signal)) => {
+                self.snapshots.take_signal(&mut self.decoder, &signal, &mut self.session).await?;
+                let mut batch = Batch::default();
+                batch.push_mark(Mark::Skipped(position));
+                self.snapshots.complete(&mut self.decoder, &mut batch, &mut self.session).await?;
+                self.queue.send(batch).await;
+            }
             Some(Request::ConfirmMessageKeys) => {
                 let session = self.session.get().await?;
                 let wal_end = Server::wal_end(session).await?;

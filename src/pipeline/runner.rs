@@ -18,6 +18,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use outfall_core::event::Position;
 use outfall_core::fault::{Class, Code, Fault, Reason};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
@@ -32,7 +33,7 @@ use super::snapshot_barrier::SnapshotBarrier;
 use super::start::{self, StartOutcome, Started, joins};
 use super::status::SharedStatus;
 use super::watch::Watch;
-use super::{blocked_tables, contracts, maintenance, queue, repair_pause};
+use super::{blocked_tables, contracts, heartbeat, maintenance, queue, repair_pause};
 use crate::backfill::snapshot::Snapshots;
 use crate::config::Connector;
 use crate::dead_letters::publish::DeadLetterPublisher;
@@ -90,6 +91,7 @@ impl Runner {
             status,
             stop,
             until_caught_up,
+            has_started: false.into(),
             barrier: None,
             snapshot_barrier: None,
             rules: TopicRules::default(),
@@ -252,6 +254,7 @@ impl Runner {
         let refusal = waiting().next().cloned();
         let reader_task =
             AbortOnDropHandle::new(tokio::spawn(reader.run(stream, sessions).in_current_span()));
+        let _heartbeats = heartbeat::start(&context.connector, &context.status);
         let mut publisher = Publisher::new(context, store, durable, goal.map(|goal| goal.lsn), &reporter);
 
         let outcome = tokio::select! {
@@ -314,6 +317,14 @@ impl Runner {
         Ok(was_held || is_new)
     }
 
+    /// Whether the event at `position`, which `failure` is about, has no row that a dead letter could keep.
+    fn has_no_row(&self, failure: &Failure, position: Position) -> bool {
+        let copies_messages = |source| {
+            self.context.connector.source(source).outbox().is_some_and(|it| it.messages.copy.is_some())
+        };
+        position.is_boundary() || matches!(failure, Failure::Event { outbox, .. } if copies_messages(*outbox))
+    }
+
     /// Records in Postgres that Kafka has rejected an event, if the connector uses dead letters. Returns `true`
     /// if the next run will therefore not send that event again.
     async fn record_rejection(&mut self, failure: &Failure) -> Result<bool, Fault> {
@@ -322,6 +333,11 @@ impl Runner {
             return Ok(false);
         }
         let (position, cause, rejection) = match failure {
+            Failure::Event { position, .. } | Failure::Fault(Fault { position: Some(position), .. })
+                if self.has_no_row(failure, *position) =>
+            {
+                return Ok(false);
+            }
             Failure::Event { outbox, position, why, rule, .. } => {
                 if let Some((topic, rule)) = rule.as_deref() {
                     self.context.rules.learn(topic, *rule, *position);

@@ -20,7 +20,7 @@ pub async fn event_topics(
     known: &[&String],
 ) -> Result<Vec<(String, i32)>, Fault> {
     let mut topics = consumer.topics().await?;
-    let is_rewritten = connector.outbox_sections().any(|outbox| outbox.rewrite.is_some());
+    let is_rewritten = connector.outbox_sections().any(|outbox| outbox.transforms.renames_topics());
     topics.retain(|(topic, _)| {
         let is_internal = topic.starts_with("__") || connector.kafka.is_reserved(topic);
         let matches_template = connector.kafka.event_topics.iter().any(|template| template.matches(topic));

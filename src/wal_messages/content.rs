@@ -3,7 +3,8 @@
 use outfall_core::capture::metadata::Bytes;
 use outfall_core::capture::{self, BadRow, ColumnPath, OutboxConfig};
 use outfall_core::checkpoint::TrackedTable;
-use outfall_core::event::{Column, ColumnKind, Identifier, TableName, TableShape};
+use outfall_core::event::{Column, ColumnKind, ColumnType, Identifier, TableName, TableShape};
+use outfall_core::json::{Json, check_limits};
 use outfall_core::text::quoted;
 
 /// The schema in the name of the imaginary table that holds a prefix's messages. The table's name is the prefix.
@@ -62,4 +63,33 @@ pub fn cells<'a>(content: &'a [u8], shape: &TableShape, payload: &Identifier) ->
         cells.push(found.and_then(|index| members[index].1.take()));
     }
     (cells, problem)
+}
+
+/// Returns the Postgres type that suits the JSON of each of `shape`'s columns in `content`. Only an object is `json`.
+pub fn member_types(content: &[u8], shape: &TableShape) -> Vec<&'static str> {
+    let content = content.trim_ascii();
+    let members = check_limits(content).and_then(|()| Json::parse(content)?.members()).ok();
+    let type_of = |column: &Column| {
+        let (_, member) = members.iter().flatten().filter(|(name, _)| **name == *column.name).last()?;
+        Some(match member.raw() {
+            "true" | "false" => "bool",
+            text if text.starts_with('{') => "json",
+            text if text.parse::<i32>().is_ok() => "int4",
+            text if text.parse::<i64>().is_ok() => "int8",
+            text if member.is_number() && text.contains(['.', 'e', 'E']) => "float8",
+            _ => "text",
+        })
+    };
+    shape.columns.iter().map(|column| type_of(column).unwrap_or("text")).collect()
+}
+
+/// Returns `shape` with the result of [`member_types`] as the types of its columns.
+pub fn typed_shape(shape: &TableShape, types: &[&str]) -> TableShape {
+    let typed = |(column, base): (&Column, &&str)| {
+        Column::with_type(
+            column.name.clone(),
+            ColumnType { base: (*base).to_owned(), ..ColumnType::default() },
+        )
+    };
+    TableShape { columns: shape.columns.iter().zip(types).map(typed).collect(), ..shape.clone() }
 }

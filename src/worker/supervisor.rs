@@ -70,7 +70,7 @@ impl Supervisor {
             let outcome = catch_unwind(AssertUnwindSafe(|| self.runtime.block_on(runner.run())));
             let fault = match outcome.unwrap_or_else(|_| Err(Fault::internal("the publisher"))) {
                 Ok(end) => break end,
-                Err(fault) => fault.for_file(&self.connector.file),
+                Err(fault) => self.connector.explain(fault),
             };
 
             // This status does not include the new fault yet.

@@ -16,6 +16,7 @@ use outfall_core::text::format_bytes;
 use super::key_order::{self, KeyOrder};
 use super::requests;
 use super::table_session::{Hindrance, LockedTable, TableSession};
+use crate::backfill::conditions;
 use crate::config::Connector;
 use crate::postgres::Session;
 use crate::postgres::catalog::publication;
@@ -214,16 +215,17 @@ impl ChunkReader {
         let scope = key_order::scope_condition(session, &definition, snapshot.scope()).await?;
         let condition = [&[scope], &conditions[..]].concat().join(" OR ");
         let row_filter = publication::row_filter(session, &self.connector.postgres, definition.oid).await?;
-        let condition = format!("({condition}) AND {row_filter}");
+        let source = self.connector.table_source(&definition.name).filter(|_| snapshot.has_backfill_where);
+        let backfill_where = source.and_then(|source| self.connector.source(source).backfill_where());
+        let condition = format!("({condition}) AND {row_filter} AND {}", conditions::or_true(backfill_where));
         let is_read = wanted_columns(&definition)?;
         let sql = order.copy_sql(&definition, &snapshot, (&is_read, &condition), self.row_limit);
 
         let doing = format!("read the rows of {}", definition.name);
         let mut chunk = Chunk::new(table, is_read, snapshot);
         let filled = session.while_busy(&doing, chunk.fill(session, &sql, self.max_row_bytes)).await?;
-        filled.map_err(|error| {
-            if conditions.is_empty() { error } else { without_message(error) }.fault(&doing)
-        })?;
+        let origin = backfill_where.map(|_| "`backfill_where`").or(conditions.first().map(|_| "--where"));
+        filled.map_err(|error| origin.into_iter().fold(error, without_message).fault(&doing))?;
         if chunk.end == ChunkEnd::NoRow && chunk.len() == self.row_limit {
             chunk.end = ChunkEnd::MoreRows;
         }
@@ -273,13 +275,13 @@ fn is_planned_for(snapshot: &TableSnapshot, table: &TableDefinition) -> bool {
 
 /// Replaces the message of an error that an operator's condition may have caused, because it can quote a row's value.
 /// Unless the server itself is in trouble, the same error would come again.
-fn without_message(error: Error) -> Error {
+fn without_message(error: Error, origin: &str) -> Error {
     const TRANSIENT_CLASSES: [&str; 5] = ["08", "40", "53", "55", "57"];
     match error {
         Error::Server { sqlstate, .. }
             if !TRANSIENT_CLASSES.iter().any(|class| sqlstate.starts_with(class)) =>
         {
-            Error::Fault(requests::condition_fault(&format!("failed with SQLSTATE {sqlstate}")))
+            Error::Fault(conditions::fault(origin, &format!("failed with SQLSTATE {sqlstate}")))
         }
         other => other,
     }

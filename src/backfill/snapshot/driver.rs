@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outfall_core::checkpoint::{Checkpoint, SlotIdentity};
-use outfall_core::description::{Staleness, TableDefinition};
+use outfall_core::description::{Staleness, TableDefinition, TableDescription};
 use outfall_core::event::{Batch, Mark};
 use outfall_core::fault::{Class, Fault};
 use outfall_core::text::counted;
@@ -18,6 +18,7 @@ use super::publish::{SignalBatches, TableEncoders};
 use super::requests::{self, Action};
 use super::rereads::Rereader;
 use super::schedule::Schedule;
+use super::signal_table::{self, TableSignal};
 use super::stale::source_of;
 use super::table_session::{Hindrance, LockedTable, TableSession};
 use super::touched::TouchedKeys;
@@ -470,6 +471,54 @@ impl Snapshots {
             }
         }
         self.start_step(worker, decoder);
+        Ok(())
+    }
+
+    /// Carries out a row of the signal table.
+    pub async fn take_signal(
+        &mut self,
+        decoder: &mut Decoder,
+        signal: &TableSignal,
+        session: &mut LazySession,
+    ) -> Result<(), Fault> {
+        let is_named = |table: &TableDescription| {
+            signal.is_about(&table.name)
+                && source_of(&self.connector, table).is_some_and(|(_, section)| !section.has_signals)
+        };
+        let named = decoder.tables.descriptions.iter().filter(|(_, table)| is_named(table));
+        let named = Vec::from_iter(named.map(|(oid, table)| (oid, table.clone())));
+        if named.is_empty() {
+            tracing::warn!(
+                "a signal names no ordinary table of this connector. For an outbox, use `outfall replay`."
+            );
+        }
+        for (oid, table) in named {
+            let refusal = match signal.condition_for(&table.name) {
+                _ if signal.is_stop => {
+                    self.schedule.stop_signalled(oid);
+                    None
+                }
+                None => self.schedule.start_signalled(oid, &table).err().map(str::to_owned),
+                Some(condition) => {
+                    let slot = &self.connector.postgres.slot;
+                    match signal_table::request_rows(
+                        session.get().await?,
+                        slot,
+                        (oid, &table.name),
+                        condition,
+                    )
+                    .await
+                    {
+                        Err(fault) if fault.class == Class::Retry => return Err(fault),
+                        outcome => outcome.err().map(|fault| fault.cause),
+                    }
+                }
+            };
+            if let Some(why) = refusal {
+                tracing::warn!("a signal has no effect on {}, because {why}", table.name);
+            }
+        }
+        self.reconciled_at = None;
         Ok(())
     }
 

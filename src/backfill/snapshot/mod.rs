@@ -15,6 +15,7 @@
 //! A resync may read only some rows, and may end with deletes for the keys that the topic has and the table lacks.
 //!
 //! - `schedule` decides which snapshots are due, and `requests` stores those that an operator has asked for.
+//! - `signal_table` reads the requests in Debezium's signal table.
 //! - `stale` decides what a stale table needs, and explains it to the operator.
 //! - `driver` takes the current snapshot through the steps above, for the reader task.
 //! - `table_session` locks a table and sends the signal, and `writers` waits for transactions that write to it.
@@ -35,6 +36,7 @@ pub mod requests;
 mod reread_read;
 mod rereads;
 mod schedule;
+pub mod signal_table;
 mod stale;
 mod strays;
 mod table_session;

@@ -7,6 +7,7 @@ use outfall_core::checkpoint::TableSnapshot;
 use outfall_core::fault::{Code, Fault};
 use serde::{Deserialize, Serialize};
 
+use crate::backfill::conditions;
 use crate::pipeline::signal::{self, Signal};
 use crate::postgres::row::Row;
 use crate::postgres::{Session, literal, schema};
@@ -100,21 +101,11 @@ pub async fn conditions(
         let sql = format!("SELECT condition FROM outfall.resyncs WHERE {}", has_id(slot, &[*id]));
         let exists = schema::RESYNCS.inspect(session).await?;
         let Some(row) = (if exists { session.query(READING, &sql).await?.pop() } else { None }) else {
-            return Err(condition_fault("has been deleted from outfall.resyncs"));
+            return Err(conditions::fault("--where", "has been deleted from outfall.resyncs"));
         };
-        // The line break ends any `--` comment in the condition.
-        conditions.push(format!("({}\n)", row.get::<String>(0)?));
+        conditions.push(conditions::or_true(Some(&row.get::<String>(0)?)));
     }
     Ok(conditions)
-}
-
-/// `what` follows "the condition of --where".
-pub fn condition_fault(what: &str) -> Fault {
-    Fault::new(
-        Code::File,
-        format!("the condition of --where {what}"),
-        "Give one SQL condition on the table's columns that changes nothing, and that works for every row.",
-    )
 }
 
 /// Stores how the requests with these ids have ended.

@@ -205,6 +205,7 @@ impl Schedule {
         let obstacle = automatic_obstacle(section, table);
         if let (Some(resync), Some(why)) = (&snapshot.resync, obstacle)
             && resync.requests.is_empty()
+            && !resync.is_signalled
         {
             return self.cancel(oid, Fault::new(Code::Table, why, ""));
         }
@@ -335,6 +336,32 @@ impl Schedule {
         tracing::info!("the {snapshot} starts, because an operator has asked for it");
         self.put(snapshot);
         Ok(())
+    }
+
+    /// Publishes all of the table's rows again, for a row of the signal table. As in Debezium, no key is deleted.
+    pub fn start_signalled(&mut self, oid: u32, table: &TableDescription) -> Result<(), &'static str> {
+        resync_obstacle(table).map_or(Ok(()), Err)?;
+        let earlier = match self.get(oid) {
+            Some(entry) => Some(entry.snapshot.resync.clone().ok_or("its first snapshot is unfinished")?),
+            None => None,
+        };
+        let resync = earlier
+            .into_iter()
+            .fold(Resync { is_signalled: true, ..Resync::new(StaleRows::All, false) }, Resync::including);
+        let snapshot = TableSnapshot::new(oid, table.name.clone(), Some(resync));
+        tracing::info!("the {snapshot} starts, because a signal has asked for it");
+        self.put(snapshot);
+        Ok(())
+    }
+
+    /// Ends the table's resync if a signal may have started it.
+    pub fn stop_signalled(&mut self, oid: u32) {
+        let resync = self.get(oid).and_then(|entry| entry.snapshot.resync.as_ref());
+        if resync.is_some_and(|resync| {
+            resync.deletes == Deletes::Unwanted && (resync.is_signalled || !resync.conditions.is_empty())
+        }) {
+            self.cancel(oid, Fault::new(Code::Table, "a signal has stopped it", "Nothing is left to do."));
+        }
     }
 
     /// Records that the last row of `snapshot` is in the batch that takes the next observations.

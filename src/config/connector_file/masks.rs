@@ -3,7 +3,7 @@
 use outfall_core::capture::{DebeziumMask, HashAlgorithm, Mask, Pattern, SaltedHash};
 use outfall_core::secret::Secret;
 
-use super::table::column_patterns;
+use super::source_keys::column_patterns;
 use crate::config::section::{Field, Section};
 
 const MAX_ASTERISKS: i32 = 100_000;

@@ -4,8 +4,9 @@
 //! - `postgres.rs`, `kafka.rs`, `aws.rs` and `routing.rs`: the sections of those names.
 //! - `kafka_login.rs`: `auth` and `[kafka.properties]`. `inherited_login.rs`: what those inherit from the worker.
 //! - `new_topics.rs`: `create_topics` and `topic_groups` in `[kafka]`.
-//! - `outbox.rs`: `[[outbox]]` and `[[messages]]`. `table.rs`: `[[table]]`, with `masks.rs`.
-//! - `source_keys.rs`: the keys that those three sections have in common.
+//! - `outbox.rs`, `messages.rs` and `table.rs`: the sections of those names. `masks.rs`: a table's masks.
+//! - `source_keys.rs`: the keys that those three sections have in common. `transforms.rs`: their chain of transforms.
+//! - `side_topics.rs`: `[heartbeat]` and `[transactions]`.
 //! - `record_format.rs`: `[types]`, and the keys that set a record's format.
 //!
 //! `[registry]` and `[[contract]]` are read in `src/contracts/`.
@@ -15,18 +16,21 @@ mod inherited_login;
 mod kafka;
 mod kafka_login;
 mod masks;
+mod messages;
 mod new_topics;
 mod outbox;
 mod parse;
 mod postgres;
 mod record_format;
 mod routing;
+mod side_topics;
 mod source_keys;
 mod table;
 #[cfg(test)]
 mod table_tests;
 #[cfg(test)]
 mod tests;
+mod transforms;
 
 pub(super) use aws::read_aws;
 pub(super) use kafka::read_kafka;

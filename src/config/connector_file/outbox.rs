@@ -1,21 +1,20 @@
-//! Reads `[[outbox]]` and `[[messages]]` sections. A `[[messages]]` section is an outbox without a table.
+//! Reads an `[[outbox]]` section.
 
 use std::time::Duration;
 
 use outfall_core::capture::typed::Types;
-use outfall_core::capture::{ColumnPath, OptionalColumn, OutboxConfig, Routing, SourceTarget, Trust, header};
+use outfall_core::capture::{
+    ColumnPath, OldRows, OptionalColumn, OutboxConfig, Routing, SourceTarget, header,
+};
 use outfall_core::event::Identifier;
 
 use super::record_format::read_layout;
 use super::source_keys::{
-    read_backfill, read_filter, read_metadata_format, read_optional_column, read_target, read_topic_rewrite,
-    read_topic_template,
+    read_backfill, read_filter, read_metadata_format, read_optional_column, read_target, read_topic_template,
 };
-use crate::config::defaults::DEFAULT_MESSAGE_PREFIX;
+use super::transforms::{StepRules, read_chain};
 use crate::config::duration::parse_duration;
 use crate::config::section::{Field, Section};
-use crate::pipeline::signal;
-use crate::wal_messages::content;
 
 pub fn read_outbox(mut section: Section<'_>, routing: &Routing, types: Types) -> Option<OutboxConfig> {
     let prefix = section.text("prefix").unwrap_or_default();
@@ -27,6 +26,13 @@ pub fn read_outbox(mut section: Section<'_>, routing: &Routing, types: Types) ->
     outbox.old_rows = read_backfill(&mut section);
     outbox.stops_at_update = section.choose("on_update", &[("ignore", false), ("stop", true)]);
     outbox.cleanup_after = section.subsection("cleanup").and_then(read_cleanup);
+    outbox.backfill_where = section.text("backfill_where");
+    if outbox.cleanup_after.is_some()
+        && (outbox.backfill_where.is_some() || outbox.old_rows == OldRows::PublishOnly)
+    {
+        let cause = "has `cleanup`, which would delete the rows that `backfill_where` or `backfill = \"only\"` leaves unpublished";
+        section.report(cause, "Remove `cleanup`.");
+    }
     section.finish();
     outbox.target = target?;
     Some(outbox)
@@ -42,40 +48,10 @@ fn read_cleanup(mut section: Section<'_>) -> Option<Duration> {
     })
 }
 
-/// Reads a `[[messages]]` section. Its prefix must differ from those of the `earlier` sections.
-pub fn read_messages(
-    mut section: Section<'_>,
-    routing: &Routing,
-    types: Types,
-    earlier: &[OutboxConfig],
-) -> Option<OutboxConfig> {
-    let prefix = match section.get("prefix") {
-        Some(field) => read_message_prefix(&field, earlier),
-        None => Some(DEFAULT_MESSAGE_PREFIX.into()),
-    };
-    let mut outbox = read_record_keys(&mut section, String::new(), routing, types);
-    let trust_choices = [("signed", Trust::Signed), ("every-role", Trust::EveryRole)];
-    outbox.trust = section.get("trust").and_then(|field| field.choice(&trust_choices));
-    section.finish();
-    outbox.target = SourceTarget::named(Identifier::exact(content::SCHEMA), Identifier::exact(&prefix?));
-    Some(outbox)
-}
-
-fn read_message_prefix(field: &Field<'_>, earlier: &[OutboxConfig]) -> Option<String> {
-    let prefix = field.text()?;
-    if [signal::PREFIX, signal::CONTEXT_PREFIX].contains(&prefix.as_str()) {
-        return field.refuse("is reserved for Outfall's own messages", "Choose another.");
-    }
-    if earlier.iter().any(|other| other.target.table.text == prefix) {
-        return field.refuse("is already used by another section", "Remove one.");
-    }
-    Some(prefix)
-}
-
 /// Reads the keys that say how a row becomes a record. The caller fills in the target.
 ///
 /// `schema_prefix` starts the names of the schemas in records that have one.
-fn read_record_keys(
+pub(super) fn read_record_keys(
     section: &mut Section<'_>,
     schema_prefix: String,
     routing: &Routing,
@@ -83,7 +59,6 @@ fn read_record_keys(
 ) -> OutboxConfig {
     let mut outbox = OutboxConfig::with_defaults(SourceTarget::default());
     outbox.topic = section.get("topic").and_then(|field| read_topic_template(&field)).unwrap_or(outbox.topic);
-    outbox.rewrite = read_topic_rewrite(section);
     if let Some(field) = section.get("key") {
         outbox.key = if field.is_false() { None } else { read_path(&field) };
     }
@@ -99,6 +74,9 @@ fn read_record_keys(
     if let Some(field) = section.get("headers") {
         outbox.headers = read_headers(&field, &outbox, routing, columns_must_exist);
     }
+    let has_position = !outbox.layout.omits_position;
+    outbox.transforms =
+        read_chain(section, &StepRules { routing, has_id: true, has_position, is_flat: false });
     outbox.keeps_bad_rows = section.choose("on_error", &[("stop", false), ("dead-letter", true)]);
     outbox
 }

@@ -2,23 +2,26 @@
 
 use std::path::Path;
 
-use outfall_core::capture::derived::IdForm;
-use outfall_core::capture::typed::Types;
-use outfall_core::capture::{OutboxConfig, Routing, TableConfig};
+use outfall_core::capture::derived::{IdForm, IdKind, SchemaSettings};
+use outfall_core::capture::side_topic::SideTopic;
+use outfall_core::capture::{OutboxConfig, TableConfig};
 use outfall_core::fault::Fault;
 use outfall_core::text::printable;
 use toml::de::DeTable;
 
 use super::aws::read_aws;
 use super::kafka::{KafkaSection, read_kafka};
-use super::outbox::{read_messages, read_outbox};
+use super::messages::read_messages;
+use super::outbox::read_outbox;
 use super::postgres::read_postgres;
 use super::record_format::read_types;
 use super::routing::read_routing;
+use super::side_topics::{Surroundings, read_heartbeat, read_transactions};
 use super::table::read_table;
-use crate::config::connector::{CheckpointLocation, Connector, ConnectorOrigin};
+use crate::config::connector::{CheckpointLocation, Connector, ConnectorOrigin, Heartbeat};
 use crate::config::defaults::{
     DEFAULT_CONNECTOR_NAME, DEFAULT_DEAD_LETTER_LIMIT, default_checkpoint_topic, default_slot,
+    default_table_prefix,
 };
 use crate::config::environment::Environment;
 use crate::config::section::{Document, Field, Section};
@@ -138,7 +141,11 @@ fn read_connector<'a>(
     let kafka = read_or_inherit_kafka(document, &mut root, &name, &aws);
     let types = root.subsection("types").map(read_types).unwrap_or_default();
     let routing = root.subsection("routing").map(read_routing).unwrap_or_default();
-    let mut sources = read_sources(&mut root, &name, &routing, types);
+    let mut sources = read_sources(
+        &mut root,
+        &name,
+        Surroundings { prefix: &default_table_prefix(&name), routing: &routing, types },
+    );
     let registry = root.subsection("registry").map(|section| contracts::config::registry(section, document));
     let contracts = root.get("contract").map(|field| {
         contracts::config::contracts(&field, document, &mut sources.outboxes_and_messages, registry.is_some())
@@ -147,7 +154,11 @@ fn read_connector<'a>(
     let dead_letter_limit = root.subsection("dead_letters").and_then(read_dead_letter_limit);
     root.finish();
     let needs_registry = sources.tables.iter().any(TableConfig::needs_registry)
-        || sources.outboxes_and_messages.iter().any(|outbox| outbox.layout.needs_registry());
+        || sources.outboxes_and_messages.iter().any(|outbox| outbox.layout.needs_registry())
+        || sources.side_topics().any(SideTopic::needs_registry);
+    if registry.as_ref().is_some_and(|registry| registry.id_form.kind != IdKind::Confluent) {
+        sources.schema_settings().for_each(|settings| settings.requires_records = true);
+    }
     if needs_registry && registry.is_none() {
         let cause = "a `key_format` or a `payload_format` needs a schema registry, and the file names none";
         document.report(0, cause, "Add a [registry] section with its `url`.");
@@ -167,8 +178,11 @@ fn read_connector<'a>(
     let KafkaSection { settings: mut kafka, checkpoints } = kafka?;
     let mut postgres = postgres?;
     let outbox_topics = sources.outboxes_and_messages.iter().map(OutboxConfig::topic_template);
-    kafka.event_topics =
-        outbox_topics.chain(sources.tables.iter().map(TableConfig::topic_template)).cloned().collect();
+    kafka.event_topics = outbox_topics
+        .chain(sources.tables.iter().filter(|table| !table.has_signals).map(TableConfig::topic_template))
+        .cloned()
+        .collect();
+    kafka.event_topics.extend(sources.transactions.iter().flat_map(SideTopic::final_topic));
     let mut outboxes = sources.outboxes_and_messages;
     let messages = outboxes.split_off(sources.outbox_count);
     postgres.wants_updates = outboxes.iter().any(|outbox| outbox.stops_at_update);
@@ -199,6 +213,8 @@ fn read_connector<'a>(
         absent_tables: Vec::new(),
         selection: Default::default(),
         messages,
+        heartbeat: sources.heartbeat,
+        transactions: sources.transactions,
         routing,
         registry,
         derived_schemas,
@@ -206,6 +222,7 @@ fn read_connector<'a>(
         live_contracts: Default::default(),
         dead_letter_limit: dead_letter_limit.unwrap_or(DEFAULT_DEAD_LETTER_LIMIT) as u64,
         translation_warnings: Vec::new(),
+        option_names: Default::default(),
         masked_options: Default::default(),
     })
 }
@@ -244,15 +261,33 @@ fn read_or_inherit_kafka(
     }
 }
 
-/// The `[[outbox]]`, `[[messages]]` and `[[table]]` sections of a file.
+/// The sections of a file that produce records.
 struct SourceSections {
     /// The outboxes and then the messages. They are in one list because a contract can apply to either.
     outboxes_and_messages: Vec<OutboxConfig>,
     outbox_count: usize,
     tables: Vec<TableConfig>,
+    heartbeat: Option<Heartbeat>,
+    transactions: Option<SideTopic>,
 }
 
-fn read_sources(root: &mut Section<'_>, name: &str, routing: &Routing, types: Types) -> SourceSections {
+impl SourceSections {
+    fn side_topics(&self) -> impl Iterator<Item = &SideTopic> {
+        self.heartbeat.iter().map(|heartbeat| &heartbeat.topic).chain(&self.transactions)
+    }
+
+    /// The settings of the sections whose key or value can be an optional struct.
+    fn schema_settings(&mut self) -> impl Iterator<Item = &mut SchemaSettings> {
+        let outboxes = self.outboxes_and_messages.iter_mut().map(|outbox| match &mut outbox.messages.copy {
+            Some(copy) => &mut copy.0.schemas,
+            None => &mut outbox.layout.schemas,
+        });
+        outboxes.chain(self.tables.iter_mut().map(|table| &mut table.schemas))
+    }
+}
+
+fn read_sources(root: &mut Section<'_>, name: &str, surroundings: Surroundings<'_>) -> SourceSections {
+    let Surroundings { routing, types, .. } = surroundings;
     let mut items_of = |key| root.get(key).iter().flat_map(Field::items).collect::<Vec<_>>();
     let outbox_fields = items_of("outbox");
     let table_fields = items_of("table");
@@ -268,15 +303,21 @@ fn read_sources(root: &mut Section<'_>, name: &str, routing: &Routing, types: Ty
     }
     let mut tables = Vec::new();
     for section in table_fields.iter().filter_map(Field::section) {
-        tables.extend(read_table(section, name, types));
+        tables.extend(read_table(section, name, routing, types));
     }
     let mut messages = Vec::new();
     for section in message_fields.iter().filter_map(Field::section) {
-        messages.extend(read_messages(section, routing, types, &messages));
+        messages.extend(read_messages(section, surroundings, &messages));
     }
     let outbox_count = outboxes.len();
     outboxes.append(&mut messages);
-    SourceSections { outboxes_and_messages: outboxes, outbox_count, tables }
+    let heartbeat = root.subsection("heartbeat").map(|section| read_heartbeat(section, surroundings));
+    let transactions =
+        root.subsection("transactions").map(|section| read_transactions(section, surroundings));
+    for table in &mut tables {
+        table.has_transaction_block = transactions.is_some();
+    }
+    SourceSections { outboxes_and_messages: outboxes, outbox_count, tables, heartbeat, transactions }
 }
 
 fn read_dead_letter_limit(mut section: Section<'_>) -> Option<i32> {

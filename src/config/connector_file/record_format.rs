@@ -47,6 +47,7 @@ pub fn read_types(mut section: Section<'_>) -> Types {
             ],
         ),
         intervals_as_text: section.choose("intervals", &[("numeric", false), ("string", true)]),
+        hstore_as_map: section.choose("hstore", &[("json", false), ("map", true)]),
         is_lossy: section.flag("lossy").unwrap_or(false),
     };
     section.finish();
@@ -123,6 +124,7 @@ pub fn read_schema_settings(section: &mut Section<'_>, key: Format, value: Forma
         field_names: NameAdjustment::None,
         has_plain_key_schema,
         has_plain_value_schema,
+        requires_records: false,
     }
 }
 

@@ -1,7 +1,7 @@
 //! Reads the keys that `[[outbox]]`, `[[messages]]` and `[[table]]` sections have in common.
 
 use outfall_core::capture::{
-    MetadataFormat, OldRows, OptionalColumn, Pattern, Rewrite, RowFilter, Selector, SourceTarget, Template,
+    MetadataFormat, OldRows, OptionalColumn, Pattern, RowFilter, Selector, SourceTarget, Template,
 };
 use outfall_core::event::Identifier;
 
@@ -64,6 +64,8 @@ pub fn read_backfill(section: &mut Section<'_>) -> OldRows {
         ("true", OldRows::Publish),
         ("false", OldRows::Leave),
         ("first-start", OldRows::PublishAtFirstStart),
+        ("every-start", OldRows::PublishAtEveryStart),
+        ("only", OldRows::PublishOnly),
     ];
     section.get("backfill").and_then(|field| field.choice(&choices)).unwrap_or(OldRows::Undecided)
 }
@@ -92,16 +94,14 @@ pub fn read_topic_template(field: &Field<'_>) -> Option<Template> {
     }
 }
 
-pub fn read_topic_rewrite(source: &mut Section<'_>) -> Option<Rewrite> {
-    const EXAMPLE: &str = "topic_rewrite = { pattern = '(.*)-v\\d', to = 'events.{1}' }";
-    let mut section = source.subsection("topic_rewrite")?;
-    let pattern = section.require("pattern", EXAMPLE);
-    let to = section.require("to", EXAMPLE);
-    section.finish();
-    let pattern = pattern?;
-    let to = read_topic_template(&to?)?;
-    match Rewrite::new(&pattern.text()?, to) {
-        Ok(rewrite) => Some(rewrite),
-        Err(why) => pattern.refuse(&format!("cannot be used: {why}"), &format!("Write it like {EXAMPLE}.")),
+/// Reads a list of columns, such as `except_columns`.
+///
+/// Other lists may be written as `"a, b"`. Here that would be one pattern that matches no column, and
+/// `except_columns` would then hide nothing. So a comma is accepted only where it may be part of a pattern.
+pub fn column_patterns(field: &Field<'_>) -> Option<Vec<Pattern>> {
+    let is_comma_list = |text: String| text.contains(',') && !text.contains(['{', '[']);
+    if field.items().filter_map(|item| item.text()).any(is_comma_list) {
+        return field.refuse("has several names in one string", "Write it like [\"a\", \"b\"].");
     }
+    field.patterns(Pattern::case_insensitive)
 }

@@ -3,23 +3,29 @@
 use outfall_core::capture::derived::{NameAdjustment, SchemaSettings};
 use outfall_core::capture::typed::Types;
 use outfall_core::capture::{
-    DefaultTimestamp, EnvelopeField, FlatDeletes, FlatRows, Format, KeyRule, OnMigration, Pattern,
-    RemovedPartitions, TableConfig, Template, header,
+    DefaultTimestamp, EnvelopeField, FlatDeletes, FlatRows, Format, KeyRule, OldRows, OnMigration, Pattern,
+    RemovedPartitions, Routing, TableConfig, Template, header,
 };
 use outfall_core::event::{Identifier, Operation};
 
 use super::masks::read_masks;
 use super::record_format::{PLAIN_JSON, read_fixed_headers, read_header_format, read_schema_settings};
 use super::source_keys::{
-    read_backfill, read_filter, read_metadata_format, read_optional_column, read_target, read_topic_rewrite,
+    column_patterns, read_backfill, read_filter, read_metadata_format, read_optional_column, read_target,
     read_topic_template,
 };
+use super::transforms::{StepRules, read_chain};
 use crate::config::defaults::{
     DEFAULT_UNAVAILABLE_PLACEHOLDER, default_outbox, default_table_prefix, default_table_topic,
 };
 use crate::config::section::{Field, Section};
 
-pub fn read_table(mut section: Section<'_>, connector_name: &str, types: Types) -> Option<TableConfig> {
+pub fn read_table(
+    mut section: Section<'_>,
+    connector_name: &str,
+    routing: &Routing,
+    types: Types,
+) -> Option<TableConfig> {
     let prefix_field = section.get("prefix");
     let prefix =
         prefix_field.as_ref().and_then(Field::text).unwrap_or_else(|| default_table_prefix(connector_name));
@@ -42,10 +48,13 @@ pub fn read_table(mut section: Section<'_>, connector_name: &str, types: Types) 
         section.get("key_format").and_then(|field| field.choice(&Format::NAMES)).unwrap_or(PLAIN_JSON);
     // The other keys are read even if these two are bad, so that all problems are reported together.
     let is_usable = target.is_some() && topic.is_some();
+    let has_position = section.flag("position") != Some(false);
+    let has_signals = section.flag("signals").unwrap_or(false);
+    let rules = StepRules { routing, has_id: has_position, has_position, is_flat: flat.is_some() };
     let table = TableConfig {
         target: target.unwrap_or_default(),
         topic: topic.unwrap_or_default(),
-        rewrite: read_topic_rewrite(&mut section),
+        transforms: read_chain(&mut section, &rules),
         keys: section.get("key").map(|field| read_key_rules(&field)).unwrap_or_default(),
         columns: read_column_patterns(&mut section, "columns"),
         except_columns: read_column_patterns(&mut section, "except_columns").unwrap_or_default(),
@@ -67,7 +76,9 @@ pub fn read_table(mut section: Section<'_>, connector_name: &str, types: Types) 
         metadata: read_optional_column(&mut section, "metadata", default_outbox().metadata),
         metadata_format: read_metadata_format(&mut section),
         metadata_headers: section.list("metadata_headers"),
-        old_rows: read_backfill(&mut section),
+        old_rows: if has_signals { OldRows::Leave } else { read_backfill(&mut section) },
+        backfill_where: section.text("backfill_where"),
+        has_signals,
         keeps_bad_rows: section.choose("on_error", &[("stop", false), ("dead-letter", true)]),
         on_migration: section
             .choose("on_migration", &[("resync", OnMigration::Resync), ("ignore", OnMigration::Ignore)]),
@@ -87,7 +98,8 @@ pub fn read_table(mut section: Section<'_>, connector_name: &str, types: Types) 
         fixed_headers: read_fixed_headers(&mut section),
         added_headers: read_envelope_fields(&mut section, "add_headers", &header::ALL),
         default_timestamp: section.choose("default_timestamp", &DefaultTimestamp::NAMES),
-        has_position: section.flag("position") != Some(false),
+        has_position,
+        has_transaction_block: false,
         prefix,
         types,
     };
@@ -137,7 +149,7 @@ fn read_flat_format(section: &mut Section<'_>) -> Option<FlatRows> {
     ];
     Some(FlatRows {
         deletes: section.choose("deletes", &deletes),
-        added_fields: read_envelope_fields(section, "add_fields", &["__deleted"]),
+        added_fields: read_envelope_fields(section, "add_fields", &[FlatRows::DELETED_FIELD]),
     })
 }
 
@@ -193,18 +205,6 @@ fn read_column_names(field: &Field<'_>) -> Option<Vec<Identifier>> {
 
 fn read_column_patterns(section: &mut Section<'_>, key: &'static str) -> Option<Vec<Pattern>> {
     column_patterns(&section.get(key)?)
-}
-
-/// Reads a list of columns, such as `except_columns`.
-///
-/// Other lists may be written as `"a, b"`. Here that would be one pattern that matches no column, and
-/// `except_columns` would then hide nothing. So a comma is accepted only where it may be part of a pattern.
-pub(super) fn column_patterns(field: &Field<'_>) -> Option<Vec<Pattern>> {
-    let is_comma_list = |text: String| text.contains(',') && !text.contains(['{', '[']);
-    if field.items().filter_map(|item| item.text()).any(is_comma_list) {
-        return field.refuse("has several names in one string", "Write it like [\"a\", \"b\"].");
-    }
-    field.patterns(Pattern::case_insensitive)
 }
 
 fn read_operations(field: &Field<'_>) -> Option<Vec<Operation>> {

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use outfall_core::text::quoted;
 use serde_json::Value;
 
-use super::forms::server;
 use super::providers::is_single_reference;
 use super::{older_spellings, options};
 
@@ -51,16 +50,6 @@ pub(super) fn without_salt(key: &str) -> &str {
     key.split_once(".with.salt.").map_or(key, |(start, _)| start)
 }
 
-/// Returns what the user's file calls an option, without any salt.
-pub fn name_in_file(config: &ConnectConfig, key: &str) -> String {
-    let key = without_salt(key);
-    if server::is_from_server(config) && !key.is_empty() {
-        server::property_name(key)
-    } else {
-        key.to_owned()
-    }
-}
-
 /// Returns whether `name` is Debezium's Postgres connector. Kafka Connect also accepts a class's short names.
 pub fn is_connector_class(name: &str) -> bool {
     [CONNECTOR_CLASS, "PostgresConnector", "Postgres"].contains(&name.trim())
@@ -88,3 +77,6 @@ pub fn mask_secret(key: &str, value: &str) -> String {
         options::find(&key).is_some() || key.starts_with("transforms.") || key.starts_with("predicates.");
     if (is_secret || !is_known) && !is_single_reference(value) { "********".into() } else { value.to_owned() }
 }
+
+/// The parts of a record that have a converter.
+pub const PARTS: [&str; 3] = ["key", "value", "header"];

@@ -2,7 +2,7 @@
 
 use outfall_core::capture::derived::Language;
 
-use super::connect_config::ConnectConfig;
+use super::connect_config::{ConnectConfig, PARTS};
 use super::name_adjustment::{self, SectionKind};
 use super::older_spellings;
 use super::option_reader::OptionReader;
@@ -11,7 +11,7 @@ use super::toml_builder::SectionBuilder;
 use crate::config::{Converter, WorkerDefaults};
 
 /// Each key of `[types]`, its option, and the values of that option that Outfall supports.
-const TYPE_MODES: [(&str, &str, &[&str]); 4] = [
+const TYPE_MODES: [(&str, &str, &[&str]); 5] = [
     ("decimals", "decimal.handling.mode", &["precise", "double", "string"]),
     (
         "times",
@@ -20,10 +20,8 @@ const TYPE_MODES: [(&str, &str, &[&str]); 4] = [
     ),
     ("binary", "binary.handling.mode", &["bytes", "base64", "base64-url-safe", "hex"]),
     ("intervals", "interval.handling.mode", &["numeric", "string"]),
+    ("hstore", "hstore.handling.mode", &["json", "map"]),
 ];
-
-/// The parts of a record that have a converter.
-pub const PARTS: [&str; 3] = ["key", "value", "header"];
 
 impl Converter {
     /// Returns whether a config leaves a converter to the worker. `part` is `key`, `value` or `header`.

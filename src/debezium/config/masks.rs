@@ -5,8 +5,7 @@ use outfall_core::capture::{HashAlgorithm, Pattern};
 use toml_edit::{Array, InlineTable};
 
 use super::option_reader::OptionReader;
-use super::ordinary_tables::qualified_columns;
-use super::toml_builder::{SectionBuilder, literal};
+use super::toml_builder::{SectionBuilder, literal, qualified_columns};
 
 const STARTS: [&str; 2] = ["column.truncate.", "column.mask."];
 

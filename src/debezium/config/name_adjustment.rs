@@ -4,7 +4,8 @@ use outfall_core::capture::derived::NameAdjustment;
 
 use super::older_spellings::SANITIZE_FIELD_NAMES;
 use super::option_reader::OptionReader;
-use super::release::{self, V2_0, V2_2};
+use super::release::{V2_0, V2_2};
+use super::release_checks;
 use super::toml_builder::SectionBuilder;
 
 const SCHEMA_MODE: &str = "schema.name.adjustment.mode";
@@ -15,6 +16,8 @@ const MODES: [&str; 3] = ["none", "avro", "avro_unicode"];
 pub enum SectionKind {
     Outbox,
     Table,
+    /// A section whose records describe no row.
+    SideTopic,
 }
 
 /// Writes `schema_names` and `field_names`. `scrubbing_option` is a converter's option that repairs names too.
@@ -28,7 +31,7 @@ pub fn write(
     let schema_mode = read_mode(reader, SCHEMA_MODE, has_avro && reader.is_before(V2_0));
     let sanitizes = reader.flag(SANITIZE_FIELD_NAMES);
     if sanitizes == Some(true) && !reader.is_set(FIELD_MODE) && reader.release.is_none() {
-        release::require(
+        release_checks::require(
             reader,
             SANITIZE_FIELD_NAMES,
             "renames fields up to Debezium 2.1, and is ignored by later releases",

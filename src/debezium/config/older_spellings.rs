@@ -4,7 +4,7 @@
 
 /// Options that were renamed, as the current name and the older name. If both are set, the current one wins.
 /// A transform's options are given without their `transforms.<alias>.` prefix.
-const RENAMED_OPTIONS: [(&str, &str); 9] = [
+const RENAMED_OPTIONS: [(&str, &str); 10] = [
     ("topic.prefix", "database.server.name"),
     ("table.include.list", "table.whitelist"),
     ("table.exclude.list", "table.blacklist"),
@@ -12,6 +12,7 @@ const RENAMED_OPTIONS: [(&str, &str); 9] = [
     ("schema.exclude.list", "schema.blacklist"),
     ("column.include.list", "column.whitelist"),
     ("column.exclude.list", "column.blacklist"),
+    ("topic.heartbeat.prefix", "heartbeat.topics.prefix"),
     // The Outbox Event Router.
     ("table.field.event.key", "table.field.event.payload.id"),
     ("table.op.invalid.behavior", "debezium.op.invalid.behavior"),

@@ -8,9 +8,9 @@ use std::collections::BTreeSet;
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{closest_match, quoted};
 
-use super::connect_config::{ConnectConfig, name_in_file};
-use super::forms::server;
+use super::connect_config::ConnectConfig;
 use super::options::{self, Treatment};
+use super::server_names::{is_from_server, name_in_file};
 use super::{older_spellings, providers, release};
 use crate::config::references::{Interpolation, escape_references, verbatim};
 use crate::config::{DebeziumRelease, Environment, MISSING_SECRET};
@@ -117,7 +117,7 @@ impl<'a> OptionReader<'a> {
     }
 
     pub fn is_from_debezium_server(&self) -> bool {
-        server::is_from_server(self.config)
+        is_from_server(self.config)
     }
 
     pub fn name_in_file(&self, key: &str) -> String {

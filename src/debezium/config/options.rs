@@ -10,11 +10,9 @@ use super::older_spellings;
 /// The fix for an option that would change the records.
 pub(super) const REMOVE_IF_UNNEEDED: &str = "Remove it, if your consumers do not depend on it.";
 
-// These two differences from Debezium apply to outboxes and to ordinary tables, whatever the options are.
+/// This difference from Debezium applies to outboxes and to ordinary tables, whatever the options are.
 pub(super) const NULL_DIFFERENCE: &str =
     "A NULL stays null even if its column has a DEFAULT. Debezium puts the default, or a zero, in its place.";
-pub(super) const WAL_MESSAGE_DIFFERENCE: &str =
-    "WAL messages of other programs are not copied to the topic <prefix>.message.";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Treatment {
@@ -52,7 +50,7 @@ pub const GROUPS: &[Group] = &[
         schema.exclude.list decimal.handling.mode=precise binary.handling.mode=bytes \
         interval.handling.mode=numeric topic.creation.groups topic.creation.* skipped.operations=t \
         tombstones.on.delete=true column.include.list column.exclude.list message.key.columns \
-        skip.messages.without.change=false snapshot.include.collection.list \
+        skip.messages.without.change=false snapshot.include.collection.list hstore.handling.mode=json \
         unavailable.value.placeholder=__debezium_unavailable_value",
         "",
     ),
@@ -86,8 +84,35 @@ pub const GROUPS: &[Group] = &[
     group(
         Different,
         "snapshot.mode=initial",
-        "`when_needed` is treated as `initial`. `always`, `initial_only`, `configuration_based` and \
-        `custom` are refused.",
+        "`when_needed` is treated as `initial`. `always` also publishes the changes since the last run. With \
+        `initial_only`, the connector keeps its slot. `configuration_based` and `custom` are refused.",
+    ),
+    group(
+        Different,
+        "snapshot.select.statement.overrides snapshot.select.statement.overrides.*",
+        "Each query must be `SELECT * FROM` its table, with an optional `WHERE`. An `ORDER BY` has no effect.",
+    ),
+    group(
+        Different,
+        "heartbeat.interval.ms=0 topic.heartbeat.prefix=__debezium-heartbeat topic.heartbeat.name",
+        "Heartbeats are at least 100 ms apart, and are written outside Kafka transactions.",
+    ),
+    group(
+        Different,
+        "provide.transaction.metadata=false topic.transaction=transaction transaction.topic",
+        "A transaction without events has no `BEGIN` and `END`. The counts leave out the changes that are not \
+        published, such as an outbox's deletes.",
+    ),
+    group(
+        Different,
+        "message.prefix.include.list message.prefix.exclude.list",
+        "WAL messages are published only if the config has the include list, or decodes their content. A message \
+        that is not transactional is skipped.",
+    ),
+    group(
+        Different,
+        "signal.data.collection",
+        "`execute-snapshot` and `stop-snapshot` work for ordinary tables. The signal table itself is not captured.",
     ),
     group(
         Different,
@@ -128,8 +153,9 @@ pub const GROUPS: &[Group] = &[
     group(
         Different,
         "transforms predicates",
-        "Outfall supports the transforms `EventRouter`, `ExtractNewRecordState` and `RegexRouter`, and the \
-        predicate `TopicNameMatches`.",
+        "Outfall supports Debezium's `EventRouter`, `ExtractNewRecordState`, `ByLogicalTableRouter` and \
+        `DecodeLogicalDecodingMessageContent`, Kafka's three predicates, and Kafka's transforms but for \
+        `TimestampRouter`. It refuses scripts and other Java classes.",
     ),
     group(
         Different,
@@ -166,15 +192,13 @@ pub const GROUPS: &[Group] = &[
         legacy.snapshot.max.threads snapshot.lock.timeout.ms snapshot.locking.* snapshot.isolation.mode \
         snapshot.tables.order.by.row.count snapshot.mode.* incremental.snapshot.* schema.refresh.mode \
         table.ignore.builtin memory.management.* internal.* guardrail.* custom.* \
-        statistics.metrics.enabled signal.poll.interval.ms signal.emit.* heartbeat.topics.prefix \
-        topic.heartbeat.* admin.override.* consumer.override.*",
+        statistics.metrics.enabled signal.poll.interval.ms signal.emit.* admin.override.* consumer.override.*",
         "No effect. Outfall has its own tuning, retries and limits.",
     ),
     group(
         IgnoredWithWarning,
-        "heartbeat.interval.ms=0 heartbeat.action.query",
-        "Outfall advances its slot even while the outbox is idle, so it runs no heartbeat query and writes \
-        no heartbeat topic.",
+        "heartbeat.action.query",
+        "Outfall advances its slot even while the outbox is idle, so it runs no heartbeat query.",
     ),
     group(
         IgnoredWithWarning,
@@ -198,35 +222,20 @@ pub const GROUPS: &[Group] = &[
     ),
     group(
         IgnoredWithWarning,
-        "signal.data.collection signal.enabled.channels=source signal.kafka.* signal.consumer.* \
+        "signal.enabled.channels=source signal.kafka.* signal.consumer.* \
         notification.* openlineage.*",
-        "Outfall does not support Debezium's signals, notifications or lineage events. It does not capture the \
-        signal table.",
-    ),
-    group(
-        IgnoredWithWarning,
-        "message.prefix.exclude.list",
-        "Outfall does not copy WAL messages to a separate topic.",
+        "Outfall reads signals only from the signal table, and sends no notifications or lineage events.",
     ),
     group(
         Refused,
-        "message.prefix.include.list",
-        "Remove it. Outfall does not copy WAL messages to a separate topic.",
-    ),
-    group(
-        Refused,
-        "snapshot.select.statement.overrides \
-        snapshot.select.statement.overrides.* snapshot.query.mode=select_all \
-        snapshot.query.mode.custom.name",
-        "Remove it. To publish only some of the existing rows, set `snapshot.mode=no_data` and use `outfall \
-        replay --where` for an outbox, or `outfall resync --where` for an ordinary table.",
+        "snapshot.query.mode=select_all snapshot.query.mode.custom.name",
+        "Remove it. To publish only some of the existing rows, use `snapshot.select.statement.overrides`.",
     ),
     group(
         Refused,
         "column.propagate.source.type datatype.propagate.source.type \
         include.schema.comments=false \
-        hstore.handling.mode=json money.fraction.digits=2 converters post.processors \
-        provide.transaction.metadata=false \
+        money.fraction.digits=2 converters post.processors \
         transaction.metadata.factory=io.debezium.pipeline.txmetadata.DefaultTransactionMetadataFactory \
         sourceinfo.struct.maker=io.debezium.connector.postgresql.PostgresSourceInfoStructMaker \
         source.struct.version=v2 topic.naming.strategy=io.debezium.schema.SchemaTopicNamingStrategy \

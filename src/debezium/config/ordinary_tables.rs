@@ -1,21 +1,21 @@
-//! Translates the options for ordinary tables, and those of the transforms `ExtractNewRecordState` and
-//! `RegexRouter`, into the keys of a `[[table]]` section.
+//! Translates the options for ordinary tables, and those of `ExtractNewRecordState`, into
+//! the keys of a `[[table]]` section.
 
-use toml_edit::{Array, InlineTable, Value};
+use toml_edit::{Array, InlineTable};
 
 use super::masks;
 use super::older_spellings::{DELETE_HANDLING_MODE, DROP_TOMBSTONES};
 use super::option_reader::OptionReader;
-use super::options::{self, NULL_DIFFERENCE, WAL_MESSAGE_DIFFERENCE};
-use super::release::{self, V3_2};
-use super::toml_builder::{SectionBuilder, column, literal, literals};
-use super::topic_replacement::Replacement;
+use super::options::{self, NULL_DIFFERENCE};
+use super::release::V3_2;
+use super::release_checks;
+use super::toml_builder::{SectionBuilder, column, literal, literals, qualified_columns};
 use super::transforms::Transform;
 
 /// Each operation's letter in `skipped.operations`, and its name in a connector file.
 const OPERATIONS: [(&str, &str); 4] = [("c", "insert"), ("u", "update"), ("d", "delete"), ("t", "truncate")];
 
-const DIFFERENCES: [&str; 9] = [
+const DIFFERENCES: [&str; 8] = [
     NULL_DIFFERENCE,
     "If a table's replica identity is an index that lacks the primary key, records are keyed by that index, \
      so that deletes have a key. Debezium keys them by the primary key.",
@@ -28,18 +28,9 @@ const DIFFERENCES: [&str; 9] = [
     "A migration that changes rows without WAL starts no resync, and a removed partition's rows stay in the topic, \
      as in Debezium. `outfall status` then shows the table as stale, and `outfall resync` repairs its topic.",
     "An excluded column stays excluded after it is renamed. Debezium would publish it.",
-    WAL_MESSAGE_DIFFERENCE,
 ];
 
-pub fn write(
-    reader: &mut OptionReader<'_>,
-    section: &mut SectionBuilder,
-    unwrap: Option<&Transform>,
-    regex_router: Option<&Transform>,
-) {
-    if let Some(regex_router) = regex_router {
-        write_topic_rewrite(reader, section, &regex_router.prefix);
-    }
+pub fn write(reader: &mut OptionReader<'_>, section: &mut SectionBuilder, unwrap: Option<&Transform>) {
     write_operations(reader, section);
     write_column_lists(reader, section);
     masks::write(reader, section);
@@ -56,7 +47,9 @@ pub fn write(
     if let Some(unwrap) = unwrap {
         let delete_handling = read_delete_handling(reader, &unwrap.prefix);
         write_flat_format(reader, section, &unwrap.prefix, delete_handling.deletes);
-        has_tombstones &= delete_handling.keeps_tombstones;
+        // A predicate that is not about the topic keeps tombstones away from the transform.
+        has_tombstones &= delete_handling.keeps_tombstones
+            || (unwrap.condition.is_some() && unwrap.topic_pattern().is_none());
     }
     section.set("tombstones", has_tombstones, "tombstones.on.delete");
     if !reader.flag_or_default("publish.via.partition.root") {
@@ -74,19 +67,6 @@ pub fn write(
     }
     for difference in DIFFERENCES {
         reader.note_difference(difference);
-    }
-}
-
-fn write_topic_rewrite(reader: &mut OptionReader<'_>, section: &mut SectionBuilder, prefix: &str) {
-    let regex_key = format!("{prefix}regex");
-    let replacement_key = format!("{prefix}replacement");
-    let regex = reader.require(&regex_key);
-    let text = reader.require(&replacement_key);
-    if let Some(regex) = regex
-        && let Some(text) = text
-        && let Some(replacement) = Replacement::read(reader, &replacement_key, &text)
-    {
-        replacement.write_rewrite(section, &regex, &regex_key);
     }
 }
 
@@ -119,12 +99,6 @@ fn write_column_lists(reader: &mut OptionReader<'_>, section: &mut SectionBuilde
     if has_list {
         section.set_literal("excluded_key", "keep", "column.exclude.list");
     }
-}
-
-/// Outfall tries a pattern on `schema.table.column` and on the bare column, and Debezium only on the first. The
-/// lookahead for a dot rules out the bare column.
-pub fn qualified_columns(patterns: &[String]) -> Value {
-    literals(patterns.iter().map(|pattern| format!("(?=.*[.])(?:{pattern})")))
 }
 
 /// Translates `message.key.columns`, which is written like `public.orders:region,number;public.users:email`.
@@ -178,7 +152,7 @@ fn read_delete_handling(reader: &mut OptionReader<'_>, prefix: &str) -> DeleteHa
         if reader.release.is_none() && !is_like_newer_default {
             let difference =
                 "is not set, and what becomes of a delete then differs between Debezium 3.1 and 3.2";
-            release::require(reader, &key, difference);
+            release_checks::require(reader, &key, difference);
         }
         let has_older_options = reader.is_set(&older_mode_key) || reader.is_set(&older_tombstones_key);
         if has_older_options || reader.is_before(V3_2) {

@@ -2,26 +2,65 @@
 //!
 //! Throughout this file, `prefix` is what the router's options start with, such as `transforms.outbox.`.
 
+use outfall_core::capture::Template;
 use toml_edit::{Array, InlineTable};
 
-use super::older_spellings;
+use super::common_keys::CommonKeys;
+use super::name_adjustment::SectionKind;
 use super::option_reader::OptionReader;
-use super::options::{NULL_DIFFERENCE, WAL_MESSAGE_DIFFERENCE};
-use super::toml_builder::{SectionBuilder, column};
-use super::topic_replacement::Replacement;
+use super::options::NULL_DIFFERENCE;
+use super::toml_builder::{SectionBuilder, column, literal};
+use super::transforms::{self, Transform};
+use super::{before_router, older_spellings};
 use crate::config::defaults::{default_outbox_topic, default_topic_column};
 
 /// The default of `route.topic.regex`, which matches any value, and the name of its one group.
 const DEFAULT_REGEX: &str = "(?<routedByValue>.*)";
 const DEFAULT_GROUP: &str = "routedByValue";
 
-pub fn write(reader: &mut OptionReader<'_>, section: &mut SectionBuilder, prefix: &str) {
+/// Writes the keys that the router and the transforms around it decide. `topic` is Debezium's topic for the records before
+/// any transform, if that is known.
+pub fn write_section(
+    reader: &mut OptionReader<'_>,
+    section: &mut SectionBuilder,
+    common: &CommonKeys<'_>,
+    (before, router, after): (&[Transform], &Transform, &[Transform]),
+    topic: Option<&str>,
+) {
+    let mut headers = common.context_headers.clone();
+    before_router::apply(reader, (before, router), topic, &mut headers);
+    write_router(reader, section, &router.prefix);
+    for transform in after {
+        if transform
+            .stock
+            .as_ref()
+            .is_some_and(|stock| stock.step.header_names().iter().any(|name| name == "id"))
+        {
+            let fix = "Leave that header as it is. A cutover, a repair and a consumer's inbox recognise an event by it.";
+            reader.refuse(
+                &transform.type_key(),
+                "names a transform that adds or drops the header id of an outbox",
+                fix,
+            );
+        }
+    }
+    transforms::write(section, after, false);
+    common.write(reader, section, SectionKind::Outbox, &headers);
+}
+
+fn write_router(reader: &mut OptionReader<'_>, section: &mut SectionBuilder, prefix: &str) {
     write_topic(reader, section, prefix);
     for file_key in ["id", "key", "payload", "timestamp"] {
         let key = reader.key_in_use(prefix, &format!("table.field.event.{file_key}"));
         // Debezium Server's sink drops the timestamp and the partition that the router has chosen.
         let is_dropped = file_key == "timestamp" && reader.is_from_debezium_server();
-        if let Some(name) = reader.get(&key).filter(|_| !is_dropped) {
+        // A default is spelt out, so that a message about the column can name the option.
+        let default = [("id", "id"), ("key", "aggregateid"), ("payload", "payload")]
+            .into_iter()
+            .find(|(name, _)| *name == file_key);
+        if let Some(name) =
+            reader.get(&key).filter(|_| !is_dropped).or(default.map(|(_, column)| column.to_owned()))
+        {
             section.set(file_key, column(&name), &key);
         }
     }
@@ -57,7 +96,6 @@ pub fn write(reader: &mut OptionReader<'_>, section: &mut SectionBuilder, prefix
         "Keys stay on the partitions that a topic has now, until you run `outfall repartition`. \
          Records without a key are spread evenly.",
     );
-    reader.note_difference(WAL_MESSAGE_DIFFERENCE);
 }
 
 /// Writes `topic`. If the regex does more than capture the whole value, this also writes `topic_rewrite`.
@@ -71,7 +109,15 @@ fn write_topic(reader: &mut OptionReader<'_>, section: &mut SectionBuilder, pref
     let text = reader
         .get(&replacement_key)
         .unwrap_or_else(|| default_outbox_topic(DEFAULT_GROUP).replace('{', "${"));
-    let Some(replacement) = Replacement::read(reader, &replacement_key, &text) else { return };
+    let Some(replacement) =
+        Template::from_java(&text).filter(|template| !template.literals().concat().contains('{'))
+    else {
+        return reader.refuse(
+            &replacement_key,
+            "is not a valid replacement",
+            "Write a group as ${name} or $1.",
+        );
+    };
 
     let whole_value_groups: &[&str] = match regex.as_str() {
         DEFAULT_REGEX => &["0", "1", DEFAULT_GROUP],
@@ -80,11 +126,19 @@ fn write_topic(reader: &mut OptionReader<'_>, section: &mut SectionBuilder, pref
         _ => &[],
     };
     let matches_any_value = !whole_value_groups.is_empty();
-    if matches_any_value && replacement.groups().all(|group| whole_value_groups.contains(&group)) {
-        section.set_literal("topic", &replacement.to_template(|_| &route_column), &replacement_key);
+    if matches_any_value
+        && replacement.columns().iter().all(|group| whole_value_groups.contains(&&*group.text))
+    {
+        section.set_literal(
+            "topic",
+            &replacement.literals().join(&format!("{{{route_column}}}")),
+            &replacement_key,
+        );
     } else {
         section.set_literal("topic", &format!("{{{route_column}}}"), &column_key);
-        replacement.write_rewrite(section, &regex, &regex_key);
+        let rewrite =
+            InlineTable::from_iter([("pattern", literal(&regex)), ("to", literal(&replacement.to_string()))]);
+        section.set("topic_rewrite", rewrite, &regex_key);
     }
 }
 

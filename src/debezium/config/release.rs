@@ -3,8 +3,7 @@
 use outfall_core::text::quoted;
 
 use super::connect_config::ConnectConfig;
-use super::older_spellings::{self, DELETE_HANDLING_MODE, DROP_TOMBSTONES, SANITIZE_FIELD_NAMES};
-use super::option_reader::OptionReader;
+use super::older_spellings::{DELETE_HANDLING_MODE, DROP_TOMBSTONES, SANITIZE_FIELD_NAMES};
 use crate::config::{DebeziumRelease, WorkerDefaults};
 
 /// Kafka Connect's option that chooses among several installed releases.
@@ -60,31 +59,4 @@ pub fn remove_ignored_options(config: &mut ConnectConfig, defaults: &WorkerDefau
     let warning =
         |(key, _): (String, String)| format!("{} is ignored, as it is by Debezium {release}.", quoted(key));
     config.extract_if(.., is_ignored).map(warning).collect()
-}
-
-/// Refuses a list under its old name, if the release ignores that name and so publishes more than the list allows.
-pub fn check_list_names(reader: &mut OptionReader<'_>) {
-    let Some(release) = reader.release.filter(|release| *release >= V2_0) else { return };
-    for (current, older) in older_spellings::renamed_lists() {
-        if reader.is_set(older) && !reader.is_set(current) {
-            let fix =
-                format!("To publish what Debezium does, remove it. To apply it, rename it to \"{current}\".");
-            reader.refuse(older, &format!("is ignored by Debezium {release}"), &fix);
-        }
-    }
-}
-
-/// Call this if the records depend on the release, and that is not known. `difference` follows the name of `key`.
-///
-/// A config from the API gets only a warning, because it is for the release that the API reports.
-pub fn require(reader: &mut OptionReader<'_>, key: &str, difference: &str) {
-    let fix = format!(
-        "State the release that runs this config, with --debezium-version, or with {} in the config.",
-        quoted(reader.name_in_file(PLUGIN_VERSION))
-    );
-    if reader.environment.is_from_api {
-        reader.warn(&format!("{} {difference}. {fix}", quoted(key)));
-    } else {
-        reader.refuse(key, difference, &fix);
-    }
 }

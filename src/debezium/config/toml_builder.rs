@@ -103,6 +103,12 @@ pub fn column(name: &str) -> Value {
     if name.starts_with('"') { literal(&Identifier::quote(name)) } else { literal(name) }
 }
 
+/// Outfall tries a pattern on `schema.table.column` and on the bare column, and Debezium only on the first. The
+/// lookahead for a dot rules out the bare column.
+pub fn qualified_columns(patterns: &[String]) -> Value {
+    literals(patterns.iter().map(|pattern| format!("(?=.*[.])(?:{pattern})")))
+}
+
 #[cfg(test)]
 mod tests {
     use toml_edit::InlineTable;

@@ -1,17 +1,17 @@
 //! Translates a whole Debezium config into a connector file, and loads the result.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use outfall_core::fault::Fault;
 
-use super::connect_config::{
-    CONNECTOR_CLASS, ConnectConfig, is_connector_class, mask_secret, name_in_file, without_salt,
-};
+use super::common_keys::CommonKeys;
+use super::connect_config::{CONNECTOR_CLASS, ConnectConfig, is_connector_class, mask_secret, without_salt};
 use super::converters::Converters;
 use super::forms::{server, strimzi};
 use super::option_reader::{Findings, OptionReader};
+use super::server_names::name_in_file;
 use super::toml_builder::{RenderedFile, SectionBuilder};
-use super::{converters, kafka, postgres, release, sources};
+use super::{converters, kafka, postgres, release, release_checks, side_topics, sources, transforms};
 use crate::config::{Environment, Loaded, connector_file};
 
 pub struct Translation {
@@ -50,7 +50,7 @@ pub fn translate(
     }
     strimzi::check_state(&mut reader);
     server::check_sink(&mut reader);
-    release::check_list_names(&mut reader);
+    release_checks::check_list_names(&mut reader);
 
     let mut file = SectionBuilder::default();
     if let Some(name) = reader.require("name") {
@@ -63,7 +63,10 @@ pub fn translate(
     if let Some(registry) = converters.registry_section(&mut reader) {
         file.add_section("registry", registry);
     }
-    sources::add_sections(&mut reader, &converters, &mut file);
+    let common = CommonKeys::read(&mut reader, &converters);
+    let chain = transforms::read(&mut reader);
+    side_topics::add_sections(&mut reader, &common, &chain, &mut file);
+    sources::add_sections(&mut reader, &common, &chain, &mut file);
 
     let RenderedFile { text, origins } = file.render();
     let Findings { problems, warnings, differences, incomplete_options } = reader.finish();
@@ -86,10 +89,25 @@ pub fn load(config: &ConnectConfig, source: &str, environment: &Environment<'_>)
     }
     if let Some(connector) = &mut loaded.connector {
         connector.translation_warnings = warnings;
+        connector.option_names = option_names(&text, &named);
         connector.masked_options = config
             .iter()
             .map(|(key, value)| (without_salt(key).to_owned(), mask_secret(key, value)))
             .collect();
     }
     loaded
+}
+
+/// Returns the option that each key of the translated file came from. A key is left out if that differs between sections.
+fn option_names(text: &str, origins: &[(usize, String)]) -> BTreeMap<String, String> {
+    let mut options = BTreeMap::<&str, BTreeSet<&String>>::new();
+    for (offset, option) in origins {
+        options.entry(text[*offset..].split(' ').next().unwrap_or_default()).or_default().insert(option);
+    }
+    let is_clear = |(_, options): &(&str, BTreeSet<&String>)| options.len() == 1;
+    options
+        .into_iter()
+        .filter(is_clear)
+        .filter_map(|(key, options)| Some((key.to_owned(), options.first()?.to_string())))
+        .collect()
 }

@@ -5,8 +5,9 @@
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::quoted;
 
-use super::connect_config::{ConnectConfig, name_in_file};
+use super::connect_config::ConnectConfig;
 use super::providers;
+use super::server_names::name_in_file;
 use super::translate::{load, translate};
 use crate::config::{Connector, Environment};
 
@@ -94,6 +95,7 @@ fn is_dispensable(key: &str, value: &str) -> bool {
     let hides_fields =
         transform_alias(key).is_some() && HIDING_TRANSFORMS.iter().any(|class| value.contains(class));
     !hides_fields
+        && key != "transforms"
         && !providers::has_reference(value)
         && !INDISPENSABLE.iter().any(|start| key.starts_with(start))
 }

@@ -51,7 +51,7 @@ struct PartitionRead {
 impl<'a> Search<'a> {
     pub fn new(connector: &'a Connector, catalog: &Catalog) -> Search<'a> {
         let has_unique_ids = match (&connector.outboxes[..], &catalog.outbox_tables[..]) {
-            ([outbox], [table]) => table.is_keyed_by(&outbox.id),
+            ([outbox], [table]) => table.is_keyed_by(&outbox.id) && connector.messages.is_empty(),
             _ => false,
         };
         Search {
@@ -66,12 +66,12 @@ impl<'a> Search<'a> {
     }
 
     fn digest(&self, topic: &[u8], id: Option<&[u8]>, key_and_value: [Option<&[u8]>; 2]) -> Digest {
-        let content = if self.has_unique_ids { None } else { Some(key_and_value) };
+        let content = if self.has_unique_ids && id.is_some() { None } else { Some(key_and_value) };
         self.hashers.each_ref().map(|hasher| hasher.hash_one((topic, id, content)))
     }
 
     pub fn add(&mut self, event: Event<'_>, transaction: &Transaction) {
-        if self.connector.source(event.source_index()).outbox().is_none() {
+        if self.connector.source(event.source_index()).outbox().is_none() && !event.position().is_boundary() {
             return self.events.push(None);
         }
         let digest = self.digest(event.topic(), event.header(header::ID), [event.key(), event.value()]);

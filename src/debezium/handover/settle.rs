@@ -120,6 +120,7 @@ impl RepairSession {
         let backlog = SlotBacklog::open(&self.connector, &self.session).await?;
         let end = Server::mark_wal_position(&self.session).await?;
         let mut reader = backlog.start(&self.connector, &self.catalog, start).await?;
+        reader.publish_boundaries();
         let mut published = Vec::new();
         let mut open_transaction = None;
         while reader.reached < end && published.len() < MAX_EVENTS {
@@ -168,6 +169,7 @@ impl RepairSession {
         }
         let backlog = SlotBacklog::open(&self.connector, &self.session).await?;
         let mut reader = backlog.start(&self.connector, &self.catalog, checkpoint).await?;
+        reader.publish_boundaries();
         let mut traffic = Traffic::default();
         loop {
             let batch = reader.next(&self.session).await?;

@@ -98,7 +98,7 @@ impl<'a> Fingerprinter<'a> {
             value: event.value(),
             headers: event.headers().collect(),
         };
-        if self.connector.source(event.source_index()).outbox().is_some() {
+        if self.connector.source(event.source_index()).outbox().is_some_and(|it| it.messages.copy.is_none()) {
             return self.of_outbox_row(&parts, event.header(header::ID).unwrap_or_default());
         }
         self.of_change(&parts, format!("{} at {}", printable(event.topic()), event.position().change_lsn))
@@ -112,9 +112,11 @@ impl<'a> Fingerprinter<'a> {
             value: record.value.as_deref(),
             headers: record.headers.iter().map(|(name, value)| (&name[..], value.as_deref())).collect(),
         };
-        match record.header(header::ID) {
+        let has_outbox = self.connector.outbox_sections().any(|it| it.messages.copy.is_none());
+        let copies_messages = self.connector.messages.iter().any(|it| it.messages.copy.is_some());
+        match record.header(header::ID).filter(|_| has_outbox) {
             Some(id) => self.of_outbox_row(&parts, id).map(Some),
-            None if self.connector.has_tables() => {
+            None if self.connector.has_tables() || copies_messages => {
                 let label = format!("{} [{}] at offset {}", record.topic, record.partition, record.offset);
                 self.of_change(&parts, label).map(Some)
             }

@@ -52,7 +52,7 @@ pub async fn shadow(
     limits: &Limits,
     stop: &CancellationToken,
 ) -> Result<Report, Fault> {
-    if !connector.has_tables() {
+    if !connector.has_tables() && connector.messages.is_empty() {
         connector.require_outbox("migrate shadow")?;
     }
     if let Some(schemas) = &connector.derived_schemas {
@@ -132,7 +132,9 @@ impl<'a> Topics<'a> {
         let matching = event_topics(self.connector, &self.metadata_client, &[]).await?;
         topics.extend(matching.into_iter().map(|(topic, _)| topic));
         for topic in topics {
-            if comparison.partition_counts.contains_key(&topic) {
+            // Heartbeats depend on the clock, and Debezium also marks the transactions that have no event.
+            let is_side_topic = self.connector.side_topics().any(|side_topic| side_topic.matches(&topic));
+            if is_side_topic || comparison.partition_counts.contains_key(&topic) {
                 continue;
             }
             let ranges = self.metadata_client.ranges(&topic).await?;

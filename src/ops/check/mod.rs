@@ -29,6 +29,7 @@ async fn check(loaded: Loaded) -> Report {
     if let Some(connector) = loaded.connector.map(Arc::new) {
         let connector = report.ok(pipeline::resolve(&connector).await).unwrap_or(connector);
         check_connector(&connector, &mut report).await;
+        report.problems = report.problems.into_iter().map(|problem| connector.explain(problem)).collect();
     }
     let mut seen = BTreeSet::new();
     report.problems.retain(|problem| seen.insert(problem.cause.clone()));

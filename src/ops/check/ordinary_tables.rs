@@ -17,6 +17,9 @@ use crate::postgres::literal;
 pub fn explain<'a>(connector: &'a Connector, catalog: &Catalog, report: &mut Report) -> Vec<NeededTopic> {
     let mut topics = Vec::new();
     for (source, table) in catalog.ordinary_sources() {
+        if connector.source(source).table().is_some_and(|section| section.has_signals) {
+            continue;
+        }
         let name = &table.name;
         let encoder =
             pipeline::present_encoder(connector, source, &table.definition, None, &Default::default());

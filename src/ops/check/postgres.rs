@@ -198,6 +198,7 @@ impl Checker<'_> {
                 old_rows == OldRows::Publish && !copy::is_read_in_chunks(connector, source, table);
             let Some(outbox) = connector.source(source).outbox() else { continue };
             self.report.ok(copy::check_old_rows(session, old_rows, table).await);
+            self.report.ok(copy::check_backfill_where(session, connector.source(source), table).await);
             if old_rows == OldRows::Publish {
                 let (_, warning) = batches::selection(outbox, table, String::new());
                 self.report.warnings.extend(warning);

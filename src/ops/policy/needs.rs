@@ -133,7 +133,13 @@ fn unused_group_needs(group: &str) -> [Need; 2] {
 fn connector_needs(connector: &Connector, request: &Request, event_topics: &[Resource]) -> Vec<Need> {
     let is_operator = request.role == Role::Operator;
     let has_checkpoint_topic = connector.checkpoints == CheckpointLocation::Kafka;
-    let mut needs = publishing_needs(connector, event_topics);
+    let mut written_topics = event_topics.to_vec();
+    for topic in connector.side_topics().map(|template| Resource::Topic(Names::of(&template))) {
+        if !written_topics.contains(&topic) {
+            written_topics.push(topic);
+        }
+    }
+    let mut needs = publishing_needs(connector, &written_topics);
     if has_checkpoint_topic {
         needs.extend(checkpoint_needs(&connector.kafka.checkpoint_topic));
     }

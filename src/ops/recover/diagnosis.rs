@@ -289,7 +289,7 @@ impl SourceGaps {
                 || (catalog.table(index).is_some()
                     && publication_oid.is_some_and(|oid| altered.contains(&oid)));
             // A rewrite can send an event to any topic.
-            let is_rewritten = source.outbox().is_some_and(|outbox| outbox.rewrite.is_some());
+            let is_rewritten = source.outbox().is_some_and(|outbox| outbox.transforms.renames_topics());
             let has_lost_topic =
                 replaced_topics.iter().any(|topic| is_rewritten || source.topics().matches(topic));
             if was_out_of_publication {

@@ -18,6 +18,7 @@ use serde::Serialize;
 
 use super::Proposal;
 use super::inspection::Inspection;
+use crate::backfill::conditions;
 use crate::backfill::snapshot::requests::{self, Action, Outcome};
 use crate::config::{Connector, Source};
 use crate::pipeline::Catalog;
@@ -99,7 +100,7 @@ pub async fn propose(connector: &Connector, request: &Request) -> Result<(Propos
         let fix = "Set `removed_partitions = \"delete\"` there, and restart the connector.";
         return Err(Fault::new(Code::File, cause, fix));
     }
-    check_reading(&inspection.session, table, request.condition.as_deref()).await?;
+    conditions::check(&inspection.session, &table.name, request.condition.as_deref(), "--where").await?;
     Ok((describe(request, (section, name), description, &checkpoint), table.oid))
 }
 
@@ -167,26 +168,6 @@ fn find_table<'a>(
         format!("{} is not one of the connector's ordinary tables", quoted(wanted)),
         fix,
     ))
-}
-
-/// Fails unless the role may read the table, and `condition` is one expression that Postgres accepts. No row is read.
-///
-/// A text that closed the parenthesis around it could add columns to the records. Such a text is not also valid in
-/// brackets. A prepared statement cannot have a second statement either.
-async fn check_reading(session: &Session, table: &Table, condition: Option<&str>) -> Result<(), Fault> {
-    let doing = format!("read the rows of {}", table.name);
-    let select = format!("SELECT FROM {}", table.name.sql());
-    session.query(&doing, &format!("BEGIN READ ONLY; {select} LIMIT 0")).await?;
-    for (open, close) in [("true = ANY (ARRAY[", "])"), ("(", ")")] {
-        let Some(condition) = condition else { break };
-        let sql = format!("{select} WHERE {open}{condition}\n{close} LIMIT 0");
-        session.bound_query("use it", &sql, &[]).await.map_err(|fault| match fault.code {
-            Code::PostgresSetup => requests::condition_fault(&format!("is wrong. Postgres {}", fault.cause)),
-            _ => fault,
-        })?;
-    }
-    session.query(&doing, "COMMIT").await?;
-    Ok(())
 }
 
 /// Stores the request for the table with this OID. A connector that is not running takes it at its next start.

@@ -46,7 +46,7 @@ async fn status(connector: &Arc<Connector>, workers: &[WorkerReport]) -> Report 
             report.fault = worker.fault.clone();
         }
     }
-    report.fault = report.fault.map(|fault| fault.for_file(&connector.file));
+    report.fault = report.fault.map(|fault| connector.explain(fault));
     report
 }
 

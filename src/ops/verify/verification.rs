@@ -106,7 +106,8 @@ impl Verification<'_> {
                 connector.outboxes.iter().any(|outbox| outbox.topic_template().matches(&topic));
             // A topic that matches no source was written under an earlier file, and may hold an outbox's events.
             let matches_any_source = connector.sources().any(|source| source.topics().matches(&topic));
-            if !table_topics.contains(&topic) && (matches_outbox || !matches_any_source) {
+            let is_side_topic = connector.side_topics().any(|side_topic| side_topic.matches(&topic));
+            if !table_topics.contains(&topic) && !is_side_topic && (matches_outbox || !matches_any_source) {
                 ranges.extend(consumer.ranges(&topic).await?);
             }
         }

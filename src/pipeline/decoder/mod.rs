@@ -9,7 +9,7 @@
 //! `outbox_insert`. The last of them calls [`DeadLetterFilter::admit`], which encodes the row with the table's
 //! [`OutboxEncoder`].
 //!
-//! - `transaction` keeps the state of the open transaction, and assigns positions.
+//! - `transaction` keeps the state of the open transaction, and assigns positions. `context` describes one change.
 //! - `relations` keeps an encoder for each outbox that the stream has described.
 //! - `moves` recognises an outbox row that has only moved to another partition.
 //! - `table_versions` keeps the current version of each ordinary table, and `tables` handles their changes.
@@ -18,10 +18,13 @@
 //! - `key_repairs` finds the changes that would leave a key wrong, and `duplicates` follows shared keys for it.
 //! - `messages` handles the WAL messages that are events.
 //! - `signals` handles the WAL messages that are signals to the run.
+//! - `boundaries` writes the records that begin and end a transaction.
 //! - `request` has what the decoder can ask of the reader.
 
 mod blocks;
+mod boundaries;
 mod changes_start;
+mod context;
 mod duplicates;
 mod key_repairs;
 mod messages;
@@ -37,7 +40,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use blocks::{Blockage, Blocks};
-use outfall_core::capture::{BadRow, OutboxEncoder};
+use boundaries::Boundaries;
+use context::{ChangeContext, Frame};
+use messages::MessageEncoders;
+use outfall_core::capture::{BadRow, OldRows, OutboxEncoder};
 use outfall_core::checkpoint::{Checkpoint, Observation};
 use outfall_core::delivery::Overlap;
 use outfall_core::description::CatalogReading;
@@ -49,7 +55,7 @@ use relations::{Encoder, KnownTable, Relations};
 pub use request::{ReceivedSignal, Request};
 use table_versions::TableVersions;
 pub use tables::ActiveSnapshot;
-use transaction::{ChangeContext, Frame, OpenTransaction};
+use transaction::OpenTransaction;
 
 use super::catalog::{Catalog, patterns, validate_tables};
 use super::encoders::{no_encoder_fault, row_too_large};
@@ -79,6 +85,8 @@ pub struct Decoder {
     overlap: Overlap,
     /// The transaction whose `Begin` has arrived, but not its `Commit`.
     open: Option<OpenTransaction>,
+    boundaries: Boundaries,
+    message_encoders: MessageEncoders,
     pub filter: DeadLetterFilter,
     pub messages: MessageGuard,
     /// If this is `Some`, a row that cannot be read causes no fault. It is counted here, by the index of its
@@ -116,6 +124,8 @@ impl Decoder {
             handled_below: checkpoint.lsn,
             messages: MessageGuard::new(catalog.message_keys.clone()),
             unreadable: None,
+            boundaries: Boundaries::new(&connector),
+            message_encoders: MessageEncoders::default(),
             connector,
             checkpoint: checkpoint.clone(),
             overlap: Overlap::new(checkpoint, stream_start),
@@ -129,6 +139,11 @@ impl Decoder {
             request: None,
             has_warned_of_non_transactional: false,
         }
+    }
+
+    /// Makes the decoder write the records of `[transactions]`.
+    pub fn publish_boundaries(&mut self) {
+        self.boundaries.publish(&self.connector);
     }
 
     pub fn is_inside_transaction(&self) -> bool {
@@ -227,11 +242,12 @@ impl Decoder {
         match change {
             Change::Begin(transaction) => {
                 self.overlap.check_transaction(transaction)?;
-                self.open = Some(OpenTransaction::new(transaction));
+                self.open = Some(OpenTransaction::new(transaction, frame.lsn));
                 batch.caught_up = false;
             }
             Change::Commit { end_lsn, commit_time_us } => {
-                let open = self.open.take().ok_or_else(outside_transaction)?;
+                let mut open = self.open.take().ok_or_else(outside_transaction)?;
+                self.boundaries.end((&mut open, &self.checkpoint), frame.lsn, batch)?;
                 self.mark_progress(open.closing_mark(end_lsn), end_lsn, batch)?;
                 batch.caught_up = frame.sent_at_us.saturating_sub(commit_time_us) < CAUGHT_UP_LAG_US;
             }
@@ -304,15 +320,23 @@ impl Decoder {
         let open = self.open.as_mut().filter(|_| frame.lsn != Lsn::ZERO).ok_or_else(outside_transaction)?;
         // A change that is skipped takes its positions too, so that positions do not depend on the settings.
         let position = open.take_positions(self.checkpoint.generation, frame.lsn, change.max_events());
-        let context = ChangeContext {
+        let mut context = ChangeContext {
             connector: &self.connector,
             checkpoint: &self.checkpoint,
             overlap: &mut self.overlap,
             open,
+            boundaries: &self.boundaries,
             frame,
             position,
         };
         let Some(table) = self.relations.of_table(table_oid) else {
+            if let RowChange::Insert(row) = &change
+                && self.acts_on_signals
+                && let Some(request) =
+                    signals::decode_row(&mut context, (&self.tables, table_oid), row, batch)
+            {
+                self.request = Some(request);
+            }
             let snapshot = self.active_snapshot.as_mut().filter(|snapshot| snapshot.oid == table_oid);
             let windows = (snapshot, self.reread_windows.iter_mut().find(|window| window.oid == table_oid));
             let table = (&mut self.tables, &mut self.blocks, table_oid);
@@ -362,6 +386,7 @@ impl Decoder {
             checkpoint: &self.checkpoint,
             overlap: &mut self.overlap,
             open,
+            boundaries: &self.boundaries,
             frame,
             position,
         };
@@ -375,8 +400,8 @@ impl Decoder {
                 request = signals::decode(context, signal, (awaited_token, &self.reread_windows), batch);
             }
         } else if let Some(table) = self.relations.of_prefix(prefix) {
-            let guard = &mut self.messages;
-            request = messages::decode(context, table, prefix, content, guard, &mut self.filter, batch)?;
+            let helpers = (&mut self.messages, &mut self.message_encoders, &mut self.filter);
+            request = messages::decode(context, table, (prefix, content), helpers, batch)?;
         }
         if request.is_some() {
             self.request = request;
@@ -434,7 +459,21 @@ fn outbox_insert(
     batch: &mut Batch,
 ) -> Result<(), Fault> {
     let position = context.position;
-    if !context.overlap.is_new(position)? {
+    let is_new = context.overlap.is_new(position)?;
+    let is_streamed = context.connector.outboxes[table.source].old_rows != OldRows::PublishOnly;
+    let event_count = || (is_streamed && encoder.as_ref().is_ok_and(|it| it.admits(row) != Ok(false))).into();
+    context.boundaries.count(
+        (context.open, context.checkpoint),
+        (table.source, &table.name),
+        event_count,
+        batch,
+    )?;
+    if !is_new {
+        return Ok(());
+    }
+    if !is_streamed {
+        context.open.mark_begin(batch);
+        batch.push_mark(Mark::Skipped(position));
         return Ok(());
     }
     if let Some(missing) = table.missing_column

@@ -132,7 +132,10 @@ impl Relations {
     }
 
     pub fn of_prefix(&self, prefix: &[u8]) -> Option<&KnownTable> {
-        self.prefixes.iter().find(|table| table.name.name.as_bytes() == prefix)
+        let takes_prefix = |table: &&KnownTable| {
+            self.connector.source(table.source).outbox().is_some_and(|it| it.takes_prefix(prefix))
+        };
+        self.prefixes.iter().find(takes_prefix)
     }
 
     /// Builds the encoder for rows that were stored together with their table's shape, as dead letters are.

@@ -2,6 +2,8 @@
 
 use outfall_core::event::Position;
 
+use crate::backfill::snapshot::signal_table::TableSignal;
+
 pub enum Request {
     /// Publish the dead letters and replays that are due.
     Sweep(ReceivedSignal),
@@ -11,6 +13,8 @@ pub enum Request {
     PublishReread(u32, ReceivedSignal),
     /// Take the request for a resync that came with this signal.
     Resync(ReceivedSignal),
+    /// Carry out the row of the signal table at this position.
+    TableSignal(Position, TableSignal),
     /// A WAL message was skipped for lack of a valid signature. Check that the keys have not changed.
     ConfirmMessageKeys,
     /// End the run, so that the next one opens the stream with the publication of the ordinary tables.

@@ -3,10 +3,12 @@
 //! The events that a signal asks for take their positions from the signal. So if a run crashes while it publishes
 //! them, the next run meets the same signal, and continues after the last position that the checkpoint covers.
 
-use outfall_core::event::{Batch, Lsn, Position};
+use outfall_core::event::{Batch, Lsn, Position, Value};
 
+use super::context::ChangeContext;
 use super::request::{ReceivedSignal, Request};
-use super::transaction::ChangeContext;
+use super::table_versions::TableVersions;
+use crate::backfill::snapshot::signal_table::TableSignal;
 use crate::backfill::snapshot::window::RereadWindow;
 use crate::pipeline::signal::Signal;
 
@@ -42,4 +44,26 @@ pub fn decode(
     };
     open.mark_begin(batch);
     Some(request)
+}
+
+/// Returns `None` unless `row` is a new row of a signal table, and asks for something that Outfall does.
+pub fn decode_row(
+    context: &mut ChangeContext<'_>,
+    (tables, table_oid): (&TableVersions, u32),
+    row: &[Value<'_>],
+    batch: &mut Batch,
+) -> Option<Request> {
+    let table = tables.get(table_oid)?;
+    if !context.connector.source(table.source).table()?.has_signals
+        || !table.start.includes(&context.open.transaction)
+        || context.checkpoint.covers(context.position)
+    {
+        return None;
+    }
+    let signal = TableSignal::read(row).unwrap_or_else(|why| {
+        tracing::warn!("the signal at position {} has no effect, because {why}", context.position);
+        None
+    })?;
+    context.open.mark_begin(batch);
+    Some(Request::TableSignal(context.position, signal))
 }

@@ -10,9 +10,9 @@ use outfall_core::event::{Batch, Lsn, Position, RowChange};
 use outfall_core::fault::Fault;
 
 use super::blocks::Blocks;
+use super::context::ChangeContext;
 use super::key_repairs::{KeyRepairs, Uniqueness};
 use super::table_versions::{Current, TableVersions, table_section};
-use super::transaction::ChangeContext;
 use crate::backfill::snapshot::window::{RereadWindow, Window};
 use crate::dead_letters::filter::DeadLetterFilter;
 use crate::pipeline::encoders::change_too_large;
@@ -36,7 +36,7 @@ pub fn decode(
     (snapshot, reread): (Option<&mut ActiveSnapshot>, Option<&mut RereadWindow>),
     (filter, batch): (&mut DeadLetterFilter, &mut Batch),
 ) -> Result<(), Fault> {
-    let ChangeContext { connector, checkpoint, overlap, open, frame, position } = context;
+    let ChangeContext { connector, checkpoint, overlap, open, boundaries, frame, position } = context;
     let Some(table) = tables.get(table_oid).filter(|table| table.start.includes(&open.transaction)) else {
         // A corrected connector file may select the name that the table had for this change.
         if tables.is_known(table_oid) {
@@ -44,7 +44,8 @@ pub fn decode(
         }
         return Ok(());
     };
-    let table_config = table_section(connector, table.source)?;
+    let source = table.source;
+    let table_config = table_section(connector, source)?;
     let position_at = |offset: u64| Position { index: position.index + offset, ..position };
     let is_published = |offset: &u64| {
         checkpoint.covers(position_at(*offset)) && !blocks.has_held_back(table_oid, position_at(*offset))
@@ -68,12 +69,20 @@ pub fn decode(
     if !overlap.is_new_change(position)? && published_positions == change.max_events() {
         // The rest of this transaction depends on which keys its published part has written.
         let end_of_transaction = Position { change_lsn: Lsn(u64::MAX), ..position };
-        if (position.commit_lsn == checkpoint.lsn || blocks.has_held_back(table_oid, end_of_transaction))
+        if (position.commit_lsn == checkpoint.lsn
+            || boundaries.is_counting()
+            || blocks.has_held_back(table_oid, end_of_transaction))
             && let Ok(Current { version, encoder: Some(Ok(encoder)), uniqueness, .. }) =
                 tables.current(table_oid, &open.transaction, [None; 2], type_names)
         {
             change.fill_unsent_values();
             KeyRepairs::find(table_config, (version, encoder, *uniqueness), &change, &mut open.duplicates);
+            boundaries.count(
+                (open, checkpoint),
+                (source, encoder.table()),
+                || encoder.event_count(&change),
+                batch,
+            )?;
         }
         return Ok(());
     }
@@ -85,6 +94,16 @@ pub fn decode(
         RowChange::Truncate => [None; 2],
     };
     let current = tables.current(table_oid, &open.transaction, whole_rows, type_names)?;
+    change.fill_unsent_values();
+    let order = match &current.encoder {
+        Some(Ok(encoder)) => boundaries.count(
+            (open, checkpoint),
+            (source, encoder.table()),
+            || encoder.event_count(&change),
+            batch,
+        )?,
+        _ => None,
+    };
     let Some(encoder) =
         current.encoder.as_ref().filter(|_| !blocks.passes_over(table_oid, &current.version.shape.table))
     else {
@@ -99,7 +118,6 @@ pub fn decode(
     }
     open.mark_begin(batch);
     let encoder = encoder.as_ref().map_err(|fault| fault.clone().at_position(position))?;
-    change.fill_unsent_values();
     // A snapshot must not learn of a skipped update. It would leave the row to that update's record.
     // And while two rows may share a key, each record decides which of them the topic has.
     if !matches!(current.uniqueness, Uniqueness::AtCommit) && encoder.skips(&change) {
@@ -121,6 +139,7 @@ pub fn decode(
         commit_time_us: open.transaction.commit_time_us,
         read_at_us: frame.sent_at_us,
         baggage: &open.baggage,
+        order,
     };
     if repairs.skips_delete {
         origin.skip_delete();

@@ -1,17 +1,16 @@
-//! The state of the Postgres transaction that the decoder is reading, and of the current change within it.
+//! The state of the Postgres transaction that the decoder is reading.
 
-use outfall_core::checkpoint::{Checkpoint, Transaction};
-use outfall_core::delivery::Overlap;
+use outfall_core::capture::side_topic::EventCounts;
+use outfall_core::checkpoint::Transaction;
 use outfall_core::event::{Batch, Lsn, Mark, Position};
 
 use super::duplicates::Duplicates;
 use super::moves::Moves;
-use crate::config::Connector;
 
 pub struct OpenTransaction {
     pub transaction: Transaction,
     /// Whether the transaction's `Begin` mark has been added to a batch.
-    is_begin_marked: bool,
+    pub is_begin_marked: bool,
     /// The same, for its `Silent` mark.
     is_silent_marked: bool,
     /// Whether the transaction holds a ping, which asks for its commit to be saved and confirmed at once.
@@ -24,10 +23,12 @@ pub struct OpenTransaction {
     pub baggage: Vec<u8>,
     pub moves: Moves,
     pub duplicates: Duplicates,
+    pub tally: Tally,
 }
 
 impl OpenTransaction {
-    pub fn new(transaction: Transaction) -> OpenTransaction {
+    /// `begin_lsn` is the LSN that came with the transaction's `Begin`.
+    pub fn new(transaction: Transaction, begin_lsn: Lsn) -> OpenTransaction {
         OpenTransaction {
             transaction,
             is_begin_marked: false,
@@ -38,6 +39,7 @@ impl OpenTransaction {
             baggage: Vec::new(),
             moves: Moves::default(),
             duplicates: Duplicates::default(),
+            tally: Tally { begin_lsn, ..Tally::default() },
         }
     }
 
@@ -80,23 +82,12 @@ impl OpenTransaction {
     }
 }
 
-/// What the replication protocol sends along with each change. See [`crate::postgres::Message::Change`].
-#[derive(Clone, Copy)]
-pub struct Frame {
-    pub lsn: Lsn,
-    pub sent_at_us: i64,
-    /// The message's full size, if it was too large and only part of it was kept.
-    pub untruncated_bytes: Option<usize>,
-}
-
-/// Where one change stands in the stream, and what is needed to tell whether it was already published.
-pub struct ChangeContext<'a> {
-    pub connector: &'a Connector,
-    /// The checkpoint that the run started from.
-    pub checkpoint: &'a Checkpoint,
-    pub overlap: &'a mut Overlap,
-    pub open: &'a mut OpenTransaction,
-    pub frame: Frame,
-    /// The first of the positions that are reserved for the change.
-    pub position: Position,
+/// What `[transactions]` needs to know about the transaction.
+#[derive(Default)]
+pub struct Tally {
+    pub counts: EventCounts,
+    /// The LSN that came with the transaction's `Begin`.
+    pub begin_lsn: Lsn,
+    /// The source of the first event. The records `BEGIN` and `END` count as its events.
+    pub source: usize,
 }

@@ -7,6 +7,8 @@
 //! slot behind. It is copied to a permanent slot only after a checkpoint has been saved. So a slot that Outfall
 //! created always has a checkpoint, and a missing checkpoint means that it was lost.
 
+use std::sync::atomic::Ordering;
+
 use outfall_core::capture::OldRows;
 use outfall_core::checkpoint::{Checkpoint, SlotIdentity};
 use outfall_core::delivery::{self, StartPlan};
@@ -101,6 +103,7 @@ pub async fn create_slot(
     crash_point("after-provisional-checkpoint");
     replication.persist_slot(settings).await?;
     crash_point("after-slot-copy");
+    context.has_started.store(true, Ordering::Relaxed);
     tracing::info!("created the replication slot {} at {}", quoted(&settings.slot), snapshot.lsn);
     Ok(())
 }

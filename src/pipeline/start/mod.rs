@@ -16,9 +16,11 @@
 //!   that the connector is really new.
 //! - `add_sources` adds the sources that the checkpoint lacks. `new_tables` decides where their rows come from.
 //!   `joins` gets ordinary tables ready for that, and `old_rows` plans their snapshots.
+//! - `every_start` plans the backfills that each start repeats.
 //! - `history` makes a new checkpoint continue what the connector published earlier.
 
 mod add_sources;
+mod every_start;
 mod first_start;
 pub mod history;
 pub mod joins;

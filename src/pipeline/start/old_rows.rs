@@ -106,7 +106,7 @@ pub async fn plan_snapshots<'a>(
     let published = tables.iter().filter(|new| new.old_rows == OldRows::Publish);
     let (copied, chunked): (Vec<NewTable>, Vec<NewTable>) =
         published.partition(|new| new.is_copied(connector));
-    copy::start_chunked_snapshots(view, &Vec::from_iter(chunked.iter().map(|new| new.table)), checkpoint)
-        .await?;
+    let chunked = Vec::from_iter(chunked.iter().map(|new| (new.source, new.table)));
+    copy::start_chunked_backfills(connector, view, &chunked, checkpoint).await?;
     Ok(copied)
 }

@@ -1,11 +1,14 @@
 //! The five steps of the start protocol, for a slot that exists and appears to be free.
 
+use std::sync::atomic::Ordering;
+
 use outfall_core::checkpoint::Checkpoint;
 use outfall_core::delivery::{self, StartPlan};
 use outfall_core::event::Lsn;
 use outfall_core::fault::{Code, Fault};
 
 use super::add_sources::add_sources;
+use super::every_start;
 use super::first_start::adopt_slot;
 use crate::cleanup;
 use crate::cleanup::task::Goal;
@@ -136,10 +139,13 @@ pub async fn take_slot(
     }
 
     remember_exclusions(connector, &mut checkpoint);
+    every_start::plan(context, session, &catalog, &mut checkpoint).await?;
     let durable = finish_start(connector, session, &mut catalog, &mut store, stored, checkpoint).await?;
+    context.has_started.store(true, Ordering::Relaxed);
     let stream_start = slot_lsn.max(guessed_from.unwrap_or_default());
     let mut decoder = Decoder::new(context.connector.clone(), &catalog, durable.as_ref(), stream_start);
     blocked_tables::warn_of_departed(connector, durable.as_ref());
+    decoder.publish_boundaries();
     decoder.blocks = Blocks::of_run(durable.as_ref());
     if guessed_from.is_none() {
         decoder.reopen_at = catalog.table_publication_start(durable.as_ref());

@@ -23,3 +23,18 @@ impl BadRow {
         Fault::new(Code::BadEvent, cause, fix).offer_dead_letter(position)
     }
 }
+
+/// Why a row has not become an event.
+#[derive(Debug)]
+pub enum Unwritten {
+    Bad(BadRow),
+    /// The row may be valid under a schema that is not in force yet. The run must end with this fault, so that a
+    /// later run can try the row again.
+    Waiting(Fault),
+}
+
+impl From<BadRow> for Unwritten {
+    fn from(bad: BadRow) -> Unwritten {
+        Unwritten::Bad(bad)
+    }
+}

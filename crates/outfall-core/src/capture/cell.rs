@@ -1,8 +1,10 @@
 //! Reads one column from a row, and writes it as the bytes of a key, a value or a header.
 
+use std::borrow::Cow;
+
 use super::bad_row::BadRow;
 use super::format::Format;
-use super::typed::{Datum, Field, Notation, Types, Unfit};
+use super::typed::{Datum, Field, Notation, Schema, Types, Unfit};
 use crate::event::{Column, ColumnKind, Value};
 use crate::text::quoted;
 
@@ -17,7 +19,7 @@ pub struct Cell {
     /// The text is JSON that a record without a schema includes as it is, and not as a string.
     pub is_embedded_json: bool,
     format: Format,
-    /// The column's [`Schema::preamble`](super::typed::Schema::preamble). Empty if the format has no schema.
+    /// The column's [`Schema::preamble`]. Empty if the format has no schema.
     preamble: Vec<u8>,
 }
 
@@ -50,6 +52,35 @@ impl Cell {
             return Ok(Datum::Literal(text.into()));
         }
         self.field.read(text, notation).map_err(|unfit| self.bad_row(unfit))
+    }
+
+    /// Like [`Cell::datum`], for a value that a transform may move to another part of the record.
+    pub fn movable_datum(&self, text: Option<&[u8]>, notation: Notation) -> Result<Datum<'static>, BadRow> {
+        match text {
+            Some(text) if !self.is_embedded_json => {
+                self.field.read_movable(text, notation).map_err(|unfit| self.bad_row(unfit))
+            }
+            _ => self.datum(text, notation).map(Datum::into_owned),
+        }
+    }
+
+    /// The schema that transforms see if the column is a whole key or value. In the raw format, it is text or bytes.
+    pub fn schema_alone(&self) -> Cow<'_, Schema> {
+        match self.kind {
+            _ if !self.is_raw() => Cow::Borrowed(&self.field.schema),
+            ColumnKind::Bytea => Cow::Owned(Schema::of("bytes")),
+            _ => Cow::Owned(Schema::of("string")),
+        }
+    }
+
+    /// The value that goes with [`Cell::schema_alone`].
+    pub fn datum_alone(&self, text: Option<&[u8]>) -> Result<Datum<'static>, BadRow> {
+        if text.is_none() || !self.is_raw() {
+            return self.movable_datum(text, self.format.notation());
+        }
+        let mut bytes = Vec::new();
+        self.write(text, &mut bytes)?;
+        Ok(if self.kind == ColumnKind::Bytea { Datum::Bytes(bytes) } else { Datum::Text(bytes.into()) })
     }
 
     /// The error for a value of this column that has no typed form.

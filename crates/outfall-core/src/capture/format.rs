@@ -2,6 +2,7 @@
 
 use super::derived::Language;
 use super::typed::{Datum, Notation, Schema};
+use crate::event::Header;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Format {
@@ -71,13 +72,27 @@ impl Format {
     }
 
     /// Encodes the values of headers that are the same on every record.
-    pub fn encode_fixed_headers(self, headers: &[(String, String)]) -> Vec<(String, Vec<u8>)> {
+    pub fn encode_fixed_headers(self, headers: &[(String, String)]) -> Vec<Header> {
         let encode = |(name, text): &(String, String)| {
-            let mut value = Vec::new();
-            self.write(&Datum::text(text), || Schema::of("string").required().preamble(), &mut value);
-            (name.clone(), value)
+            let value = self.encode_header(&Datum::text(text), || Schema::of("string").required().preamble());
+            Header { name: name.clone(), value }
         };
         headers.iter().map(encode).collect()
+    }
+
+    /// Returns a header's value. Only the JSON formats have bytes for a null. For `preamble`, see [`Format::write`].
+    pub fn encode_header<P: AsRef<[u8]>>(
+        self,
+        datum: &Datum<'_>,
+        preamble: impl FnOnce() -> P,
+    ) -> Option<Vec<u8>> {
+        let mut value = Vec::new();
+        match (self, datum) {
+            (Format::Raw | Format::String, Datum::Null) => return None,
+            (Format::Raw | Format::String, _) => datum.write_header(&mut value),
+            _ => self.write(datum, preamble, &mut value),
+        }
+        Some(value)
     }
 
     /// Appends `datum` to `out`. `preamble` returns [`Schema::preamble`], and is called only if the format

@@ -174,9 +174,8 @@ impl Rewrite {
     }
 
     /// Returns the rewritten topic, or `None` if the topic does not match.
-    pub fn apply(&self, topic: &[u8]) -> Result<Option<Vec<u8>>, &'static str> {
-        const TOO_SLOW: &str = "the pattern of `topic_rewrite` takes too long";
-        let Ok(topic) = str::from_utf8(topic) else { return Ok(None) };
+    pub fn apply(&self, topic: &str) -> Result<Option<String>, &'static str> {
+        const TOO_SLOW: &str = "the pattern that renames its topic takes too long";
         if !self.whole.anchored.is_match(topic).map_err(|_| TOO_SLOW)? {
             return Ok(None);
         }
@@ -187,7 +186,7 @@ impl Rewrite {
             Ok::<_, &str>(found.get(self.groups[n]).map_or("", |group| group.as_str()).as_bytes())
         })?;
         out.extend_from_slice(&topic.as_bytes()[span.end..]);
-        Ok(Some(out))
+        Ok(Some(String::from_utf8_lossy(&out).into_owned()))
     }
 }
 
@@ -203,9 +202,8 @@ mod tests {
             ("(a+?)", "x{1}", "aaa", Some("xaaa")),
             ("(?!internal).*", "all", "order", Some("all")),
         ] {
-            let rewritten =
-                Rewrite::new(pattern, Template::parse(to).unwrap()).unwrap().apply(topic.as_bytes());
-            assert_eq!(rewritten.unwrap().as_deref(), expected.map(str::as_bytes), "{pattern} {topic}");
+            let rewritten = Rewrite::new(pattern, Template::parse(to).unwrap()).unwrap().apply(topic);
+            assert_eq!(rewritten.unwrap().as_deref(), expected, "{pattern} {topic}");
         }
         assert!(Rewrite::new("(a)", Template::parse("{2}").unwrap()).unwrap_err().contains("no group"));
         assert!(Pattern::new("a)|(b").is_err());

@@ -11,15 +11,21 @@ pub enum OldRows {
     Publish,
     /// Publish them, unless the table is added to a connector that has run before.
     PublishAtFirstStart,
+    /// Publish them, and again whenever a worker starts the connector.
+    PublishAtEveryStart,
+    /// Like `PublishAtFirstStart`, and no later change is published.
+    PublishOnly,
     Leave,
 }
 
 impl OldRows {
-    /// Resolves [`OldRows::PublishAtFirstStart`] to `Publish` or `Leave`.
+    /// Returns `Undecided`, `Publish` or `Leave`.
     pub fn resolve(self, is_first_start: bool) -> OldRows {
         match self {
-            OldRows::PublishAtFirstStart if is_first_start => OldRows::Publish,
-            OldRows::PublishAtFirstStart => OldRows::Leave,
+            OldRows::PublishAtFirstStart | OldRows::PublishOnly if !is_first_start => OldRows::Leave,
+            OldRows::PublishAtFirstStart | OldRows::PublishOnly | OldRows::PublishAtEveryStart => {
+                OldRows::Publish
+            }
             other => other,
         }
     }

@@ -30,9 +30,38 @@ impl Template {
             rest = after;
         }
         literals.push(rest.to_owned());
-        // The template must produce a legal name if each placeholder is a single letter.
-        check_topic_name(literals.join("x").as_bytes())?;
-        Ok(Template { literals, columns })
+        let template = Template { literals, columns };
+        template.check()?;
+        Ok(template)
+    }
+
+    /// Parses the replacement of a Java regular expression, such as `events.$1` or `events.${name}`. Each group becomes a
+    /// placeholder. The result need not be a legal topic name.
+    pub fn from_java(text: &str) -> Option<Template> {
+        let mut template = Template::default();
+        let mut literal = String::new();
+        let mut characters = text.chars();
+        while let Some(character) = characters.next() {
+            if character != '$' {
+                literal.push(if character == '\\' { characters.next()? } else { character });
+                continue;
+            }
+            let rest = characters.as_str();
+            let (group, after) = match rest.strip_prefix('{') {
+                Some(named) => named.split_once('}')?,
+                None => rest.split_at_checked(1).filter(|(digit, _)| digit.parse::<u8>().is_ok())?,
+            };
+            characters = after.chars();
+            template.literals.push(std::mem::take(&mut literal));
+            template.columns.push(Identifier::new(group));
+        }
+        template.literals.push(literal);
+        Some(template)
+    }
+
+    /// Fails unless the template gives a legal topic name when each placeholder is a single letter.
+    pub fn check(&self) -> Result<(), &'static str> {
+        check_topic_name(self.literals.join("x").as_bytes())
     }
 
     pub fn literals(&self) -> &[String] {

@@ -89,6 +89,9 @@ pub struct TableSnapshot {
     /// `None` for a table's first snapshot, and for one that `outfall recover` has started.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resync: Option<Resync>,
+    /// The snapshot publishes a table's old rows, so `backfill_where` applies to it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_backfill_where: bool,
 }
 
 fn is_zero(lsn: &Lsn) -> bool {
@@ -115,6 +118,7 @@ impl TableSnapshot {
             expected_rows: 0,
             began: Lsn::ZERO,
             resync,
+            has_backfill_where: false,
         }
     }
 
@@ -130,7 +134,12 @@ impl TableSnapshot {
     /// Returns the snapshot with only the counts of its progress, and no value of any row.
     pub fn without_keys(&self) -> TableSnapshot {
         let unplanned = TableSnapshot::new(self.oid, self.table.clone(), self.resync.clone());
-        TableSnapshot { rows: self.rows, expected_rows: self.expected_rows, ..unplanned }
+        TableSnapshot {
+            rows: self.rows,
+            expected_rows: self.expected_rows,
+            has_backfill_where: self.has_backfill_where,
+            ..unplanned
+        }
     }
 
     /// The rows to publish, besides those that a condition selects.

@@ -23,6 +23,9 @@ pub struct Resync {
     /// in Postgres.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<u64>,
+    /// A row of the signal table has asked for this resync.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_signalled: bool,
     pub deletes: Deletes,
     /// The number of keys that have been deleted.
     pub deleted_keys: u64,
@@ -45,7 +48,14 @@ impl Resync {
             (true, StaleRows::None) => Deletes::Now,
             (true, _) => Deletes::AfterRows,
         };
-        Resync { rows, requests: Vec::new(), conditions: Vec::new(), deletes, deleted_keys: 0 }
+        Resync {
+            rows,
+            requests: Vec::new(),
+            conditions: Vec::new(),
+            is_signalled: false,
+            deletes,
+            deleted_keys: 0,
+        }
     }
 
     /// Returns a resync that does the work of both this one and `other`, from the beginning.
@@ -55,6 +65,7 @@ impl Resync {
             rows: union(self.rows, other.rows),
             requests: [self.requests, other.requests].concat(),
             conditions: [self.conditions, other.conditions].concat(),
+            is_signalled: self.is_signalled || other.is_signalled,
             deletes: if wants_deletes { Deletes::AfterRows } else { Deletes::Unwanted },
             deleted_keys: self.deleted_keys + other.deleted_keys,
         }
@@ -119,6 +130,8 @@ pub enum DeleteRefusal {
     /// An update could move a row past the comparison, and nothing in the topic would show that.
     RowsMayMove,
     KeptRows,
+    /// The delete of a key that has no row cannot pass through the transforms.
+    Transformed,
 }
 
 impl DeleteRefusal {
@@ -130,6 +143,9 @@ impl DeleteRefusal {
     ) -> Option<DeleteRefusal> {
         if !section.publishes(Operation::Delete) {
             return Some(DeleteRefusal::NotPublished);
+        }
+        if section.transforms.changes_records() {
+            return Some(DeleteRefusal::Transformed);
         }
         let shares_topic = |other: &&TableDescription| {
             other.name != table.name && other.dropped_at.is_none() && other.topic() == table.topic()
@@ -150,6 +166,9 @@ impl fmt::Display for DeleteRefusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             DeleteRefusal::NotPublished => f.write_str("its section publishes no deletes"),
+            DeleteRefusal::Transformed => {
+                f.write_str("its section has transforms, which need the deleted row")
+            }
             DeleteRefusal::SharedTopic(other) => write!(f, "it shares its topic with {other}"),
             DeleteRefusal::RowsMayMove => {
                 f.write_str("its section sets its own `key`, and publishes no updates")
@@ -181,6 +200,8 @@ pub fn automatic_obstacle(section: &TableConfig, table: &TableDescription) -> Op
         Some("only the connector file has changed")
     } else if section.old_rows == OldRows::Leave {
         Some("its section has `backfill = false`")
+    } else if section.old_rows == OldRows::PublishOnly {
+        Some("its section has `backfill = \"only\"`")
     } else if section.on_migration == OnMigration::Ignore {
         Some("its section has `on_migration = \"ignore\"`")
     } else {

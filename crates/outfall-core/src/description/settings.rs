@@ -32,6 +32,9 @@ fn encoding(section: &TableConfig) -> String {
     if adjustments != [NameAdjustment::None; 2] {
         text += &format!(" {}", hex::encode(adjustments.map(|adjustment| adjustment as u8)));
     }
+    if section.types.hstore_as_map {
+        text += " hstore-map";
+    }
     text
 }
 
@@ -76,7 +79,9 @@ pub(super) fn compare(
             .mark_stale(from_file("the connector file has changed how its keys or values are encoded"));
     }
     if earlier.content_digest != settings.content_digest {
-        description.mark_stale(from_file("its masks or its filter have changed in the connector file"));
+        description.mark_stale(from_file(
+            "its masks, its filter or its transforms have changed in the connector file",
+        ));
     }
 
     // The earlier file may have protected a column that was added in the backlog, and that no reading has seen.

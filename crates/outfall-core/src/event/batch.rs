@@ -3,6 +3,7 @@
 //! A batch keeps the bytes of all its events in one buffer. So an event needs no allocation of its own, and
 //! the batch's size is known exactly.
 
+use super::header::Header;
 use super::lsn::Lsn;
 use super::position::Position;
 use crate::checkpoint::{BlockedFrom, Observation, TableSnapshot, Transaction};
@@ -288,6 +289,33 @@ impl EventWriter<'_> {
         let value = write.map(|write| self.append(write)).transpose()?;
         self.batch.headers.push((Span { start, end: start + name.len() }, value));
         Ok(())
+    }
+
+    pub fn add_headers(&mut self, headers: &[Header]) {
+        for Header { name, value } in headers {
+            match value {
+                Some(value) => self.header(name, value),
+                None => drop(self.header_with(name, None::<fn(&mut Vec<u8>) -> Result<(), ()>>)),
+            }
+        }
+    }
+
+    /// Returns the headers that `write` adds, and leaves the event without them.
+    pub fn collect_headers<E>(
+        &mut self,
+        write: impl FnOnce(&mut Self) -> Result<(), E>,
+    ) -> Result<Vec<Header>, E> {
+        let (byte_count, header_count) = (self.batch.bytes.len(), self.batch.headers.len());
+        write(self)?;
+        let batch = &mut *self.batch;
+        let copy = |(name, value): &(Span, Option<Span>)| Header {
+            name: String::from_utf8_lossy(batch.slice(*name)).into_owned(),
+            value: value.map(|span| batch.slice(span).to_vec()),
+        };
+        let headers = batch.headers[header_count..].iter().map(copy).collect();
+        batch.headers.truncate(header_count);
+        batch.bytes.truncate(byte_count);
+        Ok(headers)
     }
 
     pub fn commit_time_header(&mut self, name: &str) {

@@ -4,12 +4,13 @@
 //! - `names` has the names of tables and columns, with SQL's quoting rules.
 //! - `row` has columns, values and row changes, as Postgres delivers them.
 //! - `column_history` finds a column in rows that were written before the table was altered.
-//! - `batch` holds encoded events on their way to Kafka.
+//! - `batch` holds encoded events on their way to Kafka, and `header` a header that is not in one yet.
 //! - `dead_letter` has the rows that are stored in Postgres to be published later.
 
 mod batch;
 mod column_history;
 mod dead_letter;
+mod header;
 mod lsn;
 mod names;
 mod position;
@@ -18,6 +19,7 @@ mod row;
 pub use batch::{Batch, BatchEntry, Event, EventWriter, Mark, RowLabel, SnapshotProgress};
 pub use column_history::{ColumnHistory, EarlierColumn};
 pub use dead_letter::{DeadLetter, Entity, LetterKind, Replay, TableShape};
+pub use header::Header;
 pub use lsn::Lsn;
 pub use names::{Identifier, TableName};
 pub use position::Position;

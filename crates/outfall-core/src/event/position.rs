@@ -33,6 +33,21 @@ impl Position {
         self.change_lsn == Lsn::ZERO
     }
 
+    /// The position of the record that announces a transaction. No change has so low an LSN.
+    pub fn of_begin(generation: u16, commit_lsn: Lsn) -> Position {
+        Position { generation, commit_lsn, change_lsn: Lsn(1), index: 0 }
+    }
+
+    /// The position of the record that sums up a transaction. No change has an LSN above its commit's.
+    pub fn of_end(generation: u16, commit_lsn: Lsn) -> Position {
+        Position { generation, commit_lsn, change_lsn: Lsn(commit_lsn.0.saturating_add(1)), index: 0 }
+    }
+
+    /// Whether this is the position of a transaction's first or last record, which describe no row.
+    pub fn is_boundary(&self) -> bool {
+        [Position::of_begin, Position::of_end].iter().any(|at| *self == at(self.generation, self.commit_lsn))
+    }
+
     /// Returns the text of the `position` header. It avoids `format!` because it runs once for each event.
     pub fn to_text(&self) -> [u8; Self::TEXT_BYTES] {
         let mut text = [b'-'; Self::TEXT_BYTES];

@@ -3,8 +3,12 @@
 //! A name is that of an environment variable or of another property. A variable becomes the reference `${env:NAME}`, so that
 //! a secret is not copied. `$$` and `\$` stand for a plain `$`.
 
-use super::Variables;
+use std::collections::BTreeMap;
+
 use crate::debezium::config::connect_config::ConnectConfig;
+
+/// The environment variables, by name.
+pub type Variables = BTreeMap<String, String>;
 
 const MAX_DEPTH: usize = 16;
 /// How much text the expansions of one file may read in all. Properties that repeat each other could otherwise grow without end.

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::Unusable;
+use super::unusable::Unusable;
 use crate::debezium::config::connect_config::{ConnectConfig, from_json};
 
 pub(super) fn parse(text: &str) -> Result<ConnectConfig, Unusable> {

@@ -14,19 +14,18 @@ pub(super) mod server;
 pub(super) mod strimzi;
 #[cfg(test)]
 mod tests;
+mod unusable;
 mod yaml;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::printable;
 
+pub use self::expressions::Variables;
+use self::unusable::Unusable;
 use super::connect_config::ConnectConfig;
 use crate::config::files::has_extension;
-
-/// The environment variables, by name.
-pub type Variables = BTreeMap<String, String>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
@@ -35,21 +34,6 @@ pub enum Form {
     Properties,
     /// Outfall only says what to do with such a file.
     Terraform,
-}
-
-/// Why a file has no usable config.
-struct Unusable {
-    /// Completes a sentence that starts with the file's name.
-    cause: String,
-    fix: &'static str,
-}
-
-impl From<String> for Unusable {
-    fn from(cause: String) -> Unusable {
-        let fix =
-            "Correct the file. It must be in a form that Kafka Connect, Strimzi or Debezium Server accepts.";
-        Unusable { cause, fix }
-    }
 }
 
 impl Form {

@@ -2,7 +2,9 @@
 
 use outfall_core::capture::read_properties;
 
-use super::{Unusable, Variables, server};
+use super::expressions::Variables;
+use super::server;
+use super::unusable::Unusable;
 use crate::debezium::config::connect_config::{ConnectConfig, check_size};
 
 pub(super) fn parse(text: &str, variables: &Variables) -> Result<ConnectConfig, Unusable> {

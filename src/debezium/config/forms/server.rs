@@ -11,25 +11,14 @@ use std::collections::BTreeSet;
 
 use outfall_core::text::quoted;
 
-use super::expressions::{Expander, variable_for};
-use super::{Unusable, Variables};
-use crate::debezium::config::connect_config::{ConnectConfig, server_name, without_salt};
-use crate::debezium::config::converters::PARTS;
+use super::expressions::{Expander, Variables, variable_for};
+use super::unusable::Unusable;
+use crate::debezium::config::connect_config::{ConnectConfig, PARTS, server_name, without_salt};
 use crate::debezium::config::option_reader::OptionReader;
+use crate::debezium::config::server_names::{FORMAT, PREFIXES, SINK_TYPE, SOURCE};
 
-/// Every config from Debezium Server has this key, and no other config does.
-const SINK_TYPE: &str = "debezium.sink.type";
-const SOURCE: &str = "debezium.source.";
-const FORMAT: &str = "debezium.format.";
 /// The server runs with the profile `prod`. Its lines win over those without a profile.
 const PRODUCTION_PROFILE: &str = "%prod.";
-/// The start of a property, and the start of its option. The first entry that fits an option gives it its name in messages.
-const PREFIXES: [(&str, &str); 4] = [
-    ("debezium.transforms", "transforms"),
-    ("debezium.predicates", "predicates"),
-    ("debezium.sink.kafka.producer.", "producer.override."),
-    (SOURCE, ""),
-];
 /// The options that only say where the server keeps its own state, and those that only Kafka Connect acts on.
 const WITHOUT_EFFECT: [&str; 4] = ["offset.storage", "offset.flush.", "schema.history.", "topic.creation."];
 /// The server has already converted each record, and these serializers pass it on.
@@ -124,23 +113,6 @@ fn add_converter(config: &mut ConnectConfig, properties: &ConnectConfig, part: &
     };
     let class = config.remove(&format!("{key}.class")).unwrap_or_else(|| class.to_owned());
     config.insert(key, class);
-}
-
-pub fn is_from_server(config: &ConnectConfig) -> bool {
-    config.contains_key(SINK_TYPE)
-}
-
-/// Returns the name that an option has in the server's file.
-pub fn property_name(key: &str) -> String {
-    if key == SINK_TYPE {
-        return key.to_owned();
-    }
-    if let Some((part, rest)) = key.split_once(".converter").filter(|(part, _)| PARTS.contains(part)) {
-        return format!("{FORMAT}{part}{rest}");
-    }
-    let renamed =
-        |(start, option_start): (&str, &str)| Some(format!("{start}{}", key.strip_prefix(option_start)?));
-    PREFIXES.into_iter().find_map(renamed).unwrap_or_default()
 }
 
 pub(in crate::debezium::config) fn check_sink(reader: &mut OptionReader<'_>) {

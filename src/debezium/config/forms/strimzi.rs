@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use crate::debezium::config::connect_config::{ConnectConfig, from_json};
-use crate::debezium::config::converters::{self, PARTS};
+use crate::debezium::config::connect_config::{ConnectConfig, PARTS, from_json};
+use crate::debezium::config::converters;
 use crate::debezium::config::kafka::COMPRESSION;
 use crate::debezium::config::option_reader::OptionReader;
 use crate::debezium::config::release::PLUGIN_VERSION;

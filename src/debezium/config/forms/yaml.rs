@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-use super::{Unusable, json, strimzi};
+use super::unusable::Unusable;
+use super::{json, strimzi};
 use crate::debezium::config::connect_config::{ConnectConfig, is_connector_class};
 
 const MAX_DEPTH: usize = 64;

@@ -121,8 +121,9 @@ fn connector_policy(subject: &str, connector: &Connector, is_operator: bool) -> 
 /// Grants access to the outboxes and ordinary tables that the role has to query. Returns their schemas.
 fn grant_source_tables<'a>(script: &mut Script, connector: &'a Connector, is_operator: bool) -> Vec<&'a str> {
     let mut schemas = Vec::new();
+    let has_signal_table = connector.tables.iter().any(|section| section.has_signals);
     for source in connector.sources() {
-        let Some(purpose) = reason_to_query(source, is_operator) else { continue };
+        let Some(purpose) = reason_to_query(source, is_operator, has_signal_table) else { continue };
         let target = source.target();
         let schema = &*target.schema.text;
         if !schemas.contains(&schema) {
@@ -137,7 +138,7 @@ fn grant_source_tables<'a>(script: &mut Script, connector: &'a Connector, is_ope
 }
 
 /// `None` if the role reads the source only through the WAL.
-fn reason_to_query(source: Source<'_>, is_operator: bool) -> Option<&'static str> {
+fn reason_to_query(source: Source<'_>, is_operator: bool, has_signal_table: bool) -> Option<&'static str> {
     if matches!(source, Source::Messages(_)) {
         return None;
     }
@@ -147,15 +148,19 @@ fn reason_to_query(source: Source<'_>, is_operator: bool) -> Option<&'static str
         _ if matches!(source, Source::Table(section) if section.resyncs_by_itself()) => {
             "Read the table, for its snapshot and for a resync after a migration."
         }
+        _ if has_signal_table && source.table().is_some_and(|section| !section.has_signals) => {
+            "Read the table, for its snapshot and when a signal asks for it."
+        }
         _ if !is_outbox && source.keeps_bad_rows() => {
             "Read the table, for its snapshot and to retry a dead letter."
         }
         _ if is_operator && !is_outbox => "Read the table, for `verify`, `resync` and `recover`.",
-        OldRows::Publish | OldRows::PublishAtFirstStart if !is_outbox => {
+        OldRows::PublishAtEveryStart => "Publish the existing rows at every start.",
+        OldRows::Publish | OldRows::PublishAtFirstStart | OldRows::PublishOnly if !is_outbox => {
             "Read the table, until its snapshot is finished."
         }
         _ if is_operator => "Read the outbox, for `verify`, `replay` and `recover`.",
-        OldRows::Publish | OldRows::PublishAtFirstStart => {
+        OldRows::Publish | OldRows::PublishAtFirstStart | OldRows::PublishOnly => {
             "Publish the existing rows. Only the first start needs this."
         }
         OldRows::Undecided => "Check that the table is empty. Only the first start needs this.",

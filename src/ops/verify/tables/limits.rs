@@ -19,6 +19,16 @@ pub fn obstacle(
     if encoder.key_columns().next().is_none() {
         return Some("its records have no key".into());
     }
+    if connector
+        .table_source(&table.name)
+        .and_then(|source| connector.source(source).table())
+        .is_some_and(|it| it.has_signals)
+    {
+        return Some("its rows are signals".into());
+    }
+    if encoder.has_transforms() {
+        return Some("its section has transforms, so its records need not show its rows".into());
+    }
     let shares_topic = |(section, other): &(&TableConfig, &Table)| {
         other.oid != table.oid && section.topic_of(&other.name).is_ok_and(|topic| topic == encoder.topic())
     };

@@ -62,14 +62,14 @@ impl<'a> Writer<'a> {
     /// Writes the type of the values that are not null.
     fn write_present(&mut self, schema: &'a Schema, namespace: &str) -> Result<String, String> {
         let kind = match schema.kind {
-            "int16" | "int32" => "int",
+            "int8" | "int16" | "int32" => "int",
             "int64" => "long",
             "struct" => "record",
             kind => kind,
         };
         let mut members = vec![("type", string(kind))];
         if let Some(items) = &schema.items {
-            members.push(("items", self.write(items, namespace)?));
+            members.push((if kind == "map" { "values" } else { "items" }, self.write(items, namespace)?));
         }
         if kind == "record" {
             let mut full_name = full_name(schema);
@@ -142,7 +142,7 @@ impl<'a> Writer<'a> {
             ("connect.parameters", (!parameters.is_empty()).then(|| object(&parameters))),
             ("connect.default", default_value(schema)),
             ("connect.name", schema.name.as_deref().map(string)),
-            ("connect.type", (schema.kind == "int16").then(|| string("int16"))),
+            ("connect.type", matches!(schema.kind, "int8" | "int16").then(|| string(schema.kind))),
         ];
         if !self.style.is_plain {
             members.extend(properties.into_iter().filter_map(|(name, value)| Some((name, value?))));

@@ -10,13 +10,14 @@ pub fn text(schema: &Schema, is_lossy: bool) -> String {
 
 fn convert(schema: &Schema, is_lossy: bool) -> Value {
     let (kind, connect_type) = match schema.kind {
-        "int16" | "int32" | "int64" => ("integer", Some(schema.kind)),
+        "int8" | "int16" | "int32" | "int64" => ("integer", Some(schema.kind)),
         "float" => ("number", Some("float32")),
         "double" => ("number", Some("float64")),
         // Confluent declares a decimal to be a number, although it writes base64.
         "bytes" if is_lossy && schema.name.as_deref() == Some(DECIMAL) => ("number", Some("bytes")),
         "bytes" => ("string", Some("bytes")),
         "struct" => ("object", None),
+        "map" => ("object", Some("map")),
         kind => (kind, None),
     };
     let property = |(index, (name, field)): (usize, &(String, Schema))| {
@@ -30,7 +31,10 @@ fn convert(schema: &Schema, is_lossy: bool) -> Value {
     let members = [
         ("type", Some(kind.into())),
         ("connect.type", connect_type.map(Value::from)),
-        ("items", schema.items.as_ref().map(|items| convert(items, is_lossy))),
+        (
+            if schema.kind == "map" { "additionalProperties" } else { "items" },
+            schema.items.as_ref().map(|items| convert(items, is_lossy)),
+        ),
         ("properties", (!properties.is_empty()).then(|| properties.into())),
         ("title", schema.name.as_deref().map(Value::from)),
         ("description", schema.doc.map(Value::from)),

@@ -6,12 +6,14 @@
 //! - `avro_schema` and `json_schema` write a Kafka Connect schema in the registry's two languages.
 //! - `id_form` writes and reads the id, in Confluent's way or in one of Apicurio's.
 //! - `names` adjusts the names that Avro does not allow.
+//! - `registered` writes a key or a value whose schema is known only when the record is written.
 //! - `subject` names the subject that a schema belongs to.
 
 mod avro_schema;
 mod id_form;
 mod json_schema;
 mod names;
+mod registered;
 mod subject;
 #[cfg(test)]
 mod tests;
@@ -21,6 +23,7 @@ use std::fmt::Debug;
 pub use id_form::{IdForm, IdKind, IdPlace, SchemaId, write_schema_id};
 pub use names::NameAdjustment;
 pub(super) use names::legal_avro_name;
+pub(super) use registered::RegisteredWriter;
 pub use subject::{Part, SubjectStrategy};
 
 use super::typed::Schema;
@@ -42,6 +45,9 @@ pub struct SchemaSettings {
     /// The key's Avro schema has no `connect.*` properties.
     pub has_plain_key_schema: bool,
     pub has_plain_value_schema: bool,
+    /// A key or a value that is a struct counts as required. Apicurio takes a record's schema from the record itself, so it
+    /// never sees that the record was optional.
+    pub requires_records: bool,
 }
 
 /// A schema as a registry stores it.

@@ -5,10 +5,12 @@ use crate::capture::column_path::ColumnPath;
 use crate::capture::derived::SchemaSettings;
 use crate::capture::format::Format;
 use crate::capture::metadata::MetadataFormat;
-use crate::capture::pattern::{Rewrite, SourceTarget};
+use crate::capture::pattern::{Pattern, SourceTarget};
 use crate::capture::settings::{DefaultTimestamp, OldRows, OptionalColumn};
+use crate::capture::side_topic::{MessageForm, SideTopic};
 use crate::capture::table::filter::RowFilter;
 use crate::capture::template::Template;
+use crate::capture::transform::{Chain, Formats};
 use crate::capture::typed::Types;
 use crate::event::Identifier;
 
@@ -17,7 +19,8 @@ use crate::event::Identifier;
 pub struct OutboxConfig {
     pub target: SourceTarget,
     pub topic: Template,
-    pub rewrite: Option<Rewrite>,
+    /// The steps of `topic_rewrite` and `transforms`.
+    pub transforms: Chain,
     /// `None` gives records without a key.
     pub key: Option<ColumnPath>,
     pub payload: ColumnPath,
@@ -44,8 +47,23 @@ pub struct OutboxConfig {
     pub stops_at_update: bool,
     /// Applies to WAL messages only. `None` if the connector file does not set it.
     pub trust: Option<Trust>,
+    pub messages: MessageSettings,
+    /// An SQL condition. Only the old rows that meet it are published.
+    pub backfill_where: Option<String>,
     /// How long after publishing a row is deleted. `None` keeps rows for ever.
     pub cleanup_after: Option<std::time::Duration>,
+}
+
+/// The settings that only a section for WAL messages has.
+#[derive(Clone, Debug, Default)]
+pub struct MessageSettings {
+    /// If there are any, a message's prefix must match one of them, and the target's name is only a name.
+    pub prefixes: Vec<Pattern>,
+    pub except_prefixes: Vec<Pattern>,
+    /// If set, each member of a message has the type of its JSON, and a payload that is an object is expanded like this.
+    pub typed_members: Option<Expand>,
+    /// If set, each message is copied to one topic in Debezium's form, and is not read as an outbox's row.
+    pub copy: Option<Box<(SideTopic, MessageForm)>>,
 }
 
 /// Which WAL messages are published. This matters because any role can write a WAL message.
@@ -93,6 +111,10 @@ impl RecordLayout {
         [self.key, self.payload, self.headers] != [Format::Raw; 3]
     }
 
+    pub(in crate::capture) fn formats(&self) -> Formats {
+        Formats { key: self.key, value: self.payload, schemas: self.schemas, is_lossy: self.types.is_lossy }
+    }
+
     /// Whether a registry keeps the schema of the keys or of the values.
     pub fn needs_registry(&self) -> bool {
         self.key.language().or(self.payload.language()).is_some()
@@ -105,10 +127,12 @@ impl OutboxConfig {
         let optional = |name| Some(OptionalColumn { name: Identifier::new(name), required: false });
         OutboxConfig {
             target,
-            rewrite: None,
+            transforms: Chain::default(),
             layout: RecordLayout::default(),
             stops_at_update: false,
             trust: None,
+            messages: MessageSettings::default(),
+            backfill_where: None,
             topic: Template::parse("outbox.event.{aggregatetype}").expect("the default topic is legal"),
             key: Some(ColumnPath::new(&Identifier::new("aggregateid"))),
             payload: ColumnPath::new(&Identifier::new("payload")),
@@ -128,10 +152,21 @@ impl OutboxConfig {
         }
     }
 
-    /// The template that describes the outbox's topics. If there is a rewrite, a topic that it does not match
-    /// can differ from this template.
+    /// The template that describes the outbox's topics. See [`Chain::topic_template`].
     pub fn topic_template(&self) -> &Template {
-        self.rewrite.as_ref().map_or(&self.topic, |rewrite| &rewrite.to)
+        self.transforms.topic_template(&self.topic)
+    }
+
+    /// Whether a section for WAL messages takes those with this prefix.
+    pub fn takes_prefix(&self, prefix: &[u8]) -> bool {
+        let MessageSettings { prefixes, except_prefixes, .. } = &self.messages;
+        if prefixes.is_empty() {
+            return self.target.table.text.as_bytes() == prefix;
+        }
+        let prefix = String::from_utf8_lossy(prefix);
+        let matches_any = |patterns: &[Pattern]| patterns.iter().any(|pattern| pattern.matches(&prefix));
+        // Such a prefix belongs to Outfall's own messages, which include those of other connectors.
+        !prefix.starts_with("outfall.") && matches_any(prefixes) && !matches_any(except_prefixes)
     }
 
     /// The values that identify an entity: those in the topic, and the key.
@@ -144,7 +179,8 @@ impl OutboxConfig {
         let has_whole_columns =
             self.entity_paths().iter().chain([&self.payload]).all(ColumnPath::is_whole_column);
         has_whole_columns
-            && self.rewrite.is_none()
+            && !self.transforms.renames_topics()
+            && !self.transforms.changes_records()
             && !self.layout.is_typed()
             && !self.layout.tombstone_on_empty
     }

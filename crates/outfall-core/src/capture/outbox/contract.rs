@@ -2,8 +2,7 @@
 
 use std::fmt::Debug;
 
-use crate::capture::bad_row::BadRow;
-use crate::fault::Fault;
+use crate::capture::bad_row::Unwritten;
 
 /// The contracts of one connector.
 pub trait PayloadContracts: Debug + Send + Sync {
@@ -32,19 +31,4 @@ pub enum ContractUse {
     Applied,
     /// No contract applies to the event, and it may be published without one.
     NotNeeded,
-}
-
-/// Why a row has not become an event.
-#[derive(Debug)]
-pub enum Unwritten {
-    Bad(BadRow),
-    /// The row may be valid under a schema that is not in force yet. The run must end with this fault, so that a
-    /// later run can try the row again.
-    Waiting(Fault),
-}
-
-impl From<BadRow> for Unwritten {
-    fn from(bad: BadRow) -> Unwritten {
-        Unwritten::Bad(bad)
-    }
 }

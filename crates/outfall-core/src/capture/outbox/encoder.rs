@@ -4,25 +4,28 @@
 //! each row. A new encoder is built whenever the table is altered. So adding or dropping a column while rows are
 //! in flight never makes an encoder read the wrong column.
 
+mod chain;
+
 use std::sync::Arc;
 
 use super::config::OutboxConfig;
-use super::contract::{ContractEvent, ContractUse, PayloadContracts, Unwritten};
+use super::contract::{ContractEvent, ContractUse, PayloadContracts};
 use super::headers::HeaderEncoder;
 use super::payload::PayloadEncoder;
-use super::registered::RegisteredWriter;
 use super::topic::TopicEncoder;
-use crate::capture::bad_row::BadRow;
+use super::transformed::OutboxTransforms;
+use crate::capture::bad_row::{BadRow, Unwritten};
 use crate::capture::cell::Cell;
 use crate::capture::columns::{ColumnResolver, MissingColumn};
-use crate::capture::derived::{Part, SchemaId, SchemaIds};
+use crate::capture::derived::{Part, RegisteredWriter, SchemaId, SchemaIds};
 use crate::capture::format::Format;
 use crate::capture::headers::{Routing, header};
 use crate::capture::metadata::{Metadata, MetadataColumn, Rules};
 use crate::capture::path_columns::PathColumns;
 use crate::capture::settings::DefaultTimestamp;
 use crate::capture::table::filter::{BoundFilter, FilterMismatch};
-use crate::capture::typed;
+use crate::capture::transform::SchemaHeaders;
+use crate::capture::typed::{self, Schema};
 use crate::event::{
     Batch, ColumnHistory, ColumnKind, DeadLetter, Entity, EventWriter, LetterKind, Position, Replay,
     TableShape, Value,
@@ -52,6 +55,8 @@ pub struct OutboxEncoder {
     metadata: Option<MetadataColumn>,
     metadata_rules: Rules,
     contracts: Option<Arc<dyn PayloadContracts>>,
+    /// `None` unless a transform does more than rename topics.
+    transforms: Option<OutboxTransforms>,
 }
 
 impl OutboxEncoder {
@@ -101,17 +106,21 @@ impl OutboxEncoder {
         if !columns.missing.is_empty() {
             return Err(columns.missing);
         }
-        let metadata_rules = Rules::new(routing, outbox.metadata_headers.clone(), headers.configured_names());
+        let header_names = headers.configured_names().chain(outbox.transforms.header_names());
+        let metadata_rules = Rules::new(routing, outbox.metadata_headers.clone(), header_names);
+        let key_schema =
+            || key.as_ref().map_or_else(Schema::default, |cell| cell.schema_alone().into_owned());
         Ok(OutboxEncoder {
+            transforms: OutboxTransforms::new(outbox, key_schema),
             source_index,
             shape: Arc::new(shape.clone()),
             paths: columns.paths,
             filter,
             reject_if_set,
             topic,
-            registered_key: key
-                .as_ref()
-                .and_then(|key| RegisteredWriter::new(key.format(), Part::Key, layout)),
+            registered_key: key.as_ref().and_then(|key| {
+                RegisteredWriter::new(key.format(), Part::Key, layout.schemas, layout.types.is_lossy)
+            }),
             key,
             payload,
             partition,
@@ -131,6 +140,9 @@ impl OutboxEncoder {
     pub fn with_schema_ids(mut self, ids: Arc<dyn SchemaIds>) -> OutboxEncoder {
         for writer in self.registered_key.iter_mut().chain(&mut self.payload.registered) {
             writer.ids = Some(ids.clone());
+        }
+        if let Some(transforms) = &mut self.transforms {
+            transforms.output.use_schema_ids(&ids);
         }
         self
     }
@@ -168,6 +180,9 @@ impl OutboxEncoder {
     }
 
     fn entity_key(&self, row: &[Value<'_>], topic: Option<&str>) -> Option<Vec<u8>> {
+        if let Some(transforms) = &self.transforms {
+            return self.transformed_key(transforms, row);
+        }
         if topic.is_none() && self.registered_key.is_some() {
             return None;
         }
@@ -178,13 +193,16 @@ impl OutboxEncoder {
         })
     }
 
-    /// Whether the row is an event, or is left out by `where`.
+    /// Whether the row is an event, or is left out by `where` or by a `Filter`.
     pub fn admits(&self, row: &[Value<'_>]) -> Result<bool, BadRow> {
-        match &self.filter {
-            None => Ok(true),
-            Some(Ok(filter)) => filter.admits(row),
-            Some(Err(_)) => Err(BadRow("`where` does not suit the types that its columns had".into())),
-        }
+        let is_selected = match &self.filter {
+            None => true,
+            Some(Ok(filter)) => filter.admits(row)?,
+            Some(Err(_)) => {
+                return Err(BadRow("`where` does not suit the types that its columns had".into()));
+            }
+        };
+        Ok(is_selected && !self.is_filtered_out(row))
     }
 
     /// Why `where` cannot be evaluated on this version of the table.
@@ -319,6 +337,26 @@ impl OutboxEncoder {
         let mut event = batch.start_event(self.source_index, position, commit_time_ms);
         event.timestamp(self.timestamp_ms(row)?.or(self.default_timestamp.timestamp_ms(commit_time_ms)));
 
+        let schema_headers = match &self.transforms {
+            Some(transforms) => {
+                self.write_transformed(transforms, row, (position, commit_time_ms), replay, &mut event)?
+            }
+            None => self.write_directly(row, (position, commit_time_ms), replay, &mut event)?,
+        };
+        self.write_metadata_headers(row, replay, &mut event)?;
+        schema_headers.write(&mut event);
+        event.finish();
+        Ok(())
+    }
+
+    /// Writes all but the headers that come from the metadata.
+    fn write_directly(
+        &self,
+        row: &[Value<'_>],
+        (position, commit_time_ms): (Position, i64),
+        replay: Option<&Replay>,
+        event: &mut EventWriter<'_>,
+    ) -> Result<SchemaHeaders, Unwritten> {
         let replay_topic = replay.and_then(|replay| replay.topic.as_ref());
         let is_redirected = replay_topic.is_some();
         event.topic(|out| match replay_topic {
@@ -372,15 +410,8 @@ impl OutboxEncoder {
             }
         }
 
-        self.headers.write(row, position, replay, &mut event)?;
-        self.write_metadata_headers(row, replay, &mut event)?;
-        for (part, id) in [(Part::Key, key_id), (Part::Value, value_id)] {
-            if let Some(id) = id {
-                id.write_headers(part, &mut event);
-            }
-        }
-        event.finish();
-        Ok(())
+        self.headers.write(row, position, replay, event)?;
+        Ok(SchemaHeaders { key: key_id, value: value_id })
     }
 
     fn write_metadata_headers(

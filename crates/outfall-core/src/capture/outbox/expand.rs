@@ -188,8 +188,8 @@ fn to_datum<'a>(node: Node<'a>, kind: &JsonType<'a>, values_left: &mut usize) ->
 
 impl InferredType<'_> {
     /// Builds the payload's schema. Each struct is named after its path, which starts with `name`.
-    pub fn schema(&self, name: &str) -> Schema {
-        schema(&self.0, Some(name))
+    pub fn schema(&self, name: Option<&str>) -> Schema {
+        schema(&self.0, name)
     }
 }
 

@@ -5,12 +5,12 @@ use crate::capture::bad_row::BadRow;
 use crate::capture::cell::Cell;
 use crate::capture::columns::ColumnResolver;
 use crate::capture::headers::header;
-use crate::event::{EventWriter, Position, Replay, Value};
+use crate::event::{EventWriter, Header, Position, Replay, Value};
 
 #[derive(Debug)]
 pub struct HeaderEncoder {
     /// The headers that are the same on every record, already encoded.
-    fixed: Vec<(String, Vec<u8>)>,
+    fixed: Vec<Header>,
     pub id: Cell,
     pub event_type: Option<Cell>,
     pub sequence: Option<Cell>,
@@ -47,7 +47,7 @@ impl HeaderEncoder {
             self.sequence.as_ref().map(|_| header::SEQUENCE),
         ];
         let from_columns = self.from_columns.iter().map(|(name, _)| name.as_str());
-        let fixed = self.fixed.iter().map(|(name, _)| name.as_str());
+        let fixed = self.fixed.iter().map(|header| header.name.as_str());
         standard.into_iter().flatten().chain(from_columns).chain(fixed)
     }
 
@@ -58,9 +58,7 @@ impl HeaderEncoder {
         replay: Option<&Replay>,
         event: &mut EventWriter<'_>,
     ) -> Result<(), BadRow> {
-        for (name, value) in &self.fixed {
-            event.header(name, value);
-        }
+        event.add_headers(&self.fixed);
         write_column(header::ID, &self.id, row, event)?;
         if let Some(cell) = &self.event_type {
             write_column(header::TYPE, cell, row, event)?;

@@ -2,6 +2,7 @@
 //!
 //! - `config` has an outbox's settings.
 //! - `encoder` builds the record, with the help of `topic`, `payload` and `headers` for those parts.
+//! - `transformed` keeps what is known about the outbox's transforms.
 //! - `expand` turns a JSON payload into a typed value, as Debezium does.
 //! - `contract` has the trait through which a payload is checked against a schema.
 
@@ -11,7 +12,7 @@ pub mod encoder;
 pub mod expand;
 mod headers;
 mod payload;
-mod registered;
 #[cfg(test)]
 mod tests;
 mod topic;
+mod transformed;

@@ -1,17 +1,18 @@
 //! Writes the value of an outbox record. This is the payload, alone or in an envelope with other columns.
 
 use super::config::OutboxConfig;
-use super::contract::Unwritten;
-use super::expand::Expand;
-use super::registered::RegisteredWriter;
-use crate::capture::bad_row::BadRow;
+use super::expand::{Expand, InferredType};
+use crate::capture::bad_row::{BadRow, Unwritten};
 use crate::capture::cell::Cell;
 use crate::capture::column_path::ColumnPath;
 use crate::capture::columns::ColumnResolver;
-use crate::capture::derived::{NameAdjustment, Part, SchemaId};
+use crate::capture::derived::{NameAdjustment, Part, RegisteredWriter, SchemaId};
 use crate::capture::format::Format;
+use crate::capture::side_topic::MESSAGE_VALUE_NAME;
 use crate::capture::typed::{Datum, Schema};
-use crate::event::{TableName, Value};
+use crate::event::{ColumnKind, TableName, Value};
+
+type Expansion<'a> = (Datum<'a>, InferredType<'a>);
 
 #[derive(Debug)]
 pub struct PayloadEncoder {
@@ -45,15 +46,26 @@ impl PayloadEncoder {
             .as_ref()
             .map(|name| columns.require("envelope_version", name, Format::Raw));
         let name_column = layout.envelope_name.as_ref().or(outbox.topic.columns().first());
+        let typed_members = outbox.messages.typed_members;
+        let is_object = cell.kind == ColumnKind::Json && layout.payload != Format::Raw;
+        let schema_prefix = match typed_members {
+            Some(_) => MESSAGE_VALUE_NAME.to_owned(),
+            None => format!("{}.{}.{}", layout.prefix, table.schema, table.name),
+        };
         PayloadEncoder {
             format: layout.payload,
-            registered: RegisteredWriter::new(layout.payload, Part::Value, layout),
+            registered: RegisteredWriter::new(
+                layout.payload,
+                Part::Value,
+                layout.schemas,
+                layout.types.is_lossy,
+            ),
             name_adjustment: layout.schemas.schema_names,
-            expand: layout.expand.filter(|_| cell.field.is_text()),
+            expand: typed_members.filter(|_| is_object).or(layout.expand).filter(|_| cell.field.is_text()),
             tombstone_on_empty: layout.tombstone_on_empty,
             envelope,
             version_column,
-            schema_prefix: format!("{}.{}.{}", layout.prefix, table.schema, table.name),
+            schema_prefix,
             name_column: name_column.and_then(|name| columns.find_path(&ColumnPath::new(name), Format::Raw)),
             cell,
         }
@@ -81,44 +93,67 @@ impl PayloadEncoder {
         topic: &[u8],
         out: &mut Vec<u8>,
     ) -> Result<Option<SchemaId>, Unwritten> {
-        let expansion = match (self.expand, text) {
-            (Some(expand), Some(text)) => {
-                expand.apply(text).map_err(|why| BadRow(format!("its payload {why}")))?
-            }
-            _ => None,
-        };
-        let (expanded, inferred_type) = expansion.unzip();
-        let payload_schema = || match &inferred_type {
-            Some(inferred_type) => inferred_type.schema(&self.cell.name),
-            None => self.cell.field.schema.clone(),
-        };
-        let is_whole_column = self.envelope.is_empty() && expanded.is_none();
-        if is_whole_column && self.cell.format().language().is_none() {
+        let expansion = self.expand(text)?;
+        if self.envelope.is_empty() && expansion.is_none() && self.cell.format().language().is_none() {
             self.cell.write(text, out)?;
             return Ok(None);
         }
-
         let notation = self.format.notation();
-        let mut value = match expanded {
-            Some(payload) => payload,
-            None => self.cell.datum(text, notation)?,
-        };
-        let mut schema = if self.format.has_schema() { payload_schema() } else { Schema::default() };
-        if !self.envelope.is_empty() {
-            let mut fields = vec![("payload".into(), value)];
-            for (name, cell) in &self.envelope {
-                fields.push((name.as_str().into(), cell.datum(cell.text(row)?, notation)?));
-            }
-            value = Datum::Struct(fields);
-            if self.format.has_schema() {
-                schema = self.envelope_schema(row, schema)?;
-            }
-        }
+        let read = |cell: &Cell, text| cell.datum(text, notation);
+        let (schema, value) = self.assemble(row, (text, expansion), self.format.has_schema(), read)?;
         if let Some(writer) = &self.registered {
             return writer.write(&schema, &value, topic, out).map(Some);
         }
         self.format.write(&value, || schema.preamble(), out);
         Ok(None)
+    }
+
+    /// Returns the record's value as transforms see it. A tombstone has the default schema, which stands for none.
+    pub fn typed<'a>(&'a self, row: &[Value<'a>]) -> Result<(Schema, Datum<'a>), BadRow> {
+        let text = self.cell.text(row)?;
+        if self.tombstone_on_empty && self.is_blank(text) {
+            return Ok((Schema::default(), Datum::Null));
+        }
+        let expansion = self.expand(text)?;
+        if self.envelope.is_empty() && expansion.is_none() {
+            return Ok((self.cell.schema_alone().into_owned(), self.cell.datum_alone(text)?));
+        }
+        self.assemble(row, (text, expansion), true, |cell, text| {
+            cell.movable_datum(text, self.format.notation())
+        })
+    }
+
+    fn expand<'a>(&self, text: Option<&'a [u8]>) -> Result<Option<Expansion<'a>>, BadRow> {
+        match (self.expand, text) {
+            (Some(expand), Some(text)) => {
+                expand.apply(text).map_err(|why| BadRow(format!("its payload {why}")))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// Returns the typed payload, in its envelope if there is one. The schema is built only if `needs_schema` is set.
+    fn assemble<'a>(
+        &'a self,
+        row: &[Value<'a>],
+        (text, expansion): (Option<&'a [u8]>, Option<Expansion<'a>>),
+        needs_schema: bool,
+        read: impl Fn(&Cell, Option<&'a [u8]>) -> Result<Datum<'a>, BadRow>,
+    ) -> Result<(Schema, Datum<'a>), BadRow> {
+        let schema = match &expansion {
+            _ if !needs_schema => Schema::default(),
+            Some((_, inferred_type)) => inferred_type.schema(Some(&self.cell.name)),
+            None => self.cell.field.schema.clone(),
+        };
+        let payload = expansion.map_or_else(|| read(&self.cell, text), |(payload, _)| Ok(payload))?;
+        if self.envelope.is_empty() {
+            return Ok((schema, payload));
+        }
+        let mut fields = vec![("payload".into(), payload)];
+        for (name, cell) in &self.envelope {
+            fields.push((name.as_str().into(), read(cell, cell.text(row)?)?));
+        }
+        Ok((if needs_schema { self.envelope_schema(row, schema)? } else { schema }, Datum::Struct(fields)))
     }
 
     fn envelope_schema(&self, row: &[Value<'_>], payload: Schema) -> Result<Schema, BadRow> {

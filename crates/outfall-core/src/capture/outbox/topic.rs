@@ -6,8 +6,8 @@ use crate::capture::cell::Cell;
 use crate::capture::columns::ColumnResolver;
 use crate::capture::format::Format;
 use crate::capture::path_columns::PathColumns;
-use crate::capture::pattern::Rewrite;
 use crate::capture::template::{Template, check_topic_name};
+use crate::capture::transform::Chain;
 use crate::event::Value;
 use crate::text::quoted;
 
@@ -16,7 +16,8 @@ pub struct TopicEncoder {
     template: Template,
     /// The column for each of the template's placeholders.
     cells: Vec<Cell>,
-    rewrite: Option<Rewrite>,
+    /// `None` if no step renames topics.
+    renames: Option<Chain>,
 }
 
 impl TopicEncoder {
@@ -25,7 +26,7 @@ impl TopicEncoder {
         TopicEncoder {
             template: outbox.topic.clone(),
             cells: paths.iter().map(|path| columns.require_path("topic", path, Format::Raw)).collect(),
-            rewrite: outbox.rewrite.clone(),
+            renames: outbox.transforms.renames_topics().then(|| outbox.transforms.clone()),
         }
     }
 
@@ -33,14 +34,12 @@ impl TopicEncoder {
     pub fn write(&self, row: &[Value<'_>], out: &mut Vec<u8>) -> Result<(), BadRow> {
         let start = out.len();
         self.render_template(row, out)?;
-        if let Some(rewrite) = &self.rewrite
-            && let Some(rewritten) = rewrite.apply(&out[start..]).map_err(|why| BadRow(why.into()))?
-        {
-            out.splice(start.., rewritten);
+        if let Some(chain) = &self.renames {
+            let renamed =
+                chain.topic_of(&String::from_utf8_lossy(&out[start..])).map_err(|why| BadRow(why.into()))?;
+            out.splice(start.., renamed.into_bytes());
         }
-        let topic = &out[start..];
-        check_topic_name(topic)
-            .map_err(|rule| BadRow(format!("its topic would be {}, but {rule}", quoted(topic))))
+        check_topic(&out[start..])
     }
 
     /// Returns the template with whole columns filled in, even where it names a member. `None` if one has no text.
@@ -52,7 +51,7 @@ impl TopicEncoder {
     }
 
     /// Appends the template with the row's values filled in, without rewriting or checking the result.
-    fn render_template(&self, row: &[Value<'_>], out: &mut Vec<u8>) -> Result<(), BadRow> {
+    pub fn render_template(&self, row: &[Value<'_>], out: &mut Vec<u8>) -> Result<(), BadRow> {
         self.template.render(out, |placeholder| {
             let cell = &self.cells[placeholder];
             cell.text(row)?.ok_or_else(|| {
@@ -61,4 +60,9 @@ impl TopicEncoder {
             })
         })
     }
+}
+
+pub fn check_topic(topic: &[u8]) -> Result<(), BadRow> {
+    check_topic_name(topic)
+        .map_err(|rule| BadRow(format!("its topic would be {}, but {rule}", quoted(topic))))
 }

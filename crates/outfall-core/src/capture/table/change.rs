@@ -15,6 +15,27 @@ pub struct ChangeOrigin<'a> {
     pub read_at_us: i64,
     /// The W3C baggage that the application attached to the transaction. Empty if there is none.
     pub baggage: &'a [u8],
+    /// Where the change's first event stands in its transaction, if the connector publishes transactions.
+    pub order: Option<EventOrder>,
+}
+
+impl ChangeOrigin<'_> {
+    /// The origin of the insert that follows the delete of a changed key.
+    pub fn of_next_event(self) -> Self {
+        let next = |order: EventOrder| EventOrder {
+            in_transaction: order.in_transaction + 1,
+            in_table: order.in_table + 1,
+        };
+        ChangeOrigin { order: self.order.map(next), ..self }
+    }
+}
+
+/// An event's number within its transaction, counted from 1. A tombstone is not counted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct EventOrder {
+    pub in_transaction: u64,
+    /// The same, among the events of its table.
+    pub in_table: u64,
 }
 
 /// The values of the envelope's `op` field.

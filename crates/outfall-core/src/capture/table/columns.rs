@@ -34,6 +34,8 @@ pub enum TableMismatch {
     Topic(&'static str),
     /// No schema can be derived, for this reason.
     Schema(String),
+    /// A transform fails for every row, for this reason.
+    Transform(String),
 }
 
 /// The columns that a table's records are built from.
@@ -64,7 +66,8 @@ impl UsedColumns {
                 }
                 Treatment::Publish | Treatment::Withhold => {}
             }
-            StructColumn::new(cell, masker, *treatment != Treatment::Publish, config, format.notation())
+            let is_protected = *treatment != Treatment::Publish || config.transforms.hides_key_fields();
+            StructColumn::new(cell, masker, is_protected, config, format.notation())
                 .with_debezium_mask(debezium_mask)
         };
         let key = key_indexes(config, version)?.into_iter();

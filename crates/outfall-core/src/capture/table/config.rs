@@ -4,14 +4,16 @@ use sha2::{Digest, Sha256};
 
 use super::envelope_field::EnvelopeField;
 use super::filter::RowFilter;
+use super::flat::{FlatDeletes, FlatRows};
 use super::mask::Mask;
 use super::version::{TableVersion, Treatment};
 use crate::capture::derived::SchemaSettings;
 use crate::capture::format::Format;
 use crate::capture::metadata::MetadataFormat;
-use crate::capture::pattern::{Pattern, Rewrite, SourceTarget};
+use crate::capture::pattern::{Pattern, SourceTarget};
 use crate::capture::settings::{DefaultTimestamp, OldRows, OptionalColumn};
 use crate::capture::template::{Template, check_topic_name};
+use crate::capture::transform::Chain;
 use crate::capture::typed::Types;
 use crate::event::{Identifier, Operation, TableName};
 
@@ -21,7 +23,8 @@ pub struct TableConfig {
     pub target: SourceTarget,
     /// The placeholders of this template are `schema` and `table`.
     pub topic: Template,
-    pub rewrite: Option<Rewrite>,
+    /// The steps of `topic_rewrite` and `transforms`.
+    pub transforms: Chain,
     /// The key consists of the columns of every rule that applies. If none applies, it is the table's own
     /// key.
     pub keys: Vec<KeyRule>,
@@ -57,6 +60,10 @@ pub struct TableConfig {
     /// The metadata members that may become headers. `None` allows all of them.
     pub metadata_headers: Option<Vec<String>>,
     pub old_rows: OldRows,
+    /// An SQL condition. Only the old rows that meet it are published.
+    pub backfill_where: Option<String>,
+    /// The table's rows are Debezium's signals, and are not published.
+    pub has_signals: bool,
     /// A row that cannot be published becomes a dead letter, and does not stop the connector.
     pub keeps_bad_rows: bool,
     pub on_migration: OnMigration,
@@ -80,6 +87,8 @@ pub struct TableConfig {
     /// Records have the headers `id`, `position` and `commit-time`.
     pub has_position: bool,
     pub default_timestamp: DefaultTimestamp,
+    /// The envelope's `transaction` says where a change stands in its transaction.
+    pub has_transaction_block: bool,
 }
 
 /// What happens when a migration changes rows without writing them to the WAL.
@@ -107,32 +116,10 @@ pub struct KeyRule {
     pub columns: Vec<Identifier>,
 }
 
-/// The settings for values that are the row alone, without Debezium's envelope.
-#[derive(Clone, Debug)]
-pub struct FlatRows {
-    pub deletes: FlatDeletes,
-    /// The envelope fields that are added to each row, with their names there.
-    pub added_fields: Vec<(String, EnvelopeField)>,
-}
-
-/// What a delete produces if values are flat rows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FlatDeletes {
-    /// A record without a value.
-    Tombstone,
-    /// A null in the value's format. In JSON, this has bytes and so is not a tombstone.
-    Null,
-    /// The old row. Every row then has the field `__deleted`.
-    Marked,
-    /// No record, apart from the tombstone if [`TableConfig::has_tombstones`] is set.
-    Dropped,
-}
-
 impl TableConfig {
-    /// The template that describes the section's topics. If there is a rewrite, a topic that it does not
-    /// match can differ from this template.
+    /// The template that describes the section's topics. See [`Chain::topic_template`].
     pub fn topic_template(&self) -> &Template {
-        self.rewrite.as_ref().map_or(&self.topic, |rewrite| &rewrite.to)
+        self.transforms.topic_template(&self.topic)
     }
 
     /// Whether the topic's consumers must expect tombstones. A resync sends one in place of a marked flat row.
@@ -149,9 +136,14 @@ impl TableConfig {
         self.key_format.language().or(self.value_format.language()).is_some()
     }
 
-    /// Returns the topic for `table`. As in Debezium, an underscore replaces each character of the schema's
-    /// or the table's name that is illegal in a topic.
     pub fn topic_of(&self, table: &TableName) -> Result<String, &'static str> {
+        let topic = self.transforms.topic_of(&self.topic_before_transforms(table)?)?;
+        check_topic_name(topic.as_bytes())?;
+        Ok(topic)
+    }
+
+    /// As in Debezium, an underscore replaces each character of the schema's or the table's name that is illegal in a topic.
+    pub(super) fn topic_before_transforms(&self, table: &TableName) -> Result<String, &'static str> {
         let legal = |c: char| if c.is_ascii_alphanumeric() || "._-".contains(c) { c } else { '_' };
         let schema = String::from_iter(table.schema.chars().map(legal));
         let name = String::from_iter(table.name.chars().map(legal));
@@ -160,12 +152,6 @@ impl TableConfig {
             let is_schema = self.topic.columns()[placeholder].text.eq_ignore_ascii_case("schema");
             Ok::<_, &str>(if is_schema { schema.as_bytes() } else { name.as_bytes() })
         })?;
-        if let Some(rewrite) = &self.rewrite
-            && let Some(rewritten) = rewrite.apply(&topic)?
-        {
-            topic = rewritten;
-        }
-        check_topic_name(&topic)?;
         Ok(String::from_utf8_lossy(&topic).into_owned())
     }
 
@@ -236,16 +222,18 @@ impl TableConfig {
         self.filter.as_ref().is_some_and(|filter| filter.reads(column))
     }
 
-    /// A text that changes whenever the section's masks or its row filter do, and that reveals no salt. It is empty if
-    /// the section has neither.
+    /// A text that changes whenever the section's masks, row filter or transforms do, and that reveals no salt. It is
+    /// empty if the section has none of them.
     pub fn content_digest(&self) -> String {
-        if self.masks.is_empty() && self.filter.is_none() {
+        if self.masks.is_empty() && self.filter.is_none() && !self.transforms.changes_records() {
             return String::new();
         }
         let masks =
             self.masks.iter().flat_map(|(pattern, mask)| [pattern.text().to_owned(), mask.fingerprint()]);
         let mut digest = Sha256::new();
-        for part in masks.chain(self.filter.iter().map(RowFilter::fingerprint)) {
+        for part in
+            masks.chain(self.filter.iter().map(RowFilter::fingerprint)).chain(self.transforms.fingerprints())
+        {
             // A connector file cannot hold a NUL, so that separates the parts.
             digest.update(part + "\0");
         }
@@ -254,12 +242,15 @@ impl TableConfig {
 
     /// Whether a migration that leaves a topic stale starts a resync.
     pub fn resyncs_by_itself(&self) -> bool {
-        self.old_rows != OldRows::Leave && self.on_migration == OnMigration::Resync
+        !matches!(self.old_rows, OldRows::Leave | OldRows::PublishOnly)
+            && self.on_migration == OnMigration::Resync
     }
 
     /// Whether this operation produces any record.
     pub fn publishes(&self, operation: Operation) -> bool {
         self.operations.contains(&operation)
+            && self.old_rows != OldRows::PublishOnly
+            && !self.has_signals
             && match (operation, &self.flat) {
                 (Operation::Delete, Some(flat)) => {
                     flat.deletes != FlatDeletes::Dropped || self.has_tombstones

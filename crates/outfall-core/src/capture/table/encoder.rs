@@ -1,23 +1,27 @@
 //! Resolves a table's settings against one version of its columns, and writes each of its records.
 //!
-//! `changes` decides which records a change produces.
+//! `changes` decides which records a change produces. Templates write them, unless they need the slower way of
+//! `transformed`.
 
 mod changes;
 mod dead_letter;
 mod key_delete;
 mod key_effect;
 mod schemas;
+mod transformed;
 
 pub use key_delete::EncodedKey;
 
 use super::change::{Change, ChangeOrigin, Op, RowImage};
 use super::columns::{TableMismatch, UsedColumns};
-use super::config::{FlatDeletes, TableConfig};
+use super::config::TableConfig;
 use super::envelope_field::{EnvelopeField, SourceNames};
 use super::filter::BoundFilter;
+use super::flat::FlatDeletes;
 use super::letter_key::LetterKey;
 use super::record_template::RecordTemplate;
 use super::struct_columns::{StructColumn, StructColumns};
+use super::transforms::TableTransforms;
 use super::value_template;
 use super::version::TableVersion;
 use super::writer::ConnectorId;
@@ -27,7 +31,7 @@ use crate::capture::format::Format;
 use crate::capture::headers::{Routing, header};
 use crate::capture::metadata::{Metadata, MetadataColumn, Rules};
 use crate::capture::settings::DefaultTimestamp;
-use crate::event::{Batch, EventWriter, Operation, Position, RowLabel, TableName, Value};
+use crate::event::{Batch, EventWriter, Header, Operation, Position, RowLabel, TableName, Value};
 use crate::text::quoted;
 
 /// When an update changes a row's key, the delete record has the new key in this header.
@@ -57,7 +61,7 @@ pub struct ChangeEncoder {
     /// The schemas of the key and of the value, if a registry keeps them.
     key_schema: Option<DerivedSchema>,
     value_schema: Option<DerivedSchema>,
-    fixed_headers: Vec<(String, Vec<u8>)>,
+    fixed_headers: Vec<Header>,
     /// The headers that hold envelope fields. A header without a template has a null value.
     added_headers: Vec<(String, Option<RecordTemplate>)>,
     has_position: bool,
@@ -74,6 +78,8 @@ pub struct ChangeEncoder {
     metadata_rules: Rules,
     letter_key: LetterKey,
     keeps_bad_rows: bool,
+    /// Set if the records have transforms or a `transaction`.
+    transforms: Option<TableTransforms>,
 }
 
 /// One of the records that a change produces.
@@ -148,9 +154,14 @@ impl ChangeEncoder {
             .map(|(name, field)| (name.clone(), header_template(*field, config.header_format, &names)));
         let fixed_names = config.fixed_headers.iter().map(|(name, _)| name.as_str());
         let added_names = config.added_headers.iter().map(|(name, _)| name.as_str());
-        let header_names = fixed_names.chain(added_names).chain([header::ID, OLD_KEY_HEADER, NEW_KEY_HEADER]);
+        let header_names = fixed_names.chain(added_names).chain(config.transforms.header_names()).chain([
+            header::ID,
+            OLD_KEY_HEADER,
+            NEW_KEY_HEADER,
+        ]);
 
-        Ok(ChangeEncoder {
+        let mut encoder = ChangeEncoder {
+            transforms: TableTransforms::new(config, &names, (&key, is_key_a_struct), &row)?,
             source_index,
             table: table.clone(),
             key_schema: derive_schema(config, Part::Key, record_key_template.as_ref(), &topic)?,
@@ -181,13 +192,16 @@ impl ChangeEncoder {
             skips_unchanged: config.skips_unchanged,
             metadata,
             metadata_rules: Rules::new(routing, config.metadata_headers.clone(), header_names),
-        })
+        };
+        encoder.try_transforms()?;
+        Ok(encoder)
     }
 
     /// Adds the header [`header::WRITER`] to every record that has a position.
     pub fn written_by(mut self, connector: ConnectorId) -> ChangeEncoder {
         if self.has_position {
-            self.fixed_headers.push((header::WRITER.into(), connector.header(&self.table).into()));
+            let value = Some(connector.header(&self.table).into());
+            self.fixed_headers.push(Header { name: header::WRITER.into(), value });
         }
         self
     }
@@ -208,6 +222,11 @@ impl ChangeEncoder {
         let mut value = Vec::new();
         self.value_template.write(&self.row, change, &mut value).ok()?;
         Some(value)
+    }
+
+    /// Whether a transform does more than rename the topic.
+    pub fn has_transforms(&self) -> bool {
+        self.transforms.as_ref().is_some_and(|transforms| transforms.changes_records)
     }
 
     pub fn table(&self) -> &TableName {
@@ -268,6 +287,9 @@ impl ChangeEncoder {
             Ok::<_, BadRow>(())
         })?;
         event.label_row_by(self.row_label);
+        if let Some(transforms) = &self.transforms {
+            return self.write_transformed(transforms, record, position, event);
+        }
         self.write_key(change, &mut event)?;
         let template = match self.flat_deletes {
             _ if record.is_tombstone => None,
@@ -280,6 +302,7 @@ impl ChangeEncoder {
             event.value(|out| template.write(&self.row, change, out))?;
         }
         self.write_headers(record, position, &mut event)?;
+        self.write_added_headers(change, &mut event)?;
         self.write_metadata_headers(record, &mut event)?;
         let has_key = change.row().is_some() && self.key.iter().next().is_some();
         self.write_schema_headers(has_key, template, &mut event);
@@ -287,9 +310,8 @@ impl ChangeEncoder {
         Ok(())
     }
 
-    fn write_key(&self, change: Change<'_>, event: &mut EventWriter<'_>) -> Result<(), BadRow> {
-        let Some(row) = change.row() else { return Ok(()) };
-        let Some(first_column) = self.key.iter().next() else { return Ok(()) };
+    /// Fails if the WAL lacks a column of the key.
+    fn check_key(&self, row: RowImage<'_>) -> Result<(), BadRow> {
         for cell in self.key.cells() {
             if cell.text(row.values)?.is_none() && !row.is_whole {
                 let name = quoted(&cell.name);
@@ -298,6 +320,13 @@ impl ChangeEncoder {
                 )));
             }
         }
+        Ok(())
+    }
+
+    fn write_key(&self, change: Change<'_>, event: &mut EventWriter<'_>) -> Result<(), BadRow> {
+        let Some(row) = change.row() else { return Ok(()) };
+        let Some(first_column) = self.key.iter().next() else { return Ok(()) };
+        self.check_key(row)?;
         if let Some(template) = &self.key_template {
             event.key(|out| template.write(&self.key, change, out))?;
         } else if let Some(text) = first_column.text(row.values, &mut [0; _])? {
@@ -320,15 +349,17 @@ impl ChangeEncoder {
                 Some(|out: &mut _| self.key_header_template.write(&self.key, other, out)),
             )?;
         }
-        for (name, value) in &self.fixed_headers {
-            event.header(name, value);
-        }
+        event.add_headers(&self.fixed_headers);
         if self.has_position {
             let text = position.to_text();
             event.header(header::ID, &text);
             event.header(header::POSITION, &text);
             event.commit_time_header(header::COMMIT_TIME);
         }
+        Ok(())
+    }
+
+    fn write_added_headers(&self, change: Change<'_>, event: &mut EventWriter<'_>) -> Result<(), BadRow> {
         for (name, template) in &self.added_headers {
             let write_value =
                 template.as_ref().map(|template| |out: &mut _| template.write(&self.row, change, out));
@@ -357,13 +388,13 @@ impl ChangeEncoder {
 /// The template for a header that holds an envelope field. Returns `None` if the header's value is null.
 fn header_template(field: EnvelopeField, format: Format, names: &SourceNames<'_>) -> Option<RecordTemplate> {
     let format = if format == Format::Raw { Format::String } else { format };
-    if format == Format::String && field.is_always_null() {
+    if format == Format::String && field.is_null_in_templates() {
         return None;
     }
     Some(RecordTemplate::new(format, || field.schema(), |template| template.add_field_value(field, names)))
 }
 
-/// Returns `None` unless a registry keeps the template's schema.
+/// Returns `None` unless a registry keeps the template's schema. After transforms, no record has that schema.
 fn derive_schema(
     config: &TableConfig,
     part: Part,
@@ -371,6 +402,7 @@ fn derive_schema(
     topic: &str,
 ) -> Result<Option<DerivedSchema>, TableMismatch> {
     let format = if part == Part::Key { config.key_format } else { config.value_format };
+    let template = template.filter(|_| !config.transforms.changes_records());
     let schema = template.and_then(|template| template.registered_schema.as_ref());
     let (Some(language), Some(schema)) = (format.language(), schema) else { return Ok(None) };
     let derivation = Derivation::new(language, part, config.schemas, config.types.is_lossy);

@@ -1,16 +1,17 @@
-//! The fields of Debezium's envelope other than the rows: `op`, the times, and the fields of `source`.
+//! The fields of Debezium's envelope other than the rows: `op`, the times, and the fields of `source` and
+//! `transaction`.
 
 use super::change::{ChangeOrigin, Op};
 use crate::capture::derived::NameAdjustment;
 use crate::capture::typed::{Datum, Notation, Schema, avro};
-use crate::event::{Position, TableName};
+use crate::event::{Lsn, Position, TableName};
 
 /// One field of the envelope. A flat row or a header can include it too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct EnvelopeField {
     pub name: &'static str,
-    /// The field is inside `source`, and not at the top level.
-    pub is_in_source: bool,
+    /// The struct that has the field, which is `source` or `transaction`. `None` at the top level.
+    pub block: Option<&'static str>,
     kind: Kind,
     is_required: bool,
 }
@@ -32,6 +33,9 @@ enum Kind {
     Op,
     CommitTime(TimeUnit),
     ReadTime(TimeUnit),
+    TransactionId,
+    OrderInTransaction,
+    OrderInTable,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,11 +56,15 @@ impl TimeUnit {
 }
 
 const fn source(name: &'static str, kind: Kind, is_required: bool) -> EnvelopeField {
-    EnvelopeField { name, is_in_source: true, kind, is_required }
+    EnvelopeField { name, block: Some("source"), kind, is_required }
 }
 
 const fn top_level(name: &'static str, kind: Kind, is_required: bool) -> EnvelopeField {
-    EnvelopeField { name, is_in_source: false, kind, is_required }
+    EnvelopeField { name, block: None, kind, is_required }
+}
+
+const fn transaction(name: &'static str, kind: Kind) -> EnvelopeField {
+    EnvelopeField { name, block: Some("transaction"), kind, is_required: false }
 }
 
 /// The fields of `source`, in Debezium's order.
@@ -77,6 +85,13 @@ pub const SOURCE_FIELDS: [EnvelopeField; 16] = [
     source("xmin", Kind::Absent("int64"), false),
     source("origin", Kind::Absent("string"), false),
     source("origin_lsn", Kind::Absent("int64"), false),
+];
+
+/// The fields of `transaction`, in Debezium's order.
+pub const TRANSACTION_FIELDS: [EnvelopeField; 3] = [
+    transaction("id", Kind::TransactionId),
+    transaction("total_order", Kind::OrderInTransaction),
+    transaction("data_collection_order", Kind::OrderInTable),
 ];
 
 /// The fields that follow `transaction`, in Debezium's order.
@@ -104,17 +119,14 @@ impl SourceNames<'_> {
 }
 
 impl EnvelopeField {
-    /// Finds a field by a path such as `op` or `source.ts_ms`. The `source.` can be left out if no top-level
-    /// field has the same name, as in `table`.
+    /// Finds a field by a path such as `op` or `source.ts_ms`. The struct's name can be left out if no
+    /// top-level field has the same name, as in `table`.
     pub fn parse(path: &str) -> Option<EnvelopeField> {
-        let find = |fields: &[EnvelopeField], name: &str| {
-            fields.iter().find(|field| field.name.eq_ignore_ascii_case(name)).copied()
-        };
-        let path = path.trim();
-        match path.strip_prefix("source.") {
-            Some(name) => find(&SOURCE_FIELDS, name),
-            None => find(&TOP_LEVEL_FIELDS, path).or_else(|| find(&SOURCE_FIELDS, path)),
-        }
+        let (block, name) =
+            path.trim().split_once('.').map_or((None, path.trim()), |(block, name)| (Some(block), name));
+        let mut fields = TOP_LEVEL_FIELDS.into_iter().chain(SOURCE_FIELDS).chain(TRANSACTION_FIELDS);
+        fields
+            .find(|field| field.name.eq_ignore_ascii_case(name) && (block.is_none() || block == field.block))
     }
 
     /// The field as a flat row has it.
@@ -122,8 +134,9 @@ impl EnvelopeField {
         EnvelopeField { is_required: false, ..self }
     }
 
-    pub(super) fn is_always_null(self) -> bool {
-        matches!(self.kind, Kind::Absent(_))
+    /// Whether a template writes the field as null. A change with a `transaction` is not written by a template.
+    pub(super) fn is_null_in_templates(self) -> bool {
+        matches!(self.kind, Kind::Absent(_)) || self.block == Some("transaction")
     }
 
     /// Whether Debezium and Outfall give this field different values for the same change.
@@ -141,13 +154,41 @@ impl EnvelopeField {
                 )
             },
             Kind::Absent(kind) => Schema::of(kind),
-            Kind::Xid | Kind::Lsn | Kind::CommitTime(_) | Kind::ReadTime(_) => Schema::of("int64"),
+            _ if self.is_number() => Schema::of("int64"),
             _ => Schema::of("string"),
         };
         Schema { is_optional: !self.is_required, ..schema }
     }
 
-    /// Returns the field's value if it is the same in every record of the table.
+    fn is_number(self) -> bool {
+        matches!(
+            self.kind,
+            Kind::Xid
+                | Kind::Lsn
+                | Kind::CommitTime(_)
+                | Kind::ReadTime(_)
+                | Kind::OrderInTransaction
+                | Kind::OrderInTable
+        )
+    }
+
+    /// Returns the field's value for one change.
+    pub fn datum(self, names: &SourceNames<'_>, origin: &ChangeOrigin<'_>, op: Op) -> Datum<'static> {
+        match (self.kind, origin.order) {
+            (Kind::TransactionId, Some(_)) => {
+                Datum::text(transaction_id(origin.xid, origin.position.change_lsn))
+            }
+            (Kind::OrderInTransaction, Some(order)) => Datum::number(order.in_transaction),
+            (Kind::OrderInTable, Some(order)) => Datum::number(order.in_table),
+            _ => self.constant(names).unwrap_or_else(|| {
+                let mut text = Vec::new();
+                self.write(origin, op, Notation::String, &mut text);
+                if self.is_number() { Datum::Literal(text.into()) } else { Datum::Text(text.into()) }
+            }),
+        }
+    }
+
+    /// Returns the field's value if it is the same in every record that a template writes.
     pub fn constant(self, names: &SourceNames<'_>) -> Option<Datum<'static>> {
         Some(Datum::text(match self.kind {
             Kind::Version => env!("CARGO_PKG_VERSION"),
@@ -156,7 +197,7 @@ impl EnvelopeField {
             Kind::Database => names.database,
             Kind::Schema => &names.table.schema,
             Kind::Table => &names.table.name,
-            Kind::Absent(_) => return Some(Datum::Null),
+            _ if self.is_null_in_templates() => return Some(Datum::Null),
             _ => return None,
         }))
     }
@@ -223,7 +264,21 @@ pub fn source_schema() -> Schema {
 }
 
 pub fn transaction_schema() -> Schema {
-    let fields = [("id", "string"), ("total_order", "int64"), ("data_collection_order", "int64")];
     Schema::logical("struct", "event.block".into())
-        .with_fields(fields.map(|(name, kind)| (name, Schema::of(kind).required())))
+        .with_fields(TRANSACTION_FIELDS.map(|field| (field.name, field.schema().required())))
+}
+
+/// Debezium's id for a transaction. Its second part is the LSN of the record that has the id, and so it varies.
+pub fn transaction_id(xid: u32, lsn: Lsn) -> String {
+    format!("{xid}:{}", lsn.0)
+}
+
+/// Returns a struct of `fields`, with their values for one change.
+pub fn block(
+    fields: &[EnvelopeField],
+    names: &SourceNames<'_>,
+    origin: &ChangeOrigin<'_>,
+    op: Op,
+) -> Datum<'static> {
+    Datum::Struct(fields.iter().map(|field| (field.name.into(), field.datum(names, origin, op))).collect())
 }

@@ -117,7 +117,7 @@ impl RecordTemplate {
 
     /// Adds an envelope field under `name`.
     pub fn add_field(&mut self, name: &str, field: EnvelopeField, names: &SourceNames<'_>) {
-        if field.is_always_null() {
+        if field.is_null_in_templates() {
             self.add_null_field(name);
         } else {
             self.add_label(name);

@@ -85,6 +85,31 @@ impl StructColumn {
             _ => self.cell.text(row),
         }
     }
+
+    /// Calls `take` with the column's value as records show it. `read` converts the column's text.
+    #[inline]
+    fn with_datum<'a, T>(
+        &'a self,
+        row: RowImage<'a>,
+        buffer: &'a mut HashText,
+        read: impl FnOnce(Option<&'a [u8]>) -> Result<Datum<'a>, BadRow>,
+        take: impl FnOnce(&Datum<'_>) -> Result<T, BadRow>,
+    ) -> Result<T, BadRow> {
+        let parsed;
+        let value = row.values.get(self.cell.index);
+        let datum = match value {
+            _ if self.has_constant_mask() => &Datum::Null,
+            Some(Value::Unsent) => self.unavailable.as_ref().ok_or_else(|| no_placeholder(&self.cell))?,
+            Some(Value::Null) if !row.is_whole => &self.cell.field.unlogged_value,
+            _ => {
+                parsed = read(self.text(row.values, buffer)?)?;
+                &parsed
+            }
+        };
+        // A consumer must be able to recognise the placeholder.
+        let mask = self.debezium_mask.as_ref().filter(|it| it.is_constant() || value != Some(&Value::Unsent));
+        take(mask.and_then(|mask| mask.apply(datum)).as_ref().unwrap_or(datum))
+    }
 }
 
 impl FromIterator<StructColumn> for StructColumns {
@@ -118,33 +143,46 @@ impl StructColumns {
         let mut buffer = [0; _];
         for column in &self.0 {
             let cell = &column.cell;
-            let parsed;
-            let value = row.values.get(cell.index);
-            let datum = match value {
-                _ if column.has_constant_mask() => &Datum::Null,
-                Some(Value::Unsent) => column.unavailable.as_ref().ok_or_else(|| no_placeholder(cell))?,
-                Some(Value::Null) if !row.is_whole => &cell.field.unlogged_value,
-                _ => {
-                    parsed = cell.datum(column.text(row.values, &mut buffer)?, notation)?;
-                    &parsed
-                }
-            };
-            // A consumer must be able to recognise the placeholder.
-            let mask =
-                column.debezium_mask.as_ref().filter(|it| it.is_constant() || value != Some(&Value::Unsent));
-            let masked = mask.and_then(|mask| mask.apply(datum));
-            let datum = masked.as_ref().unwrap_or(datum);
-            if notation == Notation::Avro {
-                avro::write(&cell.field.schema, datum, out).map_err(|unfit| cell.bad_row(unfit))?;
-            } else if notation == Notation::Json {
-                labels.write(&column.json_label, out);
-                datum.write_json(out);
-            } else if *datum != Datum::Null {
-                labels.write(&string_label(&column.field_name), out);
-                datum.write_string(out);
-            }
+            column.with_datum(
+                row,
+                &mut buffer,
+                |text| cell.datum(text, notation),
+                |datum| {
+                    if notation == Notation::Avro {
+                        avro::write(&cell.field.schema, datum, out).map_err(|unfit| cell.bad_row(unfit))?;
+                    } else if notation == Notation::Json {
+                        labels.write(&column.json_label, out);
+                        datum.write_json(out);
+                    } else if *datum != Datum::Null {
+                        labels.write(&string_label(&column.field_name), out);
+                        datum.write_string(out);
+                    }
+                    Ok(())
+                },
+            )?;
         }
         Ok(())
+    }
+
+    /// Returns the fields as a struct that transforms can work on. With `is_lenient`, a bad value becomes a null.
+    pub fn datum(
+        &self,
+        row: RowImage<'_>,
+        notation: Notation,
+        is_lenient: bool,
+    ) -> Result<Datum<'_>, BadRow> {
+        let mut buffer = [0; _];
+        let mut fields = Vec::with_capacity(self.0.len());
+        for column in &self.0 {
+            let read = |text| column.cell.movable_datum(text, notation);
+            let datum =
+                match column.with_datum(row, &mut buffer, read, |datum| Ok(datum.clone().into_owned())) {
+                    Err(_) if is_lenient => Datum::Null,
+                    datum => datum?,
+                };
+            fields.push((column.field_name.as_str().into(), datum));
+        }
+        Ok(Datum::Struct(fields))
     }
 }
 

@@ -1,27 +1,28 @@
 //! Builds the templates for the value of a table's records, together with their schemas.
 
-use super::config::{FlatDeletes, FlatRows};
 use super::envelope_field::{self, SOURCE_FIELDS, SourceNames, TOP_LEVEL_FIELDS};
+use super::flat::{FlatDeletes, FlatRows};
 use super::record_template::RecordTemplate;
 use super::struct_columns::StructColumns;
 use crate::capture::format::Format;
 use crate::capture::typed::Schema;
 
-const DELETED_FIELD: &str = "__deleted";
+/// The schema of Debezium's envelope around rows of the schema `row`.
+pub fn envelope_schema(row: Schema, names: &SourceNames<'_>) -> Schema {
+    let structs = [
+        ("before", row.clone()),
+        ("after", row),
+        ("source", envelope_field::source_schema()),
+        ("transaction", envelope_field::transaction_schema()),
+    ];
+    let fields = structs.into_iter().chain(TOP_LEVEL_FIELDS.map(|field| (field.name, field.schema())));
+    let envelope = Schema::record(Some(names.schema_name("Envelope")), Vec::new());
+    Schema { version: Some(2), ..envelope.required().with_fields(fields) }
+}
 
 /// Debezium's envelope, with `before`, `after`, `source`, `transaction`, `op` and the times.
 pub fn envelope(format: Format, row: &StructColumns, names: &SourceNames<'_>) -> RecordTemplate {
-    let schema = || {
-        let structs = [
-            ("before", row.schema(names.schema_name("Value"))),
-            ("after", row.schema(names.schema_name("Value"))),
-            ("source", envelope_field::source_schema()),
-            ("transaction", envelope_field::transaction_schema()),
-        ];
-        let fields = structs.into_iter().chain(TOP_LEVEL_FIELDS.map(|field| (field.name, field.schema())));
-        let envelope = Schema::record(Some(names.schema_name("Envelope")), Vec::new());
-        Schema { version: Some(2), ..envelope.required().with_fields(fields) }
-    };
+    let schema = || envelope_schema(row.schema(names.schema_name("Value")), names);
     let add_fields = |template: &mut RecordTemplate| {
         template.add_before_and_after();
         template.add_label("source");
@@ -49,7 +50,7 @@ pub fn flat_row(
     let schema = || {
         let mut schema = row.schema(names.schema_name("Value")).required();
         if has_deleted_field {
-            schema.fields.push((DELETED_FIELD.to_owned(), Schema::of("string")));
+            schema.fields.push((FlatRows::DELETED_FIELD.to_owned(), Schema::of("string")));
         }
         for (name, field) in &flat.added_fields {
             schema.fields.push((name.clone(), field.optional().schema()));
@@ -59,7 +60,7 @@ pub fn flat_row(
     let add_fields = |template: &mut RecordTemplate| {
         template.add_row_fields();
         if has_deleted_field {
-            template.add_label(DELETED_FIELD);
+            template.add_label(FlatRows::DELETED_FIELD);
             template.add_deleted_flag();
         }
         for (name, field) in &flat.added_fields {

@@ -48,12 +48,13 @@ pub fn write(schema: &Schema, datum: &Datum<'_>, out: &mut Vec<u8>) -> Result<()
     }
 }
 
-fn write_present(schema: &Schema, datum: &Datum<'_>, out: &mut Vec<u8>) -> Option<()> {
+/// Like [`write`], for a value that is not null, and without the branch of an optional one.
+pub fn write_present(schema: &Schema, datum: &Datum<'_>, out: &mut Vec<u8>) -> Option<()> {
     match (datum, schema.kind) {
         (Datum::Logical(inner, _), _) => write_present(schema, inner, out)?,
         (Datum::Text(text), "string") => write_bytes(str::from_utf8(text).ok()?.as_bytes(), out),
         (Datum::Literal(text), "int64") => write_long(parse(text)?, out),
-        (Datum::Literal(text), "int32" | "int16") => write_long(parse::<i32>(text)?.into(), out),
+        (Datum::Literal(text), "int32" | "int16" | "int8") => write_long(parse::<i32>(text)?.into(), out),
         (Datum::Literal(text), "boolean") => out.push(parse::<bool>(text)?.into()),
         (Datum::Literal(text) | Datum::Text(text), "float") => out.extend(parse::<f32>(text)?.to_le_bytes()),
         (Datum::Literal(text) | Datum::Text(text), "double") => out.extend(parse::<f64>(text)?.to_le_bytes()),
@@ -65,6 +66,14 @@ fn write_present(schema: &Schema, datum: &Datum<'_>, out: &mut Vec<u8>) -> Optio
                 write(schema.items.as_deref()?, item, &mut encoded).ok()?;
             }
             write_array(items.len(), &encoded, out);
+        }
+        (Datum::Map(entries), "map") => {
+            let mut encoded = Vec::new();
+            for (key, value) in entries {
+                write_bytes(key.as_bytes(), &mut encoded);
+                write(schema.items.as_deref()?, value, &mut encoded).ok()?;
+            }
+            write_array(entries.len(), &encoded, out);
         }
         (Datum::Struct(values), "struct") if values.len() == schema.fields.len() => {
             for ((_, value), (_, field)) in values.iter().zip(&schema.fields) {

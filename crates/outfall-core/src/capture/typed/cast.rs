@@ -28,7 +28,9 @@ pub enum Cast {
     DecimalText,
     Binary(Binary),
     Bits,
+    /// An hstore as a string that holds JSON.
     Hstore,
+    HstoreMap,
     Point,
     Date(Unit),
     Time(Unit),
@@ -59,7 +61,8 @@ impl Cast {
                 b"f" | b"false" | b"0" => Some(Datum::Literal(b"false".into())),
                 _ => None,
             },
-            Cast::Hstore => containers::read_hstore(bytes),
+            Cast::Hstore => containers::hstore_as_json(bytes),
+            Cast::HstoreMap => containers::hstore_as_map(bytes),
             _ => self.read_ascii(str::from_utf8(bytes).ok().filter(|text| text.is_ascii())?),
         }
     }
@@ -67,7 +70,7 @@ impl Cast {
     /// The type's zero, as Postgres would print it.
     pub fn zero_text(self) -> &'static str {
         match self {
-            Cast::Text | Cast::Hstore | Cast::Bits => "",
+            Cast::Text | Cast::Hstore | Cast::HstoreMap | Cast::Bits => "",
             Cast::Binary(_) => "\\x",
             Cast::Point => "(0,0)",
             Cast::Date(_) => "1970-01-01",
@@ -141,9 +144,17 @@ impl Cast {
             Cast::ZonedTimestamp { digits } => time::zoned_timestamp(text, digits)?,
             Cast::Interval => time::interval_micros(text)?,
             Cast::IntervalText => time::interval_text(text)?,
-            Cast::Text | Cast::Integer | Cast::Boolean | Cast::Hstore => return None,
+            Cast::Text | Cast::Integer | Cast::Boolean | Cast::Hstore | Cast::HstoreMap => return None,
         })
     }
+}
+
+/// Returns a number such as `-1.5` as a decimal with `scale` fractional digits, or `None` if it has more or is no number.
+pub fn decimal(text: &str, scale: u32) -> Option<Datum<'static>> {
+    let fits = text.split_once('.').is_none_or(|(_, fraction)| fraction.len() <= scale as usize);
+    let Datum::Bytes(bytes) = unscaled(text, scale.try_into().ok().filter(|_| fits)?)? else { return None };
+    let text = decimal::to_text(&bytes, scale);
+    Some(Datum::Logical(Box::new(Datum::Bytes(bytes)), text.into()))
 }
 
 /// Postgres prints money with a currency sign, and then also with thousands separators.

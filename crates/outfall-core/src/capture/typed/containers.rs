@@ -1,14 +1,17 @@
 //! Converts the text that Postgres prints for arrays and for hstore.
 //!
-//! Each element is printed as soon as it is read, so memory does not grow with the number of elements beyond the
+//! Where possible, each element is printed as soon as it is read, so memory does not grow with the number of elements beyond the
 //! size of the output.
 
 use std::borrow::Cow;
 
-use super::datum::{Datum, Notation, write_json_text};
+use super::datum::{Datum, Notation, sort_like_hash_map, write_json_text};
 
 /// The most dimensions that Postgres allows an array to have.
 const MAX_DIMENSIONS: usize = 6;
+
+/// The most elements of an array or a map that are held in memory one by one.
+const MAX_HELD_ELEMENTS: usize = 1_000_000;
 
 /// Whether an array's indexes do not start at 1. Its bounds are then in front, as in `[0:1]={a,b}`.
 pub fn has_bounds(array: &[u8]) -> bool {
@@ -61,6 +64,32 @@ fn print_list(
     Some(())
 }
 
+/// Reads an array into a list, without its bounds. Unlike [`print_array`], this leaves the notation open.
+pub fn read_list(
+    text: &[u8],
+    read_element: &mut impl FnMut(&[u8]) -> Option<Datum<'static>>,
+) -> Option<Datum<'static>> {
+    let mut rest = &text[memchr::memchr(b'{', text)?..];
+    let mut open_lists = Vec::new();
+    for _ in 0..MAX_HELD_ELEMENTS {
+        while let Some(after) = rest.strip_prefix(b"{").filter(|_| open_lists.len() < MAX_DIMENSIONS) {
+            rest = after;
+            open_lists.push(Vec::new());
+        }
+        let item = match rest.strip_prefix(b"}") {
+            Some(after) => {
+                rest = after;
+                Datum::List(open_lists.pop()?)
+            }
+            None => take_element(&mut rest)?.map_or(Some(Datum::Null), |element| read_element(&element))?,
+        };
+        let Some(list) = open_lists.last_mut() else { return rest.is_empty().then_some(item) };
+        list.push(item);
+        rest = rest.strip_prefix(b",").unwrap_or(rest);
+    }
+    None
+}
+
 /// Calls `visit` with each element of an array of one dimension. A NULL element is `None`.
 pub fn visit_elements(text: &[u8], mut visit: impl FnMut(Option<&[u8]>) -> Option<()>) -> Option<()> {
     let mut rest = &text[memchr::memchr(b'{', text)? + 1..];
@@ -97,25 +126,50 @@ fn read_quoted(rest: &mut &[u8]) -> Option<Vec<u8>> {
     }
 }
 
-/// Converts an hstore such as `"a"=>"1", "b"=>NULL` to a string that holds a JSON object.
-pub fn read_hstore(mut rest: &[u8]) -> Option<Datum<'static>> {
-    let mut json = vec![b'{'];
+/// Calls `visit` with each key and value of an hstore such as `"a"=>"1", "b"=>NULL`.
+fn visit_hstore(
+    mut rest: &[u8],
+    mut visit: impl FnMut(Vec<u8>, Option<Vec<u8>>) -> Option<()>,
+) -> Option<()> {
     while !rest.is_empty() {
-        if json.len() > 1 {
-            json.push(b',');
-        }
-        write_json_text(&read_quoted(&mut rest)?, &mut json);
-        json.push(b':');
+        let key = read_quoted(&mut rest)?;
         rest = rest.strip_prefix(b"=>")?;
         match rest.strip_prefix(b"NULL") {
             Some(after) => {
                 rest = after;
-                json.extend_from_slice(b"null");
+                visit(key, None)?;
             }
-            None => write_json_text(&read_quoted(&mut rest)?, &mut json),
+            None => visit(key, Some(read_quoted(&mut rest)?))?,
         }
         rest = rest.strip_prefix(b", ").unwrap_or(rest);
     }
+    Some(())
+}
+
+/// Converts an hstore to a string that holds a JSON object.
+pub fn hstore_as_json(text: &[u8]) -> Option<Datum<'static>> {
+    let mut json = vec![b'{'];
+    visit_hstore(text, |key, value| {
+        if json.len() > 1 {
+            json.push(b',');
+        }
+        write_json_text(&key, &mut json);
+        json.push(b':');
+        value.map_or(Datum::Null, |value| Datum::Text(value.into())).write_json(&mut json);
+        Some(())
+    })?;
     json.push(b'}');
     Some(Datum::Text(json.into()))
+}
+
+/// Converts an hstore to a map, whose entries have the order that Debezium gives them.
+pub fn hstore_as_map(text: &[u8]) -> Option<Datum<'static>> {
+    let mut entries = Vec::<(Cow<'_, str>, _)>::new();
+    visit_hstore(text, |key, value| {
+        let value = value.map_or(Datum::Null, |value| Datum::Text(value.into()));
+        entries.push((String::from_utf8(key).ok()?.into(), value));
+        (entries.len() <= MAX_HELD_ELEMENTS).then_some(())
+    })?;
+    sort_like_hash_map(&mut entries, |(key, _)| key);
+    Some(Datum::Map(entries))
 }

@@ -43,6 +43,8 @@ pub enum Datum<'a> {
     Logical(Box<Datum<'a>>, Cow<'a, str>),
     List(Vec<Datum<'a>>),
     Struct(Vec<(Cow<'a, str>, Datum<'a>)>),
+    /// A map whose keys are text.
+    Map(Vec<(Cow<'a, str>, Datum<'a>)>),
 }
 
 impl Datum<'_> {
@@ -55,6 +57,7 @@ impl Datum<'_> {
     }
 
     pub fn into_owned(self) -> Datum<'static> {
+        let owned = |(name, value): (Cow<'_, str>, Datum<'_>)| (name.into_owned().into(), value.into_owned());
         match self {
             Datum::Null => Datum::Null,
             Datum::Literal(text) => Datum::Literal(text.into_owned().into()),
@@ -64,12 +67,8 @@ impl Datum<'_> {
                 Datum::Logical(Box::new(inner.into_owned()), text.into_owned().into())
             }
             Datum::List(items) => Datum::List(items.into_iter().map(Datum::into_owned).collect()),
-            Datum::Struct(fields) => Datum::Struct(
-                fields
-                    .into_iter()
-                    .map(|(name, value)| (name.into_owned().into(), value.into_owned()))
-                    .collect(),
-            ),
+            Datum::Struct(fields) => Datum::Struct(fields.into_iter().map(owned).collect()),
+            Datum::Map(entries) => Datum::Map(entries.into_iter().map(owned).collect()),
         }
     }
 
@@ -92,11 +91,13 @@ impl Datum<'_> {
             }
             Datum::Logical(inner, _) => inner.write_json(out),
             Datum::List(items) => join(out, ["[", ",", "]"], items, Datum::write_json),
-            Datum::Struct(fields) => join(out, ["{", ",", "}"], fields, |(name, value), out| {
-                write_json_text(name.as_bytes(), out);
-                out.push(b':');
-                value.write_json(out);
-            }),
+            Datum::Struct(fields) | Datum::Map(fields) => {
+                join(out, ["{", ",", "}"], fields, |(name, value), out| {
+                    write_json_text(name.as_bytes(), out);
+                    out.push(b':');
+                    value.write_json(out);
+                })
+            }
         }
     }
 
@@ -109,6 +110,11 @@ impl Datum<'_> {
             Datum::List(items) => {
                 join(out, ["[", ",", "]"], items, |item, out| item.write_item(Notation::Header, out))
             }
+            Datum::Struct(fields) => join(out, ["{", ",", "}"], fields, |(name, value), out| {
+                write_json_text(name.as_bytes(), out);
+                out.push(b':');
+                value.write_item(Notation::Header, out);
+            }),
             _ => self.write_json(out),
         }
     }
@@ -129,15 +135,29 @@ impl Datum<'_> {
             Datum::List(items) => join(out, ["[", ", ", "]"], items, Datum::write_string),
             Datum::Struct(fields) => {
                 let present = fields.iter().filter(|(_, value)| *value != Datum::Null);
-                join(out, ["Struct{", ",", "}"], present, |(name, value), out| {
-                    out.extend_from_slice(name.as_bytes());
-                    out.push(b'=');
-                    value.write_string(out);
-                })
+                join(out, ["Struct{", ",", "}"], present, write_assignment)
             }
+            Datum::Map(entries) => join(out, ["{", ", ", "}"], entries, write_assignment),
             _ => self.write_header(out),
         }
     }
+}
+
+fn write_assignment((name, value): &(Cow<'_, str>, Datum<'_>), out: &mut Vec<u8>) {
+    out.extend_from_slice(name.as_bytes());
+    out.push(b'=');
+    value.write_string(out);
+}
+
+/// Puts `entries` into the order in which Java's `HashMap` lists them, after they were inserted in their present order.
+pub fn sort_like_hash_map<T>(entries: &mut [T], key: impl Fn(&T) -> &str) {
+    let buckets = (entries.len() * 4).div_ceil(3).next_power_of_two().max(16);
+    entries.sort_by_cached_key(|entry| {
+        let hash = key(entry)
+            .encode_utf16()
+            .fold(0u32, |hash, unit| hash.wrapping_mul(31).wrapping_add(unit.into()));
+        (hash ^ (hash >> 16)) as usize % buckets
+    });
 }
 
 fn join<T>(

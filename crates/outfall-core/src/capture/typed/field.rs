@@ -65,7 +65,7 @@ impl Field {
     /// Returns `placeholder` as a value of the column's type. It stands for a value that Postgres left out of an
     /// update. Returns `None` if the value must fit a schema, and the type cannot hold the placeholder.
     pub fn unavailable(&self, placeholder: &[u8], notation: Notation) -> Option<Datum<'static>> {
-        let schema = self.schema.items.as_deref().unwrap_or(&self.schema);
+        let schema = self.schema.items.as_deref().filter(|_| self.is_array).unwrap_or(&self.schema);
         let must_fit = self.fidelity == Fidelity::ExactWithSchema || notation == Notation::Avro;
         let text = || Datum::Text(placeholder.to_vec().into());
         let bytes = || Datum::Bytes(placeholder.into());
@@ -76,6 +76,7 @@ impl Field {
             _ if self.cast == Cast::Hstore => Datum::Text(
                 Datum::Struct(vec![(String::from_utf8_lossy(placeholder), text())]).to_json().into(),
             ),
+            "map" => Datum::Map(vec![(String::from_utf8_lossy(placeholder).into_owned().into(), text())]),
             kind if kind == "string" || !must_fit => text(),
             "float" | "double" if self.is_array => return Some(numbers()),
             "boolean" if self.is_array => {
@@ -106,9 +107,42 @@ impl Field {
         }
     }
 
+    /// Like [`Field::read`], but nothing is printed yet, so a transform can move the value to another notation.
+    /// `notation` only decides which values are refused.
+    pub fn read_movable(&self, text: &[u8], notation: Notation) -> Result<Datum<'static>, Unfit> {
+        let text = self.corrected_text(text);
+        let read_scalar = |text: &[u8]| match self.cast {
+            Cast::Float | Cast::Double if notation == Notation::Avro => {
+                self.cast.read(text).map(Datum::into_owned).ok_or(Unfit::Unreadable)
+            }
+            _ => self.read_scalar(text, notation).map(Datum::into_owned),
+        };
+        let read_list = || {
+            self.check_array(&text, notation)?;
+            let mut failure = Unfit::Unreadable;
+            containers::read_list(&text, &mut |element| {
+                read_scalar(element).inspect_err(|unfit| failure = *unfit).ok()
+            })
+            .ok_or(failure)
+        };
+        let typed = if self.is_array { read_list() } else { read_scalar(&text) };
+        self.or_text(typed, &text, notation).map(Datum::into_owned)
+    }
+
     fn read_corrected<'a>(&self, text: &'a [u8], notation: Notation) -> Result<Datum<'a>, Unfit> {
         let typed =
             if self.is_array { self.read_array(text, notation) } else { self.read_scalar(text, notation) };
+        self.or_text(typed, text, notation)
+    }
+
+    /// Replaces a value that has no exact typed form with its text, if the format allows that.
+    #[inline]
+    fn or_text<'a>(
+        &self,
+        typed: Result<Datum<'a>, Unfit>,
+        text: &'a [u8],
+        notation: Notation,
+    ) -> Result<Datum<'a>, Unfit> {
         match typed {
             Err(Unfit::Inexact(_)) if self.fidelity == Fidelity::Exact => {
                 let text = Datum::Text(text.into());
@@ -134,7 +168,7 @@ impl Field {
         }
     }
 
-    fn read_array(&self, text: &[u8], notation: Notation) -> Result<Datum<'static>, Unfit> {
+    fn check_array(&self, text: &[u8], notation: Notation) -> Result<(), Unfit> {
         if self.fidelity != Fidelity::Lossy && containers::has_bounds(text) {
             return Err(Unfit::Inexact("an array whose indexes do not start at 1"));
         }
@@ -142,6 +176,11 @@ impl Field {
         if must_fit && containers::has_several_dimensions(text) {
             return Err(Unfit::Inexact("an array of several dimensions"));
         }
+        Ok(())
+    }
+
+    fn read_array(&self, text: &[u8], notation: Notation) -> Result<Datum<'static>, Unfit> {
+        self.check_array(text, notation)?;
         if notation == Notation::Avro {
             return self.encode_avro_array(text);
         }
@@ -205,7 +244,7 @@ fn zero_value(column: &ColumnType, cast: Cast, types: Types) -> Option<Datum<'st
 /// Returns the text of the default expression `sql` if it is a constant. For any other expression, such as
 /// `now()`, it returns the zero of the column's type. Some types never show a default.
 fn default_text<'a>(sql: &'a str, column: &ColumnType, cast: Cast) -> Option<Cow<'a, str>> {
-    if matches!(cast, Cast::Binary(_) | Cast::VariableDecimal | Cast::Point | Cast::Hstore)
+    if matches!(cast, Cast::Binary(_) | Cast::VariableDecimal | Cast::Point | Cast::Hstore | Cast::HstoreMap)
         || sql.starts_with("NULL")
     {
         return None;

@@ -2,7 +2,7 @@
 
 use super::cast::Cast;
 use super::money;
-use super::schema::{CONNECT_TYPES, DECIMAL, Schema};
+use super::schema::{DECIMAL, Schema};
 use super::settings::{Binary, Decimals, Times, Types};
 use super::time::Unit;
 use crate::event::ColumnType;
@@ -31,6 +31,7 @@ pub fn map_type(column: &ColumnType, types: Types) -> (Cast, Schema) {
         ),
         "uuid" => (Cast::Text, data_schema("string", "Uuid")),
         "json" | "jsonb" => (Cast::Text, data_schema("string", "Json")),
+        "hstore" if types.hstore_as_map => (Cast::HstoreMap, Schema::map(Schema::of("string"))),
         "hstore" => (Cast::Hstore, data_schema("string", "Json")),
         "xml" => (Cast::Text, data_schema("string", "Xml")),
         "ltree" => (Cast::Text, data_schema("string", "Ltree")),
@@ -88,7 +89,7 @@ fn map_local_time(base: &str, digits: u8, times: Times) -> (Cast, Schema) {
         Unit::Micro => time_schema("int64", &format!("Micro{name}")),
         Unit::Nano => time_schema("int64", &format!("Nano{name}")),
         Unit::Iso => time_schema("string", &format!("Iso{name}")),
-        Unit::Connect => Schema::logical(integer_kind, format!("{CONNECT_TYPES}{name}")),
+        Unit::Connect => Schema::connect(integer_kind, name),
     };
     (cast, schema)
 }

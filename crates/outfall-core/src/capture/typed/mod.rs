@@ -23,9 +23,10 @@ mod schema;
 mod settings;
 #[cfg(test)]
 mod tests;
-mod time;
+pub(super) mod time;
 
-pub use datum::{Datum, Notation, java_double, write_json_text};
+pub(super) use cast::decimal;
+pub use datum::{Datum, Notation, java_double, sort_like_hash_map, write_json_text};
 pub use exact::Unfit;
 pub use field::Field;
 pub use money::money_modifier;

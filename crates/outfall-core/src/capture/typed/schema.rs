@@ -17,7 +17,7 @@ pub struct Schema {
     pub parameters: Vec<(&'static str, String)>,
     /// The default value, as JSON text.
     pub default: Option<Vec<u8>>,
-    /// The schema of an array's elements.
+    /// The schema of an array's elements, or of a map's values.
     pub items: Option<Box<Schema>>,
     /// The name and the schema of each field of a struct.
     pub fields: Vec<(String, Schema)>,
@@ -32,6 +32,16 @@ impl Schema {
     /// The schema of a logical type, which is a named use of the type `kind`.
     pub fn logical(kind: &'static str, name: String) -> Schema {
         Schema { name: Some(name), version: Some(1), ..Schema::of(kind) }
+    }
+
+    /// The schema of one of Kafka Connect's own logical types, such as `Date`.
+    pub fn connect(kind: &'static str, name: &str) -> Schema {
+        Schema::logical(kind, format!("{CONNECT_TYPES}{name}"))
+    }
+
+    /// The schema of a map whose keys are text.
+    pub fn map(values: Schema) -> Schema {
+        Schema { items: Some(Box::new(values)), ..Schema::of("map") }
     }
 
     pub fn array(items: Schema) -> Schema {
@@ -77,7 +87,11 @@ impl Schema {
     fn write(&self, field: Option<&str>, out: &mut Vec<u8>) {
         write_string(out, "{\"type\":", Some(self.kind));
         if let Some(items) = &self.items {
-            out.extend_from_slice(b",\"items\":");
+            if self.kind == "map" {
+                out.extend_from_slice(b",\"keys\":");
+                Schema::of("string").required().write(None, out);
+            }
+            out.extend_from_slice(if self.kind == "map" { b",\"values\":" } else { b",\"items\":" });
             items.write(None, out);
         } else if self.kind == "struct" {
             out.extend_from_slice(b",\"fields\":[");

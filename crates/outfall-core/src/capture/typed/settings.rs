@@ -9,6 +9,8 @@ pub struct Types {
     pub binary: Binary,
     /// An interval is ISO 8601 text, instead of a number of microseconds.
     pub intervals_as_text: bool,
+    /// An hstore is a map, instead of a string that holds JSON.
+    pub hstore_as_map: bool,
     /// Every value has Debezium's form, even where that form stands for another value.
     pub is_lossy: bool,
 }

@@ -19,6 +19,7 @@ const LOSSY: Types = Types {
     times: Times::Adaptive,
     binary: Binary::Bytes,
     intervals_as_text: false,
+    hstore_as_map: false,
     is_lossy: true,
 };
 

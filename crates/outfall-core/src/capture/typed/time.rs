@@ -36,9 +36,38 @@ pub fn instant_us(text: &str) -> Option<i128> {
     let year = if is_bc { 1 - year } else { year };
     let month = parts.next()?.parse().ok()?;
     let day = parts.next()?.parse().ok()?;
+    Some(i128::from(days_of(year, month, day)?) * DAY_US + utc_clock_us(clock)?)
+}
+
+fn days_of(year: i64, month: i8, day: i8) -> Option<i64> {
     let date = Date::new(year.rem_euclid(400) as i16, month, day).ok()?;
-    let days = date.duration_since(EPOCH).as_hours() / 24 + year.div_euclid(400) * CYCLE_DAYS;
-    Some(i128::from(days) * DAY_US + utc_clock_us(clock)?)
+    Some(date.duration_since(EPOCH).as_hours() / 24 + year.div_euclid(400) * CYCLE_DAYS)
+}
+
+/// Returns the number of days from 1970 to the first of a month.
+pub fn days_since_epoch(year: i64, month: i64) -> Option<i64> {
+    days_of(year, month.try_into().ok()?, 1)
+}
+
+/// Returns the year, the month and the day that come this many days after the start of 1970.
+pub fn civil_date(days: i64) -> Option<(i64, i64, i64)> {
+    let date = EPOCH.checked_add(SignedDuration::from_hours(days.rem_euclid(CYCLE_DAYS) * 24)).ok()?;
+    Some((i64::from(date.year()) + days.div_euclid(CYCLE_DAYS) * 400, date.month().into(), date.day().into()))
+}
+
+/// Prints a time as Kafka Connect does. It guesses the type from the value: up to the end of 1 January 1970 it is a time of
+/// day, and at midnight it is a date.
+pub fn connect_text(millis: i64) -> Option<String> {
+    match i128::from(millis) * 1000 {
+        micros @ ..DAY_US => Some(clock_text(micros.rem_euclid(DAY_US), Some(3))),
+        micros if micros % DAY_US == 0 => date_text(micros),
+        micros => instant_text(micros, Some(3)),
+    }
+}
+
+/// Returns a value of Kafka Connect's type `Timestamp`.
+pub fn connect_timestamp(millis: i64) -> Option<Datum<'static>> {
+    Some(Datum::Logical(Box::new(Datum::number(millis)), connect_text(millis)?.into()))
 }
 
 /// Parses a time of day with an optional offset, as microseconds since midnight UTC. The offset can move the
@@ -64,15 +93,13 @@ fn clock_us(text: &str) -> Option<i128> {
 }
 
 fn date_text(micros: i128) -> Option<String> {
-    let days = i64::try_from(micros.div_euclid(DAY_US)).ok()?;
-    let date = EPOCH.checked_add(SignedDuration::from_hours(days.rem_euclid(CYCLE_DAYS) * 24)).ok()?;
-    let year = i64::from(date.year()) + days.div_euclid(CYCLE_DAYS) * 400;
+    let (year, month, day) = civil_date(micros.div_euclid(DAY_US).try_into().ok()?)?;
     let sign = match year {
         ..0 => "-",
         10_000.. => "+",
         _ => "",
     };
-    Some(format!("{sign}{:04}-{:02}-{:02}", year.abs(), date.month(), date.day()))
+    Some(format!("{sign}{:04}-{month:02}-{day:02}", year.abs()))
 }
 
 /// Formats the fraction of a second, including its point. If `digits` is `None`, it has as many digits as it

@@ -7,8 +7,8 @@
 use super::{ChangeEncoder, NEW_KEY_HEADER, OLD_KEY_HEADER, Record};
 use crate::capture::bad_row::BadRow;
 use crate::capture::table::change::{ChangeOrigin, Op, RowImage};
-use crate::capture::table::config::FlatDeletes;
 use crate::capture::table::filter::BoundFilter;
+use crate::capture::table::flat::FlatDeletes;
 use crate::capture::table::row_fault;
 use crate::event::{Batch, Position, RowChange, Value};
 use crate::fault::Fault;
@@ -45,7 +45,8 @@ impl ChangeEncoder {
             let mut filter_columns = self.filter.iter().flat_map(BoundFilter::columns);
             return filter_columns.any(|(index, _)| lacks(old, index) || lacks(new, index));
         };
-        let shows_old_row = matches!(self.flat_deletes, None | Some(FlatDeletes::Marked));
+        let shows_old_row = matches!(self.flat_deletes, None | Some(FlatDeletes::Marked))
+            || self.transforms.as_ref().is_some_and(|transforms| transforms.reads_envelope);
         let old = if is_old_admitted { old } else { &[] };
         let new = if is_new_admitted { new } else { &[] };
         let needed = self.row.iter().filter(|column| column.needs_value());
@@ -130,6 +131,16 @@ impl ChangeEncoder {
         result.map_err(|bad| self.bad_row(&bad, published_row, origin))
     }
 
+    /// Returns how many events `change` adds to its transaction's count. As in Debezium, a tombstone does not count, and
+    /// a record that a `Filter` drops does.
+    pub fn event_count(&self, change: &RowChange<'_>) -> u64 {
+        let effect = self.key_effect(change);
+        let is_update = effect.staying.is_some() && !self.skips(change);
+        let is_delete = effect.leaving.is_some() && self.has_delete_records();
+        let is_insert = effect.arriving.is_some() && self.publishes_inserts;
+        [is_update, is_delete, is_insert, *change == RowChange::Truncate].into_iter().map(u64::from).sum()
+    }
+
     pub(super) fn admitted_rows(&self, change: &RowChange<'_>) -> Result<Admitted, BadRow> {
         let (is_old_admitted, is_new_admitted) = match (&self.filter, change) {
             (None, _) | (_, RowChange::Truncate) => (true, true),
@@ -207,6 +218,7 @@ impl ChangeEncoder {
         };
         self.write_delete(delete, batch)?;
         if self.publishes_inserts {
+            let origin = &if self.has_delete_records() { origin.of_next_event() } else { *origin };
             let insert = Record {
                 offset: NEW_KEY_INSERT_OFFSET,
                 other_key: Some((OLD_KEY_HEADER, old)),
@@ -217,12 +229,16 @@ impl ChangeEncoder {
         Ok(())
     }
 
+    pub(super) fn has_delete_records(&self) -> bool {
+        self.publishes_deletes && self.flat_deletes != Some(FlatDeletes::Dropped)
+    }
+
     /// Writes a delete and its tombstone, each only if the settings ask for it.
     fn write_delete(&self, delete: Record<'_>, batch: &mut Batch) -> Result<(), BadRow> {
         if !self.publishes_deletes {
             return Ok(());
         }
-        if self.flat_deletes != Some(FlatDeletes::Dropped) {
+        if self.has_delete_records() {
             self.write(delete, batch)?;
         }
         let has_key = self.key.cells().len() > 0;

@@ -72,6 +72,9 @@ impl ChangeEncoder {
         row: &[Value<'_>],
         scratch: &mut Batch,
     ) -> Result<Option<Vec<u8>>, BadRow> {
+        if let Some(transforms) = self.transforms.as_ref().filter(|it| it.changes_records) {
+            return self.transformed_key(transforms, row);
+        }
         let origin = ChangeOrigin::default();
         scratch.clear();
         let mut event = scratch.start_event(self.source_index, origin.position, 0);

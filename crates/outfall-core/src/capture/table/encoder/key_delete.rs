@@ -4,7 +4,7 @@
 //! the records of a streamed delete without anything that comes from the row.
 
 use super::super::change::{ChangeOrigin, Op};
-use super::super::config::FlatDeletes;
+use super::super::flat::FlatDeletes;
 use super::super::record_template::RecordTemplate;
 use super::changes::TOMBSTONE_OFFSET;
 use super::{ChangeEncoder, Record};
@@ -91,6 +91,7 @@ impl ChangeEncoder {
             event.value(|out| template.write(&self.row, record.change, out))?;
         }
         self.write_headers(record, position, &mut event)?;
+        self.write_added_headers(record.change, &mut event)?;
         if key.is_stray {
             event.header(header::MOVED, b"true");
         }

@@ -1,6 +1,7 @@
 //! Gives the encoder the ids of its records' schemas.
 
 use super::super::record_template::RecordTemplate;
+use super::super::transforms::TableTransforms;
 use super::ChangeEncoder;
 use crate::capture::derived::{DerivedSchema, Part, SchemaId, SchemaIds};
 use crate::event::EventWriter;
@@ -14,7 +15,9 @@ impl ChangeEncoder {
 
     /// The schemas that must have ids before a record can be written.
     pub fn schemas(&self) -> impl Iterator<Item = &DerivedSchema> {
-        self.key_schema.iter().chain(&self.value_schema)
+        let transformed =
+            self.transforms.iter().filter(|it| it.changes_records).flat_map(TableTransforms::schemas);
+        self.key_schema.iter().chain(&self.value_schema).chain(transformed)
     }
 
     /// Gets the ids of [`ChangeEncoder::schemas`]. This costs nothing once it has succeeded.
@@ -31,7 +34,7 @@ impl ChangeEncoder {
                 template.schema_id.get_or_init(|| id);
             }
         }
-        Ok(())
+        self.transforms.as_ref().map_or(Ok(()), |transforms| transforms.get_schema_ids(ids))
     }
 
     /// Returns the id of the key's schema, once [`ChangeEncoder::get_schema_ids`] has got it.
