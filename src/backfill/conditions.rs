@@ -14,13 +14,20 @@ pub fn or_true(condition: Option<&str>) -> String {
     condition.map_or("true".to_owned(), |condition| format!("({condition}\n)"))
 }
 
+/// Its groups are the table, the condition and the order.
+static QUERY: LazyLock<Regex> = LazyLock::new(|| {
+    let pattern = r#"(?is)^\s*select\s+\*\s+from\s+([\w."]+)(?:\s+where\b\s*(.+?))?(?:\s+order\s+by\s+([\w.",\s]+))?\s*;?\s*$"#;
+    Regex::new(pattern).expect("the pattern is valid")
+});
+
+/// Returns what follows `ORDER BY` in a query that [`of_query`] accepts.
+pub fn order_of_query(query: &str) -> Option<&str> {
+    Some(QUERY.captures(query).ok()??.get(3)?.as_str())
+}
+
 /// Returns the table and the condition of a query such as `SELECT * FROM t WHERE a > 1 ORDER BY a`. Returns `None` if the
 /// query does more than choose whole rows of one table.
 pub fn of_query(query: &str) -> Option<(&str, Option<&str>)> {
-    static QUERY: LazyLock<Regex> = LazyLock::new(|| {
-        let pattern = r#"(?is)^\s*select\s+\*\s+from\s+([\w."]+)(?:\s+where\b\s*(.+?))?(?:\s+order\s+by\s+[\w.",\s]+)?\s*;?\s*$"#;
-        Regex::new(pattern).expect("the pattern is valid")
-    });
     static LIMIT: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"(?i)\b(limit|offset|fetch\s+first)\s+\d+[\w\s]*;?\s*$").expect("the pattern is valid")
     });

@@ -70,7 +70,7 @@ pub fn member_types(content: &[u8], shape: &TableShape) -> Vec<&'static str> {
     let content = content.trim_ascii();
     let members = check_limits(content).and_then(|()| Json::parse(content)?.members()).ok();
     let type_of = |column: &Column| {
-        let (_, member) = members.iter().flatten().filter(|(name, _)| **name == *column.name).last()?;
+        let (_, member) = members.iter().flatten().rfind(|(name, _)| **name == *column.name)?;
         Some(match member.raw() {
             "true" | "false" => "bool",
             text if text.starts_with('{') => "json",

@@ -8,6 +8,9 @@
 //! - `selecting`: which tables a file selects, excludes and passes over.
 //! - `joining`: tables that come and go while the other sources go on.
 //! - `snapshots`: publishing a table's existing rows.
+//! - `signals`: snapshots that a signal table or each start asks for, and those of some rows only.
+//! - `transforms`: chains of transforms in a connector file.
+//! - `side_topics`: heartbeats, and the records around a transaction.
 //! - `keys`: rows that change their keys, and deferrable keys.
 //! - `masks`: hashed, truncated and replaced columns.
 //! - `filters`: row filters, and changes that produce no record.
@@ -42,7 +45,10 @@ mod resyncs;
 mod routing;
 mod selecting;
 mod setup;
+mod side_topics;
+mod signals;
 mod snapshots;
+mod transforms;
 mod values;
 mod verifying;
 

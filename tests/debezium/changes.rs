@@ -290,7 +290,7 @@ fn comparable(record: &Record) -> Value {
 }
 
 /// An Avro value, with its schema and that schema's id. Only an envelope's bytes depend on the clock.
-fn decoded(bytes: &[u8]) -> Value {
+pub fn decoded(bytes: &[u8]) -> Value {
     let registry = Registry::shared();
     let id = u32::from_be_bytes(bytes[1..5].try_into().unwrap());
     let registered = registry.try_get(&format!("/schemas/ids/{id}")).unwrap();

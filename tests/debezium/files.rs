@@ -49,11 +49,12 @@ fn an_existing_slot_is_adopted_without_a_snapshot() {
     rig.pg.execute("CREATE PUBLICATION dbz_publication FOR TABLE outbox");
     rig.pg.execute(&format!("SELECT pg_create_logical_replication_slot('{}', 'pgoutput')", rig.slot()));
     rig.insert(2);
-    let config = rig.debezium_config(json!({ "table.field.payload": "x", "heartbeat.interval.ms": 5000 }));
+    let config =
+        rig.debezium_config(json!({ "table.field.payload": "x", "heartbeat.action.query": "SELECT 1" }));
     rig.command_with_config(&config, &["check"]).succeeds().says(&[
         "takes it over",
         "\"table.field.payload\" is unknown",
-        "\"heartbeat.interval.ms\" has no effect",
+        "\"heartbeat.action.query\" has no effect",
     ]);
     rig.catch_up_with_config(&config).succeeds().says(&["over at"]);
     assert_eq!(rig.sorted_ids("account"), ["2", "3"]);

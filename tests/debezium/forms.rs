@@ -15,7 +15,7 @@ fn from_windows(text: &str) -> String {
     format!("\u{feff}{}", text.replace('\n', "\r\n"))
 }
 
-fn strimzi_resource(name: &str, config: &Value) -> String {
+pub fn strimzi_resource(name: &str, config: &Value) -> String {
     let class = config["connector.class"].as_str().unwrap();
     let options = lines(config, |key, value| format!("    {key}: {value}  # a comment"));
     format!("kind: KafkaConnector\nmetadata:\n  name: {name}\nspec:\n  class: {class}\n  config:\n{options}")

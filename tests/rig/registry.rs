@@ -50,10 +50,7 @@ impl Registry {
 
     /// Returns the JSON at `path`, or `None` if the request fails.
     pub fn try_get(&self, path: &str) -> Option<Value> {
-        let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();
-        let mut response = agent.get(self.url() + path).call().ok()?;
-        let body = response.body_mut().read_to_string().ok()?;
-        serde_json::from_str(&body).ok()
+        serde_json::from_str(&get_text(self.url() + path)?).ok()
     }
 
     /// The empty subject stands for the global level.
@@ -71,10 +68,11 @@ impl Registry {
         let (id, body) = wire::read_schema_id(encoded).unwrap();
         let known = SCHEMAS.lock().unwrap().get(&id).cloned();
         let schema = known.unwrap_or_else(|| {
-            let reply = self.try_get(&format!("/schemas/ids/{id}")).unwrap();
-            let parse = |format| {
-                Schema::parse(format, "schema", reply["schema"].as_str().unwrap(), &|_| Err(String::new()))
-            };
+            // This registry's Confluent API answers 400 for some valid Avro schemas, so the text comes from its own.
+            let text =
+                get_text(format!("http://127.0.0.1:{}/apis/registry/v2/ids/contentIds/{id}", self.port))
+                    .unwrap();
+            let parse = |format| Schema::parse(format, "schema", &text, &|_| Err(String::new()));
             Arc::new(parse(Format::Avro).or_else(|_| parse(Format::Json)).unwrap())
         });
         SCHEMAS.lock().unwrap().insert(id, schema.clone());
@@ -108,4 +106,9 @@ pub fn peer(script: &str) -> Command {
     let mut python = command(&format!("{ROOT}/target/peers/bin/python"));
     python.env_clear().arg(path).current_dir(new_folder("peer"));
     python
+}
+
+fn get_text(url: String) -> Option<String> {
+    let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();
+    agent.get(url).call().ok()?.body_mut().read_to_string().ok()
 }

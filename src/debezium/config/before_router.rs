@@ -44,7 +44,7 @@ pub fn apply(
         let is_certain = match &transform.condition {
             None => true,
             // The router drops tombstones.
-            Some(Condition { predicate: Predicate::IsTombstone, is_negated }) if !is_negated => continue,
+            Some(_) if transform.is_only_for_tombstones() => continue,
             Some(Condition { predicate: Predicate::IsTombstone, .. }) => true,
             Some(Condition { predicate: Predicate::HasHeader(_), .. }) => false,
             Some(_) if follows_rename => false,

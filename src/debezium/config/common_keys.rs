@@ -19,7 +19,7 @@ pub struct CommonKeys<'a> {
     /// The value of `topic.prefix`, and the key under which the config has it.
     pub prefix: String,
     prefix_key: String,
-    /// Debezium's headers `__debezium.context.*`.
+    /// Debezium's headers `__debezium.context.*`, which only the records of a table have.
     pub context_headers: FixedHeaders,
 }
 

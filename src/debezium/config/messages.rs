@@ -9,7 +9,7 @@ use super::common_keys::CommonKeys;
 use super::name_adjustment::SectionKind;
 use super::option_reader::OptionReader;
 use super::toml_builder::{SectionBuilder, literals};
-use super::transforms::{self, Role, Transforms};
+use super::transforms::{self, Role, Transform, Transforms};
 use super::{before_router, outbox_router};
 
 const INCLUDE: &str = "message.prefix.include.list";
@@ -43,7 +43,9 @@ pub fn section(
     let mut steps = &chain.0[..];
     let mut format = "bytes";
     if let Some((before, decode, after)) = decoding {
-        if before.iter().any(|transform| transform.stock.is_some() && !transform.skips_topic(&topic)) {
+        let may_apply =
+            |transform: &Transform| !transform.skips_topic(&topic) && !transform.is_only_for_tombstones();
+        if before.iter().any(|transform| transform.stock.is_some() && may_apply(transform)) {
             let fix = "Put it first in \"transforms\", or give the transforms before it a predicate that leaves messages out.";
             reader.refuse(&decode.type_key(), "follows another transform of the same messages", fix);
         }
@@ -57,7 +59,7 @@ pub fn section(
         });
         if let Some(routing) = routing {
             section.set_literal("format", "typed-outbox", &decode.type_key());
-            outbox_router::write_section(reader, &mut section, common, routing, Some(&topic));
+            outbox_router::write_section(reader, &mut section, common, routing, (Some(&topic), Vec::new()));
             return Some(section);
         }
         (steps, format) = (after, "decoded");
@@ -65,6 +67,6 @@ pub fn section(
     section.set_literal("format", format, INCLUDE);
     common.write_prefix(&mut section, "source_name");
     transforms::write(&mut section, steps, false);
-    common.write(reader, &mut section, SectionKind::SideTopic, &common.context_headers);
+    common.write(reader, &mut section, SectionKind::SideTopic, &Vec::new());
     Some(section)
 }

@@ -90,7 +90,7 @@ pub const GROUPS: &[Group] = &[
     group(
         Different,
         "snapshot.select.statement.overrides snapshot.select.statement.overrides.*",
-        "Each query must be `SELECT * FROM` its table, with an optional `WHERE`. An `ORDER BY` has no effect.",
+        "Each query must be `SELECT * FROM` its table, with an optional `WHERE`. Of an `ORDER BY`, an outbox follows the first column, if that is ascending.",
     ),
     group(
         Different,

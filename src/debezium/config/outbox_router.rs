@@ -5,7 +5,7 @@
 use outfall_core::capture::Template;
 use toml_edit::{Array, InlineTable};
 
-use super::common_keys::CommonKeys;
+use super::common_keys::{CommonKeys, FixedHeaders};
 use super::name_adjustment::SectionKind;
 use super::option_reader::OptionReader;
 use super::options::NULL_DIFFERENCE;
@@ -19,15 +19,14 @@ const DEFAULT_REGEX: &str = "(?<routedByValue>.*)";
 const DEFAULT_GROUP: &str = "routedByValue";
 
 /// Writes the keys that the router and the transforms around it decide. `topic` is Debezium's topic for the records before
-/// any transform, if that is known.
+/// any transform, if that is known. `headers` are those that the records have then.
 pub fn write_section(
     reader: &mut OptionReader<'_>,
     section: &mut SectionBuilder,
     common: &CommonKeys<'_>,
     (before, router, after): (&[Transform], &Transform, &[Transform]),
-    topic: Option<&str>,
+    (topic, mut headers): (Option<&str>, FixedHeaders),
 ) {
-    let mut headers = common.context_headers.clone();
     before_router::apply(reader, (before, router), topic, &mut headers);
     write_router(reader, section, &router.prefix);
     for transform in after {
@@ -138,7 +137,12 @@ fn write_topic(reader: &mut OptionReader<'_>, section: &mut SectionBuilder, pref
         section.set_literal("topic", &format!("{{{route_column}}}"), &column_key);
         let rewrite =
             InlineTable::from_iter([("pattern", literal(&regex)), ("to", literal(&replacement.to_string()))]);
-        section.set("topic_rewrite", rewrite, &regex_key);
+        // The default regex is valid, so without another one any fault is in the replacement.
+        section.set(
+            "topic_rewrite",
+            rewrite,
+            if reader.is_set(&regex_key) { &regex_key } else { &replacement_key },
+        );
     }
 }
 

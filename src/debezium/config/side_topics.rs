@@ -22,7 +22,7 @@ pub fn add_sections(
         let Some(mut section) = section else { continue };
         common.write_prefix(&mut section, "prefix");
         transforms::write(&mut section, &chain.0, false);
-        common.write(reader, &mut section, SectionKind::SideTopic, &common.context_headers);
+        common.write(reader, &mut section, SectionKind::SideTopic, &Vec::new());
         file.add_section(name, section);
     }
 }

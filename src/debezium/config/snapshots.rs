@@ -28,7 +28,9 @@ pub struct Override {
     table: String,
     /// The option that has the query.
     key: String,
-    condition: String,
+    condition: Option<String>,
+    /// The column by which the query sorts first, unless it sorts that in descending order.
+    order: Option<String>,
 }
 
 pub struct Snapshots {
@@ -129,12 +131,17 @@ impl Snapshots {
         if !warning.is_empty() {
             reader.warn(&format!("\"{MODE}\" is {}. {warning}", self.mode));
         }
-        if let Snapshot::Where(Override { key, condition, .. }) = snapshot {
+        if let Snapshot::Where(Override { key, condition: Some(condition), .. }) = snapshot {
             section.set_literal("backfill_where", condition, key);
         }
         if kind == SectionKind::Outbox {
-            // Debezium's snapshot reads a table in its physical order.
-            section.set_literal("backfill_order", "ctid", MODE);
+            match snapshot {
+                Snapshot::Where(Override { key, order: Some(column), .. }) => {
+                    section.set_literal("backfill_order", column, key)
+                }
+                // Debezium's snapshot reads a table in its physical order.
+                _ => section.set_literal("backfill_order", "ctid", MODE),
+            }
         } else {
             reader.note_difference(
                 "A table's snapshot is read in key order while changes are published, \
@@ -155,7 +162,7 @@ impl Snapshot {
     }
 }
 
-/// Returns `None` if the table's query reads all of its rows, or is refused.
+/// Returns `None` if the table has no query, or if that is refused.
 fn read_override(reader: &mut OptionReader<'_>, listed_name: &str) -> Option<Override> {
     let table = listed_name.replace('"', "");
     let key = reader.first_set(&[format!("{OVERRIDES}.{listed_name}"), format!("{OVERRIDES}.{table}")]);
@@ -168,10 +175,17 @@ fn read_override(reader: &mut OptionReader<'_>, listed_name: &str) -> Option<Ove
         reader.refuse(&key, "does more than choose whole rows of its table", fix);
         return None;
     };
-    if query.to_lowercase().contains("order by") {
+    let terms =
+        Vec::from_iter(conditions::order_of_query(&query).into_iter().flat_map(|order| order.split(',')));
+    let order = terms.first().and_then(|term| match Vec::from_iter(term.split_whitespace())[..] {
+        [column] => column.rsplit('.').next(),
+        [column, direction] if direction.eq_ignore_ascii_case("asc") => column.rsplit('.').next(),
+        _ => None,
+    });
+    if terms.len() > usize::from(order.is_some()) {
         reader.warn(&format!(
-            "the ORDER BY in \"{key}\" has no effect. For an outbox, a connector file has `backfill_order`."
+            "of the ORDER BY in \"{key}\", only a first column in ascending order has an effect, and only for an outbox."
         ));
     }
-    Some(Override { table, key, condition: condition?.to_owned() })
+    Some(Override { table, key, condition: condition.map(str::to_owned), order: order.map(str::to_owned) })
 }

@@ -58,7 +58,13 @@ pub fn add_sections(
         masks::refuse_for_outbox(reader, name);
         let mut section = start_section(&target, &snapshot, &lists, common);
         let topic = name.map(|name| format!("{prefix}.{name}"));
-        outbox_router::write_section(reader, &mut section, common, routing, topic.as_deref());
+        outbox_router::write_section(
+            reader,
+            &mut section,
+            common,
+            routing,
+            (topic.as_deref(), common.context_headers.clone()),
+        );
         snapshots.write(reader, &mut section, &snapshot, SectionKind::Outbox);
         outbox_sections.push(section);
     }
@@ -83,6 +89,10 @@ pub fn add_sections(
 
 /// Returns the section for a table in which users leave signals, unless they can have no effect.
 fn signal_section(reader: &mut OptionReader<'_>, name: &str, has_tables: bool) -> Option<SectionBuilder> {
+    if name.split('.').count() > 2 {
+        reader.warn("\"signal.data.collection\" has no effect. For Postgres, it must be schema.table, without the database.");
+        return None;
+    }
     let channels = reader.get("signal.enabled.channels").unwrap_or("source".into()).to_lowercase();
     if channels != "source" {
         reader.warn("of \"signal.enabled.channels\", only source has an effect.");

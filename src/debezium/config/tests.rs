@@ -94,14 +94,14 @@ fn what_would_change_the_records_is_refused_by_name() {
             "connector.plugin.version=3.7\n~type=ExtractNewRecordState\n~add.fields=op:a,table:a",
             "transforms.o.add.fields",
         ),
-        ("snapshot.mode=always", "snapshot.mode"),
+        ("snapshot.mode=custom", "snapshot.mode"),
         ("column.mask.with.4.chars=public.outbox.payload", "column.mask.with.4.chars"),
         ("column.truncate.to.4.chars=public.out.*", "column.truncate.to.4.chars"),
         ("transforms=\ncolumn.mask.whith.4.chars=a.b.c", "column.mask.whith.4.chars"),
-        ("provide.transaction.metadata=true", "provide.transaction.metadata"),
+        ("include.schema.comments=true", "include.schema.comments"),
         ("producer.override.partitioner.class=a.B", "producer.override.partitioner.class"),
         ("producer.override.acks=1", "producer.override.acks"),
-        ("~route.topic.replacement=a.${other}", "transforms.o.route.topic.regex"),
+        ("~route.topic.replacement=a.${other}", "transforms.o.route.topic.replacement"),
         ("~route.topic.replacement=a b", "transforms.o.route.topic.replacement"),
         ("~table.fields.additional.placement=a:b:c:d", "transforms.o.table.fields.additional.placement"),
         ("table.include.list=public.(", "table.include.list"),
@@ -206,6 +206,29 @@ fn the_signal_table_is_not_captured() {
     let connector =
         connector("table.include.list=public.outbox,dbz.signal\nsignal.data.collection=dbz.signal");
     assert_eq!(connector.outboxes.len(), 1);
+}
+
+#[test]
+fn a_signal_table_with_its_database_in_its_name_only_warns() {
+    let connector = connector("transforms=\nsignal.data.collection=shop.dbz.signal");
+    assert_eq!(connector.tables.len(), 1);
+    assert!(connector.translation_warnings.iter().any(|warning| warning.contains("without the database")));
+}
+
+#[test]
+fn a_snapshot_override_orders_an_outboxs_backfill() {
+    let key = "snapshot.select.statement.overrides";
+    for (end, order, warnings) in [
+        ("", "ctid", 0),
+        ("ORDER BY id", "id", 0),
+        ("WHERE id > 5 order by outbox.made ASC, id;", "made", 1),
+        ("ORDER BY id DESC", "ctid", 1),
+    ] {
+        let connector =
+            connector(&format!("{key}=public.outbox\n{key}.public.outbox=SELECT * FROM outbox {end}"));
+        let column = connector.outboxes[0].backfill_order.as_ref().unwrap();
+        assert_eq!((&*column.text, connector.translation_warnings.len()), (order, warnings), "{end}");
+    }
 }
 
 #[test]

@@ -68,6 +68,10 @@ impl Transform {
         self.condition.as_ref().and_then(|condition| condition.holds_for_topic(topic)) == Some(false)
     }
 
+    pub fn is_only_for_tombstones(&self) -> bool {
+        matches!(self.condition, Some(Condition { predicate: Predicate::IsTombstone, is_negated: false }))
+    }
+
     pub fn renames_topics(&self) -> bool {
         self.stock.as_ref().is_some_and(|stock| Chain::new(vec![stock.step.clone()]).renames_topics())
     }
@@ -94,8 +98,12 @@ impl Transforms {
 
 pub fn read(reader: &mut OptionReader<'_>) -> Transforms {
     let mut chain = Transforms(Vec::new());
-    // The list of predicates is not needed, because each is looked up through the transform that uses it.
-    reader.get("predicates");
+    // A predicate is looked up through the transform that uses it. Any other has no effect.
+    for alias in reader.list("predicates") {
+        for option in ["type", "name", "pattern"] {
+            reader.ignore(&format!("predicates.{alias}.{option}"));
+        }
+    }
     for alias in reader.list("transforms") {
         let prefix = format!("transforms.{alias}.");
         let condition = read_predicate(reader, &prefix);

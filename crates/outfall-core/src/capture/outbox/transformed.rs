@@ -13,6 +13,8 @@ use crate::capture::format::Format;
 use crate::capture::transform::{Chain, Output, Route, Shape};
 use crate::capture::typed::Schema;
 
+type TopicAndSchema = (Vec<u8>, Schema);
+
 /// When an outbox has had this many pairs of a topic and a schema, they are all forgotten.
 const MAX_ENTRANCES: usize = 1000;
 
@@ -22,7 +24,7 @@ pub struct OutboxTransforms {
     header_format: Format,
     key_schema: Schema,
     pub output: Output,
-    entrances: Mutex<HashMap<(Vec<u8>, Schema), Arc<Entrance>>>,
+    entrances: Mutex<HashMap<TopicAndSchema, Arc<Entrance>>>,
 }
 
 /// Where the records with one topic and one schema enter the chain.

@@ -7,7 +7,7 @@ use crate::capture::bad_row::{BadRow, Unwritten};
 use crate::capture::derived::{NameAdjustment, SchemaIds};
 use crate::capture::outbox::expand::Expand;
 use crate::capture::table::change::{ChangeOrigin, Op};
-use crate::capture::table::envelope_field::{self, SOURCE_FIELDS, SourceNames};
+use crate::capture::table::envelope_field::{self, SOURCE_FIELDS, SourceNames, TRANSACTION_FIELDS};
 use crate::capture::transform::{Content, Shape};
 use crate::capture::typed::{Datum, Field, Notation, Schema};
 use crate::event::{Batch, ColumnType, TableName};
@@ -78,6 +78,9 @@ impl MessageEncoder {
             adjustment: NameAdjustment::None,
         };
         let source = envelope_field::block(&SOURCE_FIELDS, &names, origin, Op::Create);
+        let transaction = origin
+            .order
+            .map_or(Datum::Null, |_| envelope_field::block(&TRANSACTION_FIELDS, &names, origin, Op::Create));
         let time = Datum::number(origin.read_at_us / 1000);
         let MessageForm::Decoded(expand) = self.form else {
             let hex = format!("\\x{}", hex::encode(content));
@@ -87,8 +90,10 @@ impl MessageEncoder {
                 .map_err(|_| BadRow("its content is unreadable".into()))?;
             let prefix = Datum::Text(prefix.into());
             let message = Datum::Struct(vec![("prefix".into(), prefix.clone()), ("content".into(), content)]);
-            let parts =
-                [filled(&self.key, [prefix]), filled(&self.value, [Datum::text("m"), time, source, message])];
+            let parts = [
+                filled(&self.key, [prefix]),
+                filled(&self.value, [Datum::text("m"), time, source, transaction, message]),
+            ];
             return self.encoder.write(parts, None, stamp, batch);
         };
         let expanded = expand.apply(content).map_err(|why| BadRow(format!("its content {why}")))?;
@@ -100,17 +105,18 @@ impl MessageEncoder {
         let no_key = self.encoder.shape(Schema::default());
         let parts = [
             Content { shape: &no_key, datum: Datum::Null },
-            filled(&value, [Datum::text("c"), time, source, after]),
+            filled(&value, [Datum::text("c"), time, source, transaction, after]),
         ];
         self.encoder.write(parts, None, stamp, batch)
     }
 }
 
-fn value_fields(last: (&'static str, Schema)) -> [(&'static str, Schema); 4] {
+fn value_fields(last: (&'static str, Schema)) -> [(&'static str, Schema); 5] {
     [
         ("op", Schema::of("string").required()),
         ("ts_ms", Schema::of("int64")),
         ("source", envelope_field::source_schema()),
+        ("transaction", envelope_field::transaction_schema()),
         last,
     ]
 }

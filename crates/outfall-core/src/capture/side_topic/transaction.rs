@@ -34,7 +34,7 @@ impl EventCounts {
         order
     }
 
-    /// What Debezium calls the table of all WAL messages.
+    /// The name under which all WAL messages are counted. Debezium prints the address of a Java object there.
     pub fn messages_table() -> TableName {
         TableName { schema: String::new(), name: "LOGICAL_DECODING_MESSAGE".into() }
     }
@@ -60,7 +60,6 @@ impl TransactionEncoder {
     pub fn new(settings: &SideTopic, ids: Option<Arc<dyn SchemaIds>>) -> Result<TransactionEncoder, BadRow> {
         let encoder = SideEncoder::new(settings, ids)?;
         let collection = Schema::logical("struct", "event.collection".into())
-            .required()
             .with_fields([("data_collection", required("string")), ("event_count", required("int64"))]);
         let fields = [
             ("status", required("string")),

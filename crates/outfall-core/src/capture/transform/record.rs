@@ -43,9 +43,12 @@ pub struct Shape {
     /// Kafka Connect has no schema for a missing key, for a tombstone, or for anything that is built from one.
     pub is_schemaless: bool,
     /// One for each step. It is filled when that step first meets this shape.
-    bindings: Box<[OnceLock<Result<Vec<Binding>, String>>]>,
+    bindings: Box<[OnceLock<StepBindings>]>,
     preamble: OnceLock<Vec<u8>>,
 }
+
+/// All that one step builds from a shape, or the reason why it cannot.
+type StepBindings = Result<Vec<Binding>, String>;
 
 /// One thing that a step builds from a shape.
 pub(super) struct Binding {

@@ -30,6 +30,8 @@ pub enum Cast {
     Bits,
     /// An hstore as a string that holds JSON.
     Hstore,
+    /// The same, with its members in Debezium's order.
+    DebeziumHstore,
     HstoreMap,
     Point,
     Date(Unit),
@@ -62,6 +64,7 @@ impl Cast {
                 _ => None,
             },
             Cast::Hstore => containers::hstore_as_json(bytes),
+            Cast::DebeziumHstore => containers::hstore_as_debezium_json(bytes),
             Cast::HstoreMap => containers::hstore_as_map(bytes),
             _ => self.read_ascii(str::from_utf8(bytes).ok().filter(|text| text.is_ascii())?),
         }
@@ -70,7 +73,7 @@ impl Cast {
     /// The type's zero, as Postgres would print it.
     pub fn zero_text(self) -> &'static str {
         match self {
-            Cast::Text | Cast::Hstore | Cast::HstoreMap | Cast::Bits => "",
+            Cast::Text | Cast::Hstore | Cast::DebeziumHstore | Cast::HstoreMap | Cast::Bits => "",
             Cast::Binary(_) => "\\x",
             Cast::Point => "(0,0)",
             Cast::Date(_) => "1970-01-01",
@@ -144,7 +147,12 @@ impl Cast {
             Cast::ZonedTimestamp { digits } => time::zoned_timestamp(text, digits)?,
             Cast::Interval => time::interval_micros(text)?,
             Cast::IntervalText => time::interval_text(text)?,
-            Cast::Text | Cast::Integer | Cast::Boolean | Cast::Hstore | Cast::HstoreMap => return None,
+            Cast::Text
+            | Cast::Integer
+            | Cast::Boolean
+            | Cast::Hstore
+            | Cast::DebeziumHstore
+            | Cast::HstoreMap => return None,
         })
     }
 }

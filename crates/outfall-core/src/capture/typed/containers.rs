@@ -162,6 +162,12 @@ pub fn hstore_as_json(text: &[u8]) -> Option<Datum<'static>> {
     Some(Datum::Text(json.into()))
 }
 
+/// Like [`hstore_as_json`], with the members in the order that Debezium gives them.
+pub fn hstore_as_debezium_json(text: &[u8]) -> Option<Datum<'static>> {
+    // Only a map that is too large to hold, or whose keys are not UTF-8, keeps the order that Postgres gives it.
+    hstore_as_map(text).map(|map| Datum::Text(map.to_json().into())).or_else(|| hstore_as_json(text))
+}
+
 /// Converts an hstore to a map, whose entries have the order that Debezium gives them.
 pub fn hstore_as_map(text: &[u8]) -> Option<Datum<'static>> {
     let mut entries = Vec::<(Cow<'_, str>, _)>::new();

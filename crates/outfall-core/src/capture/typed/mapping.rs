@@ -32,6 +32,7 @@ pub fn map_type(column: &ColumnType, types: Types) -> (Cast, Schema) {
         "uuid" => (Cast::Text, data_schema("string", "Uuid")),
         "json" | "jsonb" => (Cast::Text, data_schema("string", "Json")),
         "hstore" if types.hstore_as_map => (Cast::HstoreMap, Schema::map(Schema::of("string"))),
+        "hstore" if types.is_lossy => (Cast::DebeziumHstore, data_schema("string", "Json")),
         "hstore" => (Cast::Hstore, data_schema("string", "Json")),
         "xml" => (Cast::Text, data_schema("string", "Xml")),
         "ltree" => (Cast::Text, data_schema("string", "Ltree")),

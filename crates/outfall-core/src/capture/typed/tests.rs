@@ -52,7 +52,7 @@ fn values_are_mapped_as_debezium_maps_them() {
         ("timestamptz", None, "0044-03-15 01:02:03+00 BC", "\"-0043-03-15T01:02:03.000000Z\""),
         ("timetz", None, "01:02:03.45+02", "\"23:02:03.45Z\""),
         ("interval", None, "-1 mons -100:00:00.000001", "-2989800000001"),
-        ("hstore", None, r#""a"=>"1", "b"=>NULL"#, r#""{\"a\":\"1\",\"b\":null}""#),
+        ("hstore", None, r#""b"=>NULL, "zebra"=>"1""#, r#""{\"zebra\":\"1\",\"b\":null}""#),
         ("text[]", None, r#"{"a b","",NULL,"NULL","q\"\\"}"#, r#"["a b","",null,"NULL","q\"\\"]"#),
         ("int4[]", None, "[0:1]={1,2}", "[1,2]"),
         ("int4[]", None, "{{1,2},{3,4}}", "[[1,2],[3,4]]"),

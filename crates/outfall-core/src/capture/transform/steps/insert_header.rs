@@ -34,7 +34,7 @@ fn parse(options: &Options<'_>, _: Part) -> Parsed {
 
 /// Kafka Connect gives a literal the narrowest type that fits, and prints it afresh. So `1.0` and `01` both become `1`.
 fn typed_literal(text: &str) -> Option<(&'static str, Datum<'static>)> {
-    if let Ok(flag) = text.to_ascii_lowercase().parse::<bool>() {
+    if let Ok(flag) = text.parse::<bool>() {
         return Some(("boolean", Datum::number(flag)));
     }
     let whole = text.split_once('.').filter(|(_, fraction)| fraction.bytes().all(|digit| digit == b'0'));

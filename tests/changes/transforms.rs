@@ -1,0 +1,74 @@
+//! Chains of transforms in a connector file, through migrations, bad rows and repairs.
+
+use super::*;
+
+fn flat_orders(steps: &str, more_keys: &str) -> Rig {
+    capturing(
+        ORDERS,
+        &format!("[[table]]\ntable = 'orders'\nformat = 'flat'\n{more_keys}\ntransforms = [{steps}]"),
+    )
+}
+
+fn values(rig: &Rig) -> Vec<String> {
+    changes(rig, "orders").iter().map(|record| json(&record.value).to_string()).collect()
+}
+
+#[test]
+fn snapshots_changes_and_resyncs_pass_through_the_chain_and_a_new_column_joins_it() {
+    let steps = "{ type = 'Cast', spec = 'id:string' }, { type = 'ReplaceField', exclude = ['note'] }, \
+        { type = 'ExtractField$Key', field = 'id' }, { type = 'Filter', if_tombstone = true }";
+    let rig = flat_orders(steps, "backfill = true");
+    rig.pg.execute(&format!("INSERT INTO orders VALUES (1, 'old', '{MARKER}')"));
+    rig.catch_up();
+    rig.pg.execute("INSERT INTO orders VALUES (2, 'new'); DELETE FROM orders WHERE id = 2");
+    rig.pg.execute("ALTER TABLE orders ADD count int; UPDATE orders SET count = 1");
+    rig.crash_at("after-events");
+    rig.command("resync", &["--table", "orders", "--yes"]).succeeds();
+    rig.catch_up();
+    let counted = r#"{"id":"1","state":"old","count":1}"#;
+    let expected = [r#"{"id":"1","state":"old"}"#, r#"{"id":"2","state":"new"}"#, counted, counted];
+    let parsed = expected.map(|text| serde_json::from_str::<Value>(text).unwrap().to_string());
+    assert_eq!(values(&rig), parsed);
+    assert_eq!(json(&changes(&rig, "orders")[0].key), 1);
+    assert_nothing_leaked(&rig, &["orders"]);
+}
+
+#[test]
+fn a_masked_field_that_is_renamed_is_not_published_until_the_step_follows() {
+    let mut rig = flat_orders("{ type = 'MaskField', fields = 'note', replacement = '***' }", "");
+    rig.catch_up();
+    rig.pg.execute(&format!(
+        "ALTER TABLE orders RENAME note TO card; INSERT INTO orders VALUES (1, 'a', '{MARKER}')"
+    ));
+    rig.try_catch_up().exits(1).says(&["MaskField", "\"note\""]).never_says(MARKER);
+    rig.file.extra_sections = rig.file.extra_sections.replace("'note'", "'card'");
+    rig.catch_up();
+    assert_eq!(json(&changes(&rig, "orders")[0].value)["card"], "***");
+    assert_nothing_leaked(&rig, &["orders"]);
+}
+
+#[test]
+fn an_event_that_a_step_cannot_convert_is_a_bad_event_and_its_value_stays_out_of_the_log() {
+    let mut rig = Rig::new();
+    rig.file.outbox = "transforms = [{ type = 'Cast$Key', spec = 'int32' }]".into();
+    rig.catch_up();
+    rig.pg.execute("INSERT INTO outbox (aggregateid) VALUES ('007')");
+    rig.pg.execute("INSERT INTO outbox (aggregateid) VALUES ('seven')");
+    rig.stops_with("bad-event", &["Cast", "is not a number"]);
+    assert_eq!(Vec::from_iter(rig.records().iter().map(|record| json(&record.key))), [7]);
+}
+
+#[test]
+fn a_step_that_cannot_work_is_refused_with_its_line() {
+    for (step, words) in [
+        ("{ type = 'Casts', spec = 'a:string' }", "Did you mean Cast?"),
+        ("{ type = 'Cast', specs = 'a:string' }", "Did you mean `spec`?"),
+        ("{ type = 'Cast', spec = 'a:text' }", "float64"),
+        ("{ type = 'DropHeaders', headers = 'position' }", "Outfall relies on"),
+        ("{ type = 'RegexRouter', regex = 'a', replacement = 'b', if_tombstone = true }", "lose their order"),
+        ("{ type = 'Filter', if_header = 'a', unless_topic = 'b' }", "second condition"),
+    ] {
+        let rig = &flat_orders(step, "");
+        rig.try_catch_up().exits(2).says(&[words, ".toml, line "]);
+    }
+}
