@@ -196,3 +196,16 @@ tests:
         exp_alerts:
           - exp_labels: { connector: shop, table: public.orders, severity: warning }
             exp_annotations: { summary: "The topic of public.orders in connector shop differs from the table, and no resync is running. Run outfall status to see the command." }
+  - name: an invalid file fires an alert for its worker
+    interval: 1m
+    input_series:
+      - series: 'outfall_file_problems{instance="a"}'
+        values: "1x20"
+      - series: 'outfall_file_problems{instance="b"}'
+        values: "0x20"
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: OutfallFileInvalid
+        exp_alerts:
+          - exp_labels: { instance: a, severity: warning }
+            exp_annotations: { summary: "Worker a cannot take up a changed connector file, and would not start again. Its log says why." }

@@ -72,6 +72,13 @@ groups:
           severity: warning
         annotations:
           summary: "Connector {{ $labels.connector }} cannot take up a changed contract. Run outfall status to see why."
+      - alert: OutfallFileInvalid
+        expr: max by (instance) (outfall_file_problems) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Worker {{ $labels.instance }} cannot take up a changed connector file, and would not start again. Its log says why."
       - alert: OutfallCleanupFailing
         expr: max by (connector) (outfall_cleanup_failing) == 1
         for: 30m

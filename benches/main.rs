@@ -7,6 +7,7 @@ mod backlog;
 mod chart;
 mod debezium;
 mod drain;
+mod fleet;
 mod footprint;
 mod gates;
 mod lanes;
@@ -37,7 +38,7 @@ const HEADLINE: [(&str, Benchmark); 4] = [
 ];
 
 /// The further benchmarks that `all` runs.
-const FURTHER: [(&str, Benchmark); 17] = [
+const FURTHER: [(&str, Benchmark); 20] = [
     ("debezium-heap", drain::debezium_heap),
     ("delay", drain::with_delay),
     ("shapes", drain::other_shapes),
@@ -49,6 +50,9 @@ const FURTHER: [(&str, Benchmark); 17] = [
     ("gates", gates::compare),
     ("lanes", lanes::compare),
     ("idle", footprint::idle),
+    ("small-fleet", fleet::small),
+    ("fleet", fleet::large),
+    ("row-sizes", fleet::row_sizes),
     ("memory", footprint::outage),
     ("verify", footprint::verify),
     ("verify-table", footprint::verify_table),

@@ -23,6 +23,19 @@ fn cpu_seconds(pid: u32) -> f64 {
     sum_fields(after_name, &[11, 12]) / TICKS_PER_SECOND
 }
 
+/// The CPU time of a process and of its children, including those that have exited.
+pub fn family_cpu_seconds(pid: u32) -> f64 {
+    let times = |pid: &str| {
+        let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+        let (_, after_name) = stat.rsplit_once(')')?;
+        Some((sum_fields(after_name, &[1]), sum_fields(after_name, &[11, 12, 13, 14]) / TICKS_PER_SECOND))
+    };
+    let all =
+        std::fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| times(entry.file_name().to_str()?));
+    let children: f64 = all.filter(|(parent, _)| *parent == f64::from(pid)).map(|(_, seconds)| seconds).sum();
+    children + times(&pid.to_string()).unwrap().1
+}
+
 /// The CPU time of the whole machine: the sum of `user`, `nice`, `system`, `irq` and `softirq`.
 fn busy_seconds() -> f64 {
     sum_fields(read("/proc/stat").lines().next().unwrap(), &[1, 2, 3, 6, 7]) / TICKS_PER_SECOND

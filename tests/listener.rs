@@ -334,10 +334,11 @@ fn oversized_requests_and_too_many_connections_are_refused_and_the_listener_reco
     assert_eq!(status_of(&bridge, "GET /metrics", &["X: x"; 65].join("\r\n")), 431);
     assert_eq!(status_of(&bridge, "\0\0", ""), 400);
 
-    let mut idle: Vec<_> = (0..64).map(|_| TcpStream::connect(&bridge.listen).unwrap()).collect();
-    assert_eq!(bridge.send("").unwrap(), (503, "Too many connections.\n".into()));
+    // These are more than the listener keeps, and they come from the probe's own address.
+    let mut idle: Vec<_> = (0..100).map(|_| TcpStream::connect(&bridge.listen).unwrap()).collect();
+    assert_eq!(bridge.get("/health/live").unwrap().0, 200);
     // The listener must close each of these connections, including one that has sent half a request.
-    let _ = idle[63].write_all(b"GET /metr");
+    let _ = idle[99].write_all(b"GET /metr");
     for socket in &mut idle {
         socket.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
         socket.read_to_end(&mut Vec::new()).unwrap();

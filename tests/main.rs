@@ -19,6 +19,7 @@ mod debezium;
 mod delivery;
 mod deploys;
 mod failover;
+mod fleet;
 mod formats;
 mod frameworks;
 mod gaps;

@@ -15,9 +15,14 @@ pub const MAX_CONCURRENT_CONNECTORS: usize = 4;
 /// Reads files, and folders of files. If any file has a problem, this fails with the problems of all of them.
 pub fn read(paths: &[PathBuf], settings: &WorkerSettings) -> Result<Vec<Connector>, CommandError> {
     let defaults = settings.defaults().map_err(CommandError)?;
+    without_problems(config::load(paths, &defaults))
+}
+
+/// Returns the connectors, or else the problems of all of them.
+pub fn without_problems(all: impl IntoIterator<Item = Loaded>) -> Result<Vec<Connector>, CommandError> {
     let mut connectors = Vec::new();
     let mut problems = Vec::new();
-    for loaded in config::load(paths, &defaults) {
+    for loaded in all {
         connectors.extend(loaded.connector);
         problems.extend(loaded.problems);
     }

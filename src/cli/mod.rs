@@ -10,7 +10,7 @@
 //! | `files` | Reads the connector files that a command names |
 //! | `consent` | Shows a plan, and asks for confirmation |
 //! | `output` | Printing, and the exit status |
-//! | `signals` | SIGTERM and SIGINT |
+//! | `signals` | SIGTERM, SIGINT and SIGHUP |
 //! | `run`, `manual` | `outfall run`, and `outfall man` and `outfall completions` |
 
 mod arguments;
@@ -38,8 +38,7 @@ use crate::sandboxes::command::{sandbox, serve};
 use crate::worker::log;
 use crate::{contracts, inbox};
 
-/// A connector needs two of the runtime's threads besides its own: one to read from Postgres, and one to keep
-/// reporting meanwhile.
+/// A command that reads a slot needs one thread for that, and one to keep reporting meanwhile.
 const MIN_THREADS: usize = 2;
 const MAX_THREADS: usize = 8;
 
@@ -97,9 +96,7 @@ fn report_error(CommandError(faults): CommandError, file: &str, log_format: LogF
 
 async fn dispatch(command: Command, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     match command {
-        Command::Run { paths, until_caught_up, .. } => {
-            run::run(files::read(&paths, settings)?, settings, until_caught_up).await
-        }
+        Command::Run { paths, until_caught_up, .. } => run::run(paths, settings, until_caught_up).await,
         Command::Init { url, name, table } => run_init(url, name, table, settings).await,
         Command::Sql => print(&schema::all()).map(|_| Exit::Done),
         Command::Completions { shell } => manual::print_completions(shell),

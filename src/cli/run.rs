@@ -1,33 +1,45 @@
 //! `outfall run`, which starts a worker and its HTTP listener, and stops them on a signal.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use outfall_core::fault::{Code, Fault};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio_util::sync::CancellationToken;
 
+use super::files;
 use super::output::{CommandError, Exit};
-use super::signals::Signals;
-use crate::config::{Connector, WorkerSettings};
+use super::signals::{self, Signals};
+use crate::config::{self, WorkerSettings};
 use crate::http;
 use crate::pipeline::End;
-use crate::worker::{ConfigTopic, Worker};
+use crate::worker::{Reloader, Worker};
 
 /// How long connectors get to stop after a signal. This is less than the ten seconds after which Docker kills
 /// a container. Exiting before they have stopped is safe, just as a crash is.
 const STOP_TIMEOUT: Duration = Duration::from_secs(8);
 
 pub async fn run(
-    connectors: Vec<Connector>,
+    paths: Vec<PathBuf>,
     settings: &WorkerSettings,
     until_caught_up: bool,
 ) -> Result<Exit, CommandError> {
+    raise_open_file_limit();
+    let defaults = settings.defaults().map_err(CommandError)?;
+    let reloader = Reloader::new(paths.clone());
+    // A worker with brokers can get its connectors through the API, or from files that come later.
+    let connectors = if defaults.cluster.is_some() && !until_caught_up {
+        files::without_problems(config::load_files(&paths, &defaults).into_iter().map(|(_, loaded)| loaded))?
+    } else {
+        files::without_problems(config::load(&paths, &defaults))?
+    };
     let mut signals = Signals::catch()?;
+    let hangups = if until_caught_up { None } else { Some(signals::catch_hangup()?) };
     for connector in &connectors {
         for warning in connector.warnings() {
             tracing::warn!(connector = connector.name, "{warning}");
         }
     }
-    let defaults = settings.defaults().map_err(CommandError)?;
     if connectors.is_empty() && defaults.cluster.is_none() {
         return Err(Fault::new(
             Code::File,
@@ -37,13 +49,22 @@ pub async fn run(
         .into());
     }
     // With `--until-caught-up`, the worker runs only its files, and shares nothing with other workers.
-    let cluster = defaults.cluster.as_ref().filter(|_| !until_caught_up);
-    let config_topic = cluster.map(|cluster| ConfigTopic::open(cluster, &settings.connectors_topic));
+    let shared_topic = Some(settings.connectors_topic.as_str()).filter(|_| !until_caught_up);
     let worker_id = settings.worker_id.clone().unwrap_or_else(|| default_worker_id(settings));
-    let worker = Worker::new(worker_id, connectors, defaults, config_topic);
+    let worker = Worker::new(worker_id, connectors, defaults, shared_topic);
     if let Some(address) = settings.listen {
         let console = http::console::router(worker.clone(), settings);
         http::serve(address, settings, http::worker::router(worker.clone()).merge(console)).await?;
+    }
+
+    if let Some(mut hangups) = hangups {
+        let request = reloader.request.clone();
+        tokio::spawn(reloader.run(worker.clone()));
+        tokio::spawn(async move {
+            while hangups.recv().await.is_some() {
+                request.notify_one();
+            }
+        });
     }
 
     let stop = CancellationToken::new();
@@ -70,6 +91,12 @@ pub async fn run(
         exit = work => exit,
         () = give_up => if until_caught_up { Exit::Failed } else { Exit::Done },
     })
+}
+
+/// Each connector has some twenty open files, and the usual soft limit is only 1,024.
+fn raise_open_file_limit() {
+    let limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 }
 
 /// The listener's address. The host name takes the place of a wildcard address, and port 0 means no listener.

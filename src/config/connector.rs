@@ -16,6 +16,7 @@ use outfall_core::description::Sections;
 use outfall_core::event::TableName;
 use outfall_core::fault::{Code, Fault};
 
+use super::edition::Edition;
 use super::table_selection::TableSelection;
 use crate::contracts::live::LiveContracts;
 use crate::dead_letters::filter::DeadLetterFilter;
@@ -33,6 +34,7 @@ pub struct Connector {
     pub name: String,
     /// What messages call the connector's file or config.
     pub file: String,
+    pub edition: Edition,
     pub origin: ConnectorOrigin,
     pub postgres: postgres::Settings,
     pub kafka: kafka::Settings,
@@ -168,6 +170,14 @@ impl Sections for Connector {
 }
 
 impl Connector {
+    pub fn has_signal_table(&self) -> bool {
+        self.tables
+            .iter()
+            .chain(&self.table_patterns)
+            .chain(&self.absent_tables)
+            .any(|section| section.has_signals)
+    }
+
     /// Gives `encoder` the ids of its schemas, without which it cannot write a record. This may wait for the registry.
     pub fn give_schema_ids(&self, encoder: &ChangeEncoder) -> Result<(), Fault> {
         self.derived_schemas.as_ref().map_or(Ok(()), |schemas| encoder.get_schema_ids(schemas))

@@ -8,6 +8,7 @@ use outfall_core::text::{printable, quoted};
 
 use super::connector::{CheckpointLocation, Connector};
 use super::connector_file::{self, Loaded};
+use super::edition::Edition;
 use super::environment::Environment;
 use super::files::{self, has_extension};
 use super::worker_defaults::WorkerDefaults;
@@ -18,13 +19,21 @@ use crate::support::files::read_text;
 
 /// Loads each path, which is a file or a folder of files. A file that is named twice is loaded once.
 pub fn load(paths: &[PathBuf], defaults: &WorkerDefaults) -> Vec<Loaded> {
-    let mut all: Vec<Loaded> = Vec::new();
+    let is_empty = |path: &&PathBuf| config_files(path).is_ok_and(|files| files.is_empty());
+    let why = "is a folder with no .toml file and no Debezium config in it";
+    let empty_folders = paths.iter().filter(is_empty).map(|path| failed(path, unreadable(path, why)));
+    empty_folders.chain(load_files(paths, defaults).into_iter().map(|(_, loaded)| loaded)).collect()
+}
+
+/// Like [`load`], but a folder may be empty. Each result comes with its file, or with the folder that cannot be listed.
+pub fn load_files(paths: &[PathBuf], defaults: &WorkerDefaults) -> Vec<(PathBuf, Loaded)> {
+    let mut all: Vec<(PathBuf, Loaded)> = Vec::new();
     let mut seen_paths = Vec::new();
     for path in paths {
         let files = match config_files(path) {
             Ok(files) => files,
             Err(why) => {
-                all.push(failed(path, unreadable(path, &why)));
+                all.push((path.clone(), failed(path, unreadable(path, &why))));
                 continue;
             }
         };
@@ -36,10 +45,10 @@ pub fn load(paths: &[PathBuf], defaults: &WorkerDefaults) -> Vec<Loaded> {
             seen_paths.push(real_path);
             for mut loaded in load_file(&file, &Environment::for_file(&file, defaults)) {
                 if let Some(connector) = &loaded.connector {
-                    let earlier = all.iter().filter_map(|earlier| earlier.connector.as_ref());
+                    let earlier = all.iter().filter_map(|(_, earlier)| earlier.connector.as_ref());
                     loaded.problems.extend(find_conflict(connector, earlier));
                 }
-                all.push(loaded);
+                all.push((file.clone(), loaded));
             }
         }
     }
@@ -57,12 +66,9 @@ pub fn load_without_secrets(path: &Path, defaults: &WorkerDefaults) -> Option<Co
     if loaded.problems.is_empty() { loaded.connector } else { None }
 }
 
+/// Returns the connectors' files in a folder. Any other path is returned as it is.
 fn config_files(path: &Path) -> Result<Vec<PathBuf>, String> {
-    let files = files::list(path, |file| has_extension(file, "toml") || is_debezium_config(file))?;
-    if files.is_empty() {
-        return Err("is a folder with no .toml file and no Debezium config in it".into());
-    }
-    Ok(files)
+    files::list(path, |file| has_extension(file, "toml") || is_debezium_config(file))
 }
 
 fn is_debezium_config(path: &Path) -> bool {
@@ -71,9 +77,15 @@ fn is_debezium_config(path: &Path) -> bool {
 
 /// Returns an entry for each connector in the file, or one for the file's problem.
 fn load_file(path: &Path, environment: &Environment<'_>) -> Vec<Loaded> {
+    let with_edition = |mut loaded: Loaded, text: &str| {
+        if let Some(connector) = &mut loaded.connector {
+            connector.edition = Edition::new(path, text);
+        }
+        loaded
+    };
     if Form::of(path).is_none() {
         return vec![match read_text(path) {
-            Ok(text) => connector_file::parse(&text, path, environment),
+            Ok(text) => with_edition(connector_file::parse(&text, path, environment), &text),
             Err(why) => failed(path, unreadable(path, &why)),
         }];
     }
@@ -85,7 +97,10 @@ fn load_file(path: &Path, environment: &Environment<'_>) -> Vec<Loaded> {
     let load = |config: &ConnectConfig| {
         let source =
             if configs.len() > 1 { format!("{file} ({})", quoted(&config["name"])) } else { file.clone() };
-        debezium::config::load(config, &source, environment)
+        with_edition(
+            debezium::config::load(config, &source, environment),
+            &serde_json::json!(config).to_string(),
+        )
     };
     configs.iter().map(load).collect()
 }

@@ -12,7 +12,7 @@ use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 
 use crate::pipeline::{State, Status};
-use crate::worker::Member;
+use crate::worker::Worker;
 
 /// The metrics are in Prometheus's own text format, which every scraper reads, rather than in OpenMetrics.
 pub const CONTENT_TYPE: &str = prometheus_text::CONTENT_TYPE;
@@ -175,15 +175,29 @@ fn labelled(label: &'static str, label_value: &str, value: impl Into<f64>) -> Sa
     Sample { label: Some((label, label_value.to_owned())), value: value.into() }
 }
 
-pub fn render(members: &[Member]) -> Result<String, fmt::Error> {
-    let statuses = members.iter().map(|member| (member.name.clone(), member.status.get())).collect();
-    Scrape { statuses }.into_text()
+pub fn render(worker: &Worker) -> Result<String, fmt::Error> {
+    let statuses = worker.members().into_iter().map(|member| (member.name, member.status.get())).collect();
+    let worker_gauges = vec![
+        (
+            "outfall_file_problems",
+            "Problems that keep changes to the worker's files from taking effect.",
+            worker.file_problems.borrow().len(),
+        ),
+        (
+            "outfall_fleet_workers",
+            "The workers that this one shares its connectors with, including itself.",
+            worker.worker_ids().len(),
+        ),
+    ];
+    Scrape { statuses, worker_gauges }.into_text()
 }
 
 /// Each connector's name and its status at the time of one scrape.
 #[derive(Debug)]
 struct Scrape {
     statuses: Vec<(String, Status)>,
+    /// The name, the help and the value of each gauge that is about the whole worker.
+    worker_gauges: Vec<(&'static str, &'static str, usize)>,
 }
 
 impl Scrape {
@@ -198,6 +212,14 @@ impl Scrape {
 
 impl Collector for Scrape {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        for (name, help, value) in &self.worker_gauges {
+            ConstGauge::new(*value as i64).encode(encoder.encode_descriptor(
+                name,
+                help,
+                None,
+                MetricType::Gauge,
+            )?)?;
+        }
         for metric in METRICS {
             // The library appends `_total` to a counter's name itself.
             let (name, kind) = match metric.name.strip_suffix("_total") {
@@ -237,7 +259,9 @@ mod tests {
         status.events_published = 7;
         status.dead_letters = 2;
         status.skews = vec![("a\"b".into(), 1.5), ("endless".into(), f64::INFINITY)];
-        let text = Scrape { statuses: vec![("c\\\n\"".into(), status)] }.into_text().unwrap();
+        let text = Scrape { statuses: vec![("c\\\n\"".into(), status)], worker_gauges: Vec::new() }
+            .into_text()
+            .unwrap();
         for expected in [
             "# TYPE outfall_events_published_total counter",
             r#"outfall_events_published_total{connector="c\\\n\""} 7"#,

@@ -3,10 +3,9 @@
 //! A connection carries one request and has a maximum lifetime, so no client can occupy one for long.
 
 use std::collections::HashMap;
-use std::io::Write;
 use std::net::IpAddr;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
@@ -19,13 +18,13 @@ use hyper_util::service::TowerToHyperService;
 use openssl::ssl::Ssl;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::task::AbortHandle;
 use tokio_openssl::SslStream;
 
 use super::guard::{Caller, Guard};
 use super::tls::Acceptor;
 
 const MAX_CONNECTIONS: usize = 256;
-/// This keeps one client from taking every connection and locking the health probes out.
 const MAX_CONNECTIONS_PER_PEER: usize = 64;
 /// The limit on a request line and its headers together.
 const MAX_HEAD_BYTES: usize = 16 * 1024;
@@ -35,37 +34,27 @@ const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_CONNECTION_LIFETIME: Duration = Duration::from_secs(60);
 /// The pause after `accept` fails, which it does when the process has run out of file descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-const BUSY_REPLY: &[u8] = b"HTTP/1.1 503 Service Unavailable\r\n\
-    connection: close\r\nretry-after: 1\r\ncontent-length: 22\r\n\r\nToo many connections.\n";
 
-/// The number of open connections from each IP address.
-type ConnectionCounts = Arc<Mutex<HashMap<IpAddr, usize>>>;
+/// The open connections, oldest first.
+#[derive(Default)]
+struct Connections(Vec<(IpAddr, AbortHandle)>);
 
-/// Counts one connection against the limits until it is dropped.
-struct Permit {
-    counts: ConnectionCounts,
-    peer: IpAddr,
-}
-
-impl Permit {
-    /// Returns `None` if the listener or the peer is at its limit.
-    fn acquire(counts: &ConnectionCounts, peer: IpAddr) -> Option<Permit> {
-        let mut open = counts.lock().unwrap_or_else(PoisonError::into_inner);
-        let total: usize = open.values().sum();
-        let from_peer = open.get(&peer).copied().unwrap_or(0);
-        if total >= MAX_CONNECTIONS || from_peer >= MAX_CONNECTIONS_PER_PEER {
-            return None;
+impl Connections {
+    /// Adds a connection. Beyond a limit, this closes the oldest connection of the peer that has the most. A probe is
+    /// answered at once, so slow clients can never keep it out.
+    fn add(&mut self, peer: IpAddr, task: AbortHandle) {
+        self.0.retain(|(_, task)| !task.is_finished());
+        self.0.push((peer, task));
+        let mut counts = HashMap::<IpAddr, usize>::new();
+        for (peer, _) in &self.0 {
+            *counts.entry(*peer).or_default() += 1;
         }
-        open.insert(peer, from_peer + 1);
-        Some(Permit { counts: counts.clone(), peer })
-    }
-}
-
-impl Drop for Permit {
-    fn drop(&mut self) {
-        let mut open = self.counts.lock().unwrap_or_else(PoisonError::into_inner);
-        open.entry(self.peer).and_modify(|count| *count -= 1);
-        open.retain(|_, count| *count > 0);
+        let most = counts.values().copied().max().unwrap_or(0);
+        if (self.0.len() > MAX_CONNECTIONS || most > MAX_CONNECTIONS_PER_PEER)
+            && let Some(oldest) = self.0.iter().position(|(peer, _)| counts[peer] == most)
+        {
+            self.0.remove(oldest).1.abort();
+        }
     }
 }
 
@@ -75,29 +64,17 @@ pub async fn accept_forever(
     guard: Arc<Guard>,
     router: Router,
 ) {
-    let counts = ConnectionCounts::default();
+    let mut connections = Connections::default();
     loop {
         let Ok((socket, peer)) = listener.accept().await else {
             tokio::time::sleep(ACCEPT_PAUSE).await;
             continue;
         };
-        let Some(permit) = Permit::acquire(&counts, peer.ip()) else {
-            // A TLS client could not read a reply without a handshake, so it is only disconnected.
-            if tls.is_none()
-                && let Ok(mut socket) = socket.into_std()
-            {
-                let _ = socket.write(BUSY_REPLY);
-            }
-            continue;
-        };
         let Ok(tls_session) = tls.as_mut().map(Acceptor::new_session).transpose() else { continue };
         let caller = guard.identify(&socket);
         let connection = serve_connection(socket, tls_session, caller, router.clone());
-        let connection = tokio::time::timeout(MAX_CONNECTION_LIFETIME, connection);
-        tokio::spawn(async move {
-            let _ = connection.await;
-            drop(permit);
-        });
+        let task = tokio::spawn(tokio::time::timeout(MAX_CONNECTION_LIFETIME, connection));
+        connections.add(peer.ip(), task.abort_handle());
     }
 }
 

@@ -56,16 +56,14 @@ fn health(worker: &Worker, is_healthy: fn(&Member, &Status) -> bool) -> Response
 }
 
 async fn scrape(State(worker): State<Arc<Worker>>) -> Response {
-    match metrics::render(&worker.members()) {
+    match metrics::render(&worker) {
         Ok(text) => ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text).into_response(),
         Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
     }
 }
 
 async fn reports(State(worker): State<Arc<Worker>>) -> Json<Vec<WorkerReport>> {
-    Json(
-        worker.members().iter().map(|member| WorkerReport::new(&member.name, &member.status.get())).collect(),
-    )
+    Json(worker.reports())
 }
 
 /// The settings of each connector's latest Kafka producer, if it has had one.

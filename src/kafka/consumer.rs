@@ -70,6 +70,7 @@ impl Consumer {
 
     /// The current members of a consumer group.
     pub async fn group_members(&self, group: &str) -> Result<Vec<GroupMember>, Fault> {
+        self.client.client_ref().collect_errors();
         let name = group.to_owned();
         let describe = move |consumer: &BaseConsumer<Context>| {
             consumer.client_ref().group_members(&name, METADATA_TIMEOUT)

@@ -29,7 +29,7 @@
 //! |---|---|
 //! | Writing | `producer/`, and `checkpoint_topic`, which also reads the checkpoint back |
 //! | Reading | `consumer` looks up topics and offsets, `scan` reads records, and `codecs` and `codec_log` tell their compression |
-//! | Topics and groups | `admin`, `groups`, `topics`, `topic_ids`, `topic_limits` |
+//! | Topics and groups | `admin`, `groups`, `membership`, `topics`, `topic_ids`, `topic_limits` |
 //! | Settings | `settings`, `properties`, `client_config`, `effective_settings` |
 //! | TLS and logins | `security` describes their settings, and `security_check` checks them together. Outfall itself applies those of `java_stores` and `oauth_settings`. `token_source` supplies tokens. |
 //! | Clients | `login` connects one, `shared` holds it, and `context` collects its errors |
@@ -53,6 +53,7 @@ mod ffi;
 pub mod groups;
 mod java_stores;
 mod login;
+mod membership;
 pub mod oauth_settings;
 pub mod permission_probe;
 pub mod permissions;
@@ -71,6 +72,7 @@ mod topics;
 pub use client_config::Isolation;
 pub use consumer::{Consumer, Range};
 pub use ffi::{GroupMember, exit_immediately, tune_allocator};
+pub use membership::Membership;
 pub use producer::{Failure, Producer, TopicRules, partition};
 pub use scan::{Record, SCAN_STALL_TIMEOUT, Scan};
 pub use settings::{

@@ -136,8 +136,8 @@ pub(super) fn mismatch_fault(table: &TableName, mismatch: TableMismatch) -> Faul
         TableMismatch::Transform(why) => Fault::new(
             Code::Table,
             format!("no row of {table} can be published: {why}"),
-            "Correct that step in `transforms`, or give it a condition that leaves this table out. If a column was renamed or \
-             added, run with the earlier step until the changes from before that are published.",
+            "Correct that step in `transforms`. If a field that it hides was renamed or added, list both of its names there, and \
+             set `missing_fields = \"ignore\"` until the connector has caught up.",
         ),
         TableMismatch::Topic(rule) => Fault::new(
             Code::Topic,

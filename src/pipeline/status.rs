@@ -25,7 +25,7 @@ const STUCK_SILENCE: Duration = Duration::from_secs(20 * 60);
 #[serde(rename_all = "lowercase")]
 pub enum State {
     Starting,
-    /// Another worker holds the slot.
+    /// Another worker holds the slot, or the connector is left to other workers.
     Standby,
     Backfilling,
     Streaming,
@@ -96,6 +96,8 @@ pub struct Status {
     pub watch_failure: Option<String>,
     /// Why a change to a contract's files is not in force.
     pub contract_problems: Vec<Fault>,
+    /// Why a change to the connector's own file is not in force.
+    pub file_problems: Vec<Fault>,
     /// The ordinary tables that the file selects, and that the current run goes without.
     pub waiting_tables: Vec<String>,
     /// Why the last resync of a stale table has failed, by the table's name.
@@ -204,6 +206,7 @@ impl Default for SharedStatus {
             unsigned_messages: 0,
             watch_failure: None,
             contract_problems: Vec::new(),
+            file_problems: Vec::new(),
             waiting_tables: Vec::new(),
             resync_failures: BTreeMap::new(),
             blockages: BTreeMap::new(),

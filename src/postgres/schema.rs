@@ -46,6 +46,9 @@ pub const RESYNCS: WorkTables = WorkTables {
     tables: &[("outfall.resyncs", "SELECT, UPDATE", "INSERT, DELETE")],
     sql: include_str!("../../sql/011_resyncs.sql"),
 };
+/// The same, for a connector with a signal table, which stores requests itself.
+pub const SIGNALLED_RESYNCS: WorkTables =
+    WorkTables { tables: &[("outfall.resyncs", ALL, "")], sql: RESYNCS.sql };
 pub const ROUTES: WorkTables = WorkTables {
     tables: &[("outfall.services", "SELECT, INSERT, UPDATE", ""), ("outfall.abandoned", ALL, "")],
     sql: include_str!("../../sql/007_routes.sql"),

@@ -10,6 +10,7 @@ use outfall_core::fault::{Class, Code, Fault};
 use outfall_core::text::quoted;
 use tokio::sync::{mpsc, oneshot, watch};
 
+use super::fleet::announcement::{self, Announcements};
 use super::shared_state::{self, SharedStates, StoredRecord, Update};
 use crate::kafka::{self, Consumer, Delivery, Failure, Isolation, Producer, Range, Scan, checkpoint_topic};
 
@@ -28,9 +29,18 @@ const PERMISSIONS: &str =
 struct View {
     /// `None` until the topic has been read.
     states: Option<Arc<SharedStates>>,
+    /// These change often, so a change wakes no subscriber.
+    announcements: Arc<Announcements>,
     has_topic: bool,
     cluster_id: Option<String>,
     fault: Option<Fault>,
+}
+
+/// What the topic's records add up to.
+#[derive(Default)]
+struct Contents {
+    states: SharedStates,
+    announcements: Announcements,
 }
 
 struct Request {
@@ -87,6 +97,10 @@ impl ConfigTopic {
         self.view.borrow().states.clone()
     }
 
+    pub(super) fn announcements(&self) -> Arc<Announcements> {
+        self.view.borrow().announcements.clone()
+    }
+
     /// Whether the topic is known to exist.
     pub fn has_topic(&self) -> bool {
         self.view.borrow().has_topic
@@ -104,7 +118,10 @@ impl ConfigTopic {
     /// Writes updates for the connector `name`, and then reads the topic to its end. With no updates, this only
     /// catches up with what other workers have written.
     pub async fn write(&self, name: &str, updates: &[Update]) -> Result<(), Fault> {
-        let records = updates.iter().flat_map(|update| update.records(name)).collect();
+        self.write_records(updates.iter().flat_map(|update| update.records(name)).collect()).await
+    }
+
+    pub(super) async fn write_records(&self, records: Vec<StoredRecord>) -> Result<(), Fault> {
         let (reply, outcome) = oneshot::channel();
         if self.requests.try_send(Request { records, reply }).is_err() {
             return Err(Fault::new(
@@ -176,17 +193,17 @@ impl TopicTask {
         let mut idle_producer = None;
         let reader = Consumer::connect(&self.settings, Isolation::Uncommitted).await?;
         let mut scan = reader.scan(vec![Range { end: i64::MAX, ..range.clone() }]).await?;
-        let mut states = SharedStates::new();
-        read_records(&mut scan, range.end, &mut states).await?;
-        self.publish_states(&states, true);
+        let mut contents = Contents::default();
+        read_records(&mut scan, range.end, &mut contents).await?;
+        self.publish(&contents);
         while !self.requests.is_closed() {
             let mut required_end = 0;
             if self.take_request(Instant::now() + POLL_INTERVAL).await {
                 self.write_current_request(&mut idle_producer).await?;
                 required_end = metadata_client.range(&topic, 0).await?.end;
             }
-            if read_records(&mut scan, required_end, &mut states).await? {
-                self.publish_states(&states, true);
+            if read_records(&mut scan, required_end, &mut contents).await? {
+                self.publish(&contents);
             }
             self.answer(Ok(()));
         }
@@ -224,6 +241,14 @@ impl TopicTask {
         if let Some(request) = self.current_request.take() {
             let _ = request.reply.send(outcome);
         }
+    }
+
+    fn publish(&self, contents: &Contents) {
+        self.view.send_if_modified(|view| {
+            view.announcements = Arc::new(contents.announcements.clone());
+            false
+        });
+        self.publish_states(&contents.states, true);
     }
 
     /// Updates the view and clears its fault. Subscribers are woken only if that changes something.
@@ -272,7 +297,7 @@ async fn warn_if_records_expire(settings: &kafka::Settings) {
 
 /// Applies the records that have arrived, and waits for all those before `required_end`. Returns whether there
 /// were any.
-async fn read_records(scan: &mut Scan, required_end: i64, states: &mut SharedStates) -> Result<bool, Fault> {
+async fn read_records(scan: &mut Scan, required_end: i64, contents: &mut Contents) -> Result<bool, Fault> {
     let mut last_record_at = Instant::now();
     let mut has_read = false;
     loop {
@@ -280,7 +305,10 @@ async fn read_records(scan: &mut Scan, required_end: i64, states: &mut SharedSta
         match scan.poll(if is_behind { POLL_INTERVAL } else { Duration::ZERO }).await? {
             Some(record) => {
                 let key = record.key.unwrap_or_default();
-                shared_state::apply(states, record.offset, &key, record.value.as_deref());
+                let value = record.value.as_deref();
+                if !announcement::apply(&mut contents.announcements, &key, value) {
+                    shared_state::apply(&mut contents.states, record.offset, &key, value);
+                }
                 last_record_at = Instant::now();
                 has_read = true;
             }

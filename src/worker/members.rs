@@ -1,16 +1,18 @@
 //! A worker and its list of connectors, which the reconcilers and the HTTP handlers share.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
+use outfall_core::fault::Fault;
 use outfall_core::text::quoted;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
 use super::config_topic::ConfigTopic;
+use super::fleet::state::Fleet;
 use super::shared_state::SharedState;
 use crate::config::{self, Connector, Environment, Loaded, WorkerDefaults};
 use crate::debezium;
 use crate::debezium::config::ConnectConfig;
-use crate::pipeline::SharedStatus;
+use crate::pipeline::{SharedStatus, State};
 
 pub struct Worker {
     /// The name by which the API and other workers know this worker.
@@ -18,10 +20,14 @@ pub struct Worker {
     pub defaults: WorkerDefaults,
     /// `None` if the worker shares nothing and runs only its files, as it does without brokers of its own.
     pub config_topic: Option<ConfigTopic>,
-    members: Mutex<Vec<Member>>,
+    /// Set whenever there is a config topic.
+    pub(super) fleet: Option<Fleet>,
+    /// Why changes to the worker's files are not in force.
+    pub file_problems: watch::Sender<Vec<Fault>>,
+    members: watch::Sender<Vec<Member>>,
 }
 
-/// One connector in a worker's list. Clones share the status and the restart signal.
+/// One connector in a worker's list. Clones share the status, the duty and the restart signal.
 #[derive(Clone)]
 pub struct Member {
     pub name: String,
@@ -32,67 +38,103 @@ pub struct Member {
     pub status: SharedStatus,
     /// Notify this to restart the connector on this worker only.
     pub restart: Arc<Notify>,
+    pub(super) duty: watch::Sender<Duty>,
+}
+
+/// What the fleet wants this worker to do about a connector.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Duty {
+    Undecided,
+    /// Publish, or wait for the slot.
+    Try,
+    /// Leave the connector to other workers.
+    Rest,
 }
 
 impl Member {
-    fn from_file(connector: Connector) -> Member {
-        Member {
-            name: connector.name.clone(),
-            is_from_file: true,
-            connector: Some(Arc::new(connector)),
-            status: SharedStatus::default(),
-            restart: Arc::default(),
-        }
+    pub(super) fn duty(&self) -> Duty {
+        *self.duty.borrow()
     }
 
-    /// A connector that was created through the API. Its reconciler loads the config.
-    pub(super) fn from_api(name: String) -> Member {
-        Member {
-            name,
-            is_from_file: false,
-            connector: None,
-            status: SharedStatus::default(),
-            restart: Arc::default(),
+    pub(super) fn assign(&self, duty: Duty) {
+        if self.duty() == duty {
+            return;
         }
+        // A resting worker shows as a standby, and the others must not take that to mean that it waits for the slot.
+        self.status.with(|status| {
+            if duty == Duty::Try && status.state == State::Standby {
+                status.enter(State::Starting);
+            }
+            self.duty.send_replace(duty);
+        });
     }
 }
 
 impl Worker {
+    /// With `shared_topic`, the worker shares its connectors through that topic of its own cluster, if it has one.
     pub fn new(
         id: String,
         connectors: Vec<Connector>,
         defaults: WorkerDefaults,
-        config_topic: Option<ConfigTopic>,
+        shared_topic: Option<&str>,
     ) -> Arc<Worker> {
-        let members = connectors.into_iter().map(Member::from_file).collect();
-        Arc::new(Worker { id, defaults, config_topic, members: Mutex::new(members) })
-    }
-
-    fn lock_members(&self) -> MutexGuard<'_, Vec<Member>> {
-        self.members.lock().unwrap_or_else(PoisonError::into_inner)
+        let sharing = defaults.cluster.as_ref().zip(shared_topic);
+        let worker = Worker {
+            config_topic: sharing.map(|(cluster, topic)| ConfigTopic::open(cluster, topic)),
+            fleet: sharing.map(|(cluster, topic)| Fleet::new(cluster, topic, &id)),
+            id,
+            defaults,
+            file_problems: watch::Sender::default(),
+            members: watch::Sender::default(),
+        };
+        for connector in connectors {
+            worker.add_member(connector.name.clone(), Some(connector));
+        }
+        Arc::new(worker)
     }
 
     pub fn members(&self) -> Vec<Member> {
-        self.lock_members().clone()
+        self.members.borrow().clone()
     }
 
     pub fn member(&self, name: &str) -> Option<Member> {
-        self.lock_members().iter().find(|member| member.name == name).cloned()
+        self.members.borrow().iter().find(|member| member.name == name).cloned()
     }
 
-    pub(super) fn add_member(&self, member: Member) {
-        self.lock_members().push(member);
+    /// Wakes when a member is added, replaced or removed.
+    pub(super) fn member_changes(&self) -> watch::Receiver<Vec<Member>> {
+        self.members.subscribe()
     }
 
-    /// Replaces the member that has the same name.
-    pub(super) fn replace_member(&self, member: &Member) {
-        for listed in self.lock_members().iter_mut().filter(|listed| listed.name == member.name) {
-            *listed = member.clone();
-        }
+    /// Adds the connector of a file, or with `None` one from the API, whose reconciler loads its config. This does nothing
+    /// if the name is taken.
+    pub(super) fn add_member(&self, name: String, from_file: Option<Connector>) {
+        let member = Member {
+            name,
+            is_from_file: from_file.is_some(),
+            connector: from_file.map(Arc::new),
+            status: SharedStatus::default(),
+            restart: Arc::default(),
+            duty: watch::Sender::new(if self.fleet.is_some() { Duty::Undecided } else { Duty::Try }),
+        };
+        self.members.send_if_modified(|members| {
+            let is_new = members.iter().all(|listed| listed.name != member.name);
+            members.extend(is_new.then_some(member));
+            is_new
+        });
+    }
+
+    /// Gives the member `name` another connector.
+    pub(super) fn set_connector(&self, name: &str, connector: Option<Arc<Connector>>) {
+        self.members.send_modify(|members| {
+            if let Some(member) = members.iter_mut().find(|member| member.name == name) {
+                member.connector = connector;
+            }
+        });
     }
 
     pub(super) fn remove_member(&self, name: &str) {
-        self.lock_members().retain(|member| member.name != name);
+        self.members.send_modify(|members| members.retain(|member| member.name != name));
     }
 
     /// What the workers share about a connector. This is the default if they share nothing about it, or if the

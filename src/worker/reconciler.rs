@@ -7,7 +7,7 @@ use outfall_core::fault::{Code, Fault};
 use tokio_util::sync::CancellationToken;
 
 use super::config_topic::ConfigTopic;
-use super::members::{Member, Worker};
+use super::members::{Duty, Member, Worker};
 use super::shared_state::{SharedState, TargetState, Update};
 use super::supervisor::{self, FAILED_RETRY_INTERVAL};
 use crate::config::Connector;
@@ -22,29 +22,36 @@ const PAUSING_POLL_INTERVAL: Duration = Duration::from_millis(100);
 const MAX_PAUSING_POLLS: u32 = 300;
 /// How often a paused connector reads the state of its slot.
 const PAUSED_POLL_INTERVAL: Duration = Duration::from_secs(10);
+/// How often a resting connector shows that it is ready.
+const REST_INTERVAL: Duration = Duration::from_secs(2);
 
-/// The parts of the shared state in which a change restarts the connector.
+/// The facts in which a change restarts the connector.
 #[derive(PartialEq)]
 struct RestartTriggers {
     should_run: bool,
     epoch: i64,
     has_config: bool,
     unreadable_parts: usize,
+    /// The digest of the connector's file, if it has one and is still listed.
+    file: Option<[u8; 32]>,
 }
 
 impl RestartTriggers {
-    fn of(state: &SharedState) -> RestartTriggers {
+    fn of(state: &SharedState, member: Option<&Member>) -> RestartTriggers {
+        let from_file =
+            member.filter(|member| member.is_from_file).and_then(|member| member.connector.as_ref());
         RestartTriggers {
             should_run: state.target_state == TargetState::Running,
             epoch: state.epoch,
             has_config: state.config.is_some(),
             unreadable_parts: state.unreadable.len(),
+            file: from_file.map(|connector| connector.edition.digest),
         }
     }
 }
 
-/// Returns when the connector is deleted, or when `stop` is cancelled.
-pub async fn reconcile(worker: Arc<Worker>, mut member: Member, stop: CancellationToken) {
+/// Returns when the connector is deleted or its file is gone, or when `stop` is cancelled.
+pub async fn reconcile(worker: Arc<Worker>, member: Member, stop: CancellationToken) {
     let mut changes = ConfigTopic::changes(worker.config_topic.as_ref());
     // Nothing starts until the config topic has been read. Otherwise this worker could take the slot of a paused
     // connector, and publish.
@@ -59,7 +66,11 @@ pub async fn reconcile(worker: Arc<Worker>, mut member: Member, stop: Cancellati
             () = changes.next() => {}
         }
     }
+    let mut member_changes = worker.member_changes();
     while !stop.is_cancelled() {
+        // A member that was removed and added again has another status, and gets a reconciler of its own.
+        let listed = || worker.member(&member.name).filter(|listed| listed.duty.same_channel(&member.duty));
+        let Some(mut member) = listed() else { return };
         let shared_state = worker.shared_state(&member.name);
         let is_deleted = !member.is_from_file && shared_state.config.is_none();
         if is_deleted {
@@ -67,15 +78,16 @@ pub async fn reconcile(worker: Arc<Worker>, mut member: Member, stop: Cancellati
             return;
         }
         let loaded = load_connector(&worker, &mut member, &shared_state);
-        let triggers = RestartTriggers::of(&shared_state);
+        let triggers = RestartTriggers::of(&shared_state, Some(&member));
 
         // Whichever of the two futures ends first cancels the other. They are joined, so that the connector has
         // stopped before the next round starts it again.
         let round = stop.child_token();
         let wait_for_change = async {
-            while RestartTriggers::of(&worker.shared_state(&member.name)) == triggers {
+            while RestartTriggers::of(&worker.shared_state(&member.name), listed().as_ref()) == triggers {
                 tokio::select! {
                     () = changes.next() => {}
+                    _ = member_changes.changed() => {}
                     () = member.restart.notified() => break,
                     () = round.cancelled() => break,
                 }
@@ -84,9 +96,10 @@ pub async fn reconcile(worker: Arc<Worker>, mut member: Member, stop: Cancellati
         };
         let work = async {
             match loaded {
-                Ok(connector) if triggers.should_run => run(&worker, &member, connector, &round).await,
                 Ok(connector) => {
-                    round.run_until_cancelled(stay_paused(&member, &connector)).await;
+                    while !round.is_cancelled() {
+                        follow_duty(&worker, &member, connector.clone(), triggers.should_run, &round).await;
+                    }
                 }
                 Err(fault) => {
                     tracing::error!(connector = member.name, code = fault.code.name(), "failed: {fault}");
@@ -120,12 +133,52 @@ fn load_connector(
         let has_priority = |other: &Member| other.is_from_file || other.name < member.name;
         let loaded = worker.load_api_config(&member.name, config, has_priority);
         member.connector = loaded.connector.filter(|_| loaded.problems.is_empty()).map(Arc::new);
-        worker.replace_member(member);
+        worker.set_connector(&member.name, member.connector.clone());
         if let Some(problem) = loaded.problems.into_iter().next() {
             return Err(problem);
         }
     }
     member.connector.clone().ok_or_else(|| Fault::internal("the reading of a config"))
+}
+
+/// Does what the fleet wants, until that changes or `round` is cancelled.
+async fn follow_duty(
+    worker: &Worker,
+    member: &Member,
+    connector: Arc<Connector>,
+    should_run: bool,
+    round: &CancellationToken,
+) {
+    let mut duties = member.duty.subscribe();
+    let duty = *duties.borrow_and_update();
+    let turn = round.child_token();
+    let wait_for_change = async {
+        turn.run_until_cancelled(duties.changed()).await;
+        turn.cancel();
+    };
+    let work = async {
+        match duty {
+            Duty::Try if should_run => run(worker, member, connector, &turn).await,
+            Duty::Try => drop(turn.run_until_cancelled(stay_paused(member, &connector)).await),
+            Duty::Rest => drop(turn.run_until_cancelled(rest(member)).await),
+            Duty::Undecided => turn.cancelled().await,
+        }
+        turn.cancel();
+    };
+    tokio::join!(wait_for_change, work);
+}
+
+/// Shows the connector as on standby, without any connection.
+async fn rest(member: &Member) {
+    loop {
+        member.status.with(|status| {
+            if member.duty() == Duty::Rest {
+                status.enter(State::Standby);
+                status.slot = None;
+            }
+        });
+        tokio::time::sleep(REST_INTERVAL).await;
+    }
 }
 
 async fn run(worker: &Worker, member: &Member, connector: Arc<Connector>, stop: &CancellationToken) {

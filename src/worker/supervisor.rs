@@ -1,4 +1,7 @@
-//! Keeps one connector running on a thread of its own, by starting a new run after each fault.
+//! Keeps one connector running, by starting a new run after each fault.
+//!
+//! Each connector has its own threads. So however long it takes over one row, it delays neither another connector nor the
+//! HTTP listener.
 //!
 //! This file has the retry policy for all runs. A fault that can clear by itself is retried with exponential
 //! backoff. A fault that needs a person marks the connector as failed, and is retried at a long, fixed interval.
@@ -7,15 +10,24 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use outfall_core::fault::{Class, Fault};
+use outfall_core::fault::{Class, Code, Fault};
 use outfall_core::text::counted;
-use tokio::runtime::Handle;
+use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
 use crate::config::Connector;
 use crate::pipeline::{End, Runner, SharedStatus, State};
+use crate::postgres::wait_for_cancel_requests;
 
+/// Besides the publisher's thread, a connector needs one to read from Postgres, and one to keep reporting meanwhile. A
+/// snapshot can use a third.
+const MIN_THREADS: usize = 2;
+const MAX_THREADS: usize = 3;
+/// How long a connector's tasks have to close their connections after it has ended.
+const CLOSING_TIME: Duration = Duration::from_millis(300);
+/// The same as for a process's main thread. A start is a deep chain of large futures, above all in a debug build.
+const STACK_BYTES: usize = 8 << 20;
 const MIN_BACKOFF: Duration = Duration::from_millis(100);
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
 /// A failed connector tries again this often, so that it needs no restart once the cause is fixed.
@@ -36,17 +48,46 @@ pub async fn supervise(
     until_caught_up: bool,
 ) -> Option<End> {
     let name = connector.name.clone();
+    let own_status = status.clone();
     let (end_sender, end_receiver) = oneshot::channel();
-    let supervisor = Supervisor { connector, status, stop, until_caught_up, runtime: Handle::current() };
+    let work = move || {
+        let cores = std::thread::available_parallelism().map_or(MIN_THREADS, usize::from);
+        let mut builder = Builder::new_multi_thread();
+        let runtime = match builder.worker_threads(cores.clamp(MIN_THREADS, MAX_THREADS)).enable_all().build()
+        {
+            Ok(runtime) => runtime,
+            Err(error) => return drop(end_sender.send(Err(error))),
+        };
+        let supervisor =
+            Supervisor { connector, status, stop, until_caught_up, runtime: runtime.handle().clone() };
+        let _ = end_sender.send(Ok(supervisor.run()));
+        runtime.block_on(async {
+            tokio::time::sleep(CLOSING_TIME).await;
+            wait_for_cancel_requests().await;
+        });
+        // Dropping the runtime would wait for blocking calls to servers that may never answer.
+        runtime.shutdown_background();
+    };
     // The thread is for speed. The publisher waits in librdkafka at every commit, and on one of the runtime's
     // worker threads each such wait would have to wake another thread to take over the other tasks.
-    let thread = std::thread::Builder::new().name("connector".into());
-    if let Err(error) = thread.spawn(move || end_sender.send(supervisor.run())) {
-        tracing::error!(connector = name, "could not start a thread: {error}");
-        // The reconciler calls again as soon as this returns.
-        tokio::time::sleep(MAX_BACKOFF).await;
+    let thread = std::thread::Builder::new().name("connector".into()).stack_size(STACK_BYTES);
+    let outcome = match thread.spawn(work) {
+        Ok(_) => end_receiver.await.unwrap_or_else(|error| Err(std::io::Error::other(error))),
+        Err(error) => Err(error),
+    };
+    match outcome {
+        Ok(end) => end,
+        Err(error) => {
+            let cause = format!("could not start the connector's threads: {error}");
+            let fault =
+                Fault::new(Code::Internal, cause, "Raise the process's limits on threads and open files.");
+            tracing::error!(connector = name, code = fault.code.name(), "failed: {fault}");
+            own_status.with(|status| status.fail(State::Failed, fault));
+            // The reconciler calls again as soon as this returns.
+            tokio::time::sleep(MAX_BACKOFF).await;
+            None
+        }
     }
-    end_receiver.await.ok().flatten()
 }
 
 struct Supervisor {

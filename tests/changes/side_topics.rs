@@ -36,6 +36,28 @@ fn a_transaction_has_one_begin_and_one_end_with_the_right_counts_through_kills()
 }
 
 #[test]
+fn a_transaction_whose_first_change_is_left_out_still_has_its_begin() {
+    let mut rig = capturing(
+        "CREATE TABLE signals (id serial PRIMARY KEY, type text, data text)",
+        "[[table]]\ntable = 'signals'\nsignals = true\n[transactions]",
+    );
+    rig.file.table = "public.outbox".into();
+    rig.file.outbox = "where = \"type <> 'Hidden'\"".into();
+    rig.catch_up();
+    for first in
+        ["INSERT INTO outbox (type) VALUES ('Hidden')", "INSERT INTO signals (type) VALUES ('stop-snapshot')"]
+    {
+        rig.pg.execute(&format!("{first}; INSERT INTO outbox DEFAULT VALUES"));
+    }
+    rig.catch_up();
+    let records = rig.kafka.records(&rig.topic("transaction"));
+    let mut counts =
+        Vec::from_iter(records.iter().map(|record| json(&record.value)["event_count"].to_string()));
+    counts.sort();
+    assert_eq!(counts, ["1", "1", "null", "null"]);
+}
+
+#[test]
 fn heartbeats_come_while_the_connector_streams_and_a_missing_topic_holds_up_no_event() {
     let mut rig = Rig::new();
     rig.file.create_topics = false;

@@ -39,6 +39,27 @@ fn a_signal_publishes_the_rows_that_it_asks_for_once_and_a_bad_one_stops_nothing
 }
 
 #[test]
+fn signals_in_a_backlog_apply_in_order_and_their_table_is_never_published() {
+    let rig = with_orders("backfill = false\n[[table]]\ntable = 'signals'\nsignals = true");
+    rig.pg.execute("CREATE TABLE signals (id serial PRIMARY KEY, type text, data text)");
+    rig.catch_up();
+    let start = |id: u32| {
+        format!(
+            r#"('execute-snapshot', '{{"data-collections": ["public.orders"], "additional-condition": "id = {id}"}}')"#
+        )
+    };
+    rig.pg.execute(&format!(
+        "INSERT INTO signals (type, data) VALUES {}, ('stop-snapshot', ''), {}",
+        start(1),
+        start(2)
+    ));
+    rig.catch_up();
+    assert_eq!(outline(&rig, "orders"), ["r2"]);
+    rig.command("resync", &["--table", "signals", "--yes"]).exits(2).says(&["holds signals"]);
+    rig.command("policy", &["--format", "postgres"]).succeeds().says(&["ON outfall.resyncs"]);
+}
+
+#[test]
 fn a_backfill_with_a_condition_reads_only_its_rows_and_every_change_follows() {
     let mut rig = with_orders("backfill = true\nbackfill_where = \"state = 'open'\"");
     rig.file.table = "public.outbox".into();

@@ -40,8 +40,9 @@ fn a_masked_field_that_is_renamed_is_not_published_until_the_step_follows() {
     rig.pg.execute(&format!(
         "ALTER TABLE orders RENAME note TO card; INSERT INTO orders VALUES (1, 'a', '{MARKER}')"
     ));
-    rig.try_catch_up().exits(1).says(&["MaskField", "\"note\""]).never_says(MARKER);
-    rig.file.extra_sections = rig.file.extra_sections.replace("'note'", "'card'");
+    rig.try_catch_up().exits(1).says(&["MaskField", "\"note\"", "list both of its names"]).never_says(MARKER);
+    rig.file.extra_sections =
+        rig.file.extra_sections.replace("'note'", "['note', 'card'], missing_fields = 'ignore'");
     rig.catch_up();
     assert_eq!(json(&changes(&rig, "orders")[0].value)["card"], "***");
     assert_nothing_leaked(&rig, &["orders"]);
@@ -56,6 +57,40 @@ fn an_event_that_a_step_cannot_convert_is_a_bad_event_and_its_value_stays_out_of
     rig.pg.execute("INSERT INTO outbox (aggregateid) VALUES ('seven')");
     rig.stops_with("bad-event", &["Cast", "is not a number"]);
     assert_eq!(Vec::from_iter(rig.records().iter().map(|record| json(&record.key))), [7]);
+}
+
+#[test]
+fn a_hidden_key_column_shows_in_no_header() {
+    for steps in [
+        "{ type = 'MaskField$Key', fields = 'email' }, { type = 'MaskField', fields = 'email' }",
+        "{ type = 'ValueToKey', fields = 'number' }, { type = 'ReplaceField', exclude = 'email' }",
+    ] {
+        let rig = capturing(
+            "CREATE TABLE users (email text PRIMARY KEY, number int)",
+            &format!("[[table]]\ntable = 'users'\nformat = 'flat'\ndeletes = 'mark'\ntransforms = [{steps}]"),
+        );
+        rig.catch_up();
+        rig.pg.execute(&format!(
+            "INSERT INTO users VALUES ('{MARKER}', 1); UPDATE users SET email = email || 'x'"
+        ));
+        rig.catch_up();
+        assert_eq!(changes(&rig, "users").len(), 3);
+        assert_nothing_leaked(&rig, &["users"]);
+    }
+}
+
+#[test]
+fn a_dead_letter_holds_the_key_that_a_later_step_would_give_it() {
+    let mut rig = Rig::new();
+    rig.file.outbox = "expand = true\non_error = 'dead-letter'\n\
+        transforms = [{ type = 'MaskField', fields = 'card' }, { type = 'ValueToKey', fields = 'user' }]"
+        .into();
+    rig.catch_up();
+    rig.pg.execute(
+        r#"INSERT INTO outbox (payload) VALUES ('{"user": "a"}'), ('{"user": "a", "card": "1"}'), ('{"user": "b", "card": "1"}')"#,
+    );
+    rig.catch_up();
+    assert_eq!(Vec::from_iter(rig.records().iter().map(|record| record.header("id").unwrap())), ["3"]);
 }
 
 #[test]

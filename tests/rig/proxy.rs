@@ -290,3 +290,13 @@ fn read_chunk(socket: &mut TcpStream) -> std::io::Result<Vec<u8>> {
     chunk.truncate(length);
     Ok(chunk)
 }
+
+impl Proxy {
+    /// Cuts every connection that asks about a consumer group, until the next [`Proxy::set_hook`].
+    pub fn cut_off_group_coordinator(&self) {
+        // These are JoinGroup, Heartbeat, LeaveGroup, SyncGroup, DescribeGroups and ConsumerGroupDescribe.
+        self.set_hook(|message, _| {
+            if matches!(message, Api::Request(11..=15 | 69)) { Verdict::Cut } else { Verdict::Pass }
+        });
+    }
+}

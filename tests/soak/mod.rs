@@ -1,8 +1,10 @@
 //! The soak test: two workers, three brokers and concurrent writers, under a seeded random schedule of faults.
 //!
 //! This file injects the faults. `operator` performs an operator's actions between them. `scripts/soak` runs
-//! the same test for longer, by setting `SOAK_SEED`, `SOAK_FAULTS`, `SOAK_EVENTS` and `SOAK_ACTIONS`.
+//! the same test for longer, by setting `SOAK_SEED`, `SOAK_FAULTS`, `SOAK_EVENTS` and `SOAK_ACTIONS`. `fleet` is a soak test of its
+//! own, for many connectors.
 
+mod fleet;
 mod operator;
 
 use std::collections::BTreeMap;

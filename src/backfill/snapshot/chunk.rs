@@ -222,9 +222,11 @@ impl ChunkReader {
         let sql = order.copy_sql(&definition, &snapshot, (&is_read, &condition), self.row_limit);
 
         let doing = format!("read the rows of {}", definition.name);
+        let is_signalled = snapshot.resync.as_ref().is_some_and(|resync| resync.is_signalled);
         let mut chunk = Chunk::new(table, is_read, snapshot);
         let filled = session.while_busy(&doing, chunk.fill(session, &sql, self.max_row_bytes)).await?;
-        let origin = backfill_where.map(|_| "`backfill_where`").or(conditions.first().map(|_| "--where"));
+        let requester = if is_signalled { "a signal" } else { "--where" };
+        let origin = backfill_where.map(|_| "`backfill_where`").or(conditions.first().map(|_| requester));
         filled.map_err(|error| origin.into_iter().fold(error, without_message).fault(&doing))?;
         if chunk.end == ChunkEnd::NoRow && chunk.len() == self.row_limit {
             chunk.end = ChunkEnd::MoreRows;

@@ -493,28 +493,29 @@ impl Snapshots {
             );
         }
         for (oid, table) in named {
-            let refusal = match signal.condition_for(&table.name) {
-                _ if signal.is_stop => {
-                    self.schedule.stop_signalled(oid);
-                    None
-                }
-                None => self.schedule.start_signalled(oid, &table).err().map(str::to_owned),
-                Some(condition) => {
-                    let slot = &self.connector.postgres.slot;
-                    match signal_table::request_rows(
-                        session.get().await?,
-                        slot,
-                        (oid, &table.name),
-                        condition,
-                    )
+            if signal.is_stop {
+                self.schedule.stop_signalled(oid);
+                continue;
+            }
+            let mut request = None;
+            if let Some(condition) = signal.condition_for(&table.name) {
+                let slot = &self.connector.postgres.slot;
+                match signal_table::store_condition(session.get().await?, slot, (oid, &table.name), condition)
                     .await
-                    {
-                        Err(fault) if fault.class == Class::Retry => return Err(fault),
-                        outcome => outcome.err().map(|fault| fault.cause),
+                {
+                    Ok(id) => request = Some(id),
+                    Err(fault) if fault.class == Class::Retry => return Err(fault),
+                    Err(fault) => {
+                        let fault = fault.for_file(&self.connector.file);
+                        tracing::warn!(
+                            "a signal has no effect on {}: {fault} Then send it again.",
+                            table.name
+                        );
+                        continue;
                     }
                 }
-            };
-            if let Some(why) = refusal {
+            }
+            if let Err(why) = self.schedule.start_signalled(oid, &table, request) {
                 tracing::warn!("a signal has no effect on {}, because {why}", table.name);
             }
         }

@@ -45,8 +45,7 @@ pub struct Outcome {
     pub fault: Option<Fault>,
 }
 
-/// Stores a request and sends its signal. Returns the request's id. It also deletes the requests
-/// that have ended, and that are more than a week old.
+/// Stores a request and sends its signal. Returns the request's id.
 pub async fn submit(
     session: &Session,
     slot: &str,
@@ -54,14 +53,24 @@ pub async fn submit(
     action: Action,
     condition: Option<&str>,
 ) -> Result<u64, Fault> {
+    store(session, slot, (table_oid, action, condition), &Signal::Resync.sql(slot)).await
+}
+
+/// Stores a request, in one transaction with `query`, which selects one column. It also deletes the requests that have ended,
+/// and that are more than a week old.
+pub(super) async fn store(
+    session: &Session,
+    slot: &str,
+    (table_oid, action, condition): (u32, Action, Option<&str>),
+    query: &str,
+) -> Result<u64, Fault> {
     let sql = format!(
         "BEGIN; \
          DELETE FROM outfall.resyncs \
          WHERE slot = {slot} AND outcome IS NOT NULL AND requested_at < now() - interval '7 days'; \
          INSERT INTO outfall.resyncs (slot, table_oid, action, condition) VALUES ({slot}, {table_oid}, '{action}', {condition}); \
-         {signal}, pg_current_xact_id(); \
+         {query}, pg_current_xact_id(); \
          COMMIT",
-        signal = Signal::Resync.sql(slot),
         slot = literal(slot),
         action = serde_json::json!(action).as_str().unwrap_or_default(),
         condition = condition.map_or("NULL".to_owned(), literal),

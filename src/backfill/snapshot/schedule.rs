@@ -302,6 +302,9 @@ impl Schedule {
             return Ok(());
         }
         let (_, section) = source_of(&connector, &table).ok_or("the connector no longer publishes it")?;
+        if section.has_signals {
+            return Err("its rows are signals");
+        }
         let earlier = match self.get(oid) {
             Some(entry) => Some(entry.snapshot.resync.clone().ok_or("its first snapshot is unfinished")?),
             None => None,
@@ -338,28 +341,34 @@ impl Schedule {
         Ok(())
     }
 
-    /// Publishes all of the table's rows again, for a row of the signal table. As in Debezium, no key is deleted.
-    pub fn start_signalled(&mut self, oid: u32, table: &TableDescription) -> Result<(), &'static str> {
+    /// Publishes the table's rows again, for a row of the signal table. `request` is the id of its stored condition, if it has
+    /// one. As in Debezium, no key is deleted.
+    pub fn start_signalled(
+        &mut self,
+        oid: u32,
+        table: &TableDescription,
+        request: Option<u64>,
+    ) -> Result<(), &'static str> {
         resync_obstacle(table).map_or(Ok(()), Err)?;
         let earlier = match self.get(oid) {
             Some(entry) => Some(entry.snapshot.resync.clone().ok_or("its first snapshot is unfinished")?),
             None => None,
         };
-        let resync = earlier
-            .into_iter()
-            .fold(Resync { is_signalled: true, ..Resync::new(StaleRows::All, false) }, Resync::including);
+        let rows = if request.is_some() { StaleRows::None } else { StaleRows::All };
+        let ids = Vec::from_iter(request);
+        let own =
+            Resync { is_signalled: true, requests: ids.clone(), conditions: ids, ..Resync::new(rows, false) };
+        let resync = earlier.into_iter().fold(own, Resync::including);
         let snapshot = TableSnapshot::new(oid, table.name.clone(), Some(resync));
         tracing::info!("the {snapshot} starts, because a signal has asked for it");
         self.put(snapshot);
         Ok(())
     }
 
-    /// Ends the table's resync if a signal may have started it.
+    /// Ends the table's resync if a signal has started it.
     pub fn stop_signalled(&mut self, oid: u32) {
         let resync = self.get(oid).and_then(|entry| entry.snapshot.resync.as_ref());
-        if resync.is_some_and(|resync| {
-            resync.deletes == Deletes::Unwanted && (resync.is_signalled || !resync.conditions.is_empty())
-        }) {
+        if resync.is_some_and(|resync| resync.deletes == Deletes::Unwanted && resync.is_signalled) {
             self.cancel(oid, Fault::new(Code::Table, "a signal has stopped it", "Nothing is left to do."));
         }
     }

@@ -96,16 +96,17 @@ fn condition_of(filter: &str) -> &str {
     conditions::of_query(filter).map_or(filter.trim(), |(_, condition)| condition.unwrap_or_default())
 }
 
-/// Stores a request as `outfall resync --where` does, because a condition may quote a value that no checkpoint may hold.
-pub async fn request_rows(
+/// Stores a condition as `outfall resync --where` does, because it may quote a value that no checkpoint may hold. Returns the
+/// id of that request.
+pub async fn store_condition(
     session: &Session,
     slot: &str,
     (oid, table): (u32, &TableName),
     condition: &str,
-) -> Result<(), Fault> {
+) -> Result<u64, Fault> {
     conditions::check(session, table, Some(condition), "the signal").await?;
-    schema::RESYNCS.ensure(session).await?;
-    requests::submit(session, slot, oid, Action::Resync, Some(condition)).await.map(drop)
+    schema::SIGNALLED_RESYNCS.ensure(session).await?;
+    requests::store(session, slot, (oid, Action::Resync, Some(condition)), "SELECT NULL").await
 }
 
 #[cfg(test)]

@@ -202,6 +202,7 @@ fn read_connector<'a>(
     Some(Connector {
         name,
         file: document.file.to_owned(),
+        edition: Default::default(),
         origin,
         postgres,
         kafka,

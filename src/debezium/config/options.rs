@@ -100,7 +100,7 @@ pub const GROUPS: &[Group] = &[
     group(
         Different,
         "provide.transaction.metadata=false topic.transaction=transaction transaction.topic",
-        "A transaction without events has no `BEGIN` and `END`. The counts leave out the changes that are not \
+        "A transaction that changes no source has no `BEGIN` and `END`. The counts leave out the changes that are not \
         published, such as an outbox's deletes.",
     ),
     group(

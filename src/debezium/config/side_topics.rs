@@ -65,7 +65,7 @@ fn transactions(reader: &mut OptionReader<'_>, prefix: &str) -> Option<SectionBu
         name => section.set_literal("topic", &name.replace("${database.server.name}", prefix), older_key),
     }
     reader.note_difference(
-        "A transaction without events has no BEGIN and END. Their counts leave out the changes that are not published, such \
+        "A transaction that changes no source has no BEGIN and END. Their counts leave out the changes that are not published, such \
          as an outbox's deletes.",
     );
     Some(section)

@@ -134,7 +134,7 @@ fn require_unused_name(worker: &Worker, name: &str) -> Result<(), ApiError> {
 fn require_not_from_file(view: &ConnectorView) -> Result<(), ApiError> {
     if view.is_from_file() {
         return Err(bad_request(format!(
-            "The connector {} comes from a file. Change the file, and restart the workers.",
+            "The connector {} comes from a file. Change the file on every worker.",
             quoted(&view.name)
         )));
     }

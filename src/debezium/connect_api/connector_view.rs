@@ -11,14 +11,17 @@ use serde_json::{Value, json};
 use crate::config::Connector;
 use crate::debezium::config::{self, ConnectConfig};
 use crate::http::api::{ApiError, not_found};
-use crate::pipeline::{State, Status};
+use crate::ops::status::WorkerReport;
+use crate::pipeline::State;
 use crate::worker::{ConfigTopic, Member, SharedState, TargetState, Worker};
 
 pub struct ConnectorView {
     pub name: String,
     pub config: ConnectConfig,
-    /// `None` if the connector is in the config topic, but this worker has not started it yet.
+    /// `None` if this worker has not started the connector yet, or if only other workers have its file.
     pub member: Option<Member>,
+    /// What the connector is doing, on whichever worker.
+    report: Option<WorkerReport>,
     shared_state: SharedState,
     worker_id: String,
 }
@@ -28,32 +31,41 @@ impl ConnectorView {
         require_started(worker)?;
         let member = worker.member(name);
         let shared_state = worker.shared_state(name);
-        let config = match &member {
-            Some(Member { is_from_file: true, connector: Some(connector), .. }) => {
-                config_of_file(name, connector)
+        let report = worker.report(name);
+        let config = match (&member, &shared_state.config) {
+            (Some(Member { is_from_file: true, connector, .. }), _) => {
+                config_of_file(name, connector.as_deref())
             }
-            _ => shared_state.config.clone().ok_or_else(|| not_found("Connector", name))?,
+            (_, Some(config)) => config.clone(),
+            (None, None) if report.is_some() => config_of_file(name, None),
+            (_, None) => return Err(not_found("Connector", name)),
         };
-        Ok(ConnectorView { name: name.into(), config, member, shared_state, worker_id: worker.id.clone() })
+        Ok(ConnectorView {
+            name: name.into(),
+            config,
+            member,
+            report,
+            shared_state,
+            worker_id: worker.id.clone(),
+        })
     }
 
     pub fn is_from_file(&self) -> bool {
-        self.member.as_ref().is_some_and(|member| member.is_from_file)
+        self.shared_state.config.is_none() || self.member.as_ref().is_some_and(|member| member.is_from_file)
     }
 
-    /// The connector's status on this worker.
-    fn local_status(&self) -> Option<Status> {
-        self.member.as_ref().map(|member| member.status.get())
+    fn state(&self) -> State {
+        self.report.as_ref().map_or(State::Starting, |report| report.state)
     }
 
     pub fn has_failed(&self) -> bool {
-        self.local_status().is_some_and(|status| status.state == State::Failed)
+        self.state() == State::Failed
     }
 
     /// A connector that was asked to stop counts as stopped only once no worker is publishing for it.
     pub fn is_stopped(&self) -> bool {
         self.shared_state.target_state == TargetState::Stopped
-            && self.local_status().is_some_and(|status| matches!(status.state, State::Paused | State::Failed))
+            && matches!(self.state(), State::Paused | State::Failed)
     }
 
     /// Returns a 404 error unless the connector has a task with this id.
@@ -76,9 +88,7 @@ impl ConnectorView {
 
     /// The reply to `GET /connectors/{name}/status`.
     pub fn status(&self) -> Value {
-        let local_status = self.local_status();
-        let local_state = local_status.as_ref().map_or(State::Starting, |status| status.state);
-        let (connector_state, task_state) = match (local_state, self.shared_state.target_state) {
+        let (connector_state, task_state) = match (self.state(), self.shared_state.target_state) {
             _ if self.is_stopped() => ("STOPPED", None),
             (State::Paused, TargetState::Paused) => ("PAUSED", Some("PAUSED")),
             (State::Failed, _) => ("RUNNING", Some("FAILED")),
@@ -87,17 +97,17 @@ impl ConnectorView {
             }
             _ => ("RUNNING", Some("RUNNING")),
         };
-        // A standby worker names the worker that is publishing.
+        // A worker that is in no fleet makes no reports, and is known only as the slot's holder.
         let worker_id = match &self.shared_state.holder {
-            Some(holder) if local_state == State::Standby => holder,
-            _ => &self.worker_id,
+            Some(holder) if self.state() == State::Standby => holder,
+            _ => self.report.as_ref().map_or(&self.worker_id, |report| &report.worker),
         };
         let describe = |state| json!({ "state": state, "worker_id": worker_id, "version": config::VERSION });
         let mut tasks = Vec::new();
         if let Some(task_state) = task_state {
             let mut task = describe(task_state);
             task["id"] = json!(0);
-            if let Some(fault) = local_status.and_then(|status| status.fault) {
+            if let Some(fault) = self.report.as_ref().and_then(|report| report.fault.as_ref()) {
                 task["trace"] = json!(format!("{}: {fault}", fault.code.name()));
             }
             tasks.push(task);
@@ -106,12 +116,12 @@ impl ConnectorView {
     }
 }
 
-/// The config that the API shows for a connector which comes from a file.
-fn config_of_file(name: &str, connector: &Connector) -> ConnectConfig {
-    let mut config = connector.masked_options.clone();
+/// The config that the API shows for a connector which comes from a file. Without `connector`, only other workers have it.
+fn config_of_file(name: &str, connector: Option<&Connector>) -> ConnectConfig {
+    let mut config = connector.map(|connector| connector.masked_options.clone()).unwrap_or_default();
     config.entry("connector.class".into()).or_insert(config::CONNECTOR_CLASS.into());
     config.insert("name".into(), name.into());
-    config.insert("outfall.file".into(), connector.file.clone());
+    config.extend(connector.map(|connector| ("outfall.file".into(), connector.file.clone())));
     config
 }
 
@@ -128,12 +138,12 @@ pub fn require_started(worker: &Worker) -> Result<(), ApiError> {
     })
 }
 
-/// The names of the connectors in this worker's files and in the config topic.
+/// The names of the connectors in the workers' files and in the config topic.
 pub fn connector_names(worker: &Worker) -> BTreeSet<String> {
     let shared_states = worker.config_topic.as_ref().and_then(ConfigTopic::shared_states).unwrap_or_default();
     let from_api =
         shared_states.iter().filter(|(_, state)| state.config.is_some()).map(|(name, _)| name.clone());
-    let from_files =
-        worker.members().into_iter().filter(|member| member.is_from_file).map(|member| member.name);
+    let is_from_file = |name: &String| worker.member(name).is_none_or(|member| member.is_from_file);
+    let from_files = worker.connector_names().into_iter().filter(is_from_file);
     from_files.chain(from_api).collect()
 }

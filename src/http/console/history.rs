@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::Serialize;
 use tokio::time::MissedTickBehavior;
 
-use crate::pipeline::Status;
+use crate::ops::status::WorkerReport;
 use crate::worker::Worker;
 
 const INTERVAL: Duration = Duration::from_secs(2);
@@ -17,10 +17,7 @@ const MAX_SAMPLES: usize = 300;
 pub struct Sample {
     /// When the sample was taken, in seconds since the Unix epoch.
     at: i64,
-    /// The total number of published events, from which the next sample calculates its rate.
-    #[serde(skip)]
-    events_published: u64,
-    /// Events per second since the previous sample.
+    /// Events per second.
     rate: f32,
     /// The lag in seconds.
     lag: Option<f32>,
@@ -52,13 +49,13 @@ impl History {
     fn record(&self, worker: &Worker) {
         let mut by_connector = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let mut previous = std::mem::take(&mut *by_connector);
-        for member in worker.members() {
-            let mut samples = previous.remove(&member.name).unwrap_or_default();
+        for report in worker.reports() {
+            let mut samples = previous.remove(&report.connector).unwrap_or_default();
             if samples.len() == MAX_SAMPLES {
                 samples.pop_front();
             }
-            samples.push_back(member.status.with(|status| take_sample(status, samples.back())));
-            by_connector.insert(member.name, samples);
+            samples.push_back(take_sample(&report));
+            by_connector.insert(report.connector, samples);
         }
     }
 
@@ -70,14 +67,11 @@ impl History {
     }
 }
 
-fn take_sample(status: &Status, previous: Option<&Sample>) -> Sample {
-    let new_events =
-        previous.map_or(0, |previous| status.events_published.saturating_sub(previous.events_published));
+fn take_sample(report: &WorkerReport) -> Sample {
     Sample {
         at: jiff::Timestamp::now().as_second(),
-        events_published: status.events_published,
-        rate: new_events as f32 / INTERVAL.as_secs_f32(),
-        lag: status.lag().map(|lag| lag.as_secs_f32()),
-        wal: status.slot.as_ref().map(|slot| slot.retained_bytes as f32),
+        rate: report.events_per_second as f32,
+        lag: report.lag_seconds.map(|lag| lag as f32),
+        wal: report.retained_bytes.map(|bytes| bytes as f32),
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::http::StatusCode;
 use outfall_core::fault::Fault;
+use outfall_core::text::quoted;
 use tokio::sync::Semaphore;
 
 use crate::config::Connector;
@@ -18,7 +19,16 @@ const MAX_OPERATIONS: usize = 16;
 static PERMITS: Semaphore = Semaphore::const_new(MAX_OPERATIONS);
 
 pub fn find_member(worker: &Worker, name: &str) -> Result<Member, ApiError> {
-    worker.member(name).ok_or_else(|| not_found("Connector", name))
+    worker.member(name).ok_or_else(|| match worker.report(name) {
+        Some(report) => {
+            let message = format!(
+                "This worker does not have the connector's file. Ask the worker {}.",
+                quoted(&report.worker)
+            );
+            ApiError::new(StatusCode::CONFLICT, message)
+        }
+        None => not_found("Connector", name),
+    })
 }
 
 pub fn find_connector(worker: &Worker, name: &str) -> Result<Arc<Connector>, ApiError> {

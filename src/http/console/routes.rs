@@ -11,17 +11,17 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::history::History;
-use super::operations::{find_connector, find_member, run_operation};
+use super::operations::{find_connector, run_operation};
 use super::tails::{self, Tails};
 use super::{dead_letters, page};
 use crate::config::Connector;
 use crate::config::WorkerSettings;
 use crate::contracts;
-use crate::http::api::{ApiError, ApiResult, ok};
+use crate::http::api::{ApiError, ApiResult, not_found, ok};
 use crate::ops::status::WorkerReport;
 use crate::sandboxes::ledger::Sandbox;
 use crate::sandboxes::remote::RouteServerClient;
-use crate::worker::{Member, TargetState, Worker};
+use crate::worker::{TargetState, Worker};
 
 const ROUTE_MAP_TIMEOUT: Duration = Duration::from_secs(5);
 /// The overview's small charts show only this many of the latest samples.
@@ -60,31 +60,26 @@ pub fn router(worker: Arc<Worker>, settings: &WorkerSettings) -> Router {
 }
 
 impl Console {
-    fn describe(&self, member: &Member, sample_count: usize) -> Value {
-        let status = member.status.get();
-        let shared_state = self.worker.shared_state(&member.name);
+    fn describe(&self, report: &WorkerReport, sample_count: usize) -> Value {
+        let shared_state = self.worker.shared_state(&report.connector);
         json!({
-            "report": WorkerReport::new(&member.name, &status),
+            "report": report,
             "can_pause": self.worker.config_topic.is_some(),
             "is_wanted": shared_state.target_state == TargetState::Running,
             "holder": shared_state.holder,
-            "retained_bytes": status.slot.as_ref().map(|slot| slot.retained_bytes),
-            "safe_wal_bytes": status.slot.as_ref().and_then(|slot| slot.safe_wal_bytes),
-            "backfill_remaining": status.backfill_remaining,
-            "dead_letters": status.dead_letters,
-            "is_cleanup_failing": status.is_cleanup_failing,
-            "skews": status.skews,
-            "history": self.history.latest(&member.name, sample_count),
+            "history": self.history.latest(&report.connector, sample_count),
         })
     }
 }
 
 async fn overview(State(console): State<Arc<Console>>) -> ApiResult {
-    let members = console.worker.members();
+    let reports = console.worker.reports();
     let connectors: Vec<_> =
-        members.iter().map(|member| console.describe(member, OVERVIEW_SAMPLES)).collect();
+        reports.iter().map(|report| console.describe(report, OVERVIEW_SAMPLES)).collect();
     ok(json!({
         "worker": console.worker.id,
+        "workers": console.worker.worker_ids(),
+        "file_problems": *console.worker.file_problems.borrow(),
         "version": env!("CARGO_PKG_VERSION"),
         "connectors": connectors,
         "problem": config_topic_problem(&console.worker),
@@ -104,8 +99,9 @@ fn config_topic_problem(worker: &Worker) -> Option<String> {
 }
 
 async fn connector(State(console): State<Arc<Console>>, Query(query): Query<ConnectorQuery>) -> ApiResult {
-    let member = find_member(&console.worker, &query.connector)?;
-    ok(console.describe(&member, usize::MAX))
+    let report =
+        console.worker.report(&query.connector).ok_or_else(|| not_found("Connector", &query.connector))?;
+    ok(console.describe(&report, usize::MAX))
 }
 
 /// If the registry is unavailable, the reply still lists the contracts and their readers, without reviews.

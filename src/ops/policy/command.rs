@@ -71,6 +71,8 @@ pub async fn run(arguments: Policy, settings: &WorkerSettings) -> Result<Exit, C
     let request = Request {
         format: arguments.format,
         role,
+        fleet: (settings.brokers.is_some() || settings.logins.is_some())
+            .then(|| settings.connectors_topic.clone()),
         topics: arguments.topic,
         principal: arguments.principal,
         cluster: arguments.cluster_arn,

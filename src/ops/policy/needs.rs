@@ -122,7 +122,7 @@ fn route_map_needs(route_map: &RouteMap, event_topics: &[Resource]) -> Vec<Need>
 /// The precautions for a client that reads topics under a group id, but never joins that group.
 fn unused_group_needs(group: &str) -> [Need; 2] {
     let group = [Resource::group(group)];
-    let purpose = "Outfall joins no group, but its client looks this one up, and brokers log a denial.";
+    let purpose = "Outfall does not join this group, but its client looks it up, and brokers log a denial.";
     [
         Need::new("", Describe, &group, purpose).precaution().only_in_acl(),
         // AWS documents the group actions as prerequisites of ReadData.
@@ -143,6 +143,7 @@ fn connector_needs(connector: &Connector, request: &Request, event_topics: &[Res
     if has_checkpoint_topic {
         needs.extend(checkpoint_needs(&connector.kafka.checkpoint_topic));
     }
+    needs.extend(request.fleet.iter().flat_map(|name| fleet_needs(name)));
     let resynced_topics = resynced_topics(connector, request);
     if !is_operator && !resynced_topics.is_empty() {
         let purpose = "without this, a resync after a migration cannot find the keys to delete, and the table stays stale.";
@@ -202,6 +203,22 @@ fn publishing_needs(connector: &Connector, event_topics: &[Resource]) -> Vec<Nee
         needs.push(Need::new("UseTransactions", Write, &id, purpose));
     }
     needs
+}
+
+/// What a worker with brokers of its own needs. Without these, it still runs its files.
+fn fleet_needs(name: &str) -> [Need; 4] {
+    let topic = [Resource::topic(name)];
+    let to_join = "without this, connectors are not spread over the workers.";
+    let to_read = "lets a worker see the shared connectors, their pauses and the other workers.";
+    let to_write = "lets a worker change the shared connectors, and tell the other workers what it runs.";
+    let to_create = "lets the first worker create the topic of the shared connectors.";
+    [
+        Need::new("JoinWorkersGroup", Read, &[Resource::group(name)], to_join),
+        Need::new("ReadSharedConnectors", Read, &topic, to_read),
+        Need::new("WriteSharedConnectors", Write, &topic, to_write),
+        Need::new("CreateSharedConnectors", Create, &topic, to_create),
+    ]
+    .map(Need::precaution)
 }
 
 fn checkpoint_needs(checkpoint_topic: &str) -> [Need; 4] {

@@ -86,6 +86,8 @@ impl Role {
 pub struct Request {
     pub format: Format,
     pub role: Role,
+    /// The config topic, if the workers have brokers of their own. Their group has the same name.
+    pub fleet: Option<String>,
     /// The event topics to cover. If this is empty, the policy covers every topic that the file's templates
     /// can produce.
     pub topics: Vec<String>,

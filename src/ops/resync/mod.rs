@@ -72,6 +72,13 @@ pub async fn propose(connector: &Connector, request: &Request) -> Result<(Propos
     }
     let (section, table) = found?;
     let name = &table.name;
+    if section.has_signals {
+        return Err(Fault::new(
+            Code::File,
+            format!("{name} holds signals, and is not published"),
+            "Name another table.",
+        ));
+    }
     if checkpoint.blocked_tables.contains_key(&table.oid) && request.action != Action::Dismiss {
         let fix = "Let it catch up first, as `outfall status` explains. To give up its waiting changes, add --skip-blocked.";
         return Err(Fault::new(Code::File, format!("{name} is blocked"), fix));

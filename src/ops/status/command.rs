@@ -74,6 +74,9 @@ fn describe(report: &Report) -> String {
     for problem in report.worker.iter().flat_map(|worker| &worker.contract_problems) {
         text += &line("warning", &format!("a changed contract is not in force: {problem}"));
     }
+    for problem in report.worker.iter().flat_map(|worker| &worker.file_problems) {
+        text += &line("warning", &format!("the worker's changed file is not in force: {problem}"));
+    }
     for replay in &report.replays {
         for (rows, state) in [(replay.rows_to_go, "to go"), (replay.rows_failed, "could not be published")] {
             if rows > 0 {
@@ -163,6 +166,9 @@ fn describe_worker(worker: &WorkerReport) -> String {
         format!("{}, {published} published, {:.0} a second", worker.state.name(), worker.events_per_second);
     if let Some(lag) = worker.lag_seconds {
         value += &format!(", {lag:.1} s behind");
+    }
+    if !worker.worker.is_empty() {
+        value += &format!(", on {}", printable(worker.worker.as_bytes()));
     }
     text + &line("worker", &value)
 }

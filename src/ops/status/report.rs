@@ -109,6 +109,9 @@ pub struct SlotReport {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct WorkerReport {
     pub connector: String,
+    /// The worker that this report is from.
+    #[serde(default)]
+    pub worker: String,
     pub state: State,
     pub ready: bool,
     pub fault: Option<Fault>,
@@ -127,12 +130,27 @@ pub struct WorkerReport {
     /// Why each blocked table is blocked, by its OID.
     #[serde(default)]
     pub blockages: BTreeMap<u32, Fault>,
+    /// Why a change to the connector's file is not in force.
+    #[serde(default)]
+    pub file_problems: Vec<Fault>,
+    pub retained_bytes: Option<u64>,
+    pub safe_wal_bytes: Option<i64>,
+    #[serde(default)]
+    pub backfill_remaining: u64,
+    #[serde(default)]
+    pub dead_letters: u64,
+    #[serde(default)]
+    pub is_cleanup_failing: bool,
+    /// Each topic with its partition skew.
+    #[serde(default)]
+    pub skews: Vec<(String, f64)>,
 }
 
 impl WorkerReport {
-    pub fn new(name: &str, status: &Status) -> WorkerReport {
+    pub fn new(name: &str, worker: &str, status: &Status) -> WorkerReport {
         WorkerReport {
             connector: name.to_owned(),
+            worker: worker.to_owned(),
             state: status.state,
             ready: status.is_ready(),
             fault: status.fault.clone(),
@@ -148,6 +166,13 @@ impl WorkerReport {
                 .map(|(oid, blockage)| (*oid, blockage.fault.clone()))
                 .collect(),
             lag_seconds: status.lag().map(|lag| lag.as_secs_f64()),
+            file_problems: status.file_problems.clone(),
+            retained_bytes: status.slot.as_ref().map(|slot| slot.retained_bytes),
+            safe_wal_bytes: status.slot.as_ref().and_then(|slot| slot.safe_wal_bytes),
+            backfill_remaining: status.backfill_remaining,
+            dead_letters: status.dead_letters,
+            is_cleanup_failing: status.is_cleanup_failing,
+            skews: status.skews.clone(),
         }
     }
 }

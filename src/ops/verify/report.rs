@@ -79,9 +79,9 @@ pub async fn verify(connector: &Arc<Connector>, request: &Request<'_>) -> Result
 
     if !choice.outboxes.is_empty() {
         let findings = verification::verify(&scope, &choice.outboxes).await?;
-        report
-            .notes
-            .extend(verification::explain(checkpoint, &findings.counts).into_iter().map(str::to_owned));
+        report.notes.extend(
+            verification::explain(connector, checkpoint, &findings.counts).into_iter().map(str::to_owned),
+        );
         report.counts = findings.counts;
         report.ids = findings.ids;
     }

@@ -11,6 +11,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use outfall_core::capture::OldRows;
 use outfall_core::capture::header;
 use outfall_core::checkpoint::Checkpoint;
 use outfall_core::fault::Fault;
@@ -67,7 +68,11 @@ pub async fn verify(scope: &Scope<'_>, outboxes: &[usize]) -> Result<Findings, F
 }
 
 /// Returns notes that help to interpret the counts.
-pub fn explain(checkpoint: &Checkpoint, counts: &BTreeMap<Verdict, u64>) -> Vec<&'static str> {
+pub fn explain(
+    connector: &Connector,
+    checkpoint: &Checkpoint,
+    counts: &BTreeMap<Verdict, u64>,
+) -> Vec<&'static str> {
     let has = |verdict| counts[&verdict] > 0;
     let mut notes = Vec::new();
     if has(Verdict::Unverifiable) {
@@ -76,9 +81,19 @@ pub fn explain(checkpoint: &Checkpoint, counts: &BTreeMap<Verdict, u64>) -> Vec<
              Use --where to look at rows that both sides still have.",
         );
     }
-    if has(Verdict::Missing) && checkpoint.tables.iter().any(|table| table.unpublished_below.is_some()) {
+    let has_left_out_rows = checkpoint.tables.iter().any(|table| table.unpublished_below.is_some())
+        || connector
+            .outboxes
+            .iter()
+            .any(|it| it.backfill_where.is_some() || it.old_rows == OldRows::PublishOnly);
+    if has(Verdict::Repeated)
+        && connector.outboxes.iter().any(|it| it.old_rows == OldRows::PublishAtEveryStart)
+    {
+        notes.push("`backfill = \"every-start\"` repeats an outbox's rows at each start.");
+    }
+    if has(Verdict::Missing) && has_left_out_rows {
         notes.push(
-            "Rows that `backfill = false` or an accepted gap left out count as missing. Leave them out with --where.",
+            "Rows that `backfill`, `backfill_where` or an accepted gap left out count as missing. Leave them out with --where.",
         );
     }
     if has(Verdict::Missing) && has(Verdict::OnItsWay) {

@@ -34,7 +34,7 @@ impl Boundaries {
         self.is_counting
     }
 
-    /// Counts the events of one change, and returns the order of the first. `BEGIN` precedes a transaction's first event.
+    /// Counts the events of one change, and returns the order of the first.
     pub fn count(
         &self,
         (open, checkpoint): (&mut OpenTransaction, &Checkpoint),
@@ -45,26 +45,38 @@ impl Boundaries {
         if !self.is_counting {
             return Ok(None);
         }
-        let event_count = event_count();
-        if open.tally.counts.is_empty() && event_count > 0 {
-            open.tally.source = source;
-            // Positions must rise, so no `BEGIN` can follow the events of a signal in the same transaction.
-            if !open.is_begin_marked {
-                let position = Position::of_begin(checkpoint.generation, open.transaction.commit_lsn);
-                self.write((open, checkpoint), position, None, batch)?;
-            }
-        }
-        Ok(Some(open.tally.counts.add(table, event_count)))
+        self.begin((open, checkpoint), source, batch)?;
+        Ok(Some(open.tally.counts.add(table, event_count())))
     }
 
-    /// Writes `END`, if the transaction has had any event. `lsn` is the one that came with its `Commit`.
+    /// Writes `BEGIN` before the transaction's first change. That need not have an event, because a skipped change moves the
+    /// checkpoint too.
+    pub fn begin(
+        &self,
+        (open, checkpoint): (&mut OpenTransaction, &Checkpoint),
+        source: usize,
+        batch: &mut Batch,
+    ) -> Result<(), Fault> {
+        if !self.is_counting || std::mem::replace(&mut open.tally.has_begun, true) {
+            return Ok(());
+        }
+        open.tally.source = source;
+        // Positions must rise, so no `BEGIN` can follow the events of one of Outfall's own signals.
+        if open.is_begin_marked {
+            return Ok(());
+        }
+        let position = Position::of_begin(checkpoint.generation, open.transaction.commit_lsn);
+        self.write((open, checkpoint), position, None, batch)
+    }
+
+    /// Writes `END`, if the transaction has had any change. `lsn` is the one that came with its `Commit`.
     pub fn end(
         &self,
         (open, checkpoint): (&mut OpenTransaction, &Checkpoint),
         lsn: Lsn,
         batch: &mut Batch,
     ) -> Result<(), Fault> {
-        if open.tally.counts.is_empty() {
+        if !open.tally.has_begun {
             return Ok(());
         }
         let position = Position::of_end(checkpoint.generation, open.transaction.commit_lsn);
@@ -82,7 +94,7 @@ impl Boundaries {
             return Ok(());
         };
         open.mark_begin(batch);
-        let Tally { counts, begin_lsn, source } = &open.tally;
+        let Tally { counts, begin_lsn, source, .. } = &open.tally;
         let boundary = if end_lsn.is_some() { Boundary::End(counts) } else { Boundary::Begin };
         let id = (open.transaction.xid, end_lsn.unwrap_or(*begin_lsn));
         let stamp = Stamp { source_index: *source, position, time_ms: open.commit_time_ms() };

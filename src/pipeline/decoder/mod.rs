@@ -333,7 +333,7 @@ impl Decoder {
             if let RowChange::Insert(row) = &change
                 && self.acts_on_signals
                 && let Some(request) =
-                    signals::decode_row(&mut context, (&self.tables, table_oid), row, batch)
+                    signals::decode_row(&mut context, (&self.tables, table_oid), row, batch)?
             {
                 self.request = Some(request);
             }

@@ -4,6 +4,7 @@
 //! them, the next run meets the same signal, and continues after the last position that the checkpoint covers.
 
 use outfall_core::event::{Batch, Lsn, Position, Value};
+use outfall_core::fault::Fault;
 
 use super::context::ChangeContext;
 use super::request::{ReceivedSignal, Request};
@@ -52,18 +53,23 @@ pub fn decode_row(
     (tables, table_oid): (&TableVersions, u32),
     row: &[Value<'_>],
     batch: &mut Batch,
-) -> Option<Request> {
-    let table = tables.get(table_oid)?;
-    if !context.connector.source(table.source).table()?.has_signals
-        || !table.start.includes(&context.open.transaction)
-        || context.checkpoint.covers(context.position)
+) -> Result<Option<Request>, Fault> {
+    let Some(table) = tables.get(table_oid) else { return Ok(None) };
+    let section = context.connector.source(table.source).table();
+    if !section.is_some_and(|section| section.has_signals) || !table.start.includes(&context.open.transaction)
     {
-        return None;
+        return Ok(None);
+    }
+    context.boundaries.begin((context.open, context.checkpoint), table.source, batch)?;
+    if context.checkpoint.covers(context.position) {
+        return Ok(None);
     }
     let signal = TableSignal::read(row).unwrap_or_else(|why| {
         tracing::warn!("the signal at position {} has no effect, because {why}", context.position);
         None
-    })?;
-    context.open.mark_begin(batch);
-    Some(Request::TableSignal(context.position, signal))
+    });
+    Ok(signal.map(|signal| {
+        context.open.mark_begin(batch);
+        Request::TableSignal(context.position, signal)
+    }))
 }

@@ -85,9 +85,10 @@ impl OpenTransaction {
 /// What `[transactions]` needs to know about the transaction.
 #[derive(Default)]
 pub struct Tally {
+    pub has_begun: bool,
     pub counts: EventCounts,
     /// The LSN that came with the transaction's `Begin`.
     pub begin_lsn: Lsn,
-    /// The source of the first event. The records `BEGIN` and `END` count as its events.
+    /// The source of the first change. The records `BEGIN` and `END` count as its events.
     pub source: usize,
 }

@@ -1,4 +1,7 @@
-//! Waits as a standby worker while another process has the slot. It polls Postgres, and writes nothing to Kafka.
+//! Waits as a standby worker while another process has the slot. It writes nothing to Kafka.
+//!
+//! The standby sleeps on the holder's [lock](holder_lock). A holder without that lock, such as Debezium, an older Outfall or a
+//! repair, is polled less and less often.
 
 use std::time::{Duration, Instant};
 
@@ -10,10 +13,16 @@ use crate::pipeline::context::RunContext;
 use crate::pipeline::signal::Signal;
 use crate::pipeline::status::State;
 use crate::postgres::Session;
+use crate::postgres::catalog::holder_lock;
 use crate::postgres::catalog::slot::{self, SlotState};
 
-const POLL_INTERVAL: Duration = Duration::from_millis(100);
-/// The connection is replaced this often, because a smart shutdown of Postgres waits for every open connection.
+/// Postgres frees a holder's lock a moment before its slot, so the first pause is short.
+const MIN_PAUSE: Duration = Duration::from_millis(10);
+const MAX_PAUSE: Duration = Duration::from_secs(1);
+/// With `--until-caught-up`, the holder's position is read this often.
+const GOAL_PAUSE: Duration = Duration::from_millis(100);
+/// A smart shutdown of Postgres waits for every open connection. A holder with the lock notices the shutdown, and wakes the
+/// standby. Beside any other holder, the standby replaces its connection this often.
 const SESSION_LIFETIME: Duration = Duration::from_secs(5);
 
 #[derive(PartialEq, Eq)]
@@ -46,12 +55,8 @@ pub async fn wait(context: &RunContext, mut session: Session, goal: Option<Lsn>)
     if goal.is_some() {
         let _ = Signal::Ping.send(&session, &settings.slot).await;
     }
+    let mut pause = MIN_PAUSE;
     loop {
-        tokio::time::sleep(POLL_INTERVAL).await;
-        if Instant::now() >= reconnect_at {
-            session = Session::connect(&settings.conninfo).await?;
-            reconnect_at = Instant::now() + SESSION_LIFETIME;
-        }
         let slot = slot::read(&session, settings).await?;
         if !is_slot_taken(context, &session, slot.as_ref()).await? {
             return Ok(WaitEnd::SlotFree);
@@ -70,5 +75,20 @@ pub async fn wait(context: &RunContext, mut session: Session, goal: Option<Lsn>)
             status.enter(State::Standby);
             status.slot = slot;
         });
+
+        let waiting_since = Instant::now();
+        if goal.is_none() {
+            holder_lock::wait(&session, settings).await;
+        }
+        if waiting_since.elapsed() >= holder_lock::MIN_WAIT {
+            pause = MIN_PAUSE;
+            continue;
+        }
+        tokio::time::sleep(pause).await;
+        pause = (pause * 2).min(if goal.is_some() { GOAL_PAUSE } else { MAX_PAUSE });
+        if Instant::now() >= reconnect_at {
+            session = Session::connect(&settings.conninfo).await?;
+            reconnect_at = Instant::now() + SESSION_LIFETIME;
+        }
     }
 }

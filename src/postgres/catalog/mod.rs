@@ -10,6 +10,7 @@
 //! - `slot` reads, advances and drops the replication slot, and has the lock for repairs.
 
 pub mod definitions;
+pub mod holder_lock;
 pub mod open_transactions;
 pub mod publication;
 pub mod published_operations;

@@ -23,6 +23,7 @@ use super::read_pacing::ReadPacer;
 use super::reporter::Reporter;
 use super::socket::Socket;
 use super::stream::Stream;
+use crate::postgres::catalog::holder_lock;
 use crate::postgres::error::{Error, within};
 use crate::postgres::row::{Row, literal};
 use crate::postgres::server_text;
@@ -234,6 +235,7 @@ impl Replication {
             "START_REPLICATION SLOT {} LOGICAL {lsn} (proto_version '1', publication_names '{names}', messages 'true')",
             Identifier::quote(&settings.slot)
         );
+        let _ = self.try_command(&holder_lock::taking(settings)).await;
         let pacer = ReadPacer::new(&self.socket);
         if let Err(error) = self.try_command(&command).await {
             if error.has_sqlstate(OBJECT_IN_USE) || error.has_sqlstate(UNDEFINED_OBJECT) {

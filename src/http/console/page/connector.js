@@ -74,7 +74,7 @@ function skews(all) {
   const worst = all.toSorted((a, b) => b[1] - a[1] || a[0].localeCompare(b[0])).slice(0, SHOWN_TOPICS);
   return card("Partition skew", [
     quiet("Recent events in the busiest partition, divided by the mean per partition. 1 is even."),
-    all.length ? table(["Topic", "Skew"], worst.map(row)) : h("p", {}, "This worker has published no recent events."),
+    all.length ? table(["Topic", "Skew"], worst.map(row)) : h("p", {}, "Only the worker that publishes knows of recent events."),
     all.length > SHOWN_TOPICS && quiet(`These are the worst of ${counted(all.length, "topic")}.`),
   ]);
 }
@@ -97,8 +97,10 @@ export const statusTab = {
   open: () => ({
     draw: (_, connector) => [
       h("section", { class: "card" }, charts(connector, "large")),
-      h("div", { class: "pair" }, skews(connector.skews), hotKeys(connector.report)),
-      quiet(`This worker has published ${counted(connector.report.events_published, "event")} since it started.`),
+      h("div", { class: "pair" }, skews(connector.report.skews), hotKeys(connector.report)),
+      quiet(
+        `The worker ${connector.report.worker} has published ${counted(connector.report.events_published, "event")} since it started.`,
+      ),
     ],
   }),
 };

@@ -12,8 +12,8 @@ const standingBy = (holder) =>
   `Another worker holds the slot. For faults and dead letters, look at ${holder ?? "that one"}.`;
 
 /** Returns `[tone, label, advice]` for a connector. The tone is a CSS class, and the advice is optional. */
-export function verdict({ report, holder, backfill_remaining: left }) {
-  const { state, ready, fault, lag_seconds: lag } = report;
+export function verdict({ report, holder }) {
+  const { state, ready, fault, lag_seconds: lag, backfill_remaining: left } = report;
   if (state === "failed") return ["bad", "Failed"];
   if (state === "retrying" || fault) return ["warn", "Retrying"];
   if (state === "paused") return ["warn", "Paused", "Postgres keeps its WAL until you resume it."];
@@ -39,7 +39,8 @@ export function faultBox(tone, fault, ...more) {
 
 /** Returns a callout for each thing that the user should know or do about a connector, starting with its fault. */
 export function concerns(connector) {
-  const { report, dead_letters: letters, safe_wal_bytes: safe, retained_bytes: retained } = connector;
+  const { report } = connector;
+  const { dead_letters: letters, safe_wal_bytes: safe, retained_bytes: retained } = report;
   const [tone, , advice] = verdict(connector);
   const note = (kind, ...words) => callout(kind, h("p", {}, words));
   const again = report.state === "failed" ? "It tries again every 30 s, or when you restart it." : "It keeps trying.";
@@ -54,6 +55,7 @@ export function concerns(connector) {
     ...report.contract_problems.map((fault) =>
       faultBox("warn", fault, h("p", {}, "The earlier contract is in force.")),
     ),
+    ...report.file_problems.map((fault) => faultBox("warn", fault, h("p", {}, "The earlier file is in force."))),
     safe !== null &&
       safe < Math.min(LOW_SAFE_WAL_BYTES, retained) &&
       note(
@@ -61,6 +63,6 @@ export function concerns(connector) {
         prose(`The slot is lost after ${size(Math.max(safe, 0))} more of WAL. Raise \`max_slot_wal_keep_size\`.`),
       ),
     letters > 0 && note("warn", `Waiting as dead letters: ${counted(letters, "event")}. `, lettersLink, "."),
-    connector.is_cleanup_failing && note("warn", "The last round of clean-up failed. The worker's log says why."),
+    report.is_cleanup_failing && note("warn", "The last round of clean-up failed. The worker's log says why."),
   ].filter(Boolean);
 }

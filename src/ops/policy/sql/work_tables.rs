@@ -45,7 +45,9 @@ pub fn connector_needs(connector: &Connector, is_operator: bool) -> Vec<TableNee
     if has_dead_letters {
         needs.push(TableNeed::required(schema::DEAD_LETTERS, "Store dead letters and replays."));
     }
-    if is_operator && connector.has_tables() {
+    if connector.has_signal_table() {
+        needs.push(TableNeed::required(schema::SIGNALLED_RESYNCS, "Store the conditions of signals."));
+    } else if is_operator && connector.has_tables() {
         needs.push(TableNeed::required(schema::RESYNCS, "Store the requests of `outfall resync`."));
     }
     if connector.outboxes.iter().any(|outbox| outbox.cleanup_after.is_some()) {

@@ -87,6 +87,7 @@ pub fn explain(
 ) -> Vec<String> {
     let has = |verdict| report.count(verdict) > 0;
     let has_skipped_rows = section.old_rows == OldRows::Leave
+        || section.backfill_where.is_some()
         || checkpoint.tables.iter().any(|table| table.oid == oid && table.unpublished_below.is_some());
     let cases = [
         (
@@ -95,7 +96,7 @@ pub fn explain(
         ),
         (
             has(KeyVerdict::Missing) && has_skipped_rows,
-            "Rows that `backfill = false` or an accepted gap left out count as missing. Leave them out with --where.",
+            "Rows that `backfill`, `backfill_where` or an accepted gap left out count as missing. Leave them out with --where.",
         ),
         (
             has(KeyVerdict::Extra) && !section.publishes(Operation::Truncate),

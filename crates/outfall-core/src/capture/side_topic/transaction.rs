@@ -38,10 +38,6 @@ impl EventCounts {
     pub fn messages_table() -> TableName {
         TableName { schema: String::new(), name: "LOGICAL_DECODING_MESSAGE".into() }
     }
-
-    pub fn is_empty(&self) -> bool {
-        self.total == 0
-    }
 }
 
 pub enum Boundary<'a> {

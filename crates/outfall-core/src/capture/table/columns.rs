@@ -66,7 +66,8 @@ impl UsedColumns {
                 }
                 Treatment::Publish | Treatment::Withhold => {}
             }
-            let is_protected = *treatment != Treatment::Publish || config.transforms.hides_key_fields();
+            let is_protected =
+                *treatment != Treatment::Publish || config.transforms.hides_key_column(&column.name);
             StructColumn::new(cell, masker, is_protected, config, format.notation())
                 .with_debezium_mask(debezium_mask)
         };

@@ -243,6 +243,8 @@ impl TableConfig {
     /// Whether a migration that leaves a topic stale starts a resync.
     pub fn resyncs_by_itself(&self) -> bool {
         !matches!(self.old_rows, OldRows::Leave | OldRows::PublishOnly)
+            && self.backfill_where.is_none()
+            && !self.transforms.hides_fields_by_topic()
             && self.on_migration == OnMigration::Resync
     }
 

@@ -102,13 +102,13 @@ impl DebeziumMask {
     }
 }
 
-/// The length that Debezium gives a column. For `numeric` that is its precision, which is zero if it has none.
+/// The length that Debezium gives a column. For `numeric` that is its precision.
 fn length_of(column: &ColumnType) -> usize {
     let modifier =
         column.modifier.and_then(|it| usize::try_from(it.saturating_sub(LENGTH_MODIFIER_OFFSET)).ok());
     match &*column.base {
         "varchar" | "bpchar" => modifier.unwrap_or(usize::MAX),
-        "numeric" => modifier.map_or(0, |precision_and_scale| precision_and_scale >> 16),
+        "numeric" => modifier.map_or(usize::MAX, |precision_and_scale| precision_and_scale >> 16),
         _ => usize::MAX,
     }
 }

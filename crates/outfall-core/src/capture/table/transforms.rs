@@ -26,6 +26,8 @@ pub struct TableTransforms {
     pub changes_records: bool,
     /// A step sees the envelope, and with it the old row, even if the value is a flat row.
     pub reads_envelope: bool,
+    /// The headers of a changed key would show what a step hides.
+    pub hides_key: bool,
     pub key: Shape,
     no_key: Shape,
     envelope: Shape,
@@ -82,6 +84,7 @@ impl TableTransforms {
             output: Output::new(formats),
             changes_records,
             reads_envelope: config.flat.is_none() || chain.reads_envelope_before_unwrap(),
+            hides_key: key.cells().any(|cell| chain.hides_key_column(&cell.name)),
             key: route.shape(key_schema),
             no_key: route.shape(Schema::default()),
             envelope: route.shape(envelope_schema(row.schema(names.schema_name("Value")), names)),

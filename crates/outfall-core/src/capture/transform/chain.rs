@@ -133,9 +133,22 @@ impl Chain {
         self.steps.iter().any(|step| step.transform.drops_records())
     }
 
-    /// Whether a step masks or removes a field of the key, whose value no message may then show.
-    pub(in crate::capture) fn hides_key_fields(&self) -> bool {
-        self.steps.iter().any(|step| step.transform.hides_fields_of() == Some(Part::Key))
+    /// Whether the chain keeps a column of the table's key out of the record. No message or header may then show its value.
+    pub(in crate::capture) fn hides_key_column(&self, column: &str) -> bool {
+        let replaces_key = self.steps.iter().any(|step| step.transform.replaces_key());
+        self.steps.iter().any(|step| match step.transform.hides_fields_of() {
+            Some(Part::Key) => true,
+            Some(Part::Value) => replaces_key && step.transform.hides(column),
+            None => false,
+        })
+    }
+
+    /// Whether a step hides fields only in some topics, so that a table's rename can turn it off.
+    pub fn hides_fields_by_topic(&self) -> bool {
+        let is_by_topic = |condition: &Condition| matches!(condition.predicate, Predicate::TopicMatches(_));
+        self.steps.iter().any(|step| {
+            step.transform.hides_fields_of().is_some() && step.condition.as_ref().is_some_and(is_by_topic)
+        })
     }
 
     /// The names of the headers that any step adds or drops.

@@ -4,7 +4,6 @@ use std::fmt::Debug;
 use std::sync::Arc;
 
 use super::options::{BadOption, Options};
-use super::recipe::Typed;
 use super::record::{Place, Record};
 use crate::capture::derived::Part;
 use crate::capture::pattern::Rewrite;
@@ -56,6 +55,15 @@ pub(super) trait Transform: Debug + Send + Sync {
     fn hides_fields_of(&self) -> Option<Part> {
         None
     }
+
+    /// Whether the transform masks or removes a field with this name.
+    fn hides(&self, _field: &str) -> bool {
+        false
+    }
+
+    fn replaces_key(&self) -> bool {
+        false
+    }
 }
 
 /// Reads [`Kind::MISSING_FIELDS`].
@@ -63,8 +71,13 @@ pub(super) fn requires_fields(options: &Options<'_>) -> Result<bool, BadOption> 
     options.choose(Kind::MISSING_FIELDS, &[("stop", true), ("ignore", false)])
 }
 
-/// Fails unless `fields` has each of the fields that are to be hidden.
-pub(super) fn check_hidden_fields(hidden: &[String], fields: &[(String, Typed)]) -> Result<(), String> {
+/// Fails unless the record's `part` has each of the fields that are to be hidden.
+pub(super) fn check_hidden_fields(hidden: &[String], record: &Record<'_>, part: Part) -> Result<(), String> {
+    let content = record.part(part);
+    if content.is_null() || record.is_never_written {
+        return Ok(());
+    }
+    let fields = &content.shape.schema.fields;
     match hidden.iter().find(|name| fields.iter().all(|(other, _)| other != *name)) {
         Some(name) => Err(format!(
             "there is no field {}, so its contents may be in another one. To allow that, set `missing_fields = \"ignore\"`",

@@ -21,6 +21,8 @@ pub struct Record<'a> {
     pub unwrapping: Option<Unwrapping<'a>>,
     /// A value that cannot be converted is no error. This serves to find a record's key or schema, whatever its values.
     pub is_lenient: bool,
+    /// The record serves only to find its key or whether it is dropped, so a field that a step is to hide may be missing.
+    pub is_never_written: bool,
     pub(super) is_dropped: bool,
 }
 
@@ -104,6 +106,7 @@ impl<'a> Record<'a> {
             timestamp_ms: None,
             unwrapping: None,
             is_lenient: false,
+            is_never_written: false,
             is_dropped: false,
         }
     }

@@ -78,6 +78,7 @@ impl OutboxEncoder {
             record.partition = self.partition(row).ok().flatten();
             record.timestamp_ms = self.timestamp_ms(row).ok().flatten().or(Some(1));
             record.is_lenient = true;
+            record.is_never_written = true;
         };
         self.transform(transforms, row, (value, headers), complete, read)
     }

@@ -22,6 +22,7 @@ impl ChangeEncoder {
         position: Position,
         mut event: EventWriter<'_>,
     ) -> Result<(), BadRow> {
+        let record = Record { other_key: record.other_key.filter(|_| !transforms.hides_key), ..record };
         let headers = event.collect_headers(|event| self.write_headers(record, position, event))?;
         let mut entering = transforms.record(
             &self.table,

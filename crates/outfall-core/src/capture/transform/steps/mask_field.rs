@@ -60,11 +60,11 @@ impl MaskField {
 
 impl Transform for MaskField {
     fn apply(&self, place: &Place<'_>, record: &mut Record<'_>) -> Result<(), String> {
+        if self.requires_fields {
+            check_hidden_fields(&self.fields, record, self.part)?;
+        }
         record.reshape(self.part, place, |whole| {
             let fields = whole.fields()?;
-            if self.requires_fields {
-                check_hidden_fields(&self.fields, &fields)?;
-            }
             let mask_field = |(name, field): (String, Typed)| {
                 if !self.fields.contains(&name) {
                     return (name, field);
@@ -80,5 +80,9 @@ impl Transform for MaskField {
 
     fn hides_fields_of(&self) -> Option<Part> {
         Some(self.part)
+    }
+
+    fn hides(&self, field: &str) -> bool {
+        self.fields.iter().any(|name| name == field)
     }
 }

@@ -43,14 +43,12 @@ fn parse(options: &Options<'_>, part: Part) -> Parsed {
 
 impl Transform for ReplaceField {
     fn apply(&self, place: &Place<'_>, record: &mut Record<'_>) -> Result<(), String> {
+        if self.requires_fields {
+            check_hidden_fields(&self.exclude, record, self.part)?;
+        }
         record.reshape(self.part, place, |whole| {
             let mut fields = whole.fields()?;
-            if self.requires_fields {
-                check_hidden_fields(&self.exclude, &fields)?;
-            }
-            fields.retain(|(name, _)| {
-                !self.exclude.contains(name) && (self.include.is_empty() || self.include.contains(name))
-            });
+            fields.retain(|(name, _)| !self.hides(name));
             for (name, _) in &mut fields {
                 if let Some((_, new)) = self.renames.iter().rfind(|(old, _)| old == name) {
                     name.clone_from(new);
@@ -62,5 +60,10 @@ impl Transform for ReplaceField {
 
     fn hides_fields_of(&self) -> Option<Part> {
         (!self.include.is_empty() || !self.exclude.is_empty()).then_some(self.part)
+    }
+
+    fn hides(&self, field: &str) -> bool {
+        let is_in = |names: &[String]| names.iter().any(|name| name == field);
+        is_in(&self.exclude) || (!self.include.is_empty() && !is_in(&self.include))
     }
 }

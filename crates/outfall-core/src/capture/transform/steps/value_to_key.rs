@@ -34,4 +34,8 @@ impl Transform for ValueToKey {
         })?;
         Ok(())
     }
+
+    fn replaces_key(&self) -> bool {
+        true
+    }
 }

@@ -1,0 +1,1 @@
+../../../../alerts/outfall.yml

@@ -1,0 +1,109 @@
+//! Files that change under a running worker.
+
+use std::os::unix::fs::symlink;
+use std::path::Path;
+use std::time::Duration;
+
+use crate::rig::*;
+
+const NEW_HEADER: &str = "fixed_headers = { edition = 'new' }\n";
+
+fn running(connector_count: usize) -> Fleet {
+    let mut fleet = Fleet::new(connector_count);
+    fleet.add_worker();
+    fleet.wait_until_settled();
+    fleet.start_writing(Duration::from_millis(100));
+    fleet
+}
+
+fn wait_for_new_header(fleet: &Fleet, index: usize) {
+    wait_for("a record from the new file", || {
+        fleet
+            .rig
+            .kafka
+            .visible_records(&fleet.name(index))
+            .iter()
+            .any(|record| record.header("edition").is_some())
+    });
+}
+
+fn walsender(fleet: &Fleet, index: usize) -> String {
+    let slot = format!("outfall_{}", fleet.name(index));
+    fleet.rig.pg.text(&format!(
+        "SELECT coalesce(active_pid, 0)::text FROM pg_replication_slots WHERE slot_name = '{slot}'"
+    ))
+}
+
+#[test]
+fn only_the_connectors_whose_files_have_changed_start_stop_or_restart() {
+    let mut fleet = running(3);
+    let untouched = walsender(&fleet, 0);
+    // The same text, as another editor saves it.
+    std::fs::write(fleet.path(0, 0), format!("\u{feff}{}", fleet.file(0).replace('\n', "\r\n"))).unwrap();
+    std::fs::write(fleet.path(0, 1), fleet.file(1) + NEW_HEADER).unwrap();
+    std::fs::remove_file(fleet.path(0, 2)).unwrap();
+    wait_for_new_header(&fleet, 1);
+    wait_for("the removed connector to stop", || walsender(&fleet, 2) == "0");
+    assert_eq!(fleet.spread()[0], [fleet.name(0), fleet.name(1)].into());
+
+    std::fs::write(fleet.path(0, 2), fleet.file(2)).unwrap();
+    fleet.workers[0].bridge.signal(libc::SIGHUP);
+    fleet.assert_exactly_once();
+    fleet.workers[0].bridge.signal(libc::SIGHUP);
+    fleet.workers[0].bridge.wait_for_log("reloaded the files, with 0 changes");
+    assert_eq!(walsender(&fleet, 0), untouched);
+}
+
+#[test]
+fn an_invalid_file_leaves_the_old_connector_running_and_is_reported_until_it_is_corrected() {
+    let mut fleet = running(2);
+    let before = [0, 1].map(|index| walsender(&fleet, index));
+    let worker = &fleet.workers[0];
+    std::fs::write(fleet.path(0, 0), fleet.file(0) + "paylod = 'x'").unwrap();
+    // This file sorts first, and wants the name of a running connector.
+    let clash = worker.folder.join("a.toml");
+    std::fs::write(&clash, format!("name = '{}'\n{}", fleet.name(1), fleet.file(0))).unwrap();
+    wait_for("the problems", || worker.gauge("outfall_file_problems") >= Some(2));
+    worker.bridge.wait_for_log("paylod");
+    assert!(worker.bridge.get("/console/api/overview").unwrap().1.contains("paylod"));
+    let good_copy = fleet.rig.write_file(&format!("{}.toml", fleet.name(0)), fleet.file(0));
+    let status = fleet.rig.run_with_brokers(&["status", &good_copy, "--listen", &worker.bridge.listen]);
+    status.says(&["not in force", "paylod"]);
+    assert_eq!([0, 1].map(|index| walsender(&fleet, index)), before);
+
+    std::fs::remove_file(clash).unwrap();
+    std::fs::write(fleet.path(0, 0), fleet.file(0) + NEW_HEADER).unwrap();
+    wait_for_new_header(&fleet, 0);
+    wait_for("the problems to end", || worker.gauge("outfall_file_problems") == Some(0));
+    assert_eq!(walsender(&fleet, 1), before[1]);
+    fleet.assert_exactly_once();
+}
+
+/// Replaces the files of a mounted ConfigMap as the kubelet does.
+fn swap_config_map(folder: &Path, version: &str, files: &[(String, String)]) {
+    std::fs::create_dir(folder.join(version)).unwrap();
+    for (name, text) in files {
+        std::fs::write(folder.join(version).join(name), text).unwrap();
+    }
+    symlink(version, folder.join("..data_tmp")).unwrap();
+    std::fs::rename(folder.join("..data_tmp"), folder.join("..data")).unwrap();
+    for (name, _) in files.iter().filter(|(name, _)| !folder.join(name).exists()) {
+        symlink(Path::new("..data").join(name), folder.join(name)).unwrap();
+    }
+}
+
+#[test]
+fn a_worker_follows_a_config_map_that_starts_empty() {
+    let mut fleet = Fleet::new(1);
+    let folder = new_folder("mounted");
+    swap_config_map(&folder, "..1", &[]);
+    fleet.add_worker_in(folder.clone(), &[]);
+    fleet.workers[0].bridge.wait_for_log("listening");
+    fleet.start_writing(Duration::from_millis(100));
+    let name = fleet.name(0) + ".toml";
+    swap_config_map(&folder, "..2", &[(name.clone(), fleet.file(0))]);
+    fleet.wait_until_settled();
+    swap_config_map(&folder, "..3", &[(name, fleet.file(0) + NEW_HEADER)]);
+    wait_for_new_header(&fleet, 0);
+    fleet.assert_exactly_once();
+}
