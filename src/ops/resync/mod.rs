@@ -104,7 +104,7 @@ pub async fn propose(connector: &Connector, request: &Request) -> Result<(Propos
     }
     if request.action == Action::DeleteKeptRows && section.removed_partitions != RemovedPartitions::Delete {
         let cause = format!("the section of {name} does not say that a removed partition's rows are deleted");
-        let fix = "Set `removed_partitions = \"delete\"` there, and restart the connector.";
+        let fix = "Set `removed_partitions = \"delete\"` there.";
         return Err(Fault::new(Code::File, cause, fix));
     }
     conditions::check(&inspection.session, &table.name, request.condition.as_deref(), "--where").await?;
