@@ -85,7 +85,9 @@ fn load_file(path: &Path, environment: &Environment<'_>) -> Vec<Loaded> {
     };
     if Form::of(path).is_none() {
         return vec![match read_text(path) {
-            Ok(text) => with_edition(connector_file::parse(&text, path, environment), &text),
+            Ok(text) => {
+                with_edition(connector_file::parse(&text, path, environment), &without_contracts(&text))
+            }
             Err(why) => failed(path, unreadable(path, &why)),
         }];
     }
@@ -103,6 +105,14 @@ fn load_file(path: &Path, environment: &Environment<'_>) -> Vec<Loaded> {
         )
     };
     configs.iter().map(load).collect()
+}
+
+/// A running connector takes up a change to `[[contract]]` by itself, and keeps its earlier contract if the change is
+/// refused. So such a change must not restart it.
+fn without_contracts(text: &str) -> String {
+    let mut document = text.parse::<toml_edit::DocumentMut>().unwrap_or_default();
+    document.remove("contract");
+    document.to_string().trim_end().to_owned()
 }
 
 /// Returns the Debezium configs in a file. There is at least one, and each has a name.

@@ -34,6 +34,18 @@ const STALLED_AFTER: Duration = Duration::from_secs(3);
 /// The time between two checks while the publisher is stalled. Only the watch can notice a shutdown then.
 const STALLED_INTERVAL: Duration = Duration::from_secs(1);
 
+/// The longest time between two readings of the catalog. It has a few server settings, which change without a transaction.
+const MAX_CATALOG_AGE: Duration = Duration::from_secs(120);
+
+/// The facts that a check of the catalog depends on. While they stay the same, so does its result.
+#[derive(PartialEq)]
+struct CatalogInputs {
+    /// The text of a Postgres snapshot, which changes whenever a transaction that has written anything ends.
+    snapshot: String,
+    checkpoint_revision: Option<u32>,
+    is_caught_up: bool,
+}
+
 #[derive(Clone)]
 pub struct Watch {
     pub connector: Arc<Connector>,
@@ -85,6 +97,7 @@ impl Watch {
 
     async fn check_until_fault(self) -> Fault {
         let mut checked_at = Instant::now();
+        let mut last_passed = None;
         loop {
             let stalled_at = self.status.with(|status| status.active_at) + STALLED_AFTER;
             let due = stalled_at.clamp(checked_at + STALLED_INTERVAL, checked_at + INTERVAL);
@@ -94,7 +107,7 @@ impl Watch {
             }
             checked_at = Instant::now();
             let outcome = match self.sessions.connect().await {
-                Ok(session) => self.check_for_restart(&session).await,
+                Ok(session) => self.check_what_may_have_changed(&session, &mut last_passed).await,
                 Err(fault) if Session::is_shutdown(&fault) => return fault,
                 // A changed password or a full server does not harm a stream that is already open.
                 Err(fault) => Err(Fault { class: Class::Retry, ..fault }),
@@ -122,9 +135,38 @@ impl Watch {
         }
     }
 
+    /// Reading the catalog is most of what an idle connector costs Postgres. So this skips it if nothing has been committed
+    /// since `last_passed`.
+    async fn check_what_may_have_changed(
+        &self,
+        session: &Session,
+        last_passed: &mut Option<(Instant, CatalogInputs)>,
+    ) -> Result<(), Fault> {
+        let snapshot = session.query_one("read the catalog", "SELECT pg_current_snapshot()").await?.get(0)?;
+        let inputs = self.status.with(|status| CatalogInputs {
+            snapshot,
+            checkpoint_revision: status.durable.as_ref().map(|durable| durable.as_ref().revision),
+            is_caught_up: status.is_caught_up,
+        });
+        if last_passed
+            .as_ref()
+            .is_some_and(|(at, earlier)| *earlier == inputs && at.elapsed() < MAX_CATALOG_AGE)
+        {
+            self.check_slot(session).await?;
+            return self.check_topics().await;
+        }
+        let catalog = self.check_for_restart(session).await?;
+        let durable = self.status.with(|status| status.durable.clone());
+        let is_settled =
+            describe::outdated_tables(&catalog, durable.as_ref().map_or(&self.checkpoint, AsRef::as_ref))
+                .is_empty();
+        *last_passed = is_settled.then(|| (Instant::now(), inputs));
+        Ok(())
+    }
+
     /// Does [`Watch::check`], and also ends the run if the publication must be altered or the message key has
     /// changed. Only a start can handle those two.
-    async fn check_for_restart(&self, session: &Session) -> Result<(), Fault> {
+    async fn check_for_restart(&self, session: &Session) -> Result<Catalog, Fault> {
         let catalog = self.check(session).await?;
         if catalog.plan_widening(session, &self.connector.postgres).await?.is_some() {
             return Err(Fault::new(
@@ -136,22 +178,13 @@ impl Watch {
         if catalog.message_keys != self.message_keys {
             return Err(new_key_fault());
         }
-        Ok(())
+        Ok(catalog)
     }
 
     /// Fails if a repair wants the slot, or if the tables, the publication or the topics have changed so that
     /// events could be missed. Returns the catalog that it has read.
     pub async fn check(&self, session: &Session) -> Result<Catalog, Fault> {
-        let settings = &self.connector.postgres;
-        let slot = slot::read(session, settings).await?;
-        self.status.with(|status| status.slot = slot);
-        if slot::is_under_repair(session, settings).await? {
-            return Err(Fault::new(
-                Code::Fenced,
-                "`outfall recover` or `outfall drop` has asked for the slot",
-                "This worker waits until that command has finished.",
-            ));
-        }
+        self.check_slot(session).await?;
         if resolve_again(&self.connector, session).await?.is_some() {
             return Err(Fault::new(
                 Code::Fenced,
@@ -176,9 +209,29 @@ impl Watch {
         if is_caught_up {
             catalog.check_columns(Some(latest))?;
         }
+        self.check_topics().await?;
+        Ok(catalog)
+    }
+
+    async fn check_slot(&self, session: &Session) -> Result<(), Fault> {
+        let settings = &self.connector.postgres;
+        let slot = slot::read(session, settings).await?;
+        self.status.with(|status| status.slot = slot);
+        if slot::is_under_repair(session, settings).await? {
+            return Err(Fault::new(
+                Code::Fenced,
+                "`outfall recover` or `outfall drop` has asked for the slot",
+                "This worker waits until that command has finished.",
+            ));
+        }
+        Ok(())
+    }
+
+    async fn check_topics(&self) -> Result<(), Fault> {
+        let durable = self.status.with(|status| status.durable.clone());
+        let latest = durable.as_ref().map_or(&self.checkpoint, AsRef::as_ref);
         // A topic whose id the checkpoint lacks cannot be compared. The next start asks for that id again.
         let current_ids = self.topic_ids.read(latest.topic_ids.keys()).await?;
-        delivery::check_topics(latest, &current_ids)?;
-        Ok(catalog)
+        delivery::check_topics(latest, &current_ids)
     }
 }
