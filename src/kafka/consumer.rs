@@ -68,7 +68,7 @@ impl Consumer {
         access.map_err(|code| self.fault("ask Kafka about its topics", code))
     }
 
-    /// The current members of a consumer group.
+    /// The current members of a consumer group. Do not use the client again after this has failed.
     pub async fn group_members(&self, group: &str) -> Result<Vec<GroupMember>, Fault> {
         self.client.client_ref().collect_errors();
         let name = group.to_owned();

@@ -60,6 +60,36 @@ fn a_standby_takes_over_from_a_killed_worker_while_the_group_cannot_rebalance() 
 }
 
 #[test]
+fn workers_survive_an_outage_that_outlasts_a_request_to_the_coordinator() {
+    let mut fleet = Fleet::new(2);
+    let proxy = fleet.rig.proxy_kafka();
+    fleet.add_worker();
+    fleet.add_worker();
+    fleet.wait_until_settled();
+    fleet.start_writing(PAUSE);
+    proxy.set(NetworkCondition::Refuse);
+    proxy.reset();
+    // This is the duration of the outage.
+    std::thread::sleep(Duration::from_secs(13));
+    proxy.set(NetworkCondition::Normal);
+    fleet.assert_exactly_once();
+    fleet.wait_until_settled();
+    assert!(fleet.workers.iter_mut().all(|worker| !worker.bridge.has_exited()));
+}
+
+#[test]
+fn a_publication_that_is_made_in_advance_does_not_look_like_a_renamed_neighbour() {
+    let mut fleet = Fleet::new(2);
+    fleet.rig.pg.execute(&format!("CREATE PUBLICATION outfall_{} FOR TABLE outbox_1", fleet.name(1)));
+    for index in 0..2 {
+        let path = fleet.rig.write_file(&format!("{}.toml", fleet.name(index)), fleet.file(index));
+        fleet.rig.run_with_brokers(&["run", &path, "--until-caught-up", "--listen", "off"]).succeeds();
+    }
+    fleet.add_worker();
+    fleet.wait_until_settled();
+}
+
+#[test]
 fn every_worker_reports_each_connectors_real_state_and_its_worker() {
     let mut fleet = settled(3, 3);
     // This worker has no file at all.

@@ -18,6 +18,11 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(600);
 /// How much longer than a request's timeout to wait for librdkafka to report that timeout.
 const TIMEOUT_MARGIN: Duration = Duration::from_secs(1);
 
+/// librdkafka frees a request for a group's coordinator when it times out, but still sends it once the coordinator is back, and
+/// then aborts the process. So such a request gets the longest timeout that librdkafka allows. Its caller stops waiting
+/// much earlier, and must then drop the client.
+const COORDINATOR_REQUEST_TIMEOUT: Duration = Duration::from_secs(3600);
+
 pub struct Description {
     /// The topic's id, as `kafka-topics.sh --describe` prints it. `None` if the broker reports no ids.
     pub id: Option<String>,
@@ -111,6 +116,8 @@ impl ClientRef<'_> {
         read: impl FnOnce(*mut sys::rd_kafka_event_t) -> Result<T, Kafka>,
     ) -> Result<T, Kafka> {
         let timeout = timeout.min(LONGEST_TIMEOUT);
+        let is_for_coordinator = kind == RDKafkaAdminOp::RD_KAFKA_ADMIN_OP_DESCRIBECONSUMERGROUPS;
+        let request_timeout = if is_for_coordinator { COORDINATOR_REQUEST_TIMEOUT } else { timeout };
         let mut error_text = [0; 256];
         // SAFETY: the client is live, and the buffer is passed with its size. The queue, the options and the
         // event are each destroyed once, after their last use. Destroying a null event does nothing.
@@ -119,7 +126,7 @@ impl ClientRef<'_> {
             let options = sys::rd_kafka_AdminOptions_new(self.0.native_ptr(), kind);
             sys::rd_kafka_AdminOptions_set_request_timeout(
                 options,
-                milliseconds(timeout),
+                milliseconds(request_timeout),
                 error_text.as_mut_ptr(),
                 error_text.len(),
             );

@@ -93,7 +93,7 @@ async fn attend(
             tokio::select! {
                 outcome = take_part => outcome,
                 outcome = find_topics(fleet, &observer, &topics) => outcome,
-                outcome = read_roster(fleet, &observer, assigned_at) => outcome,
+                outcome = read_roster(fleet, assigned_at) => outcome,
             }
         })
         .await;
@@ -131,14 +131,21 @@ async fn find_topics(
     }
 }
 
-async fn read_roster(
-    fleet: &Fleet,
-    observer: &Consumer,
-    assigned_at: &watch::Sender<Instant>,
-) -> Result<Infallible, Fault> {
+async fn read_roster(fleet: &Fleet, assigned_at: &watch::Sender<Instant>) -> Result<Infallible, Fault> {
+    let mut working_client = None;
     loop {
-        match observer.group_members(&fleet.group).await {
-            Ok(members) => update_roster(fleet, &members, assigned_at),
+        let describe = async {
+            let client = match working_client.take() {
+                Some(client) => client,
+                None => Consumer::connect(&fleet.cluster, Isolation::Uncommitted).await?,
+            };
+            Ok::<_, Fault>((client.group_members(&fleet.group).await?, client))
+        };
+        match describe.await {
+            Ok((members, client)) => {
+                update_roster(fleet, &members, assigned_at);
+                working_client = Some(client);
+            }
             Err(fault) if fault.class == Class::NeedsPerson => return Err(fault),
             Err(fault) => tracing::debug!("{fault}"),
         }

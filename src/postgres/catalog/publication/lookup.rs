@@ -83,12 +83,14 @@ pub async fn other_slots(
 ) -> Result<Vec<(String, String)>, Fault> {
     let oids = oid_array(&Vec::from_iter(tables.iter().map(|table| table.oid)));
     let sql = format!(
-        "SELECT DISTINCT ON (slot_name) slot_name, t.relid::regclass FROM pg_replication_slots, pg_publication p, pg_get_publication_tables(pubname) t \
-         WHERE database = current_database() AND NOT temporary AND slot_name <> {} AND starts_with(slot_name, 'outfall_') \
-           AND (pubname IN (slot_name, {}) OR split_part(obj_description(p.oid, 'pg_publication'), ',', 1) = '{PREFIX} ' || slot_name) \
-           AND t.relid = ANY ({oids}) LIMIT 20",
-        literal(&settings.slot),
-        literal(&settings.publication)
+        "WITH covering AS MATERIALIZED (\
+           SELECT pubname, split_part(obj_description(p.oid, 'pg_publication'), ',', 1) AS mark, t.relid \
+           FROM pg_publication p, pg_get_publication_tables(pubname) t WHERE t.relid = ANY ({oids})) \
+         SELECT DISTINCT ON (slot_name) slot_name, relid::regclass FROM pg_replication_slots, covering \
+         WHERE database = current_database() AND NOT temporary AND slot_name <> {slot} AND starts_with(slot_name, 'outfall_') \
+           AND (pubname = slot_name OR mark = '{PREFIX} ' || slot_name OR (pubname = {publication} AND pubname <> {slot})) LIMIT 20",
+        slot = literal(&settings.slot),
+        publication = literal(&settings.publication)
     );
     let rows = session.query("look for other connectors' slots", &sql).await?;
     rows.iter().map(|row| Ok((row.get(0)?, row.get(1)?))).collect()
