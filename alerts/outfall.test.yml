@@ -17,7 +17,7 @@ tests:
         alertname: OutfallConnectorFailed
         exp_alerts:
           - exp_labels: { connector: shop, severity: critical }
-            exp_annotations: { summary: "Connector shop has stopped with a fault that you must fix. Run outfall status to see the cause." }
+            exp_annotations: { summary: "Connector shop has stopped with a fault that you must fix. Run outfall status to see the cause.", runbook_url: "docs/runbooks.md#outfallconnectorfailed" }
       - eval_time: 20m
         alertname: OutfallNotPublishing
         exp_alerts: []
@@ -38,7 +38,7 @@ tests:
         alertname: OutfallNotPublishing
         exp_alerts:
           - exp_labels: { connector: shop, severity: critical }
-            exp_annotations: { summary: "No worker is publishing connector shop." }
+            exp_annotations: { summary: "No worker is publishing connector shop.", runbook_url: "docs/runbooks.md#outfallnotpublishing" }
   - name: OutfallDown fires only when every worker is down
     interval: 1m
     input_series:
@@ -54,7 +54,7 @@ tests:
         alertname: OutfallDown
         exp_alerts:
           - exp_labels: { severity: critical }
-            exp_annotations: { summary: "Prometheus cannot reach any Outfall worker." }
+            exp_annotations: { summary: "Prometheus cannot reach any Outfall worker.", runbook_url: "docs/runbooks.md#outfalldown" }
   - name: lag fires an alert only if it persists
     interval: 1m
     input_series:
@@ -68,7 +68,7 @@ tests:
         alertname: OutfallLagHigh
         exp_alerts:
           - exp_labels: { connector: shop, severity: warning }
-            exp_annotations: { summary: "Connector shop is more than a minute behind Postgres." }
+            exp_annotations: { summary: "Connector shop is more than a minute behind Postgres.", runbook_url: "docs/runbooks.md#outfalllaghigh" }
   - name: a large slot fires an alert only if it is growing
     interval: 1m
     input_series:
@@ -84,7 +84,7 @@ tests:
         alertname: OutfallSlotGrowing
         exp_alerts:
           - exp_labels: { connector: shop, severity: warning }
-            exp_annotations: { summary: "The replication slot of connector shop retains more than 1 GiB of WAL, and the amount is growing." }
+            exp_annotations: { summary: "The replication slot of connector shop retains more than 1 GiB of WAL, and the amount is growing.", runbook_url: "docs/runbooks.md#outfallslotgrowing" }
   - name: a slot at half of its limit fires an alert
     interval: 1m
     input_series:
@@ -100,7 +100,7 @@ tests:
         alertname: OutfallSlotNearLimit
         exp_alerts:
           - exp_labels: { connector: shop, severity: critical }
-            exp_annotations: { summary: "The replication slot of connector shop has used half of max_slot_wal_keep_size. Postgres invalidates the slot at the limit." }
+            exp_annotations: { summary: "The replication slot of connector shop has used half of max_slot_wal_keep_size. Postgres invalidates the slot at the limit.", runbook_url: "docs/runbooks.md#outfallslotnearlimit" }
   - name: dead letters and failing clean-up fire alerts only if they persist
     interval: 1m
     input_series:
@@ -116,12 +116,12 @@ tests:
         alertname: OutfallDeadLetters
         exp_alerts:
           - exp_labels: { connector: shop, severity: warning }
-            exp_annotations: { summary: "Connector shop has dead letters. Run outfall dead-letters list to see the causes." }
+            exp_annotations: { summary: "Connector shop has dead letters. Run outfall dead-letters list to see the causes.", runbook_url: "docs/runbooks.md#outfalldeadletters" }
       - eval_time: 40m
         alertname: OutfallCleanupFailing
         exp_alerts:
           - exp_labels: { connector: shop, severity: warning }
-            exp_annotations: { summary: "Connector shop keeps failing to delete published outbox rows." }
+            exp_annotations: { summary: "Connector shop keeps failing to delete published outbox rows.", runbook_url: "docs/runbooks.md#outfallcleanupfailing" }
   - name: a changed contract that is not in force for ten minutes fires an alert
     interval: 1m
     input_series:
@@ -135,7 +135,7 @@ tests:
         alertname: OutfallContractOutdated
         exp_alerts:
           - exp_labels: { connector: shop, severity: warning }
-            exp_annotations: { summary: "Connector shop cannot take up a changed contract. Run outfall status to see why." }
+            exp_annotations: { summary: "Connector shop cannot take up a changed contract. Run outfall status to see why.", runbook_url: "docs/runbooks.md#outfallcontractoutdated" }
   - name: a periodic check that fails for five minutes fires an alert
     interval: 1m
     input_series:
@@ -149,7 +149,7 @@ tests:
         alertname: OutfallWatchFailing
         exp_alerts:
           - exp_labels: { connector: shop, severity: warning }
-            exp_annotations: { summary: "Connector shop cannot check its publication and its tables, so it would notice a gap late." }
+            exp_annotations: { summary: "Connector shop cannot check its publication and its tables, so it would notice a gap late.", runbook_url: "docs/runbooks.md#outfallwatchfailing" }
   - name: a single unsigned message fires an alert
     interval: 1m
     input_series:
@@ -163,7 +163,7 @@ tests:
         alertname: OutfallUnsignedMessages
         exp_alerts:
           - exp_labels: { connector: shop, severity: warning }
-            exp_annotations: { summary: "Connector shop has skipped WAL messages that were not signed." }
+            exp_annotations: { summary: "Connector shop has skipped WAL messages that were not signed.", runbook_url: "docs/runbooks.md#outfallunsignedmessages" }
   - name: a blocked table fires an alert
     interval: 1m
     input_series:
@@ -177,7 +177,7 @@ tests:
         alertname: OutfallTableBlocked
         exp_alerts:
           - exp_labels: { connector: shop, table: public.orders, severity: critical }
-            exp_annotations: { summary: "The changes of public.orders in connector shop wait in the WAL, because the registry has given their schema no id. Run outfall status to see why." }
+            exp_annotations: { summary: "The changes of public.orders in connector shop wait in the WAL, because the registry has given their schema no id. Run outfall status to see why.", runbook_url: "docs/runbooks.md#outfalltableblocked" }
   - name: a stale table fires an alert unless it is being resynced
     interval: 1m
     input_series:
@@ -195,7 +195,7 @@ tests:
         alertname: OutfallTableStale
         exp_alerts:
           - exp_labels: { connector: shop, table: public.orders, severity: warning }
-            exp_annotations: { summary: "The topic of public.orders in connector shop differs from the table, and no resync is running. Run outfall status to see the command." }
+            exp_annotations: { summary: "The topic of public.orders in connector shop differs from the table, and no resync is running. Run outfall status to see the command.", runbook_url: "docs/runbooks.md#outfalltablestale" }
   - name: an invalid file fires an alert for its worker
     interval: 1m
     input_series:
@@ -208,4 +208,23 @@ tests:
         alertname: OutfallFileInvalid
         exp_alerts:
           - exp_labels: { instance: a, severity: warning }
-            exp_annotations: { summary: "Worker a cannot take up a changed connector file, and would not start again. Its log says why." }
+            exp_annotations: { summary: "Worker a cannot take up a changed connector file, and would not start again. Its log says why.", runbook_url: "docs/runbooks.md#outfallfileinvalid" }
+  - name: a forgotten pause fires OutfallPausedTooLong, and not OutfallLagHigh
+    interval: 1m
+    input_series:
+      - series: 'outfall_connector_state{connector="shop", instance="a", state="paused"}'
+        values: "1x70"
+      - series: 'outfall_lag_seconds{connector="shop", instance="a"}'
+        values: "0+60x70"
+    alert_rule_test:
+      - eval_time: 59m
+        alertname: OutfallPausedTooLong
+        exp_alerts: []
+      - eval_time: 61m
+        alertname: OutfallLagHigh
+        exp_alerts: []
+      - eval_time: 61m
+        alertname: OutfallPausedTooLong
+        exp_alerts:
+          - exp_labels: { connector: shop, severity: warning }
+            exp_annotations: { summary: "Connector shop has been paused for an hour, and its slot retains WAL.", runbook_url: "docs/runbooks.md#outfallpausedtoolong" }

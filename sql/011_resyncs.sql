@@ -8,6 +8,8 @@ CREATE TABLE IF NOT EXISTS outfall.resyncs (
     table_oid    oid NOT NULL,
     action       text NOT NULL,
     condition    text,
+    -- Who made the request, and why. NULL for a request from the signal table.
+    audit        text,
     -- NULL until the resync has ended.
     outcome      jsonb,
     PRIMARY KEY (slot, id)

@@ -143,9 +143,9 @@ fn one_failed_connector_leaves_the_others_running_and_logs_are_json() {
     let log = bridge.terminate().succeeds().stderr;
     let lines: Vec<serde_json::Value> = log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert!(
-        lines.iter().any(|line| line["level"] == "ERROR"
-            && line["code"] == "table"
-            && line["span"]["connector"] == "bad"),
+        lines
+            .iter()
+            .any(|line| line["level"] == "ERROR" && line["code"] == "table" && line["connector"] == "bad"),
         "{lines:?}"
     );
 

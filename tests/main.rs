@@ -56,5 +56,6 @@ mod standbys;
 mod tables;
 mod tagged_records;
 mod topics;
+mod tracing_events;
 mod verify;
 mod watching;

@@ -70,6 +70,9 @@ fn metrics_and_health_follow_a_connector_into_a_failure() {
     });
     assert!(bridge.metric("outfall_slot_safe_wal_bytes", "") > Some(1e9));
     assert!(bridge.metric("outfall_slot_retained_bytes", "").is_some());
+    assert_eq!(bridge.metric("outfall_topic_events_total", &rig.topic("account")), Some(7.0));
+    assert_eq!(bridge.metric("outfall_publish_delay_seconds_bucket", "le=\"60"), Some(7.0));
+    assert!(bridge.metric("outfall_publish_delay_seconds_sum", "") > Some(0.0));
     assert_eq!(
         ["/health/live", "/health/ready", "/absent"].map(|path| bridge.get(path).unwrap().0),
         [200, 200, 404]
@@ -97,7 +100,10 @@ fn metrics_and_health_follow_a_connector_into_a_failure() {
     let queries = read_from_repository("alerts/outfall.yml") + &read_from_repository("deploy/grafana.json");
     let words = queries.split(|c: char| c != '_' && !c.is_alphanumeric());
     for word in words.filter(|word| word.starts_with("outfall_")) {
-        assert!(names.contains(&word), "an alert or a panel uses {word}, which is not served");
+        assert!(
+            names.contains(&word.trim_end_matches("_bucket")),
+            "an alert or a panel uses {word}, which is not served"
+        );
     }
 }
 
@@ -121,6 +127,10 @@ fn every_fault_code_and_every_alert_has_a_runbook() {
     let alerts = read_from_repository("alerts/outfall.yml");
     let alerts: Vec<_> = alerts.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")).collect();
     assert!(!alerts.is_empty());
+    for alert in &alerts {
+        let link = format!("runbook_url: docs/runbooks.md#{}\n", alert.to_lowercase());
+        assert!(read_from_repository("alerts/outfall.yml").contains(&link), "{alert} has no runbook_url");
+    }
     for name in outfall_core::fault::Code::ALL.iter().map(|code| code.name()).chain(alerts) {
         assert!(runbooks.contains(&format!("\n### {name}\n")), "{name} has no runbook");
     }

@@ -49,7 +49,7 @@ pub async fn run(watch: &Watch) {
         if let Some(fault) = &fault
             && last_cause.as_ref() != Some(&fault.cause)
         {
-            tracing::warn!("clean-up is held up: {}", fault.clone().for_file(&watch.connector.file));
+            tracing::warn!("clean-up is held up: {}", watch.connector.complete_fix(fault.clone()));
         }
         last_cause = fault.map(|fault| fault.cause);
         tokio::time::sleep(pause).await;

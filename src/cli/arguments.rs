@@ -22,6 +22,7 @@ use crate::ops::repartition::command::Repartition;
 use crate::ops::resync::command::Resync;
 use crate::ops::sources::command::{SourceNames, Sources};
 use crate::ops::tail::command::Tail;
+use crate::ops::trace::command::Trace;
 use crate::ops::verify::command::Verify;
 use crate::sandboxes::command::arguments::{RoutesCommand, SandboxArguments};
 use crate::{contracts, inbox};
@@ -153,6 +154,8 @@ pub enum Command {
     Contracts(contracts::arguments::ContractsCommand),
     /// Show published records with their headers
     Tail(Tail),
+    /// Find one event: in its table, in the slot, among the dead letters or in Kafka
+    Trace(Trace),
     /// Compare the outboxes and tables with their topics, and list the ids and keys that are wrong
     Verify(Verify),
     /// Publish selected rows again
@@ -230,6 +233,7 @@ impl Arguments {
                 ("worker_id", worker_id),
                 ("routes_url", routes_url),
             ]),
+            Command::Trace(trace) => values.push(("routes_url", &trace.routes_url)),
             Command::Status { listen, tls_cert, .. } => {
                 values.extend([("listen", listen), ("tls_cert", tls_cert)])
             }
@@ -259,6 +263,7 @@ impl Command {
         match self {
             Command::Policy(Policy { path, .. })
             | Command::Tail(Tail { path, .. })
+            | Command::Trace(Trace { path, .. })
             | Command::Verify(Verify { path, .. })
             | Command::Contracts(
                 Check { path, .. }

@@ -31,7 +31,9 @@ use output::{CommandError, Exit, exit_for, print, print_stderr};
 use crate::config::{LogFormat, WorkerSettings};
 use crate::dead_letters::{self, replay_command};
 use crate::debezium::migrate;
-use crate::ops::{check, drop, init, policy, recover, repartition, resync, sources, status, tail, verify};
+use crate::ops::{
+    check, drop, init, policy, recover, repartition, resync, sources, status, tail, trace, verify,
+};
 use crate::postgres::schema;
 use crate::sandboxes::command::arguments::RoutesCommand;
 use crate::sandboxes::command::{sandbox, serve};
@@ -51,12 +53,12 @@ pub fn main() -> u8 {
     };
     let settings = match WorkerSettings::load(&arguments.worker_flags(), |name| std::env::var(name).ok()) {
         Ok(settings) => settings,
-        Err(fault) => return report_error(fault.into(), &file, LogFormat::Text).status(),
+        Err(fault) => return report_error(fault.into(), &file, "", LogFormat::Text).status(),
     };
     log::start(settings.log_level, settings.log_format);
     let exit = match run_on_runtime(arguments.command, &settings) {
         Ok(exit) => exit,
-        Err(error) => report_error(error, &file, settings.log_format),
+        Err(error) => report_error(error, &file, settings.command_flags(), settings.log_format),
     };
     exit.status()
 }
@@ -81,11 +83,11 @@ fn run_on_runtime(command: Command, settings: &WorkerSettings) -> Result<Exit, C
     outcome
 }
 
-/// Prints the faults that ended a command. `file` is the connector file to name in their fixes.
-fn report_error(CommandError(faults): CommandError, file: &str, log_format: LogFormat) -> Exit {
+/// Prints the faults that ended a command. `file` and `flags` complete the commands in their fixes.
+fn report_error(CommandError(faults): CommandError, file: &str, flags: &str, log_format: LogFormat) -> Exit {
     let exit = exit_for(&faults);
     for fault in faults {
-        let fault = fault.for_file(file);
+        let fault = fault.for_command_line(file, flags);
         match log_format {
             LogFormat::Json => tracing::error!(code = fault.code.name(), "{fault}"),
             LogFormat::Text => print_stderr(&output::format_fault("error", &fault)),
@@ -109,6 +111,7 @@ async fn dispatch(command: Command, settings: &WorkerSettings) -> Result<Exit, C
         Command::Migrate(command) => migrate::command::run(command, settings).await,
         Command::Contracts(command) => contracts::command::run(command, settings).await,
         Command::Tail(tail) => tail::command::tail(tail, settings).await,
+        Command::Trace(trace) => trace::command::trace(trace, settings).await,
         Command::Verify(verify) => verify::command::verify(&verify, settings).await,
         Command::Replay(replay) => replay_command::replay(replay, settings).await,
         Command::Resync(resync) => resync::command::resync(resync, settings).await,

@@ -18,6 +18,11 @@ pub fn trimmed(text: &str) -> Result<String, &'static str> {
     }
 }
 
+/// Checks the reason for an audit record.
+pub fn reason(text: &str) -> Result<String, &'static str> {
+    if text.len() > 1000 { Err("it has more than 1,000 bytes") } else { trimmed(text) }
+}
+
 // The arguments of a command that only reports on connectors.
 #[derive(Args)]
 pub struct ReportArguments {
@@ -37,6 +42,9 @@ pub struct ChangeArguments {
     /// Do not ask for confirmation
     #[arg(long)]
     pub yes: bool,
+    /// Why you make this change, for the audit record
+    #[arg(long, value_name = "TEXT", value_parser = reason)]
+    pub reason: Option<String>,
     /// Print JSON
     #[arg(long)]
     pub json: bool,

@@ -34,6 +34,8 @@ pub struct Connector {
     pub name: String,
     /// What messages call the connector's file or config.
     pub file: String,
+    /// What a suggested command needs besides the file. See [`super::WorkerDefaults::command_flags`].
+    pub command_flags: String,
     pub edition: Edition,
     pub origin: ConnectorOrigin,
     pub postgres: postgres::Settings,
@@ -194,9 +196,14 @@ impl Connector {
         heartbeat.chain(&self.transactions).flat_map(SideTopic::final_topic)
     }
 
+    /// Completes the commands in the fault's fix, so that they can be pasted into a shell.
+    pub fn complete_fix(&self, fault: Fault) -> Fault {
+        fault.for_command_line(&self.file, &self.command_flags)
+    }
+
     /// Words `fault` for the user, who knows the connector's file, or else only the options of a Debezium config.
     pub fn explain(&self, fault: Fault) -> Fault {
-        let mut fault = fault.for_file(&self.file);
+        let mut fault = self.complete_fix(fault);
         for (key, option) in &self.option_names {
             for text in [&mut fault.cause, &mut fault.fix] {
                 *text = text.replace(&format!("`{key}`"), &format!("\"{option}\""));

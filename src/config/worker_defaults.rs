@@ -13,6 +13,8 @@ use crate::kafka;
 pub struct WorkerDefaults {
     /// The worker's brokers and credentials. A connector uses them if it sets no `brokers`.
     pub cluster: Option<kafka::Settings>,
+    /// The settings without which a command could not load the worker's files, as in ` --brokers kafka:9092`.
+    pub command_flags: String,
     /// The topic in which workers share their connectors. No event may be published to it.
     pub connectors_topic: Option<String>,
     /// The converter for a Debezium config that has no `key.converter`.

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use outfall_core::capture::{check_topic_name, read_properties};
 use outfall_core::fault::{Code, Fault};
 use outfall_core::secret::Secret;
-use outfall_core::text::{closest_match, quoted};
+use outfall_core::text::{closest_match, quoted, shell_word};
 use toml::de::{DeTable, DeValue};
 use tracing::level_filters::LevelFilter;
 
@@ -97,7 +97,11 @@ impl WorkerSettings {
             values.text("connectors_topic").unwrap_or(kafka::DEFAULT_CONNECTORS_TOPIC.into());
         check_topic_name(connectors_topic.as_bytes())
             .map_err(|_| invalid("connectors_topic", "a topic's name"))?;
+        let flag = |key: &&'static str| {
+            Some(format!(" --{} {}", key.replace('_', "-"), shell_word(&values.text(key)?)))
+        };
         let defaults = WorkerDefaults {
+            command_flags: INHERITED_KEYS.iter().filter_map(flag).collect(),
             connectors_topic: Some(connectors_topic.clone()),
             key_converter: values.converter("key_converter")?,
             value_converter: values.converter("value_converter")?,
@@ -139,6 +143,11 @@ impl WorkerSettings {
         })
     }
 
+    /// See [`WorkerDefaults::command_flags`].
+    pub fn command_flags(&self) -> &str {
+        &self.defaults.command_flags
+    }
+
     /// Returns what connectors inherit from this worker. This reads the files that the settings name.
     pub fn defaults(&self) -> Result<WorkerDefaults, Vec<Fault>> {
         let mut defaults = self.defaults.clone();
@@ -170,6 +179,17 @@ impl WorkerSettings {
         })
     }
 }
+
+/// The settings that connector files inherit.
+const INHERITED_KEYS: [&str; 7] = [
+    "brokers",
+    "logins",
+    "key_converter",
+    "value_converter",
+    "connect_properties",
+    "debezium_version",
+    "secrets_folder",
+];
 
 /// The text of each setting, taken from the flag, the variable or the file, whichever wins.
 struct MergedValues(BTreeMap<&'static str, String>);

@@ -116,7 +116,7 @@ fn print_reports(
     as_json: bool,
 ) -> Result<Exit, CommandError> {
     for fault in reports.iter_mut().flat_map(|report| &mut report.review.problems) {
-        *fault = fault.clone().for_file(&connector.file);
+        *fault = connector.complete_fix(fault.clone());
     }
     if as_json {
         let all = reports

@@ -53,7 +53,7 @@ pub async fn review(connector: &Connector, register: bool) -> Result<Vec<Report>
                 Report { table, subject: source.schema.subject.clone(), version: None, problems: Vec::new() };
             match source.standing(&registry, true)? {
                 Standing::Registered { version, .. } => report.version = Some(version),
-                Standing::Refused(fault) => report.problems.push(fault.for_file(&connector.file)),
+                Standing::Refused(fault) => report.problems.push(connector.complete_fix(fault)),
                 Standing::New { .. } => {}
             }
             reports.push(report);

@@ -88,6 +88,18 @@ impl LiveContracts {
         self.state().in_force.clone()
     }
 
+    /// The contracts in force, each with the readers that the files declare now. A worker that does not run the connector
+    /// refreshes nothing, so this reads the files. It blocks.
+    pub fn for_display(&self) -> Contracts {
+        let in_files = self.source.read(&Fingerprint::default(), &self.loaded).contracts;
+        let with_readers =
+            |contract: &Contract| match in_files.0.iter().find(|it| it.covers_same_events(contract)) {
+                Some(in_file) => Contract { readers: in_file.readers.clone(), ..contract.clone() },
+                None => contract.clone(),
+            };
+        Contracts(self.in_force().0.iter().map(with_readers).collect())
+    }
+
     /// Why changes to the files are not in force.
     pub fn problems(&self) -> Vec<Fault> {
         self.state().problems().cloned().collect()
@@ -216,7 +228,7 @@ fn candidates(in_force: &Contracts, in_file: &Contracts, refusals: &mut Vec<Faul
         Fault::new(
             Code::Contract,
             cause,
-            "Restart the connector, once the topic's consumers are ready for that.",
+            "Restart the worker, once the topic's consumers are ready for that.",
         )
     };
     // After a problem, a contract may be missing only because it could not be loaded.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, Subcommand};
 use outfall_core::event::Position;
 
-use crate::cli::shared_arguments::ChangeArguments;
+use crate::cli::shared_arguments::{ChangeArguments, reason};
 
 #[derive(Subcommand)]
 pub enum DeadLetters {
@@ -15,6 +15,9 @@ pub enum DeadLetters {
         path: PathBuf,
         #[command(flatten)]
         selector: Selector,
+        /// Leave out the valid events that are held behind a bad one
+        #[arg(long)]
+        bad: bool,
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -41,16 +44,22 @@ pub enum DeadLetters {
         /// Replace a column's value. Can be given more than once
         #[arg(long, value_name = "COLUMN=VALUE")]
         set: Vec<String>,
+        /// Why you retry, for the audit record
+        #[arg(long, value_name = "TEXT", value_parser = reason)]
+        reason: Option<String>,
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
-    /// Discard the selected dead letters, and publish the events held behind them
+    /// Discard the selected bad events, and publish the events held behind them
     Discard {
         #[command(flatten)]
         changing: ChangeArguments,
         #[command(flatten)]
         selector: Selector,
+        /// Also discard the selected events that are valid, and only held behind a bad one
+        #[arg(long)]
+        include_held: bool,
     },
 }
 

@@ -9,45 +9,47 @@ use outfall_core::text::{counted, format_bytes, printable, quoted};
 use super::arguments::{DeadLetters, Selector};
 use super::correction::Correction;
 use super::json;
-use super::operations::{self, Outcome};
+use super::operations::{self, Discard, Outcome};
 use super::store::admin::{Choice, Detail, Stage, StoredDeadLetter};
 use crate::cli::consent::carry_out;
 use crate::cli::files::read_and_resolve;
 use crate::cli::output::{CommandError, Exit, print, print_json, print_stderr};
 use crate::config::{Connector, WorkerSettings};
+use crate::ops::audit::Order;
 
 pub async fn run(command: DeadLetters, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     match command {
-        DeadLetters::List { path, selector, json } => {
+        DeadLetters::List { path, selector, bad, json } => {
             let connector = read_and_resolve(&path, settings).await?;
             let choice = optional_choice(selector).unwrap_or(Choice::All);
-            list(&connector, &choice, Detail::Waiting, json).await
+            list(&connector, &choice, if bad { Detail::Bad } else { Detail::Waiting }, json).await
         }
         DeadLetters::Show { path, selector, json } => {
             let connector = read_and_resolve(&path, settings).await?;
             let choice = required_choice(selector)?;
             list(&connector, &choice, Detail::WaitingWithCells, json).await
         }
-        DeadLetters::Retry { path, selector, payload, set, json } => {
+        DeadLetters::Retry { path, selector, payload, set, reason, json } => {
             let connector = read_and_resolve(&path, settings).await?;
             let choice = required_choice(selector)?;
             let correction = Correction {
                 payload: payload.as_deref().map(read_payload).transpose()?,
                 columns: set.iter().map(|pair| parse_assignment(pair)).collect::<Result<_, _>>()?,
             };
-            let outcome = operations::retry(&connector, &choice, &correction).await?;
+            let outcome =
+                Order::with_reason(reason).scope(operations::retry(&connector, &choice, &correction)).await?;
             if json {
                 print_json(&outcome)?;
             } else {
                 print(&(outcome.describe_retry() + "\n"))?;
             }
-            Ok(if outcome.is_carried_out && outcome.still_waiting > 0 { Exit::Failed } else { Exit::Done })
+            Ok(if outcome.has_retry_failed() { Exit::Failed } else { Exit::Done })
         }
-        DeadLetters::Discard { changing, selector } => {
+        DeadLetters::Discard { changing, selector, include_held } => {
             let connector = read_and_resolve(&changing.path, settings).await?;
-            let choice = required_choice(selector)?;
-            let (proposal, last_position) = operations::propose_discard(&connector, &choice).await?;
-            let discard = operations::discard(&connector, &choice, &last_position);
+            let request = Discard { choice: required_choice(selector)?, includes_held: include_held };
+            let (proposal, last_position) = operations::propose_discard(&connector, &request).await?;
+            let discard = operations::discard(&connector, &request, &last_position);
             let describe = |outcome: &Outcome| (outcome.describe_discard(), Exit::Done);
             carry_out(&changing, &connector, proposal, discard, describe).await
         }
@@ -121,7 +123,7 @@ async fn list(
         // The listing ends early if printing fails, or if nobody reads the output any more.
         matches!(last_print, Ok(true))
     };
-    let count = operations::visit(connector, choice, detail, print_entry).await?;
+    let count = operations::visit(connector, choice, detail, String::new(), print_entry).await?;
     last_print?;
     if json {
         print(if count == 0 { "[]\n" } else { "\n]\n" })?;

@@ -4,13 +4,17 @@
 
 use std::fmt;
 
+use outfall_core::event::RecordKind;
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, MetricEncoder, prometheus_text};
+use prometheus_client::encoding::{
+    DescriptorEncoder, EncodeMetric, MetricEncoder, NoLabelSet, prometheus_text,
+};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 
+use crate::pipeline::event_counts::DELAY_BOUNDS;
 use crate::pipeline::{State, Status};
 use crate::worker::Worker;
 
@@ -26,8 +30,8 @@ struct Metric {
 }
 
 struct Sample {
-    /// The name and value of a label, in addition to the label `connector` that every sample has.
-    label: Option<(&'static str, String)>,
+    /// The names and values of the labels besides `connector`, which every sample has.
+    labels: Vec<(&'static str, String)>,
     value: f64,
 }
 
@@ -36,6 +40,11 @@ const METRICS: &[Metric] = &[
         name: "outfall_events_published_total",
         help: "Events committed to Kafka.",
         read: |status| single(status.events_published as f64),
+    },
+    Metric {
+        name: "outfall_topic_events_total",
+        help: "Events committed to Kafka, by topic and operation.",
+        read: events_by_topic,
     },
     Metric {
         name: "outfall_published_bytes_total",
@@ -102,7 +111,7 @@ const METRICS: &[Metric] = &[
                 status.own_checkpoint().into_iter().flat_map(|checkpoint| checkpoint.descriptions.values());
             let stale = tables.filter(|table| table.stale.is_some());
             let names =
-                stale.map(|table| table.name.to_string()).chain(status.waiting_tables.iter().cloned());
+                stale.map(|table| table.name.to_string()).chain(status.waiting_tables.keys().cloned());
             std::collections::BTreeSet::from_iter(names)
                 .iter()
                 .map(|name| labelled("table", name, 1))
@@ -157,6 +166,17 @@ const METRICS: &[Metric] = &[
     },
 ];
 
+fn events_by_topic(status: &Status) -> Vec<Sample> {
+    let mut samples = Vec::new();
+    for (topic, counts) in &status.event_counts.by_topic {
+        for (operation, count) in RecordKind::NAMES.iter().zip(counts).filter(|(_, count)| **count > 0) {
+            let labels = vec![("topic", topic.clone()), ("operation", operation.to_string())];
+            samples.push(Sample { labels, value: *count as f64 });
+        }
+    }
+    samples
+}
+
 /// Postgres reports null both when there is no limit and when the slot is already invalidated.
 fn safe_wal_bytes(status: &Status) -> Vec<Sample> {
     let Some(slot_state) = &status.slot else { return Vec::new() };
@@ -168,11 +188,11 @@ fn safe_wal_bytes(status: &Status) -> Vec<Sample> {
 }
 
 fn single(value: impl Into<f64>) -> Vec<Sample> {
-    vec![Sample { label: None, value: value.into() }]
+    vec![Sample { labels: Vec::new(), value: value.into() }]
 }
 
 fn labelled(label: &'static str, label_value: &str, value: impl Into<f64>) -> Sample {
-    Sample { label: Some((label, label_value.to_owned())), value: value.into() }
+    Sample { labels: vec![(label, label_value.to_owned())], value: value.into() }
 }
 
 pub fn render(worker: &Worker) -> Result<String, fmt::Error> {
@@ -201,6 +221,23 @@ struct Scrape {
 }
 
 impl Scrape {
+    fn encode_delays(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
+        let help = "The time from an event's commit in Postgres to its commit in Kafka.";
+        let mut family =
+            encoder.encode_descriptor("outfall_publish_delay_seconds", help, None, MetricType::Histogram)?;
+        for (connector, Status { event_counts: counts, .. }) in &self.statuses {
+            let buckets = Vec::from_iter(DELAY_BOUNDS.into_iter().zip(counts.by_delay));
+            let count = counts.by_delay.iter().sum();
+            family.encode_family(&[("connector", connector.clone())])?.encode_histogram::<NoLabelSet>(
+                counts.delay_sum_seconds,
+                count,
+                &buckets,
+                None,
+            )?;
+        }
+        Ok(())
+    }
+
     fn into_text(self) -> Result<String, fmt::Error> {
         let mut registry = Registry::default();
         registry.register_collector(Box::new(self));
@@ -220,6 +257,10 @@ impl Collector for Scrape {
                 MetricType::Gauge,
             )?)?;
         }
+        let mut build =
+            encoder.encode_descriptor("outfall_build_info", "Always 1.", None, MetricType::Gauge)?;
+        ConstGauge::new(1i64).encode(build.encode_family(&[("version", env!("CARGO_PKG_VERSION"))])?)?;
+        self.encode_delays(&mut encoder)?;
         for metric in METRICS {
             // The library appends `_total` to a counter's name itself.
             let (name, kind) = match metric.name.strip_suffix("_total") {
@@ -230,7 +271,7 @@ impl Collector for Scrape {
             for (connector, status) in &self.statuses {
                 for sample in (metric.read)(status) {
                     let mut labels = vec![("connector", connector.clone())];
-                    labels.extend(sample.label);
+                    labels.extend(sample.labels);
                     encode_value(family.encode_family(&labels)?, kind, sample.value)?;
                 }
             }

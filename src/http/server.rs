@@ -23,6 +23,7 @@ use tokio_openssl::SslStream;
 
 use super::guard::{Caller, Guard};
 use super::tls::Acceptor;
+use crate::ops::audit::{Actor, Order};
 
 const MAX_CONNECTIONS: usize = 256;
 const MAX_CONNECTIONS_PER_PEER: usize = 64;
@@ -72,13 +73,18 @@ pub async fn accept_forever(
         };
         let Ok(tls_session) = tls.as_mut().map(Acceptor::new_session).transpose() else { continue };
         let caller = guard.identify(&socket);
-        let connection = serve_connection(socket, tls_session, caller, router.clone());
+        let connection = serve_connection(socket, tls_session, (caller, peer.ip()), router.clone());
         let task = tokio::spawn(tokio::time::timeout(MAX_CONNECTION_LIFETIME, connection));
         connections.add(peer.ip(), task.abort_handle());
     }
 }
 
-async fn serve_connection(socket: TcpStream, tls_session: Option<Ssl>, caller: Caller, router: Router) {
+async fn serve_connection(
+    socket: TcpStream,
+    tls_session: Option<Ssl>,
+    caller: (Caller, IpAddr),
+    router: Router,
+) {
     let Some(tls_session) = tls_session else { return serve_request(socket, caller, router).await };
     if let Ok(mut stream) = SslStream::new(tls_session, socket)
         && let Ok(Ok(())) = tokio::time::timeout(HANDSHAKE_TIMEOUT, Pin::new(&mut stream).accept()).await
@@ -87,11 +93,16 @@ async fn serve_connection(socket: TcpStream, tls_session: Option<Ssl>, caller: C
     }
 }
 
-async fn serve_request(stream: impl AsyncRead + AsyncWrite + Unpin, caller: Caller, router: Router) {
+async fn serve_request(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    (caller, address): (Caller, IpAddr),
+    router: Router,
+) {
+    let uid = if let Caller::User(uid) = caller { Some(uid) } else { None };
     let router = TowerToHyperService::new(router);
     let service = service_fn(move |mut request: Request<Incoming>| {
         request.extensions_mut().insert(caller.clone());
-        router.call(request)
+        Order { actor: Actor::Http { address, uid }, reason: None }.scope(router.call(request))
     });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).keep_alive(false).half_close(true);

@@ -39,6 +39,13 @@ pub struct Range {
     pub end: i64,
 }
 
+impl Range {
+    /// The number of offsets in all of `ranges`. Transaction markers have offsets too, so there are fewer records.
+    pub fn total_size(ranges: &[Range]) -> u64 {
+        ranges.iter().map(|range| (range.end - range.start).max(0) as u64).sum()
+    }
+}
+
 impl Consumer {
     pub async fn connect(settings: &Settings, isolation: Isolation) -> Result<Consumer, Fault> {
         let client = login::connect(settings, || settings.consumer_config(isolation)).await?;
@@ -141,6 +148,32 @@ impl Consumer {
             Some(ends) => Ok(ends),
             None => Ok(self.ranges(topic).await?.iter().map(|range| range.end).collect()),
         }
+    }
+
+    /// Moves the start of each range to its first record whose timestamp is `time_ms` or later.
+    pub async fn skip_before(&self, ranges: &mut [Range], time_ms: i64) -> Result<(), Fault> {
+        if ranges.is_empty() {
+            return Ok(());
+        }
+        let partitions = ranges.to_vec();
+        let look_up = move |consumer: &BaseConsumer<Context>| {
+            let mut request = TopicPartitionList::new();
+            for range in &partitions {
+                request.add_partition_offset(
+                    &range.topic,
+                    range.partition,
+                    Offset::Offset(time_ms.max(0)),
+                )?;
+            }
+            let response = consumer.offsets_for_times(request, METADATA_TIMEOUT)?;
+            response.elements().iter().map(|entry| entry.error().map(|()| entry.offset())).collect()
+        };
+        let offsets: rdkafka::error::KafkaResult<Vec<Offset>> = self.client.call(look_up).await?;
+        let offsets = offsets.map_err(|error| self.fault("look up offsets by time", code_of(&error)))?;
+        for (range, offset) in ranges.iter_mut().zip(offsets) {
+            range.start = if let Offset::Offset(first) = offset { first.min(range.end) } else { range.end };
+        }
+        Ok(())
     }
 
     /// The fault for a failed call. `action` completes the sentence "could not ...".

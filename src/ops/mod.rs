@@ -4,11 +4,12 @@
 //! and print nothing. A command that changes something has two steps: `propose` describes the change, and
 //! `act` makes it after the user has agreed.
 //!
-//! The commands are `check`, `drop`, `init`, `policy`, `recover`, `repartition`, `resync`, `sources`, `status`, `tail`
-//! and `verify`. A command that belongs to one feature, such as `outfall dead-letters`, is in that feature's folder.
+//! The commands are `check`, `drop`, `init`, `policy`, `recover`, `repartition`, `resync`, `sources`, `status`, `tail`,
+//! `trace` and `verify`. A command that belongs to one feature, such as `outfall dead-letters`, is in that feature's folder.
 //!
 //! The commands share these files:
 //!
+//! - `audit`: the record of who changed something, and why.
 //! - `inspection`: reads a connector's slot, catalog and checkpoint.
 //! - `repair_session`: changes a slot or a checkpoint, with every worker fenced.
 //! - `slot_backlog`: reads the events that wait in a slot, without consuming them.
@@ -18,8 +19,10 @@
 //! - `outbox_sql`: SQL for the topic and the key that an outbox's row would get.
 //! - `schema_variants`: makes rows comparable with records that a contract has encoded.
 //! - `record_json`: shows a Kafka record as JSON.
+//! - `own_topics`: tells the connector's topics from those of others with the same pattern.
 //! - `worker_client`: asks a running worker for its status.
 
+pub mod audit;
 pub mod check;
 pub mod derived_schemas;
 pub mod drop;
@@ -28,6 +31,7 @@ pub mod inspection;
 mod outbox_members;
 pub mod outbox_rows;
 pub mod outbox_sql;
+mod own_topics;
 pub mod policy;
 pub mod record_json;
 pub mod recover;
@@ -40,11 +44,13 @@ pub mod sources;
 pub mod status;
 pub mod table_choice;
 pub mod tail;
+pub mod trace;
 pub mod verify;
 mod worker_client;
 
 use std::time::{Duration, Instant};
 
+pub use audit::audit_record;
 use outfall_core::event::Lsn;
 use outfall_core::fault::Fault;
 use serde::Serialize;
@@ -73,18 +79,6 @@ impl Proposal {
     pub fn nothing_to_do(reason: impl Into<String>) -> Proposal {
         Proposal { steps: Vec::new(), warnings: vec![reason.into()] }
     }
-}
-
-/// Returns the record that is stored to show who ran `command`, and when.
-pub fn audit_record(connector: &Connector, command: &str, details: serde_json::Value) -> serde_json::Value {
-    serde_json::json!({
-        "version": 1,
-        "at": jiff::Timestamp::now().to_string(),
-        "command": command,
-        "connector": connector.name,
-        "role": connector.postgres.conninfo.user,
-        "details": details,
-    })
 }
 
 /// Turns the value of `--where` into SQL that can be combined with other conditions.

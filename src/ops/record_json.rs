@@ -24,14 +24,16 @@ pub fn timestamp(record: &Record) -> Option<String> {
     Some(jiff::Timestamp::from_millisecond(record.timestamp_ms?).ok()?.to_string())
 }
 
-/// Shows a record as an object. `limit` applies to the key, to the value, and to all header values together.
+/// Shows a record as an object. `limit` applies to the key, to the value, and to each header. All headers together
+/// may have four times as much.
 pub fn record(record: &Record, schema_id: Option<u32>, limit: usize) -> Value {
     let Record { topic, partition, offset, key, value, headers, .. } = record;
-    let limit_per_header = limit / headers.len().max(1);
+    let mut room = limit.saturating_mul(4);
     let mut shown_headers = Map::new();
     for (name, value) in headers {
         let name = String::from_utf8_lossy(&name[..name.len().min(limit)]).into_owned();
-        shown_headers.insert(name, bytes(value.as_deref(), limit_per_header));
+        shown_headers.insert(name, bytes(value.as_deref(), limit.min(room)));
+        room = room.saturating_sub(value.as_ref().map_or(0, Vec::len).min(limit));
     }
     let mut object = json!({
         "topic": topic,

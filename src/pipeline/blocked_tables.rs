@@ -24,7 +24,7 @@ pub fn report(connector: &Connector, status: &SharedStatus, mut blockage: Blocka
             shell_word(&table)
         );
     }
-    blockage.fault = blockage.fault.for_file(&connector.file);
+    blockage.fault = connector.complete_fix(blockage.fault);
     let fault = blockage.fault.clone();
     let earlier = status.with(|status| status.blockages.insert(blockage.oid, blockage));
     if earlier.is_none_or(|earlier| earlier.fault != fault) {

@@ -25,7 +25,7 @@ pub async fn run_once(watch: &Watch, goal: Goal) {
     let outcomes =
         [clear_backfill(watch).await, clear_dead_letters(watch).await, cleanup::clean(watch, goal).await];
     for fault in outcomes.into_iter().filter_map(Result::err) {
-        tracing::warn!("{}", fault.for_file(&watch.connector.file));
+        tracing::warn!("{}", watch.connector.complete_fix(fault));
     }
 }
 

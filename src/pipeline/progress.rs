@@ -3,25 +3,32 @@
 use std::time::{Duration, Instant, SystemTime};
 
 use outfall_core::checkpoint::Checkpoint;
+use outfall_core::event::Event;
 use outfall_core::text::{counted, with_commas};
 
 use super::checkpoint_store::Durable;
+use super::event_counts::UncommittedEvents;
 use super::status::{SharedStatus, State, Status};
 use super::traffic::Traffic;
+use crate::support::progress::{Rate, describe_pace};
 
 /// How often the hot keys and the partition skews are copied to the status.
 const TRAFFIC_INTERVAL: Duration = Duration::from_secs(1);
-/// How often the event rate is computed, and a backfill's progress is logged.
-const RATE_INTERVAL: Duration = Duration::from_secs(5);
+/// How often a backfill's progress is logged.
+const LOG_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct Progress {
     status: SharedStatus,
     uncommitted_events: u64,
     uncommitted_bytes: u64,
-    /// When the event rate was last computed.
-    sampled_at: Instant,
-    /// How many events had been published at `sampled_at`.
-    sampled_events: u64,
+    uncommitted: UncommittedEvents,
+    /// The events that this run has handed to the producer. A rate of commits would jump, as they can be seconds apart.
+    sent_events: u64,
+    event_rate: Rate,
+    /// The old rows that this run has got through.
+    old_rows_done: u64,
+    old_row_rate: Rate,
+    logged_at: Instant,
     pub traffic: Traffic,
     traffic_reported_at: Option<Instant>,
 }
@@ -31,26 +38,31 @@ impl Progress {
     /// previous run failed is still unpublished.
     pub fn start(status: SharedStatus, durable: &Durable, has_barrier: bool) -> Progress {
         let checkpoint = durable.as_ref();
-        let events_published = status.with(|status| {
+        status.with(|status| {
             status.update_backfill_progress(checkpoint);
             status.durable = Some(durable.clone());
             status.published_through.get_or_insert_with(SystemTime::now);
             update_state(status, checkpoint, has_barrier);
-            status.events_published
         });
         Progress {
             status,
             uncommitted_events: 0,
             uncommitted_bytes: 0,
-            sampled_at: Instant::now(),
-            sampled_events: events_published,
+            uncommitted: UncommittedEvents::default(),
+            sent_events: 0,
+            event_rate: Rate::starting_at(0),
+            old_rows_done: 0,
+            old_row_rate: Rate::starting_at(0),
+            logged_at: Instant::now(),
             traffic: Traffic::default(),
             traffic_reported_at: None,
         }
     }
 
     /// Counts an event that the producer has taken. The status shows it only after the next commit.
-    pub fn count_event(&mut self, bytes: usize) {
+    pub fn count_event(&mut self, event: Event<'_>, bytes: usize) {
+        self.uncommitted.add(event);
+        self.sent_events += 1;
         self.uncommitted_events += 1;
         self.uncommitted_bytes += bytes as u64;
     }
@@ -69,7 +81,10 @@ impl Progress {
             status.bytes_published += bytes;
             status.commits += 1;
             status.active_at = Instant::now();
-            status.durable = Some(durable.clone());
+            self.uncommitted.commit(&mut status.event_counts, jiff::Timestamp::now().as_millisecond());
+            let earlier = status.durable.replace(durable.clone());
+            self.old_rows_done +=
+                earlier.map_or(0, |it| old_rows_read(checkpoint).saturating_sub(old_rows_read(it.as_ref())));
             status.update_backfill_progress(checkpoint);
             if events > 0
                 && let Some(last) = checkpoint.last_transaction
@@ -95,15 +110,18 @@ impl Progress {
                 status.topics.extend(self.traffic.take_used_topics());
                 self.traffic_reported_at = Some(Instant::now());
             }
-            if self.sampled_at.elapsed() >= RATE_INTERVAL {
-                let events = status.events_published - self.sampled_events;
-                status.events_per_second = events as f64 / self.sampled_at.elapsed().as_secs_f64();
-                self.sampled_at = Instant::now();
-                self.sampled_events = status.events_published;
-                log_backfill(durable.as_ref());
+            status.events_per_second = self.event_rate.update(self.sent_events);
+            status.old_rows_per_second = self.old_row_rate.update(self.old_rows_done);
+            if self.logged_at.elapsed() >= LOG_INTERVAL {
+                self.logged_at = Instant::now();
+                log_backfill(durable.as_ref(), status.old_rows_per_second);
             }
         });
     }
+}
+
+fn old_rows_read(checkpoint: &Checkpoint) -> u64 {
+    checkpoint.backfill.done + checkpoint.snapshots.iter().map(|snapshot| snapshot.rows).sum::<u64>()
 }
 
 /// Sets the state to streaming or backfilling, whichever `checkpoint` shows.
@@ -127,13 +145,14 @@ fn update_state(status: &mut Status, checkpoint: &Checkpoint, has_barrier: bool)
 }
 
 /// Logs the progress of the backfill or of the current table snapshot, if there is one.
-fn log_backfill(checkpoint: &Checkpoint) {
+fn log_backfill(checkpoint: &Checkpoint, rows_per_second: f64) {
+    let pace = describe_pace(rows_per_second, Some(checkpoint.old_rows_left()));
     let backfill = &checkpoint.backfill;
     if backfill.remaining() > 0 {
         let done = counted(backfill.done, "row");
         let remaining = with_commas(backfill.remaining());
-        tracing::info!("backfill: {done} published, {remaining} to go");
+        tracing::info!("backfill: {done} published, {remaining} to go{pace}");
     } else if let Some(snapshot) = checkpoint.snapshots.first() {
-        tracing::info!("{snapshot}: {}", snapshot.describe_progress());
+        tracing::info!("{snapshot}: {}{pace}", snapshot.describe_progress());
     }
 }

@@ -18,6 +18,7 @@ use super::context::RunContext;
 use super::crash::crash_point;
 use super::progress::Progress;
 use super::queue::{Item, Receiver};
+use super::schema_changes;
 use super::snapshot_barrier::{RecentBatches, SnapshotBarrier};
 use super::traffic::Traffic;
 use crate::config::Connector;
@@ -178,6 +179,7 @@ impl<'a> Publisher<'a> {
     async fn publish_entries(&mut self, batch: &Batch, began: Instant) -> Result<(), Failure> {
         self.committer.edit_next_checkpoint(|checkpoint| {
             for observation in &batch.observations {
+                schema_changes::log_observed(checkpoint, observation);
                 checkpoint.record_observation(observation);
             }
         });
@@ -239,7 +241,7 @@ impl<'a> Publisher<'a> {
             self.committer.edit_next_checkpoint(|checkpoint| checkpoint.pin_topic(pin));
         }
         let bytes = event.size_bytes();
-        self.progress.count_event(bytes);
+        self.progress.count_event(event, bytes);
         Ok(bytes)
     }
 

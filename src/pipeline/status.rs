@@ -11,8 +11,10 @@ use serde::{Deserialize, Serialize};
 
 use super::checkpoint_store::Durable;
 use super::decoder::Blockage;
+use super::event_counts::EventCounts;
 use super::traffic::HotKey;
 use crate::kafka::effective_settings::EffectiveSettings;
+use crate::postgres::blockers::Blockers;
 use crate::postgres::catalog::slot;
 
 /// A connector is not ready once it has been inactive for this long. Postgres is asked for a keepalive every 2 s,
@@ -80,6 +82,11 @@ pub struct Status {
     pub commits: u64,
     /// The rate over the last few seconds.
     pub events_per_second: f64,
+    /// The same for the old rows of a backfill or a snapshot.
+    pub old_rows_per_second: f64,
+    pub event_counts: EventCounts,
+    /// The open transactions that the connector is waiting for.
+    pub blockers: Blockers,
     /// How many rows of the backfill's work table are published.
     pub backfill_done: u64,
     /// How many old rows are left. For table snapshots this is an estimate.
@@ -98,8 +105,8 @@ pub struct Status {
     pub contract_problems: Vec<Fault>,
     /// Why a change to the connector's own file is not in force.
     pub file_problems: Vec<Fault>,
-    /// The ordinary tables that the file selects, and that the current run goes without.
-    pub waiting_tables: Vec<String>,
+    /// The ordinary tables that the file selects, and that the current run goes without, each with the cause.
+    pub waiting_tables: BTreeMap<String, Fault>,
     /// Why the last resync of a stale table has failed, by the table's name.
     pub resync_failures: BTreeMap<String, Fault>,
     /// The tables that the current run has found blocked, by OID.
@@ -156,7 +163,9 @@ impl Status {
             self.fault = None;
         }
         if matches!(state, State::Standby | State::Paused) {
-            self.published_through = None;
+            // A paused connector falls behind from the last moment at which it had caught up, or else from now.
+            self.published_through =
+                (state == State::Paused).then(|| self.published_through.unwrap_or_else(SystemTime::now));
             self.dead_letters = 0;
             self.is_cleanup_failing = false;
             self.watch_failure = None;
@@ -168,7 +177,10 @@ impl Status {
         self.state = state;
         self.active_at = Instant::now();
         self.is_caught_up = false;
-        self.events_per_second = 0.0;
+        if !state.is_publishing() {
+            self.events_per_second = 0.0;
+            self.old_rows_per_second = 0.0;
+        }
     }
 
     /// Records the fault that has ended a run.
@@ -198,6 +210,9 @@ impl Default for SharedStatus {
             bytes_published: 0,
             commits: 0,
             events_per_second: 0.0,
+            old_rows_per_second: 0.0,
+            event_counts: EventCounts::default(),
+            blockers: Blockers::default(),
             backfill_done: 0,
             backfill_remaining: 0,
             durable: None,
@@ -207,7 +222,7 @@ impl Default for SharedStatus {
             watch_failure: None,
             contract_problems: Vec::new(),
             file_problems: Vec::new(),
-            waiting_tables: Vec::new(),
+            waiting_tables: BTreeMap::new(),
             resync_failures: BTreeMap::new(),
             blockages: BTreeMap::new(),
             rows_cleaned: 0,

@@ -9,6 +9,7 @@
 //! - `error` turns failures into faults. It tells them apart by the codes in `sqlstate`, and by `server_text`
 //!   in the few cases that have no code.
 
+pub mod blockers;
 pub mod catalog;
 pub mod error;
 pub mod row;

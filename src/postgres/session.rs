@@ -13,6 +13,7 @@ use tokio_postgres::types::ToSql;
 use tokio_postgres::{Client, Config, CopyOutStream, NoTls, RowStream, SimpleQueryMessage};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::blockers::Wait;
 use super::error::{Error, within};
 use super::row::Row;
 use super::sqlstate::{CANNOT_CONNECT_NOW, UNDEFINED_OBJECT};
@@ -245,7 +246,7 @@ impl Session {
     ) -> Result<T, Fault> {
         let watch = async {
             let mut idle_for = Duration::ZERO;
-            let mut previous_blocker = None;
+            let mut wait: Option<Wait> = None;
             let is_idle_sql = format!(
                 "SELECT state LIKE 'idle%' OR wait_event = 'ClientWrite' FROM pg_stat_activity WHERE pid = {pid}"
             );
@@ -256,12 +257,10 @@ impl Session {
                 let is_idle = blocker.is_none()
                     && observer.query(doing, &is_idle_sql).await?.first().is_none_or(|row| row.flag(0));
                 idle_for = if is_idle { idle_for + SUPERVISION_INTERVAL } else { Duration::ZERO };
-                if let Some(description) = &blocker
-                    && blocker != previous_blocker
-                {
-                    tracing::warn!("waiting to {doing}: {description}");
+                let text = blocker.map(|description| format!("waiting to {doing}: {description}"));
+                if text.as_ref() != wait.as_ref().map(|wait| &wait.text) {
+                    wait = text.map(Wait::announce);
                 }
-                previous_blocker = blocker;
             }
             Err(Error::Timeout(idle_for).fault(doing))
         };

@@ -51,7 +51,7 @@
 mod abandoned;
 mod api;
 pub mod command;
-mod explain;
+pub mod explain;
 mod fault_log;
 pub mod ledger;
 mod lifecycle;

@@ -1,13 +1,18 @@
 //! The process's log, whose level can be changed while it runs.
 
+use std::fmt;
 use std::io::IsTerminal;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use serde_json::{Map, Value};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::prelude::*;
+use tracing_subscriber::registry::LookupSpan;
 use tracing_subscriber::{Registry, reload};
 
 use crate::config::LogFormat;
@@ -35,7 +40,35 @@ pub fn start(level: LevelFilter, format: LogFormat) {
     }
     match format {
         LogFormat::Text => registry.with(layer.with_ansi(std::io::stderr().is_terminal())).init(),
-        LogFormat::Json => registry.with(layer.json().flatten_event(true).with_span_list(false)).init(),
+        LogFormat::Json => {
+            let json = layer.json().flatten_event(true).with_span_list(false);
+            registry.with(json.map_event_format(WithoutSpan)).init();
+        }
+    }
+}
+
+/// Moves the fields of a JSON line's span to the top. So `connector` is in one place, wherever the line was logged.
+struct WithoutSpan<F>(F);
+
+impl<S, N, F> FormatEvent<S, N> for WithoutSpan<F>
+where
+    S: tracing::Subscriber + for<'a> LookupSpan<'a>,
+    N: for<'a> FormatFields<'a> + 'static,
+    F: FormatEvent<S, N>,
+{
+    fn format_event(
+        &self,
+        context: &FmtContext<'_, S, N>,
+        mut out: Writer<'_>,
+        event: &tracing::Event<'_>,
+    ) -> fmt::Result {
+        let mut text = String::new();
+        self.0.format_event(context, Writer::new(&mut text), event)?;
+        let mut line: Map<String, Value> = serde_json::from_str(&text).map_err(|_| fmt::Error)?;
+        if let Some(Value::Object(span)) = line.remove("span") {
+            line.extend(span.into_iter().filter(|(field, _)| field != "name"));
+        }
+        writeln!(out, "{}", Value::Object(line))
     }
 }
 

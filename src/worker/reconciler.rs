@@ -243,21 +243,44 @@ async fn announce(worker: &Worker, member: &Member) {
 /// Shows the connector as paused once no worker holds its slot. It keeps reading the slot's state, because the
 /// slot of a paused connector retains more and more WAL.
 async fn stay_paused(member: &Member, connector: &Connector) {
+    let mut has_had_slot = member.status.with(|status| status.slot.is_some());
     for polls in 0.. {
         let read_slot = async {
             let session = Session::connect(&connector.postgres.conninfo).await?;
             slot::read(&session, &connector.postgres).await
         };
-        let slot = read_slot.await.ok().flatten();
+        let answer = read_slot.await.ok();
+        let is_known = answer.is_some();
+        let slot = answer.flatten();
+        has_had_slot |= slot.is_some();
+        let loss = match &slot {
+            Some(state) => state.slot.invalidated.clone(),
+            None => has_had_slot.then(|| "it has been dropped".to_owned()),
+        };
         let is_released = slot.as_ref().is_none_or(|state| state.holder.is_none());
         let is_paused = member.status.with(|status| {
             if (is_released || polls >= MAX_PAUSING_POLLS) && status.state != State::Paused {
                 tracing::info!(connector = member.name, "paused. Its slot holds WAL until it is resumed.");
                 status.enter(State::Paused);
             }
+            if is_known && status.state == State::Paused {
+                let fault = loss.map(|why| lost_slot_fault(connector, &why));
+                if let Some(fault) = fault.as_ref().filter(|_| status.fault.is_none()) {
+                    tracing::error!(connector = member.name, code = fault.code.name(), "{fault}");
+                }
+                status.fault = fault;
+            }
             status.slot = slot;
             status.state == State::Paused
         });
         tokio::time::sleep(if is_paused { PAUSED_POLL_INTERVAL } else { PAUSING_POLL_INTERVAL }).await;
     }
+}
+
+fn lost_slot_fault(connector: &Connector, why: &str) -> Fault {
+    connector.explain(Fault::new(
+        Code::SlotLost,
+        format!("the replication slot was lost while the connector was paused, because {why}"),
+        format!("Publish the missing events with `outfall recover {} --from-table`, and then resume the connector.", Fault::FILE),
+    ))
 }

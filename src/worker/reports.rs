@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use super::fleet::announcement::{Announcements, Entry};
 use super::fleet::state::Standing;
 use super::members::{Duty, Member, Worker};
+use crate::backfill::snapshot::StaleTable;
 use crate::config::Connector;
+use crate::ops::MAX_LISTED_NAMES;
 use crate::ops::status::WorkerReport;
 use crate::pipeline::State;
 
@@ -32,7 +34,15 @@ impl Worker {
     }
 
     fn own_report(&self, member: &Member) -> WorkerReport {
-        member.status.with(|status| WorkerReport::new(&member.name, &self.id, status))
+        member.status.with(|status| {
+            let mut report = WorkerReport::new(&member.name, &self.id, status);
+            if let Some((connector, checkpoint)) = member.connector.as_deref().zip(status.own_checkpoint()) {
+                let stale = StaleTable::list(connector, checkpoint, &status.resync_failures);
+                report.stale_tables =
+                    stale.iter().take(MAX_LISTED_NAMES).map(|it| (it.table.clone(), it.explain())).collect();
+            }
+            report
+        })
     }
 
     /// The id of each worker of the fleet, starting with this one.

@@ -17,7 +17,7 @@ use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
 use crate::config::Connector;
-use crate::pipeline::{End, Runner, SharedStatus, State};
+use crate::pipeline::{End, Runner, SharedStatus, State, Status};
 use crate::postgres::wait_for_cancel_requests;
 
 /// Besides the publisher's thread, a connector needs one to read from Postgres, and one to keep reporting meanwhile. A
@@ -107,8 +107,10 @@ impl Supervisor {
         let mut logged_at = Instant::now();
         let end = loop {
             let started_at = Instant::now();
-            let published_before = self.status.get().events_published;
-            let outcome = catch_unwind(AssertUnwindSafe(|| self.runtime.block_on(runner.run())));
+            let Status { events_published: published_before, blockers, .. } = self.status.get();
+            let outcome = catch_unwind(AssertUnwindSafe(|| {
+                self.runtime.block_on(blockers.collect(Box::pin(runner.run())))
+            }));
             let fault = match outcome.unwrap_or_else(|_| Err(Fault::internal("the publisher"))) {
                 Ok(end) => break end,
                 Err(fault) => self.connector.explain(fault),

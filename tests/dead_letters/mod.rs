@@ -182,7 +182,7 @@ fn a_corrected_retry_releases_its_entity_in_order_and_no_other() {
         &["--id", "2", "--set", r#"metadata={"routing-key": "k7"}"#, "--payload", &payload],
     )
     .succeeds()
-    .says(&["Published 1 event"]);
+    .says(&["Published 3 events"]);
     rig.insert_each(&[("a", "NULL")]);
     let records = rig.wait_for_records(7);
     assert_eq!(rig.published_ids(), ["1", "3", "7", "2", "4", "6", "8"]);
@@ -238,12 +238,43 @@ fn a_discard_takes_effect_when_its_signal_arrives_before_its_commit_is_visible()
 }
 
 #[test]
+fn a_held_event_is_discarded_only_on_request_and_the_audit_says_who_and_why() {
+    let mut rig = rig_with_dead_letters();
+    rig.variables.push(("USER", "operator".into()));
+    rig.insert_each(&[("a", BAD_METADATA), ("a", "NULL"), ("b", BAD_METADATA), ("b", "NULL")]);
+    let _bridge = rig.start();
+    wait_for("the dead letters", || rig.waiting_dead_letters().len() == 4);
+    rig.dead_letters("list", &["--bad"]).says(&["2 dead letters"]).never_says("held");
+    rig.dead_letters("discard", &["--id", "2", "--yes"]).exits(1).says(&["are valid", "--include-held"]);
+    rig.dead_letters("discard", &["--key", "b", "--include-held", "--yes"])
+        .succeeds()
+        .says(&["Discard 1 held event", "Discarded 2 events"]);
+    let discard_all =
+        ["dead-letters", "discard", &rig.connector_path(), "--all", "--yes", "--reason", "it's a test"];
+    Bridge::spawn(rig.outfall().args(discard_all))
+        .finish()
+        .succeeds()
+        .says(&["Discarded 1 event. Published 1 held event."]);
+    assert_eq!(rig.published_ids(), ["2"]);
+    let audit = |path| {
+        rig.pg.column(&format!(
+            "SELECT coalesce(record::json #>> '{{{path}}}', '') FROM outfall.audit ORDER BY number"
+        ))
+    };
+    assert_eq!(audit("reason"), ["", "it's a test"]);
+    assert_eq!(audit("details,choice"), [r#"{"key":"b"}"#, "all"]);
+    assert_eq!(audit("actor,user")[1], "operator");
+}
+
+#[test]
 fn a_discard_needs_confirmation_works_without_a_running_worker_and_is_audited() {
     let rig = rig_with_dead_letters();
     rig.insert_each(&[("a", BAD_METADATA), ("a", "NULL")]);
     rig.catch_up().says(&["id \"1\" of public.outbox is kept as a dead letter"]);
     rig.dead_letters("discard", &["--yes"]).exits(2).says(&["Add --id"]);
-    rig.dead_letters("discard", &["--id", "1"]).exits(1).says(&["Discard 1 event", "Nothing was changed"]);
+    rig.dead_letters("discard", &["--id", "1"])
+        .exits(1)
+        .says(&["Discard 1 bad event", "Nothing was changed"]);
     rig.insert_each(&[("a", "NULL")]);
     rig.wait_for_free_slot();
     rig.dead_letters("discard", &["--id", "1", "--yes"])

@@ -221,8 +221,17 @@ impl Fault {
     }
 
     /// Replaces [`Fault::FILE`] in the fix with the connector file's path.
-    pub fn for_file(mut self, file: &str) -> Fault {
-        self.fix = self.fix.replace(Self::FILE, &crate::text::shell_word(file));
+    pub fn for_file(self, file: &str) -> Fault {
+        self.for_command_line(file, "")
+    }
+
+    /// Like [`Fault::for_file`], and also ends each such command with `flags`, which is empty or starts with a space.
+    pub fn for_command_line(mut self, file: &str, flags: &str) -> Fault {
+        let complete = |(index, part): (usize, &str)| {
+            let is_command = index % 2 == 1 && part.starts_with("outfall ") && part.contains(Self::FILE);
+            part.replace(Self::FILE, &crate::text::shell_word(file)) + if is_command { flags } else { "" }
+        };
+        self.fix = Vec::from_iter(self.fix.split('`').enumerate().map(complete)).join("`");
         self
     }
 }

@@ -58,5 +58,7 @@ monitoring:
   serviceMonitor: false
   rules: false
   dashboard: false
+  # The address of your copy of the runbooks. Each alert links to its section.
+  runbooksUrl: docs/runbooks.md
   # The labels by which your Prometheus selects its monitors and rules.
   labels: {}

@@ -258,6 +258,7 @@ impl Snapshots {
             }
             (worker, outcome)
         };
+        let step = self.status.with(|status| status.blockers.clone()).collect(step);
         current.task = Some(AbortOnDropHandle::new(tokio::spawn(step.in_current_span())));
     }
 
@@ -506,7 +507,7 @@ impl Snapshots {
                     Ok(id) => request = Some(id),
                     Err(fault) if fault.class == Class::Retry => return Err(fault),
                     Err(fault) => {
-                        let fault = fault.for_file(&self.connector.file);
+                        let fault = self.connector.complete_fix(fault);
                         tracing::warn!(
                             "a signal has no effect on {}: {fault} Then send it again.",
                             table.name

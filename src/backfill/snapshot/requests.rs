@@ -52,8 +52,9 @@ pub async fn submit(
     table_oid: u32,
     action: Action,
     condition: Option<&str>,
+    audit_record: &str,
 ) -> Result<u64, Fault> {
-    store(session, slot, (table_oid, action, condition), &Signal::Resync.sql(slot)).await
+    store(session, slot, (table_oid, action, condition), Some(audit_record), &Signal::Resync.sql(slot)).await
 }
 
 /// Stores a request, in one transaction with `query`, which selects one column. It also deletes the requests that have ended,
@@ -62,18 +63,21 @@ pub(super) async fn store(
     session: &Session,
     slot: &str,
     (table_oid, action, condition): (u32, Action, Option<&str>),
+    audit_record: Option<&str>,
     query: &str,
 ) -> Result<u64, Fault> {
     let sql = format!(
         "BEGIN; \
          DELETE FROM outfall.resyncs \
          WHERE slot = {slot} AND outcome IS NOT NULL AND requested_at < now() - interval '7 days'; \
-         INSERT INTO outfall.resyncs (slot, table_oid, action, condition) VALUES ({slot}, {table_oid}, '{action}', {condition}); \
+         INSERT INTO outfall.resyncs (slot, table_oid, action, condition, audit) \
+         VALUES ({slot}, {table_oid}, '{action}', {condition}, {audit}); \
          {query}, pg_current_xact_id(); \
          COMMIT",
         slot = literal(slot),
         action = serde_json::json!(action).as_str().unwrap_or_default(),
         condition = condition.map_or("NULL".to_owned(), literal),
+        audit = audit_record.map_or("NULL".to_owned(), literal),
     );
     let row = Row::first_of(session.query("request a resync", &sql).await?)?;
     row.get(1)

@@ -427,7 +427,7 @@ impl Schedule {
 
     /// Ends a snapshot that has failed. If the table is stale, its next resync waits for `retry_at` or for a migration.
     fn abandon(&mut self, oid: u32, fault: Fault, retry_at: Option<Instant>, descriptions: &Descriptions) {
-        let fault = fault.without_position().for_file(&self.connector.file);
+        let fault = self.connector.complete_fix(fault.without_position());
         if let Some(table) = descriptions.get(oid) {
             if self.failures.get(&oid).is_none_or(|earlier| earlier.fault != fault) {
                 tracing::warn!(

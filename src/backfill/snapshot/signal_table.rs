@@ -106,7 +106,7 @@ pub async fn store_condition(
 ) -> Result<u64, Fault> {
     conditions::check(session, table, Some(condition), "the signal").await?;
     schema::SIGNALLED_RESYNCS.ensure(session).await?;
-    requests::store(session, slot, (oid, Action::Resync, Some(condition)), "SELECT NULL").await
+    requests::store(session, slot, (oid, Action::Resync, Some(condition)), None, "SELECT NULL").await
 }
 
 #[cfg(test)]

@@ -93,9 +93,10 @@ impl StaleTable {
         let flag = if is_repairable { "" } else { " --dismiss" };
         StaleTable {
             command: format!(
-                "outfall resync {} --table {}{flag}",
+                "outfall resync {} --table {}{flag}{}",
                 shell_word(&connector.file),
-                shell_word(&name)
+                shell_word(&name),
+                connector.command_flags
             ),
             table: name,
             reason: table.stale.iter().map(|stale| stale.reason.clone()).collect(),

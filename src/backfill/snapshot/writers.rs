@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use outfall_core::checkpoint::TableSnapshot;
 use outfall_core::fault::Fault;
 
+use crate::postgres::blockers::Wait;
 use crate::postgres::{Session, Visibility, literal};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -21,6 +22,7 @@ pub struct EarlierWriters {
     ids: Option<String>,
     /// When the wait began. It becomes `None` once the warning has been logged.
     waiting_since: Option<Instant>,
+    wait: Option<Wait>,
 }
 
 impl EarlierWriters {
@@ -50,6 +52,7 @@ impl EarlierWriters {
             self.waiting_since = Some(Instant::now());
         }
         if self.ids.insert(row.optional(1)?.unwrap_or_default()).is_empty() {
+            self.wait = None;
             return Ok(None);
         }
         if self.waiting_since.take_if(|since| since.elapsed() >= WARNING_DELAY).is_some() {
@@ -57,10 +60,10 @@ impl EarlierWriters {
                 Some(pid) => format!("PID {pid}"),
                 None => "a prepared transaction".to_owned(),
             };
-            tracing::warn!(
+            self.wait = Some(Wait::announce(format!(
                 "the {snapshot} waits for a transaction that is writing to it ({writer}). \
                  Live changes are still being published."
-            );
+            )));
         }
         tokio::time::sleep(POLL_INTERVAL).await;
         Ok(Some(row.get(0)?))

@@ -202,6 +202,7 @@ fn read_connector<'a>(
     Some(Connector {
         name,
         file: document.file.to_owned(),
+        command_flags: environment.defaults.command_flags.clone(),
         edition: Default::default(),
         origin,
         postgres,

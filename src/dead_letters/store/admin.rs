@@ -5,6 +5,7 @@
 
 use outfall_core::event::{DeadLetter, Identifier, Lsn, Position, Replay};
 use outfall_core::fault::Fault;
+use serde::Serialize;
 use tokio_postgres::types::ToSql;
 
 use super::tables::{
@@ -15,8 +16,9 @@ use crate::pipeline::signal::Signal;
 use crate::postgres::row::Row;
 use crate::postgres::{Session, literal};
 
-/// Which of a connector's dead letters an operator has selected. Audit records store the `Debug` form of this type.
-#[derive(Clone, Debug)]
+/// Which of a connector's dead letters an operator has selected. Audit records store this as JSON.
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Choice {
     All,
     Id(String),
@@ -65,6 +67,8 @@ pub struct StoredDeadLetter {
 pub enum Detail {
     /// The waiting dead letters, without their cells.
     Waiting,
+    /// The same, without the held ones.
+    Bad,
     /// The waiting dead letters with their cells. Each page has only one, because a row can be very large.
     WaitingWithCells,
     /// All dead letters, including the published and discarded ones, without their cells.
@@ -83,7 +87,11 @@ pub async fn page(
     let with_cells = detail == Detail::WaitingWithCells;
     let cells = if with_cells { "cells" } else { "NULL::bytea[]" };
     let limit = if with_cells { 1 } else { PAGE_ROWS };
-    let is_included = if detail == Detail::History { "true" } else { WAITING };
+    let is_included = match detail {
+        Detail::History => "true".to_owned(),
+        Detail::Bad => format!("{WAITING} AND cause IS NOT NULL"),
+        Detail::Waiting | Detail::WaitingWithCells => WAITING.to_owned(),
+    };
     let is_selected = choice.sql(slot);
     let sql = format!(
         "SELECT position, source, id, topic, key, {cells}, timestamp_ms, cause, bytes, \
@@ -136,6 +144,29 @@ pub async fn count_waiting(
     Ok((row.get(0)?, row.get(1)?, row.get(2)?))
 }
 
+/// Counts all of a connector's waiting dead letters up to and including `last_position`.
+pub async fn count_waiting_through(session: &Session, slot: &str, last_position: &str) -> Result<u64, Fault> {
+    let sql = format!(
+        "SELECT count(*) FROM outfall.dead_letters WHERE {} AND position <= {} AND {WAITING}",
+        Choice::All.sql(slot),
+        literal(last_position)
+    );
+    session.query_one(READING, &sql).await?.get(0)
+}
+
+/// Returns whether the latest of the selected dead letters has been published, or `None` if none is stored.
+pub async fn is_latest_published(
+    session: &Session,
+    slot: &str,
+    choice: &Choice,
+) -> Result<Option<bool>, Fault> {
+    let sql = format!(
+        "SELECT published_as IS NOT NULL FROM outfall.dead_letters WHERE {} ORDER BY position DESC LIMIT 1",
+        choice.sql(slot)
+    );
+    Ok(session.query(READING, &sql).await?.first().map(|row| row.flag(0)))
+}
+
 /// Counts the selected dead letters of ordinary tables that are waiting.
 pub async fn count_rows(session: &Session, slot: &str, choice: &Choice) -> Result<u64, Fault> {
     let sql = format!(
@@ -185,9 +216,18 @@ impl<'a> AdminTransaction<'a> {
     }
 
     /// Discards the selected dead letters that are waiting, and returns their number. It keeps those after
-    /// `last_position`, which arrived after the operator saw the plan.
-    pub async fn discard(&self, choice: &Choice, last_position: &str) -> Result<u64, Fault> {
-        let condition = format!("{} AND position <= {}", choice.sql(self.slot), literal(last_position));
+    /// `last_position`, which arrived after the operator saw the plan. It keeps the held ones too, unless `includes_held`.
+    pub async fn discard(
+        &self,
+        choice: &Choice,
+        last_position: &str,
+        includes_held: bool,
+    ) -> Result<u64, Fault> {
+        let condition = format!(
+            "{} AND position <= {} AND (cause IS NOT NULL OR {includes_held})",
+            choice.sql(self.slot),
+            literal(last_position)
+        );
         self.update_waiting("discarded_at = now()", &condition).await
     }
 

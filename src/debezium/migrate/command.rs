@@ -34,15 +34,20 @@ pub async fn run(command: Migrate, settings: &WorkerSettings) -> Result<Exit, Co
         }
         Migrate::Cutover { live, waivers, yes } => {
             let (migration, file) = open(&live, &waivers, settings).await?;
-            run_cutover(&migration, file, &ChangeArguments { path: file_path(&live), yes, json: live.json })
-                .await
+            run_cutover(
+                &migration,
+                file,
+                &ChangeArguments { path: file_path(&live), yes, reason: None, json: live.json },
+            )
+            .await
         }
         Migrate::Rollback { live, yes } => {
             let path = file_path(&live);
             let defaults = defaults_with(Some(&read_one(&path, settings)?), settings)?;
             let connect = ConnectClient::new(&live.connect, &live.connector)?;
             let migration = Migration::for_rollback(&connect, defaults).await.map_err(CommandError)?;
-            run_rollback(&migration, &ChangeArguments { path, yes, json: live.json }, settings).await
+            run_rollback(&migration, &ChangeArguments { path, yes, reason: None, json: live.json }, settings)
+                .await
         }
     }
 }

@@ -9,6 +9,7 @@ use tokio::sync::Semaphore;
 
 use crate::config::Connector;
 use crate::http::api::{ApiError, bad_request, not_found};
+use crate::ops::audit::Order;
 use crate::worker::{Member, Worker};
 
 /// The page shows at most this much of a key, a value or a column.
@@ -17,6 +18,11 @@ pub const MAX_SHOWN_BYTES: usize = 8 * 1024;
 const MAX_OPERATIONS: usize = 16;
 
 static PERMITS: Semaphore = Semaphore::const_new(MAX_OPERATIONS);
+
+/// Returns the offsets to read, once the user has asked `further` times to look further back.
+pub fn look_back(first: u64, further: u32) -> u64 {
+    first.saturating_mul(10u64.saturating_pow(further))
+}
 
 pub fn find_member(worker: &Worker, name: &str) -> Result<Member, ApiError> {
     worker.member(name).ok_or_else(|| match worker.report(name) {
@@ -47,10 +53,10 @@ pub async fn run_operation<T: Send + 'static, F: Future<Output = Result<T, Fault
             format!("The console is already running {MAX_OPERATIONS} operations. Try again in a moment.");
         return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, message));
     };
-    let work = operation(connector.clone());
+    let work = Order::current().scope(operation(connector.clone()));
     let task = tokio::spawn(async move {
         let _permit = permit;
-        work.await.map_err(|fault| fault.for_file(&connector.file))
+        work.await.map_err(|fault| connector.complete_fix(fault))
     });
     Ok(task.await.map_err(|_| Fault::internal("a request"))??)
 }

@@ -23,7 +23,7 @@ pub fn router() -> Router {
         "text/css; charset=utf-8": "style.css";
         "text/javascript; charset=utf-8":
             "app.js", "api.js", "chart.js", "connector.js", "contracts.js", "dom.js", "format.js", "health.js",
-            "letters.js", "overview.js", "sandboxes.js", "tail.js";
+            "letters.js", "overview.js", "sandboxes.js", "tables.js", "tail.js", "trace.js";
     };
     let index = ("/console", "text/html; charset=utf-8", include_str!("page/index.html"));
     // The page's URLs are relative, and resolve correctly only if its own URL has no trailing slash.

@@ -3,27 +3,35 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Router;
 use axum::extract::{Query, State};
 use axum::routing::{get, post};
+use axum::{Json, Router};
 use outfall_core::fault::Fault;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::history::History;
-use super::operations::{find_connector, run_operation};
+use super::operations::{find_connector, look_back, run_operation};
 use super::tails::{self, Tails};
+use super::verifications::{self, Verifications};
 use super::{dead_letters, page};
 use crate::config::Connector;
 use crate::config::WorkerSettings;
 use crate::contracts;
 use crate::http::api::{ApiError, ApiResult, not_found, ok};
 use crate::ops::status::WorkerReport;
+use crate::ops::tail::Start;
+use crate::ops::trace::report::Wanted;
+use crate::pipeline;
 use crate::sandboxes::ledger::Sandbox;
 use crate::sandboxes::remote::RouteServerClient;
 use crate::worker::{TargetState, Worker};
 
 const ROUTE_MAP_TIMEOUT: Duration = Duration::from_secs(5);
+/// A registry that hangs must not keep the contracts from being listed.
+const REVIEW_TIMEOUT: Duration = Duration::from_secs(5);
+/// A trace first looks at this many offsets.
+const TRACE_LOOK_BACK: u64 = 100_000;
 /// The overview's small charts show only this many of the latest samples.
 const OVERVIEW_SAMPLES: usize = 60;
 
@@ -52,6 +60,13 @@ pub fn router(worker: Arc<Worker>, settings: &WorkerSettings) -> Router {
         .route("/connector", get(connector))
         .route("/contracts", get(list_contracts))
         .route("/sandboxes", get(list_sandboxes))
+        .route("/trace", post(trace))
+        .route(
+            "/verification",
+            get(verifications::latest)
+                .post(verifications::start)
+                .with_state(Arc::new(Verifications::new(worker.clone()))),
+        )
         .route("/tail", get(tails::poll).with_state(Arc::new(Tails::new(worker.clone()))))
         .route("/dead-letters", get(dead_letters::list).with_state(worker.clone()))
         .route("/dead-letters/retry", post(dead_letters::retry).with_state(worker.clone()))
@@ -104,20 +119,51 @@ async fn connector(State(console): State<Arc<Console>>, Query(query): Query<Conn
     ok(console.describe(&report, usize::MAX))
 }
 
+#[derive(Deserialize)]
+struct TraceRequest {
+    connector: String,
+    id: Option<String>,
+    #[serde(default)]
+    key: String,
+    /// How many times the user has asked to look further.
+    #[serde(default)]
+    further: u32,
+}
+
+async fn trace(State(console): State<Arc<Console>>, Json(body): Json<TraceRequest>) -> ApiResult {
+    let request = crate::ops::trace::Request {
+        wanted: body.id.map_or(Wanted::Key(body.key), Wanted::Id),
+        start: Start::LookBack(look_back(TRACE_LOOK_BACK, body.further)),
+        route_map: console.route_map.clone().transpose()?,
+    };
+    let operation =
+        run_operation(find_connector(&console.worker, &body.connector)?, async move |connector| {
+            let resolved = pipeline::resolve(&connector).await?;
+            let runtime = tokio::runtime::Handle::current();
+            let search = move || runtime.block_on(crate::ops::trace::trace(&resolved, &request));
+            tokio::task::spawn_blocking(search).await.map_err(|_| Fault::internal("a trace"))
+        });
+    ok(operation.await?)
+}
+
 /// If the registry is unavailable, the reply still lists the contracts and their readers, without reviews.
 async fn list_contracts(
     State(console): State<Arc<Console>>,
     Query(query): Query<ConnectorQuery>,
 ) -> ApiResult {
     let connector = find_connector(&console.worker, &query.connector)?;
-    let connector =
-        Arc::new(Connector { contracts: connector.live_contracts.in_force(), ..(*connector).clone() });
+    let contracts = tokio::task::block_in_place(|| connector.live_contracts.for_display());
+    let connector = Arc::new(Connector { contracts, ..(*connector).clone() });
     let review = run_operation(connector.clone(), async |connector| {
         tokio::task::block_in_place(|| contracts::operations::review(&connector, false))
     });
-    let (reports, problem) = match review.await {
-        Ok(reports) => (reports, None),
-        Err(error) => (Vec::new(), Some(error.message)),
+    let (reports, problem) = match tokio::time::timeout(REVIEW_TIMEOUT, review).await {
+        Ok(Ok(reports)) => (reports, None),
+        Ok(Err(error)) => (Vec::new(), Some(error.message)),
+        Err(_elapsed) => (
+            Vec::new(),
+            Some("The schema registry does not answer, so the contracts' state in it is unknown.".into()),
+        ),
     };
     let entries = connector.contracts.0.iter().enumerate().map(|(index, contract)| {
         json!({

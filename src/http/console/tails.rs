@@ -11,23 +11,23 @@ use std::time::{Duration, Instant};
 use axum::extract::{Query, State};
 use axum::http::StatusCode;
 use outfall_core::capture::header;
-use outfall_core::fault::Fault;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::operations::{MAX_SHOWN_BYTES, find_connector, run_operation};
+use super::operations::{MAX_SHOWN_BYTES, find_connector, look_back, run_operation};
 use crate::config::Connector;
 use crate::http::api::{ApiError, ApiResult, ok};
 use crate::kafka::Record;
-use crate::ops::{record_json, tail};
+use crate::ops::record_json;
+use crate::ops::tail::{self, Reach, Start, Update};
 use crate::pipeline;
 use crate::worker::Worker;
 
 const MAX_TAILS: usize = 8;
 /// A tail keeps this many of the newest records that match.
 const MAX_RECORDS: usize = 100;
-/// A tail starts about this many offsets before the end, summed over all partitions.
-const LOOK_BACK: i64 = 20_000;
+/// A tail starts about this many offsets before the end, summed over all partitions. The page can ask for more.
+const LOOK_BACK: u64 = 20_000;
 /// Any producer can set the position header, so only this much of it is kept for sorting.
 const MAX_POSITION_BYTES: usize = 64;
 /// A tail ends when no page has polled it for this long.
@@ -40,13 +40,17 @@ pub struct Filter {
     connector: String,
     key: Option<String>,
     routing_key: Option<String>,
+    /// How many times the user has asked to look further.
+    #[serde(default)]
+    further: u32,
 }
 
-/// Records are sorted by these fields, in this order.
+/// Records are sorted by these fields, in this order. The position comes first, because a retried dead letter has a new
+/// position, but may have its old timestamp.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct SortKey {
-    timestamp_ms: Option<i64>,
     position: Vec<u8>,
+    timestamp_ms: Option<i64>,
     topic: String,
     partition: i32,
     offset: i64,
@@ -57,8 +61,10 @@ struct Tail {
     newest: BTreeMap<SortKey, Value>,
     /// The number of records that have matched, including those that have been dropped from `newest`.
     matched: u64,
-    /// Whether the tail has had time to read the existing records. Until then, an empty tail means nothing.
-    is_following: bool,
+    /// `None` until the tail has read the existing records. Until then, an empty tail means nothing.
+    reach: Option<Reach>,
+    /// Why some values are shown as bytes.
+    decoding_problem: Option<String>,
     /// Why the tail cannot read at the moment.
     problem: Option<String>,
 }
@@ -122,7 +128,8 @@ pub async fn poll(State(tails): State<Arc<Tails>>, Query(filter): Query<Filter>)
             polled_at: Instant::now(),
             newest: BTreeMap::new(),
             matched: 0,
-            is_following: false,
+            reach: None,
+            decoding_problem: None,
             problem: None,
         }
     });
@@ -130,7 +137,9 @@ pub async fn poll(State(tails): State<Arc<Tails>>, Query(filter): Query<Filter>)
     ok(json!({
         "records": Vec::from_iter(tail.newest.values().rev()),
         "matched": tail.matched,
-        "is_following": tail.is_following,
+        "reach": tail.reach.map(|reach| reach.to_string()),
+        "can_look_further": tail.reach.is_some_and(|reach| !reach.is_whole),
+        "decoding_problem": tail.decoding_problem,
         "problem": tail.problem,
     }))
 }
@@ -146,6 +155,7 @@ async fn run_tail(tails: Arc<Tails>, connector: Arc<Connector>, filter: Filter) 
         }
         tails.update(&filter, |tail| {
             tail.matched = 0;
+            tail.reach = None;
             tail.newest.clear();
         });
     }
@@ -161,22 +171,26 @@ async fn read_while_polled(
         let request = tail::Request {
             key: filter.key.clone(),
             routing_key: filter.routing_key.clone(),
-            look_back: LOOK_BACK,
-            until_end: false,
+            start: Start::LookBack(look_back(LOOK_BACK, filter.further)),
+            ..tail::Request::default()
         };
-        let on_record = |record: &Record, schema_id| {
-            tails.add_record(&filter, record, schema_id);
+        let on_update = |update: Update<'_>| {
+            let message = |fault| ApiError::from(fault).message;
+            match update {
+                Update::Record(record, schema_id) => tails.add_record(&filter, record, schema_id),
+                Update::CaughtUp(reach) => {
+                    tails.update(&filter, |tail| (tail.reach, tail.problem) = (Some(reach), None))
+                }
+                Update::Health(fault) => tails.update(&filter, |tail| tail.problem = fault.map(message)),
+                Update::Undecoded(fault) => {
+                    tails.update(&filter, |tail| tail.decoding_problem = Some(message(fault)))
+                }
+            }
             true
-        };
-        let on_health_check = |fault: Option<Fault>| {
-            tails.update(&filter, |tail| {
-                tail.is_following = true;
-                tail.problem = fault.map(|fault| ApiError::from(fault).message);
-            });
         };
         let read = async {
             let resolved = pipeline::resolve(&connector).await?;
-            tail::tail(&resolved, &request, on_record, on_health_check).await
+            tail::tail(&resolved, &request, on_update).await
         };
         let polls_stopped = async {
             while tails.is_polled(&filter) {

@@ -208,10 +208,11 @@ impl<'a> Finder<'a> {
             }
             all_ranges.extend(ranges);
         }
+        let mut progress =
+            Progress::new("read", "record").up_to(crate::kafka::Range::total_size(&all_ranges));
         let mut scan =
             Consumer::connect(&connector.kafka, Isolation::Committed).await?.scan(all_ranges).await?;
         scan.stall_timeout = SCAN_STALL_TIMEOUT;
-        let mut progress = Progress::new("read", "record");
         while let Some(mut record) = scan.next().await? {
             if record.header(header::REPLAY_ID).is_some() {
                 continue;

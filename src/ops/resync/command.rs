@@ -13,6 +13,7 @@ use crate::cli::files::read_and_resolve;
 use crate::cli::output::{CommandError, Exit, format_fault, print_stderr};
 use crate::cli::shared_arguments::{ChangeArguments, trimmed};
 use crate::config::WorkerSettings;
+use crate::support::progress::{Rate, describe_pace};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -53,10 +54,13 @@ pub async fn resync(arguments: Resync, settings: &WorkerSettings) -> Result<Exit
     let request = Request { table, action, condition };
     let (proposal, table_oid) = super::propose(&connector, &request).await?;
     let mut shown_at: Option<Instant> = None;
+    let mut rate = None;
     let show_progress = |snapshot: &TableSnapshot| {
+        let per_second = rate.get_or_insert_with(|| Rate::starting_at(snapshot.rows)).update(snapshot.rows);
         if shown_at.is_none_or(|at| at.elapsed() >= PROGRESS_INTERVAL) {
             shown_at = Some(Instant::now());
-            print_stderr(&format!("{snapshot}: {}\n", snapshot.describe_progress()));
+            let pace = describe_pace(per_second, Some(snapshot.remaining()));
+            print_stderr(&format!("{snapshot}: {}{pace}\n", snapshot.describe_progress()));
         }
     };
     let act = async {

@@ -182,8 +182,11 @@ pub async fn submit(connector: &Connector, request: &Request, table_oid: u32) ->
     let slot = &connector.postgres.slot;
     let session = Session::connect(&connector.postgres.conninfo).await?;
     schema::RESYNCS.ensure(&session).await?;
+    let audit =
+        super::audit_record(connector, "resync", serde_json::json!({ "table": request.table })).to_string();
     let request_id =
-        requests::submit(&session, slot, table_oid, request.action, request.condition.as_deref()).await?;
+        requests::submit(&session, slot, table_oid, request.action, request.condition.as_deref(), &audit)
+            .await?;
     Ok(Submitted { request_id, result: None, lsn: Signal::Ping.send(&session, slot).await? })
 }
 

@@ -125,6 +125,15 @@ fn describe_progress(report: &Report) -> String {
     for SnapshotReport { table, is_resync, progress, .. } in &report.snapshots {
         text += &line(if *is_resync { "resync" } else { "snapshot" }, &format!("{table}: {progress}"));
     }
+    if let Some(worker) = &report.worker {
+        if worker.backfill_remaining > 0 {
+            text += &line(
+                "old rows",
+                &format!("{} to go{}", with_commas(worker.backfill_remaining), worker.backfill_pace),
+            );
+        }
+        text.extend(worker.waits.iter().map(|wait| line("warning", &printable(wait.as_bytes()))));
+    }
     text.extend(report.stale_tables.iter().map(|table| line("stale", &table.explain())));
     for blocked in &report.blocked_tables {
         let table = printable(blocked.table.as_bytes());

@@ -10,7 +10,9 @@ use serde::{Deserialize, Serialize};
 use crate::backfill::snapshot::StaleTable;
 use crate::dead_letters::store::replays;
 use crate::kafka::effective_settings::EffectiveSettings;
+use crate::ops::MAX_LISTED_NAMES;
 use crate::pipeline::{HotKey, State, Status};
+use crate::support::progress::describe_pace;
 
 /// The producer settings of each connector, as a worker's `/settings` route returns them.
 pub type WorkerConfigs = BTreeMap<String, EffectiveSettings>;
@@ -137,6 +139,18 @@ pub struct WorkerReport {
     pub safe_wal_bytes: Option<i64>,
     #[serde(default)]
     pub backfill_remaining: u64,
+    /// The rate of a backfill or snapshot, and the time that is left, as in ", 900 a second, about 2 min left".
+    #[serde(default)]
+    pub backfill_pace: String,
+    /// The open transactions that the connector is waiting for, each as a sentence.
+    #[serde(default)]
+    pub waits: Vec<String>,
+    /// Why each table that has not joined yet is waiting.
+    #[serde(default)]
+    pub waiting_tables: Vec<Fault>,
+    /// What is wrong with each stale table, by its name.
+    #[serde(default)]
+    pub stale_tables: BTreeMap<String, String>,
     #[serde(default)]
     pub dead_letters: u64,
     #[serde(default)]
@@ -170,6 +184,10 @@ impl WorkerReport {
             retained_bytes: status.slot.as_ref().map(|slot| slot.retained_bytes),
             safe_wal_bytes: status.slot.as_ref().and_then(|slot| slot.safe_wal_bytes),
             backfill_remaining: status.backfill_remaining,
+            backfill_pace: describe_pace(status.old_rows_per_second, Some(status.backfill_remaining)),
+            waits: status.blockers.list(),
+            waiting_tables: status.waiting_tables.values().take(MAX_LISTED_NAMES).cloned().collect(),
+            stale_tables: BTreeMap::new(),
             dead_letters: status.dead_letters,
             is_cleanup_failing: status.is_cleanup_failing,
             skews: status.skews.clone(),

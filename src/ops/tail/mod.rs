@@ -1,152 +1,206 @@
-//! `outfall tail`: shows a connector's committed records as a consumer sees them. The console uses it too.
-//! `command` has the arguments and the output.
+//! `outfall tail`: shows a connector's committed records as a consumer sees them. The console and `outfall trace` use it too.
+//!
+//! - `command`: the arguments and the output.
+//! - `topics`: finds the connector's own partitions.
+//! - `look_back`: decides how far back to read in each.
+//! - `matching`: compares a key or an id with what the operator has typed.
+//! - `decoder`: turns encoded keys and values into JSON.
 
 pub mod command;
+mod decoder;
+mod look_back;
+pub mod matching;
+mod topics;
 
-use std::collections::HashMap;
+use std::collections::HashSet;
+use std::fmt;
 use std::time::{Duration, Instant};
 
-use outfall_contract::Contracts;
-use outfall_core::capture::derived::Part;
+use decoder::ValueDecoder;
 use outfall_core::capture::header;
 use outfall_core::fault::Fault;
 use outfall_core::text::counted;
+use topics::TopicFinder;
 
 use crate::config::Connector;
 use crate::kafka::{Consumer, Isolation, Range, Record, Scan};
-use crate::pipeline::topics::readable_topics;
-use crate::registry::{Decoded, SchemaCache, value_subject};
+use crate::support::progress::Progress;
 
 const POLL_TIMEOUT: Duration = Duration::from_millis(50);
 /// How soon a new topic or partition is noticed.
 const DISCOVERY_INTERVAL: Duration = Duration::from_secs(2);
-/// How long the registry is left alone after it has failed.
-const REGISTRY_PAUSE: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Default)]
 pub struct Request {
     pub key: Option<String>,
+    pub id: Option<String>,
+    pub topic: Option<String>,
     pub routing_key: Option<String>,
-    /// Start about this many offsets before the end, summed over all partitions.
-    pub look_back: i64,
+    pub start: Start,
+    /// The key that the wanted records probably have. [`Start::LookBack`] reads further in its partitions.
+    pub likely_key: Option<Vec<u8>>,
     /// Stop after the records that existed at the start.
     pub until_end: bool,
 }
 
-impl Request {
-    fn matches(&self, record: &Record, routing_header: &str) -> bool {
-        let matches = |wanted: &Option<String>, found: Option<&[u8]>| {
-            wanted.as_ref().is_none_or(|wanted| found == Some(wanted.as_bytes()))
-        };
-        matches(&self.key, record.key.as_deref()) && matches(&self.routing_key, record.header(routing_header))
+#[derive(Clone, Copy, Debug, Default)]
+pub enum Start {
+    #[default]
+    End,
+    /// About this many offsets before the end, summed over all partitions.
+    LookBack(u64),
+    /// The first record whose timestamp is this or later, in Unix milliseconds.
+    Since(i64),
+    Beginning,
+}
+
+/// What a tail tells its caller.
+pub enum Update<'a> {
+    /// A record that matches. An encoded value has been replaced with its JSON, and comes with its schema's id.
+    Record(&'a Record, Option<u32>),
+    /// The records that existed at the start have been read.
+    CaughtUp(Reach),
+    /// This comes every few seconds while the tail follows the topics. It has a fault if Kafka does not answer.
+    Health(Option<Fault>),
+    /// The registry has failed, so encoded values stay as they are for a while.
+    Undecoded(Fault),
+}
+
+/// How much of the topics a tail has looked at.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reach {
+    offsets: u64,
+    /// Whether that is all that the topics hold.
+    pub is_whole: bool,
+    /// No record with a later timestamp than this was left out, provided that timestamps rise within a partition.
+    back_to_ms: Option<i64>,
+}
+
+impl fmt::Display for Reach {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_whole {
+            return f.write_str("Looked at every record that Kafka still has.");
+        }
+        write!(f, "Looked at the newest {}", counted(self.offsets, "offset"))?;
+        match self.back_to_ms.and_then(|ms| jiff::Timestamp::from_millisecond(ms).ok()) {
+            Some(time) => write!(f, ", which go back to {time:.0}."),
+            None => f.write_str("."),
+        }
     }
 }
 
-/// Calls `show` with each matching record, until it returns `false`. An encoded value is replaced with its JSON,
-/// and `show` then also gets the schema's id.
-///
-/// While this follows the topics, it calls `report_health` every few seconds: with a fault if Kafka does not
-/// answer, and otherwise with `None`.
+/// Calls `notify` with each update, until it returns `false`.
 pub async fn tail(
     connector: &Connector,
     request: &Request,
-    mut show: impl FnMut(&Record, Option<u32>) -> bool,
-    mut report_health: impl FnMut(Option<Fault>),
+    notify: impl FnMut(Update<'_>) -> bool,
 ) -> Result<(), Fault> {
-    let schema_cache = connector.registry.as_ref().map(SchemaCache::new).transpose()?;
-    let mut decoder = ValueDecoder { schema_cache, contracts: connector.contracts.clone(), failed_at: None };
-    // Returns whether to continue.
-    let mut handle = |mut record: Record| {
-        if connector.derived_schemas.is_some() {
-            decoder.decode_key(&mut record);
-        }
-        if !request.matches(&record, &connector.routing.header) {
-            return true;
-        }
-        let schema_id = decoder.decode(&mut record);
-        show(&record, schema_id)
-    };
-    let mut metadata_client = connect(connector).await?;
-    let mut partition_counts = HashMap::new();
-    let mut new_ranges = discover(connector, &metadata_client, &mut partition_counts).await?;
-    let per_partition = (request.look_back as u64).div_ceil(new_ranges.len().max(1) as u64) as i64;
-    for range in &mut new_ranges {
-        range.start = range.start.max(range.end - per_partition);
+    let finder = TopicFinder::new(connector, request.topic.as_deref());
+    let mut tail = Tail { connector, request, finder, decoder: ValueDecoder::new(connector)?, notify };
+    let client = connect(connector).await?;
+    let existing = tail.finder.find_new(&client).await?;
+    if !tail.finder.left_out.is_empty() {
+        let topics = counted(tail.finder.left_out.len() as u64, "matching topic");
+        tracing::info!("leaving out {topics} to which this connector has never published");
     }
-    let mut scan = connect(connector).await?.scan(Vec::new()).await?;
-    if request.until_end {
-        scan.add(new_ranges).await?;
+    if tail.read_existing(&client, &existing).await? && !request.until_end {
+        tail.follow(client, existing.into_iter().map(|range| Range { start: range.end, ..range }).collect())
+            .await?;
+    }
+    Ok(())
+}
+
+struct Tail<'a, F> {
+    connector: &'a Connector,
+    request: &'a Request,
+    finder: TopicFinder<'a>,
+    decoder: ValueDecoder,
+    notify: F,
+}
+
+impl<F: FnMut(Update<'_>) -> bool> Tail<'_, F> {
+    /// Returns whether to continue.
+    async fn read_existing(&mut self, client: &Consumer, existing: &[Range]) -> Result<bool, Fault> {
+        let mut ranges = existing.to_vec();
+        match self.request.start {
+            Start::End => return Ok(true),
+            Start::LookBack(offsets) => {
+                let key =
+                    self.request.likely_key.as_deref().or(self.request.key.as_deref().map(str::as_bytes));
+                look_back::shorten(&mut ranges, offsets, key);
+            }
+            Start::Since(time_ms) => client.skip_before(&mut ranges, time_ms).await?,
+            Start::Beginning => {}
+        }
+        let shortened = ranges.iter().zip(existing).filter(|(range, whole)| range.start > whole.start);
+        let mut unseen: HashSet<_> =
+            shortened.map(|(range, _)| (range.topic.clone(), range.partition)).collect();
+        let mut reach =
+            Reach { offsets: Range::total_size(&ranges), is_whole: unseen.is_empty(), back_to_ms: None };
+        // A spinner would get between the records that are printed.
+        let mut progress =
+            self.request.id.as_ref().map(|_| Progress::new("read", "record").up_to(reach.offsets));
+        let mut scan = connect(self.connector).await?.scan(ranges).await?;
         while let Some(record) = scan.next().await? {
-            if !handle(record) {
-                break;
+            if !unseen.is_empty() && unseen.remove(&(record.topic.clone(), record.partition)) {
+                reach.back_to_ms = reach.back_to_ms.max(record.timestamp_ms);
+            }
+            progress.iter_mut().for_each(Progress::increment);
+            if !self.handle(record) {
+                return Ok(false);
             }
         }
-        return Ok(());
+        Ok((self.notify)(Update::CaughtUp(reach)))
     }
-    tracing::info!("following {}", counted(partition_counts.len() as u64, "topic"));
-    loop {
-        scan.add(new_ranges.drain(..).map(|range| Range { end: i64::MAX, ..range }).collect()).await?;
-        let discovered_at = Instant::now();
-        while discovered_at.elapsed() < DISCOVERY_INTERVAL {
-            if let Some(record) = scan.poll(POLL_TIMEOUT).await?
-                && !handle(record)
-            {
-                return Ok(());
+
+    async fn follow(&mut self, mut client: Consumer, mut new_ranges: Vec<Range>) -> Result<(), Fault> {
+        let mut scan = connect(self.connector).await?.scan(Vec::new()).await?;
+        tracing::info!("following {}", counted(self.finder.partition_counts.len() as u64, "topic"));
+        loop {
+            scan.add(new_ranges.drain(..).map(|range| Range { end: i64::MAX, ..range }).collect()).await?;
+            let discovered_at = Instant::now();
+            while discovered_at.elapsed() < DISCOVERY_INTERVAL {
+                if let Some(record) = scan.poll(POLL_TIMEOUT).await?
+                    && !self.handle(record)
+                {
+                    return Ok(());
+                }
             }
-        }
-        match discover(connector, &metadata_client, &mut partition_counts).await {
-            Ok(ranges) => {
-                report_health(None);
-                new_ranges = ranges;
-            }
-            Err(fault) => {
-                report_health(Some(fault.for_file(&connector.file)));
+            let found = self.finder.find_new(&client).await;
+            (self.notify)(Update::Health(
+                found.clone().err().map(|fault| self.connector.complete_fix(fault)),
+            ));
+            match found {
+                Ok(ranges) => new_ranges = ranges,
                 // The credentials may have been rotated, and only a new client reads them again.
-                if let Ok(clients) = reconnect(connector, &scan).await {
-                    (metadata_client, scan) = clients;
+                Err(_) => {
+                    if let Ok(clients) = reconnect(self.connector, &scan).await {
+                        (client, scan) = clients;
+                    }
                 }
             }
         }
     }
-}
 
-/// Decodes values with the registry's schemas, for as long as the registry answers.
-struct ValueDecoder {
-    schema_cache: Option<SchemaCache>,
-    contracts: Contracts,
-    failed_at: Option<Instant>,
-}
-
-impl ValueDecoder {
-    /// If the record's value is encoded, replaces it with its JSON and returns the schema's id.
-    fn decode(&mut self, record: &mut Record) -> Option<u32> {
-        let subject = value_subject(&self.contracts, record.topic.as_bytes(), record.header(header::TYPE));
-        let Decoded { id, json, .. } = self.try_decode(&subject, record, Part::Value)?;
-        record.value = Some(json.into());
-        Some(id)
-    }
-
-    /// If the record's key is encoded, replaces it with its JSON. A string loses its quotes, so that `--key` finds it.
-    fn decode_key(&mut self, record: &mut Record) {
-        let subject = format!("{}-key", record.topic);
-        if let Some(Decoded { json, .. }) = self.try_decode(&subject, record, Part::Key) {
-            record.key = Some(serde_json::from_str::<String>(&json).unwrap_or(json).into());
+    /// Returns whether to continue.
+    fn handle(&mut self, mut record: Record) -> bool {
+        if self.finder.is_from_another_connector(&record) {
+            return true;
         }
-    }
-
-    fn try_decode(&mut self, subject: &str, record: &Record, part: Part) -> Option<Decoded> {
-        let bytes = if part == Part::Key { &record.key } else { &record.value };
-        if self.failed_at.is_some_and(|at| at.elapsed() < REGISTRY_PAUSE) {
-            return None;
+        if self.connector.derived_schemas.is_some() {
+            self.decoder.decode_key(&mut record);
         }
-        self.schema_cache
-            .as_mut()?
-            .decode_part(subject, part, bytes.as_deref()?, |name| record.header(name))
-            .unwrap_or_else(|fault| {
-                tracing::warn!("showing values as bytes for now: {fault}");
-                self.failed_at = Some(Instant::now());
-                None
-            })
+        let Request { key, id, routing_key, .. } = self.request;
+        let has =
+            |wanted: &Option<String>, found| wanted.as_deref().is_none_or(|it| matching::is_same(it, found));
+        let matches = has(key, record.key.as_deref())
+            && has(id, record.header(header::ID))
+            && has(routing_key, record.header(&self.connector.routing.header));
+        let schema_id = if matches { self.decoder.decode(&mut record) } else { None };
+        if let Some(fault) = self.decoder.failure.take() {
+            (self.notify)(Update::Undecoded(fault));
+        }
+        !matches || (self.notify)(Update::Record(&record, schema_id))
     }
 }
 
@@ -159,22 +213,4 @@ async fn reconnect(connector: &Connector, scan: &Scan) -> Result<(Consumer, Scan
     let metadata_client = connect(connector).await?;
     let scan = connect(connector).await?.scan(scan.remaining()).await?;
     Ok((metadata_client, scan))
-}
-
-/// Returns the partitions that `partition_counts` does not include yet, and updates the counts.
-async fn discover(
-    connector: &Connector,
-    metadata_client: &Consumer,
-    partition_counts: &mut HashMap<String, i32>,
-) -> Result<Vec<Range>, Fault> {
-    let topics = readable_topics(connector, metadata_client, &[]).await?;
-    let mut ranges = Vec::new();
-    for (topic, count) in &topics {
-        let known = partition_counts.get(topic).copied().unwrap_or(0);
-        for partition in known..*count {
-            ranges.push(metadata_client.range(topic, partition).await?);
-        }
-    }
-    partition_counts.extend(topics);
-    Ok(ranges)
 }

@@ -49,7 +49,7 @@ pub async fn verify(arguments: &Verify, settings: &WorkerSettings) -> Result<Exi
     Ok(if report.passed { Exit::Done } else { Exit::Failed })
 }
 
-fn describe(report: &Report) -> String {
+pub fn describe(report: &Report) -> String {
     let mut text = format!("{}: {}\n", report.connector, result(report.passed));
     for (verdict, &count) in report.counts.iter().rev() {
         if count > 0 || *verdict == Verdict::Verified {

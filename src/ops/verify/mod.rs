@@ -10,7 +10,7 @@
 
 pub mod command;
 mod fact_collector;
-mod report;
+pub mod report;
 mod scope;
 mod tables;
 mod verdict;

@@ -14,7 +14,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use outfall_core::capture::OldRows;
 use outfall_core::capture::header;
 use outfall_core::checkpoint::Checkpoint;
-use outfall_core::fault::Fault;
+use outfall_core::fault::{Code, Fault};
 
 use super::fact_collector::{FactCollector, Findings};
 use super::scope::Scope;
@@ -28,7 +28,7 @@ use crate::kafka::{self, Consumer, Isolation, Range};
 use crate::ops::inspection::Database;
 use crate::ops::schema_variants::SchemaVariants;
 use crate::ops::slot_backlog::lenient_filter;
-use crate::ops::{SCAN_STALL_TIMEOUT, outbox_rows, user_condition};
+use crate::ops::{SCAN_STALL_TIMEOUT, outbox_rows, outbox_sql, own_topics, user_condition};
 use crate::pipeline::topics::readable_topics;
 use crate::postgres::catalog::table::Table;
 use crate::postgres::schema;
@@ -60,7 +60,7 @@ pub async fn verify(scope: &Scope<'_>, outboxes: &[usize]) -> Result<Findings, F
     verification.read_slot(scope).await?;
     verification.read_backfill(&snapshot).await?;
     verification.read_dead_letters().await?;
-    let expired = verification.read_topics(&ranges_before_snapshot).await?;
+    let expired = verification.read_topics(&snapshot, &ranges_before_snapshot).await?;
     verification.read_tables(&snapshot, &user_condition(condition), &expired).await?;
     let only_outbox =
         outboxes.first().copied().filter(|_| outboxes.len() < database.connector.outboxes.len());
@@ -186,9 +186,40 @@ impl Verification<'_> {
         Ok(())
     }
 
-    async fn read_topics(&mut self, ranges_before_snapshot: &[Range]) -> Result<ExpiredPartitions, Fault> {
+    /// Removes the topics that match an outbox's pattern, but that only other connectors write to. A topic is this
+    /// connector's if it has published to it, or if one of its rows belongs there.
+    async fn drop_others_topics(
+        &self,
+        snapshot: &SnapshotSession,
+        ranges: &mut Vec<Range>,
+    ) -> Result<(), Fault> {
+        let Database { connector, catalog, .. } = self.database;
+        let mut others = BTreeSet::from_iter(ranges.iter().map(|range| range.topic.clone()));
+        others.retain(|topic| !own_topics::is_own(connector, self.checkpoint, topic));
+        for (table, outbox) in catalog.outbox_tables.iter().zip(&connector.outboxes) {
+            if others.is_empty() {
+                break;
+            }
+            table.require_reading(&snapshot.session)?;
+            match outbox_sql::topics(snapshot, table, outbox, "true", None).await {
+                Ok(topics) => others.retain(|topic| !topics.contains(topic)),
+                // There are too many topics to list.
+                Err(fault) if fault.code == Code::Topic => others.clear(),
+                Err(fault) => return Err(fault),
+            }
+        }
+        ranges.retain(|range| !others.contains(&range.topic));
+        Ok(())
+    }
+
+    async fn read_topics(
+        &mut self,
+        snapshot: &SnapshotSession,
+        ranges_before_snapshot: &[Range],
+    ) -> Result<ExpiredPartitions, Fault> {
         let settings = &self.database.connector.kafka;
-        let ranges = self.outbox_ranges().await?;
+        let mut ranges = self.outbox_ranges().await?;
+        self.drop_others_topics(snapshot, &mut ranges).await?;
         let mut expired = ExpiredPartitions::new();
         let mut is_compacted = false;
         for range in &ranges {
@@ -206,9 +237,9 @@ impl Verification<'_> {
             .iter()
             .map(|range| ((&*range.topic, range.partition), range.end))
             .collect();
+        let mut progress = Progress::new("read", "record").up_to(Range::total_size(&ranges));
         let mut scan = Consumer::connect(settings, Isolation::Committed).await?.scan(ranges).await?;
         scan.stall_timeout = SCAN_STALL_TIMEOUT;
-        let mut progress = Progress::new("read", "record");
         while let Some(mut record) = scan.next().await? {
             if record.header(header::REPLAY_ID).is_none() {
                 self.variants.decode(&mut record)?;

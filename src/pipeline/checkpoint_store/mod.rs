@@ -106,7 +106,7 @@ impl CheckpointStore {
         crash_point("before-fencing");
         self.producer.fence().await?;
         crash_point("after-fencing");
-        let entries = read_checkpoints(&self.connector, session, slot_lsn, ReadMode::Complete).await?;
+        let entries = read_checkpoints(&self.connector, Some(session), slot_lsn, ReadMode::Complete).await?;
         let stored = StoredCheckpoints::current(&entries)?;
         let checkpoint = stored.highest()?;
         self.writer.take_over(&stored);
@@ -202,6 +202,16 @@ pub async fn peek_checkpoint(
     connector: &Connector,
     session: &Session,
     slot_lsn: Option<Lsn>,
+    mode: ReadMode,
+) -> Result<Option<Checkpoint>, Fault> {
+    peek_checkpoint_with(connector, Some(session), slot_lsn, mode).await
+}
+
+/// Like [`peek_checkpoint`]. Only a checkpoint in Postgres needs a session.
+pub async fn peek_checkpoint_with(
+    connector: &Connector,
+    session: Option<&Session>,
+    slot_lsn: Option<Lsn>,
     mut mode: ReadMode,
 ) -> Result<Option<Checkpoint>, Fault> {
     let mut attempt = 1;
@@ -240,7 +250,7 @@ async fn read_erased(connector: &Connector, session: &Session) -> Result<Entries
 /// Reads the entries that should hold checkpoints. A topic is read backwards, and only as far as necessary.
 async fn read_checkpoints(
     connector: &Connector,
-    session: &Session,
+    session: Option<&Session>,
     slot_lsn: Option<Lsn>,
     mode: ReadMode,
 ) -> Result<Entries, Fault> {
@@ -250,6 +260,9 @@ async fn read_checkpoints(
     };
     match connector.checkpoints {
         CheckpointLocation::Kafka => checkpoint_topic::read(&connector.kafka, mode, search).await,
-        CheckpointLocation::Postgres => table::load(session, &connector.postgres.slot, CHECKPOINT_KEY).await,
+        CheckpointLocation::Postgres => {
+            let session = session.ok_or_else(|| Fault::internal("the reading of a checkpoint"))?;
+            table::load(session, &connector.postgres.slot, CHECKPOINT_KEY).await
+        }
     }
 }

@@ -17,6 +17,7 @@ use tokio_postgres::types::Type;
 use crate::config::{Connector, Source};
 use crate::pipeline::catalog::Catalog;
 use crate::pipeline::encoders::outbox_encoder;
+use crate::pipeline::schema_changes;
 use crate::wal_messages::content;
 
 pub struct Relations {
@@ -199,6 +200,11 @@ impl Relations {
     fn add_version(&mut self, relation: Relation, definition: Option<&TableDefinition>) {
         let Some(source) = self.outbox_source(&relation) else { return };
         let shape = self.shape_of(&relation, definition);
+        if let Some(KnownTable { encoder: Encoder::Outbox(earlier), .. }) = self.tables.get(&shape.oid)
+            && let Ok(earlier) = &**earlier
+        {
+            schema_changes::log(&shape.table, &earlier.shape().columns, &shape.columns);
+        }
         // The column history only describes the versions from before the catalog was read.
         let history = self.column_history(shape.oid).filter(|_| self.relation_lsn < self.catalog_lsn);
         let encoder = Encoder::Outbox(outbox_encoder(&self.connector, source, &shape, history).into());

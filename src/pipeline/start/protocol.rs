@@ -111,8 +111,11 @@ async fn resolve_sources(
     }
     context.table_warnings = warnings;
     let selection = &resolved.selection;
-    let waiting = selection.waiting.iter().filter_map(|(table, _)| selection.tables.get(&table.oid));
-    let waiting = waiting.map(ToString::to_string).collect();
+    let waiting = selection.waiting.iter().map(|(table, _)| table);
+    let with_cause = |table: &crate::config::WaitingTable| {
+        Some((selection.tables.get(&table.oid)?.to_string(), resolved.explain(table.cause.clone())))
+    };
+    let waiting = waiting.filter_map(with_cause).collect();
     context.status.with(|status| status.waiting_tables = waiting);
     context.connector = Arc::new(resolved);
     Ok(())

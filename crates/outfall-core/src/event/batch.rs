@@ -66,6 +66,27 @@ pub enum BatchEntry<'a> {
     Mark(Mark),
 }
 
+/// What a record stands for. The metrics count records by this.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum RecordKind {
+    /// Any record that is not about an ordinary table, such as an outbox's event.
+    #[default]
+    Event,
+    Insert,
+    Update,
+    Delete,
+    Truncate,
+    /// A row that a snapshot has read.
+    Read,
+    /// The second record of a delete.
+    Tombstone,
+}
+
+impl RecordKind {
+    /// The names, in the order of the variants.
+    pub const NAMES: [&str; 7] = ["event", "insert", "update", "delete", "truncate", "read", "tombstone"];
+}
+
 /// The part of a record by which a message names the record's row.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum RowLabel {
@@ -108,6 +129,7 @@ struct EventFields {
     source_index: usize,
     partition: Option<i32>,
     row_label: RowLabel,
+    kind: RecordKind,
     /// Everything that was written for this event.
     bytes: Span,
     topic: Span,
@@ -332,6 +354,10 @@ impl EventWriter<'_> {
         self.fields.partition = Some(partition);
     }
 
+    pub fn kind(&mut self, kind: RecordKind) {
+        self.fields.kind = kind;
+    }
+
     pub fn label_row_by(&mut self, label: RowLabel) {
         self.fields.row_label = label;
     }
@@ -373,6 +399,10 @@ impl<'a> Event<'a> {
     /// The partition that the row chose. With `None`, the key determines the partition.
     pub fn partition(&self) -> Option<i32> {
         self.fields.partition
+    }
+
+    pub fn kind(&self) -> RecordKind {
+        self.fields.kind
     }
 
     pub fn row_label(&self) -> RowLabel {

@@ -16,7 +16,7 @@ mod names;
 mod position;
 mod row;
 
-pub use batch::{Batch, BatchEntry, Event, EventWriter, Mark, RowLabel, SnapshotProgress};
+pub use batch::{Batch, BatchEntry, Event, EventWriter, Mark, RecordKind, RowLabel, SnapshotProgress};
 pub use column_history::{ColumnHistory, EarlierColumn};
 pub use dead_letter::{DeadLetter, Entity, LetterKind, Replay, TableShape};
 pub use header::Header;

@@ -23,7 +23,7 @@ metadata:
   name: {{ include "outfall.name" . }}
   labels: {{ toJson .Values.monitoring.labels }}
 spec:
-  {{- .Files.Get "files/alerts.yml" | nindent 2 }}
+  {{- .Files.Get "files/alerts.yml" | replace "docs/runbooks.md#" (printf "%s#" .Values.monitoring.runbooksUrl) | nindent 2 }}
 {{- end }}
 {{- if .Values.monitoring.dashboard }}
 ---

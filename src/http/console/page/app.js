@@ -11,10 +11,12 @@ import { prose } from "./format.js";
 import { lettersTab } from "./letters.js";
 import { overview } from "./overview.js";
 import { sandboxes } from "./sandboxes.js";
+import { tablesTab } from "./tables.js";
 import { tailTab } from "./tail.js";
+import { traceTab } from "./trace.js";
 
 const REFRESH_MS = 1000;
-const TABS = [statusTab, tailTab, lettersTab, contractsTab];
+const TABS = [statusTab, traceTab, tailTab, lettersTab, tablesTab, contractsTab];
 const main = document.getElementById("view");
 const errorBox = document.getElementById("trouble");
 const nav = document.getElementById("main-nav");

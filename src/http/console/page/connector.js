@@ -61,7 +61,7 @@ export function connectorView(query, tabs) {
       h("div", { class: "title" }, h("h1", {}, text(name), badge(...verdict(connector))), controls(connector)),
       h("div", { id: "concerns" }, concerns(connector)),
       h("nav", { class: "tabs", "aria-label": "Connector" }, tabs.map(link)),
-      h("div", { id: "tab", "data-key": location.hash }, content.form?.(), drawTab(connector)),
+      h("div", { id: "tab", "data-key": `${name}/${tab.view}` }, content.form?.(), drawTab(connector)),
     ],
   };
 }

@@ -30,7 +30,7 @@ export const contractsTab = {
   view: "contracts",
   title: "Contracts",
   open: ({ connector }) => ({
-    refreshMs: 30000,
+    refreshMs: 10000,
     load: () => get("contracts", { connector }),
     draw: ({ contracts, problem }) => [
       problem && callout("warn", h("p", {}, prose(problem))),

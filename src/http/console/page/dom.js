@@ -11,7 +11,7 @@ export function h(tag, attributes, ...children) {
     if (HANDLERS.includes(name)) node[name] = value;
     else if (value != null && value !== false) node.setAttribute(name, value === true ? "" : value);
   }
-  node.append(...children.flat(Infinity).filter((child) => child != null && child !== false));
+  node.append(...children.flat(Infinity).filter((child) => child != null && child !== false && child !== ""));
   return node;
 }
 
@@ -34,6 +34,8 @@ function patchChildren(parent, model) {
 }
 
 function patch(old, node) {
+  // A field that the user has typed in ignores its attribute, so a new value from the address must be set directly.
+  if (old.nodeName === "INPUT" && old.defaultValue !== node.defaultValue) old.value = node.defaultValue;
   for (const name of old.getAttributeNames()) if (!node.hasAttribute(name)) old.removeAttribute(name);
   for (const { name, value } of node.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   for (const name of HANDLERS) old[name] = node[name];
@@ -79,6 +81,7 @@ export function ask(title, body, verb, tone) {
   dialog.replaceChildren(content);
   dialog.returnValue = "";
   dialog.showModal();
+  dialog.querySelector(".bad.callout")?.scrollIntoView({ block: "nearest" });
   return new Promise((resolve) => {
     dialog.onclose = () => resolve(dialog.returnValue === "yes");
   });

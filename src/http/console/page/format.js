@@ -33,6 +33,9 @@ export function data(value) {
   return [data(value.start), remark(` … ${size(value.bytes)} in all`)];
 }
 
+/** Shows a message that begins in lower case, as the log's do. */
+export const sentence = (message) => prose(message.charAt(0).toUpperCase() + message.slice(1));
+
 /** Shows one of Outfall's messages, with the parts between backticks as code. */
 export function prose(message) {
   return text(message)

@@ -1,7 +1,7 @@
 // Judges whether a connector is healthy, and says what to do if it is not.
 
 import { callout, h } from "./dom.js";
-import { counted, duration, prose, size } from "./format.js";
+import { counted, duration, prose, sentence, size } from "./format.js";
 
 const BEHIND_SECONDS = 30;
 const LOW_SAFE_WAL_BYTES = 2 ** 30;
@@ -15,13 +15,15 @@ const standingBy = (holder) =>
 export function verdict({ report, holder }) {
   const { state, ready, fault, lag_seconds: lag, backfill_remaining: left } = report;
   if (state === "failed") return ["bad", "Failed"];
+  if (state === "paused" && fault) return ["bad", "Paused"];
   if (state === "retrying" || fault) return ["warn", "Retrying"];
   if (state === "paused") return ["warn", "Paused", "Postgres keeps its WAL until you resume it."];
+  if (report.waits.length && state !== "backfilling" && state !== "streaming") return ["warn", "Blocked"];
   if (state === "standby") return ["info", "Standby", standingBy(holder)];
   if (state === "starting") return ["info", "Starting"];
   if (state === "stopped") return ["info", "Stopped"];
   if (!ready) return ["warn", "Stalled", "It has made no progress for 10 s. Check Kafka, Postgres and the network."];
-  if (state === "backfilling" || left) return ["ok", "Backfilling", `About ${counted(left, "old row")} to go.`];
+  if (state === "backfilling" || left) return ["ok", "Backfilling", `About ${counted(left, "old row")} to go${report.backfill_pace}.`];
   if (lag > BEHIND_SECONDS) {
     return [
       "warn",
@@ -50,7 +52,12 @@ export function concerns(connector) {
     "Look at them",
   );
   return [
-    report.fault && faultBox(tone, report.fault, h("p", { class: "quiet" }, again)),
+    report.fault && faultBox(tone, report.fault, report.state !== "paused" && h("p", { class: "quiet" }, again)),
+    ...report.waits.map((wait) => note("warn", sentence(wait))),
+    ...report.waiting_tables.map((fault) => faultBox("warn", fault)),
+    ...Object.values(report.blockages).map((fault) => faultBox("bad", fault)),
+    ...Object.values(report.stale_tables).map((explanation) => note("warn", sentence(explanation))),
+    report.watch_failure && note("warn", prose(`The worker cannot check the publication: ${report.watch_failure}`)),
     advice && note(tone, advice),
     ...report.contract_problems.map((fault) =>
       faultBox("warn", fault, h("p", {}, "The earlier contract is in force.")),

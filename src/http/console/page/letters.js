@@ -4,12 +4,16 @@
 
 import { exclusiveAction, get, notify, post } from "./api.js";
 import { ask, badge, button, callout, h, quiet, table } from "./dom.js";
-import { counted, data, prose, size, text } from "./format.js";
+import { count, counted, data, prose, size, text } from "./format.js";
+import { addressOf } from "./health.js";
 
-/** Retries dead letters, with the corrected values in `columns` if there are any. Resolves to the worker's message. */
+/** Retries dead letters, with the corrected values in `columns` if there are any. Throws if any still waits. */
 async function retry(selection, columns) {
   notify("info", "Retrying…");
-  return (await post("dead-letters/retry", { ...selection, columns })).message;
+  const { message, has_failed: hasFailed } = await post("dead-letters/retry", { ...selection, columns });
+  if (!hasFailed) return message;
+  const [letter] = selection.position ? (await get("dead-letters", selection)).letters : [];
+  throw new Error(letter?.cause ? `The event is still bad: ${letter.cause}.` : message);
 }
 
 const confirm = ({ connector }, title, body, verb, tone) =>
@@ -24,8 +28,10 @@ async function confirmAndRetry(selection, title) {
 async function discard(selection, title) {
   const { proposal, last } = await post("dead-letters/discard", selection);
   const lines = [...proposal.steps, ...proposal.warnings].map((line) => h("p", {}, prose(line)));
-  if (!(await confirm(selection, title, lines, "Discard", "danger"))) return null;
-  return (await post("dead-letters/discard", { ...selection, last })).message;
+  const reason = h("input", { name: "reason", maxlength: 250 });
+  const body = [lines, h("label", {}, "Reason, for the audit record (optional)", reason)];
+  if (!(await confirm(selection, title, body, "Discard", "danger"))) return null;
+  return (await post("dead-letters/discard", { ...selection, last, reason: reason.value })).message;
 }
 
 /**
@@ -56,7 +62,7 @@ async function inspect(selection) {
   ];
   const title = [isRow ? "Row " : "Event ", data(letter.id)];
   for (let refusal = null; ; ) {
-    if (!(await confirm(selection, title, [refusal, body], "Retry", "primary"))) return null;
+    if (!(await confirm(selection, title, [body, refusal], "Retry", "primary"))) return null;
     const edited = boxes.filter(([box, before]) => box.value !== before);
     const address = location.hash;
     try {
@@ -91,31 +97,40 @@ function row(connector, letter) {
     ),
     button(
       "Discard",
-      exclusiveAction(() => discard(selection, ["Discard the event ", data(letter.id), "?"])),
+      exclusiveAction(() => 
+        discard({ ...selection, includes_held: !letter.cause }, [
+          letter.cause ? "Discard the event " : "Discard the valid event ",
+          data(letter.id),
+          "?",
+        ]),
+      ),
     ),
   ]);
   const reason = reasonForWaiting(letter);
   return [data(letter.id), data(letter.key), data(letter.topic), size(letter.bytes), reason, actions];
 }
 
-function list(connector, { letters, has_more: hasMore }) {
-  if (!letters.length) return h("section", { class: "card" }, h("p", {}, "No event waits."));
-  const total = `${hasMore ? "more than " : ""}${counted(letters.length, "dead letter")}`;
+function list(query, { letters, has_more: hasMore, bad, held }) {
+  const { connector, after, bad_only: badOnly } = query;
+  if (!bad && !held) return h("section", { class: "card" }, h("p", {}, "No event waits."));
+  const link = (label, changes) => h("a", { href: addressOf({ connector, view: query.view, ...changes }) }, label);
+  const filter = badOnly ? { bad_only: true } : {};
+  const onAll = (label, work) => button(label, exclusiveAction(work));
   return h("section", { class: "card" }, [
+    h("p", {}, `${count(bad)} bad and ${count(held)} held. `, badOnly ? link("Show all", {}) : link("Show only the bad", { bad_only: true })),
     table(
       ["Id", "Key", "Topic", "Size", "Why it waits", "Actions"],
       letters.map((letter) => row(connector, letter)),
     ),
-    hasMore && quiet(prose(`These are the first ${letters.length}. \`outfall dead-letters list\` has all.`)),
     h("div", { class: "actions" }, [
-      button(
-        "Retry all",
-        exclusiveAction(() => confirmAndRetry({ connector }, `Retry ${total}?`)),
-      ),
-      button(
-        "Discard all",
-        exclusiveAction(() => discard({ connector }, "Discard every dead letter?")),
-      ),
+      after && link("First page", filter),
+      hasMore && link("Next page", { ...filter, after: letters.at(-1).position }),
+    ]),
+    h("div", { class: "actions" }, [
+      onAll("Retry all", () => confirmAndRetry({ connector }, `Retry ${counted(bad + held, "dead letter")}?`)),
+      bad > 0 && onAll("Discard all bad", () => discard({ connector }, "Discard every bad event?")),
+      held > 0 &&
+        onAll("Discard all, held too", () => discard({ connector, includes_held: true }, "Discard the valid events too?")),
     ]),
   ]);
 }
@@ -123,9 +138,9 @@ function list(connector, { letters, has_more: hasMore }) {
 export const lettersTab = {
   view: "dead-letters",
   title: "Dead letters",
-  open: ({ connector }) => ({
+  open: (query) => ({
     refreshMs: 2000,
-    load: () => get("dead-letters", { connector }),
-    draw: (reply) => list(connector, reply),
+    load: () => get("dead-letters", { connector: query.connector, after: query.after ?? "", bad_only: Boolean(query.bad_only) }),
+    draw: (reply) => list(query, reply),
   }),
 };

@@ -36,6 +36,8 @@ function headline(connectors, problem, fileProblems) {
   if (troubled) return `${counted(troubled, "connector")} ${troubled === 1 ? "needs" : "need"} attention`;
   if (fileProblems.length) return "A file needs attention";
   if (problem) return "Some connectors may be missing";
+  const starting = connectors.filter(({ report }) => ["starting", "stopped"].includes(report.state)).length;
+  if (starting) return `${counted(starting, "connector")} ${starting === 1 ? "is" : "are"} not publishing yet`;
   if (waiting) return `Standing by for ${counted(waiting, "connector")}`;
   return connectors.length ? "All is well" : "No connectors yet";
 }

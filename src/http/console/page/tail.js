@@ -7,6 +7,10 @@ import { addressOf } from "./health.js";
 
 const FILTERS = { key: "Key", routing_key: "Routing key" };
 
+/** A link to the same view that looks ten times as far back. */
+export const lookFurther = (query) =>
+  h("a", { href: addressOf({ ...query, further: Number(query.further ?? 0) + 1 }) }, "Look further back");
+
 function record({ topic, partition, offset, timestamp, key, headers, value, schema_id: schema }) {
   const place = [
     `${text(topic)} [${partition}] @${offset}`,
@@ -44,7 +48,7 @@ function open(query) {
   const field = ([name, label]) => h("label", {}, label, h("input", { name, value: query[name], spellcheck: "false" }));
   return {
     refreshMs: 500,
-    load: () => get("tail", { connector, ...filtersOf(query) }),
+    load: () => get("tail", { connector, ...filtersOf(query), further: query.further ?? 0 }),
     form: () =>
       h(
         "form",
@@ -56,12 +60,15 @@ function open(query) {
     draw(reply) {
       latest = reply;
       const { records, matched } = held ?? reply;
-      const none = reply.is_following ? "No recent record matches. New ones show here." : "Reading…";
+      const none = reply.reach ? "No recent record matches. New ones show here." : "Reading…";
       return [
         reply.problem && callout("bad", h("p", {}, prose(reply.problem))),
+        reply.decoding_problem &&
+          callout("warn", h("p", {}, prose(`Some values are shown as bytes, because ${reply.decoding_problem}`))),
         matched
           ? quiet(`The newest ${records.length} of ${counted(matched, "record")} seen.`)
           : !reply.problem && quiet(none),
+        reply.reach && quiet(reply.reach, " ", reply.can_look_further && lookFurther(query)),
         records.map(record),
       ];
     },

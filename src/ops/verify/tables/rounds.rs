@@ -68,7 +68,7 @@ struct Backlog {
 pub async fn verify(scope: &Scope<'_>, indexes: &[usize]) -> Result<Vec<TableReport>, Fault> {
     let rounds = [Round::Quick, Round::First, Round::Last];
     let rounds = if indexes.len() > MAX_TABLES_WITHOUT_QUICK_ROUND { &rounds[..] } else { &rounds[1..] };
-    let mut progress = Progress::new("verified", "table");
+    let mut progress = Progress::new("verified", "table").up_to(indexes.len() as u64);
     let mut reports = Vec::new();
     for index in indexes {
         reports.push(verify_table(scope, *index, rounds).await?);
@@ -149,7 +149,7 @@ async fn run_rounds(
         let ranges = topic_ranges(&connector.kafka, encoder.topic()).await?;
         let has_lost_records = ranges.iter().any(|range| range.start > 0);
         next = start_comparison(scope, subject, &ranges)?;
-        let mut progress = Progress::new("read", "record");
+        let mut progress = Progress::new("read", "record").up_to(crate::kafka::Range::total_size(&ranges));
         comparison.read_topic(&connector.kafka, ranges, || progress.increment()).await?;
         drop(progress);
 

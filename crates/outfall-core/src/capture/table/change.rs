@@ -1,6 +1,6 @@
 //! The data about one change that is filled into a record.
 
-use crate::event::{OldRow, Position, Value};
+use crate::event::{OldRow, Position, RecordKind, Value};
 
 /// Where and when a change happened.
 #[derive(Clone, Copy, Debug, Default)]
@@ -50,6 +50,17 @@ pub enum Op {
 }
 
 impl Op {
+    pub(super) fn record_kind(self, is_tombstone: bool) -> RecordKind {
+        match self {
+            _ if is_tombstone => RecordKind::Tombstone,
+            Op::Create => RecordKind::Insert,
+            Op::Update => RecordKind::Update,
+            Op::Delete => RecordKind::Delete,
+            Op::Truncate => RecordKind::Truncate,
+            Op::Read => RecordKind::Read,
+        }
+    }
+
     pub fn code(self) -> &'static [u8] {
         match self {
             Op::Create => b"c",

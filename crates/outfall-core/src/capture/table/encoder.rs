@@ -287,6 +287,7 @@ impl ChangeEncoder {
             Ok::<_, BadRow>(())
         })?;
         event.label_row_by(self.row_label);
+        event.kind(change.op.record_kind(record.is_tombstone));
         if let Some(transforms) = &self.transforms {
             return self.write_transformed(transforms, record, position, event);
         }

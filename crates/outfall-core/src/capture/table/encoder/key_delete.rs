@@ -87,6 +87,7 @@ impl ChangeEncoder {
         event.topic(|out| append(out, self.topic.as_bytes()))?;
         event.key(|out| append(out, &key.bytes))?;
         event.partition(key.partition);
+        event.kind(record.change.op.record_kind(record.is_tombstone));
         if let Some(template) = value {
             event.value(|out| template.write(&self.row, record.change, out))?;
         }

@@ -1,5 +1,9 @@
 //! The console in a real Chromium, against a running worker. Screenshots are saved in `target/screenshots`.
 
+mod dead_letters;
+mod searching;
+mod states;
+
 use serde_json::json;
 
 use crate::rig::*;
@@ -9,6 +13,11 @@ const MARKUP: &str = "<img src=x onerror=alert(1)><b id=planted>";
 
 fn open_console(bridge: &Bridge) -> Browser {
     Browser::open(&format!("http://{}/console", bridge.listen))
+}
+
+/// Opens one tab of the rig's connector.
+fn open_tab(rig: &Rig, bridge: &Bridge, view: &str) -> Browser {
+    Browser::open(&format!("http://{}/console#connector={}&view={view}", bridge.listen, rig.name))
 }
 
 /// Asserts that no element of [`MARKUP`] is in the page, and that the browser has reported no problem.
@@ -179,69 +188,6 @@ fn an_operation_beyond_the_concurrency_limit_is_refused_at_once() {
         assert!(matches!(&refused[..], [(429, body)] if body.contains("16 operations")), "{refused:?}");
     });
     assert_eq!(list().0, 200);
-}
-
-#[test]
-fn a_dead_letter_is_corrected_and_retried_or_discarded_after_a_confirmation() {
-    let mut rig = Rig::new();
-    rig.file.outbox = "on_error = 'dead-letter'".into();
-    let bridge = rig.start();
-    // Events 1 and 3 are bad, because their metadata is an array. Event 2 is held behind event 1.
-    for (key, metadata) in [(MARKUP, "[1]"), (MARKUP, "{}"), ("bob", "[2]")] {
-        rig.pg.execute(&format!("INSERT INTO outbox (aggregateid, payload, metadata) VALUES ('{key}', '\"</textarea>{MARKUP}\"', '{metadata}')"));
-    }
-    let browser = open_console(&bridge);
-    browser.wait_for_text(&["Waiting as dead letters: 3 events"]);
-    browser.click("Look at them");
-    browser.wait_for_text(&[MARKUP, "holds a JSON array", "behind an earlier event"]);
-    browser.take_screenshots("dead-letters");
-
-    // A retry without a correction fails again.
-    browser.click("Retry");
-    browser.wait_for_text(&[&format!("Retry the event 1 of {MARKUP}?"), &format!("Connector {}", rig.name)]);
-    browser.click("Retry");
-    browser.wait_for_text(&["Tried 1 event. Still waiting: 1"]);
-
-    // An invalid correction is refused, and stays in the dialog to be edited.
-    browser.click("Inspect");
-    browser.fill("metadata", "{broken");
-    browser.take_screenshots("dead-letter");
-    assert_markup_was_escaped(&browser);
-    browser.click("Retry");
-    browser.wait_for_text(&["the new value of \"metadata\" is not JSON"]);
-    assert_eq!(browser.evaluate("document.querySelector('dialog[open] [name=metadata]').value"), "{broken");
-
-    // A valid correction publishes event 1, and releases event 2.
-    browser.fill("metadata", r#"{"routing-key": "k7"}"#);
-    browser.click("Retry");
-    browser.wait_for_text(&["Published 1 event"]);
-    browser.wait_until_text_is_gone(MARKUP);
-    let records = rig.wait_for_records(2);
-    let published: Vec<_> =
-        records.iter().map(|record| (record.header("id").unwrap(), record.header("routing-key"))).collect();
-    assert_eq!(published, [("1".into(), Some("k7".into())), ("2".into(), None)]);
-
-    // This correction of event 3 is valid JSON, but still an array.
-    browser.click("Inspect");
-    browser.fill("metadata", "[3]");
-    browser.click("Retry");
-    browser.wait_for_text(&["Still waiting: 1", "corrected"]);
-
-    // Escape cancels a discard, and a confirmation carries it out.
-    let discarded = || rig.pg.number("SELECT count(discarded_at) FROM outfall.dead_letters");
-    browser.click("Discard");
-    browser.wait_for_text(&["Discard the event", "Discarded events are never published"]);
-    browser.press(Browser::ESCAPE);
-    browser.wait_for_text(&["Discard all"]);
-    assert_eq!(discarded(), 0);
-    browser.click("Discard all");
-    browser.wait_for_text(&["Discard every dead letter?"]);
-    browser.click("Discard");
-    browser.wait_for_text(&["Discarded 1 event", "No event waits"]);
-    assert_eq!(discarded(), 1);
-    assert_eq!(rig.records().len(), 2);
-    assert_eq!(rig.pg.number("SELECT count(*) FROM outfall.audit"), 4);
-    assert_markup_was_escaped(&browser);
 }
 
 #[test]

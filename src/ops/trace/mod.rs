@@ -1,0 +1,39 @@
+//! `outfall trace`: finds an event, or the newest events of a key, wherever they are. It changes nothing.
+//!
+//! It looks in the order in which an event travels: the table, the slot, the dead letters and the topics. So it does not
+//! miss an event that moves on meanwhile.
+//!
+//! - `command`: the arguments and the output.
+//! - `report`: what was found, and the answer that follows from it.
+//! - `unpublished`: looks in Postgres.
+//! - `published`: looks in Kafka, and asks who has read each record.
+
+pub mod command;
+mod published;
+pub mod report;
+mod unpublished;
+
+use std::sync::Arc;
+
+use report::{Report, Wanted};
+
+use super::tail::Start;
+use crate::config::Connector;
+use crate::sandboxes::remote::RouteServerClient;
+
+pub struct Request {
+    pub wanted: Wanted,
+    /// Where the search in Kafka begins.
+    pub start: Start,
+    pub route_map: Option<RouteServerClient>,
+}
+
+/// A place that cannot be searched does not end the search. The report lists its fault.
+pub async fn trace(connector: &Arc<Connector>, request: &Request) -> Report {
+    let mut report = Report::new(&connector.name);
+    let likely_key = unpublished::search(connector, &request.wanted, &mut report).await;
+    let outcome = published::search(connector, request, likely_key, &mut report).await;
+    report.note_failure(connector, "the topics", outcome);
+    report.conclude(&request.wanted);
+    report
+}
