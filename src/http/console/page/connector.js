@@ -74,7 +74,9 @@ function skews(all) {
   const worst = all.toSorted((a, b) => b[1] - a[1] || a[0].localeCompare(b[0])).slice(0, SHOWN_TOPICS);
   return card("Partition skew", [
     quiet("Recent events in the busiest partition, divided by the mean per partition. 1 is even."),
-    all.length ? table(["Topic", "Skew"], worst.map(row)) : h("p", {}, "Only the worker that publishes knows of recent events."),
+    all.length
+      ? table(["Topic", "Skew"], worst.map(row))
+      : h("p", {}, "Only the worker that publishes knows of recent events."),
     all.length > SHOWN_TOPICS && quiet(`These are the worst of ${counted(all.length, "topic")}.`),
   ]);
 }

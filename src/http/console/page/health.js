@@ -23,7 +23,8 @@ export function verdict({ report, holder }) {
   if (state === "starting") return ["info", "Starting"];
   if (state === "stopped") return ["info", "Stopped"];
   if (!ready) return ["warn", "Stalled", "It has made no progress for 10 s. Check Kafka, Postgres and the network."];
-  if (state === "backfilling" || left) return ["ok", "Backfilling", `About ${counted(left, "old row")} to go${report.backfill_pace}.`];
+  if (state === "backfilling" || left)
+    return ["ok", "Backfilling", `About ${counted(left, "old row")} to go${report.backfill_pace}.`];
   if (lag > BEHIND_SECONDS) {
     return [
       "warn",

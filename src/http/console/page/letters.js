@@ -97,7 +97,7 @@ function row(connector, letter) {
     ),
     button(
       "Discard",
-      exclusiveAction(() => 
+      exclusiveAction(() =>
         discard({ ...selection, includes_held: !letter.cause }, [
           letter.cause ? "Discard the event " : "Discard the valid event ",
           data(letter.id),
@@ -117,7 +117,12 @@ function list(query, { letters, has_more: hasMore, bad, held }) {
   const filter = badOnly ? { bad_only: true } : {};
   const onAll = (label, work) => button(label, exclusiveAction(work));
   return h("section", { class: "card" }, [
-    h("p", {}, `${count(bad)} bad and ${count(held)} held. `, badOnly ? link("Show all", {}) : link("Show only the bad", { bad_only: true })),
+    h(
+      "p",
+      {},
+      `${count(bad)} bad and ${count(held)} held. `,
+      badOnly ? link("Show all", {}) : link("Show only the bad", { bad_only: true }),
+    ),
     table(
       ["Id", "Key", "Topic", "Size", "Why it waits", "Actions"],
       letters.map((letter) => row(connector, letter)),
@@ -130,7 +135,9 @@ function list(query, { letters, has_more: hasMore, bad, held }) {
       onAll("Retry all", () => confirmAndRetry({ connector }, `Retry ${counted(bad + held, "dead letter")}?`)),
       bad > 0 && onAll("Discard all bad", () => discard({ connector }, "Discard every bad event?")),
       held > 0 &&
-        onAll("Discard all, held too", () => discard({ connector, includes_held: true }, "Discard the valid events too?")),
+        onAll("Discard all, held too", () =>
+          discard({ connector, includes_held: true }, "Discard the valid events too?"),
+        ),
     ]),
   ]);
 }
@@ -140,7 +147,8 @@ export const lettersTab = {
   title: "Dead letters",
   open: (query) => ({
     refreshMs: 2000,
-    load: () => get("dead-letters", { connector: query.connector, after: query.after ?? "", bad_only: Boolean(query.bad_only) }),
+    load: () =>
+      get("dead-letters", { connector: query.connector, after: query.after ?? "", bad_only: Boolean(query.bad_only) }),
     draw: (reply) => list(query, reply),
   }),
 };

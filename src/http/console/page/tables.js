@@ -34,7 +34,11 @@ function verificationCard(connector, verification) {
   return card(
     ["Verify", isRunning ? badge("info", "running") : mark],
     [
-      quiet(verification ? `Started at ${time(verification.started_at)}.` : "Reads every outbox, table and topic, and compares them."),
+      quiet(
+        verification
+          ? `Started at ${time(verification.started_at)}.`
+          : "Reads every outbox, table and topic, and compares them.",
+      ),
       h("div", { class: "record" }, result && h("pre", {}, text(result.text))),
       h("div", { class: "actions" }, button("Verify now", start, { disabled: isRunning })),
     ],

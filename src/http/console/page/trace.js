@@ -11,7 +11,8 @@ const TONES = { table: "info", slot: "info", held: "warn", "dead-letter": "bad",
 function readers({ groups, sandboxes }) {
   const group = ({ group: name, has_passed: hasPassed }) =>
     h("p", {}, text(`The group ${name} has ${hasPassed ? "passed it" : "not passed it yet"}.`));
-  const owner = ({ service, sandbox }) => h("p", {}, text(`In the service ${service}, the sandbox ${sandbox} owns it.`));
+  const owner = ({ service, sandbox }) =>
+    h("p", {}, text(`In the service ${service}, the sandbox ${sandbox} owns it.`));
   return [groups.map(group), sandboxes.map(owner)];
 }
 
@@ -35,7 +36,8 @@ function open(query) {
   }
   const field = (name, label) => h("label", {}, label, h("input", { name, value: query[name], spellcheck: "false" }));
   const form = () => h("form", { onsubmit }, field("id", "Event id"), field("key", "Or key"), h("button", {}, "Find"));
-  if (!id && !key) return { form, draw: () => quiet("Finds an event in its table, the slot, the dead letters and Kafka.") };
+  if (!id && !key)
+    return { form, draw: () => quiet("Finds an event in its table, the slot, the dead letters and Kafka.") };
   return {
     form,
     // A search reads much, so it runs only once.
