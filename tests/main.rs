@@ -39,6 +39,7 @@ mod partitions;
 mod patterns;
 mod policies;
 mod postgres_logins;
+mod printed_fixes;
 mod records;
 mod registries;
 mod repairs;

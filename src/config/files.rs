@@ -2,19 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::debezium::config::Form;
-
 const MAX_FILES: usize = 1000;
 
 /// Returns the `.toml` files in a folder, as [`list`] does.
 pub fn toml_files(path: &Path) -> Result<Vec<PathBuf>, String> {
     list(path, |file| has_extension(file, "toml"))
-}
-
-/// Returns the files in a folder that may be configs, without reading any. Any other path is returned as it is.
-pub fn possible_configs(path: &Path) -> Vec<PathBuf> {
-    let may_be_config = |file: &Path| has_extension(file, "toml") || Form::of(file).is_some();
-    list(path, may_be_config).unwrap_or_else(|_| vec![path.to_owned()])
 }
 
 /// Returns the wanted files in a folder, sorted by name. A path that is not a folder is returned as it is.

@@ -71,6 +71,12 @@ fn config_files(path: &Path) -> Result<Vec<PathBuf>, String> {
     files::list(path, |file| has_extension(file, "toml") || is_debezium_config(file))
 }
 
+/// Returns the files in a folder that may be configs, without reading any. Any other path is returned as it is.
+pub fn possible_configs(path: &Path) -> Vec<PathBuf> {
+    let may_be_config = |file: &Path| has_extension(file, "toml") || Form::of(file).is_some();
+    files::list(path, may_be_config).unwrap_or_else(|_| vec![path.to_owned()])
+}
+
 fn is_debezium_config(path: &Path) -> bool {
     Form::of(path).is_some_and(|form| form.is_config(read_text(path).ok().as_deref()))
 }

@@ -162,5 +162,5 @@ fn stamps(paths: &[PathBuf]) -> Stamps {
             file.metadata().ok().map(|it| [it.ino() as i64, it.size() as i64, it.ctime(), it.ctime_nsec()]);
         (file, numbers)
     };
-    paths.iter().flat_map(|path| config::files::possible_configs(path)).map(stamp).collect()
+    paths.iter().flat_map(|path| config::possible_configs(path)).map(stamp).collect()
 }

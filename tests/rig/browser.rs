@@ -191,10 +191,11 @@ impl Browser {
         }
     }
 
-    /// Asserts that no script has failed, that nothing has violated the Content Security Policy, and that every
+    /// Asserts that no script has failed or shown a missing value, that nothing has violated the Content Security Policy, and that every
     /// resource came from the page's own origin.
     #[track_caller]
     pub fn assert_clean(&self) {
+        assert!(!["NaN", "undefined"].iter().any(|word| self.text().contains(word)), "{}", self.text());
         let log = self.post("/se/log", json!({ "type": "browser" }));
         let errors = log
             .as_array()

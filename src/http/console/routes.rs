@@ -131,7 +131,7 @@ struct TraceRequest {
 }
 
 async fn trace(State(console): State<Arc<Console>>, Json(body): Json<TraceRequest>) -> ApiResult {
-    let request = crate::ops::trace::Request {
+    let request = crate::ops::trace::report::Request {
         wanted: body.id.map_or(Wanted::Key(body.key), Wanted::Id),
         start: Start::LookBack(look_back(TRACE_LOOK_BACK, body.further)),
         route_map: console.route_map.clone().transpose()?,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::{ArgGroup, Args};
 use serde_json::json;
 
-use super::Request;
+use super::report::Request;
 use super::report::{PublishedRecord, Report, Wanted};
 use crate::cli::files::read_and_resolve;
 use crate::cli::output::{CommandError, Exit, format_fault, print, print_json};

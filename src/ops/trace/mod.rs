@@ -4,7 +4,7 @@
 //! miss an event that moves on meanwhile.
 //!
 //! - `command`: the arguments and the output.
-//! - `report`: what was found, and the answer that follows from it.
+//! - `report`: what is wanted, what was found, and the answer that follows from it.
 //! - `unpublished`: looks in Postgres.
 //! - `published`: looks in Kafka, and asks who has read each record.
 
@@ -15,18 +15,9 @@ mod unpublished;
 
 use std::sync::Arc;
 
-use report::{Report, Wanted};
+use report::{Report, Request};
 
-use super::tail::Start;
 use crate::config::Connector;
-use crate::sandboxes::remote::RouteServerClient;
-
-pub struct Request {
-    pub wanted: Wanted,
-    /// Where the search in Kafka begins.
-    pub start: Start,
-    pub route_map: Option<RouteServerClient>,
-}
 
 /// A place that cannot be searched does not end the search. The report lists its fault.
 pub async fn trace(connector: &Arc<Connector>, request: &Request) -> Report {

@@ -6,7 +6,7 @@ use outfall_core::capture::header;
 use outfall_core::fault::Fault;
 use outfall_core::text::printable;
 
-use super::Request;
+use super::report::Request;
 use super::report::{
     GroupProgress, MAX_LISTED, Place, PublishedRecord, Report, SandboxOwner, Sighting, Wanted,
 };

@@ -1,16 +1,25 @@
-//! What `outfall trace` has found. The field names are those of its JSON output.
+//! What `outfall trace` looks for, and what it has found. The field names of a report are those of its JSON output.
 
 use outfall_core::fault::Fault;
 use outfall_core::text::printable;
 use serde::Serialize;
 
 use crate::config::Connector;
+use crate::ops::tail::Start;
 use crate::ops::tail::matching::is_same;
+use crate::sandboxes::remote::RouteServerClient;
 
 /// The most events that are listed for one place.
 pub const MAX_LISTED: usize = 10;
 /// An id or a key is cut to this many bytes.
 const MAX_NAME_BYTES: usize = 200;
+
+pub struct Request {
+    pub wanted: Wanted,
+    /// Where the search in Kafka begins.
+    pub start: Start,
+    pub route_map: Option<RouteServerClient>,
+}
 
 pub enum Wanted {
     Id(String),

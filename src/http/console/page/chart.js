@@ -8,11 +8,11 @@ const HEIGHT = 100;
 const MIN_SECONDS = 60;
 
 /** Draws the charts of rate, lag and retained WAL, each with its current value. `kind` is "small" or "large". */
-export function charts({ report, retained_bytes: retained, history }, kind) {
+export function charts({ report, history }, kind) {
   return h("div", { class: `charts ${kind}` }, [
     chart("Events a second", history.at(-1)?.rate ?? 0, rate, history, "rate", 1),
     chart("Lag", report.lag_seconds, duration, history, "lag", 1),
-    chart("Retained WAL", retained, size, history, "wal", 2 ** 20),
+    chart("Retained WAL", report.retained_bytes, size, history, "wal", 2 ** 20),
   ]);
 }
 

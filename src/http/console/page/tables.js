@@ -29,7 +29,7 @@ function resyncCard(connector, staleTables) {
 function verificationCard(connector, verification) {
   const result = verification?.result;
   const isRunning = Boolean(verification) && !result;
-  const start = exclusiveAction(() => post("verification", { connector }).then(() => "The verification has started."));
+  const start = exclusiveAction(() => post("verification", { connector }).then(() => null));
   const mark = result && (result.passed ? badge("ok", "passed") : badge("bad", "did not pass"));
   return card(
     ["Verify", isRunning ? badge("info", "running") : mark],
