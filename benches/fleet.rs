@@ -10,8 +10,8 @@ use crate::rig::*;
 
 const IDLE_TIME: Duration = Duration::from_secs(40);
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(600);
-/// Each connector gets one event in this time. A longer delay of an event is a pause.
-const WRITE_PAUSE: Duration = Duration::from_secs(1);
+/// Each connector gets one event in this time, one after another. A longer delay of an event is a pause.
+const WRITE_PAUSE: Duration = Duration::from_secs(10);
 
 /// Returns the seconds until the connectors are spread evenly, each with one standby.
 fn settle(fleet: &Fleet) -> f64 {
@@ -74,6 +74,7 @@ pub fn small(report: &mut Report) {
 pub fn large(report: &mut Report) {
     const CONNECTORS: usize = 200;
     let (mut fleet, first_seconds) = start(CONNECTORS, 4);
+    eprintln!("The fleet has settled after {first_seconds:.0} s.");
     let cost = measure_idle(&fleet);
     let each = |total: f64| short(total / CONNECTORS as f64);
     report.row(["What", "Figure"]);

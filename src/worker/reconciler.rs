@@ -1,10 +1,9 @@
 //! Keeps one connector in its target state, and restarts it when that state or its config changes.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use outfall_core::fault::{Code, Fault};
-use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 use super::config_topic::ConfigTopic;
@@ -25,12 +24,6 @@ const MAX_PAUSING_POLLS: u32 = 300;
 const PAUSED_POLL_INTERVAL: Duration = Duration::from_secs(10);
 /// How often a resting connector shows that it is ready.
 const REST_INTERVAL: Duration = Duration::from_secs(2);
-
-/// A worker starts this many connectors at a time. Hundreds at once would all run into their timeouts, and start again.
-static STARTS: Semaphore = Semaphore::const_new(4);
-/// A connector that takes longer than this to start no longer keeps the others waiting.
-const MAX_START_TURN: Duration = Duration::from_secs(2);
-const START_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// The facts in which a change restarts the connector.
 #[derive(PartialEq)]
@@ -193,19 +186,8 @@ async fn run(worker: &Worker, member: &Member, connector: Arc<Connector>, stop: 
         status.fault = None;
         status.enter(State::Starting)
     });
-    let Some(Ok(permit)) = stop.run_until_cancelled(STARTS.acquire()).await else { return };
-    let hold_while_starting = async {
-        let began = Instant::now();
-        while member.status.with(|status| status.state == State::Starting) && began.elapsed() < MAX_START_TURN
-        {
-            tokio::time::sleep(START_POLL_INTERVAL).await;
-        }
-        drop(permit);
-        std::future::pending().await
-    };
     let until_caught_up = false;
     tokio::select! {
-        () = hold_while_starting => {}
         _ = supervisor::supervise(connector, member.status.clone(), stop.clone(), until_caught_up) => {}
         () = announce(worker, member) => {}
     }

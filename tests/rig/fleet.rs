@@ -140,13 +140,13 @@ impl Fleet {
     /// Inserts one row into each outbox, again and again with this pause.
     pub fn start_writing(&mut self, pause: Duration) {
         let is_stopped = Arc::new(AtomicBool::new(false));
-        let sql = String::from_iter(
-            (0..self.connector_count).map(|index| format!("INSERT INTO outbox_{index} DEFAULT VALUES;")),
-        );
-        let (mut client, flag) = (self.rig.pg.client(), is_stopped.clone());
+        let (mut client, flag, count) = (self.rig.pg.client(), is_stopped.clone(), self.connector_count);
         let thread = std::thread::spawn(move || {
-            while !flag.load(Ordering::Relaxed) && client.batch_execute(&sql).is_ok() {
-                std::thread::sleep(pause);
+            for index in (0..count).cycle().take_while(|_| !flag.load(Ordering::Relaxed)) {
+                if client.batch_execute(&format!("INSERT INTO outbox_{index} DEFAULT VALUES")).is_err() {
+                    return;
+                }
+                std::thread::sleep(pause / count as u32);
             }
         });
         self.writer = Some((is_stopped, thread));

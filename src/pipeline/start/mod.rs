@@ -11,6 +11,7 @@
 //! creating the slot or adding a source, it does so and then begins again. So there is only one way into streaming.
 //!
 //! - `protocol` is the loop around the steps, and `standby` waits while another worker has the slot.
+//! - `turns` limits how many connectors start at a time.
 //! - `take_slot` has the five steps.
 //! - `first_start` creates the slot, or adopts one that another program created. `renamed_file` first checks
 //!   that the connector is really new.
@@ -30,6 +31,7 @@ mod protocol;
 pub mod renamed_file;
 mod standby;
 mod take_slot;
+mod turns;
 
 pub use add_sources::needs_temporary_slot;
 pub use new_tables::plan as plan_new_sources;

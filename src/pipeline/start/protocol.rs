@@ -47,6 +47,7 @@ pub async fn start(context: &mut RunContext, batch_bytes: usize) -> Result<Start
         if rounds > ROUNDS_WITHOUT_DELAY {
             tokio::time::sleep(ROUND_DELAY).await;
         }
+        let turn = super::turns::take(&context.connector).await;
         let session = Session::connect(&context.connector.postgres.conninfo).await?;
         let slot = slot::read(&session, &context.connector.postgres).await?;
         context.status.with(|status| status.slot = slot.clone());
@@ -62,7 +63,7 @@ pub async fn start(context: &mut RunContext, batch_bytes: usize) -> Result<Start
         context.status.with(|status| status.kafka_settings = kafka_settings);
 
         if standby::is_slot_taken(context, &session, slot.as_ref()).await? {
-            drop(store);
+            drop((store, turn));
             if let Some(slot) = slot.as_ref().filter(|slot| slot.holder.is_some()) {
                 catalog.check_standby_worker(&session, connector, slot).await?;
             }
