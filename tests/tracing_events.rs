@@ -50,7 +50,7 @@ fn an_event_is_followed_from_its_table_through_the_slot_and_the_dead_letters_to_
     let discard = ["dead-letters", "discard", &rig.connector_path(), "--id", "2", "--yes"];
     Bridge::spawn(outfall().args(discard)).finish().succeeds();
     assert_eq!(places(&rig, &["--id", "2"]).0, "discarded");
-    assert_eq!(places(&rig, &["--id", "3"]).1, ["table", "published"]);
+    assert_eq!(places(&rig, &["--id", "003"]).1, ["table", "published"]);
     for absent in ["99", "not a number'"] {
         rig.command("trace", &["--id", absent])
             .exits(1)
@@ -77,6 +77,21 @@ fn a_trace_says_which_groups_have_passed_an_event_and_which_sandbox_owns_it() {
     let trace = |id| rig.command("trace", &["--id", id, "--routes-url", &map.url()]).succeeds();
     trace("1").says(&["billing has passed it", "the sandbox pr-12 owns it"]);
     trace("2").says(&["billing has not passed it yet"]).never_says("owns it");
+}
+
+#[test]
+fn a_held_event_names_the_bad_event_of_its_own_topic() {
+    let mut rig = Rig::new();
+    rig.file.outbox = "on_error = 'dead-letter'".into();
+    rig.catch_up();
+    rig.pg.execute(
+        "INSERT INTO outbox (aggregatetype, metadata) VALUES ('x', '[1]'), ('y', '[1]'), ('y', NULL)",
+    );
+    rig.catch_up();
+    rig.command("trace", &["--id", "3"]).succeeds().says(&["behind the event 2"]);
+    let discard = ["dead-letters", "discard", &rig.connector_path(), "--id", "2", "--yes"];
+    Bridge::spawn(outfall().args(discard)).finish().succeeds();
+    rig.command("trace", &["--id", "3"]).succeeds().says(&["no bad event is left"]);
 }
 
 #[test]
@@ -108,6 +123,7 @@ fn tail_and_verify_leave_out_the_topics_of_a_neighbour_with_the_same_pattern() {
     let mut neighbour = Rig::new();
     neighbour.file.outbox = format!("topic = '{}'", rig.topic("{aggregatetype}"));
     for (rig, kind) in [(&rig, "account"), (&neighbour, "parcel")] {
+        rig.command("trace", &["--id", "1"]).exits(1).says(&["No such event"]);
         rig.catch_up();
         rig.pg.execute(&format!(
             "INSERT INTO outbox (aggregatetype, type) VALUES ('{kind}', 'First'), ('{kind}', 'Second')"

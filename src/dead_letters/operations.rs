@@ -200,8 +200,8 @@ pub async fn propose_discard(connector: &Connector, request: &Discard) -> Result
     if bad == 0 && !includes_held {
         return Err(Fault::new(
             Code::BadEvent,
-            "the selected events are valid, and are only held behind a bad event",
-            "Retry or discard that bad event, which publishes them. To discard them instead, add --include-held.",
+            "the selected events are valid, and are only held",
+            "A running connector publishes them once the bad event before them is retried or discarded. To give them up for good, add --include-held.",
         ));
     }
     let mut steps = Vec::new();

@@ -10,8 +10,8 @@ use crate::pipeline;
 use crate::postgres::Session;
 
 /// Whether the connector has published to the topic, or its file gives the topic's whole name.
-pub fn is_own(connector: &Connector, checkpoint: &Checkpoint, topic: &str) -> bool {
-    checkpoint.partitions.contains_key(topic)
+pub fn is_own(connector: &Connector, checkpoint: Option<&Checkpoint>, topic: &str) -> bool {
+    checkpoint.is_some_and(|checkpoint| checkpoint.partitions.contains_key(topic))
         || connector.kafka.event_topics.iter().any(|template| template.literals() == [topic])
         || connector.side_topics().any(|template| template.matches(topic))
 }

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use outfall_core::fault::Fault;
+use outfall_core::fault::{Code, Fault};
 use outfall_core::text::counted;
 use tokio::sync::Notify;
 use tokio::task::block_in_place;
@@ -74,6 +74,16 @@ impl Reloader {
             problems.extend(loaded.problems.into_iter().map(|problem| (path.clone(), problem)));
         }
         let members = worker.members();
+        for earlier in members
+            .iter()
+            .filter(|member| member.is_from_file)
+            .filter_map(|member| member.connector.as_deref())
+        {
+            if let Some(problem) = accidental_removal(earlier, &valid, &problems, &members) {
+                valid.retain(|new| new.edition.path != earlier.edition.path);
+                problems.push((earlier.edition.path.clone(), problem));
+            }
+        }
         // A connector that is refused for a conflict makes its own file invalid, which can keep another old connector.
         let kept = loop {
             let kept = Vec::from_iter(members.iter().filter(|member| is_kept(member, &valid, &problems)));
@@ -113,6 +123,41 @@ impl Reloader {
         }
         changes
     }
+}
+
+/// Returns a problem if the files no longer have the connector, and that looks like a mistake.
+fn accidental_removal(
+    earlier: &Connector,
+    valid: &[Connector],
+    problems: &[(PathBuf, Fault)],
+    members: &[Member],
+) -> Option<Fault> {
+    let path = &earlier.edition.path;
+    if valid.iter().any(|new| new.name == earlier.name)
+        || problems.iter().any(|(invalid, _)| path.starts_with(invalid))
+    {
+        return None;
+    }
+    let is_new = |connector: &&Connector| members.iter().all(|member| member.name != connector.name);
+    let in_same_file = Vec::from_iter(valid.iter().filter(|new| new.edition.path == *path));
+    let (cause, fix) = if in_same_file
+        .iter()
+        .copied()
+        .filter(is_new)
+        .any(|new| new.postgres.slot != earlier.postgres.slot)
+    {
+        (
+            "has given its connector another name, which would start from nothing with a new slot",
+            "Change the name back. To add a connector, give it a file of its own.",
+        )
+    } else if in_same_file.is_empty() && path.exists() {
+        ("no longer describes a connector", "Correct the file, or remove it to stop the connector.")
+    } else if problems.iter().any(|(invalid, _)| !members.iter().any(|member| is_from(member, invalid))) {
+        ("is gone, but may have become the new file that is invalid", "Correct or remove that new file.")
+    } else {
+        return None;
+    };
+    Some(Fault::new(Code::File, format!("{} {cause}", earlier.file), fix))
 }
 
 /// Whether the member goes on as it is, because it comes from the API or because its file has a problem.

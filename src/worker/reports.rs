@@ -30,7 +30,12 @@ impl Worker {
 
     /// What this worker would announce about one of its connectors.
     pub(super) fn entry(&self, member: &Member, connector: &Connector) -> Entry {
-        Entry::new(connector, (member.duty() == Duty::Try).then(|| self.own_report(member)))
+        let shares_checkpoint = self.fleet.as_ref().is_some_and(|fleet| fleet.can_assign(connector));
+        Entry::new(
+            connector,
+            shares_checkpoint,
+            (member.duty() == Duty::Try).then(|| self.own_report(member)),
+        )
     }
 
     fn own_report(&self, member: &Member) -> WorkerReport {
@@ -76,7 +81,7 @@ impl Worker {
         if own.as_ref().is_some_and(|own| own.state != State::Standby && !shares_checkpoint) {
             return own;
         }
-        let identity = connector.map(|connector| Entry::new(connector, None).identity);
+        let identity = connector.map(|connector| Entry::new(connector, shares_checkpoint, None).identity);
         let peers = self.peers();
         let entries = peers.values().filter_map(|peer| peer.connectors.get(name));
         let same = entries

@@ -93,6 +93,31 @@ fn swap_config_map(folder: &Path, version: &str, files: &[(String, String)]) {
 }
 
 #[test]
+fn a_slip_that_looks_like_a_removal_stops_no_connector() {
+    let fleet = running(1);
+    let (path, text, worker) = (fleet.path(0, 0), fleet.file(0), &fleet.workers[0]);
+    let before = walsender(&fleet, 0);
+    std::fs::write(&path, format!("name = 'other'\n{text}")).unwrap();
+    worker.bridge.wait_for_log("has given its connector another name");
+    std::fs::write(worker.folder.join("renamed.toml"), format!("{text}bad =")).unwrap();
+    std::fs::remove_file(&path).unwrap();
+    worker.bridge.wait_for_log("may have become the new file");
+    assert_eq!((walsender(&fleet, 0), fleet.rig.slot_count()), (before, 1));
+
+    // A Debezium config that is cut short does not look like a config at all.
+    std::fs::remove_file(worker.folder.join("renamed.toml")).unwrap();
+    let config = serde_json::json!({ "name": fleet.name(1), "config": {
+        "connector.class": "io.debezium.connector.postgresql.PostgresConnector", "topic.prefix": fleet.name(1),
+        "database.hostname": "127.0.0.1", "database.port": fleet.rig.pg.port, "database.user": "postgres",
+        "database.dbname": "postgres", "plugin.name": "pgoutput", "table.include.list": "public.outbox_0",
+    } }).to_string();
+    std::fs::write(worker.folder.join("shop.json"), &config).unwrap();
+    worker.bridge.wait_for_log("starting, because its file is new");
+    std::fs::write(worker.folder.join("shop.json"), &config[..20]).unwrap();
+    worker.bridge.wait_for_log("no longer describes a connector");
+}
+
+#[test]
 fn a_worker_follows_a_config_map_that_starts_empty() {
     let mut fleet = Fleet::new(1);
     let folder = new_folder("mounted");

@@ -66,7 +66,7 @@ fn describe(report: &Report) -> String {
     text += &describe_progress(report);
     if report.dead_letters > 0 {
         let count = with_commas(report.dead_letters);
-        text += &line("dead letters", &format!("{count} wait. See `outfall dead-letters list`."));
+        text += &line("dead letters", &format!("{count} waiting. See `outfall dead-letters list`."));
     }
     if let Some(cause) = report.worker.as_ref().and_then(|worker| worker.watch_failure.as_ref()) {
         text += &line("warning", &format!("the worker cannot check the publication: {cause}"));

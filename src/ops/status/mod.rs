@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use outfall_core::checkpoint::Checkpoint;
 use outfall_core::delivery::StartPlan;
+use outfall_core::event::Lsn;
 use outfall_core::fault::Fault;
 use report::{BlockedTable, EffectiveConfig, Report, SlotReport, TopicReport};
 pub use report::{SnapshotReport, WorkerConfigs, WorkerReport};
@@ -64,6 +65,11 @@ async fn inspect(connector: &Arc<Connector>, report: &mut Report) -> Result<(), 
         safe_wal_bytes: state.safe_wal_bytes,
         failover: state.failover,
     });
+    // A slot has no position while a worker is creating it.
+    if slot.is_some_and(|state| state.holder.is_some() && state.slot.confirmed_lsn == Lsn::ZERO) {
+        report.state = "new";
+        return Ok(());
+    }
     let catalog = inspection.catalog().await?;
     if let Some(problem) = catalog.problems.first() {
         report.state = "failed";

@@ -20,8 +20,9 @@ pub struct TopicFinder<'a> {
     connector: &'a Connector,
     /// The topic that the user has named. It is read whoever writes to it.
     chosen: Option<&'a str>,
-    /// `None` if the checkpoint cannot be read. Every topic that matches the connector's patterns then counts.
     checkpoint: Option<Checkpoint>,
+    /// While the checkpoint cannot be read, every topic that matches the connector's patterns counts as its own.
+    has_read_checkpoint: bool,
     checkpoint_read_at: Option<Instant>,
     /// How many partitions of each topic have been returned.
     pub partition_counts: HashMap<String, i32>,
@@ -37,6 +38,7 @@ impl<'a> TopicFinder<'a> {
             connector,
             chosen,
             checkpoint: None,
+            has_read_checkpoint: false,
             checkpoint_read_at: None,
             partition_counts,
             left_out,
@@ -85,7 +87,7 @@ impl<'a> TopicFinder<'a> {
 
     async fn read_checkpoint(&mut self) {
         match own_topics::read_checkpoint(self.connector).await {
-            Ok(checkpoint) => self.checkpoint = checkpoint,
+            Ok(checkpoint) => (self.checkpoint, self.has_read_checkpoint) = (checkpoint, true),
             Err(fault) if self.checkpoint_read_at.is_none() => {
                 tracing::warn!("other connectors' topics may be included, because {}", fault.cause);
             }
@@ -95,9 +97,7 @@ impl<'a> TopicFinder<'a> {
     }
 
     fn is_own(&self, topic: &str) -> bool {
-        self.checkpoint
-            .as_ref()
-            .is_none_or(|checkpoint| own_topics::is_own(self.connector, checkpoint, topic))
+        !self.has_read_checkpoint || own_topics::is_own(self.connector, self.checkpoint.as_ref(), topic)
     }
 
     /// Whether the record's header shows that another connector wrote it. Only a table's records have that header.

@@ -72,7 +72,7 @@ fn describe(report: &Report) -> String {
     text += "\n";
     text.extend(report.notes.iter().map(|note| format!("note: {note}\n")));
     if !report.has_read_whole_topics && report.problems.is_empty() {
-        text += "note: To look further, give --since or --from-beginning.\n";
+        text += "note: To look further, give an earlier --since, or --from-beginning.\n";
     }
     text.extend(report.problems.iter().map(|fault| format_fault("problem", fault)));
     text

@@ -22,9 +22,16 @@ use crate::config::Connector;
 /// A place that cannot be searched does not end the search. The report lists its fault.
 pub async fn trace(connector: &Arc<Connector>, request: &Request) -> Report {
     let mut report = Report::new(&connector.name);
-    let likely_key = unpublished::search(connector, &request.wanted, &mut report).await;
-    let outcome = published::search(connector, request, likely_key, &mut report).await;
+    let mut wanted = request.wanted.clone();
+    let likely_key = unpublished::search(connector, &mut wanted, &mut report).await;
+    let request = Request { wanted, route_map: request.route_map.clone(), ..*request };
+    let outcome = published::search(connector, &request, likely_key, &mut report).await;
     report.note_failure(connector, "the topics", outcome);
     report.conclude(&request.wanted);
+    if report.place.is_none() && connector.has_tables() {
+        report.notes.push(
+            "A table's change has no id, and is found by its key as the record has it. A date or a decimal is encoded there, \
+             and a masked column is masked. `outfall tail` shows such keys.".into());
+    }
     report
 }

@@ -1,5 +1,7 @@
 //! What `outfall trace` looks for, and what it has found. The field names of a report are those of its JSON output.
 
+use std::collections::BTreeSet;
+
 use outfall_core::fault::Fault;
 use outfall_core::text::printable;
 use serde::Serialize;
@@ -21,6 +23,7 @@ pub struct Request {
     pub route_map: Option<RouteServerClient>,
 }
 
+#[derive(Clone)]
 pub enum Wanted {
     Id(String),
     Key(String),
@@ -126,13 +129,18 @@ impl Report {
         }
     }
 
-    /// For an id, the answer is the furthest place. For a key, it is the place that most needs attention.
+    /// The answer is the place that most needs attention. One event that is both in the slot and published has just moved on.
     pub fn conclude(&mut self, wanted: &Wanted) {
         use Place::{DeadLetter, Discarded, Held, Published, Slot, Table};
         self.sightings.sort_by_key(|sighting| sighting.place);
         let is_seen = |place: &Place| self.sightings.iter().any(|sighting| sighting.place == *place);
+        let keys = BTreeSet::from_iter(self.sightings.iter().filter_map(|sighting| sighting.key.as_ref()));
         let (subject, order) = match wanted {
-            Wanted::Id(_) => ("The event", [Published, Discarded, DeadLetter, Held, Slot, Table]),
+            Wanted::Id(_) if keys.len() > 1 => {
+                self.notes.push("These have different keys, so several events may share the id.".into());
+                ("An event with this id", [DeadLetter, Held, Slot, Discarded, Published, Table])
+            }
+            Wanted::Id(_) => ("The event", [DeadLetter, Held, Published, Discarded, Slot, Table]),
             Wanted::Key(_) => ("An event of this key", [DeadLetter, Held, Slot, Published, Discarded, Table]),
         };
         self.place = order.into_iter().find(is_seen);

@@ -24,8 +24,8 @@ use crate::postgres::{Server, Session, literal, schema};
 /// How long the slot is read. A larger backlog is searched only in part.
 const SLOT_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// Returns the key of the event's record, if its row was found.
-pub async fn search(connector: &Arc<Connector>, wanted: &Wanted, report: &mut Report) -> Option<Vec<u8>> {
+/// Returns the key of the event's record, if its row was found. That row's spelling of an id also replaces the one in `wanted`.
+pub async fn search(connector: &Arc<Connector>, wanted: &mut Wanted, report: &mut Report) -> Option<Vec<u8>> {
     let open = async {
         let inspection = Inspection::open(connector).await?;
         let catalog = inspection.catalog().await?;
@@ -53,7 +53,7 @@ struct Search<'a> {
     connector: &'a Arc<Connector>,
     inspection: &'a Inspection<'a>,
     catalog: &'a Catalog,
-    wanted: &'a Wanted,
+    wanted: &'a mut Wanted,
     report: &'a mut Report,
     key: Option<Vec<u8>>,
 }
@@ -68,7 +68,7 @@ impl Search<'_> {
             self.catalog.outbox_tables.iter().zip(&self.connector.outboxes).enumerate()
         {
             table.require_reading(session)?;
-            let condition = match self.wanted {
+            let condition = match &*self.wanted {
                 Wanted::Id(id) => has_id(session, table, outbox, id).await,
                 Wanted::Key(key) => outbox_sql::has_key(session, table, outbox, key).await?,
             };
@@ -110,6 +110,9 @@ impl Search<'_> {
                     text,
                 ));
                 self.key = key.or(self.key.take());
+                if let (Wanted::Id(wanted), Some(id)) = (&mut *self.wanted, id) {
+                    *wanted = id;
+                }
             }
         }
         Ok(())
@@ -128,9 +131,9 @@ impl Search<'_> {
         }
         if checkpoint.old_rows_left() > 0 {
             let rows = counted(checkpoint.old_rows_left(), "old row");
-            self.report
-                .notes
-                .push(format!("A backfill has yet to publish about {rows}, which are not in the slot."));
+            self.report.notes.push(format!(
+                "A backfill has yet to publish about {rows}. The search does not cover those."
+            ));
         }
         let backlog = SlotBacklog::open(self.connector, session).await?;
         if checkpoint.lsn < backlog.slot_lsn {
@@ -186,7 +189,7 @@ impl Search<'_> {
         if !schema::DEAD_LETTERS.are_usable(session).await? {
             return Ok(());
         }
-        // For each entity, the first bad event that waits.
+        // For each entity, the first bad event that waits. One without a legal topic holds its key on every topic.
         let mut blockers = BTreeMap::new();
         let mut after = String::new();
         loop {
@@ -198,7 +201,7 @@ impl Search<'_> {
                 let (id, key) = (letter.id.as_deref(), letter.entity.key.as_deref());
                 if letter.cause.is_some() && matches!(stored.stage, Stage::Waiting { .. }) {
                     blockers
-                        .entry(letter.entity.key.clone())
+                        .entry((letter.entity.topic.clone(), letter.entity.key.clone()))
                         .or_insert_with(|| printable(id.unwrap_or_default()));
                 }
                 let (place, text) = match (stored.stage, &letter.cause) {
@@ -212,9 +215,9 @@ impl Search<'_> {
                     }
                     (_, None) => (
                         Place::Held,
-                        match blockers.get(&letter.entity.key) {
+                        match [letter.entity.topic.clone(), None].into_iter().find_map(|topic| blockers.get(&(topic, letter.entity.key.clone()))) {
                             Some(blocker) => format!("It is valid, and waits behind the event {blocker}."),
-                            None => "It is valid, and waits behind an earlier event.".to_owned(),
+                            None => "It is valid, and no bad event is left before it. A running connector publishes it.".to_owned(),
                         },
                     ),
                 };

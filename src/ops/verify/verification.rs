@@ -195,7 +195,7 @@ impl Verification<'_> {
     ) -> Result<(), Fault> {
         let Database { connector, catalog, .. } = self.database;
         let mut others = BTreeSet::from_iter(ranges.iter().map(|range| range.topic.clone()));
-        others.retain(|topic| !own_topics::is_own(connector, self.checkpoint, topic));
+        others.retain(|topic| !own_topics::is_own(connector, Some(self.checkpoint), topic));
         for (table, outbox) in catalog.outbox_tables.iter().zip(&connector.outboxes) {
             if others.is_empty() {
                 break;

@@ -45,9 +45,12 @@ pub struct Entry {
 }
 
 impl Entry {
-    pub fn new(connector: &Connector, report: Option<WorkerReport>) -> Entry {
+    /// If the checkpoint is on the fleet's brokers, its topic identifies the connector, whatever its database's address is.
+    pub fn new(connector: &Connector, shares_checkpoint: bool, report: Option<WorkerReport>) -> Entry {
         let Connector { postgres, kafka, edition, .. } = connector;
-        let hosts = String::from_iter(postgres.conninfo.hosts.iter().map(|host| format!("{host},")));
+        let hosts = String::from_iter(
+            postgres.conninfo.hosts.iter().filter(|_| !shares_checkpoint).map(|host| format!("{host},")),
+        );
         let identity =
             [&*hosts, &postgres.conninfo.database, &postgres.slot, &kafka.checkpoint_topic].join("\0");
         Entry {

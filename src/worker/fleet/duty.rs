@@ -30,13 +30,16 @@ pub struct Contest<'a> {
 }
 
 impl<'a> Contest<'a> {
-    /// Whether another worker has had a newer file for some time.
+    /// Whether another worker has had a newer file for some time. A time in the future does not count.
     pub fn is_outdated(&self, candidate: Candidate<'_>) -> bool {
         let entries = self.others.iter().chain([&self.own]).map(|candidate| candidate.entry);
-        entries.max_by_key(|entry| (entry.written_at, entry.edition)).is_some_and(|newest| {
-            newest.edition != candidate.entry.edition
-                && self.now.saturating_sub(newest.written_at) >= ROLLOUT_SECONDS
-        })
+        let is_believable = |entry: &&Entry| entry.written_at <= self.now + ROLLOUT_SECONDS;
+        entries.filter(is_believable).max_by_key(|entry| (entry.written_at, entry.edition)).is_some_and(
+            |newest| {
+                newest.edition != candidate.entry.edition
+                    && self.now.saturating_sub(newest.written_at) >= ROLLOUT_SECONDS
+            },
+        )
     }
 
     /// The lowest rank has the first claim. The hash spreads the standbys evenly, and moves few when a worker comes or goes.
