@@ -52,7 +52,7 @@ fn assert_recovered(rig: &Rig) {
 
 #[track_caller]
 fn assert_printed_recovery_works(rig: &Rig, code: &str) {
-    run_command(&message(rig, code), "outfall recover", "--yes");
+    run_command(&message(rig, code), "outfall recover ", "--yes");
     assert_recovered(rig);
 }
 
@@ -98,7 +98,7 @@ fn other_database() {
     rig.pg.execute("CREATE DATABASE copied TEMPLATE postgres");
     rig.drop_slot();
     rig.file.url = format!("{}/copied", rig.file.url.rsplit_once('/').unwrap().0);
-    run_command(&message(&rig, "other-database"), "outfall recover", "--yes");
+    run_command(&message(&rig, "other-database"), "outfall recover ", "--yes");
     rig.catch_up();
     rig.assert_exactly_once();
 }
@@ -181,7 +181,7 @@ const BAD_AND_HELD: &str = "INSERT INTO outbox (aggregateid, metadata) VALUES ('
 fn bad_event() {
     let rig = with_backlog(Rig::new());
     rig.pg.execute(BAD_AND_HELD);
-    run_command(&message(&rig, "bad-event"), "outfall recover", "--yes");
+    run_command(&message(&rig, "bad-event"), "outfall recover ", "--yes");
     assert_recovered_with_dead_letter(&rig);
 }
 
@@ -196,7 +196,7 @@ fn dead_letter_limit_and_then_dead_letters_lost() {
         format!("on_error = 'dead-letter'\n[dead_letters]\n{} = 9", quoted_in(&at_limit, "limit"));
     rig.catch_up();
     rig.pg.execute("DROP SCHEMA outfall CASCADE");
-    run_command(&message(&rig, "dead-letters-lost"), "outfall recover", "--yes");
+    run_command(&message(&rig, "dead-letters-lost"), "outfall recover ", "--yes");
     assert_recovered_with_dead_letter(&rig);
 }
 
@@ -271,8 +271,9 @@ fn synchronous_standby() {
 fn kafka_setup() {
     let rig = Rig::new();
     rig.kafka.create_topic(&rig.checkpoint_topic(), 1, &[("cleanup.policy", "delete")]);
-    assert!(message(&rig, "kafka-setup").contains("Set its cleanup.policy to compact"));
+    rig.command("check", &[]).exits(1).says(&["kafka-setup", "Set its cleanup.policy to compact"]);
     rig.kafka.set_topic_config(&rig.checkpoint_topic(), "cleanup.policy", "compact");
+    wait_for("the check to pass", || !rig.command("check", &[]).output().contains("kafka-setup"));
     rig.catch_up();
     assert_recovered(&rig);
 }

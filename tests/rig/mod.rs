@@ -77,7 +77,7 @@ mod secure;
 mod writers;
 
 pub use bank::{BANK_SCHEMA, Bank};
-pub use bridge::{Bridge, Finished, SECRET_MARKER, outfall};
+pub use bridge::{Bridge, Finished, SECRET_MARKER, outfall, outfall_at};
 pub use browser::Browser;
 pub use certificates::Certificate;
 pub use checker::Findings;

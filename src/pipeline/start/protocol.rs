@@ -41,13 +41,16 @@ pub enum StartOutcome {
 pub async fn start(context: &mut RunContext, batch_bytes: usize) -> Result<StartOutcome, Failure> {
     contracts::start(&context.connector, &context.status).await?;
     let mut rounds = 0;
+    let mut has_stood_by = false;
     let mut assumed = Assumptions::default();
     loop {
         rounds += 1;
         if rounds > ROUNDS_WITHOUT_DELAY {
             tokio::time::sleep(ROUND_DELAY).await;
         }
-        let turn = super::turns::take(&context.connector).await;
+        // Events are waiting for a standby that takes over, so it does not queue.
+        let is_taking_over = std::mem::take(&mut has_stood_by);
+        let turn = if is_taking_over { None } else { Some(super::turns::take(&context.connector).await) };
         let session = Session::connect(&context.connector.postgres.conninfo).await?;
         let slot = slot::read(&session, &context.connector.postgres).await?;
         context.status.with(|status| status.slot = slot.clone());
@@ -72,6 +75,7 @@ pub async fn start(context: &mut RunContext, batch_bytes: usize) -> Result<Start
                 return Ok(StartOutcome::CaughtUp);
             }
             assumed = Assumptions::default();
+            has_stood_by = true;
             continue;
         }
         let Some(slot) = slot else {

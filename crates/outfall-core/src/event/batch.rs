@@ -6,6 +6,7 @@
 use super::header::Header;
 use super::lsn::Lsn;
 use super::position::Position;
+use super::record_kind::RecordKind;
 use crate::checkpoint::{BlockedFrom, Observation, TableSnapshot, Transaction};
 
 /// A sequence of events and marks, in stream order.
@@ -64,27 +65,6 @@ pub enum Mark {
 pub enum BatchEntry<'a> {
     Event(Event<'a>),
     Mark(Mark),
-}
-
-/// What a record stands for. The metrics count records by this.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum RecordKind {
-    /// Any record that is not about an ordinary table, such as an outbox's event.
-    #[default]
-    Event,
-    Insert,
-    Update,
-    Delete,
-    Truncate,
-    /// A row that a snapshot has read.
-    Read,
-    /// The second record of a delete.
-    Tombstone,
-}
-
-impl RecordKind {
-    /// The names, in the order of the variants.
-    pub const NAMES: [&str; 7] = ["event", "insert", "update", "delete", "truncate", "read", "tombstone"];
 }
 
 /// The part of a record by which a message names the record's row.
