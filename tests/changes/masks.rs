@@ -74,7 +74,7 @@ fn the_work_table_holds_only_admitted_rows_with_their_masks_applied() {
     assert_eq!(rig.pg.number("SELECT count(*) FROM outfall.backfill WHERE cells::text ~ 's3cret'"), 0);
 
     rig.file.extra_sections = section.replace("truncate = 2", "truncate = 1");
-    rig.stops_with("table", &["`mask` or `where` has changed"]);
+    rig.stops_with("table", &["`mask`, `where` or `transforms` has changed"]);
     rig.file.extra_sections = section;
     rig.pg.execute("UPDATE users SET email = 'new@s3cret' WHERE email = '1@s3cret'");
     rig.catch_up();

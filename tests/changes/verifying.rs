@@ -103,7 +103,7 @@ fn what_cannot_be_verified_is_said_and_fails_only_if_nothing_else_was() {
     rig.catch_up();
     rig.pg.execute("INSERT INTO appended VALUES (1), (2); DELETE FROM appended WHERE id = 1");
     rig.catch_up();
-    rig.command("verify", &["--table", "orders"]).exits(1).says(&["missing: 1", "`backfill = false`"]);
+    rig.command("verify", &["--table", "orders"]).exits(1).says(&["missing: 1", "Rows that `backfill`"]);
     rig.pg.execute("UPDATE orders SET state = 'seen'");
     rig.command("verify", &[]).succeeds().says(&[
         "public.log: not verified, because its records have no key",
