@@ -89,6 +89,13 @@ impl Connection {
                 Ok(reply) => match reply.status {
                     401 | 403 => return Err(access_denied(action, reply.status)),
                     408 | 429 | 500.. => unavailable(action, &describe_failure(&reply)),
+                    // Apicurio answers this when two registrations collide. Any other 409 is about compatibility.
+                    409 if reply.message().is_some_and(|text| {
+                        text.starts_with("An artifact with ID") && text.contains("already exists")
+                    }) =>
+                    {
+                        unavailable(action, &describe_failure(&reply))
+                    }
                     _ => return Ok(reply),
                 },
                 Err(error) => no_reply(action, &error),
