@@ -182,10 +182,11 @@ fn setups() -> Vec<(&'static str, Value)> {
                 "column.mask.hash.SHA-256.with.salt.a.b": ".*\\.required\\.c_(text|char5|int4)", "column.mask.hash.v2.MD5.with.salt.c": ".*\\.required\\.c_(varchar9|mood|label)",
             }),
         ),
+        // Outfall always cuts a `numeric` without a precision, and Debezium does not.
         (
             "truncated",
             json!({
-                "column.truncate.to.12.chars": ".*\\.types\\.c_.*", "column.mask.hash.v2.SHA-1.with.salt.d": ".*\\.required\\.c_.*",
+                "column.truncate.to.12.chars": ".*\\.types\\.c_(?!numeric$).*", "column.mask.hash.v2.SHA-1.with.salt.d": ".*\\.required\\.c_.*",
                 "column.mask.with.0.chars": ".*\\.words", "decimal.handling.mode": "string",
             }),
         ),
