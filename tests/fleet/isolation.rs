@@ -39,7 +39,16 @@ fn a_standby_takes_over_from_a_holder_that_has_no_lock() {
     let rig = Rig::new();
     rig.catch_up();
     let mut reader = rig.pg.tool("pg_recvlogical");
-    reader.args(["--dbname", &rig.pg.url(), "--slot", &rig.slot(), "--start", "--file", "-", "--no-loop"]);
+    reader.args([
+        "--dbname",
+        &rig.pg.url(),
+        "--slot",
+        &rig.slot(),
+        "--start",
+        "--file",
+        "/dev/null",
+        "--no-loop",
+    ]);
     let holder = Bridge::spawn(reader.args([
         "-o",
         "proto_version=1",
