@@ -4,18 +4,6 @@ use std::collections::HashSet;
 
 use crate::rig::*;
 
-/// Returns a connector that has published ten rows, and has five more waiting in its slot.
-/// `settings` are lines for `postgresql.conf`.
-fn with_backlog(settings: &[&str]) -> Rig {
-    let rig = Rig::with(settings);
-    rig.catch_up();
-    rig.insert(10);
-    rig.catch_up();
-    rig.insert(5);
-    rig.wait_for_free_slot();
-    rig
-}
-
 /// Asserts that every run stops with this fault, that `status` and `check` report the same cause,
 /// and that `recover --from-table` then publishes exactly the missing rows.
 #[track_caller]
@@ -36,7 +24,7 @@ fn assert_stops_and_recovers(rig: &Rig, code: &str, cause: &str) {
 
 #[test]
 fn a_dropped_slot_is_not_made_again_unasked() {
-    let rig = with_backlog(&[]);
+    let rig = Rig::new().with_backlog();
     rig.drop_slot();
     rig.stops_with("slot-lost", &[]);
     assert_eq!(rig.slot_count(), 0);
@@ -50,7 +38,7 @@ fn a_dropped_slot_is_not_made_again_unasked() {
 
 #[test]
 fn a_recreated_slot_is_a_gap() {
-    let rig = with_backlog(&[]);
+    let rig = Rig::new().with_backlog();
     rig.drop_slot();
     rig.pg.execute(&format!("SELECT pg_create_logical_replication_slot('{}', 'pgoutput')", rig.slot()));
     assert_stops_and_recovers(&rig, "slot-ahead", "past the checkpoint");
@@ -58,7 +46,7 @@ fn a_recreated_slot_is_a_gap() {
 
 #[test]
 fn accepting_an_advanced_slot_loses_only_the_rows_that_it_skipped() {
-    let rig = with_backlog(&[]);
+    let rig = Rig::new().with_backlog();
     rig.pg.execute(&format!("SELECT pg_replication_slot_advance('{}', pg_current_wal_lsn())", rig.slot()));
     rig.insert(3);
     rig.stops_with("slot-ahead", &["--accept-gap"]);
@@ -70,7 +58,7 @@ fn accepting_an_advanced_slot_loses_only_the_rows_that_it_skipped() {
 
 #[test]
 fn an_invalidated_slot_stops_with_its_reason() {
-    let rig = with_backlog(&["max_slot_wal_keep_size = 16MB"]);
+    let rig = Rig::with(&["max_slot_wal_keep_size = 16MB"]).with_backlog();
     wait_for("the slot to be invalidated", || {
         rig.pg.execute("SELECT pg_logical_emit_message(false, 'x', 'x'), pg_switch_wal(); CHECKPOINT");
         rig.slot_column("wal_status") == "lost"
@@ -84,7 +72,7 @@ fn an_invalidated_slot_stops_with_its_reason() {
 
 #[test]
 fn a_recreated_publication_is_a_gap() {
-    let rig = with_backlog(&[]);
+    let rig = Rig::new().with_backlog();
     rig.pg.execute(&format!("DROP PUBLICATION {}", rig.slot()));
     rig.stops_with("publication-lost", &["was dropped"]);
     rig.insert(3);
@@ -99,7 +87,7 @@ fn changes_to_the_publication_stop_a_running_connector() {
         "ALTER PUBLICATION {} DROP TABLE outbox; INSERT INTO outbox DEFAULT VALUES; ALTER PUBLICATION {} ADD TABLE outbox",
     ];
     for change in changes {
-        let rig = with_backlog(&[]);
+        let rig = Rig::new().with_backlog();
         let bridge = rig.start();
         // Each statement runs in a transaction of its own.
         for statement in change.replace("{}", &rig.slot()).split(';') {
@@ -115,7 +103,7 @@ fn changes_to_the_publication_stop_a_running_connector() {
 
 #[test]
 fn accepting_a_table_that_left_the_publication_keeps_the_rows_in_the_slot() {
-    let rig = with_backlog(&[]);
+    let rig = Rig::new().with_backlog();
     rig.pg.execute(&format!("ALTER PUBLICATION {} DROP TABLE outbox", rig.slot()));
     rig.insert(2);
     rig.stops_with("publication-lost", &["has been out of the publication"]);
@@ -141,7 +129,7 @@ fn a_slot_older_than_its_publication_is_explained() {
 
 #[test]
 fn a_deleted_checkpoint_topic_needs_a_decision_and_positions_still_rise() {
-    let rig = with_backlog(&[]);
+    let rig = Rig::new().with_backlog();
     rig.kafka.delete_topic(&rig.checkpoint_topic());
     assert_stops_and_recovers(&rig, "no-checkpoint", "the checkpoint was deleted");
 
@@ -156,7 +144,7 @@ fn a_deleted_checkpoint_topic_needs_a_decision_and_positions_still_rise() {
 
 #[test]
 fn a_checkpoint_topic_deleted_under_a_running_connector_stops_it() {
-    let mut rig = with_backlog(&[]);
+    let mut rig = Rig::new().with_backlog();
     rig.file.kafka = "properties.'transaction.timeout.ms' = 3000".into();
     let bridge = rig.start();
     rig.wait_for_exactly_once();
@@ -170,7 +158,7 @@ fn a_checkpoint_topic_deleted_under_a_running_connector_stops_it() {
 
 #[test]
 fn a_restored_disk_copy_is_noticed_even_once_its_wal_has_passed_the_checkpoint() {
-    let mut rig = with_backlog(&[]);
+    let mut rig = Rig::new().with_backlog();
     let mut copy = rig.pg.disk_copy();
     for _ in 0..100 {
         rig.insert(1);
@@ -201,7 +189,7 @@ fn a_restored_disk_copy_is_noticed_even_once_its_wal_has_passed_the_checkpoint()
 
 #[test]
 fn an_interrupted_recovery_is_atomic_or_asks_to_be_run_again() {
-    let rig = with_backlog(&[]);
+    let rig = Rig::new().with_backlog();
     let writers = Writers::start(&rig);
     // A deleted row cannot be recovered from the table.
     // So block deletes, and do not expect rows that are gone.
@@ -236,7 +224,7 @@ fn an_interrupted_recovery_is_atomic_or_asks_to_be_run_again() {
 
 #[test]
 fn recover_takes_the_slot_from_running_workers_and_gives_it_back() {
-    let rig = with_backlog(&[]);
+    let rig = Rig::new().with_backlog();
     rig.pg.execute("CREATE RULE keep AS ON DELETE TO outbox DO INSTEAD NOTHING");
     let _bridge = rig.start();
     let standby_worker = rig.spawn();
@@ -271,7 +259,7 @@ fn the_where_flag_keeps_rows_out_of_a_recovery() {
 /// Set `OUTFALL_PG_UPGRADE_TO` to upgrade to another major version. By default, the version stays the same.
 #[test]
 fn the_upgrade_runbook_loses_nothing() {
-    let mut rig = with_backlog(&[]);
+    let mut rig = Rig::new().with_backlog();
     let target_major = std::env::var("OUTFALL_PG_UPGRADE_TO").ok();
     let target_bin = target_major.map(|major| run(servers().args(["pg-bin", &major])));
     let mut new = Postgres::other_cluster(target_bin);

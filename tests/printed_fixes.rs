@@ -4,16 +4,6 @@
 
 use crate::rig::*;
 
-/// A connector that has published ten events, and has five more in its slot.
-fn with_backlog(rig: Rig) -> Rig {
-    rig.catch_up();
-    rig.insert(10);
-    rig.catch_up();
-    rig.insert(5);
-    rig.wait_for_free_slot();
-    rig
-}
-
 /// Runs the connector until it stops with `code`, and returns the fault's line in the log.
 #[track_caller]
 fn message(rig: &Rig, code: &str) -> String {
@@ -58,21 +48,21 @@ fn assert_printed_recovery_works(rig: &Rig, code: &str) {
 
 #[test]
 fn slot_lost() {
-    let rig = with_backlog(Rig::new());
+    let rig = Rig::new().with_backlog();
     rig.drop_slot();
     assert_printed_recovery_works(&rig, "slot-lost");
 }
 
 #[test]
 fn slot_ahead() {
-    let rig = with_backlog(Rig::new());
+    let rig = Rig::new().with_backlog();
     rig.pg.execute(&format!("SELECT pg_replication_slot_advance('{}', pg_current_wal_lsn())", rig.slot()));
     assert_printed_recovery_works(&rig, "slot-ahead");
 }
 
 #[test]
 fn slot_invalidated() {
-    let rig = with_backlog(Rig::with(&["max_slot_wal_keep_size = 16MB"]));
+    let rig = Rig::with(&["max_slot_wal_keep_size = 16MB"]).with_backlog();
     wait_for("the slot to be invalidated", || {
         rig.pg.execute("SELECT pg_logical_emit_message(false, 'x', 'x'), pg_switch_wal(); CHECKPOINT");
         rig.slot_column("wal_status") == "lost"
@@ -82,7 +72,7 @@ fn slot_invalidated() {
 
 #[test]
 fn restored() {
-    let mut rig = with_backlog(Rig::new());
+    let mut rig = Rig::new().with_backlog();
     let mut copy = rig.pg.disk_copy();
     rig.pg.execute("CREATE TABLE filler AS SELECT generate_series(1, 100000)");
     rig.catch_up();
@@ -94,7 +84,7 @@ fn restored() {
 
 #[test]
 fn other_database() {
-    let mut rig = with_backlog(Rig::new());
+    let mut rig = Rig::new().with_backlog();
     rig.pg.execute("CREATE DATABASE copied TEMPLATE postgres");
     rig.drop_slot();
     rig.file.url = format!("{}/copied", rig.file.url.rsplit_once('/').unwrap().0);
@@ -105,7 +95,7 @@ fn other_database() {
 
 #[test]
 fn publication_lost() {
-    let rig = with_backlog(Rig::new());
+    let rig = Rig::new().with_backlog();
     rig.pg.execute(&format!("DROP PUBLICATION {}", rig.slot()));
     rig.insert(2);
     assert_printed_recovery_works(&rig, "publication-lost");
@@ -113,7 +103,7 @@ fn publication_lost() {
 
 #[test]
 fn publication_changed() {
-    let rig = with_backlog(Rig::new());
+    let rig = Rig::new().with_backlog();
     rig.pg.execute(&format!("ALTER PUBLICATION {} SET (publish = 'insert, truncate')", rig.slot()));
     assert_printed_recovery_works(&rig, "publication-changed");
 }
@@ -130,7 +120,7 @@ fn publication() {
 
 #[test]
 fn topic_and_then_topic_replaced() {
-    let rig = with_backlog(Rig::new());
+    let rig = Rig::new().with_backlog();
     rig.kafka.delete_topic(&rig.topic("account"));
     assert!(message(&rig, "topic").contains("with 3 partitions"));
     rig.kafka.create_topic(&rig.topic("account"), 3, &[]);
@@ -139,7 +129,7 @@ fn topic_and_then_topic_replaced() {
 
 #[test]
 fn no_checkpoint() {
-    let rig = with_backlog(Rig::new());
+    let rig = Rig::new().with_backlog();
     rig.kafka.delete_topic(&rig.checkpoint_topic());
     assert_printed_recovery_works(&rig, "no-checkpoint");
 }
@@ -156,7 +146,7 @@ fn old_rows_and_then_backfill_lost() {
 
 #[test]
 fn unfinished_recovery() {
-    let rig = with_backlog(Rig::new());
+    let rig = Rig::new().with_backlog();
     rig.drop_slot();
     let recover = ["recover", &rig.connector_path(), "--from-table", "--yes"];
     Bridge::spawn(outfall().args(recover).env("OUTFALL_CRASH_AT", "after-recovery-checkpoint"))
@@ -179,7 +169,7 @@ const BAD_AND_HELD: &str = "INSERT INTO outbox (aggregateid, metadata) VALUES ('
 
 #[test]
 fn bad_event() {
-    let rig = with_backlog(Rig::new());
+    let rig = Rig::new().with_backlog();
     rig.pg.execute(BAD_AND_HELD);
     run_command(&message(&rig, "bad-event"), "outfall recover ", "--yes");
     assert_recovered_with_dead_letter(&rig);
@@ -189,7 +179,7 @@ fn bad_event() {
 fn dead_letter_limit_and_then_dead_letters_lost() {
     let mut rig = Rig::new();
     rig.file.outbox = "on_error = 'dead-letter'\n[dead_letters]\nlimit = 1".into();
-    let mut rig = with_backlog(rig);
+    let mut rig = rig.with_backlog();
     rig.pg.execute(BAD_AND_HELD);
     let at_limit = message(&rig, "dead-letter-limit");
     rig.file.outbox =
@@ -205,7 +195,7 @@ fn source_missing() {
     let mut rig = Rig::new();
     rig.pg.execute("CREATE TABLE \"Old Orders\" (id int PRIMARY KEY)");
     rig.file.extra_sections = "[[table]]\ntable = '\"Old Orders\"'".into();
-    let mut rig = with_backlog(rig);
+    let mut rig = rig.with_backlog();
     rig.file.extra_sections.clear();
     run_command(&message(&rig, "source-missing"), "outfall sources remove", "--yes");
     assert_recovered(&rig);
@@ -213,7 +203,7 @@ fn source_missing() {
 
 #[test]
 fn name_clash() {
-    let rig = with_backlog(Rig::new());
+    let rig = Rig::new().with_backlog();
     let text = std::fs::read_to_string(rig.connector_path()).unwrap();
     let run = |text: &str| {
         Bridge::spawn(outfall().args(["run", &rig.write_file("renamed.toml", text), "--until-caught-up"]))
@@ -246,7 +236,7 @@ fn postgres_setup() {
 
 #[test]
 fn postgres_denied() {
-    let mut rig = with_backlog(Rig::new());
+    let mut rig = Rig::new().with_backlog();
     rig.pg.execute("CREATE ROLE bridge LOGIN; GRANT SELECT ON outbox TO bridge");
     rig.file.url = rig.file.url.replace("postgres@", "bridge@");
     run_statement(&rig, &message(&rig, "postgres-denied"), "ALTER ROLE");
@@ -255,7 +245,7 @@ fn postgres_denied() {
 
 #[test]
 fn synchronous_standby() {
-    let rig = with_backlog(Rig::with(&["synchronous_commit = local"]));
+    let rig = Rig::with(&["synchronous_commit = local"]).with_backlog();
     let set_names = |names: &str| {
         rig.pg.execute(&format!("ALTER SYSTEM SET synchronous_standby_names = '{names}'"));
         rig.pg.execute("SELECT pg_reload_conf()");
@@ -280,7 +270,7 @@ fn kafka_setup() {
 
 #[test]
 fn table() {
-    let mut rig = with_backlog(Rig::new());
+    let mut rig = Rig::new().with_backlog();
     rig.catch_up();
     rig.pg.execute("DROP TRIGGER note ON outbox; ALTER TABLE outbox RENAME payload TO body; INSERT INTO outbox DEFAULT VALUES");
     assert!(message(&rig, "table").contains("Set `payload` in its [[outbox]] section"));

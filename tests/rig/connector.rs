@@ -230,6 +230,16 @@ impl Rig {
         ));
     }
 
+    /// Publishes ten rows, and leaves five more waiting in the slot.
+    pub fn with_backlog(self) -> Rig {
+        self.catch_up();
+        self.insert(10);
+        self.catch_up();
+        self.insert(5);
+        self.wait_for_free_slot();
+        self
+    }
+
     /// Like [`Rig::insert`], but then deletes the rows, so that only the WAL has them.
     pub fn insert_and_delete(&self, count: usize) {
         let newest = self.pg.number("SELECT coalesce(max(id), 0) FROM ledger");
