@@ -11,7 +11,7 @@ use super::output::{CommandError, Exit, print, print_json, print_stderr};
 use super::shared_arguments::ChangeArguments;
 use crate::config::Connector;
 use crate::ops::Proposal;
-use crate::ops::audit::Order;
+use crate::ops::audit::Attribution;
 
 const MAX_ANSWER_BYTES: u64 = 1024;
 
@@ -36,7 +36,7 @@ pub async fn carry_out<T: Serialize>(
     let has_steps = !proposal.steps.is_empty();
     let mut outcome = None;
     if has_steps && (arguments.yes || is_confirmed(&connector.name)) {
-        outcome = Some(Order::with_reason(arguments.reason.clone()).scope(Box::pin(act)).await?);
+        outcome = Some(Attribution::with_reason(arguments.reason.clone()).scope(Box::pin(act)).await?);
     }
     let is_done = outcome.is_some() || !has_steps;
     let (text, exit) = match &outcome {

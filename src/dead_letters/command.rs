@@ -15,7 +15,7 @@ use crate::cli::consent::carry_out;
 use crate::cli::files::read_and_resolve;
 use crate::cli::output::{CommandError, Exit, print, print_json, print_stderr};
 use crate::config::{Connector, WorkerSettings};
-use crate::ops::audit::Order;
+use crate::ops::audit::Attribution;
 
 pub async fn run(command: DeadLetters, settings: &WorkerSettings) -> Result<Exit, CommandError> {
     match command {
@@ -36,8 +36,9 @@ pub async fn run(command: DeadLetters, settings: &WorkerSettings) -> Result<Exit
                 payload: payload.as_deref().map(read_payload).transpose()?,
                 columns: set.iter().map(|pair| parse_assignment(pair)).collect::<Result<_, _>>()?,
             };
-            let outcome =
-                Order::with_reason(reason).scope(operations::retry(&connector, &choice, &correction)).await?;
+            let outcome = Attribution::with_reason(reason)
+                .scope(operations::retry(&connector, &choice, &correction))
+                .await?;
             if json {
                 print_json(&outcome)?;
             } else {

@@ -23,7 +23,7 @@ use tokio_openssl::SslStream;
 
 use super::guard::{Caller, Guard};
 use super::tls::Acceptor;
-use crate::ops::audit::{Actor, Order};
+use crate::ops::audit::{Actor, Attribution};
 
 const MAX_CONNECTIONS: usize = 256;
 const MAX_CONNECTIONS_PER_PEER: usize = 64;
@@ -102,7 +102,7 @@ async fn serve_request(
     let router = TowerToHyperService::new(router);
     let service = service_fn(move |mut request: Request<Incoming>| {
         request.extensions_mut().insert(caller.clone());
-        Order { actor: Actor::Http { address, uid }, reason: None }.scope(router.call(request))
+        Attribution { actor: Actor::Http { address, uid }, reason: None }.scope(router.call(request))
     });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).keep_alive(false).half_close(true);

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::config::Connector;
 
 tokio::task_local! {
-    static ORDER: Order;
+    static CURRENT: Attribution;
 }
 
 /// Who has asked for a change.
@@ -23,36 +23,36 @@ pub enum Actor {
 
 /// Who has asked for the work of the current task, and why.
 #[derive(Clone)]
-pub struct Order {
+pub struct Attribution {
     pub actor: Actor,
     pub reason: Option<String>,
 }
 
-impl Order {
-    /// Outside [`Order::scope`], this is the user of the process, without a reason.
-    pub fn current() -> Order {
-        ORDER.try_with(Order::clone).unwrap_or_else(|_| {
+impl Attribution {
+    /// Outside [`Attribution::scope`], this is the user of the process, without a reason.
+    pub fn current() -> Attribution {
+        CURRENT.try_with(Attribution::clone).unwrap_or_else(|_| {
             let variable = |name| std::env::var(name).ok();
             let uid = rustix::process::getuid().as_raw();
-            Order {
+            Attribution {
                 actor: Actor::Command { uid, user: variable("USER"), sudo_user: variable("SUDO_USER") },
                 reason: None,
             }
         })
     }
 
-    pub fn with_reason(reason: Option<String>) -> Order {
-        Order { reason, ..Order::current() }
+    pub fn with_reason(reason: Option<String>) -> Attribution {
+        Attribution { reason, ..Attribution::current() }
     }
 
-    /// Makes this order the current one while `work` runs. A task that `work` spawns does not inherit it.
+    /// Makes this attribution the current one while `work` runs. A task that `work` spawns does not inherit it.
     pub fn scope<F: Future>(self, work: F) -> impl Future<Output = F::Output> {
-        ORDER.scope(self, work)
+        CURRENT.scope(self, work)
     }
 }
 
 pub fn audit_record(connector: &Connector, command: &str, details: Value) -> Value {
-    let Order { actor, reason } = Order::current();
+    let Attribution { actor, reason } = Attribution::current();
     json!({
         "version": 1,
         "at": jiff::Timestamp::now().to_string(),

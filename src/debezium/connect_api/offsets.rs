@@ -14,7 +14,7 @@ use crate::debezium::config;
 use crate::debezium::handover::stored_offset;
 use crate::debezium::offsets::Offset;
 use crate::http::api::{ApiError, ApiResult, bad_request, ok, parse_body};
-use crate::ops::audit::Order;
+use crate::ops::audit::Attribution;
 use crate::pipeline;
 use crate::worker::Worker;
 
@@ -53,7 +53,7 @@ async fn set_offset(view: &ConnectorView, offset: Option<Offset>) -> ApiResult {
     };
     // The change runs in a task of its own, so that it finishes even if the client disconnects.
     let set = async move { stored_offset::set(&pipeline::resolve(&connector).await?, offset.as_ref()).await };
-    tokio::spawn(Order::current().scope(set)).await.map_err(|_| Fault::internal("a request"))??;
+    tokio::spawn(Attribution::current().scope(set)).await.map_err(|_| Fault::internal("a request"))??;
     ok(json!({ "message": message }))
 }
 

@@ -17,7 +17,7 @@ use crate::dead_letters::json;
 use crate::dead_letters::operations::Discard;
 use crate::dead_letters::store::admin::{Choice, Detail, StoredDeadLetter};
 use crate::http::api::{ApiError, ApiResult, bad_request, ok};
-use crate::ops::audit::Order;
+use crate::ops::audit::Attribution;
 use crate::worker::Worker;
 
 const MAX_LISTED: usize = 50;
@@ -52,9 +52,9 @@ impl Request {
         self.position.clone().map_or(Choice::All, Choice::Position)
     }
 
-    fn order(&self) -> Result<Order, ApiError> {
+    fn attribution(&self) -> Result<Attribution, ApiError> {
         let checked = self.reason.as_deref().filter(|text| !text.trim().is_empty()).map(reason).transpose();
-        Ok(Order::with_reason(
+        Ok(Attribution::with_reason(
             checked.map_err(|why| bad_request(format!("The reason is refused, because {why}.")))?,
         ))
     }
@@ -87,10 +87,11 @@ pub async fn list(State(worker): State<Arc<Worker>>, Query(request): Query<Reque
 
 pub async fn retry(State(worker): State<Arc<Worker>>, Json(request): Json<Request>) -> ApiResult {
     let connector = find_connector(&worker, &request.connector)?;
-    let (choice, order) = (request.choice(), request.order()?);
+    let (choice, attribution) = (request.choice(), request.attribution()?);
     let correction = Correction { payload: None, columns: request.columns.into_iter().collect() };
     let operation = run_operation(connector, async move |connector| {
-        let outcome = order.scope(dead_letters::operations::retry(&connector, &choice, &correction)).await?;
+        let outcome =
+            attribution.scope(dead_letters::operations::retry(&connector, &choice, &correction)).await?;
         Ok(json!({ "message": outcome.describe_retry(), "has_failed": outcome.has_retry_failed() }))
     });
     reply_with_outcome(operation).await
@@ -101,7 +102,7 @@ pub async fn retry(State(worker): State<Arc<Worker>>, Json(request): Json<Reques
 /// arrived while the user read the proposal are kept.
 pub async fn discard(State(worker): State<Arc<Worker>>, Json(request): Json<Request>) -> ApiResult {
     let connector = find_connector(&worker, &request.connector)?;
-    let order = request.order()?;
+    let attribution = request.attribution()?;
     let discard = Discard { choice: request.choice(), includes_held: request.includes_held };
     let Some(last) = request.last else {
         let operation = run_operation(connector, async move |connector| {
@@ -111,7 +112,8 @@ pub async fn discard(State(worker): State<Arc<Worker>>, Json(request): Json<Requ
         return ok(json!({ "proposal": proposal, "last": last }));
     };
     let operation = run_operation(connector, async move |connector| {
-        let outcome = order.scope(dead_letters::operations::discard(&connector, &discard, &last)).await?;
+        let outcome =
+            attribution.scope(dead_letters::operations::discard(&connector, &discard, &last)).await?;
         Ok(json!({ "message": outcome.describe_discard() }))
     });
     reply_with_outcome(operation).await

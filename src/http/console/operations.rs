@@ -9,7 +9,7 @@ use tokio::sync::Semaphore;
 
 use crate::config::Connector;
 use crate::http::api::{ApiError, bad_request, not_found};
-use crate::ops::audit::Order;
+use crate::ops::audit::Attribution;
 use crate::worker::{Member, Worker};
 
 /// The page shows at most this much of a key, a value or a column.
@@ -53,7 +53,7 @@ pub async fn run_operation<T: Send + 'static, F: Future<Output = Result<T, Fault
             format!("The console is already running {MAX_OPERATIONS} operations. Try again in a moment.");
         return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, message));
     };
-    let work = Order::current().scope(operation(connector.clone()));
+    let work = Attribution::current().scope(operation(connector.clone()));
     let task = tokio::spawn(async move {
         let _permit = permit;
         work.await.map_err(|fault| connector.complete_fix(fault))

@@ -48,7 +48,7 @@ pub async fn start(context: &mut RunContext, batch_bytes: usize) -> Result<Start
         if rounds > ROUNDS_WITHOUT_DELAY {
             tokio::time::sleep(ROUND_DELAY).await;
         }
-        // Events are waiting for a standby that takes over, so it does not queue.
+        // A standby that takes over skips the queue, because its connector is paused until it has started.
         let is_taking_over = std::mem::take(&mut has_stood_by);
         let turn = if is_taking_over { None } else { Some(super::turns::take(&context.connector).await) };
         let session = Session::connect(&context.connector.postgres.conninfo).await?;
