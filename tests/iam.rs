@@ -11,7 +11,7 @@ use crate::rig::*;
 
 /// Returns a connector that logs in to Kafka with IAM, but has no AWS credentials yet.
 /// The broker expects the rig's name as the access key.
-fn msk_connector() -> Rig {
+pub fn msk_connector() -> Rig {
     let secure = SecureKafka::shared();
     let mut rig = secure.rig();
     rig.file.brokers = secure.iam.clone();
@@ -23,7 +23,7 @@ fn msk_connector() -> Rig {
     rig
 }
 
-fn access_key_variables(key: &str, secret: &str) -> Vec<(&'static str, String)> {
+pub fn access_key_variables(key: &str, secret: &str) -> Vec<(&'static str, String)> {
     vec![("AWS_ACCESS_KEY_ID", key.into()), ("AWS_SECRET_ACCESS_KEY", secret.into())]
 }
 

@@ -10,7 +10,7 @@ const MODULE: &str = "org.apache.kafka.common.security.oauthbearer.OAuthBearerLo
 const EXTENSIONS: &str = "{identityPoolId=pool-1, logicalCluster=lkc-1}";
 
 /// Returns a connector that logs in with OAuth and has its permissions, and its issuer.
-fn oauth_connector(issuers_certificate: Option<&Certificate>) -> (Rig, Issuer) {
+pub fn oauth_connector(issuers_certificate: Option<&Certificate>) -> (Rig, Issuer) {
     let secure = SecureKafka::shared();
     let mut rig = secure.rig();
     let issuer = Issuer::start(&rig.name, issuers_certificate);

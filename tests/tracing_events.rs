@@ -140,3 +140,27 @@ fn tail_and_verify_leave_out_the_topics_of_a_neighbour_with_the_same_pattern() {
     rig.command("tail", &["--since", "yesterday"]).exits(2).says(&["like 15m"]);
     rig.command("tail", &["--topic", &rig.topic("absent")]).exits(1).says(&["does not exist"]);
 }
+
+#[test]
+fn a_topic_that_becomes_the_connectors_own_during_a_tail_is_read_from_the_requested_start() {
+    let rig = Rig::new();
+    let mut earlier_writer = Rig::new();
+    earlier_writer.file.outbox = format!("topic = '{}'", rig.topic("{aggregatetype}"));
+    let publish = |rig: &Rig, kind: &str| {
+        rig.catch_up();
+        rig.pg.execute(&format!("INSERT INTO outbox (aggregateid, type) VALUES ('a', '{kind}')"));
+        rig.catch_up();
+    };
+    publish(&earlier_writer, "Earlier");
+    let tails = [&["--from-beginning"][..], &["--since", "1h"], &[]].map(|flags| {
+        let tail = Bridge::spawn(outfall().args(["tail", &rig.connector_path()]).args(flags));
+        tail.wait_for_log("following 0 topics");
+        tail
+    });
+    publish(&rig, "Later");
+    let shows_earlier = tails.map(|tail| {
+        wait_for("the later event", || tail.stdout().contains("Later"));
+        tail.stdout().contains("Earlier")
+    });
+    assert_eq!(shows_earlier, [true, true, false]);
+}

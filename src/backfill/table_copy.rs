@@ -232,6 +232,7 @@ pub fn part_encoder(
         context_column: description
             .and_then(TableDescription::latest)
             .and_then(|now| now.context_column.clone()),
+        table_names: description.into_iter().flat_map(TableDescription::names).cloned().collect(),
         is_already_filtered: part.masking.is_some(),
         ..TableVersion::of_shape(part.shape(), &part.key, treatment)
     };

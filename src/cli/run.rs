@@ -10,10 +10,10 @@ use tokio_util::sync::CancellationToken;
 use super::files;
 use super::output::{CommandError, Exit};
 use super::signals::{self, Signals};
-use crate::config::{self, WorkerSettings};
+use crate::config::{self, WorkerDefaults, WorkerSettings};
 use crate::http;
 use crate::pipeline::End;
-use crate::worker::{Reloader, Worker};
+use crate::worker::{Files, Reloader, Worker};
 
 /// How long connectors get to stop after a signal. This is less than the ten seconds after which Docker kills
 /// a container. Exiting before they have stopped is safe, just as a crash is.
@@ -27,12 +27,7 @@ pub async fn run(
     raise_open_file_limit();
     let defaults = settings.defaults().map_err(CommandError)?;
     let reloader = Reloader::new(paths.clone());
-    // A worker with brokers can get its connectors through the API, or from files that come later.
-    let connectors = if defaults.cluster.is_some() && !until_caught_up {
-        files::without_problems(config::load_files(&paths, &defaults).into_iter().map(|(_, loaded)| loaded))?
-    } else {
-        files::without_problems(config::load(&paths, &defaults))?
-    };
+    let Files { valid: connectors, problems } = load(&paths, &defaults, until_caught_up)?;
     let mut signals = Signals::catch()?;
     let hangups = if until_caught_up { None } else { Some(signals::catch_hangup()?) };
     for connector in &connectors {
@@ -52,6 +47,7 @@ pub async fn run(
     let shared_topic = Some(settings.connectors_topic.as_str()).filter(|_| !until_caught_up);
     let worker_id = settings.worker_id.clone().unwrap_or_else(|| default_worker_id(settings));
     let worker = Worker::new(worker_id, connectors, defaults, shared_topic);
+    worker.report_file_problems(problems);
     if let Some(address) = settings.listen {
         let console = http::console::router(worker.clone(), settings);
         http::serve(address, settings, http::worker::router(worker.clone()).merge(console)).await?;
@@ -91,6 +87,24 @@ pub async fn run(
         exit = work => exit,
         () = give_up => if until_caught_up { Exit::Failed } else { Exit::Done },
     })
+}
+
+fn load(paths: &[PathBuf], defaults: &WorkerDefaults, until_caught_up: bool) -> Result<Files, CommandError> {
+    if until_caught_up {
+        return Ok(Files {
+            valid: files::without_problems(config::load(paths, defaults))?,
+            problems: Vec::new(),
+        });
+    }
+    let files = Files::load(paths, defaults);
+    if !files.problems.is_empty() && !files.allow_partial_start() {
+        return Err(CommandError(files.problems.into_iter().map(|(_, problem)| problem).collect()));
+    }
+    // A worker with brokers can get its connectors through the API, or from files that come later.
+    if defaults.cluster.is_none() {
+        files::without_problems(config::empty_folders(paths))?;
+    }
+    Ok(files)
 }
 
 /// Each connector has some twenty open files, and the usual soft limit is only 1,024.

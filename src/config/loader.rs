@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use outfall_core::fault::{Code, Fault};
+use outfall_core::fault::{Code, Fault, Reason};
 use outfall_core::text::{printable, quoted};
 
 use super::connector::{CheckpointLocation, Connector};
@@ -19,10 +19,15 @@ use crate::support::files::read_text;
 
 /// Loads each path, which is a file or a folder of files. A file that is named twice is loaded once.
 pub fn load(paths: &[PathBuf], defaults: &WorkerDefaults) -> Vec<Loaded> {
+    let files = load_files(paths, defaults).into_iter().map(|(_, loaded)| loaded);
+    empty_folders(paths).chain(files).collect()
+}
+
+/// Returns a problem for each folder that has no connector's file.
+pub fn empty_folders(paths: &[PathBuf]) -> impl Iterator<Item = Loaded> {
     let is_empty = |path: &&PathBuf| config_files(path).is_ok_and(|files| files.is_empty());
     let why = "is a folder with no .toml file and no Debezium config in it";
-    let empty_folders = paths.iter().filter(is_empty).map(|path| failed(path, unreadable(path, why)));
-    empty_folders.chain(load_files(paths, defaults).into_iter().map(|(_, loaded)| loaded)).collect()
+    paths.iter().filter(is_empty).map(move |path| failed(path, unreadable(path, why)))
 }
 
 /// Like [`load`], but a folder may be empty. Each result comes with its file, or with the folder that cannot be listed.
@@ -153,11 +158,14 @@ fn failed(path: &Path, problem: Fault) -> Loaded {
 pub fn find_conflict<'a>(new: &Connector, mut earlier: impl Iterator<Item = &'a Connector>) -> Option<Fault> {
     earlier.find_map(|old| {
         let (key, value) = shared_setting(old, new)?;
-        Some(Fault::new(
-            Code::File,
-            format!("{} and {} both have the `{key}` {}", old.file, new.file, quoted(value)),
-            format!("Give each its own `{key}`."),
-        ))
+        Some(
+            Fault::new(
+                Code::File,
+                format!("{} and {} both have the `{key}` {}", old.file, new.file, quoted(value)),
+                format!("Give each its own `{key}`."),
+            )
+            .with_reason(Reason::Conflict),
+        )
     })
 }
 

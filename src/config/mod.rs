@@ -40,7 +40,8 @@ pub use defaults::{default_slot, default_table_publication};
 pub use duration::parse_duration;
 pub use environment::{Environment, MISSING_SECRET};
 pub use loader::{
-    find_conflict, load, load_files, load_without_secrets, possible_configs, read_debezium_configs,
+    empty_folders, find_conflict, load, load_files, load_without_secrets, possible_configs,
+    read_debezium_configs,
 };
 pub use logins_file::route_map_servers;
 pub use table_selection::{TableMemory, TableSelection, WaitingTable};

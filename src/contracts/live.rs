@@ -152,10 +152,8 @@ impl LiveContracts {
                     continue;
                 }
                 Err(Obstacle::Waiting(fault) | Obstacle::Refused(fault)) if !is_started => return Err(fault),
-                Err(Obstacle::Waiting(fault)) => {
-                    waiting.push((candidate, fault.for_file(&self.source.file_name())))
-                }
-                Err(Obstacle::Refused(fault)) => refusals.push(fault.for_file(&self.source.file_name())),
+                Err(Obstacle::Waiting(fault)) => waiting.push((candidate, self.source.complete_fix(fault))),
+                Err(Obstacle::Refused(fault)) => refusals.push(self.source.complete_fix(fault)),
             }
             in_force.extend(earlier.cloned());
         }

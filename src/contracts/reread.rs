@@ -33,6 +33,8 @@ const MAX_SETTLE_TRIES: usize = 10;
 pub struct ContractSource {
     /// The connector file.
     pub file: PathBuf,
+    /// What a suggested command needs besides the file.
+    pub command_flags: String,
     pub outboxes: Vec<OutboxConfig>,
     pub registry: Option<registry::Settings>,
 }
@@ -138,8 +140,13 @@ impl ContractSource {
         Ok((parsed.unwrap_or_default(), problems))
     }
 
+    /// Makes the commands in the fault's fix ready to run.
+    pub fn complete_fix(&self, fault: Fault) -> Fault {
+        fault.for_command_line(&self.file_name(), &self.command_flags)
+    }
+
     /// What messages call the connector file.
-    pub fn file_name(&self) -> String {
+    fn file_name(&self) -> String {
         printable(self.file.as_os_str().as_encoded_bytes())
     }
 }

@@ -29,17 +29,18 @@ pub fn router(worker: Arc<Worker>) -> Router {
 }
 
 async fn liveness(State(worker): State<Arc<Worker>>) -> Response {
-    health(&worker, |_, status| status.is_live())
+    health(&worker, true, |_, status| status.is_live())
 }
 
 /// A connector that was created through the API never makes the worker unready. An unready worker gets no
 /// traffic, so nobody could then use the API to fix or delete that connector.
 async fn readiness(State(worker): State<Arc<Worker>>) -> Response {
-    health(&worker, |member, status| !member.is_from_file || status.is_ready())
+    let runs_every_file = worker.file_problems.borrow().iter().all(|problem| problem.has_earlier_version);
+    health(&worker, runs_every_file, |member, status| !member.is_from_file || status.is_ready())
 }
 
-/// Replies with status 200 if every connector is healthy, and 503 otherwise.
-fn health(worker: &Worker, is_healthy: fn(&Member, &Status) -> bool) -> Response {
+/// Replies with status 200 if the worker and every connector are healthy, and 503 otherwise.
+fn health(worker: &Worker, is_worker_healthy: bool, is_healthy: fn(&Member, &Status) -> bool) -> Response {
     let describe = |member: &Member| {
         let status = member.status.get();
         json!({
@@ -50,7 +51,7 @@ fn health(worker: &Worker, is_healthy: fn(&Member, &Status) -> bool) -> Response
         })
     };
     let connectors: Vec<_> = worker.members().iter().map(describe).collect();
-    let all_ok = connectors.iter().all(|connector| connector["ok"] == true);
+    let all_ok = is_worker_healthy && connectors.iter().all(|connector| connector["ok"] == true);
     let code = if all_ok { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
     (code, Json(json!({ "ok": all_ok, "connectors": connectors }))).into_response()
 }

@@ -140,7 +140,7 @@ impl<'a> Inspection<'a> {
     /// To learn that, or to compare the checkpoint with the slot, use [`Inspection::forecast`].
     pub async fn checkpoint(&self) -> Result<Option<Checkpoint>, Fault> {
         let checkpoint =
-            pipeline::peek_checkpoint(self.connector, &self.session, None, ReadMode::Settled).await?;
+            pipeline::peek_checkpoint(self.connector, Some(&self.session), None, ReadMode::Settled).await?;
         if let Some(checkpoint) = &checkpoint {
             let owner = checkpoint.connector.as_deref();
             ownership::check_name(owner, &self.connector.name, self.connector.origin.survives_rename)?;

@@ -22,5 +22,5 @@ pub async fn read_checkpoint(connector: &Connector) -> Result<Option<Checkpoint>
         CheckpointLocation::Kafka => None,
         CheckpointLocation::Postgres => Some(Session::connect(&connector.postgres.conninfo).await?),
     };
-    pipeline::peek_checkpoint_with(connector, session.as_ref(), None, ReadMode::Settled).await
+    pipeline::peek_checkpoint(connector, session.as_ref(), None, ReadMode::Settled).await
 }

@@ -50,7 +50,7 @@ impl RepairSession {
         let catalog = purpose.read_catalog(&session, connector).await?;
         let mut store = CheckpointStore::connect(connector, &session, connector.kafka.batch_bytes()).await?;
         let (replication, identity) = Replication::connect(&session).await?;
-        let unfenced = pipeline::peek_checkpoint(connector, &session, None, ReadMode::Settled).await?;
+        let unfenced = pipeline::peek_checkpoint(connector, Some(&session), None, ReadMode::Settled).await?;
         let facts = catalog.start_facts(&session, connector, &identity, None, unfenced).await?;
         purpose.check(&facts)?;
         let owns_checkpoint = facts.checkpoint.is_some() && ownership::check_owner(&facts).is_ok();

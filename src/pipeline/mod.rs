@@ -84,7 +84,7 @@ pub mod watch;
 
 pub use catalog::resolve::resolve;
 pub use catalog::{Catalog, read_topic_ids};
-pub use checkpoint_store::{CheckpointStore, peek_checkpoint, peek_checkpoint_with};
+pub use checkpoint_store::{CheckpointStore, peek_checkpoint};
 pub use context::RunContext;
 pub use crash::crash_point;
 pub use decoder::Decoder;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use outfall_core::fault::Fault;
 use outfall_core::text::quoted;
+use serde::Serialize;
 use tokio::sync::{Notify, watch};
 
 use super::config_topic::ConfigTopic;
@@ -22,9 +23,17 @@ pub struct Worker {
     pub config_topic: Option<ConfigTopic>,
     /// Set whenever there is a config topic.
     pub(super) fleet: Option<Fleet>,
-    /// Why changes to the worker's files are not in force.
-    pub file_problems: watch::Sender<Vec<Fault>>,
+    pub file_problems: watch::Sender<Vec<FileProblem>>,
     members: watch::Sender<Vec<Member>>,
+}
+
+/// Why one of the worker's files is not in force.
+#[derive(Clone, PartialEq, Serialize)]
+pub struct FileProblem {
+    #[serde(flatten)]
+    pub fault: Fault,
+    /// Whether a connector goes on with an earlier version of the file.
+    pub has_earlier_version: bool,
 }
 
 /// One connector in a worker's list. Clones share the status, the duty and the restart signal.

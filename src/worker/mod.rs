@@ -30,5 +30,5 @@ mod supervisor;
 
 pub use config_topic::ConfigTopic;
 pub use members::{Member, Worker};
-pub use reload::Reloader;
+pub use reload::{Files, Reloader};
 pub use shared_state::{SharedState, TargetState, Update};

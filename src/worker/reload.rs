@@ -8,13 +8,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use outfall_core::fault::{Code, Fault};
+use outfall_core::fault::{Code, Fault, Reason};
 use outfall_core::text::counted;
 use tokio::sync::Notify;
 use tokio::task::block_in_place;
 
-use super::members::{Member, Worker};
-use crate::config::{self, Connector};
+use super::members::{FileProblem, Member, Worker};
+use crate::config::{self, Connector, WorkerDefaults};
 
 /// A change is loaded once the files have been the same for this long, so that a file is not read while it is being written.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -23,6 +23,31 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Each file, with numbers that change whenever it is written or replaced.
 type Stamps = Vec<(PathBuf, Option<[i64; 4]>)>;
+
+/// The connectors and the problems of a worker's files.
+#[derive(Default)]
+pub struct Files {
+    pub valid: Vec<Connector>,
+    pub problems: Vec<(PathBuf, Fault)>,
+}
+
+impl Files {
+    pub fn load(paths: &[PathBuf], defaults: &WorkerDefaults) -> Files {
+        let mut files = Files::default();
+        for (path, loaded) in config::load_files(paths, defaults) {
+            files.valid.extend(loaded.connector.filter(|_| loaded.problems.is_empty()));
+            files.problems.extend(loaded.problems.into_iter().map(|problem| (path.clone(), problem)));
+        }
+        files
+    }
+
+    /// Whether a worker can start with the valid connectors alone. It cannot if the command line names a path that does not
+    /// exist, or if two files want to be the same connector, because either could be the wrong one.
+    pub fn allow_partial_start(&self) -> bool {
+        !self.valid.is_empty()
+            && self.problems.iter().all(|(path, problem)| path.exists() && problem.reason != Reason::Conflict)
+    }
+}
 
 pub struct Reloader {
     paths: Vec<PathBuf>,
@@ -67,12 +92,7 @@ impl Reloader {
 
     /// Returns the number of connectors that it has added, changed or removed.
     fn reload(&self, worker: &Worker) -> u64 {
-        let mut valid = Vec::new();
-        let mut problems = Vec::new();
-        for (path, loaded) in config::load_files(&self.paths, &worker.defaults) {
-            valid.extend(loaded.connector.filter(|_| loaded.problems.is_empty()));
-            problems.extend(loaded.problems.into_iter().map(|problem| (path.clone(), problem)));
-        }
+        let Files { mut valid, mut problems } = Files::load(&self.paths, &worker.defaults);
         let members = worker.members();
         for earlier in members
             .iter()
@@ -116,12 +136,30 @@ impl Reloader {
         for connector in valid {
             changes += u64::from(apply(worker, connector));
         }
-        let problems = Vec::from_iter(problems.into_iter().map(|(_, problem)| problem));
-        let known = worker.file_problems.send_replace(problems.clone());
-        for problem in problems.iter().filter(|problem| !known.contains(problem)) {
-            tracing::error!(code = problem.code.name(), "a changed file is not in force: {problem}");
-        }
+        worker.report_file_problems(problems);
         changes
+    }
+}
+
+impl Worker {
+    /// Logs the problems that are new, and keeps all of them for the metrics and the console.
+    pub fn report_file_problems(&self, problems: Vec<(PathBuf, Fault)>) {
+        let members = self.members();
+        let with_effect = |(path, fault): (PathBuf, Fault)| FileProblem {
+            has_earlier_version: members.iter().any(|member| is_from(member, &path)),
+            fault,
+        };
+        let problems = Vec::from_iter(problems.into_iter().map(with_effect));
+        let known = self.file_problems.send_replace(problems.clone());
+        for problem in problems.iter().filter(|problem| !known.contains(problem)) {
+            let FileProblem { fault, has_earlier_version } = problem;
+            let effect = if *has_earlier_version {
+                "a changed file is not in force"
+            } else {
+                "a connector does not run"
+            };
+            tracing::error!(code = fault.code.name(), "{effect}: {fault}");
+        }
     }
 }
 

@@ -49,6 +49,32 @@ fn a_masked_field_that_is_renamed_is_not_published_until_the_step_follows() {
 }
 
 #[test]
+fn a_step_that_hides_fields_of_one_topic_keeps_hiding_them_after_the_table_is_renamed() {
+    for is_running in [true, false] {
+        let section = "[[table]]\ntables = 'public.(orders|sales|notes)'\nbackfill = true\nformat = 'flat'\n\
+            transforms = [{ type = 'MaskField', fields = 'note', replacement = '***', if_topic = '.*orders' }]";
+        let rig = capturing(&format!("{ORDERS}; CREATE TABLE notes (LIKE orders INCLUDING ALL)"), section);
+        rig.pg.execute(&format!("INSERT INTO orders VALUES (1, 'old', '{MARKER}')"));
+        rig.catch_up();
+        let worker = is_running.then(|| rig.start());
+        rig.pg.execute(&format!(
+            "ALTER TABLE orders RENAME TO sales; INSERT INTO sales VALUES (2, 'new', '{MARKER}'); \
+             INSERT INTO notes VALUES (3, 'new', 'public')"
+        ));
+        let _worker = worker.unwrap_or_else(|| rig.start());
+        let note_of = |table: &str, id: u32| {
+            let records = rig.kafka.visible_records(&rig.topic(&format!("public.{table}")));
+            let row = records.iter().map(|record| json(&record.value)).find(|row| row["id"] == id);
+            row.map(|row| row["note"].to_string())
+        };
+        wait_for("the change and the resync", || note_of("sales", 1).and(note_of("sales", 2)).is_some());
+        let notes = [("sales", 1), ("sales", 2), ("notes", 3)].map(|(table, id)| note_of(table, id).unwrap());
+        assert_eq!(notes, [r#""***""#, r#""***""#, r#""public""#]);
+        assert_nothing_leaked(&rig, &["orders", "sales"]);
+    }
+}
+
+#[test]
 fn an_event_that_a_step_cannot_convert_is_a_bad_event_and_its_value_stays_out_of_the_log() {
     let mut rig = Rig::new();
     rig.file.outbox = "transforms = [{ type = 'Cast$Key', spec = 'int32' }]".into();

@@ -11,15 +11,15 @@ use super::apicurio::{AS_CONFLUENT, avro};
 use crate::rig::*;
 
 /// A rig whose outbox is being published by a real Debezium connector.
-struct Migration<'a> {
-    rig: Rig,
-    connect: &'a RestClient,
+pub struct Migration<'a> {
+    pub rig: Rig,
+    pub connect: &'a RestClient,
     _delete_on_drop: DeleteOnDrop<'a>,
 }
 
 impl<'a> Migration<'a> {
     /// Returns once Debezium is streaming. `options` are added to those of `Rig::debezium`.
-    fn start(connect: &'a Connect, options: Value) -> Migration<'a> {
+    pub fn start(connect: &'a Connect, options: Value) -> Migration<'a> {
         let rig = Rig::new();
         for kind in ["account", "order"] {
             rig.kafka.create_topic(&rig.topic(kind), 3, &[]);
@@ -39,7 +39,7 @@ impl<'a> Migration<'a> {
         command
     }
 
-    fn migrate(&self, words: &str) -> Finished {
+    pub fn migrate(&self, words: &str) -> Finished {
         Bridge::spawn(&mut self.command(words)).finish()
     }
 
@@ -59,7 +59,7 @@ impl<'a> Migration<'a> {
     }
 
     /// The path of the connector file that a cutover writes.
-    fn file(&self) -> String {
+    pub fn file(&self) -> String {
         format!("{}/{}.toml", self.rig.folder.display(), self.rig.name)
     }
 
@@ -70,7 +70,7 @@ impl<'a> Migration<'a> {
     }
 
     /// Waits until every row is published once. Debezium writes no routing key, so none is expected.
-    fn wait_for_exactly_once(&self) {
+    pub fn wait_for_exactly_once(&self) {
         self.rig.pg.execute("UPDATE ledger SET routing_key = NULL");
         self.rig.wait_for_exactly_once();
     }

@@ -18,7 +18,7 @@ mod apicurio;
 mod changes;
 mod files;
 mod forms;
-mod migration;
+pub mod migration;
 mod records;
 mod strimzi;
 mod transforms;

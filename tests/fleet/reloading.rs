@@ -55,6 +55,37 @@ fn only_the_connectors_whose_files_have_changed_start_stop_or_restart() {
 }
 
 #[test]
+fn a_worker_starts_its_valid_files_beside_an_invalid_one_but_not_two_files_for_one_connector() {
+    let mut fleet = Fleet::new(2);
+    let folder = new_folder("worker");
+    let path = |index| folder.join(format!("{}.toml", fleet.name(index)));
+    let (valid, invalid) = (path(0), path(1));
+    std::fs::write(&valid, fleet.file(0)).unwrap();
+    std::fs::write(&invalid, fleet.file(1) + "paylod = 'x'").unwrap();
+    let brokers = ["--brokers", &fleet.rig.file.brokers];
+    let run =
+        |paths: &[&Path]| Bridge::spawn(fleet.rig.outfall().arg("run").args(paths).args(brokers)).finish();
+    let copy = new_folder("copy").join(valid.file_name().unwrap());
+    std::fs::copy(&valid, &copy).unwrap();
+    run(&[&invalid]).exits(2).says(&["paylod"]);
+    run(&[&valid, &folder.join("absent.toml")]).exits(2).says(&["absent.toml"]);
+    run(&[&valid, &copy]).exits(2).says(&["both have the `name`"]);
+
+    fleet.add_worker_in(folder, &[]);
+    let worker = &fleet.workers[0];
+    wait_for("the valid connector", || fleet.spread()[0] == [fleet.name(0)].into());
+    worker.bridge.wait_for_log("a connector does not run");
+    assert_eq!(worker.gauge("outfall_file_problems"), Some(1));
+    assert_eq!(worker.bridge.get("/health/ready").unwrap().0, 503);
+
+    std::fs::write(&invalid, fleet.file(1)).unwrap();
+    fleet.wait_until_settled();
+    wait_for("the worker to be ready", || worker.bridge.get("/health/ready").unwrap().0 == 200);
+    fleet.start_writing(Duration::from_millis(100));
+    fleet.assert_exactly_once();
+}
+
+#[test]
 fn an_invalid_file_leaves_the_old_connector_running_and_is_reported_until_it_is_corrected() {
     let mut fleet = running(2);
     let before = [0, 1].map(|index| walsender(&fleet, index));

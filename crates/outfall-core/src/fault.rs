@@ -37,6 +37,8 @@ pub enum Reason {
     ContractsChanged,
     /// A `[[contract]]`, or a file that it names, is invalid. The rest of the connector file can still be used.
     InvalidContract,
+    /// Two connectors have the same name, slot, checkpoint topic or transactional id.
+    Conflict,
     /// The registry has given out an id that this worker knows for another schema.
     RegistryReplaced,
     /// A role lacks a permission. The fault's fix points to `outfall policy`, which needs a connector file.

@@ -82,6 +82,7 @@ fn parse_document(document: &Document<'_>, path: &Path, file_stem: Option<String
     if let Some(connector) = &mut connector {
         let source = ContractSource {
             file: path.to_owned(),
+            command_flags: connector.command_flags.clone(),
             outboxes: connector.outbox_sections().cloned().collect(),
             registry: connector.registry.clone(),
         };

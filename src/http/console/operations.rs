@@ -10,6 +10,7 @@ use tokio::sync::Semaphore;
 use crate::config::Connector;
 use crate::http::api::{ApiError, bad_request, not_found};
 use crate::ops::audit::Attribution;
+use crate::pipeline;
 use crate::worker::{Member, Worker};
 
 /// The page shows at most this much of a key, a value or a column.
@@ -59,4 +60,19 @@ pub async fn run_operation<T: Send + 'static, F: Future<Output = Result<T, Fault
         work.await.map_err(|fault| connector.complete_fix(fault))
     });
     Ok(task.await.map_err(|_| Fault::internal("a request"))??)
+}
+
+/// Like [`run_operation`], for work that blocks, as on temporary files. It gets a thread of its own, and the connector with
+/// its table patterns resolved.
+pub async fn run_blocking_operation<T: Send + 'static>(
+    connector: Arc<Connector>,
+    operation: impl AsyncFnOnce(Arc<Connector>) -> Result<T, Fault> + Send + 'static,
+) -> Result<T, ApiError> {
+    let on_own_thread = async move |connector| {
+        let resolved = pipeline::resolve(&connector).await?;
+        let runtime = tokio::runtime::Handle::current();
+        let thread = tokio::task::spawn_blocking(move || runtime.block_on(operation(resolved)));
+        thread.await.map_err(|_| Fault::internal("a request"))?
+    };
+    run_operation(connector, on_own_thread).await
 }

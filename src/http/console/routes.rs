@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::history::History;
-use super::operations::{find_connector, look_back, run_operation};
+use super::operations::{find_connector, look_back, run_blocking_operation, run_operation};
 use super::tails::{self, Tails};
 use super::verifications::{self, Verifications};
 use super::{dead_letters, page};
@@ -22,7 +22,6 @@ use crate::http::api::{ApiError, ApiResult, not_found, ok};
 use crate::ops::status::WorkerReport;
 use crate::ops::tail::Start;
 use crate::ops::trace::report::Wanted;
-use crate::pipeline;
 use crate::sandboxes::ledger::Sandbox;
 use crate::sandboxes::remote::RouteServerClient;
 use crate::worker::{TargetState, Worker};
@@ -136,14 +135,8 @@ async fn trace(State(console): State<Arc<Console>>, Json(body): Json<TraceReques
         start: Start::LookBack(look_back(TRACE_LOOK_BACK, body.further)),
         route_map: console.route_map.clone().transpose()?,
     };
-    let operation =
-        run_operation(find_connector(&console.worker, &body.connector)?, async move |connector| {
-            let resolved = pipeline::resolve(&connector).await?;
-            let runtime = tokio::runtime::Handle::current();
-            let search = move || runtime.block_on(crate::ops::trace::trace(&resolved, &request));
-            tokio::task::spawn_blocking(search).await.map_err(|_| Fault::internal("a trace"))
-        });
-    ok(operation.await?)
+    let search = async move |connector| Ok(crate::ops::trace::trace(&connector, &request).await);
+    ok(run_blocking_operation(find_connector(&console.worker, &body.connector)?, search).await?)
 }
 
 /// If the registry is unavailable, the reply still lists the contracts and their readers, without reviews.

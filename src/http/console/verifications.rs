@@ -7,10 +7,9 @@ use axum::extract::{Query, State};
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 
-use super::operations::{find_connector, run_operation};
+use super::operations::{find_connector, run_blocking_operation};
 use crate::http::api::{ApiError, ApiResult, ok};
 use crate::ops::verify::{command, report};
-use crate::pipeline;
 use crate::worker::Worker;
 
 /// The most ids or keys that a result lists for each kind of problem.
@@ -71,19 +70,11 @@ pub async fn start(
         request.connector.clone(),
         Verification { started_at: jiff::Timestamp::now().to_string(), result: None },
     );
-    let operation = run_operation(connector, async |connector| {
-        let resolved = pipeline::resolve(&connector).await?;
-        // A verification blocks on its temporary files, so it gets a thread of its own.
-        let runtime = tokio::runtime::Handle::current();
-        let verify = move || {
-            let request =
-                report::Request { file: &resolved.file, table: None, condition: None, max_ids: MAX_IDS };
-            let report = runtime.block_on(report::verify(&resolved, &request))?;
-            Ok(Outcome { passed: report.passed, text: command::describe(&report) })
-        };
-        tokio::task::spawn_blocking(verify)
-            .await
-            .map_err(|_| outfall_core::fault::Fault::internal("a verification"))?
+    let operation = run_blocking_operation(connector, async |connector| {
+        let request =
+            report::Request { file: &connector.file, table: None, condition: None, max_ids: MAX_IDS };
+        let report = report::verify(&connector, &request).await?;
+        Ok(Outcome { passed: report.passed, text: command::describe(&report) })
     });
     let results = all.clone();
     tokio::spawn(async move {

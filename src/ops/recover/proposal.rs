@@ -208,6 +208,9 @@ fn describe_limits(database: Database<'_>, method: &Method, diagnosis: &Diagnosi
     if outboxes.iter().any(|outbox| outbox.old_rows == OldRows::Leave) {
         warn("Rows that `backfill = false` left out count as missing too. Leave them out with --where.");
     }
+    if outboxes.iter().any(|outbox| outbox.backfill_where.is_some()) {
+        warn("Rows that `backfill_where` left out count as missing too. Leave them out with --where.");
+    }
 }
 
 fn capitalized(mut text: String) -> String {

@@ -99,13 +99,31 @@ pub async fn tail(
     let mut tail = Tail { connector, request, finder, decoder: ValueDecoder::new(connector)?, notify };
     let client = connect(connector).await?;
     let existing = tail.finder.find_new(&client).await?;
-    if !tail.finder.left_out.is_empty() {
-        let topics = counted(tail.finder.left_out.len() as u64, "matching topic");
+    let left_out = &mut tail.finder.left_out;
+    if !left_out.is_empty() {
+        // The connector's first commit to a topic can fall between the reading of its checkpoint and now.
+        skip_to_start(request, &client, left_out).await?;
+        let topics =
+            counted(left_out.iter().filter(|range| range.partition == 0).count() as u64, "matching topic");
         tracing::info!("leaving out {topics} to which this connector has never published");
     }
     if tail.read_existing(&client, &existing).await? && !request.until_end {
         tail.follow(client, existing.into_iter().map(|range| Range { start: range.end, ..range }).collect())
             .await?;
+    }
+    Ok(())
+}
+
+/// Moves the start of each range to where the request wants to begin.
+async fn skip_to_start(request: &Request, client: &Consumer, ranges: &mut [Range]) -> Result<(), Fault> {
+    match request.start {
+        Start::End => ranges.iter_mut().for_each(|range| range.start = range.end),
+        Start::LookBack(offsets) => {
+            let key = request.likely_key.as_deref().or(request.key.as_deref().map(str::as_bytes));
+            look_back::shorten(ranges, offsets, key);
+        }
+        Start::Since(time_ms) => client.skip_before(ranges, time_ms).await?,
+        Start::Beginning => {}
     }
     Ok(())
 }
@@ -121,17 +139,11 @@ struct Tail<'a, F> {
 impl<F: FnMut(Update<'_>) -> bool> Tail<'_, F> {
     /// Returns whether to continue.
     async fn read_existing(&mut self, client: &Consumer, existing: &[Range]) -> Result<bool, Fault> {
-        let mut ranges = existing.to_vec();
-        match self.request.start {
-            Start::End => return Ok(true),
-            Start::LookBack(offsets) => {
-                let key =
-                    self.request.likely_key.as_deref().or(self.request.key.as_deref().map(str::as_bytes));
-                look_back::shorten(&mut ranges, offsets, key);
-            }
-            Start::Since(time_ms) => client.skip_before(&mut ranges, time_ms).await?,
-            Start::Beginning => {}
+        if matches!(self.request.start, Start::End) {
+            return Ok(true);
         }
+        let mut ranges = existing.to_vec();
+        skip_to_start(self.request, client, &mut ranges).await?;
         let shortened = ranges.iter().zip(existing).filter(|(range, whole)| range.start > whole.start);
         let mut unseen: HashSet<_> =
             shortened.map(|(range, _)| (range.topic.clone(), range.partition)).collect();

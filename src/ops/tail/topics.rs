@@ -26,9 +26,9 @@ pub struct TopicFinder<'a> {
     checkpoint_read_at: Option<Instant>,
     /// How many partitions of each topic have been returned.
     pub partition_counts: HashMap<String, i32>,
-    /// The end offsets, at the first call, of the topics that were left out. If the connector begins to publish to one,
-    /// it is read from there.
-    pub left_out: HashMap<String, Vec<i64>>,
+    /// The partitions of the matching topics that were not the connector's at the first call. If the connector turns out to
+    /// publish to one, it is read from the start of its range.
+    pub left_out: Vec<Range>,
 }
 
 impl<'a> TopicFinder<'a> {
@@ -57,8 +57,9 @@ impl<'a> TopicFinder<'a> {
         for (topic, count) in &topics {
             for partition in self.partition_counts.get(topic).copied().unwrap_or(0)..*count {
                 let range = client.range(topic, partition).await?;
-                let earlier_end = self.left_out.get(topic).and_then(|ends| ends.get(partition as usize));
-                ranges.push(Range { start: range.start.max(earlier_end.copied().unwrap_or(0)), ..range });
+                let left_out =
+                    self.left_out.iter().find(|it| it.topic == *topic && it.partition == partition);
+                ranges.push(Range { start: range.start.max(left_out.map_or(0, |it| it.start)), ..range });
             }
         }
         self.partition_counts.extend(topics);
@@ -79,8 +80,9 @@ impl<'a> TopicFinder<'a> {
         }
         let (own, others): (Vec<_>, Vec<_>) = matching.into_iter().partition(|(topic, _)| self.is_own(topic));
         for (topic, _) in others.into_iter().filter(|_| is_first_call) {
-            let ends = client.ends(&topic).await?;
-            self.left_out.insert(topic, ends);
+            for (partition, end) in (0..).zip(client.ends(&topic).await?) {
+                self.left_out.push(Range { topic: topic.clone(), partition, start: 0, end });
+            }
         }
         Ok(own)
     }

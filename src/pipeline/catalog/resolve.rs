@@ -39,7 +39,8 @@ pub async fn resolve(connector: &Arc<Connector>) -> Result<Arc<Connector>, Fault
     };
     let mut checkpoint = None;
     if connector.has_tables() {
-        checkpoint = peek_checkpoint(connector, &session, None, ReadMode::Settled).await.unwrap_or_default();
+        checkpoint =
+            peek_checkpoint(connector, Some(&session), None, ReadMode::Settled).await.unwrap_or_default();
     }
     resolve_in(connector, &session, TableMemory::of(checkpoint.as_ref()), &[]).await.map(Arc::new)
 }

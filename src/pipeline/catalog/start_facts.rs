@@ -132,7 +132,7 @@ impl Catalog {
     ) -> Result<(StartFacts, Result<StartPlan, Fault>), Fault> {
         let checkpoint = peek_checkpoint(
             connector,
-            session,
+            Some(session),
             slot.map(|state| state.slot.confirmed_lsn),
             ReadMode::Settled,
         )
@@ -171,7 +171,8 @@ impl Catalog {
         // slower read confirms it.
         for mode in [ReadMode::Latest, ReadMode::Settled] {
             let checkpoint =
-                peek_checkpoint(connector, session, slot.map(|state| state.slot.confirmed_lsn), mode).await?;
+                peek_checkpoint(connector, Some(session), slot.map(|state| state.slot.confirmed_lsn), mode)
+                    .await?;
             outcome = check(&self.start_facts(session, connector, identity, slot, checkpoint).await?);
             if outcome.is_ok() {
                 break;

@@ -198,17 +198,9 @@ fn new_writer(connector: &Connector, head_key: String) -> CheckpointWriter {
 /// Reads the checkpoint without fencing anybody, so a running connector may already have saved a newer one.
 ///
 /// `slot_lsn` is the slot's confirmed position, if it is known. It only limits how far back the topic is read.
+///
+/// Only a checkpoint in Postgres needs a session.
 pub async fn peek_checkpoint(
-    connector: &Connector,
-    session: &Session,
-    slot_lsn: Option<Lsn>,
-    mode: ReadMode,
-) -> Result<Option<Checkpoint>, Fault> {
-    peek_checkpoint_with(connector, Some(session), slot_lsn, mode).await
-}
-
-/// Like [`peek_checkpoint`]. Only a checkpoint in Postgres needs a session.
-pub async fn peek_checkpoint_with(
     connector: &Connector,
     session: Option<&Session>,
     slot_lsn: Option<Lsn>,

@@ -87,7 +87,7 @@ pub async fn start(context: &mut RunContext, batch_bytes: usize) -> Result<Start
         if assumed.checkpoint.is_none() && catalog.table_publication.is_some() {
             let slot_lsn = Some(slot.slot.confirmed_lsn);
             assumed.checkpoint =
-                Some(peek_checkpoint(connector, &session, slot_lsn, ReadMode::Latest).await?);
+                Some(peek_checkpoint(connector, Some(&session), slot_lsn, ReadMode::Latest).await?);
         }
         if let Some(started) = take_slot(context, &session, catalog, store, &slot, &mut assumed, goal).await?
         {
@@ -106,7 +106,8 @@ async fn resolve_sources(
     let connector = &context.connector;
     if assumed.checkpoint.is_none() && connector.has_tables() {
         let slot_lsn = slot.map(|state| state.slot.confirmed_lsn);
-        assumed.checkpoint = Some(peek_checkpoint(connector, session, slot_lsn, ReadMode::Latest).await?);
+        assumed.checkpoint =
+            Some(peek_checkpoint(connector, Some(session), slot_lsn, ReadMode::Latest).await?);
     }
     let resolved =
         resolve_in(connector, session, TableMemory::of(assumed.checkpoint()), &assumed.waiting).await?;
@@ -143,7 +144,7 @@ async fn has_unfinished_tables(connector: &Connector, catalog: &Catalog) -> Resu
         return Ok(false);
     }
     let session = Session::connect(&connector.postgres.conninfo).await?;
-    let Some(checkpoint) = peek_checkpoint(connector, &session, None, ReadMode::Settled).await? else {
+    let Some(checkpoint) = peek_checkpoint(connector, Some(&session), None, ReadMode::Settled).await? else {
         return Ok(true);
     };
     let tracked = BTreeSet::from_iter(checkpoint.tables.iter().map(|table| table.oid));

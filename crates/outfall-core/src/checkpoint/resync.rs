@@ -204,8 +204,6 @@ pub fn automatic_obstacle(section: &TableConfig, table: &TableDescription) -> Op
         Some("its section has `backfill = \"only\"`")
     } else if section.backfill_where.is_some() {
         Some("its section has `backfill_where`, and a resync publishes all rows")
-    } else if section.transforms.hides_fields_by_topic() {
-        Some("a step of its section hides fields only in some topics")
     } else if section.on_migration == OnMigration::Ignore {
         Some("its section has `on_migration = \"ignore\"`")
     } else {

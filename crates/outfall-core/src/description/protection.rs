@@ -30,7 +30,7 @@ pub struct Rules<'a> {
     /// That section, and the sections of the table's other names.
     sections: Vec<&'a TableConfig>,
     /// Every name of the table, with the latest one first.
-    names: Vec<TableName>,
+    pub(super) names: Vec<TableName>,
 }
 
 impl<'a> Rules<'a> {
@@ -125,6 +125,7 @@ pub fn present_version(
     }
     TableVersion {
         shape: definition.shape(),
+        table_names: rules.names,
         treatments,
         present_names,
         default_key: definition.names_of(definition.default_record_key()),

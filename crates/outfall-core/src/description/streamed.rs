@@ -88,6 +88,7 @@ pub(super) fn describe(
         judge.learn_name(description, column, candidates);
     }
     let mut version = TableVersion::without_columns(relation.oid, relation.name.clone());
+    version.table_names.clone_from(&rules.names);
     let mut doubtful = Vec::new();
     for (index, (column, candidates)) in relation.columns.iter().zip(&candidates).enumerate() {
         let (treatment, is_doubtful) = judge.treatment(description, column, candidates);

@@ -116,7 +116,8 @@ async fn verify_table(scope: &Scope<'_>, index: usize, rounds: &[Round]) -> Resu
         report.notes.push("Extra keys are not reported under --where.".into());
     }
     if [KeyVerdict::Missing, KeyVerdict::Stale, KeyVerdict::Extra].iter().any(|it| report.count(*it) > 0) {
-        let command = resync_command(&shell_word(scope.file), &subject.table);
+        let connector = scope.database.connector;
+        let command = resync_command(&shell_word(scope.file), &subject.table) + &connector.command_flags;
         report.notes.push(format!("To repair the topic, run `{command}`."));
     }
     Ok(report)

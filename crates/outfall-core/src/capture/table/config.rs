@@ -244,7 +244,6 @@ impl TableConfig {
     pub fn resyncs_by_itself(&self) -> bool {
         !matches!(self.old_rows, OldRows::Leave | OldRows::PublishOnly)
             && self.backfill_where.is_none()
-            && !self.transforms.hides_fields_by_topic()
             && self.on_migration == OnMigration::Resync
     }
 

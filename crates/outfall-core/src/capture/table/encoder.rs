@@ -161,7 +161,13 @@ impl ChangeEncoder {
         ]);
 
         let mut encoder = ChangeEncoder {
-            transforms: TableTransforms::new(config, &names, (&key, is_key_a_struct), &row)?,
+            transforms: TableTransforms::new(
+                config,
+                &names,
+                &version.table_names,
+                (&key, is_key_a_struct),
+                &row,
+            )?,
             source_index,
             table: table.clone(),
             key_schema: derive_schema(config, Part::Key, record_key_template.as_ref(), &topic)?,

@@ -57,6 +57,7 @@ impl TableTransforms {
     pub fn new(
         config: &TableConfig,
         names: &SourceNames<'_>,
+        table_names: &[TableName],
         (key, is_key_a_struct): (&StructColumns, bool),
         row: &StructColumns,
     ) -> Result<Option<TableTransforms>, TableMismatch> {
@@ -64,8 +65,11 @@ impl TableTransforms {
         if !changes_records && !config.has_transaction_block {
             return Ok(None);
         }
-        let chain =
+        let mut chain =
             if config.flat.is_some() { config.transforms.with_unwrap() } else { config.transforms.clone() };
+        for topic in table_names.iter().filter_map(|name| config.topic_before_transforms(name).ok()) {
+            chain.keep_hiding_as_for(topic);
+        }
         let route = config
             .topic_before_transforms(names.table)
             .and_then(|topic| Route::new(&chain, &topic, config.header_format));

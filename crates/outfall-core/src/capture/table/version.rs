@@ -38,6 +38,8 @@ impl Treatment {
 #[derive(Clone, Debug)]
 pub struct TableVersion {
     pub shape: TableShape,
+    /// The names that the table is known to have had. A step that would hide fields under one of them does so here too.
+    pub table_names: Vec<TableName>,
     /// The treatment of each column of `shape`.
     pub treatments: Vec<Treatment>,
     /// The name that each column of `shape` has now. `None` if it has been dropped.
@@ -61,6 +63,7 @@ impl TableVersion {
     pub fn without_columns(oid: u32, table: TableName) -> TableVersion {
         TableVersion {
             shape: TableShape { oid, table, columns: Vec::new() },
+            table_names: Vec::new(),
             treatments: Vec::new(),
             present_names: Vec::new(),
             default_key: Vec::new(),
@@ -81,6 +84,7 @@ impl TableVersion {
     ) -> TableVersion {
         let names = shape.columns.iter().map(|column| &column.name);
         TableVersion {
+            table_names: Vec::new(),
             treatments: names.clone().map(|name| treatment(name)).collect(),
             present_names: names.map(|name| Some(name.clone())).collect(),
             default_key: key.to_vec(),

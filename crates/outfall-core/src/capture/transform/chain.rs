@@ -143,12 +143,17 @@ impl Chain {
         })
     }
 
-    /// Whether a step hides fields only in some topics, so that a table's rename can turn it off.
-    pub fn hides_fields_by_topic(&self) -> bool {
-        let is_by_topic = |condition: &Condition| matches!(condition.predicate, Predicate::TopicMatches(_));
-        self.steps.iter().any(|step| {
-            step.transform.hides_fields_of().is_some() && step.condition.as_ref().is_some_and(is_by_topic)
-        })
+    /// Makes each step that hides fields of `topic` apply to every topic. With a table's former topic, this keeps a rename
+    /// from turning off such a step.
+    pub(in crate::capture) fn keep_hiding_as_for(&mut self, mut topic: String) {
+        for step in &mut self.steps {
+            if step.transform.hides_fields_of().is_some() {
+                step.condition.take_if(|condition| condition.holds_for_topic(&topic) == Some(true));
+            }
+            if let Ok(Some(renamed)) = step.rename(&topic) {
+                topic = renamed;
+            }
+        }
     }
 
     /// The names of the headers that any step adds or drops.
