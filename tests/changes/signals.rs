@@ -109,3 +109,18 @@ fn a_source_with_only_a_backfill_publishes_no_change() {
     assert_eq!(outline(&rig, "orders"), ["r1", "r2", "r3"]);
     assert_eq!(rig.records().len(), 2);
 }
+
+#[test]
+fn check_warns_if_the_role_could_not_store_a_signals_condition() {
+    let mut rig = with_orders("backfill = false\n[[table]]\ntable = 'signals'\nsignals = true");
+    rig.pg.execute(
+        "CREATE TABLE signals (id serial PRIMARY KEY, type text, data text); CREATE ROLE bridge LOGIN",
+    );
+    rig.file.url = rig.file.url.replace("postgres@", "bridge@");
+    rig.pg.execute(&rig.command("policy", &["--format", "postgres"]).succeeds().stdout);
+    rig.command("check", &[]).succeeds().never_says("A signal with a condition");
+    rig.pg.execute("REVOKE ALL ON outfall.resyncs FROM bridge");
+    rig.command("check", &[])
+        .succeeds()
+        .says(&["A signal with a condition would be ignored", "outfall.resyncs"]);
+}

@@ -71,6 +71,7 @@ fn a_worker_starts_its_valid_files_beside_an_invalid_one_but_not_two_files_for_o
     run(&[&valid, &folder.join("absent.toml")]).exits(2).says(&["absent.toml"]);
     run(&[&valid, &copy]).exits(2).says(&["both have the `name`"]);
 
+    fleet.start_writing(Duration::from_millis(100));
     fleet.add_worker_in(folder, &[]);
     let worker = &fleet.workers[0];
     wait_for("the valid connector", || fleet.spread()[0] == [fleet.name(0)].into());
@@ -81,7 +82,6 @@ fn a_worker_starts_its_valid_files_beside_an_invalid_one_but_not_two_files_for_o
     std::fs::write(&invalid, fleet.file(1)).unwrap();
     fleet.wait_until_settled();
     wait_for("the worker to be ready", || worker.bridge.get("/health/ready").unwrap().0 == 200);
-    fleet.start_writing(Duration::from_millis(100));
     fleet.assert_exactly_once();
 }
 

@@ -133,7 +133,7 @@ impl Checker<'_> {
         }
     }
 
-    /// Checks Outfall's own tables for checkpoints, dead letters and clean-up, where the connector uses them.
+    /// Checks Outfall's own tables for checkpoints, dead letters, signals and clean-up, where the connector uses them.
     async fn check_work_tables(&mut self) {
         let Checker { connector, session, catalog, report } = self;
         if connector.checkpoints == CheckpointLocation::Postgres {
@@ -141,6 +141,15 @@ impl Checker<'_> {
         }
         if connector.keeps_bad_rows() {
             report.ok(schema::DEAD_LETTERS.inspect(session).await);
+        }
+        // Only a signal with a condition needs this table.
+        if connector.has_signal_table()
+            && let Err(fault) = schema::SIGNALLED_RESYNCS.inspect(session).await
+        {
+            report.warnings.push(format!(
+                "A signal with a condition would be ignored: {}",
+                connector.complete_fix(fault)
+            ));
         }
         for (table, &source) in catalog.outbox_tables.iter().zip(&catalog.source_indexes) {
             if connector.outboxes[source].cleanup_after.is_some() {

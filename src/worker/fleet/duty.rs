@@ -144,6 +144,13 @@ mod tests {
         }
     }
 
+    #[test]
+    fn a_file_from_the_future_does_not_keep_a_newer_one_from_winning() {
+        let entries =
+            [(State::Streaming, 100 * NOW), (State::Standby, 200)].map(|(state, at)| entry(Some(state), at));
+        assert_eq!(contest(&entries, 0, Some(0)).successor(), Some("b"));
+    }
+
     proptest! {
         #![proptest_config(outfall_core::testing::seeded())]
 

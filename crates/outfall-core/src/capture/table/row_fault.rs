@@ -50,7 +50,12 @@ pub fn refused_record_fault(
     position: Position,
     fix: &str,
 ) -> Fault {
-    fault(table, key.map(|key| quoted(key_payload(key).unwrap_or(key))), why, position, fix)
+    let shown = key.map(|key| {
+        let text = quoted(key_payload(key).unwrap_or(key));
+        // A JSON object has quotes of its own.
+        if text.starts_with("\"{") { text[1..text.len() - 1].to_owned() } else { text }
+    });
+    fault(table, shown, why, position, fix)
 }
 
 /// Returns the payload of a JSON key that includes its schema.
